@@ -1,0 +1,38 @@
+"""The engine: tracing, primitives, NumPy's surface, the transforms and the compiler."""
+
+from flatgrad.ad import debug, surface, tree
+from flatgrad.ad.control.flow import cond, fori_loop, scan, while_loop
+from flatgrad.ad.control.policies import Binomial, Periodic
+from flatgrad.ad.errors import TraceError
+from flatgrad.ad.surface.creation import asarray
+from flatgrad.ad.transforms.compiled import jit
+from flatgrad.ad.transforms.custom import custom_jvp, custom_vjp
+from flatgrad.ad.transforms.derivatives import checkpoint, grad, jvp, stop_gradient, value_and_grad, vjp
+from flatgrad.ad.transforms.jacobians import hessian, jacobian
+from flatgrad.ad.transforms.vectorize import vmap
+
+__all__ = [
+    "Binomial",
+    "Periodic",
+    "TraceError",
+    "asarray",
+    "checkpoint",
+    "cond",
+    "custom_jvp",
+    "custom_vjp",
+    "debug",
+    "fori_loop",
+    "grad",
+    "hessian",
+    "jacobian",
+    "jit",
+    "jvp",
+    "scan",
+    "stop_gradient",
+    "surface",
+    "tree",
+    "value_and_grad",
+    "vjp",
+    "vmap",
+    "while_loop",
+]

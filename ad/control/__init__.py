@@ -1,0 +1,1 @@
+"""Loops, branches and maps: primitives that hold graphs, and the functions that users call to make them."""

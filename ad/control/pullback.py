@@ -1,0 +1,75 @@
+"""Splitting a nested graph's reverse mode into what runs now, what is saved, and what runs backwards."""
+
+from collections.abc import Sequence
+
+from flatgrad.ad.core import Flags, Value, or_zeros, state, type_of
+from flatgrad.ad.graph import Graph, Node, Stage, Staged, Var, select, spread, stage, variables
+from flatgrad.ad.primitives.indexing import gather, slice_
+from flatgrad.ad.tape import Cotangents, vjp_flat
+
+
+class Pullback:
+    """Runs ``graph`` on ``args`` inside the graph being recorded, and records its backward pass apart.
+
+    The enclosing primitive must hand ``saved`` to the backward pass. That never includes a value from outside
+    the graph being recorded, one in ``given`` (which the backward pass has anyway), or what is cheap to get from
+    those. The inputs that are ``seeded`` have their cotangents added, in place, to sums passed in.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        args: Sequence[Value],
+        active: Flags,
+        active_outputs: Flags,
+        seeded: Flags,
+        given: Sequence[Value] = (),
+    ) -> None:
+        self.outputs, pullback = vjp_flat(graph, args, active)
+        count = sum(active_outputs)
+
+        def backward(*values: Value) -> list[Value]:
+            cotangents = pullback(spread(values[:count], active_outputs), spread(values[count:], seeded))
+            return list(map(or_zeros, select(cotangents, active), select(args, active)))
+
+        types = [type_of(value) for value in select(self.outputs, active_outputs) + select(args, seeded)]
+        self._backward = stage(backward, types)
+        self._plan_reads([value.var for value in given])
+
+    def _plan_reads(self, given: list[Var]) -> None:
+        trace = state.stage
+        assert isinstance(trace, Stage)
+        reads = [trace.atom(value) for value in self._backward.captured]
+        free = {*given, *trace.captured}
+        for node in trace.nodes:
+            if node.primitive.cheap and free.issuperset(variables(node.inputs)):
+                free.update(node.outputs)
+        needed, redone = dict.fromkeys(variables(reads)), []
+        for node in reversed(trace.nodes):
+            if len(node.outputs) == 1 and node.outputs[0] in needed and _worth_redoing(node, free):
+                del needed[node.outputs[0]]
+                needed.update(dict.fromkeys(variables(node.inputs)))
+                redone.append(node)
+        saved = [var for var in needed if var not in free]
+        outer = [var for var in needed if var in trace.captured]
+        self.saved: list[Value] = [Staged(trace, var) for var in saved]
+        self._outer = [trace.captured[var] for var in outer]
+        self._recover = Graph([*saved, *given, *outer], redone[::-1], reads)
+
+    def __call__(
+        self,
+        saved: Sequence[Value],
+        cotangents: Cotangents,
+        sums: Cotangents = (),
+        given: Sequence[Value] = (),
+    ) -> list[Value]:
+        """The cotangent of each active input, from one per active output and one sum per seeded input."""
+        graph = self._backward.graph
+        reads = self._recover(*saved, *given, *self._outer)
+        return graph(*reads, *map(or_zeros, [*cotangents, *sums], graph.inputs[len(reads) :]))
+
+
+def _worth_redoing(node: Node, free: set[Var]) -> bool:
+    if node.outputs[0] in free or (node.primitive.view and node.primitive is not slice_):
+        return True
+    return node.primitive is gather and free.issuperset(variables(node.inputs[:1]))

@@ -1,0 +1,29 @@
+"""Errors that name the user's line."""
+
+import os
+import sys
+from types import FrameType
+
+_LIBRARIES = {"flatgrad", "numpy", "scipy", "cupy", "contextlib", "functools", "copy"}
+
+
+class TraceError(TypeError):
+    """A traced value was used in a way that would lose its derivative or cannot be compiled."""
+
+
+class NeedsValueError(TraceError):
+    """Python needs the numbers in a traced value, which a transform cannot give it."""
+
+
+def user_frame() -> FrameType:
+    """The innermost frame that belongs to neither flatgrad nor a library that it sits behind."""
+    frame = sys._getframe(1)
+    while frame.f_back and str(frame.f_globals.get("__name__")).partition(".")[0] in _LIBRARIES:
+        frame = frame.f_back
+    return frame
+
+
+def user_line() -> str:
+    """Where the user's code stands, as in ``model.py:14``."""
+    frame = user_frame()
+    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"

@@ -1,0 +1,392 @@
+"""The array that users hold: a mutable handle on an immutable value.
+
+A write replaces the value in the handle's storage. A view shares that storage, and remembers the steps that
+lead from it to the view and back.
+"""
+
+import functools
+import math
+import operator
+import warnings
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple, ParamSpec
+
+import numpy as np
+
+from flatgrad.ad import layout
+from flatgrad.ad.core import Shape, Tracer, Value, concrete, escaped, is_concrete, refuse, state
+from flatgrad.ad.dispatch import REGISTRY, ArrayMethods, Implementation, invoke
+from flatgrad.ad.errors import TraceError, user_line
+from flatgrad.ad.primitives.elementwise import TABLE, converted
+from flatgrad.ad.primitives.shapes import broadcasted, copy, reshaped
+from flatgrad.ad.values import asvalue, snapshot
+
+P = ParamSpec("P")
+
+
+class Step(NamedTuple):
+    """One step from an array to a view of it. ``put(whole, part, inplace)`` gives the whole with the part
+    replaced, and is None for a read-only view. A ``partial`` put gives memory of its own."""
+
+    get: Callable[[Value], Value]
+    put: Callable[[Value, Value, bool], Value] | None
+    partial: bool = False
+
+
+class Tie:
+    """Shared by arguments that were one array to the caller. jit needs to know whether anyone asked."""
+
+    def __init__(self, outer: "Tie | None" = None) -> None:
+        self.outer, self.consulted = outer, False
+
+
+class Storage:
+    __slots__ = ("exposed", "owned", "stage", "tie", "value", "version")
+
+    def __init__(self, value: Value) -> None:
+        self.value, self.stage, self.version = value, state.stage, 0
+        self.owned = False  # nothing else refers to the value's memory, so the next write may reuse it
+        self.tie: Tie | None = None
+        self.exposed: Callable[[], Any] | None = None  # a weak reference to np.asarray's result
+
+
+def _inplace(name: str) -> Callable[..., Any]:
+    ufunc = getattr(np, name)
+
+    def method(self: "TracedArray", other: Any) -> Any:
+        return NotImplemented if self.scalar else ufunc(self, other, out=(self,))
+
+    return method
+
+
+def _loses_derivative(what: str) -> Callable[..., Any]:
+    def method(self: "TracedArray", *args: Any) -> Any:
+        if not isinstance(self.value, Tracer):
+            return getattr(self.value.copy(), what)(*args)
+        raise refuse(
+            "turns a traced value into a plain number, which would lose its derivative. float(x), x.item(), "
+            "math.sin(x) and a write into a plain array all do this. Use NumPy's functions, and create arrays with "
+            "np.zeros(n, like=x) or flatgrad.numpy. To log a value, use has_aux=True or flatgrad.debug.print"
+        )
+
+    return method
+
+
+class TracedArray(ArrayMethods):
+    """What a transformed function sees in place of an ndarray or a NumPy scalar."""
+
+    __slots__ = ("_read", "dtype", "scalar", "shape", "steps", "storage", "stride")
+
+    def __init__(self, value: Value, stride: Shape | None = None) -> None:
+        self.storage, self.shape, self.dtype = Storage(value), value.shape, value.dtype
+        self.steps: tuple[Step, ...] = ()
+        self.stride = stride  # in elements, as NumPy's array would have them; None for C order
+        self.scalar = not value.shape
+        self._read: tuple[int, Any, Value] | None = None
+
+    @property
+    def value(self) -> Value:
+        """What the array holds now."""
+        storage = self.storage
+        if not self.steps:
+            storage.owned = False
+            return storage.value
+        if self._read is None or self._read[0] != storage.version or self._read[1] is not state.stage:
+            self._read = (storage.version, state.stage, self.read(lambda value: value))
+        return self._read[2]
+
+    def read(self, get: Callable[[Value], Value]) -> Value:
+        """A part of the array, at a cost that depends only on the size of that part."""
+        storage, value = self.storage, self.storage.value
+        storage.owned &= state.stage is None  # a graph keeps what it captures
+        for step in self.steps:
+            value = step.get(value)
+        return copy(get(value)) if storage.owned else get(value)
+
+    def view(self, step: Step, shape: Shape, stride: Shape, dtype: Any = None) -> "TracedArray":
+        view = object.__new__(TracedArray)
+        view.storage, view.steps, view.scalar, view._read = self.storage, (*self.steps, step), False, None
+        view.shape, view.stride, view.dtype = shape, stride, dtype or self.dtype
+        return view
+
+    @property
+    def element_strides(self) -> Shape:
+        return layout.contiguous(self.shape) if self.stride is None else self.stride
+
+    def write(self, step: Step | None, new: Value) -> None:
+        """Replace the part that ``step`` selects, or everything, by ``new``."""
+        storage, steps = self.storage, self.steps if step is None else (*self.steps, step)
+        self._require_writable(steps)
+        wholes = [storage.value]
+        for earlier in steps[:-1]:
+            wholes.append(earlier.get(wholes[-1]))
+        for depth in reversed(range(len(steps))):
+            new = steps[depth].put(wholes[depth], new, storage.owned and not depth)  # type: ignore[misc]
+        storage.value, storage.tie = new, None
+        storage.owned = bool(steps) and steps[0].partial and state.stage is None
+        storage.version += 1
+
+    def _require_writable(self, steps: tuple[Step, ...]) -> None:
+        if any(step.put is None for step in steps):
+            raise ValueError("assignment destination is read-only")
+        if self.storage.stage is not state.stage:
+            raise TraceError(
+                f"{user_line()} writes to an array that was made outside the loop body, branch, checkpoint or jit "
+                "that it runs in; pass the array in the carry or as an operand and return it, or write to a copy"
+            )
+        if self.storage.exposed and self.storage.exposed() is not None:
+            raise TraceError(
+                f"{user_line()} writes to an array that np.asarray has converted, and the result would not see "
+                "the write; use flatgrad.asarray or flatgrad.numpy, or np.array for a copy"
+            )
+
+    def __setitem__(self, index: Any, new: Any) -> None:
+        REGISTRY["setitem"].function(self, index, new)
+
+    def fill(self, value: Any) -> None:
+        self[...] = value
+
+    def sort(self, axis: int = -1, **kwargs: Any) -> None:
+        self[...] = np.sort(self, axis, **kwargs)  # type: ignore[call-overload]
+
+    def _apply(self, implementation: Implementation, args: Any, kwargs: dict[str, Any]) -> Any:
+        out = kwargs.pop("out", None) if kwargs else None
+        if implementation.role == "handles":
+            result = invoke(implementation, args, kwargs)
+        else:
+            values = invoke(implementation, unwrap(args), {key: unwrap(v) for key, v in kwargs.items()})
+            result = wrap(values, implementation.role == "creates")
+            if implementation.name in _KEEP_ORDER and type(result) is TracedArray and len(result.shape) > 1:
+                result.stride = _common_order(args, result.shape)
+        return result if out is None else _deliver(result, out, True)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        if method != "__call__" or "out" not in kwargs:
+            return super().__array_ufunc__(ufunc, method, *inputs, **kwargs)
+        out, where = kwargs.pop("out"), kwargs.pop("where", True)
+        result = super().__array_ufunc__(ufunc, method, *inputs, **kwargs)
+        return (
+            result
+            if result is NotImplemented
+            else _deliver(result, out, where, kwargs.get("casting", "same_kind"))
+        )
+
+    def _unsupported(self, name: str, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        """An array that holds no traced value can go to NumPy itself, read-only."""
+
+        def plain(x: Any) -> Any:
+            if isinstance(x, list | tuple):
+                return [plain(item) for item in x] if isinstance(x, list) else tuple(map(plain, x))
+            if isinstance(x, TracedArray) and isinstance(x.value, Tracer):
+                ArrayMethods._unsupported(self, name, function, args, kwargs)
+            return x.__array__() if isinstance(x, TracedArray) else x
+
+        return function(*plain(args), **{key: plain(value) for key, value in kwargs.items()})
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        """NumPy asks for this where it does not dispatch, as in ``np.array([a, b])``. The answer is an array
+        of traced scalars, which becomes a traced array again when it meets one or leaves the function."""
+        if isinstance(self.value, Tracer):
+            error = refuse(
+                "converts a traced value to a plain array, which would lose its derivative or need its numbers. "
+                "Use np.stack, flatgrad.asarray or 'import flatgrad.numpy as np'; create arrays to write into "
+                "with np.zeros(n, like=x); index a plain array with flatgrad.asarray(table)[i]"
+            )
+            if self.dtype.kind == "c" or (dtype is not None and np.dtype(dtype) != object):
+                raise error
+            array, flat = np.empty(self.shape, object), self.value.reshape(-1)
+            for i in range(self.size):
+                array.flat[i] = TracedArray(flat[i]) if self.shape else TracedArray(self.value)
+        else:
+            array = np.array(self.value, dtype)
+        if not copy and not self.scalar:
+            array.flags.writeable = False
+            self.storage.exposed = weakref.ref(array)
+        return array
+
+    def _numbers(self) -> Any:
+        """The numbers, for uses whose derivative is zero."""
+        value = self.value
+        if isinstance(value, Tracer) and not value.owner.alive:
+            raise escaped(value.owner)
+        return concrete(value)
+
+    def __bool__(self) -> bool:
+        return bool(self._numbers())
+
+    def __int__(self) -> int:
+        return int(self._numbers())
+
+    def __index__(self) -> int:
+        return operator.index(self._numbers())
+
+    def __floor__(self) -> int:
+        return math.floor(self._numbers())
+
+    def __ceil__(self) -> int:
+        return math.ceil(self._numbers())
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return round(self._numbers()) if digits is None else self.round(digits)
+
+    def __contains__(self, item: Any) -> bool:
+        return bool((self == item).any())
+
+    def __format__(self, spec: str) -> str:
+        return format(concrete(self.value), spec) if is_concrete(self.value) else repr(self)
+
+    def __str__(self) -> str:
+        return format(self)
+
+    def __repr__(self) -> str:
+        return f"Traced({concrete(self.value)!r})" if is_concrete(self.value) else repr(self.value)
+
+    def __copy__(self, memo: Any = None) -> "TracedArray":
+        return TracedArray(self.value)
+
+    def __reduce__(self) -> Any:
+        raise TraceError(f"{user_line()} pickles a traced value; return it from the function first")
+
+    __deepcopy__ = __copy__
+    __float__, __complex__ = _loses_derivative("__float__"), _loses_derivative("__complex__")
+    item, tolist, tobytes = (
+        _loses_derivative("item"),
+        _loses_derivative("tolist"),
+        _loses_derivative("tobytes"),
+    )
+    __iadd__, __isub__, __imul__ = _inplace("add"), _inplace("subtract"), _inplace("multiply")
+    __itruediv__, __ifloordiv__, __imod__ = (
+        _inplace("divide"),
+        _inplace("floor_divide"),
+        _inplace("remainder"),
+    )
+    __ipow__, __imatmul__ = _inplace("power"), _inplace("matmul")
+    __iand__, __ior__, __ixor__ = _inplace("bitwise_and"), _inplace("bitwise_or"), _inplace("bitwise_xor")
+    __ilshift__, __irshift__ = _inplace("left_shift"), _inplace("right_shift")
+    real = property(lambda self: np.real(self), lambda self, new: np.real(self).fill(new))
+    imag = property(lambda self: np.imag(self), lambda self, new: np.imag(self).fill(new))
+
+
+def _add_ufunc_method(name: str) -> None:
+    """NumPy applies a ufunc to an object array by calling the method of that name on each element."""
+    setattr(TracedArray, name, lambda self, *others: getattr(np, name)(self, *others))
+
+
+_KEEP_ORDER = {"operator", *TABLE}
+for _name in [*TABLE, "fabs", "degrees", "radians", "deg2rad", "rad2deg"]:
+    if isinstance(getattr(np, _name, None), np.ufunc) and not hasattr(TracedArray, _name):
+        _add_ufunc_method(_name)
+
+
+def _common_order(args: Any, shape: Shape) -> Shape | None:
+    """Like NumPy, lay an elementwise result out as its operands are, where they agree."""
+    strides = [
+        a.stride if type(a) is TracedArray else a.strides
+        for a in args
+        if isinstance(a, TracedArray | np.ndarray) and a.shape == shape
+    ]
+    if not strides or None in strides or (isinstance(args[0], str) and args[0] == "matmul"):
+        return None
+    dense = {layout.dense_like(shape, s) for s in strides if s}
+    return dense.pop() if len(dense) == 1 else None
+
+
+def _deliver(result: Any, out: Any, where: Any, casting: Any = "same_kind") -> Any:
+    """Honour ``out=`` and ``where=``."""
+    if isinstance(out, tuple):
+        if len(out) > 1:
+            return tuple(
+                r if o is None else _deliver(r, o, where, casting) for r, o in zip(result, out, strict=True)
+            )
+        (out,) = out
+    value = asvalue(result)
+    if not np.can_cast(value.dtype, out.dtype, casting):
+        raise TypeError(f"Cannot cast output from {value.dtype} to {out.dtype} with casting rule {casting!r}")
+    if np.broadcast_shapes(value.shape, out.shape) != out.shape:
+        raise ValueError(f"an output of shape {out.shape} does not match the result's shape {value.shape}")
+    if where is not True:
+        value = np.where(unwrap(where), value, unwrap(out))
+    if isinstance(out, TracedArray):
+        out.write(None, fitted(value, out.shape, out.dtype))
+    elif isinstance(value, Tracer) and out.dtype != object:
+        raise plain_write()
+    else:
+        out[...] = wrap(value)
+    return out
+
+
+def plain_write() -> TraceError:
+    return TraceError(
+        f"{user_line()} writes a traced value into a plain array; create the array with np.zeros(n, like=x), "
+        "flatgrad.asarray or 'import flatgrad.numpy as np'"
+    )
+
+
+def fitted(new: Any, shape: Shape, dtype: Any) -> Value:
+    """``new`` as an assignment stores it: converted, and broadcast to ``shape``."""
+    value = np.array(new, dtype)[()] if type(new) in (int, float, complex) else asvalue(new)
+    if value.dtype.kind == "c" and dtype.kind in "fiu":
+        warnings.warn(f"{user_line()} discards an imaginary part", np.exceptions.ComplexWarning, stacklevel=1)
+    while value.ndim > len(shape) and value.shape[0] == 1:
+        value = reshaped(value, value.shape[1:])
+    pairs = zip(value.shape[::-1], shape[::-1], strict=False)
+    if value.ndim > len(shape) or any(have not in (1, want) for have, want in pairs):
+        raise ValueError(f"could not broadcast input array from shape {value.shape} into shape {shape}")
+    return broadcasted(converted(value, dtype), shape)
+
+
+def unwrap(x: Any) -> Any:
+    """``x`` with each of the user's arrays in it replaced by an immutable value."""
+    if type(x) is TracedArray:
+        return x.value
+    if isinstance(x, np.ndarray):
+        return asvalue(x) if x.dtype == object else snapshot(x)
+    if isinstance(x, tuple | list):
+        items = [unwrap(item) for item in x]
+        return items if isinstance(x, list) else tuple(items)
+    if (
+        type(x).__module__ != "builtins"
+        and hasattr(type(x), "__array__")
+        and not isinstance(x, np.generic | Tracer)
+    ):
+        return unwrap(x.data if getattr(x, "_wraps_arrays", False) else np.asarray(x))
+    return x
+
+
+def wrap(x: Any, always: bool = False) -> Any:
+    """``x`` with each value in it replaced by an array of the user's own.
+
+    During a trace, floating-point constants get a handle too, so that traced values can be written into them.
+    Integers and booleans that depend on nothing traced stay plain, unless ``always``.
+    """
+    if isinstance(x, Tracer):
+        return TracedArray(x)
+    if isinstance(x, np.ndarray | np.generic):
+        if not x.shape and not always:
+            return x[()]
+        return TracedArray(x) if state.traces and (always or x.dtype.kind in "fc") else np.array(x, order="C")
+    if isinstance(x, tuple | list):
+        items = [wrap(item, always) for item in x]
+        return type(x)(*items) if hasattr(x, "_fields") else type(x)(items)
+    return x
+
+
+def on_values(function: Callable[P, Any]) -> Callable[P, Any]:
+    """Make a function written on immutable values callable on users' arrays, plain or traced."""
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> Any:
+        return wrap(function(*unwrap(args), **{key: unwrap(value) for key, value in kwargs.items()}))
+
+    return call
+
+
+def identity(array: Any) -> object:
+    """An object that is the same for two arrays exactly if they are one array, or were to the caller."""
+    if type(array) is not TracedArray or array.steps:
+        return array
+    tie = array.storage.tie = array.storage.tie or Tie()
+    while tie:
+        tie.consulted, tie = True, tie.outer  # type: ignore[assignment]
+    return array.storage.tie

@@ -1,0 +1,104 @@
+"""Primitives that act on the world, call back to Python, or only steer the compiler."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from flatgrad.ad.core import ArrayType, Flags, Primitive, Shape, Value, state
+from flatgrad.ad.primitives.shapes import Linear, batch_size, broadcasted, with_batch
+
+# Takes the position of the failing member under vmap, then the values at the failure as Python numbers.
+ErrorMaker = Callable[..., BaseException]
+MAX_CHECK_VALUES = 6  # the room for them in a compiled program's report
+
+
+class Check(Primitive):
+    """``(ok, *values)``, all of one shape: raises at the first false element. ``batch_axes`` of the leading
+    axes number members."""
+
+    name = "check"
+    multiple = effect = True
+    differentiable = False
+
+    def evaluate(self, ok: Any, *values: Any, error: ErrorMaker, batch_axes: int) -> list[Any]:
+        if not ok.all():
+            first = int(ok.argmin())
+            member = state.members + member_at(first, ok.shape, batch_axes)
+            raise error(member, *(v.ravel()[first].item() for v in values))
+        return []
+
+    def infer(self, *types: ArrayType, **params: Any) -> list[ArrayType]:
+        return []
+
+    def batch(self, args: Sequence[Value], batched: Flags, error: ErrorMaker, batch_axes: int) -> list[Value]:
+        size = batch_size(args, batched)
+        stacked = [with_batch(a, flag, size) for a, flag in zip(args, batched, strict=True)]
+        return self(*stacked, error=error, batch_axes=batch_axes + 1)
+
+
+def member_at(position: int, shape: Shape, batch_axes: int) -> Shape:
+    return tuple(int(i) for i in np.unravel_index(position, shape)[:batch_axes])
+
+
+def in_member(member: Shape) -> str:
+    """The end of a message about one member of a batch."""
+    return f" (member {member[0] if len(member) == 1 else member} of the batch)" if member else ""
+
+
+def require(ok: Value, error: ErrorMaker, *values: Value) -> None:
+    """Raise ``error(member, *values)`` where ``ok`` is false, now or when the graph runs. Values are real."""
+    if len(values) > MAX_CHECK_VALUES:
+        raise ValueError(f"a check reports at most {MAX_CHECK_VALUES} values, not {len(values)}")
+    if isinstance(ok, np.ndarray | np.generic) and ok.all():
+        return
+    shape = np.broadcast_shapes(ok.shape, *(v.shape for v in values))
+    check(*[broadcasted(v, shape) for v in (ok, *values)], error=error, batch_axes=0)
+
+
+class HostCall(Primitive):
+    """``function(*arrays)``, which gives a list of arrays of the given types and cannot be traced."""
+
+    name = "a function that is called back on the host"
+    multiple = True
+
+    def evaluate(self, *args: Any, function: Callable[..., Any], types: Sequence[ArrayType]) -> list[Any]:
+        results = [np.asarray(r) for r in function(*[a.copy() for a in args])]
+        if [r.shape for r in results] != [t.shape for t in types]:
+            raise ValueError(
+                f"a function that is called back on the host returned the shapes {[r.shape for r in results]}, "
+                f"but {[t.shape for t in types]} when it was traced; they cannot depend on its values"
+            )
+        return [r.astype(t.dtype, casting="same_kind") for r, t in zip(results, types, strict=True)]
+
+    def infer(self, *args: ArrayType, function: Callable[..., Any], types: Sequence[ArrayType]) -> Any:
+        return types
+
+
+class HostEffect(HostCall):
+    """A call back that is run for what it does, such as printing."""
+
+    effect = True
+    differentiable = False
+
+
+class Barrier(Linear):
+    """The identity. The compiler cannot see through it, so it never merges a recomputation with the original."""
+
+    name = "barrier"
+    total = False
+
+    def evaluate(self, x: Any, token: object) -> Any:
+        return x
+
+    def infer(self, x: ArrayType, token: object) -> ArrayType:
+        return x
+
+    def transpose(self, g: Value, x: ArrayType, token: object) -> Value:
+        return g
+
+    def batch(self, args: Sequence[Value], batched: Flags, token: object) -> Value:
+        return self(args[0], token=token)
+
+
+check, host_call, host_effect, barrier = Check(), HostCall(), HostEffect(), Barrier()

@@ -1,0 +1,308 @@
+"""Elementwise primitives: one table row each, with the evaluation, the partial derivatives and the C.
+
+Operands broadcast as in NumPy, but their dtypes are already those of the ufunc's loop.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from flatgrad.ad.core import ArrayType, Flags, Primitive, Tracer, Value, add_values, is_inexact, type_of
+from flatgrad.ad.primitives.shapes import broadcasted, sum_to, with_member_rank
+
+Partial = Callable[..., Value] | complex | None
+
+TABLE: dict[str, "Elementwise"] = {}
+
+
+def c_suffix(dtype: np.dtype) -> str:
+    """How C names a dtype: ``f32``, ``c128``, ``i64``, ``u8``, ``b8``."""
+    return f"{dtype.kind}{8 * dtype.itemsize}"
+
+
+class Elementwise(Primitive):
+    """``partials`` has one entry per operand: ``lambda result, *operands: derivative``, a constant, or None for
+    zero. With no partials at all the function is piecewise constant. A real function of a complex number gives
+    the d for which its tangent is Re(d t).
+
+    ``c`` maps dtype kinds to C, in which ``{0}`` and ``{1}`` are operands, ``{t}`` is their type and ``{f}`` is
+    the suffix of libm's float functions. Other kinds are called back on the host. ``result`` maps the operands'
+    dtype to the result's.
+    """
+
+    total = cheap = True
+
+    def __init__(
+        self,
+        function: Any,
+        *partials: Partial,
+        name: str | None = None,
+        result: Callable[[Any], Any] = lambda dtype: dtype,
+        **c: str,
+    ) -> None:
+        self.name = name or function.__name__
+        self.function, self.partials, self.result = function, partials, result
+        self.c = {kind: text for kinds, text in c.items() for kind in kinds}
+        self.differentiable = bool(partials)
+        self._reads_operands = any(map(callable, partials))
+        TABLE[self.name] = self
+
+    def evaluate(self, *args: Any, **params: Any) -> Any:
+        return self.function(*args, **params)
+
+    def infer(self, *types: ArrayType, **params: Any) -> ArrayType:
+        shapes = {t.shape for t in types}
+        shape = shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*(t.shape for t in types))
+        return ArrayType(shape, np.dtype(self.result(types[-1].dtype, **params)))
+
+    def code(self, operands: Sequence[str], dtypes: Sequence[np.dtype], **params: Any) -> str | None:
+        """The C expression on these operands, if there is one."""
+        dtype = dtypes[-1]
+        if dtype.kind not in self.c or any(other != dtype for other in dtypes):
+            return None
+        return self.c[dtype.kind].format(*operands, t=c_suffix(dtype), f="f" * (dtype == np.float32))
+
+    def _times(self, g: Value, position: int, operands: Sequence[Value], reverse: bool) -> Value | None:
+        """The tangent or cotangent ``g`` carried through one partial derivative."""
+        partial = self.partials[position]
+        if partial is None:
+            return None
+        if not callable(partial):
+            return (
+                g
+                if partial == 1
+                else -g
+                if partial == -1
+                else g * (partial.conjugate() if reverse else partial)
+            )
+        d = partial(*operands)
+        if d.dtype.kind == "c":
+            g, d = converted(g, d.dtype), conjugate(d) if reverse else d
+        return scale(g, converted(d, g.dtype))
+
+    def jvp(self, args: Sequence[Value], tangents: Sequence[Value], **params: Any) -> Any:
+        out = self(*args, **params)
+        if not is_inexact(out.dtype):
+            return out, None
+        total = None
+        with np.errstate(all="ignore"):
+            for i, t in enumerate(tangents):
+                if t is not None:
+                    total = add_values(total, self._times(t, i, (out, *args), reverse=False))
+        return out, None if total is None else broadcasted(converted(total, out.dtype), out.shape)
+
+    def vjp(self, args: Sequence[Value], active: Flags, **params: Any) -> Any:
+        out = self(*args, **params)
+        types = [type_of(a) if flag else None for a, flag in zip(args, active, strict=True)]
+        kept = self._residuals(out, args)
+
+        def pullback(g: Value) -> list[Value]:
+            parts = [t and self._times(g, i, kept, reverse=True) for i, t in enumerate(types)]
+            return [
+                None if part is None or t is None else converted(sum_to(part, t.shape), t.dtype)
+                for part, t in zip(parts, types, strict=True)
+            ]
+
+        return out, pullback
+
+    def _residuals(self, out: Value, args: Sequence[Value]) -> Sequence[Value]:
+        return (out, *args) if self._reads_operands else ()
+
+    def batch(self, args: Sequence[Value], batched: Flags, **params: Any) -> Value:
+        rank = max(a.ndim - flag for a, flag in zip(args, batched, strict=True))
+        return self(
+            *[with_member_rank(a, rank) if flag else a for a, flag in zip(args, batched, strict=True)],
+            **params,
+        )
+
+
+class _Where(Elementwise):
+    def code(self, operands: Sequence[str], dtypes: Sequence[np.dtype], **params: Any) -> str:
+        return "{} ? {} : {}".format(*operands)
+
+    def _residuals(self, out: Value, args: Sequence[Value]) -> Sequence[Value]:
+        return (None, args[0])
+
+    def _times(self, g: Value, position: int, operands: Sequence[Value], reverse: bool) -> Value:
+        zero = g.dtype.type(0)
+        return self(operands[1], g, zero) if position == 1 else self(operands[1], zero, g)
+
+
+class _Conjugate(Elementwise):
+    def _times(self, g: Value, position: int, operands: Sequence[Value], reverse: bool) -> Value:
+        return self(g)
+
+
+class _Cast(Elementwise):
+    def code(self, operands: Sequence[str], dtypes: Sequence[np.dtype], **params: Any) -> str:
+        (x,), source, target = operands, dtypes[0], params["dtype"]
+        re, im = (f"{x}.re", f"{x}.im") if source.kind == "c" else (x, "0")
+        if target.kind == "b":
+            return f"({re} != 0) | ({im} != 0)"
+        if target.kind == "c":
+            return f"fg_{c_suffix(target)}({re}, {im})"
+        if source.kind in "fc" and target.kind in "iu":  # C leaves a float that does not fit undefined
+            return f"fg_to_{c_suffix(target) if target in (np.int32, np.uint64) else 'i64'}({re})"
+        return re
+
+
+def converted(x: Value, dtype: Any) -> Value:
+    """``x`` in another dtype; a complex number becomes its real part."""
+    if x.dtype == dtype:
+        return x
+    return converted(real(x), dtype) if x.dtype.kind == "c" and dtype.kind in "fiu" else cast(x, dtype=dtype)
+
+
+def _strong_zero_product(a: Any, b: Any) -> Any:
+    with np.errstate(invalid="ignore"):
+        product = a * b
+        if isinstance(product, np.ndarray | np.generic) and not np.isnan(product).any():
+            return product
+    return np.where((a == 0) | (b == 0), product.dtype.type(0), product)
+
+
+def scale(a: Value, b: Value) -> Value:
+    """The product that stays zero when a factor is zero, even against NaN or infinity."""
+    for factor in (a, b):
+        if not isinstance(factor, Tracer) and not factor.shape and factor != 0 and np.isfinite(factor):
+            return multiply(a, b)
+    return strong_multiply(a, b)
+
+
+def _complex(re: Any, im: Any) -> Any:
+    """``re + 1j * im``, in which an infinite part does not turn the other into NaN."""
+    re, im = np.broadcast_arrays(re, im)
+    z = re.astype(np.result_type(re.dtype, 1j))
+    z.imag = im
+    return z
+
+
+def _share(x: Value, y: Value, wins: Value) -> Value:
+    """The derivative of a maximum or minimum with respect to ``x``: ties share equally."""
+    return np.where(x == y, x.dtype.type(0.5), converted(wins, x.dtype))
+
+
+def _unit(x: Value, length: Value) -> Value:
+    """``x / length``, and 0 at the origin."""
+    return x / np.where(length == 0, 1, length)
+
+
+def _softmax_weight(x: Value, y: Value, out: Value, exp: Callable[..., Value]) -> Value:
+    return np.where(np.isinf(out), _share(x, y, x > y), exp(x - out))
+
+
+def _boolean(dtype: Any) -> Any:
+    return np.bool_
+
+
+def _real(dtype: Any) -> Any:
+    return np.finfo(dtype).dtype if dtype.kind == "c" else dtype
+
+
+def _libm(ufunc: Any, *partials: Partial, name: str | None = None, **c: str) -> Elementwise:
+    operands = ", ".join(f"{{{i}}}" for i in range(ufunc.nin))
+    return Elementwise(
+        ufunc, *partials, name=None, **{"f": f"{name or ufunc.__name__}{{f}}({operands})", **c}
+    )  # type: ignore[arg-type]
+
+
+def _own(ufunc: Any, kinds: str, *partials: Partial, **c: str) -> Elementwise:
+    """A row whose C, for these kinds, is a function of the same name in the headers."""
+    operands = ", ".join(f"{{{i}}}" for i in range(ufunc.nin))
+    return Elementwise(ufunc, *partials, name=None, **{kinds: f"fg_{ufunc.__name__}_{{t}}({operands})", **c})  # type: ignore[arg-type]
+
+
+def _comparison(ufunc: Any, symbol: str, **c: str) -> Elementwise:
+    return Elementwise(ufunc, name=None, result=_boolean, fiub=f"{{0}} {symbol} {{1}}", **c)
+
+
+LN2, LN10 = math.log(2), math.log(10)
+
+# fmt: off
+cast = _Cast(lambda x, dtype: x.astype(dtype), 1, name="cast", result=lambda _, dtype: dtype)  # type: ignore[arg-type, misc]
+where = _Where(np.where, None, 1, 1)
+conjugate = _Conjugate(np.conjugate, 1, fiub="{0}", c="fg_{t}({0}.re, -{0}.im)")
+real = Elementwise(np.real, 1, result=_real, c="{0}.re")
+imag = Elementwise(np.imag, -1j, result=_real, c="{0}.im")
+make_complex = Elementwise(_complex, 1, 1j, name="complex", result=lambda dtype: np.result_type(dtype, 1j),
+                           f="fg_complex_{t}({0}, {1})")
+stop_gradient = Elementwise(lambda x: x, name="stop_gradient", fiubc="{0}")
+strong_multiply = Elementwise(_strong_zero_product, lambda _, a, b: b, lambda _, a, b: a, name="strong_multiply",
+                              fc="fg_strong_multiply_{t}({0}, {1})")
+
+add = _own(np.add, "c", 1, 1, fiu="{0} + {1}", b="{0} | {1}")
+subtract = _own(np.subtract, "c", 1, -1, fiu="{0} - {1}")
+multiply = _own(np.multiply, "c", lambda _, x, y: y, lambda _, x, y: x, fiu="{0} * {1}", b="{0} & {1}")
+divide = _own(np.divide, "c", lambda _, x, y: 1 / y, lambda out, x, y: -out / y, f="{0} / {1}")
+negative = Elementwise(np.negative, -1, fiu="-{0}", c="fg_{t}(-{0}.re, -{0}.im)")
+square = Elementwise(np.square, lambda _, x: 2 * x, fiu="{0} * {0}", c="fg_multiply_{t}({0}, {0})")
+sqrt = _libm(np.sqrt, lambda out, x: 0.5 / out, c="fg_sqrt_{t}({0})")
+power = _own(np.power, "iuc", lambda _, x, y: scale(y, x ** (y - 1)), lambda out, x, y: scale(out, np.log(x)),
+             f="pow{f}({0}, {1})")
+absolute = Elementwise(np.absolute, lambda out, x: _unit(x.conj(), out) if x.dtype.kind == "c" else np.sign(x),
+                       result=_real, f="fabs{f}({0})", i="{0} < 0 ? -{0} : {0}", ub="{0}", c="fg_absolute_{t}({0})")
+maximum = Elementwise(np.maximum, lambda _, x, y: _share(x, y, x > y), lambda _, x, y: _share(y, x, y > x),
+                      fiub="({0} > {1}) | ({0} != {0}) ? {0} : {1}")
+minimum = Elementwise(np.minimum, lambda _, x, y: _share(x, y, x < y), lambda _, x, y: _share(y, x, y < x),
+                      fiub="({0} < {1}) | ({0} != {0}) ? {0} : {1}")
+Elementwise(np.positive, 1, fiuc="{0}")
+Elementwise(np.reciprocal, lambda out, x: -out * out, f="1 / {0}", c="fg_divide_{t}(fg_{t}(1, 0), {0})")
+Elementwise(np.sign, f="{0} > 0 ? 1 : {0} < 0 ? -1 : {0} == 0 ? 0 : {0}", iu="({0} > 0) - ({0} < 0)")
+_own(np.floor_divide, "fiu")
+_own(np.remainder, "fiu", 1, lambda _, x, y: -np.floor_divide(x, y))
+_own(np.fmod, "iu", 1, lambda out, x, y: np.rint((out - x) / y), f="fmod{f}({0}, {1})")
+_libm(np.copysign, lambda out, x, y: np.sign(x) * np.sign(out), None)
+_libm(np.nextafter, 1, None)
+_libm(np.hypot, lambda out, x, y: _unit(x, out), lambda out, x, y: _unit(y, out))
+_libm(np.cbrt, lambda out, x: 1 / (3 * out * out))
+_libm(np.floor, iub="{0}")
+_libm(np.ceil, iub="{0}")
+_libm(np.trunc, iub="{0}")
+_libm(np.rint)
+
+_own(np.exp, "fc", lambda out, x: out)
+_own(np.log, "fc", lambda _, x: 1 / x)
+_own(np.tanh, "fc", lambda out, x: 1 - out * out)
+_own(np.sin, "fc", lambda _, x: np.cos(x))
+_own(np.cos, "fc", lambda _, x: -np.sin(x))
+_libm(np.exp2, lambda out, x: LN2 * out)
+_libm(np.expm1, lambda _, x: np.exp(x))
+_libm(np.log2, lambda _, x: 1 / (LN2 * x))
+_libm(np.log10, lambda _, x: 1 / (LN10 * x))
+_own(np.log1p, "f", lambda _, x: 1 / (1 + x))
+_own(np.logaddexp, "f", lambda out, x, y: _softmax_weight(x, y, out, np.exp),
+     lambda out, x, y: _softmax_weight(y, x, out, np.exp))
+_own(np.logaddexp2, "f", lambda out, x, y: _softmax_weight(x, y, out, np.exp2),
+     lambda out, x, y: _softmax_weight(y, x, out, np.exp2))
+_libm(np.tan, lambda out, x: 1 + out * out)
+_libm(np.sinh, lambda _, x: np.cosh(x), c="fg_sinh_{t}({0})")
+_libm(np.cosh, lambda _, x: np.sinh(x), c="fg_cosh_{t}({0})")
+_libm(np.arcsin, lambda _, x: 1 / np.sqrt((1 - x) * (1 + x)), name="asin")
+_libm(np.arccos, lambda _, x: -1 / np.sqrt((1 - x) * (1 + x)), name="acos")
+_libm(np.arctan, lambda _, x: 1 / (1 + x * x), name="atan")
+_libm(np.arctan2, lambda _, y, x: x / np.hypot(x, y) / np.hypot(x, y),
+      lambda _, y, x: -y / np.hypot(x, y) / np.hypot(x, y), name="atan2")
+_libm(np.arcsinh, lambda out, x: 1 / np.cosh(out), name="asinh")
+_libm(np.arccosh, lambda _, x: 1 / (np.sqrt(x - 1) * np.sqrt(x + 1)), name="acosh")
+_libm(np.arctanh, lambda _, x: 1 / ((1 - x) * (1 + x)), name="atanh")
+
+_comparison(np.equal, "==", c="({0}.re == {1}.re) & ({0}.im == {1}.im)")
+_comparison(np.not_equal, "!=", c="({0}.re != {1}.re) | ({0}.im != {1}.im)")
+_comparison(np.less, "<")
+_comparison(np.less_equal, "<=")
+_comparison(np.greater, ">")
+_comparison(np.greater_equal, ">=")
+Elementwise(np.isnan, result=_boolean, fiub="{0} != {0}", c="({0}.re != {0}.re) | ({0}.im != {0}.im)")
+Elementwise(np.isinf, result=_boolean, f="fg_isinf({0})", iub="0", c="fg_isinf({0}.re) | fg_isinf({0}.im)")
+Elementwise(np.isfinite, result=_boolean, f="fg_isfinite({0})", iub="1",
+            c="fg_isfinite({0}.re) & fg_isfinite({0}.im)")
+Elementwise(np.signbit, result=_boolean, f="copysign{f}(1, {0}) < 0")
+Elementwise(np.bitwise_and, iub="{0} & {1}")
+Elementwise(np.bitwise_or, iub="{0} | {1}")
+Elementwise(np.bitwise_xor, iub="{0} ^ {1}")
+Elementwise(np.invert, iu="~{0}", b="!{0}")
+_own(np.left_shift, "iu")
+_own(np.right_shift, "iu")
+# fmt: on

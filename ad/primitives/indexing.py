@@ -1,0 +1,214 @@
+"""Primitives that read and write parts of an array: at fixed positions, and at positions that are values.
+
+The writes take ``inplace=True`` from a caller that holds the only reference to the array.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from flatgrad.ad.core import ArrayType, Flags, Primitive, Shape, Value, or_zeros, type_of, zeros
+from flatgrad.ad.primitives.elementwise import where
+from flatgrad.ad.primitives.shapes import (
+    Linear,
+    batch_size,
+    broadcasted,
+    copy,
+    reshaped,
+    shifted,
+    transposed,
+    with_batch,
+    with_member_rank,
+)
+from flatgrad.ad.tape import Patch
+
+Region = tuple[int | range, ...]  # one entry per axis, within bounds; an integer drops its axis
+
+
+def region_shape(region: Region) -> Shape:
+    return tuple(len(part) for part in region if isinstance(part, range))
+
+
+def _as_index(region: Region) -> tuple[int | slice, ...]:
+    return tuple(
+        part
+        if type(part) is not range
+        else slice(part.start, part.stop if part.stop >= 0 else None, part.step)  # type: ignore[misc]
+        for part in region
+    )
+
+
+def _writable(x: Any, inplace: bool) -> Any:
+    return np.array(x) if isinstance(x, np.generic) else x if inplace else x.copy()
+
+
+class Slice(Linear):
+    name = "slice"
+    cheap = view = True
+
+    def evaluate(self, x: Any, region: Region) -> Any:
+        return x[_as_index(region)]
+
+    def infer(self, x: ArrayType, region: Region) -> ArrayType:
+        return ArrayType(region_shape(region), x.dtype)
+
+    def transpose(self, g: Value, x: ArrayType, region: Region) -> Patch:
+        return Patch(x, lambda total, inplace: update(total, g, region=region, add=True, inplace=inplace))
+
+    def batch(self, args: Sequence[Value], batched: Flags, region: Region) -> Value:
+        return self(args[0], region=(range(args[0].shape[0]), *region))
+
+
+class _Write(Primitive):
+    """``(x, new, *indices)``: ``x`` with a part replaced by ``new``, or with ``new`` added to that part."""
+
+    def read(self, *args: Any, **place: Any) -> Value:
+        """The part of an array that the write touches."""
+        raise NotImplementedError
+
+    def infer(self, x: ArrayType, *rest: ArrayType, **params: Any) -> ArrayType:
+        return x
+
+    def jvp(
+        self, args: Sequence[Value], tangents: Sequence[Value], inplace: bool = False, **params: Any
+    ) -> Any:
+        (x, new, *indices), (tx, tnew, *_) = args, tangents
+        tangent = self(
+            or_zeros(tx, x), or_zeros(tnew, new), *indices, inplace=inplace and tx is not None, **params
+        )
+        return self(*args, inplace=inplace, **params), tangent
+
+    def vjp(
+        self, args: Sequence[Value], active: Flags, add: bool, inplace: bool = False, **place: Any
+    ) -> Any:
+        x, new, indices = type_of(args[0]), type_of(args[1]), args[2:]
+
+        def rest(g: Value, inplace: bool) -> Value:
+            if add:
+                return g if inplace else copy(g)
+            return self(g, zeros(new), *indices, add=False, inplace=inplace, **place)
+
+        def pullback(g: Value) -> list[Any]:
+            part = self.read(g, indices, add, **place) if active[1] else None
+            return [Patch(x, rest, of_result=True), part, *[None] * len(indices)]
+
+        return self(*args, add=add, inplace=inplace, **place), pullback
+
+
+class Update(_Write):
+    name = "update"
+
+    def evaluate(self, x: Any, new: Any, region: Region, add: bool, inplace: bool = False) -> Any:
+        x = _writable(x, inplace)
+        if add:
+            x[_as_index(region)] += new
+        else:
+            x[_as_index(region)] = new
+        return x
+
+    def read(self, g: Value, indices: Sequence[Value], add: bool, region: Region) -> Value:
+        return copy(slice_(g, region=region))
+
+    def batch(
+        self, args: Sequence[Value], batched: Flags, region: Region, add: bool, inplace: bool = False
+    ) -> Value:
+        size = batch_size(args, batched)
+        x, new = (with_batch(a, flag, size) for a, flag in zip(args, batched, strict=True))
+        return self(x, new, region=(range(size), *region), add=add, inplace=inplace and batched[0])
+
+
+def _leading(x: Any, axes: Shape) -> Any:
+    """A view of ``x`` with these axes first."""
+    if axes == tuple(range(len(axes))):
+        return x
+    return x.transpose([*axes, *(axis for axis in range(x.ndim) if axis not in axes)])
+
+
+def _batch_indices(indices: Sequence[Value], batched: Flags, size: int) -> tuple[list[Value], Value]:
+    """The indices with a batch axis each, and one more that numbers the members."""
+    indices = [with_batch(i, flag, size) for i, flag in zip(indices, batched, strict=True)]
+    shape = indices[0].shape
+    return indices, broadcasted(with_member_rank(np.arange(size), len(shape) - 1), shape)
+
+
+class Gather(Primitive):
+    """``(x, *indices)``: the int64 indices, of one shape and within bounds, pick along ``axes``. The result has
+    their shape, followed by the other axes of ``x``."""
+
+    name = "gather"
+    cheap = True
+
+    def evaluate(self, x: Any, *indices: Any, axes: Shape) -> Any:
+        picked = _leading(x, axes)[indices]
+        return picked.copy() if picked.shape and not indices[0].shape else picked
+
+    def infer(self, x: ArrayType, *indices: ArrayType, axes: Shape) -> ArrayType:
+        return ArrayType(indices[0].shape + tuple(n for i, n in enumerate(x.shape) if i not in axes), x.dtype)
+
+    def jvp(self, args: Sequence[Value], tangents: Sequence[Value], axes: Shape) -> Any:
+        return self(*args, axes=axes), self(tangents[0], *args[1:], axes=axes)
+
+    def vjp(self, args: Sequence[Value], active: Flags, axes: Shape) -> Any:
+        x, indices = type_of(args[0]), args[1:]
+
+        def pullback(g: Value) -> list[Any]:
+            def edit(total: Value, inplace: bool) -> Value:
+                return scatter(total, g, *indices, axes=axes, add=True, inplace=inplace)
+
+            return [Patch(x, edit), *[None] * len(indices)]
+
+        return self(*args, axes=axes), pullback
+
+    def batch(self, args: Sequence[Value], batched: Flags, axes: Shape) -> Value:
+        x, *indices = args
+        if not any(batched[1:]):
+            picked, rank = self(x, *indices, axes=shifted(axes)), indices[0].ndim
+            return transposed(picked, [rank, *range(rank), *range(rank + 1, picked.ndim)])
+        indices, members = _batch_indices(indices, batched[1:], batch_size(args, batched))
+        return (
+            self(x, members, *indices, axes=(0, *shifted(axes)))
+            if batched[0]
+            else self(x, *indices, axes=axes)
+        )
+
+
+class Scatter(_Write):
+    """The write that matches Gather. Where indices repeat, additions add up and the last replacement wins."""
+
+    name = "scatter"
+
+    def evaluate(self, x: Any, new: Any, *indices: Any, axes: Shape, add: bool, inplace: bool = False) -> Any:
+        x = _writable(x, inplace)
+        if not add:
+            _leading(x, axes)[indices] = new
+        elif indices[0].shape:
+            np.add.at(_leading(x, axes), indices, new)
+        else:
+            _leading(x, axes)[indices] += new
+        return x
+
+    def read(self, g: Value, indices: Sequence[Value], add: bool, axes: Shape) -> Value:
+        part, places = gather(g, *indices, axes=axes), indices[0]
+        if add or places.size <= 1:
+            return part
+        order, leading = np.arange(places.size).reshape(places.shape), tuple(range(len(axes)))
+        blank = zeros(ArrayType(tuple(g.shape[axis] for axis in axes), order.dtype))
+        won = gather(self(blank, order, *indices, axes=leading, add=False), *indices, axes=leading) == order
+        return where(reshaped(won, won.shape + (1,) * (part.ndim - won.ndim)), part, part.dtype.type(0))
+
+    def batch(
+        self, args: Sequence[Value], batched: Flags, axes: Shape, add: bool, inplace: bool = False
+    ) -> Value:
+        size, indices = batch_size(args, batched), args[2:]
+        x, new = with_batch(args[0], batched[0], size), with_batch(args[1], batched[1], size)
+        if any(batched[2:]):
+            indices, members = _batch_indices(indices, batched[2:], size)
+            indices, axes = [members, *indices], (0, *shifted(axes))
+        else:
+            rank, axes = indices[0].ndim, shifted(axes)
+            new = transposed(new, [*range(1, rank + 1), 0, *range(rank + 1, new.ndim)])
+        return self(x, new, *indices, axes=axes, add=add, inplace=inplace and batched[0])
+
+
+slice_, update, gather, scatter = Slice(), Update(), Gather(), Scatter()

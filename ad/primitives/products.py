@@ -1,0 +1,63 @@
+"""The matrix product."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from flatgrad.ad.core import ArrayType, Flags, Primitive, Value, add_values
+from flatgrad.ad.primitives.shapes import batch_size, reshaped, transposed, with_batch
+
+
+def swap(x: Value) -> Value:
+    """The transpose of each matrix in a stack."""
+    return transposed(x, [*range(x.ndim - 2), x.ndim - 1, x.ndim - 2])
+
+
+def adjoint(x: Value) -> Value:
+    """The conjugate transpose of each matrix in a stack."""
+    return swap(x).conj() if x.dtype.kind == "c" else swap(x)
+
+
+class MatMul(Primitive):
+    """``(..., m, k) @ (..., k, n)``, with the same leading shape and dtype on both sides."""
+
+    name = "matmul"
+    total = True
+
+    def evaluate(self, a: Any, b: Any) -> Any:
+        return np.matmul(a, b)
+
+    def infer(self, a: ArrayType, b: ArrayType) -> ArrayType:
+        return ArrayType((*a.shape[:-1], b.shape[-1]), a.dtype)
+
+    def jvp(self, args: Sequence[Value], tangents: Sequence[Value]) -> Any:
+        (a, b), (ta, tb) = args, tangents
+        return self(a, b), add_values(
+            None if ta is None else self(ta, b), None if tb is None else self(a, tb)
+        )
+
+    def vjp(self, args: Sequence[Value], active: Flags) -> Any:
+        a, b = (args[0] if active[1] else None), (args[1] if active[0] else None)
+        return self(*args), lambda g: [
+            None if b is None else self(g, adjoint(b)),
+            None if a is None else self(adjoint(a), g),
+        ]
+
+    def batch(self, args: Sequence[Value], batched: Flags) -> Value:
+        (a, b), size = args, batch_size(args, batched)
+        if not batched[1] and b.ndim == 2:
+            return shared_right(a, b)
+        if not batched[0] and a.ndim == 2:
+            return swap(shared_right(swap(b), swap(a)))
+        return self(with_batch(a, batched[0], size), with_batch(b, batched[1], size))
+
+
+def shared_right(a: Value, b: Value) -> Value:
+    """A stack of matrices times one matrix, as a single product."""
+    rows = reshaped(a, (math.prod(a.shape[:-1]), a.shape[-1]))
+    return reshaped(matmul(rows, b), (*a.shape[:-1], b.shape[-1]))
+
+
+matmul = MatMul()

@@ -1,0 +1,94 @@
+"""The reductions that are not linear."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from flatgrad.ad.core import ArrayType, Flags, Primitive, Routine, Shape, Value
+from flatgrad.ad.primitives.elementwise import c_suffix, converted, scale
+from flatgrad.ad.primitives.shapes import keep_axes, reduce_sum, reshaped, shifted, transposed
+
+
+class _Reduction(Primitive):
+    total = True
+
+    def infer(self, x: ArrayType, axes: Shape) -> ArrayType:
+        return reduce_sum.infer(x, axes)
+
+    def batch(self, args: Sequence[Value], batched: Flags, axes: Shape) -> Value:
+        return self(args[0], axes=shifted(axes))
+
+
+class Extremum(_Reduction):
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def evaluate(self, x: Any, axes: Shape) -> Any:
+        return getattr(x, self.name)(axes)
+
+    def _shares(self, x: Value, out: Value, axes: Shape) -> Value:
+        """Each element's part in the result: ties share equally."""
+        hits = converted(x == keep_axes(out, x.shape, axes), x.dtype)
+        with np.errstate(invalid="ignore"):  # a NaN result has no hits, and gets a NaN derivative
+            return hits / keep_axes(reduce_sum(hits, axes=axes), x.shape, axes)
+
+    def jvp(self, args: Sequence[Value], tangents: Sequence[Value], axes: Shape) -> Any:
+        out = self(*args, axes=axes)
+        return out, reduce_sum(scale(tangents[0], self._shares(args[0], out, axes)), axes=axes)
+
+    def vjp(self, args: Sequence[Value], active: Flags, axes: Shape) -> Any:
+        (x,), out = args, self(*args, axes=axes)
+        return out, lambda g: [scale(keep_axes(g, x.shape, axes), self._shares(x, out, axes))]
+
+
+class Product(_Reduction):
+    name = "prod"
+
+    def evaluate(self, x: Any, axes: Shape) -> Any:
+        return x.prod(axes, x.dtype)
+
+    def jvp(self, args: Sequence[Value], tangents: Sequence[Value], axes: Shape) -> Any:
+        """The product rule on pairs, then on pairs of pairs. It never divides, so zeros are no special case."""
+        out, count = self(*args, axes=axes), math.prod(args[0].shape[axis] for axis in axes)
+        if not count:
+            return out, None
+        order = [*axes, *(axis for axis in range(args[0].ndim) if axis not in axes)]
+        x, t = (reshaped(transposed(v, order), (count, *out.shape)) for v in (args[0], tangents[0]))
+        while len(x) > 1:
+            half = len(x) // 2
+            left, right, rest = slice(half), slice(half, 2 * half), slice(2 * half, None)
+            t = np.concatenate([scale(t[left], x[right]) + scale(t[right], x[left]), t[rest]])
+            x = np.concatenate([x[left] * x[right], x[rest]])
+        return out, t[0]
+
+
+class ArgExtremum(Primitive):
+    """The first position of the extremum along the last axis."""
+
+    differentiable = False
+    total = True
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def evaluate(self, x: Any) -> Any:
+        return getattr(x, self.name)(-1)
+
+    def infer(self, x: ArrayType) -> ArrayType:
+        return ArrayType(x.shape[:-1], np.dtype(np.int64))
+
+    def batch(self, args: Sequence[Value], batched: Flags) -> Value:
+        return self(args[0])
+
+    def routine(self, x: ArrayType) -> Routine | None:
+        if x.dtype.kind == "c":
+            return None
+        return Routine(
+            "search.h", f"fg_{self.name}_{c_suffix(x.dtype)}", (math.prod(x.shape[:-1]), x.shape[-1])
+        )
+
+
+reduce_max, reduce_min, reduce_prod = Extremum("max"), Extremum("min"), Product()
+argmax, argmin = ArgExtremum("argmax"), ArgExtremum("argmin")

@@ -1,0 +1,368 @@
+"""Functions whose derivative the user gives."""
+
+import functools
+import inspect
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, ParamSpec, TypeVar
+
+from flatgrad.ad.batch import batch_flat
+from flatgrad.ad.boundary import Flat, by_value, is_array, is_differentiable, to_user, to_value
+from flatgrad.ad.core import (
+    ArrayType,
+    Flags,
+    FlatFunction,
+    Tracer,
+    Value,
+    is_concrete,
+    or_zeros,
+    state,
+    type_of,
+    zeros,
+)
+from flatgrad.ad.dual import Tangents, transpose_vjp
+from flatgrad.ad.errors import TraceError, user_line
+from flatgrad.ad.graph import Graph, HigherOrder, Node, select, spread, stage
+from flatgrad.ad.primitives.shapes import batch_size, sum_to, with_batch
+from flatgrad.ad.tape import Cotangents, vjp_flat
+from flatgrad.ad.transforms.opaque import record_or_call_back
+
+P = ParamSpec("P")
+T = TypeVar("T")
+Values = Sequence[Value]
+
+
+class ForwardModeError(TraceError):
+    """Forward mode met a function that has only a reverse rule."""
+
+
+def _closes_over(name: str) -> TraceError:
+    return TraceError(
+        f"{user_line()}: {name} has a custom rule but closes over a differentiated value, whose derivative the rule "
+        "cannot give; pass that value as an argument"
+    )
+
+
+class _Custom(HigherOrder):
+    """``(*closed, *args)``: the first ``closed`` operands are traced values that the function closes over.
+
+    ``graphs`` holds the function. It is empty when a derivative transform meets the call directly: then nothing
+    is recorded, and the rule runs as Python on that transform's numbers.
+    """
+
+    def evaluate(self, *args: Any, graphs: tuple[Graph], **_: Any) -> list[Any]:
+        return graphs[0](*args)
+
+    def infer(self, *types: ArrayType, graphs: tuple[Graph], **_: Any) -> list[ArrayType]:
+        return [type_of(out) for out in graphs[0].outputs]
+
+    def flows(self, flags: Flags, derivative: bool, graphs: tuple[Graph], **_: Any) -> list[bool]:
+        return [True] * len(graphs[0].outputs)
+
+    def prune(self, node: Node, used: Flags) -> Node:
+        return node
+
+    def batched_rule(self, rule: Any, skip: int, batched: Flags, size: int) -> Any:
+        """The rule for a batch, whose operands begin with ``skip`` more."""
+        raise NotImplementedError
+
+    def batch(
+        self, args: Values, batched: Flags, graphs: tuple[Graph], rule: Any, closed: int, **rest: Any
+    ) -> Any:
+        graph, constants = stage(lambda *a: batch_flat(graphs[0], a, batched)[0], [type_of(a) for a in args])
+        rule = self.batched_rule(rule, len(constants), batched, batch_size(args, batched))
+        return self(*constants, *args, graphs=(graph,), rule=rule, closed=closed + len(constants), **rest)
+
+
+class CustomVjp(_Custom):
+    """``rule(*operands) -> (outputs, residuals, backward)``; ``backward(*residuals, *cotangents)`` gives a
+    cotangent per operand."""
+
+    name = "custom_vjp"
+
+    def vjp(self, args: Values, active: Flags, rule: Any, closed: int, label: str, **_: Any) -> Any:
+        if any(active[:closed]):
+            raise _closes_over(label)
+        outs, residuals, backward = rule(*args)
+
+        def pullback(cotangents: Cotangents) -> Values:
+            return backward(*residuals, *map(or_zeros, cotangents, outs))
+
+        return outs, pullback
+
+    def jvp(self, args: Values, tangents: Tangents, **params: Any) -> Any:
+        if not params["in_rule"]:
+            raise ForwardModeError(
+                f"{user_line()}: forward mode cannot pass through {params['label']}, which has only a custom_vjp "
+                "rule; use reverse mode, or give it a custom_jvp rule instead"
+            )
+        return transpose_vjp(self, list(args), tangents, params)
+
+    def batched_rule(self, rule: Any, skip: int, batched: Flags, size: int) -> Any:
+        def stacked(*operands: Value) -> Any:
+            found: list[Any] = []
+
+            def forward(*args: Value) -> Values:
+                outs, residuals, backward = rule(*args)
+                found.extend([len(outs), backward])
+                return [*outs, *residuals]
+
+            values, flags = batch_flat(forward, operands[skip:], batched, False)
+            n, backward = found
+
+            def stacked_backward(*own: Value) -> Values:
+                parts = batch_flat(backward, own, flags[n:] + [True] * n, size=size)[0]
+                pairs = zip(parts, operands[skip:], strict=True)
+                return [zeros(type_of(c)) for c in operands[:skip]] + [sum_to(g, a.shape) for g, a in pairs]
+
+            return (
+                [with_batch(v, flag, size) for v, flag in zip(values[:n], flags, strict=False)],
+                values[n:],
+                stacked_backward,
+            )
+
+        return stacked
+
+
+class CustomJvp(_Custom):
+    """``rule(*operands, *tangents)`` gives the outputs followed by their tangents. Every operand has a tangent."""
+
+    name = "custom_jvp"
+
+    def jvp(self, args: Values, tangents: Tangents, rule: Any, closed: int, label: str, **_: Any) -> Any:
+        if any(t is not None for t in tangents[:closed]):
+            raise _closes_over(label)
+        both = rule(*args, *map(or_zeros, tangents, args))
+        return both[: len(both) // 2], both[len(both) // 2 :]
+
+    def vjp(self, args: Values, active: Flags, rule: Any, closed: int, label: str, **_: Any) -> Any:
+        if any(active[:closed]):
+            raise _closes_over(label)
+        both, pullback = vjp_flat(lambda *t: rule(*args, *t), [zeros(type_of(a)) for a in args], active)
+        return both[: len(both) // 2], lambda cotangents: pullback([*[None] * len(cotangents), *cotangents])
+
+    def batched_rule(self, rule: Any, skip: int, batched: Flags, size: int) -> Any:
+        def stacked(*both: Value) -> Values:
+            half = len(both) // 2
+            return batch_flat(rule, [*both[skip:half], *both[half + skip :]], [*batched, *batched])[0]
+
+        return stacked
+
+
+custom_vjp_call, custom_jvp_call = CustomVjp(), CustomJvp()
+
+
+class _Rules(threading.local):
+    depth = 0  # how many users' rules are running
+
+
+_rules = _Rules()
+
+
+class _Call:
+    """One call of a function with a custom rule, between the user's trees and flat values."""
+
+    def __init__(self, function: "_CustomFunction[..., Any]", args: Sequence[Any]) -> None:
+        self.label, self.fun = function.__name__, function.fun
+        self.fixed = [i in function.nondiff_argnums for i in range(len(args))]
+        self.nondiff = select(args, self.fixed)
+        own = tuple(a for a, fixed in zip(args, self.fixed, strict=True) if not fixed)
+        self.inputs = Flat(own, lambda leaf: is_array(leaf) or is_differentiable(leaf))
+        self.closed: list[Value] = []
+        self.outputs: Flat | None = None
+        self.level = 0  # of the derivative transform that meets the call directly
+
+    def arguments(self, values: Values) -> list[Any]:
+        own, nondiff = iter(self.inputs.arguments(values)), iter(self.nondiff)
+        return [by_value(next(nondiff)) if fixed else next(own) for fixed in self.fixed]
+
+    def results(self, out: Any) -> list[Value]:
+        """The values of the function's result. A rule's must have the structure of the function's."""
+        self.outputs = self.outputs or Flat(out)
+        leaves = self.outputs.structure.match(out, f"the result of {self.label}")
+        return [to_value(leaf) for leaf in select(leaves, self.outputs.traced)]
+
+    def run(self, f: FlatFunction, closed: Values, values: Values) -> Values:
+        """Run a rule. If the call was recorded, ``closed`` now stands for what it closed over then."""
+        _rules.depth += 1
+        try:
+            if not any(isinstance(c, Tracer) for c in self.closed) and all(map(is_concrete, values)):
+                results = f(*values)
+            else:
+                graph, captured = record_or_call_back(f, [type_of(v) for v in values], "a custom rule")
+                now = {id(old): new for old, new in zip(self.closed, closed, strict=True)}
+                results = graph(*[now.get(id(c), c) for c in captured], *values)
+        finally:
+            _rules.depth -= 1
+        if self.level and any(isinstance(r, Tracer) and r.owner.level == self.level for r in results):
+            raise _closes_over(self.label)
+        return results
+
+    def bind(self, primitive: _Custom, rule: Any) -> Any:
+        values = self.inputs.values
+        top = max((v.owner for v in values if isinstance(v, Tracer)), key=lambda t: t.level, default=None)
+        params = {"rule": rule, "label": self.label, "in_rule": _rules.depth > 0}
+        if top is None:
+            outs = self.results(self.fun(*self.arguments(values)))
+            if any(isinstance(out, Tracer) and out.owner.concrete for out in outs):
+                raise _closes_over(self.label)
+        elif top.concrete and all(t.concrete for t in state.traces if t.level > top.level):
+            self.level = top.level
+            outs = primitive(*values, graphs=(), closed=0, **params)
+        else:
+            graph, self.closed = record_or_call_back(
+                lambda *v: self.results(self.fun(*self.arguments(v))), self.inputs.types, self.label
+            )
+            outs = primitive(*self.closed, *values, graphs=(graph,), closed=len(self.closed), **params)
+        assert self.outputs is not None
+        return self.outputs.rebuild(outs, share=False)
+
+
+class _CustomFunction(Generic[P, T]):
+    __name__ = "the function"
+
+    def __init__(self, fun: Callable[P, T], nondiff_argnums: Sequence[int] = ()) -> None:
+        functools.update_wrapper(self, fun, updated=())
+        self.fun, self.nondiff_argnums = fun, tuple(nondiff_argnums)
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> T:
+        if not state.traces:
+            return self.fun(*args, **kwargs)
+        try:
+            bound = inspect.signature(self.fun).bind(*args, **kwargs)
+        except ValueError:  # a built-in function without a signature
+            return self._traced(_Call(self, args)) if not kwargs else self._refuse_keywords(kwargs)
+        if inspect.isfunction(self.fun):
+            bound.apply_defaults()
+        return self._refuse_keywords(bound.kwargs) if bound.kwargs else self._traced(_Call(self, bound.args))
+
+    def _refuse_keywords(self, kwargs: dict[str, Any]) -> T:
+        raise TypeError(
+            f"{self.__name__} has a custom rule, so its arguments must be positional: {list(kwargs)}"
+        )
+
+    def _traced(self, call: _Call) -> T:
+        raise NotImplementedError
+
+
+class custom_vjp(_CustomFunction[P, T]):
+    """A function whose reverse derivative is given by ``defvjp(fwd, bwd)``.
+
+    ``fwd(*args)`` returns ``(result, residuals)``. ``bwd(*nondiff_args, residuals, cotangent)`` returns a tuple
+    with a gradient, or None for zero, per other argument. All three may call code that cannot be traced.
+
+    >>> from flatgrad import grad
+    >>> clipped = custom_vjp(lambda x: x)
+    >>> clipped.defvjp(lambda x: (x, None), lambda _, g: (min(g, 1.0),))
+    >>> grad(lambda x: 5 * clipped(x))(2.0)
+    np.float64(1.0)
+    """
+
+    _rules: tuple[Callable[..., Any], Callable[..., Any]] | None = None
+
+    def defvjp(self, fwd: Callable[..., Any], bwd: Callable[..., Any]) -> None:
+        self._rules = fwd, bwd
+
+    def _traced(self, call: _Call) -> T:
+        if self._rules is None:
+            raise TypeError(f"{self.__name__} has no rule yet; give it one with .defvjp(fwd, bwd)")
+        fwd, bwd = self._rules
+
+        def rule(*operands: Value) -> Any:
+            k, kept = len(call.closed), []
+
+            def forward(*values: Value) -> Values:
+                pair = fwd(*call.arguments(values))
+                if not isinstance(pair, tuple | list) or len(pair) != 2:
+                    raise TypeError(f"the fwd rule of {call.label} must return a pair (result, residuals)")
+                kept[:] = [Flat(pair[1])]
+                return call.results(pair[0]) + kept[0].values
+
+            def backward(*values: Value) -> Values:
+                assert call.outputs is not None
+                cotangent = call.outputs.derivative(values[m:])
+                gradients = bwd(*call.nondiff, kept[0].rebuild(values[:m]), cotangent)
+                if not isinstance(gradients, tuple | list):
+                    raise TypeError(
+                        f"the bwd rule of {call.label} must return a tuple with one entry per argument"
+                    )
+                found = call.inputs.conform(tuple(gradients), f"the bwd rule of {call.label}: gradient")
+                return list(map(or_zeros, found, call.inputs.values))
+
+            both = call.run(forward, operands[:k], operands[k:])
+            m = len(kept[0].values)
+
+            def pullback(*own: Value) -> Values:
+                return [*(zeros(type_of(c)) for c in own[:k]), *call.run(backward, own[:k], own[k:])]
+
+            return both[: len(both) - m], [*operands[:k], *both[len(both) - m :]], pullback
+
+        return call.bind(custom_vjp_call, rule)
+
+
+class custom_jvp(_CustomFunction[P, T]):
+    """A function whose derivative, in both modes, is given by ``defjvp(rule)``.
+
+    ``rule(*nondiff_args, primals, tangents)`` returns ``(result, tangent)``, linear in the tangents.
+
+    >>> import numpy as np
+    >>> from flatgrad import grad
+    >>> rounded = custom_jvp(lambda x: np.floor(x))
+    >>> _ = rounded.defjvp(lambda primals, tangents: (rounded(*primals), tangents[0]))
+    >>> grad(rounded)(2.5)
+    np.float64(1.0)
+    """
+
+    _rule: Callable[..., Any] | None = None
+
+    def defjvp(self, jvp: Callable[..., Any]) -> Callable[..., Any]:
+        self._rule = jvp
+        return jvp
+
+    def _traced(self, call: _Call) -> T:
+        jvp = self._rule
+        if jvp is None:
+            raise TypeError(f"{self.__name__} has no rule yet; give it one with .defjvp(rule)")
+        n = len(call.inputs.values)
+
+        def both(*values: Value) -> Values:
+            pair = jvp(*call.nondiff, call.inputs.arguments(values[:n]), call.inputs.derivative(values[n:]))
+            if not isinstance(pair, tuple | list) or len(pair) != 2:
+                raise TypeError(f"the jvp rule of {call.label} must return a pair (result, tangent)")
+            outs = call.results(pair[0])
+            assert call.outputs is not None
+            return [
+                *outs,
+                *map(or_zeros, call.outputs.conform(pair[1], f"the jvp rule of {call.label}: tangent"), outs),
+            ]
+
+        def rule(*operands: Value) -> Values:
+            k = len(call.closed)
+            return call.run(both, operands[:k], [*operands[k : k + n], *operands[2 * k + n :]])
+
+        return call.bind(custom_jvp_call, rule)
+
+
+def closure_convert(fun: Callable[..., Any], *example: Any) -> tuple[Callable[..., Any], list[Any]]:
+    """``(converted, closed)``, with ``converted(*args, closed)`` equal to ``fun(*args)``: the traced values that
+    ``fun`` closes over become an argument, to which a custom rule can give a derivative. ``fun`` is recorded on
+    arguments of the example's types."""
+    inputs, outputs = Flat(example), []
+
+    def flat(*values: Value) -> Values:
+        outputs.append(Flat(fun(*inputs.arguments(values))))
+        return outputs[0].values
+
+    graph, captured = stage(flat, inputs.types, "a custom rule")
+    traced = [isinstance(value, Tracer) for value in captured]
+
+    def converted(*args: Any) -> Any:
+        given = spread([to_value(leaf) for leaf in args[-1]], traced)
+        closed = [new if flag else old for old, new, flag in zip(captured, given, traced, strict=True)]
+        values = [to_value(leaf) for leaf in select(inputs.structure.match(args[:-1]), inputs.traced)]
+        values = [
+            v if v.dtype == t.dtype else v.astype(t.dtype) for v, t in zip(values, inputs.types, strict=True)
+        ]
+        return outputs[0].rebuild(graph(*closed, *values))
+
+    return converted, [to_user(value) for value in select(captured, traced)]

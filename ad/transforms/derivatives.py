@@ -1,0 +1,220 @@
+"""Gradients, and products with a Jacobian from either side."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec, TypeVar
+
+from flatgrad.ad import tree
+from flatgrad.ad.boundary import Flat, by_value, is_differentiable, to_user
+from flatgrad.ad.control.calls import checkpointed
+from flatgrad.ad.core import Value, state
+from flatgrad.ad.dual import jvp_flat
+from flatgrad.ad.errors import user_line
+from flatgrad.ad.graph import stage
+from flatgrad.ad.primitives import elementwise
+from flatgrad.ad.tape import vjp_flat
+
+P = ParamSpec("P")
+T = TypeVar("T")
+Argnums = int | Sequence[int]
+
+
+class Differentiated:
+    """A user's function of some trees, as a function of their floating-point values."""
+
+    def __init__(
+        self, f: Callable[..., Any], primals: Sequence[Any], has_aux: bool, names: Sequence[int] = ()
+    ) -> None:
+        self.f, self.has_aux = f, has_aux
+        self.inputs = Flat(tuple(primals), is_differentiable)
+        for name, primal in zip(names, primals, strict=False):
+            if not any(map(is_differentiable, tree.leaves(primal))):
+                raise TypeError(
+                    f"{user_line()}: argument {name} ({_describe(primal)}) holds no floating-point or complex value "
+                    "to differentiate; convert integers to float, or choose another with argnums"
+                )
+
+    def __call__(self, *values: Value) -> list[Value]:
+        out, aux = self.f(*self.inputs.arguments(values)), None
+        if self.has_aux:
+            if not isinstance(out, tuple | list) or len(out) != 2:
+                raise TypeError(
+                    f"{user_line()}: with has_aux=True the function must return a pair (value, aux)"
+                )
+            out, aux = out
+        self.outputs, self.aux = Flat(out), Flat(aux)
+        return self.outputs.values + self.aux.values
+
+    def results(self, values: Sequence[Value]) -> tuple[Any, Any]:
+        """The output and the auxiliary tree."""
+        count = len(self.outputs.values)
+        return self.outputs.rebuild(values[:count]), self.aux.rebuild(values[count:])
+
+    def reverse(self) -> tuple[list[Value], Callable[[Sequence[Value | None]], list[Value | None]]]:
+        values, pullback = vjp_flat(self, self.inputs.values, [True] * len(self.inputs.values))
+        return values, lambda cotangents: pullback([*cotangents, *[None] * len(self.aux.values)])
+
+
+def _describe(x: Any) -> str:
+    return (
+        f"{x.dtype} of shape {x.shape}" if hasattr(x, "dtype") and hasattr(x, "shape") else type(x).__name__
+    )
+
+
+def restrict(
+    f: Callable[..., Any], argnums: Argnums, args: Sequence[Any], kwargs: Any, has_aux: bool
+) -> Differentiated:
+    """``f`` as a function of the arguments in ``argnums`` alone."""
+    numbers = list(argnums) if isinstance(argnums, Sequence) else [argnums]
+    if not all(-len(args) <= n < len(args) for n in numbers):
+        raise TypeError(
+            f"{user_line()}: argnums={argnums}, but the call has {len(args)} positional arguments"
+        )
+    numbers = [n % len(args) for n in numbers]
+    if len(set(numbers)) < len(numbers) or not numbers:
+        raise ValueError(f"argnums={argnums} must name at least one argument, and none twice")
+
+    def restricted(*chosen: Any) -> Any:
+        given = dict(zip(numbers, chosen, strict=True))
+        full = [given[i] if i in given else by_value(a) for i, a in enumerate(args)]
+        return f(*full, **{name: by_value(a) for name, a in kwargs.items()})
+
+    return Differentiated(restricted, [args[n] for n in numbers], has_aux, numbers)
+
+
+def value_and_grad(
+    fun: Callable[P, Any], argnums: Argnums = 0, has_aux: bool = False
+) -> Callable[P, tuple[Any, Any]]:
+    """A function that gives ``(value, gradient)``, or ``((value, aux), gradient)`` with ``has_aux``; see ``grad``.
+
+    >>> value_and_grad(lambda x: x**3)(2.0)
+    (8.0, np.float64(12.0))
+    """
+
+    @functools.wraps(fun)
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> tuple[Any, Any]:
+        function = restrict(fun, argnums, args, kwargs, has_aux)
+        values, pullback = function.reverse()
+        value, aux = function.results(values)
+        outputs = function.outputs
+        if (
+            outputs.structure != tree.LEAF
+            or not outputs.values
+            or values[0].shape
+            or values[0].dtype.kind != "f"
+        ):
+            raise TypeError(
+                f"{user_line()}: grad needs a real floating-point scalar, but {getattr(fun, '__name__', 'the function')} "
+                f"returned {_describe(value)}; reduce it with np.sum or np.real, or use has_aux, vjp or jacobian"
+            )
+        gradients = function.inputs.derivative(pullback([values[0].dtype.type(1)]))
+        return (value, aux) if has_aux else value, gradients if isinstance(argnums, Sequence) else gradients[
+            0
+        ]
+
+    return wrapper
+
+
+def grad(fun: Callable[P, Any], argnums: Argnums = 0, has_aux: bool = False) -> Callable[P, Any]:
+    """A function that gives the gradient of the real scalar ``fun`` with respect to the arguments in ``argnums``.
+
+    A gradient has its argument's structure and dtypes, with None for integer and non-numeric leaves. For a
+    complex leaf it is dL/dRe + i dL/dIm. With ``has_aux``, ``fun`` returns ``(value, aux)`` and the result is
+    ``(gradient, aux)``.
+
+    >>> import numpy as np
+    >>> grad(lambda p: np.sum(p["w"] ** 2))({"w": np.array([1.0, 2.0])})
+    {'w': array([2., 4.])}
+    """
+    both = value_and_grad(fun, argnums, has_aux)
+
+    @functools.wraps(fun)
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> Any:
+        value, gradient = both(*args, **kwargs)
+        return (gradient, value[1]) if has_aux else gradient
+
+    return wrapper
+
+
+def vjp(fun: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
+    """``(fun(*primals), pullback)``, and ``aux`` with ``has_aux``. ``pullback(cotangent)`` gives a tuple with one
+    gradient per primal, and may be called many times.
+
+    >>> value, pullback = vjp(lambda x, y: x * y, 2.0, 3.0)
+    >>> pullback(1.0)
+    (np.float64(3.0), np.float64(2.0))
+    """
+    function = Differentiated(fun, primals, has_aux)
+    if not function.inputs.values:
+        raise TypeError(f"{user_line()}: vjp got no floating-point or complex value to differentiate")
+    values, flat_pullback = function.reverse()
+    value, aux = function.results(values)
+
+    def pullback(cotangent: Any) -> Any:
+        return function.inputs.derivative(flat_pullback(function.outputs.conform(cotangent, "cotangent")))
+
+    return (value, pullback, aux) if has_aux else (value, pullback)
+
+
+def jvp(
+    fun: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any], has_aux: bool = False
+) -> tuple[Any, ...]:
+    """``fun(*primals)`` and its derivative in the direction ``tangents``, and ``aux`` with ``has_aux``.
+
+    >>> jvp(lambda x: x**3, (2.0,), (1.0,))
+    (8.0, np.float64(12.0))
+    """
+    if not isinstance(primals, tuple | list) or not isinstance(tangents, tuple | list):
+        raise TypeError(
+            f"{user_line()}: jvp takes the primals and the tangents as tuples, one entry per argument"
+        )
+    function = Differentiated(fun, primals, has_aux)
+    if not function.inputs.values:
+        raise TypeError(f"{user_line()}: jvp got no floating-point or complex value to differentiate")
+    values, dots = jvp_flat(
+        function, function.inputs.values, function.inputs.conform(tuple(tangents), "tangents")
+    )
+    value, aux = function.results(values)
+    tangent = function.outputs.derivative(dots[: len(function.outputs.values)])
+    return (value, tangent, aux) if has_aux else (value, tangent)
+
+
+def stop_gradient(x: T) -> T:
+    """A copy of the tree ``x`` whose derivative is zero.
+
+    >>> grad(lambda x: x * stop_gradient(x))(3.0)
+    np.float64(3.0)
+    """
+    flat = Flat(x, is_differentiable)
+    return flat.rebuild([elementwise.stop_gradient(value) for value in flat.values])
+
+
+def weak(x: Any) -> Any:
+    """The scalar ``x``, made to promote as a Python number does: float32 times it stays float32."""
+    return to_user(Flat(x).values[0], weak=True)
+
+
+def checkpoint(fun: Callable[P, T]) -> Callable[P, T]:
+    """``fun``, but reverse mode keeps only its inputs and runs it again when it needs the rest.
+
+    Under a transform ``fun`` is recorded as under jit, so it cannot branch on values in Python.
+
+    >>> import numpy as np
+    >>> grad(checkpoint(np.sin))(0.0)
+    np.float64(1.0)
+    """
+
+    @functools.wraps(fun)
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
+        if not state.traces:
+            return fun(*by_value(args), **by_value(kwargs))
+        outputs: list[Flat] = []
+
+        def flat() -> list[Value]:
+            outputs.append(Flat(fun(*by_value(args), **by_value(kwargs))))
+            return outputs[0].values
+
+        values = checkpointed.bind(stage(flat, [], "checkpoint"))
+        return outputs[0].rebuild(values)
+
+    return wrapper

@@ -1,0 +1,162 @@
+"""Whole Jacobians and Hessians: one batched push or pull over a basis."""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, ParamSpec
+
+import numpy as np
+
+from flatgrad.ad.batch import batch_flat
+from flatgrad.ad.core import FlatFunction, Value, is_concrete, is_inexact, or_zeros
+from flatgrad.ad.dual import jvp_flat
+from flatgrad.ad.errors import user_line
+from flatgrad.ad.graph import select, spread, stage
+from flatgrad.ad.primitives.elementwise import converted, make_complex
+from flatgrad.ad.tape import vjp_flat
+from flatgrad.ad.transforms.custom import ForwardModeError
+from flatgrad.ad.transforms.derivatives import Argnums, Differentiated, restrict
+
+P = ParamSpec("P")
+Blocks = list[list[Value]]  # by output, then by input
+
+
+def _sweep(linear: FlatFunction, sources: Sequence[Value], split_complex: bool) -> Blocks:
+    """Apply a linear function to every unit vector of ``sources``. Gives a block per source and result, with the
+    source's axes first. With ``split_complex``, a complex source's block is f(1) + i f(i)."""
+    units = [
+        (k, unit)
+        for k, s in enumerate(sources)
+        for unit in ((1, 1j) if s.dtype.kind == "c" and split_complex else (1,))
+    ]
+    edges = list(itertools.accumulate((sources[k].size for k, _ in units), initial=0))
+    basis = [np.zeros((edges[-1], s.size), s.dtype) for s in sources]
+    for (k, unit), start in zip(units, edges, strict=False):
+        np.fill_diagonal(basis[k][start : start + sources[k].size], unit)
+    stacked = [b.reshape(edges[-1], *s.shape) for b, s in zip(basis, sources, strict=True)]
+    results = batch_flat(linear, stacked, [True] * len(stacked), size=edges[-1])[0]
+    blocks: Blocks = []
+    for (k, unit), start, stop in zip(units, edges, edges[1:], strict=False):
+        row = [r[start:stop].reshape(sources[k].shape + r.shape[1:]) for r in results]
+        blocks.append(row if unit == 1 else list(map(make_complex, blocks.pop(), row)))
+    return blocks
+
+
+def _require_defined(inputs: Sequence[Value], outputs: Sequence[Value], holomorphic: bool) -> None:
+    if not holomorphic and all(any(v.dtype.kind == "c" for v in side) for side in (inputs, outputs)):
+        raise TypeError(
+            f"{user_line()}: a function from complex to complex numbers has one Jacobian only if it is holomorphic; "
+            "say so with holomorphic=True, or differentiate with respect to the real and imaginary parts"
+        )
+    if holomorphic and not all(v.dtype.kind == "c" for v in [*inputs, *outputs]):
+        raise TypeError(f"{user_line()}: holomorphic=True needs complex inputs and outputs")
+
+
+def _differentiable(function: Differentiated) -> list[bool]:
+    return [is_inexact(v.dtype) for v in function.outputs.values] + [False] * len(function.aux.values)
+
+
+def _forward(function: Differentiated, flat: FlatFunction, holomorphic: bool) -> tuple[list[Value], Blocks]:
+    inputs, values = function.inputs.values, []
+
+    def push(*tangents: Value) -> list[Value]:
+        outs, dots = jvp_flat(flat, inputs, tangents)
+        values.extend(outs)
+        flags = _differentiable(function)
+        _require_defined(inputs, select(outs, flags), holomorphic)
+        return list(map(or_zeros, select(dots, flags), select(outs, flags)))
+
+    columns = _sweep(push, inputs, not holomorphic)
+    rows = zip(*columns, strict=True)
+    return values, [
+        [np.moveaxis(b, range(x.ndim), range(-x.ndim, 0)) for b, x in zip(row, inputs, strict=True)]
+        for row in rows
+    ]
+
+
+def _reverse(
+    function: Differentiated, values: list[Value], pullback: Callable[..., Any], holomorphic: bool
+) -> Blocks:
+    inputs, flags = function.inputs.values, _differentiable(function)
+    _require_defined(inputs, select(values, flags), holomorphic)
+    blocks = _sweep(
+        lambda *g: list(map(or_zeros, pullback(spread(g, flags)), inputs)),
+        select(values, flags),
+        not holomorphic,
+    )
+    return [[b.conj() for b in row] for row in blocks] if holomorphic else blocks
+
+
+def _blocks(function: Differentiated, mode: str, holomorphic: bool) -> tuple[list[Value], Blocks]:
+    inputs = function.inputs.values
+    if mode == "forward":
+        return _forward(function, function, holomorphic)
+    # To choose a mode we need the size of the output. Recording the function gives that without running it.
+    recorded = mode == "auto" and not all(map(is_concrete, inputs))
+    run: FlatFunction = stage(function, function.inputs.types, "jacobian") if recorded else function
+    taped = None if recorded else vjp_flat(run, inputs, [True] * len(inputs))
+    if mode == "auto" and sum(x.size for x in inputs) < sum(y.size for y in function.outputs.values):
+        try:
+            return _forward(function, run, holomorphic)
+        except ForwardModeError:
+            pass
+    values, pullback = taped or vjp_flat(run, inputs, [True] * len(inputs))
+    return values, _reverse(function, values, pullback, holomorphic)
+
+
+def jacobian(
+    fun: Callable[P, Any],
+    argnums: Argnums = 0,
+    mode: Literal["auto", "forward", "reverse"] = "auto",
+    *,
+    has_aux: bool = False,
+    holomorphic: bool = False,
+) -> Callable[P, Any]:
+    """A function that gives the Jacobian of ``fun``: for each output leaf, a tree like the argument, whose
+    leaves have the output's axes followed by their own.
+
+    ``"auto"`` takes forward mode if there are fewer inputs than outputs. A real output has the block
+    d/dRe + i d/dIm for a complex input. Complex to complex needs ``holomorphic=True``.
+
+    >>> jacobian(lambda x: x[0] * x)(np.array([2.0, 3.0]))
+    array([[4., 0.],
+           [3., 2.]])
+    """
+    if mode not in ("auto", "forward", "reverse"):
+        raise ValueError(f"mode must be 'auto', 'forward' or 'reverse', not {mode!r}")
+
+    @functools.wraps(fun)
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> Any:
+        function = restrict(fun, argnums, args, kwargs, has_aux)
+        values, blocks = _blocks(function, mode, holomorphic)
+        inputs, outputs = function.inputs, function.outputs
+        trees = [
+            inputs.derivative([_in_dtype_of(b, x) for b, x in zip(row, inputs.values, strict=True)])
+            for row in blocks
+        ]
+        trees = trees if isinstance(argnums, Sequence) else [t[0] for t in trees]
+        inexact = [is_inexact(value.dtype) for value in outputs.values]
+        result = outputs.structure.unflatten(spread(spread(trees, inexact), outputs.traced))
+        return (result, function.results(values)[1]) if has_aux else result
+
+    return wrapper
+
+
+def _in_dtype_of(block: Value, x: Value) -> Value:
+    """A block has its input's precision, whichever mode made it."""
+    return converted(block, np.result_type(x.dtype, 1j) if block.dtype.kind == "c" else x.dtype)
+
+
+def hessian(fun: Callable[P, Any], argnums: Argnums = 0, *, holomorphic: bool = False) -> Callable[P, Any]:
+    """A function that gives the second derivatives of ``fun``: the forward Jacobian of its reverse Jacobian.
+
+    >>> hessian(lambda x: np.sum(x**3))(np.array([1.0, 2.0]))
+    array([[ 6.,  0.],
+           [ 0., 12.]])
+    """
+    return jacobian(
+        jacobian(fun, argnums, "reverse", holomorphic=holomorphic),
+        argnums,
+        "forward",
+        holomorphic=holomorphic,
+    )

@@ -1,0 +1,39 @@
+"""Recording a user's rule, or calling it back on the host if it cannot be traced."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from flatgrad.ad.core import ArrayType, FlatFunction, Tracer, is_inexact, type_of, untraced
+from flatgrad.ad.graph import Closure, stage
+from flatgrad.ad.primitives.effects import host_call
+
+
+def _sample(of: ArrayType) -> Any:
+    """An input that most functions accept: positive, and positive definite if square. Integers are zero."""
+    if not is_inexact(of.dtype):
+        return np.zeros(of.shape, of.dtype)[()]
+    square = len(of.shape) > 1 and of.shape[-1] == of.shape[-2]
+    return (np.full(of.shape, 0.5) + (np.eye(of.shape[-1]) / 4 if square else 0)).astype(of.dtype)[()]
+
+
+def record_or_call_back(f: FlatFunction, types: Sequence[ArrayType], name: str) -> Closure:
+    """The graph of ``f``. If tracing fails, one run on sample inputs gives the types for a call back."""
+
+    def on_host(*arrays: Any) -> Any:
+        with untraced():
+            return f(*arrays)
+
+    try:
+        return stage(f, types, name)
+    except Exception as error:  # another library may raise anything when it meets a traced array
+        try:
+            with np.errstate(all="ignore"):
+                results = on_host(*map(_sample, types))
+        except Exception:
+            raise error from None
+        if any(isinstance(result, Tracer) for result in results):
+            raise
+    result_types = tuple(map(type_of, results))
+    return stage(lambda *values: host_call(*values, function=on_host, types=result_types), types)

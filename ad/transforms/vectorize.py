@@ -1,0 +1,87 @@
+"""vmap."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec
+
+import numpy as np
+
+from flatgrad.ad import tree
+from flatgrad.ad.batch import batch_flat
+from flatgrad.ad.boundary import Flat, is_numeric
+from flatgrad.ad.core import Value
+from flatgrad.ad.errors import user_line
+from flatgrad.ad.graph import select
+from flatgrad.ad.primitives.shapes import with_batch
+
+P = ParamSpec("P")
+
+
+def _axes(structure: tree.Structure, axes: Any, what: str) -> list[int | None]:
+    """One axis per leaf, from a tree in which an axis or None may stand for a whole subtree."""
+    found = structure.match(
+        axes, what, spread=lambda node: node is None or isinstance(node, int | np.integer)
+    )
+    if not all(axis is None or isinstance(axis, int | np.integer) for axis in found):
+        raise TypeError(f"{what} must hold an integer or None for each array, not {axes!r}")
+    return found
+
+
+def _batch_size(inputs: Flat, axes: list[Any], size: int | None) -> int:
+    for path, value, axis in zip(inputs.paths(), inputs.values, axes, strict=True):
+        name = f"{user_line()}: " + (f"args{path[3:]}" if path.startswith("[0]") else path[4:])
+        if not -value.ndim <= axis < value.ndim:
+            raise ValueError(
+                f"{name}: vmap cannot map axis {axis} of shape {value.shape}; a list is a tree of separate "
+                "arguments, so pass an array, or give None in in_axes for what the members share"
+            )
+        if size is not None and value.shape[axis] != size:
+            raise ValueError(f"{name}: expected {size} members on axis {axis}, found shape {value.shape}")
+        size = value.shape[axis]
+    if size is None:
+        raise ValueError(f"{user_line()}: vmap needs an argument to map over, or axis_size")
+    return size
+
+
+def vmap(
+    fun: Callable[P, Any], in_axes: Any = 0, out_axes: Any = 0, *, axis_size: int | None = None
+) -> Callable[P, Any]:
+    """``fun`` applied to each member of a batch, in one pass.
+
+    ``in_axes`` gives the batch axis of each positional argument, or None for one that the members share; it may
+    be a single axis, or a tree that stops anywhere above the arrays. Keyword arguments are mapped on axis 0.
+
+    >>> vmap(np.dot, in_axes=(0, None))(np.eye(2), np.array([3.0, 4.0]))
+    array([3., 4.])
+    """
+
+    @functools.wraps(fun)
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> Any:
+        structure = tree.flatten(args)[1]
+        axes = _axes(structure, tuple(in_axes) if isinstance(in_axes, list) else in_axes, "in_axes")
+        axes += [0] * len(tree.leaves(kwargs))
+        remaining = iter(axes)
+        inputs = Flat((args, kwargs), lambda leaf: next(remaining) is not None and is_numeric(leaf))
+        axes = select(axes, inputs.traced)
+        size, outputs = _batch_size(inputs, axes, axis_size), []
+
+        def flat(*values: Value) -> list[Value]:
+            own_args, own_kwargs = inputs.arguments(values, axes)
+            outputs.append(Flat(fun(*own_args, **own_kwargs)))
+            return outputs[0].values
+
+        stacks = [np.moveaxis(v, axis, 0) if axis else v for v, axis in zip(inputs.values, axes, strict=True)]
+        values, batched = batch_flat(flat, stacks, [True] * len(stacks), False, size)
+        (out,) = outputs
+        places = select(_axes(out.structure, out_axes, "out_axes"), out.traced)
+        for position, (flag, axis) in enumerate(zip(batched, places, strict=True)):
+            if axis is not None:
+                stacked = with_batch(values[position], flag, size)
+                values[position] = np.moveaxis(stacked, 0, axis) if axis else stacked
+            elif flag:
+                raise ValueError(
+                    f"{out.paths('result')[position]}: out_axes is None, but it differs between members"
+                )
+        return out.rebuild(values, share=len(set(places)) <= 1)
+
+    return wrapper

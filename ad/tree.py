@@ -1,0 +1,207 @@
+"""Walks over trees: dicts, lists, tuples, named tuples, dataclasses, None and registered types."""
+
+import collections
+import dataclasses
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+Tree = Any
+
+
+class Kind(NamedTuple):
+    """How to take one type of node apart and put it together again."""
+
+    label: str
+    flatten: Callable[[Any], tuple[Iterable[Any], Any]]
+    unflatten: Callable[[Any, Sequence[Any]], Any]
+    names: Callable[[Any], Sequence[Any]] | None = None
+    keyed: bool = False  # children are matched by name, in any order
+
+
+class Structure(NamedTuple):
+    """A tree without its leaves. It is hashable, and equal for trees of the same layout."""
+
+    kind: Kind | None
+    meta: Any
+    children: tuple["Structure", ...]
+
+    def unflatten(self, leaves: Iterable[Any]) -> Tree:
+        """Build the tree that has these leaves."""
+        return _build(self, iter(leaves))
+
+    def paths(self, prefix: str = "") -> list[str]:
+        """The name of each leaf, such as ``layer_1.weight`` or ``points[2]``."""
+        if self.kind is None:
+            return [prefix]
+        return [
+            p
+            for child, name in zip(self.children, self._paths(prefix), strict=True)
+            for p in child.paths(name)
+        ]
+
+    def match(self, tree: Tree, prefix: str = "", spread: Callable[[Any], bool] | None = None) -> list[Any]:
+        """What ``tree`` holds at each of this structure's leaves; an error names where they differ.
+
+        A node that ``spread`` accepts stands for all the leaves below its place.
+        """
+        if self.kind is None:
+            return [tree]
+        if spread is not None and spread(tree):
+            return [tree] * len(self.paths())
+        kind = kind_of(type(tree))
+        where = prefix or "the tree"
+        if kind is None or not (kind is self.kind or (kind.keyed and self.kind.keyed)):
+            raise ValueError(f"{where}: expected {self.kind.label}, found {type(tree).__name__}")
+        if kind.keyed:
+            keys = self._names()
+            if tree.keys() != set(keys):
+                raise ValueError(f"{where}: expected the keys {list(keys)}, found {list(tree)}")
+            children = [tree[key] for key in keys]
+        else:
+            parts, meta = kind.flatten(tree)
+            children = list(parts)
+            if len(children) != len(self.children):
+                raise ValueError(f"{where}: expected {len(self.children)} items, found {len(children)}")
+            if meta is not self.meta and meta != self.meta:
+                raise ValueError(f"{where}: expected a {kind.label} of layout {self.meta}, found {meta}")
+        members = zip(self.children, children, self._paths(prefix), strict=True)
+        return [leaf for structure, child, name in members for leaf in structure.match(child, name, spread)]
+
+    def _names(self) -> Sequence[Any]:
+        assert self.kind is not None
+        return self.kind.names(self.meta) if self.kind.names else range(len(self.children))
+
+    def _paths(self, prefix: str) -> list[str]:
+        return [
+            ".".join(filter(None, (prefix, name))) if isinstance(name, str) else f"{prefix}[{name!r}]"
+            for name in self._names()
+        ]
+
+
+LEAF = Structure(None, None, ())
+
+
+def _mapping(cls: type) -> Kind:
+    return Kind(
+        cls.__name__,
+        lambda node: (node.values(), tuple(node)),
+        lambda keys, values: cls(zip(keys, values, strict=True)),
+        lambda keys: keys,
+        keyed=True,
+    )
+
+
+def _dataclass(cls: type) -> Kind:
+    fields = [field.name for field in dataclasses.fields(cls)]
+
+    def take_apart(node: Any) -> tuple[list[Any], tuple[str, ...]]:
+        names = tuple(dict.fromkeys([*fields, *getattr(node, "__dict__", ())]))
+        return [getattr(node, name) for name in names], names
+
+    def put_together(names: tuple[str, ...], values: Sequence[Any]) -> Any:
+        node: Any = object.__new__(cls)  # __post_init__ may validate or convert, which a gradient must escape
+        for name, value in zip(names, values, strict=True):
+            object.__setattr__(node, name, value)
+        return node
+
+    return Kind(cls.__name__, take_apart, put_together, lambda names: names)
+
+
+_KINDS: dict[type, Kind | None] = {
+    type(None): Kind("None", lambda _: ((), None), lambda _, __: None),
+    tuple: Kind("tuple", lambda node: (node, None), lambda _, items: tuple(items)),
+    list: Kind("list", lambda node: (node, None), lambda _, items: list(items)),
+    dict: _mapping(dict),
+    collections.OrderedDict: _mapping(collections.OrderedDict),
+    collections.defaultdict: Kind(
+        "defaultdict",
+        lambda node: (node.values(), (tuple(node), node.default_factory)),
+        lambda meta, values: collections.defaultdict(meta[1], zip(meta[0], values, strict=True)),
+        lambda meta: meta[0],
+        keyed=True,
+    ),
+}
+
+# Asked once about each new type. They cover libraries that are imported lazily, such as scipy.sparse.
+RESOLVERS: list[Callable[[type], Kind | None]] = []
+
+
+def kind_of(cls: type) -> Kind | None:
+    """How instances of ``cls`` come apart, or None if they are leaves."""
+    try:
+        return _KINDS[cls]
+    except KeyError:
+        return _KINDS.setdefault(cls, _discover(cls))
+
+
+def _discover(cls: Any) -> Kind | None:
+    if issubclass(cls, tuple) and hasattr(cls, "_fields"):
+        return Kind(
+            cls.__name__, lambda node: (node, None), lambda _, items: cls(*items), lambda _: cls._fields
+        )
+    if dataclasses.is_dataclass(cls):
+        return _dataclass(cls)  # type: ignore[arg-type]
+    return next(filter(None, (resolve(cls) for resolve in RESOLVERS)), None)
+
+
+def register(
+    cls: type,
+    flatten: Callable[[Any], tuple[Iterable[Any], Hashable]],
+    unflatten: Callable[[Any, Sequence[Any]], Any],
+    names: Callable[[Any], Sequence[Any]] | None = None,
+) -> None:
+    """Make ``cls`` a node of trees.
+
+    ``flatten(node)`` gives ``(children, meta)`` with a hashable ``meta``, and ``unflatten(meta, children)``
+    rebuilds the node. ``names(meta)`` optionally names the children in messages.
+
+    >>> class Box:
+    ...     def __init__(self, content):
+    ...         self.content = content
+    >>> register(Box, lambda box: ([box.content], None), lambda _, children: Box(*children))
+    >>> leaves([Box(1.0), 2.0])
+    [1.0, 2.0]
+    """
+    _KINDS[cls] = Kind(cls.__name__, flatten, unflatten, names)
+
+
+def flatten(tree: Tree, is_leaf: Callable[[Any], bool] | None = None) -> tuple[list[Any], Structure]:
+    """The leaves of ``tree`` in order, and the structure that puts them back."""
+    found: list[Any] = []
+
+    def walk(node: Any) -> Structure:
+        kind = kind_of(type(node))
+        if kind is None or (is_leaf is not None and is_leaf(node)):
+            found.append(node)
+            return LEAF
+        children, meta = kind.flatten(node)
+        return Structure(kind, meta, tuple([walk(child) for child in children]))
+
+    return found, walk(tree)
+
+
+def _build(structure: Structure, leaves: Iterator[Any]) -> Tree:
+    kind, meta, children = structure
+    if kind is None:
+        return next(leaves)
+    return kind.unflatten(meta, [_build(child, leaves) for child in children])
+
+
+def leaves(tree: Tree, is_leaf: Callable[[Any], bool] | None = None) -> list[Any]:
+    """The leaves of ``tree``, in order.
+
+    >>> leaves({"a": 1.0, "b": (2.0, None)})
+    [1.0, 2.0]
+    """
+    return flatten(tree, is_leaf)[0]
+
+
+def map(f: Callable[..., Any], tree: Tree, *rest: Tree, is_leaf: Callable[[Any], bool] | None = None) -> Tree:
+    """Apply ``f`` to each leaf of ``tree``, and to what the other trees hold in the same place.
+
+    >>> map(lambda x, y: x + y, {"a": 1, "b": 2}, {"b": 20, "a": 10})
+    {'a': 11, 'b': 22}
+    """
+    first, structure = flatten(tree, is_leaf)
+    others = [structure.match(other) for other in rest]
+    return structure.unflatten([f(*group) for group in zip(first, *others, strict=True)])
