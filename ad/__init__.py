@@ -5,6 +5,7 @@ from flatgrad.ad.control.flow import cond, fori_loop, scan, while_loop
 from flatgrad.ad.control.policies import Binomial, Periodic
 from flatgrad.ad.errors import TraceError
 from flatgrad.ad.surface.creation import asarray
+from flatgrad.ad.transforms.checking import check_grads
 from flatgrad.ad.transforms.compiled import jit
 from flatgrad.ad.transforms.custom import custom_jvp, custom_vjp
 from flatgrad.ad.transforms.derivatives import checkpoint, grad, jvp, stop_gradient, value_and_grad, vjp
@@ -16,6 +17,7 @@ __all__ = [
     "Periodic",
     "TraceError",
     "asarray",
+    "check_grads",
     "checkpoint",
     "cond",
     "custom_jvp",

@@ -40,19 +40,12 @@ class Batch(Trace):
 
 
 def batch_flat(
-    f: FlatFunction,
-    args: Sequence[Value],
-    batched: Flags,
-    force: Flags | bool = True,
-    size: int | None = None,
+    f: FlatFunction, args: Sequence[Value], batched: Flags, force: Flags | bool = True, size: int | None = None
 ) -> tuple[list[Value], list[bool]]:
     """Apply ``f`` to each member. Gives the results and which are batched; those in ``force`` always are."""
     with Batch() as trace:
         outs, flags = trace.split(f(*trace.wrap(args, batched)))
     size = batch_size(args, batched) if size is None else size
     forced = [force] * len(outs) if isinstance(force, bool) else force
-    outs = [
-        with_batch(out, flag, size) if must else out
-        for out, flag, must in zip(outs, flags, forced, strict=True)
-    ]
+    outs = [with_batch(out, flag, size) if must else out for out, flag, must in zip(outs, flags, forced, strict=True)]
     return outs, [flag or must for flag, must in zip(flags, forced, strict=True)]

@@ -15,9 +15,7 @@ def is_array(leaf: Any) -> bool:
     """Whether a leaf is a numeric array or NumPy scalar, plain or traced."""
     if isinstance(leaf, np.ndarray) and leaf.dtype == object:
         return any(isinstance(item, TracedArray) for item in leaf.flat)
-    return type(leaf) is TracedArray or (
-        isinstance(leaf, np.ndarray | np.generic) and leaf.dtype.kind in "biufc"
-    )
+    return type(leaf) is TracedArray or (isinstance(leaf, np.ndarray | np.generic) and leaf.dtype.kind in "biufc")
 
 
 def is_numeric(leaf: Any) -> bool:
@@ -88,15 +86,17 @@ class Flat:
             leaves.append(made[id(leaf)])
         return self.structure.unflatten(leaves)
 
-    def arguments(self, values: Sequence[Value], groups: Sequence[Any] | None = None) -> tree.Tree:
+    def arguments(self, values: Sequence[Value], groups: Sequence[Any] | None = None, lift: bool = False) -> tree.Tree:
         """The tree as a transformed function gets it. Each value has an array of its own, so that each gets its
-        own derivative, but those that were one array share a Tie if they are in the same group."""
+        own derivative, but those that were one array share a Tie if they are in the same group. With ``lift``,
+        the arrays that stayed behind accept traced indices and writes too."""
         remaining = zip(values, self.weak, groups or [None] * len(values), strict=True)
         leaves, copies = [], {}
         for leaf, flag in zip(self.leaves, self.traced, strict=True):
             if not flag:
                 if id(leaf) not in copies:
-                    copies[id(leaf)] = fresh(leaf)
+                    lifted = lift and is_array(leaf) and leaf.shape
+                    copies[id(leaf)] = to_user(to_value(leaf), writable=True) if lifted else fresh(leaf)
                 leaves.append(copies[id(leaf)])
                 continue
             value, weak, group = next(remaining)
@@ -132,9 +132,7 @@ class Flat:
         for position, (leaf, own) in enumerate(zip(leaves, self.values, strict=True)):
             value = None if leaf is None or not is_inexact(own.dtype) else to_value(leaf)
             if value is not None and value.shape != own.shape:
-                raise ValueError(
-                    f"{self.paths(what)[position]}: expected shape {own.shape}, found {value.shape}"
-                )
+                raise ValueError(f"{self.paths(what)[position]}: expected shape {own.shape}, found {value.shape}")
             if value is not None and value.dtype.kind == "c" and own.dtype.kind != "c":
                 raise TypeError(f"{self.paths(what)[position]}: expected a real dtype, found {value.dtype}")
             results.append(value if value is None or value.dtype == own.dtype else value.astype(own.dtype))

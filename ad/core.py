@@ -195,11 +195,13 @@ def with_weak(value: Value, weak: bool) -> Value:
 
 
 class Routine(NamedTuple):
-    """A C function in a header of compiler/include. It is called with a pointer to each operand and each
-    result, all contiguous, then to ``scratch`` bytes if it asks for any, then with ``integers``."""
+    """The C function ``NAME(name)`` of a header in compiler/include, which is written for elements of type ``T``
+    and is included once per ``dtype``. It is called with a pointer to each operand and each result, all
+    contiguous, then to ``scratch`` bytes if it asks for any, then with ``integers``."""
 
     header: str
     name: str
+    dtype: Any
     integers: tuple[int, ...] = ()
     scratch: int = 0
 

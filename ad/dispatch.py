@@ -80,9 +80,7 @@ def _operator(name: str, reflected: bool = False) -> Callable[..., Any]:
     def method(self: "ArrayMethods", other: Any) -> Any:
         if _defers_to(other) or other is None or isinstance(other, str):
             return NotImplemented
-        return self._apply(
-            REGISTRY["operator"], (name, other, self) if reflected else (name, self, other), {}
-        )
+        return self._apply(REGISTRY["operator"], (name, other, self) if reflected else (name, self, other), {})
 
     return method
 

@@ -5,17 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from flatgrad.ad.core import (
-    FlatFunction,
-    Primitive,
-    Trace,
-    Tracer,
-    Value,
-    is_inexact,
-    is_weak,
-    type_of,
-    zeros,
-)
+from flatgrad.ad.core import FlatFunction, Primitive, Trace, Tracer, Value, is_inexact, is_weak, type_of, zeros
 from flatgrad.ad.tape import no_derivative, vjp_flat
 
 Tangents = Sequence[Value | None]
@@ -47,17 +37,13 @@ class Forward(Trace):
         if not primitive.differentiable:
             return primitive(*primals, **params)
         answer = primitive.jvp(primals, tangents, **params)
-        result, tangent = (
-            transpose_vjp(primitive, primals, tangents, params) if answer is NotImplemented else answer
-        )
+        result, tangent = transpose_vjp(primitive, primals, tangents, params) if answer is NotImplemented else answer
         if primitive.multiple:
             return [self.pair(r, t) for r, t in zip(result, tangent, strict=True)]
         return self.pair(result, tangent)
 
 
-def jvp_flat(
-    f: FlatFunction, args: Sequence[Value], tangents: Tangents
-) -> tuple[list[Value], list[Value | None]]:
+def jvp_flat(f: FlatFunction, args: Sequence[Value], tangents: Tangents) -> tuple[list[Value], list[Value | None]]:
     """The results of ``f`` and their tangents; None stands for zero."""
     with Forward() as trace:
         return trace.split(f(*[trace.pair(a, t) for a, t in zip(args, tangents, strict=True)]))

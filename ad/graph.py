@@ -8,18 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from flatgrad.ad.core import (
-    ArrayType,
-    Flags,
-    FlatFunction,
-    Primitive,
-    Trace,
-    Tracer,
-    Value,
-    is_inexact,
-    state,
-    type_of,
-)
+from flatgrad.ad.core import ArrayType, Flags, FlatFunction, Primitive, Trace, Tracer, Value, is_inexact, state, type_of
 from flatgrad.ad.errors import user_line
 from flatgrad.ad.primitives.shapes import broadcast
 
@@ -71,9 +60,7 @@ class Graph:
         seen = set(variables(self.outputs))
         dying = []
         for node in reversed(self.nodes):
-            dying.append(
-                [v for v in dict.fromkeys(variables([*node.inputs, *node.outputs])) if v not in seen]
-            )
+            dying.append([v for v in dict.fromkeys(variables([*node.inputs, *node.outputs])) if v not in seen])
             seen.update(dying[-1])
         return dying[::-1]
 
@@ -256,9 +243,7 @@ def stage(f: FlatFunction, types: Sequence[ArrayType], name: str | None = None) 
         outputs = [trace.atom(out) for out in f(*[Staged(trace, var) for var in inputs])]
     graph, read = prune(Graph([*trace.captured, *inputs], trace.nodes, outputs))
     needed = read[: len(trace.captured)]
-    return Closure(
-        with_inputs(graph, needed + [True] * len(inputs)), select(list(trace.captured.values()), needed)
-    )
+    return Closure(with_inputs(graph, needed + [True] * len(inputs)), select(list(trace.captured.values()), needed))
 
 
 def hoist(closure: Closure, movable: Callable[[Primitive], bool]) -> Closure:
@@ -267,11 +252,7 @@ def hoist(closure: Closure, movable: Callable[[Primitive], bool]) -> Closure:
     known = set(graph.inputs[: len(captured)])
     early, late = [], []
     for node in graph.nodes:
-        if (
-            movable(node.primitive)
-            and node.primitive is not broadcast
-            and known.issuperset(variables(node.inputs))
-        ):
+        if movable(node.primitive) and node.primitive is not broadcast and known.issuperset(variables(node.inputs)):
             known.update(node.outputs)
             early.append(node)
         else:

@@ -166,11 +166,7 @@ class TracedArray(ArrayMethods):
             return super().__array_ufunc__(ufunc, method, *inputs, **kwargs)
         out, where = kwargs.pop("out"), kwargs.pop("where", True)
         result = super().__array_ufunc__(ufunc, method, *inputs, **kwargs)
-        return (
-            result
-            if result is NotImplemented
-            else _deliver(result, out, where, kwargs.get("casting", "same_kind"))
-        )
+        return result if result is NotImplemented else _deliver(result, out, where, kwargs.get("casting", "same_kind"))
 
     def _unsupported(self, name: str, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         """An array that holds no traced value can go to NumPy itself, read-only."""
@@ -250,17 +246,9 @@ class TracedArray(ArrayMethods):
 
     __deepcopy__ = __copy__
     __float__, __complex__ = _loses_derivative("__float__"), _loses_derivative("__complex__")
-    item, tolist, tobytes = (
-        _loses_derivative("item"),
-        _loses_derivative("tolist"),
-        _loses_derivative("tobytes"),
-    )
+    item, tolist, tobytes = (_loses_derivative("item"), _loses_derivative("tolist"), _loses_derivative("tobytes"))
     __iadd__, __isub__, __imul__ = _inplace("add"), _inplace("subtract"), _inplace("multiply")
-    __itruediv__, __ifloordiv__, __imod__ = (
-        _inplace("divide"),
-        _inplace("floor_divide"),
-        _inplace("remainder"),
-    )
+    __itruediv__, __ifloordiv__, __imod__ = (_inplace("divide"), _inplace("floor_divide"), _inplace("remainder"))
     __ipow__, __imatmul__ = _inplace("power"), _inplace("matmul")
     __iand__, __ior__, __ixor__ = _inplace("bitwise_and"), _inplace("bitwise_or"), _inplace("bitwise_xor")
     __ilshift__, __irshift__ = _inplace("left_shift"), _inplace("right_shift")
@@ -296,9 +284,7 @@ def _deliver(result: Any, out: Any, where: Any, casting: Any = "same_kind") -> A
     """Honour ``out=`` and ``where=``."""
     if isinstance(out, tuple):
         if len(out) > 1:
-            return tuple(
-                r if o is None else _deliver(r, o, where, casting) for r, o in zip(result, out, strict=True)
-            )
+            return tuple(r if o is None else _deliver(r, o, where, casting) for r, o in zip(result, out, strict=True))
         (out,) = out
     value = asvalue(result)
     if not np.can_cast(value.dtype, out.dtype, casting):
@@ -345,11 +331,7 @@ def unwrap(x: Any) -> Any:
     if isinstance(x, tuple | list):
         items = [unwrap(item) for item in x]
         return items if isinstance(x, list) else tuple(items)
-    if (
-        type(x).__module__ != "builtins"
-        and hasattr(type(x), "__array__")
-        and not isinstance(x, np.generic | Tracer)
-    ):
+    if type(x).__module__ != "builtins" and hasattr(type(x), "__array__") and not isinstance(x, np.generic | Tracer):
         return unwrap(x.data if getattr(x, "_wraps_arrays", False) else np.asarray(x))
     return x
 

@@ -15,9 +15,7 @@ def contiguous(shape: Sequence[int]) -> Shape:
 
 
 def is_contiguous(shape: Sequence[int], strides: Sequence[int]) -> bool:
-    return 0 in shape or all(
-        n == 1 or a == b for n, a, b in zip(shape, strides, contiguous(shape), strict=True)
-    )
+    return 0 in shape or all(n == 1 or a == b for n, a, b in zip(shape, strides, contiguous(shape), strict=True))
 
 
 def dense_like(shape: Sequence[int], strides: Sequence[int]) -> Shape:
@@ -28,9 +26,7 @@ def dense_like(shape: Sequence[int], strides: Sequence[int]) -> Shape:
 
 
 def broadcast(shape: Sequence[int], strides: Sequence[int], target: Sequence[int]) -> Shape:
-    return (0,) * (len(target) - len(shape)) + tuple(
-        0 if n == 1 else s for n, s in zip(shape, strides, strict=True)
-    )
+    return (0,) * (len(target) - len(shape)) + tuple(0 if n == 1 else s for n, s in zip(shape, strides, strict=True))
 
 
 def reshape(shape: Sequence[int], strides: Sequence[int], target: Sequence[int]) -> Shape | None:

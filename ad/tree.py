@@ -33,11 +33,7 @@ class Structure(NamedTuple):
         """The name of each leaf, such as ``layer_1.weight`` or ``points[2]``."""
         if self.kind is None:
             return [prefix]
-        return [
-            p
-            for child, name in zip(self.children, self._paths(prefix), strict=True)
-            for p in child.paths(name)
-        ]
+        return [p for child, name in zip(self.children, self._paths(prefix), strict=True) for p in child.paths(name)]
 
     def match(self, tree: Tree, prefix: str = "", spread: Callable[[Any], bool] | None = None) -> list[Any]:
         """What ``tree`` holds at each of this structure's leaves; an error names where they differ.
@@ -136,9 +132,7 @@ def kind_of(cls: type) -> Kind | None:
 
 def _discover(cls: Any) -> Kind | None:
     if issubclass(cls, tuple) and hasattr(cls, "_fields"):
-        return Kind(
-            cls.__name__, lambda node: (node, None), lambda _, items: cls(*items), lambda _: cls._fields
-        )
+        return Kind(cls.__name__, lambda node: (node, None), lambda _, items: cls(*items), lambda _: cls._fields)
     if dataclasses.is_dataclass(cls):
         return _dataclass(cls)  # type: ignore[arg-type]
     return next(filter(None, (resolve(cls) for resolve in RESOLVERS)), None)

@@ -44,16 +44,10 @@ def asvalue(x: Any) -> Value:
     if isinstance(x, list | tuple) and _holds_traced(x):
         return np.stack([asvalue(item) for item in x])
     array = x if isinstance(x, np.ndarray | np.generic) else np.asarray(x)[()]
-    if (
-        isinstance(array, np.ndarray)
-        and array.dtype == object
-        and _holds_traced(items := array.ravel().tolist())
-    ):
+    if isinstance(array, np.ndarray) and array.dtype == object and _holds_traced(items := array.ravel().tolist()):
         return asvalue(items).reshape(array.shape)
     if not isinstance(array, np.ndarray | np.generic) or array.dtype.kind not in "biufc":
-        raise TraceError(
-            f"{user_line()} passes a {type(x).__name__} that does not hold numbers to a traced operation"
-        )
+        raise TraceError(f"{user_line()} passes a {type(x).__name__} that does not hold numbers to a traced operation")
     return array
 
 

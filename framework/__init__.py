@@ -1,10 +1,14 @@
 """Differentiate and compile the NumPy you already write."""
 
+import importlib
+from types import ModuleType
+
 from flatgrad.ad import (
     Binomial,
     Periodic,
     TraceError,
     asarray,
+    check_grads,
     checkpoint,
     cond,
     custom_jvp,
@@ -30,6 +34,7 @@ __all__ = [
     "Periodic",
     "TraceError",
     "asarray",
+    "check_grads",
     "checkpoint",
     "cond",
     "custom_jvp",
@@ -49,3 +54,12 @@ __all__ = [
     "vmap",
     "while_loop",
 ]
+
+_MODULES = ("layers", "linalg", "losses", "mpi", "numpy", "ode", "optim", "random", "sparse", "special")
+
+
+def __getattr__(name: str) -> ModuleType:
+    """Import a submodule when it is first used, so that importing flatgrad stays quick."""
+    if name in _MODULES:
+        return importlib.import_module(f"flatgrad.{name}")
+    raise AttributeError(f"module 'flatgrad' has no attribute {name!r}")

@@ -61,9 +61,7 @@ def check_derivatives(f, args, order=1, rtol=1e-6, forward=True, seed=0):
     expected = inner(weights, difference(f, args, direction))
     np.testing.assert_allclose(inner(pullback(weights), direction), expected, rtol=rtol, atol=rtol)
     if forward:
-        np.testing.assert_allclose(
-            inner(weights, fg.jvp(f, args, direction)[1]), expected, rtol=rtol, atol=rtol
-        )
+        np.testing.assert_allclose(inner(weights, fg.jvp(f, args, direction)[1]), expected, rtol=rtol, atol=rtol)
     if order > 1:
         check_derivatives(lambda *a: fg.vjp(f, *a)[1](weights), args, order - 1, rtol, forward, seed + 1)
         if forward:
@@ -73,15 +71,13 @@ def check_derivatives(f, args, order=1, rtol=1e-6, forward=True, seed=0):
 def check_batched(f, args):
     """vmap gives what a loop over the members gives, with all arguments mapped and with each one alone."""
     members = [
-        tree.map(lambda x, k=k: x * (1 - k / 64) if np.asarray(x).dtype.kind in "fc" else x, args)
-        for k in range(3)
+        tree.map(lambda x, k=k: x * (1 - k / 64) if np.asarray(x).dtype.kind in "fc" else x, args) for k in range(3)
     ]
     everything = tuple(range(len(args)))
     for mapped in {everything, *((i,) for i in everything)}:
         own = [[m[i] if i in mapped else args[i] for i in everything] for m in members]
         stacked = [
-            tree.map(lambda *x: np.stack(x), *(m[i] for m in own)) if i in mapped else args[i]
-            for i in everything
+            tree.map(lambda *x: np.stack(x), *(m[i] for m in own)) if i in mapped else args[i] for i in everything
         ]
         expected = tree.map(lambda *y: np.stack(y), *(f(*copied(m)) for m in own))
         assert_same(fg.vmap(f, tuple(0 if i in mapped else None for i in everything))(*stacked), expected)

@@ -104,9 +104,7 @@ class Branch(HigherOrder):
         def pullback(cotangents: Cotangents, sums: Cotangents) -> list[Value | None]:
             g, totals = select(cotangents, moving), select(sums[1:], active)
             pulled = run_cond(
-                pred,
-                lambda: pullbacks[0](results[a:b], g, totals),
-                lambda: pullbacks[1](results[b:], g, totals),
+                pred, lambda: pullbacks[0](results[a:b], g, totals), lambda: pullbacks[1](results[b:], g, totals)
             )
             return [None, *spread(pulled, active)]
 

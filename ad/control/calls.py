@@ -54,10 +54,7 @@ class Call(HigherOrder):
     def prune(self, node: Node, used: Flags) -> Node:
         graph, read = prune(node.graphs[0], used)
         return Node(
-            self,
-            select(node.inputs, read),
-            {"graphs": (with_inputs(graph, read),)},
-            select(node.outputs, used),
+            self, select(node.inputs, read), {"graphs": (with_inputs(graph, read),)}, select(node.outputs, used)
         )
 
     def jvp(self, args: Values, tangents: Tangents, graphs: tuple[Graph]) -> Any:
@@ -114,8 +111,7 @@ class Attempt(Call):
     def jvp(self, args: Values, tangents: Tangents, graphs: tuple[Graph]) -> Any:
         outs, dots = super().jvp(args, tangents, graphs)
         return outs, [
-            t if t is None or not isinstance(t.dtype, np.dtype) else where(outs[0], t, t.dtype.type(0))
-            for t in dots
+            t if t is None or not isinstance(t.dtype, np.dtype) else where(outs[0], t, t.dtype.type(0)) for t in dots
         ]
 
     def vjp(self, args: Values, active: Flags, graphs: tuple[Graph]) -> Any:
@@ -130,9 +126,7 @@ class Attempt(Call):
         def pullback(cotangents: Cotangents, sums: Cotangents) -> list[Value | None]:
             totals = list(map(or_zeros, select(sums, active), select(args, active)))
             saved, g = results[len(moving) :], select(cotangents, moving)
-            return spread(
-                run_cond(results[0], lambda: pullbacks[0](saved, g, totals), lambda: totals), active
-            )
+            return spread(run_cond(results[0], lambda: pullbacks[0](saved, g, totals), lambda: totals), active)
 
         return results[: len(moving)], pullback, moving
 

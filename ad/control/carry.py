@@ -76,9 +76,7 @@ class Carry:
         return self.structure.unflatten([next(remaining) if numeric else old for old, numeric in pairs])
 
     def from_values(self, values: Sequence[Value]) -> tree.Tree:
-        return self.build(
-            [to_user(v, t.weak, writable=True) for v, t in zip(values, self.types, strict=True)]
-        )
+        return self.build([to_user(v, t.weak, writable=True) for v, t in zip(values, self.types, strict=True)])
 
     @property
     def start(self) -> list[Any]:

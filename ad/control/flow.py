@@ -26,9 +26,7 @@ State = TypeVar("State")
 def _predicate(result: Any, what: str) -> Value:
     value = truth(to_value(result))
     if value.size != 1:
-        raise TypeError(
-            f"{user_line()}: {what} must be one truth value, not shape {value.shape}; use np.any or np.all"
-        )
+        raise TypeError(f"{user_line()}: {what} must be one truth value, not shape {value.shape}; use np.any or np.all")
     return value.reshape(())
 
 
@@ -52,10 +50,7 @@ def _run(body: Body, limit: Value, carry: Values, go: Value, policy: Policy | No
 
 
 def while_loop(
-    cond: Callable[[State], Any],
-    body: Callable[[State], State],
-    init: State,
-    checkpoint: Policy | None = None,
+    cond: Callable[[State], Any], body: Callable[[State], State], init: State, checkpoint: Policy | None = None
 ) -> State:
     """``while cond(x): x = body(x)``, as a native loop under jit. Reverse mode needs no bound on its length.
 
@@ -139,9 +134,7 @@ def scan(
     def flat(i: Value, values: Values, _: Values) -> Any:
         at = count - 1 - i if reverse else i
         results = recorded(*values[:n], *[gather(v, at, axes=(0,)) for v in inputs.values])
-        rows = [
-            scatter(ys, y, at, axes=(0,), add=False) for ys, y in zip(values[n:], results[n:], strict=True)
-        ]
+        rows = [scatter(ys, y, at, axes=(0,), add=False) for ys, y in zip(values[n:], results[n:], strict=True)]
         return np.True_, results[:n] + rows, []
 
     end = carry.values(carry.start) + [zeros(ArrayType((count, *y.shape), y.dtype)) for y in outputs.values]
@@ -155,9 +148,7 @@ def _scan_length(inputs: Flat, length: int | None) -> int:
     for path, value in zip(inputs.paths("xs"), inputs.values, strict=True):
         if not value.shape or (count is not None and value.shape[0] != count):
             expected = "a leading axis" + ("" if count is None else f" of length {count}")
-            raise ValueError(
-                f"{path}: expected {expected}, found shape {value.shape}; xs is a tree of arrays"
-            )
+            raise ValueError(f"{path}: expected {expected}, found shape {value.shape}; xs is a tree of arrays")
         count = value.shape[0]
     if count is None or count < 0:
         raise ValueError("scan needs xs or a length that is not negative")
@@ -200,9 +191,7 @@ def cond(pred: Any, true_fun: Callable[..., Any], false_fun: Callable[..., Any],
         return [to_value(leaf) for leaf in agreed[0].accept(out)]
 
     first, second = (_record(f, operands, "cond", results) for f in (true_fun, false_fun))
-    return agreed[0].from_values(
-        run_cond(choice, lambda: agreed[0].fit(first()), lambda: agreed[0].fit(second()))
-    )
+    return agreed[0].from_values(run_cond(choice, lambda: agreed[0].fit(first()), lambda: agreed[0].fit(second())))
 
 
 def attempt(f: Callable[[], tuple[Any, State]]) -> tuple[Any, State]:

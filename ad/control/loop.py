@@ -18,18 +18,7 @@ from flatgrad.ad.control.pullback import Pullback
 from flatgrad.ad.control.sequences import Sequences, sequence_type
 from flatgrad.ad.core import ArrayType, Flags, Value, add_values, or_zeros, type_of
 from flatgrad.ad.dual import Tangents, jvp_flat
-from flatgrad.ad.graph import (
-    Graph,
-    HigherOrder,
-    Node,
-    flows,
-    hoist,
-    prune,
-    select,
-    spread,
-    stage,
-    with_inputs,
-)
+from flatgrad.ad.graph import Graph, HigherOrder, Node, flows, hoist, prune, select, spread, stage, with_inputs
 from flatgrad.ad.primitives.shapes import batch_size, with_batch
 from flatgrad.ad.tape import Cotangents
 
@@ -70,9 +59,7 @@ def run_loop(
     closure = stage(flat, [INDEX, *map(type_of, carry), *(x.dtype.element for x in xs)])
     graph, constants = hoist(closure, lambda primitive: primitive.total)
     sizes = Sizes(len(constants), count)
-    out = loop(
-        limit, go, *constants, *carry, *xs, graphs=(graph,), sizes=sizes, reverse=reverse, reversal=reversal
-    )
+    out = loop(limit, go, *constants, *carry, *xs, graphs=(graph,), sizes=sizes, reverse=reverse, reversal=reversal)
     return Results(*sizes.results(out))
 
 
@@ -105,9 +92,7 @@ class Sizes(NamedTuple):
         return items[0], list(items[1 : 1 + self.carry]), list(items[1 + self.carry :])
 
 
-def _settle(
-    graph: Graph, sizes: Sizes, flags: Operands, derivative: bool
-) -> tuple[bool, list[bool], list[bool]]:
+def _settle(graph: Graph, sizes: Sizes, flags: Operands, derivative: bool) -> tuple[bool, list[bool], list[bool]]:
     """Which of the body's outputs depend on the flagged operands, after any number of trips."""
     carry = flags.carry
     while True:
@@ -122,17 +107,13 @@ class Loop(HigherOrder):
     name = "loop"
     accumulates = True
 
-    def evaluate(
-        self, *args: Any, graphs: tuple[Graph], sizes: Sizes, reverse: bool, reversal: Any
-    ) -> list[Any]:
+    def evaluate(self, *args: Any, graphs: tuple[Graph], sizes: Sizes, reverse: bool, reversal: Any) -> list[Any]:
         (graph,), (limit, go, constants, carry, xs) = graphs, sizes.operands(args)
         rows, trips = [], 0
         for i in reversed(range(limit)) if reverse else range(limit):
             if not go:
                 break
-            go, carry, row = sizes.results(
-                graph(*constants, np.int64(i), *carry, *[x.element(i) for x in xs])
-            )
+            go, carry, row = sizes.results(graph(*constants, np.int64(i), *carry, *[x.element(i) for x in xs]))
             trips += 1
             if row:
                 rows.append(row)
@@ -145,9 +126,7 @@ class Loop(HigherOrder):
         _, carry, ys = sizes.results(graphs[0].outputs)
         return [INDEX, *map(type_of, carry), *map(sequence_type, ys)]
 
-    def flows(
-        self, flags: Flags, derivative: bool, graphs: tuple[Graph], sizes: Sizes, **_: Any
-    ) -> list[bool]:
+    def flows(self, flags: Flags, derivative: bool, graphs: tuple[Graph], sizes: Sizes, **_: Any) -> list[bool]:
         marked = sizes.operands(flags)
         go, carry, ys = _settle(graphs[0], sizes, marked, derivative)
         if not derivative and (marked.limit or marked.go or go or any(marked.xs) or any(ys)):
@@ -168,9 +147,7 @@ class Loop(HigherOrder):
         inputs = select(node.inputs, [True, True, *constants, *carry, *xs])
         return Node(self, inputs, params, select(node.outputs, [True, *carry, *ys]))
 
-    def jvp(
-        self, args: Values, tangents: Tangents, graphs: tuple[Graph], sizes: Sizes, **options: Any
-    ) -> Any:
+    def jvp(self, args: Values, tangents: Tangents, graphs: tuple[Graph], sizes: Sizes, **options: Any) -> Any:
         (graph,), p, t = graphs, sizes.operands(args), sizes.operands(tangents)
         active = sizes.operands([tangent is not None for tangent in tangents])
         _, moving, moving_ys = _settle(graph, sizes, active, True)
@@ -205,12 +182,7 @@ class Loop(HigherOrder):
                 _filled(g_ys, results.ys, moving_ys),
             )
             rest = [*spread(g_carry, moving), *spread(g_xs, marked.xs)]
-            return [
-                None,
-                None,
-                *spread(g_constants, marked.constants),
-                *map(add_values, total.carry + total.xs, rest),
-            ]
+            return [None, None, *spread(g_constants, marked.constants), *map(add_values, total.carry + total.xs, rest)]
 
         return results.flat(), pullback, [False, *moving, *moving_ys]
 
@@ -223,14 +195,9 @@ class Loop(HigherOrder):
 
         def body(i: Value, carry: Values, x: Values) -> Any:
             flags = [*marked.constants, False, *stacked, *marked.xs]
-            return sizes.results(
-                batch_flat(graphs[0], [*p.constants, i, *carry, *x], flags, varying, size)[0]
-            )
+            return sizes.results(batch_flat(graphs[0], [*p.constants, i, *carry, *x], flags, varying, size)[0])
 
-        start = [
-            with_batch(c, has, size) if s else c
-            for c, has, s in zip(p.carry, marked.carry, stacked, strict=True)
-        ]
+        start = [with_batch(c, has, size) if s else c for c, has, s in zip(p.carry, marked.carry, stacked, strict=True)]
         return run_loop(body, p.limit, start, p.xs, p.go, **options).flat(), varying
 
 
@@ -273,13 +240,7 @@ def _saving(
 
 
 def _without_saving(
-    graph: Graph,
-    sizes: Sizes,
-    p: Operands,
-    active: Operands,
-    active_ys: Flags,
-    reverse: bool,
-    reversal: Reversal,
+    graph: Graph, sizes: Sizes, p: Operands, active: Operands, active_ys: Flags, reverse: bool, reversal: Reversal
 ) -> tuple[Results, Callable[..., Any]]:
     """Run a loop that has no sequences as it is, and leave its backward pass to ``reversal``."""
 

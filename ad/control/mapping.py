@@ -11,18 +11,7 @@ import numpy as np
 from flatgrad.ad.control.pullback import Pullback
 from flatgrad.ad.core import ArrayType, Flags, FlatFunction, Primitive, Value, or_zeros, state, zeros
 from flatgrad.ad.dual import Tangents, jvp_flat
-from flatgrad.ad.graph import (
-    Graph,
-    HigherOrder,
-    Node,
-    flows,
-    hoist,
-    prune,
-    select,
-    spread,
-    stage,
-    with_inputs,
-)
+from flatgrad.ad.graph import Graph, HigherOrder, Node, flows, hoist, prune, select, spread, stage, with_inputs
 from flatgrad.ad.primitives.shapes import batch_size, sum_to
 from flatgrad.ad.tape import Cotangents
 
@@ -86,18 +75,14 @@ class Map(HigherOrder):
             outs, dots = jvp_flat(graphs[0], [*args[:constants], *own[:n]], dots)
             return [*outs, *map(or_zeros, select(dots, moving), select(outs, moving))]
 
-        results = run_map(
-            member, [*args[constants:], *select(tangents[constants:], active[constants:])], size
-        )
+        results = run_map(member, [*args[constants:], *select(tangents[constants:], active[constants:])], size)
         return results[: len(moving)], spread(results[len(moving) :], moving)
 
     def vjp(self, args: Values, active: Flags, graphs: tuple[Graph], constants: int, size: int) -> Any:
         moving, stacks, pullbacks = flows(graphs[0], active, True), args[constants:], []
 
         def forward(*own: Value) -> list[Value]:
-            pullbacks.append(
-                Pullback(graphs[0], [*args[:constants], *own], active, moving, [False] * len(args), own)
-            )
+            pullbacks.append(Pullback(graphs[0], [*args[:constants], *own], active, moving, [False] * len(args), own))
             return pullbacks[0].outputs + pullbacks[0].saved
 
         results = run_map(forward, stacks, size)
@@ -106,12 +91,9 @@ class Map(HigherOrder):
         def pullback(cotangents: Cotangents) -> list[Value | None]:
             a, b = len(saved), len(saved) + len(stacks)
             g = map(or_zeros, select(cotangents, moving), select(outs, moving))
-            pulled = run_map(
-                lambda *own: pullbacks[0](own[:a], own[b:], given=own[a:b]), [*saved, *stacks, *g], size
-            )
+            pulled = run_map(lambda *own: pullbacks[0](own[:a], own[b:], given=own[a:b]), [*saved, *stacks, *g], size)
             return spread(
-                [sum_to(part, arg.shape) for part, arg in zip(pulled, select(args, active), strict=True)],
-                active,
+                [sum_to(part, arg.shape) for part, arg in zip(pulled, select(args, active), strict=True)], active
             )
 
         return outs, pullback, moving

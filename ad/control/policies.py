@@ -87,10 +87,7 @@ class Binomial:
                 keep = at < target
                 # A write that may not happen is a loop of no trip or one, which leaves the stack in place.
                 stacks = run_loop(
-                    lambda _, s, __: (np.True_, _put(s, [*carry, at], top + 1), []),
-                    np.int64(1),
-                    stacks,
-                    go=keep,
+                    lambda _, s, __: (np.True_, _put(s, [*carry, at], top + 1), []), np.int64(1), stacks, go=keep
                 ).carry
                 return keep, [top + keep, at, *carry, *stacks], []
 
@@ -108,12 +105,7 @@ class Binomial:
             return np.True_, [*map(or_zeros, select(g, flags), select(args, flags)), top, *stacks], []
 
         stacks = [
-            update(
-                zeros(ArrayType((self.states, *c.shape), c.dtype)),
-                c,
-                region=(0, *map(range, c.shape)),
-                add=False,
-            )
+            update(zeros(ArrayType((self.states, *c.shape), c.dtype)), c, region=(0, *map(range, c.shape)), add=False)
             for c in [*p.carry, np.int64(0)]
         ]
         out = run_loop(trip, trips, [*sums, *g_carry, np.int64(0), *stacks], reverse=True).carry
@@ -121,9 +113,7 @@ class Binomial:
 
 
 def _put(stacks: Values, values: Sequence[Value], slot: Value) -> list[Value]:
-    return [
-        scatter(stack, value, slot, axes=(0,), add=False) for stack, value in zip(stacks, values, strict=True)
-    ]
+    return [scatter(stack, value, slot, axes=(0,), add=False) for stack, value in zip(stacks, values, strict=True)]
 
 
 def _stride(length: Value, slots: Value) -> Value:

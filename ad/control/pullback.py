@@ -57,11 +57,7 @@ class Pullback:
         self._recover = Graph([*saved, *given, *outer], redone[::-1], reads)
 
     def __call__(
-        self,
-        saved: Sequence[Value],
-        cotangents: Cotangents,
-        sums: Cotangents = (),
-        given: Sequence[Value] = (),
+        self, saved: Sequence[Value], cotangents: Cotangents, sums: Cotangents = (), given: Sequence[Value] = ()
     ) -> list[Value]:
         """The cotangent of each active input, from one per active output and one sum per seeded input."""
         graph = self._backward.graph

@@ -85,11 +85,7 @@ class Sequences:
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if function is np.stack:
             return Sequences(self.dtype, np.stack([member.lists for member in args[0]]))
-        return (
-            Sequences(self.dtype, function(self.lists, *args[1:]))
-            if function is np.broadcast_to
-            else NotImplemented
-        )
+        return Sequences(self.dtype, function(self.lists, *args[1:])) if function is np.broadcast_to else NotImplemented
 
 
 def sequence_type(element: Value) -> ArrayType:

@@ -70,13 +70,7 @@ class Elementwise(Primitive):
         if partial is None:
             return None
         if not callable(partial):
-            return (
-                g
-                if partial == 1
-                else -g
-                if partial == -1
-                else g * (partial.conjugate() if reverse else partial)
-            )
+            return g if partial == 1 else -g if partial == -1 else g * (partial.conjugate() if reverse else partial)
         d = partial(*operands)
         if d.dtype.kind == "c":
             g, d = converted(g, d.dtype), conjugate(d) if reverse else d
@@ -113,8 +107,7 @@ class Elementwise(Primitive):
     def batch(self, args: Sequence[Value], batched: Flags, **params: Any) -> Value:
         rank = max(a.ndim - flag for a, flag in zip(args, batched, strict=True))
         return self(
-            *[with_member_rank(a, rank) if flag else a for a, flag in zip(args, batched, strict=True)],
-            **params,
+            *[with_member_rank(a, rank) if flag else a for a, flag in zip(args, batched, strict=True)], **params
         )
 
 
@@ -203,9 +196,7 @@ def _real(dtype: Any) -> Any:
 
 def _libm(ufunc: Any, *partials: Partial, name: str | None = None, **c: str) -> Elementwise:
     operands = ", ".join(f"{{{i}}}" for i in range(ufunc.nin))
-    return Elementwise(
-        ufunc, *partials, name=None, **{"f": f"{name or ufunc.__name__}{{f}}({operands})", **c}
-    )  # type: ignore[arg-type]
+    return Elementwise(ufunc, *partials, name=None, **{"f": f"{name or ufunc.__name__}{{f}}({operands})", **c})  # type: ignore[arg-type]
 
 
 def _own(ufunc: Any, kinds: str, *partials: Partial, **c: str) -> Elementwise:

@@ -32,9 +32,7 @@ def region_shape(region: Region) -> Shape:
 
 def _as_index(region: Region) -> tuple[int | slice, ...]:
     return tuple(
-        part
-        if type(part) is not range
-        else slice(part.start, part.stop if part.stop >= 0 else None, part.step)  # type: ignore[misc]
+        part if type(part) is not range else slice(part.start, part.stop if part.stop >= 0 else None, part.step)  # type: ignore[misc]
         for part in region
     )
 
@@ -70,18 +68,12 @@ class _Write(Primitive):
     def infer(self, x: ArrayType, *rest: ArrayType, **params: Any) -> ArrayType:
         return x
 
-    def jvp(
-        self, args: Sequence[Value], tangents: Sequence[Value], inplace: bool = False, **params: Any
-    ) -> Any:
+    def jvp(self, args: Sequence[Value], tangents: Sequence[Value], inplace: bool = False, **params: Any) -> Any:
         (x, new, *indices), (tx, tnew, *_) = args, tangents
-        tangent = self(
-            or_zeros(tx, x), or_zeros(tnew, new), *indices, inplace=inplace and tx is not None, **params
-        )
+        tangent = self(or_zeros(tx, x), or_zeros(tnew, new), *indices, inplace=inplace and tx is not None, **params)
         return self(*args, inplace=inplace, **params), tangent
 
-    def vjp(
-        self, args: Sequence[Value], active: Flags, add: bool, inplace: bool = False, **place: Any
-    ) -> Any:
+    def vjp(self, args: Sequence[Value], active: Flags, add: bool, inplace: bool = False, **place: Any) -> Any:
         x, new, indices = type_of(args[0]), type_of(args[1]), args[2:]
 
         def rest(g: Value, inplace: bool) -> Value:
@@ -110,9 +102,7 @@ class Update(_Write):
     def read(self, g: Value, indices: Sequence[Value], add: bool, region: Region) -> Value:
         return copy(slice_(g, region=region))
 
-    def batch(
-        self, args: Sequence[Value], batched: Flags, region: Region, add: bool, inplace: bool = False
-    ) -> Value:
+    def batch(self, args: Sequence[Value], batched: Flags, region: Region, add: bool, inplace: bool = False) -> Value:
         size = batch_size(args, batched)
         x, new = (with_batch(a, flag, size) for a, flag in zip(args, batched, strict=True))
         return self(x, new, region=(range(size), *region), add=add, inplace=inplace and batched[0])
@@ -166,11 +156,7 @@ class Gather(Primitive):
             picked, rank = self(x, *indices, axes=shifted(axes)), indices[0].ndim
             return transposed(picked, [rank, *range(rank), *range(rank + 1, picked.ndim)])
         indices, members = _batch_indices(indices, batched[1:], batch_size(args, batched))
-        return (
-            self(x, members, *indices, axes=(0, *shifted(axes)))
-            if batched[0]
-            else self(x, *indices, axes=axes)
-        )
+        return self(x, members, *indices, axes=(0, *shifted(axes))) if batched[0] else self(x, *indices, axes=axes)
 
 
 class Scatter(_Write):
@@ -197,9 +183,7 @@ class Scatter(_Write):
         won = gather(self(blank, order, *indices, axes=leading, add=False), *indices, axes=leading) == order
         return where(reshaped(won, won.shape + (1,) * (part.ndim - won.ndim)), part, part.dtype.type(0))
 
-    def batch(
-        self, args: Sequence[Value], batched: Flags, axes: Shape, add: bool, inplace: bool = False
-    ) -> Value:
+    def batch(self, args: Sequence[Value], batched: Flags, axes: Shape, add: bool, inplace: bool = False) -> Value:
         size, indices = batch_size(args, batched), args[2:]
         x, new = with_batch(args[0], batched[0], size), with_batch(args[1], batched[1], size)
         if any(batched[2:]):

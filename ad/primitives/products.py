@@ -34,9 +34,7 @@ class MatMul(Primitive):
 
     def jvp(self, args: Sequence[Value], tangents: Sequence[Value]) -> Any:
         (a, b), (ta, tb) = args, tangents
-        return self(a, b), add_values(
-            None if ta is None else self(ta, b), None if tb is None else self(a, tb)
-        )
+        return self(a, b), add_values(None if ta is None else self(ta, b), None if tb is None else self(a, tb))
 
     def vjp(self, args: Sequence[Value], active: Flags) -> Any:
         a, b = (args[0] if active[1] else None), (args[1] if active[0] else None)

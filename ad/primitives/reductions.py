@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from flatgrad.ad.core import ArrayType, Flags, Primitive, Routine, Shape, Value
-from flatgrad.ad.primitives.elementwise import c_suffix, converted, scale
+from flatgrad.ad.primitives.elementwise import converted, scale
 from flatgrad.ad.primitives.shapes import keep_axes, reduce_sum, reshaped, shifted, transposed
 
 
@@ -85,9 +85,7 @@ class ArgExtremum(Primitive):
     def routine(self, x: ArrayType) -> Routine | None:
         if x.dtype.kind == "c":
             return None
-        return Routine(
-            "search.h", f"fg_{self.name}_{c_suffix(x.dtype)}", (math.prod(x.shape[:-1]), x.shape[-1])
-        )
+        return Routine("search.h", self.name, x.dtype, (math.prod(x.shape[:-1]), x.shape[-1]))
 
 
 reduce_max, reduce_min, reduce_prod = Extremum("max"), Extremum("min"), Product()

@@ -188,9 +188,7 @@ class Concatenate(Primitive):
 
     def batch(self, args: Sequence[Value], batched: Flags, axis: int) -> Value:
         size = batch_size(args, batched)
-        return self(
-            *[with_batch(a, flag, size) for a, flag in zip(args, batched, strict=True)], axis=axis + 1
-        )
+        return self(*[with_batch(a, flag, size) for a, flag in zip(args, batched, strict=True)], axis=axis + 1)
 
 
 reshape, transpose, broadcast, copy = Reshape(), Transpose(), Broadcast(), Copy()

@@ -14,9 +14,7 @@ from flatgrad.ad.values import asvalue
 
 @implements(np.full, role="creates")
 def full(shape: Any, fill_value: Any, dtype: Any = None) -> Value:
-    return fitted(
-        fill_value, as_shape(shape), asvalue(fill_value).dtype if dtype is None else np.dtype(dtype)
-    )
+    return fitted(fill_value, as_shape(shape), asvalue(fill_value).dtype if dtype is None else np.dtype(dtype))
 
 
 implements(np.zeros, np.empty, role="creates")(lambda shape, dtype=None: full(shape, 0, np.dtype(dtype)))
@@ -45,9 +43,7 @@ def _new_array(value: Value) -> Any:
 
 
 @implements(np.array, role="handles")
-def array(
-    object: Any, dtype: Any = None, *, copy: bool | None = True, order: str = "K", ndmin: int = 0
-) -> Any:
+def array(object: Any, dtype: Any = None, *, copy: bool | None = True, order: str = "K", ndmin: int = 0) -> Any:
     if type(object) is TracedArray and not object.scalar:
         result = astype(object, object.dtype if dtype is None else dtype, order=order, copy=bool(copy))
         if copy is False and result is not object:

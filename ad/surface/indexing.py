@@ -67,9 +67,7 @@ class Selection:
         self.source = shape
         self.region: list[int | range] = []
         self.picks: dict[int, Value] = {}  # by axis
-        self.axes: list[
-            tuple[int | None, int, int]
-        ] = []  # of the result, less the picks': source, length, step
+        self.axes: list[tuple[int | None, int, int]] = []  # of the result, less the picks': source, length, step
         entries = _entries(index, len(shape))
         self.keeps_array = any(entry is Ellipsis for entry in entries)
         self.is_view = True
@@ -104,9 +102,7 @@ class Selection:
         axis = len(self.region)
         if type(entry) is int:
             if not -self.source[axis] <= entry < self.source[axis]:
-                raise IndexError(
-                    f"index {entry} is out of bounds for axis {axis} with size {self.source[axis]}"
-                )
+                raise IndexError(f"index {entry} is out of bounds for axis {axis} with size {self.source[axis]}")
             self.region.append(entry % self.source[axis])
         elif _is_mask(entry):
             self.is_view, mask = False, concrete(entry)
@@ -163,9 +159,7 @@ def _is_whole(region: Sequence[int | range], shape: Sequence[int]) -> bool:
 
 def _check_mask(found: Shape, expected: Shape) -> None:
     if found != expected:
-        raise IndexError(
-            f"a boolean index of shape {found} does not match the indexed axes, of shape {expected}"
-        )
+        raise IndexError(f"a boolean index of shape {found} does not match the indexed axes, of shape {expected}")
 
 
 class _Cut:

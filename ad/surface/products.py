@@ -22,9 +22,7 @@ def matmul(a: Value, b: Value) -> Value:
     a, b = reshaped(a, (1, *a.shape)) if a.ndim == 1 else a, reshaped(b, (*b.shape, 1)) if b.ndim == 1 else b
     if b.ndim == 2:
         return reshaped(products.shared_right(a, b), shape)
-    return reshaped(
-        products.matmul(broadcasted(a, stack + a.shape[-2:]), broadcasted(b, stack + b.shape[-2:])), shape
-    )
+    return reshaped(products.matmul(broadcasted(a, stack + a.shape[-2:]), broadcasted(b, stack + b.shape[-2:])), shape)
 
 
 @implements(np.dot)
@@ -35,6 +33,4 @@ def dot(a: Any, b: Any) -> Value:
     if b.ndim <= 2:
         return a @ b
     columns = np.moveaxis(b, -2, 0)
-    return (a @ columns.reshape(len(columns), np.prod(columns.shape[1:]))).reshape(
-        a.shape[:-1] + columns.shape[1:]
-    )
+    return (a @ columns.reshape(len(columns), np.prod(columns.shape[1:]))).reshape(a.shape[:-1] + columns.shape[1:])

@@ -43,13 +43,7 @@ def _masked(a: Value, where: Any, neutral: Any) -> Value:
 
 @implements(np.sum)
 def sum_(
-    a: Any,
-    axis: Any = None,
-    dtype: Any = None,
-    *,
-    keepdims: bool = False,
-    initial: Any = None,
-    where: Any = True,
+    a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, initial: Any = None, where: Any = True
 ) -> Value:
     a = accumulator(asvalue(a), dtype)
     total = _reduce(reduce_sum, _masked(a, where, 0), axis, keepdims)
@@ -58,13 +52,7 @@ def sum_(
 
 @implements(np.prod)
 def prod(
-    a: Any,
-    axis: Any = None,
-    dtype: Any = None,
-    *,
-    keepdims: bool = False,
-    initial: Any = None,
-    where: Any = True,
+    a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, initial: Any = None, where: Any = True
 ) -> Value:
     a = accumulator(asvalue(a), dtype)
     total = _reduce(reductions.reduce_prod, _masked(a, where, 1), axis, keepdims)
@@ -72,16 +60,12 @@ def prod(
 
 
 def _extremum(primitive: Primitive, pairwise: np.ufunc) -> Any:
-    def function(
-        a: Any, axis: Any = None, *, keepdims: bool = False, initial: Any = None, where: Any = True
-    ) -> Value:
+    def function(a: Any, axis: Any = None, *, keepdims: bool = False, initial: Any = None, where: Any = True) -> Value:
         a = asvalue(a)
         empty = any(a.shape[i] == 0 for i in reduced_axes(axis, a.ndim))
         if initial is None:
             if empty or where is not True:
-                raise ValueError(
-                    f"{pairwise.__name__} has no identity, so an empty or masked one needs 'initial'"
-                )
+                raise ValueError(f"{pairwise.__name__} has no identity, so an empty or masked one needs 'initial'")
             return _reduce(primitive, a, axis, keepdims)
         start = as_dtype(asvalue(initial), a.dtype)
         if empty:
@@ -122,9 +106,7 @@ def _position(primitive: Primitive) -> Any:
         rows = reshaped(a, (a.size,)) if flat else np.moveaxis(a, normalize_axis_index(axis or 0, a.ndim), -1)
         if not rows.shape[-1]:
             raise ValueError(f"attempt to get {primitive.name} of an empty sequence")
-        return (
-            keep_axes(primitive(rows), a.shape, reduced_axes(axis, a.ndim)) if keepdims else primitive(rows)
-        )
+        return keep_axes(primitive(rows), a.shape, reduced_axes(axis, a.ndim)) if keepdims else primitive(rows)
 
     return function
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from flatgrad.ad import layout
-from flatgrad.ad.core import Shape, Tracer, Value, is_weak, type_of, with_weak, zeros
+from flatgrad.ad.core import Shape, Value, is_weak, type_of, with_weak, zeros
 from flatgrad.ad.dispatch import implements
 from flatgrad.ad.handle import Step, TracedArray, wrap
 from flatgrad.ad.primitives import elementwise, shapes
@@ -29,9 +29,7 @@ def derived(a: Any, function: Callable[[Value], Value]) -> Any:
     return wrap(function(asvalue(a)), always=not a.scalar) if type(a) is TracedArray else function(asvalue(a))
 
 
-def viewed(
-    a: Any, step: Step, shape: Shape, strides: Callable[[Shape], Shape | None], dtype: Any = None
-) -> Any:
+def viewed(a: Any, step: Step, shape: Shape, strides: Callable[[Shape], Shape | None], dtype: Any = None) -> Any:
     """A view of a user's array, unless ``strides`` of its strides is None; of a value, simply a value."""
     new = strides(a.element_strides) if type(a) is TracedArray and not a.scalar else None
     return derived(a, step.get) if new is None else a.view(step, shape, new, dtype)
@@ -108,9 +106,7 @@ def expand_dims(a: Any, axis: Any) -> Any:
 
 @implements(np.squeeze, role="handles")
 def squeeze(a: Any, axis: Any = None) -> Any:
-    axes = (
-        [i for i, n in enumerate(a.shape) if n == 1] if axis is None else normalize_axis_tuple(axis, a.ndim)
-    )
+    axes = [i for i, n in enumerate(a.shape) if n == 1] if axis is None else normalize_axis_tuple(axis, a.ndim)
     if any(a.shape[i] != 1 for i in axes):
         raise ValueError("cannot select an axis to squeeze out which has size not equal to one")
     return reshape(a, [n for i, n in enumerate(a.shape) if i not in axes])
@@ -137,9 +133,7 @@ def real(val: Any) -> Any:
     if val.dtype.kind != "c":
         return val
     return _part(
-        val,
-        elementwise.real,
-        lambda whole, part, inplace: elementwise.make_complex(part, elementwise.imag(whole)),
+        val, elementwise.real, lambda whole, part, inplace: elementwise.make_complex(part, elementwise.imag(whole))
     )
 
 
@@ -148,9 +142,7 @@ def imag(val: Any) -> Any:
     if val.dtype.kind != "c":
         return viewed(val, Step(lambda x: zeros(type_of(x)), None), val.shape, lambda strides: strides)
     return _part(
-        val,
-        elementwise.imag,
-        lambda whole, part, inplace: elementwise.make_complex(elementwise.real(whole), part),
+        val, elementwise.imag, lambda whole, part, inplace: elementwise.make_complex(elementwise.real(whole), part)
     )
 
 
@@ -196,9 +188,7 @@ def stack(arrays: Any, axis: int = 0, *, dtype: Any = None, casting: str = "same
     parts = [asvalue(a) for a in arrays]
     shape = parts[0].shape
     if any(p.shape != shape for p in parts):
-        raise ValueError(
-            f"all input arrays must have the same shape, found {sorted({p.shape for p in parts})}"
-        )
+        raise ValueError(f"all input arrays must have the same shape, found {sorted({p.shape for p in parts})}")
     axis = normalize_axis_index(axis, len(shape) + 1)
     expanded = [reshaped(p, (*shape[:axis], 1, *shape[axis:])) for p in parts]
     return concatenate(expanded, axis, dtype=dtype, casting=casting)

@@ -38,19 +38,14 @@ def _loop(ufunc: np.ufunc, kinds: tuple[Any, ...], dtype: Any, casting: Any) -> 
     return ufunc.resolve_dtypes((*dtypes, *(None,) * ufunc.nout), casting=casting, **options)[: ufunc.nin]  # type: ignore[arg-type]
 
 
-def loop_operands(
-    ufunc: np.ufunc, args: Sequence[Any], dtype: Any = None, casting: str = "same_kind"
-) -> list[Value]:
+def loop_operands(ufunc: np.ufunc, args: Sequence[Any], dtype: Any = None, casting: str = "same_kind") -> list[Value]:
     """The operands, converted to the dtypes in which NumPy would run this ufunc on them."""
     operands = [asoperand(a) for a in args]
     kinds = [_promotes_as(x) for x in operands]
-    if ufunc.__name__ in _COMPARISONS and any(kind is int for kind in kinds):
-        if all(kind is int or (isinstance(kind, np.dtype) and kind.kind in "iu") for kind in kinds):
-            kinds = [np.dtype(np.int64) if kind is int else kind for kind in kinds]  # uint8 < -1 is allowed
+    if ufunc.__name__ in _COMPARISONS and all(k is int or getattr(k, "kind", "") in ("i", "u") for k in kinds):
+        kinds = [np.dtype(np.int64) if kind is int else kind for kind in kinds]  # uint8 < -1 is allowed
     # A dtype compares equal to the Python type that it comes from, so the cache's key needs both.
-    dtypes = _loop(
-        ufunc, tuple([(type(k), k) for k in kinds]), dtype if dtype is None else np.dtype(dtype), casting
-    )
+    dtypes = _loop(ufunc, tuple([(type(k), k) for k in kinds]), dtype if dtype is None else np.dtype(dtype), casting)
     return [to_dtype(x, d) for x, d in zip(operands, dtypes, strict=True)]
 
 
@@ -128,8 +123,7 @@ def _as_python(x: Value, dtype: Any) -> Value:
 @implements(np.result_type)
 def result_type(*arrays_and_dtypes: Any) -> np.dtype:
     stand_ins = [
-        (x.dtype.type(0).item() if x.weak else x.dtype) if isinstance(x, Tracer) else x
-        for x in arrays_and_dtypes
+        (x.dtype.type(0).item() if x.weak else x.dtype) if isinstance(x, Tracer) else x for x in arrays_and_dtypes
     ]
     return np.result_type(*stand_ins)
 
@@ -162,9 +156,7 @@ def as_dtype(x: Value, dtype: Any, casting: Any = "unsafe") -> Value:
     """``astype`` on a value."""
     dtype = np.dtype(dtype)
     if dtype.kind not in "biufc" or not np.can_cast(x.dtype, dtype, casting):
-        raise TypeError(
-            f"{user_line()} cannot cast a traced {x.dtype} array to {dtype} under the rule {casting!r}"
-        )
+        raise TypeError(f"{user_line()} cannot cast a traced {x.dtype} array to {dtype} under the rule {casting!r}")
     if x.dtype.kind == "c" and dtype.kind in "fiu":
         warnings.warn(f"{user_line()} discards an imaginary part", np.exceptions.ComplexWarning, stacklevel=1)
     return converted(x, dtype.newbyteorder("="))

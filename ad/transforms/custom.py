@@ -8,18 +8,7 @@ from typing import Any, Generic, ParamSpec, TypeVar
 
 from flatgrad.ad.batch import batch_flat
 from flatgrad.ad.boundary import Flat, by_value, is_array, is_differentiable, to_user, to_value
-from flatgrad.ad.core import (
-    ArrayType,
-    Flags,
-    FlatFunction,
-    Tracer,
-    Value,
-    is_concrete,
-    or_zeros,
-    state,
-    type_of,
-    zeros,
-)
+from flatgrad.ad.core import ArrayType, Flags, FlatFunction, Tracer, Value, is_concrete, or_zeros, state, type_of, zeros
 from flatgrad.ad.dual import Tangents, transpose_vjp
 from flatgrad.ad.errors import TraceError, user_line
 from flatgrad.ad.graph import Graph, HigherOrder, Node, select, spread, stage
@@ -66,9 +55,7 @@ class _Custom(HigherOrder):
         """The rule for a batch, whose operands begin with ``skip`` more."""
         raise NotImplementedError
 
-    def batch(
-        self, args: Values, batched: Flags, graphs: tuple[Graph], rule: Any, closed: int, **rest: Any
-    ) -> Any:
+    def batch(self, args: Values, batched: Flags, graphs: tuple[Graph], rule: Any, closed: int, **rest: Any) -> Any:
         graph, constants = stage(lambda *a: batch_flat(graphs[0], a, batched)[0], [type_of(a) for a in args])
         rule = self.batched_rule(rule, len(constants), batched, batch_size(args, batched))
         return self(*constants, *args, graphs=(graph,), rule=rule, closed=closed + len(constants), **rest)
@@ -237,9 +224,7 @@ class _CustomFunction(Generic[P, T]):
         return self._refuse_keywords(bound.kwargs) if bound.kwargs else self._traced(_Call(self, bound.args))
 
     def _refuse_keywords(self, kwargs: dict[str, Any]) -> T:
-        raise TypeError(
-            f"{self.__name__} has a custom rule, so its arguments must be positional: {list(kwargs)}"
-        )
+        raise TypeError(f"{self.__name__} has a custom rule, so its arguments must be positional: {list(kwargs)}")
 
     def _traced(self, call: _Call) -> T:
         raise NotImplementedError
@@ -283,9 +268,7 @@ class custom_vjp(_CustomFunction[P, T]):
                 cotangent = call.outputs.derivative(values[m:])
                 gradients = bwd(*call.nondiff, kept[0].rebuild(values[:m]), cotangent)
                 if not isinstance(gradients, tuple | list):
-                    raise TypeError(
-                        f"the bwd rule of {call.label} must return a tuple with one entry per argument"
-                    )
+                    raise TypeError(f"the bwd rule of {call.label} must return a tuple with one entry per argument")
                 found = call.inputs.conform(tuple(gradients), f"the bwd rule of {call.label}: gradient")
                 return list(map(or_zeros, found, call.inputs.values))
 
@@ -360,9 +343,7 @@ def closure_convert(fun: Callable[..., Any], *example: Any) -> tuple[Callable[..
         given = spread([to_value(leaf) for leaf in args[-1]], traced)
         closed = [new if flag else old for old, new, flag in zip(captured, given, traced, strict=True)]
         values = [to_value(leaf) for leaf in select(inputs.structure.match(args[:-1]), inputs.traced)]
-        values = [
-            v if v.dtype == t.dtype else v.astype(t.dtype) for v, t in zip(values, inputs.types, strict=True)
-        ]
+        values = [v if v.dtype == t.dtype else v.astype(t.dtype) for v, t in zip(values, inputs.types, strict=True)]
         return outputs[0].rebuild(graph(*closed, *values))
 
     return converted, [to_user(value) for value in select(captured, traced)]

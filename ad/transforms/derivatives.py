@@ -22,9 +22,7 @@ Argnums = int | Sequence[int]
 class Differentiated:
     """A user's function of some trees, as a function of their floating-point values."""
 
-    def __init__(
-        self, f: Callable[..., Any], primals: Sequence[Any], has_aux: bool, names: Sequence[int] = ()
-    ) -> None:
+    def __init__(self, f: Callable[..., Any], primals: Sequence[Any], has_aux: bool, names: Sequence[int] = ()) -> None:
         self.f, self.has_aux = f, has_aux
         self.inputs = Flat(tuple(primals), is_differentiable)
         for name, primal in zip(names, primals, strict=False):
@@ -38,9 +36,7 @@ class Differentiated:
         out, aux = self.f(*self.inputs.arguments(values)), None
         if self.has_aux:
             if not isinstance(out, tuple | list) or len(out) != 2:
-                raise TypeError(
-                    f"{user_line()}: with has_aux=True the function must return a pair (value, aux)"
-                )
+                raise TypeError(f"{user_line()}: with has_aux=True the function must return a pair (value, aux)")
             out, aux = out
         self.outputs, self.aux = Flat(out), Flat(aux)
         return self.outputs.values + self.aux.values
@@ -56,9 +52,7 @@ class Differentiated:
 
 
 def _describe(x: Any) -> str:
-    return (
-        f"{x.dtype} of shape {x.shape}" if hasattr(x, "dtype") and hasattr(x, "shape") else type(x).__name__
-    )
+    return f"{x.dtype} of shape {x.shape}" if hasattr(x, "dtype") and hasattr(x, "shape") else type(x).__name__
 
 
 def restrict(
@@ -67,9 +61,7 @@ def restrict(
     """``f`` as a function of the arguments in ``argnums`` alone."""
     numbers = list(argnums) if isinstance(argnums, Sequence) else [argnums]
     if not all(-len(args) <= n < len(args) for n in numbers):
-        raise TypeError(
-            f"{user_line()}: argnums={argnums}, but the call has {len(args)} positional arguments"
-        )
+        raise TypeError(f"{user_line()}: argnums={argnums}, but the call has {len(args)} positional arguments")
     numbers = [n % len(args) for n in numbers]
     if len(set(numbers)) < len(numbers) or not numbers:
         raise ValueError(f"argnums={argnums} must name at least one argument, and none twice")
@@ -82,9 +74,7 @@ def restrict(
     return Differentiated(restricted, [args[n] for n in numbers], has_aux, numbers)
 
 
-def value_and_grad(
-    fun: Callable[P, Any], argnums: Argnums = 0, has_aux: bool = False
-) -> Callable[P, tuple[Any, Any]]:
+def value_and_grad(fun: Callable[P, Any], argnums: Argnums = 0, has_aux: bool = False) -> Callable[P, tuple[Any, Any]]:
     """A function that gives ``(value, gradient)``, or ``((value, aux), gradient)`` with ``has_aux``; see ``grad``.
 
     >>> value_and_grad(lambda x: x**3)(2.0)
@@ -97,20 +87,13 @@ def value_and_grad(
         values, pullback = function.reverse()
         value, aux = function.results(values)
         outputs = function.outputs
-        if (
-            outputs.structure != tree.LEAF
-            or not outputs.values
-            or values[0].shape
-            or values[0].dtype.kind != "f"
-        ):
+        if outputs.structure != tree.LEAF or not outputs.values or values[0].shape or values[0].dtype.kind != "f":
             raise TypeError(
                 f"{user_line()}: grad needs a real floating-point scalar, but {getattr(fun, '__name__', 'the function')} "
                 f"returned {_describe(value)}; reduce it with np.sum or np.real, or use has_aux, vjp or jacobian"
             )
         gradients = function.inputs.derivative(pullback([values[0].dtype.type(1)]))
-        return (value, aux) if has_aux else value, gradients if isinstance(argnums, Sequence) else gradients[
-            0
-        ]
+        return (value, aux) if has_aux else value, gradients if isinstance(argnums, Sequence) else gradients[0]
 
     return wrapper
 
@@ -165,15 +148,11 @@ def jvp(
     (8.0, np.float64(12.0))
     """
     if not isinstance(primals, tuple | list) or not isinstance(tangents, tuple | list):
-        raise TypeError(
-            f"{user_line()}: jvp takes the primals and the tangents as tuples, one entry per argument"
-        )
+        raise TypeError(f"{user_line()}: jvp takes the primals and the tangents as tuples, one entry per argument")
     function = Differentiated(fun, primals, has_aux)
     if not function.inputs.values:
         raise TypeError(f"{user_line()}: jvp got no floating-point or complex value to differentiate")
-    values, dots = jvp_flat(
-        function, function.inputs.values, function.inputs.conform(tuple(tangents), "tangents")
-    )
+    values, dots = jvp_flat(function, function.inputs.values, function.inputs.conform(tuple(tangents), "tangents"))
     value, aux = function.results(values)
     tangent = function.outputs.derivative(dots[: len(function.outputs.values)])
     return (value, tangent, aux) if has_aux else (value, tangent)

@@ -69,20 +69,15 @@ def _forward(function: Differentiated, flat: FlatFunction, holomorphic: bool) ->
     columns = _sweep(push, inputs, not holomorphic)
     rows = zip(*columns, strict=True)
     return values, [
-        [np.moveaxis(b, range(x.ndim), range(-x.ndim, 0)) for b, x in zip(row, inputs, strict=True)]
-        for row in rows
+        [np.moveaxis(b, range(x.ndim), range(-x.ndim, 0)) for b, x in zip(row, inputs, strict=True)] for row in rows
     ]
 
 
-def _reverse(
-    function: Differentiated, values: list[Value], pullback: Callable[..., Any], holomorphic: bool
-) -> Blocks:
+def _reverse(function: Differentiated, values: list[Value], pullback: Callable[..., Any], holomorphic: bool) -> Blocks:
     inputs, flags = function.inputs.values, _differentiable(function)
     _require_defined(inputs, select(values, flags), holomorphic)
     blocks = _sweep(
-        lambda *g: list(map(or_zeros, pullback(spread(g, flags)), inputs)),
-        select(values, flags),
-        not holomorphic,
+        lambda *g: list(map(or_zeros, pullback(spread(g, flags)), inputs)), select(values, flags), not holomorphic
     )
     return [[b.conj() for b in row] for row in blocks] if holomorphic else blocks
 
@@ -131,8 +126,7 @@ def jacobian(
         values, blocks = _blocks(function, mode, holomorphic)
         inputs, outputs = function.inputs, function.outputs
         trees = [
-            inputs.derivative([_in_dtype_of(b, x) for b, x in zip(row, inputs.values, strict=True)])
-            for row in blocks
+            inputs.derivative([_in_dtype_of(b, x) for b, x in zip(row, inputs.values, strict=True)]) for row in blocks
         ]
         trees = trees if isinstance(argnums, Sequence) else [t[0] for t in trees]
         inexact = [is_inexact(value.dtype) for value in outputs.values]
@@ -155,8 +149,5 @@ def hessian(fun: Callable[P, Any], argnums: Argnums = 0, *, holomorphic: bool = 
            [ 0., 12.]])
     """
     return jacobian(
-        jacobian(fun, argnums, "reverse", holomorphic=holomorphic),
-        argnums,
-        "forward",
-        holomorphic=holomorphic,
+        jacobian(fun, argnums, "reverse", holomorphic=holomorphic), argnums, "forward", holomorphic=holomorphic
     )

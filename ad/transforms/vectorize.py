@@ -19,9 +19,7 @@ P = ParamSpec("P")
 
 def _axes(structure: tree.Structure, axes: Any, what: str) -> list[int | None]:
     """One axis per leaf, from a tree in which an axis or None may stand for a whole subtree."""
-    found = structure.match(
-        axes, what, spread=lambda node: node is None or isinstance(node, int | np.integer)
-    )
+    found = structure.match(axes, what, spread=lambda node: node is None or isinstance(node, int | np.integer))
     if not all(axis is None or isinstance(axis, int | np.integer) for axis in found):
         raise TypeError(f"{what} must hold an integer or None for each array, not {axes!r}")
     return found
@@ -66,7 +64,7 @@ def vmap(
         size, outputs = _batch_size(inputs, axes, axis_size), []
 
         def flat(*values: Value) -> list[Value]:
-            own_args, own_kwargs = inputs.arguments(values, axes)
+            own_args, own_kwargs = inputs.arguments(values, axes, lift=True)
             outputs.append(Flat(fun(*own_args, **own_kwargs)))
             return outputs[0].values
 
@@ -79,9 +77,7 @@ def vmap(
                 stacked = with_batch(values[position], flag, size)
                 values[position] = np.moveaxis(stacked, 0, axis) if axis else stacked
             elif flag:
-                raise ValueError(
-                    f"{out.paths('result')[position]}: out_axes is None, but it differs between members"
-                )
+                raise ValueError(f"{out.paths('result')[position]}: out_axes is None, but it differs between members")
         return out.rebuild(values, share=len(set(places)) <= 1)
 
     return wrapper

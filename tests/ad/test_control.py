@@ -2,14 +2,7 @@
 
 import numpy as np
 import pytest
-from oracles import (
-    assert_same,
-    check_batched,
-    check_compiled,
-    check_derivatives,
-    check_everything,
-    with_gradient,
-)
+from oracles import assert_same, check_batched, check_compiled, check_derivatives, check_everything, with_gradient
 
 import flatgrad as fg
 
@@ -66,9 +59,7 @@ def branches(x, w):
 
 
 def branch_in_loop(x, w):
-    return fg.fori_loop(
-        0, 5, lambda i, y: fg.cond(y.sum() > 0.5, lambda: np.sin(y) - w[0] ** 2, lambda: y * y + x), x
-    )
+    return fg.fori_loop(0, 5, lambda i, y: fg.cond(y.sum() > 0.5, lambda: np.sin(y) - w[0] ** 2, lambda: y * y + x), x)
 
 
 def loop_in_branch(x, w):
@@ -110,10 +101,8 @@ def test_graph_nodes_have_second_derivatives(f):
 
 @pytest.mark.parametrize("f", PROGRAMS)
 def test_compiled_second_derivatives_of_a_batch(f):
-    def g(xs, w):
-        return fg.vmap(with_gradient(f, (X, W)), (0, None))(xs, w)[1]
-
-    check_compiled(g, (np.stack([X, 2 * X]), W))
+    batched = fg.vmap(with_gradient(f, (X, W)), (0, None))
+    check_compiled(lambda xs, w: batched(xs, w)[1], (np.stack([X, 2 * X]), W))
 
 
 @pytest.mark.parametrize("policy", POLICIES[1:])

@@ -39,12 +39,7 @@ CASES = {
     "update": (lambda a, v: (edit(a, 1, v), edit(a, (slice(None), slice(4, 1, -1)), v[:3])), A, V),
     "gather": (lambda a, i: (a[i], a[:, i], a[i, i], a[i[0]]), A, np.array([2, -1, 0, 2])),
     "scatter": (lambda a, v, i: (edit(a, (i, i), v[:4]), add_at(a, i, v)), A, V, np.array([2, -1, 0, 2])),
-    "matmul": (
-        lambda a, b, v: (a @ b, a @ v, v @ b, v @ v, a.reshape(3, 1, 5) @ a.reshape(3, 5, 1)),
-        A,
-        B,
-        V,
-    ),
+    "matmul": (lambda a, b, v: (a @ b, a @ v, v @ b, v @ v, a.reshape(3, 1, 5) @ a.reshape(3, 5, 1)), A, B, V),
     "where": (lambda a, v: np.where(a > v, a * a, v), A, V),
     "cast": (lambda a: (a.astype(complex), (7 * a).astype(int), a.astype(bool)), A),
     "real and imag": (lambda z: (z.real * z.imag, z.conj()), Z),
@@ -81,19 +76,14 @@ def awkward(dtype):
     dtype = np.dtype(dtype)
     if dtype.kind in "iu":
         info = np.iinfo(dtype)
-        return (
-            np.array([0, 1, 2, 3, 7, 64, 100, info.max, info.min, info.max - 1, -1, -2, -7], object)
-            .astype(np.int64 if dtype != np.uint64 else object)
-            .__and__(-1 if dtype != np.uint64 else 2**64 - 1)
-            .astype(dtype)
-        )
-    values = np.array([0, -0.0, 1, -1, 0.5, -0.25, 2, 3, -7.5, 30, 1e-30, 1e30, np.inf, -np.inf, np.nan])
+        small = np.array([0, 1, 2, 3, 7, 64, 100, -1, -2, -7]).astype(dtype)
+        return np.concatenate([small, np.array([info.max, info.min, info.max - 1], dtype)])
+    huge = 1e4 if dtype == np.float16 else 1e30
+    values = np.array([0, -0.0, 1, -1, 0.5, -0.25, 2, 3, -7.5, 30, 1 / huge, huge, np.inf, -np.inf, np.nan])
     return (values[2:10] * (1 + 0.5j) if dtype.kind == "c" else values).astype(dtype)
 
 
-@pytest.mark.parametrize(
-    "dtype", ["?", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f2", "f4", "f8", "c8", "c16"]
-)
+@pytest.mark.parametrize("dtype", ["?", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f2", "f4", "f8", "c8", "c16"])
 def test_compiled_ufuncs_match_numpy_at_awkward_values(dtype):
     x = awkward(dtype)
     ufuncs = [u for u in UFUNCS if has_loop(u, dtype) and not (u is np.power and x.dtype.kind == "i")]
