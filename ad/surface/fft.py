@@ -1,0 +1,1 @@
+"""`np.fft` on traced arrays."""

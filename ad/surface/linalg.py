@@ -1,0 +1,1 @@
+"""`np.linalg` on traced arrays."""

@@ -1,0 +1,1 @@
+"""The ufuncs of `scipy.special` on traced arrays."""
