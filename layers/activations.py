@@ -1,0 +1,88 @@
+"""Activations, under the names and defaults of ``jax.nn``. Each keeps the shape and the dtype of its array.
+
+None overflows, and a NaN stays a NaN. For tanh, use ``np.tanh``.
+"""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from flatgrad.layers.base import Array, as_array, is_layer
+
+Activation = Callable[[Array], Array]
+
+
+def checked_activation(activation: Activation | None) -> Activation:
+    """A constructor's argument as a function; None is the identity."""
+    if activation is not None and (not callable(activation) or is_layer(activation)):
+        raise TypeError(f"activation must be a function of one array, such as np.tanh, or None, not {activation!r}")
+    return identity if activation is None else activation
+
+
+def identity(x: Array) -> Array:
+    """``x`` itself."""
+    return x
+
+
+def relu(x: Array) -> Array:
+    """max(x, 0), with derivative 0 at 0.
+
+    >>> relu(np.array([-1.0, 2.0]))
+    array([0., 2.])
+    """
+    x = as_array(x)
+    return np.where(x <= 0, 0, x)
+
+
+def leaky_relu(x: Array, negative_slope: float = 0.01) -> Array:
+    """x, or ``negative_slope`` x below 0."""
+    x = as_array(x)
+    return np.where(x < 0, negative_slope * x, x)
+
+
+def elu(x: Array, alpha: float = 1.0) -> Array:
+    """x, or alpha (exp(x) - 1) below 0."""
+    x = as_array(x)
+    return np.where(x > 0, x, alpha * np.expm1(np.where(x > 0, 0, x)))
+
+
+def selu(x: Array) -> Array:
+    """The scaled `elu` that keeps mean 0 and variance 1 (Klambauer et al., 2017)."""
+    return 1.0507009873554805 * elu(x, 1.6732632423543772)
+
+
+def sigmoid(x: Array) -> Array:
+    """1 / (1 + exp(-x)).
+
+    >>> sigmoid(np.array([-1000.0, 0.0, 1000.0]))
+    array([0. , 0.5, 1. ])
+    """
+    x = as_array(x)
+    small = np.exp(np.where(x > 0, -x, x))  # not -abs(x), whose derivative is 0 at 0
+    return np.where(x > 0, 1, small) / (1 + small)
+
+
+def silu(x: Array) -> Array:
+    """x sigmoid(x), also known as swish."""
+    return x * sigmoid(x)
+
+
+def softplus(x: Array) -> Array:
+    """log(1 + exp(x))."""
+    return np.logaddexp(x, 0)
+
+
+def mish(x: Array) -> Array:
+    """x tanh(softplus(x))."""
+    return x * np.tanh(softplus(x))
+
+
+def gelu(x: Array, approximate: bool = True) -> Array:
+    """x Φ(x) for the normal distribution function Φ, by default in its approximation by tanh."""
+    x = as_array(x)
+    if approximate:
+        return 0.5 * x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+    from scipy.special import erf
+
+    return 0.5 * x * (1 + erf(x / math.sqrt(2)))

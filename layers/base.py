@@ -1,0 +1,240 @@
+"""What every layer shares: initialisation, checks that name the leaf, the two modes and printing."""
+
+import functools
+import math
+import operator
+from collections.abc import Iterator, Sequence
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from flatgrad.ad import asarray, tree
+from flatgrad.ad.boundary import is_array
+from flatgrad.ad.tree import Tree
+from flatgrad.layers.initializers import Initializer
+
+Array = Any
+
+
+class LayerError(ValueError):
+    """A layer got the wrong input, parameters or state. Each enclosing layer adds a name to ``path``."""
+
+    def __init__(self, message: str, *path: str) -> None:
+        super().__init__(message)
+        self.path = path
+
+    def __str__(self) -> str:
+        return f"{'.'.join(self.path)}: {self.args[0]}" if self.path else self.args[0]
+
+
+class Parameter:
+    """Declares an array of a layer: its shape, and the ``init(rng, shape, dtype)`` that fills it. See `Layer`."""
+
+    def __init__(self, shape: int | Sequence[int], init: Initializer) -> None:
+        self.shape = tuple(map(operator.index, shape if isinstance(shape, Sequence) else [shape]))
+        self.initializer = init
+
+
+class Layer:
+    """A function with parameters and state. A layer holds its configuration only, and never an array.
+
+    ``layer.init(rng, dtype)`` gives ``(params, state)``, and ``layer(x, params, state)`` gives ``(y, state)``.
+    A subclass sets attributes that are a `Parameter` or another layer, and defines ``forward``.
+
+    >>> from flatgrad.layers import ones
+    >>> class Scale(Layer):
+    ...     def __init__(self, features):
+    ...         self.gain = Parameter(features, ones)
+    ...     def forward(self, x, params, state):
+    ...         return x * params["gain"], state
+    >>> Scale(2).init(0)
+    ({'gain': array([1., 1.], dtype=float32)}, {})
+    """
+
+    _arguments: tuple[tuple[Any, ...], dict[str, Any]]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        layer = super().__new__(cls)
+        layer._arguments = (args, kwargs)  # a layer prints as it was written
+        return layer
+
+    @functools.cached_property
+    def parts(self) -> dict[str, Any]:
+        """The declared parameters and the member layers, by name."""
+        attributes = {name: value for name, value in vars(self).items() if name != "_arguments"}
+        for name, value in attributes.items():
+            if not _is_part(value) and any(map(_is_part, tree.leaves(value))):
+                raise TypeError(
+                    f"{type(self).__name__}.{name} holds layers or parameters in a {type(value).__name__}; "
+                    "give each an attribute of its own, or put layers in a Chain"
+                )
+        return {name: value for name, value in attributes.items() if _is_part(value)}
+
+    def init(self, rng: int | np.random.Generator, dtype: DTypeLike = np.float32) -> tuple[Tree, Tree]:
+        """New parameters and state, as two nested dicts. ``rng`` is a seed or a generator."""
+        rng, dtype = np.random.default_rng(rng), np.dtype(dtype)
+        if dtype.kind not in "fc":
+            raise TypeError(f"parameters need a floating-point or complex dtype, not {dtype}")
+        params, state = {}, self.initial_state(rng, dtype)
+        for name, part in self.parts.items():
+            if isinstance(part, Parameter):
+                params[name] = np.array(part.initializer(rng, part.shape, dtype), dtype, order="C")
+                expect_shape(params[name], part.shape, f"the initialiser of {type(self).__name__}", name)
+            else:
+                params[name], state[name] = part.init(rng, dtype)
+        return params, state
+
+    def initial_state(self, rng: np.random.Generator, dtype: np.dtype) -> dict[str, Any]:
+        """The layer's own state, without that of its members."""
+        return {}
+
+    def forward(self, x: Any, params: Tree, state: Tree) -> tuple[Any, Tree]:
+        """The output and the new state. ``params`` is a dict whose names and shapes have been checked."""
+        raise NotImplementedError(f"{type(self).__name__} must define forward(self, x, params, state)")
+
+    def __call__(self, x: Any, params: Tree, state: Tree, **options: Any) -> tuple[Any, Tree]:
+        return self.forward(x, self.checked(params), state, **options)
+
+    def apply(self, name: str, x: Any, params: Tree, state: Tree, **options: Any) -> tuple[Any, Tree]:
+        """Run the member ``name``. Takes this layer's parameters and state, and gives this layer's new state."""
+        old = state.get(name, {}) if state else {}
+        try:
+            y, new = self.parts[name](x, params[name], old, **options)
+        except LayerError as error:
+            error.path = (name, *error.path)
+            raise
+        return y, state if new is old else {**(state or {}), name: new}
+
+    def checked(self, params: Tree) -> dict[str, Any]:
+        """``params`` as a dict with an entry per part. A member that has no parameters may be left out."""
+        if params is not None and not hasattr(params, "keys"):
+            raise LayerError(
+                f"{self.label} expected its parameters as a dict or ComponentArray, found {type(params).__name__}; "
+                "call it as layer(x, params, state)"
+            )
+        names = [] if params is None else list(params.keys())
+        if any(name not in self.parts for name in names):
+            raise LayerError(f"{self.label} expected the parameters {list(self.parts)}, found {names}")
+        own = {name: params[name] if name in names else {} for name in self.parts}
+        for name, part in self.parts.items():
+            if isinstance(part, Parameter):
+                if name not in names:
+                    raise LayerError(f"missing from the parameters of {self.label}", name)
+                own[name] = as_array(own[name])
+                expect_shape(own[name], part.shape, name)
+        return own
+
+    def checked_input(self, x: Any, *axes: int | str) -> Array:
+        """``x`` as an array with these axes: a length, a name for any length, or a first "..." for any axes."""
+        x = as_array(x)
+        fixed = axes[1:] if axes[0] == "..." else axes
+        fits = x.ndim == len(fixed) or (axes[0] == "..." and x.ndim > len(fixed))
+        if not fits or any(type(n) is int and n != m for n, m in zip(fixed[::-1], x.shape[::-1], strict=False)):
+            raise LayerError(f"{self.label} expected an input of shape ({', '.join(map(str, axes))}), found {x.shape}")
+        return x
+
+    @property
+    def label(self) -> str:
+        """The call that made the layer, without its members."""
+        args, kwargs = self._arguments
+        shown = [name_of(a) for a in args if not is_layer(a)]
+        shown += [f"{key}={name_of(a)}" for key, a in kwargs.items() if not is_layer(a)]
+        return f"{type(self).__name__}({', '.join(shown)})"
+
+    def __repr__(self) -> str:
+        lines = list(_lines(self, "", "", ""))
+        width = max(len(text) for text, _ in lines)
+        return "\n".join(
+            f"{text:<{width}}  # {count:,} parameter{'s' * (count != 1)}" if count else text for text, count in lines
+        )
+
+
+def is_layer(x: Any) -> bool:
+    """Whether ``x`` keeps a layer's protocol, which does not need the base class."""
+    return callable(x) and hasattr(x, "init") and not isinstance(x, type)
+
+
+def _is_part(x: Any) -> bool:
+    return isinstance(x, Parameter) or is_layer(x)
+
+
+def as_array(x: Any) -> Array:
+    """``x`` itself if it is an array, so that it stays on its device."""
+    return x if is_array(x) and x.dtype != object else asarray(x)
+
+
+def expect_shape(array: Array, shape: tuple[int, ...], *path: str) -> None:
+    if array.shape != shape:
+        raise LayerError(f"expected shape {shape}, found {array.shape}", *path)
+
+
+def positive(name: str, n: Any) -> int:
+    """A size from a constructor's arguments."""
+    if not isinstance(n, int | np.integer) or isinstance(n, bool) or n < 1:
+        raise ValueError(f"{name} must be a positive integer, not {n!r}")
+    return int(n)
+
+
+def parameter_count(layer: Any) -> int:
+    """How many numbers ``layer.init`` gives as parameters.
+
+    >>> from flatgrad.layers import Dense
+    >>> parameter_count(Dense(4, 16))
+    80
+    """
+    if isinstance(layer, Parameter):
+        return math.prod(layer.shape)
+    if type(layer).init is Layer.init:
+        return sum(map(parameter_count, layer.parts.values()))
+    return sum(np.size(leaf) for leaf in tree.leaves(layer.init(np.random.default_rng(0), np.float32)[0]))
+
+
+def name_of(argument: Any) -> str:
+    return argument.__name__ if hasattr(argument, "__name__") else repr(argument)
+
+
+def _lines(layer: Any, indent: str, before: str, after: str) -> Iterator[tuple[str, int]]:
+    """Each line of a printed layer, with the number of parameters to show beside it."""
+    label, parts = (layer.label, layer.parts) if isinstance(layer, Layer) else (f"{type(layer).__name__}()", {})
+    members = {name: part for name, part in parts.items() if is_layer(part)}
+    if members:
+        yield indent + before + label[:-1] + "," * (not label.endswith("()")), 0
+        for name, member in members.items():
+            yield from _lines(member, indent + "    ", f"{name}=", ",")
+    yield indent + (")" if members else before + label) + after, parameter_count(layer)
+
+
+def _with_mode(state: Tree, training: bool) -> Tree:
+    def switch(node: Any) -> Any:
+        if not isinstance(node, dict):
+            return node
+        return {
+            key: training if key == "training" and not isinstance(value, dict) else _with_mode(value, training)
+            for key, value in node.items()
+        }
+
+    if is_layer(state):
+        raise TypeError("the mode is part of the state: pass the state from layer.init, not the layer")
+    return tree.map(switch, state, is_leaf=lambda node: isinstance(node, dict))
+
+
+def testmode(state: Tree) -> Tree:
+    """A state in which every ``"training"`` entry is False: no dropout, and the running statistics are used.
+
+    >>> testmode({"layer_1": {}, "layer_2": {"training": True}})
+    {'layer_1': {}, 'layer_2': {'training': False}}
+    """
+    return _with_mode(state, False)
+
+
+def trainmode(state: Tree) -> Tree:
+    """A state in which every ``"training"`` entry is True, as it is after ``init``.
+
+    >>> trainmode({"training": False})
+    {'training': True}
+    """
+    return _with_mode(state, True)
+
+
+testmode.__test__ = False  # type: ignore[attr-defined]  # pytest would collect it from a module that imports it

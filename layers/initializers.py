@@ -1,0 +1,153 @@
+"""Initialisers: functions ``init(rng, shape, dtype)`` of a NumPy generator, under the names that JAX uses.
+
+The last axis of a weight is its outputs, the one before its inputs, and any others are a kernel's.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+Shape = tuple[int, ...]
+Initializer = Callable[[np.random.Generator, Shape, Any], np.ndarray]
+
+_TRUNCATED_DEVIATION = 0.87962566103423978  # of a standard normal cut at ±2
+
+
+def _truncated(rng: np.random.Generator, shape: Shape) -> np.ndarray:
+    draws = rng.standard_normal(shape)
+    while (outside := np.abs(draws) > 2).any():
+        draws[outside] = rng.standard_normal(outside.sum())
+    return draws
+
+
+_UNIT_VARIANCE: dict[str, Callable[[np.random.Generator, Shape], np.ndarray]] = {
+    "normal": lambda rng, shape: rng.standard_normal(shape),
+    "truncated_normal": lambda rng, shape: _truncated(rng, shape) / _TRUNCATED_DEVIATION,
+    "uniform": lambda rng, shape: rng.uniform(-math.sqrt(3), math.sqrt(3), shape),
+}
+
+
+def _draw(distribution: str, rng: np.random.Generator, shape: Shape, dtype: Any) -> np.ndarray:
+    """Draws of mean 0 and variance 1, in double precision so that a seed gives the same model in every dtype."""
+    draw = _UNIT_VARIANCE[distribution]
+    return (
+        (draw(rng, shape) + 1j * draw(rng, shape)) / math.sqrt(2) if np.dtype(dtype).kind == "c" else draw(rng, shape)
+    )
+
+
+def _named(name: str, init: Initializer) -> Initializer:
+    init.__name__ = name
+    return init
+
+
+def zeros(rng: np.random.Generator, shape: Shape, dtype: Any = np.float32) -> np.ndarray:
+    """All zeros. Pass it as it is: ``Dense(2, 3, weight_init=zeros)``."""
+    return np.zeros(shape, dtype)
+
+
+def ones(rng: np.random.Generator, shape: Shape, dtype: Any = np.float32) -> np.ndarray:
+    """All ones. Pass it as it is: ``Dense(2, 3, bias_init=ones)``."""
+    return np.ones(shape, dtype)
+
+
+def constant(value: Any) -> Initializer:
+    """A number, or an array that broadcasts to the shape.
+
+    >>> constant(0.5)(np.random.default_rng(0), (2,), np.float64)
+    array([0.5, 0.5])
+    """
+    name = f"constant({'...' if np.ndim(value) else value})"
+    return _named(name, lambda rng, shape, dtype: np.full(shape, value, dtype))
+
+
+def normal(stddev: float = 0.01) -> Initializer:
+    """Normal draws of mean 0."""
+    return _named(
+        f"normal({stddev})", lambda rng, shape, dtype: np.asarray(stddev * _draw("normal", rng, shape, dtype), dtype)
+    )
+
+
+def uniform(scale: float = 0.01) -> Initializer:
+    """Uniform draws from [0, scale)."""
+    return _named(f"uniform({scale})", lambda rng, shape, dtype: rng.uniform(0, scale, shape).astype(dtype))
+
+
+def variance_scaling(scale: float, mode: str, distribution: str) -> Initializer:
+    """Draws of mean 0 and variance ``scale / fan``.
+
+    ``mode`` is "fan_in", "fan_out" or "fan_avg"; ``distribution`` is "uniform", "normal" or "truncated_normal".
+
+    >>> weight = variance_scaling(2.0, "fan_in", "normal")(np.random.default_rng(0), (200, 300), np.float64)
+    >>> round(float(weight.var()), 3)
+    0.01
+    """
+    shares = {"fan_in": 1.0, "fan_out": 0.0, "fan_avg": 0.5}
+    if mode not in shares:
+        raise ValueError(f"mode must be one of {list(shares)}, not {mode!r}")
+    if distribution not in _UNIT_VARIANCE:
+        raise ValueError(f"distribution must be one of {list(_UNIT_VARIANCE)}, not {distribution!r}")
+
+    def init(rng: np.random.Generator, shape: Shape, dtype: Any) -> np.ndarray:
+        _require_matrix(shape, "variance scaling")
+        fan = math.prod(shape[:-2]) * (shares[mode] * shape[-2] + (1 - shares[mode]) * shape[-1])
+        return (math.sqrt(scale / fan) * _draw(distribution, rng, shape, dtype)).astype(dtype)
+
+    return _named(f"variance_scaling({scale}, {mode!r}, {distribution!r})", init)
+
+
+def glorot_uniform() -> Initializer:
+    """Uniform, of variance 2 / (fan_in + fan_out) (Glorot and Bengio, 2010). The default for weights."""
+    return _named("glorot_uniform()", variance_scaling(1.0, "fan_avg", "uniform"))
+
+
+def glorot_normal() -> Initializer:
+    """Truncated normal, of variance 2 / (fan_in + fan_out)."""
+    return _named("glorot_normal()", variance_scaling(1.0, "fan_avg", "truncated_normal"))
+
+
+def he_uniform() -> Initializer:
+    """Uniform, of variance 2 / fan_in, which suits relu (He et al., 2015)."""
+    return _named("he_uniform()", variance_scaling(2.0, "fan_in", "uniform"))
+
+
+def he_normal() -> Initializer:
+    """Truncated normal, of variance 2 / fan_in."""
+    return _named("he_normal()", variance_scaling(2.0, "fan_in", "truncated_normal"))
+
+
+def lecun_uniform() -> Initializer:
+    """Uniform, of variance 1 / fan_in."""
+    return _named("lecun_uniform()", variance_scaling(1.0, "fan_in", "uniform"))
+
+
+def lecun_normal() -> Initializer:
+    """Truncated normal, of variance 1 / fan_in."""
+    return _named("lecun_normal()", variance_scaling(1.0, "fan_in", "truncated_normal"))
+
+
+def orthogonal(scale: float = 1.0) -> Initializer:
+    """``scale`` times a random matrix whose columns, or rows if those are fewer, are orthonormal.
+
+    >>> q = orthogonal()(np.random.default_rng(0), (5, 3), np.float64)
+    >>> np.allclose(q.T @ q, np.eye(3))
+    True
+    """
+
+    def init(rng: np.random.Generator, shape: Shape, dtype: Any) -> np.ndarray:
+        _require_matrix(shape, "orthogonal")
+        rows, columns = math.prod(shape[:-1]), shape[-1]
+        q, r = np.linalg.qr(_draw("normal", rng, (max(rows, columns), min(rows, columns)), dtype))
+        q *= np.sign(np.diagonal(r))  # makes the distribution uniform over such matrices
+        return (scale * (q.T if rows < columns else q)).reshape(shape).astype(dtype)
+
+    return _named(f"orthogonal({scale})", init)
+
+
+def _require_matrix(shape: Shape, what: str) -> None:
+    if len(shape) < 2:
+        raise ValueError(f"the {what} initialiser needs axes for inputs and outputs, but the shape is {shape}")
+
+
+DEFAULT_WEIGHTS = glorot_uniform()
