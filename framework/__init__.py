@@ -28,9 +28,12 @@ from flatgrad.ad import (
     vmap,
     while_loop,
 )
+from flatgrad.components import ComponentArray
+from flatgrad.flattening import destructure
 
 __all__ = [
     "Binomial",
+    "ComponentArray",
     "Periodic",
     "TraceError",
     "asarray",
@@ -40,6 +43,7 @@ __all__ = [
     "custom_jvp",
     "custom_vjp",
     "debug",
+    "destructure",
     "fori_loop",
     "grad",
     "hessian",
