@@ -1,1 +1,23 @@
-"""The ufuncs of `scipy.special` on traced arrays."""
+"""The ufuncs of ``scipy.special`` on traced arrays. They are registered by name, so SciPy is not imported."""
+
+from typing import Any
+
+from flatgrad.ad.core import Value
+from flatgrad.ad.dispatch import implements
+from flatgrad.ad.errors import TraceError, user_line
+from flatgrad.ad.primitives.special import HOLOMORPHIC, SPECIAL, scipy_function
+from flatgrad.ad.surface.ufuncs import loop_operands
+
+
+def _register(name: str) -> None:
+    @implements(name)
+    def call(*operands: Any, dtype: Any = None, casting: str = "same_kind") -> Value:
+        values = loop_operands(scipy_function(name), operands, dtype, casting)
+        if name not in HOLOMORPHIC and any(value.dtype.kind == "c" for value in values):
+            raise TraceError(f"{user_line()} calls scipy.special.{name} on complex values, but only real ones trace")
+        return SPECIAL[name](*values)
+
+
+for _name in SPECIAL:
+    if _name != "zeta":  # SciPy's is a Python function, which does not dispatch
+        _register(_name)

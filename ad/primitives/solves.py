@@ -1,0 +1,195 @@
+"""LU factors, and solves with them or with a triangle. A singular matrix gives infinities or NaN, never an error.
+
+Matrices come in stacks, with the same leading shape and dtype in every operand.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from flatgrad.ad.core import ArrayType, Flags, Primitive, Routine, Value, add_values
+from flatgrad.ad.primitives.products import adjoint as hermitian
+from flatgrad.ad.primitives.products import matmul, swap
+from flatgrad.ad.primitives.shapes import batch_size, reshaped, transposed, with_batch
+
+_MOST_WORK = 128**3  # multiplications per matrix beyond which LAPACK repays a call back to the host
+
+
+def diagonal(a: Value) -> Value:
+    """The diagonal of each matrix."""
+    rows, columns = a.shape[-2:]
+    return reshaped(a, (*a.shape[:-2], rows * columns))[..., : min(rows, columns) * (columns + 1) : columns + 1]
+
+
+def triangle(a: Value, lower: bool, strict: bool = False) -> Value:
+    """Each matrix with zeros outside one triangle."""
+    below = np.tri(*a.shape[-2:], k=-1 if lower == strict else 0, dtype=bool)  # type: ignore[misc]
+    return np.where(below if lower else ~below, a, 0)
+
+
+def small_routine(name: str, a: ArrayType, *integers: int, columns: int | None = None, scratch: int = 0) -> Any:
+    """The routine of linalg.h for a stack of square matrices, if they are small and real."""
+    n = a.shape[-1]
+    if a.dtype.kind != "f" or n * n * (n if columns is None else columns) > _MOST_WORK:
+        return None
+    return Routine("linalg.h", name, a.dtype, (math.prod(a.shape[:-2]), n, *map(int, integers)), scratch)
+
+
+class Stacked(Primitive):
+    """A primitive that treats the leading axes of its operands as a stack."""
+
+    def batch(self, args: Sequence[Value], batched: Flags, **params: Any) -> Any:
+        size = batch_size(args, batched)
+        return self(*[with_batch(a, flag, size) for a, flag in zip(args, batched, strict=True)], **params)
+
+
+def _suits_lapack(a: Any) -> bool:
+    """Whether a call per matrix beats a NumPy operation per row of the whole stack."""
+    return bool(a.size) and (a.shape[-1] > 16 or math.prod(a.shape[:-2]) <= 4 * a.shape[-1])
+
+
+def _eliminate(a: Any) -> list[Any]:
+    """Gaussian elimination with partial pivoting, on all matrices at once."""
+    count, n = math.prod(a.shape[:-2]), a.shape[-1]
+    lu, order, each = a.reshape(count, n, n).copy(), np.tile(np.arange(n), (count, 1)), np.arange(count)
+    for k in range(n - 1):
+        best = k + np.abs(lu[:, k:, k]).argmax(-1)
+        for rows in (lu, order):
+            rows[each, k], rows[each, best] = rows[each, best], rows[each, k]
+        pivot = lu[:, k, k, None]
+        lu[:, k + 1 :, k] /= np.where(pivot == 0, 1, pivot)
+        lu[:, k + 1 :, k + 1 :] -= lu[:, k + 1 :, k, None] * lu[:, k, None, k + 1 :]
+    return [lu.reshape(a.shape), order.reshape(a.shape[:-1])]
+
+
+def _substitute(a: Any, b: Any, adjoint: bool, lower: bool, unit: bool) -> Any:
+    x, n = b.copy(), a.shape[-1]
+    if b.size and _suits_lapack(a):
+        from scipy.linalg import get_blas_funcs
+
+        trsm = get_blas_funcs("trsm", dtype=a.dtype)
+        for i in np.ndindex(a.shape[:-2]):  # BLAS sees the transposes of arrays in C order, and solves from the right
+            x[i] = trsm(1, a[i].T, x[i].T, 1, not lower, 2 * adjoint, unit, True).T
+        return x
+    a, lower = hermitian(a) if adjoint else a, lower != adjoint
+    with np.errstate(all="ignore"):
+        for i in range(n) if lower else reversed(range(n)):
+            rest = slice(i + 1, None) if lower else slice(i)
+            x[..., i, :] /= 1 if unit else a[..., i, i, None]
+            x[..., rest, :] -= a[..., rest, i, None] * x[..., i, None, :]
+    return x
+
+
+class LU(Stacked):
+    """``a -> (lu, order)`` with ``a[order] = L @ U``. The factors only feed LUSolve, which has the derivative."""
+
+    name = "lu"
+    multiple = total = True
+    differentiable = False
+
+    def evaluate(self, a: Any) -> list[Any]:
+        if not _suits_lapack(a):
+            with np.errstate(all="ignore"):
+                return _eliminate(a)
+        from scipy.linalg import get_lapack_funcs
+
+        getrf = get_lapack_funcs("getrf", dtype=a.dtype)
+        lu, order = np.empty(a.shape, a.dtype), np.empty(a.shape[:-1], np.int64)
+        for i in np.ndindex(a.shape[:-2]):
+            lu[i], swaps, _ = getrf(a[i])
+            rows = list(range(len(swaps)))
+            for k, other in enumerate(swaps.tolist()):
+                rows[k], rows[other] = rows[other], rows[k]
+            order[i] = rows
+        return [lu, order]
+
+    def infer(self, a: ArrayType) -> list[ArrayType]:
+        return [a, ArrayType(a.shape[:-1], np.dtype(np.int64))]
+
+    def routine(self, a: ArrayType) -> Routine | None:
+        return small_routine("lu", a)
+
+
+class _Solve(Stacked):
+    """``(a, b, *factors)``: the x of shape ``(..., n, k)`` with ``a @ x = b``, or ``aᴴ @ x = b`` if ``adjoint``."""
+
+    total = True
+
+    def read(self, a: Value, **form: bool) -> Value:
+        """The matrix with zeros in the entries that the solve ignores."""
+        return a
+
+    def infer(self, a: ArrayType, b: ArrayType, *factors: ArrayType, **params: Any) -> ArrayType:
+        return b
+
+    def jvp(self, args: Sequence[Value], tangents: Sequence[Value], adjoint: bool, **form: bool) -> Any:
+        (a, _, *factors), (da, db, *_) = args, tangents
+        x = self(*args, adjoint=adjoint, **form)
+        if da is not None:
+            da = self.read(da, **form)
+            db = add_values(db, -matmul(hermitian(da) if adjoint else da, x))
+        return x, None if db is None else self(a, db, *factors, adjoint=adjoint, **form)
+
+    def vjp(self, args: Sequence[Value], active: Flags, adjoint: bool, **form: bool) -> Any:
+        a, _, *factors = args
+        x = self(*args, adjoint=adjoint, **form)
+
+        def pullback(g: Value) -> list[Value]:
+            gb, ga = self(a, g, *factors, adjoint=not adjoint, **form), None
+            if active[0]:
+                ga = self.read(matmul(-x, hermitian(gb)) if adjoint else matmul(-gb, hermitian(x)), **form)
+            return [ga, gb, *[None] * len(factors)]
+
+        return x, pullback
+
+    def batch(self, args: Sequence[Value], batched: Flags, **params: Any) -> Value:
+        a, b, *factors = args
+        if batched[0] or any(batched[2:]):
+            return super().batch(args, batched, **params)
+        columns = transposed(b, [*range(1, b.ndim), 0])  # members that share the matrix are more right-hand sides
+        x = self(a, reshaped(columns, (*b.shape[1:-1], b.shape[-1] * b.shape[0])), *factors, **params)
+        return transposed(reshaped(x, columns.shape), [b.ndim - 1, *range(b.ndim - 1)])
+
+    def routine(self, a: ArrayType, b: ArrayType, *factors: ArrayType, **params: bool) -> Routine | None:
+        flags = [params[name] for name in ("adjoint", "lower", "unit") if name in params]
+        return small_routine(self.name, a, b.shape[-1], *flags, columns=b.shape[-1])
+
+
+class TriangularSolve(_Solve):
+    name = "triangular_solve"
+
+    def evaluate(self, a: Any, b: Any, adjoint: bool, lower: bool, unit: bool) -> Any:
+        return _substitute(a, b, adjoint, lower, unit)
+
+    def read(self, a: Value, **form: bool) -> Value:
+        return triangle(a, form["lower"], strict=form["unit"])
+
+
+class LUSolve(_Solve):
+    name = "lu_solve"
+
+    def evaluate(self, a: Any, b: Any, lu: Any, order: Any, adjoint: bool) -> Any:
+        x = b if adjoint else np.take_along_axis(b, order[..., None], -2)
+        for lower in (not adjoint, adjoint):
+            x = _substitute(lu, x, adjoint, lower, unit=lower)
+        return np.take_along_axis(x, order.argsort()[..., None], -2) if adjoint else x
+
+
+def divide_left(a: Value, b: Value, lower: bool) -> Value:
+    """``inv(a) @ b`` for a triangular ``a``."""
+    return triangular_solve(a, b, adjoint=False, lower=lower, unit=False)
+
+
+def divide_right(b: Value, a: Value, lower: bool) -> Value:
+    """``b @ inv(a)`` for a triangular ``a``."""
+    return hermitian(triangular_solve(a, hermitian(b), adjoint=True, lower=lower, unit=False))
+
+
+def inverse_transpose(a: Value) -> Value:
+    identity = np.broadcast_to(np.eye(a.shape[-1], dtype=a.dtype), a.shape)
+    return swap(lu_solve(a, identity, *lu(a), adjoint=False))
+
+
+lu, lu_solve, triangular_solve = LU(), LUSolve(), TriangularSolve()

@@ -1,0 +1,59 @@
+"""The positions that sort an array, and those at which values would enter a sorted one."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from flatgrad.ad.core import ArrayType, Flags, Primitive, Routine, Value
+
+_POSITION = np.dtype(np.int64)
+
+
+class ArgSort(Primitive):
+    """Stable, along the last axis, with NaN last."""
+
+    name = "argsort"
+    differentiable = False
+    total = True
+
+    def evaluate(self, x: Any) -> Any:
+        return np.argsort(x, kind="stable")
+
+    def infer(self, x: ArrayType) -> ArrayType:
+        return ArrayType(x.shape, _POSITION)
+
+    def batch(self, args: Sequence[Value], batched: Flags) -> Value:
+        return self(*args)
+
+    def routine(self, x: ArrayType) -> Routine | None:
+        if x.dtype.kind == "c":
+            return None
+        *rows, n = x.shape
+        return Routine("sort.h", self.name, x.dtype, (math.prod(rows), n), _POSITION.itemsize * max(n, 1))
+
+
+class SearchSorted(Primitive):
+    """``(table, x)``: a sorted vector, and values of its dtype in any shape."""
+
+    name = "searchsorted"
+    differentiable = False
+    total = True
+
+    def evaluate(self, table: Any, x: Any, right: bool) -> Any:
+        return np.searchsorted(table, x, "right" if right else "left")
+
+    def infer(self, table: ArrayType, x: ArrayType, right: bool) -> ArrayType:
+        return ArrayType(x.shape, _POSITION)
+
+    def batch(self, args: Sequence[Value], batched: Flags, right: bool) -> Value:
+        return NotImplemented if batched[0] else self(*args, right=right)
+
+    def routine(self, table: ArrayType, x: ArrayType, right: bool) -> Routine | None:
+        if x.dtype.kind == "c":
+            return None
+        return Routine("sort.h", self.name, x.dtype, (table.size, x.size, int(right)))
+
+
+argsort, searchsorted = ArgSort(), SearchSorted()
