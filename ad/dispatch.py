@@ -29,6 +29,7 @@ class Implementation(NamedTuple):
 
 
 # Keyed by NumPy's function; ufuncs by name, as in "add" and "add.reduce", so SciPy's need no import.
+# A method that a ufunc has no entry for falls to one such as "ufunc.reduce", which takes the ufunc first.
 REGISTRY: dict[Any, Implementation] = {}
 
 
@@ -76,10 +77,17 @@ def _defers_to(other: Any) -> bool:
     return getattr(type(other), "_wraps_arrays", False)
 
 
+def is_sparse(other: Any) -> bool:
+    """Whether this is one of SciPy's sparse arrays or a traced one, without importing either."""
+    return hasattr(type(other), "nnz")
+
+
 def _operator(name: str, reflected: bool = False) -> Callable[..., Any]:
     def method(self: "ArrayMethods", other: Any) -> Any:
         if _defers_to(other) or other is None or isinstance(other, str):
             return NotImplemented
+        if is_sparse(other):
+            return REGISTRY["sparse operator"].function(name, *((other, self) if reflected else (self, other)))
         return self._apply(REGISTRY["operator"], (name, other, self) if reflected else (name, self, other), {})
 
     return method
@@ -119,8 +127,10 @@ class ArrayMethods:
         if any(map(_defers_to, inputs)):
             return NotImplemented
         name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
-        if name not in REGISTRY or not _is_known(ufunc):
+        if ufunc.__name__ not in REGISTRY or not _is_known(ufunc):
             return self._unsupported(name, getattr(ufunc, method), inputs, kwargs)
+        if name not in REGISTRY:
+            return self._apply(REGISTRY[f"ufunc.{method}"], (ufunc, *inputs), kwargs)
         return self._apply(REGISTRY[name], inputs, kwargs)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -196,6 +206,7 @@ class ArrayMethods:
     max, min, std, var = _method(np.max), _method(np.min), _method(np.std), _method(np.var)
     any, all = _method(np.any), _method(np.all)
     argmax, argmin, argsort = _method(np.argmax), _method(np.argmin), _method(np.argsort)
+    argpartition = _method(np.argpartition)
     cumsum, cumprod, nonzero = _method(np.cumsum), _method(np.cumprod), _method(np.nonzero)
     dot, trace, diagonal = _method(np.dot), _method(np.trace), _method(np.diagonal)
     clip, round, repeat = _method(np.clip), _method(np.round), _method(np.repeat)

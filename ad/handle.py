@@ -7,6 +7,7 @@ lead from it to the view and back.
 import functools
 import math
 import operator
+import sys
 import warnings
 import weakref
 from collections.abc import Callable
@@ -16,7 +17,7 @@ import numpy as np
 
 from flatgrad.ad import layout
 from flatgrad.ad.core import Shape, Tracer, Value, concrete, escaped, is_concrete, refuse, state
-from flatgrad.ad.dispatch import REGISTRY, ArrayMethods, Implementation, invoke
+from flatgrad.ad.dispatch import REGISTRY, ArrayMethods, Implementation, invoke, is_sparse
 from flatgrad.ad.errors import TraceError, user_line
 from flatgrad.ad.primitives.elementwise import TABLE, converted
 from flatgrad.ad.primitives.shapes import broadcasted, copy, reshaped
@@ -41,6 +42,18 @@ class Tie:
         self.outer, self.consulted = outer, False
 
 
+class Flags(NamedTuple):
+    """The flags that NumPy's array would have."""
+
+    c_contiguous: bool
+    f_contiguous: bool
+    writeable: bool
+    owndata: bool
+
+    def __getitem__(self, name: str) -> bool:  # type: ignore[override]
+        return getattr(self, {"C": "c_contiguous", "F": "f_contiguous", "W": "writeable"}.get(name, name.lower()))
+
+
 class Storage:
     __slots__ = ("exposed", "owned", "stage", "tie", "value", "version")
 
@@ -55,7 +68,7 @@ def _inplace(name: str) -> Callable[..., Any]:
     ufunc = getattr(np, name)
 
     def method(self: "TracedArray", other: Any) -> Any:
-        return NotImplemented if self.scalar else ufunc(self, other, out=(self,))
+        return NotImplemented if self.scalar or is_sparse(other) else ufunc(self, other, out=(self,))
 
     return method
 
@@ -104,7 +117,8 @@ class TracedArray(ArrayMethods):
             value = step.get(value)
         return copy(get(value)) if storage.owned else get(value)
 
-    def view(self, step: Step, shape: Shape, stride: Shape, dtype: Any = None) -> "TracedArray":
+    def through(self, step: Step, shape: Shape, stride: Shape, dtype: Any = None) -> "TracedArray":
+        """The view that ``step`` leads to."""
         view = object.__new__(TracedArray)
         view.storage, view.steps, view.scalar, view._read = self.storage, (*self.steps, step), False, None
         view.shape, view.stride, view.dtype = shape, stride, dtype or self.dtype
@@ -113,6 +127,15 @@ class TracedArray(ArrayMethods):
     @property
     def element_strides(self) -> Shape:
         return layout.contiguous(self.shape) if self.stride is None else self.stride
+
+    @property
+    def strides(self) -> Shape:
+        return tuple(stride * self.itemsize for stride in self.element_strides)
+
+    @property
+    def flags(self) -> Flags:
+        orders = (layout.is_contiguous(self.shape[::way], self.element_strides[::way]) for way in (1, -1))
+        return Flags(next(orders), next(orders), all(step.put for step in self.steps), not self.steps)
 
     def write(self, step: Step | None, new: Value) -> None:
         """Replace the part that ``step`` selects, or everything, by ``new``."""
@@ -142,13 +165,27 @@ class TracedArray(ArrayMethods):
             )
 
     def __setitem__(self, index: Any, new: Any) -> None:
-        REGISTRY["setitem"].function(self, index, new)
+        invoke(REGISTRY["setitem"], (self, index, new), {})
 
     def fill(self, value: Any) -> None:
         self[...] = value
 
     def sort(self, axis: int = -1, **kwargs: Any) -> None:
         self[...] = np.sort(self, axis, **kwargs)  # type: ignore[call-overload]
+
+    def partition(self, kth: Any, axis: int = -1, **kwargs: Any) -> None:
+        self[...] = np.partition(self, kth, axis, **kwargs)  # type: ignore[call-overload]
+
+    def put(self, indices: Any, values: Any, mode: str = "raise") -> None:
+        np.put(self, indices, values, mode)  # type: ignore[arg-type]
+
+    @property
+    def flat(self) -> Any:
+        return invoke(REGISTRY["flat"], (self,), {})
+
+    @flat.setter
+    def flat(self, values: Any) -> None:
+        self.flat[:] = values
 
     def _apply(self, implementation: Implementation, args: Any, kwargs: dict[str, Any]) -> Any:
         out = kwargs.pop("out", None) if kwargs else None
@@ -159,14 +196,14 @@ class TracedArray(ArrayMethods):
             result = wrap(values, implementation.role == "creates")
             if implementation.name in _KEEP_ORDER and type(result) is TracedArray and len(result.shape) > 1:
                 result.stride = _common_order(args, result.shape)
-        return result if out is None else _deliver(result, out, True)
+        return result if out is None else deliver(result, out, True)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
         if method != "__call__" or "out" not in kwargs:
             return super().__array_ufunc__(ufunc, method, *inputs, **kwargs)
         out, where = kwargs.pop("out"), kwargs.pop("where", True)
         result = super().__array_ufunc__(ufunc, method, *inputs, **kwargs)
-        return result if result is NotImplemented else _deliver(result, out, where, kwargs.get("casting", "same_kind"))
+        return result if result is NotImplemented else deliver(result, out, where, kwargs.get("casting", "same_kind"))
 
     def _unsupported(self, name: str, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         """An array that holds no traced value can go to NumPy itself, read-only."""
@@ -183,6 +220,11 @@ class TracedArray(ArrayMethods):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         """NumPy asks for this where it does not dispatch, as in ``np.array([a, b])``. The answer is an array
         of traced scalars, which becomes a traced array again when it meets one or leaves the function."""
+        caller = sys._getframe(1)
+        if caller.f_globals.get("__name__", "").startswith("scipy.sparse."):
+            stand_in = REGISTRY["sparse conversion"].function(self, caller)
+            if stand_in is not None:
+                return stand_in
         if isinstance(self.value, Tracer):
             error = refuse(
                 "converts a traced value to a plain array, which would lose its derivative or need its numbers. "
@@ -280,11 +322,11 @@ def _common_order(args: Any, shape: Shape) -> Shape | None:
     return dense.pop() if len(dense) == 1 else None
 
 
-def _deliver(result: Any, out: Any, where: Any, casting: Any = "same_kind") -> Any:
+def deliver(result: Any, out: Any, where: Any, casting: Any = "same_kind") -> Any:
     """Honour ``out=`` and ``where=``."""
     if isinstance(out, tuple):
         if len(out) > 1:
-            return tuple(r if o is None else _deliver(r, o, where, casting) for r, o in zip(result, out, strict=True))
+            return tuple(r if o is None else deliver(r, o, where, casting) for r, o in zip(result, out, strict=True))
         (out,) = out
     value = asvalue(result)
     if not np.can_cast(value.dtype, out.dtype, casting):

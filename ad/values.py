@@ -25,7 +25,7 @@ def snapshot(array: np.ndarray) -> np.ndarray:
         core = array[tuple(slice(None if step else 1) for step in array.strides)]
         if core.size < array.size:
             return np.broadcast_to(snapshot(core), array.shape)
-    native = array.dtype.newbyteorder("=")
+    native = array.dtype if array.dtype.isnative else np.dtype(array.dtype.type)
     if array.nbytes < _SHARED_FROM or not state.traces or not array.dtype.isnative or array.itemsize > 8:
         return array.astype(native)
     key = (array.__array_interface__["data"][0], array.shape, array.strides, array.dtype)

@@ -1,29 +1,25 @@
 """NumPy's functions on traced arrays, written as compositions of the primitives. Importing registers them."""
 
-from flatgrad.ad.surface import (
+from flatgrad.ad.surface import (  # noqa: F401
+    calculus,
     creation,
     cumulative,
+    einsum,
     fft,
     indexing,
+    joining,
     linalg,
+    padding,
+    pointwise,
     products,
     reductions,
+    selection,
     shapes,
     sorting,
     special,
+    statistics,
+    ufunc_methods,
     ufuncs,
+    views,
+    writes,
 )
-
-__all__ = [
-    "creation",
-    "cumulative",
-    "fft",
-    "indexing",
-    "linalg",
-    "products",
-    "reductions",
-    "shapes",
-    "sorting",
-    "special",
-    "ufuncs",
-]

@@ -1,38 +1,53 @@
-"""Constructors that NumPy dispatches: the ``_like`` family, and those given ``like=x``."""
+"""Constructors that NumPy dispatches: the ``_like`` family, those given ``like=x``, and evenly spaced numbers."""
 
+import operator
 from typing import Any
 
 import numpy as np
 
-from flatgrad.ad.core import Tracer, Value, state
+from flatgrad.ad.core import Tracer, Value, concrete, is_inexact, state
 from flatgrad.ad.dispatch import implements
+from flatgrad.ad.errors import TraceError, user_line
 from flatgrad.ad.handle import TracedArray, fitted, unwrap, wrap
+from flatgrad.ad.primitives.effects import require
+from flatgrad.ad.surface.indexing import replaced
 from flatgrad.ad.surface.shapes import as_shape, astype, laid_out
-from flatgrad.ad.surface.ufuncs import as_dtype
-from flatgrad.ad.values import asvalue
+from flatgrad.ad.surface.ufuncs import as_dtype, promoted
+from flatgrad.ad.values import asoperand, asvalue
 
 
-@implements(np.full, role="creates")
-def full(shape: Any, fill_value: Any, dtype: Any = None) -> Value:
-    return fitted(fill_value, as_shape(shape), asvalue(fill_value).dtype if dtype is None else np.dtype(dtype))
+def _filled(shape: Any, fill_value: Any, dtype: Any, device: Any) -> Value:
+    if device not in (None, "cpu"):
+        raise ValueError(f"a traced array lives where its transform runs, so it takes no device {device!r}")
+    value = unwrap(fill_value)
+    return fitted(value, as_shape(shape), asvalue(value).dtype if dtype is None else np.dtype(dtype))
 
 
-implements(np.zeros, np.empty, role="creates")(lambda shape, dtype=None: full(shape, 0, np.dtype(dtype)))
-implements(np.ones, role="creates")(lambda shape, dtype=None: full(shape, 1, np.dtype(dtype)))
+@implements(np.full, role="handles")
+def full(shape: Any, fill_value: Any, dtype: Any = None, order: str = "C", *, device: Any = None) -> Any:
+    return laid_out(_new_array(_filled(shape, fill_value, dtype, device)), None, order)
 
 
 @implements(np.full_like, role="handles")
-def full_like(a: Any, fill_value: Any, dtype: Any = None, order: str = "K", *, shape: Any = None) -> Any:
-    value = full(a.shape if shape is None else shape, unwrap(fill_value), a.dtype if dtype is None else dtype)
+def full_like(
+    a: Any, fill_value: Any, dtype: Any = None, order: str = "K", *, shape: Any = None, device: Any = None
+) -> Any:
+    value = _filled(a.shape if shape is None else shape, fill_value, a.dtype if dtype is None else dtype, device)
     return value if isinstance(a, Tracer) else laid_out(_new_array(value), a, order)
 
 
-def _filled_like(fill_value: int) -> Any:
-    return lambda a, dtype=None, order="K", *, shape=None: full_like(a, fill_value, dtype, order, shape=shape)
+def _filled_with(number: int, plain: list[Any], like: list[Any]) -> None:
+    @implements(*plain, role="handles")
+    def filled(shape: Any, dtype: Any = None, order: str = "C", *, device: Any = None) -> Any:
+        return full(shape, number, np.dtype(dtype), order, device=device)
+
+    @implements(*like, role="handles")
+    def filled_like(a: Any, dtype: Any = None, order: str = "K", *, shape: Any = None, device: Any = None) -> Any:
+        return full_like(a, number, dtype, order, shape=shape, device=device)
 
 
-implements(np.zeros_like, np.empty_like, role="handles")(_filled_like(0))
-implements(np.ones_like, role="handles")(_filled_like(1))
+_filled_with(0, [np.zeros, np.empty], [np.zeros_like, np.empty_like])
+_filled_with(1, [np.ones], [np.ones_like])
 
 
 def _new_array(value: Value) -> Any:
@@ -55,6 +70,10 @@ def array(object: Any, dtype: Any = None, *, copy: bool | None = True, order: st
 
 
 @implements(np.asarray, np.asanyarray, role="handles")
+def _asarray(a: Any, dtype: Any = None, order: str | None = None, *, copy: bool | None = None) -> Any:
+    return array(a, dtype, copy=copy, order=order or "K")
+
+
 def asarray(a: Any, dtype: Any = None) -> Any:
     """``a`` as an array that can hold, and be indexed by, traced values. Outside a transform it is NumPy's.
 
@@ -64,3 +83,70 @@ def asarray(a: Any, dtype: Any = None) -> Any:
     30.0
     """
     return array(a, dtype, copy=None) if state.traces else np.asarray(a, dtype)
+
+
+@implements(np.ascontiguousarray, role="handles")
+def ascontiguousarray(a: Any, dtype: Any = None) -> Any:
+    return array(a, dtype, copy=None, order="C", ndmin=1)
+
+
+@implements(np.asfortranarray, role="handles")
+def asfortranarray(a: Any, dtype: Any = None) -> Any:
+    return array(a, dtype, copy=None, order="F", ndmin=1)
+
+
+def _constant(function: Any) -> None:
+    @implements(function, role="creates")
+    def create(*args: Any, **kwargs: Any) -> Value:
+        return function(*map(_without_derivative, args), **{k: _without_derivative(v) for k, v in kwargs.items()})
+
+
+def _without_derivative(x: Any) -> Any:
+    if isinstance(x, Tracer) and is_inexact(x.dtype):
+        raise TraceError(f"{user_line()} makes a range from a traced number; write start + step * np.arange(n)")
+    return concrete(x)
+
+
+for _function in (np.arange, np.eye, np.identity, np.tri):
+    _constant(_function)
+
+
+@implements(np.linspace)
+def linspace(
+    start: Any, stop: Any, num: int = 50, endpoint: bool = True, retstep: bool = False, dtype: Any = None, axis: int = 0
+) -> Any:
+    start, stop = promoted(start, stop, 1.0)[:2]
+    count = operator.index(num)
+    if count < 0:
+        raise ValueError(f"Number of samples, {count}, must be non-negative.")
+    span, intervals = stop - start, count - bool(endpoint)
+    step = span / intervals if intervals > 0 else np.nan
+    steps = np.arange(count).reshape((count,) + (1,) * span.ndim)
+    points = steps.astype(span.dtype) * (step if intervals > 0 else span) + start
+    if endpoint and count > 1:
+        points = np.where(steps == intervals, stop, points)
+    if dtype is not None:
+        points = as_dtype(np.floor(points) if np.issubdtype(dtype, np.integer) else points, dtype)
+    points = np.moveaxis(points, 0, axis)
+    return (points, step) if retstep else points
+
+
+@implements(np.logspace)
+def logspace(
+    start: Any, stop: Any, num: int = 50, endpoint: bool = True, base: Any = 10.0, dtype: Any = None, axis: int = 0
+) -> Value:
+    rank, base = max(map(np.ndim, (start, stop, base))), asoperand(base)
+    exponents = linspace(start, stop, num, endpoint)
+    exponents = np.expand_dims(exponents, tuple(range(1, rank + 2 - exponents.ndim)))
+    points = np.moveaxis(np.power(base, exponents), 0, axis)
+    return points if dtype is None else as_dtype(points, dtype)
+
+
+@implements(np.geomspace)
+def geomspace(start: Any, stop: Any, num: int = 50, endpoint: bool = True, dtype: Any = None, axis: int = 0) -> Value:
+    start, stop = promoted(asvalue(start), asvalue(stop), np.zeros((), dtype))[:2]
+    require((start != 0) & (stop != 0), lambda member: ValueError("Geometric sequence cannot include zero"))
+    points = start * np.exp(linspace(0, np.log(stop / start), num, endpoint))
+    points = replaced(points, -1, stop) if endpoint and num > 1 else points
+    points = np.moveaxis(points, 0, axis)
+    return points if dtype is None else as_dtype(points, dtype)

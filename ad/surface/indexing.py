@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from flatgrad.ad import layout
 from flatgrad.ad.core import Shape, Tracer, Value, concrete, is_concrete
 from flatgrad.ad.dispatch import implements
 from flatgrad.ad.errors import user_line
@@ -28,7 +29,7 @@ def _entry(item: Any) -> Any:
 
 
 def _is_mask(entry: Any) -> bool:
-    return getattr(entry, "dtype", None) is np.dtype(bool)
+    return hasattr(entry, "dtype") and entry.dtype.kind == "b"
 
 
 def _entries(index: Any, rank: int) -> list[Any]:
@@ -192,8 +193,11 @@ def getitem(a: Any, index: Any) -> Any:
     if selection.is_view and not a.scalar and (selection.shape or selection.keeps_array):
         strides = a.element_strides
         new = tuple(0 if source is None else strides[source] * step for source, _, step in selection.axes)
-        return a.view(selection.step(), selection.shape, new)
-    return wrap(a.read(selection.get), always=bool(selection.shape))
+        return a.through(selection.step(), selection.shape, new)
+    result = wrap(a.read(selection.get), always=bool(selection.shape))
+    if selection.order != sorted(selection.order):  # NumPy keeps the picked axes outermost in memory
+        result.stride = tuple(layout.contiguous(selection.gathered)[axis] for axis in selection.order)
+    return result
 
 
 @implements("setitem", role="handles")
@@ -243,3 +247,8 @@ def replaced(x: Value, index: Any, new: Any, add: bool = False) -> Value:
 def along(axis: int, index: Any) -> tuple[Any, ...]:
     """The index that applies ``index`` to one axis."""
     return (slice(None),) * operator.index(axis) + (index,)
+
+
+def taken(x: Value, index: Any) -> Value:
+    """``x[index]``, also where ``x`` is plain and the index is traced."""
+    return Selection(x.shape, index).get(x)

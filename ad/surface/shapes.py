@@ -32,7 +32,7 @@ def derived(a: Any, function: Callable[[Value], Value]) -> Any:
 def viewed(a: Any, step: Step, shape: Shape, strides: Callable[[Shape], Shape | None], dtype: Any = None) -> Any:
     """A view of a user's array, unless ``strides`` of its strides is None; of a value, simply a value."""
     new = strides(a.element_strides) if type(a) is TracedArray and not a.scalar else None
-    return derived(a, step.get) if new is None else a.view(step, shape, new, dtype)
+    return derived(a, step.get) if new is None else a.through(step, shape, new, dtype)
 
 
 def in_fortran_order(a: Any, order: Any) -> bool:
@@ -161,9 +161,15 @@ def copy(a: Any, order: str = "K") -> Any:
     return laid_out(derived(a, lambda x: x), a, order)
 
 
+def _has_order(x: Any, order: str) -> bool:
+    if type(x) is not TracedArray or x.scalar or order == "K":
+        return type(x) is TracedArray and not x.scalar
+    return (order != "F" and x.flags.c_contiguous) or (order != "C" and x.flags.f_contiguous)
+
+
 @implements(np.astype, role="handles")
 def astype(x: Any, dtype: Any, *, order: str = "K", casting: str = "unsafe", copy: bool = True) -> Any:
-    if not copy and x.dtype == dtype and order == "K" and x.shape:
+    if not copy and x.dtype == dtype and _has_order(x, order):
         return x
     return laid_out(derived(x, lambda value: as_dtype(value, dtype, casting)), x, order)
 

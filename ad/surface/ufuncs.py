@@ -159,4 +159,4 @@ def as_dtype(x: Value, dtype: Any, casting: Any = "unsafe") -> Value:
         raise TypeError(f"{user_line()} cannot cast a traced {x.dtype} array to {dtype} under the rule {casting!r}")
     if x.dtype.kind == "c" and dtype.kind in "fiu":
         warnings.warn(f"{user_line()} discards an imaginary part", np.exceptions.ComplexWarning, stacklevel=1)
-    return converted(x, dtype.newbyteorder("="))
+    return converted(x, dtype if dtype.isnative else np.dtype(dtype.type))

@@ -1,0 +1,45 @@
+"""The convolution of two vectors, in memory that grows only with their lengths."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from flatgrad.ad.core import ArrayType, Flags, Primitive, Routine, Value, add_values
+
+
+class Convolution(Primitive):
+    """``length`` terms from ``start`` of the full convolution, which include all that ``mode="valid"`` gives.
+    The pullback is two more such convolutions."""
+
+    name = "convolution"
+    total = True
+
+    def evaluate(self, a: Any, v: Any, start: int, length: int) -> Any:
+        if length == abs(len(a) - len(v)) + 1:
+            return np.convolve(a, v, "valid")
+        return np.convolve(a, v)[start : start + length]
+
+    def infer(self, a: ArrayType, v: ArrayType, start: int, length: int) -> ArrayType:
+        return ArrayType((length,), a.dtype)
+
+    def jvp(self, args: Sequence[Value], tangents: Sequence[Value], **part: int) -> Any:
+        terms = [None if t is None else self(t, other, **part) for t, other in zip(tangents, args[::-1], strict=True)]
+        return self(*args, **part), add_values(*terms)
+
+    def vjp(self, args: Sequence[Value], active: Flags, start: int, length: int) -> Any:
+        def pullback(g: Value) -> list[Value]:
+            return [
+                self(g, other[::-1].conj(), start=len(other) - 1 - start, length=len(own)) if flag else None
+                for own, other, flag in zip(args, args[::-1], active, strict=True)
+            ]
+
+        return self(*args, start=start, length=length), pullback
+
+    def routine(self, a: ArrayType, v: ArrayType, start: int, length: int) -> Routine | None:
+        if a.dtype not in (np.float32, np.float64):
+            return None
+        return Routine("convolution.h", "convolution", a.dtype, (a.size, v.size, start, length))
+
+
+convolution = Convolution()
