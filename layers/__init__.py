@@ -4,10 +4,25 @@ A layer holds configuration only: ``layer.init(rng, dtype)`` gives ``(params, st
 ``layer(x, params, state)`` gives ``(y, state)``. The batch axis comes first and the channels last.
 """
 
-from flatgrad.layers.activations import elu, gelu, identity, leaky_relu, mish, relu, selu, sigmoid, silu, softplus
+from flatgrad.layers.activations import (
+    elu,
+    gelu,
+    identity,
+    leaky_relu,
+    log_softmax,
+    mish,
+    relu,
+    selu,
+    sigmoid,
+    silu,
+    softmax,
+    softplus,
+)
+from flatgrad.layers.attention import MultiHeadAttention
 from flatgrad.layers.base import Layer, Parameter, parameter_count, testmode, trainmode
-from flatgrad.layers.basic import Dense
-from flatgrad.layers.containers import Chain
+from flatgrad.layers.basic import Dense, Dropout, Embedding, Flatten
+from flatgrad.layers.containers import Chain, Parallel, SkipConnection
+from flatgrad.layers.convolution import Conv, ConvTranspose
 from flatgrad.layers.initializers import (
     constant,
     glorot_normal,
@@ -23,12 +38,35 @@ from flatgrad.layers.initializers import (
     variance_scaling,
     zeros,
 )
+from flatgrad.layers.normalization import BatchNorm, GroupNorm, LayerNorm, RMSNorm
+from flatgrad.layers.pooling import GlobalMaxPool, GlobalMeanPool, MaxPool, MeanPool
+from flatgrad.layers.recurrent import GRUCell, LSTMCell, Recurrence, RNNCell
 
 __all__ = [
+    "BatchNorm",
     "Chain",
+    "Conv",
+    "ConvTranspose",
     "Dense",
+    "Dropout",
+    "Embedding",
+    "Flatten",
+    "GRUCell",
+    "GlobalMaxPool",
+    "GlobalMeanPool",
+    "GroupNorm",
+    "LSTMCell",
     "Layer",
+    "LayerNorm",
+    "MaxPool",
+    "MeanPool",
+    "MultiHeadAttention",
+    "Parallel",
     "Parameter",
+    "RMSNorm",
+    "RNNCell",
+    "Recurrence",
+    "SkipConnection",
     "constant",
     "elu",
     "gelu",
@@ -40,6 +78,7 @@ __all__ = [
     "leaky_relu",
     "lecun_normal",
     "lecun_uniform",
+    "log_softmax",
     "mish",
     "normal",
     "ones",
@@ -49,6 +88,7 @@ __all__ = [
     "selu",
     "sigmoid",
     "silu",
+    "softmax",
     "softplus",
     "testmode",
     "trainmode",

@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from flatgrad.ad import special
 from flatgrad.layers.base import Array, as_array, is_layer
 
 Activation = Callable[[Array], Array]
@@ -58,9 +59,7 @@ def sigmoid(x: Array) -> Array:
     >>> sigmoid(np.array([-1000.0, 0.0, 1000.0]))
     array([0. , 0.5, 1. ])
     """
-    x = as_array(x)
-    small = np.exp(np.where(x > 0, -x, x))  # not -abs(x), whose derivative is 0 at 0
-    return np.where(x > 0, 1, small) / (1 + small)
+    return special.expit(x)
 
 
 def silu(x: Array) -> Array:
@@ -83,6 +82,14 @@ def gelu(x: Array, approximate: bool = True) -> Array:
     x = as_array(x)
     if approximate:
         return 0.5 * x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
-    from scipy.special import erf
+    return 0.5 * x * (1 + special.erf(x / math.sqrt(2)))
 
-    return 0.5 * x * (1 + erf(x / math.sqrt(2)))
+
+def softmax(x: Array, axis: int | tuple[int, ...] | None = -1) -> Array:
+    """exp(x) / sum(exp(x)), by default over the last axis and not, as in SciPy, over everything."""
+    return special.softmax(x, axis)
+
+
+def log_softmax(x: Array, axis: int | tuple[int, ...] | None = -1) -> Array:
+    """log(softmax(x)), which stays finite where the softmax underflows."""
+    return special.log_softmax(x, axis)

@@ -1,6 +1,8 @@
 """What every layer shares: initialisation, checks that name the leaf, the two modes and printing."""
 
+import contextlib
 import functools
+import inspect
 import math
 import operator
 from collections.abc import Iterator, Sequence
@@ -28,12 +30,29 @@ class LayerError(ValueError):
         return f"{'.'.join(self.path)}: {self.args[0]}" if self.path else self.args[0]
 
 
+@contextlib.contextmanager
+def within(name: str) -> Iterator[None]:
+    """Put a member's name in front of the path of its errors."""
+    try:
+        yield
+    except LayerError as error:
+        error.path = (name, *error.path)
+        raise
+
+
 class Parameter:
     """Declares an array of a layer: its shape, and the ``init(rng, shape, dtype)`` that fills it. See `Layer`."""
 
     def __init__(self, shape: int | Sequence[int], init: Initializer) -> None:
         self.shape = tuple(map(operator.index, shape if isinstance(shape, Sequence) else [shape]))
         self.initializer = init
+        try:
+            inspect.signature(init).bind("rng", "shape", "dtype")
+        except TypeError:
+            raise TypeError(
+                f"an initialiser is a function of (rng, shape, dtype), such as zeros, constant(0.1) or he_normal() "
+                f"with its parentheses, not {name_of(init)}"
+            ) from None
 
 
 class Layer:
@@ -99,11 +118,8 @@ class Layer:
     def apply(self, name: str, x: Any, params: Tree, state: Tree, **options: Any) -> tuple[Any, Tree]:
         """Run the member ``name``. Takes this layer's parameters and state, and gives this layer's new state."""
         old = state.get(name, {}) if state else {}
-        try:
+        with within(name):
             y, new = self.parts[name](x, params[name], old, **options)
-        except LayerError as error:
-            error.path = (name, *error.path)
-            raise
         return y, state if new is old else {**(state or {}), name: new}
 
     def checked(self, params: Tree) -> dict[str, Any]:
@@ -116,7 +132,7 @@ class Layer:
         names = [] if params is None else list(params.keys())
         if any(name not in self.parts for name in names):
             raise LayerError(f"{self.label} expected the parameters {list(self.parts)}, found {names}")
-        own = {name: params[name] if name in names else {} for name in self.parts}
+        own: dict[str, Any] = {name: params[name] if name in names else {} for name in self.parts}
         for name, part in self.parts.items():
             if isinstance(part, Parameter):
                 if name not in names:
@@ -126,13 +142,33 @@ class Layer:
         return own
 
     def checked_input(self, x: Any, *axes: int | str) -> Array:
-        """``x`` as an array with these axes: a length, a name for any length, or a first "..." for any axes."""
+        """``x`` as an array with these axes. Each is a length, a name for any length, or "..." for any axes."""
         x = as_array(x)
-        fixed = axes[1:] if axes[0] == "..." else axes
-        fits = x.ndim == len(fixed) or (axes[0] == "..." and x.ndim > len(fixed))
-        if not fits or any(type(n) is int and n != m for n, m in zip(fixed[::-1], x.shape[::-1], strict=False)):
+        wanted = list(axes)
+        if "..." in axes:
+            at = axes.index("...")
+            wanted[at : at + 1] = ["any"] * (x.ndim - len(axes) + 1)
+        if len(wanted) != x.ndim or not all(isinstance(n, str) or n == m for n, m in zip(wanted, x.shape, strict=True)):
             raise LayerError(f"{self.label} expected an input of shape ({', '.join(map(str, axes))}), found {x.shape}")
         return x
+
+    def checked_state(self, state: Tree, *names: str) -> list[Any]:
+        """These entries of the state."""
+        for name in names:
+            if not state or name not in state:
+                raise LayerError(f"missing from the state of {self.label}; pass the state that init gave", name)
+        return [state[name] for name in names]
+
+    def checked_mask(self, mask: Any, shape: tuple[int, ...]) -> Array:
+        """A boolean ``mask``, broadcast to ``shape``."""
+        mask = as_array(mask)
+        fits = mask.ndim <= len(shape) and all(n in (1, m) for n, m in zip(mask.shape[::-1], shape[::-1], strict=False))
+        if mask.dtype != bool or not fits:
+            raise LayerError(
+                f"{self.label} expected a boolean mask that broadcasts to {shape}, "
+                f"found {mask.dtype} of shape {mask.shape}"
+            )
+        return np.broadcast_to(mask, shape)
 
     @property
     def label(self) -> str:
@@ -174,6 +210,13 @@ def positive(name: str, n: Any) -> int:
     if not isinstance(n, int | np.integer) or isinstance(n, bool) or n < 1:
         raise ValueError(f"{name} must be a positive integer, not {n!r}")
     return int(n)
+
+
+def probability(name: str, p: float) -> float:
+    """A fraction from a constructor's arguments, as a Python number so that it keeps an array's dtype."""
+    if not 0 <= p <= 1:
+        raise ValueError(f"{name} must lie between 0 and 1, not {p!r}")
+    return float(p)
 
 
 def parameter_count(layer: Any) -> int:

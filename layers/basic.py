@@ -1,9 +1,20 @@
-"""Dense and the other layers that look at one row at a time."""
+"""Dense, Embedding, Flatten and Dropout."""
 
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from flatgrad.ad import asarray, cond, debug, random
+from flatgrad.ad.handle import TracedArray
 from flatgrad.ad.tree import Tree
 from flatgrad.layers.activations import Activation, checked_activation
-from flatgrad.layers.base import Array, Layer, Parameter, positive
-from flatgrad.layers.initializers import DEFAULT_WEIGHTS, Initializer, zeros
+from flatgrad.layers.base import Array, Layer, LayerError, Parameter, as_array, positive, probability
+from flatgrad.layers.initializers import DEFAULT_WEIGHTS, Initializer, normal, zeros
+
+_STANDARD_NORMAL = normal(1.0)
 
 
 class Dense(Layer):
@@ -35,3 +46,81 @@ class Dense(Layer):
     def forward(self, x: Array, params: Tree, state: Tree) -> tuple[Array, Tree]:
         y = self.checked_input(x, "...", self.n_in) @ params["weight"]
         return self.activation(y + params["bias"] if self.bias else y), state
+
+
+class Embedding(Layer):
+    """Rows of a ``weight`` of shape ``(n_tokens, features)``: from integers ``(...)`` to ``(..., features)``.
+
+    An index outside ``range(n_tokens)``, a negative one too, raises IndexError.
+
+    >>> layer = Embedding(1000, 8)
+    >>> layer([[3, 999, 3]], *layer.init(0))[0].shape
+    (1, 3, 8)
+    """
+
+    def __init__(self, n_tokens: int, features: int, *, weight_init: Initializer = _STANDARD_NORMAL) -> None:
+        self.n_tokens = positive("n_tokens", n_tokens)
+        self.weight = Parameter((n_tokens, positive("features", features)), weight_init)
+
+    def forward(self, x: Array, params: Tree, state: Tree) -> tuple[Array, Tree]:
+        x, table = as_array(x), params["weight"]
+        if x.dtype.kind not in "iu":
+            raise LayerError(f"{self.label} expected integer indices, found {x.dtype}")
+        debug.check_with((x >= 0) & (x < self.n_tokens), self._out_of_range, x)
+        rows = (asarray(table) if type(x) is TracedArray else table)[x.reshape(-1)]
+        return rows.reshape(*x.shape, table.shape[1]), state
+
+    def _out_of_range(self, member: tuple[int, ...], index: Any) -> IndexError:
+        return IndexError(f"{self.label} got the index {int(index)}, which is not in range({self.n_tokens})")
+
+
+class Flatten(Layer):
+    """Joins all the axes after the first.
+
+    >>> Flatten()(np.ones((10, 4, 4, 3)), {}, {})[0].shape
+    (10, 48)
+    """
+
+    def __init__(self) -> None:
+        """There are no options."""
+
+    def forward(self, x: Array, params: Tree, state: Tree) -> tuple[Array, Tree]:
+        x = self.checked_input(x, "batch", "...")
+        return x.reshape(len(x), math.prod(x.shape[1:])), state
+
+
+class Dropout(Layer):
+    """In training, sets each element to 0 with probability ``rate`` and divides the others by ``1 - rate``.
+
+    The random key is in the state, so pass on the state that each call gives. One draw is shared along each of
+    ``broadcast_axes``: ``(1, 2)`` drops whole channels of images.
+
+    >>> from flatgrad.layers import testmode
+    >>> layer = Dropout(0.5)
+    >>> params, state = layer.init(0)
+    >>> np.unique(layer(np.ones(100), params, state)[0]), layer(np.ones(2), params, testmode(state))[0]
+    (array([0., 2.]), array([1., 1.]))
+    """
+
+    def __init__(self, rate: float, *, broadcast_axes: int | Sequence[int] = ()) -> None:
+        self.rate, self.broadcast_axes = probability("rate", rate), broadcast_axes
+
+    def initial_state(self, rng: np.random.Generator, dtype: np.dtype) -> dict[str, Any]:
+        return {"key": random.key(int(rng.integers(2**63))), "training": True}
+
+    def forward(self, x: Array, params: Tree, state: Tree) -> tuple[Array, Tree]:
+        x = as_array(x)
+        if not self.rate:
+            return x, state
+        training, key = self.checked_state(state, "training", "key")
+        x = x.astype(np.result_type(x.dtype, 1.0), copy=False)
+        # The mode is a traced value where the state is the carry of a compiled loop.
+        y, key = cond(training, lambda: self._drop(x, key), lambda: (x, key))
+        return y, {**state, "key": key}
+
+    def _drop(self, x: Array, key: Array) -> tuple[Array, Array]:
+        shared = normalize_axis_tuple(self.broadcast_axes, x.ndim, f"broadcast_axes of {self.label}")
+        key, own = random.split(key)
+        shape = tuple(1 if axis in shared else n for axis, n in enumerate(x.shape))
+        keep = random.bernoulli(own, np.float32(1 - self.rate), shape)
+        return np.where(keep, x * (1 / (1 - self.rate) if self.rate < 1 else 1), 0), key

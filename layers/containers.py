@@ -1,10 +1,13 @@
 """Layers made of layers. A plain function of one array may stand wherever a member does."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from flatgrad.ad.tree import Tree
-from flatgrad.layers.base import Layer, is_layer, name_of
+from flatgrad.layers.base import Layer, LayerError, is_layer, name_of
 
 
 class Function(Layer):
@@ -65,3 +68,65 @@ class Chain(Container):
         for name in self.parts:
             x, state = self.apply(name, x, params, state)
         return x, state
+
+
+def _checked_connection(connection: Any) -> Callable[..., Any]:
+    if not callable(connection) or is_layer(connection):
+        raise TypeError(f"connection must be a function of the outputs, such as np.add, not {connection!r}")
+    return connection
+
+
+def _connect(connection: Callable[..., Any] | None, outputs: list[Any]) -> Any:
+    if isinstance(connection, np.ufunc) and connection.nin == 2:  # it would take a third operand for its out=
+        return functools.reduce(connection, outputs)
+    return tuple(outputs) if connection is None else connection(*outputs)
+
+
+class Parallel(Container):
+    """``connection(layer_1(x), layer_2(x), ...)``, or the tuple of outputs if ``connection`` is None.
+
+    If the input is a tuple, each member gets its own item. A ufunc such as ``np.add`` joins any number of outputs.
+
+    >>> Parallel(np.add, np.square, np.negative, np.abs)(np.array([3.0]), {}, {})[0]
+    array([9.])
+    """
+
+    def __init__(self, connection: Callable[..., Any] | None, /, *layers: Any, **named: Any) -> None:
+        super().__init__(*layers, **named)
+        self.connection = None if connection is None else _checked_connection(connection)
+        if not self.parts:
+            raise ValueError("Parallel needs at least one member after its connection")
+
+    @property
+    def label(self) -> str:
+        return f"{type(self).__name__}({name_of(self.connection)})"
+
+    def forward(self, x: Any, params: Tree, state: Tree) -> tuple[Any, Tree]:
+        inputs = x if isinstance(x, tuple) else (x,) * len(self.parts)
+        if len(inputs) != len(self.parts):
+            raise LayerError(f"{self.label} has {len(self.parts)} members, but got a tuple of {len(inputs)} inputs")
+        outputs = []
+        for name, own in zip(self.parts, inputs, strict=True):
+            y, state = self.apply(name, own, params, state)
+            outputs.append(y)
+        return _connect(self.connection, outputs), state
+
+
+class SkipConnection(Layer):
+    """``connection(layer(x), x)``: by default the sum, which makes a residual block.
+
+    >>> SkipConnection(np.square)(np.array([3.0]), {}, {})[0]
+    array([12.])
+    """
+
+    def __init__(self, layer: Any, connection: Callable[[Any, Any], Any] = np.add) -> None:
+        self.layer = as_layer(layer, "layer")
+        self.connection = _checked_connection(connection)
+
+    @property
+    def label(self) -> str:
+        return f"{type(self).__name__}({'' if self.connection is np.add else f'connection={name_of(self.connection)}'})"
+
+    def forward(self, x: Any, params: Tree, state: Tree) -> tuple[Any, Tree]:
+        y, state = self.apply("layer", x, params, state)
+        return self.connection(y, x), state

@@ -3,6 +3,7 @@
 The last axis of a weight is its outputs, the one before its inputs, and any others are a kernel's.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +13,7 @@ import numpy as np
 Shape = tuple[int, ...]
 Initializer = Callable[[np.random.Generator, Shape, Any], np.ndarray]
 
+_INPUT_SHARE = {"fan_in": 1.0, "fan_out": 0.0, "fan_avg": 0.5}
 _TRUNCATED_DEVIATION = 0.87962566103423978  # of a standard normal cut at ±2
 
 
@@ -37,9 +39,42 @@ def _draw(distribution: str, rng: np.random.Generator, shape: Shape, dtype: Any)
     )
 
 
-def _named(name: str, init: Initializer) -> Initializer:
+def _named(name: str, function: Callable[..., np.ndarray], *options: Any) -> Initializer:
+    """An initialiser that prints as ``name`` and, unlike a closure, can be pickled with its layer."""
+    init: Any = functools.partial(function, *options)
     init.__name__ = name
     return init
+
+
+def _constant(value: Any, rng: np.random.Generator, shape: Shape, dtype: Any) -> np.ndarray:
+    return np.full(shape, value, dtype)
+
+
+def _normal(stddev: float, rng: np.random.Generator, shape: Shape, dtype: Any) -> np.ndarray:
+    return np.asarray(stddev * _draw("normal", rng, shape, dtype), dtype)
+
+
+def _uniform(scale: float, rng: np.random.Generator, shape: Shape, dtype: Any) -> np.ndarray:
+    return rng.uniform(0, scale, shape).astype(dtype)
+
+
+def _by_fan(scale: float, mode: str, law: str, rng: np.random.Generator, shape: Shape, dtype: Any) -> np.ndarray:
+    _require_matrix(shape, "variance scaling")
+    fan = math.prod(shape[:-2]) * (_INPUT_SHARE[mode] * shape[-2] + (1 - _INPUT_SHARE[mode]) * shape[-1])
+    return (math.sqrt(scale / fan) * _draw(law, rng, shape, dtype)).astype(dtype)
+
+
+def _orthogonal(scale: float, rng: np.random.Generator, shape: Shape, dtype: Any) -> np.ndarray:
+    _require_matrix(shape, "orthogonal")
+    rows, columns = math.prod(shape[:-1]), shape[-1]
+    q, r = np.linalg.qr(_draw("normal", rng, (max(rows, columns), min(rows, columns)), dtype))
+    q *= np.sign(np.diagonal(r))  # makes the distribution uniform over such matrices
+    return (scale * (q.T if rows < columns else q)).reshape(shape).astype(dtype)
+
+
+def _require_matrix(shape: Shape, what: str) -> None:
+    if len(shape) < 2:
+        raise ValueError(f"the {what} initialiser needs axes for inputs and outputs, but the shape is {shape}")
 
 
 def zeros(rng: np.random.Generator, shape: Shape, dtype: Any = np.float32) -> np.ndarray:
@@ -58,20 +93,17 @@ def constant(value: Any) -> Initializer:
     >>> constant(0.5)(np.random.default_rng(0), (2,), np.float64)
     array([0.5, 0.5])
     """
-    name = f"constant({'...' if np.ndim(value) else value})"
-    return _named(name, lambda rng, shape, dtype: np.full(shape, value, dtype))
+    return _named(f"constant({'...' if np.ndim(value) else value})", _constant, value)
 
 
 def normal(stddev: float = 0.01) -> Initializer:
     """Normal draws of mean 0."""
-    return _named(
-        f"normal({stddev})", lambda rng, shape, dtype: np.asarray(stddev * _draw("normal", rng, shape, dtype), dtype)
-    )
+    return _named(f"normal({stddev})", _normal, stddev)
 
 
 def uniform(scale: float = 0.01) -> Initializer:
     """Uniform draws from [0, scale)."""
-    return _named(f"uniform({scale})", lambda rng, shape, dtype: rng.uniform(0, scale, shape).astype(dtype))
+    return _named(f"uniform({scale})", _uniform, scale)
 
 
 def variance_scaling(scale: float, mode: str, distribution: str) -> Initializer:
@@ -83,18 +115,11 @@ def variance_scaling(scale: float, mode: str, distribution: str) -> Initializer:
     >>> round(float(weight.var()), 3)
     0.01
     """
-    shares = {"fan_in": 1.0, "fan_out": 0.0, "fan_avg": 0.5}
-    if mode not in shares:
-        raise ValueError(f"mode must be one of {list(shares)}, not {mode!r}")
+    if mode not in _INPUT_SHARE:
+        raise ValueError(f"mode must be one of {list(_INPUT_SHARE)}, not {mode!r}")
     if distribution not in _UNIT_VARIANCE:
         raise ValueError(f"distribution must be one of {list(_UNIT_VARIANCE)}, not {distribution!r}")
-
-    def init(rng: np.random.Generator, shape: Shape, dtype: Any) -> np.ndarray:
-        _require_matrix(shape, "variance scaling")
-        fan = math.prod(shape[:-2]) * (shares[mode] * shape[-2] + (1 - shares[mode]) * shape[-1])
-        return (math.sqrt(scale / fan) * _draw(distribution, rng, shape, dtype)).astype(dtype)
-
-    return _named(f"variance_scaling({scale}, {mode!r}, {distribution!r})", init)
+    return _named(f"variance_scaling({scale}, {mode!r}, {distribution!r})", _by_fan, scale, mode, distribution)
 
 
 def glorot_uniform() -> Initializer:
@@ -134,20 +159,7 @@ def orthogonal(scale: float = 1.0) -> Initializer:
     >>> np.allclose(q.T @ q, np.eye(3))
     True
     """
-
-    def init(rng: np.random.Generator, shape: Shape, dtype: Any) -> np.ndarray:
-        _require_matrix(shape, "orthogonal")
-        rows, columns = math.prod(shape[:-1]), shape[-1]
-        q, r = np.linalg.qr(_draw("normal", rng, (max(rows, columns), min(rows, columns)), dtype))
-        q *= np.sign(np.diagonal(r))  # makes the distribution uniform over such matrices
-        return (scale * (q.T if rows < columns else q)).reshape(shape).astype(dtype)
-
-    return _named(f"orthogonal({scale})", init)
-
-
-def _require_matrix(shape: Shape, what: str) -> None:
-    if len(shape) < 2:
-        raise ValueError(f"the {what} initialiser needs axes for inputs and outputs, but the shape is {shape}")
+    return _named(f"orthogonal({scale})", _orthogonal, scale)
 
 
 DEFAULT_WEIGHTS = glorot_uniform()

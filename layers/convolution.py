@@ -1,0 +1,129 @@
+"""Convolutions, each as one matrix product: with the input's patches, or into patches that are then added up."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from flatgrad.ad.tree import Tree
+from flatgrad.layers.activations import Activation, checked_activation
+from flatgrad.layers.base import Array, LayerError, Parameter, positive
+from flatgrad.layers.initializers import DEFAULT_WEIGHTS, Initializer, zeros
+from flatgrad.layers.windows import Padding, Sizes, Window, Windowed, per_axis, windows
+
+
+def _grouped_product(x: Array, weight: Array) -> Array:
+    """``(..., groups, k)`` times ``(groups, k, n)`` gives ``(..., groups, n)``."""
+    *leading, groups, k = x.shape
+    rows = x.reshape(math.prod(leading), groups, k)
+    y = rows[:, 0] @ weight[0] if groups == 1 else np.swapaxes(np.swapaxes(rows, 0, 1) @ weight, 0, 1)
+    return y.reshape(*leading, groups, weight.shape[-1])
+
+
+class Conv(Windowed):
+    """A cross-correlation from ``(batch, *spatial, n_in)`` to ``(batch, *spatial, n_out)``, as in PyTorch.
+
+    ``kernel_size`` has one entry per spatial axis: ``5`` or ``(5,)`` is 1-D, and ``(3, 3)`` is 2-D. ``stride``,
+    ``dilation`` and ``padding`` are one number or one per axis. ``padding`` may also be a pair ``(before, after)``
+    per axis, "valid" (none) or "same" (``ceil(length / stride)`` outputs).
+
+    ``weight`` is ``(*kernel_size, n_in // groups, n_out)`` and ``bias`` is ``(n_out,)``.
+
+    >>> layer = Conv(3, 16, (3, 3), np.tanh, stride=2, padding="same")
+    >>> layer(np.ones((10, 8, 8, 3)), *layer.init(0))[0].shape
+    (10, 4, 4, 16)
+    """
+
+    def __init__(
+        self,
+        n_in: int,
+        n_out: int,
+        kernel_size: Sizes,
+        activation: Activation | None = None,
+        *,
+        stride: Sizes = 1,
+        padding: Padding = 0,
+        dilation: Sizes = 1,
+        groups: int = 1,
+        use_bias: bool = True,
+        weight_init: Initializer = DEFAULT_WEIGHTS,
+        bias_init: Initializer = zeros,
+    ) -> None:
+        self.n_in, self.n_out = positive("n_in", n_in), positive("n_out", n_out)
+        self.groups = positive("groups", groups)
+        if n_in % groups or n_out % groups:
+            raise ValueError(f"groups={groups} must divide both n_in={n_in} and n_out={n_out}")
+        self.windows = windows(kernel_size, stride, dilation, padding)
+        self.activation = checked_activation(activation)
+        self.weight = Parameter((*(w.size for w in self.windows), n_in // groups, n_out), weight_init)
+        self.bias = Parameter(n_out, bias_init) if use_bias else None
+
+    def forward(self, x: Array, params: Tree, state: Tree) -> tuple[Array, Tree]:
+        x = self.checked_axes(x, self.n_in)
+        n_in, n_out = self.n_in // self.groups, self.n_out // self.groups
+        y = self._convolve(x, params["weight"].reshape(-1, n_in, self.groups, n_out))
+        y = y.reshape(*y.shape[:-2], self.n_out)
+        return self.activation(y + params["bias"] if self.bias else y), state
+
+    def _split_groups(self, x: Array) -> Array:
+        return x.reshape(*x.shape[:-1], self.groups, self.n_in // self.groups)
+
+    def _convolve(self, x: Array, weight: Array) -> Array:
+        """Gives ``(batch, *spatial, groups, outputs)`` from a ``weight`` of ``(taps, inputs, groups, outputs)``."""
+        self.require_fit(x)
+        x = self._split_groups(x)
+        if self.groups > 1 and weight.shape[1] == 1:  # depthwise: the products are too thin for a matrix kernel
+            taps = [x]
+            for window in self.windows:
+                taps = [tap for part in taps for tap in window.taps(part)]
+            return sum(tap * weight[k, 0] for k, tap in enumerate(taps))
+        for window in reversed(self.windows):
+            x = np.concatenate(window.taps(x), -1)
+        return _grouped_product(x, np.moveaxis(weight, 2, 0).reshape(self.groups, x.shape[-1], -1))
+
+
+class ConvTranspose(Conv):
+    """The transpose of `Conv`'s linear map, which enlarges by ``stride``. It takes the same options.
+
+    An axis of length n becomes ``(n - 1) * stride + dilation * (kernel_size - 1) + 1 - 2 * padding +
+    output_padding``, or ``n * stride`` with "same". ``weight`` is ``(*kernel_size, n_in // groups, n_out)``.
+
+    >>> layer = ConvTranspose(16, 3, (4, 4), stride=2, padding=1)
+    >>> layer(np.ones((10, 4, 4, 16)), *layer.init(0))[0].shape
+    (10, 8, 8, 3)
+    """
+
+    def __init__(
+        self,
+        n_in: int,
+        n_out: int,
+        kernel_size: Sizes,
+        activation: Activation | None = None,
+        *,
+        output_padding: Sizes = 0,
+        **options: Any,
+    ) -> None:
+        super().__init__(n_in, n_out, kernel_size, activation, **options)
+        self.output_padding = per_axis("output_padding", output_padding, len(self.windows))
+        for extra, window in zip(self.output_padding, self.windows, strict=True):
+            if not isinstance(extra, int | np.integer) or not 0 <= extra < max(window.stride, window.dilation):
+                raise ValueError(f"output_padding must be a count below the stride or the dilation, not {extra!r}")
+
+    def _convolve(self, x: Array, weight: Array) -> Array:
+        y = _grouped_product(self._split_groups(x), np.swapaxes(weight, 0, 2).reshape(self.groups, weight.shape[1], -1))
+        for window, extra in zip(self.windows, self.output_padding, strict=True):
+            y = self._overlap_add(y, window, extra)
+        return y
+
+    def _overlap_add(self, patches: Array, window: Window, extra: int) -> Array:
+        """Spread the leading kernel axis of each patch along the window's axis."""
+        positions, width = patches.shape[window.axis], patches.shape[-1] // window.size
+        reach = (positions - 1) * window.stride + window.extent
+        before, after = window.margins(positions * window.stride)
+        end = extra + (reach - after if window.padding else before + positions * window.stride)
+        if not positions or end <= before:
+            raise LayerError(f"{self.label} leaves nothing of axis {window.axis}, whose length is {positions}")
+        y = window.filled(patches[..., :width], max(reach, end), 0)
+        for k in range(window.size):
+            y[window.tap(k, positions)] += patches[..., k * width : (k + 1) * width]
+        return y[window.select(slice(before, end))]

@@ -1,0 +1,91 @@
+"""Maxima and means over windows, or over the whole of each channel."""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+from flatgrad.ad.tree import Tree
+from flatgrad.layers.base import Array, Layer, LayerError, as_array
+from flatgrad.layers.windows import Padding, Sizes, Windowed, windows
+
+
+class _Pool(Windowed):
+    def __init__(
+        self, kernel_size: Sizes, *, stride: Sizes | None = None, padding: Padding = 0, dilation: Sizes = 1
+    ) -> None:
+        self.windows = windows(kernel_size, kernel_size if stride is None else stride, dilation, padding)
+        if any(max(window.padding or [0]) >= window.extent for window in self.windows):
+            raise ValueError(f"padding={padding} leaves a window of size {kernel_size} with nothing of the input")
+
+    def forward(self, x: Array, params: Tree, state: Tree) -> tuple[Array, Tree]:
+        x = self.checked_axes(x, "channels")
+        self.require_fit(x)
+        return self._pool(x if x.dtype.kind in "fc" else x.astype(np.result_type(x.dtype, np.float32))), state
+
+    def _pool(self, x: Array) -> Array:
+        raise NotImplementedError
+
+
+class MaxPool(_Pool):
+    """The maximum over each window of ``(batch, *spatial, channels)``. The first of equal maxima gets the gradient.
+
+    The options are those of `Conv`, but ``stride`` defaults to ``kernel_size``, and the padding is -inf.
+
+    >>> MaxPool(2)(np.array([[[1.0], [3.0], [4.0], [2.0]]]), {}, {})[0].ravel()
+    array([3., 4.])
+    """
+
+    def _pool(self, x: Array) -> Array:
+        for window in reversed(self.windows):
+            x = functools.reduce(lambda a, b: np.where((b > a) | np.isnan(b), b, a), window.taps(x, -np.inf))
+        return x
+
+
+class MeanPool(_Pool):
+    """The mean over each window of ``(batch, *spatial, channels)``.
+
+    The options are those of `Conv`, but ``stride`` defaults to ``kernel_size``. The padding counts as zeros.
+
+    >>> MeanPool(2)(np.array([[[1.0], [3.0], [4.0], [2.0]]]), {}, {})[0].ravel()
+    array([2., 3.])
+    """
+
+    def _pool(self, x: Array) -> Array:
+        for window in self.windows:
+            x = functools.reduce(np.add, window.taps(x))
+        return x / math.prod(window.size for window in self.windows)
+
+
+class _GlobalPool(Layer):
+    def __init__(self) -> None:
+        """There are no options."""
+
+    def _over_space(self, reduce: Any, x: Array) -> Array:
+        x = as_array(x)
+        if x.ndim < 3:
+            raise LayerError(f"{self.label} expected an input of shape (batch, *spatial, channels), found {x.shape}")
+        return reduce(x, axis=tuple(range(1, x.ndim - 1)))
+
+
+class GlobalMaxPool(_GlobalPool):
+    """The maximum of each channel, from ``(batch, *spatial, channels)`` to ``(batch, channels)``.
+
+    >>> GlobalMaxPool()(np.ones((10, 8, 8, 3)), {}, {})[0].shape
+    (10, 3)
+    """
+
+    def forward(self, x: Array, params: Tree, state: Tree) -> tuple[Array, Tree]:
+        return self._over_space(np.max, x), state
+
+
+class GlobalMeanPool(_GlobalPool):
+    """The mean of each channel, from ``(batch, *spatial, channels)`` to ``(batch, channels)``.
+
+    >>> GlobalMeanPool()(np.ones((10, 8, 8, 3)), {}, {})[0].shape
+    (10, 3)
+    """
+
+    def forward(self, x: Array, params: Tree, state: Tree) -> tuple[Array, Tree]:
+        return self._over_space(np.mean, x), state

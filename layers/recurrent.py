@@ -1,0 +1,205 @@
+"""Recurrent cells, with PyTorch's equations and order of gates, and the scan that runs one over a sequence."""
+
+from typing import Any
+
+import numpy as np
+
+from flatgrad.ad import scan, tree
+from flatgrad.ad.tree import Tree
+from flatgrad.layers.activations import Activation, checked_activation, sigmoid
+from flatgrad.layers.base import Array, Layer, LayerError, Parameter, as_array, is_layer, positive, within
+from flatgrad.layers.initializers import DEFAULT_WEIGHTS, Initializer, orthogonal, zeros
+
+_DEFAULT_RECURRENT = orthogonal()
+
+
+def _with_carry(layer: Layer, x: Any) -> tuple[Any, Tree]:
+    """An input that is ``x`` or the tuple ``(x, carry)``, as a pair."""
+    if isinstance(x, tuple) and len(x) != 2:
+        raise LayerError(f"{layer.label} expected x or the pair (x, carry), found a tuple of {len(x)}")
+    return x if isinstance(x, tuple) else (x, None)
+
+
+class _Cell(Layer):
+    """A step has two halves. ``project`` reads only the input, so that it can run on a whole sequence at once."""
+
+    gates = 1
+
+    def __init__(
+        self,
+        n_in: int,
+        n_hidden: int,
+        *,
+        use_bias: bool = True,
+        weight_init: Initializer = DEFAULT_WEIGHTS,
+        recurrent_init: Initializer = _DEFAULT_RECURRENT,
+        bias_init: Initializer = zeros,
+    ) -> None:
+        self.n_in, self.n_hidden = positive("n_in", n_in), positive("n_hidden", n_hidden)
+        self.weight_ih = Parameter((n_in, self.gates * n_hidden), weight_init)
+        self.weight_hh = Parameter((n_hidden, self.gates * n_hidden), recurrent_init)
+        self.bias_ih = Parameter(self.gates * n_hidden, bias_init) if use_bias else None
+        self.bias_hh = Parameter(self.gates * n_hidden, bias_init) if use_bias else None
+
+    def forward(self, x: Any, params: Tree, state: Tree) -> tuple[tuple[Array, Tree], Tree]:
+        x, carry = _with_carry(self, x)
+        projected = self.project(self.checked_input(x, "...", self.n_in), params)
+        return self.step(projected, self.checked_carry(carry, projected), params), state
+
+    def project(self, x: Array, params: Tree) -> Array:
+        y = x @ params["weight_ih"]
+        return y + params["bias_ih"] if self.bias_ih else y
+
+    def recur(self, h: Array, params: Tree) -> Array:
+        y = h @ params["weight_hh"]
+        return y + params["bias_hh"] if self.bias_hh else y
+
+    def split(self, gates: Array) -> list[Array]:
+        return [gates[..., i * self.n_hidden : (i + 1) * self.n_hidden] for i in range(self.gates)]
+
+    def checked_carry(self, carry: Tree, projected: Array) -> Tree:
+        """The carry in the dtype that a step gives it; None is zeros."""
+        shape = (*projected.shape[:-1], self.n_hidden)
+        h = np.zeros_like(projected, shape=shape) if carry is None else as_array(carry)
+        if h.shape != shape:
+            raise LayerError(f"{self.label} expected a carry of shape {shape}, found {h.shape}")
+        return h.astype(np.result_type(h.dtype, projected.dtype))
+
+    def step(self, projected: Array, carry: Tree, params: Tree) -> tuple[Array, Tree]:
+        raise NotImplementedError
+
+
+class RNNCell(_Cell):
+    """``h = activation(x @ weight_ih + bias_ih + h @ weight_hh + bias_hh)``.
+
+    A cell maps ``(x, carry)``, or ``x`` alone for a carry of zeros, to ``(h, carry)``. Here the carry is ``h``.
+    ``x`` is ``(..., n_in)`` and ``h`` is ``(..., n_hidden)``. All cells take the options ``use_bias``,
+    ``weight_init``, ``recurrent_init`` and ``bias_init``.
+
+    >>> cell = RNNCell(3, 8)
+    >>> (h, carry), _ = cell(np.ones((10, 3)), *cell.init(0))
+    >>> h.shape
+    (10, 8)
+    """
+
+    def __init__(self, n_in: int, n_hidden: int, activation: Activation | None = np.tanh, **options: Any) -> None:
+        super().__init__(n_in, n_hidden, **options)
+        self.activation = checked_activation(activation)
+
+    def step(self, projected: Array, carry: Tree, params: Tree) -> tuple[Array, Tree]:
+        h = self.activation(projected + self.recur(carry, params))
+        return h, h
+
+
+class GRUCell(_Cell):
+    """A gated recurrent unit, called as `RNNCell` is. The weights' columns are the gates reset, update and new.
+
+    >>> GRUCell(3, 8).init(0)[0]["weight_hh"].shape
+    (8, 24)
+    """
+
+    gates = 3
+
+    def step(self, projected: Array, carry: Tree, params: Tree) -> tuple[Array, Tree]:
+        (xr, xz, xn), (hr, hz, hn) = self.split(projected), self.split(self.recur(carry, params))
+        new = np.tanh(xn + sigmoid(xr + hr) * hn)
+        h = new + sigmoid(xz + hz) * (carry - new)
+        return h, h
+
+
+class LSTMCell(_Cell):
+    """A long short-term memory, called as `RNNCell` is, whose carry is the pair ``(h, c)``.
+
+    The weights' columns are the gates input, forget, cell and output.
+
+    >>> cell = LSTMCell(3, 8)
+    >>> (y, (h, c)), _ = cell(np.ones((10, 3)), *cell.init(0))
+    >>> c.shape
+    (10, 8)
+    """
+
+    gates = 4
+
+    def checked_carry(self, carry: Tree, projected: Array) -> Tree:
+        if carry is not None and not (isinstance(carry, tuple | list) and len(carry) == 2):
+            raise LayerError(f"{self.label} expected the pair (h, c) as its carry, found {type(carry).__name__}")
+        h, c = carry or (None, None)
+        h, c = super().checked_carry(h, projected), super().checked_carry(c, projected)
+        dtype = np.result_type(h.dtype, c.dtype)
+        return h.astype(dtype), c.astype(dtype)
+
+    def step(self, projected: Array, carry: Tree, params: Tree) -> tuple[Array, Tree]:
+        h, c = carry
+        i, f, g, o = self.split(projected + self.recur(h, params))
+        c = sigmoid(f) * c + sigmoid(i) * np.tanh(g)
+        h = sigmoid(o) * np.tanh(c)
+        return h, (h, c)
+
+
+class Recurrence(Layer):
+    """Runs a cell along the time axis of ``(batch, time, n_in)``, in one `scan`.
+
+    The input is ``x``, or ``(x, carry)`` to start from a carry. The output is the last step's,
+    ``(batch, n_hidden)``, or with ``return_sequence`` every step's, ``(batch, time, n_hidden)``. With
+    ``return_carry`` it is the pair of that and the last carry. ``reverse`` runs from the end to the start.
+
+    For sequences of unequal length, call it with a boolean ``mask`` of shape ``(batch, time)``. A step whose
+    entry is false is skipped, and its row of the sequence is zero.
+
+    A cell of your own is a layer that maps ``(x, carry)``, and ``x`` alone, to ``(y, carry)``. The second call
+    only tells the carry's shapes: the first carry is zeros unless one is given.
+
+    >>> layer = Recurrence(LSTMCell(3, 8), return_sequence=True)
+    >>> layer(np.ones((10, 5, 3)), *layer.init(0))[0].shape
+    (10, 5, 8)
+    """
+
+    def __init__(
+        self, cell: Layer, *, return_sequence: bool = False, return_carry: bool = False, reverse: bool = False
+    ) -> None:
+        if not is_layer(cell):
+            raise TypeError(f"cell must be a layer, such as LSTMCell(n_in, n_hidden), not {cell!r}")
+        self.cell, self.reverse = cell, reverse
+        self.return_sequence, self.return_carry = return_sequence, return_carry
+
+    def forward(self, x: Any, params: Tree, state: Tree, mask: Array = None) -> tuple[Any, Tree]:
+        x, carry = _with_carry(self, x)
+        x = self.checked_input(x, "batch", "time", self.cell.n_in if isinstance(self.cell, _Cell) else "features")
+        if not x.shape[1]:
+            raise LayerError(f"{self.label} needs at least one step, but the input's shape is {x.shape}")
+        if mask is not None:
+            mask = self.checked_mask(mask, x.shape[:2]).T
+            x = _where(mask.T, x, 0)  # a NaN in the padding would reach the weights' gradient
+        rows, step, y, carry = self._prepare(np.swapaxes(x, 0, 1), carry, params, state)
+
+        def trip(loop: Any, row: Any) -> tuple[Any, Any]:
+            (old, own_state), (x, keep) = loop, row
+            new, own_state = step(x, old[1], own_state)
+            y = new[0] if keep is None else _where(keep, new[0], 0)
+            new = new if keep is None else tree.map(lambda a, b: _where(keep, a, b), new, old)
+            return (new, own_state), y if self.return_sequence else None
+
+        ((y, carry), state), ys = scan(trip, ((y, carry), state), (rows, mask), reverse=self.reverse)
+        y = np.swapaxes(ys, 0, 1) if self.return_sequence else y
+        return ((y, carry) if self.return_carry else y), state
+
+    def _prepare(self, rows: Array, carry: Tree, params: Tree, state: Tree) -> tuple[Array, Any, Array, Tree]:
+        """The rows to scan, ``step(row, carry, state)``, and the output and the carry before the first step."""
+        cell = self.cell
+        if isinstance(cell, _Cell):
+            with within("cell"):
+                own = cell.checked(params["cell"])
+                rows = cell.project(rows, own)
+                carry = cell.checked_carry(carry, rows[0])
+            return rows, lambda x, c, s: (cell.step(x, c, own), s), np.zeros_like(tree.leaves(carry)[0]), carry
+        # A trial step tells the shapes. Compiled code drops it, since its values go unused.
+        trial, _ = self.apply("cell", rows[0] if carry is None else (rows[0], carry), params, state)
+        if not isinstance(trial, tuple) or len(trial) != 2:
+            raise LayerError("a cell must give the pair (y, carry) as its output", "cell")
+        y, blank = tree.map(np.zeros_like, trial)
+        return rows, lambda x, c, s: self.apply("cell", (x, c), params, s), y, blank if carry is None else carry
+
+
+def _where(keep: Array, new: Array, old: Array) -> Array:
+    """``np.where`` with the condition on the leading axes."""
+    return np.where(keep.reshape(keep.shape + (1,) * (new.ndim - keep.ndim)), new, old)

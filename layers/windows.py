@@ -1,0 +1,101 @@
+"""Sliding windows over the axes between the batch and the channels, as strided slices.
+
+Windows are taken one axis at a time, so a k by k kernel needs 2k slices and not k².
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from flatgrad.layers.base import Array, Layer, LayerError, positive
+
+Sizes = int | Sequence[int]
+Padding = str | int | Sequence[int | Sequence[int]]
+
+
+class Window(NamedTuple):
+    """How a kernel moves along one axis of the input. A ``padding`` of None means "same"."""
+
+    axis: int
+    size: int
+    stride: int
+    dilation: int
+    padding: tuple[int, int] | None
+
+    @property
+    def extent(self) -> int:
+        return self.dilation * (self.size - 1) + 1
+
+    def margins(self, length: int) -> tuple[int, int]:
+        """The padding before and after an axis of this length. "same" gives ceil(length / stride) positions."""
+        total = max(self.extent - 1 - (length - 1) % self.stride, 0)
+        return self.padding or (total // 2, total - total // 2)
+
+    def tap(self, k: int, positions: int) -> tuple[slice, ...]:
+        """The index of what element ``k`` of the kernel meets, at each of its positions."""
+        start = k * self.dilation
+        return self.select(slice(start, start + (positions - 1) * self.stride + 1, self.stride))
+
+    def select(self, along: slice) -> tuple[slice, ...]:
+        return (*[slice(None)] * self.axis, along)
+
+    def filled(self, like: Array, length: int, fill: Any) -> Array:
+        """A constant array with the shape of ``like``, but this length along the axis."""
+        return np.full_like(like, fill, shape=(*like.shape[: self.axis], length, *like.shape[self.axis + 1 :]))
+
+    def taps(self, x: Array, fill: Any = 0) -> list[Array]:
+        """One view of the padded ``x`` per element of the kernel."""
+        before, after = ([self.filled(x, n, fill)] if n else [] for n in self.margins(x.shape[self.axis]))
+        if before or after:
+            x = np.concatenate([*before, x, *after], self.axis)
+        positions = (x.shape[self.axis] - self.extent) // self.stride + 1
+        return [x[self.tap(k, positions)] for k in range(self.size)]
+
+
+def per_axis(name: str, value: Any, rank: int) -> list[Any]:
+    values = list(value) if isinstance(value, list | tuple) else [value] * rank
+    if len(values) != rank:
+        raise ValueError(f"{name} must be one number, or one for each of the kernel's {rank} axes, not {value!r}")
+    return values
+
+
+def _margins(padding: Any) -> tuple[int, int] | None:
+    if padding in ("same", "valid"):
+        return None if padding == "same" else (0, 0)
+    pair = padding if isinstance(padding, list | tuple) else (padding, padding)
+    if len(pair) != 2 or not all(isinstance(n, int | np.integer) and n >= 0 for n in pair):
+        raise ValueError(f"padding must be 'same', 'valid', a count or a pair (before, after), not {padding!r}")
+    return int(pair[0]), int(pair[1])
+
+
+def windows(kernel_size: Sizes, stride: Sizes, dilation: Sizes, padding: Padding) -> list[Window]:
+    """A constructor's arguments as one Window per axis of the kernel."""
+    sizes: list[Any] = list(kernel_size) if isinstance(kernel_size, list | tuple) else [kernel_size]
+    if not sizes:
+        raise ValueError("kernel_size needs at least one axis")
+    options = {"stride": stride, "dilation": dilation, "padding": padding}
+    rows = zip(sizes, *(per_axis(name, value, len(sizes)) for name, value in options.items()), strict=True)
+    return [
+        Window(axis, positive("kernel_size", k), positive("stride", s), positive("dilation", d), _margins(p))
+        for axis, (k, s, d, p) in enumerate(rows, 1)
+    ]
+
+
+class Windowed(Layer):
+    """A layer that slides a kernel over ``(batch, *spatial, channels)``."""
+
+    windows: list[Window]
+
+    def checked_axes(self, x: Any, channels: int | str) -> Array:
+        names = {1: ["length"], 2: ["height", "width"]}.get(len(self.windows), ["size"] * len(self.windows))
+        return self.checked_input(x, "batch", *names, channels)
+
+    def require_fit(self, x: Array) -> None:
+        for window in self.windows:
+            length = x.shape[window.axis]
+            if length + sum(window.margins(length)) < window.extent:
+                raise LayerError(
+                    f"{self.label} has a kernel that spans {window.extent} elements, which is more than axis "
+                    f"{window.axis} of an input of shape {x.shape} and its padding"
+                )
