@@ -76,7 +76,7 @@ class Axes:
     structure: tree.Structure
     places: tuple[Place, ...]  # one per leaf
     size: int
-    _known: "ClassVar[weakref.WeakValueDictionary[Any, Axes]]" = weakref.WeakValueDictionary()
+    _known: ClassVar[weakref.WeakValueDictionary[Any, "Axes"]] = weakref.WeakValueDictionary()
     _lock = threading.Lock()
 
     def __new__(cls, structure: tree.Structure, places: tuple[Place, ...]) -> "Axes":

@@ -17,7 +17,7 @@ from flatgrad.packing import as_array, checked, list_shape, named_tree, pack, re
 _ELEMENTWISE = {np.zeros_like, np.ones_like, np.empty_like, np.full_like, np.copy, np.astype, np.where, np.clip}
 _ELEMENTWISE |= {np.real, np.imag, np.angle, np.round, np.nan_to_num, np.isclose, np.broadcast_to}
 _REDUCTIONS = {np.sum, np.prod, np.mean, np.std, np.var, np.median, np.max, np.min, np.any, np.all, np.cumsum}
-_METHODS = {f.__name__: f for f in (*_REDUCTIONS, np.clip, np.round)} | {"conj": np.conj}
+_METHODS: dict[str, Any] = {f.__name__: f for f in (*_REDUCTIONS, np.clip, np.round)} | {"conj": np.conj}
 
 
 def _binary(function: Callable[..., Any]) -> tuple[Any, Any]:
@@ -293,7 +293,7 @@ class _Scattered(ComponentArray):
             object.__setattr__(self, name, value)
 
     @property
-    def data(self) -> Any:  # type: ignore[override]
+    def data(self) -> Any:
         parts = [self._whole[..., p.start : p.stop] for p in dict.fromkeys(self._places) if type(p) is Slot]
         data = np.concatenate(parts, axis=-1)
         return np.broadcast_to(data, data.shape)

@@ -1,0 +1,216 @@
+"""What an optimiser is, its state, and how pieces join into one."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from flatgrad.ad import tree
+from flatgrad.ad.boundary import is_numeric
+from flatgrad.ad.handle import TracedArray
+from flatgrad.ad.transforms.derivatives import weak
+from flatgrad.ad.tree import Tree
+from flatgrad.optim.walks import dtype_of
+
+Schedule = Callable[[Any], Any]
+Scalar = Any  # a number, possibly traced, or a Schedule
+
+_FRACTION, _POSITIVE = (0.0, math.nextafter(1.0, 0.0), "in [0, 1)"), (0.0, math.inf, "zero or more")
+_RANGES = {"b1": _FRACTION, "b2": _FRACTION, "decay": _FRACTION, "momentum": (0.0, 1.0, "in [0, 1]")}
+_RANGES |= dict.fromkeys(["eps", "eps_root", "max_norm", "max_delta", "threshold"], _POSITIVE)
+
+
+class GradientTransformation(NamedTuple):
+    """An optimiser: ``init(params) -> state`` and ``update(grads, state, params=None) -> (updates, state)``."""
+
+    init: Callable[[Tree], Any]
+    update: Callable[..., tuple[Tree, Any]]
+
+
+class Names(NamedTuple):
+    settings: tuple[str, ...]
+    scheduled: tuple[bool, ...]
+    moments: tuple[str, ...]
+
+
+class State:
+    """The state of a chain of pieces. It has few leaves, because each one adds to the cost of a compiled call.
+
+    ``count`` is the number of updates so far. ``settings`` has a column per hyperparameter: its latest value, and
+    1 if ``adjust`` set it. ``state["mu"]`` is a moment, a tree like the parameters.
+    """
+
+    __slots__ = ("count", "moments", "names", "settings")
+
+    def __init__(self, names: Names, children: Sequence[Any]) -> None:
+        self.names = names
+        self.count, self.settings, *self.moments = children
+
+    def __getitem__(self, name: str) -> Tree:
+        return dict(zip(self.names.moments, self.moments, strict=True))[name]
+
+    def __repr__(self) -> str:
+        return f"State(count={self.count}, settings={list(self.names.settings)}, moments={list(self.names.moments)})"
+
+
+tree.register(
+    State,
+    lambda state: ((state.count, state.settings, *state.moments), state.names),
+    State,
+    lambda names: ("count", "settings", *names.moments),
+)
+
+
+class Piece(NamedTuple):
+    """``apply(t, updates, params, *moments, **settings) -> (updates, *moments)``, where ``t`` is 1 at first.
+
+    ``t`` and the settings promote as Python numbers do, so coefficients made from them by Python's operators are
+    worked out once, in float64, and then take each leaf's dtype.
+    """
+
+    apply: Callable[..., Sequence[Tree]]
+    moments: Mapping[str, Callable[[Tree], Tree]]
+    settings: Mapping[str, Scalar]
+
+
+def _checked(name: str, value: Any) -> Any:
+    if not is_numeric(value) or np.shape(value) or dtype_of(value).kind not in "fiu":
+        raise TypeError(f"{name} must be a real number, not {value!r}")
+    low, high, allowed = _RANGES.get(name, (-math.inf, math.inf, "a number"))
+    if type(value) is not TracedArray and not low <= value <= high:
+        raise ValueError(f"{name} must be {allowed}, not {value}")
+    return np.multiply(value, 1, dtype=np.float64)
+
+
+class _Pieces:
+    """Pieces that run one after the other, and share one State."""
+
+    def __init__(self, pieces: Sequence[Piece]) -> None:
+        self.pieces = pieces
+        settings = [item for piece in pieces for item in piece.settings.items()]
+        self.settings = [(name, value if callable(value) else _checked(name, value)) for name, value in settings]
+        moments = [name for piece in pieces for name in piece.moments]
+        self.names = Names(
+            tuple(name for name, _ in settings),
+            tuple(callable(value) for _, value in settings),
+            tuple(
+                f"{name}_{moments[: i + 1].count(name)}" if name in moments[:i] else name
+                for i, name in enumerate(moments)
+            ),
+        )
+
+    def init(self, params: Tree) -> State:
+        values = [_checked(name, value(0)) if callable(value) else value for name, value in self.settings]
+        settings = np.stack([np.stack(values), np.zeros(len(values))]) if values else None
+        moments = [start(params) for piece in self.pieces for start in piece.moments.values()]
+        return State(self.names, [np.int64(0), settings, *moments])
+
+    def update(self, updates: Tree, state: State, params: Tree = None) -> tuple[Tree, State]:
+        if type(state) is not State or state.names[::2] != self.names[::2]:
+            raise ValueError(
+                f"expected the state of an optimiser with the settings {list(self.names.settings)} and the moments "
+                f"{list(self.names.moments)}, found {state if type(state) is State else type(state).__name__}"
+            )
+        count, stored = weak(state.count), state.settings
+        values = [
+            _checked(name, value(count)) if callable(value) else np.where(stored[1, i] != 0, stored[0, i], value)
+            for i, (name, value) in enumerate(self.settings)
+        ]
+        coefficients, old, moments = map(weak, values), iter(state.moments), []
+        for piece in self.pieces:
+            settings = {name: next(coefficients) for name in piece.settings}
+            updates, *new = piece.apply(count + 1, updates, params, *[next(old) for _ in piece.moments], **settings)
+            moments += new
+        if values:
+            stored = np.stack([np.stack([np.asarray(value, like=stored) for value in values]), stored[1]])
+        return updates, State(self.names, [state.count + 1, stored, *moments])
+
+
+def _joined(pieces: Sequence[Piece]) -> GradientTransformation:
+    own = _Pieces(pieces)
+    return GradientTransformation(own.init, own.update)
+
+
+def piece(
+    apply: Callable[..., Sequence[Tree]], moments: Mapping[str, Any] | None = None, **settings: Scalar
+) -> GradientTransformation:
+    """The transformation that consists of one Piece."""
+    return _joined([Piece(apply, moments or {}, settings)])
+
+
+def chain(*transformations: GradientTransformation) -> GradientTransformation:
+    """Apply the transformations in turn, each to the updates of the one before.
+
+    >>> from flatgrad import optim
+    >>> opt = chain(optim.clip(1.0), optim.sgd(0.1))
+    >>> opt.update(np.array([0.5, 30.0]), opt.init(np.zeros(2)))[0]
+    array([-0.05, -0.1 ])
+    """
+    for transformation in transformations:
+        if not hasattr(transformation, "init") or not hasattr(transformation, "update"):
+            raise TypeError(f"chain takes optimisers such as optim.adam(1e-3), not {transformation!r}")
+    owners = [getattr(t.update, "__self__", None) for t in transformations]
+    own = [o for o, t in zip(owners, transformations, strict=True) if isinstance(o, _Pieces) and o.init == t.init]
+    if len(own) == len(transformations):
+        return _joined([piece for owner in own for piece in owner.pieces])
+
+    def update(updates: Tree, state: Sequence[Any], params: Tree = None) -> tuple[Tree, Any]:
+        states = []
+        for transformation, old in zip(transformations, state, strict=True):
+            updates, new = transformation.update(updates, old, params)
+            states.append(new)
+        return updates, tuple(states)
+
+    return GradientTransformation(lambda params: tuple(t.init(params) for t in transformations), update)
+
+
+def _is_state(node: Any) -> bool:
+    return type(node) is State
+
+
+def hyperparameters(opt_state: Any) -> dict[str, Any]:
+    """The hyperparameters as the last update used them, or as ``adjust`` has set them since. Where several pieces
+    have one name, it gives the first.
+
+    >>> from flatgrad import optim
+    >>> hyperparameters(optim.sgd(0.1, momentum=0.9).init(np.zeros(2)))
+    {'momentum': 0.9, 'learning_rate': 0.1}
+    """
+    found: dict[str, Any] = {}
+    for state in filter(_is_state, tree.leaves(opt_state, _is_state)):
+        for i, name in enumerate(state.names.settings):
+            found.setdefault(name, weak(state.settings[0, i]))
+    return found
+
+
+def adjust(opt_state: Any, **settings: Any) -> Any:
+    """A new state in which every hyperparameter of these names has a new value. The moments stay, and a compiled
+    step is not compiled again. A name that is unknown, or that follows a schedule, is an error.
+
+    >>> from flatgrad import optim
+    >>> opt = optim.sgd(0.1)
+    >>> opt.update(1.0, adjust(opt.init(0.0), learning_rate=0.5))[0]
+    -0.5
+    """
+    states = list(filter(_is_state, tree.leaves(opt_state, _is_state)))
+    known = [pair for state in states for pair in zip(state.names.settings, state.names.scheduled, strict=True)]
+    for name in settings:
+        if (name, True) in known:
+            raise ValueError(f"{name} follows a schedule, so it cannot be adjusted; give the optimiser a number")
+        if (name, False) not in known:
+            raise ValueError(f"the optimiser has no hyperparameter {name!r}; it has {list(dict(known))}")
+    values = {name: _checked(name, value) for name, value in settings.items()}
+
+    def adjusted(state: Any) -> Any:
+        if not _is_state(state) or values.keys().isdisjoint(state.names.settings):
+            return state
+        old = state.settings
+        columns = [
+            np.stack([values[name], np.float64(1)]) if name in values else old[:, i]
+            for i, name in enumerate(state.names.settings)
+        ]
+        new = np.stack([np.asarray(c, like=old) if isinstance(c, np.ndarray) else c for c in columns], axis=1)
+        return State(state.names, [state.count, new, *state.moments])
+
+    return tree.map(adjusted, opt_state, is_leaf=_is_state)

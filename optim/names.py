@@ -1,0 +1,176 @@
+"""Choosing parameters by name, in trees and inside flat vectors.
+
+A flat vector is a tree node whose type has ``_names_last_axis`` and the members of ``FlatVector``.
+"""
+
+import itertools
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, Protocol, Self, TypeGuard
+
+import numpy as np
+
+from flatgrad.ad import tree
+from flatgrad.ad.tree import Tree
+from flatgrad.optim.walks import Rule, aligned, each, is_none
+
+Run = tuple[Hashable, int, int]  # a label, and the start and stop of the elements that have it
+
+
+class FlatVector(Protocol):
+    data: Any
+    axes: Any  # has ``structure``, a tree.Structure, and ``spans``, each leaf's (start, stop) or None
+
+    def like(self, flat: Any) -> Self: ...
+    def to_tree(self) -> Tree: ...
+    def _only(self, keep: Sequence[bool], data: Any) -> Self: ...
+
+
+def _is_flat(node: Any) -> TypeGuard[FlatVector]:
+    return hasattr(type(node), "_names_last_axis")
+
+
+def _is_unit(node: Any) -> bool:
+    return node is None or _is_flat(node)
+
+
+def _is_label(node: Any) -> bool:
+    return node is None or isinstance(node, str | int | np.bool_)
+
+
+def _concatenated(parts: list[Any]) -> Any:
+    return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=-1)
+
+
+def each_component(rule: Rule, updates: Tree, *others: Tree) -> Tree:
+    """Like ``each``, but the rule sees the components of a flat vector one by one."""
+    aligned(updates, *others)
+
+    def apply(node: Any, *rest: Any) -> Any:
+        if not _is_flat(node):
+            return each(rule, node, *rest)
+        spans = [span for span in dict.fromkeys(node.axes.spans) if span]
+        parts = [rule(*(x.data[..., start:stop] for x in (node, *rest))) for start, stop in spans]
+        return node.like(_concatenated(parts)) if parts else node
+
+    return tree.map(apply, updates, *others, is_leaf=_is_unit)
+
+
+class Groups:
+    """A label for each array of ``params``, those inside flat vectors too.
+
+    ``labels`` is a tree that may stop above the arrays, or a function from the parameters, with their flat
+    vectors opened up, to such a tree.
+    """
+
+    def __init__(self, params: Tree, labels: Any, what: str) -> None:
+        self.units, self.structure = tree.flatten(params, _is_unit)
+        self.paths = [
+            unit.axes.structure.paths(path) if _is_flat(unit) else [path]
+            for unit, path in zip(self.units, self.structure.paths(), strict=True)
+        ]
+        if callable(labels):
+            labels = labels(self.structure.unflatten([u.to_tree() if _is_flat(u) else u for u in self.units]))
+        self.labels = self._read(labels, what)
+        self.runs = [self._runs(*row) for row in zip(self.units, self.labels, self.paths, strict=True)]
+
+    def _read(self, labels: Any, what: str) -> list[list[Any]]:
+        found = []
+        given = self.structure.match(labels, what, _is_label)
+        for unit, own, path in zip(self.units, given, self.structure.paths(what), strict=True):
+            own = own.data if _is_flat(own) else own
+            leaves = (
+                unit.axes.structure.match(own, path, _is_label) if _is_flat(unit) and not hasattr(own, "ndim") else None
+            )
+            found.append(leaves or [own] * (len(unit.axes.spans) if _is_flat(unit) else 1))
+            if unit is not None and not all(map(_is_label, found[-1])):
+                raise TypeError(f"{path}: expected one boolean, string or integer for each array, found {own!r}")
+        return found
+
+    @staticmethod
+    def _runs(unit: Any, labels: list[Any], paths: list[str]) -> list[Run]:
+        if not _is_flat(unit):
+            return [] if unit is None else [(labels[0], 0, 0)]
+        first: dict[tuple[int, int], tuple[Any, str]] = {}
+        for span, label, path in zip(unit.axes.spans, labels, paths, strict=True):
+            if span and span[0] < span[1] and first.setdefault(span, (label, path))[0] != label:
+                raise ValueError(
+                    f"{first[span][1]} and {path} are one array, but have the labels {first[span][0]!r} and {label!r}"
+                )
+        groups = [(label, list(spans)) for label, spans in itertools.groupby(first, lambda span: first[span][0])]
+        return [(label, spans[0][0], spans[-1][1]) for label, spans in groups]
+
+    def require(self, known: Any, what: str) -> None:
+        """Refuse labels that are not among the known ones."""
+        for runs, labels, paths in zip(self.runs, self.labels, self.paths, strict=True):
+            for label, _, _ in runs:
+                if label not in known:
+                    raise ValueError(
+                        f"{what}: {paths[labels.index(label)]} has the label {label!r}; expected one of {list(known)}"
+                    )
+
+    def _units_of(self, other: Tree) -> list[Any]:
+        return self.structure.match(other, spread=is_none)
+
+    def select(self, other: Tree, label: Hashable) -> Tree:
+        """A tree like the parameters, with None for whatever has another label. Flat vectors get shorter."""
+        if other is None:
+            return None
+        units = []
+        for unit, runs, labels in zip(self._units_of(other), self.runs, self.labels, strict=True):
+            own = [(start, stop) for found, start, stop in runs if found == label]
+            if unit is not None and 0 < len(own) < len(runs):
+                data = _concatenated([unit.data[..., start:stop] for start, stop in own])
+                unit = unit._only([found == label for found in labels], data)
+            units.append(unit if own else None)
+        return self.structure.unflatten(units)
+
+    def merge(self, groups: Mapping[Any, Tree]) -> Tree:
+        """The inverse of ``select``, given its result for every label."""
+        columns = {label: self._units_of(group) for label, group in groups.items()}
+        units = []
+        for position, (unit, runs) in enumerate(zip(self.units, self.runs, strict=True)):
+            if len(runs) > 1 and columns[runs[0][0]][position] is not None:
+                parts, used = [], dict.fromkeys(columns, 0)
+                for label, start, stop in runs:
+                    parts.append(columns[label][position].data[..., used[label] : used[label] + stop - start])
+                    used[label] += stop - start
+                units.append(unit.like(_concatenated(parts)))
+            else:
+                units.append(columns[runs[0][0]][position] if runs else unit)
+        return self.structure.unflatten(units)
+
+
+class Mask(Groups):
+    """Groups labelled True and False. The mask may also list the names of what is True."""
+
+    def __init__(self, params: Tree, mask: Any) -> None:
+        super().__init__(params, mask, "mask")
+        self.require((True, False), "mask")
+
+    def _read(self, labels: Any, what: str) -> list[list[Any]]:
+        names = [labels] if isinstance(labels, str) else labels
+        if not isinstance(names, list | tuple | set | frozenset) or not all(isinstance(name, str) for name in names):
+            return super()._read(labels, what)
+
+        def is_under(path: str, name: str) -> bool:
+            return path == name or path.startswith((f"{name}.", f"{name}["))
+
+        everything = [path for paths in self.paths for path in paths]
+        for name in names:
+            if not any(is_under(path, name) for path in everything):
+                raise ValueError(f"mask: no parameter is named {name!r}; there are {everything}")
+        return [[any(is_under(path, name) for name in names) for path in paths] for paths in self.paths]
+
+    def where(self, chosen: Tree, otherwise: Tree) -> Tree:
+        """``chosen`` where the mask is True. A flat vector stays in one piece, so that its update is one pass."""
+        units = []
+        for a, b, runs in zip(self._units_of(chosen), self._units_of(otherwise), self.runs, strict=True):
+            if len(runs) > 1 and a is not None:
+                flags = np.concatenate([np.full(stop - start, bool(on), like=a.data) for on, start, stop in runs])
+                units.append(a.like(np.where(flags, a.data, b.data)))
+            else:
+                units.append(a if runs and runs[0][0] else b)
+        return self.structure.unflatten(units)
+
+
+MaskSpec = Tree | Callable[[Tree], Tree]

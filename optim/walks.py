@@ -1,0 +1,89 @@
+"""Applying a rule that is written for one array to every array of a tree."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from flatgrad.ad import tree
+from flatgrad.ad.boundary import is_differentiable, is_numeric, is_weak_leaf
+from flatgrad.ad.transforms.derivatives import weak
+from flatgrad.ad.tree import Tree
+
+Rule = Callable[..., Any]
+
+
+def is_none(node: Any) -> bool:
+    return node is None
+
+
+def dtype_of(leaf: Any) -> np.dtype:
+    return leaf.dtype if hasattr(leaf, "dtype") else np.dtype(type(leaf))
+
+
+def cast(x: Any, like: Any) -> Any:
+    """``x`` in the dtype of ``like``, and a Python number if that is one."""
+    if dtype_of(x) != dtype_of(like):
+        x = np.multiply(x, 1, dtype=dtype_of(like))
+    return weak(x) if is_weak_leaf(like) else x
+
+
+def abs_squared(x: Any) -> Any:
+    return x.real * x.real + x.imag * x.imag if dtype_of(x).kind == "c" else x * x
+
+
+def filled(value: Any = 0, dtype: Any = None, real: bool = False) -> Callable[[Tree], Tree]:
+    """The start of a moment: ``value`` for each floating-point element, and None for the other leaves."""
+
+    def start(leaf: Any) -> Any:
+        if not is_differentiable(leaf):
+            return None
+        own = dtype_of(leaf) if dtype is None else np.result_type(dtype, 1j if dtype_of(leaf).kind == "c" else 1.0)
+        array = np.full_like(leaf, value, np.finfo(own).dtype if real else own)
+        return array if array.shape else array[()]
+
+    return lambda params: tree.map(start, params)
+
+
+def aligned(updates: Tree, *others: Tree) -> tuple[list[tuple[Any, ...]], list[bool], tree.Structure]:
+    """Each update with what the other trees hold in its place, and whether it takes part. None does not."""
+    leaves, structure = tree.flatten(updates, is_none)
+    try:
+        rows = list(zip(leaves, *(structure.match(other, spread=is_none) for other in others), strict=True))
+    except ValueError as error:
+        raise ValueError(f"the parameters or the optimiser's state differ from the gradient: {error}") from None
+    active = [is_differentiable(g) or (is_numeric(g) and all(map(is_differentiable, rest))) for g, *rest in rows]
+    for position, (g, *rest) in enumerate(rows):
+        for other in rest if active[position] else ():
+            if not is_differentiable(other) or np.shape(other) != np.shape(g):
+                expected = f"shape {np.shape(other)}" if is_differentiable(other) else "no gradient"
+                path = structure.paths()[position] or "the gradient"
+                raise ValueError(f"{path}: expected {expected}, found shape {np.shape(g)}")
+    return rows, active, structure
+
+
+def each(rule: Rule, updates: Tree, *others: Tree) -> Tree:
+    """``rule(update, *others)`` in place of each update."""
+    rows, active, structure = aligned(updates, *others)
+    return structure.unflatten([rule(*row) if flag else row[0] for row, flag in zip(rows, active, strict=True)])
+
+
+def advance(rule: Rule, updates: Tree, *moments: Tree) -> list[Tree]:
+    """``update, *moments = rule(update, *moments)`` everywhere. The moments keep their dtypes."""
+    rows, active, structure = aligned(updates, *moments)
+    for position, (g, *old) in enumerate(rows):
+        if active[position]:
+            update, *new = rule(g, *old)
+            rows[position] = (update, *map(cast, new, old))
+    return [structure.unflatten([row[column] for row in rows]) for column in range(1 + len(moments))]
+
+
+def apply_updates(params: Tree, updates: Tree) -> Tree:
+    """``params + updates`` as a new tree with the dtypes of ``params``. An update of None changes nothing.
+
+    >>> apply_updates({"w": np.float32([1, 2]), "depth": 3}, {"w": np.array([0.5, 0.5]), "depth": None})
+    {'w': array([1.5, 2.5], dtype=float32), 'depth': 3}
+    """
+    rows, active, structure = aligned(updates, params)
+    new = structure.unflatten([cast(p + u, p) if flag else p for (u, p), flag in zip(rows, active, strict=True)])
+    return tree.map(lambda _, leaf: leaf, params, new)  # dicts keep the parameters' order
