@@ -49,7 +49,7 @@ def logsumexp(a: Any, axis: Any = None, b: Any = None, keepdims: bool = False, r
 
 @on_values
 def softmax(x: Any, axis: Any = None) -> Any:
-    """``exp(x) / sum(exp(x))``, of the shape of ``x``. As in SciPy, the sum is over everything unless ``axis`` is given.
+    """``exp(x) / sum(exp(x))``, of the shape of ``x``. As in SciPy, the sum is over all axes by default.
 
     >>> softmax(np.array([[0.0, 0.0], [-np.inf, 5.0]]), axis=-1)
     array([[0.5, 0.5],

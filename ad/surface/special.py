@@ -2,9 +2,12 @@
 
 from typing import Any
 
+import numpy as np
+
 from flatgrad.ad.core import Value
 from flatgrad.ad.dispatch import implements
 from flatgrad.ad.errors import TraceError, user_line
+from flatgrad.ad.primitives.elementwise import converted
 from flatgrad.ad.primitives.special import HOLOMORPHIC, SPECIAL, scipy_function
 from flatgrad.ad.surface.ufuncs import loop_operands
 
@@ -21,3 +24,11 @@ def _register(name: str) -> None:
 for _name in SPECIAL:
     if _name != "zeta":  # SciPy's is a Python function, which does not dispatch
         _register(_name)
+
+
+@implements(np.i0)
+def i0(x: Value) -> Value:
+    if x.dtype.kind == "c":
+        raise TypeError("i0 not supported for complex values")
+    dtype = x.dtype if x.dtype.kind == "f" else np.dtype(np.float64)
+    return converted(SPECIAL["i0"](converted(x, np.promote_types(dtype, np.float32))), dtype)

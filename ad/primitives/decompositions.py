@@ -1,0 +1,169 @@
+"""Cholesky, QR and the pseudo-inverse, and what every decomposition shares."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from flatgrad.ad.core import ArrayType, Flags, Routine, Shape, Value, type_of, zeros
+from flatgrad.ad.errors import user_line
+from flatgrad.ad.primitives.effects import in_member, require
+from flatgrad.ad.primitives.products import adjoint
+from flatgrad.ad.primitives.solves import Stacked, diagonal, divide_left, divide_right, small_routine, triangle
+from flatgrad.ad.tape import Cotangents, vjp_flat
+
+Values = Sequence[Value]
+
+
+def require_derivative(ok: Value, reason: str) -> None:
+    line = user_line()
+
+    def error(member: Shape) -> Exception:
+        return np.linalg.LinAlgError(f"{line}: {reason}{in_member(member)}")
+
+    require(ok, error)
+
+
+def pull(push: Callable[[Value], Values], a: Value, cotangents: Cotangents) -> list[Value | None]:
+    """The transpose of a map that is linear in the tangent of ``a``."""
+    return vjp_flat(push, [zeros(type_of(a))], [True])[1](cotangents)
+
+
+def mirrored(a: Value, lower: bool) -> Value:
+    """The Hermitian matrix that LAPACK reads from one triangle."""
+    strict = triangle(a, lower, strict=True)
+    return np.where(np.eye(a.shape[-1], dtype=bool), a.real, strict + adjoint(strict))
+
+
+def completed(q: Value, dq: Value) -> Value:
+    """The tangent of a unitary ``q`` from that of its first columns; the others turn only as they must."""
+    k = dq.shape[-1]
+    return dq if k == q.shape[-1] else np.concatenate([dq, -q[..., :k] @ (adjoint(dq) @ q[..., k:])], -1)
+
+
+def require_unused_completion(q: Value, k: int, g: Value | None, advice: str) -> None:
+    """Any basis of the complement completes k columns, unless it is one real vector. ``g`` is None going forward."""
+    if q.shape[-1] > k + (q.dtype.kind == "f"):
+        require_derivative(
+            np.False_ if g is None else g[..., k:] == 0,
+            f"the vectors that complete a rectangular decomposition are arbitrary and have no derivative; {advice}",
+        )
+
+
+class Decomposition(Stacked):
+    """``(a, *settings) -> factors``. Both modes come from ``push``, and neither factorises again."""
+
+    multiple = True
+
+    def push(self, *args: Any, **params: Any) -> list[Value]:
+        """``(a, factors, da)``: the tangents of the factors."""
+        raise NotImplementedError
+
+    def admit(self, *args: Any, **params: Any) -> None:
+        """``(a, factors, cotangents)``: raise if the derivative does not exist. Forward mode has no cotangents."""
+
+    def jvp(self, args: Values, tangents: Values, **params: Any) -> Any:
+        factors = self(*args, **params)
+        if tangents[0] is None:
+            return factors, [None] * len(factors)
+        self.admit(args[0], factors, None, **params)
+        return factors, self.push(args[0], factors, tangents[0], **params)
+
+    def vjp(self, args: Values, active: Flags, **params: Any) -> Any:
+        a, factors = args[0], self(*args, **params)
+
+        def pullback(g: Cotangents) -> list[Value | None]:
+            self.admit(a, factors, g, **params)
+            return pull(lambda da: self.push(a, factors, da, **params), a, g) + [None] * (len(args) - 1)
+
+        return factors, pullback
+
+
+class Cholesky(Decomposition):
+    """The lower factor, from the lower triangle. Compiled, a failure leaves a zero on the diagonal."""
+
+    name = "cholesky"
+
+    def evaluate(self, a: Any) -> list[Any]:
+        return [np.linalg.cholesky(a)]
+
+    def infer(self, a: ArrayType) -> list[ArrayType]:
+        return [a]
+
+    def routine(self, a: ArrayType) -> Routine | None:
+        return small_routine(self.name, a)
+
+    def push(self, a: Value, factors: Values, da: Value) -> list[Value]:
+        (low,), n = factors, a.shape[-1]
+        whitened = divide_right(divide_left(low, mirrored(da, lower=True), lower=True), adjoint(low), lower=False)
+        return [low @ (whitened * (np.tri(n) - np.eye(n) / 2).astype(a.dtype))]
+
+
+class QR(Decomposition):
+    """LAPACK's factors, in which the diagonal of R is real."""
+
+    name = "qr"
+
+    def evaluate(self, a: Any, complete: bool) -> list[Any]:
+        return list(np.linalg.qr(a, "complete" if complete else "reduced"))
+
+    def infer(self, a: ArrayType, complete: bool) -> list[ArrayType]:
+        *stack, m, n = a.shape
+        k = m if complete else min(m, n)
+        return [ArrayType((*stack, m, k), a.dtype), ArrayType((*stack, k, n), a.dtype)]
+
+    def admit(self, a: Value, factors: Values, g: Cotangents | None, complete: bool) -> None:
+        (q, r), k = factors, min(a.shape[-2:])
+        noise = 4 * max(a.shape[-2:]) * np.finfo(a.dtype).eps * np.max(np.abs(r[..., :k]), -2, initial=0)
+        require_derivative(
+            np.logical_not(np.abs(diagonal(r)) <= noise), "qr has no derivative where its first columns are dependent"
+        )
+        if g is None or g[0] is not None:
+            require_unused_completion(q, k, g and g[0], "use mode='reduced'")
+
+    def push(self, a: Value, factors: Values, da: Value, complete: bool) -> list[Value]:
+        k = min(a.shape[-2:])
+        q, r = factors[0][..., :k], factors[1][..., :k, :]
+        moved = divide_right(da[..., :k], r[..., :k], lower=False)
+        inside = adjoint(q) @ moved
+        below = inside * (np.tri(k) - np.eye(k) / 2).astype(a.dtype)
+        turn = below - adjoint(below)  # Qᴴ dQ
+        dr = triangle(adjoint(q) @ da - turn @ r, lower=False)
+        if factors[1].shape != r.shape:
+            dr = np.concatenate([dr, zeros(type_of(factors[1][..., k:, :]))], -2)
+        return [completed(factors[0], moved + q @ (turn - inside)), dr]
+
+
+class PseudoInverse(Decomposition):
+    """``(a, cutoff) -> (pinv, rank, truncated)``, for a matrix that is not wide and a relative cutoff per matrix.
+    ``truncated`` says that more than rounding noise was cut off."""
+
+    name = "pinv"
+
+    def evaluate(self, a: Any, cutoff: Any) -> list[Any]:
+        u, s, vh = np.linalg.svd(a, full_matrices=False)
+        kept = s > cutoff[..., None] * s[..., :1]
+        noise = 4 * a.shape[-2] * np.finfo(a.dtype).eps * s[..., :1]
+        inverse = adjoint(vh) @ (adjoint(u) / np.where(kept, s, np.inf)[..., None])
+        return [inverse, kept.sum(-1), (~kept & (s > noise)).any(-1)]
+
+    def infer(self, a: ArrayType, cutoff: ArrayType) -> list[ArrayType]:
+        *stack, m, n = a.shape
+        return [ArrayType((*stack, n, m), a.dtype), *(ArrayType(cutoff.shape, np.dtype(t)) for t in (np.int64, bool))]
+
+    def admit(self, a: Value, factors: Values, g: Cotangents | None) -> None:
+        require_derivative(
+            np.logical_not(factors[2]),
+            "pinv and lstsq have no derivative rule where rcond cuts off singular values that are not zero; "
+            "truncate the result of np.linalg.svd instead",
+        )
+
+    def push(self, a: Value, factors: Values, da: Value) -> list[Value]:
+        """Golub and Pereyra's formula for constant rank, bracketed so that no product has the longer side twice."""
+        p, rank, truncated = factors
+        left, right = (p @ adjoint(p)) @ adjoint(da), adjoint(p @ da) @ p
+        dp = left - (left @ a + p @ da) @ p + right - (p @ a) @ right
+        return [dp, rank, truncated]
+
+
+cholesky, qr, pseudo_inverse = Cholesky(), QR(), PseudoInverse()

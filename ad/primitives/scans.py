@@ -1,0 +1,125 @@
+"""Running results along the last axis. The tangent of each obeys a linear recurrence, which never divides."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from flatgrad.ad.core import ArrayType, Flags, Routine, Value, add_values
+from flatgrad.ad.primitives.elementwise import converted, scale
+from flatgrad.ad.primitives.solves import Stacked
+
+Values = Sequence[Value]
+Weights = Callable[[Value, Value], tuple[Value, Value]]
+
+
+def _routine(name: str, x: ArrayType) -> Routine | None:
+    return None if x.dtype.kind == "c" else Routine("scan.h", name, x.dtype, (math.prod(x.shape[:-1]), x.shape[-1]))
+
+
+def _delayed(x: Value, first: float) -> Value:
+    """Each row moved one place on."""
+    return np.concatenate([np.full(x[..., :1].shape, first, x.dtype), x[..., :-1]], -1)
+
+
+def _backwards(a: Value, g: Value) -> Value:
+    """The transpose of ``b -> recurrence(a, b)``."""
+    return recurrence(_delayed(a[..., ::-1].conj(), 0), g[..., ::-1])[..., ::-1]
+
+
+class Recurrence(Stacked):
+    """``(a, b) -> y`` with ``y[i] = a[i] * y[i - 1] + b[i]``, from a start of zero. Zero times anything is zero."""
+
+    name = "recurrence"
+    total = True
+
+    def evaluate(self, a: Any, b: Any) -> Any:
+        """Joining neighbouring steps halves the length, so the work is linear."""
+        y = b.copy()
+        if b.shape[-1] > 1:
+            odd, even = np.s_[..., 1::2], np.s_[..., :-1:2]
+            with np.errstate(all="ignore"):
+                y[odd] = self.evaluate(scale(a[odd], a[even]), scale(a[odd], b[even]) + b[odd])
+                y[..., 2::2] += scale(a[..., 2::2], y[..., 1:-1:2])
+        return y
+
+    def infer(self, a: ArrayType, b: ArrayType) -> ArrayType:
+        return b
+
+    def routine(self, a: ArrayType, b: ArrayType) -> Routine | None:
+        return _routine(self.name, b)
+
+    def jvp(self, args: Values, tangents: Values) -> Any:
+        y, (da, db) = self(*args), tangents
+        return y, self(args[0], add_values(db, None if da is None else scale(da, _delayed(y, 0))))
+
+    def vjp(self, args: Values, active: Flags) -> Any:
+        y = self(*args)
+
+        def pullback(g: Value) -> list[Value | None]:
+            gb = _backwards(args[0], g)
+            return [scale(gb, _delayed(y, 0).conj()) if active[0] else None, gb]
+
+        return y, pullback
+
+
+class Running(Stacked):
+    """``ufunc.accumulate``. ``weights(x, y)`` gives the derivatives of ``y[i]`` by ``y[i - 1]`` and by ``x[i]``;
+    without them it is the sum."""
+
+    total = True
+
+    def __init__(self, ufunc: np.ufunc, weights: Weights | None = None, compiled: bool = True) -> None:
+        self.name, self.ufunc, self.weights, self.compiled = f"running_{ufunc.__name__}", ufunc, weights, compiled
+
+    def evaluate(self, x: Any) -> Any:
+        return self.ufunc.accumulate(x, -1, x.dtype)
+
+    def infer(self, x: ArrayType) -> ArrayType:
+        return x
+
+    def routine(self, x: ArrayType) -> Routine | None:
+        return _routine(self.name, x) if self.compiled else None
+
+    def jvp(self, args: Values, tangents: Values) -> Any:
+        y = self(*args)
+        if self.weights is None:
+            return y, self(*tangents)
+        with np.errstate(all="ignore"):
+            carried, entering = self.weights(args[0], y)
+        return y, recurrence(carried, scale(tangents[0], entering))
+
+    def vjp(self, args: Values, active: Flags) -> Any:
+        y, weights = self(*args), self.weights
+        if weights is None:
+            return y, lambda g: [self(g[..., ::-1])[..., ::-1]]
+
+        def pullback(g: Value) -> list[Value]:
+            carried, entering = weights(args[0], y)
+            return [scale(_backwards(carried, g), entering.conj())]
+
+        return y, pullback
+
+
+def _tie_weights(x: Value, y: Value) -> tuple[Value, Value]:
+    """The elements that equal the extreme so far share it equally."""
+    hits = converted(x == y, x.dtype)
+    entering = hits / recurrence(converted(y == _delayed(y, np.nan), x.dtype), hits)
+    return 1 - entering, entering
+
+
+def _exponential_weights(x: Value, y: Value) -> tuple[Value, Value]:
+    before = _delayed(y, -np.inf)
+    carried, entering = (np.where(np.isinf(y), converted(v == y, x.dtype), np.exp(v - y)) for v in (before, x))
+    return carried / (carried + entering), entering / (carried + entering)
+
+
+recurrence = Recurrence()
+RUNNING = {
+    np.add: Running(np.add),
+    np.multiply: Running(np.multiply, lambda x, y: (x, _delayed(y, 1))),
+    np.maximum: Running(np.maximum, _tie_weights),
+    np.minimum: Running(np.minimum, _tie_weights),
+    np.logaddexp: Running(np.logaddexp, _exponential_weights, compiled=False),
+}
