@@ -80,7 +80,7 @@ class Flat:
         remaining, made = zip(values, self.weak, strict=True), {}
         leaves = []
         for leaf, flag in zip(self.leaves, self.traced, strict=True):
-            value, weak = next(remaining) if flag else (None, False)
+            value, weak = next(remaining) if flag else (leaf, False)
             if not share or id(leaf) not in made or not getattr(leaf, "shape", ()):
                 made[id(leaf)] = to_user(value, weak and not value.shape, writable) if flag else fresh(leaf)
             leaves.append(made[id(leaf)])
@@ -114,19 +114,19 @@ class Flat:
     def derivative(self, values: Sequence[Value | None]) -> tree.Tree:
         """A tree of this layout with a new array per floating-point value, and None for every other leaf."""
         remaining = zip(values, self.values, self.weak, strict=True)
-        leaves = []
+        leaves: list[Any] = []
         for flag in self.traced:
             value, own, weak = next(remaining) if flag else (None, None, False)
-            if not flag or not is_inexact(own.dtype):
+            if own is None or not is_inexact(own.dtype):
                 leaves.append(None)
                 continue
             value = np.zeros(own.shape, own.dtype)[()] if value is None else value
             leaves.append(to_user(value, weak and bool(state.traces) and not value.shape))
         return self.structure.unflatten(leaves)
 
-    def conform(self, other: tree.Tree, what: str) -> list[Value | None]:
+    def conform(self, other: tree.Tree, what: str, cotangent: bool = False) -> list[Value | None]:
         """The tangents or cotangents in ``other``, one per value, checked against this tree; None is zero."""
-        found = self.structure.match(other, what, spread=lambda node: node is None)
+        found = self.structure.match(other, what, spread=lambda node: node is None, project=cotangent)
         leaves = [leaf for leaf, flag in zip(found, self.traced, strict=True) if flag]
         results: list[Value | None] = []
         for position, (leaf, own) in enumerate(zip(leaves, self.values, strict=True)):

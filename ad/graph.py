@@ -55,6 +55,10 @@ class Graph:
         return any(node.has_effect for node in self.nodes)
 
     @cached_property
+    def makers(self) -> dict[Var, Node]:
+        return {var: node for node in self.nodes for var in node.outputs}
+
+    @cached_property
     def _last_uses(self) -> list[list[Var]]:
         """For each node, the variables that nothing after it reads."""
         seen = set(variables(self.outputs))
@@ -161,10 +165,10 @@ def without_effects(graph: Graph) -> Graph:
 
 
 class Staged(Tracer):
-    __slots__ = ("var",)
+    __slots__ = ("variable",)
 
     def __init__(self, stage: Trace, var: Var) -> None:
-        self.owner, self.var, self.weak = stage, var, False
+        self.owner, self.variable, self.weak = stage, var, False
         self.shape, self.dtype = var.shape, var.dtype
 
 
@@ -192,7 +196,7 @@ class Stage(Trace):
 
     def atom(self, value: Value) -> Atom:
         if type(value) is Staged and value.owner is self:
-            return value.var
+            return value.variable
         if isinstance(value, np.generic):
             return value
         if id(value) not in self._atoms:
@@ -206,7 +210,7 @@ class Stage(Trace):
                 return core
             if core.size < value.size or 0 in value.strides:  # repeats need not be stored
                 source = core.flat[0] if core.size == 1 else core.copy()
-                return self.process(broadcast, [source], {"shape": value.shape}).var
+                return self.process(broadcast, [source], {"shape": value.shape}).variable
         var = Var(type_of(value))
         self.captured[var] = value
         return var
@@ -226,11 +230,15 @@ class Stage(Trace):
         return results if primitive.multiple else results[0]
 
 
-class Closure(NamedTuple):
+@dataclass(frozen=True)
+class Closure:
     """A graph, and the values of its first inputs."""
 
     graph: Graph
     captured: list[Value]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.graph, self.captured))
 
     def __call__(self, *args: Value) -> list[Value]:
         return self.graph(*self.captured, *args)

@@ -16,6 +16,7 @@ class Kind(NamedTuple):
     unflatten: Callable[[Any, Sequence[Any]], Any]
     names: Callable[[Any], Sequence[Any]] | None = None
     keyed: bool = False  # children are matched by name, in any order
+    project: Callable[[Any, Any], Any] | None = None  # (meta, cotangent): a cotangent of another layout, in this one
 
 
 class Structure(NamedTuple):
@@ -35,15 +36,20 @@ class Structure(NamedTuple):
             return [prefix]
         return [p for child, name in zip(self.children, self._paths(prefix), strict=True) for p in child.paths(name)]
 
-    def match(self, tree: Tree, prefix: str = "", spread: Callable[[Any], bool] | None = None) -> list[Any]:
+    def match(
+        self, tree: Tree, prefix: str = "", spread: Callable[[Any], bool] | None = None, project: bool = False
+    ) -> list[Any]:
         """What ``tree`` holds at each of this structure's leaves; an error names where they differ.
 
-        A node that ``spread`` accepts stands for all the leaves below its place.
+        A node that ``spread`` accepts stands for all the leaves below its place. With ``project``, the tree is a
+        cotangent, which a node such as a sparse array takes in other layouts too.
         """
         if self.kind is None:
             return [tree]
         if spread is not None and spread(tree):
             return [tree] * len(self.paths())
+        if project and self.kind.project:
+            tree = self.kind.project(self.meta, tree)
         kind = kind_of(type(tree))
         where = prefix or "the tree"
         if kind is None or not (kind is self.kind or (kind.keyed and self.kind.keyed)):
@@ -61,7 +67,7 @@ class Structure(NamedTuple):
             if meta is not self.meta and meta != self.meta:
                 raise ValueError(f"{where}: expected a {kind.label} of layout {self.meta}, found {meta}")
         members = zip(self.children, children, self._paths(prefix), strict=True)
-        return [leaf for structure, child, name in members for leaf in structure.match(child, name, spread)]
+        return [leaf for structure, child, name in members for leaf in structure.match(child, name, spread, project)]
 
     def _names(self) -> Sequence[Any]:
         assert self.kind is not None

@@ -34,7 +34,7 @@ class Pullback:
 
         types = [type_of(value) for value in select(self.outputs, active_outputs) + select(args, seeded)]
         self._backward = stage(backward, types)
-        self._plan_reads([value.var for value in given])
+        self._plan_reads([value.variable for value in given])
 
     def _plan_reads(self, given: list[Var]) -> None:
         trace = state.stage

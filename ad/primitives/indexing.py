@@ -32,7 +32,7 @@ def region_shape(region: Region) -> Shape:
 
 def _as_index(region: Region) -> tuple[int | slice, ...]:
     return tuple(
-        part if type(part) is not range else slice(part.start, part.stop if part.stop >= 0 else None, part.step)  # type: ignore[misc]
+        part if type(part) is not range else slice(part.start, part.stop if part.stop >= 0 else None, part.step)
         for part in region
     )
 
