@@ -55,8 +55,14 @@ def _shared(w: Value, rates: Value) -> Value:
     return np.sum(same * rates[..., None, :], -1) / np.sum(same, -1)
 
 
-def _unused(g: Value | None, axis: int | None = None) -> Value:
-    return np.True_ if g is None else g == 0 if axis is None else np.all(g == 0, axis)
+def _unused(g: Value | None) -> Value:
+    """Which columns have a cotangent of zero."""
+    return np.True_ if g is None else np.all(g == 0, -2)
+
+
+def _unused_values(w: Value, g: Value | None) -> Value:
+    """Exactly equal values count as used: were f zero there, ``V f(w) Vᴴ`` could leave no trace in any cotangent."""
+    return np.True_ if g is None else (g == 0) & (np.sum(_gaps(w)[0] == 0, -1) == 1)
 
 
 def _free_phase(anchor: Value) -> Value:
@@ -109,7 +115,7 @@ class Eigh(_Spectral):
             require_derivative(simple, "repeated eigenvalues have no second derivative")
         elif (g is None or g[1] is not None) and a.size:
             require_derivative(
-                simple if g is None else simple | (_unused(g[0]) & _unused(g[1], -2)),
+                simple if g is None else simple | (_unused_values(w, g[0]) & _unused(g[1])),
                 "the eigenvectors of repeated eigenvalues have no derivative; use eigvalsh for the values alone, "
                 "reverse mode if only other vectors matter, or custom_jvp for a function of the whole matrix",
             )
@@ -164,10 +170,12 @@ class SVD(_Spectral):
             require_unused_completion(u, k, gu, "pass full_matrices=False")
         ok = simple & positive
         if g is not None:
-            idle = _unused(gs) & _unused(None if gu is None else gu[..., :k], -2)
-            ok = ok | (idle & (simple | _unused(gv, -2)))
+            idle = _unused_values(s, gs)
+            if gu is not None:
+                idle = idle & _unused(gu[..., :k]) & ((s != 0) | (gs is None))
+            ok = ok | (idle & (simple | _unused(gv)))
             if gu is not None and u.shape[-1] > k:  # a zero value's vector mixes with the one that completes u
-                ok = ok & (positive | _unused(gu[..., k:], -2).all(-1, keepdims=True))
+                ok = ok & (positive | _unused(gu[..., k:]).all(-1, keepdims=True))
         require_derivative(
             ok,
             "the singular vectors of repeated or zero singular values have no derivative; use svdvals for the values "
