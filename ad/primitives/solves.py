@@ -25,7 +25,7 @@ def diagonal(a: Value) -> Value:
 
 def triangle(a: Value, lower: bool, strict: bool = False) -> Value:
     """Each matrix with zeros outside one triangle."""
-    below = np.tri(*a.shape[-2:], k=-1 if lower == strict else 0, dtype=bool)  # type: ignore[misc]
+    below = np.tri(a.shape[-2], a.shape[-1], -1 if lower == strict else 0, bool)
     return np.where(below if lower else ~below, a, 0)
 
 
@@ -70,8 +70,8 @@ def _substitute(a: Any, b: Any, adjoint: bool, lower: bool, unit: bool) -> Any:
         from scipy.linalg import get_blas_funcs
 
         trsm = get_blas_funcs("trsm", dtype=a.dtype)
-        for i in np.ndindex(a.shape[:-2]):  # BLAS sees the transposes of arrays in C order, and solves from the right
-            x[i] = trsm(1, a[i].T, x[i].T, 1, not lower, 2 * adjoint, unit, True).T
+        for m in np.ndindex(a.shape[:-2]):  # BLAS sees the transposes of arrays in C order, and solves from the right
+            x[m] = trsm(1, a[m].T, x[m].T, 1, not lower, 2 * adjoint, unit, True).T
         return x
     a, lower = hermitian(a) if adjoint else a, lower != adjoint
     with np.errstate(all="ignore"):

@@ -20,7 +20,7 @@ from flatgrad.ad.primitives.solves import diagonal
 from flatgrad.ad.surface import norms
 from flatgrad.ad.values import asvalue
 
-_RESULTS = np.linalg._linalg  # type: ignore[attr-defined]  # NumPy's named tuples have no public home
+_RESULTS = np.linalg._linalg  # NumPy's named tuples have no public home
 _DEFAULT_RTOL = 1e-15
 
 
@@ -257,7 +257,7 @@ def multi_dot(arrays: Sequence[Any]) -> Value:
 
 # The array API's spellings, which work on the last axes.
 implements(np.linalg.matmul)(lambda x1, x2: np.matmul(x1, x2))
-implements(np.linalg.vecdot)(lambda x1, x2, *, axis=-1: np.vecdot(x1, x2, axis=axis))
+implements(np.linalg.vecdot)(lambda x1, x2, *, axis=-1: np.vecdot(x1, x2, axis=axis))  # type: ignore[call-overload]
 implements(np.linalg.tensordot)(lambda x1, x2, *, axes=2: np.tensordot(x1, x2, axes))
 implements(np.linalg.trace)(lambda x, *, offset=0, dtype=None: np.trace(x, offset, -2, -1, dtype))
 implements(np.linalg.diagonal, role="handles")(lambda x, *, offset=0: np.diagonal(x, offset, -2, -1))

@@ -40,8 +40,8 @@ def _along(function: Any, a: Any, axis: int | None) -> Value:
 
 
 def _sorter(function: Any) -> Any:
-    def call(a: Any, axis: int | None = -1, kind: str | None = None, *, stable: bool | None = None) -> Value:
-        np.sort([0], kind=kind, stable=stable)  # type: ignore[call-overload]  # a stable sort serves for every valid kind
+    def call(a: Any, axis: int | None = -1, kind: Any = None, *, stable: bool | None = None) -> Value:
+        np.sort([0], kind=kind, stable=stable)  # a stable sort serves for every valid kind
         return _along(function, a, axis)
 
     return call
@@ -150,7 +150,7 @@ _ELEMENTS = {
     "inverted_cdf": lambda n, q: np.ceil(n * q - 1),
     "closest_observation": lambda n, q: np.rint(n * q) - 1,
 }
-_POSITIONS = {
+_POSITIONS: dict[str, Any] = {
     **_ELEMENTS,
     "linear": lambda n, q: (n - 1) * q,
     "midpoint": lambda n, q: (np.floor((n - 1) * q) + np.ceil((n - 1) * q)) / 2,

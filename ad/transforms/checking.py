@@ -53,14 +53,16 @@ def _check(
             inputs.rebuild([x + h * d for x, d in zip(inputs.values, direction, strict=True)], share=False)
             for h in (step, -step)
         )
-        expected = (_inner(weights, f(*by_value(ahead))) - _inner(weights, f(*by_value(behind)))) / (2 * step)
+        # SciPy orders the stored values of a plain sparse result in its own way, and drops zeros.
+        ahead, behind = (outputs.conform(f(*by_value(x)), "the result", True) for x in (ahead, behind))
+        expected = (_inner(weights, ahead) - _inner(weights, behind)) / (2 * step)
         found = {"reverse": _inner(direction, gradient)}
         with contextlib.suppress(ForwardModeError):
             found["forward"] = _inner(weights, jvp(f, args, inputs.derivative(direction))[1])
         for mode, slope in found.items():
             if not abs(slope - expected) <= tolerance * abs(expected) + 10 * rounding * magnitude / step:
                 raise AssertionError(
-                    f"{path}: {mode} mode{inner} gives the slope {slope:.8g}, but finite differences give {expected:.8g}"
+                    f"{path}: {mode} mode{inner} gives the slope {slope:.8g}, and finite differences {expected:.8g}"
                 )
     if order > 1:
         _check(lambda *a: vjp(f, *a)[1](cotangent), args, order - 1, rtol, rng, f" over reverse mode{inner}")

@@ -254,7 +254,8 @@ class custom_vjp(_CustomFunction[P, T]):
         fwd, bwd = self._rules
 
         def rule(*operands: Value) -> Any:
-            k, kept = len(call.closed), []
+            k = len(call.closed)
+            kept: list[Flat] = []
 
             def forward(*values: Value) -> Values:
                 pair = fwd(*call.arguments(values))
@@ -269,7 +270,7 @@ class custom_vjp(_CustomFunction[P, T]):
                 gradients = bwd(*call.nondiff, kept[0].rebuild(values[:m]), cotangent)
                 if not isinstance(gradients, tuple | list):
                     raise TypeError(f"the bwd rule of {call.label} must return a tuple with one entry per argument")
-                found = call.inputs.conform(tuple(gradients), f"the bwd rule of {call.label}: gradient")
+                found = call.inputs.conform(tuple(gradients), f"the bwd rule of {call.label}: gradient", True)
                 return list(map(or_zeros, found, call.inputs.values))
 
             both = call.run(forward, operands[:k], operands[k:])

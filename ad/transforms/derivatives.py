@@ -88,9 +88,10 @@ def value_and_grad(fun: Callable[P, Any], argnums: Argnums = 0, has_aux: bool = 
         value, aux = function.results(values)
         outputs = function.outputs
         if outputs.structure != tree.LEAF or not outputs.values or values[0].shape or values[0].dtype.kind != "f":
+            name = getattr(fun, "__name__", "the function")
             raise TypeError(
-                f"{user_line()}: grad needs a real floating-point scalar, but {getattr(fun, '__name__', 'the function')} "
-                f"returned {_describe(value)}; reduce it with np.sum or np.real, or use has_aux, vjp or jacobian"
+                f"{user_line()}: grad needs a real floating-point scalar, but {name} returned {_describe(value)}; "
+                "reduce it with np.sum or np.real, or use has_aux, vjp or jacobian"
             )
         gradients = function.inputs.derivative(pullback([values[0].dtype.type(1)]))
         return (value, aux) if has_aux else value, gradients if isinstance(argnums, Sequence) else gradients[0]
@@ -134,7 +135,7 @@ def vjp(fun: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[
     value, aux = function.results(values)
 
     def pullback(cotangent: Any) -> Any:
-        return function.inputs.derivative(flat_pullback(function.outputs.conform(cotangent, "cotangent")))
+        return function.inputs.derivative(flat_pullback(function.outputs.conform(cotangent, "cotangent", True)))
 
     return (value, pullback, aux) if has_aux else (value, pullback)
 

@@ -7,6 +7,7 @@ from typing import Any, Literal, ParamSpec
 
 import numpy as np
 
+from flatgrad.ad import tree
 from flatgrad.ad.batch import batch_flat
 from flatgrad.ad.core import FlatFunction, Value, is_concrete, is_inexact, or_zeros
 from flatgrad.ad.dual import jvp_flat
@@ -130,10 +131,17 @@ def jacobian(
         ]
         trees = trees if isinstance(argnums, Sequence) else [t[0] for t in trees]
         inexact = [is_inexact(value.dtype) for value in outputs.values]
-        result = outputs.structure.unflatten(spread(spread(trees, inexact), outputs.traced))
+        result = _without_row_names(outputs.structure).unflatten(spread(spread(trees, inexact), outputs.traced))
         return (result, function.results(values)[1]) if has_aux else result
 
     return wrapper
+
+
+def _without_row_names(structure: tree.Structure) -> tree.Structure:
+    """A ComponentArray names spans of its last axis, which in a Jacobian belongs to the input."""
+    if hasattr(structure.meta, "spans"):
+        return tree.LEAF
+    return structure._replace(children=tuple(map(_without_row_names, structure.children)))
 
 
 def _in_dtype_of(block: Value, x: Value) -> Value:
