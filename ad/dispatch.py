@@ -194,7 +194,7 @@ class ArrayMethods:
         return self.ravel(order).copy()
 
     def conj(self) -> Any:
-        return np.conjugate(self) if self.dtype.kind == "c" else self  # type: ignore[call-overload]
+        return np.conjugate(self) if self.dtype.kind == "c" else self
 
     def compress(self, condition: Any, axis: int | None = None) -> Any:
         return self.__array_function__(np.compress, (), (condition, self, axis), {})

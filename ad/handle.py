@@ -4,19 +4,18 @@ A write replaces the value in the handle's storage. A view shares that storage, 
 lead from it to the view and back.
 """
 
+import contextlib
 import functools
-import math
 import operator
-import sys
 import warnings
-import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple, ParamSpec
 
 import numpy as np
 
 from flatgrad.ad import layout
-from flatgrad.ad.core import Shape, Tracer, Value, concrete, escaped, is_concrete, refuse, state
+from flatgrad.ad.conversions import Conversions, complex_in_object_array
+from flatgrad.ad.core import Shape, Tracer, Value, state
 from flatgrad.ad.dispatch import REGISTRY, ArrayMethods, Implementation, invoke, is_sparse
 from flatgrad.ad.errors import TraceError, user_line
 from flatgrad.ad.primitives.elementwise import TABLE, converted
@@ -55,13 +54,14 @@ class Flags(NamedTuple):
 
 
 class Storage:
-    __slots__ = ("exposed", "owned", "stage", "tie", "value", "version")
+    __slots__ = ("boxed", "exposed", "owned", "stage", "tie", "value", "version")
 
     def __init__(self, value: Value) -> None:
         self.value, self.stage, self.version = value, state.stage, 0
         self.owned = False  # nothing else refers to the value's memory, so the next write may reuse it
         self.tie: Tie | None = None
         self.exposed: Callable[[], Any] | None = None  # a weak reference to np.asarray's result
+        self.boxed = False  # it is a scalar that an object array may hold
 
 
 def _inplace(name: str) -> Callable[..., Any]:
@@ -73,30 +73,25 @@ def _inplace(name: str) -> Callable[..., Any]:
     return method
 
 
-def _loses_derivative(what: str) -> Callable[..., Any]:
-    def method(self: "TracedArray", *args: Any) -> Any:
-        if not isinstance(self.value, Tracer):
-            return getattr(self.value.copy(), what)(*args)
-        raise refuse(
-            "turns a traced value into a plain number, which would lose its derivative. float(x), x.item(), "
-            "math.sin(x) and a write into a plain array all do this. Use NumPy's functions, and create arrays with "
-            "np.zeros(n, like=x) or flatgrad.numpy. To log a value, use has_aux=True or flatgrad.debug.print"
-        )
-
-    return method
-
-
-class TracedArray(ArrayMethods):
+class TracedArray(Conversions):
     """What a transformed function sees in place of an ndarray or a NumPy scalar."""
 
-    __slots__ = ("_read", "dtype", "scalar", "shape", "steps", "storage", "stride")
+    __slots__ = ("_read", "_shape", "dtype", "scalar", "steps", "storage", "stride")
 
     def __init__(self, value: Value, stride: Shape | None = None) -> None:
-        self.storage, self.shape, self.dtype = Storage(value), value.shape, value.dtype
+        self.storage, self._shape, self.dtype = Storage(value), value.shape, value.dtype
         self.steps: tuple[Step, ...] = ()
         self.stride = stride  # in elements, as NumPy's array would have them; None for C order
         self.scalar = not value.shape
         self._read: tuple[int, Any, Value] | None = None
+
+    def _reshape_in_place(self, shape: Any) -> None:
+        view = self.reshape(shape)
+        if view.storage is not self.storage:
+            raise AttributeError("Incompatible shape for in-place modification. Use `.reshape()` to make a copy.")
+        self._shape, self.stride, self.steps, self._read = view.shape, view.stride, view.steps, None
+
+    shape = property(operator.attrgetter("_shape"), _reshape_in_place)
 
     @property
     def value(self) -> Value:
@@ -121,7 +116,7 @@ class TracedArray(ArrayMethods):
         """The view that ``step`` leads to."""
         view = object.__new__(TracedArray)
         view.storage, view.steps, view.scalar, view._read = self.storage, (*self.steps, step), False, None
-        view.shape, view.stride, view.dtype = shape, stride, dtype or self.dtype
+        view._shape, view.stride, view.dtype = shape, stride, dtype or self.dtype
         return view
 
     @property
@@ -167,14 +162,22 @@ class TracedArray(ArrayMethods):
     def __setitem__(self, index: Any, new: Any) -> None:
         invoke(REGISTRY["setitem"], (self, index, new), {})
 
+    def view(self, dtype: Any = None) -> Any:
+        if dtype is not None and dtype is not np.ndarray and dtype != self.dtype:
+            raise TraceError(
+                f"{user_line()} reinterprets the bytes of a traced array, which would lose its derivative; "
+                "convert it with astype, or take .real and .imag"
+            )
+        return self[...]
+
     def fill(self, value: Any) -> None:
         self[...] = value
 
     def sort(self, axis: int = -1, **kwargs: Any) -> None:
-        self[...] = np.sort(self, axis, **kwargs)  # type: ignore[call-overload]
+        self[...] = np.sort(self, axis, **kwargs)
 
     def partition(self, kth: Any, axis: int = -1, **kwargs: Any) -> None:
-        self[...] = np.partition(self, kth, axis, **kwargs)  # type: ignore[call-overload]
+        self[...] = np.partition(self, kth, axis, **kwargs)
 
     def put(self, indices: Any, values: Any, mode: str = "raise") -> None:
         np.put(self, indices, values, mode)  # type: ignore[arg-type]
@@ -194,15 +197,21 @@ class TracedArray(ArrayMethods):
         else:
             values = invoke(implementation, unwrap(args), {key: unwrap(v) for key, v in kwargs.items()})
             result = wrap(values, implementation.role == "creates")
-            if implementation.name in _KEEP_ORDER and type(result) is TracedArray and len(result.shape) > 1:
-                result.stride = _common_order(args, result.shape)
+            if type(result) is TracedArray:
+                if len(result.shape) > 1 and _keeps_order(implementation.name):
+                    result.stride = _common_order(args, result.shape)
+                elif self.storage.boxed and result.scalar:  # NumPy may be looping over an object array
+                    result.storage.boxed = True
+                    if result.dtype.kind == "c":
+                        raise complex_in_object_array()
         return result if out is None else deliver(result, out, True)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
         if method != "__call__" or "out" not in kwargs:
             return super().__array_ufunc__(ufunc, method, *inputs, **kwargs)
         out, where = kwargs.pop("out"), kwargs.pop("where", True)
-        result = super().__array_ufunc__(ufunc, method, *inputs, **kwargs)
+        with contextlib.nullcontext() if where is True else np.errstate(all="ignore"):
+            result = super().__array_ufunc__(ufunc, method, *inputs, **kwargs)
         return result if result is NotImplemented else deliver(result, out, where, kwargs.get("casting", "same_kind"))
 
     def _unsupported(self, name: str, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
@@ -217,78 +226,10 @@ class TracedArray(ArrayMethods):
 
         return function(*plain(args), **{key: plain(value) for key, value in kwargs.items()})
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        """NumPy asks for this where it does not dispatch, as in ``np.array([a, b])``. The answer is an array
-        of traced scalars, which becomes a traced array again when it meets one or leaves the function."""
-        caller = sys._getframe(1)
-        if caller.f_globals.get("__name__", "").startswith("scipy.sparse."):
-            stand_in = REGISTRY["sparse conversion"].function(self, caller)
-            if stand_in is not None:
-                return stand_in
-        if isinstance(self.value, Tracer):
-            error = refuse(
-                "converts a traced value to a plain array, which would lose its derivative or need its numbers. "
-                "Use np.stack, flatgrad.asarray or 'import flatgrad.numpy as np'; create arrays to write into "
-                "with np.zeros(n, like=x); index a plain array with flatgrad.asarray(table)[i]"
-            )
-            if self.dtype.kind == "c" or (dtype is not None and np.dtype(dtype) != object):
-                raise error
-            array, flat = np.empty(self.shape, object), self.value.reshape(-1)
-            for i in range(self.size):
-                array.flat[i] = TracedArray(flat[i]) if self.shape else TracedArray(self.value)
-        else:
-            array = np.array(self.value, dtype)
-        if not copy and not self.scalar:
-            array.flags.writeable = False
-            self.storage.exposed = weakref.ref(array)
-        return array
-
-    def _numbers(self) -> Any:
-        """The numbers, for uses whose derivative is zero."""
-        value = self.value
-        if isinstance(value, Tracer) and not value.owner.alive:
-            raise escaped(value.owner)
-        return concrete(value)
-
-    def __bool__(self) -> bool:
-        return bool(self._numbers())
-
-    def __int__(self) -> int:
-        return int(self._numbers())
-
-    def __index__(self) -> int:
-        return operator.index(self._numbers())
-
-    def __floor__(self) -> int:
-        return math.floor(self._numbers())
-
-    def __ceil__(self) -> int:
-        return math.ceil(self._numbers())
-
-    def __round__(self, digits: int | None = None) -> Any:
-        return round(self._numbers()) if digits is None else self.round(digits)
-
-    def __contains__(self, item: Any) -> bool:
-        return bool((self == item).any())
-
-    def __format__(self, spec: str) -> str:
-        return format(concrete(self.value), spec) if is_concrete(self.value) else repr(self)
-
-    def __str__(self) -> str:
-        return format(self)
-
-    def __repr__(self) -> str:
-        return f"Traced({concrete(self.value)!r})" if is_concrete(self.value) else repr(self.value)
-
     def __copy__(self, memo: Any = None) -> "TracedArray":
-        return TracedArray(self.value)
-
-    def __reduce__(self) -> Any:
-        raise TraceError(f"{user_line()} pickles a traced value; return it from the function first")
+        return TracedArray(self.value) if self.scalar else self.copy("K")
 
     __deepcopy__ = __copy__
-    __float__, __complex__ = _loses_derivative("__float__"), _loses_derivative("__complex__")
-    item, tolist, tobytes = (_loses_derivative("item"), _loses_derivative("tolist"), _loses_derivative("tobytes"))
     __iadd__, __isub__, __imul__ = _inplace("add"), _inplace("subtract"), _inplace("multiply")
     __itruediv__, __ifloordiv__, __imod__ = (_inplace("divide"), _inplace("floor_divide"), _inplace("remainder"))
     __ipow__, __imatmul__ = _inplace("power"), _inplace("matmul")
@@ -303,10 +244,15 @@ def _add_ufunc_method(name: str) -> None:
     setattr(TracedArray, name, lambda self, *others: getattr(np, name)(self, *others))
 
 
-_KEEP_ORDER = {"operator", *TABLE}
 for _name in [*TABLE, "fabs", "degrees", "radians", "deg2rad", "rad2deg"]:
     if isinstance(getattr(np, _name, None), np.ufunc) and not hasattr(TracedArray, _name):
         _add_ufunc_method(_name)
+
+
+@functools.cache
+def _keeps_order(name: str) -> bool:
+    function = getattr(np, name, None)
+    return function.signature is None if isinstance(function, np.ufunc) else name in {"operator", "clip", *TABLE}
 
 
 def _common_order(args: Any, shape: Shape) -> Shape | None:
@@ -334,11 +280,13 @@ def deliver(result: Any, out: Any, where: Any, casting: Any = "same_kind") -> An
     if np.broadcast_shapes(value.shape, out.shape) != out.shape:
         raise ValueError(f"an output of shape {out.shape} does not match the result's shape {value.shape}")
     if where is not True:
-        value = np.where(unwrap(where), value, unwrap(out))
+        value = np.where(unwrap(where), converted(value, out.dtype) if out.dtype != object else value, unwrap(out))
     if isinstance(out, TracedArray):
         out.write(None, fitted(value, out.shape, out.dtype))
     elif isinstance(value, Tracer) and out.dtype != object:
         raise plain_write()
+    elif out.dtype == object:
+        out[...] = np.array(wrap(value), object)
     else:
         out[...] = wrap(value)
     return out
@@ -353,7 +301,7 @@ def plain_write() -> TraceError:
 
 def fitted(new: Any, shape: Shape, dtype: Any) -> Value:
     """``new`` as an assignment stores it: converted, and broadcast to ``shape``."""
-    value = np.array(new, dtype)[()] if type(new) in (int, float, complex) else asvalue(new)
+    value: Value = np.array(new, dtype)[()] if type(new) in (int, float, complex) else asvalue(new)
     if value.dtype.kind == "c" and dtype.kind in "fiu":
         warnings.warn(f"{user_line()} discards an imaginary part", np.exceptions.ComplexWarning, stacklevel=1)
     while value.ndim > len(shape) and value.shape[0] == 1:
@@ -412,5 +360,5 @@ def identity(array: Any) -> object:
         return array
     tie = array.storage.tie = array.storage.tie or Tie()
     while tie:
-        tie.consulted, tie = True, tie.outer  # type: ignore[assignment]
+        tie.consulted, tie = True, tie.outer
     return array.storage.tie

@@ -41,11 +41,14 @@ def asvalue(x: Any) -> Value:
         return with_weak(x, False)
     if isinstance(x, ArrayMethods):
         return asvalue(x.value)  # type: ignore[attr-defined]
-    if isinstance(x, list | tuple) and _holds_traced(x):
+    if isinstance(x, list | tuple) and holds_traced(x):
         return np.stack([asvalue(item) for item in x])
     array = x if isinstance(x, np.ndarray | np.generic) else np.asarray(x)[()]
-    if isinstance(array, np.ndarray) and array.dtype == object and _holds_traced(items := array.ravel().tolist()):
-        return asvalue(items).reshape(array.shape)
+    if isinstance(array, np.ndarray) and array.dtype == object:
+        items = array.ravel().tolist()
+        array = (asvalue(items) if holds_traced(items) else np.array(items)).reshape(array.shape)
+        if isinstance(array, Tracer):
+            return array
     if not isinstance(array, np.ndarray | np.generic) or array.dtype.kind not in "biufc":
         raise TraceError(f"{user_line()} passes a {type(x).__name__} that does not hold numbers to a traced operation")
     return array
@@ -56,10 +59,11 @@ def asoperand(x: Any) -> Value:
     return x if isinstance(x, Tracer) or type(x) in NUMBERS else asvalue(x)
 
 
-def _holds_traced(items: Any) -> bool:
+def holds_traced(items: Any) -> bool:
+    """Whether a list has a traced value in it, at any depth."""
     return any(
         isinstance(item, ArrayMethods)
-        or (isinstance(item, list | tuple) and _holds_traced(item))
-        or (isinstance(item, np.ndarray) and item.dtype == object)
+        or (isinstance(item, list | tuple) and holds_traced(item))
+        or (isinstance(item, np.ndarray) and item.dtype == object and holds_traced(item.flat))
         for item in items
     )

@@ -81,7 +81,7 @@ def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Value:
     own_axis = normalize_axis_index(axis, y.ndim)
     if x is None:
         widths = asoperand(dx)
-    elif np.ndim(x) == 1:
+    elif asvalue(x).ndim == 1:
         widths = diff(x).reshape((-1,) + (1,) * (y.ndim - 1 - own_axis))
     else:
         widths = diff(x, axis=axis)

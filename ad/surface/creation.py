@@ -135,7 +135,7 @@ def linspace(
 def logspace(
     start: Any, stop: Any, num: int = 50, endpoint: bool = True, base: Any = 10.0, dtype: Any = None, axis: int = 0
 ) -> Value:
-    rank, base = max(map(np.ndim, (start, stop, base))), asoperand(base)
+    rank, base = max(asvalue(x).ndim for x in (start, stop, base)), asoperand(base)
     exponents = linspace(start, stop, num, endpoint)
     exponents = np.expand_dims(exponents, tuple(range(1, rank + 2 - exponents.ndim)))
     points = np.moveaxis(np.power(base, exponents), 0, axis)

@@ -50,6 +50,7 @@ def _expanded(sublist: Sequence[Any], count: int) -> Labels:
 
 def _parse(args: Sequence[Any]) -> tuple[list[Term], Labels]:
     """The operands with a label per axis, and the result's labels, from either way of calling einsum."""
+    sublists: Sequence[Any]
     if isinstance(args[0], str):
         left, arrow, right = args[0].replace(" ", "").partition("->")
         arrays, sublists, output = args[1:], [*map(_sublist, left.split(","))], _sublist(right) if arrow else None

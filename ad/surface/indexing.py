@@ -72,7 +72,8 @@ class Selection:
         entries = _entries(index, len(shape))
         self.keeps_array = any(entry is Ellipsis for entry in entries)
         self.is_view = True
-        advanced, starts, self.extra = [], [], []
+        self.extra: list[Shape] = []  # what boolean scalars add to the shape of the picks
+        advanced, starts = [], []
         for position, entry in enumerate(entries):
             if entry is None:
                 self.axes.append((None, 1, 0))
@@ -185,12 +186,18 @@ class _Pick:
         return scatter(x, new, *self.indices, axes=self.axes, add=add, inplace=inplace)
 
 
+def _has_array(index: Any) -> bool:
+    """An array in an index makes a copy even if it has no axes, where a scalar makes a view."""
+    items = index if isinstance(index, tuple) else (index,)
+    return any(isinstance(item, np.ndarray) or (type(item) is TracedArray and not item.scalar) for item in items)
+
+
 @implements("getitem", role="handles")
 def getitem(a: Any, index: Any) -> Any:
     if type(a) is not TracedArray:
         return Selection(a.shape, index).get(a)
     selection = Selection(a.shape, unwrap(index))
-    if selection.is_view and not a.scalar and (selection.shape or selection.keeps_array):
+    if selection.is_view and not a.scalar and (selection.shape or selection.keeps_array) and not _has_array(index):
         strides = a.element_strides
         new = tuple(0 if source is None else strides[source] * step for source, _, step in selection.axes)
         return a.through(selection.step(), selection.shape, new)
@@ -216,7 +223,7 @@ def _set_where(a: TracedArray, entries: list[Any], new: Any) -> None:
     at = next(i for i, entry in enumerate(entries) if _is_mask(entry) and not is_concrete(entry))
     mask, before, after = entries[at], entries[:at], entries[at + 1 :]
     trailing = sum(entry is None or type(entry) is slice for entry in after)
-    shape = np.shape(new)
+    shape = asvalue(new).shape
     varies = len(shape) > trailing and shape[-trailing - 1] != 1
     if varies or any(getattr(entry, "shape", ()) for entry in before + after):
         concrete(mask)  # refuses: the number of chosen positions would matter

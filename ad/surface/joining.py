@@ -129,7 +129,7 @@ def roll(a: Any, shift: Any, axis: Any = None) -> Value:
     for by, i in zip(np.broadcast_to(shifts, shape), np.broadcast_to(axes, shape), strict=True):
         length = a.shape[i]
         if length and isinstance(by, np.generic):
-            cut = int(-by % length)
+            cut = -int(by) % length
             a = concatenate([a[along(i, slice(cut, None))], a[along(i, slice(cut))]], i) if cut else a
         elif length:
             a = taken(a, along(i, (np.arange(length) - by) % length))

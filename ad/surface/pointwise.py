@@ -20,13 +20,11 @@ ufunc(np.fmax)(lambda x, y: np.where(np.isnan(y), x, np.where(np.isnan(x), y, np
 ufunc(np.fmin)(lambda x, y: np.where(np.isnan(y), x, np.where(np.isnan(x), y, np.minimum(x, y))))
 ufunc(np.heaviside)(lambda x, y: np.where(x == 0, y, np.maximum(np.sign(x), 0)))
 ufunc(np.modf)(lambda x: (np.where(np.isinf(x), np.copysign(0, x), np.fmod(x, 1)), np.trunc(x)))
-for _ufunc in (np.deg2rad, np.radians):
-    ufunc(_ufunc)(lambda x: x * (math.pi / 180))
-for _ufunc in (np.rad2deg, np.degrees):
-    ufunc(_ufunc)(lambda x: x * (180 / math.pi))
+ufunc(np.deg2rad)(ufunc(np.radians)(lambda x: x * (math.pi / 180)))
+ufunc(np.rad2deg)(ufunc(np.degrees)(lambda x: x * (180 / math.pi)))
 
 # These have no C form, so compiled code calls them back.
-_ldexp = Elementwise(
+_ldexp: Elementwise = Elementwise(
     lambda n, x: np.ldexp(x, n), None, lambda _, n, x: _ldexp(n, x.dtype.type(1)), name="times_power_of_two"
 )
 _exponent = Elementwise(lambda x: np.frexp(x)[1], name="exponent", result=lambda _: np.intc)

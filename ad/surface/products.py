@@ -78,8 +78,9 @@ implements("vecmat")(
 
 @implements(np.kron)
 def kron(a: Any, b: Any) -> Value:
-    rank = max(np.ndim(a), np.ndim(b))
-    a, b = with_rank(asvalue(a), rank), with_rank(asvalue(b), rank)
+    a, b = asvalue(a), asvalue(b)
+    rank = max(a.ndim, b.ndim)
+    a, b = with_rank(a, rank), with_rank(b, rank)
     blocks = np.expand_dims(a, tuple(range(1, 2 * rank, 2))) * np.expand_dims(b, tuple(range(0, 2 * rank, 2)))
     return blocks.reshape([m * n for m, n in zip(a.shape, b.shape, strict=True)])
 

@@ -63,7 +63,9 @@ def reshape(a: Any, shape: Any, order: str = "C") -> Any:
 @implements(np.ravel, role="handles")
 def ravel(a: Any, order: str = "C") -> Any:
     if order == "K" and type(a) is TracedArray:
-        a = transpose(a, sorted(range(a.ndim), key=lambda axis: -abs(a.element_strides[axis])))
+        strides = [abs(stride) for stride in a.element_strides]
+        moving = iter(sorted((axis for axis in range(a.ndim) if strides[axis]), key=lambda axis: -strides[axis]))
+        a = transpose(a, [next(moving) if strides[axis] else axis for axis in range(a.ndim)])
     elif in_fortran_order(a, order):
         a = a.T
     if type(a) is TracedArray and not layout.is_contiguous(a.shape, a.element_strides):

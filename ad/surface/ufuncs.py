@@ -32,7 +32,7 @@ def to_dtype(x: Value, dtype: np.dtype) -> Value:
 
 
 @functools.cache
-def _loop(ufunc: np.ufunc, kinds: tuple[Any, ...], dtype: Any, casting: Any) -> tuple[np.dtype, ...]:
+def _loop(ufunc: np.ufunc, kinds: Any, dtype: Any, casting: Any) -> tuple[np.dtype, ...]:
     options = {} if dtype is None else {"signature": (None,) * ufunc.nin + (dtype,) * ufunc.nout}
     dtypes = [dtype for _, dtype in kinds]
     return ufunc.resolve_dtypes((*dtypes, *(None,) * ufunc.nout), casting=casting, **options)[: ufunc.nin]  # type: ignore[arg-type]

@@ -24,8 +24,7 @@ def assign(a: Any, index: Any, new: Any) -> None:
     a[index] = new
 
 
-def _cycled(values: Any, count: int) -> Value:
-    values = asvalue(unwrap(values))
+def _cycled(values: Value, count: int) -> Value:
     return values.reshape(()) if values.size == 1 else np.resize(values, count)
 
 
@@ -59,10 +58,11 @@ class FlatIterator:
         return self._elements[index].copy()
 
     def __setitem__(self, index: Any, new: Any) -> None:
-        if np.size(new) > 1:
+        new = asvalue(unwrap(new))
+        if new.size > 1:
             shape = Selection(self._elements.shape, unwrap(index)).shape
             new = _cycled(new, int(np.prod(shape))).reshape(shape)
-        if np.size(new):
+        if new.size:
             self._elements[index] = new
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
@@ -84,8 +84,8 @@ def copyto(dst: Any, src: Any, casting: str = "same_kind", where: Any = True) ->
 
 @implements(np.put, role="handles")
 def put(a: Any, ind: Any, v: Any, mode: str = "raise") -> None:
-    positions = confined(unwrap(ind), a.size, mode).ravel()
-    if np.size(v):
+    positions, v = confined(unwrap(ind), a.size, mode).ravel(), asvalue(unwrap(v))
+    if v.size:
         assign(flat_view(a), positions, _cycled(v, positions.size))
 
 
@@ -99,15 +99,17 @@ def put_along_axis(arr: Any, indices: Any, values: Any, axis: int | None) -> Non
 
 
 def _mask_of(a: Any, mask: Any) -> Value:
-    if np.size(mask) != a.size:
+    mask = truth(unwrap(mask))
+    if mask.size != a.size:
         raise ValueError("mask and data must be the same size")
-    return truth(unwrap(mask)).reshape(a.shape)
+    return mask.reshape(a.shape)
 
 
 @implements(np.putmask, role="handles")
 def putmask(a: Any, mask: Any, values: Any) -> None:
-    if np.size(values):
-        deliver(np.resize(asvalue(unwrap(values)), a.shape), a, _mask_of(a, mask), "unsafe")
+    values = asvalue(unwrap(values))
+    if values.size:
+        deliver(np.resize(values, a.shape), a, _mask_of(a, mask), "unsafe")
 
 
 @implements(np.place, role="handles")
