@@ -1,31 +1,226 @@
-"""jit."""
+"""jit: trace a function once per kind of arguments, and run it as native code."""
 
-from typing import Any
+import functools
+import inspect
+import threading
+import types
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, Generic, ParamSpec, TypeVar
 
-from flatgrad.ad.boundary import Flat, is_numeric
-from flatgrad.ad.graph import stage
+import numpy as np
+
+from flatgrad.ad import tree
+from flatgrad.ad.boundary import Flat, is_array, is_numeric, to_value
+from flatgrad.ad.compiler.pipeline import Compiled
+from flatgrad.ad.control.calls import Checkpoint
+from flatgrad.ad.control.loop import loop
+from flatgrad.ad.core import Tracer, Value, escaped, state, type_of, with_weak
+from flatgrad.ad.errors import user_line
+from flatgrad.ad.graph import Closure, Graph, select, stage
+from flatgrad.ad.transforms.shortcut import MISS, shortcut, ties
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
-def jit(fun: Any, static_argnums: Any = (), static_argnames: Any = (), donate_argnums: Any = ()) -> Any:
-    def call(*args: Any, **kwargs: Any) -> Any:
-        static = {
-            i: a
-            for i, a in enumerate(args)
-            if i in ([static_argnums] if isinstance(static_argnums, int) else static_argnums)
-        }
-        named = {k: kwargs.pop(k) for k in list(kwargs) if k in static_argnames}
-        inputs = Flat(
-            (tuple(None if i in static else a for i, a in enumerate(args)), kwargs),
-            lambda x: is_numeric(x) and type(x) is not bool,
-        )
-        outputs = []
+class _CompiledCall(Checkpoint):
+    """A jitted function with loops inside an uncompiled transform, whose derivatives are compiled in turn."""
 
-        def flat(*values: Any) -> Any:
-            a, k = inputs.arguments(values)
-            outputs.append(Flat(fun(*[static.get(i, x) for i, x in enumerate(a)], **k, **named)))
+    name = "jit"
+
+    def backward(self, thunk: Callable[[], Sequence[Value]]) -> Sequence[Value]:
+        return self.run(thunk)
+
+    def evaluate(self, *args: Any, graphs: tuple[Graph]) -> list[Any]:
+        if not all(isinstance(atom.dtype, np.dtype) for atom in [*args, *graphs[0].outputs]):
+            return graphs[0](*args)
+        return [out[()] for out in Compiled(Closure(graphs[0], []), [False] * len(args), {})(*args)]
+
+
+_compiled_call = _CompiledCall()
+
+
+class _Call:
+    """The arguments of one call, divided into the leaves that are traced and those that are static."""
+
+    def __init__(self, jitted: "Jitted[..., Any]", args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.fun, self.args, self.kwargs = jitted.__wrapped__, args, kwargs
+        self.static = {n + len(args) if n < 0 else n for n in jitted.static_argnums} | set(jitted.static_argnames)
+        donated = {n + len(args) if n < 0 else n for n in jitted.donate_argnums}
+        self.leaves, self.structure = tree.flatten((args, kwargs))
+        owners = [key for key, arg in [*enumerate(args), *kwargs.items()] for _ in tree.leaves(arg)]
+        self.traced = [
+            key not in self.static and type(leaf) is not bool and is_numeric(leaf)
+            for key, leaf in zip(owners, self.leaves, strict=True)
+        ]
+        self.donated = [key in donated for key in select(owners, self.traced)]
+
+    def key(self) -> Hashable:
+        """What a trace depends on, ties aside."""
+        parts: list[Any] = []
+        for position, (leaf, traced) in enumerate(zip(self.leaves, self.traced, strict=True)):
+            if traced and hasattr(leaf, "dtype"):
+                parts.append((leaf.shape, leaf.dtype.newbyteorder("=")))
+            elif traced:
+                parts.append(type(leaf))
+            elif isinstance(leaf, Hashable):
+                parts.append((type(leaf), leaf, repr(leaf) if isinstance(leaf, float) else None))  # -0.0 == 0.0
+            else:
+                path = self.structure.paths()[position]
+                raise TypeError(
+                    f"{user_line()}: {'args' + path[3:] if path.startswith('[0]') else path[4:]} is a "
+                    f"{type(leaf).__name__} that jit treats as static, so it must be hashable; pass numbers as NumPy "
+                    "arrays outside static_argnums, and make other containers trees with flatgrad.tree.register"
+                )
+        return self.structure, tuple(parts)
+
+    def record(self) -> tuple[Closure, Flat, Flat]:
+        """The function's graph, its inputs and its outputs."""
+        flags, outputs = iter(self.traced), []
+        inputs = Flat((self.args, self.kwargs), lambda _: next(flags))
+
+        def flat(*values: Value) -> list[Value]:
+            args, kwargs = inputs.arguments(values)
+            args = [self.args[i] if i in self.static else arg for i, arg in enumerate(args)]
+            kwargs = {key: self.kwargs[key] if key in self.static else arg for key, arg in kwargs.items()}
+            outputs.append(Flat(self.fun(*args, **kwargs), is_array))
             return outputs[0].values
 
-        values = stage(flat, inputs.types, "jit")(*inputs.values)
-        return outputs[0].rebuild(values)
+        return stage(flat, inputs.types, "jit"), inputs, outputs[0]
 
-    return call
+
+class _Entry:
+    """One trace, compiled. It keeps none of the arguments that it was traced on."""
+
+    def __init__(self, call: _Call) -> None:
+        (graph, captured), inputs, outputs = call.record()
+        for value in captured:
+            if isinstance(value, Tracer):
+                raise escaped(value.owner)
+        asked = any(tie.consulted for tie in inputs.ties.values())
+        self.ties = ties(select(call.leaves, call.traced)) if asked else None
+        self.structure = outputs.structure
+        # Per leaf of the result: its output and whether it is weak, or None and the leaf itself.
+        self.leaves: list[tuple[int | None, Any]] = []
+        numbers: dict[int, int] = {}
+        atoms, remaining = [], zip(graph.outputs, outputs.weak, strict=True)
+        for leaf, traced in zip(outputs.leaves, outputs.traced, strict=True):
+            atom, weak = next(remaining) if traced else (None, leaf)
+            if traced and numbers.setdefault(id(leaf), len(atoms)) == len(atoms):
+                atoms.append(atom)
+            self.leaves.append((numbers[id(leaf)] if traced else None, weak))
+        closure = Closure(Graph(graph.inputs, graph.nodes, atoms), captured)
+        self.compiled = Compiled(closure, inputs.weak, _donations(inputs, call.donated, atoms))
+        self.shortcut: Callable[..., Any] | None = None
+
+    def run(self, call: _Call) -> Any:
+        leaves = select(call.leaves, call.traced)
+        arrays = self.compiled(*[leaf if type(leaf) is np.ndarray else to_value(leaf) for leaf in leaves])
+        results = [array if array.shape else array[()] for array in arrays]
+        return self.structure.unflatten(x if i is None else with_weak(results[i], x) for i, x in self.leaves)
+
+
+def _donations(inputs: Flat, donated: Sequence[bool], outputs: Sequence[Any]) -> dict[int, int]:
+    """Pair each output, in order, with the next donated array of its type."""
+    free: dict[Any, list[int]] = {}
+    for position, own in reversed(list(enumerate(inputs.types))):
+        if donated[position] and own.shape:
+            free.setdefault(own, []).append(position)
+    return {i: free[type_of(out)].pop() for i, out in enumerate(outputs) if free.get(type_of(out))}
+
+
+def _several(items: Any) -> tuple[Any, ...]:
+    return (items,) if isinstance(items, int | str) else tuple(items)
+
+
+class Jitted(Generic[P, T]):
+    """A compiled function; see ``jit``. ``compilations`` counts its traces."""
+
+    __wrapped__: Callable[P, T]
+
+    def __init__(self, fun: Callable[P, T], static_argnums: Any, static_argnames: Any, donate_argnums: Any) -> None:
+        if not callable(fun):
+            raise TypeError(f"jit takes a function, not a {type(fun).__name__}")
+        functools.update_wrapper(self, fun, updated=())
+        numbers, names = _several(static_argnums), _several(static_argnames)
+        if (numbers or names) and inspect.isfunction(fun):
+            numbers, names = _both_ways(inspect.signature(fun), numbers, names)
+        self.static_argnums, self.static_argnames, self.donate_argnums = numbers, names, _several(donate_argnums)
+        self.compilations = 0
+        self._entries: dict[Hashable, list[_Entry]] = {}
+        self._shortcuts: tuple[Callable[..., Any], ...] = ()  # of the latest few kinds of arguments
+        self._lock = threading.RLock()
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> T:
+        if state.traces:
+            return self._inline(_Call(self, args, kwargs))
+        for attempt in self._shortcuts:
+            if (result := attempt(args, kwargs)) is not MISS:
+                return result
+        call = _Call(self, args, kwargs)
+        entry = self._entry(call)
+        result = entry.run(call)
+        if entry.compiled.launch is not None:
+            entry.shortcut = entry.shortcut or shortcut(call.structure, call.leaves, call.traced, entry)
+            self._shortcuts = tuple(dict.fromkeys((entry.shortcut, *self._shortcuts)))[:4]
+        return result
+
+    def _entry(self, call: _Call) -> _Entry:
+        with self._lock:
+            entries = self._entries.setdefault(call.key(), [])
+            for entry in entries:
+                if entry.ties is None or entry.ties == ties(select(call.leaves, call.traced)):
+                    return entry
+            self.compilations += 1
+            entries.append(_Entry(call))
+            return entries[-1]
+
+    def _inline(self, call: _Call) -> T:
+        """Inside another transform the function is traced anew, because it may close over that one's values."""
+        closure, inputs, outputs = call.record()
+        if state.stage is None and any(node.primitive is loop for node in closure.graph.walk()):
+            return outputs.rebuild(_compiled_call(*closure.captured, *inputs.values, graphs=(closure.graph,)))
+        return outputs.rebuild(closure(*inputs.values))
+
+    def source(self, *args: P.args, **kwargs: P.kwargs) -> str:
+        """The generated C, or CUDA C, for these arguments."""
+        return str(self._entry(_Call(self, args, kwargs)).compiled.code.source)
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+
+def _both_ways(
+    signature: inspect.Signature, numbers: Iterable[int], names: Iterable[str]
+) -> tuple[tuple[int, ...], tuple[str, ...]]:
+    """An argument is static whether it is passed by position or by keyword."""
+    parameters = signature.parameters.values()
+    positional = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    kinds = {p.kind for p in parameters}
+    unknown: list[Any] = [n for n in numbers if n >= len(positional) and inspect.Parameter.VAR_POSITIONAL not in kinds]
+    unknown += [
+        name for name in names if name not in signature.parameters and inspect.Parameter.VAR_KEYWORD not in kinds
+    ]
+    if unknown:
+        raise ValueError(f"the static arguments {unknown} are not among the function's: {signature}")
+    both = [(i, name) for i, name in enumerate(positional) if i in numbers or name in names]
+    return (*numbers, *(i for i, _ in both)), (*names, *(name for _, name in both))
+
+
+def jit(
+    fun: Callable[P, T],
+    static_argnums: int | Sequence[int] = (),
+    static_argnames: str | Sequence[str] = (),
+    donate_argnums: int | Sequence[int] = (),
+) -> Jitted[P, T]:
+    """``fun``, compiled to one native call.
+
+    It is traced once per structure, shapes, dtypes and static values of its arguments. Python numbers are run-time
+    values; booleans, strings, other objects and the arguments named static are fixed in the trace, and so is
+    everything that ``fun`` closes over. The arrays of a donated argument may be overwritten by the results.
+
+    >>> f = jit(lambda x, rate: x - rate * np.sin(x))
+    >>> f(np.zeros(2), 0.1), f(np.ones(2), 0.0), f.compilations
+    (array([0., 0.]), array([1., 1.]), 1)
+    """
+    return Jitted(fun, static_argnums, static_argnames, donate_argnums)

@@ -96,6 +96,8 @@ def test_compiled_ufuncs_match_numpy_at_awkward_values(dtype):
             ufuncs, fg.jit(apply_all)(x[:, None], x), apply_all(x[:, None], x), strict=True
         ):
             assert found.dtype == expected.dtype, ufunc
+            if ufunc is np.power and dtype == "c8":  # NumPy's own is off by 70 ulp in single precision
+                expected = np.power(x[:, None], x, dtype="c16").astype(dtype)
             if expected.dtype.kind in "fc":
                 np.testing.assert_allclose(found, expected, rtol=16 * np.finfo(dtype).eps, err_msg=str(ufunc))
             else:

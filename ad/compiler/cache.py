@@ -1,0 +1,60 @@
+"""Built libraries on disk. A file is named after its key and its checksum, so damage shows."""
+
+import contextlib
+import hashlib
+import os
+import tempfile
+from pathlib import Path
+
+import platformdirs
+
+LIMIT = 256 * 2**20  # bytes; the entries that were used longest ago go first
+
+
+def _folder() -> Path:
+    """The cache, which holds code that will run: no other user may be able to write there."""
+    folder = Path(os.environ.get("FLATGRAD_CACHE") or platformdirs.user_cache_dir("flatgrad"), "libraries").absolute()
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    status = folder.stat()
+    if status.st_uid != os.getuid() or status.st_mode & 0o022:
+        raise PermissionError(f"{folder} is not private")
+    return folder
+
+
+def _name(key: str, content: bytes) -> str:
+    return f"{key[:32]}-{hashlib.sha256(content).hexdigest()[:32]}.so"
+
+
+def find(key: str) -> Path | None:
+    with contextlib.suppress(OSError):
+        folder = _folder()
+        for path in [folder / name for name in os.listdir(folder) if name.startswith(key[:32])]:
+            if path.name == _name(key, path.read_bytes()):
+                with contextlib.suppress(OSError):
+                    os.utime(path)
+                return path
+            path.unlink()
+    return None
+
+
+def store(key: str, content: bytes) -> Path | None:
+    """Where the library now is, or None if the cache is full, read-only or not private."""
+    with contextlib.suppress(OSError):
+        folder = _folder()
+        _evict(folder, LIMIT - len(content))
+        with tempfile.TemporaryDirectory(dir=folder.parent) as staging:
+            draft = Path(staging, "draft")
+            draft.write_bytes(content)
+            return draft.replace(folder / _name(key, content))
+    return None
+
+
+def _evict(folder: Path, room: int) -> None:
+    entries = []
+    for entry in os.scandir(folder):
+        with contextlib.suppress(FileNotFoundError):
+            entries.append((entry.stat().st_mtime, entry.stat().st_size, entry.path))
+    for _, size, path in sorted(entries, reverse=True):
+        room -= size
+        if room < 0:
+            Path(path).unlink(missing_ok=True)

@@ -1,0 +1,115 @@
+"""A program loaded on the CPU: the plan that runtime.c launches it by, and its calls back into Python."""
+
+import _ctypes
+import ctypes
+import functools
+import os
+import weakref
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from flatgrad.ad.compiler import toolchain
+from flatgrad.ad.compiler.cpu import CpuCode
+from flatgrad.ad.compiler.memory import ALIGNMENT
+from flatgrad.ad.compiler.program import Call, Loop, Program, View, walk
+from flatgrad.ad.compiler.reports import REPORT, failure
+from flatgrad.ad.compiler.text import header
+from flatgrad.ad.core import untraced
+
+_LONG = 100_000  # operations from which other Python threads may run meanwhile
+_PYTHON_TYPES = {"f": float, "c": complex, "i": int}
+
+
+def thread_count() -> int:
+    requested = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    if requested.isdecimal() and int(requested):
+        return min(int(requested), 1024)
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def memory_limit() -> int:
+    """The bytes that loops may save. Past what is there, Linux kills a process instead of refusing it."""
+    if requested := os.environ.get("FLATGRAD_MEMORY_LIMIT"):
+        return int(float(requested))
+    files = [Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")]
+    quotas = [int(text) for file in files if file.exists() and (text := file.read_text().strip()).isdecimal()]
+    return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *quotas]) * 3 // 4
+
+
+_runtimes: list[ctypes.CDLL] = []
+
+
+def _runtime(compiler: list[str]) -> ctypes.CDLL:
+    if not _runtimes:
+        source = "\n".join(map(header, ("cpu.h", "base.h", "context.h", "python.h", "runtime.c")))
+        library = toolchain.load(source, compiler, ctypes.PyDLL)
+        library.fg_start.argtypes = [ctypes.py_object, ctypes.py_object, ctypes.c_long, ctypes.c_int]
+        library.fg_start(np.ndarray, np.empty, object.__basicsize__, thread_count())
+        library.fg_launcher.argtypes, library.fg_launcher.restype = [ctypes.py_object], ctypes.py_object
+        _runtimes.append(library)
+    return _runtimes[0]
+
+
+@functools.cache
+def _blas() -> np.ndarray:
+    from scipy.linalg import cython_blas
+
+    name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
+    pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    capsules = [cython_blas.__pyx_capi__[routine] for routine in ("sgemm", "dgemm")]
+    return np.array([pointer(("PyCapsule_GetPointer", ctypes.pythonapi))(c, name(c)) for c in capsules], np.uint64)
+
+
+def _at(address: int, shape: Sequence[int], dtype: np.dtype, size: int = 1) -> np.ndarray:
+    return np.frombuffer((ctypes.c_char * (size * dtype.itemsize)).from_address(address), dtype).reshape(shape)
+
+
+def _call_back(calls: Sequence[Call], checks: Any, status: int, number: int, address: int) -> None:
+    """What compiled code calls: with a status to raise its error, and otherwise to run a primitive on the host."""
+    if status:
+        raise failure(status, _at(address, (), REPORT), checks)
+    call = calls[number]
+    views = call.operands + call.results
+    addresses = _at(address, (len(views),), np.dtype(np.uintp), len(views)).tolist()
+    arrays = [_at(at, view.shape, view.dtype, view.size) for at, view in zip(addresses, views, strict=True)]
+    primitive, count = call.node.primitive, len(call.operands)
+    with untraced(), np.errstate(all="ignore"):  # copies, because a traceback may outlive the arena
+        results = primitive.evaluate(*[array.copy()[()] for array in arrays[:count]], **call.node.params)
+    for array, result in zip(arrays[count:], results if primitive.multiple else [results], strict=True):
+        array[...] = result
+
+
+def _argument(view: View, shape: np.ndarray, weak: bool, donated: bool) -> list[int]:
+    """A row of runtime.c's ``argument``."""
+    scalar_type = _PYTHON_TYPES[view.dtype.kind] if weak else None if view.shape or donated else view.dtype.type
+    kind = 1 + (scalar_type is int) if weak else 0
+    return [id(view.dtype), id(scalar_type), kind, len(shape), shape.ctypes.data, view.buffer.nbytes, donated]
+
+
+def launcher(program: Program, code: CpuCode, compiler: list[str], weak: Sequence[bool]) -> Callable[..., Any]:
+    """A built-in function from the arguments to the tuple of those outputs that take no argument's memory.
+
+    A ``weak`` argument is a Python number. The function gives None, and does nothing, unless each array is
+    contiguous, aligned and of the planned type, and each donated one is writable and overlaps no other.
+    """
+    runtime, library = _runtime(compiler), toolchain.load(str(code.source), compiler)
+    weakref.finalize(library, _ctypes.dlclose, library._handle).atexit = False  # type: ignore[attr-defined]
+    inputs = program.inputs
+    donated = {view.buffer for view in program.outputs} & {view.buffer for view in inputs}
+    results = tuple((view.shape, view.dtype) for view in program.outputs if view.buffer not in donated)
+    constants = [np.require(array, requirements="CA") for array in program.constants.values()]
+    parameters = np.array([0] * (len(inputs) + len(results)) + [c.ctypes.data for c in constants], np.uintp)
+    shapes = [np.array(view.shape, np.int64) for view in inputs]
+    rows = zip(inputs, shapes, weak, strict=True)
+    arguments = np.array([_argument(v, shape, flag, v.buffer in donated) for v, shape, flag in rows], np.uintp)
+    arena, steps = np.empty(code.arena_size + ALIGNMENT, np.uint8), program.body.steps
+    is_long = sum(step.work for step in steps) > _LONG or any(isinstance(step, Loop) for step in walk(steps))
+    entry = ctypes.cast(library[code.entry], ctypes.c_void_p).value
+    plan = [entry, *(a.ctypes.data for a in (parameters, arena, arguments)), _blas().ctypes.data if code.blas else 0]
+    plan += [len(inputs), len(results), len(parameters), code.arena_size, memory_limit(), is_long, 0]
+    kept = (library, constants, parameters, shapes, arguments, arena, [view.dtype for view in inputs])
+    callback = functools.partial(_call_back, code.calls, code.checks)
+    return runtime.fg_launcher((np.array(plan, np.uintp), callback, results, kept))

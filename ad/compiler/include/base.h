@@ -1,0 +1,51 @@
+/* The element types, for C and for CUDA C. The target's header has defined the qualifiers before this. */
+
+typedef unsigned char b8, u8;
+typedef signed char i8;
+typedef unsigned short u16;
+typedef short i16;
+typedef unsigned u32;
+typedef int i32;
+typedef unsigned long long u64;
+typedef long long i64;
+typedef float f32;
+typedef double f64;
+typedef struct { f32 re, im; } c64;
+typedef struct { f64 re, im; } c128;
+
+/* These are only moved. */
+typedef struct { u16 bits; } f16;
+typedef struct { u64 bits[2]; } f128;
+typedef struct { u64 bits[4]; } c256;
+typedef struct { char *start; i64 stride, length; } sequence;
+
+/* Why a function stopped early. */
+enum { FG_CHECK = 1, FG_MEMORY, FG_INTERRUPTED };
+
+/* A failed check: which one, at which element, in which member of each map from the innermost outwards. */
+enum { FG_DEPTH = 8 };
+typedef struct {
+  i64 check, position, depth, members[FG_DEPTH];
+  union { f64 real; i64 integer; } values[6];
+} fg_report;
+
+/* The records that one run of a loop has saved. */
+typedef struct { char *start; i64 capacity, slot; } fg_tape;
+
+FG_INLINE c64 fg_c64(f32 re, f32 im) { c64 z = {re, im}; return z; }
+FG_INLINE c128 fg_c128(f64 re, f64 im) { c128 z = {re, im}; return z; }
+FG_INLINE sequence fg_sequence(char *start, i64 stride, i64 length) { sequence s = {start, stride, length}; return s; }
+#define fg_complex_f32 fg_c64
+#define fg_complex_f64 fg_c128
+#define fg_isinf(x) (((x) == INFINITY) | ((x) == -INFINITY))
+#define fg_isfinite(x) (((x) < INFINITY) & ((x) > -INFINITY))
+
+/* A float that does not fit becomes the least integer, as it does in NumPy on x86. */
+FG_INLINE i32 fg_to_i32(f64 x) { return (i32)(fabs(x) < 2147483648.0 ? x : -2147483648.0); }
+FG_INLINE i64 fg_to_i64(f64 x) { return (i64)(fabs(x) < 9223372036854775808.0 ? x : -9223372036854775808.0); }
+FG_INLINE u64 fg_to_u64(f64 x) {
+  return x < 9223372036854775808.0 ? (u64)fg_to_i64(x) : (u64)fg_to_i64(x - 9223372036854775808.0) ^ 1ULL << 63;
+}
+
+/* A check reports a bad index. Whatever the order of the steps, the access itself stays inside the array. */
+FG_INLINE i64 fg_within(i64 index, i64 length) { return (u64)index < (u64)length ? index : 0; }

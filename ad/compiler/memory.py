@@ -1,0 +1,86 @@
+"""Where each buffer of a function lives: in a local variable, or at an offset in one arena that reuses dead space."""
+
+import bisect
+from dataclasses import dataclass, field
+
+from flatgrad.ad.compiler.program import Block, Buffer, Map, Step
+
+ALIGNMENT = 64
+_LOCAL = 256  # bytes up to which a buffer is a local variable, which the C compiler may keep in registers
+_STACK = 32_768  # bytes of locals per function
+
+
+@dataclass
+class Plan:
+    offsets: dict[Buffer | Step, int] = field(default_factory=dict)  # of buffers, and of each map's own arena
+    locals: set[Buffer] = field(default_factory=set)
+    members: dict[Step, "Plan"] = field(default_factory=dict)  # the body of a map is a function of its own
+    size: int = 0
+    stack: int = 0
+
+
+def plan_memory(block: Block, use_locals: bool = True) -> Plan:
+    plan = Plan(stack=0 if use_locals else _STACK)
+    plan.offsets, plan.size = _place(block, plan)
+    return plan
+
+
+def _place(block: Block, plan: Plan) -> tuple[dict[Buffer | Step, int], int]:
+    """Offsets for a block and those inside it, and the room that they take. Inner blocks get locals first."""
+    nested = [_place_inside(step, plan) for step in block.steps]
+    own = {buffer for buffer in block.buffers if buffer.home is None}
+    last = {buffer: step for step in block.steps for buffer in step.buffers}
+    arena, offsets = _Arena(), dict[Buffer | Step, int]()
+    for step, (inner, room) in zip(block.steps, nested, strict=True):
+        for buffer in step.buffers:
+            if buffer not in own or buffer in offsets or buffer in plan.locals:
+                continue
+            if buffer.nbytes <= _LOCAL and plan.stack + buffer.nbytes < _STACK:
+                plan.locals.add(buffer)
+                plan.stack += buffer.nbytes
+            else:
+                offsets[buffer] = arena.take(buffer.nbytes)
+        if inner:
+            base = arena.take(room)
+            offsets.update({key: base + offset for key, offset in inner.items()})
+            arena.release(base)
+        for buffer in step.buffers:
+            if last[buffer] is step and buffer in offsets:
+                arena.release(offsets[buffer])
+    return offsets, arena.size
+
+
+def _place_inside(step: Step, plan: Plan) -> tuple[dict[Buffer | Step, int], int]:
+    if isinstance(step, Map):
+        plan.members[step] = plan_memory(step.body)
+        return {step: 0}, plan.members[step].size
+    placed = [_place(block, plan) for block in step.blocks]
+    return {key: at for offsets, _ in placed for key, at in offsets.items()}, max((n for _, n in placed), default=0)
+
+
+class _Arena:
+    """First fit over a sorted list of gaps."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self.gaps: list[tuple[int, int]] = []
+        self.ends: dict[int, int] = {}
+
+    def take(self, nbytes: int) -> int:
+        nbytes = max(-(-nbytes // ALIGNMENT), 1) * ALIGNMENT
+        fits = (i for i, (start, end) in enumerate(self.gaps) if end - start >= nbytes or end == self.size)
+        at = next(fits, None)
+        start, end = (self.size, self.size) if at is None else self.gaps.pop(at)
+        if start + nbytes < end:
+            bisect.insort(self.gaps, (start + nbytes, end))
+        self.ends[start], self.size = start + nbytes, max(self.size, start + nbytes)
+        return start
+
+    def release(self, start: int) -> None:
+        end, at = self.ends.pop(start), bisect.bisect(self.gaps, (start,))
+        if at < len(self.gaps) and self.gaps[at][0] == end:
+            end = self.gaps.pop(at)[1]
+        if at and self.gaps[at - 1][1] == start:
+            at -= 1
+            start = self.gaps.pop(at)[0]
+        self.gaps.insert(at, (start, end))

@@ -1,0 +1,121 @@
+"""The kernel of each primitive that has one, on views."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from flatgrad.ad.compiler.program import Buffer, Kernel, Op, View
+from flatgrad.ad.core import Shape
+from flatgrad.ad.graph import Node
+from flatgrad.ad.primitives import elementwise
+from flatgrad.ad.primitives.elementwise import Elementwise
+from flatgrad.ad.primitives.indexing import Region
+
+
+def has_arithmetic(dtype: Any) -> bool:
+    """Whether C computes with this dtype. It only moves the others: float16, long double and sequences."""
+    return isinstance(dtype, np.dtype) and dtype.char not in "egG"
+
+
+def literal(value: np.generic) -> View:
+    return View(Buffer(value.dtype, 1, literal=value), (), ())
+
+
+def same_elements(a: View, b: View) -> bool:
+    pairs = zip(a.shape, a.strides, b.strides, strict=True)
+    return a.buffer is b.buffer and a.offset == b.offset and all(n == 1 or s == t for n, s, t in pairs)
+
+
+def code(primitive: Elementwise, dtypes: Sequence[Any], **params: Any) -> str | None:
+    return primitive.code([f"{{{i}}}" for i in range(len(dtypes))], dtypes, **params)
+
+
+def _load(view: View, shape: Shape) -> Op:
+    return Op("load", view.dtype, view=view.broadcast(shape))
+
+
+def _store(value: Op, view: View) -> Op:
+    return Op("store", view.dtype, (value,), view.broadcast(view.shape))
+
+
+def apply(expression: str, operands: Sequence[View], result: View) -> Kernel:
+    loads = [_load(view, result.shape) for view in operands]
+    value = Op("apply", result.dtype, tuple(loads), code=expression)
+    return Kernel(result.shape, [*loads, value, _store(value, result)])
+
+
+def _in_memory_order(source: View, target: View) -> tuple[View, View]:
+    """Both with their axes in the source's order, which is how the kernel that made the source walks it."""
+    source = source.broadcast(target.shape)
+    if any(n > 1 and not stride for n, stride in zip(source.shape, source.strides, strict=True)):
+        return source, target
+    order = sorted(range(len(target.shape)), key=lambda axis: -abs(source.strides[axis]))
+    return source.select(order), target.select(order)
+
+
+def copy(source: View, target: View) -> Kernel:
+    source, target = _in_memory_order(source, target)
+    value = _load(source, target.shape)
+    return Kernel(target.shape, [value, _store(value, target)])
+
+
+def concatenate(parts: Sequence[View], result: View, axis: int) -> list[Kernel]:
+    edges = itertools.pairwise(itertools.accumulate((part.shape[axis] for part in parts), initial=0))
+    regions = [[range(*edge) if i == axis else range(n) for i, n in enumerate(result.shape)] for edge in edges]
+    return [copy(part, result.slice(region)) for part, region in zip(parts, regions, strict=True)]
+
+
+def _picked(x: View, indices: Sequence[View], axes: Shape) -> tuple[View, list[Op], tuple[tuple[int, int], ...]]:
+    """What gather and scatter share: the view of ``x`` before the indices move it, their loads, and the picks."""
+    rest = x.select([axis for axis in range(len(x.shape)) if axis not in axes])
+    shape, ones = indices[0].shape + rest.shape, (1,) * len(rest.shape)
+    loads = [_load(View(i.buffer, i.shape + ones, i.strides + ones, i.offset), shape) for i in indices]
+    return rest.broadcast(shape), loads, tuple((x.strides[axis], x.shape[axis]) for axis in axes)
+
+
+def gather(result: View, x: View, *indices: View, axes: Shape) -> Kernel:
+    view, loads, picks = _picked(x, indices, axes)
+    value = Op("load", x.dtype, tuple(loads), view, picks)
+    return Kernel(result.shape, [*loads, value, _store(value, result)])
+
+
+def write(target: View, new: View, *indices: View, add: bool, region: Region = (), axes: Shape = ()) -> Kernel:
+    """An update of a region, or a scatter along axes."""
+    plus = code(elementwise.add, [target.dtype] * 2) or "" if add else ""
+    if not indices:
+        new, part = _in_memory_order(new, target.slice(region))
+        return apply(plus, [part, new], part) if add else copy(new, part)
+    view, loads, picks = _picked(target, indices, axes)
+    value = _load(new, view.shape)
+    return Kernel(view.shape, [*loads, value, Op("store", target.dtype, (value, *loads), view, picks, plus)])
+
+
+def _identity(combiner: Elementwise, dtype: np.dtype) -> np.generic:
+    if combiner in (elementwise.add, elementwise.multiply):
+        return dtype.type(combiner is elementwise.multiply)
+    bounds: Any = (-np.inf, np.inf) if dtype.kind == "f" else (False, True)
+    if dtype.kind in "iu":
+        bounds = (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return dtype.type(bounds[combiner is elementwise.minimum])
+
+
+def reduce(combiner: Elementwise, x: View, result: View, axes: Shape) -> list[Kernel] | None:
+    expression = code(combiner, [x.dtype] * 2)
+    if expression is None:
+        return None
+    start = _identity(combiner, x.dtype)
+    if not x.size:
+        return [copy(literal(start), result)]
+    kept = result.reshape(tuple(1 if i in axes else n for i, n in enumerate(x.shape)))
+    assert kept is not None
+    x, kept = _in_memory_order(x, kept.broadcast(x.shape))
+    value = _load(x, x.shape)
+    return [Kernel(x.shape, [value, Op("reduce", x.dtype, (value,), kept, code=expression, detail=start)])]
+
+
+def check(node: Node, operands: Sequence[View]) -> Kernel:
+    shape = operands[0].shape
+    loads = [_load(view, shape) for view in operands]
+    return Kernel(shape, [*loads, Op("check", operands[0].dtype, tuple(loads), detail=node)])

@@ -1,0 +1,62 @@
+"""The passes in order: from a recorded function to something that runs it."""
+
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from flatgrad.ad.compiler import executable, toolchain
+from flatgrad.ad.compiler.cpu import CpuCode
+from flatgrad.ad.compiler.fuse import fuse
+from flatgrad.ad.compiler.lower import lower
+from flatgrad.ad.compiler.simplify import simplify
+from flatgrad.ad.core import Value, untraced, with_weak
+from flatgrad.ad.graph import Closure
+
+
+@functools.cache
+def _warn_of_no_compiler() -> None:
+    warnings.warn(
+        "flatgrad found no C compiler, so jit runs its graphs on NumPy, many times slower. Install gcc or clang, "
+        "set CC, or run: pip install 'flatgrad[zig]'",
+        stacklevel=1,
+    )
+
+
+class Compiled:
+    """A recorded function. It is built when it is first run.
+
+    A ``weak`` argument is a Python number. ``donations`` maps an output to the argument that it overwrites.
+    """
+
+    def __init__(self, closure: Closure, weak: Sequence[bool], donations: dict[int, int]) -> None:
+        self.closure, self.weak, self.donations = closure, weak, donations
+        self.program = fuse(lower(simplify(closure.graph), closure.captured, donations))
+        self.code = CpuCode(self.program, toolchain.vector_bytes())
+
+    @functools.cached_property
+    def launch(self) -> Callable[..., Any] | None:
+        """The quick way in, which ``executable.launcher`` describes. None if there is no compiler."""
+        compiler = toolchain.find_compiler()
+        return executable.launcher(self.program, self.code, compiler, self.weak) if compiler else None
+
+    def __call__(self, *values: Value) -> list[Any]:
+        """Every output as an array, from arguments in any layout."""
+        if self.launch is None:
+            _warn_of_no_compiler()
+            with untraced(), np.errstate(all="ignore"):
+                return [np.array(out) for out in self.closure(*[with_weak(value, False) for value in values])]
+        args = [
+            with_weak(value, True) if weak else np.require(value, view.dtype, "CAE").view(view.dtype)
+            for value, view, weak in zip(values, self.program.inputs, self.weak, strict=True)
+        ]
+        results = self.launch(*args)
+        if results is None:  # a donated array is read-only, or shares memory with another argument
+            args = [arg.copy() if i in self.donations.values() else arg for i, arg in enumerate(args)]
+            results = self.launch(*args)
+        made = iter(results)
+        return [
+            args[self.donations[i]] if i in self.donations else next(made) for i in range(len(self.program.outputs))
+        ]

@@ -1,0 +1,151 @@
+"""A matrix product as C on the CPU: which way to vectorise it, in which tiles, or whether to leave it to BLAS."""
+
+from typing import NamedTuple
+
+from flatgrad.ad.compiler.program import Product, View
+from flatgrad.ad.compiler.text import Source, braced, c_type
+
+BLAS_FROM = 2**22  # multiplications per matrix
+_PANEL_BYTES = 16_384  # a panel of b stays in the first cache
+_LONGEST_DOT = 8192  # a longer dot product is summed in stretches, which bounds its rounding error
+
+
+class Matrices(NamedTuple):
+    """The sizes and strides of ``c = a @ b``, and the names of the three pointers."""
+
+    m: int
+    n: int
+    k: int
+    a: str
+    am: int
+    ak: int
+    b: str
+    bk: int
+    bn: int
+    cm: int
+    cn: int
+
+    @classmethod
+    def of(cls, product: Product) -> "Matrices":
+        def strides(view: View) -> list[int]:
+            return [stride if n > 1 else 1 for n, stride in zip(view.shape[-2:], view.strides[-2:], strict=True)]
+
+        (am, ak), (bk, bn), (cm, cn) = map(strides, (product.a, product.b, product.c))
+        m, n = product.c.shape[-2:]
+        return cls(m, n, product.a.shape[-1], "a", am, ak, "b", bk, bn, cm, cn)
+
+    def transposed(self) -> "Matrices":
+        """The same product, as ``c.T = b.T @ a.T``."""
+        m, n, k, a, am, ak, b, bk, bn, cm, cn = self
+        return Matrices(n, m, k, b, bn, bk, a, ak, am, cn, cm)
+
+
+def _blas_form(rows: int, columns: int, row_stride: int, column_stride: int) -> tuple[str, int] | None:
+    """Whether BLAS must transpose a matrix, and its leading dimension; None if it cannot read it."""
+    if column_stride == 1 and (rows == 1 or columns <= row_stride < 2**31):
+        return "N", max(row_stride, columns)
+    if row_stride == 1 and (columns == 1 or rows <= column_stride < 2**31):
+        return "T", max(column_stride, rows)
+    return None
+
+
+def blas_call(product: Product) -> tuple[Matrices, list[tuple[str, int]]] | None:
+    """The orientation in which BLAS can run this product, and the forms of a, b and c."""
+    direct = Matrices.of(product)
+    for p in (direct, direct.transposed()):
+        forms = [_blas_form(p.m, p.k, p.am, p.ak), _blas_form(p.k, p.n, p.bk, p.bn), _blas_form(p.m, p.n, p.cm, p.cn)]
+        if all(forms) and forms[2] and forms[2][0] == "N" and max(p.m, p.n, p.k) < 2**31:
+            return p, [form for form in forms if form]
+    return None
+
+
+def wants_blas(product: Product) -> bool:
+    p = Matrices.of(product)
+    return p.m * p.n * p.k >= BLAS_FROM and blas_call(product) is not None
+
+
+def by_blas(product: Product, source: Source) -> list[str]:
+    p, ((a_form, lda), (b_form, ldb), (_, ldc)) = blas_call(product) or ()
+    name = f"fg_gemm_{source.include('blas.h', product.c.dtype)}"
+    sizes = f"'{a_form}', '{b_form}', {p.m}, {p.n}, {p.k}"
+    return [f"{name}(context, {sizes}, {p.a}, {lda}, {p.b}, {ldb}, c, {ldc}, {int(product.add)});"]
+
+
+def in_registers(product: Product, source: Source, vector_bytes: int) -> list[str]:
+    """The statements for one matrix of the stack, in the form that is estimated to take the fewest cycles."""
+    direct, lanes = Matrices.of(product), vector_bytes // product.c.dtype.itemsize
+    ways = [(_panel_cycles(p, lanes), _panels, p) for p in (direct, direct.transposed())]
+    ways += [(_dot_cycles(p, lanes), _dots, p) for p in (direct, direct.transposed()) if p.ak == p.bk == 1]
+    _, form, p = min(ways, key=lambda way: way[0])
+    return form(p, product, source, lanes)
+
+
+def _panel_cycles(p: Matrices, lanes: int) -> float:
+    vectors = p.n // lanes + (p.n % lanes).bit_count()
+    return p.m * p.k * vectors * (0.6 if vectors > 1 else 0.8) + (p.bn != 1) * p.k * p.n + (p.cn != 1) * p.m * p.n
+
+
+def _dot_cycles(p: Matrices, lanes: int) -> float:
+    lanes = min(lanes, 1 << p.k.bit_length() - 1)
+    return p.m * p.n * (p.k // lanes * (0.7 if p.m % 4 == 0 else 1) + p.k % lanes + 2.5)
+
+
+def _stretches(k: int, most: int, add: bool) -> list[tuple[str, int, str]]:
+    """Split the sum over k. For each part: the loop that gives its start p, its length, and whether it adds to c."""
+    if k <= most:
+        return [("for (i64 p = 0; p < 1; p++)", k, str(int(add)))]
+    parts = [(f"for (i64 p = 0; p < {k - k % most}; p += {most})", most, "1" if add else "p > 0")]
+    return parts + ([(f"for (i64 p = {k - k % most}; p < {k}; p += {k})", k % most, "1")] if k % most else [])
+
+
+def _dots(p: Matrices, product: Product, source: Source, lanes: int) -> list[str]:
+    lanes = min(lanes, 1 << p.k.bit_length() - 1)
+    name, lines = f"fg_dots_{source.include('product.h', product.c.dtype, lanes)}", []
+    most = 4 if p.m >= 4 else p.m
+    for first, count, rows in ((0, p.m - p.m % most, most), (p.m - p.m % most, p.m % most, p.m % most)):
+        for loop, k, add in _stretches(p.k, _LONGEST_DOT, product.add) if count else ():
+            ways = 4 // rows if k >= 16 * lanes else 1
+            a, c = f"{p.a} + {first * p.am} + p, {p.am}", f"c + {first * p.cm}, {p.cm}, {p.cn}"
+            lines += [f"{loop} {name}({rows}, {ways}, {count}, {p.n}, {k}, {a}, {p.b} + p, {p.bn}, {c}, {add});"]
+    return lines
+
+
+def _strips(p: Matrices, lanes: int) -> list[tuple[int, int, int]]:
+    """Cover the columns with panels: (lanes, vectors per panel, panels), from the widest down."""
+    vectors = p.n // lanes
+    width = {1: 8, 2: 4, 3: 3}.get(p.m, 3 if vectors == 3 else 2)
+    strips = [(lanes, width, vectors // width), (lanes, vectors % width, 1)]
+    strips += [(1 << bit, 1, p.n % lanes >> bit & 1) for bit in reversed(range(lanes.bit_length()))]
+    return [strip for strip in strips if all(strip)]
+
+
+def _panels(p: Matrices, product: Product, source: Source, widest: int) -> list[str]:
+    lines, column, dtype = [], 0, product.c.dtype
+    for lanes, width, count in _strips(p, widest):
+        name = f"fg_panels_{source.include('product.h', dtype, lanes)}"
+        rows = min(p.m, 8, 12 // width)
+        if p.m % rows and p.m <= 64:  # one shape of tile compiles sooner than two
+            rows = next((r for r in range(rows, 0, -1) if p.m % r == 0 and r * width >= 8), rows)
+        depth = min(_PANEL_BYTES // (lanes * width * dtype.itemsize), 512)
+        is_far = p.m > 4 * rows and min(p.k, depth) * abs(p.bk) * dtype.itemsize > 2 * _PANEL_BYTES
+        pack = p.bn != 1 or is_far
+        for loop, k, add in _stretches(p.k, depth, product.add):
+            ways = next(w for w in (4, 2, 1) if k % w == 0 and (w == 1 or (w * rows * width <= 8 and k >= 4 * w)))
+            tile = f"{rows}, {width}, {ways}, {'packed' if pack else 0}, {p.m}, {k}, {count}"
+            a, b = f"{p.a} + p * {p.ak}, {p.am}, {p.ak}", f"{p.b} + p * {p.bk} + {column * p.bn}, {p.bk}, {p.bn}"
+            room = [f"_Alignas(64) {c_type(dtype)} packed[{k * lanes * width}];"] if pack else []
+            lines += braced(loop, [*room, f"{name}({tile}, {a}, {b}, c + {column * p.cn}, {p.cm}, {p.cn}, {add});"])
+        column += lanes * width * count
+    return lines
+
+
+def plainly(product: Product) -> list[str]:
+    """Three loops, for a thread of a GPU."""
+    p = Matrices.of(product)
+    out = f"c[i * {p.cm} + j * {p.cn}]"
+    element = [
+        f"{c_type(product.c.dtype)} sum = {out if product.add else 0};",
+        f"for (i64 p = 0; p < {p.k}; p++) sum = fma(a[i * {p.am} + p * {p.ak}], b[p * {p.bk} + j * {p.bn}], sum);",
+        f"{out} = sum;",
+    ]
+    return braced(f"for (i64 i = 0; i < {p.m}; i++) for (i64 j = 0; j < {p.n}; j++)", element)

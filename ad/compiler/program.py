@@ -1,0 +1,288 @@
+"""What a graph is lowered to: blocks of steps that read and write strided views of buffers."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from flatgrad.ad import layout
+from flatgrad.ad.core import ArrayType, Routine, Shape
+from flatgrad.ad.graph import Node
+
+
+@dataclass(eq=False, slots=True)
+class Buffer:
+    dtype: Any
+    size: int
+    literal: Any = None  # a constant that is written into the code and has no memory
+    home: "Buffer | None" = None  # the result whose memory it uses
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+
+WORLD = Buffer(np.dtype(np.uint8), 1)  # what effects write, and what a step that may fail or never end reads
+
+
+class View(NamedTuple):
+    buffer: Buffer
+    shape: Shape
+    strides: Shape  # in elements, like the offset
+    offset: int = 0
+
+    @classmethod
+    def new(cls, of: ArrayType) -> "View":
+        """The whole of a new buffer."""
+        return cls(Buffer(of.dtype, of.size), of.shape, layout.contiguous(of.shape))
+
+    @property
+    def dtype(self) -> Any:
+        return self.buffer.dtype
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def is_contiguous(self) -> bool:
+        return self.buffer.literal is None and layout.is_contiguous(self.shape, self.strides)
+
+    @property
+    def is_whole(self) -> bool:
+        return self.is_contiguous and self.size == self.buffer.size
+
+    @property
+    def extent(self) -> tuple[float, float]:
+        """The first and the last element of the buffer that it may touch."""
+        reaches = [(n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True)]
+        return self.offset + sum(r for r in reaches if r < 0), self.offset + sum(r for r in reaches if r > 0)
+
+    def broadcast(self, shape: Shape) -> "View":
+        return View(self.buffer, shape, layout.broadcast(self.shape, self.strides, shape), self.offset)
+
+    def select(self, axes: Sequence[int]) -> "View":
+        """These axes in this order, and the first element along the others."""
+        shape, strides = tuple(self.shape[a] for a in axes), tuple(self.strides[a] for a in axes)
+        return View(self.buffer, shape, strides, self.offset)
+
+    def reshape(self, shape: Shape) -> "View | None":
+        """The same memory in another shape, or None if that takes a copy."""
+        strides = layout.reshape(self.shape, self.strides, shape)
+        return None if strides is None else View(self.buffer, shape, strides, self.offset)
+
+    def slice(self, region: Sequence[int | range]) -> "View":
+        pairs = list(zip(region, self.strides, strict=True))
+        offset = sum((part.start if isinstance(part, range) else part) * stride for part, stride in pairs)
+        kept = [(len(part), part.step * stride) for part, stride in pairs if isinstance(part, range)]
+        return View(self.buffer, tuple(n for n, _ in kept), tuple(s for _, s in kept), self.offset + offset)
+
+
+@dataclass(eq=False, slots=True)
+class Op:
+    """What a kernel does for one element.
+
+    A load, store or reduce has a ``view`` of the kernel's shape. Its last ``args`` are indices, one for each stride
+    and length in ``picks``, that move the access further. A store's or reduce's first is the value.
+    """
+
+    kind: Literal["load", "apply", "store", "reduce", "check"]
+    dtype: Any
+    args: tuple["Op", ...] = ()
+    view: Any = None
+    picks: tuple[tuple[int, int], ...] = ()
+    code: str = ""  # C with {0}, {1}: an apply's expression, or how a store or reduce combines old and new
+    detail: Any = None  # the start of a reduce, or the node of a check
+
+    @property
+    def extent(self) -> tuple[float, float]:
+        return _EVERYWHERE if self.picks else self.view.extent
+
+
+_EVERYWHERE = (-math.inf, math.inf)
+Extents = dict[Buffer, tuple[float, float]]
+
+
+def _widen(extents: Extents, buffer: Buffer, extent: tuple[float, float]) -> None:
+    if buffer.literal is None:
+        low, high = extents.get(buffer, extent)
+        extents[buffer] = (min(low, extent[0]), max(high, extent[1]))
+
+
+def _meet(a: Extents, b: Extents) -> bool:
+    return any(a[key][0] <= b[key][1] and b[key][0] <= a[key][1] for key in a.keys() & b.keys())
+
+
+class Step:
+    """Something to run, and the memory that it reads and writes."""
+
+    blocks: Sequence["Block"] = ()
+
+    def __init__(self, reads: Iterable[View] = (), writes: Iterable[View] = ()) -> None:
+        self.reads: Extents = {}
+        self.writes: Extents = {}
+        for extents, views in ((self.reads, reads), (self.writes, writes)):
+            for view in views:
+                _widen(extents, view.buffer, view.extent)
+
+    def include(self, other: "Step") -> None:
+        for own, extents in ((self.reads, other.reads), (self.writes, other.writes)):
+            for buffer, extent in extents.items():
+                _widen(own, buffer, extent)
+
+    def enclose(self, blocks: Sequence["Block"], inner: Iterable[View] = ()) -> None:
+        """Take on what these blocks do to memory outside them."""
+        self.blocks = blocks
+        self.reads[WORLD] = _EVERYWHERE
+        for block in blocks:
+            for step in block.steps:
+                self.include(step)
+        for buffer in [*(view.buffer for view in inner), *(b for block in blocks for b in block.buffers)]:
+            self.reads.pop(buffer, None)
+            self.writes.pop(buffer, None)
+
+    def conflicts(self, other: "Step") -> bool:
+        """Whether the order of the two matters."""
+        return _meet(self.writes, other.reads) or _meet(self.reads, other.writes) or _meet(self.writes, other.writes)
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        return [buffer for buffer in {**self.reads, **self.writes} if buffer is not WORLD]
+
+    @property
+    def work(self) -> int:
+        """Roughly how many operations it takes."""
+        return 1 + sum(step.work for block in self.blocks for step in block.steps)
+
+
+@dataclass(eq=False)
+class Block:
+    steps: list[Step] = field(default_factory=list)
+    buffers: list[Buffer] = field(default_factory=list)  # those that live only while it runs
+
+
+def walk(steps: Iterable[Step]) -> Iterator[Step]:
+    """Every step, those of nested blocks too."""
+    for step in steps:
+        yield step
+        for block in step.blocks:
+            yield from walk(block.steps)
+
+
+class Kernel(Step):
+    """Runs its ops, in order, for each element of ``shape``."""
+
+    def __init__(self, shape: Shape, ops: list[Op]) -> None:
+        super().__init__()
+        self.shape, self.ops, self.size = shape, ops, math.prod(shape)
+        for op in ops:
+            if op.kind == "check":
+                self.writes[WORLD] = _EVERYWHERE
+            elif op.view is not None:
+                extent = op.extent
+                if op.kind == "load" or (op.kind == "store" and op.code):
+                    _widen(self.reads, op.view.buffer, extent)
+                if op.kind != "load":
+                    _widen(self.writes, op.view.buffer, extent)
+
+    @property
+    def work(self) -> int:
+        return self.size * sum(8 if "(" in op.code[1:] else 1 for op in self.ops)  # a call costs more
+
+
+class Product(Step):
+    """``c = a @ b``, or with ``add`` ``c += a @ b``, for stacks of real matrices."""
+
+    def __init__(self, a: View, b: View, c: View, add: bool = False) -> None:
+        super().__init__([a, b, c] if add else [a, b], [c])
+        self.a, self.b, self.c, self.add = a, b, c, add
+
+    @property
+    def work(self) -> int:
+        return self.c.size * self.a.shape[-1]
+
+
+class Call(Step):
+    """A node on contiguous arrays, computed by a C routine or, without one, by its primitive on the host."""
+
+    def __init__(self, node: Node, routine: Routine | None, operands: list[View], results: list[View]) -> None:
+        super().__init__(operands, results)
+        self.node, self.routine, self.operands, self.results = node, routine, operands, results
+        (self.writes if node.primitive.effect else self.reads)[WORLD] = _EVERYWHERE
+
+    @property
+    def work(self) -> int:
+        return 4 * sum(view.size for view in self.operands + self.results)
+
+
+class Part(NamedTuple):
+    """An element that a nested block sees, and the sequence or stack outside that it belongs to."""
+
+    element: View
+    whole: View
+
+
+class Loop(Step):
+    """Runs ``body`` while ``go``, at most ``limit`` times. ``blank`` holds zeros, for reads past a sequence's end."""
+
+    def __init__(
+        self, control: Sequence[View], body: Block, xs: list[Part], ys: list[Part], reverse: bool, blank: View
+    ) -> None:
+        self.limit, self.go, self.counter, self.trips = control
+        self.body, self.xs, self.ys, self.reverse, self.blank = body, xs, ys, reverse, blank
+        reads = [self.limit, self.go, *(x.whole for x in xs), *([blank] if xs else [])]
+        super().__init__(reads, [self.counter, self.trips, *(y.whole for y in ys)])
+        self.enclose([body], [part.element for part in xs + ys])
+
+    def record(self) -> tuple[dict[Buffer, int], int]:
+        """Where each of the ys lies in the record that one trip saves, and the record's size."""
+        offsets, size, widest = {}, 0, 1
+        for buffer in sorted((y.element.buffer for y in self.ys), key=lambda b: -_alignment(b)):
+            offsets[buffer], size, widest = size, size + buffer.nbytes, max(widest, _alignment(buffer))
+        return offsets, max(-(-size // widest), 1) * widest
+
+    @property
+    def work(self) -> int:
+        trips = self.limit.buffer.literal
+        return super().work * (100 if trips is None else min(max(int(trips), 0), 1000))
+
+
+def _alignment(buffer: Buffer) -> int:
+    return min(buffer.dtype.itemsize & -buffer.dtype.itemsize, 16)
+
+
+class Branch(Step):
+    def __init__(self, predicate: View, blocks: Sequence[Block]) -> None:
+        super().__init__([predicate])
+        self.predicate = predicate
+        self.enclose(blocks)
+
+
+class Map(Step):
+    """Runs ``body`` for each of ``size`` members, in any order."""
+
+    def __init__(self, size: int, body: Block, operands: list[Part], results: list[Part]) -> None:
+        super().__init__([part.whole for part in operands], [part.whole for part in results])
+        self.size, self.body, self.parts = size, body, operands + results
+        self.enclose([body], [part.element for part in self.parts])
+
+    @property
+    def work(self) -> int:
+        return self.size * super().work
+
+
+@dataclass(eq=False)
+class Program:
+    """A donated input is also the output that replaces it. ``constants`` are the arrays that never change."""
+
+    inputs: list[View]
+    outputs: list[View]
+    constants: dict[Buffer, Any]
+    body: Block
+
+    @property
+    def parameters(self) -> list[Buffer]:
+        """The buffers whose addresses the caller gives, in order."""
+        return list(dict.fromkeys([*(view.buffer for view in self.inputs + self.outputs), *self.constants]))

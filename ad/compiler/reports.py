@@ -1,0 +1,30 @@
+"""From the report of a compiled function that stopped early to the exception that NumPy's run would have raised."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from flatgrad.ad.graph import Node
+from flatgrad.ad.primitives.effects import MAX_CHECK_VALUES, member_at
+
+# base.h has the same statuses and the same record.
+CHECK, MEMORY = 1, 2
+REPORT = np.dtype(
+    [("check", "i8"), ("position", "i8"), ("depth", "i8"), ("members", "i8", 8), ("values", "i8", MAX_CHECK_VALUES)]
+)
+
+
+def failure(status: int, report: np.ndarray, checks: Sequence[Node]) -> BaseException:
+    if status == MEMORY:
+        return MemoryError(
+            "the values that a loop saves for its derivative have exhausted the memory; make sure that the loop "
+            "ends, or give it checkpoint=Periodic(every) or checkpoint=Binomial(states)"
+        )
+    node = checks[report["check"]]
+    (ok, *values), members = node.inputs, report["members"][: report["depth"]][::-1].tolist()
+    member = (*members, *member_at(int(report["position"]), ok.shape, node.params["batch_axes"]))
+    bits = [
+        word.view(np.float64) if v.dtype.kind == "f" else word
+        for word, v in zip(report["values"], values, strict=False)
+    ]
+    return node.params["error"](member, *(word.astype(v.dtype).item() for word, v in zip(bits, values, strict=True)))

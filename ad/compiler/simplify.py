@@ -1,0 +1,185 @@
+"""Graph to graph: inline calls, fold constants, merge repeated work, pick cheaper forms, drop dead code."""
+
+import math
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from flatgrad.ad.control.branch import branch
+from flatgrad.ad.control.loop import loop
+from flatgrad.ad.control.mapping import mapped
+from flatgrad.ad.core import Primitive, Shape, type_of
+from flatgrad.ad.graph import Atom, Graph, Node, Var, prune
+from flatgrad.ad.primitives import elementwise, shapes
+from flatgrad.ad.primitives.effects import check
+from flatgrad.ad.primitives.elementwise import Elementwise, multiply
+from flatgrad.ad.primitives.indexing import slice_
+from flatgrad.ad.primitives.products import matmul
+from flatgrad.ad.primitives.reductions import reduce_max, reduce_min, reduce_prod
+
+# The elementwise operation by which each reduction combines two elements.
+COMBINERS: dict[Primitive, Elementwise] = {
+    shapes.reduce_sum: elementwise.add,
+    reduce_prod: multiply,
+    reduce_max: elementwise.maximum,
+    reduce_min: elementwise.minimum,
+}
+LONGEST_REDUCTION = 4096  # a longer one goes in stages, which bounds its rounding error and gives threads work
+_SHORTEST_STAGE = 64
+_SMALL_PRODUCT = 2**15  # multiplications up to which an integer or complex product is a fused loop
+
+
+def simplify(graph: Graph) -> Graph:
+    return prune(_rewritten(graph))[0]
+
+
+def _rewritten(graph: Graph) -> Graph:
+    builder = _Builder()
+    outputs = builder.inline(graph, graph.inputs)
+    return Graph(graph.inputs, builder.nodes, outputs)
+
+
+def _is_constant(atom: Atom) -> bool:
+    return type(atom) is not Var
+
+
+class _Builder:
+    """Collects the nodes of the new graph. Each goes through the rules as it is added."""
+
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+        self.makers: dict[Var, Node] = {}
+        self.known: dict[Hashable, Sequence[Atom]] = {}
+
+    def inline(self, graph: Graph, args: Sequence[Atom]) -> list[Atom]:
+        atoms = dict(zip(graph.inputs, args, strict=True))
+        for node in graph.nodes:
+            inputs = [atoms[a] if type(a) is Var else a for a in node.inputs]
+            if not node.graphs:
+                results = self.add(node.primitive, inputs, node.params)
+            elif node.primitive is branch and _is_constant(inputs[0]):
+                results = self.inline(node.graphs[0 if inputs[0] else 1], inputs[1:])
+            elif node.primitive in (loop, branch, mapped):
+                params = {**node.params, "graphs": tuple(map(_rewritten, node.graphs))}
+                results = self.append(node.primitive, inputs, params)
+            else:
+                results = self.inline(node.graphs[0], inputs)
+            atoms.update(zip(node.outputs, results, strict=True))
+        return [atoms[a] if type(a) is Var else a for a in graph.outputs]
+
+    def append(self, primitive: Primitive, inputs: Sequence[Atom], params: dict[str, Any]) -> list[Var]:
+        inferred = primitive.infer(*map(type_of, inputs), **params)
+        node = Node(primitive, inputs, params, [Var(t) for t in (inferred if primitive.multiple else [inferred])])
+        self.nodes.append(node)
+        self.makers.update(dict.fromkeys(node.outputs, node))
+        return list(node.outputs)
+
+    def add(self, primitive: Primitive, inputs: Sequence[Atom], params: dict[str, Any]) -> Sequence[Atom]:
+        if primitive is check and _is_constant(inputs[0]) and inputs[0]:
+            return []
+        if primitive.effect:
+            return self.append(primitive, inputs, params)
+        key = (primitive, *[(a.dtype, a.tobytes()) if _is_constant(a) else a for a in inputs], *params.items())
+        if key not in self.known:
+            simpler = self.simpler(primitive, inputs, params)
+            self.known[key] = self.append(primitive, inputs, params) if simpler is None else [simpler]
+        return self.known[key]
+
+    def __call__(self, primitive: Primitive, *inputs: Atom, **params: Any) -> Atom:
+        return self.add(primitive, inputs, params)[0]
+
+    def before(self, primitive: Primitive, atom: Atom) -> Atom:
+        """The operand of ``primitive`` if that made the atom, and otherwise the atom."""
+        node = self.makers.get(atom) if type(atom) is Var else None
+        return node.inputs[0] if node and node.primitive is primitive else atom
+
+    def simpler(self, primitive: Primitive, inputs: Sequence[Atom], params: dict[str, Any]) -> Atom | None:
+        if primitive in (shapes.copy, elementwise.stop_gradient):
+            return inputs[0]
+        if isinstance(primitive, Elementwise):
+            return self.elementwise(primitive, inputs, params)
+        if primitive in (shapes.reshape, shapes.broadcast, shapes.transpose):
+            return self.rearranged(primitive, inputs[0], params)
+        if primitive in COMBINERS:
+            return self.reduction(primitive, inputs[0], params["axes"])
+        return self.product(*inputs) if primitive is matmul else None
+
+    def rearranged(self, primitive: Primitive, x: Atom, params: dict[str, Any]) -> Atom | None:
+        if primitive is shapes.transpose:
+            moved = [axis for axis in params["axes"] if x.shape[axis] != 1]
+            shape = tuple(x.shape[axis] for axis in params["axes"])
+            return self(shapes.reshape, x, shape=shape) if moved == sorted(moved) else None
+        shape, source = params["shape"], self.before(shapes.broadcast, x)
+        if shape == x.shape:
+            return x
+        if source is not x and (primitive is shapes.broadcast or not source.shape):
+            return self(shapes.broadcast, source, shape=shape)
+        if primitive is shapes.broadcast:
+            return self(shapes.reshape, x, shape=shape) if x.shape and math.prod(shape) == math.prod(x.shape) else None
+        if _is_constant(x):
+            return self(shapes.broadcast, x, shape=shape)
+        source = self.before(shapes.reshape, x)
+        return None if source is x else self(shapes.reshape, source, shape=shape)
+
+    def elementwise(self, primitive: Elementwise, inputs: Sequence[Atom], params: dict[str, Any]) -> Atom | None:
+        if all(map(_is_constant, inputs)):
+            with np.errstate(all="ignore"):
+                return np.asarray(primitive.evaluate(*inputs, **params))[()]
+        sources = [self.before(shapes.broadcast, a) for a in inputs]
+        if any(source is not a for source, a in zip(sources, inputs, strict=True)):
+            shape = np.broadcast_shapes(*(a.shape for a in inputs))
+            return self(shapes.broadcast, self(primitive, *sources, **params), shape=shape)
+        if primitive is elementwise.power and _is_constant(inputs[1]) and inputs[0].dtype.kind == "f":
+            return self.power(*inputs)
+        if primitive in (multiply, elementwise.strong_multiply):
+            for factor, other in (inputs, inputs[::-1]):
+                if _is_constant(factor) and factor == 1 and factor.dtype.kind != "c":
+                    return other
+                if _is_constant(factor) and primitive is not multiply and factor != 0 and np.isfinite(factor):
+                    return self(multiply, factor, other)
+        return None
+
+    def power(self, x: Atom, exponent: Any) -> Atom | None:
+        """Small powers as products, which vectorise and stay within 2 ulp."""
+        if exponent == 0.5:
+            return self(elementwise.sqrt, x)
+        if exponent in (-0.5, -1, -2):
+            return self(elementwise.divide, x.dtype.type(1), self.power(x, -exponent))
+        if exponent in (2, 3, 4):
+            return self(multiply, self.power(x, exponent // 2), self.power(x, exponent - exponent // 2))
+        return x if exponent == 1 else self(shapes.broadcast, x.dtype.type(1), shape=x.shape) if exponent == 0 else None
+
+    def product(self, a: Atom, b: Atom) -> Atom | None:
+        if a.shape[-1] == 1:
+            return self(multiply, a, b)
+        if a.dtype.kind == "f" or math.prod(a.shape) * b.shape[-1] > _SMALL_PRODUCT:
+            return None
+        rows = self(shapes.reshape, a, shape=(*a.shape, 1))
+        columns = self(shapes.reshape, b, shape=(*b.shape[:-2], 1, *b.shape[-2:]))
+        return self(shapes.reduce_sum, self(multiply, rows, columns), axes=(len(a.shape) - 1,))
+
+    def reduction(self, primitive: Primitive, x: Atom, axes: Shape) -> Atom | None:
+        count = math.prod(x.shape[axis] for axis in axes)
+        if count == 1:
+            return self(shapes.reshape, x, shape=primitive.infer(type_of(x), axes=axes).shape)
+        if count <= LONGEST_REDUCTION:
+            return None
+        split, inner = len(axes) - 1, 1  # the axes after ``split`` fit in one stage, of ``inner`` elements
+        while inner * x.shape[axes[split]] <= LONGEST_REDUCTION:
+            split, inner = split - 1, inner * x.shape[axes[split]]
+        outer, rest = axes[: split + 1], axes[split + 1 :]
+        if inner >= _SHORTEST_STAGE:
+            return self(primitive, self(primitive, x, axes=rest), axes=outer)
+        axis, most = outer[-1], LONGEST_REDUCTION // inner
+        length = x.shape[axis]
+        block = next(d for d in range(most, 0, -1) if length % d == 0)
+        if block * inner < _SHORTEST_STAGE:
+            cut = length - length % most
+            regions = [
+                tuple(part if i == axis else range(n) for i, n in enumerate(x.shape))
+                for part in (range(cut), range(cut, length))
+            ]
+            return self(COMBINERS[primitive], *[self(primitive, self(slice_, x, region=r), axes=axes) for r in regions])
+        blocks = self(shapes.reshape, x, shape=(*x.shape[:axis], length // block, block, *x.shape[axis + 1 :]))
+        return self(primitive, self(primitive, blocks, axes=shapes.shifted((axis, *rest))), axes=outer)

@@ -1,0 +1,73 @@
+"""The pieces of a source file: types, numbers, headers, and functions that are written once however often used."""
+
+import functools
+import importlib.resources
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from flatgrad.ad.primitives.elementwise import c_suffix
+
+_ARITHMETIC = {"i": "integer.h", "u": "integer.h", "f": "real.h", "c": "complex.h"}
+
+
+def c_type(dtype: Any) -> str:
+    return c_suffix(dtype) if isinstance(dtype, np.dtype) else "sequence"
+
+
+def c_literal(value: Any) -> str:
+    if not isinstance(value, np.generic):
+        return "fg_sequence(0, 0, 0)"
+    if isinstance(value, np.complexfloating):
+        return f"fg_{c_type(value.dtype)}({c_literal(value.real)}, {c_literal(value.imag)})"
+    if value.dtype.kind == "f":
+        return repr(float(value.item())).replace("inf", "INFINITY").replace("nan", "NAN")
+    number = int(value.item())
+    return str(number) if abs(number) < 2**31 else f"({c_type(value.dtype)}){number % 2**64}ULL"
+
+
+def indented(lines: Iterable[str]) -> list[str]:
+    return [f"  {line}" for line in lines]
+
+
+def braced(opening: str, lines: Iterable[str]) -> list[str]:
+    return [f"{opening} {{".lstrip(), *indented(lines), "}"]
+
+
+@functools.cache
+def header(name: str) -> str:
+    return importlib.resources.files("flatgrad.ad.compiler").joinpath("include", name).read_text("utf-8")
+
+
+class Source:
+    """One file of C or CUDA C. Headers are pasted in, so that the text alone decides what is built."""
+
+    def __init__(self, *headers: str) -> None:
+        self._headers: dict[Any, str] = {name: header(name) for name in headers}
+        self._functions: dict[tuple[str, str], str] = {}
+
+    def include(self, name: str, dtype: np.dtype, lanes: int | None = None) -> str:
+        """Paste a header that is written for a type ``T``. Gives the suffix of the names that it defines."""
+        suffix = c_type(dtype) + (f"_{lanes}" if lanes else "")
+        if (name, suffix) not in self._headers:
+            bits = 8 * dtype.itemsize
+            macros = {"T": c_type(dtype), "BITS": bits, "UNSIGNED": f"u{bits}", "SIGNED_BITS": f"i{bits}"}
+            macros |= {"LANES": lanes, "NAME(name)": f"fg_##name##_{suffix}"}
+            defined = "".join(f"#define {macro} {text}\n" for macro, text in macros.items() if text)
+            undefined = "".join(f"#undef {macro.removesuffix('(name)')}\n" for macro in macros)
+            self._headers[name, suffix] = defined + header(name) + undefined
+        return suffix
+
+    def include_arithmetic(self, dtype: Any) -> None:
+        if isinstance(dtype, np.dtype) and dtype.kind in _ARITHMETIC:
+            self.include(_ARITHMETIC[dtype.kind], dtype)
+
+    def function(self, prefix: str, stem: str, parameters: Iterable[str], body: Iterable[str]) -> str:
+        """Add a function unless the same one is there already, and give its name."""
+        key = (prefix, "\n".join(braced(f"({', '.join(parameters)})", body)))
+        return self._functions.setdefault(key, f"{stem}{len(self._functions)}")
+
+    def __str__(self) -> str:
+        functions = (f"{prefix} {name}{rest}\n" for (prefix, rest), name in self._functions.items())
+        return "\n".join([*self._headers.values(), *functions])

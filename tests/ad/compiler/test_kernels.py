@@ -1,0 +1,98 @@
+"""Generated loops against NumPy: products and reductions of awkward shapes, and the accuracy of our own maths."""
+
+import itertools
+
+import numpy as np
+import pytest
+from oracles import assert_same, check_compiled
+
+import flatgrad as fg
+
+rng = np.random.default_rng(0)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        [(1, 4, 16), (1, 16, 4), (16, 16, 1), (1, 37, 1), (2, 3, 2), (3, 0, 2)],
+        [(7, 5, 31), (13, 33, 10), (32, 32, 2)],
+        [(70, 600, 27), (1, 20_000, 1), (5, 9000, 1)],
+        [(200, 170, 190)],
+    ],
+)
+def test_products_in_every_layout(sizes, dtype):
+    def f(pairs):
+        turned = [
+            (lambda x: x),
+            (lambda x: np.stack([x, x], axis=-1)[..., 1]),
+            (lambda x: x.T.ravel().reshape(x.shape[::-1]).T),
+        ]
+        layouts = [(0, 0), (0, 2), (2, 0), (1, 1)]
+        return [turned[i](a) @ turned[j](b) for (a, b), (i, j) in itertools.product(pairs, layouts)]
+
+    pairs = [(rng.uniform(size=(m, k)).astype(dtype), rng.uniform(size=(k, n)).astype(dtype)) for m, k, n in sizes]
+    check_compiled(f, (pairs,), differentiable=False)
+
+
+def test_products_that_write_into_another_array():
+    def f(flat, x):
+        w = flat[3:63].reshape(6, 10)
+        return np.tanh(x @ w) @ w.T, np.concatenate([(x @ w).T, w.T], axis=1), x.reshape(2, 4, 6) @ np.stack([w, -w])
+
+    check_compiled(f, (rng.normal(size=70), rng.normal(size=(8, 6))))
+
+
+@pytest.mark.parametrize("shape", [(3, 40, 2), (17, 3, 131), (2, 5003, 3), (90, 80, 70)])
+def test_reductions_along_any_axes(shape):
+    def f(x):
+        choices = [0, 1, 2, (0, 2), (1, 2), None]
+        return [(np.sin(x).sum(axes), x.max(axes)) for axes in choices], x.T.min(0), (x > 0.999).any((0, 1))
+
+    x = rng.uniform(size=shape)
+    check_compiled(f, (x,), differentiable=False)
+    x[-1, -1, -1] = np.nan
+    check_compiled(f, (x,), differentiable=False)
+
+
+@pytest.mark.parametrize("length", [1_000_003, 2**22])
+def test_long_float32_sums_are_as_accurate_as_numpys(length):
+    x = np.full(length, 0.1, np.float32)
+    np.testing.assert_allclose(fg.jit(np.sum)(x), x.sum(dtype=np.float64), rtol=2e-6)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_vectorised_maths_is_within_four_ulp(dtype):
+    info, functions = np.finfo(dtype), [np.exp, np.log, np.tanh, np.log1p]
+    sizes = np.exp(rng.uniform(np.log(info.smallest_subnormal), np.log(info.max) - 1, 100_000))
+    wide = rng.uniform(-1.3, 1.3, 100_000) * np.log(info.max)
+    x = np.concatenate([sizes, -sizes, wide, rng.uniform(-3, 3, 200_000), 1 + rng.normal(size=1000) * 1e-4]).astype(
+        dtype
+    )
+    with np.errstate(all="ignore"):
+        for function, found in zip(functions, fg.jit(lambda x: [f(x) for f in functions])(x), strict=True):
+            exact = function(x.astype(np.longdouble))
+            finite = np.isfinite(exact.astype(dtype))
+            np.testing.assert_array_equal(found[~finite], exact.astype(dtype)[~finite])
+            assert np.max(np.abs(found - exact)[finite] / np.spacing(np.abs(exact.astype(dtype)))[finite]) < 4, function
+
+
+def test_a_large_kernel_shared_between_threads():
+    x, row = rng.normal(size=(1001, 777)), rng.normal(size=777)
+    check_compiled(lambda x, row: (np.tanh(x * row).sum(0), np.exp(x).sum(1), np.log1p(x * x)), (x, row))
+
+
+def test_overlapping_writes_read_the_old_values():
+    def f(x):
+        y, z, w = x * 2, x + 1, np.exp(x)
+        y[1:] = y[:-1]
+        z[::-1] += z
+        first = w[:2].copy()
+        w[:] = w[::-1]
+        square = np.stack([x, y, z, w])[:, :4]
+        square += square.T
+        return y, z, w, first, square
+
+    x = rng.normal(size=50)
+    assert_same(fg.jit(f, donate_argnums=0)(x.copy()), f(x))
+    check_compiled(f, (x,))

@@ -1,0 +1,151 @@
+"""When jit traces, what it takes, and what it gives back."""
+
+import collections
+import dataclasses
+import inspect
+import pickle
+
+import numpy as np
+import pytest
+from oracles import assert_same, check_everything
+
+import flatgrad as fg
+
+X = np.arange(6.0).reshape(2, 3)
+Point = collections.namedtuple("Point", "x y")
+
+
+@dataclasses.dataclass
+class Box:
+    content: np.ndarray
+    label: str
+
+
+def test_python_numbers_are_run_time_values_that_promote_weakly():
+    f = fg.jit(lambda x, a, n: (x * a + n, a / 2, n + 1))
+    for a, n in [(0.5, 1), (0.25, 2), (-1.0, -(2**63))]:
+        x, half, next_n = f(X.astype(np.float32), a, n)
+        assert_same(x, X.astype(np.float32) * a + n)
+        assert (half, next_n, type(half), type(next_n)) == (a / 2, n + 1, float, int)
+    assert f.compilations == 1
+    assert f(X.astype(np.float32), np.float64(2), 1)[0].dtype == np.float64
+
+
+def test_each_kind_of_arguments_is_traced_once():
+    def f(x, flag=True, *, n=2):
+        return fg.tree.map(lambda a: a if isinstance(a, str) else a[:n] * (2 if flag else 3), x)
+
+    jitted = fg.jit(f, static_argnames="n")
+    trees = [
+        X,
+        X.T,
+        X.astype(int),
+        [X],
+        (X,),
+        Point(X, None),
+        {"a": X, "b": -X},
+        {"b": X, "a": -X},
+        Box(X, "p"),
+        Box(X, "q"),
+    ]
+    calls = [((x,), {}) for x in trees] + [((X, False), {}), ((X, True), {}), ((X,), {"n": 1}), ((X,), {"n": 0})]
+    for args, kwargs in [call for call in calls * 2 for _ in range(2)]:
+        assert repr(jitted(*args, **kwargs)) == repr(
+            fg.tree.map(lambda a: a if isinstance(a, str) else a.copy(), f(*args, **kwargs))
+        )
+    assert jitted.compilations == len(calls)
+
+
+def test_arrays_as_users_bring_them():
+    f, frozen = fg.jit(lambda x: x @ x.T), X.copy()
+    frozen.flags.writeable = False
+    unaligned = np.frombuffer(b"." + X.tobytes(), offset=1).reshape(2, 3)
+    strided = np.repeat(X, 2, axis=1)[:, ::2]
+    for x in [X, frozen, unaligned, strided, np.asfortranarray(X), X.astype(">f8"), pickle.loads(pickle.dumps(X))]:
+        assert_same(f(x), X @ X.T)
+    assert f.compilations == 1
+    with pytest.raises(TypeError, match="MaskedArray"):
+        f(np.ma.array(X))
+
+
+def test_results_are_new_and_arguments_stay():
+    def f(x):
+        same = x.copy()
+        x += 1
+        return same, x, np.zeros(3)
+
+    jitted, x = fg.jit(f), X.copy()
+    first = jitted(x)
+    for result in jitted(x):
+        result += 100
+    assert_same([first, jitted(x), x], [f(X.copy()), f(X.copy()), X])
+
+
+def test_donated_arrays_become_the_results():
+    f = fg.jit(lambda pair, c: (pair[1] + c, pair[0][::-1]), donate_argnums=0)
+    for _ in range(2):
+        a, b = X.copy(), -X
+        found = f((a, b), X)
+        assert_same(found, (0 * X, X[::-1]))
+        assert np.shares_memory(found[0], a) and np.shares_memory(found[1], b)
+    shared, frozen = X.copy(), np.broadcast_to(X.copy(), X.shape)
+    assert_same([f((shared, shared), shared), f((frozen, -X), X)], [(2 * X, X[::-1]), (0 * X, X[::-1])])
+
+
+def test_captured_arrays_are_fixed_when_traced():
+    table = X.copy()
+    f = fg.jit(lambda x: x * table)
+    f(X)
+    table[:] = 0
+    assert_same(f(X), X * X)
+
+
+def test_tied_arguments_are_traced_apart_only_if_it_matters():
+    plain, flat = fg.jit(lambda a, b: a + b), fg.jit(lambda a, b: fg.destructure([a, b])[0])
+    for _ in range(2):
+        assert [plain(X, X).sum(), plain(X, -X).sum(), flat(X, X).size, flat(X, -X).size] == [30, 0, 6, 12]
+    assert (plain.compilations, flat.compilations) == (1, 2)
+
+
+def test_jit_inside_other_transforms_sees_what_it_closes_over():
+    class Model:
+        @fg.jit
+        def powers(self, x):
+            return fg.fori_loop(0, 3, lambda i, y: np.sin(y) * self.weight, x)
+
+    model = Model()
+
+    def f(x, weight):
+        model.weight = weight
+        return fg.jit(lambda y: y * weight)(fg.jit(Model.powers.__wrapped__)(model, x))
+
+    check_everything(f, X / 5, X / 7, order=1)
+    model.weight = 2.0
+    model.powers(X)
+    assert fg.grad(lambda w: setattr(model, "weight", w) or model.powers(X).sum())(2.0) != 0
+
+
+def test_errors_name_the_cause():
+    with pytest.raises(fg.TraceError, match=r"test_jit.py:\d+ .*cond"):
+        fg.jit(lambda x: x if x > 0 else -x)(1.0)
+    with pytest.raises(TypeError, match=r"args\[0\].names is a set"):
+        fg.jit(lambda x: x)({"names": {1}})
+    with pytest.raises(ValueError, match="'size'"):
+        fg.jit(lambda x, n: x, static_argnames="size")
+
+
+def test_an_unrolled_loop_gets_a_warning_with_its_line():
+    def f(x):
+        for _ in range(5001):
+            x = x * 0.5 + 1
+        return x
+
+    with pytest.warns(UserWarning, match=r"test_jit.py:\d+ .*fori_loop"):
+        assert fg.jit(f)(0.0) == 2
+
+
+def test_the_signature_shows_through():
+    def f(x: np.ndarray, rate: float = 0.1):
+        return x
+
+    assert inspect.signature(fg.jit(fg.grad(f))) == inspect.signature(f)
