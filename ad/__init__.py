@@ -1,6 +1,6 @@
 """The engine: tracing, primitives, NumPy's surface, the transforms and the compiler."""
 
-from flatgrad.ad import debug, surface, tree
+from flatgrad.ad import debug, sparse, surface, tree
 from flatgrad.ad.control.flow import cond, fori_loop, scan, while_loop
 from flatgrad.ad.control.policies import Binomial, Periodic
 from flatgrad.ad.errors import TraceError
@@ -30,6 +30,7 @@ __all__ = [
     "jit",
     "jvp",
     "scan",
+    "sparse",
     "stop_gradient",
     "surface",
     "tree",
