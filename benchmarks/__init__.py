@@ -1,0 +1,1 @@
+"""flatgrad timed beside its peers. Run ``python -m benchmarks --help`` from the root of a checkout, on Linux."""

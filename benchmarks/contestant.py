@@ -1,0 +1,100 @@
+"""One contestant in a process of its own, which makes calls when it is asked to."""
+
+import contextlib
+import importlib
+import json
+import os
+import pickle
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Settings(NamedTuple):
+    rounds: int
+    seconds: float
+    gpu: bool = False
+
+
+class Failure(Exception):
+    """A contestant stopped, or its values are not the others'."""
+
+
+class Contestant(contextlib.ExitStack):
+    """``with_<name>(**options)`` of a workload. flatgrad compiles into ``cache``, by default an empty folder."""
+
+    def __init__(self, workload, name, options, gpu=False, cache=None):
+        super().__init__()
+        if name == "cpu":
+            name, gpu = "flatgrad", False
+        # These two pin OpenBLAS to another processor's kernels, which would slow only some contestants.
+        env = {key: text for key, text in os.environ.items() if key not in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")}
+        env["FLATGRAD_CACHE"] = cache or self.enter_context(tempfile.TemporaryDirectory())
+        env["JAX_PLATFORMS"] = "cuda" if gpu else "cpu"
+        if gpu:  # JAX would otherwise take most of the device's memory, and multiply float32 with ten bits
+            env |= {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "JAX_DEFAULT_MATMUL_PRECISION": "highest"}
+        command = [
+            sys.executable,
+            "-m",
+            __spec__.name,
+            workload,
+            name,
+            json.dumps(options | ({"gpu": True} if gpu else {})),
+        ]
+        self.log = self.enter_context(tempfile.TemporaryFile("w+"))  # noqa: SIM115
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self.log}
+        self.process = subprocess.Popen(command, bufsize=0, cwd=Path(__file__).parent.parent, env=env, **pipes)
+        self.enter_context(self.process)
+        self.callback(self.process.kill)
+        self.answers = os.fdopen(self.process.stdout.fileno(), "rb", closefd=False)
+
+    def _ask(self, *request):
+        try:
+            self.process.stdin.write(pickle.dumps(request))
+            return pickle.load(self.answers)
+        except (EOFError, BrokenPipeError):
+            status = self.process.wait()
+            self.log.seek(0)
+            raise Failure(f"{self.log.read().strip()}\nexit status {status}") from None
+
+    def result(self):
+        """One call's results, as a list of arrays."""
+        return self._ask("result")
+
+    def time(self, seconds):
+        """The mean time of a call, over as many as fill this many seconds, and at least one."""
+        return self._ask("time", seconds)
+
+    def peak_memory(self):
+        """The most bytes that the process has held in the host's memory, its imports included."""
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return 1024 * int(re.search(r"VmHWM:\s*(\d+)", status)[1])
+
+
+def _mean_time(call, seconds):
+    count, start = 0, time.perf_counter()
+    while True:
+        call()
+        count += 1
+        if (elapsed := time.perf_counter() - start) >= seconds:
+            return elapsed / count
+
+
+def _serve(workload, name, options):
+    answers = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # whatever a library prints goes to the log
+    call = getattr(importlib.import_module(f"benchmarks.workloads.{workload}"), f"with_{name}")(**json.loads(options))
+    while sys.stdin.buffer.peek():
+        request, *args = pickle.load(sys.stdin.buffer)
+        pickle.dump(_mean_time(call, *args) if request == "time" else [np.array(r) for r in call()], answers)
+        answers.flush()
+
+
+if __name__ == "__main__":
+    _serve(*sys.argv[1:])
