@@ -60,13 +60,6 @@ def or_zeros(value: Value | None, like: Value) -> Value:
     return zeros(type_of(like)) if value is None else value
 
 
-def add_values(a: Value | None, b: Value | None) -> Value | None:
-    """The sum of two tangents or cotangents of one type."""
-    if a is None or b is None:
-        return b if a is None else a
-    return a + b if isinstance(a.dtype, np.dtype) else a.dtype.add(a, b)
-
-
 class _State(threading.local):
     def __init__(self) -> None:
         self.traces: list[Trace] = []
@@ -78,7 +71,9 @@ class _State(threading.local):
 
 state = _State()
 _levels = itertools.count(1)
-_OBJECT_ARRAY = re.compile(r"dtype\('O'\)|object arrays|not supported for the input types|must be of integer")
+_OBJECT_ARRAY = re.compile(
+    r"dtype\('O'\)|object arrays|for the input types|must be of integer|no callable"
+)
 
 
 def refuse(message: str) -> NeedsValueError:

@@ -166,8 +166,9 @@ def without_effects(graph: Graph) -> Graph:
 
 class Staged(Tracer):
     __slots__ = ("variable",)
+    owner: "Stage"
 
-    def __init__(self, stage: Trace, var: Var) -> None:
+    def __init__(self, stage: "Stage", var: Var) -> None:
         self.owner, self.variable, self.weak = stage, var, False
         self.shape, self.dtype = var.shape, var.dtype
 
@@ -177,6 +178,7 @@ class Stage(Trace):
     so that the work of a branch stays in the branch; those values become *captured* inputs."""
 
     concrete = False
+    saves = False  # whether a backward pass is being split off it
 
     def __init__(self, name: str | None) -> None:
         super().__init__()

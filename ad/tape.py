@@ -13,7 +13,6 @@ from flatgrad.ad.core import (
     Trace,
     Tracer,
     Value,
-    add_values,
     is_inexact,
     is_weak,
     state,
@@ -21,6 +20,7 @@ from flatgrad.ad.core import (
     zeros,
 )
 from flatgrad.ad.errors import TraceError, user_line
+from flatgrad.ad.primitives.elementwise import add_values
 
 Cotangents = Sequence[Value | None]
 

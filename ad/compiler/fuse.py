@@ -71,6 +71,8 @@ def _merge_back(steps: list[Step], position: int) -> int | None:
     awaited, ahead, behind = Step(), list[Step](), list[Step]()
     for earlier in range(position - 1, max(position - 1 - (_COPY_REACH if is_copy else _REACH), -1), -1):
         step = steps[earlier]
+        if isinstance(step, Kernel) and len(step.ops) + len(kernel.ops) > _MOST_OPS:
+            break
         blocked = step.conflicts(awaited)
         if isinstance(step, Kernel) and not blocked and _merge(step, kernel):
             steps[earlier : position + 1] = [*ahead[::-1], step, *behind[::-1]]
@@ -87,7 +89,7 @@ def _merge_back(steps: list[Step], position: int) -> int | None:
 
 def _merge(first: Kernel, second: Kernel) -> bool:
     """Append the second kernel to the first, if that pays and each element's work stays its own."""
-    if first.size != second.size or len(first.ops) + len(second.ops) > _MOST_OPS:
+    if first.size != second.size:
         return False
     if first.size > 1:
         if WORLD in first.writes or WORLD in second.writes:  # checks keep their order, and others their vectors

@@ -132,6 +132,8 @@ class _Builder:
             return self(shapes.broadcast, self(primitive, *sources, **params), shape=shape)
         if primitive is elementwise.power and _is_constant(inputs[1]) and inputs[0].dtype.kind == "f":
             return self.power(*inputs)
+        if primitive is elementwise.accumulate:
+            return next((a for a, b in (inputs, inputs[::-1]) if _is_constant(b) and b == 0), None)
         if primitive in (multiply, elementwise.strong_multiply):
             for factor, other in (inputs, inputs[::-1]):
                 if _is_constant(factor) and factor == 1 and factor.dtype.kind != "c":

@@ -16,9 +16,10 @@ import numpy as np
 from flatgrad.ad.batch import batch_flat
 from flatgrad.ad.control.pullback import Pullback
 from flatgrad.ad.control.sequences import Sequences, sequence_type
-from flatgrad.ad.core import ArrayType, Flags, Value, add_values, or_zeros, type_of
+from flatgrad.ad.core import ArrayType, Flags, Value, or_zeros, type_of
 from flatgrad.ad.dual import Tangents, jvp_flat
 from flatgrad.ad.graph import Graph, HigherOrder, Node, flows, hoist, prune, select, spread, stage, with_inputs
+from flatgrad.ad.primitives.elementwise import add_values
 from flatgrad.ad.primitives.shapes import batch_size, with_batch
 from flatgrad.ad.tape import Cotangents
 

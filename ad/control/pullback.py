@@ -25,6 +25,8 @@ class Pullback:
         seeded: Flags,
         given: Sequence[Value] = (),
     ) -> None:
+        assert isinstance(state.stage, Stage)
+        self._trace, state.stage.saves = state.stage, True
         self.outputs, pullback = vjp_flat(graph, args, active)
         count = sum(active_outputs)
 
@@ -37,16 +39,20 @@ class Pullback:
         self._plan_reads([value.variable for value in given])
 
     def _plan_reads(self, given: list[Var]) -> None:
-        trace = state.stage
-        assert isinstance(trace, Stage)
+        trace = self._trace
         reads = [trace.atom(value) for value in self._backward.captured]
         free = {*given, *trace.captured}
+        # What an enclosing loop would have to save, whole, on every trip: a part of that is better saved here.
+        costly = {var for var, value in trace.captured.items() if isinstance(value, Staged) and value.owner.saves}
         for node in trace.nodes:
-            if node.primitive.cheap and free.issuperset(variables(node.inputs)):
+            inputs = variables(node.inputs)
+            is_part = node.primitive in (gather, slice_) and not costly.isdisjoint(variables(node.inputs[:1]))
+            if node.primitive.cheap and free.issuperset(inputs) and not is_part:
                 free.update(node.outputs)
+                costly.update(() if costly.isdisjoint(inputs) else node.outputs)
         needed, redone = dict.fromkeys(variables(reads)), []
         for node in reversed(trace.nodes):
-            if len(node.outputs) == 1 and node.outputs[0] in needed and _worth_redoing(node, free):
+            if len(node.outputs) == 1 and node.outputs[0] in needed and _worth_redoing(node, free, costly):
                 del needed[node.outputs[0]]
                 needed.update(dict.fromkeys(variables(node.inputs)))
                 redone.append(node)
@@ -65,7 +71,7 @@ class Pullback:
         return graph(*reads, *map(or_zeros, [*cotangents, *sums], graph.inputs[len(reads) :]))
 
 
-def _worth_redoing(node: Node, free: set[Var]) -> bool:
+def _worth_redoing(node: Node, free: set[Var], costly: set[Var]) -> bool:
     if node.outputs[0] in free or (node.primitive.view and node.primitive is not slice_):
         return True
-    return node.primitive is gather and free.issuperset(variables(node.inputs[:1]))
+    return node.primitive is gather and all(x in free and x not in costly for x in variables(node.inputs[:1]))

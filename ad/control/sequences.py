@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from flatgrad.ad.core import ArrayType, Primitive, Shape, Value, add_values, type_of, zeros
+from flatgrad.ad.core import ArrayType, Primitive, Shape, Value, type_of, zeros
+from flatgrad.ad.primitives.elementwise import add_values
 from flatgrad.ad.primitives.indexing import gather
 from flatgrad.ad.primitives.shapes import broadcasted
 

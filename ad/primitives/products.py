@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from flatgrad.ad.core import ArrayType, Flags, Primitive, Value, add_values
+from flatgrad.ad.core import ArrayType, Flags, Primitive, Value
+from flatgrad.ad.primitives.elementwise import add_values
 from flatgrad.ad.primitives.shapes import batch_size, reshaped, transposed, with_batch
 
 

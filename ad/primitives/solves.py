@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from flatgrad.ad.core import ArrayType, Flags, Primitive, Routine, Value, add_values
+from flatgrad.ad.core import ArrayType, Flags, Primitive, Routine, Value
+from flatgrad.ad.primitives.elementwise import add_values
 from flatgrad.ad.primitives.products import adjoint as hermitian
 from flatgrad.ad.primitives.products import matmul, swap
 from flatgrad.ad.primitives.shapes import batch_size, reshaped, transposed, with_batch

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from flatgrad.ad.core import ArrayType, Flags, Primitive, Routine, Value, add_values
+from flatgrad.ad.core import ArrayType, Flags, Primitive, Routine, Value
+from flatgrad.ad.primitives.elementwise import add_values
 from flatgrad.ad.primitives.shapes import reshaped, transposed
 
 _SAMPLE_BLOCK = 1 << 16  # elements gathered at a time, which keeps the memory independent of the width

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from flatgrad.ad.boundary import Flat, to_user, to_value
-from flatgrad.ad.core import ArrayType, Flags, Primitive, Shape, Value, add_values, untraced
+from flatgrad.ad.core import ArrayType, Flags, Primitive, Shape, Value, untraced
 from flatgrad.ad.dispatch import is_sparse
 from flatgrad.ad.errors import TraceError, user_line
 from flatgrad.ad.primitives.effects import in_member, require
-from flatgrad.ad.primitives.elementwise import converted
+from flatgrad.ad.primitives.elementwise import add_values, converted
 from flatgrad.ad.sparse import algebra
 from flatgrad.ad.sparse.array import lift
 from flatgrad.ad.sparse.constructors import from_dense, is_plain
