@@ -1,0 +1,46 @@
+"""The two ways to take the gradient of a solve."""
+
+from dataclasses import dataclass
+
+from flatgrad.ad.control.policies import Periodic, Policy
+
+_STRETCH = 32  # steps between the checkpoints of the interpolating adjoint
+
+
+@dataclass(frozen=True)
+class DiscreteAdjoint:
+    """Reverse mode through the accepted steps, with their sizes held constant. It is the default, and the faster.
+
+    ``checkpoint`` is a loop policy, ``Periodic(every)`` or ``Binomial(states)``, for the steps between two events.
+    With ``check``, a RuntimeWarning tells when the steps were too long for the derivative, as they can be near rest.
+
+    >>> DiscreteAdjoint(checkpoint=Periodic(50))
+    DiscreteAdjoint(checkpoint=Periodic(every=50), check=True)
+    """
+
+    checkpoint: Policy | None = None
+    check: bool = True
+
+    def __post_init__(self) -> None:
+        if self.checkpoint is not None and not isinstance(self.checkpoint, Policy):
+            raise TypeError(f"checkpoint must be None, Periodic(every) or Binomial(states), not {self.checkpoint!r}")
+
+
+@dataclass(frozen=True)
+class InterpolatingAdjoint:
+    """Solves the adjoint equation backwards, with its own error control, along the forward solution's dense output.
+
+    With ``checkpointing`` only the start of every 32nd step is kept, and the others are taken again on the way
+    back. Forward mode differentiates the steps themselves.
+
+    >>> from flatgrad import grad, ode
+    >>> end = lambda u0: ode.solve(lambda t, u, p: -u, u0, (0, 10), adjoint=ode.InterpolatingAdjoint()).u_end
+    >>> f"{grad(end)(0.0):.2e}"
+    '4.54e-05'
+    """
+
+    checkpointing: bool = True
+
+    @property
+    def checkpoint(self) -> Policy | None:
+        return Periodic(_STRETCH) if self.checkpointing else None

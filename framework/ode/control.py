@@ -1,0 +1,75 @@
+"""Choosing step sizes. Nothing here has a derivative."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from flatgrad.ad import stop_gradient
+from flatgrad.ode.dense import Array
+from flatgrad.ode.solvers import Field
+
+_SAFETY, _SHRINK, _GROW, _LEAST_ERROR = 0.9, 0.2, 10.0, 1e-4
+_FALLBACK = 1e-6  # the first step, where the state gives no scale
+
+
+class Pace(NamedTuple):
+    """The size of the next step, and the error of the last accepted one."""
+
+    dt: Array
+    error: Array = np.float64(_LEAST_ERROR)
+
+
+def smallest_step(t: Array) -> Array:
+    return 4 * np.finfo(np.float64).eps * np.abs(stop_gradient(t)) + 1e-100
+
+
+def _rms(x: Array) -> Array:
+    return np.sqrt(np.mean(x * x)).astype(np.float64)
+
+
+@dataclass(frozen=True)
+class Controller:
+    """Proportional-integral control of the local error, for a method of the given order."""
+
+    order: int
+    rtol: Array
+    atol: Array
+    dtmax: Array
+
+    def _scale(self, size: Array) -> Array:
+        return self.atol + self.rtol * size + np.finfo(size.dtype).tiny
+
+    def norm(self, error: Array, old: Array, new: Array, driving: int) -> Array:
+        """The error relative to the tolerance, or NaN if the new state is not finite. The components after the
+        ``driving`` ones are measured apart, so that however many they are they hide nothing."""
+        ratio = error / self._scale(np.maximum(np.abs(old), np.abs(new))) + 0 * new
+        whole = _rms(ratio) if driving == ratio.size else np.maximum(_rms(ratio[:driving]), _rms(ratio[driving:]))
+        return stop_gradient(whole)
+
+    def after(self, pace: Pace, h: Array, error: Array) -> Pace:
+        """The pace after a step of size ``h``, which was accepted if its error is at most 1."""
+        h, accepted = stop_gradient(h), error <= 1
+        factor = _SAFETY * error ** (-0.7 / self.order) * np.where(accepted, pace.error, 1.0) ** (0.4 / self.order)
+        dt = h * np.where(factor > _SHRINK, np.minimum(factor, _GROW), _SHRINK)
+        cut_short = accepted & (h < 0.99 * pace.dt)  # by a stop, which says nothing about the steps after it
+        dt = np.minimum(np.where(cut_short, np.maximum(dt, pace.dt), dt), self.dtmax)
+        return Pace(dt, np.where(accepted, np.maximum(error, _LEAST_ERROR), pace.error))
+
+    def first_step(self, f: Field, t: Array, u: Array, span: Array) -> Array:
+        """Hairer, Nørsett and Wanner's estimate, from the slope and from its change over an Euler step."""
+        scale, slope = self._scale(np.abs(u)), f(t, u)
+        size, speed = _rms(u / scale), _rms(slope / scale)
+        trial = np.minimum(np.where((size >= 1e-5) & (speed >= 1e-5), 0.01 * size / speed, _FALLBACK), span)
+        change = f(t + trial, u + trial.astype(u.dtype) * slope) - slope
+        largest = np.maximum(speed, _rms(change / scale) / trial)
+        dt = np.where(largest <= 1e-15, np.maximum(_FALLBACK, 1e-3 * trial), (0.01 / largest) ** (1 / self.order))
+        dt = np.minimum(100 * trial, dt)
+        return stop_gradient(np.where(dt > 0, dt, _FALLBACK))
+
+
+class FixedSteps(Controller):
+    """Keeps the first step size. With no error estimate, the norm only tells whether the state is finite."""
+
+    def after(self, pace: Pace, h: Array, error: Array) -> Pace:
+        return pace

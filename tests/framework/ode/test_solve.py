@@ -1,0 +1,190 @@
+"""What solve takes and gives, and how it fails."""
+
+import numpy as np
+import pytest
+
+import flatgrad as fg
+from flatgrad import layers, ode
+
+
+def decay(t, u, p):
+    return -u
+
+
+def blow_up(t, u, p):
+    return u**2
+
+
+def test_only_the_end_is_saved_by_default():
+    solution = ode.solve(decay, [1, 2], (0, 1))
+    np.testing.assert_array_equal(solution.t, [1.0])
+    np.testing.assert_array_equal(solution.u, [solution.u_end])
+    np.testing.assert_allclose(solution.u_end, np.array([1, 2]) / np.e, rtol=1e-4)
+    assert solution.ok
+
+
+def test_no_save_times():
+    solution = ode.solve(decay, [1, 2], (0, 1), saveat=[])
+    assert (solution.t.shape, solution.u.shape) == ((0,), (0, 2))
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, fg.jit], ids=["plain", "jit"])
+def test_a_span_of_no_length(transform):
+    rows = transform(lambda t: ode.solve(lambda t, u, p: -2 * u, 3.0, (t, t), saveat=[1, 1]).u)(1.0)
+    np.testing.assert_array_equal(rows, [3.0, 3.0])
+
+
+@pytest.mark.parametrize("solver", [ode.Tsit5(), ode.Rodas4()], ids=str)
+def test_float32_stays_float32_and_time_is_float64(solver):
+    def f(t, u, p):
+        assert (u * t).dtype == np.float32
+        return u * (t - 1e9)
+
+    def end(u0):
+        solution = ode.solve(f, u0, (1e9, 1e9 + 1), solver=solver)
+        assert (solution.u.dtype, solution.u_end.dtype, solution.t.dtype) == (np.float32, np.float32, np.float64)
+        return solution.u_end
+
+    assert end(np.float32(1)) == pytest.approx(np.exp(0.5), rel=1e-3)
+    slope = fg.grad(end)(np.float32(1))
+    assert slope.dtype == np.float32
+    assert slope == pytest.approx(np.exp(0.5), rel=1e-3)
+
+
+def test_component_array_state():
+    def f(t, u, p):
+        du = np.zeros_like(u)
+        du.x, du.v = u.v, -p.stiffness * u.x
+        return du
+
+    def kick(t, u, p):
+        u.v += 1
+
+    def positions(u0):
+        callback = ode.PresetTimeCallback([1], kick)
+        return ode.solve(f, u0, (0, 2), fg.ComponentArray(stiffness=1.0), saveat=[1, 2], callbacks=callback).u.x
+
+    u0 = fg.ComponentArray(x=[1.0, 0.0], v=[0.0, 0.0])
+    expected = [[np.cos(1), 0], [np.cos(2) + np.sin(1), np.sin(1)]]
+    np.testing.assert_allclose(positions(u0), expected, atol=1e-3)
+    gradient = fg.grad(lambda u0: positions(u0)[1, 0])(u0)
+    np.testing.assert_allclose([gradient.x, gradient.v], [[np.cos(2), 0], [np.sin(2), 0]], atol=1e-3)
+
+
+def test_f_may_edit_its_argument_and_branch_in_python():
+    def f(t, u, p):
+        u *= -p if t < 1 else 0
+        return u
+
+    u0 = np.ones(1)
+    value, slope = fg.value_and_grad(lambda p: ode.solve(f, u0, (0, 2), p, tstops=[1]).u_end[0])(1.0)
+    np.testing.assert_allclose([value, slope], [1 / np.e, -1 / np.e], rtol=1e-4)
+    assert ode.solve(f, u0, (0, 2), 1.0, tstops=[1]).u_end == pytest.approx(value)
+    assert u0 == 1
+
+
+def test_save_times_may_miss_the_span_by_rounding():
+    solution = ode.solve(decay, 1.0, (0, 0.1), saveat=np.linspace(0, 0.1, 3, dtype=np.float32))
+    np.testing.assert_allclose(solution.u, np.exp(-solution.t), rtol=1e-6)
+
+
+def test_blow_up_names_the_time():
+    with pytest.raises(ode.SolveError, match=r"test_solve.py:\d+: the solve stopped at t = 0\.9999.*blows up") as info:
+        ode.solve(blow_up, 1.0, (0, 2))
+    assert info.value.t == pytest.approx(1, abs=1e-3)
+
+
+def test_compiled_failures_name_the_member_and_the_cause():
+    run = fg.jit(fg.vmap(lambda u0, limit: ode.solve(blow_up, u0, (0, 2), max_steps=limit).u_end, (0, None)))
+    np.testing.assert_allclose(run(np.array([0.1, 0.25]), 1000), [0.125, 0.5], rtol=1e-3)
+    with pytest.raises(ode.SolveError, match=r"t = 0\.9999\d+ \(member 1 of the batch\).*blows up") as info:
+        run(np.array([0.1, 1.0]), 1000)
+    assert info.value.member == (1,)
+    with pytest.raises(ode.SolveError, match=r"member 0.*max_steps.*Rodas4"):
+        run(np.array([0.1, 0.25]), 1)
+    with pytest.raises(ode.SolveError, match=r"t = 0 \(member 1.*NaN or infinite"):
+        run(np.array([0.1, np.nan]), 1000)
+
+
+def test_max_steps_is_exact():
+    assert ode.solve(decay, 1.0, (0, 1), solver=ode.RK4(), dt0=0.1, max_steps=10).ok
+    short = ode.solve(decay, 1.0, (0, 1), solver=ode.RK4(), dt0=0.1, max_steps=9, throw=False)
+    assert not short.ok
+    assert short.t_end == pytest.approx(0.9)
+
+
+def test_fixed_steps_fail_when_the_state_overflows():
+    with pytest.raises(ode.SolveError, match="smaller dt0"):
+        ode.solve(blow_up, 1.0, (0, 2), solver=ode.RK4(), dt0=0.1)
+
+
+@pytest.mark.parametrize("adjoint", [ode.DiscreteAdjoint(), ode.InterpolatingAdjoint(False)], ids=str)
+def test_masked_failures_leave_the_gradient_finite(adjoint):
+    def member(u0, a):
+        options = {"saveat": [0.5, 2], "rtol": 1e-5, "adjoint": adjoint, "throw": False, "max_steps": 40}
+        return ode.solve(lambda t, u, a: a * u @ np.diag(u), u0, (0, 2), a, **options)
+
+    def loss(a):
+        solution = fg.vmap(member, (0, None))(np.array([[0.25], [1.0], [np.nan]]), a)
+        return np.sum(np.where(solution.ok[:, None], solution.u[:, 1], 0)), solution
+
+    gradient, solution = fg.grad(loss, has_aux=True)(1.0)
+    np.testing.assert_array_equal(solution.ok, [True, False, False])
+    np.testing.assert_allclose(solution.u[..., 0], [[2 / 7, 0.5], [2, np.nan], [np.nan, np.nan]], rtol=1e-4)
+    assert gradient == pytest.approx(0.5, rel=1e-3)
+
+
+REFUSED = [
+    ({"saveat": [0.5, 0.2]}, ValueError, "sorted.*0.2 comes after 0.5"),
+    ({"saveat": [0.2, 0.5], "tspan": (1, 0)}, ValueError, "sorted in the direction"),
+    ({"saveat": [0.5, 1.5]}, ValueError, r"1.5, which is outside the span \(0.0, 1.0\)"),
+    ({"saveat": [np.nan]}, ValueError, "outside the span"),
+    ({"saveat": [np.inf]}, ValueError, "outside the span"),
+    ({"saveat": [[0.5]]}, ValueError, "saveat: expected a vector"),
+    ({"tspan": np.linspace(0, 1, 5)}, ValueError, "saveat"),
+    ({"tspan": (0, np.nan)}, ValueError, "tspan"),
+    ({"tspan": (0, np.inf)}, ValueError, "terminate"),
+    ({"tstops": [np.nan]}, ValueError, "NaN"),
+    ({"dt0": -0.1}, ValueError, "dt0 must be positive"),
+    ({"dtmax": 0}, ValueError, "dtmax must be positive"),
+    ({"rtol": -1}, ValueError, "rtol must be zero or positive"),
+    ({"rtol": 0, "atol": 0}, ValueError, "both be zero"),
+    ({"atol": [1e-3] * 3}, ValueError, r"atol: expected a scalar or the state's shape \(2,\)"),
+    ({"solver": ode.RK4()}, ValueError, "dt0"),
+    ({"solver": ode.RK4(), "dt0": 0.1, "rtol": 1e-8}, ValueError, "cannot honour rtol"),
+    ({"solver": ode.Tsit5}, TypeError, r"ode.Tsit5\(\)"),
+    ({"adjoint": "discrete"}, TypeError, "DiscreteAdjoint"),
+    ({"callbacks": [decay]}, TypeError, "PresetTimeCallback"),
+    ({"u0": {"x": 1.0}}, TypeError, "u0: expected an array or a ComponentArray"),
+    ({"u0": []}, ValueError, "at least one component"),
+    ({"f": lambda t, u, p: u[0]}, ValueError, r"the result of f: expected the state's shape \(2,\), found \(\)"),
+    ({"f": lambda t, u, p: None}, TypeError, "the result of f: expected an array"),
+    ({"f": lambda t, u, p: 1j * u}, TypeError, "make u0 complex"),
+]
+
+
+@pytest.mark.parametrize(("change", "error", "message"), REFUSED, ids=[row[2] for row in REFUSED])
+def test_refusals(change, error, message):
+    with pytest.raises(error, match=message):
+        ode.solve(**{"f": decay, "u0": [1.0, 2.0], "tspan": (0, 1), **change})
+
+
+def test_traced_save_times_are_checked():
+    with pytest.raises(ValueError, match=r"sorted.*member 1"):
+        fg.vmap(lambda times: ode.solve(decay, 1.0, (0, 1), saveat=times).u)(np.array([[0.1, 0.2], [0.2, 0.1]]))
+
+
+def test_neural_ode_is_a_layer():
+    from scipy.linalg import expm
+
+    node = ode.NeuralODE(layers.Dense(2, 2, use_bias=False), (0, 1), rtol=1e-8, atol=1e-10)
+    model = layers.Chain(flow=node, head=layers.Dense(2, 1))
+    params, state = model.init(0, np.float64)
+    x = np.arange(6.0).reshape(3, 2)
+    flowed = x @ expm(params["flow"]["weight"])
+    np.testing.assert_allclose(model(x, params, state)[0], flowed @ params["head"]["weight"], rtol=1e-6)
+    np.testing.assert_allclose(node(x, params["flow"], {}, saveat=[0, 1])[0], [x, flowed], rtol=1e-6)
+    fg.check_grads(lambda params: model(x, params, state)[0], (fg.ComponentArray(params),))
+    assert "NeuralODE" in repr(model)
+    with pytest.raises(TypeError, match="tolerance"):
+        ode.NeuralODE(model, (0, 1), tolerance=1)
