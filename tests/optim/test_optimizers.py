@@ -37,7 +37,7 @@ TABLE = {
     "trust ratio": lambda o: o.chain(o.scale_by_trust_ratio(2.0, 0.5, 0.1), o.scale(-0.1)),
     "clip": lambda o: o.chain(o.clip(0.5), o.zero_nans(), o.sgd(0.1)),
     "global norm": lambda o: o.chain(o.clip_by_global_norm(5.0), o.sgd(0.1, 0.5), o.trace(0.1)),
-    "block rms": lambda o: o.chain(o.clip_by_block_rms(1.0), o.identity(), o.scale_by_schedule(lambda s: -1 / (s + 9))),
+    "block rms": lambda o: o.chain(o.clip_by_block_rms(1.0), o.identity(), o.scale_by_schedule(lambda s: (s - 9) / 64)),
     "ema": lambda o: o.chain(o.sgd(0.1), o.ema(0.8), o.ema(0.5, debias=False)),
     "masked": lambda o: o.chain(o.masked(o.chain(o.clip_by_global_norm(1.0), o.trace(0.5)), MASK), o.sgd(0.1)),
     "freeze": lambda o: o.chain(o.adamw(0.1), o.freeze(MASK)),
