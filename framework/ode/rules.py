@@ -8,9 +8,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from flatgrad.ad.control.calls import Call, Values
-from flatgrad.ad.core import ArrayType, Flags, Value, add_values, type_of
+from flatgrad.ad.core import ArrayType, Flags, Value, type_of
 from flatgrad.ad.dual import Tangents, jvp_flat
 from flatgrad.ad.graph import Closure, Graph, Node, Var, flows
+from flatgrad.ad.primitives.elementwise import add_values
 from flatgrad.ad.tape import Cotangents
 
 JvpRule = Callable[[Graph, Values, Tangents], tuple[list[Value], list[Value | None]]]
