@@ -32,6 +32,8 @@ def print(fmt: str, *args: Any, **kwargs: Any) -> None:
     >>> jit(lambda x: print("x = {:.1f}", x))(2.0)
     x = 2.0
     """
+    if not isinstance(fmt, str):
+        raise TypeError('debug.print takes a format string first, as in debug.print("{}", x)')
     callback(lambda *a, **k: builtins.print(fmt.format(*a, **k)), *args, **kwargs)
 
 

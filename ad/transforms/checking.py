@@ -1,6 +1,9 @@
 """Comparing derivatives with finite differences."""
 
 import contextlib
+import functools
+import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,18 +14,26 @@ from flatgrad.ad.boundary import Flat, by_value, is_differentiable
 from flatgrad.ad.transforms.custom import ForwardModeError
 from flatgrad.ad.transforms.derivatives import jvp, vjp
 
+Difference = Callable[[float], tuple[float, float]]  # from a step to a slope, and the rounding error in it
+
 
 def check_grads(f: Callable[..., Any], args: Sequence[Any], order: int = 1, *, rtol: float | None = None) -> None:
     """Raise AssertionError unless the derivatives of ``f(*args)``, up to this order, match finite differences.
 
     Each floating-point leaf is moved in a fixed random direction, and the error names the leaf that fails. Forward
-    mode is checked too where it exists. ``rtol`` is 1e-5 in float64 and 1e-2 in float32 unless given.
+    mode is checked too where it exists. ``rtol`` is 1e-5 in float64 and 1e-2 in float32 unless given; the
+    estimated error of the differences is added to it.
 
     >>> check_grads(lambda x: np.sin(x) * x[0], (np.array([1.0, 2.0]),), order=2)
     """
     if not isinstance(args, tuple | list) or order < 1:
         raise TypeError("check_grads takes the arguments as a tuple, and an order of at least 1")
-    _check(f, tuple(args), order, rtol, np.random.default_rng(0), "")
+    args, rng, over = tuple(args), np.random.default_rng(0), ""
+    for _ in range(order):
+        check = _Check(f, args, rng)
+        for position in range(len(check.inputs.values)):
+            check.leaf(position, rtol, over)
+        f, over = check.gradient_function, f" over reverse mode{over}"
 
 
 def _noise(like: Any, rng: np.random.Generator) -> Any:
@@ -31,38 +42,71 @@ def _noise(like: Any, rng: np.random.Generator) -> Any:
 
 
 def _inner(a: Sequence[Any], b: tree.Tree) -> float:
-    return sum(float(np.vdot(x, y).real) for x, y in zip(a, Flat(b, is_differentiable).values, strict=True))
+    """The real inner product, summed in double precision."""
+    pairs = zip(a, Flat(b, is_differentiable).values, strict=True)
+    return sum(float(np.vdot(x.astype(np.promote_types(x.dtype, np.float64)), y).real) for x, y in pairs)
 
 
-def _check(
-    f: Callable[..., Any], args: tuple[Any, ...], order: int, rtol: float | None, rng: np.random.Generator, inner: str
-) -> None:
-    value, pullback = vjp(f, *args)
-    inputs, outputs = Flat(args, is_differentiable), Flat(value, is_differentiable)
-    weights = [_noise(y, rng) for y in outputs.values]
-    cotangent = outputs.derivative(weights)
-    gradient = pullback(cotangent)
-    rounding = max(float(np.finfo(v.dtype).eps) for v in inputs.values + outputs.values)
-    tolerance = rtol or (1e-5 if rounding < 1e-10 else 1e-2)
-    magnitude = sum(float(np.vdot(abs(w), abs(y))) for w, y in zip(weights, outputs.values, strict=True))
-    for moved, path in enumerate(inputs.paths("args")):
-        size = float(np.max(abs(inputs.values[moved]), initial=0)) or 1.0
-        direction = [_noise(x, rng) * (size if i == moved else 0) for i, x in enumerate(inputs.values)]
-        step = rounding ** (1 / 3)
-        ahead, behind = (
-            inputs.rebuild([x + h * d for x, d in zip(inputs.values, direction, strict=True)], share=False)
-            for h in (step, -step)
-        )
-        # SciPy orders the stored values of a plain sparse result in its own way, and drops zeros.
-        ahead, behind = (outputs.conform(f(*by_value(x)), "the result", True) for x in (ahead, behind))
-        expected = (_inner(weights, ahead) - _inner(weights, behind)) / (2 * step)
-        found = {"reverse": _inner(direction, gradient)}
+def _best_difference(difference: Difference, largest: float, smallest: float) -> tuple[float, float]:
+    """The slope, and its error, at the step that agrees best with the next smaller one."""
+    steps = np.geomspace(largest, smallest, 1 + math.ceil(math.log(largest / smallest, 4))).tolist()
+    pairs = zip(steps[1:], itertools.pairwise(map(difference, steps)), strict=True)
+    rows = [(h, fine, abs(coarse - fine), rounding) for h, ((coarse, _), (fine, rounding)) in pairs]
+    rows = [row for row in rows if math.isfinite(row[2])]
+    noise = max((h * change for h, _, change, _ in rows[-3:]), default=0)  # also that of cancellation inside f
+    estimates = [(slope, change + max(rounding, noise / h)) for h, slope, change, rounding in rows]
+    clear = [(slope, error) for slope, error in estimates if error < abs(slope) / 4]
+    if clear:
+        return min(clear, key=lambda estimate: estimate[1] / abs(estimate[0]))
+    return min(estimates, key=lambda estimate: estimate[1], default=(math.nan, 0.0))
+
+
+class _Check:
+    """The slopes of one random combination of the results of ``f``."""
+
+    def __init__(self, f: Callable[..., Any], args: tuple[Any, ...], rng: np.random.Generator) -> None:
+        value, pullback = vjp(f, *args)
+        self.f, self.args, self.rng = f, args, rng
+        self.inputs, self.outputs = Flat(args, is_differentiable), Flat(value, is_differentiable)
+        if not self.outputs.values:
+            raise TypeError("check_grads needs a function with a floating-point or complex result")
+        self.weights = [_noise(y, rng) for y in self.outputs.values]
+        self.cotangent = self.outputs.derivative(self.weights)
+        self.gradient = Flat(pullback(self.cotangent), is_differentiable).values
+        self.eps = max(float(np.finfo(v.dtype).eps) for v in self.inputs.values + self.outputs.values)
+
+    def gradient_function(self, *args: Any) -> Any:
+        return vjp(self.f, *args)[1](self.cotangent)
+
+    def difference(self, position: int, direction: Any, size: float, step: float) -> tuple[float, float]:
+        sides = []
+        for h in (step, -step):
+            moved = [x + h * direction if i == position else x for i, x in enumerate(self.inputs.values)]
+            with np.errstate(all="ignore"):
+                result = self.f(*by_value(self.inputs.rebuild(moved, share=False)))
+            # SciPy orders the stored values of a plain sparse result in its own way, and drops zeros.
+            sides.append(self.outputs.conform(result, "the result", True))
+        # The results are rounded, and so is the point at which they are taken.
+        blur = [abs(y) + abs(y - y0) * (size / step) for y, y0 in zip(sides[0], self.outputs.values, strict=True)]
+        rounding = self.eps * _inner([abs(w) for w in self.weights], blur) / step
+        return (_inner(self.weights, sides[0]) - _inner(self.weights, sides[1])) / (2 * step), rounding
+
+    def leaf(self, position: int, rtol: float | None, over: str) -> None:
+        x = self.inputs.values[position]
+        direction = _noise(x, self.rng)
+        slopes = {"reverse": _inner([direction], self.gradient[position])}
         with contextlib.suppress(ForwardModeError):
-            found["forward"] = _inner(weights, jvp(f, args, inputs.derivative(direction))[1])
-        for mode, slope in found.items():
-            if not abs(slope - expected) <= tolerance * abs(expected) + 10 * rounding * magnitude / step:
+            tangents = [direction if i == position else None for i in range(len(self.inputs.values))]
+            slopes["forward"] = _inner(self.weights, jvp(self.f, self.args, self.inputs.derivative(tangents))[1])
+        rtol = (1e-5 if self.eps < 1e-10 else 1e-2) if rtol is None else rtol
+        size, step = float(np.max(abs(x), initial=0, where=np.isfinite(x))) or 1.0, self.eps ** (1 / 3)
+        difference = functools.partial(self.difference, position, direction, size)
+        expected, error = difference(size * step)[0], 0.0
+        if not all(abs(slope - expected) <= rtol * abs(expected) for slope in slopes.values()):
+            expected, error = _best_difference(difference, 4 * max(size, 1) * step, size * step**2)
+        for mode, slope in slopes.items():
+            if not abs(slope - expected) <= rtol * abs(expected) + 4 * error:
                 raise AssertionError(
-                    f"{path}: {mode} mode{inner} gives the slope {slope:.8g}, and finite differences {expected:.8g}"
+                    f"{self.inputs.paths('args')[position]}: {mode} mode{over} gives the slope {slope:.8g}, "
+                    f"but finite differences give {expected:.8g}"
                 )
-    if order > 1:
-        _check(lambda *a: vjp(f, *a)[1](cotangent), args, order - 1, rtol, rng, f" over reverse mode{inner}")

@@ -4,7 +4,10 @@ import functools
 import inspect
 import threading
 from collections.abc import Callable, Sequence
+from types import MethodType
 from typing import Any, Generic, ParamSpec, TypeVar
+
+import numpy as np
 
 from flatgrad.ad.batch import batch_flat
 from flatgrad.ad.boundary import Flat, by_value, is_array, is_differentiable, to_user, to_value
@@ -12,6 +15,7 @@ from flatgrad.ad.core import ArrayType, Flags, FlatFunction, Tracer, Value, is_c
 from flatgrad.ad.dual import Tangents, transpose_vjp
 from flatgrad.ad.errors import TraceError, user_line
 from flatgrad.ad.graph import Graph, HigherOrder, Node, select, spread, stage
+from flatgrad.ad.primitives.elementwise import converted
 from flatgrad.ad.primitives.shapes import batch_size, sum_to, with_batch
 from flatgrad.ad.tape import Cotangents, vjp_flat
 from flatgrad.ad.transforms.opaque import record_or_call_back
@@ -167,7 +171,11 @@ class _Call:
         """The values of the function's result. A rule's must have the structure of the function's."""
         self.outputs = self.outputs or Flat(out)
         leaves = self.outputs.structure.match(out, f"the result of {self.label}")
-        return [to_value(leaf) for leaf in select(leaves, self.outputs.traced)]
+        values, types = [to_value(leaf) for leaf in select(leaves, self.outputs.traced)], self.outputs.types
+        for value, own in zip(values, types, strict=True):
+            if value.shape != own.shape or not np.can_cast(value.dtype, own.dtype, "same_kind"):
+                raise ValueError(f"the result of {self.label} holds {own}, but that of its rule {type_of(value)}")
+        return [converted(value, own.dtype) for value, own in zip(values, types, strict=True)]
 
     def run(self, f: FlatFunction, closed: Values, values: Values) -> Values:
         """Run a rule. If the call was recorded, ``closed`` now stands for what it closed over then."""
@@ -191,8 +199,9 @@ class _Call:
         params = {"rule": rule, "label": self.label, "in_rule": _rules.depth > 0}
         if top is None:
             outs = self.results(self.fun(*self.arguments(values)))
-            if any(isinstance(out, Tracer) and out.owner.concrete for out in outs):
-                raise _closes_over(self.label)
+            if any(isinstance(out, Tracer) for out in outs):  # they come from a closure, and may not be differentiated
+                identity = stage(lambda *same: same, [type_of(out) for out in outs]).graph
+                outs = custom_jvp_call(*outs, graphs=(identity,), closed=len(outs), **params)
         elif top.concrete and all(t.concrete for t in state.traces if t.level > top.level):
             self.level = top.level
             outs = primitive(*values, graphs=(), closed=0, **params)
@@ -222,6 +231,9 @@ class _CustomFunction(Generic[P, T]):
         if inspect.isfunction(self.fun):
             bound.apply_defaults()
         return self._refuse_keywords(bound.kwargs) if bound.kwargs else self._traced(_Call(self, bound.args))
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
 
     def _refuse_keywords(self, kwargs: dict[str, Any]) -> T:
         raise TypeError(f"{self.__name__} has a custom rule, so its arguments must be positional: {list(kwargs)}")
@@ -340,11 +352,11 @@ def closure_convert(fun: Callable[..., Any], *example: Any) -> tuple[Callable[..
     graph, captured = stage(flat, inputs.types, "a custom rule")
     traced = [isinstance(value, Tracer) for value in captured]
 
-    def converted(*args: Any) -> Any:
+    def explicit(*args: Any) -> Any:
         given = spread([to_value(leaf) for leaf in args[-1]], traced)
         closed = [new if flag else old for old, new, flag in zip(captured, given, traced, strict=True)]
         values = [to_value(leaf) for leaf in select(inputs.structure.match(args[:-1]), inputs.traced)]
-        values = [v if v.dtype == t.dtype else v.astype(t.dtype) for v, t in zip(values, inputs.types, strict=True)]
+        values = [converted(v, t.dtype) for v, t in zip(values, inputs.types, strict=True)]
         return outputs[0].rebuild(graph(*closed, *values))
 
-    return converted, [to_user(value) for value in select(captured, traced)]
+    return explicit, [to_user(value) for value in select(captured, traced)]

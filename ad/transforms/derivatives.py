@@ -4,14 +4,17 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
+import numpy as np
+
 from flatgrad.ad import tree
-from flatgrad.ad.boundary import Flat, by_value, is_differentiable, to_user
+from flatgrad.ad.boundary import Flat, by_value, is_differentiable, is_numeric, to_user, to_value
 from flatgrad.ad.control.calls import checkpointed
 from flatgrad.ad.core import Value, state
 from flatgrad.ad.dual import jvp_flat
 from flatgrad.ad.errors import user_line
 from flatgrad.ad.graph import stage
 from flatgrad.ad.primitives import elementwise
+from flatgrad.ad.primitives.effects import require
 from flatgrad.ad.tape import vjp_flat
 
 P = ParamSpec("P")
@@ -60,6 +63,8 @@ def restrict(
 ) -> Differentiated:
     """``f`` as a function of the arguments in ``argnums`` alone."""
     numbers = list(argnums) if isinstance(argnums, Sequence) else [argnums]
+    if not all(isinstance(n, int | np.integer) and type(n) is not bool for n in numbers):
+        raise TypeError(f"{user_line()}: argnums must be a position or a tuple of positions, not {argnums!r}")
     if not all(-len(args) <= n < len(args) for n in numbers):
         raise TypeError(f"{user_line()}: argnums={argnums}, but the call has {len(args)} positional arguments")
     numbers = [n % len(args) for n in numbers]
@@ -80,6 +85,8 @@ def value_and_grad(fun: Callable[P, Any], argnums: Argnums = 0, has_aux: bool = 
     >>> value_and_grad(lambda x: x**3)(2.0)
     (8.0, np.float64(12.0))
     """
+    if not callable(fun):
+        raise TypeError(f"{user_line()}: grad needs a function, as in grad(f)(x), but got {_describe(fun)}")
 
     @functools.wraps(fun)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> tuple[Any, Any]:
@@ -153,10 +160,22 @@ def jvp(
     function = Differentiated(fun, primals, has_aux)
     if not function.inputs.values:
         raise TypeError(f"{user_line()}: jvp got no floating-point or complex value to differentiate")
-    values, dots = jvp_flat(function, function.inputs.values, function.inputs.conform(tuple(tangents), "tangents"))
+    directions = function.inputs.conform(tuple(tangents), "tangents")
+    _require_still_integers(function.inputs, tuple(tangents))
+    values, dots = jvp_flat(function, function.inputs.values, directions)
     value, aux = function.results(values)
     tangent = function.outputs.derivative(dots[: len(function.outputs.values)])
     return (value, tangent, aux) if has_aux else (value, tangent)
+
+
+def _require_still_integers(inputs: Flat, tangents: Any) -> None:
+    """The tangent of an integer would be dropped, so it must be None or zero."""
+    found = inputs.structure.match(tangents, spread=lambda node: node is None)
+    for position, (leaf, moves, tangent) in enumerate(zip(inputs.leaves, inputs.traced, found, strict=True)):
+        if not moves and is_numeric(leaf) and is_numeric(tangent):
+            path = inputs.structure.paths("tangents")[position]
+            error = TypeError(f"{user_line()}: {path} moves an integer; make the primal a float, or the tangent None")
+            require(to_value(tangent) == 0, lambda member, error=error: error)
 
 
 def stop_gradient(x: T) -> T:

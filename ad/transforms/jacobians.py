@@ -111,8 +111,9 @@ def jacobian(
     """A function that gives the Jacobian of ``fun``: for each output leaf, a tree like the argument, whose
     leaves have the output's axes followed by their own.
 
-    ``"auto"`` takes forward mode if there are fewer inputs than outputs. A real output has the block
-    d/dRe + i d/dIm for a complex input. Complex to complex needs ``holomorphic=True``.
+    ``"auto"`` takes forward mode if there are fewer inputs than outputs, which outside jit and vmap costs a
+    first run of ``fun`` to find out. A real output has the block d/dRe + i d/dIm for a complex input.
+    Complex to complex needs ``holomorphic=True``.
 
     >>> jacobian(lambda x: x[0] * x)(np.array([2.0, 3.0]))
     array([[4., 0.],
@@ -149,13 +150,14 @@ def _in_dtype_of(block: Value, x: Value) -> Value:
     return converted(block, np.result_type(x.dtype, 1j) if block.dtype.kind == "c" else x.dtype)
 
 
-def hessian(fun: Callable[P, Any], argnums: Argnums = 0, *, holomorphic: bool = False) -> Callable[P, Any]:
+def hessian(
+    fun: Callable[P, Any], argnums: Argnums = 0, has_aux: bool = False, *, holomorphic: bool = False
+) -> Callable[P, Any]:
     """A function that gives the second derivatives of ``fun``: the forward Jacobian of its reverse Jacobian.
 
     >>> hessian(lambda x: np.sum(x**3))(np.array([1.0, 2.0]))
     array([[ 6.,  0.],
            [ 0., 12.]])
     """
-    return jacobian(
-        jacobian(fun, argnums, "reverse", holomorphic=holomorphic), argnums, "forward", holomorphic=holomorphic
-    )
+    first = jacobian(fun, argnums, "reverse", has_aux=has_aux, holomorphic=holomorphic)
+    return jacobian(first, argnums, "forward", has_aux=has_aux, holomorphic=holomorphic)

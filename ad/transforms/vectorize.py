@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, ParamSpec
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
 
 from flatgrad.ad import tree
 from flatgrad.ad.batch import batch_flat
@@ -36,8 +37,8 @@ def _batch_size(inputs: Flat, axes: list[Any], size: int | None) -> int:
         if size is not None and value.shape[axis] != size:
             raise ValueError(f"{name}: expected {size} members on axis {axis}, found shape {value.shape}")
         size = value.shape[axis]
-    if size is None:
-        raise ValueError(f"{user_line()}: vmap needs an argument to map over, or axis_size")
+    if size is None or size < 0:
+        raise ValueError(f"{user_line()}: vmap needs an argument to map over, or an axis_size that is not negative")
     return size
 
 
@@ -75,7 +76,9 @@ def vmap(
         for position, (flag, axis) in enumerate(zip(batched, places, strict=True)):
             if axis is not None:
                 stacked = with_batch(values[position], flag, size)
-                values[position] = np.moveaxis(stacked, 0, axis) if axis else stacked
+                values[position] = (
+                    np.moveaxis(stacked, 0, normalize_axis_index(axis, stacked.ndim, "out_axes")) if axis else stacked
+                )
             elif flag:
                 raise ValueError(f"{out.paths('result')[position]}: out_axes is None, but it differs between members")
         return out.rebuild(values, share=len(set(places)) <= 1)
