@@ -28,8 +28,12 @@ from flatgrad.ad import (
     vmap,
     while_loop,
 )
+from flatgrad.batching import batches
 from flatgrad.components import ComponentArray
 from flatgrad.flattening import destructure
+from flatgrad.minimizing import minimize
+from flatgrad.saving import load, save
+from flatgrad.training import fit
 
 __all__ = [
     "Binomial",
@@ -37,6 +41,7 @@ __all__ = [
     "Periodic",
     "TraceError",
     "asarray",
+    "batches",
     "check_grads",
     "checkpoint",
     "cond",
@@ -44,12 +49,16 @@ __all__ = [
     "custom_vjp",
     "debug",
     "destructure",
+    "fit",
     "fori_loop",
     "grad",
     "hessian",
     "jacobian",
     "jit",
     "jvp",
+    "load",
+    "minimize",
+    "save",
     "scan",
     "stop_gradient",
     "tree",

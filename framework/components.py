@@ -110,6 +110,10 @@ class ComponentArray:
     ndim = property(lambda self: self.data.ndim)
     size = property(lambda self: self.data.size)
 
+    @staticmethod
+    def _of(axes: Axes, data: Any) -> "ComponentArray":
+        return _assemble(axes, [data])
+
     def _source(self) -> tuple[Any, Sequence[Place]]:
         """The array that holds the components, and their places in it."""
         return checked(self.axes, self.data), self.axes.places

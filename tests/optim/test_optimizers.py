@@ -145,7 +145,7 @@ def test_adjust_keeps_moments_and_compiles_nothing():
     assert_same(step(params, adjusted)[0], advance(other, params, state, 0)[0])
     assert optim.hyperparameters(step(params, adjusted)[1])["learning_rate"] == 0.02
     assert optim.hyperparameters(state)["learning_rate"] == 0.1
-    assert getattr(step, "compilations", 1) == 1
+    assert step.compilations == 1
 
 
 def test_derivative_with_respect_to_the_rate():

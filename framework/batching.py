@@ -1,0 +1,69 @@
+"""Cutting a data set into batches along axis 0."""
+
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from flatgrad.ad import tree
+from flatgrad.ad.boundary import is_array
+from flatgrad.ad.tree import Tree
+from flatgrad.packing import list_shape
+
+
+def _has_rows(node: Any) -> bool:
+    return bool(getattr(node, "shape", ()))
+
+
+def as_arrays(data: Tree) -> Tree:
+    """The tree with its lists of numbers, and its tables from other libraries, as arrays."""
+
+    def convert(leaf: Any) -> Any:
+        foreign = hasattr(leaf, "__array__") and not is_array(leaf)
+        return np.asarray(leaf) if foreign or type(leaf) is list else leaf
+
+    return tree.map(convert, data, is_leaf=lambda node: bool(list_shape(node)))
+
+
+def batch_size(batch: Tree) -> int:
+    """The length of the first array, or 1 if there is none."""
+    return next((leaf.shape[0] for leaf in tree.leaves(batch, _has_rows) if _has_rows(leaf)), 1)
+
+
+def row_count(data: Tree) -> int:
+    """The length that all the arrays share."""
+    leaves, structure = tree.flatten(data, _has_rows)
+    if not any(map(_has_rows, leaves)):
+        raise ValueError("data holds no array with an axis to cut")
+    count = batch_size(data)
+    for path, leaf in zip(structure.paths("data"), leaves, strict=True):
+        if _has_rows(leaf) and leaf.shape[0] != count:
+            raise ValueError(f"{path}: expected {count} rows, as in the first array, found shape {leaf.shape}")
+    return count
+
+
+def rows(data: Tree, index: Any) -> Tree:
+    return tree.map(lambda leaf: leaf[index] if _has_rows(leaf) else leaf, data, is_leaf=_has_rows)
+
+
+def batches(data: Tree, size: int, shuffle: bool = True, seed: int = 0) -> Callable[[int], Iterator[Tree]]:
+    """A function from the epoch to its batches: trees like ``data`` with ``size`` rows, or fewer in the last.
+
+    The order depends only on the seed and the epoch, so a resumed run sees the same batches.
+
+    >>> list(batches({"x": np.arange(5)}, 3, shuffle=False)(0))
+    [{'x': array([0, 1, 2])}, {'x': array([3, 4])}]
+    """
+    data = as_arrays(data)
+    count = row_count(data)
+    if operator.index(size) < 1:
+        raise ValueError(f"size must be positive, not {size}")
+    if operator.index(seed) < 0:
+        raise ValueError(f"seed must not be negative, not {seed}")
+
+    def of_epoch(epoch: int) -> Iterator[Tree]:
+        order = np.random.default_rng([seed, epoch]).permutation(count) if shuffle else np.arange(count)
+        return (rows(data, order[start : start + size]) for start in range(0, count, size))
+
+    return of_epoch

@@ -1,0 +1,170 @@
+"""SciPy's minimisers on a tree of parameters."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from flatgrad import ad
+from flatgrad.ad import tree
+from flatgrad.ad.boundary import is_differentiable, is_numeric
+from flatgrad.ad.transforms.derivatives import weak
+from flatgrad.ad.tree import Tree
+from flatgrad.flattening import destructure
+from flatgrad.packing import named_tree, on_host, slots_for
+
+_WITHOUT_GRADIENT = {"nelder-mead", "powell", "cobyla", "cobyqa"}
+_WITH_PRODUCTS = {"newton-cg", "trust-ncg", "trust-krylov", "trust-constr"}
+_WITH_HESSIAN = {"dogleg", "trust-exact"}
+_WITH_BOUNDS = _WITHOUT_GRADIENT | {"l-bfgs-b", "tnc", "slsqp", "trust-constr"}
+_FLAT = 1e-5  # SciPy's default gtol
+
+
+class _Coordinates:
+    """A tree as a real float64 vector: the real parts, then the imaginary parts of the complex leaves."""
+
+    def __init__(self, params: Tree) -> None:
+        self.params = params
+        flat, self._restructure = destructure(
+            tree.map(lambda x: np.array(x)[()] if type(x) in (float, complex) else x, params)
+        )
+        if not flat.size:
+            raise TypeError("params holds no floating-point or complex value to vary; convert integers to float")
+        self._like, flat = flat, on_host(flat)
+        probe = np.full(flat.size, 1j) if flat.dtype.kind == "c" else flat
+        self.complex = np.flatnonzero(on_host(destructure(self._restructure(probe))[0]).imag)
+        self.start = np.concatenate([flat.real, flat.imag[self.complex]], dtype=np.float64)
+
+    def on_device(self, x: np.ndarray) -> Any:
+        return np.array(x, like=self._like)
+
+    def tree(self, x: Any) -> Tree:
+        flat = x[: self._like.size]
+        if self.complex.size:
+            flat = flat.astype(np.complex128)
+            flat[self.complex] += 1j * x[self._like.size :]
+        numbers = self._restructure(flat)
+        return tree.map(lambda old, new: weak(new) if type(old) in (float, complex) else new, self.params, numbers)
+
+    def limit(self, bound: Tree, default: float, name: str) -> np.ndarray:
+        """A bound for each coordinate, from a tree in which a number or None may stand for a whole subtree."""
+        if self.complex.size:
+            raise TypeError("complex parameters cannot have bounds")
+        leaves, structure = tree.flatten(named_tree(self.params))
+        given = structure.match(
+            named_tree(bound), name, lambda node: node is None or (is_numeric(node) and not np.ndim(node))
+        )
+        limits, slots = np.full(self.start.size, default), slots_for(leaves, list(map(is_differentiable, leaves)))
+        for slot, value, path in zip(slots, given, structure.paths(name), strict=True):
+            if slot and value is not None:
+                if np.shape(value) not in (slot.shape, ()):
+                    raise ValueError(f"{path}: expected a number or shape {slot.shape}, found {np.shape(value)}")
+                limits[slot.start : slot.stop] = np.ravel(value)
+        return limits
+
+
+class _Objective:
+    """The loss as SciPy sees it. SciPy's line searches take NaN or infinity for convergence, so at such a point
+    they get a finite value above the best one, from which they back off."""
+
+    def __init__(self, evaluate: Callable[[np.ndarray], tuple[Any, Any]], smooth: bool) -> None:
+        self.evaluate, self.smooth = evaluate, smooth
+        self.best: tuple[float, np.ndarray, np.ndarray] | None = None
+        self.iteration, self.failed_in = 0, -math.inf
+
+    def __call__(self, x: np.ndarray) -> Any:
+        with np.errstate(all="ignore"):
+            value, gradient = self.evaluate(x)
+        value = float(value)
+        if math.isfinite(value) and np.isfinite(gradient).all():
+            if self.best is None or value < self.best[0]:
+                self.best = value, x.copy(), gradient
+            return (value, gradient) if self.smooth else value
+        if self.best is None:
+            raise ValueError(f"the loss ({value}) or its gradient is not finite at the starting point")
+        self.failed_in = self.iteration
+        if not self.smooth:
+            return math.inf
+        lowest, origin, slope = self.best
+        rise, step = max(abs(lowest), 1e-3), x - origin
+        # The end of a parabola that leaves the best point with its true slope.
+        return lowest + rise, step * (2 * rise - slope @ step) / (step @ step)
+
+    def audit(self, result: Any) -> None:
+        """Withdraw a success that a non-finite point may have caused, and never end on such a point."""
+        assert self.best is not None
+        recent, self.failed_in = self.failed_in >= self.iteration - 1, -math.inf
+        if recent:
+            outcome = self(result.x)
+            if self.failed_in != self.iteration and self.smooth and np.max(np.abs(outcome[1])) <= _FLAT:
+                return
+            result.fun, result.x = self.best[:2]
+            if self.smooth:
+                result.jac = self.best[2]
+            result.success = False
+            result.message = f"stopped beside a point where the loss or its gradient is not finite ({result.message})"
+
+
+def minimize(
+    loss: Callable[[Tree], Any],
+    params: Tree,
+    method: str = "L-BFGS-B",
+    *,
+    bounds: tuple[Tree, Tree] | None = None,
+    tol: float | None = None,
+    options: Mapping[str, Any] | None = None,
+    callback: Callable[[Tree], object] | None = None,
+    jit: bool = True,
+) -> Any:
+    """Minimise ``loss(params)`` with ``scipy.optimize.minimize``, which gets the derivatives that ``method`` uses.
+
+    The result is SciPy's, with ``params`` added: the tree at the minimum. ``bounds`` is ``(lower, upper)``, each a
+    number, None, or a tree of those and arrays. ``callback(params)`` follows each iteration. ``jit=False`` lets the
+    loss branch in Python. A search that ends because it met a non-finite loss has ``success`` False.
+
+    >>> result = minimize(lambda p: (p["x"] - 3) ** 2, {"x": 0.0})
+    >>> round(result.params["x"], 6), result.success
+    (3.0, True)
+    """
+    import scipy.optimize
+
+    space, name = _Coordinates(params), method.lower()
+    smooth = name not in _WITHOUT_GRADIENT
+
+    def of_vector(x: Any) -> Any:
+        return loss(space.tree(x))
+
+    def prepared(function: Callable[..., Any]) -> Callable[..., Any]:
+        function = ad.jit(function) if jit else function
+        return lambda *vectors: tree.map(on_host, function(*map(space.on_device, vectors)))
+
+    objective = _Objective(prepared(ad.value_and_grad(of_vector) if smooth else lambda x: (of_vector(x), 0.0)), smooth)
+    extras: dict[str, Any] = {"jac": True} if smooth else {}
+    if name in _WITH_PRODUCTS:
+        extras["hessp"] = prepared(lambda x, v: ad.jvp(ad.grad(of_vector), (x,), (v,))[1])
+    if name in _WITH_HESSIAN:
+        extras["hess"] = prepared(ad.hessian(of_vector))
+    if bounds is not None:
+        if name not in _WITH_BOUNDS or len(bounds) != 2:
+            raise ValueError(f"bounds must be (lower, upper), and the method one of {sorted(_WITH_BOUNDS)}")
+        lower, upper = space.limit(bounds[0], -np.inf, "lower"), space.limit(bounds[1], np.inf, "upper")
+        extras["bounds"] = scipy.optimize.Bounds(lower, upper)
+
+    def after_iteration(x: np.ndarray, *_: Any) -> None:
+        objective.iteration += 1
+        if callback is not None:
+            callback(space.tree(space.on_device(x)))
+
+    result = scipy.optimize.minimize(
+        objective,
+        space.start,
+        method=method,
+        tol=tol,
+        options=options and dict(options),
+        callback=after_iteration,
+        **extras,
+    )
+    objective.audit(result)
+    result.params = space.tree(space.on_device(result.x))
+    return result

@@ -1,0 +1,81 @@
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from oracles import assert_same, check_everything
+
+import flatgrad as fg
+from flatgrad import losses
+
+rng = np.random.default_rng(0)
+X, Y = 2 * rng.normal(size=(2, 5, 3))
+KEEP = np.array([True, False, True, True, False])
+TABLE = {
+    "mse": (losses.mse, F.mse_loss, Y),
+    "mae": (losses.mae, F.l1_loss, Y),
+    "huber": (lambda *a: losses.huber(*a, delta=1.5), lambda *a: F.huber_loss(*a, delta=1.5), Y),
+    "binary": (losses.binary_cross_entropy, F.binary_cross_entropy_with_logits, rng.random((5, 3))),
+    "labels": (losses.cross_entropy, F.cross_entropy, np.array([0, 2, 1, 1, 0])),
+    "probabilities": (losses.cross_entropy, F.cross_entropy, rng.dirichlet(np.ones(3), 5)),
+}
+
+
+def mask_for(loss):
+    return KEEP if loss is losses.cross_entropy else KEEP[:, None]
+
+
+def by_torch(oracle, target, rows):
+    x = torch.tensor(X, requires_grad=True)
+    value = oracle(x[rows], torch.tensor(target)[rows])
+    value.backward()
+    return value.detach().numpy(), x.grad.numpy()
+
+
+@pytest.mark.parametrize("run", [lambda f: f, fg.jit], ids=["plain", "jit"])
+def test_match_pytorch_and_ignore_what_is_masked(run):
+    def spoiled(x):
+        return np.where(KEEP.reshape(-1, *[1] * (x.ndim - 1)), x, np.nan if x.dtype.kind == "f" else -100)
+
+    def everything(x, targets):
+        return [
+            (fg.value_and_grad(loss)(x, y), fg.value_and_grad(loss)(spoiled(x), spoiled(y), mask_for(loss)))
+            for (loss, _, _), y in zip(TABLE.values(), targets, strict=True)
+        ]
+
+    expected = [(by_torch(oracle, y, slice(None)), by_torch(oracle, y, KEEP)) for _, oracle, y in TABLE.values()]
+    assert_same(run(everything)(X, [row[2] for row in TABLE.values()]), expected)
+
+
+def test_under_every_transform():
+    check_everything(lambda x: [loss(x, y, mask_for(loss)) for loss, _, y in TABLE.values()], X)
+
+
+def test_dtypes_and_edges():
+    x = np.float32([[1000, -1000, -np.inf]])
+    assert_same(losses.cross_entropy(x, [1]), np.float32(2000))
+    assert_same(losses.cross_entropy(x, [[0, 1, 0]]), np.float32(2000))
+    assert_same(losses.binary_cross_entropy(x[0, :2], [1, 1]), np.float32(500))
+    assert_same(losses.mse(np.float32([1, 3]), 1.0, [True, True]), np.float32(2))
+    assert losses.mse([3 + 4j], [0]) == 25 and losses.mae(np.uint8([1]), np.uint8([3])) == 2
+    assert losses.mse([1.0], [np.nan], [False]) == losses.mse(np.zeros(0), np.zeros(0)) == 0
+    assert fg.hessian(losses.huber)(np.zeros(1), 0).tolist() == [[1]]
+
+
+@pytest.mark.parametrize(
+    ("action", "error", "message"),
+    [
+        (lambda: losses.mse(np.ones((4, 1)), np.ones(4)), ValueError, r"shape \(4, 1\) but the target \(4,\)"),
+        (lambda: losses.mae(X, Y, KEEP), ValueError, r"where: expected shape \(5, 3\)"),
+        (lambda: losses.mae(X, Y, Y), TypeError, "where must be boolean"),
+        (lambda: losses.huber(X, Y, delta=0), ValueError, "delta must be positive"),
+        (lambda: losses.cross_entropy(X, np.zeros(5)), ValueError, "need integer labels"),
+        (lambda: losses.cross_entropy(X[:, :1], np.zeros(5, int)), ValueError, "use binary_cross_entropy"),
+        (lambda: losses.cross_entropy(X, [0, 1, 2, -1, 0]), ValueError, "label -1 is not one of 3 classes"),
+        (lambda: fg.jit(losses.cross_entropy)(X, np.arange(5)), ValueError, "label 3 is not one of 3 classes"),
+        (lambda: losses.binary_cross_entropy([0.0], [-1]), ValueError, "not between 0 and 1"),
+        (lambda: losses.mse(fg.ComponentArray(a=1, b=2), fg.ComponentArray(b=2, a=1)), ValueError, "different layouts"),
+    ],
+)
+def test_bad_input_is_named(action, error, message):
+    with pytest.raises(error, match=message):
+        action()

@@ -1,0 +1,70 @@
+import numpy as np
+import pytest
+
+import flatgrad as fg
+
+
+def rosenbrock(p):
+    return (1 - p["x"]) ** 2 + 10 * np.sum((p["y"] - p["x"] ** 2) ** 2)
+
+
+@pytest.mark.parametrize(
+    "method", ["L-BFGS-B", "BFGS", "SLSQP", "Nelder-Mead", "trust-ncg", "trust-exact", "trust-constr"]
+)
+def test_methods_reach_the_minimum(method):
+    seen, start = [], {"x": -0.5, "y": np.zeros(2), "name": "valley"}
+    result = fg.minimize(
+        rosenbrock, start, method, tol=1e-9, callback=seen.append, jit=method in ("L-BFGS-B", "trust-ncg")
+    )
+    assert result.success and (type(result.params["x"]), result.params["name"]) == (float, "valley")
+    np.testing.assert_allclose([result.params["x"], *result.params["y"]], 1, atol=1e-3)
+    assert rosenbrock(seen[-1]) < rosenbrock(seen[0]) and not start["y"].any()
+
+
+def test_complex_tied_and_float32_leaves():
+    def loss(p):
+        return np.sum(abs(p["z"] - (1 + 2j)) ** 2) + np.sum((p["a"] - 1) ** 2 + (p["b"] - 3) ** 2)
+
+    w = np.zeros(1, np.float32)
+    result = fg.minimize(loss, {"z": np.zeros(2, complex), "a": w, "b": w})
+    assert result.x.size == 5 and result.params["a"] is result.params["b"] and result.params["a"].dtype == np.float32
+    np.testing.assert_allclose([*result.params["z"], *result.params["a"]], [1 + 2j, 1 + 2j, 2], atol=1e-3)
+
+
+def test_bounds_by_name():
+    start = fg.ComponentArray(k=0.0, w=np.zeros(2))
+    result = fg.minimize(lambda p: np.sum((p - 5) ** 2), start, bounds=(0, {"k": None, "w": [1, 2]}), jit=False)
+    np.testing.assert_allclose([result.params.k, *result.params.w], [5, 1, 2], atol=1e-5)
+
+
+@pytest.mark.parametrize("method", ["L-BFGS-B", "BFGS", "SLSQP", "Nelder-Mead"])
+def test_backs_off_from_a_non_finite_trial_point(method):
+    trials = []
+
+    def loss(x):
+        trials.append(bool(x <= 0))
+        return 100 * x - np.log(x)
+
+    result = fg.minimize(loss, 0.5, method, jit=False)
+    assert any(trials) and result.success
+    assert result.params == pytest.approx(0.01, rel=1e-2)
+
+
+@pytest.mark.parametrize("wall", [np.nan, np.inf, -np.inf])
+@pytest.mark.parametrize("method", ["L-BFGS-B", "BFGS", "TNC", "SLSQP", "Nelder-Mead", "Powell"])
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_wall_is_not_a_minimum(method, wall):
+    result = fg.minimize(lambda x: np.where(x < 1, (x - 3) ** 2, wall), 0.5, method, jit=False)
+    assert not result.success
+    assert result.params < 1 and result.fun == pytest.approx((result.params - 3) ** 2)
+
+
+def test_bad_input_is_named():
+    with pytest.raises(ValueError, match="not finite at the starting point"):
+        fg.minimize(np.log, -1.0, jit=False)
+    with pytest.raises(TypeError, match="convert integers to float"):
+        fg.minimize(np.square, 1)
+    with pytest.raises(ValueError, match="the method one of"):
+        fg.minimize(np.square, 1.0, "BFGS", bounds=(0, 1))
+    with pytest.raises(ValueError, match=r"upper.w: expected a number or shape \(2,\)"):
+        fg.minimize(np.sum, {"w": np.ones(2)}, bounds=(0, {"w": np.ones(3)}))
