@@ -9,19 +9,20 @@ from flatgrad.ad import stop_gradient
 from flatgrad.ode.dense import Array
 from flatgrad.ode.solvers import Field
 
-_SAFETY, _SHRINK, _GROW, _LEAST_ERROR = 0.9, 0.2, 10.0, 1e-4
+_SAFETY, _SHRINK, _GROW, _LEAST_LOG_ERROR = 0.9, 0.2, 10.0, np.log(1e-4)
+_TINY = 1e-100
 _FALLBACK = 1e-6  # the first step, where the state gives no scale
 
 
 class Pace(NamedTuple):
-    """The size of the next step, and the error of the last accepted one."""
+    """The size of the next step, and the logarithm of the error of the last accepted one."""
 
     dt: Array
-    error: Array = np.float64(_LEAST_ERROR)
+    log_error: Array = _LEAST_LOG_ERROR
 
 
 def smallest_step(t: Array) -> Array:
-    return 4 * np.finfo(np.float64).eps * np.abs(stop_gradient(t)) + 1e-100
+    return 4 * np.finfo(np.float64).eps * np.abs(stop_gradient(t)) + _TINY
 
 
 def _rms(x: Array) -> Array:
@@ -49,12 +50,12 @@ class Controller:
 
     def after(self, pace: Pace, h: Array, error: Array) -> Pace:
         """The pace after a step of size ``h``, which was accepted if its error is at most 1."""
-        h, accepted = stop_gradient(h), error <= 1
-        factor = _SAFETY * error ** (-0.7 / self.order) * np.where(accepted, pace.error, 1.0) ** (0.4 / self.order)
+        h, accepted, log_error = stop_gradient(h), error <= 1, np.log(error + _TINY)
+        factor = _SAFETY * np.exp((np.where(accepted, 0.4 * pace.log_error, 0.0) - 0.7 * log_error) / self.order)
         dt = h * np.where(factor > _SHRINK, np.minimum(factor, _GROW), _SHRINK)
         cut_short = accepted & (h < 0.99 * pace.dt)  # by a stop, which says nothing about the steps after it
         dt = np.minimum(np.where(cut_short, np.maximum(dt, pace.dt), dt), self.dtmax)
-        return Pace(dt, np.where(accepted, np.maximum(error, _LEAST_ERROR), pace.error))
+        return Pace(dt, np.where(accepted, np.maximum(log_error, _LEAST_LOG_ERROR), pace.log_error))
 
     def first_step(self, f: Field, t: Array, u: Array, span: Array) -> Array:
         """Hairer, Nørsett and Wanner's estimate, from the slope and from its change over an Euler step."""
