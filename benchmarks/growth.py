@@ -25,8 +25,8 @@ def scaling(settings):
     """Memory is the peak above that of the same job at n / 100, which leaves out the imports."""
     table.header("Gradient of", "n", "Time at n", "Time at 10n", "Ratio", "Memory at n", "Memory at 10n")
     for label, workload, name, n in [
-        ("n elements read", "long_programs", "reads", 10_000),
-        ("n elements written", "long_programs", "writes", 10_000),
+        ("n elements read", "long_programs", "reads", 3_000),
+        ("n elements written", "long_programs", "writes", 3_000),
         ("n leaves", "long_programs", "leaves", 1_000),
         ("n named views", "long_programs", "views", 1_000),
         ("n operations", "long_programs", "chain", 10_000),

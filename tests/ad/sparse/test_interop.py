@@ -59,9 +59,10 @@ def test_one_compilation_per_pattern_and_edits_are_seen():
     x = np.arange(300.0)
     for B in (A, 2 * A, A.copy()):
         assert_same(f(B, x), B @ x)
-    assert len({fg.tree.flatten(B)[1] for B in (A, 2 * A)}) == 1
+    assert f.compilations == 1
     A.indices[1] = A.indices[0]
     assert_same(f(A, x), A @ x)
+    assert f.compilations == 2
     A.indices[1] = 300
     with pytest.raises(ValueError, match="column index 300 is out of range"):
         f(A, x)
