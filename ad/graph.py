@@ -164,6 +164,18 @@ def without_effects(graph: Graph) -> Graph:
     return Graph(graph.inputs, nodes, graph.outputs)
 
 
+def within_rule(graph: Graph) -> Graph:
+    """The graph as a pullback runs it. Forward mode then meets its custom_vjp calls only on the way to a second
+    derivative, so it may pass through them as it does through those in a user's rule."""
+    if not any("in_rule" in node.params for node in graph.walk()):
+        return graph
+    nodes = []
+    for node in graph.nodes:
+        params = {**node.params, "graphs": tuple(map(within_rule, node.graphs))} if node.graphs else node.params
+        nodes.append(node._replace(params={**params, "in_rule": True} if "in_rule" in params else params))
+    return Graph(graph.inputs, nodes, graph.outputs)
+
+
 class Staged(Tracer):
     __slots__ = ("variable",)
     owner: "Stage"

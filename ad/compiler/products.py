@@ -5,7 +5,7 @@ from typing import NamedTuple
 from flatgrad.ad.compiler.program import Product, View
 from flatgrad.ad.compiler.text import Source, braced, c_type
 
-BLAS_FROM = 2**22  # multiplications per matrix
+BLAS_FROM = 2**25  # multiplications per matrix
 _PANEL_BYTES = 16_384  # a panel of b stays in the first cache
 _LONGEST_DOT = 8192  # a longer dot product is summed in stretches, which bounds its rounding error
 

@@ -22,6 +22,7 @@ from flatgrad.ad.graph import (
     spread,
     stage,
     with_inputs,
+    within_rule,
     without_effects,
 )
 from flatgrad.ad.primitives.effects import barrier
@@ -81,6 +82,8 @@ class Checkpoint(Call):
         return thunk()
 
     def vjp(self, args: Values, active: Flags, graphs: tuple[Graph]) -> Any:
+        graphs = (within_rule(graphs[0]),)
+
         def pullback(cotangents: Cotangents, sums: Cotangents) -> list[Value | None]:
             def again() -> list[Value]:
                 token = object()

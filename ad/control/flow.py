@@ -183,7 +183,8 @@ def cond(pred: Any, true_fun: Callable[..., Any], false_fun: Callable[..., Any],
     choice = _predicate(pred, "the condition of cond")
     if is_concrete(choice):
         own = Carry(operands, "operands")
-        return (true_fun if choice else false_fun)(*own.build(own.renew(own.start)))
+        result = Carry((true_fun if choice else false_fun)(*own.build(own.renew(own.start))), "the result of cond")
+        return result.build(result.renew(result.start))
     agreed: list[Carry] = []
 
     def results(out: Any) -> Values:

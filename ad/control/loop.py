@@ -18,7 +18,19 @@ from flatgrad.ad.control.pullback import Pullback
 from flatgrad.ad.control.sequences import Sequences, sequence_type
 from flatgrad.ad.core import ArrayType, Flags, Value, or_zeros, type_of
 from flatgrad.ad.dual import Tangents, jvp_flat
-from flatgrad.ad.graph import Graph, HigherOrder, Node, flows, hoist, prune, select, spread, stage, with_inputs
+from flatgrad.ad.graph import (
+    Graph,
+    HigherOrder,
+    Node,
+    flows,
+    hoist,
+    prune,
+    select,
+    spread,
+    stage,
+    with_inputs,
+    within_rule,
+)
 from flatgrad.ad.primitives.elementwise import add_values
 from flatgrad.ad.primitives.shapes import batch_size, with_batch
 from flatgrad.ad.tape import Cotangents
@@ -244,6 +256,7 @@ def _without_saving(
     graph: Graph, sizes: Sizes, p: Operands, active: Operands, active_ys: Flags, reverse: bool, reversal: Reversal
 ) -> tuple[Results, Callable[..., Any]]:
     """Run a loop that has no sequences as it is, and leave its backward pass to ``reversal``."""
+    graph = within_rule(graph)
 
     def body(i: Value, carry: Values, x: Values) -> Any:
         return sizes.results(graph(*p.constants, i, *carry))

@@ -18,7 +18,7 @@ rng = np.random.default_rng(0)
         [(1, 4, 16), (1, 16, 4), (16, 16, 1), (1, 37, 1), (2, 3, 2), (3, 0, 2)],
         [(7, 5, 31), (13, 33, 10), (32, 32, 2)],
         [(70, 600, 27), (1, 20_000, 1), (5, 9000, 1)],
-        [(200, 170, 190)],
+        [(400, 270, 330)],
     ],
 )
 def test_products_in_every_layout(sizes, dtype):
@@ -96,3 +96,10 @@ def test_overlapping_writes_read_the_old_values():
     x = rng.normal(size=50)
     assert_same(fg.jit(f, donate_argnums=0)(x.copy()), f(x))
     check_compiled(f, (x,))
+
+
+def test_a_scatter_beside_a_reduction():
+    def f(tokens, places, i):
+        return np.sin(tokens[i] + places)
+
+    check_compiled(f, (rng.normal(size=(11, 8)), rng.normal(size=(5, 8)), rng.integers(11, size=(2, 5))))
