@@ -321,12 +321,9 @@ _set_axes, _set_data = (vars(ComponentArray)[name].__set__ for name in ("axes", 
 
 def _assemble(axes: Axes, children: Sequence[Any]) -> ComponentArray:
     """The tree protocol's way back. It checks nothing: the leaf may be None, an axis number or anything else."""
-    data = children[0]
-    if type(data) is ComponentArray:  # a Jacobian's rows lose their names, and its columns keep theirs
-        return data
     node = _new(ComponentArray)
     _set_axes(node, axes)
-    _set_data(node, data)
+    _set_data(node, children[0])
     return node
 
 

@@ -6,10 +6,11 @@ import numpy as np
 
 from flatgrad.ad import tree
 from flatgrad.ad.boundary import is_array, is_numeric
+from flatgrad.ad.dispatch import is_sparse
 from flatgrad.ad.tree import Tree
 from flatgrad.axes import Constant, Slot
 from flatgrad.components import ComponentArray
-from flatgrad.encoding import Function, Tensors, below, is_sparse, sparse_indices, take_apart
+from flatgrad.encoding import Function, Tensors, below, take_apart
 from flatgrad.optim.base import State
 from flatgrad.packing import named_tree, on_host, read, write
 
@@ -64,15 +65,11 @@ def _conform(found: Tree, like: Tree, path: str) -> Tree:
         raise _mismatch(path, _describe(like), _describe(found))
     if type(like) is State and (type(found) is not State or found.names[::2] != like.names[::2]):
         raise _mismatch(path, like, found if type(found) is State else _describe(found))
-    if is_sparse(like) and not _same_pattern(found, like):
-        raise _mismatch(path, f"a {like.format} matrix of shape {like.shape}", "another sparsity pattern")
-    (kind, meta, expected), (_, _, given) = take_apart(like), take_apart(found)
+    (kind, meta, expected), (_, saved, given) = take_apart(like), take_apart(found)
+    if is_sparse(like) and saved.pattern != meta.pattern:
+        raise _mismatch(path, meta.pattern, f"another sparsity pattern, {saved.pattern}")
     _require_names(expected, given, path)
     return kind.unflatten(meta, [_conform(given[name], own, below(path, name)) for name, own in expected.items()])
-
-
-def _same_pattern(a: Any, b: Any) -> bool:
-    return (a.format, a.shape) == (b.format, b.shape) and all(map(np.array_equal, sparse_indices(a), sparse_indices(b)))
 
 
 def _leaf(found: Any, like: Any, path: str) -> Any:

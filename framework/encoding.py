@@ -7,7 +7,10 @@ import numpy as np
 
 from flatgrad.ad import tree
 from flatgrad.ad.boundary import is_array
+from flatgrad.ad.dispatch import is_sparse
 from flatgrad.ad.handle import TracedArray
+from flatgrad.ad.sparse.array import build
+from flatgrad.ad.sparse.pattern import intern
 from flatgrad.ad.tree import Tree
 from flatgrad.axes import Axes, Constant, Slot
 from flatgrad.components import ComponentArray
@@ -33,14 +36,6 @@ def take_apart(node: Any) -> tuple[tree.Kind, Any, dict[Any, Any]]:
     found, meta = kind.flatten(node)
     children = list(found)
     return kind, meta, dict(zip(kind.names(meta) if kind.names else range(len(children)), children, strict=True))
-
-
-def is_sparse(node: Any) -> bool:
-    return getattr(node, "format", None) in ("coo", "csr", "csc") and tree.kind_of(type(node)) is not None
-
-
-def sparse_indices(matrix: Any) -> list[np.ndarray]:
-    return [matrix.row, matrix.col] if matrix.format == "coo" else [matrix.indices, matrix.indptr]
 
 
 class Encoder:
@@ -81,8 +76,9 @@ class Encoder:
         if type(node) is State:
             return {"type": "optimizer", **meta._asdict(), "items": items}
         if is_sparse(node):
-            indices = self.encode(sparse_indices(node), below(path, "indices"))
-            return {"type": "sparse", "format": node.format, "shape": node.shape, "indices": indices, "items": items}
+            pattern, indices = meta.pattern, self.encode(meta.pattern.arrays, below(path, "indices"))
+            layout = {"format": pattern.format, "shape": pattern.shape, "matrix": meta.legacy, "indices": indices}
+            return {"type": "sparse", **layout, "items": items}
         if kind.names:
             return {"type": "dict", "keys": [self.encode(name, path) for name in children], "items": items}
         return {"type": "tuple" if type(node) is tuple else "list", "items": items}
@@ -132,7 +128,8 @@ class Decoder:
             case "optimizer":
                 return State(Names(*(tuple(entry[field]) for field in Names._fields)), items)
             case "sparse":
-                return self._sparse(entry, items)
+                pattern = intern(entry["format"], entry["shape"], self.decode(entry["indices"]))
+                return build(pattern, items[0], entry["matrix"])
             case "slot":
                 return Slot(entry["start"], entry["start"] + math.prod(entry["shape"]), tuple(entry["shape"]))
             case "constant":
@@ -148,12 +145,3 @@ class Decoder:
             array = self.tensors[name]
             self._made[name] = array.view(np.result_type(array.dtype, 1j))[..., 0] if entry.get("complex") else array
         return self._made[name][()] if entry["type"] == "scalar" else self._made[name]
-
-    def _sparse(self, entry: dict[str, Any], items: list[Any]) -> Any:
-        import flatgrad
-
-        first, second = self.decode(entry["indices"])
-        ones = np.ones(len(first))
-        parts = (ones, (first, second)) if entry["format"] == "coo" else (ones, first, second)
-        pattern = getattr(flatgrad.sparse, f"{entry['format']}_array")(parts, shape=tuple(entry["shape"]))
-        return tree.flatten(pattern)[1].unflatten(items)

@@ -85,7 +85,9 @@ class AllReduce(Primitive):
         return self(args[0], reduce=reduce)
 
     def jvp(self, *args: Any, **params: Any) -> NoReturn:
-        raise TraceError(f"{user_line()} differentiates through MPI; take each rank's gradient first, then reduce it")
+        raise TraceError(
+            f"{user_line()} differentiates through an all-reduce; take each rank's gradient first, then reduce it"
+        )
 
     vjp = jvp
 

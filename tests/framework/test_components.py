@@ -133,6 +133,7 @@ def test_a_hessian_is_a_matrix_with_named_columns():
     h = fg.hessian(lambda p: np.sum(p.x**2) * p.y)(p)
     assert np.asarray(h).tolist() == [[6, 0, 2], [0, 6, 4], [2, 4, 0]]
     assert h[p.axes.index("x")].y.tolist() == [2, 4]
+    assert type(fg.jacobian(lambda x: p * x)(np.ones(3))) is np.ndarray
 
 
 @dataclasses.dataclass
