@@ -4,6 +4,7 @@ The cipher is that of Salmon et al., "Parallel random numbers: as easy as 1, 2, 
 integer arithmetic only, so every backend gives the same bits. Saved keys rely on the stream: it must never change.
 """
 
+import functools
 import math
 from typing import Any
 
@@ -16,6 +17,7 @@ from flatgrad.ad.values import asvalue
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _PARITY = 0x1BD11BDA
+_LN2 = 0.6931471805599453
 
 
 def threefry(key: Value, x: Value, y: Value) -> tuple[Value, Value]:
@@ -60,6 +62,26 @@ def _unit(key: Any, shape: Shape, dtype: np.dtype, stream: int = 0) -> Value:
     if dtype == np.float32:
         return _fraction(x ^ y).reshape(shape)
     return (x.astype(dtype) * 2.0**-32 + (y >> 12).astype(dtype) * 2.0**-52).reshape(shape)
+
+
+def _polynomial(coefficients: list[float], x: Value) -> Value:
+    return functools.reduce(lambda total, c: total * x + c, reversed(coefficients))
+
+
+def _log(x: Value) -> Value:
+    """For x in [eps / 2, 1). It and ``_sin`` use only arithmetic, as each backend's own rounds differently."""
+    single, doublings = x.dtype == np.float32, x.dtype.type(0)
+    for shift in (32, 16, 8, 4, 2, 1)[int(single) :]:
+        small = x < math.sqrt(2) / 2**shift
+        x, doublings = np.where(small, x * 2.0**shift, x), np.where(small, doublings + shift, doublings)
+    z = (x - 1) / (x + 1)  # log(x) = 2 artanh(z), and |z| < 0.18
+    return z * _polynomial([2 / (2 * k + 1) for k in range(5 if single else 10)], z * z) - _LN2 * doublings
+
+
+def _sin(x: Value) -> Value:
+    """For x in [-π/2, π/2]."""
+    terms = 7 if x.dtype == np.float32 else 11
+    return x * _polynomial([(-1) ** k / math.factorial(2 * k + 1) for k in range(terms)], x * x)
 
 
 def _require_fits(name: str, value: Value, shape: Shape) -> None:
@@ -121,8 +143,8 @@ def normal(key: Any, shape: Any = (), dtype: Any = float) -> Any:
         radial, angular = (_fraction(word).reshape(shape) for word in _blocks(key, shape))
     else:
         radial, angular = (_unit(key, shape, dtype, stream) for stream in (0, 1))
-    centred = radial + np.finfo(dtype).eps / 2  # exact, and neither 0 nor 1
-    return np.sqrt(-2 * np.log(centred)) * np.cos(2 * math.pi * angular)
+    half_step = np.finfo(dtype).eps / 2  # which makes the grid symmetric and leaves out 0
+    return np.sqrt(-2 * _log(radial + half_step)) * _sin(math.pi * (angular + (half_step - 0.5)))
 
 
 @on_values

@@ -15,8 +15,6 @@ from flatgrad.ad.primitives.products import adjoint as hermitian
 from flatgrad.ad.primitives.products import matmul, swap
 from flatgrad.ad.primitives.shapes import batch_size, reshaped, transposed, with_batch
 
-_MOST_WORK = 128**3  # multiplications per matrix beyond which LAPACK repays a call back to the host
-
 
 def diagonal(a: Value) -> Value:
     """The diagonal of each matrix."""
@@ -30,10 +28,11 @@ def triangle(a: Value, lower: bool, strict: bool = False) -> Value:
     return np.where(below if lower else ~below, a, 0)
 
 
-def small_routine(name: str, a: ArrayType, *integers: int, columns: int | None = None, scratch: int = 0) -> Any:
-    """The routine of linalg.h for a stack of square matrices, if they are small and real."""
+def small_routine(name: str, a: ArrayType, *integers: int, most: float = 64, scratch: int = 0) -> Routine | None:
+    """The routine of linalg.h for a stack of square matrices, if they are real and have at most ``most`` rows.
+    Beyond that, LAPACK repays the call back to the host."""
     n = a.shape[-1]
-    if a.dtype.kind != "f" or n * n * (n if columns is None else columns) > _MOST_WORK:
+    if a.dtype.kind != "f" or n > most:
         return None
     return Routine("linalg.h", name, a.dtype, (math.prod(a.shape[:-2]), n, *map(int, integers)), scratch)
 
@@ -110,7 +109,7 @@ class LU(Stacked):
         return [a, ArrayType(a.shape[:-1], np.dtype(np.int64))]
 
     def routine(self, a: ArrayType) -> Routine | None:
-        return small_routine("lu", a)
+        return small_routine("lu", a, most=128)
 
 
 class _Solve(Stacked):
@@ -155,7 +154,7 @@ class _Solve(Stacked):
 
     def routine(self, a: ArrayType, b: ArrayType, *factors: ArrayType, **params: bool) -> Routine | None:
         flags = [params[name] for name in ("adjoint", "lower", "unit") if name in params]
-        return small_routine(self.name, a, b.shape[-1], *flags, columns=b.shape[-1])
+        return small_routine(self.name, a, b.shape[-1], *flags, most=512 / math.sqrt(max(b.shape[-1], 1)))
 
 
 class TriangularSolve(_Solve):

@@ -9,6 +9,7 @@ import numpy as np
 from flatgrad.ad.core import ArrayType, Flags, Primitive, Routine, Value
 
 _POSITION = np.dtype(np.int64)
+_LONG = 4096  # the length of a row beyond which NumPy's vectorised sort repays a call back to the host
 
 
 class ArgSort(Primitive):
@@ -19,6 +20,11 @@ class ArgSort(Primitive):
     total = True
 
     def evaluate(self, x: Any) -> Any:
+        if x.shape[-1] > _LONG and x.dtype.kind == "f":
+            order = np.argsort(x)
+            ordered = np.take_along_axis(x, order, -1)
+            if (ordered[..., :-1] < ordered[..., 1:]).all():  # without ties, every sort is stable
+                return order
         return np.argsort(x, kind="stable")
 
     def infer(self, x: ArrayType) -> ArrayType:
@@ -28,9 +34,9 @@ class ArgSort(Primitive):
         return self(*args)
 
     def routine(self, x: ArrayType) -> Routine | None:
-        if x.dtype.kind == "c":
-            return None
         *rows, n = x.shape
+        if x.dtype.kind == "c" or n > _LONG:
+            return None
         return Routine("sort.h", self.name, x.dtype, (math.prod(rows), n), _POSITION.itemsize * max(n, 1))
 
 

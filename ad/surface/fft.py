@@ -35,7 +35,8 @@ def _transform(kind: Fourier, a: Any, n: int | None, axis: int, norm: str | None
     x = converted(x[..., :need], np.finfo(spectrum).dtype if kind is rfft else spectrum)
     if have < need:
         x = np.concatenate([x, zeros(ArrayType((*x.shape[:-1], need - have), x.dtype))], -1)
-    return np.moveaxis(kind(x, n=n, norm=_norm(norm)), -1, axis)
+    y = np.moveaxis(kind(x, n=n, norm=_norm(norm)), -1, axis)
+    return converted(y, a.dtype) if kind is irfft and a.dtype == np.float16 else y
 
 
 def _transform_axes(kind: Fourier, a: Any, s: Axes, axes: Axes, norm: str | None) -> Value:

@@ -13,7 +13,7 @@ from flatgrad.ad.dispatch import implements
 from flatgrad.ad.errors import user_line
 from flatgrad.ad.primitives import decompositions, determinants, solves, spectra
 from flatgrad.ad.primitives.effects import in_member, require
-from flatgrad.ad.primitives.elementwise import converted
+from flatgrad.ad.primitives.elementwise import converted, stop_gradient
 from flatgrad.ad.primitives.products import adjoint
 from flatgrad.ad.primitives.shapes import broadcasted, reshaped, transposed
 from flatgrad.ad.primitives.solves import diagonal
@@ -199,6 +199,8 @@ def lstsq(a: Any, b: Any, rcond: Any = None) -> tuple[Value, ...]:
     a, real = double(a, b), np.finfo(dtype).dtype
     inverse, rank = _pseudo_inverse(a, eps * max(m, n) if rcond is None else np.where(rcond < 0, eps, rcond))
     x = inverse @ b
+    for _ in range(2):  # a product with an inverse leaves a residual of eps * cond, and these steps remove it
+        x = x + stop_gradient(inverse @ (b - a @ x))
     if m > n and (not is_concrete(rank) or rank == n):
         residuals = np.sum(norms.squared(b - a @ x), 0).reshape(b.shape[1:] or 1)
     else:

@@ -34,7 +34,7 @@ def _sorted(rows: Value) -> Value:
 
 def _along(function: Any, a: Any, axis: int | None) -> Value:
     a = asvalue(a)
-    if axis is None:
+    if axis is None or (not a.ndim and function is sorting.argsort):
         return function(reshaped(a, (a.size,)))
     return np.moveaxis(function(np.moveaxis(a, normalize_axis_index(axis, a.ndim), -1)), -1, axis)
 

@@ -5,7 +5,7 @@ import scipy.stats
 
 import flatgrad as fg
 from flatgrad import random
-from flatgrad.ad.random import threefry
+from flatgrad.ad.random import _log, _sin, threefry
 
 FLOATS = [np.float32, np.float64]
 
@@ -33,24 +33,31 @@ def test_keys_and_uniforms_are_those_of_jax():
 def test_the_stream_is_frozen():
     key = random.key(0)
     assert random.uniform(key) == 0.41845711171638644
-    np.testing.assert_allclose(random.normal(key, 3, np.float32), [-1.0654528, 0.5836948, -0.1781536], rtol=1e-6)
-    np.testing.assert_allclose(random.normal(key, 2), [-0.5218057909267134, -1.554083685910268], rtol=1e-14)
+    assert random.normal(key, 2, np.float32).tolist() == [0.4098658263683319, 1.4289226531982422]
+    assert random.normal(key, 2).tolist() == [-0.7258049554472452, 0.41394313337058375]
     assert random.key(2**40 + 5).tolist() == [256, 5]
 
 
 def draws(seed):
     keys = random.split(random.key(seed))
-    exact = [keys, random.bernoulli(keys[0], 0.3, (3, 11)), *(random.uniform(keys[1], 33, dtype) for dtype in FLOATS)]
-    return exact, [random.normal(keys[0], 33, dtype) for dtype in FLOATS]
+    floats = [(random.uniform(keys[0], 999, dtype, -1, 2.3), random.normal(keys[1], 999, dtype)) for dtype in FLOATS]
+    return keys, random.bernoulli(keys[0], 0.3, (3, 11)), floats
 
 
-def test_plain_compiled_and_batched_draws_agree():
-    exact, normals = draws(5)
+def test_plain_compiled_and_batched_draws_have_the_same_bits():
     for found in (fg.jit(draws)(5), fg.tree.map(lambda x: x[1], fg.vmap(draws)(np.array([4, 5])))):
-        for a, b in zip(found[0], exact, strict=True):
-            np.testing.assert_array_equal(a, b, strict=True)
-        for a, b in zip(found[1], normals, strict=True):
-            np.testing.assert_allclose(a, b, atol=20 * np.finfo(b.dtype).eps, rtol=0, strict=True)
+        fg.tree.map(lambda a, b: np.testing.assert_array_equal(a, b, strict=True), found, draws(5))
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_the_series_are_accurate(dtype):
+    eps = np.finfo(dtype).eps
+    x, angle = (
+        np.geomspace(eps / 2, 1 - eps / 2, 9999, dtype=dtype),
+        np.linspace(-np.pi / 2, np.pi / 2, 999, dtype=dtype),
+    )
+    np.testing.assert_allclose(_log(x), np.log(x), rtol=4 * eps, strict=True)
+    np.testing.assert_allclose(_sin(angle), np.sin(angle), rtol=4 * eps, strict=True)
 
 
 @pytest.mark.parametrize("dtype", FLOATS)

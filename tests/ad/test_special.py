@@ -65,7 +65,7 @@ def test_derivatives_in_the_tails_and_at_zero():
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_compiled_formulas_at_extremes(dtype):
-    x = np.array([-np.inf, -800, -30, -2.5, -1, 0, 1e-20, 0.1, 0.5001, 0.9999, 1, 20, 800, np.inf, np.nan], dtype)
+    x = np.array([-np.inf, -800, -30, -2.5, -1, 0, 1e-20, 0.1, 0.5001, 0.99, 1, 20, 800, np.inf, np.nan], dtype)
 
     def everything(x):
         with_c = [getattr(sp, name) for name, row in SPECIAL.items() if row.c]

@@ -161,6 +161,12 @@ def test_lstsq_gives_what_numpy_gives(a):
         assert_same(traced(linalg.lstsq, a, b), linalg.lstsq(a, b))
 
 
+def test_an_ill_conditioned_fit_has_a_small_residual():
+    t = np.linspace(0, 1, 50)
+    a, b = np.vander(t, 15), np.exp(t)
+    assert np.abs(a @ traced(linalg.lstsq, a, b)[0] - b).max() < 1e-13
+
+
 @pytest.mark.parametrize("shape", [(0, 0), (0, 2, 2)])
 @pytest.mark.parametrize("name", "inv det slogdet cholesky qr eigh eigvalsh svd svdvals pinv norm".split())  # noqa: SIM905
 def test_empty_matrices(name, shape):

@@ -17,7 +17,7 @@ def traced(f, x):
 
 def test_compiled_sort_is_stable_with_nan_last():
     values = [np.nan, -np.inf, -0.0, 0.0, 1.5, 2.0, np.inf]
-    arrays = [RNG.choice(values, (2, n)) for n in (0, 1, 9, 17, 100)]
+    arrays = [RNG.choice(values, (2, n)) for n in (0, 1, 9, 17, 100, 5000)] + [RNG.normal(size=5000)]
     arrays += [RNG.integers(0, 3, 37).astype(dtype) for dtype in (bool, np.int8, np.uint64, np.float32)]
 
     def everything(arrays):
