@@ -19,6 +19,9 @@ def _has_rows(node: Any) -> bool:
 def as_arrays(data: Tree) -> Tree:
     """The tree with its lists of numbers, and its tables from other libraries, as arrays."""
 
+    if type(data) is tuple and all(type(item) is np.ndarray for item in data):
+        return data  # the usual batch, which a small training step would wait on
+
     def convert(leaf: Any) -> Any:
         foreign = hasattr(leaf, "__array__") and not is_array(leaf)
         return np.asarray(leaf) if foreign or type(leaf) is list else leaf
@@ -43,8 +46,10 @@ def row_count(data: Tree) -> int:
     return count
 
 
-def rows(data: Tree, index: Any) -> Tree:
-    return tree.map(lambda leaf: leaf[index] if _has_rows(leaf) else leaf, data, is_leaf=_has_rows)
+def rows_of(data: Tree) -> Callable[[Any], Tree]:
+    """A function from an index to those rows of each array."""
+    leaves, structure = tree.flatten(data, _has_rows)
+    return lambda index: structure.unflatten([leaf[index] if _has_rows(leaf) else leaf for leaf in leaves])
 
 
 def batches(data: Tree, size: int, shuffle: bool = True, seed: int = 0) -> Callable[[int], Iterator[Tree]]:
@@ -56,7 +61,7 @@ def batches(data: Tree, size: int, shuffle: bool = True, seed: int = 0) -> Calla
     [{'x': array([0, 1, 2])}, {'x': array([3, 4])}]
     """
     data = as_arrays(data)
-    count = row_count(data)
+    count, rows = row_count(data), rows_of(data)
     if operator.index(size) < 1:
         raise ValueError(f"size must be positive, not {size}")
     if operator.index(seed) < 0:
@@ -64,6 +69,6 @@ def batches(data: Tree, size: int, shuffle: bool = True, seed: int = 0) -> Calla
 
     def of_epoch(epoch: int) -> Iterator[Tree]:
         order = np.random.default_rng([seed, epoch]).permutation(count) if shuffle else np.arange(count)
-        return (rows(data, order[start : start + size]) for start in range(0, count, size))
+        return (rows(order[start : start + size]) for start in range(0, count, size))
 
     return of_epoch

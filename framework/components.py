@@ -1,6 +1,7 @@
 """A flat vector whose parts have names."""
 
 import operator
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 from flatgrad.ad import tree
 from flatgrad.ad.boundary import is_array, is_numeric
 from flatgrad.ad.core import concrete, is_concrete
+from flatgrad.ad.dispatch import REGISTRY, is_sparse
 from flatgrad.ad.handle import TracedArray
 from flatgrad.axes import Axes, Constant, Member, Place, Slot
 from flatgrad.packing import as_array, checked, list_shape, named_tree, pack, read, write
@@ -98,6 +100,9 @@ class ComponentArray:
 
     def items(self) -> list[tuple[Any, Any]]:
         return [(name, self[name]) for name in self.axes.members]
+
+    def get(self, name: Any, default: Any = None) -> Any:
+        return self[name] if name in self.axes.members else default
 
     def copy(self) -> "ComponentArray":
         return self._named(self.data.copy())
@@ -204,9 +209,15 @@ class ComponentArray:
     def _named(self, result: Any) -> Any:
         if isinstance(result, tuple):
             return tuple(map(self._named, result))
-        return _assemble(self.axes, [result]) if getattr(result, "shape", ())[-1:] == (self.axes.size,) else result
+        fits = getattr(result, "shape", ())[-1:] == (self.axes.size,) and not is_sparse(result)
+        return _assemble(self.axes, [result]) if fits else result
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        caller = sys._getframe(1)
+        if type(self.data) is TracedArray and caller.f_globals.get("__name__", "").startswith("scipy.sparse."):
+            stand_in = REGISTRY["sparse conversion"].function(self.data, caller)  # makes matrix @ self defer to us
+            if stand_in is not None:
+                return stand_in
         return np.array(self.data, dtype, copy=copy)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:

@@ -13,7 +13,7 @@ from flatgrad.ad.boundary import Flat, is_array, is_numeric, is_weak_leaf, to_va
 from flatgrad.ad.core import ArrayType, Flags, Primitive, Value
 from flatgrad.ad.errors import TraceError, user_line
 from flatgrad.ad.tree import Tree
-from flatgrad.batching import as_arrays, row_count, rows
+from flatgrad.batching import as_arrays, row_count, rows_of
 from flatgrad.conforming import conform
 from flatgrad.packing import on_host
 
@@ -56,7 +56,7 @@ def shard(data: Tree, comm: Comm) -> Tree:
     data = as_arrays(data)
     if row_count(data) < comm.size:
         raise ValueError(f"data has {row_count(data)} rows, too few for {comm.size} ranks")
-    return rows(data, slice(comm.rank, None, comm.size))
+    return rows_of(data)(slice(comm.rank, None, comm.size))
 
 
 def broadcast(tree: Tree, comm: Comm, root: int = 0) -> Tree:

@@ -15,6 +15,10 @@ from flatgrad.axes import Axes, Constant, Place, Slot, allot
 def as_array(x: Any) -> Any:
     """An array on whichever device it is, a ComponentArray's data, or a list as an array."""
     x = x.data if hasattr(type(x), "_names_last_axis") else x
+    if isinstance(x, np.ndarray) and type(x) is not np.ndarray:
+        if isinstance(x, np.ma.MaskedArray):
+            raise TypeError("a MaskedArray's mask would be lost; pass its filled(), and give a loss the mask as where=")
+        x = np.asarray(x)
     return x if is_array(x) and x.dtype != object else asarray(x)
 
 

@@ -237,6 +237,8 @@ def fit(
 
     if operator.index(epochs) < 0 or (patience is not None and operator.index(patience) < 1):
         raise ValueError(f"epochs must not be negative and patience must be positive, not {epochs} and {patience}")
+    if not any(map(is_differentiable, tree.leaves(params))):
+        raise TypeError("params holds no floating-point or complex value to train; convert integers to float")
     if resume and path is None:
         raise ValueError("resume=True needs the path of the run")
     comm = None if comm is None or comm.size == 1 else comm

@@ -9,7 +9,7 @@ import numpy as np
 from flatgrad.ad import tree
 from flatgrad.ad.boundary import is_numeric
 from flatgrad.ad.handle import TracedArray
-from flatgrad.ad.transforms.derivatives import weak
+from flatgrad.optim.walks import weak
 from flatgrad.ad.tree import Tree
 from flatgrad.optim.walks import dtype_of
 

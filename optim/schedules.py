@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from flatgrad.ad.transforms.derivatives import weak
+from flatgrad.optim.walks import weak
 from flatgrad.optim.base import Schedule
 
 

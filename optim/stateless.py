@@ -6,11 +6,11 @@ import numpy as np
 
 from flatgrad.ad import tree
 from flatgrad.ad.boundary import is_numeric
-from flatgrad.ad.transforms.derivatives import weak
+from flatgrad.optim.walks import weak
 from flatgrad.ad.tree import Tree
 from flatgrad.optim.base import GradientTransformation, Scalar, Schedule, chain, piece
 from flatgrad.optim.names import Mask, MaskSpec, each_component
-from flatgrad.optim.walks import abs_squared, dtype_of, each
+from flatgrad.optim.walks import abs_squared, dtype_of, each, widened
 
 
 def _required(params: Tree, by: str) -> Tree:
@@ -20,8 +20,7 @@ def _required(params: Tree, by: str) -> Tree:
 
 
 def _squared_norm(x: Any) -> Any:
-    """In float32 at least, because the squares of float16 overflow from 256."""
-    return np.sum(abs_squared(x.astype(np.float32) if dtype_of(x) == np.float16 else x))
+    return np.sum(abs_squared(widened(x)))
 
 
 def _shrinking(length: Any, limit: Any) -> Any:

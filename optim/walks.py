@@ -7,7 +7,7 @@ import numpy as np
 
 from flatgrad.ad import tree
 from flatgrad.ad.boundary import is_differentiable, is_numeric, is_weak_leaf
-from flatgrad.ad.transforms.derivatives import weak
+from flatgrad.ad.transforms import derivatives
 from flatgrad.ad.tree import Tree
 
 Rule = Callable[..., Any]
@@ -15,6 +15,11 @@ Rule = Callable[..., Any]
 
 def is_none(node: Any) -> bool:
     return node is None
+
+
+def weak(x: Any) -> Any:
+    """The scalar ``x``, made to promote as a Python number does, so that it takes each leaf's dtype."""
+    return x.item() if isinstance(x, np.generic | np.ndarray) else derivatives.weak(x)
 
 
 def dtype_of(leaf: Any) -> np.dtype:
@@ -28,6 +33,11 @@ def cast(x: Any, like: Any) -> Any:
     return weak(x) if is_weak_leaf(like) else x
 
 
+def widened(x: Any) -> Any:
+    """float16 as float32: its squares overflow from 256 and vanish below 0.0002, and so does a usual eps."""
+    return x.astype(np.float32) if dtype_of(x) == np.float16 else x
+
+
 def abs_squared(x: Any) -> Any:
     return x.real * x.real + x.imag * x.imag if dtype_of(x).kind == "c" else x * x
 
@@ -38,7 +48,8 @@ def filled(value: Any = 0, dtype: Any = None, real: bool = False) -> Callable[[T
     def start(leaf: Any) -> Any:
         if not is_differentiable(leaf):
             return None
-        own = dtype_of(leaf) if dtype is None else np.result_type(dtype, 1j if dtype_of(leaf).kind == "c" else 1.0)
+        own = np.result_type(dtype_of(leaf), np.float32)
+        own = own if dtype is None else np.result_type(dtype, 1j if own.kind == "c" else 1.0)
         array = np.full_like(leaf, value, np.finfo(own).dtype if real else own)
         return array if array.shape else array[()]
 
@@ -73,7 +84,7 @@ def advance(rule: Rule, updates: Tree, *moments: Tree) -> list[Tree]:
     rows, active, structure = aligned(updates, *moments)
     for position, (g, *old) in enumerate(rows):
         if active[position]:
-            update, *new = rule(g, *old)
+            update, *new = rule(widened(g), *old)
             rows[position] = (update, *map(cast, new, old))
     return [structure.unflatten([row[column] for row in rows]) for column in range(1 + len(moments))]
 

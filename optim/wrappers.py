@@ -8,7 +8,7 @@ import numpy as np
 
 from flatgrad.ad import cond, tree
 from flatgrad.ad.boundary import is_differentiable
-from flatgrad.ad.transforms.derivatives import weak
+from flatgrad.optim.walks import weak
 from flatgrad.ad.tree import Tree
 from flatgrad.optim.base import GradientTransformation, Schedule
 from flatgrad.optim.names import Groups, Mask, MaskSpec

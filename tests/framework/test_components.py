@@ -5,6 +5,7 @@ import pickle
 import numpy as np
 import pytest
 import scipy.optimize
+import scipy.sparse
 from oracles import assert_same, check_everything
 
 import flatgrad as fg
@@ -150,6 +151,19 @@ def test_other_nodes():
     assert p.net.axes is inner.axes and p.data[10:].tolist() == [1, 1, 4, 1, 5, 3]
     assert (p.T, p.to_tree()["point"]) == (3, Point(1, 5))
     assert ComponentArray(a=inner.layer, b=inner.layer.copy()).size == 18
+
+
+@plain_and_compiled
+def test_a_sparse_component_holds_its_stored_values(run):
+    p = ComponentArray(A=scipy.sparse.csr_array([[0.0, 1.0], [2.0, 3.0]]), x=np.ones(2))
+    g = run(fg.grad(lambda p: np.sum((p.A @ p.x) ** 2)))(p)
+    assert (g.A.toarray().tolist(), g.get("x").tolist(), g.get("y")) == ([[0, 2], [10, 10]], [20, 32], None)
+
+
+@plain_and_compiled
+def test_a_scipy_matrix_multiplies_it(run):
+    matrix, p = scipy.sparse.csr_array([[0.0, 1.0], [2.0, 3.0]]), ComponentArray(x=1.0, y=2.0)
+    assert run(fg.grad(lambda p: np.sum(matrix @ p)))(p).data.tolist() == [2, 4]
 
 
 def test_scipy_accepts_it():

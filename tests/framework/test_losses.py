@@ -66,6 +66,7 @@ def test_dtypes_and_edges():
     [
         (lambda: losses.mse(np.ones((4, 1)), np.ones(4)), ValueError, r"shape \(4, 1\) but the target \(4,\)"),
         (lambda: losses.mae(X, Y, KEEP), ValueError, r"where: expected shape \(5, 3\)"),
+        (lambda: losses.mse(X, np.ma.masked_less(Y, 0)), TypeError, "mask would be lost"),
         (lambda: losses.mae(X, Y, Y), TypeError, "where must be boolean"),
         (lambda: losses.huber(X, Y, delta=0), ValueError, "delta must be positive"),
         (lambda: losses.cross_entropy(X, np.zeros(5)), ValueError, "need integer labels"),

@@ -176,6 +176,7 @@ def test_an_existing_file_is_never_overwritten_unasked(tmp_path):
         ({"data": iter([1.0])}, TypeError, "one batch or a function"),
         ({"data": lambda epoch: []}, ValueError, "no examples for epoch 0"),
         ({"callback": lambda run: run.opt_state}, TypeError, "run.opt_state = "),
+        ({"params": 1}, TypeError, "params holds no floating-point"),
         ({"resume": True}, ValueError, "needs the path"),
         ({"path": "no/such/folder/run"}, FileNotFoundError, "does not exist"),
         ({"patience": 0}, ValueError, "patience must be positive"),

@@ -206,6 +206,12 @@ def test_moments_keep_their_dtype():
     assert_same(optim.apply_updates(params, updates), np.float32([0.9, 1.9]))
 
 
+def test_float16_parameters_get_float32_moments():
+    opt, params = optim.adam(0.5), np.float16([1, 1, 1])
+    updates, _ = opt.update(np.float16([0, 1e-4, 1000]), opt.init(params))
+    assert_same(optim.apply_updates(params, updates), np.float16([1, 0.5, 0.5]), rtol=1e-3, atol=1e-3)
+
+
 def update_with(opt, grads=None, params=start()):  # noqa: B008
     return opt.update(start() if grads is None else grads, opt.init(start()), params)
 
