@@ -79,7 +79,7 @@ class _Check:
         return vjp(self.f, *args)[1](self.cotangent)
 
     def difference(self, position: int, direction: Any, size: float, step: float) -> tuple[float, float]:
-        sides = []
+        sides: list[list[Any]] = []
         for h in (step, -step):
             moved = [x + h * direction if i == position else x for i, x in enumerate(self.inputs.values)]
             with np.errstate(all="ignore"):

@@ -156,7 +156,7 @@ class _Call:
     def __init__(self, function: "_CustomFunction[..., Any]", args: Sequence[Any]) -> None:
         self.label, self.fun = function.__name__, function.fun
         self.fixed = [i in function.nondiff_argnums for i in range(len(args))]
-        self.nondiff = select(args, self.fixed)
+        self.nondiff = [by_value(a) for a in select(args, self.fixed)]  # a rule may run after the caller edits them
         own = tuple(a for a, fixed in zip(args, self.fixed, strict=True) if not fixed)
         self.inputs = Flat(own, lambda leaf: is_array(leaf) or is_differentiable(leaf))
         self.closed: list[Value] = []
@@ -279,7 +279,7 @@ class custom_vjp(_CustomFunction[P, T]):
             def backward(*values: Value) -> Values:
                 assert call.outputs is not None
                 cotangent = call.outputs.derivative(values[m:])
-                gradients = bwd(*call.nondiff, kept[0].rebuild(values[:m]), cotangent)
+                gradients = bwd(*map(by_value, call.nondiff), kept[0].rebuild(values[:m]), cotangent)
                 if not isinstance(gradients, tuple | list):
                     raise TypeError(f"the bwd rule of {call.label} must return a tuple with one entry per argument")
                 found = call.inputs.conform(tuple(gradients), f"the bwd rule of {call.label}: gradient", True)
@@ -322,7 +322,9 @@ class custom_jvp(_CustomFunction[P, T]):
         n = len(call.inputs.values)
 
         def both(*values: Value) -> Values:
-            pair = jvp(*call.nondiff, call.inputs.arguments(values[:n]), call.inputs.derivative(values[n:]))
+            pair = jvp(
+                *map(by_value, call.nondiff), call.inputs.arguments(values[:n]), call.inputs.derivative(values[n:])
+            )
             if not isinstance(pair, tuple | list) or len(pair) != 2:
                 raise TypeError(f"the jvp rule of {call.label} must return a pair (result, tangent)")
             outs = call.results(pair[0])

@@ -206,7 +206,7 @@ def checkpoint(fun: Callable[P, T]) -> Callable[P, T]:
     @functools.wraps(fun)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
         if not state.traces:
-            return fun(*by_value(args), **by_value(kwargs))
+            return by_value(fun(*by_value(args), **by_value(kwargs)))
         outputs: list[Flat] = []
 
         def flat() -> list[Value]:

@@ -172,6 +172,10 @@ def test_checkpoint_changes_no_derivative():
     check_everything(f, X, np.float64(0.5))
 
 
+def test_checkpoint_returns_arrays_of_its_own():
+    assert not any(np.shares_memory(y, X) for y in fg.checkpoint(lambda x: (x, X))(X))
+
+
 def test_checkpoint_in_loops_and_with_static_integers():
     step = fg.checkpoint(lambda x, times: sum(np.sin(x * k) for k in range(times)))
     check_derivatives(lambda x: fg.fori_loop(0, 3, lambda i, y: step(y, 3), x, fg.Periodic(2)), (X,), 2)
