@@ -9,9 +9,8 @@ import numpy as np
 from flatgrad.ad import tree
 from flatgrad.ad.boundary import is_numeric
 from flatgrad.ad.handle import TracedArray
-from flatgrad.optim.walks import weak
 from flatgrad.ad.tree import Tree
-from flatgrad.optim.walks import dtype_of
+from flatgrad.optim.walks import dtype_of, weak
 
 Schedule = Callable[[Any], Any]
 Scalar = Any  # a number, possibly traced, or a Schedule

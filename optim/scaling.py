@@ -5,10 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from flatgrad.optim.walks import weak
 from flatgrad.ad.tree import Tree
 from flatgrad.optim.base import GradientTransformation, Scalar, piece
-from flatgrad.optim.walks import abs_squared, advance, filled
+from flatgrad.optim.walks import abs_squared, advance, filled, weak
 
 
 def _average(old: Any, new: Any, decay: Any) -> Any:

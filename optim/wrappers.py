@@ -8,12 +8,11 @@ import numpy as np
 
 from flatgrad.ad import cond, tree
 from flatgrad.ad.boundary import is_differentiable
-from flatgrad.optim.walks import weak
 from flatgrad.ad.tree import Tree
 from flatgrad.optim.base import GradientTransformation, Schedule
 from flatgrad.optim.names import Groups, Mask, MaskSpec
 from flatgrad.optim.stateless import set_to_zero
-from flatgrad.optim.walks import advance, aligned, cast, each, filled
+from flatgrad.optim.walks import advance, aligned, cast, each, filled, weak
 
 
 def _zeros(updates: Tree) -> Tree:
