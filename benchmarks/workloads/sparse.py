@@ -20,7 +20,20 @@ def _loss(A, x):
 
 
 def with_flatgrad(n):
-    """The SciPy array is the argument, so each call checks its indices and builds a SciPy array for the gradient."""
+    """As in JAX below, the stored values are the argument, and their gradient is a vector."""
+    import flatgrad as fg
+
+    (data, *pattern), x = _inputs(n)
+
+    def loss(data, x):
+        return _loss(fg.sparse.csr_array((data, *pattern), shape=(len(x), len(x))), x)
+
+    both = fg.jit(fg.value_and_grad(loss, (0, 1)))
+    return lambda: fg.tree.leaves(both(data, x))
+
+
+def with_scipy_argument(n):
+    """flatgrad on SciPy's own array: each call checks its indices, and copies them into the gradient."""
     import scipy.sparse
 
     import flatgrad as fg
@@ -36,6 +49,7 @@ def with_flatgrad(n):
 
 
 def with_jax(n):
+    """BCOO is three times as fast as BCSR here."""
     import jax
     from jax.experimental import sparse
 
