@@ -1,0 +1,33 @@
+"""The gradient of a real loss of complex numbers is dL/dRe + i dL/dIm, so descent needs no conjugate."""
+
+import numpy as np
+
+import flatgrad as fg
+
+z = np.array([1 + 2j, -0.5j, 3], np.complex64)
+for loss in (lambda z: np.sum(np.abs(z) ** 2), lambda z: np.sum(np.real(z * np.conj(z)))):
+    for gradient in (fg.grad(loss)(z), fg.jit(fg.grad(loss))(z)):
+        assert gradient.dtype == np.complex64
+        np.testing.assert_allclose(gradient, 2 * z, rtol=1e-6)
+print("the gradient of sum(abs(z)**2) at", z, "is", gradient)
+
+# Phase retrieval: recover a signal from the moduli of random measurements of it.
+rng = np.random.default_rng(0)
+signal, start = rng.normal(size=(2, 16)) + 1j * rng.normal(size=(2, 16))
+sensors = (rng.normal(size=(160, 16)) + 1j * rng.normal(size=(160, 16))) / np.sqrt(2)
+moduli = np.abs(sensors @ signal)
+
+
+def misfit(z):
+    return np.mean((np.abs(sensors @ z) - moduli) ** 2)
+
+
+@fg.jit
+def descend(z, steps):
+    return fg.fori_loop(0, steps, lambda _, z: z - 0.4 * fg.grad(misfit)(z), z)
+
+
+found = descend(start, 500)
+found *= np.exp(1j * np.angle(np.vdot(found, signal)))  # moduli cannot tell the overall phase
+print(f"misfit {misfit(start):.2f} -> {misfit(found):.1e}; largest error {np.abs(found - signal).max():.1e}")
+np.testing.assert_allclose(found, signal, atol=1e-6)
