@@ -10,7 +10,7 @@ from flatgrad.ad import layout
 from flatgrad.ad.core import Shape, Tracer, Value, concrete, is_concrete
 from flatgrad.ad.dispatch import implements
 from flatgrad.ad.errors import user_line
-from flatgrad.ad.handle import Step, TracedArray, fitted, plain_write, unwrap, wrap
+from flatgrad.ad.handle import Step, TracedArray, fitted, unwrap, wrap
 from flatgrad.ad.primitives.effects import in_member, require
 from flatgrad.ad.primitives.elementwise import converted, where
 from flatgrad.ad.primitives.indexing import Region, gather, scatter, slice_, update
@@ -235,14 +235,6 @@ def _set_where(a: TracedArray, entries: list[Any], new: Any) -> None:
     lead, tail = selection.shape[: end - mask.ndim], selection.shape[end:]
     new = reshaped(fitted(new, (*lead, 1, *tail), a.dtype), lead + (1,) * mask.ndim + tail)
     a.write(selection.step(), where(reshaped(mask, mask.shape + (1,) * trailing), new, a.read(selection.get)))
-
-
-@implements("add.at", role="handles")
-def add_at(a: Any, indices: Any, b: Any) -> None:
-    if type(a) is not TracedArray:
-        raise plain_write()
-    selection = Selection(a.shape, unwrap(indices))
-    a.write(selection.step(add=True), fitted(unwrap(b), selection.shape, a.dtype))
 
 
 def replaced(x: Value, index: Any, new: Any, add: bool = False) -> Value:

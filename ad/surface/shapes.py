@@ -47,7 +47,12 @@ def in_fortran_order(a: Any, order: Any) -> bool:
 
 
 @implements(np.reshape, role="handles")
-def reshape(a: Any, shape: Any, order: str = "C") -> Any:
+def reshape(a: Any, shape: Any, order: str = "C", *, copy: bool | None = None) -> Any:
+    if copy is not None:
+        result = reshape(a.copy("F" if in_fortran_order(a, order) else "C") if copy else a, shape, order)
+        if not copy and type(a) is TracedArray and not a.scalar and result.storage is not a.storage:
+            raise ValueError("Unable to avoid creating a copy while reshaping.")
+        return result
     old, new = a.shape, as_shape(shape)
     known = math.prod(length for length in new if length >= 0)
     if sum(length < 0 for length in new) == 1 and known:

@@ -9,15 +9,15 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from flatgrad.ad.batch import batch_flat
 from flatgrad.ad.control.flow import fori_loop, scan
-from flatgrad.ad.core import Value, concrete, is_concrete, state
+from flatgrad.ad.core import Value, concrete, is_concrete
 from flatgrad.ad.dispatch import implements
-from flatgrad.ad.handle import TracedArray, fitted, plain_write, unwrap, wrap
+from flatgrad.ad.handle import TracedArray, fitted, unwrap, wrap
 from flatgrad.ad.layout import contiguous
 from flatgrad.ad.primitives.shapes import broadcasted, keep_axes
-from flatgrad.ad.surface.indexing import Selection, along, taken
+from flatgrad.ad.surface.indexing import Selection, along, replaced, taken
 from flatgrad.ad.surface.reductions import reduced_axes
 from flatgrad.ad.surface.ufuncs import as_dtype, truth
-from flatgrad.ad.surface.writes import flat_view
+from flatgrad.ad.surface.writes import flat_view, plain_only
 from flatgrad.ad.values import asvalue
 
 _NAMED: dict[np.ufunc, Callable[..., Value]] = {
@@ -29,7 +29,7 @@ _NAMED: dict[np.ufunc, Callable[..., Value]] = {
 
 
 def _is_reorderable(ufunc: np.ufunc) -> bool:
-    return ufunc.identity is not None or ufunc in (np.fmax, np.fmin)
+    return ufunc.identity is not None or ufunc in (np.maximum, np.minimum, np.fmax, np.fmin)
 
 
 def _operand(ufunc: np.ufunc, array: Any, dtype: Any) -> Value:
@@ -114,18 +114,37 @@ def outer(ufunc: np.ufunc, A: Any, B: Any, **kwargs: Any) -> Value:
     return ufunc(a.reshape(a.shape + (1,) * b.ndim), b, **kwargs)
 
 
-def _rounds(places: np.ndarray) -> list[np.ndarray]:
-    """The positions of each place's first occurrence, then those of each one's second, and so on."""
+def _merged(ufunc: np.ufunc, places: np.ndarray, values: Value) -> tuple[np.ndarray, Value]:
+    """Each place once, with its values folded in pairs."""
     order = np.argsort(places, kind="stable")
-    occurrence = np.arange(len(places)) - np.searchsorted(places[order], places[order])
-    return np.split(order[np.argsort(occurrence, kind="stable")], np.cumsum(np.bincount(occurrence))[:-1])
+    places, values = places[order], values[order]
+    while (repeats := places[1:] == places[:-1]).any():
+        heads = (np.arange(len(places)) - np.searchsorted(places, places)) % 2 == 0
+        pairs = np.flatnonzero(heads[:-1] & repeats)
+        places, values = places[heads], replaced(values, pairs, ufunc(values[pairs], values[pairs + 1]))[heads]
+    return places, values
+
+
+def _adding_at(ufunc: np.ufunc) -> None:
+    @implements(f"{ufunc.__name__}.at", role="handles")
+    def add_at(a: Any, indices: Any, b: Any) -> None:
+        new = asvalue(unwrap(b))
+        if type(a) is not TracedArray or not np.can_cast(new.dtype, a.dtype, "same_kind") or a.dtype == bool:
+            return at(ufunc, a, indices, b)
+        selection = Selection(a.shape, unwrap(indices))
+        new = fitted(new, selection.shape, a.dtype)
+        a.write(selection.step(add=True), new if ufunc is np.add else -new)
+
+
+_adding_at(np.add)
+_adding_at(np.subtract)
 
 
 @implements("ufunc.at", role="handles")
 def at(ufunc: np.ufunc, a: Any, indices: Any, *b: Any) -> None:
     """The ufunc is applied once for each time that a place occurs, in order."""
     if type(a) is not TracedArray:
-        raise plain_write()
+        return ufunc.at(a, *plain_only(unwrap((indices, *b))))
     selection = Selection(a.shape, unwrap(indices))
     places = np.int64(0)
     for line, stride in zip(np.indices(a.shape, sparse=True), contiguous(a.shape), strict=True):
@@ -138,13 +157,12 @@ def at(ufunc: np.ufunc, a: Any, indices: Any, *b: Any) -> None:
         flat[index] = ufunc(flat[index], *(wrap(taken(other, unwrap(chosen))) for other in others))
         return flat
 
-    flat = flat_view(a).copy()
-    if is_concrete(places) and state.stage is None:
-        for chosen in _rounds(concrete(places)):
-            apply(chosen, flat)
-    elif places.size:
-        flat = fori_loop(0, places.size, apply, flat)
-    a[...] = flat.reshape(a.shape)
+    if is_concrete(places) and _is_reorderable(ufunc) and np.can_cast(others[0].dtype, a.dtype):
+        places, others[0] = _merged(ufunc, places, as_dtype(others[0], a.dtype))
+    if is_concrete(places) and len(np.unique(places)) == len(places):
+        apply(slice(None), flat_view(a))
+    else:
+        a[...] = fori_loop(0, places.size, apply, flat_view(a).copy()).reshape(a.shape)
 
 
 @implements(np.apply_along_axis, role="handles")

@@ -128,6 +128,9 @@ def result_type(*arrays_and_dtypes: Any) -> np.dtype:
     return np.result_type(*stand_ins)
 
 
+implements(np.can_cast)(lambda from_, to, casting="safe": np.can_cast(from_.dtype, to, casting))
+
+
 def promoted(*args: Any) -> list[Value]:
     """The operands in their common dtype."""
     operands = [asoperand(a) for a in args]

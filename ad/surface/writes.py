@@ -6,21 +6,27 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from flatgrad.ad.core import Tracer, Value, is_weak
+from flatgrad.ad.core import Value, is_weak
 from flatgrad.ad.dispatch import implements
 from flatgrad.ad.handle import Step, TracedArray, deliver, fitted, plain_write, unwrap
 from flatgrad.ad.primitives.shapes import reshaped
 from flatgrad.ad.surface.indexing import Selection, taken
 from flatgrad.ad.surface.selection import confined, index_along
 from flatgrad.ad.surface.ufuncs import promoted, truth
-from flatgrad.ad.values import asvalue
+from flatgrad.ad.values import asvalue, holds_traced
+
+
+def plain_only(values: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The operands of a write into a plain array, of which none may be traced."""
+    if holds_traced(values):
+        raise plain_write()
+    return values
 
 
 def assign(a: Any, index: Any, new: Any) -> None:
     """``a[index] = new`` on a user's array, with an index and a new part that are values."""
-    parts = index if isinstance(index, tuple) else (index,)
-    if type(a) is not TracedArray and any(isinstance(x, Tracer) for x in (*parts, new)):
-        raise plain_write()
+    if type(a) is not TracedArray:
+        plain_only((index, new))
     a[index] = new
 
 

@@ -46,6 +46,7 @@ LOSSES = {
     "array with a dtype": (lambda x: np.array([x[0], x[1]], dtype=float), "flatgrad.numpy"),
     "asarray with a dtype": (lambda x: np.asarray(x, float), TO_STACK),
     "astype of an object array": (lambda x: np.array([x[0], x[1]]).astype(float), "flatgrad.numpy"),
+    "ufunc on a mixed object array": (lambda x: np.sin(np.array([x[0], 1.0])), TO_STACK),
     "mean of a list": (lambda x: np.mean([x[0], x[1]]), "flatgrad.numpy"),
     "solve on an object array": (lambda x: np.linalg.solve(np.array([[x[0]]]), [1.0]), TO_STACK),
     "complex array": (lambda x: np.array([x[0] * 1j]), TO_STACK),
@@ -59,8 +60,8 @@ LOSSES = {
     "unknown function": (lambda x: np.histogramdd(x), "custom_vjp"),
     "unknown ufunc": (lambda x: scipy.special.struve(0, x), "custom_vjp"),
     "random draw": (lambda x: np.random.default_rng(0).normal(x), TO_STACK),
-    "SciPy's linear algebra": (lambda x: scipy.linalg.lu(np.diag(x)), "flatgrad.numpy"),
-    "SciPy's quadrature": (lambda x: scipy.integrate.quad(lambda t: t * x[0], 0, 1), "NumPy's functions"),
+    "SciPy's linear algebra": (lambda x: scipy.linalg.lu(np.diag(x)), "flatgrad.linalg"),
+    "SciPy's quadrature": (lambda x: scipy.integrate.quad(lambda t: t * x[0], 0, 1), "custom_vjp"),
 }
 NEED_NUMBERS = {
     "if": lambda x: x if x[0] > 0 else -x,

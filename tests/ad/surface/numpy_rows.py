@@ -87,7 +87,8 @@ UFUNCS = [
     Row("ufunc.reduceat", lambda a: (np.add.reduceat(a, [0, 3, 1], 1), np.multiply.reduceat(a, [0, 2])), M),
     Row("ufunc.outer", np.subtract.outer, M, V),
     Row("add.at", at(np.add), M, INDEX, V),
-    Row("ufunc.at", at(np.multiply), M, INDEX, V),
+    Row("subtract.at", at(np.subtract), M, INDEX, V),
+    Row("ufunc.at", lambda a, i, v: (at(np.multiply)(a, i, v), at(np.multiply)(a, INDEX, v)), M, INDEX, V),
 ]
 
 SHAPES = [
@@ -118,7 +119,7 @@ SHAPES = [
     Row("lib.stride_tricks.sliding_window_view", lambda a: sliding_window_view(a, (2, 3)), M),
     Row("trim_zeros", lambda a: np.trim_zeros(a * [0, 1, 1, 0]), V, concrete=True),
     each("shape ndim size iscomplexobj isrealobj", M),
-    Row("result_type", lambda a: a.astype(np.result_type(a, 1j)), V),
+    Row("result_type can_cast", lambda a: (a.astype(np.result_type(a, 1j)), np.can_cast(a, float)), V),
     Row("shares_memory may_share_memory",
         lambda a: (np.shares_memory(a[::2], a[1::2]), np.may_share_memory(a.T, a[0])), M),
 ]
@@ -177,6 +178,8 @@ REDUCTIONS = [
     Row("cov", lambda a, w: np.cov(a, a[0] ** 2, fweights=INDEX + 1, aweights=w.real), M, V),
     each("nansum nanprod nanmean nanvar nanstd nanmax nanmin nanargmax nanargmin", GAPS),
     Row("bincount", lambda i, w: (np.bincount(i, w, 5), np.bincount(i, minlength=3)), INDEX, V, real=True),
+    Row("histogram", lambda a, w: (np.histogram(a, 3, weights=w, density=True), np.histogram(a, [-1, 0, 2])),
+        SIGNED, M, real=True),
     Row("apply_along_axis", lambda a: np.apply_along_axis(lambda v, k: np.outer(v, v[:k]), 1, a, 2), T),
 ]
 

@@ -24,6 +24,7 @@ STEPS = {
     "flat reshape": lambda a: a.reshape(-1),
     "split reshape": lambda a: a.reshape(2, -1),
     "F reshape": lambda a: a.reshape(-1, 2, order="F"),
+    "reshape copy": lambda a: a.reshape(-1, copy=True),
     "ravel": np.ravel,
     "K ravel": lambda a: a.ravel("K"),
     "flatten": lambda a: a.flatten(),
@@ -242,6 +243,7 @@ def test_every_pair_of_index_forms_reads_and_writes_as_in_numpy():
         (lambda x: x[0].__iadd__(x), ValueError),
         (lambda x: x.__imul__(1j), TypeError),
         (lambda x: x.__setitem__(0, x), ValueError),
+        (lambda x: x.T.reshape(-1, copy=False), ValueError),
         (lambda x: setattr(x.T, "shape", -1), AttributeError),
     ],
 )

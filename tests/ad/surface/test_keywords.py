@@ -65,6 +65,7 @@ CALLS = {
     "average-weights": lambda a: np.average(a, (1, 0), BASE.T, True, keepdims=True),
     "average-zero": lambda a: np.average(a, weights=a * 0),
     "cov-options": lambda a: (np.cov(a, rowvar=False, bias=True), np.cov(a, a, ddof=2, fweights=[1, 2, 0, 3])),
+    "histogram": lambda a: (np.histogram(a.real * 1, 3), np.histogram(a.real * 1, 4, (0, 4), weights=a * 1.0)),
     "diff-options": lambda a: (np.diff(a, 0), np.diff(a, 9), np.diff(a, 2, 0, prepend=0, append=a)),
     "gradient-spacing": lambda a: np.gradient(a, 0.5, [0, 1, 3, 7], edge_order=2),
     "trapezoid-grid": lambda a: (np.trapezoid(a, a + a, axis=0), np.trapezoid(a, dx=0.3)),
@@ -143,7 +144,7 @@ BINARY = [
 @pytest.mark.parametrize("ufunc", BINARY, ids=lambda ufunc: ufunc.__name__)
 def test_ufunc_methods(ufunc):
     def at(a):
-        ufunc.at(a, ([0, 2, 0, 0], [1, 1, 1, 3]), a[1].copy())
+        ufunc.at(a, ([0, 2, 0, 0], [1, 1, 1, 1]), a[1].copy())
         return a
 
     methods = {

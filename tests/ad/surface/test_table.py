@@ -3,6 +3,7 @@
 import collections
 import functools
 import importlib
+import runpy
 from pathlib import Path
 
 import numpy as np
@@ -68,7 +69,8 @@ def test_value_derivatives_and_vmap(case):
 
 
 @pytest.mark.parametrize("group", sorted({case.group for case in CASES}), ids="{0[0]}-{0[1]}".format)
-def test_compiled(group):
+def test_compiled(group, monkeypatch):
+    monkeypatch.setenv("FLATGRAD_CFLAGS", "-O1")  # these large programs then build in half the time
     cases = [case for case in CASES if case.group == group and not case.row.concrete]
     functions = [case.with_gradient for case in cases]
     together = fg.jit(lambda arguments: [f(*args) for f, args in zip(functions, arguments, strict=True)])
@@ -97,3 +99,8 @@ def test_every_registered_name_has_a_row_that_reaches_it(monkeypatch):
     named = {name for row in reached for name in row.names}
     hooks = {"sparse operator", "sparse conversion"}  # these lead to the sparse arrays, which have their own tests
     assert sorted({entry.name for entry in dispatch.REGISTRY.values()} - named - hooks) == []
+
+
+def test_the_manual_lists_the_registry():
+    script = runpy.run_path(str(Path(__file__).parents[3] / "docs" / "list_functions.py"))
+    assert script["PAGE"].read_text("utf-8") == script["current_page"](), "run docs/list_functions.py"
