@@ -2,10 +2,11 @@
 
 Step control sees only the state. Near rest it takes steps that are far too long for a perturbation, and their
 derivative can be wrong by any factor. So a solve notes whether any step failed to resolve a component's own motion.
-If one did, the derivative is taken a second time with the weights of the embedded method, and the two are compared.
+If one did, the derivative is taken a second time, with a little of each step's error estimate added to the step. The
+difference is the sum of the local errors of the derivative, each carried to where it matters.
 
-The choice of weights travels as the tangent or cotangent, 0 or 1, of a scalar ``probe`` that is otherwise unused.
-Both passes are thus trips of one loop, and compile to one copy of the code.
+That little weight, or 0, travels as the tangent or cotangent of a scalar ``probe`` that is otherwise unused. Both
+passes are thus trips of one loop, and compile to one copy of the code.
 """
 
 import functools
@@ -20,7 +21,7 @@ from flatgrad.ad.boundary import Flat, to_user, to_value
 from flatgrad.ad.control.calls import Values
 from flatgrad.ad.core import Flags, Value, or_zeros, state, type_of
 from flatgrad.ad.dual import Tangents, jvp_flat
-from flatgrad.ad.errors import NeedsValueError, user_frame
+from flatgrad.ad.errors import TraceError, user_frame
 from flatgrad.ad.graph import Graph, flows, select, spread, stage
 from flatgrad.ad.handle import unwrap, wrap
 from flatgrad.ad.primitives.elementwise import scale
@@ -28,12 +29,14 @@ from flatgrad.ad.tape import Cotangents, vjp_flat
 from flatgrad.ode.dense import Array, Step
 from flatgrad.ode.rules import Pullback, with_rules
 
-_UNRESOLVED = 0.05  # an error estimate this large, as a part of the motion or of the derivative, is no estimate
+_UNRESOLVED = 0.002  # a step is doubtful if its error estimate is this part of a component's own motion
+_WRONG = 0.01  # the estimated relative error of a derivative that gets a warning; the true one can be far larger
 _NEGLIGIBLE = 0.01  # the part of the state by which a derivative may misjudge the effect of doubling an input
+_WEIGHT = 2e-3  # small enough that the errors add up and do not compound, and large enough for float32
 _MESSAGE = (
-    "the derivative of this solve is inaccurate: its steps are sized for the state, which is near rest, and are too "
-    "long for a perturbation of it. Set dtmax below the fastest time scale of f, or take gradients with "
-    "adjoint=ode.InterpolatingAdjoint()"
+    "the derivative of this solve is inaccurate: its steps are sized for the state and are too long for a "
+    "perturbation of it, as happens near rest. Set dtmax well below the fastest time scale of f, or take gradients "
+    "with adjoint=ode.InterpolatingAdjoint()"
 )
 
 Warn = Callable[[Value], None]
@@ -44,16 +47,16 @@ class Audit(NamedTuple):
     doubtful: Array
 
     def observe(self, step: Step, estimate: Array) -> tuple[Step, "Audit"]:
-        """The same step. In a derivative, the probe adds the error estimate to its slope."""
-        operands = [to_value(x) for x in (step.slope, estimate, self.probe)]
+        """The same step, and its own audit. If it is doubtful, the probe adds the error estimate to its derivative."""
+        motion = np.abs(step.slope) + np.abs(step.bends[0])
+        doubtful = np.any(np.abs(estimate) >= _UNRESOLVED * motion) & (step.h > 0)
+        operands = [to_value(x) for x in (step.slope, np.where(doubtful, estimate, 0), self.probe)]
         identity = stage(lambda slope, _, probe: [slope, probe], [type_of(x) for x in operands])
         slope, probe = map(to_user, with_rules(identity, operands, _probe_vjp, _probe_jvp))
-        motion = np.abs(step.slope) + np.abs(step.bends[0])
-        unresolved = np.any(np.abs(estimate) >= _UNRESOLVED * motion) & (step.h > 0)
-        return step._replace(slope=slope), Audit(probe, self.doubtful | unresolved)
+        return step._replace(slope=slope), Audit(probe, doubtful)
 
     def followed_by(self, new: Any, accepted: Array) -> "Audit":
-        return Audit(*(np.where(accepted, a, b) for a, b in zip(new, self, strict=True)))
+        return Audit(np.where(accepted, new.probe, self.probe), self.doubtful | (accepted & new.doubtful))
 
 
 def _probe_jvp(graph: Graph, args: Values, tangents: Tangents) -> Any:
@@ -84,21 +87,23 @@ def audited(run: Callable[[Audit | None], tuple[Any, Audit | None]], atol: Array
     args = [atol.dtype.type(0), to_value(np.max(atol))]
     try:
         closure = stage(flat, [type_of(x) for x in args], "ode.solve")
-    except NeedsValueError:
+    except TraceError:
         if not all(trace.concrete for trace in state.traces):
             raise
+        closure = None
+    if closure is None:
         return run(None)[0]  # it branches on values in Python, which only an unrecorded solve can follow
     vjp = functools.partial(_vjp, _warning()) if reverse else vjp_flat
     values = with_rules(closure, args, vjp, functools.partial(_jvp, _warning()))
     return outputs[0].rebuild(values[:-2])
 
 
-def _both_orders(derivative: Callable[[Value], tuple[Values, Value]], like: Values, dtype: Any) -> tuple[Any, Any]:
-    """``derivative(0)`` and, only if that says it is doubtful, ``derivative(1)``; otherwise the first twice."""
+def _both_passes(derivative: Callable[[Value], tuple[Values, Value]], like: Values, dtype: Any) -> tuple[Any, Any]:
+    """``derivative(0)``, and the same with weight. That is computed only if the first says it is doubtful."""
 
     def trip(carry: Any) -> Any:
         _, second, first, _ = unwrap(carry)
-        values, doubtful = derivative(second.astype(dtype))
+        values, doubtful = derivative(_WEIGHT * second.astype(dtype))
         first = [np.where(second, old, new) for old, new in zip(first, values, strict=True)]
         return wrap((doubtful & ~second, np.True_, first, list(values)))
 
@@ -136,15 +141,16 @@ def _vjp(warn_if: Warn, graph: Graph, args: Values, active: Flags) -> tuple[list
         def gradient(weight: Value) -> tuple[Values, Value]:
             return list(map(or_zeros, select(pullback([*cotangents[:-2], weight, None]), active), inputs)), outs[-1]
 
-        first, second = _both_orders(gradient, inputs, atol.dtype)
+        first, second = _both_passes(gradient, inputs, atol.dtype)
 
         def differ() -> Value:
             states = [(g, u) for g, u in zip(cotangents[:3], outs, strict=False) if g is not None]
             allowed = sum(np.sum(np.abs(g) * _allowance(u, atol)) for g, u in states)
-            gaps = [(_largest(a - b), _largest(a), _reach(x)) for a, b, x in zip(first, second, inputs, strict=True)]
-            return to_user(
-                np.stack([(gap > _UNRESOLVED * g) & (gap * reach > allowed) for gap, g, reach in gaps]).any()
-            )
+            gaps = [
+                (_largest(a - b) / _WEIGHT, _largest(a), _reach(x))
+                for a, b, x in zip(first, second, inputs, strict=True)
+            ]
+            return to_user(np.stack([(gap > _WRONG * g) & (gap * reach > allowed) for gap, g, reach in gaps]).any())
 
         warn_if(to_value(cond(to_user(outs[-1]), differ, lambda: np.False_)))
         return spread(first, active)
@@ -160,14 +166,14 @@ def _jvp(warn_if: Warn, graph: Graph, args: Values, tangents: Tangents) -> Any:
         outs, dots = jvp_flat(graph, args, [*tangents[:-2], weight, None])
         return [*outs, *map(or_zeros, select(dots, moving), select(outs, moving))], outs[-1]
 
-    first, second = _both_orders(pushed, [*graph.outputs, *select(graph.outputs, moving)], atol.dtype)
+    first, second = _both_passes(pushed, [*graph.outputs, *select(graph.outputs, moving)], atol.dtype)
     outs, dots, others = first[:n], spread(first[n:], moving), spread(second[n:], moving)
     size = functools.reduce(
         np.maximum, [_largest(t) / _reach(x) for t, x in select([*zip(tangents, args, strict=True)], active)]
     )
     wrong = np.False_
     for u, a, b in select([*zip(outs, dots, others, strict=True)][:3], moving[:3]):
-        gap = _largest(a - b)
-        wrong = wrong | ((gap > _UNRESOLVED * _largest(a)) & (gap > size * _largest(_allowance(u, atol))))
+        gap = _largest(a - b) / _WEIGHT
+        wrong = wrong | ((gap > _WRONG * _largest(a)) & (gap > size * _largest(_allowance(u, atol))))
     warn_if(wrong)
     return outs, dots

@@ -61,7 +61,7 @@ class Controller:
         """Hairer, Nørsett and Wanner's estimate, from the slope and from its change over an Euler step."""
         scale, slope = self._scale(np.abs(u)), f(t, u)
         size, speed = _rms(u / scale), _rms(slope / scale)
-        trial = np.minimum(np.where((size >= 1e-5) & (speed >= 1e-5), 0.01 * size / speed, _FALLBACK), span)
+        trial = np.minimum(np.where((size >= 1e-5) & (speed >= 1e-5), 0.01 * size / speed, _FALLBACK), span / 2)
         change = f(t + trial, u + trial.astype(u.dtype) * slope) - slope
         largest = np.maximum(speed, _rms(change / scale) / trial)
         dt = np.where(largest <= 1e-15, np.maximum(_FALLBACK, 1e-3 * trial), (0.01 / largest) ** (1 / self.order))

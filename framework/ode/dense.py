@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from flatgrad.ad import fori_loop
+from flatgrad.ad.boundary import to_value
+from flatgrad.ad.core import is_concrete, state
 
 Array = Any
 
@@ -50,4 +52,8 @@ class Saved(NamedTuple):
             return rows
 
         filled = np.where(accepted, np.searchsorted(times, end, side="right"), self.filled)
+        if state.stage is None and is_concrete(to_value(filled)):  # where fori_loop would copy all the rows
+            for i in range(self.filled, filled):
+                write(i, self.rows)
+            return Saved(self.rows, filled)
         return Saved(fori_loop(self.filled, filled, write, self.rows), filled)

@@ -29,6 +29,7 @@ from flatgrad.ode.rules import Pullback, with_rules
 from flatgrad.ode.stepping import Progress, Stepper
 
 Report = Callable[[Array, Array], None]  # raises, given the status and the time of a solve that has failed
+_TIGHTER = 0.1  # of the tolerance, so that the forward solution limits the gradient's accuracy
 _FLOOR = 1e-3  # λ has no natural scale, so its absolute tolerance is this part of rtol times its largest component
 
 
@@ -56,7 +57,7 @@ def trip(direction: Array, report: Callable[..., None], stepper: Stepper, now: P
     types = Flat((now.t, now.u)).types
     field, closed = stage(lambda t, u: [to_value(stepper.f(to_user(t), to_user(u)))], types, "InterpolatingAdjoint")
     control = stepper.controller
-    rtol = np.max(np.where(control.rtol > 0, control.rtol, control.atol))
+    rtol = _TIGHTER * np.max(np.where(control.rtol > 0, control.rtol, control.atol))
     settings = (rtol, control.dtmax, stepper.max_steps, direction)
     known = _Operands(now.t, now.u, now.saved.rows, stop, stepper.save_times, now.saved.filled, *settings, [])
     extra, outputs = [*Flat(known).values, *closed], []
@@ -96,9 +97,9 @@ class _Backward:
         self.dtype = np.finfo(np.result_type(*(x.dtype for x in self.moving))).dtype
         self.edges = list(itertools.accumulate((x.size * (1 + (x.dtype.kind == "c")) for x in self.moving), initial=0))
 
-    def slope(self, step: Step, s: Array, y: Array) -> Array:
+    def slope(self, step: Step, s: Array, adjoint: Array) -> Array:
         args, flags = [*self.own.closed, to_value(-s), to_value(step.at(-s))], [*self.active.closed, False, True]
-        pulled = vjp_flat(self.field, args, flags)[1]([to_value(y[: step.u.size].astype(step.u.dtype))])
+        pulled = vjp_flat(self.field, args, flags)[1]([to_value(adjoint.astype(step.u.dtype))])
         *by_closed, by_state = map(or_zeros, select(pulled, flags), select(args, flags))
         return to_user(np.concatenate([to_reals(part).astype(self.dtype) for part in (by_state, *by_closed)]))
 

@@ -37,7 +37,7 @@ class Course(NamedTuple):
 
 
 def _confined(f: Field, earliest: Array, latest: Array) -> Field:
-    """``f``, kept on one side of each stop, where it may jump."""
+    """``f``, kept on one side of each stop, where it may jump, and inside the span."""
 
     def confined(t: Array, u: Array) -> Array:
         return f(t + stop_gradient(np.minimum(np.maximum(t, earliest), latest) - t), u)
@@ -71,9 +71,10 @@ class Segments:
         stop, f = self.problem.t1, self.stepper.f
         if self.schedule:
             time = self.schedule.times[course.position]
-            pending, margin = time < np.inf, self.schedule.margin(time)
+            pending = time < np.inf
             stop = np.where(pending, time, stop)
-            f = _confined(f, course.earliest, np.where(pending, stop_gradient(time) - margin, np.inf))
+            latest = np.maximum(stop - self.schedule.margin(stop), self.problem.t0)
+            f = _confined(f, course.earliest, np.where(pending | (course.earliest > stop), latest, np.inf))
         watch = Watch(self._conditions, course.quiet) if self.watched else None
         progress = self.advance(dataclasses.replace(self.stepper, f=f, watch=watch), course.progress, stop)
         course = course._replace(progress=progress._replace(stale=np.True_))

@@ -78,7 +78,7 @@ def solve(
         if not any(callback.terminate for callback in watched):
             debug.check(np.isfinite(problem.t1), "t1 is infinite, but no ContinuousCallback has terminate=True")
         controller = _controller(problem, solver, rtol, atol, dt0, dtmax)
-        asked = (problem.direction * problem.t1)[None] if saveat is None else as_times(saveat, "saveat")
+        asked = _asked_times(problem, saveat)
         limit = _positive(max_steps, "max_steps")
         stepper = Stepper(problem.field, solver, controller, limit, problem.u0.size, _save_times(problem, asked))
         report = functools.partial(_report, f"{user_line()}: the", throw)
@@ -129,6 +129,14 @@ def _controller(problem: Problem, solver: Solver, rtol: Any, atol: Any, dt0: Any
     debug.check(relative + absolute > 0, "rtol and atol cannot both be zero")
     largest = np.float64(np.inf) if dtmax is None else _positive(dtmax, "dtmax")
     return (FixedSteps if solver.error is None else Controller)(solver.order, relative, absolute, largest)
+
+
+def _asked_times(problem: Problem, saveat: Any) -> Array:
+    if saveat is None:
+        return (problem.direction * problem.t1)[None]
+    if not asarray(saveat).shape:
+        raise ValueError("saveat: expected a vector of times, found one number; write [t], or np.arange for a grid")
+    return as_times(saveat, "saveat")
 
 
 def _save_times(problem: Problem, asked: Array) -> Array:

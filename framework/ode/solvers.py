@@ -39,19 +39,18 @@ class Solver:
     ) -> tuple[Step, Array, Array]:
         """The step, the error estimate of its slope, and its last stage.
 
-        Unless it is ``stale``, ``first`` is the last stage of the step before. ``f`` reads only the first
-        ``driving`` components of the state.
+        Unless it is ``stale``, ``first`` is the last stage of the step before. ``f`` gets only the first
+        ``driving`` components of the state; the others are integrals of those.
         """
         k = self.stages(f, t, u, h, first, stale, driving)
-        weights = np.vstack([self.slope, 0 * self.slope if self.error is None else self.error, self.bends])
-        slope, error, *bends = weights.astype(u.dtype) @ k
-        return Step(t, h, u, slope, tuple(bends)), error, k[-1]
+        slope, error = np.array([self.slope, 0 * self.slope if self.error is None else self.error], u.dtype) @ k
+        return Step(t, h, u, slope, tuple(self.bends.astype(u.dtype) @ k)), error, k[-1]
 
     def stages(self, f: Field, t: Array, u: Array, h: Array, first: Array, stale: Array, driving: int) -> Array:
         raise NotImplementedError
 
     def _evaluate(self, f: Field, t: Array, u: Array, h: Array, i: Array, k: Array) -> Array:
-        return f(t + asarray(self.c)[i] * h, u + h.astype(u.dtype) * (asarray(self.a, u.dtype)[i] @ k))
+        return f(t + asarray(self.c)[i] * h, u + h.astype(u.dtype) * (asarray(self.a, u.dtype)[i] @ k[:, : u.size]))
 
 
 class RungeKutta(Solver):
@@ -59,7 +58,7 @@ class RungeKutta(Solver):
 
     def stages(self, f: Field, t: Array, u: Array, h: Array, first: Array, stale: Array, driving: int) -> Array:
         def stage(i: Array, k: Array) -> Array:
-            k[i] = self._evaluate(f, t, u, h, i, k)
+            k[i] = self._evaluate(f, t, u[:driving], h, i, k)
             return k
 
         k = np.zeros_like(asarray(u), shape=(len(self.c), u.size))
@@ -125,12 +124,12 @@ class Rosenbrock(Solver):
 
     def stages(self, f: Field, t: Array, u: Array, h: Array, first: Array, stale: Array, driving: int) -> Array:
         n, dtype = driving, u.dtype
-        by_time, by_state = jacobian(lambda t, x: f(t, np.concatenate([x, u[n:]])), (0, 1))(t, u[:n])
+        by_time, by_state = jacobian(f, (0, 1))(t, u[:n])
         by_time, by_state = (h * by_time).astype(dtype), h.astype(dtype) * by_state
         factors = lu_factor(np.eye(n, dtype=dtype) / self.gamma - by_state[:n])
 
         def stage(i: Array, k: Array) -> Array:
-            right = self._evaluate(f, t, u, h, i, k) + asarray(self.d, dtype)[i] * by_time
+            right = self._evaluate(f, t, u[:n], h, i, k) + asarray(self.d, dtype)[i] * by_time
             right = right + asarray(self.coupling, dtype)[i] @ k
             x = lu_solve(factors, right[:n])
             k[i] = x if n == u.size else np.concatenate([x, self.gamma * (right[n:] + by_state[n:] @ x)])

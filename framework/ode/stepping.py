@@ -41,7 +41,7 @@ Trip = Callable[["Stepper", Progress, Array], Progress]
 
 @dataclass(frozen=True)
 class Stepper:
-    """What stays the same from step to step. ``f`` reads only the first ``driving`` components of the state."""
+    """What stays the same from step to step. ``f`` gets only the first ``driving`` components of the state."""
 
     f: Field
     solver: Solver
@@ -86,7 +86,7 @@ class Stepper:
             u=np.where(ok, u, now.u),
             pace=self.controller.after(now.pace, h, error),
             first=np.where(ok, first, now.first),
-            stale=now.stale & ~ok,
+            stale=np.where(ok, audit.doubtful if audit else False, now.stale),  # the probe has moved u from under it
             arrived=ok & last,
             accepted=now.accepted + (ok & (h > 0)),
             rejected=now.rejected + ~ok,

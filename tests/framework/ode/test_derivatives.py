@@ -222,7 +222,7 @@ def test_a_dose_at_a_traced_time(transform, adjoint):
 @MODES
 def test_at_rest_the_interpolating_adjoint_is_right_and_the_discrete_one_warns(transform):
     right = transform(fg.grad(lambda u0: from_rest(u0, adjoint=ode.InterpolatingAdjoint())))
-    assert right(0.0) == pytest.approx(4.54e-5, rel=3e-3)
+    assert right(0.0) == pytest.approx(4.54e-5, rel=1e-3)
     discrete = transform(fg.grad(lambda u0, dtmax: from_rest(u0, dtmax=dtmax)))
     for u0 in (0.0, 1e-9):
         with pytest.warns(RuntimeWarning, match="dtmax"):
@@ -231,11 +231,19 @@ def test_at_rest_the_interpolating_adjoint_is_right_and_the_discrete_one_warns(t
     assert discrete(1.0, np.inf) == pytest.approx(4.54e-5, rel=5e-2)
 
 
+def heat(t, u, p):
+    return np.diff(u, 2, prepend=0, append=0)
+
+
+SMOOTH = np.sin(np.linspace(0, np.pi, 32)[1:-1])
 WARNS = {
     "forward mode": lambda: fg.jvp(from_rest, (0.0,), (1.0,)),
     "stiff solver": lambda: fg.grad(lambda u0: from_rest(u0, solver=ode.Rodas4()))(0.0),
     "a parameter": lambda: fg.grad(lambda p: ode.solve(lambda t, u, p: p - u, 1.0, (0, 10), p).u_end)(1.0),
     "one component": lambda: fg.grad(lambda v: ode.solve(lambda t, u, p: u * [-1, -20], [1, v], (0, 3)).u_end[1])(0.0),
+    "two long steps": lambda: fg.grad(lambda u0: ode.solve(decay, u0, (0, 20)).u_end)(0.0),
+    "growth": lambda: fg.grad(lambda u0: ode.solve(lambda t, u, p: u, u0, (0, 10)).u_end)(0.0),
+    "a mode that the state lacks": lambda: fg.grad(lambda u0: ode.solve(heat, u0, (0, 40)).u_end[9])(SMOOTH),
     "one member": lambda: fg.vmap(fg.grad(from_rest))(np.array([1.0, 0.0])),
 }
 
@@ -255,6 +263,21 @@ def test_rest_that_cannot_reach_the_gradient_does_not_warn():
     assert fg.grad(lambda u0: from_rest(u0, adjoint=ode.DiscreteAdjoint(check=False)))(0.0) == pytest.approx(
         137.9, 1e-3
     )
+
+
+def test_steps_at_the_limit_of_stability_do_not_warn():
+    assert abs(fg.grad(lambda u0: ode.solve(decay, u0, (0, 100)).u_end)(1.0)) < 1e-6
+
+
+@BOTH
+def test_f_may_have_a_custom_rule(adjoint):
+    square = fg.custom_vjp(lambda x: x * x)
+    square.defvjp(lambda x: (x * x, x), lambda x, g: (2 * x * g,))
+
+    def end(u0, p):
+        return ode.solve(lambda t, u, p: -p * square(u), u0, (0, 1), p, solver=ode.Rodas4(), adjoint=adjoint).u_end
+
+    assert_close(fg.grad(end, (0, 1))(1.0, 1.0), [0.25, -0.25], 1e-4)
 
 
 def test_the_interpolating_adjoint_resolves_a_forcing_that_the_state_never_felt():

@@ -85,6 +85,13 @@ def test_f_may_jump_at_a_stop(before, at):
     assert solution.stats["rejected"] == 0
 
 
+def test_stops_at_the_ends_keep_f_inside_the_span():
+    def f(t, u, rates):
+        return rates[int(np.floor(t))] + 0 * np.sqrt(t)
+
+    assert ode.solve(f, 0.0, (0, 3), [1.0, 10.0, 100.0], tstops=[0, 1, 2, 3]).u_end == pytest.approx(111)
+
+
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float64, 1e-9), (np.float32, 1e-3)])
 def test_a_ball_bounces_once_per_landing(dtype, tolerance):
     peaks = 2 + 4 * np.cumsum(0.8 ** np.arange(1, 9)) - 2 * 0.8 ** np.arange(1, 9)

@@ -141,6 +141,7 @@ REFUSED = [
     ({"saveat": [np.nan]}, ValueError, "outside the span"),
     ({"saveat": [np.inf]}, ValueError, "outside the span"),
     ({"saveat": [[0.5]]}, ValueError, "saveat: expected a vector"),
+    ({"saveat": 0.1}, ValueError, "found one number"),
     ({"tspan": np.linspace(0, 1, 5)}, ValueError, "saveat"),
     ({"tspan": (0, np.nan)}, ValueError, "tspan"),
     ({"tspan": (0, np.inf)}, ValueError, "terminate"),
