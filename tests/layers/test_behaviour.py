@@ -222,3 +222,43 @@ def test_other_initialisers():
     )
     wide = layers.orthogonal(2.0)(rng, (2, 2, 7), np.complex128).reshape(4, 7)
     np.testing.assert_allclose(wide @ wide.conj().T, 4 * np.eye(4), atol=1e-12)
+
+
+def test_tied_weights_add_their_gradients():
+    model, x = layers.Chain(*[layers.Dense(2, 2, np.tanh)] * 2), np.array([0.3, -0.7])
+    params, state = model.init(0, np.float64)
+    params["layer_2"]["weight"] = params["layer_1"]["weight"]
+    gradient = fg.grad(lambda p: model(x, p, state)[0].sum())
+    apart, tied = gradient(params), gradient(fg.ComponentArray(params))
+    assert tied.size == 8
+    assert_same(tied.layer_2.weight, apart["layer_1"]["weight"] + apart["layer_2"]["weight"])
+
+
+@plain_and_compiled
+def test_an_ensemble_under_vmap(transform):
+    model = layers.Chain(layers.Dense(3, 4), layers.BatchNorm(4), layers.Dropout(0.5))
+    x = np.random.default_rng(0).standard_normal((6, 3))
+    members = [(fg.ComponentArray(p), s) for p, s in (model.init(seed, np.float64) for seed in range(3))]
+    members[1] = members[1][0], layers.testmode(members[1][1])
+
+    def stacked(trees):
+        return tree.map(lambda *leaves: np.stack(leaves), *trees)
+
+    found = transform(fg.vmap(lambda p, s: model(x, p, s)))(*stacked(members))
+    assert_same(found, stacked([model(x, *member) for member in members]))
+
+
+def test_the_state_survives_fit_and_a_file(tmp_path):
+    model = layers.Chain(layers.Dense(3, 4), layers.BatchNorm(4), layers.Dropout(0.5), np.sin)
+    params, state = model.init(0)
+    x = np.random.default_rng(0).standard_normal((8, 3), np.float32)
+
+    def loss(params, state, x):
+        y, state = model(x, params, state)
+        return np.mean(y**2), state, {}
+
+    result = fg.fit(loss, fg.ComponentArray(params), fg.optim.sgd(0.0), x, epochs=3, state=state, progress=False)
+    for _ in range(3):
+        state = model(x, params, state)[1]
+    fg.save(tmp_path / "model.safetensors", (result.params, result.state))
+    assert_same(model(x, *fg.load(tmp_path / "model.safetensors")), model(x, params, state))
