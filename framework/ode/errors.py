@@ -5,7 +5,7 @@ import numpy as np
 from flatgrad.ad.core import Shape
 from flatgrad.ad.primitives.effects import in_member
 
-RUNNING, TOO_MANY_STEPS, UNDERFLOW, NOT_FINITE, ACCUMULATION = map(np.int64, range(5))
+RUNNING, TOO_MANY_STEPS, UNDERFLOW, NOT_FINITE, ACCUMULATION, ENDLESS = map(np.int64, range(6))
 
 _EXPLANATIONS = {
     TOO_MANY_STEPS: "it has taken max_steps steps. If the problem is stiff, use solver=ode.Rodas4(); "
@@ -16,6 +16,7 @@ _EXPLANATIONS = {
     "a fixed-step solver may need a smaller dt0",
     ACCUMULATION: "the events of a ContinuousCallback come ever closer together, as the bounces of a ball do before "
     "it rests. End the span sooner, or let affect bring the state to rest",
+    ENDLESS: "the span is infinite, and no callback has terminated the solve. Check its condition, or give a finite t1",
 }
 
 

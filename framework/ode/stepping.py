@@ -13,10 +13,11 @@ from flatgrad.ode.audit import Audit
 from flatgrad.ode.control import Controller, Pace, smallest_step
 from flatgrad.ode.crossings import Crossing, Watch
 from flatgrad.ode.dense import Array, Saved, Step
-from flatgrad.ode.errors import NOT_FINITE, RUNNING, TOO_MANY_STEPS, UNDERFLOW
+from flatgrad.ode.errors import ENDLESS, NOT_FINITE, RUNNING, TOO_MANY_STEPS, UNDERFLOW
 from flatgrad.ode.solvers import Field, Solver
 
 _STRETCH = 1 + 1e-9  # a step that misses a stop by rounding goes all the way
+_END_OF_TIME = 1e300  # beyond it, the next step could overflow
 
 
 class Progress(NamedTuple):
@@ -99,6 +100,5 @@ class Stepper:
     def _status(self, after: Progress, ok: Array, h: Array, error: Array) -> Array:
         stuck = ~ok if self.solver.error is None else ~ok & (h <= 2 * smallest_step(after.t))
         spent = after.accepted + after.rejected + ~after.arrived > self.max_steps
-        return np.where(
-            stuck, np.where(np.isnan(error), NOT_FINITE, UNDERFLOW), np.where(spent, TOO_MANY_STEPS, RUNNING)
-        )
+        status = np.where(spent, TOO_MANY_STEPS, np.where(after.t > _END_OF_TIME, ENDLESS, RUNNING))
+        return np.where(stuck, np.where(np.isnan(error), NOT_FINITE, UNDERFLOW), status)

@@ -112,8 +112,7 @@ def test_second_derivatives(solved, exact, x, adjoint):
     gradient, direction = fg.grad(weighted(functools.partial(solved, adjoint=adjoint, **TIGHT))), np.sin(x + 1)
     expected = fg.hessian(weighted(exact))(x) @ direction
     assert_close(fg.jvp(gradient, (x,), (direction,))[1], expected, 1e-4)
-    if solved is dosed:
-        assert_close(fg.grad(lambda x: gradient(x) @ direction)(x), expected, 1e-4)
+    assert_close(fg.grad(lambda x: gradient(x) @ direction)(x), expected, 1e-4)
 
 
 @BOTH

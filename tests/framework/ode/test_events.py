@@ -120,6 +120,12 @@ def test_termination_saves_the_state_before_the_effect():
     np.testing.assert_allclose([solution.u[0], solution.u_end], [[0, -8], [0, 8]], atol=1e-12)
 
 
+def test_an_infinite_span_that_never_terminates_is_an_error():
+    never = ode.ContinuousCallback(lambda t, u, p: u, terminate=True)
+    with pytest.raises(ode.SolveError, match="no callback has terminated"):
+        ode.solve(rest, 1.0, (0, np.inf), dt0=1e290, callbacks=[never])
+
+
 def test_both_directions_fire():
     counter = ode.ContinuousCallback(lambda t, u, p: u[0] - 0.5)
     assert ode.solve(lambda t, u, p: [u[1], -u[0]], [0, 1], (0, 4 * np.pi), callbacks=[counter]).stats["events"] == 4
