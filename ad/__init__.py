@@ -3,6 +3,7 @@
 from flatgrad.ad import debug, sparse, surface, tree
 from flatgrad.ad.control.flow import cond, fori_loop, scan, while_loop
 from flatgrad.ad.control.policies import Binomial, Periodic
+from flatgrad.ad.device import to_cpu, to_gpu
 from flatgrad.ad.errors import TraceError
 from flatgrad.ad.surface.creation import asarray
 from flatgrad.ad.transforms.checking import check_grads
@@ -33,6 +34,8 @@ __all__ = [
     "sparse",
     "stop_gradient",
     "surface",
+    "to_cpu",
+    "to_gpu",
     "tree",
     "value_and_grad",
     "vjp",

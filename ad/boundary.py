@@ -1,21 +1,28 @@
 """Where users' trees enter and leave a transform."""
 
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
 from flatgrad.ad import tree
-from flatgrad.ad.core import ArrayType, Tracer, Value, escaped, is_inexact, is_weak, state, type_of, with_weak
+from flatgrad.ad.core import ArrayType, Trace, Tracer, Value, escaped, is_inexact, is_weak, state, type_of, with_weak
+from flatgrad.ad.device import is_cupy, placed_like
 from flatgrad.ad.handle import Tie, TracedArray, unwrap, wrap
 from flatgrad.ad.values import NUMBERS, asvalue
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 def is_array(leaf: Any) -> bool:
     """Whether a leaf is a numeric array or NumPy scalar, plain or traced."""
     if isinstance(leaf, np.ndarray) and leaf.dtype == object:
         return any(isinstance(item, TracedArray) for item in leaf.flat)
-    return type(leaf) is TracedArray or (isinstance(leaf, np.ndarray | np.generic) and leaf.dtype.kind in "biufc")
+    if isinstance(leaf, np.ndarray | np.generic):
+        return leaf.dtype.kind in "biufc"
+    return type(leaf) is TracedArray or is_cupy(leaf)
 
 
 def is_numeric(leaf: Any) -> bool:
@@ -47,6 +54,8 @@ def fresh(leaf: Any) -> Any:
     """A leaf that shares no writes with the given one."""
     if type(leaf) is TracedArray:
         return TracedArray(leaf.value)
+    if is_cupy(leaf):
+        return to_user(to_value(leaf))
     return leaf.copy(order="K") if isinstance(leaf, np.ndarray) else leaf
 
 
@@ -54,6 +63,20 @@ def by_value(argument: Any) -> Any:
     """An argument that is not traced, with copies of its arrays so that the caller's stay as they are."""
     flat = Flat(argument, lambda leaf: False)
     return flat.rebuild([]) if any(map(is_array, flat.leaves)) else argument
+
+
+def on_any_device(function: Callable[P, T]) -> Callable[P, T]:
+    """For NumPy code that mixes its arguments with tables of its own, which CuPy's arrays refuse and ours do not."""
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        if state.traces or not any(map(is_cupy, tree.leaves((args, kwargs)))):
+            return function(*args, **kwargs)
+        with Trace():
+            results = Flat(function(*by_value(args), **by_value(kwargs)))
+        return results.rebuild(results.values)
+
+    return call
 
 
 class Flat:
@@ -121,7 +144,7 @@ class Flat:
                 leaves.append(None)
                 continue
             value = np.zeros(own.shape, own.dtype)[()] if value is None else value
-            leaves.append(to_user(value, weak and bool(state.traces) and not value.shape))
+            leaves.append(to_user(placed_like(value, own), weak and bool(state.traces) and not value.shape))
         return self.structure.unflatten(leaves)
 
     def conform(self, other: tree.Tree, what: str, cotangent: bool = False) -> list[Value | None]:

@@ -71,9 +71,7 @@ class _State(threading.local):
 
 state = _State()
 _levels = itertools.count(1)
-_OBJECT_ARRAY = re.compile(
-    r"dtype\('O'\)|object arrays|for the input types|must be of integer|no callable"
-)
+_OBJECT_ARRAY = re.compile(r"dtype\('O'\)|object arrays|for the input types|must be of integer|no callable")
 
 
 def refuse(message: str) -> NeedsValueError:
@@ -263,6 +261,10 @@ class Primitive:
     def routine(self, *types: Any, **params: Any) -> Routine | None:
         """The C function that computes it for operands of these types, if there is one."""
         return None
+
+    def in_parallel(self, *args: Any, **params: Any) -> Value:
+        """The result by other primitives and no constant arrays, for a GPU, where a routine has only one thread."""
+        raise NotImplementedError
 
     def __repr__(self) -> str:
         return self.name

@@ -187,6 +187,11 @@ def _build(structure: Structure, leaves: Iterator[Any]) -> Tree:
     return kind.unflatten(meta, [_build(child, leaves) for child in children])
 
 
+def argument_name(path: str) -> str:
+    """A path into ``(args, kwargs)`` as a user would write it."""
+    return f"args{path[3:]}" if path.startswith("[0]") else path[4:]
+
+
 def leaves(tree: Tree, is_leaf: Callable[[Any], bool] | None = None) -> list[Any]:
     """The leaves of ``tree``, in order.
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from flatgrad.ad import tree
 from flatgrad.ad.boundary import is_numeric
+from flatgrad.ad.device import is_cupy, to_gpu
 from flatgrad.ad.handle import TracedArray
 from flatgrad.ad.tree import Tree
 from flatgrad.optim.walks import dtype_of, weak
@@ -102,6 +103,7 @@ class _Pieces:
     def init(self, params: Tree) -> State:
         values = [_checked(name, value(0)) if callable(value) else value for name, value in self.settings]
         settings = np.stack([np.stack(values), np.zeros(len(values))]) if values else None
+        settings = to_gpu(settings) if any(map(is_cupy, tree.leaves(params))) else settings
         moments = [start(params) for piece in self.pieces for start in piece.moments.values()]
         return State(self.names, [np.int64(0), settings, *moments])
 

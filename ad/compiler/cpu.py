@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from flatgrad.ad.compiler import products
 from flatgrad.ad.compiler.emit import TASK, Emitter
 from flatgrad.ad.compiler.kernels import Nest
-from flatgrad.ad.compiler.memory import plan_memory
+from flatgrad.ad.compiler.memory import Planner
 from flatgrad.ad.compiler.program import WORLD, Call, Kernel, Map, Product, Program, Step, walk
 from flatgrad.ad.compiler.text import Source, braced
 
@@ -31,7 +31,7 @@ class CpuCode(Emitter):
         self.blas = {step for step in self._shareable if isinstance(step, Product) and products.wants_blas(step)}
         if self.blas:  # its threads spin while idle, and would starve ours
             self._shareable.clear()
-        plan = plan_memory(program.body)
+        plan = Planner().plan(program.body)
         self.arena_size = plan.size
         self.entry = self.source.function("int", "program", TASK, self.task(program.body, plan, program.parameters))
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from flatgrad.ad.compiler.kernels import Body, Nest
 from flatgrad.ad.compiler.memory import Plan
-from flatgrad.ad.compiler.program import Block, Branch, Buffer, Call, Kernel, Loop, Map, Product, Step, View, walk
+from flatgrad.ad.compiler.program import Block, Branch, Buffer, Call, Kernel, Loop, Map, Product, Step, View
 from flatgrad.ad.compiler.text import Source, braced, c_literal, c_type
 from flatgrad.ad.graph import Node
 
@@ -29,7 +29,7 @@ class Emitter:
         lines = [self.point(buffer, f"parameters[{i}]") for i, buffer in enumerate(parameters)]
         for element, whole in owner.parts if owner else ():
             lines.append(self.point(element.buffer, f"{self.address(whole)} + member * {whole.strides[0]}"))
-        lines += self.repeated(block, [part.whole for part in owner.parts]) if owner else self.block(block)
+        lines += self.repeated(owner) if owner else self.block(block)
         self._names, self._plan = outer
         return [*lines, "return 0;"]
 
@@ -58,15 +58,13 @@ class Emitter:
                 lines.append(self.point(buffer, f"arena + {self._plan.offsets[buffer]}"))
         return lines + [line for step in block.steps for line in self.step(step)]
 
-    def repeated(self, block: Block, lasting: Iterable[View]) -> list[str]:
-        """A block that runs many times. It frees its inner loops' tapes, unless ``lasting`` may refer to them."""
+    def repeated(self, owner: Loop | Map) -> list[str]:
+        """One trip or member."""
         self._nesting += 1
-        lines = [*self.block(block), f"FG_POLL({min(sum(step.work for step in block.steps) + 10, 2**30)});"]
+        work = sum(step.work for step in owner.body.steps) + 10
+        lines = [*self.block(owner.body), f"FG_POLL({min(work, 2**30)});"]
         self._nesting -= 1
-        saves = any(isinstance(step, Loop) and step.ys for step in walk(block.steps))
-        if saves and not any(c_type(view.dtype) == "sequence" for view in lasting):
-            return ["i64 mark = FG_MARK();", *lines, "FG_RELEASE(mark);"]
-        return lines
+        return ["i64 mark = FG_MARK();", *lines, "FG_RELEASE(mark);"] if owner.frees_tapes else lines
 
     def step(self, step: Step) -> list[str]:
         match step:
@@ -136,8 +134,7 @@ class Emitter:
             start = f"{tape}.start + {offsets[element.buffer]}"
             trip.append(self.point(element.buffer, f"{start} + {i} * {record}"))
             after.append(f"{self.scalar(whole)} = fg_sequence({trips} ? {start} : 0, {record}, {trips});")
-        carried = [View(buffer, (), ()) for buffer in loop.writes if all(buffer is not y.whole.buffer for y in loop.ys)]
-        trip += self.repeated(loop.body, carried + [y.element for y in loop.ys])
+        trip += self.repeated(loop)
         header = f"for (; {trips} < {limit} && {self.scalar(loop.go)}; {trips}++)"
         return braced("", [*before, *braced(header, trip), *after])
 

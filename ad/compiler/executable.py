@@ -15,9 +15,8 @@ from flatgrad.ad.compiler import toolchain
 from flatgrad.ad.compiler.cpu import CpuCode
 from flatgrad.ad.compiler.memory import ALIGNMENT
 from flatgrad.ad.compiler.program import Call, Loop, Program, View, walk
-from flatgrad.ad.compiler.reports import REPORT, failure
+from flatgrad.ad.compiler.reports import REPORT, evaluate, failure
 from flatgrad.ad.compiler.text import header
-from flatgrad.ad.core import untraced
 
 _LONG = 100_000  # operations from which other Python threads may run meanwhile
 _PYTHON_TYPES = {"f": float, "c": complex, "i": int}
@@ -75,10 +74,9 @@ def _call_back(calls: Sequence[Call], checks: Any, status: int, number: int, add
     views = call.operands + call.results
     addresses = _at(address, (len(views),), np.dtype(np.uintp), len(views)).tolist()
     arrays = [_at(at, view.shape, view.dtype, view.size) for at, view in zip(addresses, views, strict=True)]
-    primitive, count = call.node.primitive, len(call.operands)
-    with untraced(), np.errstate(all="ignore"):  # copies, because a traceback may outlive the arena
-        results = primitive.evaluate(*[array.copy()[()] for array in arrays[:count]], **call.node.params)
-    for array, result in zip(arrays[count:], results if primitive.multiple else [results], strict=True):
+    count = len(call.operands)
+    results = evaluate(call.node, [array.copy()[()] for array in arrays[:count]])  # a traceback may outlive the arena
+    for array, result in zip(arrays[count:], results, strict=True):
         array[...] = result
 
 

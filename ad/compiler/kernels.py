@@ -16,7 +16,7 @@ def _reduced_axes(ops: Sequence[Op], shape: Sequence[int]) -> list[bool]:
     return [view is not None and view.strides[axis] == 0 for axis in range(len(shape))]
 
 
-def _is_ordered(op: Op) -> bool:
+def is_ordered(op: Op) -> bool:
     """Whether the elements must take their turns: a check reports the first, and a scatter's may collide."""
     return op.kind == "check" or (op.kind == "store" and any(_varies(index) for index in op.args[1:]))
 
@@ -51,7 +51,7 @@ class Body:
     """
 
     def __init__(self, kernel: Kernel, source: Source) -> None:
-        self.ops, self.ordered = kernel.ops, any(map(_is_ordered, kernel.ops))
+        self.ops, self.ordered = kernel.ops, any(map(is_ordered, kernel.ops))
         order = _loop_order(kernel, self.ordered)
         views = {op: op.view for op in kernel.ops if op.view}
         shape: list[int] = []
@@ -74,8 +74,8 @@ class Body:
         self._written = set(kernel.writes)
         self.names = {op: f"t{i}" for i, op in enumerate(self.ops)}
         for op in self.ops:
-            if "fg_" in op.code:
-                source.include_arithmetic(op.args[-1].dtype)
+            if op.args and f"_{c_type(op.args[0].dtype)}(" in op.code:
+                source.include_arithmetic(op.args[0].dtype)
 
     def parameters(self) -> list[str]:
         names = self._pointer_names
@@ -83,13 +83,16 @@ class Body:
 
     def place(self, op: Op) -> str:
         """The element that a load, store or reduce accesses."""
+        return f"{self._pointer_names[op.view.buffer]}[{self.position(op)}]"
+
+    def position(self, op: Op) -> str:
         view: View = self.views[op]
         terms = [f"i{axis}" if s == 1 else f"i{axis} * {s}" for axis, s in enumerate(view.strides) if s]
         indices = op.args[len(op.args) - len(op.picks) :]
         terms += [f"fg_within({self.names[i]}, {n}) * {s}" for i, (s, n) in zip(indices, op.picks, strict=True)]
         if offset := view.offset - self.pointers[view.buffer]:
             terms.append(str(offset))
-        return f"{self._pointer_names[view.buffer]}[{' + '.join(terms) or 0}]"
+        return " + ".join(terms) or "0"
 
     def depths(self) -> dict[Op, int]:
         """How many loops must surround each op."""

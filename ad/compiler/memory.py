@@ -7,55 +7,60 @@ from flatgrad.ad.compiler.program import Block, Buffer, Map, Step
 
 ALIGNMENT = 64
 _LOCAL = 256  # bytes up to which a buffer is a local variable, which the C compiler may keep in registers
-_STACK = 32_768  # bytes of locals per function
+
+Offsets = dict[Buffer | Step, int]  # of buffers, and of each map's own arena
 
 
 @dataclass
 class Plan:
-    offsets: dict[Buffer | Step, int] = field(default_factory=dict)  # of buffers, and of each map's own arena
+    offsets: Offsets = field(default_factory=dict)
     locals: set[Buffer] = field(default_factory=set)
     members: dict[Step, "Plan"] = field(default_factory=dict)  # the body of a map is a function of its own
     size: int = 0
     stack: int = 0
 
 
-def plan_memory(block: Block, use_locals: bool = True) -> Plan:
-    plan = Plan(stack=0 if use_locals else _STACK)
-    plan.offsets, plan.size = _place(block, plan)
-    return plan
+@dataclass(frozen=True)
+class Planner:
+    stack: int = 32_768  # bytes of locals per function
 
+    def plan(self, block: Block) -> Plan:
+        plan = Plan()
+        plan.offsets, plan.size = self.place(block, plan)
+        return plan
 
-def _place(block: Block, plan: Plan) -> tuple[dict[Buffer | Step, int], int]:
-    """Offsets for a block and those inside it, and the room that they take. Inner blocks get locals first."""
-    nested = [_place_inside(step, plan) for step in block.steps]
-    own = {buffer for buffer in block.buffers if buffer.home is None}
-    last = {buffer: step for step in block.steps for buffer in step.buffers}
-    arena, offsets = _Arena(), dict[Buffer | Step, int]()
-    for step, (inner, room) in zip(block.steps, nested, strict=True):
-        for buffer in step.buffers:
-            if buffer not in own or buffer in offsets or buffer in plan.locals:
-                continue
-            if buffer.nbytes <= _LOCAL and plan.stack + buffer.nbytes < _STACK:
-                plan.locals.add(buffer)
-                plan.stack += buffer.nbytes
-            else:
-                offsets[buffer] = arena.take(buffer.nbytes)
-        if inner:
-            base = arena.take(room)
-            offsets.update({key: base + offset for key, offset in inner.items()})
-            arena.release(base)
-        for buffer in step.buffers:
-            if last[buffer] is step and buffer in offsets:
-                arena.release(offsets[buffer])
-    return offsets, arena.size
+    def place(self, block: Block, plan: Plan) -> tuple[Offsets, int]:
+        """Offsets for a block and those inside it, and the room that they take. Inner blocks get locals first."""
+        nested = [self.inside_map(s, plan) if isinstance(s, Map) else self._inside(s, plan) for s in block.steps]
+        own = {buffer for buffer in block.buffers if buffer.home is None}
+        last = {buffer: step for step in block.steps for buffer in step.buffers}
+        arena, offsets = _Arena(), Offsets()
+        for step, (inner, room) in zip(block.steps, nested, strict=True):
+            for buffer in step.buffers:
+                if buffer not in own or buffer in offsets or buffer in plan.locals:
+                    continue
+                if buffer.nbytes <= _LOCAL and plan.stack + buffer.nbytes < self.stack:
+                    plan.locals.add(buffer)
+                    plan.stack += buffer.nbytes
+                else:
+                    offsets[buffer] = arena.take(buffer.nbytes)
+            if inner:
+                base = arena.take(room)
+                offsets.update({key: base + offset for key, offset in inner.items()})
+                arena.release(base)
+            for buffer in step.buffers:
+                if last[buffer] is step and buffer in offsets:
+                    arena.release(offsets[buffer])
+        return offsets, arena.size
 
-
-def _place_inside(step: Step, plan: Plan) -> tuple[dict[Buffer | Step, int], int]:
-    if isinstance(step, Map):
-        plan.members[step] = plan_memory(step.body)
+    def inside_map(self, step: Map, plan: Plan) -> tuple[Offsets, int]:
+        plan.members[step] = self.plan(step.body)
         return {step: 0}, plan.members[step].size
-    placed = [_place(block, plan) for block in step.blocks]
-    return {key: at for offsets, _ in placed for key, at in offsets.items()}, max((n for _, n in placed), default=0)
+
+    def _inside(self, step: Step, plan: Plan) -> tuple[Offsets, int]:
+        placed = [self.place(block, plan) for block in step.blocks]
+        merged = {key: offset for offsets, _ in placed for key, offset in offsets.items()}
+        return merged, max((room for _, room in placed), default=0)
 
 
 class _Arena:

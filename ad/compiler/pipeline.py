@@ -13,6 +13,7 @@ from flatgrad.ad.compiler.fuse import fuse
 from flatgrad.ad.compiler.lower import lower
 from flatgrad.ad.compiler.simplify import simplify
 from flatgrad.ad.core import Value, untraced, with_weak
+from flatgrad.ad.device import Resident
 from flatgrad.ad.graph import Closure
 
 
@@ -60,3 +61,12 @@ class Compiled:
         return [
             args[self.donations[i]] if i in self.donations else next(made) for i in range(len(self.program.outputs))
         ]
+
+
+def compile_for(values: Sequence[Value], closure: Closure, weak: Sequence[bool], donations: dict[int, int]) -> Any:
+    """The function for the GPU if it has an array there, among these arguments or captured, and else for the CPU."""
+    if any(type(value) is Resident for value in [*values, *closure.captured]):
+        from flatgrad.ad.compiler.cuda.executable import CompiledForGpu
+
+        return CompiledForGpu(closure, weak, donations)
+    return Compiled(closure, weak, donations)

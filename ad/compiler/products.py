@@ -139,13 +139,12 @@ def _panels(p: Matrices, product: Product, source: Source, widest: int) -> list[
     return lines
 
 
-def plainly(product: Product) -> list[str]:
-    """Three loops, for a thread of a GPU."""
+def one_element(product: Product) -> list[str]:
+    """Row i and column j of the result, for a thread of a GPU."""
     p = Matrices.of(product)
-    out = f"c[i * {p.cm} + j * {p.cn}]"
-    element = [
-        f"{c_type(product.c.dtype)} sum = {out if product.add else 0};",
-        f"for (i64 p = 0; p < {p.k}; p++) sum = fma(a[i * {p.am} + p * {p.ak}], b[p * {p.bk} + j * {p.bn}], sum);",
-        f"{out} = sum;",
+    out, fma = f"c[i * {p.cm} + j * {p.cn}]", "fmaf" if product.c.dtype.itemsize == 4 else "fma"
+    return [
+        f"{c_type(product.c.dtype)} sum = 0;",
+        f"for (i64 p = 0; p < {p.k}; p++) sum = {fma}(a[i * {p.am} + p * {p.ak}], b[p * {p.bk} + j * {p.bn}], sum);",
+        f"{out} {'+=' if product.add else '='} sum;",
     ]
-    return braced(f"for (i64 i = 0; i < {p.m}; i++) for (i64 j = 0; j < {p.n}; j++)", element)

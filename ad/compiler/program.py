@@ -148,6 +148,16 @@ class Step:
         return _meet(self.writes, other.reads) or _meet(self.reads, other.writes) or _meet(self.writes, other.writes)
 
     @property
+    def frees_tapes(self) -> bool:
+        """Whether what the loops inside this loop or map save is dead at the end of each trip or member."""
+        saves = any(isinstance(inner, Loop) and inner.ys for block in self.blocks for inner in walk(block.steps))
+        return saves and all(isinstance(dtype, np.dtype) for dtype in self.lasting())
+
+    def lasting(self) -> list[Any]:
+        """The dtypes of what outlives a run of its block."""
+        return [buffer.dtype for buffer in self.writes]
+
+    @property
     def buffers(self) -> list[Buffer]:
         return [buffer for buffer in {**self.reads, **self.writes} if buffer is not WORLD]
 
@@ -235,6 +245,10 @@ class Loop(Step):
         reads = [self.limit, self.go, *(x.whole for x in xs), *([blank] if xs else [])]
         super().__init__(reads, [self.counter, self.trips, *(y.whole for y in ys)])
         self.enclose([body], [part.element for part in xs + ys])
+
+    def lasting(self) -> list[Any]:
+        elements = {y.whole.buffer: y.element.dtype for y in self.ys}
+        return [elements.get(buffer, buffer.dtype) for buffer in self.writes]
 
     def record(self) -> tuple[dict[Buffer, int], int]:
         """Where each of the ys lies in the record that one trip saves, and the record's size."""

@@ -1,9 +1,11 @@
-"""From the report of a compiled function that stopped early to the exception that NumPy's run would have raised."""
+"""Where compiled code hands back to Python: a node that it cannot compute, or the report of why it stopped."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
+from flatgrad.ad.core import state, untraced
 from flatgrad.ad.graph import Node
 from flatgrad.ad.primitives.effects import MAX_CHECK_VALUES, member_at
 
@@ -14,6 +16,12 @@ REPORT = np.dtype(
 )
 
 
+def evaluate(node: Node, operands: Sequence[Any]) -> Sequence[Any]:
+    with untraced(), np.errstate(all="ignore"):
+        results = node.primitive.evaluate(*operands, **node.params)
+    return results if node.primitive.multiple else [results]
+
+
 def failure(status: int, report: np.ndarray, checks: Sequence[Node]) -> BaseException:
     if status == MEMORY:
         return MemoryError(
@@ -22,7 +30,7 @@ def failure(status: int, report: np.ndarray, checks: Sequence[Node]) -> BaseExce
         )
     node = checks[report["check"]]
     (ok, *values), members = node.inputs, report["members"][: report["depth"]][::-1].tolist()
-    member = (*members, *member_at(int(report["position"]), ok.shape, node.params["batch_axes"]))
+    member = (*state.members, *members, *member_at(int(report["position"]), ok.shape, node.params["batch_axes"]))
     bits = [
         word.view(np.float64) if v.dtype.kind == "f" else word
         for word, v in zip(report["values"], values, strict=False)

@@ -10,7 +10,7 @@ from flatgrad.ad.control.branch import branch
 from flatgrad.ad.control.loop import loop
 from flatgrad.ad.control.mapping import mapped
 from flatgrad.ad.core import Primitive, Shape, type_of
-from flatgrad.ad.graph import Atom, Graph, Node, Var, prune
+from flatgrad.ad.graph import Atom, Graph, Node, Var, prune, stage
 from flatgrad.ad.primitives import elementwise, shapes
 from flatgrad.ad.primitives.effects import check
 from flatgrad.ad.primitives.elementwise import Elementwise, multiply
@@ -30,12 +30,12 @@ _SHORTEST_STAGE = 64
 _SMALL_PRODUCT = 2**15  # multiplications up to which an integer or complex product is a fused loop
 
 
-def simplify(graph: Graph) -> Graph:
-    return prune(_rewritten(graph))[0]
+def simplify(graph: Graph, gpu: bool = False) -> Graph:
+    return prune(_rewritten(graph, gpu))[0]
 
 
-def _rewritten(graph: Graph) -> Graph:
-    builder = _Builder()
+def _rewritten(graph: Graph, gpu: bool) -> Graph:
+    builder = _Builder(gpu)
     outputs = builder.inline(graph, graph.inputs)
     return Graph(graph.inputs, builder.nodes, outputs)
 
@@ -47,7 +47,8 @@ def _is_constant(atom: Atom) -> bool:
 class _Builder:
     """Collects the nodes of the new graph. Each goes through the rules as it is added."""
 
-    def __init__(self) -> None:
+    def __init__(self, gpu: bool) -> None:
+        self.gpu = gpu
         self.nodes: list[Node] = []
         self.makers: dict[Var, Node] = {}
         self.known: dict[Hashable, Sequence[Atom]] = {}
@@ -61,7 +62,7 @@ class _Builder:
             elif node.primitive is branch and _is_constant(inputs[0]):
                 results = self.inline(node.graphs[0 if inputs[0] else 1], inputs[1:])
             elif node.primitive in (loop, branch, mapped):
-                params = {**node.params, "graphs": tuple(map(_rewritten, node.graphs))}
+                params = {**node.params, "graphs": tuple(_rewritten(inner, self.gpu) for inner in node.graphs)}
                 results = self.append(node.primitive, inputs, params)
             else:
                 results = self.inline(node.graphs[0], inputs)
@@ -101,6 +102,9 @@ class _Builder:
             return self.elementwise(primitive, inputs, params)
         if primitive in (shapes.reshape, shapes.broadcast, shapes.transpose):
             return self.rearranged(primitive, inputs[0], params)
+        if self.gpu and type(primitive).in_parallel is not Primitive.in_parallel:
+            closure = stage(lambda *values: [primitive.in_parallel(*values, **params)], [type_of(a) for a in inputs])
+            return self.inline(closure.graph, inputs)[0]
         if primitive in COMBINERS:
             return self.reduction(primitive, inputs[0], params["axes"])
         return self.product(*inputs) if primitive is matmul else None

@@ -299,7 +299,7 @@ Elementwise(np.isnan, result=_boolean, fiub="{0} != {0}", c="({0}.re != {0}.re) 
 Elementwise(np.isinf, result=_boolean, f="fg_isinf({0})", iub="0", c="fg_isinf({0}.re) | fg_isinf({0}.im)")
 Elementwise(np.isfinite, result=_boolean, f="fg_isfinite({0})", iub="1",
             c="fg_isfinite({0}.re) & fg_isfinite({0}.im)")
-Elementwise(np.signbit, result=_boolean, f="copysign{f}(1, {0}) < 0")
+Elementwise(np.signbit, result=_boolean, f="copysign{f}(({t})1, {0}) < 0")
 Elementwise(np.bitwise_and, iub="{0} & {1}")
 Elementwise(np.bitwise_or, iub="{0} | {1}")
 Elementwise(np.bitwise_xor, iub="{0} ^ {1}")

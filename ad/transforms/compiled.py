@@ -11,10 +11,11 @@ import numpy as np
 
 from flatgrad.ad import tree
 from flatgrad.ad.boundary import Flat, is_array, is_numeric, to_value
-from flatgrad.ad.compiler.pipeline import Compiled
+from flatgrad.ad.compiler.pipeline import Compiled, compile_for
 from flatgrad.ad.control.calls import Checkpoint
 from flatgrad.ad.control.loop import loop
-from flatgrad.ad.core import Tracer, Value, escaped, state, type_of, with_weak
+from flatgrad.ad.core import Value, escaped, state, type_of, with_weak
+from flatgrad.ad.device import Resident, is_cupy, is_traced, require_one_device
 from flatgrad.ad.errors import user_line
 from flatgrad.ad.graph import Closure, Graph, select, stage
 from flatgrad.ad.transforms.shortcut import MISS, shortcut, ties
@@ -60,15 +61,15 @@ class _Call:
         parts: list[Any] = []
         for position, (leaf, traced) in enumerate(zip(self.leaves, self.traced, strict=True)):
             if traced and hasattr(leaf, "dtype"):
-                parts.append((leaf.shape, leaf.dtype.newbyteorder("=")))
+                parts.append((leaf.shape, leaf.dtype.newbyteorder("="), is_cupy(leaf) and leaf.device.id + 1))
             elif traced:
                 parts.append(type(leaf))
             elif isinstance(leaf, Hashable):
                 parts.append((type(leaf), leaf, repr(leaf) if isinstance(leaf, float) else None))  # -0.0 == 0.0
             else:
-                path = self.structure.paths()[position]
+                path = tree.argument_name(self.structure.paths()[position])
                 raise TypeError(
-                    f"{user_line()}: {'args' + path[3:] if path.startswith('[0]') else path[4:]} is a "
+                    f"{user_line()}: {path} is a "
                     f"{type(leaf).__name__} that jit treats as static, so it must be hashable; pass numbers as NumPy "
                     "arrays outside static_argnums, and make other containers trees with flatgrad.tree.register"
                 )
@@ -95,8 +96,9 @@ class _Entry:
     def __init__(self, call: _Call) -> None:
         (graph, captured), inputs, outputs = call.record()
         for value in captured:
-            if isinstance(value, Tracer):
+            if is_traced(value):
                 raise escaped(value.owner)
+        require_one_device(call.args, call.kwargs, any(type(value) is Resident for value in captured))
         asked = any(tie.consulted for tie in inputs.ties.values())
         self.ties = ties(select(call.leaves, call.traced)) if asked else None
         self.structure = outputs.structure
@@ -110,12 +112,14 @@ class _Entry:
                 atoms.append(atom)
             self.leaves.append((numbers[id(leaf)] if traced else None, weak))
         closure = Closure(Graph(graph.inputs, graph.nodes, atoms), captured)
-        self.compiled = Compiled(closure, inputs.weak, _donations(inputs, call.donated, atoms))
+        self.compiled = compile_for(inputs.values, closure, inputs.weak, _donations(inputs, call.donated, atoms))
         self.shortcut: Callable[..., Any] | None = None
 
     def run(self, call: _Call) -> Any:
         leaves = select(call.leaves, call.traced)
-        arrays = self.compiled(*[leaf if type(leaf) is np.ndarray else to_value(leaf) for leaf in leaves])
+        arrays = self.compiled(
+            *[leaf if type(leaf) is np.ndarray or is_cupy(leaf) else to_value(leaf) for leaf in leaves]
+        )
         results = [array if array.shape else array[()] for array in arrays]
         return self.structure.unflatten(x if i is None else with_weak(results[i], x) for i, x in self.leaves)
 

@@ -11,7 +11,8 @@ import numpy as np
 
 from flatgrad.ad.batch import batch_flat
 from flatgrad.ad.boundary import Flat, by_value, is_array, is_differentiable, to_user, to_value
-from flatgrad.ad.core import ArrayType, Flags, FlatFunction, Tracer, Value, is_concrete, or_zeros, state, type_of, zeros
+from flatgrad.ad.core import ArrayType, Flags, FlatFunction, Value, is_concrete, or_zeros, state, type_of, zeros
+from flatgrad.ad.device import is_traced
 from flatgrad.ad.dual import Tangents, transpose_vjp
 from flatgrad.ad.errors import TraceError, user_line
 from flatgrad.ad.graph import Graph, HigherOrder, Node, select, spread, stage
@@ -181,7 +182,7 @@ class _Call:
         """Run a rule. If the call was recorded, ``closed`` now stands for what it closed over then."""
         _rules.depth += 1
         try:
-            if not any(isinstance(c, Tracer) for c in self.closed) and all(map(is_concrete, values)):
+            if not any(is_traced(c) for c in self.closed) and all(map(is_concrete, values)):
                 results = f(*values)
             else:
                 graph, captured = record_or_call_back(f, [type_of(v) for v in values], "a custom rule")
@@ -189,17 +190,17 @@ class _Call:
                 results = graph(*[now.get(id(c), c) for c in captured], *values)
         finally:
             _rules.depth -= 1
-        if self.level and any(isinstance(r, Tracer) and r.owner.level == self.level for r in results):
+        if self.level and any(is_traced(r) and r.owner.level == self.level for r in results):
             raise _closes_over(self.label)
         return results
 
     def bind(self, primitive: _Custom, rule: Any) -> Any:
         values = self.inputs.values
-        top = max((v.owner for v in values if isinstance(v, Tracer)), key=lambda t: t.level, default=None)
+        top = max((v.owner for v in values if is_traced(v)), key=lambda t: t.level, default=None)
         params = {"rule": rule, "label": self.label, "in_rule": _rules.depth > 0}
         if top is None:
             outs = self.results(self.fun(*self.arguments(values)))
-            if any(isinstance(out, Tracer) for out in outs):  # they come from a closure, and may not be differentiated
+            if any(is_traced(out) for out in outs):  # they come from a closure, and may not be differentiated
                 identity = stage(lambda *same: same, [type_of(out) for out in outs]).graph
                 outs = custom_jvp_call(*outs, graphs=(identity,), closed=len(outs), **params)
         elif top.concrete and all(t.concrete for t in state.traces if t.level > top.level):
@@ -352,7 +353,7 @@ def closure_convert(fun: Callable[..., Any], *example: Any) -> tuple[Callable[..
         return outputs[0].values
 
     graph, captured = stage(flat, inputs.types, "a custom rule")
-    traced = [isinstance(value, Tracer) for value in captured]
+    traced = [is_traced(value) for value in captured]
 
     def explicit(*args: Any) -> Any:
         given = spread([to_value(leaf) for leaf in args[-1]], traced)

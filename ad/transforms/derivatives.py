@@ -10,6 +10,7 @@ from flatgrad.ad import tree
 from flatgrad.ad.boundary import Flat, by_value, is_differentiable, is_numeric, to_user, to_value
 from flatgrad.ad.control.calls import checkpointed
 from flatgrad.ad.core import Value, state
+from flatgrad.ad.device import require_one_device
 from flatgrad.ad.dual import jvp_flat
 from flatgrad.ad.errors import user_line
 from flatgrad.ad.graph import stage
@@ -70,6 +71,8 @@ def restrict(
     numbers = [n % len(args) for n in numbers]
     if len(set(numbers)) < len(numbers) or not numbers:
         raise ValueError(f"argnums={argnums} must name at least one argument, and none twice")
+
+    require_one_device(args, kwargs)
 
     def restricted(*chosen: Any) -> Any:
         given = dict(zip(numbers, chosen, strict=True))
@@ -135,6 +138,7 @@ def vjp(fun: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[
     >>> pullback(1.0)
     (np.float64(3.0), np.float64(2.0))
     """
+    require_one_device(primals, {})
     function = Differentiated(fun, primals, has_aux)
     if not function.inputs.values:
         raise TypeError(f"{user_line()}: vjp got no floating-point or complex value to differentiate")
@@ -157,6 +161,7 @@ def jvp(
     """
     if not isinstance(primals, tuple | list) or not isinstance(tangents, tuple | list):
         raise TypeError(f"{user_line()}: jvp takes the primals and the tangents as tuples, one entry per argument")
+    require_one_device(primals, {})
     function = Differentiated(fun, primals, has_aux)
     if not function.inputs.values:
         raise TypeError(f"{user_line()}: jvp got no floating-point or complex value to differentiate")

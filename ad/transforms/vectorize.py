@@ -11,6 +11,7 @@ from flatgrad.ad import tree
 from flatgrad.ad.batch import batch_flat
 from flatgrad.ad.boundary import Flat, is_numeric
 from flatgrad.ad.core import Value
+from flatgrad.ad.device import require_one_device
 from flatgrad.ad.errors import user_line
 from flatgrad.ad.graph import select
 from flatgrad.ad.primitives.shapes import with_batch
@@ -28,7 +29,7 @@ def _axes(structure: tree.Structure, axes: Any, what: str) -> list[int | None]:
 
 def _batch_size(inputs: Flat, axes: list[Any], size: int | None) -> int:
     for path, value, axis in zip(inputs.paths(), inputs.values, axes, strict=True):
-        name = f"{user_line()}: " + (f"args{path[3:]}" if path.startswith("[0]") else path[4:])
+        name = f"{user_line()}: {tree.argument_name(path)}"
         if not -value.ndim <= axis < value.ndim:
             raise ValueError(
                 f"{name}: vmap cannot map axis {axis} of shape {value.shape}; a list is a tree of separate "
@@ -56,6 +57,7 @@ def vmap(
 
     @functools.wraps(fun)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> Any:
+        require_one_device(args, kwargs)
         structure = tree.flatten(args)[1]
         axes = _axes(structure, tuple(in_axes) if isinstance(in_axes, list) else in_axes, "in_axes")
         axes += [0] * len(tree.leaves(kwargs))

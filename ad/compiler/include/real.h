@@ -119,13 +119,13 @@ FG_INLINE T NAME(logaddexp2)(T a, T b) {
 /* The remainder has the divisor's sign, and the quotient agrees with it, as in Python. */
 FG_FUNCTION T NAME(remainder)(T a, T b) {
   T r = LIBM(fmod)(a, b);
-  return r == 0 ? LIBM(copysign)(0, b) : (r < 0) != (b < 0) ? r + b : r;
+  return r == 0 ? LIBM(copysign)((T)0, b) : (r < 0) != (b < 0) ? r + b : r;
 }
 
 FG_FUNCTION T NAME(floor_divide)(T a, T b) {
   if (b == 0) return a / b;
   T r = LIBM(fmod)(a, b), quotient = (a - r) / b - (r != 0 && (r < 0) != (b < 0)), below = LIBM(floor)(quotient);
-  return quotient == 0 ? LIBM(copysign)(0, a / b) : quotient - below > (T)0.5 ? below + 1 : below;
+  return quotient == 0 ? LIBM(copysign)((T)0, a / b) : quotient - below > (T)0.5 ? below + 1 : below;
 }
 
 #undef LIBM

@@ -6,7 +6,7 @@ from oracles import assert_same
 import flatgrad as fg
 from flatgrad.ad.compiler.fuse import fuse
 from flatgrad.ad.compiler.lower import lower
-from flatgrad.ad.compiler.memory import plan_memory
+from flatgrad.ad.compiler.memory import Planner
 from flatgrad.ad.compiler.program import Kernel, Loop, Product, walk
 from flatgrad.ad.compiler.simplify import simplify
 from flatgrad.ad.core import type_of
@@ -56,7 +56,7 @@ def test_an_optimiser_update_is_one_kernel_in_place():
 
     body = program(f, X, X, X, X, np.float64(1), donations={0: 0, 1: 1, 2: 2}).body
     assert [step.size for step in body.steps] == [1, 1000]
-    assert plan_memory(body).size == 0
+    assert Planner().plan(body).size == 0
 
 
 def test_the_arena_reuses_dead_space():
@@ -65,7 +65,7 @@ def test_the_arena_reuses_dead_space():
             x = np.sin(x[::-1]) * x
         return [x]
 
-    assert plan_memory(program(f, X).body).size < 2.1 * X.nbytes
+    assert Planner().plan(program(f, X).body).size < 2.1 * X.nbytes
 
 
 def test_a_weights_gradient_is_added_by_its_product():

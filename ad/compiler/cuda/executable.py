@@ -1,0 +1,101 @@
+"""A recorded function on the GPU: its arguments in, and its results out."""
+
+import functools
+import itertools
+import sys
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from flatgrad.ad.compiler.cuda.code import CudaCode
+from flatgrad.ad.compiler.cuda.runner import Runner
+from flatgrad.ad.compiler.fuse import fuse
+from flatgrad.ad.compiler.lower import lower
+from flatgrad.ad.compiler.program import View
+from flatgrad.ad.compiler.simplify import simplify
+from flatgrad.ad.core import Value, is_weak
+from flatgrad.ad.device import Resident, is_cupy, to_gpu
+from flatgrad.ad.graph import Closure, Node
+from flatgrad.ad.primitives.effects import check
+
+_SLOT = 32  # bytes for a scalar from the host, enough for any dtype
+
+
+def _on_device(value: Value) -> Any:
+    array = value.array if type(value) is Resident else value if is_cupy(value) else to_gpu(np.asarray(value))
+    return array if array.flags.c_contiguous else array.copy()
+
+
+def _uses_heap(node: Node) -> bool:
+    """If so, the run may have to start again from the same arguments, and cannot overwrite them."""
+    saves = any(not isinstance(var.dtype, np.dtype) for var in node.outputs)
+    return saves or (node.primitive.effect and node.primitive is not check and not node.outputs)
+
+
+class CompiledForGpu:
+    """As ``pipeline.Compiled``, with CuPy arrays for NumPy's."""
+
+    def __init__(self, closure: Closure, weak: Sequence[bool], donations: dict[int, int]) -> None:
+        graph = simplify(closure.graph, gpu=True)
+        self.weak, self.donations = weak, {} if any(map(_uses_heap, graph.walk())) else donations
+        self.program = fuse(lower(graph, closure.captured, self.donations))
+        self.code = CudaCode(self.program)
+        self._lock, self._stream = threading.Lock(), None
+
+    @functools.cached_property
+    def _loaded(self) -> tuple[Runner, list[Any], Any]:
+        """The runner, the constants, and room for the scalars that each call sends in one copy."""
+        scalars = sys.modules["cupy"].empty(_SLOT * len(self.program.inputs), "u1")
+        return Runner(self.program, self.code), [_on_device(c) for c in self.program.constants.values()], scalars
+
+    def _fits(self, arg: Any, view: View, weak: bool) -> bool:
+        if not is_cupy(arg):
+            plain = (
+                is_weak(arg) == weak and type(arg) is not bool and isinstance(arg, np.generic | int | float | complex)
+            )
+            return plain and not view.shape and np.asarray(arg).dtype == view.dtype
+        here = arg.device.id == self._loaded[2].device.id
+        return here and not weak and arg.shape == view.shape and arg.dtype == view.dtype and arg.flags.c_contiguous
+
+    def launch(self, *args: Any) -> tuple[Any, ...] | None:
+        """The outputs that take no argument's memory; None, with nothing done, if an argument is not as planned."""
+        donated = set(self.donations.values())
+        if not all(map(self._fits, args, self.program.inputs, self.weak)) or _overlap(args, donated):
+            return None
+        return self._run(args)
+
+    def _run(self, args: Sequence[Any]) -> tuple[Any, ...]:
+        runner, constants, scalars = self._loaded
+        outputs = [view for i, view in enumerate(self.program.outputs) if i not in self.donations]
+        results = tuple(runner.cupy.empty(view.shape, view.dtype) for view in outputs)
+        addresses = [a.data.ptr if is_cupy(a) else scalars.data.ptr + _SLOT * i for i, a in enumerate(args)]
+        with self._lock:
+            stream = runner.cupy.cuda.get_current_stream()
+            if self._stream is not None and self._stream.ptr != stream.ptr:  # it may still be using the arena
+                self._stream.synchronize()
+            self._stream = stream
+            if not all(map(is_cupy, args)):
+                slots = (b"" if is_cupy(arg) else np.asarray(arg).tobytes() for arg in args)
+                scalars.set(np.frombuffer(b"".join(slot.ljust(_SLOT) for slot in slots), np.uint8))
+            runner.run([*addresses, *(array.data.ptr for array in (*results, *constants))])
+        return results
+
+    def __call__(self, *values: Value) -> list[Any]:
+        """Every output as a CuPy array, from arguments in any layout."""
+        args = [value if isinstance(value, np.generic) else _on_device(value) for value in values]
+        donated = set(self.donations.values())
+        if _overlap(args, donated):
+            args = [arg.copy() if i in donated else arg for i, arg in enumerate(args)]
+        made = iter(self._run(args))
+        return [
+            args[self.donations[i]] if i in self.donations else next(made) for i in range(len(self.program.outputs))
+        ]
+
+
+def _overlap(args: Sequence[Any], donated: set[int]) -> bool:
+    """Whether a donated array shares memory with another argument."""
+    spans = {i: (arg.data.ptr, arg.data.ptr + arg.nbytes) for i, arg in enumerate(args) if donated and is_cupy(arg)}
+    pairs = itertools.product(donated & spans.keys(), spans)
+    return any(i != j and spans[i][0] < spans[j][1] and spans[j][0] < spans[i][1] for i, j in pairs)

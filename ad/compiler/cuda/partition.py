@@ -1,0 +1,97 @@
+"""Which steps one thread runs, and which the host launches across the device."""
+
+import itertools
+from collections import Counter
+
+from flatgrad.ad.compiler.kernels import is_ordered
+from flatgrad.ad.compiler.program import WORLD, Block, Branch, Call, Kernel, Loop, Map, Product, Step
+
+_SMALL = 32  # elements up to which one thread is as quick as a launch
+_SMALL_IN_LOOP = 4096  # the same where the alternative also returns to the host on every trip
+_PER_ELEMENT = 16  # the operations that an element stands for, in a step that is not a kernel
+_MANY = 32  # members from which a map keeps the device busy with one thread each
+_MOST_BUFFERS = 400  # per launch, whose arguments are limited to 4 KB
+
+
+class Sequential(Map):
+    """Steps that one thread runs: a map of one member, whose failure names no member."""
+
+    def __init__(self, body: Block) -> None:
+        super().__init__(1, body, [], [])
+
+
+def is_deferred(call: Call) -> bool:
+    """Whether a thread can leave this call for the host to make later."""
+    return call.node.primitive.effect and not call.results
+
+
+def _fits(step: Step, elements: float) -> bool:
+    """Whether one thread can run this step, and nothing in it is wider than ``elements``."""
+    if isinstance(step, Kernel):
+        return step.size <= elements
+    if isinstance(step, Call) and step.routine is None:
+        return is_deferred(step) and step.work <= _PER_ELEMENT * elements
+    if isinstance(step, Product | Call):
+        return step.work <= _PER_ELEMENT * elements
+    members = step.size if isinstance(step, Map) else 1
+    return all(_fits(inner, elements / members) for block in step.blocks for inner in block.steps)
+
+
+def _collides(kernel: Kernel) -> bool:
+    """Whether it has writes that atomic operations cannot put in order."""
+    writes = [op for op in kernel.ops if op.kind == "store" and is_ordered(op)]
+    if any(not op.code for op in writes):
+        return len(writes) > 1
+    return any(op.dtype.itemsize < 4 for op in writes)
+
+
+def _is_sequential(step: Step) -> bool:
+    if isinstance(step, Loop | Branch):
+        return _fits(step, _SMALL_IN_LOOP)
+    if isinstance(step, Map):
+        return step.size == 1 and _fits(step, _SMALL_IN_LOOP)
+    if isinstance(step, Call):
+        return step.routine is not None and _fits(step, _SMALL_IN_LOOP)
+    return _fits(step, _SMALL) or (isinstance(step, Kernel) and _collides(step))
+
+
+def runs_on_threads(step: Map) -> bool:
+    """Whether each member gets a thread. Otherwise the host launches one member's steps after another's."""
+    elements = _SMALL_IN_LOOP * max(step.size // _MANY, 1)
+    return isinstance(step, Sequential) or all(_fits(inner, elements) for inner in step.body.steps)
+
+
+def partition(block: Block) -> None:
+    """Wrap each run of small steps in a Sequential, here and in the blocks that the host steps through."""
+    users, own = Counter(buffer for step in block.steps for buffer in step.buffers), set(block.buffers)
+    steps: list[Step] = []
+    for sequential, group in itertools.groupby(block.steps, _is_sequential):
+        for run in _pieces(list(group)) if sequential else ():
+            inside = Counter(buffer for step in run for buffer in step.buffers)
+            private = [b for b, count in inside.items() if b in own and count == users[b] and b.home is None]
+            own.difference_update(private)
+            steps.append(Sequential(Block(run, private)) if any(type(s) is not Step for s in run) else _joined(run))
+        for step in () if sequential else group:
+            for inner in () if isinstance(step, Map) and runs_on_threads(step) else step.blocks:
+                partition(inner)
+            steps.append(step)
+    block.steps, block.buffers = steps, [buffer for buffer in block.buffers if buffer in own]
+
+
+def _joined(markers: list[Step]) -> Step:
+    """Steps that only say which memory is in use need no launch."""
+    for marker in markers[1:]:
+        markers[0].include(marker)
+    return markers[0]
+
+
+def _pieces(steps: list[Step]) -> list[list[Step]]:
+    pieces: list[list[Step]] = [[]]
+    buffers = {WORLD}
+    for step in steps:
+        if pieces[-1] and len(buffers.union(step.buffers)) > _MOST_BUFFERS:
+            pieces.append([])
+            buffers.clear()
+        buffers.update(step.buffers)
+        pieces[-1].append(step)
+    return pieces
