@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from flatgrad.ad import asarray, debug, stop_gradient
+from flatgrad.ad.boundary import on_any_device
 from flatgrad.ad.core import state
 from flatgrad.ad.errors import user_line
 from flatgrad.ode import interpolating
@@ -42,6 +43,7 @@ class Solution(NamedTuple):
     stats: dict[str, Array]
 
 
+@on_any_device
 def solve(
     f: Callable[[Any, Any, Any], Any],
     u0: Any,
