@@ -29,7 +29,12 @@ def with_flatgrad(n):
         return _loss(fg.sparse.csr_array((data, *pattern), shape=(len(x), len(x))), x)
 
     both = fg.jit(fg.value_and_grad(loss, (0, 1)))
-    return lambda: fg.tree.leaves(both(data, x))
+
+    def call():
+        value, grads = both(data, x)
+        return [value, *grads]
+
+    return call
 
 
 def with_scipy_argument(n):
