@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from flatgrad.ad.core import ArrayType, Flags, Primitive, Routine, Value
+from flatgrad.ad.core import ArrayType, Flags, Primitive, Routine, Value, zeros
 from flatgrad.ad.primitives.elementwise import add_values
+from flatgrad.ad.primitives.indexing import gather, scatter
 from flatgrad.ad.primitives.shapes import reshaped, transposed
 
 _SAMPLE_BLOCK = 1 << 16  # elements gathered at a time, which keeps the memory independent of the width
@@ -23,6 +24,13 @@ def csr(data: Any, indices: Any, indptr: Any, columns: int) -> Any:
 def _routine(name: str, dtype: Any, indices: ArrayType, *integers: int) -> Routine | None:
     native = dtype in (np.float32, np.float64) and indices.dtype == np.int32
     return Routine("sparse.h", name, dtype, integers) if native else None
+
+
+def _coordinates(indices: Value, indptr: Value) -> tuple[Value, Value]:
+    """The row and the column of each stored value. A row's number counts the rows that have ended before it."""
+    ends, blank = indptr[1:].astype(np.int64), zeros(ArrayType((indices.size + 1,), np.dtype(np.int64)))
+    counts = scatter(blank, np.broadcast_to(np.int64(1), ends.shape), ends, axes=(0,), add=True)
+    return np.cumsum(counts)[:-1], indices.astype(np.int64)
 
 
 def as_columns(stack: Value) -> Value:
@@ -78,6 +86,11 @@ class SparseProduct(_Bilinear):
             return NotImplemented
         return from_columns(self(data, as_columns(x), *pattern, **params), x.shape[0], x.shape[2])
 
+    def in_parallel(self, data: Value, x: Value, indices: Value, indptr: Value, columns: int, transpose: bool) -> Value:
+        source, target = _coordinates(indices, indptr)[:: 1 if transpose else -1]
+        blank = zeros(ArrayType((columns if transpose else indptr.size - 1, x.shape[1]), x.dtype))
+        return scatter(blank, data[:, None] * gather(x, source, axes=(0,)), target, axes=(0,), add=True)
+
     def routine(self, *types: ArrayType, columns: int, transpose: bool) -> Routine | None:
         _, x, indices, indptr = types
         if transpose:
@@ -91,7 +104,7 @@ class SampledProduct(_Bilinear):
     name = "sampled_product"
 
     def evaluate(self, u: Any, v: Any, indices: Any, indptr: Any) -> Any:
-        rows = np.repeat(np.arange(len(u), like=indptr), np.diff(indptr))
+        rows = np.repeat(np.arange(len(u)), np.diff(indptr))
         step = _SAMPLE_BLOCK // max(u.shape[1], 1) + 1
         blocks = [slice(start, start + step) for start in range(0, max(len(indices), 1), step)]
         return np.concatenate([np.einsum("pk,pk->p", u.take(rows[b], 0), v.take(indices[b], 0)) for b in blocks])
@@ -111,6 +124,10 @@ class SampledProduct(_Bilinear):
             ]
 
         return self(*args), pullback
+
+    def in_parallel(self, u: Value, v: Value, indices: Value, indptr: Value) -> Value:
+        rows, columns = _coordinates(indices, indptr)
+        return np.sum(gather(u, rows, axes=(0,)) * gather(v, columns, axes=(0,)), axis=1, dtype=u.dtype)
 
     def routine(self, u: ArrayType, v: ArrayType, indices: ArrayType, indptr: ArrayType) -> Routine | None:
         return _routine("csr_sampled_product", u.dtype, indices, *u.shape)
