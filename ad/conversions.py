@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from flatgrad.ad.core import Tracer, Value, concrete, escaped, is_concrete, is_inexact, refuse
+from flatgrad.ad.device import is_traced
 from flatgrad.ad.dispatch import REGISTRY, ArrayMethods
 from flatgrad.ad.errors import TraceError, user_frame, user_line
 
@@ -39,8 +40,8 @@ def _refusal(message: str) -> TraceError:
 def _loses_derivative(what: str) -> Callable[..., Any]:
     def method(self: "Conversions", *args: Any) -> Any:
         value = self._alive()
-        if not isinstance(value, Tracer):
-            return getattr(value.copy(), what)(*args)
+        if not is_traced(value):
+            return getattr(concrete(value).copy(), what)(*args)
         if not is_inexact(value.dtype):
             return getattr(concrete(value), what)(*args)
         raise _refusal(

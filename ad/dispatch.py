@@ -133,6 +133,16 @@ class ArrayMethods:
             return self._apply(REGISTRY[f"ufunc.{method}"], (ufunc, *inputs), kwargs)
         return self._apply(REGISTRY[name], inputs, kwargs)
 
+    def __cupy_override_elementwise_kernel__(self, kernel: Any, *inputs: Any, **kwargs: Any) -> Any:
+        """CuPy's own ufuncs, such as ``cupy.sin``, come here. Its in-place operators add their target to the inputs."""
+        ufunc = getattr(np, kernel.name.removeprefix("cupy_"), None)
+        if not isinstance(ufunc, np.ufunc) or len(inputs) != ufunc.nin:
+            raise TraceError(
+                f"{user_line()} passes a traced value to {kernel.name}, or writes one into a plain CuPy array; "
+                "use NumPy's functions, and create arrays with np.zeros(n, like=x)"
+            )
+        return self.__array_ufunc__(ufunc, "__call__", *inputs, **kwargs)
+
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if any(getattr(cls, "_wraps_arrays", False) for cls in types):
             return NotImplemented

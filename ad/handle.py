@@ -16,6 +16,7 @@ import numpy as np
 from flatgrad.ad import layout
 from flatgrad.ad.conversions import Conversions, complex_in_object_array
 from flatgrad.ad.core import Shape, Tracer, Value, state
+from flatgrad.ad.device import Resident, is_cupy
 from flatgrad.ad.dispatch import REGISTRY, ArrayMethods, Implementation, invoke, is_sparse
 from flatgrad.ad.errors import TraceError, user_line
 from flatgrad.ad.primitives.elementwise import TABLE, converted
@@ -209,6 +210,8 @@ class TracedArray(Conversions):
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
         if method != "__call__" or "out" not in kwargs:
             return super().__array_ufunc__(ufunc, method, *inputs, **kwargs)
+        if any(getattr(target, "_wraps_arrays", False) for target in kwargs["out"]):
+            return NotImplemented
         out, where = kwargs.pop("out"), kwargs.pop("where", True)
         with contextlib.nullcontext() if where is True else np.errstate(all="ignore"):
             result = super().__array_ufunc__(ufunc, method, *inputs, **kwargs)
@@ -318,6 +321,8 @@ def unwrap(x: Any) -> Any:
         return x.value
     if isinstance(x, np.ndarray):
         return asvalue(x) if x.dtype == object else snapshot(x)
+    if is_cupy(x):
+        return Resident(x.copy())
     if isinstance(x, tuple | list):
         items = [unwrap(item) for item in x]
         return items if isinstance(x, list) else tuple(items)
@@ -332,11 +337,13 @@ def wrap(x: Any, always: bool = False) -> Any:
     During a trace, floating-point constants get a handle too, so that traced values can be written into them.
     Integers and booleans that depend on nothing traced stay plain, unless ``always``.
     """
+    if type(x) is Resident and not state.traces:
+        return x.array.item() if x.weak else x.array.copy()
     if isinstance(x, Tracer):
         return TracedArray(x)
     if isinstance(x, np.ndarray | np.generic):
         if not x.shape and not always:
-            return x[()]
+            return np.asarray(x)[()]
         return TracedArray(x) if state.traces and (always or x.dtype.kind in "fc") else np.array(x, order="C")
     if isinstance(x, tuple | list):
         items = [wrap(item, always) for item in x]

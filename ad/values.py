@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from flatgrad.ad.core import Tracer, Value, state, with_weak
+from flatgrad.ad.device import Resident, is_cupy
 from flatgrad.ad.dispatch import ArrayMethods
 from flatgrad.ad.errors import TraceError, user_line
 
@@ -41,6 +42,8 @@ def asvalue(x: Any) -> Value:
         return with_weak(x, False)
     if isinstance(x, ArrayMethods):
         return asvalue(x.value)  # type: ignore[attr-defined]
+    if is_cupy(x):
+        return Resident(x)
     if isinstance(x, list | tuple) and holds_traced(x):
         return np.stack([asvalue(item) for item in x])
     array = x if isinstance(x, np.ndarray | np.generic) else np.asarray(x)[()]

@@ -48,7 +48,8 @@ def _constructor(function: Any, dispatch: Callable[..., Any] = _by_like) -> Call
     return construct
 
 
-zeros, ones, empty, full = map(_constructor, (numpy.zeros, numpy.ones, numpy.empty, numpy.full))
+zeros, ones, empty = map(_constructor, (numpy.zeros, numpy.ones, numpy.empty))
+full = _constructor(numpy.full)
 eye, identity, tri, arange = map(_constructor, (numpy.eye, numpy.identity, numpy.tri, numpy.arange))
 array, asarray, asanyarray = map(_constructor, (numpy.array, numpy.asarray, numpy.asanyarray))
 ascontiguousarray, asfortranarray = map(_constructor, (numpy.ascontiguousarray, numpy.asfortranarray))

@@ -32,7 +32,10 @@ def _require_within(indices: Value, length: int, message: str) -> None:
 @implements(np.take)
 def take(a: Any, indices: Any, axis: int | None = None, *, mode: str = "raise") -> Value:
     a, axis = on_axis(a, axis)
-    return taken(a, along(axis, confined(indices, a.shape[axis], mode)))
+    indices = confined(indices, a.shape[axis], mode)
+    if not a.size and 0 in (shape := a.shape[:axis] + indices.shape + a.shape[axis + 1 :]):
+        return zeros(ArrayType(shape, a.dtype))  # unlike indexing, this asks nothing of an empty axis
+    return taken(a, along(axis, indices))
 
 
 def index_along(shape: Shape, indices: Value, axis: int) -> tuple[Value, ...]:

@@ -146,7 +146,7 @@ def at(ufunc: np.ufunc, a: Any, indices: Any, *b: Any) -> None:
     if type(a) is not TracedArray:
         return ufunc.at(a, *plain_only(unwrap((indices, *b))))
     selection = Selection(a.shape, unwrap(indices))
-    places = np.int64(0)
+    places: Value = np.int64(0)
     for line, stride in zip(np.indices(a.shape, sparse=True), contiguous(a.shape), strict=True):
         places = places + stride * selection.get(np.broadcast_to(line, a.shape))
     places = broadcasted(places, selection.shape).ravel()
@@ -158,10 +158,10 @@ def at(ufunc: np.ufunc, a: Any, indices: Any, *b: Any) -> None:
         return flat
 
     if is_concrete(places) and _is_reorderable(ufunc) and np.can_cast(others[0].dtype, a.dtype):
-        places, others[0] = _merged(ufunc, places, as_dtype(others[0], a.dtype))
-    if is_concrete(places) and len(np.unique(places)) == len(places):
+        places, others[0] = _merged(ufunc, concrete(places), as_dtype(others[0], a.dtype))
+    if is_concrete(places) and len(np.unique(concrete(places))) == len(places):
         apply(slice(None), flat_view(a))
-    else:
+    elif places.size:
         a[...] = fori_loop(0, places.size, apply, flat_view(a).copy()).reshape(a.shape)
 
 

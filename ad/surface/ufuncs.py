@@ -45,7 +45,8 @@ def loop_operands(ufunc: np.ufunc, args: Sequence[Any], dtype: Any = None, casti
     if ufunc.__name__ in _COMPARISONS and all(k is int or getattr(k, "kind", "") in ("i", "u") for k in kinds):
         kinds = [np.dtype(np.int64) if kind is int else kind for kind in kinds]  # uint8 < -1 is allowed
     # A dtype compares equal to the Python type that it comes from, so the cache's key needs both.
-    dtypes = _loop(ufunc, tuple([(type(k), k) for k in kinds]), dtype if dtype is None else np.dtype(dtype), casting)
+    key: Any = tuple([(type(k), k) for k in kinds])
+    dtypes = _loop(ufunc, key, dtype if dtype is None else np.dtype(dtype), casting)
     return [to_dtype(x, d) for x, d in zip(operands, dtypes, strict=True)]
 
 

@@ -54,6 +54,8 @@ class Trial:
             return self.reverse(*args), fg.jvp(self.traced, args, self.direction)
         if self.extra == "vmap":
             return self.reverse(*args), fg.vmap(self.reverse)(*map(np.stack, zip(args, self.other(args), strict=True)))
+        if self.extra == "vjp":
+            return self.reverse(*args), fg.vjp(lambda *own: self.reverse(*own)[1], *args)[1](self.direction)
         return self.reverse(*args), self.traced(*args)
 
     @staticmethod
@@ -127,7 +129,7 @@ def test_random_programs():
     @hypothesis.given(strategies.integers(0, 2**64))
     def batch(seed):
         rng = random.Random(f"{SEED} {seed}")
-        trials = [Trial(random_program(rng), rng.choice(["jit", "jvp", "vmap"])) for _ in range(PER_COMPILATION)]
+        trials = [Trial(random_program(rng), rng.choice(["jit", "jvp", "vjp", "vmap"])) for _ in range(PER_COMPILATION)]
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             run_together(trials, tally, failures)

@@ -55,6 +55,7 @@ CALLS = {
     "insert": lambda a: (np.insert(a, 0, 1), np.insert(a, [0], [1, 0]), np.insert(a, slice(1, 3), 1)),
     "insert-rows": lambda a: (np.insert(a, -1, a[..., 0], -1), np.insert(a, [1, 0, 1], a[:1], 0)),
     "take": lambda a: (a.take([]), a.take([[0], [-1]], -1), a.take(99, mode="clip"), a.take(-99, 0, mode="wrap")),
+    "take-nothing": lambda a: a[..., :0].take([1], -1, mode="wrap"),
     "take-outside": lambda a: a.take(12),
     "take_along_axis": lambda a: np.take_along_axis(a, np.argmax(a, 0, keepdims=True), 0),
     "choose": lambda a: np.choose(BASE[0], [a, 1], mode="wrap"),
