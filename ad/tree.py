@@ -168,16 +168,16 @@ def register(
 def flatten(tree: Tree, is_leaf: Callable[[Any], bool] | None = None) -> tuple[list[Any], Structure]:
     """The leaves of ``tree`` in order, and the structure that puts them back."""
     found: list[Any] = []
+    return found, _walk(tree, is_leaf, found)
 
-    def walk(node: Any) -> Structure:
-        kind = kind_of(type(node))
-        if kind is None or (is_leaf is not None and is_leaf(node)):
-            found.append(node)
-            return LEAF
-        children, meta = kind.flatten(node)
-        return Structure(kind, meta, tuple([walk(child) for child in children]))
 
-    return found, walk(tree)
+def _walk(node: Tree, is_leaf: Callable[[Any], bool] | None, found: list[Any]) -> Structure:
+    kind = kind_of(type(node))
+    if kind is None or (is_leaf is not None and is_leaf(node)):
+        found.append(node)
+        return LEAF
+    children, meta = kind.flatten(node)
+    return Structure(kind, meta, tuple([_walk(child, is_leaf, found) for child in children]))
 
 
 def _build(structure: Structure, leaves: Iterator[Any]) -> Tree:

@@ -6,10 +6,12 @@ from flatgrad.ad.compiler import products
 from flatgrad.ad.compiler.emit import TASK, Emitter
 from flatgrad.ad.compiler.kernels import Nest
 from flatgrad.ad.compiler.memory import Planner
-from flatgrad.ad.compiler.program import WORLD, Call, Kernel, Map, Product, Program, Step, walk
+from flatgrad.ad.compiler.program import WORLD, Block, Call, Kernel, Map, Part, Product, Program, Step, View, walk
 from flatgrad.ad.compiler.text import Source, braced
 
 _THREADS_FROM = 400_000  # operations from which a step is worth sharing out
+_SHARED_PRODUCT = 2**21  # the same in multiplications, which are much quicker
+_ROWS = 64  # the fewest per part of a product, which packs the other operand again
 _CHUNKS = 32  # per kernel
 
 
@@ -20,6 +22,39 @@ def _outside_maps(steps: Iterable[Step]) -> Iterator[Step]:
             yield from _outside_maps(block.steps)
 
 
+def _split_products(block: Block) -> None:
+    """Turn each large product into a map over parts of its result, and a product for the rest."""
+    steps: list[Step] = []
+    for step in block.steps:
+        for inner in () if isinstance(step, Map) else step.blocks:
+            _split_products(inner)
+        steps += _parts(step) if isinstance(step, Product) and step.work >= _SHARED_PRODUCT else [step]
+    block.steps = steps
+
+
+def _parts(product: Product) -> list[Step]:
+    a, b, c = product.a, product.b, product.c
+    if len(c.shape) > 2:
+        return [_over_stack([a, b, c], product.add)]
+    if c.shape[1] > c.shape[0]:
+        a, b, c = (view.select([1, 0]) for view in (b, a, c))
+    length = c.shape[0]
+    if length < 2 * _ROWS:
+        return [product]
+    count = 2 ** min((length // _ROWS).bit_length() - 1, 4)
+    rows = length // count if length % (8 * count) == 0 else length // count // 16 * 16
+    count = length // rows
+    stacks = [View(v.buffer, (count, rows, v.shape[1]), (rows * v.strides[0], *v.strides), v.offset) for v in (a, c)]
+    rest = [view.slice([range(count * rows, length), range(view.shape[1])]) for view in (a, c)]
+    whole = _over_stack([stacks[0], b.broadcast((count, *b.shape)), stacks[1]], product.add)
+    return [whole, Product(rest[0], b, rest[1], product.add)] if rest[1].size else [whole]
+
+
+def _over_stack(views: list[View], add: bool) -> Map:
+    a, b, c = (Part(view.member(), view) for view in views)
+    return Map(c.whole.shape[0], Block([Product(a.element, b.element, c.element, add)]), [a, b], [c])
+
+
 class CpuCode(Emitter):
     """The C of a program. ``entry`` names its function, and ``calls`` numbers what it calls back on the host."""
 
@@ -27,10 +62,12 @@ class CpuCode(Emitter):
         super().__init__(Source("cpu.h", "base.h", "context.h"))
         self.calls: list[Call] = []
         self._vector_bytes = vector_bytes
-        self._shareable = set(_outside_maps(program.body.steps))
-        self.blas = {step for step in self._shareable if isinstance(step, Product) and products.wants_blas(step)}
-        if self.blas:  # its threads spin while idle, and would starve ours
-            self._shareable.clear()
+        steps = _outside_maps(program.body.steps)
+        self.blas = {step for step in steps if isinstance(step, Product) and products.wants_blas(step)}
+        self._shareable: set[Step] = set()
+        if not self.blas:  # its threads spin while idle, and would starve ours
+            _split_products(program.body)
+            self._shareable.update(_outside_maps(program.body.steps))
         plan = Planner().plan(program.body)
         self.arena_size = plan.size
         self.entry = self.source.function("int", "program", TASK, self.task(program.body, plan, program.parameters))
@@ -48,7 +85,7 @@ class CpuCode(Emitter):
         chunk = -(-length // _CHUNKS)
         chunk += -chunk % 64 if len(body.shape) == 1 else 0
         name = self.source.function(
-            "FG_KERNEL void", "kernel", [*body.parameters(), "i64 begin", "i64 end"], Nest(body, split=True).lines()
+            "FG_VECTORISED void", "kernel", [*body.parameters(), "i64 begin", "i64 end"], Nest(body, split=True).lines()
         )
         pointers = "".join(f"(void *)parameters[{i}], " for i in range(len(body.pointers)))
         lines = [f"i64 begin = member * {chunk}, end = begin + {chunk};"]

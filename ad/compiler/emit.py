@@ -5,12 +5,13 @@ from dataclasses import replace
 
 from flatgrad.ad.compiler.kernels import Body, Nest
 from flatgrad.ad.compiler.memory import Plan
-from flatgrad.ad.compiler.program import Block, Branch, Buffer, Call, Kernel, Loop, Map, Product, Step, View
+from flatgrad.ad.compiler.program import Block, Branch, Buffer, Call, Kernel, Loop, Map, Product, Step, View, walk
 from flatgrad.ad.compiler.text import Source, braced, c_literal, c_type
 from flatgrad.ad.graph import Node
 
 TASK = ("fg_context *context", "char **parameters", "char *arena", "i64 member")
-_INLINED = 16  # elements up to which a kernel in a loop is inlined, so that its operands can stay in registers
+_INLINED = 32  # elements up to which a kernel is inlined, so that its operands can stay in registers
+_MOST_INLINED = 2000  # steps in a function, past which the C compiler would take too long
 
 
 class Emitter:
@@ -21,16 +22,19 @@ class Emitter:
         self.checks: list[Node] = []
         self._names: dict[Buffer, str] = {}
         self._plan = Plan()
-        self._nesting = 0  # of loops and maps
+        self._inlines = False
 
     def task(self, block: Block, plan: Plan, parameters: Sequence[Buffer], owner: Map | None = None) -> list[str]:
         """The body of a function with the parameters in TASK. For a map, it runs one member."""
-        outer, self._names, self._plan = (self._names, self._plan), {}, plan
+        outer, self._names, self._plan = (self._names, self._plan, self._inlines), {}, plan
+        steps = list(walk(block.steps))
+        repeats = (owner is not None and owner.size > 1) or any(isinstance(step, Loop) for step in steps)
+        self._inlines = repeats and len(steps) <= _MOST_INLINED
         lines = [self.point(buffer, f"parameters[{i}]") for i, buffer in enumerate(parameters)]
         for element, whole in owner.parts if owner else ():
             lines.append(self.point(element.buffer, f"{self.address(whole)} + member * {whole.strides[0]}"))
         lines += self.repeated(owner) if owner else self.block(block)
-        self._names, self._plan = outer
+        self._names, self._plan, self._inlines = outer
         return [*lines, "return 0;"]
 
     def name(self, buffer: Buffer) -> str:
@@ -60,11 +64,9 @@ class Emitter:
 
     def repeated(self, owner: Loop | Map) -> list[str]:
         """One trip or member."""
-        self._nesting += 1
         work = sum(step.work for step in owner.body.steps) + 10
         lines = [*self.block(owner.body), f"FG_POLL({min(work, 2**30)});"]
-        self._nesting -= 1
-        return ["i64 mark = FG_MARK();", *lines, "FG_RELEASE(mark);"] if owner.frees_tapes else lines
+        return ["fg_mark mark = FG_MARK();", *lines, "FG_RELEASE(mark);"] if owner.frees_tapes else lines
 
     def step(self, step: Step) -> list[str]:
         match step:
@@ -96,7 +98,7 @@ class Emitter:
 
     def kernel(self, kernel: Kernel) -> list[str]:
         body = self.body(kernel)
-        qualifier = "FG_INLINE" if self._nesting and kernel.size <= _INLINED else "FG_KERNEL"
+        qualifier = "FG_INLINE" if self._inlines and kernel.size <= _INLINED else "FG_VECTORISED"
         lines, arguments = Nest(body).lines(), self.arguments(body)
         if any(op.kind == "check" for op in kernel.ops):
             name = self.source.function(
@@ -128,7 +130,7 @@ class Emitter:
             blank = f"(char *){self.address(loop.blank)}"
             trip.append(self.point(element.buffer, f"{i} < {x}.length ? {x}.start + {i} * {x}.stride : {blank}"))
         if loop.ys:
-            before.append(f"fg_tape {tape} = {{0, 0, 0}};")
+            before.append(f"fg_tape {tape} = {{0, 0, -1}};")
             trip.append(f"if ({i} >= {tape}.capacity) FG_GROW({tape}, {record}, {i} + 1, {limit});")
         for element, whole in loop.ys:
             start = f"{tape}.start + {offsets[element.buffer]}"

@@ -1,4 +1,4 @@
-"""A program loaded on the CPU: the plan that runtime.c launches it by, and its calls back into Python."""
+"""A program loaded on the CPU: the plan that launch.c launches it by, and its calls back into Python."""
 
 import _ctypes
 import ctypes
@@ -18,6 +18,7 @@ from flatgrad.ad.compiler.program import Call, Loop, Program, View, walk
 from flatgrad.ad.compiler.reports import REPORT, evaluate, failure
 from flatgrad.ad.compiler.text import header
 
+_RUNTIME = ("cpu.h", "base.h", "context.h", "python.h", "runtime.h", "tapes.c", "threads.c", "launch.c")
 _LONG = 100_000  # operations from which other Python threads may run meanwhile
 _PYTHON_TYPES = {"f": float, "c": complex, "i": int}
 
@@ -43,7 +44,7 @@ _runtimes: list[ctypes.CDLL] = []
 
 def _runtime(compiler: list[str]) -> ctypes.CDLL:
     if not _runtimes:
-        source = "\n".join(map(header, ("cpu.h", "base.h", "context.h", "python.h", "runtime.c")))
+        source = "\n".join(map(header, _RUNTIME))
         library = toolchain.load(source, compiler, ctypes.PyDLL)
         library.fg_start.argtypes = [ctypes.py_object, ctypes.py_object, ctypes.c_long, ctypes.c_int]
         library.fg_start(np.ndarray, np.empty, object.__basicsize__, thread_count())
@@ -81,7 +82,7 @@ def _call_back(calls: Sequence[Call], checks: Any, status: int, number: int, add
 
 
 def _argument(view: View, shape: np.ndarray, weak: bool, donated: bool) -> list[int]:
-    """A row of runtime.c's ``argument``."""
+    """A row of launch.c's ``argument``."""
     scalar_type = _PYTHON_TYPES[view.dtype.kind] if weak else None if view.shape or donated else view.dtype.type
     kind = 1 + (scalar_type is int) if weak else 0
     return [id(view.dtype), id(scalar_type), kind, len(shape), shape.ctypes.data, view.buffer.nbytes, donated]

@@ -8,7 +8,8 @@ from flatgrad.ad import layout
 from flatgrad.ad.compiler.program import Buffer, Kernel, Op, View
 from flatgrad.ad.compiler.text import Source, braced, c_literal, c_type
 
-_TINY = 4  # an innermost loop up to this length is unrolled, and the one around it gets the vectors
+_TINY = 3  # an innermost loop up to this length is unrolled, and the one around it gets the vectors
+_UNROLLED = 32  # elements up to which the loops that have no whole vectors are all unrolled
 
 
 def _reduced_axes(ops: Sequence[Op], shape: Sequence[int]) -> list[bool]:
@@ -141,6 +142,11 @@ class Nest:
         self.vector = self.rank - 1 - (self.rank > 1 and body.shape[-1] <= _TINY)
         if body.ordered or (self.rank and body.reduced[self.vector]):
             self.vector = -1
+        self.unrolled = self.vector + 1 if self.vector >= 0 else self.rank  # the first axis that is
+        if math.prod(body.shape) <= _UNROLLED and math.prod(body.shape) * len(body.ops) <= 8 * _UNROLLED:
+            self.unrolled = 0
+            if self.rank and (body.shape[-1] % 4 or self.vector != self.rank - 1):
+                self.vector = -1
 
     def lines(self, axis: int = 0, lane: str = "") -> list[str]:
         """What runs inside ``axis`` loops."""
@@ -155,7 +161,7 @@ class Nest:
     def _loop(self, axis: int, inner: Sequence[str]) -> list[str]:
         length = self.body.shape[axis]
         begin, end = ("begin", "end") if self.split and not axis else (0, length)
-        hint = "FG_SIMD " if axis == self.vector else "FG_UNROLL " if axis > self.vector >= 0 else ""
+        hint = "FG_SIMD " if axis == self.vector else "FG_UNROLL " if axis >= self.unrolled else ""
         return braced(f"{hint}for (i64 i{axis} = {begin}; i{axis} < {end}; i{axis}++)", inner)
 
     def _by_lanes(self, axis: int) -> list[str]:

@@ -221,16 +221,11 @@ class _Lowering:
     def map(self, node: Node) -> list[View]:
         count, operands = node.params["constants"], [self.view(atom) for atom in node.inputs]
         results = [self.new(var) for var in node.outputs]
-        stacks, rows = ([Part(_member(view), view) for view in views] for views in (operands[count:], results))
+        stacks, rows = ([Part(view.member(), view) for view in views] for views in (operands[count:], results))
         inputs = [*operands[:count], *(stack.element for stack in stacks)]
         body = _Lowering(node.graphs[0], self.constants).run(inputs, [row.element for row in rows])
         self.add(Map(node.params["size"], body, [s for s in stacks if s.whole.buffer.literal is None], rows))
         return results
-
-
-def _member(stack: View) -> View:
-    size = ArrayType(stack.shape[1:], stack.dtype).size
-    return View(Buffer(stack.dtype, size, stack.buffer.literal), stack.shape[1:], stack.strides[1:])
 
 
 def _edited_operand(node: Node, result: int) -> int | None:

@@ -68,6 +68,11 @@ class View(NamedTuple):
         shape, strides = tuple(self.shape[a] for a in axes), tuple(self.strides[a] for a in axes)
         return View(self.buffer, shape, strides, self.offset)
 
+    def member(self) -> "View":
+        """Any one member of this stack, in a buffer that a map points at each in turn."""
+        buffer = Buffer(self.dtype, math.prod(self.shape[1:]), self.buffer.literal)
+        return View(buffer, self.shape[1:], self.strides[1:])
+
     def reshape(self, shape: Shape) -> "View | None":
         """The same memory in another shape, or None if that takes a copy."""
         strides = layout.reshape(self.shape, self.strides, shape)

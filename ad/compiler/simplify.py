@@ -27,6 +27,7 @@ COMBINERS: dict[Primitive, Elementwise] = {
 }
 LONGEST_REDUCTION = 4096  # a longer one goes in stages, which bounds its rounding error and gives threads work
 _SHORTEST_STAGE = 64
+_TINY_PRODUCT = 32  # multiplications up to which any product is a fused loop
 _SMALL_PRODUCT = 2**15  # multiplications up to which an integer or complex product is a fused loop
 
 
@@ -159,7 +160,8 @@ class _Builder:
     def product(self, a: Atom, b: Atom) -> Atom | None:
         if a.shape[-1] == 1:
             return self(multiply, a, b)
-        if a.dtype.kind == "f" or math.prod(a.shape) * b.shape[-1] > _SMALL_PRODUCT:
+        each = math.prod(a.shape[-2:]) * b.shape[-1]
+        if math.prod(a.shape[:-2]) * each > _SMALL_PRODUCT or (a.dtype.kind == "f" and each > _TINY_PRODUCT):
             return None
         rows = self(shapes.reshape, a, shape=(*a.shape, 1))
         columns = self(shapes.reshape, b, shape=(*b.shape[:-2], 1, *b.shape[-2:]))

@@ -29,7 +29,7 @@ typedef struct {
   union { f64 real; i64 integer; } values[6];
 } fg_report;
 
-/* The records that one run of a loop has saved. */
+/* The records that one run of a loop has saved. The slot is negative unless they have an allocation to themselves. */
 typedef struct { char *start; i64 capacity, slot; } fg_tape;
 
 FG_INLINE c64 fg_c64(f32 re, f32 im) { c64 z = {re, im}; return z; }

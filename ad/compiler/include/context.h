@@ -1,24 +1,27 @@
-/* What a function on the CPU gets from runtime.c. Each thread has a context of its own. */
+/* What a function on the CPU gets from the runtime. Each thread has a context of its own. */
 
 typedef struct fg_context fg_context;
 typedef int fg_task(fg_context *context, char **parameters, char *arena, i64 member);
+
+/* How far the tapes have come: the number of allocations, and the free part of the one that short tapes share. */
+typedef struct { i64 count; char *top, *end; } fg_mark;
 
 struct fg_context {
   int (*poll)(fg_context *);
   int (*host)(fg_context *, i64 call, char **arrays);
   int (*map)(fg_context *, fg_task *, char **parameters, char *arena, i64 arena_size, i64 members, int threaded);
   int (*grow)(fg_context *, fg_tape *, i64 record_size, i64 least, i64 most);
-  void (*release)(fg_context *, i64 mark);
+  void (*release)(fg_context *, i64 count);
   void **blas; /* sgemm and dgemm */
   i64 fuel;    /* work left until the next look for Ctrl-C */
-  i64 tapes;   /* how many are alive; a mark is an earlier count */
+  fg_mark tapes;
   fg_report report;
 };
 
 #define FG_TRY(call) do { int status = (call); if (__builtin_expect(status, 0)) return status; } while (0)
 #define FG_POLL(work) if (__builtin_expect((context->fuel -= (work)) < 0, 0)) FG_TRY(context->poll(context))
 #define FG_MARK() context->tapes
-#define FG_RELEASE(mark) context->release(context, mark)
+#define FG_RELEASE(mark) if (context->tapes.count > mark.count) context->release(context, mark.count); context->tapes = mark
 #define fg_scratch(p) (void *)(p)
 
 /* It grows a copy, so that the tape itself can stay in registers. */

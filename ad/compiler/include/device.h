@@ -1,4 +1,4 @@
-/* What a thread of the GPU has in place of runtime.c. */
+/* What a thread of the GPU has in place of the CPU's runtime. */
 
 /* One run of a program. runner.py reads it back. */
 struct fg_run {
@@ -15,12 +15,14 @@ struct fg_context {
   fg_report report;
 };
 
+typedef char *fg_mark;
+
 #define FG_THREAD ((i64)blockIdx.x * blockDim.x + threadIdx.x)
 #define FG_THREADS ((i64)gridDim.x * blockDim.x)
 #define FG_TRY(call) do { int status = (call); if (status) return status; } while (0)
 #define FG_POLL(work)
-#define FG_MARK() (i64)context->top
-#define FG_RELEASE(mark) context->top = (char *)mark >= context->start && (char *)mark <= context->end ? (char *)mark : context->start
+#define FG_MARK() context->top
+#define FG_RELEASE(mark) context->top = mark >= context->start && mark <= context->end ? mark : context->start
 #define FG_GROW(tape, ...) FG_TRY(fg_grow(context, &tape, __VA_ARGS__))
 
 struct fg_scratch {

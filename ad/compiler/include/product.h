@@ -1,16 +1,6 @@
 /* Matrix products in registers, on vectors of LANES elements. Every size and stride is a constant where these are
    inlined, so each product gets loops of its own shape; products.py chooses the tiles. */
 
-#ifndef FG_PRODUCT
-#ifdef __clang__
-#define FG_PRODUCT FG_KERNEL
-#define FG_CONTRACT _Pragma("clang fp contract(fast)")
-#else
-#define FG_PRODUCT FG_KERNEL __attribute__((optimize("fp-contract=fast")))
-#define FG_CONTRACT
-#endif
-#endif
-
 typedef T NAME(vector) __attribute__((vector_size(LANES * sizeof(T)), aligned(sizeof(T))));
 #define VECTOR NAME(vector)
 

@@ -1,0 +1,70 @@
+/* What the parts of the runtime share. It is one library, built once per machine from the files in executable.py. */
+
+#include <pthread.h>
+#include <sched.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+
+enum { FUEL = 20 * 1000 * 1000, ALIGNMENT = 64, SPIN_NANOSECONDS = 200 * 1000 };
+
+typedef struct { char *start; i64 size; } allocation;
+typedef struct job job;
+
+/* One call from Python. */
+typedef struct {
+  object *callback;
+  pthread_t thread;
+  atomic_llong room; /* bytes that tapes may still take */
+  atomic_int interrupted;
+} call;
+
+typedef struct {
+  fg_context public;
+  call *call;
+  allocation *tapes;
+  i64 capacity;
+  job *job; /* the map whose members this thread shares with others, and the member that it is at */
+  i64 member;
+} context;
+
+struct job {
+  context *owner;
+  fg_task *task;
+  char **parameters;
+  i64 arena_size, members;
+  atomic_llong next, failed; /* the first member that nobody has taken, and the first that has failed */
+  atomic_int helpers;
+  int status;
+};
+
+static i64 now(void) {
+  struct timespec t;
+  clock_gettime(CLOCK_MONOTONIC, &t);
+  return t.tv_sec * 1000000000LL + t.tv_nsec;
+}
+
+static char *aligned(char *p) { return p + -(size_t)p % ALIGNMENT; }
+
+/* Back to Python. Only the calling thread goes there, so an exception waits on the thread that will raise it. */
+
+static int poll(fg_context *public) {
+  context *c = (context *)public;
+  public->fuel = FUEL;
+  if (!c->call->interrupted && pthread_equal(c->call->thread, pthread_self())) {
+    int lock = PyGILState_Ensure();
+    if (PyErr_CheckSignals()) c->call->interrupted = 1;
+    PyGILState_Release(lock);
+  }
+  return c->call->interrupted || (c->job && c->job->failed < c->member) ? FG_INTERRUPTED : 0;
+}
+
+static int host(fg_context *public, i64 number, char **arrays) {
+  context *c = (context *)public;
+  int lock = PyGILState_Ensure();
+  object *result = PyObject_CallFunction(c->call->callback, "iLL", 0, number, (i64)arrays);
+  Py_DecRef(result);
+  PyGILState_Release(lock);
+  return result ? 0 : (c->call->interrupted = 1, FG_INTERRUPTED);
+}

@@ -1,0 +1,76 @@
+/* The growing memory in which loops save values for their derivatives. */
+
+/* In bytes. A short tape takes its room from a shared block. A large one grows in place, and is never kept spare. */
+enum { SHORT = 4 << 10, SHARED = 64 << 10, LARGE = 16 << 20, SPARE = 64 << 20 };
+
+static int reserve(context *c, i64 count) {
+  if (count <= c->capacity) return 0;
+  allocation *tapes = realloc(c->tapes, 2 * count * sizeof *tapes);
+  if (!tapes) return FG_MEMORY;
+  c->tapes = tapes, c->capacity = 2 * count;
+  return 0;
+}
+
+/* Freed blocks wait in a list for each power of two, because new memory costs a page fault for every 4 KB. */
+static struct { pthread_mutex_t lock; char *lists[64]; i64 size; } spare = {PTHREAD_MUTEX_INITIALIZER};
+
+static allocation take(i64 size) {
+  if (size > LARGE) return (allocation){malloc(size), size};
+  int bits = 64 - __builtin_clzll(size - 1);
+  pthread_mutex_lock(&spare.lock);
+  allocation block = {spare.lists[bits], 1LL << bits};
+  if (block.start) spare.lists[bits] = *(char **)block.start, spare.size -= block.size;
+  pthread_mutex_unlock(&spare.lock);
+  return block.start ? block : (allocation){malloc(block.size), block.size};
+}
+
+static void give_back(allocation block) {
+  pthread_mutex_lock(&spare.lock);
+  if (block.start && block.size <= LARGE && spare.size + block.size <= SPARE) {
+    char **list = &spare.lists[__builtin_ctzll(block.size)];
+    *(char **)block.start = *list, *list = block.start, spare.size += block.size, block.start = 0;
+  }
+  pthread_mutex_unlock(&spare.lock);
+  free(block.start);
+}
+
+/* Enlarge the allocation in a slot, or make a new one if the slot is negative. */
+static allocation allocate(context *c, i64 *slot, i64 size) {
+  if (*slot < 0) {
+    if (reserve(c, c->public.tapes.count + 1)) return (allocation){0};
+    c->tapes[*slot = c->public.tapes.count++] = (allocation){0};
+  }
+  allocation old = c->tapes[*slot], new = {0};
+  if (size - old.size <= c->call->room) new = size > LARGE ? (allocation){realloc(old.start, size), size} : take(size);
+  if (!new.start) return new;
+  if (size <= LARGE && old.start) memcpy(new.start, old.start, old.size), give_back(old);
+  c->call->room -= new.size - old.size;
+  return c->tapes[*slot] = new;
+}
+
+static int grow(fg_context *public, fg_tape *tape, i64 record_size, i64 least, i64 most) {
+  context *c = (context *)public;
+  i64 wanted = tape->capacity + tape->capacity / 2 + (record_size > SHORT ? 1 : 8), slot = tape->slot, fresh = -1;
+  i64 count = wanted < least ? least : wanted > most || most <= LARGE / record_size ? most : wanted;
+  if (count > (1LL << 60) / record_size) return FG_MEMORY;
+  allocation block = {0, (count * record_size + 15) / 16 * 16};
+  fg_mark *shared = &public->tapes;
+  if (block.size <= SHORT && block.size > shared->end - shared->top) {
+    if (!(shared->top = allocate(c, &fresh, SHARED).start)) return FG_MEMORY;
+    shared->end = shared->top + SHARED;
+  }
+  if (block.size <= SHORT) block.start = shared->top, shared->top += block.size;
+  else if (!(block = allocate(c, &tape->slot, block.size)).start) return FG_MEMORY;
+  if (slot < 0 && tape->capacity) memcpy(block.start, tape->start, tape->capacity * record_size);
+  tape->start = block.start, tape->capacity = block.size / record_size;
+  return 0;
+}
+
+static void release(fg_context *public, i64 count) {
+  context *c = (context *)public;
+  while (public->tapes.count > count) {
+    allocation last = c->tapes[--public->tapes.count];
+    c->call->room += last.size;
+    give_back(last);
+  }
+}
