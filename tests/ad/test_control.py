@@ -40,3 +40,79 @@ def test_checkpoint_policies_give_the_same_derivatives(f, policy):
     assert_same(fg.jit(with_gradient(g, (X, W)))(X, W), with_gradient(f, (X, W))(X, W))
     check_derivatives(g, (X, W), order=2)
     check_batched(with_gradient(g, (X, W)), (X, W))
+
+
+BOTH = pytest.mark.parametrize("transform", [lambda f: f, fg.jit], ids=["plain", "compiled"])
+
+
+@BOTH
+def test_a_loop_of_run_time_length_with_a_branch(transform):
+    def kept(i, x):
+        return np.where(x.sum() > 1, x, x + 1)
+
+    def shrunk(i, x):
+        y = 0.99 * x
+        return np.where(y.sum() < 1, y + 1, y)
+
+    for body, x, value, rate in [(kept, [1.0, 2, 3], 6, 1), (shrunk, [-4.0, 0, 1], 2.7956396007, 0.99)]:
+        f = transform(fg.value_and_grad(lambda x, k, body=body: fg.fori_loop(0, k, body, x, fg.Periodic(3)).sum()))
+        np.testing.assert_allclose(f(np.array(x), 10)[0], value, rtol=1e-10)
+        for k in (0, 10, 11):
+            np.testing.assert_allclose(f(np.array(x), k)[1], [rate**k] * 3)
+        assert getattr(f, "compilations", 1) == 1
+
+
+@BOTH
+def test_the_trip_count_depends_on_the_value(transform):
+    f = transform(fg.value_and_grad(lambda x: fg.while_loop(lambda y: y < 20, lambda y: y * x, x)))
+    assert [f(3.0), f(2.0), f(25.0)] == [(27, 27), (32, 80), (25, 1)]
+    assert_same(transform(fg.vmap(f))(np.array([3.0, 2, 25])), (np.array([27.0, 32, 25]), np.array([27.0, 80, 1])))
+
+
+@BOTH
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        (lambda c: {"a": c["a"][:2]}, r"carry.a: expected float64 of shape \(3,\), found float64 of shape \(2,\)"),
+        (lambda c: {"a": c["a"].astype("f4")}, "carry.a: expected float64 .* found float32"),
+        (lambda c: {"b": c["a"]}, r"carry: expected the keys \['a'\], found \['b'\]"),
+    ],
+)
+def test_a_carry_that_changes_names_the_leaf(transform, body, message):
+    with pytest.raises(TypeError, match=message):
+        transform(lambda x: fg.fori_loop(0, 2, lambda i, c: body(c), {"a": x}))(X)
+
+
+def test_a_recorded_body_may_not_write_outside_itself():
+    def f(x):
+        return fg.fori_loop(0, 2, lambda i, c: x.__setitem__(i, c) or c, 0.0)
+
+    with pytest.raises(fg.TraceError, match="made outside the loop body"):
+        fg.jit(f)(X)
+
+
+def test_outside_jit_loops_are_pythons_own():
+    seen = []
+
+    def body(i, y):
+        seen.append((i, f"{y:.0f}"))
+        return y * 2 if y < 3 else y
+
+    assert fg.grad(lambda x: fg.fori_loop(0, 3, body, x))(1.0) == 4
+    assert seen == [(0, "1"), (1, "2"), (2, "4")]
+
+
+def test_an_epoch_is_one_scan():
+    opt, xs = fg.optim.adam(0.1), np.random.default_rng(0).normal(size=(20, 4, 3))
+
+    def step(state, x):
+        value, grads = fg.value_and_grad(lambda w: np.mean((x @ w - x) ** 2))(state[0])
+        updates, opt_state = opt.update(grads, state[1])
+        return (fg.optim.apply_updates(state[0], updates), opt_state), value
+
+    state, values = (W, opt.init(W)), []
+    found = fg.jit(lambda state, xs: fg.scan(step, state, xs))(state, xs)
+    for x in xs:
+        state, value = step(state, x)
+        values.append(value)
+    assert_same(found, (state, np.array(values)))

@@ -1,0 +1,47 @@
+# Every target works on a fresh clone: it first puts what it needs into .venv.
+PYTHON ?= python3
+BIN := .venv/bin
+PYTEST := $(BIN)/pytest -n auto --dist worksteal
+
+# The installation links each source file, so it is made again when their list changes.
+FILES := $(shell find framework ad layers optim -type f ! -name '*.pyc' | sort | cksum | cut -d' ' -f1)
+INSTALL := $(BIN)/pip install --quiet --config-settings editable_mode=strict --editable
+
+.PHONY: demo test test-cuda lint bench fuzz
+
+demo: .venv/with-examples .venv/files-$(FILES)
+	$(BIN)/python examples/lynx_hare.py
+
+test: .venv/with-test .venv/files-$(FILES)
+	$(PYTEST) -m 'not cuda and not download'
+
+test-cuda: .venv/with-test .venv/files-$(FILES)
+	$(PYTEST) -m cuda
+
+lint: .venv/with-test .venv/files-$(FILES)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy -p flatgrad
+	$(BIN)/lint-imports
+
+bench: .venv/with-bench .venv/files-$(FILES)
+	$(BIN)/python -m benchmarks $(ARGS)
+
+# The generated C and the runtime under the address and undefined-behaviour sanitisers. It needs GCC.
+PROGRAMS ?= 2000
+fuzz: .venv/with-test .venv/files-$(FILES)
+	FLATGRAD_PROGRAMS=$(PROGRAMS) FLATGRAD_CFLAGS='-fsanitize=address,undefined -fno-sanitize-recover=all -g' \
+	LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" ASAN_OPTIONS=detect_leaks=0 \
+	$(PYTEST) tests/ad/test_random_programs.py tests/ad/test_control.py tests/ad/test_primitives.py tests/ad/compiler
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.PRECIOUS: .venv/with-%
+.venv/with-%: pyproject.toml | $(BIN)/pip
+	$(INSTALL) '.[$*]'
+	rm -f .venv/files-*
+	touch $@ .venv/files-$(FILES)
+
+.venv/files-$(FILES): | $(BIN)/pip
+	test -e $@ || { $(INSTALL) . --no-deps && rm -f .venv/files-* && touch $@; }

@@ -1,0 +1,47 @@
+"""Every example runs from a copy of its folder, and prints what it promises."""
+
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+NUMBER = r"([-\d.e]+)"
+
+# A pattern in the output, and the bounds of the number in it.
+PROMISES = {
+    "cnn_digits": (f"accuracy: {NUMBER}%", 97, 100),
+    "complex_gradient": (f"largest error {NUMBER}", 0, 1e-6),
+    "data_parallel": (f"with fit: {NUMBER}", 0, 1e-3),
+    "digits": (f"accuracy: {NUMBER}%", 95, 100),
+    "dosing": (f"clearance +{NUMBER}", 3.95, 4.05),
+    "finetune_gpt2": (rf"loss {NUMBER}(?![\s\S]*loss \d)", 0, 3),
+    "flat_jacobian": (f"80\\. +0\\. +{NUMBER}", 22.1807097, 22.1807099),
+    "least_squares": (f"centre 2 +{NUMBER}", 5.97, 6.03),
+    "lynx_hare": (rf"error 14\.16\n.*\nwith a network: mean squared error {NUMBER},", 0, 14),
+    "neural_ode": (f"best loss {NUMBER},.*\n366 rows", 0, 5),
+    "pinn": (f"exact solution: {NUMBER}", 0, 5e-3),
+    "poisson": (f"error of log k: {NUMBER}%", 0, 10),
+    "sparse_gradient": (rf"corner\(A @ B\) += {NUMBER},", 89, 89),
+    "variable_loop": (f"k = 10: value {NUMBER},", 2.7956396007, 2.7956396007),
+}
+MARKS = {"finetune_gpt2": pytest.mark.download}
+
+
+@pytest.mark.parametrize(
+    "command",
+    [pytest.param(path.stem, marks=MARKS.get(path.stem, ())) for path in sorted(EXAMPLES.glob("*.py"))]
+    + [pytest.param(f"{name} --gpu", marks=pytest.mark.gpu) for name in ("complex_gradient", "neural_ode")],
+)
+def test_example(command, tmp_path):
+    name, *options = command.split()
+    if options and not pytest.importorskip("cupy", reason="CuPy is not installed").is_available():
+        pytest.skip("CuPy finds no CUDA device")
+    script = shutil.copytree(EXAMPLES, tmp_path / "copied") / f"{name}.py"
+    run = subprocess.run([sys.executable, script, *options], cwd=tmp_path, capture_output=True, text=True, timeout=600)
+    assert run.returncode == 0, run.stderr[-3000:]
+    pattern, low, high = PROMISES[name]
+    assert low <= float(re.search(pattern, run.stdout)[1]) <= high
