@@ -78,6 +78,9 @@ class Layer:
         layer._arguments = (args, kwargs)  # a layer prints as it was written
         return layer
 
+    def __init__(self) -> None:
+        """Refuses arguments for a subclass that takes none, where ``object`` would ignore them."""
+
     @functools.cached_property
     def parts(self) -> dict[str, Any]:
         """The declared parameters and the member layers, by name."""

@@ -81,9 +81,6 @@ class Flatten(Layer):
     (10, 48)
     """
 
-    def __init__(self) -> None:
-        """There are no options."""
-
     def forward(self, x: Array, params: Tree, state: Tree) -> tuple[Array, Tree]:
         x = self.checked_input(x, "batch", "...")
         return x.reshape(len(x), math.prod(x.shape[1:])), state

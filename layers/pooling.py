@@ -59,9 +59,6 @@ class MeanPool(_Pool):
 
 
 class _GlobalPool(Layer):
-    def __init__(self) -> None:
-        """There are no options."""
-
     def _over_space(self, reduce: Any, x: Array) -> Array:
         x = as_array(x)
         if x.ndim < 3:

@@ -219,6 +219,7 @@ class Listed(layers.Layer):
         (lambda: Dense(2, 3, weight_init=lambda *_: np.ones(6)).init(0), "weight: expected shape (2, 3), found (6,)"),
         (lambda: Dense(2, 3, weight_init=layers.he_normal), "he_normal()"),
         (lambda: Chain([Dense(1, 1)]), "unpack it with *"),
+        (lambda: layers.Flatten(2), "takes 1 positional argument"),
         (lambda: Chain(layers.Flatten), "layer_1 is the class Flatten"),
         (lambda: Chain(np.sin, layer_1=np.cos), "the name layer_1"),
         (lambda: layers.Parallel(Dense(1, 1), Dense(1, 1)), "connection must be a function"),
