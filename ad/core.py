@@ -135,21 +135,14 @@ class Tracer(ArrayMethods):
     weak: bool
 
     def lower(self) -> Value:
-        """The value one level down that holds the same numbers; an error under jit and vmap."""
-        if not self.owner.alive:
-            raise escaped(self.owner)
-        raise refuse(
-            f"needs the numbers in a value traced by {self.owner.name}. To branch or loop on it, use np.where, "
-            "flatgrad.cond, flatgrad.while_loop or flatgrad.fori_loop. To index a plain array with it, write "
-            "flatgrad.asarray(table)[i]. Shapes and slice bounds cannot depend on it: write "
-            "x[i + np.arange(n)] or np.where(mask, x, 0), or name the argument in jit's static_argnums"
-        )
+        """The value one level down that holds the same numbers, if the trace is a concrete one."""
+        raise NotImplementedError
 
     def __bool__(self) -> bool:
-        return bool(concrete(self))
+        return bool(concrete(self, TO_BRANCH))
 
     def __index__(self) -> int:
-        return concrete(self).__index__()
+        return concrete(self, TO_COUNT).__index__()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         raise refuse("passes a traced value where only a plain array is supported")
@@ -158,9 +151,28 @@ class Tracer(ArrayMethods):
         return f"<{type_of(self)} traced by {self.owner.name}>"
 
 
-def concrete(value: Value) -> Any:
-    """The numbers in a value, with no derivative: for branching, and for shapes that depend on data."""
+TO_BRANCH = (
+    "Python cannot branch on it: use np.where, np.maximum, flatgrad.cond or flatgrad.while_loop, and "
+    "flatgrad.debug.check in place of assert"
+)
+TO_COUNT = (
+    "A size, axis or slice bound must be static: close over it, or name it in jit's static_argnums. For a window "
+    "write x[i + np.arange(n)], for a plain array flatgrad.asarray(table)[i], and for a loop flatgrad.fori_loop, "
+    "whose bounds may be np.round(x).astype(int)"
+)
+TO_SELECT = (
+    "The shape of the result would depend on them: keep it fixed with np.where(mask, x, 0), close over the value, "
+    "or name the argument in jit's static_argnums"
+)
+
+
+def concrete(value: Value, advice: str = TO_SELECT) -> Any:
+    """The numbers in a value, with no derivative. Under jit and vmap there are none, and the error gives advice."""
     while isinstance(value, Tracer):
+        if not value.owner.concrete:
+            if not value.owner.alive:
+                raise escaped(value.owner)
+            raise refuse(f"needs the numbers in a value traced by {value.owner.name}. {advice}")
         value = value.lower()
     return value
 

@@ -2,7 +2,6 @@
 
 import doctest
 import importlib
-import pkgutil
 import re
 import subprocess
 import sys
@@ -10,8 +9,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-
-import flatgrad as fg
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -36,7 +33,9 @@ def test_links_lead_somewhere(page):
 
 def test_docstrings(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    names = [module.name for module in pkgutil.walk_packages(fg.__path__, "flatgrad.")]
+    files = [path for folder in ("framework", "ad", "layers", "optim") for path in (ROOT / folder).rglob("*.py")]
+    parts = [["flatgrad", *path.relative_to(ROOT).with_suffix("").parts] for path in files]
+    names = [".".join(part for part in own if part not in ("framework", "__init__")) for own in parts]
     results = {name: doctest.testmod(importlib.import_module(name), extraglobs={"np": np}) for name in names}
     assert [name for name, result in results.items() if result.failed] == []
     assert sum(result.attempted for result in results.values()) > 100

@@ -3,6 +3,7 @@
 import _ctypes
 import ctypes
 import functools
+import math
 import os
 import weakref
 from collections.abc import Callable, Sequence
@@ -63,8 +64,9 @@ def _blas() -> np.ndarray:
     return np.array([pointer(("PyCapsule_GetPointer", ctypes.pythonapi))(c, name(c)) for c in capsules], np.uint64)
 
 
-def _at(address: int, shape: Sequence[int], dtype: np.dtype, size: int = 1) -> np.ndarray:
-    return np.frombuffer((ctypes.c_char * (size * dtype.itemsize)).from_address(address), dtype).reshape(shape)
+def _at(address: int, shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
+    memory = (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(address)
+    return np.ndarray(shape, dtype, memoryview(memory))
 
 
 def _call_back(calls: Sequence[Call], checks: Any, status: int, number: int, address: int) -> None:
@@ -73,8 +75,8 @@ def _call_back(calls: Sequence[Call], checks: Any, status: int, number: int, add
         raise failure(status, _at(address, (), REPORT), checks)
     call = calls[number]
     views = call.operands + call.results
-    addresses = _at(address, (len(views),), np.dtype(np.uintp), len(views)).tolist()
-    arrays = [_at(at, view.shape, view.dtype, view.size) for at, view in zip(addresses, views, strict=True)]
+    addresses = _at(address, (len(views),), np.dtype(np.uintp)).tolist()
+    arrays = [_at(at, view.shape, view.dtype) for at, view in zip(addresses, views, strict=True)]
     count = len(call.operands)
     results = evaluate(call.node, [array.copy()[()] for array in arrays[:count]])  # a traceback may outlive the arena
     for array, result in zip(arrays[count:], results, strict=True):
@@ -95,11 +97,11 @@ def launcher(program: Program, code: CpuCode, compiler: list[str], weak: Sequenc
     contiguous, aligned and of the planned type, and each donated one is writable and overlaps no other.
     """
     runtime, library = _runtime(compiler), toolchain.load(str(code.source), compiler)
-    weakref.finalize(library, _ctypes.dlclose, library._handle).atexit = False  # type: ignore[attr-defined]
+    weakref.finalize(library, _ctypes.dlclose, library._handle).atexit = False
     inputs = program.inputs
     donated = {view.buffer for view in program.outputs} & {view.buffer for view in inputs}
     results = tuple((view.shape, view.dtype) for view in program.outputs if view.buffer not in donated)
-    constants = [np.require(array, requirements="CA") for array in program.constants.values()]
+    constants = [np.require(array, requirements=["C", "A"]) for array in program.constants.values()]
     parameters = np.array([0] * (len(inputs) + len(results)) + [c.ctypes.data for c in constants], np.uintp)
     shapes = [np.array(view.shape, np.int64) for view in inputs]
     rows = zip(inputs, shapes, weak, strict=True)

@@ -65,7 +65,9 @@ def wants_blas(product: Product) -> bool:
 
 
 def by_blas(product: Product, source: Source) -> list[str]:
-    p, ((a_form, lda), (b_form, ldb), (_, ldc)) = blas_call(product) or ()
+    found = blas_call(product)
+    assert found is not None
+    p, ((a_form, lda), (b_form, ldb), (_, ldc)) = found
     name = f"fg_gemm_{source.include('blas.h', product.c.dtype)}"
     sizes = f"'{a_form}', '{b_form}', {p.m}, {p.n}, {p.k}"
     return [f"{name}(context, {sizes}, {p.a}, {lda}, {p.b}, {ldb}, c, {ldc}, {int(product.add)});"]
@@ -74,10 +76,11 @@ def by_blas(product: Product, source: Source) -> list[str]:
 def in_registers(product: Product, source: Source, vector_bytes: int) -> list[str]:
     """The statements for one matrix of the stack, in the form that is estimated to take the fewest cycles."""
     direct, lanes = Matrices.of(product), vector_bytes // product.c.dtype.itemsize
-    ways = [(_panel_cycles(p, lanes), _panels, p) for p in (direct, direct.transposed())]
-    ways += [(_dot_cycles(p, lanes), _dots, p) for p in (direct, direct.transposed()) if p.ak == p.bk == 1]
-    _, form, p = min(ways, key=lambda way: way[0])
-    return form(p, product, source, lanes)
+    panels = min(direct, direct.transposed(), key=lambda p: _panel_cycles(p, lanes))
+    dots = min(direct, direct.transposed(), key=lambda p: _dot_cycles(p, lanes))
+    if direct.ak == direct.bk == 1 and _dot_cycles(dots, lanes) < _panel_cycles(panels, lanes):
+        return _dots(dots, product, source, lanes)
+    return _panels(panels, product, source, lanes)
 
 
 def _panel_cycles(p: Matrices, lanes: int) -> float:

@@ -28,7 +28,7 @@ def failure(status: int, report: np.ndarray, checks: Sequence[Node]) -> BaseExce
             "the values that a loop saves for its derivative have exhausted the memory; make sure that the loop "
             "ends, or give it checkpoint=Periodic(every) or checkpoint=Binomial(states)"
         )
-    node = checks[report["check"]]
+    node = checks[int(report["check"])]
     (ok, *values), members = node.inputs, report["members"][: report["depth"]][::-1].tolist()
     member = (*state.members, *members, *member_at(int(report["position"]), ok.shape, node.params["batch_axes"]))
     bits = [

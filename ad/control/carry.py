@@ -36,6 +36,13 @@ class LeafType(NamedTuple):
         return f"{self.dtype} of shape {self.shape}"
 
 
+def _advice(expected: Any, found: Any) -> str:
+    if found is None:
+        return "; the function must return it, even after editing it in place"
+    same_shape = isinstance(expected, LeafType) and isinstance(found, LeafType) and expected.shape == found.shape
+    return "; cast it with astype, or use one dtype from the start" if same_shape else ""
+
+
 class Carry:
     """The structure and types that a tree must keep. ``what`` names the tree in messages."""
 
@@ -60,7 +67,7 @@ class Carry:
                 types.append(joined)
             elif numeric or (new is not expected and new != expected):
                 path = self.structure.paths(self.what)[position]
-                raise TypeError(f"{user_line()}: {path}: expected {expected}, found {new}")
+                raise TypeError(f"{user_line()}: {path}: expected {expected}, found {new}{_advice(expected, new)}")
         self.types = types
         return select(found, self.numeric)
 

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from flatgrad.ad import tree
 from flatgrad.ad.boundary import Flat, to_user, to_value
 from flatgrad.ad.control.branch import run_cond
 from flatgrad.ad.control.calls import attempted
@@ -117,7 +118,7 @@ def scan(
     >>> scan(lambda total, x: (total + x, total), 0.0, np.array([1.0, 2.0, 3.0]))
     (np.float64(6.0), array([0., 1., 3.]))
     """
-    carry, inputs = Carry(init, "carry"), Flat(xs)
+    carry, inputs = Carry(init, "carry"), Flat(tree.map(lambda x: np.array(x, int) if type(x) is range else x, xs))
     count = _scan_length(inputs, length)
 
     def trip(x: Any, *row: Value) -> tuple[Any, Any]:
@@ -151,7 +152,7 @@ def _scan_length(inputs: Flat, length: int | None) -> int:
             raise ValueError(f"{path}: expected {expected}, found shape {value.shape}; xs is a tree of arrays")
         count = value.shape[0]
     if count is None or count < 0:
-        raise ValueError("scan needs xs or a length that is not negative")
+        raise ValueError("scan needs xs with an array in it, or a length that is not negative")
     return count
 
 

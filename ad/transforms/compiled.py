@@ -2,10 +2,11 @@
 
 import functools
 import inspect
+import sys
 import threading
 import types
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, Generic, ParamSpec, TypeVar
+from typing import Any, Generic, ParamSpec, TypeVar, overload
 
 import numpy as np
 
@@ -105,7 +106,8 @@ class _Entry:
         # Per leaf of the result: its output and whether it is weak, or None and the leaf itself.
         self.leaves: list[tuple[int | None, Any]] = []
         numbers: dict[int, int] = {}
-        atoms, remaining = [], zip(graph.outputs, outputs.weak, strict=True)
+        atoms: list[Any] = []
+        remaining = zip(graph.outputs, outputs.weak, strict=True)
         for leaf, traced in zip(outputs.leaves, outputs.traced, strict=True):
             atom, weak = next(remaining) if traced else (None, leaf)
             if traced and numbers.setdefault(id(leaf), len(atoms)) == len(atoms):
@@ -190,6 +192,13 @@ class Jitted(Generic[P, T]):
         """The generated C, or CUDA C, for these arguments."""
         return str(self._entry(_Call(self, args, kwargs)).compiled.code.source)
 
+    def __reduce__(self) -> Any:
+        """Another process traces it again, and finds the library in the cache."""
+        name = getattr(self, "__qualname__", "")
+        if getattr(sys.modules.get(self.__module__), name, None) is self:
+            return name
+        return Jitted, (self.__wrapped__, self.static_argnums, self.static_argnames, self.donate_argnums)
+
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
@@ -211,12 +220,30 @@ def _both_ways(
     return (*numbers, *(i for i, _ in both)), (*names, *(name for _, name in both))
 
 
+@overload
 def jit(
     fun: Callable[P, T],
     static_argnums: int | Sequence[int] = (),
     static_argnames: str | Sequence[str] = (),
     donate_argnums: int | Sequence[int] = (),
-) -> Jitted[P, T]:
+) -> Jitted[P, T]: ...
+
+
+@overload
+def jit(
+    *,
+    static_argnums: int | Sequence[int] = (),
+    static_argnames: str | Sequence[str] = (),
+    donate_argnums: int | Sequence[int] = (),
+) -> Callable[[Callable[P, T]], Jitted[P, T]]: ...
+
+
+def jit(
+    fun: Callable[..., Any] | None = None,
+    static_argnums: int | Sequence[int] = (),
+    static_argnames: str | Sequence[str] = (),
+    donate_argnums: int | Sequence[int] = (),
+) -> Any:
     """``fun``, compiled to one native call.
 
     It is traced once per structure, shapes, dtypes and static values of its arguments. Python numbers are run-time
@@ -227,4 +254,6 @@ def jit(
     >>> f(np.zeros(2), 0.1), f(np.ones(2), 0.0), f.compilations
     (array([0., 0.]), array([1., 1.]), 1)
     """
+    if fun is None:  # as in @jit(static_argnums=1)
+        return lambda later: Jitted(later, static_argnums, static_argnames, donate_argnums)
     return Jitted(fun, static_argnums, static_argnames, donate_argnums)

@@ -74,7 +74,7 @@ class _Writer:
         return name
 
 
-_PLAIN = {"tuple": tuple, "list": list, "dict": dict, "None": type(None)}
+_PLAIN: dict[str, type] = {"tuple": tuple, "list": list, "dict": dict, "None": type(None)}
 
 
 def shortcut(structure: Structure, leaves: Sequence[Any], traced: Sequence[bool], entry: Any) -> Callable[..., Any]:

@@ -116,3 +116,8 @@ def test_an_epoch_is_one_scan():
         state, value = step(state, x)
         values.append(value)
     assert_same(found, (state, np.array(values)))
+
+
+@BOTH
+def test_scan_takes_a_range(transform):
+    assert transform(lambda x: fg.scan(lambda c, i: (c + i, None), x, range(1, 4))[0])(0.5) == 6.5

@@ -149,3 +149,23 @@ def test_the_signature_shows_through():
         return x
 
     assert inspect.signature(fg.jit(fg.grad(f))) == inspect.signature(f)
+
+
+def test_options_may_come_first_and_a_compiled_function_pickles():
+    f = pickle.loads(pickle.dumps(fg.jit(static_argnums=1)(np.sum)))
+    assert_same(f(X, 1), X.sum(1))
+
+
+@pytest.mark.parametrize(
+    ("f", "advice"),
+    [
+        (lambda n: max(n, 0), "np.maximum"),
+        (lambda n: np.zeros(n), "static_argnums"),
+        (lambda n: range(int(n / 2)), "fori_loop"),
+        (lambda n: fg.asarray(X)[n < X], r"np.where\(mask"),
+        (lambda n: fg.fori_loop(0, n, lambda i, x: x.fill(i), X), "must return it"),
+    ],
+)
+def test_the_advice_fits_the_mistake(f, advice):
+    with pytest.raises(TypeError, match=advice):
+        fg.jit(f)(3)

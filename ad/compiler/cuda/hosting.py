@@ -14,8 +14,8 @@ from flatgrad.ad.primitives.elementwise import Elementwise
 
 # Those whose ``evaluate`` uses only functions that NumPy hands on to CuPy.
 _ON_CUPY = {
-    "argmax", "argmin", "argsort", "searchsorted", "running_add", "sum", "prod", "max", "min", "cast", "matmul", "update",
-    "convolution", "fft", "ifft", "rfft", "irfft", "det", "slogdet", "qr", "eigh", "svd", "pinv",
+    "argmax", "argmin", "argsort", "searchsorted", "running_add", "sum", "prod", "max", "min", "cast", "matmul",
+    "update", "convolution", "fft", "ifft", "rfft", "irfft", "det", "slogdet", "qr", "eigh", "svd", "pinv",
 }  # fmt: skip
 
 

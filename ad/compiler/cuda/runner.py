@@ -185,11 +185,11 @@ class Runner:
 
     def loop(self, loop: Loop) -> None:
         limit, trips, (offsets, record) = int(self.read(loop.limit)), 0, loop.record()
-        xs, tape = [(x.element.buffer, *self.read(x.whole)) for x in loop.xs], self.cupy.empty(0, "u1")
+        xs, tape = {x.element.buffer: self.read(x.whole) for x in loop.xs}, self.cupy.empty(0, "u1")
         while trips < limit and self.read(loop.go):
             i, mark = limit - 1 - trips if loop.reverse else trips, len(self.tapes)
             self.write(loop.counter, i)
-            for buffer, start, stride, length in xs:
+            for buffer, (start, stride, length) in xs.items():
                 self.addresses[buffer] = start + i * stride if i < length else self.address(loop.blank)
             if loop.ys and (i + 1) * record > tape.nbytes:
                 earlier, tape = tape, self._allocate(min(2 * i + 1, limit) * record)

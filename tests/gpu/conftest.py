@@ -1,0 +1,29 @@
+"""Each test here runs twice: on a real device (``-m gpu``) and on the simulated one (``-m cuda``)."""
+
+import sys
+
+import pytest
+
+from flatgrad.ad.compiler.cuda import cublas
+
+
+@pytest.fixture(
+    params=[pytest.param("device", marks=pytest.mark.gpu), pytest.param("simulated", marks=pytest.mark.cuda)]
+)
+def cupy(request, monkeypatch):
+    if request.param == "simulated":
+        return request.getfixturevalue("simulated")
+    real = pytest.importorskip("cupy", reason="CuPy is not installed")
+    if not real.is_available():
+        pytest.skip("CuPy finds no CUDA device")
+    return real
+
+
+@pytest.fixture
+def simulated(monkeypatch):
+    from gpu import simulation
+
+    monkeypatch.setitem(sys.modules, "cupy", simulation)
+    monkeypatch.setattr(cublas, "load_library", simulation.Cublas)
+    simulation.counts.clear()
+    return simulation

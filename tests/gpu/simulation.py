@@ -1,0 +1,266 @@
+"""A stand-in for CuPy without a device. Its kernels are built for sm_90 by NVRTC, and run on the CPU by shim.h.
+
+It is as strict as CuPy about mixing with NumPy's arrays and about what may happen during a capture, and it counts
+what a test cannot otherwise see.
+"""
+
+import collections
+import ctypes
+import functools
+import re
+import subprocess
+import tempfile
+import types
+import weakref
+from pathlib import Path
+
+import numpy as np
+from cupy.cuda import nvrtc
+
+nvrtc.getVersion()  # loads it now, while the name "cupy" still means the real one
+HERE = Path(__file__).parent
+CXX = ["g++", "-std=c++17", "-fPIC", "-fwrapv", "-ffp-contract=off"]
+counts = collections.Counter()  # of reads, launches and replays
+_streams, _pool = [], collections.defaultdict(list)
+
+
+def _now(what):
+    assert get_current_stream().captured is None, f"{what} during a capture"
+
+
+def _plain(x, strict=True):
+    if isinstance(x, tuple | list):
+        return type(x)(_plain(item, strict) for item in x)
+    if strict and isinstance(x, np.ndarray):
+        raise TypeError("Unsupported type <class 'numpy.ndarray'>")
+    return x._array if isinstance(x, ndarray) else x
+
+
+def _device(x):
+    if isinstance(x, tuple | list):
+        return type(x)(*map(_device, x)) if hasattr(x, "_fields") else type(x)(map(_device, x))
+    if not isinstance(x, np.ndarray | np.generic):
+        return x
+    array = object.__new__(ndarray)
+    array._array = np.asarray(x)
+    return array
+
+
+def _through(function, args, kwargs):
+    _now("an array operation")
+    return _device(function(*_plain(args), **{key: _plain(value) for key, value in kwargs.items()}))
+
+
+class ndarray(np.lib.mixins.NDArrayOperatorsMixin):
+    __array_priority__ = 100
+    __cuda_array_interface__ = property(lambda self: self._array.__array_interface__)
+    device = types.SimpleNamespace(id=0)
+
+    def __init__(self, shape, dtype, memptr):
+        assert np.prod(shape, dtype=int) * np.dtype(dtype).itemsize <= memptr.size
+        self._array = np.frombuffer((ctypes.c_char * memptr.size).from_address(memptr.ptr), dtype).reshape(shape)
+
+    def __array__(self, dtype=None, copy=None):
+        raise TypeError("Implicit conversion to a NumPy array is not allowed. Please use `.get()`")
+
+    def __array_ufunc__(self, ufunc, method, *inputs, **kwargs):
+        if any(hasattr(x, "__array_ufunc__") and not isinstance(x, ndarray | np.ndarray) for x in inputs):
+            return NotImplemented
+        return _through(getattr(ufunc, method), inputs, kwargs)
+
+    def __array_function__(self, function, types, args, kwargs):
+        if function in (np.asarray, np.array):
+            return asarray(*args, **kwargs)
+        return _through(function, args, kwargs) if set(types) == {ndarray} else NotImplemented
+
+    def __getattr__(self, name):
+        if name.startswith("_"):
+            raise AttributeError(name)
+        found = getattr(self._array, name)
+        return (lambda *args, **kwargs: _through(found, args, kwargs)) if callable(found) else _device(found)
+
+    @property
+    def data(self):
+        return types.SimpleNamespace(ptr=self._array.ctypes.data)
+
+    def get(self):
+        _now("a read")
+        counts["reads"] += 1
+        return self._array.copy()
+
+    def set(self, host):
+        _now("a write")
+        assert (host.shape, host.dtype) == (self.shape, self.dtype)
+        self._array[...] = host
+
+    def item(self):
+        return self.get().item()
+
+    def __getitem__(self, index):
+        return _device(self._array[_plain(index, strict=False)])
+
+    def __setitem__(self, index, value):
+        self._array[_plain(index, strict=False)] = _plain(value)
+
+    def __len__(self):
+        return len(self._array)
+
+    def __bool__(self):
+        return bool(self.get())
+
+    def __int__(self):
+        return int(self.get())
+
+    def __float__(self):
+        return float(self.get())
+
+    def __format__(self, spec):
+        return format(self.get(), spec)
+
+    def __str__(self):
+        return str(self.get())
+
+
+def is_available():
+    return True
+
+
+def asarray(x, dtype=None, **options):
+    return _device(np.asarray(x._array, dtype, **options) if isinstance(x, ndarray) else np.array(x, dtype))
+
+
+def empty(shape, dtype):
+    """Filled with bytes that are NaN, -1 and a bad address."""
+    _now("an allocation")
+    if np.prod(shape) > 2**28:
+        raise MemoryError("out of memory on the simulated device")
+    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    free = _pool[size]  # as in CuPy's pool, freed memory is given out again
+    memory = free.pop() if free else bytearray(size)
+    whole = np.frombuffer(memory, "u1")
+    whole.fill(255)
+    if size < 2**16:
+        weakref.finalize(whole, free.append, memory)
+    return _device(whole.view(dtype).reshape(shape))
+
+
+class Stream:
+    def __init__(self, non_blocking=False):
+        self.ptr, self.captured = id(self), None
+
+    def __enter__(self):
+        _streams.append(self)
+        return self
+
+    def __exit__(self, *_):
+        _streams.pop()
+
+    def submit(self, work):
+        work() if self.captured is None else self.captured.append(work)
+
+    def begin_capture(self):
+        assert self is not _streams[0], "the default stream cannot be captured"
+        self.captured = []
+
+    def end_capture(self):
+        captured, self.captured = self.captured, None
+        return types.SimpleNamespace(launch=lambda: [counts.update(["replays"]), *(work() for work in captured)])
+
+    def synchronize(self):
+        pass
+
+
+def get_current_stream():
+    return _streams[-1]
+
+
+_streams.append(Stream())
+cuda = types.SimpleNamespace(
+    Stream=Stream,
+    get_current_stream=get_current_stream,
+    runtime=types.SimpleNamespace(getDevice=lambda: 0),
+    UnownedMemory=lambda ptr, size, owner, device_id: types.SimpleNamespace(ptr=ptr, size=size),
+    MemoryPointer=lambda memory, offset: types.SimpleNamespace(ptr=memory.ptr + offset, size=memory.size - offset),
+)
+
+
+def _build(command, source):
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = [*command, "-shared", "-fPIC", "-w", "-", "-o", f"{folder}/built.so"]
+        run = subprocess.run(arguments, input=source, text=True, capture_output=True)
+        assert not run.returncode, run.stderr[:3000]
+        return ctypes.CDLL(f"{folder}/built.so")
+
+
+@functools.cache
+def _precompiled():
+    folder = tempfile.TemporaryDirectory()
+    subprocess.run([*CXX, "-x", "c++-header", HERE / "shim.h", "-o", f"{folder.name}/shim.h.gch"], check=True)
+    return folder
+
+
+@functools.cache
+def _module(code, options):
+    program = nvrtc.createProgram(code, "program.cu", [], [])
+    try:
+        nvrtc.compileProgram(program, ["-arch=sm_90", *options])
+    except nvrtc.NVRTCError as error:
+        raise AssertionError(nvrtc.getProgramLog(program)) from error
+    assert nvrtc.getCUBIN(program)
+    nvrtc.destroyProgram(program)
+    kernels = re.findall(r"^FG_GLOBAL void (\w+)\((.*?)\) \{$(.*?)^\}", code, re.MULTILINE | re.DOTALL)
+    entries = [
+        f'extern "C" int run_{name}(unsigned grid, unsigned block, const uint64_t *words) {{ return shim::launch('
+        f"[](const uint64_t *w) {{ shim::call({name}, w); }}, {int('fg_from_lane' in body)}, grid, block, words); }}"
+        for name, _, body in kernels
+    ]
+    library = _build([*CXX, "-include", f"{_precompiled().name}/shim.h", "-x", "c++"], "\n".join([code, *entries]))
+    return {name: (library[f"run_{name}"], parameters.count(",") + 1) for name, parameters, _ in kernels}
+
+
+class RawModule:
+    def __init__(self, code, options):
+        self._kernels = _module(code, options)
+
+    def get_function(self, name):
+        run, count = self._kernels[name]
+
+        def launch(grid, block, args):
+            assert len(args) == count <= 512 and all(type(arg) is np.uint64 for arg in args)
+            assert 1 <= grid[0] < 2**31 and 1 <= block[0] <= 1024
+            counts["launches"] += 1
+
+            def work():
+                assert not run(grid[0], block[0], (ctypes.c_uint64 * count)(*args)), "a shuffle in a partial warp"
+
+            get_current_stream().submit(work)
+
+        return launch
+
+
+class Cublas:
+    """Like the real library, it submits its products to the stream that it was last given."""
+
+    def __init__(self):
+        self._library = _cublas()
+        self.cublasDestroy_v2 = self._library.cublasDestroy_v2
+
+    def __getitem__(self, name):
+        def call(*args):
+            if name == "cublasSetStream_v2":
+                self._stream = next(stream for stream in _streams if stream.ptr == args[1].value)
+            if "gemm" not in name:
+                return self._library[name](*args)
+
+            def work():
+                assert not self._library[name](*args)
+
+            counts["products"] += 1
+            return self._stream.submit(work)
+
+        return call
+
+
+@functools.cache
+def _cublas():
+    return _build(["gcc", "-O2", "-x", "c"], (HERE / "cublas.c").read_text())

@@ -1,0 +1,211 @@
+"""jit on the GPU against NumPy."""
+
+import numpy as np
+import pytest
+import scipy.sparse
+from oracles import assert_same, with_gradient
+from primitives import CASES, UFUNCS, A, Z, check_awkward_values, has_loop, operands
+from programs import PROGRAMS, W, X, counted
+
+import flatgrad as fg
+from flatgrad import layers, ode, optim
+
+rng = np.random.default_rng(0)
+
+
+def on_gpu(f, **options):
+    jitted = fg.jit(f, **options)
+    return lambda *args: fg.to_cpu(jitted(*fg.to_gpu(args)))
+
+
+def check(f, *args):
+    g = with_gradient(f, args)
+    assert_same(on_gpu(g)(*args), g(*args))
+
+
+def test_the_table_of_primitives(cupy):
+    check(
+        lambda args: [f(*own) for (f, *_), own in zip(CASES.values(), args, strict=True)],
+        [c[1:] for c in CASES.values()],
+    )
+
+
+@pytest.mark.parametrize("x", [np.tile(A, (3, 2)), Z], ids=["real", "complex"])
+def test_elementwise_derivatives(cupy, x):
+    ufuncs = [u for u in UFUNCS if has_loop(u, x.dtype)]
+    check(lambda args: [u(*own) for u, own in zip(ufuncs, args, strict=True)], [operands(u, x) for u in ufuncs])
+
+
+@pytest.mark.parametrize("dtype", ["?", "u2", "i8", "f4"])
+def test_awkward_values(cupy, dtype):
+    check_awkward_values(dtype, on_gpu)
+
+
+def test_large_reductions_gathers_and_scatters(cupy):
+    def f(x, i):
+        written, summed, counts = x[0].copy(), x[1] * 1j, np.zeros_like(i, dtype="i2")
+        written[i] = x[2, i[::-1]] * np.arange(len(i))[:, None]
+        np.add.at(summed, i, x[3, 0])
+        np.add.at(counts, i, 1)
+        sums = [(np.sin(x).sum(axes), x.max(axes)) for axes in (0, 1, 2, (0, 2), None)]
+        return written, summed, counts, sums, (x > 3).any(1), (x * 1j).sum(2), x.argmax(2), np.sort(x), np.fft.rfft(x)
+
+    check(f, rng.normal(size=(4, 45, 37)), rng.integers(-45, 45, 100))
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_products_by_kernel_and_by_cublas(cupy, dtype):
+    def f(flat, x):
+        w = flat[5:].reshape(110, 90)
+        return (x @ w) @ w.T, (w.T @ x.T).T, x[:9, :7] @ w[:7, :13], np.stack([x, -x]) @ np.stack([w, w]), flat @ flat
+
+    check(f, rng.uniform(size=9905).astype(dtype), rng.uniform(size=(120, 110)).astype(dtype))
+
+
+def test_loops_and_branches(cupy):
+    policies = [fg.Periodic(3), fg.Binomial(2)]
+    check(lambda x, w: [f(x, w) for f in PROGRAMS] + [counted(x, w, policy) for policy in policies], X, W)
+
+
+def test_loops_too_wide_for_one_thread(cupy):
+    def f(x, k):
+        def body(i, y):
+            y = fg.cond(y.sum() > 0, lambda: np.sin(y) - 0.5, lambda: y * x + 1)
+            return y + fg.fori_loop(0, i, lambda j, z: np.cos(z), y[0])
+
+        return fg.fori_loop(0, k, body, x), fg.vmap(lambda n: fg.fori_loop(0, n, body, x, fg.Periodic(2)))(
+            np.stack([k, k - 2])
+        )
+
+    check(f, rng.normal(size=4200), np.int64(3))
+
+
+def test_a_loop_of_run_time_length_with_a_branch(cupy):
+    def f(x, k):
+        def body(i, x):
+            y = 0.99 * x
+            return np.where(y.sum() < 1, y + 1, y)
+
+        return fg.fori_loop(0, k, body, x, fg.Periodic(3)).sum()
+
+    jitted, x = fg.jit(fg.value_and_grad(f)), fg.to_gpu(np.array([-4.0, 0, 1]))
+    value, gradient = fg.to_cpu(jitted(x, 10))
+    np.testing.assert_allclose([value, *gradient], [2.7956396007, *[0.99**10] * 3])
+    np.testing.assert_allclose(fg.to_cpu(jitted(x, 3)[1]), 0.99**3)
+    assert jitted.compilations == 1
+
+
+def test_saved_values_that_outgrow_the_heap(cupy, capsys):
+    def f(x, n):
+        fg.debug.print("start {}", n)
+        return fg.fori_loop(0, n, lambda i, y: np.sin(y), x).sum()
+
+    args = rng.uniform(size=(40, 3)), rng.integers(1000, 1500, 40)
+    found = on_gpu(fg.vmap(fg.grad(f)), donate_argnums=0)(*args)
+    assert sorted(capsys.readouterr().out.splitlines()) == sorted(f"start {n}" for n in args[1])
+    assert_same(found, fg.jit(fg.vmap(fg.grad(f)))(*args), rtol=1e-10)
+
+
+def test_checks_give_the_errors_of_the_cpu(cupy):
+    def f(x, i, n):
+        return x[i].sum() + fg.vmap(lambda k: fg.fori_loop(0, k, lambda j, total: total + x[j], 0.0))(n)
+
+    compiled, good = on_gpu(f), np.ones(70, int)
+    bad = np.where(np.arange(70) % 9 == 8, np.arange(70), 1)
+    for args, message in [((bad, bad), "index 8 is .* size 3$"), ((good, bad), r"index 3 is .* \(member 8 of")]:
+        with pytest.raises(IndexError, match=message):
+            compiled(X, *args)
+    assert_same(compiled(X, good, good), np.full(70, 70 * X[1] + X[0]))
+
+
+def training_step():
+    model, opt = layers.Chain(layers.Dense(4, 16, np.tanh), layers.Dense(16, 2)), optim.adamw(1e-2)
+    params, state = model.init(0)
+    params, data = fg.ComponentArray(params), (rng.normal(size=(32, 4)).astype("f4"), np.ones((32, 2), "f4"))
+
+    def step(params, opt_state, x, y, scale):
+        value, grads = fg.value_and_grad(lambda p: scale * np.mean((model(x, p, state)[0] - y) ** 2))(params)
+        updates, opt_state = opt.update(grads, opt_state, params)
+        return optim.apply_updates(params, updates), opt_state, value
+
+    return step, (params, opt.init(params)), data
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_training_step(cupy, compiled):
+    step, here, data = training_step()
+    there, moved, run = fg.to_gpu(here), fg.to_gpu(data), fg.jit(step, donate_argnums=(0, 1)) if compiled else step
+    for scale in (1.0, 0.5, 2.0, 3.0):
+        *here, expected = step(*here, *data, scale)
+        *there, found = run(*there, *moved, scale)
+        assert isinstance(found, cupy.ndarray) and isinstance(there[0].data, cupy.ndarray)
+        assert_same(fg.to_cpu([there, found]), [here, expected])
+
+
+@pytest.mark.cuda
+def test_a_step_is_replayed_and_reads_nothing_back(simulated):
+    step, state, data = training_step()
+    (state, data), jitted = fg.to_gpu((state, data)), fg.jit(lambda *a: step(*a)[:2], donate_argnums=(0, 1))
+    for call in range(12):
+        if call == 8:
+            simulated.counts.clear()
+        state = jitted(*state, *data, 1.0)
+    assert simulated.counts == {"replays": 4}
+
+
+@pytest.mark.cuda
+def test_adamw_on_a_flat_vector_is_one_kernel_over_it(simulated):
+    opt, params = optim.adamw(1e-3), fg.to_gpu(fg.ComponentArray(a=np.ones(5000), b=np.ones((3, 3))))
+    update = fg.jit(lambda p, s, g: (lambda u, s: (optim.apply_updates(p, u), s))(*opt.update(g, s, p)))
+    assert update.source(params, opt.init(params), params).count("at < 5009") == 1
+
+
+def neural_ode(adjoint):
+    model = layers.Chain(layers.Dense(4, 16, np.tanh), layers.Dense(16, 16, np.tanh), layers.Dense(16, 4))
+    params, state = model.init(0, np.float64)
+
+    def reset(t, u, p):
+        u[:4] = 0
+
+    def loss(p, u0):
+        event = ode.PresetTimeCallback([274.0], reset)
+        solution = ode.solve(
+            lambda t, u, p: model(u, p, state)[0] / 50,
+            u0,
+            (0, 365),
+            p,
+            saveat=np.arange(366.0),
+            callbacks=[event],
+            adjoint=adjoint,
+        )
+        return np.mean(solution.u**2)
+
+    return fg.value_and_grad(loss), (fg.ComponentArray(params), np.array([0.0, 8, 0, 12]))
+
+
+@pytest.mark.parametrize(
+    "adjoint", [ode.DiscreteAdjoint(), ode.InterpolatingAdjoint(checkpointing=True)], ids=["discrete", "interpolating"]
+)
+def test_a_neural_ode_with_an_event(cupy, adjoint):
+    f, args = neural_ode(adjoint)
+    jitted, moved = fg.jit(f), fg.to_gpu(args)
+    found = jitted(*moved)
+    if hasattr(cupy, "counts"):
+        assert cupy.counts["reads"] <= 3 and cupy.counts["launches"] < 60
+    assert_same(fg.to_cpu(found), jitted(*args), rtol=1e-7)
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, fg.jit], ids=["plain", "compiled"])
+def test_a_complex_gradient(cupy, transform):
+    z = Z.astype(np.complex64)
+    for f in (lambda z: np.sum(np.abs(z) ** 2), lambda z: np.sum(np.real(z * np.conj(z)))):
+        gradient = transform(fg.grad(f))(fg.to_gpu(z))
+        assert isinstance(gradient, cupy.ndarray)
+        assert_same(gradient.get(), 2 * z)
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, fg.jit], ids=["plain", "compiled"])
+def test_sparse_products(cupy, transform):
+    matrix, x = scipy.sparse.random_array((60, 50), density=0.03, format="csr", rng=rng), rng.normal(size=50)
+    f = fg.value_and_grad(lambda a, x: np.sum((a @ x) ** 2), (0, 1))
+    assert_same(fg.to_cpu(transform(f)(*fg.to_gpu((matrix, x)))), f(matrix, x))
