@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -52,6 +52,19 @@ def rows_of(data: Tree) -> Callable[[Any], Tree]:
     return lambda index: structure.unflatten([leaf[index] if _has_rows(leaf) else leaf for leaf in leaves])
 
 
+class _Batches:
+    def __init__(self, rows: Callable[[Any], Tree], count: int, size: int, seed: int | None) -> None:
+        self.rows, self.count, self.size, self.seed = rows, count, size, seed
+
+    def __call__(self, epoch: int) -> Iterator[Tree]:
+        count, size, seed = self.count, self.size, self.seed
+        order = np.arange(count) if seed is None else np.random.default_rng([seed, epoch]).permutation(count)
+        return (self.rows(order[start : start + size]) for start in range(0, count, size))
+
+    def __iter__(self) -> NoReturn:
+        raise TypeError("the order depends on the epoch; write for batch in batches(data, size)(epoch)")
+
+
 def batches(data: Tree, size: int, shuffle: bool = True, seed: int = 0) -> Callable[[int], Iterator[Tree]]:
     """A function from the epoch to its batches: trees like ``data`` with ``size`` rows, or fewer in the last.
 
@@ -60,6 +73,8 @@ def batches(data: Tree, size: int, shuffle: bool = True, seed: int = 0) -> Calla
     >>> list(batches({"x": np.arange(5)}, 3, shuffle=False)(0))
     [{'x': array([0, 1, 2])}, {'x': array([3, 4])}]
     """
+    if np.ndim(size):
+        raise TypeError("size must be an integer; several arrays go in one tuple, as in batches((x, y), 32)")
     data = as_arrays(data)
     count, rows = row_count(data), rows_of(data)
     if operator.index(size) < 1:
@@ -67,8 +82,4 @@ def batches(data: Tree, size: int, shuffle: bool = True, seed: int = 0) -> Calla
     if operator.index(seed) < 0:
         raise ValueError(f"seed must not be negative, not {seed}")
 
-    def of_epoch(epoch: int) -> Iterator[Tree]:
-        order = np.random.default_rng([seed, epoch]).permutation(count) if shuffle else np.arange(count)
-        return (rows(order[start : start + size]) for start in range(0, count, size))
-
-    return of_epoch
+    return _Batches(rows, count, size, seed if shuffle else None)

@@ -13,12 +13,18 @@ from flatgrad.ad.transforms.derivatives import weak
 from flatgrad.ad.tree import Tree
 from flatgrad.flattening import destructure
 from flatgrad.packing import named_tree, on_host, slots_for
+from flatgrad.training import asks_to_stop, require_trainable
 
 _WITHOUT_GRADIENT = {"nelder-mead", "powell", "cobyla", "cobyqa"}
 _WITH_PRODUCTS = {"newton-cg", "trust-ncg", "trust-krylov", "trust-constr"}
 _WITH_HESSIAN = {"dogleg", "trust-exact"}
 _WITH_BOUNDS = _WITHOUT_GRADIENT | {"l-bfgs-b", "tnc", "slsqp", "trust-constr"}
+_METHODS = _WITH_BOUNDS | _WITH_PRODUCTS | _WITH_HESSIAN | {"bfgs", "cg"}
 _FLAT = 1e-5  # SciPy's default gtol
+
+
+class _Stopped(Exception):
+    """The callback has asked to stop. Only some of SciPy's methods heed StopIteration."""
 
 
 class _Coordinates:
@@ -29,8 +35,6 @@ class _Coordinates:
         flat, self._restructure = destructure(
             tree.map(lambda x: np.array(x)[()] if type(x) in (float, complex) else x, params)
         )
-        if not flat.size:
-            raise TypeError("params holds no floating-point or complex value to vary; convert integers to float")
         self._like, flat = flat, on_host(flat)
         probe = np.full(flat.size, 1j) if flat.dtype.kind == "c" else flat
         self.complex = np.flatnonzero(on_host(destructure(self._restructure(probe))[0]).imag)
@@ -91,6 +95,10 @@ class _Objective:
         # The end of a parabola that leaves the best point with its true slope.
         return lowest + rise, step * (2 * rise - slope @ step) / (step @ step)
 
+    def so_far(self) -> dict[str, Any]:
+        assert self.best is not None
+        return {"fun": self.best[0], "x": self.best[1], "nit": self.iteration}
+
     def audit(self, result: Any) -> None:
         """Withdraw a success that a non-finite point may have caused, and never end on such a point."""
         assert self.best is not None
@@ -111,17 +119,19 @@ def minimize(
     params: Tree,
     method: str = "L-BFGS-B",
     *,
-    bounds: tuple[Tree, Tree] | None = None,
+    lower: Tree = None,
+    upper: Tree = None,
     tol: float | None = None,
     options: Mapping[str, Any] | None = None,
-    callback: Callable[[Tree], object] | None = None,
+    callback: Callable[[Tree], bool | None] | None = None,
     jit: bool = True,
 ) -> Any:
     """Minimise ``loss(params)`` with ``scipy.optimize.minimize``, which gets the derivatives that ``method`` uses.
 
-    The result is SciPy's, with ``params`` added: the tree at the minimum. ``bounds`` is ``(lower, upper)``, each a
-    number, None, or a tree of those and arrays. ``callback(params)`` follows each iteration. ``jit=False`` lets the
-    loss branch in Python. A search that ends because it met a non-finite loss has ``success`` False.
+    The result is SciPy's, with ``params`` added: the tree at the minimum. The bounds ``lower`` and ``upper`` are each
+    a number, None, or a tree of those and arrays. ``callback(params)`` follows each iteration, and returns True to
+    stop. ``jit=False`` lets the loss branch in Python. A search that ends because it met a non-finite loss has
+    ``success`` False.
 
     >>> result = minimize(lambda p: (p["x"] - 3) ** 2, {"x": 0.0})
     >>> round(result.params["x"], 6), result.success
@@ -129,11 +139,17 @@ def minimize(
     """
     import scipy.optimize
 
+    require_trainable(params)
+    if not isinstance(method, str) or method.lower() not in _METHODS:
+        raise ValueError(f"method must be one of {sorted(_METHODS)}, not {method!r}")
     space, name = _Coordinates(params), method.lower()
     smooth = name not in _WITHOUT_GRADIENT
 
     def of_vector(x: Any) -> Any:
-        return loss(space.tree(x))
+        value = loss(space.tree(x))
+        if not is_numeric(value):
+            raise TypeError(f"the loss must return one number, not a {type(value).__name__}")
+        return value
 
     def prepared(function: Callable[..., Any]) -> Callable[..., Any]:
         function = ad.jit(function) if jit else function
@@ -145,26 +161,22 @@ def minimize(
         extras["hessp"] = prepared(lambda x, v: ad.jvp(ad.grad(of_vector), (x,), (v,))[1])
     if name in _WITH_HESSIAN:
         extras["hess"] = prepared(ad.hessian(of_vector))
-    if bounds is not None:
-        if name not in _WITH_BOUNDS or len(bounds) != 2:
-            raise ValueError(f"bounds must be (lower, upper), and the method one of {sorted(_WITH_BOUNDS)}")
-        lower, upper = space.limit(bounds[0], -np.inf, "lower"), space.limit(bounds[1], np.inf, "upper")
-        extras["bounds"] = scipy.optimize.Bounds(lower, upper)
+    if lower is not None or upper is not None:
+        if name not in _WITH_BOUNDS:
+            raise ValueError(f"{method} takes no bounds; make the method one of {sorted(_WITH_BOUNDS)}")
+        limits = space.limit(lower, -np.inf, "lower"), space.limit(upper, np.inf, "upper")
+        extras["bounds"] = scipy.optimize.Bounds(*limits)
 
     def after_iteration(x: np.ndarray, *_: Any) -> None:
         objective.iteration += 1
-        if callback is not None:
-            callback(space.tree(space.on_device(x)))
+        if callback is not None and asks_to_stop(callback(space.tree(space.on_device(x)))):
+            raise _Stopped
 
-    result = scipy.optimize.minimize(
-        objective,
-        space.start,
-        method=method,
-        tol=tol,
-        options=options and dict(options),
-        callback=after_iteration,
-        **extras,
-    )
-    objective.audit(result)
+    extras |= {"tol": tol, "options": options and dict(options), "callback": after_iteration}
+    try:
+        result = scipy.optimize.minimize(objective, space.start, method=method, **extras)
+        objective.audit(result)
+    except _Stopped:
+        result = scipy.optimize.OptimizeResult(objective.so_far(), success=False, message="stopped by the callback")
     result.params = space.tree(space.on_device(result.x))
     return result

@@ -47,6 +47,8 @@ def naming(path: PathLike) -> Iterator[None]:
 
 def destination(path: PathLike) -> Path:
     """Where a file of this name would be written."""
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"expected the path of a file, found {type(path).__name__}; the order is save(path, tree)")
     target = Path(path).resolve()
     if not target.parent.is_dir():
         raise FileNotFoundError(f"{os.fspath(path)}: the folder {target.parent} does not exist")

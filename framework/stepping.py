@@ -25,7 +25,12 @@ class Model(NamedTuple):
 
 def _evaluate(loss: Loss, params: Tree, state: Tree, batch: Tree) -> tuple[Any, tuple[Tree, dict[str, Any]]]:
     """``(value, (state, metrics))``, whichever form the loss returns."""
-    result = loss(params, state, batch)
+    try:
+        result = loss(params, state, batch)
+    except TypeError as error:
+        if error.__traceback__ and error.__traceback__.tb_next is None:  # the call failed, not the loss's own code
+            error.add_note("fit calls loss(params, state, batch), with None for a state or data that it was not given")
+        raise
     if not isinstance(result, tuple):
         return result, (state, {})
     if len(result) != 3 or not isinstance(result[2], Mapping | None):

@@ -54,6 +54,25 @@ class _NonFinite(Exception):
     """Training has diverged; the argument says what was not finite."""
 
 
+def asks_to_stop(answer: Any, advice: str = "") -> bool:
+    """Whether a callback's answer ends the run."""
+    if not isinstance(answer, bool | np.bool_ | None):
+        raise TypeError(
+            f"the callback returned a {type(answer).__name__}; return True to stop or None to go on{advice}"
+        )
+    return bool(answer)
+
+
+def require_trainable(params: Tree) -> None:
+    """Refuse a tree with nothing to vary, and warn of a 20 that was probably meant as 20.0."""
+    leaves, structure = tree.flatten(params)
+    if not any(is_differentiable(leaf) and np.size(leaf) for leaf in leaves):
+        raise TypeError("params holds no floating-point or complex value to vary; convert integers to float")
+    if fixed := [path for path, leaf in zip(structure.paths("params"), leaves, strict=True) if type(leaf) is int]:
+        advice = "write a float to vary it, or an np.int64 to keep it without this warning"
+        warnings.warn(f"an integer stays fixed ({', '.join(fixed)}); {advice}", stacklevel=3)
+
+
 def _source(data: Data, name: str) -> Callable[[int], Iterable[tuple[Tree, int]]]:
     """A function from the epoch to its batches that are not empty, each with its size."""
     if callable(data):
@@ -62,6 +81,11 @@ def _source(data: Data, name: str) -> Callable[[int], Iterable[tuple[Tree, int]]
         raise TypeError(
             f"{name} must be one batch or a function from the epoch to its batches, not a {type(data).__name__}; "
             "use flatgrad.batches, or lambda epoch: ..."
+        )
+    if type(data) is list and data and all(isinstance(item, tuple | dict) for item in data):
+        raise TypeError(
+            f"{name} looks like a list of batches, but would be one batch; pass lambda epoch: {name} to go through "
+            f"them, or tuple({name}) to give the loss all of them at once"
         )
     whole = as_arrays(data)
     only = [(whole, batch_size(whole))] if batch_size(whole) else []
@@ -164,12 +188,8 @@ class _Trainer:
         return row
 
     def _asks_to_stop(self, answer: Any) -> bool:
-        if not isinstance(answer, bool | np.bool_ | None):
-            raise TypeError(
-                f"the callback returned a {type(answer).__name__}; return True to stop or None to go on, and change "
-                "the optimiser with run.opt_state = optim.adjust(run.opt_state, ...)"
-            )
-        return bool(answer if self.comm is None else self.comm.allreduce(int(bool(answer))))
+        stop = asks_to_stop(answer, ", and change the optimiser with run.opt_state = optim.adjust(run.opt_state, ...)")
+        return stop if self.comm is None else bool(self.comm.allreduce(int(stop)))
 
 
 class _Checkpoint:
@@ -237,8 +257,10 @@ def fit(
 
     if operator.index(epochs) < 0 or (patience is not None and operator.index(patience) < 1):
         raise ValueError(f"epochs must not be negative and patience must be positive, not {epochs} and {patience}")
-    if not any(map(is_differentiable, tree.leaves(params))):
-        raise TypeError("params holds no floating-point or complex value to train; convert integers to float")
+    if not hasattr(optimizer, "init") or not hasattr(optimizer, "update"):
+        found = type(optimizer).__name__
+        raise TypeError(f"fit(loss, params, optimizer) needs an optimiser such as optim.adam(1e-3), not a {found}")
+    require_trainable(params)
     if resume and path is None:
         raise ValueError("resume=True needs the path of the run")
     comm = None if comm is None or comm.size == 1 else comm

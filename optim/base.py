@@ -111,7 +111,8 @@ class _Pieces:
         if type(state) is not State or state.names[::2] != self.names[::2]:
             raise ValueError(
                 f"expected the state of an optimiser with the settings {list(self.names.settings)} and the moments "
-                f"{list(self.names.moments)}, found {state if type(state) is State else type(state).__name__}"
+                f"{list(self.names.moments)}, found {state if type(state) is State else type(state).__name__}; "
+                "call update(grads, opt_state, params) with the state from this optimiser's init"
             )
         count, stored = weak(state.count), state.settings
         values = [

@@ -62,9 +62,14 @@ def aligned(updates: Tree, *others: Tree) -> tuple[list[tuple[Any, ...]], list[b
     try:
         rows = list(zip(leaves, *(structure.match(other, spread=is_none) for other in others), strict=True))
     except ValueError as error:
-        raise ValueError(f"the parameters or the optimiser's state differ from the gradient: {error}") from None
+        pair = type(updates) is tuple and len(updates) == 2
+        advice = "; unpack the pair that value_and_grad, has_aux or update gives" if pair else ""
+        raise ValueError(f"the parameters or the optimiser's state differ from the gradient: {error}{advice}") from None
     active = [is_differentiable(g) or (is_numeric(g) and all(map(is_differentiable, rest))) for g, *rest in rows]
     for position, (g, *rest) in enumerate(rows):
+        if not is_numeric(g) and g is not None and any(map(is_differentiable, tree.leaves(rest))):
+            path = structure.paths()[position] or "the gradient"
+            raise TypeError(f"{path}: expected numbers, found {type(g).__name__}; a gradient is grad(loss)(params)")
         for other in rest if active[position] else ():
             if not is_differentiable(other) or np.shape(other) != np.shape(g):
                 expected = f"shape {np.shape(other)}" if is_differentiable(other) else "no gradient"

@@ -59,13 +59,21 @@ def _describe(x: Any) -> str:
     return f"{x.dtype} of shape {x.shape}" if hasattr(x, "dtype") and hasattr(x, "shape") else type(x).__name__
 
 
+def positions(argnums: Argnums) -> list[int]:
+    numbers = list(argnums) if isinstance(argnums, Sequence) else [argnums]
+    if not all(isinstance(n, int | np.integer) and type(n) is not bool for n in numbers):
+        raise TypeError(
+            f"{user_line()}: argnums must be a position or a tuple of positions, not {_describe(argnums)}; "
+            "the arguments go to the function that a transform gives, as in grad(f)(x)"
+        )
+    return numbers
+
+
 def restrict(
     f: Callable[..., Any], argnums: Argnums, args: Sequence[Any], kwargs: Any, has_aux: bool
 ) -> Differentiated:
     """``f`` as a function of the arguments in ``argnums`` alone."""
-    numbers = list(argnums) if isinstance(argnums, Sequence) else [argnums]
-    if not all(isinstance(n, int | np.integer) and type(n) is not bool for n in numbers):
-        raise TypeError(f"{user_line()}: argnums must be a position or a tuple of positions, not {argnums!r}")
+    numbers = positions(argnums)
     if not all(-len(args) <= n < len(args) for n in numbers):
         raise TypeError(f"{user_line()}: argnums={argnums}, but the call has {len(args)} positional arguments")
     numbers = [n % len(args) for n in numbers]
@@ -90,6 +98,7 @@ def value_and_grad(fun: Callable[P, Any], argnums: Argnums = 0, has_aux: bool = 
     """
     if not callable(fun):
         raise TypeError(f"{user_line()}: grad needs a function, as in grad(f)(x), but got {_describe(fun)}")
+    positions(argnums)
 
     @functools.wraps(fun)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> tuple[Any, Any]:

@@ -16,7 +16,7 @@ from flatgrad.ad.graph import select, spread, stage
 from flatgrad.ad.primitives.elementwise import converted, make_complex
 from flatgrad.ad.tape import vjp_flat
 from flatgrad.ad.transforms.custom import ForwardModeError
-from flatgrad.ad.transforms.derivatives import Argnums, Differentiated, restrict
+from flatgrad.ad.transforms.derivatives import Argnums, Differentiated, positions, restrict
 
 P = ParamSpec("P")
 Blocks = list[list[Value]]  # by output, then by input
@@ -121,6 +121,8 @@ def jacobian(
     """
     if mode not in ("auto", "forward", "reverse"):
         raise ValueError(f"mode must be 'auto', 'forward' or 'reverse', not {mode!r}")
+
+    positions(argnums)
 
     @functools.wraps(fun)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> Any:

@@ -28,6 +28,7 @@ def _axes(structure: tree.Structure, axes: Any, what: str) -> list[int | None]:
 
 
 def _batch_size(inputs: Flat, axes: list[Any], size: int | None) -> int:
+    source = "axis_size"
     for path, value, axis in zip(inputs.paths(), inputs.values, axes, strict=True):
         name = f"{user_line()}: {tree.argument_name(path)}"
         if not -value.ndim <= axis < value.ndim:
@@ -36,8 +37,12 @@ def _batch_size(inputs: Flat, axes: list[Any], size: int | None) -> int:
                 "arguments, so pass an array, or give None in in_axes for what the members share"
             )
         if size is not None and value.shape[axis] != size:
-            raise ValueError(f"{name}: expected {size} members on axis {axis}, found shape {value.shape}")
-        size = value.shape[axis]
+            raise ValueError(
+                f"{name}: expected {size} members on axis {axis}, as in {source}, found shape {value.shape}; give "
+                "None in in_axes for what the members share, and pad members of unequal lengths into one array"
+            )
+        if size is None:
+            size, source = value.shape[axis], tree.argument_name(path)
     if size is None or size < 0:
         raise ValueError(f"{user_line()}: vmap needs an argument to map over, or an axis_size that is not negative")
     return size
@@ -58,6 +63,8 @@ def vmap(
     @functools.wraps(fun)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> Any:
         require_one_device(args, kwargs)
+        if isinstance(in_axes, tuple | list) and len(in_axes) != len(args):
+            raise ValueError(f"{user_line()}: in_axes has {len(in_axes)} entries for {len(args)} positional arguments")
         structure = tree.flatten(args)[1]
         axes = _axes(structure, tuple(in_axes) if isinstance(in_axes, list) else in_axes, "in_axes")
         axes += [0] * len(tree.leaves(kwargs))

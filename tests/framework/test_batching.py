@@ -27,3 +27,7 @@ def test_bad_input_is_named():
         fg.batches(np.ones(3), 0)
     with pytest.raises(ValueError, match="no array"):
         fg.batches(1.0, 2)
+    with pytest.raises(TypeError, match="several arrays go in one tuple"):
+        fg.batches(np.ones(3), np.ones(3), 2)
+    with pytest.raises(TypeError, match=r"batches\(data, size\)\(epoch\)"):
+        list(fg.batches(np.ones(3), 2))

@@ -33,7 +33,7 @@ def test_complex_tied_and_float32_leaves():
 
 def test_bounds_by_name():
     start = fg.ComponentArray(k=0.0, w=np.zeros(2))
-    result = fg.minimize(lambda p: np.sum((p - 5) ** 2), start, bounds=(0, {"k": None, "w": [1, 2]}), jit=False)
+    result = fg.minimize(lambda p: np.sum((p - 5) ** 2), start, lower=0, upper={"k": None, "w": [1, 2]}, jit=False)
     np.testing.assert_allclose([result.params.k, *result.params.w], [5, 1, 2], atol=1e-5)
 
 
@@ -65,6 +65,30 @@ def test_bad_input_is_named():
     with pytest.raises(TypeError, match="convert integers to float"):
         fg.minimize(np.square, 1)
     with pytest.raises(ValueError, match="the method one of"):
-        fg.minimize(np.square, 1.0, "BFGS", bounds=(0, 1))
+        fg.minimize(np.square, 1.0, "BFGS", lower=0)
     with pytest.raises(ValueError, match=r"upper.w: expected a number or shape \(2,\)"):
-        fg.minimize(np.sum, {"w": np.ones(2)}, bounds=(0, {"w": np.ones(3)}))
+        fg.minimize(np.sum, {"w": np.ones(2)}, upper={"w": np.ones(3)})
+    with pytest.raises(ValueError, match=r"l-bfgs-b.*not 'lbfgs'"):
+        fg.minimize(np.square, 1.0, "lbfgs")
+    with pytest.raises(TypeError, match="the loss must return one number, not a tuple"):
+        fg.minimize(lambda x: (x**2, x), 1.0)
+
+
+def test_scipys_pairs_cannot_be_taken_for_lower_and_upper_bounds():
+    with pytest.raises(TypeError, match="bounds"):
+        fg.minimize(np.sum, np.ones(2), bounds=[(0, 5), (1, 6)])
+    assert fg.minimize(np.sum, np.ones(2), lower=[0, 1], upper=[5, 6], jit=False).params.tolist() == [0, 1]
+
+
+@pytest.mark.parametrize("method", ["L-BFGS-B", "TNC", "SLSQP", "Nelder-Mead"])
+def test_the_callback_can_stop_the_search(method):
+    start, answers = {"x": -0.5, "y": np.zeros(2)}, iter([None, False, True])
+    result = fg.minimize(rosenbrock, start, method, callback=lambda p: next(answers), jit=False)
+    assert (result.nit, result.success) == (3, False)
+    assert result.fun == pytest.approx(rosenbrock(result.params)) and result.fun < rosenbrock(start)
+
+
+def test_an_integer_among_the_parameters_gets_a_warning():
+    with pytest.warns(UserWarning, match=r"an integer stays fixed \(params.v\)") as caught:
+        result = fg.minimize(lambda p: (p["k"] - p["v"]) ** 2, {"k": 1.0, "v": 20, "n": np.int64(3)}, jit=False)
+    assert caught[0].filename == __file__ and result.params["v"] == 20

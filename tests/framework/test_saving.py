@@ -226,3 +226,8 @@ def test_a_refused_save_leaves_the_old_file(path):
     assert fg.load(path) == 1
     fg.save(path, 2)
     assert os.listdir(path.parent) == [path.name] and path.stat().st_mode & 0o777 == 0o640
+
+
+def test_swapped_arguments_are_named():
+    with pytest.raises(TypeError, match=r"the order is save\(path, tree\)"):
+        fg.save({"w": np.ones(2)}, "model.safetensors")

@@ -185,3 +185,27 @@ def test_an_existing_file_is_never_overwritten_unasked(tmp_path):
 def test_bad_input_is_named(options, error, message):
     with pytest.raises(error, match=message):
         fit(**options)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"optimizer": optim.adam}, "needs an optimiser such as"),
+        ({"params": optim.adam(0.1), "optimizer": 0.0}, r"fit\(loss, params, optimizer\)"),
+        ({"data": [(np.ones(2), np.ones(2))] * 3}, "looks like a list of batches"),
+        ({"loss": lambda params: params**2}, r"fit calls loss\(params, state, batch\)"),
+    ],
+)
+def test_arguments_of_the_wrong_kind_are_named(arguments, message):
+    with pytest.raises(TypeError, match=message):
+        fit(**arguments)
+
+
+def test_a_resumed_run_takes_the_new_rate_unless_one_was_adjusted(tmp_path):
+    def adjust(run):
+        run.opt_state = optim.adjust(run.opt_state, learning_rate=0.2)
+
+    for name, callback, expected in [("plain", None, 0.1), ("adjusted", adjust, 0.2)]:
+        fit(epochs=1, path=tmp_path / name, callback=callback)
+        run = fit(optimizer=optim.sgd(0.1), epochs=2, path=tmp_path / name, resume=True)
+        assert run.history["learning_rate"].tolist() == [0.25, expected]

@@ -261,3 +261,18 @@ TIED = fg.ComponentArray(dict.fromkeys("ab", np.ones(2)))
 def test_bad_input_is_named(action, error, message):
     with pytest.raises(error, match=message):
         action()
+
+
+def test_slips_in_a_training_step_are_named():
+    params, opt = {"w": np.ones(2)}, optim.adam(0.1)
+    state = opt.init(params)
+    with pytest.raises(ValueError, match=r"call update\(grads, opt_state, params\)"):
+        opt.update(state, params)
+    with pytest.raises(ValueError, match="unpack the pair"):
+        opt.update((1.0, params), state)
+    with pytest.raises(ValueError, match="unpack the pair"):
+        optim.apply_updates(params, opt.update(params, state))
+    with pytest.raises(TypeError, match="the gradient: expected numbers, found function"):
+        opt.update(fg.grad(np.sum), state)
+    with pytest.raises(TypeError, match="expected numbers, found function"):
+        optim.apply_updates(params, fg.grad(np.sum))

@@ -206,3 +206,9 @@ def test_checkpoint_refuses_branches_and_outer_writes():
         fg.grad(fg.checkpoint(lambda x: x if x > 0 else -x))(1.0)
     with pytest.raises(fg.TraceError, match="made outside"):
         fg.grad(writes)(X)
+
+
+@pytest.mark.parametrize("transform", [fg.grad, fg.value_and_grad, fg.jacobian, fg.hessian])
+def test_an_argument_in_the_place_of_argnums_is_refused_at_once(transform):
+    with pytest.raises(TypeError, match=r"as in grad\(f\)\(x\)"):
+        transform(np.sum, np.ones(2))

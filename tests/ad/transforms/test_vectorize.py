@@ -76,7 +76,7 @@ def test_gradients_per_member_and_through_the_batch():
         (lambda: fg.vmap(np.sin)([1.0, 2.0]), "a list is a tree"),
         (lambda: fg.vmap(np.sin, None)(X), "axis_size"),
         (lambda: fg.vmap(lambda: 1.0, axis_size=-1)(), "axis_size"),
-        (lambda: fg.vmap(np.add, (0,))(X, X), "in_axes: expected 2 items"),
+        (lambda: fg.vmap(np.add, (0,))(X, X), "in_axes has 1 entries for 2 positional arguments"),
         (lambda: fg.vmap(np.sin, (0.5,))(X), "integer or None"),
         (lambda: fg.vmap(np.sin, 0, None)(X), "differs between members"),
         (lambda: fg.vmap(np.sin, 0, 2)(X), "out_axes"),
@@ -87,3 +87,8 @@ def test_gradients_per_member_and_through_the_batch():
 def test_bad_input(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+def test_a_forgotten_entry_of_in_axes_is_named():
+    with pytest.raises(ValueError, match=r"as in args\[0\], found shape \(5, 2\); give None in in_axes"):
+        fg.vmap(np.dot)(np.ones(2), np.ones((5, 2)))
