@@ -1,0 +1,222 @@
+"""Every feature inside every other.
+
+A *step* maps a state to one of the same layout. A state has one vector of numbers: it is an array, a ComponentArray
+or a sparse array. A feature turns a step into another step, so any two features nest, and the inner one gets the kind
+of state that the outer one makes. A feature that needs flatgrad has a twin in NumPy and SciPy that means the same.
+"""
+
+import itertools
+
+import numpy as np
+import pytest
+from oracles import copied, difference, inner
+from scipy.integrate import solve_ivp
+
+import flatgrad as fg
+from flatgrad import ode, sparse, tree
+
+X, DIRECTION, WEIGHTS = np.array([[0.3, -0.7, 0.5], [1.0, 0.4, -0.6], [0.8, -0.5, 1.1]])
+SCALES = np.array([1.0, -0.5])
+
+
+def numbers(state):
+    (vector,) = tree.leaves(state)
+    return vector
+
+
+def like(state, vector):
+    return tree.map(lambda _: vector, state)
+
+
+def core(state):
+    """The innermost step, which uses what is particular to its state."""
+    if isinstance(state, fg.ComponentArray):
+        return fg.ComponentArray(part=core(state.part) * np.cos(state.gain), gain=state.gain**2) + 0.1 * state
+    if hasattr(state, "nnz"):
+        return like(state, core(state @ np.linspace(1, 2, state.nnz) + state.T @ state.data))
+    return np.sin(state) + 0.3 * np.roll(state, 1) * np.conj(state)
+
+
+def components(f):
+    def step(state):
+        out = f(fg.ComponentArray(part=state, gain=numbers(state)[0]))
+        return out.part * out.gain + out.part
+
+    return step
+
+
+def complex_numbers(f):
+    def step(state):
+        out = numbers(f(state * (0.8 + 0.6j)))
+        return like(state, out.real + 0.5 * out.imag)
+
+    return step
+
+
+def sparse_arrays(f):
+    def step(state):
+        n = len(numbers(state))
+        out = f(sparse.csr_array((numbers(state), (np.arange(n) + 1) % n, np.arange(n + 1)), shape=(n, n)))
+        return like(state, out @ np.linspace(1, 0.5, n))
+
+    return step
+
+
+def mutation(f):
+    def edit(state):
+        if isinstance(state, fg.ComponentArray):
+            state.gain *= 0.5
+            edit(state.part)
+        else:
+            vector = state.data if hasattr(state, "nnz") else state
+            tail = vector[1:]
+            tail *= np.cos(vector[0])
+
+    def step(state):
+        edit(state)
+        out = f(state)
+        edit(out)
+        return out
+
+    return step
+
+
+def goes_on(carry):
+    return carry[0] < 1 + (numbers(carry[1])[0].real > 0)  # so members of a batch make different numbers of trips
+
+
+def loop(f):
+    return lambda state: fg.while_loop(goes_on, lambda carry: (carry[0] + 1, f(carry[1])), (0, state))[1]
+
+
+def plain_loop(f):
+    def step(state):
+        trips = 0
+        while goes_on((trips, state)):
+            trips, state = trips + 1, f(state)
+        return state
+
+    return step
+
+
+def custom_vjp(f):
+    step = fg.custom_vjp(lambda state: fg.stop_gradient(f(state)))  # without its rule it has no derivative
+    step.defvjp(lambda state: (f(state.copy()), state), lambda state, g: fg.vjp(f, state)[1](g))
+    return step
+
+
+def custom_jvp(f):
+    step = fg.custom_jvp(lambda state: fg.stop_gradient(f(state)))
+    step.defjvp(lambda primals, tangents: fg.jvp(f, primals, tangents))
+    return step
+
+
+def arrival(t, vector):
+    return t * (1 + abs(vector[0]) ** 2) - 0.04
+
+
+def events(f):
+    """Follow du/dt = f(u), apply f at a preset time, and end at a root."""
+
+    def step(state):
+        callbacks = [
+            ode.PresetTimeCallback([0.01], lambda t, u, p: f(u)),
+            ode.ContinuousCallback(lambda t, u, p: arrival(t, numbers(u)), terminate=True),
+        ]
+        return ode.solve(lambda t, u, p: f(u.copy()), state, (0, 0.05), callbacks=callbacks, dt0=0.05, rtol=1e-6).u_end
+
+    return step
+
+
+def plain_events(f):
+    def step(state):
+        def field(t, vector):
+            return numbers(f(like(state, vector.copy())))
+
+        options = {"method": "DOP853", "rtol": 1e-12, "atol": 1e-12, "first_step": 0.01}
+        jumped = field(0.01, solve_ivp(field, (0, 0.01), numbers(state), **options).y[:, -1])
+        return like(state, solve_ivp(field, (0.01, 0.05), jumped, events=arrival, **options).y_events[0][0])
+
+    return step
+
+
+def vmap(f):
+    def step(state):
+        members = fg.vmap(lambda scale: state * scale)(SCALES)
+        return like(state, numbers(fg.vmap(f)(members)).mean(axis=0))
+
+    return step
+
+
+def plain_vmap(f):
+    return lambda state: like(state, np.mean([numbers(f(state * scale)) for scale in SCALES], axis=0))
+
+
+def energy(f):
+    return lambda state: 0.1 * np.sum(abs(numbers(f(state))) ** 2)
+
+
+def second_order(f):
+    """A gradient, which the test differentiates again."""
+    return fg.grad(energy(f))
+
+
+def plain_second_order(f):
+    def step(state):
+        vector = numbers(state)
+        units = [1, 1j] if np.iscomplexobj(vector) else [1]
+        directions = [unit * row for unit in units for row in np.eye(len(vector))]
+        return like(state, sum(d * difference(energy(f), (state,), (like(state, d),), 1e-3) for d in directions))
+
+    return step
+
+
+def unchanged(f):
+    return f
+
+
+FEATURES = {
+    components: components,
+    complex_numbers: complex_numbers,
+    sparse_arrays: sparse_arrays,
+    mutation: mutation,
+    loop: plain_loop,
+    custom_vjp: unchanged,
+    custom_jvp: unchanged,
+    events: plain_events,
+    vmap: plain_vmap,
+    second_order: plain_second_order,
+    fg.jit: unchanged,
+}
+REFUSED = {(sparse_arrays, events): "a sparse array where a dense one is needed"}  # docs/odes.md, u0
+
+
+def reverse(step):
+    def both(x):
+        value, pullback = fg.vjp(step, x)
+        return value, inner(pullback(WEIGHTS), DIRECTION)
+
+    return both
+
+
+@pytest.mark.parametrize(("outer", "inside"), list(itertools.permutations(FEATURES, 2)))
+def test_pair(outer, inside):
+    step, twin = outer(inside(core)), FEATURES[outer](FEATURES[inside](core))
+    if (outer, inside) in REFUSED:
+        with pytest.raises(TypeError, match=REFUSED[outer, inside]):
+            reverse(step)(X)
+        return
+    expected = twin(copied(X)), WEIGHTS @ difference(twin, (X,), (DIRECTION,), 1e-3)
+    # checkpoint records the step as jit does, but needs no compiler.
+    recorded = fg.jit(reverse(step)) if fg.jit in (outer, inside) else reverse(fg.checkpoint(step))
+    results = [reverse(step)(X), recorded(X)]
+    if custom_vjp in (outer, inside) and outer not in (second_order, custom_jvp):
+        with pytest.raises(fg.TraceError, match="custom_vjp"):  # docs/derivatives.md, Custom rules
+            fg.jvp(step, (X,), (DIRECTION,))
+    else:
+        value, tangent = fg.jvp(step, (X,), (DIRECTION,))
+        results.append((value, WEIGHTS @ tangent))
+    for value, slope in results:
+        np.testing.assert_allclose(value, expected[0], rtol=1e-6)
+        np.testing.assert_allclose(slope, expected[1], rtol=1e-5)
+    assert X.tolist() == [0.3, -0.7, 0.5]
