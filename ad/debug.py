@@ -9,11 +9,16 @@ from flatgrad.ad.core import Shape, untraced
 from flatgrad.ad.primitives.effects import ErrorMaker, host_effect, in_member, require
 from flatgrad.ad.surface.ufuncs import truth
 
-__all__ = ["check", "print"]
-
 
 def callback(function: Callable[..., object], *args: Any, **kwargs: Any) -> None:
-    """Call ``function`` on the plain values of the arguments: now, or each time that the compiled code gets here."""
+    """Call ``function`` on the plain values of the arguments: now, or each time that the compiled code gets here.
+
+    >>> from flatgrad import jit
+    >>> seen = []
+    >>> jit(lambda x: callback(seen.append, 2 * x))(1.5)
+    >>> seen
+    [3.0]
+    """
     inputs = Flat((args, kwargs))
 
     def on_host(*arrays: Any) -> list[Any]:

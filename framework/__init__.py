@@ -1,7 +1,7 @@
 """Differentiate and compile the NumPy you already write."""
 
 import importlib
-from types import ModuleType
+from typing import TYPE_CHECKING
 
 from flatgrad.ad import (
     Binomial,
@@ -13,7 +13,6 @@ from flatgrad.ad import (
     cond,
     custom_jvp,
     custom_vjp,
-    debug,
     fori_loop,
     grad,
     hessian,
@@ -24,7 +23,6 @@ from flatgrad.ad import (
     stop_gradient,
     to_cpu,
     to_gpu,
-    tree,
     value_and_grad,
     vjp,
     vmap,
@@ -35,12 +33,13 @@ from flatgrad.components import ComponentArray
 from flatgrad.flattening import destructure
 from flatgrad.minimizing import minimize
 from flatgrad.saving import load, save
-from flatgrad.training import fit
+from flatgrad.training import Run, fit
 
 __all__ = [
     "Binomial",
     "ComponentArray",
     "Periodic",
+    "Run",
     "TraceError",
     "asarray",
     "batches",
@@ -49,7 +48,6 @@ __all__ = [
     "cond",
     "custom_jvp",
     "custom_vjp",
-    "debug",
     "destructure",
     "fit",
     "fori_loop",
@@ -65,18 +63,48 @@ __all__ = [
     "stop_gradient",
     "to_cpu",
     "to_gpu",
-    "tree",
     "value_and_grad",
     "vjp",
     "vmap",
     "while_loop",
 ]
 
-_MODULES = ("layers", "linalg", "losses", "mpi", "numpy", "ode", "optim", "random", "sparse", "special")
+_MODULES = (
+    "debug",
+    "layers",
+    "linalg",
+    "losses",
+    "mpi",
+    "numpy",
+    "ode",
+    "optim",
+    "random",
+    "sparse",
+    "special",
+    "tree",
+)
+
+if TYPE_CHECKING:
+    from flatgrad import debug as debug
+    from flatgrad import layers as layers
+    from flatgrad import linalg as linalg
+    from flatgrad import losses as losses
+    from flatgrad import mpi as mpi
+    from flatgrad import numpy as numpy
+    from flatgrad import ode as ode
+    from flatgrad import optim as optim
+    from flatgrad import random as random
+    from flatgrad import sparse as sparse
+    from flatgrad import special as special
+    from flatgrad import tree as tree
+else:
+
+    def __getattr__(name):
+        """Import a submodule when it is first used, so that importing flatgrad stays quick."""
+        if name in _MODULES:
+            return importlib.import_module(f"flatgrad.{name}")
+        raise AttributeError(f"module 'flatgrad' has no attribute {name!r}")
 
 
-def __getattr__(name: str) -> ModuleType:
-    """Import a submodule when it is first used, so that importing flatgrad stays quick."""
-    if name in _MODULES:
-        return importlib.import_module(f"flatgrad.{name}")
-    raise AttributeError(f"module 'flatgrad' has no attribute {name!r}")
+def __dir__() -> list[str]:
+    return [*__all__, *_MODULES]

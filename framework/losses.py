@@ -1,4 +1,4 @@
-"""Mean losses. Each takes ``(prediction, target, where=None)`` and gives a scalar.
+"""Losses that are a mean over their terms. Each takes ``(prediction, target, where=None)`` and gives a scalar.
 
 The shapes must agree exactly, because broadcasting ``(n, 1)`` against ``(n,)`` gives a wrong loss that still
 trains; only a scalar target is spread. ``where`` is a boolean array that chooses the terms to average. The other

@@ -259,6 +259,7 @@ class custom_vjp(_CustomFunction[P, T]):
     _rules: tuple[Callable[..., Any], Callable[..., Any]] | None = None
 
     def defvjp(self, fwd: Callable[..., Any], bwd: Callable[..., Any]) -> None:
+        """Set the rule: ``fwd(*args)`` gives ``(result, kept)``, and ``bwd(kept, cotangent)`` the gradients."""
         self._rules = fwd, bwd
 
     def _traced(self, call: _Call) -> T:
@@ -313,6 +314,7 @@ class custom_jvp(_CustomFunction[P, T]):
     _rule: Callable[..., Any] | None = None
 
     def defjvp(self, jvp: Callable[..., Any]) -> Callable[..., Any]:
+        """Set the rule: ``jvp(primals, tangents)`` gives the result and its tangent. It works as a decorator."""
         self._rule = jvp
         return jvp
 

@@ -1,0 +1,5 @@
+"""Printing and checking values where they are computed, under any transform."""
+
+from flatgrad.ad.debug import callback, check, print
+
+__all__ = ["callback", "check", "print"]
