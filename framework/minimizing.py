@@ -12,7 +12,8 @@ from flatgrad.ad.boundary import is_differentiable, is_numeric
 from flatgrad.ad.transforms.derivatives import weak
 from flatgrad.ad.tree import Tree
 from flatgrad.flattening import destructure
-from flatgrad.packing import named_tree, on_host, slots_for
+from flatgrad.packing import list_shape, named_tree, on_host, slots_for
+from flatgrad.stepping import one_number
 from flatgrad.training import asks_to_stop, require_trainable
 
 _WITHOUT_GRADIENT = {"nelder-mead", "powell", "cobyla", "cobyqa"}
@@ -25,6 +26,13 @@ _FLAT = 1e-5  # SciPy's default gtol
 
 class _Stopped(Exception):
     """The callback has asked to stop. Only some of SciPy's methods heed StopIteration."""
+
+
+def _completed(bound: Tree, params: Tree) -> Tree:
+    """``bound`` with None for each name that it leaves out."""
+    if not isinstance(bound, dict) or not isinstance(params, dict):
+        return bound
+    return dict.fromkeys(params) | {key: _completed(part, params.get(key)) for key, part in bound.items()}
 
 
 class _Coordinates:
@@ -55,10 +63,10 @@ class _Coordinates:
         """A bound for each coordinate, from a tree in which a number or None may stand for a whole subtree."""
         if self.complex.size:
             raise TypeError("complex parameters cannot have bounds")
-        leaves, structure = tree.flatten(named_tree(self.params))
-        given = structure.match(
-            named_tree(bound), name, lambda node: node is None or (is_numeric(node) and not np.ndim(node))
-        )
+        params = named_tree(self.params)
+        leaves, structure = tree.flatten(params)
+        bound = _completed(named_tree(bound), params)
+        given = structure.match(bound, name, lambda node: node is None or (is_numeric(node) and not np.ndim(node)))
         limits, slots = np.full(self.start.size, default), slots_for(leaves, list(map(is_differentiable, leaves)))
         for slot, value, path in zip(slots, given, structure.paths(name), strict=True):
             if slot and value is not None:
@@ -139,6 +147,8 @@ def minimize(
     """
     import scipy.optimize
 
+    if list_shape(params):  # SciPy's usual x0
+        params = 1.0 * np.array(params)
     require_trainable(params)
     if not isinstance(method, str) or method.lower() not in _METHODS:
         raise ValueError(f"method must be one of {sorted(_METHODS)}, not {method!r}")
@@ -146,10 +156,7 @@ def minimize(
     smooth = name not in _WITHOUT_GRADIENT
 
     def of_vector(x: Any) -> Any:
-        value = loss(space.tree(x))
-        if not is_numeric(value):
-            raise TypeError(f"the loss must return one number, not a {type(value).__name__}")
-        return value
+        return one_number(loss(space.tree(x)))
 
     def prepared(function: Callable[..., Any]) -> Callable[..., Any]:
         function = ad.jit(function) if jit else function

@@ -23,6 +23,14 @@ class Model(NamedTuple):
     opt_state: Tree
 
 
+def one_number(value: Any) -> Any:
+    """The value of a loss, checked."""
+    if not is_numeric(value) or np.ndim(value):
+        found = f"an array of shape {value.shape}" if is_numeric(value) else f"a {type(value).__name__}"
+        raise TypeError(f"the loss must return one number, not {found}")
+    return value
+
+
 def _evaluate(loss: Loss, params: Tree, state: Tree, batch: Tree) -> tuple[Any, tuple[Tree, dict[str, Any]]]:
     """``(value, (state, metrics))``, whichever form the loss returns."""
     try:
@@ -32,7 +40,7 @@ def _evaluate(loss: Loss, params: Tree, state: Tree, batch: Tree) -> tuple[Any, 
             error.add_note("fit calls loss(params, state, batch), with None for a state or data that it was not given")
         raise
     if not isinstance(result, tuple):
-        return result, (state, {})
+        return one_number(result), (state, {})
     if len(result) != 3 or not isinstance(result[2], Mapping | None):
         raise TypeError("the loss must return a value, or (value, state, metrics) with a dict of metrics or None")
     metrics = dict(result[2] or {})
@@ -41,7 +49,7 @@ def _evaluate(loss: Loss, params: Tree, state: Tree, batch: Tree) -> tuple[Any, 
             raise ValueError(f"a metric cannot be named {name!r}; the history has {sorted(_RESERVED)} and validation_*")
         if not is_numeric(metric):
             raise TypeError(f"the metric {name!r} must be a number or an array, not {type(metric).__name__}")
-    return result[0], (result[1], metrics)
+    return one_number(result[0]), (result[1], metrics)
 
 
 class _Ties:

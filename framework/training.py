@@ -13,13 +13,14 @@ import numpy as np
 
 from flatgrad import mpi, saving
 from flatgrad.ad import tree
-from flatgrad.ad.boundary import by_value, is_differentiable
+from flatgrad.ad.boundary import by_value, is_differentiable, is_numeric
 from flatgrad.ad.tree import Tree
 from flatgrad.batching import as_arrays, batch_size
 from flatgrad.conforming import conform
 from flatgrad.history import Averages, History
 from flatgrad.layers import testmode
 from flatgrad.optim import GradientTransformation, hyperparameters
+from flatgrad.packing import named_tree
 from flatgrad.stepping import Loss, Model, training_step, validation_step
 
 Data = Tree | Callable[[int], Iterable[Tree]]
@@ -65,11 +66,12 @@ def asks_to_stop(answer: Any, advice: str = "") -> bool:
 
 def require_trainable(params: Tree) -> None:
     """Refuse a tree with nothing to vary, and warn of a 20 that was probably meant as 20.0."""
-    leaves, structure = tree.flatten(params)
+    leaves, structure = tree.flatten(named_tree(params))
     if not any(is_differentiable(leaf) and np.size(leaf) for leaf in leaves):
         raise TypeError("params holds no floating-point or complex value to vary; convert integers to float")
-    if fixed := [path for path, leaf in zip(structure.paths("params"), leaves, strict=True) if type(leaf) is int]:
-        advice = "write a float to vary it, or an np.int64 to keep it without this warning"
+    named = zip(structure.paths("params"), leaves, strict=True)
+    if fixed := [path for path, leaf in named if is_numeric(leaf) and np.result_type(leaf).kind == "i"]:
+        advice = "convert it to float to vary it, or keep it outside the parameters"
         warnings.warn(f"an integer stays fixed ({', '.join(fixed)}); {advice}", stacklevel=3)
 
 

@@ -90,5 +90,21 @@ def test_the_callback_can_stop_the_search(method):
 
 def test_an_integer_among_the_parameters_gets_a_warning():
     with pytest.warns(UserWarning, match=r"an integer stays fixed \(params.v\)") as caught:
-        result = fg.minimize(lambda p: (p["k"] - p["v"]) ** 2, {"k": 1.0, "v": 20, "n": np.int64(3)}, jit=False)
+        result = fg.minimize(lambda p: (p["k"] - p["v"]) ** 2, {"k": 1.0, "v": 20}, jit=False)
     assert caught[0].filename == __file__ and result.params["v"] == 20
+    with pytest.warns(UserWarning, match=r"an integer stays fixed \(params.u0\)"):
+        fg.minimize(lambda p: np.sum(p.u0 * p.k**2), fg.ComponentArray(u0=np.array([1, 2]), k=1.0), jit=False)
+
+
+def test_a_list_of_numbers_is_a_vector_as_in_scipy():
+    np.testing.assert_allclose(fg.minimize(lambda x: np.sum((2 * x - 1) ** 2), [0, 0], jit=False).params, [0.5, 0.5])
+
+
+def test_bounds_may_leave_names_out():
+    def minimum(lower):
+        start = fg.ComponentArray(k=1.0, inner={"a": 1.0, "b": 1.0})
+        return fg.minimize(lambda p: np.sum((p + 1) ** 2), start, lower=lower, jit=False).params.data
+
+    np.testing.assert_allclose(minimum({"inner": {"b": 0}}), [-1, -1, 0], atol=1e-5)
+    with pytest.raises(ValueError, match=r"lower: expected the keys.*'K'"):
+        minimum({"K": 0})

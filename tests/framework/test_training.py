@@ -172,7 +172,7 @@ def test_an_existing_file_is_never_overwritten_unasked(tmp_path):
     [
         ({"loss": lambda p, s, b: (p, s)}, TypeError, r"\(value, state, metrics\)"),
         ({"loss": lambda p, s, b: (p, s, {"loss": p})}, ValueError, "cannot be named 'loss'"),
-        ({"loss": lambda p, s, b: p * np.ones(2)}, TypeError, "real floating-point scalar"),
+        ({"loss": lambda p, s, b: p * np.ones(2)}, TypeError, r"one number, not an array of shape \(2,\)"),
         ({"data": iter([1.0])}, TypeError, "one batch or a function"),
         ({"data": lambda epoch: []}, ValueError, "no examples for epoch 0"),
         ({"callback": lambda run: run.opt_state}, TypeError, "run.opt_state = "),
