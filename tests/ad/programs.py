@@ -52,14 +52,14 @@ PLAIN = {
     "while_loop": _while_loop,
     "scan": _scan,
     "cond": _cond,
-    "checkpoint": lambda f: lambda operands: _fresh(f(_fresh(operands))),
+    "checkpoint": lambda f: f,
 }
 TRACED = {"lift": fg.asarray, **{name: getattr(fg, name) for name in PLAIN if name != "lift"}}
 
 
 def names_for(library, double):
     precision = {"f4": np.float64, "c8": np.complex128} if double else {"f4": np.float32, "c8": np.complex64}
-    return {"np": np, "Periodic": fg.Periodic, "Binomial": fg.Binomial, **library, **precision}
+    return {"np": np, "copies": _fresh, "Periodic": fg.Periodic, "Binomial": fg.Binomial, **library, **precision}
 
 
 def doubled(x):
@@ -267,8 +267,8 @@ class Scope:
             body = self.function(f, f"carry, {row}", carried, {row: f"{xs}[0]"}, "), {any}")
             return f"{body}({results}), {self.new_name()} = scan({f}, {carry}, {xs}, reverse={rng.random() < 0.3})"
         first = self.function(f, "carry", carried, tail=")")
-        if kind == "checkpoint":
-            return f"{first}{results}= checkpoint({f})([x.copy() for x in {carry}])"  # one array twice would stay one
+        if kind == "checkpoint":  # with copies, because there one array that appears twice stays one
+            return f"{first}{results}= copies(checkpoint({f})(copies({carry})))"
         second = self.function(f"{f}else", "carry", carried, tail=")")
         return f"{first}{second}{results}= cond({self.condition(self.pick() + '.sum()')}, {f}, {f}else, {carry})"
 
@@ -311,7 +311,7 @@ EXPRESSIONS = [
      "np.einsum('...i,...i', {a}, {b})", "np.tensordot({a}, {a}, ({axis}, {axis}))", "np.convolve({a}, {c}.ravel())"],
     ["np.concatenate([{a}, {b}], {axis})", "np.concatenate([{a}, {c}, {part}], None)", "np.stack([{a}, 2 * {a}], -1)",
      "np.roll({a}, {n}, {axis})", "np.tile({a}, {n})", "np.repeat({a}, {n}, {axis})", "np.pad({a}, (1, {n}), '{mode}')",
-     "np.diff({a}, axis={axis})", "np.tril({a})", "np.take({a}, vk, {axis}, mode='wrap')"],
+     "np.diff({a}, axis={axis})", "np.tril({a})", "np.take(lift({a}), vk, {axis}, mode='wrap')"],
 ]
 WRITES = [
     "{a}[{index}] = {part}", "{a}[{index}] = {part}", "{a}[{index}] {op}= {part}", "{a}[{index}] {op}= {part}",
