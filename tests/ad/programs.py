@@ -311,7 +311,7 @@ EXPRESSIONS = [
      "np.einsum('...i,...i', {a}, {b})", "np.tensordot({a}, {a}, ({axis}, {axis}))", "np.convolve({a}, {c}.ravel())"],
     ["np.concatenate([{a}, {b}], {axis})", "np.concatenate([{a}, {c}, {part}], None)", "np.stack([{a}, 2 * {a}], -1)",
      "np.roll({a}, {n}, {axis})", "np.tile({a}, {n})", "np.repeat({a}, {n}, {axis})", "np.pad({a}, (1, {n}), '{mode}')",
-     "np.diff({a}, axis={axis})", "np.tril({a})", "np.take(lift({a}), vk, {axis}, mode='wrap')"],
+     "np.diff({a}, axis={axis})", "np.tril({a})", "np.take(lift({a}), vk, {axis}, mode='clip')"],
 ]
 WRITES = [
     "{a}[{index}] = {part}", "{a}[{index}] = {part}", "{a}[{index}] {op}= {part}", "{a}[{index}] {op}= {part}",
