@@ -11,8 +11,9 @@
 """
 
 import functools
+import operator
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy
 
@@ -20,6 +21,9 @@ from flatgrad.ad.core import state
 from flatgrad.ad.surface.creation import asarray as lifted
 from flatgrad.ad.surface.shapes import laid_out
 from flatgrad.ad.values import holds_traced
+
+if TYPE_CHECKING:  # for editors and type checkers, which cannot follow __getattr__
+    from numpy import *  # noqa: F403
 
 __all__ = numpy.__all__
 
@@ -32,7 +36,7 @@ def _by_first(function: Callable[..., Any], a: Any, *args: Any, **kwargs: Any) -
     return function(lifted(a), *args, **kwargs)
 
 
-def _constructor(function: Any, dispatch: Callable[..., Any] = _by_like) -> Callable[..., Any]:
+def _constructor(function: Any, dispatch: Callable[..., Any]) -> Callable[..., Any]:
     """``dispatch`` makes NumPy hand over a call that has traced values anywhere in its arguments."""
 
     @functools.wraps(function)
@@ -48,18 +52,6 @@ def _constructor(function: Any, dispatch: Callable[..., Any] = _by_like) -> Call
     return construct
 
 
-zeros, ones, empty = map(_constructor, (numpy.zeros, numpy.ones, numpy.empty))
-full = _constructor(numpy.full)
-eye, identity, tri, arange = map(_constructor, (numpy.eye, numpy.identity, numpy.tri, numpy.arange))
-array, asarray, asanyarray = map(_constructor, (numpy.array, numpy.asarray, numpy.asanyarray))
-ascontiguousarray, asfortranarray = map(_constructor, (numpy.ascontiguousarray, numpy.asfortranarray))
-zeros_like, ones_like, empty_like, full_like, copy, diag = (
-    _constructor(function, _by_first)
-    for function in (numpy.zeros_like, numpy.ones_like, numpy.empty_like, numpy.full_like, numpy.copy, numpy.diag)
-)
-linspace = _constructor(numpy.linspace, lambda function, *args, **kwargs: function(*args, **kwargs))
-
-
 def _statistic(function: Any) -> Callable[..., Any]:
     """NumPy's own would end by making a plain number of its result, when it is given a list of traced values."""
 
@@ -70,7 +62,15 @@ def _statistic(function: Any) -> Callable[..., Any]:
     return call
 
 
-mean, var, std, average, median = map(_statistic, (numpy.mean, numpy.var, numpy.std, numpy.average, numpy.median))
+def _replace(names: str, wrapper: Callable[..., Any], *options: Any) -> None:
+    globals().update({name: wrapper(getattr(numpy, name), *options) for name in names.split()})
+
+
+_replace("zeros ones empty full eye identity tri arange", _constructor, _by_like)
+_replace("array asarray asanyarray ascontiguousarray asfortranarray", _constructor, _by_like)
+_replace("zeros_like ones_like empty_like full_like copy diag", _constructor, _by_first)
+_replace("linspace", _constructor, operator.call)
+_replace("mean var std average median", _statistic)
 
 
 def __getattr__(name: str) -> Any:
