@@ -55,9 +55,8 @@ optimizer = optim.adamw(1e-3, 0.9, 0.999, weight_decay=1e-6)
 run = fg.fit(loss, params, optimizer, data, epochs=200, callback=set_rate)
 
 print(f"{params.size} parameters\n{'epoch':>5} {'loss':>9} {'rate':>9} {'duration':>9}")
-for row in list(zip(*(run.history[name] for name in ("epoch", "loss", "learning_rate", "duration")), strict=True))[
-    ::15
-]:
+columns = [run.history[name][::15] for name in ("epoch", "loss", "learning_rate", "duration")]
+for row in zip(*columns, strict=True):
     print("{:5d} {:9.4f} {:9.2e} {:8.4f}s".format(*row))
 print(f"best loss {run.best_loss:.4f}, in epoch {run.best_epoch}")
 best = fg.jit(predict)(run.best_params, data["records"][0])

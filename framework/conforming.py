@@ -6,13 +6,14 @@ import numpy as np
 
 from flatgrad.ad import tree
 from flatgrad.ad.boundary import is_array, is_numeric
+from flatgrad.ad.device import to_cpu
 from flatgrad.ad.dispatch import is_sparse
 from flatgrad.ad.tree import Tree
 from flatgrad.axes import Constant, Slot
 from flatgrad.components import ComponentArray
 from flatgrad.encoding import Function, Tensors, below, take_apart
 from flatgrad.optim.base import State
-from flatgrad.packing import named_tree, on_host, read, write
+from flatgrad.packing import named_tree, read, write
 
 
 def _mismatch(path: str, expected: object, found: object) -> ValueError:
@@ -92,7 +93,7 @@ def _components(found: Tree, like: ComponentArray, path: str) -> ComponentArray:
     data, written = np.empty(like.shape, like.dtype), dict[Slot, str]()
     for place, leaf, name in zip(axes.places, leaves, axes.structure.paths(path), strict=True):
         if isinstance(place, Constant):
-            if Constant(on_host(leaf)) != place:
+            if Constant(to_cpu(leaf)) != place:
                 raise _mismatch(name, f"the constant {place.value!r}", repr(leaf))
         elif written.setdefault(place, name) == name:
             write(data, place, leaf, name)

@@ -7,6 +7,7 @@ import numpy as np
 
 from flatgrad.ad import tree
 from flatgrad.ad.boundary import is_array
+from flatgrad.ad.device import to_cpu
 from flatgrad.ad.dispatch import is_sparse
 from flatgrad.ad.handle import TracedArray
 from flatgrad.ad.sparse.array import build
@@ -15,7 +16,7 @@ from flatgrad.ad.tree import Tree
 from flatgrad.axes import Axes, Constant, Slot
 from flatgrad.components import ComponentArray
 from flatgrad.optim.base import Names, State
-from flatgrad.packing import checked, on_host
+from flatgrad.packing import checked
 
 Tensors = dict[str, np.ndarray]
 
@@ -86,7 +87,7 @@ class Encoder:
     def _array(self, leaf: Any, path: str) -> dict[str, Any]:
         if id(leaf) in self._seen:
             return self._seen[id(leaf)][1]
-        array = np.asarray(on_host(leaf), leaf.dtype.newbyteorder("="), order="C")
+        array = np.asarray(to_cpu(leaf), leaf.dtype.newbyteorder("="), order="C")
         if array.dtype.char in "gGO":
             raise TypeError(f"{path or 'the tree'}: cannot save an array of {array.dtype}")
         name = path or "value"

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from flatgrad.packing import on_host
+from flatgrad.ad.device import to_cpu
 
 
 class Averages:
@@ -20,7 +20,7 @@ class Averages:
             raise ValueError(f"the loss gave {list(values)} for one batch, but {list(self.totals)} for another")
         if weight:
             for name, value in values.items():
-                self.totals[name] = self.totals.get(name, 0) + np.float64(weight) * on_host(value)
+                self.totals[name] = self.totals.get(name, 0) + np.float64(weight) * to_cpu(value)
             self.weight += weight
 
     def means(self) -> dict[str, Any]:

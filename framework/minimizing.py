@@ -9,10 +9,11 @@ import numpy as np
 from flatgrad import ad
 from flatgrad.ad import tree
 from flatgrad.ad.boundary import is_differentiable, is_numeric
+from flatgrad.ad.device import to_cpu
 from flatgrad.ad.transforms.derivatives import weak
 from flatgrad.ad.tree import Tree
 from flatgrad.flattening import destructure
-from flatgrad.packing import list_shape, named_tree, on_host, slots_for
+from flatgrad.packing import list_shape, named_tree, slots_for
 from flatgrad.stepping import one_number
 from flatgrad.training import asks_to_stop, require_trainable
 
@@ -43,9 +44,9 @@ class _Coordinates:
         flat, self._restructure = destructure(
             tree.map(lambda x: np.array(x)[()] if type(x) in (float, complex) else x, params)
         )
-        self._like, flat = flat, on_host(flat)
+        self._like, flat = flat, to_cpu(flat)
         probe = np.full(flat.size, 1j) if flat.dtype.kind == "c" else flat
-        self.complex = np.flatnonzero(on_host(destructure(self._restructure(probe))[0]).imag)
+        self.complex = np.flatnonzero(to_cpu(destructure(self._restructure(probe))[0]).imag)
         self.start = np.concatenate([flat.real, flat.imag[self.complex]], dtype=np.float64)
 
     def on_device(self, x: np.ndarray) -> Any:
@@ -160,7 +161,7 @@ def minimize(
 
     def prepared(function: Callable[..., Any]) -> Callable[..., Any]:
         function = ad.jit(function) if jit else function
-        return lambda *vectors: tree.map(on_host, function(*map(space.on_device, vectors)))
+        return lambda *vectors: to_cpu(function(*map(space.on_device, vectors)))
 
     objective = _Objective(prepared(ad.value_and_grad(of_vector) if smooth else lambda x: (of_vector(x), 0.0)), smooth)
     extras: dict[str, Any] = {"jac": True} if smooth else {}

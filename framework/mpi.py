@@ -11,11 +11,11 @@ import numpy as np
 from flatgrad.ad import tree as trees
 from flatgrad.ad.boundary import Flat, is_array, is_numeric, is_weak_leaf, to_value
 from flatgrad.ad.core import ArrayType, Flags, Primitive, Value
+from flatgrad.ad.device import to_cpu
 from flatgrad.ad.errors import TraceError, user_line
 from flatgrad.ad.tree import Tree
 from flatgrad.batching import as_arrays, row_count, rows_of
 from flatgrad.conforming import conform
-from flatgrad.packing import on_host
 
 __all__ = ["broadcast", "mean", "shard", "sum", "world"]
 
@@ -63,7 +63,7 @@ def broadcast(tree: Tree, comm: Comm, root: int = 0) -> Tree:
     """The root's numbers, in every rank's tree of the same layout. Call it outside transforms."""
     leaves, structure = trees.flatten(tree)
     own = [leaf for leaf in leaves if is_numeric(leaf)]
-    received = iter(comm.bcast([on_host(leaf) for leaf in own], root))
+    received = iter(comm.bcast(to_cpu(own), root))
     return conform(structure.unflatten([next(received) if is_numeric(leaf) else leaf for leaf in leaves]), tree)
 
 
@@ -75,7 +75,7 @@ class AllReduce(Primitive):
 
     def evaluate(self, x: Any, reduce: Callable[[np.ndarray, np.ndarray], None]) -> Any:
         total = np.empty(x.shape, x.dtype)
-        reduce(np.ascontiguousarray(on_host(x)), total)
+        reduce(np.ascontiguousarray(to_cpu(x)), total)
         return np.asarray(total, like=x)
 
     def infer(self, x: ArrayType, reduce: Any) -> ArrayType:

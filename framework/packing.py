@@ -22,11 +22,6 @@ def as_array(x: Any) -> Any:
     return x if is_array(x) and x.dtype != object else asarray(x)
 
 
-def on_host(leaf: Any) -> Any:
-    """A leaf, brought back from the GPU if it is there."""
-    return leaf.get() if hasattr(leaf, "__cuda_array_interface__") else leaf
-
-
 def list_shape(node: Any) -> Shape | None:
     """The shape of a scalar or of nested lists of scalars; None for anything else."""
     if type(node) is not list:

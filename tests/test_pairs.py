@@ -188,7 +188,7 @@ FEATURES = {
     second_order: plain_second_order,
     fg.jit: unchanged,
 }
-REFUSED = {(sparse_arrays, events): "a sparse array where a dense one is needed"}  # docs/odes.md, u0
+REFUSED = {(sparse_arrays, events): "a sparse array where a dense one is needed"}  # docs/sparse.md, Limits
 
 
 def reverse(step):

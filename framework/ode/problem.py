@@ -69,7 +69,10 @@ class Problem:
             raise TypeError("u0: float16 is too coarse for error control; use float32 or float64")
         self.u0 = self.flatten(start, "u0")
         if not hasattr(tspan, "__len__") or len(tspan) != 2:
-            raise ValueError(f"tspan: expected the pair (t0, t1), found {tspan!r}; output times go in saveat")
+            raise ValueError(
+                f"tspan: expected the pair (t0, t1), found {tspan!r}; output times go in saveat, and the order is "
+                "solve(f, u0, tspan, p)"
+            )
         t0, t1 = as_scalar(tspan[0], "t0"), as_scalar(tspan[1], "t1")
         debug.check(np.isfinite(t0) & (t1 == t1), "tspan is ({}, {}), but t0 must be finite and t1 not NaN", t0, t1)
         self.rounding = max(rounding(as_real(t, "tspan")) for t in tspan)
@@ -83,6 +86,10 @@ class Problem:
             return asarray(x.data)
         if isinstance(x, dict) and self.names is not None and x.keys() == self.names.keys():
             return self._array(ComponentArray({key: x[key] for key in self.names.keys()}), name)  # noqa: SIM118
+        if isinstance(x, dict) and name == "u0":
+            raise TypeError("u0: expected an array or a ComponentArray, found dict; pass flatgrad.ComponentArray(u0)")
+        if isinstance(x, tuple) and len(x) == 2 and isinstance(x[1], dict):
+            raise TypeError(f"{name} looks like a layer's (y, state); take y, as in model(u, params, state)[0]")
         if x is None or isinstance(x, dict) or (array := asarray(x)).dtype.kind not in "biufc":
             raise TypeError(f"{name}: expected an array or a ComponentArray, found {type(x).__name__}")
         return array
@@ -117,12 +124,21 @@ class Problem:
         near = np.abs(gap) < 4 * max(self.rounding, rounding(times)) * np.abs(own)
         return own + np.where(near, gap, 0.0)
 
+    def _call(self, function: Callable[..., Any], form: str, t: Array, *rest: Any) -> Any:
+        """Other libraries order these arguments otherwise, which shows as an obscure error in the user's code."""
+        time = weak(self.direction * t)
+        try:
+            return function(time, *rest)
+        except (TypeError, IndexError) as error:
+            error.add_note(f"ode.solve calls {form}")
+            raise
+
     def field(self, t: Array, u: Array) -> Array:
-        slope = self.flatten(self.f(weak(self.direction * t), self.restore(u), self.p), "the result of f")
-        return self.direction.astype(u.dtype) * slope
+        slope = self._call(self.f, "f(t, u, p)", t, self.restore(u), self.p)
+        return self.direction.astype(u.dtype) * self.flatten(slope, "the result of f")
 
     def condition(self, condition: Callable[..., Any], t: Array, u: Array) -> Array:
-        value = asarray(condition(weak(self.direction * t), self.restore(u), self.p))
+        value = asarray(self._call(condition, "condition(t, u, p)", t, self.restore(u), self.p))
         if value.size != 1 or value.dtype.kind != "f":
             raise TypeError(
                 f"a condition must return one real number that passes through zero, such as u[0] - level; "
@@ -133,5 +149,6 @@ class Problem:
     def effect(self, affect: Callable[..., Any], t: Array, u: Array, *values: Any) -> Array:
         """The state after ``affect``. It cannot change ``p``, here or compiled: what changes belongs in the state."""
         state = self.restore(u) if self.shape else asarray(self.restore(u))
-        result = affect(weak(self.direction * t), state, tree.map(_read_only, self.p), *values)
+        form = "affect(t, u, p), with a fourth argument if the callback has values"
+        result = self._call(affect, form, t, state, tree.map(_read_only, self.p), *values)
         return self.flatten(state if result is None else result, "the result of affect")

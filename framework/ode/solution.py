@@ -145,8 +145,9 @@ def _save_times(problem: Problem, asked: Array) -> Array:
     times = problem.snapped(asked)
     span = (problem.direction * problem.t0, problem.direction * problem.t1)
     inside = (times >= problem.t0) & (times <= problem.t1)
-    debug.check(inside, "saveat holds {}, which is outside the span ({}, {})", asked, *span)
-    message = "saveat must be sorted in the direction of the solve, but {} comes after {}"
+    padding = "; to pad a batch, repeat the span's end and mask those rows"
+    debug.check(inside, "saveat holds {}, which is outside the span ({}, {})" + padding, asked, *span)
+    message = "saveat must be sorted in the direction of the solve, but {} comes after {}" + padding
     debug.check(times[1:] >= times[:-1], message, asked[1:], asked[:-1])
     return asarray(times if times.size else problem.t1[None])
 

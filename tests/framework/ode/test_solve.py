@@ -189,3 +189,21 @@ def test_neural_ode_is_a_layer():
     assert "NeuralODE" in repr(model)
     with pytest.raises(TypeError, match="tolerance"):
         ode.NeuralODE(model, (0, 1), tolerance=1)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"saveat": [0.5, np.inf]}, "to pad a batch, repeat the span's end"),
+        ({"saveat": [0.5, 0.0]}, "to pad a batch, repeat the span's end"),
+        ({"f": lambda t, u, p: (-u, {})}, r"the result of f looks like a layer's \(y, state\)"),
+        ({"f": lambda u, t, p: [-u[0]]}, r"ode.solve calls f\(t, u, p\)"),
+        ({"f": lambda t, u: -u}, r"ode.solve calls f\(t, u, p\)"),
+        ({"callbacks": ode.PresetTimeCallback([0.5], lambda t, u, p, dose: u + dose)}, "if the callback has values"),
+        ({"u0": (0, 1), "tspan": [1.0]}, r"the order is solve\(f, u0, tspan, p\)"),
+        ({"u0": {"a": 1.0}}, r"pass flatgrad.ComponentArray\(u0\)"),
+    ],
+)
+def test_habits_from_other_libraries_get_advice(arguments, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        ode.solve(**{"f": lambda t, u, p: -u, "u0": [1.0], "tspan": (0, 1)} | arguments)
