@@ -10,7 +10,7 @@ from flatgrad.ad import tree
 from flatgrad.ad.core import ArrayType, Trace, Tracer, Value, escaped, is_inexact, is_weak, state, type_of, with_weak
 from flatgrad.ad.device import is_cupy, placed_like
 from flatgrad.ad.handle import Tie, TracedArray, unwrap, wrap
-from flatgrad.ad.values import NUMBERS, asvalue
+from flatgrad.ad.values import NUMBERS, asvalue, snapshot
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -18,9 +18,9 @@ T = TypeVar("T")
 
 def is_array(leaf: Any) -> bool:
     """Whether a leaf is a numeric array or NumPy scalar, plain or traced."""
-    if isinstance(leaf, np.ndarray) and leaf.dtype == object:
+    if isinstance(leaf, np.ndarray) and leaf.dtype.kind == "O":
         return any(isinstance(item, TracedArray) for item in leaf.flat)
-    if isinstance(leaf, np.ndarray | np.generic):
+    if isinstance(leaf, (np.ndarray, np.generic)):
         return leaf.dtype.kind in "biufc"
     return type(leaf) is TracedArray or is_cupy(leaf)
 
@@ -39,6 +39,8 @@ def is_weak_leaf(leaf: Any) -> bool:
 
 
 def to_value(leaf: Any) -> Value:
+    if type(leaf) is np.ndarray and leaf.dtype.kind in "fc":
+        return snapshot(leaf)
     value = asvalue(unwrap(leaf))
     if isinstance(value, Tracer) and not value.owner.alive:
         raise escaped(value.owner)
@@ -61,6 +63,8 @@ def fresh(leaf: Any) -> Any:
 
 def by_value(argument: Any) -> Any:
     """An argument that is not traced, with copies of its arrays so that the caller's stay as they are."""
+    if type(argument) is np.ndarray and argument.dtype.kind != "O":
+        return argument.copy(order="K")
     flat = Flat(argument, lambda leaf: False)
     return flat.rebuild([]) if any(map(is_array, flat.leaves)) else argument
 

@@ -224,6 +224,7 @@ class Primitive:
     multiple = False  # it has a list of results, and its rules take and give lists
     differentiable = True  # False: its derivative is zero
     effect = False  # it is kept, and kept in order, even if nothing reads its results
+    always_staged = False  # like an effect, it enters a graph even when all its operands are constants
     total = False  # it cannot fail, so it may run where the program would have skipped it
     cheap = False  # computing it again costs no more than saving it
     view = False  # it only rearranges its operand
@@ -234,9 +235,11 @@ class Primitive:
         for arg in args:
             if isinstance(arg, Tracer) and (top is None or arg.owner.level > top.level):
                 top = arg.owner
+        if top is None and not (self.effect or self.always_staged):
+            return self.evaluate(*args, **params)
         stage = state.stage
         if top is None:
-            if stage is None or not self.always_staged:
+            if stage is None:
                 return self.evaluate(*args, **params)
             top = stage
         elif stage is not None and stage.level > top.level:
@@ -244,11 +247,6 @@ class Primitive:
         if not top.alive:
             raise escaped(top)
         return top.process(self, args, params)
-
-    @property
-    def always_staged(self) -> bool:
-        """Whether it enters a graph even when all its operands are constants."""
-        return self.effect
 
     def evaluate(self, *args: Any, **params: Any) -> Any:
         """The result on plain arrays."""

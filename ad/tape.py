@@ -47,11 +47,8 @@ class Taped(Tracer):
         return self.primal
 
 
-class _Entry(NamedTuple):
-    primitive: Primitive
-    operands: list[int | None]
-    results: Any  # a slot, or a list of slots and Nones
-    pullback: Callable[..., Any]
+# A primitive, the slots of its operands, its result's slot or a list of them, and its pullback. None is no slot.
+_Entry = tuple[Primitive, list[int | None], Any, Callable[..., Any]]
 
 
 class Tape(Trace):
@@ -63,25 +60,29 @@ class Tape(Trace):
         self.slots = 0
 
     def process(self, primitive: Primitive, args: Sequence[Value], params: dict[str, Any]) -> Any:
-        operands = [a.slot if type(a) is Taped and a.owner is self else None for a in args]
-        primals = [a if slot is None else a.primal for a, slot in zip(args, operands, strict=True)]
+        operands: list[int | None] = []
+        primals, active = [], []
+        for arg in args:
+            own = type(arg) is Taped and arg.owner is self
+            operands.append(arg.slot if own else None)
+            primals.append(arg.primal if own else arg)
+            active.append(own)
         if not primitive.differentiable:
             return primitive(*primals, **params)
-        active = [slot is not None for slot in operands]
         answer = primitive.vjp(primals, active, **params)
         if answer is NotImplemented:
             answer = _transpose_jvp(primitive, primals, active, params)
-        result, pullback, *flags = answer  # a rule may add which of its results are active
+        result, pullback = answer[0], answer[1]  # a rule may add which of its results are active
         if not primitive.multiple:
             if not is_inexact(result.dtype):
                 return result
             out = Taped(self, result)
-            self.entries.append(_Entry(primitive, operands, out.slot, pullback))
+            self.entries.append((primitive, operands, out.slot, pullback))
             return out
-        wanted = flags[0] if flags else [is_inexact(r.dtype) for r in result]
+        wanted = answer[2] if len(answer) > 2 else [is_inexact(r.dtype) for r in result]
         outs = [Taped(self, r) if flag else r for r, flag in zip(result, wanted, strict=True)]
         slots = [out.slot if flag else None for out, flag in zip(outs, wanted, strict=True)]
-        self.entries.append(_Entry(primitive, operands, slots, pullback))
+        self.entries.append((primitive, operands, slots, pullback))
         return outs
 
     def backward(self, seeds: Sequence[tuple[int, Value]]) -> dict[int, Value]:
@@ -110,11 +111,11 @@ class _Sums:
 
     def add(self, slot: int, cotangent: Value, fresh: bool = False) -> None:
         total = self.totals.get(slot)
-        self.totals[slot] = add_values(total, cotangent)
-        if fresh and total is None and state.stage is None:
-            self.owned.add(slot)
-        else:
+        self.totals[slot] = cotangent if total is None else add_values(total, cotangent)
+        if total is not None:
             self.owned.discard(slot)
+        elif fresh and state.stage is None:
+            self.owned.add(slot)
 
     def pull_through(self, entry: _Entry) -> None:
         primitive, operands, results, pullback = entry

@@ -87,7 +87,7 @@ def _argument(view: View, shape: np.ndarray, weak: bool, donated: bool) -> list[
     """A row of launch.c's ``argument``."""
     scalar_type = _PYTHON_TYPES[view.dtype.kind] if weak else None if view.shape or donated else view.dtype.type
     kind = 1 + (scalar_type is int) if weak else 0
-    return [id(view.dtype), id(scalar_type), kind, len(shape), shape.ctypes.data, view.buffer.nbytes, donated]
+    return [id(view.dtype.type), id(scalar_type), kind, len(shape), shape.ctypes.data, view.buffer.nbytes, donated]
 
 
 def launcher(program: Program, code: CpuCode, compiler: list[str], weak: Sequence[bool]) -> Callable[..., Any]:
@@ -111,6 +111,6 @@ def launcher(program: Program, code: CpuCode, compiler: list[str], weak: Sequenc
     entry = ctypes.cast(library[code.entry], ctypes.c_void_p).value
     plan = [entry, *(a.ctypes.data for a in (parameters, arena, arguments)), _blas().ctypes.data if code.blas else 0]
     plan += [len(inputs), len(results), len(parameters), code.arena_size, memory_limit(), is_long, 0]
-    kept = (library, constants, parameters, shapes, arguments, arena, [view.dtype for view in inputs])
+    kept = (library, constants, parameters, shapes, arguments, arena)
     callback = functools.partial(_call_back, code.calls, code.checks)
     return runtime.fg_launcher((np.array(plan, np.uintp), callback, results, kept))

@@ -50,7 +50,7 @@ class Compiled:
             with untraced(), np.errstate(all="ignore"):
                 return [np.array(out) for out in self.closure(*[with_weak(value, False) for value in values])]
         args = [
-            with_weak(value, True) if weak else np.require(value, view.dtype, ["C", "A", "E"]).view(view.dtype)
+            with_weak(value, True) if weak else np.require(value, view.dtype, ["C", "A", "E"]).view(view.dtype.type)
             for value, view, weak in zip(values, self.program.inputs, self.weak, strict=True)
         ]
         results = self.launch(*args)

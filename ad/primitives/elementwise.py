@@ -3,6 +3,7 @@
 Operands broadcast as in NumPy, but their dtypes are already those of the ufunc's loop.
 """
 
+import cmath
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -10,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from flatgrad.ad.core import ArrayType, Flags, Primitive, Tracer, Value, is_inexact, type_of
+from flatgrad.ad.core import ArrayType, Flags, Primitive, Tracer, Value, is_inexact
 from flatgrad.ad.primitives.shapes import broadcasted, sum_to, with_member_rank
 
 Partial = Callable[..., Value] | complex | None
@@ -90,15 +91,15 @@ class Elementwise(Primitive):
 
     def vjp(self, args: Sequence[Value], active: Flags, **params: Any) -> Any:
         out = self(*args, **params)
-        types = [type_of(a) if flag else None for a, flag in zip(args, active, strict=True)]
-        kept = self._residuals(out, args)
+        wanted = [(i, arg.shape, arg.dtype) for i, arg in enumerate(args) if active[i]]
+        kept, count = self._residuals(out, args), len(args)
 
         def pullback(g: Value) -> list[Value]:
-            parts = [t and self._times(g, i, kept, reverse=True) for i, t in enumerate(types)]
-            return [
-                None if part is None or t is None else converted(sum_to(part, t.shape), t.dtype)
-                for part, t in zip(parts, types, strict=True)
-            ]
+            parts = [None] * count
+            for i, shape, dtype in wanted:
+                if (part := self._times(g, i, kept, True)) is not None:
+                    parts[i] = converted(sum_to(part, shape), dtype)
+            return parts
 
         return out, pullback
 
@@ -157,17 +158,18 @@ def add_values(a: Value | None, b: Value | None) -> Value | None:
 
 
 def _strong_zero_product(a: Any, b: Any) -> Any:
-    with np.errstate(invalid="ignore"):
+    with np.errstate(all="ignore"):
         product = a * b
-        if isinstance(product, np.ndarray | np.generic) and not np.isnan(product).any():
-            return product
+        size = np.vdot(product, product)  # the quickest way to find a NaN
+    if size == size:
+        return product
     return np.where((a == 0) | (b == 0), product.dtype.type(0), product)
 
 
 def scale(a: Value, b: Value) -> Value:
     """The product that stays zero when a factor is zero, even against NaN or infinity."""
     for factor in (a, b):
-        if not isinstance(factor, Tracer) and not factor.shape and factor != 0 and np.isfinite(factor):
+        if not isinstance(factor, Tracer) and not factor.shape and factor != 0 and cmath.isfinite(factor):
             return multiply(a, b)
     return strong_multiply(a, b)
 

@@ -13,7 +13,7 @@ from flatgrad.ad.primitives.shapes import batch_size, reshaped, transposed, with
 
 def swap(x: Value) -> Value:
     """The transpose of each matrix in a stack."""
-    return transposed(x, [*range(x.ndim - 2), x.ndim - 1, x.ndim - 2])
+    return x.T if x.ndim == 2 else transposed(x, [*range(x.ndim - 2), x.ndim - 1, x.ndim - 2])
 
 
 def adjoint(x: Value) -> Value:
@@ -55,6 +55,8 @@ class MatMul(Primitive):
 
 def shared_right(a: Value, b: Value) -> Value:
     """A stack of matrices times one matrix, as a single product."""
+    if len(a.shape) == 2:
+        return matmul(a, b)
     rows = reshaped(a, (math.prod(a.shape[:-1]), a.shape[-1]))
     return reshaped(matmul(rows, b), (*a.shape[:-1], b.shape[-1]))
 

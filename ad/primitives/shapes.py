@@ -1,5 +1,6 @@
 """Linear primitives that rearrange, repeat, join or sum elements."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -35,14 +36,19 @@ def with_member_rank(x: Value, rank: int) -> Value:
     return reshaped(x, (x.shape[0], *(1,) * (rank + 1 - x.ndim), *x.shape[1:]))
 
 
+@functools.lru_cache(1024)
+def _broadcast_axes(shape: Shape, target: Shape) -> Shape:
+    padded = (1,) * (len(target) - len(shape)) + shape
+    return tuple(i for i, (a, b) in enumerate(zip(target, padded, strict=True)) if a != b)
+
+
 def sum_to(g: Value, shape: Shape) -> Value:
     """Undo broadcasting from ``shape`` by summing."""
     if g.shape == shape:
         return g
-    padded = (1,) * (g.ndim - len(shape)) + shape
-    axes = tuple(i for i, (a, b) in enumerate(zip(g.shape, padded, strict=True)) if a != b)
     if not isinstance(g.dtype, np.dtype):
         return g.dtype.sum(g)
+    axes = _broadcast_axes(shape, g.shape)
     return reshaped(reduce_sum(g, axes=axes) if axes else g, shape)
 
 

@@ -64,6 +64,8 @@ def test_arrays_as_users_bring_them():
     for x in [X, frozen, unaligned, strided, np.asfortranarray(X), X.astype(">f8"), pickle.loads(pickle.dumps(X))]:
         assert_same(f(x), X @ X.T)
     assert f.compilations == 1
+    for dtype in ("l", "q", np.dtype("l").newbyteorder("<")):
+        assert_same(f(X.astype(dtype)), (X @ X.T).astype(int))
     with pytest.raises(TypeError, match="MaskedArray"):
         f(np.ma.array(X))
 

@@ -2,7 +2,7 @@
 
 /* executable.py lays these out as rows of 64-bit integers. */
 typedef struct {
-  object *dtype, *scalar_type; /* the type of the scalars that may stand for the array, if it has no axes */
+  object *element_type, *scalar_type; /* the second is that of the scalars that may stand for the array, if any */
   i64 kind, ndim, *shape, nbytes, donated;
 } argument;
 enum { ARRAY, NUMBER, INTEGER }; /* a Python float or complex is laid out like a NumPy scalar; an int is not */
@@ -28,7 +28,9 @@ static char *numbers(object *x, const argument *expected, i64 *spare) {
   if (TYPE(x) != array_type || expected->kind != ARRAY) return 0;
   array *a = (array *)BODY(x);
   int flags = CONTIGUOUS | ALIGNED | (expected->donated ? WRITEABLE : 0);
-  if (a->dtype != expected->dtype || a->ndim != expected->ndim || (a->flags & flags) != flags) return 0;
+  dtype *elements = (dtype *)BODY(a->dtype);
+  if (elements->scalar_type != expected->element_type || (elements->byte_order != '=' && elements->byte_order != '|')) return 0;
+  if (a->ndim != expected->ndim || (a->flags & flags) != flags) return 0;
   for (int axis = 0; axis < a->ndim; axis++)
     if (a->shape[axis] != expected->shape[axis]) return 0;
   return a->data;

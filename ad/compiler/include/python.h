@@ -10,6 +10,7 @@ static long header_size;
 #define TYPE(x) ((object **)BODY(x))[-1]
 
 typedef struct { char *data; int ndim; i64 *shape, *strides; object *base, *dtype; int flags; } array;
+typedef struct { object *scalar_type; char kind, code, byte_order; } dtype;
 enum { CONTIGUOUS = 0x1, ALIGNED = 0x100, WRITEABLE = 0x400 };
 
 object *PyCFunction_NewEx(method *, object *, object *);

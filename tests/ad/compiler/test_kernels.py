@@ -1,12 +1,14 @@
 """Generated loops against NumPy: products and reductions of awkward shapes, and the accuracy of our own maths."""
 
 import itertools
+import platform
 
 import numpy as np
 import pytest
 from oracles import assert_same, check_compiled
 
 import flatgrad as fg
+from flatgrad.ad.compiler import toolchain
 
 rng = np.random.default_rng(0)
 
@@ -18,6 +20,7 @@ rng = np.random.default_rng(0)
         [(1, 4, 16), (1, 16, 4), (16, 16, 1), (1, 37, 1), (2, 3, 2), (3, 0, 2)],
         [(7, 5, 31), (13, 33, 10), (32, 32, 2)],
         [(70, 600, 27), (1, 20_000, 1), (5, 9000, 1)],
+        [(300, 90, 110), (9, 900, 301)],
         [(400, 270, 330)],
     ],
 )
@@ -33,6 +36,16 @@ def test_products_in_every_layout(sizes, dtype):
 
     pairs = [(rng.uniform(size=(m, k)).astype(dtype), rng.uniform(size=(k, n)).astype(dtype)) for m, k, n in sizes]
     check_compiled(f, (pairs,), differentiable=False)
+
+
+@pytest.mark.parametrize(("width", "flags"), [(16, "-mno-fma"), (64, "")])
+def test_code_for_other_processors(width, flags, monkeypatch):
+    if flags and platform.machine() != "x86_64":
+        pytest.skip("the flag is x86's")
+    monkeypatch.setattr(toolchain, "vector_bytes", lambda: width)
+    monkeypatch.setenv("FLATGRAD_CFLAGS", flags)
+    test_products_in_every_layout([(13, 70, 55), (1, 300, 1)], np.float32)
+    test_vectorised_maths_is_within_four_ulp(np.float32)
 
 
 def test_products_that_write_into_another_array():
