@@ -22,6 +22,7 @@ lint: .venv/with-test .venv/files-$(FILES)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy -p flatgrad
+	$(BIN)/mypy tests/signatures.py
 	$(BIN)/lint-imports
 
 bench: .venv/with-bench .venv/files-$(FILES)

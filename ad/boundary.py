@@ -49,7 +49,7 @@ def to_value(leaf: Any) -> Value:
 
 def to_user(value: Value, weak: bool = False, writable: bool = False) -> Any:
     """A new array for the user. With ``writable``, even an integer one accepts traced values."""
-    return wrap(with_weak(value, weak), writable and bool(value.shape))
+    return wrap(value, writable) if value.shape else wrap(with_weak(value, weak))
 
 
 def fresh(leaf: Any) -> Any:

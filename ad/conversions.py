@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from flatgrad.ad.core import Tracer, Value, concrete, escaped, is_concrete, is_inexact, refuse
+from flatgrad.ad.core import TO_BRANCH, TO_COUNT, Tracer, Value, concrete, escaped, is_concrete, is_inexact, refuse
 from flatgrad.ad.device import is_traced
 from flatgrad.ad.dispatch import REGISTRY, ArrayMethods
 from flatgrad.ad.errors import TraceError, user_frame, user_line
@@ -43,7 +43,7 @@ def _loses_derivative(what: str) -> Callable[..., Any]:
         if not is_traced(value):
             return getattr(concrete(value).copy(), what)(*args)
         if not is_inexact(value.dtype):
-            return getattr(concrete(value), what)(*args)
+            return getattr(concrete(value, TO_COUNT), what)(*args)
         raise _refusal(
             "turns a traced value into a plain number, which would lose its derivative. float(x), x.item(), "
             "math.sin(x) and a write into a plain array all do this. Use NumPy's functions, and create arrays with "
@@ -70,9 +70,9 @@ class Conversions(ArrayMethods):
             raise escaped(value.owner)
         return value
 
-    def _numbers(self) -> Any:
+    def _numbers(self, advice: str = TO_COUNT) -> Any:
         """The numbers, for uses whose derivative is zero."""
-        return concrete(self._alive())
+        return concrete(self._alive(), advice)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         """NumPy asks for this where it does not dispatch, as in ``np.array([a, b])``. The answer is an array
@@ -105,7 +105,7 @@ class Conversions(ArrayMethods):
         return array.reshape(self.shape).copy()
 
     def __bool__(self) -> bool:
-        return bool(self._numbers())
+        return bool(self._numbers(TO_BRANCH))
 
     def __int__(self) -> int:
         return int(self._numbers())

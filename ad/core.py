@@ -51,8 +51,12 @@ def zeros(of: ArrayType) -> Value:
     """A zero value that takes no memory."""
     if not isinstance(of.dtype, np.dtype):
         return of.dtype.zeros(of.shape)
-    zero = of.dtype.type(0)
-    return np.ndarray(of.shape, of.dtype, zero, strides=(0,) * len(of.shape)) if of.shape else zero
+    return repeated(of.dtype.type(0), of.shape)
+
+
+def repeated(number: Any, shape: Shape) -> Value:
+    """``np.broadcast_to`` for a NumPy scalar, ten times sooner."""
+    return np.ndarray(shape, number.dtype, number, strides=(0,) * len(shape)) if shape else number
 
 
 def or_zeros(value: Value | None, like: Value) -> Value:

@@ -26,6 +26,7 @@ class Implementation(NamedTuple):
     name: str
     function: Callable[..., Any]
     role: Role = "value"
+    on_floats: Callable[..., Any] | None = None  # the same ufunc, for operands that already have one float dtype
 
 
 # Keyed by NumPy's function; ufuncs by name, as in "add" and "add.reduce", so SciPy's need no import.
@@ -84,6 +85,8 @@ def is_sparse(other: Any) -> bool:
 
 def _operator(name: str, reflected: bool = False) -> Callable[..., Any]:
     def method(self: "ArrayMethods", other: Any) -> Any:
+        if (result := self._on_floats(name, (other, self) if reflected else (self, other))) is not None:
+            return result
         if _defers_to(other) or other is None or isinstance(other, str):
             return NotImplemented
         if is_sparse(other):
@@ -116,6 +119,9 @@ class ArrayMethods:
 
     def _apply(self, implementation: Implementation, args: Any, kwargs: dict[str, Any]) -> Any:
         return invoke(implementation, args, kwargs)
+
+    def _on_floats(self, name: str, operands: Any) -> Any:
+        """The result of a ufunc by a shorter way, or None if these operands need the general one."""
 
     def _unsupported(self, name: str, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         raise TraceError(

@@ -15,8 +15,8 @@ import numpy as np
 
 from flatgrad.ad import layout
 from flatgrad.ad.conversions import Conversions, complex_in_object_array
-from flatgrad.ad.core import Shape, Tracer, Value, state
-from flatgrad.ad.device import Resident, is_cupy
+from flatgrad.ad.core import Shape, Tracer, Value, is_weak, state
+from flatgrad.ad.device import Resident, is_cupy, is_traced
 from flatgrad.ad.dispatch import REGISTRY, ArrayMethods, Implementation, invoke, is_sparse
 from flatgrad.ad.errors import TraceError, user_line
 from flatgrad.ad.primitives.elementwise import TABLE, converted
@@ -24,6 +24,7 @@ from flatgrad.ad.primitives.shapes import broadcasted, copy, reshaped
 from flatgrad.ad.values import asvalue, snapshot
 
 P = ParamSpec("P")
+_NUMPYS = vars(np)
 
 
 class Step(NamedTuple):
@@ -33,6 +34,8 @@ class Step(NamedTuple):
     get: Callable[[Value], Value]
     put: Callable[[Value, Value, bool], Value] | None
     partial: bool = False
+    joined: Callable[["Step"], "Step | None"] | None = None  # this step and the next as one, if they can be
+    region: Any = None  # of a step that only slices
 
 
 class Tie:
@@ -116,7 +119,9 @@ class TracedArray(Conversions):
     def through(self, step: Step, shape: Shape, stride: Shape, dtype: Any = None) -> "TracedArray":
         """The view that ``step`` leads to."""
         view = object.__new__(TracedArray)
-        view.storage, view.steps, view.scalar, view._read = self.storage, (*self.steps, step), False, None
+        both = self.steps and self.steps[-1].joined and self.steps[-1].joined(step)
+        view.steps = (*self.steps[:-1], both) if both else (*self.steps, step)
+        view.storage, view.scalar, view._read = self.storage, False, None
         view._shape, view.stride, view.dtype = shape, stride, dtype or self.dtype
         return view
 
@@ -207,7 +212,30 @@ class TracedArray(Conversions):
                         raise complex_in_object_array()
         return result if out is None else deliver(result, out, True)
 
+    def _on_floats(self, name: str, operands: Any) -> Any:
+        """Most operations are on C-ordered arrays of one float dtype, which need no promotion and no layout."""
+        function, dtype, values = REGISTRY[name].on_floats, self.dtype, []
+        if function is None or dtype.char not in "fd":
+            return None
+        for x in operands:
+            kind = type(x)
+            if kind is TracedArray and x.dtype is dtype and x.stride is None:
+                values.append(x.value)
+                if x.scalar and (x.storage.boxed or is_weak(values[-1])):
+                    return None
+            elif kind is float or kind is int or kind is dtype.type:
+                values.append(dtype.type(x))
+            elif kind is np.ndarray and x.dtype is dtype and x.flags.c_contiguous:
+                values.append(snapshot(x))
+            else:
+                return None
+        result = function(*values)
+        return TracedArray(result) if is_traced(result) else wrap(result)
+
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        plain = method == "__call__" and not kwargs and _NUMPYS.get(ufunc.__name__) is ufunc
+        if plain and ufunc.__name__ in REGISTRY and (result := self._on_floats(ufunc.__name__, inputs)) is not None:
+            return result
         if method != "__call__" or "out" not in kwargs:
             return super().__array_ufunc__(ufunc, method, *inputs, **kwargs)
         if any(getattr(target, "_wraps_arrays", False) for target in kwargs["out"]):
@@ -297,8 +325,9 @@ def deliver(result: Any, out: Any, where: Any, casting: Any = "same_kind") -> An
 
 def plain_write() -> TraceError:
     return TraceError(
-        f"{user_line()} writes a traced value into a plain array; create the array with np.zeros(n, like=x), "
-        "flatgrad.asarray or 'import flatgrad.numpy as np'"
+        f"{user_line()} writes a traced value into a plain array; lift it first with u = flatgrad.asarray(u), or "
+        "create it with np.zeros(n, like=x). 'import flatgrad.numpy as np' does that for np.zeros and np.copy, but "
+        "not for u.copy() or an array made outside"
     )
 
 

@@ -184,7 +184,7 @@ def _build(structure: Structure, leaves: Iterator[Any]) -> Tree:
     kind, meta, children = structure
     if kind is None:
         return next(leaves)
-    return kind.unflatten(meta, [_build(child, leaves) for child in children])
+    return kind.unflatten(meta, [next(leaves) if child is LEAF else _build(child, leaves) for child in children])
 
 
 def argument_name(path: str) -> str:

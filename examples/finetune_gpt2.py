@@ -66,7 +66,7 @@ def pretrained():
     config = json.loads(Path(hf_hub_download(NAME, "config.json")).read_text())
     model = GPT2(*(config[key] for key in ("vocab_size", "n_positions", "n_embd", "n_head", "n_layer")))
     params = from_checkpoint(fg.load(hf_hub_download(NAME, "model.safetensors")), config["n_layer"])
-    return model, params, Tokenizer.from_file(hf_hub_download(NAME, "tokenizer.json"))
+    return model, fg.ComponentArray(params), Tokenizer.from_file(hf_hub_download(NAME, "tokenizer.json"))
 
 
 def complete(model, params, tokenizer, count=12):

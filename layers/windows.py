@@ -89,7 +89,12 @@ class Windowed(Layer):
 
     def checked_axes(self, x: Any, channels: int | str) -> Array:
         names = {1: ["length"], 2: ["height", "width"]}.get(len(self.windows), ["size"] * len(self.windows))
-        return self.checked_input(x, "batch", *names, channels)
+        try:
+            return self.checked_input(x, "batch", *names, channels)
+        except ValueError as error:
+            if (spatial := np.ndim(x) - 2) > len(self.windows):
+                error.add_note(f"kernel_size has one entry per spatial axis, such as {(3,) * spatial}")
+            raise
 
     def require_fit(self, x: Array) -> None:
         for window in self.windows:

@@ -46,13 +46,11 @@ class Elementwise(Primitive):
     ) -> None:
         self.name = name or function.__name__
         self.function, self.partials, self.result = function, partials, result
+        self.evaluate = function  # type: ignore[method-assign]
         self.c = {kind: text for kinds, text in c.items() for kind in kinds}
         self.differentiable = bool(partials)
         self._reads_operands = any(map(callable, partials))
         TABLE[self.name] = self
-
-    def evaluate(self, *args: Any, **params: Any) -> Any:
-        return self.function(*args, **params)
 
     def infer(self, *types: ArrayType, **params: Any) -> ArrayType:
         shapes = {t.shape for t in types}

@@ -30,7 +30,7 @@ def region_shape(region: Region) -> Shape:
     return tuple(len(part) for part in region if isinstance(part, range))
 
 
-def _as_index(region: Region) -> tuple[int | slice, ...]:
+def as_index(region: Region) -> tuple[int | slice, ...]:
     return tuple(
         part if type(part) is not range else slice(part.start, part.stop if part.stop >= 0 else None, part.step)
         for part in region
@@ -46,7 +46,7 @@ class Slice(Linear):
     cheap = view = True
 
     def evaluate(self, x: Any, region: Region) -> Any:
-        return x[_as_index(region)]
+        return x[as_index(region)]
 
     def infer(self, x: ArrayType, region: Region) -> ArrayType:
         return ArrayType(region_shape(region), x.dtype)
@@ -94,9 +94,9 @@ class Update(_Write):
     def evaluate(self, x: Any, new: Any, region: Region, add: bool, inplace: bool = False) -> Any:
         x = _writable(x, inplace)
         if add:
-            x[_as_index(region)] += new
+            x[as_index(region)] += new
         else:
-            x[_as_index(region)] = new
+            x[as_index(region)] = new
         return x
 
     def read(self, g: Value, indices: Sequence[Value], add: bool, region: Region) -> Value:

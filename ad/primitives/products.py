@@ -55,8 +55,6 @@ class MatMul(Primitive):
 
 def shared_right(a: Value, b: Value) -> Value:
     """A stack of matrices times one matrix, as a single product."""
-    if len(a.shape) == 2:
-        return matmul(a, b)
     rows = reshaped(a, (math.prod(a.shape[:-1]), a.shape[-1]))
     return reshaped(matmul(rows, b), (*a.shape[:-1], b.shape[-1]))
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from flatgrad.ad.core import ArrayType, Flags, Primitive, Shape, Value, or_zeros, type_of
+from flatgrad.ad.core import ArrayType, Flags, Primitive, Shape, Value, or_zeros, repeated, type_of
 
 
 def batch_size(args: Sequence[Value], batched: Flags) -> int:
@@ -117,7 +117,7 @@ class Broadcast(Linear):
     cheap = view = True
 
     def evaluate(self, x: Any, shape: Shape) -> Any:
-        return np.broadcast_to(x, shape)
+        return repeated(x, shape) if isinstance(x, np.generic) else np.broadcast_to(x, shape)
 
     def infer(self, x: ArrayType, shape: Shape) -> ArrayType:
         return ArrayType(shape, x.dtype)

@@ -13,7 +13,7 @@ from flatgrad.ad.errors import user_line
 from flatgrad.ad.handle import Step, TracedArray, fitted, unwrap, wrap
 from flatgrad.ad.primitives.effects import in_member, require
 from flatgrad.ad.primitives.elementwise import converted, where
-from flatgrad.ad.primitives.indexing import Region, gather, scatter, slice_, update
+from flatgrad.ad.primitives.indexing import Region, as_index, gather, scatter, slice_, update
 from flatgrad.ad.primitives.shapes import broadcasted, inverse, reshaped, transposed
 from flatgrad.ad.values import asvalue
 
@@ -152,7 +152,17 @@ class Selection:
 
     def step(self, add: bool = False) -> Step:
         partial = 0 not in self.shape and (bool(self.picks) or not _is_whole(self.region, self.source))
-        return Step(self.get, lambda x, new, inplace: self.put(x, new, inplace, add), partial)
+        step = Step(self.get, lambda x, new, inplace: self.put(x, new, inplace, add), partial)
+        only_slices = self.is_view and not self.picks and all(source is not None for source, _, _ in self.axes)
+        return step._replace(joined=self._joined, region=self.region) if only_slices else step
+
+    def _joined(self, then: Step) -> Step | None:
+        """A slice of a slice as one slice, so that its cotangent needs no array of the size of the outer one."""
+        if then.region is None:
+            return None
+        inner = iter(as_index(then.region))
+        region = tuple(part[next(inner)] if type(part) is range else part for part in self.region)
+        return Selection(self.source, as_index(tuple(range(0) if part == range(0) else part for part in region))).step()
 
 
 def _is_whole(region: Sequence[int | range], shape: Sequence[int]) -> bool:

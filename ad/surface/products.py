@@ -18,6 +18,8 @@ from flatgrad.ad.values import asvalue
 
 @ufunc(np.matmul)
 def matmul(a: Value, b: Value) -> Value:
+    if len(a.shape) == len(b.shape) == 2 and a.shape[1] == b.shape[0]:
+        return products.matmul(a, b)
     if not a.ndim or not b.ndim or a.shape[-1] != b.shape[max(b.ndim - 2, 0)]:
         raise ValueError(f"{user_line()}: matmul cannot multiply the shapes {a.shape} and {b.shape}")
     stack = np.broadcast_shapes(a.shape[:-2], b.shape[:-2]) if max(a.ndim, b.ndim) > 2 else ()

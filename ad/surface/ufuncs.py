@@ -58,6 +58,8 @@ def ufunc(target: np.ufunc) -> Callable[[Callable[..., Value]], Callable[..., Va
         def call(*operands: Any, dtype: Any = None, casting: str = "same_kind") -> Value:
             return function(*loop_operands(target, operands, dtype, casting))
 
+        if target.nout == 1 and all(any(s.startswith(code * target.nin + "-") for s in target.types) for code in "fd"):
+            REGISTRY[target.__name__] = REGISTRY[target.__name__]._replace(on_floats=function)
         return function
 
     return decorate

@@ -30,7 +30,7 @@ class Differentiated:
         self.f, self.has_aux = f, has_aux
         self.inputs = Flat(tuple(primals), is_differentiable)
         for name, primal in zip(names, primals, strict=False):
-            if not any(map(is_differentiable, tree.leaves(primal))):
+            if not self.inputs.values or (len(primals) > 1 and not any(map(is_differentiable, tree.leaves(primal)))):
                 raise TypeError(
                     f"{user_line()}: argument {name} ({_describe(primal)}) holds no floating-point or complex value "
                     "to differentiate; convert integers to float, or choose another with argnums"

@@ -173,3 +173,12 @@ def test_uses_whose_derivative_is_zero():
         return max(x) * (2 if x[0] < x[1] else 3)
 
     assert_same(fg.grad(f)(X), np.array([0.0, 2.0, 0.0]))
+
+
+def test_a_write_into_a_copied_constant_says_how_to_lift_it():
+    def f(x):
+        u = np.ones(2).copy()
+        u += x
+
+    with pytest.raises(fg.TraceError, match=r"u = flatgrad.asarray\(u\).*not for u.copy\(\)"):
+        fg.grad(f)(1.0)

@@ -262,3 +262,10 @@ def test_the_state_survives_fit_and_a_file(tmp_path):
         state = model(x, params, state)[1]
     fg.save(tmp_path / "model.safetensors", (result.params, result.state))
     assert_same(model(x, *fg.load(tmp_path / "model.safetensors")), model(x, params, state))
+
+
+@pytest.mark.parametrize("layer", [layers.Conv(1, 8, 3), layers.MaxPool(2)])
+def test_a_kernel_with_too_few_axes_is_named(layer):
+    model = layers.Chain(layer)
+    with pytest.raises(ValueError, match=r"one entry per spatial axis, such as \(3, 3\)"):
+        model(np.ones((2, 8, 8, 1)), *model.init(0))

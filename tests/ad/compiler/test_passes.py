@@ -93,3 +93,12 @@ def test_a_loop_saves_only_what_its_backward_pass_reads():
     gradient = fg.grad(lambda x: fg.fori_loop(0, 50, lambda i, y: np.tanh(matrix @ y + 1), x).sum())
     forward = next(s for s in program(lambda x: [gradient(x)], X[:20]).body.steps if isinstance(s, Loop))
     assert forward.record()[1] == X[:20].nbytes
+
+
+def test_the_gradient_of_nested_names_needs_no_array_per_level():
+    params = fg.ComponentArray({f"block_{i}": {f"w{j}": X[:100].copy() for j in range(20)} for i in range(2)})
+
+    def loss(flat):
+        return sum(np.sum(np.sin(params.like(flat)[block][f"w{j}"])) for block in params.keys() for j in range(20))  # noqa: SIM118
+
+    assert Planner().plan(program(lambda flat: [fg.grad(loss)(flat)], params.data).body).size < params.data.nbytes / 4
