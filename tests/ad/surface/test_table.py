@@ -92,6 +92,7 @@ def test_every_registered_name_has_a_row_that_reaches_it(monkeypatch):
 
     for module in (dispatch, handle):
         monkeypatch.setattr(module, "invoke", spy)
+    monkeypatch.delattr(handle.TracedArray, "_on_floats")  # the shorter way passes the spy by
     for case in CASES:
         if case.row not in reached:
             traced_value(case.f, case.args)
