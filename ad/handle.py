@@ -34,8 +34,8 @@ class Step(NamedTuple):
     get: Callable[[Value], Value]
     put: Callable[[Value, Value, bool], Value] | None
     partial: bool = False
-    joined: Callable[["Step"], "Step | None"] | None = None  # this step and the next as one, if they can be
-    region: Any = None  # of a step that only slices
+    selection: Any = None  # of a step that only slices or picks single positions
+    after: Callable[[Any], "Step"] | None = None  # such a step's selection and then this step, as one
 
 
 class Tie:
@@ -105,23 +105,27 @@ class TracedArray(Conversions):
             storage.owned = False
             return storage.value
         if self._read is None or self._read[0] != storage.version or self._read[1] is not state.stage:
-            self._read = (storage.version, state.stage, self.read(lambda value: value))
+            self._read = (storage.version, state.stage, self.read(None))
         return self._read[2]
 
-    def read(self, get: Callable[[Value], Value]) -> Value:
-        """A part of the array, at a cost that depends only on the size of that part."""
+    def _steps_to(self, step: Step | None) -> tuple[Step, ...]:
+        """A part of a part is one step where it can be, so that neither it nor its derivative touches the rest."""
+        if step is not None and step.after and self.steps and self.steps[-1].selection:
+            return (*self.steps[:-1], step.after(self.steps[-1].selection))
+        return self.steps if step is None else (*self.steps, step)
+
+    def read(self, last: Step | None) -> Value:
+        """A part of the array, or all of it, at a cost that depends only on the size of that part."""
         storage, value = self.storage, self.storage.value
         storage.owned &= state.stage is None  # a graph keeps what it captures
-        for step in self.steps:
+        for step in self._steps_to(last):
             value = step.get(value)
-        return copy(get(value)) if storage.owned else get(value)
+        return copy(value) if storage.owned else value
 
     def through(self, step: Step, shape: Shape, stride: Shape, dtype: Any = None) -> "TracedArray":
         """The view that ``step`` leads to."""
         view = object.__new__(TracedArray)
-        both = self.steps and self.steps[-1].joined and self.steps[-1].joined(step)
-        view.steps = (*self.steps[:-1], both) if both else (*self.steps, step)
-        view.storage, view.scalar, view._read = self.storage, False, None
+        view.storage, view.steps, view.scalar, view._read = self.storage, self._steps_to(step), False, None
         view._shape, view.stride, view.dtype = shape, stride, dtype or self.dtype
         return view
 
@@ -140,7 +144,7 @@ class TracedArray(Conversions):
 
     def write(self, step: Step | None, new: Value) -> None:
         """Replace the part that ``step`` selects, or everything, by ``new``."""
-        storage, steps = self.storage, self.steps if step is None else (*self.steps, step)
+        storage, steps = self.storage, self._steps_to(step)
         self._require_writable(steps)
         wholes = [storage.value]
         for earlier in steps[:-1]:

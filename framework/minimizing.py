@@ -85,6 +85,7 @@ class _Objective:
         self.evaluate, self.smooth = evaluate, smooth
         self.best: tuple[float, np.ndarray, np.ndarray] | None = None
         self.iteration, self.failed_in = 0, -math.inf
+        self.failed_at: Any = math.inf
 
     def __call__(self, x: np.ndarray) -> Any:
         with np.errstate(all="ignore"):
@@ -96,7 +97,7 @@ class _Objective:
             return (value, gradient) if self.smooth else value
         if self.best is None:
             raise ValueError(f"the loss ({value}) or its gradient is not finite at the starting point")
-        self.failed_in = self.iteration
+        self.failed_in, self.failed_at = self.iteration, x.copy()
         if not self.smooth:
             return math.inf
         lowest, origin, slope = self.best
@@ -112,7 +113,8 @@ class _Objective:
         """Withdraw a success that a non-finite point may have caused, and never end on such a point."""
         assert self.best is not None
         recent, self.failed_in = self.failed_in >= self.iteration - 1, -math.inf
-        if recent:
+        # A simplex may go on shrinking beside such a point for many iterations.
+        if recent or (not self.smooth and np.allclose(result.x, self.failed_at, 1e-3, 1e-3)):
             outcome = self(result.x)
             if self.failed_in != self.iteration and self.smooth and np.max(np.abs(outcome[1])) <= _FLAT:
                 return

@@ -64,7 +64,7 @@ class Emitter:
 
     def repeated(self, owner: Loop | Map) -> list[str]:
         """One trip or member."""
-        work = sum(step.work for step in owner.body.steps) + 10
+        work = sum(step.work for step in walk(owner.body.steps) if not step.blocks) + 10
         lines = [*self.block(owner.body), f"FG_POLL({min(work, 2**30)});"]
         return ["fg_mark mark = FG_MARK();", *lines, "FG_RELEASE(mark);"] if owner.frees_tapes else lines
 

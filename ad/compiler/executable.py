@@ -14,7 +14,6 @@ import numpy as np
 
 from flatgrad.ad.compiler import toolchain
 from flatgrad.ad.compiler.cpu import CpuCode
-from flatgrad.ad.compiler.memory import ALIGNMENT
 from flatgrad.ad.compiler.program import Call, Loop, Program, View, walk
 from flatgrad.ad.compiler.reports import REPORT, evaluate, failure
 from flatgrad.ad.compiler.text import header
@@ -106,11 +105,11 @@ def launcher(program: Program, code: CpuCode, compiler: list[str], weak: Sequenc
     shapes = [np.array(view.shape, np.int64) for view in inputs]
     rows = zip(inputs, shapes, weak, strict=True)
     arguments = np.array([_argument(v, shape, flag, v.buffer in donated) for v, shape, flag in rows], np.uintp)
-    arena, steps = np.empty(code.arena_size + ALIGNMENT, np.uint8), program.body.steps
+    steps = program.body.steps
     is_long = sum(step.work for step in steps) > _LONG or any(isinstance(step, Loop) for step in walk(steps))
     entry = ctypes.cast(library[code.entry], ctypes.c_void_p).value
-    plan = [entry, *(a.ctypes.data for a in (parameters, arena, arguments)), _blas().ctypes.data if code.blas else 0]
-    plan += [len(inputs), len(results), len(parameters), code.arena_size, memory_limit(), is_long, 0]
-    kept = (library, constants, parameters, shapes, arguments, arena)
+    plan = [entry, parameters.ctypes.data, arguments.ctypes.data, _blas().ctypes.data if code.blas else 0]
+    plan += [len(inputs), len(results), len(parameters), code.arena_size, memory_limit(), is_long]
+    kept = (library, constants, parameters, shapes, arguments)
     callback = functools.partial(_call_back, code.calls, code.checks)
     return runtime.fg_launcher((np.array(plan, np.uintp), callback, results, kept))

@@ -131,9 +131,9 @@ def _independent(before: list[Op], after: list[Op]) -> bool:
             same = a.view == b.view and not a.picks and not b.picks and "reduce" not in (a.kind, b.kind)
             if not same and a.extent[0] <= b.extent[1] and b.extent[0] <= a.extent[1]:
                 return False
-    # Reductions choose the order of the loops, and a scatter needs to keep it.
+    # Reductions choose the order of the loops, and a scatter needs to keep it, and to be the only one on a GPU.
     patterns = {tuple(stride == 0 for stride in op.view.strides) for op in before + after if op.kind == "reduce"}
-    return len(patterns) + any(op.kind == "store" and op.picks for op in before + after) <= 1
+    return len(patterns) + sum(op.kind == "store" and bool(op.picks) for op in before + after) <= 1
 
 
 def _forwarded(ops: list[Op]) -> list[Op]:

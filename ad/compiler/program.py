@@ -106,6 +106,7 @@ class Op:
         return _EVERYWHERE if self.picks else self.view.extent
 
 
+_MANY_TRIPS = 10_000  # what is assumed of a loop of unknown length
 _EVERYWHERE = (-math.inf, math.inf)
 Extents = dict[Buffer, tuple[float, float]]
 
@@ -117,6 +118,8 @@ def _widen(extents: Extents, buffer: Buffer, extent: tuple[float, float]) -> Non
 
 
 def _meet(a: Extents, b: Extents) -> bool:
+    if a.keys().isdisjoint(b.keys()):
+        return False
     return any(a[key][0] <= b[key][1] and b[key][0] <= a[key][1] for key in a.keys() & b.keys())
 
 
@@ -265,7 +268,7 @@ class Loop(Step):
     @property
     def work(self) -> int:
         trips = self.limit.buffer.literal
-        return super().work * (100 if trips is None else min(max(int(trips), 0), 1000))
+        return super().work * (_MANY_TRIPS if trips is None else min(max(int(trips), 0), _MANY_TRIPS))
 
 
 def _alignment(buffer: Buffer) -> int:

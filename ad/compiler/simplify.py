@@ -14,7 +14,7 @@ from flatgrad.ad.graph import Atom, Graph, Node, Var, prune, stage
 from flatgrad.ad.primitives import elementwise, shapes
 from flatgrad.ad.primitives.effects import check
 from flatgrad.ad.primitives.elementwise import Elementwise, multiply
-from flatgrad.ad.primitives.indexing import slice_
+from flatgrad.ad.primitives.indexing import scatter, slice_, update
 from flatgrad.ad.primitives.products import matmul
 from flatgrad.ad.primitives.reductions import reduce_max, reduce_min, reduce_prod
 
@@ -27,6 +27,7 @@ COMBINERS: dict[Primitive, Elementwise] = {
 }
 LONGEST_REDUCTION = 4096  # a longer one goes in stages, which bounds its rounding error and gives threads work
 _SHORTEST_STAGE = 64
+_MOST_PARTS = 16
 _TINY_PRODUCT = 32  # multiplications up to which any product is a fused loop
 _SMALL_PRODUCT = 2**15  # multiplications up to which an integer or complex product is a fused loop
 
@@ -138,7 +139,7 @@ class _Builder:
         if primitive is elementwise.power and _is_constant(inputs[1]) and inputs[0].dtype.kind == "f":
             return self.power(*inputs)
         if primitive is elementwise.accumulate:
-            return next((a for a, b in (inputs, inputs[::-1]) if _is_constant(b) and b == 0), None)
+            return next((self.added(a, b) for a, b in (inputs, inputs[::-1]) if self.is_sparse(b, a)), None)
         if primitive in (multiply, elementwise.strong_multiply):
             for factor, other in (inputs, inputs[::-1]):
                 if _is_constant(factor) and factor == 1 and factor.dtype.kind != "c":
@@ -146,6 +147,34 @@ class _Builder:
                 if _is_constant(factor) and primitive is not multiply and factor != 0 and np.isfinite(factor):
                     return self(multiply, factor, other)
         return None
+
+    def is_sparse(self, term: Atom, total: Atom) -> bool:
+        """Whether a term of a sum is zero but for a few added parts, as the cotangent of a read through a view is."""
+        if term.shape not in ((), total.shape):
+            return False
+        for _ in range(_MOST_PARTS):
+            if _is_constant(term := self.before(shapes.broadcast, term)):
+                return bool(term == 0)
+            node = self.makers.get(term)
+            if not node or not term.shape:
+                return False
+            if node.primitive not in (shapes.reshape, shapes.transpose) and not (
+                node.primitive in (update, scatter) and node.params["add"]
+            ):
+                return False
+            term = node.inputs[0]
+        return False
+
+    def added(self, total: Atom, term: Atom) -> Atom:
+        """``total`` with the parts of a sparse term added where they belong."""
+        if _is_constant(self.before(shapes.broadcast, term)):
+            return total
+        primitive, (source, *rest), params, _ = self.makers[term]
+        if primitive is shapes.reshape:
+            total = self(primitive, total, shape=source.shape)
+        elif primitive is shapes.transpose:
+            total = self(primitive, total, axes=shapes.inverse(params["axes"]))
+        return self(primitive, self.added(total, source), *rest, **params)
 
     def power(self, x: Atom, exponent: Any) -> Atom | None:
         """Small powers as products, which vectorise and stay within 2 ulp."""

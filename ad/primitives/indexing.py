@@ -180,7 +180,13 @@ class Scatter(_Write):
             return part
         order, leading = np.arange(places.size).reshape(places.shape), tuple(range(len(axes)))
         blank = zeros(ArrayType(tuple(g.shape[axis] for axis in axes), order.dtype))
-        won = gather(self(blank, order, *indices, axes=leading, add=False), *indices, axes=leading) == order
+        if places.size**2 < blank.size:  # a few writes into a large array are compared in pairs
+            later = np.triu(np.ones((places.size, places.size), bool), 1)
+            for index in indices:
+                later = later & (index.reshape(-1, 1) == index.reshape(-1))
+            won = ~later.any(1).reshape(places.shape)
+        else:
+            won = gather(self(blank, order, *indices, axes=leading, add=False), *indices, axes=leading) == order
         return where(reshaped(won, won.shape + (1,) * (part.ndim - won.ndim)), part, part.dtype.type(0))
 
     def batch(self, args: Sequence[Value], batched: Flags, axes: Shape, add: bool, inplace: bool = False) -> Value:

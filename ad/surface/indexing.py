@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from flatgrad.ad import layout
-from flatgrad.ad.core import Shape, Tracer, Value, concrete, is_concrete
+from flatgrad.ad.core import ArrayType, Shape, Tracer, Value, concrete, is_concrete, zeros
 from flatgrad.ad.dispatch import implements
 from flatgrad.ad.errors import user_line
 from flatgrad.ad.handle import Step, TracedArray, fitted, unwrap, wrap
@@ -48,8 +48,6 @@ def _entries(index: Any, rank: int) -> list[Any]:
 def in_bounds(index: Value, length: int, axis: int) -> Value:
     """An index array as int64, checked, and with negative entries counted from the end."""
     index = converted(index, np.dtype(np.int64))
-    if not length and index.size:
-        raise IndexError(f"{user_line()}: an index is out of bounds for axis {axis} with size 0")
     line = user_line()
 
     def error(member: Shape, found: int) -> IndexError:
@@ -64,8 +62,8 @@ def in_bounds(index: Value, length: int, axis: int) -> Value:
 class Selection:
     """What an index selects from an array of a given shape."""
 
-    def __init__(self, shape: Shape, index: Any) -> None:
-        self.source = shape
+    def __init__(self, shape: Shape, index: Any, checked: bool = False) -> None:
+        self.source, self.checked = shape, checked
         self.region: list[int | range] = []
         self.picks: dict[int, Value] = {}  # by axis
         self.axes: list[tuple[int | None, int, int]] = []  # of the result, less the picks': source, length, step
@@ -116,7 +114,7 @@ class Selection:
                 self.region.append(range(self.source[len(self.region)]))
         else:
             self.is_view &= not entry.shape
-            self.picks[axis] = in_bounds(entry, self.source[axis], axis)
+            self.picks[axis] = entry if self.checked else in_bounds(entry, self.source[axis], axis)
             self.region.append(range(self.source[axis]))
 
     def _stages(self) -> list["_Cut | _Pick"]:
@@ -125,14 +123,23 @@ class Selection:
             return [_Cut(self.region)] if not _is_whole(self.region, self.source) else []
         indices = [broadcasted(pick, self.picked) for pick in self.picks.values()]
         if not self.picked:
-            rest = [axis for axis in range(len(self.source)) if axis not in self.picks]
+            fixed = {axis: np.int64(part) for axis, part in enumerate(self.region) if type(part) is int}
+            axes, indices = (*self.picks, *fixed), [*indices, *fixed.values()]
+            rest = [axis for axis in range(len(self.source)) if axis not in axes]
             region, shape = [self.region[a] for a in rest], [self.source[a] for a in rest]
-            return [_Pick(tuple(self.picks), indices), *([] if _is_whole(region, shape) else [_Cut(region)])]
+            return [_Pick(axes, indices), *([] if _is_whole(region, shape) else [_Cut(region)])]
         kept = [axis for axis, part in enumerate(self.region) if type(part) is range]
         pick = _Pick(tuple(kept.index(axis) for axis in self.picks), indices)
         return [pick] if _is_whole(self.region, self.source) else [_Cut(self.region), pick]
 
+    @property
+    def _is_void(self) -> bool:
+        """Whether it picks from an empty axis. The check of its index fails, if the program ever gets here."""
+        return any(not self.source[axis] for axis in self.picks)
+
     def get(self, x: Value) -> Value:
+        if self._is_void:
+            return zeros(ArrayType(self.shape, x.dtype))
         for stage in self._stages():
             x = stage.get(x)
         if self.picked and not self.picks:  # only boolean scalars, which give an axis of length 0 or 1
@@ -142,7 +149,7 @@ class Selection:
     def put(self, x: Value, new: Value, inplace: bool, add: bool = False) -> Value:
         """``x`` with the selection replaced by ``new``, which has its shape, or with ``new`` added to it."""
         stages = self._stages()
-        if not new.size:
+        if not new.size or self._is_void:
             return x if inplace else x.copy()
         lengths = tuple(length for source, length, _ in self.axes if source is not None)
         new = reshaped(transposed(new, inverse(self.order)), (self.picked if self.picks else ()) + lengths)
@@ -151,18 +158,24 @@ class Selection:
         return stages[0].put(x, new, add, inplace) if stages else x + new if add else new
 
     def step(self, add: bool = False) -> Step:
-        partial = 0 not in self.shape and (bool(self.picks) or not _is_whole(self.region, self.source))
+        partial = 0 not in self.shape + self.source and (bool(self.picks) or not _is_whole(self.region, self.source))
         step = Step(self.get, lambda x, new, inplace: self.put(x, new, inplace, add), partial)
-        only_slices = self.is_view and not self.picks and all(source is not None for source, _, _ in self.axes)
-        return step._replace(joined=self._joined, region=self.region) if only_slices else step
+        if not self.is_view or any(source is None for source, _, _ in self.axes):
+            return step
+        return step._replace(selection=self, after=lambda outer: self._within(outer).step(add))
 
-    def _joined(self, then: Step) -> Step | None:
-        """A slice of a slice as one slice, so that its cotangent needs no array of the size of the outer one."""
-        if then.region is None:
-            return None
-        inner = iter(as_index(then.region))
-        region = tuple(part[next(inner)] if type(part) is range else part for part in self.region)
-        return Selection(self.source, as_index(tuple(range(0) if part == range(0) else part for part in region))).step()
+    def _within(self, outer: "Selection") -> "Selection":
+        """This selection from what ``outer`` selects, as one from the array that ``outer`` selects from."""
+        own = (self.picks.get(axis, part) for axis, part in enumerate(self.region))
+        parts = [outer.picks.get(axis, part) for axis, part in enumerate(outer.region)]
+        index = [_part_of(part, next(own)) if type(part) is range else part for part in parts]
+        return Selection(outer.source, tuple(index), checked=True)
+
+
+def _part_of(whole: range, part: Any) -> Any:
+    if type(part) is range:
+        return as_index((whole[as_index((part,))[0]] or range(0),))[0]
+    return part if (whole.start, whole.step) == (0, 1) else whole.start + whole.step * part
 
 
 def _is_whole(region: Sequence[int | range], shape: Sequence[int]) -> bool:
@@ -211,7 +224,7 @@ def getitem(a: Any, index: Any) -> Any:
         strides = a.element_strides
         new = tuple(0 if source is None else strides[source] * step for source, _, step in selection.axes)
         return a.through(selection.step(), selection.shape, new)
-    result = wrap(a.read(selection.get), always=bool(selection.shape))
+    result = wrap(a.read(selection.step()), always=bool(selection.shape))
     if selection.order != sorted(selection.order):  # NumPy keeps the picked axes outermost in memory
         result.stride = tuple(layout.contiguous(selection.gathered)[axis] for axis in selection.order)
     return result
@@ -244,7 +257,7 @@ def _set_where(a: TracedArray, entries: list[Any], new: Any) -> None:
     _check_mask(mask.shape, selection.shape[end - mask.ndim : end])
     lead, tail = selection.shape[: end - mask.ndim], selection.shape[end:]
     new = reshaped(fitted(new, (*lead, 1, *tail), a.dtype), lead + (1,) * mask.ndim + tail)
-    a.write(selection.step(), where(reshaped(mask, mask.shape + (1,) * trailing), new, a.read(selection.get)))
+    a.write(selection.step(), where(reshaped(mask, mask.shape + (1,) * trailing), new, a.read(selection.step())))
 
 
 def replaced(x: Value, index: Any, new: Any, add: bool = False) -> Value:

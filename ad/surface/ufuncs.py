@@ -28,7 +28,13 @@ def _promotes_as(x: Value) -> Any:
 
 def to_dtype(x: Value, dtype: np.dtype) -> Value:
     """An operand, possibly a Python number, in the dtype of a computation."""
-    return dtype.type(x) if type(x) in NUMBERS else converted(x, dtype)
+    if type(x) in NUMBERS:
+        return dtype.type(x)
+    if dtype.kind in "iu" and x.dtype.kind == "i" and x.dtype != dtype and is_weak(x):
+        line, x, limits = user_line(), with_weak(x, False), np.iinfo(dtype)
+        fits = (x >= limits.min) & (x <= min(limits.max, 2**63 - 1))
+        require(fits, lambda _, n: OverflowError(f"{line}: Python integer {n} out of bounds for {dtype}"), x)
+    return converted(x, dtype)
 
 
 @functools.cache
@@ -150,10 +156,21 @@ def where(condition: Any, *choices: Any) -> Value:
     return elementwise.where(truth(condition), *promoted(*choices))
 
 
+def _reachable(bound: Any, dtype: np.dtype, towards: np.ufunc, side: int) -> Any:
+    """A Python integer that clips nothing of this dtype may lie outside its range."""
+    if dtype.kind not in "iu" or bound is None or _promotes_as(asoperand(bound)) is not int:
+        return bound
+    limit = (np.iinfo(dtype).min, np.iinfo(dtype).max)[side]
+    if type(bound) is int:
+        return sorted((bound, limit))[1 - side]
+    return with_weak(towards(with_weak(bound, False), min(limit, 2**63 - 1)), True)
+
+
 @implements(np.clip, "clip")
 def clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Value:
     low, high = (min if a_min is None else a_min), (max if a_max is None else a_max)
     a = asvalue(a)
+    low, high = _reachable(low, a.dtype, np.maximum, 0), _reachable(high, a.dtype, np.minimum, 1)
     a = a if low is None else np.maximum(a, low)
     return a if high is None else np.minimum(a, high)
 

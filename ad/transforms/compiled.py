@@ -5,7 +5,7 @@ import inspect
 import sys
 import threading
 import types
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
 import numpy as np
@@ -47,8 +47,10 @@ class _Call:
 
     def __init__(self, jitted: "Jitted[..., Any]", args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.fun, self.args, self.kwargs = jitted.__wrapped__, args, kwargs
-        self.static = {n + len(args) if n < 0 else n for n in jitted.static_argnums} | set(jitted.static_argnames)
-        donated = {n + len(args) if n < 0 else n for n in jitted.donate_argnums}
+        self.static, donated = (
+            {key + len(args) if isinstance(key, int) and key < 0 else key for key in keys}
+            for keys in (jitted._static, jitted._donated)
+        )
         self.leaves, self.structure = tree.flatten((args, kwargs))
         owners = [key for key, arg in [*enumerate(args), *kwargs.items()] for _ in tree.leaves(arg)]
         self.traced = [
@@ -65,8 +67,10 @@ class _Call:
                 parts.append((leaf.shape, leaf.dtype.newbyteorder("="), is_cupy(leaf) and leaf.device.id + 1))
             elif traced:
                 parts.append(type(leaf))
+            elif isinstance(leaf, float | complex | np.inexact):
+                parts.append((type(leaf), repr(leaf)))  # NaN differs from itself, and -0.0 equals 0.0
             elif isinstance(leaf, Hashable):
-                parts.append((type(leaf), leaf, repr(leaf) if isinstance(leaf, float) else None))  # -0.0 == 0.0
+                parts.append((type(leaf), leaf))
             else:
                 path = tree.argument_name(self.structure.paths()[position])
                 raise TypeError(
@@ -148,10 +152,9 @@ class Jitted(Generic[P, T]):
         if not callable(fun):
             raise TypeError(f"jit takes a function, not a {type(fun).__name__}")
         functools.update_wrapper(self, fun, updated=())
-        numbers, names = _several(static_argnums), _several(static_argnames)
-        if (numbers or names) and inspect.isfunction(fun):
-            numbers, names = _both_ways(inspect.signature(fun), numbers, names)
-        self.static_argnums, self.static_argnames, self.donate_argnums = numbers, names, _several(donate_argnums)
+        self._options = (static_argnums, static_argnames, donate_argnums)
+        self._static = _both_ways(fun, (*_several(static_argnums), *_several(static_argnames)), "static")
+        self._donated = _both_ways(fun, _several(donate_argnums), "donated")
         self.compilations = 0
         self._entries: dict[Hashable, list[_Entry]] = {}
         self._shortcuts: tuple[Callable[..., Any], ...] = ()  # of the latest few kinds of arguments
@@ -197,27 +200,25 @@ class Jitted(Generic[P, T]):
         name = getattr(self, "__qualname__", "")
         if getattr(sys.modules.get(self.__module__), name, None) is self:
             return name
-        return Jitted, (self.__wrapped__, self.static_argnums, self.static_argnames, self.donate_argnums)
+        return Jitted, (self.__wrapped__, *self._options)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
 
-def _both_ways(
-    signature: inspect.Signature, numbers: Iterable[int], names: Iterable[str]
-) -> tuple[tuple[int, ...], tuple[str, ...]]:
-    """An argument is static whether it is passed by position or by keyword."""
-    parameters = signature.parameters.values()
-    positional = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    kinds = {p.kind for p in parameters}
-    unknown: list[Any] = [n for n in numbers if n >= len(positional) and inspect.Parameter.VAR_POSITIONAL not in kinds]
-    unknown += [
-        name for name in names if name not in signature.parameters and inspect.Parameter.VAR_KEYWORD not in kinds
-    ]
-    if unknown:
-        raise ValueError(f"the static arguments {unknown} are not among the function's: {signature}")
-    both = [(i, name) for i, name in enumerate(positional) if i in numbers or name in names]
-    return (*numbers, *(i for i, _ in both)), (*names, *(name for _, name in both))
+def _both_ways(fun: Callable[..., Any], keys: Sequence[int | str], what: str) -> set[int | str]:
+    """These positions and names of arguments, and those by which the same arguments may be passed instead."""
+    if not keys or not inspect.isfunction(fun):
+        return set(keys)
+    signature = inspect.signature(fun)
+    kinds = {p.name: p.kind for p in signature.parameters.values()}
+    positional = [name for name, kind in kinds.items() if kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD]
+    for key in keys:
+        known = key in kinds if isinstance(key, str) else key < len(positional)
+        rest = inspect.Parameter.VAR_KEYWORD if isinstance(key, str) else inspect.Parameter.VAR_POSITIONAL
+        if not known and rest not in kinds.values():
+            raise ValueError(f"the {what} argument {key!r} is not among the function's: {signature}")
+    return {*keys, *(key for both in enumerate(positional) if not set(both).isdisjoint(keys) for key in both)}
 
 
 @overload

@@ -121,3 +121,15 @@ def test_an_epoch_is_one_scan():
 @BOTH
 def test_scan_takes_a_range(transform):
     assert transform(lambda x: fg.scan(lambda c, i: (c + i, None), x, range(1, 4))[0])(0.5) == 6.5
+
+
+@BOTH
+def test_an_empty_array_is_indexed_only_if_there_is_a_trip(transform):
+    def body(i, c):
+        c[0][i] = 1
+        return c[0], c[1] + c[0][i]
+
+    f = transform(lambda x, n: fg.fori_loop(0, n, body, (x, np.float64(2)))[1])
+    assert f(np.zeros(0), 0) == 2
+    with pytest.raises(IndexError, match="size 0"):
+        f(np.zeros(0), 1)

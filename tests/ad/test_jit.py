@@ -171,3 +171,25 @@ def test_options_may_come_first_and_a_compiled_function_pickles():
 def test_the_advice_fits_the_mistake(f, advice):
     with pytest.raises(TypeError, match=advice):
         fg.jit(f)(3)
+
+
+def test_static_floats_are_told_apart_by_their_bits():
+    f = fg.jit(lambda x, s: 1 / (x * s), static_argnums=1)
+    found = [f(np.float32(1), np.float32(s)) for s in ("0", "-0", "nan", "nan")]
+    np.testing.assert_array_equal(found, [np.inf, -np.inf, np.nan, np.nan])
+    assert f.compilations == 3
+
+
+def test_donation_follows_the_argument():
+    x = X.copy()
+    assert np.shares_memory(fg.jit(lambda x: -x, donate_argnums=0)(x=x), x)
+    with pytest.raises(ValueError, match="donated argument 5"):
+        fg.jit(lambda x: x, donate_argnums=5)
+
+
+def test_a_python_integer_must_fit_a_small_dtype_as_in_numpy():
+    small, add = np.array([1, 200], np.uint8), fg.jit(np.add)
+    assert_same([add(small, 55), fg.jit(np.clip)(small, -5, 300)], [small + 55, small])
+    assert_same(fg.jit(lambda x: np.clip(x, -5, 300))(small), small)
+    with pytest.raises(OverflowError, match="300 out of bounds for uint8"):
+        add(small, 300)

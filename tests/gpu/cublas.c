@@ -5,7 +5,6 @@ enum { INVALID_VALUE = 7 };
 static int has_workspace;
 
 int cublasCreate_v2(void **handle) { *handle = &has_workspace; return 0; }
-int cublasDestroy_v2(void *handle) { return 0; }
 int cublasSetStream_v2(void *handle, void *stream) { return has_workspace = 0; }
 int cublasSetWorkspace_v2(void *handle, void *workspace, size_t size) { return !(has_workspace = size > 0); }
 

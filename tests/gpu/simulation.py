@@ -243,7 +243,6 @@ class Cublas:
 
     def __init__(self):
         self._library = _cublas()
-        self.cublasDestroy_v2 = self._library.cublasDestroy_v2
 
     def __getitem__(self, name):
         def call(*args):

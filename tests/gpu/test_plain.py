@@ -81,3 +81,8 @@ def test_without_a_device_to_gpu_says_what_to_install(setup, cause):
     script = f"import os, sys; {setup}; import flatgrad as fg; fg.grad(abs)(1.0); fg.to_gpu([])"
     error = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr.splitlines()[-1]
     assert "pip install 'flatgrad[gpu]'" in error and any(part in error for part in cause.split("|"))
+
+
+def test_host_scalars_stay_on_the_host_after_a_call_on_the_gpu(cupy):
+    f = fg.jit(np.negative)
+    assert [type(f(x)) for x in (fg.to_gpu(np.array(2.0)), np.float64(2))] == [cupy.ndarray, np.float64]

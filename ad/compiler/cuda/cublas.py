@@ -1,7 +1,7 @@
 """Large products by cuBLAS. It is called directly, because CuPy refuses it while a CUDA graph is being captured."""
 
 import ctypes
-import weakref
+import functools
 from typing import Any
 
 from flatgrad.ad.compiler import products
@@ -31,12 +31,17 @@ def load_library() -> Any:
     return ctypes.CDLL(load_nvidia_dynamic_lib("cublas").abs_path)
 
 
+@functools.cache
+def handle_for(cupy: Any, device: int, thread: int, stream: int) -> "Handle":
+    """Programs share a handle and its workspace wherever they cannot run at the same time."""
+    return Handle(cupy)
+
+
 class Handle:
     def __init__(self, cupy: Any) -> None:
         self._library, self._handle = load_library(), ctypes.c_void_p()
         self._workspace = cupy.empty(_WORKSPACE, "u1")
         self._call("Create_v2", ctypes.byref(self._handle))
-        weakref.finalize(self, self._library.cublasDestroy_v2, self._handle).atexit = False
 
     def _call(self, name: str, *arguments: Any) -> None:
         if status := self._library[f"cublas{name}"](*arguments):

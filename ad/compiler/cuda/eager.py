@@ -27,13 +27,14 @@ def apply(primitive: Primitive, args: Sequence[Value], params: dict[str, Any]) -
             return primitive.evaluate(*args, **params)
     once = "graphs" in params or primitive.effect  # such parameters never come up again
     build = _compiled.__wrapped__ if once else _compiled
-    results = build(sys.modules["cupy"], primitive, types, tuple(params.items()), inplace)(*args)
+    cupy = sys.modules["cupy"]
+    results = build((cupy, cupy.cuda.runtime.getDevice()), primitive, types, tuple(params.items()), inplace)(*args)
     return [Resident(result) for result in results] if primitive.multiple else Resident(results[0])
 
 
 @functools.lru_cache(1024)
 def _compiled(
-    cupy: Any, primitive: Primitive, types: Sequence[ArrayType], params: Any, inplace: bool
+    device: Any, primitive: Primitive, types: Sequence[ArrayType], params: Any, inplace: bool
 ) -> CompiledForGpu:
     def node(*values: Value) -> Sequence[Value]:
         result = primitive(*values, **dict(params))

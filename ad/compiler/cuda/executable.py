@@ -1,7 +1,6 @@
 """A recorded function on the GPU: its arguments in, and its results out."""
 
 import functools
-import itertools
 import sys
 import threading
 from collections.abc import Sequence
@@ -42,6 +41,7 @@ class CompiledForGpu:
         self.weak, self.donations = weak, {} if any(map(_uses_heap, graph.walk())) else donations
         self.program = fuse(lower(graph, closure.captured, self.donations))
         self.code = CudaCode(self.program)
+        self._captures = any(type(value) is Resident for value in closure.captured)
         self._lock, self._stream = threading.Lock(), None
 
     @functools.cached_property
@@ -64,7 +64,7 @@ class CompiledForGpu:
         donated = set(self.donations.values())
         if not all(map(self._fits, args, self.program.inputs, self.weak)) or _overlap(args, donated):
             return None
-        return self._run(args)
+        return self._run(args) if self._captures or any(map(is_cupy, args)) else None
 
     def _run(self, args: Sequence[Any]) -> tuple[Any, ...]:
         runner, constants, scalars = self._loaded
@@ -73,7 +73,7 @@ class CompiledForGpu:
         addresses = [a.data.ptr if is_cupy(a) else scalars.data.ptr + _SLOT * i for i, a in enumerate(args)]
         with self._lock:
             stream = runner.cupy.cuda.get_current_stream()
-            if self._stream is not None and self._stream.ptr != stream.ptr:  # it may still be using the arena
+            if self._stream is not None and self._stream.ptr != stream.ptr:  # it may still be reading the scalars
                 self._stream.synchronize()
             self._stream = stream
             if not all(map(is_cupy, args)):
@@ -96,6 +96,10 @@ class CompiledForGpu:
 
 def _overlap(args: Sequence[Any], donated: set[int]) -> bool:
     """Whether a donated array shares memory with another argument."""
-    spans = {i: (arg.data.ptr, arg.data.ptr + arg.nbytes) for i, arg in enumerate(args) if donated and is_cupy(arg)}
-    pairs = itertools.product(donated & spans.keys(), spans)
-    return any(i != j and spans[i][0] < spans[j][1] and spans[j][0] < spans[i][1] for i, j in pairs)
+    arrays = [(arg, i in donated) for i, arg in enumerate(args) if donated and is_cupy(arg) and arg.nbytes]
+    reach = donated_reach = 0
+    for start, end, given in sorted((a.data.ptr, a.data.ptr + a.nbytes, given) for a, given in arrays):
+        if start < (reach if given else donated_reach):
+            return True
+        reach, donated_reach = max(reach, end), end if given else donated_reach
+    return False

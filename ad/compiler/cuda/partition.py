@@ -38,11 +38,8 @@ def _fits(step: Step, elements: float) -> bool:
 
 
 def _collides(kernel: Kernel) -> bool:
-    """Whether it has writes that atomic operations cannot put in order."""
-    writes = [op for op in kernel.ops if op.kind == "store" and is_ordered(op)]
-    if any(not op.code for op in writes):
-        return len(writes) > 1
-    return any(op.dtype.itemsize < 4 for op in writes)
+    """Whether it adds into repeated places of a dtype that has no atomic addition."""
+    return any(op.kind == "store" and op.code and is_ordered(op) and op.dtype.itemsize < 4 for op in kernel.ops)
 
 
 def _is_sequential(step: Step) -> bool:

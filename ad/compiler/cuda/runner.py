@@ -3,6 +3,7 @@
 import itertools
 import math
 import sys
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -28,7 +29,7 @@ class _HeapFull(Exception):
 
 
 class Runner:
-    """Owns a program's memory on the device. One thread at a time may run it."""
+    """A loaded program. One thread at a time may run it."""
 
     def __init__(self, program: Program, code: CudaCode) -> None:
         self.cupy = cupy = sys.modules["cupy"]
@@ -36,33 +37,37 @@ class Runner:
         module = cupy.RawModule(code=str(code.source), options=("--fmad=false",))  # round as the CPU does
         names = {launch.name for launches in code.launches.values() for launch in launches}
         self.kernels = {name: module.get_function(name) for name in [*names, "fg_reset"]}
-        needs_blas = any(isinstance(step, Product) and cublas.suits(step) for step in steps)
-        self.blas = cublas.Handle(cupy) if needs_blas else None
+        self.needs_blas = any(isinstance(step, Product) and cublas.suits(step) for step in steps)
+        self.blas: cublas.Handle | None = None
         has_tapes = any(isinstance(step, Loop) and step.ys for step in steps)
         self.may_rerun = has_tapes or bool(code.calls)
         self.may_fail = self.may_rerun or bool(code.checks)
-        sizes = {RUN: _RECORD.itemsize, ARENA: code.plan.size, RANKS: code.ranks_size}
-        self.memory = {name: cupy.empty(size + 1, "u1") for name, size in sizes.items()}
-        self.heap = cupy.empty(_FIRST_HEAP if self.may_rerun else 1, "u1")
-        self.addresses: dict[Any, int] = {name: array.data.ptr for name, array in self.memory.items()}
+        self.record, self.heap_size = cupy.empty(_RECORD.itemsize, "u1"), _FIRST_HEAP if self.may_rerun else 1
+        self.addresses: dict[Any, int] = {RUN: self.record.data.ptr}
         self.graphs: dict[Step, dict[tuple[int, ...], Any]] = {}
         self.tapes: list[Any] = []
         self.effects = hosting.Effects()
-        self._reset()
+        self._reset(0)
 
     def run(self, addresses: Sequence[int]) -> None:
         """``addresses`` are those of the program's parameters. If the tapes outgrow the heap, it starts again."""
         self.addresses.update(zip(self.program.parameters, addresses, strict=True))
-        self.key, self.effects = tuple(addresses), hosting.Effects()
+        if self.needs_blas:
+            place = (self.cupy.cuda.runtime.getDevice(), threading.get_ident(), self.cupy.cuda.get_current_stream().ptr)
+            self.blas = cublas.handle_for(self.cupy, *place)
+        # Between runs this memory goes back to CuPy's pool, where other programs find it.
+        scratch = self.cupy.empty(self.code.plan.size + self.code.ranks_size + 1, "u1")
+        self.addresses.update({ARENA: scratch.data.ptr, RANKS: scratch.data.ptr + self.code.plan.size})
+        self.key, self.effects = (id(self.blas), scratch.data.ptr, *addresses), hosting.Effects()
         while True:
             try:
                 if self.may_fail:
-                    self._reset()
+                    self.tapes.append(self._allocate(self.heap_size))
+                    self._reset(self.tapes[0].data.ptr)
                 self.block(self.program.body, replay=True)
                 return self.settle()
             except _HeapFull:
-                size, self.heap = 4 * self.heap.nbytes, self.memory[RUN]
-                self.heap = self._allocate(size)
+                self.heap_size *= 4
                 self.effects.rewind()
             finally:
                 self.tapes.clear()
@@ -71,18 +76,17 @@ class Runner:
         try:
             return self.cupy.empty(nbytes, "u1")
         except MemoryError:
-            self.heap = self.cupy.empty(_FIRST_HEAP, "u1")
+            self.heap_size = _FIRST_HEAP
             raise failure(MEMORY, np.zeros((), REPORT), []) from None
 
-    def _reset(self) -> None:
-        arguments = (self.addresses[RUN], self.heap.data.ptr, self.heap.nbytes)
-        self.kernels["fg_reset"]((1,), (1,), tuple(map(np.uint64, arguments)))
+    def _reset(self, heap: int) -> None:
+        self.kernels["fg_reset"]((1,), (1,), tuple(map(np.uint64, (self.addresses[RUN], heap, self.heap_size))))
 
     def settle(self) -> None:
         """Wait for the device, make the calls that its threads have left, and raise their first failure."""
         if not self.may_fail:
             return
-        record = self.array(self.addresses[RUN], (), _RECORD.itemsize).get().view(_RECORD)[0]
+        record = self.record.get().view(_RECORD)[0]
         if record["status"] == MEMORY:
             raise _HeapFull
         entries, address = [], int(record["log"])
@@ -93,7 +97,7 @@ class Runner:
         for call, address in entries[::-1]:
             self.effects.run(call, hosting.logged_operands(call, lambda n, at=address: self.array(at, (), n).get()))  # type: ignore[misc]
         if entries:
-            self.array(self.addresses[RUN] + _RECORD.fields["log"][1], (), 8).set(np.zeros(8, "u1"))  # type: ignore[index]
+            self._field("log").fill(0)
         if record["status"]:
             raise failure(int(record["status"]), record["report"], self.code.checks)
 
@@ -172,6 +176,19 @@ class Runner:
     def branch(self, step: Branch) -> None:
         self.block(step.blocks[0 if self.read(step.predicate) else 1])
 
+    def repeat(self, owner: Loop | Map) -> None:
+        """One trip or member."""
+        if not owner.frees_tapes:
+            return self.block(owner.body)
+        mark, used = len(self.tapes), self._field("used").copy()
+        self.block(owner.body)
+        del self.tapes[mark:]
+        self._field("used")[...] = used
+
+    def _field(self, name: str) -> Any:
+        start = _RECORD.fields[name][1]  # type: ignore[index]
+        return self.record[start : start + 8]
+
     def map(self, step: Map) -> None:
         outer = state.members
         try:
@@ -179,7 +196,7 @@ class Runner:
                 state.members = (*outer, member)
                 for element, whole in step.parts:
                     self.addresses[element.buffer] = self.address(whole.slice([member, *map(range, whole.shape[1:])]))
-                self.block(step.body)
+                self.repeat(step)
         finally:
             state.members = outer
 
@@ -187,7 +204,7 @@ class Runner:
         limit, trips, (offsets, record) = int(self.read(loop.limit)), 0, loop.record()
         xs, tape = {x.element.buffer: self.read(x.whole) for x in loop.xs}, self.cupy.empty(0, "u1")
         while trips < limit and self.read(loop.go):
-            i, mark = limit - 1 - trips if loop.reverse else trips, len(self.tapes)
+            i = limit - 1 - trips if loop.reverse else trips
             self.write(loop.counter, i)
             for buffer, (start, stride, length) in xs.items():
                 self.addresses[buffer] = start + i * stride if i < length else self.address(loop.blank)
@@ -195,9 +212,7 @@ class Runner:
                 earlier, tape = tape, self._allocate(min(2 * i + 1, limit) * record)
                 tape[: earlier.nbytes] = earlier
             self.addresses.update({buffer: tape.data.ptr + i * record + at for buffer, at in offsets.items()})
-            self.block(loop.body)
-            if loop.frees_tapes:
-                del self.tapes[mark:]
+            self.repeat(loop)
             trips += 1
         self.tapes.append(tape)
         self.write(loop.trips, trips)

@@ -9,10 +9,10 @@ enum { ARRAY, NUMBER, INTEGER }; /* a Python float or complex is laid out like a
 
 typedef struct {
   fg_task *main;
-  char **parameters, *arena;
+  char **parameters;
   argument *arguments;
   void **blas;
-  i64 argument_count, result_count, parameter_count, arena_size, room, is_long, busy;
+  i64 argument_count, result_count, parameter_count, arena_size, room, is_long;
 } plan;
 
 static object *array_type, *empty;
@@ -36,29 +36,59 @@ static char *numbers(object *x, const argument *expected, i64 *spare) {
   return a->data;
 }
 
-static int accepts(const plan *p, object *const *args, char **addresses, i64 *spare) {
-  for (i64 i = 0; i < p->argument_count; i++)
-    if (!(addresses[i] = numbers(args[i], &p->arguments[i], &spare[i]))) return 0;
-  for (i64 i = 0; i < p->argument_count; i++)
-    for (i64 j = 0; p->arguments[i].donated && j < p->argument_count; j++)
-      if (i != j && addresses[i] < addresses[j] + p->arguments[j].nbytes &&
-          addresses[j] < addresses[i] + p->arguments[i].nbytes) return 0;
+typedef struct { char *start, *end; i64 donated; } span;
+
+static int by_start(const void *a, const void *b) {
+  char *first = ((const span *)a)->start, *second = ((const span *)b)->start;
+  return (first > second) - (first < second);
+}
+
+/* Whether the arguments are as planned, and no donated one shares memory with another. */
+static int accepts(const plan *p, object *const *args, char **addresses, i64 *spare, span *spans) {
+  i64 count = 0, donations = 0;
+  for (i64 i = 0; i < p->argument_count; i++) {
+    const argument *own = &p->arguments[i];
+    if (!(addresses[i] = numbers(args[i], own, &spare[i]))) return 0;
+    if (own->nbytes) spans[count++] = (span){addresses[i], addresses[i] + own->nbytes, own->donated};
+    donations += own->donated;
+  }
+  if (!donations) return 1;
+  qsort(spans, count, sizeof *spans, by_start);
+  char *reach = 0, *donated_reach = 0;
+  for (span *s = spans; s < spans + count; s++) {
+    if (s->start < (s->donated ? reach : donated_reach)) return 0;
+    if (s->end > reach) reach = s->end;
+    if (s->donated) donated_reach = s->end;
+  }
   return 1;
+}
+
+/* All programs take turns with one arena, which the GIL guards. A call that finds it in use makes another. */
+static allocation idle_arena;
+
+static allocation new_arena(i64 size) {
+  allocation arena = {malloc(size), size};
+#ifdef MADV_HUGEPAGE
+  if (arena.start && size > 4 << 20) madvise(arena.start + -(size_t)arena.start % 4096, size - 4096, MADV_HUGEPAGE);
+#endif
+  return arena;
 }
 
 /* Run the program. False means that an exception is set. */
 static int execute(plan *p, object *callback, char **addresses) {
   call own = {callback, pthread_self(), p->room};
   context c = {{poll, host, map, grow, release, p->blas, FUEL}, &own};
-  char *borrowed = p->busy ? malloc(p->arena_size + ALIGNMENT) : 0; /* another thread has the plan's arena */
-  if (p->busy && !borrowed) return PyErr_NoMemory(), 0;
-  p->busy = 1;
+  allocation arena = idle_arena;
+  idle_arena = (allocation){0};
+  if (arena.size < p->arena_size + ALIGNMENT) free(arena.start), arena = new_arena(p->arena_size + ALIGNMENT);
+  if (!arena.start) return PyErr_NoMemory(), 0;
   void *thread = p->is_long ? PyEval_SaveThread() : 0;
-  int status = p->main(&c.public, addresses, aligned(borrowed ? borrowed : p->arena), 0);
+  int status = p->main(&c.public, addresses, aligned(arena.start), 0);
   release(&c.public, 0);
   free(c.tapes);
   if (thread) PyEval_RestoreThread(thread);
-  if (borrowed) free(borrowed); else p->busy = 0;
+  free(idle_arena.start);
+  idle_arena = arena;
   if (status && !own.interrupted) Py_DecRef(PyObject_CallFunction(callback, "iLL", status, 0LL, (i64)&c.public.report));
   return !status;
 }
@@ -67,10 +97,11 @@ static int execute(plan *p, object *callback, char **addresses) {
    results, or None if an argument is not as planned. */
 static object *launch(object *self, object *const *args, long count) {
   plan *p = (plan *)((array *)BODY(PyTuple_GetItem(self, 0)))->data;
-  char *few[256], **addresses = p->parameter_count <= 128 ? few : malloc(2 * p->parameter_count * sizeof(char *));
+  i64 n = p->parameter_count; /* each takes five words: its address, a spare one for an int's value, and its span */
+  char *few[5 * 64], **addresses = n <= 64 ? few : malloc(5 * n * sizeof(char *));
   if (!addresses) return PyErr_NoMemory();
-  memcpy(addresses, p->parameters, p->parameter_count * sizeof(char *));
-  int fits = count == p->argument_count && accepts(p, args, addresses, (i64 *)(addresses + p->parameter_count));
+  memcpy(addresses, p->parameters, n * sizeof(char *));
+  int fits = count == p->argument_count && accepts(p, args, addresses, (i64 *)(addresses + n), (span *)(addresses + 2 * n));
   object *results = fits ? PyTuple_New(p->result_count) : Py_BuildValue("");
   for (i64 i = 0; fits && results && i < p->result_count; i++) {
     object *result = PyObject_Call(empty, PyTuple_GetItem(PyTuple_GetItem(self, 2), i), 0);

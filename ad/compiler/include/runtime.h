@@ -1,10 +1,10 @@
 /* What the parts of the runtime share. It is one library, built once per machine from the files in executable.py. */
 
 #include <pthread.h>
-#include <sched.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <time.h>
 
 enum { FUEL = 20 * 1000 * 1000, ALIGNMENT = 64, SPIN_NANOSECONDS = 200 * 1000 };

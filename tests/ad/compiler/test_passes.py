@@ -1,7 +1,8 @@
 """Each pass alone: what it removes, and that the graph still gives NumPy's result."""
 
 import numpy as np
-from oracles import assert_same
+import pytest
+from oracles import assert_same, check_compiled
 
 import flatgrad as fg
 from flatgrad.ad.compiler.fuse import fuse
@@ -102,3 +103,30 @@ def test_the_gradient_of_nested_names_needs_no_array_per_level():
         return sum(np.sum(np.sin(params.like(flat)[block][f"w{j}"])) for block in params.keys() for j in range(20))  # noqa: SIM118
 
     assert Planner().plan(program(lambda flat: [fg.grad(loss)(flat)], params.data).body).size < params.data.nbytes / 4
+
+
+def through_a_view(i, a):
+    row = a[1, 1:]
+    row[i] = np.sin(a[0][i])
+    return a
+
+
+def through_a_traced_row(i, a):
+    a[i % 2][i] = np.sin(a[1][::-1][i]) * a[i % 2, 0]
+    return a
+
+
+def through_a_window(i, a):
+    flat = a.reshape(-1)
+    flat[i + np.array([0, 1, 1])] = np.sin(flat[i]) * np.arange(3)
+    return a
+
+
+@pytest.mark.parametrize("body", [through_a_view, through_a_traced_row, through_a_window])
+def test_indirect_writes_take_constant_time_too(body):
+    def f(a):
+        return fg.fori_loop(0, 20, body, a)
+
+    steps = program(fg.value_and_grad(lambda a: f(a).sum()), X.reshape(2, 500)).body.steps
+    assert max(s.size for s in walk(s for s in steps if isinstance(s, Loop)) if isinstance(s, Kernel)) < 10
+    check_compiled(f, (X.reshape(2, 500),))
