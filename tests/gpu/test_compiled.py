@@ -192,7 +192,8 @@ def test_a_neural_ode_with_an_event(cupy, adjoint):
     found = jitted(*moved)
     if hasattr(cupy, "counts"):
         assert cupy.counts["reads"] <= 3 and cupy.counts["launches"] < 60
-    assert_same(fg.to_cpu(found), jitted(*args), rtol=1e-7)
+    for a, b in zip(*map(fg.tree.leaves, (fg.to_cpu(found), jitted(*args))), strict=True):
+        assert np.linalg.norm(a - b) < 1e-10 * np.linalg.norm(b)
 
 
 @pytest.mark.parametrize("transform", [lambda f: f, fg.jit], ids=["plain", "compiled"])
@@ -209,3 +210,25 @@ def test_sparse_products(cupy, transform):
     matrix, x = scipy.sparse.random_array((60, 50), density=0.03, format="csr", rng=rng), rng.normal(size=50)
     f = fg.value_and_grad(lambda a, x: np.sum((a @ x) ** 2), (0, 1))
     assert_same(fg.to_cpu(transform(f)(*fg.to_gpu((matrix, x)))), f(matrix, x))
+
+
+@pytest.mark.cuda
+def test_two_scatters_both_get_the_whole_device(simulated):
+    def f(a, b, i):
+        a[i], b[i] = np.sin(i), np.cos(i)
+        return a, b
+
+    assert fg.jit(f).source(*fg.to_gpu((np.ones(900), np.ones(900), np.arange(500)))).count("i64 phase") >= 1
+
+
+@pytest.mark.cuda
+def test_a_loop_on_the_host_frees_the_tapes_of_each_trip(simulated):
+    def body(i, x):
+        return x + fg.grad(lambda y: fg.fori_loop(0, 20_000, lambda j, z: np.sin(z), y))(x[0])
+
+    jitted, launches = fg.jit(lambda x, n: fg.fori_loop(0, n, body, x)), []
+    for n in (1, 2, 20):  # a heap that grew would launch the earlier trips again
+        simulated.counts.clear()
+        jitted(fg.to_gpu(np.ones(4200)), n)
+        launches.append(simulated.counts["launches"])
+    assert launches[2] <= 10 * launches[1]

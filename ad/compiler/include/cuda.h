@@ -2,7 +2,7 @@
 
 #define FG_CUDA
 #define FG_INLINE static __device__ __forceinline__
-#define FG_FUNCTION static __device__
+#define FG_FUNCTION static __device__ __noinline__
 #define FG_KERNEL static __device__ __noinline__
 #define FG_VECTORISED FG_KERNEL
 #define FG_GLOBAL extern "C" __global__
