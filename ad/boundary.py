@@ -35,7 +35,7 @@ def is_differentiable(leaf: Any) -> bool:
 
 
 def is_weak_leaf(leaf: Any) -> bool:
-    return is_weak(leaf.value) if type(leaf) is TracedArray and leaf.scalar else is_weak(leaf)
+    return leaf.scalar and is_weak(leaf.value) if type(leaf) is TracedArray else type(leaf) in NUMBERS
 
 
 def to_value(leaf: Any) -> Value:

@@ -370,11 +370,11 @@ def wrap(x: Any, always: bool = False) -> Any:
     During a trace, floating-point constants get a handle too, so that traced values can be written into them.
     Integers and booleans that depend on nothing traced stay plain, unless ``always``.
     """
-    if type(x) is Resident and not state.traces:
-        return x.array.item() if x.weak else x.array.copy()
     if isinstance(x, Tracer):
+        if type(x) is Resident and not state.traces:
+            return x.array.item() if x.weak else x.array.copy()
         return TracedArray(x)
-    if isinstance(x, np.ndarray | np.generic):
+    if isinstance(x, (np.ndarray, np.generic)):
         if not x.shape and not always:
             return np.asarray(x)[()]
         return TracedArray(x) if state.traces and (always or x.dtype.kind in "fc") else np.array(x, order="C")

@@ -148,7 +148,9 @@ def vjp_flat(
     """Run ``f`` on a tape. ``pullback(cotangents, sums=None)`` gives a cotangent per argument, added to
     ``sums``; None stands for zero in all three."""
     with Tape() as tape:
-        inputs = [Taped(tape, a, is_weak(a)) if flag else a for a, flag in zip(args, active, strict=True)]
+        inputs = [
+            Taped(tape, a, not a.shape and is_weak(a)) if flag else a for a, flag in zip(args, active, strict=True)
+        ]
         outs = f(*inputs)
     in_slots = [x.slot if flag else None for x, flag in zip(inputs, active, strict=True)]
     out_slots = [out.slot if tape.owns(out) else None for out in outs]

@@ -35,6 +35,7 @@ class Contestant(contextlib.ExitStack):
             name, gpu = "flatgrad", False
         # These two pin OpenBLAS to another processor's kernels, which would slow only some contestants.
         env = {key: text for key, text in os.environ.items() if key not in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")}
+        env.pop("PYTHONDONTWRITEBYTECODE", None)  # pip has given the peers their bytecode, but not a linked checkout
         env["FLATGRAD_CACHE"] = cache or self.enter_context(tempfile.TemporaryDirectory())
         env["JAX_PLATFORMS"] = "cuda" if gpu else "cpu"
         if gpu:  # JAX would otherwise take most of the device's memory, and multiply float32 with ten bits

@@ -62,10 +62,13 @@ class CpuCode(Emitter):
         super().__init__(Source("cpu.h", "base.h", "context.h"))
         self.calls: list[Call] = []
         self._vector_bytes = vector_bytes
-        steps = _outside_maps(program.body.steps)
-        self.blas = {step for step in steps if isinstance(step, Product) and products.wants_blas(step)}
+        found = [step for step in _outside_maps(program.body.steps) if isinstance(step, Product)]
+        self.blas: set[Step] = set()
         self._shareable: set[Step] = set()
-        if not self.blas:  # its threads spin while idle, and would starve ours
+        if any(products.wants_blas(step, products.BLAS_FROM) for step in found):
+            # Its threads spin while idle, and would starve ours.
+            self.blas.update(step for step in found if products.wants_blas(step, products.BLAS_TOO))
+        else:
             _split_products(program.body)
             self._shareable.update(_outside_maps(program.body.steps))
         plan = Planner().plan(program.body)

@@ -5,7 +5,8 @@ from typing import NamedTuple
 from flatgrad.ad.compiler.program import Product, View
 from flatgrad.ad.compiler.text import Source, braced, c_type
 
-BLAS_FROM = 2**25  # multiplications per matrix
+BLAS_FROM = 2**28  # multiplications per matrix. Below, our own threads do as well, and share other steps out too
+BLAS_TOO = 2**22  # the same in a program whose cores are BLAS's anyway
 _PANEL_BYTES = 16_384  # a panel of b stays in the first cache
 _LONGEST_DOT = 8192  # a longer dot product is summed in stretches, which bounds its rounding error
 
@@ -59,9 +60,9 @@ def blas_call(product: Product) -> tuple[Matrices, list[tuple[str, int]]] | None
     return None
 
 
-def wants_blas(product: Product) -> bool:
+def wants_blas(product: Product, least: int) -> bool:
     p = Matrices.of(product)
-    return p.m * p.n * p.k >= BLAS_FROM and blas_call(product) is not None
+    return p.m * p.n * p.k >= least and blas_call(product) is not None
 
 
 def by_blas(product: Product, source: Source) -> list[str]:

@@ -167,7 +167,7 @@ def _strong_zero_product(a: Any, b: Any) -> Any:
 def scale(a: Value, b: Value) -> Value:
     """The product that stays zero when a factor is zero, even against NaN or infinity."""
     for factor in (a, b):
-        if not isinstance(factor, Tracer) and not factor.shape and factor != 0 and cmath.isfinite(factor):
+        if not factor.shape and not isinstance(factor, Tracer) and factor != 0 and cmath.isfinite(factor):
             return multiply(a, b)
     return strong_multiply(a, b)
 

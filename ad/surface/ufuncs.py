@@ -177,6 +177,8 @@ def clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: 
 
 def as_dtype(x: Value, dtype: Any, casting: Any = "unsafe") -> Value:
     """``astype`` on a value."""
+    if dtype is x.dtype:
+        return x
     dtype = np.dtype(dtype)
     if dtype.kind not in "biufc" or not np.can_cast(x.dtype, dtype, casting):
         raise TypeError(f"{user_line()} cannot cast a traced {x.dtype} array to {dtype} under the rule {casting!r}")
