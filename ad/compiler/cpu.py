@@ -2,16 +2,17 @@
 
 from collections.abc import Iterable, Iterator
 
-from flatgrad.ad.compiler import products
+from flatgrad.ad.compiler import operations, products
 from flatgrad.ad.compiler.emit import TASK, Emitter
 from flatgrad.ad.compiler.kernels import Nest
 from flatgrad.ad.compiler.memory import Planner
 from flatgrad.ad.compiler.program import WORLD, Block, Call, Kernel, Map, Part, Product, Program, Step, View, walk
 from flatgrad.ad.compiler.text import Source, braced
+from flatgrad.ad.core import ArrayType
 
 _THREADS_FROM = 400_000  # operations from which a step is worth sharing out
-_SHARED_PRODUCT = 2**21  # the same in multiplications, which are much quicker
-_ROWS = 64  # the fewest per part of a product, which packs the other operand again
+_SHARED_PRODUCT = 2**19  # the same in multiplications, which are much quicker
+_ROWS, _COLUMNS = 96, 32  # the fewest per part of a product
 _CHUNKS = 32  # per kernel
 
 
@@ -36,12 +37,14 @@ def _parts(product: Product) -> list[Step]:
     a, b, c = product.a, product.b, product.c
     if len(c.shape) > 2:
         return [_over_stack([a, b, c], product.add)]
-    if c.shape[1] > c.shape[0]:
+    # Parts side by side each pack only their own columns of b.
+    by_columns = c.shape[1] >= 2 * _COLUMNS and c.shape[0] < 8 * c.shape[1] and not _strides_far(a)
+    if by_columns or c.shape[0] < 2 * _ROWS:
         a, b, c = (view.select([1, 0]) for view in (b, a, c))
-    length = c.shape[0]
-    if length < 2 * _ROWS:
+    length, least = c.shape[0], _COLUMNS if c is not product.c else _ROWS
+    if length < 2 * least:
         return [product]
-    count = 2 ** min((length // _ROWS).bit_length() - 1, 4)
+    count = 2 ** min((length // least).bit_length() - 1, (product.work // _SHARED_PRODUCT).bit_length(), 4)
     rows = length // count if length % (8 * count) == 0 else length // count // 16 * 16
     count = length // rows
     stacks = [View(v.buffer, (count, rows, v.shape[1]), (rows * v.strides[0], *v.strides), v.offset) for v in (a, c)]
@@ -52,7 +55,16 @@ def _parts(product: Product) -> list[Step]:
 
 def _over_stack(views: list[View], add: bool) -> Map:
     a, b, c = (Part(view.member(), view) for view in views)
-    return Map(c.whole.shape[0], Block([Product(a.element, b.element, c.element, add)]), [a, b], [c])
+    body = Block([Product(a.element, b.element, c.element, add)])
+    if len(a.element.shape) == 2 and a.whole.strides[0] and _strides_far(a.element):
+        near = View.new(ArrayType(a.element.shape[::-1], a.element.dtype)).select([1, 0])
+        body = Block([operations.copy(a.element, near), Product(near, b.element, c.element, add)], [near.buffer])
+    return Map(c.whole.shape[0], body, [a, b], [c])
+
+
+def _strides_far(a: View) -> bool:
+    """Whether a is a transposed matrix whose columns lie so far apart that they evict each other from the cache."""
+    return a.strides[0] == 1 and a.strides[1] * a.dtype.itemsize >= 1024 and a.shape[1] >= 64
 
 
 class CpuCode(Emitter):

@@ -128,7 +128,7 @@ def _panels(p: Matrices, product: Product, source: Source, widest: int) -> list[
     for lanes, width, count in _strips(p, widest):
         name = f"fg_panels_{source.include('product.h', dtype, lanes)}"
         rows = min(p.m, 8, 12 // width)
-        if p.m % rows and p.m <= 64:  # one shape of tile compiles sooner than two
+        if p.m % rows and p.m <= 64 and p.m * p.n * p.k <= 2**20:  # one shape of tile compiles sooner than two
             rows = next((r for r in range(rows, 0, -1) if p.m % r == 0 and r * width >= 8), rows)
         depth = min(_PANEL_BYTES // (lanes * width * dtype.itemsize), 512)
         is_far = p.m > 4 * rows and min(p.k, depth) * abs(p.bk) * dtype.itemsize > 2 * _PANEL_BYTES
