@@ -9,8 +9,8 @@ from flatgrad.ad.core import state, untraced
 from flatgrad.ad.graph import Node
 from flatgrad.ad.primitives.effects import MAX_CHECK_VALUES, member_at
 
-# base.h has the same statuses and the same record.
-CHECK, MEMORY = 1, 2
+# base.h has the same status and the same record.
+MEMORY = 2
 REPORT = np.dtype(
     [("check", "i8"), ("position", "i8"), ("depth", "i8"), ("members", "i8", 8), ("values", "i8", MAX_CHECK_VALUES)]
 )

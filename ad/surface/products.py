@@ -91,8 +91,7 @@ def kron(a: Any, b: Any) -> Value:
 def cross(a: Any, b: Any, axisa: int = -1, axisb: int = -1, axisc: int = -1, axis: int | None = None) -> Value:
     axisa, axisb, axisc = (axisa, axisb, axisc) if axis is None else (axis,) * 3
     u, v = list(np.moveaxis(asvalue(a), axisa, 0)), list(np.moveaxis(asvalue(b), axisb, 0))
-    if not {len(u), len(v)} <= {2, 3}:
-        raise ValueError("incompatible dimensions for cross product (dimension must be 2 or 3)")
+    np.cross(np.zeros(len(u)), np.zeros(len(v)))  # refuses the lengths that this NumPy does; 2.5 dropped pairs
     if len(u) == len(v) == 2:
         return u[0] * v[1] - u[1] * v[0]
     u, v = [*u, u[0].dtype.type(0)], [*v, v[0].dtype.type(0)]

@@ -10,12 +10,12 @@ from typing import Any, Generic, ParamSpec, TypeVar
 import numpy as np
 
 from flatgrad.ad.batch import batch_flat
-from flatgrad.ad.boundary import Flat, by_value, is_array, is_differentiable, to_user, to_value
+from flatgrad.ad.boundary import Flat, by_value, is_array, is_differentiable, to_value
 from flatgrad.ad.core import ArrayType, Flags, FlatFunction, Value, is_concrete, or_zeros, state, type_of, zeros
 from flatgrad.ad.device import is_traced
 from flatgrad.ad.dual import Tangents, transpose_vjp
 from flatgrad.ad.errors import TraceError, user_line
-from flatgrad.ad.graph import Graph, HigherOrder, Node, select, spread, stage
+from flatgrad.ad.graph import Graph, HigherOrder, Node, select, stage
 from flatgrad.ad.primitives.elementwise import converted
 from flatgrad.ad.primitives.shapes import batch_size, sum_to, with_batch
 from flatgrad.ad.tape import Cotangents, vjp_flat
@@ -342,26 +342,3 @@ class custom_jvp(_CustomFunction[P, T]):
             return call.run(both, operands[:k], [*operands[k : k + n], *operands[2 * k + n :]])
 
         return call.bind(custom_jvp_call, rule)
-
-
-def closure_convert(fun: Callable[..., Any], *example: Any) -> tuple[Callable[..., Any], list[Any]]:
-    """``(converted, closed)``, with ``converted(*args, closed)`` equal to ``fun(*args)``: the traced values that
-    ``fun`` closes over become an argument, to which a custom rule can give a derivative. ``fun`` is recorded on
-    arguments of the example's types."""
-    inputs, outputs = Flat(example), []
-
-    def flat(*values: Value) -> Values:
-        outputs.append(Flat(fun(*inputs.arguments(values))))
-        return outputs[0].values
-
-    graph, captured = stage(flat, inputs.types, "a custom rule")
-    traced = [is_traced(value) for value in captured]
-
-    def explicit(*args: Any) -> Any:
-        given = spread([to_value(leaf) for leaf in args[-1]], traced)
-        closed = [new if flag else old for old, new, flag in zip(captured, given, traced, strict=True)]
-        values = [to_value(leaf) for leaf in select(inputs.structure.match(args[:-1]), inputs.traced)]
-        values = [converted(v, t.dtype) for v, t in zip(values, inputs.types, strict=True)]
-        return outputs[0].rebuild(graph(*closed, *values))
-
-    return explicit, [to_user(value) for value in select(captured, traced)]

@@ -28,7 +28,6 @@ from flatgrad.ode.problem import from_reals, to_reals
 from flatgrad.ode.rules import Pullback, with_rules
 from flatgrad.ode.stepping import Progress, Stepper
 
-Report = Callable[[Array, Array], None]  # raises, given the status and the time of a solve that has failed
 _TIGHTER = 0.1  # of the tolerance, so that the forward solution limits the gradient's accuracy
 _FLOOR = 1e-3  # λ has no natural scale, so its absolute tolerance is this part of rtol times its largest component
 
