@@ -10,8 +10,9 @@ from flatgrad.ad import tree
 from flatgrad.ad.boundary import is_numeric
 from flatgrad.ad.device import is_cupy, to_gpu
 from flatgrad.ad.handle import TracedArray
+from flatgrad.ad.transforms.derivatives import weak
 from flatgrad.ad.tree import Tree
-from flatgrad.optim.walks import dtype_of, weak
+from flatgrad.optim.walks import dtype_of
 
 Schedule = Callable[[Any], Any]
 Scalar = Any  # a number, possibly traced, or a Schedule

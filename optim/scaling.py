@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from flatgrad.ad.transforms.derivatives import weak
 from flatgrad.ad.tree import Tree
 from flatgrad.optim.base import GradientTransformation, Scalar, piece
-from flatgrad.optim.walks import abs_squared, advance, filled, weak
+from flatgrad.optim.walks import abs_squared, advance, filled
 
 
 def _average(old: Any, new: Any, decay: Any) -> Any:

@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 import numpy as np
 
+from flatgrad.ad.transforms.derivatives import weak
 from flatgrad.optim.base import Schedule
-from flatgrad.optim.walks import weak
 
 
 def _schedule(function: Schedule) -> Schedule:

@@ -7,7 +7,7 @@ import numpy as np
 
 from flatgrad.ad import tree
 from flatgrad.ad.boundary import is_differentiable, is_numeric, is_weak_leaf
-from flatgrad.ad.transforms import derivatives
+from flatgrad.ad.transforms.derivatives import weak
 from flatgrad.ad.tree import Tree
 
 Rule = Callable[..., Any]
@@ -15,11 +15,6 @@ Rule = Callable[..., Any]
 
 def is_none(node: Any) -> bool:
     return node is None
-
-
-def weak(x: Any) -> Any:
-    """The scalar ``x``, made to promote as a Python number does, so that it takes each leaf's dtype."""
-    return x.item() if isinstance(x, np.generic | np.ndarray) else derivatives.weak(x)
 
 
 def dtype_of(leaf: Any) -> np.dtype:

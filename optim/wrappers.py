@@ -8,11 +8,12 @@ import numpy as np
 
 from flatgrad.ad import cond, tree
 from flatgrad.ad.boundary import is_differentiable
+from flatgrad.ad.transforms.derivatives import weak
 from flatgrad.ad.tree import Tree
 from flatgrad.optim.base import GradientTransformation, Schedule
 from flatgrad.optim.names import Groups, Mask, MaskSpec
 from flatgrad.optim.stateless import set_to_zero
-from flatgrad.optim.walks import advance, aligned, cast, each, filled, weak
+from flatgrad.optim.walks import advance, aligned, cast, each, filled
 
 
 def _zeros(updates: Tree) -> Tree:

@@ -99,7 +99,7 @@ def launcher(program: Program, code: CpuCode, compiler: list[str], weak: Sequenc
     weakref.finalize(library, _ctypes.dlclose, library._handle).atexit = False
     inputs = program.inputs
     donated = {view.buffer for view in program.outputs} & {view.buffer for view in inputs}
-    results = tuple((view.shape, view.dtype) for view in program.outputs if view.buffer not in donated)
+    results = tuple((view.shape, view.dtype) for view in program.new_outputs)
     constants = [np.require(array, requirements=["C", "A"]) for array in program.constants.values()]
     parameters = np.array([0] * (len(inputs) + len(results)) + [c.ctypes.data for c in constants], np.uintp)
     shapes = [np.array(view.shape, np.int64) for view in inputs]

@@ -57,10 +57,7 @@ class Compiled:
         if results is None:  # a donated array is read-only, or shares memory with another argument
             args = [arg.copy() if i in self.donations.values() else arg for i, arg in enumerate(args)]
             results = self.launch(*args)
-        made = iter(results)
-        return [
-            args[self.donations[i]] if i in self.donations else next(made) for i in range(len(self.program.outputs))
-        ]
+        return self.program.all_outputs(args, results)
 
 
 def compile_for(values: Sequence[Value], closure: Closure, weak: Sequence[bool], donations: dict[int, int]) -> Any:

@@ -308,3 +308,15 @@ class Program:
     def parameters(self) -> list[Buffer]:
         """The buffers whose addresses the caller gives, in order."""
         return list(dict.fromkeys([*(view.buffer for view in self.inputs + self.outputs), *self.constants]))
+
+    @property
+    def new_outputs(self) -> list[View]:
+        """The outputs that take no input's memory, which the caller allocates."""
+        given = {view.buffer for view in self.inputs}
+        return [view for view in self.outputs if view.buffer not in given]
+
+    def all_outputs(self, args: Sequence[Any], new: Iterable[Any]) -> list[Any]:
+        """What holds each output: a donated one of ``args``, or the next of those made for ``new_outputs``."""
+        views = self.inputs + self.new_outputs
+        holders = {view.buffer: holder for view, holder in zip(views, [*args, *new], strict=True)}
+        return [holders[view.buffer] for view in self.outputs]

@@ -204,7 +204,7 @@ def stop_gradient(x: T) -> T:
 
 def weak(x: Any) -> Any:
     """The scalar ``x``, made to promote as a Python number does: float32 times it stays float32."""
-    return to_user(Flat(x).values[0], weak=True)
+    return x.item() if isinstance(x, np.generic) else to_user(Flat(x).values[0], weak=True)
 
 
 def checkpoint(fun: Callable[P, T]) -> Callable[P, T]:

@@ -92,10 +92,9 @@ def shortcut(structure: Structure, leaves: Sequence[Any], traced: Sequence[bool]
         writer.miss_if(f"ties([{', '.join(arguments)}]) != {writer.constant(entry.ties)}")
     writer.lines.append(f"results = {writer.constant(compiled.launch)}({', '.join(arguments)})")
     writer.miss_if("results is None")
-    made, outputs = iter(range(len(compiled.program.outputs))), []
-    for position, view in enumerate(compiled.program.outputs):
-        array = arguments[compiled.donations[position]] if position in compiled.donations else f"results[{next(made)}]"
-        outputs.append(array if view.shape else f"{array}[()]")
+    program = compiled.program
+    arrays = program.all_outputs(arguments, (f"results[{i}]" for i in range(len(program.new_outputs))))
+    outputs = [array if view.shape else f"{array}[()]" for array, view in zip(arrays, program.outputs, strict=True)]
     results = (writer.constant(x) if i is None else outputs[i] + ".item()" * x for i, x in entry.leaves)
     writer.lines.append(f"return {writer.put_together(entry.structure, results)}")
     exec("def call(args, kwargs):\n    " + "\n    ".join(writer.lines), writer.names)

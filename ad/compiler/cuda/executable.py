@@ -40,7 +40,7 @@ class CompiledForGpu:
         graph = simplify(closure.graph, gpu=True)
         self.weak, self.donations = weak, {} if any(map(_uses_heap, graph.walk())) else donations
         self.program = fuse(lower(graph, closure.captured, self.donations))
-        self.code = CudaCode(self.program)
+        self.code, self._new_outputs = CudaCode(self.program), self.program.new_outputs
         self._captures = any(type(value) is Resident for value in closure.captured)
         self._lock, self._stream = threading.Lock(), None
 
@@ -68,8 +68,7 @@ class CompiledForGpu:
 
     def _run(self, args: Sequence[Any]) -> tuple[Any, ...]:
         runner, constants, scalars = self._loaded
-        outputs = [view for i, view in enumerate(self.program.outputs) if i not in self.donations]
-        results = tuple(runner.cupy.empty(view.shape, view.dtype) for view in outputs)
+        results = tuple(runner.cupy.empty(view.shape, view.dtype) for view in self._new_outputs)
         addresses = [a.data.ptr if is_cupy(a) else scalars.data.ptr + _SLOT * i for i, a in enumerate(args)]
         with self._lock:
             stream = runner.cupy.cuda.get_current_stream()
@@ -88,10 +87,7 @@ class CompiledForGpu:
         donated = set(self.donations.values())
         if _overlap(args, donated):
             args = [arg.copy() if i in donated else arg for i, arg in enumerate(args)]
-        made = iter(self._run(args))
-        return [
-            args[self.donations[i]] if i in self.donations else next(made) for i in range(len(self.program.outputs))
-        ]
+        return self.program.all_outputs(args, self._run(args))
 
 
 def _overlap(args: Sequence[Any], donated: set[int]) -> bool:
