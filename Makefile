@@ -33,7 +33,7 @@ PROGRAMS ?= 2000
 fuzz: .venv/with-test .venv/files-$(FILES)
 	FLATGRAD_PROGRAMS=$(PROGRAMS) FLATGRAD_CFLAGS='-fsanitize=address,undefined -fno-sanitize-recover=all -g' \
 	LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" ASAN_OPTIONS=detect_leaks=0 \
-	$(PYTEST) tests/ad/test_random_programs.py tests/ad/test_control.py tests/ad/test_primitives.py tests/ad/compiler
+	$(PYTEST) tests/ad/numpy/test_flow.py tests/ad/primitives tests/ad/compiler
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -1,11 +1,12 @@
 """The engine: tracing, primitives, NumPy's surface, the transforms and the compiler."""
 
-from flatgrad.ad import debug, sparse, surface, tree
-from flatgrad.ad.control.flow import cond, fori_loop, scan, while_loop
-from flatgrad.ad.control.policies import Binomial, Periodic
-from flatgrad.ad.device import to_cpu, to_gpu
-from flatgrad.ad.errors import TraceError
-from flatgrad.ad.surface.creation import asarray
+from flatgrad.ad.core.device import to_cpu, to_gpu
+from flatgrad.ad.core.errors import TraceError
+from flatgrad.ad.numpy import functions  # noqa: F401
+from flatgrad.ad.numpy.flow import cond, fori_loop, scan, while_loop
+from flatgrad.ad.numpy.functions.creation import asarray
+from flatgrad.ad.primitives.control.policies import Binomial, Periodic
+from flatgrad.ad.scipy import sparse  # noqa: F401
 from flatgrad.ad.transforms.checking import check_grads
 from flatgrad.ad.transforms.compiled import jit
 from flatgrad.ad.transforms.custom import custom_jvp, custom_vjp
@@ -23,7 +24,6 @@ __all__ = [
     "cond",
     "custom_jvp",
     "custom_vjp",
-    "debug",
     "fori_loop",
     "grad",
     "hessian",
@@ -31,12 +31,9 @@ __all__ = [
     "jit",
     "jvp",
     "scan",
-    "sparse",
     "stop_gradient",
-    "surface",
     "to_cpu",
     "to_gpu",
-    "tree",
     "value_and_grad",
     "vjp",
     "vmap",

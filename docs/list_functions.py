@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 import scipy.special
 
-from flatgrad.ad.dispatch import REGISTRY
-from flatgrad.ad.handle import TracedArray
+from flatgrad.ad.core.dispatch import REGISTRY
+from flatgrad.ad.numpy.handle import TracedArray
 
 PAGE = Path(__file__).with_name("numpy.md")
 MARK = "<!-- The rest of this page is written by list_functions.py. -->\n"

@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from flatgrad import moved  # noqa: F401
 from flatgrad.ad import (
     Binomial,
     Periodic,
@@ -28,12 +29,12 @@ from flatgrad.ad import (
     vmap,
     while_loop,
 )
-from flatgrad.batching import batches
-from flatgrad.components import ComponentArray
-from flatgrad.flattening import destructure
-from flatgrad.minimizing import minimize
-from flatgrad.saving import load, save
-from flatgrad.training import Run, fit
+from flatgrad.parameters.components import ComponentArray
+from flatgrad.parameters.flattening import destructure
+from flatgrad.storage.saving import load, save
+from flatgrad.training.batching import batches
+from flatgrad.training.fitting import Run, fit
+from flatgrad.training.minimizing import minimize
 
 __all__ = [
     "Binomial",

@@ -1,5 +1,5 @@
 """Printing and checking values where they are computed, under any transform."""
 
-from flatgrad.ad.debug import callback, check, print
+from flatgrad.ad.transforms.debug import callback, check, print
 
 __all__ = ["callback", "check", "print"]

@@ -18,9 +18,9 @@ from typing import TYPE_CHECKING, Any
 import numpy
 
 from flatgrad.ad.core import state
-from flatgrad.ad.surface.creation import asarray as lifted
-from flatgrad.ad.surface.shapes import laid_out
-from flatgrad.ad.values import holds_traced
+from flatgrad.ad.numpy.functions.creation import asarray as lifted
+from flatgrad.ad.numpy.functions.shapes import laid_out
+from flatgrad.ad.numpy.values import holds_traced
 
 if TYPE_CHECKING:  # for editors and type checkers, which cannot follow __getattr__
     from numpy import *  # noqa: F403

@@ -1,5 +1,5 @@
 """Random numbers that are a function of a key, and so are the same plain, compiled and batched."""
 
-from flatgrad.ad.random import bernoulli, key, normal, split, uniform
+from flatgrad.ad.numpy.random import bernoulli, key, normal, split, uniform
 
 __all__ = ["bernoulli", "key", "normal", "split", "uniform"]

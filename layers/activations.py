@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from flatgrad.ad import special
+from flatgrad.ad.scipy import special
 from flatgrad.layers.base import Array, as_array, is_layer
 
 Activation = Callable[[Array], Array]

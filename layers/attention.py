@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from flatgrad.ad.tree import Tree
+from flatgrad.ad.core.tree import Tree
 from flatgrad.layers.activations import softmax
 from flatgrad.layers.base import Array, Layer, LayerError, positive
 from flatgrad.layers.basic import Dense, Dropout

@@ -11,9 +11,10 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import DTypeLike
 
-from flatgrad.ad import asarray, tree
-from flatgrad.ad.boundary import is_array
-from flatgrad.ad.tree import Tree
+from flatgrad.ad import asarray
+from flatgrad.ad.core import tree
+from flatgrad.ad.core.tree import Tree
+from flatgrad.ad.numpy.boundary import is_array
 from flatgrad.layers.initializers import Initializer
 
 Array = Any

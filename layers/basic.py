@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from flatgrad.ad import asarray, cond, debug, random
-from flatgrad.ad.handle import TracedArray
-from flatgrad.ad.tree import Tree
+from flatgrad.ad import asarray, cond
+from flatgrad.ad.core.tree import Tree
+from flatgrad.ad.numpy import random
+from flatgrad.ad.numpy.handle import TracedArray
+from flatgrad.ad.transforms import debug
 from flatgrad.layers.activations import Activation, checked_activation
 from flatgrad.layers.base import Array, Layer, LayerError, Parameter, as_array, positive, probability
 from flatgrad.layers.initializers import DEFAULT_WEIGHTS, Initializer, normal, zeros

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from flatgrad.ad.tree import Tree
+from flatgrad.ad.core.tree import Tree
 from flatgrad.layers.activations import Activation, checked_activation
 from flatgrad.layers.base import Array, LayerError, Parameter, positive
 from flatgrad.layers.initializers import DEFAULT_WEIGHTS, Initializer, zeros

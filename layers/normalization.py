@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from flatgrad.ad import cond, stop_gradient
-from flatgrad.ad.tree import Tree
+from flatgrad.ad.core.tree import Tree
 from flatgrad.layers.activations import Activation, checked_activation
 from flatgrad.layers.base import Array, Layer, LayerError, Parameter, as_array, expect_shape, positive, probability
 from flatgrad.layers.initializers import ones, zeros

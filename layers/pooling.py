@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from flatgrad.ad.tree import Tree
+from flatgrad.ad.core.tree import Tree
 from flatgrad.layers.base import Array, Layer, LayerError, as_array
 from flatgrad.layers.windows import Padding, Sizes, Windowed, windows
 

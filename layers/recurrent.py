@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from flatgrad.ad import scan, tree
-from flatgrad.ad.tree import Tree
+from flatgrad.ad import scan
+from flatgrad.ad.core import tree
+from flatgrad.ad.core.tree import Tree
 from flatgrad.layers.activations import Activation, checked_activation, sigmoid
 from flatgrad.layers.base import Array, Layer, LayerError, Parameter, as_array, is_layer, positive, within
 from flatgrad.layers.initializers import DEFAULT_WEIGHTS, Initializer, orthogonal, zeros

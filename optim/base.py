@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from flatgrad.ad import tree
-from flatgrad.ad.boundary import is_numeric
-from flatgrad.ad.device import is_cupy, to_gpu
-from flatgrad.ad.handle import TracedArray
+from flatgrad.ad.core import tree
+from flatgrad.ad.core.device import is_cupy, to_gpu
+from flatgrad.ad.core.tree import Tree
+from flatgrad.ad.numpy.boundary import is_numeric
+from flatgrad.ad.numpy.handle import TracedArray
 from flatgrad.ad.transforms.derivatives import weak
-from flatgrad.ad.tree import Tree
 from flatgrad.optim.walks import dtype_of
 
 Schedule = Callable[[Any], Any]

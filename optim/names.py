@@ -9,8 +9,8 @@ from typing import Any, Protocol, Self, TypeGuard
 
 import numpy as np
 
-from flatgrad.ad import tree
-from flatgrad.ad.tree import Tree
+from flatgrad.ad.core import tree
+from flatgrad.ad.core.tree import Tree
 from flatgrad.optim.walks import Rule, aligned, each, is_none
 
 Run = tuple[Hashable, int, int]  # a label, and the start and stop of the elements that have it

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from flatgrad.ad.core.tree import Tree
 from flatgrad.ad.transforms.derivatives import weak
-from flatgrad.ad.tree import Tree
 from flatgrad.optim.base import GradientTransformation, Scalar, piece
 from flatgrad.optim.walks import abs_squared, advance, filled
 

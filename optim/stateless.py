@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from flatgrad.ad import tree
-from flatgrad.ad.boundary import is_numeric
+from flatgrad.ad.core import tree
+from flatgrad.ad.core.tree import Tree
+from flatgrad.ad.numpy.boundary import is_numeric
 from flatgrad.ad.transforms.derivatives import weak
-from flatgrad.ad.tree import Tree
 from flatgrad.optim.base import GradientTransformation, Scalar, Schedule, chain, piece
 from flatgrad.optim.names import Mask, MaskSpec, each_component
 from flatgrad.optim.walks import abs_squared, dtype_of, each, widened

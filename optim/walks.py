@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from flatgrad.ad import tree
-from flatgrad.ad.boundary import is_differentiable, is_numeric, is_weak_leaf
+from flatgrad.ad.core import tree
+from flatgrad.ad.core.tree import Tree
+from flatgrad.ad.numpy.boundary import is_differentiable, is_numeric, is_weak_leaf
 from flatgrad.ad.transforms.derivatives import weak
-from flatgrad.ad.tree import Tree
 
 Rule = Callable[..., Any]
 

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from flatgrad.ad import cond, tree
-from flatgrad.ad.boundary import is_differentiable
+from flatgrad.ad import cond
+from flatgrad.ad.core import tree
+from flatgrad.ad.core.tree import Tree
+from flatgrad.ad.numpy.boundary import is_differentiable
 from flatgrad.ad.transforms.derivatives import weak
-from flatgrad.ad.tree import Tree
 from flatgrad.optim.base import GradientTransformation, Schedule
 from flatgrad.optim.names import Groups, Mask, MaskSpec
 from flatgrad.optim.stateless import set_to_zero

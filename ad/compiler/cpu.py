@@ -6,7 +6,19 @@ from flatgrad.ad.compiler import operations, products
 from flatgrad.ad.compiler.emit import TASK, Emitter
 from flatgrad.ad.compiler.kernels import Nest
 from flatgrad.ad.compiler.memory import Planner
-from flatgrad.ad.compiler.program import WORLD, Block, Call, Kernel, Map, Part, Product, Program, Step, View, walk
+from flatgrad.ad.compiler.program import (
+    WORLD,
+    Block,
+    CallStep,
+    Kernel,
+    MapStep,
+    Part,
+    ProductStep,
+    Program,
+    Step,
+    View,
+    walk,
+)
 from flatgrad.ad.compiler.text import Source, braced
 from flatgrad.ad.core import ArrayType
 
@@ -19,7 +31,7 @@ _CHUNKS = 32  # per kernel
 def _outside_maps(steps: Iterable[Step]) -> Iterator[Step]:
     for step in steps:
         yield step
-        for block in () if isinstance(step, Map) else step.blocks:
+        for block in () if isinstance(step, MapStep) else step.blocks:
             yield from _outside_maps(block.steps)
 
 
@@ -27,13 +39,13 @@ def _split_products(block: Block) -> None:
     """Turn each large product into a map over parts of its result, and a product for the rest."""
     steps: list[Step] = []
     for step in block.steps:
-        for inner in () if isinstance(step, Map) else step.blocks:
+        for inner in () if isinstance(step, MapStep) else step.blocks:
             _split_products(inner)
-        steps += _parts(step) if isinstance(step, Product) and step.work >= _SHARED_PRODUCT else [step]
+        steps += _parts(step) if isinstance(step, ProductStep) and step.work >= _SHARED_PRODUCT else [step]
     block.steps = steps
 
 
-def _parts(product: Product) -> list[Step]:
+def _parts(product: ProductStep) -> list[Step]:
     a, b, c = product.a, product.b, product.c
     if len(c.shape) > 2:
         return [_over_stack([a, b, c], product.add)]
@@ -50,16 +62,16 @@ def _parts(product: Product) -> list[Step]:
     stacks = [View(v.buffer, (count, rows, v.shape[1]), (rows * v.strides[0], *v.strides), v.offset) for v in (a, c)]
     rest = [view.slice([range(count * rows, length), range(view.shape[1])]) for view in (a, c)]
     whole = _over_stack([stacks[0], b.broadcast((count, *b.shape)), stacks[1]], product.add)
-    return [whole, Product(rest[0], b, rest[1], product.add)] if rest[1].size else [whole]
+    return [whole, ProductStep(rest[0], b, rest[1], product.add)] if rest[1].size else [whole]
 
 
-def _over_stack(views: list[View], add: bool) -> Map:
+def _over_stack(views: list[View], add: bool) -> MapStep:
     a, b, c = (Part(view.member(), view) for view in views)
-    body = Block([Product(a.element, b.element, c.element, add)])
+    body = Block([ProductStep(a.element, b.element, c.element, add)])
     if len(a.element.shape) == 2 and a.whole.strides[0] and _strides_far(a.element):
         near = View.new(ArrayType(a.element.shape[::-1], a.element.dtype)).select([1, 0])
-        body = Block([operations.copy(a.element, near), Product(near, b.element, c.element, add)], [near.buffer])
-    return Map(c.whole.shape[0], body, [a, b], [c])
+        body = Block([operations.copy(a.element, near), ProductStep(near, b.element, c.element, add)], [near.buffer])
+    return MapStep(c.whole.shape[0], body, [a, b], [c])
 
 
 def _strides_far(a: View) -> bool:
@@ -72,9 +84,9 @@ class CpuCode(Emitter):
 
     def __init__(self, program: Program, vector_bytes: int) -> None:
         super().__init__(Source("cpu.h", "base.h", "context.h"))
-        self.calls: list[Call] = []
+        self.calls: list[CallStep] = []
         self._vector_bytes = vector_bytes
-        found = [step for step in _outside_maps(program.body.steps) if isinstance(step, Product)]
+        found = [step for step in _outside_maps(program.body.steps) if isinstance(step, ProductStep)]
         self.blas: set[Step] = set()
         self._shareable: set[Step] = set()
         if any(products.wants_blas(step, products.BLAS_FROM) for step in found):
@@ -108,19 +120,19 @@ class CpuCode(Emitter):
         task = self.source.function("FG_KERNEL int", "chunk", TASK, lines)
         return braced("", [self.table(self.arguments(body)), f"FG_MAP({task}, table, 0, 0, {-(-length // chunk)}, 1);"])
 
-    def product(self, product: Product) -> list[str]:
+    def product(self, product: ProductStep) -> list[str]:
         if product in self.blas:
             return self.stacked(product, "FG_KERNEL", products.by_blas(product, self.source), context=True)
         return self.stacked(product, "FG_PRODUCT", products.in_registers(product, self.source, self._vector_bytes))
 
-    def map(self, step: Map) -> list[str]:
+    def map(self, step: MapStep) -> list[str]:
         name, parameters = self.member_function(step)
-        calls_host = any(isinstance(inner, Call) and inner.routine is None for inner in walk([step]))
+        calls_host = any(isinstance(inner, CallStep) and inner.routine is None for inner in walk([step]))
         arena = f"arena + {self._plan.offsets[step]}, {self._plan.members[step].size}"
         run = f"FG_MAP({name}, table, {arena}, {step.size}, {int(self._is_shared(step) and not calls_host)});"
         return braced("", [self.table(map(self.name, parameters)), run])
 
-    def host(self, call: Call) -> list[str]:
+    def host(self, call: CallStep) -> list[str]:
         self.calls.append(call)
         table = self.table(map(self.address, call.operands + call.results))
         return braced("", [table, f"FG_TRY(context->host(context, {len(self.calls) - 1}, table));"])

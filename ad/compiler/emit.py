@@ -5,9 +5,21 @@ from dataclasses import replace
 
 from flatgrad.ad.compiler.kernels import Body, Nest
 from flatgrad.ad.compiler.memory import Plan
-from flatgrad.ad.compiler.program import Block, Branch, Buffer, Call, Kernel, Loop, Map, Product, Step, View, walk
+from flatgrad.ad.compiler.program import (
+    Block,
+    BranchStep,
+    Buffer,
+    CallStep,
+    Kernel,
+    LoopStep,
+    MapStep,
+    ProductStep,
+    Step,
+    View,
+    walk,
+)
 from flatgrad.ad.compiler.text import Source, braced, c_literal, c_type
-from flatgrad.ad.graph import Node
+from flatgrad.ad.core.graph import Node
 
 TASK = ("fg_context *context", "char **parameters", "char *arena", "i64 member")
 _INLINED = 32  # elements up to which a kernel is inlined, so that its operands can stay in registers
@@ -24,11 +36,11 @@ class Emitter:
         self._plan = Plan()
         self._inlines = False
 
-    def task(self, block: Block, plan: Plan, parameters: Sequence[Buffer], owner: Map | None = None) -> list[str]:
+    def task(self, block: Block, plan: Plan, parameters: Sequence[Buffer], owner: MapStep | None = None) -> list[str]:
         """The body of a function with the parameters in TASK. For a map, it runs one member."""
         outer, self._names, self._plan = (self._names, self._plan, self._inlines), {}, plan
         steps = list(walk(block.steps))
-        repeats = (owner is not None and owner.size > 1) or any(isinstance(step, Loop) for step in steps)
+        repeats = (owner is not None and owner.size > 1) or any(isinstance(step, LoopStep) for step in steps)
         self._inlines = repeats and len(steps) <= _MOST_INLINED
         lines = [self.point(buffer, f"parameters[{i}]") for i, buffer in enumerate(parameters)]
         for element, whole in owner.parts if owner else ():
@@ -62,7 +74,7 @@ class Emitter:
                 lines.append(self.point(buffer, f"arena + {self._plan.offsets[buffer]}"))
         return lines + [line for step in block.steps for line in self.step(step)]
 
-    def repeated(self, owner: Loop | Map) -> list[str]:
+    def repeated(self, owner: LoopStep | MapStep) -> list[str]:
         """One trip or member."""
         work = sum(step.work for step in walk(owner.body.steps) if not step.blocks) + 10
         lines = [*self.block(owner.body), f"FG_POLL({min(work, 2**30)});"]
@@ -72,16 +84,16 @@ class Emitter:
         match step:
             case Kernel():
                 return self.kernel(step)
-            case Product():
+            case ProductStep():
                 return self.product(step)
-            case Call():
+            case CallStep():
                 return self.host(step) if step.routine is None else self.routine(step)
-            case Loop():
+            case LoopStep():
                 return self.loop(step)
-            case Branch():
+            case BranchStep():
                 first, second = map(self.block, step.blocks)
                 return braced(f"if ({self.scalar(step.predicate)})", first) + braced("else", second)
-            case Map():
+            case MapStep():
                 return self.map(step)
         return []
 
@@ -109,7 +121,7 @@ class Emitter:
             f"{self.source.function(f'{qualifier} void', 'kernel', body.parameters(), lines)}({', '.join(arguments)});"
         ]
 
-    def routine(self, call: Call) -> list[str]:
+    def routine(self, call: CallStep) -> list[str]:
         assert call.routine is not None
         header, name, dtype, integers, scratch = call.routine
         arrays = [self.address(view) for view in call.operands + call.results]
@@ -117,7 +129,7 @@ class Emitter:
             arrays[-1] = f"fg_scratch({arrays[-1]})"
         return [f"fg_{name}_{self.source.include(header, dtype)}({', '.join([*arrays, *map(str, integers)])});"]
 
-    def loop(self, loop: Loop) -> list[str]:
+    def loop(self, loop: LoopStep) -> list[str]:
         tag = self.name(loop.counter.buffer)
         i, trips, limit, tape = (f"{word}_{tag}" for word in ("i", "trips", "limit", "tape"))
         offsets, record = loop.record()
@@ -140,7 +152,7 @@ class Emitter:
         header = f"for (; {trips} < {limit} && {self.scalar(loop.go)}; {trips}++)"
         return braced("", [*before, *braced(header, trip), *after])
 
-    def member_function(self, step: Map) -> tuple[str, list[Buffer]]:
+    def member_function(self, step: MapStep) -> tuple[str, list[Buffer]]:
         """The function that runs one member of a map, and its parameters."""
         lines = self.task(step.body, self._plan.members[step], step.buffers, step)
         return self.source.function("FG_KERNEL int", "member", TASK, lines), step.buffers
@@ -148,7 +160,7 @@ class Emitter:
     def table(self, addresses: Iterable[str]) -> str:
         return f"char *table[] = {{{', '.join(f'(char *)({address})' for address in addresses) or 0}}};"
 
-    def stacked(self, product: Product, qualifier: str, lines: list[str], context: bool = False) -> list[str]:
+    def stacked(self, product: ProductStep, qualifier: str, lines: list[str], context: bool = False) -> list[str]:
         """Run the statements of one product on each matrix of the stack."""
         t, views = c_type(product.c.dtype), (product.a, product.b, product.c)
         parameters = [TASK[0]] * context + [f"const {t} *a", f"const {t} *b", f"{t} *restrict c"]
@@ -158,11 +170,11 @@ class Emitter:
         loops = "".join(f"for (i64 s{axis} = 0; s{axis} < {n}; s{axis}++) " for axis, n in stack)
         return [f"{loops}{name}({', '.join(['context'] * context + arrays)});"]
 
-    def product(self, product: Product) -> list[str]:
+    def product(self, product: ProductStep) -> list[str]:
         raise NotImplementedError
 
-    def map(self, step: Map) -> list[str]:
+    def map(self, step: MapStep) -> list[str]:
         raise NotImplementedError
 
-    def host(self, call: Call) -> list[str]:
+    def host(self, call: CallStep) -> list[str]:
         raise NotImplementedError

@@ -14,7 +14,7 @@ import numpy as np
 
 from flatgrad.ad.compiler import toolchain
 from flatgrad.ad.compiler.cpu import CpuCode
-from flatgrad.ad.compiler.program import Call, Loop, Program, View, walk
+from flatgrad.ad.compiler.program import CallStep, LoopStep, Program, View, walk
 from flatgrad.ad.compiler.reports import REPORT, evaluate, failure
 from flatgrad.ad.compiler.text import header
 
@@ -68,7 +68,7 @@ def _at(address: int, shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
     return np.ndarray(shape, dtype, memoryview(memory))
 
 
-def _call_back(calls: Sequence[Call], checks: Any, status: int, number: int, address: int) -> None:
+def _call_back(calls: Sequence[CallStep], checks: Any, status: int, number: int, address: int) -> None:
     """What compiled code calls: with a status to raise its error, and otherwise to run a primitive on the host."""
     if status:
         raise failure(status, _at(address, (), REPORT), checks)
@@ -106,7 +106,7 @@ def launcher(program: Program, code: CpuCode, compiler: list[str], weak: Sequenc
     rows = zip(inputs, shapes, weak, strict=True)
     arguments = np.array([_argument(v, shape, flag, v.buffer in donated) for v, shape, flag in rows], np.uintp)
     steps = program.body.steps
-    is_long = sum(step.work for step in steps) > _LONG or any(isinstance(step, Loop) for step in walk(steps))
+    is_long = sum(step.work for step in steps) > _LONG or any(isinstance(step, LoopStep) for step in walk(steps))
     entry = ctypes.cast(library[code.entry], ctypes.c_void_p).value
     plan = [entry, parameters.ctypes.data, arguments.ctypes.data, _blas().ctypes.data if code.blas else 0]
     plan += [len(inputs), len(results), len(parameters), code.arena_size, memory_limit(), is_long]

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
-from flatgrad.ad.compiler.program import WORLD, Block, Buffer, Kernel, Op, Product, Program, Step, View
+from flatgrad.ad.compiler.program import WORLD, Block, Buffer, Kernel, Op, ProductStep, Program, Step, View
 from flatgrad.ad.core import Shape
 
 _MOST_OPS = 800  # per kernel, counted before its loads and stores are dropped
@@ -40,13 +40,13 @@ def _with_direct_products(block: Block) -> Iterator[Step]:
     for position, step in enumerate(steps):
         if isinstance(step, Kernel) and (source := _moved(step)) and source.buffer in waiting:
             product, target = steps[waiting[source.buffer]], step.ops[-1].view
-            assert isinstance(product, Product)
+            assert isinstance(product, ProductStep)
             target = target.reshape(product.c.shape) if source.is_whole else None
             if target is not None and target.buffer not in product.reads:
                 steps[waiting.pop(source.buffer)] = Step()
-                steps[position] = Product(product.a, product.b, target, add=len(step.ops) > 2)
+                steps[position] = ProductStep(product.a, product.b, target, add=len(step.ops) > 2)
         waiting = {b: i for b, i in waiting.items() if step.writes.keys().isdisjoint(steps[i].buffers)}
-        if isinstance(step, Product) and step.c.buffer in own and readers[step.c.buffer] == 1:
+        if isinstance(step, ProductStep) and step.c.buffer in own and readers[step.c.buffer] == 1:
             waiting[step.c.buffer] = position
             waiting = dict(list(waiting.items())[-_REACH:])
     return (step for step in steps if step.reads or step.writes)

@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from flatgrad.ad import layout
 from flatgrad.ad.compiler.program import Buffer, Kernel, Op, View
 from flatgrad.ad.compiler.text import Source, braced, c_literal, c_type
+from flatgrad.ad.core import layout
 
 _TINY = 3  # an innermost loop up to this length is unrolled, and the one around it gets the vectors
 _UNROLLED = 32  # elements up to which the loops that have no whole vectors are all unrolled

@@ -7,15 +7,26 @@ import numpy as np
 
 from flatgrad.ad.compiler import operations
 from flatgrad.ad.compiler.operations import has_arithmetic
-from flatgrad.ad.compiler.program import Block, Branch, Buffer, Call, Loop, Map, Part, Product, Program, Step, View
+from flatgrad.ad.compiler.program import (
+    Block,
+    BranchStep,
+    Buffer,
+    CallStep,
+    LoopStep,
+    MapStep,
+    Part,
+    ProductStep,
+    Program,
+    Step,
+    View,
+)
 from flatgrad.ad.compiler.simplify import COMBINERS
-from flatgrad.ad.control import sequences
-from flatgrad.ad.control.branch import branch
-from flatgrad.ad.control.loop import INDEX, loop
-from flatgrad.ad.control.mapping import mapped
-from flatgrad.ad.core import ArrayType, type_of
-from flatgrad.ad.graph import Atom, Graph, Node, Var, variables
-from flatgrad.ad.primitives import shapes
+from flatgrad.ad.core import ArrayType, shapes, type_of
+from flatgrad.ad.core.graph import Atom, Graph, Node, Var, variables
+from flatgrad.ad.primitives.control import sequences
+from flatgrad.ad.primitives.control.branch import branch
+from flatgrad.ad.primitives.control.loop import INDEX, loop
+from flatgrad.ad.primitives.control.mapping import mapped
 from flatgrad.ad.primitives.effects import barrier, check
 from flatgrad.ad.primitives.elementwise import Elementwise
 from flatgrad.ad.primitives.indexing import gather, scatter, slice_, update
@@ -173,15 +184,15 @@ class _Lowering:
             if not operands[0].shape[-1]:
                 return [operations.copy(operations.literal(results[0].dtype.type(0)), results[0])]
             a, b = (view if view.buffer.literal is None else self.copied(view) for view in operands)
-            return [Product(a, b, results[0]) if results[0].size else Step()]
+            return [ProductStep(a, b, results[0]) if results[0].size else Step()]
         return [operations.check(node, operands)] if primitive is check else None
 
-    def call(self, node: Node, operands: list[View], results: list[View]) -> Call:
+    def call(self, node: Node, operands: list[View], results: list[View]) -> CallStep:
         routine = node.primitive.routine(*map(type_of, operands), **node.params)
         if routine is not None and not has_arithmetic(routine.dtype):
             routine = None
         scratch = [self.new(ArrayType((-(-routine.scratch // 8),), INDEX.dtype))] if routine and routine.scratch else []
-        return Call(node, routine, [self.contiguous(view) for view in operands], results + scratch)
+        return CallStep(node, routine, [self.contiguous(view) for view in operands], results + scratch)
 
     def loop(self, node: Node) -> list[View]:
         (graph,), sizes = node.graphs, node.params["sizes"]
@@ -201,7 +212,7 @@ class _Lowering:
         )
         widest = max((x.element.buffer.nbytes for x in reads), default=0)
         blank = self.constant(np.zeros(widest // 8 + 1)) if reads else counter
-        self.add(Loop([limit, go, counter, trips], body, reads, saves, node.params["reverse"], blank))
+        self.add(LoopStep([limit, go, counter, trips], body, reads, saves, node.params["reverse"], blank))
         return [trips, *carry, *(y.whole for y in saves)]
 
     def branch(self, node: Node) -> list[View]:
@@ -215,7 +226,7 @@ class _Lowering:
                 results.append(claimed.setdefault(operand, self.claim(node, operand, whole=True)))
         predicate, *operands = [claimed.get(i) or self.view(atom) for i, atom in enumerate(node.inputs)]
         blocks = [_Lowering(graph, self.constants).run(operands, results, claimed.values()) for graph in node.graphs]
-        self.add(Branch(predicate, blocks))
+        self.add(BranchStep(predicate, blocks))
         return results
 
     def map(self, node: Node) -> list[View]:
@@ -224,7 +235,7 @@ class _Lowering:
         stacks, rows = ([Part(view.member(), view) for view in views] for views in (operands[count:], results))
         inputs = [*operands[:count], *(stack.element for stack in stacks)]
         body = _Lowering(node.graphs[0], self.constants).run(inputs, [row.element for row in rows])
-        self.add(Map(node.params["size"], body, [s for s in stacks if s.whole.buffer.literal is None], rows))
+        self.add(MapStep(node.params["size"], body, [s for s in stacks if s.whole.buffer.literal is None], rows))
         return results
 
 

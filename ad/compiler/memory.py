@@ -3,7 +3,7 @@
 import bisect
 from dataclasses import dataclass, field
 
-from flatgrad.ad.compiler.program import Block, Buffer, Map, Step
+from flatgrad.ad.compiler.program import Block, Buffer, MapStep, Step
 
 ALIGNMENT = 64
 _LOCAL = 256  # bytes up to which a buffer is a local variable, which the C compiler may keep in registers
@@ -31,7 +31,7 @@ class Planner:
 
     def place(self, block: Block, plan: Plan) -> tuple[Offsets, int]:
         """Offsets for a block and those inside it, and the room that they take. Inner blocks get locals first."""
-        nested = [self.inside_map(s, plan) if isinstance(s, Map) else self._inside(s, plan) for s in block.steps]
+        nested = [self.inside_map(s, plan) if isinstance(s, MapStep) else self._inside(s, plan) for s in block.steps]
         own = {buffer for buffer in block.buffers if buffer.home is None}
         last = {buffer: step for step in block.steps for buffer in step.buffers}
         arena, offsets = _Arena(), Offsets()
@@ -53,7 +53,7 @@ class Planner:
                     arena.release(offsets[buffer])
         return offsets, arena.size
 
-    def inside_map(self, step: Map, plan: Plan) -> tuple[Offsets, int]:
+    def inside_map(self, step: MapStep, plan: Plan) -> tuple[Offsets, int]:
         plan.members[step] = self.plan(step.body)
         return {step: 0}, plan.members[step].size
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from flatgrad.ad.compiler.program import Buffer, Kernel, Op, View
 from flatgrad.ad.core import Shape
-from flatgrad.ad.graph import Node
+from flatgrad.ad.core.graph import Node
 from flatgrad.ad.primitives import elementwise
 from flatgrad.ad.primitives.elementwise import Elementwise
 from flatgrad.ad.primitives.indexing import Region

@@ -12,9 +12,9 @@ from flatgrad.ad.compiler.cpu import CpuCode
 from flatgrad.ad.compiler.fuse import fuse
 from flatgrad.ad.compiler.lower import lower
 from flatgrad.ad.compiler.simplify import simplify
-from flatgrad.ad.core import Value, untraced, with_weak
-from flatgrad.ad.device import Resident
-from flatgrad.ad.graph import Closure
+from flatgrad.ad.core import Primitive, Value, services, untraced, with_weak
+from flatgrad.ad.core.device import Resident
+from flatgrad.ad.core.graph import Closure
 
 
 @functools.cache
@@ -67,3 +67,12 @@ def compile_for(values: Sequence[Value], closure: Closure, weak: Sequence[bool],
 
         return CompiledForGpu(closure, weak, donations)
     return Compiled(closure, weak, donations)
+
+
+def _run_on_gpu(primitive: Primitive, args: Sequence[Value], params: dict[str, Any]) -> Any:
+    from flatgrad.ad.compiler.cuda.eager import apply
+
+    return apply(primitive, args, params)
+
+
+services.run_on_gpu = _run_on_gpu

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from flatgrad.ad.compiler.program import Product, View
+from flatgrad.ad.compiler.program import ProductStep, View
 from flatgrad.ad.compiler.text import Source, braced, c_type
 
 BLAS_FROM = 2**28  # multiplications per matrix. Below, our own threads do as well, and share other steps out too
@@ -27,7 +27,7 @@ class Matrices(NamedTuple):
     cn: int
 
     @classmethod
-    def of(cls, product: Product) -> "Matrices":
+    def of(cls, product: ProductStep) -> "Matrices":
         def strides(view: View) -> list[int]:
             return [stride if n > 1 else 1 for n, stride in zip(view.shape[-2:], view.strides[-2:], strict=True)]
 
@@ -50,7 +50,7 @@ def _blas_form(rows: int, columns: int, row_stride: int, column_stride: int) -> 
     return None
 
 
-def blas_call(product: Product) -> tuple[Matrices, list[tuple[str, int]]] | None:
+def blas_call(product: ProductStep) -> tuple[Matrices, list[tuple[str, int]]] | None:
     """The orientation in which BLAS can run this product, and the forms of a, b and c."""
     direct = Matrices.of(product)
     for p in (direct, direct.transposed()):
@@ -60,12 +60,12 @@ def blas_call(product: Product) -> tuple[Matrices, list[tuple[str, int]]] | None
     return None
 
 
-def wants_blas(product: Product, least: int) -> bool:
+def wants_blas(product: ProductStep, least: int) -> bool:
     p = Matrices.of(product)
     return p.m * p.n * p.k >= least and blas_call(product) is not None
 
 
-def by_blas(product: Product, source: Source) -> list[str]:
+def by_blas(product: ProductStep, source: Source) -> list[str]:
     found = blas_call(product)
     assert found is not None
     p, ((a_form, lda), (b_form, ldb), (_, ldc)) = found
@@ -74,7 +74,7 @@ def by_blas(product: Product, source: Source) -> list[str]:
     return [f"{name}(context, {sizes}, {p.a}, {lda}, {p.b}, {ldb}, c, {ldc}, {int(product.add)});"]
 
 
-def in_registers(product: Product, source: Source, vector_bytes: int) -> list[str]:
+def in_registers(product: ProductStep, source: Source, vector_bytes: int) -> list[str]:
     """The statements for one matrix of the stack, in the form that is estimated to take the fewest cycles."""
     direct, lanes = Matrices.of(product), vector_bytes // product.c.dtype.itemsize
     panels = min(direct, direct.transposed(), key=lambda p: _panel_cycles(p, lanes))
@@ -102,7 +102,7 @@ def _stretches(k: int, most: int, add: bool) -> list[tuple[str, int, str]]:
     return parts + ([(f"for (i64 p = {k - k % most}; p < {k}; p += {k})", k % most, "1")] if k % most else [])
 
 
-def _dots(p: Matrices, product: Product, source: Source, lanes: int) -> list[str]:
+def _dots(p: Matrices, product: ProductStep, source: Source, lanes: int) -> list[str]:
     lanes = min(lanes, 1 << p.k.bit_length() - 1)
     name, lines = f"fg_dots_{source.include('product.h', product.c.dtype, lanes)}", []
     most = 4 if p.m >= 4 else p.m
@@ -123,7 +123,7 @@ def _strips(p: Matrices, lanes: int) -> list[tuple[int, int, int]]:
     return [strip for strip in strips if all(strip)]
 
 
-def _panels(p: Matrices, product: Product, source: Source, widest: int) -> list[str]:
+def _panels(p: Matrices, product: ProductStep, source: Source, widest: int) -> list[str]:
     lines, column, dtype = [], 0, product.c.dtype
     for lanes, width, count in _strips(p, widest):
         name = f"fg_panels_{source.include('product.h', dtype, lanes)}"
@@ -143,7 +143,7 @@ def _panels(p: Matrices, product: Product, source: Source, widest: int) -> list[
     return lines
 
 
-def one_element(product: Product) -> list[str]:
+def one_element(product: ProductStep) -> list[str]:
     """Row i and column j of the result, for a thread of a GPU."""
     p = Matrices.of(product)
     out, fma = f"c[i * {p.cm} + j * {p.cn}]", "fmaf" if product.c.dtype.itemsize == 4 else "fma"

@@ -7,9 +7,8 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from flatgrad.ad import layout
-from flatgrad.ad.core import ArrayType, Routine, Shape
-from flatgrad.ad.graph import Node
+from flatgrad.ad.core import ArrayType, Routine, Shape, layout
+from flatgrad.ad.core.graph import Node
 
 
 @dataclass(eq=False, slots=True)
@@ -158,7 +157,7 @@ class Step:
     @property
     def frees_tapes(self) -> bool:
         """Whether what the loops inside this loop or map save is dead at the end of each trip or member."""
-        saves = any(isinstance(inner, Loop) and inner.ys for block in self.blocks for inner in walk(block.steps))
+        saves = any(isinstance(inner, LoopStep) and inner.ys for block in self.blocks for inner in walk(block.steps))
         return saves and all(isinstance(dtype, np.dtype) for dtype in self.lasting())
 
     def lasting(self) -> list[Any]:
@@ -210,7 +209,7 @@ class Kernel(Step):
         return self.size * sum(8 if "(" in op.code[1:] else 1 for op in self.ops)  # a call costs more
 
 
-class Product(Step):
+class ProductStep(Step):
     """``c = a @ b``, or with ``add`` ``c += a @ b``, for stacks of real matrices."""
 
     def __init__(self, a: View, b: View, c: View, add: bool = False) -> None:
@@ -222,7 +221,7 @@ class Product(Step):
         return self.c.size * self.a.shape[-1]
 
 
-class Call(Step):
+class CallStep(Step):
     """A node on contiguous arrays, computed by a C routine or, without one, by its primitive on the host."""
 
     def __init__(self, node: Node, routine: Routine | None, operands: list[View], results: list[View]) -> None:
@@ -242,7 +241,7 @@ class Part(NamedTuple):
     whole: View
 
 
-class Loop(Step):
+class LoopStep(Step):
     """Runs ``body`` while ``go``, at most ``limit`` times. ``blank`` holds zeros, for reads past a sequence's end."""
 
     def __init__(
@@ -275,14 +274,14 @@ def _alignment(buffer: Buffer) -> int:
     return min(buffer.dtype.itemsize & -buffer.dtype.itemsize, 16)
 
 
-class Branch(Step):
+class BranchStep(Step):
     def __init__(self, predicate: View, blocks: Sequence[Block]) -> None:
         super().__init__([predicate])
         self.predicate = predicate
         self.enclose(blocks)
 
 
-class Map(Step):
+class MapStep(Step):
     """Runs ``body`` for each of ``size`` members, in any order."""
 
     def __init__(self, size: int, body: Block, operands: list[Part], results: list[Part]) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from flatgrad.ad.core import state, untraced
-from flatgrad.ad.graph import Node
+from flatgrad.ad.core.graph import Node
 from flatgrad.ad.primitives.effects import MAX_CHECK_VALUES, member_at
 
 # base.h has the same status and the same record.

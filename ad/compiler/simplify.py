@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from flatgrad.ad.control.branch import branch
-from flatgrad.ad.control.loop import loop
-from flatgrad.ad.control.mapping import mapped
-from flatgrad.ad.core import Primitive, Shape, type_of
-from flatgrad.ad.graph import Atom, Graph, Node, Var, prune, stage
-from flatgrad.ad.primitives import elementwise, shapes
+from flatgrad.ad.core import Primitive, Shape, shapes, type_of
+from flatgrad.ad.core.graph import Atom, Graph, Node, Var, prune, stage
+from flatgrad.ad.primitives import elementwise
+from flatgrad.ad.primitives.control.branch import branch
+from flatgrad.ad.primitives.control.loop import loop
+from flatgrad.ad.primitives.control.mapping import mapped
 from flatgrad.ad.primitives.effects import check
 from flatgrad.ad.primitives.elementwise import Elementwise, multiply
 from flatgrad.ad.primitives.indexing import scatter, slice_, update

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from flatgrad.ad.core import ArrayType, Flags, Primitive, Routine, Value
-from flatgrad.ad.primitives.elementwise import add_values
+from flatgrad.ad.core.shapes import add_values
 
 
 class Convolution(Primitive):

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from flatgrad.ad.core import ArrayType, Flags, Routine, Shape, Value, type_of, zeros
-from flatgrad.ad.errors import user_line
+from flatgrad.ad.core.errors import user_line
+from flatgrad.ad.core.tape import Cotangents, vjp_flat
 from flatgrad.ad.primitives.effects import in_member, require
 from flatgrad.ad.primitives.products import adjoint
 from flatgrad.ad.primitives.solves import Stacked, diagonal, divide_left, divide_right, small_routine, triangle
-from flatgrad.ad.tape import Cotangents, vjp_flat
 
 Values = Sequence[Value]
 

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from flatgrad.ad.core import ArrayType, Flags, Routine, Value
-from flatgrad.ad.primitives.elementwise import add_values, converted, scale
+from flatgrad.ad.core.shapes import add_values
+from flatgrad.ad.primitives.elementwise import converted, scale
 from flatgrad.ad.primitives.products import swap
 from flatgrad.ad.primitives.solves import Stacked, inverse_transpose, small_routine
 

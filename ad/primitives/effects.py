@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from flatgrad.ad.core import ArrayType, Flags, Primitive, Shape, Value, state
-from flatgrad.ad.primitives.shapes import Linear, batch_size, broadcasted, with_batch
+from flatgrad.ad.core.shapes import Linear, batch_size, broadcasted, with_batch
 
 # Takes the position of the failing member under vmap, then the values at the failure as Python numbers.
 ErrorMaker = Callable[..., BaseException]

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from flatgrad.ad.core import ArrayType, Flags, Primitive, Tracer, Value, is_inexact
-from flatgrad.ad.primitives.shapes import broadcasted, sum_to, with_member_rank
+from flatgrad.ad.core import ArrayType, Flags, Primitive, Tracer, Value, is_inexact, services
+from flatgrad.ad.core.shapes import add_values, broadcasted, sum_to, with_member_rank
 
 Partial = Callable[..., Value] | complex | None
 
@@ -148,13 +148,6 @@ def converted(x: Value, dtype: Any) -> Value:
     return converted(real(x), dtype) if x.dtype.kind == "c" and dtype.kind in "fiu" else cast(x, dtype=dtype)
 
 
-def add_values(a: Value | None, b: Value | None) -> Value | None:
-    """The sum of two tangents or cotangents of one type."""
-    if a is None or b is None:
-        return b if a is None else a
-    return accumulate(a, b) if isinstance(a.dtype, np.dtype) else a.dtype.add(a, b)
-
-
 def _strong_zero_product(a: Any, b: Any) -> Any:
     with np.errstate(all="ignore"):
         product = a * b
@@ -234,6 +227,7 @@ strong_multiply = Elementwise(_strong_zero_product, lambda _, a, b: b, lambda _,
 add = _own(np.add, "c", 1, 1, fiu="{0} + {1}", b="{0} | {1}")
 # A sum of derivatives. The sign of a zero does not matter there, so the compiler may drop a zero term.
 accumulate = Elementwise(operator.add, 1, 1, name="accumulate", f="{0} + {1}", c="fg_add_{t}({0}, {1})")
+services.accumulate = accumulate
 subtract = _own(np.subtract, "c", 1, -1, fiu="{0} - {1}")
 multiply = _own(np.multiply, "c", lambda _, x, y: y, lambda _, x, y: x, fiu="{0} * {1}", b="{0} & {1}")
 divide = _own(np.divide, "c", lambda _, x, y: 1 / y, lambda out, x, y: -out / y, f="{0} / {1}")

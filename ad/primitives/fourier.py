@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from flatgrad.ad.core import ArrayType, Flags, Value
-from flatgrad.ad.primitives.shapes import Linear
+from flatgrad.ad.core.shapes import Linear
 
 # The normalisation under which the inverse transform is the adjoint.
 OPPOSITE_NORM = {"backward": "forward", "ortho": "ortho", "forward": "backward"}

@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 
 from flatgrad.ad.core import ArrayType, Flags, Primitive, Shape, Value, or_zeros, type_of, zeros
-from flatgrad.ad.primitives.elementwise import where
-from flatgrad.ad.primitives.shapes import (
+from flatgrad.ad.core.shapes import (
     Linear,
     batch_size,
     broadcasted,
@@ -21,7 +20,8 @@ from flatgrad.ad.primitives.shapes import (
     with_batch,
     with_member_rank,
 )
-from flatgrad.ad.tape import Patch
+from flatgrad.ad.core.tape import Patch
+from flatgrad.ad.primitives.elementwise import where
 
 Region = tuple[int | range, ...]  # one entry per axis, within bounds; an integer drops its axis
 

@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from flatgrad.ad.core import ArrayType, Flags, Primitive, Value
-from flatgrad.ad.primitives.elementwise import add_values
-from flatgrad.ad.primitives.shapes import batch_size, reshaped, transposed, with_batch
+from flatgrad.ad.core.shapes import add_values, batch_size, reshaped, transposed, with_batch
 
 
 def swap(x: Value) -> Value:

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from flatgrad.ad.core import ArrayType, Flags, Primitive, Routine, Shape, Value
+from flatgrad.ad.core.shapes import keep_axes, reduce_sum, reshaped, shifted, transposed
 from flatgrad.ad.primitives.elementwise import converted, scale
-from flatgrad.ad.primitives.shapes import keep_axes, reduce_sum, reshaped, shifted, transposed
 
 
 class _Reduction(Primitive):

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from flatgrad.ad.core import ArrayType, Flags, Routine, Value
-from flatgrad.ad.primitives.elementwise import add_values, converted, scale
+from flatgrad.ad.core.shapes import add_values
+from flatgrad.ad.primitives.elementwise import converted, scale
 from flatgrad.ad.primitives.solves import Stacked
 
 Values = Sequence[Value]
@@ -28,7 +29,7 @@ def _backwards(a: Value, g: Value) -> Value:
     return recurrence(_delayed(a[..., ::-1].conj(), 0), g[..., ::-1])[..., ::-1]
 
 
-class Recurrence(Stacked):
+class LinearRecurrence(Stacked):
     """``(a, b) -> y`` with ``y[i] = a[i] * y[i - 1] + b[i]``, from a start of zero. Zero times anything is zero."""
 
     name = "recurrence"
@@ -115,7 +116,7 @@ def _exponential_weights(x: Value, y: Value) -> tuple[Value, Value]:
     return carried / (carried + entering), entering / (carried + entering)
 
 
-recurrence = Recurrence()
+recurrence = LinearRecurrence()
 RUNNING = {
     np.add: Running(np.add),
     np.multiply: Running(np.multiply, lambda x, y: (x, _delayed(y, 1))),

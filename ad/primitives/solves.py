@@ -10,10 +10,9 @@ from typing import Any
 import numpy as np
 
 from flatgrad.ad.core import ArrayType, Flags, Primitive, Routine, Value
-from flatgrad.ad.primitives.elementwise import add_values
+from flatgrad.ad.core.shapes import add_values, batch_size, reshaped, transposed, with_batch
 from flatgrad.ad.primitives.products import adjoint as hermitian
 from flatgrad.ad.primitives.products import matmul, swap
-from flatgrad.ad.primitives.shapes import batch_size, reshaped, transposed, with_batch
 
 
 def diagonal(a: Value) -> Value:
@@ -82,7 +81,7 @@ def _substitute(a: Any, b: Any, adjoint: bool, lower: bool, unit: bool) -> Any:
     return x
 
 
-class LU(Stacked):
+class LUFactors(Stacked):
     """``a -> (lu, order)`` with ``a[order] = L @ U``. The factors only feed LUSolve, which has the derivative."""
 
     name = "lu"
@@ -192,4 +191,4 @@ def inverse_transpose(a: Value) -> Value:
     return swap(lu_solve(a, identity, *lu(a), adjoint=False))
 
 
-lu, lu_solve, triangular_solve = LU(), LUSolve(), TriangularSolve()
+lu, lu_solve, triangular_solve = LUFactors(), LUSolve(), TriangularSolve()

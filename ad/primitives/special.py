@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from flatgrad.ad.core import Value
-from flatgrad.ad.errors import TraceError, user_line
+from flatgrad.ad.core.errors import TraceError, user_line
 from flatgrad.ad.primitives.elementwise import Elementwise, Partial, scale
 
 SPECIAL: dict[str, Elementwise] = {}

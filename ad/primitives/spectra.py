@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from flatgrad.ad.core import ArrayType, Flags, Value, or_zeros
+from flatgrad.ad.core.tape import Cotangents
 from flatgrad.ad.primitives.decompositions import (
     Decomposition,
     Values,
@@ -21,7 +22,6 @@ from flatgrad.ad.primitives.decompositions import (
 )
 from flatgrad.ad.primitives.products import adjoint
 from flatgrad.ad.primitives.solves import Stacked, diagonal
-from flatgrad.ad.tape import Cotangents
 
 
 def _size(w: Value) -> Value:

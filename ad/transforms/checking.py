@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from flatgrad.ad import tree
-from flatgrad.ad.boundary import Flat, by_value, is_differentiable
+from flatgrad.ad.core import tree
+from flatgrad.ad.numpy.boundary import Flat, by_value, is_differentiable
 from flatgrad.ad.transforms.custom import ForwardModeError
 from flatgrad.ad.transforms.derivatives import jvp, vjp
 

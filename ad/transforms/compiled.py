@@ -10,15 +10,14 @@ from typing import Any, Generic, ParamSpec, TypeVar, overload
 
 import numpy as np
 
-from flatgrad.ad import tree
-from flatgrad.ad.boundary import Flat, is_array, is_numeric, to_value
 from flatgrad.ad.compiler.pipeline import Compiled, compile_for
-from flatgrad.ad.control.calls import Checkpoint
-from flatgrad.ad.control.loop import loop
-from flatgrad.ad.core import Value, escaped, state, type_of, with_weak
-from flatgrad.ad.device import Resident, is_cupy, is_traced, require_one_device
-from flatgrad.ad.errors import user_line
-from flatgrad.ad.graph import Closure, Graph, select, stage
+from flatgrad.ad.core import Value, escaped, state, tree, type_of, with_weak
+from flatgrad.ad.core.device import Resident, is_cupy, is_traced, require_one_device
+from flatgrad.ad.core.errors import user_line
+from flatgrad.ad.core.graph import Closure, Graph, select, stage
+from flatgrad.ad.numpy.boundary import Flat, is_array, is_numeric, to_value
+from flatgrad.ad.primitives.control.calls import Checkpoint
+from flatgrad.ad.primitives.control.loop import loop
 from flatgrad.ad.transforms.shortcut import MISS, shortcut, ties
 
 P = ParamSpec("P")
@@ -42,7 +41,7 @@ class _CompiledCall(Checkpoint):
 _compiled_call = _CompiledCall()
 
 
-class _Call:
+class _Arguments:
     """The arguments of one call, divided into the leaves that are traced and those that are static."""
 
     def __init__(self, jitted: "Jitted[..., Any]", args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -98,7 +97,7 @@ class _Call:
 class _Entry:
     """One trace, compiled. It keeps none of the arguments that it was traced on."""
 
-    def __init__(self, call: _Call) -> None:
+    def __init__(self, call: _Arguments) -> None:
         (graph, captured), inputs, outputs = call.record()
         for value in captured:
             if is_traced(value):
@@ -121,7 +120,7 @@ class _Entry:
         self.compiled = compile_for(inputs.values, closure, inputs.weak, _donations(inputs, call.donated, atoms))
         self.shortcut: Callable[..., Any] | None = None
 
-    def run(self, call: _Call) -> Any:
+    def run(self, call: _Arguments) -> Any:
         leaves = select(call.leaves, call.traced)
         arrays = self.compiled(
             *[leaf if type(leaf) is np.ndarray or is_cupy(leaf) else to_value(leaf) for leaf in leaves]
@@ -162,11 +161,11 @@ class Jitted(Generic[P, T]):
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> T:
         if state.traces:
-            return self._inline(_Call(self, args, kwargs))
+            return self._inline(_Arguments(self, args, kwargs))
         for attempt in self._shortcuts:
             if (result := attempt(args, kwargs)) is not MISS:
                 return result
-        call = _Call(self, args, kwargs)
+        call = _Arguments(self, args, kwargs)
         entry = self._entry(call)
         result = entry.run(call)
         if entry.compiled.launch is not None:
@@ -174,7 +173,7 @@ class Jitted(Generic[P, T]):
             self._shortcuts = tuple(dict.fromkeys((entry.shortcut, *self._shortcuts)))[:4]
         return result
 
-    def _entry(self, call: _Call) -> _Entry:
+    def _entry(self, call: _Arguments) -> _Entry:
         with self._lock:
             entries = self._entries.setdefault(call.key(), [])
             for entry in entries:
@@ -184,7 +183,7 @@ class Jitted(Generic[P, T]):
             entries.append(_Entry(call))
             return entries[-1]
 
-    def _inline(self, call: _Call) -> T:
+    def _inline(self, call: _Arguments) -> T:
         """Inside another transform the function is traced anew, because it may close over that one's values."""
         closure, inputs, outputs = call.record()
         if state.stage is None and any(node.primitive is loop for node in closure.graph.walk()):
@@ -193,7 +192,7 @@ class Jitted(Generic[P, T]):
 
     def source(self, *args: P.args, **kwargs: P.kwargs) -> str:
         """The generated C, or CUDA C, for these arguments."""
-        return str(self._entry(_Call(self, args, kwargs)).compiled.code.source)
+        return str(self._entry(_Arguments(self, args, kwargs)).compiled.code.source)
 
     def __reduce__(self) -> Any:
         """Another process traces it again, and finds the library in the cache."""

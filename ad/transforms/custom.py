@@ -9,16 +9,16 @@ from typing import Any, Generic, ParamSpec, TypeVar
 
 import numpy as np
 
-from flatgrad.ad.batch import batch_flat
-from flatgrad.ad.boundary import Flat, by_value, is_array, is_differentiable, to_value
 from flatgrad.ad.core import ArrayType, Flags, FlatFunction, Value, is_concrete, or_zeros, state, type_of, zeros
-from flatgrad.ad.device import is_traced
-from flatgrad.ad.dual import Tangents, transpose_vjp
-from flatgrad.ad.errors import TraceError, user_line
-from flatgrad.ad.graph import Graph, HigherOrder, Node, select, stage
+from flatgrad.ad.core.batch import batch_flat
+from flatgrad.ad.core.device import is_traced
+from flatgrad.ad.core.dual import Tangents, transpose_vjp
+from flatgrad.ad.core.errors import TraceError, user_line
+from flatgrad.ad.core.graph import Graph, HigherOrder, Node, select, stage
+from flatgrad.ad.core.shapes import batch_size, sum_to, with_batch
+from flatgrad.ad.core.tape import Cotangents, vjp_flat
+from flatgrad.ad.numpy.boundary import Flat, by_value, is_array, is_differentiable, to_value
 from flatgrad.ad.primitives.elementwise import converted
-from flatgrad.ad.primitives.shapes import batch_size, sum_to, with_batch
-from flatgrad.ad.tape import Cotangents, vjp_flat
 from flatgrad.ad.transforms.opaque import record_or_call_back
 
 P = ParamSpec("P")

@@ -6,17 +6,16 @@ from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
-from flatgrad.ad import tree
-from flatgrad.ad.boundary import Flat, by_value, is_differentiable, is_numeric, to_user, to_value
-from flatgrad.ad.control.calls import checkpointed
-from flatgrad.ad.core import Value, state
-from flatgrad.ad.device import require_one_device
-from flatgrad.ad.dual import jvp_flat
-from flatgrad.ad.errors import user_line
-from flatgrad.ad.graph import stage
+from flatgrad.ad.core import Value, state, tree
+from flatgrad.ad.core.device import require_one_device
+from flatgrad.ad.core.dual import jvp_flat
+from flatgrad.ad.core.errors import user_line
+from flatgrad.ad.core.graph import stage
+from flatgrad.ad.core.tape import vjp_flat
+from flatgrad.ad.numpy.boundary import Flat, by_value, is_differentiable, is_numeric, to_user, to_value
 from flatgrad.ad.primitives import elementwise
+from flatgrad.ad.primitives.control.calls import checkpointed
 from flatgrad.ad.primitives.effects import require
-from flatgrad.ad.tape import vjp_flat
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -7,14 +7,13 @@ from typing import Any, Literal, ParamSpec
 
 import numpy as np
 
-from flatgrad.ad import tree
-from flatgrad.ad.batch import batch_flat
-from flatgrad.ad.core import FlatFunction, Value, is_concrete, is_inexact, or_zeros
-from flatgrad.ad.dual import jvp_flat
-from flatgrad.ad.errors import user_line
-from flatgrad.ad.graph import select, spread, stage
+from flatgrad.ad.core import FlatFunction, Value, is_concrete, is_inexact, or_zeros, tree
+from flatgrad.ad.core.batch import batch_flat
+from flatgrad.ad.core.dual import jvp_flat
+from flatgrad.ad.core.errors import user_line
+from flatgrad.ad.core.graph import select, spread, stage
+from flatgrad.ad.core.tape import vjp_flat
 from flatgrad.ad.primitives.elementwise import converted, make_complex
-from flatgrad.ad.tape import vjp_flat
 from flatgrad.ad.transforms.custom import ForwardModeError
 from flatgrad.ad.transforms.derivatives import Argnums, Differentiated, positions, restrict
 

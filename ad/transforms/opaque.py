@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from flatgrad.ad.core import ArrayType, FlatFunction, Tracer, is_inexact, type_of, untraced
-from flatgrad.ad.graph import Closure, stage
+from flatgrad.ad.core.graph import Closure, stage
 from flatgrad.ad.primitives.effects import host_call
 
 

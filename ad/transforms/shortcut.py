@@ -7,7 +7,7 @@ text; keys, static values and classes are passed beside it.
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from flatgrad.ad.tree import Structure, kind_of
+from flatgrad.ad.core.tree import Structure, kind_of
 
 MISS = object()
 

@@ -7,14 +7,13 @@ from typing import Any, ParamSpec
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from flatgrad.ad import tree
-from flatgrad.ad.batch import batch_flat
-from flatgrad.ad.boundary import Flat, is_numeric
-from flatgrad.ad.core import Value
-from flatgrad.ad.device import require_one_device
-from flatgrad.ad.errors import user_line
-from flatgrad.ad.graph import select
-from flatgrad.ad.primitives.shapes import with_batch
+from flatgrad.ad.core import Value, tree
+from flatgrad.ad.core.batch import batch_flat
+from flatgrad.ad.core.device import require_one_device
+from flatgrad.ad.core.errors import user_line
+from flatgrad.ad.core.graph import select
+from flatgrad.ad.core.shapes import with_batch
+from flatgrad.ad.numpy.boundary import Flat, is_numeric
 
 P = ParamSpec("P")
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from flatgrad.ad.control.policies import Periodic, Policy
+from flatgrad.ad.primitives.control.policies import Periodic, Policy
 
 _STRETCH = 32  # steps between the checkpoints of the interpolating adjoint
 

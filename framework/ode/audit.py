@@ -16,17 +16,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from flatgrad.ad import cond, debug, while_loop
-from flatgrad.ad.boundary import Flat, to_user, to_value
-from flatgrad.ad.control.calls import Values
+from flatgrad.ad import cond, while_loop
 from flatgrad.ad.core import Flags, Value, or_zeros, state, type_of
-from flatgrad.ad.dual import Tangents, jvp_flat
-from flatgrad.ad.errors import TraceError, user_frame
-from flatgrad.ad.graph import Graph, flows, select, spread, stage
-from flatgrad.ad.handle import unwrap, wrap
+from flatgrad.ad.core.dual import Tangents, jvp_flat
+from flatgrad.ad.core.errors import TraceError, user_frame
+from flatgrad.ad.core.graph import Graph, flows, select, spread, stage
+from flatgrad.ad.core.tape import Cotangents, vjp_flat
+from flatgrad.ad.numpy.boundary import Flat, to_user, to_value
+from flatgrad.ad.numpy.handle import unwrap, wrap
+from flatgrad.ad.primitives.control.calls import Values
 from flatgrad.ad.primitives.elementwise import scale
-from flatgrad.ad.tape import Cotangents, vjp_flat
-from flatgrad.ode.dense import Array, Step
+from flatgrad.ad.transforms import debug
+from flatgrad.ode.dense import Array, TimeStep
 from flatgrad.ode.rules import Pullback, with_rules
 
 _UNRESOLVED = 0.002  # a step is doubtful if its error estimate is this part of a component's own motion
@@ -46,7 +47,7 @@ class Audit(NamedTuple):
     probe: Array
     doubtful: Array
 
-    def observe(self, step: Step, estimate: Array) -> tuple[Step, "Audit"]:
+    def observe(self, step: TimeStep, estimate: Array) -> tuple[TimeStep, "Audit"]:
         """The same step, and its own audit. If it is doubtful, the probe adds the error estimate to its derivative."""
         motion = np.abs(step.slope) + np.abs(step.bends[0])
         doubtful = np.any(np.abs(estimate) >= _UNRESOLVED * motion) & (step.h > 0)

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from flatgrad.ad import asarray, fori_loop, grad, stop_gradient, while_loop
-from flatgrad.ad.handle import on_values
+from flatgrad.ad.numpy.handle import on_values
 from flatgrad.ad.primitives.elementwise import scale
-from flatgrad.ode.dense import Array, Step
+from flatgrad.ode.dense import Array, TimeStep
 from flatgrad.ode.solvers import RK4, Field
 
 _SAMPLES = 8  # per step, so that a condition that changes sign and changes back is seldom missed
@@ -68,7 +68,7 @@ class Watch:
     conditions: Sequence[Field]
     quiet: Array
 
-    def cut(self, step: Step, end: Array, u_end: Array, accepted: Array) -> tuple[Crossing, Array, Array]:
+    def cut(self, step: TimeStep, end: Array, u_end: Array, accepted: Array) -> tuple[Crossing, Array, Array]:
         """The first crossing in an accepted step, and the time and state at which the step now ends: just past the
         root. That time is a constant until ``land`` gives it its derivative."""
         frozen, last, u_last = stop_gradient((step, end, u_end))
@@ -86,7 +86,7 @@ class Watch:
         u_cut = u_cut + np.where(inside, 0, stop_gradient(u_end - u_cut))  # the very state whose sign was seen
         return crossing, np.where(crossed, found.right, end), np.where(crossed, u_cut, u_end)
 
-    def _scan(self, signs: Callable[[Array], Array], step: Step, end: Array, accepted: Array) -> _Bracket:
+    def _scan(self, signs: Callable[[Array], Array], step: TimeStep, end: Array, accepted: Array) -> _Bracket:
         fractions = asarray(np.array([0, blind_fraction(step.u.dtype), *np.linspace(0, 1, _SAMPLES + 1)[1:]]))
 
         def sample(old: _Bracket) -> _Bracket:

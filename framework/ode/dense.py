@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from flatgrad.ad import fori_loop
-from flatgrad.ad.boundary import to_value
 from flatgrad.ad.core import is_concrete, state
+from flatgrad.ad.numpy.boundary import to_value
 
 Array = Any
 
 
-class Step(NamedTuple):
+class TimeStep(NamedTuple):
     """u(t + θh) = u + θh (slope + (1 - θ) Σ_j bends[j] θ^j).
 
     This form meets both ends exactly, and keeps its derivative with respect to the times when h is 0.
@@ -44,7 +44,7 @@ class Saved(NamedTuple):
     rows: Array
     filled: Array
 
-    def extended(self, times: Array, step: Step, end: Array, accepted: Array) -> "Saved":
+    def extended(self, times: Array, step: TimeStep, end: Array, accepted: Array) -> "Saved":
         """With the rows whose times an accepted step has reached."""
 
         def write(i: Array, rows: Array) -> Array:

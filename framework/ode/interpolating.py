@@ -13,16 +13,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from flatgrad.ad import fori_loop, tree
-from flatgrad.ad.boundary import Flat, to_user, to_value
-from flatgrad.ad.control.calls import Values
-from flatgrad.ad.core import Flags, Value, or_zeros, state
-from flatgrad.ad.graph import Graph, select, spread, stage, without_effects
-from flatgrad.ad.handle import unwrap, wrap
-from flatgrad.ad.tape import Cotangents, vjp_flat
+from flatgrad.ad import fori_loop
+from flatgrad.ad.core import Flags, Value, or_zeros, state, tree
+from flatgrad.ad.core.graph import Graph, select, spread, stage, without_effects
+from flatgrad.ad.core.tape import Cotangents, vjp_flat
+from flatgrad.ad.numpy.boundary import Flat, to_user, to_value
+from flatgrad.ad.numpy.handle import unwrap, wrap
+from flatgrad.ad.primitives.control.calls import Values
 from flatgrad.ad.transforms.derivatives import stop_gradient
 from flatgrad.ode.control import Pace
-from flatgrad.ode.dense import Array, Step
+from flatgrad.ode.dense import Array, TimeStep
 from flatgrad.ode.errors import NOT_FINITE, RUNNING
 from flatgrad.ode.problem import from_reals, to_reals
 from flatgrad.ode.rules import Pullback, with_rules
@@ -96,19 +96,19 @@ class _Backward:
         self.dtype = np.finfo(np.result_type(*(x.dtype for x in self.moving))).dtype
         self.edges = list(itertools.accumulate((x.size * (1 + (x.dtype.kind == "c")) for x in self.moving), initial=0))
 
-    def slope(self, step: Step, s: Array, adjoint: Array) -> Array:
+    def slope(self, step: TimeStep, s: Array, adjoint: Array) -> Array:
         args, flags = [*self.own.closed, to_value(-s), to_value(step.at(-s))], [*self.active.closed, False, True]
         pulled = vjp_flat(self.field, args, flags)[1]([to_value(adjoint.astype(step.u.dtype))])
         *by_closed, by_state = map(or_zeros, select(pulled, flags), select(args, flags))
         return to_user(np.concatenate([to_reals(part).astype(self.dtype) for part in (by_state, *by_closed)]))
 
-    def stepper(self, step: Step, y: Array) -> Stepper:
+    def stepper(self, step: TimeStep, y: Array) -> Stepper:
         rtol, n = self.own.rtol.astype(self.dtype), step.u.size
         atol = _FLOOR * rtol * stop_gradient(np.max(np.abs(y[:n])))
         controller = dataclasses.replace(self.forward.controller, rtol=rtol, atol=atol, dtmax=self.own.dtmax)
         return Stepper(functools.partial(self.slope, step), self.forward.solver, controller, self.own.max_steps, n)
 
-    def solve(self, step: Step, after: Any, g: Any, accepted: Array) -> Array:
+    def solve(self, step: TimeStep, after: Any, g: Any, accepted: Array) -> Array:
         """Go back from the end of the step to its start, and add the cotangent of each saved row on the way."""
         own, n = self.own, step.u.size
         y = np.concatenate([g.u.astype(self.dtype), np.zeros(self.edges[-1] - n, self.dtype)])
@@ -128,7 +128,7 @@ class _Backward:
         pieces = np.where(accepted, after.saved.filled - own.filled + 1, 0)
         return fori_loop(0, pieces, piece, Progress(-after.t, y, pace, np.zeros_like(y))).u
 
-    def pull(self, step: Step, after: Any, g: Any) -> _Operands:
+    def pull(self, step: TimeStep, after: Any, g: Any) -> _Operands:
         """The cotangents. A time inside a stretch is a constant; moving either end moves the state along f."""
         own, active = self.own, self.active
         accepted = after.arrived | (after.t != own.t)

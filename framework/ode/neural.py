@@ -3,7 +3,7 @@
 import inspect
 from typing import Any
 
-from flatgrad.ad.tree import Tree
+from flatgrad.ad.core.tree import Tree
 from flatgrad.layers import Layer
 from flatgrad.layers.base import is_layer
 from flatgrad.ode.solution import solve

@@ -5,11 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from flatgrad.ad import asarray, debug, stop_gradient, tree
-from flatgrad.ad.boundary import is_array
+from flatgrad.ad import asarray, stop_gradient
+from flatgrad.ad.core import tree
+from flatgrad.ad.numpy.boundary import is_array
+from flatgrad.ad.transforms import debug
 from flatgrad.ad.transforms.derivatives import weak
-from flatgrad.components import ComponentArray
 from flatgrad.ode.dense import Array
+from flatgrad.parameters.components import ComponentArray
 
 
 def as_real(x: Any, name: str) -> Array:

@@ -7,12 +7,12 @@ operands are being differentiated.
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from flatgrad.ad.control.calls import Call, Values
 from flatgrad.ad.core import ArrayType, Flags, Value, type_of
-from flatgrad.ad.dual import Tangents, jvp_flat
-from flatgrad.ad.graph import Closure, Graph, Node, Var, flows
-from flatgrad.ad.primitives.elementwise import add_values
-from flatgrad.ad.tape import Cotangents
+from flatgrad.ad.core.dual import Tangents, jvp_flat
+from flatgrad.ad.core.graph import Closure, Graph, Node, Var, flows
+from flatgrad.ad.core.shapes import add_values
+from flatgrad.ad.core.tape import Cotangents
+from flatgrad.ad.primitives.control.calls import Call, Values
 
 JvpRule = Callable[[Graph, Values, Tangents], tuple[list[Value], list[Value | None]]]
 Pullback = Callable[[Cotangents], Cotangents]

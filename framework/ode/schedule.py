@@ -8,7 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from flatgrad.ad import asarray, cond, debug, stop_gradient, tree
+from flatgrad.ad import asarray, cond, stop_gradient
+from flatgrad.ad.core import tree
+from flatgrad.ad.transforms import debug
 from flatgrad.ode.dense import Array
 from flatgrad.ode.problem import Problem, as_times, rounding
 

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from flatgrad.ad import asarray, debug, stop_gradient
-from flatgrad.ad.boundary import on_any_device
+from flatgrad.ad import asarray, stop_gradient
 from flatgrad.ad.core import state
-from flatgrad.ad.errors import user_line
+from flatgrad.ad.core.errors import user_line
+from flatgrad.ad.numpy.boundary import on_any_device
+from flatgrad.ad.transforms import debug
 from flatgrad.ode import interpolating
 from flatgrad.ode.adjoints import DiscreteAdjoint, InterpolatingAdjoint
 from flatgrad.ode.audit import Audit, audited

@@ -7,8 +7,8 @@ from typing import ClassVar
 import numpy as np
 
 from flatgrad.ad import asarray, fori_loop, jacobian
-from flatgrad.ad.linalg import lu_factor, lu_solve
-from flatgrad.ode.dense import Array, Step
+from flatgrad.ad.scipy.linalg import lu_factor, lu_solve
+from flatgrad.ode.dense import Array, TimeStep
 
 Field = Callable[[Array, Array], Array]  # (float64 time, real vector) -> real vector
 
@@ -19,7 +19,7 @@ def _lower_triangle(*rows: Sequence[float]) -> np.ndarray:
 
 
 def _bends(weights: np.ndarray, *polynomials: Sequence[float]) -> np.ndarray:
-    """The weights of Step's bends, from u(t + θh) = u + h Σ r_i(θ) k_i with each r_i's coefficients of θ, θ², ..."""
+    """The weights of a step's bends, from u(t + θh) = u + h Σ r_i(θ) k_i with each r_i's coefficients of θ, θ², ..."""
     return np.cumsum(polynomials, axis=1).T[:-1] - weights
 
 
@@ -36,7 +36,7 @@ class Solver:
 
     def step(
         self, f: Field, t: Array, u: Array, h: Array, first: Array, stale: Array, driving: int
-    ) -> tuple[Step, Array, Array]:
+    ) -> tuple[TimeStep, Array, Array]:
         """The step, the error estimate of its slope, and its last stage.
 
         Unless it is ``stale``, ``first`` is the last stage of the step before. ``f`` gets only the first
@@ -44,7 +44,7 @@ class Solver:
         """
         k = self.stages(f, t, u, h, first, stale, driving)
         slope, error = np.array([self.slope, 0 * self.slope if self.error is None else self.error], u.dtype) @ k
-        return Step(t, h, u, slope, tuple(self.bends.astype(u.dtype) @ k)), error, k[-1]
+        return TimeStep(t, h, u, slope, tuple(self.bends.astype(u.dtype) @ k)), error, k[-1]
 
     def stages(self, f: Field, t: Array, u: Array, h: Array, first: Array, stale: Array, driving: int) -> Array:
         raise NotImplementedError

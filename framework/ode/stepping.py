@@ -7,12 +7,12 @@ from typing import NamedTuple
 import numpy as np
 
 from flatgrad.ad import while_loop
-from flatgrad.ad.control.flow import attempt
-from flatgrad.ad.control.policies import Policy
+from flatgrad.ad.numpy.flow import attempt
+from flatgrad.ad.primitives.control.policies import Policy
 from flatgrad.ode.audit import Audit
 from flatgrad.ode.control import Controller, Pace, smallest_step
 from flatgrad.ode.crossings import Crossing, Watch
-from flatgrad.ode.dense import Array, Saved, Step
+from flatgrad.ode.dense import Array, Saved, TimeStep
 from flatgrad.ode.errors import ENDLESS, NOT_FINITE, RUNNING, TOO_MANY_STEPS, UNDERFLOW
 from flatgrad.ode.solvers import Field, Solver
 
@@ -62,14 +62,14 @@ class Stepper:
             policy,
         )
 
-    def try_step(self, now: Progress, stop: Array) -> tuple[Progress, Step]:
+    def try_step(self, now: Progress, stop: Array) -> tuple[Progress, TimeStep]:
         """One step, which changes only the pace and the counts if it is rejected."""
         dt = np.maximum(now.pace.dt, smallest_step(now.t))
         last = stop - now.t <= dt * _STRETCH
         end = np.where(last, stop, now.t + dt)
         h = end - now.t
 
-        def trial() -> tuple[Array, tuple[Step, Array, Array, Array, Audit | None]]:
+        def trial() -> tuple[Array, tuple[TimeStep, Array, Array, Array, Audit | None]]:
             step, estimate, first = self.solver.step(self.f, now.t, now.u, h, now.first, now.stale, self.driving)
             step, audit = now.audit.observe(step, estimate) if now.audit else (step, None)
             length = h.astype(now.u.dtype)

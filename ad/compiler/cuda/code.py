@@ -4,15 +4,27 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from flatgrad.ad import layout
 from flatgrad.ad.compiler import products
 from flatgrad.ad.compiler.cuda import cublas
 from flatgrad.ad.compiler.cuda.partition import Sequential, partition, runs_on_threads
 from flatgrad.ad.compiler.emit import TASK, Emitter
 from flatgrad.ad.compiler.kernels import Body, is_ordered
 from flatgrad.ad.compiler.memory import Offsets, Plan, Planner
-from flatgrad.ad.compiler.program import WORLD, Block, Buffer, Call, Kernel, Map, Op, Product, Program, Step, View
+from flatgrad.ad.compiler.program import (
+    WORLD,
+    Block,
+    Buffer,
+    CallStep,
+    Kernel,
+    MapStep,
+    Op,
+    ProductStep,
+    Program,
+    Step,
+    View,
+)
 from flatgrad.ad.compiler.text import Source, braced, c_literal, c_type
+from flatgrad.ad.core import layout
 
 WARP = 32
 _MOST_THREADS = 2**18  # about as many as a large card holds at once; each then takes several elements
@@ -37,14 +49,14 @@ def _pointer(view: View) -> tuple[Buffer, int]:
     return view.buffer, view.offset * view.dtype.itemsize
 
 
-def _threads(step: Map, room: int) -> int:
+def _threads(step: MapStep, room: int) -> int:
     return max(min(step.size, _MOST_THREADS, _MOST_ARENAS // max(room, 1)), 1)
 
 
 class _Planner(Planner):
     """The blocks that the host steps through have no locals, and each thread of a map has an arena."""
 
-    def inside_map(self, step: Map, plan: Plan) -> tuple[Offsets, int]:
+    def inside_map(self, step: MapStep, plan: Plan) -> tuple[Offsets, int]:
         if not runs_on_threads(step):
             return self.place(step.body, plan)
         plan.members[step] = Planner(_STACK).plan(step.body)
@@ -71,7 +83,7 @@ class CudaCode(Emitter):
         partition(program.body)
         self.plan = self._plan = _Planner(0).plan(program.body)
         self.launches: dict[Step, list[Launch]] = {}
-        self.calls: list[Call] = []
+        self.calls: list[CallStep] = []
         self.ranks_size = 0
         self._add_launches(program.body)
 
@@ -79,9 +91,9 @@ class CudaCode(Emitter):
         for step in block.steps:
             if isinstance(step, Kernel):
                 self.launches[step] = self._grid(step)
-            elif isinstance(step, Product) and not cublas.suits(step):
+            elif isinstance(step, ProductStep) and not cublas.suits(step):
                 self.launches[step] = [self._grid_product(step)]
-            elif isinstance(step, Map) and runs_on_threads(step):
+            elif isinstance(step, MapStep) and runs_on_threads(step):
                 self.launches[step] = [self._members(step)]
             else:
                 for inner in step.blocks:
@@ -92,18 +104,18 @@ class CudaCode(Emitter):
 
     # What one thread runs
 
-    def product(self, product: Product) -> list[str]:
+    def product(self, product: ProductStep) -> list[str]:
         p = products.Matrices.of(product)
         loops = f"for (i64 i = 0; i < {p.m}; i++) for (i64 j = 0; j < {p.n}; j++)"
         return self.stacked(product, "FG_INLINE", braced(loops, products.one_element(product)))
 
-    def map(self, step: Map) -> list[str]:
+    def map(self, step: MapStep) -> list[str]:
         name, parameters = self.member_function(step)
         run = f"if (int status = {name}(context, table, arena + {self._plan.offsets[step]}, m))"
         loop = f"for (i64 m = 0; m < {step.size}; m++) {run} return fg_blame(context, status, m);"
         return braced("", [self.table(map(self.name, parameters)), loop])
 
-    def host(self, call: Call) -> list[str]:
+    def host(self, call: CallStep) -> list[str]:
         sizes = [view.size * view.dtype.itemsize for view in call.operands]
         lines = [f"char *entry = fg_defer(context->run, {len(self.calls)}, {sum(sizes)});"]
         lines += ["if (!entry) return FG_MEMORY;"]
@@ -114,7 +126,7 @@ class CudaCode(Emitter):
 
     # What the host launches
 
-    def _members(self, step: Map) -> Launch:
+    def _members(self, step: MapStep) -> Launch:
         name, buffers = self.member_function(step)
         room, pointers = self.plan.members[step].size, [f"p{i}" for i in range(len(buffers))]
         threads = _threads(step, room)
@@ -127,7 +139,7 @@ class CudaCode(Emitter):
             kernel, threads, [(RUN, 0), (NUMBER, 0), (ARENA, self.plan.offsets[step]), *((b, 0) for b in buffers)]
         )
 
-    def _grid_product(self, product: Product) -> Launch:
+    def _grid_product(self, product: ProductStep) -> Launch:
         t, shape, views = c_type(product.c.dtype), product.c.shape, (product.a, product.b, product.c)
         stack = range(len(shape) - 2)
         lines = [*_indices("at", range(len(shape)), shape), f"i64 i = i{len(stack)}, j = i{len(stack) + 1};"]

@@ -5,7 +5,7 @@ import functools
 from typing import Any
 
 from flatgrad.ad.compiler import products
-from flatgrad.ad.compiler.program import Product, View
+from flatgrad.ad.compiler.program import ProductStep, View
 
 _FROM = 2**20  # multiplications per matrix
 _LONGEST = 4096  # the longest sum that is left to one thread
@@ -18,7 +18,7 @@ def _stacked(view: View) -> View | None:
     return view.reshape((view.size // (rows * columns), rows, columns))
 
 
-def suits(product: Product) -> bool:
+def suits(product: ProductStep) -> bool:
     stacks = [_stacked(view) for view in (product.a, product.b, product.c)]
     p = products.Matrices.of(product)
     regular = all(stack and stack.strides[0] >= 0 for stack in stacks)
@@ -54,7 +54,7 @@ class Handle:
             "SetWorkspace_v2", self._handle, ctypes.c_void_p(self._workspace.data.ptr), ctypes.c_size_t(_WORKSPACE)
         )
 
-    def multiply(self, product: Product, addresses: list[int]) -> None:
+    def multiply(self, product: ProductStep, addresses: list[int]) -> None:
         """``addresses`` are those of a, b and c. Like BLAS it sees rows as columns, so it is asked for b' a'."""
         found, stacks = products.blas_call(product), [_stacked(view) for view in (product.a, product.b, product.c)]
         assert found is not None

@@ -9,8 +9,8 @@ import numpy as np
 
 from flatgrad.ad.compiler.cuda.executable import CompiledForGpu
 from flatgrad.ad.core import ArrayType, Primitive, Value, concrete, type_of
-from flatgrad.ad.device import Resident
-from flatgrad.ad.graph import Closure, stage
+from flatgrad.ad.core.device import Resident
+from flatgrad.ad.core.graph import Closure, stage
 from flatgrad.ad.primitives.effects import barrier, check
 from flatgrad.ad.primitives.elementwise import stop_gradient
 

@@ -15,8 +15,8 @@ from flatgrad.ad.compiler.lower import lower
 from flatgrad.ad.compiler.program import View
 from flatgrad.ad.compiler.simplify import simplify
 from flatgrad.ad.core import Value, is_weak
-from flatgrad.ad.device import Resident, is_cupy, to_gpu
-from flatgrad.ad.graph import Closure, Node
+from flatgrad.ad.core.device import Resident, is_cupy, to_gpu
+from flatgrad.ad.core.graph import Closure, Node
 from flatgrad.ad.primitives.effects import check
 
 _SLOT = 32  # bytes for a scalar from the host, enough for any dtype

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from flatgrad.ad.compiler.program import Call
+from flatgrad.ad.compiler.program import CallStep
 from flatgrad.ad.compiler.reports import evaluate
-from flatgrad.ad.device import to_cpu
+from flatgrad.ad.core.device import to_cpu
 from flatgrad.ad.primitives.effects import HostCall
 from flatgrad.ad.primitives.elementwise import Elementwise
 
@@ -19,7 +19,7 @@ _ON_CUPY = {
 }  # fmt: skip
 
 
-def _compute(call: Call, operands: Sequence[Any]) -> Sequence[Any]:
+def _compute(call: CallStep, operands: Sequence[Any]) -> Sequence[Any]:
     primitive = call.node.primitive
     is_ufunc = isinstance(primitive, Elementwise) and isinstance(primitive.function, np.ufunc)
     if is_ufunc or primitive.name in _ON_CUPY:
@@ -29,7 +29,7 @@ def _compute(call: Call, operands: Sequence[Any]) -> Sequence[Any]:
     return evaluate(call.node, [array[()] for array in to_cpu(list(operands))])
 
 
-def logged_operands(call: Call, fetch: Callable[[int], np.ndarray]) -> list[np.ndarray]:
+def logged_operands(call: CallStep, fetch: Callable[[int], np.ndarray]) -> list[np.ndarray]:
     """The operands of a deferred call, which lie one after another in what ``fetch(nbytes)`` gives."""
     edges = np.cumsum([0, *(view.size * view.dtype.itemsize for view in call.operands)])
     content = fetch(int(edges[-1])) if edges[-1] else np.zeros(0, np.uint8)
@@ -47,7 +47,7 @@ class Effects:
     def rewind(self) -> None:
         self._count = 0
 
-    def run(self, call: Call, operands: Sequence[Any]) -> Sequence[Any]:
+    def run(self, call: CallStep, operands: Sequence[Any]) -> Sequence[Any]:
         if not call.node.primitive.effect:
             return _compute(call, operands)
         if self._count == len(self._done):

@@ -4,7 +4,17 @@ import itertools
 from collections import Counter
 
 from flatgrad.ad.compiler.kernels import is_ordered
-from flatgrad.ad.compiler.program import WORLD, Block, Branch, Call, Kernel, Loop, Map, Product, Step
+from flatgrad.ad.compiler.program import (
+    WORLD,
+    Block,
+    BranchStep,
+    CallStep,
+    Kernel,
+    LoopStep,
+    MapStep,
+    ProductStep,
+    Step,
+)
 
 _SMALL = 32  # elements up to which one thread is as quick as a launch
 _SMALL_IN_LOOP = 4096  # the same where the alternative also returns to the host on every trip
@@ -13,14 +23,14 @@ _MANY = 32  # members from which a map keeps the device busy with one thread eac
 _MOST_BUFFERS = 400  # per launch, whose arguments are limited to 4 KB
 
 
-class Sequential(Map):
+class Sequential(MapStep):
     """Steps that one thread runs: a map of one member, whose failure names no member."""
 
     def __init__(self, body: Block) -> None:
         super().__init__(1, body, [], [])
 
 
-def is_deferred(call: Call) -> bool:
+def is_deferred(call: CallStep) -> bool:
     """Whether a thread can leave this call for the host to make later."""
     return call.node.primitive.effect and not call.results
 
@@ -29,11 +39,11 @@ def _fits(step: Step, elements: float) -> bool:
     """Whether one thread can run this step, and nothing in it is wider than ``elements``."""
     if isinstance(step, Kernel):
         return step.size <= elements
-    if isinstance(step, Call) and step.routine is None:
+    if isinstance(step, CallStep) and step.routine is None:
         return is_deferred(step) and step.work <= _PER_ELEMENT * elements
-    if isinstance(step, Product | Call):
+    if isinstance(step, ProductStep | CallStep):
         return step.work <= _PER_ELEMENT * elements
-    members = step.size if isinstance(step, Map) else 1
+    members = step.size if isinstance(step, MapStep) else 1
     return all(_fits(inner, elements / members) for block in step.blocks for inner in block.steps)
 
 
@@ -43,16 +53,16 @@ def _collides(kernel: Kernel) -> bool:
 
 
 def _is_sequential(step: Step) -> bool:
-    if isinstance(step, Loop | Branch):
+    if isinstance(step, LoopStep | BranchStep):
         return _fits(step, _SMALL_IN_LOOP)
-    if isinstance(step, Map):
+    if isinstance(step, MapStep):
         return step.size == 1 and _fits(step, _SMALL_IN_LOOP)
-    if isinstance(step, Call):
+    if isinstance(step, CallStep):
         return step.routine is not None and _fits(step, _SMALL_IN_LOOP)
     return _fits(step, _SMALL) or (isinstance(step, Kernel) and _collides(step))
 
 
-def runs_on_threads(step: Map) -> bool:
+def runs_on_threads(step: MapStep) -> bool:
     """Whether each member gets a thread. Otherwise the host launches one member's steps after another's."""
     elements = _SMALL_IN_LOOP * max(step.size // _MANY, 1)
     return isinstance(step, Sequential) or all(_fits(inner, elements) for inner in step.body.steps)
@@ -69,7 +79,7 @@ def partition(block: Block) -> None:
             own.difference_update(private)
             steps.append(Sequential(Block(run, private)) if any(type(s) is not Step for s in run) else _joined(run))
         for step in () if sequential else group:
-            for inner in () if isinstance(step, Map) and runs_on_threads(step) else step.blocks:
+            for inner in () if isinstance(step, MapStep) and runs_on_threads(step) else step.blocks:
                 partition(inner)
             steps.append(step)
     block.steps, block.buffers = steps, [buffer for buffer in block.buffers if buffer in own]

@@ -11,7 +11,18 @@ import numpy as np
 
 from flatgrad.ad.compiler.cuda import cublas, hosting
 from flatgrad.ad.compiler.cuda.code import ARENA, NUMBER, RANKS, RUN, WARP, CudaCode, Launch
-from flatgrad.ad.compiler.program import Block, Branch, Call, Loop, Map, Product, Program, Step, View, walk
+from flatgrad.ad.compiler.program import (
+    Block,
+    BranchStep,
+    CallStep,
+    LoopStep,
+    MapStep,
+    ProductStep,
+    Program,
+    Step,
+    View,
+    walk,
+)
 from flatgrad.ad.compiler.reports import MEMORY, REPORT, failure
 from flatgrad.ad.core import state
 
@@ -37,9 +48,9 @@ class Runner:
         module = cupy.RawModule(code=str(code.source), options=("--fmad=false",))  # round as the CPU does
         names = {launch.name for launches in code.launches.values() for launch in launches}
         self.kernels = {name: module.get_function(name) for name in [*names, "fg_reset"]}
-        self.needs_blas = any(isinstance(step, Product) and cublas.suits(step) for step in steps)
+        self.needs_blas = any(isinstance(step, ProductStep) and cublas.suits(step) for step in steps)
         self.blas: cublas.Handle | None = None
-        has_tapes = any(isinstance(step, Loop) and step.ys for step in steps)
+        has_tapes = any(isinstance(step, LoopStep) and step.ys for step in steps)
         self.may_rerun = has_tapes or bool(code.calls)
         self.may_fail = self.may_rerun or bool(code.checks)
         self.record, self.heap_size = cupy.empty(_RECORD.itemsize, "u1"), _FIRST_HEAP if self.may_rerun else 1
@@ -131,13 +142,17 @@ class Runner:
                 (self._replay if replay else self._launch)(list(group))
             for step in () if on_device else group:
                 self.settle()
-                handlers: dict[type, Callable[[Any], None]] = {Loop: self.loop, Branch: self.branch, Map: self.map}
+                handlers: dict[type, Callable[[Any], None]] = {
+                    LoopStep: self.loop,
+                    BranchStep: self.branch,
+                    MapStep: self.map,
+                }
                 handlers.get(type(step), self.call)(step)
         if not replay:  # launches are numbered within a stretch, so a failure must show before the next begins
             self.settle()
 
     def _is_launched(self, step: Step) -> bool:
-        return step in self.code.launches or type(step) in (Product, Step)
+        return step in self.code.launches or type(step) in (ProductStep, Step)
 
     def _launch(self, steps: Sequence[Step]) -> None:
         if self.blas:
@@ -146,7 +161,7 @@ class Runner:
             if step in self.code.launches:
                 for launch in self.code.launches[step]:
                     self._start(launch)
-            elif isinstance(step, Product) and self.blas:
+            elif isinstance(step, ProductStep) and self.blas:
                 self.blas.multiply(step, [self.address(view) for view in (step.a, step.b, step.c)])
 
     def _start(self, launch: Launch) -> None:
@@ -173,10 +188,10 @@ class Runner:
             graphs[self.key] = graph
         graphs[self.key].launch()
 
-    def branch(self, step: Branch) -> None:
+    def branch(self, step: BranchStep) -> None:
         self.block(step.blocks[0 if self.read(step.predicate) else 1])
 
-    def repeat(self, owner: Loop | Map) -> None:
+    def repeat(self, owner: LoopStep | MapStep) -> None:
         """One trip or member."""
         if not owner.frees_tapes:
             return self.block(owner.body)
@@ -189,7 +204,7 @@ class Runner:
         start = _RECORD.fields[name][1]  # type: ignore[index]
         return self.record[start : start + 8]
 
-    def map(self, step: Map) -> None:
+    def map(self, step: MapStep) -> None:
         outer = state.members
         try:
             for member in range(step.size):
@@ -200,7 +215,7 @@ class Runner:
         finally:
             state.members = outer
 
-    def loop(self, loop: Loop) -> None:
+    def loop(self, loop: LoopStep) -> None:
         limit, trips, (offsets, record) = int(self.read(loop.limit)), 0, loop.record()
         xs, tape = {x.element.buffer: self.read(x.whole) for x in loop.xs}, self.cupy.empty(0, "u1")
         while trips < limit and self.read(loop.go):
@@ -219,7 +234,7 @@ class Runner:
         for element, whole in loop.ys:
             self.write(whole, (tape.data.ptr + offsets[element.buffer], record, trips))
 
-    def call(self, call: Call) -> None:
+    def call(self, call: CallStep) -> None:
         views = call.operands + call.results[: len(call.node.outputs)]
         arrays = [self.array(self.address(v), v.shape, v.size * v.dtype.itemsize, v.dtype) for v in views]
         results = self.effects.run(call, arrays[: len(call.operands)])

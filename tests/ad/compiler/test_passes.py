@@ -8,11 +8,11 @@ import flatgrad as fg
 from flatgrad.ad.compiler.fuse import fuse
 from flatgrad.ad.compiler.lower import lower
 from flatgrad.ad.compiler.memory import Planner
-from flatgrad.ad.compiler.program import Kernel, Loop, Product, walk
+from flatgrad.ad.compiler.program import Kernel, LoopStep, ProductStep, walk
 from flatgrad.ad.compiler.simplify import simplify
 from flatgrad.ad.core import type_of
-from flatgrad.ad.graph import stage
-from flatgrad.ad.handle import unwrap, wrap
+from flatgrad.ad.core.graph import stage
+from flatgrad.ad.numpy.handle import unwrap, wrap
 
 X = np.linspace(0.1, 1, 1000)
 
@@ -72,7 +72,7 @@ def test_the_arena_reuses_dead_space():
 def test_a_weights_gradient_is_added_by_its_product():
     gradient = fg.grad(lambda flat, x: np.sum(np.tanh(x @ flat[100:500].reshape(20, 20))))
     steps = program(lambda *a: [gradient(*a)], X, X.reshape(50, 20)).body.steps
-    assert [step.add for step in steps if isinstance(step, Product)] == [False, True]
+    assert [step.add for step in steps if isinstance(step, ProductStep)] == [False, True]
 
 
 def test_a_write_into_a_carry_takes_constant_time_in_both_directions():
@@ -84,7 +84,7 @@ def test_a_write_into_a_carry_takes_constant_time_in_both_directions():
         return fg.cond(out[i] > 0, write, lambda out: out, out)
 
     steps = program(fg.value_and_grad(lambda x: fg.fori_loop(0, 999, body, x).sum()), X).body.steps
-    loops = [step for step in steps if isinstance(step, Loop)]
+    loops = [step for step in steps if isinstance(step, LoopStep)]
     assert len(loops) == 2
     assert {step.size for step in walk(loops) if isinstance(step, Kernel)} == {1}
 
@@ -92,7 +92,7 @@ def test_a_write_into_a_carry_takes_constant_time_in_both_directions():
 def test_a_loop_saves_only_what_its_backward_pass_reads():
     matrix = np.eye(20)
     gradient = fg.grad(lambda x: fg.fori_loop(0, 50, lambda i, y: np.tanh(matrix @ y + 1), x).sum())
-    forward = next(s for s in program(lambda x: [gradient(x)], X[:20]).body.steps if isinstance(s, Loop))
+    forward = next(s for s in program(lambda x: [gradient(x)], X[:20]).body.steps if isinstance(s, LoopStep))
     assert forward.record()[1] == X[:20].nbytes
 
 
@@ -128,5 +128,5 @@ def test_indirect_writes_take_constant_time_too(body):
         return fg.fori_loop(0, 20, body, a)
 
     steps = program(fg.value_and_grad(lambda a: f(a).sum()), X.reshape(2, 500)).body.steps
-    assert max(s.size for s in walk(s for s in steps if isinstance(s, Loop)) if isinstance(s, Kernel)) < 10
+    assert max(s.size for s in walk(s for s in steps if isinstance(s, LoopStep)) if isinstance(s, Kernel)) < 10
     check_compiled(f, (X.reshape(2, 500),))

@@ -1,0 +1,50 @@
+"""Batching: an interpreter whose values stand for many members, stacked on axis 0."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from flatgrad.ad.core import services
+from flatgrad.ad.core.shapes import batch_size, with_batch
+from flatgrad.ad.core.tracing import Flags, FlatFunction, Primitive, Trace, Tracer, Value
+
+
+class Batched(Tracer):
+    __slots__ = ("members",)
+
+    def __init__(self, trace: Trace, members: Value) -> None:
+        self.owner, self.members, self.weak = trace, members, False
+        self.shape, self.dtype = members.shape[1:], members.dtype
+
+
+class Batch(Trace):
+    name = "vmap"
+    concrete = False
+
+    def wrap(self, values: Sequence[Value], batched: Flags) -> list[Value]:
+        return [Batched(self, v) if flag else v for v, flag in zip(values, batched, strict=True)]
+
+    def split(self, values: Sequence[Value]) -> tuple[list[Value], list[bool]]:
+        batched = [self.owns(v) for v in values]
+        return [v.members if flag else v for v, flag in zip(values, batched, strict=True)], batched
+
+    def process(self, primitive: Primitive, args: Sequence[Value], params: dict[str, Any]) -> Any:
+        values, batched = self.split(args)
+        result = primitive.batch(values, batched, **params)
+        if result is NotImplemented:
+            result = services.map_primitive(primitive, values, batched, params)
+        if not primitive.multiple:
+            return Batched(self, result)
+        # A rule with several results may give a tuple that adds which of them are batched.
+        return self.wrap(*result) if isinstance(result, tuple) else self.wrap(result, [True] * len(result))
+
+
+def batch_flat(
+    f: FlatFunction, args: Sequence[Value], batched: Flags, force: Flags | bool = True, size: int | None = None
+) -> tuple[list[Value], list[bool]]:
+    """Apply ``f`` to each member. Gives the results and which are batched; those in ``force`` always are."""
+    with Batch() as trace:
+        outs, flags = trace.split(f(*trace.wrap(args, batched)))
+    size = batch_size(args, batched) if size is None else size
+    forced = [force] * len(outs) if isinstance(force, bool) else force
+    outs = [with_batch(out, flag, size) if must else out for out, flag, must in zip(outs, flags, forced, strict=True)]
+    return outs, [flag or must for flag, must in zip(flags, forced, strict=True)]

@@ -1,0 +1,107 @@
+"""Arrays on a GPU. Users hold CuPy arrays; inside the engine each is a value of one trace that never ends.
+
+That trace is below all others, so every transform works on such values unchanged, and it runs each primitive
+with the kernels that jit generates. CuPy is imported only by ``to_gpu``.
+"""
+
+import sys
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from flatgrad.ad.core import services, tree
+from flatgrad.ad.core.errors import user_line
+from flatgrad.ad.core.tracing import Primitive, Trace, Tracer, Value
+
+T = TypeVar("T")
+
+
+def is_cupy(x: Any) -> bool:
+    return "cupy" in sys.modules and isinstance(x, getattr(sys.modules["cupy"], "ndarray", ()))
+
+
+class _Device(Trace):
+    name = "the GPU"
+
+    def __init__(self) -> None:
+        self.level, self.alive = 0, True
+
+    def process(self, primitive: Primitive, args: Sequence[Value], params: dict[str, Any]) -> Any:
+        return services.run_on_gpu(primitive, args, params)
+
+
+class Resident(Tracer):
+    """A CuPy array that nobody will write to."""
+
+    __slots__ = ("array",)
+
+    def __init__(self, array: Any) -> None:
+        self.owner, self.array, self.weak = _DEVICE, array, False
+        self.shape, self.dtype = array.shape, array.dtype
+
+    def lower(self) -> Value:
+        return self.array.get()[()]
+
+
+_DEVICE = _Device()
+
+
+def is_traced(value: Value) -> bool:
+    """Whether a value belongs to a transform."""
+    return isinstance(value, Tracer) and type(value) is not Resident
+
+
+def placed_like(value: Value, like: Value) -> Value:
+    """A constant moved to the GPU, if that is where the numbers of ``like`` are."""
+    while hasattr(like, "primal"):
+        like = like.primal
+    return Resident(to_gpu(np.asarray(value))) if type(like) is Resident and not isinstance(value, Tracer) else value
+
+
+def require_one_device(args: Sequence[Any], kwargs: Any, on_gpu: bool = False) -> None:
+    """Refuse arguments of which some are on the GPU and others on the host. Scalars may be anywhere."""
+    if "cupy" not in sys.modules:
+        return
+    leaves, structure = tree.flatten((args, kwargs))
+    on_gpu = on_gpu or any(map(is_cupy, leaves))
+    for position, leaf in enumerate(leaves if on_gpu else ()):
+        if is_cupy(leaf) and leaf.device.id != (current := sys.modules["cupy"].cuda.runtime.getDevice()):
+            problem = f"is on GPU {leaf.device.id}, but the current device is {current}"
+        elif isinstance(leaf, np.ndarray) and leaf.shape and leaf.dtype.kind in "biufc":
+            problem = "is on the host, but the call has other arrays on the GPU; move it with to_gpu"
+        else:
+            continue
+        raise TypeError(f"{user_line()}: {tree.argument_name(structure.paths()[position])} {problem}")
+
+
+def to_gpu(x: T) -> T:
+    """The tree ``x`` with each NumPy array copied to the current GPU, as a CuPy array. Ties are kept."""
+    advice = "to_gpu needs an NVIDIA GPU and CuPy: pip install 'flatgrad[gpu]'"
+    try:
+        import cupy
+    except ImportError as error:
+        raise RuntimeError(f"{advice} (CuPy is not installed)") from error
+    if not cupy.is_available():
+        raise RuntimeError(f"{advice} (CuPy is installed, but finds no device or driver)")
+
+    def move(leaf: Any) -> Any:
+        numeric = isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc"
+        return cupy.asarray(leaf.astype(leaf.dtype.type, "C", copy=False)) if numeric else leaf
+
+    return _moved(x, move)
+
+
+def to_cpu(x: T) -> T:
+    """The tree ``x`` with each CuPy array copied to the host, as a NumPy array. Ties are kept.
+
+    >>> to_cpu({"w": np.ones(2)})
+    {'w': array([1., 1.])}
+    """
+    return _moved(x, lambda leaf: leaf.get() if is_cupy(leaf) else leaf)
+
+
+def _moved(whole: T, move: Any) -> T:
+    leaves, structure = tree.flatten(whole)
+    moved = {key: move(leaf) for key, leaf in {id(leaf): leaf for leaf in leaves}.items()}
+    return structure.unflatten([moved[id(leaf)] for leaf in leaves])

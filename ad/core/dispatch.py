@@ -1,0 +1,249 @@
+"""How operators, array methods and NumPy's functions find their traceable implementations."""
+
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, Literal, NamedTuple, TypeVar
+
+import numpy as np
+
+from flatgrad.ad.core.errors import TraceError, user_line
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Role = Literal["value", "creates", "handles"]
+
+
+class Implementation(NamedTuple):
+    """A traceable stand-in for one of NumPy's functions.
+
+    ``role`` says what it is given and what becomes of its result:
+
+    - ``"value"``: immutable values in, new arrays out.
+    - ``"creates"``: the same, and the result accepts traced writes even if it holds no traced value yet.
+    - ``"handles"``: the user's own arrays in, so that it can return views of them or write into them.
+    """
+
+    name: str
+    function: Callable[..., Any]
+    role: Role = "value"
+    on_floats: Callable[..., Any] | None = None  # the same ufunc, for operands that already have one float dtype
+
+
+# Keyed by NumPy's function; ufuncs by name, as in "add" and "add.reduce", so SciPy's need no import.
+# A method that a ufunc has no entry for falls to one such as "ufunc.reduce", which takes the ufunc first.
+REGISTRY: dict[Any, Implementation] = {}
+
+
+def implements(*targets: Any, role: Role = "value") -> Callable[[Function], Function]:
+    """Register the decorated function for NumPy functions, ufuncs, or names such as ``"add.at"``.
+
+    Leave out a keyword that it cannot honour: the call is then refused. ``out=`` is handled for it.
+    """
+
+    def decorate(function: Function) -> Function:
+        for target in targets:
+            key = target.__name__ if isinstance(target, np.ufunc) else target
+            REGISTRY[key] = Implementation(key if isinstance(key, str) else _name(key), function, role)
+        return function
+
+    return decorate
+
+
+def _name(function: Any) -> str:
+    return f"{function.__module__}.{function.__name__}".removeprefix("numpy.")
+
+
+def invoke(implementation: Implementation, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Call an implementation; arguments that it does not take are refused by name."""
+    try:
+        return implementation.function(*args, **kwargs)
+    except TypeError as error:
+        if error.__traceback__ and error.__traceback__.tb_next is None:
+            signature = inspect.signature(implementation.function)
+            raise TraceError(
+                f"{user_line()} calls {implementation.name} in a way that traced arrays do not support "
+                f"({str(error).partition('() ')[2]}); it takes {', '.join(signature.parameters)}"
+            ) from None
+        raise
+
+
+def _is_known(ufunc: np.ufunc) -> bool:
+    """Whether this is NumPy's or SciPy's ufunc of that name, and not a namesake."""
+    homes = (np._core.umath, sys.modules.get("scipy.special"))  # type: ignore[attr-defined]
+    return any(getattr(home, ufunc.__name__, None) is ufunc for home in homes)
+
+
+def _defers_to(other: Any) -> bool:
+    """Containers of traced arrays, such as ComponentArray, set ``_wraps_arrays`` to get the first word."""
+    return getattr(type(other), "_wraps_arrays", False)
+
+
+def is_sparse(other: Any) -> bool:
+    """Whether this is one of SciPy's sparse arrays or a traced one, without importing either."""
+    return hasattr(type(other), "nnz")
+
+
+def _operator(name: str, reflected: bool = False) -> Callable[..., Any]:
+    def method(self: "ArrayMethods", other: Any) -> Any:
+        if (result := self._on_floats(name, (other, self) if reflected else (self, other))) is not None:
+            return result
+        if _defers_to(other) or other is None or isinstance(other, str):
+            return NotImplemented
+        if is_sparse(other):
+            return REGISTRY["sparse operator"].function(name, *((other, self) if reflected else (self, other)))
+        return self._apply(REGISTRY["operator"], (name, other, self) if reflected else (name, self, other), {})
+
+    return method
+
+
+def _unary(name: str) -> Callable[..., Any]:
+    return lambda self: self._apply(REGISTRY["operator"], (name, self), {})
+
+
+def _method(function: Any) -> Callable[..., Any]:
+    return lambda self, *args, **kwargs: self.__array_function__(function, (), (self, *args), kwargs)
+
+
+def _one_or_many(args: tuple[Any, ...]) -> Any:
+    return args[0] if len(args) == 1 else args
+
+
+class ArrayMethods:
+    """The interface of an ndarray, shared by the immutable traced value and the array that users hold."""
+
+    __slots__ = ()
+    __array_priority__ = 1000.0
+    __hash__ = None  # type: ignore[assignment]
+    shape: tuple[int, ...]
+    dtype: Any
+
+    def _apply(self, implementation: Implementation, args: Any, kwargs: dict[str, Any]) -> Any:
+        return invoke(implementation, args, kwargs)
+
+    def _on_floats(self, name: str, operands: Any) -> Any:
+        """The result of a ufunc by a shorter way, or None if these operands need the general one."""
+
+    def _unsupported(self, name: str, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        raise TraceError(
+            f"{user_line()} calls {name}, which flatgrad cannot trace; write it with the functions in "
+            "docs/numpy.md, or give it a rule with custom_vjp"
+        )
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        if any(map(_defers_to, inputs)):
+            return NotImplemented
+        name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
+        if ufunc.__name__ not in REGISTRY or not _is_known(ufunc):
+            return self._unsupported(name, getattr(ufunc, method), inputs, kwargs)
+        if name not in REGISTRY:
+            return self._apply(REGISTRY[f"ufunc.{method}"], (ufunc, *inputs), kwargs)
+        return self._apply(REGISTRY[name], inputs, kwargs)
+
+    def __cupy_override_elementwise_kernel__(self, kernel: Any, *inputs: Any, **kwargs: Any) -> Any:
+        """CuPy's own ufuncs, such as ``cupy.sin``, come here. Its in-place operators add their target to the inputs."""
+        ufunc = getattr(np, kernel.name.removeprefix("cupy_"), None)
+        if not isinstance(ufunc, np.ufunc) or len(inputs) != ufunc.nin:
+            raise TraceError(
+                f"{user_line()} passes a traced value to {kernel.name}, or writes one into a plain CuPy array; "
+                "use NumPy's functions, and create arrays with np.zeros(n, like=x)"
+            )
+        return self.__array_ufunc__(ufunc, "__call__", *inputs, **kwargs)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if any(getattr(cls, "_wraps_arrays", False) for cls in types):
+            return NotImplemented
+        if function not in REGISTRY:
+            return self._unsupported(_name(function), function, args, kwargs)
+        return self._apply(REGISTRY[function], args, kwargs)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        size = 1
+        for length in self.shape:
+            size *= length
+        return size
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @property
+    def T(self) -> Any:
+        return self.transpose()
+
+    @property
+    def mT(self) -> Any:
+        return self.swapaxes(-1, -2)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("len() of unsized object")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[i] for i in range(len(self)))
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._apply(REGISTRY["getitem"], (self, index), {})
+
+    def reshape(self, *shape: Any, **kwargs: Any) -> Any:
+        return self._apply(REGISTRY[np.reshape], (self, _one_or_many(shape)), kwargs)
+
+    def transpose(self, *axes: Any) -> Any:
+        return self._apply(REGISTRY[np.transpose], (self, _one_or_many(axes) if axes else None), {})
+
+    def astype(self, dtype: Any, **kwargs: Any) -> Any:
+        return self._apply(REGISTRY[np.astype], (self, dtype), kwargs)
+
+    def copy(self, order: str = "C") -> Any:
+        return self._apply(REGISTRY[np.copy], (self, order), {})
+
+    def flatten(self, order: str = "C") -> Any:
+        return self.ravel(order).copy()
+
+    def conj(self) -> Any:
+        return np.conjugate(self) if self.dtype.kind == "c" else self
+
+    def compress(self, condition: Any, axis: int | None = None) -> Any:
+        return self.__array_function__(np.compress, (), (condition, self, axis), {})
+
+    conjugate = conj
+    real, imag = property(_method(np.real)), property(_method(np.imag))
+    ravel, swapaxes, squeeze = _method(np.ravel), _method(np.swapaxes), _method(np.squeeze)
+    sum, prod, mean = _method(np.sum), _method(np.prod), _method(np.mean)
+    max, min, std, var = _method(np.max), _method(np.min), _method(np.std), _method(np.var)
+    any, all = _method(np.any), _method(np.all)
+    argmax, argmin, argsort = _method(np.argmax), _method(np.argmin), _method(np.argsort)
+    argpartition = _method(np.argpartition)
+    cumsum, cumprod, nonzero = _method(np.cumsum), _method(np.cumprod), _method(np.nonzero)
+    dot, trace, diagonal = _method(np.dot), _method(np.trace), _method(np.diagonal)
+    clip, round, repeat = _method(np.clip), _method(np.round), _method(np.repeat)
+    take, choose, searchsorted = _method(np.take), _method(np.choose), _method(np.searchsorted)
+
+    __add__, __radd__ = _operator("add"), _operator("add", True)
+    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", True)
+    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", True)
+    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", True)
+    __floordiv__, __rfloordiv__ = _operator("floor_divide"), _operator("floor_divide", True)
+    __mod__, __rmod__ = _operator("remainder"), _operator("remainder", True)
+    __divmod__, __rdivmod__ = _operator("divmod"), _operator("divmod", True)
+    __pow__, __rpow__ = _operator("power"), _operator("power", True)
+    __matmul__, __rmatmul__ = _operator("matmul"), _operator("matmul", True)
+    __and__, __rand__ = _operator("bitwise_and"), _operator("bitwise_and", True)
+    __or__, __ror__ = _operator("bitwise_or"), _operator("bitwise_or", True)
+    __xor__, __rxor__ = _operator("bitwise_xor"), _operator("bitwise_xor", True)
+    __lshift__, __rlshift__ = _operator("left_shift"), _operator("left_shift", True)
+    __rshift__, __rrshift__ = _operator("right_shift"), _operator("right_shift", True)
+    __lt__, __le__ = _operator("less"), _operator("less_equal")
+    __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
+    __eq__, __ne__ = _operator("equal"), _operator("not_equal")
+    __neg__, __pos__ = _unary("negative"), _unary("positive")
+    __abs__, __invert__ = _unary("absolute"), _unary("invert")

@@ -1,0 +1,299 @@
+"""Graphs of primitives: recording one from Python, running one, and the analyses that need no numbers."""
+
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from flatgrad.ad.core.errors import user_line
+from flatgrad.ad.core.shapes import broadcast
+from flatgrad.ad.core.tracing import (
+    ArrayType,
+    Flags,
+    FlatFunction,
+    Primitive,
+    Trace,
+    Tracer,
+    Value,
+    is_inexact,
+    state,
+    type_of,
+)
+
+UNROLL_WARNING = 10_000  # operations recorded from one function
+
+
+class Var:
+    """A value in a graph."""
+
+    __slots__ = ("dtype", "shape")
+
+    def __init__(self, of: ArrayType) -> None:
+        self.shape, self.dtype = of
+
+
+Atom = Any  # a Var, or a NumPy scalar that stands for itself
+
+
+class Node(NamedTuple):
+    primitive: Primitive
+    inputs: Sequence[Atom]
+    params: dict[str, Any]
+    outputs: Sequence[Var]
+
+    @property
+    def graphs(self) -> Sequence["Graph"]:
+        return self.params.get("graphs", ())
+
+    @property
+    def has_effect(self) -> bool:
+        return self.primitive.effect or any(graph.has_effect for graph in self.graphs)
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """A function in single-assignment form. It has no free variables: constant arrays are inputs."""
+
+    inputs: Sequence[Var]
+    nodes: Sequence[Node]
+    outputs: Sequence[Atom]
+
+    @cached_property
+    def has_effect(self) -> bool:
+        return any(node.has_effect for node in self.nodes)
+
+    @cached_property
+    def makers(self) -> dict[Var, Node]:
+        return {var: node for node in self.nodes for var in node.outputs}
+
+    @cached_property
+    def _last_uses(self) -> list[list[Var]]:
+        """For each node, the variables that nothing after it reads."""
+        seen = set(variables(self.outputs))
+        dying = []
+        for node in reversed(self.nodes):
+            dying.append([v for v in dict.fromkeys(variables([*node.inputs, *node.outputs])) if v not in seen])
+            seen.update(dying[-1])
+        return dying[::-1]
+
+    def __call__(self, *args: Value) -> list[Value]:
+        """Apply each primitive in turn: on NumPy, or under whichever traces the arguments belong to."""
+        values = dict(zip(self.inputs, args, strict=True))
+        for (primitive, inputs, params, outputs), dying in zip(self.nodes, self._last_uses, strict=True):
+            result = primitive(*[values[a] if type(a) is Var else a for a in inputs], **params)
+            if primitive.multiple:
+                values.update(zip(outputs, result, strict=True))
+            else:
+                values[outputs[0]] = result
+            for var in dying:
+                del values[var]
+        return [values[a] if type(a) is Var else a for a in self.outputs]
+
+    def walk(self) -> Iterator[Node]:
+        """Every node, those of nested graphs too."""
+        for node in self.nodes:
+            yield node
+            for graph in node.graphs:
+                yield from graph.walk()
+
+
+def variables(atoms: Sequence[Atom]) -> list[Var]:
+    return [atom for atom in atoms if type(atom) is Var]
+
+
+def select(items: Sequence[Any], flags: Flags) -> list[Any]:
+    return [item for item, flag in zip(items, flags, strict=True) if flag]
+
+
+def spread(items: Sequence[Any], flags: Flags) -> list[Any]:
+    """The inverse of ``select``, with None in the other places."""
+    remaining = iter(items)
+    return [next(remaining) if flag else None for flag in flags]
+
+
+class HigherOrder(Primitive):
+    """A primitive whose ``graphs`` parameter holds nested graphs."""
+
+    multiple = True
+    always_staged = True
+
+    def flows(self, *args: Any, **params: Any) -> list[bool]:
+        """``(flags, derivative)``: which results depend on the flagged operands; see ``flows``."""
+        raise NotImplementedError
+
+    def prune(self, node: Node, used: Flags) -> Node:
+        """The node without the results, operands and inner nodes that the used results do not need."""
+        raise NotImplementedError
+
+
+def flows(graph: Graph, flags: Flags, derivative: bool) -> list[bool]:
+    """Which outputs depend on the flagged inputs: at all or, with ``derivative``, differentiably."""
+    reached = set(select(graph.inputs, flags))
+    for primitive, inputs, params, outputs in graph.nodes:
+        marks = [type(a) is Var and a in reached for a in inputs]
+        if not any(marks) or (derivative and not primitive.differentiable):
+            continue
+        if isinstance(primitive, HigherOrder):
+            outputs = select(outputs, primitive.flows(marks, derivative, **params))
+        reached.update(v for v in outputs if not derivative or is_inexact(v.dtype))
+    return [type(a) is Var and a in reached for a in graph.outputs]
+
+
+def prune(graph: Graph, used: Flags | None = None) -> tuple[Graph, list[bool]]:
+    """The graph with only the used outputs and what they need, and which of its inputs it reads."""
+    outputs = graph.outputs if used is None else select(graph.outputs, used)
+    live = set(variables(outputs))
+    nodes = []
+    for node in reversed(graph.nodes):
+        wanted = [v in live for v in node.outputs]
+        if any(wanted) or node.has_effect:
+            if isinstance(node.primitive, HigherOrder):
+                node = node.primitive.prune(node, wanted)
+            live.update(variables(node.inputs))
+            nodes.append(node)
+    return Graph(graph.inputs, nodes[::-1], outputs), [v in live for v in graph.inputs]
+
+
+def with_inputs(graph: Graph, keep: Flags) -> Graph:
+    return Graph(select(graph.inputs, keep), graph.nodes, graph.outputs)
+
+
+def without_effects(graph: Graph) -> Graph:
+    """The graph for a second run on the same inputs, whose checks have passed and whose prints are done."""
+    if not graph.has_effect:
+        return graph
+    nodes = [
+        node._replace(params={**node.params, "graphs": tuple(map(without_effects, node.graphs))})
+        if node.graphs
+        else node
+        for node in graph.nodes
+        if not node.primitive.effect
+    ]
+    return Graph(graph.inputs, nodes, graph.outputs)
+
+
+def within_rule(graph: Graph) -> Graph:
+    """The graph as a pullback runs it. Forward mode then meets its custom_vjp calls only on the way to a second
+    derivative, so it may pass through them as it does through those in a user's rule."""
+    if not any("in_rule" in node.params for node in graph.walk()):
+        return graph
+    nodes = []
+    for node in graph.nodes:
+        params = {**node.params, "graphs": tuple(map(within_rule, node.graphs))} if node.graphs else node.params
+        nodes.append(node._replace(params={**params, "in_rule": True} if "in_rule" in params else params))
+    return Graph(graph.inputs, nodes, graph.outputs)
+
+
+class Staged(Tracer):
+    __slots__ = ("variable",)
+    owner: "Stage"
+
+    def __init__(self, stage: "Stage", var: Var) -> None:
+        self.owner, self.variable, self.weak = stage, var, False
+        self.shape, self.dtype = var.shape, var.dtype
+
+
+class Stage(Trace):
+    """Records primitives in a graph. While it runs it takes every operation on values from outside it too,
+    so that the work of a branch stays in the branch; those values become *captured* inputs."""
+
+    concrete = False
+    saves = False  # whether a backward pass is being split off it
+
+    def __init__(self, name: str | None) -> None:
+        super().__init__()
+        self.name = name or "jit"
+        self.records_user_code = name is not None
+        self.nodes: list[Node] = []
+        self.captured: dict[Var, Value] = {}
+        self._atoms: dict[int, tuple[Value, Atom]] = {}  # holds the value, so that its id stays its own
+
+    def __enter__(self) -> "Stage":
+        self._outer, state.stage = state.stage, self
+        return super().__enter__()
+
+    def __exit__(self, *details: Any) -> None:
+        state.stage = self._outer
+        super().__exit__(*details)
+
+    def atom(self, value: Value) -> Atom:
+        if type(value) is Staged and value.owner is self:
+            return value.variable
+        if isinstance(value, np.generic):
+            return value
+        if id(value) not in self._atoms:
+            self._atoms[id(value)] = (value, self._capture(value))
+        return self._atoms[id(value)][1]
+
+    def _capture(self, value: Value) -> Atom:
+        if isinstance(value, np.ndarray) and value.size:
+            core = value[tuple(slice(None if step else 1) for step in value.strides)]
+            if not value.ndim:
+                return core
+            if core.size < value.size or 0 in value.strides:  # repeats need not be stored
+                source = core.flat[0] if core.size == 1 else core.copy()
+                return self.process(broadcast, [source], {"shape": value.shape}).variable
+        var = Var(type_of(value))
+        self.captured[var] = value
+        return var
+
+    def process(self, primitive: Primitive, args: Sequence[Value], params: dict[str, Any]) -> Any:
+        params.pop("inplace", None)  # the compiler decides that itself
+        inferred = primitive.infer(*map(type_of, args), **params)
+        outputs = [Var(t) for t in inferred] if primitive.multiple else [Var(inferred)]
+        self.nodes.append(Node(primitive, [self.atom(a) for a in args], params, outputs))
+        if len(self.nodes) == UNROLL_WARNING and self.records_user_code:
+            warnings.warn(
+                f"{user_line()} has recorded {UNROLL_WARNING} operations, which will be slow to compile. A Python "
+                "loop is unrolled under jit; flatgrad.fori_loop or flatgrad.scan compiles its body once",
+                stacklevel=1,
+            )
+        results = [Staged(self, var) for var in outputs]
+        return results if primitive.multiple else results[0]
+
+
+@dataclass(frozen=True)
+class Closure:
+    """A graph, and the values of its first inputs."""
+
+    graph: Graph
+    captured: list[Value]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.graph, self.captured))
+
+    def __call__(self, *args: Value) -> list[Value]:
+        return self.graph(*self.captured, *args)
+
+
+def stage(f: FlatFunction, types: Sequence[ArrayType], name: str | None = None) -> Closure:
+    """Record ``f`` on arguments of these types. ``name`` is the transform, when ``f`` is the user's code."""
+    inputs = [Var(t) for t in types]
+    with Stage(name) as trace:
+        outputs = [trace.atom(out) for out in f(*[Staged(trace, var) for var in inputs])]
+    graph, read = prune(Graph([*trace.captured, *inputs], trace.nodes, outputs))
+    needed = read[: len(trace.captured)]
+    return Closure(with_inputs(graph, needed + [True] * len(inputs)), select(list(trace.captured.values()), needed))
+
+
+def hoist(closure: Closure, movable: Callable[[Primitive], bool]) -> Closure:
+    """Compute now those movable nodes that read only captured values, and capture their results instead."""
+    graph, captured = closure
+    known = set(graph.inputs[: len(captured)])
+    early, late = [], []
+    for node in graph.nodes:
+        if movable(node.primitive) and node.primitive is not broadcast and known.issuperset(variables(node.inputs)):
+            known.update(node.outputs)
+            early.append(node)
+        else:
+            late.append(node)
+    if not early:
+        return closure
+    read = variables([*(a for node in late for a in node.inputs), *graph.outputs])
+    needed = [var for var in dict.fromkeys(read) if var in known]
+    with np.errstate(all="ignore"):
+        values = Graph(graph.inputs[: len(captured)], early, needed)(*captured)
+    return Closure(Graph([*needed, *graph.inputs[len(captured) :]], late, graph.outputs), values)

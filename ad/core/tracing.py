@@ -1,0 +1,294 @@
+"""Traced values, traces, primitives, and the one point where a primitive meets its interpreter.
+
+A *value* is immutable: a NumPy array or scalar that nobody will write to, or a Tracer. Everything below the
+array that users hold (see handle.py) works on values.
+"""
+
+import contextlib
+import copy
+import itertools
+import math
+import re
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from types import TracebackType
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from flatgrad.ad.core.dispatch import ArrayMethods
+from flatgrad.ad.core.errors import NeedsValueError, TraceError, user_frame, user_line
+
+Value = Any
+Shape = tuple[int, ...]
+Flags = Sequence[bool]
+
+
+class ArrayType(NamedTuple):
+    """All that is known of a value before it is computed."""
+
+    shape: Shape
+    dtype: Any
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def __str__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
+
+
+def type_of(value: Value) -> ArrayType:
+    return ArrayType(value.shape, value.dtype)
+
+
+def is_inexact(dtype: Any) -> bool:
+    """Whether values of this dtype have derivatives."""
+    return dtype.kind in "fc"
+
+
+def zeros(of: ArrayType) -> Value:
+    """A zero value that takes no memory."""
+    if not isinstance(of.dtype, np.dtype):
+        return of.dtype.zeros(of.shape)
+    return repeated(of.dtype.type(0), of.shape)
+
+
+def repeated(number: Any, shape: Shape) -> Value:
+    """``np.broadcast_to`` for a NumPy scalar, ten times sooner."""
+    return np.ndarray(shape, number.dtype, number, strides=(0,) * len(shape)) if shape else number
+
+
+def or_zeros(value: Value | None, like: Value) -> Value:
+    """Tangents and cotangents are None where they are known to be zero; this gives them a body."""
+    return zeros(type_of(like)) if value is None else value
+
+
+class _State(threading.local):
+    def __init__(self) -> None:
+        self.traces: list[Trace] = []
+        self.stage: Trace | None = None  # the innermost graph being recorded
+        self.refusal: tuple[TraceError, Any, int] | None = None
+        self.members: Shape = ()  # which member of each enclosing map NumPy is running
+        self.snapshots: dict[Any, np.ndarray] = {}
+
+
+state = _State()
+_levels = itertools.count(1)
+_OBJECT_ARRAY = re.compile(r"dtype\('O'\)|object arrays|for the input types|must be of integer|no callable")
+
+
+def refuse(message: str) -> NeedsValueError:
+    """The error for a refused conversion. It is remembered, because NumPy may replace it with its own."""
+    error = NeedsValueError(f"{user_line()} {message}")
+    frame = user_frame()
+    state.refusal = (error, frame.f_code, frame.f_lasti)
+    return error
+
+
+@contextlib.contextmanager
+def untraced() -> Iterator[None]:
+    """Run plain NumPy code as if no transform were running."""
+    saved = state.traces, state.stage
+    state.traces, state.stage = [], None
+    try:
+        yield
+    finally:
+        state.traces, state.stage = saved
+
+
+class Trace:
+    """One running transform: an interpreter of primitives. A later trace is an inner one."""
+
+    name = "a transform"
+    concrete = True  # whether Python may branch on its values
+
+    def __init__(self) -> None:
+        self.level = next(_levels)
+        self.alive = True
+
+    def process(self, primitive: "Primitive", args: Sequence[Value], params: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+    def owns(self, value: Value) -> bool:
+        return isinstance(value, Tracer) and value.owner is self
+
+    def __enter__(self) -> Self:
+        state.traces.append(self)
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self.alive = False
+        state.traces.pop()
+        refusal, state.refusal = state.refusal, None
+        if not state.traces:
+            state.snapshots.clear()
+        while refusal and traceback and not isinstance(error, TraceError):
+            if (traceback.tb_frame.f_code, traceback.tb_lasti) == refusal[1:]:
+                raise refusal[0].with_traceback(traceback) from None
+            traceback = traceback.tb_next
+        if refusal and isinstance(error, TypeError | ValueError) and _OBJECT_ARRAY.search(str(error)):
+            raise refusal[0] from error
+
+
+class Tracer(ArrayMethods):
+    """An immutable value that belongs to a trace. A *weak* one promotes as a Python number does."""
+
+    __slots__ = ("dtype", "owner", "shape", "weak")
+    owner: Trace
+    weak: bool
+
+    def lower(self) -> Value:
+        """The value one level down that holds the same numbers, if the trace is a concrete one."""
+        raise NotImplementedError
+
+    def __bool__(self) -> bool:
+        return bool(concrete(self, TO_BRANCH))
+
+    def __index__(self) -> int:
+        return concrete(self, TO_COUNT).__index__()
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        raise refuse("passes a traced value where only a plain array is supported")
+
+    def __repr__(self) -> str:
+        return f"<{type_of(self)} traced by {self.owner.name}>"
+
+
+TO_BRANCH = (
+    "Python cannot branch on it: use np.where, np.maximum, flatgrad.cond or flatgrad.while_loop, and "
+    "flatgrad.debug.check in place of assert"
+)
+TO_COUNT = (
+    "A size, axis or slice bound must be static: close over it, or name it in jit's static_argnums. For a window "
+    "write x[i + np.arange(n)], for a plain array flatgrad.asarray(table)[i], and for a loop flatgrad.fori_loop, "
+    "whose bounds may be np.round(x).astype(int)"
+)
+TO_SELECT = (
+    "The shape of the result would depend on them: keep it fixed with np.where(mask, x, 0), close over the value, "
+    "or name the argument in jit's static_argnums"
+)
+
+
+def concrete(value: Value, advice: str = TO_SELECT) -> Any:
+    """The numbers in a value, with no derivative. Under jit and vmap there are none, and the error gives advice."""
+    while isinstance(value, Tracer):
+        if not value.owner.concrete:
+            if not value.owner.alive:
+                raise escaped(value.owner)
+            raise refuse(f"needs the numbers in a value traced by {value.owner.name}. {advice}")
+        value = value.lower()
+    return value
+
+
+def is_concrete(value: Value) -> bool:
+    """Whether ``concrete`` would succeed."""
+    while isinstance(value, Tracer) and value.owner.concrete:
+        value = value.lower()
+    return not isinstance(value, Tracer)
+
+
+def is_weak(value: Value) -> bool:
+    return value.weak if isinstance(value, Tracer) else type(value) in (float, int, bool, complex)
+
+
+def with_weak(value: Value, weak: bool) -> Value:
+    """The same scalar, promoting as a Python number does or as an array does."""
+    if is_weak(value) == weak:
+        return value
+    if not isinstance(value, Tracer):
+        return value.item() if weak else np.asarray(value)[()]
+    twin = copy.copy(value)
+    twin.weak = weak
+    return twin
+
+
+class Routine(NamedTuple):
+    """The C function ``NAME(name)`` of a header in compiler/include, which is written for elements of type ``T``
+    and is included once per ``dtype``. It is called with a pointer to each operand and each result, all
+    contiguous, then to ``scratch`` bytes if it asks for any, then with ``integers``."""
+
+    header: str
+    name: str
+    dtype: Any
+    integers: tuple[int, ...] = ()
+    scratch: int = 0
+
+
+class Primitive:
+    """An operation that the interpreters know. Calling it on values applies it.
+
+    A subclass gives ``evaluate`` and ``infer``, and ``jvp`` or ``vjp``: each is derived from the other by
+    transposition. Without ``batch`` it is mapped over the members, and without a C form it is called back on
+    the host. Rules are written with NumPy's functions on values, so that they can be traced in turn. Keyword
+    parameters are hashable.
+    """
+
+    name: str
+    multiple = False  # it has a list of results, and its rules take and give lists
+    differentiable = True  # False: its derivative is zero
+    effect = False  # it is kept, and kept in order, even if nothing reads its results
+    always_staged = False  # like an effect, it enters a graph even when all its operands are constants
+    total = False  # it cannot fail, so it may run where the program would have skipped it
+    cheap = False  # computing it again costs no more than saving it
+    view = False  # it only rearranges its operand
+    accumulates = False  # its pullback takes the operands' cotangents so far, and adds to them
+
+    def __call__(self, *args: Value, **params: Any) -> Any:
+        top = None
+        for arg in args:
+            if isinstance(arg, Tracer) and (top is None or arg.owner.level > top.level):
+                top = arg.owner
+        if top is None and not (self.effect or self.always_staged):
+            return self.evaluate(*args, **params)
+        stage = state.stage
+        if top is None:
+            if stage is None:
+                return self.evaluate(*args, **params)
+            top = stage
+        elif stage is not None and stage.level > top.level:
+            top = stage
+        if not top.alive:
+            raise escaped(top)
+        return top.process(self, args, params)
+
+    def evaluate(self, *args: Any, **params: Any) -> Any:
+        """The result on plain arrays."""
+        raise NotImplementedError
+
+    def infer(self, *types: Any, **params: Any) -> Any:
+        """The ArrayType of the result."""
+        raise NotImplementedError
+
+    def jvp(self, *args: Any, **params: Any) -> Any:
+        """``(args, tangents) -> (result, tangent)``, where a zero tangent is None."""
+        return NotImplemented
+
+    def vjp(self, *args: Any, **params: Any) -> Any:
+        """``(args, active) -> (result, pullback)``. ``pullback(g)`` gives a cotangent or None per operand."""
+        return NotImplemented
+
+    def batch(self, *args: Any, **params: Any) -> Any:
+        """``(args, batched) -> result``. Batched operands, and every result, have the members on axis 0."""
+        return NotImplemented
+
+    def routine(self, *types: Any, **params: Any) -> Routine | None:
+        """The C function that computes it for operands of these types, if there is one."""
+        return None
+
+    def in_parallel(self, *args: Any, **params: Any) -> Value:
+        """The result by other primitives and no constant arrays, for a GPU, where a routine has only one thread."""
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+def escaped(trace: Trace) -> TraceError:
+    return TraceError(
+        f"{user_line()} uses a traced value that outlived {trace.name}. Return it from the function "
+        "(has_aux=True gives room) instead of storing it in a global, an attribute or an outer array"
+    )
+
+
+FlatFunction = Callable[..., Sequence[Value]]

@@ -1,0 +1,1 @@
+"""NumPy on traced values: the array that users hold, its functions, and where their trees enter a transform."""

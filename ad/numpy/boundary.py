@@ -1,0 +1,177 @@
+"""Where users' trees enter and leave a transform."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec, TypeVar
+
+import numpy as np
+
+from flatgrad.ad.core import (
+    ArrayType,
+    Trace,
+    Tracer,
+    Value,
+    escaped,
+    is_inexact,
+    is_weak,
+    state,
+    tree,
+    type_of,
+    with_weak,
+)
+from flatgrad.ad.core.device import is_cupy, placed_like
+from flatgrad.ad.numpy.handle import Tie, TracedArray, unwrap, wrap
+from flatgrad.ad.numpy.values import NUMBERS, asvalue, snapshot
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def is_array(leaf: Any) -> bool:
+    """Whether a leaf is a numeric array or NumPy scalar, plain or traced."""
+    if isinstance(leaf, np.ndarray) and leaf.dtype.kind == "O":
+        return any(isinstance(item, TracedArray) for item in leaf.flat)
+    if isinstance(leaf, (np.ndarray, np.generic)):
+        return leaf.dtype.kind in "biufc"
+    return type(leaf) is TracedArray or is_cupy(leaf)
+
+
+def is_numeric(leaf: Any) -> bool:
+    """Whether a leaf is an array or a Python number that one could hold."""
+    return -(2**63) <= leaf < 2**63 if type(leaf) is int else type(leaf) in NUMBERS or is_array(leaf)
+
+
+def is_differentiable(leaf: Any) -> bool:
+    return type(leaf) in (float, complex) or (is_array(leaf) and leaf.dtype.kind in "fcO")
+
+
+def is_weak_leaf(leaf: Any) -> bool:
+    return leaf.scalar and is_weak(leaf.value) if type(leaf) is TracedArray else type(leaf) in NUMBERS
+
+
+def to_value(leaf: Any) -> Value:
+    if type(leaf) is np.ndarray and leaf.dtype.kind in "fc":
+        return snapshot(leaf)
+    value = asvalue(unwrap(leaf))
+    if isinstance(value, Tracer) and not value.owner.alive:
+        raise escaped(value.owner)
+    return value
+
+
+def to_user(value: Value, weak: bool = False, writable: bool = False) -> Any:
+    """A new array for the user. With ``writable``, even an integer one accepts traced values."""
+    return wrap(value, writable) if value.shape else wrap(with_weak(value, weak))
+
+
+def fresh(leaf: Any) -> Any:
+    """A leaf that shares no writes with the given one."""
+    if type(leaf) is TracedArray:
+        return TracedArray(leaf.value)
+    if is_cupy(leaf):
+        return to_user(to_value(leaf))
+    return leaf.copy(order="K") if isinstance(leaf, np.ndarray) else leaf
+
+
+def by_value(argument: Any) -> Any:
+    """An argument that is not traced, with copies of its arrays so that the caller's stay as they are."""
+    if type(argument) is np.ndarray and argument.dtype.kind != "O":
+        return argument.copy(order="K")
+    flat = Flat(argument, lambda leaf: False)
+    return flat.rebuild([]) if any(map(is_array, flat.leaves)) else argument
+
+
+def on_any_device(function: Callable[P, T]) -> Callable[P, T]:
+    """For NumPy code that mixes its arguments with tables of its own, which CuPy's arrays refuse and ours do not."""
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        if state.traces or not any(map(is_cupy, tree.leaves((args, kwargs)))):
+            return function(*args, **kwargs)
+        with Trace():
+            results = Flat(function(*by_value(args), **by_value(kwargs)))
+        return results.rebuild(results.values)
+
+    return call
+
+
+class Flat:
+    """A user's tree as a list of values, and the way back. The leaves that ``traced`` rejects stay behind."""
+
+    def __init__(self, whole: tree.Tree, traced: Callable[[Any], bool] = is_numeric) -> None:
+        self.leaves, self.structure = tree.flatten(whole)
+        self.traced = [traced(leaf) for leaf in self.leaves]
+        chosen = [leaf for leaf, flag in zip(self.leaves, self.traced, strict=True) if flag]
+        self.values = [to_value(leaf) for leaf in chosen]
+        self.weak = [is_weak_leaf(leaf) for leaf in chosen]
+        self.ties: dict[Any, Tie] = {}
+
+    @property
+    def types(self) -> list[ArrayType]:
+        return [type_of(value) for value in self.values]
+
+    def paths(self, prefix: str = "") -> list[str]:
+        """The name of each value."""
+        return [path for path, flag in zip(self.structure.paths(prefix), self.traced, strict=True) if flag]
+
+    def rebuild(self, values: Sequence[Value], writable: bool = False, share: bool = True) -> tree.Tree:
+        """The tree with these values in place of its own. With ``share``, what was one array is one again."""
+        remaining, made = zip(values, self.weak, strict=True), {}
+        leaves = []
+        for leaf, flag in zip(self.leaves, self.traced, strict=True):
+            value, weak = next(remaining) if flag else (leaf, False)
+            if not share or id(leaf) not in made or not getattr(leaf, "shape", ()):
+                made[id(leaf)] = to_user(value, weak and not value.shape, writable) if flag else fresh(leaf)
+            leaves.append(made[id(leaf)])
+        return self.structure.unflatten(leaves)
+
+    def arguments(self, values: Sequence[Value], groups: Sequence[Any] | None = None, lift: bool = False) -> tree.Tree:
+        """The tree as a transformed function gets it. Each value has an array of its own, so that each gets its
+        own derivative, but those that were one array share a Tie if they are in the same group. With ``lift``,
+        the arrays that stayed behind accept traced indices and writes too."""
+        remaining = zip(values, self.weak, groups or [None] * len(values), strict=True)
+        leaves, copies = [], {}
+        for leaf, flag in zip(self.leaves, self.traced, strict=True):
+            if not flag:
+                if id(leaf) not in copies:
+                    lifted = lift and is_array(leaf) and leaf.shape
+                    copies[id(leaf)] = to_user(to_value(leaf), writable=True) if lifted else fresh(leaf)
+                leaves.append(copies[id(leaf)])
+                continue
+            value, weak, group = next(remaining)
+            leaves.append(array := to_user(value, weak))
+            if type(array) is TracedArray:
+                array.storage.tie = self._tie(leaf, group)
+        return self.structure.unflatten(leaves)
+
+    def _tie(self, leaf: Any, group: Any) -> Tie:
+        if type(leaf) is TracedArray and not leaf.steps:
+            outer = leaf.storage.tie = leaf.storage.tie or Tie()
+            return self.ties.setdefault((id(outer), group), Tie(outer))
+        return self.ties.setdefault((id(leaf), group), Tie())
+
+    def derivative(self, values: Sequence[Value | None]) -> tree.Tree:
+        """A tree of this layout with a new array per floating-point value, and None for every other leaf."""
+        remaining = zip(values, self.values, self.weak, strict=True)
+        leaves: list[Any] = []
+        for flag in self.traced:
+            value, own, weak = next(remaining) if flag else (None, None, False)
+            if own is None or not is_inexact(own.dtype):
+                leaves.append(None)
+                continue
+            value = np.zeros(own.shape, own.dtype)[()] if value is None else value
+            leaves.append(to_user(placed_like(value, own), weak and bool(state.traces) and not value.shape))
+        return self.structure.unflatten(leaves)
+
+    def conform(self, other: tree.Tree, what: str, cotangent: bool = False) -> list[Value | None]:
+        """The tangents or cotangents in ``other``, one per value, checked against this tree; None is zero."""
+        found = self.structure.match(other, what, spread=lambda node: node is None, project=cotangent)
+        leaves = [leaf for leaf, flag in zip(found, self.traced, strict=True) if flag]
+        results: list[Value | None] = []
+        for position, (leaf, own) in enumerate(zip(leaves, self.values, strict=True)):
+            value = None if leaf is None or not is_inexact(own.dtype) else to_value(leaf)
+            if value is not None and value.shape != own.shape:
+                raise ValueError(f"{self.paths(what)[position]}: expected shape {own.shape}, found {value.shape}")
+            if value is not None and value.dtype.kind == "c" and own.dtype.kind != "c":
+                raise TypeError(f"{self.paths(what)[position]}: expected a real dtype, found {value.dtype}")
+            results.append(value if value is None or value.dtype == own.dtype else value.astype(own.dtype))
+        return results

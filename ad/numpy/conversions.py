@@ -1,0 +1,142 @@
+"""Where Python or NumPy asks a traced array for something plain: what is given, and what is refused."""
+
+import math
+import operator
+import sys
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from flatgrad.ad.core import TO_BRANCH, TO_COUNT, Tracer, Value, concrete, escaped, is_concrete, is_inexact, refuse
+from flatgrad.ad.core.device import is_traced
+from flatgrad.ad.core.dispatch import REGISTRY, ArrayMethods
+from flatgrad.ad.core.errors import TraceError, user_frame, user_line
+
+
+def complex_in_object_array() -> TraceError:
+    return TraceError(
+        f"{user_line()} makes complex numbers from traced values that went through np.array or np.asarray. Those "
+        "give an object array, whose real and imaginary parts NumPy gets wrong; use np.stack, flatgrad.asarray "
+        "or 'import flatgrad.numpy as np'"
+    )
+
+
+def _refusal(message: str) -> TraceError:
+    """The error for a conversion, which has another remedy if SciPy asked for it."""
+    frame, user = sys._getframe(1), user_frame()
+    while frame.f_back and frame is not user:
+        if frame.f_globals.get("__name__", "").startswith("scipy."):
+            return refuse(
+                "passes a traced value to SciPy, which would lose its derivative. Use NumPy's functions, the ufuncs "
+                "of scipy.special, flatgrad.special, flatgrad.linalg, flatgrad.sparse or flatgrad.ode, or give the "
+                "function a rule with custom_vjp"
+            )
+        frame = frame.f_back
+    return refuse(message)
+
+
+def _loses_derivative(what: str) -> Callable[..., Any]:
+    def method(self: "Conversions", *args: Any) -> Any:
+        value = self._alive()
+        if not is_traced(value):
+            return getattr(concrete(value).copy(), what)(*args)
+        if not is_inexact(value.dtype):
+            return getattr(concrete(value, TO_COUNT), what)(*args)
+        raise _refusal(
+            "turns a traced value into a plain number, which would lose its derivative. float(x), x.item(), "
+            "math.sin(x) and a write into a plain array all do this. Use NumPy's functions, and create arrays with "
+            "np.zeros(n, like=x) or flatgrad.numpy. To log a value, use has_aux=True or flatgrad.debug.print"
+        )
+
+    return method
+
+
+class Conversions(ArrayMethods):
+    """The part of a TracedArray that leads out of the trace."""
+
+    __slots__ = ()
+    scalar: bool
+    storage: Any
+
+    @property
+    def value(self) -> Value:
+        raise NotImplementedError
+
+    def _alive(self) -> Value:
+        value = self.value
+        if isinstance(value, Tracer) and not value.owner.alive:
+            raise escaped(value.owner)
+        return value
+
+    def _numbers(self, advice: str = TO_COUNT) -> Any:
+        """The numbers, for uses whose derivative is zero."""
+        return concrete(self._alive(), advice)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        """NumPy asks for this where it does not dispatch, as in ``np.array([a, b])``. The answer is an array
+        of traced scalars, which becomes a traced array again when it meets one or leaves the function."""
+        caller = sys._getframe(1)
+        if caller.f_globals.get("__name__", "").startswith("scipy.sparse."):
+            stand_in = REGISTRY["sparse conversion"].function(self, caller)
+            if stand_in is not None:
+                return stand_in
+        value = self._alive()
+        array = self._object_array(value, dtype) if isinstance(value, Tracer) else np.array(value, dtype)
+        if not copy and not self.scalar:
+            array.flags.writeable = False
+            self.storage.exposed = weakref.ref(array)
+        return array
+
+    def _object_array(self, value: Value, dtype: Any) -> np.ndarray:
+        error = _refusal(
+            "converts a traced value to a plain array, which would lose its derivative or need its numbers. "
+            "Use np.stack, flatgrad.asarray or 'import flatgrad.numpy as np'; create arrays to write into "
+            "with np.zeros(n, like=x); index a plain array with flatgrad.asarray(table)[i]"
+        )
+        if self.dtype.kind == "c" or (dtype is not None and np.dtype(dtype) != object):
+            raise error
+        array = np.empty(self.size, object)
+        for i, element in enumerate(value.reshape(-1) if self.shape else [value]):
+            array[i] = type(self)(element)  # type: ignore[call-arg]
+            array[i].storage.boxed = True
+        self.storage.boxed |= self.scalar  # of a scalar in a list, NumPy keeps the original
+        return array.reshape(self.shape).copy()
+
+    def __bool__(self) -> bool:
+        return bool(self._numbers(TO_BRANCH))
+
+    def __int__(self) -> int:
+        return int(self._numbers())
+
+    def __index__(self) -> int:
+        return operator.index(self._numbers())
+
+    def __floor__(self) -> int:
+        return math.floor(self._numbers())
+
+    def __ceil__(self) -> int:
+        return math.ceil(self._numbers())
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return round(self._numbers()) if digits is None else self.round(digits)
+
+    def __contains__(self, item: Any) -> bool:
+        return bool((self == item).any())
+
+    def __format__(self, spec: str) -> str:
+        return format(concrete(self.value), spec) if is_concrete(self.value) else repr(self)
+
+    def __str__(self) -> str:
+        return format(self)
+
+    def __repr__(self) -> str:
+        return f"Traced({concrete(self.value)!r})" if is_concrete(self.value) else repr(self.value)
+
+    def __reduce__(self) -> Any:
+        raise TraceError(f"{user_line()} pickles a traced value; return it from the function first")
+
+    __trunc__ = __int__
+    __float__, __complex__ = _loses_derivative("__float__"), _loses_derivative("__complex__")
+    item, tolist, tobytes = _loses_derivative("item"), _loses_derivative("tolist"), _loses_derivative("tobytes")

@@ -1,0 +1,216 @@
+"""Loops and branches as users call them. They are Python's own until a graph is recorded or members disagree."""
+
+import operator
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+
+from flatgrad.ad.core import ArrayType, Value, is_concrete, state, tree, zeros
+from flatgrad.ad.core.errors import user_line
+from flatgrad.ad.core.graph import Closure, stage
+from flatgrad.ad.core.tape import Tape
+from flatgrad.ad.numpy.boundary import Flat, to_user, to_value
+from flatgrad.ad.numpy.carry import Carry
+from flatgrad.ad.numpy.values import truth
+from flatgrad.ad.primitives import elementwise
+from flatgrad.ad.primitives.control.branch import run_cond
+from flatgrad.ad.primitives.control.calls import attempted
+from flatgrad.ad.primitives.control.loop import INDEX, Body, Values, run_loop
+from flatgrad.ad.primitives.control.policies import UNBOUNDED, Policy
+from flatgrad.ad.primitives.indexing import gather, scatter
+
+State = TypeVar("State")
+
+
+def _predicate(result: Any, what: str) -> Value:
+    value = truth(to_value(result))
+    if value.size != 1:
+        raise TypeError(f"{user_line()}: {what} must be one truth value, not shape {value.shape}; use np.any or np.all")
+    return value.reshape(())
+
+
+def _bound(bound: Any) -> Value:
+    value = to_value(bound)
+    if value.shape or value.dtype.kind not in "iu":
+        raise TypeError(
+            f"{user_line()}: the bounds of fori_loop must be integers, not {value.dtype} of shape {value.shape}"
+        )
+    return elementwise.converted(value, INDEX.dtype)
+
+
+def _runs_in_python(policy: Policy | None) -> bool:
+    if policy is not None and not isinstance(policy, Policy):
+        raise TypeError(f"checkpoint must be None, Periodic(every) or Binomial(states), not {policy!r}")
+    return state.stage is None and (policy is None or not any(isinstance(t, Tape) for t in state.traces))
+
+
+def _run(body: Body, limit: Value, carry: Values, go: Value, policy: Policy | None) -> list[Value]:
+    return run_loop(body, limit, carry, go=go).carry if policy is None else policy.run(body, limit, carry, go)
+
+
+def while_loop(
+    cond: Callable[[State], Any], body: Callable[[State], State], init: State, checkpoint: Policy | None = None
+) -> State:
+    """``while cond(x): x = body(x)``, as a native loop under jit. Reverse mode needs no bound on its length.
+
+    The carry is a tree that keeps its structure, shapes and dtypes; ``body`` may edit it in place.
+
+    >>> while_loop(lambda y: y < 20, lambda y: y * 3, 3.0)
+    27.0
+    """
+    carry = Carry(init, "carry")
+    leaves = carry.renew(carry.start)
+    go = _predicate(cond(carry.build(leaves)), "the condition of while_loop")
+    while _runs_in_python(checkpoint) and is_concrete(go):
+        if not go:
+            return carry.build(leaves)
+        leaves = carry.renew(carry.accept(body(carry.build(leaves))), leaves)
+        go = _predicate(cond(carry.build(leaves)), "the condition of while_loop")
+
+    def trip(x: Any) -> tuple[Any, Any]:
+        new = carry.from_values(carry.values(carry.accept(body(x))))
+        return new, to_user(_predicate(cond(new), "the condition of while_loop"))
+
+    recorded = carry.record(trip, [], "while_loop")[0]
+
+    def flat(i: Value, values: Values, _: Values) -> Any:
+        *new, again = recorded(*values)
+        return again, new, []
+
+    return carry.from_values(_run(flat, UNBOUNDED, carry.values(leaves), go, checkpoint))
+
+
+def fori_loop(
+    lower: Any, upper: Any, body: Callable[[Any, State], State], init: State, checkpoint: Policy | None = None
+) -> State:
+    """``for i in range(lower, upper): x = body(i, x)``. Under jit the bounds are run-time values.
+
+    >>> fori_loop(0, 4, lambda i, total: total + i, 0)
+    6
+    """
+    carry, first, last = Carry(init, "carry"), _bound(lower), _bound(upper)
+    if _runs_in_python(checkpoint) and is_concrete(first) and is_concrete(last):
+        leaves = carry.renew(carry.start)
+        for i in range(first, last):
+            leaves = carry.renew(carry.accept(body(i, carry.build(leaves))), leaves)
+        return carry.build(leaves)
+    recorded = carry.record(lambda x, i: (body(to_user(i, weak=True), x), None), [INDEX], "fori_loop")[0]
+
+    def flat(i: Value, values: Values, _: Values) -> Any:
+        return np.True_, recorded(*values, first + i), []
+
+    return carry.from_values(_run(flat, last - first, carry.values(carry.start), np.True_, checkpoint))
+
+
+def scan(
+    f: Callable[[State, Any], tuple[State, Any]],
+    init: State,
+    xs: Any = None,
+    length: int | None = None,
+    reverse: bool = False,
+    *,
+    checkpoint: Policy | None = None,
+) -> tuple[State, Any]:
+    """Run ``carry, y = f(carry, x)`` along axis 0 of the tree ``xs``. Gives the last carry and the stacked ``y``.
+
+    >>> scan(lambda total, x: (total + x, total), 0.0, np.array([1.0, 2.0, 3.0]))
+    (np.float64(6.0), array([0., 1., 3.]))
+    """
+    carry, inputs = Carry(init, "carry"), Flat(tree.map(lambda x: np.array(x, int) if type(x) is range else x, xs))
+    count = _scan_length(inputs, length)
+
+    def trip(x: Any, *row: Value) -> tuple[Any, Any]:
+        result = f(x, inputs.rebuild(row, writable=True))
+        if not isinstance(result, tuple | list) or len(result) != 2:
+            raise TypeError(f"{user_line()}: the function given to scan must return a pair (carry, y)")
+        return result[0], result[1]
+
+    if count and _runs_in_python(checkpoint):
+        return _scan_in_python(trip, carry, inputs.values, range(count)[:: -1 if reverse else 1])
+    recorded, outputs = carry.record(trip, [ArrayType(v.shape[1:], v.dtype) for v in inputs.values], "scan")
+    n = len(carry.types)
+
+    def flat(i: Value, values: Values, _: Values) -> Any:
+        at = count - 1 - i if reverse else i
+        results = recorded(*values[:n], *[gather(v, at, axes=(0,)) for v in inputs.values])
+        rows = [scatter(ys, y, at, axes=(0,), add=False) for ys, y in zip(values[n:], results[n:], strict=True)]
+        return np.True_, results[:n] + rows, []
+
+    end = carry.values(carry.start) + [zeros(ArrayType((count, *y.shape), y.dtype)) for y in outputs.values]
+    if count:
+        end = _run(flat, np.int64(count), end, np.True_, checkpoint)
+    return carry.from_values(end[:n]), outputs.rebuild(end[n:])
+
+
+def _scan_length(inputs: Flat, length: int | None) -> int:
+    count = None if length is None else operator.index(length)
+    for path, value in zip(inputs.paths("xs"), inputs.values, strict=True):
+        if not value.shape or (count is not None and value.shape[0] != count):
+            expected = "a leading axis" + ("" if count is None else f" of length {count}")
+            raise ValueError(f"{path}: expected {expected}, found shape {value.shape}; xs is a tree of arrays")
+        count = value.shape[0]
+    if count is None or count < 0:
+        raise ValueError("scan needs xs with an array in it, or a length that is not negative")
+    return count
+
+
+def _scan_in_python(trip: Callable[..., Any], carry: Carry, xs: Values, order: range) -> tuple[Any, Any]:
+    leaves, rows, outputs = carry.renew(carry.start), {}, None
+    for i in order:
+        new, y = trip(carry.build(leaves), *[x[i] for x in xs])
+        outputs = outputs or Carry(y, "y")
+        rows[i] = [to_value(leaf) for leaf in outputs.accept(y)]
+        leaves = carry.renew(carry.accept(new), leaves)
+    assert outputs is not None
+    columns = zip(*(outputs.fit(rows[i]) for i in sorted(rows)), strict=True)
+    return carry.build(leaves), outputs.build([to_user(np.stack(column)) for column in columns])
+
+
+def _record(f: Callable[..., Any], operands: Any, name: str, results: Callable[[Any], Values]) -> Closure:
+    inputs = Flat(operands)
+    return stage(lambda: results(f(*inputs.rebuild(inputs.values, writable=True, share=False))), [], name)
+
+
+def cond(pred: Any, true_fun: Callable[..., Any], false_fun: Callable[..., Any], *operands: Any) -> Any:
+    """``true_fun(*operands) if pred else false_fun(*operands)``. Compiled or batched, only that side runs.
+
+    Both sides return trees of the same structure, shapes and dtypes, and may edit their operands in place.
+
+    >>> cond(2 > 1, lambda x: x + 1, lambda x: x - 1, 10)
+    11
+    """
+    choice = _predicate(pred, "the condition of cond")
+    if is_concrete(choice):
+        own = Carry(operands, "operands")
+        result = Carry((true_fun if choice else false_fun)(*own.build(own.renew(own.start))), "the result of cond")
+        return result.build(result.renew(result.start))
+    agreed: list[Carry] = []
+
+    def results(out: Any) -> Values:
+        agreed.append(agreed[0] if agreed else Carry(out, "the result of cond"))
+        return [to_value(leaf) for leaf in agreed[0].accept(out)]
+
+    first, second = (_record(f, operands, "cond", results) for f in (true_fun, false_fun))
+    return agreed[0].from_values(run_cond(choice, lambda: agreed[0].fit(first()), lambda: agreed[0].fit(second())))
+
+
+def attempt(f: Callable[[], tuple[Any, State]]) -> tuple[Any, State]:
+    """``ok, result = f()``, where a result that is not ``ok`` has no derivative.
+
+    Nothing that a failed attempt met, not even a NaN inside a matrix product, reaches a gradient. It is how an
+    adaptive solver rejects a step.
+    """
+    outputs: list[Flat] = []
+
+    def flat() -> Values:
+        ok, result = f()
+        outputs.append(Flat(result))
+        return [_predicate(ok, "the first result of an attempt"), *outputs[0].values]
+
+    if all(trace.concrete for trace in state.traces):
+        ok, *values = flat()
+        values = values if ok else [elementwise.stop_gradient(value) for value in values]
+    else:
+        ok, *values = attempted.bind(stage(flat, [], "jit"))
+    return to_user(ok), outputs[0].rebuild(values)

@@ -1,0 +1,25 @@
+"""NumPy's functions on traced arrays, written as compositions of the primitives. Importing registers them."""
+
+from flatgrad.ad.numpy.functions import (  # noqa: F401
+    calculus,
+    creation,
+    cumulative,
+    einsum,
+    fft,
+    indexing,
+    joining,
+    linalg,
+    padding,
+    pointwise,
+    products,
+    reductions,
+    selection,
+    shapes,
+    sorting,
+    special,
+    statistics,
+    ufunc_methods,
+    ufuncs,
+    views,
+    writes,
+)

@@ -1,0 +1,275 @@
+"""Every form of NumPy's indexing, read and write, as a slice and a gather or scatter."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from flatgrad.ad.core import ArrayType, Shape, Tracer, Value, concrete, is_concrete, layout, zeros
+from flatgrad.ad.core.dispatch import implements
+from flatgrad.ad.core.errors import user_line
+from flatgrad.ad.core.shapes import broadcasted, inverse, reshaped, transposed
+from flatgrad.ad.numpy.handle import Hop, TracedArray, fitted, unwrap, wrap
+from flatgrad.ad.numpy.values import asvalue
+from flatgrad.ad.primitives.effects import in_member, require
+from flatgrad.ad.primitives.elementwise import converted, where
+from flatgrad.ad.primitives.indexing import Region, as_index, gather, scatter, slice_, update
+
+
+def _entry(item: Any) -> Any:
+    """One entry of an index as None, Ellipsis, a slice, an int, or an integer or boolean value."""
+    if item is None or item is Ellipsis or type(item) in (slice, int):
+        return item
+    value = np.zeros(0, np.int64) if isinstance(item, list | tuple) and not item else asvalue(item)
+    if value.dtype.kind not in "iub":
+        raise IndexError(f"{user_line()}: indices must be integers or booleans, not {value.dtype}")
+    return value if isinstance(value, Tracer) or value.shape or value.dtype == bool else int(value)
+
+
+def _is_mask(entry: Any) -> bool:
+    return hasattr(entry, "dtype") and entry.dtype.kind == "b"
+
+
+def _entries(index: Any, rank: int) -> list[Any]:
+    """The entries of an index, with a slice for each axis that it leaves out. An Ellipsis stays as a marker."""
+    entries = [_entry(item) for item in (index if isinstance(index, tuple) else (index,))]
+    used = sum(e.ndim if _is_mask(e) else e is not None and e is not Ellipsis for e in entries)
+    marks = [i for i, entry in enumerate(entries) if entry is Ellipsis]
+    if used > rank:
+        raise IndexError(f"too many indices for array: array is {rank}-dimensional, but {used} were indexed")
+    if len(marks) > 1:
+        raise IndexError("an index can only have a single ellipsis ('...')")
+    at = marks[0] if marks else len(entries)
+    return [*entries[:at], *[slice(None)] * (rank - used), *entries[at:]]
+
+
+def in_bounds(index: Value, length: int, axis: int) -> Value:
+    """An index array as int64, checked, and with negative entries counted from the end."""
+    index = converted(index, np.dtype(np.int64))
+    line = user_line()
+
+    def error(member: Shape, found: int) -> IndexError:
+        return IndexError(
+            f"{line}: index {found} is out of bounds for axis {axis} with size {length}{in_member(member)}"
+        )
+
+    require((index >= -length) & (index < length), error, index)
+    return where(index < 0, index + length, index)
+
+
+class Selection:
+    """What an index selects from an array of a given shape."""
+
+    def __init__(self, shape: Shape, index: Any, checked: bool = False) -> None:
+        self.source, self.checked = shape, checked
+        self.region: list[int | range] = []
+        self.picks: dict[int, Value] = {}  # by axis
+        self.axes: list[tuple[int | None, int, int]] = []  # of the result, less the picks': source, length, step
+        entries = _entries(index, len(shape))
+        self.keeps_array = any(entry is Ellipsis for entry in entries)
+        self.is_view = True
+        self.extra: list[Shape] = []  # what boolean scalars add to the shape of the picks
+        advanced, starts = [], []
+        for position, entry in enumerate(entries):
+            if entry is None:
+                self.axes.append((None, 1, 0))
+            elif type(entry) is slice:
+                self._add_slice(entry)
+            elif entry is not Ellipsis:
+                advanced.append(position)
+                starts.append(len(self.axes))
+                self._add_pick(entry)
+        try:
+            self.picked = np.broadcast_shapes(*(pick.shape for pick in self.picks.values()), *self.extra)
+        except ValueError:
+            shapes = [pick.shape for pick in self.picks.values()]
+            raise IndexError(f"shape mismatch: indexing arrays of shapes {shapes} do not broadcast") from None
+        adjacent = bool(advanced) and advanced[-1] - advanced[0] == len(advanced) - 1
+        start, count = starts[0] if adjacent else 0, len(self.picked)
+        self.gathered = self.picked + tuple(length for _, length, _ in self.axes)
+        self.order = [*range(count, count + start), *range(count), *range(count + start, len(self.gathered))]
+        self.shape = tuple(self.gathered[axis] for axis in self.order)
+
+    def _add_slice(self, entry: slice) -> None:
+        axis = len(self.region)
+        part = range(*entry.indices(self.source[axis])) or range(0)
+        self.region.append(part)
+        self.axes.append((axis, len(part), part.step))
+
+    def _add_pick(self, entry: Any) -> None:
+        axis = len(self.region)
+        if type(entry) is int:
+            if not -self.source[axis] <= entry < self.source[axis]:
+                raise IndexError(f"index {entry} is out of bounds for axis {axis} with size {self.source[axis]}")
+            self.region.append(entry % self.source[axis])
+        elif _is_mask(entry):
+            self.is_view, mask = False, concrete(entry)
+            _check_mask(mask.shape, self.source[axis : axis + mask.ndim])
+            if not mask.ndim:
+                self.extra.append((int(mask),))
+            for positions in mask.nonzero() if mask.ndim else ():
+                self.picks[len(self.region)] = positions
+                self.region.append(range(self.source[len(self.region)]))
+        else:
+            self.is_view &= not entry.shape
+            self.picks[axis] = entry if self.checked else in_bounds(entry, self.source[axis], axis)
+            self.region.append(range(self.source[axis]))
+
+    def _stages(self) -> list["_Cut | _Pick"]:
+        """A single position is picked before slicing, so that a loop's reads and writes touch little."""
+        if not self.picks:
+            return [_Cut(self.region)] if not _is_whole(self.region, self.source) else []
+        indices = [broadcasted(pick, self.picked) for pick in self.picks.values()]
+        if not self.picked:
+            fixed = {axis: np.int64(part) for axis, part in enumerate(self.region) if type(part) is int}
+            axes, indices = (*self.picks, *fixed), [*indices, *fixed.values()]
+            rest = [axis for axis in range(len(self.source)) if axis not in axes]
+            region, shape = [self.region[a] for a in rest], [self.source[a] for a in rest]
+            return [_Pick(axes, indices), *([] if _is_whole(region, shape) else [_Cut(region)])]
+        kept = [axis for axis, part in enumerate(self.region) if type(part) is range]
+        pick = _Pick(tuple(kept.index(axis) for axis in self.picks), indices)
+        return [pick] if _is_whole(self.region, self.source) else [_Cut(self.region), pick]
+
+    @property
+    def _is_void(self) -> bool:
+        """Whether it picks from an empty axis. The check of its index fails, if the program ever gets here."""
+        return any(not self.source[axis] for axis in self.picks)
+
+    def get(self, x: Value) -> Value:
+        if self._is_void:
+            return zeros(ArrayType(self.shape, x.dtype))
+        for stage in self._stages():
+            x = stage.get(x)
+        if self.picked and not self.picks:  # only boolean scalars, which give an axis of length 0 or 1
+            x = reshaped(x, (1, *x.shape))[: self.picked[0]]
+        return transposed(reshaped(x, self.gathered), self.order)
+
+    def put(self, x: Value, new: Value, inplace: bool, add: bool = False) -> Value:
+        """``x`` with the selection replaced by ``new``, which has its shape, or with ``new`` added to it."""
+        stages = self._stages()
+        if not new.size or self._is_void:
+            return x if inplace else x.copy()
+        lengths = tuple(length for source, length, _ in self.axes if source is not None)
+        new = reshaped(transposed(new, inverse(self.order)), (self.picked if self.picks else ()) + lengths)
+        if len(stages) == 2:
+            new, add = stages[1].put(stages[0].get(x), new, add, False), False
+        return stages[0].put(x, new, add, inplace) if stages else x + new if add else new
+
+    def step(self, add: bool = False) -> Hop:
+        partial = 0 not in self.shape + self.source and (bool(self.picks) or not _is_whole(self.region, self.source))
+        step = Hop(self.get, lambda x, new, inplace: self.put(x, new, inplace, add), partial)
+        if not self.is_view or any(source is None for source, _, _ in self.axes):
+            return step
+        return step._replace(selection=self, after=lambda outer: self._within(outer).step(add))
+
+    def _within(self, outer: "Selection") -> "Selection":
+        """This selection from what ``outer`` selects, as one from the array that ``outer`` selects from."""
+        own = (self.picks.get(axis, part) for axis, part in enumerate(self.region))
+        parts = [outer.picks.get(axis, part) for axis, part in enumerate(outer.region)]
+        index = [_part_of(part, next(own)) if type(part) is range else part for part in parts]
+        return Selection(outer.source, tuple(index), checked=True)
+
+
+def _part_of(whole: range, part: Any) -> Any:
+    if type(part) is range:
+        return as_index((whole[as_index((part,))[0]] or range(0),))[0]
+    return part if (whole.start, whole.step) == (0, 1) else whole.start + whole.step * part
+
+
+def _is_whole(region: Sequence[int | range], shape: Sequence[int]) -> bool:
+    return all(part == range(length) for part, length in zip(region, shape, strict=True))
+
+
+def _check_mask(found: Shape, expected: Shape) -> None:
+    if found != expected:
+        raise IndexError(f"a boolean index of shape {found} does not match the indexed axes, of shape {expected}")
+
+
+class _Cut:
+    def __init__(self, region: Sequence[int | range]) -> None:
+        self.region: Region = tuple(region)
+
+    def get(self, x: Value) -> Value:
+        return slice_(x, region=self.region)
+
+    def put(self, x: Value, new: Value, add: bool, inplace: bool) -> Value:
+        return update(x, new, region=self.region, add=add, inplace=inplace)
+
+
+class _Pick:
+    def __init__(self, axes: Shape, indices: Sequence[Value]) -> None:
+        self.axes, self.indices = axes, indices
+
+    def get(self, x: Value) -> Value:
+        return gather(x, *self.indices, axes=self.axes)
+
+    def put(self, x: Value, new: Value, add: bool, inplace: bool) -> Value:
+        return scatter(x, new, *self.indices, axes=self.axes, add=add, inplace=inplace)
+
+
+def _has_array(index: Any) -> bool:
+    """An array in an index makes a copy even if it has no axes, where a scalar makes a view."""
+    items = index if isinstance(index, tuple) else (index,)
+    return any(isinstance(item, np.ndarray) or (type(item) is TracedArray and not item.scalar) for item in items)
+
+
+@implements("getitem", role="handles")
+def getitem(a: Any, index: Any) -> Any:
+    if type(a) is not TracedArray:
+        return Selection(a.shape, index).get(a)
+    selection = Selection(a.shape, unwrap(index))
+    if selection.is_view and not a.scalar and (selection.shape or selection.keeps_array) and not _has_array(index):
+        strides = a.element_strides
+        new = tuple(0 if source is None else strides[source] * step for source, _, step in selection.axes)
+        return a.through(selection.step(), selection.shape, new)
+    result = wrap(a.read(selection.step()), always=bool(selection.shape))
+    if selection.order != sorted(selection.order):  # NumPy keeps the picked axes outermost in memory
+        result.stride = tuple(layout.contiguous(selection.gathered)[axis] for axis in selection.order)
+    return result
+
+
+@implements("setitem", role="handles")
+def setitem(a: TracedArray, index: Any, new: Any) -> None:
+    index, new = unwrap(index), unwrap(new)
+    entries = _entries(index, a.ndim)
+    if any(_is_mask(entry) and not is_concrete(entry) for entry in entries):
+        _set_where(a, entries, new)
+    else:
+        selection = Selection(a.shape, index)
+        a.write(selection.step(), fitted(new, selection.shape, a.dtype))
+
+
+def _set_where(a: TracedArray, entries: list[Any], new: Any) -> None:
+    """``a[..., mask, ...] = new`` with a traced mask. It works if ``new`` is the same for every chosen position."""
+    at = next(i for i, entry in enumerate(entries) if _is_mask(entry) and not is_concrete(entry))
+    mask, before, after = entries[at], entries[:at], entries[at + 1 :]
+    trailing = sum(entry is None or type(entry) is slice for entry in after)
+    shape = asvalue(new).shape
+    varies = len(shape) > trailing and shape[-trailing - 1] != 1
+    if varies or any(getattr(entry, "shape", ()) for entry in before + after):
+        concrete(mask)  # refuses: the number of chosen positions would matter
+    if shape and any(type(entry) not in (slice, type(None), type(...)) for entry in before + after):
+        concrete(mask)  # refuses: an integer entry can move the mask's axis to the front
+    selection = Selection(a.shape, (*before, *[slice(None)] * mask.ndim, *after))
+    end = len(selection.shape) - trailing
+    _check_mask(mask.shape, selection.shape[end - mask.ndim : end])
+    lead, tail = selection.shape[: end - mask.ndim], selection.shape[end:]
+    new = reshaped(fitted(new, (*lead, 1, *tail), a.dtype), lead + (1,) * mask.ndim + tail)
+    a.write(selection.step(), where(reshaped(mask, mask.shape + (1,) * trailing), new, a.read(selection.step())))
+
+
+def replaced(x: Value, index: Any, new: Any, add: bool = False) -> Value:
+    """The value ``x`` after ``x[index] = new``, or after ``np.add.at(x, index, new)``."""
+    selection = Selection(x.shape, index)
+    return selection.put(x, fitted(new, selection.shape, x.dtype), False, add)
+
+
+def along(axis: int, index: Any) -> tuple[Any, ...]:
+    """The index that applies ``index`` to one axis."""
+    return (slice(None),) * operator.index(axis) + (index,)
+
+
+def taken(x: Value, index: Any) -> Value:
+    """``x[index]``, also where ``x`` is plain and the index is traced."""
+    return Selection(x.shape, index).get(x)

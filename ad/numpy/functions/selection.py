@@ -1,0 +1,182 @@
+"""Functions that pick elements: by position, by condition, or by their place in a matrix."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from flatgrad.ad.core import ArrayType, Shape, Value, concrete, type_of, zeros
+from flatgrad.ad.core.dispatch import implements
+from flatgrad.ad.numpy.functions.indexing import along, replaced, taken
+from flatgrad.ad.numpy.functions.joining import on_axis
+from flatgrad.ad.numpy.functions.shapes import as_shape, derived
+from flatgrad.ad.numpy.functions.ufuncs import promoted
+from flatgrad.ad.numpy.handle import fitted, unwrap, wrap
+from flatgrad.ad.numpy.values import asvalue, truth
+from flatgrad.ad.primitives.effects import in_member, require
+
+
+def confined(indices: Any, length: int, mode: str) -> Value:
+    """Integer indices, with those outside an axis wrapped or clipped if ``mode`` says so."""
+    if mode not in ("raise", "wrap", "clip"):
+        raise ValueError(f"mode must be one of 'clip', 'raise', or 'wrap' (got {mode!r})")
+    indices = asvalue(indices)
+    indices = indices.astype(np.int64, casting="same_kind" if indices.size else "unsafe")
+    return indices if mode == "raise" else indices % max(length, 1) if mode == "wrap" else indices.clip(0, length - 1)
+
+
+def _require_within(indices: Value, length: int, message: str) -> None:
+    require((indices >= 0) & (indices < length), lambda member: ValueError(message + in_member(member)))
+
+
+@implements(np.take)
+def take(a: Any, indices: Any, axis: int | None = None, *, mode: str = "raise") -> Value:
+    a, axis = on_axis(a, axis)
+    indices = confined(indices, a.shape[axis], mode)
+    if not a.size and 0 in (shape := a.shape[:axis] + indices.shape + a.shape[axis + 1 :]):
+        return zeros(ArrayType(shape, a.dtype))  # unlike indexing, this asks nothing of an empty axis
+    return taken(a, along(axis, indices))
+
+
+def index_along(shape: Shape, indices: Value, axis: int) -> tuple[Value, ...]:
+    """The index that takes ``indices`` on one axis, and on each of the others the position of the entry."""
+    if indices.ndim != len(shape):
+        raise ValueError("`indices` and `arr` must have the same number of dimensions")
+    if indices.dtype.kind not in "iu":
+        raise IndexError("`indices` must be an integer array")
+    return tuple(indices if i == axis else grid for i, grid in enumerate(np.indices(shape, sparse=True)))
+
+
+@implements(np.take_along_axis)
+def take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Value:
+    a, axis = on_axis(arr, axis)
+    return taken(a, index_along(a.shape, asvalue(indices), axis))
+
+
+@implements(np.compress)
+def compress(condition: Any, a: Any, axis: int | None = None) -> Value:
+    if np.ndim(condition) != 1:
+        raise ValueError("condition must be a 1-d array")
+    return take(a, np.flatnonzero(condition), axis)
+
+
+implements(np.extract)(lambda condition, arr: take(arr, np.flatnonzero(condition)))
+implements(np.nonzero)(lambda a: np.nonzero(concrete(a)))
+implements(np.flatnonzero)(lambda a: np.flatnonzero(concrete(a)))
+implements(np.argwhere)(lambda a: np.argwhere(concrete(a)))
+implements(np.count_nonzero)(lambda a, axis=None, *, keepdims=False: truth(a).sum(axis, keepdims=keepdims))
+
+
+@implements(np.isin)
+def isin(element: Any, test_elements: Any, assume_unique: bool = False, invert: bool = False) -> Value:
+    element, known = promoted(asvalue(element), asvalue(test_elements).ravel())
+    if not known.size:
+        return np.full(element.shape, invert)
+    known = np.sort(known)
+    return (take(known, np.searchsorted(known, element), mode="clip") == element) != bool(invert)
+
+
+@implements(np.choose)
+def choose(a: Any, choices: Any, *, mode: str = "raise") -> Value:
+    index, options = confined(a, len(choices), mode), promoted(*choices)
+    _require_within(index, len(options), "invalid entry in choice array")
+    return select([index == i for i in range(len(options))], options, options[0])
+
+
+@implements(np.select)
+def select(condlist: Any, choicelist: Any, default: Any = 0) -> Value:
+    if len(condlist) != len(choicelist) or not len(condlist):
+        raise ValueError("select needs as many choices as conditions, and at least one")
+    *choices, result = promoted(*choicelist, default)
+    for condition, choice in reversed(list(zip(map(asvalue, condlist), choices, strict=True))):
+        if condition.dtype != bool:
+            raise TypeError(f"the conditions of select must be boolean, not {condition.dtype}")
+        result = np.where(condition, choice, result)
+    return result
+
+
+@implements(np.piecewise, role="handles")
+def piecewise(x: Any, condlist: Any, funclist: Any, *args: Any, **kw: Any) -> Any:
+    """Each function gets all of ``x``, since the number of elements in its piece may be traced. So it must work
+    element by element."""
+    single = not isinstance(condlist, list | tuple) and np.ndim(condlist) <= np.ndim(x)
+    conditions = [truth(unwrap(condition)) for condition in ([condlist] if single else condlist)]
+    if len(funclist) == len(conditions) + 1:
+        conditions.append(~functools.reduce(np.logical_or, conditions))
+    if len(funclist) != len(conditions):
+        raise ValueError(f"with {len(conditions)} condition(s), that many functions or one more are expected")
+    x = asvalue(unwrap(x))
+    result = zeros(type_of(x))
+    for condition, piece in zip(conditions, funclist, strict=True):
+        with np.errstate(all="ignore"):
+            found = unwrap(piece(wrap(x), *args, **kw) if callable(piece) else piece)
+        result = np.where(condition, fitted(found, x.shape, x.dtype), result)
+    return wrap(result)
+
+
+@implements(np.unravel_index)
+def unravel_index(indices: Any, shape: Any, order: str = "C") -> tuple[Value, ...]:
+    lengths, left, digits = as_shape(shape), confined(indices, 0, "raise"), []
+    _require_within(left, int(np.prod(lengths)), f"an index is out of bounds for an array of shape {lengths}")
+    for length in lengths if order == "F" else lengths[::-1]:
+        left, digit = np.divmod(left, length)
+        digits.append(digit)
+    return tuple(digits if order == "F" else digits[::-1])
+
+
+@implements(np.ravel_multi_index)
+def ravel_multi_index(multi_index: Any, dims: Any, mode: Any = "raise", order: str = "C") -> Value:
+    modes = [mode] * len(multi_index) if isinstance(mode, str) else mode
+    axes, position = list(zip(multi_index, as_shape(dims), modes, strict=True)), np.int64(0)
+    for index, length, own_mode in axes[::-1] if order == "F" else axes:
+        index = confined(index, length, own_mode)
+        _require_within(index, length, "invalid entry in coordinates array")
+        position = position * length + index
+    return position
+
+
+@implements(np.diagflat)
+def diagflat(v: Any, k: int = 0) -> Value:
+    v = asvalue(v).ravel()
+    size, steps = len(v) + abs(k), np.arange(len(v))
+    return replaced(zeros(ArrayType((size, size), v.dtype)), (steps + max(-k, 0), steps + max(k, 0)), v)
+
+
+@implements(np.diag, role="handles")
+def diag(v: Any, k: int = 0) -> Any:
+    if v.ndim not in (1, 2):
+        raise ValueError("Input must be 1- or 2-d.")
+    return np.diagonal(v, k) if v.ndim == 2 else derived(v, lambda value: diagflat(value, k))
+
+
+@implements(np.trace)
+def trace(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None) -> Value:
+    return np.diagonal(asvalue(a), offset, axis1, axis2).sum(-1, dtype)
+
+
+@implements(np.tril)
+def tril(m: Any, k: int = 0) -> Value:
+    return np.where(_below(m, k), m, m.dtype.type(0))
+
+
+@implements(np.triu)
+def triu(m: Any, k: int = 0) -> Value:
+    return np.where(_below(m, k - 1), m.dtype.type(0), m)
+
+
+def _below(m: Value, k: Any) -> Value:
+    return np.arange(m.shape[-2:][0])[:, None] + k >= np.arange(m.shape[-1])
+
+
+def _of_shape_only(function: Any) -> None:
+    implements(function)(lambda arr, *args, **kwargs: function(zeros(ArrayType(arr.shape, arr.dtype)), *args, **kwargs))
+
+
+for _function in (np.diag_indices_from, np.tril_indices_from, np.triu_indices_from):
+    _of_shape_only(_function)
+
+
+@implements(np.ix_)
+def ix(*args: Any) -> tuple[Value, ...]:
+    lines = [np.flatnonzero(a) if a.dtype == bool else confined(a, 0, "raise") for a in map(asvalue, args)]
+    return tuple(line.reshape([-1 if i == j else 1 for j in range(len(lines))]) for i, line in enumerate(lines))

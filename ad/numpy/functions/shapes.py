@@ -1,0 +1,213 @@
+"""Functions that rearrange an array. Given a user's array, they return a view wherever NumPy does."""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+
+from flatgrad.ad.core import Shape, Value, is_weak, layout, shapes, type_of, with_weak, zeros
+from flatgrad.ad.core.dispatch import implements
+from flatgrad.ad.core.shapes import broadcasted, inverse, reshaped, transposed
+from flatgrad.ad.numpy.functions.ufuncs import as_dtype
+from flatgrad.ad.numpy.handle import Hop, TracedArray, wrap
+from flatgrad.ad.numpy.values import asvalue
+from flatgrad.ad.primitives import elementwise
+
+
+def as_shape(shape: Any) -> Shape:
+    """One length or several, as a tuple of integers."""
+    lengths = shape if isinstance(shape, Sequence) or np.ndim(shape) else [shape]
+    return tuple(operator.index(length) for length in lengths)
+
+
+def derived(a: Any, function: Callable[[Value], Value]) -> Any:
+    """``function`` of the value of ``a``: a new array of the user's if ``a`` is one, and otherwise a value."""
+    return wrap(function(asvalue(a)), always=not a.scalar) if type(a) is TracedArray else function(asvalue(a))
+
+
+def viewed(a: Any, step: Hop, shape: Shape, strides: Callable[[Shape], Shape | None], dtype: Any = None) -> Any:
+    """A view of a user's array, unless ``strides`` of its strides is None; of a value, simply a value."""
+    new = strides(a.element_strides) if type(a) is TracedArray and not a.scalar else None
+    return derived(a, step.get) if new is None else a.through(step, shape, new, dtype)
+
+
+def in_fortran_order(a: Any, order: Any) -> bool:
+    """Whether ``order`` means column-major for this array."""
+    if order is None or order in ("C", "F"):
+        return order == "F"
+    if order not in ("A", "K"):
+        raise ValueError(f"order must be one of 'C', 'F', 'A', or 'K' (got {order!r})")
+    if type(a) is not TracedArray or layout.is_contiguous(a.shape, a.element_strides):
+        return False
+    return layout.is_contiguous(a.shape[::-1], a.element_strides[::-1])
+
+
+@implements(np.reshape, role="handles")
+def reshape(a: Any, shape: Any, order: str = "C", *, copy: bool | None = None) -> Any:
+    if copy is not None:
+        result = reshape(a.copy("F" if in_fortran_order(a, order) else "C") if copy else a, shape, order)
+        if not copy and type(a) is TracedArray and not a.scalar and result.storage is not a.storage:
+            raise ValueError("Unable to avoid creating a copy while reshaping.")
+        return result
+    old, new = a.shape, as_shape(shape)
+    known = math.prod(length for length in new if length >= 0)
+    if sum(length < 0 for length in new) == 1 and known:
+        new = tuple(a.size // known if length < 0 else length for length in new)
+    if math.prod(new) != a.size or any(length < 0 for length in new):
+        raise ValueError(f"cannot reshape array of size {a.size} into shape {as_shape(shape)}")
+    if in_fortran_order(a, order):
+        return reshape(a.T, new[::-1]).T
+    step = Hop(lambda x: reshaped(x, new), lambda whole, part, inplace: reshaped(part, old))
+    return viewed(a, step, new, lambda strides: layout.reshape(old, strides, new))
+
+
+@implements(np.ravel, role="handles")
+def ravel(a: Any, order: str = "C") -> Any:
+    if order == "K" and type(a) is TracedArray:
+        strides = [abs(stride) for stride in a.element_strides]
+        moving = iter(sorted((axis for axis in range(a.ndim) if strides[axis]), key=lambda axis: -strides[axis]))
+        a = transpose(a, [next(moving) if strides[axis] else axis for axis in range(a.ndim)])
+    elif in_fortran_order(a, order):
+        a = a.T
+    if type(a) is TracedArray and not layout.is_contiguous(a.shape, a.element_strides):
+        a = derived(a, lambda x: x)
+    return reshape(a, a.size)
+
+
+@implements(np.transpose, role="handles")
+def transpose(a: Any, axes: Any = None) -> Any:
+    order = tuple(reversed(range(a.ndim))) if axes is None else normalize_axis_tuple(axes, a.ndim)
+    if len(order) != a.ndim:
+        raise ValueError("axes don't match array")
+    step = Hop(lambda x: transposed(x, order), lambda whole, part, inplace: transposed(part, inverse(order)))
+    return viewed(a, step, tuple(a.shape[i] for i in order), lambda strides: tuple(strides[i] for i in order))
+
+
+@implements(np.swapaxes, role="handles")
+def swapaxes(a: Any, axis1: int, axis2: int) -> Any:
+    order = list(range(a.ndim))
+    axis1, axis2 = normalize_axis_index(axis1, a.ndim), normalize_axis_index(axis2, a.ndim)
+    order[axis1], order[axis2] = axis2, axis1
+    return transpose(a, order)
+
+
+@implements(np.moveaxis, role="handles")
+def moveaxis(a: Any, source: Any, destination: Any) -> Any:
+    sources, destinations = normalize_axis_tuple(source, a.ndim), normalize_axis_tuple(destination, a.ndim)
+    order = [axis for axis in range(a.ndim) if axis not in sources]
+    for to, origin in sorted(zip(destinations, sources, strict=True)):
+        order.insert(to, origin)
+    return transpose(a, order)
+
+
+@implements(np.expand_dims, role="handles")
+def expand_dims(a: Any, axis: Any) -> Any:
+    rank = a.ndim + len(as_shape(axis))
+    axes, lengths = normalize_axis_tuple(axis, rank), iter(a.shape)
+    return reshape(a, [1 if i in axes else next(lengths) for i in range(rank)])
+
+
+@implements(np.squeeze, role="handles")
+def squeeze(a: Any, axis: Any = None) -> Any:
+    axes = [i for i, n in enumerate(a.shape) if n == 1] if axis is None else normalize_axis_tuple(axis, a.ndim)
+    if any(a.shape[i] != 1 for i in axes):
+        raise ValueError("cannot select an axis to squeeze out which has size not equal to one")
+    return reshape(a, [n for i, n in enumerate(a.shape) if i not in axes])
+
+
+@implements(np.broadcast_to, role="handles")
+def broadcast_to(array: Any, shape: Any) -> Any:
+    new = as_shape(shape)
+    if np.broadcast_shapes(array.shape, new) != new:
+        raise ValueError(f"cannot broadcast an array of shape {array.shape} to shape {new}")
+    step = Hop(lambda x: broadcasted(x, new), None)
+    return viewed(array, step, new, lambda strides: layout.broadcast(array.shape, strides, new))
+
+
+def _part(a: Any, get: Callable[[Value], Value], put: Callable[[Value, Value, bool], Value]) -> Any:
+    if type(a) is TracedArray and a.scalar:
+        return wrap(with_weak(get(a.value), is_weak(a.value)))
+    dtype = np.finfo(a.dtype).dtype
+    return viewed(a, Hop(get, put), a.shape, lambda strides: tuple(2 * s for s in strides), dtype)
+
+
+@implements(np.real, role="handles")
+def real(val: Any) -> Any:
+    if val.dtype.kind != "c":
+        return val
+    return _part(
+        val, elementwise.real, lambda whole, part, inplace: elementwise.make_complex(part, elementwise.imag(whole))
+    )
+
+
+@implements(np.imag, role="handles")
+def imag(val: Any) -> Any:
+    if val.dtype.kind != "c":
+        return viewed(val, Hop(lambda x: zeros(type_of(x)), None), val.shape, lambda strides: strides)
+    return _part(
+        val, elementwise.imag, lambda whole, part, inplace: elementwise.make_complex(elementwise.real(whole), part)
+    )
+
+
+def laid_out(new: Any, like: Any, order: Any) -> Any:
+    """A new array, with the memory order that ``order`` gives it. That decides which reshapes are views."""
+    if type(new) is TracedArray:
+        if order == "K" and type(like) is TracedArray and like.stride and like.shape == new.shape:
+            new.stride = layout.dense_like(new.shape, like.stride)
+        elif in_fortran_order(like, order):
+            new.stride = layout.contiguous(new.shape[::-1])[::-1]
+    return new
+
+
+@implements(np.copy, role="handles")
+def copy(a: Any, order: str = "K") -> Any:
+    return laid_out(derived(a, lambda x: x), a, order)
+
+
+def _has_order(x: Any, order: str) -> bool:
+    if type(x) is not TracedArray or x.scalar or order == "K":
+        return type(x) is TracedArray and not x.scalar
+    return (order != "F" and x.flags.c_contiguous) or (order != "C" and x.flags.f_contiguous)
+
+
+@implements(np.astype, role="handles")
+def astype(x: Any, dtype: Any, *, order: str = "K", casting: str = "unsafe", copy: bool = True) -> Any:
+    if not copy and x.dtype == dtype and _has_order(x, order):
+        return x
+    return laid_out(derived(x, lambda value: as_dtype(value, dtype, casting)), x, order)
+
+
+@implements(np.concatenate)
+def concatenate(arrays: Any, axis: int | None = 0, *, dtype: Any = None, casting: str = "same_kind") -> Value:
+    parts = [asvalue(a) for a in arrays]
+    if axis is None:
+        parts, axis = [reshaped(p, (p.size,)) for p in parts], 0
+    if not parts[0].ndim:
+        raise ValueError("zero-dimensional arrays cannot be concatenated")
+    axis = normalize_axis_index(axis, parts[0].ndim)
+    if len({(p.ndim, p.shape[:axis], p.shape[axis + 1 :]) for p in parts}) > 1:
+        raise ValueError(f"cannot concatenate the shapes {[p.shape for p in parts]} along axis {axis}")
+    dtype = np.result_type(*{p.dtype for p in parts}) if dtype is None else dtype
+    parts = [p if p.dtype == dtype else as_dtype(p, dtype, casting) for p in parts]
+    return parts[0] if len(parts) == 1 else shapes.concatenate(*parts, axis=axis)
+
+
+@implements(np.stack)
+def stack(arrays: Any, axis: int = 0, *, dtype: Any = None, casting: str = "same_kind") -> Value:
+    parts = [asvalue(a) for a in arrays]
+    shape = parts[0].shape
+    if any(p.shape != shape for p in parts):
+        raise ValueError(f"all input arrays must have the same shape, found {sorted({p.shape for p in parts})}")
+    axis = normalize_axis_index(axis, len(shape) + 1)
+    expanded = [reshaped(p, (*shape[:axis], 1, *shape[axis:])) for p in parts]
+    return concatenate(expanded, axis, dtype=dtype, casting=casting)
+
+
+implements(np.shape, role="handles")(lambda a: a.shape)
+implements(np.ndim, role="handles")(lambda a: a.ndim)
+implements(np.size, role="handles")(lambda a, axis=None: a.size if axis is None else a.shape[axis])
+implements(np.iscomplexobj, role="handles")(lambda x: x.dtype.kind == "c")
+implements(np.isrealobj, role="handles")(lambda x: x.dtype.kind != "c")

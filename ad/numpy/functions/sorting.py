@@ -1,0 +1,246 @@
+"""Sorting, searching, order statistics and interpolation. Equal elements keep their order."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from flatgrad.ad.core import Value, concrete, is_weak
+from flatgrad.ad.core.dispatch import implements
+from flatgrad.ad.core.errors import user_line
+from flatgrad.ad.core.graph import select
+from flatgrad.ad.core.shapes import broadcasted, reshaped, transposed
+from flatgrad.ad.numpy.functions.indexing import Selection
+from flatgrad.ad.numpy.functions.reductions import reduced_axes
+from flatgrad.ad.numpy.functions.ufuncs import as_dtype, promoted
+from flatgrad.ad.numpy.values import asvalue
+from flatgrad.ad.primitives import sorting
+from flatgrad.ad.primitives.effects import in_member, require
+from flatgrad.ad.primitives.elementwise import converted, scale
+from flatgrad.ad.primitives.indexing import gather
+
+
+def _picked(rows: Value, positions: Value) -> Value:
+    """From each row along the last axis, the elements at its own positions, which are within bounds."""
+    stack = np.indices(rows.shape[:-1], sparse=True)
+    indices = [broadcasted(i[..., None], positions.shape) for i in stack]
+    return gather(rows, *indices, positions, axes=tuple(range(rows.ndim)))
+
+
+def _sorted(rows: Value) -> Value:
+    return _picked(rows, sorting.argsort(rows))
+
+
+def _along(function: Any, a: Any, axis: int | None) -> Value:
+    a = asvalue(a)
+    if axis is None or (not a.ndim and function is sorting.argsort):
+        return function(reshaped(a, (a.size,)))
+    return np.moveaxis(function(np.moveaxis(a, normalize_axis_index(axis, a.ndim), -1)), -1, axis)
+
+
+def _sorter(function: Any) -> Any:
+    def call(a: Any, axis: int | None = -1, kind: Any = None, *, stable: bool | None = None) -> Value:
+        np.sort([0], kind=kind, stable=stable)  # a stable sort serves for every valid kind
+        return _along(function, a, axis)
+
+    return call
+
+
+def _partitioner(function: Any) -> Any:
+    def call(a: Any, kth: Any, axis: int | None = -1, kind: str = "introselect") -> Value:
+        def checked(rows: Value) -> Value:
+            np.partition(np.zeros(rows.shape[-1], bool), kth, kind=kind)  # type: ignore[call-overload]
+            return function(rows)  # a sorted row is partitioned at every position
+
+        return _along(checked, a, axis)
+
+    return call
+
+
+implements(np.sort)(_sorter(_sorted))
+implements(np.argsort)(_sorter(sorting.argsort))
+implements(np.partition)(_partitioner(_sorted))
+implements(np.argpartition)(_partitioner(sorting.argsort))
+
+
+@implements(np.lexsort)
+def lexsort(keys: Any, axis: int = -1) -> Value:
+    first, *others = (np.moveaxis(asvalue(key), axis, -1) for key in keys)
+    if any(key.shape != first.shape for key in others):
+        raise ValueError("all keys need to be the same shape")
+    order = sorting.argsort(first)
+    for key in others:
+        order = _picked(order, sorting.argsort(_picked(key, order)))
+    return np.moveaxis(order, -1, axis)
+
+
+def _vector(x: Any, name: str) -> Value:
+    x = asvalue(x)
+    if x.ndim != 1:
+        raise ValueError(f"{user_line()}: {name} must have one axis, but has the shape {x.shape}")
+    return x
+
+
+def _taken(table: Value, positions: Any) -> Value:
+    """``table[positions]``, also for a plain table and traced positions."""
+    return Selection(table.shape, positions).get(table)
+
+
+@implements(np.searchsorted)
+def searchsorted(a: Any, v: Any, side: str = "left", sorter: Any = None) -> Value:
+    if side not in ("left", "right"):
+        raise ValueError(f"search side must be 'left' or 'right' (got {side!r})")
+    table = _vector(a, "the sorted array")
+    table = table if sorter is None else _taken(table, _vector(sorter, "sorter"))
+    return sorting.searchsorted(*promoted(table, asvalue(v)), right=side == "right")
+
+
+@implements(np.digitize)
+def digitize(x: Any, bins: Any, right: bool = False) -> Value:
+    x, bins = asvalue(x), _vector(bins, "bins")
+    if "c" in (x.dtype.kind, bins.dtype.kind):
+        raise TypeError("x and bins may not be complex")
+    rising, side = np.all(bins[1:] >= bins[:-1]), "left" if right else "right"
+    _require(rising | np.all(bins[1:] <= bins[:-1]), "bins must be monotonically increasing or decreasing")
+    found = searchsorted(np.where(rising, bins, bins[::-1]), x, side)
+    return np.where(rising, found, len(bins) - found)
+
+
+def _require(ok: Value, message: str) -> None:
+    require(ok, lambda member: ValueError(message + in_member(member)))
+
+
+@implements(np.interp)
+def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period: Any = None) -> Value:
+    x, xp = (as_dtype(v, np.float64, "safe") for v in (asvalue(x), _vector(xp, "xp")))
+    fp = _vector(fp, "fp")
+    fp = converted(fp, np.dtype(np.complex128 if fp.dtype.kind == "c" else np.float64))
+    if len(xp) != len(fp) or not len(xp):
+        raise ValueError(f"xp and fp must have one length, of at least 1, but have {len(xp)} and {len(fp)}")
+    if period is not None:
+        period, left, right = np.abs(asvalue(period)), None, None
+        _require(period != 0, "period must be a non-zero value")
+        x, order = x % period, sorting.argsort(xp % period)
+        xp, fp = _picked(xp % period, order), _picked(fp, order)
+        xp, fp = np.concatenate([xp[-1:] - period, xp, xp[:1] + period]), np.concatenate([fp[-1:], fp, fp[:1]])
+    upper = np.minimum(np.maximum(sorting.searchsorted(xp, x, right=True), 1), len(xp) - 1)
+    x0, x1, f0, f1 = (gather(v, i, axes=(0,)) for v in (xp, fp) for i in (np.maximum(upper - 1, 0), upper))
+    with np.errstate(invalid="ignore"):
+        slope = np.where(np.isinf(f0) & (f0 == f1), 0, f1 - f0) / np.where(x1 == x0, 1, x1 - x0)
+        end = x == x1  # the last knot, which takes its value exactly
+        inside = np.where(end, f1, f0) + scale(slope, converted(x - np.where(end, x1, x0), fp.dtype))
+    below, above = (fp[i] if v is None else converted(asvalue(v), fp.dtype) for i, v in ((0, left), (-1, right)))
+    return np.where(x < xp[0], below, np.where(x > xp[-1], above, np.where(np.isnan(x), np.nan, inside)))
+
+
+# Hyndman and Fan's continuous sample quantiles put the k-th of n elements at (k - α) / (n + 1 - α - β).
+_PLOTTING_POSITIONS = {
+    "interpolated_inverted_cdf": (0, 1),
+    "hazen": (0.5, 0.5),
+    "weibull": (0, 0),
+    "median_unbiased": (1 / 3, 1 / 3),
+    "normal_unbiased": (3 / 8, 3 / 8),
+}
+# The methods that give an element as it is, and those that may give a mean, as positions counted from zero.
+_ELEMENTS = {
+    "lower": lambda n, q: np.floor((n - 1) * q),
+    "higher": lambda n, q: np.ceil((n - 1) * q),
+    "nearest": lambda n, q: np.rint((n - 1) * q),
+    "inverted_cdf": lambda n, q: np.ceil(n * q - 1),
+    "closest_observation": lambda n, q: np.rint(n * q) - 1,
+}
+_POSITIONS: dict[str, Any] = {
+    **_ELEMENTS,
+    "linear": lambda n, q: (n - 1) * q,
+    "midpoint": lambda n, q: (np.floor((n - 1) * q) + np.ceil((n - 1) * q)) / 2,
+    "averaged_inverted_cdf": lambda n, q: (np.ceil(n * q - 1) + np.floor(n * q)) / 2,
+    **{name: lambda n, q, a=a, b=b: n * q + (a + q * (1 - a - b)) - 1 for name, (a, b) in _PLOTTING_POSITIONS.items()},
+}
+
+
+def _between(low: Value, high: Value, weight: Value) -> Value:
+    """Exact at both ends and between equal elements, and infinite next to an infinite one."""
+    with np.errstate(invalid="ignore", over="ignore"):
+        gap = high - low
+        near = np.where(weight < 0.5, low + gap * weight, high - gap * (1 - weight))
+        return np.where(np.isfinite(gap), near, scale(low, 1 - weight) + scale(high, weight))
+
+
+def _order_statistic(a: Value, q: Value, axis: Any, method: str, keepdims: bool, skip_nan: bool) -> Value:
+    """The quantiles ``q`` of ``a``, in its dtype, with the axes of ``q`` first."""
+    axes = reduced_axes(axis, a.ndim)
+    kept = [i for i in range(a.ndim) if i not in axes]
+    stack, n = tuple(a.shape[i] for i in kept), math.prod(a.shape[i] for i in axes)
+    if not n:
+        raise ValueError(f"{user_line()}: an empty array has no median or quantile")
+    rows = _sorted(reshaped(transposed(a, [*kept, *axes]), (*stack, n)))
+    count = np.sum(np.logical_not(np.isnan(rows)), -1, keepdims=True) if skip_nan else n
+    last = np.maximum(count - 1, 0)
+    position = _POSITIONS[method](count, reshaped(converted(q, np.dtype(np.float64)), (q.size,)))
+    position = np.where(position < 0, 0, np.where(position > last, last, position))
+    lower = np.floor(position).astype(np.int64)
+    if method in _ELEMENTS:
+        result = _picked(rows, broadcasted(lower, (*stack, q.size)))
+    else:
+        lower = np.minimum(lower, np.maximum(last - 1, 0))  # so that q = 1 has the last interval's slope
+        low, high = (_picked(rows, broadcasted(i, (*stack, q.size))) for i in (lower, np.minimum(lower + 1, last)))
+        result = _between(low, high, converted(position - lower, a.dtype))
+    if a.dtype.kind in "fc" and not skip_nan:
+        result = np.where(np.isnan(rows[..., -1:]), rows[..., -1:], result)
+    shape = tuple(1 if i in axes else length for i, length in enumerate(a.shape)) if keepdims else stack
+    return reshaped(np.moveaxis(result, -1, 0), q.shape + shape)
+
+
+def _quantile(original: Any, whole: int, skip_nan: bool) -> None:
+    @implements(original)
+    def call(
+        a: Any,
+        q: Any,
+        axis: Any = None,
+        *,
+        overwrite_input: bool = False,
+        method: str = "linear",
+        keepdims: bool = False,
+    ) -> Value:
+        a, weak, q = asvalue(a), is_weak(q), asvalue(q)
+        sample = np.zeros((1,) * q.ndim, q.dtype)  # NumPy's rules for the dtype depend on the method and the version
+        dtype = original(np.zeros(2, a.dtype), sample.item() if weak else sample, method=method).dtype
+        _require((q >= 0) & (q <= whole), f"{original.__name__} needs q in the range [0, {whole}]")
+        values = a if method in _ELEMENTS or dtype.kind != "f" else converted(a, dtype)
+        method = method if method in _ELEMENTS or dtype.kind == "f" else "lower"  # an integer q, which is at one end
+        return converted(_order_statistic(values, q / whole, axis, method, keepdims, skip_nan), dtype)
+
+
+def _median(original: Any, skip_nan: bool) -> None:
+    @implements(original)
+    def call(a: Any, axis: Any = None, *, overwrite_input: bool = False, keepdims: bool = False) -> Value:
+        a = asvalue(a)
+        a = a if a.dtype.kind in "fc" else converted(a, np.dtype(np.float64))
+        return _order_statistic(a, np.float64(0.5), axis, "linear", keepdims, skip_nan)
+
+
+_quantile(np.quantile, 1, skip_nan=False)
+_quantile(np.percentile, 100, skip_nan=False)
+_median(np.median, skip_nan=False)
+_quantile(np.nanquantile, 1, skip_nan=True)
+_quantile(np.nanpercentile, 100, skip_nan=True)
+_median(np.nanmedian, skip_nan=True)
+
+
+@implements(np.unique)
+def unique(
+    ar: Any,
+    return_index: bool = False,
+    return_inverse: bool = False,
+    return_counts: bool = False,
+    axis: int | None = None,
+    *,
+    equal_nan: bool = True,
+) -> Any:
+    """The number of results depends on the values, so they must be known. Each is its first occurrence."""
+    a = asvalue(ar)
+    _, first, *rest = np.unique(concrete(a), True, True, True, axis, equal_nan=equal_nan)
+    values = a.ravel()[first] if axis is None else np.moveaxis(np.moveaxis(a, axis, 0)[first], 0, axis)
+    extras = select([first, *rest], [return_index, return_inverse, return_counts])
+    return (values, *extras) if extras else values

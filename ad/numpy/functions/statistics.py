@@ -1,0 +1,222 @@
+"""Variances, averages, covariances, counts, and the reductions that skip NaN."""
+
+import math
+import operator
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from flatgrad.ad.core import ArrayType, Value, concrete, is_concrete, zeros
+from flatgrad.ad.core.dispatch import implements
+from flatgrad.ad.core.shapes import keep_axes
+from flatgrad.ad.numpy.functions.indexing import replaced
+from flatgrad.ad.numpy.functions.joining import with_rank
+from flatgrad.ad.numpy.functions.reductions import reduced_axes
+from flatgrad.ad.numpy.functions.ufuncs import as_dtype
+from flatgrad.ad.numpy.values import asvalue, truth
+from flatgrad.ad.primitives.effects import in_member, require
+from flatgrad.ad.primitives.elementwise import stop_gradient
+
+
+def _check(ok: Value, message: str, error: type[Exception] = ValueError) -> None:
+    require(ok, lambda member: error(message + in_member(member)))
+
+
+def _squared_modulus(x: Value) -> Value:
+    return np.square(x.real) + np.square(x.imag) if x.dtype.kind == "c" else np.square(x)
+
+
+@implements(np.var)
+def var(
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    *,
+    ddof: Any = 0,
+    keepdims: bool = False,
+    where: Any = True,
+    mean: Any = None,
+    correction: Any = None,
+) -> Value:
+    if correction is not None and ddof != 0:
+        raise ValueError("ddof and correction can't be provided simultaneously.")
+    a = asvalue(a)
+    centre = np.mean(a, axis, dtype, keepdims=True, where=where) if mean is None else asvalue(mean)
+    total = np.sum(_squared_modulus(a - centre), axis, dtype, keepdims=keepdims, where=where)
+    if where is True:
+        count = math.prod(a.shape[i] for i in reduced_axes(axis, a.ndim))
+    else:
+        count = np.broadcast_to(truth(where), a.shape).sum(axis, keepdims=keepdims)
+    return total / np.maximum(count - (ddof if correction is None else correction), 0).astype(total.dtype)
+
+
+implements(np.std)(lambda a, *args, **kwargs: np.sqrt(np.var(a, *args, **kwargs)))
+
+
+@implements(np.ptp)
+def ptp(a: Any, axis: Any = None, *, keepdims: bool = False) -> Value:
+    return np.max(a, axis, keepdims=keepdims) - np.min(a, axis, keepdims=keepdims)
+
+
+@implements(np.average)
+def average(a: Any, axis: Any = None, weights: Any = None, returned: bool = False, *, keepdims: bool = False) -> Any:
+    a = asvalue(a)
+    if weights is None:
+        result = np.mean(a, axis, keepdims=keepdims)
+        total = result.dtype.type(a.size / max(result.size, 1))
+    else:
+        weights = asvalue(weights)
+        if weights.shape != a.shape:
+            if axis is None:
+                raise TypeError("Axis must be specified when shapes of a and weights differ.")
+            axes = normalize_axis_tuple(axis, a.ndim)
+            if weights.shape != tuple(a.shape[i] for i in axes):
+                raise ValueError("Shape of weights must be consistent with shape of a along specified axis.")
+            weights = keep_axes(weights.transpose(np.argsort(axes)), a.shape, [*{*range(a.ndim)} - {*axes}])
+        dtype = np.result_type(a.dtype, weights.dtype, *([] if a.dtype.kind in "fc" else [np.float64]))
+        total = weights.sum(axis, dtype, keepdims=keepdims)
+        _check(total != 0, "Weights sum to zero, can't be normalized", ZeroDivisionError)
+        result = np.multiply(a, weights, dtype=dtype).sum(axis, keepdims=keepdims) / total
+    return (result, np.broadcast_to(total, result.shape)) if returned else result
+
+
+def _observations(m: Any, y: Any, rowvar: bool, dtype: Any) -> Value:
+    """One row per variable."""
+    given = [asvalue(x) for x in (m, y) if x is not None]
+    if any(x.ndim > 2 for x in given):
+        raise ValueError("cov takes arrays of at most 2 dimensions")
+    dtype = np.result_type(*(x.dtype for x in given), np.float64) if dtype is None else dtype
+    return np.concatenate([as_dtype(with_rank(x if rowvar else x.T, 2), dtype) for x in given])
+
+
+def _weights(weights: Any, count: int, name: str) -> Value:
+    weights = asvalue(weights).astype(np.float64)
+    if weights.shape != (count,):
+        raise RuntimeError(f"incompatible numbers of samples and {name}")
+    _check(~(weights < 0), f"{name} cannot be negative")
+    return weights
+
+
+@implements(np.cov)
+def cov(
+    m: Any,
+    y: Any = None,
+    rowvar: bool = True,
+    bias: bool = False,
+    ddof: int | None = None,
+    fweights: Any = None,
+    aweights: Any = None,
+    *,
+    dtype: Any = None,
+) -> Value:
+    x = _observations(m, y, rowvar, dtype)
+    count, ddof = x.shape[1], int(not bias) if ddof is None else ddof
+    frequency, trust = (
+        np.ones(count) if given is None else _weights(given, count, name)
+        for given, name in ((fweights, "fweights"), (aweights, "aweights"))
+    )
+    _check(frequency == np.rint(frequency), "fweights must be integer", TypeError)
+    weights = frequency * trust
+    total = weights.sum()
+    freedom = np.maximum(total - ddof * (weights * trust).sum() / total, 0)
+    weights = weights.astype(x.dtype)
+    x = x - (x @ weights / total.astype(x.dtype))[:, None]
+    return (x @ (x * weights).T.conj() / freedom.astype(x.dtype)).squeeze()
+
+
+@implements(np.corrcoef)
+def corrcoef(x: Any, y: Any = None, rowvar: bool = True, *, dtype: Any = None) -> Value:
+    c = cov(x, y, rowvar, dtype=dtype)
+    if not c.ndim:
+        return c / c
+    deviation = np.sqrt(np.diagonal(c).real)
+    c = c / deviation[:, None] / deviation
+    if c.dtype.kind == "c":
+        return c
+    return c - stop_gradient(c - np.clip(c, -1, 1))  # the clip only removes rounding, so it has no derivative
+
+
+@implements(np.bincount)
+def bincount(x: Any, weights: Any = None, minlength: int = 0) -> Value:
+    """Where ``x`` is traced by jit or vmap, ``minlength`` is the length, and a larger entry is an error."""
+    x = asvalue(x).astype(np.int64, casting="safe")
+    terms = np.int64(1) if weights is None else as_dtype(asvalue(weights), np.float64, "safe")
+    if x.ndim != 1 or (weights is not None and terms.shape != x.shape):
+        raise ValueError("bincount takes a vector, and weights of the same length")
+    _check(x >= 0, "bincount takes no negative entries")
+    length = max(minlength, concrete(x).max(initial=-1) + 1) if is_concrete(x) or not minlength else minlength
+    return replaced(zeros(ArrayType((int(length),), terms.dtype)), x, terms, add=True)
+
+
+@implements(np.histogram)
+def histogram(a: Any, bins: Any = 10, range: Any = None, density: bool = False, weights: Any = None) -> Any:
+    """The counts have derivatives with respect to the weights, and the edges with respect to what sets them."""
+    a, dtype = asvalue(a).ravel(), np.int64 if weights is None else asvalue(weights).dtype
+    edges = asvalue(bins)
+    if not edges.ndim:
+        low, high = (a.min(), a.max()) if range is None and a.size else (0, 1) if range is None else range
+        margin = np.where(low == high, 0.5, 0).astype(np.result_type(a, 1.0))
+        edges = np.linspace(low - margin, high + margin, operator.index(edges) + 1)
+    if edges.ndim != 1 or len(edges) < 2:
+        raise ValueError("bins must be a positive number, or a vector of edges")
+    _check(edges[:-1] <= edges[1:], "the edges of the bins must increase, and be numbers")
+    slots = np.searchsorted(edges, a, "right") - (a == edges[-1])  # the first and last slot lie outside
+    terms = 1 if weights is None else asvalue(weights).reshape(a.shape)
+    counts = replaced(np.zeros(len(edges) + 1, dtype), slots, terms, add=True)[1:-1]
+    return counts / np.diff(edges).astype(np.float64) / counts.sum() if density else counts, edges
+
+
+def _present(a: Value, where: Any) -> Value:
+    return ~np.isnan(a) if where is True else ~np.isnan(a) & truth(where)
+
+
+def _skipping_nan(function: Any) -> Any:
+    def reduction(a: Any, *args: Any, where: Any = True, **kwargs: Any) -> Value:
+        a = asvalue(a)
+        return function(a, *args, where=_present(a, where), **kwargs)
+
+    return reduction
+
+
+implements(np.nansum)(_skipping_nan(np.sum))
+implements(np.nanprod)(_skipping_nan(np.prod))
+implements(np.nanmean)(_skipping_nan(np.mean))
+
+
+@implements(np.nanvar)
+def nanvar(a: Any, axis: Any = None, dtype: Any = None, *, where: Any = True, **kwargs: Any) -> Value:
+    a = asvalue(a)
+    result = np.var(a, axis, dtype, where=_present(a, where), **kwargs)
+    count = np.sum(_present(a, where), axis).reshape(result.shape)
+    return np.where(count > kwargs.get("correction", kwargs.get("ddof", 0)), result, np.nan)
+
+
+implements(np.nanstd)(lambda a, *args, **kwargs: np.sqrt(np.nanvar(a, *args, **kwargs)))
+
+
+def _nan_extremum(function: Any, worst: float) -> Any:
+    def reduction(a: Any, axis: Any = None, *, keepdims: bool = False, initial: Any = None, where: Any = True) -> Value:
+        a, options = asvalue(a), {} if initial is None else {"initial": initial}
+        if a.dtype.kind not in "fc":
+            return function(a, axis, keepdims=keepdims, where=where, **options)
+        result = function(np.where(np.isnan(a), worst, a), axis, keepdims=keepdims, where=where, **options)
+        return result if options else np.where(np.isnan(a).all(axis, keepdims=keepdims), np.nan, result)
+
+    return reduction
+
+
+def _nan_position(function: Any, worst: float) -> Any:
+    def position(a: Any, axis: int | None = None, *, keepdims: bool = False) -> Value:
+        if a.dtype.kind in "fc":
+            _check(~np.isnan(a).all(axis), "All-NaN slice encountered")
+            a = np.where(np.isnan(a), worst, a)
+        return function(a, axis, keepdims=keepdims)
+
+    return position
+
+
+implements(np.nanmax)(_nan_extremum(np.max, -np.inf))
+implements(np.nanmin)(_nan_extremum(np.min, np.inf))
+implements(np.nanargmax)(_nan_position(np.argmax, -np.inf))
+implements(np.nanargmin)(_nan_position(np.argmin, np.inf))

@@ -1,0 +1,183 @@
+"""Ufuncs and Python's operators: NumPy's type promotion in front of the elementwise primitives."""
+
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from flatgrad.ad.core import Tracer, Value, is_weak, with_weak
+from flatgrad.ad.core.dispatch import REGISTRY, implements
+from flatgrad.ad.core.errors import user_line
+from flatgrad.ad.numpy.values import NUMBERS, asoperand, asvalue, truth
+from flatgrad.ad.primitives import elementwise
+from flatgrad.ad.primitives.effects import require
+from flatgrad.ad.primitives.elementwise import TABLE, converted
+
+_PYTHON_TYPES = {"f": float, "i": int, "c": complex}
+_COMPARISONS = {"equal", "not_equal", "less", "less_equal", "greater", "greater_equal"}
+
+
+def _promotes_as(x: Value) -> Any:
+    """The dtype of an operand, or the Python type of a weak one."""
+    if type(x) in NUMBERS:
+        return np.dtype(bool) if type(x) is bool else type(x)
+    return _PYTHON_TYPES.get(x.dtype.kind, x.dtype) if is_weak(x) else x.dtype
+
+
+def to_dtype(x: Value, dtype: np.dtype) -> Value:
+    """An operand, possibly a Python number, in the dtype of a computation."""
+    if type(x) in NUMBERS:
+        return dtype.type(x)
+    if dtype.kind in "iu" and x.dtype.kind == "i" and x.dtype != dtype and is_weak(x):
+        line, x, limits = user_line(), with_weak(x, False), np.iinfo(dtype)
+        fits = (x >= limits.min) & (x <= min(limits.max, 2**63 - 1))
+        require(fits, lambda _, n: OverflowError(f"{line}: Python integer {n} out of bounds for {dtype}"), x)
+    return converted(x, dtype)
+
+
+@functools.cache
+def _loop(ufunc: np.ufunc, kinds: Any, dtype: Any, casting: Any) -> tuple[np.dtype, ...]:
+    options = {} if dtype is None else {"signature": (None,) * ufunc.nin + (dtype,) * ufunc.nout}
+    dtypes = [dtype for _, dtype in kinds]
+    return ufunc.resolve_dtypes((*dtypes, *(None,) * ufunc.nout), casting=casting, **options)[: ufunc.nin]  # type: ignore[arg-type]
+
+
+def loop_operands(ufunc: np.ufunc, args: Sequence[Any], dtype: Any = None, casting: str = "same_kind") -> list[Value]:
+    """The operands, converted to the dtypes in which NumPy would run this ufunc on them."""
+    operands = [asoperand(a) for a in args]
+    kinds = [_promotes_as(x) for x in operands]
+    if ufunc.__name__ in _COMPARISONS and all(k is int or getattr(k, "kind", "") in ("i", "u") for k in kinds):
+        kinds = [np.dtype(np.int64) if kind is int else kind for kind in kinds]  # uint8 < -1 is allowed
+    # A dtype compares equal to the Python type that it comes from, so the cache's key needs both.
+    key: Any = tuple([(type(k), k) for k in kinds])
+    dtypes = _loop(ufunc, key, dtype if dtype is None else np.dtype(dtype), casting)
+    return [to_dtype(x, d) for x, d in zip(operands, dtypes, strict=True)]
+
+
+def ufunc(target: np.ufunc) -> Callable[[Callable[..., Value]], Callable[..., Value]]:
+    """Register a function as a ufunc. It gets its operands in the dtypes of NumPy's loop."""
+
+    def decorate(function: Callable[..., Value]) -> Callable[..., Value]:
+        @implements(target)
+        def call(*operands: Any, dtype: Any = None, casting: str = "same_kind") -> Value:
+            return function(*loop_operands(target, operands, dtype, casting))
+
+        if target.nout == 1 and all(any(s.startswith(code * target.nin + "-") for s in target.types) for code in "fd"):
+            REGISTRY[target.__name__] = REGISTRY[target.__name__]._replace(on_floats=function)
+        return function
+
+    return decorate
+
+
+for _name, _primitive in TABLE.items():
+    if isinstance(_primitive.function, np.ufunc):
+        ufunc(_primitive.function)(_primitive)
+
+
+@ufunc(np.power)
+def power(x: Value, y: Value) -> Value:
+    if y.dtype.kind == "i":
+        require(y >= 0, lambda member: ValueError("Integers to negative integer powers are not allowed."))
+    if not isinstance(y, Tracer) and not y.shape and y in (1, 2):
+        return x if y == 1 else elementwise.square(x)
+    return elementwise.power(x, y)
+
+
+@ufunc(np.sign)
+def sign(x: Value) -> Value:
+    if x.dtype.kind != "c":
+        return TABLE["sign"](x)
+    length = np.abs(x)
+    return np.where(length == 0, 0, x / np.where(length == 0, 1, length))
+
+
+@ufunc(np.divmod)
+def divmod_(x: Value, y: Value) -> tuple[Value, Value]:
+    return np.floor_divide(x, y), np.remainder(x, y)
+
+
+@ufunc(np.logical_not)
+def logical_not(x: Value) -> Value:
+    return np.invert(truth(x))
+
+
+implements(np.logical_and)(lambda x1, x2: np.bitwise_and(truth(x1), truth(x2)))
+implements(np.logical_or)(lambda x1, x2: np.bitwise_or(truth(x1), truth(x2)))
+implements(np.logical_xor)(lambda x1, x2: np.bitwise_xor(truth(x1), truth(x2)))
+
+
+@implements("operator")
+def operator(name: str, *operands: Any) -> Value:
+    """As the ufunc, except that Python's arithmetic on Python numbers gives a Python number."""
+    if not all(map(is_weak, operands)):
+        return REGISTRY[name].function(*operands)
+    if not name.startswith(("bitwise", "invert")):
+        operands = tuple(_as_python(x, np.int64) if asvalue(x).dtype == bool else x for x in operands)
+    if name == "power" and type(operands[1]) is int and operands[1] < 0:
+        operands = (operands[0], float(operands[1]))
+    result = REGISTRY[name].function(*operands)
+    return tuple(with_weak(r, True) for r in result) if name == "divmod" else with_weak(result, True)
+
+
+def _as_python(x: Value, dtype: Any) -> Value:
+    return with_weak(converted(asvalue(x), np.dtype(dtype)), True)
+
+
+@implements(np.result_type)
+def result_type(*arrays_and_dtypes: Any) -> np.dtype:
+    stand_ins = [
+        (x.dtype.type(0).item() if x.weak else x.dtype) if isinstance(x, Tracer) else x for x in arrays_and_dtypes
+    ]
+    return np.result_type(*stand_ins)
+
+
+implements(np.can_cast)(lambda from_, to, casting="safe": np.can_cast(from_.dtype, to, casting))
+
+
+def promoted(*args: Any) -> list[Value]:
+    """The operands in their common dtype."""
+    operands = [asoperand(a) for a in args]
+    dtype = result_type(*operands)
+    return [to_dtype(x, dtype) for x in operands]
+
+
+@implements(np.where)
+def where(condition: Any, *choices: Any) -> Value:
+    if not choices:
+        return np.nonzero(condition)
+    if len(choices) != 2:
+        raise ValueError("either both or neither of x and y should be given")
+    return elementwise.where(truth(condition), *promoted(*choices))
+
+
+def _reachable(bound: Any, dtype: np.dtype, towards: np.ufunc, side: int) -> Any:
+    """A Python integer that clips nothing of this dtype may lie outside its range."""
+    if dtype.kind not in "iu" or bound is None or _promotes_as(asoperand(bound)) is not int:
+        return bound
+    limit = (np.iinfo(dtype).min, np.iinfo(dtype).max)[side]
+    if type(bound) is int:
+        return sorted((bound, limit))[1 - side]
+    return with_weak(towards(with_weak(bound, False), min(limit, 2**63 - 1)), True)
+
+
+@implements(np.clip, "clip")
+def clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Value:
+    low, high = (min if a_min is None else a_min), (max if a_max is None else a_max)
+    a = asvalue(a)
+    low, high = _reachable(low, a.dtype, np.maximum, 0), _reachable(high, a.dtype, np.minimum, 1)
+    a = a if low is None else np.maximum(a, low)
+    return a if high is None else np.minimum(a, high)
+
+
+def as_dtype(x: Value, dtype: Any, casting: Any = "unsafe") -> Value:
+    """``astype`` on a value."""
+    if dtype is x.dtype:
+        return x
+    dtype = np.dtype(dtype)
+    if dtype.kind not in "biufc" or not np.can_cast(x.dtype, dtype, casting):
+        raise TypeError(f"{user_line()} cannot cast a traced {x.dtype} array to {dtype} under the rule {casting!r}")
+    if x.dtype.kind == "c" and dtype.kind in "fiu":
+        warnings.warn(f"{user_line()} discards an imaginary part", np.exceptions.ComplexWarning, stacklevel=1)
+    return converted(x, dtype if dtype.isnative else np.dtype(dtype.type))

@@ -1,0 +1,403 @@
+"""The array that users hold: a mutable handle on an immutable value.
+
+A write replaces the value in the handle's storage. A view shares that storage, and remembers the steps that
+lead from it to the view and back.
+"""
+
+import contextlib
+import functools
+import operator
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple, ParamSpec
+
+import numpy as np
+
+from flatgrad.ad.core import Shape, Tracer, Value, is_weak, layout, state
+from flatgrad.ad.core.device import Resident, is_cupy, is_traced
+from flatgrad.ad.core.dispatch import REGISTRY, ArrayMethods, Implementation, invoke, is_sparse
+from flatgrad.ad.core.errors import TraceError, user_line
+from flatgrad.ad.core.shapes import broadcasted, copy, reshaped
+from flatgrad.ad.numpy.conversions import Conversions, complex_in_object_array
+from flatgrad.ad.numpy.values import asvalue, snapshot
+from flatgrad.ad.primitives.elementwise import TABLE, converted
+
+P = ParamSpec("P")
+_NUMPYS = vars(np)
+
+
+class Hop(NamedTuple):
+    """One step from an array to a view of it. ``put(whole, part, inplace)`` gives the whole with the part
+    replaced, and is None for a read-only view. A ``partial`` put gives memory of its own."""
+
+    get: Callable[[Value], Value]
+    put: Callable[[Value, Value, bool], Value] | None
+    partial: bool = False
+    selection: Any = None  # of a step that only slices or picks single positions
+    after: Callable[[Any], "Hop"] | None = None  # such a step's selection and then this step, as one
+
+
+class Tie:
+    """Shared by arguments that were one array to the caller. jit needs to know whether anyone asked."""
+
+    def __init__(self, outer: "Tie | None" = None) -> None:
+        self.outer, self.consulted = outer, False
+
+
+class Flags(NamedTuple):
+    """The flags that NumPy's array would have."""
+
+    c_contiguous: bool
+    f_contiguous: bool
+    writeable: bool
+    owndata: bool
+
+    def __getitem__(self, name: str) -> bool:  # type: ignore[override]
+        return getattr(self, {"C": "c_contiguous", "F": "f_contiguous", "W": "writeable"}.get(name, name.lower()))
+
+
+class Storage:
+    __slots__ = ("boxed", "exposed", "owned", "stage", "tie", "value", "version")
+
+    def __init__(self, value: Value) -> None:
+        self.value, self.stage, self.version = value, state.stage, 0
+        self.owned = False  # nothing else refers to the value's memory, so the next write may reuse it
+        self.tie: Tie | None = None
+        self.exposed: Callable[[], Any] | None = None  # a weak reference to np.asarray's result
+        self.boxed = False  # it is a scalar that an object array may hold
+
+
+def _inplace(name: str) -> Callable[..., Any]:
+    ufunc = getattr(np, name)
+
+    def method(self: "TracedArray", other: Any) -> Any:
+        return NotImplemented if self.scalar or is_sparse(other) else ufunc(self, other, out=(self,))
+
+    return method
+
+
+class TracedArray(Conversions):
+    """What a transformed function sees in place of an ndarray or a NumPy scalar."""
+
+    __slots__ = ("_read", "_shape", "dtype", "scalar", "steps", "storage", "stride")
+
+    def __init__(self, value: Value, stride: Shape | None = None) -> None:
+        self.storage, self._shape, self.dtype = Storage(value), value.shape, value.dtype
+        self.steps: tuple[Hop, ...] = ()
+        self.stride = stride  # in elements, as NumPy's array would have them; None for C order
+        self.scalar = not value.shape
+        self._read: tuple[int, Any, Value] | None = None
+
+    def _reshape_in_place(self, shape: Any) -> None:
+        view = self.reshape(shape)
+        if view.storage is not self.storage:
+            raise AttributeError("Incompatible shape for in-place modification. Use `.reshape()` to make a copy.")
+        self._shape, self.stride, self.steps, self._read = view.shape, view.stride, view.steps, None
+
+    shape = property(operator.attrgetter("_shape"), _reshape_in_place)
+
+    @property
+    def value(self) -> Value:
+        """What the array holds now."""
+        storage = self.storage
+        if not self.steps:
+            storage.owned = False
+            return storage.value
+        if self._read is None or self._read[0] != storage.version or self._read[1] is not state.stage:
+            self._read = (storage.version, state.stage, self.read(None))
+        return self._read[2]
+
+    def _steps_to(self, step: Hop | None) -> tuple[Hop, ...]:
+        """A part of a part is one step where it can be, so that neither it nor its derivative touches the rest."""
+        if step is not None and step.after and self.steps and self.steps[-1].selection:
+            return (*self.steps[:-1], step.after(self.steps[-1].selection))
+        return self.steps if step is None else (*self.steps, step)
+
+    def read(self, last: Hop | None) -> Value:
+        """A part of the array, or all of it, at a cost that depends only on the size of that part."""
+        storage, value = self.storage, self.storage.value
+        storage.owned &= state.stage is None  # a graph keeps what it captures
+        for step in self._steps_to(last):
+            value = step.get(value)
+        return copy(value) if storage.owned else value
+
+    def through(self, step: Hop, shape: Shape, stride: Shape, dtype: Any = None) -> "TracedArray":
+        """The view that ``step`` leads to."""
+        view = object.__new__(TracedArray)
+        view.storage, view.steps, view.scalar, view._read = self.storage, self._steps_to(step), False, None
+        view._shape, view.stride, view.dtype = shape, stride, dtype or self.dtype
+        return view
+
+    @property
+    def element_strides(self) -> Shape:
+        return layout.contiguous(self.shape) if self.stride is None else self.stride
+
+    @property
+    def strides(self) -> Shape:
+        return tuple(stride * self.itemsize for stride in self.element_strides)
+
+    @property
+    def flags(self) -> Flags:
+        orders = (layout.is_contiguous(self.shape[::way], self.element_strides[::way]) for way in (1, -1))
+        return Flags(next(orders), next(orders), all(step.put for step in self.steps), not self.steps)
+
+    def write(self, step: Hop | None, new: Value) -> None:
+        """Replace the part that ``step`` selects, or everything, by ``new``."""
+        storage, steps = self.storage, self._steps_to(step)
+        self._require_writable(steps)
+        wholes = [storage.value]
+        for earlier in steps[:-1]:
+            wholes.append(earlier.get(wholes[-1]))
+        for depth in reversed(range(len(steps))):
+            new = steps[depth].put(wholes[depth], new, storage.owned and not depth)  # type: ignore[misc]
+        storage.value, storage.tie = new, None
+        storage.owned = bool(steps) and steps[0].partial and state.stage is None
+        storage.version += 1
+
+    def _require_writable(self, steps: tuple[Hop, ...]) -> None:
+        if any(step.put is None for step in steps):
+            raise ValueError("assignment destination is read-only")
+        if self.storage.stage is not state.stage:
+            raise TraceError(
+                f"{user_line()} writes to an array that was made outside the loop body, branch, checkpoint or jit "
+                "that it runs in; pass the array in the carry or as an operand and return it, or write to a copy"
+            )
+        if self.storage.exposed and self.storage.exposed() is not None:
+            raise TraceError(
+                f"{user_line()} writes to an array that np.asarray has converted, and the result would not see "
+                "the write; use flatgrad.asarray or flatgrad.numpy, or np.array for a copy"
+            )
+
+    def __setitem__(self, index: Any, new: Any) -> None:
+        invoke(REGISTRY["setitem"], (self, index, new), {})
+
+    def view(self, dtype: Any = None) -> Any:
+        if dtype is not None and dtype is not np.ndarray and dtype != self.dtype:
+            raise TraceError(
+                f"{user_line()} reinterprets the bytes of a traced array, which would lose its derivative; "
+                "convert it with astype, or take .real and .imag"
+            )
+        return self[...]
+
+    def fill(self, value: Any) -> None:
+        self[...] = value
+
+    def sort(self, axis: int = -1, **kwargs: Any) -> None:
+        self[...] = np.sort(self, axis, **kwargs)
+
+    def partition(self, kth: Any, axis: int = -1, **kwargs: Any) -> None:
+        self[...] = np.partition(self, kth, axis, **kwargs)
+
+    def put(self, indices: Any, values: Any, mode: str = "raise") -> None:
+        np.put(self, indices, values, mode)  # type: ignore[arg-type]
+
+    @property
+    def flat(self) -> Any:
+        return invoke(REGISTRY["flat"], (self,), {})
+
+    @flat.setter
+    def flat(self, values: Any) -> None:
+        self.flat[:] = values
+
+    def _apply(self, implementation: Implementation, args: Any, kwargs: dict[str, Any]) -> Any:
+        out = kwargs.pop("out", None) if kwargs else None
+        if implementation.role == "handles":
+            result = invoke(implementation, args, kwargs)
+        else:
+            values = invoke(implementation, unwrap(args), {key: unwrap(v) for key, v in kwargs.items()})
+            result = wrap(values, implementation.role == "creates")
+            if type(result) is TracedArray:
+                if len(result.shape) > 1 and _keeps_order(implementation.name):
+                    result.stride = _common_order(args, result.shape)
+                elif self.storage.boxed and result.scalar:  # NumPy may be looping over an object array
+                    result.storage.boxed = True
+                    if result.dtype.kind == "c":
+                        raise complex_in_object_array()
+        return result if out is None else deliver(result, out, True)
+
+    def _on_floats(self, name: str, operands: Any) -> Any:
+        """Most operations are on C-ordered arrays of one float dtype, which need no promotion and no layout."""
+        function, dtype, values = REGISTRY[name].on_floats, self.dtype, []
+        if function is None or dtype.char not in "fd":
+            return None
+        for x in operands:
+            kind = type(x)
+            if kind is TracedArray and x.dtype is dtype and x.stride is None:
+                values.append(x.value)
+                if x.scalar and (x.storage.boxed or is_weak(values[-1])):
+                    return None
+            elif kind is float or kind is int or kind is dtype.type:
+                values.append(dtype.type(x))
+            elif kind is np.ndarray and x.dtype is dtype and x.flags.c_contiguous:
+                values.append(snapshot(x))
+            else:
+                return None
+        result = function(*values)
+        return TracedArray(result) if is_traced(result) else wrap(result)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        plain = method == "__call__" and not kwargs and _NUMPYS.get(ufunc.__name__) is ufunc
+        if plain and ufunc.__name__ in REGISTRY and (result := self._on_floats(ufunc.__name__, inputs)) is not None:
+            return result
+        if method != "__call__" or "out" not in kwargs:
+            return super().__array_ufunc__(ufunc, method, *inputs, **kwargs)
+        if any(getattr(target, "_wraps_arrays", False) for target in kwargs["out"]):
+            return NotImplemented
+        out, where = kwargs.pop("out"), kwargs.pop("where", True)
+        with contextlib.nullcontext() if where is True else np.errstate(all="ignore"):
+            result = super().__array_ufunc__(ufunc, method, *inputs, **kwargs)
+        return result if result is NotImplemented else deliver(result, out, where, kwargs.get("casting", "same_kind"))
+
+    def _unsupported(self, name: str, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        """An array that holds no traced value can go to NumPy itself, read-only."""
+
+        def plain(x: Any) -> Any:
+            if isinstance(x, list | tuple):
+                return [plain(item) for item in x] if isinstance(x, list) else tuple(map(plain, x))
+            if isinstance(x, TracedArray) and isinstance(x.value, Tracer):
+                ArrayMethods._unsupported(self, name, function, args, kwargs)
+            return x.__array__() if isinstance(x, TracedArray) else x
+
+        return function(*plain(args), **{key: plain(value) for key, value in kwargs.items()})
+
+    def __copy__(self, memo: Any = None) -> "TracedArray":
+        return TracedArray(self.value) if self.scalar else self.copy("K")
+
+    __deepcopy__ = __copy__
+    __iadd__, __isub__, __imul__ = _inplace("add"), _inplace("subtract"), _inplace("multiply")
+    __itruediv__, __ifloordiv__, __imod__ = (_inplace("divide"), _inplace("floor_divide"), _inplace("remainder"))
+    __ipow__, __imatmul__ = _inplace("power"), _inplace("matmul")
+    __iand__, __ior__, __ixor__ = _inplace("bitwise_and"), _inplace("bitwise_or"), _inplace("bitwise_xor")
+    __ilshift__, __irshift__ = _inplace("left_shift"), _inplace("right_shift")
+    real = property(lambda self: np.real(self), lambda self, new: np.real(self).fill(new))
+    imag = property(lambda self: np.imag(self), lambda self, new: np.imag(self).fill(new))
+
+
+def _add_ufunc_method(name: str) -> None:
+    """NumPy applies a ufunc to an object array by calling the method of that name on each element."""
+    setattr(TracedArray, name, lambda self, *others: getattr(np, name)(self, *others))
+
+
+for _name in [*TABLE, "fabs", "degrees", "radians", "deg2rad", "rad2deg"]:
+    if isinstance(getattr(np, _name, None), np.ufunc) and not hasattr(TracedArray, _name):
+        _add_ufunc_method(_name)
+
+
+@functools.cache
+def _keeps_order(name: str) -> bool:
+    function = getattr(np, name, None)
+    return function.signature is None if isinstance(function, np.ufunc) else name in {"operator", "clip", *TABLE}
+
+
+def _common_order(args: Any, shape: Shape) -> Shape | None:
+    """Like NumPy, lay an elementwise result out as its operands are, where they agree."""
+    strides = [
+        a.stride if type(a) is TracedArray else a.strides
+        for a in args
+        if isinstance(a, TracedArray | np.ndarray) and a.shape == shape
+    ]
+    if not strides or None in strides or (isinstance(args[0], str) and args[0] == "matmul"):
+        return None
+    dense = {layout.dense_like(shape, s) for s in strides if s}
+    return dense.pop() if len(dense) == 1 else None
+
+
+def deliver(result: Any, out: Any, where: Any, casting: Any = "same_kind") -> Any:
+    """Honour ``out=`` and ``where=``."""
+    if isinstance(out, tuple):
+        if len(out) > 1:
+            return tuple(r if o is None else deliver(r, o, where, casting) for r, o in zip(result, out, strict=True))
+        (out,) = out
+    value = asvalue(result)
+    if not np.can_cast(value.dtype, out.dtype, casting):
+        raise TypeError(f"Cannot cast output from {value.dtype} to {out.dtype} with casting rule {casting!r}")
+    if np.broadcast_shapes(value.shape, out.shape) != out.shape:
+        raise ValueError(f"an output of shape {out.shape} does not match the result's shape {value.shape}")
+    if where is not True:
+        value = np.where(unwrap(where), converted(value, out.dtype) if out.dtype != object else value, unwrap(out))
+    if isinstance(out, TracedArray):
+        out.write(None, fitted(value, out.shape, out.dtype))
+    elif isinstance(value, Tracer) and out.dtype != object:
+        raise plain_write()
+    elif out.dtype == object:
+        out[...] = np.array(wrap(value), object)
+    else:
+        out[...] = wrap(value)
+    return out
+
+
+def plain_write() -> TraceError:
+    return TraceError(
+        f"{user_line()} writes a traced value into a plain array; lift it first with u = flatgrad.asarray(u), or "
+        "create it with np.zeros(n, like=x). 'import flatgrad.numpy as np' does that for np.zeros and np.copy, but "
+        "not for u.copy() or an array made outside"
+    )
+
+
+def fitted(new: Any, shape: Shape, dtype: Any) -> Value:
+    """``new`` as an assignment stores it: converted, and broadcast to ``shape``."""
+    value: Value = np.array(new, dtype)[()] if type(new) in (int, float, complex) else asvalue(new)
+    if value.dtype.kind == "c" and dtype.kind in "fiu":
+        warnings.warn(f"{user_line()} discards an imaginary part", np.exceptions.ComplexWarning, stacklevel=1)
+    while value.ndim > len(shape) and value.shape[0] == 1:
+        value = reshaped(value, value.shape[1:])
+    pairs = zip(value.shape[::-1], shape[::-1], strict=False)
+    if value.ndim > len(shape) or any(have not in (1, want) for have, want in pairs):
+        raise ValueError(f"could not broadcast input array from shape {value.shape} into shape {shape}")
+    return broadcasted(converted(value, dtype), shape)
+
+
+def unwrap(x: Any) -> Any:
+    """``x`` with each of the user's arrays in it replaced by an immutable value."""
+    if type(x) is TracedArray:
+        return x.value
+    if isinstance(x, np.ndarray):
+        return asvalue(x) if x.dtype == object else snapshot(x)
+    if is_cupy(x):
+        return Resident(x.copy())
+    if isinstance(x, tuple | list):
+        items = [unwrap(item) for item in x]
+        return items if isinstance(x, list) else tuple(items)
+    if type(x).__module__ != "builtins" and hasattr(type(x), "__array__") and not isinstance(x, np.generic | Tracer):
+        return unwrap(x.data if getattr(x, "_wraps_arrays", False) else np.asarray(x))
+    return x
+
+
+def wrap(x: Any, always: bool = False) -> Any:
+    """``x`` with each value in it replaced by an array of the user's own.
+
+    During a trace, floating-point constants get a handle too, so that traced values can be written into them.
+    Integers and booleans that depend on nothing traced stay plain, unless ``always``.
+    """
+    if isinstance(x, Tracer):
+        if type(x) is Resident and not state.traces:
+            return x.array.item() if x.weak else x.array.copy()
+        return TracedArray(x)
+    if isinstance(x, (np.ndarray, np.generic)):
+        if not x.shape and not always:
+            return np.asarray(x)[()]
+        return TracedArray(x) if state.traces and (always or x.dtype.kind in "fc") else np.array(x, order="C")
+    if isinstance(x, tuple | list):
+        items = [wrap(item, always) for item in x]
+        return type(x)(*items) if hasattr(x, "_fields") else type(x)(items)
+    return x
+
+
+def on_values(function: Callable[P, Any]) -> Callable[P, Any]:
+    """Make a function written on immutable values callable on users' arrays, plain or traced."""
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> Any:
+        return wrap(function(*unwrap(args), **{key: unwrap(value) for key, value in kwargs.items()}))
+
+    return call
+
+
+def identity(array: Any) -> object:
+    """An object that is the same for two arrays exactly if they are one array, or were to the caller."""
+    if type(array) is not TracedArray or array.steps:
+        return array
+    tie = array.storage.tie = array.storage.tie or Tie()
+    while tie:
+        tie.consulted, tie = True, tie.outer
+    return array.storage.tie

@@ -1,0 +1,77 @@
+"""Turning what users pass (their own arrays, numbers, nested lists, object arrays) into immutable values."""
+
+from typing import Any
+
+import numpy as np
+
+from flatgrad.ad.core import Tracer, Value, state, with_weak
+from flatgrad.ad.core.device import Resident, is_cupy
+from flatgrad.ad.core.dispatch import ArrayMethods
+from flatgrad.ad.core.errors import TraceError, user_line
+from flatgrad.ad.primitives.elementwise import converted
+
+NUMBERS = (float, int, bool, complex)
+_SHARED_FROM = 4096  # bytes from which an unchanged array shares its earlier snapshot
+
+
+def snapshot(array: np.ndarray) -> np.ndarray:
+    """A private copy of an array that the user may edit later. An axis that only repeats is not copied out."""
+    if type(array) is not np.ndarray:
+        if isinstance(array, np.matrix | np.ma.MaskedArray):
+            raise TraceError(
+                f"{user_line()} passes a {type(array).__name__}, whose arithmetic flatgrad does not follow; "
+                "convert it with np.asarray, and apply a mask with np.where"
+            )
+        array = np.asarray(array)
+    if 0 in array.strides and array.size > 1:
+        core = array[tuple(slice(None if step else 1) for step in array.strides)]
+        if core.size < array.size:
+            return np.broadcast_to(snapshot(core), array.shape)
+    native = array.dtype if array.dtype.isnative else np.dtype(array.dtype.type)
+    if array.nbytes < _SHARED_FROM or not state.traces or not array.dtype.isnative or array.itemsize > 8:
+        return array.astype(native)
+    key = (array.__array_interface__["data"][0], array.shape, array.strides, array.dtype)
+    earlier, bits = state.snapshots.get(key), f"u{array.itemsize}"
+    if earlier is None or not np.array_equal(earlier.view(bits), array.view(bits)):
+        earlier = state.snapshots[key] = array.astype(native)
+    return earlier
+
+
+def asvalue(x: Any) -> Value:
+    """``x`` as ``np.asarray`` would read it, so a Python number becomes a NumPy scalar."""
+    if isinstance(x, Tracer):
+        return with_weak(x, False)
+    if isinstance(x, ArrayMethods):
+        return asvalue(x.value)  # type: ignore[attr-defined]
+    if is_cupy(x):
+        return Resident(x)
+    if isinstance(x, list | tuple) and holds_traced(x):
+        return np.stack([asvalue(item) for item in x])
+    array = x if isinstance(x, np.ndarray | np.generic) else np.asarray(x)[()]
+    if isinstance(array, np.ndarray) and array.dtype == object:
+        items = array.ravel().tolist()
+        array = (asvalue(items) if holds_traced(items) else np.array(items)).reshape(array.shape)
+        if isinstance(array, Tracer):
+            return array
+    if not isinstance(array, np.ndarray | np.generic) or array.dtype.kind not in "biufc":
+        raise TraceError(f"{user_line()} passes a {type(x).__name__} that does not hold numbers to a traced operation")
+    return array
+
+
+def asoperand(x: Any) -> Value:
+    """Like ``asvalue``, but a Python number or a weak scalar stays as it is, to promote as NumPy 2 has it."""
+    return x if isinstance(x, Tracer) or type(x) in NUMBERS else asvalue(x)
+
+
+def truth(x: Any) -> Value:
+    return converted(asvalue(x), np.dtype(bool))
+
+
+def holds_traced(items: Any) -> bool:
+    """Whether a list has a traced value in it, at any depth."""
+    return any(
+        isinstance(item, ArrayMethods)
+        or (isinstance(item, list | tuple) and holds_traced(item))
+        or (isinstance(item, np.ndarray) and item.dtype == object and holds_traced(item.flat))
+        for item in items
+    )

@@ -1,0 +1,124 @@
+"""The branch primitive: ``branch(pred, *operands)`` runs the first of its graphs if ``pred``, else the second."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from flatgrad.ad.core import ArrayType, Flags, Value, or_zeros, type_of, zeros
+from flatgrad.ad.core.batch import batch_flat
+from flatgrad.ad.core.dual import Tangents, jvp_flat
+from flatgrad.ad.core.graph import (
+    Closure,
+    Graph,
+    HigherOrder,
+    Node,
+    Var,
+    flows,
+    hoist,
+    prune,
+    select,
+    spread,
+    stage,
+    with_inputs,
+)
+from flatgrad.ad.core.shapes import batch_size
+from flatgrad.ad.core.tape import Cotangents
+from flatgrad.ad.primitives.control.pullback import Pullback
+
+Values = Sequence[Value]
+Thunk = Callable[[], Values]
+
+
+def run_cond(pred: Value, if_true: Thunk, if_false: Thunk) -> list[Value]:
+    """Record both functions, which must give values of the same types, and run one."""
+    closures = [hoist(stage(thunk, []), lambda primitive: primitive.view) for thunk in (if_true, if_false)]
+    operands = {id(value): value for closure in closures for value in closure.captured}
+    graphs = tuple(_taking(closure, operands) for closure in closures)
+    return branch(pred, *operands.values(), graphs=graphs)
+
+
+def _taking(closure: Closure, operands: dict[int, Value]) -> Graph:
+    """The closure's graph, with one input for each of the operands."""
+    if len({id(value) for value in closure.captured}) < len(closure.captured):
+        closure = stage(closure, [])
+    own = {id(value): var for value, var in zip(closure.captured, closure.graph.inputs, strict=True)}
+    inputs = [own.get(key) or Var(type_of(value)) for key, value in operands.items()]
+    return Graph(inputs, closure.graph.nodes, closure.graph.outputs)
+
+
+def _either(graphs: Sequence[Graph], flags: Flags, derivative: bool) -> list[bool]:
+    return [a or b for a, b in zip(*(flows(graph, flags, derivative) for graph in graphs), strict=True)]
+
+
+class Branch(HigherOrder):
+    name = "cond"
+    accumulates = True
+
+    def evaluate(self, pred: Any, *args: Any, graphs: Sequence[Graph]) -> list[Any]:
+        return graphs[0 if pred else 1](*args)
+
+    def infer(self, *types: ArrayType, graphs: Sequence[Graph]) -> list[ArrayType]:
+        return [type_of(out) for out in graphs[0].outputs]
+
+    def flows(self, flags: Flags, derivative: bool, graphs: Sequence[Graph]) -> list[bool]:
+        return [flags[0] or flag for flag in _either(graphs, flags[1:], derivative)]
+
+    def prune(self, node: Node, used: Flags) -> Node:
+        (first, first_reads), (second, second_reads) = (prune(graph, used) for graph in node.graphs)
+        read = [a or b for a, b in zip(first_reads, second_reads, strict=True)]
+        graphs = (with_inputs(first, read), with_inputs(second, read))
+        return Node(self, select(node.inputs, [True, *read]), {"graphs": graphs}, select(node.outputs, used))
+
+    def jvp(self, args: Values, tangents: Tangents, graphs: Sequence[Graph]) -> Any:
+        moving = _either(graphs, [t is not None for t in tangents[1:]], True)
+
+        def both(graph: Graph) -> list[Value]:
+            outs, dots = jvp_flat(graph, args[1:], tangents[1:])
+            return [*outs, *map(or_zeros, select(dots, moving), select(outs, moving))]
+
+        results = run_cond(args[0], lambda: both(graphs[0]), lambda: both(graphs[1]))
+        return results[: len(moving)], spread(results[len(moving) :], moving)
+
+    def vjp(self, args: Values, active: Flags, graphs: Sequence[Graph]) -> Any:
+        (pred, *operands), active = args, active[1:]
+        moving, pullbacks = _either(graphs, active, True), []
+
+        def forward(graph: Graph) -> Closure:
+            def thunk() -> list[Value]:
+                pullbacks.append(Pullback(graph, operands, active, moving, active))
+                return pullbacks[-1].outputs + pullbacks[-1].saved
+
+            return stage(thunk, [])
+
+        first, second = map(forward, graphs)
+        a, b = len(moving), len(moving) + len(pullbacks[0].saved)
+
+        def blanks(side: int) -> list[Value]:
+            return [zeros(type_of(value)) for value in pullbacks[side].saved]
+
+        def padded_second() -> list[Value]:
+            outs = second()
+            return outs[:a] + blanks(0) + outs[a:]
+
+        results = run_cond(pred, lambda: first() + blanks(1), padded_second)
+
+        def pullback(cotangents: Cotangents, sums: Cotangents) -> list[Value | None]:
+            g, totals = select(cotangents, moving), select(sums[1:], active)
+            pulled = run_cond(
+                pred, lambda: pullbacks[0](results[a:b], g, totals), lambda: pullbacks[1](results[b:], g, totals)
+            )
+            return [None, *spread(pulled, active)]
+
+        return results[:a], pullback, moving
+
+    def batch(self, args: Values, batched: Flags, graphs: Sequence[Graph]) -> Any:
+        if batched[0]:
+            return NotImplemented
+        varying, size = _either(graphs, batched[1:], False), batch_size(args, batched)
+
+        def side(graph: Graph) -> Thunk:
+            return lambda: batch_flat(graph, args[1:], batched[1:], varying, size)[0]
+
+        return run_cond(args[0], *map(side, graphs)), varying
+
+
+branch = Branch()

@@ -1,0 +1,103 @@
+"""The map primitive: ``map(*constants, *stacks)`` runs its graph on each member of the stacks, independently.
+
+It is what vmap makes of anything whose work differs between members. Compiled, the members become threads.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from flatgrad.ad.core import ArrayType, Flags, FlatFunction, Primitive, Value, or_zeros, services, state, zeros
+from flatgrad.ad.core.dual import Tangents, jvp_flat
+from flatgrad.ad.core.graph import Graph, HigherOrder, Node, flows, hoist, prune, select, spread, stage, with_inputs
+from flatgrad.ad.core.shapes import batch_size, sum_to
+from flatgrad.ad.core.tape import Cotangents
+from flatgrad.ad.primitives.control.pullback import Pullback
+
+Values = Sequence[Value]
+
+
+def run_map(f: FlatFunction, stacks: Values, size: int) -> list[Value]:
+    closure = stage(f, [ArrayType(stack.shape[1:], stack.dtype) for stack in stacks])
+    graph, constants = hoist(closure, lambda primitive: primitive.total)
+    return mapped(*constants, *stacks, graphs=(graph,), constants=len(constants), size=size)
+
+
+def map_primitive(primitive: Primitive, args: Values, batched: Flags, params: dict[str, Any]) -> Any:
+    """Batch a primitive that has no rule for these operands."""
+
+    def member(*own: Value) -> Values:
+        operands = [m if flag else a for a, m, flag in zip(args, spread(own, batched), batched, strict=True)]
+        result = primitive(*operands, **params)
+        return result if primitive.multiple else [result]
+
+    results = run_map(member, select(args, batched), batch_size(args, batched))
+    return results if primitive.multiple else results[0]
+
+
+class Map(HigherOrder):
+    name = "map"
+
+    def evaluate(self, *args: Any, graphs: tuple[Graph], constants: int, size: int) -> list[Any]:
+        outer, rows = state.members, []
+        try:
+            for i in range(size):
+                state.members = (*outer, i)
+                rows.append(graphs[0](*args[:constants], *[stack[i] for stack in args[constants:]]))
+        finally:
+            state.members = outer
+        if not rows:
+            return [zeros(t) for t in self.infer(graphs=graphs, size=size)]
+        return [np.stack(column) for column in zip(*rows, strict=True)]
+
+    def infer(self, *types: ArrayType, graphs: tuple[Graph], size: int, **_: Any) -> list[ArrayType]:
+        return [ArrayType((size, *out.shape), out.dtype) for out in graphs[0].outputs]
+
+    def flows(self, flags: Flags, derivative: bool, graphs: tuple[Graph], **_: Any) -> list[bool]:
+        return flows(graphs[0], flags, True) if derivative else [True] * len(graphs[0].outputs)
+
+    def prune(self, node: Node, used: Flags) -> Node:
+        graph, read = prune(node.graphs[0], used)
+        params = {
+            **node.params,
+            "graphs": (with_inputs(graph, read),),
+            "constants": sum(read[: node.params["constants"]]),
+        }
+        return Node(self, select(node.inputs, read), params, select(node.outputs, used))
+
+    def jvp(self, args: Values, tangents: Tangents, graphs: tuple[Graph], constants: int, size: int) -> Any:
+        active = [t is not None for t in tangents]
+        moving, n = flows(graphs[0], active, True), len(args) - constants
+
+        def member(*own: Value) -> list[Value]:
+            dots = [*tangents[:constants], *spread(own[n:], active[constants:])]
+            outs, dots = jvp_flat(graphs[0], [*args[:constants], *own[:n]], dots)
+            return [*outs, *map(or_zeros, select(dots, moving), select(outs, moving))]
+
+        results = run_map(member, [*args[constants:], *select(tangents[constants:], active[constants:])], size)
+        return results[: len(moving)], spread(results[len(moving) :], moving)
+
+    def vjp(self, args: Values, active: Flags, graphs: tuple[Graph], constants: int, size: int) -> Any:
+        moving, stacks, pullbacks = flows(graphs[0], active, True), args[constants:], []
+
+        def forward(*own: Value) -> list[Value]:
+            pullbacks.append(Pullback(graphs[0], [*args[:constants], *own], active, moving, [False] * len(args), own))
+            return pullbacks[0].outputs + pullbacks[0].saved
+
+        results = run_map(forward, stacks, size)
+        outs, saved = results[: len(moving)], results[len(moving) :]
+
+        def pullback(cotangents: Cotangents) -> list[Value | None]:
+            a, b = len(saved), len(saved) + len(stacks)
+            g = map(or_zeros, select(cotangents, moving), select(outs, moving))
+            pulled = run_map(lambda *own: pullbacks[0](own[:a], own[b:], given=own[a:b]), [*saved, *stacks, *g], size)
+            return spread(
+                [sum_to(part, arg.shape) for part, arg in zip(pulled, select(args, active), strict=True)], active
+            )
+
+        return outs, pullback, moving
+
+
+mapped = Map()
+services.map_primitive = map_primitive

@@ -1,0 +1,136 @@
+"""Checkpoint policies: ways to run a loop backwards that save less and recompute more."""
+
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from flatgrad.ad.core import ArrayType, Value, or_zeros, zeros
+from flatgrad.ad.core.graph import Graph, select, spread, without_effects
+from flatgrad.ad.core.tape import vjp_flat
+from flatgrad.ad.primitives.control.calls import checkpointed
+from flatgrad.ad.primitives.control.loop import Body, Operands, Values, run_loop
+from flatgrad.ad.primitives.indexing import gather, scatter, update
+
+UNBOUNDED = np.int64(2**62)
+
+
+def _require_positive(name: str, count: int) -> None:
+    if operator.index(count) < 1:
+        raise ValueError(f"{name} must be at least 1, not {count}")
+
+
+@dataclass(frozen=True)
+class Periodic:
+    """Keep the carry of every ``every``-th trip. The backward pass runs each stretch once more.
+
+    >>> Periodic(100)
+    Periodic(every=100)
+    """
+
+    every: int
+
+    def __post_init__(self) -> None:
+        _require_positive("every", self.every)
+
+    def run(self, body: Body, limit: Value, carry: Values, go: Value) -> list[Value]:
+        def stretch(k: Value, start: Values, _: Values) -> Any:
+            def trip(i: Value, state: Values, _: Values) -> Any:
+                again, new, _ = body(k * self.every + i, state[1:], [])
+                return again, [again, *new], []
+
+            length = np.minimum(self.every, limit - k * self.every)
+            again, *end = checkpointed.run(lambda: run_loop(trip, length, [np.True_, *start]).carry)
+            return again, end, []
+
+        return run_loop(stretch, (limit + (self.every - 1)) // self.every, carry, go=go).carry
+
+
+@dataclass(frozen=True)
+class Binomial:
+    """Keep at most ``states`` carries, however long the loop is.
+
+    The backward pass places them as Griewank and Walther's "Revolve" (2000) does. It runs each trip at most r
+    more times, for the least r at which ``comb(states + r, r)`` reaches the number of trips.
+
+    >>> Binomial(20)
+    Binomial(states=20)
+    """
+
+    states: int
+
+    def __post_init__(self) -> None:
+        _require_positive("states", self.states)
+
+    def run(self, body: Body, limit: Value, carry: Values, go: Value) -> list[Value]:
+        return run_loop(body, limit, carry, go=go, reversal=self.reverse).carry
+
+    def reverse(
+        self, graph: Graph, p: Operands, active: Operands, trips: Value, sums: Values, g_carry: Values
+    ) -> tuple[list[Value], list[Value]]:
+        """The backward pass. A stack holds the kept carries, each followed by the trip that it starts."""
+        graph, n, a = without_effects(graph), len(p.carry), len(sums)
+        b = a + len(g_carry)
+
+        def seek(target: Value, top: Value, stacks: Values) -> Any:
+            """Get the carry at the start of trip ``target`` from the last one kept, keeping some on the way."""
+
+            def advance(_: Value, state: Values, __: Values) -> Any:
+                top, at, carry, stacks = state[0], state[1], state[2 : 2 + n], state[2 + n :]
+                count = _stride(target + 1 - at, self.states - top)
+                carry = run_loop(
+                    lambda i, c, _: (np.True_, graph(*p.constants, at + i, *c)[1:], []), count, carry
+                ).carry
+                at = at + count
+                keep = at < target
+                # A write that may not happen is a loop of no trip or one, which leaves the stack in place.
+                stacks = run_loop(
+                    lambda _, s, __: (np.True_, _put(s, [*carry, at], top + 1), []), np.int64(1), stacks, go=keep
+                ).carry
+                return keep, [top + keep, at, *carry, *stacks], []
+
+            top = top - (gather(stacks[-1], top, axes=(0,)) > target)
+            *carry, at = [gather(stack, top, axes=(0,)) for stack in stacks]
+            state = run_loop(advance, UNBOUNDED, [top, at, *carry, *stacks], go=at < target).carry
+            return state[0], state[2 : 2 + n], state[2 + n :]
+
+        def trip(i: Value, state: Values, _: Values) -> Any:
+            top, carry, stacks = seek(i, state[b], state[b + 1 :])
+            args, flags = [*p.constants, i, *carry], [*active.constants, False, *active.carry]
+            g = vjp_flat(graph, args, flags)[1](
+                [None, *spread(state[a:b], active.carry)], spread(state[:a], active.constants)
+            )
+            return np.True_, [*map(or_zeros, select(g, flags), select(args, flags)), top, *stacks], []
+
+        stacks = [
+            update(zeros(ArrayType((self.states, *c.shape), c.dtype)), c, region=(0, *map(range, c.shape)), add=False)
+            for c in [*p.carry, np.int64(0)]
+        ]
+        out = run_loop(trip, trips, [*sums, *g_carry, np.int64(0), *stacks], reverse=True).carry
+        return out[:a], out[a:b]
+
+
+def _put(stacks: Values, values: Sequence[Value], slot: Value) -> list[Value]:
+    return [scatter(stack, value, slot, axes=(0,), add=False) for stack, value in zip(stacks, values, strict=True)]
+
+
+def _stride(length: Value, slots: Value) -> Value:
+    """How far to go before keeping a carry, to reverse ``length`` trips with ``slots``, the current one included.
+
+    With β(s, r) = comb(s + r, r) and the least r for which β(slots, r) >= length, the best stride is
+    min(β(slots, r - 1), length - β(slots - 1, r - 1)). With one slot there is nowhere to stop.
+    """
+
+    def grow(r: Value, state: Values, _: Values) -> Any:
+        reach, lesser = state[2], state[3]
+        further = reach * (slots + r + 1) // (r + 1)
+        return further < length, [reach, lesser, further, lesser * (slots + r) // (r + 1)], []
+
+    one = np.int64(1)
+    reach, lesser, _, _ = run_loop(grow, UNBOUNDED, [one] * 4, go=slots > 1).carry
+    return np.where(slots > 1, np.minimum(reach, length - lesser), length - 1)
+
+
+Policy = Periodic | Binomial

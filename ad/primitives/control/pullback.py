@@ -1,0 +1,77 @@
+"""Splitting a nested graph's reverse mode into what runs now, what is saved, and what runs backwards."""
+
+from collections.abc import Sequence
+
+from flatgrad.ad.core import Flags, Value, or_zeros, state, type_of
+from flatgrad.ad.core.graph import Graph, Node, Stage, Staged, Var, select, spread, stage, variables
+from flatgrad.ad.core.tape import Cotangents, vjp_flat
+from flatgrad.ad.primitives.indexing import gather, slice_
+
+
+class Pullback:
+    """Runs ``graph`` on ``args`` inside the graph being recorded, and records its backward pass apart.
+
+    The enclosing primitive must hand ``saved`` to the backward pass. That never includes a value from outside
+    the graph being recorded, one in ``given`` (which the backward pass has anyway), or what is cheap to get from
+    those. The inputs that are ``seeded`` have their cotangents added, in place, to sums passed in.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        args: Sequence[Value],
+        active: Flags,
+        active_outputs: Flags,
+        seeded: Flags,
+        given: Sequence[Value] = (),
+    ) -> None:
+        assert isinstance(state.stage, Stage)
+        self._trace, state.stage.saves = state.stage, True
+        self.outputs, pullback = vjp_flat(graph, args, active)
+        count = sum(active_outputs)
+
+        def backward(*values: Value) -> list[Value]:
+            cotangents = pullback(spread(values[:count], active_outputs), spread(values[count:], seeded))
+            return list(map(or_zeros, select(cotangents, active), select(args, active)))
+
+        types = [type_of(value) for value in select(self.outputs, active_outputs) + select(args, seeded)]
+        self._backward = stage(backward, types)
+        self._plan_reads([value.variable for value in given])
+
+    def _plan_reads(self, given: list[Var]) -> None:
+        trace = self._trace
+        reads = [trace.atom(value) for value in self._backward.captured]
+        free = {*given, *trace.captured}
+        # What an enclosing loop would have to save, whole, on every trip: a part of that is better saved here.
+        costly = {var for var, value in trace.captured.items() if isinstance(value, Staged) and value.owner.saves}
+        for node in trace.nodes:
+            inputs = variables(node.inputs)
+            is_part = node.primitive in (gather, slice_) and not costly.isdisjoint(variables(node.inputs[:1]))
+            if node.primitive.cheap and free.issuperset(inputs) and not is_part:
+                free.update(node.outputs)
+                costly.update(() if costly.isdisjoint(inputs) else node.outputs)
+        needed, redone = dict.fromkeys(variables(reads)), []
+        for node in reversed(trace.nodes):
+            if len(node.outputs) == 1 and node.outputs[0] in needed and _worth_redoing(node, free, costly):
+                del needed[node.outputs[0]]
+                needed.update(dict.fromkeys(variables(node.inputs)))
+                redone.append(node)
+        saved = [var for var in needed if var not in free]
+        outer = [var for var in needed if var in trace.captured]
+        self.saved: list[Value] = [Staged(trace, var) for var in saved]
+        self._outer = [trace.captured[var] for var in outer]
+        self._recover = Graph([*saved, *given, *outer], redone[::-1], reads)
+
+    def __call__(
+        self, saved: Sequence[Value], cotangents: Cotangents, sums: Cotangents = (), given: Sequence[Value] = ()
+    ) -> list[Value]:
+        """The cotangent of each active input, from one per active output and one sum per seeded input."""
+        graph = self._backward.graph
+        reads = self._recover(*saved, *given, *self._outer)
+        return graph(*reads, *map(or_zeros, [*cotangents, *sums], graph.inputs[len(reads) :]))
+
+
+def _worth_redoing(node: Node, free: set[Var], costly: set[Var]) -> bool:
+    if node.outputs[0] in free or (node.primitive.view and node.primitive is not slice_):
+        return True
+    return node.primitive is gather and all(x in free and x not in costly for x in variables(node.inputs[:1]))

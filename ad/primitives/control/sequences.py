@@ -1,0 +1,96 @@
+"""Sequences: what a loop saves, one element per trip, however many trips there are.
+
+A sequence is a scalar of a SequenceDType, so a batch of them is an array and they nest. Only loops make and read
+them. Past its end a sequence reads as zeros, so the empty one is the zero tangent.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from flatgrad.ad.core import ArrayType, Primitive, Shape, Value, type_of, zeros
+from flatgrad.ad.core.shapes import broadcasted
+
+
+@dataclass(frozen=True)
+class SequenceDType:
+    element: ArrayType
+    itemsize = 24  # in compiled code: an address, a stride and a length
+
+    @property
+    def kind(self) -> str:
+        return self.element.dtype.kind
+
+    def zeros(self, shape: Shape) -> Value:
+        return broadcasted(empty(dtype=self), shape)
+
+    def __str__(self) -> str:
+        return f"sequence of {self.element}"
+
+
+class Sequences:
+    """An array of sequences outside compiled code."""
+
+    def __init__(self, dtype: SequenceDType, lists: np.ndarray) -> None:
+        self.dtype, self.lists, self.shape, self.ndim = dtype, lists, lists.shape, lists.ndim
+
+    @classmethod
+    def of(cls, dtype: SequenceDType, elements: list[Value]) -> "Sequences":
+        lists = np.empty((), object)
+        lists[()] = elements
+        return cls(dtype, lists)
+
+    def element(self, i: int) -> Value:
+        elements = self.lists[()]
+        return elements[i] if i < len(elements) else zeros(self.dtype.element)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, index: Any) -> "Sequences":
+        return Sequences(self.dtype, self.lists[*(index if isinstance(index, tuple) else (index,)), ...])
+
+    def reshape(self, shape: Shape) -> "Sequences":
+        return Sequences(self.dtype, self.lists.reshape(shape))
+
+    def transpose(self, axes: Shape) -> "Sequences":
+        return Sequences(self.dtype, self.lists.transpose(axes))
+
+    def copy(self) -> "Sequences":
+        return self
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if function is np.stack:
+            return Sequences(self.dtype, np.stack([member.lists for member in args[0]]))
+        return Sequences(self.dtype, function(self.lists, *args[1:])) if function is np.broadcast_to else NotImplemented
+
+
+def sequence_type(element: Value) -> ArrayType:
+    return ArrayType((), SequenceDType(type_of(element)))
+
+
+class Empty(Primitive):
+    name = "empty_sequence"
+    always_staged = total = cheap = True
+
+    def evaluate(self, dtype: SequenceDType) -> Sequences:
+        return Sequences.of(dtype, [])
+
+    def infer(self, dtype: SequenceDType) -> ArrayType:
+        return ArrayType((), dtype)
+
+
+class Length(Primitive):
+    name = "length"
+    differentiable = False
+    total = cheap = True
+
+    def evaluate(self, sequence: Sequences) -> Any:
+        return np.int64(len(sequence.lists[()]))
+
+    def infer(self, sequence: ArrayType) -> ArrayType:
+        return ArrayType((), np.dtype(np.int64))
+
+
+empty, length = Empty(), Length()

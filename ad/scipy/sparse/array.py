@@ -1,0 +1,332 @@
+"""What a transformed function sees in place of one of SciPy's sparse arrays."""
+
+import functools
+import math
+import operator
+import sys
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import numpy as np
+
+from flatgrad.ad.core import Shape, concrete, is_concrete
+from flatgrad.ad.core.dispatch import REGISTRY, is_sparse
+from flatgrad.ad.core.errors import TraceError, user_line
+from flatgrad.ad.numpy.boundary import fresh, is_array, to_user, to_value
+from flatgrad.ad.numpy.handle import TracedArray
+from flatgrad.ad.scipy.sparse import algebra, plans
+from flatgrad.ad.scipy.sparse.algebra import Sparse
+from flatgrad.ad.scipy.sparse.pattern import FORMATS, Pattern, pattern_of
+
+# Functions with f(0) = 0. SciPy's arrays have each as a method, which is how np.sqrt(A) works on them.
+_KEEP_ZERO = (
+    "arcsin arcsinh arctan arctanh ceil deg2rad expm1 floor log1p rad2deg rint sign sin sinh sqrt tan tanh trunc"
+)
+
+
+def _operator(name: str, reflected: bool = False) -> Callable[..., Any]:
+    return lambda self, other: operate(name, other, self) if reflected else operate(name, self, other)
+
+
+def _inplace(name: str) -> Callable[..., Any]:
+    def method(self: "SparseArray", other: Any) -> Any:
+        if not _is_scalar(other):
+            return NotImplemented
+        self.data = getattr(operator, name)(self.data, other)
+        return self
+
+    return method
+
+
+def _index_array(formats: tuple[str, ...], position: int) -> property:
+    def get(self: "SparseArray") -> np.ndarray:
+        if self.format not in formats:
+            raise AttributeError
+        return self.pattern.arrays[position]
+
+    return property(get)
+
+
+class SparseArray:
+    """A fixed ``pattern`` and the stored values ``data``, with the methods of SciPy's arrays. A ``legacy`` one
+    stands for a ``csr_matrix`` or the like, whose ``*`` is the matrix product.
+
+    It also holds what SciPy's classes cannot, such as the stacked values that vmap and jacobian return.
+    """
+
+    __hash__ = None  # type: ignore[assignment]
+
+    def __init__(self, pattern: Pattern, data: Any, legacy: bool = False) -> None:
+        self.pattern, self.data, self.legacy = pattern, data, legacy
+
+    @property
+    def value(self) -> Sparse:
+        """What the array holds now."""
+        data = to_value(self.data)
+        if data.shape != (self.nnz,):
+            raise ValueError(
+                f"{user_line()}: a sparse array with {self.nnz} stored values has data of shape {data.shape}; "
+                "a stack of values, as vmap or jacobian gives, is read through .data or mapped with vmap"
+            )
+        return Sparse(self.pattern, data)
+
+    def _result(self, result: Any) -> Any:
+        if isinstance(result, Sparse):
+            return build(result.pattern, to_user(result.data), self.legacy)
+        return to_user(result)
+
+    def _with_data(self, data: Any) -> Any:
+        return build(self.pattern, data, self.legacy)
+
+    def _map(self, function: Callable[[Any], Any]) -> Any:
+        """Apply a function that need not be linear, so duplicates are added first."""
+        pattern, data = algebra.canonical(self.value)
+        return build(pattern, function(to_user(data)), self.legacy)
+
+    def _refuse_matrix(self, what: str) -> None:
+        if self.legacy:
+            raise TraceError(
+                f"{user_line()}: {what} of a {self.format}_matrix is an np.matrix, whose arithmetic flatgrad does "
+                f"not follow; convert the matrix with flatgrad.sparse.{self.format}_array"
+            )
+
+    shape = property(lambda self: self.pattern.shape)
+    ndim = property(lambda self: len(self.shape))
+    format = property(lambda self: self.pattern.format)
+    nnz = size = property(lambda self: self.pattern.nnz)
+    dtype = property(lambda self: self.data.dtype)
+    indices, indptr = _index_array(("csr", "csc"), 0), _index_array(("csr", "csc"), 1)
+    row, col = _index_array(("coo",), -2), _index_array(("coo",), -1)
+    coords = property(lambda self: (self.row, self.col) if self.ndim == 2 else (self.col,))
+    T = property(lambda self: self.transpose())
+    real = property(lambda self: self._with_data(self.data.real))
+    imag = property(lambda self: self._with_data(self.data.imag))
+
+    def copy(self) -> Any:
+        return self._with_data(fresh(self.data))
+
+    def asformat(self, format: str | None, copy: bool = False) -> Any:
+        if format in (None, self.format):
+            return self.copy() if copy else self
+        if format not in FORMATS or (format == "csc" and self.ndim == 1):
+            raise ValueError(f"{user_line()}: a traced sparse array is coo, csr or, with two axes, csc; not {format!r}")
+        if format == "coo":
+            return build(plans.listed(self.pattern), fresh(self.data) if copy else self.data, self.legacy)
+        return self._result(algebra.canonical(self.value, format))
+
+    tocoo = functools.partialmethod(asformat, "coo")
+    tocsr = functools.partialmethod(asformat, "csr")
+    tocsc = functools.partialmethod(asformat, "csc")
+
+    def toarray(self) -> Any:
+        return to_user(algebra.dense(self.value))
+
+    def todense(self) -> Any:
+        self._refuse_matrix("todense()")
+        return self.toarray()
+
+    def sum_duplicates(self) -> None:
+        self.pattern, data = algebra.canonical(self.value)
+        self.data = to_user(data)
+
+    def astype(self, dtype: Any, casting: str = "unsafe", copy: bool = True) -> Any:
+        if self.dtype == dtype:
+            return self.copy() if copy else self
+        return self._result(algebra.canonical(Sparse(self.pattern, to_value(self.data.astype(dtype, casting=casting)))))
+
+    def conj(self) -> Any:
+        return self._with_data(np.conjugate(self.data))
+
+    conjugate = conj
+
+    def transpose(self, axes: Shape | None = None, copy: bool = False) -> Any:
+        if axes is not None and tuple(axes) != tuple(range(self.ndim))[::-1]:
+            raise ValueError(f"{user_line()}: a sparse array's transpose reverses its axes; found axes={axes}")
+        pattern = plans.transposed(self.pattern) if self.ndim == 2 else self.pattern
+        return build(pattern, fresh(self.data) if copy else self.data, self.legacy)
+
+    def _rearranged(self, operation: Callable[[Any], Any]) -> Any:
+        return self._result(algebra.rearranged(self.value, operation, self.legacy))
+
+    def reshape(self, *shape: Any, order: str = "C") -> Any:
+        return self._rearranged(lambda numbers: numbers.reshape(*shape, order=order))
+
+    def diagonal(self, k: int = 0) -> Any:
+        return self._rearranged(lambda numbers: numbers.diagonal(k))
+
+    def trace(self, offset: int = 0) -> Any:
+        return self.diagonal(offset).sum()
+
+    def __getitem__(self, index: Any) -> Any:
+        fixed = tuple(map(constant, index)) if isinstance(index, tuple) else constant(index)
+
+        def select(numbers: Any) -> Any:
+            if isinstance(selection := numbers[fixed], np.matrix):
+                self._refuse_matrix("a list of elements")
+            return selection
+
+        return self._rearranged(select)
+
+    def __setitem__(self, index: Any, new: Any) -> NoReturn:
+        raise TraceError(
+            f"{user_line()} assigns into a traced sparse array, whose pattern is fixed; "
+            "write to its .data, or add a sparse array that holds the new entries"
+        )
+
+    def _axes(self, axis: int | Shape | None) -> Shape:
+        return np.lib.array_utils.normalize_axis_tuple(range(self.ndim) if axis is None else axis, self.ndim)
+
+    def sum(self, axis: int | Shape | None = None, dtype: Any = None, out: None = None) -> Any:
+        if out is not None:
+            raise TraceError(f"{user_line()}: a traced sparse array's sum and mean do not take out=")
+        pattern, data = self.value
+        data, axes = data.astype(np.zeros(0, data.dtype).sum(dtype=dtype).dtype), self._axes(axis)
+        if len(axes) == self.ndim:
+            return to_user(data.sum(dtype=data.dtype))
+        self._refuse_matrix("a sum along an axis")
+        kept = 1 - axes[0]
+        return to_user(plans.add_up(data, pattern.coords[kept], self.shape[kept]))
+
+    def mean(self, axis: int | Shape | None = None, dtype: Any = None, out: None = None) -> Any:
+        mean = self.sum(axis, out=out) / math.prod(self.shape[i] for i in self._axes(axis))
+        return mean if dtype is None else mean.astype(dtype)
+
+    def multiply(self, other: Any) -> Any:
+        if _is_scalar(other):
+            return self._with_data(self.data * other)
+        if is_sparse(other):
+            return self._result(algebra.multiply(self.value, lift(other).value))
+        return self._result(algebra.multiply_dense(self.value, to_value(other)))
+
+    def dot(self, other: Any) -> Any:
+        return self.multiply(other) if _is_scalar(other) else self @ other
+
+    def power(self, n: Any, dtype: Any = None) -> Any:
+        if not _is_scalar(n) or _is_zero(n):
+            raise NotImplementedError(f"{user_line()}: the power of a sparse array must be a scalar other than 0")
+        return self._map(lambda data: (data if dtype is None else data.astype(dtype)) ** n)
+
+    def __pow__(self, n: Any) -> Any:
+        if not self.legacy:
+            return self.power(n)
+        if operator.index(n) < 1:
+            raise ValueError(f"{user_line()}: the power of a traced sparse matrix must be at least 1")
+        return functools.reduce(operator.matmul, [self] * (n - 1), self.copy())
+
+    def __neg__(self) -> Any:
+        return self._with_data(-self.data)
+
+    def __abs__(self) -> Any:
+        return self._map(abs)
+
+    __add__, __radd__ = _operator("add"), _operator("add", True)
+    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", True)
+    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", True)
+    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", True)
+    __matmul__, __rmatmul__ = _operator("matmul"), _operator("matmul", True)
+    __lt__ = __le__ = __gt__ = __ge__ = __eq__ = __ne__ = __bool__ = lambda *_: _unsupported("a comparison")
+    __imul__, __itruediv__ = _inplace("imul"), _inplace("itruediv")
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        name = ufunc.__name__
+        if method == "__call__" and not kwargs:
+            if ufunc.nin == 2:
+                return operate(name, *inputs)
+            if name in ("absolute", "conjugate", "negative", *_KEEP_ZERO.split()):
+                return self._map(ufunc)
+        return _unsupported(f"np.{name}{' in place' * ('out' in kwargs)}")
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        caller = sys._getframe(1)
+        if caller.f_globals.get("__name__", "").startswith("scipy.sparse."):
+            return REGISTRY["sparse conversion"].function(self, caller)
+        raise TraceError(f"{user_line()} passes a sparse array where a dense one is needed; call its .toarray()")
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _KEEP_ZERO.split():
+            return lambda: self._map(getattr(np, name))
+        raise AttributeError(f"a traced sparse array has no attribute {name!r}; docs/sparse.md lists what it has")
+
+    def __repr__(self) -> str:
+        return f"<sparse {self.pattern}: {self.data!r}>"
+
+
+def _unsupported(what: str) -> NoReturn:
+    raise TraceError(f"{user_line()}: {what} is not supported on a traced sparse array; use its .data or .toarray()")
+
+
+def _is_scalar(x: Any) -> bool:
+    return np.isscalar(x) or getattr(x, "shape", None) == ()
+
+
+def _is_zero(scalar: Any) -> bool:
+    """Whether a scalar is a zero that has no derivative."""
+    value = to_value(scalar)
+    return isinstance(value, np.ndarray | np.generic) and bool(value == 0)
+
+
+def constant(index: Any) -> Any:
+    """The numbers in an index. They decide a pattern, so they cannot wait until run time."""
+    if isinstance(index, list) and TracedArray in set(map(type, index)):
+        return [constant(item) for item in index]
+    if type(index) is not TracedArray:
+        return index
+    if not is_concrete(index.value):
+        raise TraceError(
+            f"{user_line()} gives a sparse array indices that are traced by jit or vmap, but its pattern is fixed "
+            "when the function is traced; close over the indices, or pass the sparse array itself"
+        )
+    return concrete(index.value)
+
+
+def build(pattern: Pattern, data: Any, legacy: bool = False) -> Any:
+    """SciPy's own array if it can hold ``data``, else a SparseArray."""
+    if isinstance(data, np.ndarray) and data.dtype == object and is_array(data):
+        data = to_user(to_value(data))
+    plain = type(data) is np.ndarray and data.shape == (pattern.nnz,) and data.dtype.char in "?bBhHiIlLqQfdgFDG"
+    return pattern.to_scipy(data, legacy) if plain else SparseArray(pattern, data, legacy)
+
+
+def lift(matrix: Any) -> SparseArray:
+    """Any sparse array as a SparseArray. SciPy's other formats become CSR."""
+    if type(matrix) is SparseArray:
+        return matrix
+    import scipy.sparse
+
+    legacy = scipy.sparse.isspmatrix(matrix)
+    if matrix.format == "dia":  # whose own conversion drops zeros, which would tie the pattern to the values
+        numbers = np.arange(1, matrix.data.size + 1).reshape(matrix.data.shape)
+        numbers = type(matrix)((numbers, matrix.offsets), shape=matrix.shape).tocsr()
+        return SparseArray(pattern_of(numbers), matrix.data.ravel()[numbers.data - 1], legacy)
+    matrix = matrix if matrix.format in FORMATS else matrix.tocsr()
+    return SparseArray(pattern_of(matrix, keep=True), matrix.data, legacy)
+
+
+def operate(name: str, a: Any, b: Any) -> Any:
+    """The operator that NumPy calls ``name``, on two operands of which at least one is sparse."""
+    a, b = (lift(x) if is_sparse(x) else x for x in (a, b))
+    own, other = (a, b) if type(a) is SparseArray else (b, a)
+    if name == "matmul" or (name == "multiply" and own.legacy and not _is_scalar(other)):
+        return own._result(algebra.matmul(*(x.value if is_sparse(x) else to_value(x) for x in (a, b))))
+    if name == "multiply":
+        return own.multiply(other)
+    if name in ("add", "subtract"):
+        return _add(a, b, name == "subtract")
+    if name == "divide" and not is_sparse(b):
+        if _is_scalar(b):  # SciPy divides by a scalar in double precision
+            return a._with_data(a.data.astype(np.result_type(a.dtype, np.float64)) / b)
+        return a.multiply(np.divide(1, b))
+    return _unsupported("division by a sparse array" if name == "divide" else name)
+
+
+def _add(a: Any, b: Any, subtract: bool) -> Any:
+    own, other = (a, b) if type(a) is SparseArray else (b, a)
+    if is_sparse(other):
+        return own._result(algebra.add(a.value, lift(-b).value if subtract else b.value))
+    if _is_scalar(other):
+        if not _is_zero(other):
+            raise NotImplementedError(f"{user_line()}: adding a scalar would make a sparse array dense; use .toarray()")
+        return -own if subtract and own is b else own.copy()
+    own._refuse_matrix("the sum with a dense array")
+    x, y = (algebra.dense(x.value) if x is own else np.broadcast_to(to_value(x), own.shape) for x in (a, b))
+    return to_user(x - y if subtract else x + y)

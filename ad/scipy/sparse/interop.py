@@ -1,0 +1,83 @@
+"""SciPy's sparse arrays as nodes of trees, and as operands beside traced arrays."""
+
+import sys
+from types import FrameType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from flatgrad.ad.core import Tracer, refuse, tree
+from flatgrad.ad.core.dispatch import implements, is_sparse
+from flatgrad.ad.core.errors import TraceError, user_line
+from flatgrad.ad.numpy.boundary import is_array, to_user, to_value
+from flatgrad.ad.scipy.sparse import algebra
+from flatgrad.ad.scipy.sparse.array import SparseArray, build, lift, operate
+from flatgrad.ad.scipy.sparse.pattern import Pattern
+
+
+class Layout(NamedTuple):
+    pattern: Pattern
+    legacy: bool
+
+    def __repr__(self) -> str:
+        return f"{self.pattern}{' (a matrix class)' * self.legacy}"
+
+
+def _flatten(matrix: Any) -> tuple[list[Any], Layout]:
+    own = lift(matrix)
+    return [own.data], Layout(own.pattern, own.legacy)
+
+
+def _project(layout: Layout, cotangent: Any) -> Any:
+    """A cotangent that is dense, or has another pattern, counts only where the array stores a value."""
+    pattern, legacy = layout
+    if not (is_sparse(cotangent) or is_array(cotangent)) or cotangent.shape != pattern.shape:
+        return cotangent
+    if not is_sparse(cotangent):
+        return SparseArray(pattern, to_user(algebra.sample(to_value(cotangent), pattern)), legacy)
+    given = lift(cotangent)
+    data = given.data if given.pattern == pattern else to_user(algebra.restricted(given.value, pattern))
+    return SparseArray(pattern, data, legacy)
+
+
+# One kind serves all classes, so that a traced array matches the plain one that it stands for.
+_KIND = tree.Kind(
+    "sparse array",
+    _flatten,
+    lambda layout, children: build(layout.pattern, children[0], layout.legacy),
+    lambda _: ("data",),
+    project=_project,
+)
+
+
+def _resolve(cls: type) -> tree.Kind | None:
+    scipy = sys.modules.get("scipy.sparse")  # whoever holds one of its arrays has imported it
+    return _KIND if cls is SparseArray or (scipy and issubclass(cls, scipy.sparray | scipy.spmatrix)) else None
+
+
+tree.RESOLVERS.append(_resolve)
+implements("sparse operator", role="handles")(operate)
+
+
+@implements("sparse conversion", role="handles")
+def _conversion(array: Any, caller: FrameType) -> np.ndarray | None:
+    """The answer to scipy.sparse's own np.asarray. Its operators defer to the other operand if that looks like a
+    single object. Anything else there would lose the derivative; None lets an array of constants through."""
+    entry = caller  # the function that the user called
+    while entry.f_back and entry.f_back.f_globals.get("__name__", "").startswith("scipy.sparse."):
+        entry = entry.f_back
+    name = entry.f_code.co_name
+    if name in ("__matmul__", "__mul__", "__truediv__", "dot") and ".linalg." not in entry.f_globals["__name__"]:
+        # COO's dot refuses a single object, but does nothing else with the answer before it goes on to @.
+        return np.empty((0,) if caller.f_code.co_name == "dot" else (), object)
+    if type(array) is not SparseArray and not isinstance(array.value, Tracer):
+        return None
+    if name == "multiply":
+        raise TraceError(
+            f"{user_line()} passes a traced value to the multiply method of a plain SciPy array; write A * x, "
+            "which is elementwise for csr_array and the other array classes"
+        )
+    raise refuse(
+        f"passes a traced value to SciPy's own {name.strip('_')}, which would lose its derivative; "
+        "flatgrad.sparse has coo_array, csr_array, csc_array, diags_array, spsolve and cg"
+    )

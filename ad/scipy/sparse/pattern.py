@@ -1,0 +1,135 @@
+"""Where the stored values of a sparse array lie."""
+
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from flatgrad.ad.core import Shape
+from flatgrad.ad.core.errors import user_line
+
+T = TypeVar("T")
+FORMATS = ("coo", "csr", "csc")
+_PLANS_KEPT = 16  # per pattern
+
+
+class Pattern:
+    """A format, a shape of one or two axes, and index arrays that nobody writes to: the coordinates of COO, or
+    ``(indices, indptr)``. Make one with ``intern``: equal patterns are then one object, and compare at no cost."""
+
+    def __init__(self, format: str, shape: Shape, arrays: Sequence[np.ndarray]) -> None:
+        self.format, self.shape, self.arrays = format, shape, tuple(arrays)
+        self.nnz = len(arrays[0])
+        self._hash = hash((format, shape, self.nnz, *(tuple(a[:: len(a) // 32 + 1].tolist()) for a in arrays)))
+        self._plans: dict[Any, Any] = {}
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (
+            isinstance(other, Pattern)
+            and (self.format, self.shape) == (other.format, other.shape)
+            and all(map(np.array_equal, self.arrays, other.arrays))
+        )
+
+    def __reduce__(self) -> Any:
+        return intern, (self.format, self.shape, self.arrays)
+
+    def __repr__(self) -> str:
+        first = ", ".join(f"({i}, {j})" for i, j in zip(*(axis[:4] for axis in self.coords), strict=True))
+        return f"{self.format} of shape {self.shape} with {self.nnz} stored values [{first}{', ...' * (self.nnz > 4)}]"
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        """The shape, in which a vector is one row."""
+        return as_grid(self.shape)
+
+    @functools.cached_property
+    def coords(self) -> tuple[np.ndarray, np.ndarray]:
+        """The row and column of each stored value in ``grid``, as int64."""
+        if self.format == "coo":
+            *rows, columns = (a.astype(np.int64) for a in self.arrays)
+            return rows[0] if rows else np.zeros_like(columns), columns
+        indices, indptr = self.arrays
+        major, minor = np.repeat(np.arange(len(indptr) - 1), np.diff(indptr)), indices.astype(np.int64)
+        return (major, minor) if self.format == "csr" else (minor, major)
+
+    def to_scipy(self, data: np.ndarray, legacy: bool = False) -> Any:
+        """SciPy's array, or with ``legacy`` its matrix, on this very ``data`` and on indices of its own."""
+        import scipy.sparse
+
+        cls = getattr(scipy.sparse, f"{self.format}_{'matrix' if legacy else 'array'}")
+        own = tuple(a.copy() for a in self.arrays)
+        matrix = cls((data, own) if self.format == "coo" else (data, *own), shape=self.shape)
+        matrix.data = data  # SciPy copies a view of a much longer vector, such as a ComponentArray's
+        return matrix
+
+
+def as_grid(shape: Shape) -> tuple[int, int]:
+    return (1, *shape)[-2], shape[-1]
+
+
+def planned(work: Callable[..., T]) -> Callable[..., T]:
+    """Remember the results of ``work(pattern, *hashable)`` for as long as the pattern lives."""
+
+    @functools.wraps(work)
+    def cached(pattern: Pattern, *args: Any) -> T:
+        plans, key = pattern._plans, (work, *args)
+        plan = plans.pop(key, None)
+        plans[key] = plan = work(pattern, *args) if plan is None else plan
+        for oldest in list(plans)[:-_PLANS_KEPT]:
+            plans.pop(oldest, None)
+        return plan
+
+    return cached
+
+
+_known: weakref.WeakKeyDictionary[Pattern, weakref.ref[Pattern]] = weakref.WeakKeyDictionary()
+_in_use: dict[int, tuple[weakref.ref[np.ndarray], Pattern]] = {}
+
+
+def intern(format: str, shape: Sequence[int], arrays: Sequence[np.ndarray], keep: bool = False) -> Pattern:
+    """The pattern that these arrays describe now. They are compared in full, and copied the first time. With
+    ``keep`` they are the user's, and the pattern lives as long as they do, so that its plans serve later calls."""
+    shape = tuple(map(int, shape))
+    if len(shape) not in (1, 2):
+        raise ValueError(f"{user_line()}: a traced sparse array has one or two axes, not shape {shape}")
+    reference = _known.get(given := Pattern(format, shape, arrays))
+    pattern = reference() if reference else None
+    if pattern is None:
+        _validate(given)
+        dtype = np.int32 if max(*shape, given.nnz) < 2**31 else np.int64
+        pattern = Pattern(format, shape, [a.astype(dtype) for a in arrays])
+        for array in pattern.arrays:
+            array.flags.writeable = False
+        _known[pattern] = weakref.ref(pattern)
+    source = arrays[0].base if isinstance(arrays[0].base, np.ndarray) else arrays[0]
+    if keep and source.flags.writeable:  # a pattern's own array, which is read-only, would never let go
+        _in_use[id(source)] = weakref.ref(source, functools.partial(_in_use.pop, id(source))), pattern
+    return pattern
+
+
+def _validate(pattern: Pattern) -> None:
+    """Compiled products trust a pattern, so every index is checked here."""
+    names, lengths, arrays = ["row", "column"][-len(pattern.shape) :], list(pattern.shape), pattern.arrays
+    if pattern.format != "coo":
+        minor = -1 if pattern.format == "csr" else 0
+        indptr, count = arrays[1], pattern.grid[minor + 1]
+        if len(indptr) != count + 1 or indptr[0] or indptr[-1] != pattern.nnz or (indptr[1:] < indptr[:-1]).any():
+            raise ValueError(f"{user_line()}: indptr must have {count + 1} entries that rise from 0 to {pattern.nnz}")
+        names, lengths, arrays = [names[minor]], [lengths[minor]], arrays[:1]
+    for name, length, index in zip(names, lengths, arrays, strict=True):
+        if len(index) != pattern.nnz:
+            raise ValueError(f"{user_line()}: there are {pattern.nnz} row indices but {len(index)} column indices")
+        outside = index[(index < 0) | (index >= length)]
+        if outside.size:
+            raise ValueError(f"{user_line()}: {name} index {outside[0]} is out of range for shape {pattern.shape}")
+
+
+def pattern_of(matrix: Any, keep: bool = False) -> Pattern:
+    """The pattern of one of SciPy's COO, CSR or CSC arrays."""
+    arrays = matrix.coords if matrix.format == "coo" else (matrix.indices, matrix.indptr)
+    return intern(matrix.format, matrix.shape, arrays, keep)

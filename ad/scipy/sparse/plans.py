@@ -1,0 +1,120 @@
+"""The integer work of sparse arithmetic: the pattern of a result, and which stored value goes where."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from flatgrad.ad.core import ArrayType, Shape, Value, zeros
+from flatgrad.ad.primitives.indexing import gather, scatter
+from flatgrad.ad.scipy.sparse.pattern import Pattern, as_grid, intern, planned
+
+Coords = tuple[np.ndarray, np.ndarray]
+Places = np.ndarray | None  # int64 positions in a vector; None is each position in order
+
+
+def take(data: Value, source: Places) -> Value:
+    return data if source is None else gather(data, source, axes=(0,))
+
+
+def add_up(data: Value, target: Places, size: int) -> Value:
+    """A vector of this size, with each value added at its target."""
+    if target is None:
+        return data
+    return scatter(zeros(ArrayType((size,), data.dtype)), data, target, axes=(0,), add=True)
+
+
+def keys(format: str, grid: tuple[int, int], coords: Coords) -> np.ndarray:
+    """Each position as one number, which rises in the order that the format keeps."""
+    rows, columns = coords
+    return columns * grid[0] + rows if format == "csc" else rows * grid[1] + columns
+
+
+class Assembly(NamedTuple):
+    """A pattern that is sorted and free of duplicates, and the place in it of each value given."""
+
+    pattern: Pattern
+    target: Places
+
+
+def assemble(format: str, shape: Shape, coords: Coords) -> Assembly:
+    grid = as_grid(shape)
+    if grid[0] * grid[1] >= 2**63:
+        raise ValueError(f"a traced sparse array has fewer than 2**63 positions, not shape {shape}")
+    unique, target = keys(format, grid, coords), None
+    if (unique[1:] <= unique[:-1]).any():
+        unique, target = np.unique(unique, return_inverse=True)
+    count, length = grid[::-1] if format == "csc" else grid
+    major, minor = np.divmod(unique, length)
+    arrays = (major, minor)[-len(shape) :] if format == "coo" else (minor, major.searchsorted(np.arange(count + 1)))
+    return Assembly(intern(format, shape, arrays), target)
+
+
+@planned
+def canonical(pattern: Pattern, format: str) -> Assembly:
+    return assemble(format, pattern.shape, pattern.coords)
+
+
+@planned
+def union(a: Pattern, b: Pattern, format: str) -> Assembly:
+    """The pattern of a sum, and the places of the values of ``a`` followed by those of ``b``."""
+    rows, columns = (np.concatenate(pair) for pair in zip(a.coords, b.coords, strict=True))
+    return assemble(format, a.shape, (rows, columns))
+
+
+def broadcast_coords(pattern: Pattern, grid: tuple[int, int]) -> Coords:
+    """Where each stored position of ``pattern`` reads an operand of shape ``grid`` that is broadcast to it."""
+    rows, columns = (axis * (length != 1) for axis, length in zip(pattern.coords, grid, strict=True))
+    return rows, columns
+
+
+@planned
+def overlap(a: Pattern, b: Pattern) -> tuple[np.ndarray, np.ndarray]:
+    """The stored values of ``a`` whose position the canonical ``b`` stores too, and their places in ``b``."""
+    stored, wanted = keys(b.format, b.grid, b.coords), keys(b.format, b.grid, broadcast_coords(a, b.grid))
+    places = stored.searchsorted(wanted)
+    found = np.flatnonzero(np.append(stored, -1)[places] == wanted)
+    return found, places[found]
+
+
+class Pairing(NamedTuple):
+    """A result whose values are sums of ``a[left] * b[right]``."""
+
+    left: Places
+    right: Places
+    result: Assembly
+
+
+@planned
+def intersection(a: Pattern, b: Pattern, format: str) -> Pairing:
+    """The elementwise product, for a canonical ``b``."""
+    left, right = overlap(a, b)
+    return Pairing(left, right, assemble(format, a.shape, (a.coords[0][left], a.coords[1][left])))
+
+
+@planned
+def contraction(a: Pattern, b: Pattern, format: str) -> Pairing:
+    """The matrix product, for ``b`` in CSR: each value of ``a`` meets the row of ``b`` that its column names."""
+    (rows, inner), indptr = a.coords, b.arrays[1].astype(np.int64)
+    counts = np.diff(indptr)[inner]
+    left = np.repeat(np.arange(a.nnz), counts)
+    right = np.arange(len(left)) + (indptr[inner] - (counts.cumsum() - counts))[left]
+    return Pairing(left, right, assemble(format, (a.shape[0], b.shape[1]), (rows[left], b.coords[1][right])))
+
+
+@planned
+def transposed(pattern: Pattern) -> Pattern:
+    """The pattern of the transpose, which keeps the values in their order."""
+    arrays = pattern.arrays[::-1] if pattern.format == "coo" else pattern.arrays
+    return intern({"csr": "csc", "csc": "csr", "coo": "coo"}[pattern.format], pattern.shape[::-1], arrays)
+
+
+@planned
+def listed(pattern: Pattern) -> Pattern:
+    """The pattern in COO, which keeps the values in their order."""
+    return intern("coo", pattern.shape, pattern.coords[-len(pattern.shape) :])
+
+
+@planned
+def numbered(pattern: Pattern, legacy: bool) -> Any:
+    """SciPy's array that stores 1, 2, 3, ...: selecting from it shows where each value would go."""
+    return pattern.to_scipy(np.arange(1, pattern.nnz + 1), legacy)

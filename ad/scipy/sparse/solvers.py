@@ -1,0 +1,204 @@
+"""Sparse linear solves, differentiated implicitly: A x = b gives A dx = db - dA x."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from flatgrad.ad.core import ArrayType, Flags, Primitive, Shape, Value, untraced
+from flatgrad.ad.core.dispatch import is_sparse
+from flatgrad.ad.core.errors import TraceError, user_line
+from flatgrad.ad.core.shapes import add_values
+from flatgrad.ad.numpy.boundary import Flat, to_user, to_value
+from flatgrad.ad.primitives.effects import in_member, require
+from flatgrad.ad.primitives.elementwise import converted
+from flatgrad.ad.scipy.sparse import algebra
+from flatgrad.ad.scipy.sparse.array import lift
+from flatgrad.ad.scipy.sparse.constructors import from_dense, is_plain
+from flatgrad.ad.scipy.sparse.products import as_columns, csr, from_columns, product, sampled
+
+
+class Method:
+    """How one call in the user's code solves its systems, those of its derivatives included."""
+
+    def __call__(self, matrix: Any, b: Any, options: Sequence[Any], adjoint: bool, derived: bool) -> tuple[Any, Any]:
+        """The solution for the columns of ``b``, and SciPy's ``info`` for each."""
+        raise NotImplementedError
+
+    def require_solved(self, info: Value) -> None:
+        """The implicit derivative holds only at a solution."""
+
+
+class Direct(Method):
+    """LU factorisation. The last factors are kept, and serve for as long as the values stay the same."""
+
+    def __init__(self, permc_spec: str | None) -> None:
+        self.permc_spec, self.line = permc_spec, user_line()
+        self.last: tuple[Any, Any] | None = None
+
+    def _factors(self, matrix: Any) -> Any:
+        """None for a singular matrix."""
+        import scipy.sparse.linalg
+
+        last = self.last
+        if last is None or last[0].dtype != matrix.dtype or not np.array_equal(last[0], matrix.data):
+            try:
+                factors = scipy.sparse.linalg.splu(matrix.tocsc(), self.permc_spec)
+            except RuntimeError as error:
+                if "singular" not in str(error):
+                    raise
+                factors = None
+            last = self.last = matrix.data.copy(), factors
+        return last[1]
+
+    def __call__(self, matrix: Any, b: Any, options: Sequence[Any], adjoint: bool, derived: bool) -> tuple[Any, Any]:
+        from scipy.sparse.linalg import MatrixRankWarning
+
+        factors = self._factors(matrix)
+        if factors is None and not derived:
+            warnings.warn(f"{self.line}: the matrix is exactly singular", MatrixRankWarning, stacklevel=1)
+        x = np.full_like(b, np.nan) if factors is None else factors.solve(b, "H" if adjoint else "N")
+        return x, [0] * b.shape[1]
+
+
+class ConjugateGradients(Method):
+    def __init__(self, options: Flat) -> None:
+        self.options, self.line = options, user_line()
+
+    def __call__(self, matrix: Any, b: Any, options: Sequence[Any], adjoint: bool, derived: bool) -> tuple[Any, Any]:
+        import scipy.sparse.linalg
+
+        with untraced():
+            given = self.options.rebuild(options)
+        if derived:  # the start and the absolute tolerance belong to the user's right-hand side, not to this one
+            rtol = given["rtol"] or np.finfo(b.dtype).eps ** 0.5
+            given = {"M": given["M"], "rtol": rtol, "maxiter": max(given["maxiter"] or 0, 10 * len(b))}
+        matrix, x, info = matrix.T.conj() if adjoint else matrix, np.empty_like(b), [0] * b.shape[1]
+        for j in range(b.shape[1]):
+            x[:, j], info[j] = scipy.sparse.linalg.cg(matrix, b[:, j], **given)
+        return x, info
+
+    def require_solved(self, info: Value) -> None:
+        def error(member: Shape, iterations: int) -> Exception:
+            return np.linalg.LinAlgError(
+                f"{self.line}: cg did not converge in {iterations} iterations{in_member(member)}, so it has no "
+                "derivative; check that the matrix is positive definite, raise maxiter or give a preconditioner M"
+            )
+
+        require(info == 0, error, info)
+
+
+class Solve(Primitive):
+    """``(data, b, indices, indptr, *options) -> [x, info]`` for a square CSR matrix or, with ``adjoint``, its
+    conjugate transpose. The solution does not depend on the options. A ``derived`` solve is part of a derivative."""
+
+    name = "sparse_solve"
+    multiple = True
+
+    def evaluate(self, data: Any, b: Any, indices: Any, indptr: Any, *options: Any, method: Method, **how: bool) -> Any:
+        x, info = method(csr(data, indices, indptr, len(b)), b, options, **how)
+        return [x, np.array(info, np.int64, like=b)]
+
+    def infer(self, data: ArrayType, b: ArrayType, *rest: ArrayType, **params: Any) -> list[ArrayType]:
+        return [b, ArrayType(b.shape[1:], np.dtype(np.int64))]
+
+    def _again(self, args: Sequence[Value], b: Value, info: Value, method: Method, adjoint: bool) -> Value:
+        x, own = self(args[0], b, *args[2:], method=method, adjoint=adjoint, derived=True)
+        method.require_solved(np.maximum(info, own))
+        return x
+
+    def jvp(
+        self, args: Sequence[Value], tangents: Sequence[Value], method: Method, adjoint: bool, derived: bool
+    ) -> Any:
+        x, info = self(*args, method=method, adjoint=adjoint, derived=derived)
+        moved, b = tangents[:2]
+        if moved is not None:
+            moved = moved.conj() if adjoint else moved
+            b = add_values(b, -product(moved, x, *args[2:4], columns=len(x), transpose=adjoint))
+        return [x, info], [None if b is None else self._again(args, b, info, method, adjoint), None]
+
+    def vjp(self, args: Sequence[Value], active: Flags, method: Method, adjoint: bool, derived: bool) -> Any:
+        x, info = self(*args, method=method, adjoint=adjoint, derived=derived)
+
+        def pullback(cotangents: Sequence[Value]) -> list[Value | None]:
+            y = self._again(args, cotangents[0], info, method, not adjoint)
+            u, v = (x, y) if adjoint else (y, x)
+            return [sampled(-u, v.conj(), *args[2:4]) if active[0] else None, y, *[None] * len(args[2:])]
+
+        return [x, info], pullback
+
+    def batch(self, args: Sequence[Value], batched: Flags, **params: Any) -> Any:
+        if sum(batched) > batched[1]:
+            return NotImplemented
+        size, _, k = args[1].shape
+        x, info = self(args[0], as_columns(args[1]), *args[2:], **params)
+        return [from_columns(x, size, k), info.reshape(size, k)]
+
+
+solve = Solve()
+
+
+def _solve(name: str, A: Any, b: Any, method: Method, options: Sequence[Value] = ()) -> list[Value]:
+    if is_sparse(b) or hasattr(A, "matvec"):
+        raise TraceError(f"{user_line()}: under a transform {name} takes a sparse matrix and a dense right-hand side")
+    pattern, data = algebra.canonical((lift(A) if is_sparse(A) else from_dense(A)).value, "csr")
+    b, n = to_value(b), pattern.shape[0]
+    if pattern.shape != (n, n) or b.shape[:1] != (n,) or b.ndim > 2 or (name == "cg" and b.size != n):
+        raise ValueError(
+            f"{user_line()}: {name} needs a square matrix and a right-hand side with as many rows, "
+            f"not the shapes {pattern.shape} and {b.shape}"
+        )
+    dtype = np.result_type(data.dtype, b.dtype, np.float32)
+    operands = converted(data, dtype), converted(b if b.ndim == 2 else b[:, None], dtype), *pattern.arrays
+    x, info = solve(*operands, *options, method=method, adjoint=False, derived=False)
+    return [x[:, 0] if x.shape[1] == 1 else x, info]
+
+
+def spsolve(A: Any, b: Any, permc_spec: str | None = None, use_umfpack: bool = True) -> Any:
+    """The solution of ``A @ x = b``, for a sparse ``A`` of shape (n, n) and ``b`` of shape (n,) or (n, k).
+
+    Derivatives reuse the LU factors. As in SciPy, a singular matrix gives a MatrixRankWarning and NaN.
+    ``use_umfpack`` permits UMFPACK, which only a call on plain arrays takes up.
+
+    >>> from flatgrad import grad, sparse
+    >>> grad(lambda d: spsolve(sparse.diags_array(d), np.ones(2)).sum())(np.array([1.0, 2.0]))
+    array([-1.  , -0.25])
+    """
+    if is_plain((A, b)):
+        import scipy.sparse.linalg
+
+        A = A.tocsc() if is_sparse(A) and A.format != "csr" else A
+        return scipy.sparse.linalg.spsolve(A, b if is_sparse(b) else np.asarray(b), permc_spec, use_umfpack)
+    return to_user(_solve("spsolve", A, b, Direct(permc_spec))[0])
+
+
+def cg(
+    A: Any,
+    b: Any,
+    x0: Any = None,
+    *,
+    rtol: float = 1e-5,
+    atol: float = 0.0,
+    maxiter: int | None = None,
+    M: Any = None,
+    callback: Callable[[np.ndarray], object] | None = None,
+) -> tuple[Any, Any]:
+    """``(x, info)`` by conjugate gradients, for a Hermitian positive definite ``A`` (n, n) and ``b`` (n,).
+
+    It stops at ``norm(b - A @ x) <= max(rtol * norm(b), atol)``, and ``info`` is 0; otherwise ``info`` counts the
+    iterations, and a derivative raises LinAlgError. ``M`` approximates the inverse of ``A``. A derivative is one
+    more solve, to the same ``rtol``.
+
+    >>> from flatgrad import grad, sparse
+    >>> grad(lambda d: cg(sparse.diags_array(d), np.ones(2))[0].sum())(np.array([1.0, 2.0]))
+    array([-1.  , -0.25])
+    """
+    options = {"x0": x0, "rtol": rtol, "atol": atol, "maxiter": maxiter, "M": M, "callback": callback}
+    if is_plain((A, b, options)):
+        import scipy.sparse.linalg
+
+        return scipy.sparse.linalg.cg(A, b, **options)
+    flat = Flat(options)
+    x, info = _solve("cg", A, b, ConjugateGradients(flat), flat.values)
+    return to_user(x), to_user(info[0], weak=True)

@@ -1,0 +1,90 @@
+"""Sums of exponentials without overflow, and the two special functions that layers use."""
+
+from typing import Any
+
+import numpy as np
+
+from flatgrad.ad.core import Value
+from flatgrad.ad.numpy.functions.ufuncs import promoted
+from flatgrad.ad.numpy.handle import on_values
+from flatgrad.ad.numpy.values import asvalue
+from flatgrad.ad.primitives import special
+from flatgrad.ad.primitives.elementwise import converted, stop_gradient
+
+
+def _inexact(x: Any) -> Value:
+    x = asvalue(x)
+    return x if x.dtype.kind in "fc" else converted(x, np.dtype(np.float64))
+
+
+def _peak(x: Value, axis: Any) -> Value:
+    """What to subtract so that the largest exponential is 1. It cancels in every result, so it needs no derivative."""
+    real = stop_gradient(x).real
+    return np.max(real, axis, keepdims=True) if x.size else np.sum(real, axis, keepdims=True)
+
+
+@on_values
+def logsumexp(a: Any, axis: Any = None, b: Any = None, keepdims: bool = False, return_sign: bool = False) -> Any:
+    """``log(sum(b * exp(a)))`` over ``axis``, or over everything. With ``return_sign`` the result is the
+    logarithm of the sum's magnitude, and its sign.
+
+    >>> float(logsumexp(np.array([1000.0, 1000.0])) - np.log(2))
+    1000.0
+    """
+    if b is None:
+        a = counted = _inexact(a)
+    else:
+        a, b = map(_inexact, promoted(a, b))
+        counted = np.where(b == 0, -np.inf, a)
+    with np.errstate(all="ignore"):
+        peak = _peak(counted, axis)
+        peak = np.where(np.isfinite(peak), peak, 0)
+        terms = np.exp(a - peak)
+        if b is not None:  # a term of weight zero still has a derivative with respect to that weight
+            terms = b * np.where((b == 0) & np.logical_not(np.isfinite(terms)), 0, terms)
+        total = np.sum(terms, axis, keepdims=keepdims)
+        result = np.log(np.abs(total) if return_sign else total) + peak.reshape(total.shape)
+    return (result, np.sign(total)) if return_sign else result
+
+
+@on_values
+def softmax(x: Any, axis: Any = None) -> Any:
+    """``exp(x) / sum(exp(x))``, of the shape of ``x``. As in SciPy, the sum is over all axes by default.
+
+    >>> softmax(np.array([[0.0, 0.0], [-np.inf, 5.0]]), axis=-1)
+    array([[0.5, 0.5],
+           [0. , 1. ]])
+    """
+    x = _inexact(x)
+    terms = np.exp(x - _peak(x, axis))
+    return terms / np.sum(terms, axis, keepdims=True)
+
+
+@on_values
+def log_softmax(x: Any, axis: Any = None) -> Any:
+    """``log(softmax(x, axis))``, which stays finite where the softmax underflows.
+
+    >>> log_softmax(np.array([1000.0, 0.0]))
+    array([    0., -1000.])
+    """
+    x = _inexact(x)
+    shifted = x - _peak(x, axis)
+    return shifted - np.log(np.sum(np.exp(shifted), axis, keepdims=True))
+
+
+@on_values
+def erf(x: Any) -> Any:
+    """``scipy.special.erf``, without importing SciPy until it is evaluated on NumPy."""
+    return _in_own_dtype(special.erf, x)
+
+
+@on_values
+def expit(x: Any) -> Any:
+    """``1 / (1 + exp(-x))``, without overflow."""
+    return _in_own_dtype(special.expit, x)
+
+
+def _in_own_dtype(function: Any, x: Any) -> Value:
+    """SciPy has no float16 loops."""
+    x = _inexact(x)
+    return converted(function(converted(x, np.promote_types(x.dtype, np.float32))), x.dtype)

@@ -1,0 +1,1 @@
+"""Parameters as one flat vector: ComponentArray, its axes, and destructure."""

@@ -1,0 +1,1 @@
+"""Trees and runs in files: save, load and the format."""

@@ -1,0 +1,102 @@
+"""Checking a loaded tree against a template, and giving it the template's types, order and device."""
+
+from typing import Any
+
+import numpy as np
+
+from flatgrad.ad.core import tree
+from flatgrad.ad.core.device import to_cpu
+from flatgrad.ad.core.dispatch import is_sparse
+from flatgrad.ad.core.tree import Tree
+from flatgrad.ad.numpy.boundary import is_array, is_numeric
+from flatgrad.optim.base import State
+from flatgrad.parameters.axes import Constant, Slot
+from flatgrad.parameters.components import ComponentArray
+from flatgrad.parameters.packing import named_tree, read, write
+from flatgrad.storage.encoding import SavedFunction, Tensors, below, take_apart
+
+
+def _mismatch(path: str, expected: object, found: object) -> ValueError:
+    return ValueError(f"{path or 'the tree'}: expected {expected}, found {found}")
+
+
+def _describe(node: Any) -> str:
+    return f"{node.dtype} of shape {node.shape}" if is_array(node) else type(node).__name__
+
+
+def _require_names(expected: Any, found: Any, path: str) -> None:
+    for name in expected:
+        if name not in found:
+            raise ValueError(f"{below(path, name)}: missing from the file, which has {list(found)}")
+    for name in found:
+        if name not in expected:
+            raise ValueError(f"{below(path, name)}: in the file, but not among the expected {list(expected)}")
+
+
+def by_paths(tensors: Tensors, like: Tree) -> Tree:
+    """A tree like ``like`` from arrays that are named by its paths, such as ``layer_1.weight``."""
+    leaves, structure = tree.flatten(named_tree(like))
+    paths = structure.paths()
+    _require_names({path: None for path, leaf in zip(paths, leaves, strict=True) if is_array(leaf)}, tensors, "")
+    return structure.unflatten([tensors.get(path, leaf) for path, leaf in zip(paths, leaves, strict=True)])
+
+
+def conform(found: Tree, like: Tree, path: str = "") -> Tree:
+    """``found`` in the containers of ``like`` and on its device. A mismatch is a ValueError that names the leaf."""
+    moved: dict[int, tuple[Any, Any]] = {}  # so that what was one array stays one
+
+    def to_device(array: Any, template: Any) -> Any:
+        if not is_array(array) or not is_array(template) or isinstance(template, np.ndarray | np.generic):
+            return array
+        if id(array) not in moved:
+            moved[id(array)] = array, np.asarray(array, like=template)
+        return moved[id(array)][1]
+
+    return tree.map(to_device, _conform(found, like, path), like)
+
+
+def _conform(found: Tree, like: Tree, path: str) -> Tree:
+    if isinstance(like, ComponentArray):
+        return _components(found, like, path)
+    if isinstance(found, ComponentArray):
+        found = found.to_tree()
+    if like is None or tree.kind_of(type(like)) is None:
+        return _leaf(found, like, path)
+    if tree.kind_of(type(found)) is None or found is None or is_sparse(found) != is_sparse(like):
+        raise _mismatch(path, _describe(like), _describe(found))
+    if type(like) is State and (type(found) is not State or found.names[::2] != like.names[::2]):
+        raise _mismatch(path, like, found if type(found) is State else _describe(found))
+    (kind, meta, expected), (_, saved, given) = take_apart(like), take_apart(found)
+    if is_sparse(like) and saved.pattern != meta.pattern:
+        raise _mismatch(path, meta.pattern, f"another sparsity pattern, {saved.pattern}")
+    _require_names(expected, given, path)
+    return kind.unflatten(meta, [_conform(given[name], own, below(path, name)) for name, own in expected.items()])
+
+
+def _leaf(found: Any, like: Any, path: str) -> Any:
+    if callable(like) and (isinstance(found, SavedFunction) or found is like):
+        return like
+    if is_array(like) and is_array(found):
+        fits = (found.shape, found.dtype) == (like.shape, like.dtype.newbyteorder("="))
+    else:  # a Python number says nothing about a dtype
+        fits = type(found) is type(like) or all(is_numeric(x) and not np.ndim(x) for x in (found, like))
+    if not fits:
+        raise _mismatch(path, _describe(like), _describe(found))
+    return found
+
+
+def _components(found: Tree, like: ComponentArray, path: str) -> ComponentArray:
+    axes = like.axes
+    if isinstance(found, ComponentArray) and (found.axes, found.shape, found.dtype) == (axes, like.shape, like.dtype):
+        return found
+    leaves = axes.structure.match(_conform(found, like.to_tree(), path))
+    data, written = np.empty(like.shape, like.dtype), dict[Slot, str]()
+    for place, leaf, name in zip(axes.places, leaves, axes.structure.paths(path), strict=True):
+        if isinstance(place, Constant):
+            if Constant(to_cpu(leaf)) != place:
+                raise _mismatch(name, f"the constant {place.value!r}", repr(leaf))
+        elif written.setdefault(place, name) == name:
+            write(data, place, leaf, name)
+        elif not np.array_equal(read(data, place), leaf, equal_nan=True):
+            raise _mismatch(name, f"the same array as {written[place]}", "other values")
+    return like.like(data)

@@ -1,0 +1,137 @@
+"""The functions of flatgrad.losses, whose docstring gives their common rules."""
+
+from typing import Any
+
+import numpy as np
+
+from flatgrad.ad.core import Shape
+from flatgrad.ad.numpy.boundary import is_weak_leaf
+from flatgrad.ad.transforms import debug
+from flatgrad.layers import log_softmax
+from flatgrad.optim.walks import abs_squared
+from flatgrad.parameters.components import ComponentArray
+from flatgrad.parameters.packing import as_array
+
+
+def _floating(x: Any) -> Any:
+    x = as_array(x)
+    return x if x.dtype.kind in "fc" else x.astype(np.float64)
+
+
+def _mask(where: Any, shape: Shape) -> Any:
+    if where is None:
+        return None
+    where = as_array(where)
+    if where.dtype != bool:
+        raise TypeError(f"where must be boolean, not {where.dtype}")
+    if where.ndim and (
+        where.ndim != len(shape) or any(n not in (1, m) for n, m in zip(where.shape, shape, strict=True))
+    ):
+        raise ValueError(f"where: expected shape {shape}, or 1 in place of a length, found {where.shape}")
+    return np.broadcast_to(where, shape)
+
+
+def _cleared(x: Any, mask: Any) -> Any:
+    return x if mask is None else np.where(mask, x, 0)
+
+
+def _mean(terms: Any, mask: Any) -> Any:
+    if mask is None:
+        return np.mean(terms) if terms.size else np.sum(terms)
+    precise = np.result_type(terms.dtype, np.float32)
+    total = np.sum(np.where(mask, terms, 0), dtype=precise)
+    return (total / np.maximum(np.sum(mask), 1).astype(precise)).astype(terms.dtype)
+
+
+def _pair(prediction: Any, target: Any, where: Any) -> tuple[Any, Any, Any]:
+    """The prediction and the target, zero where they are masked, and the mask."""
+    if isinstance(prediction, ComponentArray):
+        target = prediction._operand(target)
+    prediction, number, target = _floating(prediction), is_weak_leaf(target), as_array(target)
+    if target.shape not in (prediction.shape, ()):
+        raise ValueError(
+            f"the prediction has shape {prediction.shape} but the target {target.shape}; reshape one of them"
+        )
+    if target.dtype.kind in "biu" or (number and target.dtype.kind == "f"):
+        target = target.astype(prediction.dtype)
+    mask = _mask(where, prediction.shape)
+    return _cleared(prediction, mask), _cleared(target, mask), mask
+
+
+def mse(prediction: Any, target: Any, where: Any = None) -> Any:
+    """The mean of |prediction - target|².
+
+    >>> target = np.array([3.0, np.nan])
+    >>> float(mse(np.array([1.0, 2.0]), target, where=~np.isnan(target)))
+    4.0
+    """
+    prediction, target, mask = _pair(prediction, target, where)
+    return _mean(abs_squared(prediction - target), mask)
+
+
+def mae(prediction: Any, target: Any, where: Any = None) -> Any:
+    """The mean of |prediction - target|.
+
+    >>> float(mae([1.0, 2.0], [2.0, 5.0]))
+    2.0
+    """
+    prediction, target, mask = _pair(prediction, target, where)
+    return _mean(abs(prediction - target), mask)
+
+
+def huber(prediction: Any, target: Any, where: Any = None, *, delta: float = 1.0) -> Any:
+    """The mean of e² / 2 where the error e is below ``delta``, and of delta (e - delta / 2) elsewhere.
+
+    >>> float(huber([0.0, 0.0], [1.0, 3.0]))
+    1.5
+    """
+    debug.check(delta > 0, "delta must be positive, not {}", delta)
+    prediction, target, mask = _pair(prediction, target, where)
+    error = prediction - target
+    return _mean(np.where(abs(error) <= delta, abs_squared(error) / 2, delta * (abs(error) - delta / 2)), mask)
+
+
+def _require_probabilities(target: Any) -> None:
+    debug.check(np.logical_not((target < 0) | (target > 1)), "the target {} is not between 0 and 1", target)
+
+
+def binary_cross_entropy(prediction: Any, target: Any, where: Any = None) -> Any:
+    """The mean negative log-likelihood of targets between 0 and 1. The prediction holds logits.
+
+    >>> round(float(binary_cross_entropy([0.0], [True])), 4)
+    0.6931
+    """
+    logits, target, mask = _pair(prediction, target, where)
+    _require_probabilities(target)
+    return _mean(target * np.logaddexp(0, -logits) + (1 - target) * np.logaddexp(0, logits), mask)
+
+
+def cross_entropy(prediction: Any, target: Any, where: Any = None) -> Any:
+    """The mean negative log-likelihood under logits of shape ``(..., classes)``.
+
+    The target holds integer labels of shape ``(...)``, or probabilities of the logits' shape. ``where`` has
+    shape ``(...)``.
+
+    >>> round(float(cross_entropy(np.zeros((2, 4)), [0, 3])), 4)
+    1.3863
+    """
+    logits, target = _floating(prediction), as_array(target)
+    labelled = target.shape == logits.shape[:-1] and target.dtype.kind in "iu"
+    if not logits.ndim or not (labelled or target.shape == logits.shape):
+        raise ValueError(
+            f"logits of shape {logits.shape} need integer labels of shape {logits.shape[:-1]} or probabilities of "
+            f"shape {logits.shape}, but the target is {target.dtype} of shape {target.shape}"
+        )
+    classes, mask = logits.shape[-1], _mask(where, logits.shape[:-1])
+    if classes < 2:
+        raise ValueError(f"logits of shape {logits.shape} have no two classes to tell apart; use binary_cross_entropy")
+    rows = None if mask is None else mask[..., None]
+    log_p = log_softmax(_cleared(logits, rows))
+    if labelled:
+        labels = _cleared(target, mask)
+        debug.check((labels >= 0) & (labels < classes), f"the label {{}} is not one of {classes} classes", labels)
+        return _mean(-np.take_along_axis(log_p, labels[..., None], -1)[..., 0], mask)
+    target = _cleared(target if target.dtype.kind == "f" else target.astype(logits.dtype), rows)
+    _require_probabilities(target)
+    ruled_out = (target == 0) & np.isinf(log_p)
+    return _mean(-np.sum(target * np.where(ruled_out, 0, log_p), axis=-1), mask)

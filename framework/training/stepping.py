@@ -1,0 +1,115 @@
+"""The compiled training step and validation step behind ``fit``."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from flatgrad.ad import jit, value_and_grad
+from flatgrad.ad.core import tree
+from flatgrad.ad.core.tree import Tree
+from flatgrad.ad.numpy.boundary import is_differentiable, is_numeric
+from flatgrad.optim import GradientTransformation, apply_updates
+from flatgrad.training import mpi
+
+Loss = Callable[[Tree, Tree, Tree], Any]
+_RESERVED = {"epoch", "loss", "learning_rate", "duration"}
+
+
+class Model(NamedTuple):
+    """All that a step changes."""
+
+    params: Tree
+    state: Tree
+    opt_state: Tree
+
+
+def one_number(value: Any) -> Any:
+    """The value of a loss, checked."""
+    if not is_numeric(value) or np.ndim(value):
+        found = f"an array of shape {value.shape}" if is_numeric(value) else f"a {type(value).__name__}"
+        raise TypeError(f"the loss must return one number, not {found}")
+    return value
+
+
+def _evaluate(loss: Loss, params: Tree, state: Tree, batch: Tree) -> tuple[Any, tuple[Tree, dict[str, Any]]]:
+    """``(value, (state, metrics))``, whichever form the loss returns."""
+    try:
+        result = loss(params, state, batch)
+    except TypeError as error:
+        if error.__traceback__ and error.__traceback__.tb_next is None:  # the call failed, not the loss's own code
+            error.add_note("fit calls loss(params, state, batch), with None for a state or data that it was not given")
+        raise
+    if not isinstance(result, tuple):
+        return one_number(result), (state, {})
+    if len(result) != 3 or not isinstance(result[2], Mapping | None):
+        raise TypeError("the loss must return a value, or (value, state, metrics) with a dict of metrics or None")
+    metrics = dict(result[2] or {})
+    for name, metric in metrics.items():
+        if not isinstance(name, str) or name in _RESERVED or name.startswith("validation_"):
+            raise ValueError(f"a metric cannot be named {name!r}; the history has {sorted(_RESERVED)} and validation_*")
+        if not is_numeric(metric):
+            raise TypeError(f"the metric {name!r} must be a number or an array, not {type(metric).__name__}")
+    return one_number(result[0]), (result[1], metrics)
+
+
+class _Ties:
+    """Keeps an array that the parameters hold twice one array: its first place gets the whole gradient."""
+
+    def __init__(self, params: Tree) -> None:
+        leaves, self.structure = tree.flatten(params)
+        first: dict[int, int] = {}
+        self.owners = [
+            first.setdefault(id(x), i) if is_differentiable(x) and np.ndim(x) else i for i, x in enumerate(leaves)
+        ]
+
+    def gather(self, grads: Tree) -> Tree:
+        leaves = self.structure.match(grads)
+        for position, owner in enumerate(self.owners):
+            if owner != position:
+                leaves[owner], leaves[position] = leaves[owner] + leaves[position], None
+        return self.structure.unflatten(leaves)
+
+    def share(self, params: Tree) -> Tree:
+        leaves = self.structure.match(params)
+        return self.structure.unflatten([leaves[owner] for owner in self.owners])
+
+
+def _across_ranks(comm: mpi.Comm, weight: Any, values: Tree, old: Tree, new: Tree) -> tuple[Tree, Tree]:
+    """The means of ``values`` and of the new state. Averaging its change leaves its constants exact."""
+
+    def change(after: Any, before: Any) -> Any:
+        return np.where(after == before, 0, after - before) if is_differentiable(after) else None
+
+    values, changes = mpi.mean((values, tree.map(change, new, old)), comm, weight)
+    return values, tree.map(lambda after, before, by: after if by is None else before + by, new, old, changes)
+
+
+def training_step(loss: Loss, optimizer: GradientTransformation, params: Tree, comm: mpi.Comm) -> Callable[..., Any]:
+    """``(model, batch, weight, more) -> (model, value, more, this rank's loss and metrics)``.
+
+    ``more`` is positive if another batch follows. Under MPI it travels with the gradient, and so tells a rank
+    whose batches have run out whether the others have any left.
+    """
+    ties = _Ties(params)
+
+    def step(model: Model, batch: Tree, weight: float, more: float) -> Any:
+        differentiate = value_and_grad(_evaluate, 1, has_aux=True)
+        (value, (state, metrics)), grads = differentiate(loss, model.params, model.state, batch)
+        own, grads = {"loss": value, **metrics}, ties.gather(grads)
+        if comm is not None:
+            (value, grads, more), state = _across_ranks(comm, weight, (value, grads, more), model.state, state)
+        updates, opt_state = optimizer.update(grads, model.opt_state, model.params)
+        return Model(ties.share(apply_updates(model.params, updates)), state, opt_state), value, more, own
+
+    return jit(step)
+
+
+def validation_step(loss: Loss) -> Callable[..., Any]:
+    """``(params, state, batch) ->`` the loss and the metrics."""
+
+    def step(params: Tree, state: Tree, batch: Tree) -> dict[str, Any]:
+        value, (_, metrics) = _evaluate(loss, params, state, batch)
+        return {"loss": value, **metrics}
+
+    return jit(step)
