@@ -7,16 +7,19 @@ PYTEST := $(BIN)/pytest -n auto --dist worksteal
 FILES := $(shell find framework ad layers optim -type f ! -name '*.pyc' | sort | cksum | cut -d' ' -f1)
 INSTALL := $(BIN)/pip install --quiet --config-settings editable_mode=strict --editable
 
-.PHONY: demo test test-cuda lint bench fuzz
+.PHONY: demo test test-cuda test-slow lint bench fuzz
 
 demo: .venv/with-examples .venv/files-$(FILES)
 	$(BIN)/python examples/lynx_hare.py
 
 test: .venv/with-test .venv/files-$(FILES)
-	$(PYTEST) -m 'not cuda and not download'
+	$(PYTEST) -m 'not cuda and not download and not slow'
 
 test-cuda: .venv/with-test .venv/files-$(FILES)
-	$(PYTEST) -m cuda
+	$(PYTEST) -m 'cuda and not slow'
+
+test-slow: .venv/with-test .venv/files-$(FILES)
+	$(PYTEST) -m slow
 
 lint: .venv/with-test .venv/files-$(FILES)
 	$(BIN)/ruff check .
