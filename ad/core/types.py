@@ -1,0 +1,59 @@
+"""The names that annotations use. They tell a reader and the type checker what is passed, and do nothing at run time.
+
+NumPy hands its functions over to a traced value, so to the checker a traced value, a CuPy array and a NumPy scalar
+all pass for the ``np.ndarray`` that they stand for. Only ``isinstance`` tells them apart, with the real classes.
+"""
+
+from collections.abc import Callable, Sequence
+from types import EllipsisType
+from typing import TYPE_CHECKING, Any, Protocol, SupportsIndex, TypeAlias, TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike as ArrayLike
+from numpy.typing import DTypeLike as DTypeLike
+
+if TYPE_CHECKING:
+    PassesForArray: TypeAlias = np.ndarray
+else:
+    PassesForArray = object  # the last base of a class whose instances stand for arrays
+
+# What users hold and pass. ArrayLike is whatever np.asarray reads, and DTypeLike whatever np.dtype does.
+Array: TypeAlias = np.ndarray  # plain, traced or on a GPU; it may be written to
+Scalar: TypeAlias = float | np.integer | np.floating | Array  # one real number, possibly traced
+Key: TypeAlias = Array  # of random numbers
+Shape: TypeAlias = tuple[int, ...]
+ShapeLike: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
+Axes: TypeAlias = int | Sequence[int] | None  # None is all of them
+IndexItem: TypeAlias = ArrayLike | SupportsIndex | slice | EllipsisType | None
+Index: TypeAlias = IndexItem | tuple[IndexItem, ...]  # what stands between square brackets
+
+# Whatever is not a container is a leaf, so every object is a tree. ``Tree`` suits an argument that is only walked.
+# A result has the type of an argument, ``TreeT``, or else depends on run-time data and is spelled ``Any``.
+Tree: TypeAlias = object
+TreeT = TypeVar("TreeT")
+
+# What the engine computes on.
+Value: TypeAlias = np.ndarray  # immutable: a Tracer, or a NumPy array or scalar that nobody will write to
+Values: TypeAlias = Sequence[Value]
+Operand: TypeAlias = Value | np.generic | complex  # a value, or a number that has yet to be given a dtype
+Flags: TypeAlias = Sequence[bool]  # one for each of some values
+Tangents: TypeAlias = Sequence[Value | None]  # None is a derivative that is known to be zero
+Cotangents: TypeAlias = Sequence[Value | None]
+FlatFunction: TypeAlias = Callable[..., Values]  # from values, one to an argument
+Params: TypeAlias = dict[str, Any]  # keyword arguments, whose types only the receiver knows
+
+# What a primitive's rules give: its result, with the tangent or the pullback. The plurals are for several results.
+JvpResult: TypeAlias = tuple[Value, Value | None]
+JvpResults: TypeAlias = tuple[Values, Tangents]
+VjpResult: TypeAlias = tuple[Value, Callable[[Value], Cotangents]]
+VjpResults: TypeAlias = tuple[Values, Callable[[Cotangents], Cotangents]]
+
+
+class Shaped(Protocol):
+    """An array, a value, a variable of a graph, or the type of any of them."""
+
+    @property
+    def shape(self) -> Shape: ...
+
+    @property
+    def dtype(self) -> np.dtype: ...
