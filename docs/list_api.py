@@ -11,7 +11,7 @@ from typing import Any
 import flatgrad
 
 PAGE = Path(__file__).with_name("api.md")
-MODULES = ["flatgrad", *(f"flatgrad.{name}" for name in flatgrad._MODULES if name != "numpy")]
+MODULES = ["flatgrad", *(f"flatgrad.{name}" for name in flatgrad._MODULES if name not in ("numpy", "scipy"))]
 METHODS = {
     "ComponentArray": ["ComponentArray.labels", "ComponentArray.like", "ComponentArray.to_tree"],
     "custom_jvp": ["custom_jvp.defjvp"],

@@ -80,6 +80,7 @@ _MODULES = (
     "ode",
     "optim",
     "random",
+    "scipy",
     "sparse",
     "special",
     "tree",
@@ -95,6 +96,7 @@ if TYPE_CHECKING:
     from flatgrad import ode as ode
     from flatgrad import optim as optim
     from flatgrad import random as random
+    from flatgrad import scipy as scipy
     from flatgrad import sparse as sparse
     from flatgrad import special as special
     from flatgrad import tree as tree

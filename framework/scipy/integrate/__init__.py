@@ -1,0 +1,5 @@
+"""``scipy.integrate`` for plain and traced values."""
+
+from flatgrad.scipy.mirrors import mirror
+
+__getattr__, __dir__, __all__ = mirror(__name__)

@@ -1,0 +1,76 @@
+"""SciPy's names as ``flatgrad.scipy`` offers them, for code whose calls are not redirected where they are made."""
+
+import importlib
+import inspect
+import types
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from flatgrad.scipy.reach import Opaque
+from flatgrad.scipy.twins import METHODS, twin
+
+
+class Mirrored(Opaque):
+    """A function, class or object of SciPy's, all of whose calls go to their twins. So do those of the objects that
+    it returns, which may meet traced values later. In every other way it is the original."""
+
+    def __init__(self, original: Any) -> None:
+        vars(self).update(_original=original, __doc__=original.__doc__)
+
+    __class__ = property(lambda self: type(self._original))  # type: ignore[assignment]
+
+    def as_scipy(self) -> object:
+        return self._original
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        result = (twin(self._original) or self._original)(*args, **kwargs)
+        return Mirrored(result) if _needs_mirror(result) else result
+
+    def __getattr__(self, name: str) -> Any:
+        original = object.__getattribute__(self, "_original")
+        if name == "__signature__":
+            return inspect.signature(original)
+        found = getattr(original, name)
+        return Mirrored(found) if inspect.isroutine(found) and not name.startswith("_") else found
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self._original, name, value)
+
+    def __instancecheck__(self, instance: object) -> bool:
+        return isinstance(instance, self._original)
+
+    def __mro_entries__(self, bases: object) -> tuple[type]:
+        return (self._original,)
+
+    def __reduce_ex__(self, protocol: object) -> tuple[type, tuple[object]]:
+        return Mirrored, (self._original,)
+
+    def __dir__(self) -> list[str]:
+        return dir(self._original)
+
+    def __repr__(self) -> str:
+        return repr(self._original)
+
+
+def _needs_mirror(result: object) -> bool:
+    """Whether it has covered methods, and no operators that a mirror would hide."""
+    kind = type(result)
+    return not hasattr(kind, "__add__") and any(issubclass(kind, cls) for cls, _ in METHODS)
+
+
+def mirror(module: str) -> tuple[Callable[[str], Any], Callable[[], list[str]], list[str]]:
+    """``__getattr__``, ``__dir__`` and ``__all__`` for our module of this name."""
+    theirs = importlib.import_module(module.removeprefix("flatgrad."))
+
+    def attribute(name: str) -> Any:
+        if name.startswith("_") or not hasattr(theirs, name):
+            raise AttributeError(f"module {module!r} has no attribute {name!r}")
+        found = getattr(theirs, name)
+        is_exception = isinstance(found, type) and issubclass(found, BaseException)
+        if callable(found) and not is_exception and not isinstance(found, np.ufunc | types.ModuleType):
+            found = vars(importlib.import_module(module))[name] = Mirrored(found)
+        return found
+
+    return attribute, lambda: list(theirs.__all__), list(theirs.__all__)

@@ -1,0 +1,61 @@
+"""Whether a call has a traced value in reach: among its arguments, or in what a function among them returns."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from flatgrad.ad.core import Tracer, tree
+from flatgrad.ad.core.errors import TraceError
+from flatgrad.ad.numpy.handle import TracedArray
+from flatgrad.ad.scipy.sparse.array import SparseArray
+
+
+class Reached(TraceError):
+    """A traced value turned up where SciPy itself was to run."""
+
+
+class Opaque:
+    """An object that is not a tree, and knows whether SciPy can take it."""
+
+    def as_scipy(self) -> object:
+        """SciPy's own object. It raises Reached if there is none."""
+        raise NotImplementedError
+
+
+def plain(x: Any, function: Callable[[Any], Any] = lambda f: f) -> Any:
+    """``x`` with NumPy's arrays for those that hold constants, and ``function`` applied to each of the user's
+    callables. It raises Reached at a traced value."""
+    kind = type(x)
+    if kind is TracedArray:
+        if isinstance(value := x.value, Tracer):
+            raise Reached
+        return value[()] if x.scalar else np.array(value)
+    if kind is np.ndarray and x.dtype == object:
+        plain(x.ravel().tolist())
+    elif kind is list or kind is tuple:
+        return kind(plain(item, function) for item in x)
+    elif kind is dict:
+        return {key: plain(item, function) for key, item in x.items()}
+    elif isinstance(x, Opaque):
+        return x.as_scipy()
+    elif kind is SparseArray:
+        return x.pattern.to_scipy(plain(x.data), x.legacy)
+    elif callable(x):
+        return x if isinstance(x, type | np.ufunc) or kind.__module__.startswith("scipy.") else function(x)
+    elif tree.kind_of(kind) and any(type(leaf) is TracedArray for leaf in tree.leaves(x)):
+        return tree.map(plain, x)
+    return x
+
+
+class Watched:
+    """A user's function as SciPy gets it. It may close over traced values, which shows only in its results."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.__wrapped__ = function
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return plain(self.__wrapped__(*args, **kwargs))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__wrapped__, name)

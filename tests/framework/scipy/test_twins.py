@@ -1,0 +1,72 @@
+"""How a call chooses between SciPy's code and ours."""
+
+import inspect
+import pickle
+
+import numpy as np
+import pytest
+import scipy.optimize
+import scipy.special
+import scipy.stats
+
+import flatgrad as fg
+import flatgrad.scipy as sp
+from flatgrad.scipy import twins
+from flatgrad.scipy.twins import twin
+
+X = np.array([1.0, 2.0, 4.0])
+modes = pytest.mark.parametrize("mode", [fg.grad, fg.jit], ids=["grad", "jit"])
+
+
+def test_a_mirror_passes_for_the_original():
+    assert sp.special.erf is scipy.special.erf and sp.constants is scipy.constants
+    assert sp.optimize.OptimizeWarning is scipy.optimize.OptimizeWarning
+    assert inspect.signature(sp.optimize.golden) == inspect.signature(scipy.optimize.golden)
+    assert isinstance(sp.optimize.minimize_scalar(lambda x: x * x), sp.optimize.OptimizeResult)
+    assert pickle.loads(pickle.dumps(sp.special.logsumexp))(X) == scipy.special.logsumexp(X)
+    assert dir(sp.special) == sorted(scipy.special.__all__)
+    with pytest.raises(AttributeError, match=r"flatgrad\.scipy\.special.* 'logsumpexp'"):
+        sp.special.logsumpexp  # noqa: B018
+
+
+def test_only_scipy_has_twins():
+    assert [twin(f) for f in (np.sum, len, [].append, X.sum, int, modes, lambda: 0, sp.special.softmax)] == [None] * 8
+
+
+def test_with_nothing_traced_in_reach_scipy_runs():
+    def f(x):
+        table = np.ones(3, like=x)  # an array that could hold traced values, and does not
+        count = sp.optimize.ridder(lambda t: t - table.sum(), 0, 5) + sp.special.logsumexp(table - np.log(3))
+        assert type(count) is np.float64
+        return x * round(count)
+
+    assert fg.grad(f)(1.0) == 4
+
+
+@modes
+@pytest.mark.parametrize(
+    ("f", "name"),
+    [
+        (lambda x: sp.optimize.golden(lambda t: (t - x[0]) ** 2), "optimize.golden"),
+        (lambda x: sp.optimize.golden(lambda t, a: (t - a) ** 2, args=(x[0],)), "optimize.golden"),
+        (lambda x: sp.optimize.nnls(np.eye(3), x)[1], "optimize.nnls"),
+        (lambda x: twin(scipy.stats.gaussian_kde(X))(x)[0], "stats.gaussian_kde"),
+        (lambda x: twin(scipy.stats.gaussian_kde(X).logpdf)(x)[0], "stats.gaussian_kde.logpdf"),
+    ],
+)
+def test_what_is_not_covered_is_named(mode, f, name):
+    with pytest.raises(fg.TraceError, match=rf"test_twins.py:\d+ passes a traced value to scipy.{name},"):
+        mode(f)(X)
+
+
+def test_options_and_closures(monkeypatch):
+    cover = twins.Cover(lambda func, args=(): func(2.0, *args), frozenset(["tol"]))
+    monkeypatch.setitem(twins.FUNCTIONS, scipy.optimize.golden, cover)
+    golden = twin(scipy.optimize.golden)
+    assert fg.grad(lambda a: golden(lambda t: t * a, (), None, 1e-3, maxiter=5000))(1.0) == 2
+    with pytest.raises(fg.TraceError, match=r"test_twins.py:\d+ calls scipy.optimize.golden with the option brack"):
+        fg.grad(lambda a: golden(lambda t: t * a, (), (0, 1)))(1.0)
+
+
+def test_a_ufunc_takes_a_list():
+    assert fg.grad(lambda a: twin(scipy.special.expit)([a, 2 * a]).sum())(0.0) == 0.75
