@@ -83,12 +83,20 @@ def is_sparse(other: Any) -> bool:
     return hasattr(type(other), "nnz")
 
 
+def is_labelled(other: Any) -> bool:
+    """Whether this is an array of pandas or xarray, whose arithmetic goes by labels."""
+    return hasattr(type(other), "reindex")
+
+
 def _operator(name: str, reflected: bool = False) -> Callable[..., Any]:
     def method(self: "ArrayMethods", other: Any) -> Any:
         if (result := self._on_floats(name, (other, self) if reflected else (self, other))) is not None:
             return result
         if _defers_to(other) or other is None or isinstance(other, str):
             return NotImplemented
+        if is_labelled(other):
+            operands = (other, self) if reflected else (self, other)
+            return REGISTRY["labelled ufunc"].function(getattr(np, name), *operands)
         if is_sparse(other):
             return REGISTRY["sparse operator"].function(name, *((other, self) if reflected else (self, other)))
         return self._apply(REGISTRY["operator"], (name, other, self) if reflected else (name, self, other), {})
@@ -112,7 +120,8 @@ class ArrayMethods:
     """The interface of an ndarray, shared by the immutable traced value and the array that users hold."""
 
     __slots__ = ()
-    __array_priority__ = 1000.0
+    __array_priority__ = 5000.0
+    __pandas_priority__ = 5000
     __hash__ = None  # type: ignore[assignment]
     shape: tuple[int, ...]
     dtype: Any
@@ -132,6 +141,8 @@ class ArrayMethods:
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
         if any(map(_defers_to, inputs)):
             return NotImplemented
+        if method == "__call__" and any(map(is_labelled, inputs)):
+            return REGISTRY["labelled ufunc"].function(ufunc, *inputs, **kwargs)
         name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
         if ufunc.__name__ not in REGISTRY or not _is_known(ufunc):
             return self._unsupported(name, getattr(ufunc, method), inputs, kwargs)

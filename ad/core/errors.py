@@ -27,3 +27,15 @@ def user_line() -> str:
     """Where the user's code stands, as in ``model.py:14``."""
     frame = user_frame()
     return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+
+
+def scipy_function(user: FrameType) -> str | None:
+    """The name of the function of SciPy that the user's frame has called, if it is running one."""
+    frame, names = sys._getframe(1), []
+    while frame.f_back and frame is not user:
+        module = str(frame.f_globals.get("__name__"))
+        if module.startswith("scipy."):
+            names.append((module.startswith("scipy._lib."), frame.f_code.co_qualname.removesuffix(".__init__")))
+        frame = frame.f_back
+    # The outermost one, the decorators in scipy._lib aside.
+    return min(reversed(names), key=lambda name: name[0])[1] if names else None

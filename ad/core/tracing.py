@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from flatgrad.ad.core.dispatch import ArrayMethods
-from flatgrad.ad.core.errors import NeedsValueError, TraceError, user_frame, user_line
+from flatgrad.ad.core.errors import NeedsValueError, TraceError, scipy_function, user_frame, user_line
 
 Value = Any
 Shape = tuple[int, ...]
@@ -80,8 +80,14 @@ _OBJECT_ARRAY = re.compile(r"dtype\('O'\)|object arrays|for the input types|must
 
 def refuse(message: str) -> NeedsValueError:
     """The error for a refused conversion. It is remembered, because NumPy may replace it with its own."""
-    error = NeedsValueError(f"{user_line()} {message}")
     frame = user_frame()
+    if function := scipy_function(frame):
+        message = (
+            f"passes a traced value to SciPy's {function}, which flatgrad cannot trace. Use NumPy's functions, the "
+            "ufuncs of scipy.special, flatgrad.special, flatgrad.linalg, flatgrad.sparse or flatgrad.ode, or give "
+            "the function a rule with custom_vjp"
+        )
+    error = NeedsValueError(f"{user_line()} {message}")
     state.refusal = (error, frame.f_code, frame.f_lasti)
     return error
 

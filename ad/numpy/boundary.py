@@ -20,8 +20,11 @@ from flatgrad.ad.core import (
     with_weak,
 )
 from flatgrad.ad.core.device import is_cupy, placed_like
+from flatgrad.ad.core.errors import TraceError, user_line
+from flatgrad.ad.numpy.contents import Contents
 from flatgrad.ad.numpy.handle import Tie, TracedArray, unwrap, wrap
-from flatgrad.ad.numpy.values import NUMBERS, asvalue, snapshot
+from flatgrad.ad.numpy.series import TracedSeries
+from flatgrad.ad.numpy.values import NUMBERS, asvalue, is_foreign, snapshot
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -47,6 +50,28 @@ def is_differentiable(leaf: Any) -> bool:
 
 def is_weak_leaf(leaf: Any) -> bool:
     return leaf.scalar and is_weak(leaf.value) if type(leaf) is TracedArray else type(leaf) in NUMBERS
+
+
+def as_data(leaf: Any) -> Any:
+    """A leaf that is to be traced, as NumPy's array if it is another library's."""
+    if type(leaf) is np.ndarray or type(leaf) in NUMBERS or not is_foreign(leaf):
+        return leaf.data if type(leaf) is TracedSeries else leaf
+    if getattr(type(leaf), "__array_ufunc__", None):
+        raise TraceError(
+            f"{user_line()} passes a {type(leaf).__name__}, whose labels or units flatgrad does not follow; "
+            "convert it with .to_numpy() or np.asarray"
+        )
+    return np.asarray(leaf)
+
+
+def require_no_members(leaf: object, axis: int, size: int, path: str, remedy: str) -> None:
+    """An object that is no tree is shared by all members or trips, which is in doubt if its arrays have a row each."""
+    shapes = [np.shape(kept.array) for kept in Contents([leaf]).arrays]
+    if shapes and all(-len(shape) <= axis < len(shape) and shape[axis] == size for shape in shapes):
+        raise TraceError(
+            f"{user_line()}: {path} is a {type(leaf).__name__} whose arrays have {size} rows, but it is no tree, so "
+            f"they cannot be taken apart; make it a dataclass or use flatgrad.tree.register, or {remedy}"
+        )
 
 
 def to_value(leaf: Any) -> Value:
@@ -98,7 +123,8 @@ class Flat:
     """A user's tree as a list of values, and the way back. The leaves that ``traced`` rejects stay behind."""
 
     def __init__(self, whole: tree.Tree, traced: Callable[[Any], bool] = is_numeric) -> None:
-        self.leaves, self.structure = tree.flatten(whole)
+        leaves, self.structure = tree.flatten(whole)
+        self.leaves = [leaf.data if type(leaf) is TracedSeries else leaf for leaf in leaves]
         self.traced = [traced(leaf) for leaf in self.leaves]
         chosen = [leaf for leaf, flag in zip(self.leaves, self.traced, strict=True) if flag]
         self.values = [to_value(leaf) for leaf in chosen]

@@ -8,7 +8,7 @@ import numpy as np
 from flatgrad.ad.core import ArrayType, Shape, Value, state, tree
 from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.graph import Closure, select, stage
-from flatgrad.ad.numpy.boundary import Flat, fresh, is_numeric, is_weak_leaf, to_user, to_value
+from flatgrad.ad.numpy.boundary import Flat, as_data, fresh, is_numeric, is_weak_leaf, to_user, to_value
 from flatgrad.ad.numpy.handle import TracedArray
 from flatgrad.ad.primitives.elementwise import converted
 
@@ -21,7 +21,8 @@ class LeafType(NamedTuple):
     @classmethod
     def of(cls, leaf: Any) -> "LeafType":
         described = leaf if hasattr(leaf, "dtype") and leaf.dtype != object else to_value(leaf)
-        return cls(described.shape, described.dtype, is_weak_leaf(leaf))
+        dtype = described.dtype if described.dtype.isnative else np.dtype(described.dtype.type)
+        return cls(described.shape, dtype, is_weak_leaf(leaf))
 
     def join(self, other: "LeafType") -> "LeafType | None":
         """The type that holds both. Only a Python number adapts to the other side."""
@@ -46,7 +47,8 @@ class Carry:
     """The structure and types that a tree must keep. ``what`` names the tree in messages."""
 
     def __init__(self, start: tree.Tree, what: str) -> None:
-        self.leaves, self.structure = tree.flatten(start)
+        leaves, self.structure = tree.flatten(start)
+        self.leaves = list(map(as_data, leaves))
         self.numeric = [is_numeric(leaf) for leaf in self.leaves]
         self.types = [LeafType.of(leaf) for leaf in select(self.leaves, self.numeric)]
         self.what = what
@@ -54,7 +56,7 @@ class Carry:
     def accept(self, other: tree.Tree) -> list[Any]:
         """Check another tree against this one, and give its numeric leaves. Python numbers' types may widen."""
         try:
-            found = self.structure.match(other, self.what)
+            found = list(map(as_data, self.structure.match(other, self.what)))
         except ValueError as error:
             raise TypeError(f"{user_line()}: {error}") from None
         types: list[LeafType] = []

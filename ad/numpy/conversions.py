@@ -12,7 +12,7 @@ import numpy as np
 from flatgrad.ad.core import TO_BRANCH, TO_COUNT, Tracer, Value, concrete, escaped, is_concrete, is_inexact, refuse
 from flatgrad.ad.core.device import is_traced
 from flatgrad.ad.core.dispatch import REGISTRY, ArrayMethods
-from flatgrad.ad.core.errors import TraceError, user_frame, user_line
+from flatgrad.ad.core.errors import TraceError, user_line
 
 
 def complex_in_object_array() -> TraceError:
@@ -23,20 +23,6 @@ def complex_in_object_array() -> TraceError:
     )
 
 
-def _refusal(message: str) -> TraceError:
-    """The error for a conversion, which has another remedy if SciPy asked for it."""
-    frame, user = sys._getframe(1), user_frame()
-    while frame.f_back and frame is not user:
-        if frame.f_globals.get("__name__", "").startswith("scipy."):
-            return refuse(
-                "passes a traced value to SciPy, which would lose its derivative. Use NumPy's functions, the ufuncs "
-                "of scipy.special, flatgrad.special, flatgrad.linalg, flatgrad.sparse or flatgrad.ode, or give the "
-                "function a rule with custom_vjp"
-            )
-        frame = frame.f_back
-    return refuse(message)
-
-
 def _loses_derivative(what: str) -> Callable[..., Any]:
     def method(self: "Conversions", *args: Any) -> Any:
         value = self._alive()
@@ -44,7 +30,7 @@ def _loses_derivative(what: str) -> Callable[..., Any]:
             return getattr(concrete(value).copy(), what)(*args)
         if not is_inexact(value.dtype):
             return getattr(concrete(value, TO_COUNT), what)(*args)
-        raise _refusal(
+        raise refuse(
             "turns a traced value into a plain number, which would lose its derivative. float(x), x.item(), "
             "math.sin(x) and a write into a plain array all do this. Use NumPy's functions, and create arrays with "
             "np.zeros(n, like=x) or flatgrad.numpy. To log a value, use has_aux=True or flatgrad.debug.print"
@@ -90,7 +76,7 @@ class Conversions(ArrayMethods):
         return array
 
     def _object_array(self, value: Value, dtype: Any) -> np.ndarray:
-        error = _refusal(
+        error = refuse(
             "converts a traced value to a plain array, which would lose its derivative or need its numbers. "
             "Use np.stack, flatgrad.asarray or 'import flatgrad.numpy as np'; create arrays to write into "
             "with np.zeros(n, like=x); index a plain array with flatgrad.asarray(table)[i]"

@@ -10,7 +10,7 @@ from flatgrad.ad.core import ArrayType, Value, is_concrete, state, tree, zeros
 from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.graph import Closure, stage
 from flatgrad.ad.core.tape import Tape
-from flatgrad.ad.numpy.boundary import Flat, to_user, to_value
+from flatgrad.ad.numpy.boundary import Flat, as_data, require_no_members, to_user, to_value
 from flatgrad.ad.numpy.carry import Carry
 from flatgrad.ad.numpy.values import truth
 from flatgrad.ad.primitives import elementwise
@@ -117,7 +117,7 @@ def scan(
     >>> scan(lambda total, x: (total + x, total), 0.0, np.array([1.0, 2.0, 3.0]))
     (np.float64(6.0), array([0., 1., 3.]))
     """
-    carry, inputs = Carry(init, "carry"), Flat(tree.map(lambda x: np.array(x, int) if type(x) is range else x, xs))
+    carry, inputs = Carry(init, "carry"), Flat(tree.map(_sequence, xs))
     count = _scan_length(inputs, length)
 
     def trip(x: Any, *row: Value) -> tuple[Any, Any]:
@@ -143,6 +143,10 @@ def scan(
     return carry.from_values(end[:n]), outputs.rebuild(end[n:])
 
 
+def _sequence(leaf: Any) -> Any:
+    return np.array(leaf, int) if type(leaf) is range else as_data(leaf)
+
+
 def _scan_length(inputs: Flat, length: int | None) -> int:
     count = None if length is None else operator.index(length)
     for path, value in zip(inputs.paths("xs"), inputs.values, strict=True):
@@ -152,6 +156,9 @@ def _scan_length(inputs: Flat, length: int | None) -> int:
         count = value.shape[0]
     if count is None or count < 0:
         raise ValueError("scan needs xs with an array in it, or a length that is not negative")
+    for path, leaf, traced in zip(inputs.structure.paths("xs"), inputs.leaves, inputs.traced, strict=True):
+        if not traced:
+            require_no_members(leaf, 0, count, path, "close over it if the trips share it")
     return count
 
 

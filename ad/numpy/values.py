@@ -1,5 +1,6 @@
 """Turning what users pass (their own arrays, numbers, nested lists, object arrays) into immutable values."""
 
+import array as arrays
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from flatgrad.ad.core.errors import TraceError, user_line
 from flatgrad.ad.primitives.elementwise import converted
 
 NUMBERS = (float, int, bool, complex)
+_BUFFERS = (arrays.array, memoryview)
 _SHARED_FROM = 4096  # bytes from which an unchanged array shares its earlier snapshot
 
 
@@ -35,6 +37,13 @@ def snapshot(array: np.ndarray) -> np.ndarray:
     if earlier is None or not np.array_equal(earlier.view(bits), array.view(bits)):
         earlier = state.snapshots[key] = array.astype(native)
     return earlier
+
+
+def is_foreign(x: object) -> bool:
+    """Whether this is another library's array, such as a PyTorch tensor, or an ``array.array``."""
+    if isinstance(x, np.ndarray | np.generic | ArrayMethods) or getattr(type(x), "_wraps_arrays", False) or is_cupy(x):
+        return False
+    return hasattr(type(x), "__array__") or hasattr(type(x), "__array_interface__") or isinstance(x, _BUFFERS)
 
 
 def asvalue(x: Any) -> Value:

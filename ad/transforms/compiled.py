@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import sys
 import threading
 import types
 from collections.abc import Callable, Hashable, Sequence
@@ -15,10 +14,12 @@ from flatgrad.ad.core import Value, escaped, state, tree, type_of, with_weak
 from flatgrad.ad.core.device import Resident, is_cupy, is_traced, require_one_device
 from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.graph import Closure, Graph, select, stage
-from flatgrad.ad.numpy.boundary import Flat, is_array, is_numeric, to_value
+from flatgrad.ad.numpy.boundary import Flat, as_data, is_array, is_numeric, to_value
+from flatgrad.ad.numpy.contents import Contents
 from flatgrad.ad.primitives.control.calls import Checkpoint
 from flatgrad.ad.primitives.control.loop import loop
 from flatgrad.ad.transforms.shortcut import MISS, shortcut, ties
+from flatgrad.ad.transforms.transformed import Transformed, global_name
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -50,8 +51,9 @@ class _Arguments:
             {key + len(args) if isinstance(key, int) and key < 0 else key for key in keys}
             for keys in (jitted._static, jitted._donated)
         )
-        self.leaves, self.structure = tree.flatten((args, kwargs))
+        leaves, self.structure = tree.flatten((args, kwargs))
         owners = [key for key, arg in [*enumerate(args), *kwargs.items()] for _ in tree.leaves(arg)]
+        self.leaves = [leaf if key in self.static else as_data(leaf) for key, leaf in zip(owners, leaves, strict=True)]
         self.traced = [
             key not in self.static and type(leaf) is not bool and is_numeric(leaf)
             for key, leaf in zip(owners, self.leaves, strict=True)
@@ -79,10 +81,17 @@ class _Arguments:
                 )
         return self.structure, tuple(parts)
 
+    def contents(self) -> Contents | None:
+        """What the function may read inside its static arguments, if that is anything."""
+        static = [leaf for leaf, traced in zip(self.leaves, self.traced, strict=True) if not traced]
+        objects = [leaf for leaf in static if not isinstance(leaf, int | float | str | types.FunctionType)]
+        found = Contents(objects, [self.fun, *static]) if objects else None
+        return found if found and (found.places or found.arrays) else None
+
     def record(self) -> tuple[Closure, Flat, Flat]:
         """The function's graph, its inputs and its outputs."""
         flags, outputs = iter(self.traced), []
-        inputs = Flat((self.args, self.kwargs), lambda _: next(flags))
+        inputs = Flat(self.structure.unflatten(self.leaves), lambda _: next(flags))
 
         def flat(*values: Value) -> list[Value]:
             args, kwargs = inputs.arguments(values)
@@ -119,6 +128,7 @@ class _Entry:
         closure = Closure(Graph(graph.inputs, graph.nodes, atoms), captured)
         self.compiled = compile_for(inputs.values, closure, inputs.weak, _donations(inputs, call.donated, atoms))
         self.shortcut: Callable[..., Any] | None = None
+        self.contents = call.contents()
 
     def run(self, call: _Arguments) -> Any:
         leaves = select(call.leaves, call.traced)
@@ -176,6 +186,9 @@ class Jitted(Generic[P, T]):
     def _entry(self, call: _Arguments) -> _Entry:
         with self._lock:
             entries = self._entries.setdefault(call.key(), [])
+            for stale in [entry for entry in entries if entry.contents and entry.contents.changed()]:
+                entries.remove(stale)
+                self._shortcuts = tuple(attempt for attempt in self._shortcuts if attempt is not stale.shortcut)
             for entry in entries:
                 if entry.ties is None or entry.ties == ties(select(call.leaves, call.traced)):
                     return entry
@@ -196,10 +209,7 @@ class Jitted(Generic[P, T]):
 
     def __reduce__(self) -> Any:
         """Another process traces it again, and finds the library in the cache."""
-        name = getattr(self, "__qualname__", "")
-        if getattr(sys.modules.get(self.__module__), name, None) is self:
-            return name
-        return Jitted, (self.__wrapped__, *self._options)
+        return global_name(self) or (Jitted, (self.__wrapped__, *self._options))
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -207,7 +217,7 @@ class Jitted(Generic[P, T]):
 
 def _both_ways(fun: Callable[..., Any], keys: Sequence[int | str], what: str) -> set[int | str]:
     """These positions and names of arguments, and those by which the same arguments may be passed instead."""
-    if not keys or not inspect.isfunction(fun):
+    if not keys or not isinstance(fun, types.FunctionType | Transformed):
         return set(keys)
     signature = inspect.signature(fun)
     kinds = {p.name: p.kind for p in signature.parameters.values()}
@@ -247,8 +257,9 @@ def jit(
     """``fun``, compiled to one native call.
 
     It is traced once per structure, shapes, dtypes and static values of its arguments. Python numbers are run-time
-    values; booleans, strings, other objects and the arguments named static are fixed in the trace, and so is
-    everything that ``fun`` closes over. The arrays of a donated argument may be overwritten by the results.
+    values; booleans, strings, other objects and the arguments named static are fixed in the trace, which is
+    made again if such an object changes. What ``fun`` closes over is fixed for good. The arrays of a donated
+    argument may be overwritten by the results.
 
     >>> f = jit(lambda x, rate: x - rate * np.sin(x))
     >>> f(np.zeros(2), 0.1), f(np.ones(2), 0.0), f.compilations

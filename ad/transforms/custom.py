@@ -3,9 +3,10 @@
 import functools
 import inspect
 import threading
-from collections.abc import Callable, Sequence
-from types import MethodType
-from typing import Any, Generic, ParamSpec, TypeVar
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from types import FunctionType, MethodType
+from typing import Any, Generic, ParamSpec, SupportsIndex, TypeVar
 
 import numpy as np
 
@@ -18,8 +19,10 @@ from flatgrad.ad.core.graph import Graph, HigherOrder, Node, select, stage
 from flatgrad.ad.core.shapes import batch_size, sum_to, with_batch
 from flatgrad.ad.core.tape import Cotangents, vjp_flat
 from flatgrad.ad.numpy.boundary import Flat, by_value, is_array, is_differentiable, to_value
+from flatgrad.ad.numpy.contents import Contents, undone
 from flatgrad.ad.primitives.elementwise import converted
 from flatgrad.ad.transforms.opaque import record_or_call_back
+from flatgrad.ad.transforms.transformed import Transformed, global_name
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -151,6 +154,34 @@ class _Rules(threading.local):
 _rules = _Rules()
 
 
+_WRITTEN = weakref.WeakKeyDictionary[object, dict[str, set[Hashable]]]()  # by function, then by rule
+
+
+class _Surroundings:
+    """What the rules of one call close over. A rule may run long after the call, and must not see edits made since.
+
+    It does see what the call's earlier rules wrote, and what it writes itself, such as a log or a running sum.
+    """
+
+    def __init__(self, function: "_CustomFunction[..., Any]") -> None:
+        self.rules, self.written = function._given(), _WRITTEN.setdefault(function, {})
+        self.contents = Contents(self.rules, self.rules, closures=True)
+
+    def as_at_the_call(self, rule: FlatFunction) -> FlatFunction:
+        own = self.written.setdefault(rule.__name__, set())
+        edits = [edit for edit in self.contents.edits() if edit.address not in own]
+
+        def run(*values: Value) -> Values:
+            with undone(edits):
+                results = rule(*values)
+                if self.contents.changed():
+                    own.update(edit.address for edit in self.contents.edits())
+                    self.contents = Contents(self.rules, self.rules, closures=True)
+            return results
+
+        return run
+
+
 class _Call:
     """One call of a function with a custom rule, between the user's trees and flat values."""
 
@@ -162,6 +193,7 @@ class _Call:
         self.inputs = Flat(own, lambda leaf: is_array(leaf) or is_differentiable(leaf))
         self.closed: list[Value] = []
         self.outputs: Flat | None = None
+        self.surroundings = _Surroundings(function)
         self.level = 0  # of the derivative transform that meets the call directly
 
     def arguments(self, values: Values) -> list[Any]:
@@ -180,6 +212,7 @@ class _Call:
 
     def run(self, f: FlatFunction, closed: Values, values: Values) -> Values:
         """Run a rule. If the call was recorded, ``closed`` now stands for what it closed over then."""
+        f = self.surroundings.as_at_the_call(f)
         _rules.depth += 1
         try:
             if not any(is_traced(c) for c in self.closed) and all(map(is_concrete, values)):
@@ -229,12 +262,20 @@ class _CustomFunction(Generic[P, T]):
             bound = inspect.signature(self.fun).bind(*args, **kwargs)
         except ValueError:  # a built-in function without a signature
             return self._traced(_Call(self, args)) if not kwargs else self._refuse_keywords(kwargs)
-        if inspect.isfunction(self.fun):
+        if isinstance(self.fun, FunctionType | Transformed):
             bound.apply_defaults()
         return self._refuse_keywords(bound.kwargs) if bound.kwargs else self._traced(_Call(self, bound.args))
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
+        if name := global_name(self):
+            return name
+        return super().__reduce_ex__(protocol)
+
+    def _given(self) -> Sequence[Callable[..., Any]]:
+        raise NotImplementedError
 
     def _refuse_keywords(self, kwargs: dict[str, Any]) -> T:
         raise TypeError(f"{self.__name__} has a custom rule, so its arguments must be positional: {list(kwargs)}")
@@ -257,6 +298,9 @@ class custom_vjp(_CustomFunction[P, T]):
     """
 
     _rules: tuple[Callable[..., Any], Callable[..., Any]] | None = None
+
+    def _given(self) -> Sequence[Callable[..., Any]]:
+        return self._rules or ()
 
     def defvjp(self, fwd: Callable[..., Any], bwd: Callable[..., Any]) -> None:
         """Set the rule: ``fwd(*args)`` gives ``(result, kept)``, and ``bwd(kept, cotangent)`` the gradients."""
@@ -312,6 +356,9 @@ class custom_jvp(_CustomFunction[P, T]):
     """
 
     _rule: Callable[..., Any] | None = None
+
+    def _given(self) -> Sequence[Callable[..., Any]]:
+        return [self._rule] if self._rule else []
 
     def defjvp(self, jvp: Callable[..., Any]) -> Callable[..., Any]:
         """Set the rule: ``jvp(primals, tangents)`` gives the result and its tangent. It works as a decorator."""

@@ -12,10 +12,11 @@ from flatgrad.ad.core.dual import jvp_flat
 from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.graph import stage
 from flatgrad.ad.core.tape import vjp_flat
-from flatgrad.ad.numpy.boundary import Flat, by_value, is_differentiable, is_numeric, to_user, to_value
+from flatgrad.ad.numpy.boundary import Flat, as_data, by_value, is_differentiable, is_numeric, to_user, to_value
 from flatgrad.ad.primitives import elementwise
 from flatgrad.ad.primitives.control.calls import checkpointed
 from flatgrad.ad.primitives.effects import require
+from flatgrad.ad.transforms.transformed import picklable
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -28,6 +29,9 @@ class Differentiated:
     def __init__(self, f: Callable[..., Any], primals: Sequence[Any], has_aux: bool, names: Sequence[int] = ()) -> None:
         self.f, self.has_aux = f, has_aux
         self.inputs = Flat(tuple(primals), is_differentiable)
+        if not all(self.inputs.traced):
+            primals = tree.map(as_data, tuple(primals))
+            self.inputs = Flat(primals, is_differentiable)
         for name, primal in zip(names, primals, strict=False):
             if not self.inputs.values or (len(primals) > 1 and not any(map(is_differentiable, tree.leaves(primal)))):
                 raise TypeError(
@@ -89,6 +93,7 @@ def restrict(
     return Differentiated(restricted, [args[n] for n in numbers], has_aux, numbers)
 
 
+@picklable
 def value_and_grad(fun: Callable[P, Any], argnums: Argnums = 0, has_aux: bool = False) -> Callable[P, tuple[Any, Any]]:
     """A function that gives ``(value, gradient)``, or ``((value, aux), gradient)`` with ``has_aux``; see ``grad``.
 
@@ -117,6 +122,7 @@ def value_and_grad(fun: Callable[P, Any], argnums: Argnums = 0, has_aux: bool = 
     return wrapper
 
 
+@picklable
 def grad(fun: Callable[P, Any], argnums: Argnums = 0, has_aux: bool = False) -> Callable[P, Any]:
     """A function that gives the gradient of the real scalar ``fun`` with respect to the arguments in ``argnums``.
 
@@ -206,6 +212,7 @@ def weak(x: Any) -> Any:
     return x.item() if isinstance(x, np.generic) else to_user(Flat(x).values[0], weak=True)
 
 
+@picklable
 def checkpoint(fun: Callable[P, T]) -> Callable[P, T]:
     """``fun``, but reverse mode keeps only its inputs and runs it again when it needs the rest.
 

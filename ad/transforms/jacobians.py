@@ -16,6 +16,7 @@ from flatgrad.ad.core.tape import vjp_flat
 from flatgrad.ad.primitives.elementwise import converted, make_complex
 from flatgrad.ad.transforms.custom import ForwardModeError
 from flatgrad.ad.transforms.derivatives import Argnums, Differentiated, positions, restrict
+from flatgrad.ad.transforms.transformed import picklable
 
 P = ParamSpec("P")
 Blocks = list[list[Value]]  # by output, then by input
@@ -99,6 +100,7 @@ def _blocks(function: Differentiated, mode: str, holomorphic: bool) -> tuple[lis
     return values, _reverse(function, values, pullback, holomorphic)
 
 
+@picklable
 def jacobian(
     fun: Callable[P, Any],
     argnums: Argnums = 0,
@@ -151,6 +153,7 @@ def _in_dtype_of(block: Value, x: Value) -> Value:
     return converted(block, np.result_type(x.dtype, 1j) if block.dtype.kind == "c" else x.dtype)
 
 
+@picklable
 def hessian(
     fun: Callable[P, Any], argnums: Argnums = 0, has_aux: bool = False, *, holomorphic: bool = False
 ) -> Callable[P, Any]:

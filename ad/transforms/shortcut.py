@@ -88,6 +88,8 @@ def shortcut(structure: Structure, leaves: Sequence[Any], traced: Sequence[bool]
             known = writer.constant(leaf)
             equal = f"type({name}) is type({known}) and {name} == {known}" if type(leaf) in (str, int) else "False"
             writer.miss_if(f"not ({name} is {known} or {equal})")
+    if entry.contents is not None:
+        writer.miss_if(f"{writer.constant(entry.contents.changed)}()")
     if entry.ties is not None:
         writer.miss_if(f"ties([{', '.join(arguments)}]) != {writer.constant(entry.ties)}")
     writer.lines.append(f"results = {writer.constant(compiled.launch)}({', '.join(arguments)})")

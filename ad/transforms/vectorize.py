@@ -13,7 +13,8 @@ from flatgrad.ad.core.device import require_one_device
 from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.graph import select
 from flatgrad.ad.core.shapes import with_batch
-from flatgrad.ad.numpy.boundary import Flat, is_numeric
+from flatgrad.ad.numpy.boundary import Flat, as_data, is_numeric, require_no_members
+from flatgrad.ad.transforms.transformed import picklable
 
 P = ParamSpec("P")
 
@@ -24,6 +25,20 @@ def _axes(structure: tree.Structure, axes: Any, what: str) -> list[int | None]:
     if not all(axis is None or isinstance(axis, int | np.integer) for axis in found):
         raise TypeError(f"{what} must hold an integer or None for each array, not {axes!r}")
     return found
+
+
+def _mapped(arguments: tree.Tree, axes: list[int | None]) -> Flat:
+    leaves, structure = tree.flatten(arguments)
+    data = [leaf if axis is None else as_data(leaf) for leaf, axis in zip(leaves, axes, strict=True)]
+    remaining = iter(axes)
+    return Flat(structure.unflatten(data), lambda leaf: next(remaining) is not None and is_numeric(leaf))
+
+
+def _require_shared(inputs: Flat, axes: list[int | None], size: int) -> None:
+    for position, (leaf, traced, axis) in enumerate(zip(inputs.leaves, inputs.traced, axes, strict=True)):
+        if axis is not None and not traced:
+            path = tree.argument_name(inputs.structure.paths()[position])
+            require_no_members(leaf, axis, size, path, "give None in in_axes if the members share it")
 
 
 def _batch_size(inputs: Flat, axes: list[Any], size: int | None) -> int:
@@ -47,6 +62,7 @@ def _batch_size(inputs: Flat, axes: list[Any], size: int | None) -> int:
     return size
 
 
+@picklable
 def vmap(
     fun: Callable[P, Any], in_axes: Any = 0, out_axes: Any = 0, *, axis_size: int | None = None
 ) -> Callable[P, Any]:
@@ -67,10 +83,10 @@ def vmap(
         structure = tree.flatten(args)[1]
         axes = _axes(structure, tuple(in_axes) if isinstance(in_axes, list) else in_axes, "in_axes")
         axes += [0] * len(tree.leaves(kwargs))
-        remaining = iter(axes)
-        inputs = Flat((args, kwargs), lambda leaf: next(remaining) is not None and is_numeric(leaf))
+        inputs = _mapped((args, kwargs), axes)
+        size, outputs = _batch_size(inputs, select(axes, inputs.traced), axis_size), []
+        _require_shared(inputs, axes, size)
         axes = select(axes, inputs.traced)
-        size, outputs = _batch_size(inputs, axes, axis_size), []
 
         def flat(*values: Value) -> list[Value]:
             own_args, own_kwargs = inputs.arguments(values, axes, lift=True)

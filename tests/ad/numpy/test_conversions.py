@@ -182,3 +182,13 @@ def test_a_write_into_a_copied_constant_says_how_to_lift_it():
 
     with pytest.raises(fg.TraceError, match=r"u = flatgrad.asarray\(u\).*not for u.copy\(\)"):
         fg.grad(f)(1.0)
+
+
+@pytest.mark.parametrize("transform", [fg.grad, fg.jit, fg.vmap])
+def test_scipy_is_named_when_it_needs_the_numbers(transform):
+    from scipy import optimize
+
+    with pytest.raises(fg.TraceError, match="passes a traced value to SciPy's ridder"):
+        transform(lambda x: optimize.ridder(np.sin, -1, np.sum(x)))(np.ones(2))
+    with pytest.raises(fg.TraceError, match="passes a traced value to SciPy's golden"):
+        fg.jit(lambda x: optimize.golden(lambda y: (y - x) ** 2))(1.0)

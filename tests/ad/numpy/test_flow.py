@@ -133,3 +133,16 @@ def test_an_empty_array_is_indexed_only_if_there_is_a_trip(transform):
     assert f(np.zeros(0), 0) == 2
     with pytest.raises(IndexError, match="size 0"):
         f(np.zeros(0), 1)
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, fg.jit])
+def test_a_carry_may_be_big_endian(transform):
+    start = np.array([1.0, 2.0], ">f8")
+
+    def loops(k):
+        doubled = fg.fori_loop(0, 2, lambda i, x: x * k, start)
+        grown = fg.while_loop(lambda x: x[0] < 4, lambda x: x * k, start)
+        summed = fg.scan(lambda total, x: (total + k * x, start), start, start)[0]
+        return np.sum(doubled + grown + summed + fg.cond(k > 0, lambda: start * k, lambda: start))
+
+    assert transform(fg.value_and_grad(loops))(2.0) == (45, 33)
