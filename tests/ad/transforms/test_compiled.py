@@ -128,7 +128,7 @@ def test_jit_inside_other_transforms_sees_what_it_closes_over():
 
 
 def test_errors_name_the_cause():
-    with pytest.raises(fg.TraceError, match=r"test_jit.py:\d+ .*cond"):
+    with pytest.raises(fg.TraceError, match=r"test_compiled.py:\d+ .*cond"):
         fg.jit(lambda x: x if x > 0 else -x)(1.0)
     with pytest.raises(TypeError, match=r"args\[0\].names is a set"):
         fg.jit(lambda x: x)({"names": {1}})
@@ -142,7 +142,7 @@ def test_an_unrolled_loop_gets_a_warning_with_its_line():
             x = x * 0.5 + 1
         return x
 
-    with pytest.warns(UserWarning, match=r"test_jit.py:\d+ .*fori_loop"):
+    with pytest.warns(UserWarning, match=r"test_compiled.py:\d+ .*fori_loop"):
         assert fg.jit(f)(0.0) == 2
 
 
