@@ -7,21 +7,24 @@ PYTEST := $(BIN)/pytest -n auto --dist worksteal
 FILES := $(shell find framework ad layers optim -type f ! -name '*.pyc' | sort | cksum | cut -d' ' -f1)
 INSTALL := $(BIN)/pip install --quiet --config-settings editable_mode=strict --editable
 
-.PHONY: demo test test-cuda test-slow lint bench fuzz
+.PHONY: demo test test-oracles test-cuda test-slow lint bench fuzz
 
 demo: .venv/with-examples .venv/files-$(FILES)
 	$(BIN)/python examples/lynx_hare.py
 
 test: .venv/with-test .venv/files-$(FILES)
-	$(PYTEST) -m 'not cuda and not download and not slow'
+	$(PYTEST) -m 'not cuda and not download and not oracle and not slow'
 
-test-cuda: .venv/with-test .venv/files-$(FILES)
+test-oracles: .venv/with-oracles .venv/files-$(FILES)
+	$(PYTEST) -m 'oracle and not cuda and not slow' $$(grep -rl --include='test_*.py' mark.oracle tests)
+
+test-cuda: .venv/with-simulation .venv/files-$(FILES)
 	$(PYTEST) -m 'cuda and not slow'
 
-test-slow: .venv/with-test .venv/files-$(FILES)
+test-slow: .venv/with-oracles .venv/with-simulation .venv/files-$(FILES)
 	$(PYTEST) -m slow
 
-lint: .venv/with-test .venv/files-$(FILES)
+lint: .venv/with-lint .venv/files-$(FILES)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy -p flatgrad
@@ -33,7 +36,7 @@ bench: .venv/with-bench .venv/files-$(FILES)
 
 # The generated C and the runtime under the address and undefined-behaviour sanitisers. It needs GCC.
 PROGRAMS ?= 2000
-fuzz: .venv/with-test .venv/files-$(FILES)
+fuzz: .venv/with-fuzz .venv/files-$(FILES)
 	FLATGRAD_PROGRAMS=$(PROGRAMS) FLATGRAD_CFLAGS='-fsanitize=address,undefined -fno-sanitize-recover=all -g' \
 	LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" ASAN_OPTIONS=detect_leaks=0 \
 	$(PYTEST) tests/ad/numpy/test_flow.py tests/ad/primitives tests/ad/compiler

@@ -1,6 +1,6 @@
 """Load the published distilgpt2 (Hugging Face, Apache 2.0) into flatgrad layers, and fine-tune it on two sentences.
 
-Needs huggingface_hub and tokenizers 1.0. The first run downloads 350 MB, and training takes 2.4 GB of memory.
+Needs huggingface_hub and tokenizers. The first run downloads 350 MB, and training takes 2.4 GB of memory.
 """
 
 import json
@@ -66,7 +66,10 @@ def pretrained():
     config = json.loads(Path(hf_hub_download(NAME, "config.json")).read_text())
     model = GPT2(*(config[key] for key in ("vocab_size", "n_positions", "n_embd", "n_head", "n_layer")))
     params = from_checkpoint(fg.load(hf_hub_download(NAME, "model.safetensors")), config["n_layer"])
-    return model, fg.ComponentArray(params), Tokenizer.from_file(hf_hub_download(NAME, "tokenizer.json")).compile()
+    tokenizer = Tokenizer.from_file(hf_hub_download(NAME, "tokenizer.json"))
+    if hasattr(tokenizer, "compile"):  # from tokenizers 1.0 on
+        tokenizer = tokenizer.compile()
+    return model, fg.ComponentArray(params), tokenizer
 
 
 def complete(model, params, tokenizer, count=12):

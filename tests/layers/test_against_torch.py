@@ -6,13 +6,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pytest
-import torch
 from oracles import assert_same, check_batched, check_derivatives, random_like
-from torch.nn import functional as F
 
 import flatgrad as fg
 from flatgrad import layers, tree
 from flatgrad.layers import Chain, Dense
+
+torch = pytest.importorskip("torch", reason="make test-oracles installs it")
+F = torch.nn.functional
+pytestmark = pytest.mark.oracle
 
 
 class Row(NamedTuple):

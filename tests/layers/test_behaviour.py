@@ -1,9 +1,7 @@
 """What a comparison of one call does not show: state, modes, masks, initialisers and extreme input."""
 
-import jax
 import numpy as np
 import pytest
-import torch
 from oracles import assert_same, check_derivatives
 
 import flatgrad as fg
@@ -12,8 +10,11 @@ from flatgrad import layers, tree
 plain_and_compiled = pytest.mark.parametrize("transform", [lambda f: f, fg.jit], ids=["plain", "jit"])
 
 
+@pytest.mark.oracle
 @plain_and_compiled
 def test_running_statistics_follow_pytorch(transform):
+    import torch
+
     layer, theirs = layers.BatchNorm(3, momentum=0.3), torch.nn.BatchNorm1d(3, momentum=0.3, dtype=torch.float64)
     params, state = layer.init(0, np.float64)
     call = transform(lambda x, state: layer(x, params, state))
@@ -190,10 +191,13 @@ def test_normalising_half_precision_and_complex_numbers():
     assert_same(layer(np.array([0, 6 + 8j]), *layer.init(0, np.complex128))[0], np.array([-0.6 - 0.8j, 0.6 + 0.8j]))
 
 
+@pytest.mark.oracle
 @pytest.mark.parametrize(
     "name", ["relu", "leaky_relu", "elu", "selu", "sigmoid", "silu", "softplus", "mish", "gelu", "identity"]
 )
 def test_activations_at_the_extremes_and_at_zero(name):
+    import jax
+
     ours, theirs = getattr(layers, name), getattr(jax.nn, name)
     x = np.float32([-1e4, -40, 0, 40, 1e4])
     with np.errstate(over="raise", invalid="raise"):

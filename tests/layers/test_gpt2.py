@@ -4,12 +4,14 @@ import runpy
 from pathlib import Path
 
 import numpy as np
-import torch
+import pytest
 from oracles import assert_same
-from safetensors.torch import save_file
-from torch.nn import functional as F
 
 import flatgrad as fg
+
+torch = pytest.importorskip("torch", reason="make test-oracles installs it")
+F = torch.nn.functional
+pytestmark = pytest.mark.oracle
 
 EXAMPLE = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "finetune_gpt2.py"))
 VOCABULARY, POSITIONS, WIDTH, HEADS, DEPTH = 11, 7, 8, 2, 2
@@ -48,6 +50,8 @@ def torch_logits(checkpoint, tokens):
 
 
 def test_logits_and_gradient(tmp_path):
+    from safetensors.torch import save_file
+
     checkpoint, tokens = random_checkpoint(), np.array([[3, 10, 3, 0, 7, 1], [5, 5, 2, 9, 4, 8]])
     save_file(checkpoint, tmp_path / "model.safetensors")
     logits = torch_logits(checkpoint, torch.tensor(tokens[:, :-1]))

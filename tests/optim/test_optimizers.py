@@ -1,6 +1,4 @@
-import jax
 import numpy as np
-import optax
 import pytest
 from oracles import assert_same, check_derivatives
 
@@ -43,11 +41,14 @@ TABLE = {
     "freeze": lambda o: o.chain(o.adamw(0.1), o.freeze(MASK)),
     "selective": lambda o: o.selective_transform(o.adamw(0.1, weight_decay=0.1), freeze_mask=MASK),
     "partition": lambda o: o.partition({"slow": o.lamb(0.01), "fast": o.sgd(0.2, 0.5)}, LABELS),
-    "accumulate": lambda o: o.MultiSteps(o.adam(0.1), 3, **FLOAT64[o]),
-    "accumulate sums": lambda o: o.MultiSteps(o.sgd(0.1), lambda step: step + 1, use_grad_mean=False, **FLOAT64[o]),
+    "accumulate": lambda o: o.MultiSteps(o.adam(0.1), 3, **float64(o)),
+    "accumulate sums": lambda o: o.MultiSteps(o.sgd(0.1), lambda step: step + 1, use_grad_mean=False, **float64(o)),
     "finite": lambda o: o.apply_if_finite(o.adam(0.1), 2),
 }
-FLOAT64 = {optim: {}, optax: {"accumulator_dtype": np.float64}}
+
+
+def float64(o):
+    return {} if o is optim else {"accumulator_dtype": np.float64}
 
 
 def start(dtype=np.float64):
@@ -77,8 +78,12 @@ def flat(params):
     return params.data if isinstance(params, fg.ComponentArray) else fg.ComponentArray(params).data
 
 
+@pytest.mark.oracle
 @pytest.mark.parametrize("name", TABLE)
 def test_follows_optax_on_dicts_and_flat_vectors(name):
+    import jax
+    import optax
+
     with jax.enable_x64():
         oracle, expected = TABLE[name](optax), start()
         state, update = oracle.init(expected), jax.jit(oracle.update)

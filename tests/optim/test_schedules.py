@@ -1,6 +1,4 @@
-import jax
 import numpy as np
-import optax
 import pytest
 
 import flatgrad as fg
@@ -37,8 +35,12 @@ CYCLES = {
 }
 
 
+@pytest.mark.oracle
 @pytest.mark.parametrize("name", SHARED)
 def test_follows_optax(name):
+    import jax
+    import optax
+
     with jax.enable_x64():
         expected = jax.jit(jax.vmap(SHARED[name](optax)))(STEPS)
     schedule = SHARED[name](optim)

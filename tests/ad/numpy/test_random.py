@@ -1,4 +1,3 @@
-import jax
 import numpy as np
 import pytest
 import scipy.stats
@@ -22,7 +21,10 @@ def test_cipher(key, counter, expected):
     assert np.ravel(threefry(np.array(key, np.uint32), *np.array(counter, np.uint32))).tolist() == list(expected)
 
 
+@pytest.mark.oracle
 def test_keys_and_uniforms_are_those_of_jax():
+    import jax
+
     key, theirs = random.key(7), jax.random.PRNGKey(7)
     np.testing.assert_array_equal(random.split(key, 3), jax.random.split(theirs, 3))
     np.testing.assert_array_equal(

@@ -6,9 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 import safetensors.numpy
-import safetensors.torch
 import scipy.sparse
-import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
@@ -162,7 +160,11 @@ def test_the_state_of_wrapped_optimisers(path):
         fg.load(path, like=optim.adamw(0.1).init(p))
 
 
+@pytest.mark.oracle
 def test_a_file_from_pytorch(path):
+    import safetensors.torch
+    import torch
+
     tensors = {"layer.weight": torch.arange(6.0).reshape(2, 3), "layer.bias": torch.tensor([1.5, -2]).bfloat16()}
     safetensors.torch.save_file(tensors, path, {"format": "pt"})
     expected = {"bias": np.float32([1.5, -2]), "weight": np.arange(6, dtype=np.float32).reshape(2, 3)}

@@ -1,7 +1,5 @@
 import numpy as np
 import pytest
-import torch
-import torch.nn.functional as F
 from oracles import assert_same, check_everything
 
 import flatgrad as fg
@@ -11,12 +9,12 @@ rng = np.random.default_rng(0)
 X, Y = 2 * rng.normal(size=(2, 5, 3))
 KEEP = np.array([True, False, True, True, False])
 TABLE = {
-    "mse": (losses.mse, F.mse_loss, Y),
-    "mae": (losses.mae, F.l1_loss, Y),
-    "huber": (lambda *a: losses.huber(*a, delta=1.5), lambda *a: F.huber_loss(*a, delta=1.5), Y),
-    "binary": (losses.binary_cross_entropy, F.binary_cross_entropy_with_logits, rng.random((5, 3))),
-    "labels": (losses.cross_entropy, F.cross_entropy, np.array([0, 2, 1, 1, 0])),
-    "probabilities": (losses.cross_entropy, F.cross_entropy, rng.dirichlet(np.ones(3), 5)),
+    "mse": (losses.mse, "mse_loss", Y),
+    "mae": (losses.mae, "l1_loss", Y),
+    "huber": (lambda *a: losses.huber(*a, delta=1.5), "huber_loss", Y),
+    "binary": (losses.binary_cross_entropy, "binary_cross_entropy_with_logits", rng.random((5, 3))),
+    "labels": (losses.cross_entropy, "cross_entropy", np.array([0, 2, 1, 1, 0])),
+    "probabilities": (losses.cross_entropy, "cross_entropy", rng.dirichlet(np.ones(3), 5)),
 }
 
 
@@ -24,13 +22,17 @@ def mask_for(loss):
     return KEEP if loss is losses.cross_entropy else KEEP[:, None]
 
 
-def by_torch(oracle, target, rows):
+def by_torch(name, target, rows):
+    import torch
+
     x = torch.tensor(X, requires_grad=True)
-    value = oracle(x[rows], torch.tensor(target)[rows])
+    options = {"delta": 1.5} if name == "huber_loss" else {}
+    value = getattr(torch.nn.functional, name)(x[rows], torch.tensor(target)[rows], **options)
     value.backward()
     return value.detach().numpy(), x.grad.numpy()
 
 
+@pytest.mark.oracle
 @pytest.mark.parametrize("run", [lambda f: f, fg.jit], ids=["plain", "jit"])
 def test_match_pytorch_and_ignore_what_is_masked(run):
     def spoiled(x):
