@@ -28,7 +28,7 @@ LORENZ = Row("lorenz_1000", "lorenz", {"members": 1000}, NODE.others, goal=1, rt
 ROWS = [
     Row("mlp_small", "mlp", SMALL, goal=5, peer="jax"),
     NODE,
-    Row("loop", "loop", {}, ("equinox", "torch", "c"), goal=1 / 3, peer="c", rtol=1e-9),
+    Row("loop", "loop", {}, ("jax", "torch", "c"), goal=0.7, peer="c", rtol=1e-9),
     Row("pinn", "pinn", {}, goal=2, peer="jax"),
     Row("mlp_large", "mlp", LARGE, goal=1),
     Row("adamw", "adamw", {}, goal=0.9, rtol=1e-5),

@@ -1,7 +1,6 @@
 """What every layer shares: initialisation, checks that name the leaf, the two modes and printing."""
 
 import contextlib
-import functools
 import inspect
 import math
 import operator
@@ -13,6 +12,7 @@ from numpy.typing import DTypeLike
 
 from flatgrad.ad import asarray
 from flatgrad.ad.core import tree
+from flatgrad.ad.core.locks import cached_property
 from flatgrad.ad.core.tree import Tree
 from flatgrad.ad.numpy.boundary import is_array
 from flatgrad.layers.initializers import Initializer
@@ -82,7 +82,7 @@ class Layer:
     def __init__(self) -> None:
         """Refuses arguments for a subclass that takes none, where ``object`` would ignore them."""
 
-    @functools.cached_property
+    @cached_property
     def parts(self) -> dict[str, Any]:
         """The declared parameters and the member layers, by name."""
         attributes = {name: value for name, value in vars(self).items() if name != "_arguments"}

@@ -5,10 +5,16 @@ import hashlib
 import os
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
 import platformdirs
 
 LIMIT = 256 * 2**20  # bytes; the entries that were used longest ago go first
+
+
+class Entry(NamedTuple):
+    path: Path
+    content: bytes
 
 
 def _folder() -> Path:
@@ -25,27 +31,31 @@ def _name(key: str, content: bytes) -> str:
     return f"{key[:32]}-{hashlib.sha256(content).hexdigest()[:32]}.so"
 
 
-def find(key: str) -> Path | None:
+def find(key: str) -> Entry | None:
     with contextlib.suppress(OSError):
         folder = _folder()
         for path in [folder / name for name in os.listdir(folder) if name.startswith(key[:32])]:
-            if path.name == _name(key, path.read_bytes()):
+            content = path.read_bytes()
+            if path.name == _name(key, content):
                 with contextlib.suppress(OSError):
                     os.utime(path)
-                return path
+                return Entry(path, content)
             path.unlink()
     return None
 
 
-def store(key: str, content: bytes) -> Path | None:
-    """Where the library now is, or None if the cache is full, read-only or not private."""
+def store(key: str, content: bytes) -> Entry | None:
+    """None if the cache is full, read-only or not private."""
     with contextlib.suppress(OSError):
         folder = _folder()
-        _evict(folder, LIMIT - len(content))
-        with tempfile.TemporaryDirectory(dir=folder.parent) as staging:
-            draft = Path(staging, "draft")
-            draft.write_bytes(content)
-            return draft.replace(folder / _name(key, content))
+        path = folder / _name(key, content)
+        if not path.exists():  # another process may have built the same, and be running it
+            _evict(folder, LIMIT - len(content))
+            with tempfile.TemporaryDirectory(dir=folder.parent) as staging:
+                draft = Path(staging, "draft")
+                draft.write_bytes(content)
+                draft.replace(path)
+        return Entry(path, content)
     return None
 
 

@@ -4,15 +4,13 @@ import _ctypes
 import ctypes
 import functools
 import math
-import os
 import weakref
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from flatgrad.ad.compiler import toolchain
+from flatgrad.ad.compiler import machine, toolchain
 from flatgrad.ad.compiler.cpu import CpuCode
 from flatgrad.ad.compiler.program import CallStep, LoopStep, Program, View, walk
 from flatgrad.ad.compiler.reports import REPORT, evaluate, failure
@@ -23,31 +21,17 @@ _LONG = 100_000  # operations from which other Python threads may run meanwhile
 _PYTHON_TYPES = {"f": float, "c": complex, "i": int}
 
 
-def thread_count() -> int:
-    requested = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
-    if requested.isdecimal() and int(requested):
-        return min(int(requested), 1024)
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def memory_limit() -> int:
-    """The bytes that loops may save. Past what is there, Linux kills a process instead of refusing it."""
-    if requested := os.environ.get("FLATGRAD_MEMORY_LIMIT"):
-        return int(float(requested))
-    files = [Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")]
-    quotas = [int(text) for file in files if file.exists() and (text := file.read_text().strip()).isdecimal()]
-    return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *quotas]) * 3 // 4
-
-
 _runtimes: list[ctypes.CDLL] = []
 
 
 def _runtime(compiler: list[str]) -> ctypes.CDLL:
     if not _runtimes:
-        source = "\n".join(map(header, _RUNTIME))
+        source = "\n".join(["#define _GNU_SOURCE", *map(header, _RUNTIME)])
         library = toolchain.load(source, compiler, ctypes.PyDLL)
         library.fg_start.argtypes = [ctypes.py_object, ctypes.py_object, ctypes.c_long, ctypes.c_int]
-        library.fg_start(np.ndarray, np.empty, object.__basicsize__, thread_count())
+        library.fg_start(np.ndarray, np.empty, object.__basicsize__, machine.thread_count())
+        for core in machine.cores_for_threads():
+            library.fg_allow_core(core)
         library.fg_launcher.argtypes, library.fg_launcher.restype = [ctypes.py_object], ctypes.py_object
         _runtimes.append(library)
     return _runtimes[0]
@@ -109,7 +93,7 @@ def launcher(program: Program, code: CpuCode, compiler: list[str], weak: Sequenc
     is_long = sum(step.work for step in steps) > _LONG or any(isinstance(step, LoopStep) for step in walk(steps))
     entry = ctypes.cast(library[code.entry], ctypes.c_void_p).value
     plan = [entry, parameters.ctypes.data, arguments.ctypes.data, _blas().ctypes.data if code.blas else 0]
-    plan += [len(inputs), len(results), len(parameters), code.arena_size, memory_limit(), is_long]
+    plan += [len(inputs), len(results), len(parameters), code.arena_size, machine.memory_limit(), is_long]
     kept = (library, constants, parameters, shapes, arguments)
     callback = functools.partial(_call_back, code.calls, code.checks)
     return runtime.fg_launcher((np.array(plan, np.uintp), callback, results, kept))

@@ -15,6 +15,7 @@ from flatgrad.ad.compiler.simplify import simplify
 from flatgrad.ad.core import Primitive, Value, services, untraced, with_weak
 from flatgrad.ad.core.device import Resident
 from flatgrad.ad.core.graph import Closure
+from flatgrad.ad.core.locks import Lock, cached_property
 
 
 @functools.cache
@@ -36,12 +37,14 @@ class Compiled:
         self.closure, self.weak, self.donations = closure, weak, donations
         self.program = fuse(lower(simplify(closure.graph), closure.captured, donations))
         self.code = CpuCode(self.program, toolchain.vector_bytes())
+        self._lock = Lock()
 
-    @functools.cached_property
+    @cached_property
     def launch(self) -> Callable[..., Any] | None:
         """The quick way in, which ``executable.launcher`` describes. None if there is no compiler."""
         compiler = toolchain.find_compiler()
-        return executable.launcher(self.program, self.code, compiler, self.weak) if compiler else None
+        with self._lock:  # threads that waited find the library in the cache
+            return executable.launcher(self.program, self.code, compiler, self.weak) if compiler else None
 
     def __call__(self, *values: Value) -> list[Any]:
         """Every output as an array, from arguments in any layout."""

@@ -28,6 +28,7 @@ COMBINERS: dict[Primitive, Elementwise] = {
 LONGEST_REDUCTION = 4096  # a longer one goes in stages, which bounds its rounding error and gives threads work
 _SHORTEST_STAGE = 64
 _MOST_PARTS = 16
+_EQUAL = elementwise.TABLE["equal"]
 _TINY_PRODUCT = 32  # multiplications up to which any product is a fused loop
 _SMALL_PRODUCT = 2**15  # multiplications up to which an integer or complex product is a fused loop
 
@@ -177,14 +178,23 @@ class _Builder:
         return self(primitive, self.added(total, source), *rest, **params)
 
     def power(self, x: Atom, exponent: Any) -> Atom | None:
-        """Small powers as products, which vectorise and stay within 2 ulp."""
-        if exponent == 0.5:
+        """Small powers by products and roots, which vectorise, stay within 3 ulp and keep NumPy's special values."""
+        number = x.dtype.type
+        if exponent == 0.5:  # NumPy takes the root too
             return self(elementwise.sqrt, x)
-        if exponent in (-0.5, -1, -2):
-            return self(elementwise.divide, x.dtype.type(1), self.power(x, -exponent))
+        if exponent in (-1.5, -0.5, 1.5):  # unlike the root, these see no sign in -0 or -inf
+            unsigned = self(elementwise.where, self(_EQUAL, x, number(-np.inf)), number(np.inf), x)
+            base = self(elementwise.add, unsigned, number(0))
+            root = self(elementwise.sqrt, base)
+            if exponent > 0:
+                return self(multiply, base, root)
+            inverse = self(elementwise.divide, number(1), root)
+            return inverse if exponent == -0.5 else self(elementwise.divide, inverse, base)
+        if exponent in (-1, -2):  # the square comes last, or it would overflow where the result does not
+            return self.power(self(elementwise.divide, number(1), x), -exponent)
         if exponent in (2, 3, 4):
             return self(multiply, self.power(x, exponent // 2), self.power(x, exponent - exponent // 2))
-        return x if exponent == 1 else self(shapes.broadcast, x.dtype.type(1), shape=x.shape) if exponent == 0 else None
+        return x if exponent == 1 else self(shapes.broadcast, number(1), shape=x.shape) if exponent == 0 else None
 
     def product(self, a: Atom, b: Atom) -> Atom | None:
         if a.shape[-1] == 1:

@@ -12,14 +12,15 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from typing import Any
 
 from flatgrad.ad.compiler import cache
 
 # NaN, infinity and the order of sums stay as written: no -ffast-math, and fused multiply-adds only where asked for.
+# GCC may write the address of a load as 0 + a + 2 * b, then take that for a read through a null pointer, judge that
+# the function has no effect, and drop its call. Without its reasoning on null pointers it does not.
 _FLAGS = [
     "-O2", "-std=gnu11", "-fPIC", "-shared", "-pipe", "-w", "-fopenmp-simd", "-ffp-contract=off", "-fno-math-errno",
-    "-fno-trapping-math", "-fwrapv", "-fno-strict-aliasing",
+    "-fno-trapping-math", "-fwrapv", "-fno-strict-aliasing", "-fno-delete-null-pointer-checks",
     "-march=native" if platform.machine() in ("x86_64", "AMD64") else "-mcpu=native",
     *(["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else []),
 ]  # fmt: skip
@@ -55,21 +56,36 @@ def vector_bytes() -> int:
     return 64 if "avx512f" in features and "-m" not in flags else 32 if "avx" in features else 16
 
 
-def load(source: str, compiler: list[str], kind: Any = ctypes.CDLL) -> ctypes.CDLL:
+def load(source: str, compiler: list[str], kind: type[ctypes.CDLL] = ctypes.CDLL) -> ctypes.CDLL:
     """The library of this source: from the cache, or built now."""
     command = [*compiler, *_FLAGS, *shlex.split(os.environ.get("FLATGRAD_CFLAGS", ""))]
     program = os.stat(compiler[0])
     key = hashlib.sha256(repr((command, program.st_size, program.st_mtime, _processor(), source)).encode()).hexdigest()
-    if path := cache.find(key):
-        try:
-            return kind(str(path))
-        except OSError:  # another process has just evicted it
-            pass
-    with tempfile.TemporaryDirectory(prefix="flatgrad") as folder:
-        text, library = Path(folder, "program.c"), Path(folder, f"{key}.so")
-        text.write_text(source, "utf-8")
-        arguments = [*command, text.name, "-o", library.name, "-lm", "-lpthread"]
-        run = subprocess.run(arguments, cwd=folder, capture_output=True, text=True, errors="replace")
-        if run.returncode or not library.exists():
-            raise CompileError(f"{shlex.join(compiler)} failed with status {run.returncode}:\n{run.stderr[:3000]}")
-        return kind(str(cache.store(key, library.read_bytes()) or library))
+    folder = Path(tempfile.mkdtemp(prefix="flatgrad"))
+    library = folder / f"{key}.so"
+    if entry := cache.find(key):
+        library.write_bytes(entry.content)
+    else:
+        _build(source, command, library)  # a failure leaves the folder, for the user to look into
+        entry = cache.store(key, library.read_bytes())
+    try:
+        # A copy of our own: on NFS, a library that another node removes from the cache vanishes under its users.
+        return kind(str(library))
+    except OSError:
+        if entry is None:
+            raise
+        return kind(str(entry.path))  # the temporary folder may forbid running code
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _build(source: str, command: list[str], library: Path) -> None:
+    text, log = library.with_name("program.c"), library.with_name("program.log")
+    text.write_text(source, "utf-8")
+    # No pipes: a process that another thread forks meanwhile would hold them open.
+    with log.open("w") as output:
+        arguments = [*command, str(text), "-o", str(library), "-lm", "-lpthread"]
+        status = subprocess.call(arguments, stdout=output, stderr=output, close_fds=False)
+    if status or not library.exists():
+        message = log.read_text(errors="replace")[:3000]
+        raise CompileError(f"{command[0]} failed with status {status} on {text}:\n{message}")

@@ -3,12 +3,12 @@
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from flatgrad.ad.core.errors import user_line
+from flatgrad.ad.core.locks import cached_property
 from flatgrad.ad.core.shapes import broadcast
 from flatgrad.ad.core.tracing import (
     ArrayType,

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import threading
 import types
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Generic, ParamSpec, TypeVar, overload
@@ -14,6 +13,7 @@ from flatgrad.ad.core import Value, escaped, state, tree, type_of, with_weak
 from flatgrad.ad.core.device import Resident, is_cupy, is_traced, require_one_device
 from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.graph import Closure, Graph, select, stage
+from flatgrad.ad.core.locks import Lock
 from flatgrad.ad.numpy.boundary import Flat, as_data, is_array, is_numeric, to_value
 from flatgrad.ad.numpy.contents import Contents
 from flatgrad.ad.primitives.control.calls import Checkpoint
@@ -167,7 +167,7 @@ class Jitted(Generic[P, T]):
         self.compilations = 0
         self._entries: dict[Hashable, list[_Entry]] = {}
         self._shortcuts: tuple[Callable[..., Any], ...] = ()  # of the latest few kinds of arguments
-        self._lock = threading.RLock()
+        self._lock = Lock()
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> T:
         if state.traces:

@@ -23,16 +23,12 @@ def with_flatgrad():
     return lambda: [gradient(X, K)]
 
 
-def with_equinox():
-    """JAX's own while_loop has no reverse mode. Equinox's needs a bound on the trip count."""
+def with_jax():
+    """JAX's while_loop has no reverse mode. Its fastest form has a fixed length, and extra trips that do nothing."""
     import jax
-    from equinox.internal import while_loop
 
     def total(x, k):
-        def body(carry):
-            return carry[0] + 1, _trip(jax.numpy, carry[1])
-
-        return while_loop(lambda carry: carry[0] < k, body, (0, x), max_steps=2**15, kind="checkpointed")[1].sum()
+        return jax.lax.fori_loop(0, K, lambda i, x: jax.numpy.where(i < k, _trip(jax.numpy, x), x), x).sum()
 
     jax.config.update("jax_enable_x64", True)
     gradient, (x, k) = jax.jit(jax.grad(total)), jax.device_put((X, K))

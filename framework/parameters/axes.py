@@ -1,15 +1,14 @@
 """Where the leaves of a tree lie in a flat vector."""
 
 import math
-import threading
 import weakref
 from collections.abc import Hashable, Iterable, Sequence
-from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from flatgrad.ad.core import Shape, tree
+from flatgrad.ad.core.locks import Lock, cached_property
 
 
 class Slot(NamedTuple):
@@ -76,7 +75,7 @@ class Axes:
     places: tuple[Place, ...]  # one per leaf
     size: int
     _known: ClassVar[weakref.WeakValueDictionary[Any, "Axes"]] = weakref.WeakValueDictionary()
-    _lock = threading.Lock()
+    _lock = Lock()
 
     def __new__(cls, structure: tree.Structure, places: tuple[Place, ...]) -> "Axes":
         axes = super().__new__(cls)

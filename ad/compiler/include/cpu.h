@@ -17,9 +17,10 @@ typedef _Bool flag;
 #define FG_CONTRACT _Pragma("clang fp contract(fast)")
 #else
 /* Before version 12 an attribute makes GCC forget its flags, so they are repeated. Predictive commoning may write back
-   elements that belong to another thread. */
+   elements that belong to another thread. toolchain.py has the reason for the null pointers. */
 #define FG_WITH(...) static __attribute__((noinline, optimize( \
-  "no-math-errno", "no-trapping-math", "wrapv", "no-strict-aliasing", "no-predictive-commoning", __VA_ARGS__)))
+  "no-math-errno", "no-trapping-math", "wrapv", "no-strict-aliasing", "no-predictive-commoning", \
+  "no-delete-null-pointer-checks", __VA_ARGS__)))
 #define FG_KERNEL FG_WITH("fp-contract=off")
 /* Left alone, GCC turns the choices in a loop into branches, and then cannot vectorise it. */
 #define FG_VECTORISED FG_WITH("fp-contract=off", "no-tree-sink", "no-thread-jumps", "no-tree-pre")

@@ -63,14 +63,14 @@ static int accepts(const plan *p, object *const *args, char **addresses, i64 *sp
   return 1;
 }
 
-/* All programs take turns with one arena, which the GIL guards. A call that finds it in use makes another. */
-static allocation idle_arena;
+/* All programs take turns with one arena, which begins with its size. A call that finds it in use makes another. */
+static i64 *_Atomic idle_arena;
 
-static allocation new_arena(i64 size) {
-  allocation arena = {malloc(size), size};
-#ifdef MADV_HUGEPAGE
-  if (arena.start && size > 4 << 20) madvise(arena.start + -(size_t)arena.start % 4096, size - 4096, MADV_HUGEPAGE);
-#endif
+static i64 *take_arena(i64 size) {
+  i64 *arena = atomic_exchange(&idle_arena, 0);
+  if (arena && *arena >= size) return arena;
+  free(arena);
+  if ((arena = allocate_pages(size + 2 * ALIGNMENT))) *arena = size;
   return arena;
 }
 
@@ -78,17 +78,14 @@ static allocation new_arena(i64 size) {
 static int execute(plan *p, object *callback, char **addresses) {
   call own = {callback, pthread_self(), p->room};
   context c = {{poll, host, map, grow, release, p->blas, FUEL}, &own};
-  allocation arena = idle_arena;
-  idle_arena = (allocation){0};
-  if (arena.size < p->arena_size + ALIGNMENT) free(arena.start), arena = new_arena(p->arena_size + ALIGNMENT);
-  if (!arena.start) return PyErr_NoMemory(), 0;
+  i64 *arena = take_arena(p->arena_size);
+  if (!arena) return PyErr_NoMemory(), 0;
   void *thread = p->is_long ? PyEval_SaveThread() : 0;
-  int status = p->main(&c.public, addresses, aligned(arena.start), 0);
+  int status = p->main(&c.public, addresses, aligned((char *)(arena + 1)), 0);
   release(&c.public, 0);
   free(c.tapes);
   if (thread) PyEval_RestoreThread(thread);
-  free(idle_arena.start);
-  idle_arena = arena;
+  free(atomic_exchange(&idle_arena, arena));
   if (status && !own.interrupted) Py_DecRef(PyObject_CallFunction(callback, "iLL", status, 0LL, (i64)&c.public.report));
   return !status;
 }

@@ -1,6 +1,7 @@
 /* What the parts of the runtime share. It is one library, built once per machine from the files in executable.py. */
 
 #include <pthread.h>
+#include <sched.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
@@ -46,6 +47,15 @@ static i64 now(void) {
 }
 
 static char *aligned(char *p) { return p + -(size_t)p % ALIGNMENT; }
+
+/* malloc. A large block asks for huge pages, which take far fewer faults to touch. */
+static void *allocate_pages(i64 size) {
+  char *start = malloc(size);
+#ifdef MADV_HUGEPAGE
+  if (start && size > 4 << 20) madvise(start + -(size_t)start % 4096, size - 4096, MADV_HUGEPAGE);
+#endif
+  return start;
+}
 
 /* Back to Python. Only the calling thread goes there, so an exception waits on the thread that will raise it. */
 

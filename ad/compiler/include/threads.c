@@ -9,6 +9,16 @@ static struct {
 } pool = {PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER};
 static int thread_count = 1;
 
+/* The helpers run on the cores that are allowed here or, with none, on those of the thread that starts them. */
+#ifdef __linux__
+static cpu_set_t cores;
+void fg_allow_core(int core) { CPU_SET(core, &cores); }
+static void move_to_cores(void) { if (CPU_COUNT(&cores)) sched_setaffinity(0, sizeof cores, &cores); }
+#else
+void fg_allow_core(int core) {}
+static void move_to_cores(void) {}
+#endif
+
 static void forget_pool(void) {
   pthread_mutex_init(&pool.lock, 0);
   pthread_cond_init(&pool.wake, 0);
@@ -43,6 +53,7 @@ static void share(job *j, char *arena) {
 }
 
 static void *help(void *unused) {
+  move_to_cores();
   for (int seen = 0;;) {
     for (i64 start = now(); pool.rounds == seen && now() - start < SPIN_NANOSECONDS;) {}
     pthread_mutex_lock(&pool.lock);

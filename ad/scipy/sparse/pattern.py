@@ -9,6 +9,7 @@ import numpy as np
 
 from flatgrad.ad.core import Shape
 from flatgrad.ad.core.errors import user_line
+from flatgrad.ad.core.locks import cached_property
 
 T = TypeVar("T")
 FORMATS = ("coo", "csr", "csc")
@@ -47,7 +48,7 @@ class Pattern:
         """The shape, in which a vector is one row."""
         return as_grid(self.shape)
 
-    @functools.cached_property
+    @cached_property
     def coords(self) -> tuple[np.ndarray, np.ndarray]:
         """The row and column of each stored value in ``grid``, as int64."""
         if self.format == "coo":

@@ -116,3 +116,24 @@ def test_a_scatter_beside_a_reduction():
         return np.sin(tokens[i] + places)
 
     check_compiled(f, (rng.normal(size=(11, 8)), rng.normal(size=(5, 8)), rng.integers(11, size=(2, 5))))
+
+
+def test_strides_of_either_sign_meet():
+    def f(x):
+        steps = itertools.permutations([-3, -2, -1, 1, 2], 2)
+        return x[::-2] - x[:499:-1], [x[::a][:300] - x[::b][:300] for a, b in steps]
+
+    x = np.arange(1000.0)
+    assert_same(fg.jit(f)(x), f(x))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_constant_powers_at_special_values(dtype):
+    info, exponents = np.finfo(dtype), [-2, -1.5, -1, -0.5, 0, 0.5, 1, 1.5, 2, 3, 4]
+    sizes = [0, info.smallest_subnormal, info.tiny**0.51, 0.3, 1, 7, info.max**0.51, info.max, np.inf, np.nan]
+    x = np.array([*sizes, *np.negative(sizes)], dtype)
+    with np.errstate(all="ignore"):
+        for exponent, found in zip(exponents, fg.jit(lambda x: [x**e for e in exponents])(x), strict=True):
+            expected = x**exponent
+            np.testing.assert_allclose(found, expected, 3 * info.eps, info.smallest_subnormal, err_msg=str(exponent))
+            assert (np.signbit(found) == np.signbit(expected))[~np.isnan(found)].all(), exponent

@@ -106,6 +106,29 @@ print(os.wait()[1])
     assert run_script(script) == "0\n"
 
 
+@pytest.mark.parametrize("busy", ["tracing", "compiling"])
+def test_a_child_that_is_forked_while_another_thread_is_busy(busy):
+    script = f"""
+import os, signal, threading, numpy as np, flatgrad as fg
+from flatgrad.ad.compiler import toolchain
+parent, entered, forked, load = os.getpid(), threading.Event(), threading.Event(), toolchain.load
+def pause(stage, result):
+    if stage == "{busy}" and os.getpid() == parent:
+        entered.set(), forked.wait()
+    return result
+toolchain.load = lambda *args: pause("compiling", load)(*args)
+f = fg.jit(lambda x: pause("tracing", np.sum(x * x)))
+threading.Thread(target=f, args=[np.arange(4.0)]).start()
+entered.wait()
+if not os.fork():
+    signal.alarm(60)
+    os._exit(int(f(np.arange(4.0)) != 14))
+forked.set()
+print(os.wait()[1])
+"""
+    assert run_script(script) == "0\n"
+
+
 def test_no_text_or_data_reaches_the_source():
     table, text = np.array([0.123456, 7.0, 8.0]), '"); system("x"); /*'
 
@@ -118,12 +141,17 @@ def test_no_text_or_data_reaches_the_source():
     assert "system" not in jitted.source({text: X}) and "0.123456" not in jitted.source({text: X})
 
 
-def test_a_failing_compiler_is_an_error_and_the_next_call_works(monkeypatch):
+def test_a_failing_compiler_is_an_error_and_the_next_call_works(monkeypatch, tmp_path):
+    monkeypatch.setattr(toolchain.tempfile, "tempdir", str(tmp_path))
     f = fg.jit(np.cos)
-    for command, message in [("false", "failed with status 1"), ("no-such-compiler", "CC names 'no-such-compiler'")]:
+    for command, message in [
+        ("false", r"failed with status 1 on /\S+program.c"),
+        ("no-such-compiler", "CC names 'no-such-compiler'"),
+    ]:
         with monkeypatch.context() as patch, pytest.raises(toolchain.CompileError, match=message):
             patch.setenv("CC", command)
             f(X)
+    assert "cos" in next(tmp_path.rglob("program.c")).read_text()
     assert_same(f(X), np.cos(X))
 
 
@@ -146,10 +174,20 @@ def test_the_cache_is_private_and_hit_whatever_the_data(empty_cache):
 def test_the_cache_drops_what_was_used_longest_ago(empty_cache, monkeypatch):
     monkeypatch.setattr(cache, "LIMIT", 250)
     for age, key in enumerate("ab"):
-        os.utime(cache.store(key * 64, bytes(100)), (age, age))
+        os.utime(cache.store(key * 64, bytes(100)).path, (age, age))
     assert cache.find("a" * 64)
     cache.store("c" * 64, bytes(100))
     assert [bool(cache.find(key * 64)) for key in "abc"] == [True, False, True]
+
+
+def test_no_process_depends_on_a_file_that_another_may_replace(empty_cache):
+    f = fg.jit(np.tan)
+    f(X)
+    (path,) = empty_cache.iterdir()
+    before = path.stat().st_ino
+    assert cache.store(path.name, path.read_bytes()).path.stat().st_ino == before
+    path.write_bytes(b"")  # as NFS treats a removed file
+    assert_same(f(X), np.tan(X))
 
 
 def test_processes_share_an_empty_cache_and_rebuild_a_damaged_one(empty_cache):
