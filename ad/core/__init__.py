@@ -1,18 +1,16 @@
 """Values, trees, errors, the graph and the interpreters. This exports the terms that every layer above uses."""
 
+from typing import Any
+
 from flatgrad.ad.core.tracing import (
     TO_BRANCH,
     TO_COUNT,
     TO_SELECT,
     ArrayType,
-    Flags,
-    FlatFunction,
     Primitive,
     Routine,
-    Shape,
     Trace,
     Tracer,
-    Value,
     concrete,
     escaped,
     is_concrete,
@@ -27,6 +25,9 @@ from flatgrad.ad.core.tracing import (
     with_weak,
     zeros,
 )
+from flatgrad.ad.core.types import Flags, FlatFunction, Shape
+
+Value = Any  # for modules that do not use types.Value yet
 
 __all__ = [
     "TO_BRANCH",

@@ -1,11 +1,11 @@
 """Batching: an interpreter whose values stand for many members, stacked on axis 0."""
 
-from collections.abc import Sequence
-from typing import Any
+from typing import TypeGuard
 
 from flatgrad.ad.core import services
 from flatgrad.ad.core.shapes import batch_size, with_batch
-from flatgrad.ad.core.tracing import Flags, FlatFunction, Primitive, Trace, Tracer, Value
+from flatgrad.ad.core.tracing import Primitive, Trace, Tracer
+from flatgrad.ad.core.types import Flags, FlatFunction, Params, Value, Values
 
 
 class Batched(Tracer):
@@ -20,14 +20,17 @@ class Batch(Trace):
     name = "vmap"
     concrete = False
 
-    def wrap(self, values: Sequence[Value], batched: Flags) -> list[Value]:
+    def owns(self, value: Value) -> TypeGuard[Batched]:
+        return type(value) is Batched and value.owner is self
+
+    def wrap(self, values: Values, batched: Flags) -> list[Value]:
         return [Batched(self, v) if flag else v for v, flag in zip(values, batched, strict=True)]
 
-    def split(self, values: Sequence[Value]) -> tuple[list[Value], list[bool]]:
-        batched = [self.owns(v) for v in values]
-        return [v.members if flag else v for v, flag in zip(values, batched, strict=True)], batched
+    def split(self, values: Values) -> tuple[list[Value], list[bool]]:
+        members = [v.members if self.owns(v) else v for v in values]
+        return members, [m is not v for m, v in zip(members, values, strict=True)]
 
-    def process(self, primitive: Primitive, args: Sequence[Value], params: dict[str, Any]) -> Any:
+    def process(self, primitive: Primitive, args: Values, params: Params) -> Value | list[Value]:
         values, batched = self.split(args)
         result = primitive.batch(values, batched, **params)
         if result is NotImplemented:
@@ -39,7 +42,7 @@ class Batch(Trace):
 
 
 def batch_flat(
-    f: FlatFunction, args: Sequence[Value], batched: Flags, force: Flags | bool = True, size: int | None = None
+    f: FlatFunction, args: Values, batched: Flags, force: Flags | bool = True, size: int | None = None
 ) -> tuple[list[Value], list[bool]]:
     """Apply ``f`` to each member. Gives the results and which are batched; those in ``force`` always are."""
     with Batch() as trace:

@@ -5,19 +5,18 @@ with the kernels that jit generates. CuPy is imported only by ``to_gpu``.
 """
 
 import sys
-from collections.abc import Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeGuard
 
 import numpy as np
 
 from flatgrad.ad.core import services, tree
 from flatgrad.ad.core.errors import user_line
-from flatgrad.ad.core.tracing import Primitive, Trace, Tracer, Value
+from flatgrad.ad.core.tracing import Primitive, Trace, Tracer
+from flatgrad.ad.core.types import Params, Tree, TreeT, Value, Values
 
-T = TypeVar("T")
 
-
-def is_cupy(x: Any) -> bool:
+def is_cupy(x: object) -> bool:
     return "cupy" in sys.modules and isinstance(x, getattr(sys.modules["cupy"], "ndarray", ()))
 
 
@@ -27,7 +26,7 @@ class _Device(Trace):
     def __init__(self) -> None:
         self.level, self.alive = 0, True
 
-    def process(self, primitive: Primitive, args: Sequence[Value], params: dict[str, Any]) -> Any:
+    def process(self, primitive: Primitive, args: Values, params: Params) -> Value | list[Value]:
         return services.run_on_gpu(primitive, args, params)
 
 
@@ -47,7 +46,7 @@ class Resident(Tracer):
 _DEVICE = _Device()
 
 
-def is_traced(value: Value) -> bool:
+def is_traced(value: object) -> TypeGuard[Tracer]:
     """Whether a value belongs to a transform."""
     return isinstance(value, Tracer) and type(value) is not Resident
 
@@ -59,7 +58,7 @@ def placed_like(value: Value, like: Value) -> Value:
     return Resident(to_gpu(np.asarray(value))) if type(like) is Resident and not isinstance(value, Tracer) else value
 
 
-def require_one_device(args: Sequence[Any], kwargs: Any, on_gpu: bool = False) -> None:
+def require_one_device(args: Sequence[Tree], kwargs: Mapping[str, Tree], on_gpu: bool = False) -> None:
     """Refuse arguments of which some are on the GPU and others on the host. Scalars may be anywhere."""
     if "cupy" not in sys.modules:
         return
@@ -75,7 +74,7 @@ def require_one_device(args: Sequence[Any], kwargs: Any, on_gpu: bool = False) -
         raise TypeError(f"{user_line()}: {tree.argument_name(structure.paths()[position])} {problem}")
 
 
-def to_gpu(x: T) -> T:
+def to_gpu(x: TreeT) -> TreeT:
     """The tree ``x`` with each NumPy array copied to the current GPU, as a CuPy array. Ties are kept."""
     advice = "to_gpu needs an NVIDIA GPU and CuPy: pip install 'flatgrad[gpu]'"
     try:
@@ -85,14 +84,15 @@ def to_gpu(x: T) -> T:
     if not cupy.is_available():
         raise RuntimeError(f"{advice} (CuPy is installed, but finds no device or driver)")
 
-    def move(leaf: Any) -> Any:
-        numeric = isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc"
-        return cupy.asarray(leaf.astype(leaf.dtype.type, "C", copy=False)) if numeric else leaf
+    def move(leaf: object) -> object:
+        if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc":
+            return cupy.asarray(leaf.astype(leaf.dtype.type, "C", copy=False))
+        return leaf
 
     return _moved(x, move)
 
 
-def to_cpu(x: T) -> T:
+def to_cpu(x: TreeT) -> TreeT:
     """The tree ``x`` with each CuPy array copied to the host, as a NumPy array. Ties are kept.
 
     >>> to_cpu({"w": np.ones(2)})
@@ -101,7 +101,7 @@ def to_cpu(x: T) -> T:
     return _moved(x, lambda leaf: leaf.get() if is_cupy(leaf) else leaf)
 
 
-def _moved(whole: T, move: Any) -> T:
+def _moved(whole: TreeT, move: Callable[..., object]) -> TreeT:
     leaves, structure = tree.flatten(whole)
     moved = {key: move(leaf) for key, leaf in {id(leaf): leaf for leaf in leaves}.items()}
     return structure.unflatten([moved[id(leaf)] for leaf in leaves])

@@ -1,15 +1,27 @@
+# mypy: disable-error-code="override, assignment"
 """How operators, array methods and NumPy's functions find their traceable implementations."""
 
 import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 
 from flatgrad.ad.core.errors import TraceError, user_line
+from flatgrad.ad.core.types import (
+    Array,
+    ArrayLike,
+    AxisLike,
+    DTypeLike,
+    Index,
+    Params,
+    PassesForArray,
+    ShapeLike,
+    Value,
+)
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+Function = TypeVar("Function", bound=Callable[..., object])
 Role = Literal["value", "creates", "handles"]
 
 
@@ -26,15 +38,15 @@ class Implementation(NamedTuple):
     name: str
     function: Callable[..., Any]
     role: Role = "value"
-    on_floats: Callable[..., Any] | None = None  # the same ufunc, for operands that already have one float dtype
+    on_floats: Callable[..., Value] | None = None  # the same ufunc, for operands that already have one float dtype
 
 
 # Keyed by NumPy's function; ufuncs by name, as in "add" and "add.reduce", so SciPy's need no import.
 # A method that a ufunc has no entry for falls to one such as "ufunc.reduce", which takes the ufunc first.
-REGISTRY: dict[Any, Implementation] = {}
+REGISTRY: dict[Hashable, Implementation] = {}
 
 
-def implements(*targets: Any, role: Role = "value") -> Callable[[Function], Function]:
+def implements(*targets: Callable[..., object] | str, role: Role = "value") -> Callable[[Function], Function]:
     """Register the decorated function for NumPy functions, ufuncs, or names such as ``"add.at"``.
 
     Leave out a keyword that it cannot honour: the call is then refused. ``out=`` is handled for it.
@@ -49,11 +61,11 @@ def implements(*targets: Any, role: Role = "value") -> Callable[[Function], Func
     return decorate
 
 
-def _name(function: Any) -> str:
+def _name(function: Callable[..., object]) -> str:
     return f"{function.__module__}.{function.__name__}".removeprefix("numpy.")
 
 
-def invoke(implementation: Implementation, args: Any, kwargs: dict[str, Any]) -> Any:
+def invoke(implementation: Implementation, args: Sequence[object], kwargs: Params) -> Any:
     """Call an implementation; arguments that it does not take are refused by name."""
     try:
         return implementation.function(*args, **kwargs)
@@ -73,23 +85,23 @@ def _is_known(ufunc: np.ufunc) -> bool:
     return any(getattr(home, ufunc.__name__, None) is ufunc for home in homes)
 
 
-def _defers_to(other: Any) -> bool:
+def _defers_to(other: object) -> bool:
     """Containers of traced arrays, such as ComponentArray, set ``_wraps_arrays`` to get the first word."""
     return getattr(type(other), "_wraps_arrays", False)
 
 
-def is_sparse(other: Any) -> bool:
+def is_sparse(other: object) -> bool:
     """Whether this is one of SciPy's sparse arrays or a traced one, without importing either."""
     return hasattr(type(other), "nnz")
 
 
-def is_labelled(other: Any) -> bool:
+def is_labelled(other: object) -> bool:
     """Whether this is an array of pandas or xarray, whose arithmetic goes by labels."""
     return hasattr(type(other), "reindex")
 
 
-def _operator(name: str, reflected: bool = False) -> Callable[..., Any]:
-    def method(self: "ArrayMethods", other: Any) -> Any:
+def _operator(name: str, reflected: bool = False) -> Callable[..., Array]:
+    def method(self: "ArrayMethods", other: object) -> Array:
         if (result := self._on_floats(name, (other, self) if reflected else (self, other))) is not None:
             return result
         if _defers_to(other) or other is None or isinstance(other, str):
@@ -104,41 +116,41 @@ def _operator(name: str, reflected: bool = False) -> Callable[..., Any]:
     return method
 
 
-def _unary(name: str) -> Callable[..., Any]:
+def _unary(name: str) -> Callable[..., Array]:
     return lambda self: self._apply(REGISTRY["operator"], (name, self), {})
 
 
-def _method(function: Any) -> Callable[..., Any]:
+def _method(function: Callable[..., object]) -> Callable[..., Array]:
     return lambda self, *args, **kwargs: self.__array_function__(function, (), (self, *args), kwargs)
 
 
-def _one_or_many(args: tuple[Any, ...]) -> Any:
+def _one_or_many(args: tuple[object, ...]) -> object:
     return args[0] if len(args) == 1 else args
 
 
-class ArrayMethods:
+class ArrayMethods(PassesForArray):
     """The interface of an ndarray, shared by the immutable traced value and the array that users hold."""
 
     __slots__ = ()
     __array_priority__ = 5000.0
     __pandas_priority__ = 5000
-    __hash__ = None  # type: ignore[assignment]
+    __hash__ = None
     shape: tuple[int, ...]
-    dtype: Any
+    dtype: np.dtype
 
-    def _apply(self, implementation: Implementation, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _apply(self, implementation: Implementation, args: Sequence[object], kwargs: Params) -> Any:
         return invoke(implementation, args, kwargs)
 
-    def _on_floats(self, name: str, operands: Any) -> Any:
+    def _on_floats(self, name: str, operands: Sequence[object]) -> Array | None:
         """The result of a ufunc by a shorter way, or None if these operands need the general one."""
 
-    def _unsupported(self, name: str, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    def _unsupported(self, name: str, function: Callable[..., object], args: Sequence[object], kwargs: Params) -> Any:
         raise TraceError(
             f"{user_line()} calls {name}, which flatgrad cannot trace; write it with the functions in "
             "docs/numpy.md, or give it a rule with custom_vjp"
         )
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: object, **kwargs: object) -> Any:
         if any(map(_defers_to, inputs)):
             return NotImplemented
         if method == "__call__" and any(map(is_labelled, inputs)):
@@ -150,7 +162,7 @@ class ArrayMethods:
             return self._apply(REGISTRY[f"ufunc.{method}"], (ufunc, *inputs), kwargs)
         return self._apply(REGISTRY[name], inputs, kwargs)
 
-    def __cupy_override_elementwise_kernel__(self, kernel: Any, *inputs: Any, **kwargs: Any) -> Any:
+    def __cupy_override_elementwise_kernel__(self, kernel: Any, *inputs: object, **kwargs: object) -> object:
         """CuPy's own ufuncs, such as ``cupy.sin``, come here. Its in-place operators add their target to the inputs."""
         ufunc = getattr(np, kernel.name.removeprefix("cupy_"), None)
         if not isinstance(ufunc, np.ufunc) or len(inputs) != ufunc.nin:
@@ -160,7 +172,9 @@ class ArrayMethods:
             )
         return self.__array_ufunc__(ufunc, "__call__", *inputs, **kwargs)
 
-    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def __array_function__(
+        self, function: Callable[..., object], types: Iterable[type], args: Sequence[object], kwargs: Params
+    ) -> Any:
         if any(getattr(cls, "_wraps_arrays", False) for cls in types):
             return NotImplemented
         if function not in REGISTRY:
@@ -187,11 +201,11 @@ class ArrayMethods:
         return self.size * self.dtype.itemsize
 
     @property
-    def T(self) -> Any:
+    def T(self) -> Array:
         return self.transpose()
 
     @property
-    def mT(self) -> Any:
+    def mT(self) -> Array:
         return self.swapaxes(-1, -2)
 
     def __len__(self) -> int:
@@ -199,31 +213,31 @@ class ArrayMethods:
             raise TypeError("len() of unsized object")
         return self.shape[0]
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Array]:
         return (self[i] for i in range(len(self)))
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: Index) -> Array:
         return self._apply(REGISTRY["getitem"], (self, index), {})
 
-    def reshape(self, *shape: Any, **kwargs: Any) -> Any:
+    def reshape(self, *shape: ShapeLike, **kwargs: object) -> Array:
         return self._apply(REGISTRY[np.reshape], (self, _one_or_many(shape)), kwargs)
 
-    def transpose(self, *axes: Any) -> Any:
+    def transpose(self, *axes: AxisLike) -> Array:
         return self._apply(REGISTRY[np.transpose], (self, _one_or_many(axes) if axes else None), {})
 
-    def astype(self, dtype: Any, **kwargs: Any) -> Any:
+    def astype(self, dtype: DTypeLike, **kwargs: object) -> Array:
         return self._apply(REGISTRY[np.astype], (self, dtype), kwargs)
 
-    def copy(self, order: str = "C") -> Any:
+    def copy(self, order: str = "C") -> Array:
         return self._apply(REGISTRY[np.copy], (self, order), {})
 
-    def flatten(self, order: str = "C") -> Any:
+    def flatten(self, order: str = "C") -> Array:
         return self.ravel(order).copy()
 
-    def conj(self) -> Any:
+    def conj(self) -> Array:
         return np.conjugate(self) if self.dtype.kind == "c" else self
 
-    def compress(self, condition: Any, axis: int | None = None) -> Any:
+    def compress(self, condition: ArrayLike, axis: int | None = None) -> Array:
         return self.__array_function__(np.compress, (), (condition, self, axis), {})
 
     conjugate = conj

@@ -3,27 +3,19 @@
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from types import TracebackType
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.locks import cached_property
 from flatgrad.ad.core.shapes import broadcast
-from flatgrad.ad.core.tracing import (
-    ArrayType,
-    Flags,
-    FlatFunction,
-    Primitive,
-    Trace,
-    Tracer,
-    Value,
-    is_inexact,
-    state,
-    type_of,
-)
+from flatgrad.ad.core.tracing import ArrayType, Primitive, Trace, Tracer, is_inexact, state, type_of
+from flatgrad.ad.core.types import Flags, FlatFunction, Params, Value, Values
 
 UNROLL_WARNING = 10_000  # operations recorded from one function
+T = TypeVar("T")
 
 
 class Var:
@@ -41,7 +33,7 @@ Atom = Any  # a Var, or a NumPy scalar that stands for itself
 class Node(NamedTuple):
     primitive: Primitive
     inputs: Sequence[Atom]
-    params: dict[str, Any]
+    params: Params
     outputs: Sequence[Var]
 
     @property
@@ -104,11 +96,11 @@ def variables(atoms: Sequence[Atom]) -> list[Var]:
     return [atom for atom in atoms if type(atom) is Var]
 
 
-def select(items: Sequence[Any], flags: Flags) -> list[Any]:
+def select(items: Sequence[T], flags: Flags) -> list[T]:
     return [item for item, flag in zip(items, flags, strict=True) if flag]
 
 
-def spread(items: Sequence[Any], flags: Flags) -> list[Any]:
+def spread(items: Sequence[T], flags: Flags) -> list[T | None]:
     """The inverse of ``select``, with None in the other places."""
     remaining = iter(items)
     return [next(remaining) if flag else None for flag in flags]
@@ -215,9 +207,9 @@ class Stage(Trace):
         self._outer, state.stage = state.stage, self
         return super().__enter__()
 
-    def __exit__(self, *details: Any) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         state.stage = self._outer
-        super().__exit__(*details)
+        super().__exit__(kind, error, traceback)
 
     def atom(self, value: Value) -> Atom:
         if type(value) is Staged and value.owner is self:
@@ -240,7 +232,7 @@ class Stage(Trace):
         self.captured[var] = value
         return var
 
-    def process(self, primitive: Primitive, args: Sequence[Value], params: dict[str, Any]) -> Any:
+    def process(self, primitive: Primitive, args: Values, params: Params) -> Any:
         params.pop("inplace", None)  # the compiler decides that itself
         inferred = primitive.infer(*map(type_of, args), **params)
         outputs = [Var(t) for t in inferred] if primitive.multiple else [Var(inferred)]

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-Shape = tuple[int, ...]
+from flatgrad.ad.core.types import Shape
 
 
 def contiguous(shape: Sequence[int]) -> Shape:

@@ -3,8 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
-accumulate: Callable[..., Any]  # the primitive that adds two derivatives; primitives/elementwise.py
-add_sequences: Callable[..., Any]  # primitives/control/sums.py
-sum_sequences: Callable[..., Any]  # the same
-map_primitive: Callable[..., Any]  # batching for a primitive without a rule; primitives/control/mapping.py
-run_on_gpu: Callable[..., Any]  # one primitive outside jit; compiler/pipeline.py
+from flatgrad.ad.core.tracing import Primitive
+from flatgrad.ad.core.types import Flags, Params, Value, Values
+
+accumulate: Primitive  # adds two derivatives; primitives/elementwise.py
+add_sequences: Callable[[Value, Value], Value]  # primitives/control/sums.py
+sum_sequences: Callable[[Value], Value]  # the same
+# Batching for a primitive without a rule; primitives/control/mapping.py
+map_primitive: Callable[[Primitive, Values, Flags, Params], Any]
+run_on_gpu: Callable[[Primitive, Values, Params], Any]  # one primitive outside jit; compiler/pipeline.py

@@ -3,15 +3,16 @@
 import functools
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 
 from flatgrad.ad.core import services
-from flatgrad.ad.core.tracing import ArrayType, Flags, Primitive, Shape, Value, or_zeros, repeated, type_of
+from flatgrad.ad.core.tracing import ArrayType, Primitive, or_zeros, repeated, type_of
+from flatgrad.ad.core.types import Cotangents, Flags, JvpResult, Shape, Tangents, Value, Values, VjpResult
 
 
-def batch_size(args: Sequence[Value], batched: Flags) -> int:
+def batch_size(args: Values, batched: Flags) -> int:
     return next(a.shape[0] for a, flag in zip(args, batched, strict=True) if flag)
 
 
@@ -53,6 +54,10 @@ def sum_to(g: Value, shape: Shape) -> Value:
     return reshaped(reduce_sum(g, axes=axes) if axes else g, shape)
 
 
+@overload
+def add_values(a: Value, b: Value | None) -> Value: ...
+@overload
+def add_values(a: Value | None, b: Value | None) -> Value | None: ...
 def add_values(a: Value | None, b: Value | None) -> Value | None:
     """The sum of two tangents or cotangents of one type."""
     if a is None or b is None:
@@ -78,10 +83,10 @@ class Linear(Primitive):
         """``(g, operand_type)``: the operand's cotangent. For complex maps this is the conjugate transpose."""
         raise NotImplementedError
 
-    def jvp(self, args: Sequence[Value], tangents: Sequence[Value], **params: Any) -> Any:
+    def jvp(self, args: Values, tangents: Values, **params: object) -> JvpResult:
         return self(*args, **params), self(*tangents, **params)
 
-    def vjp(self, args: Sequence[Value], active: Flags, **params: Any) -> Any:
+    def vjp(self, args: Values, active: Flags, **params: object) -> VjpResult:
         operand = type_of(args[0])
         return self(*args, **params), lambda g: [self.transpose(g, operand, **params)]
 
@@ -90,7 +95,7 @@ class Reshape(Linear):
     name = "reshape"
     cheap = view = True
 
-    def evaluate(self, x: Any, shape: Shape) -> Any:
+    def evaluate(self, x: Value, shape: Shape) -> Value:
         return x.reshape(shape)
 
     def infer(self, x: ArrayType, shape: Shape) -> ArrayType:
@@ -99,7 +104,7 @@ class Reshape(Linear):
     def transpose(self, g: Value, x: ArrayType, shape: Shape) -> Value:
         return self(g, shape=x.shape)
 
-    def batch(self, args: Sequence[Value], batched: Flags, shape: Shape) -> Value:
+    def batch(self, args: Values, batched: Flags, shape: Shape) -> Value:
         return self(args[0], shape=(args[0].shape[0], *shape))
 
 
@@ -107,7 +112,7 @@ class Transpose(Linear):
     name = "transpose"
     cheap = view = True
 
-    def evaluate(self, x: Any, axes: Shape) -> Any:
+    def evaluate(self, x: Value, axes: Shape) -> Value:
         return x.transpose(axes)
 
     def infer(self, x: ArrayType, axes: Shape) -> ArrayType:
@@ -116,7 +121,7 @@ class Transpose(Linear):
     def transpose(self, g: Value, x: ArrayType, axes: Shape) -> Value:
         return self(g, axes=inverse(axes))
 
-    def batch(self, args: Sequence[Value], batched: Flags, axes: Shape) -> Value:
+    def batch(self, args: Values, batched: Flags, axes: Shape) -> Value:
         return self(args[0], axes=(0, *shifted(axes)))
 
 
@@ -124,7 +129,7 @@ class Broadcast(Linear):
     name = "broadcast"
     cheap = view = True
 
-    def evaluate(self, x: Any, shape: Shape) -> Any:
+    def evaluate(self, x: Value, shape: Shape) -> Value:
         return repeated(x, shape) if isinstance(x, np.generic) else np.broadcast_to(x, shape)
 
     def infer(self, x: ArrayType, shape: Shape) -> ArrayType:
@@ -133,7 +138,7 @@ class Broadcast(Linear):
     def transpose(self, g: Value, x: ArrayType, shape: Shape) -> Value:
         return sum_to(g, x.shape)
 
-    def batch(self, args: Sequence[Value], batched: Flags, shape: Shape) -> Value:
+    def batch(self, args: Values, batched: Flags, shape: Shape) -> Value:
         return self(with_member_rank(args[0], len(shape)), shape=(args[0].shape[0], *shape))
 
 
@@ -143,7 +148,7 @@ class Copy(Linear):
     name = "copy"
     cheap = view = True
 
-    def evaluate(self, x: Any) -> Any:
+    def evaluate(self, x: Value) -> Value:
         return x.copy()
 
     def infer(self, x: ArrayType) -> ArrayType:
@@ -152,14 +157,14 @@ class Copy(Linear):
     def transpose(self, g: Value, x: ArrayType) -> Value:
         return g
 
-    def batch(self, args: Sequence[Value], batched: Flags) -> Value:
+    def batch(self, args: Values, batched: Flags) -> Value:
         return self(args[0])
 
 
 class Sum(Linear):
     name = "sum"
 
-    def evaluate(self, x: Any, axes: Shape) -> Any:
+    def evaluate(self, x: Value, axes: Shape) -> Value:
         return x.sum(axes, x.dtype)
 
     def infer(self, x: ArrayType, axes: Shape) -> ArrayType:
@@ -168,7 +173,7 @@ class Sum(Linear):
     def transpose(self, g: Value, x: ArrayType, axes: Shape) -> Value:
         return broadcasted(keep_axes(g, x.shape, axes) if g.shape else g, x.shape)
 
-    def batch(self, args: Sequence[Value], batched: Flags, axes: Shape) -> Value:
+    def batch(self, args: Values, batched: Flags, axes: Shape) -> Value:
         return self(args[0], axes=shifted(axes))
 
 
@@ -181,26 +186,26 @@ class Concatenate(Primitive):
     name = "concatenate"
     total = True
 
-    def evaluate(self, *parts: Any, axis: int) -> Any:
+    def evaluate(self, *parts: Value, axis: int) -> Value:
         return np.concatenate(parts, axis)
 
     def infer(self, *parts: ArrayType, axis: int) -> ArrayType:
         shape, dtype = parts[0]
         return ArrayType((*shape[:axis], sum(p.shape[axis] for p in parts), *shape[axis + 1 :]), dtype)
 
-    def jvp(self, args: Sequence[Value], tangents: Sequence[Value], axis: int) -> Any:
+    def jvp(self, args: Values, tangents: Tangents, axis: int) -> JvpResult:
         return self(*args, axis=axis), self(*map(or_zeros, tangents, args), axis=axis)
 
-    def vjp(self, args: Sequence[Value], active: Flags, axis: int) -> Any:
+    def vjp(self, args: Values, active: Flags, axis: int) -> VjpResult:
         edges = list(itertools.accumulate((a.shape[axis] for a in args), initial=0))
 
-        def pullback(g: Value) -> list[Value]:
+        def pullback(g: Value) -> Cotangents:
             spans = zip(active, edges, edges[1:], strict=False)
             return [g[(slice(None),) * axis + (slice(a, b),)] if flag else None for flag, a, b in spans]
 
         return self(*args, axis=axis), pullback
 
-    def batch(self, args: Sequence[Value], batched: Flags, axis: int) -> Value:
+    def batch(self, args: Values, batched: Flags, axis: int) -> Value:
         size = batch_size(args, batched)
         return self(*[with_batch(a, flag, size) for a, flag in zip(args, batched, strict=True)], axis=axis + 1)
 

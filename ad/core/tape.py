@@ -1,28 +1,15 @@
 """Reverse mode: an interpreter that records each primitive's pullback, and the walk back over them."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 
 from flatgrad.ad.core.errors import TraceError, user_line
 from flatgrad.ad.core.shapes import add_values
-from flatgrad.ad.core.tracing import (
-    ArrayType,
-    Flags,
-    FlatFunction,
-    Primitive,
-    Trace,
-    Tracer,
-    Value,
-    is_inexact,
-    is_weak,
-    state,
-    type_of,
-    zeros,
-)
-
-Cotangents = Sequence[Value | None]
+from flatgrad.ad.core.tracing import ArrayType, Primitive, Trace, Tracer, is_inexact, is_weak, state, type_of, zeros
+from flatgrad.ad.core.types import Cotangents as Cotangents
+from flatgrad.ad.core.types import Flags, Params, Value, Values
 
 
 class Patch(NamedTuple):
@@ -38,7 +25,9 @@ class Taped(Tracer):
     __slots__ = ("primal", "slot")
 
     def __init__(self, tape: "Tape", primal: Value, weak: bool = False) -> None:
-        self.owner, self.primal, self.weak = tape, primal, weak
+        self.owner = tape
+        self.primal = primal
+        self.weak = weak
         self.shape, self.dtype = primal.shape, primal.dtype
         self.slot = tape.slots
         tape.slots += 1
@@ -47,8 +36,10 @@ class Taped(Tracer):
         return self.primal
 
 
-# A primitive, the slots of its operands, its result's slot or a list of them, and its pullback. None is no slot.
-_Entry = tuple[Primitive, list[int | None], Any, Callable[..., Any]]
+_Slots = list[int | None]  # None for a value that is not on the tape
+# A primitive, the slots of its operands, its result's slot or a list of them, and its pullback.
+_Entry = tuple[Primitive, _Slots, Any, Callable[..., Sequence[Value | Patch | None]]]
+_Derivatives = list[Value | None]
 
 
 class Tape(Trace):
@@ -59,14 +50,26 @@ class Tape(Trace):
         self.entries: list[_Entry] = []
         self.slots = 0
 
-    def process(self, primitive: Primitive, args: Sequence[Value], params: dict[str, Any]) -> Any:
-        operands: list[int | None] = []
-        primals, active = [], []
+    def owns(self, value: Value) -> TypeGuard[Taped]:
+        return type(value) is Taped and value.owner is self
+
+    def watch(self, value: Value) -> Taped:
+        """The value as an input of this tape."""
+        return Taped(self, value, weak=not value.shape and is_weak(value))
+
+    def process(self, primitive: Primitive, args: Values, params: Params) -> Value | list[Value]:
+        operands: _Slots = []
+        primals: list[Value] = []
+        active = []
         for arg in args:
-            own = type(arg) is Taped and arg.owner is self
-            operands.append(arg.slot if own else None)
-            primals.append(arg.primal if own else arg)
-            active.append(own)
+            if type(arg) is Taped and arg.owner is self:
+                operands.append(arg.slot)
+                primals.append(arg.primal)
+                active.append(True)
+            else:
+                operands.append(None)
+                primals.append(arg)
+                active.append(False)
         if not primitive.differentiable:
             return primitive(*primals, **params)
         answer = primitive.vjp(primals, active, **params)
@@ -111,70 +114,82 @@ class _Sums:
 
     def add(self, slot: int, cotangent: Value, fresh: bool = False) -> None:
         total = self.totals.get(slot)
-        self.totals[slot] = cotangent if total is None else add_values(total, cotangent)
-        if total is not None:
+        if total is None:
+            self.totals[slot] = cotangent
+            if fresh and state.stage is None:
+                self.owned.add(slot)
+        else:
+            self.totals[slot] = add_values(total, cotangent)
             self.owned.discard(slot)
-        elif fresh and state.stage is None:
-            self.owned.add(slot)
 
     def pull_through(self, entry: _Entry) -> None:
         primitive, operands, results, pullback = entry
+        g: Any  # one cotangent, or a list of them
         if primitive.multiple:
-            g, owned = [self.take(slot) for slot in results], False
+            owned = False
+            g = [self.take(slot) for slot in results]
             if all(part is None for part in g):
                 return
         else:
             owned = results in self.owned
-            g = self.take(results)  # type: ignore[assignment]
+            g = self.take(results)
             if g is None:
                 return
-        parts = pullback(g, [self.take(s) for s in operands]) if primitive.accumulates else pullback(g)
+        parts = pullback(g, [self.take(slot) for slot in operands]) if primitive.accumulates else pullback(g)
         for slot, part in zip(operands, parts, strict=True):
             if slot is None or part is None:
                 continue
-            if type(part) is not Patch:
+            if not isinstance(part, Patch):
                 self.add(slot, part)
             elif part.of_result:
                 self.add(slot, part.edit(g, owned), fresh=True)
             else:
-                inplace = slot in self.owned
-                total = self.take(slot)
-                self.add(slot, part.edit(zeros(part.type) if total is None else total, inplace), fresh=True)
+                self._patch(slot, part)
+
+    def _patch(self, slot: int, patch: Patch) -> None:
+        inplace = slot in self.owned
+        total = self.take(slot)
+        if total is None:
+            total = zeros(patch.type)
+        self.add(slot, patch.edit(total, inplace), fresh=True)
 
 
 def vjp_flat(
-    f: FlatFunction, args: Sequence[Value], active: Flags
-) -> tuple[list[Value], Callable[..., list[Value | None]]]:
-    """Run ``f`` on a tape. ``pullback(cotangents, sums=None)`` gives a cotangent per argument, added to
-    ``sums``; None stands for zero in all three."""
+    f: Callable[..., Sequence[Value | None]], args: Sequence[Any], active: Flags
+) -> tuple[list[Value], Callable[..., _Derivatives]]:
+    """Run ``f`` on a tape; an argument that is not active is passed on as it is. ``pullback(cotangents, sums=())``
+    gives a cotangent per argument, added to ``sums``; None stands for zero in all three."""
     with Tape() as tape:
-        inputs = [
-            Taped(tape, a, not a.shape and is_weak(a)) if flag else a for a, flag in zip(args, active, strict=True)
-        ]
-        outs = f(*inputs)
+        inputs = [tape.watch(a) if flag else a for a, flag in zip(args, active, strict=True)]
+        outs: Sequence[Any] = f(*inputs)
     in_slots = [x.slot if flag else None for x, flag in zip(inputs, active, strict=True)]
     out_slots = [out.slot if tape.owns(out) else None for out in outs]
 
-    def pullback(cotangents: Cotangents, sums: Cotangents | None = None) -> list[Value | None]:
-        pairs = [*zip(in_slots, sums or (), strict=False), *zip(out_slots, cotangents, strict=True)]
-        totals = tape.backward([(slot, g) for slot, g in pairs if slot is not None and g is not None])
+    def pullback(cotangents: Cotangents, sums: Cotangents = ()) -> _Derivatives:
+        pairs = list(zip(in_slots, sums or (), strict=False))
+        pairs += zip(out_slots, cotangents, strict=True)
+        seeds = [(slot, g) for slot, g in pairs if slot is not None and g is not None]
+        totals = tape.backward(seeds)
         return [None if slot is None else totals.get(slot) for slot in in_slots]
 
     return [out.primal if tape.owns(out) else out for out in outs], pullback
 
 
-def _transpose_jvp(primitive: Primitive, args: list[Value], active: Flags, params: dict[str, Any]) -> Any:
+def _transpose_jvp(
+    primitive: Primitive, args: list[Value], active: Flags, params: Params
+) -> tuple[Value | Values, Callable[..., Cotangents]]:
     """Reverse mode for a primitive that gives only its jvp, which is linear in the tangents."""
     if type(primitive).jvp is Primitive.jvp:
         raise no_derivative(primitive)
 
-    def pullback(g: Any) -> list[Value | None]:
+    def pullback(g: object) -> _Derivatives:
         def linear(*tangents: Value) -> list[Value]:
             tangent = primitive.jvp(args, tangents, **params)[1]
             return tangent if primitive.multiple else [tangent]
 
         origin = [zeros(type_of(a)) if flag else None for a, flag in zip(args, active, strict=True)]
-        return vjp_flat(linear, origin, active)[1](g if primitive.multiple else [g])
+        _, transposed = vjp_flat(linear, origin, active)
+        return transposed(g if primitive.multiple else [g])
 
     return primitive(*args, **params), pullback
 

@@ -10,25 +10,22 @@ import itertools
 import math
 import re
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from types import TracebackType
+from collections.abc import Hashable, Iterator
+from types import CodeType, TracebackType
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from flatgrad.ad.core.dispatch import ArrayMethods
 from flatgrad.ad.core.errors import NeedsValueError, TraceError, scipy_function, user_frame, user_line
-
-Value = Any
-Shape = tuple[int, ...]
-Flags = Sequence[bool]
+from flatgrad.ad.core.types import DTypeLike, Operand, Params, Shape, Shaped, Value, Values
 
 
 class ArrayType(NamedTuple):
     """All that is known of a value before it is computed."""
 
     shape: Shape
-    dtype: Any
+    dtype: np.dtype
 
     @property
     def size(self) -> int:
@@ -38,11 +35,11 @@ class ArrayType(NamedTuple):
         return f"{self.dtype}{list(self.shape)}"
 
 
-def type_of(value: Value) -> ArrayType:
+def type_of(value: Shaped) -> ArrayType:
     return ArrayType(value.shape, value.dtype)
 
 
-def is_inexact(dtype: Any) -> bool:
+def is_inexact(dtype: np.dtype) -> bool:
     """Whether values of this dtype have derivatives."""
     return dtype.kind in "fc"
 
@@ -54,12 +51,12 @@ def zeros(of: ArrayType) -> Value:
     return repeated(of.dtype.type(0), of.shape)
 
 
-def repeated(number: Any, shape: Shape) -> Value:
+def repeated(number: np.generic | Value, shape: Shape) -> Value:
     """``np.broadcast_to`` for a NumPy scalar, ten times sooner."""
-    return np.ndarray(shape, number.dtype, number, strides=(0,) * len(shape)) if shape else number
+    return np.ndarray(shape, number.dtype, number, strides=(0,) * len(shape)) if shape else number  # type: ignore[return-value]
 
 
-def or_zeros(value: Value | None, like: Value) -> Value:
+def or_zeros(value: Value | None, like: Shaped) -> Value:
     """Tangents and cotangents are None where they are known to be zero; this gives them a body."""
     return zeros(type_of(like)) if value is None else value
 
@@ -68,9 +65,9 @@ class _State(threading.local):
     def __init__(self) -> None:
         self.traces: list[Trace] = []
         self.stage: Trace | None = None  # the innermost graph being recorded
-        self.refusal: tuple[TraceError, Any, int] | None = None
+        self.refusal: tuple[TraceError, CodeType, int] | None = None
         self.members: Shape = ()  # which member of each enclosing map NumPy is running
-        self.snapshots: dict[Any, np.ndarray] = {}
+        self.snapshots: dict[Hashable, np.ndarray] = {}
 
 
 state = _State()
@@ -113,7 +110,7 @@ class Trace:
         self.level = next(_levels)
         self.alive = True
 
-    def process(self, primitive: "Primitive", args: Sequence[Value], params: dict[str, Any]) -> Any:
+    def process(self, primitive: "Primitive", args: Values, params: Params) -> Any:
         raise NotImplementedError
 
     def owns(self, value: Value) -> bool:
@@ -154,7 +151,7 @@ class Tracer(ArrayMethods):
     def __index__(self) -> int:
         return concrete(self, TO_COUNT).__index__()
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:  # type: ignore[override]
         raise refuse("passes a traced value where only a plain array is supported")
 
     def __repr__(self) -> str:
@@ -176,7 +173,7 @@ TO_SELECT = (
 )
 
 
-def concrete(value: Value, advice: str = TO_SELECT) -> Any:
+def concrete(value: Value | np.generic, advice: str = TO_SELECT) -> np.ndarray:
     """The numbers in a value, with no derivative. Under jit and vmap there are none, and the error gives advice."""
     while isinstance(value, Tracer):
         if not value.owner.concrete:
@@ -184,21 +181,21 @@ def concrete(value: Value, advice: str = TO_SELECT) -> Any:
                 raise escaped(value.owner)
             raise refuse(f"needs the numbers in a value traced by {value.owner.name}. {advice}")
         value = value.lower()
-    return value
+    return value  # type: ignore[return-value]
 
 
-def is_concrete(value: Value) -> bool:
+def is_concrete(value: object) -> bool:
     """Whether ``concrete`` would succeed."""
     while isinstance(value, Tracer) and value.owner.concrete:
         value = value.lower()
     return not isinstance(value, Tracer)
 
 
-def is_weak(value: Value) -> bool:
+def is_weak(value: object) -> bool:
     return value.weak if isinstance(value, Tracer) else type(value) in (float, int, bool, complex)
 
 
-def with_weak(value: Value, weak: bool) -> Value:
+def with_weak(value: Any, weak: bool) -> Value:
     """The same scalar, promoting as a Python number does or as an array does."""
     if is_weak(value) == weak:
         return value
@@ -216,7 +213,7 @@ class Routine(NamedTuple):
 
     header: str
     name: str
-    dtype: Any
+    dtype: np.dtype
     integers: tuple[int, ...] = ()
     scratch: int = 0
 
@@ -240,7 +237,7 @@ class Primitive:
     view = False  # it only rearranges its operand
     accumulates = False  # its pullback takes the operands' cotangents so far, and adds to them
 
-    def __call__(self, *args: Value, **params: Any) -> Any:
+    def __call__(self, *args: Operand, **params: object) -> Any:
         top = None
         for arg in args:
             if isinstance(arg, Tracer) and (top is None or arg.owner.level > top.level):
@@ -256,7 +253,7 @@ class Primitive:
             top = stage
         if not top.alive:
             raise escaped(top)
-        return top.process(self, args, params)
+        return top.process(self, args, params)  # type: ignore[arg-type]
 
     def evaluate(self, *args: Any, **params: Any) -> Any:
         """The result on plain arrays."""
@@ -295,6 +292,3 @@ def escaped(trace: Trace) -> TraceError:
         f"{user_line()} uses a traced value that outlived {trace.name}. Return it from the function "
         "(has_aux=True gives room) instead of storing it in a global, an attribute or an outer array"
     )
-
-
-FlatFunction = Callable[..., Sequence[Value]]

@@ -7,16 +7,22 @@ from typing import Any, NamedTuple
 
 Tree = Any
 
+# A node's type is its Kind's business, and so is its meta: what it takes, besides the children, to build it again.
+_Flatten = Callable[[Any], tuple[Iterable[Tree], Hashable]]
+_Unflatten = Callable[[Any, Sequence[Any]], Tree]
+_Names = Callable[[Any], Sequence[Hashable]]
+NodeTest = Callable[[Any], bool]
+
 
 class Kind(NamedTuple):
     """How to take one type of node apart and put it together again."""
 
     label: str
-    flatten: Callable[[Any], tuple[Iterable[Any], Any]]
-    unflatten: Callable[[Any, Sequence[Any]], Any]
-    names: Callable[[Any], Sequence[Any]] | None = None
+    flatten: _Flatten
+    unflatten: _Unflatten
+    names: _Names | None = None
     keyed: bool = False  # children are matched by name, in any order
-    project: Callable[[Any, Any], Any] | None = None  # (meta, cotangent): a cotangent of another layout, in this one
+    project: Callable[..., Tree] | None = None  # (meta, cotangent): a cotangent of another layout, in this one
 
 
 class Structure(NamedTuple):
@@ -26,7 +32,7 @@ class Structure(NamedTuple):
     meta: Any
     children: tuple["Structure", ...]
 
-    def unflatten(self, leaves: Iterable[Any]) -> Tree:
+    def unflatten(self, leaves: Iterable[object]) -> Any:
         """Build the tree that has these leaves."""
         return _build(self, iter(leaves))
 
@@ -36,9 +42,7 @@ class Structure(NamedTuple):
             return [prefix]
         return [p for child, name in zip(self.children, self._paths(prefix), strict=True) for p in child.paths(name)]
 
-    def match(
-        self, tree: Tree, prefix: str = "", spread: Callable[[Any], bool] | None = None, project: bool = False
-    ) -> list[Any]:
+    def match(self, tree: Any, prefix: str = "", spread: NodeTest | None = None, project: bool = False) -> list[Any]:
         """What ``tree`` holds at each of this structure's leaves; an error names where they differ.
 
         A node that ``spread`` accepts stands for all the leaves below its place. With ``project``, the tree is a
@@ -69,7 +73,7 @@ class Structure(NamedTuple):
         members = zip(self.children, children, self._paths(prefix), strict=True)
         return [leaf for structure, child, name in members for leaf in structure.match(child, name, spread, project)]
 
-    def _names(self) -> Sequence[Any]:
+    def _names(self) -> Sequence[Hashable]:
         assert self.kind is not None
         return self.kind.names(self.meta) if self.kind.names else range(len(self.children))
 
@@ -96,12 +100,12 @@ def _mapping(cls: type) -> Kind:
 def _dataclass(cls: type) -> Kind:
     fields = [field.name for field in dataclasses.fields(cls)]
 
-    def take_apart(node: Any) -> tuple[list[Any], tuple[str, ...]]:
+    def take_apart(node: object) -> tuple[list[Tree], tuple[str, ...]]:
         names = tuple(dict.fromkeys([*fields, *getattr(node, "__dict__", ())]))
         return [getattr(node, name) for name in names], names
 
-    def put_together(names: tuple[str, ...], values: Sequence[Any]) -> Any:
-        node: Any = object.__new__(cls)  # __post_init__ may validate or convert, which a gradient must escape
+    def put_together(names: tuple[str, ...], values: Sequence[Tree]) -> object:
+        node: object = object.__new__(cls)  # __post_init__ may validate or convert, which a gradient must escape
         for name, value in zip(names, values, strict=True):
             object.__setattr__(node, name, value)
         return node
@@ -144,12 +148,7 @@ def _discover(cls: Any) -> Kind | None:
     return next(filter(None, (resolve(cls) for resolve in RESOLVERS)), None)
 
 
-def register(
-    cls: type,
-    flatten: Callable[[Any], tuple[Iterable[Any], Hashable]],
-    unflatten: Callable[[Any, Sequence[Any]], Any],
-    names: Callable[[Any], Sequence[Any]] | None = None,
-) -> None:
+def register(cls: type, flatten: _Flatten, unflatten: _Unflatten, names: _Names | None = None) -> None:
     """Make ``cls`` a node of trees.
 
     ``flatten(node)`` gives ``(children, meta)`` with a hashable ``meta``, and ``unflatten(meta, children)``
@@ -165,13 +164,13 @@ def register(
     _KINDS[cls] = Kind(cls.__name__, flatten, unflatten, names)
 
 
-def flatten(tree: Tree, is_leaf: Callable[[Any], bool] | None = None) -> tuple[list[Any], Structure]:
+def flatten(tree: Tree, is_leaf: NodeTest | None = None) -> tuple[list[Any], Structure]:
     """The leaves of ``tree`` in order, and the structure that puts them back."""
-    found: list[Any] = []
+    found: list[object] = []
     return found, _walk(tree, is_leaf, found)
 
 
-def _walk(node: Tree, is_leaf: Callable[[Any], bool] | None, found: list[Any]) -> Structure:
+def _walk(node: Tree, is_leaf: NodeTest | None, found: list[object]) -> Structure:
     kind = kind_of(type(node))
     if kind is None or (is_leaf is not None and is_leaf(node)):
         found.append(node)
@@ -180,7 +179,7 @@ def _walk(node: Tree, is_leaf: Callable[[Any], bool] | None, found: list[Any]) -
     return Structure(kind, meta, tuple([_walk(child, is_leaf, found) for child in children]))
 
 
-def _build(structure: Structure, leaves: Iterator[Any]) -> Tree:
+def _build(structure: Structure, leaves: Iterator[object]) -> Tree:
     kind, meta, children = structure
     if kind is None:
         return next(leaves)
@@ -192,7 +191,7 @@ def argument_name(path: str) -> str:
     return f"args{path[3:]}" if path.startswith("[0]") else path[4:]
 
 
-def leaves(tree: Tree, is_leaf: Callable[[Any], bool] | None = None) -> list[Any]:
+def leaves(tree: Tree, is_leaf: NodeTest | None = None) -> list[Any]:
     """The leaves of ``tree``, in order.
 
     >>> leaves({"a": 1.0, "b": (2.0, None)})
@@ -201,7 +200,7 @@ def leaves(tree: Tree, is_leaf: Callable[[Any], bool] | None = None) -> list[Any
     return flatten(tree, is_leaf)[0]
 
 
-def map(f: Callable[..., Any], tree: Tree, *rest: Tree, is_leaf: Callable[[Any], bool] | None = None) -> Tree:
+def map(f: Callable[..., object], tree: Tree, *rest: Tree, is_leaf: NodeTest | None = None) -> Any:
     """Apply ``f`` to each leaf of ``tree``, and to what the other trees hold in the same place.
 
     >>> map(lambda x, y: x + y, {"a": 1, "b": 2}, {"b": 20, "a": 10})

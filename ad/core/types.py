@@ -6,7 +6,7 @@ all pass for the ``np.ndarray`` that they stand for. Only ``isinstance`` tells t
 
 from collections.abc import Callable, Sequence
 from types import EllipsisType
-from typing import TYPE_CHECKING, Any, Protocol, SupportsIndex, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, Protocol, SupportsIndex, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike as ArrayLike
@@ -23,7 +23,9 @@ Scalar: TypeAlias = float | np.integer | np.floating | Array  # one real number,
 Key: TypeAlias = Array  # of random numbers
 Shape: TypeAlias = tuple[int, ...]
 ShapeLike: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
-Axes: TypeAlias = int | Sequence[int] | None  # None is all of them
+AxisLike: TypeAlias = int | Sequence[int] | None  # None is all of them
+Casting: TypeAlias = Literal["no", "equiv", "safe", "same_kind", "unsafe"]
+OutOfBounds: TypeAlias = Literal["raise", "wrap", "clip"]
 IndexItem: TypeAlias = ArrayLike | SupportsIndex | slice | EllipsisType | None
 Index: TypeAlias = IndexItem | tuple[IndexItem, ...]  # what stands between square brackets
 
@@ -47,6 +49,9 @@ JvpResult: TypeAlias = tuple[Value, Value | None]
 JvpResults: TypeAlias = tuple[Values, Tangents]
 VjpResult: TypeAlias = tuple[Value, Callable[[Value], Cotangents]]
 VjpResults: TypeAlias = tuple[Values, Callable[[Cotangents], Cotangents]]
+# Of a primitive with nested graphs: flags say which results are batched or active, and the pullback may take sums.
+NestedBatchResults: TypeAlias = tuple[Values, Flags]
+NestedVjpResults: TypeAlias = tuple[Values, Callable[..., Cotangents], Flags]
 
 
 class Shaped(Protocol):

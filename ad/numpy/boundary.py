@@ -1,26 +1,15 @@
 """Where users' trees enter and leave a transform."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
-from flatgrad.ad.core import (
-    ArrayType,
-    Trace,
-    Tracer,
-    Value,
-    escaped,
-    is_inexact,
-    is_weak,
-    state,
-    tree,
-    type_of,
-    with_weak,
-)
+from flatgrad.ad.core import ArrayType, Trace, Tracer, escaped, is_inexact, is_weak, state, tree, type_of, with_weak
 from flatgrad.ad.core.device import is_cupy, placed_like
 from flatgrad.ad.core.errors import TraceError, user_line
+from flatgrad.ad.core.types import Array, Tangents, Tree, Value, Values
 from flatgrad.ad.numpy.contents import Contents
 from flatgrad.ad.numpy.handle import Tie, TracedArray, unwrap, wrap
 from flatgrad.ad.numpy.series import TracedSeries
@@ -30,7 +19,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
-def is_array(leaf: Any) -> bool:
+def is_array(leaf: object) -> bool:
     """Whether a leaf is a numeric array or NumPy scalar, plain or traced."""
     if isinstance(leaf, np.ndarray) and leaf.dtype.kind == "O":
         return any(isinstance(item, TracedArray) for item in leaf.flat)
@@ -39,7 +28,7 @@ def is_array(leaf: Any) -> bool:
     return type(leaf) is TracedArray or is_cupy(leaf)
 
 
-def is_numeric(leaf: Any) -> bool:
+def is_numeric(leaf: object) -> bool:
     """Whether a leaf is an array or a Python number that one could hold."""
     return -(2**63) <= leaf < 2**63 if type(leaf) is int else type(leaf) in NUMBERS or is_array(leaf)
 
@@ -48,11 +37,11 @@ def is_differentiable(leaf: Any) -> bool:
     return type(leaf) in (float, complex) or (is_array(leaf) and leaf.dtype.kind in "fcO")
 
 
-def is_weak_leaf(leaf: Any) -> bool:
+def is_weak_leaf(leaf: object) -> bool:
     return leaf.scalar and is_weak(leaf.value) if type(leaf) is TracedArray else type(leaf) in NUMBERS
 
 
-def as_data(leaf: Any) -> Any:
+def as_data(leaf: object) -> Any:
     """A leaf that is to be traced, as NumPy's array if it is another library's."""
     if type(leaf) is np.ndarray or type(leaf) in NUMBERS or not is_foreign(leaf):
         return leaf.data if type(leaf) is TracedSeries else leaf
@@ -74,7 +63,7 @@ def require_no_members(leaf: object, axis: int, size: int, path: str, remedy: st
         )
 
 
-def to_value(leaf: Any) -> Value:
+def to_value(leaf: object) -> Value:
     if type(leaf) is np.ndarray and leaf.dtype.kind in "fc":
         return snapshot(leaf)
     value = asvalue(unwrap(leaf))
@@ -83,7 +72,7 @@ def to_value(leaf: Any) -> Value:
     return value
 
 
-def to_user(value: Value, weak: bool = False, writable: bool = False) -> Any:
+def to_user(value: Value | np.generic, weak: bool = False, writable: bool = False) -> Any:
     """A new array for the user. With ``writable``, even an integer one accepts traced values."""
     return wrap(value, writable) if value.shape else wrap(with_weak(value, weak))
 
@@ -122,14 +111,14 @@ def on_any_device(function: Callable[P, T]) -> Callable[P, T]:
 class Flat:
     """A user's tree as a list of values, and the way back. The leaves that ``traced`` rejects stay behind."""
 
-    def __init__(self, whole: tree.Tree, traced: Callable[[Any], bool] = is_numeric) -> None:
+    def __init__(self, whole: Tree, traced: Callable[[object], bool] = is_numeric) -> None:
         leaves, self.structure = tree.flatten(whole)
         self.leaves = [leaf.data if type(leaf) is TracedSeries else leaf for leaf in leaves]
         self.traced = [traced(leaf) for leaf in self.leaves]
         chosen = [leaf for leaf, flag in zip(self.leaves, self.traced, strict=True) if flag]
         self.values = [to_value(leaf) for leaf in chosen]
         self.weak = [is_weak_leaf(leaf) for leaf in chosen]
-        self.ties: dict[Any, Tie] = {}
+        self.ties: dict[Hashable, Tie] = {}
 
     @property
     def types(self) -> list[ArrayType]:
@@ -139,7 +128,7 @@ class Flat:
         """The name of each value."""
         return [path for path, flag in zip(self.structure.paths(prefix), self.traced, strict=True) if flag]
 
-    def rebuild(self, values: Sequence[Value], writable: bool = False, share: bool = True) -> tree.Tree:
+    def rebuild(self, values: Values, writable: bool = False, share: bool = True) -> Any:
         """The tree with these values in place of its own. With ``share``, what was one array is one again."""
         remaining, made = zip(values, self.weak, strict=True), {}
         leaves = []
@@ -150,7 +139,7 @@ class Flat:
             leaves.append(made[id(leaf)])
         return self.structure.unflatten(leaves)
 
-    def arguments(self, values: Sequence[Value], groups: Sequence[Any] | None = None, lift: bool = False) -> tree.Tree:
+    def arguments(self, values: Values, groups: Sequence[Hashable] | None = None, lift: bool = False) -> Any:
         """The tree as a transformed function gets it. Each value has an array of its own, so that each gets its
         own derivative, but those that were one array share a Tie if they are in the same group. With ``lift``,
         the arrays that stayed behind accept traced indices and writes too."""
@@ -169,16 +158,16 @@ class Flat:
                 array.storage.tie = self._tie(leaf, group)
         return self.structure.unflatten(leaves)
 
-    def _tie(self, leaf: Any, group: Any) -> Tie:
+    def _tie(self, leaf: object, group: Hashable) -> Tie:
         if type(leaf) is TracedArray and not leaf.steps:
             outer = leaf.storage.tie = leaf.storage.tie or Tie()
             return self.ties.setdefault((id(outer), group), Tie(outer))
         return self.ties.setdefault((id(leaf), group), Tie())
 
-    def derivative(self, values: Sequence[Value | None]) -> tree.Tree:
+    def derivative(self, values: Tangents) -> Any:
         """A tree of this layout with a new array per floating-point value, and None for every other leaf."""
         remaining = zip(values, self.values, self.weak, strict=True)
-        leaves: list[Any] = []
+        leaves: list[Array | None] = []
         for flag in self.traced:
             value, own, weak = next(remaining) if flag else (None, None, False)
             if own is None or not is_inexact(own.dtype):
@@ -188,7 +177,7 @@ class Flat:
             leaves.append(to_user(placed_like(value, own), weak and bool(state.traces) and not value.shape))
         return self.structure.unflatten(leaves)
 
-    def conform(self, other: tree.Tree, what: str, cotangent: bool = False) -> list[Value | None]:
+    def conform(self, other: Tree, what: str, cotangent: bool = False) -> list[Value | None]:
         """The tangents or cotangents in ``other``, one per value, checked against this tree; None is zero."""
         found = self.structure.match(other, what, spread=lambda node: node is None, project=cotangent)
         leaves = [leaf for leaf, flag in zip(found, self.traced, strict=True) if flag]

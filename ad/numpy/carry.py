@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from flatgrad.ad.core import ArrayType, Shape, Value, state, tree
+from flatgrad.ad.core import ArrayType, state, tree
 from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.graph import Closure, select, stage
+from flatgrad.ad.core.types import ArrayLike, Shape, Tree, Value, Values
 from flatgrad.ad.numpy.boundary import Flat, as_data, fresh, is_numeric, is_weak_leaf, to_user, to_value
 from flatgrad.ad.numpy.handle import TracedArray
 from flatgrad.ad.primitives.elementwise import converted
@@ -15,7 +16,7 @@ from flatgrad.ad.primitives.elementwise import converted
 
 class LeafType(NamedTuple):
     shape: Shape
-    dtype: Any
+    dtype: np.dtype
     weak: bool
 
     @classmethod
@@ -36,7 +37,7 @@ class LeafType(NamedTuple):
         return f"{self.dtype} of shape {self.shape}"
 
 
-def _advice(expected: Any, found: Any) -> str:
+def _advice(expected: object, found: object) -> str:
     if found is None:
         return "; the function must return it, even after editing it in place"
     same_shape = isinstance(expected, LeafType) and isinstance(found, LeafType) and expected.shape == found.shape
@@ -46,14 +47,14 @@ def _advice(expected: Any, found: Any) -> str:
 class Carry:
     """The structure and types that a tree must keep. ``what`` names the tree in messages."""
 
-    def __init__(self, start: tree.Tree, what: str) -> None:
+    def __init__(self, start: Tree, what: str) -> None:
         leaves, self.structure = tree.flatten(start)
         self.leaves = list(map(as_data, leaves))
         self.numeric = [is_numeric(leaf) for leaf in self.leaves]
         self.types = [LeafType.of(leaf) for leaf in select(self.leaves, self.numeric)]
         self.what = what
 
-    def accept(self, other: tree.Tree) -> list[Any]:
+    def accept(self, other: Tree) -> list[ArrayLike]:
         """Check another tree against this one, and give its numeric leaves. Python numbers' types may widen."""
         try:
             found = list(map(as_data, self.structure.match(other, self.what)))
@@ -72,25 +73,25 @@ class Carry:
         self.types = types
         return select(found, self.numeric)
 
-    def values(self, leaves: Sequence[Any]) -> list[Value]:
+    def values(self, leaves: Sequence[ArrayLike]) -> list[Value]:
         return self.fit([to_value(leaf) for leaf in leaves])
 
-    def fit(self, values: Sequence[Value]) -> list[Value]:
+    def fit(self, values: Values) -> list[Value]:
         return [converted(value, t.dtype) for value, t in zip(values, self.types, strict=True)]
 
-    def build(self, leaves: Sequence[Any]) -> tree.Tree:
+    def build(self, leaves: Sequence[ArrayLike]) -> Any:
         remaining = iter(leaves)
         pairs = zip(self.leaves, self.numeric, strict=True)
         return self.structure.unflatten([next(remaining) if numeric else old for old, numeric in pairs])
 
-    def from_values(self, values: Sequence[Value]) -> tree.Tree:
+    def from_values(self, values: Values) -> Any:
         return self.build([to_user(v, t.weak, writable=True) for v, t in zip(values, self.types, strict=True)])
 
     @property
-    def start(self) -> list[Any]:
+    def start(self) -> list[ArrayLike]:
         return select(self.leaves, self.numeric)
 
-    def renew(self, leaves: Sequence[Any], previous: Sequence[Any] | None = None) -> list[Any]:
+    def renew(self, leaves: Sequence[ArrayLike], previous: Sequence[ArrayLike] | None = None) -> list[ArrayLike]:
         """The leaves for the next trip of a Python loop: each an array of its own, of the agreed type."""
         renewed = []
         for position, (leaf, t) in enumerate(zip(leaves, self.types, strict=True)):
@@ -103,7 +104,7 @@ class Carry:
         return renewed
 
     def record(
-        self, f: Callable[..., tuple[tree.Tree, tree.Tree]], extra: Sequence[ArrayType], name: str
+        self, f: Callable[..., tuple[Tree, Tree]], extra: Sequence[ArrayType], name: str
     ) -> tuple[Closure, Flat]:
         """Record ``f(carry, *extra values) -> (carry, output)`` until the carry's types have settled."""
         outputs = []

@@ -1,3 +1,4 @@
+# mypy: disable-error-code="override, assignment"
 """Where Python or NumPy asks a traced array for something plain: what is given, and what is refused."""
 
 import math
@@ -5,14 +6,15 @@ import operator
 import sys
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
-from flatgrad.ad.core import TO_BRANCH, TO_COUNT, Tracer, Value, concrete, escaped, is_concrete, is_inexact, refuse
+from flatgrad.ad.core import TO_BRANCH, TO_COUNT, Tracer, concrete, escaped, is_concrete, is_inexact, refuse
 from flatgrad.ad.core.device import is_traced
 from flatgrad.ad.core.dispatch import REGISTRY, ArrayMethods
 from flatgrad.ad.core.errors import TraceError, user_line
+from flatgrad.ad.core.types import Array, DTypeLike, Value
 
 
 def complex_in_object_array() -> TraceError:
@@ -24,7 +26,7 @@ def complex_in_object_array() -> TraceError:
 
 
 def _loses_derivative(what: str) -> Callable[..., Any]:
-    def method(self: "Conversions", *args: Any) -> Any:
+    def method(self: "Conversions", *args: object) -> object:
         value = self._alive()
         if not is_traced(value):
             return getattr(concrete(value).copy(), what)(*args)
@@ -44,7 +46,7 @@ class Conversions(ArrayMethods):
 
     __slots__ = ()
     scalar: bool
-    storage: Any
+    storage: Any  # handle.py has its class
 
     @property
     def value(self) -> Value:
@@ -60,7 +62,7 @@ class Conversions(ArrayMethods):
         """The numbers, for uses whose derivative is zero."""
         return concrete(self._alive(), advice)
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         """NumPy asks for this where it does not dispatch, as in ``np.array([a, b])``. The answer is an array
         of traced scalars, which becomes a traced array again when it meets one or leaves the function."""
         caller = sys._getframe(1)
@@ -75,7 +77,7 @@ class Conversions(ArrayMethods):
             self.storage.exposed = weakref.ref(array)
         return array
 
-    def _object_array(self, value: Value, dtype: Any) -> np.ndarray:
+    def _object_array(self, value: Value, dtype: DTypeLike | None) -> np.ndarray:
         error = refuse(
             "converts a traced value to a plain array, which would lose its derivative or need its numbers. "
             "Use np.stack, flatgrad.asarray or 'import flatgrad.numpy as np'; create arrays to write into "
@@ -85,7 +87,7 @@ class Conversions(ArrayMethods):
             raise error
         array = np.empty(self.size, object)
         for i, element in enumerate(value.reshape(-1) if self.shape else [value]):
-            array[i] = type(self)(element)  # type: ignore[call-arg]
+            array[i] = type(self)(element)
             array[i].storage.boxed = True
         self.storage.boxed |= self.scalar  # of a scalar in a list, NumPy keeps the original
         return array.reshape(self.shape).copy()
@@ -105,10 +107,10 @@ class Conversions(ArrayMethods):
     def __ceil__(self) -> int:
         return math.ceil(self._numbers())
 
-    def __round__(self, digits: int | None = None) -> Any:
+    def __round__(self, digits: int | None = None) -> int | Array:
         return round(self._numbers()) if digits is None else self.round(digits)
 
-    def __contains__(self, item: Any) -> bool:
+    def __contains__(self, item: object) -> bool:
         return bool((self == item).any())
 
     def __format__(self, spec: str) -> str:
@@ -120,7 +122,7 @@ class Conversions(ArrayMethods):
     def __repr__(self) -> str:
         return f"Traced({concrete(self.value)!r})" if is_concrete(self.value) else repr(self.value)
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> NoReturn:
         raise TraceError(f"{user_line()} pickles a traced value; return it from the function first")
 
     __trunc__ = __int__

@@ -6,31 +6,33 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from flatgrad.ad.core import ArrayType, Value, is_concrete, state, tree, zeros
+from flatgrad.ad.core import ArrayType, is_concrete, state, tree, zeros
 from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.graph import Closure, stage
 from flatgrad.ad.core.tape import Tape
+from flatgrad.ad.core.types import Array, ArrayLike, Tree, Value, Values
 from flatgrad.ad.numpy.boundary import Flat, as_data, require_no_members, to_user, to_value
 from flatgrad.ad.numpy.carry import Carry
 from flatgrad.ad.numpy.values import truth
 from flatgrad.ad.primitives import elementwise
 from flatgrad.ad.primitives.control.branch import run_cond
 from flatgrad.ad.primitives.control.calls import attempted
-from flatgrad.ad.primitives.control.loop import INDEX, Body, Values, run_loop
+from flatgrad.ad.primitives.control.loop import INDEX, TRUE, Body, Trip, counter, run_loop
 from flatgrad.ad.primitives.control.policies import UNBOUNDED, Policy
 from flatgrad.ad.primitives.indexing import gather, scatter
 
 State = TypeVar("State")
+T = TypeVar("T")
 
 
-def _predicate(result: Any, what: str) -> Value:
+def _predicate(result: ArrayLike, what: str) -> Value:
     value = truth(to_value(result))
     if value.size != 1:
         raise TypeError(f"{user_line()}: {what} must be one truth value, not shape {value.shape}; use np.any or np.all")
     return value.reshape(())
 
 
-def _bound(bound: Any) -> Value:
+def _bound(bound: ArrayLike) -> Value:
     value = to_value(bound)
     if value.shape or value.dtype.kind not in "iu":
         raise TypeError(
@@ -50,7 +52,7 @@ def _run(body: Body, limit: Value, carry: Values, go: Value, policy: Policy | No
 
 
 def while_loop(
-    cond: Callable[[State], Any], body: Callable[[State], State], init: State, checkpoint: Policy | None = None
+    cond: Callable[[State], ArrayLike], body: Callable[[State], State], init: State, checkpoint: Policy | None = None
 ) -> State:
     """``while cond(x): x = body(x)``, as a native loop under jit. Reverse mode needs no bound on its length.
 
@@ -68,13 +70,13 @@ def while_loop(
         leaves = carry.renew(carry.accept(body(carry.build(leaves))), leaves)
         go = _predicate(cond(carry.build(leaves)), "the condition of while_loop")
 
-    def trip(x: Any) -> tuple[Any, Any]:
+    def trip(x: State) -> tuple[State, Array]:
         new = carry.from_values(carry.values(carry.accept(body(x))))
         return new, to_user(_predicate(cond(new), "the condition of while_loop"))
 
     recorded = carry.record(trip, [], "while_loop")[0]
 
-    def flat(i: Value, values: Values, _: Values) -> Any:
+    def flat(i: Value, values: Values, _: Values) -> Trip:
         *new, again = recorded(*values)
         return again, new, []
 
@@ -82,7 +84,11 @@ def while_loop(
 
 
 def fori_loop(
-    lower: Any, upper: Any, body: Callable[[Any, State], State], init: State, checkpoint: Policy | None = None
+    lower: ArrayLike,
+    upper: ArrayLike,
+    body: Callable[[Any, State], State],
+    init: State,
+    checkpoint: Policy | None = None,
 ) -> State:
     """``for i in range(lower, upper): x = body(i, x)``. Under jit the bounds are run-time values.
 
@@ -97,16 +103,16 @@ def fori_loop(
         return carry.build(leaves)
     recorded = carry.record(lambda x, i: (body(to_user(i, weak=True), x), None), [INDEX], "fori_loop")[0]
 
-    def flat(i: Value, values: Values, _: Values) -> Any:
-        return np.True_, recorded(*values, first + i), []
+    def flat(i: Value, values: Values, _: Values) -> Trip:
+        return TRUE, recorded(*values, first + i), []
 
-    return carry.from_values(_run(flat, last - first, carry.values(carry.start), np.True_, checkpoint))
+    return carry.from_values(_run(flat, last - first, carry.values(carry.start), TRUE, checkpoint))
 
 
 def scan(
     f: Callable[[State, Any], tuple[State, Any]],
     init: State,
-    xs: Any = None,
+    xs: Tree = None,
     length: int | None = None,
     reverse: bool = False,
     *,
@@ -120,7 +126,7 @@ def scan(
     carry, inputs = Carry(init, "carry"), Flat(tree.map(_sequence, xs))
     count = _scan_length(inputs, length)
 
-    def trip(x: Any, *row: Value) -> tuple[Any, Any]:
+    def trip(x: State, *row: Value) -> tuple[State, Tree]:
         result = f(x, inputs.rebuild(row, writable=True))
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise TypeError(f"{user_line()}: the function given to scan must return a pair (carry, y)")
@@ -131,15 +137,15 @@ def scan(
     recorded, outputs = carry.record(trip, [ArrayType(v.shape[1:], v.dtype) for v in inputs.values], "scan")
     n = len(carry.types)
 
-    def flat(i: Value, values: Values, _: Values) -> Any:
+    def flat(i: Value, values: Values, _: Values) -> Trip:
         at = count - 1 - i if reverse else i
         results = recorded(*values[:n], *[gather(v, at, axes=(0,)) for v in inputs.values])
         rows = [scatter(ys, y, at, axes=(0,), add=False) for ys, y in zip(values[n:], results[n:], strict=True)]
-        return np.True_, results[:n] + rows, []
+        return TRUE, results[:n] + rows, []
 
     end = carry.values(carry.start) + [zeros(ArrayType((count, *y.shape), y.dtype)) for y in outputs.values]
     if count:
-        end = _run(flat, np.int64(count), end, np.True_, checkpoint)
+        end = _run(flat, counter(count), end, TRUE, checkpoint)
     return carry.from_values(end[:n]), outputs.rebuild(end[n:])
 
 
@@ -162,7 +168,9 @@ def _scan_length(inputs: Flat, length: int | None) -> int:
     return count
 
 
-def _scan_in_python(trip: Callable[..., Any], carry: Carry, xs: Values, order: range) -> tuple[Any, Any]:
+def _scan_in_python(
+    trip: Callable[..., tuple[State, Tree]], carry: Carry, xs: Values, order: range
+) -> tuple[State, Tree]:
     leaves, rows, outputs = carry.renew(carry.start), {}, None
     for i in order:
         new, y = trip(carry.build(leaves), *[x[i] for x in xs])
@@ -174,12 +182,12 @@ def _scan_in_python(trip: Callable[..., Any], carry: Carry, xs: Values, order: r
     return carry.build(leaves), outputs.build([to_user(np.stack(column)) for column in columns])
 
 
-def _record(f: Callable[..., Any], operands: Any, name: str, results: Callable[[Any], Values]) -> Closure:
+def _record(f: Callable[..., Tree], operands: Tree, name: str, results: Callable[[Tree], Values]) -> Closure:
     inputs = Flat(operands)
     return stage(lambda: results(f(*inputs.rebuild(inputs.values, writable=True, share=False))), [], name)
 
 
-def cond(pred: Any, true_fun: Callable[..., Any], false_fun: Callable[..., Any], *operands: Any) -> Any:
+def cond(pred: ArrayLike, true_fun: Callable[..., T], false_fun: Callable[..., T], *operands: object) -> T:
     """``true_fun(*operands) if pred else false_fun(*operands)``. Compiled or batched, only that side runs.
 
     Both sides return trees of the same structure, shapes and dtypes, and may edit their operands in place.
@@ -194,7 +202,7 @@ def cond(pred: Any, true_fun: Callable[..., Any], false_fun: Callable[..., Any],
         return result.build(result.renew(result.start))
     agreed: list[Carry] = []
 
-    def results(out: Any) -> Values:
+    def results(out: Tree) -> Values:
         agreed.append(agreed[0] if agreed else Carry(out, "the result of cond"))
         return [to_value(leaf) for leaf in agreed[0].accept(out)]
 
@@ -202,7 +210,7 @@ def cond(pred: Any, true_fun: Callable[..., Any], false_fun: Callable[..., Any],
     return agreed[0].from_values(run_cond(choice, lambda: agreed[0].fit(first()), lambda: agreed[0].fit(second())))
 
 
-def attempt(f: Callable[[], tuple[Any, State]]) -> tuple[Any, State]:
+def attempt(f: Callable[[], tuple[ArrayLike, State]]) -> tuple[Array, State]:
     """``ok, result = f()``, where a result that is not ``ok`` has no derivative.
 
     Nothing that a failed attempt met, not even a NaN inside a matrix product, reaches a gradient. It is how an

@@ -1,3 +1,4 @@
+# mypy: disable-error-code="override, assignment"
 """The array that users hold: a mutable handle on an immutable value.
 
 A write replaces the value in the handle's storage. A view shares that storage, and remembers the steps that
@@ -8,16 +9,28 @@ import contextlib
 import functools
 import operator
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, ParamSpec
 
 import numpy as np
 
-from flatgrad.ad.core import Shape, Tracer, Value, is_weak, layout, state
+from flatgrad.ad.core import Trace, Tracer, is_weak, layout, state
 from flatgrad.ad.core.device import Resident, is_cupy, is_traced
 from flatgrad.ad.core.dispatch import REGISTRY, ArrayMethods, Implementation, invoke, is_sparse
 from flatgrad.ad.core.errors import TraceError, user_line
 from flatgrad.ad.core.shapes import broadcasted, copy, reshaped
+from flatgrad.ad.core.types import (
+    Array,
+    ArrayLike,
+    Casting,
+    DTypeLike,
+    Index,
+    OutOfBounds,
+    Params,
+    Shape,
+    ShapeLike,
+    Value,
+)
 from flatgrad.ad.numpy.conversions import Conversions, complex_in_object_array
 from flatgrad.ad.numpy.values import asvalue, snapshot
 from flatgrad.ad.primitives.elementwise import TABLE, converted
@@ -44,7 +57,7 @@ class Tie:
         self.outer, self.consulted = outer, False
 
 
-class Flags(NamedTuple):
+class ArrayFlags(NamedTuple):
     """The flags that NumPy's array would have."""
 
     c_contiguous: bool
@@ -52,7 +65,7 @@ class Flags(NamedTuple):
     writeable: bool
     owndata: bool
 
-    def __getitem__(self, name: str) -> bool:  # type: ignore[override]
+    def __getitem__(self, name: str) -> bool:
         return getattr(self, {"C": "c_contiguous", "F": "f_contiguous", "W": "writeable"}.get(name, name.lower()))
 
 
@@ -63,14 +76,14 @@ class Storage:
         self.value, self.stage, self.version = value, state.stage, 0
         self.owned = False  # nothing else refers to the value's memory, so the next write may reuse it
         self.tie: Tie | None = None
-        self.exposed: Callable[[], Any] | None = None  # a weak reference to np.asarray's result
+        self.exposed: Callable[[], np.ndarray | None] | None = None  # a weak reference to np.asarray's result
         self.boxed = False  # it is a scalar that an object array may hold
 
 
-def _inplace(name: str) -> Callable[..., Any]:
+def _inplace(name: str) -> Callable[..., Array]:
     ufunc = getattr(np, name)
 
-    def method(self: "TracedArray", other: Any) -> Any:
+    def method(self: "TracedArray", other: ArrayLike) -> Array:
         return NotImplemented if self.scalar or is_sparse(other) else ufunc(self, other, out=(self,))
 
     return method
@@ -86,10 +99,11 @@ class TracedArray(Conversions):
         self.steps: tuple[Hop, ...] = ()
         self.stride = stride  # in elements, as NumPy's array would have them; None for C order
         self.scalar = not value.shape
-        self._read: tuple[int, Any, Value] | None = None
+        self._read: tuple[int, Trace | None, Value] | None = None
 
-    def _reshape_in_place(self, shape: Any) -> None:
+    def _reshape_in_place(self, shape: ShapeLike) -> None:
         view = self.reshape(shape)
+        assert isinstance(view, TracedArray)
         if view.storage is not self.storage:
             raise AttributeError("Incompatible shape for in-place modification. Use `.reshape()` to make a copy.")
         self._shape, self.stride, self.steps, self._read = view.shape, view.stride, view.steps, None
@@ -121,7 +135,7 @@ class TracedArray(Conversions):
             value = step.get(value)
         return copy(value) if storage.owned else value
 
-    def through(self, step: Hop, shape: Shape, stride: Shape, dtype: Any = None) -> "TracedArray":
+    def through(self, step: Hop, shape: Shape, stride: Shape, dtype: np.dtype | None = None) -> "TracedArray":
         """The view that ``step`` leads to."""
         view = object.__new__(TracedArray)
         view.storage, view.steps, view.scalar, view._read = self.storage, self._steps_to(step), False, None
@@ -132,14 +146,14 @@ class TracedArray(Conversions):
     def element_strides(self) -> Shape:
         return layout.contiguous(self.shape) if self.stride is None else self.stride
 
-    @property
+    @property  # type: ignore[misc]
     def strides(self) -> Shape:
         return tuple(stride * self.itemsize for stride in self.element_strides)
 
     @property
-    def flags(self) -> Flags:
+    def flags(self) -> ArrayFlags:
         orders = (layout.is_contiguous(self.shape[::way], self.element_strides[::way]) for way in (1, -1))
-        return Flags(next(orders), next(orders), all(step.put for step in self.steps), not self.steps)
+        return ArrayFlags(next(orders), next(orders), all(step.put for step in self.steps), not self.steps)
 
     def write(self, step: Hop | None, new: Value) -> None:
         """Replace the part that ``step`` selects, or everything, by ``new``."""
@@ -168,10 +182,10 @@ class TracedArray(Conversions):
                 "the write; use flatgrad.asarray or flatgrad.numpy, or np.array for a copy"
             )
 
-    def __setitem__(self, index: Any, new: Any) -> None:
+    def __setitem__(self, index: Index, new: ArrayLike) -> None:
         invoke(REGISTRY["setitem"], (self, index, new), {})
 
-    def view(self, dtype: Any = None) -> Any:
+    def view(self, dtype: DTypeLike | None = None) -> Array:
         if dtype is not None and dtype is not np.ndarray and dtype != self.dtype:
             raise TraceError(
                 f"{user_line()} reinterprets the bytes of a traced array, which would lose its derivative; "
@@ -179,27 +193,27 @@ class TracedArray(Conversions):
             )
         return self[...]
 
-    def fill(self, value: Any) -> None:
+    def fill(self, value: ArrayLike) -> None:
         self[...] = value
 
     def sort(self, axis: int = -1, **kwargs: Any) -> None:
         self[...] = np.sort(self, axis, **kwargs)
 
-    def partition(self, kth: Any, axis: int = -1, **kwargs: Any) -> None:
+    def partition(self, kth: int | Sequence[int], axis: int = -1, **kwargs: Any) -> None:
         self[...] = np.partition(self, kth, axis, **kwargs)
 
-    def put(self, indices: Any, values: Any, mode: str = "raise") -> None:
-        np.put(self, indices, values, mode)  # type: ignore[arg-type]
+    def put(self, indices: int | Sequence[int] | Array, values: ArrayLike, mode: OutOfBounds = "raise") -> None:
+        np.put(self, indices, values, mode)
 
     @property
     def flat(self) -> Any:
         return invoke(REGISTRY["flat"], (self,), {})
 
     @flat.setter
-    def flat(self, values: Any) -> None:
+    def flat(self, values: ArrayLike) -> None:
         self.flat[:] = values
 
-    def _apply(self, implementation: Implementation, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _apply(self, implementation: Implementation, args: Sequence[object], kwargs: Params) -> Any:
         out = kwargs.pop("out", None) if kwargs else None
         if implementation.role == "handles":
             result = invoke(implementation, args, kwargs)
@@ -215,7 +229,7 @@ class TracedArray(Conversions):
                         raise complex_in_object_array()
         return result if out is None else deliver(result, out, True)
 
-    def _on_floats(self, name: str, operands: Any) -> Any:
+    def _on_floats(self, name: str, operands: Sequence[Any]) -> Array | None:
         """Most operations are on C-ordered arrays of one float dtype, which need no promotion and no layout."""
         function, dtype, values = REGISTRY[name].on_floats, self.dtype, []
         if function is None or dtype.char not in "fd":
@@ -235,7 +249,7 @@ class TracedArray(Conversions):
         result = function(*values)
         return TracedArray(result) if is_traced(result) else wrap(result)
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: object, **kwargs: Any) -> Any:
         plain = method == "__call__" and not kwargs and _NUMPYS.get(ufunc.__name__) is ufunc
         if plain and ufunc.__name__ in REGISTRY and (result := self._on_floats(ufunc.__name__, inputs)) is not None:
             return result
@@ -248,10 +262,12 @@ class TracedArray(Conversions):
             result = super().__array_ufunc__(ufunc, method, *inputs, **kwargs)
         return result if result is NotImplemented else deliver(result, out, where, kwargs.get("casting", "same_kind"))
 
-    def _unsupported(self, name: str, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    def _unsupported(
+        self, name: str, function: Callable[..., object], args: Sequence[object], kwargs: Params
+    ) -> object:
         """An array that holds no traced value can go to NumPy itself, read-only."""
 
-        def plain(x: Any) -> Any:
+        def plain(x: object) -> Any:
             if isinstance(x, list | tuple):
                 return [plain(item) for item in x] if isinstance(x, list) else tuple(map(plain, x))
             if isinstance(x, TracedArray) and isinstance(x.value, Tracer):
@@ -260,7 +276,7 @@ class TracedArray(Conversions):
 
         return function(*plain(args), **{key: plain(value) for key, value in kwargs.items()})
 
-    def __copy__(self, memo: Any = None) -> "TracedArray":
+    def __copy__(self, memo: object = None) -> Array:
         return TracedArray(self.value) if self.scalar else self.copy("K")
 
     __deepcopy__ = __copy__
@@ -289,7 +305,7 @@ def _keeps_order(name: str) -> bool:
     return function.signature is None if isinstance(function, np.ufunc) else name in {"operator", "clip", *TABLE}
 
 
-def _common_order(args: Any, shape: Shape) -> Shape | None:
+def _common_order(args: Sequence[object], shape: Shape) -> Shape | None:
     """Like NumPy, lay an elementwise result out as its operands are, where they agree."""
     strides = [
         a.stride if type(a) is TracedArray else a.strides
@@ -302,7 +318,7 @@ def _common_order(args: Any, shape: Shape) -> Shape | None:
     return dense.pop() if len(dense) == 1 else None
 
 
-def deliver(result: Any, out: Any, where: Any, casting: Any = "same_kind") -> Any:
+def deliver(result: Any, out: Any, where: ArrayLike, casting: Casting = "same_kind") -> Any:
     """Honour ``out=`` and ``where=``."""
     if isinstance(out, tuple):
         if len(out) > 1:
@@ -334,7 +350,7 @@ def plain_write() -> TraceError:
     )
 
 
-def fitted(new: Any, shape: Shape, dtype: Any) -> Value:
+def fitted(new: object, shape: Shape, dtype: np.dtype) -> Value:
     """``new`` as an assignment stores it: converted, and broadcast to ``shape``."""
     value: Value = np.array(new, dtype)[()] if type(new) in (int, float, complex) else asvalue(new)
     if value.dtype.kind == "c" and dtype.kind in "fiu":
@@ -376,7 +392,9 @@ def wrap(x: Any, always: bool = False) -> Any:
     if isinstance(x, (np.ndarray, np.generic)):
         if not x.shape and not always:
             return np.asarray(x)[()]
-        return TracedArray(x) if state.traces and (always or x.dtype.kind in "fc") else np.array(x, order="C")
+        if state.traces and (always or x.dtype.kind in "fc"):
+            return TracedArray(x)  # type: ignore[arg-type]
+        return np.array(x, order="C")
     if isinstance(x, tuple | list):
         items = [wrap(item, always) for item in x]
         return type(x)(*items) if hasattr(x, "_fields") else type(x)(items)
@@ -393,7 +411,7 @@ def on_values(function: Callable[P, Any]) -> Callable[P, Any]:
     return call
 
 
-def identity(array: Any) -> object:
+def identity(array: object) -> object:
     """An object that is the same for two arrays exactly if they are one array, or were to the caller."""
     if type(array) is not TracedArray or array.steps:
         return array

@@ -69,7 +69,9 @@ class TracedSeries(NDArrayOperatorsMixin):
         return out
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        name = function.__name__ if function is getattr(np, function.__name__, None) else ""
+        name = function.__name__
+        if getattr(np, name, None) is not function:
+            name = ""
         if name in ("clip", "round", "around"):
             return apply(function, *args, **kwargs)
         if name in _REDUCTIONS:

@@ -1,14 +1,16 @@
 """Turning what users pass (their own arrays, numbers, nested lists, object arrays) into immutable values."""
 
 import array as arrays
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from flatgrad.ad.core import Tracer, Value, state, with_weak
+from flatgrad.ad.core import Tracer, state, with_weak
 from flatgrad.ad.core.device import Resident, is_cupy
 from flatgrad.ad.core.dispatch import ArrayMethods
 from flatgrad.ad.core.errors import TraceError, user_line
+from flatgrad.ad.core.types import Value
 from flatgrad.ad.primitives.elementwise import converted
 
 NUMBERS = (float, int, bool, complex)
@@ -46,7 +48,7 @@ def is_foreign(x: object) -> bool:
     return hasattr(type(x), "__array__") or hasattr(type(x), "__array_interface__") or isinstance(x, _BUFFERS)
 
 
-def asvalue(x: Any) -> Value:
+def asvalue(x: object) -> Value:
     """``x`` as ``np.asarray`` would read it, so a Python number becomes a NumPy scalar."""
     if isinstance(x, Tracer):
         return with_weak(x, False)
@@ -56,7 +58,7 @@ def asvalue(x: Any) -> Value:
         return Resident(x)
     if isinstance(x, list | tuple) and holds_traced(x):
         return np.stack([asvalue(item) for item in x])
-    array = x if isinstance(x, np.ndarray | np.generic) else np.asarray(x)[()]
+    array: Any = x if isinstance(x, np.ndarray | np.generic) else np.asarray(x)[()]
     if isinstance(array, np.ndarray) and array.dtype == object:
         items = array.ravel().tolist()
         array = (asvalue(items) if holds_traced(items) else np.array(items)).reshape(array.shape)
@@ -64,7 +66,7 @@ def asvalue(x: Any) -> Value:
             return array
     if not isinstance(array, np.ndarray | np.generic) or array.dtype.kind not in "biufc":
         raise TraceError(f"{user_line()} passes a {type(x).__name__} that does not hold numbers to a traced operation")
-    return array
+    return array  # type: ignore[return-value]
 
 
 def asoperand(x: Any) -> Value:
@@ -72,11 +74,11 @@ def asoperand(x: Any) -> Value:
     return x if isinstance(x, Tracer) or type(x) in NUMBERS else asvalue(x)
 
 
-def truth(x: Any) -> Value:
+def truth(x: object) -> Value:
     return converted(asvalue(x), np.dtype(bool))
 
 
-def holds_traced(items: Any) -> bool:
+def holds_traced(items: Iterable[object]) -> bool:
     """Whether a list has a traced value in it, at any depth."""
     return any(
         isinstance(item, ArrayMethods)

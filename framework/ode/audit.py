@@ -174,7 +174,7 @@ def _jvp(warn_if: Warn, graph: Graph, args: Values, tangents: Tangents) -> Any:
     )
     wrong = np.False_
     for u, a, b in select([*zip(outs, dots, others, strict=True)][:3], moving[:3]):
-        gap = _largest(a - b) / _WEIGHT
+        gap = _largest(a - b) / _WEIGHT  # type: ignore[operator]
         wrong = wrong | ((gap > _WRONG * _largest(a)) & (gap > size * _largest(_allowance(u, atol))))
     warn_if(wrong)
     return outs, dots

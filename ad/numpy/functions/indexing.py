@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from flatgrad.ad.core import ArrayType, Shape, Tracer, Value, concrete, is_concrete, layout, zeros
+from flatgrad.ad.core import ArrayType, Tracer, concrete, is_concrete, layout, zeros
 from flatgrad.ad.core.dispatch import implements
 from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.shapes import broadcasted, inverse, reshaped, transposed
+from flatgrad.ad.core.types import Array, ArrayLike, Index, IndexItem, Shape, Value
 from flatgrad.ad.numpy.handle import Hop, TracedArray, fitted, unwrap, wrap
 from flatgrad.ad.numpy.values import asvalue
 from flatgrad.ad.primitives.effects import in_member, require
@@ -17,7 +18,7 @@ from flatgrad.ad.primitives.elementwise import converted, where
 from flatgrad.ad.primitives.indexing import Region, as_index, gather, scatter, slice_, update
 
 
-def _entry(item: Any) -> Any:
+def _entry(item: object) -> Any:
     """One entry of an index as None, Ellipsis, a slice, an int, or an integer or boolean value."""
     if item is None or item is Ellipsis or type(item) in (slice, int):
         return item
@@ -27,11 +28,11 @@ def _entry(item: Any) -> Any:
     return value if isinstance(value, Tracer) or value.shape or value.dtype == bool else int(value)
 
 
-def _is_mask(entry: Any) -> bool:
+def _is_mask(entry: object) -> bool:
     return hasattr(entry, "dtype") and entry.dtype.kind == "b"
 
 
-def _entries(index: Any, rank: int) -> list[Any]:
+def _entries(index: Index, rank: int) -> list[Any]:
     """The entries of an index, with a slice for each axis that it leaves out. An Ellipsis stays as a marker."""
     entries = [_entry(item) for item in (index if isinstance(index, tuple) else (index,))]
     used = sum(e.ndim if _is_mask(e) else e is not None and e is not Ellipsis for e in entries)
@@ -61,7 +62,7 @@ def in_bounds(index: Value, length: int, axis: int) -> Value:
 class Selection:
     """What an index selects from an array of a given shape."""
 
-    def __init__(self, shape: Shape, index: Any, checked: bool = False) -> None:
+    def __init__(self, shape: Shape, index: Index, checked: bool = False) -> None:
         self.source, self.checked = shape, checked
         self.region: list[int | range] = []
         self.picks: dict[int, Value] = {}  # by axis
@@ -122,7 +123,7 @@ class Selection:
             return [_Cut(self.region)] if not _is_whole(self.region, self.source) else []
         indices = [broadcasted(pick, self.picked) for pick in self.picks.values()]
         if not self.picked:
-            fixed = {axis: np.int64(part) for axis, part in enumerate(self.region) if type(part) is int}
+            fixed = {axis: np.asarray(part, np.int64)[()] for axis, part in enumerate(self.region) if type(part) is int}
             axes, indices = (*self.picks, *fixed), [*indices, *fixed.values()]
             rest = [axis for axis in range(len(self.source)) if axis not in axes]
             region, shape = [self.region[a] for a in rest], [self.source[a] for a in rest]
@@ -208,14 +209,14 @@ class _Pick:
         return scatter(x, new, *self.indices, axes=self.axes, add=add, inplace=inplace)
 
 
-def _has_array(index: Any) -> bool:
+def _has_array(index: Index) -> bool:
     """An array in an index makes a copy even if it has no axes, where a scalar makes a view."""
     items = index if isinstance(index, tuple) else (index,)
     return any(isinstance(item, np.ndarray) or (type(item) is TracedArray and not item.scalar) for item in items)
 
 
 @implements("getitem", role="handles")
-def getitem(a: Any, index: Any) -> Any:
+def getitem(a: Array, index: Index) -> Array:
     if type(a) is not TracedArray:
         return Selection(a.shape, index).get(a)
     selection = Selection(a.shape, unwrap(index))
@@ -230,7 +231,7 @@ def getitem(a: Any, index: Any) -> Any:
 
 
 @implements("setitem", role="handles")
-def setitem(a: TracedArray, index: Any, new: Any) -> None:
+def setitem(a: TracedArray, index: Index, new: ArrayLike) -> None:
     index, new = unwrap(index), unwrap(new)
     entries = _entries(index, a.ndim)
     if any(_is_mask(entry) and not is_concrete(entry) for entry in entries):
@@ -240,7 +241,7 @@ def setitem(a: TracedArray, index: Any, new: Any) -> None:
         a.write(selection.step(), fitted(new, selection.shape, a.dtype))
 
 
-def _set_where(a: TracedArray, entries: list[Any], new: Any) -> None:
+def _set_where(a: TracedArray, entries: list[Any], new: ArrayLike) -> None:
     """``a[..., mask, ...] = new`` with a traced mask. It works if ``new`` is the same for every chosen position."""
     at = next(i for i, entry in enumerate(entries) if _is_mask(entry) and not is_concrete(entry))
     mask, before, after = entries[at], entries[:at], entries[at + 1 :]
@@ -259,17 +260,17 @@ def _set_where(a: TracedArray, entries: list[Any], new: Any) -> None:
     a.write(selection.step(), where(reshaped(mask, mask.shape + (1,) * trailing), new, a.read(selection.step())))
 
 
-def replaced(x: Value, index: Any, new: Any, add: bool = False) -> Value:
+def replaced(x: Value, index: Index, new: ArrayLike, add: bool = False) -> Value:
     """The value ``x`` after ``x[index] = new``, or after ``np.add.at(x, index, new)``."""
     selection = Selection(x.shape, index)
     return selection.put(x, fitted(new, selection.shape, x.dtype), False, add)
 
 
-def along(axis: int, index: Any) -> tuple[Any, ...]:
+def along(axis: int, index: IndexItem) -> tuple[Any, ...]:
     """The index that applies ``index`` to one axis."""
     return (slice(None),) * operator.index(axis) + (index,)
 
 
-def taken(x: Value, index: Any) -> Value:
+def taken(x: Value, index: Index) -> Value:
     """``x[index]``, also where ``x`` is plain and the index is traced."""
     return Selection(x.shape, index).get(x)

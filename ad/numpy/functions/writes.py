@@ -1,29 +1,32 @@
 """Functions that write into their first argument, and ``x.flat``."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from flatgrad.ad.core import Value, is_weak
+from flatgrad.ad.core import is_weak
 from flatgrad.ad.core.dispatch import implements
 from flatgrad.ad.core.shapes import reshaped
+from flatgrad.ad.core.types import Array, ArrayLike, Casting, Index, Value
 from flatgrad.ad.numpy.functions.indexing import Selection, taken
 from flatgrad.ad.numpy.functions.selection import confined, index_along
 from flatgrad.ad.numpy.functions.ufuncs import promoted
 from flatgrad.ad.numpy.handle import Hop, TracedArray, deliver, fitted, plain_write, unwrap
 from flatgrad.ad.numpy.values import asvalue, holds_traced, truth
 
+T = TypeVar("T")
 
-def plain_only(values: tuple[Any, ...]) -> tuple[Any, ...]:
+
+def plain_only(values: tuple[T, ...]) -> tuple[T, ...]:
     """The operands of a write into a plain array, of which none may be traced."""
     if holds_traced(values):
         raise plain_write()
     return values
 
 
-def assign(a: Any, index: Any, new: Any) -> None:
+def assign(a: Array, index: Any, new: ArrayLike) -> None:
     """``a[index] = new`` on a user's array, with an index and a new part that are values."""
     if type(a) is not TracedArray:
         plain_only((index, new))
@@ -34,7 +37,7 @@ def _cycled(values: Value, count: int) -> Value:
     return values.reshape(()) if values.size == 1 else np.resize(values, count)
 
 
-def flat_view(a: Any) -> Any:
+def flat_view(a: Array) -> Any:
     """The elements in C order, as a view even where strides could not give one."""
     if type(a) is not TracedArray:
         return a.flat
@@ -51,19 +54,19 @@ class FlatIterator:
     def __len__(self) -> int:
         return self.base.size
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Array]:
         return self
 
-    def __next__(self) -> Any:
+    def __next__(self) -> Array:
         if self.index == len(self):
             raise StopIteration
         self.index += 1
         return self._elements[self.index - 1]
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: Index) -> Array:
         return self._elements[index].copy()
 
-    def __setitem__(self, index: Any, new: Any) -> None:
+    def __setitem__(self, index: Index, new: ArrayLike) -> None:
         new = asvalue(unwrap(new))
         if new.size > 1:
             shape = Selection(self._elements.shape, unwrap(index)).shape
@@ -71,10 +74,10 @@ class FlatIterator:
         if new.size:
             self._elements[index] = new
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        return self.copy().__array__(dtype, True)
+    def __array__(self, dtype: np.dtype | None = None, copy: bool | None = None) -> np.ndarray:
+        return self.copy().__array__(dtype, copy=True)
 
-    def copy(self) -> Any:
+    def copy(self) -> Array:
         return self._elements.copy()
 
 
@@ -82,21 +85,21 @@ implements("flat", role="handles")(FlatIterator)
 
 
 @implements(np.copyto, role="handles")
-def copyto(dst: Any, src: Any, casting: str = "same_kind", where: Any = True) -> None:
+def copyto(dst: Array, src: ArrayLike, casting: Casting = "same_kind", where: ArrayLike = True) -> None:
     new = unwrap(src)
     new = new if dst.dtype == object or not is_weak(new) else promoted(new, dst.dtype.type(0))[0]
     deliver(fitted(new, dst.shape, asvalue(new).dtype), dst, where, casting)
 
 
 @implements(np.put, role="handles")
-def put(a: Any, ind: Any, v: Any, mode: str = "raise") -> None:
+def put(a: Array, ind: ArrayLike, v: ArrayLike, mode: str = "raise") -> None:
     positions, v = confined(unwrap(ind), a.size, mode).ravel(), asvalue(unwrap(v))
     if v.size:
         assign(flat_view(a), positions, _cycled(v, positions.size))
 
 
 @implements(np.put_along_axis, role="handles")
-def put_along_axis(arr: Any, indices: Any, values: Any, axis: int | None) -> None:
+def put_along_axis(arr: Array, indices: ArrayLike, values: ArrayLike, axis: int | None) -> None:
     indices = asvalue(unwrap(indices))
     if axis is None:
         assign(flat_view(arr), index_along((arr.size,), indices, 0)[0], unwrap(values))
@@ -104,7 +107,7 @@ def put_along_axis(arr: Any, indices: Any, values: Any, axis: int | None) -> Non
         assign(arr, index_along(arr.shape, indices, normalize_axis_index(axis, arr.ndim)), unwrap(values))
 
 
-def _mask_of(a: Any, mask: Any) -> Value:
+def _mask_of(a: Array, mask: ArrayLike) -> Value:
     mask = truth(unwrap(mask))
     if mask.size != a.size:
         raise ValueError("mask and data must be the same size")
@@ -112,14 +115,14 @@ def _mask_of(a: Any, mask: Any) -> Value:
 
 
 @implements(np.putmask, role="handles")
-def putmask(a: Any, mask: Any, values: Any) -> None:
+def putmask(a: Array, mask: ArrayLike, values: ArrayLike) -> None:
     values = asvalue(unwrap(values))
     if values.size:
         deliver(np.resize(values, a.shape), a, _mask_of(a, mask), "unsafe")
 
 
 @implements(np.place, role="handles")
-def place(arr: Any, mask: Any, vals: Any) -> None:
+def place(arr: Array, mask: ArrayLike, vals: ArrayLike) -> None:
     mask, values = _mask_of(arr, mask), asvalue(unwrap(vals)).ravel()
     if values.size:
         deliver(taken(values, (np.cumsum(mask) - 1) % values.size).reshape(arr.shape), arr, mask, "unsafe")
@@ -128,7 +131,7 @@ def place(arr: Any, mask: Any, vals: Any) -> None:
 
 
 @implements(np.fill_diagonal, role="handles")
-def fill_diagonal(a: Any, val: Any, wrap: bool = False) -> None:
+def fill_diagonal(a: Array, val: ArrayLike, wrap: bool = False) -> None:
     if a.ndim < 2 or (a.ndim > 2 and len(set(a.shape)) > 1):
         raise ValueError(f"fill_diagonal needs a matrix, or more axes of one length, found shape {a.shape}")
     width = a.shape[1]

@@ -1,11 +1,10 @@
 """The branch primitive: ``branch(pred, *operands)`` runs the first of its graphs if ``pred``, else the second."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
-from flatgrad.ad.core import ArrayType, Flags, Value, or_zeros, type_of, zeros
+from flatgrad.ad.core import ArrayType, or_zeros, type_of, zeros
 from flatgrad.ad.core.batch import batch_flat
-from flatgrad.ad.core.dual import Tangents, jvp_flat
+from flatgrad.ad.core.dual import jvp_flat
 from flatgrad.ad.core.graph import (
     Closure,
     Graph,
@@ -21,10 +20,18 @@ from flatgrad.ad.core.graph import (
     with_inputs,
 )
 from flatgrad.ad.core.shapes import batch_size
-from flatgrad.ad.core.tape import Cotangents
+from flatgrad.ad.core.types import (
+    Cotangents,
+    Flags,
+    JvpResults,
+    NestedBatchResults,
+    NestedVjpResults,
+    Tangents,
+    Value,
+    Values,
+)
 from flatgrad.ad.primitives.control.pullback import Pullback
 
-Values = Sequence[Value]
 Thunk = Callable[[], Values]
 
 
@@ -53,7 +60,7 @@ class Branch(HigherOrder):
     name = "cond"
     accumulates = True
 
-    def evaluate(self, pred: Any, *args: Any, graphs: Sequence[Graph]) -> list[Any]:
+    def evaluate(self, pred: Value, *args: Value, graphs: Sequence[Graph]) -> list[Value]:
         return graphs[0 if pred else 1](*args)
 
     def infer(self, *types: ArrayType, graphs: Sequence[Graph]) -> list[ArrayType]:
@@ -68,7 +75,7 @@ class Branch(HigherOrder):
         graphs = (with_inputs(first, read), with_inputs(second, read))
         return Node(self, select(node.inputs, [True, *read]), {"graphs": graphs}, select(node.outputs, used))
 
-    def jvp(self, args: Values, tangents: Tangents, graphs: Sequence[Graph]) -> Any:
+    def jvp(self, args: Values, tangents: Tangents, graphs: Sequence[Graph]) -> JvpResults:
         moving = _either(graphs, [t is not None for t in tangents[1:]], True)
 
         def both(graph: Graph) -> list[Value]:
@@ -78,7 +85,7 @@ class Branch(HigherOrder):
         results = run_cond(args[0], lambda: both(graphs[0]), lambda: both(graphs[1]))
         return results[: len(moving)], spread(results[len(moving) :], moving)
 
-    def vjp(self, args: Values, active: Flags, graphs: Sequence[Graph]) -> Any:
+    def vjp(self, args: Values, active: Flags, graphs: Sequence[Graph]) -> NestedVjpResults:
         (pred, *operands), active = args, active[1:]
         moving, pullbacks = _either(graphs, active, True), []
 
@@ -110,7 +117,7 @@ class Branch(HigherOrder):
 
         return results[:a], pullback, moving
 
-    def batch(self, args: Values, batched: Flags, graphs: Sequence[Graph]) -> Any:
+    def batch(self, args: Values, batched: Flags, graphs: Sequence[Graph]) -> NestedBatchResults:
         if batched[0]:
             return NotImplemented
         varying, size = _either(graphs, batched[1:], False), batch_size(args, batched)

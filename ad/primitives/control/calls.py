@@ -1,13 +1,12 @@
 """Primitives that run their graph once, and differ in how they are differentiated."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 
-from flatgrad.ad.core import ArrayType, Flags, Value, or_zeros, type_of
+from flatgrad.ad.core import ArrayType, or_zeros, type_of
 from flatgrad.ad.core.batch import batch_flat
-from flatgrad.ad.core.dual import Tangents, jvp_flat
+from flatgrad.ad.core.dual import jvp_flat
 from flatgrad.ad.core.graph import (
     Closure,
     Graph,
@@ -23,13 +22,13 @@ from flatgrad.ad.core.graph import (
     within_rule,
     without_effects,
 )
-from flatgrad.ad.core.tape import Cotangents, vjp_flat
+from flatgrad.ad.core.tape import vjp_flat
+from flatgrad.ad.core.types import Cotangents, Flags, JvpResults, NestedBatchResults, NestedVjpResults, Tangents, Value
+from flatgrad.ad.core.types import Values as Values
 from flatgrad.ad.primitives.control.branch import run_cond
 from flatgrad.ad.primitives.control.pullback import Pullback
 from flatgrad.ad.primitives.effects import barrier
 from flatgrad.ad.primitives.elementwise import where
-
-Values = Sequence[Value]
 
 
 class Call(HigherOrder):
@@ -43,7 +42,7 @@ class Call(HigherOrder):
     def bind(self, closure: Closure) -> list[Value]:
         return self(*closure.captured, graphs=(closure.graph,))
 
-    def evaluate(self, *args: Any, graphs: tuple[Graph]) -> list[Any]:
+    def evaluate(self, *args: Value, graphs: tuple[Graph]) -> list[Value]:
         return graphs[0](*args)
 
     def infer(self, *types: ArrayType, graphs: tuple[Graph]) -> list[ArrayType]:
@@ -58,7 +57,7 @@ class Call(HigherOrder):
             self, select(node.inputs, read), {"graphs": (with_inputs(graph, read),)}, select(node.outputs, used)
         )
 
-    def jvp(self, args: Values, tangents: Tangents, graphs: tuple[Graph]) -> Any:
+    def jvp(self, args: Values, tangents: Tangents, graphs: tuple[Graph]) -> JvpResults:
         moving = flows(graphs[0], [t is not None for t in tangents], True)
 
         def both() -> list[Value]:
@@ -68,7 +67,7 @@ class Call(HigherOrder):
         results = self.run(both)
         return results[: len(moving)], spread(results[len(moving) :], moving)
 
-    def batch(self, args: Values, batched: Flags, graphs: tuple[Graph]) -> Any:
+    def batch(self, args: Values, batched: Flags, graphs: tuple[Graph]) -> NestedBatchResults:
         varying = flows(graphs[0], batched, False)
         return self.run(lambda: batch_flat(graphs[0], args, batched, varying)[0]), varying
 
@@ -81,7 +80,7 @@ class Checkpoint(Call):
     def backward(self, thunk: Callable[[], Values]) -> Values:
         return thunk()
 
-    def vjp(self, args: Values, active: Flags, graphs: tuple[Graph]) -> Any:
+    def vjp(self, args: Values, active: Flags, graphs: tuple[Graph]) -> NestedVjpResults:
         graphs = (within_rule(graphs[0]),)
 
         def pullback(cotangents: Cotangents, sums: Cotangents) -> list[Value | None]:
@@ -111,13 +110,13 @@ class Attempt(Call):
     def prune(self, node: Node, used: Flags) -> Node:
         return super().prune(node, [True, *used[1:]])
 
-    def jvp(self, args: Values, tangents: Tangents, graphs: tuple[Graph]) -> Any:
+    def jvp(self, args: Values, tangents: Tangents, graphs: tuple[Graph]) -> JvpResults:
         outs, dots = super().jvp(args, tangents, graphs)
         return outs, [
             t if t is None or not isinstance(t.dtype, np.dtype) else where(outs[0], t, t.dtype.type(0)) for t in dots
         ]
 
-    def vjp(self, args: Values, active: Flags, graphs: tuple[Graph]) -> Any:
+    def vjp(self, args: Values, active: Flags, graphs: tuple[Graph]) -> NestedVjpResults:
         moving, pullbacks = flows(graphs[0], active, True), []
 
         def forward() -> list[Value]:
@@ -133,7 +132,7 @@ class Attempt(Call):
 
         return results[: len(moving)], pullback, moving
 
-    def batch(self, args: Values, batched: Flags, graphs: tuple[Graph]) -> Any:
+    def batch(self, args: Values, batched: Flags, graphs: tuple[Graph]) -> NestedBatchResults:
         return NotImplemented if flows(graphs[0], batched, False)[0] else super().batch(args, batched, graphs)
 
 

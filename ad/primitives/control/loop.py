@@ -9,13 +9,13 @@ backward pass of a loop is another loop, and every order of derivative needs not
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from flatgrad.ad.core import ArrayType, Flags, Value, or_zeros, type_of
+from flatgrad.ad.core import ArrayType, or_zeros, type_of
 from flatgrad.ad.core.batch import batch_flat
-from flatgrad.ad.core.dual import Tangents, jvp_flat
+from flatgrad.ad.core.dual import jvp_flat
 from flatgrad.ad.core.graph import (
     Graph,
     HigherOrder,
@@ -30,14 +30,32 @@ from flatgrad.ad.core.graph import (
     within_rule,
 )
 from flatgrad.ad.core.shapes import add_values, batch_size, with_batch
-from flatgrad.ad.core.tape import Cotangents
+from flatgrad.ad.core.types import (
+    Cotangents,
+    Flags,
+    JvpResults,
+    NestedBatchResults,
+    NestedVjpResults,
+    Tangents,
+    Value,
+    Values,
+)
 from flatgrad.ad.primitives.control.pullback import Pullback
-from flatgrad.ad.primitives.control.sequences import Sequences, sequence_type
+from flatgrad.ad.primitives.control.sequences import SequenceDType, Sequences, element_type, sequence_type
 
 INDEX = ArrayType((), np.dtype(np.int64))
-Values = Sequence[Value]
-Body = Callable[[Value, Values, Values], tuple[Value, Values, Values]]
+TRUE: Value = np.array(True)[()]
+T = TypeVar("T")
+Trip = tuple[Value, Values, Values]  # whether to go on, the carry, and an element for each of the ys
+Body = Callable[[Value, Values, Values], Trip]
 Reversal = Callable[..., tuple[list[Value], list[Value]]]
+# From the constants' cotangents so far and those of the carry and the ys, those of the constants, carry and xs.
+_Backward = Callable[[Values, Values, Values], tuple[Values, Values, Values]]
+
+
+def counter(n: int) -> Value:
+    """A number of trips, or a position among them."""
+    return INDEX.dtype.type(n)
 
 
 class Results(NamedTuple):
@@ -54,7 +72,7 @@ def run_loop(
     limit: Value,
     carry: Values,
     xs: Values = (),
-    go: Value = np.True_,
+    go: Value = TRUE,
     reverse: bool = False,
     reversal: Reversal | None = None,
 ) -> Results:
@@ -68,19 +86,21 @@ def run_loop(
         again, new, y = body(i, list(rest[:count]), list(rest[count:]))
         return [again, *new, *y]
 
-    closure = stage(flat, [INDEX, *map(type_of, carry), *(x.dtype.element for x in xs)])
+    closure = stage(flat, [INDEX, *map(type_of, carry), *map(element_type, xs)])
     graph, constants = hoist(closure, lambda primitive: primitive.total)
     sizes = Sizes(len(constants), count)
     out = loop(limit, go, *constants, *carry, *xs, graphs=(graph,), sizes=sizes, reverse=reverse, reversal=reversal)
     return Results(*sizes.results(out))
 
 
-class Operands(NamedTuple):
-    limit: Any
-    go: Any
-    constants: list[Any]
-    carry: list[Any]
-    xs: list[Any]
+class Operands(NamedTuple, Generic[T]):
+    """One thing for each operand of a loop: its value, its tangent, or a flag."""
+
+    limit: T
+    go: T
+    constants: list[T]
+    carry: list[T]
+    xs: list[T]
 
 
 class Sizes(NamedTuple):
@@ -89,26 +109,29 @@ class Sizes(NamedTuple):
     constants: int
     carry: int
 
-    def operands(self, items: Sequence[Any]) -> Operands:
+    def operands(self, items: Sequence[T]) -> Operands[T]:
         limit, go, *rest = items
         end = self.constants + self.carry
         return Operands(limit, go, rest[: self.constants], rest[self.constants : end], rest[end:])
 
-    def inputs(self, items: Sequence[Any]) -> tuple[list[Any], Any, list[Any], list[Any]]:
+    def inputs(self, items: Sequence[T]) -> tuple[list[T], T, list[T], list[T]]:
         """The body's constants, counter, carry and elements."""
-        counter, *rest = items[self.constants :]
-        return list(items[: self.constants]), counter, rest[: self.carry], rest[self.carry :]
+        constants = list(items[: self.constants])
+        i, *rest = items[self.constants :]
+        return constants, i, rest[: self.carry], rest[self.carry :]
 
-    def results(self, items: Sequence[Any]) -> tuple[Any, list[Any], list[Any]]:
+    def results(self, items: Sequence[T]) -> tuple[T, list[T], list[T]]:
         """The outputs of the loop or of its body."""
-        return items[0], list(items[1 : 1 + self.carry]), list(items[1 + self.carry :])
+        first, *rest = items
+        return first, rest[: self.carry], rest[self.carry :]
 
 
-def _settle(graph: Graph, sizes: Sizes, flags: Operands, derivative: bool) -> tuple[bool, list[bool], list[bool]]:
+def _settle(graph: Graph, sizes: Sizes, flags: Operands[bool], derivative: bool) -> tuple[bool, list[bool], list[bool]]:
     """Which of the body's outputs depend on the flagged operands, after any number of trips."""
     carry = flags.carry
     while True:
-        go, new, ys = sizes.results(flows(graph, [*flags.constants, False, *carry, *flags.xs], derivative))
+        reached = flows(graph, [*flags.constants, False, *carry, *flags.xs], derivative)
+        go, new, ys = sizes.results(reached)
         new = [a or b for a, b in zip(carry, new, strict=True)]
         if new == carry:
             return go, carry, ys
@@ -119,26 +142,32 @@ class Loop(HigherOrder):
     name = "loop"
     accumulates = True
 
-    def evaluate(self, *args: Any, graphs: tuple[Graph], sizes: Sizes, reverse: bool, reversal: Any) -> list[Any]:
-        (graph,), (limit, go, constants, carry, xs) = graphs, sizes.operands(args)
-        rows, trips = [], 0
+    def evaluate(
+        self, *args: Any, graphs: tuple[Graph], sizes: Sizes, reverse: bool, **_: object
+    ) -> list[Value | Sequences]:
+        (graph,) = graphs
+        limit, go, constants, carry, xs = sizes.operands(args)
+        rows = []
+        trips = 0
         for i in reversed(range(limit)) if reverse else range(limit):
             if not go:
                 break
-            go, carry, row = sizes.results(graph(*constants, np.int64(i), *carry, *[x.element(i) for x in xs]))
+            x = [sequence.element(i) for sequence in xs]
+            go, carry, row = sizes.results(graph(*constants, counter(i), *carry, *x))
             trips += 1
             if row:
                 rows.append(row)
-        rows = rows[::-1] if reverse else rows
+        if reverse:
+            rows.reverse()
         elements = sizes.results(graph.outputs)[2]
-        ys = [Sequences.of(sequence_type(e).dtype, [row[k] for row in rows]) for k, e in enumerate(elements)]
-        return [np.int64(trips), *carry, *ys]
+        ys = [Sequences.of(SequenceDType(type_of(e)), [row[k] for row in rows]) for k, e in enumerate(elements)]
+        return [counter(trips), *carry, *ys]
 
-    def infer(self, *types: ArrayType, graphs: tuple[Graph], sizes: Sizes, **_: Any) -> list[ArrayType]:
-        _, carry, ys = sizes.results(graphs[0].outputs)
+    def infer(self, *types: ArrayType, graphs: tuple[Graph], sizes: Sizes, **_: object) -> list[ArrayType]:
+        carry, ys = sizes.results(graphs[0].outputs)[1:]
         return [INDEX, *map(type_of, carry), *map(sequence_type, ys)]
 
-    def flows(self, flags: Flags, derivative: bool, graphs: tuple[Graph], sizes: Sizes, **_: Any) -> list[bool]:
+    def flows(self, flags: Flags, derivative: bool, graphs: tuple[Graph], sizes: Sizes, **_: object) -> list[bool]:
         marked = sizes.operands(flags)
         go, carry, ys = _settle(graphs[0], sizes, marked, derivative)
         if not derivative and (marked.limit or marked.go or go or any(marked.xs) or any(ys)):
@@ -146,7 +175,8 @@ class Loop(HigherOrder):
         return [False, *carry, *ys]
 
     def prune(self, node: Node, used: Flags) -> Node:
-        (graph,), sizes = node.graphs, node.params["sizes"]
+        (graph,) = node.graphs
+        sizes: Sizes = node.params["sizes"]
         _, carry, ys = sizes.results(used)
         while True:
             body, read = prune(graph, [True, *carry, *ys])
@@ -157,59 +187,79 @@ class Loop(HigherOrder):
         body = with_inputs(body, [*constants, True, *carry, *xs])
         params = {**node.params, "graphs": (body,), "sizes": Sizes(sum(constants), sum(carry))}
         inputs = select(node.inputs, [True, True, *constants, *carry, *xs])
-        return Node(self, inputs, params, select(node.outputs, [True, *carry, *ys]))
+        outputs = select(node.outputs, [True, *carry, *ys])
+        return Node(self, inputs, params, outputs)
 
-    def jvp(self, args: Values, tangents: Tangents, graphs: tuple[Graph], sizes: Sizes, **options: Any) -> Any:
-        (graph,), p, t = graphs, sizes.operands(args), sizes.operands(tangents)
+    def jvp(self, args: Values, tangents: Tangents, graphs: tuple[Graph], sizes: Sizes, **options: Any) -> JvpResults:
+        """A loop whose carry, xs and ys are each followed by the tangents of those that have one."""
+        (graph,) = graphs
+        p = sizes.operands(args)
+        t = sizes.operands(tangents)
         active = sizes.operands([tangent is not None for tangent in tangents])
         _, moving, moving_ys = _settle(graph, sizes, active, True)
-        n, n_xs = sizes.carry, len(p.xs)
 
-        def body(i: Value, carry: Values, x: Values) -> Any:
-            dots = [*t.constants, None, *spread(carry[n:], moving), *spread(x[n_xs:], active.xs)]
-            outs, out_dots = jvp_flat(graph, [*p.constants, i, *carry[:n], *x[:n_xs]], dots)
+        def body(i: Value, carry: Values, x: Values) -> Trip:
+            carry, carry_dots = _halves(carry, moving)
+            x, x_dots = _halves(x, active.xs)
+            outs, out_dots = jvp_flat(graph, [*p.constants, i, *carry, *x], [*t.constants, None, *carry_dots, *x_dots])
             go, new, y = sizes.results(outs)
             _, new_dots, y_dots = sizes.results(out_dots)
             return go, new + _filled(new_dots, new, moving), y + _filled(y_dots, y, moving_ys)
 
         start = p.carry + _filled(t.carry, p.carry, moving)
-        trips, carry, ys = run_loop(body, p.limit, start, p.xs + select(t.xs, active.xs), p.go, **options)
-        m = len(moving_ys)
-        return [trips, *carry[:n], *ys[:m]], [None, *spread(carry[n:], moving), *spread(ys[m:], moving_ys)]
+        xs = p.xs + _filled(t.xs, p.xs, active.xs)
+        results = run_loop(body, p.limit, start, xs, p.go, **options)
+        carry, carry_dots = _halves(results.carry, moving)
+        ys, ys_dots = _halves(results.ys, moving_ys)
+        return [results.trips, *carry, *ys], [None, *carry_dots, *ys_dots]
 
-    def vjp(self, args: Values, active: Flags, graphs: tuple[Graph], sizes: Sizes, **options: Any) -> Any:
-        (graph,), p, marked = graphs, sizes.operands(args), sizes.operands(active)
+    def vjp(
+        self, args: Values, active: Flags, graphs: tuple[Graph], sizes: Sizes, reverse: bool, reversal: Reversal | None
+    ) -> NestedVjpResults:
+        (graph,) = graphs
+        p = sizes.operands(args)
+        marked = sizes.operands(active)
         _, moving, moving_ys = _settle(graph, sizes, marked, True)
         marked = marked._replace(carry=moving)
-        results, backward = (_without_saving if options["reversal"] else _saving)(
-            graph, sizes, p, marked, moving_ys, **options
-        )
+        if reversal:
+            results, backward = _without_saving(graph, sizes, p, marked, reversal)
+        else:
+            results, backward = _saving(graph, sizes, p, marked, moving_ys, reverse)
 
         def pullback(cotangents: Cotangents, sums: Cotangents) -> list[Value | None]:
-            _, g_carry, g_ys = sizes.results(cotangents)
+            _, g_end, g_ys = sizes.results(cotangents)
             total = sizes.operands(sums)
             g_constants, g_carry, g_xs = backward(
                 _filled(total.constants, p.constants, marked.constants),
-                _filled(g_carry, results.carry, moving),
+                _filled(g_end, results.carry, moving),
                 _filled(g_ys, results.ys, moving_ys),
             )
             rest = [*spread(g_carry, moving), *spread(g_xs, marked.xs)]
-            return [None, None, *spread(g_constants, marked.constants), *map(add_values, total.carry + total.xs, rest)]
+            rest = [add_values(so_far, g) for so_far, g in zip(total.carry + total.xs, rest, strict=True)]
+            return [None, None, *spread(g_constants, marked.constants), *rest]
 
         return results.flat(), pullback, [False, *moving, *moving_ys]
 
-    def batch(self, args: Values, batched: Flags, graphs: tuple[Graph], sizes: Sizes, **options: Any) -> Any:
+    def batch(
+        self, args: Values, batched: Flags, graphs: tuple[Graph], sizes: Sizes, **options: Any
+    ) -> NestedBatchResults:
         varying = self.flows(batched, False, graphs, sizes)
         if varying[0]:
             return NotImplemented
-        p, marked, size = sizes.operands(args), sizes.operands(batched), batch_size(args, batched)
-        stacked = sizes.results(varying)[1]
+        p = sizes.operands(args)
+        marked = sizes.operands(batched)
+        size = batch_size(args, batched)
+        _, stacked, _ = sizes.results(varying)
 
-        def body(i: Value, carry: Values, x: Values) -> Any:
+        def body(i: Value, carry: Values, x: Values) -> Trip:
             flags = [*marked.constants, False, *stacked, *marked.xs]
-            return sizes.results(batch_flat(graphs[0], [*p.constants, i, *carry, *x], flags, varying, size)[0])
+            outs, _ = batch_flat(graphs[0], [*p.constants, i, *carry, *x], flags, varying, size)
+            return sizes.results(outs)
 
-        start = [with_batch(c, has, size) if s else c for c, has, s in zip(p.carry, marked.carry, stacked, strict=True)]
+        start = [
+            with_batch(value, is_batched, size) if will_be else value
+            for value, is_batched, will_be in zip(p.carry, marked.carry, stacked, strict=True)
+        ]
         return run_loop(body, p.limit, start, p.xs, p.go, **options).flat(), varying
 
 
@@ -218,50 +268,62 @@ def _filled(derivatives: Tangents, values: Values, flags: Flags) -> list[Value]:
     return list(map(or_zeros, select(derivatives, flags), select(values, flags)))
 
 
+def _halves(values: Values, flags: Flags) -> tuple[Values, Tangents]:
+    """Values that are followed by the tangents of the flagged ones: the values, and a tangent or None for each."""
+    return values[: len(flags)], spread(values[len(flags) :], flags)
+
+
 def _saving(
-    graph: Graph, sizes: Sizes, p: Operands, active: Operands, active_ys: Flags, reverse: bool, reversal: None
-) -> tuple[Results, Callable[..., Any]]:
+    graph: Graph, sizes: Sizes, p: Operands[Value], active: Operands[bool], active_ys: Flags, reverse: bool
+) -> tuple[Results, _Backward]:
     """Run the loop and save, per trip, what its backward pass reads."""
     pullbacks = []
 
-    def forward(i: Value, carry: Values, x: Values) -> Any:
+    def forward(i: Value, carry: Values, x: Values) -> Trip:
         inputs = [*active.constants, False, *active.carry, *active.xs]
+        outputs = [False, *active.carry, *active_ys]
         seeded = active.constants + [False] * (1 + len(carry) + len(x))
-        pullback = Pullback(
-            graph, [*p.constants, i, *carry, *x], inputs, [False, *active.carry, *active_ys], seeded, [i, *x]
-        )
+        pullback = Pullback(graph, [*p.constants, i, *carry, *x], inputs, outputs, seeded, given=[i, *x])
         pullbacks.append(pullback)
         go, new, y = sizes.results(pullback.outputs)
         return go, new, y + pullback.saved
 
-    trips, carry, ys = run_loop(forward, p.limit, p.carry, p.xs, p.go, reverse)
-    ys, saved = ys[: len(active_ys)], ys[len(active_ys) :]
+    trips, carry, sequences = run_loop(forward, p.limit, p.carry, p.xs, p.go, reverse)
+    ys, saved = sequences[: len(active_ys)], sequences[len(active_ys) :]
 
-    def backward(sums: Values, g_carry: Values, g_ys: Values) -> Any:
-        a, b = len(sums), len(sums) + len(g_carry)
-        c, d = len(saved), len(saved) + len(p.xs)
+    def backward(sums: Values, g_carry: Values, g_ys: Values) -> tuple[Values, Values, Values]:
+        sums_end = len(sums)  # in the backward loop's carry, where g_carry follows
+        saved_end = len(saved)  # in its xs, where the loop's own xs follow, and then g_ys
+        xs_end = saved_end + len(p.xs)
 
-        def body(i: Value, carry: Values, x: Values) -> Any:
-            g = pullbacks[0](x[:c], [*carry[a:], *x[d:]], carry[:a], [i, *x[c:d]])
-            return np.True_, g[:b], g[b:]
+        def body(i: Value, carry: Values, x: Values) -> Trip:
+            cotangents = [*carry[sums_end:], *x[xs_end:]]
+            given = [i, *x[saved_end:xs_end]]
+            g = pullbacks[0](x[:saved_end], cotangents, carry[:sums_end], given)
+            return TRUE, g[: len(carry)], g[len(carry) :]
 
         out = run_loop(body, trips, [*sums, *g_carry], [*saved, *p.xs, *g_ys], reverse=not reverse)
-        return out.carry[:a], out.carry[a:], out.ys
+        return out.carry[:sums_end], out.carry[sums_end:], out.ys
 
     return Results(trips, carry, ys), backward
 
 
 def _without_saving(
-    graph: Graph, sizes: Sizes, p: Operands, active: Operands, active_ys: Flags, reverse: bool, reversal: Reversal
-) -> tuple[Results, Callable[..., Any]]:
+    graph: Graph, sizes: Sizes, p: Operands[Value], active: Operands[bool], reversal: Reversal
+) -> tuple[Results, _Backward]:
     """Run a loop that has no sequences as it is, and leave its backward pass to ``reversal``."""
     graph = within_rule(graph)
 
-    def body(i: Value, carry: Values, x: Values) -> Any:
+    def body(i: Value, carry: Values, x: Values) -> Trip:
         return sizes.results(graph(*p.constants, i, *carry))
 
     results = run_loop(body, p.limit, p.carry, go=p.go, reversal=reversal)
-    return results, lambda sums, g_carry, _: (*reversal(graph, p, active, results.trips, sums, g_carry), [])
+
+    def backward(sums: Values, g_carry: Values, g_ys: Values) -> tuple[Values, Values, Values]:
+        g_constants, g_start = reversal(graph, p, active, results.trips, sums, g_carry)
+        return g_constants, g_start, []
+
+    return results, backward
 
 
 loop = Loop()

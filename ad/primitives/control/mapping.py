@@ -3,19 +3,24 @@
 It is what vmap makes of anything whose work differs between members. Compiled, the members become threads.
 """
 
-from collections.abc import Sequence
-from typing import Any
-
 import numpy as np
 
-from flatgrad.ad.core import ArrayType, Flags, FlatFunction, Primitive, Value, or_zeros, services, state, zeros
-from flatgrad.ad.core.dual import Tangents, jvp_flat
+from flatgrad.ad.core import ArrayType, Primitive, or_zeros, services, state, zeros
+from flatgrad.ad.core.dual import jvp_flat
 from flatgrad.ad.core.graph import Graph, HigherOrder, Node, flows, hoist, prune, select, spread, stage, with_inputs
 from flatgrad.ad.core.shapes import batch_size, sum_to
-from flatgrad.ad.core.tape import Cotangents
+from flatgrad.ad.core.types import (
+    Cotangents,
+    Flags,
+    FlatFunction,
+    JvpResults,
+    NestedVjpResults,
+    Params,
+    Tangents,
+    Value,
+    Values,
+)
 from flatgrad.ad.primitives.control.pullback import Pullback
-
-Values = Sequence[Value]
 
 
 def run_map(f: FlatFunction, stacks: Values, size: int) -> list[Value]:
@@ -24,11 +29,11 @@ def run_map(f: FlatFunction, stacks: Values, size: int) -> list[Value]:
     return mapped(*constants, *stacks, graphs=(graph,), constants=len(constants), size=size)
 
 
-def map_primitive(primitive: Primitive, args: Values, batched: Flags, params: dict[str, Any]) -> Any:
+def map_primitive(primitive: Primitive, args: Values, batched: Flags, params: Params) -> Value | list[Value]:
     """Batch a primitive that has no rule for these operands."""
 
     def member(*own: Value) -> Values:
-        operands = [m if flag else a for a, m, flag in zip(args, spread(own, batched), batched, strict=True)]
+        operands = [a if m is None else m for a, m in zip(args, spread(own, batched), strict=True)]
         result = primitive(*operands, **params)
         return result if primitive.multiple else [result]
 
@@ -39,7 +44,7 @@ def map_primitive(primitive: Primitive, args: Values, batched: Flags, params: di
 class Map(HigherOrder):
     name = "map"
 
-    def evaluate(self, *args: Any, graphs: tuple[Graph], constants: int, size: int) -> list[Any]:
+    def evaluate(self, *args: Value, graphs: tuple[Graph], constants: int, size: int) -> list[Value]:
         outer, rows = state.members, []
         try:
             for i in range(size):
@@ -51,10 +56,10 @@ class Map(HigherOrder):
             return [zeros(t) for t in self.infer(graphs=graphs, size=size)]
         return [np.stack(column) for column in zip(*rows, strict=True)]
 
-    def infer(self, *types: ArrayType, graphs: tuple[Graph], size: int, **_: Any) -> list[ArrayType]:
+    def infer(self, *types: ArrayType, graphs: tuple[Graph], size: int, **_: object) -> list[ArrayType]:
         return [ArrayType((size, *out.shape), out.dtype) for out in graphs[0].outputs]
 
-    def flows(self, flags: Flags, derivative: bool, graphs: tuple[Graph], **_: Any) -> list[bool]:
+    def flows(self, flags: Flags, derivative: bool, graphs: tuple[Graph], **_: object) -> list[bool]:
         return flows(graphs[0], flags, True) if derivative else [True] * len(graphs[0].outputs)
 
     def prune(self, node: Node, used: Flags) -> Node:
@@ -66,7 +71,7 @@ class Map(HigherOrder):
         }
         return Node(self, select(node.inputs, read), params, select(node.outputs, used))
 
-    def jvp(self, args: Values, tangents: Tangents, graphs: tuple[Graph], constants: int, size: int) -> Any:
+    def jvp(self, args: Values, tangents: Tangents, graphs: tuple[Graph], constants: int, size: int) -> JvpResults:
         active = [t is not None for t in tangents]
         moving, n = flows(graphs[0], active, True), len(args) - constants
 
@@ -75,10 +80,10 @@ class Map(HigherOrder):
             outs, dots = jvp_flat(graphs[0], [*args[:constants], *own[:n]], dots)
             return [*outs, *map(or_zeros, select(dots, moving), select(outs, moving))]
 
-        results = run_map(member, [*args[constants:], *select(tangents[constants:], active[constants:])], size)
+        results = run_map(member, [*args[constants:], *(t for t in tangents[constants:] if t is not None)], size)
         return results[: len(moving)], spread(results[len(moving) :], moving)
 
-    def vjp(self, args: Values, active: Flags, graphs: tuple[Graph], constants: int, size: int) -> Any:
+    def vjp(self, args: Values, active: Flags, graphs: tuple[Graph], constants: int, size: int) -> NestedVjpResults:
         moving, stacks, pullbacks = flows(graphs[0], active, True), args[constants:], []
 
         def forward(*own: Value) -> list[Value]:

@@ -3,18 +3,18 @@
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from flatgrad.ad.core import ArrayType, Value, or_zeros, zeros
+from flatgrad.ad.core import ArrayType, or_zeros, zeros
 from flatgrad.ad.core.graph import Graph, select, spread, without_effects
 from flatgrad.ad.core.tape import vjp_flat
+from flatgrad.ad.core.types import Value, Values
 from flatgrad.ad.primitives.control.calls import checkpointed
-from flatgrad.ad.primitives.control.loop import Body, Operands, Values, run_loop
+from flatgrad.ad.primitives.control.loop import TRUE, Body, Operands, Trip, counter, run_loop
 from flatgrad.ad.primitives.indexing import gather, scatter, update
 
-UNBOUNDED = np.int64(2**62)
+UNBOUNDED = counter(2**62)
 
 
 def _require_positive(name: str, count: int) -> None:
@@ -36,13 +36,13 @@ class Periodic:
         _require_positive("every", self.every)
 
     def run(self, body: Body, limit: Value, carry: Values, go: Value) -> list[Value]:
-        def stretch(k: Value, start: Values, _: Values) -> Any:
-            def trip(i: Value, state: Values, _: Values) -> Any:
+        def stretch(k: Value, start: Values, _: Values) -> Trip:
+            def trip(i: Value, state: Values, _: Values) -> Trip:
                 again, new, _ = body(k * self.every + i, state[1:], [])
                 return again, [again, *new], []
 
             length = np.minimum(self.every, limit - k * self.every)
-            again, *end = checkpointed.run(lambda: run_loop(trip, length, [np.True_, *start]).carry)
+            again, *end = checkpointed.run(lambda: run_loop(trip, length, [TRUE, *start]).carry)
             return again, end, []
 
         return run_loop(stretch, (limit + (self.every - 1)) // self.every, carry, go=go).carry
@@ -68,26 +68,24 @@ class Binomial:
         return run_loop(body, limit, carry, go=go, reversal=self.reverse).carry
 
     def reverse(
-        self, graph: Graph, p: Operands, active: Operands, trips: Value, sums: Values, g_carry: Values
+        self, graph: Graph, p: Operands[Value], active: Operands[bool], trips: Value, sums: Values, g_carry: Values
     ) -> tuple[list[Value], list[Value]]:
         """The backward pass. A stack holds the kept carries, each followed by the trip that it starts."""
         graph, n, a = without_effects(graph), len(p.carry), len(sums)
         b = a + len(g_carry)
 
-        def seek(target: Value, top: Value, stacks: Values) -> Any:
+        def seek(target: Value, top: Value, stacks: Values) -> tuple[Value, Values, Values]:
             """Get the carry at the start of trip ``target`` from the last one kept, keeping some on the way."""
 
-            def advance(_: Value, state: Values, __: Values) -> Any:
+            def advance(_: Value, state: Values, __: Values) -> Trip:
                 top, at, carry, stacks = state[0], state[1], state[2 : 2 + n], state[2 + n :]
                 count = _stride(target + 1 - at, self.states - top)
-                carry = run_loop(
-                    lambda i, c, _: (np.True_, graph(*p.constants, at + i, *c)[1:], []), count, carry
-                ).carry
+                carry = run_loop(lambda i, c, _: (TRUE, graph(*p.constants, at + i, *c)[1:], []), count, carry).carry
                 at = at + count
                 keep = at < target
                 # A write that may not happen is a loop of no trip or one, which leaves the stack in place.
                 stacks = run_loop(
-                    lambda _, s, __: (np.True_, _put(s, [*carry, at], top + 1), []), np.int64(1), stacks, go=keep
+                    lambda _, s, __: (TRUE, _put(s, [*carry, at], top + 1), []), counter(1), stacks, go=keep
                 ).carry
                 return keep, [top + keep, at, *carry, *stacks], []
 
@@ -96,19 +94,19 @@ class Binomial:
             state = run_loop(advance, UNBOUNDED, [top, at, *carry, *stacks], go=at < target).carry
             return state[0], state[2 : 2 + n], state[2 + n :]
 
-        def trip(i: Value, state: Values, _: Values) -> Any:
+        def trip(i: Value, state: Values, _: Values) -> Trip:
             top, carry, stacks = seek(i, state[b], state[b + 1 :])
             args, flags = [*p.constants, i, *carry], [*active.constants, False, *active.carry]
             g = vjp_flat(graph, args, flags)[1](
                 [None, *spread(state[a:b], active.carry)], spread(state[:a], active.constants)
             )
-            return np.True_, [*map(or_zeros, select(g, flags), select(args, flags)), top, *stacks], []
+            return TRUE, [*map(or_zeros, select(g, flags), select(args, flags)), top, *stacks], []
 
         stacks = [
             update(zeros(ArrayType((self.states, *c.shape), c.dtype)), c, region=(0, *map(range, c.shape)), add=False)
-            for c in [*p.carry, np.int64(0)]
+            for c in [*p.carry, counter(0)]
         ]
-        out = run_loop(trip, trips, [*sums, *g_carry, np.int64(0), *stacks], reverse=True).carry
+        out = run_loop(trip, trips, [*sums, *g_carry, counter(0), *stacks], reverse=True).carry
         return out[:a], out[a:b]
 
 
@@ -123,12 +121,12 @@ def _stride(length: Value, slots: Value) -> Value:
     min(β(slots, r - 1), length - β(slots - 1, r - 1)). With one slot there is nowhere to stop.
     """
 
-    def grow(r: Value, state: Values, _: Values) -> Any:
+    def grow(r: Value, state: Values, _: Values) -> Trip:
         reach, lesser = state[2], state[3]
         further = reach * (slots + r + 1) // (r + 1)
         return further < length, [reach, lesser, further, lesser * (slots + r) // (r + 1)], []
 
-    one = np.int64(1)
+    one = counter(1)
     reach, lesser, _, _ = run_loop(grow, UNBOUNDED, [one] * 4, go=slots > 1).carry
     return np.where(slots > 1, np.minimum(reach, length - lesser), length - 1)
 

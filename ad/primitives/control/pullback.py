@@ -1,10 +1,9 @@
 """Splitting a nested graph's reverse mode into what runs now, what is saved, and what runs backwards."""
 
-from collections.abc import Sequence
-
-from flatgrad.ad.core import Flags, Value, or_zeros, state, type_of
+from flatgrad.ad.core import or_zeros, state, type_of
 from flatgrad.ad.core.graph import Graph, Node, Stage, Staged, Var, select, spread, stage, variables
-from flatgrad.ad.core.tape import Cotangents, vjp_flat
+from flatgrad.ad.core.tape import vjp_flat
+from flatgrad.ad.core.types import Cotangents, Flags, Value, Values
 from flatgrad.ad.primitives.indexing import gather, slice_
 
 
@@ -17,13 +16,7 @@ class Pullback:
     """
 
     def __init__(
-        self,
-        graph: Graph,
-        args: Sequence[Value],
-        active: Flags,
-        active_outputs: Flags,
-        seeded: Flags,
-        given: Sequence[Value] = (),
+        self, graph: Graph, args: Values, active: Flags, active_outputs: Flags, seeded: Flags, given: Values = ()
     ) -> None:
         assert isinstance(state.stage, Stage)
         self._trace, state.stage.saves = state.stage, True
@@ -36,7 +29,7 @@ class Pullback:
 
         types = [type_of(value) for value in select(self.outputs, active_outputs) + select(args, seeded)]
         self._backward = stage(backward, types)
-        self._plan_reads([value.variable for value in given])
+        self._plan_reads([self._trace.atom(value) for value in given])
 
     def _plan_reads(self, given: list[Var]) -> None:
         trace = self._trace
@@ -62,9 +55,7 @@ class Pullback:
         self._outer = [trace.captured[var] for var in outer]
         self._recover = Graph([*saved, *given, *outer], redone[::-1], reads)
 
-    def __call__(
-        self, saved: Sequence[Value], cotangents: Cotangents, sums: Cotangents = (), given: Sequence[Value] = ()
-    ) -> list[Value]:
+    def __call__(self, saved: Values, cotangents: Cotangents, sums: Cotangents = (), given: Values = ()) -> list[Value]:
         """The cotangent of each active input, from one per active output and one sum per seeded input."""
         graph = self._backward.graph
         reads = self._recover(*saved, *given, *self._outer)

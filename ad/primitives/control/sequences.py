@@ -4,13 +4,15 @@ A sequence is a scalar of a SequenceDType, so a batch of them is an array and th
 them. Past its end a sequence reads as zeros, so the empty one is the zero tangent.
 """
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from flatgrad.ad.core import ArrayType, Primitive, Shape, Value, type_of, zeros
+from flatgrad.ad.core import ArrayType, Primitive, type_of, zeros
 from flatgrad.ad.core.shapes import broadcasted
+from flatgrad.ad.core.types import Index, Shape, Shaped, Value
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,11 @@ class SequenceDType:
     @property
     def kind(self) -> str:
         return self.element.dtype.kind
+
+    @property
+    def scalar(self) -> ArrayType:
+        """The type of one sequence. To the type checker this dtype passes for NumPy's."""
+        return ArrayType((), self)  # type: ignore[arg-type]
 
     def zeros(self, shape: Shape) -> Value:
         return broadcasted(empty(dtype=self), shape)
@@ -48,7 +55,7 @@ class Sequences:
     def __len__(self) -> int:
         return self.shape[0]
 
-    def __getitem__(self, index: Any) -> "Sequences":
+    def __getitem__(self, index: Index) -> "Sequences":
         return Sequences(self.dtype, self.lists[*(index if isinstance(index, tuple) else (index,)), ...])
 
     def reshape(self, shape: Shape) -> "Sequences":
@@ -60,14 +67,20 @@ class Sequences:
     def copy(self) -> "Sequences":
         return self
 
-    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    def __array_function__(
+        self, function: Callable[..., np.ndarray], types: object, args: Sequence[Any], kwargs: object
+    ) -> "Sequences":
         if function is np.stack:
             return Sequences(self.dtype, np.stack([member.lists for member in args[0]]))
         return Sequences(self.dtype, function(self.lists, *args[1:])) if function is np.broadcast_to else NotImplemented
 
 
-def sequence_type(element: Value) -> ArrayType:
-    return ArrayType((), SequenceDType(type_of(element)))
+def sequence_type(element: Shaped) -> ArrayType:
+    return SequenceDType(type_of(element)).scalar
+
+
+def element_type(sequence: Shaped) -> ArrayType:
+    return sequence.dtype.element  # type: ignore[attr-defined]
 
 
 class Empty(Primitive):
@@ -78,7 +91,7 @@ class Empty(Primitive):
         return Sequences.of(dtype, [])
 
     def infer(self, dtype: SequenceDType) -> ArrayType:
-        return ArrayType((), dtype)
+        return dtype.scalar
 
 
 class Length(Primitive):
@@ -86,7 +99,7 @@ class Length(Primitive):
     differentiable = False
     total = cheap = True
 
-    def evaluate(self, sequence: Sequences) -> Any:
+    def evaluate(self, sequence: Sequences) -> np.int64:
         return np.int64(len(sequence.lists[()]))
 
     def infer(self, sequence: ArrayType) -> ArrayType:
