@@ -102,10 +102,16 @@ class Program(NamedTuple):
 class Scope:
     """The statements of one function so far, and the variables that they leave in both precisions."""
 
+    most_elements = MOST_ELEMENTS
+
     def __init__(self, rng, start, counter, depth=0):
         self.rng, self.start, self.counter, self.depth = rng, start, counter, depth
         self.statements = []
         self.variables, self.twin = self.run([])
+
+    def inner(self, start):
+        """The scope of a nested function."""
+        return Scope(self.rng, start, self.counter, self.depth + 1)
 
     def run(self, statements):
         results = []
@@ -123,7 +129,7 @@ class Scope:
                 variables, twin = self.run([*self.statements, statement])
             except (ValueError, TypeError, IndexError, ArithmeticError, Warning):
                 return
-        if all(_is_tame(np.asarray(x), np.asarray(twin[name])) for name, x in variables.items()):
+        if all(_is_tame(np.asarray(x), np.asarray(twin[name]), self.most_elements) for name, x in variables.items()):
             self.statements.append(statement)
             self.variables, self.twin = variables, twin
 
@@ -234,9 +240,7 @@ class Scope:
             given = {key: eval(text, dict(variables)) for key, text in (extra or {}).items()}
             return {key: _read_only(x) for key, x in (variables | given).items()} | inner
 
-        scope = Scope(
-            self.rng, [lambda v=v: start(v) for v in (self.variables, self.twin)], self.counter, self.depth + 1
-        )
+        scope = self.inner([lambda v=v: start(v) for v in (self.variables, self.twin)])
         scope.grow(self.rng.randint(1, 4))
         results = []
         for old in own:
@@ -280,8 +284,8 @@ def _read_only(x):
     return x
 
 
-def _is_tame(x, twin):
-    if x.size > MOST_ELEMENTS or x.ndim > 4 or x.dtype == np.float16 or twin.dtype != doubled(twin).dtype:
+def _is_tame(x, twin, most_elements):
+    if x.size > most_elements or x.ndim > 4 or x.dtype == np.float16 or twin.dtype != doubled(twin).dtype:
         return False
     return bool(np.all(np.abs(x) <= LARGEST)) and np.allclose(x, twin, rtol=0, atol=5e-5)
 
