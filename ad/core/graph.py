@@ -238,13 +238,20 @@ class Stage(Trace):
         outputs = [Var(t) for t in inferred] if primitive.multiple else [Var(inferred)]
         self.nodes.append(Node(primitive, [self.atom(a) for a in args], params, outputs))
         if len(self.nodes) == UNROLL_WARNING and self.records_user_code:
+            cause = state.unrolling or "A Python loop that flatgrad cannot see into is unrolled"
             warnings.warn(
-                f"{user_line()} has recorded {UNROLL_WARNING} operations, which will be slow to compile. A Python "
-                "loop is unrolled under jit; flatgrad.fori_loop or flatgrad.scan compiles its body once",
+                f"{user_line()} has recorded {UNROLL_WARNING} operations, which will be slow to compile. {cause}",
                 stacklevel=1,
             )
         results = [Staged(self, var) for var in outputs]
         return results if primitive.multiple else results[0]
+
+    def closure(self, inputs: Sequence[Var], outputs: Values) -> "Closure":
+        """What has been recorded, as far as the outputs and the effects need it."""
+        atoms = [self.atom(out) for out in outputs]
+        graph, read = prune(Graph([*self.captured, *inputs], self.nodes, atoms))
+        needed = read[: len(self.captured)]
+        return Closure(with_inputs(graph, needed + [True] * len(inputs)), select(list(self.captured.values()), needed))
 
 
 @dataclass(frozen=True)
@@ -265,10 +272,7 @@ def stage(f: FlatFunction, types: Sequence[ArrayType], name: str | None = None) 
     """Record ``f`` on arguments of these types. ``name`` is the transform, when ``f`` is the user's code."""
     inputs = [Var(t) for t in types]
     with Stage(name) as trace:
-        outputs = [trace.atom(out) for out in f(*[Staged(trace, var) for var in inputs])]
-    graph, read = prune(Graph([*trace.captured, *inputs], trace.nodes, outputs))
-    needed = read[: len(trace.captured)]
-    return Closure(with_inputs(graph, needed + [True] * len(inputs)), select(list(trace.captured.values()), needed))
+        return trace.closure(inputs, f(*[Staged(trace, var) for var in inputs]))
 
 
 def hoist(closure: Closure, movable: Callable[[Primitive], bool]) -> Closure:

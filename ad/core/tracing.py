@@ -9,8 +9,9 @@ import copy
 import itertools
 import math
 import re
+import sys
 import threading
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from types import CodeType, TracebackType
 from typing import Any, NamedTuple, Self
 
@@ -68,6 +69,8 @@ class _State(threading.local):
         self.refusal: tuple[TraceError, CodeType, int] | None = None
         self.members: Shape = ()  # which member of each enclosing map NumPy is running
         self.snapshots: dict[Hashable, np.ndarray] = {}
+        self.catching: tuple[type[BaseException], ...] = ()  # what the user's open ``try`` statements would catch
+        self.unrolling: str | None = None  # which Python loop is being unrolled, and why
 
 
 state = _State()
@@ -92,12 +95,12 @@ def refuse(message: str) -> NeedsValueError:
 @contextlib.contextmanager
 def untraced() -> Iterator[None]:
     """Run plain NumPy code as if no transform were running."""
-    saved = state.traces, state.stage
-    state.traces, state.stage = [], None
+    saved = state.traces, state.stage, state.catching
+    state.traces, state.stage, state.catching = [], None, ()
     try:
         yield
     finally:
-        state.traces, state.stage = saved
+        state.traces, state.stage, state.catching = saved
 
 
 class Trace:
@@ -105,6 +108,8 @@ class Trace:
 
     name = "a transform"
     concrete = True  # whether Python may branch on its values
+    epitaph: str | None = None  # what to say of its values after its end, if not that they outlived it
+    closer: Callable[[bool], None] | None = None  # called at its end, with whether all went well
 
     def __init__(self) -> None:
         self.level = next(_levels)
@@ -116,6 +121,10 @@ class Trace:
     def owns(self, value: Value) -> bool:
         return isinstance(value, Tracer) and value.owner is self
 
+    def admits(self, storage: object) -> bool:
+        """Whether code that it records may write to this array from outside."""
+        return False
+
     def __enter__(self) -> Self:
         state.traces.append(self)
         return self
@@ -126,6 +135,8 @@ class Trace:
         refusal, state.refusal = state.refusal, None
         if not state.traces:
             state.snapshots.clear()
+        if self.closer:
+            self.closer(error is None)
         while refusal and traceback and not isinstance(error, TraceError):
             if (traceback.tb_frame.f_code, traceback.tb_lasti) == refusal[1:]:
                 raise refusal[0].with_traceback(traceback) from None
@@ -137,9 +148,10 @@ class Trace:
 class Tracer(ArrayMethods):
     """An immutable value that belongs to a trace. A *weak* one promotes as a Python number does."""
 
-    __slots__ = ("dtype", "owner", "shape", "weak")
+    __slots__ = ("dtype", "fact", "owner", "shape", "weak")
     owner: Trace
     weak: bool
+    fact: object  # what is known of an integer (numpy/integers.py), or the positions of a mask
 
     def lower(self) -> Value:
         """The value one level down that holds the same numbers, if the trace is a concrete one."""
@@ -158,8 +170,19 @@ class Tracer(ArrayMethods):
         return f"<{type_of(self)} traced by {self.owner.name}>"
 
 
+class Lost(Tracer):
+    """What an array holds once its elements can no longer be told. Any use of it is an error that gives the reason."""
+
+    __slots__ = ()
+
+    def __init__(self, like: Shaped, reason: str) -> None:
+        self.shape, self.dtype, self.weak, self.owner = like.shape, like.dtype, False, Trace()
+        self.owner.alive = self.owner.concrete = False
+        self.owner.level, self.owner.epitaph = sys.maxsize, reason
+
+
 TO_BRANCH = (
-    "Python cannot branch on it: use np.where, np.maximum, flatgrad.cond or flatgrad.while_loop, and "
+    "Python cannot branch on it here: use np.where, np.maximum, flatgrad.cond or flatgrad.while_loop, and "
     "flatgrad.debug.check in place of assert"
 )
 TO_COUNT = (
@@ -288,6 +311,8 @@ class Primitive:
 
 
 def escaped(trace: Trace) -> TraceError:
+    if trace.epitaph:
+        return TraceError(f"{user_line()} {trace.epitaph}")
     return TraceError(
         f"{user_line()} uses a traced value that outlived {trace.name}. Return it from the function "
         "(has_aux=True gives room) instead of storing it in a global, an attribute or an outer array"

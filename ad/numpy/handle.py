@@ -9,6 +9,7 @@ import contextlib
 import functools
 import operator
 import warnings
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, ParamSpec
 
@@ -19,6 +20,7 @@ from flatgrad.ad.core.device import Resident, is_cupy, is_traced
 from flatgrad.ad.core.dispatch import REGISTRY, ArrayMethods, Implementation, invoke, is_sparse
 from flatgrad.ad.core.errors import TraceError, user_line
 from flatgrad.ad.core.shapes import broadcasted, copy, reshaped
+from flatgrad.ad.core.tracing import Lost
 from flatgrad.ad.core.types import (
     Array,
     ArrayLike,
@@ -70,7 +72,10 @@ class ArrayFlags(NamedTuple):
 
 
 class Storage:
-    __slots__ = ("boxed", "exposed", "owned", "stage", "tie", "value", "version")
+    """The memory that an array and its views share. Its ``twins`` may or may not be the same memory, depending on
+    a traced condition, so a write to it leaves their elements unknown."""
+
+    __slots__ = ("__weakref__", "boxed", "exposed", "owned", "stage", "tie", "twins", "value", "version")
 
     def __init__(self, value: Value) -> None:
         self.value, self.stage, self.version = value, state.stage, 0
@@ -78,6 +83,29 @@ class Storage:
         self.tie: Tie | None = None
         self.exposed: Callable[[], np.ndarray | None] | None = None  # a weak reference to np.asarray's result
         self.boxed = False  # it is a scalar that an object array may hold
+        self.twins: weakref.WeakSet[Storage] | None = None
+
+    def replace(self, value: Value) -> None:
+        self.value, self.owned, self.tie = value, False, None
+        self.version += 1
+
+    def unlock(self) -> None:
+        """The write barrier: the graph being recorded must know of every write to an array from outside it."""
+        if self.stage is not state.stage and not (state.stage and state.stage.admits(self)):
+            raise TraceError(
+                f"{user_line()} writes to an array that was made outside the loop body, branch, checkpoint or jit "
+                "that it runs in; pass the array in the carry or as an operand and return it, or write to a copy"
+            )
+
+    def spoil_twins(self) -> None:
+        reason = (
+            f"reads an array that may be the one written at {user_line()}, or may not, depending on a traced "
+            "branch or on a loop's trips; assign a copy where the two names part, as in y = x.copy()"
+        )
+        for twin in list(self.twins or ()):
+            if (twin.stage is None or twin.stage.alive) and type(twin.value) is not Lost:
+                twin.unlock()
+                twin.replace(Lost(twin.value, reason))
 
 
 def _inplace(name: str) -> Callable[..., Array]:
@@ -167,15 +195,14 @@ class TracedArray(Conversions):
         storage.value, storage.tie = new, None
         storage.owned = bool(steps) and steps[0].partial and state.stage is None
         storage.version += 1
+        if storage.twins:
+            storage.spoil_twins()
 
     def _require_writable(self, steps: tuple[Hop, ...]) -> None:
         if any(step.put is None for step in steps):
             raise ValueError("assignment destination is read-only")
         if self.storage.stage is not state.stage:
-            raise TraceError(
-                f"{user_line()} writes to an array that was made outside the loop body, branch, checkpoint or jit "
-                "that it runs in; pass the array in the carry or as an operand and return it, or write to a copy"
-            )
+            self.storage.unlock()
         if self.storage.exposed and self.storage.exposed() is not None:
             raise TraceError(
                 f"{user_line()} writes to an array that np.asarray has converted, and the result would not see "

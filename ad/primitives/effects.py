@@ -1,16 +1,46 @@
 """Primitives that act on the world, call back to Python, or only steer the compiler."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from flatgrad.ad.core import ArrayType, Flags, Primitive, Shape, Value, state
+from flatgrad.ad.core import ArrayType, Flags, Primitive, Shape, Value, is_concrete, state
+from flatgrad.ad.core.errors import TraceError, user_line
 from flatgrad.ad.core.shapes import Linear, batch_size, broadcasted, with_batch
 
 # Takes the position of the failing member under vmap, then the values at the failure as Python numbers.
 ErrorMaker = Callable[..., BaseException]
 MAX_CHECK_VALUES = 6  # the room for them in a compiled program's report
+
+
+@dataclass(frozen=True)
+class Doubt:
+    """The error of a check that Python itself would get past. A loop that would fail it is better unrolled."""
+
+    error: ErrorMaker
+
+    def __call__(self, *details: object) -> BaseException:
+        return self.error(*details)
+
+
+def past_handlers(error: ErrorMaker) -> ErrorMaker:
+    """Compiled code cannot jump to an ``except``. What the user's open ones would catch becomes a TraceError."""
+    if not (catching := state.catching):
+        return error
+    line = user_line()
+
+    def make(*details: object) -> BaseException:
+        found = error(*details)
+        if not isinstance(found, catching) or isinstance(found, TraceError):
+            return found
+        return TraceError(
+            f"{line} raises {found!r} on a traced condition, inside a try that would catch it. Compiled code cannot "
+            "catch exceptions: test the condition with an if"
+        )
+
+    return Doubt(make)
 
 
 class Check(Primitive):
@@ -52,6 +82,8 @@ def require(ok: Value, error: ErrorMaker, *values: Value) -> None:
         raise ValueError(f"a check reports at most {MAX_CHECK_VALUES} values, not {len(values)}")
     if isinstance(ok, np.ndarray | np.generic) and ok.all():
         return
+    if state.stage is not None or not is_concrete(ok):
+        error = past_handlers(error)
     shape = np.broadcast_shapes(ok.shape, *(v.shape for v in values))
     check(*[broadcasted(v, shape) for v in (ok, *values)], error=error, batch_axes=0)
 

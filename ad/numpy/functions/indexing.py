@@ -1,5 +1,6 @@
 """Every form of NumPy's indexing, read and write, as a slice and a gather or scatter."""
 
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -11,6 +12,7 @@ from flatgrad.ad.core.dispatch import implements
 from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.shapes import broadcasted, inverse, reshaped, transposed
 from flatgrad.ad.core.types import Array, ArrayLike, Index, IndexItem, Shape, Value
+from flatgrad.ad.numpy import integers
 from flatgrad.ad.numpy.handle import Hop, TracedArray, fitted, unwrap, wrap
 from flatgrad.ad.numpy.values import asvalue
 from flatgrad.ad.primitives.effects import in_member, require
@@ -47,6 +49,7 @@ def _entries(index: Index, rank: int) -> list[Any]:
 
 def in_bounds(index: Value, length: int, axis: int) -> Value:
     """An index array as int64, checked, and with negative entries counted from the end."""
+    inside, forwards = integers.within(index, -length, length - 1), integers.within(index, 0, math.inf)
     index = converted(index, np.dtype(np.int64))
     line = user_line()
 
@@ -55,8 +58,9 @@ def in_bounds(index: Value, length: int, axis: int) -> Value:
             f"{line}: index {found} is out of bounds for axis {axis} with size {length}{in_member(member)}"
         )
 
-    require((index >= -length) & (index < length), error, index)
-    return where(index < 0, index + length, index)
+    if not inside:
+        require(index < length if forwards else (index >= -length) & (index < length), error, index)
+    return index if forwards else where(index < 0, index + length, index)
 
 
 class Selection:

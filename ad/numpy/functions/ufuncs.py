@@ -1,6 +1,7 @@
 """Ufuncs and Python's operators: NumPy's type promotion in front of the elementwise primitives."""
 
 import functools
+import math
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,9 +11,10 @@ import numpy as np
 from flatgrad.ad.core import Tracer, Value, is_weak, with_weak
 from flatgrad.ad.core.dispatch import REGISTRY, implements
 from flatgrad.ad.core.errors import user_line
+from flatgrad.ad.numpy import integers
 from flatgrad.ad.numpy.values import NUMBERS, asoperand, asvalue, truth
 from flatgrad.ad.primitives import elementwise
-from flatgrad.ad.primitives.effects import require
+from flatgrad.ad.primitives.effects import Doubt, require
 from flatgrad.ad.primitives.elementwise import TABLE, converted
 
 _PYTHON_TYPES = {"f": float, "i": int, "c": complex}
@@ -32,8 +34,9 @@ def to_dtype(x: Value, dtype: np.dtype) -> Value:
         return dtype.type(x)
     if dtype.kind in "iu" and x.dtype.kind == "i" and x.dtype != dtype and is_weak(x):
         line, x, limits = user_line(), with_weak(x, False), np.iinfo(dtype)
-        fits = (x >= limits.min) & (x <= min(limits.max, 2**63 - 1))
-        require(fits, lambda _, n: OverflowError(f"{line}: Python integer {n} out of bounds for {dtype}"), x)
+        if not integers.within(x, limits.min, limits.max):
+            fits = (x >= limits.min) & (x <= min(limits.max, 2**63 - 1))
+            require(fits, lambda _, n: OverflowError(f"{line}: Python integer {n} out of bounds for {dtype}"), x)
     return converted(x, dtype)
 
 
@@ -78,8 +81,8 @@ for _name, _primitive in TABLE.items():
 
 @ufunc(np.power)
 def power(x: Value, y: Value) -> Value:
-    if y.dtype.kind == "i":
-        require(y >= 0, lambda member: ValueError("Integers to negative integer powers are not allowed."))
+    if y.dtype.kind == "i" and not integers.within(y, 0, math.inf):
+        require(y >= 0, Doubt(lambda member: ValueError("Integers to negative integer powers are not allowed.")))
     if not isinstance(y, Tracer) and not y.shape and y in (1, 2):
         return x if y == 1 else elementwise.square(x)
     return elementwise.power(x, y)
@@ -112,13 +115,15 @@ implements(np.logical_xor)(lambda x1, x2: np.bitwise_xor(truth(x1), truth(x2)))
 def operator(name: str, *operands: Any) -> Value:
     """As the ufunc, except that Python's arithmetic on Python numbers gives a Python number."""
     if not all(map(is_weak, operands)):
-        return REGISTRY[name].function(*operands)
+        return integers.described(name, operands, REGISTRY[name].function(*operands))
     if not name.startswith(("bitwise", "invert")):
         operands = tuple(_as_python(x, np.int64) if asvalue(x).dtype == bool else x for x in operands)
     if name == "power" and type(operands[1]) is int and operands[1] < 0:
         operands = (operands[0], float(operands[1]))
     result = REGISTRY[name].function(*operands)
-    return tuple(with_weak(r, True) for r in result) if name == "divmod" else with_weak(result, True)
+    if name == "divmod":
+        return tuple(with_weak(r, True) for r in result)
+    return integers.described(name, operands, with_weak(result, True))
 
 
 def _as_python(x: Value, dtype: Any) -> Value:

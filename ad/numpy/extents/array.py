@@ -1,0 +1,286 @@
+"""The array of run-time length: a view, one line to an axis, of an ordinary array or of a function's values."""
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
+
+from flatgrad.ad.core import ArrayType, refuse, state, type_of
+from flatgrad.ad.core.graph import Closure, stage
+from flatgrad.ad.core.shapes import inverse, reshaped, transposed
+from flatgrad.ad.core.types import Array, Params, Shape, Value, Values
+from flatgrad.ad.numpy.boundary import to_user, to_value
+from flatgrad.ad.numpy.extents.lengths import (
+    Element,
+    as_value,
+    bound,
+    counter_of,
+    has_bound,
+    is_traced,
+    require_equal,
+    tabulated,
+)
+from flatgrad.ad.numpy.functions.indexing import Selection
+from flatgrad.ad.numpy.handle import Storage, TracedArray
+from flatgrad.ad.numpy.integers import Integer, least, same
+from flatgrad.ad.primitives.control.loop import INDEX
+from flatgrad.ad.primitives.indexing import as_index
+
+# NumPy's functions by themselves; and by name, what ufuncs and subscripts do. The modules above fill it.
+TABLE: dict[object, Callable[..., Any]] = {}
+_LONGEST_FORMULA = 200  # operations in an element, past which the elements are computed once and stored
+_METHODS = "sum prod mean var std max min any all argmax argmin cumsum dot clip nonzero ravel swapaxes round"
+
+SourceIndex = Sequence[Integer | slice]
+
+
+class Formula:
+    """Elements that are computed where they are read, until something writes to them."""
+
+    def __init__(self, lengths: Sequence[Integer], element: Closure, reads: frozenset[Storage]) -> None:
+        self.lengths, self.element, self.reads = lengths, element, reads
+        self.home = state.stage
+        self.buffer: TracedArray | None = None
+
+    def stored(self) -> TracedArray:
+        """The elements in a buffer, which belongs where the formula was made and not to a loop that writes to it."""
+        if self.buffer is None:
+            moving = [axis for axis, n in enumerate(self.lengths) if is_traced(n)]
+            order = moving + [axis for axis in range(len(self.lengths)) if axis not in moving]
+            lengths = [self.lengths[axis] for axis in moving]
+            current, state.stage = state.stage, self.home
+            try:
+                of = type_of(self.element.graph.outputs[0])
+                value = tabulated(lambda *i: self.element(*i)[0], lengths, list(map(bound, lengths)), of)
+                self.buffer = TracedArray(transposed(value, inverse(order)))
+            finally:
+                state.stage = current
+        return self.buffer
+
+    def read(self, index: SourceIndex) -> Value:
+        pairs = list(zip(index, self.lengths, strict=True))
+        (value,) = self.element(*[as_value(i) for i, n in pairs if is_traced(n)])  # type: ignore[arg-type]
+        return _part(value, [i for i, n in pairs if not is_traced(n)])
+
+
+def _part(value: Value, index: SourceIndex) -> Value:
+    return Selection(value.shape, tuple(index), checked=True).get(value)
+
+
+class Line(NamedTuple):
+    """One axis of a view. Its element k is at ``start + step * k`` on an axis of the source, or on none."""
+
+    axis: int | None
+    start: Integer
+    step: int
+    length: Integer
+
+    def at(self, k: Integer) -> Integer:
+        moved = k if self.step == 1 else self.step * k
+        return moved if type(self.start) is int and not self.start else self.start + moved
+
+
+class RunTimeArray(NDArrayOperatorsMixin):
+    """What a transformed function sees in place of an array whose shape is traced.
+
+    ``fixed`` has the position on each axis of the source that no line runs along: a number, or a function of the
+    run-time indices.
+    """
+
+    _wraps_arrays = True
+    __array_priority__ = 6000.0
+    __hash__ = None  # type: ignore[assignment]
+
+    def __init__(
+        self, source: TracedArray | Formula, lines: Iterable[Line], fixed: dict[int, Integer | Element] | None = None
+    ) -> None:
+        self.source, self.lines, self.fixed = source, tuple(lines), fixed or {}
+
+    @classmethod
+    def of(cls, x: object, lengths: Sequence[Integer] | None = None) -> "RunTimeArray":
+        """Any array as a view of all of itself, or of its start."""
+        if isinstance(x, RunTimeArray):
+            return x
+        source = x if isinstance(x, TracedArray | Formula) else TracedArray(to_value(x))
+        lengths = lengths or (source.lengths if isinstance(source, Formula) else source.shape)
+        return cls(source, [Line(axis, 0, 1, n) for axis, n in enumerate(lengths)])
+
+    @property
+    def lengths(self) -> list[Integer]:
+        return [line.length for line in self.lines]
+
+    @property
+    def moving(self) -> list[Integer]:
+        """The lengths that are traced."""
+        return [n for n in self.lengths if is_traced(n)]
+
+    @property
+    def element_type(self) -> ArrayType:
+        return ArrayType(tuple(int(n) for n in self.lengths if not is_traced(n)), self.dtype)
+
+    @property
+    def memory(self) -> TracedArray | None:
+        return self.source.buffer if isinstance(self.source, Formula) else self.source
+
+    def writable(self) -> TracedArray:
+        return self.source.stored() if isinstance(self.source, Formula) else self.source
+
+    @property
+    def reads(self) -> frozenset[Storage]:
+        memory = self.memory
+        return frozenset({memory.storage}) if memory is not None else self.source.reads  # type: ignore[union-attr]
+
+    def locate(self, indices: Values) -> SourceIndex:
+        """Where the element at these run-time indices lies in the source."""
+        found: dict[int, Integer | slice] = {a: at(*indices) if callable(at) else at for a, at in self.fixed.items()}
+        remaining = iter(indices)
+        for line in self.lines:
+            k = next(remaining) if is_traced(line.length) else None
+            if line.axis is not None and k is not None:
+                found[line.axis] = line.at(k)
+            elif line.axis is not None:
+                found[line.axis] = as_index((range(line.start, line.at(line.length), line.step) or range(0),))[0]
+        return [found[axis] for axis in range(len(found))]
+
+    def static_order(self) -> Shape:
+        """How an element's axes are ordered in the source."""
+        axes = [line.axis for line in self.lines if line.axis is not None and not is_traced(line.length)]
+        return tuple(sorted(axes).index(axis) for axis in axes)
+
+    def frozen(self) -> Element:
+        """The elements as they are now."""
+        memory = self.memory
+        read = functools.partial(_part, memory.value) if memory is not None else self.source.read
+        order, shape = self.static_order(), self.element_type.shape
+        if memory is not None and not memory.size:  # no loop gets as far as to read it
+            return lambda *indices: np.zeros(shape, self.dtype)[()]
+        return lambda *indices: reshaped(transposed(read(self.locate(indices)), order), shape)  # type: ignore[arg-type]
+
+    def with_lines(self, lines: Iterable[Line]) -> "RunTimeArray":
+        return RunTimeArray(self.source, lines, self.fixed)
+
+    def pinned(self, axis: int, size: int) -> "RunTimeArray":
+        """The array with a run-time axis made static. That must have this length, or 1."""
+        length, element, of = self.lengths[axis], self.frozen(), self.element_type
+        require_equal(length, size, or_one=True)
+        moving_before = sum(map(is_traced, self.lengths[:axis]))
+
+        def along(*rest: Value) -> Value:
+            def one(k: Value) -> Value:
+                return element(*rest[:moving_before], as_value(least(k, length - 1)), *rest[moving_before:])
+
+            return np.moveaxis(tabulated(one, [size], [size], of), 0, axis - moving_before)
+
+        return RunTimeArray.of(computed([*self.lengths[:axis], size, *self.lengths[axis + 1 :]], along, [self]))
+
+    def aligned(self, lengths: Sequence[Integer]) -> Element:
+        """The elements of the array broadcast to these lengths. Static axes of length 1 are left so."""
+        array = self.with_lines([Line(None, 0, 1, 1)] * (len(lengths) - self.ndim) + list(self.lines))
+        for axis, wanted in enumerate(lengths):
+            if is_traced(array.lengths[axis]) and not is_traced(wanted):
+                array = array.pinned(axis, int(wanted))
+        lines, fixed, limits = [], dict(array.fixed), []
+        for line, wanted in zip(array.lines, lengths, strict=True):
+            if is_traced(wanted):
+                is_one = not is_traced(line.length) and line.length == 1
+                agrees = is_one or same(line.length, wanted)
+                if not agrees:
+                    require_equal(line.length, wanted, or_one=True)
+                if is_one and line.axis is not None:
+                    fixed[line.axis] = line.start
+                limits.append(line.length if is_traced(line.length) and not agrees else None)
+                line = line._replace(axis=None if is_one else line.axis, length=wanted)
+            lines.append(line)
+        element = RunTimeArray(array.source, lines, fixed).frozen()
+        return lambda *at: element(*[k if n is None else least(k, n - 1) for k, n in zip(at, limits, strict=True)])
+
+    def padded(self, sizes: Shape) -> Value:
+        """The elements at the start of a buffer of this shape."""
+        moving = [axis for axis, n in enumerate(self.lengths) if is_traced(n)]
+        order = moving + [axis for axis in range(self.ndim) if axis not in moving]
+        value = tabulated(self.frozen(), self.moving, [sizes[axis] for axis in moving], self.element_type)
+        return transposed(value, inverse(order))
+
+    @property
+    def dtype(self) -> np.dtype:
+        source = self.source
+        return source.element.graph.outputs[0].dtype if isinstance(source, Formula) else source.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.lines)
+
+    @property
+    def shape(self) -> tuple[int | Array, ...]:
+        return tuple(to_user(n, weak=True) if is_traced(n) else int(n) for n in self.lengths)
+
+    @property
+    def size(self) -> int | Array:
+        return math.prod(self.shape)  # type: ignore[arg-type]
+
+    T, real, imag = property(np.transpose), property(np.real), property(np.imag)
+
+    def copy(self, order: str = "C") -> "RunTimeArray":
+        return computed(self.lengths, self.frozen(), [self])
+
+    def astype(self, dtype: np.dtype, copy: bool = True) -> "RunTimeArray":
+        return TABLE["elementwise"](lambda x: x.astype(dtype), self)
+
+    def conj(self) -> "RunTimeArray":
+        return np.conjugate(self)  # type: ignore[return-value]
+
+    def fill(self, value: object) -> None:
+        self[...] = value
+
+    def __getitem__(self, index: object) -> Any:
+        return TABLE["getitem"](self, index)
+
+    def __setitem__(self, index: object, new: object) -> None:
+        TABLE["setitem"](self, index, new)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: object, **kwargs: object) -> object:
+        return TABLE["ufunc"](ufunc, method, *inputs, **kwargs)
+
+    def __array_function__(self, function: Callable[..., object], _: object, args: Values, kwargs: Params) -> object:
+        if function not in TABLE:
+            unsupported(f"calls {function.__name__} on")
+        return TABLE[function](*args, **kwargs)
+
+    def __getattr__(self, name: str) -> object:
+        if name in _METHODS.split():
+            return functools.partial(getattr(np, name), self)
+        if not name.startswith("_") and hasattr(np.ndarray, name):
+            unsupported(f"takes .{name} of")
+        raise AttributeError(f"'numpy.ndarray' object has no attribute {name!r}")
+
+    def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
+        unsupported("needs the length of")
+
+    __array__ = __len__ = __iter__ = __bool__ = __float__ = _refuse
+    __copy__ = __deepcopy__ = copy
+
+    def __repr__(self) -> str:
+        return f"<{self.dtype}[{', '.join('?' if is_traced(n) else str(n) for n in self.lengths)}] of traced length>"
+
+
+def unsupported(does: str) -> NoReturn:
+    raise refuse(
+        f"{does} an array whose length is traced, which needs a fixed shape. Keep it fixed with np.where(mask, x, 0), "
+        "or name the argument in jit's static_argnums. docs/python.md lists what such arrays support"
+    )
+
+
+def computed(lengths: Sequence[Integer], element: Element, operands: Sequence[RunTimeArray], keep: bool = False) -> Any:
+    """A new array with these elements, an ordinary one if its lengths are static. With ``keep`` they are costly,
+    and are computed once."""
+    moving = [n for n in lengths if is_traced(n)]
+    if not moving:
+        return to_user(element(), writable=True)
+    closure = stage(lambda *at: [element(*map(counter_of, at, moving))], [INDEX] * len(moving))
+    formula = Formula(lengths, closure, frozenset().union(*(operand.reads for operand in operands)))
+    if (keep or len(closure.graph.nodes) > _LONGEST_FORMULA) and all(map(has_bound, moving)):
+        formula.stored()
+    return RunTimeArray.of(formula)

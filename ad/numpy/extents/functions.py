@@ -1,0 +1,340 @@
+"""NumPy's functions on arrays of run-time length."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+
+from flatgrad.ad.core import zeros
+from flatgrad.ad.core.errors import user_line
+from flatgrad.ad.core.shapes import broadcasted
+from flatgrad.ad.core.types import AxisLike, DTypeLike, Value, Values
+from flatgrad.ad.numpy.boundary import to_user, to_value
+from flatgrad.ad.numpy.extents.array import TABLE, Line, RunTimeArray, computed, unsupported
+from flatgrad.ad.numpy.extents.lengths import as_value, bound, count_of, is_traced, over, require_equal
+from flatgrad.ad.numpy.extents.stores import store
+from flatgrad.ad.numpy.extents.subscripts import assign, nonzero
+from flatgrad.ad.numpy.handle import TracedArray
+from flatgrad.ad.numpy.integers import Fact, Integer, fact_of, greatest, integer, same, with_fact
+from flatgrad.ad.primitives.control.branch import run_cond
+from flatgrad.ad.primitives.effects import require
+from flatgrad.ad.primitives.elementwise import converted, where
+from flatgrad.ad.primitives.indexing import scatter
+
+Either: TypeAlias = Any  # an array of run-time length, an ordinary one or a number
+
+
+def _for(*functions: object) -> Callable[[Callable[..., Either]], Callable[..., Either]]:
+    def register(implementation: Callable[..., Either]) -> Callable[..., Either]:
+        TABLE.update(dict.fromkeys(functions, implementation))
+        return implementation
+
+    return register
+
+
+def _common(lengths: Sequence[Integer]) -> Integer:
+    """The length that these broadcast to."""
+    if static := [n for n in lengths if not is_traced(n) and n != 1]:
+        return static[0]
+    found, *others = [n for n in lengths if is_traced(n)] or [1]
+    for other in others:
+        if not same(found, other):
+            high = max(fact_of(found).high, fact_of(other).high)
+            found = with_fact(where(found == 1, other, found), Fact.between(0, high))
+    return found
+
+
+@_for("elementwise")
+def elementwise(function: Callable[..., Either], *operands: Either) -> Either:
+    arrays = {k: RunTimeArray.of(x) for k, x in enumerate(operands) if x is not None and np.ndim(x)}
+    rank = max(array.ndim for array in arrays.values())
+    columns = zip(*([1] * (rank - array.ndim) + array.lengths for array in arrays.values()), strict=True)
+    lengths = [_common(column) for column in columns]
+    elements = {k: array.aligned(lengths) for k, array in arrays.items()}
+    shape = tuple(int(n) for n in lengths if not is_traced(n))
+
+    def element(*at: Value) -> Value:
+        given = [TracedArray(elements[k](*at)) if k in elements else x for k, x in enumerate(operands)]
+        return broadcasted(to_value(function(*given)), shape)
+
+    return computed(lengths, element, list(arrays.values()))
+
+
+def _reduced(a: Either, axis: AxisLike, keepdims: bool, ufunc: np.ufunc, dtype: DTypeLike | None = None) -> Either:
+    a = RunTimeArray.of(a)
+    axes = range(a.ndim) if axis is None else normalize_axis_tuple(axis, a.ndim)  # type: ignore[arg-type]
+    moving = [k for k, n in enumerate(a.lengths) if is_traced(n)]
+    inner = tuple(at for at, k in enumerate(k for k in range(a.ndim) if k not in moving) if k in axes)
+    looped, element = [k for k in moving if k in axes], a.frozen()
+    sample = ufunc.reduce(np.ones(a.element_type.shape, a.dtype), inner, dtype)
+    # One sum after another loses digits that NumPy's pairwise sums keep.
+    wide = np.result_type(sample.dtype, np.float64) if sample.dtype.kind in "fc" and ufunc is np.add else sample.dtype
+    if ufunc.identity is None and looped:
+        error = ValueError(f"{user_line()}: zero-size array to reduction operation {ufunc.__name__}")
+        require(as_value(math.prod(a.lengths[k] for k in looped) > 0), lambda member: error)
+
+    def result(*outer: Value) -> Value:
+        def part(indices: Values) -> Value:
+            at = dict(zip([*(k for k in moving if k not in axes), *looped], [*outer, *indices], strict=True))
+            value = converted(element(*[at[k] for k in moving]), wide)
+            return ufunc.reduce(value, inner, wide) if inner else value
+
+        start = part([as_value(0)] * len(looped)) if ufunc.identity is None else np.full_like(sample, ufunc.identity)
+        lengths = [a.lengths[k] for k in looped]
+        (total,) = over(lengths, lambda at, carry: [ufunc(carry[0], part(at))], [converted(to_value(start), wide)])
+        return converted(total, sample.dtype)
+
+    found = computed([n for k, n in enumerate(a.lengths) if k not in axes], result, [a], keep=bool(looped))
+    return found[tuple(None if k in axes else slice(None) for k in range(a.ndim))] if keepdims else found
+
+
+def _reduction(ufunc: np.ufunc, *functions: object) -> None:
+    @_for(*functions)
+    def reduce(a: Either, axis: AxisLike = None, dtype: DTypeLike | None = None, *, keepdims: bool = False) -> Either:
+        return _reduced(a, axis, keepdims, ufunc, dtype)
+
+
+_reduction(np.add, np.sum)
+_reduction(np.multiply, np.prod)
+_reduction(np.maximum, np.max, np.amax)
+_reduction(np.minimum, np.min, np.amin)
+_reduction(np.logical_or, np.any)
+_reduction(np.logical_and, np.all)
+
+
+@_for("ufunc")
+def _ufunc(ufunc: np.ufunc, method: str, *inputs: Either, out: Sequence[Either] = (), **options: Any) -> Either:
+    if method == "reduce" and not out:
+        return _reduced(inputs[0], options.pop("axis", 0), options.pop("keepdims", False), ufunc, **options)
+    if method == "outer":
+        inputs = (inputs[0][(..., *[None] * np.ndim(inputs[1]))], inputs[1])
+    elif method != "__call__" or ufunc.nout > 1 or "where" in options:
+        unsupported(f"calls {ufunc.__name__} with options that do not suit")
+    if ufunc is np.matmul:
+        result = matmul(*inputs)
+    elif out and out[0] is inputs[0] and ufunc.nin == 2 and type(out[0]) is RunTimeArray and not options:
+        ufunc(sample := np.ones(1, out[0].dtype), _sample(inputs[1]), out=sample)  # NumPy's own check of the cast
+        store(out[0], inputs[1], ufunc)
+        return out[0]
+    elif ufunc.signature:
+        unsupported(f"calls {ufunc.__name__} on")
+    else:
+        result = elementwise(functools.partial(ufunc, **options), *inputs)
+    if out:
+        assign(out[0], ..., result)
+    return out[0] if out else result
+
+
+def _sample(x: Either) -> Either:
+    if type(x) is TracedArray and getattr(x.value, "weak", False):
+        return x.dtype.type(1).item()
+    return np.ones(1, x.dtype) if hasattr(x, "dtype") else x
+
+
+def _count(a: Either, axis: AxisLike) -> Either:
+    axes = range(a.ndim) if axis is None else normalize_axis_tuple(axis, a.ndim)  # type: ignore[arg-type]
+    return math.prod(a.shape[k] for k in axes)
+
+
+@_for(np.mean)
+def mean(a: Either, axis: AxisLike = None, dtype: DTypeLike | None = None, *, keepdims: bool = False) -> Either:
+    return np.sum(a, axis, dtype or (float if a.dtype.kind in "biu" else None), keepdims=keepdims) / _count(a, axis)
+
+
+@_for(np.var)
+def var(a: Either, axis: AxisLike = None, *, ddof: int = 0, keepdims: bool = False) -> Either:
+    spread = a - mean(a, axis, keepdims=True)
+    squares = np.real(spread * np.conjugate(spread)) if a.dtype.kind == "c" else spread * spread
+    free = to_user(as_value(greatest(integer(_count(a, axis)) - ddof, 0)), weak=True)
+    return np.sum(squares, axis, keepdims=keepdims) / free
+
+
+@_for(np.linalg.norm)
+def norm(x: Either, ord: float | None = None, axis: int | None = None, keepdims: bool = False) -> Either:
+    if ord is not None and axis is None and x.ndim > 1:
+        unsupported("takes a matrix norm of")
+    if ord in (None, 2):
+        return np.sqrt(np.sum(np.real(x * np.conjugate(x)), axis, keepdims=keepdims))
+    if ord in (np.inf, -np.inf):
+        return (np.max if ord > 0 else np.min)(np.abs(x), axis, keepdims=keepdims)
+    assert ord is not None
+    return np.sum(np.abs(x) ** ord, axis, keepdims=keepdims) ** (1 / ord) if ord else np.sum(x != 0, axis) * 1.0
+
+
+def _vector(a: Either, does: str) -> RunTimeArray:
+    if np.ndim(a) != 1:
+        unsupported(f"{does} several axes of")
+    return RunTimeArray.of(a)
+
+
+def _extreme(better: np.ufunc, a: Either, axis: int | None = None) -> Either:
+    a = _vector(a, "searches")
+    element, error = a.frozen(), ValueError(f"{user_line()}: attempt to get the extreme of an empty sequence")
+    require(as_value(a.lengths[0] > 0), lambda member: error)
+
+    def body(at: Values, carry: Values) -> Values:
+        new, (best, place) = element(*at), carry
+        wins = better(new, best) | ((new != new) & (best == best))
+        return [where(wins, new, best), where(wins, at[0], place)]
+
+    place = over(a.lengths, body, [element(as_value(0)), as_value(0)])[1]
+    return to_user(with_fact(place, Fact.between(0, fact_of(a.lengths[0]).high - 1)))
+
+
+@_for(np.cumsum)
+def cumsum(a: Either, axis: int | None = None) -> Either:
+    a = _vector(a, "accumulates over")
+    element, dtype = a.frozen(), np.cumsum(np.ones(1, a.dtype)).dtype
+
+    def body(at: Values, carry: Values) -> Values:
+        total = carry[0] + converted(element(*at), dtype)
+        return [total, scatter(carry[1], total, *at, axes=(0,), add=False)]
+
+    blank = zeros(a.element_type._replace(shape=(bound(a.lengths[0]),), dtype=dtype))
+    return RunTimeArray.of(TracedArray(over(a.lengths, body, [dtype.type(0), blank])[1]), a.lengths)
+
+
+@_for(np.matmul)
+def matmul(a: Either, b: Either) -> Either:
+    a, b = RunTimeArray.of(a), RunTimeArray.of(b)
+    if not a.ndim or not b.ndim:
+        raise ValueError(f"{user_line()}: matmul does not take a scalar")
+    inner = b.ndim - 1 if b.ndim == 1 else b.ndim - 2
+    left, right = a.lengths[-1], b.lengths[inner]
+    if not same(left, right):
+        require_equal(left, right)
+        if is_traced(left) and is_traced(right):
+            b = b.with_lines([ln._replace(length=left) if k == inner else ln for k, ln in enumerate(b.lines)])
+    if b.ndim == 1:
+        return np.sum(elementwise(np.multiply, a, b), -1, np.result_type(a.dtype, b.dtype))
+    columns = b if a.ndim == 1 else b[..., None, :, :]
+    return np.sum(elementwise(np.multiply, a[..., None], columns), -2, np.result_type(a.dtype, b.dtype))
+
+
+@_for(np.dot)
+def dot(a: Either, b: Either) -> Either:
+    if np.ndim(b) > 2:
+        unsupported("takes np.dot, of more than two axes, of")
+    return matmul(a, b) if np.ndim(a) and np.ndim(b) else a * b
+
+
+@_for(np.transpose)
+def transpose(a: RunTimeArray, axes: Sequence[int] | None = None) -> RunTimeArray:
+    return a.with_lines(a.lines[::-1] if axes is None else [a.lines[k] for k in normalize_axis_tuple(axes, a.ndim)])
+
+
+@_for(np.swapaxes)
+def swapaxes(a: RunTimeArray, axis1: int, axis2: int) -> RunTimeArray:
+    lines = list(a.lines)
+    lines[axis1], lines[axis2] = lines[axis2], lines[axis1]
+    return a.with_lines(lines)
+
+
+@_for(np.flip)
+def flip(m: RunTimeArray, axis: AxisLike = None) -> RunTimeArray:
+    axes = range(m.ndim) if axis is None else normalize_axis_tuple(axis, m.ndim)  # type: ignore[arg-type]
+    flipped = [Line(line.axis, line.at(line.length - 1), -line.step, line.length) for line in m.lines]
+    return m.with_lines(flipped[k] if k in axes else line for k, line in enumerate(m.lines))
+
+
+@_for(np.diff)
+def diff(a: Either, n: int = 1, axis: int = -1) -> Either:
+    before = (slice(None),) * normalize_axis_index(axis, a.ndim)
+    return diff(a[(*before, slice(1, None))] - a[(*before, slice(-1))], n - 1, axis) if n else a
+
+
+@_for(np.trapezoid)
+def trapezoid(y: Either, x: Either = None, dx: float = 1.0) -> Either:
+    return np.sum((y[..., 1:] + y[..., :-1]) * (dx if x is None else np.diff(x)), -1) / 2
+
+
+@_for(np.concatenate)
+def concatenate(arrays: Sequence[Either], axis: int = 0) -> Either:
+    return functools.reduce(functools.partial(_joined, axis=axis), arrays)
+
+
+def _joined(first: Either, second: Either, axis: int) -> Either:
+    a, b = RunTimeArray.of(first), RunTimeArray.of(second)
+    axis = normalize_axis_index(axis, a.ndim)
+    split, total = a.lengths[axis], a.lengths[axis] + b.lengths[axis]
+    if not a.moving and not b.moving:
+        return np.concatenate([first, second], axis)
+    if not is_traced(total) or a.ndim != b.ndim:
+        unsupported("joins along a fixed axis")
+    if any(is_traced(n) for part in (a, b) for k, n in enumerate(part.lengths) if k != axis):
+        unsupported("joins, along one of several run-time axes,")
+    dtype = np.result_type(a.dtype, b.dtype)
+    parts = [p.with_lines(ln._replace(length=total) if k == axis else ln for k, ln in enumerate(p.lines)) for p in (a, b)]
+    left, right = (part.frozen() for part in parts)
+
+    def element(k: Value) -> Value:
+        sides = (lambda: [converted(left(k), dtype)], lambda: [converted(right(greatest(k - split, 0)), dtype)])
+        return run_cond(as_value(k < split), *sides)[0]
+
+    return computed(parts[0].lengths, element, [a, b])
+
+
+def filled(shape: Sequence[object], fill_value: Either, dtype: DTypeLike | None = None) -> Either:
+    """``np.full``, of a shape that has traced lengths in it."""
+    lengths = [integer(n) for n in shape]
+    for length in lengths:
+        require(as_value(length >= 0), lambda member: ValueError("negative dimensions are not allowed"))
+    lengths = [greatest(n, 0) for n in lengths]
+    value = to_value(fill_value)
+    value = broadcasted(converted(value, np.dtype(dtype or value.dtype)), tuple(n for n in lengths if not is_traced(n)))  # type: ignore[misc]
+    return computed(lengths, lambda *at: value, [])
+
+
+def arange(start: Integer, stop: Integer, step: int, dtype: DTypeLike | None = None) -> Either:
+    """``np.arange``, of integers that are traced."""
+    span = fact_of(stop).minus(fact_of(start))
+    if not span.terms:
+        return (to_user(as_value(start)) + np.arange(0, span.offset, step)).astype(dtype or int)
+    line = Line(None, start, step, count_of(start, stop, step))
+    return computed([line.length], lambda k: converted(as_value(line.at(k)), np.dtype(dtype or int)), [])
+
+
+def _like(number: int) -> Callable[..., Either]:
+    return lambda a, dtype=None: filled(a.shape, number, dtype or a.dtype)
+
+
+def _where(condition: Either, *choices: Either) -> Either:
+    return elementwise(np.where, condition, *choices) if choices else nonzero(condition)
+
+
+def _clip(a: Either, a_min: Either = None, a_max: Either = None, *, min: Either = None, max: Either = None) -> Either:
+    return elementwise(np.clip, a, min if a_min is None else a_min, max if a_max is None else a_max)
+
+
+TABLE.update(
+    {
+        np.argmax: functools.partial(_extreme, np.greater),
+        np.argmin: functools.partial(_extreme, np.less),
+        np.std: lambda a, axis=None, **options: np.sqrt(var(a, axis, **options)),
+        np.average: lambda a, weights=None: mean(a) if weights is None else np.sum(a * weights) / np.sum(weights),
+        np.count_nonzero: lambda a, axis=None: np.sum(a != 0, axis),
+        np.flatnonzero: lambda a: nonzero(_vector(a, "flattens"))[0],
+        np.ravel: lambda a: _vector(a, "flattens"),
+        np.inner: lambda a, b: dot(a, np.transpose(b)),
+        np.vdot: lambda a, b: dot(np.conjugate(_vector(a, "flattens")), _vector(b, "flattens")),
+        np.outer: lambda a, b: _vector(a, "flattens")[:, None] * _vector(b, "flattens"),
+        np.append: lambda arr, values: concatenate([_vector(arr, "flattens"), np.ravel(values)]),
+        np.flipud: functools.partial(flip, axis=0),
+        np.fliplr: functools.partial(flip, axis=1),
+        np.where: _where,
+        np.clip: _clip,
+        np.round: lambda a, decimals=0: elementwise(lambda x: np.round(x, decimals), a),
+        np.copy: lambda a: a.copy(),
+        np.shape: lambda a: a.shape,
+        np.ndim: lambda a: a.ndim,
+        np.size: lambda a, axis=None: _count(a, axis),
+        np.zeros_like: _like(0),
+        np.empty_like: _like(0),
+        np.ones_like: _like(1),
+        np.full_like: lambda a, fill_value, dtype=None: filled(a.shape, fill_value, dtype or a.dtype),
+    }
+)
+TABLE.update({f: functools.partial(elementwise, f) for f in (np.real, np.imag, np.angle, np.sinc, np.nan_to_num)})

@@ -1,0 +1,132 @@
+"""Slices and indices of an axis, where any of the numbers may be traced, and loops along one."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import TypeGuard
+
+import numpy as np
+
+from flatgrad.ad.core import ArrayType, Tracer, concrete, refuse, with_weak, zeros
+from flatgrad.ad.core.errors import user_line
+from flatgrad.ad.core.types import Shape, Value, Values
+from flatgrad.ad.numpy.integers import Fact, Integer, fact_of, greatest, integer, least, with_fact, within
+from flatgrad.ad.primitives.control.loop import TRUE, Trip, run_loop
+from flatgrad.ad.primitives.effects import in_member, require
+from flatgrad.ad.primitives.elementwise import where
+from flatgrad.ad.primitives.indexing import scatter
+
+Element = Callable[..., Value]  # from one index for each run-time axis to the static axes there
+_BOUNDLESS = 2**30
+
+
+def is_traced(length: Integer) -> TypeGuard[Value]:
+    return isinstance(length, Tracer)
+
+
+def as_value(n: Integer) -> Value:
+    return with_weak(n, False)
+
+
+def bound(length: Integer) -> int:
+    """How long a buffer must be."""
+    high = fact_of(length).high
+    if high >= _BOUNDLESS and is_traced(length):
+        raise refuse(
+            "needs room for an array whose length is traced and has no bound. Take it as a slice of an array of "
+            "fixed length, or name the length in jit's static_argnums"
+        )
+    return max(int(high), 0)
+
+
+def has_bound(length: Integer) -> bool:
+    return fact_of(length).high < _BOUNDLESS
+
+
+def counter_of(i: Value, length: Integer) -> Value:
+    return with_fact(i, Fact.between(0, max(fact_of(length).high - 1, 0)))
+
+
+def _from_start(position: Integer, length: Integer) -> Integer:
+    if within(position, 0, math.inf):
+        return position
+    if within(position, -math.inf, -1):
+        return position + length
+    return where(position < 0, position + length, position)
+
+
+def step_of(part: slice) -> int:
+    step = 1 if part.step is None else int(concrete(integer(part.step)))
+    if not step:
+        raise ValueError("slice step cannot be zero")
+    return step
+
+
+def count_of(start: Integer, stop: Integer, step: int) -> Integer:
+    """``len(range(start, stop, step))``."""
+    span = greatest(stop - start if step > 0 else start - stop, 0)
+    return span if abs(step) == 1 else (span + (abs(step) - 1)) // abs(step)
+
+
+def sliced(part: slice, length: Integer) -> tuple[Integer, int, Integer]:
+    """The start, step and length of a slice, clipped as Python does."""
+    step = step_of(part)
+    low, high = (0, length) if step > 0 else (-1, length - 1)
+
+    def end(given: object, default: Integer) -> Integer:
+        return default if given is None else least(greatest(_from_start(integer(given), length), low), high)
+
+    start = end(part.start, low if step > 0 else high)
+    return start, step, count_of(start, end(part.stop, high if step > 0 else low), step)
+
+
+def position(index: Integer, length: Integer, axis: int) -> Integer:
+    """An index, checked, and counted from the start."""
+    if within(index, 0, math.inf) and fact_of(length).minus(fact_of(index)).low > 0:
+        return index
+    line = user_line()
+
+    def error(member: Shape, found: int, size: int) -> IndexError:
+        return IndexError(f"{line}: index {found} is out of bounds for axis {axis} with size {size}{in_member(member)}")
+
+    if not is_traced(index) and not is_traced(length) and not -length <= index < length:
+        raise error((), int(index), int(length))
+    require(as_value((index >= -length) & (index < length)), error, as_value(index), as_value(length))
+    found = _from_start(index, length)
+    return with_fact(found, Fact.between(0, fact_of(length).high - 1)) if is_traced(found) else found
+
+
+def require_equal(found: Integer, wanted: Integer, or_one: bool = False) -> None:
+    line = user_line()
+
+    def error(member: Shape, a: int, b: int) -> ValueError:
+        return ValueError(f"{line}: operands have the lengths {a} and {b}, which do not match{in_member(member)}")
+
+    ok = (found == wanted) | (found == 1) if or_one else found == wanted
+    require(as_value(ok), error, as_value(found), as_value(wanted))
+
+
+def over(lengths: Sequence[Integer], body: Callable[[Values, Values], Values], start: Values) -> Values:
+    """The carry after ``carry = body(indices, carry)`` at every index, in C order."""
+
+    def nest(indices: Values, carry: Values) -> Values:
+        if len(indices) == len(lengths):
+            return body(indices, carry)
+        length = lengths[len(indices)]
+
+        def trip(i: Value, inner: Values, _: Values) -> Trip:
+            return TRUE, nest([*indices, counter_of(i, length)], inner), []
+
+        return run_loop(trip, as_value(length), carry).carry
+
+    return nest([], start)
+
+
+def tabulated(element: Element, lengths: Sequence[Integer], sizes: Sequence[int], of: ArrayType) -> Value:
+    """The elements in a buffer whose leading axes have these sizes, and zeros past the lengths."""
+    axes = tuple(range(len(lengths)))
+
+    def body(indices: Values, carry: Values) -> Values:
+        return [scatter(carry[0], element(*indices), *indices, axes=axes, add=False)]
+
+    blank = zeros(ArrayType((*sizes, *of.shape), of.dtype))
+    return over(lengths, body, [blank])[0] if blank.size else np.zeros(blank.shape, of.dtype)

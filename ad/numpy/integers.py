@@ -1,0 +1,197 @@
+"""What can be told about a traced integer before it is computed: its bounds, and how it differs from others.
+
+The bounds spare an index its check and size the buffers of run-time arrays. The differences show that ``x[i:i + 3]``
+has three elements, and that two slices are equally long.
+"""
+
+import copy
+import math
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from flatgrad.ad.core import Tracer, concrete, is_concrete, is_weak, with_weak
+from flatgrad.ad.core.dispatch import ArrayMethods
+from flatgrad.ad.core.errors import user_line
+from flatgrad.ad.core.types import Value
+from flatgrad.ad.primitives.effects import Doubt, require
+from flatgrad.ad.primitives.elementwise import converted
+
+Integer: TypeAlias = int | Value  # a traced one is an int64 scalar
+INT64 = np.dtype(np.int64)
+LARGEST = 9.2e18  # of a checked result. It is 2e16 short of int64's end, which steps of _SMALL never cover
+_SMALL = 2**16
+
+
+@dataclass(frozen=True, eq=False)
+class Unknown:
+    low: float
+    high: float
+
+
+class Fact(NamedTuple):
+    """The integer lies between ``low`` and ``high``, and equals ``offset`` plus the multiples in ``terms``.
+    A ``checked`` one stands for a Python integer of the user's code, whose arithmetic must not wrap."""
+
+    low: float
+    high: float
+    terms: frozenset[tuple[Unknown, int]]
+    offset: int
+    checked: bool = False
+
+    @classmethod
+    def between(cls, low: float, high: float, checked: bool = False) -> "Fact":
+        return cls(low, high, frozenset({(Unknown(low, high), 1)}), 0, checked)
+
+    def plus(self, other: "Fact") -> "Fact":
+        factors = dict(self.terms)
+        for unknown, factor in other.terms:
+            factors[unknown] = factors.get(unknown, 0) + factor
+        terms = frozenset(term for term in factors.items() if term[1])
+        offset = self.offset + other.offset
+        ends = [sorted((unknown.low * factor, unknown.high * factor)) for unknown, factor in terms]
+        low = max(self.low + other.low, offset + sum(end[0] for end in ends))
+        high = min(self.high + other.high, offset + sum(end[1] for end in ends))
+        return Fact(low, high, terms, offset)
+
+    def times(self, other: "Fact") -> "Fact":
+        corners = [a * b if a and b else 0 for a in self[:2] for b in other[:2]]
+        if self.terms and other.terms:
+            return Fact.between(min(corners), max(corners))
+        fact, factor = (self, other.offset) if self.terms else (other, self.offset)
+        terms = frozenset((unknown, own * factor) for unknown, own in fact.terms if factor)
+        return Fact(min(corners), max(corners), terms, fact.offset * factor)
+
+    def minus(self, other: "Fact") -> "Fact":
+        return self.plus(other.times(fact_of(-1)))
+
+
+def fact_of(x: Integer) -> Fact:
+    if not isinstance(x, Tracer):
+        return Fact(int(x), int(x), frozenset(), int(x))
+    fact = getattr(x, "fact", None)
+    if not isinstance(fact, Fact):
+        limits = np.iinfo(x.dtype) if x.dtype.itemsize < 8 and x.dtype.kind != "b" else None
+        fact = x.fact = Fact.between(limits.min, limits.max) if limits else Fact.between(-math.inf, math.inf)
+    return fact
+
+
+def with_fact(x: Value, fact: Fact) -> Value:
+    if not isinstance(x, Tracer):
+        return x
+    twin = copy.copy(x)
+    twin.fact = fact
+    return twin
+
+
+def within(x: Integer, low: float, high: float) -> bool:
+    """Whether a traced scalar or a Python integer is sure to lie in this closed interval."""
+    fact = fact_of(x) if type(x) is int else getattr(x, "fact", None)
+    return isinstance(fact, Fact) and low <= fact.low and fact.high <= high
+
+
+def same(a: Integer, b: Integer) -> bool:
+    return fact_of(a)[2:4] == fact_of(b)[2:4]
+
+
+def integer(x: object) -> Integer:
+    """A user's index or count."""
+    value = x.value if isinstance(x, ArrayMethods) and not isinstance(x, Tracer) else x  # type: ignore[attr-defined]
+    if not isinstance(value, Tracer) or is_concrete(value):
+        return operator.index(concrete(value))  # type: ignore[arg-type]
+    if value.shape or value.dtype.kind not in "iu":
+        raise TypeError(f"{user_line()}: a {value.dtype} of shape {value.shape} cannot be interpreted as an integer")
+    fact = fact_of(value)
+    return with_fact(converted(with_weak(value, False), INT64), fact)
+
+
+def least(a: Integer, b: Integer) -> Integer:
+    first, second = fact_of(a), fact_of(b)
+    gap = first.minus(second)
+    if gap.high <= 0 or gap.low >= 0:
+        return a if gap.high <= 0 else b
+    return with_fact(np.minimum(a, b), Fact.between(min(first.low, second.low), min(first.high, second.high)))
+
+
+def greatest(a: Integer, b: Integer) -> Integer:
+    first, second = fact_of(a), fact_of(b)
+    gap = first.minus(second)
+    if gap.high <= 0 or gap.low >= 0:
+        return b if gap.high <= 0 else a
+    return with_fact(np.maximum(a, b), Fact.between(max(first.low, second.low), max(first.high, second.high)))
+
+
+def _quotient(a: Fact, b: Fact) -> Fact | None:
+    if b.terms or b.offset <= 0:
+        return None
+    return a if b.offset == 1 else Fact.between(*(end if math.isinf(end) else end // b.offset for end in a[:2]))
+
+
+def _power(a: Fact, b: Fact) -> Fact | None:
+    size = max(abs(a.low), abs(a.high), 1)
+    if b.low < 0 or (size > 1 and b.high > 64) or math.isinf(size):
+        return None
+    high = size ** int(b.high) if size > 1 else 1
+    return Fact.between(min(a.low, 1) if a.low >= 0 else -high, high)
+
+
+def _masked(a: Fact, b: Fact) -> Fact | None:
+    highs = [fact.high for fact in (a, b) if fact.low >= 0]
+    return Fact.between(0, min(highs)) if highs else None
+
+
+_RULES: dict[str, Callable[..., Fact | None]] = {
+    "add": Fact.plus,
+    "subtract": Fact.minus,
+    "multiply": Fact.times,
+    "negative": lambda a: fact_of(0).minus(a),
+    "positive": lambda a: a,
+    "absolute": lambda a: Fact.between(0, max(abs(a.low), abs(a.high))),
+    "floor_divide": _quotient,
+    "remainder": lambda a, b: Fact.between(0, b.high - 1) if b.low > 0 else None,
+    "power": _power,
+    "bitwise_and": _masked,
+    "left_shift": lambda a, b: a.times(factor) if (factor := _power(fact_of(2), b)) else None,
+    "right_shift": lambda a, b: Fact.between(min(a.low, 0), max(a.high, 0)),
+}
+# The same in floating point, for those that can leave int64.
+_ESTIMATES: dict[str, Callable[[Value, Value], Value]] = {
+    "add": np.add,
+    "subtract": np.subtract,
+    "multiply": np.multiply,
+    "power": np.power,
+    "left_shift": lambda a, b: a * np.exp2(np.minimum(b, 64.0)),
+}
+
+
+def described(name: str, operands: Sequence[Integer], result: Value) -> Value:
+    """The result of one of Python's operators, with what can be told of it, and checked if it might have wrapped."""
+    if not isinstance(result, Tracer) or result.shape or result.dtype.kind != "i":
+        return result
+    if not all(type(x) is int or (isinstance(x, Tracer | np.integer) and not x.shape) for x in operands):
+        return result
+    facts = [fact_of(x) for x in operands]
+    fact = _RULES[name](*facts) if name in _RULES else None
+    fact = fact or Fact.between(-math.inf, math.inf)
+    checked = is_weak(result) and any(own.checked for own in facts)
+    limits = np.iinfo(result.dtype)
+    if limits.min <= fact.low and fact.high <= limits.max:
+        return with_fact(result, fact._replace(checked=checked))
+    is_step = name in ("add", "subtract") and any(max(abs(own.low), abs(own.high)) <= _SMALL for own in facts)
+    if checked and name in _ESTIMATES and not is_step:
+        _require_no_wrap(name, operands)
+    elif result.dtype.itemsize < 4:
+        return result
+    elif not checked:
+        fact = fact._replace(low=-math.inf, high=math.inf)
+    return with_fact(result, fact._replace(checked=checked))
+
+
+def _require_no_wrap(name: str, operands: Sequence[Integer]) -> None:
+    a, b = (converted(with_weak(x, False), np.dtype(np.float64)) for x in operands)
+    message = f"{user_line()}: an integer that depends on traced values does not fit in 64 bits; use floats"
+    with np.errstate(all="ignore"):
+        require(np.abs(_ESTIMATES[name](a, b)) < LARGEST, Doubt(lambda member: OverflowError(message)))
