@@ -1,0 +1,108 @@
+"""The expressions that branch or loop, for code whose conditions may be traced."""
+
+import ast
+import builtins
+from collections.abc import Callable, Container
+
+from flatgrad.ad.python.rewriting.expressions import Expressions, at, is_movable, load, signature, thunk
+from flatgrad.ad.python.rewriting.liveness import CONSUMERS
+
+_OUT, _FIRST = "_fg_out", "_fg_first"
+
+
+class Conditions(Expressions):
+    """A comprehension becomes a function with loops in it. ``define`` takes that, and gives its name."""
+
+    define: Callable[[ast.FunctionDef], str] | None = None
+    shadowed: Container[str] = ()  # the names that are not the built-in ones
+
+    def truth(self, node: ast.expr) -> ast.expr:
+        """An expression of which only the truth matters."""
+        if isinstance(node, ast.BoolOp) and is_movable(node):
+            return self._short_circuit(node, [self.truth(value) for value in node.values])
+        if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not):
+            return self.hook(node, "negation", self.truth(node.operand))
+        return self.hook(node, "truth", self.visit(node))
+
+    def _short_circuit(self, node: ast.BoolOp, values: list[ast.expr]) -> ast.expr:
+        name = "both" if isinstance(node.op, ast.And) else "either"
+        return self.hook(node, name, values[0], *map(thunk, values[1:]))
+
+    def visit_BoolOp(self, node: ast.BoolOp) -> ast.expr:
+        if not is_movable(node):
+            return super().visit_BoolOp(node)
+        return self._short_circuit(node, list(map(self.visit, node.values)))
+
+    def visit_IfExp(self, node: ast.IfExp) -> ast.AST:
+        if not is_movable(node.body) or not is_movable(node.orelse):
+            return super().visit_IfExp(node)
+        sides = [thunk(self.visit(side)) for side in (node.body, node.orelse)]
+        return self.hook(node, "select", self.truth(node.test), *sides)
+
+    def visit_JoinedStr(self, node: ast.JoinedStr) -> ast.expr:
+        parts: list[ast.expr] = []
+        for part in node.values:
+            if isinstance(part, ast.FormattedValue):
+                spec = self.visit(part.format_spec) if part.format_spec else ast.Constant("")
+                part = ast.Tuple([self.visit(part.value), ast.Constant(part.conversion), spec], ast.Load())
+            parts.append(part)
+        return self.hook(node, "formatted", *parts)
+
+    def _display(self, node: ast.List | ast.Dict | ast.Set) -> ast.expr:
+        self.generic_visit(node)
+        return self.hook(node, "born", node) if isinstance(getattr(node, "ctx", ast.Load()), ast.Load) else node
+
+    visit_List = visit_Dict = visit_Set = _display
+
+    def visit_Raise(self, node: ast.Raise) -> ast.AST:
+        self.generic_visit(node)
+        node.exc = node.exc and self.hook(node, "raised", node.exc)
+        return node
+
+    def series(self, node: ast.expr) -> ast.expr:
+        """What a loop runs over. ``zip`` and its like show what they are made of."""
+        if not isinstance(node, ast.Call) or getattr(node.func, "id", None) in {"super", *CONSUMERS}:
+            return self.visit(node)
+        node.func = self.hook(node.func, "call_in_loop", self.visit(node.func))
+        node.args, node.keywords = list(map(self.series, node.args)), list(map(self.visit, node.keywords))
+        return node
+
+    def _in_place(self, node: ast.expr) -> ast.expr:
+        """A comprehension that stays one. Those inside it may read its variables, so they stay too."""
+        define, self.define = self.define, None
+        self.generic_visit(node)
+        self.define = define
+        return self.hook(node, "born", node)
+
+    visit_SetComp = visit_DictComp = visit_GeneratorExp = _in_place
+
+    def visit_ListComp(self, node: ast.ListComp | ast.GeneratorExp) -> ast.expr:
+        if not self.define or not is_movable(node):
+            return self._in_place(node)
+        step = ast.Expr(ast.Call(ast.Attribute(load(_OUT), "append", ast.Load()), [node.elt], []))
+        return self._as_loops(node, ast.List([], ast.Load()), step)
+
+    def visit_Call(self, node: ast.Call) -> ast.expr:
+        name, first = getattr(node.func, "id", ""), node.args[0] if node.args else None
+        consumes = name in CONSUMERS and name not in self.shadowed and hasattr(builtins, name)
+        if not (consumes and isinstance(first, ast.GeneratorExp) and self.define and is_movable(node)):
+            return super().visit_Call(node)
+        if name in ("any", "all"):
+            test = first.elt if name == "any" else ast.UnaryOp(ast.Not(), first.elt)
+            step = ast.If(test, [ast.Return(ast.Constant(name == "any"))], [])
+            return self._as_loops(first, ast.Constant(name == "all"), step)
+        if name == "sum" and len(node.args) == 1 and not node.keywords:
+            total = ast.Assign([ast.Name(_OUT, ast.Store())], ast.BinOp(load(_OUT), ast.Add(), first.elt))
+            return self._as_loops(first, ast.Constant(0), total)
+        node.args[0] = at(first, ast.ListComp(first.elt, first.generators))
+        return super().visit_Call(node)
+
+    def _as_loops(self, node: ast.ListComp | ast.GeneratorExp, start: ast.expr, step: ast.stmt) -> ast.expr:
+        assert self.define
+        for part in reversed(node.generators):
+            for test in reversed(part.ifs):
+                step = ast.If(test, [step], [])
+            step = ast.For(part.target, load(_FIRST) if part is node.generators[0] else part.iter, [step], [])
+        body = [ast.Assign([ast.Name(_OUT, ast.Store())], start), step, ast.Return(load(_OUT))]
+        name = self.define(at(node, ast.FunctionDef("", signature(_FIRST), body, [])))
+        return at(node, ast.Call(load(name), [self.series(node.generators[0].iter)], []))

@@ -1,0 +1,222 @@
+"""Routing calls, operators, loads and stores through the hooks, with Python's own control flow left as it is."""
+
+import ast
+from typing import TypeVar
+
+from flatgrad.ad.python.rewriting.liveness import contains
+
+Node = TypeVar("Node", bound=ast.AST)
+Pattern = tuple["Pattern | None", ...]  # of an unpacking: the nested patterns, which a star ends
+
+OPERATORS = {
+    ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.FloorDiv: "floordiv", ast.Mod: "mod",
+    ast.Pow: "pow", ast.MatMult: "matmul", ast.LShift: "lshift", ast.RShift: "rshift", ast.BitAnd: "and",
+    ast.BitOr: "or", ast.BitXor: "xor", ast.USub: "neg", ast.UAdd: "pos", ast.Invert: "invert", ast.Lt: "lt",
+    ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge", ast.Eq: "eq", ast.NotEq: "ne", ast.Is: "same",
+    ast.IsNot: "not_same", ast.In: "among", ast.NotIn: "not_among",
+}  # fmt: skip
+
+
+def at(place: ast.AST, node: Node) -> Node:
+    """Give the nodes that we made the user's position."""
+    todo: list[ast.AST] = [node]
+    while todo:
+        part = todo.pop()
+        if not hasattr(part, "lineno"):
+            ast.copy_location(part, place)
+            todo += ast.iter_child_nodes(part)
+    return node
+
+
+def load(name: str) -> ast.Name:
+    return ast.Name(name, ast.Load())
+
+
+def signature(*names: str) -> ast.arguments:
+    return ast.arguments([], [ast.arg(name) for name in names], None, [], [], None, [])
+
+
+def thunk(body: ast.expr) -> ast.Lambda:
+    return at(body, ast.Lambda(signature(), body))
+
+
+def is_movable(node: ast.AST) -> bool:
+    """Whether an expression means the same inside a lambda."""
+    return not contains([node], ast.NamedExpr, ast.Yield, ast.YieldFrom)
+
+
+def _pattern(target: ast.expr) -> Pattern | None:
+    if not isinstance(target, ast.Tuple | ast.List):
+        return None
+    return () if any(isinstance(part, ast.Starred) for part in target.elts) else tuple(map(_pattern, target.elts))
+
+
+class Expressions(ast.NodeTransformer):
+    """Objects reach the new code as constants: ``constants`` maps a string that stands in for each to the object."""
+
+    def __init__(self, hooks: object, constants: dict[str, object], class_name: str | None, first: str | None) -> None:
+        self.hooks, self.constants, self.class_name, self.first = hooks, constants, class_name, first
+        self._hooks = self.constant(hooks).value
+
+    def constant(self, value: object) -> ast.Constant:
+        key = f"\0flatgrad {id(value)}"
+        self.constants[key] = value
+        return ast.Constant(key)
+
+    def hook(self, place: ast.AST, name: str, *args: ast.expr) -> ast.Call:
+        """A call of a method is located at the method's name, so that is put on the first line."""
+        method = at(place, ast.Attribute(ast.Constant(self._hooks), name, ast.Load()))
+        method.end_lineno, method.end_col_offset = method.lineno, method.col_offset + len(name)
+        return at(place, ast.Call(method, list(args), []))
+
+    def private(self, name: str) -> str:
+        if not self.class_name or not name.startswith("__") or name.endswith("__"):
+            return name
+        return f"_{self.class_name.lstrip('_')}{name}"
+
+    def test(self, node: ast.expr) -> ast.expr:
+        """An expression of which Python will ask the truth."""
+        return self.hook(node, "decided", self.visit(node))
+
+    def iterable(self, node: ast.expr, target: ast.expr | None = None) -> ast.expr:
+        pattern = None if target is None else _pattern(target)
+        return self.hook(node, "iterate", self.visit(node), ast.Constant(pattern))  # type: ignore[arg-type]
+
+    def visit_Call(self, node: ast.Call) -> ast.expr:
+        if getattr(node.func, "id", None) == "super" and not node.args and self.class_name and self.first:
+            return at(node, ast.Call(node.func, [load("__class__"), load(self.first)], []))
+        self.generic_visit(node)
+        node.func = self.hook(node.func, "call", node.func)
+        return node
+
+    def visit_Starred(self, node: ast.Starred) -> ast.expr:
+        node.value = self.iterable(node.value) if isinstance(node.ctx, ast.Load) else self.visit(node.value)
+        return node
+
+    def visit_YieldFrom(self, node: ast.YieldFrom) -> ast.expr:
+        node.value = self.iterable(node.value)
+        return node
+
+    def visit_Attribute(self, node: ast.Attribute) -> ast.expr:
+        if isinstance(node.ctx, ast.Load):
+            return self.hook(node, "attribute", self.visit(node.value), ast.Constant(self.private(node.attr)))
+        node.value = self.hook(node, "attributes_of", self.visit(node.value))
+        return node
+
+    def visit_Subscript(self, node: ast.Subscript) -> ast.expr:
+        self.generic_visit(node)
+        if isinstance(node.ctx, ast.Load):
+            return self.hook(node, "item", node.value, node.slice)
+        node.value = self.hook(node, "items_of", node.value)
+        return node
+
+    def visit_BinOp(self, node: ast.BinOp) -> ast.expr:
+        return self.hook(node, OPERATORS[type(node.op)], self.visit(node.left), self.visit(node.right))
+
+    def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.expr:
+        if isinstance(node.operand, ast.Constant):
+            return node
+        if isinstance(node.op, ast.Not):
+            return self.hook(node, "negation", self.visit(node.operand))
+        return self.hook(node, OPERATORS[type(node.op)], self.visit(node.operand))
+
+    def visit_Compare(self, node: ast.Compare) -> ast.expr:
+        names, movable = [OPERATORS[type(op)] for op in node.ops], is_movable(node)
+        left, *rest = map(self.visit, [node.left, *node.comparators])
+        if len(rest) == 1:
+            return self.hook(node, names[0], left, rest[0])
+        if not movable:
+            left, *rest = (self.hook(node, "current", operand) for operand in [left, *rest])
+            return at(node, ast.Compare(left, node.ops, rest))
+        return self.hook(node, "chain", left, ast.Constant(tuple(names)), *map(thunk, rest))  # type: ignore[arg-type]
+
+    def visit_BoolOp(self, node: ast.BoolOp) -> ast.expr:
+        *first, last = map(self.visit, node.values)
+        node.values = [*(self.hook(value, "current", value) for value in first), last]
+        return node
+
+    def _with_test(self, node: ast.If | ast.While | ast.IfExp | ast.Assert) -> ast.AST:
+        test, node.test = node.test, ast.Constant(True)
+        self.generic_visit(node)
+        node.test = self.test(test)
+        return node
+
+    visit_If = visit_While = visit_IfExp = visit_Assert = _with_test
+
+    def visit_FormattedValue(self, node: ast.FormattedValue) -> ast.expr:
+        node.value = self.hook(node, "current", self.visit(node.value))
+        return node
+
+    def visit_comprehension(self, node: ast.comprehension) -> ast.AST:
+        node.iter, node.target = self.iterable(node.iter, node.target), self.visit(node.target)
+        node.ifs = list(map(self.test, node.ifs))
+        return node
+
+    def visit_For(self, node: ast.For) -> ast.AST:
+        iterable, node.iter = self.iterable(node.iter, node.target), ast.Constant(None)
+        self.generic_visit(node)
+        node.iter = iterable
+        return node
+
+    def visit_Assign(self, node: ast.Assign) -> ast.AST:
+        patterns = [_pattern(target) for target in node.targets]
+        self.generic_visit(node)
+        if len(patterns) == 1 and patterns[0] is not None:
+            node.value = self.hook(node, "unpack", node.value, ast.Constant(patterns[0]))  # type: ignore[arg-type]
+        elif any(pattern is not None for pattern in patterns):
+            node.value = self.hook(node, "current", node.value)
+        return node
+
+    def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.AST:
+        return self.visit(at(node, ast.Assign([node.target], node.value))) if node.value else at(node, ast.Pass())
+
+    def visit_AugAssign(self, node: ast.AugAssign) -> ast.AST:
+        name, target = "i" + OPERATORS[type(node.op)], node.target
+        if isinstance(target, ast.Name):
+            return at(node, ast.Assign([target], self.hook(node, name, load(target.id), self.visit(node.value))))
+        if isinstance(target, ast.Subscript):
+            held = self.hook(target, "held_item", self.visit(target.value), self.visit(target.slice))
+        else:
+            held = self.hook(target, "held_attribute", self.visit(target.value), ast.Constant(self.private(target.attr)))
+        return at(node, ast.Expr(self.hook(node, "update", held, ast.Constant(name), self.visit(node.value))))
+
+    def visit_withitem(self, node: ast.withitem) -> ast.AST:
+        self.generic_visit(node)
+        node.context_expr = self.hook(node.context_expr, "managed", node.context_expr)
+        return node
+
+    def visit_Match(self, node: ast.Match) -> ast.AST:
+        self.generic_visit(node)
+        node.subject = self.hook(node.subject, "matched", node.subject)
+        return node
+
+    def visit_match_case(self, node: ast.match_case) -> ast.AST:
+        pattern, node.pattern = node.pattern, ast.MatchAs()
+        self.generic_visit(node)
+        node.pattern = pattern
+        return node
+
+    def visit_Try(self, node: ast.Try) -> ast.AST:
+        self.generic_visit(node)
+        return self.let_pass(node)
+
+    def let_pass(self, node: ast.Try) -> ast.Try:
+        """A handler must not swallow a refusal, unless it names TraceError."""
+        if node.handlers:
+            wanted = any("TraceError" in ast.unparse(handler.type) for handler in node.handlers if handler.type)
+            passing = self.hook(node, "passing", ast.Constant(wanted))
+            node.handlers.insert(0, at(node, ast.ExceptHandler(passing, None, [ast.Raise()])))
+        return node
+
+    def _definition(self, node: ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda) -> ast.AST:
+        """A nested function is rewritten when it is called."""
+        node.args.defaults = list(map(self.visit, node.args.defaults))
+        node.args.kw_defaults = [default and self.visit(default) for default in node.args.kw_defaults]
+        if not isinstance(node, ast.Lambda):
+            node.decorator_list = [self.hook(one, "call", self.visit(one)) for one in node.decorator_list]
+        return node
+
+    visit_FunctionDef = visit_AsyncFunctionDef = visit_Lambda = _definition
+
+    def visit_ClassDef(self, node: ast.ClassDef) -> ast.AST:
+        return node

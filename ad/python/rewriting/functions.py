@@ -1,0 +1,111 @@
+"""A function's rewritten twin. The new code is made once for each code object."""
+
+import ast
+import functools
+import inspect
+import itertools
+import sys
+import weakref
+from collections.abc import Iterator
+from types import CodeType, FunctionType
+
+from flatgrad.ad.python.rewriting import sources
+from flatgrad.ad.python.rewriting.conditions import Conditions
+from flatgrad.ad.python.rewriting.expressions import Expressions
+from flatgrad.ad.python.rewriting.liveness import assigned
+from flatgrad.ad.python.rewriting.statements import Scope
+
+_LEFT_ALONE = sys.stdlib_module_names | {"flatgrad", "numpy", "scipy", "cupy", "cupyx", "tqdm", "pandas", "matplotlib"}
+_LEFT_ALONE |= {"torch", "jax", "numba", "mpi4py", "pytest", "_pytest"}
+
+
+class Hooks:
+    """What rewritten code calls. ``hooks.py`` fills in the attributes."""
+
+
+# By whether conditions may be traced. If not, as under plain grad, control flow stays Python's own.
+HOOKS = {False: Hooks(), True: Hooks()}
+_made: dict[tuple[int, bool], CodeType | str] = {}  # by the id of the original: its twin, or why it has none
+
+
+@functools.cache
+def is_library(module: str | None) -> bool:
+    """Whether the code of this module is never rewritten. A user's file may share a name with a standard one."""
+    top = (module or "").partition(".")[0]
+    file = getattr(sys.modules.get(top), "__file__", None)
+    if top in sys.stdlib_module_names and file and not file.startswith((sys.base_prefix, sys.base_exec_prefix)):
+        return False
+    return top in _LEFT_ALONE
+
+
+def _originals(code: CodeType) -> Iterator[CodeType]:
+    for inner in sources.nested(code):
+        yield from _originals(inner) if sources.is_comprehension(inner) else (inner,)
+
+
+def _finished(code: CodeType, original: CodeType, constants: dict[str, object]) -> CodeType:
+    """The code under the user's name, with its objects in, and with the user's own code for nested functions."""
+
+    def replaced(constant: object) -> object:
+        if isinstance(constant, tuple):
+            return tuple(map(replaced, constant))
+        if not isinstance(constant, CodeType):
+            return constants.get(constant, constant) if isinstance(constant, str) else constant
+        for theirs in _originals(original):
+            place = ("co_name", "co_firstlineno", "co_freevars")
+            if all(getattr(theirs, key) == getattr(constant, key) for key in place) and (
+                theirs.co_name != "<lambda>" or sources.fingerprint(theirs) == sources.fingerprint(constant)
+            ):
+                return theirs
+        return _finished(constant, original, constants)
+
+    code = code.replace(co_consts=tuple(map(replaced, code.co_consts)))
+    is_ours = code.co_name.startswith("_fg_")
+    return code.replace(co_name=original.co_name, co_qualname=original.co_qualname) if is_ours else code
+
+
+def _rewrite(function: FunctionType, staged: bool) -> CodeType | str:
+    code = function.__code__
+    if code.co_flags & (inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR):
+        return "is a coroutine"
+    try:
+        source = sources.find(code, function.__globals__)
+    except sources.NoSourceError as error:
+        return str(error)
+    tree, constants = sources.as_function(source.node), dict[str, object]()
+    first = code.co_varnames[0] if code.co_argcount and "__class__" in code.co_freevars else None
+    if staged:
+        conditions = Conditions(HOOKS[True], constants, source.class_name, first)
+        conditions.shadowed = {*function.__globals__, *code.co_varnames, *code.co_freevars, *assigned(tree.body)}
+        tree = Scope(tree, conditions, code.co_filename, itertools.count()).rewritten()
+    else:
+        ast.NodeTransformer.generic_visit(Expressions(HOOKS[False], constants, source.class_name, first), tree)
+    return _finished(sources.compiled(tree, source.class_name, code), code, constants)
+
+
+def _twin_code(function: FunctionType, staged: bool) -> CodeType | str:
+    key = id(function.__code__), staged
+    try:
+        return _made[key]
+    except KeyError:
+        weakref.finalize(function.__code__, _made.pop, key, None)
+        return _made.setdefault(key, _rewrite(function, staged))
+
+
+def rewritten(function: FunctionType, staged: bool) -> FunctionType | None:
+    """The same function with hooks in it, or None if its source cannot be had."""
+    code = _twin_code(function, staged)
+    if isinstance(code, str):
+        return None
+    closure = function.__closure__
+    if code.co_freevars != function.__code__.co_freevars:
+        cells = dict(zip(function.__code__.co_freevars, closure or (), strict=True))
+        closure = tuple(cells[name] for name in code.co_freevars)
+    twin = FunctionType(code, function.__globals__, function.__name__, function.__defaults__, closure)
+    twin.__kwdefaults__ = function.__kwdefaults__
+    return twin
+
+
+def missing_source(function: FunctionType, staged: bool) -> str:
+    """Why a function is not rewritten."""
+    return f"{function.__qualname__} {_twin_code(function, staged)}"
