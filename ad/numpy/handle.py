@@ -99,13 +99,19 @@ class Storage:
 
     def spoil_twins(self) -> None:
         reason = (
-            f"reads an array that may be the one written at {user_line()}, or may not, depending on a traced "
+            f"reads something that may be what was written at {user_line()}, or may not, depending on a traced "
             "branch or on a loop's trips; assign a copy where the two names part, as in y = x.copy()"
         )
-        for twin in list(self.twins or ()):
-            if (twin.stage is None or twin.stage.alive) and type(twin.value) is not Lost:
-                twin.unlock()
-                twin.replace(Lost(twin.value, reason))
+        for twin in self.live_twins():
+            twin.spoil(reason)
+
+    def live_twins(self) -> list["Storage"]:
+        return [twin for twin in self.twins or () if twin.stage is None or twin.stage.alive]
+
+    def spoil(self, reason: str) -> None:
+        if type(self.value) is not Lost:
+            self.unlock()
+            self.replace(Lost(self.value, reason))
 
 
 def _inplace(name: str) -> Callable[..., Array]:

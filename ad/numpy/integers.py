@@ -124,6 +124,16 @@ def greatest(a: Integer, b: Integer) -> Integer:
     return with_fact(np.maximum(a, b), Fact.between(max(first.low, second.low), max(first.high, second.high)))
 
 
+def compared(name: str, a: Integer, b: Integer) -> bool | None:
+    """The result of a comparison, if the facts settle it."""
+    if not all(type(x) is int or isinstance(getattr(x, "fact", None), Fact) for x in (a, b)):
+        return None
+    gap = fact_of(a).minus(fact_of(b))
+    signs = [sign for sign, may in ((-1, gap.low < 0), (0, gap.low <= 0 <= gap.high), (1, gap.high > 0)) if may]
+    answers = {bool(getattr(np, name)(sign, 0)) for sign in signs}
+    return answers.pop() if len(answers) == 1 and (isinstance(a, Tracer) or isinstance(b, Tracer)) else None
+
+
 def _quotient(a: Fact, b: Fact) -> Fact | None:
     if b.terms or b.offset <= 0:
         return None

@@ -114,6 +114,8 @@ implements(np.logical_xor)(lambda x1, x2: np.bitwise_xor(truth(x1), truth(x2)))
 @implements("operator")
 def operator(name: str, *operands: Any) -> Value:
     """As the ufunc, except that Python's arithmetic on Python numbers gives a Python number."""
+    if name in _COMPARISONS and (answer := integers.compared(name, *operands)) is not None:
+        return answer if all(map(is_weak, operands)) else np.bool_(answer)
     if not all(map(is_weak, operands)):
         return integers.described(name, operands, REGISTRY[name].function(*operands))
     if not name.startswith(("bitwise", "invert")):

@@ -236,7 +236,7 @@ class Scope:
             node.finalbody = [ast.If(ending, [ast.Return(load(_EXIT))], [])]
         else:
             node.finalbody = self._inner(node.finalbody, inner, False)
-        if node.handlers:
+        if node.handlers and not self.is_generator:
             kinds = [h.type if h.type and is_movable(h.type) else load("BaseException") for h in node.handlers]
             catching = self.hook(node, "catching", thunk(at(node, ast.Tuple(kinds, ast.Load()))))
             node.body = [ast.With([ast.withitem(catching)], node.body)]

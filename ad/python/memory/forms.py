@@ -1,0 +1,349 @@
+"""A form is the type of a Python object as a graph sees it: it takes the object apart into values, and builds it again.
+
+A branch or a loop needs one form for all that a slot may hold. ``joining.py`` finds it.
+"""
+
+import functools
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from flatgrad.ad.core import ArrayType, Tracer, tree, with_weak, zeros
+from flatgrad.ad.core.tracing import Lost
+from flatgrad.ad.core.types import Shape, Value, Values
+from flatgrad.ad.numpy.boundary import is_numeric, is_weak_leaf, to_value
+from flatgrad.ad.numpy.carry import LeafType
+from flatgrad.ad.numpy.extents import RunTimeArray
+from flatgrad.ad.numpy.extents.lengths import as_value, is_traced
+from flatgrad.ad.numpy.functions.ufuncs import to_dtype
+from flatgrad.ad.numpy.handle import Storage, TracedArray
+from flatgrad.ad.numpy.integers import INT64, Fact, integer, with_fact
+from flatgrad.ad.primitives.elementwise import converted, where
+from flatgrad.ad.primitives.indexing import update
+from flatgrad.ad.python.memory.promotion import read
+from flatgrad.ad.python.memory.session import born, local
+from flatgrad.ad.python.memory.slots import ANYTHING
+from flatgrad.ad.python.memory.standins import Choice, Rows, Spoiled, rows_of
+from flatgrad.ad.python.memory.twins import storage_of
+
+_INDEX = ArrayType((), INT64)
+
+
+class Taken:
+    """The values of some objects. ``objects`` has, for each place in them that can be written to, what is there."""
+
+    def __init__(self) -> None:
+        self.values: list[Value] = []
+        self.objects: list[list[object]] = []
+
+    @property
+    def sources(self) -> list[list[Storage]]:
+        found = [[x if isinstance(x, Storage) else storage_of(x) for x in some] for some in self.objects]
+        return [[storage for storage in some if storage is not None] for some in found]
+
+
+class Given:
+    """Values to build objects from. ``objects`` gets what is made for each place that can be written to; ``instead``
+    has, by the number of such a place, an existing array to put there."""
+
+    def __init__(self, values: Iterable[Value], instead: dict[int, object] | None = None) -> None:
+        self.values, self.instead = iter(values), instead or {}
+        self.objects: list[Any] = []
+
+    def made(self, thing: object) -> object:
+        self.objects.append(thing)
+        return self.instead.get(len(self.objects) - 1, thing)
+
+    @property
+    def storages(self) -> list[Callable[[], Storage | None]]:
+        return [functools.partial(lambda x: x if isinstance(x, Storage) else storage_of(x), x) for x in self.objects]
+
+
+class Form:
+    def fits(self, value: Any) -> bool:
+        raise NotImplementedError
+
+    def take(self, value: Any, out: Taken) -> None:
+        """``value`` may be ANYTHING, which gives zeros."""
+
+    def build(self, given: Given) -> object:
+        raise NotImplementedError
+
+    def taken(self, value: object) -> Taken:
+        self.take(value, out := Taken())
+        return out
+
+
+@dataclass(frozen=True, eq=False)
+class Same(Form):
+    """One object, whichever way the program goes."""
+
+    value: Any
+
+    def fits(self, value: object) -> bool:
+        own = self.value
+        is_constant = isinstance(own, int | float | complex | str | np.generic | range)
+        return value is own or (is_constant and type(value) is type(own) and repr(value) == repr(own))
+
+    def build(self, given: Given) -> object:
+        return self.value
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is Same and self.fits(other.value)
+
+    def __hash__(self) -> int:
+        return 0
+
+
+@dataclass(frozen=True)
+class Gone(Form):
+    reason: str = field(compare=False)
+
+    def fits(self, value: object) -> bool:
+        return True
+
+    def build(self, given: Given) -> object:
+        return Spoiled(self.reason)
+
+
+@dataclass(frozen=True)
+class Raw(Form):
+    """The elements of an array that is written in place."""
+
+    type: ArrayType
+    is_lost: bool = False
+    reason: str = field(default="", compare=False)
+
+    def take(self, value: Any, out: Taken) -> None:
+        out.values += [] if self.is_lost else [value]
+
+    def build(self, given: Given) -> object:
+        return Lost(self.type, self.reason) if self.is_lost else next(given.values)
+
+
+@dataclass(frozen=True)
+class Leaf(Form):
+    """A number or an array."""
+
+    type: LeafType
+    is_scalar: bool
+    stride: Shape | None = None
+
+    @classmethod
+    def of(cls, x: Any) -> "Leaf":
+        is_scalar = x.scalar if type(x) is TracedArray else not isinstance(x, np.ndarray) and not np.ndim(x)
+        stride = None
+        if np.ndim(x) > 1 and x.flags.f_contiguous and not x.flags.c_contiguous:
+            stride = tuple(np.cumprod((1, *x.shape[:-1])).tolist())
+        return cls(LeafType.of(x), is_scalar, stride)
+
+    def join(self, other: "Leaf") -> "Leaf | None":
+        """Scalars are promoted as in arithmetic, but a Python integer never becomes one that would soon wrap."""
+        a, b = self.type, other.type
+        if (a.shape, self.is_scalar) != (b.shape, other.is_scalar) or (not self.is_scalar and a.dtype != b.dtype):
+            return None
+        dtype = np.result_type(*(t.dtype.type(0).item() if t.weak else t.dtype for t in (a, b)))
+        if dtype.kind in "iu" and dtype.itemsize < 4 and any(t.weak and t.dtype.kind == "i" for t in (a, b)):
+            return None
+        stride = self.stride if self.stride == other.stride else None
+        return Leaf(LeafType(a.shape, dtype, a.weak and b.weak), self.is_scalar, stride)
+
+    def fits(self, value: object) -> bool:
+        return is_numeric(value) and self.join(Leaf.of(value)) == self
+
+    def take(self, value: Any, out: Taken) -> None:
+        out.objects += [] if self.is_scalar else [[] if value is ANYTHING else [value]]
+        if value is ANYTHING:
+            out.values.append(zeros(ArrayType(self.type.shape, self.type.dtype)))
+            return
+        own = to_value(read(value) if type(value) is np.ndarray else value)
+        if is_weak_leaf(value) and own.dtype.kind == "i" and self.type.dtype.kind in "iu":
+            own = to_dtype(with_weak(own, True), self.type.dtype)
+        out.values.append(with_weak(converted(own, self.type.dtype), False))
+
+    def build(self, given: Given) -> object:
+        value = next(given.values)
+        if not isinstance(value, Tracer):
+            if self.is_scalar:
+                return with_weak(value[()], self.type.weak)
+            return given.made(born(np.array(value, order="F" if self.stride else "C")))
+        if self.type.weak and value.dtype.kind == "i":
+            value = with_fact(value, Fact.between(-np.inf, np.inf, checked=True))
+        array = TracedArray(with_weak(value, self.type.weak), self.stride)
+        array.scalar = self.is_scalar
+        return array if self.is_scalar else given.made(array)
+
+
+@dataclass(frozen=True)
+class Ragged(Form):
+    """An array of run-time length, at the start of a buffer."""
+
+    sizes: Shape
+    moves: tuple[bool, ...]
+    dtype: np.dtype
+
+    def fits(self, value: Any) -> bool:
+        if not hasattr(value, "dtype") or (value.dtype, value.ndim) != (self.dtype, len(self.sizes)):
+            return False
+        lengths = value.lengths if type(value) is RunTimeArray else value.shape
+        triples = zip(lengths, self.sizes, self.moves, strict=True)
+        return all(moves or (not is_traced(n) and n == size) for n, size, moves in triples)
+
+    def take(self, value: Any, out: Taken) -> None:
+        blank = zeros(ArrayType(self.sizes, self.dtype))
+        if value is ANYTHING:
+            out.objects.append([])
+            out.values += [blank, *[zeros(_INDEX)] * sum(self.moves)]
+            return
+        array = RunTimeArray.of(read(value) if type(value) is np.ndarray else value)
+        out.objects.append([value] if array.memory is not None else [])
+        shape = tuple(size if is_traced(n) else int(n) for n, size in zip(array.lengths, self.sizes, strict=True))
+        part = array.padded(shape) if array.moving else array.frozen()()
+        region = tuple(map(range, shape))
+        out.values.append(part if shape == self.sizes else update(blank, part, region=region, add=False))
+        out.values += [as_value(n) for n, moves in zip(array.lengths, self.moves, strict=True) if moves]
+
+    def build(self, given: Given) -> object:
+        buffer = next(given.values)
+        lengths = [
+            with_fact(integer(next(given.values)), Fact.between(0, size)) if moves else size  # type: ignore[arg-type]
+            for size, moves in zip(self.sizes, self.moves, strict=True)
+        ]
+        if any(map(is_traced, lengths)):
+            return given.made(RunTimeArray.of(TracedArray(buffer), lengths))
+        part = buffer[tuple(map(slice, lengths))]
+        return given.made(TracedArray(part) if isinstance(part, Tracer) else born(np.array(part)))
+
+
+def _object_kind(cls: type) -> tree.Kind:
+    def put_together(names: Sequence[str], values: Sequence[object]) -> object:
+        thing: object = object.__new__(cls)
+        vars(thing).update(zip(names, values, strict=True))
+        return thing
+
+    return tree.Kind(cls.__name__, lambda thing: (vars(thing).values(), tuple(vars(thing))), put_together)
+
+
+@dataclass(frozen=True)
+class Composite(Form):
+    """A tuple, a list, a dict, another tree or an instance of a plain class, with a form for each part."""
+
+    cls: type
+    meta: Hashable
+    parts: tuple[Form, ...]
+
+    @staticmethod
+    def kind_of(cls: type) -> tree.Kind:
+        return tree.kind_of(cls) or _object_kind(cls)
+
+    @property
+    def is_mutable(self) -> bool:
+        is_frozen = getattr(getattr(self.cls, "__dataclass_params__", None), "frozen", False)
+        is_ours = self.cls.__module__.startswith(("flatgrad", "scipy"))
+        return not (issubclass(self.cls, tuple) or is_frozen or is_ours)
+
+    def fits(self, value: object) -> bool:
+        if type(value) is not self.cls:
+            return False
+        parts, meta = self.kind_of(self.cls).flatten(value)
+        parts = list(parts)
+        return meta == self.meta and len(parts) == len(self.parts) and all(map(Composite._fits, self.parts, parts))
+
+    @staticmethod
+    def _fits(form: Form, value: object) -> bool:
+        return form.fits(value)
+
+    def take(self, value: object, out: Taken) -> None:
+        parts = [value] * len(self.parts) if value is ANYTHING else self.kind_of(self.cls).flatten(value)[0]
+        for form, part in zip(self.parts, parts, strict=True):
+            form.take(part, out)
+        out.objects += [[] if value is ANYTHING else [value]] if self.is_mutable else []
+
+    def build(self, given: Given) -> object:
+        thing = born(self.kind_of(self.cls).unflatten(self.meta, [form.build(given) for form in self.parts]))
+        return given.made(thing) if self.is_mutable else thing
+
+
+@dataclass(frozen=True)
+class Listed(Form):
+    """A list whose length depends on the way that the program goes."""
+
+    item: Form
+    capacity: int
+    prefix: tuple[Same, ...]
+    least: int = field(compare=False)
+    most: int = field(compare=False)
+
+    def fits(self, value: object) -> bool:
+        return type(value) is list and (rows_of(value) is not None or all(map(self.item.fits, value)))
+
+    def take(self, value: Any, out: Taken) -> None:
+        rows, items = rows_of(value), [] if value is ANYTHING or rows_of(value) else value
+        parts = [self.item.taken(item) for item in items]
+        for k, blank in enumerate(self.item.taken(ANYTHING).values):
+            buffer = zeros(ArrayType((self.capacity, *blank.shape), blank.dtype))
+            used = rows.buffers[k] if rows else np.stack([part.values[k] for part in parts]) if parts else buffer
+            used = converted(used if len(used) <= self.capacity else used[: self.capacity], blank.dtype)
+            region = tuple(map(range, used.shape))
+            out.values.append(used if used.shape == buffer.shape else update(buffer, used, region=region, add=False))
+        out.values.append(as_value(rows.count if rows else len(items)))
+        out.objects.append([rows.guard] if rows else [x for part in parts for some in part.objects for x in some])
+        out.objects.append([] if value is ANYTHING else [value])
+
+    def build(self, given: Given) -> object:
+        buffers = [next(given.values) for _ in self.item.taken(ANYTHING).values]
+        count, guard = integer(next(given.values)), Storage(np.zeros(()))
+        least, most = (self.least, self.most) if is_traced(count) else (int(count), int(count))
+        prefix = tuple(form.value for form in self.prefix)
+        items: list[object] = [Rows(self.item, buffers, self.capacity, count, least, most, prefix, guard)]
+        local.now.lists[id(items)], local.now.has_stand_ins = born(items), True
+        given.made(guard)
+        return given.made(items)
+
+
+@dataclass(frozen=True)
+class Options(Form):
+    forms: tuple[Form, ...]
+
+    def fits(self, value: object) -> bool:
+        options = value.options if type(value) is Choice else [value]
+        return all(any(form.fits(option) for form in self.forms) for option in options)
+
+    def take(self, value: object, out: Taken) -> None:
+        options = value.options if type(value) is Choice else [] if value is ANYTHING else [value]
+        places = [next(k for k, form in enumerate(self.forms) if form.fits(option)) for option in options]
+        index = as_value(places[0] if places else 0)
+        for own, place in list(enumerate(places))[1:]:
+            index = where(value.index == own, as_value(place), index)  # type: ignore[attr-defined]
+        out.values.append(index)
+        for k, form in enumerate(self.forms):
+            mine = [(own, options[own]) for own, place in enumerate(places) if place == k] or [(0, ANYTHING)]
+            take_any(form, getattr(value, "index", index), mine, out)
+
+    def build(self, given: Given) -> object:
+        index, options = next(given.values), [form.build(given) for form in self.forms]
+        return Choice(index, options) if isinstance(index, Tracer) else options[int(index)]
+
+
+def take_any(form: Form, index: Value, options: Sequence[tuple[int, object]], out: Taken) -> None:
+    """Take the option that has this number."""
+    first = form.taken(options[0][1])
+    for own, option in options[1:]:
+        other = form.taken(option)
+        first.values = [where(index == own, b, a) for a, b in zip(first.values, other.values, strict=True)]
+        first.objects = [a + b for a, b in zip(first.objects, other.objects, strict=True)]
+    out.values += first.values
+    out.objects += first.objects
+
+
+def take_all(forms: Iterable[Form], values: Iterable[object]) -> Taken:
+    out = Taken()
+    for form, value in zip(forms, values, strict=True):
+        form.take(value, out)
+    return out
+
+
+def rebuilt(form: Form, values: Values) -> Any:
+    return form.build(Given(values))

@@ -1,0 +1,230 @@
+"""Plain arrays that take traced values.
+
+On its first traced write, the memory of a plain array is *promoted*: a traced array takes its place, and the hooks
+put that, or the matching view of it, wherever the plain array or a view of it is used. The user's variables keep the
+plain array, whose memory is left as it was. A promotion *rests* while both hold the same numbers.
+"""
+
+import gc
+import weakref
+from typing import NamedTuple
+
+import numpy as np
+
+from flatgrad.ad.core import Trace, Tracer, is_concrete, state
+from flatgrad.ad.core.device import is_traced
+from flatgrad.ad.core.errors import TraceError, user_line
+from flatgrad.ad.core.tracing import Lost
+from flatgrad.ad.core.types import Array, Value
+from flatgrad.ad.numpy.handle import TracedArray
+from flatgrad.ad.numpy.values import snapshot
+from flatgrad.ad.python.memory.regions import Region, forbid, is_outside
+from flatgrad.ad.python.memory.session import Session, is_older, local
+from flatgrad.ad.python.memory.views import in_memory_order, owner_of, positions, same_view
+
+_LOGGED = 512  # accesses to one array that are looked at
+
+
+class Promotion:
+    def __init__(self, owner: np.ndarray) -> None:
+        self.owner, self.whole = owner, in_memory_order(owner)
+        self.resting: Value | None = snapshot(self.whole)
+        self.handle = TracedArray(self.resting)
+        self.handle.scalar, self.storage = False, self.handle.storage
+        self.is_spent = False  # an inner transform wrote to it, and has ended
+        self.line = user_line()
+        while isinstance(stage := self.storage.stage, Region) and is_older(owner, stage.level):
+            self.storage.stage = stage.parent
+
+    @property
+    def is_awake(self) -> bool:
+        return self.storage.value is not self.resting
+
+    def view(self, array: np.ndarray) -> Array:
+        return same_view(array, self.whole, self.handle)
+
+    def refresh(self) -> None:
+        """Plain code may have written to the memory while the promotion rested."""
+        if not self.is_awake and not np.array_equal(self.whole, self.storage.value, equal_nan=True):
+            self.resting = snapshot(self.whole)
+            self.storage.replace(self.resting)
+
+    def rest(self) -> None:
+        """If it holds plain numbers after all, and for good, they go back into the plain array."""
+        value = self.storage.value
+        if self.is_awake and not isinstance(value, Tracer) and self.storage.stage is state.stage:
+            self.whole[...] = self.resting = value
+            self.storage.owned = False
+
+
+class Access(NamedTuple):
+    view: np.ndarray
+    at: object
+    writes: bool
+
+
+class Ledger:
+    """The promotions of one transform, which end with it, and what it did to arrays that are older than it."""
+
+    def __init__(self, trace: Trace) -> None:
+        self.trace, self.outer_session = trace, local.now
+        if not local.now.ledger or local.now.ledger.trace not in state.traces:
+            local.now = Session()
+        self.outer, self.outer_level = local.now.ledger, local.now.level
+        self.accesses: dict[int, list[Access]] = {}
+        self.promoted: set[int] = set()
+        local.now.ledger, local.now.level, trace.closer = self, trace.level, self.close
+
+    def close(self, went_well: bool) -> None:
+        now, self.trace.closer = local.now, None
+        ended = [now.promotions.pop(key) for key in self.promoted if key in now.promotions]
+        ended = [promotion for promotion in ended if promotion.is_awake and not promotion.is_spent]
+        stateful = [(weakref.ref(p.owner), p.line) for p in ended if _keeps_state(p, self.accesses.get(id(p.owner)))]
+        outliving = [(weakref.ref(promotion.owner), promotion.line) for promotion in ended if self.outer]
+        for items in now.lists.values() if not self.outer else ():
+            items[:] = getattr(items[0], "prefix", items) if len(items) == 1 else items
+        now.ledger, now.level, local.now = self.outer, self.outer_level, self.outer_session
+        del ended, now, self.accesses
+        if went_well and any(array() is not None for array, _ in stateful) and gc.collect() >= 0:
+            for line in [line for array, line in stateful if array() is not None]:
+                raise TraceError(
+                    f"{line} writes traced values into an array that outlives {self.trace.name}, and whose earlier "
+                    "contents were read, so the function keeps state between calls. Make the array, or a copy of "
+                    "it, inside the function, or pass it in and return it"
+                )
+        for array, line in outliving:
+            if (owner := array()) is not None:
+                _spend(owner, line, self.trace.name)
+
+
+def _spend(owner: np.ndarray, line: str, name: str) -> None:
+    promotion = _promote(owner)
+    reason = f"reads an array that {line} filled inside {name}, which has ended; return the values from there instead"
+    promotion.storage.value, promotion.is_spent = Lost(promotion.handle, reason), True
+
+
+def _keeps_state(promotion: Promotion, accesses: list[Access] | None) -> bool:
+    """Whether an element was read and only then written. A traced index may mean any position."""
+    if not accesses or all(access.writes for access in accesses):
+        return False
+    read, written = np.zeros((2, promotion.whole.size), bool)
+    for view, at, writes in accesses:
+        entries = at if type(at) is tuple else (at,)
+        loose = [_is_loose(entry) for entry in entries]
+        index = tuple(slice(None) if flag else entry for entry, flag in zip(entries, loose, strict=True))
+        try:
+            touched = positions(view, promotion.whole)[index]
+        except (IndexError, TypeError):
+            continue
+        if writes and read[touched].any():
+            return True
+        if writes:
+            written[touched] = True
+        elif not any(loose) or not written[touched].any():
+            read[touched] |= ~written[touched]
+    return False
+
+
+def _is_loose(entry: object) -> bool:
+    parts = (entry.start, entry.stop) if type(entry) is slice else (entry,)
+    return not all(part is None or part is ... or isinstance(part, int | list | np.ndarray | np.generic) for part in parts)
+
+
+def begin() -> None:
+    """The user's code is about to run under the innermost transform."""
+    trace = next(trace for trace in reversed(state.traces) if not isinstance(trace, Region))
+    if trace.closer is None:
+        Ledger(trace)
+
+
+def _log(now: Session, owner: np.ndarray, array: np.ndarray, at: object, writes: bool) -> None:
+    ledger = now.ledger
+    if ledger and now.births.get(id(owner), 0) < ledger.trace.level:
+        accesses = ledger.accesses.setdefault(id(owner), [])
+        last = accesses[-1] if accesses else None
+        is_repeat = last and last.view is array and last.at is at and last.writes is writes
+        if len(accesses) < _LOGGED and not is_repeat:
+            accesses.append(Access(array, at, writes))
+
+
+def _promote(owner: np.ndarray) -> Promotion:
+    now = local.now
+    promotion = now.promotions[id(owner)] = Promotion(owner)
+    now.has_stand_ins = True
+    if now.ledger:
+        now.ledger.promoted.add(id(owner))
+    return promotion
+
+
+def is_promotable(array: np.ndarray) -> bool:
+    owner = owner_of(array)
+    return owner.dtype.kind in "biufc" and owner.dtype.isnative and in_memory_order(owner).flags.c_contiguous
+
+
+def is_awake(array: np.ndarray) -> bool:
+    promotion = local.now.promotions.get(id(owner_of(array)))
+    return promotion is not None and promotion.is_awake
+
+
+def read(array: np.ndarray, at: object = ...) -> Array:
+    """What to read in place of a plain array."""
+    now, owner = local.now, array if array.base is None else owner_of(array)
+    _log(now, owner, array, at, False)
+    promotion = now.promotions.get(id(owner))
+    return promotion.view(array) if promotion is not None and promotion.is_awake else array
+
+
+def _in_use(owner: np.ndarray) -> Promotion | None:
+    """The promotion of this memory, unless it rests and no view or twin needs it."""
+    promotions = local.now.promotions
+    promotion = promotions.get(id(owner))
+    if promotion is None or (not promotion.is_spent and (promotion.is_awake or promotion.storage.live_twins())):
+        return promotion
+    storage, resting, line = weakref.ref(promotion.storage), promotion.resting, promotion.line
+    is_spent = promotions.pop(id(owner)).is_spent
+    del promotion
+    if is_spent or (kept := storage()) is None:
+        return None
+    again = promotions[id(owner)] = Promotion(owner)
+    again.storage = again.handle.storage = kept
+    again.resting, again.line = resting, line
+    return again
+
+
+def handle_of(array: np.ndarray) -> Array:
+    """The array as one that takes traced indices and values, and still shares its writes with the plain one."""
+    owner = owner_of(array)
+    promotion = local.now.promotions.get(id(owner)) or _promote(owner)
+    promotion.refresh()
+    return promotion.view(array)
+
+
+def written(array: np.ndarray, traced: bool, at: object = ...) -> Array:
+    """What to write to in place of a plain array. ``traced`` says whether the index or the new values are."""
+    now, owner = local.now, array if array.base is None else owner_of(array)
+    _log(now, owner, array, at, True)
+    promotion = _in_use(owner) if now.promotions else None
+    if not array.flags.writeable or not (traced or promotion or is_outside(owner)):
+        return array
+    if not is_promotable(array):
+        if is_outside(owner):
+            forbid(f"writes to an array of {array.dtype}")
+        return array
+    promotion = promotion or _promote(owner)
+    promotion.line = promotion.line if promotion.is_awake else user_line()
+    return handle_of(array)
+
+
+def rest(array: np.ndarray) -> None:
+    """After a write through ``written``."""
+    if promotion := local.now.promotions.get(id(owner_of(array))):
+        promotion.rest()
+
+
+def is_traced_array(x: object) -> bool:
+    return type(x) is TracedArray and is_traced(x.storage.value)
+
+
+def is_unknown_array(x: object) -> bool:
+    """Whether this is an array whose numbers Python cannot have."""
+    return type(x) is TracedArray and not is_concrete(x.storage.value)

@@ -1,0 +1,114 @@
+"""A region records one side of a branch or one trip of a loop, and can undo all that it did.
+
+Only effects on slots are allowed in one. Any other is stopped before it happens.
+"""
+
+import contextlib
+from collections.abc import Hashable, Iterable, Iterator
+from typing import Any
+
+from flatgrad.ad.core import ArrayType, Primitive, Trace, Tracer, state
+from flatgrad.ad.core.errors import user_line
+from flatgrad.ad.core.graph import HigherOrder, Stage, Staged, Var
+from flatgrad.ad.core.types import Params, Value, Values
+from flatgrad.ad.numpy.handle import Storage
+from flatgrad.ad.python.memory.session import is_older, local
+from flatgrad.ad.python.memory.slots import Elements, Slot
+
+
+class Uncarried(BaseException):
+    """An effect that a region cannot record. No ``except Exception`` of the user's stops it."""
+
+
+class Region(Stage):
+    """``known`` has the variables that Python would know if every loop were unrolled."""
+
+    can_unroll = False  # whether giving it up is an option
+
+    def __init__(self, origin: object) -> None:
+        super().__init__(next(trace.name for trace in reversed(state.traces) if not trace.concrete))
+        self.origin, self.parent = origin, state.stage
+        self.journal: dict[Hashable, tuple[Slot, object]] = {}  # what each written slot held before
+        self.inputs: list[Var] = []
+        self.known: set[Var] = set()
+
+    def input(self, of: ArrayType, known: bool) -> Value:
+        self.inputs.append(var := Var(of))
+        self.known.update([var] if known else [])
+        return Staged(self, var)
+
+    def process(self, primitive: Primitive, args: Values, params: Params) -> Any:
+        result = super().process(primitive, args, params)
+        outputs, unknown = self.nodes[-1].outputs, [not is_known(arg) for arg in args]
+        if not any(unknown):
+            self.known.update(outputs)
+        elif isinstance(primitive, HigherOrder):
+            flags = primitive.flows(unknown, False, **params)
+            self.known.update(var for var, flag in zip(outputs, flags, strict=True) if not flag)
+        return result
+
+    def note(self, slot: Slot) -> None:
+        if slot.key not in self.journal:
+            self.journal[slot.key] = slot, slot.get()
+
+    def admits(self, storage: object) -> bool:
+        assert isinstance(storage, Storage)
+        stage: Trace | None = self
+        while isinstance(stage, Region) and stage is not storage.stage:
+            stage = stage.parent
+        if stage is storage.stage:
+            self.note(Elements(storage))
+        return stage is storage.stage
+
+    def holds(self, storage: Storage) -> bool:
+        """Whether an array was made inside."""
+        return storage.stage is not None and storage.stage.level >= self.level
+
+    @contextlib.contextmanager
+    def recording(self, watched: Iterable[Slot] = ()) -> Iterator[None]:
+        """Record here for a while, and then put back what the slots held. It may be done more than once."""
+        now = local.now
+        saved, now.level, now.weight, self.alive = (now.level, now.weight), self.level, 1, True
+        now.regions.append(self)
+        now.has_stand_ins = True
+        for slot in watched:
+            self.note(slot)
+        try:
+            with self:
+                yield
+        finally:
+            now.regions.pop()
+            now.level, now.weight = saved
+            for slot, held in reversed(self.journal.values()):
+                slot.put(held)
+
+
+def is_known(value: object) -> bool:
+    if type(value) is Staged and isinstance(value.owner, Region):
+        return value.variable in value.owner.known
+    return not isinstance(value, Tracer)
+
+
+def is_outside(thing: object) -> bool:
+    """Whether a region is being recorded, and a change to this object would outlast it."""
+    regions = local.now.regions
+    return bool(regions) and is_older(thing, regions[-1].level)
+
+
+def will_write(slot: Slot) -> None:
+    """Every store into a slot that is not the running function's own variable comes through here first."""
+    now = local.now
+    if now.tokens and (token := now.tokens.get(id(slot.owner))) and token.twins:
+        token.spoil_twins()
+    if is_outside(slot.owner):
+        now.regions[-1].note(slot)
+
+
+def forbid(what: str) -> None:
+    """Stop an effect, if a region is being recorded."""
+    if local.now.regions:
+        raise Uncarried(f"{user_line()} {what}")
+
+
+def can_unroll() -> bool:
+    return any(region.can_unroll for region in local.now.regions)

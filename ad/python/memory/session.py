@@ -1,0 +1,51 @@
+"""What the hooks remember while the outermost transform runs."""
+
+import threading
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, TypeVar
+
+if TYPE_CHECKING:
+    from flatgrad.ad.numpy.handle import Storage
+    from flatgrad.ad.python.memory.promotion import Ledger, Promotion
+    from flatgrad.ad.python.memory.regions import Region
+
+T = TypeVar("T")
+
+
+class Session:
+    """``births`` has, by id, the level of the trace in which an object was made. It keeps nothing alive: an id that
+    comes up again belongs to a still younger object, and an older object never shares one with a younger."""
+
+    def __init__(self) -> None:
+        self.level = 0  # of the innermost trace that runs the user's code
+        self.births: dict[int, int] = {}
+        self.regions: list[Region] = []
+        self.ledger: Ledger | None = None
+        self.promotions: dict[int, Promotion] = {}  # by the id of the array that owns the memory
+        self.tokens: dict[int, Storage] = {}  # by the id of a container that may be another one
+        self.lists: dict[int, list[object]] = {}  # those that may hold Rows
+        self.has_stand_ins = False  # whether foreign code may find something that it must not see
+        self.raised: BaseException | type | None = None  # by the latest ``raise`` statement
+        self.weight = 1  # how many times the loops being unrolled run the present code
+        self.verdicts: dict[Hashable, str | None] | None = None  # within those: the loops to unroll, and why
+
+
+class _Local(threading.local):
+    def __init__(self) -> None:
+        self.now = Session()
+
+
+local = _Local()
+
+
+def born(thing: T) -> T:
+    """Note that this object is new."""
+    now = local.now
+    if now.level:
+        now.births[id(thing)] = now.level
+    return thing
+
+
+def is_older(thing: object, level: int) -> bool:
+    """Whether an object may have been there before the trace of this level began."""
+    return local.now.births.get(id(thing), 0) < level

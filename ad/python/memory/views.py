@@ -1,0 +1,78 @@
+"""Where a plain array lies in the memory that it shares, and the same view of a traced array."""
+
+import numpy as np
+
+from flatgrad.ad.core import layout
+from flatgrad.ad.core.errors import TraceError, user_line
+from flatgrad.ad.core.types import Array
+from flatgrad.ad.numpy.functions.indexing import Selection
+from flatgrad.ad.numpy.handle import TracedArray
+from flatgrad.ad.primitives.indexing import as_index
+
+
+def owner_of(array: np.ndarray) -> np.ndarray:
+    """The last array among the bases."""
+    base = array.base
+    while base is not None:
+        array = base if isinstance(base, np.ndarray) else array
+        base = getattr(base, "base", None)
+    return array
+
+
+def in_memory_order(owner: np.ndarray) -> np.ndarray:
+    plain = np.asarray(owner)
+    return plain.transpose(sorted(range(plain.ndim), key=lambda axis: -plain.strides[axis]))
+
+
+def _offset(view: np.ndarray, whole: np.ndarray) -> int:
+    return view.__array_interface__["data"][0] - whole.__array_interface__["data"][0]
+
+
+def positions(view: np.ndarray, whole: np.ndarray) -> np.ndarray:
+    """For each element of the view, its number among those of the C-ordered whole."""
+    found = np.full(view.shape, _offset(view, whole))
+    for numbers, stride in zip(np.ix_(*map(range, view.shape)), view.strides, strict=True):
+        found += numbers * stride
+    return found // whole.itemsize
+
+
+def _as_slices(handle: Array, start: int, lengths: list[int], strides: list[int]) -> Array | None:
+    """Most views run each of their axes along one axis of the whole."""
+    steps = layout.contiguous(handle.shape)
+    region: list[int | range] = [int(i) for i in np.unravel_index(start, handle.shape)]
+    axes = []
+    for length, stride in zip(lengths, strides, strict=True):
+        axis = next((k for k, step in enumerate(steps) if handle.shape[k] > 1 and stride and not stride % step), None)
+        if axis is None or type(first := region[axis]) is not int:
+            return None
+        region[axis] = part = range(first, first + length * (stride // steps[axis]), stride // steps[axis])
+        if not 0 <= part[-1] < handle.shape[axis]:
+            return None
+        axes.append(axis)
+    return handle[(*as_index(tuple(region)), ...)].transpose([sorted(axes).index(axis) for axis in axes])
+
+
+def same_view(view: np.ndarray, whole: np.ndarray, handle: TracedArray) -> Array:
+    """What is to ``handle`` as ``view`` is to ``whole``, which is in C order."""
+    offset, size = _offset(view, whole), whole.itemsize
+    if (offset, view.shape, view.strides, view.dtype) == (0, whole.shape, whole.strides, whole.dtype):
+        return handle
+    is_part = whole.dtype.kind == "c" and view.dtype == whole.real.dtype
+    if (view.dtype != whole.dtype and not is_part) or any(stride % size for stride in view.strides):
+        raise TraceError(f"{user_line()} reinterprets the bytes of an array that holds traced values; use astype")
+    if not view.size:
+        return TracedArray(np.zeros(view.shape, view.dtype))
+    start, strides = offset // size, tuple(stride // size for stride in view.strides)
+    long = [axis for axis, length in enumerate(view.shape) if length > 1]
+    lengths, steps = [view.shape[axis] for axis in long], [strides[axis] for axis in long]
+    found = _as_slices(handle, start, lengths, steps)
+    if found is None:
+        found = _as_slices(handle.reshape(-1), start, lengths, steps)
+    if found is None and (view.flags.c_contiguous or view.flags.f_contiguous):
+        flat = handle.reshape(-1)[start : start + view.size]
+        found = flat.reshape(view.shape) if view.flags.c_contiguous else flat.reshape(view.shape[::-1]).T
+    if found is None:
+        selection = Selection(handle.shape, np.unravel_index(positions(view, whole), handle.shape))
+        found = handle.through(selection.step(), view.shape, strides)
+    found = found.reshape(view.shape)
+    return (found.imag if offset % size else found.real) if is_part else found
