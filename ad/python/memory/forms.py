@@ -296,9 +296,10 @@ class Listed(Form):
         buffers = [next(given.values) for _ in self.item.taken(ANYTHING).values]
         count, guard = integer(next(given.values)), Storage(np.zeros(()))
         least, most = (self.least, self.most) if is_traced(count) else (int(count), int(count))
+        count = with_fact(count, Fact.between(least, np.inf))
         prefix = tuple(form.value for form in self.prefix)
         items: list[object] = [Rows(self.item, buffers, self.capacity, count, least, most, prefix, guard)]
-        local.now.lists[id(items)], local.now.has_stand_ins = born(items), True
+        holds_rows(born(items))
         given.made(guard)
         return given.made(items)
 
@@ -338,12 +339,33 @@ def take_any(form: Form, index: Value, options: Sequence[tuple[int, object]], ou
     out.objects += first.objects
 
 
-def take_all(forms: Iterable[Form], values: Iterable[object]) -> Taken:
-    out = Taken()
-    for form, value in zip(forms, values, strict=True):
-        form.take(value, out)
-    return out
-
-
 def rebuilt(form: Form, values: Values) -> Any:
     return form.build(Given(values))
+
+
+def holds_rows(items: list[object]) -> None:
+    """Keep track of a list that no foreign code may see as it is."""
+    now = local.now
+    if id(items) not in now.lists:
+        now.lists[id(items)], now.has_stand_ins = items, True
+        now.at_end.append(functools.partial(_leave, items, now.lists))
+
+
+def _leave(items: list[object], tracked: dict[int, list[object]]) -> None:
+    """A list may outlive the transform. It keeps the items that are known, and the others refuse to be used."""
+    if id(items) in tracked and (rows := rows_of(items)):
+        count = rows.least + 1 if is_traced(rows.count) else int(rows.count)
+        if any(isinstance(value, Tracer) for value in [*rows.buffers, rows.count]):
+            gone = Spoiled("uses a traced value that outlived its transform; return it from the function instead")
+            items[:] = [*rows.prefix, *[gone] * (count - len(rows.prefix))]
+        else:
+            items[:] = known_items(rows)
+
+
+def known_items(rows: Rows) -> list[object]:
+    """The items of rows that hold no traced value."""
+    first, last = len(rows.prefix), int(rows.count)
+    if type(rows.item) is Leaf and rows.item.is_scalar:
+        numbers = rows.buffers[0][first:last]
+        return [*rows.prefix, *(numbers.tolist() if rows.item.type.weak else numbers)]
+    return [*rows.prefix, *(rebuilt(rows.item, [buffer[k] for buffer in rows.buffers]) for k in range(first, last))]

@@ -41,7 +41,7 @@ def _why_lost(value: object) -> str | None:
     return value.owner.epitaph if type(value) is Lost else _OUTLIVED
 
 
-def _opened(value: Any, inner: Callable[[object], Form]) -> Form | None:
+def opened(value: Any, inner: Callable[[object], Form]) -> Form | None:
     """The form of all objects like this one, with ``inner`` for its parts."""
     if type(value) is Spoiled:
         return Gone(value.reason)
@@ -66,7 +66,7 @@ def _opened(value: Any, inner: Callable[[object], Form]) -> Form | None:
 
 def general(value: object, depth: int = 0) -> Form:
     """The form in which every number of an object is a value."""
-    form = _opened(value, lambda part: general(part, depth + 1)) if depth < _DEEPEST else None
+    form = opened(value, lambda part: general(part, depth + 1)) if depth < _DEEPEST else None
     return form or Same(value)
 
 
@@ -93,7 +93,7 @@ def _is_inner(value: Any, region: Region, depth: int = 0) -> bool:
 def describe(value: object, region: Region, depth: int = 0) -> Form:
     """The form of what a region leaves behind."""
     if depth < _DEEPEST and _is_inner(value, region):
-        return _opened(value, lambda part: describe(part, region, depth + 1)) or Same(value)
+        return opened(value, lambda part: describe(part, region, depth + 1)) or Same(value)
     return Same(value)
 
 
@@ -108,7 +108,7 @@ def form_in(slot: Slot, value: Any, before: object, region: Region) -> Form | No
         kept = {id(item) for item in before}  # type: ignore[attr-defined]
         if len(value) == 1 and type(value[0]) is Spoiled:
             return Gone(value[0].reason)
-        return _opened(value, lambda item: Same(item) if id(item) in kept else describe(item, region, 1))
+        return opened(value, lambda item: Same(item) if id(item) in kept else describe(item, region, 1))
     return Same(value) if value is before and not isinstance(value, Choice | Spoiled) else describe(value, region)
 
 
@@ -170,7 +170,7 @@ def _merged(a: Form, b: Form) -> Form | None:
     if a == b and not _is_list(a):
         return a
     both_kept = type(a) is Same and type(b) is Same
-    a, b = ((_opened(form.value, Same) or form) if type(form) is Same else form for form in (a, b))
+    a, b = ((opened(form.value, Same) or form) if type(form) is Same else form for form in (a, b))
     if type(a) is Gone or type(b) is Gone:
         return a if type(a) is Gone else b
     if type(a) is Raw and type(b) is Raw:

@@ -81,8 +81,8 @@ class Ledger:
         ended = [promotion for promotion in ended if promotion.is_awake and not promotion.is_spent]
         stateful = [(weakref.ref(p.owner), p.line) for p in ended if _keeps_state(p, self.accesses.get(id(p.owner)))]
         outliving = [(weakref.ref(promotion.owner), promotion.line) for promotion in ended if self.outer]
-        for items in now.lists.values() if not self.outer else ():
-            items[:] = getattr(items[0], "prefix", items) if len(items) == 1 else items
+        while not self.outer and now.at_end:
+            now.at_end.pop()()
         now.ledger, now.level, local.now = self.outer, self.outer_level, self.outer_session
         del ended, now, self.accesses
         if went_well and any(array() is not None for array, _ in stateful) and gc.collect() >= 0:

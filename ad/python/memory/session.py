@@ -1,7 +1,7 @@
 """What the hooks remember while the outermost transform runs."""
 
 import threading
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, TypeVar
 
 if TYPE_CHECKING:
@@ -24,6 +24,7 @@ class Session:
         self.promotions: dict[int, Promotion] = {}  # by the id of the array that owns the memory
         self.tokens: dict[int, Storage] = {}  # by the id of a container that may be another one
         self.lists: dict[int, list[object]] = {}  # those that may hold Rows
+        self.at_end: list[Callable[[], None]] = []
         self.has_stand_ins = False  # whether foreign code may find something that it must not see
         self.raised: BaseException | type | None = None  # by the latest ``raise`` statement
         self.weight = 1  # how many times the loops being unrolled run the present code

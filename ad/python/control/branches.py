@@ -1,0 +1,199 @@
+"""Branches on traced conditions. Each side is recorded and undone; then what either of them wrote is merged."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from flatgrad.ad.core import is_inexact
+from flatgrad.ad.core.errors import user_line
+from flatgrad.ad.core.graph import Closure
+from flatgrad.ad.core.types import Value
+from flatgrad.ad.primitives.control.branch import run_cond
+from flatgrad.ad.primitives.effects import require
+from flatgrad.ad.primitives.elementwise import where
+from flatgrad.ad.python.control.exits import GO_ON, Block, Exit
+from flatgrad.ad.python.control.failures import (
+    Failure,
+    TooDeepError,
+    fail,
+    fits_a_check,
+    is_explicit,
+    is_fatal,
+    postponed,
+)
+from flatgrad.ad.python.memory import carrying, twins
+from flatgrad.ad.python.memory.forms import Form, Given, Options
+from flatgrad.ad.python.memory.joining import form_in, join_all
+from flatgrad.ad.python.memory.regions import Region, Uncarried, can_unroll, is_known
+from flatgrad.ad.python.memory.session import local
+from flatgrad.ad.python.memory.slots import ANYTHING, UNBOUND, Box, Items, Slot
+from flatgrad.ad.python.memory.standins import Choice
+from flatgrad.ad.python.rewriting import Kind, Site
+
+DEEPEST_RECURSION = 24  # of a branch inside itself
+_LINEAR = {"add", "subtract", "negative", "cast"}
+
+
+class Side:
+    """One side of a branch, as it was recorded."""
+
+    def __init__(self, block: Block, site: Site | None, own: Sequence[Slot], origin: object) -> None:
+        self.block, self.region = block, Region(origin)
+        self.failure: Failure | None = None
+        self.is_explicit, self.exit = False, GO_ON
+        self.after: dict[Hashable, object] = {}
+        try:
+            with self.region.recording(own):
+                try:
+                    self.exit = block() or GO_ON
+                finally:
+                    self.after = {key: slot.get() for key, (slot, _) in self.region.journal.items()}
+        except (Exception, Uncarried) as failure:
+            if is_fatal(failure):
+                raise
+            self.failure, self.is_explicit = failure, is_explicit(failure)
+        self.dead = {slot.key for slot in own if site and not carrying.is_live(slot, site, self.exit.kinds)}
+
+    @contextlib.contextmanager
+    def resumed(self) -> Iterator[None]:
+        with self.region.recording():
+            for key, held in self.after.items():
+                self.region.journal[key][0].put(held)
+            yield
+
+    def holds(self, slot: Slot, before: object) -> object:
+        if type(slot) is Box:
+            return getattr(self.exit, slot.name)
+        return ANYTHING if slot.key in self.dead else slot.meaning(self.after.get(slot.key, before))
+
+    def fail_if(self, taken: Value) -> None:
+        assert self.failure is not None
+        with self.resumed():
+            make, values = postponed(self.failure)
+            closure = self.region.closure([], values)
+        if fits_a_check(values) and all(node.primitive.total for node in closure.graph.nodes):
+            require(~taken, make, *closure())
+        else:
+            run_cond(taken, lambda: fail(make, closure()), list)
+
+
+def _ends_the_trial(side: Side, condition: Value) -> bool:
+    """Whether the failure may come from a loop's being compiled, so that unrolling that loop is the better course."""
+    if side.failure is None or side.is_explicit or not can_unroll():
+        return False
+    return is_known(condition) or not isinstance(side.failure, Uncarried)
+
+
+def branch(
+    condition: Value,
+    if_true: Block,
+    if_false: Block,
+    site: Site | None = None,
+    own: Sequence[Slot] = (),
+    may_fail: bool = False,
+) -> Exit:
+    """Run one of two blocks, which assign the variables in ``own``. With ``may_fail``, the first is likely to."""
+    origin = site or getattr(if_true, "__code__", None)
+    if origin and sum(region.origin is origin for region in local.now.regions) >= DEEPEST_RECURSION:
+        raise TooDeepError(
+            f"{user_line()} is reached by a recursion whose end depends on traced values, more than "
+            f"{DEEPEST_RECURSION} calls deep; write it as a loop, or bound its depth by a plain integer"
+        )
+    sides: list[Side] = []
+    for block in (if_true, if_false):
+        sides.append(side := Side(block, site, own, origin))
+        is_expected = side.is_explicit or (may_fail and block is if_true)
+        if side.failure and not is_expected and _ends_the_trial(side, condition):
+            raise side.failure
+        if side.failure and is_expected:
+            break
+    else:
+        if not any(side.failure for side in sides) and (merged := _merge(condition, sides, own)):
+            return merged
+    # The program ends where a side fails, so past a check the other side is the only one.
+    if sides[-1].failure:
+        failed, other = sides[-1], if_false if len(sides) == 1 else if_true
+    else:
+        failed, other = sides[0], if_false
+    failed.fail_if(condition if other is if_false else ~condition)
+    return other() or GO_ON
+
+
+def _merge(condition: Value, sides: Sequence[Side], own: Sequence[Slot]) -> Exit | None:
+    ending = [Box("kind", ANYTHING), Box("value", ANYTHING)]
+    journal = sides[0].region.journal | sides[1].region.journal | {box.key: (box, ANYTHING) for box in ending}
+    found: list[list[Form | None]] = []
+    for side in sides:
+        with side.resumed():
+            found.append([form_in(slot, side.holds(slot, old), old, side.region) for slot, old in journal.values()])
+    joined = zip(journal.values(), map(join_all, zip(*found, strict=True)), strict=True)
+    carried = [(slot, old, form) for (slot, old), form in joined if form is not None]
+    for slot, _, form in carried:
+        if type(slot) is Items and type(form) is Options:
+            side = next(side for side in sides if slot.key in side.after)
+            side.failure = Uncarried(f"{user_line()} gives a list items of different types or shapes")
+            if _ends_the_trial(side, condition):
+                raise side.failure
+            return None
+    slots, forms = [slot for slot, _, _ in carried], [form for _, _, form in carried]
+    closures, links = [], set[twins.Link]()
+    for side in sides:
+        with side.resumed():
+            taken = carrying.take(slots, forms, [side.holds(slot, old) for slot, old, _ in carried])
+            links |= twins.links(taken.sources, side.region.holds)
+            closures.append(side.region.closure([], taken.values))
+    given, own_keys = Given(_run(condition, *closures)), {slot.key for slot in own}
+    for slot, form in zip(slots, forms, strict=True):
+        carrying.install(slot, form, given, slot.key in own_keys)
+    twins.connect(given.storages, links)
+    kinds = sides[0].exit.kinds | sides[1].exit.kinds
+    return Exit(ending[0].get(), kinds, ending[1].get())
+
+
+def _is_harmless(closure: Closure) -> bool:
+    """Whether running it on the side not taken costs next to nothing, and can give neither an error nor a NaN."""
+    nodes = closure.graph.nodes
+    return (
+        len(nodes) < 12
+        and all(not out.shape for out in closure.graph.outputs)
+        and all(node.primitive.total and not node.outputs[0].shape for node in nodes)
+        and all(node.primitive.name in _LINEAR or not is_inexact(node.outputs[0].dtype) for node in nodes)
+    )
+
+
+def _run(condition: Value, first: Closure, second: Closure) -> list[Value]:
+    if _is_harmless(first) and _is_harmless(second):
+        return [a if a is b else where(condition, a, b) for a, b in zip(first(), second(), strict=True)]
+    return run_cond(condition, first, second)
+
+
+def choose(condition: Value, if_true: Callable[[], Any], if_false: Callable[[], Any], may_fail: bool = False) -> Any:
+    """The value of one of two functions."""
+
+    def side(function: Callable[[], Any]) -> Block:
+        block = functools.partial(lambda: Exit.of(Kind.RETURN, function()))
+        block.__code__ = None if may_fail else getattr(function, "__code__", None)  # type: ignore[attr-defined]
+        return block
+
+    return branch(condition, side(if_true), side(if_false), may_fail=may_fail).value
+
+
+def split(choice: Choice, use: Callable[[Any], Any]) -> Any:
+    """``use(option)``, for whichever option it is when the program runs."""
+
+    def of(option: object) -> Any:
+        if option is UNBOUND:
+            raise UnboundLocalError(f"{user_line()} reads a value that is not assigned on the path that was taken")
+        return use(option)
+
+    def among(options: Sequence[tuple[int, object]]) -> Any:
+        (number, option), *rest = options
+        if not rest:
+            return of(option)
+        sides = functools.partial(of, option), functools.partial(among, rest)
+        return choose(np.equal(choice.index, number), *sides, may_fail=option is None or option is UNBOUND)
+
+    return among(sorted(enumerate(choice.options), key=lambda pair: pair[1] is not None and pair[1] is not UNBOUND))

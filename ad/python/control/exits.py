@@ -1,0 +1,44 @@
+"""How a block ended. Under a traced condition that is itself traced."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from flatgrad.ad.core.types import Value
+from flatgrad.ad.numpy.boundary import to_user, to_value
+from flatgrad.ad.python.memory.slots import ANYTHING
+from flatgrad.ad.python.rewriting import Kind
+
+
+class Exit(NamedTuple):
+    """``kind`` is one of ``kinds``: a plain integer if there is only one. ``value`` is what a return gives."""
+
+    kind: Any
+    kinds: frozenset[Kind]
+    value: object = ANYTHING
+
+    @classmethod
+    def of(cls, kind: Kind, value: object = ANYTHING) -> "Exit":
+        return cls(int(kind), frozenset({kind}), value)
+
+    def among(self, kinds: Iterable[Kind]) -> "Exit":
+        """The exit, where it is known to be one of these."""
+        kinds = frozenset({Kind(self.kind)}) if type(self.kind) is int else self.kinds & frozenset(kinds)
+        value = self.value if Kind.RETURN in kinds else ANYTHING
+        return Exit.of(*kinds, value) if len(kinds) == 1 else Exit(self.kind, kinds, value)
+
+    def is_(self, kind: Kind) -> Value:
+        return to_value(self.kind == int(kind))
+
+    def renamed(self, old: Kind, new: Kind) -> "Exit":
+        if old not in self.kinds:
+            return self
+        kinds = self.kinds - {old} | {new}
+        if len(kinds) == 1:
+            return Exit.of(new, self.value)
+        return Exit(to_user(np.where(self.is_(old), int(new), to_value(self.kind)), weak=True), kinds, self.value)
+
+
+GO_ON = Exit.of(Kind.NEXT)
+Block = Callable[[], Exit | None]  # None is GO_ON

@@ -1,0 +1,71 @@
+"""The part of a recorded loop that depends on nothing traced. It is run at once, so that what Python knew stays known."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from flatgrad.ad.compiler.pipeline import Compiled
+from flatgrad.ad.core import untraced
+from flatgrad.ad.core.graph import Closure, Graph, HigherOrder, Node, Var, flows, prune, select, with_inputs, without_effects
+from flatgrad.ad.core.types import Flags, Value
+from flatgrad.ad.primitives.control.branch import branch
+from flatgrad.ad.primitives.control.loop import counter, loop
+from flatgrad.ad.primitives.effects import Doubt, check
+from flatgrad.ad.python.memory.lists import Full
+
+_INTERPRETED = 10_000  # operations; for more, compiling is sooner
+
+
+def _inner(node: Node, marks: Flags, results: Flags) -> tuple[Graph, ...]:
+    if node.primitive is branch and not marks[0]:
+        return tuple(_with_known_checks(graph, marks[1:]) for graph in node.graphs)
+    if node.primitive is loop and not results[0]:
+        operands, carry = node.params["sizes"].operands(marks), node.params["sizes"].results(results)[1]
+        return (_with_known_checks(node.graphs[0], [*operands.constants, False, *carry, *operands.xs]),)
+    return tuple(map(without_effects, node.graphs))
+
+
+def _with_known_checks(graph: Graph, unknown: Flags) -> Graph:
+    """The graph with no effects, but for the checks that can be made without the flagged inputs."""
+    reached, nodes = set(select(graph.inputs, unknown)), []
+    for node in graph.nodes:
+        marks = [type(atom) is Var and atom in reached for atom in node.inputs]
+        results: Flags = [any(marks)] * len(node.outputs)
+        if isinstance(node.primitive, HigherOrder):
+            results = node.primitive.flows(marks, False, **node.params) if any(marks) else results
+            node = node._replace(params={**node.params, "graphs": _inner(node, marks, results)})
+        reached.update(select(node.outputs, results))
+        if not node.primitive.effect or (node.primitive is check and not any(marks) and not _is_about_room(node)):
+            nodes.append(node)
+    return Graph(graph.inputs, nodes, graph.outputs)
+
+
+def _is_about_room(node: Node) -> bool:
+    error = node.params["error"]
+    return isinstance(error.error if isinstance(error, Doubt) else error, Full)
+
+
+def evaluate(whole: Closure, unknown: Flags, wanted: Flags, limit: int) -> Sequence[Value | None]:
+    """Those wanted outputs that do not depend on the flagged captured values, and None for the others.
+
+    ``whole`` takes the most trips to run, and gives the number of trips first. If Python would go another way than
+    the graph, as when an integer overflows, this raises.
+    """
+    flags = [*unknown, False]
+    hidden = flows(whole.graph, flags, False)
+    chosen = [want and not flag for want, flag in zip(wanted, hidden, strict=True)]
+    graph = _with_known_checks(whole.graph, flags)
+    doubts = any(isinstance(node.params.get("error"), Doubt) for node in graph.walk())
+    if hidden[0] or not (any(chosen) or doubts):
+        return [None] * len(chosen)
+    chosen[0] = True
+    graph, read = prune(graph, chosen)
+    closure = Closure(with_inputs(graph, [*read[:-1], True]), select(whole.captured, read[:-1]))
+    nodes = list(graph.walk())
+    few = _INTERPRETED // len(nodes) if sum(node.primitive is loop for node in nodes) == 1 else 0
+    with untraced(), np.errstate(all="ignore"):
+        found = closure(counter(min(limit, few))) if limit <= few or (few and wanted[0]) else None
+        if found is None or found[0] == few < limit:
+            found = [array[()] for array in Compiled(closure, [False], {})(counter(limit))]
+    remaining = iter(found)
+    return [next(remaining) if flag else None for flag in chosen]

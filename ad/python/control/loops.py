@@ -1,0 +1,171 @@
+"""Running a loop: trip by trip in Python, which unrolls it, or compiled once. It may change from one to the other."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+from flatgrad.ad.core import state
+from flatgrad.ad.core.errors import TraceError
+from flatgrad.ad.core.graph import Stage
+from flatgrad.ad.numpy.extents.lengths import as_value, is_traced
+from flatgrad.ad.numpy.integers import Integer, greatest
+from flatgrad.ad.python.control.branches import branch
+from flatgrad.ad.python.control.commits import BUDGET, compile_once
+from flatgrad.ad.python.control.exits import GO_ON, Block, Exit
+from flatgrad.ad.python.control.failures import as_trace_error, is_fatal, line_of
+from flatgrad.ad.python.control.series import Series
+from flatgrad.ad.python.control.trials import Declined, Trial
+from flatgrad.ad.python.memory.regions import Uncarried, can_unroll
+from flatgrad.ad.python.memory.session import local
+from flatgrad.ad.python.memory.slots import Slot
+from flatgrad.ad.python.rewriting import Kind, Site
+
+FEW_TRIPS = 8  # in a whole nest; so few are unrolled without a trial
+_END = object()
+
+
+def then(ending: Exit | None, rest: Block, site: Site, own: Sequence[Slot]) -> Exit:
+    """Run the rest if what came before went on."""
+    if ending is None or ending.kinds == {Kind.NEXT}:
+        return rest() or GO_ON
+    if Kind.NEXT not in ending.kinds:
+        return ending
+    return branch(ending.is_(Kind.NEXT), rest, lambda: ending.among(ending.kinds - {Kind.NEXT}), site, own)
+
+
+def _call_path() -> Hashable:
+    frame, path = sys._getframe(), []
+    while frame.f_back and len(path) < 64:
+        path.append((id(frame.f_code), frame.f_lasti))
+        frame = frame.f_back
+    return tuple(path)
+
+
+def _recorded() -> int:
+    return len(state.stage.nodes) if isinstance(state.stage, Stage) else 0
+
+
+class Looping:
+    """One execution of a loop. ``trip(item)`` runs its body, and ``series`` has the items."""
+
+    def __init__(self, site: Site, own: Sequence[Slot], series: Series, trip: Callable[[Any], Exit], start: Exit) -> None:
+        self.site, self.own, self.series, self.trip, self.ending = site, own, series, trip, start
+        self.done, self.peels, self.first_node = 0, 2, _recorded()
+        self.items: Iterator[Any] | None = None
+        self.verdict: Declined | None = None  # why it is being unrolled
+        self.next_look = 1  # the trip at which to ask again whether it has grown too large
+
+    def run(self) -> Exit:
+        now = local.now
+        saved = now.weight, now.verdicts, state.unrolling
+        self.weight, now.verdicts = now.weight, {} if now.verdicts is None else now.verdicts
+        self.key: Hashable = None
+        try:
+            while Kind.NEXT in self.ending.kinds:
+                length = self.series.length()
+                left = None if length is None else greatest(length - self.done, 0)
+                now.weight = self.weight
+                if self._wants_trial(left) and self._compiled(left):
+                    break
+                now.weight = self.weight * max(length if type(length) is int else self.done, 1)
+                if self.verdict and self.verdict.reason:
+                    state.unrolling = f"The loop at {self.site.where} is unrolled, because it {self.verdict.reason}"
+                if not self._run_trip(left):
+                    break
+            if self.verdict and self.key:
+                now.verdicts[self.key] = self.verdict.reason
+        finally:
+            now.weight, now.verdicts, state.unrolling = saved
+        return self.ending.renamed(Kind.NEXT, Kind.DONE)
+
+    def _is_forced(self, left: Integer | None) -> bool:
+        """Whether unrolling would never end."""
+        if left is None:
+            return len(self.ending.kinds) > 1 and not self.series.is_finite
+        return is_traced(left)
+
+    def _wants_trial(self, left: Integer | None) -> bool:
+        if self._is_forced(left):
+            return True
+        if (type(left) is int and left <= 2) or (self.verdict and self.verdict.reason):
+            return False
+        if self.series.obstacle:
+            self.verdict = Declined(self.series.obstacle)
+            return False
+        if state.stage is None:
+            return len(self.ending.kinds) > 1 and (left is None or left > FEW_TRIPS)
+        if self.verdict is None and (left is None or left * self.weight > FEW_TRIPS):
+            self.key, verdicts = self.key or (self.site, _call_path()), local.now.verdicts or {}
+            self.verdict = Declined(verdicts[self.key]) if self.key in verdicts else None
+            return self.verdict is None
+        spent = (_recorded() - self.first_node) * self.weight
+        if self.done < self.next_look or spent * (left or self.done) <= 4 * BUDGET * self.done:
+            return False
+        self.next_look = 2 * self.done
+        return True
+
+    def _compiled(self, left: Integer | None) -> bool:
+        """Try to compile the trips that are left."""
+        is_forced, done = self._is_forced(left), self.done
+        if self.series.obstacle:
+            raise TraceError(f"{self.site.where} ends a loop on a traced condition, but it {self.series.obstacle}")
+        trial = Trial(self.site, self.own, lambda k: self.trip(self.series.at(k + done if done else k)), left, self.ending, self.peels)
+        try:
+            self.ending = compile_once(trial, not is_forced and state.stage is not None)
+            self.verdict = None
+            return True
+        except Declined as declined:
+            verdict, failure = declined, None
+        except (Exception, Uncarried) as error:
+            if isinstance(error, Warning | MemoryError):
+                raise
+            verdict, failure = Declined(_reason(error), peel=self.peels > 1), error
+        if verdict.peel and self.peels:
+            self.peels, self.verdict = self.peels - 1, None
+        elif is_forced:
+            self._give_up(verdict, failure, left)
+            return True
+        else:
+            self.verdict = verdict
+        return False
+
+    def _give_up(self, verdict: Declined, failure: BaseException | None, left: Integer | None) -> None:
+        """A loop that can be neither compiled nor unrolled. An error of its own is raised if it is entered."""
+        if isinstance(failure, Uncarried):
+            raise failure if can_unroll() else as_trace_error(failure, "in a loop whose length is traced") from None
+        if failure is None:
+            raise TraceError(f"{self.site.where}: the length of this loop is traced, so it must compile once, but it {verdict.reason}")
+        if isinstance(failure, TraceError) or is_fatal(failure) or can_unroll():
+            raise failure
+
+        def fail() -> None:
+            raise failure
+
+        self.ending = then(self.ending, functools.partial(self._if_left, left, fail), self.site, self.own)
+
+    def _if_left(self, left: Integer | None, block: Block) -> Exit:
+        if left is None or not is_traced(is_left := left > 0):
+            return (block() or GO_ON) if left is None or is_left else GO_ON
+        return branch(as_value(is_left), block, lambda: GO_ON, self.site, self.own)
+
+    def _run_trip(self, left: Integer | None) -> bool:
+        if left is not None and is_traced(left):
+            block: Block = functools.partial(self._if_left, left, lambda: self.trip(self.series.at(self.done)))
+        else:
+            self.items = self.items or self.series.native()
+            if (item := next(self.items, _END)) is _END:
+                return False
+            block = functools.partial(self.trip, item)
+        self.ending = then(self.ending, block, self.site, self.own)
+        self.done += 1
+        return True
+
+
+def _reason(error: BaseException) -> str:
+    if isinstance(error, Uncarried):
+        return f"has an effect that cannot be compiled: {error}"
+    with contextlib.suppress(Exception):
+        return f"could not be recorded: {type(error).__name__} at {line_of(error)}: {error}"
+    return "could not be recorded"

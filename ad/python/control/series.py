@@ -1,0 +1,167 @@
+"""What a loop runs over, as a length and a function from a trip's number to its item."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from flatgrad.ad.numpy.boundary import is_numeric, to_user
+from flatgrad.ad.numpy.extents import RunTimeArray
+from flatgrad.ad.numpy.extents.lengths import as_value, count_of, step_of
+from flatgrad.ad.numpy.handle import TracedArray
+from flatgrad.ad.numpy.integers import Integer, fact_of, integer, least, with_fact
+from flatgrad.ad.python.memory import lists
+from flatgrad.ad.python.memory.promotion import is_traced_array
+from flatgrad.ad.python.memory.session import born, local
+from flatgrad.ad.python.memory.standins import StandIn
+from flatgrad.ad.python.rewriting import HOOKS
+
+_MANY_ARRAYS = 64  # traced arrays in a list from which stacking them, at every call, beats unrolling
+
+
+@dataclass
+class Series:
+    """``length`` gives None where there is no end in sight. ``obstacle`` says why ``at`` takes no traced number."""
+
+    length: Callable[[], Integer | None]
+    at: Callable[[Any], Any]
+    native: Callable[[], Iterator[Any]]
+    obstacle: str | None = None
+    is_finite: bool = True  # whether Python may go through all of it, and no harm is done
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.native()
+
+
+def counting(start: Any = 0, step: Any = 1) -> Series:
+    def native() -> Iterator[Any]:
+        return (start + step * k for k in itertools.count())
+
+    return Series(lambda: None, lambda k: start + step * k, native, is_finite=False)
+
+
+class Span(StandIn):
+    """A ``range`` with traced ends."""
+
+    def __init__(self, *args: object) -> None:
+        part = slice(*args)
+        self.start, self.stop = integer(0 if part.start is None else part.start), integer(part.stop)
+        self.step = step_of(part)
+        self.count = count_of(self.start, self.stop, self.step)
+
+    def at(self, k: Any) -> Any:
+        value = self.start + self.step * integer(k)
+        fact, start, stop = map(fact_of, (value, self.start, self.stop))
+        low, high = (start.low, stop.high - 1) if self.step > 0 else (stop.low + 1, start.high)
+        fact = fact._replace(low=max(fact.low, low), high=max(min(fact.high, high), fact.low, low), checked=True)
+        return to_user(with_fact(as_value(value), fact), weak=True)
+
+    def complaint(self) -> str:
+        return "needs the numbers of a range whose ends are traced, which only a for loop can run over"
+
+
+def _by_index(length: Callable[[], Integer | None], at: Callable[[Any], Any]) -> Series:
+    return Series(length, at, lambda: map(at, range(length())))  # type: ignore[arg-type]
+
+
+def _list_obstacle(items: list[object] | tuple[object, ...]) -> str | None:
+    if lists.usable_rows(items) or len(items) <= 2:
+        return None
+    first = items[0]
+    parts = first if isinstance(first, tuple | list) else (first,)
+    is_heavy = any(is_traced_array(part) and part.size > 16 for part in parts)
+    if all(map(is_numeric, parts)) and (not is_heavy or len(items) >= _MANY_ARRAYS):
+        return None
+    return "runs over a list of something other than numbers"
+
+
+def series_of(x: Any) -> Series:
+    kind, hooks = type(x), HOOKS[True]
+    if kind is Series:
+        return x
+    if kind is Span:
+        return _by_index(lambda: x.count, x.at)
+    if kind is range and is_numeric(x.start) and is_numeric(x.stop):
+        return Series(x.__len__, lambda k: k if (x.start, x.step) == (0, 1) else x.start + x.step * k, x.__iter__)
+    item, native = functools.partial(hooks.item, x), functools.partial(hooks.iterate, x, None)
+    if kind is RunTimeArray:
+        return _by_index(lambda: x.lengths[0], item)
+    if kind in (np.ndarray, TracedArray) and x.ndim and x.dtype.kind in "biufc":
+        return Series(x.__len__, item, lambda: iter(native()))
+    if kind in (list, tuple):
+        return Series(lambda: integer(lists.length(x)), item, lambda: iter(native()), _list_obstacle(x))
+    if kind.__module__.startswith("tqdm") and getattr(x, "iterable", None) is not None:
+        return with_bar(series_of(x.iterable), lambda: x)
+    iterator = iter(native())
+    obstacle = f"runs over a {kind.__name__}; a range, an array or a list of numbers would compile"
+    return Series(lambda: None, item, lambda: iterator, obstacle, isinstance(x, Collection))
+
+
+def with_bar(series: Series, bar: Callable[[], Iterable[Any]]) -> Series:
+    """A progress bar shows while Python runs the loop."""
+
+    def native() -> Iterator[Any]:
+        return series.native() if local.now.regions else (item for _, item in zip(bar(), series, strict=False))
+
+    is_once = not series.is_finite and series.obstacle
+    return Series(series.length, series.at, (lambda: iter(bar())) if is_once else native, series.obstacle, series.is_finite)
+
+
+def _obstacle(parts: Iterable[Series]) -> str | None:
+    return next(filter(None, (part.obstacle for part in parts)), None)
+
+
+def zipped(*given: object, strict: bool = False) -> Series:
+    parts = list(map(series_of, given))
+
+    def length() -> Integer | None:
+        lengths = [n for part in parts if (n := part.length()) is not None]
+        return functools.reduce(least, lengths) if lengths and not obstacle else None
+
+    obstacle = _obstacle(parts)
+    if strict and not obstacle and len({fact_of(n)[2:4] for part in parts if (n := part.length()) is not None}) > 1:
+        obstacle = "zips, strictly, what may differ in length"
+    is_finite = all(part.is_finite or not part.obstacle for part in parts) and any(part.is_finite for part in parts)
+    return Series(
+        length, lambda k: tuple(part.at(k) for part in parts), lambda: zip(*parts, strict=strict), obstacle, is_finite
+    )
+
+
+def enumerated(iterable: object, start: Any = 0) -> Series:
+    return zipped(counting(start), iterable)
+
+
+def backwards(sequence: object) -> Series | Iterator[Any]:
+    if type(sequence) is range:
+        return series_of(sequence[::-1])
+    if type(sequence) not in (Span, RunTimeArray, np.ndarray, TracedArray, list, tuple):
+        return born(reversed(sequence))  # type: ignore[call-overload]
+    series = series_of(sequence)
+    count = series.length()
+    last = to_user(as_value(count - 1), weak=True)  # type: ignore[operator]
+    found = _by_index(lambda: count, lambda k: series.at(last - k))
+    found.obstacle = series.obstacle
+    return found
+
+
+def product(*given: object, repeat: int = 1) -> Series | Iterator[Any]:
+    """Of ranges; ``itertools.product`` copies whatever it is given."""
+    if not all(type(part) is range for part in given):
+        return born(itertools.product(*(HOOKS[True].iterate(part, None) for part in given), repeat=repeat))
+    parts = [series_of(part) for part in given * repeat]
+    lengths = [int(part.length()) for part in parts]  # type: ignore[arg-type]
+    strides = [math.prod(lengths[axis + 1 :]) for axis in range(len(parts))]
+
+    def at(k: Any) -> tuple[Any, ...]:
+        return tuple(part.at(k // stride % n) for part, stride, n in zip(parts, strides, lengths, strict=True))
+
+    return Series(lambda: math.prod(lengths), at, lambda: itertools.product(*parts))
+
+
+def indices(*shape: Any) -> Series | Iterator[Any]:
+    """``np.ndindex``."""
+    return product(*map(range, shape[0] if len(shape) == 1 and isinstance(shape[0], tuple) else shape))

@@ -1,0 +1,188 @@
+"""The hooks for control flow. Each does just what Python would, until it meets a traced condition or a long loop."""
+
+import functools
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any
+
+import numpy as np
+
+from flatgrad.ad.core import is_concrete, with_weak
+from flatgrad.ad.core.types import Value
+from flatgrad.ad.numpy.boundary import to_user
+from flatgrad.ad.numpy.handle import TracedArray
+from flatgrad.ad.numpy.values import truth as truth_of
+from flatgrad.ad.python.control import loops
+from flatgrad.ad.python.control.branches import branch, choose, split
+from flatgrad.ad.python.control.exits import GO_ON, Block, Exit
+from flatgrad.ad.python.control.series import counting, series_of
+from flatgrad.ad.python.memory import lists
+from flatgrad.ad.python.memory.carrying import variables
+from flatgrad.ad.python.memory.promotion import read
+from flatgrad.ad.python.memory.regions import will_write
+from flatgrad.ad.python.memory.session import born
+from flatgrad.ad.python.memory.slots import Entry, Variable
+from flatgrad.ad.python.memory.standins import Choice
+from flatgrad.ad.python.rewriting import HOOKS, Kind, Site, is_library
+
+Truth = bool | TracedArray  # a traced one is a weak scalar
+_DONE = Exit.of(Kind.DONE)
+
+
+def truth(x: Any) -> Truth:
+    kind = type(x)
+    if kind is bool:
+        return x
+    if kind is np.ndarray:
+        kind = type(x := read(x))
+    if kind is TracedArray and x.size == 1 and not is_concrete(x.value):
+        return TracedArray(with_weak(truth_of(x.value).reshape(()), True))
+    if kind is Choice:
+        return split(x, truth)
+    if kind is list and lists.usable_rows(x):
+        return lists.length(x) > 0
+    if not is_library(kind.__module__) and type(getattr(kind, "__bool__", None)) is FunctionType:
+        return truth(HOOKS[True].call(kind.__bool__)(x))
+    if not is_library(kind.__module__) and type(getattr(kind, "__len__", None)) is FunctionType:
+        return truth(HOOKS[True].call(kind.__len__)(x))
+    return bool(x)
+
+
+def _condition(x: TracedArray) -> Value:
+    return with_weak(x.value, False)
+
+
+def decided(x: Any) -> bool:
+    """Where Python itself branches."""
+    return x if type(x) is bool else bool(read(x) if type(x) is np.ndarray else truth(x) if type(x) in _SPECIAL else x)
+
+
+_SPECIAL = (Choice, list)
+
+
+def negation(x: object) -> Truth:
+    found = truth(x)
+    return not found if isinstance(found, bool) else to_user(~_condition(found), weak=True)
+
+
+def select(test: Truth, if_true: Callable[[], object], if_false: Callable[[], object]) -> Any:
+    if isinstance(test, bool):
+        return if_true() if test else if_false()
+    return choose(_condition(test), if_true, if_false)
+
+
+def both(first: object, *rest: Callable[[], object]) -> Any:
+    """``and``."""
+    if not rest:
+        return first
+    test = truth(first)
+    return select(test, lambda: both(rest[0](), *rest[1:]), lambda: _known_as(first, test, False))
+
+
+def either(first: object, *rest: Callable[[], object]) -> Any:
+    """``or``."""
+    if not rest:
+        return first
+    test = truth(first)
+    return select(test, lambda: _known_as(first, test, True), lambda: either(rest[0](), *rest[1:]))
+
+
+def _known_as(x: Any, test: Truth, is_true: bool) -> object:
+    """On a side of its own branch, a choice that is true is not None."""
+    if type(x) is Choice and is_true and type(test) is not bool:
+        return split(x, lambda option: option if option is not None else _unreachable())
+    return x
+
+
+def _unreachable() -> None:
+    raise AssertionError("None is not true")
+
+
+def if_(test: Truth, site: Site, if_true: Block, if_false: Block) -> Exit | None:
+    if isinstance(test, bool):
+        return if_true() if test else if_false()
+    return branch(_condition(test), if_true, if_false, site, variables(site, if_true, if_false))
+
+
+def then(ending: Exit | None, site: Site, rest: Block) -> Exit | None:
+    return rest() if ending is None else loops.then(ending, rest, site, variables(site, rest))
+
+
+def returning(value: object) -> Exit:
+    return Exit.of(Kind.RETURN, value)
+
+
+def jumping(name: str) -> Exit:
+    return Exit.of(Kind[name])
+
+
+def returned(ending: Exit | None) -> Any:
+    if ending is None or Kind.RETURN not in ending.kinds:
+        return None
+    if len(ending.kinds) == 1:
+        return ending.value
+    return choose(ending.is_(Kind.RETURN), lambda: ending.value, lambda: None)
+
+
+def for_(site: Site, iterable: object, body: Callable[[Any], Exit | None]) -> Exit:
+    def trip(item: object) -> Exit:
+        ending = body(item)
+        return GO_ON if ending is None else ending.renamed(Kind.CONTINUE, Kind.NEXT)
+
+    if type(iterable) is Choice:
+        return _for_options(site, iterable, body)
+    return loops.Looping(site, variables(site, body), series_of(iterable), trip, GO_ON).run()
+
+
+def _for_options(site: Site, choice: Choice, body: Callable[[Any], Exit | None], first: int = 0) -> Exit:
+    block = functools.partial(for_, site, choice.options[first], body)
+    if first == len(choice.options) - 1:
+        return block()
+    others = functools.partial(_for_options, site, choice, body, first + 1)
+    return branch(np.equal(choice.index, first), block, others, site, variables(site, body), choice.options[first] is None)
+
+
+def while_(site: Site, test: Callable[[], Truth], body: Block) -> Exit:
+    """A trip is the body and then the test for the next one."""
+    own = variables(site, test, body)
+
+    def tested() -> Exit:
+        go = test()
+        if isinstance(go, bool):
+            return GO_ON if go else _DONE
+        kind = to_user(np.where(_condition(go), int(Kind.NEXT), int(Kind.DONE)), weak=True)
+        return Exit(kind, GO_ON.kinds | _DONE.kinds)
+
+    def trip(_: object) -> Exit:
+        return loops.then((body() or GO_ON).renamed(Kind.CONTINUE, Kind.NEXT), tested, site, own)
+
+    return loops.Looping(site, own, counting(), trip, tested()).run()
+
+
+def after_loop(ending: Exit, site: Site | None = None, orelse: Block | None = None) -> Exit | None:
+    """How the whole statement ended, from how its trips did."""
+    if site is None or orelse is None or Kind.DONE not in ending.kinds:
+        ending = ending.renamed(Kind.BREAK, Kind.NEXT).renamed(Kind.DONE, Kind.NEXT)
+        return None if ending.kinds == {Kind.NEXT} else ending
+    if len(ending.kinds) == 1:
+        return orelse()
+    left = ending.among(ending.kinds - {Kind.DONE}).renamed(Kind.BREAK, Kind.NEXT)
+    return branch(ending.is_(Kind.DONE), orelse, lambda: left, site, variables(site, orelse))
+
+
+def _cells(closing: FunctionType) -> list[Variable]:
+    return list(map(Variable, closing.__closure__ or (), closing.__code__.co_freevars))
+
+
+def cells_born(closing: FunctionType) -> None:
+    for variable in _cells(closing):
+        born(variable.owner)
+
+
+def touch_cells(closing: FunctionType) -> None:
+    for variable in _cells(closing):
+        will_write(variable)
+
+
+def touch_global(naming: FunctionType) -> None:
+    will_write(Entry(naming.__globals__, naming()))

@@ -1,0 +1,193 @@
+"""Compiling a loop once: its body is recorded on trial, again and again, until what it carries has settled.
+
+The first pass runs on the values from before the loop, and shows which slots a trip writes. Later passes carry those.
+Every pass is undone, so a loop that turns out not to compile can still be unrolled.
+"""
+
+import dataclasses
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+from flatgrad.ad.core import Tracer, type_of
+from flatgrad.ad.core.graph import Closure
+from flatgrad.ad.core.types import Value
+from flatgrad.ad.numpy.boundary import to_user
+from flatgrad.ad.numpy.extents.lengths import bound, has_bound, is_traced
+from flatgrad.ad.numpy.handle import Storage
+from flatgrad.ad.numpy.integers import Fact, Integer, fact_of, with_fact
+from flatgrad.ad.primitives.control.loop import INDEX
+from flatgrad.ad.python.control.draws import Draw, Repeat, Trip
+from flatgrad.ad.python.control.exits import Exit
+from flatgrad.ad.python.memory import carrying, twins
+from flatgrad.ad.python.memory.forms import Composite, Form, Given, Listed, Options, Taken
+from flatgrad.ad.python.memory.joining import any_part, form_in, join_all
+from flatgrad.ad.python.memory.lists import row_bytes
+from flatgrad.ad.python.memory.regions import is_known
+from flatgrad.ad.python.memory.slots import ANYTHING, Box, Items, Slot
+from flatgrad.ad.python.rewriting import Kind, Site
+
+AFTER = (Kind.DONE, Kind.BREAK, Kind.RETURN)  # the ways out of a loop
+MOST_PASSES = 10
+MOST_TRIPS = 2**48  # no loop runs longer, so a counter's arithmetic needs no checks
+UNBOUNDED_ROWS, LIST_BYTES = 2**17, 2**28  # the room in a list whose final length is not known ahead
+
+
+class Declined(Exception):
+    """The loop is not compiled. The text ends a sentence that begins "it"; none is given if unrolling is the best.
+    With ``peel``, running one trip in Python first may help."""
+
+    def __init__(self, reason: str | None = None, peel: bool = False) -> None:
+        self.reason, self.peel = reason, peel
+
+
+@dataclasses.dataclass
+class Carried:
+    slot: Slot
+    entry: object  # what it holds before the loop; ANYTHING if no trip reads that
+    form: Form
+    growth: tuple[int, int] = (0, 0)  # of a list: the least and the most items that a trip adds
+    total: int | None = None  # of a list: how many items it ends with, once that is known
+
+
+class Body(NamedTuple):
+    """A pass in which nothing changed. Its closure is ``(i, *carry) -> (go, *carry)``."""
+
+    closure: Closure
+    kinds: frozenset[Kind]
+    links: set[twins.Link]  # at the end of a trip
+    entry_links: set[twins.Link]
+    moves: dict[int, int]  # the places whose array at the end of a trip is another place's at its start
+    steps: Sequence[Draw | Repeat]
+
+
+class Trial:
+    """``trip(k)`` runs trip k of the ``count`` that are left, if ``start`` goes on. ``peels`` may still be asked for."""
+
+    def __init__(
+        self, site: Site, own: Sequence[Slot], trip: Callable[[Any], Exit], count: Integer | None, start: Exit, peels: int
+    ) -> None:
+        self.site, self.own, self.trip, self.count, self.start, self.peels = site, own, trip, count, start, peels
+        self.own_keys = {slot.key for slot in own}
+        self.ending = [Box("kind", start.kind), Box("value", start.value)]
+        self.is_entered = len(start.kinds) == 1 and (count is None or fact_of(count).low > 0)
+        self.can_unroll = not is_traced(count) and (count is not None or len(start.kinds) == 1)  # type: ignore[arg-type]
+        self.carried: dict[Hashable, Carried] = {}
+        self.links: set[twins.Link] = set()
+        self.unknown: set[Hashable] = set()  # the slots that have been seen to hold traced values
+
+    @property
+    def slots(self) -> list[Slot]:
+        return [carried.slot for carried in self.carried.values()]
+
+    @property
+    def forms(self) -> list[Form]:
+        return [carried.form for carried in self.carried.values()]
+
+    def take_entry(self) -> Taken:
+        return carrying.take(self.slots, self.forms, [carried.entry for carried in self.carried.values()])
+
+    def settle(self, skips_constants: bool) -> Body:
+        for number in range(MOST_PASSES):
+            region = Trip(self.site, self.count, self.can_unroll)
+            with region.recording([*self.own, *self.ending, *self.slots]):
+                if body := self._record(region):
+                    return body
+            traced = [value for value in region.captured.values() if isinstance(value, Tracer)]
+            if skips_constants and not number and not traced and not self.unknown:
+                raise Declined
+        raise Declined("changes the type or shape of a variable on every trip")
+
+    def _record(self, region: Trip) -> Body | None:
+        high = min(fact_of(self.count).high if self.count is not None else MOST_TRIPS, MOST_TRIPS)
+        region.counter = region.input(INDEX, is_known(self.count))
+        given, entry_links = self._enter(region)
+        ending = self.trip(to_user(with_fact(region.counter, Fact.between(0, max(high - 1, 0), True)), weak=True))
+        self.ending[0].put(ending.kind)
+        self.ending[1].put(ending.value)
+        changed, ends = self._widen(region, ending)
+        taken = carrying.take(self.slots, self.forms, ends)
+        links = twins.links(taken.sources, region.holds)
+        if changed or not links <= self.links:
+            self.links = links if changed else links | self.links
+            return None
+        starts = {id(thing): place for place, thing in enumerate(given.objects) if hasattr(thing, "dtype")}
+        moves = {p: starts[id(some[0])] for p, some in enumerate(taken.objects) if len(some) == 1 and id(some[0]) in starts}
+        closure = region.closure(region.inputs, [ending.is_(Kind.NEXT), *taken.values])
+        return Body(closure, ending.kinds, links, entry_links, moves, region.steps)
+
+    def _enter(self, region: Trip) -> tuple[Given, set[twins.Link]]:
+        """Fill the carried slots as they are at the start of any trip."""
+        entry = self.take_entry()
+        entry_links = twins.links(entry.sources, region.holds)
+        values: list[Value] = []
+        for key, carried in self.carried.items():
+            for value in carried.form.taken(carried.entry).values:
+                values.append(region.input(type_of(value), key not in self.unknown and is_known(value)))
+        given = Given(values)
+        for carried in self.carried.values():
+            carrying.install(carried.slot, carried.form, given, True)
+        twins.connect(given.storages, entry_links | self.links)
+        return given, entry_links
+
+    def _entry(self, slot: Slot, before: object) -> object:
+        if slot.key not in self.own_keys:
+            return slot.meaning(before)
+        is_read = slot.name in self.site.entering
+        return before if is_read or (not self.is_entered and carrying.is_live(slot, self.site, AFTER)) else ANYTHING
+
+    def _widen(self, region: Trip, ending: Exit) -> tuple[bool, list[object]]:
+        """Let the forms hold what the trip has left. Whether any changed, and what the carried slots hold."""
+        changed, ends = False, {}
+        for key, (slot, before) in list(region.journal.items()):
+            held, old = slot.get(), self.carried.get(key)
+            is_dead = key in self.own_keys and not carrying.is_live(slot, self.site, ending.kinds)
+            ends[key] = end = ANYTHING if is_dead else slot.meaning(held)
+            if not old and (held is before or end is ANYTHING):
+                continue
+            entry = old.entry if old else self._entry(slot, before)
+            first, last = (form_in(slot, value, before if type(slot) is Items else entry, region) for value in (entry, end))
+            form = join_all([old.form if old else first, last])
+            if form is None:
+                continue
+            if self.peels and self.is_entered and _has_options(form) and last and not _has_options(last):
+                raise Declined(f"changes the type or shape of {slot}", peel=True)
+            new = Carried(slot, entry, form, total=old.total if old else None)
+            if type(slot) is Items:
+                self._make_room(new, first, last)
+            if not all(map(is_known, new.form.taken(end).values)) and key not in self.unknown:
+                self.unknown.add(key)
+            changed |= not old or old.form != new.form
+            self.carried[key] = new
+        return changed, [ends[key] for key in self.carried]
+
+    def _make_room(self, carried: Carried, first: Form | None, last: Form | None) -> None:
+        form = carried.form
+        if type(form) is Options:
+            raise Declined("gives a list items of different types or shapes", peel=True)
+        if type(form) is not Listed:
+            return
+        (least, most), (least_after, most_after) = _lengths(first), _lengths(last)
+        carried.growth = least_after - least, most_after - most
+        affordable = max(LIST_BYTES // row_bytes(form), 1)
+        if carried.total is not None:
+            room = carried.total
+        elif self.count is None or not has_bound(self.count):
+            room = most + (min(UNBOUNDED_ROWS, affordable) if carried.growth[1] else 0)
+        else:
+            room = most + carried.growth[1] * bound(self.count)
+            room = room if carried.growth[0] == carried.growth[1] else min(room, most + affordable)
+        capacity = max(room, most_after) if carried.total is not None else max(room, form.capacity)
+        carried.form = dataclasses.replace(form, capacity=capacity, least=least, most=most)
+
+    def entry_storages(self, body: Body) -> set[Storage]:
+        return {other for _, other in body.entry_links if not isinstance(other, int)}
+
+
+def _has_options(form: Form) -> bool:
+    return any_part(form, lambda part: type(part) is Options)
+
+
+def _lengths(form: Form | None) -> tuple[int, int]:
+    if type(form) is Listed:
+        return form.least, form.most
+    return (len(form.parts),) * 2 if type(form) is Composite else (0, 0)

@@ -1,0 +1,47 @@
+"""Moving the contents of slots through a graph: into values before a branch or a loop, and back after it."""
+
+from collections.abc import Callable, Iterable, Sequence
+from types import FunctionType
+
+from flatgrad.ad.python.memory.forms import Form, Given, Taken, holds_rows
+from flatgrad.ad.python.memory.regions import is_outside
+from flatgrad.ad.python.memory.session import local
+from flatgrad.ad.python.memory.slots import Box, Elements, Items, Slot, Variable
+from flatgrad.ad.python.memory.standins import rows_of
+from flatgrad.ad.python.rewriting import Kind, Site
+
+
+def variables(site: Site, *blocks: Callable[..., object]) -> list[Variable]:
+    """The running function's variables that these blocks assign."""
+    cells = {}
+    for block in blocks:
+        assert isinstance(block, FunctionType)
+        cells.update(zip(block.__code__.co_freevars, block.__closure__ or (), strict=True))
+    return [Variable(cells[name], name) for name in sorted(site.assigned)]
+
+
+def is_live(slot: Slot, site: Site, kinds: Iterable[Kind]) -> bool:
+    return any(slot.name in site.live.get(kind, ()) for kind in kinds)
+
+
+def take(slots: Sequence[Slot], forms: Sequence[Form], contents: Sequence[object]) -> Taken:
+    out = Taken()
+    for slot, form, held in zip(slots, forms, contents, strict=True):
+        before = len(out.objects)
+        form.take(held, out)
+        if type(slot) is Items and len(out.objects) > before:
+            out.objects[-1] = []  # the list that was taken is only a copy
+    return out
+
+
+def install(slot: Slot, form: Form, given: Given, is_own: bool) -> None:
+    """Fill a slot. A region further out must know, unless the slot is the running function's own variable."""
+    value = form.build(given)
+    if type(slot) is Elements:
+        slot.owner.unlock()
+    elif not is_own and type(slot) is not Box and is_outside(slot.owner):
+        local.now.regions[-1].note(slot)
+    slot.put(value)
+    if type(slot) is Items and rows_of(value):
+        del local.now.lists[id(value)]
+        holds_rows(slot.owner)
