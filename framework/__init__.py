@@ -1,6 +1,7 @@
 """Differentiate and compile the NumPy you already write."""
 
 import importlib
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from flatgrad import moved  # noqa: F401
@@ -8,6 +9,7 @@ from flatgrad.ad import (
     Binomial,
     Periodic,
     TraceError,
+    as_is,
     asarray,
     check_grads,
     checkpoint,
@@ -29,6 +31,7 @@ from flatgrad.ad import (
     vmap,
     while_loop,
 )
+from flatgrad.ad.core import services as _services
 from flatgrad.parameters.components import ComponentArray
 from flatgrad.parameters.flattening import destructure
 from flatgrad.storage.saving import load, save
@@ -42,6 +45,7 @@ __all__ = [
     "Periodic",
     "Run",
     "TraceError",
+    "as_is",
     "asarray",
     "batches",
     "check_grads",
@@ -107,6 +111,14 @@ else:
         if name in _MODULES:
             return importlib.import_module(f"flatgrad.{name}")
         raise AttributeError(f"module 'flatgrad' has no attribute {name!r}")
+
+
+def _scipy_twin(callee: object) -> Callable[..., object] | None:
+    """SciPy is imported by then, since the user's code calls it."""
+    return importlib.import_module("flatgrad.scipy.twins").twin(callee)
+
+
+_services.scipy_twin = _scipy_twin
 
 
 def __dir__() -> list[str]:

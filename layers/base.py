@@ -15,6 +15,7 @@ from flatgrad.ad.core import tree
 from flatgrad.ad.core.locks import cached_property
 from flatgrad.ad.core.tree import Tree
 from flatgrad.ad.numpy.boundary import is_array
+from flatgrad.ad.python import as_written
 from flatgrad.layers.initializers import Initializer
 
 Array = Any
@@ -117,13 +118,13 @@ class Layer:
         raise NotImplementedError(f"{type(self).__name__} must define forward(self, x, params, state)")
 
     def __call__(self, x: Any, params: Tree, state: Tree, **options: Any) -> tuple[Any, Tree]:
-        return self.forward(x, self.checked(params), state, **options)
+        return as_written(self.forward)(x, self.checked(params), state, **options)
 
     def apply(self, name: str, x: Any, params: Tree, state: Tree, **options: Any) -> tuple[Any, Tree]:
         """Run the member ``name``. Takes this layer's parameters and state, and gives this layer's new state."""
         old = state.get(name, {}) if state else {}
         with within(name):
-            y, new = self.parts[name](x, params[name], old, **options)
+            y, new = as_written(self.parts[name])(x, params[name], old, **options)
         return y, state if new is old else {**(state or {}), name: new}
 
     def checked(self, params: Tree) -> dict[str, Any]:

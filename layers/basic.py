@@ -11,6 +11,7 @@ from flatgrad.ad import asarray, cond
 from flatgrad.ad.core.tree import Tree
 from flatgrad.ad.numpy import random
 from flatgrad.ad.numpy.handle import TracedArray
+from flatgrad.ad.python import as_written
 from flatgrad.ad.transforms import debug
 from flatgrad.layers.activations import Activation, checked_activation
 from flatgrad.layers.base import Array, Layer, LayerError, Parameter, as_array, positive, probability
@@ -47,7 +48,7 @@ class Dense(Layer):
 
     def forward(self, x: Array, params: Tree, state: Tree) -> tuple[Array, Tree]:
         y = self.checked_input(x, "...", self.n_in) @ params["weight"]
-        return self.activation(y + params["bias"] if self.bias else y), state
+        return as_written(self.activation)(y + params["bias"] if self.bias else y), state
 
 
 class Embedding(Layer):

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from flatgrad.ad.core.tree import Tree
+from flatgrad.ad.python import as_written
 from flatgrad.layers.base import Layer, LayerError, is_layer, name_of
 
 
@@ -21,7 +22,7 @@ class Function(Layer):
         return name_of(self.function)
 
     def forward(self, x: Any, params: Tree, state: Tree) -> tuple[Any, Tree]:
-        return self.function(x), state
+        return as_written(self.function)(x), state
 
 
 def as_layer(member: Any, name: str) -> Any:
@@ -79,7 +80,7 @@ def _checked_connection(connection: Any) -> Callable[..., Any]:
 def _connect(connection: Callable[..., Any] | None, outputs: list[Any]) -> Any:
     if isinstance(connection, np.ufunc) and connection.nin == 2:  # it would take a third operand for its out=
         return functools.reduce(connection, outputs)
-    return tuple(outputs) if connection is None else connection(*outputs)
+    return tuple(outputs) if connection is None else as_written(connection)(*outputs)
 
 
 class Parallel(Container):
@@ -129,4 +130,4 @@ class SkipConnection(Layer):
 
     def forward(self, x: Any, params: Tree, state: Tree) -> tuple[Any, Tree]:
         y, state = self.apply("layer", x, params, state)
-        return self.connection(y, x), state
+        return as_written(self.connection)(y, x), state

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from flatgrad.ad.core.tree import Tree
+from flatgrad.ad.python import as_written
 from flatgrad.layers.activations import Activation, checked_activation
 from flatgrad.layers.base import Array, LayerError, Parameter, positive
 from flatgrad.layers.initializers import DEFAULT_WEIGHTS, Initializer, zeros
@@ -63,7 +64,7 @@ class Conv(Windowed):
         n_in, n_out = self.n_in // self.groups, self.n_out // self.groups
         y = self._convolve(x, params["weight"].reshape(-1, n_in, self.groups, n_out))
         y = y.reshape(*y.shape[:-2], self.n_out)
-        return self.activation(y + params["bias"] if self.bias else y), state
+        return as_written(self.activation)(y + params["bias"] if self.bias else y), state
 
     def _split_groups(self, x: Array) -> Array:
         return x.reshape(*x.shape[:-1], self.groups, self.n_in // self.groups)

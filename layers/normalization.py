@@ -8,6 +8,7 @@ import numpy as np
 
 from flatgrad.ad import cond, stop_gradient
 from flatgrad.ad.core.tree import Tree
+from flatgrad.ad.python import as_written
 from flatgrad.layers.activations import Activation, checked_activation
 from flatgrad.layers.base import Array, Layer, LayerError, Parameter, as_array, expect_shape, positive, probability
 from flatgrad.layers.initializers import ones, zeros
@@ -44,7 +45,7 @@ class _Norm(Layer):
         """The learnt part, on the standardised ``y`` of the input ``x``."""
         y = y.astype(x.dtype) if x.dtype == np.float16 else y
         y = y * params["weight"] if self.weight else y
-        return self.activation(y + params["bias"] if self.bias else y)
+        return as_written(self.activation)(y + params["bias"] if self.bias else y)
 
 
 class LayerNorm(_Norm):

@@ -7,6 +7,7 @@ import numpy as np
 from flatgrad.ad import scan
 from flatgrad.ad.core import tree
 from flatgrad.ad.core.tree import Tree
+from flatgrad.ad.python import as_written
 from flatgrad.layers.activations import Activation, checked_activation, sigmoid
 from flatgrad.layers.base import Array, Layer, LayerError, Parameter, as_array, is_layer, positive, within
 from flatgrad.layers.initializers import DEFAULT_WEIGHTS, Initializer, orthogonal, zeros
@@ -88,7 +89,7 @@ class RNNCell(_Cell):
         self.activation = checked_activation(activation)
 
     def step(self, projected: Array, carry: Tree, params: Tree) -> tuple[Array, Tree]:
-        h = self.activation(projected + self.recur(carry, params))
+        h = as_written(self.activation)(projected + self.recur(carry, params))
         return h, h
 
 

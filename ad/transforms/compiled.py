@@ -18,6 +18,7 @@ from flatgrad.ad.numpy.boundary import Flat, as_data, is_array, is_numeric, to_v
 from flatgrad.ad.numpy.contents import Contents
 from flatgrad.ad.primitives.control.calls import Checkpoint
 from flatgrad.ad.primitives.control.loop import loop
+from flatgrad.ad.python import as_written
 from flatgrad.ad.transforms.shortcut import MISS, shortcut, ties
 from flatgrad.ad.transforms.transformed import Transformed, global_name
 
@@ -97,7 +98,7 @@ class _Arguments:
             args, kwargs = inputs.arguments(values)
             args = [self.args[i] if i in self.static else arg for i, arg in enumerate(args)]
             kwargs = {key: self.kwargs[key] if key in self.static else arg for key, arg in kwargs.items()}
-            outputs.append(Flat(self.fun(*args, **kwargs), is_array))
+            outputs.append(Flat(as_written(self.fun)(*args, **kwargs), is_array))
             return outputs[0].values
 
         return stage(flat, inputs.types, "jit"), inputs, outputs[0]

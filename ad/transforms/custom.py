@@ -21,6 +21,7 @@ from flatgrad.ad.core.tape import Cotangents, vjp_flat
 from flatgrad.ad.numpy.boundary import Flat, by_value, is_array, is_differentiable, to_value
 from flatgrad.ad.numpy.contents import Contents, undone
 from flatgrad.ad.primitives.elementwise import converted
+from flatgrad.ad.python import as_written
 from flatgrad.ad.transforms.opaque import record_or_call_back
 from flatgrad.ad.transforms.transformed import Transformed, global_name
 
@@ -186,7 +187,7 @@ class _Call:
     """One call of a function with a custom rule, between the user's trees and flat values."""
 
     def __init__(self, function: "_CustomFunction[..., Any]", args: Sequence[Any]) -> None:
-        self.label, self.fun = function.__name__, function.fun
+        self.label, self.fun = function.__name__, as_written(function.fun)
         self.fixed = [i in function.nondiff_argnums for i in range(len(args))]
         self.nondiff = [by_value(a) for a in select(args, self.fixed)]  # a rule may run after the caller edits them
         own = tuple(a for a, fixed in zip(args, self.fixed, strict=True) if not fixed)
@@ -309,7 +310,7 @@ class custom_vjp(_CustomFunction[P, T]):
     def _traced(self, call: _Call) -> T:
         if self._rules is None:
             raise TypeError(f"{self.__name__} has no rule yet; give it one with .defvjp(fwd, bwd)")
-        fwd, bwd = self._rules
+        fwd, bwd = map(as_written, self._rules)
 
         def rule(*operands: Value) -> Any:
             k = len(call.closed)
@@ -372,7 +373,7 @@ class custom_jvp(_CustomFunction[P, T]):
         n = len(call.inputs.values)
 
         def both(*values: Value) -> Values:
-            pair = jvp(
+            pair = as_written(jvp)(
                 *map(by_value, call.nondiff), call.inputs.arguments(values[:n]), call.inputs.derivative(values[n:])
             )
             if not isinstance(pair, tuple | list) or len(pair) != 2:

@@ -16,6 +16,7 @@ from flatgrad.ad.numpy.boundary import Flat, as_data, by_value, is_differentiabl
 from flatgrad.ad.primitives import elementwise
 from flatgrad.ad.primitives.control.calls import checkpointed
 from flatgrad.ad.primitives.effects import require
+from flatgrad.ad.python import as_written
 from flatgrad.ad.transforms.transformed import picklable
 
 P = ParamSpec("P")
@@ -88,7 +89,7 @@ def restrict(
     def restricted(*chosen: Any) -> Any:
         given = dict(zip(numbers, chosen, strict=True))
         full = [given[i] if i in given else by_value(a) for i, a in enumerate(args)]
-        return f(*full, **{name: by_value(a) for name, a in kwargs.items()})
+        return as_written(f)(*full, **{name: by_value(a) for name, a in kwargs.items()})
 
     return Differentiated(restricted, [args[n] for n in numbers], has_aux, numbers)
 
@@ -153,7 +154,7 @@ def vjp(fun: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[
     (np.float64(3.0), np.float64(2.0))
     """
     require_one_device(primals, {})
-    function = Differentiated(fun, primals, has_aux)
+    function = Differentiated(as_written(fun), primals, has_aux)
     if not function.inputs.values:
         raise TypeError(f"{user_line()}: vjp got no floating-point or complex value to differentiate")
     values, flat_pullback = function.reverse()
@@ -176,7 +177,7 @@ def jvp(
     if not isinstance(primals, tuple | list) or not isinstance(tangents, tuple | list):
         raise TypeError(f"{user_line()}: jvp takes the primals and the tangents as tuples, one entry per argument")
     require_one_device(primals, {})
-    function = Differentiated(fun, primals, has_aux)
+    function = Differentiated(as_written(fun), primals, has_aux)
     if not function.inputs.values:
         raise TypeError(f"{user_line()}: jvp got no floating-point or complex value to differentiate")
     directions = function.inputs.conform(tuple(tangents), "tangents")
@@ -230,7 +231,7 @@ def checkpoint(fun: Callable[P, T]) -> Callable[P, T]:
         outputs: list[Flat] = []
 
         def flat() -> list[Value]:
-            outputs.append(Flat(fun(*by_value(args), **by_value(kwargs))))
+            outputs.append(Flat(as_written(fun)(*by_value(args), **by_value(kwargs))))
             return outputs[0].values
 
         values = checkpointed.bind(stage(flat, [], "checkpoint"))

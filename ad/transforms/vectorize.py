@@ -14,6 +14,7 @@ from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.graph import select
 from flatgrad.ad.core.shapes import with_batch
 from flatgrad.ad.numpy.boundary import Flat, as_data, is_numeric, require_no_members
+from flatgrad.ad.python import as_written
 from flatgrad.ad.transforms.transformed import picklable
 
 P = ParamSpec("P")
@@ -90,7 +91,7 @@ def vmap(
 
         def flat(*values: Value) -> list[Value]:
             own_args, own_kwargs = inputs.arguments(values, axes, lift=True)
-            outputs.append(Flat(fun(*own_args, **own_kwargs)))
+            outputs.append(Flat(as_written(fun)(*own_args, **own_kwargs)))
             return outputs[0].values
 
         stacks = [np.moveaxis(v, axis, 0) if axis else v for v, axis in zip(inputs.values, axes, strict=True)]

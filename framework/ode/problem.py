@@ -8,6 +8,7 @@ import numpy as np
 from flatgrad.ad import asarray, stop_gradient
 from flatgrad.ad.core import tree
 from flatgrad.ad.numpy.boundary import is_array
+from flatgrad.ad.python import as_written
 from flatgrad.ad.transforms import debug
 from flatgrad.ad.transforms.derivatives import weak
 from flatgrad.ode.dense import Array
@@ -130,7 +131,7 @@ class Problem:
         """Other libraries order these arguments otherwise, which shows as an obscure error in the user's code."""
         time = weak(self.direction * t)
         try:
-            return function(time, *rest)
+            return as_written(function)(time, *rest)
         except (TypeError, IndexError) as error:
             error.add_note(f"ode.solve calls {form}")
             raise

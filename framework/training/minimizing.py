@@ -11,6 +11,7 @@ from flatgrad.ad.core import tree
 from flatgrad.ad.core.device import to_cpu
 from flatgrad.ad.core.tree import Tree
 from flatgrad.ad.numpy.boundary import is_differentiable, is_numeric
+from flatgrad.ad.python import as_written
 from flatgrad.ad.transforms.derivatives import weak
 from flatgrad.parameters.flattening import destructure
 from flatgrad.parameters.packing import list_shape, named_tree, slots_for
@@ -159,7 +160,7 @@ def minimize(
     smooth = name not in _WITHOUT_GRADIENT
 
     def of_vector(x: Any) -> Any:
-        return one_number(loss(space.tree(x)))
+        return one_number(as_written(loss)(space.tree(x)))
 
     def prepared(function: Callable[..., Any]) -> Callable[..., Any]:
         function = ad.jit(function) if jit else function

@@ -9,6 +9,7 @@ from flatgrad.ad import jit, value_and_grad
 from flatgrad.ad.core import tree
 from flatgrad.ad.core.tree import Tree
 from flatgrad.ad.numpy.boundary import is_differentiable, is_numeric
+from flatgrad.ad.python import as_written
 from flatgrad.optim import GradientTransformation, apply_updates
 from flatgrad.training import mpi
 
@@ -35,7 +36,7 @@ def one_number(value: Any) -> Any:
 def _evaluate(loss: Loss, params: Tree, state: Tree, batch: Tree) -> tuple[Any, tuple[Tree, dict[str, Any]]]:
     """``(value, (state, metrics))``, whichever form the loss returns."""
     try:
-        result = loss(params, state, batch)
+        result = as_written(loss)(params, state, batch)
     except TypeError as error:
         if error.__traceback__ and error.__traceback__.tb_next is None:  # the call failed, not the loss's own code
             error.add_note("fit calls loss(params, state, batch), with None for a state or data that it was not given")

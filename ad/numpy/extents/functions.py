@@ -267,7 +267,9 @@ def _joined(first: Either, second: Either, axis: int) -> Either:
     if any(is_traced(n) for part in (a, b) for k, n in enumerate(part.lengths) if k != axis):
         unsupported("joins, along one of several run-time axes,")
     dtype = np.result_type(a.dtype, b.dtype)
-    parts = [p.with_lines(ln._replace(length=total) if k == axis else ln for k, ln in enumerate(p.lines)) for p in (a, b)]
+    parts = [
+        p.with_lines(ln._replace(length=total) if k == axis else ln for k, ln in enumerate(p.lines)) for p in (a, b)
+    ]
     left, right = (part.frozen() for part in parts)
 
     def element(k: Value) -> Value:

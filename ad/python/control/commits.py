@@ -107,7 +107,9 @@ class _Commit:
         """Of a list that gains as many items on every trip."""
         form = carried.form
         if type(carried.slot) is Items and type(form) is Listed and self.is_exact:
-            is_steady = carried.growth[0] == carried.growth[1] and not is_traced(self.entry.values[self._last(carried) - 1])
+            is_steady = carried.growth[0] == carried.growth[1] and not is_traced(
+                self.entry.values[self._last(carried) - 1]
+            )
             return form.least + carried.growth[0] * self.trial.count if is_steady else None  # type: ignore
         return None
 

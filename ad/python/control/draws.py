@@ -22,7 +22,9 @@ GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 MOST_BYTES = 2**30  # drawn ahead by one call
 # Distributions that are a function of a standard one: their parameters with the standard values, and that function.
 _SHIFTED: dict[str, tuple[dict[str, float], Callable[..., Any]]] = {
-    **dict.fromkeys(("normal", "laplace", "logistic", "gumbel"), ({"loc": 0.0, "scale": 1.0}, lambda z, a, b: a + b * z)),
+    **dict.fromkeys(
+        ("normal", "laplace", "logistic", "gumbel"), ({"loc": 0.0, "scale": 1.0}, lambda z, a, b: a + b * z)
+    ),
     **dict.fromkeys(("gauss", "normalvariate"), ({"mu": 0.0, "sigma": 1.0}, lambda z, a, b: a + z * b)),
     "uniform": ({"low": 0.0, "high": 1.0}, lambda z, a, b: a + (b - a) * z),
     "exponential": ({"scale": 1.0}, lambda z, b: b * z),

@@ -117,6 +117,13 @@ def passing(names_trace_error: bool) -> type[BaseException] | tuple[()]:
         return () if names_trace_error and not local.now.regions else BaseException
     if state.refusal and not is_explicit(error):
         frames = traceback.walk_tb(error.__traceback__)
-        if any((frame.f_code, frame.f_lasti) == state.refusal[1:] for frame, _ in frames) or error.__context__ is state.refusal[0]:
+        if (
+            any((frame.f_code, frame.f_lasti) == state.refusal[1:] for frame, _ in frames)
+            or error.__context__ is state.refusal[0]
+        ):
             return BaseException  # NumPy has put its own error in place of a refusal
-    return BaseException if can_unroll() and isinstance(error, TypeError | AttributeError) and not is_explicit(error) else ()
+    return (
+        BaseException
+        if can_unroll() and isinstance(error, TypeError | AttributeError) and not is_explicit(error)
+        else ()
+    )

@@ -6,7 +6,18 @@ import numpy as np
 
 from flatgrad.ad.compiler.pipeline import Compiled
 from flatgrad.ad.core import untraced
-from flatgrad.ad.core.graph import Closure, Graph, HigherOrder, Node, Var, flows, prune, select, with_inputs, without_effects
+from flatgrad.ad.core.graph import (
+    Closure,
+    Graph,
+    HigherOrder,
+    Node,
+    Var,
+    flows,
+    prune,
+    select,
+    with_inputs,
+    without_effects,
+)
 from flatgrad.ad.core.types import Flags, Value
 from flatgrad.ad.primitives.control.branch import branch
 from flatgrad.ad.primitives.control.loop import counter, loop

@@ -50,7 +50,9 @@ def _recorded() -> int:
 class Looping:
     """One execution of a loop. ``trip(item)`` runs its body, and ``series`` has the items."""
 
-    def __init__(self, site: Site, own: Sequence[Slot], series: Series, trip: Callable[[Any], Exit], start: Exit) -> None:
+    def __init__(
+        self, site: Site, own: Sequence[Slot], series: Series, trip: Callable[[Any], Exit], start: Exit
+    ) -> None:
         self.site, self.own, self.series, self.trip, self.ending = site, own, series, trip, start
         self.done, self.peels, self.first_node = 0, 2, _recorded()
         self.items: Iterator[Any] | None = None
@@ -111,7 +113,14 @@ class Looping:
         is_forced, done = self._is_forced(left), self.done
         if self.series.obstacle:
             raise TraceError(f"{self.site.where} ends a loop on a traced condition, but it {self.series.obstacle}")
-        trial = Trial(self.site, self.own, lambda k: self.trip(self.series.at(k + done if done else k)), left, self.ending, self.peels)
+        trial = Trial(
+            self.site,
+            self.own,
+            lambda k: self.trip(self.series.at(k + done if done else k)),
+            left,
+            self.ending,
+            self.peels,
+        )
         try:
             self.ending = compile_once(trial, not is_forced and state.stage is not None)
             self.verdict = None
@@ -136,7 +145,9 @@ class Looping:
         if isinstance(failure, Uncarried):
             raise failure if can_unroll() else as_trace_error(failure, "in a loop whose length is traced") from None
         if failure is None:
-            raise TraceError(f"{self.site.where}: the length of this loop is traced, so it must compile once, but it {verdict.reason}")
+            raise TraceError(
+                f"{self.site.where}: the length of this loop is traced, so it must compile once, but it {verdict.reason}"
+            )
         if isinstance(failure, TraceError) or is_fatal(failure) or can_unroll():
             raise failure
 

@@ -108,7 +108,9 @@ def with_bar(series: Series, bar: Callable[[], Iterable[Any]]) -> Series:
         return series.native() if local.now.regions else (item for _, item in zip(bar(), series, strict=False))
 
     is_once = not series.is_finite and series.obstacle
-    return Series(series.length, series.at, (lambda: iter(bar())) if is_once else native, series.obstacle, series.is_finite)
+    return Series(
+        series.length, series.at, (lambda: iter(bar())) if is_once else native, series.obstacle, series.is_finite
+    )
 
 
 def _obstacle(parts: Iterable[Series]) -> str | None:

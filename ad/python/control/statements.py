@@ -139,7 +139,9 @@ def _for_options(site: Site, choice: Choice, body: Callable[[Any], Exit | None],
     if first == len(choice.options) - 1:
         return block()
     others = functools.partial(_for_options, site, choice, body, first + 1)
-    return branch(np.equal(choice.index, first), block, others, site, variables(site, body), choice.options[first] is None)
+    return branch(
+        np.equal(choice.index, first), block, others, site, variables(site, body), choice.options[first] is None
+    )
 
 
 def while_(site: Site, test: Callable[[], Truth], body: Block) -> Exit:

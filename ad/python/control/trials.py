@@ -64,7 +64,13 @@ class Trial:
     """``trip(k)`` runs trip k of the ``count`` that are left, if ``start`` goes on. ``peels`` may still be asked for."""
 
     def __init__(
-        self, site: Site, own: Sequence[Slot], trip: Callable[[Any], Exit], count: Integer | None, start: Exit, peels: int
+        self,
+        site: Site,
+        own: Sequence[Slot],
+        trip: Callable[[Any], Exit],
+        count: Integer | None,
+        start: Exit,
+        peels: int,
     ) -> None:
         self.site, self.own, self.trip, self.count, self.start, self.peels = site, own, trip, count, start, peels
         self.own_keys = {slot.key for slot in own}
@@ -111,7 +117,9 @@ class Trial:
             self.links = links if changed else links | self.links
             return None
         starts = {id(thing): place for place, thing in enumerate(given.objects) if hasattr(thing, "dtype")}
-        moves = {p: starts[id(some[0])] for p, some in enumerate(taken.objects) if len(some) == 1 and id(some[0]) in starts}
+        moves = {
+            p: starts[id(some[0])] for p, some in enumerate(taken.objects) if len(some) == 1 and id(some[0]) in starts
+        }
         closure = region.closure(region.inputs, [ending.is_(Kind.NEXT), *taken.values])
         return Body(closure, ending.kinds, links, entry_links, moves, region.steps)
 
@@ -145,7 +153,9 @@ class Trial:
             if not old and (held is before or end is ANYTHING):
                 continue
             entry = old.entry if old else self._entry(slot, before)
-            first, last = (form_in(slot, value, before if type(slot) is Items else entry, region) for value in (entry, end))
+            first, last = (
+                form_in(slot, value, before if type(slot) is Items else entry, region) for value in (entry, end)
+            )
             form = join_all([old.form if old else first, last])
             if form is None:
                 continue

@@ -57,7 +57,11 @@ def opened(value: Any, inner: Callable[[object], Form]) -> Form | None:
         return Gone(reason) if reason else Leaf.of(value)
     if rows := rows_of(value):
         reason = _why_lost(rows.guard.value)
-        return Gone(reason) if reason else Listed(rows.item, rows.capacity, tuple(map(Same, rows.prefix)), rows.least, rows.most)
+        return (
+            Gone(reason)
+            if reason
+            else Listed(rows.item, rows.capacity, tuple(map(Same, rows.prefix)), rows.least, rows.most)
+        )
     if not comes_apart(type(value)):
         return None
     parts, meta = Composite.kind_of(type(value)).flatten(value)

@@ -122,7 +122,9 @@ def _with_row(rows: Rows, at: Integer, value: object, capacity: int) -> Rows:
             buffer = update(blank, buffer, region=tuple(map(range, buffer.shape)), add=False)
         return scatter(buffer, row, as_value(at), axes=(0,), add=False)
 
-    return dataclasses.replace(rows, item=form, buffers=list(map(written, rows.buffers, taken.values)), capacity=capacity)
+    return dataclasses.replace(
+        rows, item=form, buffers=list(map(written, rows.buffers, taken.values)), capacity=capacity
+    )
 
 
 def append(items: list[object], value: object) -> None:

@@ -127,7 +127,9 @@ def _keeps_state(promotion: Promotion, accesses: list[Access] | None) -> bool:
 
 def _is_loose(entry: object) -> bool:
     parts = (entry.start, entry.stop) if type(entry) is slice else (entry,)
-    return not all(part is None or part is ... or isinstance(part, int | list | np.ndarray | np.generic) for part in parts)
+    return not all(
+        part is None or part is ... or isinstance(part, int | list | np.ndarray | np.generic) for part in parts
+    )
 
 
 def begin() -> None:

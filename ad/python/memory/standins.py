@@ -41,8 +41,7 @@ class Choice(StandIn):
 
     def complaint(self) -> str:
         return (
-            f"needs one object, where traced conditions choose among {self!r}; give every path the same type "
-            "and shape"
+            f"needs one object, where traced conditions choose among {self!r}; give every path the same type and shape"
         )
 
     def __repr__(self) -> str:

@@ -35,7 +35,11 @@ class Token(Storage):
         owner = self.container
         slots: list[Slot] = [Items(owner)]
         if not isinstance(owner, list):
-            slots = [Entry(owner, k) for k in owner] if isinstance(owner, dict) else [Attribute(owner, k) for k in vars(owner)]
+            slots = (
+                [Entry(owner, k) for k in owner]
+                if isinstance(owner, dict)
+                else [Attribute(owner, k) for k in vars(owner)]
+            )
         for slot in slots:
             if is_outside(owner):
                 local.now.regions[-1].note(slot)

@@ -177,7 +177,9 @@ class Expressions(ast.NodeTransformer):
         if isinstance(target, ast.Subscript):
             held = self.hook(target, "held_item", self.visit(target.value), self.visit(target.slice))
         else:
-            held = self.hook(target, "held_attribute", self.visit(target.value), ast.Constant(self.private(target.attr)))
+            held = self.hook(
+                target, "held_attribute", self.visit(target.value), ast.Constant(self.private(target.attr))
+            )
         return at(node, ast.Expr(self.hook(node, "update", held, ast.Constant(name), self.visit(node.value))))
 
     def visit_withitem(self, node: ast.withitem) -> ast.AST:

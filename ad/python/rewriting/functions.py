@@ -6,8 +6,9 @@ import inspect
 import itertools
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType
+from typing import TYPE_CHECKING, Any
 
 from flatgrad.ad.python.rewriting import sources
 from flatgrad.ad.python.rewriting.conditions import Conditions
@@ -20,7 +21,11 @@ _LEFT_ALONE |= {"torch", "jax", "numba", "mpi4py", "pytest", "_pytest"}
 
 
 class Hooks:
-    """What rewritten code calls. ``hooks.py`` fills in the attributes."""
+    """What rewritten code calls. The package above fills in the attributes."""
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Callable[..., Any]: ...
 
 
 # By whether conditions may be traced. If not, as under plain grad, control flow stays Python's own.

@@ -61,7 +61,10 @@ class Scope:
 
     def _function(self, place: ast.AST, names: Names, body: Block, *parameters: str) -> ast.FunctionDef:
         nonlocals, globals_ = sorted(names - self.globals), sorted(self.globals)
-        start: Block = [*([ast.Nonlocal(nonlocals)] if nonlocals else []), *([ast.Global(globals_)] if globals_ else [])]
+        start: Block = [
+            *([ast.Nonlocal(nonlocals)] if nonlocals else []),
+            *([ast.Global(globals_)] if globals_ else []),
+        ]
         return at(place, ast.FunctionDef(self._name(), signature(*parameters), [*start, *body, ast.Pass()], []))
 
     def _block(self, place: ast.AST, body: Sequence[ast.stmt], live: Live, *parameters: str) -> ast.FunctionDef:
@@ -105,7 +108,10 @@ class Scope:
             return self._simple(node) if isinstance(node, ast.Assert) else self.statement(node, live, False)
         inner = live if isinstance(node, ast.If) else liveness.loop_liveness(node, live)[0]
         if isinstance(node, ast.For):
-            node.iter, node.target = self.expressions.iterable(node.iter, node.target), self.expressions.visit(node.target)
+            node.iter, node.target = (
+                self.expressions.iterable(node.iter, node.target),
+                self.expressions.visit(node.target),
+            )
         else:
             node.test = self.expressions.test(node.test)
         start = self._flushed()

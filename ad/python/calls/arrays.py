@@ -1,0 +1,293 @@
+"""NumPy's functions and a plain array's methods. NumPy itself hands over only the calls in which it sees a traced array."""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from flatgrad.ad.core.batch import batch_flat
+from flatgrad.ad.core.dispatch import REGISTRY
+from flatgrad.ad.numpy.boundary import Flat, to_user, to_value
+from flatgrad.ad.numpy.extents import RunTimeArray, functions, subscripts
+from flatgrad.ad.numpy.functions.creation import array as traced_array
+from flatgrad.ad.numpy.functions.creation import asarray
+from flatgrad.ad.numpy.handle import TracedArray
+from flatgrad.ad.numpy.integers import integer
+from flatgrad.ad.numpy.values import holds_traced
+from flatgrad.ad.python.calls.builtin import question
+from flatgrad.ad.python.calls.table import replaces
+from flatgrad.ad.python.control.branches import split
+from flatgrad.ad.python.memory import lists, promotion
+from flatgrad.ad.python.memory.exposure import current, exposed
+from flatgrad.ad.python.memory.mutation import is_traced_data, require_own_iterators
+from flatgrad.ad.python.memory.promotion import is_traced_array, is_unknown_array
+from flatgrad.ad.python.memory.regions import forbid, is_outside
+from flatgrad.ad.python.memory.session import born, local
+from flatgrad.ad.python.memory.standins import Choice
+from flatgrad.ad.python.memory.views import owner_of
+from flatgrad.ad.python.methods import resolved
+from flatgrad.ad.python.operators import SIMPLE
+
+Function = Callable[..., Any]
+_WRITING = {"copyto", "put", "place", "putmask", "put_along_axis", "fill_diagonal", "at", "fill", "itemset"}
+_WRITING_METHODS = {"fill", "sort", "partition", "put"}
+_EFFECTS = {"seterr", "seterrcall", "set_printoptions", "setbufsize", "nditer", "memmap", "fromfile", "load", "loadtxt"}
+_EFFECTS |= {"genfromtxt", "save", "savez", "savez_compressed", "savetxt", "seed", "set_state"}
+_EFFECT_METHODS = {"resize", "setflags", "setfield", "tofile", "dump", "byteswap", "__setitem__"}
+_VIEWS = {"reshape", "ravel", "transpose", "swapaxes", "squeeze", "view", "diagonal", "asarray", "asanyarray"}
+_VIEWS |= {"atleast_1d", "atleast_2d", "atleast_3d", "moveaxis", "expand_dims", "flip", "ascontiguousarray"}
+_OF_THE_SHAPE = {"shape", "ndim", "size", "zeros_like", "ones_like", "empty_like", "shares_memory", "may_share_memory"}
+_SEQUENCES = {"stack", "vstack", "hstack", "concatenate", "concat", "column_stack", "dstack", "block", "multi_dot"}
+_PLAIN_ARGUMENTS = SIMPLE | {np.ndarray, list, tuple, str, type, type(None), range}
+
+
+def is_new(result: Any, arguments: Sequence[object]) -> Any:
+    """Note the birth of a result, unless it may be, or be a view of, something that was passed in."""
+    kind = type(result)
+    if kind is np.ndarray:
+        owner = result if result.base is None else owner_of(result)
+        for argument in arguments:
+            is_other = type(argument) not in _PLAIN_ARGUMENTS and not isinstance(argument, np.dtype | np.generic)
+            if (type(argument) is np.ndarray and owner_of(argument) is owner) or (is_other and not callable(argument)):
+                return result
+        born(owner)
+    elif kind is not TracedArray and not any(result is argument for argument in arguments):
+        for part in born(result) if isinstance(result, list | tuple) and len(result) < 64 else ():
+            is_new(part, arguments)
+        born(result)
+    return result
+
+
+def _lifted(x: Any) -> Any:
+    return asarray(x) if isinstance(x, list | tuple | np.ndarray) and is_traced_data(x) else x
+
+
+def _rows_joined(name: str, rows: Any, axis: int = 0) -> Any:
+    """What joining the rows of an array gives, without taking them apart."""
+    if name == "stack" or (name == "vstack" and rows.ndim == 2) or (rows.ndim == 1 and name == "hstack"):
+        return (np.moveaxis(rows, 0, axis) if axis else rows).copy()
+    if name == "column_stack" and rows.ndim == 2:
+        return rows.T.copy()
+    if name == "vstack" and rows.ndim == 1:
+        return rows[:, None].copy()
+    if (name in ("vstack", "concatenate") and not axis) or (name == "hstack" and rows.ndim == 2):
+        return rows.reshape(-1, *rows.shape[2:]).copy()
+    return None
+
+
+def _handed_over(function: Function, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    """A call with traced values in it, wherever they are."""
+    if name in _SEQUENCES and args and isinstance(args[0], list | tuple):
+        args[0] = list(map(_lifted, args[0])) if name != "block" else args[0]
+    elif function in REGISTRY or isinstance(function, np.ufunc) or name in ("outer", "reduce", "accumulate"):
+        args, kwargs = list(map(_lifted, args)), {key: _lifted(value) for key, value in kwargs.items()}
+    everything = [*args, *kwargs.values(), *(args[0] if args and isinstance(args[0], list) else ())]
+    if any(getattr(type(x), "_wraps_arrays", False) for x in everything) or function not in REGISTRY:
+        return function(*args, **kwargs)
+    if REGISTRY[function].role == "handles" and args and type(args[0]) is np.ndarray:
+        args[0] = asarray(args[0])
+    kwargs.pop("like", None)
+    return TracedArray(np.zeros(())).__array_function__(function, (), args, kwargs)
+
+
+def _with_targets(function: Function, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    """Call with the promotions of the plain arrays that are written to."""
+    first = function.nin if isinstance(function, np.ufunc) else len(args)
+    places = [0] if name in _WRITING and args else range(first, len(args))
+    given = kwargs.get("out")
+    outs = list(given) if type(given) is tuple else [given]
+    targets = [x for x in [*(args[k] for k in places), *outs] if type(x) is np.ndarray]
+    rows = lists.as_array if name not in _SEQUENCES else lists.expand
+    if name in _SEQUENCES and args and lists.usable_rows(args[0]):
+        stack = lists.as_array(args[0])
+        if type(stack) is not list and (joined := _rows_joined(name, stack, *args[1:], **kwargs)) is not None:
+            return joined
+    seen = [x if k in places else exposed(x, rows) for k, x in enumerate(args)]
+    options = {key: x if key == "out" else exposed(x, rows) for key, x in kwargs.items()}
+    seen = [resolved(x) if callable(x) and not isinstance(x, type | np.ufunc) else x for x in seen]
+    traced = is_traced_data([*seen, *options.values()])
+    homes = {id(x): promotion.written(x, traced) for x in targets}
+    seen = [homes.get(id(x), x) if k in places else x for k, x in enumerate(seen)]
+    if given is not None:
+        outs = [homes.get(id(x), x) for x in outs]
+        options["out"] = tuple(outs) if type(given) is tuple else outs[0]
+    if traced or any(type(home) is TracedArray for home in homes.values()):
+        result = _handed_over(function, name, seen, options)
+    else:
+        result = is_new(function(*seen, **options), [*args, *kwargs.values(), *outs])
+    for target in targets:
+        promotion.rest(target)
+        result = target if result is homes[id(target)] else result
+    return result
+
+
+def numpy_call(function: Function) -> Function:
+    name = getattr(function, "__name__", "")
+    is_ufunc = isinstance(function, np.ufunc)
+    most = function.nin if is_ufunc else 0 if name in _WRITING | _EFFECTS else 64  # type: ignore[attr-defined]
+    dispatches = is_ufunc or hasattr(function, "_implementation")
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if not kwargs and 0 < len(args) <= most and dispatches and type(args[0]) is TracedArray:
+            for arg in args:
+                if type(arg) not in SIMPLE:
+                    break
+            else:
+                return function(*args)
+        for k, arg in enumerate(args):
+            if type(arg) is Choice:
+                return split(arg, lambda option, k=k: call(*args[:k], option, *args[k + 1 :], **kwargs))  # type: ignore[misc]
+        if name in _EFFECTS:
+            forbid(f"calls np.{name}")
+        require_own_iterators(args)
+        if args and type(args[0]) is np.ndarray and (name in _VIEWS or name in _OF_THE_SHAPE):
+            if (result := _without_reading(function, name, args, kwargs)) is not NotImplemented:
+                return result
+        return _with_targets(function, name, list(args), kwargs)
+
+    return call
+
+
+def _without_reading(function: Function, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """A view of a plain array stays plain, even while that is promoted."""
+    if holds_traced([*args[1:], *kwargs.values()]):
+        return NotImplemented
+    result = function(*args, **kwargs)
+    is_view = type(result) is np.ndarray and owner_of(result) is owner_of(args[0])
+    return is_new(result, args) if is_view or name in _OF_THE_SHAPE else NotImplemented
+
+
+def array_method(array: np.ndarray, name: str) -> Function:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        method = getattr(np.ndarray, name)
+        if name in _VIEWS and (view := _without_reading(method, name, (array, *args), kwargs)) is not NotImplemented:
+            return view
+        if name in _EFFECT_METHODS and is_outside(owner_of(array)):
+            forbid(f"calls an array's {name}")
+        traced = is_traced_data(exposed([*args, *kwargs.values()], lists.as_array))
+        held = promotion.read(array) if name != "fill" else array
+        if name in _WRITING_METHODS:
+            held = promotion.written(array, traced)
+        elif traced and held is array and promotion.is_promotable(array):
+            held = asarray(array)
+        if held is not array:
+            result = resolved(getattr(held, name))(*args, **kwargs)
+            promotion.rest(array)
+            return result
+        return is_new(_with_targets(getattr(array, name), "", list(args), kwargs), [array, *args, *kwargs.values()])
+
+    return call
+
+
+def _unless(original: Function, applies: Callable[..., bool]) -> Callable[[Function], Function]:
+    """Replace one of NumPy's functions where a test of its arguments holds."""
+    general = numpy_call(original)
+
+    def register(function: Function) -> Function:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            is_plain = not local.now.has_stand_ins
+            seen = args if is_plain or any(type(x) is Choice for x in args) else [_seen(x) for x in args]
+            return function(*seen, **kwargs) if args and applies(*seen, **kwargs) else general(*args, **kwargs)
+
+        replaces(original)(call)
+        return function
+
+    return register
+
+
+def _seen(x: Any) -> Any:
+    return (
+        lists.as_array(x)
+        if lists.usable_rows(x)
+        else current(x)
+        if type(x) is np.ndarray and promotion.is_awake(x)
+        else x
+    )
+
+
+def _is_data(x: object, dtype: Any = None, *args: object, **kwargs: object) -> bool:
+    is_array = type(x) in (TracedArray, RunTimeArray) or (isinstance(x, list | tuple) and is_traced_data(exposed(x)))
+    return is_array and (dtype is None or np.dtype(dtype) != object)
+
+
+def _converter(original: Function, copy: bool | None, ndmin: int = 0, order: str = "K") -> None:
+    @_unless(original, _is_data)
+    def convert(x: Any, dtype: Any = None, *rest: Any, subok: bool = False, like: object = None, **options: Any) -> Any:
+        options = {"copy": copy, "ndmin": ndmin, "order": order, **dict(zip(["order"], rest, strict=False)), **options}
+        if type(x) is RunTimeArray:
+            return x.astype(dtype) if dtype is not None and dtype != x.dtype else x.copy() if options["copy"] else x
+        if options["copy"] and type(x) is TracedArray and not is_traced_array(x):
+            return born(original(x, dtype, **options))
+        return traced_array(exposed(x), dtype, **{**options, "order": options["order"] or "K"})
+
+
+_converter(np.array, True)
+_converter(np.asarray, None)
+_converter(np.asanyarray, None)
+_converter(np.asarray_chkfinite, None)
+_converter(np.ascontiguousarray, None, 1, "C")
+_converter(np.asfortranarray, None, 1, "F")
+
+
+def _has_traced_shape(shape: object, *args: object, **kwargs: object) -> bool:
+    return any(map(is_unknown_array, shape if isinstance(shape, list | tuple) else [shape]))
+
+
+def _full(shape: Any, fill_value: object, dtype: Any = None) -> Any:
+    return functions.filled(shape if isinstance(shape, list | tuple) else [shape], fill_value, dtype)
+
+
+_unless(np.full, _has_traced_shape)(_full)
+for _function, _number in ((np.zeros, 0), (np.empty, 0), (np.ones, 1)):
+    _unless(_function, _has_traced_shape)(lambda shape, dtype=float, number=_number: _full(shape, number, dtype))
+
+
+@_unless(np.arange, lambda *args, **kwargs: any(is_unknown_array(x) and x.dtype.kind in "iu" for x in args[:2]))
+def _arange(*args: Any, dtype: Any = None) -> Any:
+    part = slice(*args)
+    start = 0 if part.start is None else integer(part.start)
+    return functions.arange(start, integer(part.stop), operator.index(1 if part.step is None else part.step), dtype)
+
+
+def _is_mask(x: Any, *others: object) -> bool:
+    return not others and is_unknown_array(x) and bool(x.ndim)
+
+
+for _function in (np.nonzero, np.where):
+    _unless(_function, _is_mask)(subscripts.nonzero)
+_unless(np.flatnonzero, _is_mask)(lambda a: subscripts.nonzero(a.ravel())[0])
+_unless(np.extract, lambda condition, arr: _is_mask(condition))(
+    lambda condition, arr: subscripts.subscript(asarray(current(arr)).ravel(), condition.ravel() != 0)
+)
+for _function in (np.isscalar, np.iterable, np.isrealobj, np.iscomplexobj):
+    replaces(_function)(question(_function))
+for _type in {np.dtype(code).type for code in "?bhilqBHILQefdFD"}:
+    _unless(_type, lambda x: is_traced_data(x))(
+        lambda x, dtype=_type: asarray(x, dtype)[()] if not np.ndim(x) else traced_array(x, dtype)
+    )
+
+
+def vectorized(wrapper: Any) -> Function:
+    """``np.vectorize(f)``."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        function = functools.partial(resolved(wrapper.pyfunc), **kwargs)
+        args = exposed(args, lists.as_array)
+        if wrapper.signature or wrapper.excluded:
+            forbid("calls np.vectorize with a signature")
+            return wrapper(*args, **kwargs)
+        arrays = np.broadcast_arrays(*map(_lifted, args)) if is_traced_data(args) else None
+        if arrays is None:
+            return np.vectorize(function, wrapper.otypes)(*args)
+        outputs: list[Flat] = []
+
+        def flat(*values: Any) -> Any:
+            outputs.append(Flat(exposed(resolved(wrapper.pyfunc)(*(to_user(v, weak=True) for v in values), **kwargs))))
+            return outputs[0].values
+
+        found, _ = batch_flat(flat, [to_value(array).reshape(-1) for array in arrays], [True] * len(arrays))
+        return outputs[0].rebuild([value.reshape(arrays[0].shape) for value in found])
+
+    return call

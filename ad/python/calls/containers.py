@@ -1,0 +1,71 @@
+"""The methods of lists, dicts, sets and strings."""
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from flatgrad.ad.python import access
+from flatgrad.ad.python.control.statements import select
+from flatgrad.ad.python.memory import lists
+from flatgrad.ad.python.memory.mutation import changing, store_entry, whole
+from flatgrad.ad.python.memory.regions import will_write
+from flatgrad.ad.python.memory.session import born
+from flatgrad.ad.python.memory.slots import Items
+from flatgrad.ad.python.memory.text import text
+from flatgrad.ad.python.methods import resolved
+from flatgrad.ad.python.operators import among
+
+Method = Callable[..., Any]
+_SET_QUESTIONS = {"union", "intersection", "difference", "symmetric_difference", "copy", "issubset", "issuperset"}
+
+
+def _giving_new(method: Method) -> Method:
+    return lambda *args, **kwargs: born(method(*args, **kwargs))
+
+
+def list_method(items: list[Any], name: str, method: Method) -> Method:
+    def extend(more: Iterable[object]) -> None:
+        for value in list(access.iterate(more)):
+            lists.append(items, value)
+
+    def sort(**options: Any) -> None:
+        access.store_item(items, slice(None), resolved(sorted)(items, **options))
+
+    def other(*args: object) -> Any:
+        lists.expand(items)
+        if name not in ("index", "count"):
+            will_write(Items(items))
+        return method(*args)
+
+    own: dict[str, Method] = {"append": functools.partial(lists.append, items), "extend": extend, "sort": sort}
+    return (own | {"copy": functools.partial(resolved(list), items)}).get(name, other)
+
+
+def dict_method(owner: dict[Any, Any], name: str, method: Method) -> Method:
+    def get(key: object, default: object = None) -> Any:
+        return select(among(key, owner), lambda: access.item(owner, key), lambda: default)
+
+    def set_default(key: object, default: object = None) -> Any:
+        store_entry(owner, key, value := get(key, default))
+        return value
+
+    def update(*args: Any, **kwargs: object) -> None:
+        for key, value in dict(*args, **kwargs).items():
+            store_entry(owner, key, value)
+
+    own: dict[str, Method] = {"get": get, "setdefault": set_default, "update": update}
+    if name in own and type(owner).__name__ != "Counter":
+        return own[name]
+    if name in ("keys", "values", "items", "copy"):
+        return _giving_new(getattr(whole(owner), name))
+    return changing(owner, method, f"calls a dict's {name}")
+
+
+def set_method(owner: set[Any], name: str, method: Method) -> Method:
+    return _giving_new(method) if name in _SET_QUESTIONS else changing(owner, method, f"calls a set's {name}")
+
+
+def string_method(owner: str, name: str, method: Method) -> Method:
+    if name == "join":
+        return lambda parts: text(method, list(access.iterate(parts)))
+    return functools.partial(text, method) if name == "format" else _giving_new(method)

@@ -1,0 +1,56 @@
+"""Printing, logging and warning. In a compiled loop or branch, or about a traced value, it happens when the code runs."""
+
+import functools
+import logging
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from flatgrad.ad.core.errors import user_frame
+from flatgrad.ad.python.calls.table import replaces
+from flatgrad.ad.python.memory.exposure import exposed
+from flatgrad.ad.python.memory.session import local
+from flatgrad.ad.python.memory.text import holds_unknown, when_run
+
+_LEVELS = ("debug", "info", "warning", "error", "critical", "log")
+_OF_A_BAR = {"update", "write", "set_description", "set_description_str", "set_postfix", "set_postfix_str", "refresh"}
+
+
+def _say(function: Callable[..., object], *args: object, **kwargs: Any) -> None:
+    if local.now.regions or holds_unknown((args, kwargs)):
+        when_run(function, *args, **kwargs)
+    else:
+        function(*exposed(args), **kwargs)
+
+
+def _log(function: Callable[..., object], *args: object, stacklevel: int = 1, **kwargs: object) -> None:
+    _say(function, *args, **kwargs, stacklevel=stacklevel + 2)
+
+
+replaces(print)(functools.partial(_say, print))
+for _name in _LEVELS:
+    replaces(getattr(logging, _name))(functools.partial(_log, getattr(logging, _name)))
+
+
+@replaces(warnings.warn)
+def _warn(message: Any, category: type[Warning] | None = None, stacklevel: int = 1, **options: Any) -> None:
+    if not local.now.regions and not holds_unknown(message):
+        warnings.warn(message, category, stacklevel + 1, **options)
+        return
+    frame = user_frame()
+    scope = frame.f_globals
+    place = frame.f_code.co_filename, frame.f_lineno, scope.get("__name__"), scope.setdefault("__warningregistry__", {})
+    when_run(lambda said: warnings.warn_explicit(said, category or UserWarning, *place), message)
+
+
+def method_of(owner: object, name: str, method: Callable[..., object]) -> Callable[..., None] | None:
+    """The replacement of a method that only shows something."""
+    if isinstance(owner, logging.Logger | logging.LoggerAdapter) and name in _LEVELS:
+        return functools.partial(_log, method)
+    is_stream = (owner is sys.stdout or owner is sys.stderr) and name in ("write", "flush")
+    cls = owner if isinstance(owner, type) else type(owner)
+    if is_stream and (local.now.regions or local.now.has_stand_ins):
+        stream = "stdout" if owner is sys.stdout else "stderr"
+        return functools.partial(_say, lambda *args: getattr(getattr(sys, stream), name)(*args))
+    return functools.partial(_say, method) if cls.__module__.startswith("tqdm") and name in _OF_A_BAR else None

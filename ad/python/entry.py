@@ -1,0 +1,66 @@
+"""Where a transform calls the user's code."""
+
+import functools
+from collections.abc import Callable
+from types import MethodType
+from typing import Any, Generic, ParamSpec, TypeVar
+
+from flatgrad.ad.core import state
+from flatgrad.ad.python.memory import promotion
+from flatgrad.ad.python.memory.exposure import exported
+from flatgrad.ad.python.memory.session import local
+from flatgrad.ad.python.methods import is_staged
+from flatgrad.ad.python.rewriting import HOOKS
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class Written(Generic[P, T]):
+    """A function of the user's that runs with hooks while a transform does, and as it is otherwise."""
+
+    __slots__ = ("__wrapped__",)
+
+    def __init__(self, function: Callable[P, T]) -> None:
+        self.__wrapped__ = function
+
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        if not state.traces:
+            return self.__wrapped__(*args, **kwargs)
+        promotion.begin()
+        staged = is_staged()
+        result = HOOKS[staged].call(self.__wrapped__)(*args, **kwargs)
+        return exported(result) if staged or local.now.has_stand_ins else result
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "__wrapped__"), name)
+
+
+def as_written(function: Callable[P, T]) -> Callable[P, T]:
+    """flatgrad's own code calls every function of the user's through this."""
+    return function if type(function) is Written else Written(function)
+
+
+class AsIs(Generic[P, T]):
+    __wrapped__: Callable[P, T]
+
+    def __init__(self, function: Callable[P, T]) -> None:
+        functools.update_wrapper(self, function, updated=())
+
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return self.__wrapped__(*args, **kwargs)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+
+def as_is(fun: Callable[P, T]) -> Callable[P, T]:
+    """``fun``, never rewritten, and neither is what it calls. Its loops are unrolled, and its conditions must be known.
+
+    >>> from flatgrad import jit
+    >>> jit(as_is(lambda x: type(x).__name__))(1.0)
+    'TracedArray'
+    """
+    if not callable(fun):
+        raise TypeError(f"as_is takes a function, not a {type(fun).__name__}")
+    return AsIs(fun)
