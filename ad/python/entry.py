@@ -1,7 +1,8 @@
 """Where a transform calls the user's code."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import MethodType
 from typing import Any, Generic, ParamSpec, TypeVar
 
@@ -29,7 +30,7 @@ class Written(Generic[P, T]):
             return self.__wrapped__(*args, **kwargs)
         promotion.begin()
         staged = is_staged()
-        result = HOOKS[staged].call(self.__wrapped__)(*args, **kwargs)
+        result = HOOKS[staged].call(AsIs(self.__wrapped__) if local.is_as_is else self.__wrapped__)(*args, **kwargs)
         return exported(result) if staged or local.now.has_stand_ins else result
 
     def __getattr__(self, name: str) -> Any:
@@ -39,6 +40,15 @@ class Written(Generic[P, T]):
 def as_written(function: Callable[P, T]) -> Callable[P, T]:
     """flatgrad's own code calls every function of the user's through this."""
     return function if type(function) is Written else Written(function)
+
+
+@contextlib.contextmanager
+def without_hooks() -> Iterator[None]:
+    saved, local.is_as_is = local.is_as_is, True
+    try:
+        yield
+    finally:
+        local.is_as_is = saved
 
 
 class AsIs(Generic[P, T]):

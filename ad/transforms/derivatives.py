@@ -217,7 +217,7 @@ def weak(x: Any) -> Any:
 def checkpoint(fun: Callable[P, T]) -> Callable[P, T]:
     """``fun``, but reverse mode keeps only its inputs and runs it again when it needs the rest.
 
-    Under a transform ``fun`` is recorded as under jit, so it cannot branch on values in Python.
+    Under a transform ``fun`` is recorded as under jit.
 
     >>> import numpy as np
     >>> grad(checkpoint(np.sin))(0.0)

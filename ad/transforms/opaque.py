@@ -8,6 +8,7 @@ import numpy as np
 from flatgrad.ad.core import ArrayType, FlatFunction, Tracer, is_inexact, type_of, untraced
 from flatgrad.ad.core.graph import Closure, stage
 from flatgrad.ad.primitives.effects import host_call
+from flatgrad.ad.python import HiddenArrayError, record_if_pure, without_hooks
 
 
 def _sample(of: ArrayType) -> Any:
@@ -19,14 +20,22 @@ def _sample(of: ArrayType) -> Any:
 
 
 def record_or_call_back(f: FlatFunction, types: Sequence[ArrayType], name: str) -> Closure:
-    """The graph of ``f``. If tracing fails, one run on sample inputs gives the types for a call back."""
+    """The graph of ``f``. If tracing fails, one run on sample inputs gives the types for a call back.
+
+    A function with effects gets no hooks: if it needs any, it is called back, and has its effects on every run.
+    """
 
     def on_host(*arrays: Any) -> Any:
         with untraced():
             return f(*arrays)
 
+    if closure := record_if_pure(f, types, name):
+        return closure
     try:
-        return stage(f, types, name)
+        with without_hooks():
+            return stage(f, types, name)
+    except HiddenArrayError:
+        raise
     except Exception as error:  # another library may raise anything when it meets a traced array
         try:
             with np.errstate(all="ignore"):

@@ -1,4 +1,4 @@
-"""NumPy's functions and a plain array's methods. NumPy itself hands over only the calls in which it sees a traced array."""
+"""NumPy's functions and a plain array's methods. NumPy itself hands a call over only if it sees a traced array."""
 
 import functools
 import operator
@@ -142,9 +142,9 @@ def numpy_call(function: Function) -> Function:
         if name in _EFFECTS:
             forbid(f"calls np.{name}")
         require_own_iterators(args)
-        if args and type(args[0]) is np.ndarray and (name in _VIEWS or name in _OF_THE_SHAPE):
-            if (result := _without_reading(function, name, args, kwargs)) is not NotImplemented:
-                return result
+        may_not_read = args and type(args[0]) is np.ndarray and (name in _VIEWS or name in _OF_THE_SHAPE)
+        if may_not_read and (result := _without_reading(function, name, args, kwargs)) is not NotImplemented:
+            return result
         return _with_targets(function, name, list(args), kwargs)
 
     return call

@@ -1,4 +1,4 @@
-"""Printing, logging and warning. In a compiled loop or branch, or about a traced value, it happens when the code runs."""
+"""Printing, logging and warning. In a compiled loop or branch, or of traced values, it waits for run time."""
 
 import functools
 import logging

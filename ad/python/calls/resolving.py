@@ -4,6 +4,7 @@ import dataclasses
 import enum
 import functools
 import itertools
+import operator
 import sys
 from collections.abc import Callable
 from types import BuiltinFunctionType, FunctionType, MethodType, MethodWrapperType, ModuleType
@@ -225,6 +226,9 @@ def _of_method(method: Any, owner: Any) -> Function:
     name, kind = method.__name__, type(owner)
     if kind is TracedArray:
         return builtin.array_method(owner, name) or _of_flatgrad(method)
+    operation = REPLACEMENTS.get(id(getattr(operator, name, None))) if name.startswith("__") else None
+    if operation and kind in (np.ndarray, np.flatiter, list, dict):
+        return functools.partial(operation[1], owner)
     if kind is np.ndarray:
         return arrays.array_method(owner, name)
     if isinstance(owner, draws.GENERATORS):

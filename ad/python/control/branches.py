@@ -82,9 +82,9 @@ class Side:
 
 def _ends_the_trial(side: Side, condition: Value) -> bool:
     """Whether the failure may come from a loop's being compiled, so that unrolling that loop is the better course."""
-    if side.failure is None or side.is_explicit or not can_unroll():
-        return False
-    return is_known(condition) or not isinstance(side.failure, Uncarried)
+    if any(region.is_strict for region in local.now.regions):
+        return True
+    return can_unroll() and (is_known(condition) or not isinstance(side.failure, Uncarried))
 
 
 def branch(

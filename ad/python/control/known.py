@@ -1,4 +1,4 @@
-"""The part of a recorded loop that depends on nothing traced. It is run at once, so that what Python knew stays known."""
+"""The part of a recorded loop that depends on nothing traced. It is run at once, so that known values stay known."""
 
 from collections.abc import Sequence
 

@@ -146,7 +146,7 @@ class Looping:
             raise failure if can_unroll() else as_trace_error(failure, "in a loop whose length is traced") from None
         if failure is None:
             raise TraceError(
-                f"{self.site.where}: the length of this loop is traced, so it must compile once, but it {verdict.reason}"
+                f"{self.site.where}: this loop's length is traced, so it must compile once, but it {verdict.reason}"
             )
         if isinstance(failure, TraceError) or is_fatal(failure) or can_unroll():
             raise failure

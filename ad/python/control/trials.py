@@ -61,7 +61,7 @@ class Body(NamedTuple):
 
 
 class Trial:
-    """``trip(k)`` runs trip k of the ``count`` that are left, if ``start`` goes on. ``peels`` may still be asked for."""
+    """``trip(k)`` runs trip k of the ``count`` that are left, if ``start`` goes on. It may ask for ``peels``."""
 
     def __init__(
         self,

@@ -21,6 +21,10 @@ from flatgrad.ad.python.memory.standins import Choice, StandIn, summary
 _ATOMS = {int, float, bool, complex, str, type(None), np.float64}
 
 
+class HiddenArrayError(TraceError):
+    """Code without hooks could read the old memory of a promoted array."""
+
+
 def settled(choice: Choice) -> object:
     """The one option that is an array, or the most like one. Taking another is an error at run time."""
     options = [(number, option) for number, option in enumerate(choice.options) if option is not UNBOUND]
@@ -98,7 +102,7 @@ def require_nothing_hidden(function: object, arguments: object, name: str) -> No
     if any(promotion.is_awake and not promotion.is_spent for promotion in local.now.promotions.values()):
         found = Contents([function, arguments], [function] if hasattr(function, "__code__") else (), closures=True)
         if any(isinstance(kept.array, np.ndarray) and is_awake(kept.array) for kept in found.arrays):
-            raise TraceError(
+            raise HiddenArrayError(
                 f"{user_line()} calls {name}, which could reach, inside an object or a closure, a plain array that "
                 "has taken traced values. Pass that array as an argument, or make it with np.zeros(n, like=x)"
             )

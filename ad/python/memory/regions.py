@@ -24,6 +24,7 @@ class Region(Stage):
     """``known`` has the variables that Python would know if every loop were unrolled."""
 
     can_unroll = False  # whether giving it up is an option
+    is_strict = False  # whether it is given up rather than leave a path to fail at run time
 
     def __init__(self, origin: object) -> None:
         super().__init__(next(trace.name for trace in reversed(state.traces) if not trace.concrete))

@@ -34,6 +34,7 @@ class Session:
 class _Local(threading.local):
     def __init__(self) -> None:
         self.now = Session()
+        self.is_as_is = False  # whether every function runs without hooks
 
 
 local = _Local()

@@ -1,4 +1,4 @@
-"""Each way of taking a value out of a trace keeps its derivative, or is an error that names the line and a fix."""
+"""In code without hooks, each way out of a trace keeps the derivative, or is an error that names the line and a fix."""
 
 import math
 import pickle
@@ -79,10 +79,10 @@ NEED_NUMBERS = {
 }
 # fmt: on
 TRANSFORMS = {
-    "vjp": lambda f: fg.vjp(f, X),
-    "jvp": lambda f: fg.jvp(f, (X,), (X,)),
-    "vmap": lambda f: fg.vmap(f)(X[None]),
-    "jit": lambda f: fg.jit(f)(X),
+    "vjp": lambda f: fg.vjp(fg.as_is(f), X),
+    "jvp": lambda f: fg.jvp(fg.as_is(f), (X,), (X,)),
+    "vmap": lambda f: fg.vmap(fg.as_is(f))(X[None]),
+    "jit": lambda f: fg.jit(fg.as_is(f))(X),
 }
 
 
@@ -123,9 +123,9 @@ def test_asarray_cannot_hide_a_write():
         return converted
 
     with pytest.raises(fg.TraceError, match="would not see the write"):
-        fg.vjp(write_to_the_original, X)
+        fg.vjp(fg.as_is(write_to_the_original), X)
     with pytest.raises(ValueError, match="read-only"):
-        fg.vjp(lambda x: np.asarray(x).fill(0), X)
+        fg.vjp(fg.as_is(lambda x: np.asarray(x).fill(0)), X)
 
 
 def test_a_write_to_an_array_from_outside_a_loop():
@@ -160,10 +160,11 @@ def through_object_arrays(x):
     )
 
 
-def test_arrays_built_from_traced_scalars_keep_their_derivatives():
-    check_derivatives(through_object_arrays, (X,), order=2)
-    check_batched(through_object_arrays, (X,))
-    check_compiled(through_object_arrays, (X,))
+@pytest.mark.parametrize("f", [through_object_arrays, fg.as_is(through_object_arrays)])
+def test_arrays_built_from_traced_scalars_keep_their_derivatives(f):
+    check_derivatives(f, (X,), order=2)
+    check_batched(f, (X,))
+    check_compiled(f, (X,))
 
 
 def test_uses_whose_derivative_is_zero():
@@ -181,7 +182,7 @@ def test_a_write_into_a_copied_constant_says_how_to_lift_it():
         u += x
 
     with pytest.raises(fg.TraceError, match=r"u = flatgrad.asarray\(u\).*not for u.copy\(\)"):
-        fg.grad(f)(1.0)
+        fg.grad(fg.as_is(f))(1.0)
 
 
 @pytest.mark.parametrize("transform", [fg.grad, fg.jit, fg.vmap])
@@ -189,6 +190,6 @@ def test_scipy_is_named_when_it_needs_the_numbers(transform):
     from scipy import optimize
 
     with pytest.raises(fg.TraceError, match="passes a traced value to SciPy's ridder"):
-        transform(lambda x: optimize.ridder(np.sin, -1, np.sum(x)))(np.ones(2))
+        transform(fg.as_is(lambda x: optimize.ridder(np.sin, -1, np.sum(x))))(np.ones(2))
     with pytest.raises(fg.TraceError, match="passes a traced value to SciPy's golden"):
-        fg.jit(lambda x: optimize.golden(lambda y: (y - x) ** 2))(1.0)
+        fg.jit(fg.as_is(lambda x: optimize.golden(lambda y: (y - x) ** 2)))(1.0)

@@ -129,7 +129,7 @@ def test_jit_inside_other_transforms_sees_what_it_closes_over():
 
 def test_errors_name_the_cause():
     with pytest.raises(fg.TraceError, match=r"test_compiled.py:\d+ .*cond"):
-        fg.jit(lambda x: x if x > 0 else -x)(1.0)
+        fg.jit(fg.as_is(lambda x: x if x > 0 else -x))(1.0)
     with pytest.raises(TypeError, match=r"args\[0\].names is a set"):
         fg.jit(lambda x: x)({"names": {1}})
     with pytest.raises(ValueError, match="'size'"):
@@ -142,8 +142,8 @@ def test_an_unrolled_loop_gets_a_warning_with_its_line():
             x = x * 0.5 + 1
         return x
 
-    with pytest.warns(UserWarning, match=r"test_compiled.py:\d+ .*fori_loop"):
-        assert fg.jit(f)(0.0) == 2
+    with pytest.warns(UserWarning, match=r"test_compiled.py:\d+ .*is unrolled"):
+        assert fg.jit(fg.as_is(f))(0.0) == 2
 
 
 def test_the_signature_shows_through():
@@ -170,7 +170,7 @@ def test_options_may_come_first_and_a_compiled_function_pickles():
 )
 def test_the_advice_fits_the_mistake(f, advice):
     with pytest.raises(TypeError, match=advice):
-        fg.jit(f)(3)
+        fg.jit(fg.as_is(f))(3)
 
 
 def test_static_floats_are_told_apart_by_their_bits():

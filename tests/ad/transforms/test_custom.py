@@ -104,7 +104,7 @@ def test_a_rule_that_calls_scipy():
 
 
 def test_a_forward_rule_with_an_opaque_slope():
-    f = doubled(fg.custom_jvp, math.sin, math.cos)
+    f = doubled(fg.custom_jvp, fg.as_is(math.sin), fg.as_is(math.cos))
     for wrap in WRAPPERS.values():
         assert_same(fg.jvp(wrap(f), (np.float64(0.3),), (1.0,))[1], 2 * np.cos(0.3))
     assert_same(fg.grad(f)(0.3), 2 * np.cos(0.3))

@@ -203,7 +203,7 @@ def test_checkpoint_refuses_branches_and_outer_writes():
         return x.sum()
 
     with pytest.raises(fg.TraceError, match="traced by checkpoint"):
-        fg.grad(fg.checkpoint(lambda x: x if x > 0 else -x))(1.0)
+        fg.grad(fg.checkpoint(fg.as_is(lambda x: x if x > 0 else -x)))(1.0)
     with pytest.raises(fg.TraceError, match="made outside"):
         fg.grad(writes)(X)
 

@@ -80,8 +80,8 @@ def test_gradients_per_member_and_through_the_batch():
         (lambda: fg.vmap(np.sin, (0.5,))(X), "integer or None"),
         (lambda: fg.vmap(np.sin, 0, None)(X), "differs between members"),
         (lambda: fg.vmap(np.sin, 0, 2)(X), "out_axes"),
-        (lambda: fg.vmap(lambda x: x if x > 0 else -x)(X), "flatgrad.cond"),
-        (lambda: fg.vmap(lambda x: x[x > 0])(A), "traced by vmap"),
+        (lambda: fg.vmap(fg.as_is(lambda x: x if x > 0 else -x))(X), "flatgrad.cond"),
+        (lambda: fg.vmap(lambda x: x[x > 0])(A), "length is traced"),
     ],
 )
 def test_bad_input(call, message):

@@ -1,0 +1,27 @@
+"""Recording a function only if that loses nothing: it has no effects, and no path of it fails."""
+
+from collections.abc import Sequence
+
+from flatgrad.ad.core import ArrayType, FlatFunction
+from flatgrad.ad.core.graph import Closure, stage
+from flatgrad.ad.python.memory import promotion
+from flatgrad.ad.python.memory.regions import Region, Uncarried
+
+
+def record_if_pure(f: FlatFunction, types: Sequence[ArrayType], name: str) -> Closure | None:
+    """The graph of ``f``. If there is none, all that ``f`` did has been undone."""
+
+    def tried(*values: object) -> Sequence[object]:
+        promotion.begin()
+        region = Region(None)
+        region.is_strict = True
+        with region.recording():
+            closure = region.closure([], f(*values))
+        if region.journal:
+            raise Uncarried
+        return closure()
+
+    try:
+        return stage(tried, types, name)  # type: ignore[arg-type]
+    except (Exception, Uncarried):
+        return None
