@@ -15,13 +15,13 @@ _MOVES = [
     (".ad", "ad.numpy", "random"),
     (".ad", "ad.scipy", "linalg sparse special"),
     (".ad", "ad.transforms", "debug"),
-    (".ad.control", "ad.numpy", "flow"),
     (".ad.control", "ad.primitives.control", "policies"),
     (".ad.sparse", "ad.scipy.sparse", "array constructors pattern solvers"),
     (".ad.surface", "ad.numpy.functions", "creation"),
 ]
 _HOMES = {
     "flatgrad.ad.control": "flatgrad.ad.primitives.control",
+    "flatgrad.ad.control.flow": "flatgrad.ad.transforms.loops",
     "flatgrad.ad.surface": "flatgrad.ad.numpy.functions",
     **{f"flatgrad{old}.{name}": f"flatgrad.{new}.{name}" for old, new, names in _MOVES for name in names.split()},
 }

@@ -64,7 +64,8 @@ def aligned(updates: Tree, *others: Tree) -> tuple[list[tuple[Any, ...]], list[b
     for position, (g, *rest) in enumerate(rows):
         if not is_numeric(g) and g is not None and any(map(is_differentiable, tree.leaves(rest))):
             path = structure.paths()[position] or "the gradient"
-            raise TypeError(f"{path}: expected numbers, found {type(g).__name__}; a gradient is grad(loss)(params)")
+            found = "function" if callable(g) else type(g).__name__
+            raise TypeError(f"{path}: expected numbers, found {found}; a gradient is grad(loss)(params)")
         for other in rest if active[position] else ():
             if not is_differentiable(other) or np.shape(other) != np.shape(g):
                 expected = f"shape {np.shape(other)}" if is_differentiable(other) else "no gradient"

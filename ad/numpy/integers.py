@@ -9,7 +9,7 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -21,6 +21,7 @@ from flatgrad.ad.primitives.effects import Doubt, require
 from flatgrad.ad.primitives.elementwise import converted
 
 Integer: TypeAlias = int | Value  # a traced one is an int64 scalar
+AnInteger = TypeVar("AnInteger", bound=Integer)
 INT64 = np.dtype(np.int64)
 LARGEST = 9.2e18  # of a checked result. It is 2e16 short of int64's end, which steps of _SMALL never cover
 _SMALL = 2**16
@@ -79,7 +80,7 @@ def fact_of(x: Integer) -> Fact:
     return fact
 
 
-def with_fact(x: Value, fact: Fact) -> Value:
+def with_fact(x: AnInteger, fact: Fact) -> AnInteger:
     if not isinstance(x, Tracer):
         return x
     twin = copy.copy(x)
@@ -137,7 +138,8 @@ def compared(name: str, a: Integer, b: Integer) -> bool | None:
 def _quotient(a: Fact, b: Fact) -> Fact | None:
     if b.terms or b.offset <= 0:
         return None
-    return a if b.offset == 1 else Fact.between(*(end if math.isinf(end) else end // b.offset for end in a[:2]))
+    low, high = (end if math.isinf(end) else end // b.offset for end in a[:2])
+    return a if b.offset == 1 else Fact.between(low, high)
 
 
 def _power(a: Fact, b: Fact) -> Fact | None:

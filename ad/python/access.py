@@ -26,6 +26,7 @@ from flatgrad.ad.python.control.branches import split
 from flatgrad.ad.python.control.series import series_of
 from flatgrad.ad.python.memory import lists, promotion
 from flatgrad.ad.python.memory.exposure import current, exposed, settled
+from flatgrad.ad.python.memory.forms import Composite
 from flatgrad.ad.python.memory.mutation import (
     is_traced_data,
     require_carried,
@@ -210,7 +211,7 @@ def _store_in_object(thing: Any, store: Callable[[Any], None], value: object) ->
     """One of our containers of a plain array takes a traced value as that array would."""
     data = getattr(thing, "data", None) if getattr(type(thing), "_wraps_arrays", False) else None
     if type(data) is np.ndarray and (target := promotion.written(data, is_traced_data(value))) is not data:
-        kind = lists.Composite.kind_of(type(thing))
+        kind = Composite.kind_of(type(thing))
         store(kind.unflatten(kind.flatten(thing)[1], [target]))
         promotion.rest(data)
         return
@@ -304,6 +305,7 @@ def store_attribute(owner: Any, name: str, value: object, plainly: bool = False)
 
 class AttributesOf:
     __slots__ = ("_owner",)
+    _owner: object
 
     def __init__(self, owner: object) -> None:
         object.__setattr__(self, "_owner", owner)

@@ -19,7 +19,7 @@ class Mirrored(Opaque):
     def __init__(self, original: Any) -> None:
         vars(self).update(_original=original, __doc__=original.__doc__)
 
-    __class__ = property(lambda self: type(self._original))  # type: ignore[assignment]
+    __class__ = property(lambda self: type(self._original))
 
     def as_scipy(self) -> object:
         return self._original

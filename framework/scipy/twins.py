@@ -170,7 +170,7 @@ class Likeness(Opaque):
     def __init__(self, cls: type, /, **attributes: Any) -> None:
         vars(self).update(attributes, _cls=cls)
 
-    __class__ = property(lambda self: self._cls)  # type: ignore[assignment]
+    __class__ = property(lambda self: self._cls)
 
     def as_scipy(self) -> object:
         raise Reached

@@ -1,5 +1,6 @@
 """The compiled training step and validation step behind ``fit``."""
 
+import traceback
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -38,7 +39,8 @@ def _evaluate(loss: Loss, params: Tree, state: Tree, batch: Tree) -> tuple[Any, 
     try:
         result = as_written(loss)(params, state, batch)
     except TypeError as error:
-        if error.__traceback__ and error.__traceback__.tb_next is None:  # the call failed, not the loss's own code
+        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+        if all(frame.f_globals["__name__"].startswith("flatgrad.") for frame in frames):  # the call itself failed
             error.add_note("fit calls loss(params, state, batch), with None for a state or data that it was not given")
         raise
     if not isinstance(result, tuple):

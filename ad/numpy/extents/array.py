@@ -219,9 +219,11 @@ class RunTimeArray(NDArrayOperatorsMixin):
 
     @property
     def size(self) -> int | Array:
-        return math.prod(self.shape)  # type: ignore[arg-type]
+        return math.prod(self.shape)
 
-    T, real, imag = property(np.transpose), property(np.real), property(np.imag)
+    T = property(lambda self: np.transpose(self))
+    real = property(lambda self: np.real(self))
+    imag = property(lambda self: np.imag(self))
 
     def copy(self, order: str = "C") -> "RunTimeArray":
         return computed(self.lengths, self.frozen(), [self])

@@ -39,7 +39,9 @@ def _common(lengths: Sequence[Integer]) -> Integer:
     """The length that these broadcast to."""
     if static := [n for n in lengths if not is_traced(n) and n != 1]:
         return static[0]
-    found, *others = [n for n in lengths if is_traced(n)] or [1]
+    if not any(map(is_traced, lengths)):
+        return 1
+    found, *others = filter(is_traced, lengths)
     for other in others:
         if not same(found, other):
             high = max(fact_of(found).high, fact_of(other).high)
@@ -65,7 +67,7 @@ def elementwise(function: Callable[..., Either], *operands: Either) -> Either:
 
 def _reduced(a: Either, axis: AxisLike, keepdims: bool, ufunc: np.ufunc, dtype: DTypeLike | None = None) -> Either:
     a = RunTimeArray.of(a)
-    axes = range(a.ndim) if axis is None else normalize_axis_tuple(axis, a.ndim)  # type: ignore[arg-type]
+    axes = range(a.ndim) if axis is None else normalize_axis_tuple(axis, a.ndim)
     moving = [k for k, n in enumerate(a.lengths) if is_traced(n)]
     inner = tuple(at for at, k in enumerate(k for k in range(a.ndim) if k not in moving) if k in axes)
     looped, element = [k for k in moving if k in axes], a.frozen()
@@ -135,7 +137,7 @@ def _sample(x: Either) -> Either:
 
 
 def _count(a: Either, axis: AxisLike) -> Either:
-    axes = range(a.ndim) if axis is None else normalize_axis_tuple(axis, a.ndim)  # type: ignore[arg-type]
+    axes = range(a.ndim) if axis is None else normalize_axis_tuple(axis, a.ndim)
     return math.prod(a.shape[k] for k in axes)
 
 
@@ -235,7 +237,7 @@ def swapaxes(a: RunTimeArray, axis1: int, axis2: int) -> RunTimeArray:
 
 @_for(np.flip)
 def flip(m: RunTimeArray, axis: AxisLike = None) -> RunTimeArray:
-    axes = range(m.ndim) if axis is None else normalize_axis_tuple(axis, m.ndim)  # type: ignore[arg-type]
+    axes = range(m.ndim) if axis is None else normalize_axis_tuple(axis, m.ndim)
     flipped = [Line(line.axis, line.at(line.length - 1), -line.step, line.length) for line in m.lines]
     return m.with_lines(flipped[k] if k in axes else line for k, line in enumerate(m.lines))
 

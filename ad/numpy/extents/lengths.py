@@ -55,7 +55,7 @@ def _from_start(position: Integer, length: Integer) -> Integer:
 
 
 def step_of(part: slice) -> int:
-    step = 1 if part.step is None else int(concrete(integer(part.step)))
+    step = 1 if part.step is None else int(concrete(as_value(integer(part.step))))
     if not step:
         raise ValueError("slice step cannot be zero")
     return step

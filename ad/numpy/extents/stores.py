@@ -1,6 +1,7 @@
 """Writing through a view of run-time length."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -40,10 +41,10 @@ def store(target: RunTimeArray, new: object, combine: Callable[[Value, Value], V
 
     def write(whole: Value, indices: Values, ready: Values) -> Value:
         selection = Selection(whole.shape, tuple(target.locate(indices)), checked=True)
-        value = ready[0] if ready else element(*indices) if element else scalar
+        value: Any = ready[0] if ready else element(*indices) if element else scalar
         adds = combine is np.add and np.result_type(whole, value) == whole.dtype
         if combine and not adds:
-            value = combine(reshaped(transposed(selection.get(whole), order), shape), value)  # type: ignore[arg-type]
+            value = combine(reshaped(transposed(selection.get(whole), order), shape), value)
         value = reshaped(fitted(value, shape, whole.dtype), tuple(selection.shape[axis] for axis in order))
         return selection.put(whole, transposed(value, inverse(order)), False, adds)
 

@@ -71,12 +71,14 @@ def nonzero(mask: Array | RunTimeArray) -> tuple[RunTimeArray, ...]:
         return [count + chosen, *(scatter(buffer, i, count, axes=(0,), add=False) for buffer, i in pairs)]
 
     blank = zeros(ArrayType((room,), INT64))
-    count, *buffers = over(lengths, body, [as_value(0), *[blank] * array.ndim]) if room else [0, *[blank] * array.ndim]
+    if not room:
+        return tuple(RunTimeArray.of(blank) for _ in sizes)
+    count, *buffers = over(lengths, body, [as_value(0), *[blank] * array.ndim])
     count = with_fact(count, Fact.between(0, room))
 
     def positions(buffer: Value, size: int) -> RunTimeArray:
         fact = Fact.between(0, size - 1)
-        return computed([count], lambda k: with_fact(gather(buffer, k, axes=(0,)), fact), []) if room else buffer
+        return computed([count], lambda k: with_fact(gather(buffer, k, axes=(0,)), fact), [])
 
     found = tuple(map(positions, buffers, sizes))
     if type(mask) is TracedArray and _is_traced(mask):
@@ -96,13 +98,16 @@ def _spots(array: RunTimeArray, indices: Values) -> Values:
 
 def _entries(index: object, lengths: Sequence[Integer]) -> tuple[list[Entry], bool]:
     """One entry for each axis, and the Nones, with masks turned to positions. Whether those are within bounds."""
-    given = [np.asarray(e) if type(e) is list else e for e in (index if type(index) is tuple else (index,))]
+    given: list[Entry] = [
+        np.asarray(e) if type(e) is list else e for e in (index if type(index) is tuple else (index,))
+    ]
     used = sum(e.ndim if _is_mask(e) else e is not None and e is not Ellipsis for e in given)
     if used > len(lengths):
         raise IndexError(f"too many indices for array: array is {len(lengths)}-dimensional, but {used} were indexed")
     at = next((i for i, entry in enumerate(given) if entry is Ellipsis), len(given))
     entries: list[Entry] = []
-    for entry in [*given[:at], *[slice(None)] * (len(lengths) - used), *given[at + 1 :]]:
+    given[at : at + 1] = [slice(None)] * (len(lengths) - used)
+    for entry in given:
         if not _is_mask(entry):
             entries.append(entry)
             continue

@@ -40,6 +40,7 @@ _VIEWS = {"reshape", "ravel", "transpose", "swapaxes", "squeeze", "view", "diago
 _VIEWS |= {"atleast_1d", "atleast_2d", "atleast_3d", "moveaxis", "expand_dims", "flip", "ascontiguousarray"}
 _OF_THE_SHAPE = {"shape", "ndim", "size", "zeros_like", "ones_like", "empty_like", "shares_memory", "may_share_memory"}
 _SEQUENCES = {"stack", "vstack", "hstack", "concatenate", "concat", "column_stack", "dstack", "block", "multi_dot"}
+_SEQUENCES |= {"select"}
 _PLAIN_ARGUMENTS = SIMPLE | {np.ndarray, list, tuple, str, type, type(None), range}
 
 
@@ -81,8 +82,10 @@ def _handed_over(function: Function, name: str, args: list[Any], kwargs: dict[st
     """A call with traced values in it, wherever they are."""
     if name in _SEQUENCES and args and isinstance(args[0], list | tuple):
         args[0] = list(map(_lifted, args[0])) if name != "block" else args[0]
-    elif function in REGISTRY or isinstance(function, np.ufunc) or name in ("outer", "reduce", "accumulate"):
-        args, kwargs = list(map(_lifted, args)), {key: _lifted(value) for key, value in kwargs.items()}
+    elif isinstance(function, np.ufunc) or isinstance(getattr(function, "__self__", None), np.ufunc):
+        args = list(map(_lifted, args))
+    elif function in REGISTRY and args:
+        args[0] = _lifted(args[0])
     everything = [*args, *kwargs.values(), *(args[0] if args and isinstance(args[0], list) else ())]
     if any(getattr(type(x), "_wraps_arrays", False) for x in everything) or function not in REGISTRY:
         return function(*args, **kwargs)
@@ -255,14 +258,14 @@ def _is_mask(x: Any, *others: object) -> bool:
     return not others and is_unknown_array(x) and bool(x.ndim)
 
 
-for _function in (np.nonzero, np.where):
-    _unless(_function, _is_mask)(subscripts.nonzero)
+_unless(np.nonzero, _is_mask)(subscripts.nonzero)
+_unless(np.where, _is_mask)(subscripts.nonzero)
 _unless(np.flatnonzero, _is_mask)(lambda a: subscripts.nonzero(a.ravel())[0])
 _unless(np.extract, lambda condition, arr: _is_mask(condition))(
     lambda condition, arr: subscripts.subscript(asarray(current(arr)).ravel(), condition.ravel() != 0)
 )
-for _function in (np.isscalar, np.iterable, np.isrealobj, np.iscomplexobj):
-    replaces(_function)(question(_function))
+for _name in ("isscalar", "iterable", "isrealobj", "iscomplexobj"):
+    replaces(getattr(np, _name))(question(getattr(np, _name)))
 for _type in {np.dtype(code).type for code in "?bhilqBHILQefdFD"}:
     _unless(_type, lambda x: is_traced_data(x))(
         lambda x, dtype=_type: asarray(x, dtype)[()] if not np.ndim(x) else traced_array(x, dtype)

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from flatgrad.ad.core import tree
 from flatgrad.ad.numpy.boundary import is_numeric, is_weak_leaf
 from flatgrad.ad.numpy.extents import RunTimeArray
 from flatgrad.ad.numpy.functions.creation import asarray
@@ -23,7 +22,7 @@ from flatgrad.ad.python.control.series import Span
 from flatgrad.ad.python.control.statements import both, either, select, truth
 from flatgrad.ad.python.memory import lists
 from flatgrad.ad.python.memory.exposure import current
-from flatgrad.ad.python.memory.forms import Leaf
+from flatgrad.ad.python.memory.forms import Composite, Leaf
 from flatgrad.ad.python.memory.joining import comes_apart
 from flatgrad.ad.python.memory.mutation import is_traced_data, require_own_iterators, whole
 from flatgrad.ad.python.memory.promotion import is_awake, is_traced_array, is_unknown_array, read
@@ -34,6 +33,7 @@ from flatgrad.ad.python.methods import resolved, special
 from flatgrad.ad.python.operators import ARITHMETIC, HOOKS, MIRRORED, is_bound
 
 _MISSING: Any = object()
+_function: Callable[..., Any]
 _SHORT = 16  # items that are taken one by one
 
 
@@ -222,8 +222,8 @@ def _any_or_all(original: Callable[..., bool], function: Callable[..., Any], com
     def decide(items: Any) -> Any:
         if (array := _numbers(items)) is not None and array.ndim == 1:
             return truth(function(array))
-        remaining, found = iter(access.iterate(items)), original(())
-        for x in remaining:
+        found: Any = original(())
+        for x in access.iterate(items):
             found = truth(combine(found, lambda x=x: truth(x)))
             if found is not original(()) and isinstance(found, bool):
                 break
@@ -323,7 +323,7 @@ def _copy_ahead(x: Any, memo: dict[int, Any], seen: set[int]) -> None:
     elif lists.usable_rows(x):
         lists.expand(x)
     elif comes_apart(type(x)):
-        for part in (tree.kind_of(type(x)) or lists.Composite.kind_of(type(x))).flatten(x)[0]:
+        for part in Composite.kind_of(type(x)).flatten(x)[0]:
             _copy_ahead(part, memo, seen)
 
 

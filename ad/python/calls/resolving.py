@@ -41,7 +41,7 @@ _PURE_MODULES |= {"collections", "dataclasses", "posixpath", "ntpath", "inspect"
 _PURE = {"id", "hash", "issubclass", "ord", "chr", "bin", "hex", "oct", "getLogger", "isEnabledFor", "nullcontext"}
 _PURE |= {"suppress", "catch_warnings", "simplefilter", "filterwarnings"}
 _IMPURE = {"insort", "insort_left", "insort_right", "delitem", "rvs", "save", "load", "fit", "set_state"}
-_CONTAINERS = (
+_CONTAINERS: tuple[tuple[type, Function], ...] = (
     (list, containers.list_method),
     (dict, containers.dict_method),
     (set, containers.set_method),
@@ -185,7 +185,7 @@ def _of_class(cls: type, staged: bool) -> Function:
     if issubclass(cls, enum.Enum):
         return cls
     is_users_class = not is_library(cls.__module__) and maker is type.__call__
-    if is_users_class and (is_users(cls.__init__) or not issubclass(cls, BaseException | tuple)):  # type: ignore[misc]
+    if is_users_class and (is_users(cls.__init__) or not issubclass(cls, BaseException | tuple)):
         return functools.partial(_instance, cls, staged)
     if is_users_class or cls.__module__ in ("builtins", "collections", "types", "functools"):
         return _keeping(cls)
@@ -241,7 +241,7 @@ def _of_method(method: Any, owner: Any) -> Function:
         if isinstance(owner, cls):
             return (
                 _splitting(replacement(owner, name, method)) if name != "append" else replacement(owner, name, method)
-            )  # type: ignore
+            )
     if found := output.method_of(owner, name, method):
         return found
     module = _module_of(method)
@@ -252,6 +252,14 @@ def _of_method(method: Any, owner: Any) -> Function:
             require_carried(owner, f"calls {_name_of(method)}")
         return arrays.numpy_call(method) if isinstance(owner, np.ufunc) else _by_module(method)
     return _foreign(method, is_pure=(not is_outside(owner) and module in _PURE_MODULES) or name in _PURE)
+
+
+def _past_wrapper(
+    wrapper: Function, source: Function, staged: bool, is_pure: bool, /, *args: Any, **kwargs: Any
+) -> Any:
+    """Numba's and ``lru_cache``'s wrappers take no traced values, but what they wrap does."""
+    needs_hooks = is_traced_data(exposed([*args, *kwargs.values()])) or (local.now.regions and not is_pure)
+    return (call(source, staged) if needs_hooks else wrapper)(*args, **kwargs)
 
 
 def _of_object(function: Any, staged: bool) -> Function:
@@ -268,13 +276,10 @@ def _of_object(function: Any, staged: bool) -> Function:
         return arrays.vectorized(function)
     if is_users(kind.__call__):
         return MethodType(call(kind.__call__, staged), function)
-    if is_users(
-        source := getattr(function, "py_func", None) or (getattr(function, "cache_info", None) and function.__wrapped__)
-    ):
-        # Numba's and lru_cache's wrappers take no traced values, but what they wrap does.
-        plain = _foreign(function, is_pure=hasattr(function, "cache_info"))
-        needs_hooks = lambda args: is_traced_data(exposed(args)) or (local.now.regions and hasattr(function, "py_func"))  # noqa: E731
-        return lambda *a, **k: (call(source, staged) if needs_hooks([*a, *k.values()]) else plain)(*a, **k)
+    is_cached = hasattr(function, "cache_info")
+    source: Any = function.__wrapped__ if is_cached else getattr(function, "py_func", None)
+    if is_users(source):
+        return functools.partial(_past_wrapper, _foreign(function, is_pure=is_cached), source, staged, is_cached)
     return _by_module(function) if callable(function) else function
 
 

@@ -140,7 +140,7 @@ class _Commit:
                 total = found[span[-1]]
                 if total is not None and carried.total is None:
                     carried.total = int(total)
-                    again |= total > form.capacity or (form.capacity - carried.total) * row_bytes(form) > _WASTE
+                    again |= carried.total > form.capacity or (form.capacity - carried.total) * row_bytes(form) > _WASTE
         if again:
             raise _Again
 

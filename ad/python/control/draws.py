@@ -46,7 +46,7 @@ class Draw(NamedTuple):
 
 
 class Repeat(NamedTuple):
-    count: int
+    trips: int
     steps: Sequence["Draw | Repeat"]
 
     def draws(self) -> Iterator[Draw]:
@@ -60,7 +60,7 @@ class Repeat(NamedTuple):
             draw, place = getattr(first.generator, first.name), _SIZE_AT[first.name]
             first.table[...] = draw(*first.args[:place], **parameters, size=first.table.shape)
             return
-        for i in range(self.count):
+        for i in range(self.trips):
             for step in self.steps:
                 if isinstance(step, Draw):
                     step.table[(*at, i)] = step()

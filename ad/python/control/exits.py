@@ -26,7 +26,7 @@ class Exit(NamedTuple):
         """The exit, where it is known to be one of these."""
         kinds = frozenset({Kind(self.kind)}) if type(self.kind) is int else self.kinds & frozenset(kinds)
         value = self.value if Kind.RETURN in kinds else ANYTHING
-        return Exit.of(*kinds, value) if len(kinds) == 1 else Exit(self.kind, kinds, value)
+        return Exit.of(min(kinds), value) if len(kinds) == 1 else Exit(self.kind, kinds, value)
 
     def is_(self, kind: Kind) -> Value:
         return to_value(self.kind == int(kind))

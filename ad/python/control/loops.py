@@ -36,7 +36,7 @@ def then(ending: Exit | None, rest: Block, site: Site, own: Sequence[Slot]) -> E
 
 
 def _call_path() -> Hashable:
-    frame, path = sys._getframe(), []
+    frame, path = sys._getframe(), list[Hashable]()
     while frame.f_back and len(path) < 64:
         path.append((id(frame.f_code), frame.f_lasti))
         frame = frame.f_back
@@ -97,7 +97,7 @@ class Looping:
             self.verdict = Declined(self.series.obstacle)
             return False
         if state.stage is None:
-            return len(self.ending.kinds) > 1 and (left is None or left > FEW_TRIPS)
+            return len(self.ending.kinds) > 1 and (left is None or int(left) > FEW_TRIPS)
         if self.verdict is None and (left is None or left * self.weight > FEW_TRIPS):
             self.key, verdicts = self.key or (self.site, _call_path()), local.now.verdicts or {}
             self.verdict = Declined(verdicts[self.key]) if self.key in verdicts else None

@@ -1,7 +1,7 @@
 """Moving the contents of slots through a graph: into values before a branch or a loop, and back after it."""
 
 from collections.abc import Callable, Iterable, Sequence
-from types import FunctionType
+from types import CellType, FunctionType
 
 from flatgrad.ad.python.memory.forms import Form, Given, Taken, holds_rows
 from flatgrad.ad.python.memory.regions import is_outside
@@ -13,7 +13,7 @@ from flatgrad.ad.python.rewriting import Kind, Site
 
 def variables(site: Site, *blocks: Callable[..., object]) -> list[Variable]:
     """The running function's variables that these blocks assign."""
-    cells = {}
+    cells: dict[str, CellType] = {}
     for block in blocks:
         assert isinstance(block, FunctionType)
         cells.update(zip(block.__code__.co_freevars, block.__closure__ or (), strict=True))

@@ -27,7 +27,9 @@ class HiddenArrayError(TraceError):
 
 def settled(choice: Choice) -> object:
     """The one option that is an array, or the most like one. Taking another is an error at run time."""
-    options = [(number, option) for number, option in enumerate(choice.options) if option is not UNBOUND]
+    options: list[tuple[int, Any]] = [
+        (number, option) for number, option in enumerate(choice.options) if option is not UNBOUND
+    ]
     numeric = [(number, option) for number, option in options if is_numeric(option)]
     if numeric:
         shape = max((np.shape(option) for _, option in numeric), key=len)

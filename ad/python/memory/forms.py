@@ -208,7 +208,7 @@ class Ragged(Form):
     def build(self, given: Given) -> object:
         buffer = next(given.values)
         lengths = [
-            with_fact(integer(next(given.values)), Fact.between(0, size)) if moves else size  # type: ignore[arg-type]
+            with_fact(integer(next(given.values)), Fact.between(0, size)) if moves else size
             for size, moves in zip(self.sizes, self.moves, strict=True)
         ]
         if any(map(is_traced, lengths)):

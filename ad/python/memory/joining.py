@@ -27,7 +27,6 @@ _DEEPEST, _MOST_OPTIONS = 8, 16
 _OUTLIVED = "uses a value from a function that has ended; return it from there instead of storing it"
 
 
-@functools.cache
 def comes_apart(cls: type) -> bool:
     if tree.kind_of(cls) or cls is SimpleNamespace:
         return cls is not type(None)
@@ -46,7 +45,7 @@ def opened(value: Any, inner: Callable[[object], Form]) -> Form | None:
     if type(value) is Spoiled:
         return Gone(value.reason)
     if type(value) is Choice:
-        return functools.reduce(join, map(inner, value.options), Options(()))
+        return join_all([Options(()), *map(inner, value.options)])
     if type(value) is RunTimeArray:
         if not all(map(has_bound, value.lengths)):
             return Gone("uses an array of unbounded length that a traced branch or a compiled loop has made")

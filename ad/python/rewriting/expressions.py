@@ -127,7 +127,7 @@ class Expressions(ast.NodeTransformer):
             return self.hook(node, names[0], left, rest[0])
         if not movable:
             left, *rest = (self.hook(node, "current", operand) for operand in [left, *rest])
-            return at(node, ast.Compare(left, node.ops, rest))
+            return at(node, ast.Compare(left, node.ops, [*rest]))
         return self.hook(node, "chain", left, ast.Constant(tuple(names)), *map(thunk, rest))  # type: ignore[arg-type]
 
     def visit_BoolOp(self, node: ast.BoolOp) -> ast.expr:
@@ -141,7 +141,10 @@ class Expressions(ast.NodeTransformer):
         node.test = self.test(test)
         return node
 
-    visit_If = visit_While = visit_IfExp = visit_Assert = _with_test
+    visit_If = visit_While = visit_Assert = _with_test
+
+    def visit_IfExp(self, node: ast.IfExp) -> ast.AST:
+        return self._with_test(node)
 
     def visit_FormattedValue(self, node: ast.FormattedValue) -> ast.expr:
         node.value = self.hook(node, "current", self.visit(node.value))

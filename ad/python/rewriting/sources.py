@@ -62,7 +62,7 @@ def as_function(node: Definition) -> ast.FunctionDef:
         if isinstance(argument, ast.arg):
             argument.annotation = None
     body = node.body if isinstance(node.body, list) else [ast.copy_location(ast.Return(node.body), node.body)]
-    return ast.copy_location(ast.FunctionDef(MAIN, arguments, body, []), node)
+    return ast.copy_location(ast.FunctionDef(MAIN, arguments, [*body], []), node)
 
 
 def compiled(function: ast.FunctionDef, class_name: str | None, like: CodeType) -> CodeType:
@@ -100,7 +100,7 @@ def fingerprint(code: CodeType, skipped: frozenset[int] = frozenset()) -> set[Ha
         elif step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
             marks.add(step.argval)
         elif step.opcode in dis.hasconst:
-            marks |= set() if step.argval is None else {(step.argval, type(step.argval), line, column)}
+            marks |= set() if step.argval is None else {(step.argval, type(step.argval).__name__, line, column)}
         elif step.opcode in dis.hasname + dis.haslocal + dis.hasfree + dis.hascompare:
             marks.add((step.argval, line, column) if step.opname != "MAKE_CELL" else None)
         elif step.opname.startswith(("BINARY", "UNARY", "IS_OP", "CONTAINS")):

@@ -194,7 +194,7 @@ def test_repr():
         "  again  (8,)  tied to w",
         "  name         constant 'tanh'",
     ]
-    assert "traced" in fg.jit(lambda p: repr(p))(example())
+    assert "traced" in fg.jit(fg.as_is(repr))(example())
 
 
 @pytest.mark.parametrize(

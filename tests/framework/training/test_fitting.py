@@ -127,7 +127,7 @@ def bits(run):
 KILLED = f"""
 import os, runpy, signal, sys
 import safetensors.numpy
-from flatgrad import training
+from flatgrad.training import fitting
 
 write, saves = safetensors.numpy.save_file, []
 
@@ -138,8 +138,8 @@ def dying_write(tensors, path, metadata):
         os.truncate(path, os.path.getsize(path) // 2)
         os.kill(os.getpid(), signal.SIGKILL)
 
-safetensors.numpy.save_file, training.SAVE_INTERVAL = dying_write, 0
-sys.path.insert(0, {os.path.dirname(os.path.dirname(__file__))!r})
+safetensors.numpy.save_file, fitting.SAVE_INTERVAL = dying_write, 0
+sys.path.insert(0, {os.path.dirname(os.path.dirname(os.path.dirname(__file__)))!r})
 runpy.run_path({__file__!r})["train"](sys.argv[1])
 """
 

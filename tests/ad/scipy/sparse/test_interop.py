@@ -161,4 +161,4 @@ REFUSED = [
 @pytest.mark.parametrize(("f", "error", "message"), REFUSED)
 def test_refusals(f, error, message):
     with pytest.raises(error, match=message):
-        fg.vjp(f, X)
+        fg.vjp(fg.as_is(f), X)
