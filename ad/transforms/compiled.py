@@ -19,6 +19,7 @@ from flatgrad.ad.numpy.contents import Contents
 from flatgrad.ad.primitives.control.calls import Checkpoint
 from flatgrad.ad.primitives.control.loop import loop
 from flatgrad.ad.python import as_written
+from flatgrad.ad.scipy.sparse.late import Binding, Ledger, outline
 from flatgrad.ad.transforms.shortcut import MISS, shortcut, ties
 from flatgrad.ad.transforms.transformed import Transformed, global_name
 
@@ -80,7 +81,7 @@ class _Arguments:
                     f"{type(leaf).__name__} that jit treats as static, so it must be hashable; pass numbers as NumPy "
                     "arrays outside static_argnums, and make other containers trees with flatgrad.tree.register"
                 )
-        return self.structure, tuple(parts)
+        return outline(self.structure), tuple(parts)
 
     def contents(self) -> Contents | None:
         """What the function may read inside its static arguments, if that is anything."""
@@ -89,12 +90,14 @@ class _Arguments:
         found = Contents(objects, [self.fun, *static]) if objects else None
         return found if found and (found.places or found.arrays) else None
 
-    def record(self) -> tuple[Closure, Flat, Flat]:
+    def record(self, ledger: Ledger | None = None) -> tuple[Closure, Flat, Flat]:
         """The function's graph, its inputs and its outputs."""
         flags, outputs = iter(self.traced), []
         inputs = Flat(self.structure.unflatten(self.leaves), lambda _: next(flags))
 
         def flat(*values: Value) -> list[Value]:
+            if ledger is not None:
+                inputs.structure = ledger.open(inputs.structure)
             args, kwargs = inputs.arguments(values)
             args = [self.args[i] if i in self.static else arg for i, arg in enumerate(args)]
             kwargs = {key: self.kwargs[key] if key in self.static else arg for key, arg in kwargs.items()}
@@ -108,7 +111,9 @@ class _Entry:
     """One trace, compiled. It keeps none of the arguments that it was traced on."""
 
     def __init__(self, call: _Arguments) -> None:
-        (graph, captured), inputs, outputs = call.record()
+        self.ledger = Ledger(call.structure, tied=any(map(is_cupy, call.leaves)))
+        recorded, inputs, outputs = call.record(self.ledger)
+        graph, captured = self.ledger.close(recorded)
         for value in captured:
             if is_traced(value):
                 raise escaped(value.owner)
@@ -127,17 +132,19 @@ class _Entry:
                 atoms.append(atom)
             self.leaves.append((numbers[id(leaf)] if traced else None, weak))
         closure = Closure(Graph(graph.inputs, graph.nodes, atoms), captured)
-        self.compiled = compile_for(inputs.values, closure, inputs.weak, _donations(inputs, call.donated, atoms))
-        self.shortcut: Callable[..., Any] | None = None
+        indices = self.ledger.indices
+        weak = [*inputs.weak, *[False] * len(indices)]
+        self.compiled = compile_for([*inputs.values, *indices], closure, weak, _donations(inputs, call.donated, atoms))
+        self.shortcuts: dict[tree.Structure, Callable[..., Any]] = {}  # those that are in use
         self.contents = call.contents()
 
-    def run(self, call: _Arguments) -> Any:
-        leaves = select(call.leaves, call.traced)
+    def run(self, call: _Arguments, binding: Binding) -> Any:
+        leaves = [*select(call.leaves, call.traced), *binding.indices]
         arrays = self.compiled(
             *[leaf if type(leaf) is np.ndarray or is_cupy(leaf) else to_value(leaf) for leaf in leaves]
         )
         results = [array if array.shape else array[()] for array in arrays]
-        return self.structure.unflatten(x if i is None else with_weak(results[i], x) for i, x in self.leaves)
+        return binding.structure.unflatten(x if i is None else with_weak(results[i], x) for i, x in self.leaves)
 
 
 def _donations(inputs: Flat, donated: Sequence[bool], outputs: Sequence[Any]) -> dict[int, int]:
@@ -177,25 +184,30 @@ class Jitted(Generic[P, T]):
             if (result := attempt(args, kwargs)) is not MISS:
                 return result
         call = _Arguments(self, args, kwargs)
-        entry = self._entry(call)
-        result = entry.run(call)
+        entry, binding = self._entry(call)
+        result = entry.run(call, binding)
         if entry.compiled.launch is not None:
-            entry.shortcut = entry.shortcut or shortcut(call.structure, call.leaves, call.traced, entry)
-            self._shortcuts = tuple(dict.fromkeys((entry.shortcut, *self._shortcuts)))[:4]
+            kept = {key: way for key, way in entry.shortcuts.items() if way in self._shortcuts}
+            way = entry.shortcuts.get(call.structure) or shortcut(
+                call.structure, call.leaves, call.traced, entry, binding
+            )
+            entry.shortcuts = {**kept, call.structure: way}
+            self._shortcuts = tuple(dict.fromkeys((way, *self._shortcuts)))[:4]
         return result
 
-    def _entry(self, call: _Arguments) -> _Entry:
+    def _entry(self, call: _Arguments) -> tuple[_Entry, Binding]:
         with self._lock:
             entries = self._entries.setdefault(call.key(), [])
             for stale in [entry for entry in entries if entry.contents and entry.contents.changed()]:
                 entries.remove(stale)
-                self._shortcuts = tuple(attempt for attempt in self._shortcuts if attempt is not stale.shortcut)
+                self._shortcuts = tuple(way for way in self._shortcuts if way not in stale.shortcuts.values())
             for entry in entries:
-                if entry.ties is None or entry.ties == ties(select(call.leaves, call.traced)):
-                    return entry
+                fits = entry.ties is None or entry.ties == ties(select(call.leaves, call.traced))
+                if fits and (binding := entry.ledger.bind(call.structure, entry.structure)):
+                    return entry, binding
             self.compilations += 1
-            entries.append(_Entry(call))
-            return entries[-1]
+            entries.append(entry := _Entry(call))
+            return entry, entry.ledger.first(entry.structure)
 
     def _inline(self, call: _Arguments) -> T:
         """Inside another transform the function is traced anew, because it may close over that one's values."""
@@ -206,7 +218,7 @@ class Jitted(Generic[P, T]):
 
     def source(self, *args: P.args, **kwargs: P.kwargs) -> str:
         """The generated C, or CUDA C, for these arguments."""
-        return str(self._entry(_Arguments(self, args, kwargs)).compiled.code.source)
+        return str(self._entry(_Arguments(self, args, kwargs))[0].compiled.code.source)
 
     def __reduce__(self) -> Any:
         """Another process traces it again, and finds the library in the cache."""

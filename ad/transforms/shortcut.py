@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from flatgrad.ad.core.tree import Structure, kind_of
+from flatgrad.ad.scipy.sparse.late import Binding
 
 MISS = object()
 
@@ -77,7 +78,9 @@ class _Writer:
 _PLAIN: dict[str, type] = {"tuple": tuple, "list": list, "dict": dict, "None": type(None)}
 
 
-def shortcut(structure: Structure, leaves: Sequence[Any], traced: Sequence[bool], entry: Any) -> Callable[..., Any]:
+def shortcut(
+    structure: Structure, leaves: Sequence[Any], traced: Sequence[bool], entry: Any, binding: Binding
+) -> Callable[..., Any]:
     """A function of ``(args, kwargs)`` that runs jit's ``entry``, or gives MISS if they are of another kind."""
     writer, arguments, compiled = _Writer(), [], entry.compiled
     names = writer.take_apart("args", structure.children[0]) + writer.take_apart("kwargs", structure.children[1])
@@ -92,12 +95,13 @@ def shortcut(structure: Structure, leaves: Sequence[Any], traced: Sequence[bool]
         writer.miss_if(f"{writer.constant(entry.contents.changed)}()")
     if entry.ties is not None:
         writer.miss_if(f"ties([{', '.join(arguments)}]) != {writer.constant(entry.ties)}")
+    arguments += map(writer.constant, binding.indices)
     writer.lines.append(f"results = {writer.constant(compiled.launch)}({', '.join(arguments)})")
     writer.miss_if("results is None")
     program = compiled.program
     arrays = program.all_outputs(arguments, (f"results[{i}]" for i in range(len(program.new_outputs))))
     outputs = [array if view.shape else f"{array}[()]" for array, view in zip(arrays, program.outputs, strict=True)]
     results = (writer.constant(x) if i is None else outputs[i] + ".item()" * x for i, x in entry.leaves)
-    writer.lines.append(f"return {writer.put_together(entry.structure, results)}")
+    writer.lines.append(f"return {writer.put_together(binding.structure, results)}")
     exec("def call(args, kwargs):\n    " + "\n    ".join(writer.lines), writer.names)
     return writer.names.pop("call")

@@ -49,13 +49,20 @@ def canonical(a: Sparse, format: str | None = None) -> Sparse:
 
 
 def dense(a: Sparse) -> Value:
-    return reshaped(add_up(a.data, plans.keys("csr", a.pattern.grid, a.pattern.coords), math.prod(a.shape)), a.shape)
+    return reshaped(add_up(a.data, plans.positions(a.pattern, a.pattern.grid), math.prod(a.shape)), a.shape)
+
+
+def diagonal(a: Sparse, k: int) -> Value:
+    if len(a.shape) != 2:
+        raise ValueError("diagonal requires two dimensions")
+    length = max(min(a.shape[0] + min(k, 0), a.shape[1] - max(k, 0)), 0)
+    return add_up(a.data, plans.on_diagonal(a.pattern, k), length + 1)[1:]
 
 
 def rearranged(a: Sparse, operation: Callable[[Any], Any], legacy: bool = False) -> Sparse | Value:
     """The result of one of SciPy's operations that only select or move values, sparse or dense as it is there."""
     a = canonical(a)
-    numbers = operation(plans.numbered(a.pattern, legacy))
+    numbers = operation(plans.numbered(a.pattern.fixed(), legacy))
     if hasattr(numbers, "nnz"):
         return Sparse(pattern_of(numbers), take(a.data, numbers.data - 1))
     flat = np.asarray(numbers).ravel()
@@ -103,8 +110,7 @@ def multiply(a: Sparse, b: Sparse) -> Sparse:
 
 def sample(x: Value, pattern: Pattern) -> Value:
     """The entries of a dense array, broadcast, at the stored positions."""
-    grid = as_grid(x.shape)
-    return take(reshaped(x, (x.size,)), plans.keys("csr", grid, plans.broadcast_coords(pattern, grid)))
+    return take(reshaped(x, (x.size,)), plans.positions(pattern, as_grid(x.shape)))
 
 
 def multiply_dense(a: Sparse, x: Value) -> Sparse:
@@ -141,4 +147,4 @@ def _times_dense(a: Sparse, x: Value) -> Value:
     a = canonical(a, "csr") if a.pattern.format == "coo" else a
     transpose = a.pattern.format == "csc"
     data, x = promoted(a.data, reshaped(x, (*x.shape, 1)[:2]))
-    return product(data, x, *a.pattern.arrays, columns=a.pattern.grid[not transpose], transpose=transpose)
+    return product(data, x, *plans.operands(a.pattern), columns=a.pattern.grid[not transpose], transpose=transpose)

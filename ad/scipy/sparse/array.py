@@ -5,17 +5,19 @@ import math
 import operator
 import sys
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
 from flatgrad.ad.core import Shape, concrete, is_concrete
 from flatgrad.ad.core.dispatch import REGISTRY, is_sparse
 from flatgrad.ad.core.errors import TraceError, user_line
+from flatgrad.ad.core.types import Array, ArrayLike
 from flatgrad.ad.numpy.boundary import fresh, is_array, to_user, to_value
 from flatgrad.ad.numpy.handle import TracedArray
 from flatgrad.ad.scipy.sparse import algebra, plans
 from flatgrad.ad.scipy.sparse.algebra import Sparse
+from flatgrad.ad.scipy.sparse.matrix import DenseMatrix, as_array, as_matrix, is_matrix
 from flatgrad.ad.scipy.sparse.pattern import FORMATS, Pattern, pattern_of
 
 # Functions with f(0) = 0. SciPy's arrays have each as a method, which is how np.sqrt(A) works on them.
@@ -83,12 +85,8 @@ class SparseArray:
         pattern, data = algebra.canonical(self.value)
         return build(pattern, function(to_user(data)), self.legacy)
 
-    def _refuse_matrix(self, what: str) -> None:
-        if self.legacy:
-            raise TraceError(
-                f"{user_line()}: {what} of a {self.format}_matrix is an np.matrix, whose arithmetic flatgrad does "
-                f"not follow; convert the matrix with flatgrad.sparse.{self.format}_array"
-            )
+    def _dense(self, array: Array) -> "Array | DenseMatrix":
+        return as_matrix(array) if self.legacy else array
 
     shape = property(lambda self: self.pattern.shape)
     ndim = property(lambda self: len(self.shape))
@@ -122,8 +120,7 @@ class SparseArray:
         return to_user(algebra.dense(self.value))
 
     def todense(self) -> Any:
-        self._refuse_matrix("todense()")
-        return self.toarray()
+        return self._dense(self.toarray())
 
     def sum_duplicates(self) -> None:
         self.pattern, data = algebra.canonical(self.value)
@@ -152,20 +149,15 @@ class SparseArray:
         return self._rearranged(lambda numbers: numbers.reshape(*shape, order=order))
 
     def diagonal(self, k: int = 0) -> Any:
-        return self._rearranged(lambda numbers: numbers.diagonal(k))
+        return to_user(algebra.diagonal(self.value, operator.index(k)))
 
     def trace(self, offset: int = 0) -> Any:
         return self.diagonal(offset).sum()
 
     def __getitem__(self, index: Any) -> Any:
         fixed = tuple(map(constant, index)) if isinstance(index, tuple) else constant(index)
-
-        def select(numbers: Any) -> Any:
-            if isinstance(selection := numbers[fixed], np.matrix):
-                self._refuse_matrix("a list of elements")
-            return selection
-
-        return self._rearranged(select)
+        selection = self._rearranged(lambda numbers: numbers[fixed])
+        return selection if is_sparse(selection) or not selection.ndim else self._dense(selection)
 
     def __setitem__(self, index: Any, new: Any) -> NoReturn:
         raise TraceError(
@@ -183,9 +175,9 @@ class SparseArray:
         data, axes = data.astype(np.zeros(0, data.dtype).sum(dtype=dtype).dtype), self._axes(axis)
         if len(axes) == self.ndim:
             return to_user(data.sum(dtype=data.dtype))
-        self._refuse_matrix("a sum along an axis")
         kept = 1 - axes[0]
-        return to_user(plans.add_up(data, pattern.coords[kept], self.shape[kept]))
+        sums = to_user(plans.add_up(data, plans.along(pattern, kept), self.shape[kept]))
+        return as_matrix(np.expand_dims(sums, axes[0])) if self.legacy else sums
 
     def mean(self, axis: int | Shape | None = None, dtype: Any = None, out: None = None) -> Any:
         mean = self.sum(axis, out=out) / math.prod(self.shape[i] for i in self._axes(axis))
@@ -196,7 +188,7 @@ class SparseArray:
             return self._with_data(self.data * other)
         if is_sparse(other):
             return self._result(algebra.multiply(self.value, lift(other).value))
-        return self._result(algebra.multiply_dense(self.value, to_value(other)))
+        return self._result(algebra.multiply_dense(self.value, to_value(as_array(other))))
 
     def dot(self, other: Any) -> Any:
         return self.multiply(other) if _is_scalar(other) else self @ other
@@ -249,6 +241,9 @@ class SparseArray:
 
     def __repr__(self) -> str:
         return f"<sparse {self.pattern}: {self.data!r}>"
+
+
+MatrixLike: TypeAlias = SparseArray | ArrayLike  # SciPy's own sparse arrays too
 
 
 def _unsupported(what: str) -> NoReturn:
@@ -306,8 +301,9 @@ def operate(name: str, a: Any, b: Any) -> Any:
     """The operator that NumPy calls ``name``, on two operands of which at least one is sparse."""
     a, b = (lift(x) if is_sparse(x) else x for x in (a, b))
     own, other = (a, b) if type(a) is SparseArray else (b, a)
-    if name == "matmul" or (name == "multiply" and own.legacy and not _is_scalar(other)):
-        return own._result(algebra.matmul(*(x.value if is_sparse(x) else to_value(x) for x in (a, b))))
+    if name == "matmul" or (name == "multiply" and (own.legacy or is_matrix(a)) and not _is_scalar(other)):
+        result = own._result(algebra.matmul(*(x.value if is_sparse(x) else to_value(as_array(x)) for x in (a, b))))
+        return as_matrix(result) if is_matrix(other) and (own.legacy or other is a) else result
     if name == "multiply":
         return own.multiply(other)
     if name in ("add", "subtract"):
@@ -315,8 +311,13 @@ def operate(name: str, a: Any, b: Any) -> Any:
     if name == "divide" and not is_sparse(b):
         if _is_scalar(b):  # SciPy divides by a scalar in double precision
             return a._with_data(a.data.astype(np.result_type(a.dtype, np.float64)) / b)
-        return a.multiply(np.divide(1, b))
+        return _divide(a, as_array(b))
     return _unsupported("division by a sparse array" if name == "divide" else name)
+
+
+def _divide(a: SparseArray, dense: ArrayLike) -> Any:
+    with np.errstate(divide="ignore"):  # a row that stores nothing has the sum 0, and nothing to divide
+        return a.multiply(np.divide(1, dense))
 
 
 def _add(a: Any, b: Any, subtract: bool) -> Any:
@@ -327,6 +328,5 @@ def _add(a: Any, b: Any, subtract: bool) -> Any:
         if not _is_zero(other):
             raise NotImplementedError(f"{user_line()}: adding a scalar would make a sparse array dense; use .toarray()")
         return -own if subtract and own is b else own.copy()
-    own._refuse_matrix("the sum with a dense array")
-    x, y = (algebra.dense(x.value) if x is own else np.broadcast_to(to_value(x), own.shape) for x in (a, b))
-    return to_user(x - y if subtract else x + y)
+    x, y = (algebra.dense(x.value) if x is own else np.broadcast_to(to_value(as_array(x)), own.shape) for x in (a, b))
+    return own._dense(to_user(x - y if subtract else x + y))

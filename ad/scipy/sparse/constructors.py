@@ -11,6 +11,7 @@ from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.numpy.boundary import fresh, is_array, to_user, to_value
 from flatgrad.ad.numpy.handle import TracedArray
 from flatgrad.ad.scipy.sparse.array import SparseArray, build, constant, lift
+from flatgrad.ad.scipy.sparse.matrix import as_array
 from flatgrad.ad.scipy.sparse.pattern import Pattern, intern
 
 
@@ -25,6 +26,8 @@ def is_plain(x: Any) -> bool:
 
 def _indices(given: Any) -> np.ndarray:
     indices = np.asarray(constant(given))
+    if indices.dtype.kind == "f" and np.all(np.isfinite(indices) & (np.trunc(indices) == indices)):
+        indices = indices.astype(np.int64)  # as np.zeros or np.loadtxt holds them
     if indices.ndim != 1 or (indices.size and indices.dtype.kind not in "iu"):
         raise ValueError(
             f"{user_line()}: the indices of a sparse array are vectors of integers, "
@@ -60,7 +63,7 @@ def _traced(data: Any) -> Any:
 
 def from_dense(x: Any) -> SparseArray:
     """Every entry is stored: which of them are zero is not known in advance, and a zero has a derivative too."""
-    value = to_value(x)
+    value = to_value(as_array(x))
     pattern = intern("coo", value.shape, [axis.ravel() for axis in np.indices(value.shape)])
     return SparseArray(pattern, to_user(value.reshape(-1)))
 

@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,7 +13,7 @@ from flatgrad.ad.core.locks import cached_property
 
 T = TypeVar("T")
 FORMATS = ("coo", "csr", "csc")
-_PLANS_KEPT = 16  # per pattern
+_PLANS_KEPT = 24  # per pattern
 
 
 class Pattern:
@@ -58,6 +58,19 @@ class Pattern:
         major, minor = np.repeat(np.arange(len(indptr) - 1), np.diff(indptr)), indices.astype(np.int64)
         return (major, minor) if self.format == "csr" else (minor, major)
 
+    def fixed(self) -> "Pattern":
+        """The pattern, for code that reads its indices while a function is traced; see late.py."""
+        return self
+
+    def plan(self, work: Callable[..., T], args: tuple[Hashable, ...]) -> T:
+        """``work(*args)``, remembered for as long as the pattern lives."""
+        plans, key = self._plans, (work, *args[1:])
+        plan = plans.pop(key, None)
+        plans[key] = plan = work(*args) if plan is None else plan
+        for oldest in list(plans)[:-_PLANS_KEPT]:
+            plans.pop(oldest, None)
+        return plan
+
     def to_scipy(self, data: np.ndarray, legacy: bool = False) -> Any:
         """SciPy's array, or with ``legacy`` its matrix, on this very ``data`` and on indices of its own."""
         import scipy.sparse
@@ -74,16 +87,12 @@ def as_grid(shape: Shape) -> tuple[int, int]:
 
 
 def planned(work: Callable[..., T]) -> Callable[..., T]:
-    """Remember the results of ``work(pattern, *hashable)`` for as long as the pattern lives."""
+    """Remember the results of ``work(pattern, *hashable)``. If a pattern among them is late, so is the plan."""
 
     @functools.wraps(work)
-    def cached(pattern: Pattern, *args: Any) -> T:
-        plans, key = pattern._plans, (work, *args)
-        plan = plans.pop(key, None)
-        plans[key] = plan = work(pattern, *args) if plan is None else plan
-        for oldest in list(plans)[:-_PLANS_KEPT]:
-            plans.pop(oldest, None)
-        return plan
+    def cached(pattern: Pattern, *args: Hashable) -> T:
+        late = [arg for arg in (pattern, *args) if isinstance(arg, Pattern) and type(arg) is not Pattern]
+        return late[0].plan(cached, (pattern, *args)) if late else pattern.plan(work, (pattern, *args))
 
     return cached
 

@@ -68,6 +68,31 @@ def broadcast_coords(pattern: Pattern, grid: tuple[int, int]) -> Coords:
 
 
 @planned
+def operands(pattern: Pattern) -> tuple[np.ndarray, ...]:
+    """The index arrays, to be handed to a primitive."""
+    return pattern.arrays
+
+
+@planned
+def positions(pattern: Pattern, grid: tuple[int, int]) -> np.ndarray:
+    """Where each stored value lies in a flattened dense array of shape ``grid`` that is broadcast to the pattern."""
+    return keys("csr", grid, broadcast_coords(pattern, grid))
+
+
+@planned
+def along(pattern: Pattern, axis: int) -> np.ndarray:
+    """The row or the column of each stored value."""
+    return pattern.coords[axis]
+
+
+@planned
+def on_diagonal(pattern: Pattern, k: int) -> np.ndarray:
+    """The place of each stored value on diagonal ``k``, plus one; 0 if it lies elsewhere."""
+    rows, columns = pattern.coords
+    return np.where(columns - rows == k, np.minimum(rows, columns) + 1, 0)
+
+
+@planned
 def overlap(a: Pattern, b: Pattern) -> tuple[np.ndarray, np.ndarray]:
     """The stored values of ``a`` whose position the canonical ``b`` stores too, and their places in ``b``."""
     stored, wanted = keys(b.format, b.grid, b.coords), keys(b.format, b.grid, broadcast_coords(a, b.grid))

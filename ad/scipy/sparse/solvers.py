@@ -1,5 +1,6 @@
 """Sparse linear solves, differentiated implicitly: A x = b gives A dx = db - dA x."""
 
+import math
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,13 +11,16 @@ from flatgrad.ad.core import ArrayType, Flags, Primitive, Shape, Value, untraced
 from flatgrad.ad.core.dispatch import is_sparse
 from flatgrad.ad.core.errors import TraceError, user_line
 from flatgrad.ad.core.shapes import add_values
+from flatgrad.ad.core.types import Array, ArrayLike, Params
 from flatgrad.ad.numpy.boundary import Flat, to_user, to_value
 from flatgrad.ad.primitives.effects import in_member, require
 from flatgrad.ad.primitives.elementwise import converted
-from flatgrad.ad.scipy.sparse import algebra
-from flatgrad.ad.scipy.sparse.array import lift
+from flatgrad.ad.scipy.sparse import algebra, plans
+from flatgrad.ad.scipy.sparse.array import MatrixLike, lift
 from flatgrad.ad.scipy.sparse.constructors import from_dense, is_plain
 from flatgrad.ad.scipy.sparse.products import as_columns, csr, from_columns, product, sampled
+
+SciPyMatrix = Any  # SciPy has no types to name
 
 
 class Method:
@@ -28,6 +32,11 @@ class Method:
 
     def require_solved(self, info: Value) -> None:
         """The implicit derivative holds only at a solution."""
+
+
+def _same(a: SciPyMatrix, b: SciPyMatrix) -> bool:
+    parts = ((a.data, b.data), (a.indices, b.indices), (a.indptr, b.indptr))
+    return a.dtype == b.dtype and all(np.array_equal(x, y) for x, y in parts)
 
 
 class Direct(Method):
@@ -42,14 +51,14 @@ class Direct(Method):
         import scipy.sparse.linalg
 
         last = self.last
-        if last is None or last[0].dtype != matrix.dtype or not np.array_equal(last[0], matrix.data):
+        if last is None or not _same(last[0], matrix):
             try:
                 factors = scipy.sparse.linalg.splu(matrix.tocsc(), self.permc_spec)
             except RuntimeError as error:
                 if "singular" not in str(error):
                     raise
                 factors = None
-            last = self.last = matrix.data.copy(), factors
+            last = self.last = matrix.copy(), factors
         return last[1]
 
     def __call__(self, matrix: Any, b: Any, options: Sequence[Any], adjoint: bool, derived: bool) -> tuple[Any, Any]:
@@ -62,28 +71,68 @@ class Direct(Method):
         return x, [0] * b.shape[1]
 
 
-class ConjugateGradients(Method):
-    def __init__(self, options: Flat) -> None:
-        self.options, self.line = options, user_line()
+def _unit(x: np.ndarray) -> float:
+    """The power of two nearest below the largest entry. Dividing by it is exact."""
+    size = float(np.max(np.abs(x), initial=0))
+    return math.ldexp(0.5, math.frexp(max(size, float(np.finfo(x.dtype).tiny)))[1]) if 0 < size < math.inf else 1.0
 
-    def __call__(self, matrix: Any, b: Any, options: Sequence[Any], adjoint: bool, derived: bool) -> tuple[Any, Any]:
+
+def _adjoint_preconditioner(M: SciPyMatrix) -> SciPyMatrix:
+    """None if it has no adjoint. That costs iterations, not accuracy."""
+    import scipy.sparse.linalg
+
+    operator = scipy.sparse.linalg.aslinearoperator(M)
+    try:
+        operator.rmatvec(np.ones(operator.shape[0], operator.dtype))
+    except NotImplementedError:
+        return None
+    return operator.H
+
+
+class Krylov(Method):
+    """One of SciPy's iterative solvers. They square norms, so they get a system whose entries are of order one."""
+
+    def __init__(self, name: str, options: Flat) -> None:
+        self.name, self.options, self.line = name, options, user_line()
+
+    def _for_derivative(self, given: Params, b: np.ndarray, adjoint: bool) -> Params:
+        """The start and the absolute tolerance belong to the user's right-hand side, not to this one."""
+        kept = {key: given[key] for key in ("M", "restart") if given.get(key) is not None}
+        if adjoint and "M" in kept and self.name != "cg":
+            kept["M"] = _adjoint_preconditioner(kept["M"])
+        rtol = given.get("rtol", 1e-5) or np.finfo(b.dtype).eps ** 0.5
+        return {**kept, "rtol": rtol, "maxiter": max(given.get("maxiter") or 0, 10 * len(b))}
+
+    def _column(self, matrix: SciPyMatrix, size: float, b: np.ndarray, given: Params) -> tuple[np.ndarray, int]:
         import scipy.sparse.linalg
 
+        unit, options = _unit(b), dict(given)
+        options["atol"] = given.get("atol", 0.0) / unit
+        if given.get("x0") is not None and not isinstance(given["x0"], str):
+            options["x0"] = np.asarray(given["x0"]) * (size / unit)
+        if (callback := given.get("callback")) is not None:
+            options["callback"] = lambda x: callback(x * (unit / size) if np.ndim(x) else x)
+        x, info = getattr(scipy.sparse.linalg, self.name)(matrix, b / unit, **options)
+        return x * np.float64(unit / size), info
+
+    def __call__(self, matrix: Any, b: Any, options: Sequence[Any], adjoint: bool, derived: bool) -> tuple[Any, Any]:
         with untraced():
             given = self.options.rebuild(options)
-        if derived:  # the start and the absolute tolerance belong to the user's right-hand side, not to this one
-            rtol = given["rtol"] or np.finfo(b.dtype).eps ** 0.5
-            given = {"M": given["M"], "rtol": rtol, "maxiter": max(given["maxiter"] or 0, 10 * len(b))}
-        matrix, x, info = matrix.T.conj() if adjoint else matrix, np.empty_like(b), [0] * b.shape[1]
+        given = self._for_derivative(given, b, adjoint) if derived else given
+        size = _unit(matrix.data) if given.get("M") is None else 1.0
+        matrix = (matrix.T.conj() if adjoint else matrix) * (1 / size)
+        x, info = np.empty_like(b), [0] * b.shape[1]
         for j in range(b.shape[1]):
-            x[:, j], info[j] = scipy.sparse.linalg.cg(matrix, b[:, j], **given)
+            x[:, j], info[j] = self._column(matrix, size, b[:, j], given)
         return x, info
 
     def require_solved(self, info: Value) -> None:
         def error(member: Shape, iterations: int) -> Exception:
+            how = f"did not converge in {iterations} iterations" if iterations > 0 else "broke down"
+            check = "positive definite" if self.name == "cg" else "not singular"
             return np.linalg.LinAlgError(
-                f"{self.line}: cg did not converge in {iterations} iterations{in_member(member)}, so it has no "
-                "derivative; check that the matrix is positive definite, raise maxiter or give a preconditioner M"
+                f"{self.line}: {self.name} {how}{in_member(member)}, so it has no derivative; check that the matrix "
+                f"is {check}, raise maxiter or give a preconditioner M"
             )
 
         require(info == 0, error, info)
@@ -105,7 +154,7 @@ class Solve(Primitive):
 
     def _again(self, args: Sequence[Value], b: Value, info: Value, method: Method, adjoint: bool) -> Value:
         x, own = self(args[0], b, *args[2:], method=method, adjoint=adjoint, derived=True)
-        method.require_solved(np.maximum(info, own))
+        method.require_solved(np.where(info == 0, own, info))
         return x
 
     def jvp(
@@ -139,20 +188,29 @@ class Solve(Primitive):
 solve = Solve()
 
 
-def _solve(name: str, A: Any, b: Any, method: Method, options: Sequence[Value] = ()) -> list[Value]:
+def solve_by(name: str, A: Any, b: Any, method: Method, options: Sequence[Value] = ()) -> list[Value]:
     if is_sparse(b) or hasattr(A, "matvec"):
         raise TraceError(f"{user_line()}: under a transform {name} takes a sparse matrix and a dense right-hand side")
     pattern, data = algebra.canonical((lift(A) if is_sparse(A) else from_dense(A)).value, "csr")
     b, n = to_value(b), pattern.shape[0]
-    if pattern.shape != (n, n) or b.shape[:1] != (n,) or b.ndim > 2 or (name == "cg" and b.size != n):
+    if pattern.shape != (n, n) or b.shape[:1] != (n,) or b.ndim > 2 or (isinstance(method, Krylov) and b.size != n):
         raise ValueError(
             f"{user_line()}: {name} needs a square matrix and a right-hand side with as many rows, "
             f"not the shapes {pattern.shape} and {b.shape}"
         )
     dtype = np.result_type(data.dtype, b.dtype, np.float32)
-    operands = converted(data, dtype), converted(b if b.ndim == 2 else b[:, None], dtype), *pattern.arrays
+    operands = converted(data, dtype), converted(b if b.ndim == 2 else b[:, None], dtype), *plans.operands(pattern)
     x, info = solve(*operands, *options, method=method, adjoint=False, derived=False)
     return [x[:, 0] if x.shape[1] == 1 else x, info]
+
+
+def iterate(name: str, A: MatrixLike, b: ArrayLike, options: Params) -> tuple[Array, int]:
+    """``(x, info)`` from SciPy's iterative solver of this name."""
+    if is_sparse(options.get("M")):
+        lift(options["M"]).pattern.fixed()  # it is put together again when the code runs
+    flat = Flat(options)
+    x, info = solve_by(name, A, b, Krylov(name, flat), flat.values)
+    return to_user(x), to_user(info[0], weak=True)
 
 
 def spsolve(A: Any, b: Any, permc_spec: str | None = None, use_umfpack: bool = True) -> Any:
@@ -170,7 +228,7 @@ def spsolve(A: Any, b: Any, permc_spec: str | None = None, use_umfpack: bool = T
 
         A = A.tocsc() if is_sparse(A) and A.format != "csr" else A
         return scipy.sparse.linalg.spsolve(A, b if is_sparse(b) else np.asarray(b), permc_spec, use_umfpack)
-    return to_user(_solve("spsolve", A, b, Direct(permc_spec))[0])
+    return to_user(solve_by("spsolve", A, b, Direct(permc_spec))[0])
 
 
 def cg(
@@ -199,6 +257,4 @@ def cg(
         import scipy.sparse.linalg
 
         return scipy.sparse.linalg.cg(A, b, **options)
-    flat = Flat(options)
-    x, info = _solve("cg", A, b, ConjugateGradients(flat), flat.values)
-    return to_user(x), to_user(info[0], weak=True)
+    return iterate("cg", A, b, options)

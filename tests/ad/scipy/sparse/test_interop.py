@@ -54,7 +54,7 @@ def test_stored_zeros_and_duplicates_keep_their_places():
     assert fg.grad(lambda A: A.sum())(sp.diags_array([0.0, 1.0, 2.0])).nnz == 3
 
 
-def test_one_compilation_per_pattern_and_edits_are_seen():
+def test_one_compilation_and_edits_are_seen():
     A, f = sp.random_array((300, 300), density=0.1, format="csr", rng=0), fg.jit(lambda A, x: A @ x)
     x = np.arange(300.0)
     for B in (A, 2 * A, A.copy()):
@@ -62,7 +62,7 @@ def test_one_compilation_per_pattern_and_edits_are_seen():
     assert f.compilations == 1
     A.indices[1] = A.indices[0]
     assert_same(f(A, x), A @ x)
-    assert f.compilations == 2
+    assert f.compilations == 1
     A.indices[1] = 300
     with pytest.raises(ValueError, match="column index 300 is out of range"):
         f(A, x)
@@ -151,7 +151,6 @@ REFUSED = [
     (lambda x: scipy.sparse.linalg.spsolve(PLAIN, x), TypeError, "flatgrad.sparse"),
     (lambda x: scipy.sparse.linalg.spsolve(PLAIN * x[0], X), TypeError, "flatgrad.sparse"),
     (lambda x: scipy.sparse.linalg.aslinearoperator(PLAIN) @ x, TypeError, "flatgrad.sparse"),
-    (lambda x: (sp.csr_matrix(DENSE) * x[0]).sum(axis=0), TypeError, "np.matrix"),
     (lambda x: fg.jit(lambda i: traced(x)[i, 0])(1), TypeError, "pattern is fixed"),
     (lambda x: fg.jit(lambda i: sparse.coo_array((X, (i, i))))(np.arange(3)), TypeError, "pattern is fixed"),
     (lambda x: fg.fori_loop(0, 2, lambda _, A: A.T.tocsr(), traced(x)), TypeError, r"csr of shape \(2, 3\)"),
