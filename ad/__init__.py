@@ -4,6 +4,7 @@ from flatgrad.ad.core.device import to_cpu, to_gpu
 from flatgrad.ad.core.errors import TraceError
 from flatgrad.ad.numpy import functions  # noqa: F401
 from flatgrad.ad.numpy.functions.creation import asarray
+from flatgrad.ad.primitives import kinks  # noqa: F401
 from flatgrad.ad.primitives.control.policies import Binomial, Periodic
 from flatgrad.ad.python import as_is
 from flatgrad.ad.scipy import sparse  # noqa: F401

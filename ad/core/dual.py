@@ -4,24 +4,24 @@ from typing import Any, TypeGuard
 
 import numpy as np
 
+from flatgrad.ad.core.history import Differentiating, Numbered
 from flatgrad.ad.core.tape import no_derivative, vjp_flat
-from flatgrad.ad.core.tracing import Primitive, Trace, Tracer, is_inexact, is_weak, type_of, zeros
+from flatgrad.ad.core.tracing import Primitive, is_inexact, is_weak, type_of, zeros
 from flatgrad.ad.core.types import FlatFunction, Params, Value, Values
 from flatgrad.ad.core.types import Tangents as Tangents
 
 
-class Dual(Tracer):
-    __slots__ = ("primal", "tangent")
+class Dual(Numbered):
+    __slots__ = ("tangent",)
 
-    def __init__(self, trace: Trace, primal: Value, tangent: Value) -> None:
+    def __init__(self, trace: Differentiating, primal: Value, tangent: Value) -> None:
         self.owner, self.primal, self.tangent, self.weak = trace, primal, tangent, is_weak(primal)
         self.shape, self.dtype = primal.shape, primal.dtype
+        self.slot = trace.slots
+        trace.slots += 1
 
-    def lower(self) -> Value:
-        return self.primal
 
-
-class Forward(Trace):
+class Forward(Differentiating):
     name = "jvp"
 
     def owns(self, value: Value) -> TypeGuard[Dual]:
@@ -34,7 +34,7 @@ class Forward(Trace):
         primals = [v.primal if self.owns(v) else v for v in values]
         return primals, [v.tangent if self.owns(v) else None for v in values]
 
-    def process(self, primitive: Primitive, args: Values, params: Params) -> Value | list[Value]:
+    def differentiate(self, primitive: Primitive, args: Values, params: Params) -> Value | list[Value]:
         primals, tangents = self.split(args)
         if not primitive.differentiable:
             return primitive(*primals, **params)

@@ -1,5 +1,6 @@
 """Graphs of primitives: recording one from Python, running one, and the analyses that need no numbers."""
 
+import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -8,13 +9,15 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from flatgrad.ad.core.errors import user_line
+from flatgrad.ad.core.errors import TraceError, user_line
 from flatgrad.ad.core.locks import cached_property
 from flatgrad.ad.core.shapes import broadcast
 from flatgrad.ad.core.tracing import ArrayType, Primitive, Trace, Tracer, is_inexact, state, type_of
 from flatgrad.ad.core.types import Flags, FlatFunction, Params, Value, Values
 
 UNROLL_WARNING = 10_000  # operations recorded from one function
+MAX_NESTING = 128  # C compilers stop at 256 nested blocks
+_FRAMES_PER_LEVEL = 40
 T = TypeVar("T")
 
 
@@ -188,6 +191,17 @@ class Staged(Tracer):
         self.shape, self.dtype = var.shape, var.dtype
 
 
+def _make_room(depth: int) -> None:
+    """Recording, differentiating and compiling all recurse into nested graphs."""
+    if depth > MAX_NESTING:
+        raise TraceError(
+            f"{user_line()} nests more than {MAX_NESTING} traced branches or loops, which is the limit. Choose among "
+            "many cases with np.select or an index into a table, and write a recursion as a loop"
+        )
+    if depth * _FRAMES_PER_LEVEL > sys.getrecursionlimit():
+        sys.setrecursionlimit(sys.getrecursionlimit() + MAX_NESTING * _FRAMES_PER_LEVEL)
+
+
 class Stage(Trace):
     """Records primitives in a graph. While it runs it takes every operation on values from outside it too,
     so that the work of a branch stays in the branch; those values become *captured* inputs."""
@@ -204,6 +218,8 @@ class Stage(Trace):
         self._atoms: dict[int, tuple[Value, Atom]] = {}  # holds the value, so that its id stays its own
 
     def __enter__(self) -> "Stage":
+        if self.records_user_code:
+            _make_room(sum(isinstance(trace, Stage) and trace.records_user_code for trace in state.traces))
         self._outer, state.stage = state.stage, self
         return super().__enter__()
 

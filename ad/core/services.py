@@ -7,6 +7,7 @@ from flatgrad.ad.core.tracing import Primitive
 from flatgrad.ad.core.types import Flags, Params, Value, Values
 
 accumulate: Primitive  # adds two derivatives; primitives/elementwise.py
+mend_kinks: Callable[..., Value]  # primitives/kinks.py
 add_sequences: Callable[[Value, Value], Value]  # primitives/control/sums.py
 sum_sequences: Callable[[Value], Value]  # the same
 # Batching for a primitive without a rule; primitives/control/mapping.py

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple, TypeGuard
 import numpy as np
 
 from flatgrad.ad.core.errors import TraceError, user_line
-from flatgrad.ad.core.shapes import add_values
-from flatgrad.ad.core.tracing import ArrayType, Primitive, Trace, Tracer, is_inexact, is_weak, state, type_of, zeros
+from flatgrad.ad.core.history import Differentiating, Numbered
+from flatgrad.ad.core.shapes import add_values, broadcasted
+from flatgrad.ad.core.tracing import ArrayType, Primitive, is_inexact, is_weak, or_zeros, state, type_of, zeros
 from flatgrad.ad.core.types import Cotangents as Cotangents
 from flatgrad.ad.core.types import Flags, Params, Value, Values
 
@@ -21,8 +22,8 @@ class Patch(NamedTuple):
     of_result: bool = False
 
 
-class Taped(Tracer):
-    __slots__ = ("primal", "slot")
+class Taped(Numbered):
+    __slots__ = ()
 
     def __init__(self, tape: "Tape", primal: Value, weak: bool = False) -> None:
         self.owner = tape
@@ -32,9 +33,6 @@ class Taped(Tracer):
         self.slot = tape.slots
         tape.slots += 1
 
-    def lower(self) -> Value:
-        return self.primal
-
 
 _Slots = list[int | None]  # None for a value that is not on the tape
 # A primitive, the slots of its operands, its result's slot or a list of them, and its pullback.
@@ -42,13 +40,13 @@ _Entry = tuple[Primitive, _Slots, Any, Callable[..., Sequence[Value | Patch | No
 _Derivatives = list[Value | None]
 
 
-class Tape(Trace):
+class Tape(Differentiating):
     name = "grad"
 
     def __init__(self) -> None:
         super().__init__()
         self.entries: list[_Entry] = []
-        self.slots = 0
+        self.probing = False  # whether a pullback on it asks which of its results are used
 
     def owns(self, value: Value) -> TypeGuard[Taped]:
         return type(value) is Taped and value.owner is self
@@ -57,7 +55,7 @@ class Tape(Trace):
         """The value as an input of this tape."""
         return Taped(self, value, weak=not value.shape and is_weak(value))
 
-    def process(self, primitive: Primitive, args: Values, params: Params) -> Value | list[Value]:
+    def differentiate(self, primitive: Primitive, args: Values, params: Params) -> Value | list[Value]:
         operands: _Slots = []
         primals: list[Value] = []
         active = []
@@ -86,11 +84,12 @@ class Tape(Trace):
         outs = [Taped(self, r) if flag else r for r, flag in zip(result, wanted, strict=True)]
         slots = [out.slot if flag else None for out, flag in zip(outs, wanted, strict=True)]
         self.entries.append((primitive, operands, slots, pullback))
+        self.probing = self.probing or primitive.probes
         return outs
 
     def backward(self, seeds: Sequence[tuple[int, Value]]) -> dict[int, Value]:
         """The cotangent of each input slot, given cotangents for some slots."""
-        sums = _Sums()
+        sums = _ProbingSums(self.entries, [slot for slot, _ in seeds]) if self.probing else _Sums()
         with np.errstate(all="ignore"):
             for slot, seed in seeds:
                 sums.add(slot, seed)
@@ -152,6 +151,48 @@ class _Sums:
         if total is None:
             total = zeros(patch.type)
         self.add(slot, patch.edit(total, inplace), fresh=True)
+
+
+class _ProbingSums(_Sums):
+    """For a tape with pullbacks that must tell a cotangent that happens to be zero from that of an unused element."""
+
+    def __init__(self, entries: Sequence[_Entry], outputs: Sequence[int]) -> None:
+        super().__init__()
+        self.entries, self.outputs = entries, outputs
+        self.types: dict[int, ArrayType] = {}  # of the values that have had a cotangent
+
+    def take(self, slot: int | None) -> Value | None:
+        g = super().take(slot)
+        if slot is not None and g is not None:
+            self.types[slot] = type_of(g)
+        return g
+
+    def pull_through(self, entry: _Entry) -> None:
+        primitive, operands, results, pullback = entry
+        if primitive.probes:
+            entry = primitive, operands, results, lambda g: pullback(g, lambda i: self._used(results[i]))
+        super().pull_through(entry)
+
+    def _used(self, slot: int) -> Value:
+        """Which elements of a value could have had a cotangent. NaN is pulled back through the elementwise operations
+        and the indexing that follow it, where a zero derivative stops it."""
+        near, local, ends = {slot}, [], set(self.outputs)
+        for entry in self.entries:
+            primitive, operands, results, _ = entry
+            if near.isdisjoint(operands):
+                continue
+            if primitive.local:
+                near.add(results)
+                local.append(entry)
+            else:
+                ends.update(near.intersection(operands))
+        probe = _Sums()
+        for end in sorted(ends & near & self.types.keys()):
+            shape, dtype = self.types[end]
+            probe.add(end, broadcasted(dtype.type(np.nan), shape))
+        for entry in reversed(local):
+            probe.pull_through(entry)
+        return or_zeros(probe.take(slot), self.types[slot]) != 0
 
 
 def vjp_flat(

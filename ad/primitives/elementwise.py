@@ -34,7 +34,7 @@ class Elementwise(Primitive):
     dtype to the result's.
     """
 
-    total = cheap = True
+    total = cheap = local = True
 
     def __init__(
         self,
@@ -234,6 +234,9 @@ divide = _own(np.divide, "c", lambda _, x, y: 1 / y, lambda out, x, y: -out / y,
 negative = Elementwise(np.negative, -1, fiu="-{0}", c="fg_{t}(-{0}.re, -{0}.im)")
 square = Elementwise(np.square, lambda _, x: 2 * x, fiu="{0} * {0}", c="fg_multiply_{t}({0}, {0})")
 sqrt = _libm(np.sqrt, lambda out, x: 0.5 / out, c="fg_sqrt_{t}({0})")
+# The root of a sum of squares, which has the derivative 0 at 0 as abs does.
+length = Elementwise(lambda x: np.sqrt(x), lambda out, x: np.where(out == 0, 0, 0.5 / out), name="length_from_square",
+                     f="sqrt{f}({0})")
 power = _own(np.power, "iuc", lambda _, x, y: scale(y, x ** (y - 1)), lambda out, x, y: scale(out, np.log(x)),
              f="pow{f}({0}, {1})")
 absolute = Elementwise(np.absolute, lambda out, x: _unit(x.conj(), out) if x.dtype.kind == "c" else np.sign(x),

@@ -43,7 +43,7 @@ def _writable(x: Any, inplace: bool) -> Any:
 
 class Slice(Linear):
     name = "slice"
-    cheap = view = True
+    cheap = view = local = True
 
     def evaluate(self, x: Any, region: Region) -> Any:
         return x[as_index(region)]
@@ -60,6 +60,8 @@ class Slice(Linear):
 
 class _Write(Primitive):
     """``(x, new, *indices)``: ``x`` with a part replaced by ``new``, or with ``new`` added to that part."""
+
+    local = True
 
     def read(self, *args: Any, **place: Any) -> Value:
         """The part of an array that the write touches."""
@@ -127,7 +129,7 @@ class Gather(Primitive):
     their shape, followed by the other axes of ``x``."""
 
     name = "gather"
-    cheap = True
+    cheap = local = True
 
     def evaluate(self, x: Any, *indices: Any, axes: Shape) -> Any:
         picked = _leading(x, axes)[indices]

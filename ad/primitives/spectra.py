@@ -5,6 +5,7 @@ them. Their vectors have no derivative, and what a function such as ``V f(w) V�
 rule, so using them is an error. Complex vectors keep LAPACK's phase, which makes one of their entries real.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,8 @@ from flatgrad.ad.primitives.decompositions import (
 )
 from flatgrad.ad.primitives.products import adjoint
 from flatgrad.ad.primitives.solves import Stacked, diagonal
+
+Used = Callable[[int], Value]  # see Primitive.probes
 
 
 def _size(w: Value) -> Value:
@@ -60,9 +63,9 @@ def _unused(g: Value | None) -> Value:
     return np.True_ if g is None else np.all(g == 0, -2)
 
 
-def _unused_values(w: Value, g: Value | None) -> Value:
-    """Exactly equal values count as used: were f zero there, ``V f(w) Vᴴ`` could leave no trace in any cotangent."""
-    return np.True_ if g is None else (g == 0) & (np.sum(_gaps(w)[0] == 0, -1) == 1)
+def _unused_values(w: Value, g: Value | None, unread: Value) -> Value:
+    """Exactly equal values must be unread: were f zero there, ``V f(w) Vᴴ`` could leave no trace in any cotangent."""
+    return np.True_ if g is None else unread | ((g == 0) & (np.sum(_gaps(w)[0] == 0, -1) == 1))
 
 
 def _free_phase(anchor: Value) -> Value:
@@ -92,6 +95,11 @@ class _Spectral(Decomposition):
     """With ``inner``, it serves the rule of the values alone: phases cancel, and a derivative is a second one."""
 
     values_at: int  # the position of the values among the factors
+    probes = True
+
+    def unread(self, g: Cotangents, used: Used | None) -> Value:
+        """The values that the result would not depend on at any other matrix either."""
+        return np.True_ if used is None or g[self.values_at] is None else np.logical_not(used(self.values_at))
 
     def rates(self, *args: Any, **params: Any) -> Value:
         """``(factors, da)``: the tangent of the values."""
@@ -108,14 +116,23 @@ class Eigh(_Spectral):
     def infer(self, a: ArrayType, lower: bool, inner: bool = False) -> list[ArrayType]:
         return [ArrayType(a.shape[:-1], np.finfo(a.dtype).dtype), a]
 
-    def admit(self, a: Value, factors: Values, g: Cotangents | None, lower: bool, inner: bool = False) -> None:
+    def admit(
+        self,
+        a: Value,
+        factors: Values,
+        g: Cotangents | None,
+        used: Used | None = None,
+        *,
+        lower: bool,
+        inner: bool = False,
+    ) -> None:
         w, v = factors
         simple = np.logical_not(_repeated(w))
         if inner:
             require_derivative(simple, "repeated eigenvalues have no second derivative")
         elif (g is None or g[1] is not None) and a.size:
             require_derivative(
-                simple if g is None else simple | (_unused_values(w, g[0]) & _unused(g[1])),
+                simple if g is None else simple | (_unused_values(w, g[0], self.unread(g, used)) & _unused(g[1])),
                 "the eigenvectors of repeated eigenvalues have no derivative; use eigvalsh for the values alone, "
                 "reverse mode if only other vectors matter, or custom_jvp for a function of the whole matrix",
             )
@@ -158,7 +175,16 @@ class SVD(_Spectral):
         s = ArrayType((*stack, k), np.finfo(a.dtype).dtype)
         return [ArrayType((*stack, *u), a.dtype), s, ArrayType((*stack, *vh), a.dtype)]
 
-    def admit(self, a: Value, factors: Values, g: Cotangents | None, full: bool = False, inner: bool = False) -> None:
+    def admit(
+        self,
+        a: Value,
+        factors: Values,
+        g: Cotangents | None,
+        used: Used | None = None,
+        *,
+        full: bool = False,
+        inner: bool = False,
+    ) -> None:
         u, s, v = _upright(a, factors)
         k, simple, positive = s.shape[-1], np.logical_not(_repeated(s)), np.logical_not(s <= _noise(s))
         if inner:
@@ -170,9 +196,10 @@ class SVD(_Spectral):
             require_unused_completion(u, k, gu, "pass full_matrices=False")
         ok = simple & positive
         if g is not None:
-            idle = _unused_values(s, gs)
+            unread = self.unread(g, used)
+            idle = _unused_values(s, gs, unread)
             if gu is not None:
-                idle = idle & _unused(gu[..., :k]) & ((s != 0) | (gs is None))
+                idle = idle & _unused(gu[..., :k]) & ((s != 0) | unread)
             ok = ok | (idle & (simple | _unused(gv)))
             if gu is not None and u.shape[-1] > k:  # a zero value's vector mixes with the one that completes u
                 ok = ok & (positive | _unused(gu[..., k:]).all(-1, keepdims=True))

@@ -25,6 +25,7 @@ from flatgrad.ad.transforms.transformed import Transformed, global_name
 
 P = ParamSpec("P")
 T = TypeVar("T")
+MAX_NUMBERS = 4096  # among the arguments; the time to compile grows with their square
 
 
 class _CompiledCall(Checkpoint):
@@ -90,6 +91,14 @@ class _Arguments:
         found = Contents(objects, [self.fun, *static]) if objects else None
         return found if found and (found.places or found.arrays) else None
 
+    def require_few_numbers(self) -> None:
+        count = sum(not getattr(leaf, "shape", ()) for leaf in select(self.leaves, self.traced))
+        if count > MAX_NUMBERS:
+            raise ValueError(
+                f"{user_line()} passes {count} separate numbers to a jitted function, and the limit is {MAX_NUMBERS}. "
+                "Each item of a list is an argument of its own: convert the list with np.array"
+            )
+
     def record(self, ledger: Ledger | None = None) -> tuple[Closure, Flat, Flat]:
         """The function's graph, its inputs and its outputs."""
         flags, outputs = iter(self.traced), []
@@ -111,6 +120,7 @@ class _Entry:
     """One trace, compiled. It keeps none of the arguments that it was traced on."""
 
     def __init__(self, call: _Arguments) -> None:
+        call.require_few_numbers()
         self.ledger = Ledger(call.structure, tied=any(map(is_cupy, call.leaves)))
         recorded, inputs, outputs = call.record(self.ledger)
         graph, captured = self.ledger.close(recorded)

@@ -10,7 +10,7 @@ from flatgrad.ad.core.dispatch import implements
 from flatgrad.ad.core.shapes import keep_axes
 from flatgrad.ad.numpy.functions.reductions import reduced_axes
 from flatgrad.ad.numpy.values import asvalue
-from flatgrad.ad.primitives.elementwise import converted
+from flatgrad.ad.primitives.elementwise import converted, length
 from flatgrad.ad.primitives.spectra import svdvals
 
 
@@ -23,8 +23,7 @@ def _of_vectors(x: Value, order: Any, axes: Shape) -> Value:
     if isinstance(order, str):
         raise ValueError(f"Invalid norm order '{order}' for vectors")
     if order is None or order == 2:
-        total = np.sum(squared(x), axes)
-        return np.where(total == 0, 0, np.sqrt(total))
+        return length(np.sum(squared(x), axes))
     size = np.abs(x)
     if order in (np.inf, -np.inf):
         return np.max(size, axes, initial=0) if order > 0 else np.min(size, axes)

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import inspect
 import pickle
+import sys
 
 import numpy as np
 import pytest
@@ -193,3 +194,22 @@ def test_a_python_integer_must_fit_a_small_dtype_as_in_numpy():
     assert_same(fg.jit(lambda x: np.clip(x, -5, 300))(small), small)
     with pytest.raises(OverflowError, match="300 out of bounds for uint8"):
         add(small, 300)
+
+
+def test_a_long_list_of_numbers_is_refused_with_the_limit():
+    with pytest.raises(ValueError, match=r"test_compiled.py:\d+ passes 10000 .*limit is 4096.*np.array"):
+        fg.jit(sum)([float(i) for i in range(10_000)])
+
+
+def nested(depth, x):
+    return fg.cond(x > depth / 1000, lambda y: nested(depth - 1, 1.01 * y), lambda y: -y, x) if depth else x
+
+
+def test_deeply_nested_branches():
+    limit = sys.getrecursionlimit()
+    try:
+        assert fg.jit(fg.value_and_grad(lambda x: nested(100, x)))(1.0) == pytest.approx((1.01**100, 1.01**100))
+        with pytest.raises(fg.TraceError, match=r"test_compiled.py:\d+ nests more than 128"):
+            fg.jit(lambda x: nested(1000, x))(1.0)
+    finally:
+        sys.setrecursionlimit(limit)

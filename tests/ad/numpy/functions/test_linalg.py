@@ -201,3 +201,28 @@ def test_integers_lists_and_mixed_precision():
 def test_bad_input(f, message):
     with pytest.raises((TypeError, ValueError), match=message):
         traced(f, draw(2, 3))
+
+
+def cleared(s):
+    s = s.copy()
+    s[1:] = 0
+    return s
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, fg.jit])
+@pytest.mark.parametrize(
+    "leading",
+    [
+        lambda u, s, vh: s[0] * np.outer(u[:, 0], vh[0]),
+        lambda u, s, vh: (u * s)[:, :1] @ vh[:1],
+        lambda u, s, vh: u @ np.diag(cleared(s)) @ vh,
+        lambda u, s, vh: (u * np.where(s > 0.1, s, 0)) @ vh,
+        lambda u, s, vh: (u * (s * [1, 0, 0])) @ vh,
+    ],
+)
+def test_values_that_are_not_read_may_repeat(leading, wrap):
+    def both(x):
+        w, v = linalg.eigh(np.outer(x, x))
+        return np.stack([leading(*linalg.svd(np.outer(x, x))).sum(), leading(v[:, ::-1], w[::-1], v.T[::-1]).sum()])
+
+    np.testing.assert_allclose(wrap(fg.jacobian(both, mode="reverse"))(np.array([1.0, 0, 0])), np.full((2, 3), 2.0))

@@ -1,0 +1,184 @@
+"""Derivatives of programs that are smooth at a point where one of their steps is not.
+
+A root has no derivative at 0, but its square has, and the chain rule cannot find it. So a derivative's trace follows
+each root through factors and rearrangements. Where two copies of it meet, the zeros of the result are
+computed again from what stood under the root. Likewise a minimum of a maximum is constant between equal bounds.
+"""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from flatgrad.ad.core import Primitive, Tracer, concrete, is_concrete, services, with_weak
+from flatgrad.ad.core.history import Differentiating, Numbered, Source
+from flatgrad.ad.core.shapes import broadcasted, reshaped
+from flatgrad.ad.core.types import Params, Value, Values
+from flatgrad.ad.primitives import elementwise as e
+from flatgrad.ad.primitives.indexing import gather
+from flatgrad.ad.primitives.products import matmul
+
+_LONGEST = 8  # steps after which a root is forgotten, so that a loop holds on to nothing
+
+Later = Callable[[], Value]
+
+
+class Root(NamedTuple):
+    """A value that equals ``factor() * radicand() ** (1 / degree)``. Both broadcast to its shape, as do
+    ``places()``, the positions of its elements in the root that the trace knows as ``source``."""
+
+    source: Source
+    degree: int
+    radicand: Later
+    factor: Later
+    places: Later
+    steps: int = 0
+    moved: bool = False
+
+
+def _squared(x: Value) -> Value:
+    return e.real(x) ** 2 + e.imag(x) ** 2 if x.dtype.kind == "c" else x**2
+
+
+# For each kind of root, its degree and what stands under it.
+_ROOTS: dict[Primitive, tuple[int, Callable[..., Value]]] = {
+    e.sqrt: (2, lambda x: x),
+    e.length: (2, lambda x: x),
+    e.absolute: (2, _squared),
+    e.TABLE["hypot"]: (2, lambda x, y: x**2 + y**2),
+    e.TABLE["cbrt"]: (3, lambda x: x),
+}
+# Even functions as series in the square of their operand, which are exact up to the sixth derivative.
+_EVEN: dict[Primitive, Callable[[Value], Value]] = {
+    e.TABLE["cos"]: lambda q: 1 - q / 2 * (1 - q / 12 * (1 - q / 30)),
+    e.TABLE["cosh"]: lambda q: 1 + q / 2 * (1 + q / 12 * (1 + q / 30)),
+}
+_OPPOSITE: dict[Primitive, Primitive] = {e.maximum: e.minimum, e.minimum: e.maximum}
+
+for _primitive in (*_ROOTS, *_OPPOSITE, e.power):
+    _primitive.kinked = True
+
+
+def _number(x: Value) -> float | None:
+    return None if isinstance(x, Tracer) or x.shape or x.dtype.kind == "c" else float(x)
+
+
+def _new_root(trace: Differentiating, primitive: Primitive, args: Values, out: Value) -> Root | None:
+    if primitive is e.power and _number(args[1]) == 0.5:
+        primitive, args = e.sqrt, args[:1]
+    if primitive not in _ROOTS:
+        return None
+    (degree, under), shape, one = _ROOTS[primitive], out.shape, out.dtype.type(1)
+
+    def places() -> Value:
+        return np.arange(math.prod(shape)).reshape(shape)[()]
+
+    return Root(trace.source(out), degree, lambda: under(*args), lambda: one, places)
+
+
+def _passed_on(primitive: Primitive, args: Values, params: Params, root: Root, position: int) -> Root | None:
+    """What is known of the result, if it is still a multiple of the root at this position among the operands."""
+    shape, others, factor = args[position].shape, [*args[:position], *args[position + 1 :]], root.factor
+    root = root._replace(steps=root.steps + 1)
+    if primitive in (e.multiply, e.negative) or (primitive is e.divide and position == 0):
+        return root._replace(factor=lambda: primitive(factor(), *others))
+    if not primitive.view and primitive is not gather:
+        return None
+
+    def moved(part: Later) -> Later:
+        return lambda: primitive(broadcasted(part(), shape), *others, **params)
+
+    return root._replace(radicand=moved(root.radicand), factor=moved(factor), places=moved(root.places), moved=True)
+
+
+def _at(where: Value, smooth: Later, out: Value) -> Value:
+    """``out``, with ``smooth()`` in these places."""
+    if is_concrete(where) and not concrete(where).any():
+        return out
+    return e.where(where, smooth(), out)
+
+
+def _product(a: Value, b: Value, first: Root, second: Root, out: Value) -> Value:
+    meet = (a == 0) & (b == 0)
+    if first.moved or second.moved:
+        meet = meet & (first.places() == second.places())
+    return _at(meet, lambda: first.factor() * second.factor() * first.radicand(), out)
+
+
+def _inner_product(a: Value, b: Value, first: Root, second: Root, out: Value) -> Value:
+    """For a row times a column."""
+
+    def row(part: Later) -> Later:
+        return lambda: reshaped(broadcasted(part(), b.shape), a.shape)
+
+    second = second._replace(factor=row(second.factor), places=row(second.places), moved=True)
+    b_row = reshaped(b, a.shape)
+    plain = a * b_row
+    mended = _product(a, b_row, first, second, plain)
+    return (
+        out
+        if mended is plain
+        else _at(np.any(a == 0, -1, keepdims=True), lambda: np.sum(mended, -1, keepdims=True), out)
+    )
+
+
+def _power(x: Value, root: Root, exponent: float | None, out: Value) -> Value:
+    if not exponent or exponent < 0 or exponent % root.degree:
+        return out
+    n = int(exponent)
+    return _at(x == 0, lambda: root.factor() ** n * root.radicand() ** (n // root.degree), out)
+
+
+def _past_roots(trace: Differentiating, primitive: Primitive, args: Values, params: Params, out: Numbered) -> Value:
+    roots: list[Root | None] = [getattr(a, "root", None) if trace.owns(a) else None for a in args]
+    first, second = roots[0], roots[-1]
+    if first and primitive in (e.square, e.power) and (primitive is e.square or _number(args[1]) != 0.5):
+        return _power(args[0], first, 2 if primitive is e.square else _number(args[1]), out)
+    if first and first.degree == 2 and primitive in _EVEN:
+        return _at(args[0] == 0, lambda: _EVEN[primitive](first.factor() ** 2 * first.radicand()), out)
+    if first and second and primitive in (e.multiply, matmul) and first.degree == 2:
+        if primitive is e.multiply and trace.same(first.source, second.source):
+            return _product(args[0], args[1], first, second, out)
+        if primitive is matmul and out.shape[-2:] == (1, 1) and trace.same(first.source, second.source):
+            return _inner_product(args[0], args[1], first, second, out)
+    found = _new_root(trace, primitive, args, out)
+    for position, root in enumerate(roots):
+        if root and not found and root.steps < _LONGEST:
+            found = _passed_on(primitive, args, params, root, position)
+    if found:
+        out.root, trace.has_roots = found, True
+    return out
+
+
+def _between_equal_bounds(trace: Differentiating, primitive: Primitive, args: Values, out: Value) -> Value:
+    """``minimum(maximum(x, low), high)`` is ``high`` wherever ``low`` is, at a tie with ``x`` too."""
+    for inner, bound in (args, args[::-1]):
+        origin = trace.origin(trace.source(inner))
+        if origin is None or origin.primitive is not _OPPOSITE[primitive]:
+            continue
+        for other in origin.sources:
+            if trace.owns(bound) and trace.same(other, trace.source(bound)):
+                return _at(out == bound, lambda bound=bound: bound, out)  # type: ignore[misc]
+            if not trace.owns(bound) and not isinstance(other, int):
+                equal = other == bound
+                if isinstance(equal, Tracer) or equal.any():
+                    return _at(equal, lambda: e.stop_gradient(out), out)
+    return out
+
+
+def mend(trace: Differentiating, primitive: Primitive, args: Values, params: Params, out: Numbered) -> Value:
+    """The result of a primitive, or an equal one with a better derivative."""
+    if not primitive.kinked and not any(hasattr(a, "root") for a in args):
+        return out
+    trace.mending, args = True, [with_weak(a, False) for a in args]
+    try:
+        with np.errstate(all="ignore"):
+            if primitive in _OPPOSITE:
+                return _between_equal_bounds(trace, primitive, args, out)
+            return _past_roots(trace, primitive, args, params, out)
+    finally:
+        trace.mending = False
+
+
+services.mend_kinks = mend
