@@ -12,7 +12,7 @@ from flatgrad.ad.core.graph import Stage
 from flatgrad.ad.numpy.extents.lengths import as_value, is_traced
 from flatgrad.ad.numpy.integers import Integer, greatest
 from flatgrad.ad.python.control.branches import branch
-from flatgrad.ad.python.control.commits import BUDGET, compile_once
+from flatgrad.ad.python.control import commits
 from flatgrad.ad.python.control.exits import GO_ON, Block, Exit
 from flatgrad.ad.python.control.failures import as_trace_error, is_fatal, line_of
 from flatgrad.ad.python.control.series import Series
@@ -23,6 +23,7 @@ from flatgrad.ad.python.memory.slots import Slot
 from flatgrad.ad.python.rewriting import Kind, Site
 
 FEW_TRIPS = 8  # in a whole nest; so few are unrolled without a trial
+LAST_TRIPS = 2  # of any loop
 _END = object()
 
 
@@ -91,7 +92,7 @@ class Looping:
     def _wants_trial(self, left: Integer | None) -> bool:
         if self._is_forced(left):
             return True
-        if (type(left) is int and left <= 2) or (self.verdict and self.verdict.reason):
+        if (type(left) is int and left <= LAST_TRIPS) or (self.verdict and self.verdict.reason):
             return False
         if self.series.obstacle:
             self.verdict = Declined(self.series.obstacle)
@@ -103,7 +104,7 @@ class Looping:
             self.verdict = Declined(verdicts[self.key]) if self.key in verdicts else None
             return self.verdict is None
         spent = (_recorded() - self.first_node) * self.weight
-        if self.done < self.next_look or spent * (left or self.done) <= 4 * BUDGET * self.done:
+        if self.done < self.next_look or spent * (left or self.done) <= 4 * commits.BUDGET * self.done:
             return False
         self.next_look = 2 * self.done
         return True
@@ -122,7 +123,7 @@ class Looping:
             self.peels,
         )
         try:
-            self.ending = compile_once(trial, not is_forced and state.stage is not None)
+            self.ending = commits.compile_once(trial, not is_forced and state.stage is not None)
             self.verdict = None
             return True
         except Declined as declined:

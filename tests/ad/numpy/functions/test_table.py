@@ -96,7 +96,7 @@ def test_every_registered_name_has_a_row_that_reaches_it(monkeypatch):
     monkeypatch.delattr(handle.TracedArray, "_on_floats")  # the shorter way passes the spy by
     for case in CASES:
         if case.row not in reached:
-            traced_value(case.f, case.args)
+            traced_value(fg.as_is(case.f), case.args)
     assert [name for rows in ROWS.values() for row in rows for name in row.names if name not in reached[row]] == []
     named = {name for row in reached for name in row.names}
     hooks = {"sparse operator", "sparse conversion"}  # these lead to the sparse arrays, which have their own tests
