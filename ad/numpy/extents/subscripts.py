@@ -35,7 +35,7 @@ Entry = Any  # of an index: None, a slice, a number or an array
 
 
 def _is_traced(x: object) -> bool:
-    return type(x) is TracedArray and not is_concrete(x.storage.value)
+    return type(x) is TracedArray and not is_concrete(x.value)
 
 
 def _is_mask(entry: Entry) -> bool:

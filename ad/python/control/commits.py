@@ -68,6 +68,8 @@ class _Commit:
         limit = UNBOUNDED if trial.count is None else as_value(trial.count)
         if may_unroll:
             self._decline_if_small(whole)
+        if self.is_exact and body.kinds == {Kind.NEXT} and not trial.leaves_last and trial.count > 1:  # type: ignore
+            self._leave_last_if_aliased()
         is_filled = self.is_exact and is_outermost
         with draws.drawn(repeat if is_filled else draws.Repeat(0, [])):
             tables = [] if is_filled else [draw.table for draw in repeat.draws()]
@@ -101,7 +103,7 @@ class _Commit:
 
     def _is_needed(self, carried: Carried) -> bool:
         slot, trial = carried.slot, self.trial
-        return slot.key not in trial.own_keys or carrying.is_live(slot, trial.site, AFTER)
+        return trial.leaves_last or slot.key not in trial.own_keys or carrying.is_live(slot, trial.site, AFTER)
 
     def _final_length(self, carried: Carried) -> int | None:
         """Of a list that gains as many items on every trip."""
@@ -130,6 +132,7 @@ class _Commit:
         trial, again = self.trial, False
         if not self.is_exact and found[0] is not None:
             trial.count, self.is_exact, again = int(found[0]), True, bool(self.body.steps)
+            again |= any(type(form) is Listed for form in trial.forms) and not self._knows_lengths(found)
             if whole:
                 self._decline_if_small(whole)
         for carried, span in self.spans:
@@ -142,6 +145,26 @@ class _Commit:
                     carried.total = int(total)
                     again |= carried.total > form.capacity or (form.capacity - carried.total) * row_bytes(form) > _WASTE
         if again:
+            raise _Again
+
+    def _knows_lengths(self, found: Sequence[Value | None]) -> bool:
+        return all(found[span[-1]] is not None for carried, span in self.spans if type(carried.form) is Listed)
+
+    def _leave_last_if_aliased(self) -> None:
+        """What the last trip makes a view or a second name of stays one, if Python runs that trip."""
+        trial, places, first = self.trial, set[int](), 0
+        for carried in trial.carried.values():
+            count = len(carried.form.taken(ANYTHING).objects)
+            places.update(
+                range(first, first + count) if type(carried.form) is Leaf and self._is_needed(carried) else ()
+            )
+            first += count
+        entry = trial.entry_storages(self.body)
+        others = [other for place, other in self.body.links if place in places]
+        if any(other in places if isinstance(other, int) else other not in entry for other in others):
+            trial.count, trial.leaves_last = trial.count - 1, True  # type: ignore[operator]
+            for carried in trial.carried.values():
+                carried.total = None
             raise _Again
 
     def _homes(self) -> dict[int, object]:
@@ -202,7 +225,7 @@ class _Commit:
         if type(carried.slot) is not Items or type(form) is not Listed:
             return form
         least = form.least + carried.growth[0] * (self.trial.count if self.is_exact else 0)  # type: ignore[operator]
-        return dataclasses.replace(form, least=least, most=form.capacity)
+        return dataclasses.replace(form, least=least, most=carried.room)
 
 
 def _was_lost(carried: Carried) -> bool:

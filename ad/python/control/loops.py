@@ -124,14 +124,17 @@ class Looping:
         )
         try:
             self.ending = commits.compile_once(trial, not is_forced and state.stage is not None)
-            self.verdict = None
-            return True
         except Declined as declined:
             verdict, failure = declined, None
         except (Exception, Uncarried) as error:
             if isinstance(error, Warning | MemoryError):
                 raise
             verdict, failure = Declined(_reason(error), peel=self.peels > 1), error
+        else:
+            if trial.leaves_last:
+                self.ending = self.trip(self.series.at(done + trial.count))  # type: ignore[operator]
+            self.verdict = None
+            return True
         if verdict.peel and self.peels:
             self.peels, self.verdict = self.peels - 1, None
         elif is_forced:

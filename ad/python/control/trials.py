@@ -46,6 +46,7 @@ class Carried:
     entry: object  # what it holds before the loop; ANYTHING if no trip reads that
     form: Form
     growth: tuple[int, int] = (0, 0)  # of a list: the least and the most items that a trip adds
+    room: int = 0  # of a list: the most items that it may end with
     total: int | None = None  # of a list: how many items it ends with, once that is known
 
 
@@ -78,6 +79,7 @@ class Trial:
         self.is_entered = len(start.kinds) == 1 and (count is None or fact_of(count).low > 0)
         self.can_unroll = not is_traced(count) and (count is not None or len(start.kinds) == 1)  # type: ignore[arg-type]
         self.carried: dict[Hashable, Carried] = {}
+        self.leaves_last = False  # whether one more trip follows, in Python
         self.links: set[twins.Link] = set()
         self.unknown: set[Hashable] = set()  # the slots that have been seen to hold traced values
 
@@ -186,7 +188,8 @@ class Trial:
         else:
             room = most + carried.growth[1] * bound(self.count)
             room = room if carried.growth[0] == carried.growth[1] else min(room, most + affordable)
-        capacity = max(room, most_after) if carried.total is not None else max(room, form.capacity)
+        carried.room = room
+        capacity = max(room, most_after, first.capacity if type(first) is Listed else 0)
         carried.form = dataclasses.replace(form, capacity=capacity, least=least, most=most)
 
     def entry_storages(self, body: Body) -> set[Storage]:

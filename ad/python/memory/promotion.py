@@ -224,9 +224,9 @@ def rest(array: np.ndarray) -> None:
 
 
 def is_traced_array(x: object) -> bool:
-    return type(x) is TracedArray and is_traced(x.storage.value)
+    return type(x) is TracedArray and (is_traced(x.storage.value) or bool(x.steps and is_traced(x.value)))
 
 
 def is_unknown_array(x: object) -> bool:
     """Whether this is an array whose numbers Python cannot have."""
-    return type(x) is TracedArray and not is_concrete(x.storage.value)
+    return type(x) is TracedArray and not (is_concrete(x.storage.value) and (not x.steps or is_concrete(x.value)))

@@ -75,6 +75,9 @@ class Rows(StandIn):
     prefix: tuple[object, ...]
     guard: Storage
 
+    def __bool__(self) -> bool:
+        return True
+
     def complaint(self) -> str:
         return "needs the items of a list that has grown in a compiled loop; convert it with np.array"
 
