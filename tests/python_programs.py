@@ -47,9 +47,9 @@ def f(x, n):
     o, d, xs = Box(x[2], np.full(4, 0.3)), {"p": 0.5, "q": x[3]}, [0.5]
 """
 TOTAL = (
-    "a + 2 * b + 3 * c + 0.1 * k + np.sum(u * TABLE[:4]) + v @ TABLE[4:8] + np.sum(w * w) + np.sum(np.sin(M) * TABLE[:4])"
-    " + start[1] + o.energy + o.arr.sum() + 0.1 * o.count + d['p'] * d['q'] + sum(xs) + len(xs)"
-    " + (0.0 if best is None else best)"
+    "a + 2 * b + 3 * c + 0.1 * k + np.sum(u * TABLE[:4]) + v @ TABLE[4:8] + np.sum(w * w)"
+    " + np.sum(np.sin(M) * TABLE[:4]) + start[1] + o.energy + o.arr.sum() + 0.1 * o.count + d['p'] * d['q']"
+    " + sum(xs) + len(xs) + (0.0 if best is None else best)"
 )
 ARRAYS, NAMED = ["u", "v", "w", "row", "column", "o.arr", "M[0]"], ["u", "v", "w"]
 SCALARS = ["a", "b", "c", "o.s", "d['p']", "d['q']"]

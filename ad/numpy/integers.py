@@ -7,8 +7,7 @@ has three elements, and that two slices are equally long.
 import copy
 import math
 import operator
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
@@ -27,10 +26,12 @@ LARGEST = 9.2e18  # of a checked result. It is 2e16 short of int64's end, which 
 _SMALL = 2**16
 
 
-@dataclass(frozen=True, eq=False)
-class Unknown:
+class Unknown(NamedTuple):
+    """Two with the same ``origin`` are the same number."""
+
     low: float
     high: float
+    origin: Hashable
 
 
 class Fact(NamedTuple):
@@ -44,8 +45,8 @@ class Fact(NamedTuple):
     checked: bool = False
 
     @classmethod
-    def between(cls, low: float, high: float, checked: bool = False) -> "Fact":
-        return cls(low, high, frozenset({(Unknown(low, high), 1)}), 0, checked)
+    def between(cls, low: float, high: float, checked: bool = False, origin: Hashable = None) -> "Fact":
+        return cls(low, high, frozenset({(Unknown(low, high, origin or object()), 1)}), 0, checked)
 
     def plus(self, other: "Fact") -> "Fact":
         factors = dict(self.terms)
@@ -188,6 +189,8 @@ def described(name: str, operands: Sequence[Integer], result: Value) -> Value:
     facts = [fact_of(x) for x in operands]
     fact = _RULES[name](*facts) if name in _RULES else None
     fact = fact or Fact.between(-math.inf, math.inf)
+    if len(fact.terms) == 1 and not any(unknown is next(iter(fact.terms))[0] for f in facts for unknown, _ in f.terms):
+        fact = Fact.between(fact.low, fact.high, origin=(name, *(own[2:4] for own in facts)))
     checked = is_weak(result) and any(own.checked for own in facts)
     limits = np.iinfo(result.dtype)
     if limits.min <= fact.low and fact.high <= limits.max:

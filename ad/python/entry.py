@@ -3,14 +3,14 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any, Generic, ParamSpec, TypeVar
 
 from flatgrad.ad.core import state
 from flatgrad.ad.python.memory import promotion
 from flatgrad.ad.python.memory.exposure import exported
 from flatgrad.ad.python.memory.session import local
-from flatgrad.ad.python.methods import is_staged
+from flatgrad.ad.python.methods import is_staged, is_users
 from flatgrad.ad.python.rewriting import HOOKS
 
 P = ParamSpec("P")
@@ -40,6 +40,12 @@ class Written(Generic[P, T]):
 def as_written(function: Callable[P, T]) -> Callable[P, T]:
     """flatgrad's own code calls every function of the user's through this."""
     return function if type(function) is Written else Written(function)
+
+
+def as_callback(x: Any) -> Any:
+    """An argument for a library's function, with hooks if it is a function of the user's."""
+    method = x if isinstance(x, FunctionType) else getattr(x, "__func__", type(x).__call__)
+    return Written(x) if is_users(method) or type(x) is functools.partial else x
 
 
 @contextlib.contextmanager

@@ -1,8 +1,9 @@
 """The branch primitive: ``branch(pred, *operands)`` runs the first of its graphs if ``pred``, else the second."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
-from flatgrad.ad.core import ArrayType, or_zeros, type_of, zeros
+from flatgrad.ad.core import ArrayType, Tracer, or_zeros, type_of, zeros
 from flatgrad.ad.core.batch import batch_flat
 from flatgrad.ad.core.dual import jvp_flat
 from flatgrad.ad.core.graph import (
@@ -59,6 +60,10 @@ def _either(graphs: Sequence[Graph], flags: Flags, derivative: bool) -> list[boo
 class Branch(HigherOrder):
     name = "cond"
     accumulates = True
+
+    def __call__(self, *args: Any, **params: Any) -> Any:
+        """A known condition is decided at once. Recording the other side would compute on constants that it guards."""
+        return super().__call__(*args, **params) if isinstance(args[0], Tracer) else self.evaluate(*args, **params)
 
     def evaluate(self, pred: Value, *args: Value, graphs: Sequence[Graph]) -> list[Value]:
         return graphs[0 if pred else 1](*args)

@@ -1,6 +1,7 @@
 """NumPy's functions and a plain array's methods. NumPy itself hands a call over only if it sees a traced array."""
 
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,9 +17,11 @@ from flatgrad.ad.numpy.functions.creation import asarray
 from flatgrad.ad.numpy.handle import TracedArray
 from flatgrad.ad.numpy.integers import integer
 from flatgrad.ad.numpy.values import holds_traced
+from flatgrad.ad.python import access
 from flatgrad.ad.python.calls.builtin import question
 from flatgrad.ad.python.calls.table import replaces
 from flatgrad.ad.python.control.branches import split
+from flatgrad.ad.python.entry import as_callback, as_written
 from flatgrad.ad.python.memory import lists, promotion
 from flatgrad.ad.python.memory.exposure import current, exposed
 from flatgrad.ad.python.memory.mutation import is_traced_data, require_own_iterators
@@ -109,7 +112,7 @@ def _with_targets(function: Function, name: str, args: list[Any], kwargs: dict[s
             return joined
     seen = [x if k in places else exposed(x, rows) for k, x in enumerate(args)]
     options = {key: x if key == "out" else exposed(x, rows) for key, x in kwargs.items()}
-    seen = [resolved(x) if callable(x) and not isinstance(x, type | np.ufunc) else x for x in seen]
+    seen = list(map(as_callback, seen))
     traced = is_traced_data([*seen, *options.values()])
     homes = {id(x): promotion.written(x, traced) for x in targets}
     seen = [homes.get(id(x), x) if k in places else x for k, x in enumerate(seen)]
@@ -272,11 +275,17 @@ for _type in {np.dtype(code).type for code in "?bhilqBHILQefdFD"}:
     )
 
 
+@replaces(np.fromiter)
+def _from_iterable(iter: Any, dtype: Any, count: int = -1) -> Any:
+    items = list(itertools.islice(access.iterate(iter), None if count < 0 else count))
+    return traced_array(items, dtype) if is_traced_data(items) else born(np.fromiter(items, dtype, count))
+
+
 def vectorized(wrapper: Any) -> Function:
     """``np.vectorize(f)``."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        function = functools.partial(resolved(wrapper.pyfunc), **kwargs)
+        function = functools.partial(as_written(wrapper.pyfunc), **kwargs)
         args = exposed(args, lists.as_array)
         if wrapper.signature or wrapper.excluded:
             forbid("calls np.vectorize with a signature")
@@ -287,7 +296,7 @@ def vectorized(wrapper: Any) -> Function:
         outputs: list[Flat] = []
 
         def flat(*values: Any) -> Any:
-            outputs.append(Flat(exposed(resolved(wrapper.pyfunc)(*(to_user(v, weak=True) for v in values), **kwargs))))
+            outputs.append(Flat(function(*(to_user(value, weak=True) for value in values))))
             return outputs[0].values
 
         found, _ = batch_flat(flat, [to_value(array).reshape(-1) for array in arrays], [True] * len(arrays))

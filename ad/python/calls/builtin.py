@@ -6,6 +6,7 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable
+from types import MethodType
 from typing import Any
 
 import numpy as np
@@ -327,7 +328,7 @@ def _copy_ahead(x: Any, memo: dict[int, Any], seen: set[int]) -> None:
             _copy_ahead(part, memo, seen)
 
 
-def array_method(array: TracedArray, name: str) -> Callable[..., Any] | None:
+def array_method(array: TracedArray, method: MethodType) -> Callable[..., Any] | None:
     """The methods that lead out to Python's numbers."""
 
     def item(*index: Any) -> Any:
@@ -336,4 +337,5 @@ def array_method(array: TracedArray, name: str) -> Callable[..., Any] | None:
     def as_list(x: Any = array) -> Any:
         return born([as_list(row) for row in x]) if x.ndim else as_python(x)
 
-    return {"item": item, "tolist": as_list}.get(name) if is_traced_array(array) else None
+    found = item if method.__func__ is TracedArray.item else as_list if method.__func__ is TracedArray.tolist else None
+    return found if found and is_traced_array(array) else None

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from flatgrad.ad.core import services
+from flatgrad.ad.core import services, state
 from flatgrad.ad.core.errors import TraceError
 from flatgrad.ad.numpy.handle import TracedArray
 from flatgrad.ad.python import access
@@ -20,7 +20,7 @@ from flatgrad.ad.python.calls import arrays, builtin, containers, output
 from flatgrad.ad.python.calls.table import REPLACEMENTS
 from flatgrad.ad.python.control import draws, series
 from flatgrad.ad.python.control.branches import split
-from flatgrad.ad.python.entry import AsIs, Written
+from flatgrad.ad.python.entry import AsIs, Written, as_callback
 from flatgrad.ad.python.memory import lists
 from flatgrad.ad.python.memory.exposure import current, exposed, require_nothing_hidden
 from flatgrad.ad.python.memory.mutation import is_traced_data, require_carried, require_own_iterators
@@ -54,7 +54,10 @@ def _module_of(function: object) -> str:
     function = getattr(function, "__func__", function)
     if type(function) is FunctionType:
         return str(function.__globals__.get("__name__"))
-    owner = getattr(function, "__self__", None) or getattr(function, "__objclass__", None)
+    if type(function).__module__.startswith("flatgrad."):  # a transformed function goes by the name of the user's
+        return type(function).__module__
+    owner = getattr(function, "__self__", None)
+    owner = getattr(function, "__objclass__", None) if owner is None else owner
     return getattr(function, "__module__", None) or getattr(owner, "__module__", None) or type(function).__module__
 
 
@@ -109,16 +112,18 @@ def _of_scipy(function: Function) -> Function:
         ):
             forbid(f"lets {_name_of(function)} write to an array")
         given, options = exposed((args, kwargs), lists.as_array)
-        given = [_callback(x) for x in given]
-        result = (twin or function)(*given, **{key: _callback(x) for key, x in options.items()})
+        given = [as_callback(x) for x in given]
+        result = (twin or function)(*given, **{key: as_callback(x) for key, x in options.items()})
         return arrays.is_new(result, [*args, *kwargs.values()]) if owner is None else result
 
     return _splitting(call)
 
 
-def _callback(x: Any) -> Any:
-    is_function = callable(x) and not isinstance(x, type) and not is_library(_module_of(x))
-    return Written(x) if is_function or type(x) is functools.partial else x
+def _require_none_swallowed(earlier: object) -> None:
+    """Code that catches a refusal and goes on computes something else than it would on plain numbers."""
+    caught = state.refusal and state.refusal is not earlier and state.refusal[0].__traceback__
+    if state.refusal and caught and not is_library(caught.tb_frame.f_globals.get("__name__")):
+        raise state.refusal[0]
 
 
 def _foreign(function: Function, why: str | None = None, is_pure: bool = False) -> Function:
@@ -134,7 +139,9 @@ def _foreign(function: Function, why: str | None = None, is_pure: bool = False) 
             owner = getattr(function, "__self__", None)
             require_nothing_hidden(getattr(function, "__func__", function), (owner, args, kwargs), _name_of(function))
         try:
-            return function(*args, **kwargs)
+            earlier, result = state.refusal, function(*args, **kwargs)
+            _require_none_swallowed(earlier)
+            return result
         except TraceError as error:
             if why and why not in str(error):
                 error.args = (f"{error} (Note that {why}, so it runs as it is.)",)
@@ -197,7 +204,7 @@ def _by_module(function: Any) -> Function:
     top = module.partition(".")[0]
     if isinstance(function, np.ufunc) or (top == "numpy" and not module.startswith("numpy.testing")):
         found = arrays.numpy_call(function)
-    elif name in _IMPURE:
+    elif name in _IMPURE and not hasattr(function, "__wrapped__"):
         return _foreign(function) if top != "flatgrad" else _forbidden(_of_flatgrad(function), name)
     elif top == "flatgrad":
         found = _of_flatgrad(function)
@@ -224,8 +231,8 @@ def _replace(thing: Any, /, **changes: object) -> object:
 
 def _of_method(method: Any, owner: Any) -> Function:
     name, kind = method.__name__, type(owner)
-    if kind is TracedArray:
-        return builtin.array_method(owner, name) or _of_flatgrad(method)
+    if kind is TracedArray and type(method) is MethodType:
+        return builtin.array_method(owner, method) or _of_flatgrad(method)
     operation = REPLACEMENTS.get(id(getattr(operator, name, None))) if name.startswith("__") else None
     if operation and kind in (np.ndarray, np.flatiter, list, dict):
         return functools.partial(operation[1], owner)

@@ -11,8 +11,8 @@ from flatgrad.ad.core.errors import TraceError
 from flatgrad.ad.core.graph import Stage
 from flatgrad.ad.numpy.extents.lengths import as_value, is_traced
 from flatgrad.ad.numpy.integers import Integer, greatest
-from flatgrad.ad.python.control.branches import branch
 from flatgrad.ad.python.control import commits
+from flatgrad.ad.python.control.branches import branch
 from flatgrad.ad.python.control.exits import GO_ON, Block, Exit
 from flatgrad.ad.python.control.failures import as_trace_error, is_fatal, line_of
 from flatgrad.ad.python.control.series import Series

@@ -29,7 +29,7 @@ def piecewise(x):
 def short_circuits(x):
     k = int(x[0] * 20)
     inside = 0 <= k < 4 and x[k] > 0
-    return (x[1] if inside or not (x[0] < 0 or math.log(x[0]) < -2) else x[2]) * (x[0] > 0.2 and x[3] or 2.0)
+    return (x[1] if inside or not (x[0] < 0 or math.log(x[0]) < -2) else x[2]) * ((x[0] > 0.2 and x[3]) or 2.0)
 
 
 def bound_on_one_side(x):
@@ -228,11 +228,11 @@ def test_plain_python_in_an_ode_and_its_callback():
             u[1] += p
 
     def written(p):
-        return ode.solve(f, np.array([1.0, 0]), (0, 1), p, callback=ode.PresetTimeCallback([0.5], affect)).u[-1, 0]
+        return ode.solve(f, np.array([1.0, 0]), (0, 1), p, callbacks=ode.PresetTimeCallback([0.5], affect)).u[-1, 0]
 
     def by_hand(p):
         kick = ode.PresetTimeCallback([0.5], lambda t, u, p: u + np.stack([0 * p, p]))
         field = lambda t, u, p: np.stack([u[1], -p * np.sin(u[0])])  # noqa: E731
-        return ode.solve(field, np.array([1.0, 0]), (0, 1), p, callback=kick).u[-1, 0]
+        return ode.solve(field, np.array([1.0, 0]), (0, 1), p, callbacks=kick).u[-1, 0]
 
     assert_same(fg.jit(fg.grad(written))(2.0), fg.grad(by_hand)(2.0), rtol=1e-8)

@@ -272,7 +272,8 @@ def windows(x, n):
 LONG = [
     variables, plain_arrays, swapped_buffers, written_then_rebound, view_from_the_last_trip, starts_as_zero_or_none,
     best_so_far, an_object, new_objects, lists, appended_on_a_traced_condition, a_list_as_an_array, draws,
-    draws_until_a_known_time, iterables, comprehensions, early_exits, a_closure, known_values_stay_known, a_nest, windows,
+    draws_until_a_known_time, iterables, comprehensions, early_exits, a_closure, known_values_stay_known,
+    a_nest, windows,
 ]  # fmt: skip
 
 

@@ -100,7 +100,7 @@ def scopes(x, /, power: "Unknown" = 2, *rest, shift=SCALE, **options):  # noqa: 
     class Local:
         factor = 3
 
-    def inner(z, bound=float(y)):  # noqa: B008
+    def inner(z, bound=float(y)):
         return z * bound * Local.factor
 
     if x[1] > 0:

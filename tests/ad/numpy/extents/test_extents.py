@@ -98,4 +98,4 @@ def test_each_length(name):
 )
 def test_errors_name_the_line(f, error, message):
     with pytest.raises(error, match=rf"test_extents.py:\d+.*{message}"):
-        recorded(f)(A, 2)
+        fg.jit(f)(A, 2)
