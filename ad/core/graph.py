@@ -254,7 +254,7 @@ class Stage(Trace):
         outputs = [Var(t) for t in inferred] if primitive.multiple else [Var(inferred)]
         self.nodes.append(Node(primitive, [self.atom(a) for a in args], params, outputs))
         if len(self.nodes) == UNROLL_WARNING and self.records_user_code:
-            cause = state.unrolling or "A Python loop that flatgrad cannot see into is unrolled"
+            cause = state.unrolling or "A loop is unrolled where flatgrad cannot see its source"
             warnings.warn(
                 f"{user_line()} has recorded {UNROLL_WARNING} operations, which will be slow to compile. {cause}",
                 stacklevel=1,

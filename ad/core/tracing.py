@@ -135,6 +135,7 @@ class Trace:
         refusal, state.refusal = state.refusal, None
         if not state.traces:
             state.snapshots.clear()
+            state.unrolling = None
         if self.closer:
             self.closer(error is None)
         while refusal and traceback and not isinstance(error, TraceError):

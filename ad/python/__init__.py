@@ -4,8 +4,6 @@
 loops, and ``calls`` redirects its calls. The hooks are gathered here.
 """
 
-import functools
-
 from flatgrad.ad.python import access, operators
 from flatgrad.ad.python.calls import resolving
 from flatgrad.ad.python.control import failures, statements
@@ -32,4 +30,4 @@ for _staged, _hooks in HOOKS.items():
     vars(_hooks).update({name: getattr(home, name) for home, names in _BY_MODULE.items() for name in names.split()})
     vars(_hooks).update(operators.HOOKS if _staged else operators.PLAIN_HOOKS)
     vars(_hooks).update(items_of=access.ItemsOf, attributes_of=access.AttributesOf)
-    vars(_hooks).update(call=functools.partial(resolving.call, staged=_staged))
+    vars(_hooks).update(call=resolving.call_hook(_staged))

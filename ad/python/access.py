@@ -46,6 +46,8 @@ from flatgrad.ad.python.rewriting import is_library
 from flatgrad.ad.python.rewriting.expressions import Pattern
 
 _NO_HOOKS = {TracedArray, ModuleType, int, float, str, list, dict, tuple}
+_NUMBERS = operators.SIMPLE - {TracedArray}
+_INTEGERS = {int, np.int64}
 _OF_THE_MEMORY = {"flat", "data", "ctypes", "__array_interface__"}
 _HARMLESS_MANAGERS = (np.errstate, contextlib.nullcontext, warnings.catch_warnings)
 _MOST_OPTIONS = 16  # objects that a traced index may choose among
@@ -109,6 +111,9 @@ def _sequence_item(items: Any, index: Any) -> Any:
         return born(items[index]) if type(index) is slice else items[index]
     if type(items) is range:
         return series_of(items).at(TracedArray(as_value(position(integer(index), len(items), 0))).item())
+    if lists.is_repetition(items):
+        position(integer(index), len(items), 0)
+        return items[0]
     is_light = not is_known(index.value) or not can_unroll() or series_of(items).obstacle is None
     rows = lists.stacked(items) if is_light else None
     return lists.item_at(rows, integer(index)) if rows else _picked(list(items), index)
@@ -124,10 +129,20 @@ def _entry(owner: dict[Any, Any], key: Any) -> Any:
     return owner[key]
 
 
+def _is_element(array: np.ndarray, index: object) -> bool:
+    if type(index) is int:
+        return array.ndim == 1
+    return type(index) is tuple and len(index) == array.ndim and _INTEGERS.issuperset(map(type, index))
+
+
 def item(container: Any, index: Any) -> Any:
     """``container[index]``."""
     kind = type(container)
-    if type(index) is int and (kind is TracedArray or kind is tuple):
+    if type(index) is int and (kind is TracedArray or kind is tuple or (kind is list and len(container) != 1)):
+        return container[index]
+    if kind is np.ndarray and _is_element(container, index):
+        return promotion.read(container, index)[index]
+    if kind is dict and type(index) is str:
         return container[index]
     if kind is Choice:
         return split(container, lambda option: item(option, index))
@@ -174,7 +189,11 @@ def _store_in_array(array: Any, index: object, value: Any) -> None:
 
 def store_item(container: Any, index: Any, value: Any) -> None:
     kind = type(container)
-    if kind is Choice:
+    if kind is np.ndarray and type(value) in _NUMBERS and not local.now.has_stand_ins and _is_element(container, index):
+        promotion.written(container, False, index)[index] = value
+    elif kind is TracedArray and type(index) is int and type(value) in operators.SIMPLE:
+        container[index] = value
+    elif kind is Choice:
         split(container, lambda option: store_item(option, index, value))
     elif local.now.has_stand_ins and _choice_in(index) is not None:
         _each_index(index, lambda option: store_item(container, option, value))
@@ -254,6 +273,8 @@ def attribute(owner: Any, name: str) -> Any:
     if kind is Spoiled:
         owner.refuse()
     found = getattr(kind, name, None) if kind is not super else _in_super(owner, name)
+    if found is None and name in getattr(owner, "__dict__", ()):
+        return getattr(owner, name)
     if type(found) is property and is_users(found.fget):
         return resolved(found.fget)(owner.__self__ if kind is super else owner)
     if is_library(kind.__module__):

@@ -39,7 +39,9 @@ class Written(Generic[P, T]):
 
 def as_written(function: Callable[P, T]) -> Callable[P, T]:
     """flatgrad's own code calls every function of the user's through this."""
-    return function if type(function) is Written else Written(function)
+    scope = getattr(function, "__globals__", None)  # a bound method passes the question on
+    is_ours = type(function) is Written or (type(scope) is dict and scope.get("__name__", "").startswith("flatgrad."))
+    return function if is_ours else Written(function)
 
 
 def as_callback(x: Any) -> Any:

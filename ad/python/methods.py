@@ -1,5 +1,6 @@
 """The special methods of the user's classes, which Python would call without a hook."""
 
+import operator
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any
@@ -7,10 +8,12 @@ from typing import Any
 from flatgrad.ad.core import state
 from flatgrad.ad.python.rewriting import HOOKS, is_library
 
+_IS_CONCRETE = operator.attrgetter("concrete")
+
 
 def is_staged() -> bool:
     """Whether conditions may be traced."""
-    return state.stage is not None or not all(trace.concrete for trace in state.traces)
+    return False in map(_IS_CONCRETE, state.traces)
 
 
 def resolved(function: object) -> Callable[..., Any]:

@@ -21,7 +21,7 @@ from flatgrad.ad.python.control.statements import both, either, negation, truth
 from flatgrad.ad.python.memory import lists, promotion
 from flatgrad.ad.python.memory.exposure import current, exposed
 from flatgrad.ad.python.memory.mutation import is_traced_data, require_carried
-from flatgrad.ad.python.memory.promotion import is_unknown_array
+from flatgrad.ad.python.memory.promotion import is_unknown_array, read
 from flatgrad.ad.python.memory.regions import is_known
 from flatgrad.ad.python.memory.session import born, local
 from flatgrad.ad.python.memory.slots import UNBOUND
@@ -32,6 +32,7 @@ from flatgrad.ad.python.methods import resolved, special
 Binary = Callable[[Any, Any], Any]
 # No hook has anything to add to what these do among themselves.
 SIMPLE = frozenset({int, float, bool, complex, TracedArray, np.float64, np.float32, np.int64, np.int32, np.bool_})
+_NUMERIC = SIMPLE | {np.ndarray, RunTimeArray}
 ARITHMETIC = (
     "add",
     "sub",
@@ -83,19 +84,15 @@ def _general(name: str, function: Binary, a: Any, b: Any) -> Any:
         return split(b, lambda option: HOOKS[name](a, option))
     if type(a) in (str, Text) and name in ("add", "mod") and holds_unknown((a, b)):
         return text(function, a, b)
-    if type(a) not in _NO_METHODS or type(b) not in _NO_METHODS:
-        if (result := _by_methods(name, a, b)) is not NotImplemented:
-            return result
-        if name in ("eq", "ne") and type(a) is type(b) is tuple and len(a) == len(b) and holds_unknown((a, b)):
-            equal = both(True, *(functools.partial(HOOKS["eq"], x, y) for x, y in zip(a, b, strict=True)))
-            return truth(equal) if name == "eq" else negation(equal)
-        if name == "mul" and (isinstance(a, list | tuple | str) or isinstance(b, list | tuple | str)):
-            a, b = (operator.index(x) if type(x) is TracedArray and is_weak_leaf(x) else x for x in (a, b))
+    if (result := _by_methods(name, a, b)) is not NotImplemented:
+        return result
+    if name in ("eq", "ne") and type(a) is type(b) is tuple and len(a) == len(b) and holds_unknown((a, b)):
+        equal = both(True, *(functools.partial(HOOKS["eq"], x, y) for x, y in zip(a, b, strict=True)))
+        return truth(equal) if name == "eq" else negation(equal)
+    if name == "mul" and (isinstance(a, list | tuple | str) or isinstance(b, list | tuple | str)):
+        a, b = (operator.index(x) if type(x) is TracedArray and is_weak_leaf(x) else x for x in (a, b))
     result = function(_as_operand(a, b), _as_operand(b, a))
     return born(result) if type(result) in (np.ndarray, list, dict, set) else result
-
-
-_NO_METHODS = SIMPLE | {np.ndarray, RunTimeArray}
 
 
 def _binary(name: str) -> Binary:
@@ -104,6 +101,9 @@ def _binary(name: str) -> Binary:
     def hook(a: Any, b: Any) -> Any:
         if type(a) in SIMPLE and type(b) in SIMPLE:
             return function(a, b)
+        if type(a) in _NUMERIC and type(b) in _NUMERIC:
+            result = function(read(a) if type(a) is np.ndarray else a, read(b) if type(b) is np.ndarray else b)
+            return born(result) if type(result) is np.ndarray else result
         return _general(name, function, a, b)
 
     return hook
@@ -169,6 +169,8 @@ def _unary(name: str) -> Callable[[Any], Any]:
     def hook(a: Any) -> Any:
         if type(a) in SIMPLE:
             return function(a)
+        if type(a) is np.ndarray:
+            return born(function(read(a)))
         if type(a) is Choice:
             return split(a, hook)
         method = special(a, f"__{name}__")

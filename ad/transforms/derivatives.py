@@ -22,6 +22,7 @@ from flatgrad.ad.transforms.transformed import picklable
 P = ParamSpec("P")
 T = TypeVar("T")
 Argnums = int | Sequence[int]
+_NO_AUX = Flat(None)
 
 
 class Differentiated:
@@ -46,13 +47,13 @@ class Differentiated:
             if not isinstance(out, tuple | list) or len(out) != 2:
                 raise TypeError(f"{user_line()}: with has_aux=True the function must return a pair (value, aux)")
             out, aux = out
-        self.outputs, self.aux = Flat(out), Flat(aux)
+        self.outputs, self.aux = Flat(out), _NO_AUX if aux is None else Flat(aux)
         return self.outputs.values + self.aux.values
 
     def results(self, values: Sequence[Value]) -> tuple[Any, Any]:
         """The output and the auxiliary tree."""
         count = len(self.outputs.values)
-        return self.outputs.rebuild(values[:count]), self.aux.rebuild(values[count:])
+        return self.outputs.rebuild(values[:count]), self.aux.rebuild(values[count:]) if self.has_aux else None
 
     def reverse(self) -> tuple[list[Value], Callable[[Sequence[Value | None]], list[Value | None]]]:
         values, pullback = vjp_flat(self, self.inputs.values, [True] * len(self.inputs.values))

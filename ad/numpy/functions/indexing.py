@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from flatgrad.ad.core import ArrayType, Tracer, concrete, is_concrete, layout, zeros
+from flatgrad.ad.core import ArrayType, Tracer, concrete, is_concrete, layout, state, zeros
 from flatgrad.ad.core.dispatch import implements
 from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.shapes import broadcasted, inverse, reshaped, transposed
@@ -86,9 +86,9 @@ class Selection:
                 starts.append(len(self.axes))
                 self._add_pick(entry)
         try:
-            self.picked = np.broadcast_shapes(*(pick.shape for pick in self.picks.values()), *self.extra)
-        except ValueError:
             shapes = [pick.shape for pick in self.picks.values()]
+            self.picked = np.broadcast_shapes(*shapes, *self.extra) if shapes or self.extra else ()
+        except ValueError:
             raise IndexError(f"shape mismatch: indexing arrays of shapes {shapes} do not broadcast") from None
         adjacent = bool(advanced) and advanced[-1] - advanced[0] == len(advanced) - 1
         start, count = starts[0] if adjacent else 0, len(self.picked)
@@ -183,7 +183,7 @@ def _part_of(whole: range, part: Any) -> Any:
 
 
 def _is_whole(region: Sequence[int | range], shape: Sequence[int]) -> bool:
-    return all(part == range(length) for part, length in zip(region, shape, strict=True))
+    return list(region) == list(map(range, shape))
 
 
 def _check_mask(found: Shape, expected: Shape) -> None:
@@ -223,6 +223,9 @@ def _has_array(index: Index) -> bool:
 def getitem(a: Array, index: Index) -> Array:
     if type(a) is not TracedArray:
         return Selection(a.shape, index).get(a)
+    if type(index) is int and len(a.shape) == 1 and not a.steps and -a.shape[0] <= index < a.shape[0]:
+        a.storage.owned &= state.stage is None
+        return wrap(slice_(a.storage.value, region=(index % a.shape[0],)))
     selection = Selection(a.shape, unwrap(index))
     if selection.is_view and not a.scalar and (selection.shape or selection.keeps_array) and not _has_array(index):
         strides = a.element_strides

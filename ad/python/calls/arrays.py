@@ -26,8 +26,9 @@ from flatgrad.ad.python.memory import lists, promotion
 from flatgrad.ad.python.memory.exposure import current, exposed
 from flatgrad.ad.python.memory.mutation import is_traced_data, require_own_iterators
 from flatgrad.ad.python.memory.promotion import is_traced_array, is_unknown_array
-from flatgrad.ad.python.memory.regions import forbid, is_outside
+from flatgrad.ad.python.memory.regions import forbid, is_outside, will_write
 from flatgrad.ad.python.memory.session import born, local
+from flatgrad.ad.python.memory.slots import ErrorHandling
 from flatgrad.ad.python.memory.standins import Choice
 from flatgrad.ad.python.memory.views import owner_of
 from flatgrad.ad.python.methods import resolved
@@ -36,7 +37,7 @@ from flatgrad.ad.python.operators import SIMPLE
 Function = Callable[..., Any]
 _WRITING = {"copyto", "put", "place", "putmask", "put_along_axis", "fill_diagonal", "at", "fill", "itemset"}
 _WRITING_METHODS = {"fill", "sort", "partition", "put"}
-_EFFECTS = {"seterr", "seterrcall", "set_printoptions", "setbufsize", "nditer", "memmap", "fromfile", "load", "loadtxt"}
+_EFFECTS = {"seterrcall", "set_printoptions", "setbufsize", "nditer", "memmap", "fromfile", "load", "loadtxt"}
 _EFFECTS |= {"genfromtxt", "save", "savez", "savez_compressed", "savetxt", "seed", "set_state"}
 _EFFECT_METHODS = {"resize", "setflags", "setfield", "tofile", "dump", "byteswap", "__setitem__"}
 _VIEWS = {"reshape", "ravel", "transpose", "swapaxes", "squeeze", "view", "diagonal", "asarray", "asanyarray"}
@@ -44,6 +45,8 @@ _VIEWS |= {"atleast_1d", "atleast_2d", "atleast_3d", "moveaxis", "expand_dims", 
 _OF_THE_SHAPE = {"shape", "ndim", "size", "zeros_like", "ones_like", "empty_like", "shares_memory", "may_share_memory"}
 _SEQUENCES = {"stack", "vstack", "hstack", "concatenate", "concat", "column_stack", "dstack", "block", "multi_dot"}
 _SEQUENCES |= {"select"}
+_OPTIONS = SIMPLE | {str, type, type(None)}
+_OPTIONS_AND_ARRAYS = _OPTIONS | {np.ndarray}
 _PLAIN_ARGUMENTS = SIMPLE | {np.ndarray, list, tuple, str, type, type(None), range}
 
 
@@ -132,16 +135,19 @@ def _with_targets(function: Function, name: str, args: list[Any], kwargs: dict[s
 def numpy_call(function: Function) -> Function:
     name = getattr(function, "__name__", "")
     is_ufunc = isinstance(function, np.ufunc)
-    most = function.nin if is_ufunc else 0 if name in _WRITING | _EFFECTS else 64  # type: ignore[attr-defined]
+    most = function.nin if is_ufunc else -1 if name in _WRITING | _EFFECTS else 64  # type: ignore[attr-defined]
+    reads = name not in _VIEWS | _OF_THE_SHAPE
     dispatches = is_ufunc or hasattr(function, "_implementation")
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        if not kwargs and 0 < len(args) <= most and dispatches and type(args[0]) is TracedArray:
-            for arg in args:
-                if type(arg) not in SIMPLE:
-                    break
-            else:
-                return function(*args)
+        if len(args) <= most and "out" not in kwargs:
+            kinds = {*map(type, args), *map(type, kwargs.values())} if kwargs else set(map(type, args))
+            if kinds <= _OPTIONS and dispatches and args and type(args[0]) is TracedArray:
+                return function(*args, **kwargs)
+            if kinds <= _OPTIONS_AND_ARRAYS and reads and not kwargs and (is_ufunc or TracedArray not in kinds):
+                seen = [promotion.read(x) if type(x) is np.ndarray else x for x in args]
+                if is_ufunc or TracedArray not in map(type, seen):
+                    return is_new(function(*seen), args)
         for k, arg in enumerate(args):
             if type(arg) is Choice:
                 return split(arg, lambda option, k=k: call(*args[:k], option, *args[k + 1 :], **kwargs))  # type: ignore[misc]
@@ -273,6 +279,12 @@ for _type in {np.dtype(code).type for code in "?bhilqBHILQefdFD"}:
     _unless(_type, lambda x: is_traced_data(x))(
         lambda x, dtype=_type: asarray(x, dtype)[()] if not np.ndim(x) else traced_array(x, dtype)
     )
+
+
+@replaces(np.seterr)
+def _set_error_handling(*args: Any, **kwargs: Any) -> object:
+    will_write(ErrorHandling())
+    return born(np.seterr(*args, **kwargs))
 
 
 @replaces(np.fromiter)

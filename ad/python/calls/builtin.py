@@ -328,14 +328,18 @@ def _copy_ahead(x: Any, memo: dict[int, Any], seen: set[int]) -> None:
             _copy_ahead(part, memo, seen)
 
 
+def _item(array: TracedArray, *index: Any) -> Any:
+    return as_python(array if not index else array.flat[index[0]] if len(index) == 1 else array[index])
+
+
+def _as_list(array: Any) -> Any:
+    return born([_as_list(row) for row in array]) if array.ndim else as_python(array)
+
+
+_TO_PYTHON: dict[object, Callable[..., Any]] = {TracedArray.item: _item, TracedArray.tolist: _as_list}
+
+
 def array_method(array: TracedArray, method: MethodType) -> Callable[..., Any] | None:
     """The methods that lead out to Python's numbers."""
-
-    def item(*index: Any) -> Any:
-        return as_python(array if not index else array.flat[index[0]] if len(index) == 1 else array[index])
-
-    def as_list(x: Any = array) -> Any:
-        return born([as_list(row) for row in x]) if x.ndim else as_python(x)
-
-    found = item if method.__func__ is TracedArray.item else as_list if method.__func__ is TracedArray.tolist else None
-    return found if found and is_traced_array(array) else None
+    found = _TO_PYTHON.get(method.__func__)
+    return MethodType(found, array) if found and is_traced_array(array) else None

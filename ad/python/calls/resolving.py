@@ -32,7 +32,7 @@ from flatgrad.ad.python.rewriting import is_library, missing_source, rewritten
 
 Function = Callable[..., Any]
 # These look at the frame that calls them.
-_IN_THE_CALLER = (super, locals, globals, vars, dir, eval, exec, breakpoint, sys._getframe)
+_IN_THE_CALLER = set(map(id, (super, locals, globals, vars, dir, eval, exec, breakpoint, sys._getframe)))
 _IMPURE_IN_THE_CALLER = (eval, exec, breakpoint)
 # What a region may call besides NumPy, SciPy and flatgrad: these change nothing that was there before.
 _PURE_MODULES = {"math", "cmath", "operator", "_operator", "itertools", "fractions", "decimal", "numbers", "statistics"}
@@ -231,8 +231,6 @@ def _replace(thing: Any, /, **changes: object) -> object:
 
 def _of_method(method: Any, owner: Any) -> Function:
     name, kind = method.__name__, type(owner)
-    if kind is TracedArray and type(method) is MethodType:
-        return builtin.array_method(owner, method) or _of_flatgrad(method)
     operation = REPLACEMENTS.get(id(getattr(operator, name, None))) if name.startswith("__") else None
     if operation and kind in (np.ndarray, np.flatiter, list, dict):
         return functools.partial(operation[1], owner)
@@ -300,12 +298,14 @@ def call(function: Any, staged: bool) -> Function:
         if dispatch := getattr(function, "dispatch", None):  # functools.singledispatch
             return lambda x, *rest, **named: call(dispatch(type(builtin.stand_in(x))), staged)(x, *rest, **named)
         return _by_module(function)
+    if kind is MethodType and type(function.__self__) is TracedArray:
+        return builtin.array_method(function.__self__, function) or _of_flatgrad(function)
     if kind is MethodType and is_users(function.__func__):
         is_generated = function.__name__ == "__init__"
         return MethodType((_initialiser if is_generated else call)(function.__func__, staged), function.__self__)
     if kind is MethodType and type(function.__func__) in (AsIs, functools.partial):
         return MethodType(call(function.__func__, staged), function.__self__)
-    if any(function is other for other in _IN_THE_CALLER):
+    if id(function) in _IN_THE_CALLER:
         if function in _IMPURE_IN_THE_CALLER:
             forbid(f"calls {function.__name__}")
         return function
@@ -317,6 +317,14 @@ def call(function: Any, staged: bool) -> Function:
     if owner is not None and not isinstance(owner, ModuleType):
         return _of_method(function, owner)
     return _of_object(function, staged)
+
+
+def call_hook(staged: bool) -> Callable[[Any], Function]:
+    def hook(function: Any) -> Function:
+        found = REPLACEMENTS.get(id(function))
+        return found[1] if found else call(function, staged)
+
+    return hook
 
 
 def _without_source(function: FunctionType, staged: bool) -> Function:

@@ -80,7 +80,9 @@ class Looping:
             if self.verdict and self.key:
                 now.verdicts[self.key] = self.verdict.reason
         finally:
-            now.weight, now.verdicts, state.unrolling = saved
+            now.weight, now.verdicts = saved[:2]
+            if _recorded() - self.first_node < 4 * commits.BUDGET:  # a large one may yet be to blame for a warning
+                state.unrolling = saved[2]
         return self.ending.renamed(Kind.NEXT, Kind.DONE)
 
     def _is_forced(self, left: Integer | None) -> bool:

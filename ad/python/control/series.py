@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from flatgrad.ad.core import tree
 from flatgrad.ad.numpy.boundary import is_numeric, to_user
 from flatgrad.ad.numpy.extents import RunTimeArray
 from flatgrad.ad.numpy.extents.lengths import as_value, count_of, step_of
@@ -71,10 +72,11 @@ def _by_index(length: Callable[[], Integer | None], at: Callable[[Any], Any]) ->
 def _list_obstacle(items: list[object] | tuple[object, ...]) -> str | None:
     if lists.usable_rows(items) or len(items) <= 2:
         return None
-    first = items[0]
-    parts = first if isinstance(first, tuple | list) else (first,)
+    if lists.is_repetition(items):
+        return None
+    parts = [leaf for leaf in tree.leaves(items[0]) if not isinstance(leaf, str)]
     is_heavy = any(is_traced_array(part) and part.size > 16 for part in parts)
-    if all(map(is_numeric, parts)) and (not is_heavy or len(items) >= _MANY_ARRAYS):
+    if parts and all(map(is_numeric, parts)) and (not is_heavy or len(items) >= _MANY_ARRAYS):
         return None
     return "runs over a list of something other than numbers"
 

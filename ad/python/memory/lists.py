@@ -62,6 +62,11 @@ def item_form(items: Sequence[object]) -> Form | None:
     return form if form is not None and is_uniform(form) else None
 
 
+def is_repetition(items: Sequence[object]) -> bool:
+    """Whether a list is one object many times, as ``[x] * n`` is."""
+    return bool(items) and all(item is items[0] for item in items)
+
+
 def stacked(items: Sequence[object]) -> Rows | None:
     """A list or a tuple as rows."""
     if (form := item_form(items)) is None:

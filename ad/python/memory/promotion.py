@@ -7,7 +7,6 @@ plain array, whose memory is left as it was. A promotion *rests* while both hold
 
 import gc
 import weakref
-from typing import NamedTuple
 
 import numpy as np
 
@@ -57,34 +56,36 @@ class Promotion:
             self.storage.owned = False
 
 
-class Access(NamedTuple):
-    view: np.ndarray
-    at: object
-    writes: bool
+Access = tuple[np.ndarray, object, bool]  # an array, an index into it, and whether it is a write
 
 
 class Ledger:
     """The promotions of one transform, which end with it, and what it did to arrays that are older than it."""
 
     def __init__(self, trace: Trace) -> None:
-        self.trace, self.outer_session = trace, local.now
-        if not local.now.ledger or local.now.ledger.trace not in state.traces:
-            local.now = Session()
-        self.outer, self.outer_level = local.now.ledger, local.now.level
+        self.trace, self.outer_session = trace, (now := local.now)
+        if not now.ledger or now.ledger.trace not in state.traces:
+            now = local.now = Session()
+        self.outer, self.outer_levels = now.ledger, (now.level, now.ledger_level)
         self.accesses: dict[int, list[Access]] = {}
         self.promoted: set[int] = set()
-        local.now.ledger, local.now.level, trace.closer = self, trace.level, self.close
+        now.ledger, now.level, now.ledger_level, trace.closer = self, trace.level, trace.level, self.close
 
     def close(self, went_well: bool) -> None:
         now, self.trace.closer = local.now, None
+        while not self.outer and now.at_end:
+            now.at_end.pop()()
+        now.ledger, (now.level, now.ledger_level), local.now = self.outer, self.outer_levels, self.outer_session
+        if self.promoted:
+            self._end_promotions(now, went_well)
+
+    def _end_promotions(self, now: Session, went_well: bool) -> None:
         ended = [now.promotions.pop(key) for key in self.promoted if key in now.promotions]
         ended = [promotion for promotion in ended if promotion.is_awake and not promotion.is_spent]
         stateful = [(weakref.ref(p.owner), p.line) for p in ended if _keeps_state(p, self.accesses.get(id(p.owner)))]
         outliving = [(weakref.ref(promotion.owner), promotion.line) for promotion in ended if self.outer]
-        while not self.outer and now.at_end:
-            now.at_end.pop()()
-        now.ledger, now.level, local.now = self.outer, self.outer_level, self.outer_session
-        del ended, now, self.accesses
+        del ended, self.accesses
+        now.tokens = now.tokens if self.outer else {}
         if went_well and any(array() is not None for array, _ in stateful) and gc.collect() >= 0:
             for line in [line for array, line in stateful if array() is not None]:
                 raise TraceError(
@@ -105,7 +106,7 @@ def _spend(owner: np.ndarray, line: str, name: str) -> None:
 
 def _keeps_state(promotion: Promotion, accesses: list[Access] | None) -> bool:
     """Whether an element was read and only then written. A traced index may mean any position."""
-    if not accesses or all(access.writes for access in accesses):
+    if not accesses or all(writes for _, _, writes in accesses):
         return False
     read, written = np.zeros((2, promotion.whole.size), bool)
     for view, at, writes in accesses:
@@ -134,19 +135,20 @@ def _is_loose(entry: object) -> bool:
 
 def begin() -> None:
     """The user's code is about to run under the innermost transform."""
-    trace = next(trace for trace in reversed(state.traces) if not isinstance(trace, Region))
-    if trace.closer is None:
-        Ledger(trace)
+    for trace in reversed(state.traces):
+        if not isinstance(trace, Region):
+            if trace.closer is None:
+                Ledger(trace)
+            return
 
 
 def _log(now: Session, owner: np.ndarray, array: np.ndarray, at: object, writes: bool) -> None:
-    ledger = now.ledger
-    if ledger and now.births.get(id(owner), 0) < ledger.trace.level:
-        accesses = ledger.accesses.setdefault(id(owner), [])
-        last = accesses[-1] if accesses else None
-        is_repeat = last and last.view is array and last.at is at and last.writes is writes
-        if len(accesses) < _LOGGED and not is_repeat:
-            accesses.append(Access(array, at, writes))
+    assert now.ledger
+    accesses = now.ledger.accesses.setdefault(id(owner), [])
+    if accesses and (last := accesses[-1])[0] is array and last[1] is at and last[2] is writes:
+        return
+    if len(accesses) < _LOGGED:
+        accesses.append((array, at, writes))
 
 
 def _promote(owner: np.ndarray) -> Promotion:
@@ -171,7 +173,8 @@ def is_awake(array: np.ndarray) -> bool:
 def read(array: np.ndarray, at: object = ...) -> Array:
     """What to read in place of a plain array."""
     now, owner = local.now, array if array.base is None else owner_of(array)
-    _log(now, owner, array, at, False)
+    if now.births.get(id(owner), 0) < now.ledger_level:
+        _log(now, owner, array, at, False)
     promotion = now.promotions.get(id(owner))
     return promotion.view(array) if promotion is not None and promotion.is_awake else array
 
@@ -204,7 +207,10 @@ def handle_of(array: np.ndarray) -> Array:
 def written(array: np.ndarray, traced: bool, at: object = ...) -> Array:
     """What to write to in place of a plain array. ``traced`` says whether the index or the new values are."""
     now, owner = local.now, array if array.base is None else owner_of(array)
-    _log(now, owner, array, at, True)
+    if now.births.get(id(owner), 0) < now.ledger_level:
+        _log(now, owner, array, at, True)
+    if not (traced or now.has_stand_ins):
+        return array
     promotion = _in_use(owner) if now.promotions else None
     if not array.flags.writeable or not (traced or promotion or is_outside(owner)):
         return array

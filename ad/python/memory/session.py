@@ -18,6 +18,7 @@ class Session:
 
     def __init__(self) -> None:
         self.level = 0  # of the innermost trace that runs the user's code
+        self.ledger_level = 0  # the same, regions aside
         self.births: dict[int, int] = {}
         self.regions: list[Region] = []
         self.ledger: Ledger | None = None

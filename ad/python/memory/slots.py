@@ -5,6 +5,8 @@ from collections.abc import Hashable
 from types import CellType, MemberDescriptorType
 from typing import Any
 
+import numpy as np
+
 from flatgrad.ad.numpy.handle import Storage
 
 
@@ -120,6 +122,19 @@ class Elements(Slot):
 
     def __str__(self) -> str:
         return "an array"
+
+
+class ErrorHandling(Slot):
+    """What ``np.seterr`` sets."""
+
+    def __init__(self) -> None:
+        super().__init__(np.seterr, "NumPy's error handling")
+
+    def get(self) -> object:
+        return tuple(np.geterr().items())
+
+    def put(self, value: Any) -> None:
+        np.seterr(**dict(value))
 
 
 class Box(Slot):

@@ -194,6 +194,10 @@ def iterables(x, n):
         total += np.sin(x[0] * t + s) / k
     for i, j in itertools.product(range(n), range(2)):
         total = 0.99 * total + x[j] * numbers[i]
+    for factor, nothing in zip([x] * n, [None] * n, strict=True):
+        earlier = np.seterr(invalid="ignore")
+        total = total * factor[1] + (nothing is None)
+        np.seterr(**earlier)
     for row in np.outer(TIMES[:n], x):
         total += row[1]
     for t in tqdm(TIMES[:n], file=io.StringIO()):
