@@ -4,9 +4,9 @@ import argparse
 import sys
 
 from benchmarks import charts, growth
-from benchmarks.comparison import compare
+from benchmarks.comparison import compare, report_mean
 from benchmarks.contestant import Settings
-from benchmarks.rows import EPOCH, GPU_ROWS, ROWS, WIDTHS
+from benchmarks.rows import EPOCH, GPU_MODELS, GPU_ROWS, MODELS, ROWS, WIDTHS
 
 STUDIES = {
     "scaling": "time and memory at n and 10n: a Python loop, many leaves, a long chain, a sparse product",
@@ -17,22 +17,29 @@ STUDIES = {
 }
 
 
+def _names(rows):
+    return " ".join(row.name for row in rows)
+
+
 def arguments():
     studies = "\n".join(f"  {name:13}{text}" for name, text in STUDIES.items())
     parser = argparse.ArgumentParser(
         "python -m benchmarks",
         description=__doc__,
-        epilog=f"rows: {' '.join(row.name for row in ROWS)}\n\nstudies, which run only when named:\n{studies}",
+        epilog=f"rows: {_names(ROWS)}\n\nmodels: {_names(MODELS)}\n\nstudies, which run only when named:\n{studies}",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("names", nargs="*", help="studies, rows or the start of rows' names (default: every row)")
+    parser.add_argument("names", nargs="*", help="studies, 'models', or the start of rows' names (default: every row)")
     parser.add_argument("--only", action="append", metavar="CONTESTANT", help="such as flatgrad; may be repeated")
-    parser.add_argument("--gpu", action="store_true", help=f"on a CUDA device: {', '.join(r.name for r in GPU_ROWS)}")
+    parser.add_argument("--gpu", action="store_true", help=f"on a CUDA device: the models, and {_names(GPU_ROWS)}")
     parser.add_argument("--rounds", type=int, default=7, help="turns that each contestant gets (default: 7)")
     parser.add_argument("--seconds", type=float, default=0.3, help="length of a turn (default: 0.3)")
     parser.add_argument("--plot", metavar="FOLDER", help="write performance.svg for rows, widths.svg for widths")
     args = parser.parse_args()
-    rows, studies = (GPU_ROWS, ["widths"]) if args.gpu else (ROWS, STUDIES)
+    rows, models, studies = (GPU_ROWS, GPU_MODELS, ["widths"]) if args.gpu else (ROWS, MODELS, STUDIES)
+    rows = [*rows, *models]
+    if "models" in args.names:
+        args.names = [*(name for name in args.names if name != "models"), *(row.name for row in models)]
     for name in args.names:
         if name not in studies and not any(row.name.startswith(name) for row in rows):
             parser.error(f"{name!r} is none of {', '.join([*(row.name for row in rows), *studies])}")
@@ -55,6 +62,7 @@ def main():
     for rows, draw in tables:
         outcomes = compare(rows, settings, args.only)
         complete &= not any(outcome.failures for outcome in outcomes)
+        report_mean([outcome for outcome in outcomes if outcome.row in MODELS + GPU_MODELS])
         if args.plot and draw:
             draw(outcomes, args.plot)
     for study in (growth.scaling, growth.checkpoints, growth.compiling):

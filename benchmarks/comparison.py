@@ -120,3 +120,10 @@ def compare(rows, settings, only=None):
         (_time_starts if outcome.row.cache else _time_calls)(outcome, names, settings)
         _report(outcome)
     return outcomes
+
+
+def report_mean(outcomes):
+    ratios = [outcome.speed_up(outcome.peer)[0] for outcome in outcomes if outcome.peer]
+    if len(ratios) > 1:
+        mean = table.rounded(np.exp(np.mean(np.log(ratios))))
+        print(f"\nGeometric mean of {len(ratios)} models and simulations: {mean}x")

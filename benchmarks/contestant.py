@@ -15,6 +15,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+COMPARED = 2**20  # elements of a result
+
 
 class Settings(NamedTuple):
     rounds: int
@@ -87,13 +89,20 @@ def _mean_time(call, seconds):
             return elapsed / count
 
 
+def _sample(result):
+    """A copy on the host; of a large array, evenly spaced elements only."""
+    if np.size(result) > COMPARED:
+        result = result.ravel()[:: result.size // COMPARED | 1]
+    return np.array(result.get() if hasattr(result, "get") else result)
+
+
 def _serve(workload, name, options):
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # whatever a library prints goes to the log
     call = getattr(importlib.import_module(f"benchmarks.workloads.{workload}"), f"with_{name}")(**json.loads(options))
     while sys.stdin.buffer.peek():
         request, *args = pickle.load(sys.stdin.buffer)
-        pickle.dump(_mean_time(call, *args) if request == "time" else [np.array(r) for r in call()], answers)
+        pickle.dump(_mean_time(call, *args) if request == "time" else [_sample(r) for r in call()], answers)
         answers.flush()
 
 

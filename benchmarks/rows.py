@@ -23,7 +23,45 @@ class Row(NamedTuple):
 SMALL, LARGE = {"sizes": [4, 32, 32, 2], "batch": 32}, {"sizes": [784, 512, 512, 10], "batch": 256}
 # Adaptive solvers choose different steps, so their gradients agree only to a few times the tolerance.
 NODE = Row("node", "node", {}, ("diffrax", "torchdiffeq"), goal=12, peer="diffrax", rtol=2e-2)
-LORENZ = Row("lorenz_1000", "lorenz", {"members": 1000}, NODE.others, goal=1, rtol=2e-3)
+
+
+def _model(name, on_cpu, on_gpu, goals, rtol=1e-3):
+    """Its row on the CPU and on the GPU."""
+    options = [{"program": name, **sizes} for sizes in (on_cpu, on_gpu)]
+    return [Row(name, "models", o, ("jax",), goal, rtol=rtol) for o, goal in zip(options, goals, strict=True)]
+
+
+def _ensemble(name, members, goals):
+    rows = zip(members, goals, strict=True)
+    return [Row(name, "lorenz", {"members": n}, ("diffrax",), goal, rtol=2e-3) for n, goal in rows]
+
+
+MODELS, GPU_MODELS = zip(
+    _model("reduce", {"n": 4 * 10**6}, {"n": 10**8}, (6, 2)),
+    _model("softmax_rows", {"n": 1024}, {"n": 8192}, (2, 1.2)),
+    _model("mlp_mid", {"n": 128, "batch": 256}, {"n": 1024, "batch": 4096}, (2, 1)),
+    _model(
+        "transformer",
+        {"batch": 8, "tokens": 64, "width": 64, "heads": 4},
+        {"batch": 16, "tokens": 512, "width": 512, "heads": 8},
+        (2, 1),
+        rtol=5e-3,  # rounding puts a few of ReLU's inputs on the other side of zero
+    ),
+    _model("convnet", {"batch": 16, "channels": 32}, {"batch": 128, "channels": 64}, (2, 0.9)),
+    _model("recurrent", {"steps": 100, "batch": 32, "width": 64}, {"steps": 200, "batch": 64, "width": 256}, (3, 1.2)),
+    _model("wave", {"n": 192}, {"n": 1024}, (3.5, 1.5)),
+    _model("heat_slices", {"n": 192}, {"n": 1024}, (3.5, 1.5)),
+    _model("spectral", {"n": 64}, {"n": 512}, (1.2, 1)),
+    _model("pairs", {"n": 1000}, {"n": 8192}, (5, 1.5)),
+    _model("gaussian_process", {"n": 500}, {"n": 4096}, (1.3, 1), rtol=1e-8),
+    _model("embedding", {"rows": 10**4, "pairs": 3 * 10**4}, {"rows": 10**5, "pairs": 10**6}, (2.5, 1)),
+    _model("node_batch", {"batch": 64, "n": 32}, {"batch": 1024, "n": 128}, (5, 1.5)),
+    _model("node_members", {"members": 256}, {"members": 4096}, (12, 5)),
+    _ensemble("lorenz", (1000, 10_000), (12, 22)),
+    _ensemble("lorenz_many", (10_000, 500_000), (12, 15)),
+    _model("paths", {"n": 10**4}, {"n": 10**6}, (6, 2), rtol=5e-2),  # sampling error
+    strict=True,
+)
 
 ROWS = [
     Row("mlp_small", "mlp", SMALL, goal=5, peer="jax"),
@@ -35,7 +73,6 @@ ROWS = [
     Row("eager", "eager", SMALL, ("autograd", "jax", "torch"), goal=2, peer="autograd"),
     Row("cnn", "cnn", {}, goal=1),
     Row("lstm", "lstm", {}, goal=1),
-    LORENZ,
     Row("gmm", "gmm", {}, goal=1, rtol=1e-9),
     Row("sparse_1e5", "sparse", {"n": 100_000}, ("scipy_argument", "jax", "torch"), goal=1, peer="jax"),
     Row("sparse_1e6", "sparse", {"n": 1_000_000}, ("scipy_argument", "jax", "torch"), goal=1, peer="jax"),
@@ -48,8 +85,8 @@ ROWS = [
 # "cpu" is flatgrad on the host, which checks the device's values where no peer is installed.
 GPU_ROWS = [
     row._replace(others=("cpu", *row.others), goal=None, peer=None)
-    for row in [*ROWS, LORENZ._replace(name="lorenz_10000", options={"members": 10_000})]
-    if row.name in ("mlp_small", "mlp_large", "adamw", "node", "lorenz_10000")
+    for row in ROWS
+    if row.name in ("mlp_small", "mlp_large", "adamw", "node")
 ]
 
 EPOCH = Row("epoch", "epoch", {**SMALL, "steps": 256}, ("python_loop", "jax"), peer="jax", rtol=1e-3)
