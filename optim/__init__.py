@@ -63,7 +63,16 @@ from flatgrad.optim.stateless import (
     zero_nans,
 )
 from flatgrad.optim.walks import apply_updates
-from flatgrad.optim.wrappers import MultiSteps, apply_if_finite, freeze, masked, partition, selective_transform
+from flatgrad.optim.wrappers import (
+    MultiSteps,
+    apply_if_finite,
+    freeze,
+    masked,
+    partition,
+    selective_transform,
+    skip_large_updates,
+    skip_not_finite,
+)
 
 __all__ = [
     "GradientTransformation",
@@ -124,6 +133,8 @@ __all__ = [
     "sin",
     "sin_decay2",
     "sin_exp",
+    "skip_large_updates",
+    "skip_not_finite",
     "trace",
     "triangle",
     "triangle_decay2",

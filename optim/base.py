@@ -1,21 +1,26 @@
 """What an optimiser is, its state, and how pieces join into one."""
 
+import functools
+import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, ParamSpec, TypeAlias, TypeGuard, cast
 
 import numpy as np
 
 from flatgrad.ad.core import tree
 from flatgrad.ad.core.device import is_cupy, to_gpu
-from flatgrad.ad.core.tree import Tree
+from flatgrad.ad.core.types import Array, Scalar, Tree, TreeT
 from flatgrad.ad.numpy.boundary import is_numeric
 from flatgrad.ad.numpy.handle import TracedArray
+from flatgrad.ad.python import as_written
 from flatgrad.ad.transforms.derivatives import weak
 from flatgrad.optim.walks import dtype_of
 
-Schedule = Callable[[Any], Any]
-Scalar = Any  # a number, possibly traced, or a Schedule
+P = ParamSpec("P")
+Schedule: TypeAlias = Callable[..., Scalar]  # of the step
+Setting: TypeAlias = Scalar | Schedule
+Start: TypeAlias = Callable[[Tree], Tree]  # from the parameters to a moment's first value
 
 _FRACTION, _POSITIVE = (0.0, math.nextafter(1.0, 0.0), "in [0, 1)"), (0.0, math.inf, "zero or more")
 _RANGES = {"b1": _FRACTION, "b2": _FRACTION, "decay": _FRACTION, "momentum": (0.0, 1.0, "in [0, 1]")}
@@ -26,13 +31,35 @@ class GradientTransformation(NamedTuple):
     """An optimiser: ``init(params) -> state`` and ``update(grads, state, params=None) -> (updates, state)``."""
 
     init: Callable[[Tree], Any]
-    update: Callable[..., tuple[Tree, Any]]
+    update: Callable[..., tuple[Any, Any]]
+
+
+def update_with(
+    optimizer: GradientTransformation, updates: Tree, state: Tree, params: Tree, extras: Mapping[str, object]
+) -> tuple[Any, Any]:
+    """Call ``update`` with those keywords of ``extras`` that it takes. A user's own may take none."""
+    if extras:
+        takes = inspect.signature(optimizer.update).parameters
+        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in takes.values()):
+            extras = {name: value for name, value in extras.items() if name in takes}
+    return as_written(optimizer.update)(updates, state, params, **extras)
 
 
 class Names(NamedTuple):
+    """What tells the state of one optimiser from another's. Release 0.1.0 did not record the ``rules``."""
+
     settings: tuple[str, ...]
     scheduled: tuple[bool, ...]
     moments: tuple[str, ...]
+    rules: tuple[str, ...] | None = None
+
+    def suits(self, other: "Names") -> bool:
+        same_rules = self.rules is None or other.rules is None or self.rules == other.rules
+        return same_rules and (self.settings, self.moments) == (other.settings, other.moments)
+
+    def __str__(self) -> str:
+        rules = "" if self.rules is None else f"rules={list(self.rules)}, "
+        return f"{rules}settings={list(self.settings)}, moments={list(self.moments)}"
 
 
 class State:
@@ -48,11 +75,11 @@ class State:
         self.names = names
         self.count, self.settings, *self.moments = children
 
-    def __getitem__(self, name: str) -> Tree:
+    def __getitem__(self, name: str) -> Any:
         return dict(zip(self.names.moments, self.moments, strict=True))[name]
 
     def __repr__(self) -> str:
-        return f"State(count={self.count}, settings={list(self.names.settings)}, moments={list(self.names.moments)})"
+        return f"State(count={self.count}, {self.names})"
 
 
 tree.register(
@@ -71,17 +98,32 @@ class Piece(NamedTuple):
     """
 
     apply: Callable[..., Sequence[Tree]]
-    moments: Mapping[str, Callable[[Tree], Tree]]
-    settings: Mapping[str, Scalar]
+    moments: Mapping[str, Start]
+    settings: Mapping[str, Setting]
+    call: "functools.partial[GradientTransformation] | None" = None  # that made it; see ``from_piece``
+
+    def __reduce__(self) -> tuple[Callable[..., "Piece"], tuple[object]]:
+        return _remade, (self.call,)
 
 
-def _checked(name: str, value: Any) -> Any:
+def _remade(call: Callable[[], GradientTransformation]) -> Piece:
+    (remade,) = _pieces_of(call()) or ()
+    return remade
+
+
+def _checked(name: str, value: Scalar) -> Array:
     if not is_numeric(value) or np.shape(value) or dtype_of(value).kind not in "fiu":
         raise TypeError(f"{name} must be a real number, not {value!r}")
     low, high, allowed = _RANGES.get(name, (-math.inf, math.inf, "a number"))
     if type(value) is not TracedArray and not low <= value <= high:
         raise ValueError(f"{name} must be {allowed}, not {value}")
     return np.multiply(value, 1, dtype=np.float64)
+
+
+def _numbered(names: Sequence[str]) -> tuple[str, ...]:
+    """The second ``trace`` becomes ``trace_2``."""
+    counts = [names[: i + 1].count(name) for i, name in enumerate(names)]
+    return tuple(name if count == 1 else f"{name}_{count}" for name, count in zip(names, counts, strict=True))
 
 
 class _Pieces:
@@ -92,33 +134,32 @@ class _Pieces:
         settings = [item for piece in pieces for item in piece.settings.items()]
         self.settings = [(name, value if callable(value) else _checked(name, value)) for name, value in settings]
         moments = [name for piece in pieces for name in piece.moments]
+        rules = [piece.call.func.__name__ for piece in pieces if piece.call]
         self.names = Names(
             tuple(name for name, _ in settings),
             tuple(callable(value) for _, value in settings),
-            tuple(
-                f"{name}_{moments[: i + 1].count(name)}" if name in moments[:i] else name
-                for i, name in enumerate(moments)
-            ),
+            _numbered(moments),
+            tuple(rule for rule in rules if rule != "zero_nans"),  # which a run may gain when it is resumed
         )
 
     def init(self, params: Tree) -> State:
-        values = [_checked(name, value(0)) if callable(value) else value for name, value in self.settings]
+        values = [_checked(name, as_written(value)(0)) if callable(value) else value for name, value in self.settings]
         settings = np.stack([np.stack(values), np.zeros(len(values))]) if values else None
         settings = to_gpu(settings) if any(map(is_cupy, tree.leaves(params))) else settings
         moments = [start(params) for piece in self.pieces for start in piece.moments.values()]
         return State(self.names, [np.int64(0), settings, *moments])
 
-    def update(self, updates: Tree, state: State, params: Tree = None) -> tuple[Tree, State]:
-        if type(state) is not State or state.names[::2] != self.names[::2]:
+    def update(self, updates: Tree, state: State, params: Tree = None, **extras: object) -> tuple[Tree, State]:
+        if type(state) is not State or not state.names.suits(self.names):
+            found = state if type(state) is State else type(state).__name__
             raise ValueError(
-                f"expected the state of an optimiser with the settings {list(self.names.settings)} and the moments "
-                f"{list(self.names.moments)}, found {state if type(state) is State else type(state).__name__}; "
+                f"expected the state of an optimiser with {self.names}, found {found}; "
                 "call update(grads, opt_state, params) with the state from this optimiser's init"
             )
         count, stored = weak(state.count), state.settings
         values = [
-            _checked(name, value(count)) if callable(value) else np.where(stored[1, i] != 0, stored[0, i], value)
-            for i, (name, value) in enumerate(self.settings)
+            _checked(name, as_written(own)(count)) if callable(own) else np.where(stored[1, i] != 0, stored[0, i], own)
+            for i, (name, own) in enumerate(self.settings)
         ]
         coefficients, old, moments = map(weak, values), iter(state.moments), []
         for piece in self.pieces:
@@ -127,7 +168,8 @@ class _Pieces:
             moments += new
         if values:
             stored = np.stack([np.stack([np.asarray(value, like=stored) for value in values]), stored[1]])
-        return updates, State(self.names, [state.count + 1, stored, *moments])
+        names = self.names._replace(rules=state.names.rules)  # as a loop's carry, a state keeps its layout
+        return updates, State(names, [state.count + 1, stored, *moments])
 
 
 def _joined(pieces: Sequence[Piece]) -> GradientTransformation:
@@ -135,11 +177,44 @@ def _joined(pieces: Sequence[Piece]) -> GradientTransformation:
     return GradientTransformation(own.init, own.update)
 
 
+def _pieces_of(transformation: GradientTransformation) -> Sequence[Piece] | None:
+    owner = getattr(transformation.update, "__self__", None)
+    return owner.pieces if isinstance(owner, _Pieces) and owner.init == transformation.init else None
+
+
 def piece(
-    apply: Callable[..., Sequence[Tree]], moments: Mapping[str, Any] | None = None, **settings: Scalar
-) -> GradientTransformation:
-    """The transformation that consists of one Piece."""
-    return _joined([Piece(apply, moments or {}, settings)])
+    apply: Callable[..., Sequence[Tree]], moments: Mapping[str, Start] | None = None, **settings: Setting
+) -> Piece:
+    return Piece(apply, moments or {}, settings)
+
+
+def from_piece(function: Callable[P, Piece]) -> Callable[P, GradientTransformation]:
+    """Makes a transformation of the Piece that ``function`` gives. It pickles as that call, and its state records the
+    function's name, which saved files therefore hold."""
+
+    @functools.wraps(function)
+    def make(*args: P.args, **kwargs: P.kwargs) -> GradientTransformation:
+        call = functools.partial(cast(Callable[..., GradientTransformation], make), *args, **kwargs)
+        return _joined([function(*args, **kwargs)._replace(call=call)])
+
+    return make
+
+
+class _Series:
+    """Transformations that run one after the other, each with a state of its own."""
+
+    def __init__(self, transformations: Sequence[GradientTransformation]) -> None:
+        self.transformations = transformations
+
+    def init(self, params: Tree) -> tuple[Tree, ...]:
+        return tuple(as_written(own.init)(params) for own in self.transformations)
+
+    def update(self, updates: Tree, state: Sequence[Tree], params: Tree = None, **extras: object) -> tuple[Tree, Tree]:
+        states = []
+        for transformation, old in zip(self.transformations, state, strict=True):
+            updates, new = update_with(transformation, updates, old, params, extras)
+            states.append(new)
+        return updates, tuple(states)
 
 
 def chain(*transformations: GradientTransformation) -> GradientTransformation:
@@ -153,26 +228,18 @@ def chain(*transformations: GradientTransformation) -> GradientTransformation:
     for transformation in transformations:
         if not hasattr(transformation, "init") or not hasattr(transformation, "update"):
             raise TypeError(f"chain takes optimisers such as optim.adam(1e-3), not {transformation!r}")
-    owners = [getattr(t.update, "__self__", None) for t in transformations]
-    own = [o for o, t in zip(owners, transformations, strict=True) if isinstance(o, _Pieces) and o.init == t.init]
-    if len(own) == len(transformations):
-        return _joined([piece for owner in own for piece in owner.pieces])
-
-    def update(updates: Tree, state: Sequence[Any], params: Tree = None) -> tuple[Tree, Any]:
-        states = []
-        for transformation, old in zip(transformations, state, strict=True):
-            updates, new = transformation.update(updates, old, params)
-            states.append(new)
-        return updates, tuple(states)
-
-    return GradientTransformation(lambda params: tuple(t.init(params) for t in transformations), update)
+    groups = [_pieces_of(transformation) for transformation in transformations]
+    if all(group is not None for group in groups):
+        return _joined([piece for group in groups for piece in group or ()])
+    series = _Series(transformations)
+    return GradientTransformation(series.init, series.update)
 
 
-def _is_state(node: Any) -> bool:
+def _is_state(node: object) -> TypeGuard[State]:
     return type(node) is State
 
 
-def hyperparameters(opt_state: Any) -> dict[str, Any]:
+def hyperparameters(opt_state: Tree) -> dict[str, float]:
     """The hyperparameters as the last update used them, or as ``adjust`` has set them since. Where several pieces
     have one name, it gives the first.
 
@@ -180,14 +247,14 @@ def hyperparameters(opt_state: Any) -> dict[str, Any]:
     >>> hyperparameters(optim.sgd(0.1, momentum=0.9).init(np.zeros(2)))
     {'momentum': 0.9, 'learning_rate': 0.1}
     """
-    found: dict[str, Any] = {}
+    found: dict[str, float] = {}
     for state in filter(_is_state, tree.leaves(opt_state, _is_state)):
         for i, name in enumerate(state.names.settings):
             found.setdefault(name, weak(state.settings[0, i]))
     return found
 
 
-def adjust(opt_state: Any, **settings: Any) -> Any:
+def adjust(opt_state: TreeT, **settings: Scalar) -> TreeT:
     """A new state in which every hyperparameter of these names has a new value. The moments stay, and a compiled
     step is not compiled again. A name that is unknown, or that follows a schedule, is an error.
 
@@ -205,7 +272,7 @@ def adjust(opt_state: Any, **settings: Any) -> Any:
             raise ValueError(f"the optimiser has no hyperparameter {name!r}; it has {list(dict(known))}")
     values = {name: _checked(name, value) for name, value in settings.items()}
 
-    def adjusted(state: Any) -> Any:
+    def adjusted(state: Tree) -> Tree:
         if not _is_state(state) or values.keys().isdisjoint(state.names.settings):
             return state
         old = state.settings

@@ -4,40 +4,46 @@ A flat vector is a tree node whose type has ``_names_last_axis`` and the members
 """
 
 import itertools
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, Protocol, Self, TypeGuard
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from typing import Any, Protocol, Self, TypeAlias, TypeGuard
 
 import numpy as np
 
 from flatgrad.ad.core import tree
-from flatgrad.ad.core.tree import Tree
+from flatgrad.ad.core.types import Array, Tree
+from flatgrad.ad.python import as_written
 from flatgrad.optim.walks import Rule, aligned, each, is_none
 
-Run = tuple[Hashable, int, int]  # a label, and the start and stop of the elements that have it
+Stretch = tuple[Hashable, int, int]  # a label, and the start and stop of the elements that have it
+
+
+class FlatLayout(Protocol):
+    structure: tree.Structure
+    spans: list[tuple[int, int] | None]  # of each leaf; None for a constant
 
 
 class FlatVector(Protocol):
-    data: Any
-    axes: Any  # has ``structure``, a tree.Structure, and ``spans``, each leaf's (start, stop) or None
+    data: Array
+    axes: FlatLayout
 
-    def like(self, flat: Any) -> Self: ...
+    def like(self, flat: Array) -> Self: ...
     def to_tree(self) -> Tree: ...
-    def _only(self, keep: Sequence[bool], data: Any) -> Self: ...
+    def _only(self, keep: Sequence[bool], data: Array) -> Self: ...
 
 
-def _is_flat(node: Any) -> TypeGuard[FlatVector]:
+def _is_flat(node: object) -> TypeGuard[FlatVector]:
     return hasattr(type(node), "_names_last_axis")
 
 
-def _is_unit(node: Any) -> bool:
+def _is_unit(node: object) -> bool:
     return node is None or _is_flat(node)
 
 
-def _is_label(node: Any) -> bool:
+def _is_label(node: object) -> bool:
     return node is None or isinstance(node, str | int | np.bool_)
 
 
-def _concatenated(parts: list[Any]) -> Any:
+def _concatenated(parts: list[Array]) -> Array:
     return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=-1)
 
 
@@ -45,7 +51,7 @@ def each_component(rule: Rule, updates: Tree, *others: Tree) -> Tree:
     """Like ``each``, but the rule sees the components of a flat vector one by one."""
     aligned(updates, *others)
 
-    def apply(node: Any, *rest: Any) -> Any:
+    def apply(node: Tree, *rest: FlatVector) -> Tree:
         if not _is_flat(node):
             return each(rule, node, *rest)
         spans = [span for span in dict.fromkeys(node.axes.spans) if span]
@@ -62,18 +68,20 @@ class Groups:
     vectors opened up, to such a tree.
     """
 
-    def __init__(self, params: Tree, labels: Any, what: str) -> None:
+    def __init__(self, params: Tree, labels: Tree, what: str) -> None:
         self.units, self.structure = tree.flatten(params, _is_unit)
         self.paths = [
             unit.axes.structure.paths(path) if _is_flat(unit) else [path]
             for unit, path in zip(self.units, self.structure.paths(), strict=True)
         ]
         if callable(labels):
-            labels = labels(self.structure.unflatten([u.to_tree() if _is_flat(u) else u for u in self.units]))
+            labels = as_written(labels)(
+                self.structure.unflatten([u.to_tree() if _is_flat(u) else u for u in self.units])
+            )
         self.labels = self._read(labels, what)
         self.runs = [self._runs(*row) for row in zip(self.units, self.labels, self.paths, strict=True)]
 
-    def _read(self, labels: Any, what: str) -> list[list[Any]]:
+    def _read(self, labels: Tree, what: str) -> list[list[Hashable]]:
         found = []
         given = self.structure.match(labels, what, _is_label)
         for unit, own, path in zip(self.units, given, self.structure.paths(what), strict=True):
@@ -87,10 +95,10 @@ class Groups:
         return found
 
     @staticmethod
-    def _runs(unit: Any, labels: list[Any], paths: list[str]) -> list[Run]:
+    def _runs(unit: Tree, labels: list[Hashable], paths: list[str]) -> list[Stretch]:
         if not _is_flat(unit):
             return [] if unit is None else [(labels[0], 0, 0)]
-        first: dict[tuple[int, int], tuple[Any, str]] = {}
+        first: dict[tuple[int, int], tuple[Hashable, str]] = {}
         for span, label, path in zip(unit.axes.spans, labels, paths, strict=True):
             if span and span[0] < span[1] and first.setdefault(span, (label, path))[0] != label:
                 raise ValueError(
@@ -99,7 +107,7 @@ class Groups:
         groups = [(label, list(spans)) for label, spans in itertools.groupby(first, lambda span: first[span][0])]
         return [(label, spans[0][0], spans[-1][1]) for label, spans in groups]
 
-    def require(self, known: Any, what: str) -> None:
+    def require(self, known: Collection[Hashable], what: str) -> None:
         """Refuse labels that are not among the known ones."""
         for runs, labels, paths in zip(self.runs, self.labels, self.paths, strict=True):
             for label, _, _ in runs:
@@ -124,7 +132,7 @@ class Groups:
             units.append(unit if own else None)
         return self.structure.unflatten(units)
 
-    def merge(self, groups: Mapping[Any, Tree]) -> Tree:
+    def merge(self, groups: Mapping[Hashable, Tree]) -> Tree:
         """The inverse of ``select``, given its result for every label."""
         columns = {label: self._units_of(group) for label, group in groups.items()}
         units = []
@@ -143,11 +151,11 @@ class Groups:
 class Mask(Groups):
     """Groups labelled True and False. The mask may also list the names of what is True."""
 
-    def __init__(self, params: Tree, mask: Any) -> None:
+    def __init__(self, params: Tree, mask: Tree) -> None:
         super().__init__(params, mask, "mask")
         self.require((True, False), "mask")
 
-    def _read(self, labels: Any, what: str) -> list[list[Any]]:
+    def _read(self, labels: Tree, what: str) -> list[list[Hashable]]:
         names = [labels] if isinstance(labels, str) else labels
         if not isinstance(names, list | tuple | set | frozenset) or not all(isinstance(name, str) for name in names):
             return super()._read(labels, what)
@@ -173,4 +181,4 @@ class Mask(Groups):
         return self.structure.unflatten(units)
 
 
-MaskSpec = Tree | Callable[[Tree], Tree]
+MaskSpec: TypeAlias = Tree | Callable[..., Tree]

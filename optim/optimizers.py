@@ -4,22 +4,24 @@ A hyperparameter is a number, which ``adjust`` can change, or a schedule. In the
 parameter, and m̂ and v̂ the averages of g and |g|² with decays b1 and b2, divided by 1 - b1^t and 1 - b2^t.
 """
 
-from typing import Any
-
+from flatgrad.ad.core.types import DTypeLike
 from flatgrad.optim import scaling
-from flatgrad.optim.base import GradientTransformation, Scalar, chain
+from flatgrad.optim.base import GradientTransformation, Setting, chain
 from flatgrad.optim.names import MaskSpec
 from flatgrad.optim.stateless import add_decayed_weights, identity, scale_by_learning_rate, scale_by_trust_ratio
 
 
-def _momentum(momentum: Scalar, nesterov: bool, dtype: Any = None) -> GradientTransformation:
+def _momentum(momentum: Setting | None, nesterov: bool, dtype: DTypeLike | None = None) -> GradientTransformation:
     if momentum is None and (nesterov or dtype is not None):
         raise ValueError("nesterov and accumulator_dtype need a momentum")
     return identity() if momentum is None else scaling.trace(momentum, nesterov, dtype)
 
 
 def sgd(
-    learning_rate: Scalar, momentum: Scalar = None, nesterov: bool = False, accumulator_dtype: Any = None
+    learning_rate: Setting,
+    momentum: Setting | None = None,
+    nesterov: bool = False,
+    accumulator_dtype: DTypeLike | None = None,
 ) -> GradientTransformation:
     """Gradient descent: p -= rate g. With momentum, v = g + momentum v takes the place of g.
 
@@ -31,12 +33,12 @@ def sgd(
 
 
 def adam(
-    learning_rate: Scalar,
-    b1: Scalar = 0.9,
-    b2: Scalar = 0.999,
-    eps: Scalar = 1e-8,
-    eps_root: Scalar = 0.0,
-    mu_dtype: Any = None,
+    learning_rate: Setting,
+    b1: Setting = 0.9,
+    b2: Setting = 0.999,
+    eps: Setting = 1e-8,
+    eps_root: Setting = 0.0,
+    mu_dtype: DTypeLike | None = None,
     *,
     nesterov: bool = False,
 ) -> GradientTransformation:
@@ -53,13 +55,13 @@ def adam(
 
 
 def adamw(
-    learning_rate: Scalar,
-    b1: Scalar = 0.9,
-    b2: Scalar = 0.999,
-    eps: Scalar = 1e-8,
-    eps_root: Scalar = 0.0,
-    mu_dtype: Any = None,
-    weight_decay: Scalar = 1e-4,
+    learning_rate: Setting,
+    b1: Setting = 0.9,
+    b2: Setting = 0.999,
+    eps: Setting = 1e-8,
+    eps_root: Setting = 0.0,
+    mu_dtype: DTypeLike | None = None,
+    weight_decay: Setting = 1e-4,
     mask: MaskSpec = None,
     *,
     nesterov: bool = False,
@@ -81,23 +83,23 @@ def adamw(
 
 
 def nadam(
-    learning_rate: Scalar,
-    b1: Scalar = 0.9,
-    b2: Scalar = 0.999,
-    eps: Scalar = 1e-8,
-    eps_root: Scalar = 0.0,
-    mu_dtype: Any = None,
+    learning_rate: Setting,
+    b1: Setting = 0.9,
+    b2: Setting = 0.999,
+    eps: Setting = 1e-8,
+    eps_root: Setting = 0.0,
+    mu_dtype: DTypeLike | None = None,
 ) -> GradientTransformation:
     """Adam with Nesterov's momentum (Dozat, 2016): m̂ is b1 m / (1 - b1^(t+1)) + (1 - b1) g / (1 - b1^t)."""
     return adam(learning_rate, b1, b2, eps, eps_root, mu_dtype, nesterov=True)
 
 
 def radam(
-    learning_rate: Scalar,
-    b1: Scalar = 0.9,
-    b2: Scalar = 0.999,
-    eps: Scalar = 1e-8,
-    eps_root: Scalar = 0.0,
+    learning_rate: Setting,
+    b1: Setting = 0.9,
+    b2: Setting = 0.999,
+    eps: Setting = 1e-8,
+    eps_root: Setting = 0.0,
     threshold: float = 5.0,
     *,
     nesterov: bool = False,
@@ -109,18 +111,20 @@ def radam(
     )
 
 
-def adamax(learning_rate: Scalar, b1: Scalar = 0.9, b2: Scalar = 0.999, eps: Scalar = 1e-8) -> GradientTransformation:
+def adamax(
+    learning_rate: Setting, b1: Setting = 0.9, b2: Setting = 0.999, eps: Setting = 1e-8
+) -> GradientTransformation:
     """AdaMax (Kingma and Ba, 2015): p -= rate m̂ / v, where v = max(|g| + eps, b2 v)."""
     return chain(scaling.scale_by_adamax(b1, b2, eps), scale_by_learning_rate(learning_rate))
 
 
 def amsgrad(
-    learning_rate: Scalar,
-    b1: Scalar = 0.9,
-    b2: Scalar = 0.999,
-    eps: Scalar = 1e-8,
-    eps_root: Scalar = 0.0,
-    mu_dtype: Any = None,
+    learning_rate: Setting,
+    b1: Setting = 0.9,
+    b2: Setting = 0.999,
+    eps: Setting = 1e-8,
+    eps_root: Setting = 0.0,
+    mu_dtype: DTypeLike | None = None,
     bias_correction_mu: bool = True,
     bias_correction_nu: bool = True,
 ) -> GradientTransformation:
@@ -132,12 +136,12 @@ def amsgrad(
 
 
 def adabelief(
-    learning_rate: Scalar,
-    b1: Scalar = 0.9,
-    b2: Scalar = 0.999,
-    eps: Scalar = 1e-16,
-    eps_root: Scalar = 1e-16,
-    weight_decay: Scalar = None,
+    learning_rate: Setting,
+    b1: Setting = 0.9,
+    b2: Setting = 0.999,
+    eps: Setting = 1e-16,
+    eps_root: Setting = 1e-16,
+    weight_decay: Setting | None = None,
     weight_decay_mask: MaskSpec = None,
     *,
     nesterov: bool = False,
@@ -153,20 +157,20 @@ def adabelief(
 
 
 def adagrad(
-    learning_rate: Scalar, initial_accumulator_value: float = 0.1, eps: Scalar = 1e-7
+    learning_rate: Setting, initial_accumulator_value: float = 0.1, eps: Setting = 1e-7
 ) -> GradientTransformation:
     """AdaGrad (Duchi et al., 2011): p -= rate g / sqrt(s + eps), where s sums |g|²."""
     return chain(scaling.scale_by_rss(initial_accumulator_value, eps), scale_by_learning_rate(learning_rate))
 
 
 def rmsprop(
-    learning_rate: Scalar,
-    decay: Scalar = 0.9,
-    eps: Scalar = 1e-8,
+    learning_rate: Setting,
+    decay: Setting = 0.9,
+    eps: Setting = 1e-8,
     initial_scale: float = 0.0,
     eps_in_sqrt: bool = True,
     centered: bool = False,
-    momentum: Scalar = None,
+    momentum: Setting | None = None,
     nesterov: bool = False,
     bias_correction: bool = False,
 ) -> GradientTransformation:
@@ -181,11 +185,11 @@ def rmsprop(
 
 
 def lion(
-    learning_rate: Scalar,
-    b1: Scalar = 0.9,
-    b2: Scalar = 0.99,
-    mu_dtype: Any = None,
-    weight_decay: Scalar = 1e-3,
+    learning_rate: Setting,
+    b1: Setting = 0.9,
+    b2: Setting = 0.99,
+    mu_dtype: DTypeLike | None = None,
+    weight_decay: Setting = 1e-3,
     mask: MaskSpec = None,
 ) -> GradientTransformation:
     """Lion (Chen et al., 2023): p -= rate (sign(b1 m + (1 - b1) g) + weight_decay p), where m has decay b2."""
@@ -197,12 +201,12 @@ def lion(
 
 
 def lamb(
-    learning_rate: Scalar,
-    b1: Scalar = 0.9,
-    b2: Scalar = 0.999,
-    eps: Scalar = 1e-6,
-    eps_root: Scalar = 0.0,
-    weight_decay: Scalar = 0.0,
+    learning_rate: Setting,
+    b1: Setting = 0.9,
+    b2: Setting = 0.999,
+    eps: Setting = 1e-6,
+    eps_root: Setting = 0.0,
+    weight_decay: Setting = 0.0,
     mask: MaskSpec = None,
 ) -> GradientTransformation:
     """LAMB (You et al., 2020): p -= rate u ‖p‖ / ‖u‖ for each array, where u is AdamW's direction."""

@@ -1,26 +1,25 @@
 """The pieces that keep running averages of the gradient. In the equations, t counts updates from 1."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
-from flatgrad.ad.core.tree import Tree
+from flatgrad.ad.core.types import Array, DTypeLike, Tree
 from flatgrad.ad.transforms.derivatives import weak
-from flatgrad.optim.base import GradientTransformation, Scalar, piece
+from flatgrad.optim.base import Piece, Setting, Start, from_piece, piece
 from flatgrad.optim.walks import abs_squared, advance, filled
 
 
-def _average(old: Any, new: Any, decay: Any) -> Any:
+def _average(old: Array, new: Array, decay: float) -> Array:
     return decay * old + (1 - decay) * new
 
 
-def _debias(decay: Any, t: Any) -> Any:
+def _debias(decay: float, t: float) -> float:
     """The factor that makes up for an average's start at zero."""
     return 1 / (1 - decay**t)
 
 
-def _first_moment(b1: Any, t: Any, nesterov: bool) -> Callable[[Any, Any], Any]:
+def _first_moment(b1: float, t: float, nesterov: bool) -> Callable[[Array, Array], Array]:
     """m̂ as a function of the gradient and m. Nesterov's looks one step ahead."""
     if not nesterov:
         factor = _debias(b1, t)
@@ -29,15 +28,16 @@ def _first_moment(b1: Any, t: Any, nesterov: bool) -> Callable[[Any, Any], Any]:
     return lambda g, m: ahead * m + now * g
 
 
-def _two_moments(mu_dtype: Any = None) -> dict[str, Any]:
+def _two_moments(mu_dtype: DTypeLike | None = None) -> dict[str, Start]:
     return {"mu": filled(dtype=mu_dtype), "nu": filled(real=True)}
 
 
-def trace(decay: Scalar, nesterov: bool = False, accumulator_dtype: Any = None) -> GradientTransformation:
+@from_piece
+def trace(decay: Setting, nesterov: bool = False, accumulator_dtype: DTypeLike | None = None) -> Piece:
     """Momentum: v = g + decay v. The update is v, or g + decay v. ``adjust`` knows ``decay`` as ``momentum``."""
 
-    def apply(t: Any, updates: Tree, params: Tree, velocity: Tree, momentum: Any) -> list[Tree]:
-        def rule(g: Any, v: Any) -> Any:
+    def apply(t: float, updates: Tree, params: Tree, velocity: Tree, momentum: float) -> list[Tree]:
+        def rule(g: Array, v: Array) -> tuple[Array, ...]:
             v = g + momentum * v
             return (g + momentum * v if nesterov else v.copy()), v
 
@@ -46,7 +46,8 @@ def trace(decay: Scalar, nesterov: bool = False, accumulator_dtype: Any = None) 
     return piece(apply, {"trace": filled(dtype=accumulator_dtype)}, momentum=decay)
 
 
-def ema(decay: Scalar, debias: bool = True, accumulator_dtype: Any = None) -> GradientTransformation:
+@from_piece
+def ema(decay: Setting, debias: bool = True, accumulator_dtype: DTypeLike | None = None) -> Piece:
     """The moving average a = decay a + (1 - decay) x, divided by 1 - decay^t with ``debias``.
 
     In a chain it smooths the updates. Given the parameters in place of a gradient, it averages those.
@@ -57,10 +58,10 @@ def ema(decay: Scalar, debias: bool = True, accumulator_dtype: Any = None) -> Gr
     3.0
     """
 
-    def apply(t: Any, updates: Tree, params: Tree, average: Tree, decay: Any) -> list[Tree]:
+    def apply(t: float, updates: Tree, params: Tree, average: Tree, decay: float) -> list[Tree]:
         factor = _debias(decay, t) if debias else 1
 
-        def rule(g: Any, a: Any) -> Any:
+        def rule(g: Array, a: Array) -> tuple[Array, ...]:
             a = _average(a, g, decay)
             return factor * a, a
 
@@ -69,23 +70,24 @@ def ema(decay: Scalar, debias: bool = True, accumulator_dtype: Any = None) -> Gr
     return piece(apply, {"ema": filled(dtype=accumulator_dtype)}, decay=decay)
 
 
+@from_piece
 def scale_by_adam(
-    b1: Scalar = 0.9,
-    b2: Scalar = 0.999,
-    eps: Scalar = 1e-8,
-    eps_root: Scalar = 0.0,
-    mu_dtype: Any = None,
+    b1: Setting = 0.9,
+    b2: Setting = 0.999,
+    eps: Setting = 1e-8,
+    eps_root: Setting = 0.0,
+    mu_dtype: DTypeLike | None = None,
     *,
     nesterov: bool = False,
-) -> GradientTransformation:
+) -> Piece:
     """m̂ / (sqrt(v̂ + eps_root) + eps), where m̂ and v̂ are the debiased averages of g and |g|²."""
 
     def apply(
-        t: Any, updates: Tree, params: Tree, mu: Tree, nu: Tree, b1: Any, b2: Any, eps: Any, eps_root: Any
-    ) -> Any:
+        t: float, updates: Tree, params: Tree, mu: Tree, nu: Tree, b1: float, b2: float, eps: float, eps_root: float
+    ) -> list[Tree]:
         first, second = _first_moment(b1, t, nesterov), _debias(b2, t)
 
-        def rule(g: Any, m: Any, v: Any) -> Any:
+        def rule(g: Array, m: Array, v: Array) -> tuple[Array, ...]:
             m, v = _average(m, g, b1), _average(v, abs_squared(g), b2)
             return first(g, m) / (np.sqrt(second * v + eps_root) + eps), m, v
 
@@ -94,21 +96,24 @@ def scale_by_adam(
     return piece(apply, _two_moments(mu_dtype), b1=b1, b2=b2, eps=eps, eps_root=eps_root)
 
 
+@from_piece
 def scale_by_amsgrad(
-    b1: Scalar = 0.9,
-    b2: Scalar = 0.999,
-    eps: Scalar = 1e-8,
-    eps_root: Scalar = 0.0,
-    mu_dtype: Any = None,
+    b1: Setting = 0.9,
+    b2: Setting = 0.999,
+    eps: Setting = 1e-8,
+    eps_root: Setting = 0.0,
+    mu_dtype: DTypeLike | None = None,
     bias_correction_mu: bool = True,
     bias_correction_nu: bool = True,
-) -> GradientTransformation:
+) -> Piece:
     """As ``scale_by_adam``, with the largest v̂ so far in place of v̂."""
 
-    def apply(t: Any, updates: Tree, params: Tree, *moments: Tree, b1: Any, b2: Any, eps: Any, eps_root: Any) -> Any:
+    def apply(
+        t: float, updates: Tree, params: Tree, *moments: Tree, b1: float, b2: float, eps: float, eps_root: float
+    ) -> list[Tree]:
         first, second = _debias(b1, t) if bias_correction_mu else 1, _debias(b2, t) if bias_correction_nu else 1
 
-        def rule(g: Any, m: Any, v: Any, peak: Any) -> Any:
+        def rule(g: Array, m: Array, v: Array, peak: Array) -> tuple[Array, ...]:
             m, v = _average(m, g, b1), _average(v, abs_squared(g), b2)
             peak = np.maximum(peak, second * v)
             return first * m / (np.sqrt(peak + eps_root) + eps), m, v, peak
@@ -120,13 +125,16 @@ def scale_by_amsgrad(
     )
 
 
-def scale_by_adamax(b1: Scalar = 0.9, b2: Scalar = 0.999, eps: Scalar = 1e-8) -> GradientTransformation:
+@from_piece
+def scale_by_adamax(b1: Setting = 0.9, b2: Setting = 0.999, eps: Setting = 1e-8) -> Piece:
     """m̂ / v, where v = max(|g| + eps, b2 v)."""
 
-    def apply(t: Any, updates: Tree, params: Tree, mu: Tree, nu: Tree, b1: Any, b2: Any, eps: Any) -> Any:
+    def apply(
+        t: float, updates: Tree, params: Tree, mu: Tree, nu: Tree, b1: float, b2: float, eps: float
+    ) -> list[Tree]:
         first = _debias(b1, t)
 
-        def rule(g: Any, m: Any, v: Any) -> Any:
+        def rule(g: Array, m: Array, v: Array) -> tuple[Array, ...]:
             m, v = _average(m, g, b1), np.maximum(abs(g) + eps, b2 * v)
             return first * m / v, m, v
 
@@ -135,17 +143,18 @@ def scale_by_adamax(b1: Scalar = 0.9, b2: Scalar = 0.999, eps: Scalar = 1e-8) ->
     return piece(apply, _two_moments(), b1=b1, b2=b2, eps=eps)
 
 
+@from_piece
 def scale_by_belief(
-    b1: Scalar = 0.9, b2: Scalar = 0.999, eps: Scalar = 1e-16, eps_root: Scalar = 1e-16, *, nesterov: bool = False
-) -> GradientTransformation:
+    b1: Setting = 0.9, b2: Setting = 0.999, eps: Setting = 1e-16, eps_root: Setting = 1e-16, *, nesterov: bool = False
+) -> Piece:
     """m̂ / (sqrt(v̂) + eps), where v averages |g - m|² and gains eps_root at each update."""
 
     def apply(
-        t: Any, updates: Tree, params: Tree, mu: Tree, nu: Tree, b1: Any, b2: Any, eps: Any, eps_root: Any
-    ) -> Any:
+        t: float, updates: Tree, params: Tree, mu: Tree, nu: Tree, b1: float, b2: float, eps: float, eps_root: float
+    ) -> list[Tree]:
         first, second = _first_moment(b1, t, nesterov), _debias(b2, t)
 
-        def rule(g: Any, m: Any, v: Any) -> Any:
+        def rule(g: Array, m: Array, v: Array) -> tuple[Array, ...]:
             m = _average(m, g, b1)
             v = _average(v, abs_squared(g - m), b2) + eps_root
             return first(g, m) / (np.sqrt(second * v) + eps), m, v
@@ -155,20 +164,21 @@ def scale_by_belief(
     return piece(apply, _two_moments(), b1=b1, b2=b2, eps=eps, eps_root=eps_root)
 
 
+@from_piece
 def scale_by_radam(
-    b1: Scalar = 0.9,
-    b2: Scalar = 0.999,
-    eps: Scalar = 1e-8,
-    eps_root: Scalar = 0.0,
+    b1: Setting = 0.9,
+    b2: Setting = 0.999,
+    eps: Setting = 1e-8,
+    eps_root: Setting = 0.0,
     threshold: float = 5.0,
     *,
     nesterov: bool = False,
-) -> GradientTransformation:
+) -> Piece:
     """Adam's update times a factor that rectifies its variance; plain m̂ until v̂ averages ``threshold`` samples."""
 
     def apply(
-        t: Any, updates: Tree, params: Tree, mu: Tree, nu: Tree, b1: Any, b2: Any, eps: Any, eps_root: Any
-    ) -> Any:
+        t: float, updates: Tree, params: Tree, mu: Tree, nu: Tree, b1: float, b2: float, eps: float, eps_root: float
+    ) -> list[Tree]:
         first, second = _first_moment(b1, t, nesterov), _debias(b2, t)
         limit = 2 / (1 - b2) - 1
         samples = limit - 2 * t * b2**t * second
@@ -176,7 +186,7 @@ def scale_by_radam(
         above, below = (samples - 4) * (samples - 2) * limit, (limit - 4) * (limit - 2) * samples
         rectifier = weak(np.sqrt(np.where(ready, above, 1.0) / np.where(ready, below, 1.0)))
 
-        def rule(g: Any, m: Any, v: Any) -> Any:
+        def rule(g: Array, m: Array, v: Array) -> tuple[Array, ...]:
             m, v = _average(m, g, b1), _average(v, abs_squared(g), b2)
             return first(g, m) * np.where(ready, rectifier / (np.sqrt(second * v + eps_root) + eps), 1), m, v
 
@@ -185,20 +195,22 @@ def scale_by_radam(
     return piece(apply, _two_moments(), b1=b1, b2=b2, eps=eps, eps_root=eps_root)
 
 
-def scale_by_lion(b1: Scalar = 0.9, b2: Scalar = 0.99, mu_dtype: Any = None) -> GradientTransformation:
+@from_piece
+def scale_by_lion(b1: Setting = 0.9, b2: Setting = 0.99, mu_dtype: DTypeLike | None = None) -> Piece:
     """sign(b1 m + (1 - b1) g), after which m = b2 m + (1 - b2) g."""
 
-    def apply(t: Any, updates: Tree, params: Tree, mu: Tree, b1: Any, b2: Any) -> Any:
+    def apply(t: float, updates: Tree, params: Tree, mu: Tree, b1: float, b2: float) -> list[Tree]:
         return advance(lambda g, m: (np.sign(_average(m, g, b1)), _average(m, g, b2)), updates, mu)
 
     return piece(apply, {"mu": filled(dtype=mu_dtype)}, b1=b1, b2=b2)
 
 
-def scale_by_rss(initial_accumulator_value: float = 0.1, eps: Scalar = 1e-7) -> GradientTransformation:
+@from_piece
+def scale_by_rss(initial_accumulator_value: float = 0.1, eps: Setting = 1e-7) -> Piece:
     """g / sqrt(s + eps), where s sums |g|²; zero where s is."""
 
-    def apply(t: Any, updates: Tree, params: Tree, sums: Tree, eps: Any) -> Any:
-        def rule(g: Any, s: Any) -> Any:
+    def apply(t: float, updates: Tree, params: Tree, sums: Tree, eps: float) -> list[Tree]:
+        def rule(g: Array, s: Array) -> tuple[Array, ...]:
             s = s + abs_squared(g)
             return g / np.sqrt(np.where(s == 0, 1, s + eps)), s
 
@@ -208,12 +220,12 @@ def scale_by_rss(initial_accumulator_value: float = 0.1, eps: Scalar = 1e-7) -> 
 
 
 def _scale_by_spread(
-    decay: Scalar, eps: Scalar, initial_scale: float, eps_in_sqrt: bool, bias_correction: bool, centered: bool
-) -> GradientTransformation:
-    def apply(t: Any, updates: Tree, params: Tree, *moments: Tree, decay: Any, eps: Any) -> Any:
+    decay: Setting, eps: Setting, initial_scale: float, eps_in_sqrt: bool, bias_correction: bool, centered: bool
+) -> Piece:
+    def apply(t: float, updates: Tree, params: Tree, *moments: Tree, decay: float, eps: float) -> list[Tree]:
         factor = _debias(decay, t) if bias_correction else 1
 
-        def rule(g: Any, v: Any, *mean: Any) -> Any:
+        def rule(g: Array, v: Array, *mean: Array) -> tuple[Array, ...]:
             v, mean = _average(v, abs_squared(g), decay), tuple(_average(m, g, decay) for m in mean)
             # Rounding can take the difference below zero when the gradient is constant.
             spread = np.maximum(factor * v - abs_squared(factor * mean[0]), 0) if centered else factor * v
@@ -225,23 +237,25 @@ def _scale_by_spread(
     return piece(apply, moments, decay=decay, eps=eps)
 
 
+@from_piece
 def scale_by_rms(
-    decay: Scalar = 0.9,
-    eps: Scalar = 1e-8,
+    decay: Setting = 0.9,
+    eps: Setting = 1e-8,
     initial_scale: float = 0.0,
     eps_in_sqrt: bool = True,
     bias_correction: bool = False,
-) -> GradientTransformation:
+) -> Piece:
     """g / sqrt(v + eps), where v averages |g|²."""
     return _scale_by_spread(decay, eps, initial_scale, eps_in_sqrt, bias_correction, centered=False)
 
 
+@from_piece
 def scale_by_stddev(
-    decay: Scalar = 0.9,
-    eps: Scalar = 1e-8,
+    decay: Setting = 0.9,
+    eps: Setting = 1e-8,
     initial_scale: float = 0.0,
     eps_in_sqrt: bool = True,
     bias_correction: bool = False,
-) -> GradientTransformation:
+) -> Piece:
     """g / sqrt(v - |m|² + eps), where m and v average g and |g|²."""
     return _scale_by_spread(decay, eps, initial_scale, eps_in_sqrt, bias_correction, centered=True)

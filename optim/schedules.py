@@ -3,11 +3,14 @@
 import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
+from flatgrad.ad.core.types import Array, Scalar
+from flatgrad.ad.python import as_written
 from flatgrad.ad.transforms.derivatives import weak
+from flatgrad.ad.transforms.transformed import picklable
 from flatgrad.optim.base import Schedule
 
 
@@ -15,7 +18,7 @@ def _schedule(function: Schedule) -> Schedule:
     """Work in float64, and let the value at one step promote as a Python number does."""
 
     @functools.wraps(function)
-    def schedule(step: Any) -> Any:
+    def schedule(step: Scalar) -> Scalar:
         value = function(np.multiply(step, 1.0, dtype=np.float64))
         return value if np.ndim(value) else weak(value)
 
@@ -28,16 +31,18 @@ def _require_positive(**values: float) -> None:
             raise ValueError(f"{name} must be positive, not {value}")
 
 
-def _half_cosine(fraction: Any) -> Any:
+def _half_cosine(fraction: Array) -> Array:
     """From 1 down to 0 as the fraction goes from 0 to 1."""
     return (1 + np.cos(np.pi * fraction)) / 2
 
 
+@picklable
 def constant_schedule(value: float) -> Schedule:
     """``value`` at every step."""
     return _schedule(lambda step: value + 0 * step)
 
 
+@picklable
 def polynomial_schedule(
     init_value: float, end_value: float, power: float, transition_steps: int, transition_begin: int = 0
 ) -> Schedule:
@@ -46,13 +51,14 @@ def polynomial_schedule(
         return constant_schedule(init_value)
     _require_positive(transition_steps=transition_steps)
 
-    def schedule(step: Any) -> Any:
+    def schedule(step: Array) -> Array:
         remaining = 1 - np.clip((step - transition_begin) / transition_steps, 0, 1)
         return end_value + (init_value - end_value) * remaining**power
 
     return _schedule(schedule)
 
 
+@picklable
 def linear_schedule(init_value: float, end_value: float, transition_steps: int, transition_begin: int = 0) -> Schedule:
     """A straight line from ``init_value`` to ``end_value``, where it stays.
 
@@ -62,6 +68,7 @@ def linear_schedule(init_value: float, end_value: float, transition_steps: int, 
     return polynomial_schedule(init_value, end_value, 1, transition_steps, transition_begin)
 
 
+@picklable
 def exponential_decay(
     init_value: float,
     transition_steps: int,
@@ -73,7 +80,7 @@ def exponential_decay(
     """init decay_rate^(step / transition_steps), in whole powers if ``staircase``, as far as ``end_value``."""
     _require_positive(transition_steps=transition_steps, decay_rate=decay_rate)
 
-    def schedule(step: Any) -> Any:
+    def schedule(step: Array) -> Array:
         power = np.maximum(step - transition_begin, 0) / transition_steps
         value = init_value * decay_rate ** (np.floor(power) if staircase else power)
         return value if end_value is None else (np.maximum if decay_rate < 1 else np.minimum)(value, end_value)
@@ -81,6 +88,7 @@ def exponential_decay(
     return _schedule(schedule)
 
 
+@picklable
 def cosine_decay_schedule(init_value: float, decay_steps: int, alpha: float = 0.0, exponent: float = 1.0) -> Schedule:
     """Half a cosine wave, raised to ``exponent``, from ``init_value`` down to ``alpha`` times that.
 
@@ -93,20 +101,22 @@ def cosine_decay_schedule(init_value: float, decay_steps: int, alpha: float = 0.
     )
 
 
+@picklable
 def join_schedules(schedules: Sequence[Schedule], boundaries: Sequence[int]) -> Schedule:
     """Each schedule in turn. The next takes over at each boundary, and counts its steps from there."""
     if len(schedules) != len(boundaries) + 1 or list(boundaries) != sorted(boundaries):
         raise ValueError(f"{len(schedules)} schedules need {len(schedules) - 1} rising boundaries, not {boundaries}")
 
-    def schedule(step: Any) -> Any:
-        value = schedules[0](step)
+    def schedule(step: Array) -> Scalar:
+        value = as_written(schedules[0])(step)
         for boundary, later in zip(boundaries, schedules[1:], strict=True):
-            value = np.where(step < boundary, value, later(np.maximum(step - boundary, 0)))
+            value = np.where(step < boundary, value, as_written(later)(np.maximum(step - boundary, 0)))
         return value
 
     return _schedule(schedule)
 
 
+@picklable
 def warmup_cosine_decay_schedule(
     init_value: float,
     peak_value: float,
@@ -132,6 +142,7 @@ def _corners(init_value: float, boundaries_and_scales: Mapping[int, float] | Non
     return [boundary for boundary, _ in pairs], list(values)
 
 
+@picklable
 def piecewise_constant_schedule(
     init_value: float, boundaries_and_scales: Mapping[int, float] | None = None
 ) -> Schedule:
@@ -144,6 +155,7 @@ def piecewise_constant_schedule(
     return join_schedules([constant_schedule(value) for value in values], boundaries)
 
 
+@picklable
 def piecewise_interpolate_schedule(
     interpolate_type: Literal["linear", "cosine"],
     init_value: float,
@@ -162,6 +174,7 @@ def piecewise_interpolate_schedule(
     return join_schedules([*map(segment, values, values[1:], lengths), constant_schedule(values[-1])], boundaries)
 
 
+@picklable
 def cosine_onecycle_schedule(
     transition_steps: int,
     peak_value: float,
@@ -175,6 +188,7 @@ def cosine_onecycle_schedule(
     return piecewise_interpolate_schedule("cosine", peak_value / div_factor, scales)
 
 
+@picklable
 def linear_onecycle_schedule(
     transition_steps: int,
     peak_value: float,
@@ -191,31 +205,34 @@ def linear_onecycle_schedule(
 
 
 def _cycle(
-    low: float, high: float, period: float, wave: Callable[[Any], Any], amplitude: Callable[[Any], Any]
+    low: float, high: float, period: float, wave: Callable[[Array], Scalar], amplitude: Callable[[Array], Scalar]
 ) -> Schedule:
     """low + (high - low) amplitude(step) wave(phase), with the phase in [0, 1)."""
     _require_positive(period=period)
     return _schedule(lambda step: low + (high - low) * amplitude(step) * wave(step % period / period))
 
 
-def _arch(phase: Any) -> Any:
+def _arch(phase: Array) -> Array:
     return np.sin(np.pi * phase)
 
 
-def _tent(phase: Any) -> Any:
+def _tent(phase: Array) -> Array:
     return 1 - abs(2 * phase - 1)
 
 
+@picklable
 def sin(low: float, high: float, period: float) -> Schedule:
     """low + (high - low) |sin(π step / period)|."""
     return _cycle(low, high, period, _arch, lambda step: 1)
 
 
+@picklable
 def sin_decay2(low: float, high: float, period: float) -> Schedule:
     """``sin`` with its range halved after each period."""
     return _cycle(low, high, period, _arch, lambda step: 0.5 ** (step // period))
 
 
+@picklable
 def sin_exp(low: float, high: float, period: float, decay: float) -> Schedule:
     """``sin`` with its range multiplied by ``decay`` at every step.
 
@@ -225,21 +242,25 @@ def sin_exp(low: float, high: float, period: float, decay: float) -> Schedule:
     return _cycle(low, high, period, _arch, lambda step: decay**step)
 
 
+@picklable
 def triangle(low: float, high: float, period: float) -> Schedule:
     """Straight lines from ``low`` up to ``high`` and back in each period."""
     return _cycle(low, high, period, _tent, lambda step: 1)
 
 
+@picklable
 def triangle_decay2(low: float, high: float, period: float) -> Schedule:
     """``triangle`` with its range halved after each period."""
     return _cycle(low, high, period, _tent, lambda step: 0.5 ** (step // period))
 
 
+@picklable
 def triangle_exp(low: float, high: float, period: float, decay: float) -> Schedule:
     """``triangle`` with its range multiplied by ``decay`` at every step."""
     return _cycle(low, high, period, _tent, lambda step: decay**step)
 
 
+@picklable
 def cosine_restarts(low: float, high: float, period: float) -> Schedule:
     """Half a cosine wave from ``high`` down to ``low`` in each period."""
     return _cycle(low, high, period, _half_cosine, lambda step: 1)

@@ -1,16 +1,14 @@
 """The pieces that remember nothing: rates, weight decay and clipping."""
 
-from typing import Any
-
 import numpy as np
 
 from flatgrad.ad.core import tree
-from flatgrad.ad.core.tree import Tree
+from flatgrad.ad.core.types import Array, Tree
 from flatgrad.ad.numpy.boundary import is_numeric
 from flatgrad.ad.transforms.derivatives import weak
-from flatgrad.optim.base import GradientTransformation, Scalar, Schedule, chain, piece
+from flatgrad.optim.base import GradientTransformation, Piece, Schedule, Setting, chain, from_piece, piece
 from flatgrad.optim.names import Mask, MaskSpec, each_component
-from flatgrad.optim.walks import abs_squared, dtype_of, each, widened
+from flatgrad.optim.walks import abs_squared, dtype_of, each, widened, zeros
 
 
 def _required(params: Tree, by: str) -> Tree:
@@ -19,11 +17,11 @@ def _required(params: Tree, by: str) -> Tree:
     return params
 
 
-def _squared_norm(x: Any) -> Any:
+def _squared_norm(x: Array) -> Array:
     return np.sum(abs_squared(widened(x)))
 
 
-def _shrinking(length: Any, limit: Any) -> Any:
+def _shrinking(length: Array, limit: float) -> Array:
     """The factor that brings ``length`` down to ``limit``, or 1."""
     return np.where(length > limit, limit / np.where(length > limit, length, 1), 1)
 
@@ -33,17 +31,20 @@ def identity() -> GradientTransformation:
     return chain()
 
 
-def set_to_zero() -> GradientTransformation:
+@from_piece
+def set_to_zero() -> Piece:
     """Replace the updates by zeros."""
-    return piece(lambda t, updates, params: [each(lambda g: np.zeros_like(g)[()], updates)])
+    return piece(lambda t, updates, params: [zeros(updates)])
 
 
-def zero_nans() -> GradientTransformation:
+@from_piece
+def zero_nans() -> Piece:
     """Replace each NaN by zero."""
     return piece(lambda t, updates, params: [each(lambda g: np.where(np.isnan(g), 0, g)[()], updates)])
 
 
-def scale(step_size: Scalar) -> GradientTransformation:
+@from_piece
+def scale(step_size: Setting) -> Piece:
     """Multiply the updates by ``step_size``."""
     return piece(lambda t, updates, params, step_size: [each(lambda g: step_size * g, updates)], step_size=step_size)
 
@@ -53,33 +54,34 @@ def scale_by_schedule(step_size_fn: Schedule) -> GradientTransformation:
     return scale(step_size_fn)
 
 
-def scale_by_learning_rate(learning_rate: Scalar, *, flip_sign: bool = True) -> GradientTransformation:
+@from_piece
+def scale_by_learning_rate(learning_rate: Setting, *, flip_sign: bool = True) -> Piece:
     """Multiply the updates by minus the rate, a number or a schedule."""
 
-    def apply(t: Any, updates: Tree, params: Tree, learning_rate: Any) -> list[Tree]:
+    def apply(t: float, updates: Tree, params: Tree, learning_rate: float) -> list[Tree]:
         factor = -learning_rate if flip_sign else learning_rate
         return [each(lambda g: factor * g, updates)]
 
     return piece(apply, learning_rate=learning_rate)
 
 
-def add_decayed_weights(weight_decay: Scalar = 0.0, mask: MaskSpec = None) -> GradientTransformation:
+@from_piece
+def add_decayed_weights(weight_decay: Setting = 0.0, mask: MaskSpec = None) -> Piece:
     """Add ``weight_decay`` times the parameters to the updates, where the mask is True."""
 
-    def apply(t: Any, updates: Tree, params: Tree, weight_decay: Any) -> list[Tree]:
+    def apply(t: float, updates: Tree, params: Tree, weight_decay: float) -> list[Tree]:
         decayed = each(lambda g, p: g + weight_decay * p, updates, _required(params, "weight decay"))
         return [decayed if mask is None else Mask(params, mask).where(decayed, updates)]
 
     return piece(apply, weight_decay=weight_decay)
 
 
-def scale_by_trust_ratio(
-    min_norm: float = 0.0, trust_coefficient: float = 1.0, eps: float = 0.0
-) -> GradientTransformation:
+@from_piece
+def scale_by_trust_ratio(min_norm: float = 0.0, trust_coefficient: float = 1.0, eps: float = 0.0) -> Piece:
     """Multiply each array's update by trust_coefficient ‖p‖ / (‖u‖ + eps), or by 1 if either norm is zero."""
 
-    def apply(t: Any, updates: Tree, params: Tree) -> list[Tree]:
-        def rule(u: Any, p: Any) -> Any:
+    def apply(t: float, updates: Tree, params: Tree) -> list[Tree]:
+        def rule(u: Array, p: Array) -> Array:
             size, step = (np.maximum(np.sqrt(_squared_norm(x)), min_norm) for x in (p, u))
             zero = (size == 0) | (step == 0)
             return u * weak(np.where(zero, 1, trust_coefficient * size / np.where(zero, 1, step + eps)))
@@ -89,7 +91,7 @@ def scale_by_trust_ratio(
     return piece(apply)
 
 
-def global_norm(updates: Tree) -> Any:
+def global_norm(updates: Tree) -> Array:
     """The Euclidean norm of all the elements of a tree.
 
     >>> float(global_norm({"a": np.array([3.0]), "b": 4j}))
@@ -98,11 +100,12 @@ def global_norm(updates: Tree) -> Any:
     return np.sqrt(sum(_squared_norm(leaf) for leaf in tree.leaves(updates) if is_numeric(leaf)))
 
 
-def clip(max_delta: Scalar) -> GradientTransformation:
+@from_piece
+def clip(max_delta: Setting) -> Piece:
     """Limit the magnitude of each element to ``max_delta``. A complex one keeps its phase."""
 
-    def apply(t: Any, updates: Tree, params: Tree, max_delta: Any) -> list[Tree]:
-        def rule(g: Any) -> Any:
+    def apply(t: float, updates: Tree, params: Tree, max_delta: float) -> list[Tree]:
+        def rule(g: Array) -> Array:
             return g * _shrinking(abs(g), max_delta) if dtype_of(g).kind == "c" else np.clip(g, -max_delta, max_delta)
 
         return [each(rule, updates)]
@@ -110,21 +113,23 @@ def clip(max_delta: Scalar) -> GradientTransformation:
     return piece(apply, max_delta=max_delta)
 
 
-def clip_by_global_norm(max_norm: Scalar) -> GradientTransformation:
+@from_piece
+def clip_by_global_norm(max_norm: Setting) -> Piece:
     """Shrink all updates by one factor so that their ``global_norm`` is at most ``max_norm``."""
 
-    def apply(t: Any, updates: Tree, params: Tree, max_norm: Any) -> list[Tree]:
+    def apply(t: float, updates: Tree, params: Tree, max_norm: float) -> list[Tree]:
         factor = weak(_shrinking(global_norm(updates), max_norm))
         return [each(lambda g: factor * g, updates)]
 
     return piece(apply, max_norm=max_norm)
 
 
-def clip_by_block_rms(threshold: Scalar) -> GradientTransformation:
+@from_piece
+def clip_by_block_rms(threshold: Setting) -> Piece:
     """Shrink each array's update so that its root mean square is at most ``threshold``."""
 
-    def apply(t: Any, updates: Tree, params: Tree, threshold: Any) -> list[Tree]:
-        def rule(g: Any) -> Any:
+    def apply(t: float, updates: Tree, params: Tree, threshold: float) -> list[Tree]:
+        def rule(g: Array) -> Array:
             return g * weak(_shrinking(np.sqrt(_squared_norm(g) / max(np.size(g), 1)), threshold))
 
         return [each_component(rule, updates)]

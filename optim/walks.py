@@ -1,46 +1,46 @@
 """Applying a rule that is written for one array to every array of a tree."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from flatgrad.ad.core import tree
-from flatgrad.ad.core.tree import Tree
+from flatgrad.ad.core.types import Array, DTypeLike, Tree, TreeT
 from flatgrad.ad.numpy.boundary import is_differentiable, is_numeric, is_weak_leaf
 from flatgrad.ad.transforms.derivatives import weak
 
-Rule = Callable[..., Any]
+Rule = Callable[..., Array]  # for one array
 
 
-def is_none(node: Any) -> bool:
+def is_none(node: object) -> bool:
     return node is None
 
 
-def dtype_of(leaf: Any) -> np.dtype:
+def dtype_of(leaf: object) -> np.dtype:
     return leaf.dtype if hasattr(leaf, "dtype") else np.dtype(type(leaf))
 
 
-def cast(x: Any, like: Any) -> Any:
+def cast(x: Array, like: Array) -> Array:
     """``x`` in the dtype of ``like``, and a Python number if that is one."""
     if dtype_of(x) != dtype_of(like):
         x = np.multiply(x, 1, dtype=dtype_of(like))
     return weak(x) if is_weak_leaf(like) else x
 
 
-def widened(x: Any) -> Any:
+def widened(x: Array) -> Array:
     """float16 as float32: its squares overflow from 256 and vanish below 0.0002, and so does a usual eps."""
     return x.astype(np.float32) if dtype_of(x) == np.float16 else x
 
 
-def abs_squared(x: Any) -> Any:
+def abs_squared(x: Array) -> Array:
     return x.real * x.real + x.imag * x.imag if dtype_of(x).kind == "c" else x * x
 
 
-def filled(value: Any = 0, dtype: Any = None, real: bool = False) -> Callable[[Tree], Tree]:
+def filled(value: float = 0, dtype: DTypeLike | None = None, real: bool = False) -> Callable[[Tree], Tree]:
     """The start of a moment: ``value`` for each floating-point element, and None for the other leaves."""
 
-    def start(leaf: Any) -> Any:
+    def start(leaf: Array) -> Array | None:
         if not is_differentiable(leaf):
             return None
         own = np.result_type(dtype_of(leaf), np.float32)
@@ -80,7 +80,11 @@ def each(rule: Rule, updates: Tree, *others: Tree) -> Tree:
     return structure.unflatten([rule(*row) if flag else row[0] for row, flag in zip(rows, active, strict=True)])
 
 
-def advance(rule: Rule, updates: Tree, *moments: Tree) -> list[Tree]:
+def zeros(updates: Tree) -> Tree:
+    return each(lambda g: np.zeros_like(g)[()], updates)
+
+
+def advance(rule: Callable[..., Sequence[Array]], updates: Tree, *moments: Tree) -> list[Tree]:
     """``update, *moments = rule(update, *moments)`` everywhere. The moments keep their dtypes."""
     rows, active, structure = aligned(updates, *moments)
     for position, (g, *old) in enumerate(rows):
@@ -90,7 +94,7 @@ def advance(rule: Rule, updates: Tree, *moments: Tree) -> list[Tree]:
     return [structure.unflatten([row[column] for row in rows]) for column in range(1 + len(moments))]
 
 
-def apply_updates(params: Tree, updates: Tree) -> Tree:
+def apply_updates(params: TreeT, updates: Tree) -> TreeT:
     """``params + updates`` as a new tree with the dtypes of ``params``. An update of None changes nothing.
 
     >>> apply_updates({"w": np.float32([1, 2]), "depth": 3}, {"w": np.array([0.5, 0.5]), "depth": None})
@@ -98,4 +102,13 @@ def apply_updates(params: Tree, updates: Tree) -> Tree:
     """
     rows, active, structure = aligned(updates, params)
     new = structure.unflatten([cast(p + u, p) if flag else p for (u, p), flag in zip(rows, active, strict=True)])
-    return tree.map(lambda _, leaf: leaf, params, new)  # dicts keep the parameters' order
+    return keeping_real(tree.map(lambda _, leaf: leaf, params, new))  # dicts keep the parameters' order
+
+
+def keeping_real(whole: TreeT) -> TreeT:
+    """The tree with no imaginary parts in the real components of its flat vectors."""
+
+    def is_flat(node: object) -> bool:
+        return hasattr(type(node), "_names_last_axis")
+
+    return tree.map(lambda node: node._keeping_real() if is_flat(node) else node, whole, is_leaf=is_flat)

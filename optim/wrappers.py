@@ -1,24 +1,24 @@
 """Optimisers made from others: for a part of the parameters, for several batches, for finite gradients only."""
 
 import functools
-from collections.abc import Hashable, Mapping
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from flatgrad.ad import cond
 from flatgrad.ad.core import tree
-from flatgrad.ad.core.tree import Tree
+from flatgrad.ad.core.types import Array, ArrayLike, DTypeLike, Tree
 from flatgrad.ad.numpy.boundary import is_differentiable
+from flatgrad.ad.python import as_written
 from flatgrad.ad.transforms.derivatives import weak
-from flatgrad.optim.base import GradientTransformation, Schedule
+from flatgrad.optim.base import GradientTransformation, Schedule, update_with
 from flatgrad.optim.names import Groups, Mask, MaskSpec
-from flatgrad.optim.stateless import set_to_zero
-from flatgrad.optim.walks import advance, aligned, cast, each, filled
+from flatgrad.optim.stateless import global_norm, set_to_zero
+from flatgrad.optim.walks import advance, aligned, cast, dtype_of, each, filled, widened, zeros
 
-
-def _zeros(updates: Tree) -> Tree:
-    return each(lambda g: np.zeros_like(g)[()], updates)
+Counters: TypeAlias = Mapping[str, Any]  # a state: some counts, and trees
+SkipTest: TypeAlias = Callable[..., tuple[ArrayLike, Tree]]
 
 
 def _reference(updates: Tree, params: Tree) -> Tree:
@@ -27,6 +27,51 @@ def _reference(updates: Tree, params: Tree) -> Tree:
         return updates
     aligned(updates, params)
     return params
+
+
+def _update_group(
+    inner: GradientTransformation,
+    groups: Groups,
+    label: Hashable,
+    updates: Tree,
+    state: Tree,
+    params: Tree,
+    extras: Mapping[str, Any],
+) -> tuple[Tree, Tree]:
+    """The update of one group. A line search there sees the loss as a function of that group alone."""
+
+    def value_fn(part: Tree, **options: object) -> object:
+        parts = {other: groups.select(params, other) for own in groups.labels for other in own}
+        return as_written(extras["value_fn"])(groups.merge(parts | {label: part}), **options)
+
+    own = dict(extras)
+    if "grad" in extras:
+        own["grad"] = groups.select(extras["grad"], label)
+    if "value_fn" in extras:
+        own["value_fn"] = functools.wraps(extras["value_fn"])(value_fn)
+    return update_with(inner, groups.select(updates, label), state, groups.select(params, label), own)
+
+
+class _Partition:
+    def __init__(self, transforms: Mapping[Hashable, GradientTransformation], labels: MaskSpec) -> None:
+        self.transforms, self.labels = transforms, labels
+
+    def _groups(self, params: Tree) -> Groups:
+        groups = Groups(params, self.labels, "param_labels")
+        groups.require(self.transforms, "param_labels")
+        return groups
+
+    def init(self, params: Tree) -> dict[Hashable, Tree]:
+        groups = self._groups(params)
+        return {label: as_written(inner.init)(groups.select(params, label)) for label, inner in self.transforms.items()}
+
+    def update(
+        self, updates: Tree, state: Mapping[Hashable, Tree], params: Tree = None, **extras: object
+    ) -> tuple[Tree, Tree]:
+        groups, parts, states = self._groups(_reference(updates, params)), {}, {}
+        for label, inner in self.transforms.items():
+            parts[label], states[label] = _update_group(inner, groups, label, updates, state[label], params, extras)
+        return groups.merge(parts), states
 
 
 def partition(transforms: Mapping[Hashable, GradientTransformation], param_labels: MaskSpec) -> GradientTransformation:
@@ -41,33 +86,24 @@ def partition(transforms: Mapping[Hashable, GradientTransformation], param_label
     >>> opt.update(params, opt.init(params))[0]
     {'body': {'w': -0.1}, 'head': -1.0}
     """
-
-    def grouped(params: Tree) -> Groups:
-        groups = Groups(params, param_labels, "param_labels")
-        groups.require(transforms, "param_labels")
-        return groups
-
-    def init(params: Tree) -> dict[Hashable, Any]:
-        groups = grouped(params)
-        return {label: inner.init(groups.select(params, label)) for label, inner in transforms.items()}
-
-    def update(updates: Tree, state: Mapping[Hashable, Any], params: Tree = None) -> tuple[Tree, Any]:
-        groups, parts, states = grouped(_reference(updates, params)), {}, {}
-        for label, inner in transforms.items():
-            own = groups.select(updates, label), state[label], groups.select(params, label)
-            parts[label], states[label] = inner.update(*own)
-        return groups.merge(parts), states
-
-    return GradientTransformation(init, update)
+    own = _Partition(transforms, param_labels)
+    return GradientTransformation(own.init, own.update)
 
 
-def _on_one_side(inner: GradientTransformation, mask: MaskSpec, side: bool, rest: Any) -> GradientTransformation:
-    def update(updates: Tree, state: Any, params: Tree = None) -> tuple[Tree, Any]:
-        groups = Mask(_reference(updates, params), mask)
-        own, state = inner.update(groups.select(updates, side), state, groups.select(params, side))
-        return groups.merge({side: own, not side: rest(groups.select(updates, not side))}), state
+class _OneSide:
+    """``inner`` where the mask equals ``side``. The other updates pass through if that is True, and else are zero."""
 
-    return GradientTransformation(lambda params: inner.init(Mask(params, mask).select(params, side)), update)
+    def __init__(self, inner: GradientTransformation, mask: MaskSpec, side: bool) -> None:
+        self.inner, self.mask, self.side = inner, mask, side
+
+    def init(self, params: Tree) -> Tree:
+        return as_written(self.inner.init)(Mask(params, self.mask).select(params, self.side))
+
+    def update(self, updates: Tree, state: Tree, params: Tree = None, **extras: object) -> tuple[Tree, Tree]:
+        groups, side = Mask(_reference(updates, params), self.mask), self.side
+        own, state = _update_group(self.inner, groups, side, updates, state, params, extras)
+        rest = groups.select(updates, not side)
+        return groups.merge({side: own, not side: rest if side else zeros(rest)}), state
 
 
 def masked(inner: GradientTransformation, mask: MaskSpec) -> GradientTransformation:
@@ -76,7 +112,8 @@ def masked(inner: GradientTransformation, mask: MaskSpec) -> GradientTransformat
     A mask is a tree of booleans that may stop above the arrays, a list of names such as ``"layer_1.bias"``, or a
     function of the parameters that gives either.
     """
-    return _on_one_side(inner, mask, True, lambda updates: updates)
+    own = _OneSide(inner, mask, True)
+    return GradientTransformation(own.init, own.update)
 
 
 def freeze(mask: MaskSpec) -> GradientTransformation:
@@ -93,25 +130,113 @@ def selective_transform(optimizer: GradientTransformation, *, freeze_mask: MaskS
     >>> opt.update(params, opt.init(params))[0]
     {'body': array([0., 0.]), 'head': array([-0.1])}
     """
-    return _on_one_side(optimizer, freeze_mask, False, _zeros)
+    own = _OneSide(optimizer, freeze_mask, False)
+    return GradientTransformation(own.init, own.update)
 
 
-def _update_if(go: Any, inner: GradientTransformation, updates: Tree, state: Any, params: Tree) -> tuple[Tree, Any]:
+def _chosen(condition: Array, first: ArrayLike, second: Array) -> Array:
+    return np.where(condition, first, second)[()]
+
+
+def _update_if(
+    go: ArrayLike, inner: GradientTransformation, updates: Tree, state: Tree, params: Tree, extras: Mapping[str, object]
+) -> tuple[Tree, Tree]:
     """The inner update, or zeros and the same state."""
 
-    def run() -> tuple[Tree, Any]:
-        new, after = inner.update(updates, state, params)
+    def run() -> tuple[Tree, Tree]:
+        new, after = update_with(inner, updates, state, params, extras)
         return each(cast, new, updates), after
 
-    return cond(go, run, lambda: (_zeros(updates), state))
+    return cond(go, run, lambda: (zeros(updates), state))
+
+
+def skip_not_finite(updates: Tree, gradient_step: ArrayLike, params: Tree) -> tuple[Array, dict[str, Array]]:
+    """For ``MultiSteps``: skip a gradient that holds NaN or infinity. It reports ``num_not_finite``."""
+    counts = [np.sum(np.logical_not(np.isfinite(g))) for g in tree.leaves(updates) if is_differentiable(g)]
+    count = np.add(sum(counts), 0)
+    return count > 0, {"should_skip": count > 0, "num_not_finite": count}
+
+
+def skip_large_updates(
+    updates: Tree, gradient_step: ArrayLike, params: Tree, max_squared_norm: float
+) -> tuple[Array, dict[str, Array]]:
+    """For ``MultiSteps``: skip a gradient unless its squared norm is below the limit. It reports ``norm_squared``."""
+    squared = global_norm(updates) ** 2
+    skip = np.logical_not(squared < max_squared_norm)
+    return skip, {"should_skip": skip, "norm_squared": squared}
+
+
+class _Accumulator:
+    def __init__(
+        self,
+        inner: GradientTransformation,
+        every: int | Schedule,
+        mean: bool,
+        skips: SkipTest | None,
+        dtype: DTypeLike | None,
+    ) -> None:
+        self.inner, self.every, self.mean, self.skips, self.dtype = inner, every, mean, skips, dtype
+
+    def init(self, params: Tree) -> Counters:
+        state: dict[str, Tree] = {"mini_step": np.int64(0), "gradient_step": np.int64(0)}
+        state["inner_opt_state"] = as_written(self.inner.init)(params)
+        state["acc_grads"] = filled(dtype=self.dtype)(params)
+        if self.skips:
+            blank = tree.map(lambda p: np.zeros_like(p)[()] if is_differentiable(p) else None, params)
+            state["skip_state"] = as_written(self.skips)(blank, np.int64(0), params)[1]
+        return state
+
+    def update(self, updates: Tree, state: Counters, params: Tree = None, **extras: object) -> tuple[Tree, Counters]:
+        _, total = advance(lambda g, s: (g, s + g), updates, state["acc_grads"])
+        seen, done = state["mini_step"] + 1, state["gradient_step"]
+        due = seen >= (as_written(self.every)(weak(done)) if callable(self.every) else self.every)
+        report = {}
+        if self.skips:
+            skip, report["skip_state"] = as_written(self.skips)(updates, done, params)
+            if np.shape(skip) or dtype_of(skip).kind != "b":
+                raise TypeError(f"should_skip_update_fn must give one boolean and a report, not {skip!r}")
+            skipped: Array = np.logical_and(skip, True)
+            due, seen = due & ~skipped, seen - skipped
+            total = each(functools.partial(_chosen, skipped), state["acc_grads"], total)
+        share = 1 / weak(np.maximum(seen, 1)) if self.mean else 1
+        gradient = each(lambda s: share * s, total)
+        if self.dtype is not None:
+            gradient = each(lambda g, s: cast(s, widened(g)), updates, gradient)
+        updates, inner = _update_if(due, self.inner, gradient, state["inner_opt_state"], params, extras)
+        total = each(functools.partial(_chosen, due, 0), total)
+        counts = {"mini_step": seen * np.logical_not(due), "gradient_step": done + due}
+        return updates, counts | {"inner_opt_state": inner, "acc_grads": total} | report
+
+
+class Accumulating(GradientTransformation):
+    """What ``MultiSteps`` gives: an optimiser, with the further members of Optax's."""
+
+    __slots__ = ()
+
+    @property
+    def inner_opt(self) -> GradientTransformation:
+        return self.update.__self__.inner  # type: ignore[attr-defined]
+
+    def has_updated(self, state: Counters) -> Array:
+        """Whether the inner optimiser has had every gradient that counted so far."""
+        return np.logical_and(state["mini_step"] == 0, state["gradient_step"] > 0)
+
+    def gradient_transformation(self) -> GradientTransformation:
+        return GradientTransformation(*self)
 
 
 def MultiSteps(
-    opt: GradientTransformation, every_k_schedule: int | Schedule, use_grad_mean: bool = True
-) -> GradientTransformation:
+    opt: GradientTransformation,
+    every_k_schedule: int | Schedule,
+    use_grad_mean: bool = True,
+    should_skip_update_fn: SkipTest | None = None,
+    accumulator_dtype: DTypeLike | None = None,
+) -> Accumulating:
     """Accumulate gradients, and give ``opt`` their mean or sum on every k-th call. The other updates are zero.
 
     ``every_k_schedule`` is k, or a function of the number of inner updates so far.
+    ``should_skip_update_fn(grads, gradient_step, params)`` gives ``(skip, report)``. A skipped gradient does not count,
+    and the report is kept as ``state["skip_state"]``. The result has ``has_updated(state)`` and ``inner_opt``.
 
     >>> from flatgrad import optim
     >>> opt = MultiSteps(optim.sgd(1.0), 2)
@@ -121,22 +246,28 @@ def MultiSteps(
     """
     if not callable(every_k_schedule) and not (isinstance(every_k_schedule, int | np.integer) and every_k_schedule > 0):
         raise ValueError(f"every_k_schedule must be a positive integer or a schedule, not {every_k_schedule!r}")
+    own = _Accumulator(opt, every_k_schedule, use_grad_mean, should_skip_update_fn, accumulator_dtype)
+    return Accumulating(own.init, own.update)
 
-    def init(params: Tree) -> dict[str, Any]:
-        counts = {"mini_step": np.int64(0), "gradient_step": np.int64(0)}
-        return counts | {"inner_opt_state": opt.init(params), "acc_grads": filled()(params)}
 
-    def update(updates: Tree, state: Mapping[str, Any], params: Tree = None) -> tuple[Tree, Any]:
-        seen, done = state["mini_step"] + 1, state["gradient_step"]
-        due = seen >= (every_k_schedule(weak(done)) if callable(every_k_schedule) else every_k_schedule)
-        _, total = advance(lambda g, s: (g, s + g), updates, state["acc_grads"])
-        share = 1 / weak(seen) if use_grad_mean else 1
-        updates, inner = _update_if(due, opt, each(lambda s: share * s, total), state["inner_opt_state"], params)
-        total = each(lambda s: np.where(due, 0, s)[()], total)
-        counts = {"mini_step": seen * np.logical_not(due), "gradient_step": done + due}
-        return updates, counts | {"inner_opt_state": inner, "acc_grads": total}
+class _FiniteOnly:
+    def __init__(self, inner: GradientTransformation, patience: int) -> None:
+        self.inner, self.patience = inner, patience
 
-    return GradientTransformation(init, update)
+    def init(self, params: Tree) -> Counters:
+        counts = {"notfinite_count": np.int64(0), "last_finite": np.True_, "total_notfinite": np.int64(0)}
+        return counts | {"inner_state": as_written(self.inner.init)(params)}
+
+    def update(self, updates: Tree, state: Counters, params: Tree = None, **extras: object) -> tuple[Tree, Counters]:
+        checks = [np.all(np.isfinite(g)) for g in tree.leaves(updates) if is_differentiable(g)]
+        finite = functools.reduce(np.logical_and, checks, np.True_)
+        failed = np.logical_not(finite)
+        in_a_row = (state["notfinite_count"] + 1) * failed
+        go = finite | (in_a_row > self.patience)
+        updates, inner = _update_if(go, self.inner, updates, state["inner_state"], params, extras)
+        total = state["total_notfinite"] + failed
+        counts = {"notfinite_count": in_a_row, "last_finite": finite, "total_notfinite": total}
+        return updates, counts | {"inner_state": inner}
 
 
 def apply_if_finite(inner: GradientTransformation, max_consecutive_errors: int) -> GradientTransformation:
@@ -145,24 +276,5 @@ def apply_if_finite(inner: GradientTransformation, max_consecutive_errors: int) 
 
     The state has ``notfinite_count`` (in a row), ``last_finite`` and ``total_notfinite``.
     """
-
-    def state_of(in_a_row: Any, finite: Any, total: Any, inner_state: Any) -> dict[str, Any]:
-        return {
-            "notfinite_count": in_a_row,
-            "last_finite": finite,
-            "total_notfinite": total,
-            "inner_state": inner_state,
-        }
-
-    def update(updates: Tree, state: Mapping[str, Any], params: Tree = None) -> tuple[Tree, Any]:
-        checks = [np.all(np.isfinite(g)) for g in tree.leaves(updates) if is_differentiable(g)]
-        finite = functools.reduce(np.logical_and, checks, np.True_)
-        failed = np.logical_not(finite)
-        in_a_row = (state["notfinite_count"] + 1) * failed
-        go = finite | (in_a_row > max_consecutive_errors)
-        updates, inner_state = _update_if(go, inner, updates, state["inner_state"], params)
-        return updates, state_of(in_a_row, finite, state["total_notfinite"] + failed, inner_state)
-
-    return GradientTransformation(
-        lambda params: state_of(np.int64(0), np.True_, np.int64(0), inner.init(params)), update
-    )
+    own = _FiniteOnly(inner, max_consecutive_errors)
+    return GradientTransformation(own.init, own.update)

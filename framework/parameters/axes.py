@@ -3,12 +3,13 @@
 import math
 import weakref
 from collections.abc import Hashable, Iterable, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from flatgrad.ad.core import Shape, tree
+from flatgrad.ad.core import tree
 from flatgrad.ad.core.locks import Lock, cached_property
+from flatgrad.ad.core.types import Shape, Tree
 
 
 class Slot(NamedTuple):
@@ -17,12 +18,13 @@ class Slot(NamedTuple):
     start: int
     stop: int
     shape: Shape
+    real: bool = False  # a real array in a vector that also holds complex ones
 
 
 class Constant:
     """A leaf that has no slot, such as a string or an integer array. Constants compare by content."""
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: object) -> None:
         if isinstance(value, np.ndarray):
             value = value.copy()
             value.flags.writeable = False
@@ -38,7 +40,7 @@ class Constant:
     def __hash__(self) -> int:
         return self._hash
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[object, ...]:
         return Constant, (self.value,)
 
 
@@ -55,6 +57,12 @@ def allot(requests: Iterable[tuple[Hashable, Shape] | None]) -> list[Slot | None
             slots[request[0]] = Slot(end, end := end + math.prod(request[1]), request[1])
         found.append(None if request is None else slots[request[0]])
     return found
+
+
+def marked(slots: Sequence[Slot | None], real: Sequence[bool]) -> list[Slot | None]:
+    """The slots, with the real ones marked unless all of them are real: then so is the vector."""
+    mixed = not all(flag for slot, flag in zip(slots, real, strict=True) if slot)
+    return [slot and slot._replace(real=mixed and flag) for slot, flag in zip(slots, real, strict=True)]
 
 
 class Member(NamedTuple):
@@ -74,7 +82,7 @@ class Axes:
     structure: tree.Structure
     places: tuple[Place, ...]  # one per leaf
     size: int
-    _known: ClassVar[weakref.WeakValueDictionary[Any, "Axes"]] = weakref.WeakValueDictionary()
+    _known: ClassVar[weakref.WeakValueDictionary[Hashable, "Axes"]] = weakref.WeakValueDictionary()
     _lock = Lock()
 
     def __new__(cls, structure: tree.Structure, places: tuple[Place, ...]) -> "Axes":
@@ -88,10 +96,11 @@ class Axes:
     def packed(cls, structure: tree.Structure, places: Sequence[Place]) -> "Axes":
         """The layout of these places once the gaps between them are closed."""
         slots = allot((place, place.shape) if type(place) is Slot else None for place in places)
+        slots = marked(slots, [type(place) is Slot and place.real for place in places])
         return cls(structure, tuple(slot or place for slot, place in zip(slots, places, strict=True)))
 
     @classmethod
-    def from_tree(cls, places: tree.Tree) -> "Axes":
+    def from_tree(cls, places: Tree) -> "Axes":
         """The layout of a tree whose leaves are places."""
         found, structure = tree.flatten(places, lambda node: type(node) is Slot)
         return cls(structure, tuple(found))
@@ -106,7 +115,7 @@ class Axes:
         return members
 
     @cached_property
-    def members(self) -> dict[Any, Member]:
+    def members(self) -> dict[Hashable, Member]:
         """The children that have names."""
         kind, meta, _ = self.structure
         return dict(zip(kind.names(meta), self.children, strict=True)) if kind and kind.names else {}
@@ -116,18 +125,29 @@ class Axes:
         """The start and stop of each leaf, or None for a constant."""
         return [(place.start, place.stop) if type(place) is Slot else None for place in self.places]
 
+    @cached_property
+    def real_elements(self) -> np.ndarray | None:
+        """Which elements belong to real arrays, if the vector also holds complex ones."""
+        slots = [place for place in self.places if type(place) is Slot and place.real]
+        if not slots:
+            return None
+        mask = np.zeros(self.size, bool)
+        for slot in slots:
+            mask[slot.start : slot.stop] = True
+        return mask
+
     def offset_in(self, places: Sequence[Place]) -> int | None:
         """Where this layout starts in a longer vector that has its leaves at ``places``, if it is in one piece."""
         pairs = zip(self.places, places, strict=True)
         shifts = {outer.start - own.start for own, outer in pairs if type(own) is Slot and type(outer) is Slot}
         return None if len(shifts) > 1 else next(iter(shifts), 0)
 
-    def member(self, name: Any) -> Member:
+    def member(self, name: Hashable) -> Member:
         if name not in self.members:
             raise KeyError(f"no component is named {name!r}; there are {list(self.members)}")
         return self.members[name]
 
-    def index(self, *names: Any) -> slice:
+    def index(self, *names: Hashable) -> slice:
         """The part of the flat vector that holds ``p[names[0]][names[1]]...``."""
         axes, places = self, self.places
         for name in names:
@@ -151,14 +171,14 @@ class Axes:
             for index in np.ndindex(slot.shape)
         ]
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[object, ...]:
         return Axes.from_tree, (self.structure.unflatten(self.places),)
 
     def __repr__(self) -> str:
         def describe(place: Place) -> str:
             if isinstance(place, Constant):
                 return f"constant {place.value!r}"
-            return f"{place.shape} at {place.start}:{place.stop}"
+            return f"{'real ' * place.real}{place.shape} at {place.start}:{place.stop}"
 
         pairs = zip(self.structure.paths(), self.places, strict=True)
         return f"Axes({', '.join(f'{path}: {describe(place)}' for path, place in pairs)})"

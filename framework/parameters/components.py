@@ -2,13 +2,14 @@
 
 import operator
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, KeysView, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from flatgrad.ad.core import concrete, is_concrete, tree
 from flatgrad.ad.core.dispatch import REGISTRY, is_sparse
+from flatgrad.ad.core.types import Array, ArrayLike, DTypeLike, Params, Tree
 from flatgrad.ad.numpy.boundary import is_array, is_numeric
 from flatgrad.ad.numpy.handle import TracedArray
 from flatgrad.parameters.axes import Axes, Constant, Member, Place, Slot
@@ -21,8 +22,11 @@ _REDUCTIONS = {np.sum, np.prod, np.mean, np.std, np.var, np.median, np.max, np.m
 _METHODS: dict[str, Any] = {f.__name__: f for f in (*_REDUCTIONS, np.clip, np.round)} | {"conj": np.conj}
 
 
-def _binary(function: Callable[..., Any]) -> tuple[Any, Any]:
-    def forward(self: "ComponentArray", other: Any) -> Any:
+Operator: TypeAlias = Callable[["ComponentArray", object], "ComponentArray"]
+
+
+def _binary(function: Callable[..., object]) -> tuple[Operator, Operator]:
+    def forward(self: "ComponentArray", other: object) -> Any:
         if other is None or isinstance(other, str):
             return NotImplemented
         return self._named(function(self.data, self._operand(other)))
@@ -30,10 +34,10 @@ def _binary(function: Callable[..., Any]) -> tuple[Any, Any]:
     return forward, lambda self, other: self._named(function(other, self.data))
 
 
-def _arithmetic(name: str) -> tuple[Any, Any, Any]:
+def _arithmetic(name: str) -> tuple[Operator, Operator, Operator]:
     update = getattr(operator, f"i{name}")
 
-    def inplace(self: "ComponentArray", other: Any) -> "ComponentArray":
+    def inplace(self: "ComponentArray", other: object) -> "ComponentArray":
         self.data = update(self.data, self._operand(other))
         return self
 
@@ -46,7 +50,8 @@ class ComponentArray:
     ``data`` has shape ``(size,)``, or ``(..., size)`` for a batch. ``p.a.b`` and ``p["a"]["b"]`` are views of it, and
     assigning to them writes into it. Arithmetic and ufuncs keep the names. To the transforms it is a tree with one
     leaf. Floating-point and complex arrays, Python numbers and lists of numbers go into ``data``, in their widest
-    dtype; an array that appears twice is stored once. Integer arrays and other leaves are constants in ``axes``.
+    dtype; a real one among complex ones still reads as real. An array that appears twice is stored once.
+    Integer arrays and other leaves are constants in ``axes``.
 
     >>> p = ComponentArray(rate=0.5, layer={"weight": np.ones((2, 2)), "bias": [0.0, 0.0]})
     >>> p.layer.bias += 3
@@ -63,9 +68,9 @@ class ComponentArray:
     _wraps_arrays = True
     _names_last_axis = True
     axes: Axes
-    data: Any
+    data: Array
 
-    def __init__(self, whole: tree.Tree = None, /, **components: Any) -> None:
+    def __init__(self, whole: Tree = None, /, **components: Tree) -> None:
         if whole is not None and components:
             raise TypeError("ComponentArray takes a tree or keywords, not both")
         if is_numeric(whole) or list_shape(whole):
@@ -77,7 +82,7 @@ class ComponentArray:
         else:
             self.axes, self.data = pack(components if whole is None else whole)
 
-    def like(self, flat: Any) -> "ComponentArray":
+    def like(self, flat: ArrayLike) -> "ComponentArray":
         """These names on another array of shape ``(..., size)``, which is not copied."""
         return _assemble(self.axes, [checked(self.axes, as_array(self._operand(flat)))])
 
@@ -85,28 +90,28 @@ class ComponentArray:
         """The name of each element, such as ``layer.weight[0,1]``."""
         return self.axes.labels()
 
-    def to_tree(self) -> tree.Tree:
+    def to_tree(self) -> Any:
         """The tree that this was made from, with views of ``data`` as its arrays."""
         whole, places = self._source()
         views = {place: read(whole, place) for place in dict.fromkeys(places)}
         return self.axes.structure.unflatten([views[place] for place in places])
 
-    def keys(self) -> Any:
+    def keys(self) -> KeysView[Hashable]:
         return self.axes.members.keys()
 
     def values(self) -> list[Any]:
         return [self[name] for name in self.axes.members]
 
-    def items(self) -> list[tuple[Any, Any]]:
+    def items(self) -> list[tuple[Hashable, Any]]:
         return [(name, self[name]) for name in self.axes.members]
 
-    def get(self, name: Any, default: Any = None) -> Any:
+    def get(self, name: Hashable, default: object = None) -> Any:
         return self[name] if name in self.axes.members else default
 
     def copy(self) -> "ComponentArray":
         return self._named(self.data.copy())
 
-    def astype(self, dtype: Any, **options: Any) -> "ComponentArray":
+    def astype(self, dtype: DTypeLike, **options: Any) -> "ComponentArray":
         return self._named(self.data.astype(dtype, **options))
 
     shape = property(lambda self: self.data.shape)
@@ -115,23 +120,30 @@ class ComponentArray:
     size = property(lambda self: self.data.size)
 
     @staticmethod
-    def _of(axes: Axes, data: Any) -> "ComponentArray":
+    def _of(axes: Axes, data: Array) -> "ComponentArray":
         return _assemble(axes, [data])
 
-    def _source(self) -> tuple[Any, Sequence[Place]]:
+    def _source(self) -> tuple[Array, Sequence[Place]]:
         """The array that holds the components, and their places in it."""
         return checked(self.axes, self.data), self.axes.places
 
-    def _only(self, keep: Sequence[bool], data: Any) -> "ComponentArray":
+    def _only(self, keep: Sequence[bool], data: Array) -> "ComponentArray":
         """``data`` under the names of the leaves that are kept; the others read as None."""
         places = [place if flag else Constant(None) for place, flag in zip(self.axes.places, keep, strict=True)]
         return _assemble(Axes.packed(self.axes.structure, places), [data])
+
+    def _keeping_real(self) -> "ComponentArray":
+        """Without the imaginary parts that arithmetic on the whole vector may have left in its real components."""
+        real = self.axes.real_elements
+        if real is None or not is_array(self.data) or self.dtype.kind != "c":
+            return self
+        return self._named(np.where(np.asarray(real, like=self.data), self.data.real, self.data))
 
     def _read(self, member: Member) -> Any:
         whole, places = self._source()
         return _component(whole, places[member.leaves], member.axes, member.offset)
 
-    def _write(self, name: Any, value: Any) -> None:
+    def _write(self, name: Hashable, value: Any) -> None:
         axes, leaves, _ = self.axes.member(name)
         whole, places = self._source()
         if axes.structure.kind is None:
@@ -145,7 +157,7 @@ class ComponentArray:
             if type(place) is Slot:
                 write(whole, place, leaf, path)
 
-    def _is_name(self, index: Any) -> bool:
+    def _is_name(self, index: object) -> bool:
         return isinstance(index, str) or (type(index) is int and index in self.axes.members)
 
     def __getitem__(self, index: Any) -> Any:
@@ -174,7 +186,7 @@ class ComponentArray:
             return getattr(self.data, name)
         raise AttributeError(f"no component is named {name!r}; there are {list(self.axes.members)}")
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: Tree) -> None:
         if name in ComponentArray.__slots__:
             object.__setattr__(self, name, value)
         elif name in self.axes.members:
@@ -185,7 +197,7 @@ class ComponentArray:
     def __dir__(self) -> list[str]:
         return [*super().__dir__(), *(name for name in self.axes.members if isinstance(name, str))]
 
-    def __contains__(self, item: Any) -> bool:
+    def __contains__(self, item: object) -> bool:
         return item in self.axes.members if isinstance(item, str) else item in self.data
 
     def __len__(self) -> int:
@@ -197,7 +209,7 @@ class ComponentArray:
     def __bool__(self) -> bool:
         return bool(self.data)
 
-    def _operand(self, other: Any) -> Any:
+    def _operand(self, other: object) -> Any:
         """What to combine with ``data``, element by element."""
         if not isinstance(other, ComponentArray):
             return other
@@ -205,13 +217,13 @@ class ComponentArray:
             raise ValueError(f"cannot combine ComponentArrays of different layouts: {self.axes} and {other.axes}")
         return other.data
 
-    def _named(self, result: Any) -> Any:
+    def _named(self, result: object) -> Any:
         if isinstance(result, tuple):
             return tuple(map(self._named, result))
         fits = getattr(result, "shape", ())[-1:] == (self.axes.size,) and not is_sparse(result)
         return _assemble(self.axes, [result]) if fits else result
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         caller = sys._getframe(1)
         if type(self.data) is TracedArray and caller.f_globals.get("__name__", "").startswith("scipy.sparse."):
             stand_in = REGISTRY["sparse conversion"].function(self.data, caller)  # makes matrix @ self defer to us
@@ -219,13 +231,15 @@ class ComponentArray:
                 return stand_in
         return np.array(self.data, dtype, copy=copy)
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: object, **kwargs: object) -> Any:
         if method == "at":
             return ufunc.at(*_plain(inputs))
         elementwise = method == "__call__" and ufunc.signature is None
         return self._call(getattr(ufunc, method), inputs, kwargs, elementwise)
 
-    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def __array_function__(
+        self, function: Callable[..., object], types: object, args: Sequence[Any], kwargs: Params
+    ) -> Any:
         if function in (np.zeros, np.ones, np.empty, np.full, np.array, np.asarray, np.eye, np.arange):
             return function(*_plain(args), **kwargs, like=self.data)
         named = function in _ELEMENTWISE and not (function is np.where and len(args) == 1)
@@ -235,7 +249,7 @@ class ComponentArray:
             named = axis is not None and rank - 1 not in np.ravel(axis) % rank
         return self._call(function, args, kwargs, named)
 
-    def _call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any], named: bool) -> Any:
+    def _call(self, function: Callable[..., object], args: Sequence[object], kwargs: Params, named: bool) -> Any:
         strip = self._operand if named else _data
         result = function(*_plain(args, strip), **{key: _plain(value, strip) for key, value in kwargs.items()})
         out = kwargs.get("out")
@@ -244,13 +258,13 @@ class ComponentArray:
             return out
         return self._named(result) if named else result
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[object, ...]:
         return _assemble, (self.axes, [self.data])
 
     def __repr__(self) -> str:
         if not is_array(self.data) or self.shape[-1:] != (self.axes.size,):
             return f"ComponentArray({self.data!r}, {self.axes})"
-        data = self.data.value if type(self.data) is TracedArray else self.data
+        data: Any = self.data.value if type(self.data) is TracedArray else self.data
         data, first, rows = concrete(data) if is_concrete(data) else None, dict[Place, str](), []
         for path, place in zip(self.axes.structure.paths(), self.axes.places, strict=True):
             if isinstance(place, Constant):
@@ -274,13 +288,13 @@ class ComponentArray:
     __and__, __rand__, __iand__ = _arithmetic("and")
     __or__, __ror__, __ior__ = _arithmetic("or")
     __xor__, __rxor__, __ixor__ = _arithmetic("xor")
-    __lt__, __le__, __eq__ = (_binary(f)[0] for f in (operator.lt, operator.le, operator.eq))
-    __gt__, __ge__, __ne__ = (_binary(f)[0] for f in (operator.gt, operator.ge, operator.ne))
+    __lt__, __le__, __eq__ = (_binary(f)[0] for f in (operator.lt, operator.le, operator.eq))  # type: ignore[assignment]
+    __gt__, __ge__, __ne__ = (_binary(f)[0] for f in (operator.gt, operator.ge, operator.ne))  # type: ignore[assignment]
 
-    def __matmul__(self, other: Any) -> Any:
+    def __matmul__(self, other: ArrayLike) -> Array:
         return self.data @ _data(other)
 
-    def __rmatmul__(self, other: Any) -> Any:
+    def __rmatmul__(self, other: ArrayLike) -> Array:
         return other @ self.data
 
     def __neg__(self) -> "ComponentArray":
@@ -302,23 +316,23 @@ class _Scattered(ComponentArray):
 
     __slots__ = ("_places", "_whole")
 
-    def __init__(self, whole: Any, places: Sequence[Place], axes: Axes) -> None:
+    def __init__(self, whole: Array, places: Sequence[Place], axes: Axes) -> None:
         for name, value in {"_whole": whole, "_places": places, "axes": axes}.items():
             object.__setattr__(self, name, value)
 
     @property
-    def data(self) -> Any:
+    def data(self) -> Array:  # type: ignore[override]
         parts = [self._whole[..., p.start : p.stop] for p in dict.fromkeys(self._places) if type(p) is Slot]
         data = np.concatenate(parts, axis=-1)
         return np.broadcast_to(data, data.shape)
 
-    def _source(self) -> tuple[Any, Sequence[Place]]:
+    def _source(self) -> tuple[Array, Sequence[Place]]:
         return self._whole, self._places
 
     def _read(self, member: Member) -> Any:
         return super()._read(member._replace(offset=member.axes.offset_in(self._places[member.leaves])))
 
-    def _by_assignment(self, other: Any) -> Any:
+    def _by_assignment(self, other: object) -> Any:
         """``p.part *= 2`` becomes ``p.part = p.part * 2``, which writes each array by name."""
         return NotImplemented
 
@@ -341,12 +355,14 @@ tree.register(ComponentArray, lambda node: ((node.data,), node.axes), _assemble,
 tree.RESOLVERS.append(lambda cls: tree.kind_of(ComponentArray) if issubclass(cls, ComponentArray) else None)
 
 
-def _component(whole: Any, places: Sequence[Place], axes: Axes, offset: int | None) -> Any:
+def _component(whole: Array, places: Sequence[Place], axes: Axes, offset: int | None) -> Any:
     """A view of a leaf; a ComponentArray for a dict or a dataclass; any other node rebuilt around its views."""
     kind, meta, _ = axes.structure
     if kind is None:
         return read(whole, places[0])
     if kind.keyed or (kind.names and kind.names(meta) is meta):
+        if axes.real_elements is None and any(type(place) is Slot and place.real for place in places):
+            whole = whole.real
         if offset is None:
             return _Scattered(whole, places, axes)
         return _assemble(axes, [whole[..., offset : offset + axes.size]])
@@ -355,15 +371,15 @@ def _component(whole: Any, places: Sequence[Place], axes: Axes, offset: int | No
     return tuple(node) if type(node) is list else node  # an assignment to a new list would be lost
 
 
-def _data(x: Any) -> Any:
+def _data(x: object) -> Any:
     return x.data if isinstance(x, ComponentArray) else x
 
 
-def _plain(x: Any, strip: Callable[[Any], Any] = _data) -> Any:
+def _plain(x: Any, strip: Callable[[object], object] = _data) -> Any:
     return type(x)(_plain(item, strip) for item in x) if type(x) in (tuple, list) else strip(x)
 
 
-def _spares_last_axis(index: Any, rank: int) -> bool:
+def _spares_last_axis(index: object, rank: int) -> bool:
     """Whether indexing leaves the last axis whole, and last."""
     entries = index if isinstance(index, tuple) else (index,)
     if not entries or (isinstance(entries[-1], slice) and entries[-1] == slice(None)):
@@ -373,6 +389,6 @@ def _spares_last_axis(index: Any, rank: int) -> bool:
     return used < rank and not any(entry is Ellipsis for entry in entries[:-1])
 
 
-def _summary(array: Any) -> str:
+def _summary(array: Array) -> str:
     text = np.array2string(array.ravel(), 1000, precision=4, separator=", ", threshold=6, edgeitems=2)
     return text if array.shape else text[1:-1]

@@ -5,16 +5,17 @@ from typing import Any, Literal
 import numpy as np
 
 from flatgrad.ad.core import tree as trees
+from flatgrad.ad.core.types import Array, ArrayLike, Tree
 from flatgrad.ad.numpy.boundary import fresh, is_differentiable, is_weak_leaf
 from flatgrad.ad.numpy.handle import identity
 from flatgrad.parameters.axes import Slot
-from flatgrad.parameters.packing import as_array, joined, list_shape, slots_for
+from flatgrad.parameters.packing import as_array, joined, list_shape, slots_for, with_own_arrays
 
 
 class Restructure:
     """Turns a flat vector into a tree like the one given to ``destructure``. It is differentiable."""
 
-    def __init__(self, leaves: list[Any], structure: trees.Structure, order: Any) -> None:
+    def __init__(self, leaves: list[object], structure: trees.Structure, order: Literal["C", "F"]) -> None:
         taken = [is_differentiable(leaf) and not is_weak_leaf(leaf) for leaf in leaves]
         self._structure, self._order, self._slots = structure, order, slots_for(leaves, taken)
         self._kept = [None if flag else fresh(leaf) for leaf, flag in zip(leaves, taken, strict=True)]
@@ -25,13 +26,13 @@ class Restructure:
         self.dtype = np.result_type(*dtypes) if dtypes else np.dtype(float)
         self.size = max((slot.stop for slot in self._slots if slot), default=0)
 
-    def __call__(self, flat: Any) -> trees.Tree:
+    def __call__(self, flat: ArrayLike) -> Any:
         flat = as_array(flat)
         if flat.shape != (self.size,):
             raise ValueError(f"restructure: expected a vector of shape ({self.size},), found {flat.shape}")
         if flat.dtype.kind not in "biuf" + self.dtype.kind:
             raise TypeError(f"restructure: expected a vector of {self.dtype}, found {flat.dtype}")
-        made: dict[Any, Any] = {}
+        made: dict[tuple[Slot | None, np.dtype | None], Array] = {}
         leaves = []
         for slot, dtype, kept in zip(self._slots, self._dtypes, self._kept, strict=True):
             if slot is not None and dtype is not None and (slot, dtype) not in made:
@@ -44,11 +45,11 @@ class Restructure:
             leaves.append(fresh(kept) if slot is None else made[slot, dtype])
         return self._structure.unflatten(leaves)
 
-    def flatten(self, gradients: trees.Tree) -> Any:
+    def flatten(self, gradients: Tree) -> Array:
         """The vector for a tree of the same layout, in which None is zero. Where the original had one array
         twice and this tree has two, they add, as gradients do."""
         leaves = self._structure.match(gradients, spread=lambda node: node is None)
-        terms: dict[Slot, dict[int, Any]] = {slot: {} for slot in self._slots if slot}
+        terms: dict[Slot, dict[int, Array]] = {slot: {} for slot in self._slots if slot}
         for position, (slot, leaf) in enumerate(zip(self._slots, leaves, strict=True)):
             if slot is not None and leaf is not None:
                 array = as_array(leaf)
@@ -61,7 +62,7 @@ class Restructure:
         return joined(parts, np.result_type(self.dtype, *{part.dtype for part in parts}), self._order)
 
 
-def destructure(tree: trees.Tree, order: Literal["C", "F"] = "C") -> tuple[Any, Restructure]:
+def destructure(tree: Tree, order: Literal["C", "F"] = "C") -> tuple[Array, Restructure]:
     """``(flat, restructure)``: the floating-point and complex arrays of a tree as one new vector of their widest
     dtype, and the function that turns such a vector back into a tree with the original dtypes.
 
@@ -77,6 +78,7 @@ def destructure(tree: trees.Tree, order: Literal["C", "F"] = "C") -> tuple[Any, 
     """
     if order not in ("C", "F"):
         raise ValueError(f"order must be 'C' or 'F', not {order!r}")
+    tree = with_own_arrays(tree)
     leaves, structure = trees.flatten(tree)
     restructure = Restructure(leaves, structure, order)
     if not restructure.size and any(map(list_shape, trees.leaves(tree, lambda node: bool(list_shape(node))))):

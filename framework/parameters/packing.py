@@ -1,20 +1,32 @@
 """Moving the leaves of a tree into a flat vector, and reading and writing them there."""
 
 from collections.abc import Hashable, Iterable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from flatgrad.ad import asarray
-from flatgrad.ad.core import Shape, concrete, is_concrete, state, tree
-from flatgrad.ad.numpy.boundary import is_array, is_differentiable, is_numeric, is_weak_leaf
+from flatgrad.ad.core import concrete, is_concrete, state, tree
+from flatgrad.ad.core.types import Array, ArrayLike, Shape, Tree, TreeT
+from flatgrad.ad.numpy.boundary import as_data, is_array, is_differentiable, is_numeric, is_weak_leaf
 from flatgrad.ad.numpy.handle import TracedArray, identity
-from flatgrad.parameters.axes import Axes, Constant, Place, Slot, allot
+from flatgrad.parameters.axes import Axes, Constant, Place, Slot, allot, marked
 
 
-def as_array(x: Any) -> Any:
+def is_flat(node: object) -> bool:
+    """Whether this is a ComponentArray."""
+    return hasattr(type(node), "_names_last_axis")
+
+
+def with_own_arrays(whole: TreeT) -> TreeT:
+    """The tree with NumPy's arrays in place of another library's, such as PyTorch's. Ties are kept."""
+    made: dict[int, object] = {}
+    return tree.map(lambda leaf: made.setdefault(id(leaf), as_data(leaf)), whole)
+
+
+def as_array(x: Any) -> Array:
     """An array on whichever device it is, a ComponentArray's data, or a list as an array."""
-    x = x.data if hasattr(type(x), "_names_last_axis") else x
+    x = x.data if is_flat(x) else x
     if isinstance(x, np.ndarray) and type(x) is not np.ndarray:
         if isinstance(x, np.ma.MaskedArray):
             raise TypeError("a MaskedArray's mask would be lost; pass its filled(), and give a loss the mask as where=")
@@ -22,7 +34,7 @@ def as_array(x: Any) -> Any:
     return x if is_array(x) and x.dtype != object else asarray(x)
 
 
-def list_shape(node: Any) -> Shape | None:
+def list_shape(node: object) -> Shape | None:
     """The shape of a scalar or of nested lists of scalars; None for anything else."""
     if type(node) is not list:
         return () if is_numeric(node) and type(node) is not bool and not getattr(node, "shape", ()) else None
@@ -31,30 +43,27 @@ def list_shape(node: Any) -> Shape | None:
     return None if shape is None else (len(node), *shape)
 
 
-def named_tree(whole: tree.Tree) -> tree.Tree:
+def named_tree(whole: Tree) -> Tree:
     """The tree with each ComponentArray in it opened up. One that appears twice gives the same arrays twice."""
-    opened: dict[Any, tree.Tree] = {}
+    opened: dict[int, Tree] = {}
 
-    def is_flat(node: Any) -> bool:
-        return hasattr(type(node), "_names_last_axis")
-
-    def open_up(node: Any) -> Any:
+    def open_up(node: Any) -> Tree:
         return opened.setdefault(id(node), node.to_tree()) if is_flat(node) else node
 
     return tree.map(open_up, whole, is_leaf=is_flat)
 
 
-def slots_for(leaves: Sequence[Any], taken: Sequence[bool]) -> list[Slot | None]:
+def slots_for(leaves: Sequence[object], taken: Sequence[bool]) -> list[Slot | None]:
     """A slot for each leaf that is taken. An array that appears twice gets one, but equal scalars stay apart."""
 
-    def request(position: int, leaf: Any) -> tuple[Hashable, Shape]:
+    def request(position: int, leaf: object) -> tuple[Hashable, Shape]:
         shape = getattr(leaf, "shape", ())
         return (id(identity(leaf)) if shape else (position,)), shape
 
     return allot(request(i, leaf) if flag else None for i, (leaf, flag) in enumerate(zip(leaves, taken, strict=True)))
 
 
-def joined(parts: Iterable[Any], dtype: np.dtype, order: Any = "C") -> Any:
+def joined(parts: Iterable[Array], dtype: np.dtype, order: Literal["C", "F"] = "C") -> Array:
     """A new vector of the elements of these arrays. During a trace it accepts traced values."""
     vectors = [np.ravel(asarray(part) if getattr(part, "dtype", None) == "O" else part, order) for part in parts]
     foreign = next((v for v in vectors if not isinstance(v, np.ndarray)), None)
@@ -64,9 +73,9 @@ def joined(parts: Iterable[Any], dtype: np.dtype, order: Any = "C") -> Any:
     return asarray(flat) if state.traces else flat
 
 
-def pack(whole: tree.Tree) -> tuple[Axes, Any]:
+def pack(whole: Tree) -> tuple[Axes, Array]:
     """The layout and the data of the ComponentArray of a tree."""
-    given, structure = tree.flatten(named_tree(whole), lambda node: bool(list_shape(node)))
+    given, structure = tree.flatten(with_own_arrays(named_tree(whole)), lambda node: bool(list_shape(node)))
     weak = [all(map(is_weak_leaf, tree.leaves(leaf))) and list_shape(leaf) is not None for leaf in given]
     leaves = [
         as_array(x) if flag or type(x) is list or is_differentiable(x) else x
@@ -78,8 +87,10 @@ def pack(whole: tree.Tree) -> tuple[Axes, Any]:
         (1j if x.dtype.kind == "c" else 1.0) if w else x.dtype for x, w, t in zip(leaves, weak, taken, strict=True) if t
     ]
     dtype = np.result_type(*set(kinds), 1.0)
+    real = [flag and leaf.dtype.kind != "c" for leaf, flag in zip(leaves, taken, strict=True)]
+    slots = marked(slots_for(leaves, taken), real)
     places, parts = [], {}
-    for position, (leaf, slot) in enumerate(zip(leaves, slots_for(leaves, taken), strict=True)):
+    for position, (leaf, slot) in enumerate(zip(leaves, slots, strict=True)):
         try:
             places.append(slot or _constant(leaf))
             if slot:
@@ -89,19 +100,19 @@ def pack(whole: tree.Tree) -> tuple[Axes, Any]:
     return Axes(structure, tuple(places)), joined(parts.values(), dtype)
 
 
-def _constant(leaf: Any) -> Constant:
+def _constant(leaf: object) -> Constant:
     if type(leaf) is TracedArray and not is_concrete(leaf.value):
         raise TypeError(f"a traced {leaf.dtype} array cannot be a constant of a ComponentArray; convert it to float")
     return Constant(concrete(leaf.value) if type(leaf) is TracedArray else leaf)
 
 
-def _exactly(leaf: Any, dtype: np.dtype) -> Any:
+def _exactly(leaf: Array, dtype: np.dtype) -> Array:
     if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "iu" and np.any(leaf.astype(dtype) != leaf):
         raise TypeError(f"{dtype} cannot hold {leaf} exactly; pass a float, or an integer array to keep it aside")
     return leaf
 
 
-def checked(axes: Axes, data: Any) -> Any:
+def checked(axes: Axes, data: Array) -> Array:
     """``data``, if it is an array of the length that these names need."""
     if getattr(data, "shape", ())[-1:] != (axes.size,):
         found = f"shape {data.shape}" if hasattr(data, "shape") else type(data).__name__
@@ -109,24 +120,28 @@ def checked(axes: Axes, data: Any) -> Any:
     return data
 
 
-def read(data: Any, place: Place) -> Any:
+def read(data: Array, place: Place) -> Any:
     """A view of one leaf, behind the batch axes of ``data``. A lone number is a scalar, as ``data[i]`` is."""
     if isinstance(place, Constant):
         return place.value
-    start, stop, shape = place
-    if not shape:
-        return data[start] if data.ndim == 1 else data[..., start]
-    part = data[..., start:stop]
-    return part if len(shape) == 1 else part.reshape(data.shape[:-1] + shape)
+    start, stop, shape, real = place
+    if shape:
+        part = data[..., start:stop]
+        part = part if len(shape) == 1 else part.reshape(data.shape[:-1] + shape)
+    else:
+        part = data[start] if data.ndim == 1 else data[..., start]
+    return part.real if real else part
 
 
-def write(data: Any, place: Place, value: Any, path: str) -> None:
+def write(data: Array, place: Place, value: ArrayLike, path: str) -> None:
     """Assign to one leaf, with NumPy's broadcasting."""
     if isinstance(place, Constant):
         raise TypeError(f"{path} is a constant, not a part of the flat vector; build a new ComponentArray")
     shape, found = data.shape[:-1] + place.shape, as_array(value).shape
     if len(found) > len(shape) or any(n not in (1, m) for n, m in zip(found[::-1], shape[::-1], strict=False)):
         raise ValueError(f"{path}: expected shape {shape}, found {found}")
+    if place.real and as_array(value).dtype.kind == "c":
+        raise TypeError(f"{path} is real, so it cannot take a complex value; build it from a complex one")
     if place.shape:
         read(data, place)[...] = value
     else:

@@ -1,5 +1,6 @@
 """Checking a loaded tree against a template, and giving it the template's types, order and device."""
 
+from collections.abc import Collection, Hashable
 from typing import Any
 
 import numpy as np
@@ -7,10 +8,10 @@ import numpy as np
 from flatgrad.ad.core import tree
 from flatgrad.ad.core.device import to_cpu
 from flatgrad.ad.core.dispatch import is_sparse
-from flatgrad.ad.core.tree import Tree
+from flatgrad.ad.core.types import Array, Tree, TreeT
 from flatgrad.ad.numpy.boundary import is_array, is_numeric
 from flatgrad.optim.base import State
-from flatgrad.parameters.axes import Constant, Slot
+from flatgrad.parameters.axes import Axes, Constant, Slot
 from flatgrad.parameters.components import ComponentArray
 from flatgrad.parameters.packing import named_tree, read, write
 from flatgrad.storage.encoding import SavedFunction, Tensors, below, take_apart
@@ -24,7 +25,7 @@ def _describe(node: Any) -> str:
     return f"{node.dtype} of shape {node.shape}" if is_array(node) else type(node).__name__
 
 
-def _require_names(expected: Any, found: Any, path: str) -> None:
+def _require_names(expected: Collection[Hashable], found: Collection[Hashable], path: str) -> None:
     for name in expected:
         if name not in found:
             raise ValueError(f"{below(path, name)}: missing from the file, which has {list(found)}")
@@ -41,11 +42,11 @@ def by_paths(tensors: Tensors, like: Tree) -> Tree:
     return structure.unflatten([tensors.get(path, leaf) for path, leaf in zip(paths, leaves, strict=True)])
 
 
-def conform(found: Tree, like: Tree, path: str = "") -> Tree:
+def conform(found: Tree, like: TreeT, path: str = "") -> TreeT:
     """``found`` in the containers of ``like`` and on its device. A mismatch is a ValueError that names the leaf."""
-    moved: dict[int, tuple[Any, Any]] = {}  # so that what was one array stays one
+    moved: dict[int, tuple[Array, Array]] = {}  # so that what was one array stays one
 
-    def to_device(array: Any, template: Any) -> Any:
+    def to_device(array: Array, template: Array) -> Array:
         if not is_array(array) or not is_array(template) or isinstance(template, np.ndarray | np.generic):
             return array
         if id(array) not in moved:
@@ -64,7 +65,7 @@ def _conform(found: Tree, like: Tree, path: str) -> Tree:
         return _leaf(found, like, path)
     if tree.kind_of(type(found)) is None or found is None or is_sparse(found) != is_sparse(like):
         raise _mismatch(path, _describe(like), _describe(found))
-    if type(like) is State and (type(found) is not State or found.names[::2] != like.names[::2]):
+    if type(like) is State and (type(found) is not State or not found.names.suits(like.names)):
         raise _mismatch(path, like, found if type(found) is State else _describe(found))
     (kind, meta, expected), (_, saved, given) = take_apart(like), take_apart(found)
     if is_sparse(like) and saved.pattern != meta.pattern:
@@ -73,7 +74,7 @@ def _conform(found: Tree, like: Tree, path: str) -> Tree:
     return kind.unflatten(meta, [_conform(given[name], own, below(path, name)) for name, own in expected.items()])
 
 
-def _leaf(found: Any, like: Any, path: str) -> Any:
+def _leaf(found: Any, like: Any, path: str) -> Tree:
     if callable(like) and (isinstance(found, SavedFunction) or found is like):
         return like
     if is_array(like) and is_array(found):
@@ -85,10 +86,22 @@ def _leaf(found: Any, like: Any, path: str) -> Any:
     return found
 
 
+def _with_real_components(found: ComponentArray, axes: Axes) -> Tree:
+    """Format 1 held the real components of a complex vector as complex ones. Those that stayed real are real again."""
+    real = {path for path, place in zip(axes.structure.paths(), axes.places, strict=True) if getattr(place, "real", 0)}
+    leaves, structure = tree.flatten(found.to_tree())
+    pairs = zip(structure.paths(), leaves, strict=True)
+    return structure.unflatten(
+        [x.real if path in real and is_array(x) and not x.imag.any() else x for path, x in pairs]
+    )
+
+
 def _components(found: Tree, like: ComponentArray, path: str) -> ComponentArray:
     axes = like.axes
     if isinstance(found, ComponentArray) and (found.axes, found.shape, found.dtype) == (axes, like.shape, like.dtype):
         return found
+    if isinstance(found, ComponentArray) and found.axes.real_elements is None and axes.real_elements is not None:
+        found = _with_real_components(found, axes)
     leaves = axes.structure.match(_conform(found, like.to_tree(), path))
     data, written = np.empty(like.shape, like.dtype), dict[Slot, str]()
     for place, leaf, name in zip(axes.places, leaves, axes.structure.paths(path), strict=True):

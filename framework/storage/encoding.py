@@ -1,16 +1,19 @@
 """A tree as a description that JSON can hold, plus named arrays; and back. docs/saving.md defines the format."""
 
 import math
-from typing import Any
+from collections.abc import Hashable
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from flatgrad.ad.core import tree
 from flatgrad.ad.core.device import to_cpu
 from flatgrad.ad.core.dispatch import is_sparse
-from flatgrad.ad.core.tree import Tree
+from flatgrad.ad.core.types import Array, Tree
 from flatgrad.ad.numpy.boundary import is_array
+from flatgrad.ad.numpy.contents import Contents
 from flatgrad.ad.numpy.handle import TracedArray
+from flatgrad.ad.numpy.values import is_foreign
 from flatgrad.ad.scipy.sparse.array import build
 from flatgrad.ad.scipy.sparse.pattern import intern
 from flatgrad.optim.base import Names, State
@@ -18,19 +21,20 @@ from flatgrad.parameters.axes import Axes, Constant, Slot
 from flatgrad.parameters.components import ComponentArray
 from flatgrad.parameters.packing import checked
 
-Tensors = dict[str, np.ndarray]
+Tensors: TypeAlias = dict[str, np.ndarray]
+Entry: TypeAlias = dict[str, Any]  # a JSON object, whose fields depend on its type
 
 
 class SavedFunction:
     """Stands for a function, which a file cannot hold."""
 
 
-def below(path: str, name: Any) -> str:
+def below(path: str, name: Hashable) -> str:
     """The path of a child, as tree.Structure.paths writes it."""
     return ".".join(filter(None, (path, name))) if isinstance(name, str) else f"{path}[{name!r}]"
 
 
-def take_apart(node: Any) -> tuple[tree.Kind, Any, dict[Any, Any]]:
+def take_apart(node: Tree) -> tuple[tree.Kind, Any, dict[Hashable, Tree]]:
     """A node's kind, its meta, and its children by name or position."""
     kind = tree.kind_of(type(node))
     assert kind is not None
@@ -39,20 +43,26 @@ def take_apart(node: Any) -> tuple[tree.Kind, Any, dict[Any, Any]]:
     return kind, meta, dict(zip(kind.names(meta) if kind.names else range(len(children)), children, strict=True))
 
 
+def holds_arrays(leaf: object) -> bool:
+    """Whether an object has arrays in its attributes, at any depth. What a function closes over does not count."""
+    inside = Contents([leaf])
+    return bool(inside.arrays) or any(is_array(place.held) or is_foreign(place.held) for place in inside.places)
+
+
 class Encoder:
     """Describes trees, and collects their arrays in ``tensors``."""
 
     def __init__(self) -> None:
         self.tensors: Tensors = {}
-        self._seen: dict[int, tuple[Any, dict[str, Any]]] = {}  # holds the array, so that its id stays its own
+        self._seen: dict[int, tuple[Array, Entry]] = {}  # holds the array, so that its id stays its own
 
-    def encode(self, node: Tree, path: str = "") -> Any:
+    def encode(self, node: Any, path: str = "") -> Entry | int | str | None:
         if node is None or type(node) in (bool, int, str):
             return node
         if type(node) in (float, complex):
             return {"type": type(node).__name__, "value": repr(node)}
         if type(node) is Slot:
-            return {"type": "slot", "start": node.start, "shape": node.shape}
+            return {"type": "slot", "start": node.start, "shape": node.shape} | ({"real": True} if node.real else {})
         if type(node) is Constant:
             return {"type": "constant", "value": self.encode(node.value, path)}
         if tree.kind_of(type(node)) is not None:
@@ -60,11 +70,16 @@ class Encoder:
         if is_array(node) and type(node) is not TracedArray and not isinstance(node, np.ma.MaskedArray):
             return self._array(node, path)
         if callable(node):
+            if holds_arrays(node):
+                raise TypeError(
+                    f"{path or 'the tree'}: cannot save a {type(node).__name__}, which holds arrays but is no tree; "
+                    "make it a dataclass, or use flatgrad.tree.register"
+                )
             return {"type": "function"}
         what = f"an array of {node.dtype}" if type(node) is np.ndarray else f"a {type(node).__name__}"
         raise TypeError(f"{path or 'the tree'}: cannot save {what}")
 
-    def _node(self, node: Any, path: str) -> dict[str, Any]:
+    def _node(self, node: Tree, path: str) -> Entry:
         if isinstance(node, ComponentArray):
             places = node.axes.structure.unflatten(node.axes.places)
             return {
@@ -84,7 +99,7 @@ class Encoder:
             return {"type": "dict", "keys": [self.encode(name, path) for name in children], "items": items}
         return {"type": "tuple" if type(node) is tuple else "list", "items": items}
 
-    def _array(self, leaf: Any, path: str) -> dict[str, Any]:
+    def _array(self, leaf: Array, path: str) -> Entry:
         if id(leaf) in self._seen:
             return self._seen[id(leaf)][1]
         array = np.asarray(to_cpu(leaf), leaf.dtype.newbyteorder("="), order="C")
@@ -93,7 +108,7 @@ class Encoder:
         name = path or "value"
         while name in self.tensors or name == "__metadata__":
             name += "_"
-        entry: dict[str, Any] = {"type": "scalar" if isinstance(leaf, np.generic) else "array", "tensor": name}
+        entry: Entry = {"type": "scalar" if isinstance(leaf, np.generic) else "array", "tensor": name}
         if array.dtype.kind == "c":
             entry["complex"], array = True, array[..., None].view(array.real.dtype)
         self.tensors[name], self._seen[id(leaf)] = array, (leaf, entry)
@@ -107,7 +122,7 @@ class Decoder:
         self.tensors = tensors
         self._made: Tensors = {}
 
-    def decode(self, entry: Any) -> Tree:
+    def decode(self, entry: object) -> Any:
         if not isinstance(entry, dict):
             return entry
         items = [self.decode(item) for item in entry.get("items", ())]
@@ -127,12 +142,16 @@ class Decoder:
             case "function":
                 return SavedFunction()
             case "optimizer":
-                return State(Names(*(tuple(entry[field]) for field in Names._fields)), items)
+                rules = None if entry.get("rules") is None else tuple(entry["rules"])
+                return State(
+                    Names(tuple(entry["settings"]), tuple(entry["scheduled"]), tuple(entry["moments"]), rules), items
+                )
             case "sparse":
                 pattern = intern(entry["format"], entry["shape"], self.decode(entry["indices"]))
                 return build(pattern, items[0], entry["matrix"])
             case "slot":
-                return Slot(entry["start"], entry["start"] + math.prod(entry["shape"]), tuple(entry["shape"]))
+                start, shape = entry["start"], tuple(entry["shape"])
+                return Slot(start, start + math.prod(shape), shape, entry.get("real", False))
             case "constant":
                 return Constant(self.decode(entry["value"]))
             case "components":
@@ -140,7 +159,7 @@ class Decoder:
                 return ComponentArray._of(axes, checked(axes, self.decode(entry["data"])))
         raise ValueError(f"unknown type {entry['type']!r}")
 
-    def _array(self, entry: dict[str, Any]) -> Any:
+    def _array(self, entry: Entry) -> Array:
         name = entry["tensor"]
         if name not in self._made:
             array = self.tensors[name]

@@ -3,31 +3,33 @@
 import contextlib
 import json
 import os
+import re
 import tempfile
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from flatgrad.ad.core import tree as trees
-from flatgrad.ad.core.tree import Tree
+from flatgrad.ad.core.types import Tree
 from flatgrad.parameters.packing import named_tree
 from flatgrad.storage.conforming import by_paths, conform
 from flatgrad.storage.encoding import Decoder, Encoder, SavedFunction, Tensors
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 PathLike = str | os.PathLike[str]
 _DTYPES = {"BOOL", "F16", "BF16", "F32", "F64", "C64", *(f"{sign}{bits}" for sign in "IU" for bits in (8, 16, 32, 64))}
 
 
-class Contents(NamedTuple):
+class SavedFile(NamedTuple):
     """What a file holds. ``description`` is None for a safetensors file from another program."""
 
     description: str | None
     tensors: Tensors
 
-    def decode(self) -> Tree:
+    def decode(self) -> Any:
         if self.description is None:
             return self.tensors
         try:
@@ -57,29 +59,65 @@ def destination(path: PathLike) -> Path:
     return target
 
 
+def _checksums(metadata: Mapping[str, str], tensors: Tensors) -> dict[str, int]:
+    """A CRC-32 for each tensor, and one under a name that no tensor can have for the version and the description."""
+    described = metadata.get("flatgrad.version", "") + metadata.get("flatgrad.tree", "")
+    sums = {"__metadata__": zlib.crc32(described.encode())}
+    for name, array in tensors.items():
+        kind = f"{array.dtype.name}{list(array.shape)}"
+        sums[name] = zlib.crc32(array.reshape(-1).view(np.uint8).data, zlib.crc32(kind.encode()))
+    return sums
+
+
+def _verify(metadata: Mapping[str, str], tensors: Tensors) -> None:
+    try:
+        expected = dict(json.loads(metadata["flatgrad.checksums"]))
+    except (LookupError, TypeError, ValueError):
+        raise ValueError("it is damaged: its checksums are missing or unreadable") from None
+    found = _checksums(metadata, tensors)
+    for name in expected | found:
+        if expected.get(name) != found.get(name):
+            what = "its description of the tree" if name == "__metadata__" else name
+            raise ValueError(f"it is damaged: {what} does not match its checksum")
+
+
+def _replace(target: Path, tensors: Tensors, metadata: dict[str, str]) -> None:
+    from safetensors import SafetensorError
+    from safetensors.numpy import save_file
+
+    with tempfile.TemporaryDirectory(prefix=".saving-", dir=target.parent) as folder:
+        partial = Path(folder, "partial")
+        partial.touch()
+        mode = (target if target.exists() else partial).stat().st_mode  # safetensors would make the file private
+        try:
+            save_file(tensors, partial, metadata)
+        except SafetensorError as error:
+            if code := re.search(r"os error (\d+)", str(error)):
+                raise OSError(int(code[1]), os.strerror(int(code[1]))) from None
+            raise
+        with partial.open("rb+") as file:
+            os.fsync(file.fileno())
+        partial.chmod(mode)
+        os.replace(partial, target)
+
+
 def save(path: PathLike, tree: Tree) -> None:
     """Write a tree to a safetensors file, with its order, names, dtypes and ties.
 
-    The file is replaced in one step, so a crash leaves the old one or the new one.
+    The file is replaced in one step, so a crash or a full disk leaves the old one or the new one.
 
     >>> with tempfile.TemporaryDirectory() as folder:
     ...     save(f"{folder}/model.safetensors", {"w": np.array([1j]), "depth": 2})
     ...     load(f"{folder}/model.safetensors")
     {'w': array([0.+1.j]), 'depth': 2}
     """
-    from safetensors.numpy import save_file
-
     target, encoder = destination(path), Encoder()
     metadata = {"flatgrad.version": str(FORMAT_VERSION), "flatgrad.tree": json.dumps(encoder.encode(tree))}
-    with tempfile.TemporaryDirectory(prefix=".saving-", dir=target.parent) as folder:
-        partial = Path(folder, "partial")
-        partial.touch()
-        mode = (target if target.exists() else partial).stat().st_mode  # safetensors would make the file private
-        save_file(encoder.tensors, partial, metadata)
-        with partial.open("rb+") as file:
-            os.fsync(file.fileno())
-        partial.chmod(mode)
-        os.replace(partial, target)
+    metadata["flatgrad.checksums"] = json.dumps(_checksums(metadata, encoder.tensors))
+    try:
+        _replace(target, encoder.tensors, metadata)
+    except OSError as error:  # it names no file, or a temporary one
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
 
 
 def _from_bfloat16(path: PathLike) -> Tensors:
@@ -96,15 +134,41 @@ def _from_bfloat16(path: PathLike) -> Tensors:
     }
 
 
-def read(path: PathLike) -> Contents:
+def _shards(path: PathLike) -> dict[str, str] | None:
+    """The file that holds each tensor, if this is the JSON index of a checkpoint in several files."""
+    with open(path, "rb") as file:  # Python's errors for a missing or unreadable file name it
+        start = file.read(8)
+        if not start.lstrip().startswith(b"{") or b"\0" in start:  # safetensors starts with a 64-bit length
+            return None
+        try:
+            return {name: os.fspath(shard) for name, shard in json.loads(start + file.read())["weight_map"].items()}
+        except (AttributeError, LookupError, TypeError, ValueError):
+            return None
+
+
+def _from_shards(folder: Path, shards: Mapping[str, str]) -> Tensors:
+    files = {}
+    for shard in dict.fromkeys(shards.values()):
+        if Path(shard).name != shard or _shards(folder / shard):
+            raise ValueError(f"its shard {shard!r} is not a safetensors file in the same folder")
+        with naming(shard):
+            files[shard] = read(folder / shard).tensors
+    for name, shard in shards.items():
+        if name not in files[shard]:
+            raise ValueError(f"{name}: missing from {shard}, where the index puts it")
+    return {name: files[shard][name] for name, shard in shards.items()}
+
+
+def read(path: PathLike) -> SavedFile:
     from safetensors import SafetensorError, safe_open
 
-    open(path, "rb").close()  # Python's errors for a missing or unreadable file name it
+    if shards := _shards(path):
+        return SavedFile(None, _from_shards(Path(path).parent, shards))
     try:
         with safe_open(path, "numpy") as file:
             metadata, names = file.metadata() or {}, file.keys()
             version = metadata.get("flatgrad.version", "1")
-            if not version.isdigit() or int(version) > FORMAT_VERSION:
+            if not version.isdecimal() or int(version) > FORMAT_VERSION:
                 raise ValueError(
                     f"it has format version {version}, but this flatgrad reads up to {FORMAT_VERSION}; upgrade flatgrad"
                 )
@@ -116,18 +180,22 @@ def read(path: PathLike) -> Contents:
             tensors = {name: widened[name] if name in widened else file.get_tensor(name) for name in names}
     except SafetensorError as error:
         raise ValueError(f"it is truncated, damaged or not a safetensors file ({error})") from None
-    return Contents(metadata.get("flatgrad.tree"), tensors)
+    if int(version) != 1 or "flatgrad.checksums" in metadata:
+        _verify(metadata, tensors)
+    return SavedFile(metadata.get("flatgrad.tree"), tensors)
 
 
-def _require_no_functions(loaded: Any) -> None:
+def _require_no_functions(loaded: Tree) -> None:
     leaves, structure = trees.flatten(named_tree(loaded))
     for position, leaf in enumerate(leaves):
         if isinstance(leaf, SavedFunction):
             raise ValueError(f"{structure.paths()[position]} was a function, which a file cannot hold; pass like=")
 
 
-def load(path: PathLike, like: Tree = None) -> Tree:
+def load(path: PathLike, like: Tree = None) -> Any:
     """Read what ``save`` wrote, or any safetensors file as a dict of arrays. No code in the file is run.
+
+    The JSON index of a checkpoint in several files gives the arrays of all of them.
 
     With ``like``, the names, shapes and dtypes must match that tree, and the result has its classes, order and
     device. Without it, named tuples, dataclasses and registered types come back as dicts or lists.

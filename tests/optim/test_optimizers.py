@@ -1,3 +1,6 @@
+import functools
+import pickle
+
 import numpy as np
 import pytest
 from oracles import assert_same, check_derivatives
@@ -43,6 +46,9 @@ TABLE = {
     "partition": lambda o: o.partition({"slow": o.lamb(0.01), "fast": o.sgd(0.2, 0.5)}, LABELS),
     "accumulate": lambda o: o.MultiSteps(o.adam(0.1), 3, **float64(o)),
     "accumulate sums": lambda o: o.MultiSteps(o.sgd(0.1), lambda step: step + 1, use_grad_mean=False, **float64(o)),
+    "accumulate small": lambda o: o.MultiSteps(
+        o.sgd(0.1), 2, True, functools.partial(o.skip_large_updates, max_squared_norm=45.0), np.float64
+    ),
     "finite": lambda o: o.apply_if_finite(o.adam(0.1), 2),
 }
 
@@ -244,6 +250,8 @@ TIED = fg.ComponentArray(dict.fromkeys("ab", np.ones(2)))
         (lambda: optim.chain(optim.adam), TypeError, "chain takes optimisers"),
         (lambda: optim.MultiSteps(optim.sgd(0.1), 0), ValueError, "positive integer"),
         (lambda: optim.adam(0.1).update(1.0, optim.sgd(0.1).init(1.0)), ValueError, "expected the state of"),
+        (lambda: optim.adabelief(0.1).update(1.0, optim.adam(0.1).init(1.0)), ValueError, "scale_by_belief"),
+        (lambda: update_with(optim.MultiSteps(optim.sgd(1), 2, True, lambda *_: (1.0, ()))), TypeError, "one boolean"),
         (lambda: update_with(optim.adamw(0.1), params=None), ValueError, "needs the parameters"),
         (
             lambda: update_with(optim.adam(0.1), start() | {"head": np.ones(1)}),
@@ -281,3 +289,37 @@ def test_slips_in_a_training_step_are_named():
         opt.update(fg.grad(np.sum), state)
     with pytest.raises(TypeError, match="expected numbers, found function"):
         optim.apply_updates(params, fg.grad(np.sum))
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in TABLE if name not in ("adamw mask function", "block rms", "accumulate sums")]
+)
+def test_an_optimiser_pickles(name):
+    opt = TABLE[name](optim)
+    again = pickle.loads(pickle.dumps(opt))
+    assert type(again) is type(opt) and repr(again.init(start())) == repr(opt.init(start()))
+    assert_same(descend(again, start(), 3), descend(opt, start(), 3))
+
+
+@pytest.mark.parametrize("run", [lambda f: f, fg.jit], ids=["plain", "jit"])
+def test_a_skipped_gradient_is_not_accumulated(run):
+    inner = optim.sgd(1.0)
+    opt = optim.MultiSteps(inner, 2, should_skip_update_fn=optim.skip_not_finite, accumulator_dtype=np.float64)
+    state, update, rows = opt.init(np.float32([0])), run(opt.gradient_transformation().update), []
+    for g in (np.nan, 1, np.inf, 3, 5):
+        updates, state = update(np.float32([g]), state)
+        rows.append((updates[0], opt.has_updated(state), state["skip_state"]["num_not_finite"]))
+    assert rows == [(0, False, 1), (0, False, 0), (0, False, 1), (-2, True, 0), (0, False, 0)]
+    assert (updates.dtype, state["acc_grads"].dtype) == (np.float32, np.float64) and opt.inner_opt is inner
+
+
+def test_a_schedule_of_ones_own_may_branch():
+    def rate(step):
+        if step < 1:
+            return 1.0
+        return 0.5
+
+    for schedule in (rate, optim.join_schedules([rate], [])):
+        opt = optim.sgd(schedule)
+        first, state = fg.jit(opt.update)(1.0, opt.init(0.0))
+        assert (first, fg.jit(opt.update)(1.0, state)[0]) == (-1, -0.5)

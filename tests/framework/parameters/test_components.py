@@ -1,3 +1,4 @@
+import array
 import copy
 import dataclasses
 import pickle
@@ -216,3 +217,38 @@ def test_repr():
 def test_bad_input_is_named(action, error, message):
     with pytest.raises(error, match=message):
         action(example())
+
+
+@plain_and_compiled
+@pytest.mark.parametrize("real", [lambda p: p.r, lambda p: p.part.data, lambda p: p.x], ids=["array", "part", "number"])
+def test_real_components_stay_real_beside_complex_ones(run, real):
+    p = ComponentArray(r=np.array([1.0]), z=np.array([1j]), part={"w": np.ones(1)}, x=1.0)
+    g = run(fg.grad(lambda p: np.sum(abs(real(p) * p.z - 1) ** 2)))(p)
+    assert_same((np.ravel(real(g)), g.z, g.data.imag), (np.array([2.0]), np.array([-2 + 2j]), np.array([0.0, 2, 0, 0])))
+    check_everything(lambda p: real(p) * p.z, p, order=1)
+
+    opt = fg.optim.adam(0.1)
+    step = run(lambda p, g: fg.optim.apply_updates(p, opt.update(g, opt.init(p))[0]))
+    for gradient in (g, g + 1j):
+        new = step(p, gradient)
+        assert real(new).dtype == np.float64 and np.flatnonzero(new.data.imag).tolist() == [1]
+
+
+@plain_and_compiled
+def test_a_real_component_is_a_view_that_takes_no_complex_value(run):
+    def write(p, value):
+        p = p.copy()
+        p.r[0] += 1
+        p.x = value
+        return p
+
+    p = ComponentArray(r=np.array([1.0]), x=1.0, z=1j)
+    assert run(write)(p, 3.0).data.tolist() == [2, 3, 1j]
+    assert ComponentArray(p.to_tree()).axes is p.axes is pickle.loads(pickle.dumps(p)).axes
+    with pytest.raises(TypeError, match="x is real"):
+        run(write)(p, 1j)
+
+
+def test_arrays_of_another_library_are_data():
+    w = array.array("d", [1, 2])
+    assert ComponentArray(a=w, b=w).data.tolist() == fg.destructure({"a": w, "b": w})[0].tolist() == [1, 2]

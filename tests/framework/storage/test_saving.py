@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 import json
 import os
 from typing import NamedTuple
@@ -68,10 +69,10 @@ def test_ties_views_and_byte_order(path):
     assert back["spread"].tolist() == [[0, 1, 2]] * 2
 
 
-def test_the_format_is_version_1(path):
+def test_the_format_is_version_2(path):
     fg.save(path, {"z": np.complex64([1 + 2j]), "rate": 0.5})
     with safetensors.safe_open(path, "numpy") as file:
-        assert file.metadata()["flatgrad.version"] == "1" and file.get_tensor("z").tolist() == [[1, 2]]
+        assert file.metadata()["flatgrad.version"] == "2" and file.get_tensor("z").tolist() == [[1, 2]]
         assert json.loads(file.metadata()["flatgrad.tree"]) == {
             "type": "dict",
             "keys": ["z", "rate"],
@@ -204,7 +205,8 @@ def test_bad_files_are_named(path):
         with pytest.raises(ValueError, match=r"file\.safetensors: it is truncated"):
             fg.load(path)
     for version, description, message in [
-        ("2", "null", "format version 2"),
+        ("3", "null", "format version 3"),
+        ("2", "null", "checksums are missing"),
         ("1", '{"type": "array"}', "damaged"),
         ("1", "{", "damaged"),
     ]:
@@ -233,3 +235,53 @@ def test_a_refused_save_leaves_the_old_file(path):
 def test_swapped_arguments_are_named():
     with pytest.raises(TypeError, match=r"the order is save\(path, tree\)"):
         fg.save({"w": np.ones(2)}, "model.safetensors")
+
+
+def test_no_flipped_bit_goes_unnoticed(path):
+    whole = {"w": np.float32([1, 2]), "n": 3}
+    fg.save(path, whole)
+    saved, refused = path.read_bytes(), 0
+    for bit in range(8 * len(saved)):
+        damaged = bytearray(saved)
+        damaged[bit // 8] ^= 1 << bit % 8
+        path.write_bytes(damaged)
+        try:
+            assert repr(fg.load(path)) == repr(whole)  # as when a space in the header has become another
+        except ValueError as error:
+            refused += 1
+            assert bit < 8 * (len(saved) - 8) or "w does not match its checksum" in str(error)
+    assert refused > 7.9 * len(saved)
+
+
+class Scaler:
+    def __init__(self, weight):
+        self.inner = {"weight": weight}
+
+    def __call__(self, x):
+        return self.inner["weight"] * x
+
+
+def test_a_callable_that_holds_weights_is_refused(path):
+    weight = np.ones(2)
+    for leaf in (Scaler(weight), Scaler(weight[0]), Scaler(weight).__call__, functools.partial(np.dot, weight)):
+        with pytest.raises(TypeError, match=r"model: cannot save .* holds arrays"):
+            fg.save(path, {"model": leaf})
+    functions = [Scaler(2), fg.layers.Dense(1, 1), fg.jit(np.sin), lambda x: weight * x]
+    fg.save(path, functions)
+    assert fg.load(path, like=functions) == functions
+
+
+def test_a_checkpoint_in_shards_loads_from_its_index(path):
+    index = path.with_name("model.safetensors.index.json")
+    for name, value in {"a": 1.0, "b": 2.0}.items():
+        safetensors.numpy.save_file({name: np.array([value])}, path.with_name(f"{name}.safetensors"))
+    index.write_text(json.dumps({"metadata": {}, "weight_map": {name: f"{name}.safetensors" for name in "ab"}}))
+    assert fg.load(index, like=fg.ComponentArray(b=[0.0], a=[0.0])).data.tolist() == [2, 1]
+    for shard, message in [
+        ("b.safetensors", "a: missing from b"),
+        ("../a", "same folder"),
+        (index.name, "same folder"),
+    ]:
+        index.write_text(json.dumps({"weight_map": {"a": shard}}, indent=2))
+        with pytest.raises(ValueError, match=message):
+            fg.load(index)
