@@ -1,85 +1,152 @@
 """Cutting a data set into batches along axis 0."""
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence, Sized
 from typing import Any, NoReturn
 
 import numpy as np
 
 from flatgrad.ad.core import tree
-from flatgrad.ad.core.tree import Tree
-from flatgrad.ad.numpy.boundary import is_array
+from flatgrad.ad.core.types import Array, Shape, Tree
+from flatgrad.ad.numpy.boundary import is_array, require_no_members
+from flatgrad.ad.numpy.values import is_foreign
 from flatgrad.parameters.packing import list_shape
 
 
-def _has_rows(node: Any) -> bool:
+def _has_rows(node: object) -> bool:
     return bool(getattr(node, "shape", ()))
 
 
+def _shapes(whole: Tree) -> list[Shape]:
+    return [leaf.shape for leaf in tree.leaves(whole, _has_rows) if _has_rows(leaf)]
+
+
 def as_arrays(data: Tree) -> Tree:
-    """The tree with its lists of numbers, and its tables from other libraries, as arrays."""
+    """The tree with its lists of numbers, and its arrays and tables from other libraries, as NumPy's arrays."""
 
     if type(data) is tuple and all(type(item) is np.ndarray for item in data):
         return data  # the usual batch, which a small training step would wait on
 
-    def convert(leaf: Any) -> Any:
-        foreign = hasattr(leaf, "__array__") and not is_array(leaf)
-        return np.asarray(leaf) if foreign or type(leaf) is list else leaf
+    def convert(leaf: object) -> object:
+        return np.asarray(leaf) if is_foreign(leaf) or type(leaf) is list else leaf
 
     return tree.map(convert, data, is_leaf=lambda node: bool(list_shape(node)))
 
 
 def batch_size(batch: Tree) -> int:
     """The length of the first array, or 1 if there is none."""
-    return next((leaf.shape[0] for leaf in tree.leaves(batch, _has_rows) if _has_rows(leaf)), 1)
+    return next((shape[0] for shape in _shapes(batch)), 1)
 
 
-def row_count(data: Tree) -> int:
-    """The length that all the arrays share."""
-    leaves, structure = tree.flatten(data, _has_rows)
-    if not any(map(_has_rows, leaves)):
-        raise ValueError("data holds no array with an axis to cut")
-    count = batch_size(data)
-    for path, leaf in zip(structure.paths("data"), leaves, strict=True):
-        if _has_rows(leaf) and leaf.shape[0] != count:
-            raise ValueError(f"{path}: expected {count} rows, as in the first array, found shape {leaf.shape}")
-    return count
+class _Examples:
+    """A list with an item per example, such as a string. Its rows are a list too."""
+
+    def __init__(self, items: Sequence[Tree]) -> None:
+        self.items, self.shape = items, (len(items),)
+
+    def __getitem__(self, index: Array | slice) -> list[Tree]:
+        return list(self.items[index]) if isinstance(index, slice) else [self.items[i] for i in index]
 
 
-def rows_of(data: Tree) -> Callable[[Any], Tree]:
-    """A function from an index to those rows of each array."""
-    leaves, structure = tree.flatten(data, _has_rows)
-    return lambda index: structure.unflatten([leaf[index] if _has_rows(leaf) else leaf for leaf in leaves])
+def _are_alike(items: Sequence[Tree]) -> bool:
+    """Whether these are trees of numbers that have one layout, so that they stack."""
+    layouts = {(structure, *map(np.shape, leaves)) for leaves, structure in map(tree.flatten, items)}
+    return len(layouts) == 1 and bool(tree.leaves(items)) and all(map(_is_numbers, tree.leaves(items)))
+
+
+def _is_numbers(leaf: object) -> bool:
+    return is_array(leaf) or type(leaf) in (bool, int, float, complex)
+
+
+def _read_list(items: list[Tree], count: int | None, path: str) -> Tree:
+    """A list has an item per example, or else holds arrays that each have a row per example."""
+    rows = {shape[0] for shape in _shapes(items)}
+    alike = _are_alike(items)
+    if count is None:
+        by_example, by_array = not rows or (alike and len(items) > 1), bool(rows)
+    else:
+        by_example, by_array = len(items) == count, rows == {count}
+    if by_example and by_array and alike:
+        raise ValueError(
+            f"{path} is a list of {len(items)} items of one shape; pass np.stack(...) if each is an example, "
+            "or tuple(...) if each holds a row for every example"
+        )
+    if by_example and not by_array:
+        return tree.map(lambda *leaves: np.stack(leaves), *items) if alike else _Examples(items)
+    if not rows:
+        raise ValueError(f"{path}: expected {count} items, found {len(items)}; make it a tuple if the batches share it")
+    return [_read_lists(item, count, f"{path}[{i}]") for i, item in enumerate(items)]
+
+
+def _read_lists(data: Tree, count: int | None, prefix: str) -> Tree:
+    def is_list(node: object) -> bool:
+        return type(node) is list and bool(node)
+
+    leaves, structure = tree.flatten(data, lambda node: is_list(node) or _has_rows(node))
+    lengths = [leaf.shape[0] for leaf in leaves if _has_rows(leaf)]
+    lengths += [len(leaf) for leaf in leaves if is_list(leaf) and not _shapes(leaf) and len(leaves) > 1]
+    count = next(iter(lengths), None) if count is None else count
+    pairs = zip(leaves, structure.paths(prefix), strict=True)
+    return structure.unflatten([_read_list(leaf, count, path) if is_list(leaf) else leaf for leaf, path in pairs])
+
+
+class Rows:
+    """A data set, checked. Indexing it gives a tree with those rows of each array."""
+
+    def __init__(self, data: Tree) -> None:
+        data = tree.map(lambda leaf: np.array(leaf) if type(leaf) is range else leaf, as_arrays(data))
+        self.data = _read_lists(data, None, "data")
+        if not _shapes(self.data):
+            raise ValueError("data holds no array with an axis to cut")
+        self.count = batch_size(self.data)
+        leaves, structure = tree.flatten(self.data, self._stays_whole)
+        for leaf, path in zip(leaves, structure.paths("data"), strict=True):
+            self._check(leaf, path)
+
+    def _stays_whole(self, node: object) -> bool:
+        return _has_rows(node) or (type(node) is tuple and not _shapes(node))
+
+    def _check(self, leaf: Any, path: str) -> None:
+        if _has_rows(leaf):
+            if leaf.shape[0] != self.count:
+                raise ValueError(f"{path}: expected {self.count} rows, as in the first array, found shape {leaf.shape}")
+        elif isinstance(leaf, Sized) and not isinstance(leaf, str | bytes | np.ndarray) and len(leaf) == self.count > 1:
+            kind = type(leaf).__name__
+            raise ValueError(f"{path} is a {kind} with an item per example, which would not be cut; make it a list")
+        else:
+            require_no_members(leaf, 0, self.count, path, "close over it if the batches share it")
+
+    def __getitem__(self, index: Array | slice) -> Tree:
+        return tree.map(lambda leaf: leaf[index] if _has_rows(leaf) else leaf, self.data, is_leaf=_has_rows)
 
 
 class _Batches:
-    def __init__(self, rows: Callable[[Any], Tree], count: int, size: int, seed: int | None) -> None:
-        self.rows, self.count, self.size, self.seed = rows, count, size, seed
+    def __init__(self, rows: Rows, size: int, seed: int | None) -> None:
+        self.rows, self.size, self.seed = rows, size, seed
 
     def __call__(self, epoch: int) -> Iterator[Tree]:
-        count, size, seed = self.count, self.size, self.seed
+        count, size, seed = self.rows.count, self.size, self.seed
         order = np.arange(count) if seed is None else np.random.default_rng([seed, epoch]).permutation(count)
-        return (self.rows(order[start : start + size]) for start in range(0, count, size))
+        return (self.rows[order[start : start + size]] for start in range(0, count, size))
 
     def __iter__(self) -> NoReturn:
         raise TypeError("the order depends on the epoch; write for batch in batches(data, size)(epoch)")
 
 
-def batches(data: Tree, size: int, shuffle: bool = True, seed: int = 0) -> Callable[[int], Iterator[Tree]]:
+def batches(data: Tree, size: int, shuffle: bool = True, seed: int = 0) -> Callable[[int], Iterator[Any]]:
     """A function from the epoch to its batches: trees like ``data`` with ``size`` rows, or fewer in the last.
 
-    The order depends only on the seed and the epoch, so a resumed run sees the same batches.
+    The order depends only on the seed and the epoch, so a resumed run sees the same batches. A list with an item
+    per example is cut too, and its items are stacked if they can be.
 
     >>> list(batches({"x": np.arange(5)}, 3, shuffle=False)(0))
     [{'x': array([0, 1, 2])}, {'x': array([3, 4])}]
     """
     if np.ndim(size):
         raise TypeError("size must be an integer; several arrays go in one tuple, as in batches((x, y), 32)")
-    data = as_arrays(data)
-    count, rows = row_count(data), rows_of(data)
+    rows = Rows(data)
     if operator.index(size) < 1:
         raise ValueError(f"size must be positive, not {size}")
     if operator.index(seed) < 0:
         raise ValueError(f"seed must not be negative, not {seed}")
-
-    return _Batches(rows, count, size, seed if shuffle else None)
+    return _Batches(rows, size, seed if shuffle else None)

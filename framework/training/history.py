@@ -1,21 +1,21 @@
 """The record of a training run: averages over an epoch, and a row of them per epoch."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
 from flatgrad.ad.core.device import to_cpu
+from flatgrad.ad.core.types import Scalar
 
 
 class Averages:
     """Weighted means of named values, summed in float64 on the host."""
 
     def __init__(self) -> None:
-        self.totals: dict[str, Any] = {}
+        self.totals: dict[str, Scalar] = {}
         self.weight = 0
 
-    def add(self, values: Mapping[str, Any], weight: int) -> None:
+    def add(self, values: Mapping[str, Scalar], weight: int) -> None:
         if self.weight and values.keys() != self.totals.keys():
             raise ValueError(f"the loss gave {list(values)} for one batch, but {list(self.totals)} for another")
         if weight:
@@ -23,7 +23,7 @@ class Averages:
                 self.totals[name] = self.totals.get(name, 0) + np.float64(weight) * to_cpu(value)
             self.weight += weight
 
-    def means(self) -> dict[str, Any]:
+    def means(self) -> dict[str, Scalar]:
         return {name: total / self.weight for name, total in self.totals.items()}
 
 
@@ -34,7 +34,7 @@ class History:
         self._columns = dict(columns)
         self._rows = len(columns["epoch"])
 
-    def append(self, row: Mapping[str, Any]) -> None:
+    def append(self, row: Mapping[str, Scalar]) -> None:
         """Add a row. A column is NaN in the rows that lack it."""
         for name in [name for name in row if name not in self._columns]:
             self._columns[name] = np.full((self._rows, *np.shape(row[name])), np.nan, np.result_type(row[name], float))

@@ -1,10 +1,8 @@
 """The functions of flatgrad.losses, whose docstring gives their common rules."""
 
-from typing import Any
-
 import numpy as np
 
-from flatgrad.ad.core import Shape
+from flatgrad.ad.core.types import Array, ArrayLike, Shape
 from flatgrad.ad.numpy.boundary import is_weak_leaf
 from flatgrad.ad.transforms import debug
 from flatgrad.layers import log_softmax
@@ -13,12 +11,12 @@ from flatgrad.parameters.components import ComponentArray
 from flatgrad.parameters.packing import as_array
 
 
-def _floating(x: Any) -> Any:
+def _floating(x: ArrayLike) -> Array:
     x = as_array(x)
     return x if x.dtype.kind in "fc" else x.astype(np.float64)
 
 
-def _mask(where: Any, shape: Shape) -> Any:
+def _mask(where: ArrayLike | None, shape: Shape) -> Array | None:
     if where is None:
         return None
     where = as_array(where)
@@ -31,11 +29,11 @@ def _mask(where: Any, shape: Shape) -> Any:
     return np.broadcast_to(where, shape)
 
 
-def _cleared(x: Any, mask: Any) -> Any:
+def _cleared(x: Array, mask: Array | None) -> Array:
     return x if mask is None else np.where(mask, x, 0)
 
 
-def _mean(terms: Any, mask: Any) -> Any:
+def _mean(terms: Array, mask: Array | None) -> Array:
     if mask is None:
         return np.mean(terms) if terms.size else np.sum(terms)
     precise = np.result_type(terms.dtype, np.float32)
@@ -43,7 +41,7 @@ def _mean(terms: Any, mask: Any) -> Any:
     return (total / np.maximum(np.sum(mask), 1).astype(precise)).astype(terms.dtype)
 
 
-def _pair(prediction: Any, target: Any, where: Any) -> tuple[Any, Any, Any]:
+def _pair(prediction: ArrayLike, target: ArrayLike, where: ArrayLike | None) -> tuple[Array, Array, Array | None]:
     """The prediction and the target, zero where they are masked, and the mask."""
     if isinstance(prediction, ComponentArray):
         target = prediction._operand(target)
@@ -58,7 +56,7 @@ def _pair(prediction: Any, target: Any, where: Any) -> tuple[Any, Any, Any]:
     return _cleared(prediction, mask), _cleared(target, mask), mask
 
 
-def mse(prediction: Any, target: Any, where: Any = None) -> Any:
+def mse(prediction: ArrayLike, target: ArrayLike, where: ArrayLike | None = None) -> Array:
     """The mean of |prediction - target|².
 
     >>> target = np.array([3.0, np.nan])
@@ -69,7 +67,7 @@ def mse(prediction: Any, target: Any, where: Any = None) -> Any:
     return _mean(abs_squared(prediction - target), mask)
 
 
-def mae(prediction: Any, target: Any, where: Any = None) -> Any:
+def mae(prediction: ArrayLike, target: ArrayLike, where: ArrayLike | None = None) -> Array:
     """The mean of |prediction - target|.
 
     >>> float(mae([1.0, 2.0], [2.0, 5.0]))
@@ -79,7 +77,7 @@ def mae(prediction: Any, target: Any, where: Any = None) -> Any:
     return _mean(abs(prediction - target), mask)
 
 
-def huber(prediction: Any, target: Any, where: Any = None, *, delta: float = 1.0) -> Any:
+def huber(prediction: ArrayLike, target: ArrayLike, where: ArrayLike | None = None, *, delta: float = 1.0) -> Array:
     """The mean of e² / 2 where the error e is below ``delta``, and of delta (e - delta / 2) elsewhere.
 
     >>> float(huber([0.0, 0.0], [1.0, 3.0]))
@@ -91,11 +89,11 @@ def huber(prediction: Any, target: Any, where: Any = None, *, delta: float = 1.0
     return _mean(np.where(abs(error) <= delta, abs_squared(error) / 2, delta * (abs(error) - delta / 2)), mask)
 
 
-def _require_probabilities(target: Any) -> None:
+def _require_probabilities(target: Array) -> None:
     debug.check(np.logical_not((target < 0) | (target > 1)), "the target {} is not between 0 and 1", target)
 
 
-def binary_cross_entropy(prediction: Any, target: Any, where: Any = None) -> Any:
+def binary_cross_entropy(prediction: ArrayLike, target: ArrayLike, where: ArrayLike | None = None) -> Array:
     """The mean negative log-likelihood of targets between 0 and 1. The prediction holds logits.
 
     >>> round(float(binary_cross_entropy([0.0], [True])), 4)
@@ -106,7 +104,7 @@ def binary_cross_entropy(prediction: Any, target: Any, where: Any = None) -> Any
     return _mean(target * np.logaddexp(0, -logits) + (1 - target) * np.logaddexp(0, logits), mask)
 
 
-def cross_entropy(prediction: Any, target: Any, where: Any = None) -> Any:
+def cross_entropy(prediction: ArrayLike, target: ArrayLike, where: ArrayLike | None = None) -> Array:
     """The mean negative log-likelihood under logits of shape ``(..., classes)``.
 
     The target holds integer labels of shape ``(...)``, or probabilities of the logits' shape. ``where`` has

@@ -2,21 +2,25 @@
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from flatgrad import ad
 from flatgrad.ad.core import tree
 from flatgrad.ad.core.device import to_cpu
-from flatgrad.ad.core.tree import Tree
+from flatgrad.ad.core.types import Array, Tree
 from flatgrad.ad.numpy.boundary import is_differentiable, is_numeric
 from flatgrad.ad.python import as_written
 from flatgrad.ad.transforms.derivatives import weak
+from flatgrad.optim.walks import keeping_real
 from flatgrad.parameters.flattening import destructure
-from flatgrad.parameters.packing import list_shape, named_tree, slots_for
+from flatgrad.parameters.packing import list_shape, named_tree, slots_for, with_own_arrays
 from flatgrad.training.fitting import asks_to_stop, require_trainable
 from flatgrad.training.stepping import one_number
+
+if TYPE_CHECKING:
+    from scipy.optimize import OptimizeResult
 
 _WITHOUT_GRADIENT = {"nelder-mead", "powell", "cobyla", "cobyqa"}
 _WITH_PRODUCTS = {"newton-cg", "trust-ncg", "trust-krylov", "trust-constr"}
@@ -47,13 +51,13 @@ class _Coordinates:
         )
         self._like, flat = flat, to_cpu(flat)
         probe = np.full(flat.size, 1j) if flat.dtype.kind == "c" else flat
-        self.complex = np.flatnonzero(to_cpu(destructure(self._restructure(probe))[0]).imag)
+        self.complex = np.flatnonzero(to_cpu(destructure(keeping_real(self._restructure(probe)))[0]).imag)
         self.start = np.concatenate([flat.real, flat.imag[self.complex]], dtype=np.float64)
 
-    def on_device(self, x: np.ndarray) -> Any:
+    def on_device(self, x: np.ndarray) -> Array:
         return np.array(x, like=self._like)
 
-    def tree(self, x: Any) -> Tree:
+    def tree(self, x: Array) -> Tree:
         flat = x[: self._like.size]
         if self.complex.size:
             flat = flat.astype(np.complex128)
@@ -82,11 +86,11 @@ class _Objective:
     """The loss as SciPy sees it. SciPy's line searches take NaN or infinity for convergence, so at such a point
     they get a finite value above the best one, from which they back off."""
 
-    def __init__(self, evaluate: Callable[[np.ndarray], tuple[Any, Any]], smooth: bool) -> None:
+    def __init__(self, evaluate: Callable[[np.ndarray], tuple[float, np.ndarray]], smooth: bool) -> None:
         self.evaluate, self.smooth = evaluate, smooth
         self.best: tuple[float, np.ndarray, np.ndarray] | None = None
         self.iteration, self.failed_in = 0, -math.inf
-        self.failed_at: Any = math.inf
+        self.failed_at: float | np.ndarray = math.inf
 
     def __call__(self, x: np.ndarray) -> Any:
         with np.errstate(all="ignore"):
@@ -106,11 +110,11 @@ class _Objective:
         # The end of a parabola that leaves the best point with its true slope.
         return lowest + rise, step * (2 * rise - slope @ step) / (step @ step)
 
-    def so_far(self) -> dict[str, Any]:
+    def so_far(self) -> dict[str, object]:
         assert self.best is not None
         return {"fun": self.best[0], "x": self.best[1], "nit": self.iteration}
 
-    def audit(self, result: Any) -> None:
+    def audit(self, result: "OptimizeResult") -> None:
         """Withdraw a success that a non-finite point may have caused, and never end on such a point."""
         assert self.best is not None
         recent, self.failed_in = self.failed_in >= self.iteration - 1, -math.inf
@@ -127,17 +131,17 @@ class _Objective:
 
 
 def minimize(
-    loss: Callable[[Tree], Any],
+    loss: Callable[..., object],
     params: Tree,
     method: str = "L-BFGS-B",
     *,
     lower: Tree = None,
     upper: Tree = None,
     tol: float | None = None,
-    options: Mapping[str, Any] | None = None,
-    callback: Callable[[Tree], bool | None] | None = None,
+    options: Mapping[str, object] | None = None,
+    callback: Callable[..., bool | None] | None = None,
     jit: bool = True,
-) -> Any:
+) -> "OptimizeResult":
     """Minimise ``loss(params)`` with ``scipy.optimize.minimize``, which gets the derivatives that ``method`` uses.
 
     The result is SciPy's, with ``params`` added: the tree at the minimum. The bounds ``lower`` and ``upper`` are each
@@ -153,21 +157,22 @@ def minimize(
 
     if list_shape(params):  # SciPy's usual x0
         params = 1.0 * np.array(params)
+    params = with_own_arrays(params)
     require_trainable(params)
     if not isinstance(method, str) or method.lower() not in _METHODS:
         raise ValueError(f"method must be one of {sorted(_METHODS)}, not {method!r}")
     space, name = _Coordinates(params), method.lower()
     smooth = name not in _WITHOUT_GRADIENT
 
-    def of_vector(x: Any) -> Any:
+    def of_vector(x: Array) -> Array:
         return one_number(as_written(loss)(space.tree(x)))
 
-    def prepared(function: Callable[..., Any]) -> Callable[..., Any]:
+    def prepared(function: Callable[..., object]) -> Callable[..., Any]:
         function = ad.jit(function) if jit else function
         return lambda *vectors: to_cpu(function(*map(space.on_device, vectors)))
 
     objective = _Objective(prepared(ad.value_and_grad(of_vector) if smooth else lambda x: (of_vector(x), 0.0)), smooth)
-    extras: dict[str, Any] = {"jac": True} if smooth else {}
+    extras: dict[str, object] = {"jac": True} if smooth else {}
     if name in _WITH_PRODUCTS:
         extras["hessp"] = prepared(lambda x, v: ad.jvp(ad.grad(of_vector), (x,), (v,))[1])
     if name in _WITH_HESSIAN:
@@ -178,7 +183,7 @@ def minimize(
         limits = space.limit(lower, -np.inf, "lower"), space.limit(upper, np.inf, "upper")
         extras["bounds"] = scipy.optimize.Bounds(*limits)
 
-    def after_iteration(x: np.ndarray, *_: Any) -> None:
+    def after_iteration(x: np.ndarray, *_: object) -> None:
         objective.iteration += 1
         if callback is not None and asks_to_stop(callback(space.tree(space.on_device(x)))):
             raise _Stopped

@@ -1,23 +1,40 @@
 """Data-parallel training over MPI. Every rank runs the same script on its own share of the data."""
 
 import contextlib
+import functools
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NoReturn
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NoReturn, Protocol, TypeVar
 
 import numpy as np
 
-from flatgrad.ad.core import ArrayType, Flags, Primitive, Value
+from flatgrad.ad.core import ArrayType, Primitive
 from flatgrad.ad.core import tree as trees
 from flatgrad.ad.core.device import to_cpu
+from flatgrad.ad.core.dispatch import is_sparse
 from flatgrad.ad.core.errors import TraceError, user_line
-from flatgrad.ad.core.tree import Tree
-from flatgrad.ad.numpy.boundary import Flat, is_array, is_numeric, is_weak_leaf, to_value
+from flatgrad.ad.core.types import Flags, Scalar, Tree, TreeT, Value, Values
+from flatgrad.ad.numpy.boundary import Flat, by_value, is_array, is_numeric, is_weak_leaf, to_value
+from flatgrad.parameters.packing import is_flat, named_tree, with_own_arrays
 from flatgrad.storage.conforming import conform
-from flatgrad.training.batching import as_arrays, row_count, rows_of
+from flatgrad.training.batching import Rows
 
-Comm = Any  # an mpi4py communicator
+T = TypeVar("T")
+Reduce = Callable[[np.ndarray, np.ndarray], None]
+_LONGEST = 2**27  # elements in one message; before version 4, MPI counts in 32 bits
+
+
+class Comm(Protocol):
+    """What is used of an mpi4py communicator."""
+
+    rank: int
+    size: int
+
+    def Abort(self, errorcode: int) -> None: ...
+    def Allreduce(self, sendbuf: np.ndarray, recvbuf: np.ndarray, op: Any = ...) -> None: ...
+    def allgather(self, sendobj: T) -> list[T]: ...
 
 
 def _abort(comm: Comm, error: BaseException) -> NoReturn:
@@ -30,7 +47,7 @@ def _abort(comm: Comm, error: BaseException) -> NoReturn:
 
 
 @contextlib.contextmanager
-def ending_the_job(comm: Comm) -> Iterator[None]:
+def ending_the_job(comm: Comm | None) -> Iterator[None]:
     """An exception inside ends every rank, unless ``comm`` is None."""
     try:
         yield
@@ -49,20 +66,73 @@ def world() -> Comm:
     return MPI.COMM_WORLD
 
 
-def shard(data: Tree, comm: Comm) -> Tree:
+def shard(data: Tree, comm: Comm) -> Any:
     """This rank's rows of each array: every ``comm.size``-th, from row ``comm.rank``."""
-    data = as_arrays(data)
-    if row_count(data) < comm.size:
-        raise ValueError(f"data has {row_count(data)} rows, too few for {comm.size} ranks")
-    return rows_of(data)(slice(comm.rank, None, comm.size))
+    rows = Rows(data)
+    if rows.count < comm.size:
+        raise ValueError(f"data has {rows.count} rows, too few for {comm.size} ranks")
+    return rows[slice(comm.rank, None, comm.size)]
 
 
-def broadcast(tree: Tree, comm: Comm, root: int = 0) -> Tree:
-    """The root's numbers, in every rank's tree of the same layout. Call it outside transforms."""
-    leaves, structure = trees.flatten(tree)
-    own = [leaf for leaf in leaves if is_numeric(leaf)]
-    received = iter(comm.bcast(to_cpu(own), root))
-    return conform(structure.unflatten([next(received) if is_numeric(leaf) else leaf for leaf in leaves]), tree)
+def require_agreement(facts: Mapping[str, str], comm: Comm) -> None:
+    """Raise on every rank unless all have the same facts. They exchange only a digest, if they do."""
+    from mpi4py import MPI
+
+    digest = zlib.crc32("\n".join(sorted(map(" is ".join, facts.items()))).encode())
+    extremes = np.empty(2, np.int64)
+    comm.Allreduce(np.array([digest, -digest], np.int64), extremes, MPI.MAX)
+    if extremes[0] == -extremes[1]:
+        return
+    first, *others = comm.allgather(dict(facts))
+    for rank, own in enumerate(others, 1):
+        for name in [name for name in first | own if first.get(name) != own.get(name)]:
+            found = f"{first.get(name, 'missing')} on rank 0, but {own.get(name, 'missing')} on rank {rank}"
+            raise ValueError(f"the ranks disagree: {name} is {found}")
+
+
+def _layout(whole: Tree) -> dict[str, str]:
+    """All that decides where the numbers of a tree go in a message."""
+    nodes, structure = trees.flatten(whole, lambda node: is_flat(node) or is_sparse(node))
+    facts: dict[str, str] = {}
+    for node, path in zip(nodes, structure.paths("tree"), strict=True):
+        if is_flat(node):
+            places = zip(node.axes.structure.paths(path), node.axes.spans, strict=True)
+            facts |= {name: f"at {span}" for name, span in places if span}
+        if is_sparse(node):
+            pattern = trees.flatten(node)[1].meta.pattern
+            indices = zlib.crc32(np.concatenate(pattern.arrays, dtype=np.int64).data)
+            facts[path] = f"{pattern.format} of shape {pattern.shape} with the pattern {indices:x}"
+        elif is_flat(node) or is_numeric(node):
+            facts[path] = f"of shape {np.shape(node)}"
+    return facts
+
+
+def from_root(thing: T, comm: Any, root: int = 0) -> T:
+    """The root's object. Its arrays travel outside the pickle, and may be of any size."""
+    from mpi4py.util import pkl5
+
+    return pkl5.Intracomm(comm).bcast(thing, root)
+
+
+def broadcast(tree: TreeT, comm: Comm, root: int = 0) -> TreeT:
+    """The root's numbers, in every rank's tree of the same names and shapes. Call it outside transforms."""
+    tree = with_own_arrays(tree)
+    named = named_tree(tree)
+    require_agreement({"the call": f"a broadcast from rank {root}"} | _layout(named), comm)
+    leaves, structure = trees.flatten(named)
+    pairs = list(zip(structure.paths(), leaves, strict=True))
+    own = {path: leaf for path, leaf in pairs if is_numeric(leaf)} if comm.rank == root else {}
+    received = from_root(to_cpu(own), comm, root)
+    if comm.rank == root:
+        return by_value(tree)
+    return conform(structure.unflatten([received.get(path, leaf) for path, leaf in pairs]), tree)
+
+
+def _sum_over_ranks(comm: Comm, layout: Mapping[str, str], send: np.ndarray, receive: np.ndarray) -> None:
+    require_agreement({**layout, "the message": f"{send.dtype} of shape {send.shape}"}, comm)
+    send, receive = send.reshape(-1), receive.reshape(-1)
+    for start in range(0, send.size, _LONGEST):
+        comm.Allreduce(send[start : start + _LONGEST], receive[start : start + _LONGEST])
 
 
 class AllReduce(Primitive):
@@ -71,18 +141,18 @@ class AllReduce(Primitive):
     name = "an all-reduce"
     effect = True
 
-    def evaluate(self, x: Any, reduce: Callable[[np.ndarray, np.ndarray], None]) -> Any:
+    def evaluate(self, x: Value, reduce: Reduce) -> Value:
         total = np.empty(x.shape, x.dtype)
         reduce(np.ascontiguousarray(to_cpu(x)), total)
         return np.asarray(total, like=x)
 
-    def infer(self, x: ArrayType, reduce: Any) -> ArrayType:
+    def infer(self, x: ArrayType, reduce: Reduce) -> ArrayType:
         return x
 
-    def batch(self, args: Sequence[Value], batched: Flags, reduce: Any) -> Value:
+    def batch(self, args: Values, batched: Flags, reduce: Reduce) -> Value:
         return self(args[0], reduce=reduce)
 
-    def jvp(self, *args: Any, **params: Any) -> NoReturn:
+    def jvp(self, *args: object, **params: object) -> NoReturn:
         raise TraceError(
             f"{user_line()} differentiates through an all-reduce; take each rank's gradient first, then reduce it"
         )
@@ -93,8 +163,9 @@ class AllReduce(Primitive):
 all_reduce = AllReduce()
 
 
-def _reduced(tree: Tree, comm: Comm, weight: Any) -> Tree:
-    """The sum or, given a weight, the weighted mean: all the leaves in one message."""
+def _reduced(tree: TreeT, comm: Comm, weight: Scalar | None) -> TreeT:
+    """The sum or, given a weight, the weighted mean: all the leaves in one message, in the order of their names."""
+    tree = with_own_arrays(tree)
     flat = Flat(tree, lambda leaf: is_numeric(leaf) and np.result_type(getattr(leaf, "dtype", type(leaf))).kind != "b")
     arrays = [leaf.dtype for leaf in flat.leaves if is_array(leaf) and not is_weak_leaf(leaf)]
     if not flat.values:
@@ -105,25 +176,30 @@ def _reduced(tree: Tree, comm: Comm, weight: Any) -> Tree:
     }
     integral = weight is None and all(v.dtype.kind in "iu" for v in flat.values)
     dtype = np.result_type(*dtypes, np.int64 if integral else np.float32)
-    parts = [value.astype(dtype).reshape(-1) for value in flat.values]
+    order = sorted(range(len(flat.values)), key=flat.paths().__getitem__)
+    parts = [flat.values[i].astype(dtype).reshape(-1) for i in order]
     if weight is not None:
-        weight = to_value(weight).astype(dtype).reshape(1)
-        parts = [*(np.where(weight == 0, 0, part) * weight for part in parts), weight]
-    total = all_reduce(np.concatenate(parts), reduce=lambda send, receive: comm.Allreduce(send, receive))
-    total, results, stop = total if weight is None else total / total[-1], [], 0
-    for value in flat.values:
-        part = total[stop : (stop := stop + value.size)].reshape(value.shape)
+        share = to_value(weight).astype(dtype).reshape(1)
+        parts = [*(np.where(share == 0, 0, part) * share for part in parts), share]
+    layout = {"the call": "a sum" if weight is None else "a mean"} | _layout(tree)
+    total = all_reduce(np.concatenate(parts), reduce=functools.partial(_sum_over_ranks, comm, layout))
+    total = total if weight is None else total / total[-1]
+    results, stop = list(flat.values), 0
+    for i in order:
+        value, start = flat.values[i], stop
+        stop += value.size
+        part = total[start:stop].reshape(value.shape)
         own = value.dtype if weight is None or value.dtype.kind in "fc" else np.dtype(np.float64)
-        results.append((part if own.kind == "c" else part.real).astype(own)[()])
+        results[i] = (part if own.kind == "c" else part.real).astype(own)[()]
     return flat.rebuild(results)
 
 
-def sum(tree: Tree, comm: Comm) -> Tree:
+def sum(tree: TreeT, comm: Comm) -> TreeT:
     """The sum of each numeric leaf over the ranks, by one all-reduce. It works inside a compiled step."""
     return _reduced(tree, comm, None)
 
 
-def mean(tree: Tree, comm: Comm, weight: Any = 1) -> Tree:
+def mean(tree: TreeT, comm: Comm, weight: Scalar = 1) -> TreeT:
     """The mean of each numeric leaf over the ranks, by one all-reduce. It works inside a compiled step.
 
     With each rank's number of examples as its ``weight``, the mean of the gradients of mean losses is the gradient

@@ -6,15 +6,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from flatgrad.ad import jit, value_and_grad
+from flatgrad.ad import jit, stop_gradient, value_and_grad
 from flatgrad.ad.core import tree
-from flatgrad.ad.core.tree import Tree
+from flatgrad.ad.core.types import Array, Scalar, Tree, TreeT
 from flatgrad.ad.numpy.boundary import is_differentiable, is_numeric
 from flatgrad.ad.python import as_written
 from flatgrad.optim import GradientTransformation, apply_updates
+from flatgrad.optim.base import update_with
 from flatgrad.training import mpi
 
-Loss = Callable[[Tree, Tree, Tree], Any]
+Loss = Callable[..., object]  # of the parameters, the state and a batch
+Metrics = dict[str, Array]
 _RESERVED = {"epoch", "loss", "learning_rate", "duration"}
 
 
@@ -26,7 +28,7 @@ class Model(NamedTuple):
     opt_state: Tree
 
 
-def one_number(value: Any) -> Any:
+def one_number(value: Any) -> Array:
     """The value of a loss, checked."""
     if not is_numeric(value) or np.ndim(value):
         found = f"an array of shape {value.shape}" if is_numeric(value) else f"a {type(value).__name__}"
@@ -34,7 +36,7 @@ def one_number(value: Any) -> Any:
     return value
 
 
-def _evaluate(loss: Loss, params: Tree, state: Tree, batch: Tree) -> tuple[Any, tuple[Tree, dict[str, Any]]]:
+def _evaluate(loss: Loss, params: Tree, state: Tree, batch: Tree) -> tuple[Array, tuple[Tree, Metrics]]:
     """``(value, (state, metrics))``, whichever form the loss returns."""
     try:
         result = as_written(loss)(params, state, batch)
@@ -78,17 +80,30 @@ class _Ties:
         return self.structure.unflatten([leaves[owner] for owner in self.owners])
 
 
-def _across_ranks(comm: mpi.Comm, weight: Any, values: Tree, old: Tree, new: Tree) -> tuple[Tree, Tree]:
+def _across_ranks(comm: mpi.Comm, weight: Scalar, values: TreeT, old: Tree, new: Tree) -> tuple[TreeT, Tree]:
     """The means of ``values`` and of the new state. Averaging its change leaves its constants exact."""
 
-    def change(after: Any, before: Any) -> Any:
+    def change(after: Array, before: Array) -> Array | None:
         return np.where(after == before, 0, after - before) if is_differentiable(after) else None
 
     values, changes = mpi.mean((values, tree.map(change, new, old)), comm, weight)
     return values, tree.map(lambda after, before, by: after if by is None else before + by, new, old, changes)
 
 
-def training_step(loss: Loss, optimizer: GradientTransformation, params: Tree, comm: mpi.Comm) -> Callable[..., Any]:
+def _mean_loss(own_loss: Callable[[Tree], Array], params: Tree, comm: mpi.Comm, weight: Scalar) -> Array:
+    """The mean of the ranks' losses, as a tangent plane: its gradient is the mean of theirs."""
+    fixed = stop_gradient(params)
+    value, grads = mpi.mean(value_and_grad(own_loss)(fixed), comm, weight)
+
+    def rise(p: Array, p0: Array, g: Array | None) -> Array | None:
+        return None if g is None else np.sum(np.real(np.conj(g) * (p - p0)))
+
+    return sum(tree.leaves(tree.map(rise, params, fixed, grads)), value)
+
+
+def training_step(
+    loss: Loss, optimizer: GradientTransformation, params: Tree, comm: mpi.Comm | None
+) -> Callable[..., tuple[Model, Array, float, Metrics]]:
     """``(model, batch, weight, more) -> (model, value, more, this rank's loss and metrics)``.
 
     ``more`` is positive if another batch follows. Under MPI it travels with the gradient, and so tells a rank
@@ -96,22 +111,30 @@ def training_step(loss: Loss, optimizer: GradientTransformation, params: Tree, c
     """
     ties = _Ties(params)
 
-    def step(model: Model, batch: Tree, weight: float, more: float) -> Any:
+    def step(model: Model, batch: Tree, weight: float, more: float) -> tuple[Model, Array, float, Metrics]:
         differentiate = value_and_grad(_evaluate, 1, has_aux=True)
         (value, (state, metrics)), grads = differentiate(loss, model.params, model.state, batch)
         own, grads = {"loss": value, **metrics}, ties.gather(grads)
         if comm is not None:
             (value, grads, more), state = _across_ranks(comm, weight, (value, grads, more), model.state, state)
-        updates, opt_state = optimizer.update(grads, model.opt_state, model.params)
+
+        def value_fn(trial: Tree) -> Array:
+            def own_loss(params: Tree) -> Array:
+                return _evaluate(loss, ties.share(params), model.state, batch)[0]
+
+            return own_loss(trial) if comm is None else _mean_loss(own_loss, trial, comm, weight)
+
+        extras = {"value": value, "grad": grads, "value_fn": value_fn}  # for a line search
+        updates, opt_state = update_with(optimizer, grads, model.opt_state, model.params, extras)
         return Model(ties.share(apply_updates(model.params, updates)), state, opt_state), value, more, own
 
     return jit(step)
 
 
-def validation_step(loss: Loss) -> Callable[..., Any]:
+def validation_step(loss: Loss) -> Callable[..., Metrics]:
     """``(params, state, batch) ->`` the loss and the metrics."""
 
-    def step(params: Tree, state: Tree, batch: Tree) -> dict[str, Any]:
+    def step(params: Tree, state: Tree, batch: Tree) -> Metrics:
         value, (_, metrics) = _evaluate(loss, params, state, batch)
         return {"loss": value, **metrics}
 

@@ -1,7 +1,11 @@
+import array
+import errno
 import os
+import resource
 import signal
 import subprocess
 import sys
+import types
 
 import numpy as np
 import pytest
@@ -90,7 +94,7 @@ def test_ctrl_c_returns_the_run_so_far_and_saves_whole_epochs(tmp_path):
 
     with pytest.warns(RuntimeWarning, match="interrupted"):
         run = fit(data=data, path=tmp_path / "run")
-    assert (run.stopped, run.epoch, run.params) == ("interrupted", 2, 4 - 4 / 2**5)
+    assert (run.stopped, run.epoch, run.params) == ("interrupted", 2, 4 - 4 / 2**6)
     assert fg.load(tmp_path / "run")["params"] == 4 - 4 / 2**4
 
 
@@ -209,3 +213,57 @@ def test_a_resumed_run_takes_the_new_rate_unless_one_was_adjusted(tmp_path):
         fit(epochs=1, path=tmp_path / name, callback=callback)
         run = fit(optimizer=optim.sgd(0.1), epochs=2, path=tmp_path / name, resume=True)
         assert run.history["learning_rate"].tolist() == [0.25, expected]
+
+
+def test_a_loader_may_refill_its_buffer():
+    def loader(epoch):
+        buffer = np.zeros(1)
+        for buffer[0] in (1, 2, 3):
+            yield buffer
+
+    run = fit(lambda p, state, b: p * b[0], optimizer=optim.sgd(1.0), data=loader, validation=loader, epochs=1)
+    assert run.params == -6 and run.history["validation_loss"] == -12
+
+
+def test_arrays_of_another_library_are_data():
+    w, target = array.array("d", [0, 0]), array.array("d", [4, 8])
+
+    def refill(run):
+        target[0] = 0
+
+    run = fit(
+        lambda p, s, b: 2 * square(p["w"], s, b), {"w": w}, data=lambda epoch: [target], epochs=2, callback=refill
+    )
+    assert run.params["w"].tolist() == [1, 6] and w.tolist() == [0, 0]
+    assert fg.minimize(lambda p: square(p["w"], None, 1), {"w": w}).params["w"] == pytest.approx(1)
+
+
+def test_weights_in_an_object_that_is_no_tree_get_a_warning():
+    params = {"p": 0.0, "model": types.SimpleNamespace(w=np.ones(2))}
+    with pytest.warns(UserWarning, match=r"no tree stay fixed \(params\.model\)"):
+        fit(lambda p, s, b: p["p"] ** 2, params, epochs=0)
+
+
+def test_a_run_resumes_only_with_its_own_kind_of_optimiser(tmp_path):
+    fit(optimizer=optim.adam(0.1), path=tmp_path / "run", epochs=1)
+    for other in (optim.adabelief(0.1), optim.radam(0.1), optim.sgd(0.1)):
+        with pytest.raises(ValueError, match=r"run: opt_state: expected .* found .*scale_by_adam"):
+            fit(optimizer=other, path=tmp_path / "run", resume=True)
+    assert fit(optimizer=optim.chain(optim.zero_nans(), optim.adam(0.2)), path=tmp_path / "run", resume=True).epoch == 5
+
+
+def test_a_full_disk_is_an_error_that_carries_the_run(tmp_path):
+    path, limits = tmp_path / "run", resource.getrlimit(resource.RLIMIT_FSIZE)
+
+    def fill_the_disk(run):
+        if run.epoch == 3:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
+
+    try:
+        with pytest.raises(OSError, match="the run so far") as caught:
+            fit(path=path, callback=fill_the_disk, epochs=3)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    error = caught.value
+    assert (error.errno, error.filename, error.run.epoch, error.run.params) == (errno.EFBIG, str(path), 3, 3.5)
+    assert os.listdir(tmp_path) == ["run"] and fit(path=path, resume=True, epochs=3).params == 3.5

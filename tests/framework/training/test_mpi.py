@@ -7,9 +7,11 @@ from importlib import metadata
 
 import numpy as np
 import pytest
+import scipy.sparse
 
 import flatgrad as fg
 from flatgrad import mpi, optim
+from flatgrad.training.mpi import from_root
 
 X = np.random.default_rng(0).normal(size=(11, 3))
 DATA = X, np.sin(X).sum(axis=1)
@@ -61,6 +63,56 @@ def training(comm):
     assert fg.vmap(lambda x: mpi.sum(x, comm))(np.arange(2.0)).tolist() == [0, 2]
 
 
+def disagreeing(comm):
+    def ordered(a, b):
+        return {"b": b, "a": a} if comm.rank else {"a": a, "b": b}
+
+    for run in (lambda f: f, fg.jit):
+        assert run(lambda x: mpi.mean(x, comm))(ordered(1.0, 100.0)) == {"a": 1, "b": 100}
+        for wrong, message in [
+            ({"ab"[comm.rank]: 1.0}, r"tree.a is of shape \(\) on rank 0, but missing on rank 1"),
+            (np.ones((1 + comm.rank, 2 - comm.rank)), r"tree is of shape \(1, 2\) on rank 0"),
+            (np.ones(2, "fd"[comm.rank]), "the message is float32"),
+            (fg.ComponentArray(ordered(1.0, 100.0)), r"tree.a is at \(0, 1\)"),
+            (scipy.sparse.csr_array(np.eye(2)[:: 1 - 2 * comm.rank]), "with the pattern"),
+        ]:
+            with pytest.raises(ValueError, match=f"the ranks disagree: .*{message}"):
+                run(lambda x: mpi.sum(x, comm))(wrong)
+    own = ordered(1.0 + comm.rank, 100.0 + comm.rank)
+    assert mpi.broadcast(own, comm) == {"a": 1, "b": 100}
+    assert mpi.broadcast(fg.ComponentArray(own), comm, root=1).to_tree() == {"a": 2, "b": 101}
+    with pytest.raises(ValueError, match="from rank 0 on rank 0, but a broadcast from rank 1"):
+        mpi.broadcast(own, comm, root=comm.rank)
+
+    def loader(epoch):
+        buffer = np.zeros(1)
+        for buffer[0] in (1, 2, 3):
+            yield buffer
+
+    only_first = {} if comm.rank else {"callback": lambda run: True, "path": "run"}
+    run = fg.fit(lambda p, s, b: p["a"] * b[0], own, optim.sgd(1.0), loader, epochs=2, comm=comm, **only_first)
+    assert (run.params, run.stopped) == ({"a": -5, "b": 100}, "callback")
+
+
+def other_epochs(comm):
+    train(DATA, None, epochs=2 + comm.rank, comm=comm)
+
+
+def other_rate(comm):
+    def adjust(run):
+        run.opt_state = optim.adjust(run.opt_state, learning_rate=comm.rank)
+
+    train(DATA, None, epochs=2, comm=comm, callback=adjust)
+
+
+def large_broadcast(comm):
+    large = np.zeros(2**31 + 8, np.uint8) if comm.rank == 0 else None  # untouched pages take no memory
+    if comm.rank == 0:
+        large[-1] = 7
+    found = from_root({"w": large}, comm)["w"]
+    assert (found.size, found[-1], found[-2]) == (2**31 + 8, 7, 0)
+
+
 def failing_in_fit(comm):
     sys.excepthook = sys.__excepthook__
     train(lambda epoch: [DATA] if comm.rank == 0 else 1 / 0, None, epochs=2, comm=comm)
@@ -96,6 +148,18 @@ def test_an_error_on_one_rank_ends_the_job(tmp_path, function):
     process = launch(function, tmp_path)
     assert process.returncode != 0 and "TIMEOUT" not in process.stdout + process.stderr
     assert "Rank 1 of 2 failed" in process.stderr and "ZeroDivisionError" in process.stderr
+
+
+@pytest.mark.parametrize("function", [disagreeing, pytest.param(large_broadcast, marks=pytest.mark.slow)])
+def test_on_two_ranks(tmp_path, function):
+    process = launch(function, tmp_path)
+    assert process.returncode == 0, process.stderr
+
+
+@pytest.mark.parametrize(("function", "name"), [(other_epochs, "epochs is 2"), (other_rate, "learning_rate is [0.0]")])
+def test_fit_refuses_ranks_that_disagree(tmp_path, function, name):
+    process = launch(function, tmp_path)
+    assert process.returncode != 0 and f"the ranks disagree: {name} on rank 0" in process.stderr
 
 
 if __name__ == "__main__":
