@@ -8,8 +8,9 @@ from collections.abc import Callable
 
 import numpy as np
 
+from flatgrad.ad.core.types import Array
 from flatgrad.ad.scipy import special
-from flatgrad.layers.base import Array, as_array, is_layer
+from flatgrad.layers.base import as_array, is_layer
 
 Activation = Callable[[Array], Array]
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from flatgrad.ad.core.tree import Tree
+from flatgrad.ad.core.types import Array, ArrayLike, Tree
 from flatgrad.layers.activations import softmax
-from flatgrad.layers.base import Array, Layer, LayerError, positive
+from flatgrad.layers.base import Layer, LayerError, Named, positive
 from flatgrad.layers.basic import Dense, Dropout
 from flatgrad.layers.initializers import DEFAULT_WEIGHTS, Initializer
 
@@ -50,7 +50,7 @@ class MultiHeadAttention(Layer):
         self.dropout = Dropout(dropout) if dropout else None
         self.output = Dense(features, features, **options)
 
-    def forward(self, x: Any, params: Tree, state: Tree, mask: Array = None) -> tuple[Array, Tree]:
+    def forward(self, x: Tree, params: Named, state: Named, mask: ArrayLike | None = None) -> tuple[Array, Named]:
         q, k, v = (
             self._split_heads(self.apply(name, own, params, state)[0])
             for name, own in zip(("query", "key", "value"), self._inputs(x), strict=True)
@@ -61,10 +61,12 @@ class MultiHeadAttention(Layer):
         y = np.swapaxes(weights @ v, -2, -3)
         return self.apply("output", y.reshape(*y.shape[:-2], self.features), params, state)
 
-    def _inputs(self, x: Any) -> tuple[Array, Array, Array]:
+    def _inputs(self, x: Tree) -> tuple[Array, Array, Array]:
         given = x if isinstance(x, tuple) else (x, x)
         if len(given) not in (2, 3):
-            raise LayerError(f"{self.label} expected x, (query, memory) or (query, key, value), not {len(x)} inputs")
+            raise LayerError(
+                f"{self.label} expected x, (query, memory) or (query, key, value), not {len(given)} inputs"
+            )
         query = self.checked_input(given[0], "...", "queries", self.features)
         key = self.checked_input(given[1], *query.shape[:-2], "keys", self.kv_features)
         return query, key, self.checked_input(given[-1], *key.shape)
@@ -72,7 +74,7 @@ class MultiHeadAttention(Layer):
     def _split_heads(self, x: Array) -> Array:
         return np.swapaxes(x.reshape(*x.shape[:-1], self.heads, self.features // self.heads), -2, -3)
 
-    def _weights(self, scores: Array, mask: Array) -> Array:
+    def _weights(self, scores: Array, mask: ArrayLike | None) -> Array:
         allowed = None if mask is None else self.checked_mask(mask, scores.shape)
         if self.causal:
             queries, keys = (np.arange(n, like=scores) for n in scores.shape[-2:])

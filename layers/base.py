@@ -1,24 +1,28 @@
 """What every layer shares: initialisation, checks that name the leaf, the two modes and printing."""
 
 import contextlib
+import functools
 import inspect
 import math
 import operator
-from collections.abc import Iterator, Sequence
-from typing import Any, Self
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Self, TypeAlias, TypeGuard, cast
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from flatgrad.ad import asarray
-from flatgrad.ad.core import tree
+from flatgrad.ad.core import tree, untraced
 from flatgrad.ad.core.locks import cached_property
-from flatgrad.ad.core.tree import Tree
-from flatgrad.ad.numpy.boundary import is_array
+from flatgrad.ad.core.types import Array, ArrayLike, DTypeLike, Key, Shape, Tree, TreeT
+from flatgrad.ad.numpy.boundary import Flat, is_array, to_value
+from flatgrad.ad.numpy.handle import TracedArray
+from flatgrad.ad.primitives.effects import host_call
 from flatgrad.ad.python import as_written
 from flatgrad.layers.initializers import Initializer
 
-Array = Any
+Named: TypeAlias = Mapping[str, Any]  # the parameters or the state of a layer: arrays, and those of its members
+Seed: TypeAlias = int | np.random.Generator | Key
+Path: TypeAlias = str | tuple[str | int, ...]  # an attribute, and the way into it if it is a list or a dict
 
 
 class LayerError(ValueError):
@@ -29,7 +33,8 @@ class LayerError(ValueError):
         self.path = path
 
     def __str__(self) -> str:
-        return f"{'.'.join(self.path)}: {self.args[0]}" if self.path else self.args[0]
+        path = ".".join(self.path).replace(".[", "[")
+        return f"{path}: {self.args[0]}" if path else self.args[0]
 
 
 @contextlib.contextmanager
@@ -61,7 +66,8 @@ class Layer:
     """A function with parameters and state. A layer holds its configuration only, and never an array.
 
     ``layer.init(rng, dtype)`` gives ``(params, state)``, and ``layer(x, params, state)`` gives ``(y, state)``.
-    A subclass sets attributes that are a `Parameter` or another layer, and defines ``forward``.
+    A subclass sets attributes that are a `Parameter`, another layer, or a list, tuple or dict of those, and defines
+    ``forward``.
 
     >>> from flatgrad.layers import ones
     >>> class Scale(Layer):
@@ -73,9 +79,9 @@ class Layer:
     ({'gain': array([1., 1.], dtype=float32)}, {})
     """
 
-    _arguments: tuple[tuple[Any, ...], dict[str, Any]]
+    _arguments: tuple[tuple[object, ...], dict[str, object]]
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+    def __new__(cls, *args: object, **kwargs: object) -> Self:
         layer = super().__new__(cls)
         layer._arguments = (args, kwargs)  # a layer prints as it was written
         return layer
@@ -87,16 +93,14 @@ class Layer:
     def parts(self) -> dict[str, Any]:
         """The declared parameters and the member layers, by name."""
         attributes = {name: value for name, value in vars(self).items() if name != "_arguments"}
-        for name, value in attributes.items():
-            if not _is_part(value) and any(map(_is_part, tree.leaves(value))):
-                raise TypeError(
-                    f"{type(self).__name__}.{name} holds layers or parameters in a {type(value).__name__}; "
-                    "give each an attribute of its own, or put layers in a Chain"
-                )
-        return {name: value for name, value in attributes.items() if _is_part(value)}
+        found = {name: value for name, value in attributes.items() if _holds_parts(value)}
+        return {name: _as_part(value, f"{type(self).__name__}.{name}") for name, value in found.items()}
 
-    def init(self, rng: int | np.random.Generator, dtype: DTypeLike = np.float32) -> tuple[Tree, Tree]:
-        """New parameters and state, as two nested dicts. ``rng`` is a seed or a generator."""
+    def init(self, rng: Seed, dtype: DTypeLike = np.float32) -> tuple[Any, Any]:
+        """New parameters and state, as two nested dicts. ``rng`` is a seed, a generator or a key of
+        ``flatgrad.random``. A seed or a key may be traced, so ``vmap(layer.init)`` makes an ensemble."""
+        if type(rng) is TracedArray:
+            return self._init_on_host(rng, dtype)
         rng, dtype = np.random.default_rng(rng), np.dtype(dtype)
         if dtype.kind not in "fc":
             raise TypeError(f"parameters need a floating-point or complex dtype, not {dtype}")
@@ -109,25 +113,44 @@ class Layer:
                 params[name], state[name] = part.init(rng, dtype)
         return params, state
 
-    def initial_state(self, rng: np.random.Generator, dtype: np.dtype) -> dict[str, Any]:
+    def _init_on_host(self, seed: Array, dtype: DTypeLike) -> tuple[Any, Any]:
+        """Initialisers draw from NumPy's generators, so they run when the seed has a value."""
+
+        def drawn(own: Array) -> Flat:
+            with untraced():
+                return Flat(Layer.init(self, np.random.default_rng(own[()]), dtype), is_array)
+
+        if seed.dtype.kind not in "iu":
+            raise TypeError(f"init takes an integer seed or a key, not {seed.dtype}")
+        sample = drawn(np.zeros(1, int))
+        values = host_call(to_value(seed), function=lambda own: drawn(own).values, types=tuple(sample.types))
+        return sample.rebuild(values)
+
+    def initial_state(self, rng: np.random.Generator, dtype: np.dtype) -> dict[str, Tree]:
         """The layer's own state, without that of its members."""
         return {}
 
-    def forward(self, x: Any, params: Tree, state: Tree) -> tuple[Any, Tree]:
+    def forward(self, x: Any, params: Named, state: Named) -> tuple[Any, Named]:
         """The output and the new state. ``params`` is a dict whose names and shapes have been checked."""
         raise NotImplementedError(f"{type(self).__name__} must define forward(self, x, params, state)")
 
-    def __call__(self, x: Any, params: Tree, state: Tree, **options: Any) -> tuple[Any, Tree]:
+    def __call__(self, x: Tree, params: Any, state: Any, **options: object) -> tuple[Any, Named]:
         return as_written(self.forward)(x, self.checked(params), state, **options)
 
-    def apply(self, name: str, x: Any, params: Tree, state: Tree, **options: Any) -> tuple[Any, Tree]:
-        """Run the member ``name``. Takes this layer's parameters and state, and gives this layer's new state."""
-        old = state.get(name, {}) if state else {}
-        with within(name):
-            y, new = as_written(self.parts[name])(x, params[name], old, **options)
-        return y, state if new is old else {**(state or {}), name: new}
+    def apply(self, name: Path, x: Tree, params: Named, state: Named, **options: object) -> tuple[Any, Named]:
+        """Run the member ``name``. Takes this layer's parameters and state, and gives this layer's new state.
 
-    def checked(self, params: Tree) -> dict[str, Any]:
+        ``("blocks", 2)`` names the member ``self.blocks[2]``.
+        """
+        first, *rest = _steps(name)
+        old = state.get(first, {}) if state else {}
+        part = self.parts[first]
+        with within(first):
+            run = functools.partial(part.apply, tuple(rest)) if rest else as_written(part)
+            y, new = run(x, params[first], old, **options)
+        return y, state if new is old else {**(state or {}), first: new}
+
+    def checked(self, params: Any) -> dict[str, Any]:
         """``params`` as a dict with an entry per part. A member that has no parameters may be left out."""
         if params is not None and not hasattr(params, "keys"):
             raise LayerError(
@@ -144,9 +167,12 @@ class Layer:
                     raise LayerError(f"missing from the parameters of {self.label}", name)
                 own[name] = as_array(own[name])
                 expect_shape(own[name], part.shape, name)
+            elif isinstance(part, _Collection):
+                with within(name):
+                    own[name] = part.checked(own[name])
         return own
 
-    def checked_input(self, x: Any, *axes: int | str) -> Array:
+    def checked_input(self, x: Tree, *axes: int | str) -> Array:
         """``x`` as an array with these axes. Each is a length, a name for any length, or "..." for any axes."""
         x = as_array(x)
         wanted = list(axes)
@@ -157,14 +183,14 @@ class Layer:
             raise LayerError(f"{self.label} expected an input of shape ({', '.join(map(str, axes))}), found {x.shape}")
         return x
 
-    def checked_state(self, state: Tree, *names: str) -> list[Any]:
+    def checked_state(self, state: Named, *names: str) -> list[Any]:
         """These entries of the state."""
         for name in names:
             if not state or name not in state:
                 raise LayerError(f"missing from the state of {self.label}; pass the state that init gave", name)
         return [state[name] for name in names]
 
-    def checked_mask(self, mask: Any, shape: tuple[int, ...]) -> Array:
+    def checked_mask(self, mask: ArrayLike, shape: Shape) -> Array:
         """A boolean ``mask``, broadcast to ``shape``."""
         mask = as_array(mask)
         fits = mask.ndim <= len(shape) and all(n in (1, m) for n, m in zip(mask.shape[::-1], shape[::-1], strict=False))
@@ -179,8 +205,8 @@ class Layer:
     def label(self) -> str:
         """The call that made the layer, without its members."""
         args, kwargs = self._arguments
-        shown = [name_of(a) for a in args if not is_layer(a)]
-        shown += [f"{key}={name_of(a)}" for key, a in kwargs.items() if not is_layer(a)]
+        shown = [name_of(a) for a in args if not _holds_parts(a)]
+        shown += [f"{key}={name_of(a)}" for key, a in kwargs.items() if not _holds_parts(a)]
         return f"{type(self).__name__}({', '.join(shown)})"
 
     def __repr__(self) -> str:
@@ -191,18 +217,97 @@ class Layer:
         )
 
 
-def is_layer(x: Any) -> bool:
+class Function(Layer):
+    """A plain function as a layer with no parameters."""
+
+    def __init__(self, function: Callable[..., Tree]) -> None:
+        self.function = function
+
+    @property
+    def label(self) -> str:
+        return name_of(self.function)
+
+    def forward(self, x: Tree, params: Named, state: Named) -> tuple[Tree, Named]:
+        return as_written(self.function)(x), state
+
+
+class _Collection(Layer):
+    """A list, tuple or dict among a layer's attributes. Its parameters and its state are a list, or a dict."""
+
+    def __init__(self, items: Sequence[Tree] | Mapping[str, Tree], name: str) -> None:
+        self.keyed = isinstance(items, Mapping)
+        named = dict(items) if isinstance(items, Mapping) else {f"[{i}]": item for i, item in enumerate(items)}
+        self.name = name
+        self.parts = {key: _as_part(item, f"{name}.{key}".replace(".[", "[")) for key, item in named.items()}
+
+    @property
+    def label(self) -> str:
+        return "dict()" if self.keyed else "list()"
+
+    def named(self, items: Any) -> Named:
+        """Parameters or a state by the names of the parts."""
+        if items is None or (type(items) is dict and not items):
+            return {}
+        if self.keyed:
+            return items
+        if not isinstance(items, list | tuple) or len(items) != len(self.parts):
+            found = len(items) if isinstance(items, list | tuple) else type(items).__name__
+            raise LayerError(f"expected a list of {len(self.parts)}, found {found}")
+        return dict(zip(self.parts, items, strict=True))
+
+    def listed(self, named: Named) -> Any:
+        return named if self.keyed else [named.get(name, {}) for name in self.parts]
+
+    def init(self, rng: Seed, dtype: DTypeLike = np.float32) -> tuple[Any, Any]:
+        params, state = super().init(rng, dtype)
+        return self.listed(params), self.listed(state)
+
+    def checked(self, params: Any) -> Any:
+        return self.listed(super().checked(self.named(params)))
+
+    def __call__(self, x: Tree, params: Any, state: Any, /, **options: object) -> tuple[Any, Any]:  # type: ignore[override]
+        raise LayerError(f"{self.name} holds several members; run one with apply((name, index), x, params, state)")
+
+    def apply(self, name: Path, x: Tree, params: Any, state: Any, **options: object) -> tuple[Any, Any]:
+        key, *rest = _steps(name)
+        if not self.keyed:
+            key = list(self.parts)[key]
+        old = self.named(state)
+        y, new = super().apply((key, *rest), x, self.named(params), old, **options)
+        return y, state if new is old else self.listed(new)
+
+
+def is_layer(x: object) -> TypeGuard[Layer]:
     """Whether ``x`` keeps a layer's protocol, which does not need the base class."""
     return callable(x) and hasattr(x, "init") and not isinstance(x, type)
 
 
-def _is_part(x: Any) -> bool:
+def _is_part(x: object) -> bool:
     return isinstance(x, Parameter) or is_layer(x)
 
 
-def as_array(x: Any) -> Array:
+def _steps(path: Path) -> tuple[Any, ...]:
+    return path if isinstance(path, tuple) else (path,)
+
+
+def _holds_parts(x: Tree) -> bool:
+    return any(map(_is_part, tree.leaves(x, _is_part)))
+
+
+def _as_part(value: Tree, name: str) -> Layer | Parameter:
+    if isinstance(value, Parameter) or is_layer(value):
+        return value
+    if isinstance(value, list | tuple | dict):
+        return _Collection(value, name)
+    if callable(value) and not _holds_parts(value):
+        return Function(value)
+    advice = "keep layers and parameters in lists, tuples and dicts that hold nothing else but functions"
+    raise TypeError(f"{name} is a {type(value).__name__}; {advice}")
+
+
+def as_array(x: object) -> Array:
     """``x`` itself if it is an array, so that it stays on its device."""
-    return x if is_array(x) and x.dtype != object else asarray(x)
+    return cast(Array, x) if is_array(x) and cast(Array, x).dtype != object else asarray(x)
 
 
 def expect_shape(array: Array, shape: tuple[int, ...], *path: str) -> None:
@@ -210,7 +315,7 @@ def expect_shape(array: Array, shape: tuple[int, ...], *path: str) -> None:
         raise LayerError(f"expected shape {shape}, found {array.shape}", *path)
 
 
-def positive(name: str, n: Any) -> int:
+def positive(name: str, n: object) -> int:
     """A size from a constructor's arguments."""
     if not isinstance(n, int | np.integer) or isinstance(n, bool) or n < 1:
         raise ValueError(f"{name} must be a positive integer, not {n!r}")
@@ -224,7 +329,7 @@ def probability(name: str, p: float) -> float:
     return float(p)
 
 
-def parameter_count(layer: Any) -> int:
+def parameter_count(layer: Layer | Parameter) -> int:
     """How many numbers ``layer.init`` gives as parameters.
 
     >>> from flatgrad.layers import Dense
@@ -233,32 +338,36 @@ def parameter_count(layer: Any) -> int:
     """
     if isinstance(layer, Parameter):
         return math.prod(layer.shape)
-    if type(layer).init is Layer.init:
+    if type(layer).init in (Layer.init, _Collection.init):
         return sum(map(parameter_count, layer.parts.values()))
     return sum(np.size(leaf) for leaf in tree.leaves(layer.init(np.random.default_rng(0), np.float32)[0]))
 
 
-def name_of(argument: Any) -> str:
+def name_of(argument: object) -> str:
     return argument.__name__ if hasattr(argument, "__name__") else repr(argument)
 
 
-def _lines(layer: Any, indent: str, before: str, after: str) -> Iterator[tuple[str, int]]:
+def _lines(layer: Layer, indent: str, before: str, after: str) -> Iterator[tuple[str, int]]:
     """Each line of a printed layer, with the number of parameters to show beside it."""
     label, parts = (layer.label, layer.parts) if isinstance(layer, Layer) else (f"{type(layer).__name__}()", {})
     members = {name: part for name, part in parts.items() if is_layer(part)}
     if members:
         yield indent + before + label[:-1] + "," * (not label.endswith("()")), 0
         for name, member in members.items():
-            yield from _lines(member, indent + "    ", f"{name}=", ",")
+            yield from _lines(member, indent + "    ", "" if name.startswith("[") else f"{name}=", ",")
     yield indent + (")" if members else before + label) + after, parameter_count(layer)
 
 
-def _with_mode(state: Tree, training: bool) -> Tree:
-    def switch(node: Any) -> Any:
+def _with_mode(state: TreeT, training: bool) -> TreeT:
+    def flag(old: object) -> Tree:
+        """The state of an ensemble has one for each member."""
+        return np.full_like(as_array(old), training) if getattr(old, "shape", ()) else training
+
+    def switch(node: Tree) -> Tree:
         if not isinstance(node, dict):
             return node
         return {
-            key: training if key == "training" and not isinstance(value, dict) else _with_mode(value, training)
+            key: flag(value) if key == "training" and not isinstance(value, dict) else _with_mode(value, training)
             for key, value in node.items()
         }
 
@@ -267,7 +376,7 @@ def _with_mode(state: Tree, training: bool) -> Tree:
     return tree.map(switch, state, is_leaf=lambda node: isinstance(node, dict))
 
 
-def testmode(state: Tree) -> Tree:
+def testmode(state: TreeT) -> TreeT:
     """A state in which every ``"training"`` entry is False: no dropout, and the running statistics are used.
 
     >>> testmode({"layer_1": {}, "layer_2": {"training": True}})
@@ -276,7 +385,7 @@ def testmode(state: Tree) -> Tree:
     return _with_mode(state, False)
 
 
-def trainmode(state: Tree) -> Tree:
+def trainmode(state: TreeT) -> TreeT:
     """A state in which every ``"training"`` entry is True, as it is after ``init``.
 
     >>> trainmode({"training": False})

@@ -2,19 +2,18 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from flatgrad.ad import asarray, cond
-from flatgrad.ad.core.tree import Tree
+from flatgrad.ad.core.types import Array, Key, Tree
 from flatgrad.ad.numpy import random
 from flatgrad.ad.numpy.handle import TracedArray
 from flatgrad.ad.python import as_written
 from flatgrad.ad.transforms import debug
 from flatgrad.layers.activations import Activation, checked_activation
-from flatgrad.layers.base import Array, Layer, LayerError, Parameter, as_array, positive, probability
+from flatgrad.layers.base import Layer, LayerError, Named, Parameter, as_array, positive, probability
 from flatgrad.layers.initializers import DEFAULT_WEIGHTS, Initializer, normal, zeros
 
 _STANDARD_NORMAL = normal(1.0)
@@ -46,7 +45,7 @@ class Dense(Layer):
         self.weight = Parameter((n_in, n_out), weight_init)
         self.bias = Parameter(n_out, bias_init) if use_bias else None
 
-    def forward(self, x: Array, params: Tree, state: Tree) -> tuple[Array, Tree]:
+    def forward(self, x: Array, params: Named, state: Named) -> tuple[Array, Named]:
         y = self.checked_input(x, "...", self.n_in) @ params["weight"]
         return as_written(self.activation)(y + params["bias"] if self.bias else y), state
 
@@ -65,7 +64,7 @@ class Embedding(Layer):
         self.n_tokens = positive("n_tokens", n_tokens)
         self.weight = Parameter((n_tokens, positive("features", features)), weight_init)
 
-    def forward(self, x: Array, params: Tree, state: Tree) -> tuple[Array, Tree]:
+    def forward(self, x: Array, params: Named, state: Named) -> tuple[Array, Named]:
         x, table = as_array(x), params["weight"]
         if x.dtype.kind not in "iu":
             raise LayerError(f"{self.label} expected integer indices, found {x.dtype}")
@@ -73,7 +72,7 @@ class Embedding(Layer):
         rows = (asarray(table) if type(x) is TracedArray else table)[x.reshape(-1)]
         return rows.reshape(*x.shape, table.shape[1]), state
 
-    def _out_of_range(self, member: tuple[int, ...], index: Any) -> IndexError:
+    def _out_of_range(self, member: tuple[int, ...], index: int) -> IndexError:
         return IndexError(f"{self.label} got the index {int(index)}, which is not in range({self.n_tokens})")
 
 
@@ -84,7 +83,7 @@ class Flatten(Layer):
     (10, 48)
     """
 
-    def forward(self, x: Array, params: Tree, state: Tree) -> tuple[Array, Tree]:
+    def forward(self, x: Array, params: Named, state: Named) -> tuple[Array, Named]:
         x = self.checked_input(x, "batch", "...")
         return x.reshape(len(x), math.prod(x.shape[1:])), state
 
@@ -105,10 +104,10 @@ class Dropout(Layer):
     def __init__(self, rate: float, *, broadcast_axes: int | Sequence[int] = ()) -> None:
         self.rate, self.broadcast_axes = probability("rate", rate), broadcast_axes
 
-    def initial_state(self, rng: np.random.Generator, dtype: np.dtype) -> dict[str, Any]:
+    def initial_state(self, rng: np.random.Generator, dtype: np.dtype) -> dict[str, Tree]:
         return {"key": random.key(int(rng.integers(2**63))), "training": True}
 
-    def forward(self, x: Array, params: Tree, state: Tree) -> tuple[Array, Tree]:
+    def forward(self, x: Array, params: Named, state: Named) -> tuple[Array, Named]:
         x = as_array(x)
         if not self.rate:
             return x, state
@@ -118,7 +117,7 @@ class Dropout(Layer):
         y, key = cond(training, lambda: self._drop(x, key), lambda: (x, key))
         return y, {**state, "key": key}
 
-    def _drop(self, x: Array, key: Array) -> tuple[Array, Array]:
+    def _drop(self, x: Array, key: Key) -> tuple[Array, Key]:
         shared = normalize_axis_tuple(self.broadcast_axes, x.ndim, f"broadcast_axes of {self.label}")
         key, own = random.split(key)
         shape = tuple(1 if axis in shared else n for axis, n in enumerate(x.shape))

@@ -6,26 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from flatgrad.ad.core.tree import Tree
+from flatgrad.ad.core.types import Tree
 from flatgrad.ad.python import as_written
-from flatgrad.layers.base import Layer, LayerError, is_layer, name_of
+from flatgrad.layers.base import Function, Layer, LayerError, Named, is_layer, name_of
 
 
-class Function(Layer):
-    """A plain function as a layer with no parameters."""
-
-    def __init__(self, function: Callable[[Any], Any]) -> None:
-        self.function = function
-
-    @property
-    def label(self) -> str:
-        return name_of(self.function)
-
-    def forward(self, x: Any, params: Tree, state: Tree) -> tuple[Any, Tree]:
-        return as_written(self.function)(x), state
-
-
-def as_layer(member: Any, name: str) -> Any:
+def as_layer(member: object, name: str) -> Layer:
     if isinstance(member, type):
         raise TypeError(f"{name} is the class {member.__name__}; make a layer of it with {member.__name__}(...)")
     if not callable(member):
@@ -37,7 +23,7 @@ def as_layer(member: Any, name: str) -> Any:
 class Container(Layer):
     """Members named ``layer_1``, ``layer_2``, ... or by keyword."""
 
-    def __init__(self, /, *layers: Any, **named: Any) -> None:
+    def __init__(self, /, *layers: Callable[..., Tree], **named: Callable[..., Tree]) -> None:
         numbered = {f"layer_{i}": member for i, member in enumerate(layers, 1)}
         if twice := [name for name in named if name in numbered]:
             raise ValueError(f"the name {twice[0]} belongs to a member that is given by position")
@@ -65,19 +51,19 @@ class Chain(Container):
     )                          # 114 parameters
     """
 
-    def forward(self, x: Any, params: Tree, state: Tree) -> tuple[Any, Tree]:
+    def forward(self, x: Tree, params: Named, state: Named) -> tuple[Any, Named]:
         for name in self.parts:
             x, state = self.apply(name, x, params, state)
         return x, state
 
 
-def _checked_connection(connection: Any) -> Callable[..., Any]:
+def _checked_connection(connection: object) -> Callable[..., Tree]:
     if not callable(connection) or is_layer(connection):
         raise TypeError(f"connection must be a function of the outputs, such as np.add, not {connection!r}")
     return connection
 
 
-def _connect(connection: Callable[..., Any] | None, outputs: list[Any]) -> Any:
+def _connect(connection: Callable[..., Tree] | None, outputs: list[Tree]) -> Tree:
     if isinstance(connection, np.ufunc) and connection.nin == 2:  # it would take a third operand for its out=
         return functools.reduce(connection, outputs)
     return tuple(outputs) if connection is None else as_written(connection)(*outputs)
@@ -92,7 +78,9 @@ class Parallel(Container):
     array([9.])
     """
 
-    def __init__(self, connection: Callable[..., Any] | None, /, *layers: Any, **named: Any) -> None:
+    def __init__(
+        self, connection: Callable[..., Tree] | None, /, *layers: Callable[..., Tree], **named: Callable[..., Tree]
+    ) -> None:
         super().__init__(*layers, **named)
         self.connection = None if connection is None else _checked_connection(connection)
         if not self.parts:
@@ -102,7 +90,7 @@ class Parallel(Container):
     def label(self) -> str:
         return f"{type(self).__name__}({name_of(self.connection)})"
 
-    def forward(self, x: Any, params: Tree, state: Tree) -> tuple[Any, Tree]:
+    def forward(self, x: Tree, params: Named, state: Named) -> tuple[Any, Named]:
         inputs = x if isinstance(x, tuple) else (x,) * len(self.parts)
         if len(inputs) != len(self.parts):
             raise LayerError(f"{self.label} has {len(self.parts)} members, but got a tuple of {len(inputs)} inputs")
@@ -120,7 +108,7 @@ class SkipConnection(Layer):
     array([12.])
     """
 
-    def __init__(self, layer: Any, connection: Callable[[Any, Any], Any] = np.add) -> None:
+    def __init__(self, layer: Callable[..., Tree], connection: Callable[..., Tree] = np.add) -> None:
         self.layer = as_layer(layer, "layer")
         self.connection = _checked_connection(connection)
 
@@ -128,6 +116,6 @@ class SkipConnection(Layer):
     def label(self) -> str:
         return f"{type(self).__name__}({'' if self.connection is np.add else f'connection={name_of(self.connection)}'})"
 
-    def forward(self, x: Any, params: Tree, state: Tree) -> tuple[Any, Tree]:
+    def forward(self, x: Tree, params: Named, state: Named) -> tuple[Any, Named]:
         y, state = self.apply("layer", x, params, state)
         return as_written(self.connection)(y, x), state

@@ -1,14 +1,15 @@
 """Convolutions, each as one matrix product: with the input's patches, or into patches that are then added up."""
 
+import functools
 import math
 from typing import Any
 
 import numpy as np
 
-from flatgrad.ad.core.tree import Tree
+from flatgrad.ad.core.types import Array
 from flatgrad.ad.python import as_written
 from flatgrad.layers.activations import Activation, checked_activation
-from flatgrad.layers.base import Array, LayerError, Parameter, positive
+from flatgrad.layers.base import LayerError, Named, Parameter, positive
 from flatgrad.layers.initializers import DEFAULT_WEIGHTS, Initializer, zeros
 from flatgrad.layers.windows import Padding, Sizes, Window, Windowed, per_axis, windows
 
@@ -59,7 +60,7 @@ class Conv(Windowed):
         self.weight = Parameter((*(w.size for w in self.windows), n_in // groups, n_out), weight_init)
         self.bias = Parameter(n_out, bias_init) if use_bias else None
 
-    def forward(self, x: Array, params: Tree, state: Tree) -> tuple[Array, Tree]:
+    def forward(self, x: Array, params: Named, state: Named) -> tuple[Array, Named]:
         x = self.checked_axes(x, self.n_in)
         n_in, n_out = self.n_in // self.groups, self.n_out // self.groups
         y = self._convolve(x, params["weight"].reshape(-1, n_in, self.groups, n_out))
@@ -77,7 +78,7 @@ class Conv(Windowed):
             taps = [x]
             for window in self.windows:
                 taps = [tap for part in taps for tap in window.taps(part)]
-            return sum(tap * weight[k, 0] for k, tap in enumerate(taps))
+            return functools.reduce(np.add, (tap * weight[k, 0] for k, tap in enumerate(taps)))
         for window in reversed(self.windows):
             x = np.concatenate(window.taps(x), -1)
         return _grouped_product(x, np.moveaxis(weight, 2, 0).reshape(self.groups, x.shape[-1], -1))

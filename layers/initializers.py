@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
-Shape = tuple[int, ...]
-Initializer = Callable[[np.random.Generator, Shape, Any], np.ndarray]
+from flatgrad.ad.core.types import ArrayLike, DTypeLike, Shape
+
+Initializer = Callable[[np.random.Generator, Shape, DTypeLike], np.ndarray]
 
 _INPUT_SHARE = {"fan_in": 1.0, "fan_out": 0.0, "fan_avg": 0.5}
 _TRUNCATED_DEVIATION = 0.87962566103423978  # of a standard normal cut at ±2
@@ -31,7 +32,7 @@ _UNIT_VARIANCE: dict[str, Callable[[np.random.Generator, Shape], np.ndarray]] = 
 }
 
 
-def _draw(distribution: str, rng: np.random.Generator, shape: Shape, dtype: Any) -> np.ndarray:
+def _draw(distribution: str, rng: np.random.Generator, shape: Shape, dtype: DTypeLike) -> np.ndarray:
     """Draws of mean 0 and variance 1, in double precision so that a seed gives the same model in every dtype."""
     draw = _UNIT_VARIANCE[distribution]
     return (
@@ -39,32 +40,32 @@ def _draw(distribution: str, rng: np.random.Generator, shape: Shape, dtype: Any)
     )
 
 
-def _named(name: str, function: Callable[..., np.ndarray], *options: Any) -> Initializer:
+def _named(name: str, function: Callable[..., np.ndarray], *options: object) -> Initializer:
     """An initialiser that prints as ``name`` and, unlike a closure, can be pickled with its layer."""
     init: Any = functools.partial(function, *options)
     init.__name__ = name
     return init
 
 
-def _constant(value: Any, rng: np.random.Generator, shape: Shape, dtype: Any) -> np.ndarray:
+def _constant(value: ArrayLike, rng: np.random.Generator, shape: Shape, dtype: DTypeLike) -> np.ndarray:
     return np.full(shape, value, dtype)
 
 
-def _normal(stddev: float, rng: np.random.Generator, shape: Shape, dtype: Any) -> np.ndarray:
+def _normal(stddev: float, rng: np.random.Generator, shape: Shape, dtype: DTypeLike) -> np.ndarray:
     return np.asarray(stddev * _draw("normal", rng, shape, dtype), dtype)
 
 
-def _uniform(scale: float, rng: np.random.Generator, shape: Shape, dtype: Any) -> np.ndarray:
+def _uniform(scale: float, rng: np.random.Generator, shape: Shape, dtype: DTypeLike) -> np.ndarray:
     return rng.uniform(0, scale, shape).astype(dtype)
 
 
-def _by_fan(scale: float, mode: str, law: str, rng: np.random.Generator, shape: Shape, dtype: Any) -> np.ndarray:
+def _by_fan(scale: float, mode: str, law: str, rng: np.random.Generator, shape: Shape, dtype: DTypeLike) -> np.ndarray:
     _require_matrix(shape, "variance scaling")
     fan = math.prod(shape[:-2]) * (_INPUT_SHARE[mode] * shape[-2] + (1 - _INPUT_SHARE[mode]) * shape[-1])
     return (math.sqrt(scale / fan) * _draw(law, rng, shape, dtype)).astype(dtype)
 
 
-def _orthogonal(scale: float, rng: np.random.Generator, shape: Shape, dtype: Any) -> np.ndarray:
+def _orthogonal(scale: float, rng: np.random.Generator, shape: Shape, dtype: DTypeLike) -> np.ndarray:
     _require_matrix(shape, "orthogonal")
     rows, columns = math.prod(shape[:-1]), shape[-1]
     q, r = np.linalg.qr(_draw("normal", rng, (max(rows, columns), min(rows, columns)), dtype))
@@ -77,23 +78,23 @@ def _require_matrix(shape: Shape, what: str) -> None:
         raise ValueError(f"the {what} initialiser needs axes for inputs and outputs, but the shape is {shape}")
 
 
-def zeros(rng: np.random.Generator, shape: Shape, dtype: Any = np.float32) -> np.ndarray:
+def zeros(rng: np.random.Generator, shape: Shape, dtype: DTypeLike = np.float32) -> np.ndarray:
     """All zeros. Pass it as it is: ``Dense(2, 3, weight_init=zeros)``."""
     return np.zeros(shape, dtype)
 
 
-def ones(rng: np.random.Generator, shape: Shape, dtype: Any = np.float32) -> np.ndarray:
+def ones(rng: np.random.Generator, shape: Shape, dtype: DTypeLike = np.float32) -> np.ndarray:
     """All ones. Pass it as it is: ``Dense(2, 3, bias_init=ones)``."""
     return np.ones(shape, dtype)
 
 
-def constant(value: Any) -> Initializer:
+def constant(value: ArrayLike) -> Initializer:
     """A number, or an array that broadcasts to the shape.
 
     >>> constant(0.5)(np.random.default_rng(0), (2,), np.float64)
     array([0.5, 0.5])
     """
-    return _named(f"constant({'...' if np.ndim(value) else value})", _constant, value)
+    return _named(f"constant({'...' if np.ndim(value) else value!s})", _constant, value)
 
 
 def normal(stddev: float = 0.01) -> Initializer:

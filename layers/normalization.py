@@ -1,16 +1,17 @@
 """Layers that standardise their input over some axes, then scale by ``weight`` and shift by ``bias``."""
 
+import functools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from flatgrad.ad import cond, stop_gradient
-from flatgrad.ad.core.tree import Tree
+from flatgrad.ad.core.types import Array, Shape, Tree
 from flatgrad.ad.python import as_written
+from flatgrad.ad.transforms import debug
 from flatgrad.layers.activations import Activation, checked_activation
-from flatgrad.layers.base import Array, Layer, LayerError, Parameter, as_array, expect_shape, positive, probability
+from flatgrad.layers.base import Layer, LayerError, Named, Parameter, as_array, expect_shape, positive, probability
 from flatgrad.layers.initializers import ones, zeros
 
 
@@ -41,7 +42,7 @@ class _Norm(Layer):
     def _scaled(self, x: Array, variance: Array) -> Array:
         return x * (1 / np.sqrt(variance + self.eps))  # one division per statistic, not per element
 
-    def _output(self, y: Array, x: Array, params: Tree) -> Array:
+    def _output(self, y: Array, x: Array, params: Named) -> Array:
         """The learnt part, on the standardised ``y`` of the input ``x``."""
         y = y.astype(x.dtype) if x.dtype == np.float16 else y
         y = y * params["weight"] if self.weight else y
@@ -69,7 +70,7 @@ class LayerNorm(_Norm):
     ) -> None:
         super().__init__(features, activation, eps, affine, affine and use_bias)
 
-    def forward(self, x: Array, params: Tree, state: Tree) -> tuple[Array, Tree]:
+    def forward(self, x: Array, params: Named, state: Named) -> tuple[Array, Named]:
         x, axes = self.checked_input(x, "...", *self.shape), tuple(range(-len(self.shape), 0))
         y = _centered(_widened(x), axes)
         return self._output(self._scaled(y, _mean_square(y, axes)), x, params), state
@@ -93,7 +94,7 @@ class RMSNorm(_Norm):
     ) -> None:
         super().__init__(features, activation, eps, affine, False)
 
-    def forward(self, x: Array, params: Tree, state: Tree) -> tuple[Array, Tree]:
+    def forward(self, x: Array, params: Named, state: Named) -> tuple[Array, Named]:
         x, axes = self.checked_input(x, "...", *self.shape), tuple(range(-len(self.shape), 0))
         y = _widened(x)
         return self._output(self._scaled(y, _mean_square(y, axes)), x, params), state
@@ -123,7 +124,7 @@ class GroupNorm(_Norm):
         if features % groups:
             raise ValueError(f"groups={groups} must divide features={features}")
 
-    def forward(self, x: Array, params: Tree, state: Tree) -> tuple[Array, Tree]:
+    def forward(self, x: Array, params: Named, state: Named) -> tuple[Array, Named]:
         x = self.checked_input(x, "batch", "...", *self.shape)
         grouped = _widened(x).reshape(len(x), math.prod(x.shape[1:-1]), self.groups, x.shape[-1] // self.groups)
         y = _centered(grouped, (1, 3))
@@ -154,20 +155,29 @@ class BatchNorm(_Norm):
         super().__init__(positive("features", features), activation, eps, affine, affine)
         self.momentum = probability("momentum", momentum)
 
-    def initial_state(self, rng: np.random.Generator, dtype: np.dtype) -> dict[str, Any]:
+    def initial_state(self, rng: np.random.Generator, dtype: np.dtype) -> dict[str, Tree]:
         mean = np.zeros(self.shape, dtype)
         return {"running_mean": mean, "running_var": np.ones_like(mean.real), "training": True}
 
-    def forward(self, x: Array, params: Tree, state: Tree) -> tuple[Array, Tree]:
+    def forward(self, x: Array, params: Named, state: Named) -> tuple[Array, Named]:
         x = self.checked_input(x, "batch", "...", *self.shape)
         training, *running = self.checked_state(state, "training", "running_mean", "running_var")
         old = {"running_mean": as_array(running[0]), "running_var": as_array(running[1])}
         for name, array in old.items():
             expect_shape(array, self.shape, name)
         wide = _widened(x)
-        # The mode is a traced value where the state is the carry of a compiled loop.
+        if math.prod(x.shape[:-1]) < 2:
+            debug.check_with(np.logical_not(training), functools.partial(self._too_few, x.shape))
+            training = False
+        # The mode is a traced value where the state is the carry of a compiled loop, or that of an ensemble.
         y, new = cond(training, lambda: self._train(wide, old), lambda: (self._test(wide, old), old))
         return self._output(y, x, params), {**state, **new}
+
+    def _too_few(self, shape: Shape, member: Shape) -> LayerError:
+        return LayerError(
+            f"{self.label} needs more than one value per channel to train, but the input's shape is {shape}; "
+            "use testmode(state) to predict"
+        )
 
     def _test(self, x: Array, running: dict[str, Array]) -> Array:
         mean, variance = running["running_mean"].astype(x.dtype), running["running_var"].astype(x.real.dtype)
@@ -175,11 +185,6 @@ class BatchNorm(_Norm):
 
     def _train(self, x: Array, running: dict[str, Array]) -> tuple[Array, dict[str, Array]]:
         axes, count = tuple(range(x.ndim - 1)), math.prod(x.shape[:-1])
-        if count < 2:
-            raise LayerError(
-                f"{self.label} needs more than one value per channel to train, but the input's shape is {x.shape}; "
-                "use testmode(state) to predict"
-            )
         mean = np.mean(x, axes)
         y = x - mean
         variance = _mean_square(y, axes).reshape(self.shape)

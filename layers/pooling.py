@@ -2,12 +2,12 @@
 
 import functools
 import math
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 
-from flatgrad.ad.core.tree import Tree
-from flatgrad.layers.base import Array, Layer, LayerError, as_array
+from flatgrad.ad.core.types import Array
+from flatgrad.layers.base import Layer, LayerError, Named, as_array
 from flatgrad.layers.windows import Padding, Sizes, Windowed, windows
 
 
@@ -19,7 +19,7 @@ class _Pool(Windowed):
         if any(max(window.padding or [0]) >= window.extent for window in self.windows):
             raise ValueError(f"padding={padding} leaves a window of size {kernel_size} with nothing of the input")
 
-    def forward(self, x: Array, params: Tree, state: Tree) -> tuple[Array, Tree]:
+    def forward(self, x: Array, params: Named, state: Named) -> tuple[Array, Named]:
         x = self.checked_axes(x, "channels")
         self.require_fit(x)
         return self._pool(x if x.dtype.kind in "fc" else x.astype(np.result_type(x.dtype, np.float32))), state
@@ -59,7 +59,7 @@ class MeanPool(_Pool):
 
 
 class _GlobalPool(Layer):
-    def _over_space(self, reduce: Any, x: Array) -> Array:
+    def _over_space(self, reduce: Callable[..., Array], x: Array) -> Array:
         x = as_array(x)
         if x.ndim < 3:
             raise LayerError(f"{self.label} expected an input of shape (batch, *spatial, channels), found {x.shape}")
@@ -73,7 +73,7 @@ class GlobalMaxPool(_GlobalPool):
     (10, 3)
     """
 
-    def forward(self, x: Array, params: Tree, state: Tree) -> tuple[Array, Tree]:
+    def forward(self, x: Array, params: Named, state: Named) -> tuple[Array, Named]:
         return self._over_space(np.max, x), state
 
 
@@ -84,5 +84,5 @@ class GlobalMeanPool(_GlobalPool):
     (10, 3)
     """
 
-    def forward(self, x: Array, params: Tree, state: Tree) -> tuple[Array, Tree]:
+    def forward(self, x: Array, params: Named, state: Named) -> tuple[Array, Named]:
         return self._over_space(np.mean, x), state

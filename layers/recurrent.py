@@ -1,21 +1,22 @@
 """Recurrent cells, with PyTorch's equations and order of gates, and the scan that runs one over a sequence."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from flatgrad.ad import scan
 from flatgrad.ad.core import tree
-from flatgrad.ad.core.tree import Tree
+from flatgrad.ad.core.types import Array, ArrayLike, Tree
 from flatgrad.ad.python import as_written
 from flatgrad.layers.activations import Activation, checked_activation, sigmoid
-from flatgrad.layers.base import Array, Layer, LayerError, Parameter, as_array, is_layer, positive, within
+from flatgrad.layers.base import Layer, LayerError, Named, Parameter, as_array, is_layer, positive, within
 from flatgrad.layers.initializers import DEFAULT_WEIGHTS, Initializer, orthogonal, zeros
 
 _DEFAULT_RECURRENT = orthogonal()
 
 
-def _with_carry(layer: Layer, x: Any) -> tuple[Any, Tree]:
+def _with_carry(layer: Layer, x: Tree) -> tuple[Tree, Tree]:
     """An input that is ``x`` or the tuple ``(x, carry)``, as a pair."""
     if isinstance(x, tuple) and len(x) != 2:
         raise LayerError(f"{layer.label} expected x or the pair (x, carry), found a tuple of {len(x)}")
@@ -43,23 +44,23 @@ class _Cell(Layer):
         self.bias_ih = Parameter(self.gates * n_hidden, bias_init) if use_bias else None
         self.bias_hh = Parameter(self.gates * n_hidden, bias_init) if use_bias else None
 
-    def forward(self, x: Any, params: Tree, state: Tree) -> tuple[tuple[Array, Tree], Tree]:
+    def forward(self, x: Tree, params: Named, state: Named) -> tuple[tuple[Array, Tree], Named]:
         x, carry = _with_carry(self, x)
         projected = self.project(self.checked_input(x, "...", self.n_in), params)
         return self.step(projected, self.checked_carry(carry, projected), params), state
 
-    def project(self, x: Array, params: Tree) -> Array:
+    def project(self, x: Array, params: Named) -> Array:
         y = x @ params["weight_ih"]
         return y + params["bias_ih"] if self.bias_ih else y
 
-    def recur(self, h: Array, params: Tree) -> Array:
+    def recur(self, h: Array, params: Named) -> Array:
         y = h @ params["weight_hh"]
         return y + params["bias_hh"] if self.bias_hh else y
 
     def split(self, gates: Array) -> list[Array]:
         return [gates[..., i * self.n_hidden : (i + 1) * self.n_hidden] for i in range(self.gates)]
 
-    def checked_carry(self, carry: Tree, projected: Array) -> Tree:
+    def checked_carry(self, carry: Tree, projected: Array) -> Any:
         """The carry in the dtype that a step gives it; None is zeros."""
         shape = (*projected.shape[:-1], self.n_hidden)
         h = np.zeros_like(projected, shape=shape) if carry is None else as_array(carry)
@@ -67,7 +68,7 @@ class _Cell(Layer):
             raise LayerError(f"{self.label} expected a carry of shape {shape}, found {h.shape}")
         return h.astype(np.result_type(h.dtype, projected.dtype))
 
-    def step(self, projected: Array, carry: Tree, params: Tree) -> tuple[Array, Tree]:
+    def step(self, projected: Array, carry: Any, params: Named) -> tuple[Array, Tree]:
         raise NotImplementedError
 
 
@@ -88,7 +89,7 @@ class RNNCell(_Cell):
         super().__init__(n_in, n_hidden, **options)
         self.activation = checked_activation(activation)
 
-    def step(self, projected: Array, carry: Tree, params: Tree) -> tuple[Array, Tree]:
+    def step(self, projected: Array, carry: Any, params: Named) -> tuple[Array, Tree]:
         h = as_written(self.activation)(projected + self.recur(carry, params))
         return h, h
 
@@ -102,7 +103,7 @@ class GRUCell(_Cell):
 
     gates = 3
 
-    def step(self, projected: Array, carry: Tree, params: Tree) -> tuple[Array, Tree]:
+    def step(self, projected: Array, carry: Any, params: Named) -> tuple[Array, Tree]:
         (xr, xz, xn), (hr, hz, hn) = self.split(projected), self.split(self.recur(carry, params))
         new = np.tanh(xn + sigmoid(xr + hr) * hn)
         h = new + sigmoid(xz + hz) * (carry - new)
@@ -122,7 +123,7 @@ class LSTMCell(_Cell):
 
     gates = 4
 
-    def checked_carry(self, carry: Tree, projected: Array) -> Tree:
+    def checked_carry(self, carry: Tree, projected: Array) -> Any:
         if carry is not None and not (isinstance(carry, tuple | list) and len(carry) == 2):
             raise LayerError(f"{self.label} expected the pair (h, c) as its carry, found {type(carry).__name__}")
         h, c = carry or (None, None)
@@ -130,7 +131,7 @@ class LSTMCell(_Cell):
         dtype = np.result_type(h.dtype, c.dtype)
         return h.astype(dtype), c.astype(dtype)
 
-    def step(self, projected: Array, carry: Tree, params: Tree) -> tuple[Array, Tree]:
+    def step(self, projected: Array, carry: Any, params: Named) -> tuple[Array, Tree]:
         h, c = carry
         i, f, g, o = self.split(projected + self.recur(h, params))
         c = sigmoid(f) * c + sigmoid(i) * np.tanh(g)
@@ -164,7 +165,7 @@ class Recurrence(Layer):
         self.cell, self.reverse = cell, reverse
         self.return_sequence, self.return_carry = return_sequence, return_carry
 
-    def forward(self, x: Any, params: Tree, state: Tree, mask: Array = None) -> tuple[Any, Tree]:
+    def forward(self, x: Tree, params: Named, state: Named, mask: ArrayLike | None = None) -> tuple[Any, Named]:
         x, carry = _with_carry(self, x)
         x = self.checked_input(x, "batch", "time", self.cell.n_in if isinstance(self.cell, _Cell) else "features")
         if not x.shape[1]:
@@ -174,7 +175,7 @@ class Recurrence(Layer):
             x = _where(mask.T, x, 0)  # a NaN in the padding would reach the weights' gradient
         rows, step, y, carry = self._prepare(np.swapaxes(x, 0, 1), carry, params, state)
 
-        def trip(loop: Any, row: Any) -> tuple[Any, Any]:
+        def trip(loop: tuple[tuple[Array, Tree], Named], row: tuple[Array, Array | None]) -> tuple[Any, Array | None]:
             (old, own_state), (x, keep) = loop, row
             new, own_state = step(x, old[1], own_state)
             y = new[0] if keep is None else _where(keep, new[0], 0)
@@ -185,7 +186,9 @@ class Recurrence(Layer):
         y = np.swapaxes(ys, 0, 1) if self.return_sequence else y
         return ((y, carry) if self.return_carry else y), state
 
-    def _prepare(self, rows: Array, carry: Tree, params: Tree, state: Tree) -> tuple[Array, Any, Array, Tree]:
+    def _prepare(
+        self, rows: Array, carry: Tree, params: Named, state: Named
+    ) -> tuple[Array, Callable[..., Any], Array, Tree]:
         """The rows to scan, ``step(row, carry, state)``, and the output and the carry before the first step."""
         cell = self.cell
         if isinstance(cell, _Cell):
@@ -202,6 +205,6 @@ class Recurrence(Layer):
         return rows, lambda x, c, s: self.apply("cell", (x, c), params, s), y, blank if carry is None else carry
 
 
-def _where(keep: Array, new: Array, old: Array) -> Array:
+def _where(keep: Array, new: Array, old: Array | int) -> Array:
     """``np.where`` with the condition on the leading axes."""
     return np.where(keep.reshape(keep.shape + (1,) * (new.ndim - keep.ndim)), new, old)

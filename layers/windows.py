@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from flatgrad.layers.base import Array, Layer, LayerError, positive
+from flatgrad.ad.core.types import Array, ArrayLike
+from flatgrad.layers.base import Layer, LayerError, positive
 
 Sizes = int | Sequence[int]
 Padding = str | int | Sequence[int | Sequence[int]]
@@ -40,11 +41,11 @@ class Window(NamedTuple):
     def select(self, along: slice) -> tuple[slice, ...]:
         return (*[slice(None)] * self.axis, along)
 
-    def filled(self, like: Array, length: int, fill: Any) -> Array:
+    def filled(self, like: Array, length: int, fill: float) -> Array:
         """A constant array with the shape of ``like``, but this length along the axis."""
         return np.full_like(like, fill, shape=(*like.shape[: self.axis], length, *like.shape[self.axis + 1 :]))
 
-    def taps(self, x: Array, fill: Any = 0) -> list[Array]:
+    def taps(self, x: Array, fill: float = 0) -> list[Array]:
         """One view of the padded ``x`` per element of the kernel."""
         before, after = ([self.filled(x, n, fill)] if n else [] for n in self.margins(x.shape[self.axis]))
         if before or after:
@@ -53,14 +54,14 @@ class Window(NamedTuple):
         return [x[self.tap(k, positions)] for k in range(self.size)]
 
 
-def per_axis(name: str, value: Any, rank: int) -> list[Any]:
+def per_axis(name: str, value: object, rank: int) -> list[Any]:
     values = list(value) if isinstance(value, list | tuple) else [value] * rank
     if len(values) != rank:
         raise ValueError(f"{name} must be one number, or one for each of the kernel's {rank} axes, not {value!r}")
     return values
 
 
-def _margins(padding: Any) -> tuple[int, int] | None:
+def _margins(padding: object) -> tuple[int, int] | None:
     if padding in ("same", "valid"):
         return None if padding == "same" else (0, 0)
     pair = padding if isinstance(padding, list | tuple) else (padding, padding)
@@ -87,7 +88,7 @@ class Windowed(Layer):
 
     windows: list[Window]
 
-    def checked_axes(self, x: Any, channels: int | str) -> Array:
+    def checked_axes(self, x: ArrayLike, channels: int | str) -> Array:
         names = {1: ["length"], 2: ["height", "width"]}.get(len(self.windows), ["size"] * len(self.windows))
         try:
             return self.checked_input(x, "batch", *names, channels)

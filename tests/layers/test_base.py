@@ -205,8 +205,8 @@ def test_wrong_state_names_the_leaf():
 
 
 class Listed(layers.Layer):
-    def __init__(self):
-        self.blocks = [Dense(1, 1)]
+    def __init__(self, blocks):
+        self.blocks = blocks
 
 
 @pytest.mark.parametrize(
@@ -234,10 +234,59 @@ class Listed(layers.Layer):
         (lambda: layers.MultiHeadAttention(6, 4), "heads=4 must divide"),
         (lambda: layers.Recurrence(np.tanh), "cell must be a layer"),
         (lambda: layers.testmode(Dense(1, 1)), "pass the state"),
-        (lambda: Listed().init(0), "Listed.blocks holds layers or parameters in a list"),
+        (lambda: Listed([Dense(1, 1), "relu"]).init(0), "Listed.blocks[1] is a str"),
+        (lambda: Listed([layers.Parameter(1, layers.ones)]).checked({}), "blocks[0]: missing from the parameters"),
+        (lambda: Listed([Dense(1, 1)]).checked({"blocks": [{}, {}]}), "blocks: expected a list of 1, found 2"),
+        (lambda: Listed([Dense(1, 1)]).apply("blocks", 1.0, {"blocks": [{}]}, {}), "run one with apply((name, index)"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_wrong_configuration(make, message):
     with pytest.raises((TypeError, ValueError), match=re.escape(message)):
         make()
+
+
+class Stack(layers.Layer):
+    def __init__(self, blocks):
+        self.blocks = blocks
+        self.heads = {"mean": Dense(3, 1), "gains": (layers.Parameter(1, layers.constant(2.0)),)}
+
+    def forward(self, x, params, state):
+        for i in range(len(self.blocks)):
+            x, state = self.apply(("blocks", i), x, params, state)
+        y, state = self.apply(("heads", "mean"), x, params, state)
+        return y * params["heads"]["gains"][0], state
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, fg.jit], ids=["plain", "jit"])
+@pytest.mark.parametrize("container", [dict, fg.ComponentArray])
+def test_lists_and_dicts_of_layers_are_members(transform, container):
+    blocks, x = [Dense(3, 3), np.tanh, layers.BatchNorm(3), Shift()], np.arange(6.0).reshape(2, 3)
+    stack, chain = Stack(blocks), Chain(*blocks, Dense(3, 1), lambda y: 2 * y)
+
+    def gradient(model):
+        def loss(params, state):
+            y, state = model(x, params, state)
+            return np.sum(y**2), state
+
+        params, state = model.init(0, np.float64)
+        return transform(fg.value_and_grad(loss, has_aux=True))(container(params), state)
+
+    ((value, state), grads), (expected, chain_grads) = gradient(stack), gradient(chain)
+    assert_same((value, state), expected, atol=1e-12)
+    assert_same(fg.ComponentArray(grads).data[:-1], fg.ComponentArray(chain_grads).data, atol=1e-9)
+    assert_same(grads["heads"]["gains"][0], np.array([value]))
+    assert layers.parameter_count(stack) == 26 and layers.testmode(state)["blocks"][2]["training"] is False
+    assert "    blocks=list(\n        Dense(3, 3)," in repr(pickle.loads(pickle.dumps(stack)))
+
+
+def test_an_error_names_the_item_of_a_list():
+    stack = Stack([np.tanh, Dense(2, 3)])
+    with pytest.raises(ValueError, match=r"^blocks\[1\]: Dense\(2, 3\) expected an input"):
+        stack(np.ones(3), *stack.init(0))
+
+
+def test_a_long_list_of_layers_is_compiled():
+    stack = Stack([Dense(3, 3, np.tanh) for _ in range(40)])
+    arguments = np.ones(3), *stack.init(0, np.float64)
+    assert_same(fg.jit(stack)(*arguments), stack(*arguments))

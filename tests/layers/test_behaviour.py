@@ -273,3 +273,22 @@ def test_a_kernel_with_too_few_axes_is_named(layer):
     model = layers.Chain(layer)
     with pytest.raises(ValueError, match=r"one entry per spatial axis, such as \(3, 3\)"):
         model(np.ones((2, 8, 8, 1)), *model.init(0))
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, fg.jit], ids=["plain", "jit"])
+@pytest.mark.parametrize("seeds", [fg.random.split(fg.random.key(0), 3), np.arange(3)], ids=["keys", "seeds"])
+def test_an_ensemble_from_init_in_either_mode(transform, seeds):
+    model = layers.Chain(layers.Dense(2, 4), layers.BatchNorm(4), layers.Dropout(0.5))
+    members = [model.init(seed, np.float64) for seed in seeds]
+    params, state = transform(fg.vmap(lambda seed: model.init(seed, np.float64)))(seeds)
+    assert_same((params, state), stacked(members))
+    ensemble, x = transform(fg.vmap(model, (None, 0, 0))), np.arange(6.0).reshape(3, 2)
+    for mode, own in [(layers.testmode, x[:1]), (layers.testmode, x), (layers.trainmode, x)]:
+        expected = stacked([model(own, p, mode(s)) for p, s in members])
+        assert_same(ensemble(own, params, transform(mode)(layers.testmode(state))), expected, atol=1e-12)
+    with pytest.raises(ValueError, match="more than one value per channel"):
+        ensemble(x[:1], params, state)
+
+
+def stacked(trees):
+    return fg.tree.map(lambda *leaves: np.stack(leaves), *trees)
