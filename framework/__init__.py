@@ -32,8 +32,10 @@ from flatgrad.ad import (
     while_loop,
 )
 from flatgrad.ad.core import services as _services
+from flatgrad.ad.primitives.control.implicit import ConvergenceError
 from flatgrad.parameters.components import ComponentArray
 from flatgrad.parameters.flattening import destructure
+from flatgrad.solving.roots import fixed_point, root
 from flatgrad.storage.saving import load, save
 from flatgrad.training.batching import batches
 from flatgrad.training.fitting import Run, fit
@@ -42,6 +44,7 @@ from flatgrad.training.minimizing import minimize
 __all__ = [
     "Binomial",
     "ComponentArray",
+    "ConvergenceError",
     "Periodic",
     "Run",
     "TraceError",
@@ -55,6 +58,7 @@ __all__ = [
     "custom_vjp",
     "destructure",
     "fit",
+    "fixed_point",
     "fori_loop",
     "grad",
     "hessian",
@@ -63,6 +67,7 @@ __all__ = [
     "jvp",
     "load",
     "minimize",
+    "root",
     "save",
     "scan",
     "stop_gradient",

@@ -228,7 +228,7 @@ class Stage(Trace):
         super().__exit__(kind, error, traceback)
 
     def atom(self, value: Value) -> Atom:
-        if type(value) is Staged and value.owner is self:
+        if isinstance(value, Staged) and value.owner is self:
             return value.variable
         if isinstance(value, np.generic):
             return value

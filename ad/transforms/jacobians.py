@@ -7,15 +7,22 @@ from typing import Any, Literal, ParamSpec
 
 import numpy as np
 
-from flatgrad.ad.core import FlatFunction, Value, is_concrete, is_inexact, or_zeros, tree
+from flatgrad.ad.core import is_concrete, is_inexact, or_zeros, tree, type_of
 from flatgrad.ad.core.batch import batch_flat
 from flatgrad.ad.core.dual import jvp_flat
 from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.graph import select, spread, stage
 from flatgrad.ad.core.tape import vjp_flat
+from flatgrad.ad.core.types import FlatFunction, Tree, Value
+from flatgrad.ad.numpy.boundary import Flat, to_user
 from flatgrad.ad.primitives.elementwise import converted, make_complex
+from flatgrad.ad.primitives.indexing import gather
+from flatgrad.ad.scipy.sparse.algebra import Sparse
+from flatgrad.ad.scipy.sparse.array import build
+from flatgrad.ad.scipy.sparse.pattern import pattern_of
 from flatgrad.ad.transforms.custom import ForwardModeError
 from flatgrad.ad.transforms.derivatives import Argnums, Differentiated, positions, restrict
+from flatgrad.ad.transforms.sparsity.colouring import SparseJacobian
 from flatgrad.ad.transforms.transformed import picklable
 
 P = ParamSpec("P")
@@ -108,6 +115,7 @@ def jacobian(
     *,
     has_aux: bool = False,
     holomorphic: bool = False,
+    sparse: bool = False,
 ) -> Callable[P, Any]:
     """A function that gives the Jacobian of ``fun``: for each output leaf, a tree like the argument, whose
     leaves have the output's axes followed by their own.
@@ -115,6 +123,9 @@ def jacobian(
     ``"auto"`` takes forward mode if there are fewer inputs than outputs, which outside jit and vmap costs a
     first run of ``fun`` to find out. A real output has the block d/dRe + i d/dIm for a complex input.
     Complex to complex needs ``holomorphic=True``.
+
+    With ``sparse``, each block is a CSR array of shape ``(output.size, input.size)``. Its pattern is read from the
+    graph of ``fun``, which is real and is recorded as under jit.
 
     >>> jacobian(lambda x: x[0] * x)(np.array([2.0, 3.0]))
     array([[4., 0.],
@@ -128,17 +139,61 @@ def jacobian(
     @functools.wraps(fun)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> Any:
         function = restrict(fun, argnums, args, kwargs, has_aux)
+        if sparse:
+            return _sparse(function, mode, isinstance(argnums, Sequence))
         values, blocks = _blocks(function, mode, holomorphic)
-        inputs, outputs = function.inputs, function.outputs
+        inputs = function.inputs
         trees = [
             inputs.derivative([_in_dtype_of(b, x) for b, x in zip(row, inputs.values, strict=True)]) for row in blocks
         ]
-        trees = trees if isinstance(argnums, Sequence) else [t[0] for t in trees]
-        inexact = [is_inexact(value.dtype) for value in outputs.values]
-        result = _without_row_names(outputs.structure).unflatten(spread(spread(trees, inexact), outputs.traced))
+        result = _by_output(function.outputs, trees if isinstance(argnums, Sequence) else [t[0] for t in trees])
         return (result, function.results(values)[1]) if has_aux else result
 
     return wrapper
+
+
+def _by_output(outputs: Flat, rows: Sequence[Tree]) -> Tree:
+    inexact = [is_inexact(value.dtype) for value in outputs.values]
+    return _without_row_names(outputs.structure).unflatten(spread(spread(rows, inexact), outputs.traced))
+
+
+def _vector(values: Sequence[Value], dtype: np.dtype) -> Value:
+    if any(v.dtype.kind == "c" for v in values):
+        raise TypeError(f"{user_line()}: sparse=True needs real inputs and outputs; pass their two parts separately")
+    parts = [converted(v, dtype).reshape(-1) for v in values]
+    return parts[0] if len(parts) == 1 else np.concatenate([np.zeros(0, dtype), *parts])
+
+
+def _spans(values: Sequence[Value]) -> list[slice]:
+    return [slice(*ends) for ends in itertools.pairwise(itertools.accumulate((v.size for v in values), initial=0))]
+
+
+def _sparse(function: Differentiated, mode: str, several: bool) -> Tree:
+    inputs = function.inputs.values
+    point = _vector(inputs, np.result_type(*(x.dtype for x in inputs)))
+
+    def on_vectors(x: Value) -> list[Value]:
+        parts = [converted(x[span].reshape(v.shape), v.dtype) for span, v in zip(_spans(inputs), inputs, strict=True)]
+        values = function(*parts)
+        return [_vector(select(values, _differentiable(function)), x.dtype), *values]
+
+    recorded = stage(on_vectors, [type_of(point)], "jacobian")
+    values = recorded(point)[1:] if function.has_aux or recorded.graph.has_effect else []
+    whole, rows = SparseJacobian(recorded, mode)(point), []
+    for span in _spans([y for y in function.outputs.values if is_inexact(y.dtype)]):
+        blocks = [_block(whole, span, columns, x) for columns, x in zip(_spans(inputs), inputs, strict=True)]
+        row = _without_row_names(function.inputs.structure).unflatten(spread(blocks, function.inputs.traced))
+        rows.append(row if several else row[0])
+    result = _by_output(function.outputs, rows)
+    return (result, function.results(values)[1]) if function.has_aux else result
+
+
+def _block(whole: Sparse, rows: slice, columns: slice, x: Value) -> Tree:
+    pattern, data = whole
+    if (rows.stop - rows.start, columns.stop - columns.start) != pattern.shape:
+        numbered = pattern.to_scipy(np.arange(pattern.nnz))[rows, columns]
+        pattern, data = pattern_of(numbered), gather(data, numbered.data, axes=(0,))
+    return build(pattern, to_user(converted(data, x.dtype)))
 
 
 def _without_row_names(structure: tree.Structure) -> tree.Structure:
@@ -155,13 +210,19 @@ def _in_dtype_of(block: Value, x: Value) -> Value:
 
 @picklable
 def hessian(
-    fun: Callable[P, Any], argnums: Argnums = 0, has_aux: bool = False, *, holomorphic: bool = False
+    fun: Callable[P, Any],
+    argnums: Argnums = 0,
+    has_aux: bool = False,
+    *,
+    holomorphic: bool = False,
+    sparse: bool = False,
 ) -> Callable[P, Any]:
     """A function that gives the second derivatives of ``fun``: the forward Jacobian of its reverse Jacobian.
+    ``sparse`` is as for ``jacobian``.
 
     >>> hessian(lambda x: np.sum(x**3))(np.array([1.0, 2.0]))
     array([[ 6.,  0.],
            [ 0., 12.]])
     """
     first = jacobian(fun, argnums, "reverse", has_aux=has_aux, holomorphic=holomorphic)
-    return jacobian(first, argnums, "forward", has_aux=has_aux, holomorphic=holomorphic)
+    return jacobian(first, argnums, "forward", has_aux=has_aux, holomorphic=holomorphic, sparse=sparse)

@@ -67,6 +67,21 @@ class LatePattern(Pattern):
         return self.ledger.plan(work, args)
 
 
+class LateIndices(Staged):
+    """An index array of a plan, as an input of the graph."""
+
+    __slots__ = ("known", "ledger")
+
+    def __init__(self, stage: Stage, ledger: "Ledger", known: np.ndarray) -> None:
+        super().__init__(stage, Var(type_of(known)))
+        self.ledger, self.known = ledger, known
+        stage.captured[self.variable] = known
+
+    def fixed(self) -> np.ndarray:
+        self.ledger.tied = True
+        return self.known
+
+
 class Planning:
     """What the plans of one call gave. Calls with equal ``sizes`` can share their code."""
 
@@ -124,9 +139,7 @@ class Ledger:
         return _with_patterns(structure, self._stand_in)
 
     def _input(self, array: np.ndarray) -> Staged:
-        variable = Var(type_of(array))
-        self._stage.captured[variable] = array
-        return Staged(self._stage, variable)
+        return LateIndices(self._stage, self, array)
 
     def plan(self, work: Callable[..., Plan], args: tuple[Hashable, ...]) -> Plan:
         """The plan, with traced arrays and late patterns in it."""

@@ -1,0 +1,1 @@
+"""Sparse Jacobians: ``dependence`` reads the pattern from a graph, and ``colouring`` computes its entries."""

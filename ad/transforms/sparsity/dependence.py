@@ -1,0 +1,312 @@
+"""Which inputs each output of a linear graph depends on. The answer may have too many entries, but never too few.
+
+The graph runs on sets of inputs in place of numbers. What it computes from constants alone, such as indices, is
+computed on the way, and a loop of known length is followed trip by trip.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from flatgrad.ad.core import Primitive, untraced
+from flatgrad.ad.core.graph import Closure, Graph, Node, Var
+from flatgrad.ad.core.shapes import concatenate, reduce_sum
+from flatgrad.ad.core.types import Shaped, Value
+from flatgrad.ad.primitives import elementwise
+from flatgrad.ad.primitives.control.branch import branch
+from flatgrad.ad.primitives.control.loop import Sizes, counter, loop
+from flatgrad.ad.primitives.control.mapping import mapped
+from flatgrad.ad.primitives.convolution import convolution
+from flatgrad.ad.primitives.effects import barrier
+from flatgrad.ad.primitives.indexing import gather, scatter, update
+from flatgrad.ad.primitives.products import matmul
+from flatgrad.ad.primitives.solves import lu_solve, triangular_solve
+from flatgrad.ad.scipy.sparse.products import product, sampled
+from flatgrad.ad.transforms.sparsity.reach import Sets, Unions
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
+
+_MOST_TRIPS = 200_000  # that are followed one by one
+_PRODUCTS = (elementwise.multiply, elementwise.strong_multiply)
+
+
+class Known(NamedTuple):
+    """All that is known of a value: the inputs that each element depends on, its numbers if it is a constant, and
+    the elements of a sequence. With none of these it is unknown, and depends on no input."""
+
+    sets: Sets | None = None
+    numbers: np.ndarray | None = None
+    items: Sequence["Known"] | None = None
+
+
+UNKNOWN = Known()
+
+
+def _sets(known: Known, like: Shaped) -> Sets:
+    return np.zeros(like.shape, np.int64) if known.sets is None else known.sets
+
+
+def _all_sets(values: Sequence[Known]) -> list[Sets]:
+    own = [known.sets for known in values if known.sets is not None]
+    return own + [sets for known in values if known.items for sets in _all_sets(known.items)]
+
+
+def _nonzero(known: Known) -> np.ndarray | bool:
+    return True if known.numbers is None else known.numbers != 0
+
+
+class _Reader:
+    def __init__(self, unions: Unions) -> None:
+        self.unions = unions
+        self.trips = 0
+        self.rules: dict[Primitive, Callable[[Node, Sequence[Known]], Sets | None]] = {
+            reduce_sum: self._sum,
+            concatenate: self._move,
+            gather: self._gather,
+            update: self._update,
+            scatter: self._scatter,
+            matmul: self._matmul,
+            lu_solve: self._solve,
+            triangular_solve: self._solve,
+            convolution: self._convolution,
+            product: self._sparse_product,
+            sampled: self._sampled_product,
+        }
+
+    def run(self, graph: Graph, args: Sequence[Known]) -> list[Known]:
+        values = dict(zip(graph.inputs, args, strict=True))
+        for node in graph.nodes:
+            operands = [values[a] if type(a) is Var else Known(numbers=a) for a in node.inputs]
+            values.update(zip(node.outputs, self._apply(node, operands), strict=True))
+        return [values[a] if type(a) is Var else Known(numbers=a) for a in graph.outputs]
+
+    def _apply(self, node: Node, args: Sequence[Known]) -> list[Known]:
+        primitive = node.primitive
+        if node.graphs:
+            nested = {loop: self._loop, branch: self._branch, mapped: self._map}.get(primitive)  # type: ignore[call-overload]
+            return nested(node, args) if nested else self.run(node.graphs[0], args)
+        if primitive.multiple or not isinstance(node.outputs[0].dtype, np.dtype):
+            return self._all_on_all(node.outputs, args)
+        if all(a.numbers is not None for a in args):
+            return [self._constant(node, args)]
+        if not primitive.differentiable or all(a.sets is None for a in args):
+            return [UNKNOWN]
+        rule = self.rules.get(primitive)
+        if primitive.view or primitive is barrier:
+            rule = self._move
+        elif isinstance(primitive, elementwise.Elementwise):
+            rule = self._elementwise
+        sets = rule(node, args) if rule else None
+        if sets is None:
+            return self._all_on_all(node.outputs, args)
+        shape = node.outputs[0].shape
+        return [Known(np.asarray(sets) if sets.shape == shape else np.broadcast_to(sets, shape))]
+
+    def _constant(self, node: Node, args: Sequence[Known]) -> Known:
+        try:
+            return Known(numbers=node.primitive(*[a.numbers for a in args if a.numbers is not None], **node.params))
+        except (IndexError, ValueError):  # on a path that a check or a branch keeps the program from
+            return UNKNOWN
+
+    def _all_on_all(self, outputs: Sequence[Shaped], args: Sequence[Known]) -> list[Known]:
+        if not (arrays := _all_sets(args)):
+            return [UNKNOWN] * len(outputs)
+        whole = self.unions.everything(arrays)
+        return [Known(np.broadcast_to(whole, out.shape)) if out.dtype.kind in "fc" else UNKNOWN for out in outputs]
+
+    def _move(self, node: Node, args: Sequence[Known]) -> Sets:
+        return node.primitive.evaluate(*map(_sets, args, node.inputs), **node.params)
+
+    def _elementwise(self, node: Node, args: Sequence[Known]) -> Sets:
+        if node.primitive is elementwise.where and args[0].numbers is not None:
+            return np.where(args[0].numbers, *map(_sets, args[1:], node.inputs[1:]))
+        first, *rest = [a.sets for a in args if a.sets is not None]
+        for other in rest:
+            first = self.unions.either(first, other)
+        return first * (_nonzero(args[0]) & _nonzero(args[1])) if node.primitive in _PRODUCTS else first
+
+    def _sum(self, node: Node, args: Sequence[Known]) -> Sets:
+        return self.unions.along(_sets(args[0], node.inputs[0]), node.params["axes"]).reshape(node.outputs[0].shape)
+
+    def _gather(self, node: Node, args: Sequence[Known]) -> Sets:
+        axes, sets = node.params["axes"], _sets(args[0], node.inputs[0])
+        indices = [a.numbers if _within(a, sets.shape[axis]) else None for a, axis in zip(args[1:], axes, strict=True)]
+        if loose := tuple(axis for axis, index in zip(axes, indices, strict=True) if index is None):
+            sets = self.unions.along(sets, loose)
+        first = np.zeros(node.inputs[1].shape, np.int64)
+        return gather.evaluate(sets, *[first if index is None else index for index in indices], axes=axes)
+
+    def _update(self, node: Node, args: Sequence[Known]) -> Sets:
+        old, new = map(_sets, args, node.inputs)
+        if node.params["add"]:
+            new = self.unions.either(update.read(old, (), True, node.params["region"]), new)
+        return update.evaluate(old, new, region=node.params["region"], add=False)
+
+    def _scatter(self, node: Node, args: Sequence[Known]) -> Sets:
+        (old, new), axes = map(_sets, args[:2], node.inputs), node.params["axes"]
+        indices = [a.numbers if _within(a, old.shape[axis]) else None for a, axis in zip(args[2:], axes, strict=True)]
+        if loose := [axis for axis, index in zip(axes, indices, strict=True) if index is None]:
+            written = self.unions.new(tuple(1 if i in loose else n for i, n in enumerate(old.shape)))
+            first = np.zeros(node.inputs[2].shape, np.int64)
+            places = [first if index is None else index for index in indices]
+            self.unions.include(gather.evaluate(written, *places, axes=axes), new)
+            return self.unions.either(old, written)
+        if not node.params["add"]:
+            return scatter.evaluate(old, new, *indices, axes=axes, add=False)
+        result = scatter.evaluate(old, self.unions.new(new.shape), *indices, axes=axes, add=False)
+        sums = gather.evaluate(result, *indices, axes=axes)
+        self.unions.include(sums, gather.evaluate(old, *indices, axes=axes))
+        self.unions.include(sums, new)
+        return result
+
+    def _rows_times(self, sets: Sets | None, other: Known, shape: tuple[int, ...]) -> Sets:
+        """For ``sets @ other``."""
+        if sets is None:
+            return np.zeros(shape, np.int64)
+        if other.numbers is None or other.numbers.all():
+            return self.unions.along(sets, (sets.ndim - 1,))
+        *stack, inner, column = np.nonzero(other.numbers)
+        result = self.unions.new(shape)
+        self.unions.include(result.mT[*stack, column], sets.mT[*stack, inner])
+        return result
+
+    def _matmul(self, node: Node, args: Sequence[Known]) -> Sets:
+        (a, b), (*stack, m, n) = args, node.outputs[0].shape
+        a_turned = Known(numbers=None if a.numbers is None else a.numbers.mT)
+        right = self._rows_times(None if b.sets is None else b.sets.mT, a_turned, (*stack, n, m))
+        return self.unions.either(self._rows_times(a.sets, b, (*stack, m, n)), right.mT)
+
+    def _solve(self, node: Node, args: Sequence[Known]) -> Sets | None:
+        sets = args[1].sets
+        return None if sets is None or args[0].sets is not None else self.unions.along(sets, (sets.ndim - 2,))
+
+    def _convolution(self, node: Node, args: Sequence[Known]) -> Sets:
+        short, long = sorted(map(_sets, args, node.inputs), key=len)
+        result = self.unions.new(node.outputs[0].shape)
+        for shift, tap in enumerate(short):
+            places = np.arange(len(result)) + node.params["start"] - shift
+            inside = (places >= 0) & (places < len(long))
+            self.unions.include(result[inside], long[places[inside]])
+            self.unions.include(result[inside], tap)
+        return result
+
+    def _sparse_product(self, node: Node, args: Sequence[Known]) -> Sets | None:
+        if (coordinates := _coordinates(*args[2:])) is None:
+            return None
+        target, source = coordinates[:: -1 if node.params["transpose"] else 1]
+        data, x = map(_sets, args[:2], node.inputs)
+        result = self.unions.new(node.outputs[0].shape)
+        self.unions.include(result[target], x[source])
+        self.unions.include(result[target], data[:, None])
+        return result
+
+    def _sampled_product(self, node: Node, args: Sequence[Known]) -> Sets | None:
+        if (coordinates := _coordinates(*args[2:])) is None:
+            return None
+        u, v = (self.unions.along(sets, (1,))[:, 0] for sets in map(_sets, args[:2], node.inputs))
+        return self.unions.either(u[coordinates[0]], v[coordinates[1]])
+
+    def _one_of(self, a: Known, b: Known, like: Shaped) -> Known:
+        if a.items is not None or b.items is not None:
+            return self._all_on_all([like], [a, b])[0]
+        if a.sets is None and b.sets is None:
+            return UNKNOWN
+        return Known(self.unions.either(_sets(a, like), _sets(b, like)))
+
+    def _branch(self, node: Node, args: Sequence[Known]) -> list[Known]:
+        if args[0].numbers is not None:
+            return self.run(node.graphs[0 if args[0].numbers else 1], args[1:])
+        first, second = (self.run(graph, args[1:]) for graph in node.graphs)
+        return list(map(self._one_of, first, second, node.outputs))
+
+    def _map(self, node: Node, args: Sequence[Known]) -> list[Known]:
+        if not _all_sets(args) or not node.params["size"]:
+            return [UNKNOWN] * len(node.outputs)
+        count, (graph,) = node.params["constants"], node.graphs
+        members = [
+            self.run(graph, [*args[:count], *(_member(stack, i) for stack in args[count:])])
+            for i in range(node.params["size"])
+        ]
+        return [
+            self._stacked(column, out) for column, out in zip(zip(*members, strict=True), graph.outputs, strict=True)
+        ]
+
+    def _stacked(self, members: Sequence[Known], like: Shaped) -> Known:
+        plain = [self._one_of(member, UNKNOWN, like) if member.items else member for member in members]
+        return Known(np.stack([_sets(member, like) for member in plain])) if _all_sets(plain) else UNKNOWN
+
+    def _element(self, sequence: Known, i: int | None, like: Shaped) -> Known:
+        if sequence.items is None or i is None:
+            return self._all_on_all([like], [sequence])[0]
+        return sequence.items[i] if i < len(sequence.items) else UNKNOWN
+
+    def _loop(self, node: Node, args: Sequence[Known]) -> list[Known]:
+        (graph,), reverse = node.graphs, node.params["reverse"]
+        sizes: Sizes = node.params["sizes"]
+        limit, go, constants, carry, xs = sizes.operands(args)
+        elements, rows = sizes.inputs(graph.inputs)[3], []
+        for i in range(0 if limit.numbers is None else int(limit.numbers))[:: -1 if reverse else 1]:
+            if go.numbers is None or not go.numbers or self.trips > _MOST_TRIPS:
+                break
+            self.trips += 1
+            x = [self._element(sequence, i, like) for sequence, like in zip(xs, elements, strict=True)]
+            go, carry, row = sizes.results(self.run(graph, [*constants, Known(numbers=counter(i)), *carry, *x]))
+            rows.append(row)
+        stopped = go.numbers is not None and not go.numbers
+        if not stopped and (limit.numbers is None or len(rows) < limit.numbers):
+            x = [self._element(sequence, None, like) for sequence, like in zip(xs, elements, strict=True)]
+            carry, last = self._any_trips(graph, sizes, constants, carry, x)
+            columns = zip(*rows, last, strict=True)
+            outputs = sizes.results(node.outputs)[2]
+            return [UNKNOWN, *carry, *(self._all_on_all([y], c)[0] for y, c in zip(outputs, columns, strict=True))]
+        rows = rows[::-1] if reverse else rows
+        ys = [Known(items=[row[k] for row in rows]) for k in range(len(node.outputs) - 1 - len(carry))]
+        return [Known(numbers=counter(len(rows))), *carry, *ys]
+
+    def _any_trips(
+        self, graph: Graph, sizes: Sizes, constants: list[Known], start: list[Known], x: list[Known]
+    ) -> tuple[list[Known], list[Known]]:
+        """The carry after any number of trips, which includes its own successor, and the ys of any trip."""
+        variables = sizes.inputs(graph.inputs)[2]
+        carry = [Known(self.unions.new(v.shape)) if v.dtype.kind in "fc" else UNKNOWN for v in variables]
+        _, following, ys = sizes.results(self.run(graph, [*constants, UNKNOWN, *carry, *x]))
+        for own, first, later in zip(carry, start, following, strict=True):
+            if own.sets is not None:
+                for sets in _all_sets([first, later]):
+                    self.unions.include(own.sets, sets)
+        return carry, ys
+
+
+def _within(index: Known, length: int) -> bool:
+    return index.numbers is not None and bool(((index.numbers >= 0) & (index.numbers < length)).all())
+
+
+def _member(stack: Known, i: int) -> Known:
+    sets, numbers = (None if part is None else part[i, ...] for part in (stack.sets, stack.numbers))
+    return Known(sets, numbers)
+
+
+def _coordinates(indices: Known, indptr: Known) -> tuple[np.ndarray, np.ndarray] | None:
+    if indices.numbers is None or indptr.numbers is None:
+        return None
+    return np.repeat(np.arange(len(indptr.numbers) - 1), np.diff(indptr.numbers)), indices.numbers
+
+
+def _captured(value: Value) -> Known:
+    """The indices of a sparse argument of jit can be had too, at the price of a trace for each pattern."""
+    numbers = value.fixed() if hasattr(value, "fixed") else value
+    return Known(numbers=np.asarray(numbers)) if isinstance(numbers, np.ndarray | np.generic) else UNKNOWN
+
+
+def pattern_of_linear(closure: Closure, limit: float) -> "csr_array":
+    """The pattern of a function of some values and then a vector, whose first result is a vector that is linear in
+    that one. More than about ``limit`` entries raise TooDenseError."""
+    graph = closure.graph
+    (n,), others = graph.inputs[-1].shape, len(graph.inputs) - len(closure.captured) - 1
+    unions = Unions(n)
+    args = [*map(_captured, closure.captured), *[UNKNOWN] * others, Known(np.arange(1, n + 1))]
+    with untraced(), np.errstate(all="ignore"):
+        result = _Reader(unions).run(graph, args)[0]
+    return unions.spelled_out(_sets(result, graph.outputs[0]), limit)

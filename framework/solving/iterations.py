@@ -1,0 +1,113 @@
+"""Newton's method with a line search, and Anderson's acceleration, on vectors."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from flatgrad.ad.core.graph import Closure
+from flatgrad.ad.core.types import Value
+from flatgrad.ad.primitives.control.implicit import LinearSolver
+from flatgrad.ad.primitives.solves import lu, lu_solve
+from flatgrad.solving.linear import quiet
+from flatgrad.solving.vectors import count, iterate, largest, length
+
+_SHORTEST = 2.0**-60  # fraction of a Newton step
+_MEMORY = 6  # earlier steps that Anderson's method mixes
+
+
+class Tolerance(NamedTuple):
+    rtol: float
+    atol: float
+    epsilon: float
+    max_steps: int
+
+    def allows(self, change: Value, x: Value, start: Value) -> Value:
+        """Whether a change is negligible for each element, or is rounding beside the largest."""
+        noise = 4 * self.epsilon * np.maximum(largest(x), self.epsilon**0.5 * largest(start))
+        return np.all(np.abs(change) <= self.rtol * np.abs(x) + (self.atol + noise), axis=0)
+
+
+class Iterate(NamedTuple):
+    steps: Value
+    x: Value
+    residual: Value
+    converged: Value
+
+
+class _Trial(NamedTuple):
+    fraction: Value
+    x: Value
+    residual: Value
+
+
+def newton(function: Closure, start: Value, solver: LinearSolver, tolerance: Tolerance) -> Iterate:
+    """A small step means convergence only if the residual follows it down, or is rounding that cannot fall.
+    Beside a singularity the steps are small too, but the residual creeps."""
+    one = start.dtype.type(1)
+
+    def step(s: Iterate) -> tuple[Value, Iterate]:
+        direction, before = solver(quiet(function), s.x, -s.residual, False), length(s.residual)
+        small = tolerance.allows(direction, s.x, start)
+        scale = np.maximum(largest(s.x), largest(start))
+        slight = largest(direction) <= tolerance.rtol * np.where(scale > tolerance.rtol, scale, 1) + tolerance.atol
+
+        def shorten(trial: _Trial) -> tuple[Value, _Trial]:
+            fraction = trial.fraction / 2
+            x = s.x + fraction * direction
+            (residual,) = function(x)
+            enough = length(residual) < (1 - 1e-4 * fraction) * before
+            hopeless = small | (fraction < _SHORTEST) | ~np.isfinite(largest(direction))
+            return ~(enough | hopeless), _Trial(fraction, x, residual)
+
+        trial = iterate(shorten, _Trial(2 * one, s.x, s.residual))
+        after = length(trial.residual)
+        fell = after < before
+        stalled = ~fell & slight & np.isfinite(after) & (largest(direction) > 0)
+        converged = (after == 0) | (small & (after <= before / 2)) | stalled
+        new = Iterate(s.steps + 1, np.where(fell, trial.x, s.x), np.where(fell, trial.residual, s.residual), converged)
+        return fell & ~converged & (new.steps < tolerance.max_steps), new
+
+    (residual,) = function(start)
+    solved = largest(residual) == 0
+    return iterate(step, Iterate(count(0), start, residual, solved), ~solved & (tolerance.max_steps > 0))
+
+
+class _Mixing(NamedTuple):
+    steps: Value
+    x: Value
+    residual: Value
+    converged: Value
+    moves: Value  # the latest changes of x + residual, by rows
+    changes: Value  # and of the residual, scaled to unit length
+
+
+def anderson(function: Closure, start: Value, tolerance: Tolerance) -> Iterate:
+    """For a function that gives ``g(x) - x``. A mixed step that makes matters much worse gives way to ``g(x)``."""
+    memory, dtype = min(_MEMORY, len(start)), start.dtype
+    ridge = tolerance.epsilon**0.5 * np.eye(memory, dtype=dtype)
+
+    def step(s: _Mixing) -> tuple[Value, _Mixing]:
+        gram = s.changes @ s.changes.T + ridge
+        weights = lu_solve(gram, s.changes @ s.residual[:, None], *lu(gram), adjoint=False)[:, 0]
+        x = s.x + s.residual - weights @ s.moves
+        (residual,) = function(x)
+        plain = largest(weights) == 0
+        kept = plain | (length(residual) <= 2 * length(s.residual))
+        size = length(residual - s.residual)
+        useful = kept & (size > 0)
+
+        def remembered(rows: Value, latest: Value) -> Value:
+            return np.where(useful, np.concatenate([(latest / size)[None], rows[:-1]]), 0)
+
+        moves = remembered(s.moves, (x - s.x) + (residual - s.residual))
+        changes = remembered(s.changes, residual - s.residual)
+        x, residual = np.where(kept, x, s.x), np.where(kept, residual, s.residual)
+        finite = np.isfinite(largest(residual)) & np.isfinite(largest(x))
+        converged = finite & tolerance.allows(residual, x, start)
+        go = finite & ~converged & (s.steps + 1 < tolerance.max_steps)
+        return go, _Mixing(s.steps + 1, x, residual, converged, moves, changes)
+
+    (residual,) = function(start)
+    solved, blank = largest(residual) == 0, np.zeros((memory, len(start)), dtype)
+    first = _Mixing(count(0), start, residual, solved, blank, blank)
+    return Iterate(*iterate(step, first, ~solved & (tolerance.max_steps > 0))[:4])
