@@ -5,15 +5,14 @@ import numpy as np
 import flatgrad as fg
 
 
-def body(i, x):
-    y = 0.99 * x
-    return np.where(y.sum() < 1, y + 1, y)
-
-
 @fg.jit
 @fg.value_and_grad
 def total(x, k):
-    return fg.fori_loop(0, k, body, x, checkpoint=fg.Periodic(3)).sum()
+    for _ in range(k):
+        x = 0.99 * x
+        if x.sum() < 1:
+            x += 1
+    return x.sum()
 
 
 for k in (10, 100, 1000):
