@@ -200,7 +200,7 @@ def from_piece(function: Callable[P, Piece]) -> Callable[P, GradientTransformati
     return make
 
 
-class _Series:
+class _InTurn:
     """Transformations that run one after the other, each with a state of its own."""
 
     def __init__(self, transformations: Sequence[GradientTransformation]) -> None:
@@ -231,7 +231,7 @@ def chain(*transformations: GradientTransformation) -> GradientTransformation:
     groups = [_pieces_of(transformation) for transformation in transformations]
     if all(group is not None for group in groups):
         return _joined([piece for group in groups for piece in group or ()])
-    series = _Series(transformations)
+    series = _InTurn(transformations)
     return GradientTransformation(series.init, series.update)
 
 

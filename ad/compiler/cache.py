@@ -12,7 +12,7 @@ import platformdirs
 LIMIT = 256 * 2**20  # bytes; the entries that were used longest ago go first
 
 
-class Entry(NamedTuple):
+class CachedLibrary(NamedTuple):
     path: Path
     content: bytes
 
@@ -31,7 +31,7 @@ def _name(key: str, content: bytes) -> str:
     return f"{key[:32]}-{hashlib.sha256(content).hexdigest()[:32]}.so"
 
 
-def find(key: str) -> Entry | None:
+def find(key: str) -> CachedLibrary | None:
     with contextlib.suppress(OSError):
         folder = _folder()
         for path in [folder / name for name in os.listdir(folder) if name.startswith(key[:32])]:
@@ -39,12 +39,12 @@ def find(key: str) -> Entry | None:
             if path.name == _name(key, content):
                 with contextlib.suppress(OSError):
                     os.utime(path)
-                return Entry(path, content)
+                return CachedLibrary(path, content)
             path.unlink()
     return None
 
 
-def store(key: str, content: bytes) -> Entry | None:
+def store(key: str, content: bytes) -> CachedLibrary | None:
     """None if the cache is full, read-only or not private."""
     with contextlib.suppress(OSError):
         folder = _folder()
@@ -55,7 +55,7 @@ def store(key: str, content: bytes) -> Entry | None:
                 draft = Path(staging, "draft")
                 draft.write_bytes(content)
                 draft.replace(path)
-        return Entry(path, content)
+        return CachedLibrary(path, content)
     return None
 
 

@@ -36,7 +36,7 @@ class Taped(Numbered):
 
 _Slots = list[int | None]  # None for a value that is not on the tape
 # A primitive, the slots of its operands, its result's slot or a list of them, and its pullback.
-_Entry = tuple[Primitive, _Slots, Any, Callable[..., Sequence[Value | Patch | None]]]
+_Variant = tuple[Primitive, _Slots, Any, Callable[..., Sequence[Value | Patch | None]]]
 _Derivatives = list[Value | None]
 
 
@@ -45,7 +45,7 @@ class Tape(Differentiating):
 
     def __init__(self) -> None:
         super().__init__()
-        self.entries: list[_Entry] = []
+        self.entries: list[_Variant] = []
         self.probing = False  # whether a pullback on it asks which of its results are used
 
     def owns(self, value: Value) -> TypeGuard[Taped]:
@@ -121,7 +121,7 @@ class _Sums:
             self.totals[slot] = add_values(total, cotangent)
             self.owned.discard(slot)
 
-    def pull_through(self, entry: _Entry) -> None:
+    def pull_through(self, entry: _Variant) -> None:
         primitive, operands, results, pullback = entry
         g: Any  # one cotangent, or a list of them
         if primitive.multiple:
@@ -156,7 +156,7 @@ class _Sums:
 class _ProbingSums(_Sums):
     """For a tape with pullbacks that must tell a cotangent that happens to be zero from that of an unused element."""
 
-    def __init__(self, entries: Sequence[_Entry], outputs: Sequence[int]) -> None:
+    def __init__(self, entries: Sequence[_Variant], outputs: Sequence[int]) -> None:
         super().__init__()
         self.entries, self.outputs = entries, outputs
         self.types: dict[int, ArrayType] = {}  # of the values that have had a cotangent
@@ -167,7 +167,7 @@ class _ProbingSums(_Sums):
             self.types[slot] = type_of(g)
         return g
 
-    def pull_through(self, entry: _Entry) -> None:
+    def pull_through(self, entry: _Variant) -> None:
         primitive, operands, results, pullback = entry
         if primitive.probes:
             entry = primitive, operands, results, lambda g: pullback(g, lambda i: self._used(results[i]))

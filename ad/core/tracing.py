@@ -62,7 +62,7 @@ def or_zeros(value: Value | None, like: Shaped) -> Value:
     return zeros(type_of(like)) if value is None else value
 
 
-class _State(threading.local):
+class _ThreadState(threading.local):
     def __init__(self) -> None:
         self.traces: list[Trace] = []
         self.stage: Trace | None = None  # the innermost graph being recorded
@@ -73,7 +73,7 @@ class _State(threading.local):
         self.unrolling: str | None = None  # which Python loop is being unrolled, and why
 
 
-state = _State()
+state = _ThreadState()
 _levels = itertools.count(1)
 _OBJECT_ARRAY = re.compile(r"dtype\('O'\)|object arrays|for the input types|must be of integer|no callable")
 

@@ -111,7 +111,7 @@ class LUFactors(Stacked):
         return small_routine("lu", a, most=128)
 
 
-class _Solve(Stacked):
+class _DenseSolve(Stacked):
     """``(a, b, *factors)``: the x of shape ``(..., n, k)`` with ``a @ x = b``, or ``aᴴ @ x = b`` if ``adjoint``."""
 
     total = True
@@ -156,7 +156,7 @@ class _Solve(Stacked):
         return small_routine(self.name, a, b.shape[-1], *flags, most=512 / math.sqrt(max(b.shape[-1], 1)))
 
 
-class TriangularSolve(_Solve):
+class TriangularSolve(_DenseSolve):
     name = "triangular_solve"
 
     def evaluate(self, a: Any, b: Any, adjoint: bool, lower: bool, unit: bool) -> Any:
@@ -166,7 +166,7 @@ class TriangularSolve(_Solve):
         return triangle(a, form["lower"], strict=form["unit"])
 
 
-class LUSolve(_Solve):
+class LUSolve(_DenseSolve):
     name = "lu_solve"
 
     def evaluate(self, a: Any, b: Any, lu: Any, order: Any, adjoint: bool) -> Any:

@@ -30,7 +30,7 @@ def check_grads(f: Callable[..., Any], args: Sequence[Any], order: int = 1, *, r
         raise TypeError("check_grads takes the arguments as a tuple, and an order of at least 1")
     args, rng, over = tuple(args), np.random.default_rng(0), ""
     for _ in range(order):
-        check = _Check(f, args, rng)
+        check = _Slopes(f, args, rng)
         for position in range(len(check.inputs.values)):
             check.leaf(position, rtol, over)
         f, over = check.gradient_function, f" over reverse mode{over}"
@@ -61,7 +61,7 @@ def _best_difference(difference: Difference, largest: float, smallest: float) ->
     return min(estimates, key=lambda estimate: estimate[1], default=(math.nan, 0.0))
 
 
-class _Check:
+class _Slopes:
     """The slopes of one random combination of the results of ``f``."""
 
     def __init__(self, f: Callable[..., Any], args: tuple[Any, ...], rng: np.random.Generator) -> None:

@@ -19,7 +19,7 @@ from flatgrad.ad.numpy.contents import Contents
 from flatgrad.ad.primitives.control.calls import Checkpoint
 from flatgrad.ad.primitives.control.loop import loop
 from flatgrad.ad.python import as_written
-from flatgrad.ad.scipy.sparse.late import Binding, Ledger, outline
+from flatgrad.ad.scipy.sparse.late import Binding, PlanLedger, outline
 from flatgrad.ad.transforms.shortcut import MISS, shortcut, ties
 from flatgrad.ad.transforms.transformed import Transformed, global_name
 
@@ -99,7 +99,7 @@ class _Arguments:
                 "Each item of a list is an argument of its own: convert the list with np.array"
             )
 
-    def record(self, ledger: Ledger | None = None) -> tuple[Closure, Flat, Flat]:
+    def record(self, ledger: PlanLedger | None = None) -> tuple[Closure, Flat, Flat]:
         """The function's graph, its inputs and its outputs."""
         flags, outputs = iter(self.traced), []
         inputs = Flat(self.structure.unflatten(self.leaves), lambda _: next(flags))
@@ -116,12 +116,12 @@ class _Arguments:
         return stage(flat, inputs.types, "jit"), inputs, outputs[0]
 
 
-class _Entry:
+class _Variant:
     """One trace, compiled. It keeps none of the arguments that it was traced on."""
 
     def __init__(self, call: _Arguments) -> None:
         call.require_few_numbers()
-        self.ledger = Ledger(call.structure, tied=any(map(is_cupy, call.leaves)))
+        self.ledger = PlanLedger(call.structure, tied=any(map(is_cupy, call.leaves)))
         recorded, inputs, outputs = call.record(self.ledger)
         graph, captured = self.ledger.close(recorded)
         for value in captured:
@@ -183,7 +183,7 @@ class Jitted(Generic[P, T]):
         self._static = _both_ways(fun, (*_several(static_argnums), *_several(static_argnames)), "static")
         self._donated = _both_ways(fun, _several(donate_argnums), "donated")
         self.compilations = 0
-        self._entries: dict[Hashable, list[_Entry]] = {}
+        self._entries: dict[Hashable, list[_Variant]] = {}
         self._shortcuts: tuple[Callable[..., Any], ...] = ()  # of the latest few kinds of arguments
         self._lock = Lock()
 
@@ -205,7 +205,7 @@ class Jitted(Generic[P, T]):
             self._shortcuts = tuple(dict.fromkeys((way, *self._shortcuts)))[:4]
         return result
 
-    def _entry(self, call: _Arguments) -> tuple[_Entry, Binding]:
+    def _entry(self, call: _Arguments) -> tuple[_Variant, Binding]:
         with self._lock:
             entries = self._entries.setdefault(call.key(), [])
             for stale in [entry for entry in entries if entry.contents and entry.contents.changed()]:
@@ -216,7 +216,7 @@ class Jitted(Generic[P, T]):
                 if fits and (binding := entry.ledger.bind(call.structure, entry.structure)):
                     return entry, binding
             self.compilations += 1
-            entries.append(entry := _Entry(call))
+            entries.append(entry := _Variant(call))
             return entry, entry.ledger.first(entry.structure)
 
     def _inline(self, call: _Arguments) -> T:

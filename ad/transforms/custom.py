@@ -183,7 +183,7 @@ class _Surroundings:
         return run
 
 
-class _Call:
+class _RuleCall:
     """One call of a function with a custom rule, between the user's trees and flat values."""
 
     def __init__(self, function: "_CustomFunction[..., Any]", args: Sequence[Any]) -> None:
@@ -262,10 +262,10 @@ class _CustomFunction(Generic[P, T]):
         try:
             bound = inspect.signature(self.fun).bind(*args, **kwargs)
         except ValueError:  # a built-in function without a signature
-            return self._traced(_Call(self, args)) if not kwargs else self._refuse_keywords(kwargs)
+            return self._traced(_RuleCall(self, args)) if not kwargs else self._refuse_keywords(kwargs)
         if isinstance(self.fun, FunctionType | Transformed):
             bound.apply_defaults()
-        return self._refuse_keywords(bound.kwargs) if bound.kwargs else self._traced(_Call(self, bound.args))
+        return self._refuse_keywords(bound.kwargs) if bound.kwargs else self._traced(_RuleCall(self, bound.args))
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
@@ -281,7 +281,7 @@ class _CustomFunction(Generic[P, T]):
     def _refuse_keywords(self, kwargs: dict[str, Any]) -> T:
         raise TypeError(f"{self.__name__} has a custom rule, so its arguments must be positional: {list(kwargs)}")
 
-    def _traced(self, call: _Call) -> T:
+    def _traced(self, call: _RuleCall) -> T:
         raise NotImplementedError
 
 
@@ -307,7 +307,7 @@ class custom_vjp(_CustomFunction[P, T]):
         """Set the rule: ``fwd(*args)`` gives ``(result, kept)``, and ``bwd(kept, cotangent)`` the gradients."""
         self._rules = fwd, bwd
 
-    def _traced(self, call: _Call) -> T:
+    def _traced(self, call: _RuleCall) -> T:
         if self._rules is None:
             raise TypeError(f"{self.__name__} has no rule yet; give it one with .defvjp(fwd, bwd)")
         fwd, bwd = map(as_written, self._rules)
@@ -366,7 +366,7 @@ class custom_jvp(_CustomFunction[P, T]):
         self._rule = jvp
         return jvp
 
-    def _traced(self, call: _Call) -> T:
+    def _traced(self, call: _RuleCall) -> T:
         jvp = self._rule
         if jvp is None:
             raise TypeError(f"{self.__name__} has no rule yet; give it one with .defjvp(rule)")

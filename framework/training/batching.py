@@ -90,7 +90,7 @@ def _read_lists(data: Tree, count: int | None, prefix: str) -> Tree:
     return structure.unflatten([_read_list(leaf, count, path) if is_list(leaf) else leaf for leaf, path in pairs])
 
 
-class Rows:
+class Dataset:
     """A data set, checked. Indexing it gives a tree with those rows of each array."""
 
     def __init__(self, data: Tree) -> None:
@@ -121,7 +121,7 @@ class Rows:
 
 
 class _Batches:
-    def __init__(self, rows: Rows, size: int, seed: int | None) -> None:
+    def __init__(self, rows: Dataset, size: int, seed: int | None) -> None:
         self.rows, self.size, self.seed = rows, size, seed
 
     def __call__(self, epoch: int) -> Iterator[Tree]:
@@ -144,7 +144,7 @@ def batches(data: Tree, size: int, shuffle: bool = True, seed: int = 0) -> Calla
     """
     if np.ndim(size):
         raise TypeError("size must be an integer; several arrays go in one tuple, as in batches((x, y), 32)")
-    rows = Rows(data)
+    rows = Dataset(data)
     if operator.index(size) < 1:
         raise ValueError(f"size must be positive, not {size}")
     if operator.index(seed) < 0:

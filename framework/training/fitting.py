@@ -239,7 +239,7 @@ class _Trainer:
         return any(self.comm.allgather(stop))
 
 
-class _Checkpoint:
+class _Saver:
     """Writes a run to ``path``, unless that is None."""
 
     def __init__(self, path: saving.PathLike | None, run: Run) -> None:
@@ -265,7 +265,7 @@ def _loop(
     epochs: int,
     patience: int | None,
     callback: Callable[[Run], object] | None,
-    checkpoint: _Checkpoint,
+    checkpoint: _Saver,
     bar: "Bar",
 ) -> str:
     """Train until there is a reason to stop, and give it."""
@@ -335,7 +335,7 @@ def fit(
             mpi.require_agreement(_facts(options, run.opt_state), comm)
         run = _resumed(run, path, resume, comm)
         trainer = _Trainer(run, loss, optimizer, data, validation, comm)
-        checkpoint = _Checkpoint(path if leads else None, run)
+        checkpoint = _Saver(path if leads else None, run)
         try:
             with tqdm(
                 total=epochs, initial=min(run.epoch, epochs), unit="epoch", disable=not (progress and leads)

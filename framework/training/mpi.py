@@ -19,7 +19,7 @@ from flatgrad.ad.core.types import Flags, Scalar, Tree, TreeT, Value, Values
 from flatgrad.ad.numpy.boundary import Flat, by_value, is_array, is_numeric, is_weak_leaf, to_value
 from flatgrad.parameters.packing import is_flat, named_tree, with_own_arrays
 from flatgrad.storage.conforming import conform
-from flatgrad.training.batching import Rows
+from flatgrad.training.batching import Dataset
 
 T = TypeVar("T")
 Reduce = Callable[[np.ndarray, np.ndarray], None]
@@ -68,7 +68,7 @@ def world() -> Comm:
 
 def shard(data: Tree, comm: Comm) -> Any:
     """This rank's rows of each array: every ``comm.size``-th, from row ``comm.rank``."""
-    rows = Rows(data)
+    rows = Dataset(data)
     if rows.count < comm.size:
         raise ValueError(f"data has {rows.count} rows, too few for {comm.size} ranks")
     return rows[slice(comm.rank, None, comm.size)]

@@ -93,7 +93,7 @@ def run_loop(
     return Results(*sizes.results(out))
 
 
-class Operands(NamedTuple, Generic[T]):
+class LoopOperands(NamedTuple, Generic[T]):
     """One thing for each operand of a loop: its value, its tangent, or a flag."""
 
     limit: T
@@ -109,10 +109,10 @@ class Sizes(NamedTuple):
     constants: int
     carry: int
 
-    def operands(self, items: Sequence[T]) -> Operands[T]:
+    def operands(self, items: Sequence[T]) -> LoopOperands[T]:
         limit, go, *rest = items
         end = self.constants + self.carry
-        return Operands(limit, go, rest[: self.constants], rest[self.constants : end], rest[end:])
+        return LoopOperands(limit, go, rest[: self.constants], rest[self.constants : end], rest[end:])
 
     def inputs(self, items: Sequence[T]) -> tuple[list[T], T, list[T], list[T]]:
         """The body's constants, counter, carry and elements."""
@@ -126,7 +126,9 @@ class Sizes(NamedTuple):
         return first, rest[: self.carry], rest[self.carry :]
 
 
-def _settle(graph: Graph, sizes: Sizes, flags: Operands[bool], derivative: bool) -> tuple[bool, list[bool], list[bool]]:
+def _settle(
+    graph: Graph, sizes: Sizes, flags: LoopOperands[bool], derivative: bool
+) -> tuple[bool, list[bool], list[bool]]:
     """Which of the body's outputs depend on the flagged operands, after any number of trips."""
     carry = flags.carry
     while True:
@@ -274,7 +276,7 @@ def _halves(values: Values, flags: Flags) -> tuple[Values, Tangents]:
 
 
 def _saving(
-    graph: Graph, sizes: Sizes, p: Operands[Value], active: Operands[bool], active_ys: Flags, reverse: bool
+    graph: Graph, sizes: Sizes, p: LoopOperands[Value], active: LoopOperands[bool], active_ys: Flags, reverse: bool
 ) -> tuple[Results, _Backward]:
     """Run the loop and save, per trip, what its backward pass reads."""
     pullbacks = []
@@ -309,7 +311,7 @@ def _saving(
 
 
 def _without_saving(
-    graph: Graph, sizes: Sizes, p: Operands[Value], active: Operands[bool], reversal: Reversal
+    graph: Graph, sizes: Sizes, p: LoopOperands[Value], active: LoopOperands[bool], reversal: Reversal
 ) -> tuple[Results, _Backward]:
     """Run a loop that has no sequences as it is, and leave its backward pass to ``reversal``."""
     graph = within_rule(graph)

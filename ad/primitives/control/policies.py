@@ -11,7 +11,7 @@ from flatgrad.ad.core.graph import Graph, select, spread, without_effects
 from flatgrad.ad.core.tape import vjp_flat
 from flatgrad.ad.core.types import Value, Values
 from flatgrad.ad.primitives.control.calls import checkpointed
-from flatgrad.ad.primitives.control.loop import TRUE, Body, Operands, Trip, counter, run_loop
+from flatgrad.ad.primitives.control.loop import TRUE, Body, LoopOperands, Trip, counter, run_loop
 from flatgrad.ad.primitives.indexing import gather, scatter, update
 
 UNBOUNDED = counter(2**62)
@@ -68,7 +68,13 @@ class Binomial:
         return run_loop(body, limit, carry, go=go, reversal=self.reverse).carry
 
     def reverse(
-        self, graph: Graph, p: Operands[Value], active: Operands[bool], trips: Value, sums: Values, g_carry: Values
+        self,
+        graph: Graph,
+        p: LoopOperands[Value],
+        active: LoopOperands[bool],
+        trips: Value,
+        sums: Values,
+        g_carry: Values,
     ) -> tuple[list[Value], list[Value]]:
         """The backward pass. A stack holds the kept carries, each followed by the trip that it starts."""
         graph, n, a = without_effects(graph), len(p.carry), len(sums)

@@ -29,9 +29,9 @@ from flatgrad.ad.python.memory.forms import Form, Given, Options
 from flatgrad.ad.python.memory.joining import form_in, join_all
 from flatgrad.ad.python.memory.regions import Region, Uncarried, can_unroll, is_known
 from flatgrad.ad.python.memory.session import local
-from flatgrad.ad.python.memory.slots import ANYTHING, UNBOUND, Box, Items, Slot
+from flatgrad.ad.python.memory.slots import ANYTHING, UNBOUND, Box, Items, Location
 from flatgrad.ad.python.memory.standins import Choice
-from flatgrad.ad.python.rewriting import Kind, Site
+from flatgrad.ad.python.rewriting import Ending, Site
 
 DEEPEST_RECURSION = 24  # of a branch inside itself
 _LINEAR = {"add", "subtract", "negative", "cast"}
@@ -40,7 +40,7 @@ _LINEAR = {"add", "subtract", "negative", "cast"}
 class Side:
     """One side of a branch, as it was recorded."""
 
-    def __init__(self, block: Block, site: Site | None, own: Sequence[Slot], origin: object) -> None:
+    def __init__(self, block: Block, site: Site | None, own: Sequence[Location], origin: object) -> None:
         self.block, self.region = block, Region(origin)
         self.failure: Failure | None = None
         self.is_explicit, self.exit = False, GO_ON
@@ -64,7 +64,7 @@ class Side:
                 self.region.journal[key][0].put(held)
             yield
 
-    def holds(self, slot: Slot, before: object) -> object:
+    def holds(self, slot: Location, before: object) -> object:
         if type(slot) is Box:
             return getattr(self.exit, slot.name)
         return ANYTHING if slot.key in self.dead else slot.meaning(self.after.get(slot.key, before))
@@ -92,7 +92,7 @@ def branch(
     if_true: Block,
     if_false: Block,
     site: Site | None = None,
-    own: Sequence[Slot] = (),
+    own: Sequence[Location] = (),
     may_fail: bool = False,
 ) -> Exit:
     """Run one of two blocks, which assign the variables in ``own``. With ``may_fail``, the first is likely to."""
@@ -122,7 +122,7 @@ def branch(
     return other() or GO_ON
 
 
-def _merge(condition: Value, sides: Sequence[Side], own: Sequence[Slot]) -> Exit | None:
+def _merge(condition: Value, sides: Sequence[Side], own: Sequence[Location]) -> Exit | None:
     ending = [Box("kind", ANYTHING), Box("value", ANYTHING)]
     journal = sides[0].region.journal | sides[1].region.journal | {box.key: (box, ANYTHING) for box in ending}
     found: list[list[Form | None]] = []
@@ -174,7 +174,7 @@ def choose(condition: Value, if_true: Callable[[], Any], if_false: Callable[[], 
     """The value of one of two functions."""
 
     def side(function: Callable[[], Any]) -> Block:
-        block = functools.partial(lambda: Exit.of(Kind.RETURN, function()))
+        block = functools.partial(lambda: Exit.of(Ending.RETURN, function()))
         block.__code__ = None if may_fail else getattr(function, "__code__", None)  # type: ignore[attr-defined]
         return block
 

@@ -14,7 +14,7 @@ from flatgrad.ad.primitives.control.loop import INDEX, Trip, run_loop
 from flatgrad.ad.primitives.control.policies import UNBOUNDED
 from flatgrad.ad.python.control import draws, known
 from flatgrad.ad.python.control.exits import Exit
-from flatgrad.ad.python.control.trials import AFTER, Body, Carried, Declined, Trial
+from flatgrad.ad.python.control.trials import AFTER, Carried, Declined, SettledBody, Trial
 from flatgrad.ad.python.memory import carrying, twins
 from flatgrad.ad.python.memory.forms import Form, Given, Gone, Leaf, Listed, Raw, Taken
 from flatgrad.ad.python.memory.joining import any_part, general
@@ -22,7 +22,7 @@ from flatgrad.ad.python.memory.lists import row_bytes
 from flatgrad.ad.python.memory.promotion import written
 from flatgrad.ad.python.memory.session import local
 from flatgrad.ad.python.memory.slots import ANYTHING, Elements, Items
-from flatgrad.ad.python.rewriting import Kind
+from flatgrad.ad.python.rewriting import Ending
 
 BUDGET = 256  # operations that a nest of loops may come to when it is unrolled
 _WASTE = 2**16  # bytes of a list's buffers that are worth recording the loop again
@@ -37,7 +37,7 @@ def compile_once(trial: Trial, may_unroll: bool) -> Exit:
     is_exact = False
     while True:
         body = trial.settle(may_unroll and not local.now.regions)
-        is_exact |= type(trial.count) is int and body.kinds == trial.start.kinds == {Kind.NEXT}
+        is_exact |= type(trial.count) is int and body.kinds == trial.start.kinds == {Ending.NEXT}
         commit = _Commit(trial, body, is_exact)
         try:
             return commit.run(may_unroll)
@@ -52,7 +52,7 @@ def _is_lost(form: Form) -> bool:
 class _Commit:
     """``is_exact`` says that the loop makes just ``trial.count`` trips."""
 
-    def __init__(self, trial: Trial, body: Body, is_exact: bool) -> None:
+    def __init__(self, trial: Trial, body: SettledBody, is_exact: bool) -> None:
         self.trial, self.body, self.is_exact = trial, body, is_exact
         self.entry: Taken = trial.take_entry()
         self.spans: list[tuple[Carried, range]] = []  # where each slot's values are among the loop's results
@@ -68,7 +68,7 @@ class _Commit:
         limit = UNBOUNDED if trial.count is None else as_value(trial.count)
         if may_unroll:
             self._decline_if_small(whole)
-        if self.is_exact and body.kinds == {Kind.NEXT} and not trial.leaves_last and trial.count > 1:  # type: ignore
+        if self.is_exact and body.kinds == {Ending.NEXT} and not trial.leaves_last and trial.count > 1:  # type: ignore
             self._leave_last_if_aliased()
         is_filled = self.is_exact and is_outermost
         with draws.drawn(repeat if is_filled else draws.Repeat(0, [])):
@@ -92,7 +92,7 @@ class _Commit:
             go, *new = self.body.closure(i, *carry)
             return go, new, []
 
-        return run_loop(trip, limit, self.entry.values, go=self.trial.start.is_(Kind.NEXT)).flat()
+        return run_loop(trip, limit, self.entry.values, go=self.trial.start.is_(Ending.NEXT)).flat()
 
     def _decline_if_small(self, whole: Closure) -> None:
         size = sum(1 for _ in self.body.closure.graph.walk())
@@ -218,7 +218,7 @@ class _Commit:
             promotion.rest()
         kinds = body.kinds | trial.start.kinds
         ending = Exit(trial.ending[0].get(), kinds, trial.ending[1].get())
-        return ending.among(kinds if trial.count is not None else kinds - {Kind.NEXT})
+        return ending.among(kinds if trial.count is not None else kinds - {Ending.NEXT})
 
     def _final_form(self, carried: Carried) -> Form:
         form = carried.form

@@ -8,30 +8,30 @@ import numpy as np
 from flatgrad.ad.core.types import Value
 from flatgrad.ad.numpy.boundary import to_user, to_value
 from flatgrad.ad.python.memory.slots import ANYTHING
-from flatgrad.ad.python.rewriting import Kind
+from flatgrad.ad.python.rewriting import Ending
 
 
 class Exit(NamedTuple):
     """``kind`` is one of ``kinds``: a plain integer if there is only one. ``value`` is what a return gives."""
 
     kind: Any
-    kinds: frozenset[Kind]
+    kinds: frozenset[Ending]
     value: object = ANYTHING
 
     @classmethod
-    def of(cls, kind: Kind, value: object = ANYTHING) -> "Exit":
+    def of(cls, kind: Ending, value: object = ANYTHING) -> "Exit":
         return cls(int(kind), frozenset({kind}), value)
 
-    def among(self, kinds: Iterable[Kind]) -> "Exit":
+    def among(self, kinds: Iterable[Ending]) -> "Exit":
         """The exit, where it is known to be one of these."""
-        kinds = frozenset({Kind(self.kind)}) if type(self.kind) is int else self.kinds & frozenset(kinds)
-        value = self.value if Kind.RETURN in kinds else ANYTHING
+        kinds = frozenset({Ending(self.kind)}) if type(self.kind) is int else self.kinds & frozenset(kinds)
+        value = self.value if Ending.RETURN in kinds else ANYTHING
         return Exit.of(min(kinds), value) if len(kinds) == 1 else Exit(self.kind, kinds, value)
 
-    def is_(self, kind: Kind) -> Value:
+    def is_(self, kind: Ending) -> Value:
         return to_value(self.kind == int(kind))
 
-    def renamed(self, old: Kind, new: Kind) -> "Exit":
+    def renamed(self, old: Ending, new: Ending) -> "Exit":
         if old not in self.kinds:
             return self
         kinds = self.kinds - {old} | {new}
@@ -40,5 +40,5 @@ class Exit(NamedTuple):
         return Exit(to_user(np.where(self.is_(old), int(new), to_value(self.kind)), weak=True), kinds, self.value)
 
 
-GO_ON = Exit.of(Kind.NEXT)
+GO_ON = Exit.of(Ending.NEXT)
 Block = Callable[[], Exit | None]  # None is GO_ON

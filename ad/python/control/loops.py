@@ -19,21 +19,21 @@ from flatgrad.ad.python.control.series import Series
 from flatgrad.ad.python.control.trials import Declined, Trial
 from flatgrad.ad.python.memory.regions import Uncarried, can_unroll
 from flatgrad.ad.python.memory.session import local
-from flatgrad.ad.python.memory.slots import Slot
-from flatgrad.ad.python.rewriting import Kind, Site
+from flatgrad.ad.python.memory.slots import Location
+from flatgrad.ad.python.rewriting import Ending, Site
 
 FEW_TRIPS = 8  # in a whole nest; so few are unrolled without a trial
 LAST_TRIPS = 2  # of any loop
 _END = object()
 
 
-def then(ending: Exit | None, rest: Block, site: Site, own: Sequence[Slot]) -> Exit:
+def then(ending: Exit | None, rest: Block, site: Site, own: Sequence[Location]) -> Exit:
     """Run the rest if what came before went on."""
-    if ending is None or ending.kinds == {Kind.NEXT}:
+    if ending is None or ending.kinds == {Ending.NEXT}:
         return rest() or GO_ON
-    if Kind.NEXT not in ending.kinds:
+    if Ending.NEXT not in ending.kinds:
         return ending
-    return branch(ending.is_(Kind.NEXT), rest, lambda: ending.among(ending.kinds - {Kind.NEXT}), site, own)
+    return branch(ending.is_(Ending.NEXT), rest, lambda: ending.among(ending.kinds - {Ending.NEXT}), site, own)
 
 
 def _call_path() -> Hashable:
@@ -52,7 +52,7 @@ class Looping:
     """One execution of a loop. ``trip(item)`` runs its body, and ``series`` has the items."""
 
     def __init__(
-        self, site: Site, own: Sequence[Slot], series: Series, trip: Callable[[Any], Exit], start: Exit
+        self, site: Site, own: Sequence[Location], series: Series, trip: Callable[[Any], Exit], start: Exit
     ) -> None:
         self.site, self.own, self.series, self.trip, self.ending = site, own, series, trip, start
         self.done, self.peels, self.first_node = 0, 2, _recorded()
@@ -66,7 +66,7 @@ class Looping:
         self.weight, now.verdicts = now.weight, {} if now.verdicts is None else now.verdicts
         self.key: Hashable = None
         try:
-            while Kind.NEXT in self.ending.kinds:
+            while Ending.NEXT in self.ending.kinds:
                 length = self.series.length()
                 left = None if length is None else greatest(length - self.done, 0)
                 now.weight = self.weight
@@ -83,7 +83,7 @@ class Looping:
             now.weight, now.verdicts = saved[:2]
             if _recorded() - self.first_node < 4 * commits.BUDGET:  # a large one may yet be to blame for a warning
                 state.unrolling = saved[2]
-        return self.ending.renamed(Kind.NEXT, Kind.DONE)
+        return self.ending.renamed(Ending.NEXT, Ending.DONE)
 
     def _is_forced(self, left: Integer | None) -> bool:
         """Whether unrolling would never end."""

@@ -23,10 +23,10 @@ from flatgrad.ad.python.memory.regions import will_write
 from flatgrad.ad.python.memory.session import born
 from flatgrad.ad.python.memory.slots import Entry, Variable
 from flatgrad.ad.python.memory.standins import Choice
-from flatgrad.ad.python.rewriting import HOOKS, Kind, Site, is_library
+from flatgrad.ad.python.rewriting import HOOKS, Ending, Site, is_library
 
 Truth = bool | TracedArray  # a traced one is a weak scalar
-_DONE = Exit.of(Kind.DONE)
+_DONE = Exit.of(Ending.DONE)
 
 
 def truth(x: Any) -> Truth:
@@ -109,25 +109,25 @@ def then(ending: Exit | None, site: Site, rest: Block) -> Exit | None:
 
 
 def returning(value: object) -> Exit:
-    return Exit.of(Kind.RETURN, value)
+    return Exit.of(Ending.RETURN, value)
 
 
 def jumping(name: str) -> Exit:
-    return Exit.of(Kind[name])
+    return Exit.of(Ending[name])
 
 
 def returned(ending: Exit | None) -> Any:
-    if ending is None or Kind.RETURN not in ending.kinds:
+    if ending is None or Ending.RETURN not in ending.kinds:
         return None
     if len(ending.kinds) == 1:
         return ending.value
-    return choose(ending.is_(Kind.RETURN), lambda: ending.value, lambda: None)
+    return choose(ending.is_(Ending.RETURN), lambda: ending.value, lambda: None)
 
 
 def for_(site: Site, iterable: object, body: Callable[[Any], Exit | None]) -> Exit:
     def trip(item: object) -> Exit:
         ending = body(item)
-        return GO_ON if ending is None else ending.renamed(Kind.CONTINUE, Kind.NEXT)
+        return GO_ON if ending is None else ending.renamed(Ending.CONTINUE, Ending.NEXT)
 
     if type(iterable) is Choice:
         return _for_options(site, iterable, body)
@@ -152,24 +152,24 @@ def while_(site: Site, test: Callable[[], Truth], body: Block) -> Exit:
         go = test()
         if isinstance(go, bool):
             return GO_ON if go else _DONE
-        kind = to_user(np.where(_condition(go), int(Kind.NEXT), int(Kind.DONE)), weak=True)
+        kind = to_user(np.where(_condition(go), int(Ending.NEXT), int(Ending.DONE)), weak=True)
         return Exit(kind, GO_ON.kinds | _DONE.kinds)
 
     def trip(_: object) -> Exit:
-        return loops.then((body() or GO_ON).renamed(Kind.CONTINUE, Kind.NEXT), tested, site, own)
+        return loops.then((body() or GO_ON).renamed(Ending.CONTINUE, Ending.NEXT), tested, site, own)
 
     return loops.Looping(site, own, counting(), trip, tested()).run()
 
 
 def after_loop(ending: Exit, site: Site | None = None, orelse: Block | None = None) -> Exit | None:
     """How the whole statement ended, from how its trips did."""
-    if site is None or orelse is None or Kind.DONE not in ending.kinds:
-        ending = ending.renamed(Kind.BREAK, Kind.NEXT).renamed(Kind.DONE, Kind.NEXT)
-        return None if ending.kinds == {Kind.NEXT} else ending
+    if site is None or orelse is None or Ending.DONE not in ending.kinds:
+        ending = ending.renamed(Ending.BREAK, Ending.NEXT).renamed(Ending.DONE, Ending.NEXT)
+        return None if ending.kinds == {Ending.NEXT} else ending
     if len(ending.kinds) == 1:
         return orelse()
-    left = ending.among(ending.kinds - {Kind.DONE}).renamed(Kind.BREAK, Kind.NEXT)
-    return branch(ending.is_(Kind.DONE), orelse, lambda: left, site, variables(site, orelse))
+    left = ending.among(ending.kinds - {Ending.DONE}).renamed(Ending.BREAK, Ending.NEXT)
+    return branch(ending.is_(Ending.DONE), orelse, lambda: left, site, variables(site, orelse))
 
 
 def _cells(closing: FunctionType) -> list[Variable]:

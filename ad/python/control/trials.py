@@ -23,10 +23,10 @@ from flatgrad.ad.python.memory.forms import Composite, Form, Given, Listed, Opti
 from flatgrad.ad.python.memory.joining import any_part, form_in, join_all
 from flatgrad.ad.python.memory.lists import row_bytes
 from flatgrad.ad.python.memory.regions import is_known
-from flatgrad.ad.python.memory.slots import ANYTHING, Box, Items, Slot
-from flatgrad.ad.python.rewriting import Kind, Site
+from flatgrad.ad.python.memory.slots import ANYTHING, Box, Items, Location
+from flatgrad.ad.python.rewriting import Ending, Site
 
-AFTER = (Kind.DONE, Kind.BREAK, Kind.RETURN)  # the ways out of a loop
+AFTER = (Ending.DONE, Ending.BREAK, Ending.RETURN)  # the ways out of a loop
 MOST_PASSES = 10
 MOST_TRIPS = 2**48  # no loop runs longer, so a counter's arithmetic needs no checks
 UNBOUNDED_ROWS, LIST_BYTES = 2**17, 2**28  # the room in a list whose final length is not known ahead
@@ -42,7 +42,7 @@ class Declined(Exception):
 
 @dataclasses.dataclass
 class Carried:
-    slot: Slot
+    slot: Location
     entry: object  # what it holds before the loop; ANYTHING if no trip reads that
     form: Form
     growth: tuple[int, int] = (0, 0)  # of a list: the least and the most items that a trip adds
@@ -50,11 +50,11 @@ class Carried:
     total: int | None = None  # of a list: how many items it ends with, once that is known
 
 
-class Body(NamedTuple):
+class SettledBody(NamedTuple):
     """A pass in which nothing changed. Its closure is ``(i, *carry) -> (go, *carry)``."""
 
     closure: Closure
-    kinds: frozenset[Kind]
+    kinds: frozenset[Ending]
     links: set[twins.Link]  # at the end of a trip
     entry_links: set[twins.Link]
     moves: dict[int, int]  # the places whose array at the end of a trip is another place's at its start
@@ -67,7 +67,7 @@ class Trial:
     def __init__(
         self,
         site: Site,
-        own: Sequence[Slot],
+        own: Sequence[Location],
         trip: Callable[[Any], Exit],
         count: Integer | None,
         start: Exit,
@@ -84,7 +84,7 @@ class Trial:
         self.unknown: set[Hashable] = set()  # the slots that have been seen to hold traced values
 
     @property
-    def slots(self) -> list[Slot]:
+    def slots(self) -> list[Location]:
         return [carried.slot for carried in self.carried.values()]
 
     @property
@@ -94,7 +94,7 @@ class Trial:
     def take_entry(self) -> Taken:
         return carrying.take(self.slots, self.forms, [carried.entry for carried in self.carried.values()])
 
-    def settle(self, skips_constants: bool) -> Body:
+    def settle(self, skips_constants: bool) -> SettledBody:
         for number in range(MOST_PASSES):
             region = Trip(self.site, self.count, self.can_unroll)
             with region.recording([*self.own, *self.ending, *self.slots]):
@@ -105,7 +105,7 @@ class Trial:
                 raise Declined
         raise Declined("changes the type or shape of a variable on every trip")
 
-    def _record(self, region: Trip) -> Body | None:
+    def _record(self, region: Trip) -> SettledBody | None:
         high = min(fact_of(self.count).high if self.count is not None else MOST_TRIPS, MOST_TRIPS)
         region.counter = region.input(INDEX, is_known(self.count))
         given, entry_links = self._enter(region)
@@ -122,8 +122,8 @@ class Trial:
         moves = {
             p: starts[id(some[0])] for p, some in enumerate(taken.objects) if len(some) == 1 and id(some[0]) in starts
         }
-        closure = region.closure(region.inputs, [ending.is_(Kind.NEXT), *taken.values])
-        return Body(closure, ending.kinds, links, entry_links, moves, region.steps)
+        closure = region.closure(region.inputs, [ending.is_(Ending.NEXT), *taken.values])
+        return SettledBody(closure, ending.kinds, links, entry_links, moves, region.steps)
 
     def _enter(self, region: Trip) -> tuple[Given, set[twins.Link]]:
         """Fill the carried slots as they are at the start of any trip."""
@@ -139,7 +139,7 @@ class Trial:
         twins.connect(given.storages, entry_links | self.links)
         return given, entry_links
 
-    def _entry(self, slot: Slot, before: object) -> object:
+    def _entry(self, slot: Location, before: object) -> object:
         if slot.key not in self.own_keys:
             return slot.meaning(before)
         is_read = slot.name in self.site.entering
@@ -192,7 +192,7 @@ class Trial:
         capacity = max(room, most_after, first.capacity if type(first) is Listed else 0)
         carried.form = dataclasses.replace(form, capacity=capacity, least=least, most=most)
 
-    def entry_storages(self, body: Body) -> set[Storage]:
+    def entry_storages(self, body: SettledBody) -> set[Storage]:
         return {other for _, other in body.entry_links if not isinstance(other, int)}
 
 

@@ -6,9 +6,9 @@ from types import CellType, FunctionType
 from flatgrad.ad.python.memory.forms import Form, Given, Taken, holds_rows
 from flatgrad.ad.python.memory.regions import is_outside
 from flatgrad.ad.python.memory.session import local
-from flatgrad.ad.python.memory.slots import Box, Elements, Items, Slot, Variable
+from flatgrad.ad.python.memory.slots import Box, Elements, Items, Location, Variable
 from flatgrad.ad.python.memory.standins import rows_of
-from flatgrad.ad.python.rewriting import Kind, Site
+from flatgrad.ad.python.rewriting import Ending, Site
 
 
 def variables(site: Site, *blocks: Callable[..., object]) -> list[Variable]:
@@ -20,11 +20,11 @@ def variables(site: Site, *blocks: Callable[..., object]) -> list[Variable]:
     return [Variable(cells[name], name) for name in sorted(site.assigned)]
 
 
-def is_live(slot: Slot, site: Site, kinds: Iterable[Kind]) -> bool:
+def is_live(slot: Location, site: Site, kinds: Iterable[Ending]) -> bool:
     return any(slot.name in site.live.get(kind, ()) for kind in kinds)
 
 
-def take(slots: Sequence[Slot], forms: Sequence[Form], contents: Sequence[object]) -> Taken:
+def take(slots: Sequence[Location], forms: Sequence[Form], contents: Sequence[object]) -> Taken:
     out = Taken()
     for slot, form, held in zip(slots, forms, contents, strict=True):
         before = len(out.objects)
@@ -34,7 +34,7 @@ def take(slots: Sequence[Slot], forms: Sequence[Form], contents: Sequence[object
     return out
 
 
-def install(slot: Slot, form: Form, given: Given, is_own: bool) -> None:
+def install(slot: Location, form: Form, given: Given, is_own: bool) -> None:
     """Fill a slot. A region further out must know, unless the slot is the running function's own variable."""
     value = form.build(given)
     if type(slot) is Elements:

@@ -13,7 +13,7 @@ from flatgrad.ad.core.graph import HigherOrder, Stage, Staged, Var
 from flatgrad.ad.core.types import Params, Value, Values
 from flatgrad.ad.numpy.handle import Storage
 from flatgrad.ad.python.memory.session import is_older, local
-from flatgrad.ad.python.memory.slots import Elements, Slot
+from flatgrad.ad.python.memory.slots import Elements, Location
 
 
 class Uncarried(BaseException):
@@ -29,7 +29,7 @@ class Region(Stage):
     def __init__(self, origin: object) -> None:
         super().__init__(next(trace.name for trace in reversed(state.traces) if not trace.concrete))
         self.origin, self.parent = origin, state.stage
-        self.journal: dict[Hashable, tuple[Slot, object]] = {}  # what each written slot held before
+        self.journal: dict[Hashable, tuple[Location, object]] = {}  # what each written slot held before
         self.inputs: list[Var] = []
         self.known: set[Var] = set()
 
@@ -48,7 +48,7 @@ class Region(Stage):
             self.known.update(var for var, flag in zip(outputs, flags, strict=True) if not flag)
         return result
 
-    def note(self, slot: Slot) -> None:
+    def note(self, slot: Location) -> None:
         if slot.key not in self.journal:
             self.journal[slot.key] = slot, slot.get()
 
@@ -66,7 +66,7 @@ class Region(Stage):
         return storage.stage is not None and storage.stage.level >= self.level
 
     @contextlib.contextmanager
-    def recording(self, watched: Iterable[Slot] = ()) -> Iterator[None]:
+    def recording(self, watched: Iterable[Location] = ()) -> Iterator[None]:
         """Record here for a while, and then put back what the slots held. It may be done more than once."""
         now = local.now
         saved, now.level, now.weight, self.alive = (now.level, now.weight), self.level, 1, True
@@ -96,7 +96,7 @@ def is_outside(thing: object) -> bool:
     return bool(regions) and is_older(thing, regions[-1].level)
 
 
-def will_write(slot: Slot) -> None:
+def will_write(slot: Location) -> None:
     """Every store into a slot that is not the running function's own variable comes through here first."""
     now = local.now
     if now.tokens and (token := now.tokens.get(id(slot.owner))) and token.twins:

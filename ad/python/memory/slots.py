@@ -22,7 +22,7 @@ UNBOUND = _Marker("nothing")  # what a variable, attribute or key holds before i
 ANYTHING = _Marker("anything")  # in place of a value that will not be read
 
 
-class Slot:
+class Location:
     def __init__(self, owner: Any, name: Any = None) -> None:
         self.owner, self.name = owner, name
         self.key: Hashable = (id(owner), name)
@@ -41,7 +41,7 @@ class Slot:
         return str(self.name)
 
 
-class Variable(Slot):
+class Variable(Location):
     owner: CellType
 
     def get(self) -> object:
@@ -57,7 +57,7 @@ class Variable(Slot):
             self.owner.cell_contents = value
 
 
-class Entry(Slot):
+class Entry(Location):
     """Of a dict, the globals among them."""
 
     def get(self) -> object:
@@ -73,7 +73,7 @@ class Entry(Slot):
         return f"the entry {self.name!r}"
 
 
-class Attribute(Slot):
+class Attribute(Location):
     def get(self) -> object:
         if type(getattr(type(self.owner), self.name, None)) is MemberDescriptorType:
             return getattr(self.owner, self.name, UNBOUND)
@@ -95,7 +95,7 @@ class Attribute(Slot):
         return f"the attribute {self.name}"
 
 
-class Items(Slot):
+class Items(Location):
     """All that a list holds, as another list."""
 
     def get(self) -> list[object]:
@@ -108,7 +108,7 @@ class Items(Slot):
         return "a list"
 
 
-class Elements(Slot):
+class Elements(Location):
     """All that an array holds, as a value."""
 
     owner: Storage
@@ -124,7 +124,7 @@ class Elements(Slot):
         return "an array"
 
 
-class ErrorHandling(Slot):
+class ErrorHandling(Location):
     """What ``np.seterr`` sets."""
 
     def __init__(self) -> None:
@@ -137,7 +137,7 @@ class ErrorHandling(Slot):
         np.seterr(**dict(value))
 
 
-class Box(Slot):
+class Box(Location):
     """A value that belongs to nobody, such as what a loop returns."""
 
     def __init__(self, name: str, value: object) -> None:

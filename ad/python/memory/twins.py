@@ -14,7 +14,7 @@ from flatgrad.ad.numpy.handle import Storage, TracedArray
 from flatgrad.ad.python.memory.promotion import handle_of, is_promotable
 from flatgrad.ad.python.memory.regions import Region, is_outside
 from flatgrad.ad.python.memory.session import is_older, local
-from flatgrad.ad.python.memory.slots import Attribute, Entry, Items, Slot
+from flatgrad.ad.python.memory.slots import Attribute, Entry, Items, Location
 from flatgrad.ad.python.memory.standins import Spoiled
 
 Link = tuple[int, int | Storage]  # the position of a result, and another position or something from outside
@@ -33,7 +33,7 @@ class Token(Storage):
 
     def spoil(self, reason: str) -> None:
         owner = self.container
-        slots: list[Slot] = [Items(owner)]
+        slots: list[Location] = [Items(owner)]
         if not isinstance(owner, list):
             slots = (
                 [Entry(owner, k) for k in owner]

@@ -12,7 +12,7 @@ COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 CONSUMERS = {"sum", "any", "all", "min", "max", "list", "tuple"}  # they exhaust a generator at once
 
 
-class Kind(enum.IntEnum):
+class Ending(enum.IntEnum):
     """How a block ends. DONE is a loop's own end."""
 
     NEXT = 0
@@ -29,7 +29,7 @@ class Site:
 
     where: str
     assigned: Names
-    live: Mapping[Kind, Names]
+    live: Mapping[Ending, Names]
     entering: Names = frozenset()
 
 
@@ -41,8 +41,13 @@ class Live(NamedTuple):
     continued: Names = frozenset()
     always: Names = frozenset()
 
-    def by_kind(self) -> dict[Kind, Names]:
-        after = {Kind.NEXT: self.next, Kind.BREAK: self.broken, Kind.CONTINUE: self.continued, Kind.RETURN: Names()}
+    def by_kind(self) -> dict[Ending, Names]:
+        after = {
+            Ending.NEXT: self.next,
+            Ending.BREAK: self.broken,
+            Ending.CONTINUE: self.continued,
+            Ending.RETURN: Names(),
+        }
         return {kind: names | self.always for kind, names in after.items()}
 
 

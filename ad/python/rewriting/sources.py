@@ -19,7 +19,7 @@ Definition = ast.FunctionDef | ast.Lambda
 _SCAFFOLDING = {"PUSH_NULL", "PRECALL", "CALL", "KW_NAMES", "EXTENDED_ARG", "NOP", "RESUME", "COPY_FREE_VARS"}
 
 
-class Source(NamedTuple):
+class ParsedFunction(NamedTuple):
     node: Definition
     class_name: str | None  # of the innermost class around it, for private names
 
@@ -35,9 +35,9 @@ def _text(code: CodeType, scope: dict[str, object]) -> str:
 
 
 @functools.lru_cache(32)
-def _definitions(text: str) -> dict[tuple[str, int], list[Source]]:
+def _definitions(text: str) -> dict[tuple[str, int], list[ParsedFunction]]:
     """The functions of a file, by name and first line."""
-    found: dict[tuple[str, int], list[Source]] = {}
+    found: dict[tuple[str, int], list[ParsedFunction]] = {}
     try:
         with warnings.catch_warnings(action="ignore"):
             todo: list[tuple[ast.AST, str | None]] = [(ast.parse(text), None)]
@@ -47,7 +47,7 @@ def _definitions(text: str) -> dict[tuple[str, int], list[Source]]:
         node, class_name = todo.pop()
         if isinstance(node, Definition):
             line = min(part.lineno for part in [node, *getattr(node, "decorator_list", ())])
-            found.setdefault((getattr(node, "name", "<lambda>"), line), []).append(Source(node, class_name))
+            found.setdefault((getattr(node, "name", "<lambda>"), line), []).append(ParsedFunction(node, class_name))
         inner = node.name if isinstance(node, ast.ClassDef) else class_name
         todo += [(child, inner) for child in ast.iter_child_nodes(node)]
     return found
@@ -110,7 +110,7 @@ def fingerprint(code: CodeType, skipped: frozenset[int] = frozenset()) -> set[Ha
     return marks - {None}
 
 
-def _matches(source: Source, code: CodeType) -> bool:
+def _matches(source: ParsedFunction, code: CodeType) -> bool:
     """pytest rewrites ``assert``, so those lines may differ."""
     asserts = [node for node in ast.walk(source.node) if isinstance(node, ast.Assert)]
     edited = any(name.startswith("@py") for name in code.co_names + code.co_varnames)
@@ -122,7 +122,7 @@ def _matches(source: Source, code: CodeType) -> bool:
     return fingerprint(ours, skipped) == fingerprint(code, skipped)
 
 
-def find(code: CodeType, scope: dict[str, object]) -> Source:
+def find(code: CodeType, scope: dict[str, object]) -> ParsedFunction:
     for _ in range(2):
         text = _text(code, scope)
         for source in _definitions(text).get((code.co_name, code.co_firstlineno), ()):

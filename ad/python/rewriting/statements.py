@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from flatgrad.ad.python.rewriting import liveness
 from flatgrad.ad.python.rewriting.conditions import Conditions
 from flatgrad.ad.python.rewriting.expressions import at, is_movable, load, signature, thunk
-from flatgrad.ad.python.rewriting.liveness import Kind, Live, Names, Site, assigned, before, contains, jumps
+from flatgrad.ad.python.rewriting.liveness import Ending, Live, Names, Site, assigned, before, contains, jumps
 
 Block = list[ast.stmt]
 _ITEM, _EXIT = "_fg_item", "_fg_exit"
@@ -71,7 +71,7 @@ class Scope:
         names = assigned(body)
         return self._function(body[0] if body else place, names, self.tail(body, live), *parameters)
 
-    def _site(self, node: ast.stmt, names: Names, live: dict[Kind, Names], entering: Names = frozenset()) -> ast.expr:
+    def _site(self, node: ast.stmt, names: Names, live: dict[Ending, Names], entering: Names = frozenset()) -> ast.expr:
         def private(some: Names) -> Names:
             return frozenset(map(self.expressions.private, some & (names - self.outer)))
 
@@ -186,7 +186,7 @@ class Scope:
 
     def _loop(self, node: ast.For | ast.While, live: Live) -> tuple[Block, ast.expr]:
         inner, entering = liveness.loop_liveness(node, live)
-        ends = {**inner.by_kind(), Kind.DONE: before(node.orelse, live) | live.always}
+        ends = {**inner.by_kind(), Ending.DONE: before(node.orelse, live) | live.always}
         site = self._site(node, assigned([getattr(node, "target", None) or node.test, *node.body]), ends, entering)  # type: ignore[union-attr]
         last = self._site(node, assigned(node.orelse), live.by_kind())
         if isinstance(node, ast.For):

@@ -45,7 +45,7 @@ def outline(structure: tree.Structure) -> Hashable:
 class LatePattern(Pattern):
     """Stands for the ``number``-th pattern of a call, which is ``known`` in the call that is traced."""
 
-    def __init__(self, ledger: "Ledger", known: Pattern, number: int) -> None:
+    def __init__(self, ledger: "PlanLedger", known: Pattern, number: int) -> None:
         self.ledger, self.known, self.number = ledger, known, number
         self.format, self.shape, self.nnz, self._hash = known.format, known.shape, known.nnz, hash(known)
 
@@ -72,7 +72,7 @@ class LateIndices(Staged):
 
     __slots__ = ("known", "ledger")
 
-    def __init__(self, stage: Stage, ledger: "Ledger", known: np.ndarray) -> None:
+    def __init__(self, stage: Stage, ledger: "PlanLedger", known: np.ndarray) -> None:
         super().__init__(stage, Var(type_of(known)))
         self.ledger, self.known = ledger, known
         stage.captured[self.variable] = known
@@ -115,7 +115,7 @@ class Binding(NamedTuple):
     structure: tree.Structure
 
 
-class Ledger:
+class PlanLedger:
     """The plans of one trace, for arguments of this structure. A ``tied`` trace serves no other patterns."""
 
     def __init__(self, structure: tree.Structure, tied: bool) -> None:
