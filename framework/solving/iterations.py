@@ -34,7 +34,7 @@ class Iterate(NamedTuple):
     converged: Value
 
 
-class _Trial(NamedTuple):
+class _Candidate(NamedTuple):
     fraction: Value
     x: Value
     residual: Value
@@ -51,15 +51,15 @@ def newton(function: Closure, start: Value, solver: LinearSolver, tolerance: Tol
         scale = np.maximum(largest(s.x), largest(start))
         slight = largest(direction) <= tolerance.rtol * np.where(scale > tolerance.rtol, scale, 1) + tolerance.atol
 
-        def shorten(trial: _Trial) -> tuple[Value, _Trial]:
+        def shorten(trial: _Candidate) -> tuple[Value, _Candidate]:
             fraction = trial.fraction / 2
             x = s.x + fraction * direction
             (residual,) = function(x)
             enough = length(residual) < (1 - 1e-4 * fraction) * before
             hopeless = small | (fraction < _SHORTEST) | ~np.isfinite(largest(direction))
-            return ~(enough | hopeless), _Trial(fraction, x, residual)
+            return ~(enough | hopeless), _Candidate(fraction, x, residual)
 
-        trial = iterate(shorten, _Trial(2 * one, s.x, s.residual))
+        trial = iterate(shorten, _Candidate(2 * one, s.x, s.residual))
         after = length(trial.residual)
         fell = after < before
         stalled = ~fell & slight & np.isfinite(after) & (largest(direction) > 0)
