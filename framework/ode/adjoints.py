@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from flatgrad.ad.primitives.control.policies import Periodic, Policy
+from flatgrad.ad import Periodic
+from flatgrad.ad.extension import Policy
 
 _STRETCH = 32  # steps between the checkpoints of the interpolating adjoint
 
@@ -12,7 +13,8 @@ class DiscreteAdjoint:
     """Reverse mode through the accepted steps, with their sizes held constant. It is the default, and the faster.
 
     ``checkpoint`` is a loop policy, ``Periodic(every)`` or ``Binomial(states)``, for the steps between two events.
-    With ``check``, a RuntimeWarning tells when the steps were too long for the derivative, as they can be near rest.
+    With ``check``, the steps of a differentiated solve are sized for a perturbation of the state too. Without it they
+    are cheaper, and near rest their derivative can be wrong by any factor.
 
     >>> DiscreteAdjoint(checkpoint=Periodic(50))
     DiscreteAdjoint(checkpoint=Periodic(every=50), check=True)

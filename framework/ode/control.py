@@ -1,17 +1,22 @@
 """Choosing step sizes. Nothing here has a derivative."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from flatgrad.ad import stop_gradient
-from flatgrad.ode.dense import Array
-from flatgrad.ode.solvers import Field
+from flatgrad.ad.extension import Array, sensed
+from flatgrad.ode.dense import scalar
+from flatgrad.ode.system import Field
 
-_SAFETY, _SHRINK, _GROW, _LEAST_LOG_ERROR = 0.9, 0.2, 10.0, np.log(1e-4)
+_SAFETY, _SHRINK, _GROW, _LEAST_LOG_ERROR = 0.9, 0.2, 10.0, scalar(np.log(1e-4))
 _TINY = 1e-100
 _FALLBACK = 1e-6  # the first step, where the state gives no scale
+_FLOOR = 1e-3  # no component of the probe needs more accuracy than one of this part of the largest
+
+Combine = Callable[[Sequence[Array]], Array]  # from the norms of a step's error estimates to one
 
 
 class Pace(NamedTuple):
@@ -19,6 +24,14 @@ class Pace(NamedTuple):
 
     dt: Array
     log_error: Array = _LEAST_LOG_ERROR
+
+
+class _Measured(NamedTuple):
+    errors: Sequence[Array]
+    old: Array
+    new: Array
+    rtol: Array
+    atol: Array
 
 
 def smallest_step(t: Array) -> Array:
@@ -34,6 +47,7 @@ class Controller:
     """Proportional-integral control of the local error, for a method of the given order."""
 
     order: int
+    combine: Combine
     rtol: Array
     atol: Array
     dtmax: Array
@@ -41,12 +55,28 @@ class Controller:
     def _scale(self, size: Array) -> Array:
         return self.atol + self.rtol * size + np.finfo(size.dtype).tiny
 
-    def norm(self, error: Array, old: Array, new: Array, driving: int) -> Array:
+    def norm(self, errors: Sequence[Array], old: Array, new: Array, driving: int) -> Array:
         """The error relative to the tolerance, or NaN if the new state is not finite. The components after the
         ``driving`` ones are measured apart, so that however many they are they hide nothing."""
-        ratio = error / self._scale(np.maximum(np.abs(old), np.abs(new))) + 0 * new
-        whole = _rms(ratio) if driving == ratio.size else np.maximum(_rms(ratio[:driving]), _rms(ratio[driving:]))
-        return stop_gradient(whole)
+
+        def of(error: Array) -> Array:
+            ratio = error / self._scale(np.maximum(np.abs(old), np.abs(new))) + 0 * new
+            return _rms(ratio) if driving == ratio.size else np.maximum(_rms(ratio[:driving]), _rms(ratio[driving:]))
+
+        return stop_gradient(self.combine(list(map(of, errors))))
+
+    def probe_norm(self, errors: Sequence[Array], old: Array, new: Array) -> Array:
+        """The same for the probing tangent. It is 0 if there is none, or if that is not finite, which no step cures."""
+        combine = self.combine
+
+        def measure(state: _Measured, probe: _Measured) -> Array:
+            size, limits = np.maximum(np.abs(probe.old), np.abs(probe.new)), np.finfo(state.new.dtype)
+            noise = limits.eps * (np.abs(state.new) + 16 * size) + limits.tiny
+            scale = state.atol + state.rtol * np.maximum(size, _FLOOR * np.max(size)) + noise
+            norm = combine([_rms(error / scale) for error in probe.errors])
+            return np.where(norm == norm, norm, 0.0)
+
+        return sensed(measure, _Measured(errors, old, new, self.rtol, self.atol))
 
     def after(self, pace: Pace, h: Array, error: Array) -> Pace:
         """The pace after a step of size ``h``, which was accepted if its error is at most 1."""

@@ -3,15 +3,16 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from flatgrad.ad import asarray, fori_loop, grad, stop_gradient, while_loop
-from flatgrad.ad.numpy.handle import on_values
-from flatgrad.ad.primitives.elementwise import scale
-from flatgrad.ode.dense import Array, TimeStep
-from flatgrad.ode.solvers import RK4, Field
+from flatgrad.ad.extension import Array, strong_product
+from flatgrad.ode.dense import TRUE, ZERO, TimeStep, scalar
+from flatgrad.ode.problem import UserFunction
+from flatgrad.ode.solvers import RK4
+from flatgrad.ode.system import Field, System
 
 _SAMPLES = 8  # per step, so that a condition that changes sign and changes back is seldom missed
 _BISECTIONS = 64
@@ -19,7 +20,8 @@ _BISECTIONS = 64
 
 @dataclass(frozen=True)
 class ContinuousCallback:
-    """An event where the real scalar ``condition(t, u, p)`` changes sign, in either direction.
+    """An event where the real scalar ``condition(t, u, p)`` changes sign: as the solve goes on, only upwards if
+    ``direction`` is 1, only downwards if it is -1, and otherwise either way.
 
     ``affect(t, u, p)`` returns the new state or edits ``u`` in place. With ``terminate`` the solve ends there. The
     time of the event has derivatives.
@@ -31,13 +33,16 @@ class ContinuousCallback:
     2.0
     """
 
-    condition: Callable[..., Any]
-    affect: Callable[..., Any] | None = None
+    condition: UserFunction
+    affect: UserFunction | None = None
     terminate: bool = False
+    direction: int = 0
 
     def __post_init__(self) -> None:
         if not callable(self.condition) or not (self.affect is None or callable(self.affect)):
             raise TypeError("ContinuousCallback takes the functions condition(t, u, p) and affect(t, u, p)")
+        if self.direction not in (-1, 0, 1):
+            raise ValueError(f"direction must be 1 (rising), -1 (falling) or 0 (either), not {self.direction!r}")
 
 
 class Crossing(NamedTuple):
@@ -48,17 +53,61 @@ class Crossing(NamedTuple):
     u: Array
 
 
-class _Bracket(NamedTuple):
-    trips: Array
+class Bracket(NamedTuple):
+    """Two times and what was read at each. If any has ``fired``, they enclose the first change."""
+
     left: Array
     right: Array
-    sides: Array  # the sign of each condition at the left
-    fired: Array  # by the right
+    before: Array
+    after: Array
+    fired: Array
+    trips: Array = ZERO
 
 
-def blind_fraction(dtype: Any) -> float:
+Read = Callable[[Array], Array]  # from a time
+Changed = Callable[[Array, Array], Array]  # from two readings
+
+
+def blind_fraction(dtype: np.dtype) -> float:
     """The part of a step after which a condition that was at its root has left the rounding errors behind."""
     return float(np.finfo(dtype).eps) ** 0.5
+
+
+def locate(read: Read, changed: Changed, start: Array, step: TimeStep, end: Array, accepted: Array) -> Bracket:
+    """The first change of the readings from ``start`` in an accepted step, to the rounding error of the time."""
+    fractions = asarray(np.array([0, blind_fraction(step.u.dtype), *np.linspace(0, 1, _SAMPLES + 1)[1:]]))
+
+    def sample(old: Bracket) -> Bracket:
+        t = np.where(old.trips == len(fractions) - 1, end, np.minimum(step.t + fractions[old.trips] * step.h, end))
+        new = read(t)
+        return Bracket(old.right, t, old.after, new, changed(old.after, new), old.trips + 1)
+
+    def middle(b: Bracket) -> Array:
+        return b.left + (b.right - b.left) / 2
+
+    def halve(b: Bracket) -> Bracket:
+        t = middle(b)
+        new = read(t)
+        fired = changed(b.before, new)
+        past = fired.any()
+        left, right = np.where(past, b.left, t), np.where(past, t, b.right)
+        return Bracket(left, right, b.before, np.where(past, new, b.after), np.where(past, fired, b.fired), b.trips + 1)
+
+    def wide(b: Bracket) -> Array:
+        return b.fired.any() & (b.trips < _BISECTIONS) & (b.left < middle(b)) & (middle(b) < b.right)
+
+    first = Bracket(step.t, step.t, start, start, np.zeros(len(start), bool))
+    found = while_loop(lambda b: accepted & ~b.fired.any() & (b.trips < len(fractions)), sample, first)
+    return while_loop(wide, halve, found._replace(trips=ZERO))
+
+
+def cut_at(step: TimeStep, found: Bracket, end: Array, u_end: Array) -> tuple[Array, Array]:
+    """The time and state at which the step ends: if anything has fired, just past the root. That time is a constant
+    until ``approach`` gives it its derivative."""
+    crossed = found.fired.any()
+    u_cut = step.at(found.right)
+    u_cut = u_cut + np.where(found.right < end, 0, stop_gradient(u_end - u_cut))  # the very state that was read
+    return np.where(crossed, found.right, end), np.where(crossed, u_cut, u_end)
 
 
 @dataclass(frozen=True)
@@ -66,11 +115,11 @@ class Watch:
     """The conditions. Each is ignored until its ``quiet`` time, so that it does not fire where it restarts."""
 
     conditions: Sequence[Field]
+    directions: Array
     quiet: Array
 
     def cut(self, step: TimeStep, end: Array, u_end: Array, accepted: Array) -> tuple[Crossing, Array, Array]:
-        """The first crossing in an accepted step, and the time and state at which the step now ends: just past the
-        root. That time is a constant until ``land`` gives it its derivative."""
+        """The first crossing in an accepted step, and the time and state at which the step now ends."""
         frozen, last, u_last = stop_gradient((step, end, u_end))
 
         def signs(t: Array) -> Array:
@@ -79,69 +128,40 @@ class Watch:
             values = np.stack([g(s, np.where(s == last, u_last, frozen.at(s))) for g, s in pairs])
             return np.sign(stop_gradient(values))
 
-        found = _bisect(signs, self._scan(signs, frozen, last, accepted))
-        crossed, inside = found.fired.any(), found.fired.any() & (found.right < last)
-        crossing = Crossing(found.fired, found.left, frozen.at(found.left))
-        u_cut = step.at(found.right)
-        u_cut = u_cut + np.where(inside, 0, stop_gradient(u_end - u_cut))  # the very state whose sign was seen
-        return crossing, np.where(crossed, found.right, end), np.where(crossed, u_cut, u_end)
+        def changed(old: Array, new: Array) -> Array:
+            return (old != 0) & (old * new <= 0) & (old * self.directions <= 0)
 
-    def _scan(self, signs: Callable[[Array], Array], step: TimeStep, end: Array, accepted: Array) -> _Bracket:
-        fractions = asarray(np.array([0, blind_fraction(step.u.dtype), *np.linspace(0, 1, _SAMPLES + 1)[1:]]))
-
-        def sample(old: _Bracket) -> _Bracket:
-            t = np.where(old.trips == len(fractions) - 1, end, step.t + fractions[old.trips] * step.h)
-            new = signs(t)
-            fired = _changed(old.sides, new)
-            return _Bracket(old.trips + 1, old.right, t, np.where(fired.any(), old.sides, new), fired)
-
-        n = len(self.conditions)
-        start = _Bracket(np.int64(0), step.t, step.t, np.zeros(n), np.zeros(n, bool))
-        return while_loop(lambda b: accepted & ~b.fired.any() & (b.trips < len(fractions)), sample, start)
+        found = locate(signs, changed, np.zeros(len(self.conditions)), frozen, last, accepted)
+        return Crossing(found.fired, found.left, frozen.at(found.left)), *cut_at(step, found, end, u_end)
 
 
-def _changed(old: Array, new: Array) -> Array:
-    return (old != 0) & (old * new <= 0)
+def mean_rate(rate: Field, t: Array, u: Array, delay: Array) -> Array:
+    """The slope of a step whose length ``delay`` is zero, or next to it, but has derivatives."""
+    return RK4().step(System(rate, u.size), t, u, delay, u, TRUE).step.slope
 
 
-def _bisect(signs: Callable[[Array], Array], start: _Bracket) -> _Bracket:
-    def middle(b: _Bracket) -> Array:
-        return b.left + (b.right - b.left) / 2
-
-    def halve(b: _Bracket) -> _Bracket:
-        t = middle(b)
-        fired = _changed(b.sides, signs(t))
-        past = fired.any()
-        left, right = np.where(past, b.left, t), np.where(past, t, b.right)
-        return _Bracket(b.trips + 1, left, right, b.sides, np.where(past, fired, b.fired))
-
-    def wide(b: _Bracket) -> Array:
-        return b.fired.any() & (b.trips < _BISECTIONS) & (b.left < middle(b)) & (middle(b) < b.right)
-
-    return while_loop(wide, halve, start._replace(trips=np.int64(0)))
-
-
-def land(f: Field, conditions: Sequence[Field], crossing: Crossing, t: Array, u: Array) -> tuple[Array, Array]:
-    """The same time and state, but moving with the root when the trajectory moves.
+def approach(rate: Field, condition: Field, t: Array, u: Array) -> tuple[Array, Array]:
+    """From a point just before a root, the delay until the root and the mean rate on the way. The delay is zero, but
+    moves with the root when the trajectory moves.
 
     By the implicit function theorem, a change dg of the condition moves the root by -dg / (dg/dt). Each such
     correction, along a step of length zero, makes one more order of derivative exact, up to that of the step. The
     step starts before the root, because f may jump there.
     """
-    solver, start = RK4(), crossing.u + (u - stop_gradient(u))
-
-    def condition(delay: Array, moved: Array) -> Array:
-        return np.stack([g(crossing.t + delay, start + moved) for g in conditions])[np.argmax(crossing.fired)]
 
     def along(slope: Array, delay: Array) -> Array:
-        return condition(delay, delay.astype(u.dtype) * slope)
+        return condition(t + delay, u + delay.astype(u.dtype) * slope)
 
-    def correct(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+    def correct(_: int, state: tuple[Array, Array]) -> tuple[Array, Array]:
         delay = state[0]
-        slope = solver.step(f, crossing.t, start, delay, start, np.True_, u.size)[0].slope
-        rate = stop_gradient(grad(functools.partial(along, slope))(np.float64(0)))
+        slope = mean_rate(rate, t, u, delay)
+        speed = stop_gradient(grad(functools.partial(along, slope))(scalar(0.0)))
         residual = along(slope, delay)
-        return delay - on_values(scale)(residual - stop_gradient(residual), 1 / rate), delay.astype(u.dtype) * slope
+        return delay - strong_product(residual - stop_gradient(residual), 1 / speed), slope
 
-    delay, moved = fori_loop(0, solver.order + 1, correct, (np.float64(0), np.zeros_like(u)))
-    return t + delay, u + moved
+    return fori_loop(0, RK4.order, correct, (scalar(0.0), np.zeros_like(u)))
+
+
+def moving_with(point: Array, u: Array) -> Array:
+    """The point, with the derivatives of ``u``, which lies next to it."""
+    return point + (u - stop_gradient(u))

@@ -1,14 +1,24 @@
-"""The solution inside one step, and the rows that are saved from it."""
+"""The solution inside one step, and what is kept of it: saved rows, or the steps themselves."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from flatgrad.ad import fori_loop
-from flatgrad.ad.core import is_concrete, state
-from flatgrad.ad.numpy.boundary import to_value
+from flatgrad.ad.extension import Array, is_known
 
-Array = Any
+
+def scalar(number: float) -> Array:
+    """A NumPy scalar of the number's kind, which unlike a Python number keeps its dtype in a loop."""
+    return np.array(number)[()]
+
+
+def some(flags: Array) -> Array:
+    """Whether any is true, as the array that the type checker takes every traced value for."""
+    return cast(Array, flags.any())
+
+
+TRUE, FALSE, ZERO = scalar(True), scalar(False), scalar(0)
 
 
 class TimeStep(NamedTuple):
@@ -32,7 +42,7 @@ class TimeStep(NamedTuple):
             bend = lower + theta * bend
         return self.u + (t - self.t).astype(self.u.dtype) * (self.slope + (1 - theta) * bend)
 
-    def rate(self, theta: Array) -> Array:
+    def rate(self, theta: Array | float) -> Array:
         """du/dt at the fraction ``theta`` of the step."""
         terms = (theta**j * (j + 1 - (j + 2) * theta) * bend for j, bend in enumerate(self.bends))
         return sum(terms, self.slope)
@@ -47,13 +57,53 @@ class Saved(NamedTuple):
     def extended(self, times: Array, step: TimeStep, end: Array, accepted: Array) -> "Saved":
         """With the rows whose times an accepted step has reached."""
 
-        def write(i: Array, rows: Array) -> Array:
+        def write(i: int, rows: Array) -> Array:
             rows[i] = step.at(times[i])
             return rows
 
         filled = np.where(accepted, np.searchsorted(times, end, side="right"), self.filled)
-        if state.stage is None and is_concrete(to_value(filled)):  # where fori_loop would copy all the rows
+        if is_known(filled):  # where fori_loop would copy all the rows
             for i in range(self.filled, filled):
                 write(i, self.rows)
             return Saved(self.rows, filled)
         return Saved(fori_loop(self.filled, filled, write, self.rows), filled)
+
+
+class KeptSteps(NamedTuple):
+    """The first ``taken`` accepted steps. ``times`` has a row of t and h for each, ``ends`` says how far each holds,
+    and ``vectors`` has u, the slope and the bends."""
+
+    times: Array
+    ends: Array
+    vectors: Array
+    taken: Array
+
+    @classmethod
+    def empty(cls, room: int, bends: int, u: Array) -> "KeptSteps":
+        vectors = np.zeros_like(u, shape=(room, 2 + bends, u.size))
+        times = np.zeros_like(u, np.float64, shape=(room, 2))
+        return cls(times, np.full_like(times, np.inf, shape=room), vectors, ZERO)
+
+    def extended(self, step: TimeStep, end: Array, accepted: Array) -> "KeptSteps":
+        """With one more step, if it was accepted. ``taken`` goes on when there is no more room."""
+
+        def write(i: int, pieces: KeptSteps) -> KeptSteps:
+            pieces.times[i] = np.stack([step.t, step.h])
+            pieces.ends[i] = end
+            pieces.vectors[i] = np.stack([step.u, step.slope, *step.bends])
+            return pieces
+
+        taken = self.taken + accepted
+        written = np.minimum(taken, len(self.ends))
+        if is_known(taken):
+            for i in range(self.taken, written):
+                write(i, self)
+            return self._replace(taken=taken)
+        return fori_loop(self.taken, written, write, self)._replace(taken=taken)
+
+    def at(self, t: Array) -> Array:
+        """The state at one time: before the effect, if there is an event then."""
+        i = np.clip(np.searchsorted(self.ends, t), 0, np.clip(self.taken, 1, len(self.ends)) - 1)
+        start, h = self.times[i]
+        u, slope, *bends = self.vectors[i]
+        return TimeStep(start, h, u, slope, tuple(bends)).at(t)

@@ -1,13 +1,17 @@
-"""How a solve fails."""
+"""How a solve fails, and how it warns."""
+
+import warnings
 
 import numpy as np
 
-from flatgrad.ad.core import Shape
-from flatgrad.ad.primitives.effects import in_member
+from flatgrad.ad import cond
+from flatgrad.ad.extension import Array, Shape, callback, in_member, user_frame
+from flatgrad.ode.dense import scalar
 
-RUNNING, TOO_MANY_STEPS, UNDERFLOW, NOT_FINITE, ACCUMULATION, ENDLESS = map(np.int64, range(6))
+RUNNING, TOO_MANY_STEPS, UNDERFLOW, NOT_FINITE, ACCUMULATION, ENDLESS = map(scalar, range(6))
+INCONSISTENT, HIGHER_INDEX, SINGULAR, NO_ROOM = map(scalar, range(6, 10))
 
-_EXPLANATIONS = {
+_EXPLANATIONS: dict[Array, str] = {
     TOO_MANY_STEPS: "it has taken max_steps steps. If the problem is stiff, use solver=ode.Rodas4(); "
     "otherwise loosen rtol and atol, or raise max_steps",
     UNDERFLOW: "the step size has fallen to the rounding error of the time. The solution probably blows up here, "
@@ -17,6 +21,14 @@ _EXPLANATIONS = {
     ACCUMULATION: "the events of a ContinuousCallback come ever closer together, as the bounces of a ball do before "
     "it rests. End the span sooner, or let affect bring the state to rest",
     ENDLESS: "the span is infinite, and no callback has terminated the solve. Check its condition, or give a finite t1",
+    INCONSISTENT: "the state does not meet the algebraic equations, and Newton's method found none near it that does. "
+    "Give the algebraic variables a closer guess, and check that the equations have a solution",
+    HIGHER_INDEX: "the algebraic equations do not determine the algebraic variables, since their Jacobian is "
+    "singular. Either the DAE has an index above 1, and its constraints must be differentiated by hand, or the guess "
+    "for those variables lies at a singular point",
+    SINGULAR: "the matrix of a step is singular, or nearly so, however short the step. The algebraic equations "
+    "probably stop determining their variables here, or the solution blows up",
+    NO_ROOM: "the dense output has no room for more steps. Give their number, as in dense=20_000",
 }
 
 
@@ -38,8 +50,23 @@ class SolveError(RuntimeError):
 
 def failure(what: str, member: Shape, status: int, t: float) -> SolveError:
     return SolveError(
-        f"{what} stopped at t = {t:.7g}{in_member(member)}: {_EXPLANATIONS[np.int64(status)]}. "
+        f"{what} stopped at t = {t:.7g}{in_member(member)}: {_EXPLANATIONS[scalar(status)]}. "
         "With throw=False a failure gives NaN instead of this error",
         t,
         member,
     )
+
+
+class Warner:
+    """Warns about the line of the user's at which it was made, from compiled code too."""
+
+    def __init__(self) -> None:
+        frame = user_frame()
+        self._place = (frame.f_code.co_filename, frame.f_lineno)
+        self._registry = frame.f_globals.setdefault("__warningregistry__", {})
+
+    def now(self, message: str) -> None:
+        warnings.warn_explicit(message, RuntimeWarning, *self._place, registry=self._registry)
+
+    def when(self, due: Array, message: str) -> None:
+        cond(due, lambda: callback(self.now, message), lambda: None)

@@ -9,27 +9,24 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from flatgrad.ad import fori_loop
-from flatgrad.ad.core import Flags, Value, or_zeros, state, tree
-from flatgrad.ad.core.graph import Graph, select, spread, stage, without_effects
-from flatgrad.ad.core.tape import Cotangents, vjp_flat
-from flatgrad.ad.numpy.boundary import Flat, to_user, to_value
-from flatgrad.ad.numpy.handle import unwrap, wrap
-from flatgrad.ad.primitives.control.calls import Values
-from flatgrad.ad.transforms.derivatives import stop_gradient
+from flatgrad.ad import fori_loop, stop_gradient
+from flatgrad.ad.extension import Array, Recorded, is_tracing, with_pullback
 from flatgrad.ode.control import Pace
-from flatgrad.ode.dense import Array, TimeStep
+from flatgrad.ode.dense import TRUE, TimeStep
 from flatgrad.ode.errors import NOT_FINITE, RUNNING
-from flatgrad.ode.problem import from_reals, to_reals
-from flatgrad.ode.rules import Pullback, with_rules
+from flatgrad.ode.layout import from_reals, to_reals
 from flatgrad.ode.stepping import Progress, Stepper
+from flatgrad.ode.system import System
 
 _TIGHTER = 0.1  # of the tolerance, so that the forward solution limits the gradient's accuracy
 _FLOOR = 1e-3  # λ has no natural scale, so its absolute tolerance is this part of rtol times its largest component
+
+Report = Callable[[Array, Array], None]  # of a status, and the user's time
+_Outcome = tuple[Progress, TimeStep]
 
 
 class _Operands(NamedTuple):
@@ -48,106 +45,87 @@ class _Operands(NamedTuple):
     closed: list[Array]
 
 
-def trip(direction: Array, report: Callable[..., None], stepper: Stepper, now: Progress, stop: Array) -> Progress:
-    """One step, whose pullback solves the adjoint equation."""
-    if not state.traces:
+def trip(direction: Array, report: Report, stepper: Stepper, now: Progress, stop: Array) -> Progress:
+    """One step, whose pullback solves the adjoint equation. For a DAE that is the adjoint of du/dt."""
+    if not is_tracing():
         return stepper.try_step(now, stop)[0]
     assert now.saved
-    types = Flat((now.t, now.u)).types
-    field, closed = stage(lambda t, u: [to_value(stepper.f(to_user(t), to_user(u)))], types, "InterpolatingAdjoint")
-    control = stepper.controller
+    field, control = Recorded(stepper.system_for(now).rate, now.t, now.u), stepper.controller
     rtol = _TIGHTER * np.max(np.where(control.rtol > 0, control.rtol, control.atol))
     settings = (rtol, control.dtmax, stepper.max_steps, direction)
-    known = _Operands(now.t, now.u, now.saved.rows, stop, stepper.save_times, now.saved.filled, *settings, [])
-    extra, outputs = [*Flat(known).values, *closed], []
+    saved = now.saved
+    operands = _Operands(now.t, now.u, saved.rows, stop, stepper.save_times, saved.filled, *settings, field.closed)
 
-    def flat() -> list[Value]:
-        outputs.append(Flat(stepper.try_step(now, stop)))
-        return outputs[0].values
+    def pull(own: _Operands, active: _Operands, outcome: _Outcome, g: _Outcome) -> _Operands:
+        return _Backward(stepper, field, own, active, report).pull(outcome[1], outcome[0], g[0])
 
-    def rule(graph: Graph, args: Values, active: Flags) -> tuple[list[Value], Pullback]:
-        outs, structure = graph(*args), outputs[0].structure
-        own, flags = _named(args[: len(extra)]), _named(active[: len(extra)])
-
-        def pullback(cotangents: Cotangents) -> Cotangents:
-            after, step = structure.unflatten(wrap(outs))
-            g = structure.unflatten(wrap(list(map(or_zeros, cotangents, outs))))[0]
-            backward = _Backward(stepper, without_effects(field), own, flags, report)
-            found = tree.leaves(backward.pull(step, after, g), lambda leaf: leaf is None)
-            return [*unwrap(found), *[None] * (len(args) - len(extra))]
-
-        return outs, pullback
-
-    values = with_rules(stage(flat, [], "InterpolatingAdjoint"), [], rule, extra=extra)
-    return outputs[0].rebuild(values)[0]
-
-
-def _named(items: Any) -> _Operands:
-    count = len(_Operands._fields) - 1
-    return _Operands._make([*wrap(list(items[:count])), list(items[count:])])
+    return with_pullback(functools.partial(stepper.try_step, now, stop), operands, pull)[0]
 
 
 class _Backward:
     """The adjoint problem of one step. Its time is -t, and its state is λ followed by the gradient so far."""
 
-    def __init__(self, forward: Stepper, field: Graph, own: _Operands, active: _Operands, report: Any) -> None:
+    def __init__(self, forward: Stepper, field: Recorded, own: _Operands, active: _Operands, report: Report) -> None:
         self.forward, self.field, self.own, self.active, self.report = forward, field, own, active, report
-        self.moving = [own.u, *select(own.closed, active.closed)]
+        self.moving = [own.u, *itertools.compress(own.closed, active.closed)]
         self.dtype = np.finfo(np.result_type(*(x.dtype for x in self.moving))).dtype
         self.edges = list(itertools.accumulate((x.size * (1 + (x.dtype.kind == "c")) for x in self.moving), initial=0))
 
     def slope(self, step: TimeStep, s: Array, adjoint: Array) -> Array:
-        args, flags = [*self.own.closed, to_value(-s), to_value(step.at(-s))], [*self.active.closed, False, True]
-        pulled = vjp_flat(self.field, args, flags)[1]([to_value(adjoint.astype(step.u.dtype))])
-        *by_closed, by_state = map(or_zeros, select(pulled, flags), select(args, flags))
-        return to_user(np.concatenate([to_reals(part).astype(self.dtype) for part in (by_state, *by_closed)]))
+        wanted, g = [*map(bool, self.active.closed), False, True], adjoint.astype(step.u.dtype)
+        *by_closed, by_state = self.field.pull(self.own.closed, [-s, step.at(-s)], wanted, g)
+        return np.concatenate([to_reals(part).astype(self.dtype) for part in (by_state, *by_closed)])
 
     def stepper(self, step: TimeStep, y: Array) -> Stepper:
         rtol, n = self.own.rtol.astype(self.dtype), step.u.size
         atol = _FLOOR * rtol * stop_gradient(np.max(np.abs(y[:n])))
         controller = dataclasses.replace(self.forward.controller, rtol=rtol, atol=atol, dtmax=self.own.dtmax)
-        return Stepper(functools.partial(self.slope, step), self.forward.solver, controller, self.own.max_steps, n)
+        system = System(functools.partial(self.slope, step), n)
+        return Stepper(system, self.forward.solver, controller, self.own.max_steps, self.own.save_times)
 
-    def solve(self, step: TimeStep, after: Any, g: Any, accepted: Array) -> Array:
+    def solve(self, step: TimeStep, after: Progress, g: Progress, accepted: Array) -> Array:
         """Go back from the end of the step to its start, and add the cotangent of each saved row on the way."""
-        own, n = self.own, step.u.size
+        assert after.saved and g.saved
+        own, n, filled, g_rows = self.own, step.u.size, after.saved.filled, g.saved.rows
         y = np.concatenate([g.u.astype(self.dtype), np.zeros(self.edges[-1] - n, self.dtype)])
 
-        def piece(k: Array, now: Progress) -> Progress:
-            i = after.saved.filled - 1 - k
+        def piece(k: int, now: Progress) -> Progress:
+            i = filled - 1 - k
             is_row, row = i >= own.filled, np.maximum(i, 0)
             finite = np.isfinite(now.u).all()  # a NaN cotangent is the loss's fault, and only passes through
-            now = now._replace(stale=np.True_, status=np.where(finite, now.status, NOT_FINITE))
+            now = now._replace(stale=TRUE, status=np.where(finite, now.status, NOT_FINITE))
             new = self.stepper(step, now.u).advance(now, -np.where(is_row, own.save_times[row], step.t))
             self.report(np.where(finite, new.status, RUNNING), -own.direction * new.t)
             y = np.where(new.status == RUNNING, new.u, np.nan)
-            y[:n] += np.where(is_row, g.saved.rows[row], 0)
+            y[:n] += np.where(is_row, g_rows[row], 0)
             return new._replace(u=y)
 
         pace = Pace(np.maximum(stop_gradient(step.h), 0.0))
-        pieces = np.where(accepted, after.saved.filled - own.filled + 1, 0)
+        pieces = np.where(accepted, filled - own.filled + 1, 0)
         return fori_loop(0, pieces, piece, Progress(-after.t, y, pace, np.zeros_like(y))).u
 
-    def pull(self, step: TimeStep, after: Any, g: Any) -> _Operands:
+    def pull(self, step: TimeStep, after: Progress, g: Progress) -> _Operands:
         """The cotangents. A time inside a stretch is a constant; moving either end moves the state along f."""
-        own, active = self.own, self.active
+        assert after.saved and g.saved
+        own, active, g_rows = self.own, self.active, g.saved.rows
         accepted = after.arrived | (after.t != own.t)
         y = self.solve(step, after, g, accepted)
         parts = zip(self.moving, itertools.pairwise(self.edges), strict=True)
-        g_u, *g_closed = [from_reals(y[start:end], x.shape, x.dtype) for x, (start, end) in parts]
-        at_stop = after.arrived & ~after.crossing.fired.any() if after.crossing else after.arrived
+        found = iter([from_reals(y[start:end], x.shape, x.dtype) for x, (start, end) in parts])
+        g_u = next(found)
 
-        def by_save_time(i: Array, total: Array) -> Array:
-            total[i] = g.saved.rows[i] @ step.rate(step.fraction(own.save_times[i]))
+        def by_save_time(i: int, total: Array) -> Array:
+            total[i] = g_rows[i] @ step.rate(step.fraction(own.save_times[i]))
             return total
 
-        zero, one = step.u.dtype.type(0), step.u.dtype.type(1)
-        times = np.zeros_like(own.save_times)
-        return _Operands._make([None] * len(own))._replace(
-            t=np.where(accepted, -(g_u @ step.rate(zero)), g.t),
-            u=g_u,
-            rows=g.saved.rows,
-            stop=np.where(at_stop, g.t + g.u @ step.rate(one), 0.0),
-            save_times=fori_loop(own.filled, after.saved.filled, by_save_time, times) if active.save_times else None,
-            closed=spread(g_closed, active.closed),
-        )
+        cotangents = {
+            "t": np.where(accepted, -(g_u @ step.rate(0.0)), g.t),
+            "u": g_u,
+            "rows": g_rows,
+            "stop": np.where(after.is_at_stop, g.t + g.u @ step.rate(1.0), 0.0),
+            "closed": [next(found) if flag else None for flag in active.closed],
+        }
+        if active.save_times:
+            times = np.zeros_like(own.save_times)
+            cotangents["save_times"] = fori_loop(own.filled, after.saved.filled, by_save_time, times)
+        return _Operands._make(map(cotangents.get, _Operands._fields))

@@ -2,17 +2,15 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from flatgrad.ad import asarray, cond, stop_gradient
-from flatgrad.ad.core import tree
-from flatgrad.ad.transforms import debug
-from flatgrad.ode.dense import Array
-from flatgrad.ode.problem import Problem, as_times, rounding
+from flatgrad.ad.extension import Array, ArrayLike, Tree, check, tree
+from flatgrad.ode.problem import Problem, UserFunction, as_times, rounding
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,41 +27,51 @@ class PresetTimeCallback:
     array([ 0., 10., 15.])
     """
 
-    times: Any
-    affect: Callable[..., Any]
-    values: Any = None
+    times: ArrayLike
+    affect: UserFunction
+    values: Tree = None
 
     def __post_init__(self) -> None:
         if not callable(self.affect):
             raise TypeError("PresetTimeCallback takes the times, then the function affect(t, u, p)")
 
 
-def _columns(values: Any, count: int) -> Any:
+def _columns(values: Tree, count: int) -> Tree:
     """The values of a callback as a tree of arrays with one row per event."""
 
-    def column(leaf: Any) -> Array:
+    def column(leaf: Tree) -> Array:
         array = asarray(leaf)
         if array.shape[:1] != (count,) and (array.shape or count != 1):
             raise ValueError(f"values: expected one entry for each of the {count} times, found shape {array.shape}")
         return array if array.shape else array[None]
 
-    def is_column(node: Any) -> bool:
+    def is_column(node: Tree) -> bool:
         return type(node) in (list, tuple)
 
     return tree.map(column, values, is_leaf=is_column)
 
 
+class TimeWindow(NamedTuple):
+    """The times that f may see: on one side of each stop, where it may jump, and inside the span."""
+
+    earliest: Array
+    latest: Array
+
+    def confine(self, t: Array) -> Array:
+        return t + stop_gradient(np.minimum(np.maximum(t, self.earliest), self.latest) - t)
+
+
 class Schedule:
     """The stops of a solve, by their position in time. Those outside the span come last, at infinity."""
 
-    def __init__(self, problem: Problem, callbacks: Sequence[PresetTimeCallback], tstops: Any) -> None:
+    def __init__(self, problem: Problem, callbacks: Sequence[PresetTimeCallback], tstops: ArrayLike) -> None:
         given = [*(as_times(c.times, "times") for c in callbacks), as_times(tstops, "tstops")]
         self.problem, self.callbacks = problem, callbacks
         self.edges = list(itertools.accumulate((len(times) for times in given), initial=0))
         self.values = [_columns(c.values, len(times)) for c, times in zip(callbacks, given, strict=False)]
         self.rounding = max(map(rounding, given))
         times = np.concatenate([*(problem.snapped(times) for times in given), [np.inf]])
-        debug.check(times == times, "an event time or a time in tstops is NaN; pad with infinity instead")
+        check(times == times, "an event time or a time in tstops is NaN; pad with infinity instead")
         times = np.where((times >= problem.t0) & (times <= problem.t1), times, np.inf)
         self.order = asarray(np.argsort(times, kind="stable"))
         self.times = asarray(times)[self.order]
@@ -89,6 +97,6 @@ class Schedule:
                 u = cond((start <= index) & (index < end), effect, lambda u: u, u)
         return u
 
-    def _effect(self, callback: PresetTimeCallback, values: Any, i: Array, t: Array, u: Array) -> Array:
+    def _effect(self, callback: PresetTimeCallback, values: Tree, i: Array, t: Array, u: Array) -> Array:
         extra = [] if values is None else [tree.map(lambda column: column[i].copy(), values)]
         return self.problem.effect(callback.affect, t, u, *extra)

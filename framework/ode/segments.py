@@ -9,15 +9,16 @@ from typing import NamedTuple
 import numpy as np
 
 from flatgrad.ad import cond, stop_gradient, while_loop
-from flatgrad.ad.core import state
+from flatgrad.ad.extension import Array, Switches, is_tracing
 from flatgrad.ode.control import smallest_step
-from flatgrad.ode.crossings import ContinuousCallback, Crossing, Watch, blind_fraction, land
-from flatgrad.ode.dense import Array
+from flatgrad.ode.crossings import ContinuousCallback, Crossing, Watch, approach, blind_fraction, mean_rate, moving_with
+from flatgrad.ode.dense import FALSE, TRUE, ZERO, scalar, some
 from flatgrad.ode.errors import ACCUMULATION, RUNNING
 from flatgrad.ode.problem import Problem
-from flatgrad.ode.schedule import Schedule
-from flatgrad.ode.solvers import Field
+from flatgrad.ode.schedule import Schedule, TimeWindow
 from flatgrad.ode.stepping import Progress, Stepper
+from flatgrad.ode.switching import Flip, Locks, Modes, first_modes
+from flatgrad.ode.system import Field, System
 
 _CROWDED = 1e-6  # events of one callback accumulate if they are this close, relative to the time since t0
 
@@ -29,20 +30,15 @@ class Course(NamedTuple):
     before: Array  # the state before the last effect of a ContinuousCallback
     fired_at: Array  # per ContinuousCallback, as is ``quiet``
     quiet: Array
-    position: Array = np.int64(0)  # in the schedule
-    earliest: Array = np.float64(-np.inf)  # the least time that f may see
-    events: Array = np.int64(0)
-    terminated: Array = np.False_
-    finished: Array = np.False_
+    modes: Modes | None = None
+    position: Array = ZERO  # in the schedule
+    earliest: Array = scalar(-np.inf)  # the least time that f may see
+    events: Array = ZERO
+    terminated: Array = FALSE
+    finished: Array = FALSE
 
-
-def _confined(f: Field, earliest: Array, latest: Array) -> Field:
-    """``f``, kept on one side of each stop, where it may jump, and inside the span."""
-
-    def confined(t: Array, u: Array) -> Array:
-        return f(t + stop_gradient(np.minimum(np.maximum(t, earliest), latest) - t), u)
-
-    return confined
+    def moved(self, t: Array, u: Array) -> "Course":
+        return self._replace(progress=self.progress._replace(t=t, u=u))
 
 
 @dataclass(frozen=True)
@@ -52,14 +48,18 @@ class Segments:
     advance: Callable[[Stepper, Progress, Array], Progress]
     schedule: Schedule
     watched: Sequence[ContinuousCallback]
+    switches: Switches | None
 
     def run(self, start: Progress) -> Course:
         never = np.full(len(self.watched), -np.inf)
-        course = Course(start, start.u, never, never)
+        point, modes = stop_gradient((start.t, start.u)), None
         if self.watched:
-            crossing = Crossing(np.zeros(len(never), bool), *stop_gradient((start.t, start.u)))
-            course = course._replace(progress=start._replace(crossing=crossing))
-        elif not self.schedule:
+            start = start._replace(crossing=Crossing(np.zeros(len(never), bool), *point))
+        if self.switches:
+            modes = first_modes(self.switches, *point)
+            start = start._replace(flip=Flip(FALSE, modes.values, *point), is_loose=FALSE)
+        course = Course(start, start.u, never, never, modes)
+        if not (self.watched or self.schedule or self.switches):
             return course._replace(progress=self.advance(self.stepper, start, self.problem.t1))
         return while_loop(lambda now: ~now.finished & (now.progress.status == RUNNING), self._stretch, course)
 
@@ -67,50 +67,101 @@ class Segments:
     def _conditions(self) -> list[Field]:
         return [functools.partial(self.problem.condition, callback.condition) for callback in self.watched]
 
+    def _window(self, course: Course) -> TimeWindow:
+        stop, pending = self._next_stop(course)
+        latest = np.maximum(stop - self.schedule.margin(stop), self.problem.t0)
+        return TimeWindow(course.earliest, np.where(pending | (course.earliest > stop), latest, np.inf))
+
+    def _locks(self, course: Course) -> Locks | None:
+        """A switch at the very end of the span is never reached, for f may be undefined beyond it."""
+        if self.switches is None or course.modes is None:
+            return None
+        t0, t1, window = self.problem.t0, self.problem.t1, self._window(course)
+        end = np.where(t1 < np.inf, np.maximum(t1 - smallest_step(t1), t0), t1)
+        return Locks(self.switches, course.modes, window._replace(latest=np.minimum(window.latest, end)))
+
+    def _next_stop(self, course: Course) -> tuple[Array, Array]:
+        """Its time, and whether it is one of the schedule and not the end of the span."""
+        if not self.schedule:
+            return self.problem.t1, FALSE
+        time = self.schedule.times[course.position]
+        return np.where(time < np.inf, time, self.problem.t1), time < np.inf
+
+    def _system(self, course: Course) -> System:
+        """The equations for the stretch that starts here."""
+        system, locks = self.stepper.system, self._locks(course)
+        if locks:
+            return dataclasses.replace(system, f=locks.field)
+        if not self.schedule:
+            return system
+        window = self._window(course)
+        return dataclasses.replace(system, f=lambda t, u: system.f(window.confine(t), u))
+
     def _stretch(self, course: Course) -> Course:
-        stop, f = self.problem.t1, self.stepper.f
+        stop, pending = self._next_stop(course)
+        directions = np.array([callback.direction for callback in self.watched], float)
+        watch = Watch(self._conditions, directions, course.quiet) if self.watched else None
+        stepper = dataclasses.replace(self.stepper, system=self._system(course), watch=watch, locks=self._locks(course))
+        progress = self.advance(stepper, course.progress, stop)
+        course = course._replace(progress=progress._replace(stale=TRUE))
+        is_running = progress.status == RUNNING
+        if self.watched:
+            course = self._updated(course, is_running & progress.has_crossed, self._cross)
+        if self.switches:
+            course = self._updated(course, is_running & progress.has_flipped, self._flip)
         if self.schedule:
-            time = self.schedule.times[course.position]
-            pending = time < np.inf
-            stop = np.where(pending, time, stop)
-            latest = np.maximum(stop - self.schedule.margin(stop), self.problem.t0)
-            f = _confined(f, course.earliest, np.where(pending | (course.earliest > stop), latest, np.inf))
-        watch = Watch(self._conditions, course.quiet) if self.watched else None
-        progress = self.advance(dataclasses.replace(self.stepper, f=f, watch=watch), course.progress, stop)
-        course = course._replace(progress=progress._replace(stale=np.True_))
-        at_stop = progress.status == RUNNING
-        if progress.crossing:
-            crossed = at_stop & progress.crossing.fired.any()
-            at_stop = at_stop & ~crossed
-            course = self._updated(course, crossed, functools.partial(self._cross, f))
-        if self.schedule:
-            due = at_stop & pending
-            at_stop = at_stop & ~pending
-            course = self._updated(course, due, self._pass_stop)
-        return course._replace(finished=at_stop | course.terminated)
+            course = self._updated(course, is_running & progress.is_at_stop & pending, self._pass_stop)
+        return course._replace(finished=(progress.is_at_stop & ~pending) | course.terminated)
 
     def _updated(self, course: Course, due: Array, event: Callable[[Course], Course]) -> Course:
-        """The course after an event, if it is due. The saved rows stay out of the branch, which would copy them."""
+        """The course after an event, if it is due. What is saved stays out of the branch, which would copy it."""
         progress = course.progress
-        light = course._replace(progress=progress._replace(saved=None))
+        light = course._replace(progress=progress._replace(saved=None, pieces=None))
         new = cond(due, event, lambda same: same, light)
-        return new._replace(progress=new.progress._replace(saved=progress.saved))
+        return new._replace(progress=new.progress._replace(saved=progress.saved, pieces=progress.pieces))
+
+    def _consistent(self, course: Course) -> Course:
+        """The course with its algebraic variables moved to where the equations now put them."""
+        progress, control = course.progress, self.stepper.controller
+        if self.stepper.system.mass is None:
+            return course
+        u, status = self._system(course).consistent(progress.t, progress.u, control.rtol, control.atol)
+        status = np.where(progress.status == RUNNING, status, progress.status)
+        return course._replace(progress=progress._replace(u=u, status=status))
+
+    def _after_effect(self, course: Course, u: Array) -> Course:
+        t, locks = course.progress.t, self._locks(course)
+        modes = locks.after_effect(t, course.progress.u, u) if locks else None
+        return self._with_modes_following(course.moved(t, u)._replace(modes=modes))
+
+    def _with_modes_following(self, course: Course) -> Course:
+        """Made consistent. The algebraic variables jump in that, and so may the switches that read them."""
+        new, locks = self._consistent(course), self._locks(course)
+        if locks is None or new is course:
+            return new
+        modes = locks.after_effect(new.progress.t, course.progress.u, new.progress.u)
+        return self._consistent(new._replace(modes=modes))
 
     def _pass_stop(self, course: Course) -> Course:
         t, position = course.progress.t, course.position
-        return course._replace(
-            progress=course.progress._replace(u=self.schedule.apply(position, t, course.progress.u)),
+        course = course._replace(
             position=position + 1,
             earliest=stop_gradient(t) + self.schedule.margin(t),
             events=course.events + self.schedule.is_event(position),
         )
+        return self._after_effect(course, self.schedule.apply(position, t, course.progress.u))
 
-    def _cross(self, f: Field, course: Course) -> Course:
+    def _cross(self, course: Course) -> Course:
         progress = course.progress
         assert progress.crossing
-        t, u, fired = progress.t, progress.u, progress.crossing.fired
-        if state.traces:
-            t, u = land(f, self._conditions, progress.crossing, t, u)
+        t, u, (fired, t_before, u_before) = progress.t, progress.u, progress.crossing
+
+        def condition(t: Array, u: Array) -> Array:
+            return np.stack([g(t, u) for g in self._conditions])[np.argmax(fired)]
+
+        if is_tracing():
+            delay, slope = approach(self._system(course).rate, condition, t_before, moving_with(u_before, u))
+            t, u = t + delay, u + delay.astype(u.dtype) * slope
         before = u
         for callback, own in zip(self.watched, fired, strict=True):
             if callback.affect:
@@ -119,11 +170,40 @@ class Segments:
         interval = now - course.fired_at
         blind = blind_fraction(u.dtype) * np.minimum(interval, np.minimum(progress.pace.dt, elapsed))
         status = np.where(np.any(fired & (interval < _CROWDED * elapsed)), ACCUMULATION, RUNNING)
-        return course._replace(
-            progress=progress._replace(t=t, u=u, status=status),
+        course = course._replace(
+            progress=progress._replace(t=t, u=before, status=status),
             before=before,
             fired_at=np.where(fired, now, course.fired_at),
             quiet=np.where(fired, now + blind + smallest_step(t), course.quiet),
             events=course.events + fired.sum(),
-            terminated=np.any(fired & np.array([bool(callback.terminate) for callback in self.watched])),
+            terminated=some(fired & np.array([bool(callback.terminate) for callback in self.watched])),
         )
+        return self._after_effect(course, u)
+
+    def _flip(self, course: Course) -> Course:
+        """Go on to the switch under the old modes, and back to the present time under the new ones."""
+        progress, locks, old = course.progress, self._locks(course), self._system(course)
+        assert progress.flip and locks
+        t, u, flip = progress.t, progress.u, progress.flip
+
+        def residual(t: Array, u: Array) -> Array:
+            return locks.residuals(t, u)[np.argmax(locks.differs(flip.called))]
+
+        delay, slope = approach(old.rate, residual, flip.t, moving_with(flip.u, u))
+        length, elapsed = delay.astype(u.dtype), np.maximum(t - self.problem.t0, progress.pace.dt)
+        modes = locks.after_flip(flip, *stop_gradient((t, u, slope, elapsed)))
+        there = self._with_modes_following(course.moved(t + delay, u + length * slope)._replace(modes=modes))
+        if not is_tracing():
+            return there
+        new = self._system(there)
+        back = mean_rate(new.rate, t + delay, there.progress.u, -delay)
+        if old.mass is not None:
+            return there.moved(t, there.progress.u - length * back)
+        return there.moved(t, u + length * _sharpened(slope - back, slope, new.f(flip.t, flip.u)))
+
+
+def _sharpened(jump: Array, old: Array, new: Array) -> Array:
+    """The jump of f, with the value ``new`` taken at the same point as ``old`` where it exists there. Its rounding
+    errors go too. A flip that grazes would magnify either, and where f is continuous there must be none."""
+    exact = np.where(np.abs(old - new) <= 16 * np.finfo(old.dtype).eps * np.abs(old), 0, old - new)
+    return np.where(np.isfinite(new), jump - stop_gradient(jump) + stop_gradient(exact), jump)

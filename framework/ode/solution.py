@@ -1,73 +1,89 @@
 """``solve``: from the user's arguments to a Solution."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from flatgrad.ad import asarray, stop_gradient
-from flatgrad.ad.core import state
-from flatgrad.ad.core.errors import user_line
-from flatgrad.ad.numpy.boundary import on_any_device
-from flatgrad.ad.transforms import debug
+from flatgrad.ad import stop_gradient
+from flatgrad.ad.extension import (
+    Array,
+    ArrayLike,
+    Switches,
+    Tree,
+    check,
+    check_with,
+    find_switches,
+    is_tracing,
+    on_any_device,
+    on_derivative,
+    probed,
+    user_line,
+)
 from flatgrad.ode import interpolating
 from flatgrad.ode.adjoints import DiscreteAdjoint, InterpolatingAdjoint
-from flatgrad.ode.audit import Audit, audited
 from flatgrad.ode.control import Controller, FixedSteps, Pace
 from flatgrad.ode.crossings import ContinuousCallback
-from flatgrad.ode.dense import Array, Saved
-from flatgrad.ode.errors import RUNNING, failure
-from flatgrad.ode.problem import Problem, as_scalar, as_times
+from flatgrad.ode.dense import ZERO, KeptSteps, Saved, scalar, some
+from flatgrad.ode.errors import NOT_FINITE, RUNNING, SINGULAR, UNDERFLOW, Warner, failure
+from flatgrad.ode.mass import as_mass
+from flatgrad.ode.problem import Problem, Span, UserFunction, as_positive
+from flatgrad.ode.results import DenseSolution, Interpolant
+from flatgrad.ode.results import Solution as Solution
 from flatgrad.ode.schedule import PresetTimeCallback, Schedule
 from flatgrad.ode.segments import Segments
-from flatgrad.ode.solvers import Solver, Tsit5
+from flatgrad.ode.solvers import Rosenbrock, Solver, Tsit5
 from flatgrad.ode.stepping import Progress, Stepper
+from flatgrad.ode.system import System
 
 Callback = PresetTimeCallback | ContinuousCallback
 Adjoint = DiscreteAdjoint | InterpolatingAdjoint
 _RTOL, _ATOL = 1e-3, 1e-6
+_MOST_PIECES, _FEWEST_PIECES, _DENSE_NUMBERS = 4096, 256, 2**22  # the default room of a dense output
 
 
-class Solution(NamedTuple):
-    """The states ``u``, of shape ``(saves, *state)``, at the float64 times ``t``; a row that was not reached is NaN.
+class _Finish(NamedTuple):
+    """All that is read of a finished solve. ``watched`` says which switches were followed to the end."""
 
-    ``t_end`` and ``u_end`` are where the solve ended, after every callback. ``ok`` is false if it failed there.
-    ``stats`` counts the ``"accepted"`` and ``"rejected"`` steps and the ``"events"``.
-    """
-
+    rows: Array
+    u: Array
     t: Array
-    u: Any
-    t_end: Array
-    u_end: Any
-    ok: Array
+    status: Array
     stats: dict[str, Array]
+    pieces: KeptSteps | None
+    watched: Array | None
 
 
 @on_any_device
 def solve(
-    f: Callable[[Any, Any, Any], Any],
-    u0: Any,
-    tspan: Any,
-    p: Any = None,
+    f: UserFunction,
+    u0: Tree,
+    tspan: Span,
+    p: Tree = None,
     *,
     solver: Solver = Tsit5(),  # noqa: B008
-    saveat: Any = None,
-    rtol: Any = _RTOL,
-    atol: Any = _ATOL,
-    dt0: Any = None,
-    dtmax: Any = None,
-    tstops: Any = (),
-    max_steps: Any = 100_000,
+    saveat: ArrayLike | None = None,
+    rtol: Tree = _RTOL,
+    atol: Tree = _ATOL,
+    dt0: ArrayLike | None = None,
+    dtmax: ArrayLike | None = None,
+    tstops: ArrayLike = (),
+    max_steps: ArrayLike = 100_000,
     callbacks: Callback | Sequence[Callback] = (),
     adjoint: Adjoint = DiscreteAdjoint(),  # noqa: B008
     throw: bool = True,
-) -> Solution:
-    """Solve du/dt = ``f(t, u, p)`` from ``u0``, an array or ComponentArray, over ``tspan = (t0, t1)``.
+    dense: bool | int = False,
+    mass: Tree = None,
+) -> Solution | DenseSolution:
+    """Solve du/dt = ``f(t, u, p)`` from ``u0``, an array or any tree of arrays, over ``tspan = (t0, t1)``.
 
     ``saveat`` lists the times to save, in the direction of the solve; by default only the end is saved. Each step's
     error is held below ``atol + rtol * abs(u)``. ``dt0`` is the size of the first step and ``dtmax`` the largest.
     Steps end at ``tstops``, where ``f`` may jump. A failure raises SolveError, or with ``throw=False`` clears ``ok``.
+    With ``dense`` the solution can be called at any time; an integer gives the room for its steps. With ``mass`` the
+    equations are M du/dt = f, for a constant matrix that may be singular, or a diagonal in the form of the state.
     Derivatives reach ``u0``, ``p``, every time, and whatever ``f`` and the callbacks close over.
 
     >>> solve(lambda t, u, rate: -rate * u, [1.0, 2.0], (0, 1), 0.5, saveat=[0.5, 1]).u.round(4)
@@ -75,87 +91,88 @@ def solve(
            [0.6065, 1.2131]])
     """
     presets, watched = _sorted_callbacks(callbacks)
-    _require_instances(solver, adjoint)
+    _require_fitting(solver, adjoint, dense, mass)
     with np.errstate(all="ignore"):  # a trial step may leave the domain of f, and is then tried again
-        problem = Problem(f, u0, tspan, p)
+        problem, warner = Problem(f, u0, tspan, p), Warner()
         if not any(callback.terminate for callback in watched):
-            debug.check(np.isfinite(problem.t1), "t1 is infinite, but no ContinuousCallback has terminate=True")
+            check(np.isfinite(problem.t1), "t1 is infinite, but no ContinuousCallback has terminate=True")
         controller = _controller(problem, solver, rtol, atol, dt0, dtmax)
-        asked = _asked_times(problem, saveat)
-        limit = _positive(max_steps, "max_steps")
-        stepper = Stepper(problem.field, solver, controller, limit, problem.u0.size, _save_times(problem, asked))
-        report = functools.partial(_report, f"{user_line()}: the", throw)
+        asked = problem.asked_times(saveat)
+        system = System(problem.field, problem.u0.size, None if mass is None else as_mass(mass, problem.layout))
+        stepper = Stepper(system, solver, controller, _setting(max_steps, "max_steps"), problem.save_times(asked))
+        report = functools.partial(report_failure, f"{user_line()}: the", throw)
+        switches = _switches(problem, [*presets, *watched])
+        schedule, advance = Schedule(problem, presets, tstops), _advance(problem, adjoint, report)
         segments = Segments(
-            problem, stepper, _advance(problem, adjoint, report), Schedule(problem, presets, tstops), watched
+            problem, stepper, advance, schedule, watched, switches if switches and switches.size else None
         )
-        run = functools.partial(_run, segments, dt0, saveat is None)
-        discrete = isinstance(adjoint, DiscreteAdjoint)
-        if state.traces and solver.error is not None and getattr(adjoint, "check", True):
-            rows, u, t, status, stats = audited(run, controller.atol, reverse=discrete)
+        run = functools.partial(_run, segments, dt0, saveat is None, _room(dense, solver, problem.u0.size))
+        if is_tracing() and solver.error is not None and getattr(adjoint, "check", True):
+            end = probed(run, functools.partial(_doubt, warner), reverse=isinstance(adjoint, DiscreteAdjoint))
         else:
-            rows, u, t, status, stats = run(None)[0]
-        t_end, ok = problem.direction * t, status == RUNNING
-        report("solve", status, t_end)
-        times = np.where(ok, t_end, asked) if saveat is None else asked.astype(np.float64)
-        return Solution(times, problem.restore(rows[: len(times)]), t_end, problem.restore(u), ok, stats)
+            end = run(False)
+        end = _with_warnings(end, switches, warner) if switches else end
+        report("solve", end.status, problem.direction * end.t)
+        return _solution(problem, end, asked, saveat is None)
 
 
-def _sorted_callbacks(callbacks: Any) -> tuple[list[PresetTimeCallback], list[ContinuousCallback]]:
-    given = list(callbacks) if isinstance(callbacks, list | tuple) else [callbacks]
-    for callback in given:
+def _sorted_callbacks(given: object) -> tuple[list[PresetTimeCallback], list[ContinuousCallback]]:
+    callbacks = list(given) if isinstance(given, list | tuple) else [given]
+    for callback in callbacks:
         if not isinstance(callback, Callback):
             raise TypeError(f"callbacks: expected a PresetTimeCallback or ContinuousCallback, found {callback!r}")
-    return [c for c in given if isinstance(c, PresetTimeCallback)], [
-        c for c in given if isinstance(c, ContinuousCallback)
-    ]
+    presets = [callback for callback in callbacks if isinstance(callback, PresetTimeCallback)]
+    return presets, [callback for callback in callbacks if isinstance(callback, ContinuousCallback)]
 
 
-def _require_instances(solver: Any, adjoint: Any) -> None:
+def _require_fitting(solver: object, adjoint: object, dense: object, mass: Tree) -> None:
     if not isinstance(solver, Solver):
-        raise TypeError(f"solver: expected ode.Tsit5(), ode.RK4() or ode.Rodas4(), found {solver!r}")
+        raise TypeError(f"solver: expected ode.Tsit5(), ode.Dop853(), ode.RK4() or ode.Rodas4(), found {solver!r}")
     if not isinstance(adjoint, Adjoint):
         raise TypeError(f"adjoint: expected ode.DiscreteAdjoint() or ode.InterpolatingAdjoint(), found {adjoint!r}")
+    if mass is not None and not isinstance(solver, Rosenbrock):
+        raise ValueError(f"{solver} is explicit, so it cannot take a mass matrix; use solver=ode.Rodas4()")
+    if not isinstance(dense, int | np.integer) or dense < 0:
+        raise TypeError(f"dense: expected True, False or a fixed number of steps, found {dense!r}")
+    if dense and isinstance(adjoint, InterpolatingAdjoint):
+        raise ValueError(
+            "InterpolatingAdjoint must know beforehand at which times the solution is read, so it cannot take "
+            "dense=True; list them in saveat, or use DiscreteAdjoint"
+        )
 
 
-def _positive(given: Any, name: str) -> Array:
-    value = stop_gradient(as_scalar(given, name))
-    debug.check(value > 0, f"{name} must be positive, whichever way time runs, not {{}}", value)
-    return value
+def _setting(given: Tree, name: str) -> Array:
+    return stop_gradient(as_positive(given, name))
 
 
-def _controller(problem: Problem, solver: Solver, rtol: Any, atol: Any, dt0: Any, dtmax: Any) -> Controller:
+def _controller(problem: Problem, solver: Solver, rtol: Tree, atol: Tree, dt0: Tree, dtmax: Tree) -> Controller:
     if solver.error is None and dt0 is None:
         raise ValueError(f"{solver} takes steps of a fixed size; give that size as dt0")
     if solver.error is None and (rtol is not _RTOL or atol is not _ATOL):
         raise ValueError(f"{solver} has no error control, so it cannot honour rtol or atol; dt0 sets its accuracy")
     relative, absolute = problem.tolerance(rtol, "rtol"), problem.tolerance(atol, "atol")
-    debug.check(relative + absolute > 0, "rtol and atol cannot both be zero")
-    largest = np.float64(np.inf) if dtmax is None else _positive(dtmax, "dtmax")
-    return (FixedSteps if solver.error is None else Controller)(solver.order, relative, absolute, largest)
+    check(relative + absolute > 0, "rtol and atol cannot both be zero")
+    largest = scalar(np.inf) if dtmax is None else _setting(dtmax, "dtmax")
+    kind = FixedSteps if solver.error is None else Controller
+    return kind(solver.order, solver.combine, relative, absolute, largest)
 
 
-def _asked_times(problem: Problem, saveat: Any) -> Array:
-    if saveat is None:
-        return (problem.direction * problem.t1)[None]
-    if not asarray(saveat).shape:
-        raise ValueError("saveat: expected a vector of times, found one number; write [t], or np.arange for a grid")
-    return as_times(saveat, "saveat")
+def _room(dense: bool | int, solver: Solver, size: int) -> int:
+    if dense is not True:
+        return int(dense)
+    return int(np.clip(_DENSE_NUMBERS // (size * (2 + len(solver.bends))), _FEWEST_PIECES, _MOST_PIECES))
 
 
-def _save_times(problem: Problem, asked: Array) -> Array:
-    times = problem.snapped(asked)
-    span = (problem.direction * problem.t0, problem.direction * problem.t1)
-    inside = (times >= problem.t0) & (times <= problem.t1)
-    padding = "; to pad a batch, repeat the span's end and mask those rows"
-    debug.check(inside, "saveat holds {}, which is outside the span ({}, {})" + padding, asked, *span)
-    message = "saveat must be sorted in the direction of the solve, but {} comes after {}" + padding
-    debug.check(times[1:] >= times[:-1], message, asked[1:], asked[:-1])
-    return asarray(times if times.size else problem.t1[None])
+def _switches(problem: Problem, callbacks: Sequence[Callback]) -> Switches | None:
+    """In a plain solve an effect may change what f reads from Python, which a recording of f would not follow."""
+    if not is_tracing() and any(callback.affect for callback in callbacks):
+        return None
+    return find_switches(problem.field, problem.t0, problem.u0)
 
 
-def _report(prefix: str, throw: bool, what: str, status: Array, t: Array) -> None:
+def report_failure(prefix: str, throw: bool, what: str, status: Array, t: Array) -> None:
     if throw:
-        debug.check_with(status == RUNNING, functools.partial(failure, f"{prefix} {what}"), status, t)
+        check_with(status == RUNNING, functools.partial(failure, f"{prefix} {what}"), status, t)
 
 
 def _advance(problem: Problem, adjoint: Adjoint, report: Callable[..., None]) -> Callable[..., Progress]:
@@ -165,17 +182,61 @@ def _advance(problem: Problem, adjoint: Adjoint, report: Callable[..., None]) ->
     return functools.partial(Stepper.advance, trip=trip, policy=adjoint.checkpoint)
 
 
-def _run(segments: Segments, dt0: Any, only_end: bool, audit: Audit | None) -> tuple[Any, Audit | None]:
+def _start(segments: Segments, dt0: Tree, room: int) -> Progress:
     problem, stepper = segments.problem, segments.stepper
-    t0, u0, controller = problem.t0, problem.u0, stepper.controller
-    dt = controller.first_step(stepper.f, t0, u0, problem.t1 - t0) if dt0 is None else _positive(dt0, "dt0")
-    assert stepper.save_times is not None
-    saved = Saved(np.full_like(u0, np.nan, shape=(len(stepper.save_times), u0.size)), np.int64(0))
-    start = Progress(t0, u0, Pace(np.minimum(dt, controller.dtmax)), np.zeros_like(u0), saved=saved, audit=audit)
-    course = segments.run(start)
-    end = course.progress
+    t0, system, control = problem.t0, stepper.system, stepper.controller
+    u0, status = system.consistent(t0, problem.u0, control.rtol, control.atol)
+    dt = control.first_step(system.rate, t0, u0, problem.t1 - t0) if dt0 is None else _setting(dt0, "dt0")
+    saved = Saved(np.full_like(u0, np.nan, shape=(len(stepper.save_times), u0.size)), ZERO)
+    pieces = KeptSteps.empty(room, len(stepper.solver.bends), u0) if room else None
+    pace = Pace(np.minimum(dt, control.dtmax))
+    return Progress(t0, u0, pace, np.zeros_like(u0), status=status, saved=saved, pieces=pieces)
+
+
+def _run(segments: Segments, dt0: Tree, only_end: bool, room: int, is_probed: bool) -> _Finish:
+    system = dataclasses.replace(segments.stepper.system, is_probed=is_probed)
+    segments = dataclasses.replace(segments, stepper=dataclasses.replace(segments.stepper, system=system))
+    course = segments.run(_start(segments, dt0, room))
+    end, status = course.progress, course.progress.status
     assert end.saved
+    if system.mass is not None:
+        is_stuck = (status == UNDERFLOW) | (status == NOT_FINITE)
+        status = np.where(is_stuck & np.isfinite(system.f(end.t, end.u)).all(), SINGULAR, status)
     rows = np.where(course.terminated, course.before, end.saved.rows) if only_end else end.saved.rows
     stats = {"accepted": end.accepted[()], "rejected": end.rejected[()], "events": course.events[()]}
-    audit = end.audit and end.audit._replace(doubtful=end.audit.doubtful & (end.status == RUNNING))
-    return (rows, end.u, end.t, end.status, stats), audit
+    return _Finish(rows, end.u, end.t, status, stats, end.pieces, course.modes and course.modes.watched)
+
+
+def _doubt(warner: Warner, reason: str) -> None:
+    warner.now(
+        f"the derivative of this solve may be inaccurate, since its steps can be sized only for the state: {reason}. "
+        "If f does not jump and dtmax is well below its time scales, pass adjoint=ode.DiscreteAdjoint(check=False)"
+    )
+
+
+def _with_warnings(end: _Finish, switches: Switches, warner: Warner) -> _Finish:
+    """Of the jumps in f that could not be treated as events."""
+    remedy = "Smooth the jump, as with tanh, or declare it with a ContinuousCallback that sets a mode in the state"
+    for line, mask in switches.places.items():
+        assert end.watched is not None
+        message = (
+            f"{line} makes f jump, and the solution slides along that jump. From there on it is not treated as an "
+            f"event, so the steps are short and derivatives are wrong. {remedy}"
+        )
+        warner.when(some(mask & ~end.watched), message)
+    if not switches.unwatched:
+        return end
+    message = (
+        f"{', '.join(switches.unwatched)} may make f jump, in a loop, a search or a large array, where that cannot be "
+        f"treated as an event. The derivative of this solve misses how such a jump moves. {remedy}"
+    )
+    return on_derivative(end, functools.partial(warner.now, message))
+
+
+def _solution(problem: Problem, end: _Finish, asked: Array, only_end: bool) -> Solution | DenseSolution:
+    t_end, ok, restore = problem.direction * end.t, end.status == RUNNING, problem.layout.restore
+    times = np.where(ok, t_end, asked) if only_end else asked.astype(np.float64)
+    solution = Solution(times, restore(end.rows[: len(times)]), t_end, restore(end.u), ok, end.stats)
+    if end.pieces is None:
+        return solution
+    return DenseSolution(*solution, Interpolant(end.pieces, problem.direction, problem.t0, problem.t1, end.t))

@@ -1,16 +1,20 @@
 """The methods: each is a table of coefficients, and a way to compute the stages k_i of one step."""
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from flatgrad.ad import asarray, fori_loop, jacobian
-from flatgrad.ad.scipy.linalg import lu_factor, lu_solve
-from flatgrad.ode.dense import Array, TimeStep
+from flatgrad.ad import asarray, fori_loop
+from flatgrad.ad.extension import Array
+from flatgrad.ode import dop853
+from flatgrad.ode.dense import TimeStep
+from flatgrad.ode.linear import linearize
+from flatgrad.ode.system import System
 
-Field = Callable[[Array, Array], Array]  # (float64 time, real vector) -> real vector
+_CHECKED = 0.4  # the fraction of a Rosenbrock step at which its dense output is tested
 
 
 def _lower_triangle(*rows: Sequence[float]) -> np.ndarray:
@@ -23,6 +27,14 @@ def _bends(weights: np.ndarray, *polynomials: Sequence[float]) -> np.ndarray:
     return np.cumsum(polynomials, axis=1).T[:-1] - weights
 
 
+class Proposal(NamedTuple):
+    """A step, estimates of the error of its slope, and the first stage of the step after it."""
+
+    step: TimeStep
+    errors: tuple[Array, ...]
+    first: Array
+
+
 @dataclass(frozen=True)
 class Solver:
     """Stage i is taken at t + c_i h and u + h Σ_j a_ij k_j. The other tables weigh the stages."""
@@ -32,38 +44,41 @@ class Solver:
     a: ClassVar[np.ndarray]
     slope: ClassVar[np.ndarray]
     bends: ClassVar[np.ndarray]
-    error: ClassVar[np.ndarray | None] = None  # None: the steps have a fixed size
+    error: ClassVar[np.ndarray | None] = None  # a row for each estimate. None: the steps have a fixed size
+    last: ClassVar[int] = -1  # the stage at the end of the step
 
-    def step(
-        self, f: Field, t: Array, u: Array, h: Array, first: Array, stale: Array, driving: int
-    ) -> tuple[TimeStep, Array, Array]:
-        """The step, the error estimate of its slope, and its last stage.
-
-        Unless it is ``stale``, ``first`` is the last stage of the step before. ``f`` gets only the first
-        ``driving`` components of the state; the others are integrals of those.
-        """
-        k = self.stages(f, t, u, h, first, stale, driving)
-        slope, error = np.array([self.slope, 0 * self.slope if self.error is None else self.error], u.dtype) @ k
-        return TimeStep(t, h, u, slope, tuple(self.bends.astype(u.dtype) @ k)), error, k[-1]
-
-    def stages(self, f: Field, t: Array, u: Array, h: Array, first: Array, stale: Array, driving: int) -> Array:
+    def step(self, system: System, t: Array, u: Array, h: Array, first: Array, stale: Array) -> Proposal:
+        """Unless it is ``stale``, ``first`` comes from the step before."""
         raise NotImplementedError
 
-    def _evaluate(self, f: Field, t: Array, u: Array, h: Array, i: Array, k: Array) -> Array:
-        return f(t + asarray(self.c)[i] * h, u + h.astype(u.dtype) * (asarray(self.a, u.dtype)[i] @ k[:, : u.size]))
+    @staticmethod
+    def combine(norms: Sequence[Array]) -> Array:
+        """One norm of the error, from that of each estimate."""
+        return functools.reduce(np.maximum, norms)
+
+    def _evaluate(self, system: System, t: Array, u: Array, h: Array, i: int, k: Array) -> Array:
+        n = system.driving
+        return system.f(
+            t + asarray(self.c)[i] * h, u[:n] + h.astype(u.dtype) * (asarray(self.a, u.dtype)[i] @ k[:, :n])
+        )
+
+    def _proposal(self, t: Array, u: Array, h: Array, k: Array) -> Proposal:
+        weights = np.vstack([self.slope, 0 * self.slope if self.error is None else self.error])
+        slope, *errors = weights.astype(u.dtype) @ k
+        return Proposal(TimeStep(t, h, u, slope, tuple(self.bends.astype(u.dtype) @ k)), tuple(errors), k[self.last])
 
 
 class RungeKutta(Solver):
-    """An explicit method whose last stage is f at the end of the step, and so the first stage of the next."""
+    """An explicit method that has f at the end of the step as a stage, which is then the first of the next step."""
 
-    def stages(self, f: Field, t: Array, u: Array, h: Array, first: Array, stale: Array, driving: int) -> Array:
-        def stage(i: Array, k: Array) -> Array:
-            k[i] = self._evaluate(f, t, u[:driving], h, i, k)
+    def step(self, system: System, t: Array, u: Array, h: Array, first: Array, stale: Array) -> Proposal:
+        def stage(i: int, k: Array) -> Array:
+            k[i] = system.carried(self._evaluate(system, t, u, h, i, k))
             return k
 
         k = np.zeros_like(asarray(u), shape=(len(self.c), u.size))
         k[0] = np.where(stale, 0, first)
-        return fori_loop(np.where(stale, 0, 1), len(self.c), stage, k)
+        return self._proposal(t, u, h, fori_loop(np.where(stale, 0, 1), len(self.c), stage, k))
 
 
 class Tsit5(RungeKutta):
@@ -100,6 +115,29 @@ class Tsit5(RungeKutta):
     )
 
 
+class Dop853(RungeKutta):
+    """Dormand and Prince's explicit method of order 8, with dense output of order 7, for tight tolerances.
+
+    >>> from flatgrad import ode
+    >>> end = ode.solve(lambda t, u, p: u, 1.0, (0, 1), solver=ode.Dop853(), rtol=1e-13, atol=0).u_end
+    >>> round(float(end), 12)
+    2.718281828459
+    """
+
+    order, last = 8, 12
+    c = np.array(dop853.C)
+    a = _lower_triangle(*dop853.A)
+    slope = a[last]
+    error = np.array([dop853.ERROR_5, slope - dop853.ORDER_3])
+    bends = dop853.bends(slope, last)
+
+    @staticmethod
+    def combine(norms: Sequence[Array]) -> Array:
+        """The estimates of orders 5 and 3 together behave like one of order 7."""
+        fifth, third = norms
+        return fifth * (fifth / (np.hypot(fifth, 0.1 * third) + np.finfo(np.float64).tiny))
+
+
 class RK4(RungeKutta):
     """The classical method of order 4, with steps of the fixed size ``dt0`` and cubic Hermite dense output.
 
@@ -116,32 +154,41 @@ class RK4(RungeKutta):
 
 
 class Rosenbrock(Solver):
-    """A linearly implicit method: (I/γ - h df/du) k_i = f_i + h d_i df/dt + Σ_j coupling_ij k_j."""
+    """A linearly implicit method: (M/γ - h df/du) k_i = f_i + h d_i df/dt + M Σ_j coupling_ij k_j.
+
+    A very stiff component is exact at the end of a step however long, and its dense output is not. So the defect of
+    that output, put through the same solve, is a second estimate of the error.
+    """
 
     gamma: ClassVar[float]
     d: ClassVar[np.ndarray]
     coupling: ClassVar[np.ndarray]
 
-    def stages(self, f: Field, t: Array, u: Array, h: Array, first: Array, stale: Array, driving: int) -> Array:
-        n, dtype = driving, u.dtype
-        by_time, by_state = jacobian(f, (0, 1))(t, u[:n])
-        by_time, by_state = (h * by_time).astype(dtype), h.astype(dtype) * by_state
-        factors = lu_factor(np.eye(n, dtype=dtype) / self.gamma - by_state[:n])
+    def step(self, system: System, t: Array, u: Array, h: Array, first: Array, stale: Array) -> Proposal:
+        n, dtype = system.driving, u.dtype
+        linear, length = linearize(system.f, t, u[:n], system.mass), h.astype(dtype)
+        by_time, solve_square = (h * linear.by_time).astype(dtype), linear.shifted(self.gamma, length)
 
-        def stage(i: Array, k: Array) -> Array:
-            right = self._evaluate(f, t, u[:n], h, i, k) + asarray(self.d, dtype)[i] * by_time
-            right = right + asarray(self.coupling, dtype)[i] @ k
-            x = lu_solve(factors, right[:n])
-            k[i] = x if n == u.size else np.concatenate([x, self.gamma * (right[n:] + by_state[n:] @ x)])
+        def solve(right: Array) -> Array:
+            x = solve_square(right[:n])
+            return x if n == u.size else np.concatenate([x, self.gamma * (right[n:] + length * linear.below(x))])
+
+        def stage(i: int, k: Array) -> Array:
+            right = self._evaluate(system, t, u, h, i, k) + asarray(self.d, dtype)[i] * by_time
+            k[i] = system.carried(solve(right + system.times_mass(asarray(self.coupling, dtype)[i] @ k)))
             return k
 
-        return fori_loop(0, len(self.c), stage, np.zeros_like(asarray(u), shape=(len(self.c), u.size)))
+        k = fori_loop(0, len(self.c), stage, np.zeros_like(asarray(u), shape=(len(self.c), u.size)))
+        step, errors, last = self._proposal(t, u, h, k)
+        inside = t + _CHECKED * h
+        defect = system.f(inside, step.at(inside)[:n]) - system.times_mass(step.rate(_CHECKED))
+        return Proposal(step, (*errors, solve(defect)), last)
 
 
 class Rodas4(Rosenbrock):
     """Hairer and Wanner's Rosenbrock method of order 4, for stiff problems.
 
-    Each step differentiates ``f`` for its Jacobian, and factors one dense matrix.
+    Each step differentiates ``f`` for its Jacobian, and factors one matrix: a sparse one, if the system is large.
 
     >>> from flatgrad import ode
     >>> stiff = ode.solve(lambda t, u, p: 1e6 * (np.cos(t) - u), 1.0, (0, 1), solver=ode.Rodas4())

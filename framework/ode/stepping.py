@@ -1,40 +1,57 @@
 """The loop of steps that takes a state to the next stop."""
 
+import dataclasses
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from flatgrad.ad import while_loop
-from flatgrad.ad.numpy.flow import attempt
-from flatgrad.ad.primitives.control.policies import Policy
-from flatgrad.ode.audit import Audit
+from flatgrad.ad import cond, stop_gradient, while_loop
+from flatgrad.ad.extension import Array, Policy, attempt
 from flatgrad.ode.control import Controller, Pace, smallest_step
-from flatgrad.ode.crossings import Crossing, Watch
-from flatgrad.ode.dense import Array, Saved, TimeStep
-from flatgrad.ode.errors import ENDLESS, NOT_FINITE, RUNNING, TOO_MANY_STEPS, UNDERFLOW
-from flatgrad.ode.solvers import Field, Solver
+from flatgrad.ode.crossings import Crossing, Watch, mean_rate
+from flatgrad.ode.dense import FALSE, TRUE, ZERO, KeptSteps, Saved, TimeStep, some
+from flatgrad.ode.errors import ENDLESS, NO_ROOM, NOT_FINITE, RUNNING, TOO_MANY_STEPS, UNDERFLOW
+from flatgrad.ode.solvers import Proposal, Solver
+from flatgrad.ode.switching import Flip, Locks
+from flatgrad.ode.system import System
 
 _STRETCH = 1 + 1e-9  # a step that misses a stop by rounding goes all the way
 _END_OF_TIME = 1e300  # beyond it, the next step could overflow
+_INSTANT = 1e3  # a step of up to this many smallest ones has next to no length
 
 
 class Progress(NamedTuple):
-    """All that one step hands to the next. The last three parts are None in a solve that has no use for them."""
+    """All that one step hands to the next. The last five parts are None in a solve that has no use for them."""
 
     t: Array
     u: Array
     pace: Pace
     first: Array  # the first stage of the next step, unless that is stale
-    stale: Array = np.True_
-    arrived: Array = np.False_  # at the stop, or at a crossing before it
+    stale: Array = TRUE
+    arrived: Array = FALSE  # at the stop, or at a crossing or a flip before it
     status: Array = RUNNING
-    accepted: Array = np.int64(0)
-    rejected: Array = np.int64(0)
+    accepted: Array = ZERO
+    rejected: Array = ZERO
     saved: Saved | None = None
+    pieces: KeptSteps | None = None
     crossing: Crossing | None = None
-    audit: Audit | None = None
+    flip: Flip | None = None
+    is_loose: Array | None = None  # whether the next step is taken without the locks
+
+    @property
+    def has_crossed(self) -> Array:
+        return some(self.crossing.fired) if self.crossing else FALSE
+
+    @property
+    def has_flipped(self) -> Array:
+        return self.flip.is_due & ~self.has_crossed if self.flip else FALSE
+
+    @property
+    def is_at_stop(self) -> Array:
+        return self.arrived & ~self.has_crossed & ~self.has_flipped
 
 
 Trip = Callable[["Stepper", Progress, Array], Progress]
@@ -42,43 +59,47 @@ Trip = Callable[["Stepper", Progress, Array], Progress]
 
 @dataclass(frozen=True)
 class Stepper:
-    """What stays the same from step to step. ``f`` gets only the first ``driving`` components of the state."""
+    """What stays the same from step to step."""
 
-    f: Field
+    system: System
     solver: Solver
     controller: Controller
     max_steps: Array
-    driving: int
-    save_times: Array | None = None
+    save_times: Array
     watch: Watch | None = None
+    locks: Locks | None = None
 
     def advance(self, start: Progress, stop: Array, trip: Trip | None = None, policy: Policy | None = None) -> Progress:
-        """Step to ``stop``, a crossing or a failure. Even a stretch of no length gets one step, which carries the
+        """Step to ``stop``, an event or a failure. Even a stretch of no length gets one step, which carries the
         derivative with respect to its two ends."""
         return while_loop(
             lambda now: ~now.arrived & (now.status == RUNNING),
-            lambda now: trip(self, now, stop) if trip else self.try_step(now, stop)[0],
-            start._replace(arrived=np.False_),
+            lambda now: self._carried(trip(self, now, stop) if trip else self.try_step(now, stop)[0]),
+            self._carried(start._replace(arrived=FALSE)),
             policy,
         )
+
+    def _carried(self, now: Progress) -> Progress:
+        t, u = self.system.carried((now.t, now.u))
+        return now._replace(t=t, u=u)
+
+    def system_for(self, now: Progress) -> System:
+        if self.locks is None:
+            return self.system
+        assert now.is_loose is not None
+        return dataclasses.replace(self.system, f=functools.partial(self.locks.field, is_loose=now.is_loose))
 
     def try_step(self, now: Progress, stop: Array) -> tuple[Progress, TimeStep]:
         """One step, which changes only the pace and the counts if it is rejected."""
         dt = np.maximum(now.pace.dt, smallest_step(now.t))
         last = stop - now.t <= dt * _STRETCH
-        end = np.where(last, stop, now.t + dt)
+        end = np.where(last, stop, stop_gradient(now.t) + dt)
         h = end - now.t
-
-        def trial() -> tuple[Array, tuple[TimeStep, Array, Array, Array, Audit | None]]:
-            step, estimate, first = self.solver.step(self.f, now.t, now.u, h, now.first, now.stale, self.driving)
-            step, audit = now.audit.observe(step, estimate) if now.audit else (step, None)
-            length = h.astype(now.u.dtype)
-            u = now.u + length * step.slope
-            error = self.controller.norm(length * estimate, now.u, u, self.driving)
-            return error <= 1, (step, u, first, error, audit)
-
-        ok, (step, u, first, error, audit) = attempt(trial)
-        crossing = None
+        ok, (step, u, first, error) = attempt(functools.partial(self._trial, now, h, last))
+        crossing, flip, is_loose = None, None, None
+        if self.locks:
+            flip, end, u = self.locks.cut(step, end, u, ok)
+            last, is_loose = last | flip.is_due, ~ok & (np.isnan(error) | now.is_loose)
         if self.watch:
             crossing, end, u = self.watch.cut(step, end, u, ok)
             last = last | crossing.fired.any()
@@ -87,18 +108,48 @@ class Stepper:
             u=np.where(ok, u, now.u),
             pace=self.controller.after(now.pace, h, error),
             first=np.where(ok, first, now.first),
-            stale=np.where(ok, audit.doubtful if audit else False, now.stale),  # the probe has moved u from under it
+            stale=~ok & now.stale,
             arrived=ok & last,
             accepted=now.accepted + (ok & (h > 0)),
             rejected=now.rejected + ~ok,
             saved=now.saved and now.saved.extended(self.save_times, step, end, ok),
+            pieces=now.pieces and now.pieces.extended(step, end, ok),
             crossing=crossing,
-            audit=now.audit and now.audit.followed_by(audit, ok),
+            flip=flip,
+            is_loose=is_loose,
         )
-        return after._replace(status=self._status(after, ok, h, error)), step
+        return after._replace(status=self._status(now, after, ok, h, error)), step
 
-    def _status(self, after: Progress, ok: Array, h: Array, error: Array) -> Array:
+    def _trial(self, now: Progress, h: Array, last: Array) -> tuple[Array, tuple[TimeStep, Array, Array, Array]]:
+        system, length = self.system_for(now), h.astype(now.u.dtype)
+        is_instant = h <= _INSTANT * smallest_step(now.t)
+        step, estimates, first = self._propose(system, now, h, last & is_instant)
+        u, errors = now.u + length * step.slope, [length * estimate for estimate in estimates]
+        error = self.controller.norm(errors, now.u, u, system.driving)
+        if system.is_probed:
+            error = np.maximum(error, np.where(is_instant, 0.0, self.controller.probe_norm(errors, now.u, u)))
+        if self.locks and self.solver.error is not None:
+            error = np.maximum(error, np.where(is_instant, 0.0, self.locks.roughness(step)))
+        return error <= 1, (step, system.carried(u), first, error)
+
+    def _propose(self, system: System, now: Progress, h: Array, is_instant: Array) -> Proposal:
+        def regular() -> Proposal:
+            return self.solver.step(system, now.t, now.u, h, now.first, now.stale)
+
+        def instant() -> Proposal:
+            """The matrix of a step of no length is M, which may be singular."""
+            zeros = np.zeros_like(now.u)
+            step = TimeStep(now.t, h, now.u, mean_rate(system.rate, now.t, now.u, h), (zeros,) * len(self.solver.bends))
+            return Proposal(step, (zeros, zeros), zeros)
+
+        return regular() if system.mass is None else cond(is_instant, instant, regular)
+
+    def _status(self, now: Progress, after: Progress, ok: Array, h: Array, error: Array) -> Array:
         stuck = ~ok if self.solver.error is None else ~ok & (h <= 2 * smallest_step(after.t))
+        if now.is_loose is not None:
+            stuck = stuck & (now.is_loose | ~np.isnan(error))
         spent = after.accepted + after.rejected + ~after.arrived > self.max_steps
         status = np.where(spent, TOO_MANY_STEPS, np.where(after.t > _END_OF_TIME, ENDLESS, RUNNING))
+        if after.pieces:
+            status = np.where(after.pieces.taken > len(after.pieces.ends), NO_ROOM, status)
         return np.where(stuck, np.where(np.isnan(error), NOT_FINITE, UNDERFLOW), status)

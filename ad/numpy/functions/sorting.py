@@ -17,7 +17,7 @@ from flatgrad.ad.numpy.functions.ufuncs import as_dtype, promoted
 from flatgrad.ad.numpy.values import asvalue
 from flatgrad.ad.primitives import sorting
 from flatgrad.ad.primitives.effects import in_member, require
-from flatgrad.ad.primitives.elementwise import converted, scale
+from flatgrad.ad.primitives.elementwise import converted, scale, stop_gradient
 from flatgrad.ad.primitives.indexing import gather
 
 
@@ -124,14 +124,16 @@ def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period
         x, order = x % period, sorting.argsort(xp % period)
         xp, fp = _picked(xp % period, order), _picked(fp, order)
         xp, fp = np.concatenate([xp[-1:] - period, xp, xp[:1] + period]), np.concatenate([fp[-1:], fp, fp[:1]])
-    upper = np.minimum(np.maximum(sorting.searchsorted(xp, x, right=True), 1), len(xp) - 1)
+    place = stop_gradient(x)  # for the choices at which the result does not jump, so that an ODE sees no switch there
+    upper = np.minimum(np.maximum(sorting.searchsorted(xp, place, right=True), 1), len(xp) - 1)
     x0, x1, f0, f1 = (gather(v, i, axes=(0,)) for v in (xp, fp) for i in (np.maximum(upper - 1, 0), upper))
     with np.errstate(invalid="ignore"):
         slope = np.where(np.isinf(f0) & (f0 == f1), 0, f1 - f0) / np.where(x1 == x0, 1, x1 - x0)
         end = x == x1  # the last knot, which takes its value exactly
         inside = np.where(end, f1, f0) + scale(slope, converted(x - np.where(end, x1, x0), fp.dtype))
     below, above = (fp[i] if v is None else converted(asvalue(v), fp.dtype) for i, v in ((0, left), (-1, right)))
-    return np.where(x < xp[0], below, np.where(x > xp[-1], above, np.where(np.isnan(x), np.nan, inside)))
+    is_below, is_above = (place if left is None else x) < xp[0], (place if right is None else x) > xp[-1]
+    return np.where(is_below, below, np.where(is_above, above, np.where(np.isnan(x), np.nan, inside)))
 
 
 # Hyndman and Fan's continuous sample quantiles put the k-th of n elements at (k - α) / (n + 1 - α - β).

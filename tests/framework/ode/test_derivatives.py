@@ -128,7 +128,9 @@ def test_backwards_in_time_with_complex_values(adjoint):
         options = {"saveat": [save, 0], "adjoint": adjoint, "rtol": 1e-10, "atol": 1e-10}
         return ode.solve(lambda t, z, p: c * t * z.conj(), z, (t0, 0), **options).u
 
-    check_derivatives(f, (np.array([1 + 1j, 0.5j]), 0.3 - 0.4j, 1.0, 0.5))
+    args = (np.array([1 + 1j, 0.5j]), 0.3 - 0.4j, 1.0, 0.5)
+    assert_close(fg.vjp(f, *args)[0], f(*args), 1e-10)  # the steps of a derivative are its own
+    check_derivatives(lambda *own: fg.vjp(f, *own)[0], args)
 
 
 @BOTH
@@ -184,10 +186,6 @@ def after_a_dose(s, adjoint):
     return ode.solve(decay, 0.0, (0, 2), callbacks=[dose], adjoint=adjoint, **TIGHT).u_end
 
 
-def from_rest(u0, **options):
-    return ode.solve(decay, u0, (0, 10), **options).u_end
-
-
 MODES = pytest.mark.parametrize("transform", [lambda f: f, fg.jit], ids=["plain", "jit"])
 
 
@@ -218,56 +216,6 @@ def test_a_dose_at_a_traced_time(transform, adjoint):
     assert_close(transform(fg.value_and_grad(lambda s: after_a_dose(s, adjoint)))(0.5), [0.2231302] * 2, 1e-7)
 
 
-@MODES
-def test_at_rest_the_interpolating_adjoint_is_right_and_the_discrete_one_warns(transform):
-    right = transform(fg.grad(lambda u0: from_rest(u0, adjoint=ode.InterpolatingAdjoint())))
-    assert right(0.0) == pytest.approx(4.54e-5, rel=1e-3)
-    discrete = transform(fg.grad(lambda u0, dtmax: from_rest(u0, dtmax=dtmax)))
-    for u0 in (0.0, 1e-9):
-        with pytest.warns(RuntimeWarning, match="dtmax"):
-            discrete(u0, np.inf)
-    assert discrete(0.0, 0.5) == pytest.approx(4.54e-5, rel=1e-3)
-    assert discrete(1.0, np.inf) == pytest.approx(4.54e-5, rel=5e-2)
-
-
-def heat(t, u, p):
-    return np.diff(u, 2, prepend=0, append=0)
-
-
-SMOOTH = np.sin(np.linspace(0, np.pi, 32)[1:-1])
-WARNS = {
-    "forward mode": lambda: fg.jvp(from_rest, (0.0,), (1.0,)),
-    "stiff solver": lambda: fg.grad(lambda u0: from_rest(u0, solver=ode.Rodas4()))(0.0),
-    "a parameter": lambda: fg.grad(lambda p: ode.solve(lambda t, u, p: p - u, 1.0, (0, 10), p).u_end)(1.0),
-    "one component": lambda: fg.grad(lambda v: ode.solve(lambda t, u, p: u * [-1, -20], [1, v], (0, 3)).u_end[1])(0.0),
-    "two long steps": lambda: fg.grad(lambda u0: ode.solve(decay, u0, (0, 20)).u_end)(0.0),
-    "growth": lambda: fg.grad(lambda u0: ode.solve(lambda t, u, p: u, u0, (0, 10)).u_end)(0.0),
-    "a mode that the state lacks": lambda: fg.grad(lambda u0: ode.solve(heat, u0, (0, 40)).u_end[9])(SMOOTH),
-    "one member": lambda: fg.vmap(fg.grad(from_rest))(np.array([1.0, 0.0])),
-}
-
-
-@pytest.mark.parametrize("case", WARNS)
-def test_a_derivative_of_steps_that_are_too_long_warns(case):
-    with pytest.warns(RuntimeWarning, match="dtmax"):
-        WARNS[case]()
-
-
-def test_rest_that_cannot_reach_the_gradient_does_not_warn():
-    def end(k):
-        dose = ode.PresetTimeCallback([10], lambda t, u, p: u + 1)
-        return ode.solve(lambda t, u, k: -k * u, 0.0, (0, 11), k, callbacks=[dose]).u_end
-
-    assert fg.grad(end)(1.0) == pytest.approx(-1 / np.e, rel=1e-2)
-    assert fg.grad(lambda u0: from_rest(u0, adjoint=ode.DiscreteAdjoint(check=False)))(0.0) == pytest.approx(
-        137.9, 1e-3
-    )
-
-
-def test_steps_at_the_limit_of_stability_do_not_warn():
-    assert abs(fg.grad(lambda u0: ode.solve(decay, u0, (0, 100)).u_end)(1.0)) < 1e-6
-
-
 @BOTH
 def test_f_may_have_a_custom_rule(adjoint):
     square = fg.custom_vjp(lambda x: x * x)
@@ -287,7 +235,7 @@ def test_the_interpolating_adjoint_resolves_a_forcing_that_the_state_never_felt(
 
 
 def test_a_nan_loss_gives_a_nan_gradient_and_no_error():
-    assert np.isnan(fg.grad(lambda u0: np.nan * from_rest(u0, adjoint=INTERPOLATING))(1.0))
+    assert np.isnan(fg.grad(lambda u0: np.nan * ode.solve(decay, u0, (0, 10), adjoint=INTERPOLATING).u_end)(1.0))
 
 
 @pytest.mark.parametrize("adjoint", [DISCRETE, ode.InterpolatingAdjoint(checkpointing=True)], ids=str)

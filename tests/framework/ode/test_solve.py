@@ -1,10 +1,14 @@
 """What solve takes and gives, and how it fails."""
 
+from typing import NamedTuple
+
 import numpy as np
 import pytest
 
 import flatgrad as fg
 from flatgrad import layers, ode
+
+MODES = pytest.mark.parametrize("transform", [lambda f: f, fg.jit], ids=["plain", "jit"])
 
 
 def decay(t, u, p):
@@ -156,7 +160,9 @@ REFUSED = [
     ({"solver": ode.Tsit5}, TypeError, r"ode.Tsit5\(\)"),
     ({"adjoint": "discrete"}, TypeError, "DiscreteAdjoint"),
     ({"callbacks": [decay]}, TypeError, "PresetTimeCallback"),
-    ({"u0": {"x": 1.0}}, TypeError, "u0: expected an array or a ComponentArray"),
+    ({"u0": {"x": "one"}}, TypeError, "u0.x: expected an array or a ComponentArray"),
+    ({"u0": np.ma.array([1.0, 2.0], mask=[0, 1])}, TypeError, "u0 is a masked array"),
+    ({"saveat": np.ma.array([0.5])}, TypeError, "saveat is a masked array"),
     ({"u0": []}, ValueError, "at least one component"),
     ({"f": lambda t, u, p: u[0]}, ValueError, r"the result of f: expected the state's shape \(2,\), found \(\)"),
     ({"f": lambda t, u, p: None}, TypeError, "the result of f: expected an array"),
@@ -191,6 +197,101 @@ def test_neural_ode_is_a_layer():
         ode.NeuralODE(model, (0, 1), tolerance=1)
 
 
+@MODES
+def test_the_state_of_a_neural_ode_moves_in_training(transform):
+    node = ode.NeuralODE(layers.Chain(norm=layers.BatchNorm(2), drop=layers.Dropout(0.5)), (0, 0.1))
+    params, state = node.init(0)
+    x = np.array([[1, 10], [3, 30]], np.float32)
+    call = transform(lambda state: node(x, params, state)[1])
+    moved, expected = call(state), node.model(x, params, state)[1]
+    for found, own in zip(fg.tree.leaves(moved), fg.tree.leaves(expected), strict=True):
+        np.testing.assert_allclose(found, own, rtol=1e-6)
+    assert not np.array_equal(fg.destructure(moved["norm"])[0], fg.destructure(state["norm"])[0])
+    np.testing.assert_array_equal(fg.destructure(call(layers.testmode(moved)))[0], fg.destructure(moved)[0])
+
+
+@MODES
+def test_a_big_endian_start(transform):
+    both = fg.value_and_grad(lambda u0: ode.solve(decay, u0, (0, 1)).u_end.sum())
+    u0 = np.array([1.0, 2.0], ">f8")
+    np.testing.assert_allclose(np.hstack(transform(both)(u0)), np.array([3, 1, 1]) / np.e, rtol=1e-4)
+    assert transform(lambda: ode.solve(decay, u0, (0, 1)).u_end)().dtype == np.float64
+
+
+def test_a_masked_start_is_refused_under_jit_too():
+    u0 = np.ma.array([1.0, 2.0], mask=[0, 1])
+    for run in (
+        lambda: fg.jit(lambda u0: ode.solve(decay, u0, (0, 1)).u)(u0),
+        fg.jit(lambda: ode.solve(decay, u0, (0, 1)).u),
+    ):
+        with pytest.raises(TypeError, match=r"[mM]asked"):
+            run()
+
+
+@MODES
+@pytest.mark.parametrize("solver", [ode.Tsit5(), ode.Rodas4()], ids=str)
+def test_f_may_fill_an_array_with_the_time(transform, solver):
+    def end(t1):
+        return ode.solve(lambda t, u, p: np.full(2, t), np.zeros(2), (0, t1), solver=solver).u_end.sum()
+
+    np.testing.assert_allclose([transform(end)(3.0), transform(fg.grad(end))(3.0)], [9, 6])
+
+
+class Body(NamedTuple):
+    x: float
+    v: float
+
+
+def swing(state, k):
+    return [state[1], -k * state[0]]
+
+
+TREES = {
+    "tuple": (
+        lambda x, v: (x + np.zeros(2), v + np.zeros(2)),
+        lambda t, u, k: tuple(swing(u, k)),
+        lambda u: u[0][..., 1],
+    ),
+    "named": (Body, lambda t, u, k: Body(*swing(u, k)), lambda u: u.x),
+    "mixed": (
+        lambda x, v: {"x": [x, x], "rest": (np.float32(v), np.ones(3, complex), fg.ComponentArray(w=1.0))},
+        lambda t, u, k: {"rest": (-k * u["x"][0], 1j * u["rest"][1], {"w": 0.0}), "x": [u["rest"][0]] * 2},
+        lambda u: u["x"][..., 0],
+    ),
+}
+
+
+@pytest.mark.parametrize(("name", "transform"), [*((name, lambda f: f) for name in TREES), ("mixed", fg.jit)])
+def test_the_state_may_be_any_tree(name, transform):
+    make, f, position = TREES[name]
+
+    def rows(x, k):
+        solution = ode.solve(f, make(x, 0.0), (0, 2), k, saveat=[1, 2], rtol=1e-6)
+        return position(solution.u).sum(), solution.u_end
+
+    (value, end), gradient = transform(fg.value_and_grad(rows, (0, 1), has_aux=True))(1.0, 1.0)
+    expected = np.cos(1) + np.cos(2)
+    np.testing.assert_allclose([value, *gradient], [expected, expected, -np.sin(1) / 2 - np.sin(2)], atol=1e-5)
+    assert type(end) is type(make(1.0, 0.0))
+    if name == "mixed":
+        assert [leaf.dtype for leaf in fg.tree.leaves(end["rest"])] == [np.float32, np.complex128, np.float64]
+
+
+def test_a_tree_has_effects_tolerances_and_errors_by_name():
+    def kick(t, u, p):
+        u["a"] += 1
+
+    u0, atol = {"a": 0.0, "b": np.ones(2)}, {"a": 1e-9, "b": [1e-3, 1e-6]}
+    end = ode.solve(
+        lambda t, u, p: {"a": 1, "b": -u["b"]}, u0, (0, 2), atol=atol, callbacks=ode.PresetTimeCallback(1, kick)
+    )
+    assert end.u_end["a"] == pytest.approx(3)
+    with pytest.raises(ValueError, match=r"the result of f.b: expected the state's shape \(2,\), found \(\)"):
+        ode.solve(lambda t, u, p: {"a": 1, "b": 1}, u0, (0, 1))
+    with pytest.raises(ValueError, match="the result of f: expected the keys"):
+        ode.solve(lambda t, u, p: {"a": 1}, u0, (0, 1))
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -201,7 +302,6 @@ def test_neural_ode_is_a_layer():
         ({"f": lambda t, u: -u}, r"ode.solve calls f\(t, u, p\)"),
         ({"callbacks": ode.PresetTimeCallback([0.5], lambda t, u, p, dose: u + dose)}, "if the callback has values"),
         ({"u0": (0, 1), "tspan": [1.0]}, r"the order is solve\(f, u0, tspan, p\)"),
-        ({"u0": {"a": 1.0}}, r"pass flatgrad.ComponentArray\(u0\)"),
     ],
 )
 def test_habits_from_other_libraries_get_advice(arguments, message):

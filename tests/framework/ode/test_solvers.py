@@ -8,7 +8,7 @@ from scipy.linalg import expm
 import flatgrad as fg
 from flatgrad import ode
 
-SOLVERS = [ode.Tsit5(), ode.RK4(), ode.Rodas4()]
+SOLVERS = [ode.Tsit5(), ode.RK4(), ode.Rodas4(), ode.Dop853()]
 
 
 def options(solver, tolerance=1e-8):
@@ -34,10 +34,11 @@ def test_order(solver):
         assert solution.stats == {"accepted": round(4 / h), "rejected": 0, "events": 0}
         return np.max(np.abs(solution.u - riccati_solution(solution.t)))
 
-    assert np.log2(error(1 / 32) / error(1 / 64)) == pytest.approx(solver.order, abs=0.3)
+    h = 1 / 4 if solver.order > 5 else 1 / 32  # above the rounding errors
+    assert np.log2(error(h) / error(h / 2)) == pytest.approx(solver.order, abs=0.3)
 
 
-@pytest.mark.parametrize(("solver", "order"), list(zip(SOLVERS, [4, 3, 3], strict=True)), ids=str)
+@pytest.mark.parametrize(("solver", "order"), list(zip(SOLVERS, [4, 3, 3, 7], strict=True)), ids=str)
 def test_order_of_dense_output(solver, order):
     loose = {} if isinstance(solver, ode.RK4) else {"rtol": 1, "atol": 1}
 
@@ -46,7 +47,8 @@ def test_order_of_dense_output(solver, order):
         solution = ode.solve(riccati, riccati_solution(1), (1, 1 + h), solver=solver, dt0=h, saveat=times, **loose)
         return np.max(np.abs(solution.u - riccati_solution(times)))
 
-    assert np.log2(local_error(1 / 32) / local_error(1 / 64)) == pytest.approx(order + 1, abs=0.3)
+    h = 1 / 8 if order > 5 else 1 / 32
+    assert np.log2(local_error(h) / local_error(h / 2)) == pytest.approx(order + 1, abs=0.3)
 
 
 def test_arenstorf_orbit_matches_scipy():

@@ -1,0 +1,53 @@
+"""What the solvers of differential equations need of the engine, beyond the public transforms.
+
+It takes and gives the arrays that users hold. Graphs, tapes and primitives stay behind it.
+"""
+
+from flatgrad.ad.core import tree
+from flatgrad.ad.core.errors import user_frame, user_line
+from flatgrad.ad.core.types import Array, ArrayLike, Shape, Tree
+from flatgrad.ad.extension.probing import carried, probed, sensed
+from flatgrad.ad.extension.recording import Recorded, is_known, is_tracing, on_derivative, strong_product, with_pullback
+from flatgrad.ad.extension.switches import UNREACHED, Switches, find_switches
+from flatgrad.ad.numpy.boundary import is_array, on_any_device
+from flatgrad.ad.numpy.flow import attempt
+from flatgrad.ad.primitives.control.policies import Policy
+from flatgrad.ad.primitives.effects import in_member
+from flatgrad.ad.python import as_written
+from flatgrad.ad.scipy.linalg import lu_factor, lu_solve
+from flatgrad.ad.transforms.debug import callback, check, check_with
+from flatgrad.ad.transforms.derivatives import weak
+
+__all__ = [
+    "UNREACHED",
+    "Array",
+    "ArrayLike",
+    "Policy",
+    "Recorded",
+    "Shape",
+    "Switches",
+    "Tree",
+    "as_written",
+    "attempt",
+    "callback",
+    "carried",
+    "check",
+    "check_with",
+    "find_switches",
+    "in_member",
+    "is_array",
+    "is_known",
+    "is_tracing",
+    "lu_factor",
+    "lu_solve",
+    "on_any_device",
+    "on_derivative",
+    "probed",
+    "sensed",
+    "strong_product",
+    "tree",
+    "user_frame",
+    "user_line",
+    "weak",
+    "with_pullback",
+]

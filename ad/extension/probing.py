@@ -1,0 +1,126 @@
+"""Letting an adaptive computation see how accurate its derivative will be.
+
+Step control sees only the state, and steps that suit the state can be far too long for a perturbation of it. So
+before a ``probed`` computation is differentiated, forward mode carries one tangent through it, the *probe*. It starts
+in a fixed, irregular direction of just those inputs that are being differentiated. Step control reads it by
+``sensed``, and the derivative is then taken of the steps that resolve it.
+
+The probe is the same for every tangent and cotangent, so derivatives stay linear in those, and both modes agree.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import TypeVar
+
+import numpy as np
+
+from flatgrad.ad.core import is_inexact, or_zeros, state, type_of
+from flatgrad.ad.core.dual import Forward, jvp_flat
+from flatgrad.ad.core.errors import TraceError
+from flatgrad.ad.core.graph import Closure, Graph, Node, stage, within_rule
+from flatgrad.ad.core.tape import Tape, vjp_flat
+from flatgrad.ad.core.types import Array, Flags, JvpResults, Tangents, Value, Values, VjpResults
+from flatgrad.ad.extension.rules import CallRules, identity, ruled, with_rules
+from flatgrad.ad.numpy.boundary import Flat, to_user, to_value
+from flatgrad.ad.primitives.elementwise import stop_gradient
+
+T = TypeVar("T")
+Doubt = Callable[[str], None]
+
+
+def probed(run: Callable[[bool], T], doubt: Doubt, reverse: bool) -> T:
+    """``run(True)``, whose forward derivative is probed, and with ``reverse`` its gradient too.
+
+    Where no probe can be carried, ``doubt`` is told why. If ``run`` cannot even be recorded, the result is
+    ``run(False)``, in which ``sensed`` and ``carried`` have no place.
+    """
+    outputs: list[Flat] = []
+
+    def flat() -> Values:
+        outputs.append(Flat(run(True)))
+        return outputs[0].values
+
+    try:
+        closure = stage(flat, [], "ode.solve")
+    except TraceError as error:
+        if not all(trace.concrete for trace in state.traces):
+            raise
+        reason = str(error)
+    else:
+        vjp = functools.partial(_vjp, doubt) if reverse else vjp_flat
+        return outputs[0].rebuild(with_rules(closure, CallRules(vjp, _jvp)))
+    result = run(False)
+    if any(isinstance(trace, Forward) or (reverse and isinstance(trace, Tape)) for trace in state.traces):
+        doubt(reason)
+    return result
+
+
+def sensed(measure: Callable[[T, T], Array], x: T) -> Array:
+    """``measure(x, tangent of x)``, a float64 scalar, if there is a probe, and 0 otherwise. It has no derivative.
+    ``measure`` must close over no traced value."""
+    given = Flat(x)
+
+    def rule(graph: Graph, args: Values, tangents: Tangents) -> JvpResults:
+        dots = list(map(or_zeros, tangents, args))
+        return [stop_gradient(to_value(measure(given.rebuild(args), given.rebuild(dots))))], [None]
+
+    nothing = stage(lambda: [np.zeros(())[()]], [])
+    return to_user(with_rules(nothing, CallRules(probe=rule), given.values)[0])
+
+
+def carried(x: T) -> T:
+    """``x``. What a loop carries goes through here, so that no time is spent on differentiating its probe."""
+    given = Flat(x)
+
+    def rule(graph: Graph, args: Values, tangents: Tangents) -> JvpResults:
+        return args, [None if tangent is None else stop_gradient(tangent) for tangent in tangents]
+
+    return given.rebuild(identity(given.values, CallRules(probe=rule)))
+
+
+def direction(x: Value, seed: int) -> Value:
+    """A change of each element by about its own size, or by about 1 if it is smaller. No two are alike."""
+    generator = np.random.default_rng(seed)
+
+    def draw() -> Array:
+        return generator.uniform(0.5, 1.5, x.shape) * generator.choice([-1, 1], x.shape)
+
+    weights = np.asarray(draw() + 1j * draw() if x.dtype.kind == "c" else draw(), x.dtype)[()]
+    size = np.abs(stop_gradient(x))
+    return weights * np.where((size > 1) & (size < np.inf), size, 1)
+
+
+def _armed(graph: Graph) -> Graph:
+    """The graph in which forward mode is the probe."""
+
+    def arm(node: Node) -> Node:
+        if not node.graphs:
+            return node
+        params = {**node.params, "graphs": tuple(map(_armed, node.graphs))}
+        if node.primitive is ruled and params["rules"].probe:
+            params["rules"] = CallRules(jvp=params["rules"].probe)
+        return node._replace(params=params)
+
+    return Graph(graph.inputs, list(map(arm, graph.nodes)), graph.outputs)
+
+
+def _with_probe(graph: Graph, args: Values, active: Flags) -> Closure:
+    def run(*values: Value) -> Values:
+        moving = [flag and is_inexact(x.dtype) for x, flag in zip(values, active, strict=True)]
+        probe = [direction(x, seed) if moving[seed] else None for seed, x in enumerate(values)]
+        return jvp_flat(_armed(graph), values, probe)[0]
+
+    return stage(run, [type_of(x) for x in args])
+
+
+def _jvp(graph: Graph, args: Values, tangents: Tangents) -> JvpResults:
+    return jvp_flat(_with_probe(graph, args, [tangent is not None for tangent in tangents]), args, tangents)
+
+
+def _vjp(doubt: Doubt, graph: Graph, args: Values, active: Flags) -> VjpResults:
+    try:
+        refined = _with_probe(within_rule(graph), args, active)
+    except TraceError as error:  # a rule that works only backwards
+        doubt(str(error))
+        return vjp_flat(graph, args, active)
+    return vjp_flat(refined, args, active)

@@ -1,0 +1,99 @@
+"""A call whose derivative rules are Python functions.
+
+Unlike ``custom_vjp`` it keeps forward mode, sees the values that the function closes over, and is told which
+operands are being differentiated.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from flatgrad.ad.core import ArrayType, type_of
+from flatgrad.ad.core.dual import jvp_flat
+from flatgrad.ad.core.graph import Closure, Graph, Node, Var, flows
+from flatgrad.ad.core.shapes import add_values
+from flatgrad.ad.core.tape import vjp_flat
+from flatgrad.ad.core.types import (
+    Cotangents,
+    Flags,
+    JvpResults,
+    NestedBatchResults,
+    NestedVjpResults,
+    Tangents,
+    Value,
+    Values,
+    VjpResults,
+)
+from flatgrad.ad.primitives.control.calls import Call
+
+JvpRule = Callable[[Graph, Values, Tangents], JvpResults]
+VjpRule = Callable[[Graph, Values, Flags], VjpResults]
+
+
+class CallRules(NamedTuple):
+    """By default they differentiate the graph. ``probe`` takes the place of ``jvp`` in the pass of probing.py."""
+
+    vjp: VjpRule = vjp_flat
+    jvp: JvpRule = jvp_flat
+    probe: JvpRule | None = None
+
+
+class WithRules(Call):
+    """The rules know the operands by position, so it is never pruned. Unless it is the identity, a batch runs it
+    member by member."""
+
+    name = "with_rules"
+
+    def evaluate(self, *args: Value, graphs: tuple[Graph], **_: object) -> list[Value]:
+        return super().evaluate(*args, graphs=graphs)
+
+    def infer(self, *types: ArrayType, graphs: tuple[Graph], **_: object) -> list[ArrayType]:
+        return super().infer(*types, graphs=graphs)
+
+    def flows(self, flags: Flags, derivative: bool, graphs: tuple[Graph], **_: object) -> list[bool]:
+        if derivative or _is_identity(graphs[0]):
+            return flows(graphs[0], flags, derivative)
+        return [True] * len(graphs[0].outputs)
+
+    def prune(self, node: Node, used: Flags) -> Node:
+        return node
+
+    def batch(self, args: Values, batched: Flags, graphs: tuple[Graph], **params: object) -> NestedBatchResults:
+        if not _is_identity(graphs[0]):
+            return NotImplemented
+        return self(*args, graphs=(_identity(args),), **params), batched
+
+    def jvp(self, args: Values, tangents: Tangents, graphs: tuple[Graph], **params: CallRules) -> JvpResults:
+        return params["rules"].jvp(graphs[0], args, tangents)
+
+    def vjp(self, args: Values, active: Flags, graphs: tuple[Graph], **params: CallRules) -> NestedVjpResults:
+        outs, pullback = params["rules"].vjp(graphs[0], args, active)
+
+        def accumulate(cotangents: Cotangents, sums: Cotangents) -> list[Value | None]:
+            parts = zip(sums, pullback(cotangents), active, strict=True)
+            return [add_values(total, part) if flag else None for total, part, flag in parts]
+
+        return outs, accumulate, flows(graphs[0], active, True)
+
+
+ruled = WithRules()
+
+
+def with_rules(closure: Closure, rules: CallRules, extra: Values = ()) -> list[Value]:
+    """``closure()``. The rules get the operands ``(*extra, *captured)``."""
+    graph = closure.graph
+    graph = Graph([*(Var(type_of(value)) for value in extra), *graph.inputs], graph.nodes, graph.outputs)
+    return ruled(*extra, *closure.captured, graphs=(graph,), rules=rules)
+
+
+def identity(values: Values, rules: CallRules) -> list[Value]:
+    """The same values, with these rules."""
+    return ruled(*values, graphs=(_identity(values),), rules=rules)
+
+
+def _identity(values: Values) -> Graph:
+    inputs = [Var(type_of(value)) for value in values]
+    return Graph(inputs, [], inputs)
+
+
+def _is_identity(graph: Graph) -> bool:
+    return graph.outputs is graph.inputs

@@ -1,0 +1,104 @@
+"""The constant matrix M of M du/dt = f. Where it is singular, f has an algebraic part, which must stay zero."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from flatgrad.ad import asarray
+from flatgrad.ad.extension import Array, Tree, check
+from flatgrad.ode.layout import StateLayout
+from flatgrad.ode.problem import as_real
+
+
+@dataclass(frozen=True)
+class SparseMass:
+    """``values`` at distinct places. The algebraic equations are its rows of zeros, which ``empty`` marks with 1."""
+
+    rows: Array
+    columns: Array
+    values: Array
+    empty: Array
+
+    @classmethod
+    def diagonal(cls, values: Array) -> "SparseMass":
+        places = np.arange(values.size)
+        return cls(places, places, values, (values == 0).astype(values.dtype))
+
+    def times(self, x: Array) -> Array:
+        if self.rows is self.columns:
+            return self.values * x
+        total = np.zeros_like(asarray(x))
+        np.add.at(total, self.rows, self.values * x[self.columns])
+        return total
+
+    def algebraic(self, x: Array) -> Array:
+        """The algebraic part of a vector, or of each column of a matrix."""
+        return (self.empty * x.T).T
+
+    def dense(self) -> Array:
+        matrix = np.zeros_like(asarray(self.values), shape=(self.empty.size, self.empty.size))
+        matrix[self.rows, self.columns] = self.values
+        return matrix
+
+
+@dataclass(frozen=True)
+class DenseMass:
+    """``projector`` takes out what no du/dt can give."""
+
+    matrix: Array
+    projector: Array
+
+    def times(self, x: Array) -> Array:
+        return self.matrix @ x
+
+    def algebraic(self, x: Array) -> Array:
+        return self.projector @ x
+
+    def dense(self) -> Array:
+        return self.matrix
+
+
+Mass = SparseMass | DenseMass
+
+
+def as_mass(given: Tree, layout: StateLayout) -> Mass:
+    """From a dense or sparse matrix over the flattened state, or from a diagonal in the form of the state."""
+    n = layout.size
+    is_sparse = hasattr(given, "tocoo")
+    if not is_sparse and not _is_matrix(given, layout):
+        return SparseMass.diagonal(_finite(layout.weights(given, "mass")))
+    if layout.is_complex:
+        raise TypeError("mass: a complex state takes only a real diagonal, given in the form of the state")
+    matrix = given.tocsr().tocoo() if is_sparse else as_real(given, "mass")  # type: ignore[attr-defined]
+    if matrix.shape != (n, n):
+        raise ValueError(f"mass: expected a matrix of shape {(n, n)} or a diagonal like u0, found shape {matrix.shape}")
+    if is_sparse:
+        rows, columns = np.asarray(matrix.row, np.int64), np.asarray(matrix.col, np.int64)  # type: ignore[union-attr]
+        values = _finite(as_real(matrix.data, "mass").astype(layout.dtype))
+        weights = np.zeros_like(values, shape=n)
+        np.add.at(weights, rows, np.abs(values))
+        return SparseMass(rows, columns, values, (weights == 0).astype(layout.dtype))
+    if isinstance(given, np.ndarray | list) and (diagonal := _diagonal_of(given)) is not None:
+        return SparseMass.diagonal(_finite(diagonal.astype(layout.dtype)))
+    matrix = _finite(matrix)
+    projector = np.eye(n) - matrix @ np.linalg.pinv(matrix, n * np.finfo(matrix.dtype).eps)
+    is_singular = np.trace(projector) > 0.5  # otherwise it holds only rounding errors
+    return DenseMass(matrix.astype(layout.dtype), np.where(is_singular, projector, 0).astype(layout.dtype))
+
+
+def _is_matrix(given: Tree, layout: StateLayout) -> bool:
+    is_nested = isinstance(given, list) and all(isinstance(row, list) for row in given)
+    shape = asarray(given).shape if is_nested else getattr(given, "shape", ())
+    return len(shape) == 2 and [shape] != [part.shape for part in layout.parts]
+
+
+def _diagonal_of(given: Array | list[list[float]]) -> Array | None:
+    """The diagonal of a plain matrix that has nothing else."""
+    if type(given) is not np.ndarray or given.dtype.kind not in "fiu":
+        return None
+    return np.diag(given) if np.count_nonzero(given) == np.count_nonzero(np.diag(given)) else None
+
+
+def _finite(values: Array) -> Array:
+    check(np.isfinite(values), "mass must be finite, but holds {}", values)
+    return values

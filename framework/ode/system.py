@@ -1,0 +1,98 @@
+"""The equations M du/dt = f(t, u) as a solver gets them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from flatgrad.ad import fori_loop, stop_gradient, while_loop
+from flatgrad.ad.extension import Array, carried, is_tracing
+from flatgrad.ode.dense import ZERO, scalar
+from flatgrad.ode.errors import HIGHER_INDEX, INCONSISTENT, NOT_FINITE, RUNNING
+from flatgrad.ode.linear import Field as Field
+from flatgrad.ode.linear import linearize
+from flatgrad.ode.mass import Mass
+
+T = TypeVar("T")
+_NEWTON_STEPS, _HALVINGS = 100, 30
+_CONVERGED = 0.01  # of the tolerance
+_POLISHES = 2  # Newton steps from the root, which make its first three derivatives exact
+
+
+class _Newton(NamedTuple):
+    u: Array
+    size: Array  # of the last full step, relative to the tolerance
+    trips: Array = ZERO
+
+
+@dataclass(frozen=True)
+class System:
+    """``f`` gets only the first ``driving`` components of the state; the others are integrals of those."""
+
+    f: Field
+    driving: int
+    mass: Mass | None = None
+    is_probed: bool = False
+
+    def carried(self, x: T) -> T:
+        """What a loop hands on goes through here."""
+        return carried(x) if self.is_probed else x
+
+    def times_mass(self, x: Array) -> Array:
+        return x if self.mass is None else self.mass.times(x)
+
+    def rate(self, t: Array, u: Array) -> Array:
+        """du/dt. The algebraic part of f stays zero, so its derivative along the solution is zero too."""
+        f = self.f(t, u)
+        if self.mass is None:
+            return f
+        linear = linearize(self.f, t, u, self.mass)
+        return linear.constrained()(f - self.mass.algebraic(f + linear.by_time.astype(u.dtype)))
+
+    def consistent(self, t: Array, u: Array, rtol: Array, atol: Array) -> tuple[Array, Array]:
+        """The state with the same M u that meets the algebraic equations, and a status."""
+        if (mass := self.mass) is None:
+            return u, RUNNING
+
+        def residual(t: Array, start: Array, x: Array) -> Array:
+            return mass.times(x - start) + mass.algebraic(self.f(t, x))
+
+        def polish(_: int, x: Array) -> Array:
+            return x - linearize(self.f, t, x, mass).constrained()(residual(t, u, x))
+
+        time, start = stop_gradient((t, u))
+
+        def damped(old: _Newton) -> _Newton:
+            solve = linearize(self.f, time, old.u, mass).constrained()
+            limits = np.finfo(u.dtype)
+            scale = atol + (rtol + 1e3 * limits.eps) * np.abs(old.u) + limits.tiny
+            return _damped_step(old, lambda x: stop_gradient(solve(residual(time, start, x))), scale)
+
+        def goes_on(now: _Newton) -> Array:
+            return (now.size > _CONVERGED) & (now.trips < _NEWTON_STEPS)
+
+        found = while_loop(goes_on, damped, _Newton(start, scalar(np.inf)))
+        is_finite = np.isfinite(self.f(time, start)).all()
+        at_once = np.where(is_finite, HIGHER_INDEX, NOT_FINITE)
+        status = np.where(found.size <= _CONVERGED, RUNNING, np.where(found.trips == 1, at_once, INCONSISTENT))
+        root = np.where(status == RUNNING, found.u, start)
+        polished = fori_loop(0, np.where(status == RUNNING, _POLISHES if is_tracing() else 1, 0), polish, root)
+        return polished, status
+
+
+def _damped_step(old: _Newton, correction: Callable[[Array], Array], scale: Array) -> _Newton:
+    """Newton's step, halved until the correction that would follow it is the smaller. Its size is NaN if it is not
+    finite."""
+
+    def size(change: Array) -> Array:
+        return np.max(np.abs(change) / scale + 0 * change).astype(np.float64)
+
+    full = correction(old.u)
+    length = size(full)
+
+    def too_long(part: Array) -> Array:
+        return ~(size(correction(old.u - part * full)) < length) & (length > _CONVERGED) & (part > 2.0**-_HALVINGS)
+
+    part = while_loop(too_long, lambda part: part / 2, np.ones((), full.dtype)[()])
+    return _Newton(old.u - part * full, length, old.trips + 1)

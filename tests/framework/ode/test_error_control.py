@@ -1,0 +1,131 @@
+"""With default options, a derivative is about as accurate as the tolerances promise, whatever the state does."""
+
+import numpy as np
+import pytest
+from scipy.linalg import expm
+
+import flatgrad as fg
+from flatgrad import layers, ode
+
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
+
+MODES = pytest.mark.parametrize("transform", [lambda f: f, fg.jit], ids=["plain", "jit"])
+ADAPTIVE = [ode.Tsit5(), ode.Dop853(), ode.Rodas4()]
+DISCRETE = ode.DiscreteAdjoint()
+
+
+def forced(k, **options):
+    return ode.solve(lambda t, u, k: -0.1 * u + k * np.sin(3 * t), 1.0, (0, 10), k, **options).u_end
+
+
+def linear(rate, end):
+    return lambda u0, **options: ode.solve(lambda t, u, p: rate * u, u0, (0, end), **options).u_end
+
+
+def heat(t, u, p):
+    return np.diff(u, 2, prepend=0, append=0)
+
+
+SMOOTH = np.sin(np.linspace(0, np.pi, 32)[1:-1])
+FORCED = (0.1 * np.sin(30) - 3 * np.cos(30) + 3 / np.e) / 9.01
+ROWS = {"a rough sensitivity": (forced, 0.0, FORCED), "a mode at rest that grows": (linear(1, 7), 0.0, np.exp(7))}
+SIBLINGS = {
+    "a mode at rest that decays": (linear(-1, 10), 0.0, np.exp(-10)),
+    "next to rest": (linear(-1, 10), 1e-9, np.exp(-10)),
+    "a parameter next to zero": (forced, 1e-9, FORCED),
+    "rest far from zero": (lambda u0: ode.solve(lambda t, u, p: 1e6 - u, u0, (0, 3)).u_end, 1e6, np.exp(-3)),
+    "a parameter at rest": (lambda p: ode.solve(lambda t, u, p: p - u, 1.0, (0, 10), p).u_end, 1.0, 1 - np.exp(-10)),
+    "one component": (lambda v: ode.solve(lambda t, u, p: u * [-1, -20], [1, v], (0, 3)).u_end[1], 0.0, 0.0),
+    "a mode that the state lacks": (
+        lambda a: ode.solve(heat, SMOOTH + a * np.eye(30)[3], (0, 40)).u_end[9],
+        0.0,
+        expm(40 * heat(0, np.eye(30), None))[9, 3],
+    ),
+    "after an event": (
+        lambda a: linear(1, 8)(0.0, callbacks=ode.PresetTimeCallback([1], lambda t, u, p: u + a)),
+        0.0,
+        np.exp(7),
+    ),
+    "float32": (linear(1, 7), np.float32(0), np.exp(7)),
+    "periodic checkpoints": (lambda k: forced(k, adjoint=ode.DiscreteAdjoint(fg.Periodic(4))), 0.0, FORCED),
+    "binomial checkpoints": (lambda k: forced(k, adjoint=ode.DiscreteAdjoint(fg.Binomial(4))), 0.0, FORCED),
+    "inside jit": (fg.jit(forced), 0.0, FORCED),
+    "inside a loop": (lambda k: fg.fori_loop(0, 1, lambda i, k: forced(k), k, fg.Periodic(1)), 0.0, FORCED),
+    "one member": (lambda k: fg.vmap(forced)(k + np.array([1.0, 0.0]))[1], 0.0, FORCED),
+}
+
+
+def close_to(expected):
+    return pytest.approx(expected, rel=5e-3, abs=3e-6)
+
+
+@pytest.mark.parametrize("row", ROWS)
+@pytest.mark.parametrize(
+    ("solver", "transform"), [*((solver, lambda f: f) for solver in ADAPTIVE), (ADAPTIVE[0], fg.jit)], ids=str
+)
+def test_every_solver_and_every_mode(row, solver, transform):
+    f, x, expected = ROWS[row]
+
+    def slopes(x):
+        adjoints = [DISCRETE, ode.InterpolatingAdjoint()]
+        pushed = fg.jvp(lambda x: f(x, solver=solver), (x,), (1.0,))[1]
+        return [pushed, *(fg.grad(f)(x, solver=solver, adjoint=adjoint) for adjoint in adjoints)]
+
+    assert transform(slopes)(x) == [close_to(expected)] * 3
+
+
+@pytest.mark.parametrize("row", SIBLINGS)
+def test_siblings(row):
+    f, x, expected = SIBLINGS[row]
+    assert fg.grad(f)(x) == close_to(expected)
+
+
+def test_both_modes_differentiate_the_same_steps():
+    assert fg.jvp(forced, (0.0,), (1e-30,))[1] == pytest.approx(1e-30 * fg.grad(forced)(0.0), rel=1e-12, abs=0)
+
+
+def test_a_network_that_starts_at_zero():
+    model = layers.Chain(layers.Dense(2, 8, np.tanh), layers.Dense(8, 1))
+    params, state = model.init(0, np.float64)
+    params = fg.ComponentArray(params)
+    params.layer_2.weight[...] = 0
+
+    def end(params, rtol):
+        def f(t, u, params):
+            return -0.1 * u + model(np.stack([u[0], np.sin(3 * t)]), params, state)[0]
+
+        return ode.solve(f, [1.0], (0, 10), params, rtol=rtol, atol=rtol * 1e-3).u_end[0]
+
+    gradient = fg.jit(fg.grad(end))
+    found, expected = gradient(params, 1e-3).data, gradient(params, 1e-10).data
+    assert np.linalg.norm(found - expected) < 5e-3 * np.linalg.norm(expected)
+
+
+def test_without_the_check_the_steps_are_those_of_the_value():
+    unchecked = ode.DiscreteAdjoint(check=False)
+    value, slope = fg.value_and_grad(forced)(0.0, adjoint=unchecked)
+    assert value == forced(0.0)
+    assert slope > 2 * FORCED
+
+
+def test_an_infinite_sensitivity_does_not_stop_the_solve():
+    value, slope = fg.value_and_grad(lambda u0: ode.solve(lambda t, u, p: np.sqrt(u), u0, (0, 1)).u_end)(0.0)
+    assert value == 0
+    assert not np.isfinite(slope)
+
+
+def test_a_solve_that_cannot_be_recorded_warns():
+    f = fg.as_is(lambda t, u, p: -u if u > 0 else u)
+    with pytest.warns(RuntimeWarning, match="may be inaccurate.*test_error_control.py"):
+        assert fg.grad(lambda u0: ode.solve(f, u0, (0, 1)).u_end)(1.0) == close_to(1 / np.e)
+
+
+@MODES
+def test_dense_output_of_a_very_stiff_problem(transform):
+    times = np.linspace(0, 10, 101)
+
+    def rows(u0):
+        options = {"solver": ode.Rodas4(), "rtol": 1e-6, "saveat": times}
+        return ode.solve(lambda t, u, p: 1e8 * (np.sin(t) - u) + np.cos(t), u0, (0, 10), **options).u
+
+    np.testing.assert_allclose(transform(rows)(0.0), np.sin(times), rtol=0, atol=1e-5)

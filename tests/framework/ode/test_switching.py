@@ -1,0 +1,223 @@
+"""Jumps in f that nobody declared, and things that happen at one instant."""
+
+import itertools
+import math
+
+import numpy as np
+import pytest
+
+import flatgrad as fg
+from flatgrad import layers, ode
+from flatgrad.ad.extension import find_switches
+
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
+
+MODES = pytest.mark.parametrize("transform", [lambda f: f, fg.jit], ids=["plain", "jit"])
+INTERPOLATING = ode.InterpolatingAdjoint(checkpointing=False)
+
+
+def infusion(end, **options):
+    return ode.solve(lambda t, u, end: np.where(t <= end, 1, 0) - u, 0.0, (0, 2), end, rtol=1e-8, **options).u_end
+
+
+def slowed(u0, f=lambda t, u, p: np.where(u < 1, 1, 0.25), **options):
+    return ode.solve(f, u0, (0, 2), **options).u_end
+
+
+@MODES
+@pytest.mark.parametrize(
+    ("f", "x", "expected"), [(infusion, 1.0, 1 / np.e), (slowed, 0.5, 0.25)], ids=["time", "state"]
+)
+def test_a_switch_that_was_not_declared(transform, f, x, expected):
+    def slopes(x):
+        return [fg.grad(f)(x), fg.grad(f)(x, adjoint=INTERPOLATING), fg.jvp(f, (x,), (1.0,))[1]]
+
+    np.testing.assert_allclose(transform(slopes)(x), expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "options", [{"solver": ode.Rodas4()}, {"solver": ode.Dop853()}, {"solver": ode.RK4(), "dt0": 0.3}], ids=str
+)
+def test_every_solver(options):
+    np.testing.assert_allclose(fg.value_and_grad(slowed)(0.5, **options), [1.375, 0.25], rtol=1e-9)
+
+
+def with_if(t, u, p):
+    if u > 5:
+        return np.exp(-u)
+    elif u < 1:
+        return 1 + 0 * np.exp(u) * np.sin(u)
+    return 0.25
+
+
+SPELLINGS = {
+    "elif": with_if,
+    "expression": lambda t, u, p: 1.0 if u < 1 and t < 9 else 0.25,
+    "sign": lambda t, u, p: 0.625 - 0.375 * np.sign(u - 1),
+    "heaviside": lambda t, u, p: 1 - 0.75 * np.heaviside(u - 1, 0.5),
+    "copysign": lambda t, u, p: 0.625 + np.copysign(0.375, 1 - u),
+    "floor": lambda t, u, p: 1 - 0.75 * np.floor(u),
+    "floor division": lambda t, u, p: 1 - 0.75 * (u // 1),
+    "remainder": lambda t, u, p: 1 - 0.75 * (u - u % 1),
+    "a table": lambda t, u, p: fg.asarray([1, 0.25])[int(u)],
+    "a search": lambda t, u, p: fg.asarray([9, 1, 0.25, 9])[np.searchsorted([0, 1, 5], u)],
+    "two sides": lambda t, u, p: (u < 1) + 0.25 * (u >= 1),
+    "two strict sides": lambda t, u, p: (u < 1) + 0.25 * (u > 1),
+}
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_spellings(spelling):
+    np.testing.assert_allclose(fg.value_and_grad(slowed)(0.5, f=SPELLINGS[spelling]), [1.375, 0.25], rtol=1e-9)
+
+
+def test_elements_that_switch_together_keep_their_own_derivatives():
+    np.testing.assert_allclose(fg.jacobian(slowed)(np.array([0.5, 0.5, 0.2])), 0.25 * np.eye(3), atol=1e-9)
+
+
+def test_members_switch_at_their_own_times():
+    ends = np.array([0.5, 1.0, 3.0])
+    np.testing.assert_allclose(fg.jit(fg.vmap(fg.grad(infusion)))(ends), np.exp(ends - 2) * [1, 1, 0], rtol=1e-5)
+
+
+def test_second_derivatives():
+    def solved(x):
+        u0, k, level = x
+        return slowed(u0, lambda t, u, p: np.where(u > level, -k * u, t - 3 * u), rtol=1e-9, atol=1e-9)
+
+    def exact(x):
+        u0, k, level = x
+        when = np.log(u0 / level) / k
+        return 5 / 9 + (level - when / 3 + 1 / 9) * np.exp(-3 * (2 - when))
+
+    x = np.array([2.0, 1.5, 0.9])
+    np.testing.assert_allclose(fg.hessian(solved)(x), fg.hessian(exact)(x), rtol=1e-5, atol=1e-7)
+
+
+def test_backwards_in_time():
+    def start(end):
+        return ode.solve(lambda t, u, p: np.where(t < end, 2.0, 0.5), 0.0, (2, 0)).u_end
+
+    np.testing.assert_allclose(fg.value_and_grad(start)(0.7), [-2.05, -1.5])
+
+
+@MODES
+def test_short_pulses_and_fast_square_waves_are_not_stepped_over(transform):
+    def f(t, u, p):
+        return np.array([(t > 7) & (t < 7.001), t % 3 < 0.01, np.sin(2 * np.pi * t) > 0.5], float)
+
+    found = transform(lambda u0: ode.solve(f, u0, (0, 10), dt0=10).u_end)(np.zeros(3))
+    np.testing.assert_allclose(found, [0.001, 0.04, 10 / 3], rtol=1e-8)
+
+
+@pytest.mark.parametrize("root", [np.sqrt, math.sqrt], ids=["numpy", "math"])
+def test_a_branch_that_is_undefined_past_its_switch(root):
+    def f(t, u, k):
+        return [-1.0, k * root(u[0]) if u[0] > 0 else 0.0]
+
+    def end(k):
+        return ode.solve(f, [1.0, 0.0], (0, 2), k, rtol=1e-6).u_end[1]
+
+    np.testing.assert_allclose(fg.value_and_grad(end)(3.0), [2, 2 / 3], rtol=1e-4)
+
+
+def test_a_start_that_grazes_a_continuous_switch():
+    def f(t, u, p):
+        return [u[1], 1 - np.sinh(np.arcsinh(u[0])) if u[0] > 0 else 1.0]
+
+    found = fg.grad(lambda u0: ode.solve(f, u0, (0, 1), rtol=1e-8).u_end[0])(np.zeros(2))
+    np.testing.assert_allclose(found, [np.cos(1), np.sin(1)], rtol=1e-5)
+
+
+def test_an_effect_moves_the_state_across_a_switch():
+    reset = ode.PresetTimeCallback([1], lambda t, u, p: u - 0.5)
+    np.testing.assert_allclose(fg.value_and_grad(slowed)(0.5, callbacks=reset), [1.15625, 0.0625])
+
+
+@MODES
+def test_a_sliding_mode_warns_with_its_line(transform):
+    def relay(t, u, p):
+        return np.where(u > 1, -1.0, 1.0)
+
+    with pytest.warns(RuntimeWarning, match=f"test_switching.py:{relay.__code__.co_firstlineno + 1} .* slides"):
+        assert transform(lambda u0: slowed(u0, relay, rtol=1e-2))(0.0) == pytest.approx(1, abs=0.2)
+
+
+def test_a_jump_in_a_large_array_warns_when_it_is_differentiated():
+    u0 = np.full(1000, 0.5)
+    np.testing.assert_allclose(slowed(u0, rtol=1e-8), 1.375, rtol=1e-4)
+    with pytest.warns(RuntimeWarning, match=r"test_switching.py:\d+ may make f jump"):
+        fg.grad(lambda u0: slowed(u0).sum())(u0)
+
+
+CONTINUOUS = {
+    **{name: getattr(layers, name) for name in ["relu", "leaky_relu", "elu", "gelu", "softplus", "silu", "sigmoid"]},
+    "upwind": lambda u: np.where(u > 0, u * np.roll(u, 1), u * np.roll(u, -1)),
+    "mask": lambda u: (u > 2) * (u - 2),
+    "shrinkage": lambda u: np.sign(u) * np.maximum(np.abs(u) - 1, 0),
+    "interpolation": lambda u: np.interp(u, [0, 1], [2, 3]) + np.clip(u, 0, 1) / np.linalg.norm(u),
+    "opted out": lambda u: np.where(fg.stop_gradient(u) > 0, 1.0, u),
+}
+
+
+@pytest.mark.parametrize("name", CONTINUOUS)
+def test_where_f_does_not_jump_there_is_no_event(name):
+    assert find_switches(lambda t, u: CONTINUOUS[name](u), np.float64(0), np.ones(200)) is None
+
+
+THINGS = ["root", "tstop", "preset", "switch", "save", "end"]
+
+
+def instant(x, things, adjoint):
+    """Each thing happens at its own element of x."""
+    at = {"save": 1.5, "end": 2.0, **dict(zip(things, x, strict=True))}
+    callbacks = []
+    if "root" in at:
+        callbacks.append(
+            ode.ContinuousCallback(lambda t, u, p: u[1] - at["root"], lambda t, u, p: [u[0] + 1 + t, u[1]])
+        )
+    if "preset" in at:
+        callbacks.append(ode.PresetTimeCallback([at["preset"]], lambda t, u, p: [u[0] + 2 * t, u[1]]))
+
+    def f(t, u, p):
+        jumps = [weight * (t < at[name]) for name, weight in [("tstop", 3), ("switch", 5)] if name in at]
+        return [1 + sum(jumps) - u[0], 1]
+
+    options = {"callbacks": callbacks, "tstops": [at["tstop"]] if "tstop" in at else [], "adjoint": adjoint}
+    saveat = [at["save"]] if "save" in things else None
+    return ode.solve(f, [0, 0], (0, at["end"]), saveat=saveat, rtol=1e-7, atol=1e-9, **options).u[0, 0]
+
+
+def instant_exactly(x, things, order):
+    """The closed form, if the things happen in this order."""
+    at = {"end": 2.0, **dict(zip(things, x, strict=True))}
+    seen = "save" if "save" in things else "end"
+    t = at[seen]
+    u = 1 - np.exp(-t)
+    for name in set(things) - {"save", "end"}:
+        is_past = seen not in things or order.index(name) < order.index(seen)
+        if name in ("root", "preset"):
+            u = u + is_past * {"root": 1 + at[name], "preset": 2 * at[name]}[name] * np.exp(at[name] - t)
+        else:
+            u = u + {"tstop": 3, "switch": 5}[name] * (np.exp((at[name] if is_past else t) - t) - np.exp(-t))
+    return u
+
+
+def pairs(slow):
+    cases = itertools.product(itertools.combinations(THINGS, 2), [ode.DiscreteAdjoint(), INTERPOLATING], [False, True])
+    for things, adjoint, compiled in cases:
+        marks = [slow] if compiled or adjoint is INTERPOLATING else []
+        yield pytest.param(things, adjoint, compiled, marks=marks, id=f"{things} {type(adjoint).__name__} {compiled}")
+
+
+@pytest.mark.parametrize(("things", "adjoint", "compiled"), list(pairs(pytest.mark.slow)))
+def test_two_things_at_one_instant_give_the_derivative_of_one_order(things, adjoint, compiled):
+    both, x = fg.value_and_grad(lambda x: instant(x, things, adjoint)), np.ones(2)
+    found = np.hstack((fg.jit(both) if compiled else both)(x))
+    sides = [np.hstack(fg.value_and_grad(instant_exactly)(x, things, order)) for order in (things, things[::-1])]
+    assert any(np.allclose(found, side, atol=1e-5) for side in sides), (found, sides)
+
+
+@MODES
+def test_a_switch_at_a_constant_stop_keeps_its_derivative(transform):
+    assert transform(fg.grad(lambda end: infusion(end, tstops=[1.0])))(1.0) == pytest.approx(1 / np.e, rel=1e-5)
