@@ -10,7 +10,7 @@ from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.tape import Cotangents, vjp_flat
 from flatgrad.ad.primitives.effects import in_member, require
 from flatgrad.ad.primitives.products import adjoint
-from flatgrad.ad.primitives.solves import Stacked, diagonal, divide_left, divide_right, small_routine, triangle
+from flatgrad.ad.primitives.solves import Stacked, diagonal, divide_left, divide_right, lu, small_routine, triangle
 
 Values = Sequence[Value]
 
@@ -134,6 +134,30 @@ class QR(Decomposition):
         return [completed(factors[0], moved + q @ (turn - inside)), dr]
 
 
+class PivotedLU(Decomposition):
+    """``a -> (lu, order)`` as in solves.py, for code that uses the factors themselves."""
+
+    name = "pivoted_lu"
+
+    def evaluate(self, a: Value) -> list[Value]:
+        return lu.evaluate(a)
+
+    def infer(self, a: ArrayType) -> list[ArrayType]:
+        return lu.infer(a)
+
+    def routine(self, a: ArrayType) -> Routine | None:
+        return lu.routine(a)
+
+    def admit(self, a: Value, factors: Values, g: Cotangents | None) -> None:
+        require_derivative(diagonal(factors[0]) != 0, "the LU factors of a singular matrix have no derivative")
+
+    def push(self, a: Value, factors: Values, da: Value) -> list[Value]:
+        packed, order = factors
+        low, up = triangle(packed, True, strict=True) + np.eye(a.shape[-1], dtype=a.dtype), triangle(packed, False)
+        rates = divide_right(divide_left(low, np.take_along_axis(da, order[..., None], -2), True), up, False)
+        return [low @ triangle(rates, True, strict=True) + triangle(rates, False) @ up, order]
+
+
 class PseudoInverse(Decomposition):
     """``(a, cutoff) -> (pinv, rank, truncated)``, for a matrix that is not wide and a relative cutoff per matrix.
     ``truncated`` says that more than rounding noise was cut off."""
@@ -166,4 +190,4 @@ class PseudoInverse(Decomposition):
         return [dp, rank, truncated]
 
 
-cholesky, qr, pseudo_inverse = Cholesky(), QR(), PseudoInverse()
+cholesky, qr, pivoted_lu, pseudo_inverse = Cholesky(), QR(), PivotedLU(), PseudoInverse()

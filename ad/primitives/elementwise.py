@@ -195,6 +195,11 @@ def _real(dtype: Any) -> Any:
     return np.finfo(dtype).dtype if dtype.kind == "c" else dtype
 
 
+def _other_side(x: Value, function: np.ufunc, angle: Value) -> Value:
+    """sqrt(1 - x²). On a branch cut only the angle tells which root that is."""
+    return function(angle) if x.dtype.kind == "c" else np.sqrt((1 - x) * (1 + x))
+
+
 def _libm(ufunc: Any, *partials: Partial, name: str | None = None, **c: str) -> Elementwise:
     operands = ", ".join(f"{{{i}}}" for i in range(ufunc.nin))
     return Elementwise(ufunc, *partials, name=None, **{"f": f"{name or ufunc.__name__}{{f}}({operands})", **c})  # type: ignore[arg-type]
@@ -277,8 +282,8 @@ _own(np.logaddexp2, "f", lambda out, x, y: _softmax_weight(x, y, out, np.exp2),
 _libm(np.tan, lambda out, x: 1 + out * out)
 _libm(np.sinh, lambda _, x: np.cosh(x), c="fg_sinh_{t}({0})")
 _libm(np.cosh, lambda _, x: np.sinh(x), c="fg_cosh_{t}({0})")
-_libm(np.arcsin, lambda _, x: 1 / np.sqrt((1 - x) * (1 + x)), name="asin")
-_libm(np.arccos, lambda _, x: -1 / np.sqrt((1 - x) * (1 + x)), name="acos")
+_libm(np.arcsin, lambda out, x: 1 / _other_side(x, np.cos, out), name="asin")
+_libm(np.arccos, lambda out, x: -1 / _other_side(x, np.sin, out), name="acos")
 _libm(np.arctan, lambda _, x: 1 / (1 + x * x), name="atan")
 _libm(np.arctan2, lambda _, y, x: x / np.hypot(x, y) / np.hypot(x, y),
       lambda _, y, x: -y / np.hypot(x, y) / np.hypot(x, y), name="atan2")

@@ -39,3 +39,28 @@ class Fourier(Linear):
 
 
 fft, ifft, rfft, irfft = map(Fourier, ("fft", "ifft", "rfft", "irfft"))
+
+
+class Trigonometric(Linear):
+    """``scipy.fft``'s dct or dst of real values, in the scaling that makes it orthogonal."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def evaluate(self, x: Value, type: int) -> Value:
+        import scipy.fft
+
+        return getattr(scipy.fft, self.name)(x, type, norm="ortho")
+
+    def infer(self, x: ArrayType, type: int) -> ArrayType:
+        return x
+
+    def transpose(self, g: Value, x: ArrayType, type: int) -> Value:
+        return self(g, type=INVERSE_TYPE[type])
+
+    def batch(self, args: Sequence[Value], batched: Flags, type: int) -> Value:
+        return self(*args, type=type)
+
+
+INVERSE_TYPE = {1: 1, 2: 3, 3: 2, 4: 4}
+dct, dst = Trigonometric("dct"), Trigonometric("dst")

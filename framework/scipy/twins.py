@@ -108,7 +108,7 @@ def _run_ours(cover: Cover, name: str, original: Any, owner: tuple[Any, ...], ar
     return cover.function(*owner, **_by_name(cover, name, theirs, given))
 
 
-def _not_covered(name: str) -> TraceError:
+def not_covered(name: str) -> TraceError:
     return TraceError(
         f"{user_line()} passes a traced value to scipy.{name}, which flatgrad does not cover; docs/scipy.md lists "
         "what it does. Write it with those functions, or give it a rule with custom_vjp"
@@ -136,7 +136,7 @@ class Twin:
                 if not isinstance(error, TraceError) and state.refusal is refusal:
                     raise
                 if cover is None:
-                    raise _not_covered(self._name) from error
+                    raise not_covered(self._name) from error
                 state.refusal = refusal
         return _run_ours(cover, self._name, original, self._owner, args, kwargs)
 
@@ -144,11 +144,11 @@ class Twin:
         """Some of SciPy's functions are NumPy code that traces as it is. None of them solves for a user's function."""
         solves = any(callable(x) and not isinstance(x, type) for x in (*args, *kwargs.values()))
         if solves or any(type(x) is Likeness for x in self._owner):
-            raise _not_covered(self._name) from None
+            raise not_covered(self._name) from None
         try:
             return self.__wrapped__(*self._owner, *args, **kwargs)
         except Exception as error:
-            raise _not_covered(self._name) from error
+            raise not_covered(self._name) from error
 
     def __repr__(self) -> str:
         return f"<flatgrad.scipy.{self._name}>"
@@ -180,7 +180,7 @@ class Likeness(Opaque):
         if name.startswith("_") or not hasattr(cls, name):
             raise AttributeError(f"a traced {cls.__name__} has no attribute {name!r}")
         if not inspect.isroutine(getattr(cls, name)):
-            raise _not_covered(f"{_public_name(cls)}.{name}")
+            raise not_covered(f"{_public_name(cls)}.{name}")
         return _method(self, cls, name, getattr(cls, name))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

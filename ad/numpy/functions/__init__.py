@@ -17,6 +17,7 @@ from flatgrad.ad.numpy.functions import (  # noqa: F401
     shapes,
     sorting,
     special,
+    spectral,
     statistics,
     ufunc_methods,
     ufuncs,

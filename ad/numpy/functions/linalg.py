@@ -172,7 +172,7 @@ def matrix_rank(A: Any, tol: Any = None, hermitian: bool = False, *, rtol: Any =
     return np.sum(s > (np.max(s, -1, initial=0) * rtol if tol is None else asvalue(tol))[..., None], -1)
 
 
-def _pseudo_inverse(a: Value, cutoff: Any) -> tuple[Value, Value]:
+def pseudo_inverse(a: Value, cutoff: Any) -> tuple[Value, Value]:
     """The pseudo-inverse and the rank."""
     wide = a.shape[-2] < a.shape[-1]
     cutoff = np.broadcast_to(converted(asvalue(cutoff), np.dtype(np.float64)), a.shape[:-2])
@@ -186,7 +186,7 @@ def pinv(a: Any, rcond: Any = None, hermitian: bool = False, *, rtol: Any = _DEF
         raise ValueError("`rtol` and `rcond` can't be both set.")
     a = matrices(a, square=hermitian)
     rtol = max(a.shape[-2:]) * np.finfo(a.dtype).eps if rtol is None else rtol
-    return _pseudo_inverse(decompositions.mirrored(a, True) if hermitian else a, rtol if rcond is None else rcond)[0]
+    return pseudo_inverse(decompositions.mirrored(a, True) if hermitian else a, rtol if rcond is None else rcond)[0]
 
 
 @implements(np.linalg.lstsq)
@@ -197,7 +197,7 @@ def lstsq(a: Any, b: Any, rcond: Any = None) -> tuple[Value, ...]:
         raise np.linalg.LinAlgError(f"{user_line()}: lstsq cannot fit the shape {b.shape} with the shape {a.shape}")
     (m, n), dtype, eps = a.shape, common_dtype(a, b), np.finfo(np.float64).eps
     a, real = double(a, b), np.finfo(dtype).dtype
-    inverse, rank = _pseudo_inverse(a, eps * max(m, n) if rcond is None else np.where(rcond < 0, eps, rcond))
+    inverse, rank = pseudo_inverse(a, eps * max(m, n) if rcond is None else np.where(rcond < 0, eps, rcond))
     x = inverse @ b
     for _ in range(2):  # a product with an inverse leaves a residual of eps * cond, and these steps remove it
         x = x + stop_gradient(inverse @ (b - a @ x))

@@ -1,26 +1,78 @@
 """The ufuncs of ``scipy.special`` on traced arrays. They are registered by name, so SciPy is not imported."""
 
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 
-from flatgrad.ad.core import Value
 from flatgrad.ad.core.dispatch import implements
 from flatgrad.ad.core.errors import TraceError, user_line
+from flatgrad.ad.core.types import Casting, DTypeLike, Operand, Value
 from flatgrad.ad.numpy.functions.ufuncs import loop_operands
 from flatgrad.ad.primitives.elementwise import converted
-from flatgrad.ad.primitives.special import HOLOMORPHIC, SPECIAL, scipy_function
+from flatgrad.ad.primitives.special import HOLOMORPHIC, PARTS, SPECIAL, scipy_function, student_cdf
 
 
 def _register(name: str) -> None:
     @implements(name)
-    def call(*operands: Any, dtype: Any = None, casting: str = "same_kind") -> Value:
+    def call(*operands: Operand, dtype: DTypeLike | None = None, casting: Casting = "same_kind") -> Value:
         values = loop_operands(scipy_function(name), operands, dtype, casting)
         if name not in HOLOMORPHIC and any(value.dtype.kind == "c" for value in values):
             raise TraceError(f"{user_line()} calls scipy.special.{name} on complex values, but only real ones trace")
         return SPECIAL[name](*values)
 
 
+def _register_parts(name: str) -> None:
+    @implements(name)
+    def call(x: Operand) -> tuple[Value, ...]:
+        (value,) = loop_operands(scipy_function(name), [x])
+        return tuple(part(value) for part in PARTS[name])
+
+
+def _composed(name: str) -> Callable[[Callable[..., Value]], None]:
+    """For a ufunc that is a formula of others."""
+
+    def decorate(formula: Callable[..., Value]) -> None:
+        @implements(name)
+        def call(*operands: Operand) -> Value:
+            with np.errstate(all="ignore"):
+                return formula(*loop_operands(scipy_function(name), operands))
+
+    return decorate
+
+
+@_composed("voigt_profile")
+def _voigt(x: Value, sigma: Value, gamma: Value) -> Value:
+    is_sharp = sigma == 0
+    width = np.where(is_sharp, 1, sigma) * 2**0.5
+    blurred = SPECIAL["wofz"]((x + 1j * gamma) / width).real / (width * np.pi**0.5)
+    lorentzian = gamma / np.pi / (x * x + gamma * gamma)
+    curvature = lorentzian * (6 * x * x - 2 * gamma * gamma) / (x * x + gamma * gamma) ** 2
+    return np.where(is_sharp, lorentzian + sigma * sigma / 2 * curvature, blurred)
+
+
+@_composed("huber")
+def _huber(delta: Value, r: Value) -> Value:
+    return np.where(delta < 0, np.inf, np.where(np.abs(r) <= delta, r * r / 2, delta * (np.abs(r) - delta / 2)))
+
+
+@_composed("pseudo_huber")
+def _pseudo_huber(delta: Value, r: Value) -> Value:
+    return np.where(delta < 0, np.inf, np.where(delta == 0, 0, r * r / (1 + np.sqrt(1 + (r / delta) ** 2))))
+
+
+def _box_cox(logarithm: Value, power: Value) -> Value:
+    inside = logarithm * SPECIAL["exprel"](power * logarithm)
+    return np.where(np.isinf(logarithm) & (power != 0), np.expm1(power * logarithm) / power, inside)
+
+
+_composed("stdtr")(student_cdf)
+_composed("boxcox")(lambda x, power: _box_cox(np.log(x), power))
+_composed("boxcox1p")(lambda x, power: _box_cox(np.log1p(x), power))
+_composed("exp10")(lambda x: 10**x)
+_composed("cosm1")(lambda x: -2 * np.sin(x / 2) ** 2)
+
+for _name in PARTS:
+    _register_parts(_name)
 for _name in SPECIAL:
     if _name != "zeta":  # SciPy's is a Python function, which does not dispatch
         _register(_name)

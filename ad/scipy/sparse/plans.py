@@ -127,6 +127,13 @@ def contraction(a: Pattern, b: Pattern, format: str) -> Pairing:
 
 
 @planned
+def kronecker(a: Pattern, b: Pattern) -> Assembly:
+    """The Kronecker product, and the place in it of each value of ``a`` times each of ``b``."""
+    rows, columns = ((i[:, None] * n + j).ravel() for i, j, n in zip(a.coords, b.coords, b.shape, strict=True))
+    return assemble("csr", (a.shape[0] * b.shape[0], a.shape[1] * b.shape[1]), (rows, columns))
+
+
+@planned
 def transposed(pattern: Pattern) -> Pattern:
     """The pattern of the transpose, which keeps the values in their order."""
     arrays = pattern.arrays[::-1] if pattern.format == "coo" else pattern.arrays

@@ -40,10 +40,11 @@ def _same(a: SciPyMatrix, b: SciPyMatrix) -> bool:
 
 
 class Direct(Method):
-    """LU factorisation. The last factors are kept, and serve for as long as the values stay the same."""
+    """LU factorisation. The last factors are kept, and serve for as long as the matrix stays the same.
+    A singular matrix is an error if ``strict``, and otherwise gives a warning and NaN."""
 
-    def __init__(self, permc_spec: str | None) -> None:
-        self.permc_spec, self.line = permc_spec, user_line()
+    def __init__(self, permc_spec: str | None, strict: bool = False) -> None:
+        self.permc_spec, self.strict, self.line = permc_spec, strict, user_line()
         self.last: tuple[Any, Any] | None = None
 
     def _factors(self, matrix: Any) -> Any:
@@ -55,7 +56,7 @@ class Direct(Method):
             try:
                 factors = scipy.sparse.linalg.splu(matrix.tocsc(), self.permc_spec)
             except RuntimeError as error:
-                if "singular" not in str(error):
+                if self.strict or "singular" not in str(error):
                     raise
                 factors = None
             last = self.last = matrix.copy(), factors
@@ -188,7 +189,9 @@ class Solve(Primitive):
 solve = Solve()
 
 
-def solve_by(name: str, A: Any, b: Any, method: Method, options: Sequence[Value] = ()) -> list[Value]:
+def solve_by(
+    name: str, A: Any, b: Any, method: Method, options: Sequence[Value] = (), adjoint: bool = False
+) -> list[Value]:
     if is_sparse(b) or hasattr(A, "matvec"):
         raise TraceError(f"{user_line()}: under a transform {name} takes a sparse matrix and a dense right-hand side")
     pattern, data = algebra.canonical((lift(A) if is_sparse(A) else from_dense(A)).value, "csr")
@@ -200,7 +203,7 @@ def solve_by(name: str, A: Any, b: Any, method: Method, options: Sequence[Value]
         )
     dtype = np.result_type(data.dtype, b.dtype, np.float32)
     operands = converted(data, dtype), converted(b if b.ndim == 2 else b[:, None], dtype), *plans.operands(pattern)
-    x, info = solve(*operands, *options, method=method, adjoint=False, derived=False)
+    x, info = solve(*operands, *options, method=method, adjoint=adjoint, derived=False)
     return [x[:, 0] if x.shape[1] == 1 else x, info]
 
 

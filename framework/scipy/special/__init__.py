@@ -1,6 +1,6 @@
 """``scipy.special`` for plain and traced values."""
 
 from flatgrad.scipy.mirrors import mirror
-from flatgrad.scipy.special import exponentials  # noqa: F401
+from flatgrad.scipy.special import exponentials, functions  # noqa: F401
 
 __getattr__, __dir__, __all__ = mirror(__name__)

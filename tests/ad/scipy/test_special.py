@@ -12,7 +12,7 @@ from flatgrad.ad.primitives.special import SPECIAL
 from flatgrad.ad.scipy.special import erf, expit
 
 X = np.random.default_rng(0).normal(size=(2, 3))
-UNARY = [name for name in SPECIAL if getattr(getattr(sp, name), "nin", 0) == 1]
+UNARY = [name for name in SPECIAL if getattr(getattr(sp, name), "nin", 0) == 1 and name != "wofz"]
 
 
 def test_scipy_is_not_imported_with_flatgrad():

@@ -194,7 +194,7 @@ def test_integers_lists_and_mixed_precision():
         (lambda a: linalg.qr(a, "raw"), "modes"),
         (lambda a: linalg.norm(a, 3), "Invalid norm order"),
         (lambda a: linalg.pinv(a, 0.1, rtol=0.1), "both"),
-        (lambda a: linalg.eig(a[:, :2]), "cannot trace"),
+        (lambda a: linalg.eig(a), "square"),
         (lambda a: linalg.det(a[:, :2].astype(np.float16)), "float16"),
     ],
 )

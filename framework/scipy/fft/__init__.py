@@ -1,0 +1,6 @@
+"""``scipy.fft`` for plain and traced values."""
+
+from flatgrad.scipy.fft import transforms  # noqa: F401
+from flatgrad.scipy.mirrors import mirror
+
+__getattr__, __dir__, __all__ = mirror(__name__)

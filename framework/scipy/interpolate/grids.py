@@ -1,0 +1,151 @@
+"""Interpolation on a rectilinear grid, as a product of one B-spline basis for each axis."""
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Sequence
+
+import numpy as np
+import scipy.interpolate as si
+
+from flatgrad.ad.core.errors import user_line
+from flatgrad.ad.core.types import Array, ArrayLike, Value
+from flatgrad.ad.numpy.boundary import to_user
+from flatgrad.scipy.interpolate.bsplines import basis, coefficients, default_knots
+from flatgrad.scipy.interpolate.samples import Interpolant, interval
+from flatgrad.scipy.operands import check, doubles, pick, trailing
+from flatgrad.scipy.twins import Likeness, covers, covers_method, refuse_option
+
+_DEGREES = {"nearest": 0, "linear": 1, "slinear": 1, "cubic": 3, "quintic": 5}
+Taps = Sequence[tuple[Value, Value]]  # along one axis: indices, and their weights
+
+
+def weighted_sum(table: Value, taps: Sequence[Taps]) -> Value:
+    """The sum over every choice of one tap for each of the first axes of ``table``."""
+    rest = table.ndim - len(taps)
+    if math.prod(map(len, taps)) <= 16:
+        choices = (zip(*choice, strict=True) for choice in itertools.product(*taps))
+        terms = [
+            pick(table, *indices) * trailing(functools.reduce(operator.mul, weights), rest)
+            for indices, weights in choices
+        ]
+        return sum(terms[1:], terms[0])
+    places, products, count = [], np.ones(()), len(taps)
+    for axis, own in enumerate(taps):
+        indices, weights = (np.stack(part) for part in zip(*own, strict=True))
+        shape = (*(len(own) if i == axis else 1 for i in range(count)), *indices.shape[1:])
+        places.append(indices.reshape(shape))
+        products = products * weights.reshape(shape)
+    return np.sum(pick(table, *places) * trailing(products, rest), tuple(range(count)))
+
+
+def _spline_taps(t: Value, k: int, x: Value, nu: int) -> Taps:
+    first, weights = basis(t, k, x, nu)
+    return [(first + r, weight) for r, weight in enumerate(weights)]
+
+
+def _fitted(grid: Sequence[Value], table: Value, degrees: Sequence[int]) -> tuple[list[Value], Value]:
+    """The knots of each axis, and the coefficients of the spline through the table."""
+    knots = [default_knots(x, k) for x, k in zip(grid, degrees, strict=True)]
+    for axis, (x, t, k) in enumerate(zip(grid, knots, degrees, strict=True)):
+        if k > 1:
+            table = np.moveaxis(coefficients(t, k, x, np.moveaxis(table, axis, 0)), 0, axis)
+    return knots, table
+
+
+@covers(si.RegularGridInterpolator, ignores="solver solver_args")
+def regular_grid(
+    points: Sequence[ArrayLike],
+    values: ArrayLike,
+    method: str = "linear",
+    bounds_error: bool = True,
+    fill_value: ArrayLike | None = np.nan,
+) -> Likeness:
+    table, grid = doubles(values), [doubles(x) for x in points]
+    if [x.shape for x in grid] != [(n,) for n in table.shape[: len(grid)]]:
+        raise ValueError(
+            f"{user_line()}: the points of shapes {[x.shape for x in grid]} do not fit {table.shape} values"
+        )
+    for axis, x in enumerate(grid):
+        falls = x[-1] < x[0]
+        grid[axis], table = np.where(falls, x[::-1], x), np.where(falls, np.flip(table, axis), table)
+        check(np.diff(grid[axis]) > 0, f"The points in dimension {axis} must be strictly ascending or descending")
+    options = {"method": method, "bounds_error": bounds_error, "fill_value": fill_value}
+    return Likeness(si.RegularGridInterpolator, grid=tuple(map(to_user, grid)), values=to_user(table), **options)
+
+
+def _coordinates(xi: ArrayLike, count: int) -> list[Value]:
+    if isinstance(xi, tuple) and len(xi) > 1:
+        columns = list(np.broadcast_arrays(*map(doubles, xi)))
+    else:
+        rows = doubles(xi[0] if isinstance(xi, tuple) else xi)
+        columns = list(np.moveaxis(rows.reshape(-1, count) if rows.ndim == 1 else rows, -1, 0))
+    if len(columns) != count:
+        raise ValueError(f"{user_line()}: the sample points xi have dimension {len(columns)}, but the grid has {count}")
+    return columns
+
+
+def _nearest(x: Value, at: Value) -> Value:
+    i = interval(x, at)
+    return i + ((at - pick(x, i)) / (pick(x, i + 1) - pick(x, i)) > 0.5)
+
+
+@covers_method(si.RegularGridInterpolator, "__call__")
+def call(self: Interpolant, xi: ArrayLike, method: str | None = None, nu: Sequence[int] | None = None) -> Array:
+    method, grid, table = method or self.method, [doubles(x) for x in self.grid], doubles(self.values)
+    if method not in _DEGREES:
+        refuse_option("interpolate.RegularGridInterpolator", f"method={method!r}")
+    k, columns = _DEGREES[method], _coordinates(xi, len(grid))
+    inside = functools.reduce(
+        operator.and_, [(at >= x[0]) & (at <= x[-1]) for x, at in zip(grid, columns, strict=True)]
+    )
+    if k == 0:
+        y = pick(table, *map(_nearest, grid, columns))
+    else:
+        knots, table = _fitted(grid, table, [k] * len(grid))
+        orders = [0] * len(grid) if nu is None else nu
+        y = weighted_sum(table, [_spline_taps(t, k, at, n) for t, at, n in zip(knots, columns, orders, strict=True)])
+    if self.bounds_error:
+        check(inside, "One of the requested xi is out of bounds")
+        return to_user(y)
+    rest = table.ndim - len(grid)
+    y = y if self.fill_value is None else np.where(trailing(inside, rest), y, doubles(self.fill_value))
+    return to_user(np.where(trailing(functools.reduce(operator.or_, map(np.isnan, columns)), rest), np.nan, y))
+
+
+@covers(si.interpn)
+def interpn(
+    points: Sequence[ArrayLike],
+    values: ArrayLike,
+    xi: ArrayLike,
+    method: str = "linear",
+    bounds_error: bool = True,
+    fill_value: ArrayLike | None = np.nan,
+) -> Array:
+    return call(regular_grid(points, values, method, bounds_error, fill_value), xi)
+
+
+@covers(si.RectBivariateSpline, ignores="maxit")
+def rect_bivariate(x: ArrayLike, y: ArrayLike, z: ArrayLike, kx: int = 3, ky: int = 3) -> Likeness:
+    grid, table = [doubles(x).ravel(), doubles(y).ravel()], doubles(z)
+    if table.shape != tuple(map(len, grid)):
+        raise ValueError(
+            f"{user_line()}: z has shape {table.shape}, but x and y have {len(grid[0])} and {len(grid[1])}"
+        )
+    check(np.concatenate([np.diff(points) for points in grid]) > 0, "x and y must be strictly increasing")
+    knots, table = _fitted(grid, table, (kx, ky))
+    return Likeness(si.RectBivariateSpline, tck=(*map(to_user, knots), to_user(table.ravel())), degrees=(kx, ky))
+
+
+@covers_method(si.BivariateSpline, "__call__")
+def surface(self: Interpolant, x: ArrayLike, y: ArrayLike, dx: int = 0, dy: int = 0, grid: bool = True) -> Array:
+    """FITPACK holds a point outside to the edge."""
+    *knots, c = map(doubles, self.tck)
+    at = np.broadcast_arrays(*((doubles(x).reshape(-1, 1), doubles(y).ravel()) if grid else (doubles(x), doubles(y))))
+    axes = list(zip(knots, self.degrees, at, (dx, dy), strict=True))
+    taps = [_spline_taps(t, k, np.where(p < t[k], t[k], np.where(p > t[-1], t[-1], p)), nu) for t, k, p, nu in axes]
+    return to_user(weighted_sum(c.reshape([len(t) - k - 1 for t, k, _, _ in axes]), taps))
+
+
+covers_method(si.BivariateSpline, "ev")(lambda self, xi, yi, dx=0, dy=0: surface(self, xi, yi, dx, dy, False))

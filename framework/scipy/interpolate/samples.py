@@ -1,0 +1,38 @@
+"""What the interpolators share: reading samples, and finding the interval of a point."""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from flatgrad.ad.core.errors import user_line
+from flatgrad.ad.core.types import ArrayLike, Value
+from flatgrad.ad.numpy.boundary import to_value
+from flatgrad.ad.primitives.elementwise import stop_gradient
+from flatgrad.scipy.operands import check, doubles
+
+Interpolant: TypeAlias = Any  # SciPy's object, or the Likeness that stands for it
+
+
+def samples(x: ArrayLike, y: ArrayLike, axis: int) -> tuple[Value, Value, int]:
+    """The points, the values with a row for each point, and the axis that those rows came from."""
+    points, values = doubles(x), doubles(y)
+    if points.ndim != 1 or points.dtype.kind == "c":
+        raise ValueError(f"{user_line()}: `x` must be 1-dimensional and real.")
+    axis = np.lib.array_utils.normalize_axis_index(axis, values.ndim)
+    if len(points) != values.shape[axis]:
+        raise ValueError(f"{user_line()}: The length of `y` along `axis`={axis} doesn't match the length of `x`")
+    return points, np.moveaxis(values, axis, 0), axis
+
+
+def require_increasing(x: Value) -> None:
+    check(np.diff(x) > 0, "`x` must be strictly increasing sequence.")
+
+
+def interval(knots: Value, x: Value, side: str = "right") -> Value:
+    """The number of the interval that holds each point. Points outside get the first or the last."""
+    return to_value(np.searchsorted(stop_gradient(knots[1:-1]), stop_gradient(x), side))  # type: ignore[call-overload]
+
+
+def placed(y: Value, count: int, axis: int) -> Value:
+    """Move the first ``count`` axes, which are those of the points, to where the samples' axis was."""
+    return np.moveaxis(y, range(count), range(axis, axis + count)) if axis else y

@@ -1,0 +1,157 @@
+"""QR, singular values and eigenvalues."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import scipy.linalg as sl
+
+from flatgrad.ad.core import type_of
+from flatgrad.ad.core.errors import user_line
+from flatgrad.ad.core.types import ArrayLike, Value
+from flatgrad.ad.numpy.functions import linalg
+from flatgrad.ad.numpy.functions.spectral import stays_real
+from flatgrad.ad.primitives import eigen, spectra
+from flatgrad.ad.primitives.decompositions import mirrored
+from flatgrad.ad.primitives.effects import host_call
+from flatgrad.ad.primitives.elementwise import stop_gradient
+from flatgrad.ad.primitives.products import adjoint
+from flatgrad.ad.primitives.solves import divide_left, divide_right
+from flatgrad.scipy.linalg.checks import covers_checked
+from flatgrad.scipy.operands import alike, inexact
+from flatgrad.scipy.twins import refuse_option
+
+Span = Sequence[int] | None
+
+covers_checked(sl.svdvals)(lambda a: linalg.svd(inexact(a), compute_uv=False))
+
+
+@covers_checked(sl.svd)
+def svd(a: ArrayLike, full_matrices: bool = True, compute_uv: bool = True) -> Value | tuple[Value, ...]:
+    result = linalg.svd(inexact(a), full_matrices, compute_uv)
+    return tuple(result) if compute_uv else result
+
+
+@covers_checked(sl.qr)
+def qr(a: ArrayLike, mode: str = "full") -> tuple[Value, ...]:
+    if mode not in ("full", "economic", "r"):
+        refuse_option("linalg.qr", f"mode={mode!r}")
+    q, r = linalg.qr(inexact(a), "reduced" if mode == "economic" else "complete")
+    return (r,) if mode == "r" else (q, r)
+
+
+def _span(subset: Span, n: int) -> slice:
+    first, last = (0, n - 1) if subset is None else map(int, subset)
+    if not 0 <= first <= last < n:
+        raise ValueError(f"{user_line()}: Requested eigenvalue indices are not valid. Valid range is [0, {n - 1}]")
+    return slice(first, last + 1)
+
+
+def _standard(a: ArrayLike, b: ArrayLike | None, lower: bool, type: int) -> tuple[Value, Callable[[Value], Value]]:
+    """The Hermitian matrix with the same eigenvalues, and the way from its vectors to the problem's."""
+    if b is None:
+        return linalg.matrices(inexact(a), square=True), lambda v: v
+    matrix, weight = (mirrored(linalg.matrices(x, square=True), lower) for x in alike(a, b))
+    if matrix.shape != weight.shape or type not in (1, 2, 3):
+        raise ValueError(f"{user_line()}: eigh needs a and b of one shape, and a type of 1, 2 or 3")
+    low = linalg.cholesky(weight)
+    up = adjoint(low)
+    reduced = divide_right(divide_left(low, matrix, True), up, False) if type == 1 else up @ matrix @ low
+    return reduced, lambda v: low @ v if type == 3 else divide_left(up, v, False)
+
+
+def _vectors_of(solver: Callable[..., tuple[np.ndarray, np.ndarray]], *arrays: np.ndarray) -> list[np.ndarray]:
+    return [solver(*arrays)[1]]
+
+
+def _signed_like(v: Value, solver: Callable[..., tuple[np.ndarray, np.ndarray]], *operands: Value) -> Value:
+    """``v`` with the signs or phases that this call of SciPy's gives. Its drivers differ in them."""
+    function = functools.partial(_vectors_of, solver)
+    (theirs,) = host_call(*map(stop_gradient, operands), function=function, types=(type_of(v),))
+    overlap = np.sum(stop_gradient(v).conj() * theirs, -2, keepdims=True)
+    return v * np.where(overlap == 0, 1, np.sign(overlap))
+
+
+@covers_checked(sl.eigvalsh, ignores="driver")
+def eigvalsh(
+    a: ArrayLike, b: ArrayLike | None = None, lower: bool = True, type: int = 1, subset_by_index: Span = None
+) -> Value:
+    matrix = _standard(a, b, lower, type)[0]
+    return spectra.eigvalsh(matrix, lower=bool(lower))[..., _span(subset_by_index, matrix.shape[-1])]
+
+
+@covers_checked(sl.eigh)
+def eigh(
+    a: ArrayLike,
+    b: ArrayLike | None = None,
+    lower: bool = True,
+    eigvals_only: bool = False,
+    type: int = 1,
+    subset_by_index: Span = None,
+    driver: str | None = None,
+) -> Value | tuple[Value, Value]:
+    if eigvals_only:
+        return eigvalsh(a, b, lower, type, subset_by_index)
+    matrix, restore = _standard(a, b, lower, type)
+    w, v = spectra.eigh(matrix, lower=bool(lower))
+    span = _span(subset_by_index, matrix.shape[-1])
+    solver = functools.partial(sl.eigh, lower=lower, type=type, subset_by_index=subset_by_index, driver=driver)
+    return w[..., span], _signed_like(restore(v[..., span]), solver, *alike(*([a] if b is None else [a, b])))
+
+
+def _tridiagonal(d: ArrayLike, e: ArrayLike, select: str, select_range: Span) -> tuple[Value, slice]:
+    if select not in ("a", "i", "all", "index"):
+        refuse_option("linalg.eigh_tridiagonal", f"select={select!r}")
+    main, off = alike(d, e)
+    if main.ndim != 1 or off.shape != (len(main) - 1,):
+        raise ValueError(f"{user_line()}: d {main.shape} must have one more element than e {off.shape}")
+    return np.diag(main) + np.diag(off, -1), _span(select_range if select[0] == "i" else None, len(main))
+
+
+@covers_checked(sl.eigvalsh_tridiagonal, ignores="tol lapack_driver")
+def eigvalsh_tridiagonal(d: ArrayLike, e: ArrayLike, select: str = "a", select_range: Span = None) -> Value:
+    matrix, span = _tridiagonal(d, e, select, select_range)
+    return spectra.eigvalsh(matrix, lower=True)[span]
+
+
+@covers_checked(sl.eigh_tridiagonal, ignores="tol")
+def eigh_tridiagonal(
+    d: ArrayLike, e: ArrayLike, eigvals_only: bool = False, select: str = "a", select_range: Span = None
+) -> Value | tuple[Value, Value]:
+    if eigvals_only:
+        return eigvalsh_tridiagonal(d, e, select, select_range)
+    matrix, span = _tridiagonal(d, e, select, select_range)
+    w, v = spectra.eigh(matrix, lower=True)
+    solver = functools.partial(sl.eigh_tridiagonal, select=select, select_range=select_range)
+    return w[span], _signed_like(v[:, span], solver, *alike(d, e))
+
+
+def _general_values(a: np.ndarray, b: np.ndarray, w: np.ndarray) -> list[np.ndarray]:
+    """For each value in SciPy's order, its place in ``w``."""
+    from scipy.optimize import linear_sum_assignment
+
+    return [linear_sum_assignment(np.abs(sl.eigvals(a, b)[:, None] - w))[1]]
+
+
+@covers_checked(sl.eigvals)
+def eigvals(a: ArrayLike, b: ArrayLike | None = None) -> Value:
+    if b is None:
+        return eigen.eigvals(linalg.matrices(inexact(a), square=True))
+    matrix, weight = alike(a, b)
+    if matrix.ndim != 2:
+        refuse_option("linalg.eigvals", "b and a stack of matrices (use vmap)")
+    w = eigen.eigvals(linalg.solve(weight, matrix))
+    places = type_of(w)._replace(dtype=np.dtype(np.int64))
+    (order,) = host_call(*map(stop_gradient, (matrix, weight, w)), function=_general_values, types=(places,))
+    return np.take_along_axis(w, order, 0)
+
+
+@covers_checked(sl.eig)
+def eig(a: ArrayLike, b: ArrayLike | None = None, right: bool = True) -> Value | tuple[Value, Value]:
+    if not right:
+        return eigvals(a, b)
+    if b is not None:
+        refuse_option("linalg.eig", "b and vectors (eigvals and eigh take b)")
+    matrix = linalg.matrices(inexact(a), square=True)
+    w, v, *_ = eigen.eig(matrix)
+    return w, v.real if stays_real(matrix, w) else v

@@ -1,0 +1,61 @@
+"""What the covers share to read their arguments and to raise SciPy's errors."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import numpy as np
+
+from flatgrad.ad.core.errors import user_line
+from flatgrad.ad.core.types import Value
+from flatgrad.ad.numpy.boundary import to_value
+from flatgrad.ad.numpy.handle import on_values
+from flatgrad.ad.primitives.effects import in_member, require
+from flatgrad.ad.primitives.elementwise import converted
+from flatgrad.ad.primitives.indexing import gather
+from flatgrad.ad.scipy.sparse.matrix import as_array
+from flatgrad.scipy.twins import covers
+
+Function = TypeVar("Function", bound=Callable[..., object])
+
+
+def covers_values(*originals: object, ignores: str = "") -> Callable[[Function], Function]:
+    """Like ``covers``, for a function that takes and gives immutable values. Other covers can call it as it is."""
+
+    def decorate(function: Function) -> Function:
+        covers(*originals, ignores=ignores)(on_values(function))
+        return function
+
+    return decorate
+
+
+def inexact(x: object, least: type[np.floating] = np.float32) -> Value:
+    """``x`` as a real or complex value of at least this precision. Integers become float64."""
+    value = to_value(as_array(x))
+    return converted(value, np.promote_types(value.dtype, least if value.dtype.kind in "fc" else np.float64))
+
+
+def doubles(x: object) -> Value:
+    return inexact(x, np.float64)
+
+
+def alike(*operands: object) -> list[Value]:
+    """The operands in their common real or complex dtype."""
+    values = [inexact(x) for x in operands]
+    return [converted(value, np.result_type(*(other.dtype for other in values))) for value in values]
+
+
+def pick(a: Value, *indices: Value) -> Value:
+    """``a[indices]`` for indices within bounds. Either may be traced while the other is plain."""
+    spread = np.broadcast_arrays(*(converted(to_value(index), np.dtype(np.int64)) for index in indices))
+    return gather(a, *spread, axes=tuple(range(len(indices))))
+
+
+def check(ok: Value | np.bool_, message: str, kind: type[Exception] = ValueError) -> None:
+    """Raise where ``ok`` is false, now or when the compiled code runs."""
+    line = user_line()
+    require(to_value(ok), lambda member: kind(f"{line}: {message}{in_member(member)}"))
+
+
+def trailing(x: Value, count: int) -> Value:
+    """``x`` with more axes of length one at its end."""
+    return x.reshape(x.shape + (1,) * count)

@@ -1,0 +1,6 @@
+"""``scipy.sparse`` for plain and traced values."""
+
+from flatgrad.scipy.mirrors import mirror
+from flatgrad.scipy.sparse import assembly, linalg  # noqa: F401
+
+__getattr__, __dir__, __all__ = mirror(__name__)

@@ -1,0 +1,6 @@
+"""``scipy.spatial.distance`` for plain and traced values."""
+
+from flatgrad.scipy.mirrors import mirror
+from flatgrad.scipy.spatial.distance import metrics  # noqa: F401
+
+__getattr__, __dir__, __all__ = mirror(__name__)
