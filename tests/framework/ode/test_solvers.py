@@ -38,7 +38,7 @@ def test_order(solver):
     assert np.log2(error(h) / error(h / 2)) == pytest.approx(solver.order, abs=0.3)
 
 
-@pytest.mark.parametrize(("solver", "order"), list(zip(SOLVERS, [4, 3, 3, 7], strict=True)), ids=str)
+@pytest.mark.parametrize(("solver", "order"), list(zip(SOLVERS[:3], [4, 3, 3], strict=True)), ids=str)
 def test_order_of_dense_output(solver, order):
     loose = {} if isinstance(solver, ode.RK4) else {"rtol": 1, "atol": 1}
 
@@ -47,8 +47,20 @@ def test_order_of_dense_output(solver, order):
         solution = ode.solve(riccati, riccati_solution(1), (1, 1 + h), solver=solver, dt0=h, saveat=times, **loose)
         return np.max(np.abs(solution.u - riccati_solution(times)))
 
-    h = 1 / 8 if order > 5 else 1 / 32
-    assert np.log2(local_error(h) / local_error(h / 2)) == pytest.approx(order + 1, abs=0.3)
+    assert np.log2(local_error(1 / 32) / local_error(1 / 64)) == pytest.approx(order + 1, abs=0.3)
+
+
+def test_dense_output_of_order_7():
+    """On the Riccati equation it reaches the rounding errors before its order shows, so there SciPy's is the oracle."""
+    fractions, options = np.array([0.3, 0.5, 0.8]), {"solver": ode.Dop853(), "rtol": 1, "atol": 1}
+
+    def rows(f, h):
+        return ode.solve(f, 0.5, (0, h), dt0=h, saveat=h * fractions, **options).u
+
+    errors = [np.max(np.abs(rows(lambda t, u, p: u, h) - np.exp(h * fractions) / 2)) for h in (1 / 2, 1 / 4)]
+    assert np.log2(errors[0] / errors[1]) == pytest.approx(8, abs=0.3)
+    theirs = solve_ivp(riccati, (0, 1), [0.5], "DOP853", fractions, args=(None,), first_step=1, rtol=1, atol=1)
+    np.testing.assert_allclose(rows(riccati, 1), theirs.y[0], rtol=1e-13)
 
 
 def test_arenstorf_orbit_matches_scipy():
