@@ -212,7 +212,8 @@ class _Lowering:
         )
         widest = max((x.element.buffer.nbytes for x in reads), default=0)
         blank = self.constant(np.zeros(widest // 8 + 1)) if reads else counter
-        self.add(LoopStep([limit, go, counter, trips], body, reads, saves, node.params["reverse"], blank))
+        self.add(step := LoopStep([limit, go, counter, trips], body, reads, saves, node.params["reverse"], blank))
+        step.is_counted = type(graph.outputs[0]) is not Var and bool(graph.outputs[0])
         return [trips, *carry, *(y.whole for y in saves)]
 
     def branch(self, node: Node) -> list[View]:

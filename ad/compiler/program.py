@@ -244,6 +244,8 @@ class Part(NamedTuple):
 class LoopStep(Step):
     """Runs ``body`` while ``go``, at most ``limit`` times. ``blank`` holds zeros, for reads past a sequence's end."""
 
+    is_counted = False  # whether the body never ends it early
+
     def __init__(
         self, control: Sequence[View], body: Block, xs: list[Part], ys: list[Part], reverse: bool, blank: View
     ) -> None:

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from flatgrad.ad.compiler.cuda import cublas
+from flatgrad.ad.compiler.cuda import libraries
 
 
 @pytest.fixture(
@@ -21,9 +21,10 @@ def cupy(request, monkeypatch):
 
 @pytest.fixture
 def simulated(monkeypatch):
+    from gpu import libraries as stand_ins
     from gpu import simulation
 
     monkeypatch.setitem(sys.modules, "cupy", simulation)
-    monkeypatch.setattr(cublas, "load_library", simulation.Cublas)
+    monkeypatch.setattr(libraries, "load", stand_ins.load)
     simulation.counts.clear()
     return simulation

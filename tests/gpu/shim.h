@@ -9,7 +9,7 @@
 #define __device__
 #define __forceinline__ inline
 #define __noinline__
-#define __align__(n) alignas(n)
+#define __align__(n) __attribute__((aligned(n)))
 
 static struct { unsigned x; } threadIdx, blockIdx, blockDim, gridDim;
 
@@ -19,6 +19,7 @@ template <class T> static T atomicMax(T *p, T x) { return std::exchange(*p, x > 
 template <class T> static T atomicExch(T *p, T x) { return std::exchange(*p, x); }
 template <class T> static T atomicCAS(T *p, T expected, T x) { return std::exchange(*p, *p == expected ? x : *p); }
 static void __threadfence() {}
+static void cudaGraphSetConditional(uint64_t handle, unsigned value) { *(unsigned *)handle = value; }
 
 namespace shim {
 

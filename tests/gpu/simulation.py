@@ -14,6 +14,7 @@ import types
 import weakref
 from pathlib import Path
 
+import cupy
 import numpy as np
 from cupy.cuda import nvrtc
 
@@ -24,7 +25,7 @@ counts = collections.Counter()  # of reads, launches and replays
 _streams, _pool = [], collections.defaultdict(list)
 
 
-def _now(what):
+def require_no_capture(what):
     assert get_current_stream().captured is None, f"{what} during a capture"
 
 
@@ -47,7 +48,7 @@ def _device(x):
 
 
 def _through(function, args, kwargs):
-    _now("an array operation")
+    require_no_capture("an array operation")
     return _device(function(*_plain(args), **{key: _plain(value) for key, value in kwargs.items()}))
 
 
@@ -64,6 +65,8 @@ class ndarray(np.lib.mixins.NDArrayOperatorsMixin):
         raise TypeError("Implicit conversion to a NumPy array is not allowed. Please use `.get()`")
 
     def __array_ufunc__(self, ufunc, method, *inputs, **kwargs):
+        if getattr(np, ufunc.__name__, None) is ufunc and not hasattr(cupy, ufunc.__name__):
+            return NotImplemented
         if any(hasattr(x, "__array_ufunc__") and not isinstance(x, ndarray | np.ndarray) for x in inputs):
             return NotImplemented
         return _through(getattr(ufunc, method), inputs, kwargs)
@@ -84,12 +87,13 @@ class ndarray(np.lib.mixins.NDArrayOperatorsMixin):
         return types.SimpleNamespace(ptr=self._array.ctypes.data)
 
     def get(self):
-        _now("a read")
+        require_no_capture("a read")
         counts["reads"] += 1
         return self._array.copy()
 
     def set(self, host):
-        _now("a write")
+        require_no_capture("a write")
+        counts["writes"] += 1
         assert (host.shape, host.dtype) == (self.shape, self.dtype)
         self._array[...] = host
 
@@ -121,6 +125,17 @@ class ndarray(np.lib.mixins.NDArrayOperatorsMixin):
         return str(self.get())
 
 
+def __getattr__(name):
+    """The ufuncs that CuPy has."""
+    if not isinstance(getattr(np, name, None), np.ufunc) or not hasattr(cupy, name):
+        raise AttributeError(name)
+    return getattr(np, name)
+
+
+def zeros(shape, dtype=float):
+    return _device(np.zeros(shape, dtype))
+
+
 def is_available():
     return True
 
@@ -131,7 +146,7 @@ def asarray(x, dtype=None, **options):
 
 def empty(shape, dtype):
     """Filled with bytes that are NaN, -1 and a bad address."""
-    _now("an allocation")
+    require_no_capture("an allocation")
     if np.prod(shape) > 2**28:
         raise MemoryError("out of memory on the simulated device")
     size = int(np.prod(shape)) * np.dtype(dtype).itemsize
@@ -145,6 +160,8 @@ def empty(shape, dtype):
 
 
 class Stream:
+    done = True
+
     def __init__(self, non_blocking=False):
         self.ptr, self.captured = id(self), None
 
@@ -168,6 +185,10 @@ class Stream:
 
     def synchronize(self):
         pass
+
+
+def stream_at(ptr):
+    return next(stream for stream in _streams if stream.ptr == ptr)
 
 
 def get_current_stream():
@@ -221,6 +242,7 @@ def _module(code, options):
 class RawModule:
     def __init__(self, code, options):
         self._kernels = _module(code, options)
+        counts["modules"] += 1
 
     def get_function(self, name):
         run, count = self._kernels[name]
@@ -236,30 +258,3 @@ class RawModule:
             get_current_stream().submit(work)
 
         return launch
-
-
-class Cublas:
-    """Like the real library, it submits its products to the stream that it was last given."""
-
-    def __init__(self):
-        self._library = _cublas()
-
-    def __getitem__(self, name):
-        def call(*args):
-            if name == "cublasSetStream_v2":
-                self._stream = next(stream for stream in _streams if stream.ptr == args[1].value)
-            if "gemm" not in name:
-                return self._library[name](*args)
-
-            def work():
-                assert not self._library[name](*args)
-
-            counts["products"] += 1
-            return self._stream.submit(work)
-
-        return call
-
-
-@functools.cache
-def _cublas():
-    return _build(["gcc", "-O2", "-x", "c"], (HERE / "cublas.c").read_text())

@@ -150,7 +150,7 @@ def test_a_step_is_replayed_and_reads_nothing_back(simulated):
         if call == 8:
             simulated.counts.clear()
         state = jitted(*state, *data, 1.0)
-    assert simulated.counts == {"replays": 4}
+    assert simulated.counts == {"replays": 4, "writes": 4}  # the scale goes to the device
 
 
 @pytest.mark.cuda

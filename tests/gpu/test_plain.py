@@ -5,7 +5,8 @@ import sys
 
 import numpy as np
 import pytest
-from oracles import assert_same
+from oracles import assert_same, with_gradient
+from primitives import CASES
 from programs import W, X
 
 import flatgrad as fg
@@ -86,3 +87,26 @@ def test_without_a_device_to_gpu_says_what_to_install(setup, cause):
 def test_host_scalars_stay_on_the_host_after_a_call_on_the_gpu(cupy):
     f = fg.jit(np.negative)
     assert [type(f(x)) for x in (fg.to_gpu(np.array(2.0)), np.float64(2))] == [cupy.ndarray, np.float64]
+
+
+def layered(x, w, i):
+    y = np.concatenate([np.tanh(x @ w), x.T.T[:, ::-1] + x.max(0)], 1)[i]
+    return np.sum(np.where(y > 0, y, 0.1 * y)[1:] ** 2)
+
+
+def test_another_shape_compiles_nothing(cupy):
+    f, rng = fg.value_and_grad(layered, (0, 1)), np.random.default_rng(0)
+    for n in (3, 4):
+        args = rng.normal(size=(n + 2, n)), rng.normal(size=(n, n)), rng.integers(n, size=7 * n)
+        getattr(cupy, "counts", {}).clear()
+        assert_same(fg.to_cpu(f(*fg.to_gpu(args))), f(*args))
+    assert not getattr(cupy, "counts", {}).get("modules")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("cupy", ["device"], indirect=True)
+@pytest.mark.parametrize("name", CASES)
+def test_each_primitive(cupy, name):
+    f, *args = CASES[name]
+    g = with_gradient(f, args)
+    assert_same(fg.to_cpu(g(*fg.to_gpu(args))), g(*args))

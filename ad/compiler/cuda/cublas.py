@@ -1,75 +1,58 @@
-"""Large products by cuBLAS. It is called directly, because CuPy refuses it while a CUDA graph is being captured."""
+"""Products by cuBLAS. A stack of them is one call."""
 
-import ctypes
-import functools
-from typing import Any
+import math
+from collections.abc import Iterable, Sequence
+from ctypes import c_longlong, c_void_p
 
 from flatgrad.ad.compiler import products
+from flatgrad.ad.compiler.cuda.libraries import Handles, LibraryCall, Stacks, letter, number
 from flatgrad.ad.compiler.program import ProductStep, View
 
-_FROM = 2**20  # multiplications per matrix
-_LONGEST = 4096  # the longest sum that is left to one thread
-_WORKSPACE = 32 * 2**20  # bytes, as NVIDIA advises for its largest cards
-
-
-def _stacked(view: View) -> View | None:
-    """The view with one axis for the whole stack."""
-    *_, rows, columns = view.shape
-    return view.reshape((view.size // (rows * columns), rows, columns))
+_FROM = 2**18  # multiplications in all
+_FROM_EACH = 2**12  # multiplications per matrix
+_LONGEST = 256  # the longest sum that is left to one thread
 
 
 def suits(product: ProductStep) -> bool:
-    stacks = [_stacked(view) for view in (product.a, product.b, product.c)]
     p = products.Matrices.of(product)
-    regular = all(stack and stack.strides[0] >= 0 for stack in stacks)
-    return regular and (p.m * p.n * p.k >= _FROM or p.k > _LONGEST) and products.blas_call(product) is not None
+    is_large = product.work >= _FROM and p.m * p.n * p.k >= _FROM_EACH
+    return (is_large or p.k > _LONGEST) and products.blas_call(product) is not None
 
 
-def load_library() -> Any:
-    from cuda.pathfinder import load_nvidia_dynamic_lib
-
-    return ctypes.CDLL(load_nvidia_dynamic_lib("cublas").abs_path)
-
-
-@functools.cache
-def handle_for(cupy: Any, device: int, thread: int, stream: int) -> "Handle":
-    """Programs share a handle and its workspace wherever they cannot run at the same time."""
-    return Handle(cupy)
+def _stride(view: View) -> int | None:
+    """From one matrix to the next, if that is the same throughout the stack."""
+    *_, rows, columns = view.shape
+    stack = view.reshape((view.size // (rows * columns), rows, columns))
+    return None if stack is None or stack.strides[0] < 0 else stack.strides[0]
 
 
-class Handle:
-    def __init__(self, cupy: Any) -> None:
-        self._library, self._handle = load_library(), ctypes.c_void_p()
-        self._workspace = cupy.empty(_WORKSPACE, "u1")
-        self._call("Create_v2", ctypes.byref(self._handle))
+class Gemm(LibraryCall):
+    """Like BLAS it sees rows as columns, so it is asked for b' a'."""
 
-    def _call(self, name: str, *arguments: Any) -> None:
-        if status := self._library[f"cublas{name}"](*arguments):
-            raise RuntimeError(f"cublas{name} failed with status {status}")
-
-    def use(self, stream: Any) -> None:
-        """Setting the stream forgets the workspace, without which cuBLAS would allocate during a capture."""
-        self._call("SetStream_v2", self._handle, ctypes.c_void_p(stream.ptr))
-        self._call(
-            "SetWorkspace_v2", self._handle, ctypes.c_void_p(self._workspace.data.ptr), ctypes.c_size_t(_WORKSPACE)
-        )
-
-    def multiply(self, product: ProductStep, addresses: list[int]) -> None:
-        """``addresses`` are those of a, b and c. Like BLAS it sees rows as columns, so it is asked for b' a'."""
-        found, stacks = products.blas_call(product), [_stacked(view) for view in (product.a, product.b, product.c)]
+    def __init__(self, product: ProductStep) -> None:
+        found = products.blas_call(product)
         assert found is not None
-        p, forms = found
-        given = {
-            name: (ctypes.c_void_p(address), stack.strides[0], stack.shape[0])
-            for name, address, stack in zip("abc", addresses, filter(None, stacks), strict=True)
-        }
-        a, b, c = (
-            (given[name][0], leading, ctypes.c_longlong(given[name][1]))
-            for name, (_, leading) in zip((p.a, p.b, "c"), forms, strict=True)
-        )
-        number, letter = (ctypes.c_float, "S") if product.c.dtype.itemsize == 4 else (ctypes.c_double, "D")
-        alpha, beta = ctypes.byref(number(1)), ctypes.byref(number(product.add))
-        turned = [int(forms[i][0] == "T") for i in (1, 0)]
-        self._call(
-            f"{letter}gemmStridedBatched", self._handle, *turned, p.n, p.m, p.k, alpha, *b, *a, beta, *c, given["c"][2]
-        )
+        p, ((a_form, lda), (b_form, ldb), (_, ldc)) = found
+        super().__init__([product.b, product.a, product.c] if p.a == "a" else [product.a, product.b, product.c])
+        dtype = product.c.dtype
+        self._name, self._count = f"{letter(dtype)}gemm", math.prod(product.c.shape[:-2])
+        self._sizes = int(b_form == "T"), int(a_form == "T"), p.n, p.m, p.k, number(1, dtype)
+        self._leading, self._beta = (ldb, lda, ldc), number(product.add, dtype)
+        self._strides = [_stride(view) for view in self.views]
+        self._stacks = Stacks(self, self.views) if None in self._strides else None
+
+    def start(self, handles: Handles, scratch: int, *addresses: int) -> None:
+        if self._stacks is None:
+            strides = [c_longlong(stride or 0) for stride in self._strides]
+            matrices = zip(map(c_void_p, addresses), self._leading, strides, strict=True)
+            return self._multiply(handles, "StridedBatched", matrices, self._count)
+        places = self._stacks.offsets.T + addresses
+        if not (places % 16).any():  # cuBLAS cannot see the addresses in a list, and may count on their alignment
+            lists = zip(self._stacks.lists(scratch, *addresses), self._leading, strict=True)
+            return self._multiply(handles, "Batched", lists, self._count)
+        for own in places.tolist():
+            self._multiply(handles, "_v2", zip(map(c_void_p, own), self._leading, strict=True))
+
+    def _multiply(self, handles: Handles, form: str, matrices: Iterable[Sequence[object]], *count: int) -> None:
+        b, a, c = matrices
+        handles.blas(self._name + form, *self._sizes, *b, *a, self._beta, *c, *count)

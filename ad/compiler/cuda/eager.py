@@ -1,25 +1,35 @@
-"""One primitive on the GPU outside jit: a program of one node, built once for its operands' types."""
+"""One primitive on the GPU outside jit.
+
+The common ones take a kernel that serves every shape, ours or CuPy's. Any other is a program of one node.
+"""
 
 import functools
+import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from flatgrad.ad.compiler.cuda.executable import CompiledForGpu
+from flatgrad.ad.compiler.cuda import elementwise, hosting
+from flatgrad.ad.compiler.cuda.executable import CompiledForGpu, as_cupy
+from flatgrad.ad.compiler.operations import has_arithmetic
 from flatgrad.ad.core import ArrayType, Primitive, Value, concrete, type_of
 from flatgrad.ad.core.device import Resident
 from flatgrad.ad.core.graph import Closure, stage
+from flatgrad.ad.core.types import Array, Params
 from flatgrad.ad.primitives.effects import barrier, check
-from flatgrad.ad.primitives.elementwise import stop_gradient
+from flatgrad.ad.primitives.elementwise import Elementwise, stop_gradient
+from flatgrad.ad.primitives.indexing import scatter
 
 
-def apply(primitive: Primitive, args: Sequence[Value], params: dict[str, Any]) -> Any:
+def apply(primitive: Primitive, args: Sequence[Value], params: Params) -> Any:
     if primitive.view or primitive in (barrier, stop_gradient):
         return Resident(primitive.evaluate(args[0].array, **params))
     if primitive is check and concrete(np.all(args[0])):
         return []
+    if (results := _for_any_shape(primitive, args, params)) is not None:
+        return [Resident(result) for result in results] if primitive.multiple else Resident(results)
     inplace, types = params.pop("inplace", False), tuple(map(type_of, args))
     if "graphs" in params:
         saved = [*types, *primitive.infer(*types, **params)]
@@ -28,13 +38,25 @@ def apply(primitive: Primitive, args: Sequence[Value], params: dict[str, Any]) -
     once = "graphs" in params or primitive.effect  # such parameters never come up again
     build = _compiled.__wrapped__ if once else _compiled
     cupy = sys.modules["cupy"]
-    results = build((cupy, cupy.cuda.runtime.getDevice()), primitive, types, tuple(params.items()), inplace)(*args)
-    return [Resident(result) for result in results] if primitive.multiple else Resident(results[0])
+    outputs = build((cupy, cupy.cuda.runtime.getDevice()), primitive, types, tuple(params.items()), inplace)(*args)
+    return [Resident(result) for result in outputs] if primitive.multiple else Resident(outputs[0])
+
+
+def _for_any_shape(primitive: Primitive, args: Sequence[Value], params: Params) -> Array | None:
+    if isinstance(primitive, Elementwise):
+        result, dtypes = primitive.infer(*map(type_of, args), **params), [arg.dtype for arg in args]
+        expression = primitive.code([f"x{k}" for k in range(len(args))], dtypes, **params)
+        if expression is not None and all(map(has_arithmetic, [result.dtype, *dtypes])):
+            return elementwise.apply(expression, list(map(as_cupy, args)), result)
+    is_sum = primitive is scatter and params["add"] and args[0].dtype.char in "fd"
+    if (is_sum or primitive.name in hosting.ON_CUPY) and all(math.prod(arg.shape) for arg in args):
+        return primitive.evaluate(*map(as_cupy, args), **params)
+    return None
 
 
 @functools.lru_cache(1024)
 def _compiled(
-    device: Any, primitive: Primitive, types: Sequence[ArrayType], params: Any, inplace: bool
+    device: object, primitive: Primitive, types: Sequence[ArrayType], params: Iterable[tuple], inplace: bool
 ) -> CompiledForGpu:
     def node(*values: Value) -> Sequence[Value]:
         result = primitive(*values, **dict(params))

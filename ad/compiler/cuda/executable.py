@@ -17,13 +17,18 @@ from flatgrad.ad.compiler.simplify import simplify
 from flatgrad.ad.core import Value, is_weak
 from flatgrad.ad.core.device import Resident, is_cupy, to_gpu
 from flatgrad.ad.core.graph import Closure, Node
+from flatgrad.ad.core.types import Array
 from flatgrad.ad.primitives.effects import check
 
 _SLOT = 32  # bytes for a scalar from the host, enough for any dtype
 
 
+def as_cupy(value: Value) -> Array:
+    return value.array if type(value) is Resident else value if is_cupy(value) else to_gpu(np.asarray(value))
+
+
 def _on_device(value: Value) -> Any:
-    array = value.array if type(value) is Resident else value if is_cupy(value) else to_gpu(np.asarray(value))
+    array = as_cupy(value)
     return array if array.flags.c_contiguous else array.copy()
 
 

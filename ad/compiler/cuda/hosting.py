@@ -1,53 +1,53 @@
 """The nodes of a GPU program that have no kernel: CuPy computes some, and the others visit the host."""
 
+import sys
 import warnings
-from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
 from flatgrad.ad.compiler.program import CallStep
 from flatgrad.ad.compiler.reports import evaluate
+from flatgrad.ad.core import Primitive
 from flatgrad.ad.core.device import to_cpu
+from flatgrad.ad.core.types import Values
 from flatgrad.ad.primitives.effects import HostCall
 from flatgrad.ad.primitives.elementwise import Elementwise
 
 # Those whose ``evaluate`` uses only functions that NumPy hands on to CuPy.
-_ON_CUPY = {
+ON_CUPY = {
     "argmax", "argmin", "argsort", "searchsorted", "running_add", "sum", "prod", "max", "min", "cast", "matmul",
-    "update", "convolution", "fft", "ifft", "rfft", "irfft", "det", "slogdet", "qr", "eigh", "svd", "pinv",
+    "update", "gather", "concatenate", "copy", "det", "slogdet", "qr", "eigh", "svd", "pinv",
 }  # fmt: skip
 
 
-def _compute(call: CallStep, operands: Sequence[Any]) -> Sequence[Any]:
+def _is_cupys_ufunc(primitive: Primitive, operands: Values) -> bool:
+    if not isinstance(primitive, Elementwise) or not isinstance(primitive.function, np.ufunc):
+        return False
+    if primitive.function is np.reciprocal and operands[0].dtype.kind in "iu":  # CuPy's differs from NumPy's at 0
+        return False
+    return hasattr(sys.modules["cupy"], primitive.function.__name__)
+
+
+def _compute(call: CallStep, operands: Values) -> Values:
     primitive = call.node.primitive
-    is_ufunc = isinstance(primitive, Elementwise) and isinstance(primitive.function, np.ufunc)
-    if is_ufunc or primitive.name in _ON_CUPY:
+    if primitive.name in ON_CUPY or _is_cupys_ufunc(primitive, operands):
         return evaluate(call.node, operands)
-    if not isinstance(primitive, HostCall) and not primitive.effect:
+    if not isinstance(primitive, HostCall) and not primitive.effect and any(array.size for array in operands):
         warnings.warn(f"{primitive.name} has no GPU form at this size, so it is computed on the host", stacklevel=1)
     return evaluate(call.node, [array[()] for array in to_cpu(list(operands))])
-
-
-def logged_operands(call: CallStep, fetch: Callable[[int], np.ndarray]) -> list[np.ndarray]:
-    """The operands of a deferred call, which lie one after another in what ``fetch(nbytes)`` gives."""
-    edges = np.cumsum([0, *(view.size * view.dtype.itemsize for view in call.operands)])
-    content = fetch(int(edges[-1])) if edges[-1] else np.zeros(0, np.uint8)
-    spans = zip(call.operands, edges, edges[1:], strict=False)
-    return [content[start:stop].copy().view(view.dtype).reshape(view.shape) for view, start, stop in spans]
 
 
 class Effects:
     """Makes the calls of one run. When the run starts again, what has been printed or sent is not repeated."""
 
     def __init__(self) -> None:
-        self._done: list[Sequence[Any]] = []
+        self._done: list[Values] = []
         self._count = 0
 
     def rewind(self) -> None:
         self._count = 0
 
-    def run(self, call: CallStep, operands: Sequence[Any]) -> Sequence[Any]:
+    def run(self, call: CallStep, operands: Values) -> Values:
         if not call.node.primitive.effect:
             return _compute(call, operands)
         if self._count == len(self._done):

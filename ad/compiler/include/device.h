@@ -1,17 +1,19 @@
 /* What a thread of the GPU has in place of the CPU's runtime. */
 
-/* One run of a program. runner.py reads it back. */
+/* One run of a program. record.py reads it back. */
 struct fg_run {
   u64 first; /* the earliest failure: the number of its launch, then its element or member */
   i64 status, lock;
   char *heap, *log; /* the log is a list of calls that the host has yet to make, the latest first */
   u64 heap_size, heap_used;
+  i64 stop; /* the host sets it on Ctrl-C */
   fg_report report;
 };
 
 struct fg_context {
   fg_run *run;
   char *start, *top, *end; /* the piece of the heap that this thread's tapes grow in */
+  i64 fuel;                /* work left until the next look for Ctrl-C */
   fg_report report;
 };
 
@@ -20,7 +22,7 @@ typedef char *fg_mark;
 #define FG_THREAD ((i64)blockIdx.x * blockDim.x + threadIdx.x)
 #define FG_THREADS ((i64)gridDim.x * blockDim.x)
 #define FG_TRY(call) do { int status = (call); if (status) return status; } while (0)
-#define FG_POLL(work)
+#define FG_POLL(work) if ((context->fuel -= (work)) < 0) FG_TRY(fg_poll(context))
 #define FG_MARK() context->top
 #define FG_RELEASE(mark) context->top = mark >= context->start && mark <= context->end ? mark : context->start
 #define FG_GROW(tape, ...) FG_TRY(fg_grow(context, &tape, __VA_ARGS__))
@@ -32,13 +34,21 @@ struct fg_scratch {
 };
 
 FG_GLOBAL void fg_reset(fg_run *run, char *heap, i64 heap_size) {
-  run->first = ~0ULL, run->status = run->lock = 0, run->heap_used = 0;
+  run->first = ~0ULL, run->status = run->lock = run->stop = 0, run->heap_used = 0;
   run->heap = heap, run->heap_size = heap_size, run->log = 0;
+}
+
+enum { FG_FUEL = 100 * 1000 };
+
+FG_INLINE int fg_poll(fg_context *context) {
+  context->fuel = FG_FUEL;
+  return *(volatile i64 *)&context->run->stop ? FG_INTERRUPTED : 0;
 }
 
 /* False if an earlier launch has failed, so that this one's operands mean nothing. */
 FG_INLINE bool fg_enter(fg_context *context, fg_run *run, i64 launch) {
   context->run = run, context->start = context->top = context->end = 0, context->report.depth = 0;
+  context->fuel = FG_FUEL;
   return *(volatile u64 *)&run->first >> 40 >= (u64)launch;
 }
 
@@ -71,7 +81,7 @@ FG_FUNCTION void fg_copy(char *to, const char *from, i64 size) {
 
 FG_FUNCTION int fg_grow(fg_context *context, fg_tape *tape, i64 record_size, i64 least, i64 most) {
   i64 wanted = 2 * tape->capacity + 16, count = wanted < least ? least : wanted > most ? most : wanted;
-  if (count > (1LL << 44) / record_size) return FG_MEMORY;
+  if (count > (1LL << 44) / record_size) count = (1LL << 44) / record_size + 1; /* which no heap has room for */
   i64 size = (count * record_size + 15) / 16 * 16;
   if (size > context->end - context->top) {
     i64 piece = size + (context->end - context->start); /* growing pieces let a released one be used again */

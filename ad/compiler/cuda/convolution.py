@@ -1,0 +1,14 @@
+"""The convolution of real vectors, term by term. CuPy's may use an FFT, which spreads one NaN over the result."""
+
+from flatgrad.ad.compiler.cuda.libraries import Handles, PrimitiveCall, launch
+
+_WARP = 32
+
+
+class DirectConvolution(PrimitiveCall):
+    libraries, dtypes = (), "fd"
+
+    def start(self, handles: Handles, scratch: int, *addresses: int) -> None:
+        n, m, length = (view.size for view in self.views)
+        group, words = _WARP if min(n, m) >= _WARP else 1, self.views[0].dtype.itemsize // 4
+        launch("fg_convolve", length * group, *addresses, n, m, self.params["start"], length, words, group)

@@ -1,0 +1,125 @@
+"""Factorisations by cuSOLVER, and solves by cuBLAS. Both see the transposes of arrays in C order."""
+
+import ctypes
+import math
+from collections.abc import Sequence
+from ctypes import c_void_p
+
+from flatgrad.ad.compiler.cuda.libraries import Handles, PrimitiveCall, Stacks, launch, letter, number
+from flatgrad.ad.compiler.program import CallStep, View
+
+_LOWER, _UPPER = 0, 1
+_RIGHT = 1
+_PLAIN, _TRANSPOSED, _ADJOINT = 0, 1, 2
+
+
+def _copy(to: int, source: int, view: View) -> None:
+    nbytes = view.size * view.dtype.itemsize
+    launch("fg_duplicate", nbytes // 16 + 1, to, source, nbytes)
+
+
+class _OnSquares(PrimitiveCall):
+    """The first operand is a stack of ``count`` matrices of ``n`` rows."""
+
+    def __init__(self, step: CallStep) -> None:
+        super().__init__(step)
+        a = step.operands[0]
+        self.count, self.n = math.prod(a.shape[:-2]), a.shape[-1]
+        self.letter, self.words = letter(a.dtype), a.dtype.itemsize // 4
+
+    def reserve_work(self, function: str, *sizes: int) -> tuple[int, int]:
+        """The offset and the length of the memory that cuSOLVER asks for."""
+        length = ctypes.c_int()
+        Handles.here().solver(f"{self.letter}{function}_bufferSize", *sizes, None, self.n, ctypes.byref(length))
+        return self.reserve(4 * self.words * length.value), length.value
+
+
+class CholeskyFactor(_OnSquares):
+    libraries = ("cusolver",)
+
+    def __init__(self, step: CallStep) -> None:
+        super().__init__(step)
+        self._failed, self._work = self.reserve(4 * self.count), self.reserve_work("potrf", _UPPER, self.n)
+        self._stacks = Stacks(self, self.views[1:]) if self.count > 1 else None
+
+    def start(self, handles: Handles, scratch: int, *addresses: int) -> None:
+        (a, factor), n, failed = addresses, self.n, scratch + self._failed
+        _copy(factor, a, self.views[0])
+        if self._stacks:
+            (factors,) = self._stacks.lists(scratch, factor)
+            handles.solver(f"{self.letter}potrfBatched", _UPPER, n, factors, n, c_void_p(failed), self.count)
+        else:
+            work = c_void_p(scratch + self._work[0]), self._work[1]
+            handles.solver(f"{self.letter}potrf", _UPPER, n, c_void_p(factor), n, *work, c_void_p(failed))
+        launch("fg_keep_lower", self.count * n * n, factor, failed, self.count, n, self.words)
+
+
+class PivotedFactors(_OnSquares):
+    libraries = ("cusolver", "cublas")
+
+    def __init__(self, step: CallStep) -> None:
+        super().__init__(step)
+        rows = self.count * self.n
+        self._places = [self.reserve(4 * length) for length in (rows * self.n * self.words, rows, self.count)]
+        self._work = self.reserve_work("getrf", self.n, self.n)[0]
+        self._stacks = Stacks(self, self.views[1:2]) if self.count > 1 else None
+
+    def start(self, handles: Handles, scratch: int, *addresses: int) -> None:
+        (a, lu, order), count, n = addresses, self.count, self.n
+        turned, exchanges, failed = (scratch + place for place in self._places)
+        outputs = c_void_p(exchanges), c_void_p(failed)
+        launch("fg_transpose", count * n * n, turned, a, count, n, self.words)
+        if self._stacks:
+            handles.blas(f"{self.letter}getrfBatched", n, *self._stacks.lists(scratch, turned), n, *outputs, count)
+        else:
+            handles.solver(f"{self.letter}getrf", n, n, c_void_p(turned), n, c_void_p(scratch + self._work), *outputs)
+        launch("fg_transpose", count * n * n, lu, turned, count, n, self.words)
+        launch("fg_order", count * n, order, exchanges, count, n)
+
+
+class Substitution(_OnSquares):
+    """The solve with one triangle."""
+
+    def __init__(self, step: CallStep) -> None:
+        super().__init__(step)
+        self.k, self._one = self.views[1].shape[-1], number(1, self.views[0].dtype)
+        self._stacks = Stacks(self, self.views[:2]) if self.count > 1 else None
+
+    def substitute(self, handles: Handles, scratch: int, places: Sequence[int], lower: bool, unit: bool) -> None:
+        """``places`` are those of the triangle, and of the right-hand sides that the solution overwrites."""
+        n, k, adjoint, triangle = self.n, self.k, self.params["adjoint"], _UPPER if lower else _LOWER
+        a, x = self._stacks.lists(scratch, *places) if self._stacks else map(c_void_p, places)
+        arguments = _RIGHT, triangle, _ADJOINT if adjoint else _PLAIN, int(unit), k, n, self._one, a, n, x, k
+        if self._stacks:
+            handles.blas(f"{self.letter}trsmBatched", *arguments, self.count)
+        elif k == 1 and self.letter in ("S", "D"):
+            form = _PLAIN if adjoint else _TRANSPOSED
+            handles.blas(f"{self.letter}trsv_v2", triangle, form, int(unit), n, a, n, x, 1)
+        else:
+            handles.blas(f"{self.letter}trsm_v2", *arguments)
+
+    def start(self, handles: Handles, scratch: int, *addresses: int) -> None:
+        a, b, x = addresses
+        _copy(x, b, self.views[1])
+        self.substitute(handles, scratch, (a, x), self.params["lower"], self.params["unit"])
+
+
+class PivotedSubstitution(Substitution):
+    """The solve with LU factors."""
+
+    def __init__(self, step: CallStep) -> None:
+        super().__init__(step)
+        self._unordered = self.reserve(4 * self.words * self.views[1].size * self.params["adjoint"])
+
+    def start(self, handles: Handles, scratch: int, *addresses: int) -> None:
+        (_, b, lu, order, x), adjoint = addresses, self.params["adjoint"]
+        rows, threads = (order, self.count, self.n, self.k * self.words, adjoint), self.views[1].size * self.words
+        solved = scratch + self._unordered if adjoint else x
+        if adjoint:
+            _copy(solved, b, self.views[1])
+        else:
+            launch("fg_permute", threads, solved, b, *rows)
+        for lower in (not adjoint, adjoint):
+            self.substitute(handles, scratch, (lu, solved), lower, unit=lower)
+        if adjoint:
+            launch("fg_permute", threads, x, solved, *rows)

@@ -1,0 +1,173 @@
+"""Submitting steps to the device: one by one, or as a CUDA graph that holds their loops and branches too."""
+
+import functools
+import itertools
+import math
+import sys
+import warnings
+from collections.abc import Callable, Hashable, Sequence
+
+import numpy as np
+
+from flatgrad.ad.compiler.cuda import control, cublas, cufft, cusolver, libraries
+from flatgrad.ad.compiler.cuda.code import ARENA, NUMBER, RANKS, RUN, WARP, CudaCode, Launch
+from flatgrad.ad.compiler.cuda.convolution import DirectConvolution
+from flatgrad.ad.compiler.cuda.libraries import BLOCK, Handles, LibraryCall, PrimitiveCall, aligned
+from flatgrad.ad.compiler.program import Block, BranchStep, Buffer, CallStep, LoopStep, ProductStep, Step, View
+
+_GRAPHS = 16  # kept per stretch of steps, one for each set of addresses
+_LIBRARY_CALLS: dict[str, type[PrimitiveCall]] = {
+    "convolution": DirectConvolution,
+    **dict.fromkeys(("fft", "ifft", "rfft", "irfft"), cufft.Transform),
+    "cholesky": cusolver.CholeskyFactor,
+    "lu": cusolver.PivotedFactors,
+    "triangular_solve": cusolver.Substitution,
+    "lu_solve": cusolver.PivotedSubstitution,
+}
+
+
+class NoDeviceControl(Exception):
+    """The loops and branches could not be recorded, and are the host's from now on. Nothing has been launched."""
+
+
+def _library_call(step: Step) -> LibraryCall | None:
+    if isinstance(step, ProductStep):
+        return cublas.Gemm(step)
+    if not isinstance(step, CallStep) or not (kind := _LIBRARY_CALLS.get(step.node.primitive.name)):
+        return None
+    fits = step.operands[0].dtype.char in kind.dtypes and all(0 < view.size < 2**31 for view in step.operands)
+    return kind(step) if fits else None
+
+
+class Launcher:
+    """``addresses`` says where each buffer is in the present run."""
+
+    def __init__(self, body: Block, code: CudaCode, run: int) -> None:
+        self._cupy, self._code = sys.modules["cupy"], code
+        module = self._cupy.RawModule(code=str(code.source), options=("--fmad=false",))  # round as the CPU does
+        names = {launch.name for launches in code.launches.values() for launch in launches}
+        self.kernels = {name: module.get_function(name) for name in [*names, "fg_reset"]}
+        self.addresses: dict[Buffer | str, int] = {RUN: run}
+        self._calls: dict[Step, LibraryCall] = {}
+        self._add_calls(body)
+        self._libraries = {library for call in self._calls.values() for library in call.libraries}
+        self._elements, room = control.element_offsets(self._loops(body.steps))
+        sizes = code.plan.size, code.ranks_size, room, max((call.scratch for call in self._calls.values()), default=0)
+        *self._starts, self.scratch_size = itertools.accumulate(map(aligned, sizes), initial=0)
+        self._graphs: dict[Step, dict[Hashable, Callable[[], None] | None]] = {}
+        self._has_control = True
+
+    def _add_calls(self, block: Block) -> None:
+        for step in block.steps:
+            if step not in self._code.launches:
+                if call := _library_call(step):
+                    self._calls[step] = call
+                for inner in step.blocks:
+                    self._add_calls(inner)
+
+    def _loops(self, steps: Sequence[Step]) -> list[LoopStep]:
+        return control.loops_in(steps, self.is_launch)
+
+    def begin(self, scratch: int, parameters: dict[Buffer, int]) -> None:
+        """Start a run, with ``scratch_size`` bytes at ``scratch``."""
+        arena, ranks, self._element_room, self._call_room = (scratch + start for start in self._starts)
+        self.addresses.update([(ARENA, arena), (RANKS, ranks), *parameters.items()])
+        self._handles = Handles.here()
+        for library in self._libraries:
+            self._handles.open(library)
+        self._key = (self._handles if self._libraries else None, scratch, *parameters.values())
+
+    def address(self, view: View) -> int:
+        return self.addresses[view.buffer] + view.offset * view.dtype.itemsize
+
+    def place(self, block: Block) -> None:
+        for buffer in block.buffers:
+            if buffer.home is not None:
+                self.addresses[buffer] = self.addresses[buffer.home]
+            elif buffer in self._code.plan.offsets:
+                self.addresses[buffer] = self.addresses[ARENA] + self._code.plan.offsets[buffer]
+
+    def is_launch(self, step: Step) -> bool:
+        return step in self._code.launches or step in self._calls or type(step) is Step
+
+    def fits_graph(self, step: Step) -> bool:
+        if self.is_launch(step):
+            return True
+        is_control = self._has_control and isinstance(step, LoopStep | BranchStep)
+        return is_control and all(self.fits_graph(inner) for block in step.blocks for inner in block.steps)
+
+    def launch(self, steps: Sequence[Step]) -> None:
+        """Steps for which ``is_launch`` holds. They are numbered, so that the earliest failure is reported."""
+        self.addresses[NUMBER] = 0
+        for step in steps:
+            self._launch(step)
+
+    def _launch(self, step: Step) -> None:
+        self.addresses[NUMBER] += 1
+        for launch in self._code.launches.get(step, ()):
+            self._start(launch)
+        if call := self._calls.get(step):
+            call.start(self._handles, self._call_room, *map(self.address, call.views))
+
+    def _start(self, launch: Launch) -> None:
+        values = [a if isinstance(a, int) else self.addresses[a[0]] + a[1] for a in launch.arguments]
+        # Few threads go in small blocks, so that they spread over the card's processors.
+        block = 1 if launch.threads == 1 else WARP if launch.threads < 64 * BLOCK else BLOCK
+        self.kernels[launch.name]((math.ceil(launch.threads / block),), (block,), tuple(map(np.uint64, values)))
+
+    def replay(self, steps: Sequence[Step]) -> None:
+        """Steps for which ``fits_graph`` holds. With no loop or branch, they become a graph only once their addresses
+        have come up twice. CuPy's pool repeats them."""
+        graphs = self._graphs.setdefault(steps[0], {})
+        if (replay := graphs.get(self._key)) is None:
+            is_worth_it = self._key in graphs and sum(type(step) is not Step for step in steps) > 1
+            has_control = not all(map(self.is_launch, steps))
+            replay = graphs[self._key] = self._try_capture(steps) if has_control or is_worth_it else None
+            if len(graphs) > _GRAPHS:
+                del graphs[next(iter(graphs))]
+        return replay() if replay else self.launch(steps)
+
+    def _try_capture(self, steps: Sequence[Step]) -> Callable[[], None]:
+        try:
+            return self._capture(steps)
+        except RuntimeError as error:
+            if all(map(self.is_launch, steps)):
+                raise
+            warnings.warn(
+                f"this function's loops and branches cannot stay on the GPU ({error}), so the host launches each "
+                "trip, which is slower. They need a driver for CUDA 12.4 or later",
+                stacklevel=1,
+            )
+            self._has_control, self._graphs = False, {}
+            raise NoDeviceControl from error
+
+    def _capture(self, steps: Sequence[Step]) -> Callable[[], None]:
+        def record(steps: Sequence[Step]) -> None:
+            for step in steps:
+                if self.is_launch(step):
+                    self._launch(step)
+                elif isinstance(step, LoopStep):
+                    recording.loop(step)
+                elif isinstance(step, BranchStep):
+                    recording.branch(step)
+
+        def record_block(block: Block) -> None:
+            self.place(block)
+            record(block.steps)
+
+        self.addresses.update({buffer: self._element_room + at for buffer, at in self._elements.items()} | {NUMBER: 0})
+        recording = control.Recording(self._loops(steps), self.addresses[RUN], self.address, record_block)
+        if self._calls or not all(map(self.is_launch, steps)):
+            libraries.kernels()
+        with self._cupy.cuda.Stream(non_blocking=True) as stream:
+            stream.begin_capture()
+            try:
+                record(steps)
+            finally:
+                graph = stream.end_capture()
+        recording.finish()
+        return functools.partial(_replay, graph.launch, recording.tables)
+
+
+def _replay(launch: Callable[[], None], kept: object) -> None:
+    launch()

@@ -1,0 +1,83 @@
+"""What the device and the host share about one run: its first failure, its heap, and the calls left for the host."""
+
+import sys
+import time
+from collections.abc import Sequence
+
+import numpy as np
+
+from flatgrad.ad.compiler.cuda import hosting
+from flatgrad.ad.compiler.program import CallStep
+from flatgrad.ad.compiler.reports import MEMORY, REPORT, failure
+from flatgrad.ad.core.device import to_cpu
+from flatgrad.ad.core.graph import Node
+from flatgrad.ad.core.types import Array
+
+_WORDS = ("first", "status", "lock", "heap", "log", "size", "used", "stop")
+_LAYOUT = np.dtype([*((name, "u8") for name in _WORDS), ("report", REPORT)])  # device.h's fg_run
+_SPIN = 0.005  # seconds of waiting before the first sleep
+
+
+class HeapFull(Exception):
+    """Its argument is the number of bytes that were asked for so far."""
+
+
+def bytes_at(address: int, nbytes: int) -> Array:
+    """Device memory as a CuPy array."""
+    return array_at(address, (nbytes,), np.dtype(np.uint8))
+
+
+def array_at(address: int, shape: Sequence[int], dtype: np.dtype) -> Array:
+    cupy = sys.modules["cupy"]
+    memory = cupy.cuda.UnownedMemory(address, int(np.prod(shape)) * dtype.itemsize, None, cupy.cuda.runtime.getDevice())
+    return cupy.ndarray(tuple(shape), dtype, cupy.cuda.MemoryPointer(memory, 0))
+
+
+class RunRecord:
+    """``calls`` and ``checks`` are those that the program's kernels report by number."""
+
+    def __init__(self, calls: Sequence[CallStep], checks: Sequence[Node]) -> None:
+        self._cupy, self._calls, self._checks = sys.modules["cupy"], calls, checks
+        self._bytes = self._cupy.empty(_LAYOUT.itemsize, "u1")
+        self.address: int = self._bytes.data.ptr
+
+    def field(self, name: str) -> Array:
+        return self._bytes[8 * _WORDS.index(name) :][:8]
+
+    def wait(self) -> None:
+        """Until the device is done, or Ctrl-C. That asks its loops to end, which leaves it usable."""
+        stream, start = self._cupy.cuda.get_current_stream(), time.perf_counter()
+        try:
+            while not stream.done:
+                if (waited := time.perf_counter() - start) > _SPIN:
+                    time.sleep(min(waited / 100, 0.05))
+        except BaseException:
+            with self._cupy.cuda.Stream(non_blocking=True):
+                self._cupy.ndarray.set(self.field("stop"), np.ones(8, np.uint8))
+            stream.synchronize()
+            raise
+
+    def settle(self, effects: hosting.Effects) -> None:
+        """Make the calls that the device's threads have left, and raise their first failure."""
+        record = self._bytes.get().view(_LAYOUT)[0]
+        if record["status"] == MEMORY:
+            raise HeapFull(int(record["used"]))
+        entries, address = [], int(record["log"])
+        while address:
+            earlier, number = to_cpu(bytes_at(address, 16)).view("u8").tolist()
+            entries.append((self._calls[number], address + 16))
+            address = earlier
+        for call, address in entries[::-1]:
+            effects.run(call, _logged_operands(call, address))
+        if entries:
+            self.field("log").fill(0)
+        if record["status"]:
+            raise failure(int(record["status"]), record["report"], self._checks)
+
+
+def _logged_operands(call: CallStep, address: int) -> list[np.ndarray]:
+    """The operands of a deferred call, which lie one after another."""
+    edges = np.cumsum([0, *(view.size * view.dtype.itemsize for view in call.operands)])
+    content = to_cpu(bytes_at(address, int(edges[-1]))) if edges[-1] else np.zeros(0, np.uint8)
+    spans = zip(call.operands, edges, edges[1:], strict=False)
+    return [content[start:stop].copy().view(view.dtype).reshape(view.shape) for view, start, stop in spans]

@@ -1,0 +1,70 @@
+/* The kernels around the calls of NVIDIA's libraries. They serve every dtype: an element is `words` of 32 bits. */
+
+#define FG_EACH(at, count) for (i64 at = FG_THREAD; at < (count); at += FG_THREADS)
+
+FG_GLOBAL void fg_duplicate(char *to, const char *from, i64 size) {
+  fg_copy_together(to, from, size, FG_THREAD, FG_THREADS);
+}
+
+/* The addresses of the matrices of up to three stacks. */
+FG_GLOBAL void fg_point(char **addresses, const i64 *offsets, i64 count, i64 stacks, char *a, char *b, char *c) {
+  FG_EACH(at, stacks * count) addresses[at] = (at < count ? a : at < 2 * count ? b : c) + offsets[at];
+}
+
+FG_GLOBAL void fg_transpose(u32 *to, const u32 *from, i64 count, i64 n, i64 words) {
+  FG_EACH(at, count * n * n) {
+    i64 i = at / n % n, j = at % n;
+    for (i64 w = 0; w < words; w++) to[at * words + w] = from[(at + (j - i) * (n - 1)) * words + w];
+  }
+}
+
+/* Row i of each matrix comes from row order[i] or, with `inverse`, goes there. A row is `words` long. */
+FG_GLOBAL void fg_permute(u32 *to, const u32 *from, const i64 *order, i64 count, i64 n, i64 words, i64 inverse) {
+  FG_EACH(at, count * n * words) {
+    i64 row = at / words, other = at + (fg_within(order[row], n) - row % n) * words;
+    to[inverse ? other : at] = from[inverse ? at : other];
+  }
+}
+
+/* The order of the rows from LAPACK's exchanges, which count from one: each row follows them backwards. */
+FG_GLOBAL void fg_order(i64 *order, const i32 *exchanges, i64 count, i64 n) {
+  FG_EACH(at, count * n) {
+    i32 row = at % n;
+    const i32 *own = exchanges + (at - row);
+    for (i32 k = n; k--;) row = row == k ? own[k] - 1 : row == own[k] - 1 ? k : row;
+    order[at] = row;
+  }
+}
+
+/* Zeros above the diagonal of each factor, and on it where the factorisation has failed. */
+FG_GLOBAL void fg_keep_lower(u32 *factors, const i32 *failed, i64 count, i64 n, i64 words) {
+  FG_EACH(at, count * n * n) {
+    i64 i = at / n % n, j = at % n;
+    if (j > i || (j == i && failed[at / n / n]))
+      for (i64 w = 0; w < words; w++) factors[at * words + w] = 0;
+  }
+}
+
+/* Real numbers over `divisor`, or over its root. With `row`, they are rows of that length from half a spectrum, whose
+   first imaginary part is ignored, and with `is_even` its last too. cuFFT needs zeros there. */
+FG_GLOBAL void fg_scale(char *to, const char *from, i64 count, i64 words, i64 divisor, i64 is_root, i64 row, i64 is_even) {
+  f64 factor = 1 / (is_root ? sqrt((f64)divisor) : divisor);
+  FG_EACH(at, count) {
+    bool is_ignored = row && (at % row == 1 || (is_even && at % row == row - 1));
+    if (words == 1) ((f32 *)to)[at] = is_ignored ? 0 : ((const f32 *)from)[at] * (f32)factor;
+    else ((f64 *)to)[at] = is_ignored ? 0 : ((const f64 *)from)[at] * factor;
+  }
+}
+
+/* out[k] is the sum over j of a[start + k - j] * v[j], by a `group` of threads: one, or a warp. */
+FG_GLOBAL void fg_convolve(const char *a, const char *v, char *out, i64 n, i64 m, i64 start, i64 length, i64 words, i64 group) {
+  for (i64 k = FG_THREAD / group; k < length; k += FG_THREADS / group) {
+    i64 at = start + k, end = at < m ? at + 1 : m, lane = threadIdx.x % group;
+    f64 sum = 0;
+    for (i64 j = (at >= n ? at - n + 1 : 0) + lane; j < end; j += group)
+      sum += words == 1 ? ((const f32 *)a)[at - j] * ((const f32 *)v)[j] : ((const f64 *)a)[at - j] * ((const f64 *)v)[j];
+    for (int distance = group / 2; distance; distance /= 2) sum += fg_from_lane(sum, distance);
+    if (!lane && words == 1) ((f32 *)out)[k] = sum;
+    if (!lane && words == 2) ((f64 *)out)[k] = sum;
+  }
+}

@@ -1,0 +1,82 @@
+"""Products, factorisations and Fourier transforms through NVIDIA's libraries. A visit to the host would warn."""
+
+import numpy as np
+import pytest
+from oracles import assert_same, with_gradient
+
+import flatgrad as fg
+
+pytestmark = pytest.mark.filterwarnings("error:.*computed on the host")
+rng = np.random.default_rng(0)
+
+
+def noise(dtype, *shape):
+    return (rng.normal(size=shape) + (1j * rng.normal(size=shape) if np.dtype(dtype).kind == "c" else 0)).astype(dtype)
+
+
+def check(f, *args):
+    g = with_gradient(f, args)
+    assert_same(fg.to_cpu(fg.jit(g)(*fg.to_gpu(args))), g(*args))
+
+
+def by_heads(x):
+    heads = x.reshape(3, 40, 4, -1).transpose(0, 2, 1, 3)
+    return heads @ heads.transpose(0, 1, 3, 2)
+
+
+@pytest.mark.parametrize("depth", [16, 15], ids=["aligned", "unaligned"])
+def test_products_of_an_irregular_stack(cupy, depth):
+    check(by_heads, noise("f4", 3, 40, 4 * depth))
+
+
+@pytest.mark.cuda
+def test_an_irregular_stack_is_one_call(simulated):
+    fg.jit(by_heads)(fg.to_gpu(noise("f4", 3, 40, 64)))
+    assert simulated.counts["cublas"] == 1
+
+
+@pytest.mark.parametrize(("dtype", "stack"), [("f8", ()), ("c16", ()), ("f8", (150,)), ("c16", (2, 2))])
+def test_factorisations_and_solves(cupy, dtype, stack):
+    n = 12 if stack else 150
+
+    def f(a, b):
+        low = np.linalg.cholesky(a @ np.conj(a.mT) + n * np.eye(n))
+        shuffled = (a + n * np.eye(n))[..., ::-1, :]
+        return low, np.linalg.solve(shuffled, b), fg.linalg.solve_triangular(low, b[..., :1], lower=True)
+
+    check(f, noise(dtype, *stack, n, n), noise(dtype, *stack, n, 3))
+
+
+def test_a_failed_factorisation_is_an_error(cupy):
+    for f, message in [(np.linalg.cholesky, "not positive definite"), (np.linalg.inv, "Singular")]:
+        with pytest.raises(np.linalg.LinAlgError, match=message):
+            fg.jit(lambda a, f=f: f(a))(fg.to_gpu(-np.ones((150, 150))))
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_fourier_transforms(cupy, dtype):
+    def f(x, z):
+        kinds = [(np.fft.rfft, x[1:].reshape(3, 10)), (np.fft.fft, z), (np.fft.ifft, z), (np.fft.irfft, z)]
+        normed = [transform(a, norm=norm) for transform, a in kinds for norm in ("backward", "ortho", "forward")]
+        return normed, np.fft.irfft(z, 13), np.fft.rfft(x), np.fft.irfft(z, 1), z
+
+    check(f, noise(dtype, 31), noise(np.result_type(dtype, 1j), 3, 7))
+
+
+def test_libraries_inside_a_loop(cupy):
+    def f(x, w):
+        def body(i, y):
+            y = np.fft.irfft2(np.fft.rfft2(np.tanh(y @ w))[:, :20], y.shape)
+            return np.linalg.solve(w + np.eye(80) * (i + 3), y) + np.linalg.cholesky(y @ y.T + np.eye(80))
+
+        return fg.fori_loop(0, 3, body, x)
+
+    check(f, noise("f8", 80, 80), noise("f8", 80, 80) / 9)
+
+
+@pytest.mark.parametrize(("dtype", "taps"), [("f4", 5), ("f8", 700)])
+def test_a_nan_stays_local_in_a_long_convolution(cupy, dtype, taps):
+    a, v = noise(dtype, 20_000 if taps < 32 else 8000), noise(dtype, taps)
+    check(lambda a, v: np.convolve(a, v, "same"), a, v)
+    a[4000] = np.nan
+    assert np.isnan(fg.to_cpu(fg.jit(np.convolve)(*fg.to_gpu((a, v))))).sum() == taps
