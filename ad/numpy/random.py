@@ -6,11 +6,12 @@ integer arithmetic only, so every backend gives the same bits. Saved keys rely o
 
 import functools
 import math
-from typing import Any
+import operator
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
 
-from flatgrad.ad.core import Shape, Value
+from flatgrad.ad.core.types import Array, ArrayLike, DTypeLike, Key, Shape, ShapeLike, Value
 from flatgrad.ad.numpy.functions.shapes import as_shape
 from flatgrad.ad.numpy.handle import on_values
 from flatgrad.ad.numpy.values import asvalue
@@ -20,10 +21,10 @@ _PARITY = 0x1BD11BDA
 _LN2 = 0.6931471805599453
 
 
-def threefry(key: Value, x: Value, y: Value) -> tuple[Value, Value]:
+def threefry(key: Value, x: Value | np.uint32, y: Value) -> tuple[Value, Value]:
     """The cipher of the blocks ``(x, y)``; all words are uint32."""
     words = [key[:1], key[1:], key[:1] ^ key[1:] ^ _PARITY]  # arrays, since NumPy's scalars warn as they wrap
-    x, y = x + words[0], y + words[1]
+    x, y = words[0] + x, y + words[1]
     for group in range(1, 6):
         for distance in _ROTATIONS[(group - 1) % 2]:
             x = x + y
@@ -32,20 +33,39 @@ def threefry(key: Value, x: Value, y: Value) -> tuple[Value, Value]:
     return x, y
 
 
-def _blocks(key: Any, shape: Shape, stream: int = 0) -> tuple[Value, Value]:
-    """Two flat arrays with a random word per element."""
+def _checked(key: Key) -> Value:
     if isinstance(key, int | np.random.Generator) or (key := asvalue(key)).shape != (2,) or key.dtype != np.uint32:
         found = f"{key.dtype} of shape {key.shape}" if hasattr(key, "dtype") else type(key).__name__
         raise TypeError(
             f"expected a key (uint32 of shape (2,)), found {found}; make one with flatgrad.random.key(seed), "
             "and use vmap for several"
         )
+    return key
+
+
+def _blocks(key: Key, shape: Shape, stream: int = 0) -> tuple[Value, Value]:
+    """Two flat arrays with a random word per element."""
+    key = _checked(key)
     if min(shape, default=0) < 0 or math.prod(shape) > 2**32:
         raise ValueError(f"a draw has between 0 and 2**32 elements, which the shape {shape} does not")
     return threefry(key, np.uint32(stream), np.arange(math.prod(shape), dtype=np.uint32))
 
 
-def _float_dtype(dtype: Any) -> np.dtype:
+def _bits(key: Key, shape: Shape, stream: int = 0) -> Value:
+    """A random uint64 per element, in a flat array."""
+    x, y = _blocks(key, shape, stream)
+    return (x.astype(np.uint64) << 32) | y.astype(np.uint64)
+
+
+def _high_product(a: Value, b: Value) -> Value:
+    """The upper 64 bits of the product of two uint64."""
+    mask = 2**32 - 1
+    middle = (a >> 32) * (b & mask) + (((a & mask) * (b & mask)) >> 32)
+    other = (a & mask) * (b >> 32) + (middle & mask)
+    return (a >> 32) * (b >> 32) + (middle >> 32) + (other >> 32)
+
+
+def float_dtype(dtype: DTypeLike) -> np.dtype:
     if np.dtype(dtype) not in (np.float32, np.float64):
         raise TypeError(f"random numbers are drawn as float32 or float64, not {np.dtype(dtype)}")
     return np.dtype(dtype)
@@ -56,7 +76,7 @@ def _fraction(word: Value) -> Value:
     return (word >> 9).astype(np.int32).astype(np.float32) * 2.0**-23
 
 
-def _unit(key: Any, shape: Shape, dtype: np.dtype, stream: int = 0) -> Value:
+def _unit(key: Key, shape: Shape, dtype: np.dtype, stream: int = 0) -> Value:
     """Uniform in [0, 1). No step rounds, so the order of evaluation cannot change a bit."""
     x, y = _blocks(key, shape, stream)
     if dtype == np.float32:
@@ -84,14 +104,18 @@ def _sin(x: Value) -> Value:
     return x * _polynomial([(-1) ** k / math.factorial(2 * k + 1) for k in range(terms)], x * x)
 
 
-def _require_fits(name: str, value: Value, shape: Shape) -> None:
+def require_fits(name: str, value: Value, shape: Shape) -> None:
     own = np.shape(value)
     if len(own) > len(shape) or any(a not in (1, b) for a, b in zip(own[::-1], shape[::-1], strict=False)):
         raise ValueError(f"{name} has the shape {own}, which does not broadcast to the draw's shape {shape}")
 
 
+def _is_integer(x: object) -> bool:
+    return type(x) is int or (getattr(x, "shape", None) == () and asvalue(x).dtype.kind in "iu")
+
+
 @on_values
-def key(seed: Any) -> Any:
+def key(seed: int | Array) -> Key:
     """The key, a uint32 array of shape ``(2,)``, for an integer seed of up to 64 bits. The seed may be traced.
 
     >>> key(42)
@@ -99,14 +123,14 @@ def key(seed: Any) -> Any:
     """
     if type(seed) is int and not -(2**63) <= seed < 2**64:
         raise ValueError(f"a seed has at most 64 bits, which {seed} does not")
-    if type(seed) is not int and (getattr(seed, "shape", None) != () or seed.dtype.kind not in "iu"):
+    if not _is_integer(seed):
         raise TypeError(f"a seed is one integer, not {seed!r}")
     bits = asvalue(seed).astype(np.uint64)
     return np.stack([bits >> 32, bits]).astype(np.uint32)
 
 
 @on_values
-def split(key: Any, num: Any = 2) -> Any:
+def split(key: Key, num: ShapeLike = 2) -> Key:
     """``num`` independent keys, of shape ``(num, 2)``. Use each key once: to draw or to split.
 
     >>> first, second = split(key(0))
@@ -118,27 +142,42 @@ def split(key: Any, num: Any = 2) -> Any:
 
 
 @on_values
-def uniform(key: Any, shape: Any = (), dtype: Any = float, minval: Any = 0.0, maxval: Any = 1.0) -> Any:
+def fold_in(key: Key, data: int | Array) -> Key:
+    """A new key for an integer, such as a step, which may be traced. For ``0 <= i < n`` it is ``split(key, n)[i]``.
+
+    >>> fold_in(key(0), 1)
+    array([ 928981903, 3453687069], dtype=uint32)
+    """
+    if not _is_integer(data) or (type(data) is int and not -(2**63) <= data < 2**64):
+        raise TypeError(f"fold_in takes one integer of at most 64 bits, not {data!r}")
+    bits = asvalue(data).astype(np.uint64).reshape(1)
+    return np.concatenate(threefry(_checked(key), (bits >> 32).astype(np.uint32), bits.astype(np.uint32)))
+
+
+@on_values
+def uniform(
+    key: Key, shape: ShapeLike = (), dtype: DTypeLike = float, minval: ArrayLike = 0.0, maxval: ArrayLike = 1.0
+) -> Array:
     """Numbers spread evenly over ``[minval, maxval)``. The bounds broadcast to ``shape`` and are differentiable.
 
     >>> uniform(key(0), (2,))
     array([0.41845711, 0.21629545])
     """
-    shape, dtype = as_shape(shape), _float_dtype(dtype)
+    shape, dtype = as_shape(shape), float_dtype(dtype)
     low, high = asvalue(minval).astype(dtype), asvalue(maxval).astype(dtype)
-    _require_fits("minval", low, shape)
-    _require_fits("maxval", high, shape)
+    require_fits("minval", low, shape)
+    require_fits("maxval", high, shape)
     return low + (high - low) * _unit(key, shape, dtype)
 
 
 @on_values
-def normal(key: Any, shape: Any = (), dtype: Any = float) -> Any:
+def normal(key: Key, shape: ShapeLike = (), dtype: DTypeLike = float) -> Array:
     """Standard normal numbers, by the Box-Muller transform.
 
     >>> normal(key(0), (2, 3), np.float32).shape
     (2, 3)
     """
-    shape, dtype = as_shape(shape), _float_dtype(dtype)
+    shape, dtype = as_shape(shape), float_dtype(dtype)
     if dtype == np.float32:
         radial, angular = (_fraction(word).reshape(shape) for word in _blocks(key, shape))
     else:
@@ -148,7 +187,7 @@ def normal(key: Any, shape: Any = (), dtype: Any = float) -> Any:
 
 
 @on_values
-def bernoulli(key: Any, p: Any = 0.5, shape: Any = None) -> Any:
+def bernoulli(key: Key, p: ArrayLike = 0.5, shape: ShapeLike | None = None) -> Array:
     """Booleans that are true with probability ``p``, which broadcasts to ``shape`` or else gives it.
 
     >>> bernoulli(key(0), 0.3, (2,))
@@ -156,5 +195,85 @@ def bernoulli(key: Any, p: Any = 0.5, shape: Any = None) -> Any:
     """
     p = asvalue(p)
     shape = p.shape if shape is None else as_shape(shape)
-    _require_fits("p", p, shape)
+    require_fits("p", p, shape)
     return _unit(key, shape, np.dtype(np.float32 if p.dtype == np.float32 else np.float64)) < p
+
+
+def _offset(bound: ArrayLike, name: str, shape: Shape, limits: np.iinfo, below: int) -> Value:
+    """``bound - below``, clipped to the dtype, as a flat uint64 that counts from the dtype's least value."""
+    if type(bound) is int:
+        return np.full(1, min(max(bound - below, limits.min), limits.max) - limits.min, np.uint64)
+    value = asvalue(bound)
+    if value.dtype.kind not in "iu":
+        raise TypeError(f"{name} must hold integers, not {value.dtype}")
+    require_fits(name, value, shape)
+    wide = np.broadcast_to(value, shape).reshape(-1).astype(np.uint64 if value.dtype.kind == "u" else np.int64)
+    own = np.iinfo(wide.dtype)
+    least, most = max(limits.min, own.min), min(limits.max, own.max)
+    offset = np.minimum(np.maximum(wide, least), most).astype(np.uint64) + np.uint64(-limits.min)
+    return offset - ((offset > 0) & (wide <= most)) if below else offset
+
+
+@on_values
+def randint(key: Key, shape: ShapeLike, minval: ArrayLike, maxval: ArrayLike, dtype: DTypeLike = int) -> Array:
+    """Integers spread evenly over ``[minval, maxval)``, as far as ``dtype`` reaches. An empty range gives ``minval``.
+
+    >>> randint(key(0), (4,), 0, 10)
+    array([4, 2, 9, 5])
+    """
+    shape, dtype = as_shape(shape), np.dtype(dtype)
+    if dtype.kind not in "iu":
+        raise TypeError(f"randint draws integers, not {dtype}")
+    limits = np.iinfo(dtype.name)
+    first, last = _offset(minval, "minval", shape, limits, 0), _offset(maxval, "maxval", shape, limits, 1)
+    span = np.maximum(last, first) - first + 1  # 2**64 wraps to 0
+    # The whole part of span times a fraction of 128 bits, which is even to within 2**-64.
+    upper, lower = _bits(key, shape), _bits(key, shape, 1)
+    carried = upper * span + _high_product(lower, span) < upper * span
+    drawn = np.where(span == 0, upper, _high_product(upper, span) + carried)
+    return (first + drawn - np.uint64(-limits.min)).astype(dtype).reshape(shape)[()]
+
+
+@on_values
+def permutation(key: Key, x: ArrayLike, axis: int = 0, independent: bool = False) -> Array:
+    """``x`` shuffled along ``axis``, or ``arange(x)`` for an integer. With ``independent``, lines differ in order.
+
+    >>> permutation(key(0), 4)
+    array([1, 0, 3, 2])
+    """
+    if not np.ndim(x):
+        if operator.index(x) < 0:  # type: ignore[arg-type]
+            raise ValueError(f"permutation takes an array or a length, not {x!r}")
+        x = np.arange(x)  # type: ignore[arg-type]
+    x = asvalue(x)
+    axis = normalize_axis_index(axis, x.ndim)
+    shape = tuple(n if independent or own == axis else 1 for own, n in enumerate(x.shape))
+    return np.take_along_axis(x, np.argsort(_bits(key, shape).reshape(shape), axis, kind="stable"), axis)
+
+
+@on_values
+def categorical(
+    key: Key, logits: ArrayLike, axis: int = -1, shape: ShapeLike | None = None, replace: bool = True
+) -> Array:
+    """Indices along ``axis``, with the probabilities ``softmax(logits, axis)``. The other axes broadcast to ``shape``.
+
+    Without ``replace``, the draws along the axes that ``shape`` adds are all different.
+
+    >>> categorical(key(0), np.array([0.0, -np.inf, 50.0]), shape=(3,))
+    array([2, 2, 2])
+    """
+    logits = np.moveaxis(asvalue(logits), axis, -1).astype(np.float64)
+    *batch, classes = logits.shape
+    sizes: Shape = tuple(batch) if shape is None else as_shape(shape)
+    if not classes:
+        raise ValueError("categorical needs at least one class")
+    require_fits("logits, without its axis of classes,", logits[..., 0], sizes)
+    added = 0 if replace else len(sizes) - len(batch)
+    uniform = _unit(key, (*sizes[added:], classes), np.dtype(float)) + 2.0**-53
+    scores = logits - np.log(-np.log(uniform))  # Gumbel's noise: the largest sum is a draw
+    if replace:
+        return np.argmax(scores, axis=-1)
+    count = math.prod(sizes[:added])
+    if count > classes:
+        raise ValueError(f"without replacement, {classes} classes cannot give {count} draws")
+    return np.moveaxis(np.argsort(-scores, axis=-1, kind="stable")[..., :count], -1, 0).reshape(sizes)[()]
