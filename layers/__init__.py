@@ -11,6 +11,7 @@ from flatgrad.layers.activations import (
     leaky_relu,
     log_softmax,
     mish,
+    one_hot,
     relu,
     selu,
     sigmoid,
@@ -41,6 +42,8 @@ from flatgrad.layers.initializers import (
 from flatgrad.layers.normalization import BatchNorm, GroupNorm, LayerNorm, RMSNorm
 from flatgrad.layers.pooling import GlobalMaxPool, GlobalMeanPool, MaxPool, MeanPool
 from flatgrad.layers.recurrent import GRUCell, LSTMCell, Recurrence, RNNCell
+from flatgrad.layers.reparametrizing import SpectralNorm, WeightNorm
+from flatgrad.layers.resizing import Upsample
 
 __all__ = [
     "BatchNorm",
@@ -67,6 +70,9 @@ __all__ = [
     "RNNCell",
     "Recurrence",
     "SkipConnection",
+    "SpectralNorm",
+    "Upsample",
+    "WeightNorm",
     "constant",
     "elu",
     "gelu",
@@ -81,6 +87,7 @@ __all__ = [
     "log_softmax",
     "mish",
     "normal",
+    "one_hot",
     "ones",
     "orthogonal",
     "parameter_count",

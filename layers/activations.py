@@ -8,9 +8,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from flatgrad.ad.core.types import Array
+from flatgrad.ad.core.types import Array, ArrayLike, DTypeLike
 from flatgrad.ad.scipy import special
-from flatgrad.layers.base import as_array, is_layer
+from flatgrad.layers.base import as_array, is_layer, positive
 
 Activation = Callable[[Array], Array]
 
@@ -94,3 +94,18 @@ def softmax(x: Array, axis: int | tuple[int, ...] | None = -1) -> Array:
 def log_softmax(x: Array, axis: int | tuple[int, ...] | None = -1) -> Array:
     """log(softmax(x)), which stays finite where the softmax underflows."""
     return special.log_softmax(x, axis)
+
+
+def one_hot(x: ArrayLike, num_classes: int, *, dtype: DTypeLike = np.float32, axis: int = -1) -> Array:
+    """Integer labels as rows with a single 1, along a new ``axis``. A label outside ``range(num_classes)`` gives zeros.
+
+    >>> one_hot([2, 0, -1], 3, dtype=int)
+    array([[0, 0, 1],
+           [1, 0, 0],
+           [0, 0, 0]])
+    """
+    labels = as_array(x)
+    if labels.dtype.kind not in "biu":
+        raise TypeError(f"one_hot takes integer labels, not {labels.dtype}")
+    classes = np.arange(positive("num_classes", num_classes), like=labels[..., None])
+    return np.moveaxis(labels[..., None] == classes, -1, axis).astype(dtype)

@@ -27,7 +27,7 @@ class Conv(Windowed):
 
     ``kernel_size`` has one entry per spatial axis: ``5`` or ``(5,)`` is 1-D, and ``(3, 3)`` is 2-D. ``stride``,
     ``dilation`` and ``padding`` are one number or one per axis. ``padding`` may also be a pair ``(before, after)``
-    per axis, "valid" (none) or "same" (``ceil(length / stride)`` outputs).
+    per axis, "valid" (none), "same" (``ceil(length / stride)`` outputs) or "circular" (as many, on a periodic axis).
 
     ``weight`` is ``(*kernel_size, n_in // groups, n_out)`` and ``bias`` is ``(n_out,)``.
 
@@ -88,7 +88,8 @@ class ConvTranspose(Conv):
     """The transpose of `Conv`'s linear map, which enlarges by ``stride``. It takes the same options.
 
     An axis of length n becomes ``(n - 1) * stride + dilation * (kernel_size - 1) + 1 - 2 * padding +
-    output_padding``, or ``n * stride`` with "same". ``weight`` is ``(*kernel_size, n_in // groups, n_out)``.
+    output_padding``, or ``n * stride`` with "same" or "circular". ``weight`` is
+    ``(*kernel_size, n_in // groups, n_out)``.
 
     >>> layer = ConvTranspose(16, 3, (4, 4), stride=2, padding=1)
     >>> layer(np.ones((10, 4, 4, 16)), *layer.init(0))[0].shape
@@ -110,6 +111,8 @@ class ConvTranspose(Conv):
         for extra, window in zip(self.output_padding, self.windows, strict=True):
             if not isinstance(extra, int | np.integer) or not 0 <= extra < max(window.stride, window.dilation):
                 raise ValueError(f"output_padding must be a count below the stride or the dilation, not {extra!r}")
+            if extra and window.circular:
+                raise ValueError("output_padding must be 0 on an axis with circular padding")
 
     def _convolve(self, x: Array, weight: Array) -> Array:
         y = _grouped_product(self._split_groups(x), np.swapaxes(weight, 0, 2).reshape(self.groups, weight.shape[1], -1))
@@ -128,4 +131,4 @@ class ConvTranspose(Conv):
         y = window.filled(patches[..., :width], max(reach, end), 0)
         for k in range(window.size):
             y[window.tap(k, positions)] += patches[..., k * width : (k + 1) * width]
-        return y[window.select(slice(before, end))]
+        return window.folded(y, before, end - before) if window.circular else y[window.select(slice(before, end))]

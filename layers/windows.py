@@ -16,13 +16,14 @@ Padding = str | int | Sequence[int | Sequence[int]]
 
 
 class Window(NamedTuple):
-    """How a kernel moves along one axis of the input. A ``padding`` of None means "same"."""
+    """How a kernel moves along one axis of the input. A ``padding`` of None means "same", which may be ``circular``."""
 
     axis: int
     size: int
     stride: int
     dilation: int
     padding: tuple[int, int] | None
+    circular: bool = False
 
     @property
     def extent(self) -> int:
@@ -45,11 +46,27 @@ class Window(NamedTuple):
         """A constant array with the shape of ``like``, but this length along the axis."""
         return np.full_like(like, fill, shape=(*like.shape[: self.axis], length, *like.shape[self.axis + 1 :]))
 
+    def _padded(self, x: Array, fill: float) -> Array:
+        length = x.shape[self.axis]
+        before, after = self.margins(length)
+        if self.circular and length:
+            head, tail = x[self.select(slice(length - before % length, None))], x[self.select(slice(after % length))]
+            parts = [head, *[x] * (before // length + 1 + after // length), tail]
+        else:
+            parts = [self.filled(x, before, fill), x, self.filled(x, after, fill)]
+        return np.concatenate([part for part in parts if part.shape[self.axis]], self.axis) if before or after else x
+
+    def folded(self, y: Array, start: int, length: int) -> Array:
+        """The transpose of circular padding: ``length`` elements from ``start``, to which the others are added."""
+        before = -start % length
+        after = -(before + y.shape[self.axis]) % length
+        whole = np.concatenate([self.filled(y, before, 0), y, self.filled(y, after, 0)], self.axis)
+        turns = whole.shape[self.axis] // length
+        return whole.reshape(*y.shape[: self.axis], turns, length, *y.shape[self.axis + 1 :]).sum(self.axis)
+
     def taps(self, x: Array, fill: float = 0) -> list[Array]:
         """One view of the padded ``x`` per element of the kernel."""
-        before, after = ([self.filled(x, n, fill)] if n else [] for n in self.margins(x.shape[self.axis]))
-        if before or after:
-            x = np.concatenate([*before, x, *after], self.axis)
+        x = self._padded(x, fill)
         positions = (x.shape[self.axis] - self.extent) // self.stride + 1
         return [x[self.tap(k, positions)] for k in range(self.size)]
 
@@ -62,11 +79,13 @@ def per_axis(name: str, value: object, rank: int) -> list[Any]:
 
 
 def _margins(padding: object) -> tuple[int, int] | None:
-    if padding in ("same", "valid"):
-        return None if padding == "same" else (0, 0)
+    if padding in ("same", "circular", "valid"):
+        return (0, 0) if padding == "valid" else None
     pair = padding if isinstance(padding, list | tuple) else (padding, padding)
     if len(pair) != 2 or not all(isinstance(n, int | np.integer) and n >= 0 for n in pair):
-        raise ValueError(f"padding must be 'same', 'valid', a count or a pair (before, after), not {padding!r}")
+        raise ValueError(
+            f"padding must be 'same', 'circular', 'valid', a count or a pair (before, after), not {padding!r}"
+        )
     return int(pair[0]), int(pair[1])
 
 
@@ -78,7 +97,14 @@ def windows(kernel_size: Sizes, stride: Sizes, dilation: Sizes, padding: Padding
     options = {"stride": stride, "dilation": dilation, "padding": padding}
     rows = zip(sizes, *(per_axis(name, value, len(sizes)) for name, value in options.items()), strict=True)
     return [
-        Window(axis, positive("kernel_size", k), positive("stride", s), positive("dilation", d), _margins(p))
+        Window(
+            axis,
+            positive("kernel_size", k),
+            positive("stride", s),
+            positive("dilation", d),
+            _margins(p),
+            p == "circular",
+        )
         for axis, (k, s, d, p) in enumerate(rows, 1)
     ]
 

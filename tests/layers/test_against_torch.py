@@ -49,6 +49,40 @@ def conv(shape, n_out, kernel, pad=None, **options):
     return Row(layers.Conv(shape[-1], n_out, kernel, **options), shape, channels_first(oracle))
 
 
+def circular(shape, kernel, margins, **options):
+    def oracle(x, p):
+        for axis, (before, after) in enumerate(margins, 2):
+            x = x.index_select(axis, torch.arange(-before, x.shape[axis] + after) % x.shape[axis])
+        return getattr(F, f"conv{len(margins)}d")(x, p["weight"].movedim((-1, -2), (0, 1)), p["bias"], **options)
+
+    return Row(layers.Conv(shape[-1], 3, kernel, padding="circular", **options), shape, channels_first(oracle))
+
+
+def upsample(shape, theirs, *args, **options):
+    return Row(layers.Upsample(*args, **options), shape, channels_first(lambda x, p: F.interpolate(x, **theirs)))
+
+
+SINGULAR = np.array([0.5, -0.5, 0.1, 0.7])
+
+
+def weight_norm(x, p):
+    module = torch.nn.utils.parametrizations.weight_norm(torch.nn.Linear(3, 4).double())
+    return F.linear(
+        x, module.parametrizations.weight[0](p["weight_length"][:, None], p["layer"]["weight"].T), p["layer"]["bias"]
+    )
+
+
+def spectral_norm(training):
+    def oracle(x, p):
+        module = torch.nn.utils.parametrizations.spectral_norm(torch.nn.Linear(3, 4).double(), n_power_iterations=2)
+        norm, weight = module.parametrizations.weight[0].train(training), p["layer"]["weight"].T
+        norm._u = torch.tensor(SINGULAR)
+        norm._v = F.normalize(weight.detach().T @ norm._u, dim=0)
+        return F.linear(x, norm(weight), p["layer"]["bias"])
+
+    return oracle
+
+
 def conv_transpose(shape, n_out, kernel, crop=..., **options):
     function = getattr(F, f"conv_transpose{len(shape) - 2}d")
 
@@ -183,6 +217,9 @@ FAMILIES = {
         "conv same strided": conv((1, 6, 5, 2), 3, (3, 4), pad=(1, 2, 0, 1), padding="same", stride=2),
         "conv pointwise": conv((2, 3, 3, 2), 3, (1, 1), padding="valid"),
         "conv depthwise": conv((2, 5, 4, 3), 6, (3, 2), groups=3, padding=1, stride=(2, 1)),
+        "conv circular": circular((2, 5, 4, 2), (3, 2), [(1, 1), (0, 1)]),
+        "conv circular strided": circular((2, 7, 2), 3, [(1, 1)], stride=2),
+        "conv circular twice round": circular((1, 2, 2), 4, [(3, 3)], dilation=2),
         "conv 3-D": conv((1, 3, 4, 3, 2), 2, (2, 3, 2)),
     },
     "transposed convolution": {
@@ -191,6 +228,20 @@ FAMILIES = {
         "transposed 2-D": conv_transpose((2, 3, 4, 4), 6, (3, 2), stride=(2, 3), padding=(1, 2), dilation=(1, 2),
                                          output_padding=(1, 0), groups=2),
         "transposed same": conv_transpose((1, 3, 2, 2), 2, (3, 4), np.s_[..., :6, 1:5], stride=2, padding="same"),
+    },
+    "resizing": {
+        "nearest": upsample((2, 3, 2, 2), {"scale_factor": (2, 3)}, (2, 3)),
+        "nearest size": upsample((2, 3, 2), {"size": 7}, size=7),
+        "linear": upsample((2, 3, 2, 2), {"scale_factor": 3, "mode": "bilinear"}, 3, "linear"),
+        "linear corners": upsample((1, 4, 2, 1, 2), {"size": (3, 5, 2), "mode": "trilinear", "align_corners": True},
+                                   mode="linear", size=(3, 5, 2), align_corners=True),
+    },
+    "reparametrised": {
+        "weight norm": Row(layers.WeightNorm(Dense(3, 4)), (2, 3), weight_norm),
+        "spectral norm": Row(layers.SpectralNorm(Dense(3, 4), iterations=2), (2, 3), spectral_norm(True),
+                             state=lambda state: state | {"weight_vector": SINGULAR}),
+        "spectral norm in test mode": Row(layers.SpectralNorm(Dense(3, 4)), (2, 3), spectral_norm(False),
+                                          state=lambda state: layers.testmode(state) | {"weight_vector": SINGULAR}),
     },
     "pooling": {
         "max 1-D": pool(layers.MaxPool, F.max_pool1d, (2, 7, 3), 2),

@@ -292,3 +292,40 @@ def test_an_ensemble_from_init_in_either_mode(transform, seeds):
 
 def stacked(trees):
     return fg.tree.map(lambda *leaves: np.stack(leaves), *trees)
+
+
+@pytest.mark.parametrize("options", [{}, {"stride": 2}, {"dilation": 5}], ids=str)
+def test_circular_padding_commutes_with_a_shift_and_is_transposed(options):
+    options = {"padding": "circular", "use_bias": False} | options
+    forward, backward = layers.Conv(2, 3, (3, 4), **options), layers.ConvTranspose(3, 2, (3, 4), **options)
+    params, x = forward.init(0, np.float64)[0], np.random.default_rng(0).normal(size=(2, 4, 6, 2))
+    y, pullback = fg.vjp(lambda x: forward(x, params, {})[0], x)
+    assert_same(forward(np.roll(x, 2, (1, 2)), params, {})[0], np.roll(y, 2 // options.get("stride", 1), (1, 2)))
+    for run in (backward, fg.jit(backward)):
+        assert_same(run(y, {"weight": np.swapaxes(params["weight"], 2, 3)}, {})[0], pullback(y)[0])
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.complex128])
+def test_normalised_weights(dtype):
+    x, inner = np.eye(5)[None, :, :3], layers.Conv(3, 4, 2)
+    assert_same(
+        layers.WeightNorm(inner)(x, *layers.WeightNorm(inner).init(0, dtype))[0], inner(x, *inner.init(0, dtype))[0]
+    )
+    layer = layers.SpectralNorm(layers.Dense(5, 4), iterations=50)
+    (params, _), (_, state) = layer.init(0, dtype), layer.init(1, dtype)
+    frozen = layer(np.eye(5), params, layers.testmode(state))
+    assert_same(frozen[1]["weight_vector"], state["weight_vector"])
+    for _ in range(3):
+        weight, state = fg.jit(layer)(np.eye(5), params, state)
+    assert np.linalg.norm(weight, 2) == pytest.approx(1) and np.linalg.norm(frozen[0], 2) > 1.01
+    zero = layers.SpectralNorm(layers.WeightNorm(layers.Dense(2, 2, weight_init=layers.zeros)), "weight_length")
+    assert not zero(np.ones(2), *zero.init(0, dtype))[0].any()
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, fg.jit], ids=["plain", "jit"])
+def test_one_hot_and_upsample(transform):
+    labels = np.array([[0, 2], [1, 3]], np.uint8)
+    expected = np.moveaxis(np.eye(4, 3, dtype=np.float32)[labels], -1, 1)
+    assert_same(transform(lambda x: layers.one_hot(x, 3, axis=1))(labels), expected)
+    image = transform(layers.Upsample(2))(labels[None, ..., None], {}, {})[0]
+    assert_same(image[0, ..., 0], np.kron(labels, np.ones((2, 2), np.uint8)))
