@@ -48,6 +48,7 @@ from flatgrad.optim.schedules import (
     triangle_exp,
     warmup_cosine_decay_schedule,
 )
+from flatgrad.optim.search import lbfgs, scale_by_lbfgs, scale_by_zoom_linesearch, value_and_grad_from_state
 from flatgrad.optim.stateless import (
     add_decayed_weights,
     clip,
@@ -103,6 +104,7 @@ __all__ = [
     "identity",
     "join_schedules",
     "lamb",
+    "lbfgs",
     "linear_onecycle_schedule",
     "linear_schedule",
     "lion",
@@ -119,6 +121,7 @@ __all__ = [
     "scale_by_adamax",
     "scale_by_amsgrad",
     "scale_by_belief",
+    "scale_by_lbfgs",
     "scale_by_learning_rate",
     "scale_by_lion",
     "scale_by_radam",
@@ -127,6 +130,7 @@ __all__ = [
     "scale_by_schedule",
     "scale_by_stddev",
     "scale_by_trust_ratio",
+    "scale_by_zoom_linesearch",
     "selective_transform",
     "set_to_zero",
     "sgd",
@@ -139,6 +143,7 @@ __all__ = [
     "triangle",
     "triangle_decay2",
     "triangle_exp",
+    "value_and_grad_from_state",
     "warmup_cosine_decay_schedule",
     "zero_nans",
 ]

@@ -63,6 +63,14 @@ def training(comm):
     assert fg.vmap(lambda x: mpi.sum(x, comm))(np.arange(2.0)).tolist() == [0, 2]
 
 
+def line_search(comm):
+    def error(p, state, batch):
+        return loss(p, {"x": 0}, batch)[0]
+
+    run = fg.fit(error, START, optim.lbfgs(), rows(SHARDS[comm.rank]), epochs=15, comm=comm)
+    np.testing.assert_allclose(run.params, np.linalg.lstsq(np.c_[X, np.ones(11)], DATA[1])[0], atol=1e-7)
+
+
 def disagreeing(comm):
     def ordered(a, b):
         return {"b": b, "a": a} if comm.rank else {"a": a, "b": b}
@@ -150,7 +158,7 @@ def test_an_error_on_one_rank_ends_the_job(tmp_path, function):
     assert "Rank 1 of 2 failed" in process.stderr and "ZeroDivisionError" in process.stderr
 
 
-@pytest.mark.parametrize("function", [disagreeing, pytest.param(large_broadcast, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("function", [disagreeing, line_search, pytest.param(large_broadcast, marks=pytest.mark.slow)])
 def test_on_two_ranks(tmp_path, function):
     process = launch(function, tmp_path)
     assert process.returncode == 0, process.stderr
