@@ -36,7 +36,7 @@ class Text(str):
 def default(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
         return Text(f"{type(value).__name__}()")
-    return Text(getattr(value, "__name__", "...")) if callable(value) else value
+    return Text(getattr(value, "__name__", "...")) if callable(value) or hasattr(value, "init") else value
 
 
 def signature(thing: Any) -> str:

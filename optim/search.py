@@ -118,7 +118,7 @@ class _Probe(NamedTuple):
     slope: Array
 
 
-class _Bracket(NamedTuple):
+class _Zoom(NamedTuple):
     """``best`` is the lowest point that lowers the loss enough. Once ``closed``, a minimum lies between it and
     ``other``; until then that is the point before it."""
 
@@ -189,10 +189,10 @@ class _WolfeSearch:
 
     def _search(
         self, evaluate: Callable[[Array], tuple[_Probe, Array]], start: _Probe, grad: Array, noise: float
-    ) -> _Bracket:
+    ) -> _Zoom:
         """Bracket and zoom (Nocedal and Wright, 2006) in one loop, so that the loss is compiled once."""
 
-        def trial(old: _Bracket) -> _Bracket:
+        def trial(old: _Zoom) -> _Zoom:
             new, grad = evaluate(old.step)
             lower = (new.value <= start.value + self.decrease * new.step * start.slope) & (new.value < old.best.value)
             flat = abs(new.slope) <= -self.curvature * start.slope
@@ -204,10 +204,10 @@ class _WolfeSearch:
             closed = old.closed | turned | ~kept
             step = np.minimum(_next_step(best, other, closed), self.longest)
             done = (kept & flat) | (step == best.step) | (step == other.step)
-            return _Bracket(best, np.where(kept, grad, old.grad), other, closed, step, old.trials + 1, done)
+            return _Zoom(best, np.where(kept, grad, old.grad), other, closed, step, old.trials + 1, done)
 
         uphill = np.logical_not(start.slope < 0)
-        first = _Bracket(start, grad, start, uphill, _double(min(1, self.longest)), np.add(0, 0), uphill)
+        first = _Zoom(start, grad, start, uphill, _double(min(1, self.longest)), np.add(0, 0), uphill)
         return while_loop(lambda own: ~own.done & (own.trials < self.trials), trial, first)
 
 
