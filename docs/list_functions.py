@@ -23,6 +23,7 @@ def groups() -> dict[str, list[str]]:
             f"`np.{module}`": [name.removeprefix(f"{module}.") for name in names if name.startswith(f"{module}.")]
             for module in ("linalg", "fft", "lib.stride_tricks")
         },
+        "`np.emath`": [name.removeprefix("lib.scimath.") for name in names if name.startswith("lib.scimath.")],
         "`scipy.special`": [name for name in names if name not in own and hasattr(scipy.special, name)],
         "Methods of those ufuncs": [name.removeprefix("ufunc.") for name in names if name.startswith("ufunc.")],
         "Methods and attributes of arrays": [

@@ -83,9 +83,8 @@ def refuse(message: str) -> NeedsValueError:
     frame = user_frame()
     if function := scipy_function(frame):
         message = (
-            f"passes a traced value to SciPy's {function}, which flatgrad cannot trace. Use NumPy's functions, the "
-            "ufuncs of scipy.special, flatgrad.special, flatgrad.linalg, flatgrad.sparse or flatgrad.ode, or give "
-            "the function a rule with custom_vjp"
+            f"passes a traced value to SciPy's {function}, which flatgrad cannot trace. Use the functions in "
+            "docs/scipy.md, from flatgrad.scipy if this code has no hooks, or give it a rule with custom_vjp"
         )
     error = NeedsValueError(f"{user_line()} {message}")
     state.refusal = (error, frame.f_code, frame.f_lasti)

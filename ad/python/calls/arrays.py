@@ -89,7 +89,7 @@ def _handed_over(function: Function, name: str, args: list[Any], kwargs: dict[st
     if name in _SEQUENCES and args and isinstance(args[0], list | tuple):
         args[0] = list(map(_lifted, args[0])) if name != "block" else args[0]
     elif isinstance(function, np.ufunc) or isinstance(getattr(function, "__self__", None), np.ufunc):
-        args = list(map(_lifted, args))
+        args = [x if name == "at" and k == 1 and type(x) is tuple else _lifted(x) for k, x in enumerate(args)]
     elif function in REGISTRY and args:
         args[0] = _lifted(args[0])
     everything = [*args, *kwargs.values(), *(args[0] if args and isinstance(args[0], list) else ())]

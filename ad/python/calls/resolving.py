@@ -204,6 +204,8 @@ def _by_module(function: Any) -> Function:
     top = module.partition(".")[0]
     if isinstance(function, np.ufunc) or (top == "numpy" and not module.startswith("numpy.testing")):
         found = arrays.numpy_call(function)
+    elif name in _IMPURE and top == "scipy":
+        return _forbidden(_of_scipy(function), name)
     elif name in _IMPURE and not hasattr(function, "__wrapped__"):
         return _foreign(function) if top != "flatgrad" else _forbidden(_of_flatgrad(function), name)
     elif top == "flatgrad":

@@ -11,7 +11,7 @@ from flatgrad.ad.core.types import ArrayLike, Operand, Value
 from flatgrad.ad.primitives.elementwise import converted
 from flatgrad.scipy.interpolate.grids import Taps, weighted_sum
 from flatgrad.scipy.ndimage.filters import correlate, image
-from flatgrad.scipy.operands import covers_values, doubles
+from flatgrad.scipy.operands import covers_values, doubles, trailing
 from flatgrad.scipy.windows import extended, folded
 
 _MARGIN = 12  # what SciPy adds around an image for the modes that its spline filter lacks
@@ -90,7 +90,7 @@ def shift(
 ) -> Value:
     x = image(input)
     steps = np.broadcast_to(doubles(shift), x.ndim)
-    points = [places - step for places, step in zip(np.indices(x.shape, sparse=True), steps, strict=True)]
+    points = [trailing(np.arange(n) - steps[axis], x.ndim - 1 - axis) for axis, n in enumerate(x.shape)]
     return _sampled(x, points, order, mode, cval, prefilter)
 
 
@@ -108,6 +108,7 @@ def affine_transform(
     x, linear = image(input), doubles(matrix)
     linear = np.diag(linear) if linear.ndim == 1 else linear
     start = linear[: x.ndim, -1] if linear.shape[1] > x.ndim else np.broadcast_to(doubles(offset), x.ndim)
-    places = np.ix_(*map(np.arange, x.shape if output_shape is None else output_shape))
+    shape = x.shape if output_shape is None else output_shape
+    places = [trailing(np.arange(n), len(shape) - 1 - axis) for axis, n in enumerate(shape)]
     points = [sum(linear[i, j] * places[j] for j in range(x.ndim)) + start[i] for i in range(x.ndim)]
     return _sampled(x, points, order, mode, cval, prefilter)

@@ -60,7 +60,7 @@ LOSSES = {
     "unknown function": (lambda x: np.histogramdd(x), "custom_vjp"),
     "unknown ufunc": (lambda x: scipy.special.struve(0, x), "custom_vjp"),
     "random draw": (lambda x: np.random.default_rng(0).normal(x), TO_STACK),
-    "SciPy's linear algebra": (lambda x: scipy.linalg.lu(np.diag(x)), "flatgrad.linalg"),
+    "SciPy's linear algebra": (lambda x: scipy.linalg.lu(np.diag(x)), "docs/scipy.md"),
     "SciPy's quadrature": (lambda x: scipy.integrate.quad(lambda t: t * x[0], 0, 1), "custom_vjp"),
 }
 NEED_NUMBERS = {

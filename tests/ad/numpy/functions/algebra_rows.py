@@ -6,6 +6,9 @@ from numpy import fft, linalg
 
 from .table import Row
 
+TURNING = np.array([[1, -5], [5, 1]], np.int8)
+EMATH = ["sqrt", "log", "log2", "log10", "logn", "power", "arcsin", "arccos", "arctanh"]
+
 
 def regular(a):
     """Well conditioned, and in need of pivoting."""
@@ -24,6 +27,10 @@ def unary(*names, shift=0.0, real=True):
 
 def binary(*names, real=True):
     return Row(" ".join(names), lambda x, y: [getattr(sp, name)(x, y) for name in names], (2, 1), (3,), real=real)
+
+
+def given(names, *constants):
+    return Row(names, lambda x: [getattr(sp, name)(*constants, x) for name in names.split()], (3,), real=True)
 
 
 def of_x(*names):
@@ -85,6 +92,20 @@ ROWS = [
     binary("rel_entr", "kl_div", "beta", "betaln"),
     of_x("jv", "yv", "iv", "kv", "ive", "kve", "gammainc", "gammaincc"),
     Row("betainc", lambda x: sp.betainc(1.5, 2.5, x), (3,), real=True),
+    unary("exprel", "ellipk", "ellipe", "airy", "sici", "fresnel", "wofz", "exp10", "cosm1"),
+    binary("poch", "binom", "huber", "pseudo_huber", "boxcox", "boxcox1p"),
+    given("gammaincinv gammainccinv stdtr stdtrit", 1.5),
+    given("betaincc betaincinv betainccinv hyp1f1 voigt_profile", 1.5, 2.5),
+    given("hyp2f1", 0.5, 1.0, 2.5),
+    given("yn kn expn hankel1 hankel2 eval_legendre eval_chebyt eval_chebyu eval_laguerre eval_hermite", 1),
+    given("eval_hermitenorm", 3),
+    given("eval_gegenbauer eval_genlaguerre", 3, 0.5),
+    given("eval_jacobi", 3, 0.5, 1.5),
+    Row("linalg.eig linalg.eigvals", lambda a: (tuple(linalg.eig(a * TURNING)), linalg.eigvals(a * TURNING)), (2, 2),
+        real=True),
+    Row("roots poly", lambda p: (np.roots(p + np.array([1, 0, 1])), np.poly(p)), (3,), real=True),
+    Row(" ".join(f"lib.scimath.{name}" for name in EMATH),
+        lambda x: [getattr(np.emath, name)(x - 3, *[1.5] * (name in ("logn", "power"))) for name in EMATH], (3,)),
     Row("i0", np.i0, (3,), real=True),
 
     Row("cumsum cumulative_sum add.accumulate",

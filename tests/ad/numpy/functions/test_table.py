@@ -99,7 +99,7 @@ def test_every_registered_name_has_a_row_that_reaches_it(monkeypatch):
             traced_value(fg.as_is(case.f), case.args)
     assert [name for rows in ROWS.values() for row in rows for name in row.names if name not in reached[row]] == []
     named = {name for row in reached for name in row.names}
-    hooks = {"sparse operator", "sparse conversion"}  # these lead to the sparse arrays, which have their own tests
+    hooks = {"sparse operator", "sparse conversion", "labelled ufunc"}  # these lead to classes with their own tests
     assert sorted({entry.name for entry in dispatch.REGISTRY.values()} - named - hooks) == []
 
 
