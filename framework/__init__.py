@@ -35,6 +35,7 @@ from flatgrad.ad.core import services as _services
 from flatgrad.ad.primitives.control.implicit import ConvergenceError
 from flatgrad.parameters.components import ComponentArray
 from flatgrad.parameters.flattening import destructure
+from flatgrad.solving.fitting import LeastSquaresFit, least_squares
 from flatgrad.solving.roots import fixed_point, root
 from flatgrad.storage.saving import load, save
 from flatgrad.training.batching import batches
@@ -45,6 +46,7 @@ __all__ = [
     "Binomial",
     "ComponentArray",
     "ConvergenceError",
+    "LeastSquaresFit",
     "Periodic",
     "Run",
     "TraceError",
@@ -65,6 +67,7 @@ __all__ = [
     "jacobian",
     "jit",
     "jvp",
+    "least_squares",
     "load",
     "minimize",
     "root",

@@ -40,6 +40,7 @@ class Differentiating(Trace):
     def __init__(self) -> None:
         super().__init__()
         self.slots = 0
+        self.decisions = 0  # how many results without a derivative, such as comparisons, came from its values
         self.has_roots = False
         self.mending = False
         self._recent: list[tuple[int, Primitive, Sequence[Source], Params] | None] = [None] * REMEMBERED
@@ -51,6 +52,7 @@ class Differentiating(Trace):
     def process(self, primitive: Primitive, args: Values, params: Params) -> Value | list[Value]:
         out = self.differentiate(primitive, args, params)
         if not isinstance(out, Numbered) or out.owner is not self:
+            self.decisions += primitive.name != "stop_gradient"
             return out
         sources = [a.slot if isinstance(a, Numbered) and a.owner is self else a for a in args]
         self._recent[out.slot % REMEMBERED] = out.slot, primitive, sources, params

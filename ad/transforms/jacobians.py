@@ -154,7 +154,7 @@ def jacobian(
 
 def _by_output(outputs: Flat, rows: Sequence[Tree]) -> Tree:
     inexact = [is_inexact(value.dtype) for value in outputs.values]
-    return _without_row_names(outputs.structure).unflatten(spread(spread(rows, inexact), outputs.traced))
+    return without_row_names(outputs.structure).unflatten(spread(spread(rows, inexact), outputs.traced))
 
 
 def _vector(values: Sequence[Value], dtype: np.dtype) -> Value:
@@ -182,7 +182,7 @@ def _sparse(function: Differentiated, mode: str, several: bool) -> Tree:
     whole, rows = SparseJacobian(recorded, mode)(point), []
     for span in _spans([y for y in function.outputs.values if is_inexact(y.dtype)]):
         blocks = [_block(whole, span, columns, x) for columns, x in zip(_spans(inputs), inputs, strict=True)]
-        row = _without_row_names(function.inputs.structure).unflatten(spread(blocks, function.inputs.traced))
+        row = without_row_names(function.inputs.structure).unflatten(spread(blocks, function.inputs.traced))
         rows.append(row if several else row[0])
     result = _by_output(function.outputs, rows)
     return (result, function.results(values)[1]) if function.has_aux else result
@@ -196,11 +196,11 @@ def _block(whole: Sparse, rows: slice, columns: slice, x: Value) -> Tree:
     return build(pattern, to_user(converted(data, x.dtype)))
 
 
-def _without_row_names(structure: tree.Structure) -> tree.Structure:
+def without_row_names(structure: tree.Structure) -> tree.Structure:
     """A ComponentArray names spans of its last axis, which in a Jacobian belongs to the input."""
     if hasattr(structure.meta, "spans"):
         return tree.LEAF
-    return structure._replace(children=tuple(map(_without_row_names, structure.children)))
+    return structure._replace(children=tuple(map(without_row_names, structure.children)))
 
 
 def _in_dtype_of(block: Value, x: Value) -> Value:

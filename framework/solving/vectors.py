@@ -1,6 +1,7 @@
 """Trees as the real vectors that solvers work on, and the loop that they all run."""
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -9,7 +10,7 @@ import numpy as np
 from flatgrad.ad.core import ArrayType, tree
 from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.graph import Closure, stage
-from flatgrad.ad.core.types import Tree, Value, Values
+from flatgrad.ad.core.types import Shaped, Tree, Value, Values
 from flatgrad.ad.numpy.boundary import Flat, as_data, by_value, to_value
 from flatgrad.ad.primitives.control.loop import TRUE, Trip, run_loop
 from flatgrad.ad.primitives.control.policies import UNBOUNDED
@@ -24,6 +25,16 @@ def joined(values: Values, dtype: np.dtype) -> Value:
     parts = [part for v in values for part in ((v.real, v.imag) if v.dtype.kind == "c" else (v,))]
     flat = [converted(part, dtype).reshape(-1) for part in parts]
     return flat[0] if len(flat) == 1 else np.concatenate([np.zeros(0, dtype), *flat])
+
+
+def parted(x: Value, like: Sequence[Shaped]) -> list[Value]:
+    """The inverse of ``joined``."""
+    values, stop = [], 0
+    for own in like:
+        start, stop = stop, stop + math.prod(own.shape) * (2 if own.dtype.kind == "c" else 1)
+        part = make_complex(*x[start:stop].reshape(2, -1)) if own.dtype.kind == "c" else x[start:stop]
+        values.append(converted(part.reshape(own.shape) if own.shape else part[0], own.dtype))
+    return values
 
 
 class Unknowns:
@@ -42,11 +53,7 @@ class Unknowns:
         self.start = joined(self.flat.values, self.dtype)
 
     def tree(self, x: Value) -> Any:
-        values = []
-        for (shape, dtype), (start, stop) in zip(self.types, itertools.pairwise(self.edges), strict=True):
-            part = make_complex(*x[start:stop].reshape(2, -1)) if dtype.kind == "c" else x[start:stop]
-            values.append(converted(part.reshape(shape) if shape else part[0], dtype))
-        return self.flat.rebuild(values, share=False)
+        return self.flat.rebuild(parted(x, self.types), share=False)
 
     def alike(self, other: Tree, what: str) -> Value:
         """The vector of a tree with the same structure and shapes."""

@@ -1,0 +1,89 @@
+"""Integrals of a function of one number."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import scipy.integrate
+import scipy.special
+
+from flatgrad.ad.core.batch import batch_flat
+from flatgrad.ad.core.errors import user_line
+from flatgrad.ad.core.graph import stage
+from flatgrad.ad.core.types import Array, ArrayLike, Scalar, Value
+from flatgrad.ad.numpy.boundary import by_value, to_user, to_value
+from flatgrad.ad.primitives.effects import require
+from flatgrad.ad.primitives.elementwise import converted, make_complex, scale
+from flatgrad.ad.python import as_written
+from flatgrad.scipy.twins import covers
+from flatgrad.solving.quadrature import POINT, Accuracy, integral
+from flatgrad.solving.vectors import joined
+
+_INTERVALS = 6  # for each that SciPy may use, since it also extrapolates
+
+
+def _position(t: Value, low: Value, high: Value) -> tuple[Value, Value]:
+    """The point between two limits for ``t`` in (0, 1), and its rate. The limits thus become parameters of the
+    integrand. The points crowd towards both, which takes away a singularity like that of an inverse root."""
+    u, v, rate = t * t * (3 - 2 * t), (1 - t) ** 2 * (1 + 2 * t), 6 * t * (1 - t)
+    open_below, open_above = np.isinf(low), np.isinf(high)
+    start = np.where(open_below, np.where(open_above, 0, high), low)
+    stop = np.where(open_above, start, high)
+    x = np.where(t < 0.5, start + (stop - start) * u, stop - (stop - start) * v)
+    x = x + np.where(open_above, u / v, 0) - np.where(open_below, v / u, 0)
+    return x, rate * (stop - start + np.where(open_above, 1 / v**2, 0) + np.where(open_below, 1 / u**2, 0))
+
+
+@covers(scipy.integrate.quad)
+def quad(
+    func: Callable[..., ArrayLike],
+    a: Scalar,
+    b: Scalar,
+    args: object = (),
+    epsabs: float = 1.49e-8,
+    epsrel: float = 1.49e-8,
+    limit: int = 50,
+    points: ArrayLike | None = None,
+    complex_func: bool = False,
+) -> tuple[Scalar, Scalar]:
+    extra, line = args if isinstance(args, tuple) else (args,), user_line()
+
+    def recorded(x: Value) -> list[Value]:
+        y = to_value(as_written(func)(to_user(x, weak=True), *map(by_value, extra)))
+        if y.size != 1 or (y.dtype.kind == "c" and not complex_func):
+            raise TypeError(f"{line}: the integrand must give one real number, not {y.dtype} of shape {y.shape}")
+        return [joined([converted(y, np.dtype(complex)) if complex_func else y], POINT.dtype)]
+
+    f = stage(recorded, [POINT], "quad")
+    first, last = (converted(to_value(end), POINT.dtype).reshape(()) for end in (a, b))
+    rising = first <= last
+    low, high = np.where(rising, first, last)[()], np.where(rising, last, first)[()]
+    edges = np.stack([low, high])
+    if points is not None:
+        inner = np.sort(converted(to_value(points), POINT.dtype).reshape(-1))
+        edges = np.concatenate([edges[:1], np.where(inner < low, low, np.where(inner > high, high, inner)), edges[1:]])
+
+    def integrand(t: Value) -> list[Value]:
+        def piece(start: Value, stop: Value) -> list[Value]:
+            x, rate = _position(t, start, stop)
+            return [scale(f(x)[0], np.where((start == stop) & np.isinf(start), 0, rate))]
+
+        if points is None:
+            return piece(low, high)
+        return [np.sum(batch_flat(piece, [edges[:-1], edges[1:]], [True, True])[0][0], 0)]
+
+    accuracy = Accuracy(max(float(epsrel), 0.0), float(epsabs), _INTERVALS * max(int(limit), 1), line)
+    with np.errstate(invalid="ignore"):
+        total, error = integral.bind(stage(integrand, [POINT]), POINT.dtype.type(0), accuracy)
+    value, bound = (make_complex(*x) if complex_func else x[0] for x in (np.where(rising, total, -total), error))
+    return to_user(value, weak=True), to_user(bound, weak=True)
+
+
+@covers(scipy.integrate.fixed_quad)
+def fixed_quad(
+    func: Callable[..., Array], a: Scalar, b: Scalar, args: Sequence[object] = (), n: int = 5
+) -> tuple[Array, None]:
+    (nodes, weights), line = scipy.special.roots_legendre(n), user_line()
+    finite = np.isfinite(to_value(a)) & np.isfinite(to_value(b))
+    require(finite, lambda _: ValueError(f"{line}: Gaussian quadrature is only available for finite limits."))
+    values = to_user(to_value(as_written(func)((b - a) * (nodes + 1) / 2 + a, *args)))
+    return (b - a) / 2 * np.sum(weights * values, axis=-1), None

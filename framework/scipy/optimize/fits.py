@@ -1,0 +1,148 @@
+"""Nonlinear least squares."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import scipy.optimize
+
+from flatgrad.ad.core import ArrayType, type_of
+from flatgrad.ad.core.graph import Closure, stage
+from flatgrad.ad.core.types import Array, ArrayLike, Params, Scalar, Tree, Value
+from flatgrad.ad.numpy.boundary import by_value, is_array, to_user
+from flatgrad.ad.primitives.control.loop import TRUE
+from flatgrad.ad.primitives.solves import divide_left
+from flatgrad.ad.python import as_written
+from flatgrad.scipy.optimize import hosting
+from flatgrad.scipy.optimize.hosting import COUNT, FLAG, REAL, Recorded, Uncovered, UserFunction, hosted, real
+from flatgrad.scipy.optimize.minima import box_of, minimum
+from flatgrad.scipy.twins import covers, refuse_option
+from flatgrad.solving.linear import columns, quiet
+from flatgrad.solving.minima import Box, covariance, gradient_of
+
+# Each is a function of the squared residual.
+_LOSSES: dict[str, Callable[[Value], Value]] = {
+    "linear": lambda z: z,
+    "soft_l1": lambda z: 2 * (np.sqrt(1 + z) - 1),
+    "huber": lambda z: np.where(z <= 1, z, 2 * np.sqrt(z) - 1),
+    "cauchy": np.log1p,
+    "arctan": np.arctan,
+}
+
+
+def _cost(name: str, residuals: Closure, options: Params) -> Closure:
+    loss, scale = options.get("loss", "linear"), real(options.get("f_scale", 1.0), name)
+    if callable(loss):
+        refuse_option(f"optimize.{name}", "a loss of your own")
+    if loss not in _LOSSES:
+        raise ValueError(f"`loss` must be one of {list(_LOSSES)} or a callable.")
+
+    def cost(x: Value) -> list[Value]:
+        return [scale**2 / 2 * np.sum(_LOSSES[loss]((residuals(x)[0] / scale) ** 2), 0)]
+
+    return stage(cost, [type_of(residuals.graph.inputs[-1])])
+
+
+def _box(name: str, bounds: Any, n: int) -> Box | None:
+    if bounds is None:
+        return None
+    lower, upper = (bounds.lb, bounds.ub) if isinstance(bounds, scipy.optimize.Bounds) else bounds
+    return box_of(name, lower, upper, n)
+
+
+def _refuse_hooks(name: str, options: Params) -> None:
+    for key in ("callback", "workers", "nan_policy", "full_output"):
+        if options.get(key):
+            refuse_option(f"optimize.{name}", f"the option {key}")
+
+
+@covers(scipy.optimize.least_squares)
+def least_squares(
+    fun: UserFunction,
+    x0: ArrayLike,
+    jac: object = "2-point",
+    args: Sequence[object] = (),
+    kwargs: Params | None = None,
+    **options: Any,
+) -> Any:
+    name = "least_squares"
+    _refuse_hooks(name, options)
+    start = np.atleast_1d(real(x0, name))
+
+    def with_arguments(f: UserFunction) -> UserFunction:
+        return lambda x: as_written(f)(x, *map(by_value, args), **by_value(kwargs or {}))
+
+    recorded = Recorded(name, with_arguments(fun), [start.shape])
+    residuals = recorded.on_vectors()
+    cost = _cost(name, residuals, options)
+    jac = hosting.recorded_if_callable(name, with_arguments(jac) if callable(jac) else jac, [start.shape], ())
+    report = {"success": FLAG, "status": COUNT, "nfev": COUNT, "njev": COUNT}
+    report["active_mask"] = ArrayType(start.shape, COUNT.dtype)
+    given = {"fun": recorded, "x0": to_user(start), "jac": jac, **options}
+    found = hosted(scipy.optimize.least_squares, given, {"x": type_of(start), **report})
+    x = minimum(name, cost, found["x"], found["success"], start, _box(name, options.get("bounds"), len(start)))
+    values = {"x": x, "cost": quiet(cost)(x)[0], "fun": quiet(residuals)(x)[0], "grad": gradient_of(cost)(x)[0]}
+    rest: Params = {key: Uncovered(name, key) for key in ("jac", "optimality")}
+    if options.get("loss", "linear") == "linear" and options.get("jac_sparsity") is None:
+        values["jac"] = columns(quiet(residuals), x).T
+    rest |= {key: to_user(value) for key, value in values.items()}
+    return scipy.optimize.OptimizeResult(hosting.for_user(found, report, message=hosting.message(found), **rest))
+
+
+def _whitened(errors: Value, sigma: Value | None) -> Value:
+    if sigma is None:
+        return errors
+    return errors / sigma if sigma.ndim < 2 else divide_left(np.linalg.cholesky(sigma), errors[:, None], True)[:, 0]
+
+
+def _count_of_parameters(f: UserFunction) -> int:
+    kinds = [p.kind for p in inspect.signature(f).parameters.values()]
+    count = sum(kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD for kind in kinds) - 1
+    if count < 1:
+        raise ValueError("Unable to determine number of fit parameters.")
+    return count
+
+
+def _fit(f: UserFunction, jac: object, n: int, **options: object) -> Params:
+    """SciPy's ``curve_fit``, for functions of the vector of parameters alone."""
+
+    def model(_: object, *p: float) -> Tree:
+        return f(p)
+
+    names = [inspect.Parameter(f"p{i}", inspect.Parameter.POSITIONAL_OR_KEYWORD) for i in range(n + 1)]
+    vars(model)["__signature__"] = inspect.Signature(names)
+    slopes = (lambda _, *p: jac(p)) if callable(jac) else jac
+    return {"x": scipy.optimize.curve_fit(model, None, jac=slopes, **options)[0]}
+
+
+@covers(scipy.optimize.curve_fit)
+def curve_fit(
+    f: UserFunction,
+    xdata: object,
+    ydata: ArrayLike,
+    p0: ArrayLike | None = None,
+    sigma: ArrayLike | Scalar | None = None,
+    absolute_sigma: bool = False,
+    jac: object = None,
+    **options: Any,
+) -> tuple[Array, Array]:
+    name = "curve_fit"
+    _refuse_hooks(name, options)
+    if options.get("loss", "linear") != "linear":
+        refuse_option("optimize.curve_fit", "a robust loss")
+    start = np.ones(_count_of_parameters(f)) if p0 is None else np.atleast_1d(real(p0, name))
+    inputs = to_user(real(xdata, name)) if isinstance(xdata, list | tuple) or is_array(xdata) else xdata
+    y, spread = real(ydata, name), None if sigma is None else real(sigma, name)
+
+    def of_vector(g: UserFunction) -> UserFunction:
+        return lambda p: as_written(g)(by_value(inputs), *p)
+
+    model, vector = Recorded(name, of_vector(f), [start.shape]), ArrayType(start.shape, REAL)
+    jac = hosting.recorded_if_callable(name, of_vector(jac) if callable(jac) else jac, [start.shape], ())
+    given = {"f": model, "jac": jac, "ydata": to_user(y), "p0": p0, "sigma": sigma, **options}
+    x = hosted(lambda **own: _fit(n=len(start), **own), given, {"x": vector})["x"]
+    predicted = model.on_vectors()
+    residuals = stage(lambda p: [_whitened(predicted(p)[0] - y.reshape(-1), spread)], [vector])
+    x = minimum(name, _cost(name, residuals, {}), x, TRUE, start, _box(name, options.get("bounds"), len(start)))
+    return to_user(x), to_user(covariance(residuals, x, absolute_sigma))

@@ -1,0 +1,165 @@
+"""Running one of SciPy's solvers on recorded functions, and giving its solution derivatives."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+import scipy.optimize
+
+from flatgrad.ad.compiler.pipeline import Compiled
+from flatgrad.ad.core import ArrayType, Tracer, concrete, is_concrete, tree, type_of, untraced
+from flatgrad.ad.core.graph import Closure, stage
+from flatgrad.ad.core.locks import cached_property
+from flatgrad.ad.core.types import ArrayLike, Params, Shape, Tree, Value, Values
+from flatgrad.ad.numpy.boundary import Flat, by_value, to_user, to_value
+from flatgrad.ad.primitives.control.implicit import frozen, solution_of
+from flatgrad.ad.primitives.control.loop import loop
+from flatgrad.ad.primitives.effects import host_call
+from flatgrad.ad.primitives.elementwise import converted, stop_gradient
+from flatgrad.ad.python import as_written
+from flatgrad.scipy.twins import refuse_option
+from flatgrad.solving import linear
+from flatgrad.solving.vectors import joined, largest
+
+REAL = np.dtype(np.float64)
+NUMBER, COUNT, FLAG = (ArrayType((), np.dtype(kind)) for kind in (np.float64, np.int64, bool))
+LATER = "not known until the compiled code runs"
+
+UserFunction = Callable[..., Tree]
+
+
+def _register(cls: type[dict[str, object]]) -> None:
+    def put_together(keys: Sequence[str], values: Sequence[object]) -> object:
+        result = cls.__new__(cls)
+        result.update(zip(keys, values, strict=True))
+        return result
+
+    tree.register(cls, lambda result: (result.values(), tuple(result)), put_together, lambda keys: keys)
+
+
+_register(scipy.optimize.OptimizeResult)
+_register(scipy.optimize.RootResults)
+
+
+class Uncovered:
+    """In place of a field of a result that is a by-product of the iteration, and so has no derivative."""
+
+    def __init__(self, function: str, field: str) -> None:
+        self.function, self.field = function, field
+
+    def _refuse(self, *_: object, **__: object) -> NoReturn:
+        refuse_option(f"optimize.{self.function}", f"a use of the result's {self.field}")
+
+    __array__ = __getitem__ = __matmul__ = __rmatmul__ = __mul__ = __rmul__ = __float__ = todense = _refuse
+
+    def __repr__(self) -> str:
+        return "<not covered for traced values>"
+
+
+def as_tuple(args: object) -> tuple[object, ...]:
+    return args if isinstance(args, tuple) else (args,)
+
+
+def real(x: ArrayLike | Tree, name: str) -> Value:
+    value = to_value(x)
+    if value.dtype.kind == "c":
+        refuse_option(f"optimize.{name}", "complex numbers")
+    return converted(value, REAL)
+
+
+class Recorded:
+    """``f(*arrays, *args)`` for float64 arrays of these shapes. A scalar is passed as a Python float is."""
+
+    def __init__(self, name: str, f: UserFunction, shapes: Sequence[Shape], args: Sequence[object] = ()) -> None:
+        def flat(*values: Value) -> Values:
+            own = [to_user(value, weak=not value.shape) for value in values]
+            self.outputs = Flat(as_written(f)(*own, *map(by_value, args)))
+            return self.outputs.values
+
+        self.name, self.shapes = name, shapes
+        self.closure = stage(flat, [ArrayType(shape, REAL) for shape in shapes], name)
+
+    def on_vectors(self, count: int | None = None) -> Closure:
+        """The function from a vector to one with its results, or the first ``count`` of them."""
+
+        def flat(x: Value) -> Values:
+            results = self.closure(x.reshape(self.shapes[0]) if self.shapes[0] else x[0])[:count]
+            return [joined([real(result, self.name) for result in results], REAL)]
+
+        return stage(flat, [ArrayType((int(np.prod(self.shapes[0])),), REAL)])
+
+    @cached_property
+    def _run(self) -> Callable[..., Values]:
+        """Loops are too slow to interpret on every iteration."""
+        graph = self.closure.graph
+        if not any(node.primitive is loop for node in graph.walk()):
+            return graph
+        return Compiled(Closure(graph, []), [False] * len(graph.inputs), {})
+
+    def on_host(self, captured: Values) -> UserFunction:
+        def call(*given: ArrayLike) -> Tree:
+            arrays = [np.array(x, REAL).reshape(shape)[()] for x, shape in zip(given, self.shapes, strict=True)]
+            return self.outputs.rebuild([result[()] for result in self._run(*captured, *arrays)])
+
+        return call
+
+
+def recorded_if_callable(name: str, f: object, shapes: Sequence[Shape], args: Sequence[object]) -> object:
+    """For an option such as ``jac``, which may also be a flag or the name of a method."""
+    if isinstance(f, str) and f == "cs":
+        refuse_option(f"optimize.{name}", "the complex step 'cs'")
+    return Recorded(name, f, shapes, args) if callable(f) else f
+
+
+def hosted(solve: Callable[..., Mapping[str, Any]], options: Params, fields: Mapping[str, ArrayType]) -> Params:
+    """``solve(**options)``, with plain numbers and functions in place of the traced and recorded ones.
+
+    The ``fields`` of its result come back as values without derivatives; a count that it lacks is -1. Its other
+    fields come too if the numbers are known.
+    """
+    functions = {key: f for key, f in options.items() if isinstance(f, Recorded)}
+    numbers = Flat({key: x for key, x in options.items() if key not in functions})
+    operands = [*numbers.values, *(value for f in functions.values() for value in f.closure.captured)]
+
+    def whole(*arrays: Value) -> Params:
+        remaining = iter(arrays)
+        with untraced():
+            given = numbers.rebuild([next(remaining) for _ in numbers.values])
+            given |= {key: f.on_host([next(remaining) for _ in f.closure.captured]) for key, f in functions.items()}
+            found = dict(solve(**given))
+        return found | {key: np.array(found.get(key, -1), t.dtype).reshape(t.shape)[()] for key, t in fields.items()}
+
+    def chosen(*arrays: Value) -> Values:
+        found = whole(*arrays)
+        return [found[key] for key in fields]
+
+    if all(map(is_concrete, operands)):
+        return whole(*map(concrete, operands))
+    operands = [stop_gradient(value) if isinstance(value, Tracer) else value for value in operands]
+    return dict(zip(fields, host_call(*operands, function=chosen, types=tuple(fields.values())), strict=True))
+
+
+def for_user(found: Params, fields: Mapping[str, ArrayType], **others: object) -> Params:
+    """The fields that a result shows as they are, with ``others``."""
+    return {key: to_user(found[key], weak=not t.shape) for key, t in fields.items()} | others
+
+
+def message(found: Params, key: str = "message") -> str:
+    return str(found.get(key, LATER))
+
+
+def slack(x: Value, start: Value) -> Value:
+    """How far from a solution a solver may stop, by a generous measure."""
+    return 1e-2 * np.maximum(largest(x.reshape(-1)), largest(stop_gradient(start).reshape(-1))) + 1e-3
+
+
+def differentiable(name: str, equations: Closure, x: Value, success: Value, within: Value) -> Value:
+    """The vector ``x`` as a solution of the equations. A solver may report success at a jump, or where it stalled,
+    so a derivative also needs Newton's step from there to be ``within`` this length."""
+    solver, still = linear.chosen(equations, "auto"), linear.quiet(frozen(equations))
+    if type_of(equations.graph.outputs[0]) != type_of(x):
+        refuse_option(f"optimize.{name}", "another number of equations than of unknowns")
+    with np.errstate(all="ignore"):
+        steps = linear.inexact if solver is linear.krylov else solver
+        strays = largest(steps(still, x, still(x)[0], False)) > within
+    return solution_of(equations, x, success & ~strays, solver, f"scipy.optimize.{name}")

@@ -1,0 +1,122 @@
+"""Nonlinear least squares on a tree of parameters."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from flatgrad.ad.core.errors import user_line
+from flatgrad.ad.core.graph import select, spread
+from flatgrad.ad.core.types import Array, Scalar, Tree, Value
+from flatgrad.ad.numpy.boundary import is_numeric, to_user, to_value
+from flatgrad.ad.primitives.control.implicit import frozen, solution_of
+from flatgrad.ad.primitives.effects import require
+from flatgrad.ad.primitives.elementwise import stop_gradient
+from flatgrad.ad.primitives.solves import diagonal
+from flatgrad.ad.transforms.jacobians import without_row_names
+from flatgrad.solving import linear, minima
+from flatgrad.solving.iterations import Tolerance
+from flatgrad.solving.roots import require_converged
+from flatgrad.solving.vectors import Unknowns, joined
+
+
+class LeastSquaresFit(NamedTuple):
+    """What ``least_squares`` found. ``covariance`` is laid out as a Hessian is, and ``cost`` is half the sum of the
+    squared ``residuals``, which are one vector."""
+
+    params: Any
+    standard_errors: Any
+    covariance: Any
+    cost: Scalar
+    residuals: Array
+    steps: int
+    converged: bool
+
+
+def _completed(bound: Tree, params: Tree) -> Tree:
+    """``bound`` with None for each name that it leaves out."""
+    if not isinstance(bound, dict) or not isinstance(params, dict):
+        return bound
+    return dict.fromkeys(params) | {key: _completed(part, params.get(key)) for key, part in bound.items()}
+
+
+def _bound(unknowns: Unknowns, given: Tree, params: Tree, default: float) -> Value:
+    flat = unknowns.flat
+    found = flat.structure.match(_completed(given, params), "bounds", lambda node: node is None or _is_number(node))
+    values = [to_value(default if leaf is None else leaf) for leaf in select(found, flat.traced)]
+    return joined(
+        [np.broadcast_to(v, own.shape) for v, own in zip(values, unknowns.types, strict=True)], unknowns.dtype
+    )
+
+
+def _is_number(node: Tree) -> bool:
+    return is_numeric(node) and not getattr(node, "shape", ())
+
+
+def _box(unknowns: Unknowns, bounds: tuple[Tree, Tree], params: Tree) -> minima.Box:
+    line = user_line()
+    if not isinstance(bounds, tuple | list) or len(bounds) != 2:
+        raise TypeError(f"{line}: bounds is a pair (lower, upper), each a number, None or a tree like the parameters")
+    box = minima.Box(_bound(unknowns, bounds[0], params, -np.inf), _bound(unknowns, bounds[1], params, np.inf))
+    require(box.lower <= box.upper, lambda _: ValueError(f"{line}: a lower bound is above its upper bound"))
+    return box
+
+
+def _by_name(unknowns: Unknowns, matrix: Value) -> Tree:
+    flat, rows = unknowns.flat, []
+    leaves = [(slice(*ends), own) for ends, own in zip(itertools.pairwise(unknowns.edges), unknowns.types, strict=True)]
+    for row, first in leaves:
+        blocks = [to_user(matrix[row, column].reshape(first.shape + second.shape)[()]) for column, second in leaves]
+        rows.append(flat.structure.unflatten(spread(blocks, flat.traced)))
+    return without_row_names(flat.structure).unflatten(spread(rows, flat.traced))
+
+
+def least_squares(
+    residuals: Callable[..., Tree],
+    params: Tree,
+    *args: object,
+    bounds: tuple[Tree, Tree] | None = None,
+    absolute_sigma: bool = False,
+    rtol: float | None = None,
+    atol: float = 0.0,
+    max_steps: int = 1000,
+    throw: bool = True,
+) -> LeastSquaresFit:
+    """The real tree that minimises the sum of squares of ``residuals(params, *args)``, by Levenberg-Marquardt.
+
+    Each of ``bounds=(lower, upper)`` is a number, None or a tree like ``params``, whose dicts may leave names out.
+    The covariance is the inverse of JᵀJ times the variance of the residuals, or times one with ``absolute_sigma``.
+    Tolerances, derivatives and failure are as for ``root``, and the flag is ``converged``.
+
+    >>> t, y = np.array([0.0, 1.0, 2.0]), np.array([1.0, 3.1, 4.9])
+    >>> fit = least_squares(lambda p: p["a"] + p["b"] * t - y, {"a": 0.0, "b": 0.0})
+    >>> print(f"{fit.params['b']:.3f} +- {fit.standard_errors['b']:.3f}")
+    1.950 +- 0.087
+    """
+    unknowns = Unknowns(params, "least_squares")
+    if any(own.dtype.kind == "c" for own in unknowns.types):
+        raise TypeError(f"{user_line()}: least_squares needs real parameters; fit the two parts of a complex one")
+    function = unknowns.record(residuals, args)
+    if not function.graph.outputs[0].shape[0]:
+        raise ValueError(f"{user_line()}: least_squares got no residuals from the function")
+    box = None if bounds is None else _box(unknowns, bounds, params)
+    tolerance = Tolerance(unknowns.epsilon**0.5 if rtol is None else rtol, atol, unknowns.epsilon, max_steps)
+    with np.errstate(all="ignore"):
+        end = minima.levenberg_marquardt(
+            frozen(function), stop_gradient(unknowns.start), box and box.frozen(), tolerance
+        )
+    if throw:
+        require_converged(unknowns.name, end.converged, end.steps, end.residual)
+    equations = minima.optimality(minima.half_square(function), end.x, box, 0.0)
+    x = solution_of(equations, end.x, end.converged, linear.dense, unknowns.name)
+    (r,), covariance = linear.quiet(function)(x), minima.covariance(function, x, absolute_sigma)
+    return LeastSquaresFit(
+        unknowns.tree(x),
+        unknowns.tree(np.sqrt(diagonal(covariance))),
+        _by_name(unknowns, covariance),
+        to_user(r @ r / 2),
+        to_user(r),
+        to_user(end.steps, weak=True),
+        to_user(end.converged),
+    )
