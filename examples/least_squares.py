@@ -1,34 +1,35 @@
-"""Fit two peaks on a decaying background with SciPy's least_squares and a compiled, exact Jacobian."""
+"""Fit a rational function to measurements of electron mobility, and compare with NIST's certified answer.
+
+data/Thurber.dat is from NIST's Statistical Reference Datasets (R. Thurber, NIST), which are in the public domain.
+"""
+
+from pathlib import Path
 
 import numpy as np
-from scipy.optimize import least_squares
 
 import flatgrad as fg
 
-
-def spectrum(p, t):
-    level, decay = p[:2]
-    y = level * np.exp(-decay * t)
-    for height, centre, width in p[2:].reshape(-1, 3):
-        y += height * np.exp(-(((t - centre) / width) ** 2))
-    return y
+lines = (Path(__file__).parent / "data" / "Thurber.dat").read_text().splitlines()
+start, _, certified, certified_errors = np.loadtxt([line.split("=")[1] for line in lines[40:47]]).T
+mobility, log_density = np.loadtxt(lines[60:]).T
 
 
-def residuals(p, t, y):
-    return spectrum(p, t) - y
+def model(p, x):
+    return np.polyval(p["above"][::-1], x) / (1 + x * np.polyval(p["below"][::-1], x))
 
 
-names = ["level", "decay", "height 1", "centre 1", "width 1", "height 2", "centre 2", "width 2"]
-truth = np.array([3.0, 0.3, 2.0, 3.5, 0.8, 1.2, 6.0, 1.1])
-t = np.linspace(0, 10, 400)
-y = spectrum(truth, t) + np.random.default_rng(0).normal(0, 0.05, t.size)
+def fit_to(measured):
+    return fg.least_squares(lambda p: model(p, log_density) - measured, {"above": start[:4], "below": start[4:]})
 
-start = np.array([1.0, 0.1, 1.0, 3.0, 1.0, 1.0, 7.0, 1.0])
-fit = least_squares(fg.jit(residuals), start, jac=fg.jit(fg.jacobian(residuals)), args=(t, y))
 
-variance = 2 * fit.cost / (t.size - truth.size)
-errors = np.sqrt(variance * np.diag(np.linalg.inv(fit.jac.T @ fit.jac)))
-print(f"{fit.nfev} residuals and {fit.njev} Jacobians")
-for name, value, error, true in zip(names, fit.x, errors, truth, strict=True):
-    print(f"{name:9} {value:6.3f} +- {error:.3f}   (true: {true})")
-assert np.all(np.abs(fit.x - truth) < 4 * errors)
+fit = fit_to(mobility)
+values, errors = (np.concatenate([part["above"], part["below"]]) for part in (fit.params, fit.standard_errors))
+print(f"{fit.steps} steps; residual sum of squares {2 * fit.cost:.4f}")
+for i, row in enumerate(zip(values, errors, certified, certified_errors, strict=True), 1):
+    print("b{} = {:12.6f} +- {:9.6f}   certified: {:12.6f} +- {:9.6f}".format(i, *row))
+assert np.allclose(values, certified, rtol=1e-6) and np.allclose(errors, certified_errors, rtol=1e-5)
+
+# The fit is differentiable: which measurement does the prediction at x = 0 lean on most?
+influence = fg.grad(lambda measured: model(fit_to(measured).params, 0.0))(mobility)
+most = np.argmax(np.abs(influence))
+print(f"the prediction at 0 moves by {influence[most]:.3f} per unit of the measurement at {log_density[most]}")

@@ -54,11 +54,11 @@ def _is_number(node: Tree) -> bool:
     return is_numeric(node) and not getattr(node, "shape", ())
 
 
-def _box(unknowns: Unknowns, bounds: tuple[Tree, Tree], params: Tree) -> minima.Box:
+def _box(unknowns: Unknowns, bounds: tuple[Tree, Tree], params: Tree) -> minima.Limits:
     line = user_line()
     if not isinstance(bounds, tuple | list) or len(bounds) != 2:
         raise TypeError(f"{line}: bounds is a pair (lower, upper), each a number, None or a tree like the parameters")
-    box = minima.Box(_bound(unknowns, bounds[0], params, -np.inf), _bound(unknowns, bounds[1], params, np.inf))
+    box = minima.Limits(_bound(unknowns, bounds[0], params, -np.inf), _bound(unknowns, bounds[1], params, np.inf))
     require(box.lower <= box.upper, lambda _: ValueError(f"{line}: a lower bound is above its upper bound"))
     return box
 

@@ -18,12 +18,12 @@ _FIRST_DAMPING = 1e-2
 _MOST_DAMPING = 1e20
 
 
-class Box(NamedTuple):
+class Limits(NamedTuple):
     lower: Value
     upper: Value
 
-    def frozen(self) -> "Box":
-        return Box(stop_gradient(self.lower), stop_gradient(self.upper))
+    def frozen(self) -> "Limits":
+        return Limits(stop_gradient(self.lower), stop_gradient(self.upper))
 
     def nearest(self, x: Value) -> Value:
         return np.minimum(np.maximum(x, self.lower), self.upper)
@@ -41,7 +41,7 @@ def half_square(residuals: Closure) -> Closure:
     return stage(lambda x: [np.sum(residuals(x)[0] ** 2, 0) / 2], [type_of(residuals.graph.inputs[-1])])
 
 
-def optimality(cost: Closure, x: Value, box: Box | None, reach: Value | float) -> Closure:
+def optimality(cost: Closure, x: Value, box: Limits | None, reach: Value | float) -> Closure:
     """The equations of the minimum ``x``: an element stays on a bound that it presses on, and the gradient of the
     others is zero. A bound counts if it is within ``reach``, and the element's own Newton step would cross it."""
     gradient = gradient_of(cost)
@@ -87,14 +87,14 @@ class Descent(NamedTuple):
     gain: Value  # what an undamped step last promised
 
 
-class _Attempt(NamedTuple):
+class _Damped(NamedTuple):
     damping: Value
     x: Value
     residual: Value
     accepted: Value
 
 
-def levenberg_marquardt(function: Closure, start: Value, box: Box | None, tolerance: Tolerance) -> Descent:
+def levenberg_marquardt(function: Closure, start: Value, box: Limits | None, tolerance: Tolerance) -> Descent:
     """With Moré's scaling and Nielsen's update of the damping. Elements that press on a bound sit out a step.
 
     Convergence is judged by the undamped step, since a damped one is small anywhere. Near the minimum, rounding hides
@@ -118,7 +118,7 @@ def levenberg_marquardt(function: Closure, start: Value, box: Box | None, tolera
         gain, size = np.abs((slope * units) @ undamped), largest(lengths * s.x)
         noise = 16 * epsilon * (square + np.sqrt(square) * size)
 
-        def attempt(a: _Attempt) -> tuple[Value, _Attempt]:
+        def attempt(a: _Damped) -> tuple[Value, _Damped]:
             x = s.x + weights * _solved(matrix + a.damping * identity, pull[:, None])[:, 0]
             x = x if box is None else box.nearest(x)
             (residual,), move = function(x), x - s.x
@@ -127,9 +127,9 @@ def levenberg_marquardt(function: Closure, start: Value, box: Box | None, tolera
             accepted = trusted | ((promised > 0) & (fall > 1e-4 * promised))
             factor = np.where(trusted, 1 / 3, np.maximum(1 / 3, 1 - (2 * fall / promised - 1) ** 3))
             damping = np.maximum(a.damping * np.where(accepted, factor, 4), ridge**2)
-            return ~accepted & (damping < _MOST_DAMPING), _Attempt(damping, x, residual, accepted)
+            return ~accepted & (damping < _MOST_DAMPING), _Damped(damping, x, residual, accepted)
 
-        end = iterate(attempt, _Attempt(s.damping, s.x, s.residual, s.converged))
+        end = iterate(attempt, _Damped(s.damping, s.x, s.residual, s.converged))
         small = np.all(
             np.abs(undamped) <= lengths * (tolerance.rtol * np.abs(s.x) + tolerance.atol) + 4 * epsilon * size
         )

@@ -40,7 +40,7 @@ class Accuracy(NamedTuple):
     line: str
 
 
-class _Partition(NamedTuple):
+class _Subdivision(NamedTuple):
     used: Value
     ends: Value  # of each interval
     parts: Value  # on each: the integral, its error, and the integral of the absolute value
@@ -61,7 +61,7 @@ def _adaptive(f: Closure, floor: Value, accuracy: Accuracy) -> tuple[Value, Valu
         ]
         return widths[:, None] * np.stack([sums[0], abs(sums[1]), sums[2]], 1)
 
-    def split(s: _Partition) -> tuple[Value, _Partition]:
+    def split(s: _Subdivision) -> tuple[Value, _Subdivision]:
         start, stop = gather(s.ends, s.worst, axes=(0,))
         halves = np.stack([start, (start + stop) / 2, (start + stop) / 2, stop]).reshape(2, 2)
         places = np.stack([s.worst, s.used])
@@ -75,13 +75,13 @@ def _adaptive(f: Closure, floor: Value, accuracy: Accuracy) -> tuple[Value, Valu
         allowed = allowed + 50 * _EPSILON * size + np.finfo(float).tiny
         worst, converged = np.argmax(np.max(parts[:, 1] / allowed, 1), 0), np.all(error <= allowed, 0)
         go = ~converged & np.isfinite(largest(size)) & (s.used + 1 < accuracy.intervals)
-        return go, _Partition(s.used + 1, ends, parts, worst, converged & np.isfinite(largest(size)))
+        return go, _Subdivision(s.used + 1, ends, parts, worst, converged & np.isfinite(largest(size)))
 
     ends = np.zeros((accuracy.intervals, 2))
     ends[0, 1] = 1
     parts = np.zeros((accuracy.intervals, 3, *f.graph.outputs[0].shape))
     with np.errstate(all="ignore"):
-        end = iterate(split, _Partition(count(1), ends, parts, count(0), np.array(False)[()]))
+        end = iterate(split, _Subdivision(count(1), ends, parts, count(0), np.array(False)[()]))
         total, error, size = np.sum(end.parts, 0)
     return total, error, size, end.converged
 

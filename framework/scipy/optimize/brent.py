@@ -11,7 +11,7 @@ from flatgrad.ad.primitives.effects import in_member, require
 from flatgrad.solving.vectors import count, iterate
 
 
-class _Bracket(NamedTuple):
+class _Enclosure(NamedTuple):
     """The root lies between ``best`` and ``far``. Each of those and ``last`` is followed by the function's value."""
 
     best: Value
@@ -39,7 +39,7 @@ def brent(function: Closure, a: Value, b: Value, xtol: Value, rtol: Value, maxit
         )
         return value
 
-    def tidied(s: _Bracket) -> _Bracket:
+    def tidied(s: _Enclosure) -> _Enclosure:
         """With a sign change between ``best`` and ``far``, and the smaller value at ``best``."""
         crossed = (s.f_last < 0) != (s.f_best < 0)
         far, f_far = np.where(crossed, s.last, s.far), np.where(crossed, s.f_last, s.f_far)
@@ -48,9 +48,9 @@ def brent(function: Closure, a: Value, b: Value, xtol: Value, rtol: Value, maxit
         swapped, kept = (far, f_far, s.best, s.f_best, s.best, s.f_best), (*s[:4], far, f_far)
         best, f_best, last, f_last, far, f_far = (np.where(swap, x, y) for x, y in zip(swapped, kept, strict=True))
         done = (f_best == 0) | (np.abs(far - best) < xtol + rtol * np.abs(best))
-        return _Bracket(best, f_best, last, f_last, far, f_far, step, before, s.iterations + 1, done)
+        return _Enclosure(best, f_best, last, f_last, far, f_far, step, before, s.iterations + 1, done)
 
-    def advance(s: _Bracket) -> tuple[Value, _Bracket]:
+    def advance(s: _Enclosure) -> tuple[Value, _Enclosure]:
         least, half = (xtol + rtol * np.abs(s.best)) / 2, (s.far - s.best) / 2
         near_slope, far_slope = (s.f_last - s.f_best) / (s.last - s.best), (s.f_far - s.f_best) / (s.far - s.best)
         secant = -s.f_best * (s.best - s.last) / (s.f_best - s.f_last)
@@ -69,7 +69,7 @@ def brent(function: Closure, a: Value, b: Value, xtol: Value, rtol: Value, maxit
         lambda member: ValueError(f"{line}: f(a) and f(b) must have different signs{in_member(member)}"),
     )
     with np.errstate(all="ignore"):
-        first = tidied(_Bracket(b, f_b, a, f_a, a, f_a, b - a, b - a, count(0), f_a == 0))
+        first = tidied(_Enclosure(b, f_b, a, f_a, a, f_a, b - a, b - a, count(0), f_a == 0))
         end = iterate(advance, first, ~first.converged & (maxiter > 1))
     return {
         "root": end.best,

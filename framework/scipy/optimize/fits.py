@@ -15,11 +15,11 @@ from flatgrad.ad.primitives.control.loop import TRUE
 from flatgrad.ad.primitives.solves import divide_left
 from flatgrad.ad.python import as_written
 from flatgrad.scipy.optimize import hosting
-from flatgrad.scipy.optimize.hosting import COUNT, FLAG, REAL, Recorded, Uncovered, UserFunction, hosted, real
+from flatgrad.scipy.optimize.hosting import COUNT, FLAG, REAL, Callback, Uncovered, UserFunction, hosted, real
 from flatgrad.scipy.optimize.minima import box_of, minimum
 from flatgrad.scipy.twins import covers, refuse_option
 from flatgrad.solving.linear import columns, quiet
-from flatgrad.solving.minima import Box, covariance, gradient_of
+from flatgrad.solving.minima import Limits, covariance, gradient_of
 
 # Each is a function of the squared residual.
 _LOSSES: dict[str, Callable[[Value], Value]] = {
@@ -44,7 +44,7 @@ def _cost(name: str, residuals: Closure, options: Params) -> Closure:
     return stage(cost, [type_of(residuals.graph.inputs[-1])])
 
 
-def _box(name: str, bounds: Any, n: int) -> Box | None:
+def _box(name: str, bounds: Any, n: int) -> Limits | None:
     if bounds is None:
         return None
     lower, upper = (bounds.lb, bounds.ub) if isinstance(bounds, scipy.optimize.Bounds) else bounds
@@ -73,7 +73,7 @@ def least_squares(
     def with_arguments(f: UserFunction) -> UserFunction:
         return lambda x: as_written(f)(x, *map(by_value, args), **by_value(kwargs or {}))
 
-    recorded = Recorded(name, with_arguments(fun), [start.shape])
+    recorded = Callback(name, with_arguments(fun), [start.shape])
     residuals = recorded.on_vectors()
     cost = _cost(name, residuals, options)
     jac = hosting.recorded_if_callable(name, with_arguments(jac) if callable(jac) else jac, [start.shape], ())
@@ -138,7 +138,7 @@ def curve_fit(
     def of_vector(g: UserFunction) -> UserFunction:
         return lambda p: as_written(g)(by_value(inputs), *p)
 
-    model, vector = Recorded(name, of_vector(f), [start.shape]), ArrayType(start.shape, REAL)
+    model, vector = Callback(name, of_vector(f), [start.shape]), ArrayType(start.shape, REAL)
     jac = hosting.recorded_if_callable(name, of_vector(jac) if callable(jac) else jac, [start.shape], ())
     given = {"f": model, "jac": jac, "ydata": to_user(y), "p0": p0, "sigma": sigma, **options}
     x = hosted(lambda **own: _fit(n=len(start), **own), given, {"x": vector})["x"]

@@ -67,7 +67,7 @@ def real(x: ArrayLike | Tree, name: str) -> Value:
     return converted(value, REAL)
 
 
-class Recorded:
+class Callback:
     """``f(*arrays, *args)`` for float64 arrays of these shapes. A scalar is passed as a Python float is."""
 
     def __init__(self, name: str, f: UserFunction, shapes: Sequence[Shape], args: Sequence[object] = ()) -> None:
@@ -108,7 +108,7 @@ def recorded_if_callable(name: str, f: object, shapes: Sequence[Shape], args: Se
     """For an option such as ``jac``, which may also be a flag or the name of a method."""
     if isinstance(f, str) and f == "cs":
         refuse_option(f"optimize.{name}", "the complex step 'cs'")
-    return Recorded(name, f, shapes, args) if callable(f) else f
+    return Callback(name, f, shapes, args) if callable(f) else f
 
 
 def hosted(solve: Callable[..., Mapping[str, Any]], options: Params, fields: Mapping[str, ArrayType]) -> Params:
@@ -117,7 +117,7 @@ def hosted(solve: Callable[..., Mapping[str, Any]], options: Params, fields: Map
     The ``fields`` of its result come back as values without derivatives; a count that it lacks is -1. Its other
     fields come too if the numbers are known.
     """
-    functions = {key: f for key, f in options.items() if isinstance(f, Recorded)}
+    functions = {key: f for key, f in options.items() if isinstance(f, Callback)}
     numbers = Flat({key: x for key, x in options.items() if key not in functions})
     operands = [*numbers.values, *(value for f in functions.values() for value in f.closure.captured)]
 

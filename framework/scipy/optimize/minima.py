@@ -15,7 +15,7 @@ from flatgrad.scipy.optimize.hosting import (
     COUNT,
     FLAG,
     NUMBER,
-    Recorded,
+    Callback,
     Uncovered,
     UserFunction,
     as_tuple,
@@ -24,16 +24,16 @@ from flatgrad.scipy.optimize.hosting import (
 )
 from flatgrad.scipy.twins import covers, refuse_option
 from flatgrad.solving.linear import quiet
-from flatgrad.solving.minima import Box, gradient_of, optimality
+from flatgrad.solving.minima import Limits, gradient_of, optimality
 
 _REPORT = {"success": FLAG, "nfev": COUNT, "nit": COUNT}
 
 
-def box_of(name: str, lower: object, upper: object, n: int) -> Box:
-    return Box(*(np.broadcast_to(real(side, name), (n,)) for side in (lower, upper)))
+def box_of(name: str, lower: object, upper: object, n: int) -> Limits:
+    return Limits(*(np.broadcast_to(real(side, name), (n,)) for side in (lower, upper)))
 
 
-def minimum(name: str, cost: Closure, x: Value, success: Value, start: Value, box: Box | None) -> Value:
+def minimum(name: str, cost: Closure, x: Value, success: Value, start: Value, box: Limits | None) -> Value:
     """The vector ``x``, with the derivatives of a minimum. Some methods stop just short of a bound."""
     equations = optimality(cost, x, box, 1e-3 * np.maximum(np.abs(x), 1))
     return hosting.differentiable(name, equations, x, success, hosting.slack(x, start))
@@ -46,7 +46,7 @@ def minimize_scalar(
     name = "minimize_scalar"
     if callable(options.get("method")):
         refuse_option(f"optimize.{name}", "a method of your own")
-    recorded = Recorded(name, fun, [()], as_tuple(args))
+    recorded = Callback(name, fun, [()], as_tuple(args))
     report = _REPORT | ({} if bounds is None else {"status": COUNT})
     given = {"fun": recorded, "bounds": bounds, **options}
     found, cost = hosted(scipy.optimize.minimize_scalar, given, {"x": NUMBER, **report}), recorded.on_vectors()
@@ -80,7 +80,7 @@ def minimize(
     if callable(method):
         refuse_option("optimize.minimize", "a method of your own")
     start = np.atleast_1d(real(x0, name))
-    recorded, report = Recorded(name, fun, [start.shape], extra), _REPORT | {"status": COUNT, "njev": COUNT}
+    recorded, report = Callback(name, fun, [start.shape], extra), _REPORT | {"status": COUNT, "njev": COUNT}
     given = {"fun": recorded, "x0": to_user(start), "method": method, "bounds": bounds, "tol": tol, "options": options}
     for key, f, count in (("jac", jac, 1), ("hess", hess, 1), ("hessp", hessp, 2)):
         given[key] = hosting.recorded_if_callable(name, f, [start.shape] * count, extra)

@@ -17,7 +17,7 @@ from flatgrad.ad.primitives.effects import in_member, require
 from flatgrad.ad.primitives.elementwise import stop_gradient
 from flatgrad.scipy.optimize import hosting
 from flatgrad.scipy.optimize.brent import brent
-from flatgrad.scipy.optimize.hosting import COUNT, FLAG, NUMBER, Recorded, UserFunction, as_tuple, hosted, real
+from flatgrad.scipy.optimize.hosting import COUNT, FLAG, NUMBER, Callback, UserFunction, as_tuple, hosted, real
 from flatgrad.scipy.twins import covers
 from flatgrad.solving import linear
 
@@ -63,7 +63,7 @@ def _bracketing(
     **options: Scalar,
 ) -> Any:
     name = solver.__name__
-    recorded = Recorded(name, f, [()], as_tuple(args))
+    recorded = Callback(name, f, [()], as_tuple(args))
     function, ends = recorded.on_vectors(), [real(end, name).reshape(()) for end in (a, b)]
     if solver is scipy.optimize.brentq and not all(map(is_concrete, [*ends, *function.captured])):
         found = _compiled_brent(function, ends[0], ends[1], options)
@@ -90,7 +90,7 @@ def root_scalar(f: UserFunction, args: object = (), **options: Any) -> Any:
     if bracket is not None and options.get("method") in (None, "brentq") and given.isdisjoint(["fprime", "options"]):
         limits = {key: options[key] for key in given & {"xtol", "rtol", "maxiter"}}
         return _bracketing(scipy.optimize.brentq, f, bracket[0], bracket[1], extra, True, disp=False, **limits)[1]
-    recorded = Recorded(name, f, [()], extra)
+    recorded = Callback(name, f, [()], extra)
     start = real(options["x0"], name) if "x0" in given else None
     found = hosted(scipy.optimize.root_scalar, {"f": recorded, **_with_derivatives(name, (), extra, options)}, _FIELDS)
     root = found["root"]
@@ -123,7 +123,7 @@ def newton(
     func: UserFunction, x0: ArrayLike, args: Sequence[object] = (), full_output: bool = False, **options: Any
 ) -> Any:
     start = real(x0, "newton")
-    recorded = Recorded("newton", func, [start.shape], args)
+    recorded = Callback("newton", func, [start.shape], args)
     given = {"func": recorded, "x0": to_user(start), **_with_derivatives("newton", start.shape, args, options)}
     if start.size > 1:
         return _newton_on_arrays(recorded.on_vectors(), start, given, full_output)

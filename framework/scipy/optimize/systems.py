@@ -13,7 +13,7 @@ from flatgrad.ad.numpy.boundary import to_user, to_value
 from flatgrad.ad.primitives.control.loop import TRUE
 from flatgrad.ad.python import as_written
 from flatgrad.scipy.optimize import hosting
-from flatgrad.scipy.optimize.hosting import COUNT, FLAG, Recorded, Uncovered, UserFunction, as_tuple, hosted, real
+from flatgrad.scipy.optimize.hosting import COUNT, FLAG, Callback, Uncovered, UserFunction, as_tuple, hosted, real
 from flatgrad.scipy.twins import covers
 from flatgrad.solving.linear import quiet
 
@@ -25,7 +25,7 @@ def fsolve(
     func: UserFunction, x0: ArrayLike, args: object = (), fprime: object = None, full_output: int = 0, **options: object
 ) -> Any:
     start, extra = real(x0, "fsolve").reshape(-1), as_tuple(args)
-    recorded = Recorded("fsolve", func, [start.shape], extra)
+    recorded = Callback("fsolve", func, [start.shape], extra)
     fprime = hosting.recorded_if_callable("fsolve", fprime, [start.shape], extra)
 
     def solve(**own: object) -> Params:
@@ -56,7 +56,7 @@ def root(
 ) -> Any:
     start, extra, method = real(x0, "root"), as_tuple(args), method.lower()
     start = start.reshape(-1) if method in _OF_MINPACK else start
-    recorded = Recorded("root", (lambda *a: _first_as_array(fun, a)) if jac is True else fun, [start.shape], extra)
+    recorded = Callback("root", (lambda *a: _first_as_array(fun, a)) if jac is True else fun, [start.shape], extra)
     jac = hosting.recorded_if_callable("root", jac, [start.shape], extra)
     given = {"fun": recorded, "x0": to_user(start), "method": method, "jac": jac, "tol": tol, "options": options}
     report = {"success": FLAG, "nfev": COUNT} | ({} if method == "df-sane" else {"status": COUNT})
@@ -78,7 +78,7 @@ def _first_as_array(fun: UserFunction, args: Sequence[object]) -> tuple[Array, o
 @covers(scipy.optimize.fixed_point)
 def fixed_point(func: UserFunction, x0: ArrayLike, args: Sequence[object] = (), **options: object) -> Array:
     start = real(x0, "fixed_point")
-    recorded = Recorded("fixed_point", func, [start.shape], args)
+    recorded = Callback("fixed_point", func, [start.shape], args)
     given = {"func": recorded, "x0": to_user(start), **options}
     x = hosted(lambda **own: {"x": scipy.optimize.fixed_point(**own)}, given, {"x": type_of(start)})["x"].reshape(-1)
     image = recorded.on_vectors()

@@ -35,11 +35,13 @@ def test_certified_values_and_standard_errors(name):
     far, near, certified, errors = np.loadtxt([row.split("=")[1] for row in lines if re.match(r" *b\d =", row)]).T
     y, x = np.loadtxt(lines[60:]).T
 
-    def solve(start):
-        return fg.least_squares(lambda b: MODELS[name](b, x) - y, start, max_steps=10_000)  # for MGH10 from afar
+    def solve(start, **options):
+        return fg.least_squares(lambda b: MODELS[name](b, x) - y, start, **options)
 
     compiled = fg.jit(solve)
-    for fit in (solve(near), compiled(near), compiled(far)):
+    if name == "MGH10":  # it creeps along a valley, which it must not take for the minimum
+        assert not fg.jit(lambda b: solve(b, max_steps=20_000, throw=False))(far).converged
+    for fit in (solve(near), compiled(near), *([] if name == "MGH10" else [compiled(far)])):
         np.testing.assert_allclose(fit.params, certified, rtol=1e-6)
         np.testing.assert_allclose(fit.standard_errors, errors, rtol=1e-5)
 
