@@ -6,8 +6,18 @@ It takes and gives the arrays that users hold. Graphs, tapes and primitives stay
 from flatgrad.ad.core import tree
 from flatgrad.ad.core.errors import user_frame, user_line
 from flatgrad.ad.core.types import Array, ArrayLike, Shape, Tree
-from flatgrad.ad.extension.probing import carried, probed, sensed
-from flatgrad.ad.extension.recording import Recorded, is_known, is_tracing, on_derivative, strong_product, with_pullback
+from flatgrad.ad.extension.probing import carried, probed, sensed, unprobed
+from flatgrad.ad.extension.recording import (
+    Recorded,
+    is_constant,
+    is_known,
+    is_tracing,
+    known_numbers,
+    on_derivative,
+    strong_product,
+    with_pullback,
+)
+from flatgrad.ad.extension.sparsity import Entries, sparse_jacobian, sparse_solver
 from flatgrad.ad.extension.switches import UNREACHED, Switches, find_switches
 from flatgrad.ad.numpy.boundary import is_array, on_any_device
 from flatgrad.ad.numpy.flow import attempt
@@ -22,6 +32,7 @@ __all__ = [
     "UNREACHED",
     "Array",
     "ArrayLike",
+    "Entries",
     "Policy",
     "Recorded",
     "Shape",
@@ -36,16 +47,21 @@ __all__ = [
     "find_switches",
     "in_member",
     "is_array",
+    "is_constant",
     "is_known",
     "is_tracing",
+    "known_numbers",
     "lu_factor",
     "lu_solve",
     "on_any_device",
     "on_derivative",
     "probed",
     "sensed",
+    "sparse_jacobian",
+    "sparse_solver",
     "strong_product",
     "tree",
+    "unprobed",
     "user_frame",
     "user_line",
     "weak",

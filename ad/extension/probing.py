@@ -78,6 +78,12 @@ def carried(x: T) -> T:
     return given.rebuild(identity(given.values, CallRules(probe=rule)))
 
 
+def unprobed(x: T) -> T:
+    """``x``, which the probe does not move."""
+    given = Flat(x)
+    return given.rebuild(identity(given.values, CallRules(probe=lambda _, args, __: (args, [None] * len(args)))))
+
+
 def direction(x: Value, seed: int) -> Value:
     """A change of each element by about its own size, or by about 1 if it is smaller. No two are alike."""
     generator = np.random.default_rng(seed)

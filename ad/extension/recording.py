@@ -3,7 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from flatgrad.ad.core import is_concrete, or_zeros, state, tree
+import numpy as np
+
+from flatgrad.ad.core import Tracer, concrete, is_concrete, or_zeros, state, tree
 from flatgrad.ad.core.graph import Graph, select, stage, without_effects
 from flatgrad.ad.core.tape import vjp_flat
 from flatgrad.ad.core.types import Array, Cotangents, Flags, JvpResults, Tangents, Values, VjpResults
@@ -24,6 +26,18 @@ def is_tracing() -> bool:
 def is_known(x: Array) -> bool:
     """Whether Python may branch on ``x``, and what it does then happens at once instead of being recorded."""
     return state.stage is None and is_concrete(to_value(x))
+
+
+def is_constant(x: Array) -> bool:
+    """Whether ``x`` depends on nothing traced, so that no derivative can ever reach it."""
+    return not isinstance(to_value(x), Tracer)
+
+
+def known_numbers(x: Array) -> np.ndarray | None:
+    """The numbers in ``x``, unless they exist only when a recording runs, or on a GPU."""
+    value = to_value(x)
+    numbers = concrete(value) if is_concrete(value) else None
+    return numbers if isinstance(numbers, np.ndarray) else None
 
 
 def strong_product(a: Array, b: Array) -> Array:

@@ -13,6 +13,7 @@ from flatgrad.ode.results import DenseSolution, Solution
 from flatgrad.ode.schedule import PresetTimeCallback
 from flatgrad.ode.solution import solve
 from flatgrad.ode.solvers import RK4, Dop853, Rodas4, Tsit5
+from flatgrad.ode.steady import steady_state
 
 __all__ = [
     "RK4",
@@ -28,4 +29,5 @@ __all__ = [
     "SolveError",
     "Tsit5",
     "solve",
+    "steady_state",
 ]

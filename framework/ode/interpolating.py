@@ -80,7 +80,7 @@ class _Backward:
         rtol, n = self.own.rtol.astype(self.dtype), step.u.size
         atol = _FLOOR * rtol * stop_gradient(np.max(np.abs(y[:n])))
         controller = dataclasses.replace(self.forward.controller, rtol=rtol, atol=atol, dtmax=self.own.dtmax)
-        system = System(functools.partial(self.slope, step), n)
+        system = System(functools.partial(self.slope, step), n, may_be_sparse=self.forward.system.may_be_sparse)
         return Stepper(system, self.forward.solver, controller, self.own.max_steps, self.own.save_times)
 
     def solve(self, step: TimeStep, after: Progress, g: Progress, accepted: Array) -> Array:

@@ -5,12 +5,15 @@ from collections.abc import Callable
 
 import numpy as np
 
-from flatgrad.ad import jacobian
-from flatgrad.ad.extension import Array, lu_factor, lu_solve
-from flatgrad.ode.mass import Mass
+from flatgrad.ad import asarray, jacobian, jvp
+from flatgrad.ad.extension import Array, Entries, lu_factor, lu_solve, sparse_jacobian, sparse_solver
+from flatgrad.ode.mass import DenseMass, Mass, SparseMass
 
 Field = Callable[[Array, Array], Array]  # (float64 time, real vector) -> real vector
 Solve = Callable[[Array], Array]
+Treat = Callable[[Array], Array]  # what a matrix's numbers go through before it is factored
+_LARGE = 48  # states from which sparse factors can pay
+_SPARSE = 0.15  # the part of the Jacobian that may be filled for that
 
 
 class DenseJacobian:
@@ -28,11 +31,45 @@ class DenseJacobian:
         mass = np.eye(len(self._square), dtype=h.dtype) if self._mass is None else self._mass.dense()
         return functools.partial(lu_solve, lu_factor(mass / gamma - h * self._square))
 
-    def constrained(self) -> Solve:
+    def constrained(self, treat: Treat = asarray) -> Solve:
         """With M plus the algebraic part of J, which is regular just where the index is at most 1."""
         assert self._mass
-        return functools.partial(lu_solve, lu_factor(self._mass.dense() + self._mass.algebraic(self._square)))
+        return functools.partial(lu_solve, lu_factor(treat(self._mass.dense() + self._mass.algebraic(self._square))))
 
 
-def linearize(f: Field, t: Array, u: Array, mass: Mass | None) -> DenseJacobian:
+class ThinJacobian:
+    """The same, where J has few entries."""
+
+    def __init__(self, f: Field, t: Array, u: Array, mass: SparseMass, entries: Entries) -> None:
+        self.by_time = jacobian(f)(t, u)
+        self._f, self._u, self._mass, self._entries = functools.partial(f, t), u, mass, entries
+
+    def below(self, x: Array) -> Array:
+        return jvp(self._f, (self._u,), (x.astype(self._u.dtype),))[1][x.size :]
+
+    def shifted(self, gamma: float, h: Array) -> Solve:
+        return self._solver(self._mass.values / gamma, -h * self._entries.values)
+
+    def constrained(self, treat: Treat = asarray) -> Solve:
+        algebraic = asarray(self._mass.empty)[self._entries.rows] * self._entries.values
+        return self._solver(treat(self._mass.values), treat(algebraic))
+
+    def _solver(self, of_mass: Array, of_jacobian: Array) -> Solve:
+        rows = np.concatenate([self._mass.rows, self._entries.rows])
+        columns = np.concatenate([self._mass.columns, self._entries.columns])
+        return sparse_solver(Entries(rows, columns, np.concatenate([of_mass, of_jacobian])), self._u.size)
+
+
+def linearize(f: Field, t: Array, u: Array, mass: Mass | None, may_be_sparse: bool) -> DenseJacobian | ThinJacobian:
+    n = u.size
+    if may_be_sparse and n >= _LARGE and not isinstance(mass, DenseMass):
+        entries = sparse_jacobian(lambda x: f(t, x)[:n], u, _SPARSE * n * n)
+        own = mass or SparseMass.diagonal(np.ones(n, u.dtype))
+        if entries and _has_pivots(own, entries):
+            return ThinJacobian(f, t, u, own, entries)
     return DenseJacobian(f, t, u, mass)
+
+
+def _has_pivots(mass: SparseMass, entries: Entries) -> bool:
+    """Whether each equation has its own variable in it, since sparse factors exchange no rows."""
+    return bool(np.isin(mass.unpivoted, entries.rows[entries.rows == entries.columns]).all())

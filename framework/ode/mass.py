@@ -1,28 +1,30 @@
 """The constant matrix M of M du/dt = f. Where it is singular, f has an algebraic part, which must stay zero."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from flatgrad.ad import asarray
-from flatgrad.ad.extension import Array, Tree, check
+from flatgrad.ad.extension import Array, Tree, check, known_numbers, unprobed
 from flatgrad.ode.layout import StateLayout
 from flatgrad.ode.problem import as_real
 
 
 @dataclass(frozen=True)
 class SparseMass:
-    """``values`` at distinct places. The algebraic equations are its rows of zeros, which ``empty`` marks with 1."""
+    """``values`` at distinct places. The algebraic equations are its rows of zeros, which ``empty`` marks with 1.
+    ``unpivoted`` lists the rows that may have a zero on the diagonal."""
 
     rows: Array
     columns: Array
     values: Array
     empty: Array
+    unpivoted: Array
 
     @classmethod
     def diagonal(cls, values: Array) -> "SparseMass":
         places = np.arange(values.size)
-        return cls(places, places, values, (values == 0).astype(values.dtype))
+        return cls(places, places, values, (values == 0).astype(values.dtype), places[_may_be_zero(values)])
 
     def times(self, x: Array) -> Array:
         if self.rows is self.columns:
@@ -40,6 +42,9 @@ class SparseMass:
         matrix[self.rows, self.columns] = self.values
         return matrix
 
+    def unprobed(self) -> "SparseMass":
+        return replace(self, values=unprobed(self.values))
+
 
 @dataclass(frozen=True)
 class DenseMass:
@@ -56,6 +61,9 @@ class DenseMass:
 
     def dense(self) -> Array:
         return self.matrix
+
+    def unprobed(self) -> "DenseMass":
+        return DenseMass(*unprobed((self.matrix, self.projector)))
 
 
 Mass = SparseMass | DenseMass
@@ -77,9 +85,10 @@ def as_mass(given: Tree, layout: StateLayout) -> Mass:
         values = _finite(as_real(matrix.data, "mass").astype(layout.dtype))
         weights = np.zeros_like(values, shape=n)
         np.add.at(weights, rows, np.abs(values))
-        return SparseMass(rows, columns, values, (weights == 0).astype(layout.dtype))
-    if isinstance(given, np.ndarray | list) and (diagonal := _diagonal_of(given)) is not None:
-        return SparseMass.diagonal(_finite(diagonal.astype(layout.dtype)))
+        unpivoted = np.setdiff1d(np.arange(n), rows[(rows == columns) & ~_may_be_zero(values)])
+        return SparseMass(rows, columns, values, (weights == 0).astype(layout.dtype), unpivoted)
+    if type(given) is np.ndarray and np.count_nonzero(given) == np.count_nonzero(np.diag(given)):
+        return SparseMass.diagonal(_finite(np.diag(given).astype(layout.dtype)))
     matrix = _finite(matrix)
     projector = np.eye(n) - matrix @ np.linalg.pinv(matrix, n * np.finfo(matrix.dtype).eps)
     is_singular = np.trace(projector) > 0.5  # otherwise it holds only rounding errors
@@ -92,11 +101,9 @@ def _is_matrix(given: Tree, layout: StateLayout) -> bool:
     return len(shape) == 2 and [shape] != [part.shape for part in layout.parts]
 
 
-def _diagonal_of(given: Array | list[list[float]]) -> Array | None:
-    """The diagonal of a plain matrix that has nothing else."""
-    if type(given) is not np.ndarray or given.dtype.kind not in "fiu":
-        return None
-    return np.diag(given) if np.count_nonzero(given) == np.count_nonzero(np.diag(given)) else None
+def _may_be_zero(values: Array) -> Array:
+    numbers = known_numbers(values)
+    return np.ones(values.shape, bool) if numbers is None else numbers == 0
 
 
 def _finite(values: Array) -> Array:

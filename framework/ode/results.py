@@ -76,9 +76,9 @@ def _interpolate(interpolant: Interpolant, t: ArrayLike) -> Array:
         direction * t0,
         direction * t1,
     )
-    pieces = KeptSteps._make(map(asarray, pieces))
-    if not times.shape:
-        states = pieces.at(times)
-    else:
-        states = vmap(pieces.at)(times.reshape(-1)).reshape(*times.shape, pieces.vectors.shape[-1])
+
+    def at(time: Array) -> Array:
+        return KeptSteps._make(map(asarray, pieces)).at(time)
+
+    states = vmap(at)(times.reshape(-1)).reshape(*times.shape, pieces.vectors.shape[-1]) if times.shape else at(times)
     return np.where((times <= reached + slack)[..., None], states, np.nan)

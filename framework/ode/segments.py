@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from flatgrad.ad import cond, stop_gradient, while_loop
-from flatgrad.ad.extension import Array, Switches, is_tracing
+from flatgrad.ad.extension import Array, Switches, is_constant, is_tracing
 from flatgrad.ode.control import smallest_step
 from flatgrad.ode.crossings import ContinuousCallback, Crossing, Watch, approach, blind_fraction, mean_rate, moving_with
 from flatgrad.ode.dense import FALSE, TRUE, ZERO, scalar, some
@@ -62,6 +62,11 @@ class Segments:
         if not (self.watched or self.schedule or self.switches):
             return course._replace(progress=self.advance(self.stepper, start, self.problem.t1))
         return while_loop(lambda now: ~now.finished & (now.progress.status == RUNNING), self._stretch, course)
+
+    @property
+    def has_fixed_times(self) -> bool:
+        times = (self.problem.t0, self.problem.t1, self.schedule.times, self.stepper.save_times)
+        return not self.watched and not self.switches and all(map(is_constant, times))
 
     @property
     def _conditions(self) -> list[Field]:

@@ -98,7 +98,8 @@ def solve(
             check(np.isfinite(problem.t1), "t1 is infinite, but no ContinuousCallback has terminate=True")
         controller = _controller(problem, solver, rtol, atol, dt0, dtmax)
         asked = problem.asked_times(saveat)
-        system = System(problem.field, problem.u0.size, None if mass is None else as_mass(mass, problem.layout))
+        matrix = None if mass is None else as_mass(mass, problem.layout)
+        system = System(problem.field, problem.u0.size, matrix, getattr(solver, "sparse", False))
         stepper = Stepper(system, solver, controller, _setting(max_steps, "max_steps"), problem.save_times(asked))
         report = functools.partial(report_failure, f"{user_line()}: the", throw)
         switches = _switches(problem, [*presets, *watched])
@@ -186,7 +187,7 @@ def _start(segments: Segments, dt0: Tree, room: int) -> Progress:
     problem, stepper = segments.problem, segments.stepper
     t0, system, control = problem.t0, stepper.system, stepper.controller
     u0, status = system.consistent(t0, problem.u0, control.rtol, control.atol)
-    dt = control.first_step(system.rate, t0, u0, problem.t1 - t0) if dt0 is None else _setting(dt0, "dt0")
+    dt = control.first_step(system.rough_rate, t0, u0, problem.t1 - t0) if dt0 is None else _setting(dt0, "dt0")
     saved = Saved(np.full_like(u0, np.nan, shape=(len(stepper.save_times), u0.size)), ZERO)
     pieces = KeptSteps.empty(room, len(stepper.solver.bends), u0) if room else None
     pace = Pace(np.minimum(dt, control.dtmax))
@@ -194,8 +195,9 @@ def _start(segments: Segments, dt0: Tree, room: int) -> Progress:
 
 
 def _run(segments: Segments, dt0: Tree, only_end: bool, room: int, is_probed: bool) -> _Finish:
-    system = dataclasses.replace(segments.stepper.system, is_probed=is_probed)
-    segments = dataclasses.replace(segments, stepper=dataclasses.replace(segments.stepper, system=system))
+    system = segments.stepper.system.probed() if is_probed else segments.stepper.system
+    stepper = dataclasses.replace(segments.stepper, system=system, has_fixed_times=segments.has_fixed_times)
+    segments = dataclasses.replace(segments, stepper=stepper)
     course = segments.run(_start(segments, dt0, room))
     end, status = course.progress, course.progress.status
     assert end.saved

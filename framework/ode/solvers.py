@@ -11,7 +11,6 @@ from flatgrad.ad import asarray, fori_loop
 from flatgrad.ad.extension import Array
 from flatgrad.ode import dop853
 from flatgrad.ode.dense import TimeStep
-from flatgrad.ode.linear import linearize
 from flatgrad.ode.system import System
 
 _CHECKED = 0.4  # the fraction of a Rosenbrock step at which its dense output is tested
@@ -153,6 +152,7 @@ class RK4(RungeKutta):
     bends = _bends(slope, [1, -3 / 2, 2 / 3], [0, 1, -2 / 3], [0, 1, -2 / 3], [0, 1 / 2, -1 / 3], [0, -1, 1])
 
 
+@dataclass(frozen=True)
 class Rosenbrock(Solver):
     """A linearly implicit method: (M/γ - h df/du) k_i = f_i + h d_i df/dt + M Σ_j coupling_ij k_j.
 
@@ -163,10 +163,11 @@ class Rosenbrock(Solver):
     gamma: ClassVar[float]
     d: ClassVar[np.ndarray]
     coupling: ClassVar[np.ndarray]
+    sparse: bool = True
 
     def step(self, system: System, t: Array, u: Array, h: Array, first: Array, stale: Array) -> Proposal:
         n, dtype = system.driving, u.dtype
-        linear, length = linearize(system.f, t, u[:n], system.mass), h.astype(dtype)
+        linear, length = system.linearized(t, u), h.astype(dtype)
         by_time, solve_square = (h * linear.by_time).astype(dtype), linear.shifted(self.gamma, length)
 
         def solve(right: Array) -> Array:
@@ -188,7 +189,8 @@ class Rosenbrock(Solver):
 class Rodas4(Rosenbrock):
     """Hairer and Wanner's Rosenbrock method of order 4, for stiff problems.
 
-    Each step differentiates ``f`` for its Jacobian, and factors one matrix: a sparse one, if the system is large.
+    Each step differentiates ``f`` for its Jacobian, and factors one matrix. In a large system it finds the
+    Jacobian's pattern and uses sparse factors, unless ``sparse`` is false.
 
     >>> from flatgrad import ode
     >>> stiff = ode.solve(lambda t, u, p: 1e6 * (np.cos(t) - u), 1.0, (0, 1), solver=ode.Rodas4())

@@ -68,6 +68,7 @@ class Stepper:
     save_times: Array
     watch: Watch | None = None
     locks: Locks | None = None
+    has_fixed_times: bool = False  # whether no stop or save has a derivative
 
     def advance(self, start: Progress, stop: Array, trip: Trip | None = None, policy: Policy | None = None) -> Progress:
         """Step to ``stop``, an event or a failure. Even a stretch of no length gets one step, which carries the
@@ -139,8 +140,8 @@ class Stepper:
         def instant() -> Proposal:
             """The matrix of a step of no length is M, which may be singular."""
             zeros = np.zeros_like(now.u)
-            step = TimeStep(now.t, h, now.u, mean_rate(system.rate, now.t, now.u, h), (zeros,) * len(self.solver.bends))
-            return Proposal(step, (zeros, zeros), zeros)
+            slope = zeros if self.has_fixed_times else mean_rate(system.rate, now.t, now.u, h)
+            return Proposal(TimeStep(now.t, h, now.u, slope, (zeros,) * len(self.solver.bends)), (zeros, zeros), zeros)
 
         return regular() if system.mass is None else cond(is_instant, instant, regular)
 

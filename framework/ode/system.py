@@ -1,7 +1,7 @@
 """The equations M du/dt = f(t, u) as a solver gets them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -10,14 +10,14 @@ from flatgrad.ad import fori_loop, stop_gradient, while_loop
 from flatgrad.ad.extension import Array, carried, is_tracing
 from flatgrad.ode.dense import ZERO, scalar
 from flatgrad.ode.errors import HIGHER_INDEX, INCONSISTENT, NOT_FINITE, RUNNING
+from flatgrad.ode.linear import DenseJacobian, ThinJacobian, linearize
 from flatgrad.ode.linear import Field as Field
-from flatgrad.ode.linear import linearize
 from flatgrad.ode.mass import Mass
 
 T = TypeVar("T")
 _NEWTON_STEPS, _HALVINGS = 100, 30
 _CONVERGED = 0.01  # of the tolerance
-_POLISHES = 2  # Newton steps from the root, which make its first three derivatives exact
+_POLISHES = 4  # steps from the root with its Jacobian, each of which makes one more order of derivative exact
 
 
 class _Newton(NamedTuple):
@@ -33,21 +33,34 @@ class System:
     f: Field
     driving: int
     mass: Mass | None = None
+    may_be_sparse: bool = True
     is_probed: bool = False
+
+    def probed(self) -> "System":
+        """The probe leaves the mass alone, since an arbitrary change would make a singular one regular."""
+        return replace(self, is_probed=True, mass=self.mass and self.mass.unprobed())
 
     def carried(self, x: T) -> T:
         """What a loop hands on goes through here."""
         return carried(x) if self.is_probed else x
 
+    def linearized(self, t: Array, u: Array) -> DenseJacobian | ThinJacobian:
+        return linearize(self.f, t, u[: self.driving], self.mass, self.may_be_sparse)
+
     def times_mass(self, x: Array) -> Array:
         return x if self.mass is None else self.mass.times(x)
+
+    def rough_rate(self, t: Array, u: Array) -> Array:
+        """Good enough to size a first step: f without its algebraic part."""
+        f = self.f(t, u)
+        return f if self.mass is None else f - self.mass.algebraic(f)
 
     def rate(self, t: Array, u: Array) -> Array:
         """du/dt. The algebraic part of f stays zero, so its derivative along the solution is zero too."""
         f = self.f(t, u)
         if self.mass is None:
             return f
-        linear = linearize(self.f, t, u, self.mass)
+        linear = self.linearized(t, u)
         return linear.constrained()(f - self.mass.algebraic(f + linear.by_time.astype(u.dtype)))
 
     def consistent(self, t: Array, u: Array, rtol: Array, atol: Array) -> tuple[Array, Array]:
@@ -58,13 +71,10 @@ class System:
         def residual(t: Array, start: Array, x: Array) -> Array:
             return mass.times(x - start) + mass.algebraic(self.f(t, x))
 
-        def polish(_: int, x: Array) -> Array:
-            return x - linearize(self.f, t, x, mass).constrained()(residual(t, u, x))
-
         time, start = stop_gradient((t, u))
 
         def damped(old: _Newton) -> _Newton:
-            solve = linearize(self.f, time, old.u, mass).constrained()
+            solve = self.linearized(time, old.u).constrained(stop_gradient)
             limits = np.finfo(u.dtype)
             scale = atol + (rtol + 1e3 * limits.eps) * np.abs(old.u) + limits.tiny
             return _damped_step(old, lambda x: stop_gradient(solve(residual(time, start, x))), scale)
@@ -77,8 +87,9 @@ class System:
         at_once = np.where(is_finite, HIGHER_INDEX, NOT_FINITE)
         status = np.where(found.size <= _CONVERGED, RUNNING, np.where(found.trips == 1, at_once, INCONSISTENT))
         root = np.where(status == RUNNING, found.u, start)
-        polished = fori_loop(0, np.where(status == RUNNING, _POLISHES if is_tracing() else 1, 0), polish, root)
-        return polished, status
+        solve = self.linearized(time, root).constrained(stop_gradient)
+        trips = np.where(status == RUNNING, _POLISHES if is_tracing() else 1, 0)
+        return fori_loop(0, trips, lambda _, x: x - solve(residual(t, u, x)), root), status
 
 
 def _damped_step(old: _Newton, correction: Callable[[Array], Array], scale: Array) -> _Newton:
