@@ -117,7 +117,7 @@ def _exponential_weights(x: Value, y: Value) -> tuple[Value, Value]:
 
 
 recurrence = LinearRecurrence()
-RUNNING = {
+RUNNING: dict[np.ufunc, "Running"] = {
     np.add: Running(np.add),
     np.multiply: Running(np.multiply, lambda x, y: (x, _delayed(y, 1))),
     np.maximum: Running(np.maximum, _tie_weights),

@@ -1,11 +1,11 @@
 """The functions of ``scipy.linalg``, which does not dispatch, for plain and traced arrays."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from flatgrad.ad.core import Value
+from flatgrad.ad.core.types import ArrayLike, Value
 from flatgrad.ad.numpy.boundary import to_value
 from flatgrad.ad.numpy.flow import fori_loop
 from flatgrad.ad.numpy.functions.linalg import common_dtype, double, matrices, require_pivots, solved
@@ -18,20 +18,20 @@ from flatgrad.ad.primitives.elementwise import converted, stop_gradient
 class LU(NamedTuple):
     """A square matrix with its factors: ``matrix[order] = L @ U``, both stored in ``factors``."""
 
-    matrix: Any
-    factors: Any
-    order: Any
+    matrix: Value
+    factors: Value
+    order: Value
 
 
 @on_values
-def lu_factor(a: Any) -> Any:
+def lu_factor(a: ArrayLike) -> LU:
     """Factorise ``a`` of shape ``(..., n, n)`` once, in its own precision, for many calls of ``lu_solve``."""
     a = matrices(a, square=True)
     return LU(a, *solves.lu(a))
 
 
 @on_values
-def lu_solve(lu: Any, b: Any) -> Any:
+def lu_solve(lu: LU, b: ArrayLike) -> Value:
     """The solution of ``a @ x = b``, differentiable in both, for ``b`` of shape ``(n,)`` or ``(..., n, k)``.
     A singular matrix gives infinities or NaN.
 
@@ -43,7 +43,7 @@ def lu_solve(lu: Any, b: Any) -> Any:
     return solved(solves.lu_solve, converted(a, dtype), b, [converted(factors, dtype), order], adjoint=False)
 
 
-def _triangular(a: Any, b: Any, adjoint: bool, lower: bool, unit: bool) -> Value:
+def _triangular(a: ArrayLike, b: ArrayLike, adjoint: bool, lower: bool, unit: bool) -> Value:
     a, b = matrices(a, square=True), asvalue(b)
     if not unit:
         require_pivots(a, "Singular matrix: the triangle has a zero on its diagonal")
@@ -52,7 +52,9 @@ def _triangular(a: Any, b: Any, adjoint: bool, lower: bool, unit: bool) -> Value
 
 
 @on_values
-def solve_triangular(a: Any, b: Any, trans: int | str = 0, lower: bool = False, unit_diagonal: bool = False) -> Any:
+def solve_triangular(
+    a: ArrayLike, b: ArrayLike, trans: int | str = 0, lower: bool = False, unit_diagonal: bool = False
+) -> Value:
     """The solution of ``a @ x = b``, reading one triangle of ``a``, ``(..., n, n)``; ``b`` is ``(n,)`` or
     ``(..., n, k)``. With ``trans`` 1 or ``"T"`` the matrix is transposed, and with 2 or ``"C"`` conjugated too.
 
@@ -66,7 +68,7 @@ def solve_triangular(a: Any, b: Any, trans: int | str = 0, lower: bool = False, 
 
 
 @on_values
-def cho_solve(c_and_lower: tuple[Any, bool], b: Any) -> Any:
+def cho_solve(c_and_lower: tuple[ArrayLike, bool], b: ArrayLike) -> Value:
     """The solution of ``a @ x = b``, given a Cholesky factor of ``a`` and whether it is the lower one. The shapes
     are those of ``solve_triangular``.
 
@@ -115,7 +117,7 @@ def _halvings(a: Value) -> Value:
 
 
 @on_values
-def expm(A: Any) -> Any:
+def expm(A: ArrayLike) -> Value:
     """The exponential of each matrix in ``A``, ``(..., n, n)``. The work adapts to the norm, also when compiled.
 
     >>> expm(np.array([[0.0, 3.0], [0.0, 0.0]]))
@@ -127,7 +129,7 @@ def expm(A: Any) -> Any:
         halvings = _halvings(double(a))
         start = _pade(double(a) * np.exp2(-halvings))
 
-    def square(i: Any, x: Any) -> Any:
+    def square(i: ArrayLike, x: ArrayLike) -> Value:
         due = i < wrap(halvings)
         kept = np.where(due, x, 0)  # a matrix that is finished must not overflow
         return np.where(due, kept @ kept, x)

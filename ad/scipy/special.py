@@ -1,10 +1,10 @@
 """Sums of exponentials without overflow, and the two special functions that layers use."""
 
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 
-from flatgrad.ad.core import Value
+from flatgrad.ad.core.types import ArrayLike, AxisLike, Value
 from flatgrad.ad.numpy.functions.ufuncs import promoted
 from flatgrad.ad.numpy.handle import on_values
 from flatgrad.ad.numpy.values import asvalue
@@ -12,19 +12,21 @@ from flatgrad.ad.primitives import special
 from flatgrad.ad.primitives.elementwise import converted, stop_gradient
 
 
-def _inexact(x: Any) -> Value:
+def _inexact(x: ArrayLike) -> Value:
     x = asvalue(x)
     return x if x.dtype.kind in "fc" else converted(x, np.dtype(np.float64))
 
 
-def _peak(x: Value, axis: Any) -> Value:
+def _peak(x: Value, axis: AxisLike) -> Value:
     """What to subtract so that the largest exponential is 1. It cancels in every result, so it needs no derivative."""
     real = stop_gradient(x).real
     return np.max(real, axis, keepdims=True) if x.size else np.sum(real, axis, keepdims=True)
 
 
 @on_values
-def logsumexp(a: Any, axis: Any = None, b: Any = None, keepdims: bool = False, return_sign: bool = False) -> Any:
+def logsumexp(
+    a: ArrayLike, axis: AxisLike = None, b: ArrayLike | None = None, keepdims: bool = False, return_sign: bool = False
+) -> Value | tuple[Value, Value]:
     """``log(sum(b * exp(a)))`` over ``axis``, or over everything. With ``return_sign`` the result is the
     logarithm of the sum's magnitude, and its sign.
 
@@ -48,7 +50,7 @@ def logsumexp(a: Any, axis: Any = None, b: Any = None, keepdims: bool = False, r
 
 
 @on_values
-def softmax(x: Any, axis: Any = None) -> Any:
+def softmax(x: ArrayLike, axis: AxisLike = None) -> Value:
     """``exp(x) / sum(exp(x))``, of the shape of ``x``. As in SciPy, the sum is over all axes by default.
 
     >>> softmax(np.array([[0.0, 0.0], [-np.inf, 5.0]]), axis=-1)
@@ -61,7 +63,7 @@ def softmax(x: Any, axis: Any = None) -> Any:
 
 
 @on_values
-def log_softmax(x: Any, axis: Any = None) -> Any:
+def log_softmax(x: ArrayLike, axis: AxisLike = None) -> Value:
     """``log(softmax(x, axis))``, which stays finite where the softmax underflows.
 
     >>> log_softmax(np.array([1000.0, 0.0]))
@@ -73,18 +75,18 @@ def log_softmax(x: Any, axis: Any = None) -> Any:
 
 
 @on_values
-def erf(x: Any) -> Any:
+def erf(x: ArrayLike) -> Value:
     """``scipy.special.erf``, without importing SciPy until it is evaluated on NumPy."""
     return _in_own_dtype(special.erf, x)
 
 
 @on_values
-def expit(x: Any) -> Any:
+def expit(x: ArrayLike) -> Value:
     """``1 / (1 + exp(-x))``, without overflow."""
     return _in_own_dtype(special.expit, x)
 
 
-def _in_own_dtype(function: Any, x: Any) -> Value:
+def _in_own_dtype(function: Callable[..., Value], x: ArrayLike) -> Value:
     """SciPy has no float16 loops."""
     x = _inexact(x)
     return converted(function(converted(x, np.promote_types(x.dtype, np.float32))), x.dtype)

@@ -24,7 +24,7 @@ class Mirrored(Opaque):
     def as_scipy(self) -> object:
         return self._original
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> Any:
         result = (twin(self._original) or self._original)(*args, **kwargs)
         return Mirrored(result) if _needs_mirror(result) else result
 
@@ -64,7 +64,7 @@ def mirror(module: str) -> tuple[Callable[[str], Any], Callable[[], list[str]], 
     """``__getattr__``, ``__dir__`` and ``__all__`` for our module of this name."""
     theirs = importlib.import_module(module.removeprefix("flatgrad."))
 
-    def attribute(name: str) -> Any:
+    def attribute(name: str) -> object:
         if name.startswith("_") or not hasattr(theirs, name):
             raise AttributeError(f"module {module!r} has no attribute {name!r}")
         found = getattr(theirs, name)

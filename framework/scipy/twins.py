@@ -5,19 +5,21 @@ import importlib
 import inspect
 import pkgutil
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeAlias, TypeVar
 
 import numpy as np
 
 from flatgrad.ad.core import state
 from flatgrad.ad.core.errors import TraceError, user_line
+from flatgrad.ad.core.types import Params
 from flatgrad.ad.numpy.functions.creation import asarray
 from flatgrad.ad.numpy.values import holds_traced
 from flatgrad.scipy.reach import Opaque, Reached, Watched, plain
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+Call: TypeAlias = Callable[..., Any]
+Function = TypeVar("Function", bound=Call)
 
 PACKAGES = {found.name for found in pkgutil.iter_modules([str(Path(__file__).parent)]) if found.ispkg}
 
@@ -25,7 +27,7 @@ PACKAGES = {found.name for found in pkgutil.iter_modules([str(Path(__file__).par
 class Cover(NamedTuple):
     """Our code for one of SciPy's callables, and the options that cannot change its result."""
 
-    function: Callable[..., Any]
+    function: Call
     ignored: frozenset[str]
 
 
@@ -66,14 +68,14 @@ def refuse_option(function: str, option: str) -> NoReturn:
     )
 
 
-def _public_name(thing: Any) -> str:
+def _public_name(thing: object) -> str:
     """As in ``sparse.linalg.cg``."""
     module = (getattr(thing, "__module__", None) or "").partition("._")[0].removeprefix("scipy.")
     return f"{module}.{getattr(thing, '__name__', type(thing).__name__)}"
 
 
 @functools.lru_cache(1024)
-def _signature(function: Callable[..., Any]) -> inspect.Signature | None:
+def _signature(function: Call) -> inspect.Signature | None:
     """None where arguments cannot all be passed by name."""
     try:
         signature = inspect.signature(function)
@@ -82,11 +84,11 @@ def _signature(function: Callable[..., Any]) -> inspect.Signature | None:
     return None if any(p.kind is p.VAR_POSITIONAL for p in signature.parameters.values()) else signature
 
 
-def _is_default(value: Any, default: Any) -> bool:
+def _is_default(value: object, default: Any) -> bool:
     return value is default or (isinstance(value, int | float | str | tuple) and np.array_equal(value, default))
 
 
-def _by_name(cover: Cover, name: str, theirs: inspect.Signature, given: dict[str, Any]) -> dict[str, Any]:
+def _by_name(cover: Cover, name: str, theirs: inspect.Signature, given: Params) -> Params:
     """The arguments that our function takes, out of those bound to SciPy's signature."""
     defaults = {key: p.default for key, p in theirs.parameters.items()}
     rest = [key for key, p in theirs.parameters.items() if p.kind is p.VAR_KEYWORD]
@@ -100,7 +102,9 @@ def _by_name(cover: Cover, name: str, theirs: inspect.Signature, given: dict[str
     return {key: value for key, value in given.items() if key in ours}
 
 
-def _run_ours(cover: Cover, name: str, original: Any, owner: tuple[Any, ...], args: Any, kwargs: Any) -> Any:
+def _run_ours(
+    cover: Cover, name: str, original: Call, owner: tuple[object, ...], args: Sequence[object], kwargs: Params
+) -> object:
     theirs = _signature(original)
     if theirs is None:
         return cover.function(*owner, *args, **kwargs)
@@ -118,10 +122,10 @@ def not_covered(name: str) -> TraceError:
 class Twin:
     """One of SciPy's callables, as a call under a transform needs it. A method has its object in ``owner``."""
 
-    def __init__(self, original: Any, cover: Cover | None, name: str, owner: tuple[Any, ...] = ()) -> None:
+    def __init__(self, original: Call, cover: Cover | None, name: str, owner: tuple[object, ...] = ()) -> None:
         self.__wrapped__, self._cover, self._name, self._owner = original, cover, name, owner
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> Any:
         original, cover, refusal = self.__wrapped__, self._cover, state.refusal
         watch = Watched if state.traces and (cover or not isinstance(original, type)) else lambda f: f
         try:
@@ -140,7 +144,7 @@ class Twin:
                 state.refusal = refusal
         return _run_ours(cover, self._name, original, self._owner, args, kwargs)
 
-    def _try_anyway(self, args: Any, kwargs: Any) -> Any:
+    def _try_anyway(self, args: Sequence[object], kwargs: Params) -> object:
         """Some of SciPy's functions are NumPy code that traces as it is. None of them solves for a user's function."""
         solves = any(callable(x) and not isinstance(x, type) for x in (*args, *kwargs.values()))
         if solves or any(type(x) is Likeness for x in self._owner):
@@ -158,7 +162,7 @@ def _method_cover(cls: type, name: str) -> Cover | None:
     return next((METHODS[base, name] for base in cls.__mro__ if (base, name) in METHODS), None)
 
 
-def _method(owner: Any, cls: type, name: str, function: Any) -> Twin:
+def _method(owner: object, cls: type, name: str, function: Call) -> Twin:
     label = _public_name(cls) + ("" if name == "__call__" else f".{name}")
     return Twin(function, _method_cover(cls, name), label, (owner,))
 
@@ -167,7 +171,7 @@ class Likeness(Opaque):
     """What stands for an object of SciPy's class ``cls`` whose ``attributes`` are traced. It has the covered
     methods of that class, and is an instance of it to ``isinstance``."""
 
-    def __init__(self, cls: type, /, **attributes: Any) -> None:
+    def __init__(self, cls: type, /, **attributes: object) -> None:
         vars(self).update(attributes, _cls=cls)
 
     __class__ = property(lambda self: self._cls)
@@ -183,7 +187,7 @@ class Likeness(Opaque):
             raise not_covered(f"{_public_name(cls)}.{name}")
         return _method(self, cls, name, getattr(cls, name))
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> Any:
         if not any("__call__" in vars(base) for base in self._cls.__mro__):
             raise TypeError(f"{self._cls.__name__!r} object is not callable")
         return _method(self, self._cls, "__call__", self._cls.__call__)(*args, **kwargs)
@@ -206,14 +210,14 @@ def home(cls: type) -> str:
     return "scipy.sparse.linalg" if cls.__name__ == "SuperLU" else cls.__module__
 
 
-def _on_lists(ufunc: np.ufunc, *args: Any, **kwargs: Any) -> Any:
+def _on_lists(ufunc: np.ufunc, *args: object, **kwargs: object) -> object:
     """A ufunc finds traced arrays by itself, but not those in a list."""
     return ufunc(
         *(asarray(x) if isinstance(x, list | tuple | np.ndarray) and holds_traced([x]) else x for x in args), **kwargs
     )
 
 
-def twin(callee: Any) -> Callable[..., Any] | None:
+def twin(callee: Any) -> Call | None:
     """What to call, under a transform, in place of one of SciPy's functions, classes, ufuncs, bound methods or
     callable objects. None for anything else."""
     kind = type(callee)

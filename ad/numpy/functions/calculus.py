@@ -1,14 +1,13 @@
 """Differences, integrals, convolutions and polynomials."""
 
 import operator
-from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from flatgrad.ad.core import Value
 from flatgrad.ad.core.dispatch import implements
 from flatgrad.ad.core.shapes import broadcasted
+from flatgrad.ad.core.types import ArrayLike, AxisLike, Scalar, Value
 from flatgrad.ad.numpy.functions.indexing import along
 from flatgrad.ad.numpy.functions.joining import with_rank
 from flatgrad.ad.numpy.functions.ufuncs import promoted
@@ -22,7 +21,9 @@ def _neighbours(a: Value, axis: int) -> tuple[Value, Value]:
 
 
 @implements(np.diff)
-def diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Value:
+def diff(
+    a: ArrayLike, n: int = 1, axis: int = -1, prepend: ArrayLike | None = None, append: ArrayLike | None = None
+) -> Value:
     a = asvalue(a)
     if n < 0:
         raise ValueError(f"order must be non-negative but got {n}")
@@ -37,7 +38,7 @@ def diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = 
 
 
 @implements(np.ediff1d)
-def ediff1d(ary: Any, to_end: Any = None, to_begin: Any = None) -> Value:
+def ediff1d(ary: ArrayLike, to_end: ArrayLike | None = None, to_begin: ArrayLike | None = None) -> Value:
     steps = diff(asvalue(ary).ravel())
     return np.concatenate([part for part in (to_begin, steps, to_end) if part is not None], None, dtype=steps.dtype)
 
@@ -60,7 +61,9 @@ def _slope(f: Value, spacing: Value, edge_order: int) -> Value:
 
 
 @implements(np.gradient)
-def gradient(f: Any, *varargs: Any, axis: Any = None, edge_order: int = 1) -> Any:
+def gradient(
+    f: ArrayLike, *varargs: ArrayLike, axis: AxisLike = None, edge_order: int = 1
+) -> Value | tuple[Value, ...]:
     f = asvalue(f) * 1.0
     axes = range(f.ndim) if axis is None else normalize_axis_tuple(axis, f.ndim)
     spacings = [asoperand(spacing) for spacing in varargs or (1.0,)]
@@ -76,7 +79,7 @@ def gradient(f: Any, *varargs: Any, axis: Any = None, edge_order: int = 1) -> An
 
 
 @implements(np.trapezoid)
-def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Value:
+def trapezoid(y: ArrayLike, x: ArrayLike | None = None, dx: ArrayLike = 1.0, axis: int = -1) -> Value:
     y = asvalue(y)
     own_axis = normalize_axis_index(axis, y.ndim)
     if x is None:
@@ -89,7 +92,7 @@ def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Value:
 
 
 @implements(np.unwrap)
-def unwrap_phase(p: Any, discont: Any = None, axis: int = -1, *, period: Any = 2 * np.pi) -> Value:
+def unwrap_phase(p: Value, discont: ArrayLike | None = None, axis: int = -1, *, period: Scalar = 2 * np.pi) -> Value:
     steps = diff(p, axis=axis)
     whole = np.result_type(steps, period).kind in "iu"
     half = period // 2 if whole else period / 2
@@ -100,7 +103,7 @@ def unwrap_phase(p: Any, discont: Any = None, axis: int = -1, *, period: Any = 2
     return p + np.pad(np.cumsum(jumps, axis, jumps.dtype), widths)
 
 
-def _vectors(a: Any, v: Any) -> list[Value]:
+def _vectors(a: ArrayLike, v: ArrayLike) -> list[Value]:
     pair = promoted(with_rank(asvalue(a), 1), with_rank(asvalue(v), 1))
     if any(x.ndim > 1 or not x.size for x in pair):
         raise ValueError(f"expected two vectors that are not empty, found the shapes {[x.shape for x in pair]}")
@@ -108,7 +111,7 @@ def _vectors(a: Any, v: Any) -> list[Value]:
 
 
 @implements(np.convolve)
-def convolve(a: Any, v: Any, mode: str = "full") -> Value:
+def convolve(a: ArrayLike, v: ArrayLike, mode: str = "full") -> Value:
     a, v = _vectors(a, v)
     short, long = sorted([len(a), len(v)])
     parts = {"full": (0, long + short - 1), "same": ((short - 1) // 2, long), "valid": (short - 1, long - short + 1)}
@@ -118,13 +121,13 @@ def convolve(a: Any, v: Any, mode: str = "full") -> Value:
 
 
 @implements(np.correlate)
-def correlate(a: Any, v: Any, mode: str = "valid") -> Value:
+def correlate(a: ArrayLike, v: ArrayLike, mode: str = "valid") -> Value:
     a, v = _vectors(a, v)
     return convolve(a, v[::-1].conj(), mode) if len(a) >= len(v) else convolve(a[::-1], v.conj(), mode)[::-1]
 
 
 @implements(np.polyval)
-def polyval(p: Any, x: Any) -> Value:
+def polyval(p: ArrayLike, x: ArrayLike) -> Value:
     x = asvalue(x)
     y = np.zeros_like(x)
     for coefficient in asvalue(p):
@@ -133,7 +136,7 @@ def polyval(p: Any, x: Any) -> Value:
 
 
 @implements(np.vander)
-def vander(x: Any, N: int | None = None, increasing: bool = False) -> Value:
+def vander(x: Value, N: int | None = None, increasing: bool = False) -> Value:
     if x.ndim != 1:
         raise ValueError("x must be a one-dimensional array or sequence.")
     x, count = promoted(x, np.int64(0))[0], len(x) if N is None else operator.index(N)
@@ -141,7 +144,7 @@ def vander(x: Any, N: int | None = None, increasing: bool = False) -> Value:
     return powers if increasing else powers[:, ::-1]
 
 
-def _aligned(a1: Any, a2: Any) -> list[Value]:
+def _aligned(a1: ArrayLike, a2: ArrayLike) -> list[Value]:
     pair = _vectors(a1, a2)
     return [np.pad(p, (max(map(len, pair)) - len(p), 0)) for p in pair]
 
@@ -151,7 +154,7 @@ implements(np.polysub)(lambda a1, a2: np.subtract(*_aligned(a1, a2)))
 
 
 @implements(np.polyder)
-def polyder(p: Any, m: int = 1) -> Value:
+def polyder(p: Value, m: int = 1) -> Value:
     if m < 0:
         raise ValueError("Order of derivative must be positive (see polyint)")
     for _ in range(m):
@@ -160,7 +163,7 @@ def polyder(p: Any, m: int = 1) -> Value:
 
 
 @implements(np.polyint)
-def polyint(p: Any, m: int = 1, k: Any = 0) -> Value:
+def polyint(p: Value, m: int = 1, k: ArrayLike = 0) -> Value:
     if m < 0:
         raise ValueError("Order of integral must be positive (see polyder)")
     constants = asvalue(0 if k is None else k).ravel()
@@ -172,7 +175,7 @@ def polyint(p: Any, m: int = 1, k: Any = 0) -> Value:
 
 
 @implements(np.polyfit)
-def polyfit(x: Any, y: Any, deg: int, rcond: float | None = None, *, w: Any = None) -> Value:
+def polyfit(x: ArrayLike, y: ArrayLike, deg: int, rcond: float | None = None, *, w: ArrayLike | None = None) -> Value:
     x, y = asvalue(x) + 0.0, asvalue(y) + 0.0
     if deg < 0 or x.ndim != 1 or y.ndim not in (1, 2) or not 0 < len(x) == len(y):
         raise ValueError(f"polyfit cannot fit the degree {deg} to x of shape {x.shape} and y of shape {y.shape}")

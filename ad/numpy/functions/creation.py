@@ -1,13 +1,15 @@
 """Constructors that NumPy dispatches: the ``_like`` family, those given ``like=x``, and evenly spaced numbers."""
 
 import operator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, cast
 
 import numpy as np
 
-from flatgrad.ad.core import Tracer, Value, concrete, is_inexact, state
+from flatgrad.ad.core import Tracer, concrete, is_inexact, state
 from flatgrad.ad.core.dispatch import implements
 from flatgrad.ad.core.errors import TraceError, user_line
+from flatgrad.ad.core.types import Array, ArrayLike, DTypeLike, Scalar, ShapeLike, Value
 from flatgrad.ad.numpy.functions.indexing import replaced
 from flatgrad.ad.numpy.functions.shapes import as_shape, astype, laid_out
 from flatgrad.ad.numpy.functions.ufuncs import as_dtype, promoted
@@ -16,7 +18,7 @@ from flatgrad.ad.numpy.values import asoperand, asvalue
 from flatgrad.ad.primitives.effects import require
 
 
-def _filled(shape: Any, fill_value: Any, dtype: Any, device: Any) -> Value:
+def _filled(shape: ShapeLike, fill_value: ArrayLike, dtype: DTypeLike | None, device: object) -> Value:
     if device not in (None, "cpu"):
         raise ValueError(f"a traced array lives where its transform runs, so it takes no device {device!r}")
     value = unwrap(fill_value)
@@ -24,25 +26,40 @@ def _filled(shape: Any, fill_value: Any, dtype: Any, device: Any) -> Value:
 
 
 @implements(np.full, role="handles")
-def full(shape: Any, fill_value: Any, dtype: Any = None, order: str = "C", *, device: Any = None) -> Any:
+def full(
+    shape: ShapeLike, fill_value: ArrayLike, dtype: DTypeLike | None = None, order: str = "C", *, device: object = None
+) -> Array:
     return laid_out(_new_array(_filled(shape, fill_value, dtype, device)), None, order)
 
 
 @implements(np.full_like, role="handles")
 def full_like(
-    a: Any, fill_value: Any, dtype: Any = None, order: str = "K", *, shape: Any = None, device: Any = None
-) -> Any:
+    a: Array,
+    fill_value: ArrayLike,
+    dtype: DTypeLike | None = None,
+    order: str = "K",
+    *,
+    shape: ShapeLike | None = None,
+    device: object = None,
+) -> Array:
     value = _filled(a.shape if shape is None else shape, fill_value, a.dtype if dtype is None else dtype, device)
     return value if isinstance(a, Tracer) else laid_out(_new_array(value), a, order)
 
 
 def _filled_with(number: int, plain: list[Any], like: list[Any]) -> None:
     @implements(*plain, role="handles")
-    def filled(shape: Any, dtype: Any = None, order: str = "C", *, device: Any = None) -> Any:
+    def filled(shape: ShapeLike, dtype: DTypeLike | None = None, order: str = "C", *, device: object = None) -> Array:
         return full(shape, number, np.dtype(dtype), order, device=device)
 
     @implements(*like, role="handles")
-    def filled_like(a: Any, dtype: Any = None, order: str = "K", *, shape: Any = None, device: Any = None) -> Any:
+    def filled_like(
+        a: Array,
+        dtype: DTypeLike | None = None,
+        order: str = "K",
+        *,
+        shape: ShapeLike | None = None,
+        device: object = None,
+    ) -> Array:
         return full_like(a, number, dtype, order, shape=shape, device=device)
 
 
@@ -50,7 +67,7 @@ _filled_with(0, [np.zeros, np.empty], [np.zeros_like, np.empty_like])
 _filled_with(1, [np.ones], [np.ones_like])
 
 
-def _new_array(value: Value) -> Any:
+def _new_array(value: Value) -> Value:
     array = wrap(value, always=True)
     if type(array) is TracedArray:
         array.scalar = False
@@ -58,7 +75,9 @@ def _new_array(value: Value) -> Any:
 
 
 @implements(np.array, role="handles")
-def array(object: Any, dtype: Any = None, *, copy: bool | None = True, order: str = "K", ndmin: int = 0) -> Any:
+def array(
+    object: object, dtype: DTypeLike | None = None, *, copy: bool | None = True, order: str = "K", ndmin: int = 0
+) -> Array:
     if type(object) is TracedArray and not object.scalar:
         result = astype(object, object.dtype if dtype is None else dtype, order=order, copy=bool(copy))
         if copy is False and result is not object:
@@ -70,11 +89,11 @@ def array(object: Any, dtype: Any = None, *, copy: bool | None = True, order: st
 
 
 @implements(np.asarray, np.asanyarray, role="handles")
-def _asarray(a: Any, dtype: Any = None, order: str | None = None, *, copy: bool | None = None) -> Any:
+def _asarray(a: object, dtype: DTypeLike | None = None, order: str | None = None, *, copy: bool | None = None) -> Array:
     return array(a, dtype, copy=copy, order=order or "K")
 
 
-def asarray(a: Any, dtype: Any = None) -> Any:
+def asarray(a: object, dtype: DTypeLike | None = None) -> Array:
     """``a`` as an array that can hold, and be indexed by, traced values. Outside a transform it is NumPy's.
 
     >>> from flatgrad import jit
@@ -86,22 +105,22 @@ def asarray(a: Any, dtype: Any = None) -> Any:
 
 
 @implements(np.ascontiguousarray, role="handles")
-def ascontiguousarray(a: Any, dtype: Any = None) -> Any:
+def ascontiguousarray(a: ArrayLike, dtype: DTypeLike | None = None) -> Array:
     return array(a, dtype, copy=None, order="C", ndmin=1)
 
 
 @implements(np.asfortranarray, role="handles")
-def asfortranarray(a: Any, dtype: Any = None) -> Any:
+def asfortranarray(a: ArrayLike, dtype: DTypeLike | None = None) -> Array:
     return array(a, dtype, copy=None, order="F", ndmin=1)
 
 
-def _constant(function: Any) -> None:
+def _constant(function: Callable[..., Value]) -> None:
     @implements(function, role="creates")
-    def create(*args: Any, **kwargs: Any) -> Value:
+    def create(*args: ArrayLike, **kwargs: object) -> Value:
         return function(*map(_without_derivative, args), **{k: _without_derivative(v) for k, v in kwargs.items()})
 
 
-def _without_derivative(x: Any) -> Any:
+def _without_derivative(x: Any) -> object:
     if isinstance(x, Tracer) and is_inexact(x.dtype):
         raise TraceError(f"{user_line()} makes a range from a traced number; write start + step * np.arange(n)")
     return concrete(x)
@@ -113,8 +132,14 @@ for _function in (np.arange, np.eye, np.identity, np.tri):
 
 @implements(np.linspace)
 def linspace(
-    start: Any, stop: Any, num: int = 50, endpoint: bool = True, retstep: bool = False, dtype: Any = None, axis: int = 0
-) -> Any:
+    start: ArrayLike,
+    stop: ArrayLike,
+    num: int = 50,
+    endpoint: bool = True,
+    retstep: bool = False,
+    dtype: DTypeLike | None = None,
+    axis: int = 0,
+) -> Value | tuple[Value, Scalar]:
     start, stop = promoted(start, stop, 1.0)[:2]
     count = operator.index(num)
     if count < 0:
@@ -131,22 +156,39 @@ def linspace(
     return (points, step) if retstep else points
 
 
+def _spaced(start: ArrayLike, stop: ArrayLike, num: int, endpoint: bool) -> Value:
+    return cast(Value, linspace(start, stop, num, endpoint))
+
+
 @implements(np.logspace)
 def logspace(
-    start: Any, stop: Any, num: int = 50, endpoint: bool = True, base: Any = 10.0, dtype: Any = None, axis: int = 0
+    start: ArrayLike,
+    stop: ArrayLike,
+    num: int = 50,
+    endpoint: bool = True,
+    base: ArrayLike = 10.0,
+    dtype: DTypeLike | None = None,
+    axis: int = 0,
 ) -> Value:
     rank, base = max(asvalue(x).ndim for x in (start, stop, base)), asoperand(base)
-    exponents = linspace(start, stop, num, endpoint)
+    exponents = _spaced(start, stop, num, endpoint)
     exponents = np.expand_dims(exponents, tuple(range(1, rank + 2 - exponents.ndim)))
     points = np.moveaxis(np.power(base, exponents), 0, axis)
     return points if dtype is None else as_dtype(points, dtype)
 
 
 @implements(np.geomspace)
-def geomspace(start: Any, stop: Any, num: int = 50, endpoint: bool = True, dtype: Any = None, axis: int = 0) -> Value:
+def geomspace(
+    start: ArrayLike,
+    stop: ArrayLike,
+    num: int = 50,
+    endpoint: bool = True,
+    dtype: DTypeLike | None = None,
+    axis: int = 0,
+) -> Value:
     start, stop = promoted(asvalue(start), asvalue(stop), np.zeros((), dtype))[:2]
     require((start != 0) & (stop != 0), lambda member: ValueError("Geometric sequence cannot include zero"))
-    points = start * np.exp(linspace(0, np.log(stop / start), num, endpoint))
+    points = start * np.exp(_spaced(0, np.log(stop / start), num, endpoint))
     points = replaced(points, -1, stop) if endpoint and num > 1 else points
     points = np.moveaxis(points, 0, axis)
     return points if dtype is None else as_dtype(points, dtype)

@@ -4,13 +4,14 @@ import math
 import string
 from collections import Counter
 from collections.abc import Sequence
+from types import EllipsisType
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from flatgrad.ad.core import Value
 from flatgrad.ad.core.dispatch import ArrayMethods, implements
 from flatgrad.ad.core.errors import user_line
+from flatgrad.ad.core.types import Array, ArrayLike, Casting, DTypeLike, Value
 from flatgrad.ad.numpy.functions.ufuncs import as_dtype
 from flatgrad.ad.numpy.functions.views import diagonal_view
 from flatgrad.ad.numpy.handle import TracedArray, unwrap, wrap
@@ -44,7 +45,7 @@ def _sublist(text: str) -> list[Any]:
     return [... if symbol == "*" else _LETTERS.index(symbol) for symbol in symbols]
 
 
-def _expanded(sublist: Sequence[Any], count: int) -> Labels:
+def _expanded(sublist: Sequence[int | EllipsisType], count: int) -> Labels:
     return [label for item in sublist for label in (range(-count, 0) if item is ... else [int(item)])]
 
 
@@ -138,7 +139,9 @@ def _contracted(terms: list[Term], output: Labels) -> Term:
 
 
 @implements(np.einsum, role="handles")
-def einsum(*operands: Any, dtype: Any = None, casting: str = "safe", optimize: Any = False) -> Any:
+def einsum(
+    *operands: ArrayLike, dtype: DTypeLike | None = None, casting: Casting = "safe", optimize: ArrayLike = False
+) -> Array:
     """``optimize`` asks only for speed, and a good order of the products is always sought."""
     terms, output = _parse(operands)
     terms = [_without_repeats(term) for term in terms]

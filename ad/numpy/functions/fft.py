@@ -2,13 +2,13 @@
 
 import operator
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from flatgrad.ad.core import ArrayType, Value, zeros
+from flatgrad.ad.core import ArrayType, zeros
 from flatgrad.ad.core.dispatch import implements
+from flatgrad.ad.core.types import ArrayLike, AxisLike, Value
 from flatgrad.ad.numpy.values import asvalue
 from flatgrad.ad.primitives.elementwise import converted
 from flatgrad.ad.primitives.fourier import OPPOSITE_NORM, Fourier, fft, ifft, irfft, rfft
@@ -22,7 +22,7 @@ def _norm(norm: str | None) -> str:
     return norm or "backward"
 
 
-def _transform(kind: Fourier, a: Any, n: int | None, axis: int, norm: str | None) -> Value:
+def _transform(kind: Fourier, a: ArrayLike, n: int | None, axis: int, norm: str | None) -> Value:
     a = asvalue(a)
     if kind is rfft and a.dtype.kind == "c":
         raise TypeError("rfft takes real values; use fft for complex ones")
@@ -39,7 +39,7 @@ def _transform(kind: Fourier, a: Any, n: int | None, axis: int, norm: str | None
     return converted(y, a.dtype) if kind is irfft and a.dtype == np.float16 else y
 
 
-def _transform_axes(kind: Fourier, a: Any, s: Axes, axes: Axes, norm: str | None) -> Value:
+def _transform_axes(kind: Fourier, a: ArrayLike, s: Axes, axes: Axes, norm: str | None) -> Value:
     """The last of the axes gets ``kind``, and the others the complex transform in the same direction."""
     a = asvalue(a)
     axes = range(-(a.ndim if s is None else len(s)), 0) if axes is None else axes
@@ -74,7 +74,7 @@ def ihfft(a: Value, n: int | None = None, axis: int = -1, norm: str | None = Non
     return _transform(rfft, a, n, axis, OPPOSITE_NORM[_norm(norm)]).conj()
 
 
-def _shifted(x: Value, axes: Any, direction: int) -> Value:
+def _shifted(x: Value, axes: AxisLike, direction: int) -> Value:
     axes = tuple(range(x.ndim)) if axes is None else tuple(np.atleast_1d(axes).tolist())
     return np.roll(x, [direction * (x.shape[axis] // 2) for axis in axes], axes) if axes else x
 

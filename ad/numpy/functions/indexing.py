@@ -176,7 +176,7 @@ class Selection:
         return Selection(outer.source, tuple(index), checked=True)
 
 
-def _part_of(whole: range, part: Any) -> Any:
+def _part_of(whole: range, part: Value | int | range) -> Value | int | slice:
     if type(part) is range:
         return as_index((whole[as_index((part,))[0]] or range(0),))[0]
     return part if (whole.start, whole.step) == (0, 1) else whole.start + whole.step * part

@@ -2,14 +2,16 @@
 
 import math
 import operator
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from flatgrad.ad.core import Shape, Value, concrete
+from flatgrad.ad.core import Shape, concrete
 from flatgrad.ad.core.dispatch import implements
 from flatgrad.ad.core.shapes import broadcasted, reshaped
+from flatgrad.ad.core.types import ArrayLike, AxisLike, Casting, DTypeLike, ShapeLike, Value
 from flatgrad.ad.numpy.functions.indexing import along, taken
 from flatgrad.ad.numpy.functions.shapes import as_shape, concatenate
 from flatgrad.ad.numpy.handle import fitted
@@ -21,7 +23,7 @@ def with_rank(a: Value, rank: int) -> Value:
     return reshaped(a, (1,) * (rank - a.ndim) + a.shape)
 
 
-def on_axis(a: Any, axis: int | None) -> tuple[Value, int]:
+def on_axis(a: ArrayLike, axis: int | None) -> tuple[Value, int]:
     """An array and a valid axis of it; ``axis=None`` means the flattened array."""
     a = asvalue(a)
     if axis is None or not a.ndim:
@@ -30,32 +32,32 @@ def on_axis(a: Any, axis: int | None) -> tuple[Value, int]:
 
 
 @implements(np.hstack)
-def hstack(tup: Any, *, dtype: Any = None, casting: str = "same_kind") -> Value:
+def hstack(tup: Iterable[ArrayLike], *, dtype: DTypeLike | None = None, casting: Casting = "same_kind") -> Value:
     parts = [with_rank(asvalue(a), 1) for a in tup]
     return concatenate(parts, int(parts[0].ndim > 1), dtype=dtype, casting=casting)
 
 
 @implements(np.vstack)
-def vstack(tup: Any, *, dtype: Any = None, casting: str = "same_kind") -> Value:
+def vstack(tup: Iterable[ArrayLike], *, dtype: DTypeLike | None = None, casting: Casting = "same_kind") -> Value:
     return concatenate([with_rank(asvalue(a), 2) for a in tup], 0, dtype=dtype, casting=casting)
 
 
 @implements(np.dstack)
-def dstack(tup: Any) -> Value:
+def dstack(tup: Iterable[ArrayLike]) -> Value:
     return concatenate([np.atleast_3d(asvalue(a)) for a in tup], 2)
 
 
 @implements(np.column_stack)
-def column_stack(tup: Any) -> Value:
+def column_stack(tup: Iterable[ArrayLike]) -> Value:
     return concatenate([a if a.ndim > 1 else reshaped(a, (a.size, 1)) for a in map(asvalue, tup)], 1)
 
 
 @implements(np.append)
-def append(arr: Any, values: Any, axis: int | None = None) -> Value:
+def append(arr: ArrayLike, values: ArrayLike, axis: int | None = None) -> Value:
     return concatenate([arr, values], axis)
 
 
-def _nesting(blocks: Any) -> tuple[int, int]:
+def _nesting(blocks: ArrayLike) -> tuple[int, int]:
     """The depth of the lists in ``blocks``, and the highest rank of the arrays in them."""
     if isinstance(blocks, tuple):
         raise TypeError("block arranges arrays in lists, not in tuples")
@@ -68,7 +70,7 @@ def _nesting(blocks: Any) -> tuple[int, int]:
 
 
 @implements(np.block)
-def block(arrays: Any) -> Value:
+def block(arrays: ArrayLike) -> Value:
     depth, rank = _nesting(arrays)
 
     def join(blocks: Any, left: int) -> Value:
@@ -87,7 +89,7 @@ def _repeated(a: Value, outer: Shape, inner: Shape) -> Value:
     return reshaped(broadcasted(source, tuple(n for n, _ in spread)), tuple(map(math.prod, lengths)))
 
 
-def _counts(counts: Any) -> Shape:
+def _counts(counts: ShapeLike) -> Shape:
     counts = as_shape(counts)
     if any(count < 0 for count in counts):
         raise ValueError("negative dimensions are not allowed")
@@ -95,14 +97,14 @@ def _counts(counts: Any) -> Shape:
 
 
 @implements(np.tile)
-def tile(A: Any, reps: Any) -> Value:
+def tile(A: ArrayLike, reps: ShapeLike) -> Value:
     counts = _counts(reps)
     a = with_rank(asvalue(A), len(counts))
     return _repeated(a, (1,) * (a.ndim - len(counts)) + counts, (1,) * a.ndim)
 
 
 @implements(np.repeat)
-def repeat(a: Any, repeats: Any, axis: int | None = None) -> Value:
+def repeat(a: ArrayLike, repeats: ArrayLike, axis: int | None = None) -> Value:
     (a, axis), repeats = on_axis(a, axis), concrete(asvalue(repeats))
     if repeats.size != 1:
         return a[along(axis, np.repeat(np.arange(a.shape[axis]), repeats))]
@@ -111,7 +113,7 @@ def repeat(a: Any, repeats: Any, axis: int | None = None) -> Value:
 
 
 @implements(np.resize)
-def resize(a: Any, new_shape: Any) -> Value:
+def resize(a: ArrayLike, new_shape: ShapeLike) -> Value:
     flat, shape = asvalue(a).ravel(), _counts(new_shape)
     if not flat.size:
         return np.zeros(shape, flat.dtype)
@@ -119,7 +121,7 @@ def resize(a: Any, new_shape: Any) -> Value:
 
 
 @implements(np.roll)
-def roll(a: Any, shift: Any, axis: Any = None) -> Value:
+def roll(a: ArrayLike, shift: ArrayLike, axis: AxisLike = None) -> Value:
     a = asvalue(a)
     if axis is None:
         return roll(a.ravel(), shift, 0).reshape(a.shape)
@@ -136,18 +138,18 @@ def roll(a: Any, shift: Any, axis: Any = None) -> Value:
     return a
 
 
-def _positions(obj: Any) -> Any:
+def _positions(obj: ArrayLike) -> Value | slice | list[int]:
     return obj if isinstance(obj, slice) else concrete(asvalue(obj)) if np.size(obj) else []
 
 
 @implements(np.delete)
-def delete(arr: Any, obj: Any, axis: int | None = None) -> Value:
+def delete(arr: ArrayLike, obj: ArrayLike, axis: int | None = None) -> Value:
     a, axis = on_axis(arr, axis)
     return a[along(axis, np.delete(np.arange(a.shape[axis]), _positions(obj)))]
 
 
 @implements(np.insert)
-def insert(arr: Any, obj: Any, values: Any, axis: int | None = None) -> Value:
+def insert(arr: ArrayLike, obj: ArrayLike, values: ArrayLike, axis: int | None = None) -> Value:
     (a, axis), positions = on_axis(arr, axis), _positions(obj)
     length, new = a.shape[axis], with_rank(asvalue(values), a.ndim)
     places = np.arange(length)[positions] if isinstance(positions, slice) else np.asarray(positions)

@@ -4,14 +4,15 @@ import functools
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import SupportsIndex
 
 import numpy as np
 
-from flatgrad.ad.core import Shape, Value, is_concrete
+from flatgrad.ad.core import Primitive, Shape, is_concrete
 from flatgrad.ad.core.dispatch import implements
 from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.shapes import broadcasted, reshaped, transposed
+from flatgrad.ad.core.types import ArrayLike, Scalar, Value
 from flatgrad.ad.numpy.functions import norms
 from flatgrad.ad.numpy.values import asvalue
 from flatgrad.ad.primitives import decompositions, determinants, solves, spectra
@@ -33,7 +34,7 @@ def common_dtype(*values: Value) -> np.dtype:
     return np.result_type(*dtypes)
 
 
-def matrices(a: Any, square: bool = False) -> Value:
+def matrices(a: ArrayLike, square: bool = False) -> Value:
     """``a`` as a stack of floating-point or complex matrices."""
     a = asvalue(a)
     if a.ndim < 2 or (square and a.shape[-1] != a.shape[-2]):
@@ -53,7 +54,7 @@ def require_pivots(factor: Value, message: str) -> None:
     require(diagonal(factor) != 0, lambda member: np.linalg.LinAlgError(message + in_member(member)))
 
 
-def solved(primitive: Any, a: Value, b: Value, factors: Sequence[Value] = (), **params: bool) -> Value:
+def solved(primitive: Primitive, a: Value, b: Value, factors: Sequence[Value] = (), **params: bool) -> Value:
     """Apply a solve to one vector ``b``, or to matrices whose stack broadcasts against that of ``a``."""
     n, columns = a.shape[-1], reshaped(b, (*b.shape, 1)) if b.ndim == 1 else b
     if not b.ndim or columns.shape[-2] != n:
@@ -70,7 +71,7 @@ def solved(primitive: Any, a: Value, b: Value, factors: Sequence[Value] = (), **
 
 
 @implements(np.linalg.solve)
-def solve(a: Any, b: Any) -> Value:
+def solve(a: ArrayLike, b: ArrayLike) -> Value:
     a, b = matrices(a, square=True), asvalue(b)
     wide = double(a, b)
     factors = solves.lu(wide)
@@ -79,13 +80,13 @@ def solve(a: Any, b: Any) -> Value:
 
 
 @implements(np.linalg.inv)
-def inv(a: Any) -> Value:
+def inv(a: ArrayLike) -> Value:
     a = matrices(a, square=True)
     return solve(a, np.eye(a.shape[-1], dtype=a.dtype))
 
 
 @implements(np.linalg.tensorsolve)
-def tensorsolve(a: Any, b: Any, axes: Sequence[int] | None = None) -> Value:
+def tensorsolve(a: ArrayLike, b: ArrayLike, axes: Sequence[int] | None = None) -> Value:
     a, b = asvalue(a), asvalue(b)
     a = np.moveaxis(a, axes, range(-len(axes), 0)) if axes else a
     shape = a.shape[b.ndim :]
@@ -100,20 +101,20 @@ def tensorinv(a: Value, ind: int = 2) -> Value:
 
 
 @implements(np.linalg.det)
-def det(a: Any) -> Value:
+def det(a: ArrayLike) -> Value:
     a = matrices(a, square=True)
     return converted(determinants.det(double(a)), a.dtype)
 
 
 @implements(np.linalg.slogdet)
-def slogdet(a: Any) -> Any:
+def slogdet(a: ArrayLike) -> tuple[Value, Value]:
     a = matrices(a, square=True)
     sign, size = determinants.slogdet(double(a))
     return _RESULTS.SlogdetResult(converted(sign, a.dtype), converted(size, np.finfo(a.dtype).dtype))
 
 
 @implements(np.linalg.cholesky)
-def cholesky(a: Any, *, upper: bool = False) -> Value:
+def cholesky(a: ArrayLike, *, upper: bool = False) -> Value:
     a = matrices(a, square=True)
     (factor,) = decompositions.cholesky(double(adjoint(a) if upper else a))
     require_pivots(factor, "Matrix is not positive definite")
@@ -121,7 +122,7 @@ def cholesky(a: Any, *, upper: bool = False) -> Value:
 
 
 @implements(np.linalg.qr)
-def qr(a: Any, mode: str = "reduced") -> Any:
+def qr(a: ArrayLike, mode: str = "reduced") -> Value | tuple[Value, ...]:
     if mode not in ("reduced", "complete", "r"):
         raise ValueError(
             f"{user_line()}: qr of a traced array has the modes 'reduced', 'complete' and 'r', not {mode!r}"
@@ -137,17 +138,19 @@ def _is_lower(triangle: str) -> bool:
 
 
 @implements(np.linalg.eigh)
-def eigh(a: Any, UPLO: str = "L") -> Any:
+def eigh(a: ArrayLike, UPLO: str = "L") -> tuple[Value, Value]:
     return _RESULTS.EighResult(*spectra.eigh(matrices(a, square=True), lower=_is_lower(UPLO)))
 
 
 @implements(np.linalg.eigvalsh)
-def eigvalsh(a: Any, UPLO: str = "L") -> Value:
+def eigvalsh(a: ArrayLike, UPLO: str = "L") -> Value:
     return spectra.eigvalsh(matrices(a, square=True), lower=_is_lower(UPLO))
 
 
 @implements(np.linalg.svd)
-def svd(a: Any, full_matrices: bool = True, compute_uv: bool = True, hermitian: bool = False) -> Any:
+def svd(
+    a: ArrayLike, full_matrices: bool = True, compute_uv: bool = True, hermitian: bool = False
+) -> Value | tuple[Value, ...]:
     if not compute_uv:
         return np.sort(np.abs(eigvalsh(a)))[..., ::-1] if hermitian else spectra.svdvals(matrices(a))
     if not hermitian:
@@ -162,17 +165,19 @@ implements(np.linalg.svdvals)(lambda x: svd(x, compute_uv=False))
 
 
 @implements(np.linalg.matrix_rank)
-def matrix_rank(A: Any, tol: Any = None, hermitian: bool = False, *, rtol: Any = None) -> Value:
+def matrix_rank(
+    A: ArrayLike, tol: ArrayLike | None = None, hermitian: bool = False, *, rtol: ArrayLike | None = None
+) -> Value | np.int64:
     if tol is not None and rtol is not None:
         raise ValueError("`tol` and `rtol` can't be both set.")
     if (a := asvalue(A)).ndim < 2:
         return np.any(a != 0).astype(np.int64)
-    s = svd(a, compute_uv=False, hermitian=hermitian)
+    s = np.linalg.svd(a, compute_uv=False, hermitian=hermitian)
     rtol = max(a.shape[-2:]) * np.finfo(s.dtype).eps if rtol is None else asvalue(rtol)
     return np.sum(s > (np.max(s, -1, initial=0) * rtol if tol is None else asvalue(tol))[..., None], -1)
 
 
-def pseudo_inverse(a: Value, cutoff: Any) -> tuple[Value, Value]:
+def pseudo_inverse(a: Value, cutoff: ArrayLike) -> tuple[Value, Value]:
     """The pseudo-inverse and the rank."""
     wide = a.shape[-2] < a.shape[-1]
     cutoff = np.broadcast_to(converted(asvalue(cutoff), np.dtype(np.float64)), a.shape[:-2])
@@ -181,7 +186,9 @@ def pseudo_inverse(a: Value, cutoff: Any) -> tuple[Value, Value]:
 
 
 @implements(np.linalg.pinv)
-def pinv(a: Any, rcond: Any = None, hermitian: bool = False, *, rtol: Any = _DEFAULT_RTOL) -> Value:
+def pinv(
+    a: ArrayLike, rcond: ArrayLike | None = None, hermitian: bool = False, *, rtol: ArrayLike = _DEFAULT_RTOL
+) -> Value:
     if rcond is not None and rtol is not _DEFAULT_RTOL:
         raise ValueError("`rtol` and `rcond` can't be both set.")
     a = matrices(a, square=hermitian)
@@ -190,7 +197,7 @@ def pinv(a: Any, rcond: Any = None, hermitian: bool = False, *, rtol: Any = _DEF
 
 
 @implements(np.linalg.lstsq)
-def lstsq(a: Any, b: Any, rcond: Any = None) -> tuple[Value, ...]:
+def lstsq(a: ArrayLike, b: ArrayLike, rcond: Scalar | None = None) -> tuple[Value, ...]:
     """NumPy leaves out the residuals of a matrix without full rank. Under jit and vmap a shape cannot say that."""
     a, b = matrices(a), asvalue(b)
     if a.ndim != 2 or b.ndim not in (1, 2) or len(a) != len(b):
@@ -209,7 +216,7 @@ def lstsq(a: Any, b: Any, rcond: Any = None) -> tuple[Value, ...]:
 
 
 @implements(np.linalg.cond)
-def cond(x: Any, p: Any = None) -> Value:
+def cond(x: ArrayLike, p: norms.Order = None) -> Value:
     a = matrices(x, square=p not in (None, 2, -2))
     if 0 in a.shape[-2:]:
         raise np.linalg.LinAlgError("cond is not defined on empty arrays")
@@ -224,7 +231,7 @@ def cond(x: Any, p: Any = None) -> Value:
 
 
 @implements(np.linalg.matrix_power)
-def matrix_power(a: Value, n: Any) -> Value:
+def matrix_power(a: Value, n: SupportsIndex) -> Value:
     n, checked = operator.index(n), matrices(a, square=True)
     base, result = inv(checked) if n < 0 else a, None
     for position, bit in enumerate(reversed(f"{abs(n):b}")):
@@ -235,7 +242,7 @@ def matrix_power(a: Value, n: Any) -> Value:
 
 
 @implements(np.linalg.multi_dot)
-def multi_dot(arrays: Sequence[Any]) -> Value:
+def multi_dot(arrays: Sequence[ArrayLike]) -> Value:
     parts = [asvalue(a) for a in arrays]
     if len(parts) < 2:
         raise ValueError("Expecting at least two arrays.")
@@ -267,7 +274,7 @@ implements(np.linalg.matrix_transpose, role="handles")(lambda x: x.mT)
 
 
 @implements(np.linalg.outer)
-def outer(x1: Any, x2: Any) -> Value:
+def outer(x1: ArrayLike, x2: ArrayLike) -> Value:
     x1, x2 = asvalue(x1), asvalue(x2)
     if x1.ndim != 1 or x2.ndim != 1:
         raise ValueError(f"{user_line()}: np.linalg.outer takes vectors, not the shapes {x1.shape} and {x2.shape}")
@@ -275,7 +282,7 @@ def outer(x1: Any, x2: Any) -> Value:
 
 
 @implements(np.linalg.cross)
-def cross(x1: Any, x2: Any, *, axis: int = -1) -> Value:
+def cross(x1: ArrayLike, x2: ArrayLike, *, axis: int = -1) -> Value:
     x1, x2 = asvalue(x1), asvalue(x2)
     if x1.shape[axis] != 3 or x2.shape[axis] != 3:
         raise ValueError(f"{user_line()}: np.linalg.cross takes 3-vectors, not the shapes {x1.shape} and {x2.shape}")

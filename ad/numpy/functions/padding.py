@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from flatgrad.ad.core import Value, concrete
+from flatgrad.ad.core import concrete
 from flatgrad.ad.core.dispatch import implements
 from flatgrad.ad.core.errors import TraceError, user_line
+from flatgrad.ad.core.types import ArrayLike, Value
 from flatgrad.ad.numpy.functions.indexing import along
 from flatgrad.ad.numpy.handle import fitted
 from flatgrad.ad.numpy.values import asvalue
@@ -31,7 +32,7 @@ _OPTIONS: dict[str, tuple[str | None, Any]] = {
 }
 
 
-def _pairs(x: Any, rank: int) -> Any:
+def _pairs(x: object, rank: int) -> Any:
     """A (before, after) pair for each axis."""
     return [(x, x)] * rank if x is None or isinstance(x, str) else np.broadcast_to(asvalue(x), (rank, 2))
 
@@ -48,7 +49,7 @@ def _widths(pad_width: Any, rank: int) -> list[list[int]]:
     return widths.tolist()
 
 
-def _border(rows: Value, width: int, mode: str, option: Any) -> Value:
+def _border(rows: Value, width: int, mode: str, option: Value) -> Value:
     """The rows that go before ``rows``, or one row for all of them."""
     if mode in ("constant", "empty"):
         return option
@@ -71,7 +72,7 @@ def _border(rows: Value, width: int, mode: str, option: Any) -> Value:
 
 
 @implements(np.pad)
-def pad(array: Any, pad_width: Any, mode: Any = "constant", **kwargs: Any) -> Value:
+def pad(array: ArrayLike, pad_width: ArrayLike, mode: str = "constant", **kwargs: object) -> Value:
     if mode not in _OPTIONS:
         raise TraceError(f"{user_line()} pads a traced array with the mode {mode!r}; use one of {', '.join(_OPTIONS)}")
     keyword, default = _OPTIONS[mode]

@@ -2,12 +2,12 @@
 
 import math
 import operator
-from typing import Any
 
 import numpy as np
 
-from flatgrad.ad.core import Value, concrete
+from flatgrad.ad.core import concrete
 from flatgrad.ad.core.dispatch import implements
+from flatgrad.ad.core.types import Array, ArrayLike, Value
 from flatgrad.ad.numpy.functions.shapes import derived
 from flatgrad.ad.numpy.functions.ufuncs import power, ufunc
 from flatgrad.ad.numpy.handle import TracedArray, unwrap
@@ -43,7 +43,7 @@ implements(np.iscomplex)(lambda x: x.imag != 0)
 
 
 @implements(np.round, np.around)
-def round_(a: Any, decimals: int = 0) -> Value:
+def round_(a: ArrayLike, decimals: int = 0) -> Value:
     a, decimals = asvalue(a), operator.index(decimals)
     if a.dtype.kind == "c":
         return make_complex(round_(a.real, decimals), round_(a.imag, decimals))
@@ -53,13 +53,13 @@ def round_(a: Any, decimals: int = 0) -> Value:
 
 
 @implements(np.angle)
-def angle(z: Any, deg: bool = False) -> Value:
+def angle(z: Value, deg: bool = False) -> Value:
     radians = np.arctan2(z.imag if z.dtype.kind == "c" else 0, z.real)
     return np.degrees(radians) if deg else radians
 
 
 @implements(np.sinc)
-def sinc(x: Any) -> Value:
+def sinc(x: Value) -> Value:
     """Near 0, where the derivatives of sin(y) / y cancel, its Taylor series."""
     y = np.pi * x
     near, series = np.abs(y) < 0.5, y.dtype.type(1)
@@ -69,7 +69,7 @@ def sinc(x: Any) -> Value:
     return np.where(near, series, np.sin(large) / large)
 
 
-def _finite(x: Value, nan: Any, posinf: Any, neginf: Any) -> Value:
+def _finite(x: Value, nan: ArrayLike, posinf: ArrayLike | None, neginf: ArrayLike | None) -> Value:
     if x.dtype.kind == "c":
         return make_complex(_finite(x.real, nan, posinf, neginf), _finite(x.imag, nan, posinf, neginf))
     if x.dtype.kind != "f":
@@ -82,7 +82,9 @@ def _finite(x: Value, nan: Any, posinf: Any, neginf: Any) -> Value:
 
 
 @implements(np.nan_to_num, role="handles")
-def nan_to_num(x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
+def nan_to_num(
+    x: Array, copy: bool = True, nan: ArrayLike = 0.0, posinf: ArrayLike | None = None, neginf: ArrayLike | None = None
+) -> Array:
     result = derived(x, lambda value: _finite(value, nan, posinf, neginf))
     if copy or type(x) is not TracedArray or x.scalar:
         return result
@@ -91,7 +93,7 @@ def nan_to_num(x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, ne
 
 
 @implements(np.real_if_close, role="handles")
-def real_if_close(a: Any, tol: float = 100) -> Any:
+def real_if_close(a: Array, tol: float = 100) -> Array:
     if a.dtype.kind != "c":
         return a
     limit = tol * np.finfo(a.dtype).eps if tol > 1 else tol
@@ -99,7 +101,9 @@ def real_if_close(a: Any, tol: float = 100) -> Any:
 
 
 @implements(np.isclose)
-def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Value:
+def isclose(
+    a: ArrayLike, b: ArrayLike, rtol: ArrayLike = 1e-5, atol: ArrayLike = 1e-8, equal_nan: bool = False
+) -> Value:
     a, b, rtol, atol = map(asoperand, (a, b, rtol, atol))
     b = b * 1.0
     with np.errstate(invalid="ignore"):
@@ -108,11 +112,13 @@ def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool 
 
 
 @implements(np.allclose)
-def allclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Value:
+def allclose(
+    a: ArrayLike, b: ArrayLike, rtol: ArrayLike = 1e-5, atol: ArrayLike = 1e-8, equal_nan: bool = False
+) -> Value | np.bool_:
     return np.all(isclose(a, b, rtol, atol, equal_nan))
 
 
 @implements(np.array_equal)
-def array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> Value:
+def array_equal(a1: ArrayLike, a2: ArrayLike, equal_nan: bool = False) -> Value | np.bool_ | bool:
     a, b = asvalue(a1), asvalue(a2)
     return a.shape == b.shape and np.all((a == b) | (np.isnan(a) & np.isnan(b)) if equal_nan else a == b)

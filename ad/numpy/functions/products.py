@@ -1,15 +1,15 @@
 """Products of vectors and matrices."""
 
 import math
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from flatgrad.ad.core import Value
 from flatgrad.ad.core.dispatch import implements
 from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.shapes import broadcasted, reshaped
+from flatgrad.ad.core.types import ArrayLike, DTypeLike, Value
 from flatgrad.ad.numpy.functions.joining import with_rank
 from flatgrad.ad.numpy.functions.ufuncs import ufunc
 from flatgrad.ad.numpy.values import asvalue
@@ -31,7 +31,7 @@ def matmul(a: Value, b: Value) -> Value:
 
 
 @implements(np.dot)
-def dot(a: Any, b: Any) -> Value:
+def dot(a: ArrayLike, b: ArrayLike) -> Value:
     a, b = asvalue(a), asvalue(b)
     if not a.ndim or not b.ndim:
         return a * b
@@ -39,7 +39,7 @@ def dot(a: Any, b: Any) -> Value:
 
 
 @implements(np.tensordot)
-def tensordot(a: Any, b: Any, axes: Any = 2) -> Value:
+def tensordot(a: ArrayLike, b: ArrayLike, axes: int | Sequence[int | Sequence[int]] = 2) -> Value:
     a, b = asvalue(a), asvalue(b)
     first, second = axes if np.iterable(axes) else (range(a.ndim - axes, a.ndim), range(axes))
     first, second = normalize_axis_tuple(first, a.ndim), normalize_axis_tuple(second, b.ndim)
@@ -52,7 +52,7 @@ def tensordot(a: Any, b: Any, axes: Any = 2) -> Value:
 
 
 @implements(np.inner)
-def inner(a: Any, b: Any) -> Value:
+def inner(a: ArrayLike, b: ArrayLike) -> Value:
     a, b = asvalue(a), asvalue(b)
     return tensordot(a, b, (-1, -1)) if a.ndim and b.ndim else a * b
 
@@ -62,7 +62,9 @@ implements(np.vdot)(lambda a, b: asvalue(a).ravel().conj() @ asvalue(b).ravel())
 
 
 @implements(np.vecdot)
-def vecdot(x1: Any, x2: Any, *, axis: int = -1, keepdims: bool = False, dtype: Any = None) -> Value:
+def vecdot(
+    x1: ArrayLike, x2: ArrayLike, *, axis: int = -1, keepdims: bool = False, dtype: DTypeLike | None = None
+) -> Value:
     a, b = (np.moveaxis(asvalue(x), axis, -1) for x in (x1, x2))
     if a.shape[-1] != b.shape[-1]:
         raise ValueError(f"{user_line()}: vecdot needs vectors of one length, found {a.shape[-1]} and {b.shape[-1]}")
@@ -79,7 +81,7 @@ implements("vecmat")(
 
 
 @implements(np.kron)
-def kron(a: Any, b: Any) -> Value:
+def kron(a: ArrayLike, b: ArrayLike) -> Value:
     a, b = asvalue(a), asvalue(b)
     rank = max(a.ndim, b.ndim)
     a, b = with_rank(a, rank), with_rank(b, rank)
@@ -88,7 +90,9 @@ def kron(a: Any, b: Any) -> Value:
 
 
 @implements(np.cross)
-def cross(a: Any, b: Any, axisa: int = -1, axisb: int = -1, axisc: int = -1, axis: int | None = None) -> Value:
+def cross(
+    a: ArrayLike, b: ArrayLike, axisa: int = -1, axisb: int = -1, axisc: int = -1, axis: int | None = None
+) -> Value:
     axisa, axisb, axisc = (axisa, axisb, axisc) if axis is None else (axis,) * 3
     u, v = list(np.moveaxis(asvalue(a), axisa, 0)), list(np.moveaxis(asvalue(b), axisb, 0))
     np.cross(np.zeros(len(u)), np.zeros(len(v)))  # refuses the lengths that this NumPy does; 2.5 dropped pairs

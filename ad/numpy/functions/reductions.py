@@ -1,39 +1,40 @@
 """Sums, products, extremes and means."""
 
 import math
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from flatgrad.ad.core import Primitive, Shape, Value
+from flatgrad.ad.core import Primitive, Shape
 from flatgrad.ad.core.dispatch import implements
 from flatgrad.ad.core.shapes import broadcasted, keep_axes, reduce_sum, reshaped
+from flatgrad.ad.core.types import ArrayLike, AxisLike, DTypeLike, Value
 from flatgrad.ad.numpy.functions.ufuncs import as_dtype
 from flatgrad.ad.numpy.values import asvalue, truth
 from flatgrad.ad.primitives import reductions
 
 
-def reduced_axes(axis: Any, rank: int) -> Shape:
+def reduced_axes(axis: AxisLike, rank: int) -> Shape:
     if axis is None or (not rank and axis in (0, -1)):
         return tuple(range(rank))
     return tuple(sorted(normalize_axis_tuple(axis, rank)))
 
 
-def _reduce(primitive: Primitive, a: Value, axis: Any, keepdims: bool) -> Value:
+def _reduce(primitive: Primitive, a: Value, axis: AxisLike, keepdims: bool) -> Value:
     axes = reduced_axes(axis, a.ndim)
     result = primitive(a, axes=axes) if axes else a
     return keep_axes(result, a.shape, axes) if keepdims else result
 
 
-def accumulator(a: Value, dtype: Any) -> Value:
+def accumulator(a: Value, dtype: DTypeLike | None) -> Value:
     """``a`` in the dtype in which NumPy sums or multiplies it."""
     if dtype is None and a.dtype.kind in "biu":
         dtype = np.uint64 if a.dtype.kind == "u" else np.int64
     return a if dtype is None else as_dtype(a, dtype)
 
 
-def _masked(a: Value, where: Any, neutral: Any) -> Value:
+def _masked(a: Value, where: ArrayLike, neutral: ArrayLike) -> Value:
     return (
         a
         if where is True
@@ -43,7 +44,13 @@ def _masked(a: Value, where: Any, neutral: Any) -> Value:
 
 @implements(np.sum)
 def sum_(
-    a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, initial: Any = None, where: Any = True
+    a: ArrayLike,
+    axis: AxisLike = None,
+    dtype: DTypeLike | None = None,
+    *,
+    keepdims: bool = False,
+    initial: ArrayLike | None = None,
+    where: ArrayLike = True,
 ) -> Value:
     a = accumulator(asvalue(a), dtype)
     total = _reduce(reduce_sum, _masked(a, where, 0), axis, keepdims)
@@ -52,15 +59,28 @@ def sum_(
 
 @implements(np.prod)
 def prod(
-    a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, initial: Any = None, where: Any = True
+    a: ArrayLike,
+    axis: AxisLike = None,
+    dtype: DTypeLike | None = None,
+    *,
+    keepdims: bool = False,
+    initial: ArrayLike | None = None,
+    where: ArrayLike = True,
 ) -> Value:
     a = accumulator(asvalue(a), dtype)
     total = _reduce(reductions.reduce_prod, _masked(a, where, 1), axis, keepdims)
     return total if initial is None else total * as_dtype(asvalue(initial), a.dtype)
 
 
-def _extremum(primitive: Primitive, pairwise: np.ufunc) -> Any:
-    def function(a: Any, axis: Any = None, *, keepdims: bool = False, initial: Any = None, where: Any = True) -> Value:
+def _extremum(primitive: Primitive, pairwise: np.ufunc) -> Callable[..., Value]:
+    def function(
+        a: ArrayLike,
+        axis: AxisLike = None,
+        *,
+        keepdims: bool = False,
+        initial: ArrayLike | None = None,
+        where: ArrayLike = True,
+    ) -> Value:
         a = asvalue(a)
         empty = any(a.shape[i] == 0 for i in reduced_axes(axis, a.ndim))
         if initial is None:
@@ -80,17 +100,24 @@ implements(np.min, np.amin)(_extremum(reductions.reduce_min, np.minimum))
 
 
 @implements(np.any)
-def any_(a: Any, axis: Any = None, *, keepdims: bool = False, where: Any = True) -> Value:
+def any_(a: ArrayLike, axis: AxisLike = None, *, keepdims: bool = False, where: ArrayLike = True) -> Value:
     return _reduce(reduce_sum, _masked(truth(a), where, False), axis, keepdims)
 
 
 @implements(np.all)
-def all_(a: Any, axis: Any = None, *, keepdims: bool = False, where: Any = True) -> Value:
+def all_(a: ArrayLike, axis: AxisLike = None, *, keepdims: bool = False, where: ArrayLike = True) -> Value:
     return _reduce(reductions.reduce_prod, _masked(truth(a), where, True), axis, keepdims)
 
 
 @implements(np.mean)
-def mean(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, where: Any = True) -> Value:
+def mean(
+    a: ArrayLike,
+    axis: AxisLike = None,
+    dtype: DTypeLike | None = None,
+    *,
+    keepdims: bool = False,
+    where: ArrayLike = True,
+) -> Value:
     a = asvalue(a)
     result = np.dtype(dtype if dtype is not None else a.dtype if a.dtype.kind in "fc" else np.float64)
     total = sum_(a, axis, np.float32 if result == np.float16 else result, keepdims=keepdims, where=where)
@@ -99,8 +126,8 @@ def mean(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False,
     return as_dtype(total / sum_(np.broadcast_to(truth(where), a.shape), axis, keepdims=keepdims), result)
 
 
-def _position(primitive: Primitive) -> Any:
-    def function(a: Any, axis: int | None = None, *, keepdims: bool = False) -> Value:
+def _position(primitive: Primitive) -> Callable[..., Value]:
+    def function(a: ArrayLike, axis: int | None = None, *, keepdims: bool = False) -> Value:
         a = asvalue(a)
         flat = axis is None or not a.ndim
         rows = reshaped(a, (a.size,)) if flat else np.moveaxis(a, normalize_axis_index(axis or 0, a.ndim), -1)

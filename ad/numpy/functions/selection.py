@@ -1,12 +1,14 @@
 """Functions that pick elements: by position, by condition, or by their place in a matrix."""
 
 import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from flatgrad.ad.core import ArrayType, Shape, Value, concrete, type_of, zeros
+from flatgrad.ad.core import ArrayType, Shape, concrete, type_of, zeros
 from flatgrad.ad.core.dispatch import implements
+from flatgrad.ad.core.types import Array, ArrayLike, DTypeLike, Scalar, ShapeLike, Value
 from flatgrad.ad.numpy.functions.indexing import along, replaced, taken
 from flatgrad.ad.numpy.functions.joining import on_axis
 from flatgrad.ad.numpy.functions.shapes import as_shape, derived
@@ -16,7 +18,7 @@ from flatgrad.ad.numpy.values import asvalue, truth
 from flatgrad.ad.primitives.effects import in_member, require
 
 
-def confined(indices: Any, length: int, mode: str) -> Value:
+def confined(indices: ArrayLike, length: int, mode: str) -> Value:
     """Integer indices, with those outside an axis wrapped or clipped if ``mode`` says so."""
     if mode not in ("raise", "wrap", "clip"):
         raise ValueError(f"mode must be one of 'clip', 'raise', or 'wrap' (got {mode!r})")
@@ -30,7 +32,7 @@ def _require_within(indices: Value, length: int, message: str) -> None:
 
 
 @implements(np.take)
-def take(a: Any, indices: Any, axis: int | None = None, *, mode: str = "raise") -> Value:
+def take(a: ArrayLike, indices: ArrayLike, axis: int | None = None, *, mode: str = "raise") -> Value:
     a, axis = on_axis(a, axis)
     indices = confined(indices, a.shape[axis], mode)
     if not a.size and 0 in (shape := a.shape[:axis] + indices.shape + a.shape[axis + 1 :]):
@@ -48,13 +50,13 @@ def index_along(shape: Shape, indices: Value, axis: int) -> tuple[Value, ...]:
 
 
 @implements(np.take_along_axis)
-def take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Value:
+def take_along_axis(arr: ArrayLike, indices: ArrayLike, axis: int | None = -1) -> Value:
     a, axis = on_axis(arr, axis)
     return taken(a, index_along(a.shape, asvalue(indices), axis))
 
 
 @implements(np.compress)
-def compress(condition: Any, a: Any, axis: int | None = None) -> Value:
+def compress(condition: ArrayLike, a: ArrayLike, axis: int | None = None) -> Value:
     if np.ndim(condition) != 1:
         raise ValueError("condition must be a 1-d array")
     return take(a, np.flatnonzero(condition), axis)
@@ -68,7 +70,7 @@ implements(np.count_nonzero)(lambda a, axis=None, *, keepdims=False: truth(a).su
 
 
 @implements(np.isin)
-def isin(element: Any, test_elements: Any, assume_unique: bool = False, invert: bool = False) -> Value:
+def isin(element: ArrayLike, test_elements: ArrayLike, assume_unique: bool = False, invert: bool = False) -> Value:
     element, known = promoted(asvalue(element), asvalue(test_elements).ravel())
     if not known.size:
         return np.full(element.shape, invert)
@@ -77,14 +79,14 @@ def isin(element: Any, test_elements: Any, assume_unique: bool = False, invert: 
 
 
 @implements(np.choose)
-def choose(a: Any, choices: Any, *, mode: str = "raise") -> Value:
+def choose(a: ArrayLike, choices: Sequence[ArrayLike], *, mode: str = "raise") -> Value:
     index, options = confined(a, len(choices), mode), promoted(*choices)
     _require_within(index, len(options), "invalid entry in choice array")
     return select([index == i for i in range(len(options))], options, options[0])
 
 
 @implements(np.select)
-def select(condlist: Any, choicelist: Any, default: Any = 0) -> Value:
+def select(condlist: Sequence[ArrayLike], choicelist: Sequence[ArrayLike], default: ArrayLike = 0) -> Value:
     if len(condlist) != len(choicelist) or not len(condlist):
         raise ValueError("select needs as many choices as conditions, and at least one")
     *choices, result = promoted(*choicelist, default)
@@ -96,7 +98,9 @@ def select(condlist: Any, choicelist: Any, default: Any = 0) -> Value:
 
 
 @implements(np.piecewise, role="handles")
-def piecewise(x: Any, condlist: Any, funclist: Any, *args: Any, **kw: Any) -> Any:
+def piecewise(
+    x: ArrayLike, condlist: Any, funclist: Sequence[ArrayLike | Callable[..., Array]], *args: ArrayLike, **kw: ArrayLike
+) -> Array:
     """Each function gets all of ``x``, since the number of elements in its piece may be traced. So it must work
     element by element."""
     single = not isinstance(condlist, list | tuple) and np.ndim(condlist) <= np.ndim(x)
@@ -115,7 +119,7 @@ def piecewise(x: Any, condlist: Any, funclist: Any, *args: Any, **kw: Any) -> An
 
 
 @implements(np.unravel_index)
-def unravel_index(indices: Any, shape: Any, order: str = "C") -> tuple[Value, ...]:
+def unravel_index(indices: ArrayLike, shape: ShapeLike, order: str = "C") -> tuple[Value, ...]:
     lengths, left, digits = as_shape(shape), confined(indices, 0, "raise"), []
     _require_within(left, int(np.prod(lengths)), f"an index is out of bounds for an array of shape {lengths}")
     for length in lengths if order == "F" else lengths[::-1]:
@@ -125,7 +129,9 @@ def unravel_index(indices: Any, shape: Any, order: str = "C") -> tuple[Value, ..
 
 
 @implements(np.ravel_multi_index)
-def ravel_multi_index(multi_index: Any, dims: Any, mode: Any = "raise", order: str = "C") -> Value:
+def ravel_multi_index(
+    multi_index: Sequence[ArrayLike], dims: ShapeLike, mode: str | Sequence[str] = "raise", order: str = "C"
+) -> Value | np.int64:
     modes = [mode] * len(multi_index) if isinstance(mode, str) else mode
     axes, position = list(zip(multi_index, as_shape(dims), modes, strict=True)), np.int64(0)
     for index, length, own_mode in axes[::-1] if order == "F" else axes:
@@ -136,39 +142,39 @@ def ravel_multi_index(multi_index: Any, dims: Any, mode: Any = "raise", order: s
 
 
 @implements(np.diagflat)
-def diagflat(v: Any, k: int = 0) -> Value:
+def diagflat(v: ArrayLike, k: int = 0) -> Value:
     v = asvalue(v).ravel()
     size, steps = len(v) + abs(k), np.arange(len(v))
     return replaced(zeros(ArrayType((size, size), v.dtype)), (steps + max(-k, 0), steps + max(k, 0)), v)
 
 
 @implements(np.diag, role="handles")
-def diag(v: Any, k: int = 0) -> Any:
+def diag(v: Array, k: int = 0) -> Array:
     if v.ndim not in (1, 2):
         raise ValueError("Input must be 1- or 2-d.")
     return np.diagonal(v, k) if v.ndim == 2 else derived(v, lambda value: diagflat(value, k))
 
 
 @implements(np.trace)
-def trace(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None) -> Value:
+def trace(a: ArrayLike, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: DTypeLike | None = None) -> Value:
     return np.diagonal(asvalue(a), offset, axis1, axis2).sum(-1, dtype)
 
 
 @implements(np.tril)
-def tril(m: Any, k: int = 0) -> Value:
+def tril(m: Value, k: int = 0) -> Value:
     return np.where(_below(m, k), m, m.dtype.type(0))
 
 
 @implements(np.triu)
-def triu(m: Any, k: int = 0) -> Value:
+def triu(m: Value, k: int = 0) -> Value:
     return np.where(_below(m, k - 1), m.dtype.type(0), m)
 
 
-def _below(m: Value, k: Any) -> Value:
+def _below(m: Value, k: Scalar) -> Value:
     return np.arange(m.shape[-2:][0])[:, None] + k >= np.arange(m.shape[-1])
 
 
-def _of_shape_only(function: Any) -> None:
+def _of_shape_only(function: Callable[..., object]) -> None:
     implements(function)(lambda arr, *args, **kwargs: function(zeros(ArrayType(arr.shape, arr.dtype)), *args, **kwargs))
 
 
@@ -177,6 +183,6 @@ for _function in (np.diag_indices_from, np.tril_indices_from, np.triu_indices_fr
 
 
 @implements(np.ix_)
-def ix(*args: Any) -> tuple[Value, ...]:
+def ix(*args: ArrayLike) -> tuple[Value, ...]:
     lines = [np.flatnonzero(a) if a.dtype == bool else confined(a, 0, "raise") for a in map(asvalue, args)]
     return tuple(line.reshape([-1 if i == j else 1 for j in range(len(lines))]) for i, line in enumerate(lines))

@@ -2,15 +2,16 @@
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from flatgrad.ad.core import Shape, Value, is_weak, layout, shapes, type_of, with_weak, zeros
+from flatgrad.ad.core import Shape, is_weak, layout, shapes, type_of, with_weak, zeros
 from flatgrad.ad.core.dispatch import implements
 from flatgrad.ad.core.shapes import broadcasted, inverse, reshaped, transposed
+from flatgrad.ad.core.types import Array, ArrayLike, AxisLike, Casting, DTypeLike, ShapeLike, Value
 from flatgrad.ad.numpy.functions.ufuncs import as_dtype
 from flatgrad.ad.numpy.handle import Hop, TracedArray, wrap
 from flatgrad.ad.numpy.values import asvalue
@@ -23,18 +24,20 @@ def as_shape(shape: Any) -> Shape:
     return tuple(operator.index(length) for length in lengths)
 
 
-def derived(a: Any, function: Callable[[Value], Value]) -> Any:
+def derived(a: Value, function: Callable[[Value], Value]) -> Value:
     """``function`` of the value of ``a``: a new array of the user's if ``a`` is one, and otherwise a value."""
     return wrap(function(asvalue(a)), always=not a.scalar) if type(a) is TracedArray else function(asvalue(a))
 
 
-def viewed(a: Any, step: Hop, shape: Shape, strides: Callable[[Shape], Shape | None], dtype: Any = None) -> Any:
+def viewed(
+    a: Any, step: Hop, shape: Shape, strides: Callable[[Shape], Shape | None], dtype: DTypeLike | None = None
+) -> Value:
     """A view of a user's array, unless ``strides`` of its strides is None; of a value, simply a value."""
     new = strides(a.element_strides) if type(a) is TracedArray and not a.scalar else None
     return derived(a, step.get) if new is None else a.through(step, shape, new, dtype)
 
 
-def in_fortran_order(a: Any, order: Any) -> bool:
+def in_fortran_order(a: Array | None, order: str) -> bool:
     """Whether ``order`` means column-major for this array."""
     if order is None or order in ("C", "F"):
         return order == "F"
@@ -46,10 +49,10 @@ def in_fortran_order(a: Any, order: Any) -> bool:
 
 
 @implements(np.reshape, role="handles")
-def reshape(a: Any, shape: Any, order: str = "C", *, copy: bool | None = None) -> Any:
+def reshape(a: Array, shape: ShapeLike, order: str = "C", *, copy: bool | None = None) -> Array:
     if copy is not None:
         result = reshape(a.copy("F" if in_fortran_order(a, order) else "C") if copy else a, shape, order)
-        if not copy and type(a) is TracedArray and not a.scalar and result.storage is not a.storage:
+        if not copy and type(a) is TracedArray and not a.scalar and getattr(result, "storage", None) is not a.storage:
             raise ValueError("Unable to avoid creating a copy while reshaping.")
         return result
     old, new = a.shape, as_shape(shape)
@@ -65,7 +68,7 @@ def reshape(a: Any, shape: Any, order: str = "C", *, copy: bool | None = None) -
 
 
 @implements(np.ravel, role="handles")
-def ravel(a: Any, order: str = "C") -> Any:
+def ravel(a: Array, order: str = "C") -> Array:
     if order == "K" and type(a) is TracedArray:
         strides = [abs(stride) for stride in a.element_strides]
         moving = iter(sorted((axis for axis in range(a.ndim) if strides[axis]), key=lambda axis: -strides[axis]))
@@ -78,7 +81,7 @@ def ravel(a: Any, order: str = "C") -> Any:
 
 
 @implements(np.transpose, role="handles")
-def transpose(a: Any, axes: Any = None) -> Any:
+def transpose(a: Array, axes: AxisLike = None) -> Array:
     order = tuple(reversed(range(a.ndim))) if axes is None else normalize_axis_tuple(axes, a.ndim)
     if len(order) != a.ndim:
         raise ValueError("axes don't match array")
@@ -87,7 +90,7 @@ def transpose(a: Any, axes: Any = None) -> Any:
 
 
 @implements(np.swapaxes, role="handles")
-def swapaxes(a: Any, axis1: int, axis2: int) -> Any:
+def swapaxes(a: Array, axis1: int, axis2: int) -> Array:
     order = list(range(a.ndim))
     axis1, axis2 = normalize_axis_index(axis1, a.ndim), normalize_axis_index(axis2, a.ndim)
     order[axis1], order[axis2] = axis2, axis1
@@ -95,7 +98,7 @@ def swapaxes(a: Any, axis1: int, axis2: int) -> Any:
 
 
 @implements(np.moveaxis, role="handles")
-def moveaxis(a: Any, source: Any, destination: Any) -> Any:
+def moveaxis(a: Array, source: int | Sequence[int], destination: int | Sequence[int]) -> Array:
     sources, destinations = normalize_axis_tuple(source, a.ndim), normalize_axis_tuple(destination, a.ndim)
     order = [axis for axis in range(a.ndim) if axis not in sources]
     for to, origin in sorted(zip(destinations, sources, strict=True)):
@@ -104,14 +107,14 @@ def moveaxis(a: Any, source: Any, destination: Any) -> Any:
 
 
 @implements(np.expand_dims, role="handles")
-def expand_dims(a: Any, axis: Any) -> Any:
+def expand_dims(a: Array, axis: int | Sequence[int]) -> Array:
     rank = a.ndim + len(as_shape(axis))
     axes, lengths = normalize_axis_tuple(axis, rank), iter(a.shape)
     return reshape(a, [1 if i in axes else next(lengths) for i in range(rank)])
 
 
 @implements(np.squeeze, role="handles")
-def squeeze(a: Any, axis: Any = None) -> Any:
+def squeeze(a: Array, axis: AxisLike = None) -> Array:
     axes = [i for i, n in enumerate(a.shape) if n == 1] if axis is None else normalize_axis_tuple(axis, a.ndim)
     if any(a.shape[i] != 1 for i in axes):
         raise ValueError("cannot select an axis to squeeze out which has size not equal to one")
@@ -119,7 +122,7 @@ def squeeze(a: Any, axis: Any = None) -> Any:
 
 
 @implements(np.broadcast_to, role="handles")
-def broadcast_to(array: Any, shape: Any) -> Any:
+def broadcast_to(array: Array, shape: ShapeLike) -> Array:
     new = as_shape(shape)
     if np.broadcast_shapes(array.shape, new) != new:
         raise ValueError(f"cannot broadcast an array of shape {array.shape} to shape {new}")
@@ -127,7 +130,7 @@ def broadcast_to(array: Any, shape: Any) -> Any:
     return viewed(array, step, new, lambda strides: layout.broadcast(array.shape, strides, new))
 
 
-def _part(a: Any, get: Callable[[Value], Value], put: Callable[[Value, Value, bool], Value]) -> Any:
+def _part(a: Value, get: Callable[[Value], Value], put: Callable[[Value, Value, bool], Value]) -> Value:
     if type(a) is TracedArray and a.scalar:
         return wrap(with_weak(get(a.value), is_weak(a.value)))
     dtype = np.finfo(a.dtype).dtype
@@ -135,7 +138,7 @@ def _part(a: Any, get: Callable[[Value], Value], put: Callable[[Value, Value, bo
 
 
 @implements(np.real, role="handles")
-def real(val: Any) -> Any:
+def real(val: Array) -> Array:
     if val.dtype.kind != "c":
         return val
     return _part(
@@ -144,7 +147,7 @@ def real(val: Any) -> Any:
 
 
 @implements(np.imag, role="handles")
-def imag(val: Any) -> Any:
+def imag(val: Array) -> Array:
     if val.dtype.kind != "c":
         return viewed(val, Hop(lambda x: zeros(type_of(x)), None), val.shape, lambda strides: strides)
     return _part(
@@ -152,7 +155,7 @@ def imag(val: Any) -> Any:
     )
 
 
-def laid_out(new: Any, like: Any, order: Any) -> Any:
+def laid_out(new: Value, like: Array | None, order: str) -> Value:
     """A new array, with the memory order that ``order`` gives it. That decides which reshapes are views."""
     if type(new) is TracedArray:
         if order == "K" and type(like) is TracedArray and like.stride and like.shape == new.shape:
@@ -163,25 +166,27 @@ def laid_out(new: Any, like: Any, order: Any) -> Any:
 
 
 @implements(np.copy, role="handles")
-def copy(a: Any, order: str = "K") -> Any:
+def copy(a: Array, order: str = "K") -> Array:
     return laid_out(derived(a, lambda x: x), a, order)
 
 
-def _has_order(x: Any, order: str) -> bool:
+def _has_order(x: Value, order: str) -> bool:
     if type(x) is not TracedArray or x.scalar or order == "K":
         return type(x) is TracedArray and not x.scalar
     return (order != "F" and x.flags.c_contiguous) or (order != "C" and x.flags.f_contiguous)
 
 
 @implements(np.astype, role="handles")
-def astype(x: Any, dtype: Any, *, order: str = "K", casting: str = "unsafe", copy: bool = True) -> Any:
+def astype(x: Array, dtype: DTypeLike, *, order: str = "K", casting: Casting = "unsafe", copy: bool = True) -> Array:
     if not copy and x.dtype == dtype and _has_order(x, order):
         return x
     return laid_out(derived(x, lambda value: as_dtype(value, dtype, casting)), x, order)
 
 
 @implements(np.concatenate)
-def concatenate(arrays: Any, axis: int | None = 0, *, dtype: Any = None, casting: str = "same_kind") -> Value:
+def concatenate(
+    arrays: Iterable[ArrayLike], axis: int | None = 0, *, dtype: DTypeLike | None = None, casting: Casting = "same_kind"
+) -> Value:
     parts = [asvalue(a) for a in arrays]
     if axis is None:
         parts, axis = [reshaped(p, (p.size,)) for p in parts], 0
@@ -196,7 +201,9 @@ def concatenate(arrays: Any, axis: int | None = 0, *, dtype: Any = None, casting
 
 
 @implements(np.stack)
-def stack(arrays: Any, axis: int = 0, *, dtype: Any = None, casting: str = "same_kind") -> Value:
+def stack(
+    arrays: Iterable[ArrayLike], axis: int = 0, *, dtype: DTypeLike | None = None, casting: Casting = "same_kind"
+) -> Value:
     parts = [asvalue(a) for a in arrays]
     shape = parts[0].shape
     if any(p.shape != shape for p in parts):

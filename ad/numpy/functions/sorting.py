@@ -1,16 +1,18 @@
 """Sorting, searching, order statistics and interpolation. Equal elements keep their order."""
 
 import math
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Literal
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from flatgrad.ad.core import Value, concrete, is_weak
+from flatgrad.ad.core import concrete, is_weak
 from flatgrad.ad.core.dispatch import implements
 from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.graph import select
 from flatgrad.ad.core.shapes import broadcasted, reshaped, transposed
+from flatgrad.ad.core.types import ArrayLike, AxisLike, Value
 from flatgrad.ad.numpy.functions.indexing import Selection
 from flatgrad.ad.numpy.functions.reductions import reduced_axes
 from flatgrad.ad.numpy.functions.ufuncs import as_dtype, promoted
@@ -23,7 +25,7 @@ from flatgrad.ad.primitives.indexing import gather
 
 def _picked(rows: Value, positions: Value) -> Value:
     """From each row along the last axis, the elements at its own positions, which are within bounds."""
-    stack = np.indices(rows.shape[:-1], sparse=True)
+    stack: Sequence[Value] = np.indices(rows.shape[:-1], sparse=True)
     indices = [broadcasted(i[..., None], positions.shape) for i in stack]
     return gather(rows, *indices, positions, axes=tuple(range(rows.ndim)))
 
@@ -32,23 +34,29 @@ def _sorted(rows: Value) -> Value:
     return _picked(rows, sorting.argsort(rows))
 
 
-def _along(function: Any, a: Any, axis: int | None) -> Value:
+def _along(function: Callable[..., Value], a: ArrayLike, axis: int | None) -> Value:
     a = asvalue(a)
     if axis is None or (not a.ndim and function is sorting.argsort):
         return function(reshaped(a, (a.size,)))
     return np.moveaxis(function(np.moveaxis(a, normalize_axis_index(axis, a.ndim), -1)), -1, axis)
 
 
-def _sorter(function: Any) -> Any:
-    def call(a: Any, axis: int | None = -1, kind: Any = None, *, stable: bool | None = None) -> Value:
+def _sorter(function: Callable[..., Value]) -> Callable[..., Value]:
+    def call(
+        a: ArrayLike,
+        axis: int | None = -1,
+        kind: Literal["quicksort", "mergesort", "heapsort", "stable"] | None = None,
+        *,
+        stable: bool | None = None,
+    ) -> Value:
         np.sort([0], kind=kind, stable=stable)  # a stable sort serves for every valid kind
         return _along(function, a, axis)
 
     return call
 
 
-def _partitioner(function: Any) -> Any:
-    def call(a: Any, kth: Any, axis: int | None = -1, kind: str = "introselect") -> Value:
+def _partitioner(function: Callable[..., Value]) -> Callable[..., Value]:
+    def call(a: ArrayLike, kth: ArrayLike, axis: int | None = -1, kind: str = "introselect") -> Value:
         def checked(rows: Value) -> Value:
             np.partition(np.zeros(rows.shape[-1], bool), kth, kind=kind)  # type: ignore[call-overload]
             return function(rows)  # a sorted row is partitioned at every position
@@ -65,7 +73,7 @@ implements(np.argpartition)(_partitioner(sorting.argsort))
 
 
 @implements(np.lexsort)
-def lexsort(keys: Any, axis: int = -1) -> Value:
+def lexsort(keys: Iterable[ArrayLike], axis: int = -1) -> Value:
     first, *others = (np.moveaxis(asvalue(key), axis, -1) for key in keys)
     if any(key.shape != first.shape for key in others):
         raise ValueError("all keys need to be the same shape")
@@ -75,20 +83,20 @@ def lexsort(keys: Any, axis: int = -1) -> Value:
     return np.moveaxis(order, -1, axis)
 
 
-def _vector(x: Any, name: str) -> Value:
+def _vector(x: ArrayLike, name: str) -> Value:
     x = asvalue(x)
     if x.ndim != 1:
         raise ValueError(f"{user_line()}: {name} must have one axis, but has the shape {x.shape}")
     return x
 
 
-def _taken(table: Value, positions: Any) -> Value:
+def _taken(table: Value, positions: ArrayLike) -> Value:
     """``table[positions]``, also for a plain table and traced positions."""
     return Selection(table.shape, positions).get(table)
 
 
 @implements(np.searchsorted)
-def searchsorted(a: Any, v: Any, side: str = "left", sorter: Any = None) -> Value:
+def searchsorted(a: ArrayLike, v: ArrayLike, side: str = "left", sorter: ArrayLike | None = None) -> Value:
     if side not in ("left", "right"):
         raise ValueError(f"search side must be 'left' or 'right' (got {side!r})")
     table = _vector(a, "the sorted array")
@@ -97,7 +105,7 @@ def searchsorted(a: Any, v: Any, side: str = "left", sorter: Any = None) -> Valu
 
 
 @implements(np.digitize)
-def digitize(x: Any, bins: Any, right: bool = False) -> Value:
+def digitize(x: ArrayLike, bins: ArrayLike, right: bool = False) -> Value:
     x, bins = asvalue(x), _vector(bins, "bins")
     if "c" in (x.dtype.kind, bins.dtype.kind):
         raise TypeError("x and bins may not be complex")
@@ -107,12 +115,19 @@ def digitize(x: Any, bins: Any, right: bool = False) -> Value:
     return np.where(rising, found, len(bins) - found)
 
 
-def _require(ok: Value, message: str) -> None:
+def _require(ok: Value | np.bool_, message: str) -> None:
     require(ok, lambda member: ValueError(message + in_member(member)))
 
 
 @implements(np.interp)
-def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period: Any = None) -> Value:
+def interp(
+    x: ArrayLike,
+    xp: ArrayLike,
+    fp: ArrayLike,
+    left: ArrayLike | None = None,
+    right: ArrayLike | None = None,
+    period: ArrayLike | None = None,
+) -> Value:
     x, xp = (as_dtype(v, np.float64, "safe") for v in (asvalue(x), _vector(xp, "xp")))
     fp = _vector(fp, "fp")
     fp = converted(fp, np.dtype(np.complex128 if fp.dtype.kind == "c" else np.float64))
@@ -169,7 +184,7 @@ def _between(low: Value, high: Value, weight: Value) -> Value:
         return np.where(np.isfinite(gap), near, scale(low, 1 - weight) + scale(high, weight))
 
 
-def _order_statistic(a: Value, q: Value, axis: Any, method: str, keepdims: bool, skip_nan: bool) -> Value:
+def _order_statistic(a: Value, q: Value, axis: AxisLike, method: str, keepdims: bool, skip_nan: bool) -> Value:
     """The quantiles ``q`` of ``a``, in its dtype, with the axes of ``q`` first."""
     axes = reduced_axes(axis, a.ndim)
     kept = [i for i in range(a.ndim) if i not in axes]
@@ -194,12 +209,12 @@ def _order_statistic(a: Value, q: Value, axis: Any, method: str, keepdims: bool,
     return reshaped(np.moveaxis(result, -1, 0), q.shape + shape)
 
 
-def _quantile(original: Any, whole: int, skip_nan: bool) -> None:
+def _quantile(original: Callable[..., Value], whole: int, skip_nan: bool) -> None:
     @implements(original)
     def call(
-        a: Any,
-        q: Any,
-        axis: Any = None,
+        a: ArrayLike,
+        q: ArrayLike,
+        axis: AxisLike = None,
         *,
         overwrite_input: bool = False,
         method: str = "linear",
@@ -214,12 +229,12 @@ def _quantile(original: Any, whole: int, skip_nan: bool) -> None:
         return converted(_order_statistic(values, q / whole, axis, method, keepdims, skip_nan), dtype)
 
 
-def _median(original: Any, skip_nan: bool) -> None:
+def _median(original: Callable[..., Value], skip_nan: bool) -> None:
     @implements(original)
-    def call(a: Any, axis: Any = None, *, overwrite_input: bool = False, keepdims: bool = False) -> Value:
+    def call(a: ArrayLike, axis: AxisLike = None, *, overwrite_input: bool = False, keepdims: bool = False) -> Value:
         a = asvalue(a)
         a = a if a.dtype.kind in "fc" else converted(a, np.dtype(np.float64))
-        return _order_statistic(a, np.float64(0.5), axis, "linear", keepdims, skip_nan)
+        return _order_statistic(a, asvalue(0.5), axis, "linear", keepdims, skip_nan)
 
 
 _quantile(np.quantile, 1, skip_nan=False)
@@ -232,14 +247,14 @@ _median(np.nanmedian, skip_nan=True)
 
 @implements(np.unique)
 def unique(
-    ar: Any,
+    ar: ArrayLike,
     return_index: bool = False,
     return_inverse: bool = False,
     return_counts: bool = False,
     axis: int | None = None,
     *,
     equal_nan: bool = True,
-) -> Any:
+) -> Value | tuple[Value, ...]:
     """The number of results depends on the values, so they must be known. Each is its first occurrence."""
     a = asvalue(ar)
     _, first, *rest = np.unique(concrete(a), True, True, True, axis, equal_nan=equal_nan)

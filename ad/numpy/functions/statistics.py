@@ -2,14 +2,16 @@
 
 import math
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from flatgrad.ad.core import ArrayType, Value, concrete, is_concrete, zeros
+from flatgrad.ad.core import ArrayType, concrete, is_concrete, zeros
 from flatgrad.ad.core.dispatch import implements
 from flatgrad.ad.core.shapes import keep_axes
+from flatgrad.ad.core.types import ArrayLike, AxisLike, DTypeLike, Scalar, Value
 from flatgrad.ad.numpy.functions.indexing import replaced
 from flatgrad.ad.numpy.functions.joining import with_rank
 from flatgrad.ad.numpy.functions.reductions import reduced_axes
@@ -29,15 +31,15 @@ def _squared_modulus(x: Value) -> Value:
 
 @implements(np.var)
 def var(
-    a: Any,
-    axis: Any = None,
-    dtype: Any = None,
+    a: ArrayLike,
+    axis: AxisLike = None,
+    dtype: DTypeLike | None = None,
     *,
-    ddof: Any = 0,
+    ddof: Scalar = 0,
     keepdims: bool = False,
-    where: Any = True,
-    mean: Any = None,
-    correction: Any = None,
+    where: Value | bool = True,
+    mean: ArrayLike | None = None,
+    correction: Scalar | None = None,
 ) -> Value:
     if correction is not None and ddof != 0:
         raise ValueError("ddof and correction can't be provided simultaneously.")
@@ -55,12 +57,19 @@ implements(np.std)(lambda a, *args, **kwargs: np.sqrt(np.var(a, *args, **kwargs)
 
 
 @implements(np.ptp)
-def ptp(a: Any, axis: Any = None, *, keepdims: bool = False) -> Value:
+def ptp(a: ArrayLike, axis: AxisLike = None, *, keepdims: bool = False) -> Value:
     return np.max(a, axis, keepdims=keepdims) - np.min(a, axis, keepdims=keepdims)
 
 
 @implements(np.average)
-def average(a: Any, axis: Any = None, weights: Any = None, returned: bool = False, *, keepdims: bool = False) -> Any:
+def average(
+    a: ArrayLike,
+    axis: AxisLike = None,
+    weights: ArrayLike | None = None,
+    returned: bool = False,
+    *,
+    keepdims: bool = False,
+) -> Value | tuple[Value, ...]:
     a = asvalue(a)
     if weights is None:
         result = np.mean(a, axis, keepdims=keepdims)
@@ -81,7 +90,7 @@ def average(a: Any, axis: Any = None, weights: Any = None, returned: bool = Fals
     return (result, np.broadcast_to(total, result.shape)) if returned else result
 
 
-def _observations(m: Any, y: Any, rowvar: bool, dtype: Any) -> Value:
+def _observations(m: ArrayLike, y: ArrayLike | None, rowvar: bool, dtype: DTypeLike | None) -> Value:
     """One row per variable."""
     given = [asvalue(x) for x in (m, y) if x is not None]
     if any(x.ndim > 2 for x in given):
@@ -90,7 +99,7 @@ def _observations(m: Any, y: Any, rowvar: bool, dtype: Any) -> Value:
     return np.concatenate([as_dtype(with_rank(x if rowvar else x.T, 2), dtype) for x in given])
 
 
-def _weights(weights: Any, count: int, name: str) -> Value:
+def _weights(weights: ArrayLike, count: int, name: str) -> Value:
     weights = asvalue(weights).astype(np.float64)
     if weights.shape != (count,):
         raise RuntimeError(f"incompatible numbers of samples and {name}")
@@ -100,15 +109,15 @@ def _weights(weights: Any, count: int, name: str) -> Value:
 
 @implements(np.cov)
 def cov(
-    m: Any,
-    y: Any = None,
+    m: ArrayLike,
+    y: ArrayLike | None = None,
     rowvar: bool = True,
     bias: bool = False,
     ddof: int | None = None,
-    fweights: Any = None,
-    aweights: Any = None,
+    fweights: ArrayLike | None = None,
+    aweights: ArrayLike | None = None,
     *,
-    dtype: Any = None,
+    dtype: DTypeLike | None = None,
 ) -> Value:
     x = _observations(m, y, rowvar, dtype)
     count, ddof = x.shape[1], int(not bias) if ddof is None else ddof
@@ -126,7 +135,7 @@ def cov(
 
 
 @implements(np.corrcoef)
-def corrcoef(x: Any, y: Any = None, rowvar: bool = True, *, dtype: Any = None) -> Value:
+def corrcoef(x: ArrayLike, y: ArrayLike | None = None, rowvar: bool = True, *, dtype: DTypeLike | None = None) -> Value:
     c = cov(x, y, rowvar, dtype=dtype)
     if not c.ndim:
         return c / c
@@ -138,7 +147,7 @@ def corrcoef(x: Any, y: Any = None, rowvar: bool = True, *, dtype: Any = None) -
 
 
 @implements(np.bincount)
-def bincount(x: Any, weights: Any = None, minlength: int = 0) -> Value:
+def bincount(x: ArrayLike, weights: ArrayLike | None = None, minlength: int = 0) -> Value:
     """Where ``x`` is traced by jit or vmap, ``minlength`` is the length, and a larger entry is an error."""
     x = asvalue(x).astype(np.int64, casting="safe")
     terms = np.int64(1) if weights is None else as_dtype(asvalue(weights), np.float64, "safe")
@@ -150,7 +159,13 @@ def bincount(x: Any, weights: Any = None, minlength: int = 0) -> Value:
 
 
 @implements(np.histogram)
-def histogram(a: Any, bins: Any = 10, range: Any = None, density: bool = False, weights: Any = None) -> Any:
+def histogram(
+    a: ArrayLike,
+    bins: ArrayLike = 10,
+    range: tuple[Scalar, Scalar] | None = None,
+    density: bool = False,
+    weights: ArrayLike | None = None,
+) -> tuple[Value, Value]:
     """The counts have derivatives with respect to the weights, and the edges with respect to what sets them."""
     a, dtype = asvalue(a).ravel(), np.int64 if weights is None else asvalue(weights).dtype
     edges = asvalue(bins)
@@ -167,12 +182,12 @@ def histogram(a: Any, bins: Any = 10, range: Any = None, density: bool = False, 
     return counts / np.diff(edges).astype(np.float64) / counts.sum() if density else counts, edges
 
 
-def _present(a: Value, where: Any) -> Value:
+def _present(a: Value, where: ArrayLike) -> Value:
     return ~np.isnan(a) if where is True else ~np.isnan(a) & truth(where)
 
 
-def _skipping_nan(function: Any) -> Any:
-    def reduction(a: Any, *args: Any, where: Any = True, **kwargs: Any) -> Value:
+def _skipping_nan(function: Callable[..., Value]) -> Callable[..., Value]:
+    def reduction(a: ArrayLike, *args: ArrayLike, where: ArrayLike = True, **kwargs: object) -> Value:
         a = asvalue(a)
         return function(a, *args, where=_present(a, where), **kwargs)
 
@@ -185,7 +200,9 @@ implements(np.nanmean)(_skipping_nan(np.mean))
 
 
 @implements(np.nanvar)
-def nanvar(a: Any, axis: Any = None, dtype: Any = None, *, where: Any = True, **kwargs: Any) -> Value:
+def nanvar(
+    a: ArrayLike, axis: AxisLike = None, dtype: DTypeLike | None = None, *, where: ArrayLike = True, **kwargs: Any
+) -> Value:
     a = asvalue(a)
     result = np.var(a, axis, dtype, where=_present(a, where), **kwargs)
     count = np.sum(_present(a, where), axis).reshape(result.shape)
@@ -195,8 +212,15 @@ def nanvar(a: Any, axis: Any = None, dtype: Any = None, *, where: Any = True, **
 implements(np.nanstd)(lambda a, *args, **kwargs: np.sqrt(np.nanvar(a, *args, **kwargs)))
 
 
-def _nan_extremum(function: Any, worst: float) -> Any:
-    def reduction(a: Any, axis: Any = None, *, keepdims: bool = False, initial: Any = None, where: Any = True) -> Value:
+def _nan_extremum(function: Callable[..., Value], worst: float) -> Callable[..., Value]:
+    def reduction(
+        a: ArrayLike,
+        axis: AxisLike = None,
+        *,
+        keepdims: bool = False,
+        initial: ArrayLike | None = None,
+        where: ArrayLike = True,
+    ) -> Value:
         a, options = asvalue(a), {} if initial is None else {"initial": initial}
         if a.dtype.kind not in "fc":
             return function(a, axis, keepdims=keepdims, where=where, **options)
@@ -206,8 +230,8 @@ def _nan_extremum(function: Any, worst: float) -> Any:
     return reduction
 
 
-def _nan_position(function: Any, worst: float) -> Any:
-    def position(a: Any, axis: int | None = None, *, keepdims: bool = False) -> Value:
+def _nan_position(function: Callable[..., Value], worst: float) -> Callable[..., Value]:
+    def position(a: Value, axis: int | None = None, *, keepdims: bool = False) -> Value:
         if a.dtype.kind in "fc":
             _check(~np.isnan(a).all(axis), "All-NaN slice encountered")
             a = np.where(np.isnan(a), worst, a)

@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from flatgrad.ad.core import Value, concrete, is_concrete
+from flatgrad.ad.core import concrete, is_concrete
 from flatgrad.ad.core.batch import batch_flat
 from flatgrad.ad.core.dispatch import implements
 from flatgrad.ad.core.layout import contiguous
 from flatgrad.ad.core.shapes import broadcasted, keep_axes
+from flatgrad.ad.core.types import Array, ArrayLike, AxisLike, DTypeLike, Value
 from flatgrad.ad.numpy.flow import fori_loop, scan
 from flatgrad.ad.numpy.functions.indexing import Selection, along, replaced, taken
 from flatgrad.ad.numpy.functions.reductions import reduced_axes
@@ -32,7 +33,7 @@ def _is_reorderable(ufunc: np.ufunc) -> bool:
     return ufunc.identity is not None or ufunc in (np.maximum, np.minimum, np.fmax, np.fmin)
 
 
-def _operand(ufunc: np.ufunc, array: Any, dtype: Any) -> Value:
+def _operand(ufunc: np.ufunc, array: ArrayLike, dtype: DTypeLike | None) -> Value:
     """The array in the dtype in which NumPy folds it."""
     array = asvalue(array)
     return as_dtype(array, ufunc.accumulate(np.ones(1, array.dtype), dtype=dtype).dtype)
@@ -48,7 +49,7 @@ def _in_pairs(ufunc: np.ufunc, rows: Value) -> Value:
 def _in_turn(ufunc: np.ufunc, rows: Value, keep: Value) -> Value:
     """The result so far at each row, where the elements that are not in ``keep`` are passed over."""
 
-    def step(total: Any, row: Any) -> tuple[Any, Any]:
+    def step(total: ArrayLike, row: Value) -> tuple[Any, Any]:
         total = np.where(row[1], ufunc(total, row[0]), total)
         return total, total
 
@@ -61,12 +62,12 @@ def _in_turn(ufunc: np.ufunc, rows: Value, keep: Value) -> Value:
 @implements("ufunc.reduce")
 def reduce(
     ufunc: np.ufunc,
-    array: Any,
-    axis: Any = 0,
-    dtype: Any = None,
+    array: ArrayLike,
+    axis: AxisLike = 0,
+    dtype: DTypeLike | None = None,
     keepdims: bool = False,
-    initial: Any = None,
-    where: Any = True,
+    initial: ArrayLike | None = None,
+    where: ArrayLike = True,
 ) -> Value:
     a = _operand(ufunc, array, dtype)
     if ufunc in _NAMED:
@@ -90,12 +91,14 @@ def reduce(
 
 
 @implements("ufunc.accumulate")
-def accumulate(ufunc: np.ufunc, array: Any, axis: int = 0, dtype: Any = None) -> Value:
-    return np.moveaxis(_in_turn(ufunc, np.moveaxis(_operand(ufunc, array, dtype), axis, 0), np.True_), 0, axis)
+def accumulate(ufunc: np.ufunc, array: ArrayLike, axis: int = 0, dtype: DTypeLike | None = None) -> Value:
+    return np.moveaxis(_in_turn(ufunc, np.moveaxis(_operand(ufunc, array, dtype), axis, 0), asvalue(True)), 0, axis)
 
 
 @implements("ufunc.reduceat")
-def reduceat(ufunc: np.ufunc, array: Any, indices: Any, axis: int = 0, dtype: Any = None) -> Value:
+def reduceat(
+    ufunc: np.ufunc, array: ArrayLike, indices: ArrayLike, axis: int = 0, dtype: DTypeLike | None = None
+) -> Value:
     a, starts = _operand(ufunc, array, dtype), concrete(asvalue(indices)).astype(np.int64)
     axis = normalize_axis_index(axis, a.ndim)
     if ((starts < 0) | (starts >= a.shape[axis])).any():
@@ -109,7 +112,7 @@ def reduceat(ufunc: np.ufunc, array: Any, indices: Any, axis: int = 0, dtype: An
 
 
 @implements("ufunc.outer")
-def outer(ufunc: np.ufunc, A: Any, B: Any, **kwargs: Any) -> Value:
+def outer(ufunc: np.ufunc, A: ArrayLike, B: ArrayLike, **kwargs: object) -> Value:
     a, b = asvalue(A), asvalue(B)
     return ufunc(a.reshape(a.shape + (1,) * b.ndim), b, **kwargs)
 
@@ -127,7 +130,7 @@ def _merged(ufunc: np.ufunc, places: np.ndarray, values: Value) -> tuple[np.ndar
 
 def _adding_at(ufunc: np.ufunc) -> None:
     @implements(f"{ufunc.__name__}.at", role="handles")
-    def add_at(a: Any, indices: Any, b: Any) -> None:
+    def add_at(a: Array, indices: ArrayLike, b: ArrayLike) -> None:
         new = asvalue(unwrap(b))
         if type(a) is not TracedArray or not np.can_cast(new.dtype, a.dtype, "same_kind") or a.dtype == bool:
             return at(ufunc, a, indices, b)
@@ -141,18 +144,18 @@ _adding_at(np.subtract)
 
 
 @implements("ufunc.at", role="handles")
-def at(ufunc: np.ufunc, a: Any, indices: Any, *b: Any) -> None:
+def at(ufunc: np.ufunc, a: Array, indices: ArrayLike, *b: ArrayLike) -> None:
     """The ufunc is applied once for each time that a place occurs, in order."""
     if type(a) is not TracedArray:
         return ufunc.at(a, *plain_only(unwrap((indices, *b))))
     selection = Selection(a.shape, unwrap(indices))
-    places: Value = np.int64(0)
+    places = asvalue(np.int64(0))
     for line, stride in zip(np.indices(a.shape, sparse=True), contiguous(a.shape), strict=True):
         places = places + stride * selection.get(np.broadcast_to(line, a.shape))
     places = broadcasted(places, selection.shape).ravel()
     others = [fitted(other, selection.shape, other.dtype).ravel() for other in map(asvalue, unwrap(b))]
 
-    def apply(chosen: Any, flat: Any) -> Any:
+    def apply(chosen: Value | slice, flat: Value) -> Value:
         index = wrap(taken(places, unwrap(chosen)))
         flat[index] = ufunc(flat[index], *(wrap(taken(other, unwrap(chosen))) for other in others))
         return flat
@@ -166,14 +169,14 @@ def at(ufunc: np.ufunc, a: Any, indices: Any, *b: Any) -> None:
 
 
 @implements(np.apply_along_axis, role="handles")
-def apply_along_axis(func1d: Callable[..., Any], axis: int, arr: Any, *args: Any, **kwargs: Any) -> Any:
+def apply_along_axis(func1d: Callable[..., Any], axis: int, arr: Array, *args: ArrayLike, **kwargs: object) -> Array:
     """A loop over the rows where their numbers are known, and otherwise one trace for all of them."""
     axis, moved = normalize_axis_index(axis, arr.ndim), np.moveaxis(arr, axis, -1)
     others = moved.shape[:-1]
     if 0 in others:
         raise ValueError("Cannot apply_along_axis when any iteration dimensions are 0")
 
-    def on_row(row: Any) -> Value:
+    def on_row(row: ArrayLike) -> Value:
         return asvalue(unwrap(func1d(row, *args, **kwargs)))
 
     rows = asvalue(moved).reshape(math.prod(others), arr.shape[axis])

@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from flatgrad.ad.core import Tracer, Value, is_weak, with_weak
+from flatgrad.ad.core import Tracer, is_weak, with_weak
 from flatgrad.ad.core.dispatch import REGISTRY, implements
 from flatgrad.ad.core.errors import user_line
+from flatgrad.ad.core.types import ArrayLike, Casting, DTypeLike, Value
 from flatgrad.ad.numpy import integers
 from flatgrad.ad.numpy.values import NUMBERS, asoperand, asvalue, truth
 from flatgrad.ad.primitives import elementwise
@@ -21,14 +22,14 @@ _PYTHON_TYPES = {"f": float, "i": int, "c": complex}
 _COMPARISONS = {"equal", "not_equal", "less", "less_equal", "greater", "greater_equal"}
 
 
-def _promotes_as(x: Value) -> Any:
+def _promotes_as(x: Any) -> type | np.dtype:
     """The dtype of an operand, or the Python type of a weak one."""
     if type(x) in NUMBERS:
         return np.dtype(bool) if type(x) is bool else type(x)
     return _PYTHON_TYPES.get(x.dtype.kind, x.dtype) if is_weak(x) else x.dtype
 
 
-def to_dtype(x: Value, dtype: np.dtype) -> Value:
+def to_dtype(x: Any, dtype: np.dtype) -> Value:
     """An operand, possibly a Python number, in the dtype of a computation."""
     if type(x) in NUMBERS:
         return dtype.type(x)
@@ -41,13 +42,17 @@ def to_dtype(x: Value, dtype: np.dtype) -> Value:
 
 
 @functools.cache
-def _loop(ufunc: np.ufunc, kinds: Any, dtype: Any, casting: Any) -> tuple[np.dtype, ...]:
+def _loop(
+    ufunc: np.ufunc, kinds: tuple[tuple[type, type | np.dtype], ...], dtype: DTypeLike | None, casting: Casting
+) -> tuple[np.dtype, ...]:
     options = {} if dtype is None else {"signature": (None,) * ufunc.nin + (dtype,) * ufunc.nout}
     dtypes = [dtype for _, dtype in kinds]
     return ufunc.resolve_dtypes((*dtypes, *(None,) * ufunc.nout), casting=casting, **options)[: ufunc.nin]  # type: ignore[arg-type]
 
 
-def loop_operands(ufunc: np.ufunc, args: Sequence[Any], dtype: Any = None, casting: str = "same_kind") -> list[Value]:
+def loop_operands(
+    ufunc: np.ufunc, args: Sequence[ArrayLike], dtype: DTypeLike | None = None, casting: Casting = "same_kind"
+) -> list[Value]:
     """The operands, converted to the dtypes in which NumPy would run this ufunc on them."""
     operands = [asoperand(a) for a in args]
     kinds = [_promotes_as(x) for x in operands]
@@ -59,12 +64,12 @@ def loop_operands(ufunc: np.ufunc, args: Sequence[Any], dtype: Any = None, casti
     return [to_dtype(x, d) for x, d in zip(operands, dtypes, strict=True)]
 
 
-def ufunc(target: np.ufunc) -> Callable[[Callable[..., Value]], Callable[..., Value]]:
+def ufunc(target: np.ufunc) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Register a function as a ufunc. It gets its operands in the dtypes of NumPy's loop."""
 
-    def decorate(function: Callable[..., Value]) -> Callable[..., Value]:
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
         @implements(target)
-        def call(*operands: Any, dtype: Any = None, casting: str = "same_kind") -> Value:
+        def call(*operands: ArrayLike, dtype: DTypeLike | None = None, casting: Casting = "same_kind") -> Value:
             return function(*loop_operands(target, operands, dtype, casting))
 
         if target.nout == 1 and all(any(s.startswith(code * target.nin + "-") for s in target.types) for code in "fd"):
@@ -112,7 +117,7 @@ implements(np.logical_xor)(lambda x1, x2: np.bitwise_xor(truth(x1), truth(x2)))
 
 
 @implements("operator")
-def operator(name: str, *operands: Any) -> Value:
+def operator(name: str, *operands: Any) -> Any:
     """As the ufunc, except that Python's arithmetic on Python numbers gives a Python number."""
     if name in _COMPARISONS and (answer := integers.compared(name, *operands)) is not None:
         return answer if all(map(is_weak, operands)) else np.bool_(answer)
@@ -128,12 +133,12 @@ def operator(name: str, *operands: Any) -> Value:
     return integers.described(name, operands, with_weak(result, True))
 
 
-def _as_python(x: Value, dtype: Any) -> Value:
+def _as_python(x: Value, dtype: DTypeLike | None) -> Value:
     return with_weak(converted(asvalue(x), np.dtype(dtype)), True)
 
 
 @implements(np.result_type)
-def result_type(*arrays_and_dtypes: Any) -> np.dtype:
+def result_type(*arrays_and_dtypes: ArrayLike) -> np.dtype:
     stand_ins = [
         (x.dtype.type(0).item() if x.weak else x.dtype) if isinstance(x, Tracer) else x for x in arrays_and_dtypes
     ]
@@ -143,7 +148,7 @@ def result_type(*arrays_and_dtypes: Any) -> np.dtype:
 implements(np.can_cast)(lambda from_, to, casting="safe": np.can_cast(from_.dtype, to, casting))
 
 
-def promoted(*args: Any) -> list[Value]:
+def promoted(*args: ArrayLike) -> list[Value]:
     """The operands in their common dtype."""
     operands = [asoperand(a) for a in args]
     dtype = result_type(*operands)
@@ -151,9 +156,9 @@ def promoted(*args: Any) -> list[Value]:
 
 
 @implements(np.where)
-def where(condition: Any, *choices: Any) -> Value:
+def where(condition: ArrayLike, *choices: ArrayLike) -> Value | tuple[Value, ...]:
     if not choices:
-        return np.nonzero(condition)
+        return np.nonzero(asvalue(condition))
     if len(choices) != 2:
         raise ValueError("either both or neither of x and y should be given")
     return elementwise.where(truth(condition), *promoted(*choices))
@@ -170,7 +175,14 @@ def _reachable(bound: Any, dtype: np.dtype, towards: np.ufunc, side: int) -> Any
 
 
 @implements(np.clip, "clip")
-def clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Value:
+def clip(
+    a: ArrayLike,
+    a_min: ArrayLike | None = None,
+    a_max: ArrayLike | None = None,
+    *,
+    min: ArrayLike | None = None,
+    max: ArrayLike | None = None,
+) -> Value:
     low, high = (min if a_min is None else a_min), (max if a_max is None else a_max)
     a = asvalue(a)
     low, high = _reachable(low, a.dtype, np.maximum, 0), _reachable(high, a.dtype, np.minimum, 1)
@@ -178,7 +190,7 @@ def clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: 
     return a if high is None else np.minimum(a, high)
 
 
-def as_dtype(x: Value, dtype: Any, casting: Any = "unsafe") -> Value:
+def as_dtype(x: Value, dtype: DTypeLike | None, casting: Casting = "unsafe") -> Value:
     """``astype`` on a value."""
     if dtype is x.dtype:
         return x

@@ -2,15 +2,18 @@
 
 import itertools
 import operator
+from collections.abc import Callable, Sequence
+from types import EllipsisType
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from numpy.lib.stride_tricks import sliding_window_view
 
-from flatgrad.ad.core import Value, concrete
+from flatgrad.ad.core import concrete
 from flatgrad.ad.core.dispatch import ArrayMethods, implements
 from flatgrad.ad.core.shapes import reshaped
+from flatgrad.ad.core.types import Array, ArrayLike, AxisLike, ShapeLike, Value
 from flatgrad.ad.numpy.functions.indexing import along
 from flatgrad.ad.numpy.functions.shapes import as_shape, viewed
 from flatgrad.ad.numpy.handle import Hop, TracedArray, wrap
@@ -18,13 +21,13 @@ from flatgrad.ad.numpy.values import asvalue
 from flatgrad.ad.primitives.indexing import gather, scatter
 
 
-def require_rank(a: Any, rank: int, name: str) -> None:
+def require_rank(a: ArrayLike, rank: int, name: str) -> None:
     if np.ndim(a) < rank:
         raise ValueError(f"{name} needs an array of at least {rank} dimensions, found shape {np.shape(a)}")
 
 
 @implements(np.flip, role="handles")
-def flip(m: Any, axis: Any = None) -> Any:
+def flip(m: Array, axis: AxisLike = None) -> Array:
     axes = range(m.ndim) if axis is None else normalize_axis_tuple(axis, m.ndim)
     return m[tuple(slice(None, None, -1 if i in axes else 1) for i in range(m.ndim))]
 
@@ -35,29 +38,30 @@ implements(np.matrix_transpose, role="handles")(lambda x: x.mT)
 
 
 @implements(np.rot90, role="handles")
-def rot90(m: Any, k: int = 1, axes: Any = (0, 1)) -> Any:
+def rot90(m: Array, k: int = 1, axes: Sequence[int] = (0, 1)) -> Array:
     first, second = normalize_axis_tuple(axes, m.ndim)
-    turned = flip(m, [(), second, (first, second), first][operator.index(k) % 4])
+    flipped: list[AxisLike] = [(), second, (first, second), first]
+    turned = flip(m, flipped[operator.index(k) % 4])
     return turned.swapaxes(first, second) if k % 2 else turned
 
 
 @implements(np.rollaxis, role="handles")
-def rollaxis(a: Any, axis: int, start: int = 0) -> Any:
+def rollaxis(a: Array, axis: int, start: int = 0) -> Array:
     axis, start = normalize_axis_index(axis, a.ndim), start if start == a.ndim else normalize_axis_index(start, a.ndim)
     return np.moveaxis(a, axis, start - (axis < start))
 
 
-def _own_array(a: Any) -> Any:
+def _own_array(a: ArrayLike) -> Value:
     """One of several arguments as an array of the user's, which it may be already."""
     if isinstance(a, ArrayMethods) or (isinstance(a, np.ndarray) and a.dtype != object):
         return a
     return wrap(asvalue(a))
 
 
-def _at_least(*indices: Any) -> Any:
+def _at_least(*indices: tuple[EllipsisType | None, ...] | None) -> Callable[..., Array | tuple[Array, ...]]:
     """``indices[rank]`` adds the axes that an array of that rank lacks."""
 
-    def function(*arys: Any) -> Any:
+    def function(*arys: ArrayLike) -> Array | tuple[Array, ...]:
         results = tuple(a[indices[a.ndim]] if a.ndim < len(indices) else a for a in map(_own_array, arys))
         return results[0] if len(results) == 1 else results
 
@@ -70,14 +74,14 @@ implements(np.atleast_3d, role="handles")(_at_least((None, None, None), (None, .
 
 
 @implements(np.broadcast_arrays, role="handles")
-def broadcast_arrays(*args: Any) -> tuple[Any, ...]:
+def broadcast_arrays(*args: ArrayLike) -> tuple[Array, ...]:
     arrays = [_own_array(a) for a in args]
     shape = np.broadcast_shapes(*(a.shape for a in arrays))
     return tuple(a if a.shape == shape else np.broadcast_to(a, shape) for a in arrays)
 
 
 @implements(np.meshgrid, role="handles")
-def meshgrid(*xi: Any, copy: bool = True, sparse: bool = False, indexing: str = "xy") -> tuple[Any, ...]:
+def meshgrid(*xi: ArrayLike, copy: bool = True, sparse: bool = False, indexing: str = "xy") -> tuple[Array, ...]:
     if indexing not in ("xy", "ij"):
         raise ValueError("Valid values for `indexing` are 'xy' and 'ij'.")
     axes = [1, 0, *range(2, len(xi))] if indexing == "xy" and len(xi) > 1 else range(len(xi))
@@ -90,7 +94,7 @@ def meshgrid(*xi: Any, copy: bool = True, sparse: bool = False, indexing: str = 
 
 
 @implements(np.array_split, role="handles")
-def array_split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Any]:
+def array_split(ary: Array, indices_or_sections: Any, axis: int = 0) -> list[Array]:
     axis = normalize_axis_index(axis, ary.ndim)
     if np.ndim(indices_or_sections):
         edges = [0, *as_shape(indices_or_sections), ary.shape[axis]]
@@ -103,7 +107,7 @@ def array_split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Any]:
 
 
 @implements(np.split, role="handles")
-def split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Any]:
+def split(ary: Array, indices_or_sections: int | Sequence[int], axis: int = 0) -> list[Array]:
     parts = array_split(ary, indices_or_sections, axis)
     if not np.ndim(indices_or_sections) and ary.shape[axis] % len(parts):
         raise ValueError("array split does not result in an equal division")
@@ -111,7 +115,7 @@ def split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Any]:
 
 
 @implements(np.vsplit, role="handles")
-def vsplit(ary: Any, indices_or_sections: Any) -> list[Any]:
+def vsplit(ary: Array, indices_or_sections: int | Sequence[int]) -> list[Array]:
     require_rank(ary, 2, "vsplit")
     return split(ary, indices_or_sections, 0)
 
@@ -123,7 +127,7 @@ implements(np.dsplit, role="handles")(lambda ary, indices_or_sections: split(ary
 implements(np.unstack, role="handles")(lambda x, *, axis=0: tuple(np.moveaxis(x, axis, 0)))
 
 
-def diagonal_view(a: Any, offset: int, axis1: int, axis2: int, writable: bool) -> Any:
+def diagonal_view(a: Value, offset: int, axis1: int, axis2: int, writable: bool) -> Value:
     """The diagonal of two axes, as the last axis of a view."""
     require_rank(a, 2, "diagonal")
     axes, offset = normalize_axis_tuple((axis1, axis2), a.ndim), operator.index(offset)
@@ -143,11 +147,11 @@ def diagonal_view(a: Any, offset: int, axis1: int, axis2: int, writable: bool) -
 
 
 @implements(np.diagonal, role="handles")
-def diagonal(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Any:
+def diagonal(a: Array, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Array:
     return diagonal_view(a, offset, axis1, axis2, writable=False)
 
 
-def _windows(x: Any, width: int, axis: int) -> Any:
+def _windows(x: Value, width: int, axis: int) -> Value:
     count = x.shape[axis] - width + 1
     if width < 0 or count < 1:
         raise ValueError(f"a window of length {width} does not fit an axis of length {x.shape[axis]}")
@@ -161,7 +165,7 @@ def _windows(x: Any, width: int, axis: int) -> Any:
 
 
 @implements(sliding_window_view, role="handles")
-def sliding_windows(x: Any, window_shape: Any, axis: Any = None) -> Any:
+def sliding_windows(x: Array, window_shape: ShapeLike, axis: AxisLike = None) -> Array:
     widths = as_shape(window_shape)
     axes = range(x.ndim) if axis is None else normalize_axis_tuple(axis, x.ndim, allow_duplicate=True)
     if len(widths) != len(axes):
@@ -172,7 +176,7 @@ def sliding_windows(x: Any, window_shape: Any, axis: Any = None) -> Any:
 
 
 @implements(np.trim_zeros, role="handles")
-def trim_zeros(filt: Any, trim: str = "fb") -> Any:
+def trim_zeros(filt: Array, trim: str = "fb") -> Array:
     if filt.ndim != 1:
         raise ValueError(f"trim_zeros takes a traced array of one dimension only, found shape {filt.shape}")
     numbers = concrete(asvalue(filt))
@@ -180,7 +184,7 @@ def trim_zeros(filt: Any, trim: str = "fb") -> Any:
     return filt[start : start + len(np.trim_zeros(numbers, trim))]  # type: ignore[arg-type]
 
 
-def _addresses(a: TracedArray) -> Any:
+def _addresses(a: TracedArray) -> Value:
     """Where each element lies in the array's storage; the two parts of a complex number lie apart."""
     base = a.storage.value
     places = reshaped(np.arange(base.size), base.shape)
@@ -191,7 +195,7 @@ def _addresses(a: TracedArray) -> Any:
 
 
 @implements(np.shares_memory, np.may_share_memory, role="handles")
-def shares_memory(a: Any, b: Any) -> bool:
+def shares_memory(a: Array, b: Array) -> bool:
     if type(a) is not TracedArray or type(b) is not TracedArray or a.storage is not b.storage or a.scalar:
         return False
     return bool(np.isin(_addresses(a), _addresses(b)).any())

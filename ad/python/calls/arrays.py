@@ -271,7 +271,7 @@ _unless(np.nonzero, _is_mask)(subscripts.nonzero)
 _unless(np.where, _is_mask)(subscripts.nonzero)
 _unless(np.flatnonzero, _is_mask)(lambda a: subscripts.nonzero(a.ravel())[0])
 _unless(np.extract, lambda condition, arr: _is_mask(condition))(
-    lambda condition, arr: subscripts.subscript(asarray(current(arr)).ravel(), condition.ravel() != 0)
+    lambda condition, arr: subscripts.subscript(asarray(current(arr)).ravel(), condition.ravel() != 0)  # type: ignore[arg-type]
 )
 for _name in ("isscalar", "iterable", "isrealobj", "iscomplexobj"):
     replaces(getattr(np, _name))(question(getattr(np, _name)))

@@ -2,16 +2,17 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
-from flatgrad.ad.core import Shape, Value
+from flatgrad.ad.core import Shape
 from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.shapes import reshaped
+from flatgrad.ad.core.types import Value
 from flatgrad.ad.numpy.functions.ufuncs import promoted
 from flatgrad.ad.scipy.sparse import plans
-from flatgrad.ad.scipy.sparse.pattern import Pattern, as_grid, pattern_of
+from flatgrad.ad.scipy.sparse.pattern import Pattern, SciPyMatrix, as_grid, pattern_of
 from flatgrad.ad.scipy.sparse.plans import add_up, take
 from flatgrad.ad.scipy.sparse.products import product
 
@@ -59,7 +60,7 @@ def diagonal(a: Sparse, k: int) -> Value:
     return add_up(a.data, plans.on_diagonal(a.pattern, k), length + 1)[1:]
 
 
-def rearranged(a: Sparse, operation: Callable[[Any], Any], legacy: bool = False) -> Sparse | Value:
+def rearranged(a: Sparse, operation: Callable[[SciPyMatrix], SciPyMatrix], legacy: bool = False) -> Sparse | Value:
     """The result of one of SciPy's operations that only select or move values, sparse or dense as it is there."""
     a = canonical(a)
     numbers = operation(plans.numbered(a.pattern.fixed(), legacy))
@@ -86,7 +87,7 @@ def _product_shape(a: Shape, b: Shape) -> Shape:
 
 
 def _reshaped(a: Sparse, shape: Shape) -> Sparse:
-    return a if a.shape == shape else rearranged(a, lambda numbers: numbers.reshape(shape))
+    return a if a.shape == shape else cast(Sparse, rearranged(a, lambda numbers: numbers.reshape(shape)))
 
 
 def _broadcast(a: Sparse, shape: Shape) -> Sparse:
@@ -94,7 +95,7 @@ def _broadcast(a: Sparse, shape: Shape) -> Sparse:
         return a
     grid = a.pattern.grid
     rows, columns = (np.arange(want) * (have != 1) for want, have in zip(as_grid(shape), grid, strict=True))
-    return rearranged(a, lambda numbers: numbers.reshape(grid).tocsr()[rows][:, columns].reshape(shape))
+    return cast(Sparse, rearranged(a, lambda numbers: numbers.reshape(grid).tocsr()[rows][:, columns].reshape(shape)))
 
 
 def multiply(a: Sparse, b: Sparse) -> Sparse:
@@ -103,7 +104,7 @@ def multiply(a: Sparse, b: Sparse) -> Sparse:
     if a.shape != shape and (b.shape == shape or a.pattern.grid[1] == 1):
         a, b = b, a
     if a.pattern.grid[0] == 1 == b.pattern.grid[1] and len(shape) == 2:  # a row times a column
-        return canonical(matmul(_reshaped(b, b.pattern.grid), _reshaped(a, a.pattern.grid)), format)
+        return canonical(cast(Sparse, matmul(_reshaped(b, b.pattern.grid), _reshaped(a, a.pattern.grid))), format)
     a, b = _broadcast(a, shape), canonical(b)
     return _paired(plans.intersection(a.pattern, b.pattern, format), a.data, b.data)
 
@@ -133,7 +134,7 @@ def matmul(a: Sparse | Value, b: Sparse | Value) -> Sparse | Value:
         raise ValueError(f"{user_line()}: a sparse product takes vectors and matrices; use vmap for a stack of them")
     shape = a.shape[:-1] + b.shape[1:]
     if not isinstance(a, Sparse):
-        return reshaped(_times_dense(b.T, a.T).T, shape)
+        return reshaped(_times_dense(cast(Sparse, b).T, a.T).T, shape)
     if not isinstance(b, Sparse):
         return reshaped(_times_dense(a, b), shape)
     format = _result_format(a)

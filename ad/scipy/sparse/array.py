@@ -12,13 +12,13 @@ import numpy as np
 from flatgrad.ad.core import Shape, concrete, is_concrete
 from flatgrad.ad.core.dispatch import REGISTRY, is_sparse
 from flatgrad.ad.core.errors import TraceError, user_line
-from flatgrad.ad.core.types import Array, ArrayLike
+from flatgrad.ad.core.types import Array, ArrayLike, Casting, DTypeLike, Index, Scalar, ShapeLike, Value
 from flatgrad.ad.numpy.boundary import fresh, is_array, to_user, to_value
 from flatgrad.ad.numpy.handle import TracedArray
 from flatgrad.ad.scipy.sparse import algebra, plans
 from flatgrad.ad.scipy.sparse.algebra import Sparse
 from flatgrad.ad.scipy.sparse.matrix import DenseMatrix, as_array, as_matrix, is_matrix
-from flatgrad.ad.scipy.sparse.pattern import FORMATS, Pattern, pattern_of
+from flatgrad.ad.scipy.sparse.pattern import FORMATS, Pattern, SciPyMatrix, pattern_of
 
 # Functions with f(0) = 0. SciPy's arrays have each as a method, which is how np.sqrt(A) works on them.
 _KEEP_ZERO = (
@@ -26,12 +26,12 @@ _KEEP_ZERO = (
 )
 
 
-def _operator(name: str, reflected: bool = False) -> Callable[..., Any]:
+def _operator(name: str, reflected: bool = False) -> Callable[..., "SparseArray | Array"]:
     return lambda self, other: operate(name, other, self) if reflected else operate(name, self, other)
 
 
-def _inplace(name: str) -> Callable[..., Any]:
-    def method(self: "SparseArray", other: Any) -> Any:
+def _inplace(name: str) -> Callable[..., "SparseArray | Array"]:
+    def method(self: "SparseArray", other: object) -> "SparseArray":
         if not _is_scalar(other):
             return NotImplemented
         self.data = getattr(operator, name)(self.data, other)
@@ -58,7 +58,7 @@ class SparseArray:
 
     __hash__ = None  # type: ignore[assignment]
 
-    def __init__(self, pattern: Pattern, data: Any, legacy: bool = False) -> None:
+    def __init__(self, pattern: Pattern, data: Array, legacy: bool = False) -> None:
         self.pattern, self.data, self.legacy = pattern, data, legacy
 
     @property
@@ -72,15 +72,15 @@ class SparseArray:
             )
         return Sparse(self.pattern, data)
 
-    def _result(self, result: Any) -> Any:
+    def _result(self, result: Sparse | Value) -> Any:
         if isinstance(result, Sparse):
             return build(result.pattern, to_user(result.data), self.legacy)
         return to_user(result)
 
-    def _with_data(self, data: Any) -> Any:
+    def _with_data(self, data: Array) -> "SparseArray":
         return build(self.pattern, data, self.legacy)
 
-    def _map(self, function: Callable[[Any], Any]) -> Any:
+    def _map(self, function: Callable[[Array], Array]) -> "SparseArray":
         """Apply a function that need not be linear, so duplicates are added first."""
         pattern, data = algebra.canonical(self.value)
         return build(pattern, function(to_user(data)), self.legacy)
@@ -100,10 +100,10 @@ class SparseArray:
     real = property(lambda self: self._with_data(self.data.real))
     imag = property(lambda self: self._with_data(self.data.imag))
 
-    def copy(self) -> Any:
+    def copy(self) -> "SparseArray":
         return self._with_data(fresh(self.data))
 
-    def asformat(self, format: str | None, copy: bool = False) -> Any:
+    def asformat(self, format: str | None, copy: bool = False) -> "SparseArray":
         if format in (None, self.format):
             return self.copy() if copy else self
         if format not in FORMATS or (format == "csc" and self.ndim == 1):
@@ -116,50 +116,50 @@ class SparseArray:
     tocsr = functools.partialmethod(asformat, "csr")
     tocsc = functools.partialmethod(asformat, "csc")
 
-    def toarray(self) -> Any:
+    def toarray(self) -> Array:
         return to_user(algebra.dense(self.value))
 
-    def todense(self) -> Any:
+    def todense(self) -> "Array | DenseMatrix":
         return self._dense(self.toarray())
 
     def sum_duplicates(self) -> None:
         self.pattern, data = algebra.canonical(self.value)
         self.data = to_user(data)
 
-    def astype(self, dtype: Any, casting: str = "unsafe", copy: bool = True) -> Any:
+    def astype(self, dtype: DTypeLike, casting: Casting = "unsafe", copy: bool = True) -> "SparseArray":
         if self.dtype == dtype:
             return self.copy() if copy else self
         return self._result(algebra.canonical(Sparse(self.pattern, to_value(self.data.astype(dtype, casting=casting)))))
 
-    def conj(self) -> Any:
+    def conj(self) -> "SparseArray":
         return self._with_data(np.conjugate(self.data))
 
     conjugate = conj
 
-    def transpose(self, axes: Shape | None = None, copy: bool = False) -> Any:
+    def transpose(self, axes: Shape | None = None, copy: bool = False) -> "SparseArray":
         if axes is not None and tuple(axes) != tuple(range(self.ndim))[::-1]:
             raise ValueError(f"{user_line()}: a sparse array's transpose reverses its axes; found axes={axes}")
         pattern = plans.transposed(self.pattern) if self.ndim == 2 else self.pattern
         return build(pattern, fresh(self.data) if copy else self.data, self.legacy)
 
-    def _rearranged(self, operation: Callable[[Any], Any]) -> Any:
+    def _rearranged(self, operation: Callable[[SciPyMatrix], SciPyMatrix]) -> Any:
         return self._result(algebra.rearranged(self.value, operation, self.legacy))
 
-    def reshape(self, *shape: Any, order: str = "C") -> Any:
+    def reshape(self, *shape: ShapeLike, order: str = "C") -> "SparseArray":
         return self._rearranged(lambda numbers: numbers.reshape(*shape, order=order))
 
-    def diagonal(self, k: int = 0) -> Any:
+    def diagonal(self, k: int = 0) -> Array:
         return to_user(algebra.diagonal(self.value, operator.index(k)))
 
-    def trace(self, offset: int = 0) -> Any:
+    def trace(self, offset: int = 0) -> Array:
         return self.diagonal(offset).sum()
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: Index) -> Any:
         fixed = tuple(map(constant, index)) if isinstance(index, tuple) else constant(index)
         selection = self._rearranged(lambda numbers: numbers[fixed])
         return selection if is_sparse(selection) or not selection.ndim else self._dense(selection)
 
-    def __setitem__(self, index: Any, new: Any) -> NoReturn:
+    def __setitem__(self, index: Index, new: object) -> NoReturn:
         raise TraceError(
             f"{user_line()} assigns into a traced sparse array, whose pattern is fixed; "
             "write to its .data, or add a sparse array that holds the new entries"
@@ -168,7 +168,9 @@ class SparseArray:
     def _axes(self, axis: int | Shape | None) -> Shape:
         return np.lib.array_utils.normalize_axis_tuple(range(self.ndim) if axis is None else axis, self.ndim)
 
-    def sum(self, axis: int | Shape | None = None, dtype: Any = None, out: None = None) -> Any:
+    def sum(
+        self, axis: int | Shape | None = None, dtype: DTypeLike | None = None, out: None = None
+    ) -> "Array | DenseMatrix":
         if out is not None:
             raise TraceError(f"{user_line()}: a traced sparse array's sum and mean do not take out=")
         pattern, data = self.value
@@ -179,36 +181,38 @@ class SparseArray:
         sums = to_user(plans.add_up(data, plans.along(pattern, kept), self.shape[kept]))
         return as_matrix(np.expand_dims(sums, axes[0])) if self.legacy else sums
 
-    def mean(self, axis: int | Shape | None = None, dtype: Any = None, out: None = None) -> Any:
+    def mean(
+        self, axis: int | Shape | None = None, dtype: DTypeLike | None = None, out: None = None
+    ) -> "Array | DenseMatrix":
         mean = self.sum(axis, out=out) / math.prod(self.shape[i] for i in self._axes(axis))
         return mean if dtype is None else mean.astype(dtype)
 
-    def multiply(self, other: Any) -> Any:
+    def multiply(self, other: object) -> "SparseArray":
         if _is_scalar(other):
             return self._with_data(self.data * other)
         if is_sparse(other):
             return self._result(algebra.multiply(self.value, lift(other).value))
         return self._result(algebra.multiply_dense(self.value, to_value(as_array(other))))
 
-    def dot(self, other: Any) -> Any:
+    def dot(self, other: object) -> Any:
         return self.multiply(other) if _is_scalar(other) else self @ other
 
-    def power(self, n: Any, dtype: Any = None) -> Any:
+    def power(self, n: Scalar, dtype: DTypeLike | None = None) -> "SparseArray":
         if not _is_scalar(n) or _is_zero(n):
             raise NotImplementedError(f"{user_line()}: the power of a sparse array must be a scalar other than 0")
         return self._map(lambda data: (data if dtype is None else data.astype(dtype)) ** n)
 
-    def __pow__(self, n: Any) -> Any:
+    def __pow__(self, n: Any) -> "SparseArray":
         if not self.legacy:
             return self.power(n)
         if operator.index(n) < 1:
             raise ValueError(f"{user_line()}: the power of a traced sparse matrix must be at least 1")
         return functools.reduce(operator.matmul, [self] * (n - 1), self.copy())
 
-    def __neg__(self) -> Any:
+    def __neg__(self) -> "SparseArray":
         return self._with_data(-self.data)
 
-    def __abs__(self) -> Any:
+    def __abs__(self) -> "SparseArray":
         return self._map(abs)
 
     __add__, __radd__ = _operator("add"), _operator("add", True)
@@ -219,7 +223,7 @@ class SparseArray:
     __lt__ = __le__ = __gt__ = __ge__ = __eq__ = __ne__ = __bool__ = lambda *_: _unsupported("a comparison")
     __imul__, __itruediv__ = _inplace("imul"), _inplace("itruediv")
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: object, **kwargs: object) -> Any:
         name = ufunc.__name__
         if method == "__call__" and not kwargs:
             if ufunc.nin == 2:
@@ -228,13 +232,13 @@ class SparseArray:
                 return self._map(ufunc)
         return _unsupported(f"np.{name}{' in place' * ('out' in kwargs)}")
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         caller = sys._getframe(1)
         if caller.f_globals.get("__name__", "").startswith("scipy.sparse."):
             return REGISTRY["sparse conversion"].function(self, caller)
         raise TraceError(f"{user_line()} passes a sparse array where a dense one is needed; call its .toarray()")
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> Callable[[], "SparseArray"]:
         if name in _KEEP_ZERO.split():
             return lambda: self._map(getattr(np, name))
         raise AttributeError(f"a traced sparse array has no attribute {name!r}; docs/sparse.md lists what it has")
@@ -250,11 +254,11 @@ def _unsupported(what: str) -> NoReturn:
     raise TraceError(f"{user_line()}: {what} is not supported on a traced sparse array; use its .data or .toarray()")
 
 
-def _is_scalar(x: Any) -> bool:
+def _is_scalar(x: object) -> bool:
     return np.isscalar(x) or getattr(x, "shape", None) == ()
 
 
-def _is_zero(scalar: Any) -> bool:
+def _is_zero(scalar: object) -> bool:
     """Whether a scalar is a zero that has no derivative."""
     value = to_value(scalar)
     return isinstance(value, np.ndarray | np.generic) and bool(value == 0)
@@ -274,7 +278,7 @@ def constant(index: Any) -> Any:
     return concrete(index.value)
 
 
-def build(pattern: Pattern, data: Any, legacy: bool = False) -> Any:
+def build(pattern: Pattern, data: Any, legacy: bool = False) -> SparseArray:
     """SciPy's own array if it can hold ``data``, else a SparseArray."""
     if isinstance(data, np.ndarray) and data.dtype == object and is_array(data):
         data = to_user(to_value(data))
@@ -282,7 +286,7 @@ def build(pattern: Pattern, data: Any, legacy: bool = False) -> Any:
     return pattern.to_scipy(data, legacy) if plain else SparseArray(pattern, data, legacy)
 
 
-def lift(matrix: Any) -> SparseArray:
+def lift(matrix: SciPyMatrix) -> SparseArray:
     """Any sparse array as a SparseArray. SciPy's other formats become CSR."""
     if type(matrix) is SparseArray:
         return matrix
@@ -315,7 +319,7 @@ def operate(name: str, a: Any, b: Any) -> Any:
     return _unsupported("division by a sparse array" if name == "divide" else name)
 
 
-def _divide(a: SparseArray, dense: ArrayLike) -> Any:
+def _divide(a: SparseArray, dense: ArrayLike) -> SparseArray:
     with np.errstate(divide="ignore"):  # a row that stores nothing has the sum 0, and nothing to divide
         return a.multiply(np.divide(1, dense))
 

@@ -1,13 +1,15 @@
 """Constructors with SciPy's signatures. Given nothing traced, they are SciPy's."""
 
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from flatgrad.ad.core import Shape, Value, tree
+from flatgrad.ad.core import Shape, tree
 from flatgrad.ad.core.dispatch import is_sparse
 from flatgrad.ad.core.errors import user_line
+from flatgrad.ad.core.types import Array, ArrayLike, DTypeLike, Value
 from flatgrad.ad.numpy.boundary import fresh, is_array, to_user, to_value
 from flatgrad.ad.numpy.handle import TracedArray
 from flatgrad.ad.scipy.sparse.array import SparseArray, build, constant, lift
@@ -15,7 +17,7 @@ from flatgrad.ad.scipy.sparse.matrix import as_array
 from flatgrad.ad.scipy.sparse.pattern import Pattern, intern
 
 
-def is_plain(x: Any) -> bool:
+def is_plain(x: object) -> bool:
     """Whether SciPy itself can take all that is in this tree."""
     if is_sparse(x):
         return type(x) is not SparseArray and type(getattr(x, "data", None)) is not TracedArray
@@ -24,7 +26,7 @@ def is_plain(x: Any) -> bool:
     return not is_array(x) or (isinstance(x, np.ndarray | np.generic) and x.dtype != object)
 
 
-def _indices(given: Any) -> np.ndarray:
+def _indices(given: ArrayLike) -> np.ndarray:
     indices = np.asarray(constant(given))
     if indices.dtype.kind == "f" and np.all(np.isfinite(indices) & (np.trunc(indices) == indices)):
         indices = indices.astype(np.int64)  # as np.zeros or np.loadtxt holds them
@@ -57,18 +59,18 @@ def _given_pattern(format: str, parts: tuple[Any, ...], shape: Shape | None) -> 
     return intern(format, shape, (indices, indptr), keep=True)
 
 
-def _traced(data: Any) -> Any:
+def _traced(data: ArrayLike) -> Array:
     return data if type(data) is TracedArray else to_user(to_value(data))
 
 
-def from_dense(x: Any) -> SparseArray:
+def from_dense(x: object) -> SparseArray:
     """Every entry is stored: which of them are zero is not known in advance, and a zero has a derivative too."""
     value = to_value(as_array(x))
     pattern = intern("coo", value.shape, [axis.ravel() for axis in np.indices(value.shape)])
     return SparseArray(pattern, to_user(value.reshape(-1)))
 
 
-def _construct(format: str, arg1: Any, shape: Any, dtype: Any, copy: bool) -> Any:
+def _construct(format: str, arg1: Any, shape: Sequence[int] | None, dtype: DTypeLike | None, copy: bool) -> SparseArray:
     if is_plain(arg1):
         import scipy.sparse
 
@@ -87,7 +89,9 @@ def _construct(format: str, arg1: Any, shape: Any, dtype: Any, copy: bool) -> An
     return build(pattern, fresh(data) if copy else data).asformat(format)
 
 
-def coo_array(arg1: Any, shape: Any = None, dtype: Any = None, copy: bool = False) -> Any:
+def coo_array(
+    arg1: object, shape: Sequence[int] | None = None, dtype: DTypeLike | None = None, copy: bool = False
+) -> SparseArray:
     """A sparse array from ``(data, (rows, columns))``, three vectors of one length, or from another array.
 
     ``data`` may be traced; the indices are constants. Values at the same position add up.
@@ -99,7 +103,9 @@ def coo_array(arg1: Any, shape: Any = None, dtype: Any = None, copy: bool = Fals
     return _construct("coo", arg1, shape, dtype, copy)
 
 
-def csr_array(arg1: Any, shape: Any = None, dtype: Any = None, copy: bool = False) -> Any:
+def csr_array(
+    arg1: object, shape: Sequence[int] | None = None, dtype: DTypeLike | None = None, copy: bool = False
+) -> SparseArray:
     """A sparse array stored by rows, from ``(data, indices, indptr)`` or whatever ``coo_array`` takes. Row ``i``
     holds ``data[indptr[i]:indptr[i + 1]]``, in the columns that the same slice of ``indices`` names.
 
@@ -110,7 +116,9 @@ def csr_array(arg1: Any, shape: Any = None, dtype: Any = None, copy: bool = Fals
     return _construct("csr", arg1, shape, dtype, copy)
 
 
-def csc_array(arg1: Any, shape: Any = None, dtype: Any = None, copy: bool = False) -> Any:
+def csc_array(
+    arg1: object, shape: Sequence[int] | None = None, dtype: DTypeLike | None = None, copy: bool = False
+) -> SparseArray:
     """A sparse array stored by columns; it is ``csr_array`` with rows and columns exchanged.
 
     >>> from flatgrad import grad
@@ -131,8 +139,14 @@ def _diagonal(values: Value, offset: int, shape: Shape) -> tuple[Value, np.ndarr
 
 
 def diags_array(
-    diagonals: Any, /, *, offsets: Any = 0, shape: Any = None, format: str | None = None, dtype: Any = None
-) -> Any:
+    diagonals: Sequence[ArrayLike] | Array,
+    /,
+    *,
+    offsets: ArrayLike = 0,
+    shape: Sequence[int] | None = None,
+    format: str | None = None,
+    dtype: DTypeLike | None = None,
+) -> SparseArray:
     """A sparse array with one vector or scalar per offset; offsets above 0 lie above the main diagonal.
 
     With traced diagonals the format is CSR unless another is given.

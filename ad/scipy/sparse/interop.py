@@ -9,6 +9,7 @@ import numpy as np
 from flatgrad.ad.core import Tracer, refuse, tree
 from flatgrad.ad.core.dispatch import implements, is_sparse
 from flatgrad.ad.core.errors import TraceError, user_line
+from flatgrad.ad.core.types import Array
 from flatgrad.ad.numpy.boundary import is_array, to_user, to_value
 from flatgrad.ad.scipy.sparse import algebra
 from flatgrad.ad.scipy.sparse.array import SparseArray, build, lift, operate
@@ -23,7 +24,7 @@ class Layout(NamedTuple):
         return f"{self.pattern}{' (a matrix class)' * self.legacy}"
 
 
-def _flatten(matrix: Any) -> tuple[list[Any], Layout]:
+def _flatten(matrix: object) -> tuple[list[Array], Layout]:
     own = lift(matrix)
     return [own.data], Layout(own.pattern, own.legacy)
 

@@ -3,7 +3,7 @@
 import functools
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.locks import cached_property
 
 T = TypeVar("T")
+SciPyMatrix: TypeAlias = Any  # one of SciPy's own sparse arrays, which have no types to name
 FORMATS = ("coo", "csr", "csc")
 _PLANS_KEPT = 24  # per pattern
 
@@ -24,7 +25,7 @@ class Pattern:
         self.format, self.shape, self.arrays = format, shape, tuple(arrays)
         self.nnz = len(arrays[0])
         self._hash = hash((format, shape, self.nnz, *(tuple(a[:: len(a) // 32 + 1].tolist()) for a in arrays)))
-        self._plans: dict[Any, Any] = {}
+        self._plans: dict[Hashable, Any] = {}
 
     def __hash__(self) -> int:
         return self._hash
@@ -36,7 +37,7 @@ class Pattern:
             and all(map(np.array_equal, self.arrays, other.arrays))
         )
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[object, ...]:
         return intern, (self.format, self.shape, self.arrays)
 
     def __repr__(self) -> str:
@@ -71,7 +72,7 @@ class Pattern:
             plans.pop(oldest, None)
         return plan
 
-    def to_scipy(self, data: np.ndarray, legacy: bool = False) -> Any:
+    def to_scipy(self, data: np.ndarray, legacy: bool = False) -> SciPyMatrix:
         """SciPy's array, or with ``legacy`` its matrix, on this very ``data`` and on indices of its own."""
         import scipy.sparse
 
@@ -139,7 +140,7 @@ def _validate(pattern: Pattern) -> None:
             raise ValueError(f"{user_line()}: {name} index {outside[0]} is out of range for shape {pattern.shape}")
 
 
-def pattern_of(matrix: Any, keep: bool = False) -> Pattern:
+def pattern_of(matrix: SciPyMatrix, keep: bool = False) -> Pattern:
     """The pattern of one of SciPy's COO, CSR or CSC arrays."""
     arrays = matrix.coords if matrix.format == "coo" else (matrix.indices, matrix.indptr)
     return intern(matrix.format, matrix.shape, arrays, keep)

@@ -1,12 +1,13 @@
 """The integer work of sparse arithmetic: the pattern of a result, and which stored value goes where."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from flatgrad.ad.core import ArrayType, Shape, Value, zeros
+from flatgrad.ad.core import ArrayType, Shape, zeros
+from flatgrad.ad.core.types import Value
 from flatgrad.ad.primitives.indexing import gather, scatter
-from flatgrad.ad.scipy.sparse.pattern import Pattern, as_grid, intern, planned
+from flatgrad.ad.scipy.sparse.pattern import Pattern, SciPyMatrix, as_grid, intern, planned
 
 Coords = tuple[np.ndarray, np.ndarray]
 Places = np.ndarray | None  # int64 positions in a vector; None is each position in order
@@ -147,6 +148,6 @@ def listed(pattern: Pattern) -> Pattern:
 
 
 @planned
-def numbered(pattern: Pattern, legacy: bool) -> Any:
+def numbered(pattern: Pattern, legacy: bool) -> SciPyMatrix:
     """SciPy's array that stores 1, 2, 3, ...: selecting from it shows where each value would go."""
     return pattern.to_scipy(np.arange(1, pattern.nnz + 1), legacy)

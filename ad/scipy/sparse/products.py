@@ -2,25 +2,26 @@
 transpose. The pattern is CSR, and its index arrays are operands, so that they never become source text."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
-from flatgrad.ad.core import ArrayType, Flags, Primitive, Routine, Value, zeros
+from flatgrad.ad.core import ArrayType, Flags, Primitive, Routine, zeros
 from flatgrad.ad.core.shapes import add_values, reshaped, transposed
+from flatgrad.ad.core.types import JvpResult, Tangents, Value, VjpResult
 from flatgrad.ad.primitives.indexing import gather, scatter
+from flatgrad.ad.scipy.sparse.pattern import SciPyMatrix
 
 _SAMPLE_BLOCK = 1 << 16  # elements gathered at a time, which keeps the memory independent of the width
 
 
-def csr(data: Any, indices: Any, indptr: Any, columns: int) -> Any:
+def csr(data: Value, indices: Value, indptr: Value, columns: int) -> SciPyMatrix:
     """The array that computes on these operands, without copying them."""
     import scipy.sparse
 
     return scipy.sparse.csr_array((data, indices, indptr), shape=(len(indptr) - 1, columns))
 
 
-def _routine(name: str, dtype: Any, indices: ArrayType, *integers: int) -> Routine | None:
+def _routine(name: str, dtype: np.dtype, indices: ArrayType, *integers: int) -> Routine | None:
     native = dtype in (np.float32, np.float64) and indices.dtype == np.int32
     return Routine("sparse.h", name, dtype, integers) if native else None
 
@@ -47,7 +48,7 @@ class _Bilinear(Primitive):
 
     total = True
 
-    def jvp(self, args: Sequence[Value], tangents: Sequence[Value], **params: Any) -> Any:
+    def jvp(self, args: Sequence[Value], tangents: Tangents, **params: object) -> JvpResult:
         (a, b, *pattern), (ta, tb, *_) = args, tangents
         first = None if ta is None else self(ta, b, *pattern, **params)
         return self(*args, **params), add_values(first, None if tb is None else self(a, tb, *pattern, **params))
@@ -58,7 +59,7 @@ class SparseProduct(_Bilinear):
 
     name = "sparse_product"
 
-    def evaluate(self, data: Any, x: Any, indices: Any, indptr: Any, columns: int, transpose: bool) -> Any:
+    def evaluate(self, data: Value, x: Value, indices: Value, indptr: Value, columns: int, transpose: bool) -> Value:
         matrix = csr(data, indices, indptr, columns)
         return (matrix.T if transpose else matrix) @ x
 
@@ -66,7 +67,7 @@ class SparseProduct(_Bilinear):
         _, x, _, indptr = types
         return ArrayType((columns if transpose else indptr.size - 1, x.shape[1]), x.dtype)
 
-    def vjp(self, args: Sequence[Value], active: Flags, columns: int, transpose: bool) -> Any:
+    def vjp(self, args: Sequence[Value], active: Flags, columns: int, transpose: bool) -> VjpResult:
         data, x, *pattern = args
 
         def pullback(g: Value) -> list[Value | None]:
@@ -79,7 +80,7 @@ class SparseProduct(_Bilinear):
 
         return self(*args, columns=columns, transpose=transpose), pullback
 
-    def batch(self, args: Sequence[Value], batched: Flags, **params: Any) -> Any:
+    def batch(self, args: Sequence[Value], batched: Flags, **params: object) -> Value:
         data, x, *pattern = args
         if sum(batched) > batched[1]:
             return NotImplemented
@@ -102,7 +103,7 @@ class SampledProduct(_Bilinear):
 
     name = "sampled_product"
 
-    def evaluate(self, u: Any, v: Any, indices: Any, indptr: Any) -> Any:
+    def evaluate(self, u: Value, v: Value, indices: Value, indptr: Value) -> Value:
         rows = np.repeat(np.arange(len(u)), np.diff(indptr))
         step = _SAMPLE_BLOCK // max(u.shape[1], 1) + 1
         blocks = [slice(start, start + step) for start in range(0, max(len(indices), 1), step)]
@@ -111,7 +112,7 @@ class SampledProduct(_Bilinear):
     def infer(self, u: ArrayType, v: ArrayType, indices: ArrayType, indptr: ArrayType) -> ArrayType:
         return ArrayType(indices.shape, u.dtype)
 
-    def vjp(self, args: Sequence[Value], active: Flags) -> Any:
+    def vjp(self, args: Sequence[Value], active: Flags) -> VjpResult:
         u, v, *pattern = args
 
         def pullback(g: Value) -> list[Value | None]:

@@ -7,26 +7,27 @@ from typing import Any
 
 import numpy as np
 
-from flatgrad.ad.core import ArrayType, Flags, Primitive, Shape, Value, untraced
+from flatgrad.ad.core import ArrayType, Flags, Primitive, Shape, untraced
 from flatgrad.ad.core.dispatch import is_sparse
 from flatgrad.ad.core.errors import TraceError, user_line
 from flatgrad.ad.core.shapes import add_values
-from flatgrad.ad.core.types import Array, ArrayLike, Params
+from flatgrad.ad.core.types import Array, ArrayLike, Cotangents, JvpResults, Params, Tangents, Value, Values, VjpResults
 from flatgrad.ad.numpy.boundary import Flat, to_user, to_value
 from flatgrad.ad.primitives.effects import in_member, require
 from flatgrad.ad.primitives.elementwise import converted
 from flatgrad.ad.scipy.sparse import algebra, plans
 from flatgrad.ad.scipy.sparse.array import MatrixLike, lift
 from flatgrad.ad.scipy.sparse.constructors import from_dense, is_plain
+from flatgrad.ad.scipy.sparse.pattern import SciPyMatrix
 from flatgrad.ad.scipy.sparse.products import as_columns, csr, from_columns, product, sampled
-
-SciPyMatrix = Any  # SciPy has no types to name
 
 
 class Method:
     """How one call in the user's code solves its systems, those of its derivatives included."""
 
-    def __call__(self, matrix: Any, b: Any, options: Sequence[Any], adjoint: bool, derived: bool) -> tuple[Any, Any]:
+    def __call__(
+        self, matrix: SciPyMatrix, b: Value, options: Values, adjoint: bool, derived: bool
+    ) -> tuple[Value, list[int]]:
         """The solution for the columns of ``b``, and SciPy's ``info`` for each."""
         raise NotImplementedError
 
@@ -47,7 +48,7 @@ class Direct(Method):
         self.permc_spec, self.strict, self.line = permc_spec, strict, user_line()
         self.last: tuple[Any, Any] | None = None
 
-    def _factors(self, matrix: Any) -> Any:
+    def _factors(self, matrix: SciPyMatrix) -> SciPyMatrix:
         """None for a singular matrix."""
         import scipy.sparse.linalg
 
@@ -62,7 +63,9 @@ class Direct(Method):
             last = self.last = matrix.copy(), factors
         return last[1]
 
-    def __call__(self, matrix: Any, b: Any, options: Sequence[Any], adjoint: bool, derived: bool) -> tuple[Any, Any]:
+    def __call__(
+        self, matrix: SciPyMatrix, b: Value, options: Values, adjoint: bool, derived: bool
+    ) -> tuple[Value, list[int]]:
         from scipy.sparse.linalg import MatrixRankWarning
 
         factors = self._factors(matrix)
@@ -116,7 +119,9 @@ class Krylov(Method):
         x, info = getattr(scipy.sparse.linalg, self.name)(matrix, b / unit, **options)
         return x * np.float64(unit / size), info
 
-    def __call__(self, matrix: Any, b: Any, options: Sequence[Any], adjoint: bool, derived: bool) -> tuple[Any, Any]:
+    def __call__(
+        self, matrix: SciPyMatrix, b: Value, options: Values, adjoint: bool, derived: bool
+    ) -> tuple[Value, list[int]]:
         with untraced():
             given = self.options.rebuild(options)
         given = self._for_derivative(given, b, adjoint) if derived else given
@@ -146,11 +151,13 @@ class Solve(Primitive):
     name = "sparse_solve"
     multiple = True
 
-    def evaluate(self, data: Any, b: Any, indices: Any, indptr: Any, *options: Any, method: Method, **how: bool) -> Any:
+    def evaluate(
+        self, data: Value, b: Value, indices: Value, indptr: Value, *options: Value, method: Method, **how: bool
+    ) -> list[Value]:
         x, info = method(csr(data, indices, indptr, len(b)), b, options, **how)
         return [x, np.array(info, np.int64, like=b)]
 
-    def infer(self, data: ArrayType, b: ArrayType, *rest: ArrayType, **params: Any) -> list[ArrayType]:
+    def infer(self, data: ArrayType, b: ArrayType, *rest: ArrayType, **params: object) -> list[ArrayType]:
         return [b, ArrayType(b.shape[1:], np.dtype(np.int64))]
 
     def _again(self, args: Sequence[Value], b: Value, info: Value, method: Method, adjoint: bool) -> Value:
@@ -159,8 +166,8 @@ class Solve(Primitive):
         return x
 
     def jvp(
-        self, args: Sequence[Value], tangents: Sequence[Value], method: Method, adjoint: bool, derived: bool
-    ) -> Any:
+        self, args: Sequence[Value], tangents: Tangents, method: Method, adjoint: bool, derived: bool
+    ) -> JvpResults:
         x, info = self(*args, method=method, adjoint=adjoint, derived=derived)
         moved, b = tangents[:2]
         if moved is not None:
@@ -168,17 +175,18 @@ class Solve(Primitive):
             b = add_values(b, -product(moved, x, *args[2:4], columns=len(x), transpose=adjoint))
         return [x, info], [None if b is None else self._again(args, b, info, method, adjoint), None]
 
-    def vjp(self, args: Sequence[Value], active: Flags, method: Method, adjoint: bool, derived: bool) -> Any:
+    def vjp(self, args: Sequence[Value], active: Flags, method: Method, adjoint: bool, derived: bool) -> VjpResults:
         x, info = self(*args, method=method, adjoint=adjoint, derived=derived)
 
-        def pullback(cotangents: Sequence[Value]) -> list[Value | None]:
+        def pullback(cotangents: Cotangents) -> Cotangents:
+            assert cotangents[0] is not None
             y = self._again(args, cotangents[0], info, method, not adjoint)
             u, v = (x, y) if adjoint else (y, x)
             return [sampled(-u, v.conj(), *args[2:4]) if active[0] else None, y, *[None] * len(args[2:])]
 
         return [x, info], pullback
 
-    def batch(self, args: Sequence[Value], batched: Flags, **params: Any) -> Any:
+    def batch(self, args: Sequence[Value], batched: Flags, **params: object) -> Values:
         if sum(batched) > batched[1]:
             return NotImplemented
         size, _, k = args[1].shape
@@ -190,7 +198,7 @@ solve = Solve()
 
 
 def solve_by(
-    name: str, A: Any, b: Any, method: Method, options: Sequence[Value] = (), adjoint: bool = False
+    name: str, A: MatrixLike, b: ArrayLike, method: Method, options: Sequence[Value] = (), adjoint: bool = False
 ) -> list[Value]:
     if is_sparse(b) or hasattr(A, "matvec"):
         raise TraceError(f"{user_line()}: under a transform {name} takes a sparse matrix and a dense right-hand side")
@@ -216,7 +224,7 @@ def iterate(name: str, A: MatrixLike, b: ArrayLike, options: Params) -> tuple[Ar
     return to_user(x), to_user(info[0], weak=True)
 
 
-def spsolve(A: Any, b: Any, permc_spec: str | None = None, use_umfpack: bool = True) -> Any:
+def spsolve(A: SciPyMatrix, b: ArrayLike, permc_spec: str | None = None, use_umfpack: bool = True) -> Array:
     """The solution of ``A @ x = b``, for a sparse ``A`` of shape (n, n) and ``b`` of shape (n,) or (n, k).
 
     Derivatives reuse the LU factors. As in SciPy, a singular matrix gives a MatrixRankWarning and NaN.
@@ -235,16 +243,16 @@ def spsolve(A: Any, b: Any, permc_spec: str | None = None, use_umfpack: bool = T
 
 
 def cg(
-    A: Any,
-    b: Any,
-    x0: Any = None,
+    A: MatrixLike,
+    b: ArrayLike,
+    x0: ArrayLike | None = None,
     *,
     rtol: float = 1e-5,
     atol: float = 0.0,
     maxiter: int | None = None,
-    M: Any = None,
+    M: MatrixLike | None = None,
     callback: Callable[[np.ndarray], object] | None = None,
-) -> tuple[Any, Any]:
+) -> tuple[Array, int]:
     """``(x, info)`` by conjugate gradients, for a Hermitian positive definite ``A`` (n, n) and ``b`` (n,).
 
     It stops at ``norm(b - A @ x) <= max(rtol * norm(b), atol)``, and ``info`` is 0; otherwise ``info`` counts the

@@ -8,13 +8,12 @@ import scipy.sparse as ss
 
 from flatgrad.ad.core.dispatch import is_sparse
 from flatgrad.ad.core.errors import user_line
-from flatgrad.ad.core.types import ArrayLike, DTypeLike, Shape, Value
+from flatgrad.ad.core.types import Array, ArrayLike, DTypeLike, Shape, Value
 from flatgrad.ad.numpy.boundary import to_user, to_value
 from flatgrad.ad.scipy.sparse import algebra, constructors, plans
 from flatgrad.ad.scipy.sparse.array import MatrixLike, SparseArray, constant, lift
 from flatgrad.ad.scipy.sparse.constructors import from_dense, is_plain
-from flatgrad.ad.scipy.sparse.pattern import FORMATS
-from flatgrad.ad.scipy.sparse.solvers import SciPyMatrix
+from flatgrad.ad.scipy.sparse.pattern import FORMATS, SciPyMatrix
 from flatgrad.scipy.twins import covers, covers_method
 
 Blocks = Sequence[Sequence[MatrixLike | None]]
@@ -48,7 +47,7 @@ for _format in (*FORMATS, "dia"):
 
 def _diagonals(
     legacy: bool,
-    diagonals: ArrayLike,
+    diagonals: Sequence[ArrayLike] | Array,
     offsets: ArrayLike = 0,
     shape: Shape | None = None,
     format: str | None = None,

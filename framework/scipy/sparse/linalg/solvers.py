@@ -13,7 +13,8 @@ from flatgrad.ad.numpy.boundary import to_user, to_value
 from flatgrad.ad.scipy.sparse import solvers
 from flatgrad.ad.scipy.sparse.array import MatrixLike, SparseArray, lift
 from flatgrad.ad.scipy.sparse.constructors import from_dense
-from flatgrad.ad.scipy.sparse.solvers import Direct, Method, SciPyMatrix
+from flatgrad.ad.scipy.sparse.pattern import SciPyMatrix
+from flatgrad.ad.scipy.sparse.solvers import Direct, Method
 from flatgrad.scipy.sparse.assembly import triangle
 from flatgrad.scipy.twins import Likeness, covers, covers_method, refuse_option
 
