@@ -62,7 +62,8 @@ def implements(*targets: Callable[..., object] | str, role: Role = "value") -> C
 
 
 def _name(function: Callable[..., object]) -> str:
-    return f"{function.__module__}.{function.__name__}".removeprefix("numpy.")
+    module = function.__module__.replace("._scimath_impl", ".scimath")  # as NumPy 2.1 has it
+    return f"{module}.{function.__name__}".removeprefix("numpy.")
 
 
 def invoke(implementation: Implementation, args: Sequence[object], kwargs: Params) -> Any:

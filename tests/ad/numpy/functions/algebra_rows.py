@@ -61,7 +61,8 @@ ROWS = [
     Row("linalg.svd", lambda a: (linalg.svd(graded(a)), linalg.svd(-graded(a), hermitian=True)), (2, 2)),
     Row("linalg.pinv linalg.matrix_rank", lambda a: (linalg.pinv(graded(a)), linalg.matrix_rank(a)), (2, 2, 3)),
     Row("linalg.lstsq", lambda a, b: linalg.lstsq(graded(a), b), (4, 2), (4,)),
-    Row("linalg.cond", lambda a: [linalg.cond(graded(a), p) for p in (None, 1)], (2, 2, 2)),
+    # NumPy 2.1 gives a complex matrix a complex condition number.
+    Row("linalg.cond", lambda a: [linalg.cond(graded(a), p).real for p in (None, 1)], (2, 2, 2)),
     Row("linalg.norm", lambda a: [linalg.norm(a), *(linalg.norm(a, p, 1) for p in (0, 1, 3, -np.inf))], (2, 3)),
     Row("linalg.matrix_norm", lambda a: [linalg.matrix_norm(graded(a), ord=p) for p in ("nuc", 2, -1, np.inf)], (2, 3)),
     Row("linalg.vector_norm", lambda a: linalg.vector_norm(a, axis=(0, 2), keepdims=True), (2, 3, 2)),

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import scipy
 import scipy.sparse as sp
 from oracles import assert_same, check_batched, check_compiled, check_derivatives
 
@@ -103,6 +104,9 @@ def test_batched(name):
 @pytest.mark.parametrize("name", OPERATIONS)
 @pytest.mark.parametrize("format", ["coo", "csr", "csc"])
 def test_formats_and_dtypes_are_those_of_scipy(name, format):
+    if (name, format) == ("elementwise", "csc") and scipy.__version__.startswith("1.16."):
+        pytest.skip("SciPy 1.16 gives the product of two CSC arrays as CSR; we follow the later versions")
+
     def f(v, x):
         return fg.tree.leaves(OPERATIONS[name](build(format, v), x), is_sparse)
 
