@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from flatgrad.ad.compiler import machine, toolchain
-from flatgrad.ad.compiler.cpu import CpuCode
+from flatgrad.ad.compiler.code import CpuCode
 from flatgrad.ad.compiler.program import CallStep, LoopStep, Program, View, walk
 from flatgrad.ad.compiler.reports import REPORT, evaluate, failure
 from flatgrad.ad.compiler.text import header
@@ -81,7 +81,7 @@ def launcher(program: Program, code: CpuCode, compiler: list[str], weak: Sequenc
     """
     runtime, library = _runtime(compiler), toolchain.load(str(code.source), compiler)
     weakref.finalize(library, _ctypes.dlclose, library._handle).atexit = False
-    inputs = program.inputs
+    inputs, code.library = program.inputs, library
     donated = {view.buffer for view in program.outputs} & {view.buffer for view in inputs}
     results = tuple((view.shape, view.dtype) for view in program.new_outputs)
     constants = [np.require(array, requirements=["C", "A"]) for array in program.constants.values()]
@@ -93,7 +93,14 @@ def launcher(program: Program, code: CpuCode, compiler: list[str], weak: Sequenc
     is_long = sum(step.work for step in steps) > _LONG or any(isinstance(step, LoopStep) for step in walk(steps))
     entry = ctypes.cast(library[code.entry], ctypes.c_void_p).value
     plan = [entry, parameters.ctypes.data, arguments.ctypes.data, _blas().ctypes.data if code.blas else 0]
-    plan += [len(inputs), len(results), len(parameters), code.arena_size, machine.memory_limit(), is_long]
+    plan += [
+        len(inputs),
+        len(results),
+        len(parameters),
+        code.arena_size,
+        machine.memory_limit(),
+        is_long or code.is_profiled,
+    ]
     kept = (library, constants, parameters, shapes, arguments)
     callback = functools.partial(_call_back, code.calls, code.checks)
     return runtime.fg_launcher((np.array(plan, np.uintp), callback, results, kept))

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from flatgrad.ad.compiler.program import WORLD, Block, Buffer, Kernel, Op, ProductStep, Program, Step, View
 from flatgrad.ad.core import Shape
+from flatgrad.ad.primitives.elementwise import accumulate, add
 
 _MOST_OPS = 800  # per kernel, counted before its loads and stores are dropped
 _REACH = 16  # how many steps back a kernel looks for a partner
@@ -45,6 +46,7 @@ def _with_direct_products(block: Block) -> Iterator[Step]:
             if target is not None and target.buffer not in product.reads:
                 steps[waiting.pop(source.buffer)] = Step()
                 steps[position] = ProductStep(product.a, product.b, target, add=len(step.ops) > 2)
+                steps[position].line = product.line
         waiting = {b: i for b, i in waiting.items() if step.writes.keys().isdisjoint(steps[i].buffers)}
         if isinstance(step, ProductStep) and step.c.buffer in own and readers[step.c.buffer] == 1:
             waiting[step.c.buffer] = position
@@ -55,11 +57,13 @@ def _with_direct_products(block: Block) -> Iterator[Step]:
 def _moved(kernel: Kernel) -> View | None:
     """The source of a kernel that does nothing but ``target = source`` or ``target += source``."""
     ops = kernel.ops
-    if ops[-1].kind != "store" or any(op.picks for op in ops):
+    if ops[-1].kind != "store" or any(op.picks or op.box for op in ops):
         return None
     if len(ops) == 2:
         return ops[0].view
-    return ops[1].view if len(ops) == 4 and ops[2].code == "{0} + {1}" and ops[0].view == ops[3].view else None
+    return (
+        ops[1].view if len(ops) == 4 and ops[2].operator in (add, accumulate) and ops[0].view == ops[3].view else None
+    )
 
 
 def _merge_back(steps: list[Step], position: int) -> int | None:
@@ -109,6 +113,8 @@ def _merge(first: Kernel, second: Kernel) -> bool:
 def _reshaped(kernel: Kernel, shape: Shape) -> list[Op] | None:
     if kernel.shape == shape:
         return kernel.ops
+    if kernel.has_boxes:
+        return None
     new: dict[Op, Op] = {}
     for op in kernel.ops:
         view = op.view and op.view.reshape(shape)
@@ -128,9 +134,12 @@ def _independent(before: list[Op], after: list[Op]) -> bool:
         for b in accesses.get(a.view.buffer, ()) if a.view else ():
             if a.kind == b.kind == "load":
                 continue
-            same = a.view == b.view and not a.picks and not b.picks and "reduce" not in (a.kind, b.kind)
+            same = a.view == b.view and not (a.picks or b.picks or a.box or b.box) and "reduce" not in (a.kind, b.kind)
             if not same and a.extent[0] <= b.extent[1] and b.extent[0] <= a.extent[1]:
                 return False
+    both = before + after
+    if any(op.box for op in both) and any(op.kind == "reduce" or op.picks for op in both):
+        return False
     # Reductions choose the order of the loops, and a scatter needs to keep it, and to be the only one on a GPU.
     patterns = {tuple(stride == 0 for stride in op.view.strides) for op in before + after if op.kind == "reduce"}
     return len(patterns) + sum(op.kind == "store" and bool(op.picks) for op in before + after) <= 1
@@ -144,7 +153,7 @@ def _forwarded(ops: list[Op]) -> list[Op]:
     for op in ops:
         op.args = tuple(same.get(arg, arg) for arg in op.args)
         held = known.setdefault(op.view.buffer, {}) if op.view else {}
-        if op.kind == "load" and not op.picks and held.setdefault(op.view, op) is not op:
+        if op.kind == "load" and not op.picks and not op.box and held.setdefault(op.view, op) is not op:
             same[op] = held[op.view]
             continue
         if op.kind == "store" and op.picks:

@@ -5,8 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from flatgrad.ad.compiler import operations
+from flatgrad.ad.compiler import operations, patchwork, rotations
+from flatgrad.ad.compiler.ir.nodes import Builtin
 from flatgrad.ad.compiler.operations import has_arithmetic
+from flatgrad.ad.compiler.patchwork import Patchwork
 from flatgrad.ad.compiler.program import (
     Block,
     BranchStep,
@@ -22,6 +24,7 @@ from flatgrad.ad.compiler.program import (
 )
 from flatgrad.ad.compiler.simplify import COMBINERS
 from flatgrad.ad.core import ArrayType, shapes, type_of
+from flatgrad.ad.core.errors import SourceLine
 from flatgrad.ad.core.graph import Atom, Graph, Node, Var, variables
 from flatgrad.ad.primitives.control import sequences
 from flatgrad.ad.primitives.control.branch import branch
@@ -35,28 +38,31 @@ from flatgrad.ad.primitives.products import matmul
 _REGISTERS = 64  # bytes up to which a copy of a result is cheaper than keeping it out of registers
 
 
-def lower(graph: Graph, captured: Sequence[Any], donations: dict[int, int]) -> Program:
+def lower(graph: Graph, captured: Sequence[Any], donations: dict[int, int], for_cpu: bool = False) -> Program:
     """``captured`` gives the graph's first inputs, and the others are the program's. ``donations`` maps an output
     to the program's input, of the same type, whose memory it takes."""
     views = [View.new(type_of(var)) for var in graph.inputs]
     inputs = views[len(captured) :]
     outputs = [inputs[donations[i]] if i in donations else View.new(type_of(a)) for i, a in enumerate(graph.outputs)]
     constants = {view.buffer: array for view, array in zip(views, captured, strict=False)}
-    body = _Lowering(graph, constants).run(views, outputs, [inputs[i] for i in donations.values()])
+    body = _Lowering(graph, constants, for_cpu).run(views, outputs, [inputs[i] for i in donations.values()])
     return Program(inputs, outputs, constants, body)
 
 
 class _Lowering:
     """Lowers one graph to one block."""
 
-    def __init__(self, graph: Graph, constants: dict[Buffer, np.ndarray]) -> None:
-        self.graph, self.constants, self.block = graph, constants, Block()
+    def __init__(self, graph: Graph, constants: dict[Buffer, np.ndarray], for_cpu: bool) -> None:
+        self.graph, self.constants, self.for_cpu, self.block = graph, constants, for_cpu, Block()
+        self.lazy, self.patchworks = patchwork.never_joined(graph), dict[Var, Patchwork]()
+        self.rotations: list[list[Buffer]] | None = None  # of a loop's body, if its carry may rotate
         self.views: dict[Var, View] = {}
         self.holders: dict[Buffer, list[Var]] = {}
         self.owned: set[Buffer] = set()  # what this block may overwrite, once nothing needs it
         self.last_use = {var: i for i, node in enumerate(graph.nodes) for var in variables(node.inputs)}
         self.last_use.update(dict.fromkeys(variables(graph.outputs), len(graph.nodes)))
         self.position = 0
+        self.line: SourceLine | None = None
 
     def run(self, inputs: Sequence[View], results: Sequence[View], reused: Iterable[View] = ()) -> Block:
         """Compute the graph's outputs into ``results``. Those that are ``reused`` start out as inputs."""
@@ -64,7 +70,9 @@ class _Lowering:
         self.owned |= shared
         self.bind(self.graph.inputs, inputs)
         for self.position, node in enumerate(self.graph.nodes):  # noqa: B020
-            self.bind(node.outputs, self.node(node))
+            self.line = node.line or self.line
+            if not self.patch(node):
+                self.bind(node.outputs, self.node(node))
         self.deliver([self.view(atom) for atom in self.graph.outputs], results, shared)
         return self.block
 
@@ -75,10 +83,32 @@ class _Lowering:
 
     def view(self, atom: Atom) -> View:
         if type(atom) is Var:
+            if atom in self.patchworks:
+                self.bind([atom], [whole := self.new(atom)])
+                self.add(operations.apply(None, [self.patchworks.pop(atom)], whole))
             return self.views[atom]
         if has_arithmetic(atom.dtype):
-            return operations.literal(atom)
+            return View.of_literal(atom)
         return self.constant(np.array(atom))
+
+    def lazily(self, atom: Atom) -> View | Patchwork:
+        return self.patchworks[atom] if type(atom) is Var and atom in self.patchworks else self.view(atom)
+
+    def patch(self, node: Node) -> bool:
+        """Leave a concatenation, or a slice of one, in its parts if nothing needs it whole."""
+        if not node.outputs or node.outputs[0] not in self.lazy:
+            return False
+        (out,), parts = node.outputs, list(map(self.lazily, node.inputs))
+        if node.primitive is slice_:
+            found = parts[0].slice(node.params["region"]) if isinstance(parts[0], Patchwork) else None
+        else:
+            axis = node.params["axis"]
+            found = patchwork.joined(parts, [atom.shape[axis] for atom in node.inputs], axis, out.shape)
+        if found is not None:
+            self.patchworks[out] = found
+            for _, view in found.patches:
+                self.holders.setdefault(view.buffer, []).append(out)
+        return found is not None
 
     def constant(self, array: np.ndarray) -> View:
         view = View.new(type_of(array))
@@ -93,6 +123,7 @@ class _Lowering:
 
     def add(self, step: Step) -> None:
         if getattr(step, "size", 1):
+            step.line = self.line
             self.block.steps.append(step)
 
     def copied(self, view: View) -> View:
@@ -114,6 +145,7 @@ class _Lowering:
         if self.last_use[atom] > self.position or sum(a is atom for a in node.inputs) > 1:
             return self.copied(view)
         others = [v for v in self.holders[view.buffer] if v is not atom and self.last_use.get(v, -1) >= self.position]
+        others = [var for var in dict.fromkeys(others) if self.view(var).buffer is view.buffer]
         if others and sum(self.views[var].size for var in others) >= view.size:
             return self.copied(view)
         self.bind(others, [self.copied(self.views[var]) for var in others])
@@ -123,6 +155,11 @@ class _Lowering:
     def deliver(self, values: Sequence[View], results: Sequence[View], shared: set[Buffer]) -> None:
         """Assign all the values at once, although some may still lie in another's result."""
         moves = [(v, r) for v, r in zip(values, results, strict=True) if not operations.same_elements(v, r)]
+        if self.rotations is not None:
+            self.rotations += rotations.cycles(moves, shared, self.block)
+            turning = {buffer for cycle in self.rotations for buffer in cycle}
+            moves = [move for move in moves if move[1].buffer not in turning]
+            self.block.buffers = [buffer for buffer in self.block.buffers if buffer not in turning]
         overwritten, own = {result.buffer for _, result in moves}, set(self.block.buffers)
         for value, result in [(self.copied(v) if v.buffer in overwritten else v, r) for v, r in moves]:
             buffer = value.buffer
@@ -138,6 +175,17 @@ class _Lowering:
         if node.graphs:
             nested: dict[Any, Any] = {loop: self.loop, branch: self.branch, mapped: self.map}
             return nested[primitive](node)
+        if primitive is update and self.for_cpu and self.is_stencil(node):
+            return [self.written_apart(node)]
+        if isinstance(primitive, Elementwise) and not self.patchworks.keys().isdisjoint(variables(node.inputs)):
+            dtypes = [atom.dtype for atom in [*node.inputs, *node.outputs]]
+            if all(map(has_arithmetic, dtypes)) and operations.has_code(primitive, dtypes[:-1], **node.params):
+                self.add(
+                    operations.apply(
+                        primitive, list(map(self.lazily, node.inputs)), result := self.new(node.outputs[0])
+                    )
+                )
+                return [result]
         if primitive in (update, scatter) and (not node.params["add"] or has_arithmetic(node.outputs[0].dtype)):
             target = self.claim(node, 0, whole=False)
             self.add(operations.write(target, *map(self.view, node.inputs[1:]), **node.params))
@@ -149,6 +197,18 @@ class _Lowering:
         for step in self.steps(node, operands, results) or [self.call(node, operands, results)]:
             self.add(step)
         return results
+
+    def is_stencil(self, node: Node) -> bool:
+        is_large = patchwork.is_most_of(node.params["region"], node.outputs[0].shape)
+        return is_large and not node.params["add"] and patchwork.reads_shifted(self.graph, node)
+
+    def written_apart(self, node: Node) -> View:
+        """In place, a stencil would go through a temporary. This computes it straight into a new array."""
+        (old, part), result, region = map(self.view, node.inputs), self.new(node.outputs[0]), node.params["region"]
+        self.add(operations.copy(part, result.slice(region)))
+        for edge in patchwork.around(region, result.shape):
+            self.add(operations.copy(old.slice(edge), result.slice(edge)))
+        return result
 
     def rearranged(self, node: Node, operands: list[View]) -> View | None:
         primitive, params = node.primitive, node.params
@@ -172,17 +232,17 @@ class _Lowering:
         if primitive is gather:
             return [operations.gather(results[0], *operands, **params)]
         if primitive is sequences.length:
-            return [operations.apply("{0}.length", operands, results[0])]
+            return [operations.apply(Builtin.LENGTH, operands, results[0])]
         if not all(has_arithmetic(view.dtype) for view in operands + results):
             return None
         if isinstance(primitive, Elementwise):
-            code = operations.code(primitive, [view.dtype for view in operands], **params)
-            return None if code is None else [operations.apply(code, operands, results[0])]
+            has_code = operations.has_code(primitive, [view.dtype for view in operands], **params)
+            return [operations.apply(primitive, operands, results[0])] if has_code else None
         if primitive in COMBINERS:
             return operations.reduce(COMBINERS[primitive], operands[0], results[0], **params)
         if primitive is matmul and results[0].dtype.kind == "f":
             if not operands[0].shape[-1]:
-                return [operations.copy(operations.literal(results[0].dtype.type(0)), results[0])]
+                return [operations.copy(View.of_literal(results[0].dtype.type(0)), results[0])]
             a, b = (view if view.buffer.literal is None else self.copied(view) for view in operands)
             return [ProductStep(a, b, results[0]) if results[0].size else Step()]
         return [operations.check(node, operands)] if primitive is check else None
@@ -202,18 +262,23 @@ class _Lowering:
             constants = [
                 self.copied(c) if len(c.shape) == 2 and c.strides[0] == 1 < c.strides[1] else c for c in constants
             ]
-        go, counter, trips = self.copied(go), self.new(INDEX), self.new(INDEX)
+        is_counted = type(graph.outputs[0]) is not Var and bool(graph.outputs[0])
+        keeps_go = self.for_cpu and is_counted
+        go, counter, trips = go if keeps_go else self.copied(go), self.new(INDEX), self.new(INDEX)
         reads = [Part(View.new(x.dtype.element), self.contiguous(x)) for x in xs]
         saves = [Part(View.new(y.dtype.element), self.new(y)) for y in sizes.results(node.outputs)[2]]
-        body = _Lowering(graph, self.constants).run(
-            [*constants, counter, *carry, *(x.element for x in reads)],
-            [go, *carry, *(y.element for y in saves)],
-            [go, *carry],
-        )
+        inner = _Lowering(Graph(graph.inputs, graph.nodes, graph.outputs[keeps_go:]), self.constants, self.for_cpu)
+        inner.rotations, changing = [] if self.for_cpu else None, carry if keeps_go else [go, *carry]
+        inputs = [*constants, counter, *carry, *(x.element for x in reads)]
+        body = inner.run(inputs, [*changing, *(y.element for y in saves)], changing)
+        turning = [View(buffer, (buffer.size,), (1,)) for cycle in inner.rotations or () for buffer in cycle]
+        body.steps += [Step(turning, turning)] if turning else []
+        self.block.buffers += [view.buffer for view in turning if not any(view.buffer is c.buffer for c in carry)]
         widest = max((x.element.buffer.nbytes for x in reads), default=0)
         blank = self.constant(np.zeros(widest // 8 + 1)) if reads else counter
-        self.add(step := LoopStep([limit, go, counter, trips], body, reads, saves, node.params["reverse"], blank))
-        step.is_counted = type(graph.outputs[0]) is not Var and bool(graph.outputs[0])
+        step = LoopStep([limit, go, counter, trips], body, reads, saves, node.params["reverse"], blank)
+        step.rotations, step.most, step.is_counted = inner.rotations or (), node.params["most"], is_counted
+        self.add(step)
         return [trips, *carry, *(y.whole for y in saves)]
 
     def branch(self, node: Node) -> list[View]:
@@ -226,7 +291,10 @@ class _Lowering:
             else:
                 results.append(claimed.setdefault(operand, self.claim(node, operand, whole=True)))
         predicate, *operands = [claimed.get(i) or self.view(atom) for i, atom in enumerate(node.inputs)]
-        blocks = [_Lowering(graph, self.constants).run(operands, results, claimed.values()) for graph in node.graphs]
+        blocks = [
+            _Lowering(graph, self.constants, self.for_cpu).run(operands, results, claimed.values())
+            for graph in node.graphs
+        ]
         self.add(BranchStep(predicate, blocks))
         return results
 
@@ -235,7 +303,7 @@ class _Lowering:
         results = [self.new(var) for var in node.outputs]
         stacks, rows = ([Part(view.member(), view) for view in views] for views in (operands[count:], results))
         inputs = [*operands[:count], *(stack.element for stack in stacks)]
-        body = _Lowering(node.graphs[0], self.constants).run(inputs, [row.element for row in rows])
+        body = _Lowering(node.graphs[0], self.constants, self.for_cpu).run(inputs, [row.element for row in rows])
         self.add(MapStep(node.params["size"], body, [s for s in stacks if s.whole.buffer.literal is None], rows))
         return results
 

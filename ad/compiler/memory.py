@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from flatgrad.ad.compiler.program import Block, Buffer, MapStep, Step
 
 ALIGNMENT = 64
-_LOCAL = 256  # bytes up to which a buffer is a local variable, which the C compiler may keep in registers
+LOCAL = 256  # bytes up to which a buffer is a local variable, which the C compiler may keep in registers
 
 Offsets = dict[Buffer | Step, int]  # of buffers, and of each map's own arena
 
@@ -39,7 +39,7 @@ class Planner:
             for buffer in step.buffers:
                 if buffer not in own or buffer in offsets or buffer in plan.locals:
                     continue
-                if buffer.nbytes <= _LOCAL and plan.stack + buffer.nbytes < self.stack:
+                if buffer.nbytes <= LOCAL and plan.stack + buffer.nbytes < self.stack:
                     plan.locals.add(buffer)
                     plan.stack += buffer.nbytes
                 else:

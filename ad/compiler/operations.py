@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from flatgrad.ad.compiler.program import Buffer, Kernel, Op, View
+from flatgrad.ad.compiler.patchwork import Patchwork
+from flatgrad.ad.compiler.program import Kernel, Op, View
 from flatgrad.ad.core import Shape
 from flatgrad.ad.core.graph import Node
 from flatgrad.ad.primitives import elementwise
@@ -19,17 +20,13 @@ def has_arithmetic(dtype: Any) -> bool:
     return isinstance(dtype, np.dtype) and dtype.char not in "egG"
 
 
-def literal(value: np.generic) -> View:
-    return View(Buffer(value.dtype, 1, literal=value), (), ())
-
-
 def same_elements(a: View, b: View) -> bool:
     pairs = zip(a.shape, a.strides, b.strides, strict=True)
     return a.buffer is b.buffer and a.offset == b.offset and all(n == 1 or s == t for n, s, t in pairs)
 
 
-def code(primitive: Elementwise, dtypes: Sequence[Any], **params: Any) -> str | None:
-    return primitive.code([f"{{{i}}}" for i in range(len(dtypes))], dtypes, **params)
+def has_code(primitive: Elementwise, dtypes: Sequence[Any], **params: Any) -> bool:
+    return primitive.code(["x"] * len(dtypes), dtypes, **params) is not None
 
 
 def _load(view: View, shape: Shape) -> Op:
@@ -40,10 +37,22 @@ def _store(value: Op, view: View) -> Op:
     return Op("store", view.dtype, (value,), view.broadcast(view.shape))
 
 
-def apply(expression: str, operands: Sequence[View], result: View) -> Kernel:
-    loads = [_load(view, result.shape) for view in operands]
-    value = Op("apply", result.dtype, tuple(loads), code=expression)
-    return Kernel(result.shape, [*loads, value, _store(value, result)])
+def _loads(operand: View | Patchwork, shape: Shape) -> list[Op]:
+    """The last of these ops has the operand's element."""
+    if isinstance(operand, View):
+        return [_load(operand, shape)]
+    ops = [_load(operand.ground, shape)]
+    for box, view in operand.patches:
+        ops.append(Op("load", view.dtype, (ops[-1],), view, box=box))
+    return ops
+
+
+def apply(operator: object, operands: Sequence[View | Patchwork], result: View) -> Kernel:
+    """With no operator, it copies its one operand."""
+    loads = [_loads(operand, result.shape) for operand in operands]
+    value = [Op("apply", result.dtype, tuple(some[-1] for some in loads), operator=operator)] if operator else []
+    ops = [*itertools.chain(*loads), *value]
+    return Kernel(result.shape, [*ops, _store(ops[-1], result)])
 
 
 def _in_memory_order(source: View, target: View) -> tuple[View, View]:
@@ -83,7 +92,7 @@ def gather(result: View, x: View, *indices: View, axes: Shape) -> Kernel:
 
 def write(target: View, new: View, *indices: View, add: bool, region: Region = (), axes: Shape = ()) -> Kernel:
     """An update of a region, or a scatter along axes."""
-    plus = code(elementwise.add, [target.dtype] * 2) or "" if add else ""
+    plus = elementwise.add if add else None
     if not indices:
         new, part = _in_memory_order(new, target.slice(region))
         return apply(plus, [part, new], part) if add else copy(new, part)
@@ -102,17 +111,16 @@ def _identity(combiner: Elementwise, dtype: np.dtype) -> np.generic:
 
 
 def reduce(combiner: Elementwise, x: View, result: View, axes: Shape) -> list[Kernel] | None:
-    expression = code(combiner, [x.dtype] * 2)
-    if expression is None:
+    if not has_code(combiner, [x.dtype] * 2):
         return None
     start = _identity(combiner, x.dtype)
     if not x.size:
-        return [copy(literal(start), result)]
+        return [copy(View.of_literal(start), result)]
     kept = result.reshape(tuple(1 if i in axes else n for i, n in enumerate(x.shape)))
     assert kept is not None
     x, kept = _in_memory_order(x, kept.broadcast(x.shape))
     value = _load(x, x.shape)
-    return [Kernel(x.shape, [value, Op("reduce", x.dtype, (value,), kept, code=expression, detail=start)])]
+    return [Kernel(x.shape, [value, Op("reduce", x.dtype, (value,), kept, operator=combiner, detail=start)])]
 
 
 def check(node: Node, operands: Sequence[View]) -> Kernel:

@@ -1,5 +1,6 @@
 """The passes in order: from a recorded function to something that runs it."""
 
+import copy
 import functools
 import warnings
 from collections.abc import Callable, Sequence
@@ -8,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from flatgrad.ad.compiler import executable, toolchain
-from flatgrad.ad.compiler.cpu import CpuCode
+from flatgrad.ad.compiler.code import CpuCode
 from flatgrad.ad.compiler.fuse import fuse
 from flatgrad.ad.compiler.lower import lower
 from flatgrad.ad.compiler.simplify import simplify
@@ -35,9 +36,15 @@ class Compiled:
 
     def __init__(self, closure: Closure, weak: Sequence[bool], donations: dict[int, int]) -> None:
         self.closure, self.weak, self.donations = closure, weak, donations
-        self.program = fuse(lower(simplify(closure.graph), closure.captured, donations))
+        self.program = fuse(lower(simplify(closure.graph), closure.captured, donations, for_cpu=True))
         self.code = CpuCode(self.program, toolchain.vector_bytes())
         self._lock = Lock()
+
+    def with_code(self, code: CpuCode) -> "Compiled":
+        twin = copy.copy(self)
+        twin.code = code
+        vars(twin).pop("launch", None)
+        return twin
 
     @cached_property
     def launch(self) -> Callable[..., Any] | None:

@@ -1,6 +1,7 @@
 """What a graph is lowered to: blocks of steps that read and write strided views of buffers."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -8,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from flatgrad.ad.core import ArrayType, Routine, Shape, layout
+from flatgrad.ad.core.errors import SourceLine
 from flatgrad.ad.core.graph import Node
 
 
@@ -36,6 +38,10 @@ class View(NamedTuple):
     def new(cls, of: ArrayType) -> "View":
         """The whole of a new buffer."""
         return cls(Buffer(of.dtype, of.size), of.shape, layout.contiguous(of.shape))
+
+    @classmethod
+    def of_literal(cls, value: np.generic) -> "View":
+        return cls(Buffer(value.dtype, 1, literal=value), (), ())
 
     @property
     def dtype(self) -> Any:
@@ -84,12 +90,16 @@ class View(NamedTuple):
         return View(self.buffer, tuple(n for n, _ in kept), tuple(s for _, s in kept), self.offset + offset)
 
 
+Box = tuple[range, ...]  # part of a shape: a range of step 1 on each axis
+
+
 @dataclass(eq=False, slots=True)
 class Op:
     """What a kernel does for one element.
 
     A load, store or reduce has a ``view`` of the kernel's shape. Its last ``args`` are indices, one for each stride
-    and length in ``picks``, that move the access further. A store's or reduce's first is the value.
+    and length in ``picks``, that move the access further. A store's or reduce's first is the value. A load with a
+    ``box`` reads only there, and elsewhere gives its one argument.
     """
 
     kind: Literal["load", "apply", "store", "reduce", "check"]
@@ -97,15 +107,32 @@ class Op:
     args: tuple["Op", ...] = ()
     view: Any = None
     picks: tuple[tuple[int, int], ...] = ()
-    code: str = ""  # C with {0}, {1}: an apply's expression, or how a store or reduce combines old and new
+    operator: Any = None  # an apply's primitive, or that by which a store or reduce combines old and new
     detail: Any = None  # the start of a reduce, or the node of a check
+    box: Box | None = None
+    line: SourceLine | None = None
 
     @property
     def extent(self) -> tuple[float, float]:
-        return _EVERYWHERE if self.picks else self.view.extent
+        return _EVERYWHERE if self.picks else (self.view.slice(self.box) if self.box else self.view).extent
+
+    @property
+    def is_ordered(self) -> bool:
+        """Whether the elements must take their turns: a check reports the first, and a scatter's may collide."""
+        return self.kind == "check" or (self.kind == "store" and any(index.varies() for index in self.args[1:]))
+
+    def varies(self) -> bool:
+        seen, stack = {self}, [self]
+        while stack:
+            op = stack.pop()
+            if op.box or (op.view and any(op.view.strides)):
+                return True
+            stack.extend(set(op.args) - seen)
+            seen.update(op.args)
+        return False
 
 
-_MANY_TRIPS = 10_000  # what is assumed of a loop of unknown length
+MANY_TRIPS = 10_000  # what is assumed of a loop of unknown length
 _EVERYWHERE = (-math.inf, math.inf)
 Extents = dict[Buffer, tuple[float, float]]
 
@@ -126,6 +153,7 @@ class Step:
     """Something to run, and the memory that it reads and writes."""
 
     blocks: Sequence["Block"] = ()
+    line: SourceLine | None = None
 
     def __init__(self, reads: Iterable[View] = (), writes: Iterable[View] = ()) -> None:
         self.reads: Extents = {}
@@ -199,14 +227,32 @@ class Kernel(Step):
                 self.writes[WORLD] = _EVERYWHERE
             elif op.view is not None:
                 extent = op.extent
-                if op.kind == "load" or (op.kind == "store" and op.code):
+                if op.kind == "load" or (op.kind == "store" and op.operator):
                     _widen(self.reads, op.view.buffer, extent)
                 if op.kind != "load":
                     _widen(self.writes, op.view.buffer, extent)
 
     @property
     def work(self) -> int:
-        return self.size * sum(8 if "(" in op.code[1:] else 1 for op in self.ops)  # a call costs more
+        return self.size * sum(getattr(op.operator, "cost", 1) for op in self.ops)
+
+    @property
+    def has_boxes(self) -> bool:
+        return any(op.box for op in self.ops)
+
+    @property
+    def line(self) -> SourceLine | None:
+        """That of most of its work."""
+        weights: Counter[SourceLine] = Counter()
+        for op in self.ops:
+            if op.line:
+                weights[op.line] += getattr(op.operator, "cost", 1)
+        return max(weights, key=weights.__getitem__, default=None)
+
+    @line.setter
+    def line(self, line: SourceLine | None) -> None:
+        for op in self.ops:
+            op.line = op.line or line
 
 
 class ProductStep(Step):
@@ -242,7 +288,14 @@ class Part(NamedTuple):
 
 
 class LoopStep(Step):
-    """Runs ``body`` while ``go``, at most ``limit`` times. ``blank`` holds zeros, for reads past a sequence's end."""
+    """Runs ``body`` while ``go``, at most ``limit`` times. ``blank`` holds zeros, for reads past a sequence's end.
+
+    ``most`` bounds the limit. After each trip, each buffer in a cycle of ``rotations`` takes over the memory of the
+    next, which spares a copy.
+    """
+
+    most: int | None = None
+    rotations: Sequence[Sequence[Buffer]] = ()
 
     is_counted = False  # whether the body never ends it early
 
@@ -269,7 +322,7 @@ class LoopStep(Step):
     @property
     def work(self) -> int:
         trips = self.limit.buffer.literal
-        return super().work * (_MANY_TRIPS if trips is None else min(max(int(trips), 0), _MANY_TRIPS))
+        return super().work * (MANY_TRIPS if trips is None else min(max(int(trips), 0), MANY_TRIPS))
 
 
 def _alignment(buffer: Buffer) -> int:

@@ -6,7 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from flatgrad.ad.compiler.patchwork import gather_sums
 from flatgrad.ad.core import Primitive, Shape, shapes, type_of
+from flatgrad.ad.core.errors import SourceLine
 from flatgrad.ad.core.graph import Atom, Graph, Node, Var, prune, stage
 from flatgrad.ad.primitives import elementwise
 from flatgrad.ad.primitives.control.branch import branch
@@ -34,7 +36,7 @@ _SMALL_PRODUCT = 2**15  # multiplications up to which an integer or complex prod
 
 
 def simplify(graph: Graph, gpu: bool = False) -> Graph:
-    return prune(_rewritten(graph, gpu))[0]
+    return gather_sums(prune(_rewritten(graph, gpu))[0])
 
 
 def _rewritten(graph: Graph, gpu: bool) -> Graph:
@@ -52,6 +54,7 @@ class _Builder:
 
     def __init__(self, gpu: bool) -> None:
         self.gpu = gpu
+        self.line: SourceLine | None = None
         self.nodes: list[Node] = []
         self.makers: dict[Var, Node] = {}
         self.known: dict[Hashable, Sequence[Atom]] = {}
@@ -60,6 +63,7 @@ class _Builder:
         atoms = dict(zip(graph.inputs, args, strict=True))
         for node in graph.nodes:
             inputs = [atoms[a] if type(a) is Var else a for a in node.inputs]
+            self.line = node.line or self.line
             if not node.graphs:
                 results = self.add(node.primitive, inputs, node.params)
             elif node.primitive is branch and _is_constant(inputs[0]):
@@ -74,7 +78,9 @@ class _Builder:
 
     def append(self, primitive: Primitive, inputs: Sequence[Atom], params: dict[str, Any]) -> list[Var]:
         inferred = primitive.infer(*map(type_of, inputs), **params)
-        node = Node(primitive, inputs, params, [Var(t) for t in (inferred if primitive.multiple else [inferred])])
+        node = Node(
+            primitive, inputs, params, [Var(t, self.line) for t in (inferred if primitive.multiple else [inferred])]
+        )
         self.nodes.append(node)
         self.makers.update(dict.fromkeys(node.outputs, node))
         return list(node.outputs)

@@ -1,8 +1,10 @@
 """Errors that name the user's line."""
 
+import functools
 import os
 import sys
 from types import FrameType
+from typing import NamedTuple
 
 _LIBRARIES = {"flatgrad", "numpy", "scipy", "cupy", "contextlib", "functools", "copy"}
 
@@ -15,18 +17,39 @@ class NeedsValueError(TraceError):
     """Python needs the numbers in a traced value, which a transform cannot give it."""
 
 
+class SourceLine(NamedTuple):
+    """A line of the user's, and whether the work is that of its backward pass."""
+
+    file: str
+    number: int
+    backward: bool = False
+
+    def __str__(self) -> str:
+        return f"{os.path.basename(self.file)}:{self.number}"
+
+
+@functools.cache
+def _is_behind(module: object) -> bool:
+    return str(module).partition(".")[0] in _LIBRARIES
+
+
 def user_frame() -> FrameType:
     """The innermost frame that belongs to neither flatgrad nor a library that it sits behind."""
     frame = sys._getframe(1)
-    while frame.f_back and str(frame.f_globals.get("__name__")).partition(".")[0] in _LIBRARIES:
+    while frame.f_back and _is_behind(frame.f_globals.get("__name__")):
         frame = frame.f_back
     return frame
 
 
-def user_line() -> str:
-    """Where the user's code stands, as in ``model.py:14``."""
+def here() -> SourceLine:
+    """Where the user's code stands."""
     frame = user_frame()
-    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+    return SourceLine(frame.f_code.co_filename, frame.f_lineno)
+
+
+def user_line() -> str:
+    """The same as in ``model.py:14``."""
+    return str(here())
 
 
 def scipy_function(user: FrameType) -> str | None:

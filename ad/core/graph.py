@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from flatgrad.ad.core.errors import TraceError, user_line
+from flatgrad.ad.core.errors import SourceLine, TraceError, here, user_line
 from flatgrad.ad.core.locks import cached_property
 from flatgrad.ad.core.shapes import broadcast
 from flatgrad.ad.core.tracing import ArrayType, Primitive, Trace, Tracer, is_inexact, state, type_of
@@ -18,16 +18,17 @@ from flatgrad.ad.core.types import Flags, FlatFunction, Params, Value, Values
 UNROLL_WARNING = 10_000  # operations recorded from one function
 MAX_NESTING = 128  # C compilers stop at 256 nested blocks
 _FRAMES_PER_LEVEL = 40
+MOST_NODES = 500_000
 T = TypeVar("T")
 
 
 class Var:
     """A value in a graph."""
 
-    __slots__ = ("dtype", "shape")
+    __slots__ = ("dtype", "line", "shape")
 
-    def __init__(self, of: ArrayType) -> None:
-        self.shape, self.dtype = of
+    def __init__(self, of: ArrayType, line: SourceLine | None = None) -> None:
+        (self.shape, self.dtype), self.line = of, line
 
 
 Atom = Any  # a Var, or a NumPy scalar that stands for itself
@@ -42,6 +43,10 @@ class Node(NamedTuple):
     @property
     def graphs(self) -> Sequence["Graph"]:
         return self.params.get("graphs", ())
+
+    @property
+    def line(self) -> SourceLine | None:
+        return self.outputs[0].line if self.outputs else None
 
     @property
     def has_effect(self) -> bool:
@@ -76,8 +81,17 @@ class Graph:
 
     def __call__(self, *args: Value) -> list[Value]:
         """Apply each primitive in turn: on NumPy, or under whichever traces the arguments belong to."""
+        outer = state.line
+        try:
+            return self._apply(args, state.stage is not None, outer is not None and outer.backward)
+        finally:
+            state.line = outer
+
+    def _apply(self, args: Values, keeps_lines: bool, backward: bool) -> list[Value]:
         values = dict(zip(self.inputs, args, strict=True))
         for (primitive, inputs, params, outputs), dying in zip(self.nodes, self._last_uses, strict=True):
+            if keeps_lines and outputs and (line := outputs[0].line):
+                state.line = line._replace(backward=True) if backward and not line.backward else line
             result = primitive(*[values[a] if type(a) is Var else a for a in inputs], **params)
             if primitive.multiple:
                 values.update(zip(outputs, result, strict=True))
@@ -251,7 +265,11 @@ class Stage(Trace):
     def process(self, primitive: Primitive, args: Values, params: Params) -> Any:
         params.pop("inplace", None)  # the compiler decides that itself
         inferred = primitive.infer(*map(type_of, args), **params)
-        outputs = [Var(t) for t in inferred] if primitive.multiple else [Var(inferred)]
+        line = state.line or here()
+        outputs = [Var(t, line) for t in inferred] if primitive.multiple else [Var(inferred, line)]
+        if len(self.nodes) >= MOST_NODES:
+            cause = f". {state.unrolling}" if state.unrolling else ""
+            raise TraceError(f"{user_line()} takes a function past the limit of {MOST_NODES:,} operations{cause}")
         self.nodes.append(Node(primitive, [self.atom(a) for a in args], params, outputs))
         if len(self.nodes) == UNROLL_WARNING and self.records_user_code:
             cause = state.unrolling or "A loop is unrolled where flatgrad cannot see its source"

@@ -1,16 +1,18 @@
 """Reverse mode: an interpreter that records each primitive's pullback, and the walk back over them."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeGuard
+from typing import Any, NamedTuple, TypeGuard, TypeVar
 
 import numpy as np
 
-from flatgrad.ad.core.errors import TraceError, user_line
+from flatgrad.ad.core.errors import TraceError, here, user_line
 from flatgrad.ad.core.history import Differentiating, Numbered
 from flatgrad.ad.core.shapes import add_values, broadcasted
 from flatgrad.ad.core.tracing import ArrayType, Primitive, is_inexact, is_weak, or_zeros, state, type_of, zeros
 from flatgrad.ad.core.types import Cotangents as Cotangents
 from flatgrad.ad.core.types import Flags, Params, Value, Values
+
+T = TypeVar("T")
 
 
 class Patch(NamedTuple):
@@ -74,6 +76,8 @@ class Tape(Differentiating):
         if answer is NotImplemented:
             answer = _transpose_jvp(primitive, primals, active, params)
         result, pullback = answer[0], answer[1]  # a rule may add which of its results are active
+        if state.stage is not None:
+            pullback = _at_its_line(pullback)
         if not primitive.multiple:
             if not is_inexact(result.dtype):
                 return result
@@ -90,12 +94,27 @@ class Tape(Differentiating):
     def backward(self, seeds: Sequence[tuple[int, Value]]) -> dict[int, Value]:
         """The cotangent of each input slot, given cotangents for some slots."""
         sums = _ProbingSums(self.entries, [slot for slot, _ in seeds]) if self.probing else _Sums()
-        with np.errstate(all="ignore"):
-            for slot, seed in seeds:
-                sums.add(slot, seed)
-            for entry in reversed(self.entries):
-                sums.pull_through(entry)
+        line = state.line
+        try:
+            with np.errstate(all="ignore"):
+                for slot, seed in seeds:
+                    sums.add(slot, seed)
+                for entry in reversed(self.entries):
+                    sums.pull_through(entry)
+        finally:
+            state.line = line
         return sums.totals
+
+
+def _at_its_line(pullback: Callable[..., T]) -> Callable[..., T]:
+    """What the pullback records, and the sums that follow it, count as the backward pass of the present line."""
+    line = (state.line or here())._replace(backward=True)
+
+    def run(*args: object, **kwargs: object) -> T:
+        state.line = line
+        return pullback(*args, **kwargs)
+
+    return run
 
 
 class _Sums:

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from flatgrad.ad.core.dispatch import ArrayMethods
-from flatgrad.ad.core.errors import NeedsValueError, TraceError, scipy_function, user_frame, user_line
+from flatgrad.ad.core.errors import NeedsValueError, SourceLine, TraceError, scipy_function, user_frame, user_line
 from flatgrad.ad.core.types import DTypeLike, Operand, Params, Shape, Shaped, Value, Values
 
 
@@ -70,6 +70,8 @@ class _ThreadState(threading.local):
         self.members: Shape = ()  # which member of each enclosing map NumPy is running
         self.snapshots: dict[Hashable, np.ndarray] = {}
         self.catching: tuple[type[BaseException], ...] = ()  # what the user's open ``try`` statements would catch
+        self.line: SourceLine | None = None  # of the operations being recorded again, far from the user's code
+        self.loops: dict[str, str] | None = None  # what became of each Python loop, if jit wants to know
         self.unrolling: str | None = None  # which Python loop is being unrolled, and why
 
 

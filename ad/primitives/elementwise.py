@@ -31,7 +31,7 @@ class Elementwise(Primitive):
 
     ``c`` maps dtype kinds to C, in which ``{0}`` and ``{1}`` are operands, ``{t}`` is their type and ``{f}`` is
     the suffix of libm's float functions. Other kinds are called back on the host. ``result`` maps the operands'
-    dtype to the result's.
+    dtype to the result's. ``cost`` is its time in additions, roughly.
     """
 
     total = cheap = local = True
@@ -42,10 +42,11 @@ class Elementwise(Primitive):
         *partials: Partial,
         name: str | None = None,
         result: Callable[[Any], Any] = lambda dtype: dtype,
+        cost: int = 1,
         **c: str,
     ) -> None:
         self.name = name or function.__name__
-        self.function, self.partials, self.result = function, partials, result
+        self.function, self.partials, self.result, self.cost = function, partials, result, cost
         self.evaluate = function  # type: ignore[method-assign]
         self.c = {kind: text for kinds, text in c.items() for kind in kinds}
         self.differentiable = bool(partials)
@@ -63,6 +64,10 @@ class Elementwise(Primitive):
         if dtype.kind not in self.c or any(other != dtype for other in dtypes):
             return None
         return self.c[dtype.kind].format(*operands, t=c_suffix(dtype), f="f" * (dtype == np.float32))
+
+    def calls_header(self, dtype: object) -> bool:
+        """Whether its C needs the header of arithmetic for this dtype."""
+        return "_{t}(" in self.c.get(getattr(dtype, "kind", ""), "")
 
     def _times(self, g: Value, position: int, operands: Sequence[Value], reverse: bool) -> Value | None:
         """The tangent or cotangent ``g`` carried through one partial derivative."""
@@ -202,17 +207,19 @@ def _other_side(x: Value, function: np.ufunc, angle: Value) -> Value:
 
 def _libm(ufunc: Any, *partials: Partial, name: str | None = None, **c: str) -> Elementwise:
     operands = ", ".join(f"{{{i}}}" for i in range(ufunc.nin))
-    return Elementwise(ufunc, *partials, name=None, **{"f": f"{name or ufunc.__name__}{{f}}({operands})", **c})  # type: ignore[arg-type]
+    code = {"f": f"{name or ufunc.__name__}{{f}}({operands})", **c}
+    return Elementwise(ufunc, *partials, name=None, cost=8, **code)  # type: ignore[arg-type]
 
 
 def _own(ufunc: Any, kinds: str, *partials: Partial, **c: str) -> Elementwise:
     """A row whose C, for these kinds, is a function of the same name in the headers."""
     operands = ", ".join(f"{{{i}}}" for i in range(ufunc.nin))
-    return Elementwise(ufunc, *partials, name=None, **{kinds: f"fg_{ufunc.__name__}_{{t}}({operands})", **c})  # type: ignore[arg-type]
+    cost = 1 if kinds == "c" else 8
+    return Elementwise(ufunc, *partials, name=None, cost=cost, **{kinds: f"fg_{ufunc.__name__}_{{t}}({operands})", **c})  # type: ignore[arg-type]
 
 
 def _comparison(ufunc: Any, symbol: str, **c: str) -> Elementwise:
-    return Elementwise(ufunc, name=None, result=_boolean, fiub=f"{{0}} {symbol} {{1}}", **c)
+    return Elementwise(ufunc, name=None, result=_boolean, fiub=f"{{0}} {symbol} {{1}}", **c)  # type: ignore[arg-type]
 
 
 LN2, LN10 = math.log(2), math.log(10)

@@ -8,6 +8,7 @@ from typing import Any, Generic, ParamSpec, TypeVar, overload
 
 import numpy as np
 
+from flatgrad.ad.compiler import explaining
 from flatgrad.ad.compiler.pipeline import Compiled, compile_for
 from flatgrad.ad.core import Value, escaped, state, tree, type_of, with_weak
 from flatgrad.ad.core.device import Resident, is_cupy, is_traced, require_one_device
@@ -122,7 +123,12 @@ class _Variant:
     def __init__(self, call: _Arguments) -> None:
         call.require_few_numbers()
         self.ledger = PlanLedger(call.structure, tied=any(map(is_cupy, call.leaves)))
-        recorded, inputs, outputs = call.record(self.ledger)
+        self.loops: dict[str, str] = {}
+        outer, state.loops = state.loops, self.loops
+        try:
+            recorded, inputs, outputs = call.record(self.ledger)
+        finally:
+            state.loops = outer
         graph, captured = self.ledger.close(recorded)
         for value in captured:
             if is_traced(value):
@@ -149,12 +155,14 @@ class _Variant:
         self.contents = call.contents()
 
     def run(self, call: _Arguments, binding: Binding) -> Any:
-        leaves = [*select(call.leaves, call.traced), *binding.indices]
-        arrays = self.compiled(
-            *[leaf if type(leaf) is np.ndarray or is_cupy(leaf) else to_value(leaf) for leaf in leaves]
-        )
+        arrays = self.compiled(*_values(call, binding))
         results = [array if array.shape else array[()] for array in arrays]
         return binding.structure.unflatten(x if i is None else with_weak(results[i], x) for i, x in self.leaves)
+
+
+def _values(call: _Arguments, binding: Binding) -> list[Value]:
+    leaves = [*select(call.leaves, call.traced), *binding.indices]
+    return [leaf if type(leaf) is np.ndarray or is_cupy(leaf) else to_value(leaf) for leaf in leaves]
 
 
 def _donations(inputs: Flat, donated: Sequence[bool], outputs: Sequence[Any]) -> dict[int, int]:
@@ -229,6 +237,23 @@ class Jitted(Generic[P, T]):
     def source(self, *args: P.args, **kwargs: P.kwargs) -> str:
         """The generated C, or CUDA C, for these arguments."""
         return str(self._entry(_Arguments(self, args, kwargs))[0].compiled.code.source)
+
+    def explain(self, *args: P.args, **kwargs: P.kwargs) -> explaining.Explanation:
+        """A table, by the user's lines, of which loops were compiled once or unrolled, what runs on threads, in the
+        lanes of vectors, in BLAS or back in Python, and how much memory a call needs. The function does not run."""
+        entry = self._entry(_Arguments(self, args, kwargs))[0]
+        return explaining.explain(entry.compiled, entry.loops)
+
+    def profile(self, *args: P.args, **kwargs: P.kwargs) -> explaining.Profile:
+        """A table of the time that each of the user's lines takes, forwards and backwards. The function runs over
+        and over for half a second, on the CPU."""
+        entry, binding = self._entry(call := _Arguments(self, args, kwargs))
+        if not isinstance(entry.compiled, Compiled):
+            raise TypeError("profile times code on the CPU; for a GPU, use explain and NVIDIA's profilers")
+        values, donated = _values(call, binding), set(entry.compiled.donations.values())
+        return explaining.profile(
+            entry.compiled, lambda twin: twin(*[x.copy() if i in donated else x for i, x in enumerate(values)])
+        )
 
     def __reduce__(self) -> Any:
         """Another process traces it again, and finds the library in the cache."""

@@ -157,7 +157,7 @@ def test_a_step_is_replayed_and_reads_nothing_back(simulated):
 def test_adamw_on_a_flat_vector_is_one_kernel_over_it(simulated):
     opt, params = optim.adamw(1e-3), fg.to_gpu(fg.ComponentArray(a=np.ones(5000), b=np.ones((3, 3))))
     update = fg.jit(lambda p, s, g: (lambda u, s: (optim.apply_updates(p, u), s))(*opt.update(g, s, p)))
-    assert update.source(params, opt.init(params), params).count("at < 5009") == 1
+    assert update.source(params, opt.init(params), params).count("< 5009") == 1
 
 
 def neural_ode(adjoint):
@@ -218,7 +218,7 @@ def test_two_scatters_both_get_the_whole_device(simulated):
         a[i], b[i] = np.sin(i), np.cos(i)
         return a, b
 
-    assert fg.jit(f).source(*fg.to_gpu((np.ones(900), np.ones(900), np.arange(500)))).count("i64 phase") >= 1
+    assert fg.jit(f).source(*fg.to_gpu((np.ones(900), np.ones(900), np.arange(500)))).count("fg_atomic_maximum(&") >= 1
 
 
 @pytest.mark.cuda

@@ -3,7 +3,6 @@
 import itertools
 from collections import Counter
 
-from flatgrad.ad.compiler.kernels import is_ordered
 from flatgrad.ad.compiler.program import (
     WORLD,
     Block,
@@ -49,7 +48,7 @@ def _fits(step: Step, elements: float) -> bool:
 
 def _collides(kernel: Kernel) -> bool:
     """Whether it adds into repeated places of a dtype that has no atomic addition."""
-    return any(op.kind == "store" and op.code and is_ordered(op) and op.dtype.itemsize < 4 for op in kernel.ops)
+    return any(op.kind == "store" and op.operator and op.is_ordered and op.dtype.itemsize < 4 for op in kernel.ops)
 
 
 def _is_sequential(step: Step) -> bool:

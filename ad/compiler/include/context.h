@@ -27,3 +27,14 @@ struct fg_context {
 /* It grows a copy, so that the tape itself can stay in registers. */
 #define FG_GROW(tape, ...) do { fg_tape copy = tape; FG_TRY(context->grow(context, &copy, __VA_ARGS__)); tape = copy; } while (0)
 #define FG_MAP(...) FG_TRY(context->map(context, __VA_ARGS__))
+
+/* The table has where each of some buffers is now, and then where it belongs. Exchange their bytes until each is there. */
+static __attribute__((noinline, unused)) void fg_restore(int count, char **now, i64 size) {
+  for (int i = 0; i < count; i++)
+    for (int j = i + 1; j < count; j++)
+      if (now[j] == now[count + i]) {
+        char *restrict a = now[i], *restrict b = now[j];
+        FG_SIMD for (i64 k = 0; k < size; k++) { char kept = a[k]; a[k] = b[k], b[k] = kept; }
+        now[i] = b, now[j] = a;
+      }
+}

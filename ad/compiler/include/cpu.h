@@ -5,6 +5,8 @@
 #define FG_INLINE static inline __attribute__((always_inline))
 #define FG_FUNCTION static inline
 #define FG_SIMD _Pragma("omp simd")
+#define FG_PRAGMA(text) _Pragma(#text)
+#define FG_SIMD_SUMS(...) FG_PRAGMA(omp simd reduction(+ : __VA_ARGS__))
 #define FG_UNROLL _Pragma("GCC unroll 32")
 #define FG_ALIGNED _Alignas(32)
 #define restrict __restrict__

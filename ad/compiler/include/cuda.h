@@ -7,6 +7,7 @@
 #define FG_VECTORISED FG_KERNEL
 #define FG_GLOBAL extern "C" __global__
 #define FG_SIMD
+#define FG_SIMD_SUMS(...)
 #define FG_UNROLL _Pragma("unroll")
 #define FG_ALIGNED __align__(16)
 #define restrict __restrict__

@@ -109,7 +109,8 @@ template <class T> FG_INLINE T fg_from_lane(T x, int distance) {
   return both.value;
 }
 
-template <class T> FG_INLINE void fg_add_to(T *place, T x) { atomicAdd(place, x); }
-FG_INLINE void fg_add_to(i64 *place, i64 x) { atomicAdd((u64 *)place, (u64)x); }
-FG_INLINE void fg_add_to(c64 *place, c64 x) { atomicAdd(&place->re, x.re), atomicAdd(&place->im, x.im); }
-FG_INLINE void fg_add_to(c128 *place, c128 x) { atomicAdd(&place->re, x.re), atomicAdd(&place->im, x.im); }
+template <class T> FG_INLINE void fg_atomic_add(T *place, T x) { atomicAdd(place, x); }
+FG_INLINE void fg_atomic_add(i64 *place, i64 x) { atomicAdd((u64 *)place, (u64)x); }
+FG_INLINE void fg_atomic_add(c64 *place, c64 x) { atomicAdd(&place->re, x.re), atomicAdd(&place->im, x.im); }
+FG_INLINE void fg_atomic_add(c128 *place, c128 x) { atomicAdd(&place->re, x.re), atomicAdd(&place->im, x.im); }
+FG_INLINE void fg_atomic_maximum(u64 *place, u64 x) { atomicMax(place, x); }

@@ -21,7 +21,7 @@ from flatgrad.ad.numpy.handle import TracedArray
 from flatgrad.ad.numpy.integers import Fact, Integer, fact_of, greatest, integer, same, with_fact
 from flatgrad.ad.primitives.control.branch import run_cond
 from flatgrad.ad.primitives.effects import require
-from flatgrad.ad.primitives.elementwise import converted, where
+from flatgrad.ad.primitives.elementwise import accumulate, converted, where
 from flatgrad.ad.primitives.indexing import scatter
 
 Either: TypeAlias = Any  # an array of run-time length, an ordinary one or a number
@@ -74,6 +74,7 @@ def _reduced(a: Either, axis: AxisLike, keepdims: bool, ufunc: np.ufunc, dtype: 
     sample = ufunc.reduce(np.ones(a.element_type.shape, a.dtype), inner, dtype)
     # One sum after another loses digits that NumPy's pairwise sums keep.
     wide = np.result_type(sample.dtype, np.float64) if sample.dtype.kind in "fc" and ufunc is np.add else sample.dtype
+    combine = accumulate if ufunc is np.add and wide.kind == "f" else ufunc  # whose terms may be reordered
     if ufunc.identity is None and looped:
         error = ValueError(f"{user_line()}: zero-size array to reduction operation {ufunc.__name__}")
         require(as_value(math.prod(a.lengths[k] for k in looped) > 0), lambda member: error)
@@ -86,7 +87,7 @@ def _reduced(a: Either, axis: AxisLike, keepdims: bool, ufunc: np.ufunc, dtype: 
 
         start = part([as_value(0)] * len(looped)) if ufunc.identity is None else np.full_like(sample, ufunc.identity)
         lengths = [a.lengths[k] for k in looped]
-        (total,) = over(lengths, lambda at, carry: [ufunc(carry[0], part(at))], [converted(to_value(start), wide)])
+        (total,) = over(lengths, lambda at, carry: [combine(carry[0], part(at))], [converted(to_value(start), wide)])
         return converted(total, sample.dtype)
 
     found = computed([n for k, n in enumerate(a.lengths) if k not in axes], result, [a], keep=bool(looped))

@@ -8,12 +8,13 @@ element i of each in ``ys``. With ``reverse``, i counts down from ``limit - 1`` 
 backward pass of a loop is another loop, and every order of derivative needs nothing more.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from flatgrad.ad.core import ArrayType, or_zeros, type_of
+from flatgrad.ad.core import ArrayType, Tracer, or_zeros, services, type_of
 from flatgrad.ad.core.batch import batch_flat
 from flatgrad.ad.core.dual import jvp_flat
 from flatgrad.ad.core.graph import (
@@ -45,6 +46,7 @@ from flatgrad.ad.primitives.control.sequences import SequenceDType, Sequences, e
 
 INDEX = ArrayType((), np.dtype(np.int64))
 TRUE: Value = np.array(True)[()]
+_BOUNDLESS = 2**40
 T = TypeVar("T")
 Trip = tuple[Value, Values, Values]  # whether to go on, the carry, and an element for each of the ys
 Body = Callable[[Value, Values, Values], Trip]
@@ -75,10 +77,11 @@ def run_loop(
     go: Value = TRUE,
     reverse: bool = False,
     reversal: Reversal | None = None,
+    most: int | None = None,
 ) -> Results:
     """Record ``body(i, carry, x) -> (go, carry, y)`` and loop over it, with its invariant work moved out.
 
-    ``reversal`` replaces the backward pass that saves every trip; see policies.py.
+    ``reversal`` replaces the backward pass that saves every trip; see policies.py. ``most`` bounds the limit.
     """
     count = len(carry)
 
@@ -89,7 +92,10 @@ def run_loop(
     closure = stage(flat, [INDEX, *map(type_of, carry), *map(element_type, xs)])
     graph, constants = hoist(closure, lambda primitive: primitive.total)
     sizes = Sizes(len(constants), count)
-    out = loop(limit, go, *constants, *carry, *xs, graphs=(graph,), sizes=sizes, reverse=reverse, reversal=reversal)
+    high = getattr(getattr(limit, "fact", None), "high", most) if isinstance(limit, Tracer) else limit
+    most = max(int(high), 0) if high is not None and high < _BOUNDLESS else most
+    options = {"sizes": sizes, "reverse": reverse, "reversal": reversal, "most": most}
+    out = loop(limit, go, *constants, *carry, *xs, graphs=(graph,), **options)
     return Results(*sizes.results(out))
 
 
@@ -216,17 +222,27 @@ class Loop(HigherOrder):
         return [results.trips, *carry, *ys], [None, *carry_dots, *ys_dots]
 
     def vjp(
-        self, args: Values, active: Flags, graphs: tuple[Graph], sizes: Sizes, reverse: bool, reversal: Reversal | None
+        self,
+        args: Values,
+        active: Flags,
+        graphs: tuple[Graph],
+        sizes: Sizes,
+        reverse: bool,
+        reversal: Reversal | None,
+        most: int | None,
     ) -> NestedVjpResults:
         (graph,) = graphs
         p = sizes.operands(args)
         marked = sizes.operands(active)
         _, moving, moving_ys = _settle(graph, sizes, marked, True)
         marked = marked._replace(carry=moving)
+        if most and not (reversal or reverse or p.xs or moving_ys):
+            forward = functools.partial(_saving, graph, sizes, p, marked, moving_ys, reverse, most)
+            reversal = services.automatic_reversal(graph, most, p.carry, forward)
         if reversal:
             results, backward = _without_saving(graph, sizes, p, marked, reversal)
         else:
-            results, backward = _saving(graph, sizes, p, marked, moving_ys, reverse)
+            results, backward = _saving(graph, sizes, p, marked, moving_ys, reverse, most)
 
         def pullback(cotangents: Cotangents, sums: Cotangents) -> list[Value | None]:
             _, g_end, g_ys = sizes.results(cotangents)
@@ -276,7 +292,13 @@ def _halves(values: Values, flags: Flags) -> tuple[Values, Tangents]:
 
 
 def _saving(
-    graph: Graph, sizes: Sizes, p: LoopOperands[Value], active: LoopOperands[bool], active_ys: Flags, reverse: bool
+    graph: Graph,
+    sizes: Sizes,
+    p: LoopOperands[Value],
+    active: LoopOperands[bool],
+    active_ys: Flags,
+    reverse: bool,
+    most: int | None,
 ) -> tuple[Results, _Backward]:
     """Run the loop and save, per trip, what its backward pass reads."""
     pullbacks = []
@@ -290,7 +312,7 @@ def _saving(
         go, new, y = sizes.results(pullback.outputs)
         return go, new, y + pullback.saved
 
-    trips, carry, sequences = run_loop(forward, p.limit, p.carry, p.xs, p.go, reverse)
+    trips, carry, sequences = run_loop(forward, p.limit, p.carry, p.xs, p.go, reverse, most=most)
     ys, saved = sequences[: len(active_ys)], sequences[len(active_ys) :]
 
     def backward(sums: Values, g_carry: Values, g_ys: Values) -> tuple[Values, Values, Values]:
@@ -304,7 +326,7 @@ def _saving(
             g = pullbacks[0](x[:saved_end], cotangents, carry[:sums_end], given)
             return TRUE, g[: len(carry)], g[len(carry) :]
 
-        out = run_loop(body, trips, [*sums, *g_carry], [*saved, *p.xs, *g_ys], reverse=not reverse)
+        out = run_loop(body, trips, [*sums, *g_carry], [*saved, *p.xs, *g_ys], reverse=not reverse, most=most)
         return out.carry[:sums_end], out.carry[sums_end:], out.ys
 
     return Results(trips, carry, ys), backward

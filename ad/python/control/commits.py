@@ -8,7 +8,7 @@ import numpy as np
 from flatgrad.ad.core import Tracer
 from flatgrad.ad.core.graph import Closure, stage
 from flatgrad.ad.core.types import Value, Values
-from flatgrad.ad.numpy.extents.lengths import as_value, is_traced
+from flatgrad.ad.numpy.extents.lengths import as_value, bound, has_bound, is_traced
 from flatgrad.ad.numpy.handle import TracedArray
 from flatgrad.ad.primitives.control.loop import INDEX, Trip, run_loop
 from flatgrad.ad.primitives.control.policies import UNBOUNDED
@@ -21,7 +21,7 @@ from flatgrad.ad.python.memory.joining import any_part, general
 from flatgrad.ad.python.memory.lists import row_bytes
 from flatgrad.ad.python.memory.promotion import written
 from flatgrad.ad.python.memory.session import local
-from flatgrad.ad.python.memory.slots import ANYTHING, Elements, Items
+from flatgrad.ad.python.memory.slots import ANYTHING, ArrayContents, Items
 from flatgrad.ad.python.rewriting import Ending
 
 BUDGET = 256  # operations that a nest of loops may come to when it is unrolled
@@ -92,7 +92,9 @@ class _Commit:
             go, *new = self.body.closure(i, *carry)
             return go, new, []
 
-        return run_loop(trip, limit, self.entry.values, go=self.trial.start.is_(Ending.NEXT)).flat()
+        count, go = self.trial.count, self.trial.start.is_(Ending.NEXT)
+        most = bound(count) if count is not None and has_bound(count) else None
+        return run_loop(trip, limit, self.entry.values, go=go, most=most).flat()
 
     def _decline_if_small(self, whole: Closure) -> None:
         size = sum(1 for _ in self.body.closure.graph.walk())
@@ -185,7 +187,7 @@ class _Commit:
         owners = [getattr(storage, "container", storage) for storage in entry]
         for carried in trial.carried.values():
             slot = carried.slot
-            is_restored = type(slot) is Elements and slot.owner in restored
+            is_restored = type(slot) is ArrayContents and slot.owner in restored
             if is_restored or not _is_lost(carried.form) or not self._is_needed(carried):
                 continue
             if any(slot.owner is owner for owner in owners):
@@ -200,7 +202,7 @@ class _Commit:
         spoiled = set()
         for carried, _ in self.spans:
             slot, form = carried.slot, self._final_form(carried)
-            if type(slot) is Elements and slot.owner in restored and _is_lost(form):
+            if type(slot) is ArrayContents and slot.owner in restored and _is_lost(form):
                 spoiled.add(slot.owner)
             else:
                 carrying.install(slot, form, given, slot.key in trial.own_keys)
@@ -230,4 +232,4 @@ class _Commit:
 
 def _was_lost(carried: Carried) -> bool:
     entry = carried.entry
-    return _is_lost(general(TracedArray(entry) if type(carried.slot) is Elements else entry))  # type: ignore[arg-type]
+    return _is_lost(general(TracedArray(entry) if type(carried.slot) is ArrayContents else entry))  # type: ignore[arg-type]

@@ -58,6 +58,7 @@ class Looping:
         self.done, self.peels, self.first_node = 0, 2, _recorded()
         self.items: Iterator[Any] | None = None
         self.verdict: Declined | None = None  # why it is being unrolled
+        self.is_compiled = False
         self.next_look = 1  # the trip at which to ask again whether it has grown too large
 
     def run(self) -> Exit:
@@ -77,6 +78,7 @@ class Looping:
                     state.unrolling = f"The loop at {self.site.where} is unrolled, because it {self.verdict.reason}"
                 if not self._run_trip(left):
                     break
+            self._report()
             if self.verdict and self.key:
                 now.verdicts[self.key] = self.verdict.reason
         finally:
@@ -84,6 +86,16 @@ class Looping:
             if _recorded() - self.first_node < 4 * commits.BUDGET:  # a large one may yet be to blame for a warning
                 state.unrolling = saved[2]
         return self.ending.renamed(Ending.NEXT, Ending.DONE)
+
+    def _report(self) -> None:
+        """For ``explain``. A loop that has recorded nothing has left no trace in the program."""
+        if state.loops is None or (_recorded() == self.first_node and not self.is_compiled):
+            return
+        if self.is_compiled:
+            what = "loop compiled once" + f", after {self.done} unrolled" * bool(self.done)
+        else:
+            what = f"loop unrolled {self.done} times, because it {(self.verdict and self.verdict.reason) or 'is short'}"
+        state.loops[self.site.where] = what
 
     def _is_forced(self, left: Integer | None) -> bool:
         """Whether unrolling would never end."""
@@ -135,7 +147,7 @@ class Looping:
         else:
             if trial.leaves_last:
                 self.ending = self.trip(self.series.at(done + trial.count))  # type: ignore[operator]
-            self.verdict = None
+            self.verdict, self.is_compiled = None, True
             return True
         if verdict.peel and self.peels:
             self.peels, self.verdict = self.peels - 1, None

@@ -6,7 +6,7 @@ from types import CellType, FunctionType
 from flatgrad.ad.python.memory.forms import Form, Given, Taken, holds_rows
 from flatgrad.ad.python.memory.regions import is_outside
 from flatgrad.ad.python.memory.session import local
-from flatgrad.ad.python.memory.slots import Box, Elements, Items, Location, Variable
+from flatgrad.ad.python.memory.slots import ArrayContents, Box, Items, Location, Variable
 from flatgrad.ad.python.memory.standins import rows_of
 from flatgrad.ad.python.rewriting import Ending, Site
 
@@ -37,7 +37,7 @@ def take(slots: Sequence[Location], forms: Sequence[Form], contents: Sequence[ob
 def install(slot: Location, form: Form, given: Given, is_own: bool) -> None:
     """Fill a slot. A region further out must know, unless the slot is the running function's own variable."""
     value = form.build(given)
-    if type(slot) is Elements:
+    if type(slot) is ArrayContents:
         slot.owner.unlock()
     elif not is_own and type(slot) is not Box and is_outside(slot.owner):
         local.now.regions[-1].note(slot)

@@ -18,7 +18,7 @@ from flatgrad.ad.python.memory.forms import Composite, Form, Gone, Leaf, Listed,
 from flatgrad.ad.python.memory.promotion import is_awake, read
 from flatgrad.ad.python.memory.regions import Region
 from flatgrad.ad.python.memory.session import is_older
-from flatgrad.ad.python.memory.slots import ANYTHING, Elements, Items, Location
+from flatgrad.ad.python.memory.slots import ANYTHING, ArrayContents, Items, Location
 from flatgrad.ad.python.memory.standins import Choice, Spoiled, rows_of
 from flatgrad.ad.python.memory.views import owner_of
 from flatgrad.ad.python.rewriting import is_library
@@ -104,7 +104,7 @@ def form_in(slot: Location, value: Any, before: object, region: Region) -> Form 
     """The form of what a slot holds, which held ``before`` when the region began."""
     if value is ANYTHING:
         return None
-    if type(slot) is Elements:
+    if type(slot) is ArrayContents:
         reason = _why_lost(value)
         return Raw(type_of(value), reason is not None, reason or "")
     if type(slot) is Items:

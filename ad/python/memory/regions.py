@@ -13,7 +13,7 @@ from flatgrad.ad.core.graph import HigherOrder, Stage, Staged, Var
 from flatgrad.ad.core.types import Params, Value, Values
 from flatgrad.ad.numpy.handle import Storage
 from flatgrad.ad.python.memory.session import is_older, local
-from flatgrad.ad.python.memory.slots import Elements, Location
+from flatgrad.ad.python.memory.slots import ArrayContents, Location
 
 
 class Uncarried(BaseException):
@@ -58,7 +58,7 @@ class Region(Stage):
         while isinstance(stage, Region) and stage is not storage.stage:
             stage = stage.parent
         if stage is storage.stage:
-            self.note(Elements(storage))
+            self.note(ArrayContents(storage))
         return stage is storage.stage
 
     def holds(self, storage: Storage) -> bool:

@@ -108,7 +108,7 @@ class Items(Location):
         return "a list"
 
 
-class Elements(Location):
+class ArrayContents(Location):
     """All that an array holds, as a value."""
 
     owner: Storage

@@ -1,0 +1,174 @@
+"""What the compiler made of a function, and where its time goes, by the user's lines."""
+
+import copy
+import ctypes
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from flatgrad.ad.compiler.ir import nodes as ir
+from flatgrad.ad.compiler.ir import walks
+from flatgrad.ad.compiler.ir.nodes import Body, Builtin, LoopKind
+from flatgrad.ad.compiler.pipeline import Compiled
+from flatgrad.ad.compiler.program import CallStep, LoopStep, MapStep, ProductStep, Program, Step, walk
+from flatgrad.ad.core.errors import SourceLine
+
+_SAMPLED_FOR, _BETWEEN_SAMPLES = 0.5, 1e-4  # seconds
+_ELSEWHERE = "elsewhere"
+
+
+def _table(head: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(head, *rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in [head, *rows])
+
+
+def _bytes(count: float) -> str:
+    return next(f"{count / size:.3g} {unit}" for unit, size in _UNITS if count >= size or size == 1)
+
+
+def _seconds(count: float) -> str:
+    return (
+        next(f"{count / size:.3g} {unit}" for unit, size in _TIMES if count >= size or size == 1e-6) if count else "-"
+    )
+
+
+_UNITS = (("GB", 1e9), ("MB", 1e6), ("kB", 1e3), ("bytes", 1))
+_TIMES = (("s", 1), ("ms", 1e-3), ("µs", 1e-6))
+
+
+class Finding(NamedTuple):
+    line: str
+    what: str
+
+
+@dataclass(frozen=True, repr=False)
+class Explanation:
+    """``rows`` has a line such as ``model.py:14`` and what became of it. ``memory`` is the bytes that a call needs
+    beside its arguments; with ``grows``, loops of unknown length save more."""
+
+    rows: Sequence[Finding]
+    memory: int
+    grows: bool
+
+    def __repr__(self) -> str:
+        more = ", and what loops of run-time length save" * self.grows
+        return f"{_table(['Line', 'What became of it'], self.rows)}\nMemory: {_bytes(self.memory)}{more}"
+
+
+class Timing(NamedTuple):
+    line: str
+    forward: float
+    backward: float
+
+
+@dataclass(frozen=True, repr=False)
+class Profile:
+    """``rows`` has each line's seconds per call, the slowest first. ``total`` is their sum."""
+
+    rows: Sequence[Timing]
+    total: float
+
+    def __repr__(self) -> str:
+        rows = [
+            (line, _seconds(forward), _seconds(backward), f"{(forward + backward) / self.total:.0%}")
+            for line, forward, backward in self.rows
+        ]
+        return f"{_table(['Line', 'Forward', 'Backward', 'Share'], rows)}\nOne call: {_seconds(self.total)}"
+
+
+def _on_cpu(
+    body: Body, calls: Sequence[CallStep], outer: SourceLine | None = None
+) -> Iterator[tuple[SourceLine | None, str]]:
+    for statement in body:
+        line = statement.line or outer
+        match statement:
+            case ir.For(kind=LoopKind.THREADS | LoopKind.LANES):
+                yield line, statement.kind.value
+            case ir.Invoke(ir.Procedure() as kernel):
+                is_vector = any(getattr(s, "kind", None) is LoopKind.LANES for s in walks.statements(kernel.body))
+                yield from {(s.line or line, "lanes") for s in walks.statements(kernel.body) if is_vector}
+            case ir.Invoke(ir.Library(name, ProductStep())):
+                yield line, "BLAS" if name == "blas" else "lanes"
+            case ir.Invoke(Builtin.HOST, args):
+                yield line, f"back to Python for {calls[ir.known(args[0]) or 0].node.primitive.name}"
+        for inner in walks.bodies(statement):
+            yield from _on_cpu(inner, calls, line)
+
+
+def _on_gpu(program: Program, launches: Mapping[Step, object]) -> Iterator[tuple[SourceLine | None, str]]:
+    for step in walk(program.body.steps):
+        if step in launches:
+            yield step.line, "a kernel on the GPU"
+        elif isinstance(step, CallStep) and step.routine is None:
+            yield step.line, f"back to Python for {step.node.primitive.name}"
+
+
+def _saved(steps: Sequence[Step]) -> int:
+    """The bytes that loops save, as far as their trips have bounds."""
+    total = 0
+    for step in steps:
+        inner = max((_saved(block.steps) for block in step.blocks), default=0)
+        count = step.size if isinstance(step, MapStep) else (step.most or 0) if isinstance(step, LoopStep) else 1
+        own = step.record()[1] if isinstance(step, LoopStep) and step.ys else 0
+        total += count * own + inner * (1 if isinstance(step, LoopStep | MapStep) and step.frees_tapes else count)
+    return total
+
+
+def _order(line: str) -> tuple[str, int]:
+    file, _, number = line.rpartition(":")
+    return (file, int(number)) if number.isdigit() else ("~", 0)
+
+
+def explain(compiled: Any, loops: Mapping[str, str]) -> Explanation:
+    """``loops`` says what became of each Python loop."""
+    program, code = compiled.program, compiled.code
+    steps = [step for step in walk(program.body.steps) if isinstance(step, LoopStep)]
+    is_cpu = isinstance(compiled, Compiled)
+    found = _on_cpu(code.main.body, code.calls) if is_cpu else _on_gpu(program, code.launches)
+    notes: dict[str, dict[str, None]] = {line: {what: None} for line, what in loops.items()}
+    for step in steps:
+        notes.setdefault(str(step.line or _ELSEWHERE), {"loop compiled once": None})
+    for line, what in sorted(found, key=lambda pair: pair[1]):
+        notes.setdefault(str(line or _ELSEWHERE), {})[what] = None
+    rows = [Finding(line, "; ".join(notes[line])) for line in sorted(notes, key=_order)]
+    memory = (code.arena_size if is_cpu else code.plan.size) + sum(view.buffer.nbytes for view in program.new_outputs)
+    return Explanation(rows, memory + _saved(program.body.steps), any(s.ys and s.most is None for s in steps))
+
+
+def profile(compiled: Compiled, call: Callable[[Compiled], object]) -> Profile:
+    """``call`` runs a twin of the code that tells its line, over and over, while a thread looks where it is."""
+    lines: dict[SourceLine | None, int] = {}
+    twin = compiled.with_code(code := copy.copy(compiled.code))
+    code.render(lines)
+    if twin.launch is None:
+        raise RuntimeError("profile needs a C compiler")
+    call(twin)
+    position = ctypes.POINTER(ctypes.c_int64).in_dll(code.library, "fg_position")
+    samples, done = Counter[int | None](), threading.Event()
+
+    def sample() -> None:
+        while not done.wait(_BETWEEN_SAMPLES):
+            seen = ctypes.cast(position, ctypes.c_void_p).value
+            samples[ctypes.c_int64.from_address(seen).value if seen else None] += 1
+
+    sampler, start, times = threading.Thread(target=sample), time.perf_counter(), list[float]()
+    sampler.start()
+    try:
+        while not times or time.perf_counter() - start < _SAMPLED_FOR:
+            before = time.perf_counter()
+            call(twin)
+            times.append(time.perf_counter() - before)
+    finally:
+        done.set()
+        sampler.join()
+    total, count = min(times), sum(samples[number] for number in lines.values())
+    shares: dict[str, list[float]] = {}
+    for line, number in lines.items():
+        if line and (samples[number] or not count):
+            shares.setdefault(str(line), [0, 0])[line.backward] += total * (
+                samples[number] / count if count else 1 / len(lines)
+            )
+    return Profile(sorted((Timing(line, *both) for line, both in shares.items()), key=lambda row: -sum(row[1:])), total)

@@ -1,0 +1,7 @@
+/* For jitted.profile: while the program runs, another thread looks where fg_position points for the line that it is at. */
+
+volatile i64 *volatile fg_position;
+
+#define FG_AT(line) *(volatile i64 *)&context->report.position = line
+#define FG_BEGIN() FG_AT(-1), fg_position = &context->report.position
+#define FG_END() fg_position = 0

@@ -1,0 +1,171 @@
+"""Arrays that are never put together: rolled and padded ones, read through their parts by elementwise kernels."""
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from flatgrad.ad.compiler.program import Box, View
+from flatgrad.ad.core import ArrayType, Primitive, Shape, shapes
+from flatgrad.ad.core.graph import Atom, Graph, Node, Var, variables
+from flatgrad.ad.primitives.elementwise import Elementwise, accumulate, add
+from flatgrad.ad.primitives.indexing import Region, slice_, update
+
+SMALLEST = 1024  # elements; for fewer, the edges cost more than a copy
+_MOST_OF_IT = 0.85
+_MOST_PATCHES = 9
+
+
+class Patchwork(NamedTuple):
+    """In each box it is that patch's view, and elsewhere ``ground``. A view has the whole shape, but is read only
+    within its box."""
+
+    ground: View
+    patches: Sequence[tuple[Box, View]]
+
+    def slice(self, region: Box) -> "Patchwork":
+        def cut(box: Box) -> Box:
+            pairs = zip(box, region, strict=True)
+            return tuple(range(max(a.start, b.start) - b.start, min(a.stop, b.stop) - b.start) for a, b in pairs)
+
+        return Patchwork(self.ground, [(cut(box), view.slice(region)) for box, view in self.patches if all(cut(box))])
+
+
+def joined(parts: Sequence[View | Patchwork], lengths: Sequence[int], axis: int, shape: Shape) -> Patchwork | None:
+    """A concatenation."""
+    grounds = [part.ground if isinstance(part, Patchwork) else part for part in parts]
+    ground = next((view.select([]) for view in grounds if view.buffer.literal is not None), None)
+    patches: list[tuple[Box, View]] = []
+    for part, own, start, length in zip(
+        parts, grounds, itertools.accumulate(lengths, initial=0), lengths, strict=False
+    ):
+        whole = tuple(range(length if k == axis else n) for k, n in enumerate(shape))
+        is_ground = ground is not None and _same_literal(own, ground)
+        covered = sum(_size(box) for box, _ in part.patches) if isinstance(part, Patchwork) else -1
+        pieces = [] if is_ground or covered == _size(whole) else [(whole, own)]
+        for box, view in pieces + (list(part.patches) if isinstance(part, Patchwork) else []):
+            moved = tuple(range(r.start + start, r.stop + start) if k == axis else r for k, r in enumerate(box))
+            view = view.broadcast(tuple(map(len, whole)))
+            patches += [
+                (moved, View(view.buffer, shape, view.strides, view.offset - start * view.strides[axis]))
+            ] * all(moved)
+    if len(patches) > _MOST_PATCHES:
+        return None
+    return Patchwork(ground or View.of_literal(grounds[0].dtype.type(0)), patches)
+
+
+def _size(box: Box) -> int:
+    return math.prod(len(side) for side in box)
+
+
+def _same_literal(a: View, b: View) -> bool:
+    return a.buffer.literal is not None and a.buffer.literal.tobytes() == b.buffer.literal.tobytes()
+
+
+def is_box(region: Region) -> bool:
+    return all(isinstance(part, range) and part.step == 1 and part for part in region)
+
+
+def is_most_of(region: Region, shape: Shape) -> bool:
+    size = math.prod(shape)
+    return size >= SMALLEST and is_box(region) and math.prod(map(len, region)) >= _MOST_OF_IT * size  # type: ignore[arg-type]
+
+
+def around(inside: Box, shape: Shape) -> list[Box]:
+    """Boxes that cover the rest."""
+    slabs = [
+        (*inside[:axis], side, *map(range, shape[axis + 1 :]))
+        for axis, part in enumerate(inside)
+        for side in (range(part.start), range(part.stop, shape[axis]))
+    ]
+    return [slab for slab in slabs if all(slab)]
+
+
+def never_joined(graph: Graph) -> set[Var]:
+    """The concatenations, and slices of them, that only elementwise operations read, and that are mostly one part."""
+    needed, found = set(variables(graph.outputs)), set()
+    for node in reversed(graph.nodes):
+        out = node.outputs[0] if node.outputs else None
+        if out is not None and out not in needed and _is_patchwork(node):
+            found.add(out)
+        elif isinstance(node.primitive, Elementwise) and out is not None:
+            needed.update(var for var in variables(node.inputs) if var.shape != out.shape)
+        else:
+            needed.update(variables(node.inputs))
+    return found
+
+
+def _is_patchwork(node: Node) -> bool:
+    if node.primitive is slice_:
+        return is_box(node.params["region"])
+    size = math.prod(node.outputs[0].shape)
+    if node.primitive is not shapes.concatenate or size < SMALLEST or node.outputs[0].dtype.kind not in "fi":
+        return False
+    return max(math.prod(part.shape) for part in node.inputs) >= _MOST_OF_IT * size
+
+
+def reads_shifted(graph: Graph, write: Node) -> bool:
+    """Whether what is written into an array comes, elementwise, from other parts of it, as in a stencil."""
+    todo = variables(write.inputs[1:])
+    seen: set[Var] = set()
+    while todo and len(seen) < 64:
+        node = graph.makers.get(todo.pop())
+        if node and node.primitive is slice_ and node.inputs[0] is write.inputs[0]:
+            if node.params["region"] != write.params["region"]:
+                return True
+        elif node and isinstance(node.primitive, Elementwise):
+            todo += [var for var in variables(node.inputs) if var not in seen]
+            seen.update(todo)
+    return False
+
+
+def gather_sums(graph: Graph) -> Graph:
+    """Graph to graph: where several shifted parts are added into one array, as in a stencil's adjoint, each element
+    fetches its terms instead, so that one kernel makes one pass."""
+    uses = Counter([*(var for node in graph.nodes for var in variables(node.inputs)), *variables(graph.outputs)])
+    chains: dict[Var, list[Node]] = {}
+    for node in graph.nodes:
+        is_term = node.primitive is update and node.params["add"] and is_box(node.params["region"])
+        if is_term or node.primitive in (add, accumulate):
+            totals = [var for var in variables(node.inputs[: 1 if is_term else 2]) if uses[var] == 1 and var in chains]
+            chains[node.outputs[0]] = chain = chains.pop(totals[0]) if totals else []
+            chain += [node] * is_term
+    chosen = {
+        node.outputs[0]
+        for total, chain in chains.items()
+        if total.dtype.kind == "f" and sum(is_most_of(node.params["region"], total.shape) for node in chain) > 1
+        for node in chain
+        if _is_edge_or_most(node.params["region"], total.shape) and len(chain) <= 32
+    }
+    nodes = []
+    for node in graph.nodes:
+        if node.graphs:
+            node = node._replace(params={**node.params, "graphs": tuple(map(gather_sums, node.graphs))})
+        nodes += _padded_sum(node) if node.outputs and node.outputs[0] in chosen else [node]
+    return Graph(graph.inputs, nodes, graph.outputs)
+
+
+def _is_edge_or_most(region: Box, shape: Shape) -> bool:
+    slack = 1 - _MOST_OF_IT
+    sides = list(zip(region, shape, strict=True))
+    return all(len(r) >= _MOST_OF_IT * n or r.stop <= slack * n or r.start >= n - slack * n for r, n in sides)
+
+
+def _padded_sum(node: Node) -> list[Node]:
+    """The padding is -0, which changes no sum."""
+    (total, part), (out,) = node.inputs, node.outputs
+    nodes: list[Node] = []
+
+    def made(primitive: Primitive, inputs: Sequence[Atom], shape: Sequence[int], /, **params: object) -> Var:
+        var = Var(ArrayType(tuple(shape), out.dtype), out.line)
+        nodes.append(Node(primitive, inputs, params, [var]))
+        return var
+
+    for axis, (side, length) in enumerate(zip(node.params["region"], out.shape, strict=True)):
+        pads = [(*part.shape[:axis], n, *part.shape[axis + 1 :]) for n in (side.start, length - side.stop)]
+        before, after = ([made(shapes.broadcast, [-out.dtype.type(0)], s, shape=s)] if s[axis] else [] for s in pads)
+        if before or after:
+            shape = (*part.shape[:axis], length, *part.shape[axis + 1 :])
+            part = made(shapes.concatenate, [*before, part, *after], shape, axis=axis)
+    return [*nodes, Node(add, [total, part], {}, [out])]

@@ -1,0 +1,61 @@
+"""C for the CPU's runtime."""
+
+from flatgrad.ad.compiler import products
+from flatgrad.ad.compiler.ir import nodes as ir
+from flatgrad.ad.compiler.ir.nodes import Body, Builtin, LoopKind, Procedure
+from flatgrad.ad.compiler.program import ProductStep
+from flatgrad.ad.compiler.render.c import TASK, Renderer, table
+from flatgrad.ad.compiler.text import Source, braced
+from flatgrad.ad.core.errors import SourceLine
+
+
+class CpuRenderer(Renderer):
+    """``entry`` names the program's function. With ``lines``, the code keeps the number of the user's line that it
+    is at where ``fg_position`` points, and the lines are added to that dict."""
+
+    def __init__(self, main: Procedure, vector_bytes: int, lines: dict[SourceLine | None, int] | None = None) -> None:
+        super().__init__(Source("cpu.h", "base.h", "context.h", *["profile.h"] * (lines is not None)))
+        self.vector_bytes, self.lines, self._is_in_lanes = vector_bytes, lines, False
+        self.names[main.parameters[0]] = "arena"
+        body = [*["FG_BEGIN();"] * (lines is not None), *self.body(main.body), *["FG_END();"] * (lines is not None)]
+        self.entry = self.source.function("int", "program", TASK, [*body, "return 0;"])
+
+    def body(self, body: Body) -> list[str]:
+        if self.lines is None or self._is_in_lanes:
+            return super().body(body)
+        text, last = [], None
+        for statement in body:
+            if statement.line and statement.line != last:
+                text.append(f"FG_AT({self.lines.setdefault(statement.line, len(self.lines))});")
+            self._is_in_lanes = getattr(statement, "kind", None) is LoopKind.LANES
+            text += self.statement(statement)
+            self._is_in_lanes, last = (
+                False,
+                None if isinstance(statement, ir.For | ir.While | ir.If) else statement.line or last,
+            )
+        return text
+
+    def function(self, function: Procedure) -> str:
+        lines, self.lines = self.lines, None
+        name = super().function(function)
+        self.lines = lines
+        return name
+
+    def call(self, call: ir.Invoke) -> list[str]:
+        if call.callee is not Builtin.HOST:
+            return super().call(call)
+        number, *addresses = map(self.expr, call.args)
+        return braced("", [table(addresses), f"FG_TRY(context->host(context, {number}, table));"])
+
+    def product(self, name: str, product: ProductStep, arrays: list[str]) -> str:
+        if name == "blas":
+            function = self.product_function("FG_KERNEL", product, products.by_blas(product, self.source), context=True)
+            return f"{function}(context, {', '.join(arrays)});"
+        lines = products.in_registers(product, self.source, self.vector_bytes)
+        return f"{self.product_function('FG_PRODUCT', product, lines)}({', '.join(arrays)});"
+
+    def parallel(self, loop: ir.For) -> list[str]:
+        name, addresses = self.member(loop)
+        arena = f"{self.expr(loop.scratch.address)}, {loop.scratch.size}" if loop.scratch else "0, 0"
+        run = f"FG_MAP({name}, table, {arena}, {self.expr(loop.stop)}, {int(loop.kind is LoopKind.THREADS)});"
+        return braced("", [addresses, run])

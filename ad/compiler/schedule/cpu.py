@@ -1,0 +1,83 @@
+"""The CPU's schedule: one function for the whole program, which shares large steps out to threads."""
+
+from flatgrad.ad.compiler import products
+from flatgrad.ad.compiler.ir import nodes as ir
+from flatgrad.ad.compiler.ir.nodes import Builtin, Handle, LoopKind, Pointer, Procedure, Scalar, Statement, Style
+from flatgrad.ad.compiler.memory import Planner
+from flatgrad.ad.compiler.patchwork import around
+from flatgrad.ad.compiler.program import WORLD, CallStep, Kernel, MapStep, ProductStep, Program, Step, walk
+from flatgrad.ad.compiler.schedule import stencils
+from flatgrad.ad.compiler.schedule.cost import cost
+from flatgrad.ad.compiler.schedule.elements import Elements
+from flatgrad.ad.compiler.schedule.nests import Nest
+from flatgrad.ad.compiler.schedule.products import outside_maps, split_products
+from flatgrad.ad.compiler.schedule.steps import ZERO, Sequencer, builtin, runtime
+from flatgrad.ad.primitives.elementwise import TABLE
+
+THREADS_FROM = 400_000  # operations from which a step is worth sharing out
+_CHUNKS = 32  # per kernel
+
+
+class CpuSchedule(Sequencer):
+    """``main`` is the program before any pass. ``blas`` has the products that are left to BLAS."""
+
+    def __init__(self, program: Program) -> None:
+        super().__init__()
+        found = [step for step in outside_maps(program.body.steps) if isinstance(step, ProductStep)]
+        self.blas: set[Step] = set()
+        self._shareable: set[Step] = set()
+        if any(products.wants_blas(step, products.BLAS_FROM) for step in found):
+            # Its threads spin while idle, and would starve ours.
+            self.blas.update(step for step in found if products.wants_blas(step, products.BLAS_TOO))
+        else:
+            split_products(program.body)
+            self._shareable.update(outside_maps(program.body.steps))
+        plan, arena = Planner().plan(program.body), Pointer(Handle.BYTE)
+        self.arena_size = plan.size
+        body: list[Statement] = [
+            ir.Point(self.new(buffer), builtin(Builtin.ARGUMENT, Handle.BYTE, number))
+            for number, buffer in enumerate(program.parameters)
+        ]
+        body += self.task(program.body, plan, arena, False)
+        self.main = Procedure([arena], body, Style.ENTRY, frozenset({arena}), may_fail=True)
+
+    def kernel(self, kernel: Kernel) -> list[Statement]:
+        may_share = kernel in self._shareable and WORLD not in kernel.writes
+        if not kernel.has_boxes:
+            return self._plain(kernel, may_share)
+        inside, elements = stencils.inside_of(kernel), Elements(kernel, self.checks)
+        edges = Nest(elements, len(elements.shape)).function(Style.KERNEL)
+        body = self._plain(stencils.restricted(kernel, inside), may_share)
+        for box in around(inside, kernel.shape):
+            ends = [ir.integer(end) for axis in elements.axes for end in (box[axis].start, box[axis].stop)]
+            body.append(ir.Invoke(edges, [*elements.arguments(self.pointer), *ends]))
+        return body
+
+    def _plain(self, kernel: Kernel, may_share: bool) -> list[Statement]:
+        whole = super().kernel(kernel)
+        if not may_share or kernel.size < 64 or cost(whole) < THREADS_FROM:
+            return whole
+        elements = Elements(kernel, self.checks)
+        if elements.ordered or not elements.shape or elements.reduced[0]:
+            return whole
+        length = elements.shape[0]
+        size = -(-length // _CHUNKS)
+        size += -size % 64 if len(elements.shape) == 1 else 0
+        chunk = Scalar(ir.INT)
+        end = ir.Apply(TABLE["minimum"], [ir.affine((chunk, size), offset=size), ir.integer(length)], ir.INT)
+        arguments = [*elements.arguments(self.pointer), ir.affine((chunk, size)), end]
+        call = ir.Invoke(Nest(elements, 1).function(Style.KERNEL), arguments, line=kernel.line)
+        return [ir.For(chunk, ZERO, ir.integer(-(-length // size)), [call], LoopKind.THREADS)]
+
+    def product_kind(self, product: ProductStep) -> str:
+        return "blas" if product in self.blas else "product"
+
+    def map(self, step: MapStep, offset: int | None = None) -> ir.For:
+        loop = super().map(step, offset)
+        calls_host = any(isinstance(inner, CallStep) and inner.routine is None for inner in walk([step]))
+        if step in self._shareable and not calls_host and cost([loop]) >= THREADS_FROM:
+            loop.kind = LoopKind.THREADS
+        return loop
+
+    def host(self, call: CallStep, number: int) -> Statement:
+        return runtime(Builtin.HOST, number, *map(self.address, call.operands + call.results))

@@ -1,0 +1,99 @@
+"""The loops of a kernel for one thread: which gets the vectors, which are unrolled, and where totals are kept."""
+
+import math
+from collections.abc import Sequence
+
+from flatgrad.ad.compiler.ir import nodes as ir
+from flatgrad.ad.compiler.ir.nodes import Body, Expr, LoopKind, Pointer, Procedure, Scalar, Statement, Style
+from flatgrad.ad.compiler.passes.invariants import hoist_invariants
+from flatgrad.ad.compiler.program import Op
+from flatgrad.ad.compiler.schedule.elements import TINY, Elements, combined
+
+_UNROLLED = 32  # elements up to which the loops that have no whole vectors are all unrolled
+
+
+class Nest:
+    """The outermost ``open`` loops run between ends that the caller gives."""
+
+    def __init__(self, elements: Elements, open: int = 0) -> None:
+        self.elements, shape = elements, elements.shape
+        self.ends = [(Scalar(ir.INT), Scalar(ir.INT)) for _ in range(open)]
+        self.rank = len(shape)
+        self.first_reduced = elements.reduced.index(True) if True in elements.reduced else None
+        self.in_registers = bool(elements.reduces) and elements.reduced[-1]
+        self.lanes = 0  # of separate totals along the innermost axis, which vectorise and round less
+        if self.in_registers and not elements.ordered and shape[-1] >= 16:
+            self.lanes = 8 if shape[-1] < 128 else 32
+        self.vector = self.rank - 1 - (self.rank > 1 and shape[-1] <= TINY)
+        if elements.ordered or (self.rank and elements.reduced[self.vector]):
+            self.vector = -1
+        self.unrolled = self.vector + 1 if self.vector >= 0 else self.rank  # the first axis that is
+        if math.prod(shape) <= _UNROLLED and math.prod(shape) * len(elements.ops) <= 8 * _UNROLLED:
+            self.unrolled = 0
+            if self.rank and (shape[-1] % 4 or self.vector != self.rank - 1):
+                self.vector = -1
+        self.totals = {op: Pointer(op.dtype) for op in elements.reduces if self.in_registers}
+
+    def function(self, style: Style) -> Procedure:
+        elements = self.elements
+        parameters = [*elements.parameters, *(end for pair in self.ends for end in pair)]
+        return hoist_invariants(Procedure(parameters, self.body(), style, elements.written, elements.may_fail))
+
+    def element(self, lane: Expr) -> list[Statement]:
+        def statement(op: Op) -> Statement:
+            if op not in self.totals:
+                return self.elements.statement(op)
+            total = combined(op, ir.Load(self.totals[op], lane), self.elements.names[op.args[0]])
+            return ir.Store(self.totals[op], lane, total, line=op.line)
+
+        return list(map(statement, self.elements.ops))
+
+    def body(self, axis: int = 0) -> list[Statement]:
+        """What runs inside ``axis`` loops."""
+        if axis == self.rank:
+            return self.element(ir.integer(0))
+        loop = self._by_lanes(axis) if self.lanes and axis == self.rank - 1 else [self._loop(axis, self.body(axis + 1))]
+        return [*self._start(), *loop, *self._finish()] if axis == self.first_reduced else loop
+
+    def _loop(self, axis: int, body: Body) -> Statement:
+        length = self.elements.shape[axis]
+        start, stop = self.ends[axis] if axis < len(self.ends) else (ir.integer(0), ir.integer(length))
+        is_unrolled = axis >= max(self.unrolled, len(self.ends))
+        kind = LoopKind.LANES if axis == self.vector else LoopKind.UNROLLED if is_unrolled else LoopKind.SERIAL
+        return ir.For(self.elements.counters[axis], start, stop, body, kind, length)
+
+    def _by_lanes(self, axis: int) -> list[Statement]:
+        counter, (whole, rest) = self.elements.counters[axis], divmod(self.elements.shape[axis], self.lanes)
+        stretch, lane = Scalar(ir.INT), Scalar(ir.INT)
+
+        def lanes(count: int, first: Expr) -> Statement:
+            return _lanes(
+                lane, count, [ir.Let(counter, ir.affine((first, self.lanes), (lane, 1))), *self.element(lane)]
+            )
+
+        main = ir.For(stretch, ir.integer(0), ir.integer(whole), [lanes(self.lanes, stretch)])
+        return [main, *([lanes(rest, ir.integer(whole))] if rest else [])]
+
+    def _start(self) -> list[Statement]:
+        elements, lane = self.elements, Scalar(ir.INT)
+        if not self.in_registers:
+            return [self._loop(self.rank - 1, [elements.store(op, ir.Const(op.detail)) for op in elements.reduces])]
+        starts = [ir.Store(total, lane, ir.Const(op.detail)) for op, total in self.totals.items()]
+        return [
+            *(ir.Alloc(total, self.lanes or 1) for total in self.totals.values()),
+            _lanes(lane, self.lanes or 1, starts),
+        ]
+
+    def _finish(self) -> list[Statement]:
+        result: list[Statement] = []
+        for halving in range(1, int(math.log2(self.lanes or 1)) + 1):
+            half, lane = self.lanes >> halving, Scalar(ir.INT)
+            pairs = [
+                (op, ir.Load(t, lane), ir.Load(t, ir.affine((lane, 1), offset=half))) for op, t in self.totals.items()
+            ]
+            result.append(_lanes(lane, half, [ir.Store(a.pointer, lane, combined(op, a, b)) for op, a, b in pairs]))
+        return result + [self.elements.store(op, ir.Load(total, ir.integer(0))) for op, total in self.totals.items()]
+
+
+def _lanes(lane: Scalar, count: int, body: Sequence[Statement]) -> Statement:
+    return ir.For(lane, ir.integer(0), ir.integer(count), body, LoopKind.LANES if count > 2 else LoopKind.UNROLLED)

@@ -1,0 +1,214 @@
+"""Blocks of steps as the statements of one thread. A target adds its forms of large kernels and of host calls."""
+
+from collections.abc import Sequence
+
+from flatgrad.ad.compiler.ir import nodes as ir
+from flatgrad.ad.compiler.ir import walks
+from flatgrad.ad.compiler.ir.nodes import Body, Builtin, Expr, Handle, LoopKind, Pointer, Scalar, Statement, Style
+from flatgrad.ad.compiler.memory import Plan
+from flatgrad.ad.compiler.program import (
+    Block,
+    BranchStep,
+    Buffer,
+    CallStep,
+    Kernel,
+    LoopStep,
+    MapStep,
+    ProductStep,
+    Step,
+    View,
+    walk,
+)
+from flatgrad.ad.compiler.schedule.cost import cost
+from flatgrad.ad.compiler.schedule.elements import Elements, constant
+from flatgrad.ad.compiler.schedule.nests import Nest
+from flatgrad.ad.core.graph import Node
+from flatgrad.ad.primitives.elementwise import TABLE, where
+
+_INLINED = 32  # elements up to which a kernel is inlined, so that its operands can stay in registers
+_MOST_INLINED = 2000  # steps in a function, past which the C compiler would take too long
+_BETWEEN_POLLS = 10**8  # operations that a loop may take without a look for Ctrl-C
+ZERO = ir.integer(0)
+
+
+def builtin(name: Builtin, dtype: ir.Type, *args: Expr | int) -> Expr:
+    return ir.Apply(name, [ir.integer(arg) if isinstance(arg, int) else arg for arg in args], dtype)
+
+
+def runtime(name: Builtin, *args: Expr | int) -> Statement:
+    return ir.Invoke(name, [ir.integer(arg) if isinstance(arg, int) else arg for arg in args])
+
+
+class Sequencer:
+    """``checks`` and ``calls`` number the checks that the statements may report, and their calls of the host."""
+
+    def __init__(self) -> None:
+        self.checks: list[Node] = []
+        self.calls: list[CallStep] = []
+        self.pointers: dict[Buffer, Pointer] = {}
+        self.plan, self.arena, self.inlines = Plan(), Pointer(Handle.BYTE), False
+
+    def task(self, block: Block, plan: Plan, arena: Pointer, repeats: bool) -> list[Statement]:
+        """A block that has a plan of its own."""
+        steps = list(walk(block.steps))
+        saved, self.plan, self.arena = (self.plan, self.arena, self.inlines), plan, arena
+        self.inlines = (repeats or any(isinstance(step, LoopStep) for step in steps)) and len(steps) <= _MOST_INLINED
+        body = self.block(block)
+        self.plan, self.arena, self.inlines = saved
+        return body
+
+    def pointer(self, buffer: Buffer) -> Pointer:
+        return self.pointers[buffer]
+
+    def new(self, buffer: Buffer) -> Pointer:
+        self.pointers[buffer] = Pointer(ir.type_in_ir(buffer.dtype))
+        return self.pointers[buffer]
+
+    def address(self, view: View, *terms: tuple[Expr, int]) -> ir.Address:
+        return ir.Address(self.pointer(view.buffer), ir.affine(*terms, offset=view.offset))
+
+    def scalar(self, view: View) -> Expr:
+        if view.buffer.literal is not None:
+            return constant(view.buffer)
+        return ir.Load(self.pointer(view.buffer), ir.integer(view.offset))
+
+    def put(self, view: View, value: Expr) -> Statement:
+        return ir.Store(self.pointer(view.buffer), ir.integer(view.offset), value)
+
+    def block(self, block: Block) -> list[Statement]:
+        body: list[Statement] = []
+        for buffer in block.buffers:
+            if buffer.home is not None:
+                body.append(ir.Point(self.new(buffer), ir.Address(self.pointer(buffer.home), ZERO)))
+            elif buffer in self.plan.locals:
+                body.append(ir.Alloc(self.new(buffer), max(buffer.size, 1)))
+            elif buffer in self.plan.offsets:
+                body.append(ir.Point(self.new(buffer), ir.Address(self.arena, ir.integer(self.plan.offsets[buffer]))))
+        for step in block.steps:
+            for statement in self.step(step):
+                statement.line = statement.line or step.line
+                body.append(statement)
+        return body
+
+    def step(self, step: Step) -> list[Statement]:
+        match step:
+            case Kernel() if step.size == 1 and not any(op.kind == "reduce" for op in step.ops):
+                elements = Elements(step, self.checks, self.pointer)
+                return list(map(elements.statement, step.ops))
+            case Kernel():
+                return self.kernel(step)
+            case ProductStep():
+                return self.product(step)
+            case CallStep(routine=None):
+                self.calls.append(step)
+                return [self.host(step, len(self.calls) - 1)]
+            case CallStep() if step.routine:
+                return [
+                    ir.Invoke(ir.Library(step.routine.name, step), [*map(self.address, step.operands + step.results)])
+                ]
+            case LoopStep():
+                return self.loop(step)
+            case BranchStep():
+                return [ir.If(self.scalar(step.predicate), *map(self.block, step.blocks))]
+            case MapStep():
+                return [self.map(step)]
+        return []
+
+    def kernel(self, kernel: Kernel) -> list[Statement]:
+        elements = Elements(kernel, self.checks)
+        style = Style.INLINE if self.inlines and kernel.size <= _INLINED else Style.KERNEL
+        return [ir.Invoke(Nest(elements).function(style), elements.arguments(self.pointer))]
+
+    def product(self, product: ProductStep) -> list[Statement]:
+        """One call for each matrix of the stack."""
+        counters = [Scalar(ir.INT) for _ in product.c.shape[:-2]]
+        views = (product.a, product.b, product.c)
+        arrays = [self.address(view, *zip(counters, view.strides, strict=False)) for view in views]
+        statement: Statement = ir.Invoke(ir.Library(self.product_kind(product), product), arrays, line=product.line)
+        for counter, length in reversed(list(zip(counters, product.c.shape, strict=False))):
+            statement = ir.For(counter, ZERO, ir.integer(length), [statement])
+        return [statement]
+
+    def product_kind(self, product: ProductStep) -> str:
+        return "product"
+
+    def host(self, call: CallStep, number: int) -> Statement:
+        raise NotImplementedError
+
+    def _repeated(self, owner: LoopStep | MapStep, body: Body) -> list[Statement]:
+        """One trip or member, which frees what the loops in it have saved."""
+        mark = Scalar(Handle.MARK)
+        start, end = ir.Let(mark, builtin(Builtin.MARK, Handle.MARK)), runtime(Builtin.RELEASE, mark)
+        return [start, *body, end] if owner.frees_tapes else list(body)
+
+    def map(self, step: MapStep, offset: int | None = None) -> ir.For:
+        member, arena, plan = Scalar(ir.INT), Pointer(Handle.BYTE), self.plan.members[step]
+        body: list[Statement] = [
+            ir.Point(self.new(element.buffer), self.address(whole, (member, whole.strides[0])))
+            for element, whole in step.parts
+        ]
+        body += self._repeated(step, self.task(step.body, plan, arena, step.size > 1))
+        body.append(runtime(Builtin.POLL, _work_of_a_trip(step)))
+        start = ir.Address(self.arena, ir.integer(self.plan.offsets[step] if offset is None else offset))
+        scratch = ir.Scratch(arena, start, plan.size)
+        return ir.For(member, ZERO, ir.integer(step.size), body, LoopKind.MEMBERS, scratch=scratch, line=step.line)
+
+    def loop(self, loop: LoopStep) -> list[Statement]:
+        limit, i = Scalar(ir.INT), Scalar(ir.INT)
+        trips = Scalar(ir.INT, mutable=not loop.is_counted)
+        most = self.scalar(loop.limit)
+        if loop.is_counted and not loop.go.buffer.literal:
+            most = ir.Apply(where, [self.scalar(loop.go), most, ZERO], ir.INT)
+        before: list[Statement] = [ir.Let(limit, most)]
+        trip: list[Statement] = [
+            ir.Let(i, ir.affine((limit, 1), (trips, -1), offset=-1) if loop.reverse else trips),
+            ir.Alloc(self.new(loop.counter.buffer), 1),
+            self.put(loop.counter, i),
+        ]
+        for element, whole in loop.xs:
+            before.append(ir.Let(sequence := Scalar(Handle.SEQUENCE), self.scalar(whole)))
+            place = builtin(Builtin.ELEMENT, Handle.BYTE, sequence, i, self.address(loop.blank))
+            trip.append(ir.Point(self.new(element.buffer), place))
+        made = Scalar(ir.INT) if loop.is_counted else trips
+        after: list[Statement] = [ir.Let(made, ir.Apply(TABLE["maximum"], [limit, ZERO], ir.INT))] * loop.is_counted
+        after.append(self.put(loop.trips, made))
+        if loop.ys:
+            self._add_tape(loop, limit, i, made, (before, trip, after))
+        for cycle in loop.rotations:
+            pointers = [self.pointer(buffer) for buffer in cycle]
+            homes = [Pointer(pointer.dtype) for pointer in pointers]
+            before += [ir.Point(home, ir.Address(pointer, ZERO)) for home, pointer in zip(homes, pointers, strict=True)]
+            after.append(ir.Restore(pointers, homes, cycle[0].size))
+        trip += self._repeated(loop, self.block(loop.body))
+        trip += [ir.Rotate([self.pointer(buffer) for buffer in cycle]) for cycle in loop.rotations]
+        work, is_innermost = (
+            _work_of_a_trip(loop),
+            not any(isinstance(s, ir.For | ir.While) for s in walks.statements(trip)),
+        )
+        if is_innermost and loop.most is not None and loop.most * cost(trip) <= _BETWEEN_POLLS:
+            after.append(runtime(Builtin.POLL, ir.affine((made, work))))
+        else:
+            trip.append(runtime(Builtin.POLL, work))
+        if loop.is_counted:
+            return [*before, ir.For(trips, ZERO, limit, trip, most=loop.most), *after]
+        has_trips = ir.Apply(TABLE["less"], [trips, limit], ir.BOOL)
+        condition = ir.Apply(TABLE["bitwise_and"], [has_trips, self.scalar(loop.go)], ir.BOOL)
+        trip.append(ir.Assign(trips, ir.affine((trips, 1), offset=1)))
+        return [*before, ir.Let(trips, ZERO), ir.While(condition, trip), *after]
+
+    def _add_tape(self, loop: LoopStep, limit: Expr, i: Expr, made: Expr, parts: Sequence[list[Statement]]) -> None:
+        """A loop that makes all its trips takes its tape at once. Another grows it as it goes."""
+        (before, trip, after), (offsets, size) = parts, loop.record()
+        tape = Scalar(Handle.TAPE, mutable=True)
+        before.append(ir.Let(tape, builtin(Builtin.NEW_TAPE, Handle.TAPE)))
+        least = limit if loop.is_counted else ir.affine((i, 1), offset=1)
+        (before if loop.is_counted else trip).append(runtime(Builtin.GROW, tape, size, least, limit))
+        for element, whole in loop.ys:
+            offset = offsets[element.buffer]
+            place = builtin(Builtin.RECORD, Handle.BYTE, tape, ir.affine((i, size), offset=offset))
+            trip.append(ir.Point(self.new(element.buffer), place))
+            after.append(self.put(whole, builtin(Builtin.SEQUENCE, Handle.SEQUENCE, tape, offset, size, made)))
+
+
+def _work_of_a_trip(owner: LoopStep | MapStep) -> int:
+    return min(sum(step.work for step in walk(owner.body.steps) if not step.blocks) + 10, 2**30)
