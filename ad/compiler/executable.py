@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from flatgrad.ad.compiler import machine, toolchain
+from flatgrad.ad.compiler import foreign, machine, toolchain
 from flatgrad.ad.compiler.code import CpuCode
 from flatgrad.ad.compiler.program import CallStep, LoopStep, Program, View, walk
 from flatgrad.ad.compiler.reports import REPORT, evaluate, failure
@@ -37,14 +37,12 @@ def _runtime(compiler: list[str]) -> ctypes.CDLL:
     return _runtimes[0]
 
 
-@functools.cache
-def _blas() -> np.ndarray:
-    from scipy.linalg import cython_blas
-
-    name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
-    pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-    capsules = [cython_blas.__pyx_capi__[routine] for routine in ("sgemm", "dgemm")]
-    return np.array([pointer(("PyCapsule_GetPointer", ctypes.pythonapi))(c, name(c)) for c in capsules], np.uint64)
+def _load(program: Program, source: str, compiler: list[str]) -> ctypes.CDLL:
+    foreign.provide_vector_maths(source, compiler)
+    library = toolchain.load(source, compiler)
+    weakref.finalize(library, _ctypes.dlclose, library._handle).atexit = False
+    foreign.bind(library, [s.routine for s in walk(program.body.steps) if isinstance(s, CallStep) and s.routine])
+    return library
 
 
 def _at(address: int, shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
@@ -79,8 +77,7 @@ def launcher(program: Program, code: CpuCode, compiler: list[str], weak: Sequenc
     A ``weak`` argument is a Python number. The function gives None, and does nothing, unless each array is
     contiguous, aligned and of the planned type, and each donated one is writable and overlaps no other.
     """
-    runtime, library = _runtime(compiler), toolchain.load(str(code.source), compiler)
-    weakref.finalize(library, _ctypes.dlclose, library._handle).atexit = False
+    runtime, library = _runtime(compiler), _load(program, str(code.source), compiler)
     inputs, code.library = program.inputs, library
     donated = {view.buffer for view in program.outputs} & {view.buffer for view in inputs}
     results = tuple((view.shape, view.dtype) for view in program.new_outputs)
@@ -92,7 +89,7 @@ def launcher(program: Program, code: CpuCode, compiler: list[str], weak: Sequenc
     steps = program.body.steps
     is_long = sum(step.work for step in steps) > _LONG or any(isinstance(step, LoopStep) for step in walk(steps))
     entry = ctypes.cast(library[code.entry], ctypes.c_void_p).value
-    plan = [entry, parameters.ctypes.data, arguments.ctypes.data, _blas().ctypes.data if code.blas else 0]
+    plan = [entry, parameters.ctypes.data, arguments.ctypes.data, foreign.blas().ctypes.data if code.blas else 0]
     plan += [
         len(inputs),
         len(results),

@@ -11,6 +11,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 from flatgrad.ad.compiler import cache
@@ -56,9 +57,13 @@ def vector_bytes() -> int:
     return 64 if "avx512f" in features and "-m" not in flags else 32 if "avx" in features else 16
 
 
-def load(source: str, compiler: list[str], kind: type[ctypes.CDLL] = ctypes.CDLL) -> ctypes.CDLL:
+def user_flags() -> list[str]:
+    return shlex.split(os.environ.get("FLATGRAD_CFLAGS", ""))
+
+
+def load(source: str, compiler: list[str], kind: Callable[[str], ctypes.CDLL] = ctypes.CDLL) -> ctypes.CDLL:
     """The library of this source: from the cache, or built now."""
-    command = [*compiler, *_FLAGS, *shlex.split(os.environ.get("FLATGRAD_CFLAGS", ""))]
+    command = [*compiler, *_FLAGS, *user_flags()]
     program = os.stat(compiler[0])
     key = hashlib.sha256(repr((command, program.st_size, program.st_mtime, _processor(), source)).encode()).hexdigest()
     folder = Path(tempfile.mkdtemp(prefix="flatgrad"))

@@ -242,6 +242,11 @@ class Routine(NamedTuple):
     integers: tuple[int, ...] = ()
     scratch: int = 0
 
+    @property
+    def is_foreign(self) -> bool:
+        """Whether it calls a library of the host's, which a GPU cannot."""
+        return self.header in ("lapack.h", "fourier.h")
+
 
 class Primitive:
     """An operation that the interpreters know. Calling it on values applies it.

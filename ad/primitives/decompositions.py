@@ -10,7 +10,16 @@ from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.tape import Cotangents, vjp_flat
 from flatgrad.ad.primitives.effects import in_member, require
 from flatgrad.ad.primitives.products import adjoint
-from flatgrad.ad.primitives.solves import Stacked, diagonal, divide_left, divide_right, lu, small_routine, triangle
+from flatgrad.ad.primitives.solves import (
+    Stacked,
+    diagonal,
+    divide_left,
+    divide_right,
+    lapack_routine,
+    lu,
+    small_routine,
+    triangle,
+)
 
 Values = Sequence[Value]
 
@@ -91,7 +100,7 @@ class Cholesky(Decomposition):
         return [a]
 
     def routine(self, a: ArrayType) -> Routine | None:
-        return small_routine(self.name, a)
+        return small_routine(self.name, a) or lapack_routine(self.name, a)
 
     def push(self, a: Value, factors: Values, da: Value) -> list[Value]:
         (low,), n = factors, a.shape[-1]

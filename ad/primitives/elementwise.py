@@ -249,8 +249,7 @@ sqrt = _libm(np.sqrt, lambda out, x: 0.5 / out, c="fg_sqrt_{t}({0})")
 # The root of a sum of squares, which has the derivative 0 at 0 as abs does.
 length = Elementwise(lambda x: np.sqrt(x), lambda out, x: np.where(out == 0, 0, 0.5 / out), name="length_from_square",
                      f="sqrt{f}({0})")
-power = _own(np.power, "iuc", lambda _, x, y: scale(y, x ** (y - 1)), lambda out, x, y: scale(out, np.log(x)),
-             f="pow{f}({0}, {1})")
+power = _own(np.power, "fiuc", lambda _, x, y: scale(y, x ** (y - 1)), lambda out, x, y: scale(out, np.log(x)))
 absolute = Elementwise(np.absolute, lambda out, x: _unit(x.conj(), out) if x.dtype.kind == "c" else np.sign(x),
                        result=_real, f="fabs{f}({0})", i="{0} < 0 ? -{0} : {0}", ub="{0}", c="fg_absolute_{t}({0})")
 maximum = Elementwise(np.maximum, lambda _, x, y: _share(x, y, x > y), lambda _, x, y: _share(y, x, y > x),

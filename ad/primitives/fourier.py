@@ -1,15 +1,29 @@
 """The discrete Fourier transforms along the last axis."""
 
+import functools
+import re
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from flatgrad.ad.core import ArrayType, Flags, Value
+from flatgrad.ad.core import ArrayType, Flags, Routine, Value
 from flatgrad.ad.core.shapes import Linear
 
 # The normalisation under which the inverse transform is the adjoint.
 OPPOSITE_NORM = {"backward": "forward", "ortho": "ortho", "forward": "backward"}
+
+
+@functools.cache
+def numpys_loops() -> list[np.ufunc]:
+    """The ufuncs behind ``np.fft``, in the order of fourier.h. They are private, so a NumPy in which they look
+    otherwise gets none, and is called through Python."""
+    module = getattr(np.fft, "_pocketfft_umath", None)
+    found = [getattr(module, name, None) for name in ("fft", "ifft", "rfft_n_even", "rfft_n_odd", "irfft")]
+    pairs = zip(found, ["Ff->F", "Ff->F", "ff->F", "ff->F", "Ff->f"], strict=True)
+    loops = [u for u, types in pairs if isinstance(u, np.ufunc) and types in u.types]
+    are_known = all(re.fullmatch(r"\(\w\),\(\)->\(\w\)", u.signature or "") for u in loops)
+    return loops if len(loops) == len(found) and are_known else []
 
 
 class Fourier(Linear):
@@ -24,6 +38,14 @@ class Fourier(Linear):
     def infer(self, x: ArrayType, n: int, norm: str) -> ArrayType:
         dtype = np.finfo(x.dtype).dtype if self is irfft else np.result_type(x.dtype, 1j)
         return ArrayType((*x.shape[:-1], n // 2 + 1 if self is rfft else n), dtype)
+
+    def routine(self, x: ArrayType, n: int, norm: str) -> Routine | None:
+        if x.dtype.char not in "fdFD" or not x.size or not numpys_loops():
+            return None
+        y, kind = self.infer(x, n, norm), {"fft": 0, "ifft": 1, "rfft": 2 + n % 2, "irfft": 4}[self.name]
+        divisor = 1 if norm == ("forward" if self in (ifft, irfft) else "backward") else n
+        rows = x.size // x.shape[-1], x.shape[-1], x.dtype.itemsize, y.shape[-1], y.dtype.itemsize
+        return Routine("fourier.h", "transform", np.finfo(x.dtype).dtype, (kind, *rows, divisor, int(norm == "ortho")))
 
     def transpose(self, g: Value, x: ArrayType, n: int, norm: str) -> Value:
         if self in (fft, ifft):

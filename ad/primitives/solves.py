@@ -29,11 +29,19 @@ def triangle(a: Value, lower: bool, strict: bool = False) -> Value:
 
 def small_routine(name: str, a: ArrayType, *integers: int, most: float = 64, scratch: int = 0) -> Routine | None:
     """The routine of linalg.h for a stack of square matrices, if they are real and have at most ``most`` rows.
-    Beyond that, LAPACK repays the call back to the host."""
+    Beyond that, LAPACK is quicker."""
     n = a.shape[-1]
     if a.dtype.kind != "f" or n > most:
         return None
     return Routine("linalg.h", name, a.dtype, (math.prod(a.shape[:-2]), n, *map(int, integers)), scratch)
+
+
+def lapack_routine(name: str, a: ArrayType, *integers: int, scratch: int = 0) -> Routine | None:
+    """The routine of lapack.h for a stack of square matrices."""
+    if a.dtype.char not in "fdFD" or not a.size:
+        return None
+    sizes = (math.prod(a.shape[:-2]), a.shape[-1], *map(int, integers))
+    return Routine("lapack.h", f"lapack_{name}", a.dtype, sizes, scratch)
 
 
 class Stacked(Primitive):
@@ -108,7 +116,7 @@ class LUFactors(Stacked):
         return [a, ArrayType(a.shape[:-1], np.dtype(np.int64))]
 
     def routine(self, a: ArrayType) -> Routine | None:
-        return small_routine("lu", a, most=128)
+        return small_routine("lu", a, most=128) or lapack_routine("lu", a, scratch=8 * a.shape[-1])
 
 
 class _DenseSolve(Stacked):
@@ -153,7 +161,11 @@ class _DenseSolve(Stacked):
 
     def routine(self, a: ArrayType, b: ArrayType, *factors: ArrayType, **params: bool) -> Routine | None:
         flags = [params[name] for name in ("adjoint", "lower", "unit") if name in params]
-        return small_routine(self.name, a, b.shape[-1], *flags, most=512 / math.sqrt(max(b.shape[-1], 1)))
+        k = b.shape[-1]
+        if small := small_routine(self.name, a, k, *flags, most=512 / math.sqrt(max(k, 1))):
+            return small
+        scratch = a.shape[-1] * k * b.dtype.itemsize if factors else 0
+        return lapack_routine(self.name, a, k, *flags, scratch=scratch) if k else None
 
 
 class TriangularSolve(_DenseSolve):

@@ -22,6 +22,8 @@ from flatgrad.ad.primitives.effects import barrier, check
 from flatgrad.ad.primitives.elementwise import Elementwise, stop_gradient
 from flatgrad.ad.primitives.indexing import scatter
 
+_Items = Iterable[tuple[str, object]]
+
 
 def apply(primitive: Primitive, args: Sequence[Value], params: Params) -> Any:
     if primitive.view or primitive in (barrier, stop_gradient):
@@ -56,7 +58,7 @@ def _for_any_shape(primitive: Primitive, args: Sequence[Value], params: Params) 
 
 @functools.lru_cache(1024)
 def _compiled(
-    device: object, primitive: Primitive, types: Sequence[ArrayType], params: Iterable[tuple], inplace: bool
+    device: object, primitive: Primitive, types: Sequence[ArrayType], params: _Items, inplace: bool
 ) -> CompiledForGpu:
     def node(*values: Value) -> Sequence[Value]:
         result = primitive(*values, **dict(params))

@@ -12,7 +12,7 @@ from flatgrad.ad.compiler.cuda.code import CudaCode
 from flatgrad.ad.compiler.cuda.runner import Runner
 from flatgrad.ad.compiler.fuse import fuse
 from flatgrad.ad.compiler.lower import lower
-from flatgrad.ad.compiler.program import View
+from flatgrad.ad.compiler.program import CallStep, View, walk
 from flatgrad.ad.compiler.simplify import simplify
 from flatgrad.ad.core import Value, is_weak
 from flatgrad.ad.core.device import Resident, is_cupy, to_gpu
@@ -45,6 +45,9 @@ class CompiledForGpu:
         graph = simplify(closure.graph, gpu=True)
         self.weak, self.donations = weak, {} if any(map(_uses_heap, graph.walk())) else donations
         self.program = fuse(lower(graph, closure.captured, self.donations))
+        for step in walk(self.program.body.steps):
+            if isinstance(step, CallStep) and step.routine and step.routine.is_foreign:
+                step.routine = None
         self.code, self._new_outputs = CudaCode(self.program), self.program.new_outputs
         self._captures = any(type(value) is Resident for value in closure.captured)
         self._lock, self._stream = threading.Lock(), None

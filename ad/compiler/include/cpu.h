@@ -29,3 +29,10 @@ typedef _Bool flag;
 #define FG_PRODUCT FG_WITH("fp-contract=fast")
 #define FG_CONTRACT
 #endif
+
+#if defined(__linux__) && defined(__x86_64__) && defined(__AVX2__) && defined(__FMA__) && !defined(__clang__)
+#define FG_VECTOR_MATHS
+#ifndef FG_SIMD_FUNCTION
+#define FG_SIMD_FUNCTION __attribute__((simd("notinbranch"), const, nothrow))
+#endif
+#endif

@@ -98,8 +98,15 @@ FG_INLINE T NAME(log1p)(T x) {
 #undef LN2_LOW
 #endif
 
+#ifdef FG_VECTOR_MATHS /* vectors.h has them */
+FG_SIMD_FUNCTION T NAME(sin)(T x);
+FG_SIMD_FUNCTION T NAME(cos)(T x);
+FG_SIMD_FUNCTION T NAME(power)(T x, T y);
+#else
 FG_INLINE T NAME(sin)(T x) { return LIBM(sin)(x); }
 FG_INLINE T NAME(cos)(T x) { return LIBM(cos)(x); }
+FG_INLINE T NAME(power)(T x, T y) { return LIBM(pow)(x, y); }
+#endif
 
 FG_INLINE T NAME(strong_multiply)(T a, T b) {
   T product = a * b;

@@ -1,7 +1,8 @@
 /* The growing memory in which loops save values for their derivatives. */
 
-/* In bytes. A short tape takes its room from a shared block. A large one grows in place, and is never kept spare. */
-enum { SHORT = 4 << 10, SHARED = 64 << 10, LARGE = 16 << 20, SPARE = 64 << 20 };
+/* In bytes. A short tape takes its room from a shared block. A large one grows in place. */
+enum { SHORT = 4 << 10, SHARED = 64 << 10, LARGE = 16 << 20, SPARE = 64 << 20, SPARE_LARGE = 1 << 30 };
+enum { MOST_LARGE = 16 }; /* spare blocks */
 
 static int reserve(context *c, i64 count) {
   if (count <= c->capacity) return 0;
@@ -11,11 +12,30 @@ static int reserve(context *c, i64 count) {
   return 0;
 }
 
-/* Freed blocks wait in a list for each power of two, because new memory costs a page fault for every 4 KB. */
-static struct { pthread_mutex_t lock; char *lists[64]; i64 size; } spare = {PTHREAD_MUTEX_INITIALIZER};
+/* Freed blocks wait in a list for each power of two, because new memory costs a page fault for every 4 KB.
+   The large ones have sizes of their own. */
+static struct {
+  pthread_mutex_t lock;
+  char *lists[64];
+  allocation large[MOST_LARGE];
+  i64 size, large_count, large_size;
+} spare = {PTHREAD_MUTEX_INITIALIZER};
+
+/* The smallest large block between these sizes. With none, and `or_smaller`, the largest below, for the caller to
+   enlarge: so a new block is made only when none is lying idle. */
+static allocation take_large(i64 least, i64 most, int or_smaller) {
+  pthread_mutex_lock(&spare.lock);
+  allocation *best = 0, block = {0};
+  for (allocation *own = spare.large; own < spare.large + spare.large_count; own++) {
+    if (own->size > most || (own->size < least && !or_smaller)) continue;
+    if (!best || (best->size < least ? own->size > best->size : own->size >= least && own->size < best->size)) best = own;
+  }
+  if (best) block = *best, *best = spare.large[--spare.large_count], spare.large_size -= block.size;
+  pthread_mutex_unlock(&spare.lock);
+  return block;
+}
 
 static allocation take(i64 size) {
-  if (size > LARGE) return (allocation){malloc(size), size};
   int bits = 64 - __builtin_clzll(size - 1);
   pthread_mutex_lock(&spare.lock);
   allocation block = {spare.lists[bits], 1LL << bits};
@@ -29,21 +49,38 @@ static void give_back(allocation block) {
   if (block.start && block.size <= LARGE && spare.size + block.size <= SPARE) {
     char **list = &spare.lists[__builtin_ctzll(block.size)];
     *(char **)block.start = *list, *list = block.start, spare.size += block.size, block.start = 0;
+  } else if (block.size > LARGE && spare.large_count < MOST_LARGE && spare.large_size + block.size <= SPARE_LARGE) {
+    spare.large[spare.large_count++] = block, spare.large_size += block.size, block.start = 0;
   }
   pthread_mutex_unlock(&spare.lock);
   free(block.start);
 }
 
+/* A block of at least `size` bytes with the contents of `old`, or nothing. `whole` is the most that the tape
+   can come to, or 0 if that is far off. */
+static allocation enlarged(allocation old, i64 size, i64 whole, i64 room) {
+  allocation new = {0};
+  if (old.size <= LARGE && (size > LARGE || whole > LARGE)) new = take_large(size > LARGE ? size : whole, room, size > LARGE);
+  if (!new.start && size <= LARGE && !(new = take(size)).start) return new;
+  if (new.size < size) {
+    char *start = realloc(new.start ? new.start : old.start, size);
+    if (!start) return free(new.start), (allocation){0};
+    if (!new.start) return (allocation){start, size};
+    new = (allocation){start, size};
+  }
+  if (old.start) memcpy(new.start, old.start, old.size), give_back(old);
+  return new;
+}
+
 /* Enlarge the allocation in a slot, or make a new one if the slot is negative. */
-static allocation allocate(context *c, i64 *slot, i64 size) {
+static allocation allocate(context *c, i64 *slot, i64 size, i64 whole) {
   if (*slot < 0) {
     if (reserve(c, c->public.tapes.count + 1)) return (allocation){0};
     c->tapes[*slot = c->public.tapes.count++] = (allocation){0};
   }
   allocation old = c->tapes[*slot], new = {0};
-  if (size - old.size <= c->call->room) new = size > LARGE ? (allocation){realloc(old.start, size), size} : take(size);
-  if (!new.start) return new;
-  if (size <= LARGE && old.start) memcpy(new.start, old.start, old.size), give_back(old);
+  i64 room = c->call->room + old.size;
+  if (size > room || !(new = enlarged(old, size, whole, room)).start) return new;
   c->call->room -= new.size - old.size;
   return c->tapes[*slot] = new;
 }
@@ -54,13 +91,14 @@ static int grow(fg_context *public, fg_tape *tape, i64 record_size, i64 least, i
   i64 count = wanted < least ? least : wanted > most || most <= LARGE / record_size ? most : wanted;
   if (count > (1LL << 60) / record_size) return FG_MEMORY;
   allocation block = {0, (count * record_size + 15) / 16 * 16};
+  i64 whole = most > SPARE_LARGE / record_size ? 0 : most * record_size;
   fg_mark *shared = &public->tapes;
   if (block.size <= SHORT && block.size > shared->end - shared->top) {
-    if (!(shared->top = allocate(c, &fresh, SHARED).start)) return FG_MEMORY;
+    if (!(shared->top = allocate(c, &fresh, SHARED, SHARED).start)) return FG_MEMORY;
     shared->end = shared->top + SHARED;
   }
   if (block.size <= SHORT) block.start = shared->top, shared->top += block.size;
-  else if (!(block = allocate(c, &tape->slot, block.size)).start) return FG_MEMORY;
+  else if (!(block = allocate(c, &tape->slot, block.size, whole)).start) return FG_MEMORY;
   if (slot < 0 && tape->capacity) memcpy(block.start, tape->start, tape->capacity * record_size);
   tape->start = block.start, tape->capacity = block.size / record_size;
   return 0;

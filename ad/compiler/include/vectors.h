@@ -1,0 +1,116 @@
+/* sin, cos and pow on whole vectors. Ordinary operands take a formula with no branches, and the few others libm.
+
+   A branch would keep GCC from vectorising the caller's loop. So real.h only declares these functions, and this
+   library of their own has each under the names that the vector ABI of x86-64 gives it, for every width. */
+
+#ifdef FG_VECTOR_MATHS
+#if BITS == 32
+#define LIBM(name) name##f
+#else
+#define LIBM(name) name
+#endif
+#define FMA(a, b, c) LIBM(fma)(a, b, c)
+#define ROUNDER ((T)(BITS == 32 ? 0x1.8p23 : 0x1.8p52))
+
+/* sin(x + quarters π/2), from x = n π/2 + r and Taylor's series in r. π/2 has three parts. */
+FG_INLINE T NAME(sine)(flag is_scalar, T x, UNSIGNED quarters) {
+  T rounded = FMA(x, 0.6366197723675814, ROUNDER), n = rounded - ROUNDER;
+  T r = FMA(n, BITS == 32 ? -0x1.921fb6p0 : -0x1.921fb54442d18p0, x);
+  r = FMA(n, BITS == 32 ? 0x1.777a5cp-25 : -0x1.1a62633145c07p-54, r);
+  r = FMA(n, BITS == 32 ? 0x1.ee59dap-50 : 0x1.f1976b7ed8fbcp-110, r);
+  T s = r * r, q = s * s, odd = FMA(1 / 362880., s, -1 / 5040.), even = FMA(1 / 40320., s, -1 / 720.);
+  if (BITS == 32) even = FMA(-1 / 3628800., q, even);
+  if (BITS == 64) { /* terms in pairs, which shortens the chain that a scalar waits for */
+    T last = FMA(FMA(1 / 355687428096000., s, -1 / 1307674368000.), q, FMA(1 / 6227020800., s, -1 / 39916800.));
+    odd = FMA(last, q, odd);
+    last = FMA(FMA(1 / 20922789888000., s, -1 / 87178291200.), q, FMA(1 / 479001600., s, -1 / 3628800.));
+    even = FMA(last, q, even);
+  }
+  odd = FMA(FMA(odd, q, FMA(1 / 120., s, -1 / 6.)), s * r, r);
+  even = FMA(FMA(even, q, FMA(1 / 24., s, -1 / 2.)), s, 1);
+  UNSIGNED turn = NAME(bits)(rounded) + quarters, is_even = -(turn & 1);
+  if (is_scalar) return turn & 1 ? (turn & 2 ? -even : even) : turn & 2 ? -odd : odd;
+  return NAME(from_bits)(((NAME(bits)(even) & is_even) | (NAME(bits)(odd) & ~is_even)) ^ (turn & 2) << (BITS - 2));
+}
+
+/* The formulas give NaN where they do not hold. For a scalar, a branch is quicker than a mask. */
+FG_INLINE T NAME(only_if)(flag is_scalar, flag holds, T y) {
+  return is_scalar ? (holds ? y : NAN) : NAME(from_bits)(NAME(bits)(y) | -(UNSIGNED)!holds);
+}
+
+FG_INLINE flag NAME(is_reducible)(T x) { return LIBM(fabs)(x) < (BITS == 32 ? 0x1p15f : 0x1p30f); }
+
+FG_INLINE T NAME(quick_sin)(flag is_scalar, T x) {
+  T y = NAME(sine)(is_scalar, x, 0);
+  UNSIGNED zero = x == 0 ? NAME(bits)(x) : 0; /* whose sign the series loses */
+  y = is_scalar ? (x == 0 ? x : y) : NAME(from_bits)(NAME(bits)(y) | zero);
+  return NAME(only_if)(is_scalar, NAME(is_reducible)(x), y);
+}
+
+FG_INLINE T NAME(quick_cos)(flag is_scalar, T x) {
+  return NAME(only_if)(is_scalar, NAME(is_reducible)(x), NAME(sine)(is_scalar, x, 1));
+}
+
+/* exp(y log x), with the logarithm as in real.h but in two parts: the exponential magnifies its error. */
+FG_INLINE T NAME(quick_power)(flag is_scalar, T x, T y) {
+  const int mantissa = BITS == 32 ? 23 : 52;
+  const UNSIGNED root = NAME(bits)(0.7071067811865476), shifted = NAME(bits)(x) + (NAME(bits)(1) - root);
+  T n = NAME(from_bits)(NAME(bits)(ROUNDER) + (shifted >> mantissa)) - (ROUNDER + (BITS == 32 ? 127 : 1023));
+  T f = NAME(from_bits)((shifted & (((UNSIGNED)1 << mantissa) - 1)) + root) - 1, inverse = 1 / (2 + f);
+  T s = f * inverse, s_low = FMA(-s, f, FMA(-2, s, f)) * inverse, z = s * s, series = 2 / 11.;
+  if (BITS == 64) series = FMA(FMA(FMA(FMA(FMA(FMA(2 / 23., z, 2 / 21.), z, 2 / 19.), z, 2 / 17.), z, 2 / 15.), z, 2 / 13.), z, series);
+  series = FMA(FMA(FMA(FMA(series, z, 2 / 9.), z, 2 / 7.), z, 2 / 5.), z, 2 / 3.);
+  T whole = n * (T)(BITS == 32 ? 0x1.62e4p-1 : 0x1.62e42fee00000p-1), high = FMA(2, s, whole);
+  T low = FMA(2, s, whole - high) + FMA(n, BITS == 32 ? 0x1.7f7d1cf79abcap-20 : 0x1.a39ef35793c76p-33, FMA(2 * s_low, z, 2 * s_low));
+  low = FMA(s * z, series, low);
+  T logarithm = high + low, product = y * logarithm, lost = FMA(y, low - (logarithm - high), FMA(y, logarithm, -product));
+  T result = NAME(exp)(product);
+  flag holds = (x > (T)0x1p-100) & (x < INFINITY) & (LIBM(fabs)(product) < 32);
+  return NAME(only_if)(is_scalar, holds, FMA(result, lost, result));
+}
+
+#define ONE(before, after) before x after
+#define TWO(before, after) before x after, before y after
+#define JOINED(a, b, c) a##b##c
+#define JOIN(a, b, c) JOINED(a, b, c)
+#define VECTOR(lanes) T __attribute__((vector_size(lanes * sizeof(T))))
+
+#define WIDE(prefix, lanes, name, libm, OPERANDS, letters)                                         \
+  VECTOR(lanes) JOIN(prefix##lanes, letters, NAME(name))(OPERANDS(VECTOR(lanes), )) {              \
+    union { VECTOR(lanes) whole; T lane[lanes]; u64 words[lanes * BITS / 64]; } result, is_nan;    \
+    FG_SIMD for (int i = 0; i < lanes; i++) result.lane[i] = NAME(quick_##name)(0, OPERANDS(, [i])); \
+    is_nan.whole = (VECTOR(lanes))(result.whole != result.whole);                                  \
+    u64 failed = 0;                                                                                \
+    FG_UNROLL for (int i = 0; i < lanes * BITS / 64; i++) failed |= is_nan.words[i];               \
+    for (int i = 0; __builtin_expect(failed != 0, 0) && i < lanes; i++)                            \
+      if (result.lane[i] != result.lane[i]) result.lane[i] = LIBM(libm)(OPERANDS(, [i]));          \
+    return result.whole;                                                                           \
+  }
+
+#ifdef __AVX512F__
+#define WIDEST WIDE
+#else
+#define WIDEST(...)
+#endif
+#if BITS == 32
+#define WIDTHS(...) WIDE(_ZGVbN, 4, __VA_ARGS__) WIDE(_ZGVcN, 8, __VA_ARGS__) WIDE(_ZGVdN, 8, __VA_ARGS__) WIDEST(_ZGVeN, 16, __VA_ARGS__)
+#else
+#define WIDTHS(...) WIDE(_ZGVbN, 2, __VA_ARGS__) WIDE(_ZGVcN, 4, __VA_ARGS__) WIDE(_ZGVdN, 4, __VA_ARGS__) WIDEST(_ZGVeN, 8, __VA_ARGS__)
+#endif
+
+#define FUNCTION(name, libm, OPERANDS, letters)                  \
+  T NAME(name)(OPERANDS(T, )) {                                  \
+    T result = NAME(quick_##name)(1, OPERANDS(, ));              \
+    return result == result ? result : LIBM(libm)(OPERANDS(, )); \
+  }                                                              \
+  WIDTHS(name, libm, OPERANDS, letters)
+
+FUNCTION(sin, sin, ONE, v_)
+FUNCTION(cos, cos, ONE, v_)
+FUNCTION(power, pow, TWO, vv_)
+
+#undef LIBM
+#undef ROUNDER
+#undef WIDTHS
+#undef FMA
+#endif
