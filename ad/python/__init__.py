@@ -5,7 +5,7 @@ loops, and ``calls`` redirects its calls. The hooks are gathered here.
 """
 
 from flatgrad.ad.python import access, operators
-from flatgrad.ad.python.calls import resolving
+from flatgrad.ad.python.calls import polynomials, resolving  # noqa: F401
 from flatgrad.ad.python.control import failures, statements
 from flatgrad.ad.python.control.pure import record_if_pure
 from flatgrad.ad.python.entry import as_is, as_written, without_hooks

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from flatgrad.ad.core import refuse, state
+from flatgrad.ad.core.dispatch import is_sparse
 from flatgrad.ad.numpy import extents
 from flatgrad.ad.numpy.extents import RunTimeArray
 from flatgrad.ad.numpy.extents.lengths import as_value, position
@@ -24,7 +25,7 @@ from flatgrad.ad.python import operators
 from flatgrad.ad.python.control import failures
 from flatgrad.ad.python.control.branches import split
 from flatgrad.ad.python.control.series import series_of
-from flatgrad.ad.python.memory import lists, promotion
+from flatgrad.ad.python.memory import assembling, lists, promotion
 from flatgrad.ad.python.memory.exposure import current, exposed, settled
 from flatgrad.ad.python.memory.forms import Composite
 from flatgrad.ad.python.memory.mutation import (
@@ -44,6 +45,7 @@ from flatgrad.ad.python.memory.views import owner_of
 from flatgrad.ad.python.methods import is_users, resolved, special
 from flatgrad.ad.python.rewriting import is_library
 from flatgrad.ad.python.rewriting.expressions import Pattern
+from flatgrad.ad.scipy.sparse.array import SparseArray
 
 _NO_HOOKS = {TracedArray, ModuleType, int, float, str, list, dict, tuple}
 _NUMBERS = operators.SIMPLE - {TracedArray}
@@ -166,6 +168,10 @@ def item(container: Any, index: Any) -> Any:
             if container.base.flags.c_contiguous
             else current(container.base).flat[index]
         )
+    if isinstance(container, SparseArray) and container.is_listed:
+        return born(container[_array_index(index)])
+    if is_sparse(container):
+        return born(current(container)[_array_index(index)])
     return current(container)[_array_index(index) if local.now.promotions else index]
 
 
@@ -235,7 +241,8 @@ def _store_in_object(thing: Any, store: Callable[[Any], None], value: object) ->
         promotion.rest(data)
         return
     require_carried(thing, f"writes to a {type(thing).__name__}")
-    store(current(thing))
+    assembling.admit(thing, _as_data(value))
+    store(thing if isinstance(thing, SparseArray) else current(thing))
 
 
 class ItemsOf:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from flatgrad.ad.core import state
+from flatgrad.ad.core.dispatch import is_sparse
 from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.numpy.boundary import is_numeric, is_weak_leaf, to_value
 from flatgrad.ad.numpy.extents import RunTimeArray
@@ -18,7 +19,7 @@ from flatgrad.ad.numpy.values import holds_traced
 from flatgrad.ad.primitives.effects import Doubt, require
 from flatgrad.ad.python.control.branches import split
 from flatgrad.ad.python.control.statements import both, either, negation, truth
-from flatgrad.ad.python.memory import lists, promotion
+from flatgrad.ad.python.memory import assembling, lists, promotion
 from flatgrad.ad.python.memory.exposure import current, exposed
 from flatgrad.ad.python.memory.mutation import is_traced_data, require_carried
 from flatgrad.ad.python.memory.promotion import is_unknown_array, read
@@ -158,6 +159,9 @@ def _in_place(name: str) -> Binary:
         if method or not hasattr(kind, f"__i{name}__") or kind is Text:
             return HOOKS[name](a, b)
         require_carried(a, f"changes a {kind.__name__} in place")
+        if is_sparse(a) and a.format == "lil":  # the one format whose sums are in place
+            assembling.admit(a, _as_operand(b, a))
+            return function(a, _as_operand(b, a))
         return function(current(a), _as_operand(b, a))
 
     return hook

@@ -40,7 +40,7 @@ def plain(x: Any, function: Callable[[Any], Any] = lambda f: f) -> Any:
         return {key: plain(item, function) for key, item in x.items()}
     elif isinstance(x, Opaque):
         return x.as_scipy()
-    elif kind is SparseArray:
+    elif isinstance(x, SparseArray):
         return x.pattern.to_scipy(plain(x.data), x.legacy)
     elif callable(x):
         return x if isinstance(x, type | np.ufunc) or kind.__module__.startswith("scipy.") else function(x)

@@ -123,7 +123,7 @@ def gmres(apply: Callable[[Value], Value], b: Value, rtol: float) -> tuple[Value
     return size * end.y, length(end.residual)
 
 
-def _product(function: Closure, x: Value, transpose: bool) -> Callable[[Value], Value]:
+def product_with(function: Closure, x: Value, transpose: bool) -> Callable[[Value], Value]:
     if not transpose:
         return lambda v: pushed(function, x, v)
     return lambda v: or_zeros(vjp_flat(function, [x], [True])[1]([v])[0], x)
@@ -132,8 +132,8 @@ def _product(function: Closure, x: Value, transpose: bool) -> Callable[[Value], 
 def krylov(function: Closure, x: Value, b: Value, transpose: bool) -> Value:
     """A linear system is one more equation, so its derivatives are implicit too."""
     epsilon = float(np.finfo(b.dtype).eps)
-    y, error = gmres(_product(frozen(function), stop_gradient(x), transpose), stop_gradient(b), epsilon**0.75)
-    equation = stage(lambda v: [_product(function, x, transpose)(v) - b], [type_of(b)])
+    y, error = gmres(product_with(frozen(function), stop_gradient(x), transpose), stop_gradient(b), epsilon**0.75)
+    equation = stage(lambda v: [product_with(function, x, transpose)(v) - b], [type_of(b)])
     ok = error <= epsilon**0.5
     require(ok, _stalled(user_line()), error)
     return solution_of(equation, y, ok, krylov, "GMRES")
@@ -148,7 +148,7 @@ def _stalled(line: str) -> ErrorMaker:
 
 def inexact(function: Closure, x: Value, b: Value, transpose: bool) -> Value:
     """GMRES as far as a step of Newton's method needs it. Where it stalls, the step is as good as it got."""
-    return gmres(_product(function, x, transpose), b, 1e-4)[0]
+    return gmres(product_with(function, x, transpose), b, 1e-4)[0]
 
 
 def chosen(function: Closure, kind: Kind) -> LinearSolver:

@@ -6,6 +6,7 @@ from flatgrad.ad.numpy.functions import (  # noqa: F401
     cumulative,
     einsum,
     fft,
+    histograms,
     indexing,
     joining,
     linalg,

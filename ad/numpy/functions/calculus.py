@@ -153,6 +153,21 @@ implements(np.polyadd)(lambda a1, a2: np.add(*_aligned(a1, a2)))
 implements(np.polysub)(lambda a1, a2: np.subtract(*_aligned(a1, a2)))
 
 
+implements(np.polymul)(lambda a1, a2: convolve(a1, a2))
+
+
+@implements(np.polydiv)
+def polydiv(u: ArrayLike, v: ArrayLike) -> tuple[Value, Value]:
+    """The remainder keeps leading coefficients that happen to be zero, which NumPy drops."""
+    rest, divisor = (p + 0.0 for p in _vectors(u, v))
+    quotient = []
+    while len(rest) >= len(divisor):
+        quotient.append(rest[0] / divisor[0])
+        rest = (rest - quotient[-1] * np.pad(divisor, (0, len(rest) - len(divisor))))[1:]
+    zero = np.zeros(1, rest.dtype)
+    return np.stack(quotient) if quotient else zero, rest if len(rest) else zero
+
+
 @implements(np.polyder)
 def polyder(p: Value, m: int = 1) -> Value:
     if m < 0:

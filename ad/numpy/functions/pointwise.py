@@ -122,3 +122,14 @@ def allclose(
 def array_equal(a1: ArrayLike, a2: ArrayLike, equal_nan: bool = False) -> Value | np.bool_ | bool:
     a, b = asvalue(a1), asvalue(a2)
     return a.shape == b.shape and np.all((a == b) | (np.isnan(a) & np.isnan(b)) if equal_nan else a == b)
+
+
+@implements(np.array_equiv)
+def array_equiv(a1: ArrayLike, a2: ArrayLike) -> Value | np.bool_ | bool:
+    a, b = asvalue(a1), asvalue(a2)
+    return all(m == n or 1 in (m, n) for m, n in zip(a.shape[::-1], b.shape[::-1], strict=False)) and np.all(a == b)
+
+
+@implements(np.common_type)
+def common_type(*arrays: Value) -> type:
+    return np.common_type(*(np.empty(0, a.dtype) for a in arrays))

@@ -261,3 +261,12 @@ def unique(
     values = a.ravel()[first] if axis is None else np.moveaxis(np.moveaxis(a, axis, 0)[first], 0, axis)
     extras = select([first, *rest], [return_index, return_inverse, return_counts])
     return (values, *extras) if extras else values
+
+
+_UNIQUE = np.lib._arraysetops_impl  # NumPy's named tuples have no public home
+implements(np.unique_values)(lambda x: unique(x, equal_nan=False))
+implements(np.unique_counts)(lambda x: _UNIQUE.UniqueCountsResult(*unique(x, return_counts=True, equal_nan=False)))
+implements(np.unique_inverse)(lambda x: _UNIQUE.UniqueInverseResult(*unique(x, return_inverse=True, equal_nan=False)))
+implements(np.unique_all)(lambda x: _UNIQUE.UniqueAllResult(*unique(x, True, True, True, equal_nan=False)))
+implements(np.union1d)(lambda ar1, ar2: unique(np.append(asvalue(ar1), asvalue(ar2))))
+implements(np.sort_complex)(lambda a: np.sort(a).astype(a.dtype if a.dtype.kind == "c" else np.complex128))

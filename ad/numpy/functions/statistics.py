@@ -158,6 +158,24 @@ def bincount(x: ArrayLike, weights: ArrayLike | None = None, minlength: int = 0)
     return replaced(zeros(ArrayType((int(length),), terms.dtype)), x, terms, add=True)
 
 
+@implements(np.histogram_bin_edges)
+def bin_edges(a: ArrayLike, bins: ArrayLike = 10, range: tuple[Scalar, Scalar] | None = None) -> Value:
+    a = asvalue(a)
+    edges = asvalue(bins)
+    if not edges.ndim:
+        low, high = (a.min(), a.max()) if range is None and a.size else (0, 1) if range is None else range
+        margin = np.where(low == high, 0.5, 0).astype(np.result_type(a, 1.0))
+        edges = np.linspace(low - margin, high + margin, operator.index(edges) + 1)
+    if edges.ndim != 1 or len(edges) < 2:
+        raise ValueError("bins must be a positive number, or a vector of edges")
+    _check(edges[:-1] <= edges[1:], "the edges of the bins must increase, and be numbers")
+    return edges
+
+
+def bin_slots(edges: Value, a: Value) -> Value:
+    return np.searchsorted(edges, a, "right") - (a == edges[-1])  # the first and last slot lie outside
+
+
 @implements(np.histogram)
 def histogram(
     a: ArrayLike,
@@ -168,15 +186,8 @@ def histogram(
 ) -> tuple[Value, Value]:
     """The counts have derivatives with respect to the weights, and the edges with respect to what sets them."""
     a, dtype = asvalue(a).ravel(), np.int64 if weights is None else asvalue(weights).dtype
-    edges = asvalue(bins)
-    if not edges.ndim:
-        low, high = (a.min(), a.max()) if range is None and a.size else (0, 1) if range is None else range
-        margin = np.where(low == high, 0.5, 0).astype(np.result_type(a, 1.0))
-        edges = np.linspace(low - margin, high + margin, operator.index(edges) + 1)
-    if edges.ndim != 1 or len(edges) < 2:
-        raise ValueError("bins must be a positive number, or a vector of edges")
-    _check(edges[:-1] <= edges[1:], "the edges of the bins must increase, and be numbers")
-    slots = np.searchsorted(edges, a, "right") - (a == edges[-1])  # the first and last slot lie outside
+    edges = bin_edges(a, bins, range)
+    slots = bin_slots(edges, a)
     terms = 1 if weights is None else asvalue(weights).reshape(a.shape)
     counts = replaced(np.zeros(len(edges) + 1, dtype), slots, terms, add=True)[1:-1]
     return counts / np.diff(edges).astype(np.float64) / counts.sum() if density else counts, edges

@@ -3,7 +3,8 @@
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -33,6 +34,8 @@ from flatgrad.ad.python.memory.standins import Choice
 from flatgrad.ad.python.memory.views import owner_of
 from flatgrad.ad.python.methods import resolved
 from flatgrad.ad.python.operators import SIMPLE
+from flatgrad.ad.python.rewriting import rewritten
+from flatgrad.ad.scipy.sparse.matrix import DenseMatrix
 
 Function = Callable[..., Any]
 _WRITING = {"copyto", "put", "place", "putmask", "put_along_axis", "fill_diagonal", "at", "fill", "itemset"}
@@ -86,6 +89,10 @@ def _rows_joined(name: str, rows: Any, axis: int = 0) -> Any:
 
 def _handed_over(function: Function, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
     """A call with traced values in it, wherever they are."""
+    if type(function) is FunctionType and function.__module__.startswith("numpy.polynomial."):
+        return (rewritten(function, True) or function)(*args, **kwargs)  # plain Python, which never dispatches
+    if not isinstance(function, Hashable):  # a poly1d
+        return function(*args, **kwargs)
     if name in _SEQUENCES and args and isinstance(args[0], list | tuple):
         args[0] = list(map(_lifted, args[0])) if name != "block" else args[0]
     elif isinstance(function, np.ufunc) or isinstance(getattr(function, "__self__", None), np.ufunc):
@@ -193,7 +200,7 @@ def array_method(array: np.ndarray, name: str) -> Function:
     return call
 
 
-def _unless(original: Function, applies: Callable[..., bool]) -> Callable[[Function], Function]:
+def unless(original: Function, applies: Callable[..., bool]) -> Callable[[Function], Function]:
     """Replace one of NumPy's functions where a test of its arguments holds."""
     general = numpy_call(original)
 
@@ -220,14 +227,19 @@ def _seen(x: Any) -> Any:
 
 
 def _is_data(x: object, dtype: Any = None, *args: object, **kwargs: object) -> bool:
-    is_array = type(x) in (TracedArray, RunTimeArray) or (isinstance(x, list | tuple) and is_traced_data(exposed(x)))
+    is_array = type(x) in (TracedArray, RunTimeArray, DenseMatrix) or (
+        isinstance(x, list | tuple) and is_traced_data(exposed(x))
+    )
     return is_array and (dtype is None or np.dtype(dtype) != object)
 
 
 def _converter(original: Function, copy: bool | None, ndmin: int = 0, order: str = "K") -> None:
-    @_unless(original, _is_data)
+    @unless(original, _is_data)
     def convert(x: Any, dtype: Any = None, *rest: Any, subok: bool = False, like: object = None, **options: Any) -> Any:
         options = {"copy": copy, "ndmin": ndmin, "order": order, **dict(zip(["order"], rest, strict=False)), **options}
+        if type(x) is DenseMatrix:
+            array = convert(x.data, dtype, **options)
+            return DenseMatrix(array) if subok or original is np.asanyarray else array
         if type(x) is RunTimeArray:
             return x.astype(dtype) if dtype is not None and dtype != x.dtype else x.copy() if options["copy"] else x
         if options["copy"] and type(x) is TracedArray and not is_traced_array(x):
@@ -251,12 +263,12 @@ def _full(shape: Any, fill_value: object, dtype: Any = None) -> Any:
     return functions.filled(shape if isinstance(shape, list | tuple) else [shape], fill_value, dtype)
 
 
-_unless(np.full, _has_traced_shape)(_full)
+unless(np.full, _has_traced_shape)(_full)
 for _function, _number in ((np.zeros, 0), (np.empty, 0), (np.ones, 1)):
-    _unless(_function, _has_traced_shape)(lambda shape, dtype=float, number=_number: _full(shape, number, dtype))
+    unless(_function, _has_traced_shape)(lambda shape, dtype=float, number=_number: _full(shape, number, dtype))
 
 
-@_unless(np.arange, lambda *args, **kwargs: any(is_unknown_array(x) and x.dtype.kind in "iu" for x in args[:2]))
+@unless(np.arange, lambda *args, **kwargs: any(is_unknown_array(x) and x.dtype.kind in "iu" for x in args[:2]))
 def _arange(*args: Any, dtype: Any = None) -> Any:
     part = slice(*args)
     start = 0 if part.start is None else integer(part.start)
@@ -267,16 +279,16 @@ def _is_mask(x: Any, *others: object) -> bool:
     return not others and is_unknown_array(x) and bool(x.ndim)
 
 
-_unless(np.nonzero, _is_mask)(subscripts.nonzero)
-_unless(np.where, _is_mask)(subscripts.nonzero)
-_unless(np.flatnonzero, _is_mask)(lambda a: subscripts.nonzero(a.ravel())[0])
-_unless(np.extract, lambda condition, arr: _is_mask(condition))(
+unless(np.nonzero, _is_mask)(subscripts.nonzero)
+unless(np.where, _is_mask)(subscripts.nonzero)
+unless(np.flatnonzero, _is_mask)(lambda a: subscripts.nonzero(a.ravel())[0])
+unless(np.extract, lambda condition, arr: _is_mask(condition))(
     lambda condition, arr: subscripts.subscript(asarray(current(arr)).ravel(), condition.ravel() != 0)  # type: ignore[arg-type]
 )
 for _name in ("isscalar", "iterable", "isrealobj", "iscomplexobj"):
     replaces(getattr(np, _name))(question(getattr(np, _name)))
 for _type in {np.dtype(code).type for code in "?bhilqBHILQefdFD"}:
-    _unless(_type, lambda x: is_traced_data(x))(
+    unless(_type, lambda x: is_traced_data(x))(
         lambda x, dtype=_type: asarray(x, dtype)[()] if not np.ndim(x) else traced_array(x, dtype)
     )
 

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from flatgrad.ad.core import services, state
+from flatgrad.ad.core.dispatch import is_sparse
 from flatgrad.ad.core.errors import TraceError
 from flatgrad.ad.numpy.handle import TracedArray
 from flatgrad.ad.python import access
@@ -21,7 +22,7 @@ from flatgrad.ad.python.calls.table import REPLACEMENTS
 from flatgrad.ad.python.control import draws, series
 from flatgrad.ad.python.control.branches import split
 from flatgrad.ad.python.entry import AsIs, Written, as_callback
-from flatgrad.ad.python.memory import lists
+from flatgrad.ad.python.memory import assembling, lists
 from flatgrad.ad.python.memory.exposure import current, exposed, require_nothing_hidden
 from flatgrad.ad.python.memory.mutation import is_traced_data, require_carried, require_own_iterators
 from flatgrad.ad.python.memory.regions import forbid, is_outside
@@ -29,6 +30,7 @@ from flatgrad.ad.python.memory.session import born, local
 from flatgrad.ad.python.memory.standins import Choice
 from flatgrad.ad.python.methods import is_users, resolved
 from flatgrad.ad.python.rewriting import is_library, missing_source, rewritten
+from flatgrad.ad.scipy.sparse.array import SparseArray
 
 Function = Callable[..., Any]
 # These look at the frame that calls them.
@@ -103,6 +105,10 @@ def _of_scipy(function: Function) -> Function:
 
     def call(*args: Any, **kwargs: Any) -> Any:
         owner = getattr(function, "__self__", None)
+        if args and getattr(function, "__name__", None) == "setdiag":
+            assembling.admit(owner, exposed(args[0]))
+            if isinstance(owner, SparseArray):
+                return owner.setdiag(*exposed(args), **kwargs)
         if (seen := current(owner)) is not owner:
             return resolved(getattr(seen, function.__name__))(*args, **kwargs)
         if any(
@@ -114,7 +120,8 @@ def _of_scipy(function: Function) -> Function:
         given, options = exposed((args, kwargs), lists.as_array)
         given = [as_callback(x) for x in given]
         result = (twin or function)(*given, **{key: as_callback(x) for key, x in options.items()})
-        return arrays.is_new(result, [*args, *kwargs.values()]) if owner is None else result
+        is_made = owner is None or (is_sparse(result) and result is not owner)
+        return arrays.is_new(result, [*args, *kwargs.values()]) if is_made else result
 
     return _splitting(call)
 

@@ -9,7 +9,7 @@ import numpy as np
 from flatgrad.ad.core import Shape
 from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.shapes import reshaped
-from flatgrad.ad.core.types import Value
+from flatgrad.ad.core.types import Index, Value
 from flatgrad.ad.numpy.functions.ufuncs import promoted
 from flatgrad.ad.scipy.sparse import plans
 from flatgrad.ad.scipy.sparse.pattern import Pattern, SciPyMatrix, as_grid, pattern_of
@@ -70,6 +70,16 @@ def rearranged(a: Sparse, operation: Callable[[SciPyMatrix], SciPyMatrix], legac
     found = np.flatnonzero(flat)
     target = None if len(found) == len(flat) else found
     return reshaped(add_up(take(a.data, flat[found] - 1), target, len(flat)), np.shape(numbers))
+
+
+def places(pattern: Pattern, index: Index) -> np.ndarray | None:
+    """Where the entries that an index selects are stored. None unless each is, and once."""
+    if plans.canonical(pattern.fixed(), pattern.format).pattern.nnz != pattern.nnz:
+        return None
+    numbers = plans.numbered(pattern.fixed(), False)[index]
+    if hasattr(numbers, "nnz"):
+        return numbers.toarray() - 1 if numbers.nnz == math.prod(numbers.shape) else None
+    return np.asarray(numbers) - 1 if np.all(numbers) else None
 
 
 def add(a: Sparse, b: Sparse) -> Sparse:

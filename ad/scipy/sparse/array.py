@@ -17,6 +17,7 @@ from flatgrad.ad.numpy.boundary import fresh, is_array, to_user, to_value
 from flatgrad.ad.numpy.handle import TracedArray
 from flatgrad.ad.scipy.sparse import algebra, plans
 from flatgrad.ad.scipy.sparse.algebra import Sparse
+from flatgrad.ad.scipy.sparse.drafts import Draft
 from flatgrad.ad.scipy.sparse.matrix import DenseMatrix, as_array, as_matrix, is_matrix
 from flatgrad.ad.scipy.sparse.pattern import FORMATS, Pattern, SciPyMatrix, pattern_of
 
@@ -40,6 +41,22 @@ def _inplace(name: str) -> Callable[..., "SparseArray | Array"]:
     return method
 
 
+def _accumulating(name: str) -> Callable[..., "SparseArray"]:
+    """As in SciPy, only a ``lil_array`` adds in place."""
+
+    def method(self: "SparseArray", other: object) -> "SparseArray":
+        if not self.is_listed:
+            return NotImplemented
+        total = operate(name, self, other)
+        if is_sparse(total):
+            vars(self).update(vars(lift(total).astype(self.dtype).tolil()))
+        else:
+            self[:, :] = total
+        return self
+
+    return method
+
+
 def _index_array(formats: tuple[str, ...], position: int) -> property:
     def get(self: "SparseArray") -> np.ndarray:
         if self.format not in formats:
@@ -51,15 +68,31 @@ def _index_array(formats: tuple[str, ...], position: int) -> property:
 
 class SparseArray:
     """A fixed ``pattern`` and the stored values ``data``, with the methods of SciPy's arrays. A ``legacy`` one
-    stands for a ``csr_matrix`` or the like, whose ``*`` is the matrix product.
+    stands for a ``csr_matrix`` or the like, whose ``*`` is the matrix product. One that ``is_listed`` stands for
+    a ``lil_array``, and is CSR in every other way.
 
     It also holds what SciPy's classes cannot, such as the stacked values that vmap and jacobian return.
     """
 
     __hash__ = None  # type: ignore[assignment]
 
-    def __init__(self, pattern: Pattern, data: Array, legacy: bool = False) -> None:
-        self.pattern, self.data, self.legacy = pattern, data, legacy
+    def __init__(self, pattern: Pattern, data: Array, legacy: bool = False, is_listed: bool = False) -> None:
+        self._pattern, self._data, self.legacy = pattern, data, legacy
+        self._draft = Draft(Sparse(pattern, to_value(data)), legacy) if is_listed else None
+
+    is_listed = property(lambda self: self._draft is not None)
+
+    @property
+    def pattern(self) -> Pattern:
+        return self._pattern if self._draft is None else self._draft.finished().pattern
+
+    @property
+    def data(self) -> Array:
+        return self._data if self._draft is None else to_user(self._draft.finished().data, writable=True)
+
+    @data.setter
+    def data(self, new: Array) -> None:
+        vars(self).update(vars(SparseArray(self.pattern, new, self.legacy, self.is_listed)))
 
     @property
     def value(self) -> Sparse:
@@ -88,11 +121,11 @@ class SparseArray:
     def _dense(self, array: Array) -> "Array | DenseMatrix":
         return as_matrix(array) if self.legacy else array
 
-    shape = property(lambda self: self.pattern.shape)
+    shape = property(lambda self: self._pattern.shape)
     ndim = property(lambda self: len(self.shape))
-    format = property(lambda self: self.pattern.format)
+    format = property(lambda self: self._pattern.format)
     nnz = size = property(lambda self: self.pattern.nnz)
-    dtype = property(lambda self: self.data.dtype)
+    dtype = property(lambda self: self._data.dtype)
     indices, indptr = _index_array(("csr", "csc"), 0), _index_array(("csr", "csc"), 1)
     row, col = _index_array(("coo",), -2), _index_array(("coo",), -1)
     coords = property(lambda self: (self.row, self.col) if self.ndim == 2 else (self.col,))
@@ -104,10 +137,14 @@ class SparseArray:
         return self._with_data(fresh(self.data))
 
     def asformat(self, format: str | None, copy: bool = False) -> "SparseArray":
-        if format in (None, self.format):
+        if format == "lil":
+            return self.tolil(copy)
+        if format is None or (format == self.format and not self.is_listed):
             return self.copy() if copy else self
         if format not in FORMATS or (format == "csc" and self.ndim == 1):
             raise ValueError(f"{user_line()}: a traced sparse array is coo, csr or, with two axes, csc; not {format!r}")
+        if self.is_listed:
+            return self.copy().asformat(format)
         if format == "coo":
             return build(plans.listed(self.pattern), fresh(self.data) if copy else self.data, self.legacy)
         return self._result(algebra.canonical(self.value, format))
@@ -116,6 +153,15 @@ class SparseArray:
     tocsr = functools.partialmethod(asformat, "csr")
     tocsc = functools.partialmethod(asformat, "csc")
 
+    def tolil(self, copy: bool = False) -> "SparseArray":
+        if self.is_listed and not copy:
+            return self
+        pattern, data = algebra.canonical(self.value, "csr")
+        return SparseArray(pattern, to_user(data, writable=True), self.legacy, is_listed=True)
+
+    def getnnz(self) -> int:
+        return self.nnz
+
     def toarray(self) -> Array:
         return to_user(algebra.dense(self.value))
 
@@ -123,8 +169,8 @@ class SparseArray:
         return self._dense(self.toarray())
 
     def sum_duplicates(self) -> None:
-        self.pattern, data = algebra.canonical(self.value)
-        self.data = to_user(data)
+        self._pattern, data = algebra.canonical(self.value)
+        self._data = to_user(data)
 
     def astype(self, dtype: DTypeLike, casting: Casting = "unsafe", copy: bool = True) -> "SparseArray":
         if self.dtype == dtype:
@@ -155,15 +201,30 @@ class SparseArray:
         return self.diagonal(offset).sum()
 
     def __getitem__(self, index: Index) -> Any:
-        fixed = tuple(map(constant, index)) if isinstance(index, tuple) else constant(index)
+        fixed = _fixed(index)
+        if self._draft is not None:
+            selection = self._result(self._draft.read(fixed))
+            return lift(selection).tolil() if is_sparse(selection) else selection
         selection = self._rearranged(lambda numbers: numbers[fixed])
         return selection if is_sparse(selection) or not selection.ndim else self._dense(selection)
 
-    def __setitem__(self, index: Index, new: object) -> NoReturn:
-        raise TraceError(
-            f"{user_line()} assigns into a traced sparse array, whose pattern is fixed; "
-            "write to its .data, or add a sparse array that holds the new entries"
-        )
+    def __setitem__(self, index: Index, new: object) -> None:
+        if self.ndim != 2 or self.format == "coo":
+            _unsupported("assignment into the format coo, or into a vector,")
+        value = algebra.dense(lift(new).value) if is_sparse(new) else to_value(as_array(new))
+        if self._draft is not None:
+            self._draft.write(_fixed(index), value)
+        elif (places := algebra.places(self.pattern, _fixed(index))) is not None:
+            self.data[places] = to_user(value.reshape(places.shape) if value.size == places.size else value)
+        else:
+            draft = Draft(self.value, self.legacy)
+            draft.write(_fixed(index), value)
+            self._pattern, self._data = draft.finished().pattern, to_user(draft.finished().data, writable=True)
+
+    def setdiag(self, values: ArrayLike, k: int = 0) -> None:
+        new = to_value(values)
+        steps = np.arange(min(self.shape[0] + min(k, 0), self.shape[1] - max(k, 0), *new.shape))
+        self[steps - min(k, 0), steps + max(k, 0)] = to_user(new[: len(steps)] if new.ndim else new)
 
     def _axes(self, axis: int | Shape | None) -> Shape:
         return np.lib.array_utils.normalize_axis_tuple(range(self.ndim) if axis is None else axis, self.ndim)
@@ -221,6 +282,7 @@ class SparseArray:
     __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", True)
     __matmul__, __rmatmul__ = _operator("matmul"), _operator("matmul", True)
     __lt__ = __le__ = __gt__ = __ge__ = __eq__ = __ne__ = __bool__ = lambda *_: _unsupported("a comparison")
+    __iadd__, __isub__ = _accumulating("add"), _accumulating("subtract")
     __imul__, __itruediv__ = _inplace("imul"), _inplace("itruediv")
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: object, **kwargs: object) -> Any:
@@ -278,6 +340,10 @@ def constant(index: Any) -> Any:
     return concrete(index.value)
 
 
+def _fixed(index: Index) -> Index:
+    return tuple(map(constant, index)) if isinstance(index, tuple) else constant(index)
+
+
 def build(pattern: Pattern, data: Any, legacy: bool = False) -> SparseArray:
     """SciPy's own array if it can hold ``data``, else a SparseArray."""
     if isinstance(data, np.ndarray) and data.dtype == object and is_array(data):
@@ -288,7 +354,7 @@ def build(pattern: Pattern, data: Any, legacy: bool = False) -> SparseArray:
 
 def lift(matrix: SciPyMatrix) -> SparseArray:
     """Any sparse array as a SparseArray. SciPy's other formats become CSR."""
-    if type(matrix) is SparseArray:
+    if isinstance(matrix, SparseArray):
         return matrix
     import scipy.sparse
 
@@ -304,7 +370,7 @@ def lift(matrix: SciPyMatrix) -> SparseArray:
 def operate(name: str, a: Any, b: Any) -> Any:
     """The operator that NumPy calls ``name``, on two operands of which at least one is sparse."""
     a, b = (lift(x) if is_sparse(x) else x for x in (a, b))
-    own, other = (a, b) if type(a) is SparseArray else (b, a)
+    own, other = (a, b) if isinstance(a, SparseArray) else (b, a)
     if name == "matmul" or (name == "multiply" and (own.legacy or is_matrix(a)) and not _is_scalar(other)):
         result = own._result(algebra.matmul(*(x.value if is_sparse(x) else to_value(as_array(x)) for x in (a, b))))
         return as_matrix(result) if is_matrix(other) and (own.legacy or other is a) else result
@@ -325,7 +391,7 @@ def _divide(a: SparseArray, dense: ArrayLike) -> SparseArray:
 
 
 def _add(a: Any, b: Any, subtract: bool) -> Any:
-    own, other = (a, b) if type(a) is SparseArray else (b, a)
+    own, other = (a, b) if isinstance(a, SparseArray) else (b, a)
     if is_sparse(other):
         return own._result(algebra.add(a.value, lift(-b).value if subtract else b.value))
     if _is_scalar(other):

@@ -20,7 +20,7 @@ from flatgrad.ad.scipy.sparse.pattern import Pattern, intern
 def is_plain(x: object) -> bool:
     """Whether SciPy itself can take all that is in this tree."""
     if is_sparse(x):
-        return type(x) is not SparseArray and type(getattr(x, "data", None)) is not TracedArray
+        return not isinstance(x, SparseArray) and type(getattr(x, "data", None)) is not TracedArray
     if tree.kind_of(type(x)):
         return all(map(is_plain, tree.leaves(x, is_sparse)))
     return not is_array(x) or (isinstance(x, np.ndarray | np.generic) and x.dtype != object)

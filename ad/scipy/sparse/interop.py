@@ -53,7 +53,9 @@ _KIND = tree.Kind(
 
 def _resolve(cls: type) -> tree.Kind | None:
     scipy = sys.modules.get("scipy.sparse")  # whoever holds one of its arrays has imported it
-    return _KIND if cls is SparseArray or (scipy and issubclass(cls, scipy.sparray | scipy.spmatrix)) else None
+    return (
+        _KIND if issubclass(cls, SparseArray) or (scipy and issubclass(cls, scipy.sparray | scipy.spmatrix)) else None
+    )
 
 
 tree.RESOLVERS.append(_resolve)
@@ -71,7 +73,7 @@ def _conversion(array: Any, caller: FrameType) -> np.ndarray | None:
     if name in ("__matmul__", "__mul__", "__truediv__", "dot") and ".linalg." not in entry.f_globals["__name__"]:
         # COO's dot refuses a single object, but does nothing else with the answer before it goes on to @.
         return np.empty((0,) if caller.f_code.co_name == "dot" else (), object)
-    if type(array) is not SparseArray and not isinstance(array.value, Tracer):
+    if not isinstance(array, SparseArray) and not isinstance(array.value, Tracer):
         return None
     if name == "multiply":
         raise TraceError(

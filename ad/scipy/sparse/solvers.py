@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,11 +22,22 @@ from flatgrad.ad.scipy.sparse.pattern import SciPyMatrix
 from flatgrad.ad.scipy.sparse.products import as_columns, csr, from_columns, product, sampled
 
 
+class Stored(NamedTuple):
+    """A square CSR matrix. Making SciPy's object of it costs more than a small solve."""
+
+    data: np.ndarray
+    indices: np.ndarray
+    indptr: np.ndarray
+
+    def to_scipy(self) -> SciPyMatrix:
+        return csr(*self, len(self.indptr) - 1)
+
+
 class Method:
     """How one call in the user's code solves its systems, those of its derivatives included."""
 
     def __call__(
-        self, matrix: SciPyMatrix, b: Value, options: Values, adjoint: bool, derived: bool
+        self, matrix: Stored, b: Value, options: Values, adjoint: bool, derived: bool
     ) -> tuple[Value, list[int]]:
         """The solution for the columns of ``b``, and SciPy's ``info`` for each."""
         raise NotImplementedError
@@ -35,9 +46,8 @@ class Method:
         """The implicit derivative holds only at a solution."""
 
 
-def _same(a: SciPyMatrix, b: SciPyMatrix) -> bool:
-    parts = ((a.data, b.data), (a.indices, b.indices), (a.indptr, b.indptr))
-    return a.dtype == b.dtype and all(np.array_equal(x, y) for x, y in parts)
+def _same(a: Stored, b: Stored) -> bool:
+    return a.data.dtype == b.data.dtype and all(map(np.array_equal, a, b))
 
 
 class Direct(Method):
@@ -46,36 +56,36 @@ class Direct(Method):
 
     def __init__(self, permc_spec: str | None, strict: bool = False) -> None:
         self.permc_spec, self.strict, self.line = permc_spec, strict, user_line()
-        self.last: tuple[Any, Any] | None = None
+        self.last: tuple[Stored, SciPyMatrix] | None = None
 
-    def _factors(self, matrix: SciPyMatrix) -> SciPyMatrix:
+    def _factors(self, matrix: Stored) -> SciPyMatrix:
         """None for a singular matrix."""
-        import scipy.sparse.linalg
-
         last = self.last
         if last is None or not _same(last[0], matrix):
+            import scipy.sparse.linalg
+
             try:
-                factors = scipy.sparse.linalg.splu(matrix.tocsc(), self.permc_spec)
+                factors = scipy.sparse.linalg.splu(matrix.to_scipy().tocsc(), self.permc_spec)
             except RuntimeError as error:
                 if self.strict or "singular" not in str(error):
                     raise
                 factors = None
-            last = self.last = matrix.copy(), factors
+            last = self.last = Stored(*map(np.copy, matrix)), factors
         return last[1]
 
     def __call__(
-        self, matrix: SciPyMatrix, b: Value, options: Values, adjoint: bool, derived: bool
+        self, matrix: Stored, b: Value, options: Values, adjoint: bool, derived: bool
     ) -> tuple[Value, list[int]]:
-        from scipy.sparse.linalg import MatrixRankWarning
-
         factors = self._factors(matrix)
         if factors is None and not derived:
+            from scipy.sparse.linalg import MatrixRankWarning
+
             warnings.warn(f"{self.line}: the matrix is exactly singular", MatrixRankWarning, stacklevel=1)
         x = np.full_like(b, np.nan) if factors is None else factors.solve(b, "H" if adjoint else "N")
         return x, [0] * b.shape[1]
 
 
-def _unit(x: np.ndarray) -> float:
+def unit_of(x: np.ndarray) -> float:
     """The power of two nearest below the largest entry. Dividing by it is exact."""
     size = float(np.max(np.abs(x), initial=0))
     return math.ldexp(0.5, math.frexp(max(size, float(np.finfo(x.dtype).tiny)))[1]) if 0 < size < math.inf else 1.0
@@ -110,7 +120,7 @@ class Krylov(Method):
     def _column(self, matrix: SciPyMatrix, size: float, b: np.ndarray, given: Params) -> tuple[np.ndarray, int]:
         import scipy.sparse.linalg
 
-        unit, options = _unit(b), dict(given)
+        unit, options = unit_of(b), dict(given)
         options["atol"] = given.get("atol", 0.0) / unit
         if given.get("x0") is not None and not isinstance(given["x0"], str):
             options["x0"] = np.asarray(given["x0"]) * (size / unit)
@@ -120,28 +130,32 @@ class Krylov(Method):
         return x * np.float64(unit / size), info
 
     def __call__(
-        self, matrix: SciPyMatrix, b: Value, options: Values, adjoint: bool, derived: bool
+        self, matrix: Stored, b: Value, options: Values, adjoint: bool, derived: bool
     ) -> tuple[Value, list[int]]:
         with untraced():
             given = self.options.rebuild(options)
         given = self._for_derivative(given, b, adjoint) if derived else given
-        size = _unit(matrix.data) if given.get("M") is None else 1.0
-        matrix = (matrix.T.conj() if adjoint else matrix) * (1 / size)
+        size = unit_of(matrix.data) if given.get("M") is None else 1.0
+        system = (matrix.to_scipy().T.conj() if adjoint else matrix.to_scipy()) * (1 / size)
         x, info = np.empty_like(b), [0] * b.shape[1]
         for j in range(b.shape[1]):
-            x[:, j], info[j] = self._column(matrix, size, b[:, j], given)
+            x[:, j], info[j] = self._column(system, size, b[:, j], given)
         return x, info
 
     def require_solved(self, info: Value) -> None:
-        def error(member: Shape, iterations: int) -> Exception:
-            how = f"did not converge in {iterations} iterations" if iterations > 0 else "broke down"
-            check = "positive definite" if self.name == "cg" else "not singular"
-            return np.linalg.LinAlgError(
-                f"{self.line}: {self.name} {how}{in_member(member)}, so it has no derivative; check that the matrix "
-                f"is {check}, raise maxiter or give a preconditioner M"
-            )
+        require_converged(self.name, self.line, info)
 
-        require(info == 0, error, info)
+
+def require_converged(name: str, line: str, info: Value) -> None:
+    def error(member: Shape, iterations: int) -> Exception:
+        how = f"did not converge in {iterations} iterations" if iterations > 0 else "broke down"
+        check = "positive definite" if name == "cg" else "not singular"
+        return np.linalg.LinAlgError(
+            f"{line}: {name} {how}{in_member(member)}, so it has no derivative; check that the matrix is {check}, "
+            "raise maxiter or give a preconditioner M"
+        )
+
+    require(info == 0, error, info)
 
 
 class Solve(Primitive):
@@ -154,7 +168,7 @@ class Solve(Primitive):
     def evaluate(
         self, data: Value, b: Value, indices: Value, indptr: Value, *options: Value, method: Method, **how: bool
     ) -> list[Value]:
-        x, info = method(csr(data, indices, indptr, len(b)), b, options, **how)
+        x, info = method(Stored(data, indices, indptr), b, options, **how)
         return [x, np.array(info, np.int64, like=b)]
 
     def infer(self, data: ArrayType, b: ArrayType, *rest: ArrayType, **params: object) -> list[ArrayType]:

@@ -24,7 +24,7 @@ def _finished(
 ) -> SparseArray:
     own = lift(matrix)
     own = SparseArray(own.pattern, own.data if dtype is None else own.data.astype(dtype), legacy)
-    return own.asformat(format if format is None or format in FORMATS else "csr")
+    return own.asformat(format if format in (None, "lil", *FORMATS) else "csr")
 
 
 def _cover_class(format: str, legacy: bool) -> None:
@@ -37,10 +37,10 @@ def _cover_class(format: str, legacy: bool) -> None:
         if legacy and not isinstance(arg1, tuple) and not is_sparse(arg1):
             arg1 = np.atleast_2d(to_user(to_value(arg1)))
         make = getattr(constructors, f"{format if format in FORMATS else 'csr'}_array")
-        return _finished(make(arg1, shape, dtype, copy), legacy)
+        return _finished(make(arg1, shape, dtype, copy), legacy, "lil" if format == "lil" else None)
 
 
-for _format in (*FORMATS, "dia"):
+for _format in (*FORMATS, "dia", "lil"):
     _cover_class(_format, False)
     _cover_class(_format, True)
 
@@ -168,7 +168,7 @@ def kronsum(A: MatrixLike, B: MatrixLike, format: str | None = None) -> SparseAr
 
 
 def _is_matrix(x: object, format: str | None = None) -> bool:
-    return type(x) is SparseArray and x.legacy and format in (None, x.format)
+    return isinstance(x, SparseArray) and x.legacy and format in (None, x.format)
 
 
 covers(ss.issparse)(lambda x: is_sparse(x))

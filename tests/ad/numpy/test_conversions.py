@@ -57,7 +57,7 @@ LOSSES = {
     "bytes as integers": (lambda x: x.view(np.int64), "astype"),
     "pickle": (lambda x: pickle.dumps(x), "return it"),
     "masked array": (lambda x: x + np.ma.masked_less(X, 0.4), r"np\.where"),
-    "unknown function": (lambda x: np.histogramdd(x), "custom_vjp"),
+    "unknown function": (lambda x: np.setxor1d(x, x), "custom_vjp"),
     "unknown ufunc": (lambda x: scipy.special.struve(0, x), "custom_vjp"),
     "random draw": (lambda x: np.random.default_rng(0).normal(x), TO_STACK),
     "SciPy's linear algebra": (lambda x: scipy.linalg.lu(np.diag(x)), "docs/scipy.md"),

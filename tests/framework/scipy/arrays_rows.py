@@ -81,6 +81,26 @@ def sections(sp, parts, x, zi):
     return sp.signal.sosfilt(np.insert(parts, 3, 1.0, axis=1), x, zi=zi), sp.signal.sosfilt(SECTIONS, x, 0)
 
 
+def smoothed(sp, x, delta):
+    ss = sp.signal
+    fits = ss.savgol_filter(x, 5, 2), ss.savgol_filter(x.T, 4, 2, 1, delta, 0), ss.savgol_filter(x, 5, 3, mode="mirror")
+    return fits, ss.detrend(x), ss.detrend(x, 0, "constant")
+
+
+def spectra(sp, x, fs):
+    ss = sp.signal
+    halves = ss.welch(x, fs, nperseg=4), ss.welch(x.T, window=np.ones(5), noverlap=1, nfft=7, detrend="linear", axis=0)
+    whole = (
+        ss.periodogram(x * 1j, fs, return_onesided=False, scaling="spectrum"),
+        ss.periodogram(x, nfft=6, detrend=False),
+    )
+    return halves, whole, ss.freqz(x[0, :3], [1, fs], 4), ss.freqz(x[0], worN=x[1], fs=fs)
+
+
+def fftpack(sp, x):
+    return [getattr(sp.fftpack, name)(x) for name in ("fft", "ifft", "fft2", "ifftn", "dct", "idct", "dst", "idst")]
+
+
 def windows(sp, x, w, c):
     sn = sp.ndimage
     whole = [f(x, w, mode=mode, cval=c, origin=(0, -1)) for f in (sn.convolve, sn.correlate) for mode in EDGES]
@@ -148,6 +168,9 @@ ROWS = [
     Row("complex lfilter", lambda sp, a, x: sp.signal.lfilter([1], [1, a], x), 0.3 + 0.4j, (5,)),
     Row("filtfilt", zero_phase, (3,), (3,), (2, 14)),
     Row("sosfilt", sections, (2, 5), (3, 6), (2, 3, 2)),
+    Row("savgol_filter", smoothed, (2, 9), 0.5),
+    Row("spectra", spectra, (2, 9), 0.5),
+    Row("fftpack", fftpack, (2, 3)),
     Row("windows", windows, (4, 5), (2, 3), 0.5),
     Row("smoothing", smoothing, (4, 5), 0.8),
     Row(

@@ -48,6 +48,14 @@ def iterative(sp, v, b):
     return sl.cg(A + A.T, b, rtol=1e-13), sl.gmres(A, b, restart=3, **options), sl.bicgstab(A, b, **options)
 
 
+def matrix_free(sp, v, b):
+    sl, A = sp.sparse.linalg, matrix(sp, v)
+    general = sl.LinearOperator((3, 3), lambda x: A @ x + v[0] * np.roll(x, 1))
+    positive = sl.LinearOperator((3, 3), matvec=lambda x: A.T @ (A @ x), dtype=float)
+    options = {"rtol": 1e-13, "M": scipy.sparse.eye_array(3) / 3, "x0": b}
+    return sl.cg(positive, b, **options), sl.gmres(general, b, **options), sl.bicgstab(general, b, rtol=1e-13)
+
+
 def factors(sp, v, b):
     sl, A = sp.sparse.linalg, matrix(sp, v * (1 + 0.5j)).tocsc()
     lu = sl.splu(A)
@@ -67,6 +75,7 @@ ROWS = [
     Row("blocks", blocks, V, B),
     Row("kron", products, V, B, compiled=True),
     Row("iterative", iterative, V, B, compiled=True),
+    Row("matrix-free", matrix_free, V, B),
     Row("splu", factors, V, B, compiled=True),
     Row("triangular", triangular, V, B),
     Row("methods", lambda sp, b: (FIXED.multiply(b).toarray(), FIXED.dot(b)), B),

@@ -14,8 +14,9 @@ from flatgrad.ad.scipy.sparse import solvers
 from flatgrad.ad.scipy.sparse.array import MatrixLike, SparseArray, lift
 from flatgrad.ad.scipy.sparse.constructors import from_dense
 from flatgrad.ad.scipy.sparse.pattern import SciPyMatrix
-from flatgrad.ad.scipy.sparse.solvers import Direct, Method
+from flatgrad.ad.scipy.sparse.solvers import Direct, Method, Stored
 from flatgrad.scipy.sparse.assembly import triangle
+from flatgrad.scipy.sparse.linalg import operators
 from flatgrad.scipy.twins import Likeness, covers, covers_method, refuse_option
 
 covers(sl.spsolve)(solvers.spsolve)
@@ -24,7 +25,7 @@ covers(sl.spsolve)(solvers.spsolve)
 def _cover_iterative(name: str) -> None:
     @covers(getattr(sl, name))
     def iterate(A: MatrixLike, b: ArrayLike, **options: object) -> tuple[Array, int]:
-        return solvers.iterate(name, A, b, options)
+        return (operators if hasattr(A, "matvec") else solvers).iterate(name, A, b, options)
 
 
 for _name in ("cg", "gmres", "bicgstab"):
@@ -38,7 +39,7 @@ class _Factored(Method):
         self.factors = factors
 
     def __call__(
-        self, matrix: SciPyMatrix, b: Value, options: Sequence[Value], adjoint: bool, derived: bool
+        self, matrix: Stored, b: Value, options: Sequence[Value], adjoint: bool, derived: bool
     ) -> tuple[Value, list[int]]:
         return self.factors.solve(b, "H" if adjoint else "N"), [0] * b.shape[1]
 

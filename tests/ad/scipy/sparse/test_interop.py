@@ -143,7 +143,7 @@ REFUSED = [
     (lambda x: np.exp(traced(x)), TypeError, "np.exp is not supported"),
     (lambda x: traced(x) > 0, TypeError, "comparison"),
     (lambda x: np.where(x > 0, traced(x), 0), TypeError, "toarray"),
-    (lambda x: traced(x).__setitem__((0, 0), 1), TypeError, "pattern is fixed"),
+    (lambda x: traced(x).tocoo().__setitem__((0, 0), 1), TypeError, "format coo"),
     (lambda x: traced(x).eliminate_zeros(), AttributeError, "eliminate_zeros"),
     (lambda x: PLAIN.multiply(x), TypeError, r"write A \* x"),
     (lambda x: sp.csr_array((x, [0, 2, 1], [0, 2, 3])), TypeError, r"test_interop.py:\d+ .* docs/scipy.md"),
