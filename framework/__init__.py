@@ -93,6 +93,7 @@ _MODULES = (
     "optim",
     "random",
     "scipy",
+    "sde",
     "sparse",
     "special",
     "tree",
@@ -109,6 +110,7 @@ if TYPE_CHECKING:
     from flatgrad import optim as optim
     from flatgrad import random as random
     from flatgrad import scipy as scipy
+    from flatgrad import sde as sde
     from flatgrad import sparse as sparse
     from flatgrad import special as special
     from flatgrad import tree as tree

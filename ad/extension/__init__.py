@@ -19,8 +19,10 @@ from flatgrad.ad.extension.recording import (
 )
 from flatgrad.ad.extension.sparsity import Entries, sparse_jacobian, sparse_solver
 from flatgrad.ad.extension.switches import UNREACHED, Switches, find_switches
+from flatgrad.ad.numpy import random
 from flatgrad.ad.numpy.boundary import is_array, on_any_device
 from flatgrad.ad.numpy.flow import attempt
+from flatgrad.ad.numpy.random import normal_at
 from flatgrad.ad.primitives.control.policies import Policy
 from flatgrad.ad.primitives.effects import in_member
 from flatgrad.ad.python import as_written
@@ -53,9 +55,11 @@ __all__ = [
     "known_numbers",
     "lu_factor",
     "lu_solve",
+    "normal_at",
     "on_any_device",
     "on_derivative",
     "probed",
+    "random",
     "sensed",
     "sparse_jacobian",
     "sparse_solver",

@@ -67,6 +67,7 @@ class Jump(NamedTuple):
     path: tuple[int, ...]
     size: int
     is_watched: bool
+    may_move: bool = True  # with the state or with something traced, and not only with the time
 
 
 def _reached(graph: Graph, flags: Flags) -> set[Var]:
@@ -100,7 +101,7 @@ def find_jumps(graph: Graph, sources: Sources, used: Flags) -> Iterator[Jump]:
                 yield Jump((position,), 0, False)
         elif _is_switch(node, users, on_state or on_traced) and not _is_continuous(graph, node, users):
             size = int(np.prod(node.outputs[0].shape))
-            yield Jump((position,), size, size <= MOST_ELEMENTS or not on_state)
+            yield Jump((position,), size, size <= MOST_ELEMENTS or not on_state, on_state or on_traced)
 
 
 def _may_jump_inside(node: Node) -> bool:

@@ -75,7 +75,8 @@ def find_switches(f: Callable[[Array, Array], Array], t: Array, u: Array) -> "Sw
 class Switches:
     """The modes of all watched switches make one vector of ``size`` numbers.
 
-    ``places`` maps each line of the user's to a mask of its modes. ``unwatched`` has the lines of the other jumps.
+    ``places`` maps each line of the user's to a mask of its modes. ``unwatched`` has the lines of the other jumps,
+    and ``movable`` those of all jumps that are not at fixed times.
     """
 
     def __init__(self, closure: Closure, jumps: Sequence[Jump], lines: Sequence[str]) -> None:
@@ -85,6 +86,7 @@ class Switches:
         self._spans = {jump.path: slice(*span) for jump, span in zip(watched, itertools.pairwise(edges), strict=True)}
         self.size = edges[-1]
         self.unwatched = sorted({line for jump, line in zip(jumps, lines, strict=True) if not jump.is_watched})
+        self.movable = {line for jump, line in zip(jumps, lines, strict=True) if jump.may_move}
         self.places: dict[str, Array] = {}
         for jump, line in zip(jumps, lines, strict=True):
             if jump.is_watched:

@@ -182,8 +182,18 @@ def normal(key: Key, shape: ShapeLike = (), dtype: DTypeLike = float) -> Array:
         radial, angular = (_fraction(word).reshape(shape) for word in _blocks(key, shape))
     else:
         radial, angular = (_unit(key, shape, dtype, stream) for stream in (0, 1))
-    half_step = np.finfo(dtype).eps / 2  # which makes the grid symmetric and leaves out 0
+    return _box_muller(radial, angular)
+
+
+def _box_muller(radial: Value, angular: Value) -> Value:
+    half_step = np.finfo(radial.dtype).eps / 2  # which makes the grid symmetric and leaves out 0
     return np.sqrt(-2 * _log(radial + half_step)) * _sin(math.pi * (angular + (half_step - 0.5)))
+
+
+@on_values
+def normal_at(key: Key, x: Array, y: Array) -> Array:
+    """The float32 standard normal number of each block ``(x, y)``. The words are uint32, and broadcast."""
+    return _box_muller(*map(_fraction, threefry(_checked(key), x, y)))
 
 
 @on_values

@@ -71,26 +71,30 @@ class Saved(NamedTuple):
 
 class KeptSteps(NamedTuple):
     """The first ``taken`` accepted steps. ``times`` has a row of t and h for each, ``ends`` says how far each holds,
-    and ``vectors`` has u, the slope and the bends."""
+    ``vectors`` has u, the slope and the bends, and ``fired`` the ContinuousCallbacks that ended it."""
 
     times: Array
     ends: Array
     vectors: Array
+    fired: Array
     taken: Array
 
     @classmethod
-    def empty(cls, room: int, bends: int, u: Array) -> "KeptSteps":
+    def empty(cls, room: int, bends: int, callbacks: int, u: Array) -> "KeptSteps":
         vectors = np.zeros_like(u, shape=(room, 2 + bends, u.size))
         times = np.zeros_like(u, np.float64, shape=(room, 2))
-        return cls(times, np.full_like(times, np.inf, shape=room), vectors, ZERO)
+        fired = np.zeros_like(u, bool, shape=(room, callbacks))
+        return cls(times, np.full_like(times, np.inf, shape=room), vectors, fired, ZERO)
 
-    def extended(self, step: TimeStep, end: Array, accepted: Array) -> "KeptSteps":
+    def extended(self, step: TimeStep, end: Array, fired: Array | None, accepted: Array) -> "KeptSteps":
         """With one more step, if it was accepted. ``taken`` goes on when there is no more room."""
 
         def write(i: int, pieces: KeptSteps) -> KeptSteps:
             pieces.times[i] = np.stack([step.t, step.h])
             pieces.ends[i] = end
             pieces.vectors[i] = np.stack([step.u, step.slope, *step.bends])
+            if fired is not None:
+                pieces.fired[i] = fired
             return pieces
 
         taken = self.taken + accepted

@@ -28,7 +28,8 @@ _EXPLANATIONS: dict[Array, str] = {
     "for those variables lies at a singular point",
     SINGULAR: "the matrix of a step is singular, or nearly so, however short the step. The algebraic equations "
     "probably stop determining their variables here, or the solution blows up",
-    NO_ROOM: "the dense output has no room for more steps. Give their number, as in dense=20_000",
+    NO_ROOM: "the dense output has no room for more steps. Give their number, as in dense=20_000; to solve_ivp, "
+    "give t_eval and neither events nor dense_output",
 }
 
 

@@ -75,6 +75,14 @@ class _StatePart:
             raise TypeError(f"{name} is complex, but the state is {self.dtype}; make u0 complex")
         return to_reals(array.astype(self.dtype))
 
+    def columns(self, x: Tree, name: str) -> Array:
+        array = self.array(x.data if isinstance(x, ComponentArray) else x, name)
+        if not array.ndim or array.shape[:-1] != self.shape or not array.shape[-1]:
+            raise ValueError(f"{name}: expected the state's shape {self.shape} and one more axis, found {array.shape}")
+        if array.dtype.kind == "c" and self.dtype.kind != "c":
+            raise TypeError(f"{name} is complex, but the state is {self.dtype}; make u0 complex")
+        return to_reals(array.astype(self.dtype)).reshape(-1, array.shape[-1])
+
     def restore(self, reals: Array) -> Array | ComponentArray:
         array = from_reals(reals, self.shape, self.dtype)
         return array if self.names is None else self.names.like(array)
@@ -105,6 +113,14 @@ class StateLayout:
         named = zip(self.parts, leaves, self.structure.paths(name), strict=True)
         pieces = [part.flatten(leaf, path, may_broadcast) for part, leaf, path in named]
         return pieces[0] if len(pieces) == 1 else np.concatenate(pieces).astype(self.dtype)
+
+    def columns(self, states: Tree, name: str) -> Array:
+        """A matrix, from a state whose parts all have one more axis, last."""
+        named = zip(self.parts, self.structure.match(states, name), self.structure.paths(name), strict=True)
+        blocks = [part.columns(leaf, path) for part, leaf, path in named]
+        if len({block.shape[1] for block in blocks}) > 1:
+            raise ValueError(f"{name}: expected last axes of one length, found {[block.shape[1] for block in blocks]}")
+        return np.concatenate(blocks).astype(self.dtype)
 
     def restore(self, u: Array) -> Tree:
         """The user's form of a state, or of a stack of them."""

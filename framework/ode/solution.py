@@ -189,7 +189,7 @@ def _start(segments: Segments, dt0: Tree, room: int) -> Progress:
     u0, status = system.consistent(t0, problem.u0, control.rtol, control.atol)
     dt = control.first_step(system.rough_rate, t0, u0, problem.t1 - t0) if dt0 is None else _setting(dt0, "dt0")
     saved = Saved(np.full_like(u0, np.nan, shape=(len(stepper.save_times), u0.size)), ZERO)
-    pieces = KeptSteps.empty(room, len(stepper.solver.bends), u0) if room else None
+    pieces = KeptSteps.empty(room, len(stepper.solver.bends), len(segments.watched), u0) if room else None
     pace = Pace(np.minimum(dt, control.dtmax))
     return Progress(t0, u0, pace, np.zeros_like(u0), status=status, saved=saved, pieces=pieces)
 

@@ -114,7 +114,7 @@ class Stepper:
             accepted=now.accepted + (ok & (h > 0)),
             rejected=now.rejected + ~ok,
             saved=now.saved and now.saved.extended(self.save_times, step, end, ok),
-            pieces=now.pieces and now.pieces.extended(step, end, ok),
+            pieces=now.pieces and now.pieces.extended(step, end, crossing.fired if crossing else None, ok),
             crossing=crossing,
             flip=flip,
             is_loose=is_loose,

@@ -1,0 +1,166 @@
+"""``solve``: from the user's arguments to a Solution."""
+
+import functools
+from dataclasses import dataclass
+from typing import NamedTuple, NoReturn
+
+import numpy as np
+
+from flatgrad.ad import TraceError, asarray, cond, fori_loop, scan
+from flatgrad.ad.extension import (
+    Array,
+    ArrayLike,
+    Policy,
+    Shape,
+    Tree,
+    check,
+    check_with,
+    find_switches,
+    in_member,
+    is_tracing,
+    on_any_device,
+    on_derivative,
+    user_line,
+)
+from flatgrad.ode.dense import ZERO
+from flatgrad.ode.errors import SolveError, Warner
+from flatgrad.ode.problem import Problem, Span, UserFunction, as_positive
+from flatgrad.ode.results import Solution
+from flatgrad.sde.brownian import LEVELS, brownian
+from flatgrad.sde.equations import Noise, StochasticSystem
+from flatgrad.sde.solvers import EulerMaruyama, Milstein, StochasticSolver
+
+_ROUNDING = 1e-9  # a time this part of a step from the grid is on it
+_MOST_STEPS = 2 ** (LEVELS - 6)  # so that the path's finest level takes under 1% from the variance of a step
+
+
+class _Walker(NamedTuple):
+    """The state after ``steps`` steps, the Brownian path there, and the last time at which the state was finite."""
+
+    steps: Array
+    u: Array
+    w: Array
+    reached: Array
+
+
+@dataclass(frozen=True)
+class _Grid:
+    """The times t0 + k dt, of which the last is t1."""
+
+    t0: Array
+    t1: Array
+    dt: Array
+    slack: Array  # in steps
+
+    def steps_to(self, t: Array) -> Array:
+        steps = np.floor((t - self.t0) / self.dt + self.slack)
+        return np.where(t >= self.t1, np.ceil((self.t1 - self.t0) / self.dt - self.slack), steps).astype(np.int64)
+
+    def time(self, steps: Array) -> Array:
+        t = self.t0 + steps * self.dt
+        return np.where(t < self.t1 - self.slack * self.dt, t, self.t1)
+
+    def fraction(self, t: Array) -> Array:
+        return (t - self.t0) / np.where(self.t1 > self.t0, self.t1 - self.t0, 1.0)
+
+
+@on_any_device
+def solve(
+    drift: UserFunction,
+    diffusion: UserFunction,
+    u0: Tree,
+    tspan: Span,
+    p: Tree = None,
+    *,
+    key: Array,
+    dt: ArrayLike,
+    solver: StochasticSolver = EulerMaruyama(),  # noqa: B008
+    noise: Noise = "diagonal",
+    saveat: ArrayLike | None = None,
+    checkpoint: Policy | None = None,
+    throw: bool = True,
+) -> Solution:
+    """Solve du = ``drift(t, u, p)`` dt + ``diffusion(t, u, p)`` dW from ``u0`` over ``tspan``, by steps of ``dt``.
+
+    With ``"diagonal"`` noise each element has a Brownian motion of its own, and with ``"scalar"`` all share one; the
+    diffusion then has the form of the state, or is a number. With ``"general"`` noise it has one more axis, last, for
+    the Brownian motions. A key and a span give one path, whatever ``dt``, ``saveat`` and the solver are. Derivatives
+    along it reach ``u0``, ``p`` and whatever the functions close over. ``checkpoint`` is a loop policy for the steps.
+
+    >>> from flatgrad import random
+    >>> def end(dt):
+    ...     return solve(lambda t, u, p: 0.0, lambda t, u, p: 1.0, 0.0, (0, 1), key=random.key(0), dt=dt).u_end
+    >>> bool(np.isclose(end(0.5), end(0.03)))
+    True
+    """
+    if not isinstance(solver, StochasticSolver):
+        raise TypeError(f"solver: expected sde.EulerMaruyama(), sde.Milstein() or sde.Heun(), found {solver!r}")
+    if isinstance(solver, Milstein) and noise == "general":
+        raise ValueError("Milstein needs Lévy areas for general noise; use sde.EulerMaruyama() or sde.Heun()")
+    with np.errstate(all="ignore"):
+        problem, line = Problem(drift, u0, tspan, p, "sde.solve"), user_line()
+        check((problem.direction > 0) & np.isfinite(problem.t1), "an SDE runs forwards in time, to a finite t1")
+        asked = problem.asked_times(saveat)
+        times = (problem.t0, problem.t1, as_positive(dt, "dt"), problem.save_times(asked), asked)
+        t0, t1, step, saves, asked = on_derivative(times, functools.partial(_refuse_times, line))
+        check(t1 - t0 <= _MOST_STEPS * step, f"dt is {{}}, which makes more than {_MOST_STEPS} steps", step)
+        precision = max(problem.rounding, np.finfo(np.result_type(asarray(dt).dtype, 1.0)).eps)
+        grid = _Grid(t0, t1, step, np.clip(4 * precision * (t1 - t0) / step, _ROUNDING, 0.1))
+        system = StochasticSystem(problem, diffusion, noise)
+        end, rows = _walk(system, solver, grid, key, saves, checkpoint)
+        ok = np.isfinite(end.u).all()
+        if throw:
+            check_with(ok, functools.partial(_failure, line), end.reached)
+        rows, u_end = _warned_of_jumps(system, (rows[: len(asked)], end.u))
+        stats = {"accepted": end.steps[()], "rejected": ZERO, "events": ZERO}
+        restore = problem.layout.restore
+        return Solution(asked.astype(np.float64), restore(rows), end.reached, restore(u_end), asarray(ok)[()], stats)
+
+
+def _walk(
+    system: StochasticSystem, solver: StochasticSolver, grid: _Grid, key: Array, saves: Array, policy: Policy | None
+) -> tuple[_Walker, Array]:
+    """The end, and a row for each save time. One between two points of the grid is reached by a step to the side."""
+    u0 = system.problem.u0
+
+    def step_to(t: Array, now: _Walker) -> _Walker:
+        start = grid.time(now.steps)
+        w = np.sqrt(grid.t1 - grid.t0).astype(u0.dtype) * brownian(key, grid.fraction(t), system.size, u0.dtype)
+        u = solver.step(system, start, now.u, t - start, w - now.w)
+        return _Walker(now.steps + 1, u, w, np.where(np.isfinite(u).all(), t, now.reached))
+
+    def save(now: _Walker, t: Array) -> tuple[_Walker, Array]:
+        now = fori_loop(now.steps, grid.steps_to(t), lambda k, now: step_to(grid.time(k + 1), now), now, policy)
+        is_between = t - grid.time(now.steps) > _ROUNDING * grid.dt
+        return now, cond(is_between, lambda: step_to(t, now).u, lambda: now.u)
+
+    start = _Walker(ZERO, u0, np.zeros_like(u0, shape=system.size), grid.t0)
+    return scan(save, start, np.concatenate([saves, grid.t1[None]]))
+
+
+def _refuse_times(line: str) -> NoReturn:
+    raise TraceError(
+        f"{line} differentiates an SDE by its span, dt or saveat, but a Brownian path has no derivative in time. "
+        "Solve over a fixed span, and put a time scale s into the equation as s * drift and sqrt(s) * diffusion"
+    )
+
+
+def _failure(line: str, member: Shape, t: float) -> SolveError:
+    return SolveError(
+        f"{line}: the state of the SDE is NaN or infinite after t = {t:.7g}{in_member(member)}. Take a smaller dt, and "
+        "keep the functions inside their domains, as in sqrt(maximum(u, 0)). With throw=False this only clears ok",
+        t,
+        member,
+    )
+
+
+def _warned_of_jumps(system: StochasticSystem, results: tuple[Array, Array]) -> tuple[Array, Array]:
+    if not is_tracing():
+        return results
+    found = (find_switches(f, system.problem.t0, system.problem.u0) for f in (system.f, system.g))
+    lines = sorted({line for switches in found if switches for line in switches.movable})
+    message = (
+        f"{', '.join(lines)} may make the drift or the diffusion jump. A path crosses such a jump countless times, so "
+        "the derivative of this solve misses its effect. Smooth the jump, as with tanh"
+    )
+    return on_derivative(results, functools.partial(Warner().now, message)) if lines else results
