@@ -31,6 +31,7 @@ def scaling(settings):
         ("n named views", "long_programs", "views", 1_000),
         ("n operations", "long_programs", "chain", 10_000),
         ("n stored values", "sparse", "flatgrad", 100_000),
+        ("n stiff states on a ring", "brusselator", "ring", 2_000),
     ]:
         base, small, large = (measure(workload, name, settings, n=size) for size in (n // 100, n, 10 * n))
         times = table.duration(small.time), table.duration(large.time), table.rounded(large.time / small.time)

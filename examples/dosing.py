@@ -21,8 +21,12 @@ taken = rng.random((PATIENTS, SAMPLES)) < 0.8
 
 
 def kinetics(t, u, rates):
+    """Above a threshold the kidneys spill the drug too. The solver finds that switch, and its time has derivatives."""
     absorbed = rates["absorption"] * u.gut
-    return fg.ComponentArray(gut=-absorbed, blood=absorbed - rates["elimination"] * u.blood)
+    removed = rates["elimination"] * u.blood
+    if u.blood > rates["threshold"]:
+        removed *= 1.5
+    return fg.ComponentArray(gut=-absorbed, blood=absorbed - removed)
 
 
 def swallow(t, u, rates, amount):
@@ -33,7 +37,8 @@ def concentrations(p, patient):
     """One patient's samples, in mg/L. A dose reaches the gut after a lag, so its time is being fitted too."""
     size = patient["weight"] / 70
     volume = p.volume * size
-    rates = {"absorption": p.absorption, "elimination": p.clearance * size**0.75 / volume}
+    elimination = p.clearance * size**0.75 / volume
+    rates = {"absorption": p.absorption, "elimination": elimination, "threshold": p.threshold * volume}
     doses = ode.PresetTimeCallback(patient["dose_times"] + p.lag, swallow, values=patient["amounts"])
     empty = fg.ComponentArray(gut=0.0, blood=0.0)
     solution = ode.solve(
@@ -43,7 +48,7 @@ def concentrations(p, patient):
 
 
 predict = fg.vmap(concentrations, in_axes=(None, 0))
-truth = fg.ComponentArray(absorption=1.2, clearance=4.0, volume=35.0, lag=0.5)
+truth = fg.ComponentArray(absorption=1.2, clearance=4.0, volume=35.0, lag=0.5, threshold=3.0)
 measured = np.where(taken, fg.jit(predict)(truth, patients) + rng.normal(0, 0.1, taken.shape), np.nan)
 
 
@@ -51,7 +56,7 @@ def loss(log_p):
     return fg.losses.mse(predict(np.exp(log_p), patients), measured, where=taken)
 
 
-guess = fg.ComponentArray(absorption=0.5, clearance=2.0, volume=20.0, lag=0.2)
+guess = fg.ComponentArray(absorption=0.5, clearance=2.0, volume=20.0, lag=0.2, threshold=2.0)
 result = fg.minimize(loss, np.log(guess))
 print(f"{taken.sum()} samples, {result.nfev} gradients, residual {np.sqrt(result.fun):.3f} mg/L (noise: 0.1)")
 for name, value in np.exp(result.params).items():

@@ -14,6 +14,7 @@ from flatgrad.ad.extension.recording import (
     is_tracing,
     known_numbers,
     on_derivative,
+    selected,
     strong_product,
     with_pullback,
 )
@@ -60,6 +61,7 @@ __all__ = [
     "on_derivative",
     "probed",
     "random",
+    "selected",
     "sensed",
     "sparse_jacobian",
     "sparse_solver",

@@ -1,7 +1,7 @@
 """Functions whose closed-over arrays are in the open, and pullbacks that are written by hand."""
 
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import numpy as np
 
@@ -10,8 +10,10 @@ from flatgrad.ad.core.graph import Graph, select, stage, without_effects
 from flatgrad.ad.core.tape import vjp_flat
 from flatgrad.ad.core.types import Array, Cotangents, Flags, JvpResults, Tangents, Values, VjpResults
 from flatgrad.ad.extension.rules import CallRules, identity, with_rules
+from flatgrad.ad.numpy import extents
 from flatgrad.ad.numpy.boundary import Flat, to_user, to_value
-from flatgrad.ad.numpy.handle import unwrap, wrap
+from flatgrad.ad.numpy.functions.creation import asarray
+from flatgrad.ad.numpy.handle import TracedArray, unwrap, wrap
 from flatgrad.ad.primitives.elementwise import scale
 
 Operands = TypeVar("Operands")
@@ -38,6 +40,13 @@ def known_numbers(x: Array) -> np.ndarray | None:
     value = to_value(x)
     numbers = concrete(value) if is_concrete(value) else None
     return numbers if isinstance(numbers, np.ndarray) else None
+
+
+def selected(array: Array, index: Array | slice | tuple[slice, ...]) -> Array:
+    """``array[index]`` as the user's own code would get it: a traced mask or slice gives a run-time length."""
+    if not extents.is_run_time(index):
+        return array[index]
+    return cast(Array, extents.subscript(cast(TracedArray, asarray(array)), index))
 
 
 def strong_product(a: Array, b: Array) -> Array:

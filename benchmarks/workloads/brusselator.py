@@ -40,6 +40,10 @@ def with_solve(rows=32, columns=32, gradient=False):
     return with_flatgrad(rows, columns)
 
 
+def with_ring(n):
+    return with_flatgrad(1, n // 2, gradient=True)
+
+
 def with_scipy(rows=32, columns=32):
     from scipy import sparse
     from scipy.integrate import solve_ivp

@@ -6,7 +6,6 @@ import numpy as np
 from benchmarks.workloads import training
 
 SIZES, EVENT, END = [4, 16, 16, 4], 274, 365
-SEED = 33  # 60 steps. For most random networks, a year's gradient at this rtol is too rough to compare
 U0, DAYS = np.array([0, 8, 0, 12], np.float32), np.arange(END + 1, dtype=np.float32)
 TARGET = 10 * np.sin(DAYS[:, None] / 58 + np.arange(4, dtype=np.float32))
 TOLERANCES = {"rtol": 1e-3, "atol": 1e-6}
@@ -22,7 +21,7 @@ def with_flatgrad(gpu=False):
         options = {"saveat": DAYS, "callbacks": [reset], **TOLERANCES}
         return np.mean((fg.ode.solve(lambda t, u, p: apply(p, u), u0, (0, END), params, **options).u - target) ** 2)
 
-    both, arguments = fg.jit(fg.value_and_grad(loss)), (fg.ComponentArray(training.network(SIZES, SEED)), U0, TARGET)
+    both, arguments = fg.jit(fg.value_and_grad(loss)), (fg.ComponentArray(training.network(SIZES)), U0, TARGET)
     arguments = fg.to_gpu(arguments) if gpu else arguments
 
     def call():
@@ -57,7 +56,7 @@ def with_diffrax(gpu=False):
         value, grads = jax.value_and_grad(loss)(params, u0, target)
         return value, jnp.concatenate([layer[part].ravel() for layer in grads.values() for part in ("weight", "bias")])
 
-    arguments = jax.device_put((training.network(SIZES, SEED), U0, TARGET))
+    arguments = jax.device_put((training.network(SIZES), U0, TARGET))
     return lambda: jax.device_get(both(*arguments))
 
 
@@ -66,7 +65,7 @@ def with_torchdiffeq(gpu=False):
     from torchdiffeq import odeint
 
     device = "cuda" if gpu else "cpu"
-    model = training.torch_network(SIZES, SEED).to(device)
+    model = training.torch_network(SIZES).to(device)
     u0, days, target = (torch.tensor(array, device=device) for array in (U0, DAYS, TARGET))
 
     def call():

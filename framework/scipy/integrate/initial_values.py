@@ -10,7 +10,7 @@ from scipy.optimize import OptimizeResult
 
 from flatgrad import ode
 from flatgrad.ad import asarray
-from flatgrad.ad.extension import Array, ArrayLike, as_written
+from flatgrad.ad.extension import Array, ArrayLike, as_written, selected
 from flatgrad.ode.layout import StateLayout
 from flatgrad.ode.problem import Span, UserFunction
 from flatgrad.ode.solvers import Rosenbrock, Solver
@@ -118,17 +118,21 @@ def _from_steps(
     fired = [steps.fired[:, j] for j in range(len(callbacks))]
     found: dict[str, object] = {}
     if has_events:
-        found.update(t_events=[t[1:][own] for own in fired], y_events=[y[1:][own] for own in fired])
+        found.update(t_events=[selected(t[1:], own) for own in fired], y_events=[selected(y[1:], own) for own in fired])
     terminal = [own.any() for own, callback in zip(fired, callbacks, strict=True) if callback.terminate]
     if terminal:
         status = functools.reduce(np.logical_or, terminal).astype(np.int64)
         found.update(status=status, message="The solver reached the end of the interval or a terminal event.")
     if all_steps:
-        found.update(t=t[: count + 1], y=y.T[:, : count + 1])
+        found.update(_first(count + 1, t, y))
     elif terminal:
         saved = np.sum(direction * solution.t <= direction * solution.t_end)
-        found.update(t=asarray(solution.t)[:saved], y=asarray(solution.u).T[:, :saved])
+        found.update(_first(saved, solution.t, solution.u))
     return found
+
+
+def _first(count: Array, t: Array, y: Array) -> dict[str, Array]:
+    return {"t": selected(t, slice(count)), "y": selected(y.T, (slice(None), slice(count)))}
 
 
 @covers(scipy.integrate.odeint, ignores="Dfun col_deriv ml mu hmin ixpr mxstep mxhnil mxordn mxords printmessg")

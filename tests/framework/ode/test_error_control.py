@@ -101,6 +101,30 @@ def test_a_network_that_starts_at_zero():
     assert np.linalg.norm(found - expected) < 5e-3 * np.linalg.norm(expected)
 
 
+@pytest.mark.slow
+def test_a_year_of_a_random_network_in_float32():
+    """The benchmark's problem, for networks that nobody chose."""
+    model = layers.Chain(layers.Dense(4, 16, np.tanh), layers.Dense(16, 16, np.tanh), layers.Dense(16, 4))
+    state, days = model.init(0)[1], np.arange(366.0)
+
+    def loss(params, u0, rtol):
+        options = {
+            "saveat": days,
+            "rtol": rtol,
+            "callbacks": ode.PresetTimeCallback([274], lambda t, u, p: 0 * u + 0.1),
+        }
+        return np.mean(ode.solve(lambda t, u, p: model(u, p, state)[0], u0, (0, 365), params, **options).u ** 2)
+
+    gradient, u0, errors = fg.jit(fg.grad(loss)), np.array([0.0, 8, 0, 12]), []
+    for seed in range(16):
+        params = fg.ComponentArray(model.init(seed)[0])
+        found = gradient(params, u0.astype(np.float32), 1e-3).data
+        expected = gradient(fg.tree.map(lambda x: x.astype(float), params), u0, 1e-10).data
+        errors.append(np.linalg.norm(found - expected) / np.linalg.norm(expected))
+    assert np.median(errors) < 2e-3
+    assert max(errors) < 2e-2, errors
+
+
 def test_without_the_check_the_steps_are_those_of_the_value():
     unchecked = ode.DiscreteAdjoint(check=False)
     value, slope = fg.value_and_grad(forced)(0.0, adjoint=unchecked)
