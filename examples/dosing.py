@@ -21,11 +21,11 @@ taken = rng.random((PATIENTS, SAMPLES)) < 0.8
 
 
 def kinetics(t, u, rates):
-    """Above a threshold the kidneys spill the drug too. The solver finds that switch, and its time has derivatives."""
+    """Above a threshold the drug halves its own clearance. The solver finds that switch by itself."""
     absorbed = rates["absorption"] * u.gut
     removed = rates["elimination"] * u.blood
     if u.blood > rates["threshold"]:
-        removed *= 1.5
+        removed /= 2
     return fg.ComponentArray(gut=-absorbed, blood=absorbed - removed)
 
 

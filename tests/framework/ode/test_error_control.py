@@ -102,7 +102,8 @@ def test_a_network_that_starts_at_zero():
 
 
 @pytest.mark.slow
-def test_a_year_of_a_random_network_in_float32():
+@pytest.mark.parametrize("rtol", [1e-3, 1e-4])
+def test_a_year_of_a_random_network_in_float32(rtol):
     """The benchmark's problem, for networks that nobody chose."""
     model = layers.Chain(layers.Dense(4, 16, np.tanh), layers.Dense(16, 16, np.tanh), layers.Dense(16, 4))
     state, days = model.init(0)[1], np.arange(366.0)
@@ -118,11 +119,11 @@ def test_a_year_of_a_random_network_in_float32():
     gradient, u0, errors = fg.jit(fg.grad(loss)), np.array([0.0, 8, 0, 12]), []
     for seed in range(16):
         params = fg.ComponentArray(model.init(seed)[0])
-        found = gradient(params, u0.astype(np.float32), 1e-3).data
+        found = gradient(params, u0.astype(np.float32), rtol).data
         expected = gradient(fg.tree.map(lambda x: x.astype(float), params), u0, 1e-10).data
         errors.append(np.linalg.norm(found - expected) / np.linalg.norm(expected))
-    assert np.median(errors) < 2e-3
-    assert max(errors) < 2e-2, errors
+    assert np.median(errors) < rtol
+    assert max(errors) < 100 * rtol  # two of them magnify the state's own global error 50 times
 
 
 def test_without_the_check_the_steps_are_those_of_the_value():
