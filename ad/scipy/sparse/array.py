@@ -80,6 +80,11 @@ class SparseArray:
         self._pattern, self._data, self.legacy = pattern, data, legacy
         self._draft = Draft(Sparse(pattern, to_value(data)), legacy) if is_listed else None
 
+    def __setstate__(self, state: dict[str, object]) -> None:
+        """Pickles of version 0.1 name the pattern and the data without underscores."""
+        vars(self).update({f"_{key}" if key in ("pattern", "data") else key: x for key, x in state.items()})
+        vars(self).setdefault("_draft", None)
+
     is_listed = property(lambda self: self._draft is not None)
 
     @property

@@ -23,7 +23,7 @@ _OUTSIDE = {"extrapolate": 0, "zeros": 1, "raise": 2, "const": 3}
 def basis(t: Value, k: int, x: Value, nu: int = 0) -> tuple[Value, list[Value]]:
     """The number of the first B-spline that is not zero at each point, and the ``nu``-th derivatives of that one
     and the next ``k``, by de Boor's recurrence."""
-    first = interval(t[k : len(t) - k], x)
+    first = interval(t[k : len(t) - k], x, is_continuous=k > nu)
     near = {offset: pick(t, first + (k + offset)) for offset in range(1 - k, k + 1)}
     values = [np.ones(x.shape)]
     for degree in range(1, k + 1):

@@ -46,11 +46,11 @@ def _horner(c: list[Value], step: Value) -> Value:
     return total
 
 
-def _evaluate(c: Value, knots: Value, t: Value, extrapolate: Extrapolate) -> Value:
+def _evaluate(c: Value, knots: Value, t: Value, extrapolate: Extrapolate, is_continuous: bool = True) -> Value:
     if extrapolate == "periodic":
         t = knots[0] + (t - knots[0]) % (knots[-1] - knots[0])
     direction = np.sign(knots[-1] - knots[0])
-    i = interval(knots * direction, t * direction)
+    i = interval(knots * direction, t * direction, is_continuous)
     y = _horner([pick(row, i) for row in c], t - pick(knots, i))
     valid = t == t if extrapolate else ((t - knots[0]) * direction >= 0) & ((t - knots[-1]) * direction <= 0)
     return y if extrapolate and len(c) > 1 else np.where(trailing(valid, y.ndim - t.ndim), y, np.nan)
@@ -61,7 +61,8 @@ def call(self: Interpolant, x: ArrayLike, nu: int = 0, extrapolate: Extrapolate 
     if operator.index(nu) < 0:
         raise ValueError(f"{user_line()}: Order of derivative cannot be negative")
     t, c = doubles(x), _differentiated(doubles(self.c), nu)
-    y = _evaluate(c, doubles(self.x), t, self.extrapolate if extrapolate is None else extrapolate)
+    least = 2 if isinstance(self, si.CubicSpline) else 3 if isinstance(self, si.CubicHermiteSpline) else math.inf
+    y = _evaluate(c, doubles(self.x), t, self.extrapolate if extrapolate is None else extrapolate, len(c) >= least)
     return to_user(placed(y, t.ndim, self.axis))
 
 

@@ -28,9 +28,13 @@ def require_increasing(x: Value) -> None:
     check(np.diff(x) > 0, "`x` must be strictly increasing sequence.")
 
 
-def interval(knots: Value, x: Value, side: str = "right") -> Value:
-    """The number of the interval that holds each point. Points outside get the first or the last."""
-    return to_value(np.searchsorted(stop_gradient(knots[1:-1]), stop_gradient(x), side))  # type: ignore[call-overload]
+def interval(knots: Value, x: Value, is_continuous: bool = True) -> Value:
+    """The number of the interval that holds each point. Points outside get the first or the last.
+
+    An ODE solver takes a search that has a derivative in reach for a jump, so one without a jump hides it.
+    """
+    inner, at = (stop_gradient(knots[1:-1]), stop_gradient(x)) if is_continuous else (knots[1:-1], x)
+    return to_value(np.searchsorted(inner, at, "right"))
 
 
 def placed(y: Value, count: int, axis: int) -> Value:

@@ -8,7 +8,7 @@ import scipy.ndimage as sn
 
 from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.types import ArrayLike, Operand, Value
-from flatgrad.ad.primitives.elementwise import converted
+from flatgrad.ad.primitives.elementwise import converted, stop_gradient
 from flatgrad.scipy.interpolate.grids import Taps, weighted_sum
 from flatgrad.scipy.ndimage.filters import correlate, image
 from flatgrad.scipy.operands import covers_values, doubles, trailing
@@ -41,7 +41,7 @@ def _taps(at: Value, n: int, order: int, mode: str) -> Taps:
     if mode == "wrap":
         at = np.where(at < 0, n - 1 - (-at) % max(n - 1, 1), np.where(at > n - 1, at % max(n - 1, 1), at))
     at = np.where(np.isfinite(at), at, 0) + (order % 2 == 0) / 2
-    whole = np.floor(at)
+    whole = np.floor(stop_gradient(at) if order else at)
     indices = [whole.astype(np.int64) + (r - order // 2) for r in range(order + 1)]
     if mode == "grid-constant":
         indices = [np.where((index < 0) | (index >= n), n, index) for index in indices]

@@ -11,7 +11,7 @@ from flatgrad.ad.core.types import Array, ArrayLike, Params, Value
 from flatgrad.ad.numpy.boundary import to_user
 from flatgrad.ad.numpy.functions.linalg import cholesky
 from flatgrad.ad.primitives.solves import divide_left
-from flatgrad.scipy.operands import check, doubles, trailing
+from flatgrad.scipy.operands import check, doubles, inexact, trailing
 from flatgrad.scipy.stats.methods import Distribution
 from flatgrad.scipy.twins import Likeness, covers_method
 
@@ -64,7 +64,8 @@ def _dirichlet(x: ArrayLike, alpha: ArrayLike) -> Value:
 
 def _multinomial(x: ArrayLike, n: ArrayLike, p: ArrayLike) -> Value:
     counts, total, chances = doubles(x), doubles(n), doubles(p)
-    check(np.abs(np.sum(chances, -1) - 1) <= 1e-12, "traced probabilities must sum to one")
+    rounding = 10 * chances.shape[-1] * np.finfo(inexact(p).dtype).eps
+    check(np.abs(np.sum(chances, -1) - 1) <= rounding, "traced probabilities must sum to one")
     with np.errstate(all="ignore"):
         y = sp.gammaln(total + 1) + np.sum(sp.xlogy(counts, chances) - sp.gammaln(counts + 1), -1)
     possible = np.all((counts >= 0) & (counts == np.floor(counts)), -1) & (np.sum(counts, -1) == total)

@@ -116,3 +116,16 @@ def test_a_frozen_distribution_keeps_the_parameters_that_it_was_given():
         return dist.mean().sum() * isinstance(interpolate.CubicSpline(X, x), interpolate.PPoly)
 
     assert fg.grad(f)(X).tolist() == [1, 1, 1]
+
+
+@pytest.mark.parametrize("kind", ["linear", "previous", "zero"])
+def test_an_ode_sees_the_jumps_of_an_interpolant(kind):
+    """u(T) is the integral of the table up to a T, over a."""
+    table = interpolate.interp1d([0.0, 1, 2, 3], [1.0, 3, 0, 2], kind)
+
+    def end(a):
+        solution = fg.ode.solve(lambda t, u, a: table(a * t) + 0 * u, np.zeros(1), (0.0, 2.5), a, rtol=1e-9, atol=1e-11)
+        return solution.u[-1, 0]
+
+    area = scipy.integrate.quad(table, 0, 2.5, points=[1, 2])[0]
+    np.testing.assert_allclose(fg.grad(end)(1.0), 2.5 * table(2.5) - area, rtol=1e-5)
