@@ -20,6 +20,7 @@ PROMISES = {
     "design": (f"gain: {NUMBER}%", 20, 23),
     "digits": (f"accuracy: {NUMBER}%", 95, 100),
     "dosing": (f"clearance +{NUMBER}", 3.95, 4.05),
+    "export_model": (f"largest difference: {NUMBER}", 0, 1e-10),
     "finetune_gpt2": (rf"loss {NUMBER}(?![\s\S]*loss \d)", 0, 3),
     "flat_jacobian": (f"80\\. +0\\. +{NUMBER}", 22.1807097, 22.1807099),
     "least_squares": (f"sum of squares {NUMBER}", 5642.708, 5642.709),

@@ -46,7 +46,7 @@ class Node(NamedTuple):
 
     @property
     def line(self) -> SourceLine | None:
-        return self.outputs[0].line if self.outputs else None
+        return self.outputs[0].line if self.outputs else self.params.get("line")
 
     @property
     def has_effect(self) -> bool:

@@ -28,7 +28,7 @@ from flatgrad.ad.primitives.control.policies import Policy
 from flatgrad.ad.primitives.effects import in_member
 from flatgrad.ad.python import as_written
 from flatgrad.ad.scipy.linalg import lu_factor, lu_solve
-from flatgrad.ad.transforms.debug import callback, check, check_with
+from flatgrad.ad.transforms.debug import check, check_with, notify
 from flatgrad.ad.transforms.derivatives import weak
 
 __all__ = [
@@ -43,7 +43,6 @@ __all__ = [
     "Tree",
     "as_written",
     "attempt",
-    "callback",
     "carried",
     "check",
     "check_with",
@@ -57,6 +56,7 @@ __all__ = [
     "lu_factor",
     "lu_solve",
     "normal_at",
+    "notify",
     "on_any_device",
     "on_derivative",
     "probed",

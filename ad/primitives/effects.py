@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from flatgrad.ad.core import ArrayType, Flags, Primitive, Shape, Value, is_concrete, state
-from flatgrad.ad.core.errors import TraceError, user_line
+from flatgrad.ad.core.errors import TraceError, here, user_line
 from flatgrad.ad.core.shapes import Linear, batch_size, broadcasted, with_batch
+from flatgrad.ad.core.types import Operand
 
 # Takes the position of the failing member under vmap, then the values at the failure as Python numbers.
 ErrorMaker = Callable[..., BaseException]
@@ -94,7 +95,7 @@ class HostCall(Primitive):
     name = "a function that is called back on the host"
     multiple = True
 
-    def evaluate(self, *args: Any, function: Callable[..., Any], types: Sequence[ArrayType]) -> list[Any]:
+    def evaluate(self, *args: Any, function: Callable[..., Any], types: Sequence[ArrayType], **_: object) -> list[Any]:
         results = [np.asarray(r) for r in function(*[a.copy() for a in args])]
         if [r.shape for r in results] != [t.shape for t in types]:
             raise ValueError(
@@ -103,7 +104,7 @@ class HostCall(Primitive):
             )
         return [r.astype(t.dtype, casting="same_kind") for r, t in zip(results, types, strict=True)]
 
-    def infer(self, *args: ArrayType, function: Callable[..., Any], types: Sequence[ArrayType]) -> Any:
+    def infer(self, *args: ArrayType, function: Callable[..., Any], types: Sequence[ArrayType], **_: object) -> Any:
         return types
 
 
@@ -112,6 +113,22 @@ class HostEffect(HostCall):
 
     effect = True
     differentiable = False
+
+    def __call__(self, *args: Operand, **params: object) -> list[Value]:
+        """It has no result to bear the user's line, so that is a parameter."""
+        return super().__call__(*args, **{"line": state.line or here(), **params})
+
+
+@dataclass(frozen=True)
+class Notice:
+    """The function of a HostEffect that only warns. Exported code reports it in its return value."""
+
+    warn: Callable[[str], object]
+    message: str
+
+    def __call__(self) -> list[Value]:
+        self.warn(self.message)
+        return []
 
 
 class Barrier(Linear):

@@ -2,17 +2,19 @@
 
 import functools
 import inspect
+import os
 import types
 from collections.abc import Callable, Hashable, Sequence
+from pathlib import Path
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
 import numpy as np
 
-from flatgrad.ad.compiler import explaining
+from flatgrad.ad.compiler import explaining, export
 from flatgrad.ad.compiler.pipeline import Compiled, compile_for
 from flatgrad.ad.core import Value, escaped, state, tree, type_of, with_weak
 from flatgrad.ad.core.device import Resident, is_cupy, is_traced, require_one_device
-from flatgrad.ad.core.errors import user_line
+from flatgrad.ad.core.errors import TraceError, user_line
 from flatgrad.ad.core.graph import Closure, Graph, select, stage
 from flatgrad.ad.core.locks import Lock
 from flatgrad.ad.numpy.boundary import Flat, as_data, is_array, is_numeric, to_value
@@ -84,6 +86,18 @@ class _Arguments:
                     "arrays outside static_argnums, and make other containers trees with flatgrad.tree.register"
                 )
         return outline(self.structure), tuple(parts)
+
+    def paths(self) -> list[str]:
+        """The name of each leaf, which starts with that of the function's parameter where it has one."""
+        try:
+            names = [
+                p.name for p in inspect.signature(self.fun).parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD
+            ]
+        except ValueError:  # a built-in function
+            names = []
+        names += [f"args[{i}]" for i in range(len(names), len(self.args))]
+        named = [*zip(names, self.args, strict=False), *self.kwargs.items()]
+        return [path for name, arg in named for path in tree.flatten(arg)[1].paths(name)]
 
     def contents(self) -> Contents | None:
         """What the function may read inside its static arguments, if that is anything."""
@@ -254,6 +268,31 @@ class Jitted(Generic[P, T]):
         return explaining.profile(
             entry.compiled, lambda twin: twin(*[x.copy() if i in donated else x for i, x in enumerate(values)])
         )
+
+    def export(self, folder: str | os.PathLike[str], /, *args: Any, name: str = "model", **kwargs: Any) -> None:
+        """Write ``NAME.c`` and ``NAME.h``: the function for arguments like these, as C99 that needs only ``-lm``.
+
+        They declare ``int NAME(inputs..., outputs...)``, with a pointer for each traced leaf of the arguments and of
+        the result, in order. What the function closes over is held as constants.
+        """
+        export.require_identifier(name)
+        folder, call = Path(folder), _Arguments(self, args, kwargs)
+        entry, binding = self._entry(call)
+        if not isinstance(entry.compiled, Compiled):
+            raise TraceError(f"{user_line()} exports a function of arrays on the GPU; move them with to_cpu")
+        paths = select(call.paths(), call.traced)
+        for position, first in enumerate(entry.ties or ()):
+            if first != position:
+                raise TraceError(
+                    f"{user_line()} exports a function that relies on {paths[first]} and {paths[position]} being one "
+                    "array, which two pointers cannot promise; pass a ComponentArray"
+                )
+        inputs = [export.Port(path, number) for number, path in enumerate(paths)]
+        results = zip(binding.structure.paths(), entry.leaves, strict=True)
+        outputs = [export.Port(path, number) for path, (number, _) in results if number is not None]
+        own = entry.compiled
+        own = Compiled(own.closure, own.weak, {}) if own.donations else own
+        export.write(folder, name, own, inputs, outputs, binding.indices)
 
     def __reduce__(self) -> Any:
         """Another process traces it again, and finds the library in the cache."""

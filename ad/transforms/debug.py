@@ -7,7 +7,7 @@ from typing import Any
 from flatgrad.ad.core import Shape, untraced
 from flatgrad.ad.numpy.boundary import Flat, to_value
 from flatgrad.ad.numpy.values import truth
-from flatgrad.ad.primitives.effects import ErrorMaker, host_effect, in_member, require
+from flatgrad.ad.primitives.effects import ErrorMaker, Notice, host_effect, in_member, require
 
 
 def callback(function: Callable[..., object], *args: Any, **kwargs: Any) -> None:
@@ -28,6 +28,11 @@ def callback(function: Callable[..., object], *args: Any, **kwargs: Any) -> None
         return []
 
     host_effect(*inputs.values, function=on_host, types=())
+
+
+def notify(warn: Callable[[str], object], message: str) -> None:
+    """``callback(warn, message)`` for a warning, which does not keep a function from being exported."""
+    host_effect(function=Notice(warn, message), types=())
 
 
 def print(fmt: str, *args: Any, **kwargs: Any) -> None:

@@ -5,7 +5,7 @@ import warnings
 import numpy as np
 
 from flatgrad.ad import cond
-from flatgrad.ad.extension import Array, Shape, callback, in_member, user_frame
+from flatgrad.ad.extension import Array, Shape, in_member, notify, user_frame
 from flatgrad.ode.dense import scalar
 
 RUNNING, TOO_MANY_STEPS, UNDERFLOW, NOT_FINITE, ACCUMULATION, ENDLESS = map(scalar, range(6))
@@ -70,4 +70,4 @@ class Warner:
         warnings.warn_explicit(message, RuntimeWarning, *self._place, registry=self._registry)
 
     def when(self, due: Array, message: str) -> None:
-        cond(due, lambda: callback(self.now, message), lambda: None)
+        cond(due, lambda: notify(self.now, message), lambda: None)

@@ -1,0 +1,13 @@
+/* The qualifiers, in C99. */
+
+#define FG_INLINE static inline
+#define FG_FUNCTION static inline
+#define FG_KERNEL static
+#define FG_VECTORISED static
+#define FG_PRODUCT static
+#define FG_CONTRACT
+#define FG_SIMD
+#define FG_SIMD_SUMS(...)
+#define FG_UNROLL
+#define FG_ALIGNED
+typedef _Bool flag;
