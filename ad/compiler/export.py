@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from flatgrad.ad.compiler.pipeline import Compiled
-from flatgrad.ad.compiler.program import View
+from flatgrad.ad.compiler.program import CallStep, View, walk
 from flatgrad.ad.compiler.text import braced, c_literal, c_type, header
 from flatgrad.ad.core.errors import TraceError, user_line
 from flatgrad.ad.core.graph import Node
@@ -67,8 +67,10 @@ def _pointers(ports: Sequence[Port], views: Sequence[View], is_input: bool) -> I
         yield _Declared(name, path, views[number], is_input)
 
 
-def _is_notice(node: Node) -> bool:
-    return isinstance(node.params.get("function"), Notice)
+def _has_plain_form(call: CallStep) -> bool:
+    if call.routine is None:
+        return isinstance(call.node.params.get("function"), Notice)
+    return not call.routine.is_foreign or (call.routine.header == "lapack.h" and call.routine.dtype.kind == "f")
 
 
 def _refusal(node: Node) -> TraceError:
@@ -85,10 +87,11 @@ def _refusal(node: Node) -> TraceError:
 
 
 def _plain_source(compiled: Compiled) -> str:
-    for call in compiled.code.calls:
-        if not _is_notice(call.node):
-            raise _refusal(call.node)
-    source = str(compiled.code.source)
+    for step in walk(compiled.program.body.steps):
+        if isinstance(step, CallStep) and not _has_plain_form(step):
+            raise _refusal(step.node)
+    linalg = header("linalg.h").replace("NAME(", "NAME(plain_")
+    source = str(compiled.code.source).replace(header("lapack.h"), f"{linalg}\n{header('plain/lapack.h')}")
     for name in _REPLACED:
         source = source.replace(header(name), header(f"plain/{name}"))
     for pattern, replacement in _EXTENSIONS.items():

@@ -36,12 +36,18 @@ def build(*arguments, cwd):
     assert run.returncode == 0, run.stderr[:3000]
 
 
+def writable_data(path):
+    symbols = subprocess.run(["nm", path], capture_output=True, text=True, check=True).stdout
+    return re.findall(r" [BbCDd] (fg_\w+)", symbols)
+
+
 class Exported:
     """The C function, called on trees."""
 
     def __init__(self, jitted, folder, *args, level="-O2"):
         jitted.export(folder, *args)
         build(level, "-shared", "-fPIC", "model.c", "-o", "model.so", cwd=folder)
+        assert not writable_data(folder / "model.so")  # such as a table of another library's functions
         self.function, self.header = ctypes.CDLL(str(folder / "model.so")).model, (folder / "model.h").read_text()
         self.like = [np.asarray(leaf) for leaf in tree.leaves(jitted(*args)) if is_numeric(leaf)]
 
@@ -128,6 +134,14 @@ def test_the_gradient_of_an_ode_solve_and_its_failure(solver, adjoint, tmp_path)
     assert exported.status > 1 and "SolveError" in exported.meaning()
 
 
+@pytest.mark.parametrize("n", [3, 130])
+def test_solves_of_any_size(n, tmp_path):
+    def f(a):
+        return np.linalg.solve(a, a.T + 1).sum() + np.linalg.cholesky(a @ a.T).sum()
+
+    check(fg.value_and_grad(f), tmp_path, RNG.normal(size=(n, n)) + 3 * n**0.5 * np.eye(n)[::-1], rtol=1e-9, atol=1e-9)
+
+
 def test_a_loop_of_run_time_length_and_the_return_codes(tmp_path):
     def f(x, count, index):
         if x < 0:
@@ -191,12 +205,27 @@ def with_svd(x):
     return np.linalg.svd(x)[1]
 
 
+def with_fft(x):
+    return np.fft.rfft(x)
+
+
+def with_complex_solve(x):
+    return np.linalg.solve(1j * x, x)
+
+
 def with_half_precision(x):
     return np.sin(x.astype(np.float16))
 
 
 @pytest.mark.parametrize(
-    ("f", "message"), [(with_print, "prints"), (with_svd, "needs svd of float64"), (with_half_precision, ".*float16")]
+    ("f", "message"),
+    [
+        (with_print, "prints"),
+        (with_svd, "needs svd of float64"),
+        (with_fft, "needs rfft"),
+        (with_complex_solve, ".*complex128"),
+        (with_half_precision, ".*float16"),
+    ],
 )
 def test_what_needs_python_is_refused_with_its_line(f, message, tmp_path):
     with pytest.raises(fg.TraceError, match=f"test_export.py:{f.__code__.co_firstlineno + 1} {message}"):
