@@ -125,7 +125,7 @@ def levenberg_marquardt(function: Closure, start: Value, box: Limits | None, tol
             promised, fall = -move @ (2 * slope + gram @ move), square - residual @ residual
             trusted = (gain <= noise) & (fall >= -noise)
             accepted = trusted | ((promised > 0) & (fall > 1e-4 * promised))
-            factor = np.where(trusted, 1 / 3, np.maximum(1 / 3, 1 - (2 * fall / promised - 1) ** 3))
+            factor = np.where(trusted, 0.1, np.maximum(0.1, 1 - (2 * fall / promised - 1) ** 3))
             damping = np.maximum(a.damping * np.where(accepted, factor, 4), ridge**2)
             return ~accepted & (damping < _MOST_DAMPING), _Damped(damping, x, residual, accepted)
 
