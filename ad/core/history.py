@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from flatgrad.ad.core import services
-from flatgrad.ad.core.tracing import Primitive, Trace, Tracer
+from flatgrad.ad.core.tracing import Primitive, Trace, Tracer, state
 from flatgrad.ad.core.types import Params, Value, Values
 
 REMEMBERED = 32  # operations
@@ -83,6 +83,11 @@ class Differentiating(Trace):
                     return False
                 pending += zip(one.sources, other.sources, strict=True)
         return True
+
+
+def count_decisions() -> int:
+    """It grows when code reads a differentiated value in a way that leaves no derivative."""
+    return sum(trace.decisions for trace in state.traces if isinstance(trace, Differentiating))
 
 
 def _same_constant(a: Source, b: Source) -> bool:

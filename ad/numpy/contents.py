@@ -7,6 +7,7 @@ so an object may keep a step count or a history that the traced function never r
 import contextlib
 import functools
 import operator
+import sys
 from collections.abc import Hashable, Iterable, Iterator
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
@@ -159,7 +160,9 @@ class Contents:
             self._todo.append((thing.fget, watched))
         elif isinstance(thing, FunctionType):
             self._visit_function(thing, watched and self._closures)
-        elif not isinstance(thing, ModuleType | type | CellType):
+        elif isinstance(thing, ModuleType | type):
+            self._visit_namespace(thing, watched and self._closures)
+        elif not isinstance(thing, CellType):
             self._visit_object(thing, watched)
 
     def _visit_function(self, function: FunctionType, watched: bool) -> None:
@@ -168,6 +171,13 @@ class Contents:
             self._named.update(_names(function.__code__))
             self._follow(_closed_over(function), watched)
             self._todo += [(function.__defaults__, watched), (function.__kwdefaults__, watched)]
+
+    def _visit_namespace(self, thing: ModuleType | type, watched: bool) -> None:
+        """A module or a class of the user's may hold settings."""
+        home = thing.__name__ if isinstance(thing, ModuleType) else thing.__module__
+        if watched and home.partition(".")[0] not in _LIBRARIES | sys.stdlib_module_names - {"__main__"}:
+            names = [name for name in vars(thing) if not name.startswith("__")]
+            self._unnamed += [(Place(vars(thing), name, vars(thing)[name], True), True) for name in names]
 
     def _visit_object(self, thing: object, watched: bool) -> None:
         if is_sparse(thing) or getattr(type(thing), "_wraps_arrays", False):
@@ -184,6 +194,12 @@ class Contents:
         return any(len(items) != n for items, n in self.lengths) or any(
             part.changed() for parts in (self.places, self.arrays) for part in parts
         )
+
+    def ignore_changed(self) -> None:
+        """Stop watching what has changed so far, such as a log that the code itself keeps."""
+        self.lengths = [(items, n) for items, n in self.lengths if len(items) == n]
+        self.places = [place for place in self.places if not place.changed()]
+        self.arrays = [kept for kept in self.arrays if not kept.changed()]
 
     def edits(self) -> list[Place | Kept]:
         """The arrays that have other elements now, and the places that have lost an array or a number."""

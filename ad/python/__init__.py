@@ -11,9 +11,10 @@ from flatgrad.ad.python.control.pure import record_if_pure
 from flatgrad.ad.python.entry import as_is, as_written, without_hooks
 from flatgrad.ad.python.memory import exposure, session, text
 from flatgrad.ad.python.memory.exposure import HiddenArrayError
+from flatgrad.ad.python.memory.session import has_promotions
 from flatgrad.ad.python.rewriting import HOOKS
 
-__all__ = ["HiddenArrayError", "as_is", "as_written", "record_if_pure", "without_hooks"]
+__all__ = ["HiddenArrayError", "as_is", "as_written", "has_promotions", "record_if_pure", "without_hooks"]
 
 _BY_MODULE = {
     access: "item attribute held_item held_attribute update iterate unpack managed matched",

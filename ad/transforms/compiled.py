@@ -6,7 +6,7 @@ import os
 import types
 from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
-from typing import Any, Generic, ParamSpec, TypeVar, overload
+from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar, overload
 
 import numpy as np
 
@@ -16,13 +16,13 @@ from flatgrad.ad.core import Value, escaped, state, tree, type_of, with_weak
 from flatgrad.ad.core.device import Resident, is_cupy, is_traced, require_one_device
 from flatgrad.ad.core.errors import TraceError, user_line
 from flatgrad.ad.core.graph import Closure, Graph, select, stage
+from flatgrad.ad.core.history import count_decisions
 from flatgrad.ad.core.locks import Lock
-from flatgrad.ad.numpy.boundary import Flat, as_data, is_array, is_numeric, to_value
+from flatgrad.ad.numpy.boundary import Flat, as_data, is_array, is_differentiable, is_numeric, to_value
 from flatgrad.ad.numpy.contents import Contents
-from flatgrad.ad.primitives.control.calls import Checkpoint
-from flatgrad.ad.primitives.control.loop import loop
-from flatgrad.ad.python import as_written
+from flatgrad.ad.python import as_written, has_promotions
 from flatgrad.ad.scipy.sparse.late import Binding, PlanLedger, outline
+from flatgrad.ad.transforms.nested import NestedTrace
 from flatgrad.ad.transforms.shortcut import MISS, shortcut, ties
 from flatgrad.ad.transforms.transformed import Transformed, global_name
 
@@ -31,28 +31,12 @@ T = TypeVar("T")
 MAX_NUMBERS = 4096  # among the arguments; the time to compile grows with their square
 
 
-class _CompiledCall(Checkpoint):
-    """A jitted function with loops inside an uncompiled transform, whose derivatives are compiled in turn."""
-
-    name = "jit"
-
-    def backward(self, thunk: Callable[[], Sequence[Value]]) -> Sequence[Value]:
-        return self.run(thunk)
-
-    def evaluate(self, *args: Any, graphs: tuple[Graph]) -> list[Any]:
-        if not all(isinstance(atom.dtype, np.dtype) for atom in [*args, *graphs[0].outputs]):
-            return graphs[0](*args)
-        return [out[()] for out in Compiled(Closure(graphs[0], []), [False] * len(args), {})(*args)]
-
-
-_compiled_call = _CompiledCall()
-
-
 class _Arguments:
     """The arguments of one call, divided into the leaves that are traced and those that are static."""
 
     def __init__(self, jitted: "Jitted[..., Any]", args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.fun, self.args, self.kwargs = jitted.__wrapped__, args, kwargs
+        self.reader = jitted._reader
         self.static, donated = (
             {key + len(args) if isinstance(key, int) and key < 0 else key for key in keys}
             for keys in (jitted._static, jitted._donated)
@@ -103,7 +87,7 @@ class _Arguments:
         """What the function may read inside its static arguments, if that is anything."""
         static = [leaf for leaf, traced in zip(self.leaves, self.traced, strict=True) if not traced]
         objects = [leaf for leaf in static if not isinstance(leaf, int | float | str | types.FunctionType)]
-        found = Contents(objects, [self.fun, *static]) if objects else None
+        found = Contents(objects, [self.reader, *static]) if objects else None
         return found if found and (found.places or found.arrays) else None
 
     def require_few_numbers(self) -> None:
@@ -114,10 +98,28 @@ class _Arguments:
                 "Each item of a list is an argument of its own: convert the list with np.array"
             )
 
+    def inputs(self) -> Flat:
+        flags = iter(self.traced)
+        return Flat(self.structure.unflatten(self.leaves), lambda _: next(flags))
+
+    def exact_key(self, inputs: Flat) -> Hashable:
+        """What a trace inside another transform depends on. None if a static argument cannot be hashed."""
+        static = [leaf for leaf, traced in zip(self.leaves, self.traced, strict=True) if not traced]
+        parts = [(type(leaf), repr(leaf) if isinstance(leaf, float | complex) else leaf) for leaf in static]
+        key = (self.structure, *self.traced, *inputs.types, *inputs.weak, *parts, state.catching)
+        try:
+            hash(key)
+        except TypeError:
+            return None
+        return key
+
+    def surroundings(self) -> Contents:
+        roots = [self.fun, *(leaf for leaf, traced in zip(self.leaves, self.traced, strict=True) if not traced)]
+        return Contents(roots, roots, closures=True)
+
     def record(self, ledger: PlanLedger | None = None) -> tuple[Closure, Flat, Flat]:
         """The function's graph, its inputs and its outputs."""
-        flags, outputs = iter(self.traced), []
-        inputs = Flat(self.structure.unflatten(self.leaves), lambda _: next(flags))
+        inputs, outputs = self.inputs(), []
 
         def flat(*values: Value) -> list[Value]:
             if ledger is not None:
@@ -192,6 +194,44 @@ def _several(items: Any) -> tuple[Any, ...]:
     return (items,) if isinstance(items, int | str) else tuple(items)
 
 
+class _Inlined(NamedTuple):
+    run: NestedTrace
+    outputs: Flat
+    contents: Contents
+
+
+class _Outermost:
+    """``jit(transform(f))`` in place of ``transform(jit(f))``. Unlike jit it follows edits to what ``f`` closes over:
+    the call after one runs uncompiled, so that a function whose surroundings always change is never compiled."""
+
+    def __init__(self, inner: "Jitted[..., Any]", transformed: Callable[..., Any]) -> None:
+        self.inner, self.transformed = inner, transformed
+        self._start_again()
+
+    def _start_again(self) -> None:
+        self.jitted = Jitted(self._with_numpy_scalars, (), (), ())
+        self.jitted._static, self.jitted._reader = self.inner._static, self.inner.__wrapped__
+        self.contents: Contents | None = None
+
+    def _with_numpy_scalars(self, /, *args: object, **kwargs: object) -> object:
+        result = Flat(self.transformed(*args, **kwargs), lambda leaf: is_array(leaf) and is_differentiable(leaf))
+        result.weak = [False] * len(result.weak)
+        return result.rebuild(result.values)
+
+    def __call__(self, /, *args: object, **kwargs: object) -> object:
+        run: Callable[..., object] = self.jitted
+        if self.contents is not None and self.contents.changed():
+            self._start_again()
+            run = self.transformed
+        if self.contents is not None:
+            return run(*args, **kwargs)
+        contents = Contents([self.inner], [self.inner], closures=True)
+        result = run(*args, **kwargs)
+        contents.ignore_changed()
+        self.contents = contents
+        return result
+
+
 class Jitted(Generic[P, T]):
     """A compiled function; see ``jit``. ``compilations`` counts its traces."""
 
@@ -207,6 +247,9 @@ class Jitted(Generic[P, T]):
         self.compilations = 0
         self._entries: dict[Hashable, list[_Variant]] = {}
         self._shortcuts: tuple[Callable[..., Any], ...] = ()  # of the latest few kinds of arguments
+        self._nested: dict[Hashable, _Inlined] = {}
+        self._transforms: dict[Hashable, _Outermost] = {}
+        self._reader: Callable[..., object] = fun  # the code that may look into static arguments
         self._lock = Lock()
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> T:
@@ -242,11 +285,30 @@ class Jitted(Generic[P, T]):
             return entry, entry.ledger.first(entry.structure)
 
     def _inline(self, call: _Arguments) -> T:
-        """Inside another transform the function is traced anew, because it may close over that one's values."""
-        closure, inputs, outputs = call.record()
-        if state.stage is None and any(node.primitive is loop for node in closure.graph.walk()):
-            return outputs.rebuild(_compiled_call(*closure.captured, *inputs.values, graphs=(closure.graph,)))
-        return outputs.rebuild(closure(*inputs.values))
+        """Inside another transform the function may close over that one's values, so a trace is used again only if it
+        met none, and nothing that it can reach has changed."""
+        if state.stage is not None:
+            closure, inputs, outputs = call.record()
+            return outputs.rebuild(closure(*inputs.values))
+        inputs = call.inputs()
+        key = None if has_promotions() else call.exact_key(inputs)
+        known = self._nested.get(key)
+        if known is None or known.contents.changed():
+            decisions, contents = count_decisions(), call.surroundings()
+            closure, inputs, outputs = call.record()
+            contents.ignore_changed()
+            known = _Inlined(NestedTrace(closure), outputs, contents)
+            self._nested.pop(key, None)
+            alone = not any(map(is_traced, closure.captured)) and count_decisions() == decisions
+            if key and alone and not has_promotions() and not any(tie.consulted for tie in inputs.ties.values()):
+                self._nested[key] = known
+        return known.outputs.rebuild(known.run(*inputs.values))
+
+    def compiled_with(self, transformed: Callable[..., Any], recipe: Hashable) -> "_Outermost":
+        """A transform of this function, compiled whole. Equal recipes share their code."""
+        if recipe not in self._transforms:
+            self._transforms[recipe] = _Outermost(self, transformed)
+        return self._transforms[recipe]
 
     def source(self, *args: P.args, **kwargs: P.kwargs) -> str:
         """The generated C, or CUDA C, for these arguments."""

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any, TypeVar, cast
 
+from flatgrad.ad.core import state
+
 Transform = TypeVar("Transform", bound=Callable[..., Callable[..., Any]])
 
 
@@ -18,14 +20,18 @@ def global_name(function: object) -> str | None:
 
 
 class Transformed:
-    __slots__ = ("__dict__", "__weakref__", "_function", "_recipe")
+    __slots__ = ("__dict__", "__weakref__", "_compiled", "_function", "_recipe")
 
-    def __init__(self, function: Callable[..., Any], recipe: Callable[[], object]) -> None:
+    def __init__(
+        self, function: Callable[..., Any], recipe: functools.partial[Any], compiled: Callable[..., Any] | None
+    ) -> None:
         functools.update_wrapper(self, function)
         self.__wrapped__ = function.__wrapped__  # type: ignore[attr-defined]
-        self._function, self._recipe = function, recipe
+        self._function, self._recipe, self._compiled = function, recipe, compiled
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self._compiled is not None and not state.traces:
+            return self._compiled(*args, **kwargs)
         return self._function(*args, **kwargs)
 
     def __get__(self, instance: object, owner: type | None = None) -> object:
@@ -41,11 +47,25 @@ class Transformed:
         return repr(self._function)
 
 
+def _compiled(function: Callable[..., Any], recipe: functools.partial[Any]) -> Callable[..., Any] | None:
+    """The transformed function as native code, if what the transforms began with is jitted."""
+    inner, steps = recipe, []
+    while inner.args:
+        steps.append((inner.func, repr(inner.args[1:]), repr(inner.keywords)))
+        subject = inner.args[0]
+        if type(subject) is not Transformed:
+            compile_whole = getattr(type(subject), "compiled_with", None)
+            return compile_whole(subject, function, tuple(steps)) if compile_whole else None
+        inner = subject._recipe
+    return None
+
+
 def picklable(transform: Transform) -> Transform:
-    """The transform, with results that pickle whenever its arguments do."""
+    """The transform, with results that pickle whenever its arguments do, and are compiled if the function is."""
 
     @functools.wraps(transform)
     def make(*args: Any, **kwargs: Any) -> Transformed:
-        return Transformed(transform(*args, **kwargs), functools.partial(make, *args, **kwargs))
+        function, recipe = transform(*args, **kwargs), functools.partial(make, *args, **kwargs)
+        return Transformed(function, recipe, _compiled(function, recipe))
 
     return cast(Transform, make)

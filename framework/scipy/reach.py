@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from flatgrad.ad.core import Tracer, state, tree
+from flatgrad.ad.core import Tracer, tree
 from flatgrad.ad.core.errors import TraceError
-from flatgrad.ad.core.history import Differentiating
+from flatgrad.ad.core.history import count_decisions
 from flatgrad.ad.numpy.handle import TracedArray
 from flatgrad.ad.scipy.sparse.array import SparseArray
 
@@ -49,10 +49,6 @@ def plain(x: Any, function: Callable[[Any], Any] = lambda f: f) -> Any:
     return x
 
 
-def _decisions() -> int:
-    return sum(trace.decisions for trace in state.traces if isinstance(trace, Differentiating))
-
-
 class Watched:
     """A user's function as SciPy gets it. It may close over traced values, which shows in its results,
     or in its having branched on one."""
@@ -61,9 +57,9 @@ class Watched:
         self.__wrapped__ = function
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        before = _decisions()
+        before = count_decisions()
         result = plain(self.__wrapped__(*args, **kwargs))
-        if _decisions() != before:
+        if count_decisions() != before:
             raise Reached
         return result
 

@@ -34,6 +34,18 @@ class Iterate(NamedTuple):
     converged: Value
 
 
+class _Advance(NamedTuple):
+    """A step that failed is undone after the loop, so that the next Jacobian need not wait for the residual."""
+
+    steps: Value
+    x: Value
+    residual: Value
+    converged: Value
+    fell: Value
+    last_x: Value
+    last_residual: Value
+
+
 class _Candidate(NamedTuple):
     fraction: Value
     x: Value
@@ -45,7 +57,7 @@ def newton(function: Closure, start: Value, solver: LinearSolver, tolerance: Tol
     Beside a singularity the steps are small too, but the residual creeps."""
     one = start.dtype.type(1)
 
-    def step(s: Iterate) -> tuple[Value, Iterate]:
+    def step(s: _Advance) -> tuple[Value, _Advance]:
         direction, before = solver(quiet(function), s.x, -s.residual, False), length(s.residual)
         small = tolerance.allows(direction, s.x, start)
         scale = np.maximum(largest(s.x), largest(start))
@@ -64,12 +76,15 @@ def newton(function: Closure, start: Value, solver: LinearSolver, tolerance: Tol
         fell = after < before
         stalled = ~fell & slight & np.isfinite(after) & (largest(direction) > 0)
         converged = (after == 0) | (small & (after <= before / 2)) | stalled
-        new = Iterate(s.steps + 1, np.where(fell, trial.x, s.x), np.where(fell, trial.residual, s.residual), converged)
+        new = _Advance(s.steps + 1, trial.x, trial.residual, converged, fell, s.x, s.residual)
         return fell & ~converged & (new.steps < tolerance.max_steps), new
 
     (residual,) = function(start)
     solved = largest(residual) == 0
-    return iterate(step, Iterate(count(0), start, residual, solved), ~solved & (tolerance.max_steps > 0))
+    first = _Advance(count(0), start, residual, solved, solved, start, residual)
+    end = iterate(step, first, ~solved & (tolerance.max_steps > 0))
+    x, residual = np.where(end.fell, end.x, end.last_x), np.where(end.fell, end.residual, end.last_residual)
+    return Iterate(end.steps, x, residual, end.converged)
 
 
 class _Mixing(NamedTuple):

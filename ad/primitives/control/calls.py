@@ -77,9 +77,6 @@ class Checkpoint(Call):
 
     name = "checkpoint"
 
-    def backward(self, thunk: Callable[[], Values]) -> Values:
-        return thunk()
-
     def vjp(self, args: Values, active: Flags, graphs: tuple[Graph]) -> NestedVjpResults:
         graphs = (within_rule(graphs[0]),)
 
@@ -90,7 +87,7 @@ class Checkpoint(Call):
                 g = vjp_flat(without_effects(graphs[0]), hidden, active)[1](cotangents, sums)
                 return list(map(or_zeros, select(g, active), select(args, active)))
 
-            return spread(self.backward(again), active)
+            return spread(again(), active)
 
         return self(*args, graphs=graphs), pullback, flows(graphs[0], active, True)
 

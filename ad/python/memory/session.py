@@ -41,6 +41,11 @@ class _Local(threading.local):
 local = _Local()
 
 
+def has_promotions() -> bool:
+    """Whether a plain array may stand for traced values, which its own memory does not show."""
+    return any(promotion.is_awake for promotion in local.now.promotions.values())
+
+
 def born(thing: T) -> T:
     """Note that this object is new."""
     now = local.now

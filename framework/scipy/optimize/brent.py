@@ -54,7 +54,8 @@ def brent(function: Closure, a: Value, b: Value, xtol: Value, rtol: Value, maxit
         least, half = (xtol + rtol * np.abs(s.best)) / 2, (s.far - s.best) / 2
         near_slope, far_slope = (s.f_last - s.f_best) / (s.last - s.best), (s.f_far - s.f_best) / (s.far - s.best)
         secant = -s.f_best * (s.best - s.last) / (s.f_best - s.f_last)
-        bend = (s.f_far * far_slope - s.f_last * near_slope) / (far_slope * near_slope * (s.f_far - s.f_last))
+        below = np.where(s.last == s.far, 1, far_slope * near_slope * (s.f_far - s.f_last))
+        bend = (s.f_far * far_slope - s.f_last * near_slope) / below
         guess = np.where(s.last == s.far, secant, -s.f_best * bend)
         progressing = (np.abs(s.step_before) > least) & (np.abs(s.f_best) < np.abs(s.f_last))
         trusted = progressing & (2 * np.abs(guess) < np.minimum(np.abs(s.step_before), 3 * np.abs(half) - least))
