@@ -99,8 +99,9 @@ def test_a_rule_that_calls_scipy():
     check_batched(fg.grad(lambda a, q: lyapunov(a, q).sum()), args)
     check_compiled(lyapunov, args)
     assert_same(fg.jacobian(lyapunov)(*args)[0, 1], fg.grad(lambda a, q: lyapunov(a, q)[0, 1])(*args))
-    with pytest.raises(fg.TraceError):
-        fg.hessian(lambda a: lyapunov(a, args[1]).sum())(args[0])
+    check_derivatives(fg.grad(lambda a: lyapunov(a, args[1]).sum()), args[:1], forward=False)
+    with pytest.raises(fg.TraceError):  # without hooks SciPy is opaque, so the rule has no derivative
+        fg.hessian(fg.as_is(lambda a: lyapunov(a, args[1]).sum()))(args[0])
 
 
 def test_a_forward_rule_with_an_opaque_slope():
