@@ -1,12 +1,10 @@
 """The convolution of two vectors, in memory that grows only with their lengths."""
 
-from collections.abc import Sequence
-from typing import Any
-
 import numpy as np
 
-from flatgrad.ad.core import ArrayType, Flags, Primitive, Routine, Value
+from flatgrad.ad.core import ArrayType, Primitive, Routine
 from flatgrad.ad.core.shapes import add_values
+from flatgrad.ad.core.types import Cotangents, Flags, JvpResult, Value, Values, VjpResult
 
 
 class Convolution(Primitive):
@@ -16,7 +14,7 @@ class Convolution(Primitive):
     name = "convolution"
     total = True
 
-    def evaluate(self, a: Any, v: Any, start: int, length: int) -> Any:
+    def evaluate(self, a: Value, v: Value, start: int, length: int) -> Value:
         if length == abs(len(a) - len(v)) + 1:
             return np.convolve(a, v, "valid")
         return np.convolve(a, v)[start : start + length]
@@ -24,12 +22,12 @@ class Convolution(Primitive):
     def infer(self, a: ArrayType, v: ArrayType, start: int, length: int) -> ArrayType:
         return ArrayType((length,), a.dtype)
 
-    def jvp(self, args: Sequence[Value], tangents: Sequence[Value], **part: int) -> Any:
+    def jvp(self, args: Values, tangents: Values, **part: int) -> JvpResult:
         terms = [None if t is None else self(t, other, **part) for t, other in zip(tangents, args[::-1], strict=True)]
         return self(*args, **part), add_values(*terms)
 
-    def vjp(self, args: Sequence[Value], active: Flags, start: int, length: int) -> Any:
-        def pullback(g: Value) -> list[Value]:
+    def vjp(self, args: Values, active: Flags, start: int, length: int) -> VjpResult:
+        def pullback(g: Value) -> Cotangents:
             return [
                 self(g, other[::-1].conj(), start=len(other) - 1 - start, length=len(own)) if flag else None
                 for own, other, flag in zip(args, args[::-1], active, strict=True)

@@ -1,13 +1,14 @@
 """Cholesky, QR and the pseudo-inverse, and what every decomposition shares."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from flatgrad.ad.core import ArrayType, Flags, Routine, Shape, Value, type_of, zeros
+from flatgrad.ad.core import ArrayType, Routine, type_of, zeros
 from flatgrad.ad.core.errors import user_line
-from flatgrad.ad.core.tape import Cotangents, vjp_flat
+from flatgrad.ad.core.tape import vjp_flat
+from flatgrad.ad.core.types import Cotangents, Flags, JvpResults, Shape, Value, Values, VjpResults
 from flatgrad.ad.primitives.effects import in_member, require
 from flatgrad.ad.primitives.products import adjoint
 from flatgrad.ad.primitives.solves import (
@@ -21,10 +22,8 @@ from flatgrad.ad.primitives.solves import (
     triangle,
 )
 
-Values = Sequence[Value]
 
-
-def require_derivative(ok: Value, reason: str) -> None:
+def require_derivative(ok: Value | np.bool_, reason: str) -> None:
     line = user_line()
 
     def error(member: Shape) -> Exception:
@@ -71,14 +70,14 @@ class Decomposition(Stacked):
     def admit(self, *args: Any, **params: Any) -> None:
         """``(a, factors, cotangents)``: raise if the derivative does not exist. Forward mode has no cotangents."""
 
-    def jvp(self, args: Values, tangents: Values, **params: Any) -> Any:
+    def jvp(self, args: Values, tangents: Values, **params: object) -> JvpResults:
         factors = self(*args, **params)
         if tangents[0] is None:
             return factors, [None] * len(factors)
         self.admit(args[0], factors, None, **params)
         return factors, self.push(args[0], factors, tangents[0], **params)
 
-    def vjp(self, args: Values, active: Flags, **params: Any) -> Any:
+    def vjp(self, args: Values, active: Flags, **params: object) -> VjpResults:
         a, factors = args[0], self(*args, **params)
 
         def pullback(g: Cotangents, *used: Callable[[int], Value]) -> list[Value | None]:
@@ -93,7 +92,7 @@ class Cholesky(Decomposition):
 
     name = "cholesky"
 
-    def evaluate(self, a: Any) -> list[Any]:
+    def evaluate(self, a: Value) -> list[Value]:
         return [np.linalg.cholesky(a)]
 
     def infer(self, a: ArrayType) -> list[ArrayType]:
@@ -113,7 +112,7 @@ class QR(Decomposition):
 
     name = "qr"
 
-    def evaluate(self, a: Any, complete: bool) -> list[Any]:
+    def evaluate(self, a: Value, complete: bool) -> list[Value]:
         return list(np.linalg.qr(a, "complete" if complete else "reduced"))
 
     def infer(self, a: ArrayType, complete: bool) -> list[ArrayType]:
@@ -128,7 +127,7 @@ class QR(Decomposition):
             np.logical_not(np.abs(diagonal(r)) <= noise), "qr has no derivative where its first columns are dependent"
         )
         if g is None or g[0] is not None:
-            require_unused_completion(q, k, g and g[0], "use mode='reduced'")
+            require_unused_completion(q, k, None if g is None else g[0], "use mode='reduced'")
 
     def push(self, a: Value, factors: Values, da: Value, complete: bool) -> list[Value]:
         k = min(a.shape[-2:])
@@ -173,7 +172,7 @@ class PseudoInverse(Decomposition):
 
     name = "pinv"
 
-    def evaluate(self, a: Any, cutoff: Any) -> list[Any]:
+    def evaluate(self, a: Value, cutoff: Value) -> list[Value]:
         u, s, vh = np.linalg.svd(a, full_matrices=False)
         kept = s > cutoff[..., None] * s[..., :1]
         noise = 4 * a.shape[-2] * np.finfo(a.dtype).eps * s[..., :1]

@@ -1,31 +1,27 @@
 """The determinant, whose derivatives of every order hold at singular matrices too, and its logarithm."""
 
-from collections.abc import Sequence
-from typing import Any
-
 import numpy as np
 
-from flatgrad.ad.core import ArrayType, Flags, Routine, Value
+from flatgrad.ad.core import ArrayType, Routine
 from flatgrad.ad.core.shapes import add_values
+from flatgrad.ad.core.types import Cotangents, Flags, JvpResult, JvpResults, Value, Values, VjpResult, VjpResults
 from flatgrad.ad.primitives.elementwise import converted, scale
 from flatgrad.ad.primitives.products import swap
 from flatgrad.ad.primitives.solves import Stacked, inverse_transpose, small_routine
-
-Values = Sequence[Value]
 
 
 def _routine(name: str, a: ArrayType) -> Routine | None:
     return small_routine(name, a, scratch=a.dtype.itemsize * max(a.shape[-1], 1) ** 2)
 
 
-def _products_of_others(s: Any) -> Any:
+def _products_of_others(s: Value) -> Value:
     """At each position of the last axis, the product of the other elements, without dividing."""
     ones = np.ones_like(s[..., :1])
     before = np.cumprod(np.concatenate([ones, s[..., :-1]], -1), -1)
     return before * np.cumprod(np.concatenate([ones, s[..., :0:-1]], -1), -1)[..., ::-1]
 
 
-def _cofactors_by_svd(a: Any, direction: Any = None) -> Any:
+def _cofactors_by_svd(a: Value, direction: Value | None = None) -> Value:
     """Cofactors are multiplicative, and those of a diagonal matrix, and their derivative, are products of its
     entries. Rows and columns are scaled first, so that a matrix in mixed units keeps its small singular values."""
     finite = np.isfinite(a).all((-2, -1), keepdims=True)
@@ -54,7 +50,7 @@ class Cofactors(Stacked):
 
     name = "cofactors"
 
-    def evaluate(self, a: Any, *directions: Any) -> Any:
+    def evaluate(self, a: Value, *directions: Value) -> Value:
         n = a.shape[-1]
         if len(directions) >= n:
             return np.zeros_like(a)
@@ -72,13 +68,13 @@ class Cofactors(Stacked):
     def _partial(self, args: Values, position: int, change: Value) -> Value:
         return self(*args, change) if position == 0 else self(*args[:position], change, *args[position + 1 :])
 
-    def jvp(self, args: Values, tangents: Values) -> Any:
+    def jvp(self, args: Values, tangents: Values) -> JvpResult:
         total = None
         for position, tangent in enumerate(tangents):
             total = total if tangent is None else add_values(total, self._partial(args, position, tangent))
         return self(*args), total
 
-    def vjp(self, args: Values, active: Flags) -> Any:
+    def vjp(self, args: Values, active: Flags) -> VjpResult:
         return self(*args), lambda g: [
             self._partial(args, position, g.conj()).conj() if flag else None for position, flag in enumerate(active)
         ]
@@ -101,7 +97,7 @@ class Determinant(Stacked):
     name = "det"
     total = True
 
-    def evaluate(self, a: Any) -> Any:
+    def evaluate(self, a: Value) -> Value:
         return np.linalg.det(a)
 
     def infer(self, a: ArrayType) -> ArrayType:
@@ -110,10 +106,10 @@ class Determinant(Stacked):
     def routine(self, a: ArrayType) -> Routine | None:
         return _routine(self.name, a)
 
-    def jvp(self, args: Values, tangents: Values) -> Any:
+    def jvp(self, args: Values, tangents: Values) -> JvpResult:
         return self(*args), np.sum(scale(tangents[0], _cofactors(*args)), (-2, -1))
 
-    def vjp(self, args: Values, active: Flags) -> Any:
+    def vjp(self, args: Values, active: Flags) -> VjpResult:
         return self(*args), lambda g: [scale(g[..., None, None], _cofactors(*args).conj())]
 
 
@@ -123,7 +119,7 @@ class LogDeterminant(Stacked):
     name = "slogdet"
     multiple = total = True
 
-    def evaluate(self, a: Any) -> list[Any]:
+    def evaluate(self, a: Value) -> list[Value]:
         return list(np.linalg.slogdet(a))
 
     def infer(self, a: ArrayType) -> list[ArrayType]:
@@ -132,14 +128,14 @@ class LogDeterminant(Stacked):
     def routine(self, a: ArrayType) -> Routine | None:
         return _routine(self.name, a)
 
-    def jvp(self, args: Values, tangents: Values) -> Any:
+    def jvp(self, args: Values, tangents: Values) -> JvpResults:
         (sign, size), rate = self(*args), np.sum(scale(tangents[0], inverse_transpose(*args)), (-2, -1))
         return [sign, size], [1j * rate.imag * sign if sign.dtype.kind == "c" else None, rate.real]
 
-    def vjp(self, args: Values, active: Flags) -> Any:
+    def vjp(self, args: Values, active: Flags) -> VjpResults:
         sign, size = self(*args)
 
-        def pullback(g: Values) -> list[Value | None]:
+        def pullback(g: Cotangents) -> list[Value | None]:
             turn = None if g[0] is None or sign.dtype.kind != "c" else 1j * (sign.conj() * g[0]).imag
             rate = add_values(turn, None if g[1] is None else converted(g[1], sign.dtype))
             return [None if rate is None else scale(rate[..., None, None], inverse_transpose(*args).conj())]

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import cast
 
 import numpy as np
 
-from flatgrad.ad.core import ArrayType, Flags, Primitive, Shape, Value, is_concrete, state
+from flatgrad.ad.core import ArrayType, Primitive, is_concrete, state
 from flatgrad.ad.core.errors import TraceError, here, user_line
 from flatgrad.ad.core.shapes import Linear, batch_size, broadcasted, with_batch
-from flatgrad.ad.core.types import Operand
+from flatgrad.ad.core.types import Flags, Operand, Shape, Value, Values
 
 # Takes the position of the failing member under vmap, then the values at the failure as Python numbers.
 ErrorMaker = Callable[..., BaseException]
@@ -52,17 +52,17 @@ class Check(Primitive):
     multiple = effect = True
     differentiable = False
 
-    def evaluate(self, ok: Any, *values: Any, error: ErrorMaker, batch_axes: int) -> list[Any]:
+    def evaluate(self, ok: Value, *values: Value, error: ErrorMaker, batch_axes: int) -> list[Value]:
         if not ok.all():
             first = int(ok.argmin())
             member = state.members + member_at(first, ok.shape, batch_axes)
             raise error(member, *(v.ravel()[first].item() for v in values))
         return []
 
-    def infer(self, *types: ArrayType, **params: Any) -> list[ArrayType]:
+    def infer(self, *types: ArrayType, **params: object) -> list[ArrayType]:
         return []
 
-    def batch(self, args: Sequence[Value], batched: Flags, error: ErrorMaker, batch_axes: int) -> list[Value]:
+    def batch(self, args: Values, batched: Flags, error: ErrorMaker, batch_axes: int) -> list[Value]:
         size = batch_size(args, batched)
         stacked = [with_batch(a, flag, size) for a, flag in zip(args, batched, strict=True)]
         return self(*stacked, error=error, batch_axes=batch_axes + 1)
@@ -77,7 +77,7 @@ def in_member(member: Shape) -> str:
     return f" (member {member[0] if len(member) == 1 else member} of the batch)" if member else ""
 
 
-def require(ok: Value, error: ErrorMaker, *values: Value) -> None:
+def require(ok: Value | np.bool_, error: ErrorMaker, *values: Value) -> None:
     """Raise ``error(member, *values)`` where ``ok`` is false, now or when the graph runs. Values are real."""
     if len(values) > MAX_CHECK_VALUES:
         raise ValueError(f"a check reports at most {MAX_CHECK_VALUES} values, not {len(values)}")
@@ -85,6 +85,7 @@ def require(ok: Value, error: ErrorMaker, *values: Value) -> None:
         return
     if state.stage is not None or not is_concrete(ok):
         error = past_handlers(error)
+    ok = cast(Value, ok)
     shape = np.broadcast_shapes(ok.shape, *(v.shape for v in values))
     check(*[broadcasted(v, shape) for v in (ok, *values)], error=error, batch_axes=0)
 
@@ -95,7 +96,9 @@ class HostCall(Primitive):
     name = "a function that is called back on the host"
     multiple = True
 
-    def evaluate(self, *args: Any, function: Callable[..., Any], types: Sequence[ArrayType], **_: object) -> list[Any]:
+    def evaluate(
+        self, *args: Value, function: Callable[..., Values], types: Sequence[ArrayType], **_: object
+    ) -> list[Value]:
         results = [np.asarray(r) for r in function(*[a.copy() for a in args])]
         if [r.shape for r in results] != [t.shape for t in types]:
             raise ValueError(
@@ -104,7 +107,9 @@ class HostCall(Primitive):
             )
         return [r.astype(t.dtype, casting="same_kind") for r, t in zip(results, types, strict=True)]
 
-    def infer(self, *args: ArrayType, function: Callable[..., Any], types: Sequence[ArrayType], **_: object) -> Any:
+    def infer(
+        self, *args: ArrayType, function: Callable[..., Values], types: Sequence[ArrayType], **_: object
+    ) -> Sequence[ArrayType]:
         return types
 
 
@@ -137,7 +142,7 @@ class Barrier(Linear):
     name = "barrier"
     total = False
 
-    def evaluate(self, x: Any, token: object) -> Any:
+    def evaluate(self, x: Value, token: object) -> Value:
         return x
 
     def infer(self, x: ArrayType, token: object) -> ArrayType:
@@ -146,7 +151,7 @@ class Barrier(Linear):
     def transpose(self, g: Value, x: ArrayType, token: object) -> Value:
         return g
 
-    def batch(self, args: Sequence[Value], batched: Flags, token: object) -> Value:
+    def batch(self, args: Values, batched: Flags, token: object) -> Value:
         return self(args[0], token=token)
 
 

@@ -11,8 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from flatgrad.ad.core import ArrayType, Flags, Primitive, Tracer, Value, is_inexact, services
+from flatgrad.ad.core import ArrayType, Primitive, Tracer, is_inexact, services
 from flatgrad.ad.core.shapes import add_values, broadcasted, sum_to, with_member_rank
+from flatgrad.ad.core.types import Cotangents, DTypeLike, Flags, JvpResult, Value, Values, VjpResult
 
 Partial = Callable[..., Value] | complex | None
 
@@ -38,10 +39,10 @@ class Elementwise(Primitive):
 
     def __init__(
         self,
-        function: Any,
+        function: Callable[..., Any],
         *partials: Partial,
         name: str | None = None,
-        result: Callable[[Any], Any] = lambda dtype: dtype,
+        result: Callable[..., DTypeLike] = lambda dtype: dtype,
         cost: int = 1,
         **c: str,
     ) -> None:
@@ -53,12 +54,12 @@ class Elementwise(Primitive):
         self._reads_operands = any(map(callable, partials))
         TABLE[self.name] = self
 
-    def infer(self, *types: ArrayType, **params: Any) -> ArrayType:
+    def infer(self, *types: ArrayType, **params: object) -> ArrayType:
         shapes = {t.shape for t in types}
         shape = shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*(t.shape for t in types))
         return ArrayType(shape, np.dtype(self.result(types[-1].dtype, **params)))
 
-    def code(self, operands: Sequence[str], dtypes: Sequence[np.dtype], **params: Any) -> str | None:
+    def code(self, operands: Sequence[str], dtypes: Sequence[np.dtype], **params: object) -> str | None:
         """The C expression on these operands, if there is one."""
         dtype = dtypes[-1]
         if dtype.kind not in self.c or any(other != dtype for other in dtypes):
@@ -69,7 +70,7 @@ class Elementwise(Primitive):
         """Whether its C needs the header of arithmetic for this dtype."""
         return "_{t}(" in self.c.get(getattr(dtype, "kind", ""), "")
 
-    def _times(self, g: Value, position: int, operands: Sequence[Value], reverse: bool) -> Value | None:
+    def _times(self, g: Value, position: int, operands: Values, reverse: bool) -> Value | None:
         """The tangent or cotangent ``g`` carried through one partial derivative."""
         partial = self.partials[position]
         if partial is None:
@@ -81,7 +82,7 @@ class Elementwise(Primitive):
             g, d = converted(g, d.dtype), conjugate(d) if reverse else d
         return scale(g, converted(d, g.dtype))
 
-    def jvp(self, args: Sequence[Value], tangents: Sequence[Value], **params: Any) -> Any:
+    def jvp(self, args: Values, tangents: Values, **params: object) -> JvpResult:
         out = self(*args, **params)
         if not is_inexact(out.dtype):
             return out, None
@@ -92,13 +93,13 @@ class Elementwise(Primitive):
                     total = add_values(total, self._times(t, i, (out, *args), reverse=False))
         return out, None if total is None else broadcasted(converted(total, out.dtype), out.shape)
 
-    def vjp(self, args: Sequence[Value], active: Flags, **params: Any) -> Any:
+    def vjp(self, args: Values, active: Flags, **params: object) -> VjpResult:
         out = self(*args, **params)
         wanted = [(i, arg.shape, arg.dtype) for i, arg in enumerate(args) if active[i]]
         kept, count = self._residuals(out, args), len(args)
 
-        def pullback(g: Value) -> list[Value]:
-            parts = [None] * count
+        def pullback(g: Value) -> Cotangents:
+            parts: list[Value | None] = [None] * count
             for i, shape, dtype in wanted:
                 if (part := self._times(g, i, kept, True)) is not None:
                     parts[i] = converted(sum_to(part, shape), dtype)
@@ -106,10 +107,10 @@ class Elementwise(Primitive):
 
         return out, pullback
 
-    def _residuals(self, out: Value, args: Sequence[Value]) -> Sequence[Value]:
+    def _residuals(self, out: Value, args: Values) -> Values:
         return (out, *args) if self._reads_operands else ()
 
-    def batch(self, args: Sequence[Value], batched: Flags, **params: Any) -> Value:
+    def batch(self, args: Values, batched: Flags, **params: object) -> Value:
         rank = max(a.ndim - flag for a, flag in zip(args, batched, strict=True))
         return self(
             *[with_member_rank(a, rank) if flag else a for a, flag in zip(args, batched, strict=True)], **params
@@ -117,19 +118,19 @@ class Elementwise(Primitive):
 
 
 class _Where(Elementwise):
-    def code(self, operands: Sequence[str], dtypes: Sequence[np.dtype], **params: Any) -> str:
+    def code(self, operands: Sequence[str], dtypes: Sequence[np.dtype], **params: object) -> str:
         return "{} ? {} : {}".format(*operands)
 
-    def _residuals(self, out: Value, args: Sequence[Value]) -> Sequence[Value]:
-        return (None, args[0])
+    def _residuals(self, out: Value, args: Values) -> Values:
+        return (args[0], args[0])  # only the condition is kept
 
-    def _times(self, g: Value, position: int, operands: Sequence[Value], reverse: bool) -> Value:
+    def _times(self, g: Value, position: int, operands: Values, reverse: bool) -> Value:
         zero = g.dtype.type(0)
         return self(operands[1], g, zero) if position == 1 else self(operands[1], zero, g)
 
 
 class _Conjugate(Elementwise):
-    def _times(self, g: Value, position: int, operands: Sequence[Value], reverse: bool) -> Value:
+    def _times(self, g: Value, position: int, operands: Values, reverse: bool) -> Value:
         return self(g)
 
 
@@ -146,14 +147,14 @@ class _Cast(Elementwise):
         return re
 
 
-def converted(x: Value, dtype: Any) -> Value:
+def converted(x: Value, dtype: np.dtype) -> Value:
     """``x`` in another dtype; a complex number becomes its real part."""
     if x.dtype == dtype:
         return x
     return converted(real(x), dtype) if x.dtype.kind == "c" and dtype.kind in "fiu" else cast(x, dtype=dtype)
 
 
-def _strong_zero_product(a: Any, b: Any) -> Any:
+def _strong_zero_product(a: Value, b: Value) -> Value:
     with np.errstate(all="ignore"):
         product = a * b
         size = np.vdot(product, product)  # the quickest way to find a NaN
@@ -170,7 +171,7 @@ def scale(a: Value, b: Value) -> Value:
     return strong_multiply(a, b)
 
 
-def _complex(re: Any, im: Any) -> Any:
+def _complex(re: Value, im: Value) -> Value:
     """``re + 1j * im``, in which an infinite part does not turn the other into NaN."""
     re, im = np.broadcast_arrays(re, im)
     z = re.astype(np.result_type(re.dtype, 1j))
@@ -192,11 +193,11 @@ def _softmax_weight(x: Value, y: Value, out: Value, exp: Callable[..., Value]) -
     return np.where(np.isinf(out), _share(x, y, x > y), exp(x - out))
 
 
-def _boolean(dtype: Any) -> Any:
-    return np.bool_
+def _boolean(dtype: np.dtype) -> np.dtype:
+    return np.dtype(bool)
 
 
-def _real(dtype: Any) -> Any:
+def _real(dtype: np.dtype) -> np.dtype:
     return np.finfo(dtype).dtype if dtype.kind == "c" else dtype
 
 
@@ -205,27 +206,27 @@ def _other_side(x: Value, function: np.ufunc, angle: Value) -> Value:
     return function(angle) if x.dtype.kind == "c" else np.sqrt((1 - x) * (1 + x))
 
 
-def _libm(ufunc: Any, *partials: Partial, name: str | None = None, **c: str) -> Elementwise:
+def _libm(ufunc: np.ufunc, *partials: Partial, name: str | None = None, **c: str) -> Elementwise:
     operands = ", ".join(f"{{{i}}}" for i in range(ufunc.nin))
     code = {"f": f"{name or ufunc.__name__}{{f}}({operands})", **c}
     return Elementwise(ufunc, *partials, name=None, cost=8, **code)  # type: ignore[arg-type]
 
 
-def _own(ufunc: Any, kinds: str, *partials: Partial, **c: str) -> Elementwise:
+def _own(ufunc: np.ufunc, kinds: str, *partials: Partial, **c: str) -> Elementwise:
     """A row whose C, for these kinds, is a function of the same name in the headers."""
     operands = ", ".join(f"{{{i}}}" for i in range(ufunc.nin))
     cost = 1 if kinds == "c" else 8
     return Elementwise(ufunc, *partials, name=None, cost=cost, **{kinds: f"fg_{ufunc.__name__}_{{t}}({operands})", **c})  # type: ignore[arg-type]
 
 
-def _comparison(ufunc: Any, symbol: str, **c: str) -> Elementwise:
+def _comparison(ufunc: np.ufunc, symbol: str, **c: str) -> Elementwise:
     return Elementwise(ufunc, name=None, result=_boolean, fiub=f"{{0}} {symbol} {{1}}", **c)  # type: ignore[arg-type]
 
 
 LN2, LN10 = math.log(2), math.log(10)
 
 # fmt: off
-cast = _Cast(lambda x, dtype: x.astype(dtype), 1, name="cast", result=lambda _, dtype: dtype)  # type: ignore[arg-type, misc]
+cast = _Cast(lambda x, dtype: x.astype(dtype), 1, name="cast", result=lambda _, dtype: dtype)
 where = _Where(np.where, None, 1, 1)
 conjugate = _Conjugate(np.conjugate, 1, fiub="{0}", c="fg_{t}({0}.re, -{0}.im)")
 real = Elementwise(np.real, 1, result=_real, c="{0}.re")

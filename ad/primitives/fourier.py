@@ -2,13 +2,12 @@
 
 import functools
 import re
-from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
-from flatgrad.ad.core import ArrayType, Flags, Routine, Value
+from flatgrad.ad.core import ArrayType, Routine
 from flatgrad.ad.core.shapes import Linear
+from flatgrad.ad.core.types import Flags, Value, Values
 
 # The normalisation under which the inverse transform is the adjoint.
 OPPOSITE_NORM = {"backward": "forward", "ortho": "ortho", "forward": "backward"}
@@ -32,7 +31,7 @@ class Fourier(Linear):
     def __init__(self, name: str) -> None:
         self.name = name
 
-    def evaluate(self, x: Any, n: int, norm: str) -> Any:
+    def evaluate(self, x: Value, n: int, norm: str) -> Value:
         return getattr(np.fft, self.name)(x, n, norm=norm)
 
     def infer(self, x: ArrayType, n: int, norm: str) -> ArrayType:
@@ -56,7 +55,7 @@ class Fourier(Linear):
             return irfft(g / count, n=n, norm=OPPOSITE_NORM[norm])
         return rfft(g, n=n, norm=OPPOSITE_NORM[norm]) * count
 
-    def batch(self, args: Sequence[Value], batched: Flags, n: int, norm: str) -> Value:
+    def batch(self, args: Values, batched: Flags, n: int, norm: str) -> Value:
         return self(*args, n=n, norm=norm)
 
 
@@ -80,7 +79,7 @@ class Trigonometric(Linear):
     def transpose(self, g: Value, x: ArrayType, type: int) -> Value:
         return self(g, type=INVERSE_TYPE[type])
 
-    def batch(self, args: Sequence[Value], batched: Flags, type: int) -> Value:
+    def batch(self, args: Values, batched: Flags, type: int) -> Value:
         return self(*args, type=type)
 
 

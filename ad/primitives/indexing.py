@@ -3,12 +3,12 @@
 The writes take ``inplace=True`` from a caller that holds the only reference to the array.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from flatgrad.ad.core import ArrayType, Flags, Primitive, Shape, Value, or_zeros, type_of, zeros
+from flatgrad.ad.core import ArrayType, Primitive, or_zeros, type_of, zeros
 from flatgrad.ad.core.shapes import (
     Linear,
     batch_size,
@@ -21,8 +21,10 @@ from flatgrad.ad.core.shapes import (
     with_member_rank,
 )
 from flatgrad.ad.core.tape import Patch
+from flatgrad.ad.core.types import Flags, JvpResult, Shape, Value, Values
 from flatgrad.ad.primitives.elementwise import where
 
+_Parts = list[Value | Patch | None]  # a cotangent for each operand
 Region = tuple[int | range, ...]  # one entry per axis, within bounds; an integer drops its axis
 
 
@@ -37,7 +39,7 @@ def as_index(region: Region) -> tuple[int | slice, ...]:
     )
 
 
-def _writable(x: Any, inplace: bool) -> Any:
+def _writable(x: Value, inplace: bool) -> Value:
     return np.array(x) if isinstance(x, np.generic) else x if inplace else x.copy()
 
 
@@ -45,7 +47,7 @@ class Slice(Linear):
     name = "slice"
     cheap = view = local = True
 
-    def evaluate(self, x: Any, region: Region) -> Any:
+    def evaluate(self, x: Value, region: Region) -> Value:
         return x[as_index(region)]
 
     def infer(self, x: ArrayType, region: Region) -> ArrayType:
@@ -54,7 +56,7 @@ class Slice(Linear):
     def transpose(self, g: Value, x: ArrayType, region: Region) -> Patch:
         return Patch(x, lambda total, inplace: update(total, g, region=region, add=True, inplace=inplace))
 
-    def batch(self, args: Sequence[Value], batched: Flags, region: Region) -> Value:
+    def batch(self, args: Values, batched: Flags, region: Region) -> Value:
         return self(args[0], region=(range(args[0].shape[0]), *region))
 
 
@@ -67,15 +69,17 @@ class _Write(Primitive):
         """The part of an array that the write touches."""
         raise NotImplementedError
 
-    def infer(self, x: ArrayType, *rest: ArrayType, **params: Any) -> ArrayType:
+    def infer(self, x: ArrayType, *rest: ArrayType, **params: object) -> ArrayType:
         return x
 
-    def jvp(self, args: Sequence[Value], tangents: Sequence[Value], inplace: bool = False, **params: Any) -> Any:
+    def jvp(self, args: Values, tangents: Values, inplace: bool = False, **params: object) -> JvpResult:
         (x, new, *indices), (tx, tnew, *_) = args, tangents
         tangent = self(or_zeros(tx, x), or_zeros(tnew, new), *indices, inplace=inplace and tx is not None, **params)
         return self(*args, inplace=inplace, **params), tangent
 
-    def vjp(self, args: Sequence[Value], active: Flags, add: bool, inplace: bool = False, **place: Any) -> Any:
+    def vjp(
+        self, args: Values, active: Flags, add: bool, inplace: bool = False, **place: object
+    ) -> tuple[Value, Callable[[Value], _Parts]]:
         x, new, indices = type_of(args[0]), type_of(args[1]), args[2:]
 
         def rest(g: Value, inplace: bool) -> Value:
@@ -83,7 +87,7 @@ class _Write(Primitive):
                 return g if inplace else copy(g)
             return self(g, zeros(new), *indices, add=False, inplace=inplace, **place)
 
-        def pullback(g: Value) -> list[Any]:
+        def pullback(g: Value) -> _Parts:
             part = self.read(g, indices, add, **place) if active[1] else None
             return [Patch(x, rest, of_result=True), part, *[None] * len(indices)]
 
@@ -93,7 +97,7 @@ class _Write(Primitive):
 class Update(_Write):
     name = "update"
 
-    def evaluate(self, x: Any, new: Any, region: Region, add: bool, inplace: bool = False) -> Any:
+    def evaluate(self, x: Value, new: Value, region: Region, add: bool, inplace: bool = False) -> Value:
         x = _writable(x, inplace)
         if add:
             x[as_index(region)] += new
@@ -101,23 +105,23 @@ class Update(_Write):
             x[as_index(region)] = new
         return x
 
-    def read(self, g: Value, indices: Sequence[Value], add: bool, region: Region) -> Value:
+    def read(self, g: Value, indices: Values, add: bool, region: Region) -> Value:
         return copy(slice_(g, region=region))
 
-    def batch(self, args: Sequence[Value], batched: Flags, region: Region, add: bool, inplace: bool = False) -> Value:
+    def batch(self, args: Values, batched: Flags, region: Region, add: bool, inplace: bool = False) -> Value:
         size = batch_size(args, batched)
         x, new = (with_batch(a, flag, size) for a, flag in zip(args, batched, strict=True))
         return self(x, new, region=(range(size), *region), add=add, inplace=inplace and batched[0])
 
 
-def _leading(x: Any, axes: Shape) -> Any:
+def _leading(x: Value, axes: Shape) -> Value:
     """A view of ``x`` with these axes first."""
     if axes == tuple(range(len(axes))):
         return x
     return x.transpose([*axes, *(axis for axis in range(x.ndim) if axis not in axes)])
 
 
-def _batch_indices(indices: Sequence[Value], batched: Flags, size: int) -> tuple[list[Value], Value]:
+def _batch_indices(indices: Values, batched: Flags, size: int) -> tuple[list[Value], Value]:
     """The indices with a batch axis each, and one more that numbers the members."""
     indices = [with_batch(i, flag, size) for i, flag in zip(indices, batched, strict=True)]
     shape = indices[0].shape
@@ -131,20 +135,20 @@ class Gather(Primitive):
     name = "gather"
     cheap = local = True
 
-    def evaluate(self, x: Any, *indices: Any, axes: Shape) -> Any:
+    def evaluate(self, x: Value, *indices: Value, axes: Shape) -> Value:
         picked = _leading(x, axes)[indices]
         return picked.copy() if picked.shape and not indices[0].shape else picked
 
     def infer(self, x: ArrayType, *indices: ArrayType, axes: Shape) -> ArrayType:
         return ArrayType(indices[0].shape + tuple(n for i, n in enumerate(x.shape) if i not in axes), x.dtype)
 
-    def jvp(self, args: Sequence[Value], tangents: Sequence[Value], axes: Shape) -> Any:
+    def jvp(self, args: Values, tangents: Values, axes: Shape) -> JvpResult:
         return self(*args, axes=axes), self(tangents[0], *args[1:], axes=axes)
 
-    def vjp(self, args: Sequence[Value], active: Flags, axes: Shape) -> Any:
+    def vjp(self, args: Values, active: Flags, axes: Shape) -> tuple[Value, Callable[[Value], _Parts]]:
         x, indices = type_of(args[0]), args[1:]
 
-        def pullback(g: Value) -> list[Any]:
+        def pullback(g: Value) -> _Parts:
             def edit(total: Value, inplace: bool) -> Value:
                 return scatter(total, g, *indices, axes=axes, add=True, inplace=inplace)
 
@@ -152,7 +156,7 @@ class Gather(Primitive):
 
         return self(*args, axes=axes), pullback
 
-    def batch(self, args: Sequence[Value], batched: Flags, axes: Shape) -> Value:
+    def batch(self, args: Values, batched: Flags, axes: Shape) -> Value:
         x, *indices = args
         if not any(batched[1:]):
             picked, rank = self(x, *indices, axes=shifted(axes)), indices[0].ndim
@@ -166,7 +170,7 @@ class Scatter(_Write):
 
     name = "scatter"
 
-    def evaluate(self, x: Any, new: Any, *indices: Any, axes: Shape, add: bool, inplace: bool = False) -> Any:
+    def evaluate(self, x: Value, new: Value, *indices: Value, axes: Shape, add: bool, inplace: bool = False) -> Value:
         x = _writable(x, inplace)
         if not add:
             _leading(x, axes)[indices] = new
@@ -176,7 +180,7 @@ class Scatter(_Write):
             _leading(x, axes)[indices] += new
         return x
 
-    def read(self, g: Value, indices: Sequence[Value], add: bool, axes: Shape) -> Value:
+    def read(self, g: Value, indices: Values, add: bool, axes: Shape) -> Value:
         part, places = gather(g, *indices, axes=axes), indices[0]
         if add or places.size <= 1:
             return part
@@ -186,12 +190,12 @@ class Scatter(_Write):
             later = np.triu(np.ones((places.size, places.size), bool), 1)
             for index in indices:
                 later = later & (index.reshape(-1, 1) == index.reshape(-1))
-            won = ~later.any(1).reshape(places.shape)
+            won = ~np.any(later, axis=1, keepdims=True).reshape(places.shape)
         else:
             won = gather(self(blank, order, *indices, axes=leading, add=False), *indices, axes=leading) == order
         return where(reshaped(won, won.shape + (1,) * (part.ndim - won.ndim)), part, part.dtype.type(0))
 
-    def batch(self, args: Sequence[Value], batched: Flags, axes: Shape, add: bool, inplace: bool = False) -> Value:
+    def batch(self, args: Values, batched: Flags, axes: Shape, add: bool, inplace: bool = False) -> Value:
         size, indices = batch_size(args, batched), args[2:]
         x, new = with_batch(args[0], batched[0], size), with_batch(args[1], batched[1], size)
         if any(batched[2:]):

@@ -1,13 +1,12 @@
 """The matrix product."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
-from flatgrad.ad.core import ArrayType, Flags, Primitive, Value
+from flatgrad.ad.core import ArrayType, Primitive
 from flatgrad.ad.core.shapes import add_values, batch_size, reshaped, transposed, with_batch
+from flatgrad.ad.core.types import Flags, JvpResult, Value, Values, VjpResult
 
 
 def swap(x: Value) -> Value:
@@ -26,24 +25,24 @@ class MatMul(Primitive):
     name = "matmul"
     total = True
 
-    def evaluate(self, a: Any, b: Any) -> Any:
+    def evaluate(self, a: Value, b: Value) -> Value:
         return np.matmul(a, b)
 
     def infer(self, a: ArrayType, b: ArrayType) -> ArrayType:
         return ArrayType((*a.shape[:-1], b.shape[-1]), a.dtype)
 
-    def jvp(self, args: Sequence[Value], tangents: Sequence[Value]) -> Any:
+    def jvp(self, args: Values, tangents: Values) -> JvpResult:
         (a, b), (ta, tb) = args, tangents
         return self(a, b), add_values(None if ta is None else self(ta, b), None if tb is None else self(a, tb))
 
-    def vjp(self, args: Sequence[Value], active: Flags) -> Any:
+    def vjp(self, args: Values, active: Flags) -> VjpResult:
         a, b = (args[0] if active[1] else None), (args[1] if active[0] else None)
         return self(*args), lambda g: [
             None if b is None else self(g, adjoint(b)),
             None if a is None else self(adjoint(a), g),
         ]
 
-    def batch(self, args: Sequence[Value], batched: Flags) -> Value:
+    def batch(self, args: Values, batched: Flags) -> Value:
         (a, b), size = args, batch_size(args, batched)
         if not batched[1] and b.ndim == 2:
             return shared_right(a, b)

@@ -1,13 +1,12 @@
 """The reductions that are not linear."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
-from flatgrad.ad.core import ArrayType, Flags, Primitive, Routine, Shape, Value
+from flatgrad.ad.core import ArrayType, Primitive, Routine
 from flatgrad.ad.core.shapes import keep_axes, reduce_sum, reshaped, shifted, transposed
+from flatgrad.ad.core.types import Flags, JvpResult, Shape, Value, Values, VjpResult
 from flatgrad.ad.primitives.elementwise import converted, scale
 
 
@@ -17,7 +16,7 @@ class _Reduction(Primitive):
     def infer(self, x: ArrayType, axes: Shape) -> ArrayType:
         return reduce_sum.infer(x, axes)
 
-    def batch(self, args: Sequence[Value], batched: Flags, axes: Shape) -> Value:
+    def batch(self, args: Values, batched: Flags, axes: Shape) -> Value:
         return self(args[0], axes=shifted(axes))
 
 
@@ -25,7 +24,7 @@ class Extremum(_Reduction):
     def __init__(self, name: str) -> None:
         self.name = name
 
-    def evaluate(self, x: Any, axes: Shape) -> Any:
+    def evaluate(self, x: Value, axes: Shape) -> Value:
         return getattr(x, self.name)(axes)
 
     def _shares(self, x: Value, out: Value, axes: Shape) -> Value:
@@ -34,11 +33,11 @@ class Extremum(_Reduction):
         with np.errstate(invalid="ignore"):  # a NaN result has no hits, and gets a NaN derivative
             return hits / keep_axes(reduce_sum(hits, axes=axes), x.shape, axes)
 
-    def jvp(self, args: Sequence[Value], tangents: Sequence[Value], axes: Shape) -> Any:
+    def jvp(self, args: Values, tangents: Values, axes: Shape) -> JvpResult:
         out = self(*args, axes=axes)
         return out, reduce_sum(scale(tangents[0], self._shares(args[0], out, axes)), axes=axes)
 
-    def vjp(self, args: Sequence[Value], active: Flags, axes: Shape) -> Any:
+    def vjp(self, args: Values, active: Flags, axes: Shape) -> VjpResult:
         (x,), out = args, self(*args, axes=axes)
         return out, lambda g: [scale(keep_axes(g, x.shape, axes), self._shares(x, out, axes))]
 
@@ -46,10 +45,10 @@ class Extremum(_Reduction):
 class Product(_Reduction):
     name = "prod"
 
-    def evaluate(self, x: Any, axes: Shape) -> Any:
+    def evaluate(self, x: Value, axes: Shape) -> Value:
         return x.prod(axes, x.dtype)
 
-    def jvp(self, args: Sequence[Value], tangents: Sequence[Value], axes: Shape) -> Any:
+    def jvp(self, args: Values, tangents: Values, axes: Shape) -> JvpResult:
         """The product rule on pairs, then on pairs of pairs. It never divides, so zeros are no special case."""
         out, count = self(*args, axes=axes), math.prod(args[0].shape[axis] for axis in axes)
         if not count:
@@ -73,13 +72,13 @@ class ArgExtremum(Primitive):
     def __init__(self, name: str) -> None:
         self.name = name
 
-    def evaluate(self, x: Any) -> Any:
+    def evaluate(self, x: Value) -> Value:
         return getattr(x, self.name)(-1)
 
     def infer(self, x: ArrayType) -> ArrayType:
         return ArrayType(x.shape[:-1], np.dtype(np.int64))
 
-    def batch(self, args: Sequence[Value], batched: Flags) -> Value:
+    def batch(self, args: Values, batched: Flags) -> Value:
         return self(args[0])
 
     def routine(self, x: ArrayType) -> Routine | None:

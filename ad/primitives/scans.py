@@ -1,17 +1,16 @@
 """Running results along the last axis. The tangent of each obeys a linear recurrence, which never divides."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 
-from flatgrad.ad.core import ArrayType, Flags, Routine, Value
+from flatgrad.ad.core import ArrayType, Routine
 from flatgrad.ad.core.shapes import add_values
+from flatgrad.ad.core.types import Flags, JvpResult, Value, Values, VjpResult
 from flatgrad.ad.primitives.elementwise import converted, scale
 from flatgrad.ad.primitives.solves import Stacked
 
-Values = Sequence[Value]
 Weights = Callable[[Value, Value], tuple[Value, Value]]
 
 
@@ -35,7 +34,7 @@ class LinearRecurrence(Stacked):
     name = "recurrence"
     total = True
 
-    def evaluate(self, a: Any, b: Any) -> Any:
+    def evaluate(self, a: Value, b: Value) -> Value:
         """Joining neighbouring steps halves the length, so the work is linear."""
         y = b.copy()
         if b.shape[-1] > 1:
@@ -51,11 +50,11 @@ class LinearRecurrence(Stacked):
     def routine(self, a: ArrayType, b: ArrayType) -> Routine | None:
         return _routine(self.name, b)
 
-    def jvp(self, args: Values, tangents: Values) -> Any:
+    def jvp(self, args: Values, tangents: Values) -> JvpResult:
         y, (da, db) = self(*args), tangents
         return y, self(args[0], add_values(db, None if da is None else scale(da, _delayed(y, 0))))
 
-    def vjp(self, args: Values, active: Flags) -> Any:
+    def vjp(self, args: Values, active: Flags) -> VjpResult:
         y = self(*args)
 
         def pullback(g: Value) -> list[Value | None]:
@@ -74,7 +73,7 @@ class Running(Stacked):
     def __init__(self, ufunc: np.ufunc, weights: Weights | None = None, compiled: bool = True) -> None:
         self.name, self.ufunc, self.weights, self.compiled = f"running_{ufunc.__name__}", ufunc, weights, compiled
 
-    def evaluate(self, x: Any) -> Any:
+    def evaluate(self, x: Value) -> Value:
         return self.ufunc.accumulate(x, -1, x.dtype)
 
     def infer(self, x: ArrayType) -> ArrayType:
@@ -83,7 +82,7 @@ class Running(Stacked):
     def routine(self, x: ArrayType) -> Routine | None:
         return _routine(self.name, x) if self.compiled else None
 
-    def jvp(self, args: Values, tangents: Values) -> Any:
+    def jvp(self, args: Values, tangents: Values) -> JvpResult:
         y = self(*args)
         if self.weights is None:
             return y, self(*tangents)
@@ -91,7 +90,7 @@ class Running(Stacked):
             carried, entering = self.weights(args[0], y)
         return y, recurrence(carried, scale(tangents[0], entering))
 
-    def vjp(self, args: Values, active: Flags) -> Any:
+    def vjp(self, args: Values, active: Flags) -> VjpResult:
         y, weights = self(*args), self.weights
         if weights is None:
             return y, lambda g: [self(g[..., ::-1])[..., ::-1]]

@@ -4,13 +4,12 @@ Matrices come in stacks, with the same leading shape and dtype in every operand.
 """
 
 import math
-from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
-from flatgrad.ad.core import ArrayType, Flags, Primitive, Routine, Value
+from flatgrad.ad.core import ArrayType, Primitive, Routine
 from flatgrad.ad.core.shapes import add_values, batch_size, reshaped, transposed, with_batch
+from flatgrad.ad.core.types import Cotangents, Flags, JvpResult, Value, Values, VjpResult
 from flatgrad.ad.primitives.products import adjoint as hermitian
 from flatgrad.ad.primitives.products import matmul, swap
 
@@ -47,17 +46,17 @@ def lapack_routine(name: str, a: ArrayType, *integers: int, scratch: int = 0) ->
 class Stacked(Primitive):
     """A primitive that treats the leading axes of its operands as a stack."""
 
-    def batch(self, args: Sequence[Value], batched: Flags, **params: Any) -> Any:
+    def batch(self, args: Values, batched: Flags, **params: object) -> Value:
         size = batch_size(args, batched)
         return self(*[with_batch(a, flag, size) for a, flag in zip(args, batched, strict=True)], **params)
 
 
-def _suits_lapack(a: Any) -> bool:
+def _suits_lapack(a: Value) -> bool:
     """Whether a call per matrix beats a NumPy operation per row of the whole stack."""
     return bool(a.size) and (a.shape[-1] > 16 or math.prod(a.shape[:-2]) <= 4 * a.shape[-1])
 
 
-def _eliminate(a: Any) -> list[Any]:
+def _eliminate(a: Value) -> list[Value]:
     """Gaussian elimination with partial pivoting, on all matrices at once."""
     count, n = math.prod(a.shape[:-2]), a.shape[-1]
     lu, order, each = a.reshape(count, n, n).copy(), np.tile(np.arange(n), (count, 1)), np.arange(count)
@@ -71,7 +70,7 @@ def _eliminate(a: Any) -> list[Any]:
     return [lu.reshape(a.shape), order.reshape(a.shape[:-1])]
 
 
-def _substitute(a: Any, b: Any, adjoint: bool, lower: bool, unit: bool) -> Any:
+def _substitute(a: Value, b: Value, adjoint: bool, lower: bool, unit: bool) -> Value:
     x, n = b.copy(), a.shape[-1]
     if b.size and _suits_lapack(a):
         from scipy.linalg import get_blas_funcs
@@ -96,7 +95,7 @@ class LUFactors(Stacked):
     multiple = total = True
     differentiable = False
 
-    def evaluate(self, a: Any) -> list[Any]:
+    def evaluate(self, a: Value) -> list[Value]:
         if not _suits_lapack(a):
             with np.errstate(all="ignore"):
                 return _eliminate(a)
@@ -128,10 +127,10 @@ class _DenseSolve(Stacked):
         """The matrix with zeros in the entries that the solve ignores."""
         return a
 
-    def infer(self, a: ArrayType, b: ArrayType, *factors: ArrayType, **params: Any) -> ArrayType:
+    def infer(self, a: ArrayType, b: ArrayType, *factors: ArrayType, **params: object) -> ArrayType:
         return b
 
-    def jvp(self, args: Sequence[Value], tangents: Sequence[Value], adjoint: bool, **form: bool) -> Any:
+    def jvp(self, args: Values, tangents: Values, adjoint: bool, **form: bool) -> JvpResult:
         (a, _, *factors), (da, db, *_) = args, tangents
         x = self(*args, adjoint=adjoint, **form)
         if da is not None:
@@ -139,11 +138,11 @@ class _DenseSolve(Stacked):
             db = add_values(db, -matmul(hermitian(da) if adjoint else da, x))
         return x, None if db is None else self(a, db, *factors, adjoint=adjoint, **form)
 
-    def vjp(self, args: Sequence[Value], active: Flags, adjoint: bool, **form: bool) -> Any:
+    def vjp(self, args: Values, active: Flags, adjoint: bool, **form: bool) -> VjpResult:
         a, _, *factors = args
         x = self(*args, adjoint=adjoint, **form)
 
-        def pullback(g: Value) -> list[Value]:
+        def pullback(g: Value) -> Cotangents:
             gb, ga = self(a, g, *factors, adjoint=not adjoint, **form), None
             if active[0]:
                 ga = self.read(matmul(-x, hermitian(gb)) if adjoint else matmul(-gb, hermitian(x)), **form)
@@ -151,7 +150,7 @@ class _DenseSolve(Stacked):
 
         return x, pullback
 
-    def batch(self, args: Sequence[Value], batched: Flags, **params: Any) -> Value:
+    def batch(self, args: Values, batched: Flags, **params: object) -> Value:
         a, b, *factors = args
         if batched[0] or any(batched[2:]):
             return super().batch(args, batched, **params)
@@ -171,7 +170,7 @@ class _DenseSolve(Stacked):
 class TriangularSolve(_DenseSolve):
     name = "triangular_solve"
 
-    def evaluate(self, a: Any, b: Any, adjoint: bool, lower: bool, unit: bool) -> Any:
+    def evaluate(self, a: Value, b: Value, adjoint: bool, lower: bool, unit: bool) -> Value:
         return _substitute(a, b, adjoint, lower, unit)
 
     def read(self, a: Value, **form: bool) -> Value:
@@ -181,7 +180,7 @@ class TriangularSolve(_DenseSolve):
 class LUSolve(_DenseSolve):
     name = "lu_solve"
 
-    def evaluate(self, a: Any, b: Any, lu: Any, order: Any, adjoint: bool) -> Any:
+    def evaluate(self, a: Value, b: Value, lu: Value, order: Value, adjoint: bool) -> Value:
         x = b if adjoint else np.take_along_axis(b, order[..., None], -2)
         for lower in (not adjoint, adjoint):
             x = _substitute(lu, x, adjoint, lower, unit=lower)

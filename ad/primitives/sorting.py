@@ -1,12 +1,11 @@
 """The positions that sort an array, and those at which values would enter a sorted one."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
-from flatgrad.ad.core import ArrayType, Flags, Primitive, Routine, Value
+from flatgrad.ad.core import ArrayType, Primitive, Routine
+from flatgrad.ad.core.types import Flags, Value, Values
 
 _POSITION = np.dtype(np.int64)
 _LONG = 4096  # the length of a row beyond which NumPy's vectorised sort repays a call back to the host
@@ -19,7 +18,7 @@ class ArgSort(Primitive):
     differentiable = False
     total = True
 
-    def evaluate(self, x: Any) -> Any:
+    def evaluate(self, x: Value) -> Value:
         if x.shape[-1] > _LONG and x.dtype.kind == "f":
             order = np.argsort(x)
             ordered = np.take_along_axis(x, order, -1)
@@ -30,7 +29,7 @@ class ArgSort(Primitive):
     def infer(self, x: ArrayType) -> ArrayType:
         return ArrayType(x.shape, _POSITION)
 
-    def batch(self, args: Sequence[Value], batched: Flags) -> Value:
+    def batch(self, args: Values, batched: Flags) -> Value:
         return self(*args)
 
     def routine(self, x: ArrayType) -> Routine | None:
@@ -47,13 +46,13 @@ class SearchSorted(Primitive):
     differentiable = False
     total = True
 
-    def evaluate(self, table: Any, x: Any, right: bool) -> Any:
+    def evaluate(self, table: Value, x: Value, right: bool) -> Value:
         return np.searchsorted(table, x, "right" if right else "left")
 
     def infer(self, table: ArrayType, x: ArrayType, right: bool) -> ArrayType:
         return ArrayType(x.shape, _POSITION)
 
-    def batch(self, args: Sequence[Value], batched: Flags, right: bool) -> Value:
+    def batch(self, args: Values, batched: Flags, right: bool) -> Value:
         return NotImplemented if batched[0] else self(*args, right=right)
 
     def routine(self, table: ArrayType, x: ArrayType, right: bool) -> Routine | None:

@@ -5,16 +5,15 @@ them. Their vectors have no derivative, and what a function such as ``V f(w) Vá´
 rule, so using them is an error. Complex vectors keep LAPACK's phase, which makes one of their entries real.
 """
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
-from flatgrad.ad.core import ArrayType, Flags, Value, or_zeros
-from flatgrad.ad.core.tape import Cotangents
+from flatgrad.ad.core import ArrayType, or_zeros
+from flatgrad.ad.core.types import Cotangents, Flags, JvpResult, Value, Values, VjpResult
 from flatgrad.ad.primitives.decompositions import (
     Decomposition,
-    Values,
     completed,
     mirrored,
     pull,
@@ -24,6 +23,8 @@ from flatgrad.ad.primitives.decompositions import (
 from flatgrad.ad.primitives.products import adjoint
 from flatgrad.ad.primitives.solves import Stacked, diagonal
 
+Part = TypeVar("Part", Value, Value | None)
+Mask = Value | np.bool_
 Used = Callable[[int], Value]  # see Primitive.probes
 
 
@@ -58,12 +59,12 @@ def _shared(w: Value, rates: Value) -> Value:
     return np.sum(same * rates[..., None, :], -1) / np.sum(same, -1)
 
 
-def _unused(g: Value | None) -> Value:
+def _unused(g: Value | None) -> Mask:
     """Which columns have a cotangent of zero."""
     return np.True_ if g is None else np.all(g == 0, -2)
 
 
-def _unused_values(w: Value, g: Value | None, unread: Value) -> Value:
+def _unused_values(w: Value, g: Value | None, unread: Mask) -> Mask:
     """Exactly equal values must be unread: were f zero there, ``V f(w) Vá´´`` could leave no trace in any cotangent."""
     return np.True_ if g is None else unread | ((g == 0) & (np.sum(_gaps(w)[0] == 0, -1) == 1))
 
@@ -97,7 +98,7 @@ class _Spectral(Decomposition):
     values_at: int  # the position of the values among the factors
     probes = True
 
-    def unread(self, g: Cotangents, used: Used | None) -> Value:
+    def unread(self, g: Cotangents, used: Used | None) -> Mask:
         """The values that the result would not depend on at any other matrix either."""
         return np.True_ if used is None or g[self.values_at] is None else np.logical_not(used(self.values_at))
 
@@ -110,7 +111,7 @@ class Eigh(_Spectral):
     name = "eigh"
     values_at = 0
 
-    def evaluate(self, a: Any, lower: bool, inner: bool = False) -> list[Any]:
+    def evaluate(self, a: Value, lower: bool, inner: bool = False) -> list[Value]:
         return list(np.linalg.eigh(a, "L" if lower else "U"))
 
     def infer(self, a: ArrayType, lower: bool, inner: bool = False) -> list[ArrayType]:
@@ -137,7 +138,7 @@ class Eigh(_Spectral):
                 "reverse mode if only other vectors matter, or custom_jvp for a function of the whole matrix",
             )
             if a.dtype.kind == "c":
-                _require_phase(self.name, v[..., 0 if lower else -1, :], v, g and g[1])
+                _require_phase(self.name, v[..., 0 if lower else -1, :], v, None if g is None else g[1])
 
     def rates(self, factors: Values, da: Value, lower: bool) -> Value:
         w, v = factors
@@ -152,10 +153,10 @@ class Eigh(_Spectral):
         return [_shared(w, diagonal(coupling).real), dv]
 
 
-def _upright(a: Value, factors: Any) -> list[Value]:
+def _upright(a: Value, factors: Sequence[Part]) -> list[Part]:
     """``(u, s, v)`` of ``a`` or, if it is wide, of its adjoint; and likewise for cotangents."""
     u, s, vh = factors
-    v = None if vh is None else adjoint(vh)
+    v = vh if vh is None else adjoint(vh)
     return [u, s, v] if a.shape[-2] >= a.shape[-1] else [v, s, u]
 
 
@@ -165,7 +166,7 @@ class SVD(_Spectral):
     name = "svd"
     values_at = 1
 
-    def evaluate(self, a: Any, full: bool = False, inner: bool = False) -> list[Any]:
+    def evaluate(self, a: Value, full: bool = False, inner: bool = False) -> list[Value]:
         return list(np.linalg.svd(a, full))
 
     def infer(self, a: ArrayType, full: bool = False, inner: bool = False) -> list[ArrayType]:
@@ -209,7 +210,7 @@ class SVD(_Spectral):
             "alone, reverse mode if only other vectors matter, or custom_jvp for a function of the whole matrix",
         )
         if a.dtype.kind == "c":
-            both = g and np.concatenate([or_zeros(gu, u)[..., :k], or_zeros(gv, v)], -2)
+            both = None if g is None else np.concatenate([or_zeros(gu, u)[..., :k], or_zeros(gv, v)], -2)
             _require_phase(self.name, v[..., 0, :], np.concatenate([u[..., :k], v], -2), both)
 
     def rates(self, factors: Values, da: Value) -> Value:
@@ -241,20 +242,20 @@ def _away_from_zero(s: Value, rates: Value) -> Value:
 class Spectrum(Stacked):
     """The values of a decomposition alone. Only a derivative computes the vectors."""
 
-    def __init__(self, name: str, whole: _Spectral, function: Any) -> None:
+    def __init__(self, name: str, whole: _Spectral, function: Callable[..., Value]) -> None:
         self.name, self.whole, self.function = name, whole, function
 
-    def evaluate(self, a: Any, **params: Any) -> Any:
+    def evaluate(self, a: Value, **params: object) -> Value:
         return self.function(a, **params)
 
-    def infer(self, a: ArrayType, **params: Any) -> ArrayType:
+    def infer(self, a: ArrayType, **params: object) -> ArrayType:
         return self.whole.infer(a, **params)[self.whole.values_at]
 
-    def jvp(self, args: Values, tangents: Values, **params: Any) -> Any:
+    def jvp(self, args: Values, tangents: Values, **params: object) -> JvpResult:
         factors = self.whole(*args, inner=True, **params)
         return factors[self.whole.values_at], self.whole.rates(factors, *tangents, **params)
 
-    def vjp(self, args: Values, active: Flags, **params: Any) -> Any:
+    def vjp(self, args: Values, active: Flags, **params: object) -> VjpResult:
         def pullback(g: Value) -> list[Value | None]:
             factors = self.whole(*args, inner=True, **params)
             return pull(lambda da: [self.whole.rates(factors, da, **params)], args[0], [g])

@@ -5,11 +5,11 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
-from flatgrad.ad.core import tree
+from flatgrad.ad.core import or_zeros
+from flatgrad.ad.core.types import Tree, Value, Values
 from flatgrad.ad.numpy.boundary import Flat, by_value, is_differentiable
 from flatgrad.ad.transforms.custom import ForwardModeError
 from flatgrad.ad.transforms.derivatives import jvp, vjp
@@ -17,7 +17,7 @@ from flatgrad.ad.transforms.derivatives import jvp, vjp
 Difference = Callable[[float], tuple[float, float]]  # from a step to a slope, and the rounding error in it
 
 
-def check_grads(f: Callable[..., Any], args: Sequence[Any], order: int = 1, *, rtol: float | None = None) -> None:
+def check_grads(f: Callable[..., Tree], args: Sequence[Tree], order: int = 1, *, rtol: float | None = None) -> None:
     """Raise AssertionError unless the derivatives of ``f(*args)``, up to this order, match finite differences.
 
     Each floating-point leaf is moved in a fixed random direction, and the error names the leaf that fails. Forward
@@ -36,12 +36,12 @@ def check_grads(f: Callable[..., Any], args: Sequence[Any], order: int = 1, *, r
         f, over = check.gradient_function, f" over reverse mode{over}"
 
 
-def _noise(like: Any, rng: np.random.Generator) -> Any:
+def _noise(like: Value, rng: np.random.Generator) -> Value:
     parts = rng.standard_normal((2, *like.shape))
     return np.asarray(parts[0] + 1j * parts[1] if like.dtype.kind == "c" else parts[0], like.dtype)[()]
 
 
-def _inner(a: Sequence[Any], b: tree.Tree) -> float:
+def _inner(a: Values, b: Tree) -> float:
     """The real inner product, summed in double precision."""
     pairs = zip(a, Flat(b, is_differentiable).values, strict=True)
     return sum(float(np.vdot(x.astype(np.promote_types(x.dtype, np.float64)), y).real) for x, y in pairs)
@@ -64,7 +64,7 @@ def _best_difference(difference: Difference, largest: float, smallest: float) ->
 class _Slopes:
     """The slopes of one random combination of the results of ``f``."""
 
-    def __init__(self, f: Callable[..., Any], args: tuple[Any, ...], rng: np.random.Generator) -> None:
+    def __init__(self, f: Callable[..., Tree], args: tuple[Tree, ...], rng: np.random.Generator) -> None:
         value, pullback = vjp(f, *args)
         self.f, self.args, self.rng = f, args, rng
         self.inputs, self.outputs = Flat(args, is_differentiable), Flat(value, is_differentiable)
@@ -75,17 +75,17 @@ class _Slopes:
         self.gradient = Flat(pullback(self.cotangent), is_differentiable).values
         self.eps = max(float(np.finfo(v.dtype).eps) for v in self.inputs.values + self.outputs.values)
 
-    def gradient_function(self, *args: Any) -> Any:
+    def gradient_function(self, *args: Tree) -> Tree:
         return vjp(self.f, *args)[1](self.cotangent)
 
-    def difference(self, position: int, direction: Any, size: float, step: float) -> tuple[float, float]:
-        sides: list[list[Any]] = []
+    def difference(self, position: int, direction: Value, size: float, step: float) -> tuple[float, float]:
+        sides: list[Values] = []
         for h in (step, -step):
             moved = [x + h * direction if i == position else x for i, x in enumerate(self.inputs.values)]
             with np.errstate(all="ignore"):
                 result = self.f(*by_value(self.inputs.rebuild(moved, share=False)))
             # SciPy orders the stored values of a plain sparse result in its own way, and drops zeros.
-            sides.append(self.outputs.conform(result, "the result", True))
+            sides.append(list(map(or_zeros, self.outputs.conform(result, "the result", True), self.outputs.values)))
         # The results are rounded, and so is the point at which they are taken.
         blur = [abs(y) + abs(y - y0) * (size / step) for y, y0 in zip(sides[0], self.outputs.values, strict=True)]
         rounding = self.eps * _inner([abs(w) for w in self.weights], blur) / step

@@ -12,12 +12,13 @@ import numpy as np
 
 from flatgrad.ad.compiler import explaining, export
 from flatgrad.ad.compiler.pipeline import Compiled, compile_for
-from flatgrad.ad.core import Value, escaped, state, tree, type_of, with_weak
+from flatgrad.ad.core import ArrayType, escaped, state, tree, type_of, with_weak
 from flatgrad.ad.core.device import Resident, is_cupy, is_traced, require_one_device
 from flatgrad.ad.core.errors import TraceError, user_line
-from flatgrad.ad.core.graph import Closure, Graph, select, stage
+from flatgrad.ad.core.graph import Atom, Closure, Graph, select, stage
 from flatgrad.ad.core.history import count_decisions
 from flatgrad.ad.core.locks import Lock
+from flatgrad.ad.core.types import Params, Tree, Value
 from flatgrad.ad.numpy.boundary import Flat, as_data, is_array, is_differentiable, is_numeric, to_value
 from flatgrad.ad.numpy.contents import Contents
 from flatgrad.ad.python import as_written, has_promotions
@@ -27,14 +28,15 @@ from flatgrad.ad.transforms.shortcut import MISS, shortcut, ties
 from flatgrad.ad.transforms.transformed import Transformed, global_name
 
 P = ParamSpec("P")
-T = TypeVar("T")
+T = TypeVar("T", covariant=True)
+Keys = int | str | Sequence[int | str]  # arguments, by position or by name
 MAX_NUMBERS = 4096  # among the arguments; the time to compile grows with their square
 
 
 class _Arguments:
     """The arguments of one call, divided into the leaves that are traced and those that are static."""
 
-    def __init__(self, jitted: "Jitted[..., Any]", args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def __init__(self, jitted: "Jitted[..., object]", args: tuple[Tree, ...], kwargs: Params) -> None:
         self.fun, self.args, self.kwargs = jitted.__wrapped__, args, kwargs
         self.reader = jitted._reader
         self.static, donated = (
@@ -52,7 +54,7 @@ class _Arguments:
 
     def key(self) -> Hashable:
         """What a trace depends on, ties aside."""
-        parts: list[Any] = []
+        parts: list[object] = []
         for position, (leaf, traced) in enumerate(zip(self.leaves, self.traced, strict=True)):
             if traced and hasattr(leaf, "dtype"):
                 parts.append((leaf.shape, leaf.dtype.newbyteorder("="), is_cupy(leaf) and leaf.device.id + 1))
@@ -156,7 +158,7 @@ class _Variant:
         # Per leaf of the result: its output and whether it is weak, or None and the leaf itself.
         self.leaves: list[tuple[int | None, Any]] = []
         numbers: dict[int, int] = {}
-        atoms: list[Any] = []
+        atoms: list[Atom] = []
         remaining = zip(graph.outputs, outputs.weak, strict=True)
         for leaf, traced in zip(outputs.leaves, outputs.traced, strict=True):
             atom, weak = next(remaining) if traced else (None, leaf)
@@ -181,16 +183,16 @@ def _values(call: _Arguments, binding: Binding) -> list[Value]:
     return [leaf if type(leaf) is np.ndarray or is_cupy(leaf) else to_value(leaf) for leaf in leaves]
 
 
-def _donations(inputs: Flat, donated: Sequence[bool], outputs: Sequence[Any]) -> dict[int, int]:
+def _donations(inputs: Flat, donated: Sequence[bool], outputs: Sequence[Atom]) -> dict[int, int]:
     """Pair each output, in order, with the next donated array of its type."""
-    free: dict[Any, list[int]] = {}
+    free: dict[ArrayType, list[int]] = {}
     for position, own in reversed(list(enumerate(inputs.types))):
         if donated[position] and own.shape:
             free.setdefault(own, []).append(position)
     return {i: free[type_of(out)].pop() for i, out in enumerate(outputs) if free.get(type_of(out))}
 
 
-def _several(items: Any) -> tuple[Any, ...]:
+def _several(items: Keys) -> tuple[int | str, ...]:
     return (items,) if isinstance(items, int | str) else tuple(items)
 
 
@@ -204,7 +206,7 @@ class _Outermost:
     """``jit(transform(f))`` in place of ``transform(jit(f))``. Unlike jit it follows edits to what ``f`` closes over:
     the call after one runs uncompiled, so that a function whose surroundings always change is never compiled."""
 
-    def __init__(self, inner: "Jitted[..., Any]", transformed: Callable[..., Any]) -> None:
+    def __init__(self, inner: "Jitted[..., object]", transformed: Callable[..., object]) -> None:
         self.inner, self.transformed = inner, transformed
         self._start_again()
 
@@ -237,7 +239,7 @@ class Jitted(Generic[P, T]):
 
     __wrapped__: Callable[P, T]
 
-    def __init__(self, fun: Callable[P, T], static_argnums: Any, static_argnames: Any, donate_argnums: Any) -> None:
+    def __init__(self, fun: Callable[P, T], static_argnums: Keys, static_argnames: Keys, donate_argnums: Keys) -> None:
         if not callable(fun):
             raise TypeError(f"jit takes a function, not a {type(fun).__name__}")
         functools.update_wrapper(self, fun, updated=())
@@ -304,7 +306,7 @@ class Jitted(Generic[P, T]):
                 self._nested[key] = known
         return known.outputs.rebuild(known.run(*inputs.values))
 
-    def compiled_with(self, transformed: Callable[..., Any], recipe: Hashable) -> "_Outermost":
+    def compiled_with(self, transformed: Callable[..., object], recipe: Hashable) -> "_Outermost":
         """A transform of this function, compiled whole. Equal recipes share their code."""
         if recipe not in self._transforms:
             self._transforms[recipe] = _Outermost(self, transformed)
@@ -356,15 +358,15 @@ class Jitted(Generic[P, T]):
         own = Compiled(own.closure, own.weak, {}) if own.donations else own
         export.write(folder, name, own, inputs, outputs, binding.indices)
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> str | tuple[object, ...]:
         """Another process traces it again, and finds the library in the cache."""
         return global_name(self) or (Jitted, (self.__wrapped__, *self._options))
 
-    def __get__(self, instance: Any, owner: Any = None) -> Any:
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
 
-def _both_ways(fun: Callable[..., Any], keys: Sequence[int | str], what: str) -> set[int | str]:
+def _both_ways(fun: Callable[..., object], keys: Sequence[int | str], what: str) -> set[int | str]:
     """These positions and names of arguments, and those by which the same arguments may be passed instead."""
     if not keys or not isinstance(fun, types.FunctionType | Transformed):
         return set(keys)
@@ -398,11 +400,11 @@ def jit(
 
 
 def jit(
-    fun: Callable[..., Any] | None = None,
+    fun: Callable[..., object] | None = None,
     static_argnums: int | Sequence[int] = (),
     static_argnames: str | Sequence[str] = (),
     donate_argnums: int | Sequence[int] = (),
-) -> Any:
+) -> object:
     """``fun``, compiled to one native call.
 
     It is traced once per structure, shapes, dtypes and static values of its arguments. Python numbers are run-time

@@ -10,14 +10,26 @@ from typing import Any, Generic, ParamSpec, SupportsIndex, TypeVar
 
 import numpy as np
 
-from flatgrad.ad.core import ArrayType, Flags, FlatFunction, Value, is_concrete, or_zeros, state, type_of, zeros
+from flatgrad.ad.core import ArrayType, is_concrete, or_zeros, state, type_of, zeros
 from flatgrad.ad.core.batch import batch_flat
 from flatgrad.ad.core.device import is_traced
-from flatgrad.ad.core.dual import Tangents, transpose_vjp
+from flatgrad.ad.core.dual import transpose_vjp
 from flatgrad.ad.core.errors import TraceError, user_line
 from flatgrad.ad.core.graph import Graph, HigherOrder, Node, select, stage
 from flatgrad.ad.core.shapes import batch_size, sum_to, with_batch
-from flatgrad.ad.core.tape import Cotangents, vjp_flat
+from flatgrad.ad.core.tape import vjp_flat
+from flatgrad.ad.core.types import (
+    Cotangents,
+    Flags,
+    FlatFunction,
+    JvpResults,
+    Params,
+    Tangents,
+    Tree,
+    Value,
+    Values,
+    VjpResults,
+)
 from flatgrad.ad.numpy.boundary import Flat, by_value, is_array, is_differentiable, to_value
 from flatgrad.ad.numpy.contents import Contents, undone
 from flatgrad.ad.primitives.elementwise import converted
@@ -27,7 +39,9 @@ from flatgrad.ad.transforms.transformed import Transformed, global_name
 
 P = ParamSpec("P")
 T = TypeVar("T")
-Values = Sequence[Value]
+ForwardPass = tuple[Values, Values, FlatFunction]  # outputs, residuals and the backward pass
+ReverseRule = Callable[..., ForwardPass]
+Rule = TypeVar("Rule", ReverseRule, FlatFunction)
 
 
 class ForwardModeError(TraceError):
@@ -41,42 +55,44 @@ def _closes_over(name: str) -> TraceError:
     )
 
 
-class _Custom(HigherOrder):
+class _Custom(HigherOrder, Generic[Rule]):
     """``(*closed, *args)``: the first ``closed`` operands are traced values that the function closes over.
 
     ``graphs`` holds the function. It is empty when a derivative transform meets the call directly: then nothing
     is recorded, and the rule runs as Python on that transform's numbers.
     """
 
-    def evaluate(self, *args: Any, graphs: tuple[Graph], **_: Any) -> list[Any]:
+    def evaluate(self, *args: Value, graphs: tuple[Graph], **_: object) -> list[Value]:
         return graphs[0](*args)
 
-    def infer(self, *types: ArrayType, graphs: tuple[Graph], **_: Any) -> list[ArrayType]:
+    def infer(self, *types: ArrayType, graphs: tuple[Graph], **_: object) -> list[ArrayType]:
         return [type_of(out) for out in graphs[0].outputs]
 
-    def flows(self, flags: Flags, derivative: bool, graphs: tuple[Graph], **_: Any) -> list[bool]:
+    def flows(self, flags: Flags, derivative: bool, graphs: tuple[Graph], **_: object) -> list[bool]:
         return [True] * len(graphs[0].outputs)
 
     def prune(self, node: Node, used: Flags) -> Node:
         return node
 
-    def batched_rule(self, rule: Any, skip: int, batched: Flags, size: int) -> Any:
+    def batched_rule(self, rule: Rule, skip: int, batched: Flags, size: int) -> Rule:
         """The rule for a batch, whose operands begin with ``skip`` more."""
         raise NotImplementedError
 
-    def batch(self, args: Values, batched: Flags, graphs: tuple[Graph], rule: Any, closed: int, **rest: Any) -> Any:
+    def batch(
+        self, args: Values, batched: Flags, graphs: tuple[Graph], rule: Rule, closed: int, **rest: object
+    ) -> Values:
         graph, constants = stage(lambda *a: batch_flat(graphs[0], a, batched)[0], [type_of(a) for a in args])
         rule = self.batched_rule(rule, len(constants), batched, batch_size(args, batched))
         return self(*constants, *args, graphs=(graph,), rule=rule, closed=closed + len(constants), **rest)
 
 
-class CustomVjp(_Custom):
+class CustomVjp(_Custom[ReverseRule]):
     """``rule(*operands) -> (outputs, residuals, backward)``; ``backward(*residuals, *cotangents)`` gives a
     cotangent per operand."""
 
     name = "custom_vjp"
 
-    def vjp(self, args: Values, active: Flags, rule: Any, closed: int, label: str, **_: Any) -> Any:
+    def vjp(self, args: Values, active: Flags, rule: ReverseRule, closed: int, label: str, **_: object) -> VjpResults:
         if any(active[:closed]):
             raise _closes_over(label)
         outs, residuals, backward = rule(*args)
@@ -86,7 +102,7 @@ class CustomVjp(_Custom):
 
         return outs, pullback
 
-    def jvp(self, args: Values, tangents: Tangents, **params: Any) -> Any:
+    def jvp(self, args: Values, tangents: Tangents, **params: object) -> JvpResults:
         if not params["in_rule"]:
             raise ForwardModeError(
                 f"{user_line()}: forward mode cannot pass through {params['label']}, which has only a custom_vjp "
@@ -94,17 +110,17 @@ class CustomVjp(_Custom):
             )
         return transpose_vjp(self, list(args), tangents, params)
 
-    def batched_rule(self, rule: Any, skip: int, batched: Flags, size: int) -> Any:
-        def stacked(*operands: Value) -> Any:
-            found: list[Any] = []
+    def batched_rule(self, rule: ReverseRule, skip: int, batched: Flags, size: int) -> ReverseRule:
+        def stacked(*operands: Value) -> ForwardPass:
+            found: list[tuple[int, FlatFunction]] = []
 
             def forward(*args: Value) -> Values:
                 outs, residuals, backward = rule(*args)
-                found.extend([len(outs), backward])
+                found.append((len(outs), backward))
                 return [*outs, *residuals]
 
             values, flags = batch_flat(forward, operands[skip:], batched, False)
-            n, backward = found
+            n, backward = found[0]
 
             def stacked_backward(*own: Value) -> Values:
                 parts = batch_flat(backward, own, flags[n:] + [True] * n, size=size)[0]
@@ -120,24 +136,26 @@ class CustomVjp(_Custom):
         return stacked
 
 
-class CustomJvp(_Custom):
+class CustomJvp(_Custom[FlatFunction]):
     """``rule(*operands, *tangents)`` gives the outputs followed by their tangents. Every operand has a tangent."""
 
     name = "custom_jvp"
 
-    def jvp(self, args: Values, tangents: Tangents, rule: Any, closed: int, label: str, **_: Any) -> Any:
+    def jvp(
+        self, args: Values, tangents: Tangents, rule: FlatFunction, closed: int, label: str, **_: object
+    ) -> JvpResults:
         if any(t is not None for t in tangents[:closed]):
             raise _closes_over(label)
         both = rule(*args, *map(or_zeros, tangents, args))
         return both[: len(both) // 2], both[len(both) // 2 :]
 
-    def vjp(self, args: Values, active: Flags, rule: Any, closed: int, label: str, **_: Any) -> Any:
+    def vjp(self, args: Values, active: Flags, rule: FlatFunction, closed: int, label: str, **_: object) -> VjpResults:
         if any(active[:closed]):
             raise _closes_over(label)
         both, pullback = vjp_flat(lambda *t: rule(*args, *t), [zeros(type_of(a)) for a in args], active)
         return both[: len(both) // 2], lambda cotangents: pullback([*[None] * len(cotangents), *cotangents])
 
-    def batched_rule(self, rule: Any, skip: int, batched: Flags, size: int) -> Any:
+    def batched_rule(self, rule: FlatFunction, skip: int, batched: Flags, size: int) -> FlatFunction:
         def stacked(*both: Value) -> Values:
             half = len(both) // 2
             return batch_flat(rule, [*both[skip:half], *both[half + skip :]], [*batched, *batched])[0]
@@ -186,7 +204,7 @@ class _Surroundings:
 class _RuleCall:
     """One call of a function with a custom rule, between the user's trees and flat values."""
 
-    def __init__(self, function: "_CustomFunction[..., Any]", args: Sequence[Any]) -> None:
+    def __init__(self, function: "_CustomFunction[..., Any]", args: Sequence[Tree]) -> None:
         self.label, self.fun = function.__name__, as_written(function.fun)
         self.fixed = [i in function.nondiff_argnums for i in range(len(args))]
         self.nondiff = [by_value(a) for a in select(args, self.fixed)]  # a rule may run after the caller edits them
@@ -197,11 +215,11 @@ class _RuleCall:
         self.surroundings = _Surroundings(function)
         self.level = 0  # of the derivative transform that meets the call directly
 
-    def arguments(self, values: Values) -> list[Any]:
+    def arguments(self, values: Values) -> list[Tree]:
         own, nondiff = iter(self.inputs.arguments(values)), iter(self.nondiff)
         return [by_value(next(nondiff)) if fixed else next(own) for fixed in self.fixed]
 
-    def results(self, out: Any) -> list[Value]:
+    def results(self, out: Tree) -> list[Value]:
         """The values of the function's result. A rule's must have the structure of the function's."""
         self.outputs = self.outputs or Flat(out)
         leaves = self.outputs.structure.match(out, f"the result of {self.label}")
@@ -228,7 +246,7 @@ class _RuleCall:
             raise _closes_over(self.label)
         return results
 
-    def bind(self, primitive: _Custom, rule: Any) -> Any:
+    def bind(self, primitive: _Custom[Rule], rule: Rule) -> Any:
         values = self.inputs.values
         top = max((v.owner for v in values if is_traced(v)), key=lambda t: t.level, default=None)
         params = {"rule": rule, "label": self.label, "in_rule": _rules.depth > 0}
@@ -267,18 +285,18 @@ class _CustomFunction(Generic[P, T]):
             bound.apply_defaults()
         return self._refuse_keywords(bound.kwargs) if bound.kwargs else self._traced(_RuleCall(self, bound.args))
 
-    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
 
-    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
         if name := global_name(self):
             return name
         return super().__reduce_ex__(protocol)
 
-    def _given(self) -> Sequence[Callable[..., Any]]:
+    def _given(self) -> Sequence[Callable[..., Tree]]:
         raise NotImplementedError
 
-    def _refuse_keywords(self, kwargs: dict[str, Any]) -> T:
+    def _refuse_keywords(self, kwargs: Params) -> T:
         raise TypeError(f"{self.__name__} has a custom rule, so its arguments must be positional: {list(kwargs)}")
 
     def _traced(self, call: _RuleCall) -> T:
@@ -298,12 +316,12 @@ class custom_vjp(_CustomFunction[P, T]):
     np.float64(1.0)
     """
 
-    _rules: tuple[Callable[..., Any], Callable[..., Any]] | None = None
+    _rules: tuple[Callable[..., Tree], Callable[..., Tree]] | None = None
 
-    def _given(self) -> Sequence[Callable[..., Any]]:
+    def _given(self) -> Sequence[Callable[..., Tree]]:
         return self._rules or ()
 
-    def defvjp(self, fwd: Callable[..., Any], bwd: Callable[..., Any]) -> None:
+    def defvjp(self, fwd: Callable[..., Tree], bwd: Callable[..., Tree]) -> None:
         """Set the rule: ``fwd(*args)`` gives ``(result, kept)``, and ``bwd(kept, cotangent)`` the gradients."""
         self._rules = fwd, bwd
 
@@ -312,7 +330,7 @@ class custom_vjp(_CustomFunction[P, T]):
             raise TypeError(f"{self.__name__} has no rule yet; give it one with .defvjp(fwd, bwd)")
         fwd, bwd = map(as_written, self._rules)
 
-        def rule(*operands: Value) -> Any:
+        def rule(*operands: Value) -> ForwardPass:
             k = len(call.closed)
             kept: list[Flat] = []
 
@@ -356,12 +374,12 @@ class custom_jvp(_CustomFunction[P, T]):
     np.float64(1.0)
     """
 
-    _rule: Callable[..., Any] | None = None
+    _rule: Callable[..., Tree] | None = None
 
-    def _given(self) -> Sequence[Callable[..., Any]]:
+    def _given(self) -> Sequence[Callable[..., Tree]]:
         return [self._rule] if self._rule else []
 
-    def defjvp(self, jvp: Callable[..., Any]) -> Callable[..., Any]:
+    def defjvp(self, jvp: Callable[..., Tree]) -> Callable[..., Tree]:
         """Set the rule: ``jvp(primals, tangents)`` gives the result and its tangent. It works as a decorator."""
         self._rule = jvp
         return jvp

@@ -2,15 +2,15 @@
 
 import builtins
 from collections.abc import Callable
-from typing import Any
 
-from flatgrad.ad.core import Shape, untraced
+from flatgrad.ad.core import untraced
+from flatgrad.ad.core.types import ArrayLike, Shape, Value, Values
 from flatgrad.ad.numpy.boundary import Flat, to_value
 from flatgrad.ad.numpy.values import truth
 from flatgrad.ad.primitives.effects import ErrorMaker, Notice, host_effect, in_member, require
 
 
-def callback(function: Callable[..., object], *args: Any, **kwargs: Any) -> None:
+def callback(function: Callable[..., object], *args: object, **kwargs: object) -> None:
     """Call ``function`` on the plain values of the arguments: now, or each time that the compiled code gets here.
 
     >>> from flatgrad import jit
@@ -21,7 +21,7 @@ def callback(function: Callable[..., object], *args: Any, **kwargs: Any) -> None
     """
     inputs = Flat((args, kwargs))
 
-    def on_host(*arrays: Any) -> list[Any]:
+    def on_host(*arrays: Value) -> Values:
         with untraced():
             own_args, own_kwargs = inputs.rebuild(arrays)
             function(*own_args, **own_kwargs)
@@ -35,7 +35,7 @@ def notify(warn: Callable[[str], object], message: str) -> None:
     host_effect(function=Notice(warn, message), types=())
 
 
-def print(fmt: str, *args: Any, **kwargs: Any) -> None:
+def print(fmt: str, *args: object, **kwargs: object) -> None:
     """Print ``fmt.format(*args, **kwargs)`` with the values of each run, and of each member under vmap.
 
     >>> from flatgrad import jit
@@ -47,7 +47,7 @@ def print(fmt: str, *args: Any, **kwargs: Any) -> None:
     callback(lambda *a, **k: builtins.print(fmt.format(*a, **k)), *args, **kwargs)
 
 
-def check(ok: Any, message: str, *values: Any) -> None:
+def check(ok: ArrayLike, message: str, *values: ArrayLike) -> None:
     """Raise ValueError unless all of ``ok`` is true. Up to six real ``values`` fill ``{}`` fields in the message,
     each taken at the first element that fails.
 
@@ -57,13 +57,13 @@ def check(ok: Any, message: str, *values: Any) -> None:
     ValueError: -1.0 is not positive
     """
 
-    def error(member: Shape, *found: Any) -> ValueError:
+    def error(member: Shape, *found: object) -> ValueError:
         return ValueError((message.format(*found) if found else message) + in_member(member))
 
     check_with(ok, error, *values)
 
 
-def check_with(ok: Any, error: ErrorMaker, *values: Any) -> None:
+def check_with(ok: ArrayLike, error: ErrorMaker, *values: ArrayLike) -> None:
     """Like ``check``, but raise ``error(member, *values)``; ``member`` is the position in each enclosing vmap."""
     reported = [to_value(value) for value in values]
     if any(value.dtype.kind == "c" for value in reported):

@@ -6,12 +6,13 @@ from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
-from flatgrad.ad.core import Value, state, tree
+from flatgrad.ad.core import state, tree
 from flatgrad.ad.core.device import require_one_device
 from flatgrad.ad.core.dual import jvp_flat
 from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.graph import stage
 from flatgrad.ad.core.tape import vjp_flat
+from flatgrad.ad.core.types import Cotangents, Params, Tree, Value, Values
 from flatgrad.ad.numpy.boundary import Flat, as_data, by_value, is_differentiable, is_numeric, to_user, to_value
 from flatgrad.ad.primitives import elementwise
 from flatgrad.ad.primitives.control.calls import checkpointed
@@ -28,7 +29,9 @@ _NO_AUX = Flat(None)
 class Differentiated:
     """A user's function of some trees, as a function of their floating-point values."""
 
-    def __init__(self, f: Callable[..., Any], primals: Sequence[Any], has_aux: bool, names: Sequence[int] = ()) -> None:
+    def __init__(
+        self, f: Callable[..., Tree], primals: Sequence[Tree], has_aux: bool, names: Sequence[int] = ()
+    ) -> None:
         self.f, self.has_aux = f, has_aux
         self.inputs = Flat(tuple(primals), is_differentiable)
         if not all(self.inputs.traced):
@@ -50,17 +53,17 @@ class Differentiated:
         self.outputs, self.aux = Flat(out), _NO_AUX if aux is None else Flat(aux)
         return self.outputs.values + self.aux.values
 
-    def results(self, values: Sequence[Value]) -> tuple[Any, Any]:
+    def results(self, values: Values) -> tuple[Tree, Tree]:
         """The output and the auxiliary tree."""
         count = len(self.outputs.values)
         return self.outputs.rebuild(values[:count]), self.aux.rebuild(values[count:]) if self.has_aux else None
 
-    def reverse(self) -> tuple[list[Value], Callable[[Sequence[Value | None]], list[Value | None]]]:
+    def reverse(self) -> tuple[list[Value], Callable[[Cotangents], Cotangents]]:
         values, pullback = vjp_flat(self, self.inputs.values, [True] * len(self.inputs.values))
         return values, lambda cotangents: pullback([*cotangents, *[None] * len(self.aux.values)])
 
 
-def _describe(x: Any) -> str:
+def _describe(x: object) -> str:
     return f"{x.dtype} of shape {x.shape}" if hasattr(x, "dtype") and hasattr(x, "shape") else type(x).__name__
 
 
@@ -75,7 +78,7 @@ def positions(argnums: Argnums) -> list[int]:
 
 
 def restrict(
-    f: Callable[..., Any], argnums: Argnums, args: Sequence[Any], kwargs: Any, has_aux: bool
+    f: Callable[..., Tree], argnums: Argnums, args: Sequence[Tree], kwargs: Params, has_aux: bool
 ) -> Differentiated:
     """``f`` as a function of the arguments in ``argnums`` alone."""
     numbers = positions(argnums)
@@ -87,7 +90,7 @@ def restrict(
 
     require_one_device(args, kwargs)
 
-    def restricted(*chosen: Any) -> Any:
+    def restricted(*chosen: Tree) -> Tree:
         given = dict(zip(numbers, chosen, strict=True))
         full = [given[i] if i in given else by_value(a) for i, a in enumerate(args)]
         return as_written(f)(*full, **{name: by_value(a) for name, a in kwargs.items()})
@@ -96,7 +99,7 @@ def restrict(
 
 
 @picklable
-def value_and_grad(fun: Callable[P, Any], argnums: Argnums = 0, has_aux: bool = False) -> Callable[P, tuple[Any, Any]]:
+def value_and_grad(fun: Callable[P, Tree], argnums: Argnums = 0, has_aux: bool = False) -> Callable[P, tuple[Any, Any]]:
     """A function that gives ``(value, gradient)``, or ``((value, aux), gradient)`` with ``has_aux``; see ``grad``.
 
     >>> value_and_grad(lambda x: x**3)(2.0)
@@ -107,7 +110,7 @@ def value_and_grad(fun: Callable[P, Any], argnums: Argnums = 0, has_aux: bool = 
     positions(argnums)
 
     @functools.wraps(fun)
-    def wrapper(*args: P.args, **kwargs: P.kwargs) -> tuple[Any, Any]:
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> tuple[Tree, Tree]:
         function = restrict(fun, argnums, args, kwargs, has_aux)
         values, pullback = function.reverse()
         value, aux = function.results(values)
@@ -125,7 +128,7 @@ def value_and_grad(fun: Callable[P, Any], argnums: Argnums = 0, has_aux: bool = 
 
 
 @picklable
-def grad(fun: Callable[P, Any], argnums: Argnums = 0, has_aux: bool = False) -> Callable[P, Any]:
+def grad(fun: Callable[P, Tree], argnums: Argnums = 0, has_aux: bool = False) -> Callable[P, Any]:
     """A function that gives the gradient of the real scalar ``fun`` with respect to the arguments in ``argnums``.
 
     A gradient has its argument's structure and dtypes, with None for integer and non-numeric leaves. For a
@@ -139,14 +142,14 @@ def grad(fun: Callable[P, Any], argnums: Argnums = 0, has_aux: bool = False) -> 
     both = value_and_grad(fun, argnums, has_aux)
 
     @functools.wraps(fun)
-    def wrapper(*args: P.args, **kwargs: P.kwargs) -> Any:
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> Tree:
         value, gradient = both(*args, **kwargs)
         return (gradient, value[1]) if has_aux else gradient
 
     return wrapper
 
 
-def vjp(fun: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
+def vjp(fun: Callable[..., Tree], *primals: Tree, has_aux: bool = False) -> tuple[Any, ...]:
     """``(fun(*primals), pullback)``, and ``aux`` with ``has_aux``. ``pullback(cotangent)`` gives a tuple with one
     gradient per primal, and may be called many times.
 
@@ -161,14 +164,14 @@ def vjp(fun: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[
     values, flat_pullback = function.reverse()
     value, aux = function.results(values)
 
-    def pullback(cotangent: Any) -> Any:
+    def pullback(cotangent: Tree) -> Tree:
         return function.inputs.derivative(flat_pullback(function.outputs.conform(cotangent, "cotangent", True)))
 
     return (value, pullback, aux) if has_aux else (value, pullback)
 
 
 def jvp(
-    fun: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any], has_aux: bool = False
+    fun: Callable[..., Tree], primals: Sequence[Tree], tangents: Sequence[Tree], has_aux: bool = False
 ) -> tuple[Any, ...]:
     """``fun(*primals)`` and its derivative in the direction ``tangents``, and ``aux`` with ``has_aux``.
 
@@ -189,7 +192,7 @@ def jvp(
     return (value, tangent, aux) if has_aux else (value, tangent)
 
 
-def _require_still_integers(inputs: Flat, tangents: Any) -> None:
+def _require_still_integers(inputs: Flat, tangents: Tree) -> None:
     """The tangent of an integer would be dropped, so it must be None or zero."""
     found = inputs.structure.match(tangents, spread=lambda node: node is None)
     for position, (leaf, moves, tangent) in enumerate(zip(inputs.leaves, inputs.traced, found, strict=True)):

@@ -13,7 +13,7 @@ from flatgrad.ad.core.dual import jvp_flat
 from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.graph import select, spread, stage
 from flatgrad.ad.core.tape import vjp_flat
-from flatgrad.ad.core.types import FlatFunction, Tree, Value
+from flatgrad.ad.core.types import Cotangents, FlatFunction, Tree, Value, Values
 from flatgrad.ad.numpy.boundary import Flat, to_user
 from flatgrad.ad.primitives.elementwise import converted, make_complex
 from flatgrad.ad.primitives.indexing import gather
@@ -29,7 +29,7 @@ P = ParamSpec("P")
 Blocks = list[list[Value]]  # by output, then by input
 
 
-def _sweep(linear: FlatFunction, sources: Sequence[Value], split_complex: bool) -> Blocks:
+def _sweep(linear: FlatFunction, sources: Values, split_complex: bool) -> Blocks:
     """Apply a linear function to every unit vector of ``sources``. Gives a block per source and result, with the
     source's axes first. With ``split_complex``, a complex source's block is f(1) + i f(i)."""
     units = [
@@ -50,7 +50,7 @@ def _sweep(linear: FlatFunction, sources: Sequence[Value], split_complex: bool) 
     return blocks
 
 
-def _require_defined(inputs: Sequence[Value], outputs: Sequence[Value], holomorphic: bool) -> None:
+def _require_defined(inputs: Values, outputs: Values, holomorphic: bool) -> None:
     if not holomorphic and all(any(v.dtype.kind == "c" for v in side) for side in (inputs, outputs)):
         raise TypeError(
             f"{user_line()}: a function from complex to complex numbers has one Jacobian only if it is holomorphic; "
@@ -81,7 +81,9 @@ def _forward(function: Differentiated, flat: FlatFunction, holomorphic: bool) ->
     ]
 
 
-def _reverse(function: Differentiated, values: list[Value], pullback: Callable[..., Any], holomorphic: bool) -> Blocks:
+def _reverse(
+    function: Differentiated, values: list[Value], pullback: Callable[[Cotangents], Cotangents], holomorphic: bool
+) -> Blocks:
     inputs, flags = function.inputs.values, _differentiable(function)
     _require_defined(inputs, select(values, flags), holomorphic)
     blocks = _sweep(
@@ -109,7 +111,7 @@ def _blocks(function: Differentiated, mode: str, holomorphic: bool) -> tuple[lis
 
 @picklable
 def jacobian(
-    fun: Callable[P, Any],
+    fun: Callable[P, Tree],
     argnums: Argnums = 0,
     mode: Literal["auto", "forward", "reverse"] = "auto",
     *,
@@ -137,7 +139,7 @@ def jacobian(
     positions(argnums)
 
     @functools.wraps(fun)
-    def wrapper(*args: P.args, **kwargs: P.kwargs) -> Any:
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> Tree:
         function = restrict(fun, argnums, args, kwargs, has_aux)
         if sparse:
             return _sparse(function, mode, isinstance(argnums, Sequence))
@@ -157,14 +159,14 @@ def _by_output(outputs: Flat, rows: Sequence[Tree]) -> Tree:
     return without_row_names(outputs.structure).unflatten(spread(spread(rows, inexact), outputs.traced))
 
 
-def _vector(values: Sequence[Value], dtype: np.dtype) -> Value:
+def _vector(values: Values, dtype: np.dtype) -> Value:
     if any(v.dtype.kind == "c" for v in values):
         raise TypeError(f"{user_line()}: sparse=True needs real inputs and outputs; pass their two parts separately")
     parts = [converted(v, dtype).reshape(-1) for v in values]
     return parts[0] if len(parts) == 1 else np.concatenate([np.zeros(0, dtype), *parts])
 
 
-def _spans(values: Sequence[Value]) -> list[slice]:
+def _spans(values: Values) -> list[slice]:
     return [slice(*ends) for ends in itertools.pairwise(itertools.accumulate((v.size for v in values), initial=0))]
 
 
@@ -210,7 +212,7 @@ def _in_dtype_of(block: Value, x: Value) -> Value:
 
 @picklable
 def hessian(
-    fun: Callable[P, Any],
+    fun: Callable[P, Tree],
     argnums: Argnums = 0,
     has_aux: bool = False,
     *,

@@ -1,17 +1,17 @@
 """Recording a user's rule, or calling it back on the host if it cannot be traced."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
-from flatgrad.ad.core import ArrayType, FlatFunction, Tracer, is_inexact, type_of, untraced
+from flatgrad.ad.core import ArrayType, Tracer, is_inexact, type_of, untraced
 from flatgrad.ad.core.graph import Closure, stage
+from flatgrad.ad.core.types import FlatFunction, Value, Values
 from flatgrad.ad.primitives.effects import host_call
 from flatgrad.ad.python import HiddenArrayError, record_if_pure, without_hooks
 
 
-def _sample(of: ArrayType) -> Any:
+def _sample(of: ArrayType) -> Value:
     """An input that most functions accept: positive, and positive definite if square. Integers are zero."""
     if not is_inexact(of.dtype):
         return np.zeros(of.shape, of.dtype)[()]
@@ -25,7 +25,7 @@ def record_or_call_back(f: FlatFunction, types: Sequence[ArrayType], name: str) 
     A function with effects gets no hooks: if it needs any, it is called back, and has its effects on every run.
     """
 
-    def on_host(*arrays: Any) -> Any:
+    def on_host(*arrays: Value) -> Values:
         with untraced():
             return f(*arrays)
 

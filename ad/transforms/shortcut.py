@@ -13,7 +13,7 @@ from flatgrad.ad.scipy.sparse.late import Binding
 MISS = object()
 
 
-def ties(leaves: Sequence[Any]) -> list[int]:
+def ties(leaves: Sequence[object]) -> list[int]:
     """For each leaf, the position of the first that is the same array."""
     first: dict[int, int] = {}
     return [first.setdefault(id(leaf), i) if getattr(leaf, "shape", ()) else i for i, leaf in enumerate(leaves)]
@@ -25,7 +25,7 @@ class _Writer:
         self.names: dict[str, Any] = {"MISS": MISS, "kind_of": kind_of, "ties": ties}
         self._count = 0
 
-    def constant(self, value: Any) -> str:
+    def constant(self, value: object) -> str:
         self.names[name := f"c{len(self.names)}"] = value
         return name
 
@@ -79,8 +79,8 @@ _PLAIN: dict[str, type] = {"tuple": tuple, "list": list, "dict": dict, "None": t
 
 
 def shortcut(
-    structure: Structure, leaves: Sequence[Any], traced: Sequence[bool], entry: Any, binding: Binding
-) -> Callable[..., Any]:
+    structure: Structure, leaves: Sequence[object], traced: Sequence[bool], entry: Any, binding: Binding
+) -> Callable[..., object]:
     """A function of ``(args, kwargs)`` that runs jit's ``entry``, or gives MISS if they are of another kind."""
     writer, arguments, compiled = _Writer(), [], entry.compiled
     names = writer.take_apart("args", structure.children[0]) + writer.take_apart("kwargs", structure.children[1])

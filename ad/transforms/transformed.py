@@ -4,11 +4,11 @@ import functools
 import sys
 from collections.abc import Callable
 from types import MethodType
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
 from flatgrad.ad.core import state
 
-Transform = TypeVar("Transform", bound=Callable[..., Callable[..., Any]])
+Transform = TypeVar("Transform", bound=Callable[..., Callable[..., object]])
 
 
 def global_name(function: object) -> str | None:
@@ -23,13 +23,16 @@ class Transformed:
     __slots__ = ("__dict__", "__weakref__", "_compiled", "_function", "_recipe")
 
     def __init__(
-        self, function: Callable[..., Any], recipe: functools.partial[Any], compiled: Callable[..., Any] | None
+        self,
+        function: Callable[..., object],
+        recipe: functools.partial["Transformed"],
+        compiled: Callable[..., object] | None,
     ) -> None:
         functools.update_wrapper(self, function)
         self.__wrapped__ = function.__wrapped__  # type: ignore[attr-defined]
         self._function, self._recipe, self._compiled = function, recipe, compiled
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> object:
         if self._compiled is not None and not state.traces:
             return self._compiled(*args, **kwargs)
         return self._function(*args, **kwargs)
@@ -47,7 +50,9 @@ class Transformed:
         return repr(self._function)
 
 
-def _compiled(function: Callable[..., Any], recipe: functools.partial[Any]) -> Callable[..., Any] | None:
+def _compiled(
+    function: Callable[..., object], recipe: functools.partial["Transformed"]
+) -> Callable[..., object] | None:
     """The transformed function as native code, if what the transforms began with is jitted."""
     inner, steps = recipe, []
     while inner.args:
@@ -64,7 +69,7 @@ def picklable(transform: Transform) -> Transform:
     """The transform, with results that pickle whenever its arguments do, and are compiled if the function is."""
 
     @functools.wraps(transform)
-    def make(*args: Any, **kwargs: Any) -> Transformed:
+    def make(*args: object, **kwargs: object) -> Transformed:
         function, recipe = transform(*args, **kwargs), functools.partial(make, *args, **kwargs)
         return Transformed(function, recipe, _compiled(function, recipe))
 

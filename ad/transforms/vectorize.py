@@ -7,12 +7,13 @@ from typing import Any, ParamSpec
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from flatgrad.ad.core import Value, tree
+from flatgrad.ad.core import tree
 from flatgrad.ad.core.batch import batch_flat
 from flatgrad.ad.core.device import require_one_device
 from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.graph import select
 from flatgrad.ad.core.shapes import with_batch
+from flatgrad.ad.core.types import Tree, Value
 from flatgrad.ad.numpy.boundary import Flat, as_data, is_numeric, require_no_members
 from flatgrad.ad.python import as_written
 from flatgrad.ad.transforms.transformed import picklable
@@ -20,7 +21,7 @@ from flatgrad.ad.transforms.transformed import picklable
 P = ParamSpec("P")
 
 
-def _axes(structure: tree.Structure, axes: Any, what: str) -> list[int | None]:
+def _axes(structure: tree.Structure, axes: Tree, what: str) -> list[int | None]:
     """One axis per leaf, from a tree in which an axis or None may stand for a whole subtree."""
     found = structure.match(axes, what, spread=lambda node: node is None or isinstance(node, int | np.integer))
     if not all(axis is None or isinstance(axis, int | np.integer) for axis in found):
@@ -28,7 +29,7 @@ def _axes(structure: tree.Structure, axes: Any, what: str) -> list[int | None]:
     return found
 
 
-def _mapped(arguments: tree.Tree, axes: list[int | None]) -> Flat:
+def _mapped(arguments: Tree, axes: list[int | None]) -> Flat:
     leaves, structure = tree.flatten(arguments)
     data = [leaf if axis is None else as_data(leaf) for leaf, axis in zip(leaves, axes, strict=True)]
     remaining = iter(axes)
@@ -42,9 +43,10 @@ def _require_shared(inputs: Flat, axes: list[int | None], size: int) -> None:
             require_no_members(leaf, axis, size, path, "give None in in_axes if the members share it")
 
 
-def _batch_size(inputs: Flat, axes: list[Any], size: int | None) -> int:
+def _batch_size(inputs: Flat, axes: list[int | None], size: int | None) -> int:
     source = "axis_size"
     for path, value, axis in zip(inputs.paths(), inputs.values, axes, strict=True):
+        assert axis is not None
         name = f"{user_line()}: {tree.argument_name(path)}"
         if not -value.ndim <= axis < value.ndim:
             raise ValueError(
@@ -65,7 +67,7 @@ def _batch_size(inputs: Flat, axes: list[Any], size: int | None) -> int:
 
 @picklable
 def vmap(
-    fun: Callable[P, Any], in_axes: Any = 0, out_axes: Any = 0, *, axis_size: int | None = None
+    fun: Callable[P, Tree], in_axes: Tree = 0, out_axes: Tree = 0, *, axis_size: int | None = None
 ) -> Callable[P, Any]:
     """``fun`` applied to each member of a batch, in one pass.
 
@@ -77,7 +79,7 @@ def vmap(
     """
 
     @functools.wraps(fun)
-    def wrapper(*args: P.args, **kwargs: P.kwargs) -> Any:
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> Tree:
         require_one_device(args, kwargs)
         if isinstance(in_axes, tuple | list) and len(in_axes) != len(args):
             raise ValueError(f"{user_line()}: in_axes has {len(in_axes)} entries for {len(args)} positional arguments")

@@ -153,11 +153,12 @@ class _Reader:
             places = [first if index is None else index for index in indices]
             self.unions.include(gather.evaluate(written, *places, axes=axes), new)
             return self.unions.either(old, written)
+        known = [index for index in indices if index is not None]
         if not node.params["add"]:
-            return scatter.evaluate(old, new, *indices, axes=axes, add=False)
-        result = scatter.evaluate(old, self.unions.new(new.shape), *indices, axes=axes, add=False)
-        sums = gather.evaluate(result, *indices, axes=axes)
-        self.unions.include(sums, gather.evaluate(old, *indices, axes=axes))
+            return scatter.evaluate(old, new, *known, axes=axes, add=False)
+        result = scatter.evaluate(old, self.unions.new(new.shape), *known, axes=axes, add=False)
+        sums = gather.evaluate(result, *known, axes=axes)
+        self.unions.include(sums, gather.evaluate(old, *known, axes=axes))
         self.unions.include(sums, new)
         return result
 

@@ -100,8 +100,10 @@ def test_a_rule_that_calls_scipy():
     check_compiled(lyapunov, args)
     assert_same(fg.jacobian(lyapunov)(*args)[0, 1], fg.grad(lambda a, q: lyapunov(a, q)[0, 1])(*args))
     check_derivatives(fg.grad(lambda a: lyapunov(a, args[1]).sum()), args[:1], forward=False)
-    with pytest.raises(fg.TraceError):  # without hooks SciPy is opaque, so the rule has no derivative
-        fg.hessian(fg.as_is(lambda a: lyapunov(a, args[1]).sum()))(args[0])
+    opaque = fg.custom_vjp(lyapunov.fun)
+    opaque.defvjp(lyapunov_forward, fg.as_is(lyapunov_backward))
+    with pytest.raises(fg.TraceError):  # without hooks SciPy cannot be traced, so the rule has no derivative
+        fg.hessian(lambda a: opaque(a, args[1]).sum())(args[0])
 
 
 def test_a_forward_rule_with_an_opaque_slope():
