@@ -190,13 +190,30 @@ def polyint(p: Value, m: int = 1, k: ArrayLike = 0) -> Value:
 
 
 @implements(np.polyfit)
-def polyfit(x: ArrayLike, y: ArrayLike, deg: int, rcond: float | None = None, *, w: ArrayLike | None = None) -> Value:
+def polyfit(
+    x: ArrayLike,
+    y: ArrayLike,
+    deg: int,
+    rcond: float | None = None,
+    full: bool = False,
+    w: ArrayLike | None = None,
+    cov: bool | str = False,
+) -> Value | tuple[Value | float, ...]:
     x, y = asvalue(x) + 0.0, asvalue(y) + 0.0
     if deg < 0 or x.ndim != 1 or y.ndim not in (1, 2) or not 0 < len(x) == len(y):
         raise ValueError(f"polyfit cannot fit the degree {deg} to x of shape {x.shape} and y of shape {y.shape}")
     design = vander(x, deg + 1)
     if w is not None:
         design, y = design * asvalue(w)[:, None], (y.T * asvalue(w)).T
-    scales = stop_gradient(np.sqrt(np.sum(np.abs(design) ** 2, axis=0)))  # the fit does not depend on them
-    fit = np.linalg.lstsq(design / scales, y, len(x) * np.finfo(x.dtype).eps if rcond is None else rcond)[0]
-    return (fit.T / scales).T
+    scales = np.sqrt(np.sum(np.abs(design) ** 2, axis=0))
+    scales = scales if full else stop_gradient(scales)  # only the singular values depend on them
+    design, cutoff = design / scales, len(x) * np.finfo(x.dtype).eps if rcond is None else rcond
+    fit, residuals, rank, singular_values = np.linalg.lstsq(design, y, cutoff)
+    fit = (fit.T / scales).T
+    if full or not cov:
+        return (fit, residuals, rank, singular_values, cutoff) if full else fit
+    if cov != "unscaled" and len(x) <= deg + 1:
+        raise ValueError("the number of data points must exceed order to scale the covariance matrix")
+    spread = np.linalg.inv(design.T @ design) / np.outer(scales, scales)
+    spread = spread if y.ndim == 1 else spread[..., None]
+    return fit, spread if cov == "unscaled" else spread * residuals / (len(x) - deg - 1)

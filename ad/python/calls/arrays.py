@@ -9,8 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from flatgrad.ad.core import refuse
 from flatgrad.ad.core.batch import batch_flat
 from flatgrad.ad.core.dispatch import REGISTRY
+from flatgrad.ad.core.types import Array, Shape
 from flatgrad.ad.numpy.boundary import Flat, to_user, to_value
 from flatgrad.ad.numpy.extents import RunTimeArray, functions, subscripts
 from flatgrad.ad.numpy.functions.creation import array as traced_array
@@ -50,6 +52,7 @@ _SEQUENCES = {"stack", "vstack", "hstack", "concatenate", "concat", "column_stac
 _SEQUENCES |= {"select"}
 _OPTIONS = SIMPLE | {str, type, type(None)}
 _OPTIONS_AND_ARRAYS = _OPTIONS | {np.ndarray}
+_AS_WRITTEN = {"apply_over_axes"}  # plain Python on top of covered functions, as np.polynomial is
 _PLAIN_ARGUMENTS = SIMPLE | {np.ndarray, list, tuple, str, type, type(None), range}
 
 
@@ -89,8 +92,9 @@ def _rows_joined(name: str, rows: Any, axis: int = 0) -> Any:
 
 def _handed_over(function: Function, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
     """A call with traced values in it, wherever they are."""
-    if type(function) is FunctionType and function.__module__.startswith("numpy.polynomial."):
-        return (rewritten(function, True) or function)(*args, **kwargs)  # plain Python, which never dispatches
+    source = getattr(function, "_implementation", function)
+    if type(source) is FunctionType and (source.__module__.startswith("numpy.polynomial.") or name in _AS_WRITTEN):
+        return (rewritten(source, True) or function)(*args, **kwargs)
     if not isinstance(function, Hashable):  # a poly1d
         return function(*args, **kwargs)
     if name in _SEQUENCES and args and isinstance(args[0], list | tuple):
@@ -233,6 +237,10 @@ def _is_data(x: object, dtype: Any = None, *args: object, **kwargs: object) -> b
     return is_array and (dtype is None or np.dtype(dtype) != object)
 
 
+def _is_traced_array(x: object, *args: object, **kwargs: object) -> bool:
+    return type(x) is TracedArray
+
+
 def _converter(original: Function, copy: bool | None, ndmin: int = 0, order: str = "K") -> None:
     @unless(original, _is_data)
     def convert(x: Any, dtype: Any = None, *rest: Any, subok: bool = False, like: object = None, **options: Any) -> Any:
@@ -253,6 +261,16 @@ _converter(np.asanyarray, None)
 _converter(np.asarray_chkfinite, None)
 _converter(np.ascontiguousarray, None, 1, "C")
 _converter(np.asfortranarray, None, 1, "F")
+
+
+@unless(np.lib.stride_tricks.as_strided, _is_traced_array)
+def _as_strided(x: Array, shape: Shape | None = None, strides: Shape | None = None, **_: object) -> Array:
+    """A copy that cannot be written to, since a traced array has no memory to share."""
+    shape, steps = x.shape if shape is None else shape, x.strides if strides is None else strides
+    places = sum(index * step for index, step in zip(np.indices(shape), steps, strict=True)) + np.zeros(shape, int)
+    if not x.flags.c_contiguous or np.any((places % x.itemsize != 0) | (places < 0) | (places >= x.nbytes)):
+        raise refuse("calls as_strided beyond the elements of a contiguous traced array; use sliding_window_view")
+    return np.broadcast_to(x.ravel()[places // x.itemsize], shape)
 
 
 def _has_traced_shape(shape: object, *args: object, **kwargs: object) -> bool:

@@ -29,4 +29,20 @@ def matrix(sp, a):
     return np.asarray((m * m.T).I[0] * np.asmatrix(a).T)
 
 
-ROWS = [Row("poly1d", poly1d, (3,), (2,)), Row("series", series, (3,), (2,)), Row("matrix", matrix, (2,))]
+def fits(sp, x, y):
+    covariances = np.polyfit(x + T, y, 2, cov=True), np.polyfit(T, y[:, 0], 1, w=x, cov="unscaled")
+    return covariances, np.polyfit(x + T, y, 2, full=True)[:4], polynomial.polynomial.polyval2d(x, T, y[:2])
+
+
+def strided(sp, x):
+    wide = x.astype(np.complex128)
+    return np.lib.stride_tricks.as_strided(wide, (2, 3), (32, 16)), np.apply_over_axes(np.sum, np.outer(x, x), [0])
+
+
+ROWS = [
+    Row("fits", fits, (7,), (7, 2)),
+    Row("strided", strided, (5,)),
+    Row("poly1d", poly1d, (3,), (2,)),
+    Row("series", series, (3,), (2,)),
+    Row("matrix", matrix, (2,)),
+]
