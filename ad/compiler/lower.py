@@ -263,12 +263,11 @@ class _Lowering:
                 self.copied(c) if len(c.shape) == 2 and c.strides[0] == 1 < c.strides[1] else c for c in constants
             ]
         is_counted = type(graph.outputs[0]) is not Var and bool(graph.outputs[0])
-        keeps_go = self.for_cpu and is_counted
-        go, counter, trips = go if keeps_go else self.copied(go), self.new(INDEX), self.new(INDEX)
+        go, counter, trips = go if is_counted else self.copied(go), self.new(INDEX), self.new(INDEX)
         reads = [Part(View.new(x.dtype.element), self.contiguous(x)) for x in xs]
         saves = [Part(View.new(y.dtype.element), self.new(y)) for y in sizes.results(node.outputs)[2]]
-        inner = _Lowering(Graph(graph.inputs, graph.nodes, graph.outputs[keeps_go:]), self.constants, self.for_cpu)
-        inner.rotations, changing = [] if self.for_cpu else None, carry if keeps_go else [go, *carry]
+        inner = _Lowering(Graph(graph.inputs, graph.nodes, graph.outputs[is_counted:]), self.constants, self.for_cpu)
+        inner.rotations, changing = [] if self.for_cpu else None, carry if is_counted else [go, *carry]
         inputs = [*constants, counter, *carry, *(x.element for x in reads)]
         body = inner.run(inputs, [*changing, *(y.element for y in saves)], changing)
         turning = [View(buffer, (buffer.size,), (1,)) for cycle in inner.rotations or () for buffer in cycle]

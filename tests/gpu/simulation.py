@@ -154,7 +154,7 @@ def empty(shape, dtype):
     memory = free.pop() if free else bytearray(size)
     whole = np.frombuffer(memory, "u1")
     whole.fill(255)
-    if size < 2**16:
+    if size < 2**24:
         weakref.finalize(whole, free.append, memory)
     return _device(whole.view(dtype).reshape(shape))
 

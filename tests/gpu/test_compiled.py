@@ -53,6 +53,16 @@ def test_large_reductions_gathers_and_scatters(cupy):
     check(f, rng.normal(size=(4, 45, 37)), rng.integers(-45, 45, 100))
 
 
+def test_reductions_with_few_results_are_shared_out(cupy):
+    def f(x):
+        y = np.sin(x)
+        return y, y.sum(1), y.max(1), x.sum(0), x.T[:, 1:].min(1), (x * 1j).sum(0), x.reshape(-1, 3).sum(0), x.sum()
+
+    x = rng.normal(size=(201, 1399))
+    check(f, x)
+    assert fg.jit(lambda x: x.sum(0)).source(fg.to_gpu(x)).count("FG_GLOBAL void launch") == 2
+
+
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
 def test_products_by_kernel_and_by_cublas(cupy, dtype):
     def f(flat, x):

@@ -9,6 +9,7 @@ from oracles import assert_same
 import flatgrad as fg
 from flatgrad.ad.compiler.cuda import libraries
 
+pytestmark = pytest.mark.filterwarnings("error:.*(cannot stay on the GPU|failed their trial)")
 WIDE = np.random.default_rng(0).uniform(size=4201)
 
 
@@ -59,7 +60,8 @@ def test_temporaries_that_do_not_fit(cupy):
 
 
 @pytest.mark.cuda
-def test_an_old_driver_leaves_the_loops_to_the_host(simulated, monkeypatch):
+def test_a_graph_that_is_refused_leaves_the_loops_to_the_host(simulated, monkeypatch):
+    fg.jit(halvings)(fg.to_gpu(WIDE), 2.0)  # the trial is passed
     monkeypatch.setattr(libraries.load("cuda"), "cuGraphAddNode", None, raising=False)
     f = fg.jit(fg.value_and_grad(halvings))
     with pytest.warns(UserWarning, match="cannot stay on the GPU .*has no cuGraphAddNode"):

@@ -5,8 +5,9 @@ import pytest
 from oracles import assert_same, with_gradient
 
 import flatgrad as fg
+from flatgrad.ad.compiler.cuda import libraries, trials
 
-pytestmark = pytest.mark.filterwarnings("error:.*computed on the host")
+pytestmark = pytest.mark.filterwarnings("error:.*(computed on the host|failed their trial)")
 rng = np.random.default_rng(0)
 
 
@@ -31,7 +32,10 @@ def test_products_of_an_irregular_stack(cupy, depth):
 
 @pytest.mark.cuda
 def test_an_irregular_stack_is_one_call(simulated):
-    fg.jit(by_heads)(fg.to_gpu(noise("f4", 3, 40, 64)))
+    f, x = fg.jit(by_heads), fg.to_gpu(noise("f4", 3, 40, 64))
+    f(x)
+    simulated.counts.clear()
+    f(x)
     assert simulated.counts["cublas"] == 1
 
 
@@ -80,3 +84,12 @@ def test_a_nan_stays_local_in_a_long_convolution(cupy, dtype, taps):
     check(lambda a, v: np.convolve(a, v, "same"), a, v)
     a[4000] = np.nan
     assert np.isnan(fg.to_cpu(fg.jit(np.convolve)(*fg.to_gpu((a, v))))).sum() == taps
+
+
+@pytest.mark.cuda
+def test_a_library_that_gives_wrong_results_is_given_up(simulated, monkeypatch):
+    monkeypatch.setattr(trials, "_verdicts", {})
+    monkeypatch.setattr(libraries.load("cufft"), "cufftExecD2Z", lambda *arguments: 0, raising=False)
+    with pytest.warns(UserWarning, match="the host") as caught:
+        check(np.fft.rfft, noise("f8", 3, 8))
+    assert "Fourier transforms failed their trial on this GPU (wrong results)" in str(caught[0].message)

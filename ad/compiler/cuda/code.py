@@ -14,14 +14,14 @@ from flatgrad.ad.compiler.render.cuda import CudaRenderer
 from flatgrad.ad.compiler.schedule import grids
 from flatgrad.ad.compiler.schedule.elements import Elements
 from flatgrad.ad.compiler.schedule.grids import WARP as WARP
+from flatgrad.ad.compiler.schedule.reductions import Reduction
 from flatgrad.ad.compiler.schedule.steps import Sequencer, runtime
 
-_MOST_THREADS = 2**18  # about as many as a large card holds at once; each then takes several elements
 _MOST_ARENAS = 2**30  # bytes, for the members of a map that run at once
 _STACK = 2048  # bytes of locals per thread, which the driver reserves for every thread that the card can hold
 
-# What only the run knows: its record, the launch's number, the start of the arena, and room for a scatter's ranks.
-RUN, NUMBER, ARENA, RANKS = "run", "number", "arena", "ranks"
+# What only the run knows: its record, the launch's number, the start of the arena, and room that one step may use.
+RUN, NUMBER, ARENA, SPARE = "run", "number", "arena", "spare"
 Argument = int | tuple[Buffer | str, int]
 
 
@@ -38,7 +38,7 @@ def _pointer(view: View) -> tuple[Buffer, int]:
 
 
 def _threads(step: MapStep, room: int) -> int:
-    return max(min(step.size, _MOST_THREADS, _MOST_ARENAS // max(room, 1)), 1)
+    return max(min(step.size, grids.MOST_THREADS, _MOST_ARENAS // max(room, 1)), 1)
 
 
 class _GpuPlanner(Planner):
@@ -61,7 +61,7 @@ class CudaCode(Sequencer):
         self.source = self._renderer.source
         self.launches: dict[Step, list[Launch]] = {}
         self.functions: dict[Step, Procedure] = {}
-        self.ranks_size = 0
+        self.spare_size = 0
         self._add_launches(program.body)
 
     def _add_launches(self, block: Block) -> None:
@@ -81,8 +81,9 @@ class CudaCode(Sequencer):
         if verifier.ENABLED:
             verifier.verify(function)
         name, failing = self._renderer.launched(function), [(RUN, 0), (NUMBER, 0)] * function.may_fail
-        self.functions[step] = function
-        self.launches[step] = [Launch(name, min(threads, _MOST_THREADS), [*failing, *some]) for some in arguments]
+        self.functions.setdefault(step, function)
+        launches = [Launch(name, min(threads, grids.MOST_THREADS), [*failing, *some]) for some in arguments]
+        self.launches.setdefault(step, []).extend(launches)
 
     def host(self, call: CallStep, number: int) -> Statement:
         parts = [(self.address(view), view.size * view.dtype.itemsize) for view in call.operands]
@@ -97,17 +98,24 @@ class CudaCode(Sequencer):
         function = optimised(Procedure(parameters, [loop], Style.ENTRY, frozenset(parameters), may_fail=True))
         self._add(step, function, loop.width, [(ARENA, self.plan.offsets[step]), *((b, 0) for b in step.buffers)])
 
+    def _reduce(self, kernel: Kernel, reduction: Reduction, pointers: Sequence[Argument]) -> None:
+        room = 16 * reduction.results * reduction.parts  # for the partial totals of one reduce, in any dtype
+        self.spare_size = max(self.spare_size, room * len(reduction.partials))
+        for function, threads in reduction.stages():
+            partials = [(SPARE, room * i) for i in range(len(reduction.partials))]
+            self._add(kernel, function, threads, [*pointers, *partials])
+
     def _grid(self, kernel: Kernel) -> None:
         elements = Elements(kernel, self.checks).by_address()
         pointers = [_pointer(View(buffer, (), (), offset)) for buffer, offset in elements.offsets.items()]
         replace = next((op for op in kernel.ops if op.kind == "store" and op.is_ordered and not op.operator), None)
         if elements.reduces:
-            self._add(kernel, *grids.reduction(elements), pointers)
+            self._reduce(kernel, Reduction(elements), pointers)
         elif replace is None:
             self._add(kernel, grids.each_element(elements), kernel.size, pointers)
         else:
-            self.ranks_size = max(self.ranks_size, 8 * replace.view.buffer.size)
-            ranks = (RANKS, 8 * elements.offsets[replace.view.buffer])
+            self.spare_size = max(self.spare_size, 8 * replace.view.buffer.size)
+            ranks = (SPARE, 8 * elements.offsets[replace.view.buffer])
             function = grids.last_wins(elements, replace)
             phases: list[list[Argument]] = [[*pointers, ranks, phase] for phase in range(3)]
             self._add(kernel, function, kernel.size, *phases)

@@ -9,7 +9,7 @@ from ctypes import byref, c_size_t, c_uint64, c_void_p
 import numpy as np
 
 from flatgrad.ad.compiler.cuda.libraries import BLOCK, aligned, call, current_stream, launch_blocks
-from flatgrad.ad.compiler.program import Block, BranchStep, Buffer, LoopStep, Step, View, walk
+from flatgrad.ad.compiler.program import Block, BranchStep, Buffer, LoopStep, Step, View
 
 _CONDITIONAL_NODE, _IF, _WHILE = 13, 0, 1
 _REPLACE_DEPENDENCIES, _RELAXED_CAPTURE = 1, 2
@@ -68,12 +68,6 @@ def _conditional(kind: int, condition: int) -> Iterator[None]:
             call("cuda", "StreamEndCapture", current_stream(), byref(body))
 
 
-def loops_in(steps: Sequence[Step], is_launch: Callable[[Step], bool]) -> list[LoopStep]:
-    """Those that are not inside a kernel."""
-    hidden = {inner for step in walk(steps) if is_launch(step) for inner in walk([step])}
-    return [step for step in walk(steps) if isinstance(step, LoopStep) and step not in hidden]
-
-
 def element_offsets(loops: Sequence[LoopStep]) -> tuple[dict[Buffer, int], int]:
     """A place for each element that these loops read or save, and the room that they take."""
     offsets, size = {}, 0
@@ -114,8 +108,9 @@ class Recording:
 
     def loop(self, loop: LoopStep) -> None:
         offsets, record_size = loop.record()
-        words = [self._place(view) for view in (loop.limit, loop.counter, loop.trips, loop.go)]
-        words += [int(loop.limit.buffer.literal or 0), loop.reverse, loop.is_counted, loop.frees_tapes]
+        is_off = loop.go.buffer.literal is not None and not loop.go.buffer.literal
+        words = [0 if is_off else self._place(loop.limit), *map(self._place, (loop.counter, loop.trips, loop.go))]
+        words += [0 if is_off else int(loop.limit.buffer.literal or 0), loop.reverse, loop.is_counted, loop.frees_tapes]
         words += [record_size if loop.ys else 0]
         state, pieces = self._table(words + [0] * (_STATE_WORDS - len(words))), []
         for element, whole in loop.xs + loop.ys:

@@ -1,5 +1,6 @@
 """The convolution of real vectors, term by term. CuPy's may use an FFT, which spreads one NaN over the result."""
 
+from flatgrad.ad.compiler.cuda import trials
 from flatgrad.ad.compiler.cuda.libraries import Handles, PrimitiveCall, launch
 
 _WARP = 32
@@ -7,6 +8,7 @@ _WARP = 32
 
 class DirectConvolution(PrimitiveCall):
     libraries, dtypes = (), "fd"
+    trial = trials.CONVOLUTIONS
 
     def start(self, handles: Handles, scratch: int, *addresses: int) -> None:
         n, m, length = (view.size for view in self.views)

@@ -26,10 +26,14 @@ def _stride(view: View) -> int | None:
     return None if stack is None or stack.strides[0] < 0 else stack.strides[0]
 
 
+def is_regular(product: ProductStep) -> bool:
+    return all(_stride(view) is not None for view in (product.a, product.b, product.c))
+
+
 class Gemm(LibraryCall):
     """Like BLAS it sees rows as columns, so it is asked for b' a'."""
 
-    def __init__(self, product: ProductStep) -> None:
+    def __init__(self, product: ProductStep, takes_lists: bool) -> None:
         found = products.blas_call(product)
         assert found is not None
         p, ((a_form, lda), (b_form, ldb), (_, ldc)) = found
@@ -40,6 +44,7 @@ class Gemm(LibraryCall):
         self._leading, self._beta = (ldb, lda, ldc), number(product.add, dtype)
         self._strides = [_stride(view) for view in self.views]
         self._stacks = Stacks(self, self.views) if None in self._strides else None
+        self._takes_lists = takes_lists
 
     def start(self, handles: Handles, scratch: int, *addresses: int) -> None:
         if self._stacks is None:
@@ -47,7 +52,7 @@ class Gemm(LibraryCall):
             matrices = zip(map(c_void_p, addresses), self._leading, strides, strict=True)
             return self._multiply(handles, "StridedBatched", matrices, self._count)
         places = self._stacks.offsets.T + addresses
-        if not (places % 16).any():  # cuBLAS cannot see the addresses in a list, and may count on their alignment
+        if self._takes_lists and not (places % 16).any():  # cuBLAS may count on the alignment of what it cannot see
             lists = zip(self._stacks.lists(scratch, *addresses), self._leading, strict=True)
             return self._multiply(handles, "Batched", lists, self._count)
         for own in places.tolist():

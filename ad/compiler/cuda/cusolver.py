@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from ctypes import c_void_p
 
+from flatgrad.ad.compiler.cuda import trials
 from flatgrad.ad.compiler.cuda.libraries import Handles, PrimitiveCall, Stacks, launch, letter, number
 from flatgrad.ad.compiler.program import CallStep, View
 
@@ -20,6 +21,8 @@ def _copy(to: int, source: int, view: View) -> None:
 
 class _OnSquares(PrimitiveCall):
     """The first operand is a stack of ``count`` matrices of ``n`` rows."""
+
+    trial = trials.FACTORS
 
     def __init__(self, step: CallStep) -> None:
         super().__init__(step)

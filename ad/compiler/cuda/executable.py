@@ -8,16 +8,18 @@ from typing import Any
 
 import numpy as np
 
+from flatgrad.ad.compiler.cuda import trials
 from flatgrad.ad.compiler.cuda.code import CudaCode
+from flatgrad.ad.compiler.cuda.launching import needed_trials
 from flatgrad.ad.compiler.cuda.runner import Runner
 from flatgrad.ad.compiler.fuse import fuse
 from flatgrad.ad.compiler.lower import lower
 from flatgrad.ad.compiler.program import CallStep, View, walk
 from flatgrad.ad.compiler.simplify import simplify
 from flatgrad.ad.core import Value, is_weak
-from flatgrad.ad.core.device import Resident, is_cupy, to_gpu
+from flatgrad.ad.core.device import Resident, is_cupy, to_cpu, to_gpu
 from flatgrad.ad.core.graph import Closure, Node
-from flatgrad.ad.core.types import Array
+from flatgrad.ad.core.types import Array, Values
 from flatgrad.ad.primitives.effects import check
 
 _SLOT = 32  # bytes for a scalar from the host, enough for any dtype
@@ -41,6 +43,8 @@ def _uses_heap(node: Node) -> bool:
 class CompiledForGpu:
     """As ``pipeline.Compiled``, with CuPy arrays for NumPy's."""
 
+    is_trial = False
+
     def __init__(self, closure: Closure, weak: Sequence[bool], donations: dict[int, int]) -> None:
         graph = simplify(closure.graph, gpu=True)
         self.weak, self.donations = weak, {} if any(map(_uses_heap, graph.walk())) else donations
@@ -55,8 +59,12 @@ class CompiledForGpu:
     @functools.cached_property
     def _loaded(self) -> tuple[Runner, list[Any], Any]:
         """The runner, the constants, and room for the scalars that each call sends in one copy."""
-        scalars = sys.modules["cupy"].empty(_SLOT * len(self.program.inputs), "u1")
-        return Runner(self.program, self.code), [_on_device(c) for c in self.program.constants.values()], scalars
+        cupy = sys.modules["cupy"]
+        needed = set() if self.is_trial else needed_trials(self.program.body, self.code)
+        unsound = trials.unsound((cupy, cupy.cuda.runtime.getDevice()), needed, _run_trial)
+        scalars = cupy.empty(_SLOT * len(self.program.inputs), "u1")
+        runner = Runner(self.program, self.code, unsound)
+        return runner, [_on_device(c) for c in self.program.constants.values()], scalars
 
     def _fits(self, arg: Any, view: View, weak: bool) -> bool:
         if not is_cupy(arg):
@@ -96,6 +104,12 @@ class CompiledForGpu:
         if _overlap(args, donated):
             args = [arg.copy() if i in donated else arg for i, arg in enumerate(args)]
         return self.program.all_outputs(args, self._run(args))
+
+
+def _run_trial(closure: Closure, x: Value) -> Values:
+    compiled = CompiledForGpu(closure, [False], {})
+    compiled.is_trial = True
+    return to_cpu(compiled(x))
 
 
 def _overlap(args: Sequence[Any], donated: set[int]) -> bool:

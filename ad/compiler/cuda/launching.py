@@ -5,12 +5,12 @@ import itertools
 import math
 import sys
 import warnings
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
 import numpy as np
 
-from flatgrad.ad.compiler.cuda import control, cublas, cufft, cusolver, libraries
-from flatgrad.ad.compiler.cuda.code import ARENA, NUMBER, RANKS, RUN, WARP, CudaCode, Launch
+from flatgrad.ad.compiler.cuda import control, cublas, cufft, cusolver, libraries, trials
+from flatgrad.ad.compiler.cuda.code import ARENA, NUMBER, RUN, SPARE, WARP, CudaCode, Launch
 from flatgrad.ad.compiler.cuda.convolution import DirectConvolution
 from flatgrad.ad.compiler.cuda.libraries import BLOCK, Handles, LibraryCall, PrimitiveCall, aligned
 from flatgrad.ad.compiler.program import Block, BranchStep, Buffer, CallStep, LoopStep, ProductStep, Step, View
@@ -30,48 +30,62 @@ class NoDeviceControl(Exception):
     """The loops and branches could not be recorded, and are the host's from now on. Nothing has been launched."""
 
 
-def _library_call(step: Step) -> LibraryCall | None:
-    if isinstance(step, ProductStep):
-        return cublas.Gemm(step)
+def _kind_of_call(step: Step) -> type[PrimitiveCall] | None:
     if not isinstance(step, CallStep) or not (kind := _LIBRARY_CALLS.get(step.node.primitive.name)):
         return None
     fits = step.operands[0].dtype.char in kind.dtypes and all(0 < view.size < 2**31 for view in step.operands)
-    return kind(step) if fits else None
+    return kind if fits else None
+
+
+def _outside_kernels(steps: Sequence[Step], code: CudaCode) -> Iterator[Step]:
+    for step in steps:
+        if step not in code.launches:
+            yield step
+            for block in step.blocks:
+                yield from _outside_kernels(block.steps, code)
+
+
+def needed_trials(body: Block, code: CudaCode) -> set[str]:
+    needed = set()
+    for step in _outside_kernels(body.steps, code):
+        if kind := _kind_of_call(step):
+            needed.add(kind.trial)
+        elif isinstance(step, LoopStep | BranchStep):
+            needed.add(trials.CONTROL)
+        elif isinstance(step, ProductStep) and not cublas.is_regular(step):
+            needed.add(trials.STACKS)
+    return needed
 
 
 class Launcher:
-    """``addresses`` says where each buffer is in the present run."""
+    """``addresses`` says where each buffer is in the present run. The ways that are ``unsound`` are not taken."""
 
-    def __init__(self, body: Block, code: CudaCode, run: int) -> None:
+    def __init__(self, body: Block, code: CudaCode, run: int, unsound: set[str]) -> None:
         self._cupy, self._code = sys.modules["cupy"], code
         module = self._cupy.RawModule(code=str(code.source), options=("--fmad=false",))  # round as the CPU does
         names = {launch.name for launches in code.launches.values() for launch in launches}
         self.kernels = {name: module.get_function(name) for name in [*names, "fg_reset"]}
         self.addresses: dict[Buffer | str, int] = {RUN: run}
         self._calls: dict[Step, LibraryCall] = {}
-        self._add_calls(body)
+        for step in _outside_kernels(body.steps, code):
+            if isinstance(step, ProductStep):
+                self._calls[step] = cublas.Gemm(step, takes_lists=trials.STACKS not in unsound)
+            elif isinstance(step, CallStep) and (kind := _kind_of_call(step)) and kind.trial not in unsound:
+                self._calls[step] = kind(step)
         self._libraries = {library for call in self._calls.values() for library in call.libraries}
         self._elements, room = control.element_offsets(self._loops(body.steps))
-        sizes = code.plan.size, code.ranks_size, room, max((call.scratch for call in self._calls.values()), default=0)
+        sizes = code.plan.size, code.spare_size, room, max((call.scratch for call in self._calls.values()), default=0)
         *self._starts, self.scratch_size = itertools.accumulate(map(aligned, sizes), initial=0)
         self._graphs: dict[Step, dict[Hashable, Callable[[], None] | None]] = {}
-        self._has_control = True
-
-    def _add_calls(self, block: Block) -> None:
-        for step in block.steps:
-            if step not in self._code.launches:
-                if call := _library_call(step):
-                    self._calls[step] = call
-                for inner in step.blocks:
-                    self._add_calls(inner)
+        self._has_control = trials.CONTROL not in unsound
 
     def _loops(self, steps: Sequence[Step]) -> list[LoopStep]:
-        return control.loops_in(steps, self.is_launch)
+        return [step for step in _outside_kernels(steps, self._code) if isinstance(step, LoopStep)]
 
     def begin(self, scratch: int, parameters: dict[Buffer, int]) -> None:
         """Start a run, with ``scratch_size`` bytes at ``scratch``."""
-        arena, ranks, self._element_room, self._call_room = (scratch + start for start in self._starts)
-        self.addresses.update([(ARENA, arena), (RANKS, ranks), *parameters.items()])
+        arena, spare, self._element_room, self._call_room = (scratch + start for start in self._starts)
+        self.addresses.update([(ARENA, arena), (SPARE, spare), *parameters.items()])
         self._handles = Handles.here()
         for library in self._libraries:
             self._handles.open(library)
@@ -135,7 +149,7 @@ class Launcher:
                 raise
             warnings.warn(
                 f"this function's loops and branches cannot stay on the GPU ({error}), so the host launches each "
-                "trip, which is slower. They need a driver for CUDA 12.4 or later",
+                "trip, which is slower",
                 stacklevel=1,
             )
             self._has_control, self._graphs = False, {}
@@ -157,7 +171,7 @@ class Launcher:
 
         self.addresses.update({buffer: self._element_room + at for buffer, at in self._elements.items()} | {NUMBER: 0})
         recording = control.Recording(self._loops(steps), self.addresses[RUN], self.address, record_block)
-        if self._calls or not all(map(self.is_launch, steps)):
+        if not all(map(self.is_launch, steps)):  # otherwise the steps have been launched before
             libraries.kernels()
         with self._cupy.cuda.Stream(non_blocking=True) as stream:
             stream.begin_capture()

@@ -151,6 +151,7 @@ class PrimitiveCall(LibraryCall):
     """One that computes a node. Its views are the operands and then the results."""
 
     dtypes = "fdFD"  # that the first operand may have
+    trial: str  # its name in trials.py
 
     def __init__(self, step: CallStep) -> None:
         super().__init__([*step.operands, *step.results[: len(step.node.outputs)]])

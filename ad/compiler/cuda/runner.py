@@ -27,10 +27,10 @@ _LARGE_HEAP = 2**28  # from here on it grows by halves
 class Runner:
     """A loaded program. One thread at a time may run it."""
 
-    def __init__(self, program: Program, code: CudaCode) -> None:
+    def __init__(self, program: Program, code: CudaCode, unsound: set[str]) -> None:
         self.cupy, self.program, self.parameters = sys.modules["cupy"], program, program.parameters
         self.record = RunRecord(code.calls, code.checks)
-        self.launcher = Launcher(program.body, code, self.record.address)
+        self.launcher = Launcher(program.body, code, self.record.address, unsound)
         self.addresses, self.address = self.launcher.addresses, self.launcher.address
         loops = [step for step in walk(program.body.steps) if isinstance(step, LoopStep)]
         self.has_loops, may_rerun = bool(loops), any(loop.ys for loop in loops) or bool(code.calls)

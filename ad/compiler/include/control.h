@@ -9,7 +9,7 @@ extern "C" __device__ __cudart_builtin__ void cudaGraphSetConditional(u64 handle
 
 struct fg_loop {
   i64 *limit_at, *counter, *trips_at;
-  b8 *go;
+  b8 *go; /* null if it is always true, as limit_at is if the limit is a constant */
   i64 limit, reverse, is_counted, frees_tapes, record_size;
   i64 trips, next, capacity, kept; /* next is negative after the last trip. `kept` bytes move from the old tape */
   char *tape, *old;
@@ -49,7 +49,7 @@ FG_GLOBAL void fg_turn(fg_run *run, fg_loop *state, u64 handle, i64 is_first) {
     if (loop.record_size) is_sound = is_sound && fg_extend(run, &loop, loop.next);
     loop.trips = is_sound ? loop.trips + 1 : 0;
   }
-  bool again = is_sound && loop.trips < loop.limit && *loop.go;
+  bool again = is_sound && loop.trips < loop.limit && (!loop.go || *loop.go);
   loop.next = !again ? -1 : loop.reverse ? loop.limit - 1 - loop.trips : loop.trips;
   loop.mark = run->heap_used;
   if (again) *loop.counter = loop.next;

@@ -6,18 +6,19 @@ from collections.abc import Sequence
 import numpy as np
 
 from flatgrad.ad.compiler.ir import nodes as ir
-from flatgrad.ad.compiler.ir.nodes import Body, Builtin, Expr, LoopKind, Pointer, Procedure, Scalar, Statement, Style
+from flatgrad.ad.compiler.ir.nodes import Body, Expr, LoopKind, Pointer, Procedure, Scalar, Statement, Style
 from flatgrad.ad.compiler.program import Op, ProductStep
-from flatgrad.ad.compiler.schedule.elements import Elements, combined
-from flatgrad.ad.compiler.schedule.steps import ZERO, builtin
+from flatgrad.ad.compiler.schedule.elements import Elements
+from flatgrad.ad.compiler.schedule.steps import ZERO
 from flatgrad.ad.core import layout
 from flatgrad.ad.primitives.elementwise import TABLE, add, cast, maximum, multiply
 
 WARP = 32
+MOST_THREADS = 2**18  # about as many as a large card holds at once; each then takes several elements
 _U32, _U64 = np.dtype(np.uint32), np.dtype(np.uint64)
 
 
-def _split(flat: Expr, counters: Sequence[Scalar], lengths: Sequence[int]) -> list[Statement]:
+def split(flat: Expr, counters: Sequence[Scalar], lengths: Sequence[int]) -> list[Statement]:
     """A flat position as one along each axis. Division is much quicker in 32 bits."""
     dtype = _U32 if math.prod(lengths) < 2**31 else _U64
     narrow, result = ir.Apply(cast, [flat], dtype), list[Statement]()
@@ -28,79 +29,51 @@ def _split(flat: Expr, counters: Sequence[Scalar], lengths: Sequence[int]) -> li
     return result
 
 
-def _grid(at: Scalar, size: int, body: Body, width: int = 1) -> Statement:
+def grid(at: Scalar, size: int, body: Body, width: int = 1) -> Statement:
     return ir.For(at, ZERO, ir.integer(size), body, LoopKind.GRID, width=width)
 
 
-def _equals(a: Expr, b: Expr) -> Expr:
+def equals(a: Expr, b: Expr) -> Expr:
     return ir.Apply(TABLE["equal"], [a, b], ir.BOOL)
 
 
-def _statement(elements: Elements, op: Op) -> Statement:
+def statement(elements: Elements, op: Op) -> Statement:
     if op.kind == "store" and op.operator and op.is_ordered:
         return ir.Store(elements.pointer(op), elements.index(op), elements.names[op.args[0]], add, line=op.line)
     return elements.statement(op)
 
 
-def _launch(elements: Elements, body: Statement, *more: Scalar | Pointer) -> Procedure:
+def launch(elements: Elements, body: Statement, *more: Scalar | Pointer) -> Procedure:
     written = elements.written | {pointer for pointer in more if isinstance(pointer, Pointer)}
     return Procedure([*elements.parameters, *more], [body], Style.ENTRY, written, elements.may_fail)
 
 
 def each_element(elements: Elements) -> Procedure:
     at = Scalar(ir.INT)
-    body = _split(at, elements.counters, elements.shape) + [_statement(elements, op) for op in elements.ops]
+    body = split(at, elements.counters, elements.shape) + [statement(elements, op) for op in elements.ops]
     if elements.may_fail:
         one = Procedure([at, *elements.parameters], body, Style.INLINE, elements.written, may_fail=True)
         body = [ir.Invoke(one, [at, *(ir.Address(pointer, ZERO) for pointer in elements.parameters)])]  # type: ignore[arg-type]
-    return _launch(elements, _grid(at, math.prod(elements.shape), body))
+    return launch(elements, grid(at, math.prod(elements.shape), body))
 
 
 def last_wins(elements: Elements, replace: Op) -> Procedure:
     """A scatter in three launches: clear the ranks of its places, find the last writer of each, let that one write."""
     at, phase, place, ranks = Scalar(ir.INT), Scalar(ir.INT), Scalar(ir.INT), Pointer(_U64)
     rank = ir.Apply(cast, [at], _U64)
-    body = _split(at, elements.counters, elements.shape)
+    body = split(at, elements.counters, elements.shape)
     body += [elements.statement(op) for op in elements.ops if op.kind != "store"]
     body.append(ir.Let(place, elements.index(replace)))
     stores = [
-        ir.If(_equals(ir.Load(ranks, place), rank), [elements.statement(op)])
+        ir.If(equals(ir.Load(ranks, place), rank), [elements.statement(op)])
         if op is replace
         else elements.statement(op)
         for op in elements.ops
         if op.kind == "store"
     ]
-    later = ir.If(_equals(phase, ir.integer(1)), [ir.Store(ranks, place, rank, maximum)], stores)
-    body.append(ir.If(_equals(phase, ZERO), [ir.Store(ranks, place, ir.Const(_U64.type(0)))], [later]))
-    return _launch(elements, _grid(at, math.prod(elements.shape), body), ranks, phase)
-
-
-def reduction(elements: Elements) -> tuple[Procedure, int]:
-    """A thread for each result or, where that would leave the card idle or its reads scattered, a warp.
-    It gives the function and the threads that it can use."""
-    axes = [[axis for axis, flag in enumerate(elements.reduced) if flag == which] for which in (False, True)]
-    kept, reduced = ([elements.shape[axis] for axis in some] for some in axes)
-    outer, inner = ([elements.counters[axis] for axis in some] for some in axes)
-    results, count = math.prod(kept), math.prod(reduced)
-    width = WARP if count >= WARP and (elements.reduced[-1] or results < 4096) else 1
-    at, k = Scalar(ir.INT), Scalar(ir.INT)
-    totals = {op: Scalar(op.dtype, mutable=True) for op in elements.reduces}
-    element = _split(k, inner, reduced) + [
-        ir.Assign(totals[op], combined(op, totals[op], elements.names[op.args[0]]))
-        if op in totals
-        else _statement(elements, op)
-        for op in elements.ops
-    ]
-    body = _split(at, outer, kept) + [ir.Let(total, ir.Const(op.detail)) for op, total in totals.items()]
-    body.append(ir.For(k, ZERO, ir.integer(count), element, LoopKind.BLOCK, width=width))
-    for op, total in totals.items():
-        for distance in (2**bit for bit in reversed(range(width.bit_length() - 1))):
-            body.append(ir.Let(other := Scalar(op.dtype), builtin(Builtin.FROM_LANE, op.dtype, total, distance)))
-            body.append(ir.Assign(total, combined(op, total, other)))
-    start = [ir.Let(counter, ZERO) for counter in inner]
-    is_first = _equals(builtin(Builtin.LANE, ir.INT, width), ZERO)
-    body.append(ir.If(is_first, [*start, *(elements.store(op, total) for op, total in totals.items())]))
-    return _launch(elements, _grid(at, results, body, width)), results * width
+    later = ir.If(equals(phase, ir.integer(1)), [ir.Store(ranks, place, rank, maximum)], stores)
+    body.append(ir.If(equals(phase, ZERO), [ir.Store(ranks, place, ir.Const(_U64.type(0)))], [later]))
+    return launch(elements, grid(at, math.prod(elements.shape), body), ranks, phase)
 
 
 def product(step: ProductStep) -> Procedure:
@@ -114,7 +87,7 @@ def product(step: ProductStep) -> Procedure:
         for view, last in ((step.a, (i, p)), (step.b, (p, j)), (step.c, (i, j)))
     )
     term = ir.Apply(multiply, [ir.Load(a, left), ir.Load(b, right)], dtype)
-    body = [*_split(at, counters, shape), ir.Let(total, ir.Const(dtype.type(0)))]
+    body = [*split(at, counters, shape), ir.Let(total, ir.Const(dtype.type(0)))]
     body.append(ir.For(p, ZERO, ir.integer(step.a.shape[-1]), [ir.Assign(total, ir.Apply(add, [total, term], dtype))]))
     body.append(ir.Store(c, place, ir.Apply(add, [ir.Load(c, place), total], dtype) if step.add else total))
-    return Procedure([a, b, c], [_grid(at, step.c.size, body)], Style.ENTRY, frozenset({c}))
+    return Procedure([a, b, c], [grid(at, step.c.size, body)], Style.ENTRY, frozenset({c}))
