@@ -13,7 +13,7 @@ from oracles import copied, difference, inner
 from scipy.integrate import solve_ivp
 
 import flatgrad as fg
-from flatgrad import ode, sparse, tree
+from flatgrad import ode, sde, sparse, tree
 
 X, DIRECTION, WEIGHTS = np.array([[0.3, -0.7, 0.5], [1.0, 0.4, -0.6], [0.8, -0.5, 1.1]])
 SCALES = np.array([1.0, -0.5])
@@ -140,6 +140,79 @@ def plain_events(f):
     return step
 
 
+def flow(f, state, length):
+    """Where du/dt = f(u) leads."""
+    options = {"method": "DOP853", "rtol": 1e-12, "atol": 1e-12, "first_step": length}
+    end = solve_ivp(lambda t, vector: numbers(f(like(state, vector.copy()))), (0, length), numbers(state), **options)
+    return like(state, end.y[:, -1])
+
+
+def switches(f):
+    """Follow du/dt = f(u), twice as fast from a time that depends on the start, and read the dense output."""
+
+    def step(state):
+        def field(t, u, when):
+            return {"inner": f(u["inner"].copy()) * (1 if t < when else 2)}
+
+        options = {"solver": ode.Dop853(), "dense": 16, "dt0": 0.05, "rtol": 1e-6}
+        return ode.solve(field, {"inner": state}, (0, 0.05), switch_time(state), **options)(0.04)["inner"]
+
+    return step
+
+
+def switch_time(state):
+    return 0.03 / (1 + abs(numbers(state)[0]) ** 2)
+
+
+def plain_switches(f):
+    return lambda state: flow(f, state, 0.08 - switch_time(state))
+
+
+def constraints(f):
+    """Follow 2 dy/dt = z with z = f(y), from a z that is not consistent."""
+
+    def step(state):
+        options = {"solver": ode.Rodas4(), "mass": (2, 0), "dt0": 0.01, "rtol": 1e-5, "atol": 1e-5}
+        vector = numbers(state)
+
+        def field(t, u, p):
+            return u[1], u[1] - numbers(f(like(state, u[0].copy())))
+
+        return like(state, ode.solve(field, (vector, 0 * vector), (0, 0.01), **options).u_end[1])
+
+    return step
+
+
+def plain_constraints(f):
+    return lambda state: f(flow(f, state, 0.005))
+
+
+KEY = fg.random.key(0)
+
+
+def noise(f):
+    """Two steps of du = f(u) dt + u dW."""
+
+    def step(state):
+        def drift(t, vector, p):
+            return numbers(f(like(state, vector)))
+
+        return like(state, sde.solve(drift, lambda t, u, p: u, numbers(state), (0, 0.1), key=KEY, dt=0.05).u_end)
+
+    return step
+
+
+def plain_noise(f):
+    def step(state):
+        start = np.zeros(numbers(state).shape)
+        w = sde.solve(lambda t, u, p: start, lambda t, u, p: 1, start, (0, 0.1), key=KEY, dt=1, saveat=[0, 0.05, 0.1]).u
+        for dw in np.diff(w, axis=0):
+            state = like(state, numbers(state) * (1 + dw) + 0.05 * numbers(f(state.copy())))
+        return state
+
+    return step
+
+
 def vmap(f):
     def step(state):
         members = fg.vmap(lambda scale: state * scale)(SCALES)
@@ -184,11 +257,16 @@ FEATURES = {
     custom_vjp: unchanged,
     custom_jvp: unchanged,
     events: plain_events,
+    switches: plain_switches,
+    constraints: plain_constraints,
+    noise: plain_noise,
     vmap: plain_vmap,
     second_order: plain_second_order,
     fg.jit: unchanged,
 }
-REFUSED = {(sparse_arrays, events): "a sparse array where a dense one is needed"}  # docs/sparse.md, Limits
+# docs/sparse.md, Limits
+REFUSED = {(sparse_arrays, solve): "a sparse array where a dense one is needed" for solve in (events, switches)}
+COSTLY = {switches, constraints, noise}  # their pairs are slow tests, but for those inside vmap
 
 
 def reverse(step):
@@ -199,7 +277,11 @@ def reverse(step):
     return both
 
 
-@pytest.mark.parametrize(("outer", "inside"), list(itertools.permutations(FEATURES, 2)))
+def marked(pair):
+    return pytest.param(*pair, marks=[pytest.mark.slow] if COSTLY.intersection(pair) and pair[0] is not vmap else [])
+
+
+@pytest.mark.parametrize(("outer", "inside"), list(map(marked, itertools.permutations(FEATURES, 2))))
 def test_pair(outer, inside):
     step, twin = outer(inside(core)), FEATURES[outer](FEATURES[inside](core))
     if (outer, inside) in REFUSED:

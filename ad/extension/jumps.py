@@ -13,11 +13,13 @@ from flatgrad.ad.core import is_inexact
 from flatgrad.ad.core.graph import Atom, Graph, Node, Var, flows, prune, select, variables, without_effects
 from flatgrad.ad.core.types import Flags, Value
 from flatgrad.ad.primitives.control.branch import branch
+from flatgrad.ad.primitives.control.loop import loop
 from flatgrad.ad.primitives.elementwise import Elementwise, converted
 from flatgrad.ad.primitives.indexing import gather
 
 MOST_ELEMENTS = 128  # of one switch that depends on the state; each of them restarts the solver
-_ARITHMETIC = {"add", "subtract", "multiply", "divide", "negative"}
+_PRODUCTS = {"multiply", "strong_multiply"}
+_ARITHMETIC = {"add", "subtract", "divide", "negative", *_PRODUCTS}
 _SEARCHED = {"loop", "map", "checkpoint"}  # calls in which a jump is reported. One with a rule of its own is trusted
 
 
@@ -68,6 +70,7 @@ class Jump(NamedTuple):
     size: int
     is_watched: bool
     may_move: bool = True  # with the state or with something traced, and not only with the time
+    is_kink: bool = False  # only the slope jumps
 
 
 def _reached(graph: Graph, flags: Flags) -> set[Var]:
@@ -76,7 +79,7 @@ def _reached(graph: Graph, flags: Flags) -> set[Var]:
 
 
 def find_jumps(graph: Graph, sources: Sources, used: Flags) -> Iterator[Jump]:
-    """The switches that make the used outputs jump, in the order in which they run."""
+    """The nodes that make the used outputs or their slopes jump, in the order in which they run."""
     reached = [_reached(graph, flags) for flags in sources]
     needed = prune(without_effects(graph), used)[0]
     live = set(variables([*needed.outputs, *(atom for node in needed.nodes for atom in node.inputs)]))
@@ -97,19 +100,38 @@ def find_jumps(graph: Graph, sources: Sources, used: Flags) -> Iterator[Jump]:
                 for jump in find_jumps(nested, inner, wanted):
                     yield jump._replace(path=(position, side, *jump.path))
         elif node.primitive.name in _SEARCHED or node.primitive.name in ("argmax", "argmin"):
-            if (on_state or on_traced) and _may_jump_inside(node):
+            if (on_state or on_traced) and _may_jump_inside(node, marks):
                 yield Jump((position,), 0, False)
-        elif _is_switch(node, users, on_state or on_traced) and not _is_continuous(graph, node, users):
+        elif _is_kink(node, users):
+            yield Jump((position,), 0, False, on_state or on_traced, is_kink=True)
+        elif _is_switch(node, users, on_state or on_traced):
+            if _is_continuous(graph, node, users):
+                yield Jump((position,), 0, False, on_state or on_traced, is_kink=True)
+                continue
             size = int(np.prod(node.outputs[0].shape))
             yield Jump((position,), size, size <= MOST_ELEMENTS or not on_state, on_state or on_traced)
 
 
-def _may_jump_inside(node: Node) -> bool:
+def _may_jump_inside(node: Node, marks: Sources) -> bool:
     if not node.graphs:
         return True
     (graph,) = node.graphs
-    flags = [is_inexact(var.dtype) for var in graph.inputs]
-    return any(find_jumps(graph, Sources(flags, flags, flags), [is_inexact(out.dtype) for out in graph.outputs]))
+
+    def of_body(flags: Flags) -> Flags:
+        """Whatever a loop carries may come to depend on anything that it reads."""
+        own, carry = node.params["sizes"].operands(flags), node.params["sizes"].operands(node.inputs).carry
+        return [*own.constants, False, *(any(flags) and is_inexact(x.dtype) for x in carry), *own.xs]
+
+    sources = Sources(*map(of_body, marks)) if node.primitive is loop else marks
+    jumps = find_jumps(graph, sources, [is_inexact(out.dtype) for out in graph.outputs])
+    return any(jump.may_move and not jump.is_kink for jump in jumps)
+
+
+def _is_kink(node: Node, users: dict[Var, list[Node]]) -> bool:
+    """A power, as in ``abs(x) ** 2``, is taken to smooth it."""
+    if node.primitive.name not in ("maximum", "minimum", "absolute") or node.inputs[0].dtype.kind != "f":
+        return False
+    return any(user.primitive.name not in ("square", "power") for user in users.get(node.outputs[0], [node]))
 
 
 def _is_switch(node: Node, users: dict[Var, list[Node]], may_move: bool) -> bool:
@@ -144,7 +166,7 @@ def _is_continuous(graph: Graph, node: Node, users: dict[Var, list[Node]]) -> bo
             return agrees(user.outputs[0], at)
         if user.primitive.name == "where" and user.inputs[0] is var and len(others) == 2:
             return bool(np.isclose(at.value(others[0]), at.value(others[1]), rtol=1e-6, atol=0))
-        return user.primitive.name == "multiply" and len(others) == 1 and bool(at.value(others[0]) == 0)
+        return user.primitive.name in _PRODUCTS and len(others) == 1 and bool(at.value(others[0]) == 0)
 
     with np.errstate(all="ignore"):
         return any(agrees(result, _Threshold(graph, x, y)) for x, y in (operands, operands[::-1]) if type(x) is Var)

@@ -6,6 +6,8 @@ from typing import TypeVar, cast
 import numpy as np
 
 from flatgrad.ad.core import Tracer, concrete, is_concrete, or_zeros, state, tree
+from flatgrad.ad.core.dual import jvp_flat
+from flatgrad.ad.core.errors import TraceError
 from flatgrad.ad.core.graph import Graph, select, stage, without_effects
 from flatgrad.ad.core.tape import vjp_flat
 from flatgrad.ad.core.types import Array, Cotangents, Flags, JvpResults, Tangents, Values, VjpResults
@@ -69,6 +71,30 @@ def on_derivative(x: Result, act: Callable[[], None]) -> Result:
         return args, tangents
 
     return given.rebuild(identity(given.values, CallRules(vjp, jvp)))
+
+
+def on_second_derivative(run: Callable[[], Result], act: Callable[[], None]) -> Result:
+    """``run()``. Whenever a derivative of it is about to be differentiated, ``act`` is called."""
+    outputs = []
+
+    def flat() -> Values:
+        outputs.append(Flat(run()))
+        return outputs[0].values
+
+    def watched(args: Values) -> Values:
+        return Flat(on_derivative(wrap(list(args)), act)).values
+
+    rules = CallRules(
+        lambda f, args, active: vjp_flat(f, watched(args), active),
+        lambda f, args, dots: jvp_flat(f, watched(args), dots),
+    )
+    try:
+        closure = stage(flat, [], "ode.solve")
+    except TraceError:
+        if not all(trace.concrete for trace in state.traces):
+            raise
+        return run()  # which has to cope with what cannot be recorded
+    return outputs[0].rebuild(with_rules(closure, rules))
 
 
 class Recorded:

@@ -52,6 +52,10 @@ def _jumps(closure: Closure) -> list[Jump]:
     return list(find_jumps(closure.graph, sources, [True]))
 
 
+def _has_events(closure: Closure) -> bool:
+    return any(jump.is_watched for jump in _jumps(closure))
+
+
 def find_switches(f: Callable[[Array, Array], Array], t: Array, u: Array) -> "Switches | None":
     """Those of ``f(t, u)``, if it has any and can be recorded. Outside a transform it must also have no effects."""
 
@@ -59,7 +63,7 @@ def find_switches(f: Callable[[Array, Array], Array], t: Array, u: Array) -> "Sw
         return [to_value(f(*map(to_user, values)))]
 
     types = Flat((t, u)).types
-    if not state.traces and not ((pure := record_if_pure(flat, types, "ode.solve")) and _jumps(pure)):
+    if not state.traces and not ((pure := record_if_pure(flat, types, "ode.solve")) and _has_events(pure)):
         return None
     inputs = list(map(Var, types))
     try:
@@ -76,7 +80,7 @@ class Switches:
     """The modes of all watched switches make one vector of ``size`` numbers.
 
     ``places`` maps each line of the user's to a mask of its modes. ``unwatched`` has the lines of the other jumps,
-    and ``movable`` those of all jumps that are not at fixed times.
+    and ``movable`` those of all jumps that are not at fixed times. ``kinks`` has those where only the slope jumps.
     """
 
     def __init__(self, closure: Closure, jumps: Sequence[Jump], lines: Sequence[str]) -> None:
@@ -85,10 +89,12 @@ class Switches:
         self._closure, self._effects = closure, prune(closure.graph, [False])[0]
         self._spans = {jump.path: slice(*span) for jump, span in zip(watched, itertools.pairwise(edges), strict=True)}
         self.size = edges[-1]
-        self.unwatched = sorted({line for jump, line in zip(jumps, lines, strict=True) if not jump.is_watched})
-        self.movable = {line for jump, line in zip(jumps, lines, strict=True) if jump.may_move}
+        placed = list(zip(jumps, lines, strict=True))
+        self.kinks = sorted({line for jump, line in placed if jump.is_kink and jump.may_move})
+        self.unwatched = sorted({line for jump, line in placed if not jump.is_watched and not jump.is_kink})
+        self.movable = {line for jump, line in placed if jump.may_move and not jump.is_kink}
         self.places: dict[str, Array] = {}
-        for jump, line in zip(jumps, lines, strict=True):
+        for jump, line in placed:
             if jump.is_watched:
                 self.places.setdefault(line, np.zeros(self.size, bool))[self._spans[jump.path]] = True
 

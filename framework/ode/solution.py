@@ -19,6 +19,7 @@ from flatgrad.ad.extension import (
     is_tracing,
     on_any_device,
     on_derivative,
+    on_second_derivative,
     probed,
     user_line,
 )
@@ -108,10 +109,14 @@ def solve(
             problem, stepper, advance, schedule, watched, switches if switches and switches.size else None
         )
         run = functools.partial(_run, segments, dt0, saveat is None, _room(dense, solver, problem.u0.size))
-        if is_tracing() and solver.error is not None and getattr(adjoint, "check", True):
-            end = probed(run, functools.partial(_doubt, warner), reverse=isinstance(adjoint, DiscreteAdjoint))
-        else:
-            end = run(False)
+        is_checked = is_tracing() and getattr(adjoint, "check", True)
+        finish = functools.partial(run, False)
+        if is_checked and solver.error is not None:
+            doubt = functools.partial(_doubt, warner)
+            finish = functools.partial(probed, run, doubt, reverse=isinstance(adjoint, DiscreteAdjoint))
+        if is_checked and switches and switches.kinks:
+            finish = functools.partial(on_second_derivative, finish, functools.partial(_kinked, warner, switches))
+        end = finish()
         end = _with_warnings(end, switches, warner) if switches else end
         report("solve", end.status, problem.direction * end.t)
         return _solution(problem, end, asked, saveat is None)
@@ -213,6 +218,14 @@ def _doubt(warner: Warner, reason: str) -> None:
     warner.now(
         f"the derivative of this solve may be inaccurate, since its steps can be sized only for the state: {reason}. "
         "If f does not jump and dtmax is well below its time scales, pass adjoint=ode.DiscreteAdjoint(check=False)"
+    )
+
+
+def _kinked(warner: Warner, switches: Switches) -> None:
+    warner.now(
+        f"{', '.join(switches.kinks)} may put a kink in f. If the solution crosses it, second derivatives of this "
+        "solve miss how the crossing moves. Smooth the kink, as with softplus; if it is never crossed, pass "
+        "adjoint=ode.DiscreteAdjoint(check=False)"
     )
 
 

@@ -156,13 +156,32 @@ CONTINUOUS = {
     "mask": lambda u: (u > 2) * (u - 2),
     "shrinkage": lambda u: np.sign(u) * np.maximum(np.abs(u) - 1, 0),
     "interpolation": lambda u: np.interp(u, [0, 1], [2, 3]) + np.clip(u, 0, 1) / np.linalg.norm(u),
+    "squared": lambda u: fg.grad(lambda u: np.sum(u**3))(u) * np.abs(u) ** 2,
     "opted out": lambda u: np.where(fg.stop_gradient(u) > 0, 1.0, u),
 }
+SMOOTH = ["gelu", "softplus", "silu", "sigmoid", "squared", "opted out"]
 
 
 @pytest.mark.parametrize("name", CONTINUOUS)
 def test_where_f_does_not_jump_there_is_no_event(name):
-    assert find_switches(lambda t, u: CONTINUOUS[name](u), np.float64(0), np.ones(200)) is None
+    def find(u):
+        switches = find_switches(lambda t, u: CONTINUOUS[name](u), np.float64(0), u)
+        assert switches is None or not (switches.size or switches.unwatched)
+        assert bool(switches and switches.kinks) == (name not in SMOOTH)
+        return u.sum()
+
+    fg.grad(find)(np.ones(200))
+
+
+@pytest.mark.parametrize("adjoint", [ode.DiscreteAdjoint(), INTERPOLATING], ids=str)
+def test_a_kink_leaves_first_derivatives_right_and_warns_of_second_ones(adjoint):
+    def end(u0):
+        return slowed(u0, lambda t, u, p: np.maximum(u, 1), adjoint=adjoint, rtol=1e-6)
+
+    assert fg.grad(end)(0.5) == pytest.approx(np.exp(1.5), rel=1e-3)
+    for second in (fg.grad(fg.grad(end)), lambda x: fg.jvp(lambda x: fg.jvp(end, (x,), (1.0,))[1], (x,), (1.0,))):
+        with pytest.warns(RuntimeWarning, match=r"test_switching.py:\d+ may put a kink"):
+            second(0.5)
 
 
 THINGS = ["root", "tstop", "preset", "switch", "save", "end"]
