@@ -93,7 +93,7 @@ class Linear(Primitive):
 
 class Reshape(Linear):
     name = "reshape"
-    cheap = view = local = True
+    cheap = view = True
 
     def evaluate(self, x: Value, shape: Shape) -> Value:
         return x.reshape(shape)
@@ -110,7 +110,7 @@ class Reshape(Linear):
 
 class Transpose(Linear):
     name = "transpose"
-    cheap = view = local = True
+    cheap = view = True
 
     def evaluate(self, x: Value, axes: Shape) -> Value:
         return x.transpose(axes)
@@ -127,7 +127,7 @@ class Transpose(Linear):
 
 class Broadcast(Linear):
     name = "broadcast"
-    cheap = view = local = True
+    cheap = view = True
 
     def evaluate(self, x: Value, shape: Shape) -> Value:
         return repeated(x, shape) if isinstance(x, np.generic) else np.broadcast_to(x, shape)
@@ -146,7 +146,7 @@ class Copy(Linear):
     """The identity, in memory of its own: what is read from an array that may be edited in place later."""
 
     name = "copy"
-    cheap = view = local = True
+    cheap = view = True
 
     def evaluate(self, x: Value) -> Value:
         return x.copy()

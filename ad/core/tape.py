@@ -7,8 +7,9 @@ import numpy as np
 
 from flatgrad.ad.core.errors import TraceError, here, user_line
 from flatgrad.ad.core.history import Differentiating, Numbered
-from flatgrad.ad.core.shapes import add_values, broadcasted
-from flatgrad.ad.core.tracing import ArrayType, Primitive, is_inexact, is_weak, or_zeros, state, type_of, zeros
+from flatgrad.ad.core.sequel import Aftermath, Sequel
+from flatgrad.ad.core.shapes import add_values
+from flatgrad.ad.core.tracing import ArrayType, Primitive, is_inexact, is_weak, state, type_of, zeros
 from flatgrad.ad.core.types import Cotangents as Cotangents
 from flatgrad.ad.core.types import Flags, Params, Value, Values
 
@@ -38,7 +39,7 @@ class Taped(Numbered):
 
 _Slots = list[int | None]  # None for a value that is not on the tape
 # A primitive, the slots of its operands, its result's slot or a list of them, and its pullback.
-_Variant = tuple[Primitive, _Slots, Any, Callable[..., Sequence[Value | Patch | None]]]
+_Entry = tuple[Primitive, _Slots, Any, Callable[..., Sequence[Value | Patch | None]]]
 _Derivatives = list[Value | None]
 
 
@@ -47,8 +48,8 @@ class Tape(Differentiating):
 
     def __init__(self) -> None:
         super().__init__()
-        self.entries: list[_Variant] = []
-        self.probing = False  # whether a pullback on it asks which of its results are used
+        self.entries: list[_Entry] = []
+        self.following: dict[int, list[Sequel]] = {}  # by slot
 
     def owns(self, value: Value) -> TypeGuard[Taped]:
         return type(value) is Taped and value.owner is self
@@ -72,6 +73,7 @@ class Tape(Differentiating):
                 active.append(False)
         if not primitive.differentiable:
             return primitive(*primals, **params)
+        uses = self._uses(operands, primals, params) if self.following else None
         answer = primitive.vjp(primals, active, **params)
         if answer is NotImplemented:
             answer = _transpose_jvp(primitive, primals, active, params)
@@ -83,17 +85,34 @@ class Tape(Differentiating):
                 return result
             out = Taped(self, result)
             self.entries.append((primitive, operands, out.slot, pullback))
+            if uses:
+                self._follow(uses, primitive, params, out.slot)
             return out
         wanted = answer[2] if len(answer) > 2 else [is_inexact(r.dtype) for r in result]
         outs = [Taped(self, r) if flag else r for r, flag in zip(result, wanted, strict=True)]
         slots = [out.slot if flag else None for out, flag in zip(outs, wanted, strict=True)]
         self.entries.append((primitive, operands, slots, pullback))
-        self.probing = self.probing or primitive.probes
+        if uses:
+            self._follow(uses, primitive, params, None)
+        if primitive.has_sequel:
+            sequel = Sequel([out.slot for out in outs], result)
+            self.following.update({out.slot: [sequel] for out in outs})
         return outs
+
+    def _uses(self, operands: _Slots, primals: Values, params: Params) -> dict[Sequel, list[int | Value]]:
+        sequels = [sequel for slot in operands if slot is not None for sequel in self.following.get(slot, ())]
+        return {sequel: sequel.prepare(operands, primals, params) for sequel in sequels}
+
+    def _follow(
+        self, uses: dict[Sequel, list[int | Value]], primitive: Primitive, params: Params, slot: int | None
+    ) -> None:
+        going_on = [sequel for sequel, operands in uses.items() if sequel.extend(primitive, operands, params, slot)]
+        if going_on and slot is not None:
+            self.following[slot] = going_on
 
     def backward(self, seeds: Sequence[tuple[int, Value]]) -> dict[int, Value]:
         """The cotangent of each input slot, given cotangents for some slots."""
-        sums = _ProbingSums(self.entries, [slot for slot, _ in seeds]) if self.probing else _Sums()
+        sums = _SumsWithSequels(self.following, [slot for slot, _ in seeds]) if self.following else _Sums()
         line = state.line
         try:
             with np.errstate(all="ignore"):
@@ -140,7 +159,7 @@ class _Sums:
             self.totals[slot] = add_values(total, cotangent)
             self.owned.discard(slot)
 
-    def pull_through(self, entry: _Variant) -> None:
+    def pull_through(self, entry: _Entry) -> None:
         primitive, operands, results, pullback = entry
         g: Any  # one cotangent, or a list of them
         if primitive.multiple:
@@ -172,46 +191,28 @@ class _Sums:
         self.add(slot, patch.edit(total, inplace), fresh=True)
 
 
-class _ProbingSums(_Sums):
-    """For a tape with pullbacks that must tell a cotangent that happens to be zero from that of an unused element."""
+class _SumsWithSequels(_Sums):
+    """These keep the cotangent of each end of a sequel, for the pullback that it follows."""
 
-    def __init__(self, entries: Sequence[_Variant], outputs: Sequence[int]) -> None:
+    def __init__(self, following: dict[int, list[Sequel]], outputs: Sequence[int]) -> None:
         super().__init__()
-        self.entries, self.outputs = entries, outputs
-        self.types: dict[int, ArrayType] = {}  # of the values that have had a cotangent
+        self.following, self.outputs = following, set(outputs)
+        self.wanted = self.outputs.union(
+            *{sequel: sequel.ends for own in following.values() for sequel in own}.values()
+        )
+        self.kept: dict[int, Value] = {}
 
-    def take(self, slot: int | None) -> Value | None:
-        g = super().take(slot)
-        if slot is not None and g is not None:
-            self.types[slot] = type_of(g)
-        return g
-
-    def pull_through(self, entry: _Variant) -> None:
+    def pull_through(self, entry: _Entry) -> None:
         primitive, operands, results, pullback = entry
-        if primitive.probes:
-            entry = primitive, operands, results, lambda g: pullback(g, lambda i: self._used(results[i]))
+        for slot in self.wanted.intersection(results if primitive.multiple else [results]) & self.totals.keys():
+            self.kept[slot] = self.totals[slot]
+            self.owned.discard(slot)
+        if primitive.has_sequel:
+            (sequel,) = self.following[results[0]]
+            ends = sorted((sequel.ends | (sequel.slots & self.outputs)) & self.kept.keys())
+            after = Aftermath(sequel, ends, [self.kept[slot] for slot in ends])
+            entry = primitive, operands, results, lambda g: pullback(g, after)
         super().pull_through(entry)
-
-    def _used(self, slot: int) -> Value:
-        """Which elements of a value could have had a cotangent. NaN is pulled back through the elementwise operations
-        and the indexing that follow it, where a zero derivative stops it."""
-        near, local, ends = {slot}, [], set(self.outputs)
-        for entry in self.entries:
-            primitive, operands, results, _ = entry
-            if near.isdisjoint(operands):
-                continue
-            if primitive.local:
-                near.add(results)
-                local.append(entry)
-            else:
-                ends.update(near.intersection(operands))
-        probe = _Sums()
-        for end in sorted(ends & near & self.types.keys()):
-            shape, dtype = self.types[end]
-            probe.add(end, broadcasted(dtype.type(np.nan), shape))
-        for entry in reversed(local):
-            probe.pull_through(entry)
-        return or_zeros(probe.take(slot), self.types[slot]) != 0
 
 
 def vjp_flat(

@@ -266,8 +266,7 @@ class Primitive:
     cheap = False  # computing it again costs no more than saving it
     view = False  # it only rearranges its operand
     kinked = False  # it is not smooth everywhere, in a way that primitives/kinks.py follows
-    local = False  # it is elementwise, or it only moves elements
-    probes = False  # its pullback also takes ``used(i)``, which flags the elements of result i that are read
+    has_sequel = False  # its pullback also takes an Aftermath, to run what followed it again
     accumulates = False  # its pullback takes the operands' cotangents so far, and adds to them
 
     def __call__(self, *args: Operand, **params: object) -> Any:

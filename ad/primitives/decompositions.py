@@ -80,8 +80,8 @@ class Decomposition(Stacked):
     def vjp(self, args: Values, active: Flags, **params: object) -> VjpResults:
         a, factors = args[0], self(*args, **params)
 
-        def pullback(g: Cotangents, *used: Callable[[int], Value]) -> list[Value | None]:
-            self.admit(a, factors, g, *used, **params)
+        def pullback(g: Cotangents) -> list[Value | None]:
+            self.admit(a, factors, g, **params)
             return pull(lambda da: self.push(a, factors, da, **params), a, g) + [None] * (len(args) - 1)
 
         return factors, pullback

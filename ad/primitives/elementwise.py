@@ -35,7 +35,7 @@ class Elementwise(Primitive):
     dtype to the result's. ``cost`` is its time in additions, roughly.
     """
 
-    total = cheap = local = True
+    total = cheap = True
 
     def __init__(
         self,

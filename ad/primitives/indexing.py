@@ -45,7 +45,7 @@ def _writable(x: Value, inplace: bool) -> Value:
 
 class Slice(Linear):
     name = "slice"
-    cheap = view = local = True
+    cheap = view = True
 
     def evaluate(self, x: Value, region: Region) -> Value:
         return x[as_index(region)]
@@ -62,8 +62,6 @@ class Slice(Linear):
 
 class _Write(Primitive):
     """``(x, new, *indices)``: ``x`` with a part replaced by ``new``, or with ``new`` added to that part."""
-
-    local = True
 
     def read(self, *args: Any, **place: Any) -> Value:
         """The part of an array that the write touches."""
@@ -133,7 +131,7 @@ class Gather(Primitive):
     their shape, followed by the other axes of ``x``."""
 
     name = "gather"
-    cheap = local = True
+    cheap = True
 
     def evaluate(self, x: Value, *indices: Value, axes: Shape) -> Value:
         picked = _leading(x, axes)[indices]

@@ -1,8 +1,8 @@
 """Eigenvalues of Hermitian matrices, singular values, and their vectors.
 
 Repeated values share their derivative equally, as ties in ``max`` do, which is exact for symmetric functions of
-them. Their vectors have no derivative, and what a function such as ``V f(w) Vᴴ`` needs there never reaches a
-rule, so using them is an error. Complex vectors keep LAPACK's phase, which makes one of their entries real.
+them. Their vectors have no derivative, but a function such as ``V f(w) Vᴴ`` has one, which reverse mode finds as a
+limit (degenerate.py). Complex vectors keep LAPACK's phase, which makes one of their entries real.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,7 +11,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 from flatgrad.ad.core import ArrayType, or_zeros
+from flatgrad.ad.core.sequel import Aftermath
 from flatgrad.ad.core.types import Cotangents, Flags, JvpResult, Value, Values, VjpResult
+from flatgrad.ad.primitives import degenerate
 from flatgrad.ad.primitives.decompositions import (
     Decomposition,
     completed,
@@ -20,12 +22,12 @@ from flatgrad.ad.primitives.decompositions import (
     require_derivative,
     require_unused_completion,
 )
+from flatgrad.ad.primitives.effects import barrier
 from flatgrad.ad.primitives.products import adjoint
-from flatgrad.ad.primitives.solves import Stacked, diagonal
+from flatgrad.ad.primitives.solves import Stacked, diagonal, triangle
 
 Part = TypeVar("Part", Value, Value | None)
 Mask = Value | np.bool_
-Used = Callable[[int], Value]  # see Primitive.probes
 
 
 def _size(w: Value) -> Value:
@@ -96,11 +98,75 @@ class _Spectral(Decomposition):
     """With ``inner``, it serves the rule of the values alone: phases cancel, and a derivative is a second one."""
 
     values_at: int  # the position of the values among the factors
-    probes = True
+    has_sequel = True
+    refusal: str
+    inner_refusal: str
 
-    def unread(self, g: Cotangents, used: Used | None) -> Mask:
-        """The values that the result would not depend on at any other matrix either."""
-        return np.True_ if used is None or g[self.values_at] is None else np.logical_not(used(self.values_at))
+    def admit(self, a: Value, factors: Values, g: Cotangents | None, inner: bool = False, **params: bool) -> None:
+        if inner:
+            require_derivative(self.regular(a, factors, None, np.False_), self.inner_refusal)
+        elif a.size and (g is None or self._uses_vectors(g)):
+            self.admit_vectors(a, factors, g, **params)
+            if g is None:
+                require_derivative(self.regular(a, factors, None, np.False_), self.refusal)
+
+    def _uses_vectors(self, g: Cotangents) -> bool:
+        return any(part is not None for i, part in enumerate(g) if i != self.values_at)
+
+    def vjp(self, args: Values, active: Flags, **params: Any) -> tuple[Values, Callable[..., Cotangents]]:
+        (a,), factors = args, self(*args, **params)
+
+        def pulled(at: Values, g: Cotangents) -> Value:
+            return or_zeros(pull(lambda da: self.push(a, at, da, **params), a, g)[0], a)
+
+        def pullback(g: Cotangents, after: Aftermath) -> Cotangents:
+            self.admit(a, factors, g, **params)
+            # The rule below is exact only at these very values, so a second derivative must not move them apart.
+            fixed = [barrier(x, token=None) if i == self.values_at else x for i, x in enumerate(factors)]
+            plain = pulled(fixed, g)
+            if params.get("inner") or not a.size or not self._uses_vectors(g):
+                return [plain]
+            regular = np.all(self.regular(a, factors, g, np.bool_(g[self.values_at] is None)), -1)
+            given = [part for part in g if part is not None]
+            gradient, exists = degenerate.rescued(
+                regular, plain, lambda: self._limit(a, factors, g, after, pulled), [a, *given]
+            )
+            require_derivative(exists, self.refusal)
+            return [gradient]
+
+        return factors, pullback
+
+    def _limit(
+        self, a: Value, factors: Values, g: Cotangents, after: Aftermath, pulled: Callable[[Values, Cotangents], Value]
+    ) -> tuple[Value, Value]:
+        """The usual rule is exact after all if nothing reads the repeated values."""
+        exact = np.all(self.regular(a, factors, g, degenerate.unread(after, factors, self.values_at)), -1)
+        size = _size(factors[self.values_at])
+        size = np.where(size == 0, 1, size)
+
+        def limit(seeds: Values) -> tuple[Value, Value]:
+            def nearby(step: Value, second: Value) -> Value:
+                moved = self.apart(a, factors, step * size, second)
+                return pulled(moved, degenerate.cotangents_at(after, moved, seeds))
+
+            parts = list(map(or_zeros, degenerate.cotangents_at(after, factors, seeds), factors))
+            floors = [_size(p) if i == self.values_at else _size(_size(p)[..., 0]) / size for i, p in enumerate(parts)]
+            return degenerate.limit(nearby, a, sum(floors[1:], floors[0])[..., 0])
+
+        found, agreed = limit(after.cotangents)
+        agreed = agreed & limit([degenerate.arbitrary(seed) for seed in after.cotangents])[1]
+        return np.where(exact[..., None, None], pulled(factors, g), found), exact | agreed
+
+    def regular(self, a: Value, factors: Values, g: Cotangents | None, unread: Mask) -> Value:
+        """For each value, whether the usual rule holds: for these cotangents, or with None for any."""
+        raise NotImplementedError
+
+    def admit_vectors(self, *args: Any, **params: Any) -> None:
+        """``(a, factors, cotangents)``: raise if a vector is used that is arbitrary whatever the values are."""
+
+    def apart(self, a: Value, factors: Values, step: Value, second: Value) -> Values:
+        """The factors of a nearby matrix, with the repeated values a step apart in the first or the second basis."""
+        raise NotImplementedError
 
     def rates(self, *args: Any, **params: Any) -> Value:
         """``(factors, da)``: the tangent of the values."""
@@ -110,6 +176,11 @@ class _Spectral(Decomposition):
 class Eigh(_Spectral):
     name = "eigh"
     values_at = 0
+    inner_refusal = "repeated eigenvalues have no second derivative"
+    refusal = (
+        "the eigenvectors of repeated eigenvalues have no derivative; use eigvalsh for the values alone, reverse mode "
+        "on a result that does not depend on their basis, or custom_jvp for a function of the whole matrix"
+    )
 
     def evaluate(self, a: Value, lower: bool, inner: bool = False) -> list[Value]:
         return list(np.linalg.eigh(a, "L" if lower else "U"))
@@ -117,28 +188,19 @@ class Eigh(_Spectral):
     def infer(self, a: ArrayType, lower: bool, inner: bool = False) -> list[ArrayType]:
         return [ArrayType(a.shape[:-1], np.finfo(a.dtype).dtype), a]
 
-    def admit(
-        self,
-        a: Value,
-        factors: Values,
-        g: Cotangents | None,
-        used: Used | None = None,
-        *,
-        lower: bool,
-        inner: bool = False,
-    ) -> None:
-        w, v = factors
-        simple = np.logical_not(_repeated(w))
-        if inner:
-            require_derivative(simple, "repeated eigenvalues have no second derivative")
-        elif (g is None or g[1] is not None) and a.size:
-            require_derivative(
-                simple if g is None else simple | (_unused_values(w, g[0], self.unread(g, used)) & _unused(g[1])),
-                "the eigenvectors of repeated eigenvalues have no derivative; use eigvalsh for the values alone, "
-                "reverse mode if only other vectors matter, or custom_jvp for a function of the whole matrix",
-            )
-            if a.dtype.kind == "c":
-                _require_phase(self.name, v[..., 0 if lower else -1, :], v, None if g is None else g[1])
+    def regular(self, a: Value, factors: Values, g: Cotangents | None, unread: Mask) -> Value:
+        simple = np.logical_not(_repeated(factors[0]))
+        return simple if g is None else simple | (_unused_values(factors[0], g[0], unread) & _unused(g[1]))
+
+    def admit_vectors(self, a: Value, factors: Values, g: Cotangents | None, lower: bool) -> None:
+        if a.dtype.kind == "c":
+            v = factors[1]
+            _require_phase(self.name, v[..., 0 if lower else -1, :], v, None if g is None else g[1])
+
+    def apart(self, a: Value, factors: Values, step: Value, second: Value) -> Values:
+        (w, v), together = factors, _gaps(factors[0])[1]
+        places = np.sum(triangle(together, lower=True, strict=True), -1).astype(w.dtype)
+        return [w + step * places, v @ degenerate.turn(together, v.dtype, second)]
 
     def rates(self, factors: Values, da: Value, lower: bool) -> Value:
         w, v = factors
@@ -165,6 +227,12 @@ class SVD(_Spectral):
 
     name = "svd"
     values_at = 1
+    inner_refusal = "repeated or zero singular values have no second derivative"
+    refusal = (
+        "the singular vectors of repeated or zero singular values have no derivative; use svdvals for the values "
+        "alone, reverse mode on a result that does not depend on their basis, or custom_jvp for a function of the "
+        "whole matrix"
+    )
 
     def evaluate(self, a: Value, full: bool = False, inner: bool = False) -> list[Value]:
         return list(np.linalg.svd(a, full))
@@ -176,42 +244,38 @@ class SVD(_Spectral):
         s = ArrayType((*stack, k), np.finfo(a.dtype).dtype)
         return [ArrayType((*stack, *u), a.dtype), s, ArrayType((*stack, *vh), a.dtype)]
 
-    def admit(
-        self,
-        a: Value,
-        factors: Values,
-        g: Cotangents | None,
-        used: Used | None = None,
-        *,
-        full: bool = False,
-        inner: bool = False,
-    ) -> None:
-        u, s, v = _upright(a, factors)
+    def regular(self, a: Value, factors: Values, g: Cotangents | None, unread: Mask) -> Value:
+        u, s, _ = _upright(a, factors)
         k, simple, positive = s.shape[-1], np.logical_not(_repeated(s)), np.logical_not(s <= _noise(s))
-        if inner:
-            require_derivative(simple & positive, "repeated or zero singular values have no second derivative")
-        if inner or not a.size or (g is not None and g[0] is None and g[2] is None):
-            return
-        gu, gs, gv = _upright(a, g) if g else (None, None, None)
+        if g is None:
+            return simple & positive
+        gu, gs, gv = _upright(a, g)
+        idle = _unused_values(s, gs, unread)
+        if gu is not None:
+            idle = idle & _unused(gu[..., :k]) & ((s != 0) | unread)
+        ok = (simple & positive) | (idle & (simple | _unused(gv)))
+        if gu is not None and u.shape[-1] > k:  # a zero value's vector mixes with the one that completes u
+            ok = ok & (positive | _unused(gu[..., k:]).all(-1, keepdims=True))
+        return ok
+
+    def admit_vectors(self, a: Value, factors: Values, g: Cotangents | None, full: bool = False) -> None:
+        (u, s, v), (gu, _, gv) = _upright(a, factors), _upright(a, g or [None] * 3)
+        k = s.shape[-1]
         if g is None or gu is not None:
             require_unused_completion(u, k, gu, "pass full_matrices=False")
-        ok = simple & positive
-        if g is not None:
-            unread = self.unread(g, used)
-            idle = _unused_values(s, gs, unread)
-            if gu is not None:
-                idle = idle & _unused(gu[..., :k]) & ((s != 0) | unread)
-            ok = ok | (idle & (simple | _unused(gv)))
-            if gu is not None and u.shape[-1] > k:  # a zero value's vector mixes with the one that completes u
-                ok = ok & (positive | _unused(gu[..., k:]).all(-1, keepdims=True))
-        require_derivative(
-            ok,
-            "the singular vectors of repeated or zero singular values have no derivative; use svdvals for the values "
-            "alone, reverse mode if only other vectors matter, or custom_jvp for a function of the whole matrix",
-        )
         if a.dtype.kind == "c":
             both = None if g is None else np.concatenate([or_zeros(gu, u)[..., :k], or_zeros(gv, v)], -2)
             _require_phase(self.name, v[..., 0, :], np.concatenate([u[..., :k], v], -2), both)
+
+    def apart(self, a: Value, factors: Values, step: Value, second: Value) -> Values:
+        """The two vectors of a zero value do not fix each other's sign, so the second basis flips one."""
+        u, s, v = _upright(a, factors)
+        k, together, zero = s.shape[-1], _gaps(s)[1], s <= _noise(s)
+        places = np.sum(triangle(together, lower=False, strict=True), -1).astype(s.dtype) + zero
+        turn, signs = degenerate.turn(together, a.dtype, second), np.where(zero & second, -1, 1).astype(a.dtype)
+        u = np.concatenate([u[..., :k] @ turn * signs[..., None, :], u[..., k:]], -1)
+        s, v = s + step * places, v @ turn
+        return [u, s, adjoint(v)] if a.shape[-2] >= a.shape[-1] else [v, s, adjoint(u)]
 
     def rates(self, factors: Values, da: Value) -> Value:
         u, s, vh = factors

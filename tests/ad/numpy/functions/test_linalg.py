@@ -1,5 +1,7 @@
 """np.linalg where the table's regular matrices do not reach: singular, repeated, empty and large."""
 
+import contextlib
+
 import numpy as np
 import pytest
 from numpy import linalg
@@ -88,24 +90,28 @@ def test_the_null_vector():
     check_derivatives(lambda a: (linalg.svd(a)[2][-1] ** 2, linalg.qr(a.T, "complete")), (draw(2, 3),), 2)
 
 
-def rebuilt_from_eigh(a):
+def of_eigenvalues(a, f):
     w, v = linalg.eigh(a)
-    return ((v * w) @ v.T)[0, 1]
+    return (v * f(w)[..., None, :]) @ v.conj().mT
 
 
-def rebuilt_from_svd(a):
+def of_singular_values(a, f):
     u, s, vh = linalg.svd(a, False)
-    return ((u * s) @ vh)[-1, 0]
+    return u @ np.diag(f(s)) @ vh
 
 
 @pytest.mark.parametrize(
     ("f", "a", "message"),
     [
-        (rebuilt_from_eigh, with_spectrum([2.0, 2.0, 3.0]), "repeated eigenvalues"),
-        (rebuilt_from_eigh, np.diag([0.0, 0.0, 1.0]), "repeated eigenvalues"),
-        (rebuilt_from_svd, np.eye(2), "repeated or zero singular"),
-        (rebuilt_from_svd, np.diag([0.0, 1.0]), "repeated or zero singular"),
-        (rebuilt_from_svd, np.eye(3, 2) * [0, 1], "repeated or zero singular"),
+        (lambda a: linalg.eigh(a)[1][:, 0].sum(), with_spectrum([2.0, 2.0, 3.0]), "repeated eigenvalues"),
+        (lambda a: np.sum(linalg.eigh(a)[1] ** 4), np.eye(3), "repeated eigenvalues"),
+        (lambda a: linalg.eigh(a)[1][0, 0] ** 2, np.diag([0.0, 0.0, 1.0]), "repeated eigenvalues"),
+        (lambda a: of_eigenvalues(a, lambda w: w * [1, 2]).sum(), np.zeros((2, 2)), "repeated eigenvalues"),
+        (lambda a: of_eigenvalues(a, np.sqrt).sum(), np.diag([0.0, 0.0, 1.0]), "repeated eigenvalues"),
+        (lambda a: of_singular_values(a, lambda s: s * [1, 0]).sum(), np.eye(2), "repeated or zero singular"),
+        (lambda a: of_singular_values(a, lambda s: s * [1, 0]).sum(), np.zeros((2, 2)), "repeated or zero singular"),
+        (lambda a: of_singular_values(a, np.cos).sum(), np.diag([0.0, 1.0]), "repeated or zero singular"),
+        (lambda a: of_singular_values(a, np.square)[1, 1] + linalg.svd(a)[0][2, 1], np.eye(3, 2) * [1, 0], "singular"),
         (lambda a: linalg.svd(a)[0].sum(), draw(4, 2), "full_matrices=False"),
         (lambda a: linalg.qr(a, "complete")[0].sum(), draw(4, 2), "mode='reduced'"),
         (lambda a: linalg.qr(a)[0].sum(), np.ones((3, 2)), "dependent"),
@@ -121,8 +127,8 @@ def test_no_derivative_is_an_error_in_both_modes(f, a, message):
 
 
 def test_compiled_code_makes_the_same_check():
-    gradient = fg.jit(fg.grad(rebuilt_from_eigh))
-    np.testing.assert_allclose(gradient(with_spectrum([1.0, 2.0])), [[0, 0], [1, 0]], atol=1e-14)
+    gradient = fg.jit(fg.grad(lambda a: of_eigenvalues(a, lambda w: w * [1, 2])[0, 1]))
+    np.testing.assert_allclose(gradient(np.diag([1.0, 2.0])), [[0, 0], [3, 0]], atol=1e-14)
     with pytest.raises(linalg.LinAlgError, match="repeated eigenvalues"):
         gradient(np.eye(2))
 
@@ -226,3 +232,53 @@ def test_values_that_are_not_read_may_repeat(leading, wrap):
         return np.stack([leading(*linalg.svd(np.outer(x, x))).sum(), leading(v[:, ::-1], w[::-1], v.T[::-1]).sum()])
 
     np.testing.assert_allclose(wrap(fg.jacobian(both, mode="reverse"))(np.array([1.0, 0, 0])), np.full((2, 3), 2.0))
+
+
+def projector(a):
+    plane = linalg.eigh(a)[1][:, :2]
+    return plane @ plane.T
+
+
+SPIN = linalg.qr(np.sin(np.arange(9.0)).reshape(3, 3) + 1j * np.eye(3)[::-1])[0]
+WITHOUT_A_BASIS = {
+    "rebuilt": (lambda a: of_eigenvalues(a, lambda w: w), np.diag([0.0, 0.0, 1.0])),
+    "square root": (lambda a: of_eigenvalues(a, np.sqrt), with_spectrum([2.0, 2.0, 3.0])),
+    "softmax": (lambda a: of_eigenvalues(a, lambda w: np.exp(w) / np.exp(w).sum()), np.eye(4)),
+    "complex": (lambda a: of_eigenvalues(a, np.log), (SPIN * [2, 2, 5]) @ SPIN.conj().T),
+    "stack": (lambda a: of_eigenvalues(a, np.exp), np.stack([np.diag([1.0, 2]), np.zeros((2, 2))])),
+    "projector": (projector, with_spectrum([1.0, 1.0, 3.0])),
+    "weights": (lambda a: np.sum(linalg.eigh(a)[1][:, :2] ** 2, 1), np.diag([1.0, 1.0, 3.0])),
+    "polar factor": (lambda a: (lambda u, _, vh: u @ vh)(*linalg.svd(a)), np.eye(3)),
+    "complex polar factor": (lambda a: (lambda u, _, vh: u @ vh)(*linalg.svd(a)), SPIN),
+    "tall": (lambda a: of_singular_values(a, lambda s: s), np.eye(3, 2) * [0, 1]),
+    "wide": (lambda a: of_singular_values(a, np.tanh), np.zeros((2, 3))),
+    "truncated": (lambda a: of_singular_values(a, lambda s: s * [1, 1, 0]), np.diag([2.0, 2.0, 1.0])),
+    "shrunk": (lambda a: of_singular_values(a, lambda s: np.maximum(s - 1, 0)), np.diag([2.0, 2.0, 0.0])),
+}
+
+
+@pytest.mark.parametrize("name", WITHOUT_A_BASIS)
+def test_results_that_do_not_depend_on_the_basis(name):
+    f, a = WITHOUT_A_BASIS[name]
+    check_derivatives(f, (a,), forward=False)
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("square root", "f8"), ("polar factor", "f4")])
+def test_such_results_compiled_and_batched(name, dtype):
+    f, a = WITHOUT_A_BASIS[name]
+    gradient = fg.grad(lambda a: np.sum(f(a) * np.arange(9, dtype=a.dtype).reshape(3, 3)))
+    members = np.stack([a, a + np.diag([0.1, 0.2, 0.4])])
+    expected = [gradient(member) for member in members]
+    for batched in (fg.vmap(gradient), fg.jit(fg.vmap(gradient)), fg.vmap(fg.jit(gradient))):
+        np.testing.assert_allclose(batched(members.astype(dtype)), expected, atol=1e-8 if dtype == "f8" else 1e-3)
+    for mode in ("forward", "reverse"):
+        with contextlib.suppress(linalg.LinAlgError):
+            assert np.isnan(fg.jacobian(gradient, mode=mode)(a)).any()
+
+
+def test_a_basis_that_cancels_out_of_sight_is_refused():
+    def rebuilt(a):
+        return fg.checkpoint(lambda w, v: (v * w) @ v.T)(*linalg.eigh(a))[0, 1]
+
+    with pytest.raises(linalg.LinAlgError, match="repeated"):
+        fg.grad(rebuilt)(np.diag([0.0, 0.0, 1.0]))

@@ -1,0 +1,76 @@
+"""The few operations that follow a decomposition on a tape, kept so that its pullback can run them on other factors."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from flatgrad.ad.core.shapes import copy
+from flatgrad.ad.core.tracing import Primitive
+from flatgrad.ad.core.types import Params, Value, Values
+
+_LONGEST = 32  # operations
+
+
+class _Use(NamedTuple):
+    primitive: Primitive
+    operands: Sequence[int | Value]  # a slot of the sequel, or a constant
+    params: Params
+    result: int
+
+
+class Sequel:
+    """It ends where vectors meet vectors in a matrix product, since that is where a basis cancels.
+
+    Its ``ends`` are the values that the rest of the tape reads.
+    """
+
+    def __init__(self, slots: Sequence[int], factors: Values) -> None:
+        least = min(factor.ndim for factor in factors)
+        self.start, self.slots = slots, set(slots)
+        self.of_vectors = {slot for slot, factor in zip(slots, factors, strict=True) if factor.ndim > least}
+        self.uses: list[_Use] = []
+        self.ends: set[int] = set()
+
+    def prepare(self, slots: Sequence[int | None], args: Values, params: Params) -> list[int | Value]:
+        """The operands of the next operation, before it may write to one."""
+        inplace = params.get("inplace")
+        found = [slot if slot is not None and slot in self.slots else x for slot, x in zip(slots, args, strict=True)]
+        if inplace and not isinstance(found[0], int) and len(self.uses) < _LONGEST:
+            found[0] = copy(found[0])
+        return found
+
+    def extend(self, primitive: Primitive, operands: Sequence[int | Value], params: Params, result: int | None) -> bool:
+        """Note an operation, whose result is None if it has several. Whether to follow that result further."""
+        own = [operand for operand in operands if isinstance(operand, int)]
+        if result is None or primitive.name == "barrier" or len(self.uses) == _LONGEST:
+            self.ends.update(own)
+            return False
+        self.uses.append(_Use(primitive, operands, {k: v for k, v in params.items() if k != "inplace"}, result))
+        vectors = sum(slot in self.of_vectors for slot in own)
+        if primitive.name == "matmul" and vectors == 2:
+            self.ends.add(result)
+            return False
+        self.slots.add(result)
+        self.of_vectors.update([result] if vectors else [])
+        return True
+
+    def run(self, factors: Values, ends: Sequence[int], cut: Primitive) -> list[Value]:
+        """The values of these ends. Their cotangents already count their later uses, which therefore read them
+        through ``cut``."""
+        found = dict(zip(self.start, factors, strict=True))
+
+        def read(operand: int | Value) -> Value:
+            if not isinstance(operand, int):
+                return operand
+            return cut(found[operand]) if operand in ends else found[operand]
+
+        for primitive, operands, params, result in self.uses:
+            found[result] = primitive(*map(read, operands), **params)
+        return [found[slot] for slot in ends]
+
+
+class Aftermath(NamedTuple):
+    """A sequel in one backward pass: the ends that got a cotangent, and those cotangents."""
+
+    sequel: Sequel
+    ends: Sequence[int]
+    cotangents: Values

@@ -1,0 +1,112 @@
+"""The gradient at repeated eigenvalues or singular values, of a result that does not depend on their basis.
+
+The usual rule is 0/0 there. So the operations that follow the decomposition run again with those values a little
+apart, and their gradient is extrapolated back. That is done in two unrelated bases, which must agree. So
+they must for an arbitrary cotangent, because the real one may be blind to the basis by chance.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from flatgrad.ad.core import concrete, is_concrete, or_zeros, type_of, untraced, zeros
+from flatgrad.ad.core.graph import Graph, stage
+from flatgrad.ad.core.sequel import Aftermath
+from flatgrad.ad.core.shapes import broadcasted
+from flatgrad.ad.core.tape import vjp_flat
+from flatgrad.ad.core.types import Cotangents, Flags, NestedBatchResults, Value, Values
+from flatgrad.ad.primitives.control.branch import run_cond
+from flatgrad.ad.primitives.control.calls import Call
+from flatgrad.ad.primitives.control.loop import TRUE, Trip, counter, run_loop
+from flatgrad.ad.primitives.effects import host_call
+from flatgrad.ad.primitives.elementwise import converted, scale, stop_gradient
+from flatgrad.ad.primitives.products import adjoint
+from flatgrad.ad.primitives.solves import lu, lu_solve
+
+
+class InAnyMember(Call):
+    """A flag, or under vmap whether any member has it. A branch on it stays one branch."""
+
+    name = "in_any_member"
+    differentiable = False
+
+    def of(self, flag: Value) -> Value:
+        if is_concrete(flag):
+            return concrete(flag)
+        return self(flag, graphs=(stage(lambda same: [same], [type_of(flag)]).graph,))[0]
+
+    def batch(self, args: Values, batched: Flags, graphs: tuple[Graph]) -> NestedBatchResults:
+        return [self.of(np.any(args[0], 0))], [False]
+
+
+in_any_member = InAnyMember()
+
+
+def cotangents_at(after: Aftermath, factors: Values, seeds: Values) -> Cotangents:
+    """The cotangents that the factors would have got, had they been these."""
+    return vjp_flat(lambda *own: after.sequel.run(own, after.ends, stop_gradient), factors, [True] * len(factors))[1](
+        seeds
+    )
+
+
+def unread(after: Aftermath, factors: Values, position: int) -> Value:
+    """The elements of a factor that no cotangent can reach: NaN is pulled back, and a zero derivative stops it."""
+    seeds = [broadcasted(g.dtype.type(np.nan), g.shape) for g in after.cotangents]
+    return or_zeros(cotangents_at(after, factors, seeds)[position], factors[position]) == 0
+
+
+def arbitrary(like: Value) -> Value:
+    """A cotangent with no structure."""
+    phases = 1 + 1.7 * np.arange(like.size).reshape(like.shape) ** 1.5
+    return np.asarray(np.exp(1j * phases) if like.dtype.kind == "c" else np.sin(phases), like.dtype)[()]
+
+
+def turn(together: Value, dtype: np.dtype, second: Value) -> Value:
+    """One of two arbitrary unitary matrices, which mix only the columns that are ``together`` (Cayley's transform)."""
+    k = together.shape[-1]
+    i, j = np.indices((k, k))
+    angles = np.sin(1 + 2.3 * i + 3.7 * j * (i + 1)) + (1j * np.cos(0.7 * i * j + j) if dtype.kind == "c" else 0)
+    upper = np.where(together, np.triu(angles, 1).astype(dtype), 0) * np.where(second, -0.6, 0.35).astype(dtype)
+    skew, identity = upper - adjoint(upper), np.eye(k, dtype=dtype)
+    return lu_solve(identity - skew, identity + skew, *lu(identity - skew), adjoint=False)
+
+
+def limit(gradient: Callable[[Value, Value], Value], like: Value, floor: Value) -> tuple[Value, Value]:
+    """``gradient(step, second)`` as the relative step goes to 0, and for each matrix whether both bases give that.
+    Differences count as rounding in proportion to the result and to ``floor``."""
+    real = np.finfo(like.dtype).dtype
+    epsilon = float(np.finfo(real).eps)
+
+    def trial(i: Value, sums: Values, _: Values) -> Trip:
+        second, far = i >= 2, i % 2 == 1
+        step = converted(np.where(far, 2, 1) * np.where(second, 0.7, 0.5) * epsilon ** (1 / 3), real)
+        term = gradient(step, second) * converted(np.where(far, -1, 2), real)
+        return TRUE, [sums[0] + np.where(second, 0, term), sums[1] + np.where(second, term, 0)], []
+
+    one, other = run_loop(trial, counter(4), [zeros(type_of(like))] * 2).carry
+    size = np.max(np.abs(one), (-2, -1)) + floor
+    return one, np.max(np.abs(one - other), (-2, -1)) <= epsilon**0.4 * size
+
+
+def rescued(regular: Value, plain: Value, rescue: Callable[[], tuple[Value, Value]], sources: Values) -> list[Value]:
+    """The gradient and whether it exists, for each matrix: ``plain`` if that is ``regular``, and else from
+    ``rescue``, which runs only if it must. Its result has no derivative by the ``sources``."""
+    needed = in_any_member.of(np.any(regular.reshape(-1) == 0, 0))
+    if is_concrete(needed) and not needed:
+        return [plain, regular]
+
+    def on_host() -> list[Value]:
+        """Compiling what so seldom runs would slow every first call."""
+        with np.errstate(all="ignore"):
+            graph, captured = stage(rescue, [])
+
+        def run(*arrays: Value) -> Values:
+            with untraced(), np.errstate(all="ignore"):
+                return graph(*arrays)
+
+        return host_call(*map(stop_gradient, captured), function=run, types=(type_of(plain), type_of(regular)))
+
+    found, exists = run_cond(needed, on_host, lambda: [zeros(type_of(plain)), regular])
+    nothing = sum(np.sum(np.real(x - stop_gradient(x)), axis=None) for x in sources)
+    poison = scale(converted(np.where(nothing == 0, nothing, 0), found.dtype), found.dtype.type(np.nan))
+    return [np.where(regular[..., None, None], plain, stop_gradient(found) + poison), regular | exists]
