@@ -43,7 +43,7 @@ def test_the_wheel_installs_and_runs_an_example(tmp_path):
         package / path for folder, package in PACKAGES.items() for path in files(ROOT / folder)
     }
 
-    shutil.copy(ROOT / "examples" / "least_squares.py", tmp_path)
-    script = "import runpy, flatgrad; print(flatgrad.__file__); runpy.run_path('least_squares.py', run_name='__main__')"
-    output = python("-c", script, cwd=tmp_path, PYTHONPATH=str(site))
-    assert output.startswith(str(site)) and "centre 2" in output
+    examples = shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    script = "import runpy, flatgrad; print(flatgrad.__file__); runpy.run_path('export_model.py', run_name='__main__')"
+    output = python("-c", script, cwd=examples, PYTHONPATH=str(site))
+    assert output.startswith(str(site)) and float(output.split()[-1]) < 1e-10

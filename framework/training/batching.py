@@ -35,7 +35,7 @@ def as_arrays(data: Tree) -> Tree:
 
 def batch_size(batch: Tree) -> int:
     """The length of the first array, or 1 if there is none."""
-    return next((shape[0] for shape in _shapes(batch)), 1)
+    return next((leaf.shape[0] for leaf in tree.leaves(batch, _has_rows) if _has_rows(leaf)), 1)
 
 
 class _Examples:
@@ -102,6 +102,10 @@ class Dataset:
         leaves, structure = tree.flatten(self.data, self._stays_whole)
         for leaf, path in zip(leaves, structure.paths("data"), strict=True):
             self._check(leaf, path)
+        self._leaves, self._structure = tree.flatten(self.data, _has_rows)
+
+    def __reduce__(self) -> tuple[type["Dataset"], tuple[Tree]]:
+        return Dataset, (self.data,)
 
     def _stays_whole(self, node: object) -> bool:
         return _has_rows(node) or (type(node) is tuple and not _shapes(node))
@@ -117,7 +121,7 @@ class Dataset:
             require_no_members(leaf, 0, self.count, path, "close over it if the batches share it")
 
     def __getitem__(self, index: Array | slice) -> Tree:
-        return tree.map(lambda leaf: leaf[index] if _has_rows(leaf) else leaf, self.data, is_leaf=_has_rows)
+        return self._structure.unflatten([leaf[index] if _has_rows(leaf) else leaf for leaf in self._leaves])
 
 
 class _Batches:

@@ -26,6 +26,16 @@ MODELS = {
         ),
         IMAGES,
     ),
+    "resized": (
+        layers.Chain(
+            layers.Upsample(size=(4, 3)),
+            layers.WeightNorm(layers.Conv(2, 2, (3, 3), padding="circular")),
+            layers.Upsample(2, "linear"),
+            layers.GlobalMeanPool(),
+            layers.SpectralNorm(layers.Dense(2, 3)),
+        ),
+        IMAGES,
+    ),
     "tokens": (
         layers.Chain(
             layers.Embedding(7, 4),
