@@ -8,6 +8,8 @@ from flatgrad.ad.compiler.text import Source, braced, c_type
 BLAS_FROM = 2**28  # multiplications per matrix. Below, our own threads do as well, and share other steps out too
 BLAS_TOO = 2**22  # the same in a program whose cores are BLAS's anyway
 _PANEL_BYTES = 16_384  # a panel of b stays in the first cache
+THIN = 16  # rows of a up to which a product costs about as much as reading b
+_CACHED = 2**23  # bytes
 _LONGEST_DOT = 8192  # a longer dot product is summed in stretches, which bounds its rounding error
 
 
@@ -61,7 +63,10 @@ def blas_call(product: ProductStep) -> tuple[Matrices, list[tuple[str, int]]] | 
 
 
 def wants_blas(product: ProductStep, least: int) -> bool:
-    p = Matrices.of(product)
+    """Not a thin product of a large matrix, which BLAS would first copy."""
+    p, itemsize = Matrices.of(product), product.c.dtype.itemsize
+    if least == BLAS_FROM and (_streams(p, itemsize) or _streams(p.transposed(), itemsize)):
+        return False
     return p.m * p.n * p.k >= least and blas_call(product) is not None
 
 
@@ -78,7 +83,7 @@ def in_registers(product: ProductStep, source: Source, vector_bytes: int) -> lis
     """The statements for one matrix of the stack, in the form that is estimated to take the fewest cycles."""
     direct, lanes = Matrices.of(product), vector_bytes // product.c.dtype.itemsize
     panels = min(direct, direct.transposed(), key=lambda p: _panel_cycles(p, lanes))
-    dots = min(direct, direct.transposed(), key=lambda p: _dot_cycles(p, lanes))
+    dots = min(direct, direct.transposed(), key=lambda p: (_dot_cycles(p, lanes), p.n))  # b is read again and again
     if direct.ak == direct.bk == 1 and _dot_cycles(dots, lanes) < _panel_cycles(panels, lanes):
         return _dots(dots, product, source, lanes)
     return _panels(panels, product, source, lanes)
@@ -123,6 +128,11 @@ def _strips(p: Matrices, lanes: int) -> list[tuple[int, int, int]]:
     return [strip for strip in strips if all(strip)]
 
 
+def _streams(p: Matrices, itemsize: int) -> bool:
+    """Whether the time goes into fetching b, which is quick only along a few long rows at once."""
+    return p.m <= THIN and p.bn == 1 and p.n * itemsize >= 512 and p.k * abs(p.bk) * itemsize > _CACHED
+
+
 def _panels(p: Matrices, product: ProductStep, source: Source, widest: int) -> list[str]:
     lines, column, dtype = [], 0, product.c.dtype
     for lanes, width, count in _strips(p, widest):
@@ -131,6 +141,8 @@ def _panels(p: Matrices, product: ProductStep, source: Source, widest: int) -> l
         if p.m % rows and p.m <= 64 and p.m * p.n * p.k <= 2**20:  # one shape of tile compiles sooner than two
             rows = next((r for r in range(rows, 0, -1) if p.m % r == 0 and r * width >= 8), rows)
         depth = min(_PANEL_BYTES // (lanes * width * dtype.itemsize), 512)
+        if _streams(p, dtype.itemsize):
+            depth = 8 if p.m < 4 else 16
         is_far = p.m > 4 * rows and min(p.k, depth) * abs(p.bk) * dtype.itemsize > 2 * _PANEL_BYTES
         pack = p.bn != 1 or is_far
         for loop, k, add in _stretches(p.k, depth, product.add):

@@ -3,11 +3,13 @@
 from collections.abc import Iterable, Iterator
 
 from flatgrad.ad.compiler import operations
+from flatgrad.ad.compiler.products import THIN
 from flatgrad.ad.compiler.program import Block, MapStep, Part, ProductStep, Step, View, walk
 from flatgrad.ad.core import ArrayType
 
 _SHARED_PRODUCT = 2**19  # multiplications from which a product is worth sharing out
 _ROWS, _COLUMNS = 96, 32  # the fewest per part of a product
+_RUN = 4096  # bytes
 
 
 def outside_maps(steps: Iterable[Step]) -> Iterator[Step]:
@@ -39,6 +41,8 @@ def _parts(product: ProductStep) -> list[Step]:
     if by_columns or c.shape[0] < 2 * _ROWS:
         a, b, c = (view.select([1, 0]) for view in (b, a, c))
     length, least = c.shape[0], _COLUMNS if c is not product.c else _ROWS
+    if c.shape[1] <= THIN and a.strides[0] == 1:  # memory is quick only in long runs
+        least = max(least, min(_RUN // a.dtype.itemsize, length // 2))
     if length < 2 * least:
         return [product]
     count = 2 ** min((length // least).bit_length() - 1, (product.work // _SHARED_PRODUCT).bit_length(), 4)
@@ -53,7 +57,7 @@ def _parts(product: ProductStep) -> list[Step]:
 def _over_stack(views: list[View], add: bool) -> MapStep:
     a, b, c = (Part(view.member(), view) for view in views)
     body = Block([ProductStep(a.element, b.element, c.element, add)])
-    if len(a.element.shape) == 2 and a.whole.strides[0] and _strides_far(a.element):
+    if len(a.element.shape) == 2 and a.whole.strides[0] and _strides_far(a.element) and c.element.shape[1] > THIN:
         near = View.new(ArrayType(a.element.shape[::-1], a.element.dtype)).select([1, 0])
         body = Block([operations.copy(a.element, near), ProductStep(near, b.element, c.element, add)], [near.buffer])
     return MapStep(c.whole.shape[0], body, [a, b], [c])

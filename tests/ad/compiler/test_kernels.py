@@ -90,6 +90,12 @@ def test_vectorised_maths_is_within_four_ulp(dtype):
             assert np.max(np.abs(found - exact)[finite] / np.spacing(np.abs(exact.astype(dtype)))[finite]) < 4, function
 
 
+@pytest.mark.parametrize("rows", [1, 9])
+def test_thin_products_of_a_matrix_that_outgrows_the_cache(rows):
+    w, x = rng.normal(size=(1003, 2101)), rng.normal(size=(rows, 1003))
+    check_compiled(lambda x, w: (x @ w, w.T @ x.T), (x, w))
+
+
 def test_a_large_kernel_shared_between_threads():
     x, row = rng.normal(size=(1001, 777)), rng.normal(size=777)
     check_compiled(lambda x, row: (np.tanh(x * row).sum(0), np.exp(x).sum(1), np.log1p(x * x)), (x, row))
