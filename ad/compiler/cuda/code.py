@@ -14,7 +14,7 @@ from flatgrad.ad.compiler.render.cuda import CudaRenderer
 from flatgrad.ad.compiler.schedule import grids
 from flatgrad.ad.compiler.schedule.elements import Elements
 from flatgrad.ad.compiler.schedule.grids import WARP as WARP
-from flatgrad.ad.compiler.schedule.reductions import Reduction
+from flatgrad.ad.compiler.schedule.reductions import GridReduction
 from flatgrad.ad.compiler.schedule.steps import Sequencer, runtime
 
 _MOST_ARENAS = 2**30  # bytes, for the members of a map that run at once
@@ -98,7 +98,7 @@ class CudaCode(Sequencer):
         function = optimised(Procedure(parameters, [loop], Style.ENTRY, frozenset(parameters), may_fail=True))
         self._add(step, function, loop.width, [(ARENA, self.plan.offsets[step]), *((b, 0) for b in step.buffers)])
 
-    def _reduce(self, kernel: Kernel, reduction: Reduction, pointers: Sequence[Argument]) -> None:
+    def _reduce(self, kernel: Kernel, reduction: GridReduction, pointers: Sequence[Argument]) -> None:
         room = 16 * reduction.results * reduction.parts  # for the partial totals of one reduce, in any dtype
         self.spare_size = max(self.spare_size, room * len(reduction.partials))
         for function, threads in reduction.stages():
@@ -110,7 +110,7 @@ class CudaCode(Sequencer):
         pointers = [_pointer(View(buffer, (), (), offset)) for buffer, offset in elements.offsets.items()]
         replace = next((op for op in kernel.ops if op.kind == "store" and op.is_ordered and not op.operator), None)
         if elements.reduces:
-            self._reduce(kernel, Reduction(elements), pointers)
+            self._reduce(kernel, GridReduction(elements), pointers)
         elif replace is None:
             self._add(kernel, grids.each_element(elements), kernel.size, pointers)
         else:

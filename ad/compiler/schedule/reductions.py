@@ -17,12 +17,12 @@ _SHARED_FROM = 2**18  # elements from which a second launch is cheaper than an i
 _LEAST_EACH = 8  # elements for a thread
 
 
-class Stage(NamedTuple):
+class GridLaunch(NamedTuple):
     function: Procedure
     threads: int
 
 
-class Reduction:
+class GridReduction:
     """A group of threads takes each result: one thread if neighbours then read neighbours, and else a warp.
 
     Where that would leave most of the card idle, ``parts`` groups share a result. Each leaves its total in an array of
@@ -43,10 +43,10 @@ class Reduction:
         self.parts = -(-self._count // self._length)
         self.partials = {op: Pointer(op.dtype) for op in elements.reduces if self.parts > 1}
 
-    def stages(self) -> list[Stage]:
+    def stages(self) -> list[GridLaunch]:
         return [self._first(), self._second()] if self.partials else [self._first()]
 
-    def _first(self) -> Stage:
+    def _first(self) -> GridLaunch:
         elements, (at, result, part, j) = self._elements, (Scalar(ir.INT) for _ in range(4))
         totals, k = self._totals(), ir.affine((part, self._length), (j, 1))
         element = grids.split(k, self._inner, self._reduced)
@@ -64,7 +64,7 @@ class Reduction:
         body += _together(totals, j, self._length, element, self._width, stores or self._stores(totals))
         return self._stage(at, self.results * self.parts, body, self._width)
 
-    def _second(self) -> Stage:
+    def _second(self) -> GridLaunch:
         at, part, totals = Scalar(ir.INT), Scalar(ir.INT), self._totals()
         place, width = ir.affine((at, self.parts), (part, 1)), WARP if self.parts >= WARP // 2 else 1
         element = [_added(op, totals, ir.Load(pointer, place)) for op, pointer in self.partials.items()]
@@ -79,9 +79,9 @@ class Reduction:
         start = [ir.Let(counter, ZERO) for counter in self._inner]
         return [*start, *(self._elements.store(op, total) for op, total in totals.items())]
 
-    def _stage(self, at: Scalar, groups: int, body: Body, width: int) -> Stage:
+    def _stage(self, at: Scalar, groups: int, body: Body, width: int) -> GridLaunch:
         function = grids.launch(self._elements, grids.grid(at, groups, body, width), *self.partials.values())
-        return Stage(function, groups * width)
+        return GridLaunch(function, groups * width)
 
 
 def _added(op: Op, totals: Mapping[Op, Scalar], value: Expr) -> Statement:
