@@ -81,7 +81,8 @@ def least_squares(
     report["active_mask"] = ArrayType(start.shape, COUNT.dtype)
     given = {"fun": recorded, "x0": to_user(start), "jac": jac, **options}
     found = hosted(scipy.optimize.least_squares, given, {"x": type_of(start), **report})
-    x = minimum(name, cost, found["x"], found["success"], start, _box(name, options.get("bounds"), len(start)))
+    box = _box(name, options.get("bounds"), len(start))
+    x = minimum(name, cost, found["x"], found["success"], hosting.slack(found["x"], start), box)
     values = {"x": x, "cost": quiet(cost)(x)[0], "fun": quiet(residuals)(x)[0], "grad": gradient_of(cost)(x)[0]}
     rest: Params = {key: Uncovered(name, key) for key in ("jac", "optimality")}
     if options.get("loss", "linear") == "linear" and options.get("jac_sparsity") is None:
@@ -144,5 +145,6 @@ def curve_fit(
     x = hosted(lambda **own: _fit(n=len(start), **own), given, {"x": vector})["x"]
     predicted = model.on_vectors()
     residuals = stage(lambda p: [_whitened(predicted(p)[0] - y.reshape(-1), spread)], [vector])
-    x = minimum(name, _cost(name, residuals, {}), x, TRUE, start, _box(name, options.get("bounds"), len(start)))
+    box = _box(name, options.get("bounds"), len(start))
+    x = minimum(name, _cost(name, residuals, {}), x, TRUE, hosting.slack(x, start), box)
     return to_user(x), to_user(covariance(residuals, x, absolute_sigma))

@@ -126,7 +126,7 @@ def hosted(solve: Callable[..., Mapping[str, Any]], options: Params, fields: Map
         with untraced():
             given = numbers.rebuild([next(remaining) for _ in numbers.values])
             given |= {key: f.on_host([next(remaining) for _ in f.closure.captured]) for key, f in functions.items()}
-            found = dict(solve(**given))
+            found = {key: value for key, value in solve(**given).items() if value is not None}
         return found | {key: np.array(found.get(key, -1), t.dtype).reshape(t.shape)[()] for key, t in fields.items()}
 
     def chosen(*arrays: Value) -> Values:

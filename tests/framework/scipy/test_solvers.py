@@ -12,8 +12,11 @@ both_ways = pytest.mark.parametrize("wrap", [lambda f: f, fg.jit], ids=["plain",
 
 
 def test_compiled_brentq_takes_the_steps_of_scipy():
+    def wavy(x, a):  # plain arithmetic, which rounds the same when it is compiled
+        return x * (x - 1) * (x - 2) * (x - 3) * (x - 3.5) - a
+
     def solve(a):
-        result = optimize.brentq(lambda x: math.cos(9 * x) - a * x, -0.1, 1 / a + 1, full_output=True)[1]
+        result = optimize.brentq(wavy, -1, 4 + a, args=(a,), full_output=True)[1]
         return result.root, result.iterations, result.function_calls
 
     slopes = np.linspace(0.05, 3, 200)
@@ -105,3 +108,13 @@ def test_a_singularity_at_a_limit_that_moves():
     assert fg.jvp(area, (4.0,), (1.0,)) == pytest.approx((4, 0.5))
     with pytest.raises(fg.ConvergenceError, match="needs forward mode"):
         fg.grad(area)(4.0)
+
+
+def test_a_minimum_that_scipy_doubts_and_a_count_that_it_leaves_out():
+    def tilted(a):
+        return optimize.minimize(lambda x: optimize.rosen(x) + a * x[0], [1.0, 1.0], tol=1e-12)
+
+    assert tilted(0.1).status == 2
+    assert fg.grad(lambda a: tilted(a).x[0])(0.1) == pytest.approx(-0.5, rel=1e-2)
+    slope = fg.grad(lambda a: optimize.least_squares(lambda p: p - a * np.arange(3), [0.0], method="lm").x[0])
+    assert slope(2.0) == pytest.approx(1)
