@@ -15,14 +15,15 @@ from flatgrad.ad.compiler.pipeline import Compiled, compile_for
 from flatgrad.ad.core import ArrayType, escaped, state, tree, type_of, with_weak
 from flatgrad.ad.core.device import Resident, is_cupy, is_traced, require_one_device
 from flatgrad.ad.core.errors import TraceError, user_line
-from flatgrad.ad.core.graph import Atom, Closure, Graph, select, stage
+from flatgrad.ad.core.graph import Atom, Closure, Graph, select
 from flatgrad.ad.core.history import count_decisions
 from flatgrad.ad.core.locks import Lock
-from flatgrad.ad.core.types import Params, Tree, Value
-from flatgrad.ad.numpy.boundary import Flat, as_data, is_array, is_differentiable, is_numeric, to_value
+from flatgrad.ad.core.types import Value
+from flatgrad.ad.numpy.boundary import Flat, is_array, is_differentiable, to_value
 from flatgrad.ad.numpy.contents import Contents
-from flatgrad.ad.python import as_written, has_promotions
-from flatgrad.ad.scipy.sparse.late import Binding, PlanLedger, outline
+from flatgrad.ad.python import has_promotions
+from flatgrad.ad.scipy.sparse.late import Binding, PlanLedger
+from flatgrad.ad.transforms.arguments import JitArguments
 from flatgrad.ad.transforms.nested import NestedTrace
 from flatgrad.ad.transforms.shortcut import MISS, shortcut, ties
 from flatgrad.ad.transforms.transformed import Transformed, global_name
@@ -30,115 +31,12 @@ from flatgrad.ad.transforms.transformed import Transformed, global_name
 P = ParamSpec("P")
 T = TypeVar("T", covariant=True)
 Keys = int | str | Sequence[int | str]  # arguments, by position or by name
-MAX_NUMBERS = 4096  # among the arguments; the time to compile grows with their square
-
-
-class _Arguments:
-    """The arguments of one call, divided into the leaves that are traced and those that are static."""
-
-    def __init__(self, jitted: "Jitted[..., object]", args: tuple[Tree, ...], kwargs: Params) -> None:
-        self.fun, self.args, self.kwargs = jitted.__wrapped__, args, kwargs
-        self.reader = jitted._reader
-        self.static, donated = (
-            {key + len(args) if isinstance(key, int) and key < 0 else key for key in keys}
-            for keys in (jitted._static, jitted._donated)
-        )
-        leaves, self.structure = tree.flatten((args, kwargs))
-        owners = [key for key, arg in [*enumerate(args), *kwargs.items()] for _ in tree.leaves(arg)]
-        self.leaves = [leaf if key in self.static else as_data(leaf) for key, leaf in zip(owners, leaves, strict=True)]
-        self.traced = [
-            key not in self.static and type(leaf) is not bool and is_numeric(leaf)
-            for key, leaf in zip(owners, self.leaves, strict=True)
-        ]
-        self.donated = [key in donated for key in select(owners, self.traced)]
-
-    def key(self) -> Hashable:
-        """What a trace depends on, ties aside."""
-        parts: list[object] = []
-        for position, (leaf, traced) in enumerate(zip(self.leaves, self.traced, strict=True)):
-            if traced and hasattr(leaf, "dtype"):
-                parts.append((leaf.shape, leaf.dtype.newbyteorder("="), is_cupy(leaf) and leaf.device.id + 1))
-            elif traced:
-                parts.append(type(leaf))
-            elif isinstance(leaf, float | complex | np.inexact):
-                parts.append((type(leaf), repr(leaf)))  # NaN differs from itself, and -0.0 equals 0.0
-            elif isinstance(leaf, Hashable):
-                parts.append((type(leaf), leaf))
-            else:
-                path = tree.argument_name(self.structure.paths()[position])
-                raise TypeError(
-                    f"{user_line()}: {path} is a "
-                    f"{type(leaf).__name__} that jit treats as static, so it must be hashable; pass numbers as NumPy "
-                    "arrays outside static_argnums, and make other containers trees with flatgrad.tree.register"
-                )
-        return outline(self.structure), tuple(parts)
-
-    def paths(self) -> list[str]:
-        """The name of each leaf, which starts with that of the function's parameter where it has one."""
-        try:
-            names = [
-                p.name for p in inspect.signature(self.fun).parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD
-            ]
-        except ValueError:  # a built-in function
-            names = []
-        names += [f"args[{i}]" for i in range(len(names), len(self.args))]
-        named = [*zip(names, self.args, strict=False), *self.kwargs.items()]
-        return [path for name, arg in named for path in tree.flatten(arg)[1].paths(name)]
-
-    def contents(self) -> Contents | None:
-        """What the function may read inside its static arguments, if that is anything."""
-        static = [leaf for leaf, traced in zip(self.leaves, self.traced, strict=True) if not traced]
-        objects = [leaf for leaf in static if not isinstance(leaf, int | float | str | types.FunctionType)]
-        found = Contents(objects, [self.reader, *static]) if objects else None
-        return found if found and (found.places or found.arrays) else None
-
-    def require_few_numbers(self) -> None:
-        count = sum(not getattr(leaf, "shape", ()) for leaf in select(self.leaves, self.traced))
-        if count > MAX_NUMBERS:
-            raise ValueError(
-                f"{user_line()} passes {count} separate numbers to a jitted function, and the limit is {MAX_NUMBERS}. "
-                "Each item of a list is an argument of its own: convert the list with np.array"
-            )
-
-    def inputs(self) -> Flat:
-        flags = iter(self.traced)
-        return Flat(self.structure.unflatten(self.leaves), lambda _: next(flags))
-
-    def exact_key(self, inputs: Flat) -> Hashable:
-        """What a trace inside another transform depends on. None if a static argument cannot be hashed."""
-        static = [leaf for leaf, traced in zip(self.leaves, self.traced, strict=True) if not traced]
-        parts = [(type(leaf), repr(leaf) if isinstance(leaf, float | complex) else leaf) for leaf in static]
-        key = (self.structure, *self.traced, *inputs.types, *inputs.weak, *parts, state.catching)
-        try:
-            hash(key)
-        except TypeError:
-            return None
-        return key
-
-    def surroundings(self) -> Contents:
-        roots = [self.fun, *(leaf for leaf, traced in zip(self.leaves, self.traced, strict=True) if not traced)]
-        return Contents(roots, roots, closures=True)
-
-    def record(self, ledger: PlanLedger | None = None) -> tuple[Closure, Flat, Flat]:
-        """The function's graph, its inputs and its outputs."""
-        inputs, outputs = self.inputs(), []
-
-        def flat(*values: Value) -> list[Value]:
-            if ledger is not None:
-                inputs.structure = ledger.open(inputs.structure)
-            args, kwargs = inputs.arguments(values)
-            args = [self.args[i] if i in self.static else arg for i, arg in enumerate(args)]
-            kwargs = {key: self.kwargs[key] if key in self.static else arg for key, arg in kwargs.items()}
-            outputs.append(Flat(as_written(self.fun)(*args, **kwargs), is_array))
-            return outputs[0].values
-
-        return stage(flat, inputs.types, "jit"), inputs, outputs[0]
 
 
 class _Variant:
     """One trace, compiled. It keeps none of the arguments that it was traced on."""
 
-    def __init__(self, call: _Arguments) -> None:
+    def __init__(self, call: JitArguments) -> None:
         call.require_few_numbers()
         self.ledger = PlanLedger(call.structure, tied=any(map(is_cupy, call.leaves)))
         self.loops: dict[str, str] = {}
@@ -172,13 +70,13 @@ class _Variant:
         self.shortcuts: dict[tree.Structure, Callable[..., Any]] = {}  # those that are in use
         self.contents = call.contents()
 
-    def run(self, call: _Arguments, binding: Binding) -> Any:
+    def run(self, call: JitArguments, binding: Binding) -> Any:
         arrays = self.compiled(*_values(call, binding))
         results = [array if array.shape else array[()] for array in arrays]
         return binding.structure.unflatten(x if i is None else with_weak(results[i], x) for i, x in self.leaves)
 
 
-def _values(call: _Arguments, binding: Binding) -> list[Value]:
+def _values(call: JitArguments, binding: Binding) -> list[Value]:
     leaves = [*select(call.leaves, call.traced), *binding.indices]
     return [leaf if type(leaf) is np.ndarray or is_cupy(leaf) else to_value(leaf) for leaf in leaves]
 
@@ -256,11 +154,11 @@ class Jitted(Generic[P, T]):
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> T:
         if state.traces:
-            return self._inline(_Arguments(self, args, kwargs))
+            return self._inline(JitArguments(self, args, kwargs))
         for attempt in self._shortcuts:
             if (result := attempt(args, kwargs)) is not MISS:
                 return result
-        call = _Arguments(self, args, kwargs)
+        call = JitArguments(self, args, kwargs)
         entry, binding = self._entry(call)
         result = entry.run(call, binding)
         if entry.compiled.launch is not None:
@@ -272,7 +170,7 @@ class Jitted(Generic[P, T]):
             self._shortcuts = tuple(dict.fromkeys((way, *self._shortcuts)))[:4]
         return result
 
-    def _entry(self, call: _Arguments) -> tuple[_Variant, Binding]:
+    def _entry(self, call: JitArguments) -> tuple[_Variant, Binding]:
         with self._lock:
             entries = self._entries.setdefault(call.key(), [])
             for stale in [entry for entry in entries if entry.contents and entry.contents.changed()]:
@@ -286,7 +184,7 @@ class Jitted(Generic[P, T]):
             entries.append(entry := _Variant(call))
             return entry, entry.ledger.first(entry.structure)
 
-    def _inline(self, call: _Arguments) -> T:
+    def _inline(self, call: JitArguments) -> T:
         """Inside another transform the function may close over that one's values, so a trace is used again only if it
         met none, and nothing that it can reach has changed."""
         if state.stage is not None:
@@ -314,18 +212,18 @@ class Jitted(Generic[P, T]):
 
     def source(self, *args: P.args, **kwargs: P.kwargs) -> str:
         """The generated C, or CUDA C, for these arguments."""
-        return str(self._entry(_Arguments(self, args, kwargs))[0].compiled.code.source)
+        return str(self._entry(JitArguments(self, args, kwargs))[0].compiled.code.source)
 
     def explain(self, *args: P.args, **kwargs: P.kwargs) -> explaining.Explanation:
         """A table, by the user's lines, of which loops were compiled once or unrolled, what runs on threads, in the
         lanes of vectors, in BLAS or back in Python, and how much memory a call needs. The function does not run."""
-        entry = self._entry(_Arguments(self, args, kwargs))[0]
+        entry = self._entry(JitArguments(self, args, kwargs))[0]
         return explaining.explain(entry.compiled, entry.loops)
 
     def profile(self, *args: P.args, **kwargs: P.kwargs) -> explaining.Profile:
         """A table of the time that each of the user's lines takes, forwards and backwards. The function runs over
         and over for half a second, on the CPU."""
-        entry, binding = self._entry(call := _Arguments(self, args, kwargs))
+        entry, binding = self._entry(call := JitArguments(self, args, kwargs))
         if not isinstance(entry.compiled, Compiled):
             raise TypeError("profile times code on the CPU; for a GPU, use explain and NVIDIA's profilers")
         values, donated = _values(call, binding), set(entry.compiled.donations.values())
@@ -340,7 +238,7 @@ class Jitted(Generic[P, T]):
         the result, in order. What the function closes over is held as constants.
         """
         export.require_identifier(name)
-        folder, call = Path(folder), _Arguments(self, args, kwargs)
+        folder, call = Path(folder), JitArguments(self, args, kwargs)
         entry, binding = self._entry(call)
         if not isinstance(entry.compiled, Compiled):
             raise TraceError(f"{user_line()} exports a function of arrays on the GPU; move them with to_cpu")
