@@ -22,11 +22,12 @@ def slope(t, state, p):
     return diffusion * laplacian + np.stack([b + u * u * v - (a + 1) * u, a * u - u * u * v])
 
 
-def with_flatgrad(rows=32, columns=32, gradient=False):
+def with_flatgrad(rows=32, columns=32, gradient=False, every=None):
     import flatgrad as fg
 
     def end(p):
-        return fg.ode.solve(slope, start(rows, columns), SPAN, p, solver=fg.ode.Rodas4(), **TOLERANCES).u_end
+        options = {"solver": fg.ode.Rodas4(), "adjoint": fg.ode.DiscreteAdjoint(every and fg.Periodic(every))}
+        return fg.ode.solve(slope, start(rows, columns), SPAN, p, **options, **TOLERANCES).u_end
 
     if not gradient:
         solve = fg.jit(end)
@@ -41,7 +42,7 @@ def with_solve(rows=32, columns=32, gradient=False):
 
 
 def with_ring(n):
-    return with_flatgrad(1, n // 2, gradient=True)
+    return with_flatgrad(1, n // 2, gradient=True, every=16)
 
 
 def with_scipy(rows=32, columns=32):
