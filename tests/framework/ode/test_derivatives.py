@@ -9,7 +9,7 @@ from oracles import check_derivatives
 import flatgrad as fg
 from flatgrad import layers, ode
 
-pytestmark = pytest.mark.filterwarnings("error:the derivative of this solve")
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
 DISCRETE, INTERPOLATING = ode.DiscreteAdjoint(), ode.InterpolatingAdjoint(checkpointing=False)
 BOTH = pytest.mark.parametrize("adjoint", [DISCRETE, INTERPOLATING], ids=["discrete", "interpolating"])

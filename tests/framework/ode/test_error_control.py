@@ -55,13 +55,23 @@ SIBLINGS = {
 }
 
 
+def plain(f):
+    return f
+
+
 def close_to(expected):
     return pytest.approx(expected, rel=5e-3, abs=3e-6)
 
 
 @pytest.mark.parametrize("row", ROWS)
 @pytest.mark.parametrize(
-    ("solver", "transform"), [*((solver, lambda f: f) for solver in ADAPTIVE), (ADAPTIVE[0], fg.jit)], ids=str
+    ("solver", "transform"),
+    [
+        *((solver, plain) for solver in ADAPTIVE),
+        (ADAPTIVE[0], fg.jit),
+        *(pytest.param(solver, fg.jit, marks=pytest.mark.slow) for solver in ADAPTIVE[1:]),
+    ],
+    ids=lambda x: getattr(x, "__name__", type(x).__name__),
 )
 def test_every_solver_and_every_mode(row, solver, transform):
     f, x, expected = ROWS[row]

@@ -6,7 +6,9 @@ import pytest
 import flatgrad as fg
 from flatgrad import ode
 
-MODES = pytest.mark.parametrize("transform", [lambda f: f, fg.jit], ids=["plain", "jit"])
+MODES = pytest.mark.parametrize(
+    "transform", [lambda f: f, pytest.param(fg.jit, marks=pytest.mark.slow)], ids=["plain", "jit"]
+)
 
 
 def decay(t, u, k):

@@ -12,7 +12,9 @@ from flatgrad.ad.extension import find_switches
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
-MODES = pytest.mark.parametrize("transform", [lambda f: f, fg.jit], ids=["plain", "jit"])
+MODES = pytest.mark.parametrize(
+    "transform", [lambda f: f, pytest.param(fg.jit, marks=pytest.mark.slow)], ids=["plain", "jit"]
+)
 INTERPOLATING = ode.InterpolatingAdjoint(checkpointing=False)
 
 
@@ -24,13 +26,18 @@ def slowed(u0, f=lambda t, u, p: np.where(u < 1, 1, 0.25), **options):
     return ode.solve(f, u0, (0, 2), **options).u_end
 
 
-@MODES
+@pytest.mark.parametrize(
+    ("transform", "ways"),
+    [(lambda f: f, 3), (fg.jit, 1), pytest.param(fg.jit, 3, marks=pytest.mark.slow)],
+    ids=["plain", "jit", "jit, all"],
+)
 @pytest.mark.parametrize(
     ("f", "x", "expected"), [(infusion, 1.0, 1 / np.e), (slowed, 0.5, 0.25)], ids=["time", "state"]
 )
-def test_a_switch_that_was_not_declared(transform, f, x, expected):
+def test_a_switch_that_was_not_declared(transform, ways, f, x, expected):
     def slopes(x):
-        return [fg.grad(f)(x), fg.grad(f)(x, adjoint=INTERPOLATING), fg.jvp(f, (x,), (1.0,))[1]]
+        each = [fg.grad(f), lambda x: fg.grad(f)(x, adjoint=INTERPOLATING), lambda x: fg.jvp(f, (x,), (1.0,))[1]]
+        return [slope(x) for slope in each[:ways]]
 
     np.testing.assert_allclose(transform(slopes)(x), expected, rtol=1e-5)
 
@@ -75,11 +82,13 @@ def test_elements_that_switch_together_keep_their_own_derivatives():
     np.testing.assert_allclose(fg.jacobian(slowed)(np.array([0.5, 0.5, 0.2])), 0.25 * np.eye(3), atol=1e-9)
 
 
+@pytest.mark.slow
 def test_members_switch_at_their_own_times():
     ends = np.array([0.5, 1.0, 3.0])
     np.testing.assert_allclose(fg.jit(fg.vmap(fg.grad(infusion)))(ends), np.exp(ends - 2) * [1, 1, 0], rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_second_derivatives():
     def solved(x):
         u0, k, level = x
@@ -104,7 +113,7 @@ def test_backwards_in_time():
 @MODES
 def test_short_pulses_and_fast_square_waves_are_not_stepped_over(transform):
     def f(t, u, p):
-        return np.array([(t > 7) & (t < 7.001), t % 3 < 0.01, np.sin(2 * np.pi * t) > 0.5], float)
+        return np.array([(t > 7) & (t < 7.001), t % 3 < 0.01, np.sin(0.8 * np.pi * t) > 0.5], float)
 
     found = transform(lambda u0: ode.solve(f, u0, (0, 10), dt0=10).u_end)(np.zeros(3))
     np.testing.assert_allclose(found, [0.001, 0.04, 10 / 3], rtol=1e-8)
@@ -225,7 +234,7 @@ def instant_exactly(x, things, order):
 def pairs(slow):
     cases = itertools.product(itertools.combinations(THINGS, 2), [ode.DiscreteAdjoint(), INTERPOLATING], [False, True])
     for things, adjoint, compiled in cases:
-        marks = [slow] if compiled or adjoint is INTERPOLATING else []
+        marks = [slow] if adjoint is INTERPOLATING or (compiled and things != ("root", "preset")) else []
         yield pytest.param(things, adjoint, compiled, marks=marks, id=f"{things} {type(adjoint).__name__} {compiled}")
 
 

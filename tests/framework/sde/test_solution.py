@@ -65,7 +65,10 @@ def test_strong_and_weak_order(solver, strong):
     assert order(np.array([-1.0 if solver != sde.Heun() else 0.0, 0.5]), np.mean) == pytest.approx(1, abs=0.15)
 
 
-@pytest.mark.parametrize(("solver", "transform"), [*((s, lambda f: f) for s in SOLVERS), (SOLVERS[1], fg.jit)], ids=str)
+@pytest.mark.parametrize(
+    ("solver", "transform"),
+    [*((s, lambda f: f) for s in SOLVERS), pytest.param(SOLVERS[1], fg.jit, marks=pytest.mark.slow)],
+)
 def test_derivatives_along_the_path(solver, transform):
     def end(x, **options):
         return growth(x[0], x[1:], dt=0.125, solver=solver, saveat=[0.3, 1], **options).u.sum()
