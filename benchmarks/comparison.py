@@ -52,7 +52,7 @@ def require_agreement(results, rtol):
         raise Failure(f"its results have the shapes {[a.shape for a in found]}, unlike those of {first}")
     for position, (a, b) in enumerate(zip(found, expected, strict=True)):
         error, size = np.max(np.abs(a - b)), np.max(np.abs(b))
-        if not error <= rtol * size:
+        if not error <= np.take(rtol, position, mode="wrap") * size:
             raise Failure(f"result {position} differs from that of {first} by {error:.3g} in {size:.3g}")
 
 

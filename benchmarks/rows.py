@@ -1,5 +1,6 @@
 """What is compared with what, and the speed-up that flatgrad aims for."""
 
+import math
 from typing import NamedTuple
 
 
@@ -12,7 +13,7 @@ class Row(NamedTuple):
     others: tuple = ("jax", "torch")
     goal: float | None = None
     peer: str | None = None  # whom the goal refers to; by default the fastest of the others
-    rtol: float = 1e-4  # of each result, relative to its largest element
+    rtol: float | tuple = 1e-4  # of each result, relative to its largest element; one for all, or one for each
     cache: str | None = None  # "cold" or "warm": time a new process up to its first result
 
     @property
@@ -21,9 +22,9 @@ class Row(NamedTuple):
 
 
 SMALL, LARGE = {"sizes": [4, 32, 32, 2], "batch": 32}, {"sizes": [784, 512, 512, 10], "batch": 256}
-# The peers size their steps for the state alone, which leaves Diffrax's gradient 6% off here. So this
-# check is coarse; tests/framework/ode holds flatgrad's own to a tight solve, over many seeds.
-NODE = Row("node", "node", {}, ("diffrax", "torchdiffeq"), goal=15, peer="diffrax", rtol=0.15)
+# The peers size their steps for the state alone, which leaves their gradients 6% and 33% off. So only the losses are
+# compared; tests/framework/ode holds flatgrad's gradient to that of a tight solve, for many networks.
+NODE = Row("node", "node", {}, ("diffrax", "torchdiffeq"), goal=15, peer="diffrax", rtol=(2e-2, math.inf))
 
 
 def _model(name, on_cpu, on_gpu, goals, rtol=1e-3):
