@@ -12,7 +12,7 @@ from flatgrad.ad.compiler import executable, toolchain
 from flatgrad.ad.compiler.code import CpuCode
 from flatgrad.ad.compiler.fuse import fuse
 from flatgrad.ad.compiler.lower import lower
-from flatgrad.ad.compiler.simplify import simplify
+from flatgrad.ad.compiler.preparing import prepared
 from flatgrad.ad.core import Primitive, Value, services, untraced, with_weak
 from flatgrad.ad.core.device import Resident
 from flatgrad.ad.core.graph import Closure
@@ -36,7 +36,7 @@ class Compiled:
 
     def __init__(self, closure: Closure, weak: Sequence[bool], donations: dict[int, int]) -> None:
         self.closure, self.weak, self.donations = closure, weak, donations
-        self.program = fuse(lower(simplify(closure.graph), closure.captured, donations, for_cpu=True))
+        self.program = fuse(lower(*prepared(closure), donations, for_cpu=True))
         self.code = CpuCode(self.program, toolchain.vector_bytes())
         self._lock = Lock()
 

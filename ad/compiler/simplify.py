@@ -39,8 +39,13 @@ def simplify(graph: Graph, gpu: bool = False) -> Graph:
     return gather_sums(prune(_rewritten(graph, gpu))[0])
 
 
-def _rewritten(graph: Graph, gpu: bool) -> Graph:
-    builder = _Builder(gpu)
+def inlined(graph: Graph) -> Graph:
+    """As ``simplify``, but every reduction stays whole."""
+    return prune(_rewritten(graph, False, math.inf))[0]
+
+
+def _rewritten(graph: Graph, gpu: bool, longest: float = LONGEST_REDUCTION) -> Graph:
+    builder = _Builder(gpu, longest)
     outputs = builder.inline(graph, graph.inputs)
     return Graph(graph.inputs, builder.nodes, outputs)
 
@@ -52,8 +57,8 @@ def _is_constant(atom: Atom) -> bool:
 class _Builder:
     """Collects the nodes of the new graph. Each goes through the rules as it is added."""
 
-    def __init__(self, gpu: bool) -> None:
-        self.gpu = gpu
+    def __init__(self, gpu: bool, longest: float) -> None:
+        self.gpu, self.longest = gpu, longest
         self.line: SourceLine | None = None
         self.nodes: list[Node] = []
         self.makers: dict[Var, Node] = {}
@@ -69,8 +74,8 @@ class _Builder:
             elif node.primitive is branch and _is_constant(inputs[0]):
                 results = self.inline(node.graphs[0 if inputs[0] else 1], inputs[1:])
             elif node.primitive in (loop, branch, mapped):
-                params = {**node.params, "graphs": tuple(_rewritten(inner, self.gpu) for inner in node.graphs)}
-                results = self.append(node.primitive, inputs, params)
+                graphs = tuple(_rewritten(inner, self.gpu, self.longest) for inner in node.graphs)
+                results = self.append(node.primitive, inputs, {**node.params, "graphs": graphs})
             else:
                 results = self.inline(node.graphs[0], inputs)
             atoms.update(zip(node.outputs, results, strict=True))
@@ -216,7 +221,7 @@ class _Builder:
         count = math.prod(x.shape[axis] for axis in axes)
         if count == 1:
             return self(shapes.reshape, x, shape=primitive.infer(type_of(x), axes=axes).shape)
-        if count <= LONGEST_REDUCTION:
+        if count <= self.longest:
             return None
         split, inner = len(axes) - 1, 1  # the axes after ``split`` fit in one stage, of ``inner`` elements
         while inner * x.shape[axes[split]] <= LONGEST_REDUCTION:

@@ -132,7 +132,7 @@ class Sizes(NamedTuple):
         return first, rest[: self.carry], rest[self.carry :]
 
 
-def _settle(
+def settled(
     graph: Graph, sizes: Sizes, flags: LoopOperands[bool], derivative: bool
 ) -> tuple[bool, list[bool], list[bool]]:
     """Which of the body's outputs depend on the flagged operands, after any number of trips."""
@@ -177,7 +177,7 @@ class Loop(HigherOrder):
 
     def flows(self, flags: Flags, derivative: bool, graphs: tuple[Graph], sizes: Sizes, **_: object) -> list[bool]:
         marked = sizes.operands(flags)
-        go, carry, ys = _settle(graphs[0], sizes, marked, derivative)
+        go, carry, ys = settled(graphs[0], sizes, marked, derivative)
         if not derivative and (marked.limit or marked.go or go or any(marked.xs) or any(ys)):
             return [True] * (1 + len(carry) + len(ys))  # it becomes a map
         return [False, *carry, *ys]
@@ -204,7 +204,7 @@ class Loop(HigherOrder):
         p = sizes.operands(args)
         t = sizes.operands(tangents)
         active = sizes.operands([tangent is not None for tangent in tangents])
-        _, moving, moving_ys = _settle(graph, sizes, active, True)
+        _, moving, moving_ys = settled(graph, sizes, active, True)
 
         def body(i: Value, carry: Values, x: Values) -> Trip:
             carry, carry_dots = _halves(carry, moving)
@@ -234,7 +234,7 @@ class Loop(HigherOrder):
         (graph,) = graphs
         p = sizes.operands(args)
         marked = sizes.operands(active)
-        _, moving, moving_ys = _settle(graph, sizes, marked, True)
+        _, moving, moving_ys = settled(graph, sizes, marked, True)
         marked = marked._replace(carry=moving)
         if most and not (reversal or reverse or p.xs or moving_ys):
             forward = functools.partial(_saving, graph, sizes, p, marked, moving_ys, reverse, most)

@@ -1,0 +1,1 @@
+"""Graph to graph: the members of a map run in the lanes of a vector, and add into shared totals."""
