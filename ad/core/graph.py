@@ -2,7 +2,7 @@
 
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from types import TracebackType
 from typing import Any, NamedTuple, TypeVar
@@ -51,6 +51,15 @@ class Node(NamedTuple):
     @property
     def has_effect(self) -> bool:
         return self.primitive.effect or any(graph.has_effect for graph in self.graphs)
+
+    def operands(self, values: dict[Var, Value]) -> list[Value]:
+        """What is recorded next gets this node's line."""
+        state.line = self.line or state.line
+        return [values[atom] if type(atom) is Var else atom for atom in self.inputs]
+
+    def applied(self, values: dict[Var, Value]) -> Values:
+        results = self.primitive(*self.operands(values), **self.params)
+        return results if self.primitive.multiple else [results]
 
 
 @dataclass(frozen=True, eq=False)
@@ -301,12 +310,32 @@ class Closure:
     def __call__(self, *args: Value) -> list[Value]:
         return self.graph(*self.captured, *args)
 
+    def rewritten(self, f: FlatFunction) -> "Closure":
+        """With the graph that ``f`` records from the same inputs."""
+        line = state.line
+        try:
+            new = stage(f, list(map(type_of, self.graph.inputs)))
+        finally:
+            state.line = line
+        return Closure(new.graph, new.captured + self.captured)
+
 
 def stage(f: FlatFunction, types: Sequence[ArrayType], name: str | None = None) -> Closure:
     """Record ``f`` on arguments of these types. ``name`` is the transform, when ``f`` is the user's code."""
     inputs = [Var(t) for t in types]
     with Stage(name) as trace:
         return trace.closure(inputs, f(*[Staged(trace, var) for var in inputs]))
+
+
+def _repeats(nodes: Sequence[Node]) -> dict[Var, Var]:
+    """For each result that an earlier node has already computed, that node's."""
+    same: dict[Var, Var] = {}
+    seen: dict[Hashable, Sequence[Var]] = {}
+    for primitive, inputs, params, outputs in nodes:
+        operands = [same.get(a, a) if type(a) is Var else (a.dtype, a.tobytes()) for a in inputs]
+        first = seen.setdefault((primitive, *operands, *params.items()), outputs)
+        same.update(zip(outputs, first, strict=True) if first is not outputs else ())
+    return same
 
 
 def hoist(closure: Closure, movable: Callable[[Primitive], bool]) -> Closure:
@@ -322,6 +351,8 @@ def hoist(closure: Closure, movable: Callable[[Primitive], bool]) -> Closure:
             late.append(node)
     if not early:
         return closure
+    if same := _repeats(early):  # each would get a cotangent of its own to carry
+        late = [node._replace(inputs=[same.get(a, a) if type(a) is Var else a for a in node.inputs]) for node in late]
     read = variables([*(a for node in late for a in node.inputs), *graph.outputs])
     needed = [var for var in dict.fromkeys(read) if var in known]
     with np.errstate(all="ignore"):

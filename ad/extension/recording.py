@@ -17,6 +17,7 @@ from flatgrad.ad.numpy.boundary import Flat, to_user, to_value
 from flatgrad.ad.numpy.functions.creation import asarray
 from flatgrad.ad.numpy.handle import TracedArray, unwrap, wrap
 from flatgrad.ad.primitives.elementwise import scale
+from flatgrad.ad.primitives.products import matmul
 
 Operands = TypeVar("Operands")
 Result = TypeVar("Result")
@@ -25,6 +26,14 @@ Result = TypeVar("Result")
 def is_tracing() -> bool:
     """Whether any transform is running."""
     return bool(state.traces)
+
+
+def is_short(f: Callable[[], Array], operations: int) -> bool:
+    """Whether a graph is being recorded, and ``f`` would add at most so many operations to it, none a product."""
+    if state.stage is None:
+        return False
+    nodes = stage(lambda: [to_value(f())], []).graph.nodes
+    return len(nodes) <= operations and not any(node.graphs or node.primitive is matmul for node in nodes)
 
 
 def is_known(x: Array) -> bool:

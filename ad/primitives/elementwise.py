@@ -119,7 +119,8 @@ class Elementwise(Primitive):
 
 class _Where(Elementwise):
     def code(self, operands: Sequence[str], dtypes: Sequence[np.dtype], **params: object) -> str:
-        return "{} ? {} : {}".format(*operands)
+        is_logic = dtypes[-1] == np.bool_  # GCC has no vectors for a choice between truth values
+        return ("({0} & {1}) | (!{0} & {2})" if is_logic else "{} ? {} : {}").format(*operands)
 
     def _residuals(self, out: Value, args: Values) -> Values:
         return (args[0], args[0])  # only the condition is kept
@@ -144,6 +145,8 @@ class _Cast(Elementwise):
             return f"fg_{c_suffix(target)}({re}, {im})"
         if source.kind in "fc" and target.kind in "iu":  # C leaves a float that does not fit undefined
             return f"fg_to_{c_suffix(target) if target in (np.int32, np.uint64) else 'i64'}({re})"
+        if source.kind == "b" and target.kind == "f":  # nor for the conversion of one
+            return f"{re} ? ({c_suffix(target)})1 : ({c_suffix(target)})0"
         return re
 
 

@@ -4,7 +4,7 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
-from flatgrad.ad import fori_loop
+from flatgrad.ad import cond, fori_loop
 from flatgrad.ad.extension import Array, is_known
 
 
@@ -66,6 +66,8 @@ class Saved(NamedTuple):
             for i in range(self.filled, filled):
                 write(i, self.rows)
             return Saved(self.rows, filled)
+        if len(times) == 1:
+            return Saved(cond(filled > self.filled, lambda rows: write(0, rows), lambda rows: rows, self.rows), filled)
         return Saved(fori_loop(self.filled, filled, write, self.rows), filled)
 
 

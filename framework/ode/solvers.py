@@ -7,13 +7,14 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from flatgrad.ad import asarray, fori_loop
-from flatgrad.ad.extension import Array
+from flatgrad.ad import asarray, cond, fori_loop
+from flatgrad.ad.extension import Array, is_short
 from flatgrad.ode import dop853
 from flatgrad.ode.dense import TimeStep
 from flatgrad.ode.system import System
 
 _CHECKED = 0.4  # the fraction of a Rosenbrock step at which its dense output is tested
+_FEW_UNKNOWNS, _FEW_STAGES, _FEW_OPERATIONS = 12, 7, 80  # up to which the stages are written out
 
 
 def _lower_triangle(*rows: Sequence[float]) -> np.ndarray:
@@ -72,12 +73,29 @@ class RungeKutta(Solver):
 
     def step(self, system: System, t: Array, u: Array, h: Array, first: Array, stale: Array) -> Proposal:
         def stage(i: int, k: Array) -> Array:
-            k[i] = system.carried(self._evaluate(system, t, u, h, i, k))
+            k[i] = cond((i > 0) | stale, lambda: system.carried(self._evaluate(system, t, u, h, i, k)), lambda: first)
             return k
 
+        is_small = u.size <= _FEW_UNKNOWNS and len(self.c) <= _FEW_STAGES
+        if is_small and is_short(lambda: system.f(t, u[: system.driving]), _FEW_OPERATIONS):
+            return self._written_out(system, t, u, h, first, stale)
         k = np.zeros_like(asarray(u), shape=(len(self.c), u.size))
-        k[0] = np.where(stale, 0, first)
-        return self._proposal(t, u, h, fori_loop(np.where(stale, 0, 1), len(self.c), stage, k))
+        return self._proposal(t, u, h, fori_loop(0, len(self.c), stage, k))
+
+    def _written_out(self, system: System, t: Array, u: Array, h: Array, first: Array, stale: Array) -> Proposal:
+        """A copy of f for each stage keeps them all in registers, and skips the zeros of the tables."""
+        n, length = system.driving, h.astype(u.dtype)
+        k = [cond(stale, lambda: system.carried(system.f(t, u[:n])), lambda: first)]
+
+        def weighted(weights: np.ndarray) -> Array:
+            terms = [u.dtype.type(weight) * stage for weight, stage in zip(weights, k, strict=False) if weight]
+            return sum(terms[1:], terms[0]) if terms else np.zeros_like(u)
+
+        for c, weights in zip(self.c[1:], self.a[1:], strict=True):
+            k.append(system.carried(system.f(t + c * h, (u + length * weighted(weights))[:n])))
+        errors = np.atleast_2d(0 * self.slope if self.error is None else self.error)
+        step = TimeStep(t, h, u, weighted(self.slope), tuple(map(weighted, self.bends)))
+        return Proposal(step, tuple(map(weighted, errors)), k[self.last])
 
 
 class Tsit5(RungeKutta):

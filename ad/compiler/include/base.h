@@ -47,5 +47,11 @@ FG_INLINE u64 fg_to_u64(f64 x) {
   return x < 9223372036854775808.0 ? (u64)fg_to_i64(x) : (u64)fg_to_i64(x - 9223372036854775808.0) ^ 1ULL << 63;
 }
 
+/* Without AVX-512 no vector instruction does this. Each half is exact, so the one addition rounds as a cast does. */
+FG_INLINE f64 fg_from_i64(i64 x) {
+  union { u64 bits; f64 real; } high = {((u64)x >> 32) ^ 0x4530000080000000}, low = {(u32)x | 0x4330000000000000};
+  return (high.real - 19342822341709703277445120.0) + low.real; /* 2^84 + 2^63 + 2^52 */
+}
+
 /* A check reports a bad index. Whatever the order of the steps, the access itself stays inside the array. */
 FG_INLINE i64 fg_within(i64 index, i64 length) { return (u64)index < (u64)length ? index : 0; }

@@ -28,6 +28,7 @@ typedef struct {
   i64 capacity;
   job *job; /* the map whose members this thread shares with others, and the member that it is at */
   i64 member;
+  i64 last_record, last_count; /* how far the latest tape has grown: the next member's is likely to as well */
 } context;
 
 struct job {

@@ -2,7 +2,8 @@
 
 /* In bytes. A short tape takes its room from a shared block. A large one grows in place. */
 enum { SHORT = 4 << 10, SHARED = 64 << 10, LARGE = 16 << 20, SPARE = 64 << 20, SPARE_LARGE = 1 << 30 };
-enum { MOST_LARGE = 16 }; /* spare blocks */
+enum { MOST_LARGE = 16 };       /* spare blocks */
+enum { FORESEEN = 256 << 10 }; /* the most that a tape starts with because the one before it grew so far */
 
 static int reserve(context *c, i64 count) {
   if (count <= c->capacity) return 0;
@@ -88,6 +89,8 @@ static allocation allocate(context *c, i64 *slot, i64 size, i64 whole) {
 static int grow(fg_context *public, fg_tape *tape, i64 record_size, i64 least, i64 most) {
   context *c = (context *)public;
   i64 wanted = tape->capacity + tape->capacity / 2 + (record_size > SHORT ? 1 : 8), slot = tape->slot, fresh = -1;
+  if (record_size > SHORT / 4 && record_size == c->last_record && wanted < c->last_count) wanted = c->last_count;
+  if (tape->capacity && wanted * record_size <= FORESEEN) c->last_record = record_size, c->last_count = wanted;
   i64 count = wanted < least ? least : wanted > most || most <= LARGE / record_size ? most : wanted;
   if (count > (1LL << 60) / record_size) return FG_MEMORY;
   allocation block = {0, (count * record_size + 15) / 16 * 16};

@@ -1,1 +1,1 @@
-"""Graph to graph: the members of a map run in the lanes of a vector, and add into shared totals."""
+"""Graph to graph: work is divided among the members of a map, and members are put into the lanes of a vector."""

@@ -10,7 +10,7 @@ import numpy as np
 from flatgrad.ad.compiler.members import chains
 from flatgrad.ad.compiler.members.lanes import UnsuitedError
 from flatgrad.ad.compiler.members.lockstep import Lockstep
-from flatgrad.ad.core import ArrayType, shapes, state, type_of, zeros
+from flatgrad.ad.core import ArrayType, shapes, type_of, zeros
 from flatgrad.ad.core.graph import Atom, Closure, Graph, Node, Var, stage, variables
 from flatgrad.ad.core.shapes import reduce_sum, reshaped, transposed
 from flatgrad.ad.core.types import Value, Values
@@ -21,7 +21,7 @@ from flatgrad.ad.primitives.control.sequences import SequenceDType
 from flatgrad.ad.primitives.elementwise import TABLE, Elementwise, accumulate
 from flatgrad.ad.primitives.indexing import gather, scatter, slice_
 
-_WIDTH = 16
+_WIDTH = 32  # the truth values in a vector of AVX2
 _WIDEST = 256  # elements of a member's own array, past which it fills the vectors by itself
 _TOTALS_APART = 2**18  # elements that the totals of all groups may take before groups share them
 _TOTALS_ON_GPU = 2**27
@@ -183,15 +183,14 @@ def _replaced(graph: Graph, gpu: bool, *args: Value) -> list[Value]:
                 plans[id(node)] = members[id(node)], 0
     values = dict(zip(graph.inputs, args, strict=True))
     for node in graph.nodes:
-        state.line = node.line or state.line
-        operands = [values[atom] if type(atom) is Var else atom for atom in node.inputs]
+        operands = node.operands(values)
         if id(node) in plans:
             results = _run(node, *plans[id(node)], operands, budget)
         elif node.primitive is not mapped and any(map(has_maps, node.graphs)):
             results = _nested(node, operands, gpu)
         else:
-            results = node.primitive(*operands, **node.params)
-        values.update(zip(node.outputs, results if node.primitive.multiple else [results], strict=True))
+            results = list(node.applied(values))
+        values.update(zip(node.outputs, results, strict=True))
     return [values[atom] if type(atom) is Var else atom for atom in graph.outputs]
 
 
@@ -203,7 +202,7 @@ def _can_run(maps: Sequence[Node], members: dict[int, _Member], width: int) -> b
     def run(*args: Value) -> list[Value]:
         values = dict(zip(given, args, strict=True))
         for node in maps:
-            operands = [values[atom] if type(atom) is Var else atom for atom in node.inputs]
+            operands = node.operands(values)
             results = zip(node.outputs, _run(node, members[id(node)], width, operands, _TOTALS_APART), strict=True)
             values.update((var, value) for var, value in results if var in made)
         return []
@@ -233,9 +232,4 @@ def has_maps(graph: Graph) -> bool:
 
 def regrouped(closure: Closure, gpu: bool) -> Closure:
     """The closure's graph has no calls left in it."""
-    line = state.line
-    try:
-        new = stage(functools.partial(_replaced, closure.graph, gpu), list(map(type_of, closure.graph.inputs)))
-    finally:
-        state.line = line
-    return Closure(new.graph, new.captured + closure.captured)
+    return closure.rewritten(functools.partial(_replaced, closure.graph, gpu))

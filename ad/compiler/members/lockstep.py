@@ -49,8 +49,7 @@ class Lockstep:
         values, outer = dict(zip(graph.inputs, args, strict=True)), state.line
         try:
             for node in graph.nodes:
-                state.line = node.line or state.line
-                operands = [values[atom] if type(atom) is Var else atom for atom in node.inputs]
+                operands = node.operands(values)
                 if not node.graphs and node.outputs and node.outputs[0] in self.totals and self.lanes.width:
                     values[node.outputs[0]] = self._add(graph, node, operands, values, mask)
                 else:

@@ -1,5 +1,7 @@
 """C for the CPU's runtime."""
 
+import numpy as np
+
 from flatgrad.ad.compiler import products
 from flatgrad.ad.compiler.ir import nodes as ir
 from flatgrad.ad.compiler.ir.nodes import Body, Builtin, LoopKind, Procedure
@@ -7,6 +9,7 @@ from flatgrad.ad.compiler.program import ProductStep
 from flatgrad.ad.compiler.render.c import TASK, Renderer, table
 from flatgrad.ad.compiler.text import Source, braced
 from flatgrad.ad.core.errors import SourceLine
+from flatgrad.ad.primitives.elementwise import cast
 
 
 class CpuRenderer(Renderer):
@@ -16,6 +19,7 @@ class CpuRenderer(Renderer):
     def __init__(self, main: Procedure, vector_bytes: int, lines: dict[SourceLine | None, int] | None = None) -> None:
         super().__init__(Source("cpu.h", "base.h", "context.h", *["profile.h"] * (lines is not None)))
         self.vector_bytes, self.lines, self._is_in_lanes = vector_bytes, lines, False
+        self._has_vectors = False
         self.names[main.parameters[0]] = "arena"
         body = [*["FG_BEGIN();"] * (lines is not None), *self.body(main.body), *["FG_END();"] * (lines is not None)]
         self.entry = self.source.function("int", "program", TASK, [*body, "return 0;"])
@@ -34,6 +38,18 @@ class CpuRenderer(Renderer):
                 None if isinstance(statement, ir.For | ir.While | ir.If) else statement.line or last,
             )
         return text
+
+    def statement(self, statement: ir.Statement) -> list[str]:
+        outer = self._has_vectors
+        self._has_vectors |= getattr(statement, "kind", None) is LoopKind.LANES
+        text, self._has_vectors = super().statement(statement), outer
+        return text
+
+    def expr(self, expr: ir.Expr) -> str:
+        is_cast = self._has_vectors and isinstance(expr, ir.Apply) and expr.operator is cast
+        if is_cast and isinstance(expr, ir.Apply) and (expr.args[0].dtype, expr.dtype) == (ir.INT, np.float64):
+            return f"fg_from_i64({self.expr(expr.args[0])})"
+        return super().expr(expr)
 
     def function(self, function: Procedure) -> str:
         lines, self.lines = self.lines, None

@@ -23,7 +23,8 @@ class Nest:
         self.in_registers = bool(elements.reduces) and elements.reduced[-1]
         self.lanes = 0  # of separate totals along the innermost axis, which vectorise and round less
         if self.in_registers and not elements.ordered and shape[-1] >= 16:
-            self.lanes = 8 if shape[-1] < 128 else 32
+            has_bytes = any(op.view and op.dtype == ir.BOOL for op in elements.ops)  # 32 of them fill a vector
+            self.lanes = 8 if shape[-1] < (32 if has_bytes else 128) else 32
         self.vector = self.rank - 1 - (self.rank > 1 and shape[-1] <= TINY)
         if elements.ordered or (self.rank and elements.reduced[self.vector]):
             self.vector = -1

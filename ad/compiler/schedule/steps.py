@@ -116,7 +116,10 @@ class Sequencer:
 
     def kernel(self, kernel: Kernel) -> list[Statement]:
         elements = Elements(kernel, self.checks)
-        style = Style.INLINE if self.inlines and kernel.size <= _INLINED else Style.KERNEL
+        has_choices = kernel.size >= 16 and any(
+            op.dtype == ir.BOOL for op in kernel.ops
+        )  # inlined, they get no vectors
+        style = Style.INLINE if self.inlines and kernel.size <= _INLINED and not has_choices else Style.KERNEL
         return [ir.Invoke(Nest(elements).function(style), elements.arguments(self.pointer))]
 
     def product(self, product: ProductStep) -> list[Statement]:
