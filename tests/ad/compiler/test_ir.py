@@ -1,0 +1,155 @@
+"""Each pass and each choice of the schedule shows in the printed IR, and the verifier refuses what is malformed."""
+
+import re
+
+import numpy as np
+import pytest
+
+import flatgrad as fg
+from flatgrad.ad.compiler.ir import nodes as ir
+from flatgrad.ad.compiler.ir.printer import printed
+from flatgrad.ad.compiler.ir.verifier import InvalidError, verify
+from flatgrad.ad.compiler.passes.invariants import hoist_invariants
+from flatgrad.ad.compiler.passes.registers import keep_in_registers
+from flatgrad.ad.compiler.passes.unused import drop_unused
+from flatgrad.ad.core import graph
+from flatgrad.ad.primitives.elementwise import TABLE
+
+from .inspecting import ir_of
+
+X, F64 = np.linspace(0.1, 1, 1000), np.dtype(float)
+ZERO, TEN = ir.integer(0), ir.integer(10)
+
+
+def lines(procedure):
+    verify(procedure)
+    return [line[2:] for line in printed(procedure).splitlines()[1:]]
+
+
+def procedure(parameters, body):
+    return ir.Procedure(parameters, body, ir.Style.KERNEL, frozenset(p for p in parameters if type(p) is ir.Pointer))
+
+
+def test_an_invariant_leaves_its_loop_and_a_load_of_what_is_written_stays():
+    out, x, i, a, b = ir.Pointer(F64), ir.Scalar(F64), ir.Scalar(ir.INT), ir.Scalar(F64), ir.Scalar(F64)
+    body = [
+        ir.Let(a, ir.Apply(TABLE["sin"], [x], F64)),
+        ir.Let(b, ir.Load(out, ZERO)),
+        ir.Store(out, i, ir.Apply(TABLE["add"], [a, b], F64)),
+    ]
+    assert lines(hoist_invariants(procedure([out, x], [ir.For(i, ZERO, TEN, body)]))) == [
+        "t1: f64 = sin(t0)",
+        "for i0 in 0..10 serial:",
+        "  t2: f64 = p0[0]",
+        "  p0[i0] = t1 + t2",
+    ]
+
+
+def test_a_cell_becomes_a_variable_and_what_is_unused_goes():
+    out, cell, x = ir.Pointer(F64), ir.Pointer(F64), ir.Scalar(F64)
+    unused = ir.Let(ir.Scalar(F64), ir.Apply(TABLE["exp"], [x], F64))
+    body = [ir.Alloc(cell, 1), unused, ir.Store(cell, ZERO, x), ir.Store(out, ZERO, ir.Load(cell, ZERO))]
+    text = "\n".join(lines(drop_unused(keep_in_registers(procedure([out, x], body)))))
+    assert "alloc" not in text and "exp" not in text and "p1" not in text
+
+
+@pytest.mark.parametrize("fault", ["unknown name", "stored amiss", "undeclared", "share a variable"])
+def test_the_verifier(fault):
+    out, x, i = ir.Pointer(F64), ir.Scalar(F64, mutable=True), ir.Scalar(ir.INT)
+    one = ir.Const(np.float64(1))
+    faulty = {
+        "unknown name": procedure([out], [ir.Store(out, ZERO, x)]),
+        "stored amiss": procedure([out], [ir.Store(out, ZERO, TEN)]),
+        "undeclared": ir.Procedure([out], [ir.Store(out, ZERO, one)], ir.Style.KERNEL),
+        "share a variable": procedure(
+            [], [ir.Let(x, one), ir.For(i, ZERO, TEN, [ir.Assign(x, one)], ir.LoopKind.LANES)]
+        ),
+    }
+    with pytest.raises(InvalidError, match=fault):
+        verify(faulty[fault])
+
+
+def scaled(x, y):
+    for i in range(len(x)):
+        y[i] += np.sin(x[0]) * x[i]
+    return y
+
+
+def running_sum(x):
+    for i in range(1, len(x)):
+        x[i] += x[i - 1]
+    return x
+
+
+def lagged_product(x):
+    total = 0.0
+    for i in range(1, len(x)):
+        total += x[i] * x[i - 1]
+    return total
+
+
+def test_a_loop_of_independent_trips_has_lanes_and_no_checks_or_invariants():
+    before, inside = ir_of(scaled, X, X).split("for i0 in 0..1000 lanes:")
+    assert "sin(" in before and "sin(" not in inside and "fail" not in before + inside and "within" not in inside
+
+
+def test_a_recurrence_stays_serial_and_works_in_place():
+    text = ir_of(running_sum, X)
+    assert "for i0 in 0..999 serial:" in text and text.count("kernel0(") == 2 and "kernel1" not in text
+
+
+def test_a_scalar_that_is_carried_lives_in_a_variable():
+    text = ir_of(lagged_product, X)
+    assert "var v0: f64" in text and "alloc" not in text
+
+
+def test_a_check_that_may_fail_stays():
+    def picked(x, n):
+        total = 0.0
+        for i in range(n):
+            total += x[i]
+        return total
+
+    assert "fail" in ir_of(picked, X, np.int64(1000))
+    with pytest.raises(IndexError, match="1000"):
+        fg.jit(picked)(X, np.int64(1001))
+
+
+def test_swapped_carries_take_turns_with_their_memory():
+    def leapfrog(a, b):
+        for _ in range(1001):
+            a, b = b, 0.5 * b - a
+        return a, b
+
+    loop = re.search(r"serial:\n(.*?)\n  \S", ir_of(leapfrog, X, X[::-1].copy()), re.DOTALL)[1].split()
+    assert sum(word.startswith("kernel") for word in loop) == 1 and "rotate" in loop
+
+
+def test_a_roll_is_read_in_place_with_its_edge_apart():
+    text = ir_of(lambda u: np.roll(u, 1) - u, np.tile(X, 2))
+    inside, edge = text.split("\nkernel")[1:]
+    assert "0..1999 lanes" in inside and "where" not in inside and "where" in edge and "&p0" not in text
+
+
+def test_the_adjoint_of_a_stencil_gathers():
+    text = ir_of(fg.grad(lambda u: np.sum(np.sin(u[2:] - 2 * u[1:-1] + u[:-2]))), np.tile(X, 2))
+    assert "0..1996 lanes" in text
+
+
+def test_only_a_large_kernel_goes_to_threads():
+    assert "threads" in ir_of(np.exp, np.tile(X, 200)) and "threads" not in ir_of(np.exp, X)
+
+
+def test_only_a_large_product_goes_to_blas():
+    a = np.random.default_rng(0).normal(size=(700, 700))
+    assert "blas(" in ir_of(np.matmul, a, a) and "product(" in ir_of(np.matmul, a[:20, :20], a[:20, :20])
+
+
+def test_a_sum_keeps_a_total_in_each_lane():
+    assert "alloc f64[32]" in ir_of(np.sum, X)
+
+
+def test_a_program_past_the_limit_is_refused(monkeypatch):
+    monkeypatch.setattr(graph, "MOST_NODES", 5)
+    with pytest.raises(fg.TraceError, match="limit of 5 operations"):
+        fg.jit(lambda x: np.sin(x + 1) * np.cos(x + 2) - np.exp(x))(X)

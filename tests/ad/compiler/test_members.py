@@ -1,0 +1,198 @@
+"""Members in the lanes of a vector, and rows block by block, give what each gives alone."""
+
+import os
+
+import numpy as np
+import pytest
+from python_programs import program
+
+import flatgrad as fg
+from flatgrad import ode
+from flatgrad.ad.compiler.members import blocks, groups
+
+from .inspecting import graph_of, on_numpy
+
+RNG = np.random.default_rng(0)
+STARTS, WEIGHTS = RNG.uniform(0.1, 1, (75, 3)), RNG.normal(size=(3, 3)) / 2
+PROGRAMS = int(os.environ.get("FLATGRAD_PROGRAMS", 500))
+
+
+def maps(graph):
+    return [node.params["size"] for node in graph.walk() if node.primitive.name == "map"]
+
+
+def growing(x, w):
+    while np.sum(x) < 9:
+        x = 1.2 * x + 0.1 * np.tanh(w @ x) ** 2
+    return np.sum(np.sin(x))
+
+
+def guarded(x, w):
+    """The side that is not taken gives NaN."""
+    y = np.sqrt(x - 0.1) @ w if x[0] > 0.5 else np.log(0.5 - x[0]) * x
+    return np.sum(y * y) if np.isfinite(y).all() else w[0, 0]
+
+
+def recording(x, w):
+    trail, i = np.zeros((40, 3)), 0
+    while x[1] < 3 and i < 40:
+        if x[0] > 1:
+            trail[i] = x @ w
+        else:
+            trail[39 - i] += x
+            for _ in range(int(4 * x[2]) % 3):
+                x = x + 0.01 * np.cos(x) * w[i % 3]
+        x, i = 1.15 * x, i + 1
+    return np.sum(np.sin(trail) * np.arange(40)[:, None]) + trail[i // 2, 1]
+
+
+def looking_up(x, w):
+    total, position = 0.0, x[0]
+    while position < 2.9:
+        total += w[int(position), int(3 * x[1]) % 3] * position
+        position += 0.2 + x[2] / 5
+    return total
+
+
+def solving(x, w):
+    while x[0] < 2:
+        x = x + np.abs(np.linalg.solve(w + 3 * np.eye(3) * (1 + x[0]), x + 1))
+    return np.sum(x**2)
+
+
+def decaying(x, w):
+    solution = ode.solve(lambda t, u, p: np.sin(p[0] * u * t) - u, 4 * x, (0, 3), w, saveat=[1.0, 2.5], rtol=1e-6)
+    return np.sum(solution.u**2)
+
+
+@pytest.mark.parametrize("f", [growing, guarded, recording, looking_up, solving, decaying])
+def test_members_in_lanes(f):
+    def loss(xs, w):
+        return np.sum(fg.vmap(f, in_axes=(0, None))(xs, w) * np.arange(len(xs)))
+
+    both, alone = fg.value_and_grad(loss, argnums=(0, 1)), fg.jit(fg.value_and_grad(f, argnums=(0, 1)))
+    assert set(maps(graph_of(both, STARTS, WEIGHTS))) <= {3, 32}
+    each = [fg.tree.map(lambda a, k=k: k * a, alone(x, WEIGHTS)) for k, x in enumerate(STARTS)]
+    value, (by_starts, by_weights) = fg.jit(both)(STARTS, WEIGHTS)
+    np.testing.assert_allclose(value, sum(v for v, _ in each), rtol=1e-9)
+    np.testing.assert_allclose(by_starts, [g[0] for _, g in each], rtol=1e-7, atol=1e-9)
+    np.testing.assert_allclose(by_weights, sum(g[1] for _, g in each), rtol=1e-7)
+
+
+def test_second_derivatives_through_lanes():
+    def loss(w):
+        return np.sum(fg.vmap(lambda x: growing(x, w) if x[0] > 0.4 else x[1] * w[0, 0] ** 3)(STARTS))
+
+    along = fg.grad(lambda w: np.sum(fg.grad(loss)(w) * WEIGHTS))
+    slope = fg.jit(fg.grad(loss))
+    expected = (slope(WEIGHTS * (1 + 1e-7)) - slope(WEIGHTS * (1 - 1e-7))) / 2e-7
+    np.testing.assert_allclose(on_numpy(along, WEIGHTS)[0], expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize("member", [0, 41, 74])
+def test_a_failure_names_its_member_and_idle_lanes_do_not_fail(member):
+    def walk(n):
+        total = 0.0
+        for i in range(n):
+            total += WEIGHTS.ravel()[i]
+        return total
+
+    lengths, walks = np.arange(75) % 10, fg.jit(fg.vmap(walk))
+    np.testing.assert_allclose(walks(lengths), [walk(n) for n in lengths])
+    lengths[member] = 10
+    with pytest.raises(IndexError, match=f"member {member} of"):
+        walks(lengths)
+
+
+@pytest.mark.parametrize("members", [40, 1000])
+def test_the_gradient_of_a_shared_table_is_not_kept_for_each_member(members):
+    table, starts = RNG.normal(size=50_000), RNG.integers(1, 50_000, members)
+
+    def loss(table, starts):
+        def path(i):
+            total = 0.0
+            while i > 0:
+                total, i = total + table[i] ** 2, i // 3
+            return total
+
+        return np.sum(fg.vmap(path)(starts))
+
+    expected, i = np.zeros_like(table), starts
+    while i.any():
+        np.add.at(expected, i, 2 * table[i] * (i > 0))
+        i = i // 3
+    np.testing.assert_allclose(fg.jit(fg.grad(loss))(table, starts), expected)
+    sizes = [np.prod(var.shape) for node in graph_of(fg.grad(loss), table, starts).walk() for var in node.outputs]
+    assert max(sizes) <= 6 * table.size
+
+
+def in_lanes_agrees(seed, folder):
+    """Whether this random program ran in lanes."""
+    (path := folder / f"program_{seed}.py").write_text(program(seed))
+    exec(compile(path.read_text(), path, "exec"), scope := {"__name__": path.stem})
+    both, rng = fg.value_and_grad(scope["f"]), np.random.default_rng(seed)
+    xs, ns, shift = rng.uniform(0.2, 0.9, (5, 4)), np.array([3, 1, 2, 4, 0]), np.zeros(4)
+
+    def loss(xs, shift, ns):
+        return np.sum(fg.vmap(lambda x, n: scope["f"](x + shift, n))(xs, ns))
+
+    together = fg.value_and_grad(loss, argnums=(0, 1))
+    try:
+        values, slopes = zip(*(both(x, int(n)) for x, n in zip(xs, ns, strict=True)), strict=True)
+        sizes = maps(graph_of(together, xs, shift, ns))
+    except (fg.TraceError, IndexError, ValueError, ZeroDivisionError):  # the programs are made for another n
+        return False
+    try:
+        results = on_numpy(together, xs, shift, ns)
+    except fg.TraceError:  # a refusal that waits until its branch is taken
+        return False
+    for found, expected in zip(results, [sum(values), slopes, sum(slopes)], strict=True):
+        np.testing.assert_allclose(found, expected, rtol=1e-7, atol=1e-9, err_msg=f"program {seed}")
+    return 3 in sizes
+
+
+def test_some_random_programs_in_lanes(tmp_path, monkeypatch):
+    monkeypatch.setattr(groups, "_WIDTH", 2)
+    assert sum(in_lanes_agrees(seed, tmp_path) for seed in range(16)) >= 4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("part", range(4))
+def test_many_random_programs_in_lanes(part, tmp_path, monkeypatch):
+    monkeypatch.setattr(groups, "_WIDTH", 2)
+    assert np.mean([in_lanes_agrees(seed, tmp_path) for seed in range(100 + part, 100 + PROGRAMS, 4)]) >= 0.2
+
+
+def normalised(x):
+    centred = x - x.mean(-1, keepdims=True)
+    return centred / np.sqrt((centred**2).mean(-1, keepdims=True) + 1e-5)
+
+
+def softmax(x, axis=-1):
+    weights = np.exp(x - x.max(axis, keepdims=True))
+    return weights / weights.sum(axis, keepdims=True)
+
+
+def attention(x, w):
+    heads = (normalised(x) @ w).reshape(8, 16, 2, 4).transpose(0, 2, 1, 3)
+    return np.sum(np.sin(softmax(heads @ heads.transpose(0, 1, 3, 2)) @ heads))
+
+
+ROW_WISE = {
+    "rows": lambda x, w: np.mean(softmax(normalised(x) * w[0]) ** 2),
+    "both ways": lambda x, w: np.sum(np.sin(softmax(softmax(x * w[0]) * 9, 0) * x)),
+    "pairs": lambda x, w: np.mean(1 / np.sqrt((((x[:, None] - x[None]) * w[1]) ** 2).sum(-1) + 0.1)),
+    "turned": lambda x, w: np.max(np.tanh(w @ softmax(x).T).sum(0) * x[:, 2]) + np.sum(softmax(x)[::2, 1:] ** 2),
+    "joined": lambda x, w: np.sum(softmax(np.concatenate([np.sin(x), x[:, :3] * w[0, :3]], 1)) ** 3),
+    "attention": attention,
+}
+
+
+@pytest.mark.parametrize("name", ROW_WISE)
+def test_rows_by_blocks(name, monkeypatch):
+    monkeypatch.setattr(blocks, "_LARGE", 2**12)
+    monkeypatch.setattr(blocks, "_BLOCK", 2**13)
+    both, args = fg.value_and_grad(ROW_WISE[name], argnums=(0, 1)), (RNG.normal(size=(128, 8)), RNG.normal(size=(8, 8)))
+    assert maps(graph_of(both, *args))
+    for found, expected in zip(*map(fg.tree.leaves, (fg.jit(both)(*args), both(*args))), strict=True):
+        np.testing.assert_allclose(found, expected, rtol=1e-9, atol=1e-12)
