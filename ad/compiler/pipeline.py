@@ -36,7 +36,8 @@ class Compiled:
 
     def __init__(self, closure: Closure, weak: Sequence[bool], donations: dict[int, int]) -> None:
         self.closure, self.weak, self.donations = closure, weak, donations
-        self.program = fuse(lower(*prepared(closure), donations, for_cpu=True))
+        graph, captured = prepared(closure)
+        self.program = fuse(lower(graph, captured, donations, for_cpu=True))
         self.code = CpuCode(self.program, toolchain.vector_bytes())
         self._lock = Lock()
 

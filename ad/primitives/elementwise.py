@@ -15,6 +15,7 @@ from flatgrad.ad.core import ArrayType, Primitive, Tracer, is_inexact, services
 from flatgrad.ad.core.shapes import add_values, broadcasted, sum_to, with_member_rank
 from flatgrad.ad.core.types import Cotangents, DTypeLike, Flags, JvpResult, Value, Values, VjpResult
 
+_FILLED = 256  # elements from which an array of one known number is not worth making
 Partial = Callable[..., Value] | complex | None
 
 TABLE: dict[str, "Elementwise"] = {}
@@ -100,9 +101,10 @@ class Elementwise(Primitive):
 
         def pullback(g: Value) -> Cotangents:
             parts: list[Value | None] = [None] * count
+            is_flat = type(g) is np.ndarray and g.size > _FILLED and not any(g.strides)  # as the cotangent of a sum is
             for i, shape, dtype in wanted:
-                if (part := self._times(g, i, kept, True)) is not None:
-                    parts[i] = converted(sum_to(part, shape), dtype)
+                if (part := self._times(g.flat[0] if is_flat else g, i, kept, True)) is not None:
+                    parts[i] = converted(sum_to(broadcasted(part, g.shape) if is_flat else part, shape), dtype)
             return parts
 
         return out, pullback

@@ -14,8 +14,8 @@ from flatgrad.ad.compiler.cuda.launching import needed_trials
 from flatgrad.ad.compiler.cuda.runner import Runner
 from flatgrad.ad.compiler.fuse import fuse
 from flatgrad.ad.compiler.lower import lower
+from flatgrad.ad.compiler.preparing import prepared
 from flatgrad.ad.compiler.program import CallStep, View, walk
-from flatgrad.ad.compiler.simplify import simplify
 from flatgrad.ad.core import Value, is_weak
 from flatgrad.ad.core.device import Resident, is_cupy, to_cpu, to_gpu
 from flatgrad.ad.core.graph import Closure, Node
@@ -46,9 +46,9 @@ class CompiledForGpu:
     is_trial = False
 
     def __init__(self, closure: Closure, weak: Sequence[bool], donations: dict[int, int]) -> None:
-        graph = simplify(closure.graph, gpu=True)
+        graph, captured = prepared(closure, gpu=True)
         self.weak, self.donations = weak, {} if any(map(_uses_heap, graph.walk())) else donations
-        self.program = fuse(lower(graph, closure.captured, self.donations))
+        self.program = fuse(lower(graph, captured, self.donations))
         for step in walk(self.program.body.steps):
             if isinstance(step, CallStep) and step.routine and step.routine.is_foreign:
                 step.routine = None

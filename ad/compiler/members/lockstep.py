@@ -134,7 +134,7 @@ class Lockstep:
             if has_lanes(go, graph.outputs[0]) and not diverges:
                 raise UnsuitedError
             new = [
-                where(running, value, old) if chosen else value
+                where(running, value, old) if chosen and running is not None else value
                 for value, old, chosen in zip(fitted(new, ends), carry, is_chosen, strict=True)
             ]
             return go, new, [self._saved(value, atom, running) for value, atom in zip(y, saved, strict=True)]
@@ -142,7 +142,7 @@ class Lockstep:
         options = {"reverse": reverse, "most": node.params["most"]}
         start = fitted(p.carry, atoms.carry)
         if not diverges:
-            return run_loop(lambda *own: trip(*own, mask), p.limit, start, p.xs, p.go, **options).flat()
+            return run_loop(functools.partial(trip, running=mask), p.limit, start, p.xs, p.go, **options).flat()
 
         limit = self.lanes.widened(p.limit, atoms.limit)
         alive = _both(mask, _AND(p.go, _LESS(counter(0), limit)))

@@ -4,6 +4,7 @@ import numpy as np
 
 from flatgrad.ad.compiler import products
 from flatgrad.ad.compiler.ir import nodes as ir
+from flatgrad.ad.compiler.ir import walks
 from flatgrad.ad.compiler.ir.nodes import Body, Builtin, LoopKind, Procedure
 from flatgrad.ad.compiler.program import ProductStep
 from flatgrad.ad.compiler.render.c import TASK, Renderer, table
@@ -46,9 +47,9 @@ class CpuRenderer(Renderer):
         return text
 
     def expr(self, expr: ir.Expr) -> str:
-        is_cast = self._has_vectors and isinstance(expr, ir.Apply) and expr.operator is cast
-        if is_cast and isinstance(expr, ir.Apply) and (expr.args[0].dtype, expr.dtype) == (ir.INT, np.float64):
-            return f"fg_from_i64({self.expr(expr.args[0])})"
+        is_cast = isinstance(expr, ir.Apply) and expr.operator is cast and expr.args[0].dtype == ir.INT
+        if is_cast and self._has_vectors and expr.dtype == np.dtype(np.float64):
+            return f"fg_from_i64({self.expr(walks.operands(expr)[0])})"
         return super().expr(expr)
 
     def function(self, function: Procedure) -> str:
