@@ -49,4 +49,4 @@ def test_the_listings():
 
 def test_the_example():
     exec(re.search(r"```python\n(.*?)```", PAGE, re.DOTALL)[1], scope := {})
-    np.testing.assert_allclose(scope["slope"], 3 * np.exp(scope["x"]))
+    np.testing.assert_allclose(scope["slope"], 3 * np.exp(3 * scope["x"]))

@@ -155,6 +155,30 @@ def _panels(p: Matrices, product: ProductStep, source: Source, widest: int) -> l
     return lines
 
 
+def in_shared_code(product: ProductStep, source: Source, vector_bytes: int) -> list[str]:
+    """As ``in_registers``, by a few functions that serve every shape. Slower to run, but quick to compile."""
+    direct, dtype, t = Matrices.of(product), product.c.dtype, c_type(product.c.dtype)
+    p = min(direct, direct.transposed(), key=lambda p: _panel_cycles(p, vector_bytes // dtype.itemsize))
+    parameters = f"i64 tiles, i64 k, i64 count, const {t} *a, i64 am, i64 ak, const {t} *b, i64 bk, i64 bn, {t} *c"
+    lines, column = [], 0
+    for lanes, width, count in _strips(p._replace(m=max(p.m, 4)), vector_bytes // dtype.itemsize):
+        name, depth = f"fg_panels_{source.include('product.h', dtype, lanes)}", 128
+        for first, rows, tiles in [part for part in ((0, 4, p.m // 4), (p.m - p.m % 4, 1, p.m % 4)) if part[2]]:
+            body = [
+                f"_Alignas(64) {t} packed[{depth * lanes * width}];",
+                f"{name}({rows}, {width}, 1, bn == 1 ? 0 : packed, {rows} * tiles, k, count,",
+                "  a, am, ak, b, bk, bn, c, cm, cn, add);",
+            ]
+            shared = source.function("FG_PRODUCT void", "panels", [parameters, "i64 cm, i64 cn, int add"], body)
+            for loop, k, add in _stretches(p.k, depth, product.add):
+                a = f"{p.a} + {first * p.am} + p * {p.ak}, {p.am}, {p.ak}"
+                b = f"{p.b} + p * {p.bk} + {column * p.bn}, {p.bk}, {p.bn}"
+                c = f"c + {first * p.cm + column * p.cn}, {p.cm}, {p.cn}"
+                lines.append(f"{loop} {shared}({tiles}, {k}, {count}, {a}, {b}, {c}, {add});")
+        column += lanes * width * count
+    return lines
+
+
 def one_element(product: ProductStep) -> list[str]:
     """Row i and column j of the result, for a thread of a GPU."""
     p = Matrices.of(product)

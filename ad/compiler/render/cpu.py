@@ -12,6 +12,9 @@ from flatgrad.ad.compiler.text import Source, braced
 from flatgrad.ad.core.errors import SourceLine
 from flatgrad.ad.primitives.elementwise import cast
 
+_OWN_CODE = 20  # shapes of product that get code of their own, which takes GCC 50 ms each
+_HEAVY = 2**22  # multiplications from which any product does
+
 
 class CpuRenderer(Renderer):
     """``entry`` names the program's function. With ``lines``, the code keeps the number of the user's line that it
@@ -21,6 +24,7 @@ class CpuRenderer(Renderer):
         super().__init__(Source("cpu.h", "base.h", "context.h", *["profile.h"] * (lines is not None)))
         self.vector_bytes, self.lines, self._is_in_lanes = vector_bytes, lines, False
         self._has_vectors = False
+        self._shapes: dict[products.Matrices, int] = {}
         self.names[main.parameters[0]] = "arena"
         body = [*["FG_BEGIN();"] * (lines is not None), *self.body(main.body), *["FG_END();"] * (lines is not None)]
         self.entry = self.source.function("int", "program", TASK, [*body, "return 0;"])
@@ -68,7 +72,11 @@ class CpuRenderer(Renderer):
         if name == "blas":
             function = self.product_function("FG_KERNEL", product, products.by_blas(product, self.source), context=True)
             return f"{function}(context, {', '.join(arrays)});"
-        lines = products.in_registers(product, self.source, self.vector_bytes)
+        shape = products.Matrices.of(product)
+        is_special = self._shapes.setdefault(shape, len(self._shapes)) < _OWN_CODE or product.work >= _HEAVY
+        lines = (products.in_registers if is_special else products.in_shared_code)(
+            product, self.source, self.vector_bytes
+        )
         return f"{self.product_function('FG_PRODUCT', product, lines)}({', '.join(arrays)});"
 
     def parallel(self, loop: ir.For) -> list[str]:

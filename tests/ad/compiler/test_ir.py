@@ -153,3 +153,17 @@ def test_a_program_past_the_limit_is_refused(monkeypatch):
     monkeypatch.setattr(graph, "MOST_NODES", 5)
     with pytest.raises(fg.TraceError, match="limit of 5 operations"):
         fg.jit(lambda x: np.sin(x + 1) * np.cos(x + 2) - np.exp(x))(X)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_products_of_many_shapes_share_their_code(dtype):
+    rng = np.random.default_rng(0)
+    sizes = [(1 + 5 * i % 13, 2 + 31 * i % 300, 3 + 7 * i % 37) for i in range(40)]
+    pairs = [(rng.normal(size=(m, k)).astype(dtype), rng.normal(size=(n, k)).astype(dtype)) for m, k, n in sizes]
+
+    def products(pairs):
+        return [a @ (b.T if len(a) % 2 else b.reshape(b.shape[::-1])) for a, b in pairs]
+
+    assert "panels" in fg.jit(products).source(pairs).split("fg_panels")[-1]
+    for found, expected in zip(fg.jit(products)(pairs), products(pairs), strict=True):
+        np.testing.assert_allclose(found, expected, atol=1000 * np.finfo(dtype).eps)
