@@ -14,7 +14,7 @@ from flatgrad.ad.compiler import foreign, machine, toolchain
 from flatgrad.ad.compiler.code import CpuCode
 from flatgrad.ad.compiler.program import CallStep, LoopStep, Program, View, walk
 from flatgrad.ad.compiler.reports import REPORT, evaluate, failure
-from flatgrad.ad.compiler.text import header
+from flatgrad.ad.compiler.text import Source, header
 
 _RUNTIME = ("cpu.h", "base.h", "context.h", "python.h", "runtime.h", "tapes.c", "threads.c", "launch.c")
 _LONG = 100_000  # operations from which other Python threads may run meanwhile
@@ -37,8 +37,8 @@ def _runtime(compiler: list[str]) -> ctypes.CDLL:
     return _runtimes[0]
 
 
-def _load(program: Program, source: str, compiler: list[str]) -> ctypes.CDLL:
-    foreign.provide_vector_maths(source, compiler)
+def _load(program: Program, source: Source, compiler: list[str]) -> ctypes.CDLL:
+    foreign.provide_vector_maths(str(source), compiler)
     library = toolchain.load(source, compiler)
     weakref.finalize(library, _ctypes.dlclose, library._handle).atexit = False
     foreign.bind(library, [s.routine for s in walk(program.body.steps) if isinstance(s, CallStep) and s.routine])
@@ -77,7 +77,7 @@ def launcher(program: Program, code: CpuCode, compiler: list[str], weak: Sequenc
     A ``weak`` argument is a Python number. The function gives None, and does nothing, unless each array is
     contiguous, aligned and of the planned type, and each donated one is writable and overlaps no other.
     """
-    runtime, library = _runtime(compiler), _load(program, str(code.source), compiler)
+    runtime, library = _runtime(compiler), _load(program, code.source, compiler)
     inputs, code.library = program.inputs, library
     donated = {view.buffer for view in program.outputs} & {view.buffer for view in inputs}
     results = tuple((view.shape, view.dtype) for view in program.new_outputs)

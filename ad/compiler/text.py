@@ -10,6 +10,7 @@ import numpy as np
 from flatgrad.ad.primitives.elementwise import c_suffix
 
 _ARITHMETIC = {"i": "integer.h", "u": "integer.h", "f": "real.h", "c": "complex.h"}
+_PER_UNIT = 16  # functions, of about 30 ms each, that are worth another process
 
 
 def c_type(dtype: Any) -> str:
@@ -67,6 +68,22 @@ class Source:
         """Add a function unless the same one is there already, and give its name."""
         key = (prefix, "\n".join(braced(f"({', '.join(parameters)})", body)))
         return self._functions.setdefault(key, f"{stem}{len(self._functions)}")
+
+    def units(self, most: int) -> list[str]:
+        """Texts for the CPU that compile side by side, and link to what the whole would give."""
+        apart = [key for key in self._functions if "FG_INLINE" not in key[0]]
+        count = min(most, len(apart) // _PER_UNIT)
+        if count < 2:
+            return [str(self)]
+        homes = {key: k % count for k, key in enumerate(sorted(apart, key=lambda key: -len(key[1])))}
+        start = [*self._headers.values(), "#undef FG_LOCAL", '#define FG_LOCAL __attribute__((visibility("hidden")))']
+
+        def text(key: tuple[str, str], unit: int) -> str:
+            prefix, rest = key
+            declaration = rest.partition(" {\n")[0] + ";"
+            return f"{prefix} {self._functions[key]}{rest if homes.get(key, unit) == unit else declaration}"
+
+        return ["\n".join([*start, *(text(key, unit) for key in self._functions)]) for unit in range(count)]
 
     def __str__(self) -> str:
         functions = (f"{prefix} {name}{rest}\n" for (prefix, rest), name in self._functions.items())

@@ -12,9 +12,11 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from flatgrad.ad.compiler import cache
+from flatgrad.ad.compiler import cache, machine
+from flatgrad.ad.compiler.text import Source
 
 # NaN, infinity and the order of sums stay as written: no -ffast-math, and fused multiply-adds only where asked for.
 # GCC may write the address of a load as 0 + a + 2 * b, then take that for a read through a null pointer, judge that
@@ -61,11 +63,12 @@ def user_flags() -> list[str]:
     return shlex.split(os.environ.get("FLATGRAD_CFLAGS", ""))
 
 
-def load(source: str, compiler: list[str], kind: Callable[[str], ctypes.CDLL] = ctypes.CDLL) -> ctypes.CDLL:
+def load(source: str | Source, compiler: list[str], kind: Callable[[str], ctypes.CDLL] = ctypes.CDLL) -> ctypes.CDLL:
     """The library of this source: from the cache, or built now."""
     command = [*compiler, *_FLAGS, *user_flags()]
     program = os.stat(compiler[0])
-    key = hashlib.sha256(repr((command, program.st_size, program.st_mtime, _processor(), source)).encode()).hexdigest()
+    identity = command, program.st_size, program.st_mtime, _processor(), str(source)
+    key = hashlib.sha256(repr(identity).encode()).hexdigest()
     folder = Path(tempfile.mkdtemp(prefix="flatgrad"))
     library = folder / f"{key}.so"
     if entry := cache.find(key):
@@ -84,13 +87,23 @@ def load(source: str, compiler: list[str], kind: Callable[[str], ctypes.CDLL] = 
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _build(source: str, command: list[str], library: Path) -> None:
-    text, log = library.with_name("program.c"), library.with_name("program.log")
-    text.write_text(source, "utf-8")
+def _build(source: str | Source, command: list[str], library: Path) -> None:
+    units = [source] if isinstance(source, str) else source.units(machine.thread_count())
+    files = [library.with_name(f"program{k or ''}.c") for k in range(len(units))]
+    for file, text in zip(files, units, strict=True):
+        file.write_text(text, "utf-8")
+    if len(files) > 1:
+        alone = [*(word for word in command if word != "-shared"), "-fcommon", "-c"]
+        with ThreadPoolExecutor(len(files)) as pool:
+            files = list(pool.map(lambda file: _run([*alone, str(file)], file, file.with_suffix(".o")), files))
+    _run([*command, *map(str, files), "-lm", "-lpthread"], files[0], library)
+
+
+def _run(arguments: list[str], text: Path, result: Path) -> Path:
     # No pipes: a process that another thread forks meanwhile would hold them open.
-    with log.open("w") as output:
-        arguments = [*command, str(text), "-o", str(library), "-lm", "-lpthread"]
-        status = subprocess.call(arguments, stdout=output, stderr=output, close_fds=False)
-    if status or not library.exists():
+    with (log := text.with_suffix(".log")).open("w") as output:
+        status = subprocess.call([*arguments, "-o", str(result)], stdout=output, stderr=output, close_fds=False)
+    if status or not result.exists():
         message = log.read_text(errors="replace")[:3000]
-        raise CompileError(f"{command[0]} failed with status {status} on {text}:\n{message}")
+        raise CompileError(f"{arguments[0]} failed with status {status} on {text}:\n{message}")
+    return result

@@ -12,15 +12,16 @@
 #define restrict __restrict__
 typedef _Bool flag;
 
+#define FG_LOCAL static
 #ifdef __clang__
-#define FG_KERNEL static __attribute__((noinline))
+#define FG_KERNEL FG_LOCAL __attribute__((noinline))
 #define FG_VECTORISED FG_KERNEL
 #define FG_PRODUCT FG_KERNEL
 #define FG_CONTRACT _Pragma("clang fp contract(fast)")
 #else
 /* Before version 12 an attribute makes GCC forget its flags, so they are repeated. Predictive commoning may write back
    elements that belong to another thread. toolchain.py has the reason for the null pointers. */
-#define FG_WITH(...) static __attribute__((noinline, optimize( \
+#define FG_WITH(...) FG_LOCAL __attribute__((noinline, optimize( \
   "no-math-errno", "no-trapping-math", "wrapv", "no-strict-aliasing", "no-predictive-commoning", \
   "no-delete-null-pointer-checks", __VA_ARGS__)))
 #define FG_KERNEL FG_WITH("fp-contract=off")

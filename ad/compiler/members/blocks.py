@@ -25,7 +25,7 @@ _SHARED_MATRIX = 2**14  # elements up to which a matrix may be read, or added to
 _FEWEST_ROWS = 16  # of a block in a product
 
 
-class _Cut(NamedTuple):
+class _Division(NamedTuple):
     """The axis along which each operand of a node is divided, and its result. Without one, an operand is shared,
     and the result is the block's part of a reduction."""
 
@@ -37,16 +37,16 @@ def _bytes(atom: Atom) -> int:
     return math.prod(atom.shape) * atom.dtype.itemsize
 
 
-def _along(node: Node, axis: int) -> _Cut:
+def _along(node: Node, axis: int) -> _Division:
     """For operands that broadcast to the result."""
     back = axis - len(node.outputs[0].shape)
-    return _Cut(
+    return _Division(
         [len(a.shape) + back if a.shape[back:][:1] > (1,) and len(a.shape) >= -back else None for a in node.inputs],
         axis,
     )
 
 
-def _cut(node: Node, position: int, axis: int, count: int) -> _Cut | None:
+def _cut(node: Node, position: int, axis: int, count: int) -> _Division | None:
     """How a node goes on from an operand that is divided along this axis."""
     if len(node.outputs) != 1:
         return None
@@ -54,29 +54,29 @@ def _cut(node: Node, position: int, axis: int, count: int) -> _Cut | None:
     if isinstance(primitive, Elementwise) or primitive is shapes.broadcast:
         return _along(node, axis + len(out.shape) - len(x.shape))
     if primitive in COMBINERS:
-        return _Cut([axis], None if axis in params["axes"] else axis - sum(a < axis for a in params["axes"]))
+        return _Division([axis], None if axis in params["axes"] else axis - sum(a < axis for a in params["axes"]))
     if primitive is shapes.transpose:
-        return _Cut([axis], params["axes"].index(axis))
+        return _Division([axis], params["axes"].index(axis))
     if primitive is shapes.reshape:
         before = math.prod(x.shape[:axis])
         fits = (k for k, n in enumerate(out.shape) if math.prod(out.shape[:k]) == before and n % count == 0)
-        return next((_Cut([axis], k) for k in fits), None)
+        return next((_Division([axis], k) for k in fits), None)
     if primitive is slice_ and params["region"][axis] == range(x.shape[axis]):
-        return _Cut([axis], sum(isinstance(part, range) for part in params["region"][:axis]))
+        return _Division([axis], sum(isinstance(part, range) for part in params["region"][:axis]))
     if primitive is shapes.concatenate and axis != params["axis"]:
-        return _Cut([axis] * len(node.inputs), axis)
+        return _Division([axis] * len(node.inputs), axis)
     return _of_product(node, position, axis, count) if primitive is matmul else None
 
 
-def _of_product(node: Node, position: int, axis: int, count: int) -> _Cut | None:
+def _of_product(node: Node, position: int, axis: int, count: int) -> _Division | None:
     (a, b), rank = node.inputs, len(node.outputs[0].shape)
     if axis < rank - 2:
-        return _Cut([axis, axis], axis)
+        return _Division([axis, axis], axis)
     is_last = axis == rank - 1
     if is_last != bool(position):
-        cut, shared = _Cut([rank - 1, rank - 2], None), node.outputs[0]
+        cut, shared = _Division([rank - 1, rank - 2], None), node.outputs[0]
     else:
-        cut, shared = (_Cut([None, axis], axis), a) if position else (_Cut([axis, None], axis), b)
+        cut, shared = (_Division([None, axis], axis), a) if position else (_Division([axis, None], axis), b)
     is_quick = math.prod(shared.shape) <= _SHARED_MATRIX and node.inputs[position].shape[axis] >= _FEWEST_ROWS * count
     return cut if is_quick else None
 
@@ -91,12 +91,12 @@ def _count(graph: Graph) -> int:
     return min(counts, key=lambda n: abs(math.log(_bytes(largest) / n / _BLOCK)), default=0)
 
 
-class _Plan:
+class _Rounds:
     """Round after round: the nodes that run whole, then those that run by blocks."""
 
     def __init__(self, graph: Graph, count: int) -> None:
         self.graph, self.count = graph, count
-        self.cuts: dict[Var, _Cut] = {}
+        self.cuts: dict[Var, _Division] = {}
         self.rounds: dict[Var, int] = {}
         self.whole: dict[int, list[Node]] = defaultdict(list)
         self.divided: dict[int, list[Node]] = defaultdict(list)
@@ -118,7 +118,7 @@ class _Plan:
         is_joined = atom in self.cuts and (axis is None or self.cuts[atom].result != axis)
         return self.rounds.get(atom, 0) + is_joined
 
-    def _chosen(self, node: Node) -> _Cut | None:
+    def _chosen(self, node: Node) -> _Division | None:
         own = [(a, k) for k, a in enumerate(node.inputs) if type(a) is Var and a in self.cuts]
         for atom, position in sorted(own, key=lambda pair: -_bytes(pair[0])):
             if (axis := self.cuts[atom].result) is not None:
@@ -181,7 +181,7 @@ class _Plan:
     def _shrunk(self, shape: Shape, axis: int | None) -> Shape:
         return tuple(n // self.count if k == axis else n for k, n in enumerate(shape))
 
-    def _params(self, node: Node, cut: _Cut) -> Params:
+    def _params(self, node: Node, cut: _Division) -> Params:
         if "shape" in node.params:
             return {"shape": self._shrunk(node.params["shape"], cut.result)}
         if node.primitive is slice_:
@@ -214,4 +214,4 @@ def by_blocks(closure: Closure) -> Closure:
     """The closure's graph has no calls left in it."""
     if not (count := _count(closure.graph)):
         return closure
-    return closure.rewritten(_Plan(closure.graph, count).run)
+    return closure.rewritten(_Rounds(closure.graph, count).run)

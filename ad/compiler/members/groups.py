@@ -28,7 +28,7 @@ _TOTALS_ON_GPU = 2**27
 _MOST_CHUNKS = 32
 
 
-class _Member(NamedTuple):
+class _MemberGraph(NamedTuple):
     """A map's graph, with one more input for each of the outputs in ``summed``: the total to which it is added."""
 
     graph: Graph
@@ -48,7 +48,7 @@ def _is_zeros(node: Node) -> bool:
     return node.primitive is shapes.broadcast and type(node.inputs[0]) is not Var and node.inputs[0] == 0
 
 
-def _with_totals(node: Node, uses: dict[Var, list[tuple[Node | None, int]]]) -> _Member:
+def _with_totals(node: Node, uses: dict[Var, list[tuple[Node | None, int]]]) -> _MemberGraph:
     """A result that is only summed over the members need not be kept for each."""
 
     def is_summed(var: Var) -> bool:
@@ -74,10 +74,10 @@ def _with_totals(node: Node, uses: dict[Var, list[tuple[Node | None, int]]]) -> 
     for position in sorted(waiting):
         nodes.append(Node(accumulate, [totals[position], outputs[position]], {}, [Var(type_of(totals[position]))]))
         outputs[position], links[nodes[-1].outputs[0]] = nodes[-1].outputs[0], 0
-    return _Member(Graph([*graph.inputs, *totals.values()], nodes, outputs), summed, links)
+    return _MemberGraph(Graph([*graph.inputs, *totals.values()], nodes, outputs), summed, links)
 
 
-def _suit_lanes(maps: Sequence[Node], members: dict[int, _Member]) -> bool:
+def _suit_lanes(maps: Sequence[Node], members: dict[int, _MemberGraph]) -> bool:
     """Whether there are enough members, and their own arrays are small. An outer product is likely a total's term."""
 
     def is_wide(node: Node, totals: chains.Links) -> bool:
@@ -123,7 +123,7 @@ def _ungrouped(groups: Value, like: Var) -> Value:
     return stack if stack.shape == like.shape else slice_(stack, region=tuple(map(range, like.shape)))
 
 
-def _run(node: Node, member: _Member, width: int, args: Values, budget: int) -> list[Value]:
+def _run(node: Node, member: _MemberGraph, width: int, args: Values, budget: int) -> list[Value]:
     """The map's results. A summed one has a row for each chunk of groups, and a sequence one for each group."""
     count, size, graph, summed = node.params["constants"], node.params["size"], member.graph, member.summed
     numbers, groups = np.arange(size), -(-size // (width or 1))
@@ -172,7 +172,7 @@ def _run(node: Node, member: _Member, width: int, args: Values, budget: int) -> 
 
 def _replaced(graph: Graph, gpu: bool, *args: Value) -> list[Value]:
     uses, budget = chains.uses_in(graph), _TOTALS_ON_GPU if gpu else _TOTALS_APART
-    plans: dict[int, tuple[_Member, int]] = {}
+    plans: dict[int, tuple[_MemberGraph, int]] = {}
     for maps, is_closed in _families(graph, uses):
         members = {id(node): _with_totals(node, uses) for node in maps}
         if is_closed and not gpu and _suit_lanes(maps, members) and _can_run(maps, members, _WIDTH):
@@ -194,7 +194,7 @@ def _replaced(graph: Graph, gpu: bool, *args: Value) -> list[Value]:
     return [values[atom] if type(atom) is Var else atom for atom in graph.outputs]
 
 
-def _can_run(maps: Sequence[Node], members: dict[int, _Member], width: int) -> bool:
+def _can_run(maps: Sequence[Node], members: dict[int, _MemberGraph], width: int) -> bool:
     """Found by recording them once for nothing."""
     made = {var for node in maps for var in node.outputs if _is_sequence(var)}
     given = list({var for node in maps for var in variables(node.inputs)} - made)

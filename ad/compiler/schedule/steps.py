@@ -27,6 +27,7 @@ from flatgrad.ad.primitives.elementwise import TABLE, where
 
 _INLINED = 32  # elements up to which a kernel is inlined, so that its operands can stay in registers
 _MOST_INLINED = 2000  # steps in a function, past which the C compiler would take too long
+_MOST_SCALARS, _LONG_RUN = 1500, 100
 _BETWEEN_POLLS = 10**8  # operations that a loop may take without a look for Ctrl-C
 ZERO = ir.integer(0)
 
@@ -46,6 +47,7 @@ class Sequencer:
         self.checks: list[Node] = []
         self.calls: list[CallStep] = []
         self.pointers: dict[Buffer, Pointer] = {}
+        self.scalars = 0  # operations that stand in place so far
         self.plan, self.arena, self.inlines = Plan(), Pointer(Handle.BYTE), False
 
     def task(self, block: Block, plan: Plan, arena: Pointer, repeats: bool) -> list[Statement]:
@@ -92,7 +94,7 @@ class Sequencer:
 
     def step(self, step: Step) -> list[Statement]:
         match step:
-            case Kernel() if step.size == 1 and not any(op.kind == "reduce" for op in step.ops):
+            case Kernel() if self._stands_in_place(step):
                 elements = Elements(step, self.checks, self.pointer)
                 return list(map(elements.statement, step.ops))
             case Kernel():
@@ -114,12 +116,20 @@ class Sequencer:
                 return [self.map(step)]
         return []
 
+    def _stands_in_place(self, kernel: Kernel) -> bool:
+        """A C compiler takes more than linear time over one function, so its long runs of scalars are limited."""
+        if kernel.size != 1 or any(op.kind == "reduce" for op in kernel.ops):
+            return False
+        self.scalars += len(kernel.ops)
+        return self.scalars <= _MOST_SCALARS or len(kernel.ops) < _LONG_RUN
+
     def kernel(self, kernel: Kernel) -> list[Statement]:
         elements = Elements(kernel, self.checks)
         has_choices = kernel.size >= 16 and any(
             op.dtype == ir.BOOL for op in kernel.ops
         )  # inlined, they get no vectors
-        style = Style.INLINE if self.inlines and kernel.size <= _INLINED and not has_choices else Style.KERNEL
+        is_small = kernel.size <= _INLINED and not (kernel.size == 1 and len(kernel.ops) >= _LONG_RUN)
+        style = Style.INLINE if self.inlines and is_small and not has_choices else Style.KERNEL
         return [ir.Invoke(Nest(elements).function(style), elements.arguments(self.pointer))]
 
     def product(self, product: ProductStep) -> list[Statement]:
