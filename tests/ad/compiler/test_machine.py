@@ -73,7 +73,7 @@ void gemm(char *ta, char *tb, long *m, long *n, long *k, double *alpha, double *
 }"""
     gemm = ctypes.cast(toolchain.load(source, toolchain.find_compiler()).gemm, ctypes.c_void_p).value
     table = np.array([0, gemm], np.uint64)
-    monkeypatch.setattr(executable, "_blas", lambda: table)
+    monkeypatch.setattr(executable.foreign, "blas", lambda: table)
     monkeypatch.setattr(products, "BLAS_FROM", 1)
     monkeypatch.setattr(products, "BLAS_TOO", 1)
     a, b = np.arange(30.0).reshape(5, 6), np.arange(42.0).reshape(6, 7)
