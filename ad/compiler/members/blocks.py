@@ -15,7 +15,7 @@ from flatgrad.ad.core.shapes import reduce_sum, reshaped, transposed
 from flatgrad.ad.core.types import Params, Value
 from flatgrad.ad.primitives.control.mapping import run_map
 from flatgrad.ad.primitives.elementwise import Elementwise
-from flatgrad.ad.primitives.indexing import slice_
+from flatgrad.ad.primitives.indexing import slice_, update
 from flatgrad.ad.primitives.products import matmul
 
 _LARGE = 2**19  # bytes from which an array is worth it
@@ -63,6 +63,11 @@ def _cut(node: Node, position: int, axis: int, count: int) -> _Division | None:
         return next((_Division([axis], k) for k in fits), None)
     if primitive is slice_ and params["region"][axis] == range(x.shape[axis]):
         return _Division([axis], sum(isinstance(part, range) for part in params["region"][:axis]))
+    if primitive is update:
+        region = params["region"]
+        kept = [k for k, part in enumerate(region) if isinstance(part, range)]
+        own = kept[axis] if position else axis
+        return _Division([own, kept.index(own)], own) if region[own] == range(out.shape[own]) else None
     if primitive is shapes.concatenate and axis != params["axis"]:
         return _Division([axis] * len(node.inputs), axis)
     return _of_product(node, position, axis, count) if primitive is matmul else None
@@ -184,9 +189,10 @@ class _Rounds:
     def _params(self, node: Node, cut: _Division) -> Params:
         if "shape" in node.params:
             return {"shape": self._shrunk(node.params["shape"], cut.result)}
-        if node.primitive is slice_:
+        if node.primitive in (slice_, update):
             parts = enumerate(node.params["region"])
-            return {"region": tuple(range(len(p) // self.count) if k == cut.operands[0] else p for k, p in parts)}
+            region = tuple(range(len(p) // self.count) if k == cut.operands[0] else p for k, p in parts)
+            return {**node.params, "region": region}
         return node.params
 
     def _stack(self, value: Value, axis: int) -> Value:

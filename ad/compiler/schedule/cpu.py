@@ -16,6 +16,7 @@ from flatgrad.ad.primitives.elementwise import TABLE
 
 THREADS_FROM = 400_000  # operations from which a step is worth sharing out
 _CHUNKS = 32  # per kernel
+_OWN_CODE = 64  # kernels outside loops, up to which each has its length in its code
 
 
 class CpuSchedule(Sequencer):
@@ -32,6 +33,8 @@ class CpuSchedule(Sequencer):
         else:
             split_products(program.body)
             self._shareable.update(outside_maps(program.body.steps))
+        self._is_large = sum(isinstance(s, Kernel) and s.size > 1 for s in program.body.steps) > _OWN_CODE
+        self._outermost = set(program.body.steps)
         plan, arena = Planner().plan(program.body), Pointer(Handle.BYTE)
         self.arena_size = plan.size
         body: list[Statement] = [
@@ -56,7 +59,7 @@ class CpuSchedule(Sequencer):
     def _plain(self, kernel: Kernel, may_share: bool) -> list[Statement]:
         whole = super().kernel(kernel)
         if not may_share or kernel.size < 64 or cost(whole) < THREADS_FROM:
-            return whole
+            return (self._is_large and kernel in self._outermost and self._of_any_length(kernel)) or whole
         elements = Elements(kernel, self.checks)
         if elements.ordered or not elements.shape or elements.reduced[0]:
             return whole
@@ -68,6 +71,14 @@ class CpuSchedule(Sequencer):
         arguments = [*elements.arguments(self.pointer), ir.affine((chunk, size)), end]
         call = ir.Invoke(Nest(elements, 1).function(Style.KERNEL), arguments, line=kernel.line)
         return [ir.For(chunk, ZERO, ir.integer(-(-length // size)), [call], LoopKind.THREADS)]
+
+    def _of_any_length(self, kernel: Kernel) -> list[Statement]:
+        """Kernels that differ only in their length, as those of many leaves or of an unrolled loop do, share code."""
+        elements = Elements(kernel, self.checks)
+        if len(elements.shape) != 1 or elements.may_fail:
+            return []
+        arguments = [*elements.arguments(self.pointer), ZERO, ir.integer(kernel.size)]
+        return [ir.Invoke(Nest(elements, 1).function(Style.KERNEL), arguments)]
 
     def product_kind(self, product: ProductStep) -> str:
         return "blas" if product in self.blas else "product"

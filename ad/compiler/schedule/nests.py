@@ -8,6 +8,7 @@ from flatgrad.ad.compiler.ir.nodes import Body, Expr, LoopKind, Pointer, Procedu
 from flatgrad.ad.compiler.passes.invariants import hoist_invariants
 from flatgrad.ad.compiler.program import Op
 from flatgrad.ad.compiler.schedule.elements import TINY, Elements, combined
+from flatgrad.ad.primitives.elementwise import TABLE
 
 _UNROLLED = 32  # elements up to which the loops that have no whole vectors are all unrolled
 
@@ -29,7 +30,7 @@ class Nest:
         if elements.ordered or (self.rank and elements.reduced[self.vector]):
             self.vector = -1
         self.unrolled = self.vector + 1 if self.vector >= 0 else self.rank  # the first axis that is
-        if math.prod(shape) <= _UNROLLED and math.prod(shape) * len(elements.ops) <= 8 * _UNROLLED:
+        if not open and math.prod(shape) <= _UNROLLED and math.prod(shape) * len(elements.ops) <= 8 * _UNROLLED:
             self.unrolled = 0
             if self.rank and (shape[-1] % 4 or self.vector != self.rank - 1):
                 self.vector = -1
@@ -64,16 +65,21 @@ class Nest:
         return ir.For(self.elements.counters[axis], start, stop, body, kind, length)
 
     def _by_lanes(self, axis: int) -> list[Statement]:
-        counter, (whole, rest) = self.elements.counters[axis], divmod(self.elements.shape[axis], self.lanes)
-        stretch, lane = Scalar(ir.INT), Scalar(ir.INT)
+        """An open loop of this kind must start at 0."""
+        counter, stretch, lane = self.elements.counters[axis], Scalar(ir.INT), Scalar(ir.INT)
+        whole: Expr = ir.integer(self.elements.shape[axis] // self.lanes)
+        rest: int | Expr = self.elements.shape[axis] % self.lanes
+        if axis < len(self.ends):
+            length, bits = self.ends[axis][1], ir.integer(self.lanes.bit_length() - 1)
+            whole = ir.Apply(TABLE["right_shift"], [length, bits], ir.INT)
+            rest = ir.affine((length, 1), (whole, -self.lanes))
 
-        def lanes(count: int, first: Expr) -> Statement:
-            return _lanes(
-                lane, count, [ir.Let(counter, ir.affine((first, self.lanes), (lane, 1))), *self.element(lane)]
-            )
+        def lanes(count: int | Expr, first: Expr) -> Statement:
+            body = [ir.Let(counter, ir.affine((first, self.lanes), (lane, 1))), *self.element(lane)]
+            return _lanes(lane, count, body) if isinstance(count, int) else ir.For(lane, ir.integer(0), count, body)
 
-        main = ir.For(stretch, ir.integer(0), ir.integer(whole), [lanes(self.lanes, stretch)])
-        return [main, *([lanes(rest, ir.integer(whole))] if rest else [])]
+        main = ir.For(stretch, ir.integer(0), whole, [lanes(self.lanes, stretch)])
+        return [main, *([lanes(rest, whole)] if rest else [])]
 
     def _start(self) -> list[Statement]:
         elements, lane = self.elements, Scalar(ir.INT)

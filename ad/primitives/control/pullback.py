@@ -6,6 +6,8 @@ from flatgrad.ad.core.tape import vjp_flat
 from flatgrad.ad.core.types import Cotangents, Flags, Value, Values
 from flatgrad.ad.primitives.indexing import gather, slice_
 
+_DEEPEST = 48  # cheap operations in a row that are computed again. A random number takes more
+
 
 class Pullback:
     """Runs ``graph`` on ``args`` inside the graph being recorded, and records its backward pass apart.
@@ -37,11 +39,14 @@ class Pullback:
         free = {*given, *trace.captured}
         # What an enclosing loop would have to save, whole, on every trip: a part of that is better saved here.
         costly = {var for var, value in trace.captured.items() if isinstance(value, Staged) and value.owner.saves}
+        depths: dict[Var, int] = {}
         for node in trace.nodes:
             inputs = variables(node.inputs)
+            depth = 1 + max((depths.get(var, 0) for var in inputs), default=0)
             is_part = node.primitive in (gather, slice_) and not costly.isdisjoint(variables(node.inputs[:1]))
-            if node.primitive.cheap and free.issuperset(inputs) and not is_part:
+            if node.primitive.cheap and free.issuperset(inputs) and not is_part and depth <= _DEEPEST:
                 free.update(node.outputs)
+                depths.update(dict.fromkeys(node.outputs, depth))
                 costly.update(() if costly.isdisjoint(inputs) else node.outputs)
         needed, redone = dict.fromkeys(variables(reads)), []
         for node in reversed(trace.nodes):

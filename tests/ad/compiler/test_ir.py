@@ -167,3 +167,16 @@ def test_products_of_many_shapes_share_their_code(dtype):
     assert "panels" in fg.jit(products).source(pairs).split("fg_panels")[-1]
     for found, expected in zip(fg.jit(products)(pairs), products(pairs), strict=True):
         np.testing.assert_allclose(found, expected, atol=1000 * np.finfo(dtype).eps)
+
+
+def test_kernels_of_many_lengths_share_their_code():
+    def shrinking(x):
+        totals = []
+        while len(x) > 1:
+            x = np.tanh(x[1:] + 0.5 * x[:-1])
+            totals.append(np.sum(x * x))
+        return np.stack(totals)
+
+    x = np.linspace(-1, 1, 150)
+    np.testing.assert_allclose(fg.jit(shrinking)(x), shrinking(x), rtol=1e-12)
+    assert fg.jit(shrinking).source(x).count("\nFG_VECTORISED void") < 12

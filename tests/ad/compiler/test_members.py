@@ -184,6 +184,7 @@ ROW_WISE = {
     "pairs": lambda x, w: np.mean(1 / np.sqrt((((x[:, None] - x[None]) * w[1]) ** 2).sum(-1) + 0.1)),
     "turned": lambda x, w: np.max(np.tanh(w @ softmax(x).T).sum(0) * x[:, 2]) + np.sum(softmax(x)[::2, 1:] ** 2),
     "joined": lambda x, w: np.sum(softmax(np.concatenate([np.sin(x), x[:, :3] * w[0, :3]], 1)) ** 3),
+    "shifted": lambda x, w: np.sum(softmax(np.tanh(x @ w)[:, 1:] * softmax(x)[:, :-1]) ** 2),
     "attention": attention,
 }
 
