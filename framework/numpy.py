@@ -13,34 +13,37 @@
 import functools
 import operator
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
 import numpy
 
 from flatgrad.ad.core import state
+from flatgrad.ad.core.types import Array, ArrayLike
 from flatgrad.ad.numpy.functions.creation import asarray as lifted
 from flatgrad.ad.numpy.functions.shapes import laid_out
 from flatgrad.ad.numpy.values import holds_traced
 
+P = ParamSpec("P")
+T = TypeVar("T")
 if TYPE_CHECKING:  # for editors and type checkers, which cannot follow __getattr__
     from numpy import *  # noqa: F403
 
 __all__ = numpy.__all__
 
 
-def _by_like(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _by_like(function: Callable[..., T], *args: object, **kwargs: object) -> T:
     return function(*args, **{**kwargs, "like": lifted(0.0)})
 
 
-def _by_first(function: Callable[..., Any], a: Any, *args: Any, **kwargs: Any) -> Any:
+def _by_first(function: Callable[..., T], a: ArrayLike, *args: object, **kwargs: object) -> T:
     return function(lifted(a), *args, **kwargs)
 
 
-def _constructor(function: Any, dispatch: Callable[..., Any]) -> Callable[..., Any]:
+def _constructor(function: Callable[P, Array], dispatch: Callable[..., Array]) -> Callable[P, Array]:
     """``dispatch`` makes NumPy hand over a call that has traced values anywhere in its arguments."""
 
     @functools.wraps(function)
-    def construct(*args: Any, **kwargs: Any) -> Any:
+    def construct(*args: P.args, **kwargs: P.kwargs) -> Array:
         if not state.traces:
             return function(*args, **kwargs)
         traced = holds_traced([*args, *kwargs.values()])
@@ -52,17 +55,17 @@ def _constructor(function: Any, dispatch: Callable[..., Any]) -> Callable[..., A
     return construct
 
 
-def _statistic(function: Any) -> Callable[..., Any]:
+def _statistic(function: Callable[Concatenate[ArrayLike, P], T]) -> Callable[..., T]:
     """NumPy's own would end by making a plain number of its result, when it is given a list of traced values."""
 
     @functools.wraps(function)
-    def call(a: Any, *args: Any, **kwargs: Any) -> Any:
+    def call(a: ArrayLike, *args: P.args, **kwargs: P.kwargs) -> T:
         return function(lifted(a) if state.traces and holds_traced([a]) else a, *args, **kwargs)
 
     return call
 
 
-def _replace(names: str, wrapper: Callable[..., Any], *options: Any) -> None:
+def _replace(names: str, wrapper: Callable[..., object], *options: object) -> None:
     globals().update({name: wrapper(getattr(numpy, name), *options) for name in names.split()})
 
 

@@ -1,11 +1,10 @@
 """Scaled dot-product attention with several heads."""
 
 import math
-from typing import Any
 
 import numpy as np
 
-from flatgrad.ad.core.types import Array, ArrayLike, Tree
+from flatgrad.ad.core.types import Array, ArrayLike, Params, Tree
 from flatgrad.layers.activations import softmax
 from flatgrad.layers.base import Layer, LayerError, Named, positive
 from flatgrad.layers.basic import Dense, Dropout
@@ -42,7 +41,7 @@ class MultiHeadAttention(Layer):
         self.kv_features = self.features if kv_features is None else positive("kv_features", kv_features)
         if features % heads:
             raise ValueError(f"heads={heads} must divide features={features}")
-        options: dict[str, Any] = {} if use_bias else {"use_bias": False}
+        options: Params = {} if use_bias else {"use_bias": False}
         options |= {} if weight_init is DEFAULT_WEIGHTS else {"weight_init": weight_init}
         self.query = Dense(features, features, **options)
         self.key = Dense(self.kv_features, features, **options)

@@ -113,7 +113,7 @@ class Layer:
                 params[name], state[name] = part.init(rng, dtype)
         return params, state
 
-    def _init_on_host(self, seed: Array, dtype: DTypeLike) -> tuple[Any, Any]:
+    def _init_on_host(self, seed: Array, dtype: DTypeLike) -> tuple[Named, Named]:
         """Initialisers draw from NumPy's generators, so they run when the seed has a value."""
 
         def drawn(own: Array) -> Flat:
@@ -255,7 +255,7 @@ class _Collection(Layer):
             raise LayerError(f"expected a list of {len(self.parts)}, found {found}")
         return dict(zip(self.parts, items, strict=True))
 
-    def listed(self, named: Named) -> Any:
+    def listed(self, named: Named) -> Named | list[Tree]:
         return named if self.keyed else [named.get(name, {}) for name in self.parts]
 
     def init(self, rng: Seed, dtype: DTypeLike = np.float32) -> tuple[Any, Any]:
@@ -265,10 +265,10 @@ class _Collection(Layer):
     def checked(self, params: Any) -> Any:
         return self.listed(super().checked(self.named(params)))
 
-    def __call__(self, x: Tree, params: Any, state: Any, /, **options: object) -> tuple[Any, Any]:  # type: ignore[override]
+    def __call__(self, x: Tree, params: Tree, state: Tree, /, **options: object) -> tuple[Tree, Named]:  # type: ignore[override]
         raise LayerError(f"{self.name} holds several members; run one with apply((name, index), x, params, state)")
 
-    def apply(self, name: Path, x: Tree, params: Any, state: Any, **options: object) -> tuple[Any, Any]:
+    def apply(self, name: Path, x: Tree, params: Tree, state: Tree, **options: object) -> tuple[Tree, Any]:
         key, *rest = _steps(name)
         if not self.keyed:
             key = list(self.parts)[key]

@@ -89,7 +89,7 @@ class RNNCell(_Cell):
         super().__init__(n_in, n_hidden, **options)
         self.activation = checked_activation(activation)
 
-    def step(self, projected: Array, carry: Any, params: Named) -> tuple[Array, Tree]:
+    def step(self, projected: Array, carry: Array, params: Named) -> tuple[Array, Tree]:
         h = as_written(self.activation)(projected + self.recur(carry, params))
         return h, h
 
@@ -103,7 +103,7 @@ class GRUCell(_Cell):
 
     gates = 3
 
-    def step(self, projected: Array, carry: Any, params: Named) -> tuple[Array, Tree]:
+    def step(self, projected: Array, carry: Array, params: Named) -> tuple[Array, Tree]:
         (xr, xz, xn), (hr, hz, hn) = self.split(projected), self.split(self.recur(carry, params))
         new = np.tanh(xn + sigmoid(xr + hr) * hn)
         h = new + sigmoid(xz + hz) * (carry - new)
@@ -123,7 +123,7 @@ class LSTMCell(_Cell):
 
     gates = 4
 
-    def checked_carry(self, carry: Tree, projected: Array) -> Any:
+    def checked_carry(self, carry: Tree, projected: Array) -> tuple[Array, Array]:
         if carry is not None and not (isinstance(carry, tuple | list) and len(carry) == 2):
             raise LayerError(f"{self.label} expected the pair (h, c) as its carry, found {type(carry).__name__}")
         h, c = carry or (None, None)
@@ -131,7 +131,7 @@ class LSTMCell(_Cell):
         dtype = np.result_type(h.dtype, c.dtype)
         return h.astype(dtype), c.astype(dtype)
 
-    def step(self, projected: Array, carry: Any, params: Named) -> tuple[Array, Tree]:
+    def step(self, projected: Array, carry: tuple[Array, Array], params: Named) -> tuple[Array, Tree]:
         h, c = carry
         i, f, g, o = self.split(projected + self.recur(h, params))
         c = sigmoid(f) * c + sigmoid(i) * np.tanh(g)
@@ -175,7 +175,9 @@ class Recurrence(Layer):
             x = _where(mask.T, x, 0)  # a NaN in the padding would reach the weights' gradient
         rows, step, y, carry = self._prepare(np.swapaxes(x, 0, 1), carry, params, state)
 
-        def trip(loop: tuple[tuple[Array, Tree], Named], row: tuple[Array, Array | None]) -> tuple[Any, Array | None]:
+        def trip(
+            loop: tuple[tuple[Array, Tree], Named], row: tuple[Array, Array | None]
+        ) -> tuple[tuple[tuple[Array, Tree], Named], Array | None]:
             (old, own_state), (x, keep) = loop, row
             new, own_state = step(x, old[1], own_state)
             y = new[0] if keep is None else _where(keep, new[0], 0)

@@ -145,7 +145,9 @@ class ArrayMethods(PassesForArray):
     def _on_floats(self, name: str, operands: Sequence[object]) -> Array | None:
         """The result of a ufunc by a shorter way, or None if these operands need the general one."""
 
-    def _unsupported(self, name: str, function: Callable[..., object], args: Sequence[object], kwargs: Params) -> Any:
+    def _unsupported(
+        self, name: str, function: Callable[..., object], args: Sequence[object], kwargs: Params
+    ) -> object:
         raise TraceError(
             f"{user_line()} calls {name}, which flatgrad cannot trace; write it with the functions in "
             "docs/numpy.md, or give it a rule with custom_vjp"

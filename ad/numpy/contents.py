@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from flatgrad.ad.core.dispatch import is_sparse
+from flatgrad.ad.core.types import Value
 from flatgrad.ad.numpy.handle import TracedArray
 from flatgrad.ad.numpy.values import NUMBERS, is_foreign, snapshot
 
@@ -29,7 +30,7 @@ class Place(NamedTuple):
 
     owner: Any
     key: Any
-    held: Any
+    held: object
     is_item: bool = False
 
     @property
@@ -57,14 +58,14 @@ class Kept(NamedTuple):
     held: Any
 
     @classmethod
-    def of(cls, array: Any) -> "Kept":
+    def of(cls, array: object) -> "Kept":
         return cls(array, cls(array, None).get())
 
     @property
     def address(self) -> Hashable:
         return id(self.array)
 
-    def get(self) -> Any:
+    def get(self) -> Value:
         if type(self.array) is TracedArray:
             self.array.storage.owned = False
             return self.array.storage.value
@@ -208,7 +209,7 @@ class Contents:
         return [p for p in places if p.changed() and p.get() is not _MISSING] + [a for a in self.arrays if a.changed()]
 
 
-def _is_readable(array: Any) -> bool:
+def _is_readable(array: object) -> bool:
     try:
         return type(array) is TracedArray or np.asarray(array).dtype.kind in "biufc"
     except (TypeError, RuntimeError):  # it is on another device, or in another library's graph

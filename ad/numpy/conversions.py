@@ -25,7 +25,7 @@ def complex_in_object_array() -> TraceError:
     )
 
 
-def _loses_derivative(what: str) -> Callable[..., Any]:
+def _loses_derivative(what: str) -> Callable[..., object]:
     def method(self: "Conversions", *args: object) -> object:
         value = self._alive()
         if not is_traced(value):

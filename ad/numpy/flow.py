@@ -149,7 +149,7 @@ def scan(
     return carry.from_values(end[:n]), outputs.rebuild(end[n:])
 
 
-def _sequence(leaf: Any) -> Any:
+def _sequence(leaf: object) -> object:
     return np.array(leaf, int) if type(leaf) is range else as_data(leaf)
 
 

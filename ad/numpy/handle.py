@@ -351,7 +351,7 @@ def _common_order(args: Sequence[object], shape: Shape) -> Shape | None:
     return dense.pop() if len(dense) == 1 else None
 
 
-def deliver(result: Any, out: Any, where: ArrayLike, casting: Casting = "same_kind") -> Any:
+def deliver(result: Any, out: Any, where: ArrayLike, casting: Casting = "same_kind") -> object:
     """Honour ``out=`` and ``where=``."""
     if isinstance(out, tuple):
         if len(out) > 1:
@@ -434,7 +434,7 @@ def wrap(x: Any, always: bool = False) -> Any:
     return x
 
 
-def on_values(function: Callable[P, Any]) -> Callable[P, Any]:
+def on_values(function: Callable[P, object]) -> Callable[P, Any]:
     """Make a function written on immutable values callable on users' arrays, plain or traced."""
 
     @functools.wraps(function)

@@ -4,7 +4,7 @@ In Python the result is a pandas Series, which aligns by label, skips NaN and di
 follows pandas for elementwise operations and reductions, and refuses the rest.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import numpy as np
@@ -12,6 +12,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from flatgrad.ad.core.dispatch import implements, is_labelled
 from flatgrad.ad.core.errors import TraceError, user_line
+from flatgrad.ad.core.types import Array, ArrayLike, Params
 
 # NumPy hands these to the methods of a Series. Its other functions see only the numbers.
 _REDUCTIONS = {"sum", "prod", "mean", "std", "var", "max", "min", "any", "all"}
@@ -32,7 +33,7 @@ def _numbers(x: Any) -> Any:
 
 
 @implements("labelled ufunc")
-def apply(function: Callable[..., Any], *operands: Any, **options: Any) -> Any:
+def apply(function: Callable[..., Any], *operands: Any, **options: object) -> "Array | TracedSeries":
     """An elementwise function, or a matrix product, of operands among which some have labels."""
     labelled = [x for x in operands if isinstance(x, TracedSeries) or is_labelled(x)]
     for x in labelled:
@@ -59,7 +60,7 @@ class TracedSeries(NDArrayOperatorsMixin):
         self.data = self.values = data
         self.index, self.shape, self.size, self.dtype = index, data.shape, data.size, data.dtype
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: object, **options: Any) -> object:
         if method != "__call__":
             _refuse(f"calls {ufunc.__name__}.{method} on a Series")
         if "out" not in options:
@@ -68,7 +69,7 @@ class TracedSeries(NDArrayOperatorsMixin):
         apply(ufunc, *inputs, out=_numbers(out), **options)
         return out
 
-    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def __array_function__(self, function: Callable[..., object], types: object, args: Any, kwargs: Params) -> object:
         name = function.__name__
         if getattr(np, name, None) is not function:
             name = ""
@@ -80,10 +81,10 @@ class TracedSeries(NDArrayOperatorsMixin):
             _refuse(f"calls np.{name} on a Series")
         return function(*_numbers(args), **{key: _numbers(value) for key, value in kwargs.items()})
 
-    def _reduce(self, name: str, axis: int | None = None, **options: Any) -> Any:
+    def _reduce(self, name: str, axis: int | None = None, **options: object) -> Array:
         return getattr(np, name if name in ("any", "all") else f"nan{name}")(self.data, axis, **options)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> Callable[..., Array]:
         if name.startswith("_"):
             raise AttributeError(name)
         if name not in _REDUCTIONS:
@@ -93,10 +94,10 @@ class TracedSeries(NDArrayOperatorsMixin):
         defaults = {"ddof": 1} if name in ("std", "var") else {}
         return lambda *args, **options: self._reduce(name, *args, **defaults | options)
 
-    def to_numpy(self) -> Any:
+    def to_numpy(self) -> Array:
         return self.data
 
-    def dot(self, other: Any) -> Any:
+    def dot(self, other: ArrayLike) -> Array:
         return self @ other
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
@@ -105,13 +106,13 @@ class TracedSeries(NDArrayOperatorsMixin):
     def __len__(self) -> int:
         return len(self.data)
 
-    def __iter__(self) -> Any:
+    def __iter__(self) -> Iterator[Array]:
         return iter(self.data)
 
     def __bool__(self) -> NoReturn:
         raise ValueError("The truth value of a Series is ambiguous")
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: object) -> "Array | TracedSeries":
         if isinstance(key, int | np.integer | str):
             return self.data[self.index.get_loc(key)]
         if not isinstance(key, slice) or not all(isinstance(end, int | None) for end in (key.start, key.stop)):

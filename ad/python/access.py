@@ -8,12 +8,13 @@ import operator
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from types import FunctionType, ModuleType, SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from flatgrad.ad.core import refuse, state
 from flatgrad.ad.core.dispatch import is_sparse
+from flatgrad.ad.core.types import Array
 from flatgrad.ad.numpy import extents
 from flatgrad.ad.numpy.extents import RunTimeArray
 from flatgrad.ad.numpy.extents.lengths import as_value, position
@@ -47,6 +48,7 @@ from flatgrad.ad.python.rewriting import is_library
 from flatgrad.ad.python.rewriting.expressions import Pattern
 from flatgrad.ad.scipy.sparse.array import SparseArray
 
+T = TypeVar("T")
 _NO_HOOKS = {TracedArray, ModuleType, int, float, str, list, dict, tuple}
 _NUMBERS = operators.SIMPLE - {TracedArray}
 _INTEGERS = {int, np.int64}
@@ -60,28 +62,28 @@ def _choice_in(index: object) -> int | None:
     return next((k for k, entry in enumerate(entries) if type(entry) is Choice), None)
 
 
-def _each_index(index: Any, use: Callable[[Any], Any]) -> Any:
+def _each_index(index: Any, use: Callable[[object], T]) -> T:
     if type(index) is Choice:
         return split(index, use)
     k = _choice_in(index)
     return split(index[k], lambda option: use((*index[:k], option, *index[k + 1 :])))  # type: ignore[operator]
 
 
-def _array_index(index: Any) -> Any:
+def _array_index(index: object) -> Any:
     if type(index) is tuple:
         return tuple(map(_array_index, index))
     return index if type(index) in (int, slice, TracedArray) else _as_data(index)
 
 
-def _as_data(x: Any) -> Any:
+def _as_data(x: object) -> Any:
     return exposed(x, lists.as_array) if type(x) in (list, tuple) else current(x)
 
 
-def _traced_item(array: Any, index: object) -> Any:
+def _traced_item(array: Any, index: object) -> object:
     return extents.subscript(array, index) if extents.is_run_time(index) else array[index]
 
 
-def _array_item(array: np.ndarray, index: Any) -> Any:
+def _array_item(array: np.ndarray, index: Any) -> object:
     entries = index if type(index) is tuple else (index,)
     if is_traced_data(index) and promotion.is_promotable(array):
         is_copy = len(entries) == array.ndim and all(type(e) in (int, TracedArray) for e in entries)
@@ -99,14 +101,14 @@ def _array_item(array: np.ndarray, index: Any) -> Any:
     return part
 
 
-def _picked(options: list[object], index: TracedArray) -> Any:
+def _picked(options: list[object], index: TracedArray) -> Choice:
     """One of several objects, by a traced number."""
     if (is_known(index.value) and can_unroll()) or len(options) > _MOST_OPTIONS:
         raise refuse("takes an item by a traced index from a list of something other than numbers or equal arrays")
     return Choice(as_value(position(integer(index), len(options), 0)), options)
 
 
-def _sequence_item(items: Any, index: Any) -> Any:
+def _sequence_item(items: Any, index: Any) -> object:
     if rows := lists.usable_rows(items):
         return lists.part_of(rows, index) if type(index) is slice else lists.item_at(rows, integer(index))
     if not is_unknown_array(index):
@@ -121,7 +123,7 @@ def _sequence_item(items: Any, index: Any) -> Any:
     return lists.item_at(rows, integer(index)) if rows else _picked(list(items), index)
 
 
-def _entry(owner: dict[Any, Any], key: Any) -> Any:
+def _entry(owner: dict[Any, object], key: Any) -> object:
     if is_unknown_array(key) and all(type(own) in (int, bool) for own in owner):
         found = np.equal(np.array(list(owner)), key)
         failures.require(np.any(found).value, lambda member, n: KeyError(n), key.value)  # type: ignore
@@ -175,7 +177,7 @@ def item(container: Any, index: Any) -> Any:
     return current(container)[_array_index(index) if local.now.promotions else index]
 
 
-def _joined(how: Any, index: Any) -> Any:
+def _joined(how: Any, index: object) -> Array:
     """``np.r_`` and ``np.c_``."""
     parts = index if type(index) is tuple else (index,)
     if not is_traced_data(parts) or isinstance(parts[0], str):
@@ -232,7 +234,7 @@ def store_item(container: Any, index: Any, value: Any) -> None:
         _store_in_object(container, lambda own: operator.setitem(own, _array_index(index), _as_data(value)), value)
 
 
-def _store_in_object(thing: Any, store: Callable[[Any], None], value: object) -> None:
+def _store_in_object(thing: object, store: Callable[[Any], None], value: object) -> None:
     """One of our containers of a plain array takes a traced value as that array would."""
     data = getattr(thing, "data", None) if getattr(type(thing), "_wraps_arrays", False) else None
     if type(data) is np.ndarray and (target := promotion.written(data, is_traced_data(value))) is not data:
@@ -349,10 +351,10 @@ class AttributesOf:
 class Held(NamedTuple):
     """The left side of ``+=``, once it has been read."""
 
-    store: Callable[[Any, Any, Any], None]
-    owner: Any
+    store: Callable[[object, Any, object], None]
+    owner: object
     key: Any
-    value: Any
+    value: object
 
 
 def held_item(container: object, index: object) -> Held:
@@ -370,7 +372,7 @@ def update(held: Held, name: str, value: object) -> None:
         store(owner, key, new)
 
 
-def _is_view(part: Any, whole: Any) -> bool:
+def _is_view(part: object, whole: object) -> bool:
     if type(part) is np.ndarray:
         return type(whole) is np.ndarray and owner_of(part) is owner_of(whole)
     if type(whole) is np.ndarray and (found := local.now.promotions.get(id(owner_of(whole)))):
@@ -379,7 +381,7 @@ def _is_view(part: Any, whole: Any) -> bool:
     return type(first) is type(second) is TracedArray and first.storage is second.storage
 
 
-def _elements(array: np.ndarray) -> Iterator[Any]:
+def _elements(array: np.ndarray) -> Iterator[object]:
     """The array may be promoted between one element and the next."""
     return (item(array, k) for k in range(len(array)))
 
@@ -402,7 +404,7 @@ def iterate(iterable: Any, pattern: Pattern | None = None) -> Iterable[Any]:
     return iterable if pattern is None else map(unpack, iterable, itertools.repeat(pattern))
 
 
-def advanced(iterator: Iterator[Any]) -> Iterator[Any]:
+def advanced(iterator: Iterator[T]) -> Iterator[T]:
     method = special(iterator, "__next__")
     while method:
         try:
@@ -412,7 +414,7 @@ def advanced(iterator: Iterator[Any]) -> Iterator[Any]:
     yield from iterator
 
 
-def unpack(value: Any, pattern: Pattern) -> Iterable[Any]:
+def unpack(value: object, pattern: Pattern) -> Iterable[object]:
     if type(value) is Choice:
         return split(value, lambda option: tuple(unpack(option, pattern)))
     parts = value if type(value) is tuple else iterate(value)
@@ -445,7 +447,7 @@ def _suppressing(kinds: tuple[type[BaseException], ...]) -> Iterator[None]:
         pass
 
 
-def managed(manager: Any) -> Any:
+def managed(manager: object) -> object:
     if type(manager) is contextlib.suppress:
         return _suppressing(manager._exceptions)  # type: ignore[attr-defined]
     if special(manager, "__enter__"):
@@ -455,7 +457,7 @@ def managed(manager: Any) -> Any:
     return manager
 
 
-def matched(subject: Any) -> Any:
+def matched(subject: object) -> object:
     """The subject of ``match``, whose patterns have no hooks."""
     if isinstance(subject, StandIn) or (holds_unknown(subject) and can_unroll()):
         raise refuse("matches a traced value against patterns; use if and elif")

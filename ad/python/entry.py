@@ -4,7 +4,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from types import FunctionType, MethodType
-from typing import Any, Generic, ParamSpec, TypeVar
+from typing import Any, Generic, ParamSpec, Self, TypeVar
 
 from flatgrad.ad.core import state
 from flatgrad.ad.python.memory import promotion
@@ -33,7 +33,7 @@ class Written(Generic[P, T]):
         result = HOOKS[staged].call(AsIs(self.__wrapped__) if local.is_as_is else self.__wrapped__)(*args, **kwargs)
         return exported(result) if staged or local.now.has_stand_ins else result
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(object.__getattribute__(self, "__wrapped__"), name)
 
 
@@ -44,7 +44,7 @@ def as_written(function: Callable[P, T]) -> Callable[P, T]:
     return function if is_ours else Written(function)
 
 
-def as_callback(x: Any) -> Any:
+def as_callback(x: Any) -> object:
     """An argument for a library's function, with hooks if it is a function of the user's."""
     method = x if isinstance(x, FunctionType) else getattr(x, "__func__", type(x).__call__)
     return Written(x) if is_users(method) or type(x) is functools.partial else x
@@ -68,7 +68,7 @@ class AsIs(Generic[P, T]):
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> T:
         return self.__wrapped__(*args, **kwargs)
 
-    def __get__(self, instance: object, owner: type | None = None) -> Any:
+    def __get__(self, instance: object, owner: type | None = None) -> Self | MethodType:
         return self if instance is None else MethodType(self, instance)
 
 

@@ -18,7 +18,7 @@ from flatgrad.ad.numpy.integers import within
 from flatgrad.ad.numpy.values import holds_traced
 from flatgrad.ad.primitives.effects import Doubt, require
 from flatgrad.ad.python.control.branches import split
-from flatgrad.ad.python.control.statements import both, either, negation, truth
+from flatgrad.ad.python.control.statements import Truth, both, either, negation, truth
 from flatgrad.ad.python.memory import assembling, lists, promotion
 from flatgrad.ad.python.memory.exposure import current, exposed
 from flatgrad.ad.python.memory.mutation import is_traced_data, require_carried
@@ -54,7 +54,7 @@ _ARRAYS = (np.ndarray, np.generic, TracedArray, RunTimeArray)
 _FEW = 64  # members that a traced number is compared with one by one
 
 
-def _as_operand(x: Any, other: object) -> Any:
+def _as_operand(x: object, other: object) -> object:
     """A list that meets an array is an array."""
     if type(x) in (list, tuple) and isinstance(other, _ARRAYS) and not is_weak_leaf(other):
         x = exposed(x, lists.as_array)
@@ -62,7 +62,7 @@ def _as_operand(x: Any, other: object) -> Any:
     return lists.expand(x) if type(x) is list else current(x)
 
 
-def _by_methods(name: str, a: object, b: object) -> Any:
+def _by_methods(name: str, a: object, b: object) -> object:
     """Python's protocol, where either side's method is the user's. NotImplemented leaves it to Python."""
     reflected = f"__{MIRRORED[name]}__" if name in MIRRORED else f"__r{name}__"
     left, right = special(a, f"__{name}__"), special(b, reflected)
@@ -78,7 +78,7 @@ def _by_methods(name: str, a: object, b: object) -> Any:
     return NotImplemented
 
 
-def _general(name: str, function: Binary, a: Any, b: Any) -> Any:
+def _general(name: str, function: Binary, a: Any, b: Any) -> object:
     if type(a) is Choice:
         return split(a, lambda option: HOOKS[name](option, b))
     if type(b) is Choice:
@@ -99,7 +99,7 @@ def _general(name: str, function: Binary, a: Any, b: Any) -> Any:
 def _binary(name: str) -> Binary:
     function = getattr(operator, f"__{name}__")
 
-    def hook(a: Any, b: Any) -> Any:
+    def hook(a: object, b: object) -> object:
         if type(a) in SIMPLE and type(b) in SIMPLE:
             return function(a, b)
         if type(a) in _NUMERIC and type(b) in _NUMERIC:
@@ -113,7 +113,7 @@ def _binary(name: str) -> Binary:
 def _as_python(name: str, hook: Binary) -> Binary:
     """Where Python's numbers do not behave as NumPy's, a compiled loop must not change what they do."""
 
-    def checked(a: Any, b: Any) -> Any:
+    def checked(a: Any, b: Any) -> object:
         if state.stage is None or not (is_weak_leaf(a) and is_weak_leaf(b)) or TracedArray not in (type(a), type(b)):
             return hook(a, b)
         x, y = (operand.value if type(operand) is TracedArray else operand for operand in (a, b))
@@ -132,7 +132,7 @@ def _as_python(name: str, hook: Binary) -> Binary:
 def _in_place(name: str) -> Binary:
     function = getattr(operator, f"__i{name}__")
 
-    def hook(a: Any, b: Any) -> Any:
+    def hook(a: Any, b: object) -> object:
         kind = type(a)
         if kind is TracedArray and not a.scalar:
             b = b if type(b) in SIMPLE else _as_operand(b, a)
@@ -167,10 +167,10 @@ def _in_place(name: str) -> Binary:
     return hook
 
 
-def _unary(name: str) -> Callable[[Any], Any]:
+def _unary(name: str) -> Callable[[object], object]:
     function = getattr(operator, name)
 
-    def hook(a: Any) -> Any:
+    def hook(a: object) -> object:
         if type(a) in SIMPLE:
             return function(a)
         if type(a) is np.ndarray:
@@ -183,7 +183,7 @@ def _unary(name: str) -> Callable[[Any], Any]:
     return hook
 
 
-def same(a: Any, b: Any) -> Any:
+def same(a: object, b: object) -> Truth:
     """``is``."""
     if a is b:
         return True
@@ -199,7 +199,7 @@ def same(a: Any, b: Any) -> Any:
     return False
 
 
-def among(item: Any, container: Any) -> Any:
+def among(item: Any, container: Any) -> Truth:
     """``in``."""
     if type(container) is Choice:
         return split(container, functools.partial(among, item))
@@ -221,14 +221,14 @@ def among(item: Any, container: Any) -> Any:
     return item in container and (not isinstance(container, dict) or is_bound(container[item]))
 
 
-def is_bound(held: object) -> Any:
+def is_bound(held: object) -> Truth:
     """Whether an entry or an attribute is there. It may have been assigned on some paths only."""
     options = held.options if type(held) is Choice else ()
     unbound = [number for number, option in enumerate(options) if option is UNBOUND]
     return truth(TracedArray(held.index != unbound[0])) if unbound else True  # type: ignore[attr-defined]
 
 
-def chain(left: object, names: tuple[str, ...], *operands: Callable[[], object]) -> Any:
+def chain(left: object, names: tuple[str, ...], *operands: Callable[[], object]) -> object:
     """``a < b < c``."""
     right = operands[0]()
     result = HOOKS[names[0]](left, right)

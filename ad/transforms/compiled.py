@@ -67,7 +67,7 @@ class _Variant:
         indices = self.ledger.indices
         weak = [*inputs.weak, *[False] * len(indices)]
         self.compiled = compile_for([*inputs.values, *indices], closure, weak, _donations(inputs, call.donated, atoms))
-        self.shortcuts: dict[tree.Structure, Callable[..., Any]] = {}  # those that are in use
+        self.shortcuts: dict[tree.Structure, Callable[..., object]] = {}  # those that are in use
         self.contents = call.contents()
 
     def run(self, call: JitArguments, binding: Binding) -> Any:
@@ -231,7 +231,7 @@ class Jitted(Generic[P, T]):
             entry.compiled, lambda twin: twin(*[x.copy() if i in donated else x for i, x in enumerate(values)])
         )
 
-    def export(self, folder: str | os.PathLike[str], /, *args: Any, name: str = "model", **kwargs: Any) -> None:
+    def export(self, folder: str | os.PathLike[str], /, *args: object, name: str = "model", **kwargs: object) -> None:
         """Write ``NAME.c`` and ``NAME.h``: the function for arguments like these, as C99 that needs only ``-lm``.
 
         They declare ``int NAME(inputs..., outputs...)``, with a pointer for each traced leaf of the arguments and of

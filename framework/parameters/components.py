@@ -166,7 +166,7 @@ class ComponentArray:
         part = self.data[_plain(index)]
         return self._named(part) if _spares_last_axis(index, self.data.ndim) else part
 
-    def __setitem__(self, index: Any, value: Any) -> None:
+    def __setitem__(self, index: Any, value: Tree) -> None:
         if self._is_name(index):
             self._write(index, value)
         else:
@@ -239,7 +239,7 @@ class ComponentArray:
 
     def __array_function__(
         self, function: Callable[..., object], types: object, args: Sequence[Any], kwargs: Params
-    ) -> Any:
+    ) -> object:
         if function in (np.zeros, np.ones, np.empty, np.full, np.array, np.asarray, np.eye, np.arange):
             return function(*_plain(args), **kwargs, like=self.data)
         named = function in _ELEMENTWISE and not (function is np.where and len(args) == 1)
@@ -249,7 +249,7 @@ class ComponentArray:
             named = axis is not None and rank - 1 not in np.ravel(axis) % rank
         return self._call(function, args, kwargs, named)
 
-    def _call(self, function: Callable[..., object], args: Sequence[object], kwargs: Params, named: bool) -> Any:
+    def _call(self, function: Callable[..., object], args: Sequence[object], kwargs: Params, named: bool) -> object:
         strip = self._operand if named else _data
         result = function(*_plain(args, strip), **{key: _plain(value, strip) for key, value in kwargs.items()})
         out = kwargs.get("out")

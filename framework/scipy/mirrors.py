@@ -16,7 +16,7 @@ class Mirrored(Opaque):
     """A function, class or object of SciPy's, all of whose calls go to their twins. So do those of the objects that
     it returns, which may meet traced values later. In every other way it is the original."""
 
-    def __init__(self, original: Any) -> None:
+    def __init__(self, original: Callable[..., object]) -> None:
         vars(self).update(_original=original, __doc__=original.__doc__)
 
     __class__ = property(lambda self: type(self._original))

@@ -24,7 +24,7 @@ class Opaque:
         raise NotImplementedError
 
 
-def plain(x: Any, function: Callable[[Any], Any] = lambda f: f) -> Any:
+def plain(x: Any, function: Callable[[Any], object] = lambda f: f) -> Any:
     """``x`` with NumPy's arrays for those that hold constants, and ``function`` applied to each of the user's
     callables. It raises Reached at a traced value."""
     kind = type(x)
@@ -53,15 +53,15 @@ class Watched:
     """A user's function as SciPy gets it. It may close over traced values, which shows in its results,
     or in its having branched on one."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., object]) -> None:
         self.__wrapped__ = function
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> object:
         before = count_decisions()
         result = plain(self.__wrapped__(*args, **kwargs))
         if count_decisions() != before:
             raise Reached
         return result
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self.__wrapped__, name)

@@ -138,7 +138,7 @@ def _resumed(run: Run, path: saving.PathLike | None, resume: bool, comm: mpi.Com
         return dataclasses.replace(Run(**saved), stopped=None)
 
 
-def _facts(options: dict[str, Any], opt_state: Tree) -> dict[str, str]:
+def _facts(options: dict[str, int | None], opt_state: Tree) -> dict[str, str]:
     """What the ranks must agree on, or else some would wait for ever, or their parameters would drift apart."""
     states = [state for state in tree.leaves(opt_state, lambda node: type(node) is State) if type(state) is State]
     optimizer = {"the optimiser": sorted(str(state.names) for state in states)}

@@ -46,7 +46,7 @@ def full_like(
     return value if isinstance(a, Tracer) else laid_out(_new_array(value), a, order)
 
 
-def _filled_with(number: int, plain: list[Any], like: list[Any]) -> None:
+def _filled_with(number: int, plain: list[Callable[..., Array]], like: list[Callable[..., Array]]) -> None:
     @implements(*plain, role="handles")
     def filled(shape: ShapeLike, dtype: DTypeLike | None = None, order: str = "C", *, device: object = None) -> Array:
         return full(shape, number, np.dtype(dtype), order, device=device)

@@ -38,7 +38,7 @@ def _invalid(cause: str) -> ValueError:
     return ValueError(f"{user_line()}: einsum {cause}")
 
 
-def _sublist(text: str) -> list[Any]:
+def _sublist(text: str) -> list[int | EllipsisType]:
     symbols = text.replace("...", "*")
     if "*" in text or not set(symbols) <= {*_LETTERS, "*"}:
         raise _invalid(f"subscripts must be letters or '...', found {text!r}")

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
@@ -49,7 +48,7 @@ def _in_pairs(ufunc: np.ufunc, rows: Value) -> Value:
 def _in_turn(ufunc: np.ufunc, rows: Value, keep: Value) -> Value:
     """The result so far at each row, where the elements that are not in ``keep`` are passed over."""
 
-    def step(total: ArrayLike, row: Value) -> tuple[Any, Any]:
+    def step(total: ArrayLike, row: Value) -> tuple[ArrayLike, Array]:
         total = np.where(row[1], ufunc(total, row[0]), total)
         return total, total
 
@@ -169,7 +168,9 @@ def at(ufunc: np.ufunc, a: Array, indices: ArrayLike, *b: ArrayLike) -> None:
 
 
 @implements(np.apply_along_axis, role="handles")
-def apply_along_axis(func1d: Callable[..., Any], axis: int, arr: Array, *args: ArrayLike, **kwargs: object) -> Array:
+def apply_along_axis(
+    func1d: Callable[..., ArrayLike], axis: int, arr: Array, *args: ArrayLike, **kwargs: object
+) -> Array:
     """A loop over the rows where their numbers are known, and otherwise one trace for all of them."""
     axis, moved = normalize_axis_index(axis, arr.ndim), np.moveaxis(arr, axis, -1)
     others = moved.shape[:-1]

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from types import FunctionType
 from typing import Any
 
@@ -12,13 +12,13 @@ import numpy as np
 from flatgrad.ad.core import refuse
 from flatgrad.ad.core.batch import batch_flat
 from flatgrad.ad.core.dispatch import REGISTRY
-from flatgrad.ad.core.types import Array, Shape
+from flatgrad.ad.core.types import Array, DTypeLike, Shape, Value, Values
 from flatgrad.ad.numpy.boundary import Flat, to_user, to_value
 from flatgrad.ad.numpy.extents import RunTimeArray, functions, subscripts
 from flatgrad.ad.numpy.functions.creation import array as traced_array
 from flatgrad.ad.numpy.functions.creation import asarray
 from flatgrad.ad.numpy.handle import TracedArray
-from flatgrad.ad.numpy.integers import integer
+from flatgrad.ad.numpy.integers import Integer, integer
 from flatgrad.ad.numpy.values import holds_traced
 from flatgrad.ad.python import access
 from flatgrad.ad.python.calls.builtin import question
@@ -56,7 +56,7 @@ _AS_WRITTEN = {"apply_over_axes"}  # plain Python on top of covered functions, a
 _PLAIN_ARGUMENTS = SIMPLE | {np.ndarray, list, tuple, str, type, type(None), range}
 
 
-def is_new(result: Any, arguments: Sequence[object]) -> Any:
+def is_new(result: Any, arguments: Sequence[object]) -> object:
     """Note the birth of a result, unless it may be, or be a view of, something that was passed in."""
     kind = type(result)
     if kind is np.ndarray:
@@ -73,11 +73,11 @@ def is_new(result: Any, arguments: Sequence[object]) -> Any:
     return result
 
 
-def _lifted(x: Any) -> Any:
+def _lifted(x: object) -> Any:
     return asarray(x) if isinstance(x, list | tuple | np.ndarray) and is_traced_data(x) else x
 
 
-def _rows_joined(name: str, rows: Any, axis: int = 0) -> Any:
+def _rows_joined(name: str, rows: Array, axis: int = 0) -> Array | None:
     """What joining the rows of an array gives, without taking them apart."""
     if name == "stack" or (name == "vstack" and rows.ndim == 2) or (rows.ndim == 1 and name == "hstack"):
         return (np.moveaxis(rows, 0, axis) if axis else rows).copy()
@@ -90,7 +90,7 @@ def _rows_joined(name: str, rows: Any, axis: int = 0) -> Any:
     return None
 
 
-def _handed_over(function: Function, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
+def _handed_over(function: Function, name: str, args: list[Any], kwargs: dict[str, object]) -> object:
     """A call with traced values in it, wherever they are."""
     source = getattr(function, "_implementation", function)
     if type(source) is FunctionType and (source.__module__.startswith("numpy.polynomial.") or name in _AS_WRITTEN):
@@ -112,7 +112,7 @@ def _handed_over(function: Function, name: str, args: list[Any], kwargs: dict[st
     return TracedArray(np.zeros(())).__array_function__(function, (), args, kwargs)
 
 
-def _with_targets(function: Function, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
+def _with_targets(function: Function, name: str, args: list[Any], kwargs: dict[str, Any]) -> object:
     """Call with the promotions of the plain arrays that are written to."""
     first = function.nin if isinstance(function, np.ufunc) else len(args)
     places = [0] if name in _WRITING and args else range(first, len(args))
@@ -150,7 +150,7 @@ def numpy_call(function: Function) -> Function:
     reads = name not in _VIEWS | _OF_THE_SHAPE
     dispatches = is_ufunc or hasattr(function, "_implementation")
 
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: object, **kwargs: object) -> object:
         if len(args) <= most and "out" not in kwargs:
             kinds = {*map(type, args), *map(type, kwargs.values())} if kwargs else set(map(type, args))
             if kinds <= _OPTIONS and dispatches and args and type(args[0]) is TracedArray:
@@ -173,7 +173,7 @@ def numpy_call(function: Function) -> Function:
     return call
 
 
-def _without_reading(function: Function, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _without_reading(function: Function, name: str, args: Sequence[Any], kwargs: dict[str, object]) -> object:
     """A view of a plain array stays plain, even while that is promoted."""
     if holds_traced([*args[1:], *kwargs.values()]):
         return NotImplemented
@@ -183,7 +183,7 @@ def _without_reading(function: Function, name: str, args: Sequence[Any], kwargs:
 
 
 def array_method(array: np.ndarray, name: str) -> Function:
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: object, **kwargs: object) -> object:
         method = getattr(np.ndarray, name)
         if name in _VIEWS and (view := _without_reading(method, name, (array, *args), kwargs)) is not NotImplemented:
             return view
@@ -209,7 +209,7 @@ def unless(original: Function, applies: Callable[..., bool]) -> Callable[[Functi
     general = numpy_call(original)
 
     def register(function: Function) -> Function:
-        def call(*args: Any, **kwargs: Any) -> Any:
+        def call(*args: object, **kwargs: object) -> object:
             is_plain = not local.now.has_stand_ins
             seen = args if is_plain or any(type(x) is Choice for x in args) else [_seen(x) for x in args]
             return function(*seen, **kwargs) if args and applies(*seen, **kwargs) else general(*args, **kwargs)
@@ -220,7 +220,7 @@ def unless(original: Function, applies: Callable[..., bool]) -> Callable[[Functi
     return register
 
 
-def _seen(x: Any) -> Any:
+def _seen(x: Any) -> object:
     return (
         lists.as_array(x)
         if lists.usable_rows(x)
@@ -230,7 +230,7 @@ def _seen(x: Any) -> Any:
     )
 
 
-def _is_data(x: object, dtype: Any = None, *args: object, **kwargs: object) -> bool:
+def _is_data(x: object, dtype: DTypeLike | None = None, *args: object, **kwargs: object) -> bool:
     is_array = type(x) in (TracedArray, RunTimeArray, DenseMatrix) or (
         isinstance(x, list | tuple) and is_traced_data(exposed(x))
     )
@@ -243,7 +243,9 @@ def _is_traced_array(x: object, *args: object, **kwargs: object) -> bool:
 
 def _converter(original: Function, copy: bool | None, ndmin: int = 0, order: str = "K") -> None:
     @unless(original, _is_data)
-    def convert(x: Any, dtype: Any = None, *rest: Any, subok: bool = False, like: object = None, **options: Any) -> Any:
+    def convert(
+        x: Any, dtype: Any = None, *rest: str, subok: bool = False, like: object = None, **options: Any
+    ) -> object:
         options = {"copy": copy, "ndmin": ndmin, "order": order, **dict(zip(["order"], rest, strict=False)), **options}
         if type(x) is DenseMatrix:
             array = convert(x.data, dtype, **options)
@@ -277,7 +279,7 @@ def _has_traced_shape(shape: object, *args: object, **kwargs: object) -> bool:
     return any(map(is_unknown_array, shape if isinstance(shape, list | tuple) else [shape]))
 
 
-def _full(shape: Any, fill_value: object, dtype: Any = None) -> Any:
+def _full(shape: Integer | Sequence[Integer], fill_value: object, dtype: DTypeLike | None = None) -> RunTimeArray:
     return functions.filled(shape if isinstance(shape, list | tuple) else [shape], fill_value, dtype)
 
 
@@ -287,7 +289,7 @@ for _function, _number in ((np.zeros, 0), (np.empty, 0), (np.ones, 1)):
 
 
 @unless(np.arange, lambda *args, **kwargs: any(is_unknown_array(x) and x.dtype.kind in "iu" for x in args[:2]))
-def _arange(*args: Any, dtype: Any = None) -> Any:
+def _arange(*args: Integer | None, dtype: DTypeLike | None = None) -> RunTimeArray:
     part = slice(*args)
     start = 0 if part.start is None else integer(part.start)
     return functions.arange(start, integer(part.stop), operator.index(1 if part.step is None else part.step), dtype)
@@ -318,15 +320,15 @@ def _set_error_handling(*args: Any, **kwargs: Any) -> object:
 
 
 @replaces(np.fromiter)
-def _from_iterable(iter: Any, dtype: Any, count: int = -1) -> Any:
+def _from_iterable(iter: Iterable[object], dtype: DTypeLike, count: int = -1) -> Array:
     items = list(itertools.islice(access.iterate(iter), None if count < 0 else count))
     return traced_array(items, dtype) if is_traced_data(items) else born(np.fromiter(items, dtype, count))
 
 
-def vectorized(wrapper: Any) -> Function:
+def vectorized(wrapper: np.vectorize) -> Function:
     """``np.vectorize(f)``."""
 
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: object, **kwargs: object) -> object:
         function = functools.partial(as_written(wrapper.pyfunc), **kwargs)
         args = exposed(args, lists.as_array)
         if wrapper.signature or wrapper.excluded:
@@ -337,7 +339,7 @@ def vectorized(wrapper: Any) -> Function:
             return np.vectorize(function, wrapper.otypes)(*args)
         outputs: list[Flat] = []
 
-        def flat(*values: Any) -> Any:
+        def flat(*values: Value) -> Values:
             outputs.append(Flat(function(*(to_user(value, weak=True) for value in values))))
             return outputs[0].values
 

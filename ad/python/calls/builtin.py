@@ -5,22 +5,24 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import MethodType
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
+from flatgrad.ad.core.types import Array, Scalar
 from flatgrad.ad.numpy.boundary import is_numeric, is_weak_leaf
 from flatgrad.ad.numpy.extents import RunTimeArray
 from flatgrad.ad.numpy.functions.creation import asarray
 from flatgrad.ad.numpy.handle import TracedArray
+from flatgrad.ad.numpy.integers import Integer
 from flatgrad.ad.python import access
 from flatgrad.ad.python.calls.maths import as_python
 from flatgrad.ad.python.calls.table import replaces
 from flatgrad.ad.python.control.branches import split
 from flatgrad.ad.python.control.series import Span
-from flatgrad.ad.python.control.statements import both, either, select, truth
+from flatgrad.ad.python.control.statements import Truth, both, either, select, truth
 from flatgrad.ad.python.memory import lists
 from flatgrad.ad.python.memory.exposure import current
 from flatgrad.ad.python.memory.forms import Composite, Leaf
@@ -33,12 +35,13 @@ from flatgrad.ad.python.memory.text import Text, text
 from flatgrad.ad.python.methods import resolved, special
 from flatgrad.ad.python.operators import ARITHMETIC, HOOKS, MIRRORED, is_bound
 
-_MISSING: Any = object()
+T = TypeVar("T")
+_MISSING: object = object()
 _function: Callable[..., Any]
 _SHORT = 16  # items that are taken one by one
 
 
-def stand_in(x: Any) -> Any:
+def stand_in(x: Any) -> object:
     """An object of the type that Python would have here."""
     kind = type(x)
     if kind is TracedArray and x.scalar:
@@ -50,10 +53,10 @@ def stand_in(x: Any) -> Any:
     return "" if kind is Text else range(0) if kind is Span else x
 
 
-def question(function: Callable[..., Any]) -> Callable[..., Any]:
+def question(function: Callable[..., T]) -> Callable[..., T]:
     """A function that looks only at the type of its first argument."""
 
-    def ask(x: Any, *rest: Any) -> Any:
+    def ask(x: object, *rest: object) -> T:
         return split(x, lambda option: ask(option, *rest)) if type(x) is Choice else function(stand_in(x), *rest)
 
     return ask
@@ -64,12 +67,12 @@ replaces(type)(lambda *args, **kwargs: question(type)(*args) if len(args) == 1 e
 
 
 @replaces(isinstance)
-def _isinstance(x: object, kinds: Any) -> Any:
+def _isinstance(x: object, kinds: Any) -> Truth:
     return (type(x) is TracedArray and isinstance(x, kinds) and kinds is TracedArray) or question(isinstance)(x, kinds)
 
 
 @replaces(getattr)
-def _getattr(owner: object, name: Any, default: object = _MISSING) -> Any:
+def _getattr(owner: object, name: Any, default: object = _MISSING) -> object:
     if type(owner) is Choice:
         return split(owner, lambda option: _getattr(option, name, default))
     if type(name) is Choice:
@@ -86,7 +89,7 @@ def _getattr(owner: object, name: Any, default: object = _MISSING) -> Any:
 
 
 @replaces(hasattr)
-def _hasattr(owner: object, name: str) -> Any:
+def _hasattr(owner: object, name: str) -> Truth:
     if type(owner) is Choice:
         return split(owner, lambda option: _hasattr(option, name))
     if (like := stand_in(owner)) is not owner:
@@ -114,7 +117,7 @@ for _function in (str, repr, format):
 
 
 @replaces(len)
-def _len(x: Any) -> Any:
+def _len(x: Any) -> Integer:
     kind = type(x)
     if kind is Choice:
         return split(x, _len)
@@ -129,7 +132,7 @@ def _len(x: Any) -> Any:
 
 
 @replaces(range)
-def _range(*args: Any) -> Any:
+def _range(*args: Any) -> range | Span:
     for k, arg in enumerate(args):
         if type(arg) is Choice:
             return split(arg, lambda option, k=k: _range(*args[:k], option, *args[k + 1 :]))  # type: ignore[misc]
@@ -137,7 +140,7 @@ def _range(*args: Any) -> Any:
     return Span(*args) if any(map(is_unknown_array, args)) else range(*args)
 
 
-def _numbers(items: Any) -> Any:
+def _numbers(items: object) -> Any:
     """A long run of numbers or arrays as one traced array, to be taken in one go. None if it is anything else."""
     items = current(items)
     if lists.usable_rows(items) and type(items[0].item) is Leaf:
@@ -146,13 +149,13 @@ def _numbers(items: Any) -> Any:
     return items if is_long or type(items) is RunTimeArray else None
 
 
-def _like_items(result: Any, items: Any) -> Any:
+def _like_items(result: Array, items: object) -> Array:
     rows = lists.usable_rows(items)
     return as_python(result) if rows and rows.item.type.weak else result  # type: ignore[attr-defined]
 
 
-def _fold(name: str, function: Callable[..., Any], identity: int) -> Callable[..., Any]:
-    def fold(items: Any, /, start: Any = identity) -> Any:
+def _fold(name: str, function: Callable[..., Array], identity: int) -> Callable[..., Any]:
+    def fold(items: Any, /, start: Any = identity) -> object:
         if type(items) in (list, tuple) and set(map(type, items)) <= {int, float}:
             return (
                 sum(items, start)
@@ -172,7 +175,7 @@ replaces(math.prod)(_fold("mul", np.prod, 1))
 
 
 @replaces(math.fsum)
-def _fsum(items: Iterable[Any]) -> Any:
+def _fsum(items: Iterable[float]) -> Scalar:
     items = items if _numbers(items) is not None else list(access.iterate(items))
     return (
         as_python(_sum(items), float)
@@ -182,7 +185,7 @@ def _fsum(items: Iterable[Any]) -> Any:
 
 
 @replaces(math.dist)
-def _dist(p: Iterable[Any], q: Iterable[Any]) -> Any:
+def _dist(p: Iterable[Scalar], q: Iterable[Scalar]) -> Scalar:
     pairs = list(zip(access.iterate(p), access.iterate(q), strict=True))
     return (
         resolved(math.hypot)(*(a - b for a, b in pairs))
@@ -191,15 +194,15 @@ def _dist(p: Iterable[Any], q: Iterable[Any]) -> Any:
     )
 
 
-def _extreme(name: str, original: Callable[..., Any], find: Callable[..., Any], worst: float) -> None:
+def _extreme(name: str, original: Callable[..., object], find: Callable[..., Array], worst: float) -> None:
     """The first of the best wins, and a NaN only if it comes first."""
 
     @replaces(original)
-    def extreme(*args: Any, key: Any = None, default: object = _MISSING) -> Any:
+    def extreme(*args: object, key: Callable[[object], object] | None = None, default: object = _MISSING) -> object:
         array = _numbers(args[0]) if len(args) == 1 and key is None else None
         if array is not None and array.ndim == 1:
 
-            def best() -> Any:
+            def best() -> Array:
                 at = find(np.where(array != array, worst, array) if array.dtype.kind == "f" else array)
                 return _like_items(access.item(array, np.where(array[0] != array[0], 0, at)[()]), args[0])
 
@@ -218,12 +221,12 @@ _extreme("lt", min, np.argmin, np.inf)
 _extreme("gt", max, np.argmax, -np.inf)
 
 
-def _any_or_all(original: Callable[..., bool], function: Callable[..., Any], combine: Callable[..., Any]) -> None:
+def _any_or_all(original: Callable[..., bool], function: Callable[..., Array], combine: Callable[..., object]) -> None:
     @replaces(original)
-    def decide(items: Any) -> Any:
+    def decide(items: object) -> Truth:
         if (array := _numbers(items)) is not None and array.ndim == 1:
             return truth(function(array))
-        found: Any = original(())
+        found: Truth = original(())
         for x in access.iterate(items):
             found = truth(combine(found, lambda x=x: truth(x)))
             if found is not original(()) and isinstance(found, bool):
@@ -236,7 +239,9 @@ _any_or_all(all, np.all, both)
 
 
 @replaces(sorted)
-def _sorted(items: Iterable[Any], /, *, key: Any = None, reverse: bool = False) -> list[Any]:
+def _sorted(
+    items: Iterable[Any], /, *, key: Callable[..., object] | None = None, reverse: bool = False
+) -> list[object]:
     items = list(access.iterate(items))
     keys = list(map(resolved(key), items)) if key else items
     if any(map(is_unknown_array, keys)) and all(is_numeric(k) and not np.ndim(k) for k in keys):
@@ -247,16 +252,16 @@ def _sorted(items: Iterable[Any], /, *, key: Any = None, reverse: bool = False) 
 
 
 @replaces(list)
-def _list(items: Iterable[Any] = ()) -> list[Any]:
+def _list(items: Iterable[object] = ()) -> list[object]:
     rows = lists.usable_rows(items)
     return lists.copy_of(rows) if rows else born(list(access.iterate(items)))
 
 
-def _going_through(original: Callable[..., Any], first: int = 0, last: int | None = None) -> None:
+def _going_through(original: Callable[..., object], first: int = 0, last: int | None = None) -> None:
     """Its arguments from ``first`` to ``last`` are iterables, and the others may be functions."""
 
     @replaces(original)
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: object, **kwargs: object) -> object:
         places = range(len(args))[first:last]
         given = [access.iterate(x) if k in places else resolved(x) if callable(x) else x for k, x in enumerate(args)]
         return born(original(*given, **kwargs))
@@ -273,25 +278,25 @@ for _function in (map, filter, itertools.starmap, itertools.takewhile, itertools
 
 
 @replaces(functools.reduce)
-def _reduce(function: Callable[..., Any], items: Iterable[Any], *start: object) -> Any:
+def _reduce(function: Callable[..., object], items: Iterable[object], *start: object) -> object:
     return functools.reduce(resolved(function), access.iterate(items), *start)
 
 
 @replaces(reversed)
-def _reversed(items: Any) -> Any:
+def _reversed(items: Any) -> Iterable[object]:
     if type(items) is np.ndarray:
         return access.iterate(items[::-1])
     return born(reversed(lists.expand(items) if type(items) is list else items))
 
 
 @replaces(next)
-def _next(iterator: Any, *default: object) -> Any:
+def _next(iterator: Iterator[object], *default: object) -> object:
     require_own_iterators((iterator,))
     return next(access.advanced(iterator) if special(iterator, "__next__") else iterator, *default)
 
 
 @replaces(copy.copy)
-def _copy(x: Any) -> Any:
+def _copy(x: object) -> object:
     if type(x) is Choice:
         return split(x, _copy)
     if method := special(x, "__copy__"):
@@ -301,7 +306,7 @@ def _copy(x: Any) -> Any:
 
 
 @replaces(copy.deepcopy)
-def _deepcopy(x: Any, memo: dict[int, Any] | None = None) -> Any:
+def _deepcopy(x: T, memo: dict[int, object] | None = None) -> T:
     memo = {} if memo is None else memo
     if local.now.has_stand_ins:
         _copy_ahead(x, memo, set())
@@ -312,7 +317,7 @@ def _deepcopy(x: Any, memo: dict[int, Any] | None = None) -> Any:
     return result
 
 
-def _copy_ahead(x: Any, memo: dict[int, Any], seen: set[int]) -> None:
+def _copy_ahead(x: Any, memo: dict[int, object], seen: set[int]) -> None:
     """Give ``deepcopy`` its copies of what it would get wrong."""
     if id(x) in seen:
         return
@@ -328,18 +333,18 @@ def _copy_ahead(x: Any, memo: dict[int, Any], seen: set[int]) -> None:
             _copy_ahead(part, memo, seen)
 
 
-def _item(array: TracedArray, *index: Any) -> Any:
+def _item(array: TracedArray, *index: Any) -> Array:
     return as_python(array if not index else array.flat[index[0]] if len(index) == 1 else array[index])
 
 
-def _as_list(array: Any) -> Any:
+def _as_list(array: Array) -> Sequence[object] | Array:
     return born([_as_list(row) for row in array]) if array.ndim else as_python(array)
 
 
-_TO_PYTHON: dict[object, Callable[..., Any]] = {TracedArray.item: _item, TracedArray.tolist: _as_list}
+_TO_PYTHON: dict[object, Callable[..., object]] = {TracedArray.item: _item, TracedArray.tolist: _as_list}
 
 
-def array_method(array: TracedArray, method: MethodType) -> Callable[..., Any] | None:
+def array_method(array: TracedArray, method: MethodType) -> Callable[..., object] | None:
     """The methods that lead out to Python's numbers."""
     found = _TO_PYTHON.get(method.__func__)
     return MethodType(found, array) if found and is_traced_array(array) else None

@@ -1,7 +1,7 @@
 """The methods of lists, dicts, sets and strings."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 from flatgrad.ad.python import access
@@ -15,7 +15,7 @@ from flatgrad.ad.python.memory.text import text
 from flatgrad.ad.python.methods import resolved
 from flatgrad.ad.python.operators import among
 
-Method = Callable[..., Any]
+Method = Callable[..., object]
 _SET_QUESTIONS = {"union", "intersection", "difference", "symmetric_difference", "copy", "issubset", "issuperset"}
 
 
@@ -23,15 +23,15 @@ def _giving_new(method: Method) -> Method:
     return lambda *args, **kwargs: born(method(*args, **kwargs))
 
 
-def list_method(items: list[Any], name: str, method: Method) -> Method:
+def list_method(items: list[object], name: str, method: Method) -> Method:
     def extend(more: Iterable[object]) -> None:
         for value in list(access.iterate(more)):
             lists.append(items, value)
 
-    def sort(**options: Any) -> None:
+    def sort(**options: object) -> None:
         access.store_item(items, slice(None), resolved(sorted)(items, **options))
 
-    def other(*args: object) -> Any:
+    def other(*args: object) -> object:
         lists.expand(items)
         if name not in ("index", "count"):
             will_write(Items(items))
@@ -41,11 +41,11 @@ def list_method(items: list[Any], name: str, method: Method) -> Method:
     return (own | {"copy": functools.partial(resolved(list), items)}).get(name, other)
 
 
-def dict_method(owner: dict[Any, Any], name: str, method: Method) -> Method:
-    def get(key: object, default: object = None) -> Any:
+def dict_method(owner: dict[Hashable, object], name: str, method: Method) -> Method:
+    def get(key: object, default: object = None) -> object:
         return select(among(key, owner), lambda: access.item(owner, key), lambda: default)
 
-    def set_default(key: object, default: object = None) -> Any:
+    def set_default(key: object, default: object = None) -> object:
         store_entry(owner, key, value := get(key, default))
         return value
 
@@ -61,11 +61,11 @@ def dict_method(owner: dict[Any, Any], name: str, method: Method) -> Method:
     return changing(owner, method, f"calls a dict's {name}")
 
 
-def set_method(owner: set[Any], name: str, method: Method) -> Method:
+def set_method(owner: set[Hashable], name: str, method: Method) -> Method:
     return _giving_new(method) if name in _SET_QUESTIONS else changing(owner, method, f"calls a set's {name}")
 
 
-def string_method(owner: str, name: str, method: Method) -> Method:
+def string_method(owner: str, name: str, method: Callable[..., str]) -> Method:
     if name == "join":
         return lambda parts: text(method, list(access.iterate(parts)))
     return functools.partial(text, method) if name == "format" else _giving_new(method)

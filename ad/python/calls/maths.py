@@ -11,12 +11,12 @@ import numpy as np
 
 from flatgrad.ad.core import concrete, with_weak
 from flatgrad.ad.core.errors import user_line
-from flatgrad.ad.core.types import Array, Shape
+from flatgrad.ad.core.types import Array, Operand, Scalar, Shape
 from flatgrad.ad.numpy.boundary import to_user, to_value
-from flatgrad.ad.numpy.integers import LARGEST, Fact, fact_of, with_fact
+from flatgrad.ad.numpy.integers import LARGEST, Fact, Integer, fact_of, with_fact
 from flatgrad.ad.primitives.effects import Doubt, require
 from flatgrad.ad.primitives.elementwise import converted
-from flatgrad.ad.python.calls.table import replaces
+from flatgrad.ad.python.calls.table import Function, replaces
 from flatgrad.ad.python.control.branches import split
 from flatgrad.ad.python.memory.exposure import current
 from flatgrad.ad.python.memory.promotion import is_traced_array, is_unknown_array
@@ -24,7 +24,7 @@ from flatgrad.ad.python.memory.standins import Choice
 from flatgrad.ad.python.methods import special
 
 
-def as_python(x: Any, dtype: type | None = None) -> Any:
+def as_python(x: object, dtype: type | None = None) -> Array:
     """The one element of an array as a Python number would be."""
     value = to_value(x)
     if value.size != 1:
@@ -42,11 +42,11 @@ def as_python(x: Any, dtype: type | None = None) -> Any:
     return to_user(with_weak(result, False), weak=True)
 
 
-def _on_numbers(*originals: Callable[..., Any], method: str = "") -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def _on_numbers(*originals: Callable[..., object], method: str = "") -> Callable[[Function], Function]:
     """The function runs if an argument is traced, and else Python's own."""
 
-    def register(function: Callable[..., Any]) -> Callable[..., Any]:
-        def call(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def register(function: Function) -> Function:
+        def call(original: Callable[..., object], *args: object, **kwargs: object) -> object:
             for k, arg in enumerate(args):
                 if type(arg) is Choice:
                     return split(arg, lambda option, k=k: call(original, *args[:k], option, *args[k + 1 :], **kwargs))  # type: ignore[misc]
@@ -63,16 +63,16 @@ def _on_numbers(*originals: Callable[..., Any], method: str = "") -> Callable[[C
 
 
 @_on_numbers(float, method="__float__")
-def _float(x: Array) -> Any:
+def _float(x: Array) -> Array:
     return as_python(x, float)
 
 
 @_on_numbers(complex, method="__complex__")
-def _complex(real: Any = 0, imag: Any = None) -> Any:
+def _complex(real: Operand = 0, imag: Operand | None = None) -> Array:
     return as_python(real, complex) if imag is None else as_python(real, complex) + 1j * as_python(imag, complex)
 
 
-def _to_integer(rounding: Callable[[Any], Any], x: Any) -> Any:
+def _to_integer(rounding: Callable[[Any], Array], x: Any) -> Integer:
     if x.dtype.kind != "f":
         return as_python(x, int) if is_unknown_array(x) else int(x)
     if not is_unknown_array(x):
@@ -94,20 +94,20 @@ _on_numbers(operator.index, method="__index__")(lambda x: as_python(x) if x.dtyp
 
 
 @_on_numbers(round, method="__round__")
-def _round(number: Any, ndigits: int | None = None) -> Any:
+def _round(number: Any, ndigits: int | None = None) -> Scalar:
     if ndigits is None:
         return _to_integer(np.rint, number)
     rounded = np.round(number, ndigits)
     return as_python(rounded) if getattr(number.value, "weak", False) else rounded
 
 
-def _real(name: str, function: Callable[..., Any], fails: str = "") -> None:
+def _real(name: str, function: Callable[..., Array], fails: str = "") -> None:
     """``fails`` says when the original raises: on an ``infinite`` argument, or on a finite one with no ``finite``
     result. The original itself then gives the error."""
     original = getattr(math, name)
 
     @_on_numbers(original)
-    def call(*args: Any) -> Any:
+    def call(*args: Scalar) -> Array:
         numbers = [to_user(to_value(as_python(arg, float))) for arg in args]
         if not any(map(is_unknown_array, numbers)):
             original(*(concrete(to_value(number)).item() for number in numbers))
@@ -130,8 +130,8 @@ def _error_of(original: Callable[..., float], line: str, member: Shape, *found: 
     return ValueError(f"math domain error ({line})")
 
 
-def _special(name: str) -> Callable[..., Any]:
-    def call(x: Array) -> Any:
+def _special(name: str) -> Callable[[Array], Array]:
+    def call(x: Array) -> Array:
         import scipy.special
 
         return getattr(scipy.special, name)(x)
@@ -160,12 +160,12 @@ _on_numbers(math.ldexp)(lambda x, i: as_python(x * np.exp2(i * 1.0), float))
 
 
 @_on_numbers(math.isclose)
-def _is_close(a: Any, b: Any, *, rel_tol: float = 1e-9, abs_tol: float = 0.0) -> Any:
+def _is_close(a: Scalar, b: Scalar, *, rel_tol: float = 1e-9, abs_tol: float = 0.0) -> Array:
     gap, room = np.abs(a - b), np.maximum(rel_tol * np.maximum(np.abs(a), np.abs(b)), abs_tol)
     return as_python((a == b) | ((gap <= room) & np.isfinite(gap)))
 
 
-def _of_complex(function: Callable[[Any], Any], z: Any) -> Any:
+def _of_complex(function: Callable[[Array], Operand], z: Operand) -> Array:
     return as_python(function(to_user(to_value(as_python(z, complex)))))
 
 

@@ -17,7 +17,7 @@ _LEVELS = ("debug", "info", "warning", "error", "critical", "log")
 _OF_A_BAR = {"update", "write", "set_description", "set_description_str", "set_postfix", "set_postfix_str", "refresh"}
 
 
-def _say(function: Callable[..., object], *args: object, **kwargs: Any) -> None:
+def _say(function: Callable[..., object], *args: object, **kwargs: object) -> None:
     if local.now.regions or holds_unknown((args, kwargs)):
         when_run(function, *args, **kwargs)
     else:
@@ -34,7 +34,7 @@ for _name in _LEVELS:
 
 
 @replaces(warnings.warn)
-def _warn(message: Any, category: type[Warning] | None = None, stacklevel: int = 1, **options: Any) -> None:
+def _warn(message: str | Warning, category: type[Warning] | None = None, stacklevel: int = 1, **options: Any) -> None:
     if not local.now.regions and not holds_unknown(message):
         warnings.warn(message, category, stacklevel + 1, **options)
         return

@@ -8,7 +8,7 @@ import operator
 import sys
 from collections.abc import Callable
 from types import BuiltinFunctionType, FunctionType, MethodType, MethodWrapperType, ModuleType
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
@@ -32,6 +32,8 @@ from flatgrad.ad.python.methods import is_users, resolved
 from flatgrad.ad.python.rewriting import is_library, missing_source, rewritten
 from flatgrad.ad.scipy.sparse.array import SparseArray
 
+P = ParamSpec("P")
+T = TypeVar("T")
 Function = Callable[..., Any]
 # These look at the frame that calls them.
 _IN_THE_CALLER = set(map(id, (super, locals, globals, vars, dir, eval, exec, breakpoint, sys._getframe)))
@@ -70,7 +72,7 @@ def _name_of(function: object) -> str:
 def _splitting(function: Function) -> Function:
     """Call it once for each option of a Choice among the arguments."""
 
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: object, **kwargs: object) -> object:
         for k, arg in enumerate(args if local.now.has_stand_ins else ()):
             if type(arg) is Choice:
                 return split(arg, lambda option, k=k: call(*args[:k], option, *args[k + 1 :], **kwargs))  # type: ignore[misc]
@@ -79,10 +81,10 @@ def _splitting(function: Function) -> Function:
     return call
 
 
-def _keeping(function: Function) -> Function:
+def _keeping(function: Callable[P, T]) -> Callable[P, T]:
     """Something that makes an object out of its arguments without looking inside them."""
 
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
         require_own_iterators(args)
         return born(function(*args, **kwargs))
 
@@ -90,7 +92,7 @@ def _keeping(function: Function) -> Function:
 
 
 def _of_flatgrad(function: Function) -> Function:
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: object, **kwargs: object) -> object:
         if not local.now.has_stand_ins:
             return function(*args, **kwargs)
         owner = getattr(function, "__self__", None)
@@ -136,7 +138,7 @@ def _require_none_swallowed(earlier: object) -> None:
 def _foreign(function: Function, why: str | None = None, is_pure: bool = False) -> Function:
     """Code that has no hooks and is not ours to know."""
 
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: object, **kwargs: object) -> object:
         if not is_pure:
             forbid(f"calls {_name_of(function)}")
         require_own_iterators(args)
@@ -157,7 +159,7 @@ def _foreign(function: Function, why: str | None = None, is_pure: bool = False) 
     return _splitting(call)
 
 
-def _instance(cls: Any, staged: bool, /, *args: Any, **kwargs: Any) -> object:
+def _instance(cls: Any, staged: bool, /, *args: object, **kwargs: object) -> object:
     """What ``type.__call__`` does."""
     new = cls.__new__
     thing = (
@@ -176,7 +178,7 @@ def _initialiser(init: Any, staged: bool) -> Function:
     if init.__code__.co_filename != "<string>" or init.__name__ != "__init__" or rewritten(init, staged):
         return call(init, staged)
 
-    def generated(thing: Any, *args: Any, **kwargs: Any) -> None:
+    def generated(thing: Any, *args: object, **kwargs: object) -> None:
         """A dataclass's stores its arguments, and calls ``__post_init__``. That call is made here, with hooks."""
         code = init.__code__
         fields = getattr(thing, "__dataclass_fields__", {})
@@ -206,7 +208,7 @@ def _of_class(cls: type, staged: bool) -> Function:
     return _by_module(cls)
 
 
-def _by_module(function: Any) -> Function:
+def _by_module(function: Function) -> Function:
     module, name = _module_of(function), getattr(function, "__name__", "")
     top = module.partition(".")[0]
     if isinstance(function, np.ufunc) or (top == "numpy" and not module.startswith("numpy.testing")):
@@ -269,8 +271,8 @@ def _of_method(method: Any, owner: Any) -> Function:
 
 
 def _past_wrapper(
-    wrapper: Function, source: Function, staged: bool, is_pure: bool, /, *args: Any, **kwargs: Any
-) -> Any:
+    wrapper: Function, source: Function, staged: bool, is_pure: bool, /, *args: object, **kwargs: object
+) -> object:
     """Numba's and ``lru_cache``'s wrappers take no traced values, but what they wrap does."""
     needs_hooks = is_traced_data(exposed([*args, *kwargs.values()])) or (local.now.regions and not is_pure)
     return (call(source, staged) if needs_hooks else wrapper)(*args, **kwargs)
@@ -328,8 +330,8 @@ def call(function: Any, staged: bool) -> Function:
     return _of_object(function, staged)
 
 
-def call_hook(staged: bool) -> Callable[[Any], Function]:
-    def hook(function: Any) -> Function:
+def call_hook(staged: bool) -> Callable[[object], Function]:
+    def hook(function: object) -> Function:
         found = REPLACEMENTS.get(id(function))
         return found[1] if found else call(function, staged)
 
@@ -367,7 +369,7 @@ def call_in_loop(function: Any) -> Function:
     return lambda *args, **kwargs: found(*(born(iter(x)) if type(x) is series.Series else x for x in args), **kwargs)
 
 
-def _with_bar(bar: Function, *args: Any, **kwargs: Any) -> series.Series:
+def _with_bar(bar: Function, *args: object, **kwargs: object) -> series.Series:
     is_range = _name_of(bar) == "trange"
     items = series.series_of(resolved(range)(*args) if is_range else args[0] if args else kwargs["iterable"])
     return series.with_bar(items, lambda: bar(*args, **kwargs))

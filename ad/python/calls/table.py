@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+Function = TypeVar("Function", bound=Callable[..., object])
 
 # By id, as not every callable has a hash. The original is kept, so that its id stays its own.
 REPLACEMENTS: dict[int, tuple[object, Callable[..., Any]]] = {}

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -33,6 +33,7 @@ from flatgrad.ad.python.memory.slots import ANYTHING, UNBOUND, Box, Items, Locat
 from flatgrad.ad.python.memory.standins import Choice
 from flatgrad.ad.python.rewriting import Ending, Site
 
+T = TypeVar("T")
 DEEPEST_RECURSION = 24  # of a branch inside itself
 _LINEAR = {"add", "subtract", "negative", "cast"}
 
@@ -170,10 +171,12 @@ def _run(condition: Value, first: Closure, second: Closure) -> list[Value]:
     return run_cond(condition, first, second)
 
 
-def choose(condition: Value, if_true: Callable[[], Any], if_false: Callable[[], Any], may_fail: bool = False) -> Any:
+def choose(
+    condition: Value, if_true: Callable[[], object], if_false: Callable[[], object], may_fail: bool = False
+) -> Any:
     """The value of one of two functions."""
 
-    def side(function: Callable[[], Any]) -> Block:
+    def side(function: Callable[[], object]) -> Block:
         block = functools.partial(lambda: Exit.of(Ending.RETURN, function()))
         block.__code__ = None if may_fail else getattr(function, "__code__", None)  # type: ignore[attr-defined]
         return block
@@ -181,15 +184,15 @@ def choose(condition: Value, if_true: Callable[[], Any], if_false: Callable[[], 
     return branch(condition, side(if_true), side(if_false), may_fail=may_fail).value
 
 
-def split(choice: Choice, use: Callable[[Any], Any]) -> Any:
+def split(choice: Choice, use: Callable[[Any], T]) -> T:
     """``use(option)``, for whichever option it is when the program runs."""
 
-    def of(option: object) -> Any:
+    def of(option: object) -> T:
         if option is UNBOUND:
             raise UnboundLocalError(f"{user_line()} reads a value that is not assigned on the path that was taken")
         return use(option)
 
-    def among(options: Sequence[tuple[int, object]]) -> Any:
+    def among(options: Sequence[tuple[int, object]]) -> T:
         (number, option), *rest = options
         if not rest:
             return of(option)

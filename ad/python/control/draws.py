@@ -4,12 +4,12 @@ import contextlib
 import copy
 import random
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from flatgrad.ad.core import refuse
-from flatgrad.ad.core.types import Value
+from flatgrad.ad.core.types import Array, ArrayLike, Value
 from flatgrad.ad.numpy.boundary import is_numeric, to_user
 from flatgrad.ad.numpy.integers import Integer
 from flatgrad.ad.numpy.values import holds_traced
@@ -19,9 +19,10 @@ from flatgrad.ad.python.memory.regions import Region, forbid, is_outside
 from flatgrad.ad.python.memory.session import born, local
 
 GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
+Generator: TypeAlias = np.random.Generator | np.random.RandomState | random.Random
 MOST_BYTES = 2**30  # drawn ahead by one call
 # Distributions that are a function of a standard one: their parameters with the standard values, and that function.
-_SHIFTED: dict[str, tuple[dict[str, float], Callable[..., Any]]] = {
+_SHIFTED: dict[str, tuple[dict[str, float], Callable[..., Array]]] = {
     **dict.fromkeys(
         ("normal", "laplace", "logistic", "gumbel"), ({"loc": 0.0, "scale": 1.0}, lambda z, a, b: a + b * z)
     ),
@@ -41,7 +42,7 @@ class Draw(NamedTuple):
     kwargs: dict[str, object]
     table: np.ndarray  # with an axis for each enclosing loop
 
-    def __call__(self) -> Any:
+    def __call__(self) -> ArrayLike:
         return getattr(self.generator, self.name)(*self.args, **self.kwargs)
 
 
@@ -97,7 +98,7 @@ def drawn(repeat: Repeat) -> Iterator[None]:
         raise
 
 
-def _from_standard(generator: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _from_standard(generator: Generator, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Array:
     if name not in _SHIFTED:
         raise refuse(
             f"passes a traced value to the generator's {name}; only a location or a scale may be traced there. "
@@ -110,7 +111,7 @@ def _from_standard(generator: Any, name: str, args: Sequence[Any], kwargs: dict[
     return move(draw(generator, name, *standard.values(), *([] if shape == () else [shape])), *given.values())
 
 
-def draw(generator: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
+def draw(generator: Generator, name: str, /, *args: Any, **kwargs: Any) -> object:
     """A call of a generator's method."""
     arguments = [*args, *kwargs.values()]
     if any(is_traced_array(x) or (type(x) in (list, tuple) and holds_traced(x)) for x in arguments):

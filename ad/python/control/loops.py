@@ -56,7 +56,7 @@ class Looping:
     ) -> None:
         self.site, self.own, self.series, self.trip, self.ending = site, own, series, trip, start
         self.done, self.peels, self.first_node = 0, 2, _recorded()
-        self.items: Iterator[Any] | None = None
+        self.items: Iterator[object] | None = None
         self.verdict: Declined | None = None  # why it is being unrolled
         self.is_compiled = False
         self.next_look = 1  # the trip at which to ask again whether it has grown too large

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from flatgrad.ad.core import tree
+from flatgrad.ad.core.types import Array, Scalar
 from flatgrad.ad.numpy.boundary import is_numeric, to_user
 from flatgrad.ad.numpy.extents import RunTimeArray
 from flatgrad.ad.numpy.extents.lengths import as_value, count_of, step_of
@@ -29,17 +30,17 @@ class Series:
     """``length`` gives None where there is no end in sight. ``obstacle`` says why ``at`` takes no traced number."""
 
     length: Callable[[], Integer | None]
-    at: Callable[[Any], Any]
-    native: Callable[[], Iterator[Any]]
+    at: Callable[[Any], object]
+    native: Callable[[], Iterator[object]]
     obstacle: str | None = None
     is_finite: bool = True  # whether Python may go through all of it, and no harm is done
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[object]:
         return self.native()
 
 
-def counting(start: Any = 0, step: Any = 1) -> Series:
-    def native() -> Iterator[Any]:
+def counting(start: Scalar = 0, step: Scalar = 1) -> Series:
+    def native() -> Iterator[Scalar]:
         return (start + step * k for k in itertools.count())
 
     return Series(lambda: None, lambda k: start + step * k, native, is_finite=False)
@@ -54,7 +55,7 @@ class Span(StandIn):
         self.step = step_of(part)
         self.count = count_of(self.start, self.stop, self.step)
 
-    def at(self, k: Any) -> Any:
+    def at(self, k: Integer) -> Array:
         value = self.start + self.step * integer(k)
         fact, start, stop = map(fact_of, (value, self.start, self.stop))
         low, high = (start.low, stop.high - 1) if self.step > 0 else (stop.low + 1, start.high)
@@ -65,7 +66,7 @@ class Span(StandIn):
         return "needs the numbers of a range whose ends are traced, which only a for loop can run over"
 
 
-def _by_index(length: Callable[[], Integer | None], at: Callable[[Any], Any]) -> Series:
+def _by_index(length: Callable[[], Integer | None], at: Callable[[Integer], object]) -> Series:
     return Series(length, at, lambda: map(at, range(length())))  # type: ignore[arg-type]
 
 
@@ -103,10 +104,10 @@ def series_of(x: Any) -> Series:
     return Series(lambda: None, item, lambda: iterator, obstacle, isinstance(x, Collection))
 
 
-def with_bar(series: Series, bar: Callable[[], Iterable[Any]]) -> Series:
+def with_bar(series: Series, bar: Callable[[], Iterable[object]]) -> Series:
     """A progress bar shows while Python runs the loop."""
 
-    def native() -> Iterator[Any]:
+    def native() -> Iterator[object]:
         return series.native() if local.now.regions else (item for _, item in zip(bar(), series, strict=False))
 
     is_once = not series.is_finite and series.obstacle
@@ -135,11 +136,11 @@ def zipped(*given: object, strict: bool = False) -> Series:
     )
 
 
-def enumerated(iterable: object, start: Any = 0) -> Series:
+def enumerated(iterable: object, start: Scalar = 0) -> Series:
     return zipped(counting(start), iterable)
 
 
-def backwards(sequence: object) -> Series | Iterator[Any]:
+def backwards(sequence: object) -> Series | Iterator[object]:
     if type(sequence) is range:
         return series_of(sequence[::-1])
     if type(sequence) not in (Span, RunTimeArray, np.ndarray, TracedArray, list, tuple):
@@ -152,7 +153,7 @@ def backwards(sequence: object) -> Series | Iterator[Any]:
     return found
 
 
-def product(*given: object, repeat: int = 1) -> Series | Iterator[Any]:
+def product(*given: object, repeat: int = 1) -> Series | Iterator[object]:
     """Of ranges; ``itertools.product`` copies whatever it is given."""
     if not all(type(part) is range for part in given):
         return born(itertools.product(*(HOOKS[True].iterate(part, None) for part in given), repeat=repeat))
@@ -160,12 +161,12 @@ def product(*given: object, repeat: int = 1) -> Series | Iterator[Any]:
     lengths = [int(part.length()) for part in parts]  # type: ignore[arg-type]
     strides = [math.prod(lengths[axis + 1 :]) for axis in range(len(parts))]
 
-    def at(k: Any) -> tuple[Any, ...]:
+    def at(k: Integer) -> tuple[object, ...]:
         return tuple(part.at(k // stride % n) for part, stride, n in zip(parts, strides, lengths, strict=True))
 
     return Series(lambda: math.prod(lengths), at, lambda: itertools.product(*parts))
 
 
-def indices(*shape: Any) -> Series | Iterator[Any]:
+def indices(*shape: Any) -> Series | Iterator[object]:
     """``np.ndindex``."""
     return product(*map(range, shape[0] if len(shape) == 1 and isinstance(shape[0], tuple) else shape))

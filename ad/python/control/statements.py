@@ -52,7 +52,7 @@ def _condition(x: TracedArray) -> Value:
     return with_weak(x.value, False)
 
 
-def decided(x: Any) -> bool:
+def decided(x: object) -> bool:
     """Where Python itself branches."""
     return x if type(x) is bool else bool(read(x) if type(x) is np.ndarray else truth(x) if type(x) in _SPECIAL else x)
 
@@ -71,7 +71,7 @@ def select(test: Truth, if_true: Callable[[], object], if_false: Callable[[], ob
     return choose(_condition(test), if_true, if_false)
 
 
-def both(first: object, *rest: Callable[[], object]) -> Any:
+def both(first: object, *rest: Callable[[], object]) -> object:
     """``and``."""
     if not rest:
         return first
@@ -79,7 +79,7 @@ def both(first: object, *rest: Callable[[], object]) -> Any:
     return select(test, lambda: both(rest[0](), *rest[1:]), lambda: _known_as(first, test, False))
 
 
-def either(first: object, *rest: Callable[[], object]) -> Any:
+def either(first: object, *rest: Callable[[], object]) -> object:
     """``or``."""
     if not rest:
         return first
@@ -87,7 +87,7 @@ def either(first: object, *rest: Callable[[], object]) -> Any:
     return select(test, lambda: _known_as(first, test, True), lambda: either(rest[0](), *rest[1:]))
 
 
-def _known_as(x: Any, test: Truth, is_true: bool) -> object:
+def _known_as(x: object, test: Truth, is_true: bool) -> object:
     """On a side of its own branch, a choice that is true is not None."""
     if type(x) is Choice and is_true and type(test) is not bool:
         return split(x, lambda option: option if option is not None else _unreachable())
@@ -116,7 +116,7 @@ def jumping(name: str) -> Exit:
     return Exit.of(Ending[name])
 
 
-def returned(ending: Exit | None) -> Any:
+def returned(ending: Exit | None) -> object:
     if ending is None or Ending.RETURN not in ending.kinds:
         return None
     if len(ending.kinds) == 1:
@@ -124,7 +124,7 @@ def returned(ending: Exit | None) -> Any:
     return choose(ending.is_(Ending.RETURN), lambda: ending.value, lambda: None)
 
 
-def for_(site: Site, iterable: object, body: Callable[[Any], Exit | None]) -> Exit:
+def for_(site: Site, iterable: object, body: Callable[[object], Exit | None]) -> Exit:
     def trip(item: object) -> Exit:
         ending = body(item)
         return GO_ON if ending is None else ending.renamed(Ending.CONTINUE, Ending.NEXT)
@@ -134,7 +134,7 @@ def for_(site: Site, iterable: object, body: Callable[[Any], Exit | None]) -> Ex
     return loops.Looping(site, variables(site, body), series_of(iterable), trip, GO_ON).run()
 
 
-def _for_options(site: Site, choice: Choice, body: Callable[[Any], Exit | None], first: int = 0) -> Exit:
+def _for_options(site: Site, choice: Choice, body: Callable[[object], Exit | None], first: int = 0) -> Exit:
     block = functools.partial(for_, site, choice.options[first], body)
     if first == len(choice.options) - 1:
         return block()

@@ -6,7 +6,7 @@ Every pass is undone, so a loop that turns out not to compile can still be unrol
 
 import dataclasses
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from flatgrad.ad.core import Tracer, type_of
 from flatgrad.ad.core.graph import Closure
@@ -68,7 +68,7 @@ class Trial:
         self,
         site: Site,
         own: Sequence[Location],
-        trip: Callable[[Any], Exit],
+        trip: Callable[[Integer], Exit],
         count: Integer | None,
         start: Exit,
         peels: int,

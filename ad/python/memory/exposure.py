@@ -67,7 +67,7 @@ def current(x: Any) -> Any:
     )
 
 
-def exposed(x: Any, rows: Callable[[list[object]], Any] = lists.expand, depth: int = 0) -> Any:
+def exposed(x: Any, rows: Callable[[list[object]], object] = lists.expand, depth: int = 0) -> Any:
     """The same at any depth of a tree, with no stand-ins left. Containers are copied only where they must be."""
     cls = type(x)
     if cls in _ATOMS:

@@ -62,10 +62,10 @@ class Given:
 
 
 class Form:
-    def fits(self, value: Any) -> bool:
+    def fits(self, value: object) -> bool:
         raise NotImplementedError
 
-    def take(self, value: Any, out: Taken) -> None:
+    def take(self, value: object, out: Taken) -> None:
         """``value`` may be ANYTHING, which gives zeros."""
 
     def build(self, given: Given) -> object:

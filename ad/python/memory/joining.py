@@ -40,7 +40,7 @@ def _why_lost(value: object) -> str | None:
     return value.owner.epitaph if type(value) is Lost else _OUTLIVED
 
 
-def opened(value: Any, inner: Callable[[object], Form]) -> Form | None:
+def opened(value: object, inner: Callable[[object], Form]) -> Form | None:
     """The form of all objects like this one, with ``inner`` for its parts."""
     if type(value) is Spoiled:
         return Gone(value.reason)

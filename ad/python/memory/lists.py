@@ -81,13 +81,13 @@ def stacked(items: Sequence[object]) -> Rows | None:
     return Rows(form, taken.values[:-1], count, count, count, count, tuple(items), guard)
 
 
-def _item(rows: Rows, values: Values) -> Any:
+def _item(rows: Rows, values: Values) -> object:
     item = rows.item.build(given := Given(values))
     adopt([storage() for storage in given.storages], [rows.guard])
     return item
 
 
-def item_at(rows: Rows, index: Integer) -> Any:
+def item_at(rows: Rows, index: Integer) -> object:
     at = position(index, rows.count, 0)
     if not is_traced(at) and at < len(rows.prefix):
         return rows.prefix[at]

@@ -1,7 +1,7 @@
 """Changes to the user's lists, dicts and library objects. In a region each is journaled, or stopped."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import ParamSpec, TypeVar
 
 import numpy as np
 
@@ -13,6 +13,10 @@ from flatgrad.ad.python.memory.regions import forbid, is_outside, will_write
 from flatgrad.ad.python.memory.session import local
 from flatgrad.ad.python.memory.slots import UNBOUND, Entry
 from flatgrad.ad.python.memory.standins import Choice
+
+P = ParamSpec("P")
+T = TypeVar("T")
+K = TypeVar("K")
 
 
 def is_traced_data(x: object) -> bool:
@@ -43,12 +47,12 @@ def require_own_iterators(arguments: tuple[object, ...]) -> None:
             forbid("advances an iterator")
 
 
-def store_entry(owner: dict[Any, Any], key: object, value: object) -> None:
+def store_entry(owner: dict[K, T], key: K, value: T) -> None:
     will_write(Entry(owner, key))
     owner[key] = value
 
 
-def whole(owner: dict[Any, Any]) -> dict[Any, Any]:
+def whole(owner: dict[K, object]) -> dict[K, object]:
     """A dict whose keys are about to be looked at together."""
     if local.now.has_stand_ins:
         for key, held in owner.items():
@@ -57,7 +61,7 @@ def whole(owner: dict[Any, Any]) -> dict[Any, Any]:
     return owner
 
 
-def changing(thing: object, method: Callable[..., Any], does: str) -> Callable[..., Any]:
+def changing(thing: object, method: Callable[P, T], does: str) -> Callable[P, T]:
     """A method whose change cannot be undone."""
     if is_outside(thing):
         forbid(does)

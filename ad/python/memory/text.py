@@ -35,11 +35,11 @@ def _form(x: object) -> Form:
 class Later(NamedTuple):
     """A call, with its arguments taken apart as they are now."""
 
-    function: Callable[..., Any]
+    function: Callable[..., object]
     form: Form
 
     @classmethod
-    def of(cls, function: Callable[..., Any], *args: object, **kwargs: object) -> tuple["Later", Values]:
+    def of(cls, function: Callable[..., object], *args: object, **kwargs: object) -> tuple["Later", Values]:
         form = _form((args, kwargs))
         return cls(function, form), form.taken((args, kwargs)).values
 
@@ -49,7 +49,7 @@ class Later(NamedTuple):
             return self.function(*args, **kwargs)
 
 
-def _plain(x: Any) -> Any:
+def _plain(x: object) -> Any:
     from_rows = rows_of(x)
     if from_rows:
         return [rebuilt(from_rows.item, [b[k] for b in from_rows.buffers]) for k in range(from_rows.count)]
@@ -78,7 +78,7 @@ def _put_together(later: Later, parts: Sequence[object]) -> Text | str:
 tree.register(Text, lambda text: (text.parts, text.later), _put_together)
 
 
-def text(function: Callable[..., str], *args: object, **kwargs: object) -> Any:
+def text(function: Callable[..., str], *args: object, **kwargs: object) -> Text | str:
     """The string that a function gives, now if it can be had."""
     if holds_unknown((args, kwargs)):
         return Text(*Later.of(function, *args, **kwargs))
@@ -87,11 +87,16 @@ def text(function: Callable[..., str], *args: object, **kwargs: object) -> Any:
 
 
 def _f_string(*parts: str | tuple[object, int, str]) -> str:
-    conversions: dict[int, Callable[[Any], Any]] = {ord("r"): repr, ord("s"): str, ord("a"): ascii, -1: lambda x: x}
+    conversions: dict[int, Callable[[object], object]] = {
+        ord("r"): repr,
+        ord("s"): str,
+        ord("a"): ascii,
+        -1: lambda x: x,
+    }
     return "".join(part if isinstance(part, str) else format(conversions[part[1]](part[0]), part[2]) for part in parts)
 
 
-def formatted(*parts: str | tuple[object, int, str]) -> Any:
+def formatted(*parts: str | tuple[object, int, str]) -> Text | str:
     """An f-string, from its literal parts and a value, a conversion and a format for each of the others."""
     return text(_f_string, *parts)
 

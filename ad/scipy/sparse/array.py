@@ -268,7 +268,7 @@ class SparseArray:
             raise NotImplementedError(f"{user_line()}: the power of a sparse array must be a scalar other than 0")
         return self._map(lambda data: (data if dtype is None else data.astype(dtype)) ** n)
 
-    def __pow__(self, n: Any) -> "SparseArray":
+    def __pow__(self, n: int) -> "SparseArray":
         if not self.legacy:
             return self.power(n)
         if operator.index(n) < 1:
@@ -290,7 +290,7 @@ class SparseArray:
     __iadd__, __isub__ = _accumulating("add"), _accumulating("subtract")
     __imul__, __itruediv__ = _inplace("imul"), _inplace("itruediv")
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: object, **kwargs: object) -> Any:
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: object, **kwargs: object) -> object:
         name = ufunc.__name__
         if method == "__call__" and not kwargs:
             if ufunc.nin == 2:
@@ -395,7 +395,7 @@ def _divide(a: SparseArray, dense: ArrayLike) -> SparseArray:
         return a.multiply(np.divide(1, dense))
 
 
-def _add(a: Any, b: Any, subtract: bool) -> Any:
+def _add(a: Any, b: Any, subtract: bool) -> object:
     own, other = (a, b) if isinstance(a, SparseArray) else (b, a)
     if is_sparse(other):
         return own._result(algebra.add(a.value, lift(-b).value if subtract else b.value))

@@ -29,7 +29,7 @@ def _flatten(matrix: object) -> tuple[list[Array], Layout]:
     return [own.data], Layout(own.pattern, own.legacy)
 
 
-def _project(layout: Layout, cotangent: Any) -> Any:
+def _project(layout: Layout, cotangent: Any) -> object:
     """A cotangent that is dense, or has another pattern, counts only where the array stores a value."""
     pattern, legacy = layout
     if not (is_sparse(cotangent) or is_array(cotangent)) or cotangent.shape != pattern.shape:

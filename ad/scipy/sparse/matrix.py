@@ -2,7 +2,7 @@
 
 import operator
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ _METHODS |= {"flatten", "max", "mean", "min", "prod", "ravel", "reshape", "squee
 _METHODS |= {"transpose", "var"}
 
 
-def as_array(x: Any) -> Any:
+def as_array(x: object) -> Any:
     """A matrix, traced or plain, as an array. Anything else stays as it is."""
     return x.data if type(x) is DenseMatrix else np.asarray(x) if isinstance(x, np.matrix) else x
 
@@ -108,7 +108,7 @@ class DenseMatrix:
     def __pow__(self, n: int) -> "DenseMatrix":
         return DenseMatrix(np.linalg.matrix_power(self.data, n))
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: object, **kwargs: object) -> Any:
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: object, **kwargs: object) -> Tree:
         if ufunc is np.multiply and type(inputs[0]) is np.ndarray and inputs[0].ndim:
             raise TraceError(
                 f"{user_line()} multiplies a plain array by a traced np.matrix, where * and np.multiply look alike "
@@ -116,7 +116,9 @@ class DenseMatrix:
             )
         return _like_numpy(getattr(ufunc, method), *inputs, **kwargs)
 
-    def __array_function__(self, function: Callable[..., Tree], _: object, args: Any, kwargs: Params) -> Any:
+    def __array_function__(
+        self, function: Callable[..., Tree], _: object, args: Sequence[object], kwargs: Params
+    ) -> Tree:
         return _like_numpy(function, *args, **kwargs)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:

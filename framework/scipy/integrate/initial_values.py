@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import scipy.integrate
@@ -10,6 +10,7 @@ from scipy.optimize import OptimizeResult
 
 from flatgrad import ode
 from flatgrad.ad import asarray
+from flatgrad.ad.core.types import Params
 from flatgrad.ad.extension import Array, ArrayLike, as_written, selected
 from flatgrad.ode.layout import StateLayout
 from flatgrad.ode.problem import Span, UserFunction
@@ -86,7 +87,7 @@ def solve_ivp(
         return _slope(as_written(fun)(t, y[:, None] if vectorized else y, *extra), y)
 
     keeps_steps = bool(dense_output or callbacks or t_eval is None)
-    options: dict[str, Any] = {"rtol": rtol, "atol": atol, "dt0": first_step, "dtmax": max_step, "dense": keeps_steps}
+    options: Params = {"rtol": rtol, "atol": atol, "dt0": first_step, "dtmax": max_step, "dense": keeps_steps}
     solution = ode.solve(
         f, _vector(y0, 1), t_span, solver=solver, saveat=t_eval, callbacks=callbacks, max_steps=_MOST_STEPS, **options
     )
@@ -154,7 +155,7 @@ def odeint(
         return _slope(as_written(func)(*((time, y) if tfirst else (y, time)), *args), y)
 
     times = asarray(t, np.float64)
-    options: dict[str, Any] = {
+    options: Params = {
         "rtol": _ODEINT_TOLERANCE if rtol is None else rtol,
         "atol": _ODEINT_TOLERANCE if atol is None else atol,
         "tstops": () if tcrit is None else tcrit,

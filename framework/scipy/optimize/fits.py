@@ -65,7 +65,7 @@ def least_squares(
     args: Sequence[object] = (),
     kwargs: Params | None = None,
     **options: Any,
-) -> Any:
+) -> scipy.optimize.OptimizeResult:
     name = "least_squares"
     _refuse_hooks(name, options)
     start = np.atleast_1d(real(x0, name))

@@ -43,7 +43,7 @@ def minimum(name: str, cost: Closure, x: Value, success: Value, within: Value, b
 @covers(scipy.optimize.minimize_scalar)
 def minimize_scalar(
     fun: UserFunction, bounds: Sequence[Scalar] | None = None, args: object = (), **options: object
-) -> Any:
+) -> scipy.optimize.OptimizeResult:
     name = "minimize_scalar"
     if callable(options.get("method")):
         refuse_option(f"optimize.{name}", "a method of your own")
@@ -76,7 +76,7 @@ def minimize(
     bounds: object = None,
     tol: float | None = None,
     options: Params | None = None,
-) -> Any:
+) -> scipy.optimize.OptimizeResult:
     name, extra = "minimize", as_tuple(args)
     if callable(method):
         refuse_option("optimize.minimize", "a method of your own")

@@ -26,7 +26,7 @@ _REPORT = {"iterations": COUNT, "function_calls": COUNT, "converged": FLAG}
 _FIELDS = {"root": NUMBER, **_REPORT}
 
 
-def _results(name: str, method: str, function: Closure, found: Params, within: Value) -> Any:
+def _results(name: str, method: str, function: Closure, found: Params, within: Value) -> scipy.optimize.RootResults:
     root = hosting.differentiable(name, function, found["root"].reshape(1), found["converged"], within)[0]
     results = scipy.optimize.RootResults(to_user(root, weak=True), 0, 0, 0, found.get("method", method))
     results.update(hosting.for_user(found, _REPORT, flag=hosting.message(found, "flag")))
@@ -84,7 +84,7 @@ def _with_derivatives(name: str, shape: tuple[int, ...], args: Sequence[object],
 
 
 @covers(scipy.optimize.root_scalar)
-def root_scalar(f: UserFunction, args: object = (), **options: Any) -> Any:
+def root_scalar(f: UserFunction, args: object = (), **options: Any) -> scipy.optimize.RootResults:
     name, bracket, extra = "root_scalar", options.get("bracket"), as_tuple(args)
     given = {key for key, value in options.items() if value is not None}
     if bracket is not None and options.get("method") in (None, "brentq") and given.isdisjoint(["fprime", "options"]):

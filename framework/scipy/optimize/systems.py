@@ -53,7 +53,7 @@ def root(
     jac: object = None,
     tol: float | None = None,
     options: Params | None = None,
-) -> Any:
+) -> scipy.optimize.OptimizeResult:
     start, extra, method = real(x0, "root"), as_tuple(args), method.lower()
     start = start.reshape(-1) if method in _OF_MINPACK else start
     recorded = Callback("root", (lambda *a: _first_as_array(fun, a)) if jac is True else fun, [start.shape], extra)
