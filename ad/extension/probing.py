@@ -126,7 +126,7 @@ def _jvp(graph: Graph, args: Values, tangents: Tangents) -> JvpResults:
 def _vjp(doubt: Doubt, graph: Graph, args: Values, active: Flags) -> VjpResults:
     try:
         refined = _with_probe(within_rule(graph), args, active)
-    except TraceError as error:  # a rule that works only backwards
-        doubt(str(error))
+    except TraceError:
+        doubt("it calls a rule that cannot be traced, and so works only in reverse mode")
         return vjp_flat(graph, args, active)
     return vjp_flat(refined, args, active)

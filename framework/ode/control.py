@@ -14,6 +14,7 @@ from flatgrad.ode.system import Field
 _SAFETY, _SHRINK, _GROW, _LEAST_LOG_ERROR = 0.9, 0.2, 10.0, scalar(np.log(1e-4))
 _TINY = 1e-100
 _FALLBACK = 1e-6  # the first step, where the state gives no scale
+_GRADES = 64  # of the probe's error in each doubling, so that its rounding errors leave the steps alone
 _FLOOR = 1e-3  # no component of the probe needs more accuracy than one of this part of the largest
 
 Combine = Callable[[Sequence[Array]], Array]  # from the norms of a step's error estimates to one
@@ -74,7 +75,8 @@ class Controller:
             noise = limits.eps * (np.abs(state.new) + 16 * size) + limits.tiny
             scale = state.atol + state.rtol * np.maximum(size, _FLOOR * np.max(size)) + noise
             norm = combine([_rms(error / scale) for error in probe.errors])
-            return np.where(norm == norm, norm, 0.0)
+            rounded = np.exp2(np.ceil(_GRADES * np.log2(norm)) / _GRADES)
+            return np.where(norm == norm, rounded, 0.0)
 
         return sensed(measure, _Measured(errors, old, new, self.rtol, self.atol))
 

@@ -12,7 +12,7 @@ from flatgrad.ad.numpy.functions.shapes import derived
 from flatgrad.ad.numpy.functions.ufuncs import power, ufunc
 from flatgrad.ad.numpy.handle import TracedArray, unwrap
 from flatgrad.ad.numpy.values import asoperand, asvalue
-from flatgrad.ad.primitives.elementwise import Elementwise, converted, make_complex
+from flatgrad.ad.primitives.elementwise import Elementwise, converted, make_complex, stop_gradient
 
 ufunc(np.fabs)(np.absolute)
 ufunc(np.float_power)(power)
@@ -62,7 +62,7 @@ def angle(z: Value, deg: bool = False) -> Value:
 def sinc(x: Value) -> Value:
     """Near 0, where the derivatives of sin(y) / y cancel, its Taylor series."""
     y = np.pi * x
-    near, series = np.abs(y) < 0.5, y.dtype.type(1)
+    near, series = np.abs(stop_gradient(y)) < 0.5, y.dtype.type(1)
     small, large = np.square(np.where(near, y, 0)), np.where(near, 1, y)
     for k in range(16, 0, -2):
         series = 1 - small / (k * (k + 1)) * series

@@ -133,7 +133,7 @@ def test_a_year_of_a_random_network_in_float32(rtol):
         expected = gradient(fg.tree.map(lambda x: x.astype(float), params), u0, 1e-10).data
         errors.append(np.linalg.norm(found - expected) / np.linalg.norm(expected))
     assert np.median(errors) < rtol
-    assert max(errors) < 100 * rtol  # two of them magnify the state's own global error 50 times
+    assert max(errors) < 100 * rtol  # some of them magnify the state's own global error many times
 
 
 def test_without_the_check_the_steps_are_those_of_the_value():
@@ -153,6 +153,17 @@ def test_a_solve_that_cannot_be_recorded_warns():
     f = fg.as_is(lambda t, u, p: -u if u > 0 else u)
     with pytest.warns(RuntimeWarning, match="may be inaccurate.*test_error_control.py"):
         assert fg.grad(lambda u0: ode.solve(f, u0, (0, 1)).u_end)(1.0) == close_to(1 / np.e)
+
+
+def test_a_rule_that_works_only_backwards_warns():
+    def opaque(x):
+        return np.frombuffer(x.tobytes()).copy()
+
+    same = fg.custom_vjp(opaque)
+    same.defvjp(lambda x: (opaque(x), None), lambda _, g: (opaque(g),))
+    with pytest.warns(RuntimeWarning, match="may be inaccurate.*only in reverse mode"):
+        slope = fg.grad(lambda u0: ode.solve(lambda t, u, p: -same(u), u0, (0, 1)).u_end[0])(np.ones(1))
+    assert slope == close_to(1 / np.e)
 
 
 @MODES

@@ -166,9 +166,10 @@ CONTINUOUS = {
     "shrinkage": lambda u: np.sign(u) * np.maximum(np.abs(u) - 1, 0),
     "interpolation": lambda u: np.interp(u, [0, 1], [2, 3]) + np.clip(u, 0, 1) / np.linalg.norm(u),
     "squared": lambda u: fg.grad(lambda u: np.sum(u**3))(u) * np.abs(u) ** 2,
+    "sinc": np.sinc,
     "opted out": lambda u: np.where(fg.stop_gradient(u) > 0, 1.0, u),
 }
-SMOOTH = ["gelu", "softplus", "silu", "sigmoid", "squared", "opted out"]
+SMOOTH = ["gelu", "softplus", "silu", "sigmoid", "squared", "sinc", "opted out"]
 
 
 @pytest.mark.parametrize("name", CONTINUOUS)
