@@ -6,7 +6,7 @@ import sys
 from types import FrameType
 from typing import NamedTuple
 
-_LIBRARIES = {"flatgrad", "numpy", "scipy", "cupy", "contextlib", "functools", "copy"}
+_LIBRARIES = {"flatgrad", "numpy", "scipy", "cupy", "contextlib", "functools", "copy", "statistics", "fractions"}
 
 
 class TraceError(TypeError):

@@ -184,8 +184,8 @@ class Lost(Tracer):
 
 
 TO_BRANCH = (
-    "Python cannot branch on it here: use np.where, np.maximum, flatgrad.cond or flatgrad.while_loop, and "
-    "flatgrad.debug.check in place of assert"
+    "Code that flatgrad does not rewrite, such as the standard library, cannot branch on it: use np.where, "
+    "np.maximum, flatgrad.cond or flatgrad.while_loop, and flatgrad.debug.check in place of assert"
 )
 TO_COUNT = (
     "A size, axis or slice bound must be static: close over it, or name it in jit's static_argnums. For a window "

@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 from flatgrad.ad.python import access
+from flatgrad.ad.python.calls import searching
 from flatgrad.ad.python.control.statements import select
 from flatgrad.ad.python.memory import lists
 from flatgrad.ad.python.memory.mutation import changing, store_entry, whole
@@ -33,10 +34,11 @@ def list_method(items: list[object], name: str, method: Method) -> Method:
 
     def other(*args: object) -> object:
         lists.expand(items)
-        if name not in ("index", "count"):
-            will_write(Items(items))
+        will_write(Items(items))
         return method(*args)
 
+    if name in ("index", "count"):
+        return functools.partial(searching.index if name == "index" else searching.count, items)
     own: dict[str, Method] = {"append": functools.partial(lists.append, items), "extend": extend, "sort": sort}
     return (own | {"copy": functools.partial(resolved(list), items)}).get(name, other)
 

@@ -1,10 +1,12 @@
 """Calls of Python's and NumPy's own functions give what they give on plain numbers."""
 
+import bisect
 import cmath
 import functools
 import math
 import numbers
 import operator
+import statistics
 
 import numpy as np
 import pytest
@@ -36,6 +38,11 @@ CALLS = {
     "functions as arguments": lambda x: sum(map(math.sin, x)) + functools.reduce(lambda a, b: math.cos(a * b), x),
     "operator": lambda x: functools.partial(operator.mul, 2)(x[0]) + functools.cache(lambda y: math.sin(y))(x[1]),
     "vectorize": lambda x: np.vectorize(lambda y, z: math.sin(y) if y > 0.4 else z)(x, 2.0),
+    "bisect": lambda x: x * [bisect.bisect([0, 0.2, 0.5, 0.5, 0.7], y) for y in x],
+    "bisect of ties": lambda x: x[:2] * [find(sorted(x), x[1]) for find in (bisect.bisect_left, bisect.bisect_right)],
+    "bisect out of order": lambda x: x[0] * bisect.bisect_left(x, 0.3, 1, key=lambda y: math.sin(9 * y)),
+    "index": lambda x: x[list(x).index(min(x))] * [x[0], x[1] + 0, x[2], x[1] + 0].index(x[1], 2),
+    "count": lambda x: x[0] * [x[1], 2, x[1] + 0, x[2]].count(x[1]),
     "reparametrised": lambda x: np.random.default_rng(0).normal(x, x[0]) + np.random.RandomState(1).uniform(0, x[1], 4),
 }
 
@@ -43,6 +50,24 @@ CALLS = {
 @pytest.mark.parametrize("name", CALLS)
 def test_a_call(name):
     check(CALLS[name])
+
+
+def test_a_value_that_is_not_in_the_list():
+    place = fg.jit(lambda y: [1.0, 2.0].index(y))
+    assert place(2.0) == 1
+    with pytest.raises(ValueError, match="not in the list"):
+        place(3.0)
+
+
+def test_a_loop_that_searches_is_compiled_once():
+    def queue(x):
+        free = [0.0, 0.0, 0.0]
+        for k in range(40):
+            free[free.index(min(free))] += x[bisect.bisect([9.5, 19.5], k)]
+        return max(free)
+
+    assert_same(fg.jit(queue)(X), queue(X))
+    assert "unrolled" not in str(fg.jit(queue).explain(X))
 
 
 def describe(y):
@@ -122,3 +147,8 @@ def test_numpy_and_math_are_never_patched():
     seen = []
     fg.jit(lambda x: fg.as_is(lambda: seen.extend([np.zeros, math.sin]))() or x)(1.0)
     assert seen == [np.zeros, math.sin]
+
+
+def test_a_refusal_inside_the_standard_library_names_the_caller():
+    with pytest.raises(fg.TraceError, match=r"test_calls.py:\d+ .* standard library"):
+        fg.grad(lambda x: statistics.fmean(x))(X)

@@ -1,0 +1,90 @@
+"""Searches of a sequence whose comparisons may be traced: ``bisect``, and a list's ``index`` and ``count``."""
+
+import bisect
+import operator
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from flatgrad.ad.core.errors import user_line
+from flatgrad.ad.core.types import Array
+from flatgrad.ad.numpy.boundary import is_numeric
+from flatgrad.ad.numpy.functions.creation import asarray
+from flatgrad.ad.numpy.integers import Integer
+from flatgrad.ad.python import access
+from flatgrad.ad.python.calls.maths import as_python
+from flatgrad.ad.python.calls.table import replaces
+from flatgrad.ad.python.control.failures import raised
+from flatgrad.ad.python.control.statements import select, truth
+from flatgrad.ad.python.memory import lists
+from flatgrad.ad.python.memory.forms import Leaf
+from flatgrad.ad.python.memory.promotion import is_unknown_array
+from flatgrad.ad.python.methods import resolved
+from flatgrad.ad.python.operators import HOOKS
+
+Bounds = tuple[Integer, Integer]
+
+
+def _bisection(after_equals: bool) -> Callable[..., Integer]:
+    """Python's own probes, so the answer is the same for NaN and for items out of order."""
+
+    def search(
+        a: Sequence[object], x: object, lo: int = 0, hi: int | None = None, *, key: Callable[..., object] | None = None
+    ) -> Integer:
+        if lo < 0:
+            raise ValueError("lo must be non-negative")
+
+        def halved(low: Integer, high: Integer) -> Bounds:
+            middle = (low + high) // 2
+            item = resolved(key)(access.item(a, middle)) if key else access.item(a, middle)
+            lower, upper = (lambda: (low, middle)), (lambda: (middle + 1, high))
+            if after_equals:
+                return select(truth(HOOKS["lt"](x, item)), lower, upper)
+            return select(truth(HOOKS["lt"](item, x)), upper, lower)
+
+        def narrowed(low: Integer, high: Integer) -> Bounds:
+            return select(truth(low < high), lambda: halved(low, high), lambda: (low, high))
+
+        end = resolved(len)(a) if hi is None or hi == -1 else hi
+        bounds: Bounds = lo, end
+        for _ in range(operator.index(end - lo).bit_length()):
+            bounds = narrowed(*bounds)
+        return bounds[0]
+
+    return search
+
+
+replaces(bisect.bisect_right)(_bisection(after_equals=True))
+replaces(bisect.bisect_left)(_bisection(after_equals=False))
+
+
+def _matches(items: list[object], value: object) -> Array | None:
+    """Which items equal the value, if all are numbers and the answer is not known."""
+    rows = lists.usable_rows(items)
+    if rows and type(rows.item) is Leaf and not rows.item.type.shape:
+        return HOOKS["eq"](lists.as_array(items), value) if _is_number(value) else None
+    numbers = [*lists.expand(items), value]
+    if items and any(map(is_unknown_array, numbers)) and all(map(_is_number, numbers)):
+        return asarray([item is value or HOOKS["eq"](item, value) for item in items])
+    return None
+
+
+def _is_number(x: object) -> bool:
+    return is_numeric(x) and not getattr(x, "ndim", 0)
+
+
+def count(items: list[object], value: object) -> Integer:
+    matches = _matches(items, value)
+    return list.count(lists.expand(items), value) if matches is None else as_python(np.sum(matches))
+
+
+def index(items: list[object], value: object, start: int = 0, stop: int | None = None) -> Integer:
+    def missing() -> Integer:
+        raise raised(ValueError(f"{user_line()}: the value is not in the list"))
+
+    if start or stop is not None:
+        return index(lists.expand(items)[start:stop], value) + slice(start, stop).indices(len(items))[0]
+    matches = _matches(items, value)
+    if matches is None:
+        return list.index(lists.expand(items), value)
+    return select(truth(np.any(matches)), lambda: as_python(np.argmax(matches)), missing)
