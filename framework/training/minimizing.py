@@ -146,7 +146,7 @@ def minimize(
 
     The result is SciPy's, with ``params`` added: the tree at the minimum. The bounds ``lower`` and ``upper`` are each
     a number, None, or a tree of those and arrays. ``callback(params)`` follows each iteration, and returns True to
-    stop. ``jit=False`` lets the loss branch in Python. A search that ends because it met a non-finite loss has
+    stop. ``jit=False`` runs the loss uncompiled. A search that ends because it met a non-finite loss has
     ``success`` False.
 
     >>> result = minimize(lambda p: (p["x"] - 3) ** 2, {"x": 0.0})
