@@ -78,9 +78,9 @@ def test_libraries_inside_a_loop(cupy):
     check(f, noise("f8", 80, 80), noise("f8", 80, 80) / 9)
 
 
-@pytest.mark.parametrize(("dtype", "taps"), [("f4", 5), ("f8", 700)])
+@pytest.mark.parametrize(("dtype", "taps"), [("f4", 5), ("f8", 40)])
 def test_a_nan_stays_local_in_a_long_convolution(cupy, dtype, taps):
-    a, v = noise(dtype, 20_000 if taps < 32 else 8000), noise(dtype, taps)
+    a, v = noise(dtype, 20_000 if taps < 32 else 8200), noise(dtype, taps)
     check(lambda a, v: np.convolve(a, v, "same"), a, v)
     a[4000] = np.nan
     assert np.isnan(fg.to_cpu(fg.jit(np.convolve)(*fg.to_gpu((a, v))))).sum() == taps

@@ -58,7 +58,8 @@ def _factors(x: Value) -> Values:
 
 def _convolutions(x: Value) -> Values:
     signal = x.reshape(-1)
-    return [convolution(signal, signal[:taps], start=0, length=signal.size + taps - 1) for taps in (3, 70)]
+    parts = [(3, 0, signal.size + 2), (signal.size - 3, signal.size - 4, 4)]  # many short sums, and few long ones
+    return [convolution(signal, signal[:taps], start=start, length=length) for taps, start, length in parts]
 
 
 _PROGRAMS = {
