@@ -1,7 +1,5 @@
 """Values, trees, errors, the graph and the interpreters. This exports the terms that every layer above uses."""
 
-from typing import Any
-
 from flatgrad.ad.core.tracing import (
     TO_BRANCH,
     TO_COUNT,
@@ -25,9 +23,7 @@ from flatgrad.ad.core.tracing import (
     with_weak,
     zeros,
 )
-from flatgrad.ad.core.types import Flags, FlatFunction, Shape
-
-Value = Any  # for modules that do not use types.Value yet
+from flatgrad.ad.core.types import Flags, FlatFunction, Shape, Value
 
 __all__ = [
     "TO_BRANCH",

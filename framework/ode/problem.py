@@ -1,7 +1,7 @@
 """The user's problem in the one form that the solvers know: a real vector that moves forwards in float64 time."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeGuard, cast
 
 import numpy as np
 
@@ -48,11 +48,19 @@ def _read_only(leaf: Array) -> Array:
     return np.broadcast_to(leaf, leaf.shape) if is_array(leaf) and leaf.shape else leaf
 
 
+def _is_stack(u0: Tree) -> TypeGuard[tuple[Array, ...]]:
+    """A tuple of arrays of one shape could be a tree or the rows of one array."""
+    shapes = {getattr(item, "shape", None) for item in u0} if type(u0) is tuple else set()
+    return len(shapes) == 1 and all(shapes) and all(map(is_array, cast(tuple[Tree], u0)))
+
+
 class Problem:
     """Translates between the user's times and states and the solver's. Backwards in time, the solver's is -t."""
 
     def __init__(self, f: UserFunction, u0: Tree, tspan: Span, p: Tree, caller: str = "ode.solve") -> None:
         self.f, self.p, self.caller = f, p, caller
+        if _is_stack(u0) and not self._gives_a_tuple(list(u0), tspan):
+            u0 = list(u0)
         self.layout = StateLayout(u0)
         self.u0 = self.layout.flatten(u0, "u0")
         if not hasattr(tspan, "__len__") or len(tspan) != 2:
@@ -65,6 +73,13 @@ class Problem:
         self.rounding = max(rounding(as_real(t, "tspan")) for t in tspan)
         self.direction: Array = np.where(t1 < t0, -1.0, 1.0)[()]
         self.t0, self.t1 = self.direction * t0, self.direction * t1
+
+    def _gives_a_tuple(self, rows: list[Array], tspan: Span) -> bool:
+        """Whether f treats such a state as a tree."""
+        try:
+            return type(as_written(self.f)(weak(as_scalar(tspan[0], "t0")), np.stack(rows), self.p)) is tuple
+        except (TypeError, ValueError, IndexError):
+            return True
 
     def tolerance(self, given: Tree, name: str) -> Array:
         """A scalar, or one entry per component of the solver's state."""

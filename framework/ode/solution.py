@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypedDict, Unpack, overload
 
 import numpy as np
 
@@ -58,6 +58,27 @@ class _Finish(NamedTuple):
 
 
 @on_any_device
+class _SolveOptions(TypedDict, total=False):
+    solver: Solver
+    saveat: ArrayLike | None
+    rtol: Tree
+    atol: Tree
+    dt0: ArrayLike | None
+    dtmax: ArrayLike | None
+    tstops: ArrayLike
+    max_steps: ArrayLike
+    callbacks: Callback | Sequence[Callback]
+    adjoint: Adjoint
+    throw: bool
+    mass: Tree
+
+
+@overload
+def solve(f: UserFunction, u0: Tree, tspan: Span, p: Tree = None, **options: Unpack[_SolveOptions]) -> Solution: ...
+@overload
+def solve(
+    f: UserFunction, u0: Tree, tspan: Span, p: Tree = None, *, dense: bool | int, **options: Unpack[_SolveOptions]
+) -> Solution | DenseSolution: ...
 def solve(
     f: UserFunction,
     u0: Tree,

@@ -7,7 +7,7 @@ import functools
 import math
 import sys
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -27,7 +27,7 @@ _Items = Iterable[tuple[str, object]]
 
 def apply(primitive: Primitive, args: Sequence[Value], params: Params) -> Any:
     if primitive.view or primitive in (barrier, stop_gradient):
-        return Resident(primitive.evaluate(args[0].array, **params))
+        return Resident(primitive.evaluate(cast(Resident, args[0]).array, **params))
     if primitive is check and concrete(np.all(args[0])):
         return []
     if (results := _for_any_shape(primitive, args, params)) is not None:

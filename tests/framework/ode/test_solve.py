@@ -277,6 +277,12 @@ def test_the_state_may_be_any_tree(name, transform):
         assert [leaf.dtype for leaf in fg.tree.leaves(end["rest"])] == [np.float32, np.complex128, np.float64]
 
 
+@pytest.mark.parametrize("f", [lambda t, u, p: np.stack([u[1], -u[0]]), lambda t, u, p: [[0, 1], [-1, 0]] @ u])
+def test_a_tuple_of_like_arrays_is_one_array_for_an_f_that_gives_one(f):
+    end = ode.solve(f, (np.ones(3), np.zeros(3)), (0, 1), rtol=1e-8).u_end
+    np.testing.assert_allclose(end[:, 0], [np.cos(1), -np.sin(1)], atol=1e-6)
+
+
 def test_a_tree_has_effects_tolerances_and_errors_by_name():
     def kick(t, u, p):
         u["a"] += 1
