@@ -22,6 +22,7 @@ class Row(NamedTuple):
 
 
 SMALL, LARGE = {"sizes": [4, 32, 32, 2], "batch": 32}, {"sizes": [784, 512, 512, 10], "batch": 256}
+DEEP = {"sizes": [16 + 7 * i % 50 for i in range(41)], "batch": 32}
 # The peers size their steps for the state alone, which leaves their gradients 6% and 33% off. So only the losses are
 # compared; tests/framework/ode holds flatgrad's gradient to that of a tight solve, for many networks.
 NODE = Row("node", "node", {}, ("diffrax", "torchdiffeq"), goal=15, peer="diffrax", rtol=(2e-2, math.inf))
@@ -66,11 +67,11 @@ MODELS, GPU_MODELS = zip(
 )
 
 ROWS = [
-    Row("mlp_small", "mlp", SMALL, goal=5, peer="jax"),
+    Row("mlp_small", "mlp", SMALL, goal=8, peer="jax"),
     NODE,
     Row("loop", "loop", {}, ("jax", "torch", "c"), goal=0.7, peer="c", rtol=1e-9),
     Row("pinn", "pinn", {}, goal=2, peer="jax"),
-    Row("mlp_large", "mlp", LARGE, goal=1),
+    Row("mlp_large", "mlp", LARGE, goal=1.1, peer="jax"),
     Row("adamw", "adamw", {}, goal=0.9, rtol=1e-5),
     Row("eager", "eager", SMALL, ("autograd", "jax", "torch"), goal=2, peer="autograd"),
     Row("cnn", "cnn", {}, goal=1),
@@ -89,6 +90,8 @@ ROWS = [
     Row("first_step_warm", "mlp", SMALL, goal=5, peer="jax", cache="warm"),
     NODE._replace(name="first_node_cold", goal=2, cache="cold"),
     NODE._replace(name="first_node_warm", goal=5, cache="warm"),
+    Row("first_deep", "mlp", DEEP, ("jax",), goal=1, rtol=1e-3, cache="cold"),
+    Row("first_leaves", "leaves", {"count": 300}, ("jax",), goal=1, cache="cold"),
 ]
 
 # "cpu" is flatgrad on the host, which checks the device's values where no peer is installed.

@@ -23,7 +23,7 @@ def network(sizes, seed=0):
 
 def forward(xp, params, x):
     """A tanh network, in any library that spells it as NumPy does."""
-    *hidden, last = (params[name] for name in sorted(params))
+    *hidden, last = (params[name] for name in sorted(params, key=lambda name: (len(name), name)))
     for layer in hidden:
         x = xp.tanh(x @ layer["weight"] + layer["bias"])
     return x @ last["weight"] + last["bias"]
