@@ -15,7 +15,7 @@ import numpy as np
 
 from flatgrad.ad.compiler.pipeline import Compiled
 from flatgrad.ad.compiler.program import CallStep, View, walk
-from flatgrad.ad.compiler.text import braced, c_literal, c_type, header
+from flatgrad.ad.compiler.render.text import braced, c_literal, c_type, header
 from flatgrad.ad.core.errors import TraceError, user_line
 from flatgrad.ad.core.graph import Node
 from flatgrad.ad.primitives.effects import HostCall, HostEffect, Notice

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from flatgrad.ad.compiler import executable, toolchain
 from flatgrad.ad.compiler.code import CpuCode
 from flatgrad.ad.compiler.fuse import fuse
 from flatgrad.ad.compiler.lower import lower
 from flatgrad.ad.compiler.preparing import prepared
+from flatgrad.ad.compiler.runtime import executable, toolchain
 from flatgrad.ad.core import Primitive, Value, services, untraced, with_weak
 from flatgrad.ad.core.device import Resident
 from flatgrad.ad.core.graph import Closure

@@ -9,7 +9,7 @@ from types import ModuleType
 import numpy as np
 
 from flatgrad.ad.compiler.cuda.libraries import BLOCK, address_of
-from flatgrad.ad.compiler.text import Source, braced, c_type
+from flatgrad.ad.compiler.render.text import Source, braced, c_type
 from flatgrad.ad.core import ArrayType
 from flatgrad.ad.core.types import Array
 

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from flatgrad.ad.compiler.program import CallStep, View
-from flatgrad.ad.compiler.text import Source
+from flatgrad.ad.compiler.render.text import Source
 
 BLOCK = 256  # threads
 _MOST_BLOCKS = 2048

@@ -13,7 +13,7 @@ from flatgrad.ad.compiler.cuda.launching import Launcher, NoDeviceControl
 from flatgrad.ad.compiler.cuda.libraries import address_of
 from flatgrad.ad.compiler.cuda.record import HeapFull, RunRecord, array_at, bytes_at
 from flatgrad.ad.compiler.program import Block, BranchStep, CallStep, LoopStep, MapStep, Program, Step, View, walk
-from flatgrad.ad.compiler.reports import MEMORY, REPORT, failure
+from flatgrad.ad.compiler.runtime.reports import MEMORY, REPORT, failure
 from flatgrad.ad.core import state
 from flatgrad.ad.core.device import to_cpu
 from flatgrad.ad.core.errors import user_line

@@ -20,7 +20,7 @@ from flatgrad.ad.compiler.ir.nodes import (
     Style,
 )
 from flatgrad.ad.compiler.program import CallStep, ProductStep
-from flatgrad.ad.compiler.text import Source, braced, c_literal, c_type
+from flatgrad.ad.compiler.render.text import Source, braced, c_literal, c_type
 from flatgrad.ad.primitives.elementwise import cast
 
 TASK = ("fg_context *context", "char **parameters", "char *arena", "i64 member")

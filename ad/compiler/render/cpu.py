@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from flatgrad.ad.compiler import products
 from flatgrad.ad.compiler.ir import nodes as ir
 from flatgrad.ad.compiler.ir import walks
 from flatgrad.ad.compiler.ir.nodes import Body, Builtin, LoopKind, Procedure
 from flatgrad.ad.compiler.program import ProductStep
+from flatgrad.ad.compiler.render import products
 from flatgrad.ad.compiler.render.c import TASK, Renderer, table
-from flatgrad.ad.compiler.text import Source, braced
+from flatgrad.ad.compiler.render.text import Source, braced
 from flatgrad.ad.core.errors import SourceLine
 from flatgrad.ad.primitives.elementwise import cast
 

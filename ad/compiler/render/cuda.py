@@ -1,11 +1,11 @@
 """CUDA C."""
 
-from flatgrad.ad.compiler import products
 from flatgrad.ad.compiler.ir import nodes as ir
 from flatgrad.ad.compiler.ir.nodes import Builtin, LoopKind, Procedure
 from flatgrad.ad.compiler.program import ProductStep
+from flatgrad.ad.compiler.render import products
 from flatgrad.ad.compiler.render.c import Renderer
-from flatgrad.ad.compiler.text import Source, braced
+from flatgrad.ad.compiler.render.text import Source, braced
 
 _FAILING = ("fg_run *run", "i64 launch")
 _ENTER = ["fg_context own, *context = &own;", "if (!fg_enter(context, run, launch)) return;"]

@@ -1,11 +1,11 @@
 """The CPU's schedule: one function for the whole program, which shares large steps out to threads."""
 
-from flatgrad.ad.compiler import products
 from flatgrad.ad.compiler.ir import nodes as ir
 from flatgrad.ad.compiler.ir.nodes import Builtin, Handle, LoopKind, Pointer, Procedure, Scalar, Statement, Style
 from flatgrad.ad.compiler.memory import Planner
 from flatgrad.ad.compiler.patchwork import around
 from flatgrad.ad.compiler.program import WORLD, CallStep, Kernel, MapStep, ProductStep, Program, Step, walk
+from flatgrad.ad.compiler.render import products
 from flatgrad.ad.compiler.schedule import stencils
 from flatgrad.ad.compiler.schedule.cost import cost
 from flatgrad.ad.compiler.schedule.elements import Elements

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Iterator
 
 from flatgrad.ad.compiler import operations
-from flatgrad.ad.compiler.products import THIN
 from flatgrad.ad.compiler.program import Block, MapStep, Part, ProductStep, Step, View, walk
+from flatgrad.ad.compiler.render.products import THIN
 from flatgrad.ad.core import ArrayType
 
 _SHARED_PRODUCT = 2**19  # multiplications from which a product is worth sharing out

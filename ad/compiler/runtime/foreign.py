@@ -8,8 +8,8 @@ from ctypes import POINTER, c_char, c_char_p, c_int, c_void_p, py_object
 
 import numpy as np
 
-from flatgrad.ad.compiler import toolchain
-from flatgrad.ad.compiler.text import Source, c_type
+from flatgrad.ad.compiler.render.text import Source, c_type
+from flatgrad.ad.compiler.runtime import toolchain
 from flatgrad.ad.core import Routine
 from flatgrad.ad.primitives import fourier
 

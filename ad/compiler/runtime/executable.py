@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from flatgrad.ad.compiler import foreign, machine, toolchain
 from flatgrad.ad.compiler.code import CpuCode
 from flatgrad.ad.compiler.program import CallStep, LoopStep, Program, View, walk
-from flatgrad.ad.compiler.reports import REPORT, evaluate, failure
-from flatgrad.ad.compiler.text import Source, header
+from flatgrad.ad.compiler.render.text import Source, header
+from flatgrad.ad.compiler.runtime import foreign, machine, toolchain
+from flatgrad.ad.compiler.runtime.reports import REPORT, evaluate, failure
 
 _RUNTIME = ("cpu.h", "base.h", "context.h", "python.h", "runtime.h", "tapes.c", "threads.c", "launch.c")
 _LONG = 100_000  # operations from which other Python threads may run meanwhile

@@ -15,8 +15,8 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from flatgrad.ad.compiler import cache, machine
-from flatgrad.ad.compiler.text import Source
+from flatgrad.ad.compiler.render.text import Source
+from flatgrad.ad.compiler.runtime import cache, machine
 
 # NaN, infinity and the order of sums stay as written: no -ffast-math, and fused multiply-adds only where asked for.
 # GCC may write the address of a load as 0 + a + 2 * b, then take that for a read through a null pointer, judge that

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from flatgrad.ad.compiler.program import ProductStep, View
-from flatgrad.ad.compiler.text import Source, braced, c_type
+from flatgrad.ad.compiler.render.text import Source, braced, c_type
 
 BLAS_FROM = 2**28  # multiplications per matrix. Below, our own threads do as well, and share other steps out too
 BLAS_TOO = 2**22  # the same in a program whose cores are BLAS's anyway
