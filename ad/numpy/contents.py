@@ -8,7 +8,7 @@ import contextlib
 import functools
 import operator
 import sys
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
@@ -96,6 +96,10 @@ def _in_library(thing: object) -> bool:
     return str(getattr(thing, "__module__", "")).partition(".")[0] in _LIBRARIES
 
 
+def _is_installed(namespace: Mapping[str, object]) -> bool:
+    return "-packages" in str(namespace.get("__file__"))
+
+
 def _closed_over(function: FunctionType) -> Iterator[Place]:
     scope = function.__globals__
     yield from (Place(scope, name, scope[name], True) for name in _names(function.__code__) if name in scope)
@@ -128,7 +132,8 @@ class Contents:
                 self._visit(*self._todo.pop())
             waiting, self._unnamed = self._unnamed, []
             for place, watched in waiting:
-                if place.key in self._named or place.key.startswith("__") or self._named & _ANY_ATTRIBUTE:
+                is_any = self._named & _ANY_ATTRIBUTE and not (place.is_item and _is_installed(place.owner))
+                if place.key in self._named or place.key.startswith("__") or is_any:
                     self._follow([place], watched)
                 else:
                     self._unnamed.append((place, watched))
@@ -142,6 +147,8 @@ class Contents:
 
     def _visit(self, thing: Any, watched: bool) -> None:
         if type(thing) in (*NUMBERS, str) or (id(thing), watched) in self._seen:
+            return
+        if not watched and self._named & _ANY_ATTRIBUTE:  # it could only add names
             return
         self._seen.add((id(thing), watched))
         if type(thing) is TracedArray or isinstance(thing, np.ndarray) or is_foreign(thing):
@@ -170,14 +177,17 @@ class Contents:
         self._todo.append((getattr(function, "__wrapped__", None), watched))
         if str(function.__globals__.get("__name__")).partition(".")[0] not in _LIBRARIES:
             self._named.update(_names(function.__code__))
-            self._follow(_closed_over(function), watched)
+            for place in _closed_over(function):  # else the walk would take in all of a package, and what it imports
+                is_own = not (place.is_item and _is_installed(place.owner))
+                self._follow([place], watched and (is_own or isinstance(place.held, (np.ndarray, *NUMBERS))))
             self._todo += [(function.__defaults__, watched), (function.__kwdefaults__, watched)]
 
     def _visit_namespace(self, thing: ModuleType | type, watched: bool) -> None:
         """A module or a class of the user's may hold settings."""
         home = thing.__name__ if isinstance(thing, ModuleType) else thing.__module__
         if watched and home.partition(".")[0] not in _LIBRARIES | sys.stdlib_module_names - {"__main__"}:
-            names = [name for name in vars(thing) if not name.startswith("__")]
+            hidden = "_" if _is_installed(vars(thing)) else "__"
+            names = [name for name in vars(thing) if not name.startswith(hidden)]
             self._unnamed += [(Place(vars(thing), name, vars(thing)[name], True), True) for name in names]
 
     def _visit_object(self, thing: object, watched: bool) -> None:

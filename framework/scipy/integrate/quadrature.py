@@ -21,16 +21,17 @@ from flatgrad.solving.vectors import joined
 _INTERVALS = 6  # for each that SciPy may use, since it also extrapolates
 
 
-def _position(t: Value, low: Value, high: Value) -> tuple[Value, Value]:
+def _position(t: Value, first: Value, last: Value) -> tuple[Value, Value]:
     """The point between two limits for ``t`` in (0, 1), and its rate. The limits thus become parameters of the
     integrand. The points crowd towards both, which takes away a singularity like that of an inverse root."""
     u, v, rate = t * t * (3 - 2 * t), (1 - t) ** 2 * (1 + 2 * t), 6 * t * (1 - t)
-    open_below, open_above = np.isinf(low), np.isinf(high)
-    start = np.where(open_below, np.where(open_above, 0, high), low)
-    stop = np.where(open_above, start, high)
+    from_far, to_far = np.isinf(first), np.isinf(last)
+    start = np.where(from_far, np.where(to_far, 0, last), first)
+    stop = np.where(to_far, start, last)
+    before, after = (np.where(end < 0, -1.0, 1.0) for end in (first, last))
     x = np.where(t < 0.5, start + (stop - start) * u, stop - (stop - start) * v)
-    x = x + np.where(open_above, u / v, 0) - np.where(open_below, v / u, 0)
-    return x, rate * (stop - start + np.where(open_above, 1 / v**2, 0) + np.where(open_below, 1 / u**2, 0))
+    x = x + np.where(to_far, after * u / v, 0) + np.where(from_far, before * v / u, 0)
+    return x, rate * (stop - start + np.where(to_far, after / v**2, 0) - np.where(from_far, before / u**2, 0))
 
 
 @covers(scipy.integrate.quad)
@@ -55,12 +56,12 @@ def quad(
 
     f = stage(recorded, [POINT], "quad")
     first, last = (converted(to_value(end), POINT.dtype).reshape(()) for end in (a, b))
-    rising = first <= last
-    low, high = np.where(rising, first, last)[()], np.where(rising, last, first)[()]
-    edges = np.stack([low, high])
     if points is not None:
         inner = np.sort(converted(to_value(points), POINT.dtype).reshape(-1))
-        edges = np.concatenate([edges[:1], np.where(inner < low, low, np.where(inner > high, high, inner)), edges[1:]])
+        rising = first <= last
+        low, high = np.where(rising, first, last)[()], np.where(rising, last, first)[()]
+        inner = np.where(inner < low, low, np.where(inner > high, high, inner))
+        edges = np.concatenate([first[None], np.where(rising, inner, inner[::-1]), last[None]])
 
     def integrand(t: Value) -> list[Value]:
         def piece(start: Value, stop: Value) -> list[Value]:
@@ -68,13 +69,13 @@ def quad(
             return [scale(f(x)[0], np.where((start == stop) & np.isinf(start), 0, rate))]
 
         if points is None:
-            return piece(low, high)
+            return piece(first, last)
         return [np.sum(batch_flat(piece, [edges[:-1], edges[1:]], [True, True])[0][0], 0)]
 
     accuracy = Accuracy(max(float(epsrel), 0.0), float(epsabs), _INTERVALS * max(int(limit), 1), line)
     with np.errstate(invalid="ignore"):
         total, error = integral.bind(stage(integrand, [POINT]), POINT.dtype.type(0), accuracy)
-    value, bound = (make_complex(*x) if complex_func else x[0] for x in (np.where(rising, total, -total), error))
+    value, bound = (make_complex(*x) if complex_func else x[0] for x in (total, error))
     return to_user(value, weak=True), to_user(bound, weak=True)
 
 

@@ -81,7 +81,9 @@ def can_export(trial, folder):
     return True
 
 
-@pytest.mark.parametrize("first", range(0, COUNT, PER_FILE))
+@pytest.mark.parametrize(
+    "first", [pytest.param(k, marks=[pytest.mark.slow] * bool(k)) for k in range(0, COUNT, PER_FILE)]
+)
 def test_random_programs(first, tmp_path):
     rng, trials, drawn = random.Random(f"export {SEED} {first}"), [], 0
     with warnings.catch_warnings():
@@ -123,7 +125,9 @@ def test_products_and_steps_that_would_go_to_threads_or_blas(by_blas, tmp_path, 
     assert ("_gemm_" in (tmp_path / "model.c").read_text()) == by_blas
 
 
-@pytest.mark.parametrize("solver", [ode.Tsit5(), ode.Rodas4()], ids=["explicit", "stiff"])
+@pytest.mark.parametrize(
+    "solver", [ode.Tsit5(), pytest.param(ode.Rodas4(), marks=pytest.mark.slow)], ids=["explicit", "stiff"]
+)
 @pytest.mark.parametrize("adjoint", [ode.DiscreteAdjoint(), ode.InterpolatingAdjoint()], ids=["discrete", "continuous"])
 def test_the_gradient_of_an_ode_solve_and_its_failure(solver, adjoint, tmp_path):
     def end(p):

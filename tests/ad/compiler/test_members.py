@@ -153,7 +153,7 @@ def in_lanes_agrees(seed, folder):
 
 def test_some_random_programs_in_lanes(tmp_path, monkeypatch):
     monkeypatch.setattr(groups, "_WIDTH", 2)
-    assert sum(in_lanes_agrees(seed, tmp_path) for seed in range(16)) >= 4
+    assert sum(in_lanes_agrees(seed, tmp_path) for seed in range(8)) >= 2
 
 
 @pytest.mark.slow

@@ -11,6 +11,7 @@ import pytest
 from oracles import assert_same, check_everything
 
 import flatgrad as fg
+from flatgrad.ad.core import graph
 
 X = np.arange(6.0).reshape(2, 3)
 Point = collections.namedtuple("Point", "x y")
@@ -137,9 +138,11 @@ def test_errors_name_the_cause():
         fg.jit(lambda x, n: x, static_argnames="size")
 
 
-def test_an_unrolled_loop_gets_a_warning_with_its_line():
+def test_an_unrolled_loop_gets_a_warning_with_its_line(monkeypatch):
+    monkeypatch.setattr(graph, "UNROLL_WARNING", 200)
+
     def f(x):
-        for _ in range(5001):
+        for _ in range(101):
             x = x * 0.5 + 1
         return x
 

@@ -18,6 +18,14 @@ ROWS = [
         (2,),
         rtol=1e-8,
     ),
+    Row(
+        "backwards",
+        lambda sp, a: [
+            sp.integrate.quad(lambda x: np.exp(-x * x), *ends)[0] for ends in [(np.inf, a), (a, -np.inf), (2, a)]
+        ],
+        (),
+        rtol=1e-8,
+    ),
     Row("whole line", lambda sp, a: sp.integrate.quad(lambda x: 1 / (a + x * x), -np.inf, np.inf)[0], (), rtol=1e-8),
     Row(
         "singular end",

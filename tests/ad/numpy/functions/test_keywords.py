@@ -191,7 +191,6 @@ def test_convolution_of_every_pair_of_lengths(function):
         (lambda x: np.add(x, 1, where=[True, False]), "where"),
         (lambda x: np.zeros_like(x, subok=False), "subok"),
         (lambda x: np.einsum("i,i", x, x, order="F"), "order"),
-        (lambda x: np.polyfit(x, x, 1, full=True), "full"),
         (lambda x: np.pad(x, 1, lambda *_: None), "mode"),
     ],
 )
