@@ -57,7 +57,6 @@ class _Finish(NamedTuple):
     watched: Array | None
 
 
-@on_any_device
 class _SolveOptions(TypedDict, total=False):
     solver: Solver
     saveat: ArrayLike | None
@@ -79,6 +78,7 @@ def solve(f: UserFunction, u0: Tree, tspan: Span, p: Tree = None, **options: Unp
 def solve(
     f: UserFunction, u0: Tree, tspan: Span, p: Tree = None, *, dense: bool | int, **options: Unpack[_SolveOptions]
 ) -> Solution | DenseSolution: ...
+@on_any_device
 def solve(
     f: UserFunction,
     u0: Tree,
