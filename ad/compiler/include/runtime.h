@@ -36,8 +36,7 @@ struct job {
   fg_task *task;
   char **parameters;
   i64 arena_size, members;
-  atomic_llong next, failed; /* the first member that nobody has taken, and the first that has failed */
-  atomic_int helpers;
+  atomic_llong failed; /* the first member that has */
   int status;
 };
 

@@ -1,11 +1,16 @@
 /* One pool of threads for all maps. The caller works too, and never waits for a helper that has not joined it. */
 
+enum { MOST_THREADS = 1024 };
+
 static struct {
   pthread_mutex_t lock;
   pthread_cond_t wake;
-  job *open;
-  atomic_int rounds, busy;
+  atomic_int busy, sleepers;
   int started;
+  _Alignas(64) job *_Atomic open;
+  atomic_int rounds;
+  _Alignas(64) atomic_int helpers; /* that may have seen the open job */
+  struct { _Alignas(64) atomic_llong next; } stretches[MOST_THREADS]; /* in each, the first member that nobody has taken */
 } pool = {PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER};
 static int thread_count = 1;
 
@@ -24,7 +29,7 @@ static void forget_pool(void) {
   pthread_cond_init(&pool.wake, 0);
   memset(&spare, 0, sizeof spare);
   pthread_mutex_init(&spare.lock, 0);
-  pool.open = 0, pool.busy = pool.started = 0;
+  pool.open = 0, pool.busy = pool.started = pool.sleepers = pool.helpers = 0;
 }
 
 static int blame(fg_context *c, int status, i64 member) {
@@ -32,15 +37,25 @@ static int blame(fg_context *c, int status, i64 member) {
   return status;
 }
 
-/* Run members until none is left, in a context whose tapes then pass to the job's owner. */
-static void share(job *j, char *arena) {
+static i64 start_of(const job *j, int stretch) { return (j->members * stretch + thread_count - 1) / thread_count; }
+
+/* Run members until none is left, in a context whose tapes then pass to the job's owner. A thread begins with a stretch
+   of its own, whose data the last map has left in its cache. The caller's order is the members', so it stops only once
+   all before a failure are taken. */
+static void share(job *j, char *arena, int thread) {
   fg_context *owner = &j->owner->public;
   context c = {{poll, host, owner->map, grow, release, owner->blas, FUEL}, j->owner->call, .job = j};
   i64 batch = 1 + j->members / (16 * thread_count), first;
   int status = 0;
-  while (!status && (first = atomic_fetch_add(&j->next, batch)) < j->members && first < j->failed)
-    for (c.member = first; c.member < first + batch && c.member < j->members; c.member++)
-      if ((status = j->task(&c.public, j->parameters, arena, c.member))) break;
+  for (int turn = 0; turn < thread_count && !status; turn++) {
+    int stretch = (thread + turn) % thread_count;
+    atomic_llong *next = &pool.stretches[stretch].next;
+    i64 end = start_of(j, stretch + 1);
+    while (!status && *next < end && (first = atomic_fetch_add(next, batch)) < j->failed)
+      for (c.member = first; c.member < first + batch && c.member < end; c.member++)
+        if ((status = j->task(&c.public, j->parameters, arena, c.member))) break;
+  }
+  if (!status && !c.tapes) return;
   pthread_mutex_lock(&pool.lock);
   if (reserve(j->owner, owner->tapes.count + c.public.tapes.count)) {
     release(&c.public, 0);
@@ -52,37 +67,43 @@ static void share(job *j, char *arena) {
   free(c.tapes);
 }
 
-static void *help(void *unused) {
+static void sleep_past(int round) {
+  pthread_mutex_lock(&pool.lock);
+  for (pool.sleepers++; pool.rounds == round;) pthread_cond_wait(&pool.wake, &pool.lock);
+  pool.sleepers--;
+  pthread_mutex_unlock(&pool.lock);
+}
+
+static void *help(void *thread) {
   move_to_cores();
+  allocation arena = {0};
   for (int seen = 0;;) {
     for (i64 start = now(); pool.rounds == seen && now() - start < SPIN_NANOSECONDS;) {}
-    pthread_mutex_lock(&pool.lock);
-    while (pool.rounds == seen) pthread_cond_wait(&pool.wake, &pool.lock);
-    job *j = pool.open;
+    if (pool.rounds == seen) free(arena.start), arena = (allocation){0}, sleep_past(seen);
     seen = pool.rounds;
-    if (j) j->helpers++;
-    pthread_mutex_unlock(&pool.lock);
-    if (!j) continue;
-    char *arena = malloc(j->arena_size + ALIGNMENT);
-    if (arena) share(j, aligned(arena));
-    free(arena);
-    j->helpers--;
+    if (!pool.open) continue;
+    pool.helpers++;
+    job *j = pool.open;
+    if (j && (!arena.start || arena.size < j->arena_size))
+      free(arena.start), arena = (allocation){malloc(j->arena_size + ALIGNMENT), j->arena_size};
+    if (j && arena.start) share(j, aligned(arena.start), (size_t)thread);
+    pool.helpers--;
   }
-  return unused;
+  return 0;
 }
 
 static void announce(job *j) {
-  pthread_mutex_lock(&pool.lock);
   pthread_attr_t attributes;
   pthread_t thread;
   if (pool.started < thread_count - 1 && !pthread_attr_init(&attributes)) {
     pthread_attr_setstacksize(&attributes, 8 << 20);
-    while (pool.started < thread_count - 1 && !pthread_create(&thread, &attributes, help, 0)) pool.started++;
+    while (pool.started < thread_count - 1 && !pthread_create(&thread, &attributes, help, (void *)(pool.started + 1L)))
+      pool.started++;
     pthread_attr_destroy(&attributes);
   }
-  pool.open = j;
-  if (j) pool.rounds++, pthread_cond_broadcast(&pool.wake);
-  pthread_mutex_unlock(&pool.lock);
+  for (int k = 0; k < thread_count; k++) atomic_store_explicit(&pool.stretches[k].next, start_of(j, k), memory_order_relaxed);
+  pool.open = j, pool.rounds++;
+  if (pool.sleepers) pthread_mutex_lock(&pool.lock), pthread_cond_broadcast(&pool.wake), pthread_mutex_unlock(&pool.lock);
 }
 
 static int map(fg_context *c, fg_task *task, char **parameters, char *arena, i64 arena_size, i64 members, int threaded) {
@@ -93,11 +114,11 @@ static int map(fg_context *c, fg_task *task, char **parameters, char *arena, i64
     }
     return 0;
   }
-  job j = {(context *)c, task, parameters, arena_size, members, 0, members};
+  job j = {(context *)c, task, parameters, arena_size, members, members};
   announce(&j);
-  share(&j, arena);
-  announce(0);
-  for (i64 start = now(); j.helpers;)
+  share(&j, arena, 0);
+  pool.open = 0;
+  for (i64 start = now(); pool.helpers;)
     if (now() - start > SPIN_NANOSECONDS) nanosleep(&(struct timespec){0, 50 * 1000}, 0), poll(c);
   pool.busy = 0;
   return j.owner->call->interrupted ? FG_INTERRUPTED : j.status ? blame(c, j.status, j.failed) : 0;
