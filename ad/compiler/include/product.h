@@ -4,17 +4,27 @@
 typedef T NAME(vector) __attribute__((vector_size(LANES * sizeof(T)), aligned(sizeof(T))));
 #define VECTOR NAME(vector)
 
+/* Left alone, GCC reads the vector again for each row, and the loads take longer than the arithmetic. */
+FG_INLINE VECTOR NAME(in_register)(VECTOR x) {
+#if !defined(__clang__) && (LANES * BITS == 256 && defined(__AVX__) || LANES * BITS == 512 && defined(__AVX512F__))
+  __asm__("" : "+v"(x));
+#endif
+  return x;
+}
+
 /* `rows` rows and `width` vectors of c. A tile too small to hide the latency sums k in `ways` interleaved parts. */
 FG_INLINE void NAME(tile)(int rows, int width, int ways, i64 k, const T *a, i64 am, i64 ak, const T *b, i64 bk,
                           T *c, i64 cm, i64 cn, int add) {
   FG_CONTRACT
   VECTOR sums[24];
   FG_UNROLL for (int s = 0; s < ways * rows * width; s++) sums[s] = (VECTOR){0};
-  _Pragma("GCC unroll 1") for (i64 p = 0; p < k; p += ways)
-    FG_UNROLL for (int s = 0; s < ways * rows * width; s++) {
-      i64 q = p + s / width / rows;
-      sums[s] += a[s / width % rows * am + q * ak] * *(const VECTOR *)(b + q * bk + s % width * LANES);
-    }
+  _Pragma("GCC unroll 1") for (i64 p = 0; p < k; p += ways) {
+    VECTOR row[8];
+    FG_UNROLL for (int s = 0; s < ways * width; s++)
+      row[s] = NAME(in_register)(*(const VECTOR *)(b + (p + s / width) * bk + s % width * LANES));
+    FG_UNROLL for (int s = 0; s < ways * rows * width; s++)
+      sums[s] += a[s / width % rows * am + (p + s / width / rows) * ak] * row[s / width / rows * width + s % width];
+  }
   FG_UNROLL for (int s = ways * rows * width - 1; s >= rows * width; s--) sums[s - rows * width] += sums[s];
   if (cn == 1) {
     FG_UNROLL for (int s = 0; s < rows * width; s++) {

@@ -135,9 +135,10 @@ def _streams(p: Matrices, itemsize: int) -> bool:
 
 def _panels(p: Matrices, product: ProductStep, source: Source, widest: int) -> list[str]:
     lines, column, dtype = [], 0, product.c.dtype
+    sums = 24 if widest * dtype.itemsize == 64 else 12  # AVX-512 has 32 registers, and the others 16
     for lanes, width, count in _strips(p, widest):
         name = f"fg_panels_{source.include('product.h', dtype, lanes)}"
-        rows = min(p.m, 8, 12 // width)
+        rows = min(p.m, 8, sums // width)
         if p.m % rows and p.m <= 64 and p.m * p.n * p.k <= 2**20:  # one shape of tile compiles sooner than two
             rows = next((r for r in range(rows, 0, -1) if p.m % r == 0 and r * width >= 8), rows)
         depth = min(_PANEL_BYTES // (lanes * width * dtype.itemsize), 512)
