@@ -31,7 +31,7 @@ from flatgrad.ad.primitives.control.branch import branch
 from flatgrad.ad.primitives.control.loop import INDEX, loop
 from flatgrad.ad.primitives.control.mapping import mapped
 from flatgrad.ad.primitives.effects import barrier, check
-from flatgrad.ad.primitives.elementwise import Elementwise
+from flatgrad.ad.primitives.elementwise import Elementwise, accumulate
 from flatgrad.ad.primitives.indexing import gather, scatter, slice_, update
 from flatgrad.ad.primitives.products import matmul
 
@@ -177,6 +177,10 @@ class _Lowering:
             return nested[primitive](node)
         if primitive is update and self.for_cpu and self.is_stencil(node):
             return [self.written_apart(node)]
+        if primitive is accumulate and (total := self.total_of_products(node)) is not None:
+            target, term = self.claim(node, total, whole=True), self.view(node.inputs[1 - total])
+            self.add(operations.apply(accumulate, [target, term], target))
+            return [target]
         if isinstance(primitive, Elementwise) and not self.patchworks.keys().isdisjoint(variables(node.inputs)):
             dtypes = [atom.dtype for atom in [*node.inputs, *node.outputs]]
             if all(map(has_arithmetic, dtypes)) and operations.has_code(primitive, dtypes[:-1], **node.params):
@@ -197,6 +201,17 @@ class _Lowering:
         for step in self.steps(node, operands, results) or [self.call(node, operands, results)]:
             self.add(step)
         return results
+
+    def total_of_products(self, node: Node) -> int | None:
+        """The operand of a sum to which a matrix product, the other, can be added in place."""
+        for position, (total, term) in enumerate((node.inputs, node.inputs[::-1])):
+            if type(total) is not Var or type(term) is not Var or total not in self.views or term not in self.graph.makers:
+                continue
+            view = self.views[total]
+            is_free = view.buffer in self.owned and view.is_whole and self.last_use[total] == self.position
+            if is_free and total.shape == term.shape and self.graph.makers[term].primitive is matmul:
+                return position
+        return None
 
     def is_stencil(self, node: Node) -> bool:
         is_large = patchwork.is_most_of(node.params["region"], node.outputs[0].shape)
