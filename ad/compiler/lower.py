@@ -205,7 +205,12 @@ class _Lowering:
     def total_of_products(self, node: Node) -> int | None:
         """The operand of a sum to which a matrix product, the other, can be added in place."""
         for position, (total, term) in enumerate((node.inputs, node.inputs[::-1])):
-            if type(total) is not Var or type(term) is not Var or total not in self.views or term not in self.graph.makers:
+            if (
+                type(total) is not Var
+                or type(term) is not Var
+                or total not in self.views
+                or term not in self.graph.makers
+            ):
                 continue
             view = self.views[total]
             is_free = view.buffer in self.owned and view.is_whole and self.last_use[total] == self.position

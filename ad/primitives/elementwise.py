@@ -211,9 +211,9 @@ def _other_side(x: Value, function: np.ufunc, angle: Value) -> Value:
     return function(angle) if x.dtype.kind == "c" else np.sqrt((1 - x) * (1 + x))
 
 
-def _libm(ufunc: np.ufunc, *partials: Partial, name: str | None = None, **c: str) -> Elementwise:
+def _libm(ufunc: np.ufunc, *partials: Partial, **c: str) -> Elementwise:
     operands = ", ".join(f"{{{i}}}" for i in range(ufunc.nin))
-    code = {"f": f"{name or ufunc.__name__}{{f}}({operands})", **c}
+    code = {"f": f"{ufunc.__name__}{{f}}({operands})", **c}
     return Elementwise(ufunc, *partials, name=None, cost=8, **code)  # type: ignore[arg-type]
 
 
@@ -267,11 +267,11 @@ Elementwise(np.reciprocal, lambda out, x: -out * out, f="1 / {0}", c="fg_divide_
 Elementwise(np.sign, f="{0} > 0 ? 1 : {0} < 0 ? -1 : {0} == 0 ? 0 : {0}", iu="({0} > 0) - ({0} < 0)")
 _own(np.floor_divide, "fiu")
 _own(np.remainder, "fiu", 1, lambda _, x, y: -np.floor_divide(x, y))
-_own(np.fmod, "iu", 1, lambda out, x, y: np.rint((out - x) / y), f="fmod{f}({0}, {1})")
+_own(np.fmod, "fiu", 1, lambda out, x, y: np.rint((out - x) / y))
 _libm(np.copysign, lambda out, x, y: np.sign(x) * np.sign(out), None)
 _libm(np.nextafter, 1, None)
-_libm(np.hypot, lambda out, x, y: _unit(x, out), lambda out, x, y: _unit(y, out))
-_libm(np.cbrt, lambda out, x: 1 / (3 * out * out))
+_own(np.hypot, "f", lambda out, x, y: _unit(x, out), lambda out, x, y: _unit(y, out))
+_own(np.cbrt, "f", lambda out, x: 1 / (3 * out * out))
 _libm(np.floor, iub="{0}")
 _libm(np.ceil, iub="{0}")
 _libm(np.trunc, iub="{0}")
@@ -282,26 +282,26 @@ _own(np.log, "fc", lambda _, x: 1 / x)
 _own(np.tanh, "fc", lambda out, x: 1 - out * out)
 _own(np.sin, "fc", lambda _, x: np.cos(x))
 _own(np.cos, "fc", lambda _, x: -np.sin(x))
-_libm(np.exp2, lambda out, x: LN2 * out)
-_libm(np.expm1, lambda _, x: np.exp(x))
-_libm(np.log2, lambda _, x: 1 / (LN2 * x))
-_libm(np.log10, lambda _, x: 1 / (LN10 * x))
+_own(np.exp2, "f", lambda out, x: LN2 * out)
+_own(np.expm1, "f", lambda _, x: np.exp(x))
+_own(np.log2, "f", lambda _, x: 1 / (LN2 * x))
+_own(np.log10, "f", lambda _, x: 1 / (LN10 * x))
 _own(np.log1p, "f", lambda _, x: 1 / (1 + x))
 _own(np.logaddexp, "f", lambda out, x, y: _softmax_weight(x, y, out, np.exp),
      lambda out, x, y: _softmax_weight(y, x, out, np.exp))
 _own(np.logaddexp2, "f", lambda out, x, y: _softmax_weight(x, y, out, np.exp2),
      lambda out, x, y: _softmax_weight(y, x, out, np.exp2))
-_libm(np.tan, lambda out, x: 1 + out * out)
-_libm(np.sinh, lambda _, x: np.cosh(x), c="fg_sinh_{t}({0})")
-_libm(np.cosh, lambda _, x: np.sinh(x), c="fg_cosh_{t}({0})")
-_libm(np.arcsin, lambda out, x: 1 / _other_side(x, np.cos, out), name="asin")
-_libm(np.arccos, lambda out, x: -1 / _other_side(x, np.sin, out), name="acos")
-_libm(np.arctan, lambda _, x: 1 / (1 + x * x), name="atan")
-_libm(np.arctan2, lambda _, y, x: x / np.hypot(x, y) / np.hypot(x, y),
-      lambda _, y, x: -y / np.hypot(x, y) / np.hypot(x, y), name="atan2")
-_libm(np.arcsinh, lambda out, x: 1 / np.cosh(out), name="asinh")
-_libm(np.arccosh, lambda _, x: 1 / (np.sqrt(x - 1) * np.sqrt(x + 1)), name="acosh")
-_libm(np.arctanh, lambda _, x: 1 / ((1 - x) * (1 + x)), name="atanh")
+_own(np.tan, "f", lambda out, x: 1 + out * out)
+_own(np.sinh, "fc", lambda _, x: np.cosh(x))
+_own(np.cosh, "fc", lambda _, x: np.sinh(x))
+_own(np.arcsin, "f", lambda out, x: 1 / _other_side(x, np.cos, out))
+_own(np.arccos, "f", lambda out, x: -1 / _other_side(x, np.sin, out))
+_own(np.arctan, "f", lambda _, x: 1 / (1 + x * x))
+_own(np.arctan2, "f", lambda _, y, x: x / np.hypot(x, y) / np.hypot(x, y),
+     lambda _, y, x: -y / np.hypot(x, y) / np.hypot(x, y))
+_own(np.arcsinh, "f", lambda out, x: 1 / np.cosh(out))
+_own(np.arccosh, "f", lambda _, x: 1 / (np.sqrt(x - 1) * np.sqrt(x + 1)))
+_own(np.arctanh, "f", lambda _, x: 1 / ((1 - x) * (1 + x)))
 
 _comparison(np.equal, "==", c="({0}.re == {1}.re) & ({0}.im == {1}.im)")
 _comparison(np.not_equal, "!=", c="({0}.re != {1}.re) | ({0}.im != {1}.im)")

@@ -30,7 +30,7 @@ def scipy_function(name: str) -> np.ufunc:
 
 
 def _row(name: str, *partials: Partial, **c: str) -> Elementwise:
-    row = Elementwise(lambda *args: scipy_function(name)(*args), *partials, name=name, **c)  # type: ignore[arg-type]
+    row = Elementwise(lambda *args: scipy_function(name)(*args), *partials, name=name, cost=16, **c)  # type: ignore[arg-type]
     return SPECIAL.setdefault(name, row)
 
 
@@ -158,14 +158,14 @@ def _elliptic_slope(m: Value, a: float, c: float) -> Value:
 
 
 # fmt: off
-erf = _row("erf", lambda _, x: _GAUSS * np.exp(-x * x), f="erf{f}({0})")
-_row("erfc", lambda _, x: -_GAUSS * np.exp(-x * x), f="erfc{f}({0})")
+erf = _row("erf", lambda _, x: _GAUSS * np.exp(-x * x), f="fg_erf_{t}({0})")
+_row("erfc", lambda _, x: -_GAUSS * np.exp(-x * x), f="fg_erfc_{t}({0})")
 erfcx = _row("erfcx", lambda out, x: 2 * x * out - _GAUSS)
 _row("erfi", lambda _, x: _GAUSS * np.exp(x * x))
 _row("dawsn", lambda out, x: 1 - 2 * x * out)
 _row("erfinv", lambda out, x: np.exp(out * out) / _GAUSS)
 _row("erfcinv", lambda out, x: -np.exp(out * out) / _GAUSS)
-_row("ndtr", lambda _, x: np.exp(-x * x / 2) / _ROOT_TAU, f=f"({{t}})(erfc(-{_ROOT_HALF} * {{0}}) / 2)")
+_row("ndtr", lambda _, x: np.exp(-x * x / 2) / _ROOT_TAU, f="fg_ndtr_{t}({0})")
 _row("log_ndtr", lambda _, x: 2 / _ROOT_TAU / erfcx(-_ROOT_HALF * x))
 _row("ndtri", lambda out, x: _ROOT_TAU * np.exp(out * out / 2))
 
@@ -229,7 +229,7 @@ hyp1f1: Elementwise = _row("hyp1f1", *(_missing("hyp1f1", p) for p in "ab"),
                            lambda _, a, b, x: a / b * hyp1f1(a + 1, b + 1, x))
 hyp2f1: Elementwise = _row("hyp2f1", *(_missing("hyp2f1", p) for p in "abc"),
                            lambda _, a, b, c, x: a * b / c * hyp2f1(a + 1, b + 1, c + 1, x))
-_row("exprel", _exprel_slope, f="{0} == 0 ? 1 : {0} > 0 && fg_isinf({0}) ? {0} : expm1{f}({0}) / {0}")
+_row("exprel", _exprel_slope, f="{0} == 0 ? 1 : {0} == INFINITY ? {0} : fg_expm1_{t}({0}) / {0}")
 _row("ellipk", lambda _, m: _elliptic_slope(m, 1.5, np.pi / 8))
 _row("ellipe", lambda _, m: _elliptic_slope(m, 0.5, -np.pi / 8))
 

@@ -1,5 +1,11 @@
 /* The qualifiers of the CPU target. */
 
+/* With the masks of AVX-512 on shorter vectors, GCC 12 cannot use a byte or a float32 to choose between 64-bit numbers,
+   and leaves the whole loop scalar. So vectors are either of full width, or AVX2's. */
+#if defined(__AVX512VL__) && !defined(__clang__)
+#pragma GCC target("no-avx512vl", "prefer-vector-width=512")
+#endif
+
 #include <math.h>
 
 #define FG_INLINE static inline __attribute__((always_inline))

@@ -1,111 +1,17 @@
-/* Real functions. On the CPU exp, log and tanh have no branches or calls, so that loops over them vectorise. */
-
-#if BITS == 32
-#define LIBM(name) name##f
-#else
-#define LIBM(name) name
-#endif
-
-#ifdef FG_CUDA
-
-FG_INLINE T NAME(exp)(T x) { return LIBM(exp)(x); }
-FG_INLINE T NAME(log)(T x) { return LIBM(log)(x); }
-FG_INLINE T NAME(log1p)(T x) { return LIBM(log1p)(x); }
-FG_INLINE T NAME(tanh)(T x) { return LIBM(tanh)(x); }
-
-#else
-
-#if defined(__FMA__) || defined(__aarch64__)
-#define FMA(a, b, c) LIBM(fma)(a, b, c)
-#else
-#define FMA(a, b, c) ((T)(a) * (T)(b) + (T)(c))
-#endif
-#define MANTISSA (BITS == 32 ? 23 : 52)
-#define BIAS (BITS == 32 ? 127 : 1023)
-#define ROUNDER ((T)(3ULL << (MANTISSA - 1))) /* adding it leaves the nearest integer in the low bits */
-#define LN2_HIGH ((T)(BITS == 32 ? 0x1.62e4p-1 : 0x1.62e42fee00000p-1)) /* short, so that n times it is exact */
-#define LN2_LOW ((T)(BITS == 32 ? 0x1.7f7d1cf79abcap-20 : 0x1.a39ef35793c76p-33))
-
-FG_INLINE UNSIGNED NAME(bits)(T x) { union { T real; UNSIGNED bits; } both = {x}; return both.bits; }
-FG_INLINE T NAME(from_bits)(UNSIGNED x) { union { UNSIGNED bits; T real; } both = {x}; return both.real; }
-
-/* 2^n, from n + ROUNDER. */
-FG_INLINE T NAME(two_to)(T rounded) { return NAME(from_bits)((NAME(bits)(rounded) + BIAS) << MANTISSA); }
-
-/* exp(x - n log 2) - 1 for the nearest n, by Taylor's series. Its even and odd terms are summed side by side. */
-FG_INLINE T NAME(reduced_expm1)(T x, T n) {
-  T r = FMA(n, -LN2_LOW, FMA(n, -LN2_HIGH, x)), s = r * r, even = 1 / 720., odd = 1 / 5040.;
-  if (BITS == 64) {
-    even = FMA(FMA(FMA(1 / 479001600., s, 1 / 3628800.), s, 1 / 40320.), s, even);
-    odd = FMA(FMA(FMA(1 / 6227020800., s, 1 / 39916800.), s, 1 / 362880.), s, odd);
-  }
-  even = FMA(FMA(even, s, 1 / 24.), s, 1 / 2.);
-  odd = FMA(FMA(odd, s, 1 / 120.), s, 1 / 6.);
-  return FMA(FMA(odd, r, even), s, r);
-}
-
-/* The size of x, but at most the limit. As integers, so that the compiler sees no branch; a NaN becomes the limit. */
-FG_INLINE T NAME(capped)(T x, T limit) {
-  SIGNED_BITS size = (SIGNED_BITS)NAME(bits)(LIBM(fabs)(x)), most = (SIGNED_BITS)NAME(bits)(limit);
-  return NAME(from_bits)(size < most ? size : most);
-}
-
-FG_INLINE T NAME(exp)(T x) {
-  T within = LIBM(copysign)(NAME(capped)(x, BITS == 32 ? 110 : 750), x);
-  T n = FMA(within, 1.4426950408889634, ROUNDER) - ROUNDER, half = FMA(n, 0.5, ROUNDER);
-  /* Two factors reach the subnormal numbers, and infinity. */
-  T y = (1 + NAME(reduced_expm1)(within, n)) * NAME(two_to)(half) * NAME(two_to)(n - (half - ROUNDER) + ROUNDER);
-  return x == x ? y : x;
-}
-
-/* tanh x = t / (t + 2) with t = exp(2x) - 1, which loses nothing near zero. */
-FG_INLINE T NAME(tanh)(T x) {
-  T twice = NAME(capped)(x + x, BITS == 32 ? 20 : 40), rounded = FMA(twice, 1.4426950408889634, ROUNDER);
-  T scale = NAME(two_to)(rounded), t = FMA(NAME(reduced_expm1)(twice, rounded - ROUNDER), scale, scale - 1);
-  T y = LIBM(copysign)(t / (t + 2), x);
-  return x == x ? y : x;
-}
-
-/* x = 2^n (1 + f) with 1 + f within a factor of sqrt 2 of one, and log(1 + f) = 2 artanh s for s = f / (2 + f). */
-FG_INLINE T NAME(log)(T x) {
-  const UNSIGNED root = NAME(bits)(0.7071067811865476), fraction = ((UNSIGNED)1 << MANTISSA) - 1;
-  flag tiny = x < (T)0x1p-100;
-  UNSIGNED shifted = NAME(bits)(x * (tiny ? (T)0x1p60 : 1)) + (NAME(bits)(1) - root);
-  T n = NAME(from_bits)(NAME(bits)(ROUNDER) + (shifted >> MANTISSA)) - (tiny ? ROUNDER + BIAS + 60 : ROUNDER + BIAS);
-  T f = NAME(from_bits)((shifted & fraction) + root) - 1, s = f / (2 + f), z = s * s, series = 2 / 9.;
-  if (BITS == 64) {
-    series = FMA(FMA(FMA(2 / 21., z, 2 / 19.), z, 2 / 17.), z, 2 / 15.);
-    series = FMA(FMA(FMA(series, z, 2 / 13.), z, 2 / 11.), z, 2 / 9.);
-  }
-  series = FMA(FMA(FMA(series, z, 2 / 7.), z, 2 / 5.), z, 2 / 3.);
-  T y = FMA(n, LN2_HIGH, f + FMA(s, FMA(series, z, -f), n * LN2_LOW));
-  T special = x == 0 ? -INFINITY : x < 0 ? NAN : x;
-  return (x > 0) & (x < INFINITY) ? y : special;
-}
-
-/* The quotient puts back what rounding took from 1 + x. */
-FG_INLINE T NAME(log1p)(T x) {
-  T sum = 1 + x, lost = (x - (sum - 1)) / sum;
-  T y = NAME(log)(sum) + (fg_isfinite(lost) ? lost : 0);
-  return x == 0 ? x : y;
-}
-
-#undef FMA
-#undef MANTISSA
-#undef BIAS
-#undef ROUNDER
-#undef LN2_HIGH
-#undef LN2_LOW
-#endif
+/* NumPy's arithmetic on real numbers, beyond C's own and the functions of elementary.h. */
 
 #ifdef FG_VECTOR_MATHS /* vectors.h has them */
 FG_SIMD_FUNCTION T NAME(sin)(T x);
 FG_SIMD_FUNCTION T NAME(cos)(T x);
+FG_SIMD_FUNCTION T NAME(tan)(T x);
 FG_SIMD_FUNCTION T NAME(power)(T x, T y);
+FG_SIMD_FUNCTION T NAME(fmod)(T x, T y);
 #else
 FG_INLINE T NAME(sin)(T x) { return LIBM(sin)(x); }
 FG_INLINE T NAME(cos)(T x) { return LIBM(cos)(x); }
+FG_INLINE T NAME(tan)(T x) { return LIBM(tan)(x); }
 FG_INLINE T NAME(power)(T x, T y) { return LIBM(pow)(x, y); }
+FG_INLINE T NAME(fmod)(T x, T y) { return LIBM(fmod)(x, y); }
 #endif
 
 FG_INLINE T NAME(strong_multiply)(T a, T b) {
@@ -120,19 +26,25 @@ FG_INLINE T NAME(logaddexp)(T a, T b) {
 
 FG_INLINE T NAME(logaddexp2)(T a, T b) {
   T gap = a == b ? 0 : LIBM(fabs)(a - b);
-  return (a > b ? a : b) + NAME(log1p)(LIBM(exp2)(-gap)) * (T)1.4426950408889634;
+  return (a > b ? a : b) + NAME(log1p)(NAME(exp2)(-gap)) * (T)1.4426950408889634;
 }
 
 /* The remainder has the divisor's sign, and the quotient agrees with it, as in Python. */
-FG_FUNCTION T NAME(remainder)(T a, T b) {
-  T r = LIBM(fmod)(a, b);
-  return r == 0 ? LIBM(copysign)((T)0, b) : (r < 0) != (b < 0) ? r + b : r;
+FG_INLINE T NAME(remainder)(T a, T b) {
+  T r = NAME(fmod)(a, b);
+  return LIBM(copysign)(r + (LIBM(copysign)((T)1, b) * r < 0 ? b : 0), b);
 }
 
-FG_FUNCTION T NAME(floor_divide)(T a, T b) {
-  if (b == 0) return a / b;
-  T r = LIBM(fmod)(a, b), quotient = (a - r) / b - (r != 0 && (r < 0) != (b < 0)), below = LIBM(floor)(quotient);
-  return quotient == 0 ? LIBM(copysign)((T)0, a / b) : quotient - below > (T)0.5 ? below + 1 : below;
+FG_INLINE T NAME(floor_divide)(T a, T b) {
+  T r = NAME(fmod)(a, b), ratio = a / b, quotient = (a - r) / b - (LIBM(copysign)((T)1, b) * r < 0 ? (T)1 : (T)0);
+  T below = LIBM(floor)(quotient), nearest = below + (quotient - below > (T)0.5 ? (T)1 : (T)0);
+  return b == 0 ? ratio : quotient == 0 ? LIBM(copysign)((T)0, ratio) : nearest;
 }
 
 #undef LIBM
+#undef FMA
+#undef MANTISSA
+#undef BIAS
+#undef ROUNDER
+#undef LN2_HIGH
+#undef LN2_LOW

@@ -1,4 +1,4 @@
-/* sin, cos and pow on whole vectors. Ordinary operands take a formula with no branches, and the few others libm.
+/* sin, cos, tan, pow and fmod on whole vectors. Ordinary operands take a formula with no branches, and the few others libm.
 
    A branch would keep GCC from vectorising the caller's loop. So real.h only declares these functions, and this
    library of their own has each under the names that the vector ABI of x86-64 gives it, for every width. */
@@ -51,7 +51,15 @@ FG_INLINE T NAME(quick_cos)(flag is_scalar, T x) {
   return NAME(only_if)(is_scalar, NAME(is_reducible)(x), NAME(sine)(is_scalar, x, 1));
 }
 
-/* exp(y log x), with the logarithm as in real.h but in two parts: the exponential magnifies its error. */
+FG_INLINE T NAME(quick_tan)(flag is_scalar, T x) { return NAME(quick_sin)(is_scalar, x) / NAME(sine)(is_scalar, x, 1); }
+
+/* The rounded quotient is right or one too large, and either leaves an exact rest. */
+FG_INLINE T NAME(quick_fmod)(flag is_scalar, T x, T y) {
+  T a = LIBM(fabs)(x), b = LIBM(fabs)(y), quotient = LIBM(trunc)(a / b), rest = FMA(-quotient, b, a);
+  return NAME(only_if)(is_scalar, quotient < ROUNDER, LIBM(copysign)(rest + (rest < 0 ? b : 0), x));
+}
+
+/* exp(y log x), with the logarithm as in exponential.h but in two parts: the exponential magnifies its error. */
 FG_INLINE T NAME(quick_power)(flag is_scalar, T x, T y) {
   const int mantissa = BITS == 32 ? 23 : 52;
   const UNSIGNED root = NAME(bits)(0.7071067811865476), shifted = NAME(bits)(x) + (NAME(bits)(1) - root);
@@ -107,7 +115,9 @@ FG_INLINE T NAME(quick_power)(flag is_scalar, T x, T y) {
 
 FUNCTION(sin, sin, ONE, v_)
 FUNCTION(cos, cos, ONE, v_)
+FUNCTION(tan, tan, ONE, v_)
 FUNCTION(power, pow, TWO, vv_)
+FUNCTION(fmod, fmod, TWO, vv_)
 
 #undef LIBM
 #undef ROUNDER

@@ -10,6 +10,7 @@ import numpy as np
 from flatgrad.ad.compiler.members import chains
 from flatgrad.ad.compiler.members.lanes import UnsuitedError
 from flatgrad.ad.compiler.members.lockstep import Lockstep
+from flatgrad.ad.compiler.runtime import toolchain
 from flatgrad.ad.core import ArrayType, shapes, type_of, zeros
 from flatgrad.ad.core.graph import Atom, Closure, Graph, Node, Var, stage, variables
 from flatgrad.ad.core.shapes import reduce_sum, reshaped, transposed
@@ -22,6 +23,7 @@ from flatgrad.ad.primitives.elementwise import TABLE, Elementwise, accumulate
 from flatgrad.ad.primitives.indexing import gather, scatter, slice_
 
 _WIDTH = 32  # the truth values in a vector of AVX2
+_FEWEST_WIDE = 4  # groups from which the truth values fill a wider vector too
 _WIDEST = 256  # elements of a member's own array, past which it fills the vectors by itself
 _TOTALS_APART = 2**18  # elements that the totals of all groups may take before groups share them
 _TOTALS_ON_GPU = 2**27
@@ -175,8 +177,10 @@ def _replaced(graph: Graph, gpu: bool, *args: Value) -> list[Value]:
     plans: dict[int, tuple[_MemberGraph, int]] = {}
     for maps, is_closed in _families(graph, uses):
         members = {id(node): _with_totals(node, uses) for node in maps}
-        if is_closed and not gpu and _suit_lanes(maps, members) and _can_run(maps, members, _WIDTH):
-            plans.update({key: (member, _WIDTH) for key, member in members.items()})
+        widest = max(toolchain.vector_bytes(), _WIDTH)
+        width = widest if maps[0].params["size"] >= _FEWEST_WIDE * widest else _WIDTH
+        if is_closed and not gpu and _suit_lanes(maps, members) and _can_run(maps, members, width):
+            plans.update({key: (member, width) for key, member in members.items()})
             continue
         for node in maps:
             if node.params["size"] * members[id(node)].totals_size > budget and _can_run([node], members, 0):

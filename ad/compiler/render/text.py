@@ -9,7 +9,12 @@ import numpy as np
 
 from flatgrad.ad.primitives.elementwise import c_suffix
 
-_ARITHMETIC = {"i": "integer.h", "u": "integer.h", "f": "real.h", "c": "complex.h"}
+_ARITHMETIC = {
+    "i": ["integer.h"],
+    "u": ["integer.h"],
+    "f": ["exponential.h", "elementary.h", "real.h"],
+    "c": ["complex.h"],
+}
 _PER_UNIT = 16  # functions, of about 30 ms each, that are worth another process
 
 
@@ -61,8 +66,8 @@ class Source:
         return suffix
 
     def include_arithmetic(self, dtype: Any) -> None:
-        if isinstance(dtype, np.dtype) and dtype.kind in _ARITHMETIC:
-            self.include(_ARITHMETIC[dtype.kind], dtype)
+        for name in _ARITHMETIC.get(dtype.kind, ()) if isinstance(dtype, np.dtype) else ():
+            self.include(name, dtype)
 
     def function(self, prefix: str, stem: str, parameters: Iterable[str], body: Iterable[str]) -> str:
         """Add a function unless the same one is there already, and give its name."""

@@ -24,8 +24,9 @@ class Nest:
         self.in_registers = bool(elements.reduces) and elements.reduced[-1]
         self.lanes = 0  # of separate totals along the innermost axis, which vectorise and round less
         if self.in_registers and not elements.ordered and shape[-1] >= 16:
-            has_bytes = any(op.view and op.dtype == ir.BOOL for op in elements.ops)  # 32 of them fill a vector
-            self.lanes = 8 if shape[-1] < (32 if has_bytes else 128) else 32
+            has_bytes = any(op.view and op.dtype == ir.BOOL for op in elements.ops)  # it takes more to fill a vector
+            wide = min(1 << shape[-1].bit_length() - 1, 64) if has_bytes else 16 if shape[-1] < 128 else 32
+            self.lanes = 8 if shape[-1] < 32 else wide
         self.vector = self.rank - 1 - (self.rank > 1 and shape[-1] <= TINY)
         if elements.ordered or (self.rank and elements.reduced[self.vector]):
             self.vector = -1

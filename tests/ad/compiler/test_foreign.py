@@ -1,4 +1,4 @@
-"""Compiled code calls LAPACK, NumPy's FFTs and the vector maths with no return to Python."""
+"""Compiled code calls LAPACK and NumPy's FFTs with no return to Python."""
 
 import numpy as np
 import pytest
@@ -53,33 +53,3 @@ def test_a_failed_factorisation_is_an_error(no_python):
     for f, message in [(np.linalg.cholesky, "not positive definite"), (np.linalg.inv, "Singular")]:
         with pytest.raises(np.linalg.LinAlgError, match=message):
             fg.jit(lambda a, f=f: f(a))(np.ones((150, 150)))
-
-
-def worst_error(found, exact):
-    """In units of the last place."""
-    rounded = exact.astype(found.dtype)
-    finite = np.isfinite(rounded)
-    np.testing.assert_array_equal(found[~finite], rounded[~finite])
-    return np.max(np.abs(found - exact)[finite] / np.spacing(np.abs(rounded))[finite])
-
-
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_sines_are_within_two_ulp_at_any_size(dtype):
-    info = np.finfo(dtype)
-    sizes = np.exp(rng.uniform(np.log(info.smallest_subnormal), np.log(info.max) - 1, 50_000))
-    zeros = np.pi / 2 * np.concatenate([np.arange(50_000), rng.integers(2**31, size=50_000)])
-    x = np.concatenate([sizes, -sizes, zeros, rng.uniform(-9, 9, 200_000), [np.inf, np.nan, -0.0]]).astype(dtype)
-    sines, cosines = fg.jit(lambda x: (np.sin(x), np.cos(x)))(x)
-    with np.errstate(all="ignore"):
-        assert worst_error(sines, np.sin(x.astype(np.longdouble))) < 2
-        assert worst_error(cosines, np.cos(x.astype(np.longdouble))) < 2
-    assert np.signbit(sines[-1])
-
-
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_powers_are_within_four_ulp(dtype):
-    x = np.exp(rng.normal(size=300_000) * rng.choice([1e-5, 0.3, 3, 15], 300_000)).astype(dtype)
-    with np.errstate(all="ignore"):
-        y = (rng.uniform(-40, 40, x.size) / np.where(rng.random(x.size) < 0.7, np.log(x), 10)).astype(dtype)
-        x[::97], y[::194] = -x[::97], 3
-        assert worst_error(fg.jit(lambda x, y: x**y)(x, y), x.astype(np.longdouble) ** y) < 4

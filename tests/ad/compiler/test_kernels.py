@@ -1,4 +1,4 @@
-"""Generated loops against NumPy: products and reductions of awkward shapes, and the accuracy of our own maths."""
+"""Generated loops against NumPy: products and reductions of awkward shapes."""
 
 import itertools
 import platform
@@ -45,7 +45,6 @@ def test_code_for_other_processors(width, flags, monkeypatch):
     monkeypatch.setattr(toolchain, "vector_bytes", lambda: width)
     monkeypatch.setenv("FLATGRAD_CFLAGS", flags)
     test_products_in_every_layout([(13, 70, 55), (1, 300, 1)], np.float32)
-    test_vectorised_maths_is_within_four_ulp(np.float32)
 
 
 def test_products_that_write_into_another_array():
@@ -72,22 +71,6 @@ def test_reductions_along_any_axes(shape):
 def test_long_float32_sums_are_as_accurate_as_numpys(length):
     x = np.full(length, 0.1, np.float32)
     np.testing.assert_allclose(fg.jit(np.sum)(x), x.sum(dtype=np.float64), rtol=2e-6)
-
-
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_vectorised_maths_is_within_four_ulp(dtype):
-    info, functions = np.finfo(dtype), [np.exp, np.log, np.tanh, np.log1p]
-    sizes = np.exp(rng.uniform(np.log(info.smallest_subnormal), np.log(info.max) - 1, 100_000))
-    wide = rng.uniform(-1.3, 1.3, 100_000) * np.log(info.max)
-    x = np.concatenate([sizes, -sizes, wide, rng.uniform(-3, 3, 200_000), 1 + rng.normal(size=1000) * 1e-4]).astype(
-        dtype
-    )
-    with np.errstate(all="ignore"):
-        for function, found in zip(functions, fg.jit(lambda x: [f(x) for f in functions])(x), strict=True):
-            exact = function(x.astype(np.longdouble))
-            finite = np.isfinite(exact.astype(dtype))
-            np.testing.assert_array_equal(found[~finite], exact.astype(dtype)[~finite])
-            assert np.max(np.abs(found - exact)[finite] / np.spacing(np.abs(exact.astype(dtype)))[finite]) < 4, function
 
 
 @pytest.mark.parametrize("rows", [1, 9])

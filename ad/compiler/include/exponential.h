@@ -1,0 +1,109 @@
+/* exp, log and tanh. On the CPU they have no branches or calls, so that loops over them vectorise. elementary.h and
+   real.h follow, and the last takes these macros away. */
+
+#if BITS == 32
+#define LIBM(name) name##f
+#else
+#define LIBM(name) name
+#endif
+
+#ifdef FG_CUDA
+
+FG_INLINE T NAME(exp)(T x) { return LIBM(exp)(x); }
+FG_INLINE T NAME(log)(T x) { return LIBM(log)(x); }
+FG_INLINE T NAME(log1p)(T x) { return LIBM(log1p)(x); }
+FG_INLINE T NAME(tanh)(T x) { return LIBM(tanh)(x); }
+
+#else
+
+#if defined(__FMA__) || defined(__aarch64__)
+#define FMA(a, b, c) LIBM(fma)(a, b, c)
+#else
+#define FMA(a, b, c) ((T)(a) * (T)(b) + (T)(c))
+#endif
+#define MANTISSA (BITS == 32 ? 23 : 52)
+#define BIAS (BITS == 32 ? 127 : 1023)
+#define ROUNDER ((T)(3ULL << (MANTISSA - 1))) /* adding it leaves the nearest integer in the low bits */
+#define LN2_HIGH ((T)(BITS == 32 ? 0x1.62e4p-1 : 0x1.62e42fee00000p-1)) /* short, so that n times it is exact */
+#define LN2_LOW ((T)(BITS == 32 ? 0x1.7f7d1cf79abcap-20 : 0x1.a39ef35793c76p-33))
+
+FG_INLINE UNSIGNED NAME(bits)(T x) { union { T real; UNSIGNED bits; } both = {x}; return both.bits; }
+FG_INLINE T NAME(from_bits)(UNSIGNED x) { union { UNSIGNED bits; T real; } both = {x}; return both.real; }
+
+/* 2^n, from n + ROUNDER. */
+FG_INLINE T NAME(two_to)(T rounded) { return NAME(from_bits)((NAME(bits)(rounded) + BIAS) << MANTISSA); }
+
+/* exp(x - n log 2) - 1 for the nearest n, by Taylor's series. Its even and odd terms are summed side by side. */
+FG_INLINE T NAME(reduced_expm1)(T x, T n) {
+  T r = FMA(n, -LN2_LOW, FMA(n, -LN2_HIGH, x)), s = r * r, even = 1 / 720., odd = 1 / 5040.;
+  if (BITS == 64) {
+    even = FMA(FMA(FMA(1 / 479001600., s, 1 / 3628800.), s, 1 / 40320.), s, even);
+    odd = FMA(FMA(FMA(1 / 6227020800., s, 1 / 39916800.), s, 1 / 362880.), s, odd);
+  }
+  even = FMA(FMA(even, s, 1 / 24.), s, 1 / 2.);
+  odd = FMA(FMA(odd, s, 1 / 120.), s, 1 / 6.);
+  return FMA(FMA(odd, r, even), s, r);
+}
+
+/* The size of x, but at most the limit. As integers, so that the compiler sees no branch; a NaN becomes the limit. */
+FG_INLINE T NAME(capped)(T x, T limit) {
+  SIGNED_BITS size = (SIGNED_BITS)NAME(bits)(LIBM(fabs)(x)), most = (SIGNED_BITS)NAME(bits)(limit);
+  return NAME(from_bits)(size < most ? size : most);
+}
+
+/* Two factors reach the subnormal numbers, and infinity. */
+FG_INLINE T NAME(times_two_to)(T x, T n) {
+  T half = FMA(n, 0.5, ROUNDER);
+  return x * NAME(two_to)(half) * NAME(two_to)(n - (half - ROUNDER) + ROUNDER);
+}
+
+FG_INLINE T NAME(exp)(T x) {
+  T within = LIBM(copysign)(NAME(capped)(x, BITS == 32 ? 110 : 750), x);
+  T n = FMA(within, 1.4426950408889634, ROUNDER) - ROUNDER, y = NAME(times_two_to)(1 + NAME(reduced_expm1)(within, n), n);
+  return x == x ? y : x;
+}
+
+/* tanh x = t / (t + 2) with t = exp(2x) - 1, which loses nothing near zero. */
+FG_INLINE T NAME(tanh)(T x) {
+  T twice = NAME(capped)(x + x, BITS == 32 ? 20 : 40), rounded = FMA(twice, 1.4426950408889634, ROUNDER);
+  T scale = NAME(two_to)(rounded), t = FMA(NAME(reduced_expm1)(twice, rounded - ROUNDER), scale, scale - 1);
+  T y = LIBM(copysign)(t / (t + 2), x);
+  return x == x ? y : x;
+}
+
+/* x = 2^n (1 + f) with 1 + f within a factor of sqrt 2 of one, and log(1 + f) = 2 artanh s = f + s rest, for
+   s = f / (2 + f). */
+typedef struct { T n, f, s, rest; } NAME(logarithm);
+
+FG_INLINE NAME(logarithm) NAME(reduced_log)(T x) {
+  const UNSIGNED root = NAME(bits)(0.7071067811865476), fraction = ((UNSIGNED)1 << MANTISSA) - 1;
+  flag tiny = x < (T)0x1p-100;
+  UNSIGNED shifted = NAME(bits)(x * (tiny ? (T)0x1p60 : 1)) + (NAME(bits)(1) - root);
+  T n = NAME(from_bits)(NAME(bits)(ROUNDER) + (shifted >> MANTISSA)) - (tiny ? ROUNDER + BIAS + 60 : ROUNDER + BIAS);
+  T f = NAME(from_bits)((shifted & fraction) + root) - 1, s = f / (2 + f), z = s * s, series = 2 / 9.;
+  if (BITS == 64) {
+    series = FMA(FMA(FMA(2 / 21., z, 2 / 19.), z, 2 / 17.), z, 2 / 15.);
+    series = FMA(FMA(FMA(series, z, 2 / 13.), z, 2 / 11.), z, 2 / 9.);
+  }
+  series = FMA(FMA(FMA(series, z, 2 / 7.), z, 2 / 5.), z, 2 / 3.);
+  return (NAME(logarithm)){n, f, s, FMA(series, z, -f)};
+}
+
+FG_INLINE T NAME(log_or_special)(T x, T y) {
+  T special = x == 0 ? -INFINITY : x < 0 ? NAN : x;
+  return (x > 0) & (x < INFINITY) ? y : special;
+}
+
+FG_INLINE T NAME(log)(T x) {
+  NAME(logarithm) l = NAME(reduced_log)(x);
+  return NAME(log_or_special)(x, FMA(l.n, LN2_HIGH, l.f + FMA(l.s, l.rest, l.n * LN2_LOW)));
+}
+
+/* The quotient puts back what rounding took from 1 + x. */
+FG_INLINE T NAME(log1p)(T x) {
+  T sum = 1 + x, lost = (x - (sum - 1)) / sum;
+  T y = NAME(log)(sum) + (fg_isfinite(lost) ? lost : 0);
+  return x == 0 ? x : y;
+}
+
+#endif

@@ -1,0 +1,103 @@
+"""The accuracy of the vectorised functions, against NumPy in long double and the C library."""
+
+import math
+import platform
+
+import numpy as np
+import pytest
+from scipy import special
+
+import flatgrad as fg
+
+rng = np.random.default_rng(0)
+NAMES = "exp exp2 expm1 log log2 log10 log1p cbrt tan sinh cosh tanh arcsin arccos arctan arcsinh arccosh arctanh"
+SPECIAL = [0, -0.0, 1, -1, 0.5, 2, -3, np.inf, -np.inf, np.nan]
+
+
+def numbers(dtype, count=20_000):
+    """Of every size, and near where functions overflow or change their formula."""
+    info = np.finfo(dtype)
+    sizes = np.exp(rng.uniform(np.log(info.smallest_subnormal), np.log(info.max) - 1, count))
+    wide = rng.uniform(0, 1.6, count) * np.log(info.max)
+    edges = [info.max, info.smallest_subnormal, *np.log(info.max) + np.linspace(-1, 1, 99), *SPECIAL]
+    x = np.concatenate([sizes, wide, rng.uniform(0, 3, 3 * count), 1 + rng.normal(size=1000) * 1e-4, edges])
+    return np.concatenate([x, -x]).astype(dtype)
+
+
+def worst_error(found, exact):
+    """In units of the last place."""
+    rounded = exact.astype(found.dtype)
+    finite = np.isfinite(rounded)
+    np.testing.assert_array_equal(found[~finite], rounded[~finite])
+    np.testing.assert_array_equal(np.signbit(found[exact == 0]), np.signbit(exact[exact == 0]))
+    return np.max(np.abs(found - exact)[finite] / np.spacing(np.abs(rounded))[finite])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "flags"), [(np.float32, ""), (np.float64, ""), (np.float32, "-mno-fma -mno-avx512f")]
+)
+def test_functions_of_one_number_are_within_four_ulp(dtype, flags, monkeypatch):
+    if flags and platform.machine() != "x86_64":
+        pytest.skip("the flags are x86's")
+    monkeypatch.setenv("FLATGRAD_CFLAGS", flags)
+    x, functions = numbers(dtype), [getattr(np, name) for name in NAMES.split()]
+    with np.errstate(all="ignore"):
+        for function, found in zip(functions, fg.jit(lambda x: [f(x) for f in functions])(x), strict=True):
+            assert worst_error(found, function(x.astype(np.longdouble))) < 4, function
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_functions_of_two_numbers(dtype):
+    x, pairs = numbers(dtype, 5000), np.meshgrid(SPECIAL, SPECIAL)
+    near = x * rng.uniform(-1, 1, x.size).astype(dtype)
+    x, y = (np.r_[parts].astype(dtype) for parts in [(x, x, near, x, *pairs[0]), (x[::-1], near, x, x / 7, *pairs[1])])
+    exact, close = [np.fmod, np.remainder, np.floor_divide], [np.hypot, np.arctan2]
+    with np.errstate(all="ignore"):
+        for f, found in zip(exact + close, fg.jit(lambda x, y: [g(x, y) for g in exact + close])(x, y), strict=True):
+            assert worst_error(found, f(x if f in exact else x.astype(np.longdouble), y)) <= 4 * (f in close), f
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_whole_results_are_exact(dtype):
+    n = np.arange(-99, 100, dtype=dtype)
+    tens = np.array([f"1e{k}" for k in range(-37, 38)], dtype)
+    found = fg.jit(
+        lambda n, tens: (np.exp2(n), np.log2(np.exp2(n)), np.cbrt(n * n * n), np.hypot(3 * n, 4 * n), np.log10(tens))
+    )
+    for a, b in zip(
+        found(n, tens), (np.ldexp(1.0, n.astype(int)), n, n, np.abs(5 * n), np.arange(-37, 38)), strict=True
+    ):
+        np.testing.assert_array_equal(a, b)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_the_error_function(dtype):
+    x = np.concatenate([numbers(dtype, 3000), rng.uniform(-40, 40, 10_000).astype(dtype)])
+    erf, erfc, ndtr = fg.jit(lambda x: (special.erf(x), special.erfc(x), special.ndtr(x)))(x)
+    with np.errstate(all="ignore"):
+        assert worst_error(erf, np.array(list(map(math.erf, x)))) < 4
+        assert worst_error(erfc, np.array(list(map(math.erfc, x)))) < 6
+    # SciPy first rounds x / sqrt(2), and the tail magnifies that by x squared.
+    np.testing.assert_allclose(ndtr, special.ndtr(x.astype(float)), 1e-6 if dtype == np.float32 else 1e-12, 1e-44)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_sines_are_within_two_ulp_at_any_size(dtype):
+    info = np.finfo(dtype)
+    sizes = np.exp(rng.uniform(np.log(info.smallest_subnormal), np.log(info.max) - 1, 50_000))
+    zeros = np.pi / 2 * np.concatenate([np.arange(50_000), rng.integers(2**31, size=50_000)])
+    x = np.concatenate([sizes, -sizes, zeros, rng.uniform(-9, 9, 200_000), [np.inf, np.nan, -0.0]]).astype(dtype)
+    sines, cosines = fg.jit(lambda x: (np.sin(x), np.cos(x)))(x)
+    with np.errstate(all="ignore"):
+        assert worst_error(sines, np.sin(x.astype(np.longdouble))) < 2
+        assert worst_error(cosines, np.cos(x.astype(np.longdouble))) < 2
+    assert np.signbit(sines[-1])
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_powers_are_within_four_ulp(dtype):
+    x = np.exp(rng.normal(size=300_000) * rng.choice([1e-5, 0.3, 3, 15], 300_000)).astype(dtype)
+    with np.errstate(all="ignore"):
+        y = (rng.uniform(-40, 40, x.size) / np.where(rng.random(x.size) < 0.7, np.log(x), 10)).astype(dtype)
+        x[::97], y[::194] = -x[::97], 3
+        assert worst_error(fg.jit(lambda x, y: x**y)(x, y), x.astype(np.longdouble) ** y) < 4
