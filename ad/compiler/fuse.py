@@ -98,7 +98,8 @@ def _merge(first: Kernel, second: Kernel) -> bool:
     if first.size > 1:
         if WORLD in first.writes or WORLD in second.writes:  # checks keep their order, and others their vectors
             return False
-        if not any(buffer in first.reads or buffer in first.writes for buffer in second.reads):
+        waits = any(op.picks and op.kind == "load" for op in second.ops)  # a gather is better off with its reader
+        if not any(buffer in first.writes or (buffer in first.reads and not waits) for buffer in second.reads):
             return False
     shape, before, after = first.shape, first.ops, _reshaped(second, first.shape)
     if after is None:

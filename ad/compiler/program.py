@@ -279,6 +279,11 @@ class CallStep(Step):
     def work(self) -> int:
         return 4 * sum(view.size for view in self.operands + self.results)
 
+    @property
+    def work_on_items(self) -> int:
+        """The operations that threads could share."""
+        return self.routine.integers[0] * self.routine.cost_of_item if self.routine and self.routine.cost_of_item else 0
+
 
 class Part(NamedTuple):
     """An element that a nested block sees, and the sequence or stack outside that it belongs to."""

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from flatgrad.ad.compiler.gathers import gathered_again
 from flatgrad.ad.compiler.patchwork import gather_sums
 from flatgrad.ad.core import Primitive, Shape, shapes, type_of
 from flatgrad.ad.core.errors import SourceLine
@@ -36,7 +37,7 @@ _SMALL_PRODUCT = 2**15  # multiplications up to which an integer or complex prod
 
 
 def simplify(graph: Graph, gpu: bool = False) -> Graph:
-    return gather_sums(prune(_rewritten(graph, gpu))[0])
+    return gathered_again(gather_sums(prune(_rewritten(graph, gpu))[0]))
 
 
 def inlined(graph: Graph) -> Graph:

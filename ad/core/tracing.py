@@ -234,13 +234,17 @@ def with_weak(value: Any, weak: bool) -> Value:
 class Routine(NamedTuple):
     """The C function ``NAME(name)`` of a header in compiler/include, which is written for elements of type ``T``
     and is included once per ``dtype``. It is called with a pointer to each operand and each result, all
-    contiguous, then to ``scratch`` bytes if it asks for any, then with ``integers``."""
+    contiguous, then to ``scratch`` bytes if it asks for any, then with ``integers``.
+
+    With ``cost_of_item``, in operations, the first integer counts independent items. Each operand and result then has
+    an equal part for each, so threads can share them."""
 
     header: str
     name: str
     dtype: np.dtype
     integers: tuple[int, ...] = ()
     scratch: int = 0
+    cost_of_item: int = 0
 
     @property
     def is_foreign(self) -> bool:

@@ -44,7 +44,8 @@ class Fourier(Linear):
         y, kind = self.infer(x, n, norm), {"fft": 0, "ifft": 1, "rfft": 2 + n % 2, "irfft": 4}[self.name]
         divisor = 1 if norm == ("forward" if self in (ifft, irfft) else "backward") else n
         rows = x.size // x.shape[-1], x.shape[-1], x.dtype.itemsize, y.shape[-1], y.dtype.itemsize
-        return Routine("fourier.h", "transform", np.finfo(x.dtype).dtype, (kind, *rows, divisor, int(norm == "ortho")))
+        integers = (*rows, kind, divisor, int(norm == "ortho"))
+        return Routine("fourier.h", "transform", np.finfo(x.dtype).dtype, integers, cost_of_item=4 * n * n.bit_length())
 
     def transpose(self, g: Value, x: ArrayType, n: int, norm: str) -> Value:
         if self in (fft, ifft):

@@ -84,7 +84,9 @@ class ArgExtremum(Primitive):
     def routine(self, x: ArrayType) -> Routine | None:
         if x.dtype.kind == "c":
             return None
-        return Routine("search.h", self.name, x.dtype, (math.prod(x.shape[:-1]), x.shape[-1]))
+        return Routine(
+            "search.h", self.name, x.dtype, (math.prod(x.shape[:-1]), x.shape[-1]), cost_of_item=8 * x.shape[-1]
+        )
 
 
 reduce_max, reduce_min, reduce_prod = Extremum("max"), Extremum("min"), Product()

@@ -15,7 +15,8 @@ Weights = Callable[[Value, Value], tuple[Value, Value]]
 
 
 def _routine(name: str, x: ArrayType) -> Routine | None:
-    return None if x.dtype.kind == "c" else Routine("scan.h", name, x.dtype, (math.prod(x.shape[:-1]), x.shape[-1]))
+    *rows, n = x.shape
+    return None if x.dtype.kind == "c" else Routine("scan.h", name, x.dtype, (math.prod(rows), n), cost_of_item=8 * n)
 
 
 def _delayed(x: Value, first: float) -> Value:

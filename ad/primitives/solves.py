@@ -32,7 +32,9 @@ def small_routine(name: str, a: ArrayType, *integers: int, most: float = 64, scr
     n = a.shape[-1]
     if a.dtype.kind != "f" or n > most:
         return None
-    return Routine("linalg.h", name, a.dtype, (math.prod(a.shape[:-2]), n, *map(int, integers)), scratch)
+    return Routine(
+        "linalg.h", name, a.dtype, (math.prod(a.shape[:-2]), n, *map(int, integers)), scratch, n * n * (n + 32)
+    )
 
 
 def lapack_routine(name: str, a: ArrayType, *integers: int, scratch: int = 0) -> Routine | None:

@@ -36,7 +36,7 @@ class ArgSort(Primitive):
         *rows, n = x.shape
         if x.dtype.kind == "c" or n > _LONG:
             return None
-        return Routine("sort.h", self.name, x.dtype, (math.prod(rows), n), _POSITION.itemsize * max(n, 1))
+        return Routine("sort.h", self.name, x.dtype, (math.prod(rows), n), _POSITION.itemsize * max(n, 1), 100 * n)
 
 
 class SearchSorted(Primitive):

@@ -3,7 +3,7 @@
 from flatgrad.ad.compiler.ir import nodes as ir
 from flatgrad.ad.compiler.ir import walks
 from flatgrad.ad.compiler.ir.nodes import Body, Expr, Statement
-from flatgrad.ad.compiler.program import MANY_TRIPS, Step
+from flatgrad.ad.compiler.program import MANY_TRIPS, CallStep, Step
 from flatgrad.ad.primitives.elementwise import Elementwise
 
 
@@ -29,6 +29,8 @@ def _of_statement(statement: Statement) -> int:
             return own + max(cost(then), cost(otherwise))
         case ir.Invoke(ir.Procedure() as callee):
             return own + cost(callee.body)
+        case ir.Invoke(ir.Library(_, CallStep() as call)):
+            return max(call.work, call.work_on_items)
         case ir.Invoke(ir.Library(_, Step() as step)):
             return step.work
     return own

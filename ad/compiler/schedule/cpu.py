@@ -10,7 +10,7 @@ from flatgrad.ad.compiler.schedule import stencils
 from flatgrad.ad.compiler.schedule.cost import cost
 from flatgrad.ad.compiler.schedule.elements import Elements
 from flatgrad.ad.compiler.schedule.nests import Nest
-from flatgrad.ad.compiler.schedule.products import outside_maps, split_products
+from flatgrad.ad.compiler.schedule.sharing import outside_maps, split_large_steps
 from flatgrad.ad.compiler.schedule.steps import ZERO, Sequencer, builtin, runtime
 from flatgrad.ad.primitives.elementwise import TABLE
 
@@ -31,7 +31,7 @@ class CpuSchedule(Sequencer):
             # Its threads spin while idle, and would starve ours.
             self.blas.update(step for step in found if products.wants_blas(step, products.BLAS_TOO))
         else:
-            split_products(program.body)
+            split_large_steps(program.body)
             self._shareable.update(outside_maps(program.body.steps))
         self._is_large = sum(isinstance(s, Kernel) and s.size > 1 for s in program.body.steps) > _OWN_CODE
         self._outermost = set(program.body.steps)

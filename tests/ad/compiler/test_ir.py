@@ -180,3 +180,31 @@ def test_kernels_of_many_lengths_share_their_code():
     x = np.linspace(-1, 1, 150)
     np.testing.assert_allclose(fg.jit(shrinking)(x), shrinking(x), rtol=1e-12)
     assert fg.jit(shrinking).source(x).count("\nFG_VECTORISED void") < 12
+
+
+def test_threads_share_the_items_of_a_routine():
+    def f(x, a):
+        return (
+            np.fft.rfft(x),
+            np.argsort(x),
+            np.cumsum(x, 1),
+            x.argmax(1),
+            np.linalg.det(a),
+            np.linalg.solve(a, a[..., :1]),
+        )
+
+    rng = np.random.default_rng(0)
+    x, a = rng.normal(size=(1003, 150)), rng.normal(size=(3001, 5, 5)) + 5 * np.eye(5)
+    assert "threads" in ir_of(np.fft.rfft, x) and "threads" not in ir_of(np.fft.rfft, x[:9])
+    for found, expected in zip(fg.jit(f)(x, a), f(x, a), strict=True):
+        np.testing.assert_allclose(found, expected, 1e-9, 1e-12)
+
+
+def test_a_large_gather_is_made_again_for_the_gradient():
+    def loss(table, i):
+        return np.mean(np.sum(table[i] * table[i[::-1]], 1) ** 2)
+
+    table, i = np.linspace(0, 1, 6400).reshape(100, 64), np.arange(5000) % 100
+    gradient = fg.jit(fg.grad(loss))
+    assert gradient.explain(table, i).memory < 5000 * 64 * 8
+    np.testing.assert_allclose(gradient(table, i), table[::-1] * np.sum(table * table[::-1], 1, keepdims=True) / 25)

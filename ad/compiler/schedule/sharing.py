@@ -1,15 +1,16 @@
-"""Large products, cut into parts for the CPU's threads."""
+"""Large products and routines on many items, cut into parts for the CPU's threads."""
 
 from collections.abc import Iterable, Iterator
 
 from flatgrad.ad.compiler import operations
-from flatgrad.ad.compiler.program import Block, MapStep, Part, ProductStep, Step, View, walk
+from flatgrad.ad.compiler.program import Block, CallStep, MapStep, Part, ProductStep, Step, View, walk
 from flatgrad.ad.compiler.render.products import THIN
-from flatgrad.ad.core import ArrayType
+from flatgrad.ad.core import ArrayType, type_of
 
 _SHARED_PRODUCT = 2**19  # multiplications from which a product is worth sharing out
 _ROWS, _COLUMNS = 96, 32  # the fewest per part of a product
 _RUN = 4096  # bytes
+_PART_OF_CALL, _MOST_PARTS = 2**18, 32  # operations in a part
 
 
 def outside_maps(steps: Iterable[Step]) -> Iterator[Step]:
@@ -19,17 +20,42 @@ def outside_maps(steps: Iterable[Step]) -> Iterator[Step]:
             yield from outside_maps(block.steps)
 
 
-def split_products(block: Block) -> None:
-    """Turn each large product into a map over parts of its result, and a product for the rest."""
+def split_large_steps(block: Block) -> None:
+    """Turn each into a map over parts of its result, and a step for the rest."""
     steps: list[Step] = []
     for step in block.steps:
         for inner in () if isinstance(step, MapStep) else step.blocks:
-            split_products(inner)
+            split_large_steps(inner)
         parts = _parts(step) if isinstance(step, ProductStep) and step.work >= _SHARED_PRODUCT else [step]
+        parts = _by_items(step) if isinstance(step, CallStep) else parts
         for part in walk(parts):
             part.line = part.line or step.line
         steps += parts
     block.steps = steps
+
+
+def _by_items(call: CallStep) -> list[Step]:
+    routine, count = call.routine, min(call.work_on_items // _PART_OF_CALL, _MOST_PARTS)
+    if routine is None or count < 2 or (items := routine.integers[0]) < 2:
+        return [call]
+    each = items // min(1 << count.bit_length() - 1, items)
+    each -= each % 8 if each > 8 else 0  # a library may take several items in a vector
+    count, ends = items // each, len(call.operands)
+    arrays, scratch = [*call.operands, *call.results], []
+    if routine.scratch:
+        scratch.append(arrays.pop())
+
+    def on(items: int, views: list[View]) -> CallStep:
+        return CallStep(
+            call.node, routine._replace(integers=(items, *routine.integers[1:])), views[:ends], views[ends:]
+        )
+
+    rows = [View(v.buffer, (items, v.size // items), (v.size // items, 1), v.offset) for v in arrays]
+    stacks = [View(v.buffer, (count, each * v.shape[1]), (each * v.shape[1], 1), v.offset) for v in rows]
+    parts, own = [Part(view.member(), view) for view in stacks], [View.new(type_of(view)) for view in scratch]
+    body = Block([on(each, [*(part.element for part in parts), *own])], [view.buffer for view in own])
+    rest = [view.slice([range(count * each, items), range(view.shape[1])]) for view in rows]
+    return [MapStep(count, body, parts[:ends], parts[ends:]), *[on(items % each, rest + scratch)] * bool(items % each)]
 
 
 def _parts(product: ProductStep) -> list[Step]:
