@@ -5,7 +5,10 @@ PYTEST := $(BIN)/pytest -n auto --dist worksteal
 
 # The installation links each source file, so it is made again when their list changes.
 FILES := $(shell find framework ad layers optim -type f ! -name '*.pyc' | sort | cksum | cut -d' ' -f1)
-INSTALL := $(BIN)/pip install --quiet --config-settings editable_mode=strict --editable
+INSTALL := $(BIN)/pip install --quiet --no-compile --config-settings editable_mode=strict --editable
+
+# Only what is imported gets bytecode, and the many processes of the tests share it.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-oracles test-cuda test-slow lint bench fuzz
 
@@ -19,7 +22,7 @@ test-oracles: .venv/with-oracles .venv/files-$(FILES)
 	$(PYTEST) -m 'oracle and not cuda and not slow' $$(grep -rl --include='test_*.py' mark.oracle tests)
 
 test-cuda: .venv/with-simulation .venv/files-$(FILES)
-	$(PYTEST) -m 'cuda and not slow'
+	$(PYTEST) -m 'cuda and not slow' tests/gpu
 
 test-slow: .venv/with-oracles .venv/with-simulation .venv/files-$(FILES)
 	$(PYTEST) -m slow

@@ -1,3 +1,4 @@
+import gc
 import os
 
 os.environ.setdefault("MPLBACKEND", "Agg")
@@ -8,3 +9,9 @@ def pytest_configure():
     from flatgrad.ad.compiler.ir import verifier
 
     verifier.ENABLED = True
+
+
+def pytest_collection_finish():
+    """With thousands of tests in memory, the collector would take a quarter of the time."""
+    gc.freeze()
+    gc.set_threshold(50_000)

@@ -266,7 +266,7 @@ FEATURES = {
 }
 # docs/sparse.md, Limits
 REFUSED = {(sparse_arrays, solve): "a sparse array where a dense one is needed" for solve in (events, switches)}
-COSTLY = {switches, constraints, noise}  # their pairs are slow tests, but for those inside vmap
+COSTLY = {events, switches, constraints, noise}  # their pairs are slow tests, but for those inside vmap
 
 
 def reverse(step):

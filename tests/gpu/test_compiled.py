@@ -194,7 +194,9 @@ def neural_ode(adjoint):
 
 
 @pytest.mark.parametrize(
-    "adjoint", [ode.DiscreteAdjoint(), ode.InterpolatingAdjoint(checkpointing=True)], ids=["discrete", "interpolating"]
+    "adjoint",
+    [ode.DiscreteAdjoint(), pytest.param(ode.InterpolatingAdjoint(checkpointing=True), marks=pytest.mark.slow)],
+    ids=["discrete", "interpolating"],
 )
 def test_a_neural_ode_with_an_event(cupy, adjoint):
     f, args = neural_ode(adjoint)

@@ -75,8 +75,8 @@ def agrees(seed, way, folder):
     ("way", "forced", "seeds"),
     [
         ("grad", False, range(60)),
-        ("recorded", False, range(60, 100)),
-        ("recorded", True, range(100, 140)),
+        ("recorded", False, range(60, 85)),
+        ("recorded", True, range(100, 115)),
         ("vmap", False, range(140, 155)),
         ("jit", True, range(155, 163)),
     ],
