@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 
 os.environ.setdefault("MPLBACKEND", "Agg")
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
@@ -9,6 +10,7 @@ def pytest_configure():
     from flatgrad.ad.compiler.ir import verifier
 
     verifier.ENABLED = True
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with Ctrl-C ignored
 
 
 def pytest_collection_finish():
