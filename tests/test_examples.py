@@ -32,7 +32,7 @@ PROMISES = {
     "sparse_gradient": (rf"corner\(A @ B\) += {NUMBER},", 89, 89),
     "variable_loop": (f"k = 10: value {NUMBER},", 2.7956396007, 2.7956396007),
 }
-MARKS = {"finetune_gpt2": pytest.mark.download}
+MARKS = {"finetune_gpt2": pytest.mark.download, "dosing": pytest.mark.slow}
 
 
 @pytest.mark.parametrize(

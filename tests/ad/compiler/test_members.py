@@ -65,7 +65,9 @@ def decaying(x, w):
     return np.sum(solution.u**2)
 
 
-@pytest.mark.parametrize("f", [growing, guarded, recording, looking_up, solving, decaying])
+@pytest.mark.parametrize(
+    "f", [growing, guarded, recording, looking_up, solving, pytest.param(decaying, marks=pytest.mark.slow)]
+)
 def test_members_in_lanes(f):
     def loss(xs, w):
         return np.sum(fg.vmap(f, in_axes=(0, None))(xs, w) * np.arange(len(xs)))

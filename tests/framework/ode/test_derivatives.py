@@ -13,6 +13,9 @@ pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
 DISCRETE, INTERPOLATING = ode.DiscreteAdjoint(), ode.InterpolatingAdjoint(checkpointing=False)
 BOTH = pytest.mark.parametrize("adjoint", [DISCRETE, INTERPOLATING], ids=["discrete", "interpolating"])
+BOTH_IN_THE_SWEEP = pytest.mark.parametrize(
+    "adjoint", [DISCRETE, pytest.param(INTERPOLATING, marks=pytest.mark.slow)], ids=["discrete", "interpolating"]
+)
 POLICIES = [ode.DiscreteAdjoint(fg.Periodic(3)), ode.DiscreteAdjoint(fg.Binomial(3)), ode.InterpolatingAdjoint()]
 TIGHT = {"rtol": 1e-8, "atol": 1e-10}
 
@@ -90,14 +93,14 @@ def test_jacobians(solved, exact, x, adjoint, mode):
     assert_close(fg.jacobian(solved, mode=mode)(x), fg.jacobian(exact)(x))
 
 
-@pytest.mark.parametrize("adjoint", POLICIES, ids=str)
+@pytest.mark.parametrize("adjoint", [pytest.param(POLICIES[0], marks=pytest.mark.slow), *POLICIES[1:]], ids=str)
 def test_checkpoints_change_no_gradient(adjoint):
     plain = INTERPOLATING if isinstance(adjoint, ode.InterpolatingAdjoint) else DISCRETE
     found, expected = (fg.grad(weighted(functools.partial(dosed, adjoint=a, dtmax=0.025))) for a in (adjoint, plain))
     assert_close(found(DOSED), expected(DOSED), 1e-12)
 
 
-@BOTH
+@BOTH_IN_THE_SWEEP
 @pytest.mark.parametrize(
     "options", [{"solver": ode.Rodas4(), "rtol": 1e-6}, {"solver": ode.RK4(), "dt0": 0.05}], ids=str
 )
@@ -106,7 +109,7 @@ def test_other_solvers(adjoint, options):
     assert_close(found, fg.grad(weighted(dosed_exactly))(DOSED), 1e-4)
 
 
-@BOTH
+@BOTH_IN_THE_SWEEP
 @PROBLEMS
 def test_second_derivatives(solved, exact, x, adjoint):
     gradient, direction = fg.grad(weighted(functools.partial(solved, adjoint=adjoint, **TIGHT))), np.sin(x + 1)
