@@ -70,7 +70,7 @@ ROWS = [
     Row("mlp_small", "mlp", SMALL, goal=8, peer="jax"),
     NODE,
     Row("loop", "loop", {}, ("jax", "torch", "c"), goal=0.7, peer="c", rtol=1e-9),
-    Row("pinn", "pinn", {}, goal=2, peer="jax"),
+    Row("pinn", "pinn", {}, goal=4, peer="jax"),
     Row("mlp_large", "mlp", LARGE, goal=1.1, peer="jax"),
     Row("adamw", "adamw", {}, goal=0.9, rtol=1e-5),
     Row("eager", "eager", SMALL, ("autograd", "jax", "torch"), goal=2, peer="autograd"),
