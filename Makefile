@@ -42,7 +42,7 @@ bench: .venv/with-bench .venv/files-$(FILES)
 PROGRAMS ?= 2000
 fuzz: .venv/with-fuzz .venv/files-$(FILES)
 	FLATGRAD_PROGRAMS=$(PROGRAMS) $(PYTEST) -m slow tests/ad/compiler/test_builds.py
-	FLATGRAD_PROGRAMS=$(PROGRAMS) $(PYTEST) -m slow tests/ad/python/test_random_programs.py tests/ad/compiler/test_members.py
+	FLATGRAD_PROGRAMS=$(PROGRAMS) $(PYTEST) -m slow tests/ad/python tests/ad/compiler/test_members.py
 	FLATGRAD_PROGRAMS=$(PROGRAMS) FLATGRAD_CFLAGS='-fsanitize=address,undefined -fno-sanitize-recover=all -g' \
 	LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" ASAN_OPTIONS=detect_leaks=0 \
 	$(PYTEST) tests/ad/numpy/test_flow.py tests/ad/primitives tests/ad/compiler

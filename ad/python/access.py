@@ -26,7 +26,7 @@ from flatgrad.ad.python import operators
 from flatgrad.ad.python.control import failures
 from flatgrad.ad.python.control.branches import split
 from flatgrad.ad.python.control.series import series_of
-from flatgrad.ad.python.memory import assembling, lists, promotion
+from flatgrad.ad.python.memory import assembling, lists, promotion, queues
 from flatgrad.ad.python.memory.exposure import current, exposed, settled
 from flatgrad.ad.python.memory.forms import Composite
 from flatgrad.ad.python.memory.mutation import (
@@ -40,7 +40,7 @@ from flatgrad.ad.python.memory.promotion import is_unknown_array
 from flatgrad.ad.python.memory.regions import can_unroll, forbid, is_known, is_outside, will_write
 from flatgrad.ad.python.memory.session import born, local
 from flatgrad.ad.python.memory.slots import Attribute, Items
-from flatgrad.ad.python.memory.standins import Choice, Spoiled, StandIn
+from flatgrad.ad.python.memory.standins import GROWING, Choice, Spoiled, StandIn
 from flatgrad.ad.python.memory.text import holds_unknown
 from flatgrad.ad.python.memory.views import owner_of
 from flatgrad.ad.python.methods import is_users, resolved, special
@@ -111,6 +111,8 @@ def _picked(options: list[object], index: TracedArray) -> Choice:
 def _sequence_item(items: Any, index: Any) -> object:
     if rows := lists.usable_rows(items):
         return lists.part_of(rows, index) if type(index) is slice else lists.item_at(rows, integer(index))
+    if type(index) is slice and is_traced_data(index) and type(items) is list and (rows := lists.stacked(items)):
+        return lists.part_of(rows, index)
     if not is_unknown_array(index):
         return born(items[index]) if type(index) is slice else items[index]
     if type(items) is range:
@@ -158,7 +160,7 @@ def item(container: Any, index: Any) -> Any:
         return _array_item(container, _array_index(index))
     if method := special(container, "__getitem__"):
         return method(container, index)
-    if isinstance(container, list | tuple | range):
+    if isinstance(container, list | tuple | range | collections.deque):
         return _sequence_item(container, index)
     if isinstance(container, dict):
         return _entry(container, index)
@@ -219,7 +221,7 @@ def store_item(container: Any, index: Any, value: Any) -> None:
             promotion.rest(container)
     elif method := special(container, "__setitem__"):
         method(container, index, value)
-    elif isinstance(container, list):
+    elif isinstance(container, GROWING):
         if type(index) is not slice and (lists.usable_rows(container) or is_unknown_array(index)):
             lists.assign(container, integer(index), value)
         else:
@@ -263,9 +265,10 @@ class ItemsOf:
         if method := special(container, "__delitem__"):
             method(container, index)
             return
-        if isinstance(container, list):
-            will_write(Items(lists.expand(container)))
-        elif is_outside(container):
+        if isinstance(container, GROWING):
+            queues.pop(container, index)
+            return
+        if is_outside(container):
             forbid(f"deletes from a {type(container).__name__}")
         del container[index]
 
@@ -391,14 +394,14 @@ def iterate(iterable: Any, pattern: Pattern | None = None) -> Iterable[Any]:
     kind = type(iterable)
     if kind is np.ndarray and iterable.ndim:
         iterable = born(_elements(iterable))
-    elif kind is list:
+    elif kind in GROWING:
         lists.expand(iterable)
     elif kind is dict:
         whole(iterable)
     elif kind is Choice:
         return iterate(settled(iterable), pattern)
     elif kind not in (tuple, range, TracedArray):
-        require_own_iterators((iterable,))
+        require_own_iterators((lists.expand(iterable),))
         method = special(iterable, "__iter__")
         iterable = advanced(method(iterable)) if method else current(iterable)
     return iterable if pattern is None else map(unpack, iterable, itertools.repeat(pattern))

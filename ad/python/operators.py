@@ -26,7 +26,7 @@ from flatgrad.ad.python.memory.promotion import is_unknown_array, read
 from flatgrad.ad.python.memory.regions import is_known
 from flatgrad.ad.python.memory.session import born, local
 from flatgrad.ad.python.memory.slots import UNBOUND
-from flatgrad.ad.python.memory.standins import Choice, Spoiled
+from flatgrad.ad.python.memory.standins import GROWING, Choice, Spoiled
 from flatgrad.ad.python.memory.text import Text, holds_unknown, text
 from flatgrad.ad.python.methods import resolved, special
 
@@ -56,10 +56,10 @@ _FEW = 64  # members that a traced number is compared with one by one
 
 def _as_operand(x: object, other: object) -> object:
     """A list that meets an array is an array."""
-    if type(x) in (list, tuple) and isinstance(other, _ARRAYS) and not is_weak_leaf(other):
+    if type(x) in (*GROWING, tuple) and isinstance(other, _ARRAYS) and not is_weak_leaf(other):
         x = exposed(x, lists.as_array)
         return asarray(x) if type(x) in (list, tuple) and holds_traced(x) else x
-    return lists.expand(x) if type(x) is list else current(x)
+    return lists.expand(x) if isinstance(x, GROWING) else current(x)
 
 
 def _by_methods(name: str, a: object, b: object) -> object:
@@ -151,7 +151,7 @@ def _in_place(name: str) -> Binary:
             if target is not a:
                 promotion.rest(a)
             return a
-        if kind is list and name == "add":
+        if kind in GROWING and name == "add":
             resolved(a.extend)(b)
             return a
         if (method := special(a, f"__i{name}__")) and (result := method(a, b)) is not NotImplemented:

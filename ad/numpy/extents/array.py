@@ -197,6 +197,11 @@ class RunTimeArray(NDArrayOperatorsMixin):
         element = RunTimeArray(array.source, lines, fixed).frozen()
         return lambda *at: element(*[k if n is None else least(k, n - 1) for k, n in zip(at, limits, strict=True)])
 
+    def leading_part_of(self) -> Value | None:
+        """The buffer, if the array is its start along every axis."""
+        is_start = all(type(line.start) is int and line[:3] == (axis, 0, 1) for axis, line in enumerate(self.lines))
+        return self.memory.value if is_start and self.memory is not None and not self.fixed else None
+
     def padded(self, sizes: Shape) -> Value:
         """The elements at the start of a buffer of this shape."""
         moving = [axis for axis, n in enumerate(self.lengths) if is_traced(n)]

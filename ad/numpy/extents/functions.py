@@ -17,6 +17,7 @@ from flatgrad.ad.numpy.extents.array import TABLE, Line, RunTimeArray, computed,
 from flatgrad.ad.numpy.extents.lengths import as_value, bound, count_of, is_traced, over, require_equal
 from flatgrad.ad.numpy.extents.stores import store
 from flatgrad.ad.numpy.extents.subscripts import assign, nonzero
+from flatgrad.ad.numpy.functions.creation import asarray
 from flatgrad.ad.numpy.handle import TracedArray
 from flatgrad.ad.numpy.integers import Fact, Integer, fact_of, greatest, integer, same, with_fact
 from flatgrad.ad.primitives.control.branch import run_cond
@@ -256,7 +257,17 @@ def trapezoid(y: Either, x: Either = None, dx: float = 1.0) -> Either:
 
 @_for(np.concatenate)
 def concatenate(arrays: Sequence[Either], axis: int = 0) -> Either:
-    return functools.reduce(functools.partial(_joined, axis=axis), arrays)
+    return functools.reduce(functools.partial(_joined, axis=axis), [_at_least(a, 0) for a in arrays])
+
+
+def _at_least(a: Either, rank: int) -> Either:
+    a = a if type(a) is RunTimeArray else asarray(a)
+    return a[(None,) * (rank - a.ndim)] if a.ndim < rank else a
+
+
+def _append(arr: Either, values: Either, axis: int | None = None) -> Either:
+    parts = [_at_least(part, 1) for part in (arr, values)]
+    return concatenate(list(map(np.ravel, parts)) if axis is None else parts, axis or 0)
 
 
 def _joined(first: Either, second: Either, axis: int) -> Either:
@@ -269,7 +280,16 @@ def _joined(first: Either, second: Either, axis: int) -> Either:
         unsupported("joins along a fixed axis")
     if any(is_traced(n) for part in (a, b) for k, n in enumerate(part.lengths) if k != axis):
         unsupported("joins, along one of several run-time axes,")
-    dtype = np.result_type(a.dtype, b.dtype)
+    dtype, buffer = np.result_type(a.dtype, b.dtype), a.leading_part_of()
+    for k, (m, n) in enumerate(zip(a.lengths, b.lengths, strict=True)):
+        if k != axis and m != n:
+            raise ValueError(f"{user_line()}: arrays of sizes {m} and {n} along axis {k} cannot be concatenated")
+    if buffer is not None and not b.moving and a.dtype == dtype and fact_of(total).high <= buffer.shape[axis]:
+        lengths = [total if k == axis else n for k, n in enumerate(a.lengths)]
+        if all(k == axis or n == buffer.shape[k] for k, n in enumerate(lengths)):  # it grows in place
+            rows = np.moveaxis(converted(b.frozen()(), dtype), axis, 0)
+            longer = scatter(buffer, rows, as_value(split) + np.arange(len(rows)), axes=(axis,), add=False)
+            return RunTimeArray.of(TracedArray(longer), lengths)
     parts = [
         p.with_lines(ln._replace(length=total) if k == axis else ln for k, ln in enumerate(p.lines)) for p in (a, b)
     ]
@@ -326,7 +346,11 @@ TABLE.update(
         np.inner: lambda a, b: dot(a, np.transpose(b)),
         np.vdot: lambda a, b: dot(np.conjugate(_vector(a, "flattens")), _vector(b, "flattens")),
         np.outer: lambda a, b: _vector(a, "flattens")[:, None] * _vector(b, "flattens"),
-        np.append: lambda arr, values: concatenate([_vector(arr, "flattens"), np.ravel(values)]),
+        np.append: _append,
+        np.vstack: lambda tup: concatenate([_at_least(a, 2) for a in tup]),
+        np.hstack: lambda tup: concatenate([_at_least(a, 1) for a in tup], int(np.ndim(tup[0]) > 1)),
+        np.column_stack: lambda tup: concatenate([a if np.ndim(a) > 1 else _at_least(a, 2).T for a in tup], 1),
+        np.atleast_1d: lambda a: a,
         np.flipud: functools.partial(flip, axis=0),
         np.fliplr: functools.partial(flip, axis=1),
         np.where: _where,

@@ -1,5 +1,6 @@
 """NumPy's functions and a plain array's methods. NumPy itself hands a call over only if it sees a traced array."""
 
+import collections
 import functools
 import itertools
 import operator
@@ -162,6 +163,10 @@ def numpy_call(function: Function) -> Function:
         for k, arg in enumerate(args):
             if type(arg) is Choice:
                 return split(arg, lambda option, k=k: call(*args[:k], option, *args[k + 1 :], **kwargs))  # type: ignore[misc]
+        parts = args[0] if name in _SEQUENCES and args and isinstance(args[0], list | tuple) else ()
+        for k, part in enumerate(parts):
+            if type(part) is Choice:
+                return split(part, lambda one, k=k: call([*parts[:k], one, *parts[k + 1 :]], *args[1:], **kwargs))  # type: ignore[misc]
         if name in _EFFECTS:
             forbid(f"calls np.{name}")
         require_own_iterators(args)
@@ -210,7 +215,7 @@ def unless(original: Function, applies: Callable[..., bool]) -> Callable[[Functi
 
     def register(function: Function) -> Function:
         def call(*args: object, **kwargs: object) -> object:
-            is_plain = not local.now.has_stand_ins
+            is_plain = not local.now.has_stand_ins and collections.deque not in map(type, args)
             seen = args if is_plain or any(type(x) is Choice for x in args) else [_seen(x) for x in args]
             return function(*seen, **kwargs) if args and applies(*seen, **kwargs) else general(*args, **kwargs)
 
@@ -221,13 +226,10 @@ def unless(original: Function, applies: Callable[..., bool]) -> Callable[[Functi
 
 
 def _seen(x: Any) -> object:
-    return (
-        lists.as_array(x)
-        if lists.usable_rows(x)
-        else current(x)
-        if type(x) is np.ndarray and promotion.is_awake(x)
-        else x
-    )
+    x = lists.as_array(x) if lists.usable_rows(x) else x
+    if type(x) is collections.deque:
+        return list(x)
+    return current(x) if type(x) is np.ndarray and promotion.is_awake(x) else x
 
 
 def _is_data(x: object, dtype: DTypeLike | None = None, *args: object, **kwargs: object) -> bool:

@@ -1,5 +1,6 @@
 """Python's built-in functions, where a traced value, a promoted array or a stand-in would mislead them."""
 
+import collections
 import copy
 import functools
 import itertools
@@ -30,7 +31,7 @@ from flatgrad.ad.python.memory.joining import comes_apart
 from flatgrad.ad.python.memory.mutation import is_traced_data, require_own_iterators, whole
 from flatgrad.ad.python.memory.promotion import is_awake, is_traced_array, is_unknown_array, read
 from flatgrad.ad.python.memory.session import born, local
-from flatgrad.ad.python.memory.standins import Choice, Spoiled
+from flatgrad.ad.python.memory.standins import GROWING, Choice, Spoiled
 from flatgrad.ad.python.memory.text import Text, text
 from flatgrad.ad.python.methods import resolved, special
 from flatgrad.ad.python.operators import ARITHMETIC, HOOKS, MIRRORED, is_bound
@@ -125,10 +126,9 @@ def _len(x: Any) -> Integer:
         return x.shape[0]
     if kind is Span:
         return as_python(TracedArray(x.count))
-    if kind is list:
-        return lists.length(x)
-    method = special(x, "__len__")
-    return method(x) if method else len(whole(x) if kind is dict else x)
+    if method := special(x, "__len__"):
+        return method(x)
+    return lists.length(x) if isinstance(x, GROWING) else len(whole(x) if kind is dict else x)
 
 
 @replaces(range)
@@ -271,7 +271,7 @@ for _function in (tuple, set, frozenset, zip, itertools.chain, itertools.product
     _going_through(_function)
 for _function in (enumerate, itertools.islice, itertools.accumulate, itertools.pairwise, itertools.cycle, iter):
     _going_through(_function, 0, 1)
-for _function in (itertools.combinations, itertools.permutations):
+for _function in (itertools.combinations, itertools.permutations, collections.deque):
     _going_through(_function, 0, 1)
 for _function in (map, filter, itertools.starmap, itertools.takewhile, itertools.dropwhile):
     _going_through(_function, 1)
@@ -286,7 +286,7 @@ def _reduce(function: Callable[..., object], items: Iterable[object], *start: ob
 def _reversed(items: Any) -> Iterable[object]:
     if type(items) is np.ndarray:
         return access.iterate(items[::-1])
-    return born(reversed(lists.expand(items) if type(items) is list else items))
+    return born(reversed(lists.expand(items) if isinstance(items, GROWING) else items))
 
 
 @replaces(next)
@@ -301,7 +301,7 @@ def _copy(x: object) -> object:
         return split(x, _copy)
     if method := special(x, "__copy__"):
         return method(x)
-    result = _list(x) if type(x) is list else copy.copy(current(x))
+    result = _list(x) if type(x) is list else copy.copy(lists.expand(current(x)))
     return result if result is x else born(result)
 
 
@@ -326,8 +326,9 @@ def _copy_ahead(x: Any, memo: dict[int, object], seen: set[int]) -> None:
         memo[id(x)] = read(x).copy("K")
     elif type(x) is Choice:
         memo[id(x)] = Choice(x.index, [_deepcopy(option) for option in x.options])
-    elif lists.usable_rows(x):
-        lists.expand(x)
+    elif type(x) in GROWING:
+        for part in lists.expand(x):
+            _copy_ahead(part, memo, seen)
     elif comes_apart(type(x)):
         for part in Composite.kind_of(type(x)).flatten(x)[0]:
             _copy_ahead(part, memo, seen)

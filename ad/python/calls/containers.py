@@ -1,17 +1,16 @@
-"""The methods of lists, dicts, sets and strings."""
+"""The methods of lists, deques, dicts, sets and strings."""
 
 import functools
+from collections import deque
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 from flatgrad.ad.python import access
 from flatgrad.ad.python.calls import searching
 from flatgrad.ad.python.control.statements import select
-from flatgrad.ad.python.memory import lists
+from flatgrad.ad.python.memory import lists, queues
 from flatgrad.ad.python.memory.mutation import changing, store_entry, whole
-from flatgrad.ad.python.memory.regions import will_write
 from flatgrad.ad.python.memory.session import born
-from flatgrad.ad.python.memory.slots import Items
 from flatgrad.ad.python.memory.text import text
 from flatgrad.ad.python.methods import resolved
 from flatgrad.ad.python.operators import among
@@ -32,15 +31,30 @@ def list_method(items: list[object], name: str, method: Method) -> Method:
     def sort(**options: object) -> None:
         access.store_item(items, slice(None), resolved(sorted)(items, **options))
 
-    def other(*args: object) -> object:
-        lists.expand(items)
-        will_write(Items(items))
-        return method(*args)
-
     if name in ("index", "count"):
         return functools.partial(searching.index if name == "index" else searching.count, items)
-    own: dict[str, Method] = {"append": functools.partial(lists.append, items), "extend": extend, "sort": sort}
-    return (own | {"copy": functools.partial(resolved(list), items)}).get(name, other)
+    own: dict[str, Method] = {"append": lists.append, "pop": queues.pop, "insert": queues.insert}
+    if found := (own | {"copy": resolved(list)}).get(name):
+        return functools.partial(found, items)
+    own = {"extend": extend, "sort": sort}
+    return own.get(name, functools.partial(queues.plainly, items, method))
+
+
+def deque_method(items: deque[object], name: str, method: Method) -> Method:
+    def extend(more: Iterable[object]) -> None:
+        for value in list(access.iterate(more)):
+            queues.push(items, value, in_front=name == "extendleft")
+
+    own: dict[str, Method] = {
+        "append": lambda value: queues.push(items, value),
+        "appendleft": lambda value: queues.push(items, value, in_front=True),
+        "pop": lambda: queues.pop(items),
+        "popleft": lambda: queues.pop(items, 0),
+        "rotate": functools.partial(queues.rotate, items),
+        "extend": extend,
+        "extendleft": extend,
+    }
+    return own.get(name) or _giving_new(functools.partial(queues.plainly, items, method))
 
 
 def dict_method(owner: dict[Hashable, object], name: str, method: Method) -> Method:

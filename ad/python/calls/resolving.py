@@ -1,5 +1,6 @@
 """The hook for calls: from what the user's code is about to call, to what it calls instead."""
 
+import collections
 import dataclasses
 import enum
 import functools
@@ -47,6 +48,7 @@ _PURE |= {"suppress", "catch_warnings", "simplefilter", "filterwarnings"}
 _IMPURE = {"insort", "insort_left", "insort_right", "delitem", "rvs", "save", "load", "fit", "set_state"}
 _CONTAINERS: tuple[tuple[type, Function], ...] = (
     (list, containers.list_method),
+    (collections.deque, containers.deque_method),
     (dict, containers.dict_method),
     (set, containers.set_method),
     (str, containers.string_method),

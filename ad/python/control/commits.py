@@ -110,7 +110,7 @@ class _Commit:
     def _final_length(self, carried: Carried) -> int | None:
         """Of a list that gains as many items on every trip."""
         form = carried.form
-        if type(carried.slot) is Items and type(form) is Listed and self.is_exact:
+        if type(carried.slot) is Items and type(form) is Listed and self.is_exact and not form.is_ring:
             is_steady = carried.growth[0] == carried.growth[1] and not is_traced(
                 self.entry.values[self._last(carried) - 1]
             )
@@ -143,7 +143,7 @@ class _Commit:
                 if (length := self._final_length(carried)) is not None:
                     found[span[-1]] = as_value(length)
                 total = found[span[-1]]
-                if total is not None and carried.total is None:
+                if total is not None and carried.total is None and not form.is_ring:
                     carried.total = int(total)
                     again |= carried.total > form.capacity or (form.capacity - carried.total) * row_bytes(form) > _WASTE
         if again:
@@ -226,7 +226,8 @@ class _Commit:
         form = carried.form
         if type(carried.slot) is not Items or type(form) is not Listed:
             return form
-        least = form.least + carried.growth[0] * (self.trial.count if self.is_exact else 0)  # type: ignore[operator]
+        trips = self.trial.count if self.is_exact and not form.is_ring else 0
+        least = form.least + carried.growth[0] * trips  # type: ignore[operator]
         return dataclasses.replace(form, least=least, most=carried.room)
 
 

@@ -24,6 +24,7 @@ from flatgrad.ad.python.rewriting import Ending, Site
 
 FEW_TRIPS = 8  # in a whole nest; so few are unrolled without a trial
 LAST_TRIPS = 2  # of any loop
+MANY_TRIPS = 32  # from which an array whose length changes on every trip is given a traced one
 _END = object()
 
 
@@ -58,7 +59,7 @@ class Looping:
         self.done, self.peels, self.first_node = 0, 2, _recorded()
         self.items: Iterator[object] | None = None
         self.verdict: Declined | None = None  # why it is being unrolled
-        self.is_compiled = False
+        self.is_compiled, self.may_resize = False, True
         self.next_look = 1  # the trip at which to ask again whether it has grown too large
 
     def run(self) -> Exit:
@@ -135,6 +136,7 @@ class Looping:
             left,
             self.ending,
             self.peels,
+            self.may_resize and (type(left) is not int or left >= MANY_TRIPS),
         )
         try:
             self.ending = commits.compile_once(trial, not is_forced and state.stage is not None)
@@ -149,6 +151,9 @@ class Looping:
                 self.ending = self.trip(self.series.at(done + trial.count))  # type: ignore[operator]
             self.verdict, self.is_compiled = None, True
             return True
+        if trial.has_resized and (failure or not verdict.peel):
+            self.may_resize = False
+            return self._compiled(left)
         if verdict.peel and self.peels:
             self.peels, self.verdict = self.peels - 1, None
         elif is_forced:

@@ -19,7 +19,7 @@ from flatgrad.ad.numpy.integers import Integer, fact_of, integer, least, with_fa
 from flatgrad.ad.python.memory import lists
 from flatgrad.ad.python.memory.promotion import is_traced_array
 from flatgrad.ad.python.memory.session import born, local
-from flatgrad.ad.python.memory.standins import StandIn
+from flatgrad.ad.python.memory.standins import GROWING, Growing, StandIn
 from flatgrad.ad.python.rewriting import HOOKS
 
 _MANY_ARRAYS = 64  # traced arrays in a list from which stacking them, at every call, beats unrolling
@@ -70,7 +70,7 @@ def _by_index(length: Callable[[], Integer | None], at: Callable[[Integer], obje
     return Series(length, at, lambda: map(at, range(length())))  # type: ignore[arg-type]
 
 
-def _list_obstacle(items: list[object] | tuple[object, ...]) -> str | None:
+def _list_obstacle(items: Growing | tuple[object, ...]) -> str | None:
     if lists.usable_rows(items) or len(items) <= 2:
         return None
     if lists.is_repetition(items):
@@ -95,7 +95,7 @@ def series_of(x: Any) -> Series:
         return _by_index(lambda: x.lengths[0], item)
     if kind in (np.ndarray, TracedArray) and x.ndim and x.dtype.kind in "biufc":
         return Series(x.__len__, item, lambda: iter(native()))
-    if kind in (list, tuple):
+    if kind in (*GROWING, tuple):
         return Series(lambda: integer(lists.length(x)), item, lambda: iter(native()), _list_obstacle(x))
     if kind.__module__.startswith("tqdm") and getattr(x, "iterable", None) is not None:
         return with_bar(series_of(x.iterable), lambda: x)
@@ -143,7 +143,7 @@ def enumerated(iterable: object, start: Scalar = 0) -> Series:
 def backwards(sequence: object) -> Series | Iterator[object]:
     if type(sequence) is range:
         return series_of(sequence[::-1])
-    if type(sequence) not in (Span, RunTimeArray, np.ndarray, TracedArray, list, tuple):
+    if type(sequence) not in (Span, RunTimeArray, np.ndarray, TracedArray, *GROWING, tuple):
         return born(reversed(sequence))  # type: ignore[call-overload]
     series = series_of(sequence)
     count = series.length()

@@ -22,7 +22,7 @@ from flatgrad.ad.python.memory.promotion import read
 from flatgrad.ad.python.memory.regions import will_write
 from flatgrad.ad.python.memory.session import born
 from flatgrad.ad.python.memory.slots import Entry, Variable
-from flatgrad.ad.python.memory.standins import Choice
+from flatgrad.ad.python.memory.standins import GROWING, Choice
 from flatgrad.ad.python.rewriting import HOOKS, Ending, Site, is_library
 
 Truth = bool | TracedArray  # a traced one is a weak scalar
@@ -39,7 +39,7 @@ def truth(x: Any) -> Truth:
         return TracedArray(with_weak(truth_of(x.value).reshape(()), True))
     if kind is Choice:
         return split(x, truth)
-    if kind is list and lists.usable_rows(x):
+    if isinstance(x, GROWING) and lists.usable_rows(x):
         return lists.length(x) > 0
     if not is_library(kind.__module__) and type(getattr(kind, "__bool__", None)) is FunctionType:
         return truth(HOOKS[True].call(kind.__bool__)(x))
@@ -57,7 +57,7 @@ def decided(x: object) -> bool:
     return x if type(x) is bool else bool(read(x) if type(x) is np.ndarray else truth(x) if type(x) in _SPECIAL else x)
 
 
-_SPECIAL = (Choice, list)
+_SPECIAL = (Choice, *GROWING)
 
 
 def negation(x: object) -> Truth:

@@ -12,16 +12,16 @@ from flatgrad.ad.core import Tracer, type_of
 from flatgrad.ad.core.graph import Closure
 from flatgrad.ad.core.types import Value
 from flatgrad.ad.numpy.boundary import to_user
-from flatgrad.ad.numpy.extents.lengths import bound, has_bound, is_traced
+from flatgrad.ad.numpy.extents.lengths import is_traced
 from flatgrad.ad.numpy.handle import Storage
 from flatgrad.ad.numpy.integers import Fact, Integer, fact_of, with_fact
 from flatgrad.ad.primitives.control.loop import INDEX
+from flatgrad.ad.python.control import room
 from flatgrad.ad.python.control.draws import Draw, Repeat, Trip
 from flatgrad.ad.python.control.exits import Exit
 from flatgrad.ad.python.memory import carrying, twins
-from flatgrad.ad.python.memory.forms import Composite, Form, Given, Listed, Options, Taken
-from flatgrad.ad.python.memory.joining import any_part, form_in, join_all
-from flatgrad.ad.python.memory.lists import row_bytes
+from flatgrad.ad.python.memory.forms import Composite, Form, Given, Leaf, Listed, Options, Ragged, Taken
+from flatgrad.ad.python.memory.joining import any_part, evened, form_in, join_all
 from flatgrad.ad.python.memory.regions import is_known
 from flatgrad.ad.python.memory.slots import ANYTHING, Box, Items, Location
 from flatgrad.ad.python.rewriting import Ending, Site
@@ -29,7 +29,6 @@ from flatgrad.ad.python.rewriting import Ending, Site
 AFTER = (Ending.DONE, Ending.BREAK, Ending.RETURN)  # the ways out of a loop
 MOST_PASSES = 10
 MOST_TRIPS = 2**48  # no loop runs longer, so a counter's arithmetic needs no checks
-UNBOUNDED_ROWS, LIST_BYTES = 2**17, 2**28  # the room in a list whose final length is not known ahead
 
 
 class Declined(Exception):
@@ -72,12 +71,16 @@ class Trial:
         count: Integer | None,
         start: Exit,
         peels: int,
+        may_resize: bool,
     ) -> None:
         self.site, self.own, self.trip, self.count, self.start, self.peels = site, own, trip, count, start, peels
         self.own_keys = {slot.key for slot in own}
         self.ending = [Box("kind", start.kind), Box("value", start.value)]
         self.is_entered = len(start.kinds) == 1 and (count is None or fact_of(count).low > 0)
         self.can_unroll = not is_traced(count) and (count is not None or len(start.kinds) == 1)  # type: ignore[arg-type]
+        self.may_resize, self.has_resized = may_resize, False  # whether arrays are given traced lengths
+        self.choices: set[Hashable] = set()  # the slots of those whose length a branch changes
+        self.passes = 0
         self.carried: dict[Hashable, Carried] = {}
         self.leaves_last = False  # whether one more trip follows, in Python
         self.links: set[twins.Link] = set()
@@ -148,6 +151,7 @@ class Trial:
     def _widen(self, region: Trip, ending: Exit) -> tuple[bool, list[object]]:
         """Let the forms hold what the trip has left. Whether any changed, and what the carried slots hold."""
         changed, ends = False, {}
+        self.passes += 1
         for key, (slot, before) in list(region.journal.items()):
             held, old = slot.get(), self.carried.get(key)
             is_dead = key in self.own_keys and not carrying.is_live(slot, self.site, ending.kinds)
@@ -158,9 +162,11 @@ class Trial:
             first, last = (
                 form_in(slot, value, before if type(slot) is Items else entry, region) for value in (entry, end)
             )
-            form = join_all([old.form if old else first, last])
+            form = self._resized(slot, old, first, last) or join_all([old.form if old else first, last])
             if form is None:
                 continue
+            if self.passes > 3 and old and form != old.form and type(form) is Composite:
+                form = evened(form)  # items that move up one place on each trip would each take a pass
             if self.peels and self.is_entered and _has_options(form) and last and not _has_options(last):
                 raise Declined(f"changes the type or shape of {slot}", peel=True)
             new = Carried(slot, entry, form, total=old.total if old else None)
@@ -178,19 +184,29 @@ class Trial:
             raise Declined("gives a list items of different types or shapes", peel=True)
         if type(form) is not Listed:
             return
-        (least, most), (least_after, most_after) = _lengths(first), _lengths(last)
+        (least, most), (least_after, most_after) = room.lengths(first), room.lengths(last)
         carried.growth = least_after - least, most_after - most
-        affordable = max(LIST_BYTES // row_bytes(form), 1)
-        if carried.total is not None:
-            room = carried.total
-        elif self.count is None or not has_bound(self.count):
-            room = most + (min(UNBOUNDED_ROWS, affordable) if carried.growth[1] else 0)
-        else:
-            room = most + carried.growth[1] * bound(self.count)
-            room = room if carried.growth[0] == carried.growth[1] else min(room, most + affordable)
-        carried.room = room
-        capacity = max(room, most_after, first.capacity if type(first) is Listed else 0)
-        carried.form = dataclasses.replace(form, capacity=capacity, least=least, most=most)
+        carried.room = (
+            room.list_room(form, most, carried.growth, self.count) if carried.total is None else carried.total
+        )
+        if (limit := getattr(carried.slot.owner, "maxlen", None)) is not None:
+            carried.room = min(carried.room, limit)
+        carried.form = room.of_list(form, first, last, carried.room)
+
+    def _resized(self, slot: Location, old: Carried | None, first: Form | None, last: Form | None) -> Form | None:
+        """The form of an array whose length changes from trip to trip, if this is one."""
+        if not self.may_resize:
+            return None
+        if old and type(old.form) is Ragged:
+            found = room.grown(old.form, last, self.count)
+            is_choice = slot.key in self.choices and not getattr(found, "slack", 0)
+            if self.has_resized and (is_choice or type(last) is Leaf):
+                raise Declined("changes the shape of an array once")
+            return found
+        found = room.resized(old.form if old else first, last)
+        self.has_resized |= found is not None and type(last) is not Ragged
+        self.choices.update([slot.key] if found and type(last) is Options else [])
+        return found
 
     def entry_storages(self, body: SettledBody) -> set[Storage]:
         return {other for _, other in body.entry_links if not isinstance(other, int)}
@@ -198,9 +214,3 @@ class Trial:
 
 def _has_options(form: Form) -> bool:
     return any_part(form, lambda part: type(part) is Options)
-
-
-def _lengths(form: Form | None) -> tuple[int, int]:
-    if type(form) is Listed:
-        return form.least, form.most
-    return (len(form.parts),) * 2 if type(form) is Composite else (0, 0)

@@ -1,5 +1,6 @@
 """Making objects fit for code that has no hooks, which would read a promoted array's old memory or meet a stand-in."""
 
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -78,8 +79,12 @@ def exposed(x: Any, rows: Callable[[list[object]], object] = lists.expand, depth
         return exposed(settled(x), rows, depth)
     if isinstance(x, StandIn):
         x.refuse()
-    if lists.usable_rows(x) and type(x := rows(x)) is not list:
+    if lists.usable_rows(x) and type(x := rows(x)) is not cls:
         return x
+    if cls is deque:
+        items = [exposed(item, rows, depth + 1) for item in x]
+        is_same = all(a is b for a, b in zip(x, items, strict=True))
+        return items if rows is lists.as_array else x if is_same else deque(items, x.maxlen)
     if (kind := tree.kind_of(cls)) is None or depth > 32:
         return x
     given, meta = kind.flatten(x)

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from flatgrad.ad.core import ArrayType, Tracer, tree, with_weak, zeros
+from flatgrad.ad.core.errors import TraceError, user_line
 from flatgrad.ad.core.tracing import Lost
 from flatgrad.ad.core.types import Shape, Value, Values
 from flatgrad.ad.numpy.boundary import is_numeric, is_weak_leaf, to_value
@@ -19,13 +20,14 @@ from flatgrad.ad.numpy.extents import RunTimeArray
 from flatgrad.ad.numpy.extents.lengths import as_value, is_traced
 from flatgrad.ad.numpy.functions.ufuncs import to_dtype
 from flatgrad.ad.numpy.handle import Storage, TracedArray
-from flatgrad.ad.numpy.integers import INT64, Fact, integer, with_fact
+from flatgrad.ad.numpy.integers import INT64, Fact, fact_of, integer, with_fact
+from flatgrad.ad.primitives.effects import require
 from flatgrad.ad.primitives.elementwise import converted, where
 from flatgrad.ad.primitives.indexing import update
 from flatgrad.ad.python.memory.promotion import read
 from flatgrad.ad.python.memory.session import born, local
-from flatgrad.ad.python.memory.slots import ANYTHING
-from flatgrad.ad.python.memory.standins import Choice, Rows, Spoiled, rows_of
+from flatgrad.ad.python.memory.slots import ANYTHING, Items
+from flatgrad.ad.python.memory.standins import Choice, Growing, Rows, Spoiled, rows_of
 from flatgrad.ad.python.memory.twins import storage_of
 
 _INDEX = ArrayType((), INT64)
@@ -178,11 +180,12 @@ class Leaf(Form):
 
 @dataclass(frozen=True)
 class Ragged(Form):
-    """An array of run-time length, at the start of a buffer."""
+    """An array of run-time length, at the start of a buffer. ``slack`` rows of that are kept for one trip's growth."""
 
     sizes: Shape
     moves: tuple[bool, ...]
     dtype: np.dtype
+    slack: int = 0
 
     def fits(self, value: Any) -> bool:
         if not hasattr(value, "dtype") or (value.dtype, value.ndim) != (self.dtype, len(self.sizes)):
@@ -192,6 +195,9 @@ class Ragged(Form):
         return all(moves or (not is_traced(n) and n == size) for n, size, moves in triples)
 
     def take(self, value: Any, out: Taken) -> None:
+        if type(value) is Choice:
+            take_any(self, value.index, list(enumerate(value.options)), out)
+            return
         blank = zeros(ArrayType(self.sizes, self.dtype))
         if value is ANYTHING:
             out.objects.append([])
@@ -200,15 +206,22 @@ class Ragged(Form):
         array = RunTimeArray.of(read(value) if type(value) is np.ndarray else value)
         out.objects.append([value] if array.memory is not None else [])
         shape = tuple(size if is_traced(n) else int(n) for n, size in zip(array.lengths, self.sizes, strict=True))
-        part = array.padded(shape) if array.moving else array.frozen()()
-        region = tuple(map(range, shape))
-        out.values.append(part if shape == self.sizes else update(blank, part, region=region, add=False))
+        for n, size, moves in zip(array.lengths, self.sizes, self.moves, strict=True):
+            if moves and fact_of(n).high > (most := size - self.slack):
+                error = TraceError(f"{user_line()} makes an array longer than {most} in a loop; allocate it ahead")
+                require(as_value(n <= most), lambda member, error=error: error)
+        if (buffer := array.leading_part_of()) is not None and buffer.shape == self.sizes:
+            out.values.append(buffer)
+        else:
+            part = array.padded(shape) if array.moving else array.frozen()()
+            region = tuple(map(range, shape))
+            out.values.append(part if shape == self.sizes else update(blank, part, region=region, add=False))
         out.values += [as_value(n) for n, moves in zip(array.lengths, self.moves, strict=True) if moves]
 
     def build(self, given: Given) -> object:
         buffer = next(given.values)
         lengths = [
-            with_fact(integer(next(given.values)), Fact.between(0, size)) if moves else size
+            with_fact(integer(next(given.values)), Fact.between(0, size - self.slack)) if moves else size
             for size, moves in zip(self.sizes, self.moves, strict=True)
         ]
         if any(map(is_traced, lengths)):
@@ -268,37 +281,48 @@ class Composite(Form):
 
 @dataclass(frozen=True)
 class Listed(Form):
-    """A list whose length depends on the way that the program goes."""
+    """A list whose length depends on the way that the program goes, unless ``length`` gives it."""
 
     item: Form
     capacity: int
     prefix: tuple[Same, ...]
-    least: int = field(compare=False)
-    most: int = field(compare=False)
+    least: int
+    most: int
+    length: int | None = None
+    is_ring: bool = False
 
     def fits(self, value: object) -> bool:
-        return type(value) is list and (rows_of(value) is not None or all(map(self.item.fits, value)))
+        if type(value) is not list:
+            return False
+        count = rows.count if (rows := rows_of(value)) else len(value)
+        is_as_long = self.length is None or (not is_traced(count) and count == self.length)
+        return is_as_long and (rows is not None or all(map(self.item.fits, value)))
 
     def take(self, value: Any, out: Taken) -> None:
         rows, items = rows_of(value), [] if value is ANYTHING or rows_of(value) else value
         parts = [self.item.taken(item) for item in items]
+        start = rows.start if rows and self.is_ring and rows.capacity == self.capacity else None
+        held = [] if not rows else rows.in_order(self.capacity) if start is None else rows.buffers
         for k, blank in enumerate(self.item.taken(ANYTHING).values):
             buffer = zeros(ArrayType((self.capacity, *blank.shape), blank.dtype))
-            used = rows.buffers[k] if rows else np.stack([part.values[k] for part in parts]) if parts else buffer
+            used = held[k] if rows else np.stack([part.values[k] for part in parts]) if parts else buffer
             used = converted(used if len(used) <= self.capacity else used[: self.capacity], blank.dtype)
             region = tuple(map(range, used.shape))
             out.values.append(used if used.shape == buffer.shape else update(buffer, used, region=region, add=False))
+        out.values += [as_value(0 if start is None else start)] if self.is_ring else []
         out.values.append(as_value(rows.count if rows else len(items)))
         out.objects.append([rows.guard] if rows else [x for part in parts for some in part.objects for x in some])
         out.objects.append([] if value is ANYTHING else [value])
 
     def build(self, given: Given) -> object:
         buffers = [next(given.values) for _ in self.item.taken(ANYTHING).values]
+        start = integer(next(given.values)) if self.is_ring else None
         count, guard = integer(next(given.values)), Storage(np.zeros(()))
+        count = count if self.length is None else self.length
         least, most = (self.least, self.most) if is_traced(count) else (int(count), int(count))
         count = with_fact(count, Fact.between(least, np.inf))
         prefix = tuple(form.value for form in self.prefix)
-        items: list[object] = [Rows(self.item, buffers, self.capacity, count, least, most, prefix, guard)]
+        items: list[object] = [Rows(self.item, buffers, self.capacity, count, least, most, prefix, guard, start)]
         holds_rows(born(items))
         given.made(guard)
         return given.made(items)
@@ -343,7 +367,7 @@ def rebuilt(form: Form, values: Values) -> Any:
     return form.build(Given(values))
 
 
-def holds_rows(items: list[object]) -> None:
+def holds_rows(items: Growing) -> None:
     """Keep track of a list that no foreign code may see as it is."""
     now = local.now
     if id(items) not in now.lists:
@@ -351,21 +375,22 @@ def holds_rows(items: list[object]) -> None:
         now.at_end.append(functools.partial(_leave, items, now.lists))
 
 
-def _leave(items: list[object], tracked: dict[int, list[object]]) -> None:
+def _leave(items: Growing, tracked: dict[int, Growing]) -> None:
     """A list may outlive the transform. It keeps the items that are known, and the others refuse to be used."""
     if id(items) in tracked and (rows := rows_of(items)):
         count = rows.least + 1 if is_traced(rows.count) else int(rows.count)
-        if any(isinstance(value, Tracer) for value in [*rows.buffers, rows.count]):
+        if any(isinstance(value, Tracer) for value in [*rows.buffers, rows.count, rows.start]):
             gone = Spoiled("uses a traced value that outlived its transform; return it from the function instead")
-            items[:] = [*rows.prefix, *[gone] * (count - len(rows.prefix))]
+            Items(items).put([*rows.prefix, *[gone] * (count - len(rows.prefix))])
         else:
-            items[:] = known_items(rows)
+            Items(items).put(known_items(rows))
 
 
 def known_items(rows: Rows) -> list[object]:
     """The items of rows that hold no traced value."""
     first, last = len(rows.prefix), int(rows.count)
+    buffers = rows.in_order(last)
     if type(rows.item) is Leaf and rows.item.is_scalar:
-        numbers = rows.buffers[0][first:last]
+        numbers = buffers[0][first:last]
         return [*rows.prefix, *(numbers.tolist() if rows.item.type.weak else numbers)]
-    return [*rows.prefix, *(rebuilt(rows.item, [buffer[k] for buffer in rows.buffers]) for k in range(first, last))]
+    return [*rows.prefix, *(rebuilt(rows.item, [buffer[k] for buffer in buffers]) for k in range(first, last))]

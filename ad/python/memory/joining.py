@@ -54,13 +54,11 @@ def opened(value: object, inner: Callable[[object], Form]) -> Form | None:
         array = read(value) if type(value) is np.ndarray and is_awake(value) else value
         reason = _why_lost(array.storage.value) if type(array) is TracedArray else None
         return Gone(reason) if reason else Leaf.of(value)
-    if rows := rows_of(value):
-        reason = _why_lost(rows.guard.value)
-        return (
-            Gone(reason)
-            if reason
-            else Listed(rows.item, rows.capacity, tuple(map(Same, rows.prefix)), rows.least, rows.most)
-        )
+    if type(value) is list and (rows := rows_of(value)):
+        if reason := _why_lost(rows.guard.value):
+            return Gone(reason)
+        prefix, length = tuple(map(Same, rows.prefix)), None if is_traced(rows.count) else int(rows.count)
+        return Listed(rows.item, rows.capacity, prefix, rows.least, rows.most, length, rows.start is not None)
     if not comes_apart(type(value)):
         return None
     parts, meta = Composite.kind_of(type(value)).flatten(value)
@@ -124,6 +122,12 @@ def _loosened(form: Form) -> Form:
     return form
 
 
+def evened(form: Composite) -> Composite:
+    """A form in which all the items of a list are alike, if they can be."""
+    item = join_all(list(map(_loosened, form.parts))) if form.cls is list else None
+    return dataclasses.replace(form, parts=(item,) * len(form.parts)) if item and is_uniform(item) else form
+
+
 def _as_listed(form: Form, like: Form) -> Listed | None:
     if type(form) is not Composite or form.cls is not list:
         return form if type(form) is Listed else None
@@ -131,7 +135,7 @@ def _as_listed(form: Form, like: Form) -> Listed | None:
     item = functools.reduce(join, dict.fromkeys([*map(_loosened, form.parts), *others]))
     prefix = tuple(form.parts[: next((k for k, p in enumerate(form.parts) if type(p) is not Same), None)])
     count = len(form.parts)
-    return Listed(item, count, prefix, count, count) if is_uniform(item) else None  # type: ignore[arg-type]
+    return Listed(item, count, prefix, count, count, count) if is_uniform(item) else None  # type: ignore[arg-type]
 
 
 def is_uniform(form: Form) -> bool:
@@ -146,10 +150,12 @@ def _lists(a: Form, b: Form) -> Form | None:
     pairs = list(zip(first.prefix, second.prefix, strict=False))
     prefix = first.prefix[: next((k for k, (x, y) in enumerate(pairs) if x != y), len(pairs))]
     capacity = max(first.capacity, second.capacity)
-    return Listed(item, capacity, prefix, min(first.least, second.least), max(first.most, second.most))
+    least, most = min(first.least, second.least), max(first.most, second.most)
+    length = first.length if first.length == second.length else None
+    return Listed(item, capacity, prefix, least, most, length, first.is_ring or second.is_ring)
 
 
-def _as_ragged(form: Form) -> Ragged | None:
+def as_ragged(form: Form) -> Ragged | None:
     if type(form) is Leaf and not form.is_scalar:
         return Ragged(form.type.shape, (False,) * len(form.type.shape), form.type.dtype)
     return form if type(form) is Ragged else None
@@ -187,7 +193,7 @@ def _merged(a: Form, b: Form) -> Form | None:
             return Composite(a.cls, a.meta, tuple(map(join, a.parts, b.parts)))
     if _is_list(a) and _is_list(b):
         return _lists(a, b)
-    return _raggeds(_as_ragged(a), _as_ragged(b))
+    return _raggeds(as_ragged(a), as_ragged(b))
 
 
 def _options(form: Form) -> Sequence[Form]:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -13,9 +13,10 @@ from flatgrad.ad.core.tracing import Lost
 from flatgrad.ad.core.types import Value, Values
 from flatgrad.ad.numpy.boundary import to_user
 from flatgrad.ad.numpy.extents import RunTimeArray
-from flatgrad.ad.numpy.extents.lengths import as_value, is_traced, position
+from flatgrad.ad.numpy.extents.array import computed
+from flatgrad.ad.numpy.extents.lengths import as_value, is_traced, position, sliced
 from flatgrad.ad.numpy.handle import Storage, TracedArray
-from flatgrad.ad.numpy.integers import Fact, Integer, least, with_fact
+from flatgrad.ad.numpy.integers import Fact, Integer, fact_of, least, with_fact
 from flatgrad.ad.primitives.effects import require
 from flatgrad.ad.primitives.elementwise import converted
 from flatgrad.ad.primitives.indexing import gather, scatter, update
@@ -24,8 +25,10 @@ from flatgrad.ad.python.memory.joining import general, is_uniform, join
 from flatgrad.ad.python.memory.regions import forbid, is_outside, will_write
 from flatgrad.ad.python.memory.session import born, local
 from flatgrad.ad.python.memory.slots import ANYTHING, Items
-from flatgrad.ad.python.memory.standins import Rows, Spoiled, rows_of
+from flatgrad.ad.python.memory.standins import GROWING, Growing, Rows, Spoiled, rows_of
 from flatgrad.ad.python.memory.twins import adopt
+
+G = TypeVar("G", bound=Growing)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,7 +47,7 @@ class Full:
 
 def usable_rows(items: object) -> Rows | None:
     """The rows of a list that has them. It raises if the list's items can no longer be told."""
-    if type(items) is not list or len(items) != 1:
+    if not isinstance(items, GROWING) or len(items) != 1:
         return None
     if type(items[0]) is Spoiled:
         items[0].refuse()
@@ -57,7 +60,7 @@ def usable_rows(items: object) -> Rows | None:
 def item_form(items: Sequence[object]) -> Form | None:
     """The form of every item, if they can be stacked."""
     kinds = set(map(type, items))
-    some = items[:1] if kinds in ({float}, {bool}, {np.float64}) else items
+    some = [items[0]] if kinds in ({float}, {bool}, {np.float64}) else items
     form = functools.reduce(join, dict.fromkeys(map(general, some))) if items else None
     return form if form is not None and is_uniform(form) else None
 
@@ -91,17 +94,31 @@ def item_at(rows: Rows, index: Integer) -> object:
     at = position(index, rows.count, 0)
     if not is_traced(at) and at < len(rows.prefix):
         return rows.prefix[at]
-    return _item(rows, [gather(buffer, as_value(at), axes=(0,)) for buffer in rows.buffers])
+    return _item(rows, [gather(buffer, as_value(rows.place(at)), axes=(0,)) for buffer in rows.buffers])
+
+
+def _window(rows: Rows, part: slice) -> Rows:
+    """A slice whose ends are traced, on the same buffers."""
+    first, _, count = sliced(part, rows.count)
+    most = min(fact_of(count).high, rows.capacity)
+    if type(part.start) is int and part.start < 0:
+        most = min(most, -part.start)
+    count = with_fact(count, Fact.between(fewest := int(max(fact_of(count).low, 0)), most))
+    start = dataclasses.replace(rows, start=0 if rows.start is None else rows.start).place(first)
+    return dataclasses.replace(rows, count=count, least=fewest, most=int(most), prefix=(), start=start)
 
 
 def part_of(rows: Rows, part: slice) -> list[object]:
     if is_traced(rows.count) and part.stop is None and type(part.start) is int and -rows.least <= part.start < 0:
         return born([item_at(rows, k) for k in range(part.start, 0, part.step or 1)])
+    if part.step is None and (is_traced(rows.count) or not {int, type(None)} >= {type(part.start), type(part.stop)}):
+        return copy_of(_window(rows, part))
     chosen = range(concrete(as_value(rows.count), TO_COUNT))[part]
     count, index = len(chosen), slice(chosen.start, chosen.stop if chosen.stop >= 0 else None, chosen.step)
     guard = Storage(np.zeros(()))
     adopt([guard], [rows.guard])
-    items: list[object] = [Rows(rows.item, [b[index] for b in rows.buffers], count, count, count, count, (), guard)]
+    buffers = [buffer[index] for buffer in rows.in_order(rows.capacity)]
+    items: list[object] = [Rows(rows.item, buffers, count, count, count, count, (), guard)]
     holds_rows(born(items))
     return items if count else born([])
 
@@ -112,7 +129,7 @@ def copy_of(rows: Rows) -> list[object]:
     return items
 
 
-def _with_row(rows: Rows, at: Integer, value: object, capacity: int) -> Rows:
+def with_row(rows: Rows, place: Integer, value: object) -> Rows:
     form = join(rows.item, general(value))
     if not is_uniform(form):
         forbid("puts items of different types or shapes into a list")
@@ -121,52 +138,68 @@ def _with_row(rows: Rows, at: Integer, value: object, capacity: int) -> Rows:
     adopt([rows.guard], [storage for some in taken.sources for storage in some])
 
     def written(buffer: Value, row: Value) -> Value:
-        buffer = converted(buffer, row.dtype)
-        if capacity > len(buffer):
-            blank = zeros(ArrayType((capacity, *row.shape), row.dtype))
-            buffer = update(blank, buffer, region=tuple(map(range, buffer.shape)), add=False)
-        return scatter(buffer, row, as_value(at), axes=(0,), add=False)
+        return scatter(converted(buffer, row.dtype), row, as_value(place), axes=(0,), add=False)
 
-    return dataclasses.replace(
-        rows, item=form, buffers=list(map(written, rows.buffers, taken.values)), capacity=capacity
-    )
+    return dataclasses.replace(rows, item=form, buffers=list(map(written, rows.buffers, taken.values)))
+
+
+def with_room(rows: Rows, limit: int | None = None) -> Rows:
+    """The rows with space for one more item, or for ``limit`` items."""
+    if limit is not None and rows.capacity >= limit:
+        return rows
+    if rows.most >= rows.capacity:
+        capacity = rows.most + min(rows.most + 1, 64)
+
+        def longer(buffer: Value) -> Value:
+            blank = zeros(ArrayType((capacity, *buffer.shape[1:]), buffer.dtype))
+            return update(blank, buffer, region=tuple(map(range, buffer.shape)), add=False)
+
+        buffers, start = list(map(longer, rows.in_order(rows.capacity))), None if rows.start is None else 0
+        return with_room(dataclasses.replace(rows, buffers=buffers, capacity=capacity, start=start), limit)
+    if is_traced(rows.count):
+        require(rows.count < rows.capacity, Full(user_line(), rows.capacity))
+    return rows
+
+
+def outgrows(rows: Rows, value: object) -> bool:
+    """Whether a list must become an ordinary one to take this item, and can."""
+    return not is_traced(rows.count) and not is_uniform(join(rows.item, general(value)))
 
 
 def append(items: list[object], value: object) -> None:
     rows = usable_rows(items)
     will_write(Items(items))
-    if rows and not is_traced(rows.count) and not is_uniform(join(rows.item, general(value))):
+    if rows and outgrows(rows, value):
         rows = rows_of(expand(items))
     if not rows:
         items.append(value)
         return
-    capacity = rows.capacity if rows.most < rows.capacity else rows.most + min(rows.most + 1, 64)
-    if is_traced(rows.count):
-        require(rows.count < capacity, Full(user_line(), capacity))
-    rows = _with_row(rows, least(rows.count, capacity - 1), value, capacity)
+    rows = with_room(rows)
+    rows = with_row(rows, rows.place(least(rows.count, rows.capacity - 1)), value)
     items[0] = dataclasses.replace(rows, count=rows.count + 1, least=rows.least + 1, most=rows.most + 1)
 
 
-def assign(items: list[object], index: Integer, value: object) -> None:
+def assign(items: Growing, index: Integer, value: object) -> None:
     """``items[index] = value``, where the index is traced or the list has rows."""
     rows = usable_rows(items) or stacked(items)
     if rows is None:
         raise refuse("writes at a traced index into a list whose items differ in type or shape; use an array")
     will_write(Items(items))
-    items[:] = [dataclasses.replace(_with_row(rows, position(index, rows.count, 0), value, rows.capacity), prefix=())]
+    place = rows.place(position(index, rows.count, 0))
+    Items(items).put([dataclasses.replace(with_row(rows, place, value), prefix=())])
     holds_rows(items)
 
 
-def expand(items: list[object]) -> list[object]:
+def expand(items: G) -> G:
     """Make a list an ordinary one again, which takes its length."""
     if rows := usable_rows(items):
         count = int(concrete(as_value(rows.count), _NO_LENGTH))
         if is_outside(items):
             local.now.regions[-1].note(Items(items))
-        if any(isinstance(buffer, Tracer) for buffer in rows.buffers) or rows.guard.twins:
-            items[:] = [item_at(rows, k) for k in range(count)]
+        if any(isinstance(value, Tracer) for value in [*rows.buffers, rows.start]) or rows.guard.twins:
+            Items(items).put([item_at(rows, k) for k in range(count)])
         else:
-            items[:] = known_items(rows)
+            Items(items).put(known_items(rows))
     return items
 
 
@@ -189,17 +222,19 @@ def _columns(form: Form, buffers: list[Value]) -> Value | None:
     return np.stack(parts, 1) if all(p is not None and p.shape == parts[0].shape for p in parts) else None  # type: ignore
 
 
-def as_array(items: list[object]) -> Any:
+def as_array(items: Growing) -> Any:
     """``np.array(items)`` for a list that has rows, or the ordinary list where they do not make one array."""
     rows = usable_rows(items)
-    whole = _columns(rows.item, list(rows.buffers)) if rows else None
+    buffers = [] if not rows else rows.buffers if is_traced(rows.count) else rows.in_order(int(rows.count))
+    whole = _columns(rows.item, list(buffers)) if rows else None
     if rows is None or whole is None:
         return expand(items)
     if not is_traced(rows.count):
-        part = whole[: int(rows.count)]
-        return TracedArray(part) if isinstance(part, Tracer) else born(np.array(part))
-    count = with_fact(rows.count, Fact.between(0, rows.capacity))
-    return RunTimeArray.of(TracedArray(whole), [count, *whole.shape[1:]])
+        return TracedArray(whole) if isinstance(whole, Tracer) else born(np.array(whole))
+    lengths = [with_fact(rows.count, Fact.between(0, min(fact_of(rows.count).high, rows.capacity))), *whole.shape[1:]]
+    if rows.start is None:
+        return RunTimeArray.of(TracedArray(whole), lengths)
+    return computed(lengths, lambda k: gather(whole, as_value(rows.place(k)), axes=(0,)), [])
 
 
 def length(items: Sequence[object]) -> Any:

@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from flatgrad.ad.numpy.handle import Storage
     from flatgrad.ad.python.memory.promotion import Ledger, Promotion
     from flatgrad.ad.python.memory.regions import Region
+    from flatgrad.ad.python.memory.standins import Growing
 
 T = TypeVar("T")
 
@@ -24,7 +25,7 @@ class Session:
         self.ledger: Ledger | None = None
         self.promotions: dict[int, Promotion] = {}  # by the id of the array that owns the memory
         self.tokens: dict[int, Storage] = {}  # by the id of a container that may be another one
-        self.lists: dict[int, list[object]] = {}  # those that may hold Rows
+        self.lists: dict[int, Growing] = {}  # those that may hold Rows
         self.at_end: list[Callable[[], None]] = []
         self.has_stand_ins = False  # whether foreign code may find something that it must not see
         self.raised: BaseException | type | None = None  # by the latest ``raise`` statement

@@ -96,13 +96,14 @@ class Attribute(Location):
 
 
 class Items(Location):
-    """All that a list holds, as another list."""
+    """All that a list or a deque holds, as a list."""
 
     def get(self) -> list[object]:
         return list(self.owner)
 
     def put(self, value: object) -> None:
-        self.owner[:] = value if isinstance(value, list) else [value]
+        self.owner.clear()
+        self.owner.extend(value if isinstance(value, list) else [value])
 
     def __str__(self) -> str:
         return "a list"

@@ -1,18 +1,25 @@
 """What a variable or a list holds when no ordinary object will do. Only the hooks can use these."""
 
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, NoReturn, TypeAlias
+
+import numpy as np
 
 from flatgrad.ad.core import refuse
 from flatgrad.ad.core.types import Value, Values
+from flatgrad.ad.numpy.extents.lengths import as_value
 from flatgrad.ad.numpy.handle import Storage
-from flatgrad.ad.numpy.integers import Integer
+from flatgrad.ad.numpy.integers import Fact, Integer, with_fact
+from flatgrad.ad.primitives.indexing import gather
 from flatgrad.ad.python.memory.slots import UNBOUND
 
 if TYPE_CHECKING:
     from flatgrad.ad.python.memory.forms import Form
 
+Growing: TypeAlias = list[object] | deque[object]
+GROWING = (list, deque)
 _USES = "bool len iter getitem call index int float array hash eq lt le gt ge neg abs contains"
 _ARITHMETIC = "add sub mul truediv floordiv mod pow matmul and or"
 
@@ -64,6 +71,7 @@ class Rows(StandIn):
 
     Each value in an item has a buffer, whose first ``count`` rows are in use: between ``least`` and ``most``.
     ``prefix`` has the first items as they were, and ``guard`` is the twin of every array that an item stands for.
+    Where items leave too, the rows in use form a ring that begins at ``start``, and ``most`` counts only arrivals.
     """
 
     item: "Form"
@@ -74,6 +82,21 @@ class Rows(StandIn):
     most: int
     prefix: tuple[object, ...]
     guard: Storage
+    start: Integer | None = None
+
+    def place(self, at: Integer) -> Integer:
+        """The row of an item."""
+        if self.start is None:
+            return at
+        size = max(self.capacity, 1)
+        return with_fact((self.start + at) % size, Fact.between(0, size - 1))
+
+    def in_order(self, count: int) -> Values:
+        """The first rows of each buffer, counted from the start."""
+        if self.start is None:
+            return [buffer if count >= len(buffer) else buffer[:count] for buffer in self.buffers]
+        places = (as_value(self.start) + np.arange(min(count, self.capacity))) % max(self.capacity, 1)
+        return [gather(buffer, places, axes=(0,)) for buffer in self.buffers]
 
     def __bool__(self) -> bool:
         return True
@@ -83,7 +106,7 @@ class Rows(StandIn):
 
 
 def rows_of(x: object) -> Rows | None:
-    return x[0] if type(x) is list and len(x) == 1 and type(x[0]) is Rows else None
+    return x[0] if isinstance(x, GROWING) and len(x) == 1 and type(x[0]) is Rows else None
 
 
 def summary(x: object) -> str:

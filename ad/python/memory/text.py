@@ -1,11 +1,12 @@
 """Text that is made of traced values, and calls such as ``print`` that wait until the compiled code gets there."""
 
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from flatgrad.ad.core import tree, untraced
+from flatgrad.ad.core import refuse, tree, untraced
 from flatgrad.ad.core.types import Value, Values
 from flatgrad.ad.numpy.boundary import to_value
 from flatgrad.ad.numpy.extents import RunTimeArray
@@ -23,11 +24,15 @@ def holds_unknown(x: object) -> bool:
         x = read(x)
     if kind := tree.kind_of(type(x)) if not isinstance(x, StandIn) else None:
         return any(map(holds_unknown, kind.flatten(x)[0]))
+    if type(x) is deque:
+        return any(map(holds_unknown, x))
     return is_unknown_array(x) or isinstance(x, StandIn | RunTimeArray)
 
 
 def _form(x: object) -> Form:
-    is_container = tree.kind_of(type(x)) is not None or rows_of(x)
+    if type(x) is deque:
+        raise refuse("makes text of a deque while it is compiled; convert it with list")
+    is_container = tree.kind_of(type(x)) is not None
     is_data = is_container or isinstance(x, np.ndarray | TracedArray | StandIn | RunTimeArray)
     return (opened(x, _form) if is_data else None) or Same(x)
 
@@ -52,7 +57,8 @@ class Later(NamedTuple):
 def _plain(x: object) -> Any:
     from_rows = rows_of(x)
     if from_rows:
-        return [rebuilt(from_rows.item, [b[k] for b in from_rows.buffers]) for k in range(from_rows.count)]
+        buffers = from_rows.in_order(int(from_rows.count))
+        return [rebuilt(from_rows.item, [b[k] for b in buffers]) for k in range(from_rows.count)]
     kind = tree.kind_of(type(x)) if type(x) in (tuple, list, dict) else None
     parts, meta = kind.flatten(x) if kind else ((), None)
     return kind.unflatten(meta, list(map(_plain, parts))) if kind else x
