@@ -58,9 +58,8 @@ def _as_array(form: Form | None) -> Ragged | None:
 
 def resized(first: Form | None, last: Form | None) -> Ragged | None:
     """One form for an array before and after a trip that changes its length."""
-    before, after = _as_array(first), _as_array(last)
-    both = _widened(before, after)
-    return both if both and before and not any(before.moves) and sum(both.moves) == 1 else None
+    both = _widened(_as_array(first), _as_array(last))
+    return both if both and type(first) is not Ragged and sum(both.moves) == 1 else None
 
 
 def grown(form: Ragged, last: Form | None, trips: Integer | None) -> Form | None:
