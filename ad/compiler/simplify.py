@@ -1,7 +1,7 @@
 """Graph to graph: inline calls, fold constants, merge repeated work, pick cheaper forms, drop dead code."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -152,6 +152,8 @@ class _Builder:
         if primitive is elementwise.power and _is_constant(inputs[1]) and inputs[0].dtype.kind == "f":
             return self.power(*inputs)
         if primitive is elementwise.accumulate:
+            if (joined := self.both_sides(*inputs)) is not None:
+                return joined
             return next((self.added(a, b) for a, b in (inputs, inputs[::-1]) if self.is_sparse(b, a)), None)
         if primitive in (multiply, elementwise.strong_multiply):
             for factor, other in (inputs, inputs[::-1]):
@@ -160,6 +162,28 @@ class _Builder:
                 if _is_constant(factor) and primitive is not multiply and factor != 0 and np.isfinite(factor):
                     return self(multiply, factor, other)
         return None
+
+    def one_side(self, term: Atom) -> tuple[Atom, int, Callable[[], Atom]] | None:
+        """For a term that is zero on one side of a ``where``: the condition, the other side, and the value there."""
+        node = self.makers.get(term) if type(term) is Var else None
+        if node and node.primitive is elementwise.where:
+            condition, *sides = node.inputs
+            zero = next((k for k, side in enumerate(sides) if _is_constant(side) and side == 0), None)
+            return None if zero is None else (condition, 1 - zero, lambda: sides[1 - zero])
+        if node and node.primitive is multiply:
+            factor, other = node.inputs if _is_constant(node.inputs[0]) else node.inputs[::-1]
+            if _is_constant(factor) and np.isfinite(factor) and self.before(elementwise.where, other) is not other:
+                found = self.one_side(other)
+                return found and (found[0], found[1], lambda: self(multiply, factor, found[2]()))
+        return None
+
+    def both_sides(self, a: Atom, b: Atom) -> Atom | None:
+        """The sum of the two cotangents of a ``where`` as one choice, which a loop waits less for."""
+        first, second = self.one_side(a), self.one_side(b)
+        if not first or not second or first[0] is not second[0] or first[1] == second[1]:
+            return None
+        if_true, if_false = (second, first) if first[1] else (first, second)
+        return self(elementwise.where, first[0], if_true[2](), if_false[2]())
 
     def is_sparse(self, term: Atom, total: Atom) -> bool:
         """Whether a term of a sum is zero but for a few added parts, as the cotangent of a read through a view is."""

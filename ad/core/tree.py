@@ -130,6 +130,7 @@ _KINDS: dict[type, Kind | None] = {
 
 # Asked once about each new type. They cover libraries that are imported lazily, such as scipy.sparse.
 RESOLVERS: list[Callable[[type], Kind | None]] = []
+known_kind = _KINDS.get  # quicker than ``kind_of``, for a class that has been met
 
 
 def kind_of(cls: type) -> Kind | None:

@@ -7,7 +7,7 @@ text; keys, static values and classes are passed beside it.
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from flatgrad.ad.core.tree import Structure, kind_of
+from flatgrad.ad.core.tree import Structure, kind_of, known_kind
 from flatgrad.ad.scipy.sparse.late import Binding
 
 MISS = object()
@@ -22,7 +22,7 @@ def ties(leaves: Sequence[object]) -> list[int]:
 class _Writer:
     def __init__(self) -> None:
         self.lines: list[str] = []
-        self.names: dict[str, Any] = {"MISS": MISS, "kind_of": kind_of, "ties": ties}
+        self.names: dict[str, Any] = {"MISS": MISS, "kind_of": known_kind, "ties": ties}
         self._count = 0
 
     def constant(self, value: object) -> str:
@@ -43,20 +43,19 @@ class _Writer:
             return [node]
         if kind.label in _PLAIN and kind is kind_of(cls := _PLAIN[kind.label]):
             self.miss_if(f"type({node}) is not {self.constant(cls)}")
+            parts = None if cls is type(None) else node
             if cls is dict:
                 self.miss_if(f"tuple({node}) != {self.constant(meta)}" if meta else node)
-            elif cls is not type(None):
-                self.miss_if(f"len({node}) != {len(children)}")
-            parts = f"{node}.values()" if cls is dict else node
+                parts = f"{node}.values()" if meta else None
         else:
             self.miss_if(f"kind_of(type({node})) is not {self.constant(kind)}")
-            self.lines.append(f"(*parts,), meta = {self.constant(kind.flatten)}({node})")
+            self.lines.append(f"parts, meta = {self.constant(kind.flatten)}({node})")
             known = self.constant(meta)
-            self.miss_if(f"len(parts) != {len(children)} or (meta is not {known} and meta != {known})")
+            self.miss_if(f"meta is not {known} and meta != {known}")
             parts = "parts"
         names = self.variables(len(children))
-        if names:
-            self.lines.append(f"{', '.join(names)}, = {parts}")
+        if parts:
+            self.lines += [f"try: [{', '.join(names)}] = {parts}", "except ValueError: return MISS"]
         return [leaf for name, child in zip(names, children, strict=True) for leaf in self.take_apart(name, child)]
 
     def put_together(self, structure: Structure, leaves: Iterator[str]) -> str:

@@ -1,7 +1,7 @@
 /* sin, cos, tan, pow and fmod on whole vectors. Ordinary operands take a formula with no branches, and the few others libm.
 
-   A branch would keep GCC from vectorising the caller's loop. So real.h only declares these functions, and this
-   library of their own has each under the names that the vector ABI of x86-64 gives it, for every width. */
+   A branch would keep GCC from vectorising the caller's loop. So real.h only declares these functions, and a
+   library of its own has the WANTED one under the names that the vector ABI of x86-64 gives it, for every width. */
 
 #ifdef FG_VECTOR_MATHS
 #if BITS == 32
@@ -113,14 +113,12 @@ FG_INLINE T NAME(quick_power)(flag is_scalar, T x, T y) {
   }                                                              \
   WIDTHS(name, libm, OPERANDS, letters)
 
-FUNCTION(sin, sin, ONE, v_)
-FUNCTION(cos, cos, ONE, v_)
-FUNCTION(tan, tan, ONE, v_)
-FUNCTION(power, pow, TWO, vv_)
-FUNCTION(fmod, fmod, TWO, vv_)
-
-#undef LIBM
-#undef ROUNDER
-#undef WIDTHS
-#undef FMA
+#define DEFINE_sin FUNCTION(sin, sin, ONE, v_)
+#define DEFINE_cos FUNCTION(cos, cos, ONE, v_)
+#define DEFINE_tan FUNCTION(tan, tan, ONE, v_)
+#define DEFINE_power FUNCTION(power, pow, TWO, vv_)
+#define DEFINE_fmod FUNCTION(fmod, fmod, TWO, vv_)
+#define PASTE(name) DEFINE_##name
+#define DEFINE(name) PASTE(name)
+DEFINE(WANTED)
 #endif

@@ -24,22 +24,24 @@ _PYTHON_TYPES = {"f": float, "c": complex, "i": int}
 _runtimes: list[ctypes.CDLL] = []
 
 
-def _runtime(compiler: list[str]) -> ctypes.CDLL:
-    if not _runtimes:
+def _start_runtime(compiler: list[str], meanwhile: Callable[[], None]) -> None:
+    if _runtimes:
+        meanwhile()
+    else:
         source = "\n".join(["#define _GNU_SOURCE", *map(header, _RUNTIME)])
-        library = toolchain.load(source, compiler, ctypes.PyDLL)
+        library = toolchain.load(source, compiler, ctypes.PyDLL, meanwhile)
         library.fg_start.argtypes = [ctypes.py_object, ctypes.py_object, ctypes.c_long, ctypes.c_int]
         library.fg_start(np.ndarray, np.empty, object.__basicsize__, machine.thread_count())
         for core in machine.cores_for_threads():
             library.fg_allow_core(core)
         library.fg_launcher.argtypes, library.fg_launcher.restype = [ctypes.py_object], ctypes.py_object
         _runtimes.append(library)
-    return _runtimes[0]
 
 
 def _load(program: Program, source: Source, compiler: list[str]) -> ctypes.CDLL:
-    foreign.provide_vector_maths(str(source), compiler)
-    library = toolchain.load(source, compiler)
+    """With an empty cache, the program, the runtime and the vector functions are built side by side."""
+    maths = functools.partial(foreign.provide_vector_maths, str(source), compiler)
+    library = toolchain.load(source, compiler, ctypes.CDLL, functools.partial(_start_runtime, compiler, maths))
     weakref.finalize(library, _ctypes.dlclose, library._handle).atexit = False
     foreign.bind(library, [s.routine for s in walk(program.body.steps) if isinstance(s, CallStep) and s.routine])
     return library
@@ -77,7 +79,7 @@ def launcher(program: Program, code: CpuCode, compiler: list[str], weak: Sequenc
     A ``weak`` argument is a Python number. The function gives None, and does nothing, unless each array is
     contiguous, aligned and of the planned type, and each donated one is writable and overlaps no other.
     """
-    runtime, library = _runtime(compiler), _load(program, code.source, compiler)
+    library = _load(program, code.source, compiler)
     inputs, code.library = program.inputs, library
     donated = {view.buffer for view in program.outputs} & {view.buffer for view in inputs}
     results = tuple((view.shape, view.dtype) for view in program.new_outputs)
@@ -100,4 +102,4 @@ def launcher(program: Program, code: CpuCode, compiler: list[str], weak: Sequenc
     ]
     kept = (library, constants, parameters, shapes, arguments)
     callback = functools.partial(_call_back, code.calls, code.checks)
-    return runtime.fg_launcher((np.array(plan, np.uintp), callback, results, kept))
+    return _runtimes[0].fg_launcher((np.array(plan, np.uintp), callback, results, kept))

@@ -13,7 +13,7 @@ from flatgrad.ad.compiler.runtime import toolchain
 from flatgrad.ad.core import Routine
 from flatgrad.ad.primitives import fourier
 
-_CALLS_VECTOR_MATHS = re.compile(r"fg_(sin|cos|tan|power|fmod|remainder|floor_divide)_f\d")
+_CALLS_VECTOR_MATHS = re.compile(r"fg_(sin|cos|tan|power|fmod|remainder|floor_divide)_f(\d+)")
 
 
 def _from_scipy(name: str) -> int:
@@ -65,15 +65,15 @@ def bind(library: ctypes.CDLL, routines: Iterable[Routine]) -> None:
 
 def provide_vector_maths(program: str, compiler: list[str]) -> None:
     """Before a program is loaded: make the functions of vectors.h visible to it, if it calls any."""
-    if _CALLS_VECTOR_MATHS.search(program):
-        _vector_maths(tuple(compiler), tuple(toolchain.user_flags()))
+    for name, bits in set(_CALLS_VECTOR_MATHS.findall(program)):
+        name = "fmod" if name in ("remainder", "floor_divide") else name
+        _vector_maths(name, np.dtype(f"float{bits}"), tuple(compiler), tuple(toolchain.user_flags()))
 
 
 @functools.cache
-def _vector_maths(compiler: tuple[str, ...], flags: tuple[str, ...]) -> ctypes.CDLL:
+def _vector_maths(name: str, dtype: np.dtype, compiler: tuple[str, ...], flags: tuple[str, ...]) -> ctypes.CDLL:
     source = Source("cpu.h", "base.h")
-    for dtype in (np.dtype(np.float32), np.dtype(np.float64)):
-        source.include_arithmetic(dtype)
-        source.include("vectors.h", dtype)
+    source.include_arithmetic(dtype)
+    source.include("vectors.h", dtype)
     visible = functools.partial(ctypes.CDLL, mode=ctypes.RTLD_GLOBAL)
-    return toolchain.load(f"#define FG_SIMD_FUNCTION\n{source}", list(compiler), visible)
+    return toolchain.load(f"#define FG_SIMD_FUNCTION\n#define WANTED {name}\n{source}", list(compiler), visible)

@@ -1,5 +1,6 @@
 """Finding a C compiler, and turning source text into a loaded library."""
 
+import contextlib
 import ctypes
 import functools
 import hashlib
@@ -11,9 +12,9 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from flatgrad.ad.compiler.render.text import Source
 from flatgrad.ad.compiler.runtime import cache, machine
@@ -63,18 +64,25 @@ def user_flags() -> list[str]:
     return shlex.split(os.environ.get("FLATGRAD_CFLAGS", ""))
 
 
-def load(source: str | Source, compiler: list[str], kind: Callable[[str], ctypes.CDLL] = ctypes.CDLL) -> ctypes.CDLL:
-    """The library of this source: from the cache, or built now."""
+def load(
+    source: str | Source,
+    compiler: list[str],
+    kind: Callable[[str], ctypes.CDLL] = ctypes.CDLL,
+    meanwhile: Callable[[], object] = tuple,
+) -> ctypes.CDLL:
+    """The library of this source: from the cache, or built now. ``meanwhile`` runs first, or beside the compiler."""
     command = [*compiler, *_FLAGS, *user_flags()]
     program = os.stat(compiler[0])
     identity = command, program.st_size, program.st_mtime, _processor(), str(source)
     key = hashlib.sha256(repr(identity).encode()).hexdigest()
+    if entry := cache.find(key):
+        meanwhile()
     folder = Path(tempfile.mkdtemp(prefix="flatgrad"))
     library = folder / f"{key}.so"
-    if entry := cache.find(key):
+    if entry:
         library.write_bytes(entry.content)
     else:
-        _build(source, command, library)  # a failure leaves the folder, for the user to look into
+        _build(source, command, library, meanwhile)  # a failure leaves the folder, for the user to look into
         entry = cache.store(key, library.read_bytes())
     try:
         # A copy of our own: on NFS, a library that another node removes from the cache vanishes under its users.
@@ -87,23 +95,35 @@ def load(source: str | Source, compiler: list[str], kind: Callable[[str], ctypes
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _build(source: str | Source, command: list[str], library: Path) -> None:
+def _build(source: str | Source, command: list[str], library: Path, meanwhile: Callable[[], object]) -> None:
     units = [source] if isinstance(source, str) else source.units(machine.thread_count())
     files = [library.with_name(f"program{k or ''}.c") for k in range(len(units))]
     for file, text in zip(files, units, strict=True):
         file.write_text(text, "utf-8")
     if len(files) > 1:
         alone = [*(word for word in command if word != "-shared"), "-fcommon", "-c"]
-        with ThreadPoolExecutor(len(files)) as pool:
-            files = list(pool.map(lambda file: _run([*alone, str(file)], file, file.with_suffix(".o")), files))
-    _run([*command, *map(str, files), "-lm", "-lpthread"], files[0], library)
+        _run([Job([*alone, str(file)], file, file.with_suffix(".o")) for file in files], meanwhile)
+        files, meanwhile = [file.with_suffix(".o") for file in files], tuple
+    _run([Job([*command, *map(str, files), "-lm", "-lpthread"], files[0], library)], meanwhile)
 
 
-def _run(arguments: list[str], text: Path, result: Path) -> Path:
-    # No pipes: a process that another thread forks meanwhile would hold them open.
-    with (log := text.with_suffix(".log")).open("w") as output:
-        status = subprocess.call([*arguments, "-o", str(result)], stdout=output, stderr=output, close_fds=False)
-    if status or not result.exists():
-        message = log.read_text(errors="replace")[:3000]
-        raise CompileError(f"{arguments[0]} failed with status {status} on {text}:\n{message}")
-    return result
+class Job(NamedTuple):
+    arguments: list[str]
+    text: Path
+    result: Path
+
+
+def _run(jobs: Sequence[Job], meanwhile: Callable[[], object]) -> None:
+    with contextlib.ExitStack() as stack:
+        processes = []
+        for job in jobs:
+            # No pipes: a process that another thread forks meanwhile would hold them open.
+            log = stack.enter_context(job.text.with_suffix(".log").open("w"))
+            process = subprocess.Popen([*job.arguments, "-o", str(job.result)], stdout=log, stderr=log, close_fds=False)
+            processes.append(stack.enter_context(process))
+            stack.callback(process.kill)
+        meanwhile()
+        for job, process in zip(jobs, processes, strict=True):
+            if (status := process.wait()) or not job.result.exists():
+                message = job.text.with_suffix(".log").read_text(errors="replace")[:3000]
+                raise CompileError(f"{job.arguments[0]} failed with status {status} on {job.text}:\n{message}")

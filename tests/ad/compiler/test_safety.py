@@ -182,13 +182,13 @@ def test_the_cache_drops_what_was_used_longest_ago(empty_cache, monkeypatch):
 
 
 def test_no_process_depends_on_a_file_that_another_may_replace(empty_cache):
-    f = fg.jit(np.tan)
+    f = fg.jit(np.tanh)
     f(X)
     (path,) = empty_cache.iterdir()
     before = path.stat().st_ino
     assert cache.store(path.name, path.read_bytes()).path.stat().st_ino == before
     path.write_bytes(b"")  # as NFS treats a removed file
-    assert_same(f(X), np.tan(X))
+    assert_same(f(X), np.tanh(X))
 
 
 def test_processes_share_an_empty_cache_and_rebuild_a_damaged_one(empty_cache):
