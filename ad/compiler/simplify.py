@@ -17,7 +17,7 @@ from flatgrad.ad.primitives.control.loop import loop
 from flatgrad.ad.primitives.control.mapping import mapped
 from flatgrad.ad.primitives.effects import check
 from flatgrad.ad.primitives.elementwise import Elementwise, multiply
-from flatgrad.ad.primitives.indexing import scatter, slice_, update
+from flatgrad.ad.primitives.indexing import Region, scatter, slice_, update
 from flatgrad.ad.primitives.products import matmul
 from flatgrad.ad.primitives.reductions import reduce_max, reduce_min, reduce_prod
 
@@ -117,6 +117,8 @@ class _Builder:
             return self.elementwise(primitive, inputs, params)
         if primitive in (shapes.reshape, shapes.broadcast, shapes.transpose):
             return self.rearranged(primitive, inputs[0], params)
+        if primitive is update and params["add"] and (whole := self.put_back(*inputs, params["region"])) is not None:
+            return whole
         if self.gpu and type(primitive).in_parallel is not Primitive.in_parallel:
             closure = stage(lambda *values: [primitive.in_parallel(*values, **params)], [type_of(a) for a in inputs])
             return self.inline(closure.graph, inputs)[0]
@@ -184,6 +186,24 @@ class _Builder:
             return None
         if_true, if_false = (second, first) if first[1] else (first, second)
         return self(elementwise.where, first[0], if_true[2](), if_false[2]())
+
+    def put_back(self, total: Atom, part: Atom, region: Region) -> Atom | None:
+        """The cotangent of ``x[region] += y`` takes a part out, leaves zeros there, and adds it again later."""
+        taken, later = self.makers.get(part) if type(part) is Var else None, list[Node]()
+        if not taken or taken.primitive is not slice_ or taken.params["region"] != region:
+            return None
+        while type(total) is Var and (node := self.makers.get(total)) and node.primitive is update:
+            if not node.params["add"] or len(later) == _MOST_PARTS:
+                total, filling = node.inputs[0], self.before(shapes.broadcast, node.inputs[1])
+                is_cleared = not node.params["add"] and _is_constant(filling) and filling == 0
+                if not is_cleared or total is not taken.inputs[0] or node.params["region"] != region:
+                    return None
+                for addition in reversed(later):
+                    total = self(update, total, addition.inputs[1], **addition.params)
+                return total
+            later.append(node)
+            total = node.inputs[0]
+        return None
 
     def is_sparse(self, term: Atom, total: Atom) -> bool:
         """Whether a term of a sum is zero but for a few added parts, as the cotangent of a read through a view is."""

@@ -53,7 +53,7 @@ class Fourier(Linear):
         # In half a spectrum, each frequency but zero and Nyquist's stands for two.
         count = np.where(2 * np.arange(n // 2 + 1) % n == 0, 1, 2).astype(np.finfo(x.dtype).dtype)
         if self is rfft:
-            return irfft(g / count, n=n, norm=OPPOSITE_NORM[norm])
+            return irfft(g * (1 / count), n=n, norm=OPPOSITE_NORM[norm])
         return rfft(g, n=n, norm=OPPOSITE_NORM[norm]) * count
 
     def batch(self, args: Values, batched: Flags, n: int, norm: str) -> Value:

@@ -4,6 +4,7 @@ import re
 
 import numpy as np
 import pytest
+from as_written import graph_of
 
 import flatgrad as fg
 from flatgrad.ad.compiler.ir import nodes as ir
@@ -12,6 +13,7 @@ from flatgrad.ad.compiler.ir.verifier import InvalidError, verify
 from flatgrad.ad.compiler.passes.invariants import hoist_invariants
 from flatgrad.ad.compiler.passes.registers import keep_in_registers
 from flatgrad.ad.compiler.passes.unused import drop_unused
+from flatgrad.ad.compiler.simplify import simplify
 from flatgrad.ad.core import graph
 from flatgrad.ad.primitives.elementwise import TABLE
 
@@ -208,3 +210,30 @@ def test_a_large_gather_is_made_again_for_the_gradient():
     gradient = fg.jit(fg.grad(loss))
     assert gradient.explain(table, i).memory < 5000 * 64 * 8
     np.testing.assert_allclose(gradient(table, i), table[::-1] * np.sum(table * table[::-1], 1, keepdims=True) / 25)
+
+
+def simplified(f, *args):
+    return list(simplify(graph_of(f, *args)[0].graph).walk())
+
+
+@pytest.mark.parametrize("reads_first", [False, True])
+def test_the_cotangent_of_an_addition_in_place_is_not_cleared(reads_first):
+    def f(u):
+        u = u * u
+        if reads_first:
+            u[1:-1] += np.sin(u[2:] - u[:-2])
+        else:
+            change = np.sin(u[2:] - u[:-2])
+            u[1:-1] += change
+        return np.sum(u**3)
+
+    u = np.linspace(0, 1, 9)
+    writes = [node.params["add"] for node in simplified(fg.grad(f), u) if node.primitive.name == "update"]
+    assert writes.count(False) == 1  # the forward pass's own
+    np.testing.assert_allclose(fg.jit(fg.grad(f))(u), fg.grad(f)(u), rtol=1e-13)
+
+
+def test_the_two_cotangents_of_a_choice_become_one_choice():
+    gradient, x = fg.grad(lambda x: np.sum(np.sin(np.where(x > 0.5, 3 * x, x + 1)))), np.linspace(0, 1, 9)
+    assert "accumulate" not in [node.primitive.name for node in simplified(gradient, x)]
+    np.testing.assert_allclose(fg.jit(gradient)(x), np.where(x > 0.5, 3 * np.cos(3 * x), np.cos(x + 1)), rtol=1e-13)
