@@ -117,7 +117,7 @@ class _Builder:
             return self.elementwise(primitive, inputs, params)
         if primitive in (shapes.reshape, shapes.broadcast, shapes.transpose):
             return self.rearranged(primitive, inputs[0], params)
-        if primitive is update and params["add"] and (whole := self.put_back(*inputs, params["region"])) is not None:
+        if primitive is update and params["add"] and (whole := self.put_back(params["region"], *inputs)) is not None:
             return whole
         if self.gpu and type(primitive).in_parallel is not Primitive.in_parallel:
             closure = stage(lambda *values: [primitive.in_parallel(*values, **params)], [type_of(a) for a in inputs])
@@ -187,7 +187,7 @@ class _Builder:
         if_true, if_false = (second, first) if first[1] else (first, second)
         return self(elementwise.where, first[0], if_true[2](), if_false[2]())
 
-    def put_back(self, total: Atom, part: Atom, region: Region) -> Atom | None:
+    def put_back(self, region: Region, total: Atom, part: Atom) -> Atom | None:
         """The cotangent of ``x[region] += y`` takes a part out, leaves zeros there, and adds it again later."""
         taken, later = self.makers.get(part) if type(part) is Var else None, list[Node]()
         if not taken or taken.primitive is not slice_ or taken.params["region"] != region:

@@ -43,7 +43,7 @@ def plainly(items: Growing, method: Callable[..., object], *args: object) -> obj
 def pop(items: Growing, index: object = -1) -> object:
     rows = _ring(items) if type(index) is int and index in (0, -1) else None
     if rows is None:
-        item = lists.expand(items)[index]  # type: ignore[index]
+        item = lists.expand(items)[index]  # type: ignore[index, call-overload]
         plainly(items, items.__delitem__, index)
         return item
     item = lists.item_at(rows, integer(index))
