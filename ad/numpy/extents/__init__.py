@@ -4,7 +4,7 @@ A graph's shapes stay static. Such an array is its lengths and a function from a
 consumes it becomes a loop. So it costs its true length, and derivatives and batching need no rules for it.
 """
 
-from flatgrad.ad.numpy.extents import functions  # noqa: F401
+from flatgrad.ad.numpy.extents import functions, searching  # noqa: F401
 from flatgrad.ad.numpy.extents.array import RunTimeArray
 from flatgrad.ad.numpy.extents.subscripts import assign, is_run_time, subscript
 

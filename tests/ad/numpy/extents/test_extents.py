@@ -55,7 +55,16 @@ def carried(a, i):
     return y.sum() + y.size
 
 
+def tables(a, i):
+    times, at = np.cumsum(a[0])[: i + 1], np.array([-1, 0.7, 0.93, 1.2, 9])
+    inside = np.interp(at, times, a[1, : i + 1]) + np.interp(a[3, 0], times, a[2, : i + 1], left=2.0, right=a[4, 4])
+    places = np.searchsorted(times, at) + np.searchsorted(times, times[-1], side="right")
+    return inside + places + np.interp(a[2, :i], np.arange(5) / 4, a[3]).sum()
+
+
 CASES = {
+    "tables": tables,
+    "order": lambda a, i: np.sort(a[0, i:]) @ a[1, i:] + np.median(a[2, : i + 1]) + np.median(a[2:][a[2:] > i / 9]),
     "reductions": lambda a, i: [f(a[: i + 1]) for f in (np.sum, np.prod, np.mean, np.std, np.max, np.min)],
     "along axes": lambda a, i: a[:i].sum(0) + a[i:, : i + 1].mean(1).sum() + a[:, i:].max(1, keepdims=True),
     "slices": lambda a, i: [a[0, s].sum() for s in (slice(-i), slice(i, 1, -1), slice(None, i, 2), slice(i - 3, 9))],
