@@ -15,14 +15,21 @@ def _slope(xp, u, p):
     return xp.stack([sigma * (y - x), x * (rho - z) - y, x * y - beta * z])
 
 
-def with_flatgrad(members, gpu=False):
+def flatgrad_program(members):
+    """The loss and its argument."""
     import flatgrad as fg
 
     def end(p):
         return fg.ode.solve(lambda t, u, p: _slope(np, u, p), U0, (0, 1), p, **TOLERANCES).u_end
 
-    both, params = fg.jit(fg.value_and_grad(lambda p: np.mean(fg.vmap(end)(p) ** 2))), _parameters(members)
-    params = fg.to_gpu(params) if gpu else params
+    return lambda p: np.mean(fg.vmap(end)(p) ** 2), _parameters(members)
+
+
+def with_flatgrad(members, gpu=False):
+    import flatgrad as fg
+
+    loss, params = flatgrad_program(members)
+    both, params = fg.jit(fg.value_and_grad(loss)), fg.to_gpu(params) if gpu else params
     return lambda: fg.to_cpu(both(params)) if gpu else both(params)
 
 

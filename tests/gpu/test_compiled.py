@@ -9,6 +9,7 @@ from programs import PROGRAMS, W, X, counted
 
 import flatgrad as fg
 from flatgrad import layers, ode, optim
+from flatgrad.ad.compiler.schedule import grids
 
 rng = np.random.default_rng(0)
 
@@ -244,3 +245,13 @@ def test_a_loop_on_the_host_frees_the_tapes_of_each_trip(simulated):
         jitted(fg.to_gpu(np.ones(4200)), n)
         launches.append(simulated.counts["launches"])
     assert launches[2] <= 10 * launches[1]
+
+
+def test_transposed_arrays_go_by_tiles(cupy, monkeypatch):
+    def f(x, y):
+        return np.sin(x.transpose(0, 2, 1)) * x[:, ::-1].reshape(3, 37, 21), y.T + y[::-1]
+
+    tiled, original = [], grids._in_tiles
+    monkeypatch.setattr(grids, "_in_tiles", lambda *args: tiled.append(args) or original(*args))
+    check(f, rng.normal(size=(3, 21, 37)), rng.normal(size=(48, 48)))
+    assert len(tiled) >= 2

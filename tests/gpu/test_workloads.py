@@ -9,7 +9,7 @@ import pytest
 import flatgrad as fg
 
 sys.path.append(str(Path(__file__).parents[2]))
-from benchmarks.workloads import models, programs
+from benchmarks.workloads import lorenz, models, programs
 
 SIZES = {
     "reduce": [300_000],
@@ -27,6 +27,7 @@ SIZES = {
     "node_batch": [160, 32],
     "node_members": [40],
     "paths": [5000],
+    "lorenz": [300],
 }
 
 
@@ -34,7 +35,10 @@ SIZES = {
 @pytest.mark.filterwarnings("error:.*the host")
 @pytest.mark.parametrize("name", SIZES)
 def test_it_gives_the_result_of_the_cpu_in_two_launches_and_one_read(cupy, name):
-    loss, *args = getattr(programs, name)(models.flatgrad_library(), *SIZES[name])
+    if name == "lorenz":
+        loss, *args = lorenz.flatgrad_program(*SIZES[name])
+    else:
+        loss, *args = getattr(programs, name)(models.flatgrad_library(), *SIZES[name])
     both, moved, counts = fg.jit(fg.value_and_grad(loss)), fg.to_gpu(args), getattr(cupy, "counts", None)
     for a, b in zip(*map(fg.tree.leaves, (fg.to_cpu(both(*moved)), both(*args))), strict=True):
         np.testing.assert_allclose(a, b, rtol=0, atol=1e-4 * np.abs(b).max())

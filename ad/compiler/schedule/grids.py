@@ -13,7 +13,7 @@ from flatgrad.ad.compiler.schedule.steps import ZERO
 from flatgrad.ad.core import layout
 from flatgrad.ad.primitives.elementwise import TABLE, add, cast, maximum, multiply
 
-WARP = 32
+WARP, _TILE = 32, 16
 MOST_THREADS = 2**18  # about as many as a large card holds at once; each then takes several elements
 _U32, _U64 = np.dtype(np.uint32), np.dtype(np.uint64)
 
@@ -48,7 +48,36 @@ def launch(elements: Elements, body: Statement, *more: Scalar | Pointer) -> Proc
     return Procedure([*elements.parameters, *more], [body], Style.ENTRY, written, elements.may_fail)
 
 
+def _across(elements: Elements) -> int | None:
+    """The axis along which a transposed array of the kernel is contiguous, if both it and the last axis are long."""
+    if elements.may_fail or elements.ordered or len(elements.shape) < 2 or elements.shape[-1] < _TILE:
+        return None
+    for view in elements.views.values():
+        for axis, stride in enumerate(view.strides[:-1]):
+            if abs(stride) == 1 and abs(view.strides[-1]) > 1 and elements.shape[axis] >= _TILE:
+                return axis
+    return None
+
+
+def _in_tiles(elements: Elements, across: int) -> Procedure:
+    """A block takes 16 by 16 elements and a warp 4 by 8, so both layouts use whole sectors of memory."""
+    at, shape, counters = Scalar(ir.INT), list(elements.shape), list(elements.counters)
+    for axis in (across, -1):
+        shape[axis], counters[axis] = -(-shape[axis] // _TILE), Scalar(ir.INT)
+    down, along, row, column = within = [Scalar(ir.INT) for _ in range(4)]
+    body = split(at, [*counters, *within], [*shape, 4, 2, 4, 8])
+    body.append(ir.Let(elements.counters[across], ir.affine((counters[across], _TILE), (down, 4), (row, 1))))
+    body.append(ir.Let(elements.counters[-1], ir.affine((counters[-1], _TILE), (along, 8), (column, 1))))
+    work = [statement(elements, op) for op in elements.ops]
+    for axis in (across, -1):
+        if (length := elements.shape[axis]) % _TILE:
+            work = [ir.If(ir.Apply(TABLE["less"], [elements.counters[axis], ir.integer(length)], ir.BOOL), work)]
+    return launch(elements, grid(at, math.prod(shape) * _TILE**2, body + work))
+
+
 def each_element(elements: Elements) -> Procedure:
+    if (across := _across(elements)) is not None:
+        return _in_tiles(elements, across)
     at = Scalar(ir.INT)
     body = split(at, elements.counters, elements.shape) + [statement(elements, op) for op in elements.ops]
     if elements.may_fail:
