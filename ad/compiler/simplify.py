@@ -11,6 +11,7 @@ from flatgrad.ad.compiler.patchwork import gather_sums
 from flatgrad.ad.core import Primitive, Shape, shapes, type_of
 from flatgrad.ad.core.errors import SourceLine
 from flatgrad.ad.core.graph import Atom, Graph, Node, Var, prune, stage
+from flatgrad.ad.core.types import Value
 from flatgrad.ad.primitives import elementwise
 from flatgrad.ad.primitives.control.branch import branch
 from flatgrad.ad.primitives.control.loop import loop
@@ -33,7 +34,9 @@ _SHORTEST_STAGE = 64
 _MOST_PARTS = 16
 _EQUAL = elementwise.TABLE["equal"]
 _TINY_PRODUCT = 32  # multiplications up to which any product is a fused loop
-_SMALL_PRODUCT = 2**15  # multiplications up to which an integer or complex product is a fused loop
+_SMALL_PRODUCT = 2**15  # multiplications up to which an integer product, or a complex one on a GPU, is a fused loop
+_LARGE_PRODUCT = 2**19  # multiplications from which a thin complex product is worth a call to NumPy
+_WIDE_PRODUCT = 8  # the shortest side from which a complex product is four real ones
 
 
 def simplify(graph: Graph, gpu: bool = False) -> Graph:
@@ -53,6 +56,11 @@ def _rewritten(graph: Graph, gpu: bool, longest: float = LONGEST_REDUCTION) -> G
 
 def _is_constant(atom: Atom) -> bool:
     return type(atom) is not Var
+
+
+def _by_real_products(a: Value, b: Value) -> list[Value]:
+    (p, q), (r, s) = ((elementwise.real(z), elementwise.imag(z)) for z in (a, b))
+    return [elementwise.make_complex(matmul(p, r) - matmul(q, s), matmul(p, s) + matmul(q, r))]
 
 
 class _Builder:
@@ -256,7 +264,14 @@ class _Builder:
         if a.shape[-1] == 1:
             return self(multiply, a, b)
         each = math.prod(a.shape[-2:]) * b.shape[-1]
-        if math.prod(a.shape[:-2]) * each > _SMALL_PRODUCT or (a.dtype.kind == "f" and each > _TINY_PRODUCT):
+        is_large = math.prod(a.shape[:-2]) * each > _SMALL_PRODUCT
+        if a.dtype.kind == "c" and not self.gpu:
+            if min(*a.shape[-2:], b.shape[-1]) >= _WIDE_PRODUCT:
+                closure = stage(_by_real_products, [type_of(a), type_of(b)])
+                return self.inline(closure.graph, [a, b])[0]
+            if each > _LARGE_PRODUCT and a.shape[-1] >= _WIDE_PRODUCT:
+                return None
+        elif is_large or (a.dtype.kind == "f" and each > _TINY_PRODUCT):
             return None
         rows = self(shapes.reshape, a, shape=(*a.shape, 1))
         columns = self(shapes.reshape, b, shape=(*b.shape[:-2], 1, *b.shape[-2:]))

@@ -4,7 +4,15 @@ FG_INLINE T NAME(of)(f64 re, f64 im) { T z; z.re = re; z.im = im; return z; }
 FG_INLINE T NAME(add)(T a, T b) { T z = {a.re + b.re, a.im + b.im}; return z; }
 FG_INLINE T NAME(subtract)(T a, T b) { T z = {a.re - b.re, a.im - b.im}; return z; }
 FG_INLINE T NAME(multiply)(T a, T b) { T z = {a.re * b.re - a.im * b.im, a.re * b.im + a.im * b.re}; return z; }
-FG_INLINE f64 NAME(absolute)(T z) { return BITS == 64 && fg_isfinite(z.re + z.im) ? sqrt((f64)z.re * z.re + (f64)z.im * z.im) : hypot((f64)z.re, (f64)z.im); }
+
+/* Scaled by a power of two where a square would leave the range. Unlike hypot, it vectorises. */
+FG_INLINE f64 NAME(absolute)(T z) {
+  f64 a = fabs((f64)z.re), b = fabs((f64)z.im);
+  flag large = BITS > 64 && a + b > 1e150, small = BITS > 64 && a + b < 1e-140;
+  f64 scale = large ? 0x1p-600 : small ? 0x1p600 : 1, back = large ? 0x1p600 : small ? 0x1p-600 : 1;
+  f64 size = sqrt(a * scale * (a * scale) + b * scale * (b * scale)) * back;
+  return (a == INFINITY) | (b == INFINITY) ? INFINITY : size;
+}
 
 FG_INLINE T NAME(strong_multiply)(T a, T b) {
   return ((a.re == 0) & (a.im == 0)) | ((b.re == 0) & (b.im == 0)) ? NAME(of)(0, 0) : NAME(multiply)(a, b);

@@ -15,6 +15,7 @@ from flatgrad.ad.core.types import AxisLike, DTypeLike, Value, Values
 from flatgrad.ad.numpy.boundary import to_user, to_value
 from flatgrad.ad.numpy.extents.array import TABLE, Line, RunTimeArray, computed, unsupported
 from flatgrad.ad.numpy.extents.lengths import as_value, bound, count_of, is_traced, over, require_equal
+from flatgrad.ad.numpy.extents.products import has_long_rows, weighted_rows
 from flatgrad.ad.numpy.extents.stores import store
 from flatgrad.ad.numpy.extents.subscripts import assign, nonzero
 from flatgrad.ad.numpy.functions.creation import asarray
@@ -212,6 +213,9 @@ def matmul(a: Either, b: Either) -> Either:
         require_equal(left, right)
         if is_traced(left) and is_traced(right):
             b = b.with_lines([ln._replace(length=left) if k == inner else ln for k, ln in enumerate(b.lines)])
+    for vector, matrix in ((a, b), (b, transpose(a))):
+        if vector.ndim == 1 and matrix.ndim == 2 and has_long_rows(matrix):
+            return weighted_rows(vector, matrix)
     if b.ndim == 1:
         return np.sum(elementwise(np.multiply, a, b), -1, np.result_type(a.dtype, b.dtype))
     columns = b if a.ndim == 1 else b[..., None, :, :]

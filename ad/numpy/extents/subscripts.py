@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,11 +27,13 @@ from flatgrad.ad.numpy.extents.lengths import (
 from flatgrad.ad.numpy.extents.stores import store
 from flatgrad.ad.numpy.handle import Hop, TracedArray, fitted
 from flatgrad.ad.numpy.integers import INT64, Fact, Integer, fact_of, integer, same, with_fact, within
+from flatgrad.ad.primitives.control.branch import run_cond
 from flatgrad.ad.primitives.effects import Doubt, in_member, require
 from flatgrad.ad.primitives.elementwise import converted
 from flatgrad.ad.primitives.indexing import gather, scatter
 
 Entry = Any  # of an index: None, a slice, a number or an array
+_BLOCK, _MANY_BLOCKS = 64, 4  # of a mask
 
 
 def _is_traced(x: object) -> bool:
@@ -61,6 +63,7 @@ def nonzero(mask: Array | RunTimeArray) -> tuple[RunTimeArray, ...]:
     lengths = array.lengths
     sizes = [bound(n) for n in lengths]
     room, source = math.prod(sizes), array.writable() if array.ndim > len(array.moving) else None
+    narrow = np.dtype(np.int32) if max(sizes, default=0) < 2**31 else INT64
     value = source.value if source is not None else None
     element = array.frozen() if value is None else lambda *at: gather(value, *_spots(array, at), axes=_all(value))
 
@@ -68,22 +71,47 @@ def nonzero(mask: Array | RunTimeArray) -> tuple[RunTimeArray, ...]:
         count, *buffers = carry
         chosen = converted(converted(element(*indices), np.dtype(bool)), INT64)
         pairs = zip(buffers, indices, strict=True)
-        return [count + chosen, *(scatter(buffer, i, count, axes=(0,), add=False) for buffer, i in pairs)]
+        return [
+            count + chosen,
+            *(scatter(buffer, converted(i, narrow), count, axes=(0,), add=False) for buffer, i in pairs),
+        ]
 
-    blank = zeros(ArrayType((room,), INT64))
     if not room:
-        return tuple(RunTimeArray.of(blank) for _ in sizes)
-    count, *buffers = over(lengths, body, [as_value(0), *[blank] * array.ndim])
+        return tuple(RunTimeArray.of(np.zeros(0, INT64)) for _ in sizes)
+    start = [as_value(0), *[zeros(ArrayType((room,), narrow))] * array.ndim]
+    if type(mask) is TracedArray and sizes[-1] >= _MANY_BLOCKS * _BLOCK:
+        count, *buffers = _where_any(converted(mask.value, np.dtype(bool)), body, start)
+    else:
+        count, *buffers = over(lengths, body, start)
     count = with_fact(count, Fact.between(0, room))
 
     def positions(buffer: Value, size: int) -> RunTimeArray:
         fact = Fact.between(0, size - 1)
-        return computed([count], lambda k: with_fact(gather(buffer, k, axes=(0,)), fact), [])
+        return computed([count], lambda k: with_fact(converted(gather(buffer, k, axes=(0,)), INT64), fact), [])
 
     found = tuple(map(positions, buffers, sizes))
     if type(mask) is TracedArray and _is_traced(mask):
         mask.value.fact = state.stage, tuple(array.copy() for array in found)  # type: ignore[attr-defined]
     return found
+
+
+def _where_any(mask: Value, body: Callable[[Values, Values], Values], start: Values) -> Values:
+    """As ``over`` a mask's shape, but for the blocks of its last axis in which nothing is true."""
+    *outer, length = mask.shape
+    blocks, rest = divmod(length, _BLOCK)
+    has_any = mask[..., : length - rest].reshape(*outer, blocks, _BLOCK).sum(-1, np.float32) > 0  # quicker than any
+
+    def run(row: Values, first: Integer, count: int, carry: Values) -> Values:
+        return over([count], lambda k, inner: body([*row, first + k[0]], inner), carry) if count else carry
+
+    def each_row(row: Values, carry: Values) -> Values:
+        def block(k: Values, inner: Values) -> Values:
+            is_needed = gather(has_any, *row, *k, axes=_all(has_any))
+            return run_cond(is_needed, lambda: run(row, k[0] * _BLOCK, _BLOCK, inner), lambda: list(inner))
+
+        return run(row, length - rest, rest, over([blocks], block, carry))
+
+    return over(outer, each_row, start)
 
 
 def _all(value: Value) -> Shape:

@@ -126,3 +126,17 @@ def test_constant_powers_at_special_values(dtype):
             expected = x**exponent
             np.testing.assert_allclose(found, expected, 3 * info.eps, info.smallest_subnormal, err_msg=str(exponent))
             assert (np.signbit(found) == np.signbit(expected))[~np.isnan(found)].all(), exponent
+
+
+@pytest.mark.parametrize(("m", "k", "n"), [(9, 8, 33), (70, 50, 40), (300, 200, 1), (200, 3, 200)])
+def test_complex_products_stay_in_compiled_code(m, k, n):
+    a, b = (np.random.default_rng(0).normal(size=(2, *shape, 2)) @ [1, 1j] for shape in ((m, k), (k, n)))
+    product = fg.jit(lambda a, b: a @ b.conj())
+    np.testing.assert_allclose(product(a, b), a @ b.conj(), atol=1e-11)
+    assert "Python" not in str(product.explain(a, b))
+
+
+def test_the_size_of_a_complex_number_at_the_ends_of_the_range():
+    parts = [0, 5e-324, 1e-310, 3e-170, 1e-140, 2e-139, 1, -7.3, 1e150, 3e154, 1e308, np.inf, np.nan]
+    z = np.array([complex(re, im) for re in parts for im in parts])
+    np.testing.assert_allclose(fg.jit(np.abs)(z), np.hypot(z.real, z.imag), rtol=3e-16)

@@ -108,3 +108,23 @@ def test_each_length(name):
 def test_errors_name_the_line(f, error, message):
     with pytest.raises(error, match=rf"test_extents.py:\d+.*{message}"):
         fg.jit(f)(A, 2)
+
+
+@pytest.mark.parametrize("shape", [(256,), (333,), (3, 300)])
+def test_long_masks(shape):
+    def f(x, level):
+        return np.cumsum(x[x > level]).sum() + np.nonzero(x > level)[-1] @ x[x > level]
+
+    x, both = np.random.default_rng(0).uniform(size=shape), fg.jit(fg.value_and_grad(f))
+    for level in (-1.0, 0.5, 0.99, 2.0):
+        assert_same(both(x, level), (f(x, level), fg.grad(f)(x, level)), rtol=1e-11)
+
+
+def test_a_vector_times_rows_of_traced_length():
+    def f(a, i):
+        products = a[:, 0] @ a[:, i:], a[:i, 1] @ a[:i, i:], a[i:, i:].T @ a[i:, 2], np.arange(19) @ a[:, : i + 1]
+        return sum(np.sum(np.sin(y)) for y in products)
+
+    a, both = np.random.default_rng(0).uniform(size=(19, 21)), fg.jit(fg.value_and_grad(f))
+    for i in (0, 3, 8, 17, 19):
+        assert_same(both(a, i), (f(a, i), fg.grad(f)(a, i)), rtol=1e-11)
