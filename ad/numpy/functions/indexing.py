@@ -14,6 +14,7 @@ from flatgrad.ad.core.shapes import broadcasted, inverse, reshaped, transposed
 from flatgrad.ad.core.types import Array, ArrayLike, Index, IndexItem, Shape, Value
 from flatgrad.ad.numpy import integers
 from flatgrad.ad.numpy.handle import Hop, TracedArray, fitted, unwrap, wrap
+from flatgrad.ad.numpy.overlaps import as_numpy_reads
 from flatgrad.ad.numpy.values import asvalue
 from flatgrad.ad.primitives.effects import in_member, require
 from flatgrad.ad.primitives.elementwise import converted, where
@@ -239,12 +240,15 @@ def getitem(a: Array, index: Index) -> Array:
 
 @implements("setitem", role="handles")
 def setitem(a: TracedArray, index: Index, new: ArrayLike) -> None:
-    index, new = unwrap(index), unwrap(new)
+    source, index, new = new, unwrap(index), unwrap(new)
     entries = _entries(index, a.ndim)
     if any(_is_mask(entry) and not is_concrete(entry) for entry in entries):
         _set_where(a, entries, new)
     else:
         selection = Selection(a.shape, index)
+        is_own = type(source) is TracedArray and source.storage is a.storage and source.ndim == 1
+        if is_own and len(selection.shape) == 1 and (read := as_numpy_reads(a[index], source)) is not None:
+            new = read
         a.write(selection.step(), fitted(new, selection.shape, a.dtype))
 
 

@@ -89,6 +89,18 @@ def test_every_pair_of_steps_aliases_as_in_numpy(first):
     assert wrong == []
 
 
+def overlapping_with_another_step(x):
+    v = np.sin(np.arange(18) * x.sum())
+    v[1:17:3] = v[1:12:2]
+    v[13::-2] = v[6::-1]
+    a, b = np.outer(v[:4], v[4:8]), np.outer(v[:4], v[4:8]).copy("F")
+    a[0] = a[:, 2]
+    a[:, 1] = a[0]
+    b[3] = b[:, 0]
+    b[:, 1] = b[0]
+    return v[:16] + (a * b).ravel()
+
+
 def overlapping_shift(x):
     x[1:] += x[:-1]
     x[..., :-1] = x[..., 1:]
@@ -189,6 +201,7 @@ def in_place_methods(x):
 
 PROGRAMS = [
     overlapping_shift,
+    overlapping_with_another_step,
     chained_index,
     swap_rows,
     scalars_rebind,
