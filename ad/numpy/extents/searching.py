@@ -4,25 +4,25 @@ import numpy as np
 
 from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.types import Array
+from flatgrad.ad.numpy.boundary import to_user
 from flatgrad.ad.numpy.extents.array import TABLE, RunTimeArray, unsupported
 from flatgrad.ad.numpy.extents.functions import Either, elementwise
 from flatgrad.ad.numpy.extents.lengths import as_value, bound, require_equal
 from flatgrad.ad.numpy.functions.creation import asarray
-from flatgrad.ad.numpy.handle import TracedArray
 from flatgrad.ad.primitives.effects import require
 
 
-def _table(a: Either) -> tuple[TracedArray, Either]:
+def _table(a: Either) -> tuple[Array, Either]:
     """A buffer that starts with the elements, and their number."""
     if np.ndim(a) != 1:
         raise ValueError(f"{user_line()}: the table must have one axis")
     if type(a) is not RunTimeArray:
         return asarray(a), len(a)
     buffer = a.leading_part_of()
-    return TracedArray(a.padded((max(bound(a.lengths[0]), 1),)) if buffer is None else buffer), a.shape[0]
+    return to_user(a.padded((max(bound(a.lengths[0]), 1),)) if buffer is None else buffer, writable=True), a.shape[0]
 
 
-def _place(table: TracedArray, count: Either, v: Array, is_right: bool) -> Array:
+def _place(table: Array, count: Either, v: Array, is_right: bool) -> Array:
     found = np.zeros(np.shape(v), np.int64)
     for power in reversed(range(len(table).bit_length())):
         probe = found + 2**power
@@ -44,7 +44,7 @@ def interp(x: Either, xp: Either, fp: Either, left: Either = None, right: Either
         return elementwise(lambda one: np.interp(one, xp, fp, left, right), x)
     (xs, count), (ys, other), x = _table(xp), _table(fp), asarray(x)
     lengths = [RunTimeArray.of(table).lengths[0] for table in (xp, fp)]
-    require_equal(*lengths)
+    require_equal(lengths[0], lengths[1])
     error = ValueError(f"{user_line()}: array of sample points is empty")
     require(as_value(lengths[0] > 0), lambda member: error)
     last = np.maximum(np.minimum(count, other) - 1, 0)

@@ -246,9 +246,8 @@ def setitem(a: TracedArray, index: Index, new: ArrayLike) -> None:
         _set_where(a, entries, new)
     else:
         selection = Selection(a.shape, index)
-        is_own = type(source) is TracedArray and source.storage is a.storage and source.ndim == 1
-        if is_own and len(selection.shape) == 1 and (read := as_numpy_reads(a[index], source)) is not None:
-            new = read
+        if type(source) is TracedArray and source.storage is a.storage and source.ndim == len(selection.shape) == 1:
+            new = new if (read := as_numpy_reads(a[index], source)) is None else read
         a.write(selection.step(), fitted(new, selection.shape, a.dtype))
 
 
