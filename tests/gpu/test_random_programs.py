@@ -1,0 +1,51 @@
+"""Random NumPy and Python programs give on the GPU what they give uncompiled on the host."""
+
+import os
+import random
+
+import numpy as np
+import pytest
+from oracles import copied
+
+import flatgrad as fg
+
+from ..ad.compiler.programs import random_program
+from ..ad.compiler.strided_programs import strided_program
+from ..ad.compiler.test_random_programs import SEED, Trial, assert_close
+from ..ad.python.test_random_programs import N, X, load
+
+PER_MODULE = 5
+PARTS = [
+    pytest.param(part, marks=[pytest.mark.slow] * bool(part))
+    for part in range(max(int(os.environ.get("FLATGRAD_PROGRAMS", "500")) // 10 // PER_MODULE, 1))
+]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("part", PARTS)
+def test_numpy_programs(cupy, part):
+    rng = random.Random(f"{SEED} gpu {part}")
+    trials = [Trial(rng.choice([random_program, strided_program])(rng), None) for _ in range(PER_MODULE)]
+    together = fg.jit(lambda arguments: [trial.reverse(*args) for trial, args in zip(trials, arguments, strict=True)])
+    for trial, found in zip(trials, fg.to_cpu(together(fg.to_gpu([t.args for t in trials]))), strict=True):
+        expected = trial.expected, trial.reverse(*copied(trial.args))[1]
+        assert_close(found, expected, trial.tolerance, str(trial.program))
+
+
+@pytest.mark.parametrize("part", PARTS)
+def test_python_programs(cupy, part, tmp_path):
+    """One that jit refuses on the host is left out."""
+    accepted = 0
+    for seed in range(part * PER_MODULE, (part + 1) * PER_MODULE):
+        f = load(seed, tmp_path)
+        both = fg.jit(fg.value_and_grad(f))
+        try:
+            value, gradient = fg.to_cpu(both(fg.to_gpu(X), N))
+        except fg.TraceError:
+            with pytest.raises(fg.TraceError):
+                both(X, N)
+            continue
+        accepted += 1
+        np.testing.assert_allclose(value, f(X.copy(), N), rtol=1e-8, err_msg=f"program {seed}")
+        np.testing.assert_allclose(gradient, fg.grad(f)(X, N), rtol=1e-7, atol=1e-9, err_msg=f"program {seed}")
+    assert accepted
