@@ -81,6 +81,8 @@ class Trial:
         self.may_resize, self.has_resized = may_resize, False  # whether arrays are given traced lengths
         self.choices: set[Hashable] = set()  # the slots of those whose length a branch changes
         self.passes = 0
+        # A count that is learnt later may rest on a check, which a narrower counter could leave unrecorded.
+        self.most_trips = MOST_TRIPS if count is None else min(fact_of(count).high, MOST_TRIPS)
         self.carried: dict[Hashable, Carried] = {}
         self.leaves_last = False  # whether one more trip follows, in Python
         self.links: set[twins.Link] = set()
@@ -109,10 +111,11 @@ class Trial:
         raise Declined("changes the type or shape of a variable on every trip")
 
     def _record(self, region: Trip) -> SettledBody | None:
-        high = min(fact_of(self.count).high if self.count is not None else MOST_TRIPS, MOST_TRIPS)
         region.counter = region.input(INDEX, is_known(self.count))
         given, entry_links = self._enter(region)
-        ending = self.trip(to_user(with_fact(region.counter, Fact.between(0, max(high - 1, 0), True)), weak=True))
+        ending = self.trip(
+            to_user(with_fact(region.counter, Fact.between(0, max(self.most_trips - 1, 0), True)), weak=True)
+        )
         self.ending[0].put(ending.kind)
         self.ending[1].put(ending.value)
         changed, ends = self._widen(region, ending)

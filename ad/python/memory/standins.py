@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 Growing: TypeAlias = list[object] | deque[object]
 GROWING = (list, deque)
-_USES = "bool len iter getitem call index int float array hash eq lt le gt ge neg abs contains"
+_USES = "bool len iter getitem setitem delitem call index int float array hash eq lt le gt ge neg abs contains"
 _ARITHMETIC = "add sub mul truediv floordiv mod pow matmul and or"
 
 

@@ -17,6 +17,9 @@ from oracles import assert_same
 from tqdm import tqdm, trange
 
 import flatgrad as fg
+from flatgrad.ad.python import access
+from flatgrad.ad.python.control import commits
+from flatgrad.ad.python.memory.standins import Spoiled
 
 TIMES = np.linspace(0, 1, 4000)
 
@@ -482,3 +485,27 @@ def test_a_loop_of_traced_length_names_what_it_cannot_do():
     assert fg.jit(f)(7.0) == 7
     with pytest.raises(fg.TraceError, match=r"test_loops.py:\d+ calls a set's add"):
         fg.jit(f)(0.0)
+
+
+def test_a_draw_after_a_traced_exit_is_refused_though_the_first_trips_cannot_leave(monkeypatch):
+    monkeypatch.setattr(commits, "BUDGET", 0)  # as if the body were long
+
+    def f(x):
+        rng, y, ys = np.random.default_rng(1), 0.25, []
+        for i in range(200):
+            if x[0] > 0:
+                ys.append(x[1])
+            if x[2] > 0.3:
+                y = np.sin(y)
+            elif i > 0:
+                break
+            y = y / 2 + rng.uniform()
+        return y + sum(ys)
+
+    with pytest.raises(fg.TraceError, match="draws random numbers"):
+        fg.jit(f)(X)
+
+
+def test_a_write_to_an_array_that_is_no_longer_known_is_refused():
+    with pytest.raises(fg.TraceError, match="lost"):
+        access.store_item(Spoiled("lost"), 0, 1.0)
