@@ -401,7 +401,8 @@ def iterate(iterable: Any, pattern: Pattern | None = None) -> Iterable[Any]:
     elif kind is Choice:
         return iterate(settled(iterable), pattern)
     elif kind not in (tuple, range, TracedArray):
-        require_own_iterators((lists.expand(iterable),))
+        lists.expand(iterable)  # it may be of a subclass
+        require_own_iterators((iterable,))
         method = special(iterable, "__iter__")
         iterable = advanced(method(iterable)) if method else current(iterable)
     return iterable if pattern is None else map(unpack, iterable, itertools.repeat(pattern))

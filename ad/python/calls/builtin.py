@@ -126,7 +126,7 @@ def _len(x: Any) -> Integer:
         return x.shape[0]
     if kind is Span:
         return as_python(TracedArray(x.count))
-    if method := special(x, "__len__"):
+    if kind not in GROWING and (method := special(x, "__len__")):
         return method(x)
     return lists.length(x) if isinstance(x, GROWING) else len(whole(x) if kind is dict else x)
 
@@ -286,7 +286,7 @@ def _reduce(function: Callable[..., object], items: Iterable[object], *start: ob
 def _reversed(items: Any) -> Iterable[object]:
     if type(items) is np.ndarray:
         return access.iterate(items[::-1])
-    return born(reversed(lists.expand(items) if isinstance(items, GROWING) else items))
+    return born(reversed(lists.expand(items)))
 
 
 @replaces(next)

@@ -6,7 +6,7 @@ import math
 from flatgrad.ad.numpy.extents.lengths import bound, has_bound
 from flatgrad.ad.numpy.integers import Integer
 from flatgrad.ad.python.memory.forms import Composite, Form, Listed, Options, Ragged, Same
-from flatgrad.ad.python.memory.joining import as_ragged, general, join
+from flatgrad.ad.python.memory.joining import as_ragged, general, join, widened
 from flatgrad.ad.python.memory.lists import row_bytes
 
 UNBOUNDED_ROWS, MOST_BYTES = 2**17, 2**28  # the room where the final length is not known ahead
@@ -40,25 +40,18 @@ def list_room(form: Listed, most: int, growth: tuple[int, int], trips: Integer |
     return most + added_rows(max(growth[1], 0), trips, row_bytes(form), is_steady)
 
 
-def _widened(a: Ragged | None, b: Ragged | None) -> Ragged | None:
-    if a is None or b is None or (a.dtype, len(a.sizes)) != (b.dtype, len(b.sizes)):
-        return None
-    moves = tuple(x or y or m != n for x, y, m, n in zip(a.moves, b.moves, a.sizes, b.sizes, strict=True))
-    return Ragged(tuple(map(max, a.sizes, b.sizes)), moves, a.dtype)
-
-
 def _as_array(form: Form | None) -> Ragged | None:
     if type(form) is Options:
         found = _as_array(form.forms[0])
         for other in form.forms[1:]:
-            found = _widened(found, _as_array(other))
+            found = widened(found, _as_array(other))
         return found
     return as_ragged(general(form.value) if type(form) is Same else form) if form else None
 
 
 def resized(first: Form | None, last: Form | None) -> Ragged | None:
     """One form for an array before and after a trip that changes its length."""
-    both = _widened(_as_array(first), _as_array(last))
+    both = widened(_as_array(first), _as_array(last))
     return both if both and type(first) is not Ragged and sum(both.moves) == 1 else None
 
 

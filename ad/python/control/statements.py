@@ -39,7 +39,7 @@ def truth(x: Any) -> Truth:
         return TracedArray(with_weak(truth_of(x.value).reshape(()), True))
     if kind is Choice:
         return split(x, truth)
-    if isinstance(x, GROWING) and lists.usable_rows(x):
+    if lists.usable_rows(x):
         return lists.length(x) > 0
     if not is_library(kind.__module__) and type(getattr(kind, "__bool__", None)) is FunctionType:
         return truth(HOOKS[True].call(kind.__bool__)(x))

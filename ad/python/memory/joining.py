@@ -161,13 +161,19 @@ def as_ragged(form: Form) -> Ragged | None:
     return form if type(form) is Ragged else None
 
 
-def _raggeds(a: Ragged | None, b: Ragged | None) -> Ragged | None:
+def widened(a: Ragged | None, b: Ragged | None) -> Ragged | None:
+    """One form for two arrays, in which an axis has a run-time length if their sizes differ there."""
     if a is None or b is None or (a.dtype, len(a.sizes)) != (b.dtype, len(b.sizes)):
         return None
-    moves = tuple(x or y for x, y in zip(a.moves, b.moves, strict=True))
-    if any(not flag and x != y for flag, x, y in zip(moves, a.sizes, b.sizes, strict=True)):
-        return None
+    moves = tuple(x or y or m != n for x, y, m, n in zip(a.moves, b.moves, a.sizes, b.sizes, strict=True))
     return Ragged(tuple(map(max, a.sizes, b.sizes)), moves, a.dtype)
+
+
+def _raggeds(a: Ragged | None, b: Ragged | None) -> Ragged | None:
+    """The same, unless that takes a new axis of run-time length."""
+    if a is None or b is None or (both := widened(a, b)) is None:
+        return None
+    return both if both.moves == tuple(x or y for x, y in zip(a.moves, b.moves, strict=True)) else None
 
 
 def _is_list(form: Form) -> bool:
