@@ -40,7 +40,8 @@ _WIDE_PRODUCT = 8  # the shortest side from which a complex product is four real
 
 
 def simplify(graph: Graph, gpu: bool = False) -> Graph:
-    return gathered_again(gather_sums(prune(_rewritten(graph, gpu))[0]))
+    """A GPU makes stages of its own for a long reduction, except within a member of a map."""
+    return gathered_again(gather_sums(prune(_rewritten(graph, gpu, math.inf if gpu else LONGEST_REDUCTION))[0]))
 
 
 def inlined(graph: Graph) -> Graph:
@@ -83,7 +84,8 @@ class _Builder:
             elif node.primitive is branch and _is_constant(inputs[0]):
                 results = self.inline(node.graphs[0 if inputs[0] else 1], inputs[1:])
             elif node.primitive in (loop, branch, mapped):
-                graphs = tuple(_rewritten(inner, self.gpu, self.longest) for inner in node.graphs)
+                longest = LONGEST_REDUCTION if self.gpu and node.primitive is mapped else self.longest
+                graphs = tuple(_rewritten(inner, self.gpu, longest) for inner in node.graphs)
                 results = self.append(node.primitive, inputs, {**node.params, "graphs": graphs})
             else:
                 results = self.inline(node.graphs[0], inputs)

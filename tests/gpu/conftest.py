@@ -4,7 +4,9 @@ import sys
 
 import pytest
 
+import flatgrad as fg
 from flatgrad.ad.compiler.cuda import libraries
+from flatgrad.ad.transforms.compiled import JitArguments
 
 
 @pytest.fixture(
@@ -20,6 +22,18 @@ def cupy(request, monkeypatch):
 
 
 @pytest.fixture
+def in_each_order(cupy, monkeypatch):
+    """Calls a function with the simulated threads running forwards, and then backwards."""
+
+    def run(f, *args):
+        for backwards in (False, True):
+            monkeypatch.setattr(cupy, "backwards", backwards, raising=False)
+            yield f(*args)
+
+    return run
+
+
+@pytest.fixture
 def simulated(monkeypatch):
     from gpu import libraries as stand_ins
     from gpu import simulation
@@ -28,3 +42,14 @@ def simulated(monkeypatch):
     monkeypatch.setattr(libraries, "load", stand_ins.load)
     simulation.counts.clear()
     return simulation
+
+
+@pytest.fixture
+def compiled_for_gpu(simulated):
+    """What jit makes of a function for the GPU, without running it."""
+
+    def compiled(f, *args):
+        jitted = fg.jit(f)
+        return jitted._entry(JitArguments(jitted, fg.to_gpu(args), {}))[0].compiled
+
+    return compiled

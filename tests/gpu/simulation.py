@@ -1,4 +1,4 @@
-"""A stand-in for CuPy without a device. Its kernels are built for sm_90 by NVRTC, and run on the CPU by shim.h.
+"""A stand-in for CuPy without a device. Its kernels run on the CPU.
 
 It is as strict as CuPy about mixing with NumPy's arrays and about what may happen during a capture, and it counts
 what a test cannot otherwise see.
@@ -6,21 +6,15 @@ what a test cannot otherwise see.
 
 import collections
 import ctypes
-import functools
-import re
-import subprocess
-import tempfile
+import os
 import types
 import weakref
-from pathlib import Path
 
 import cupy
 import numpy as np
-from cupy.cuda import nvrtc
+from gpu import kernels
 
-nvrtc.getVersion()  # loads it now, while the name "cupy" still means the real one
-HERE = Path(__file__).parent
-CXX = ["g++", "-std=c++17", "-fPIC", "-fwrapv", "-ffp-contract=off"]
+backwards = not os.environ.get("FLATGRAD_FORWARDS")  # the order of blocks, warps and lanes
 counts = collections.Counter()  # of reads, launches and replays
 _streams, _pool = [], collections.defaultdict(list)
 
@@ -205,55 +199,22 @@ cuda = types.SimpleNamespace(
 )
 
 
-def _build(command, source):
-    with tempfile.TemporaryDirectory() as folder:
-        arguments = [*command, "-shared", "-fPIC", "-w", "-", "-o", f"{folder}/built.so"]
-        run = subprocess.run(arguments, input=source, text=True, capture_output=True)
-        assert not run.returncode, run.stderr[:3000]
-        return ctypes.CDLL(f"{folder}/built.so")
-
-
-@functools.cache
-def _precompiled():
-    folder = tempfile.TemporaryDirectory()
-    subprocess.run([*CXX, "-x", "c++-header", HERE / "shim.h", "-o", f"{folder.name}/shim.h.gch"], check=True)
-    return folder
-
-
-@functools.cache
-def _module(code, options):
-    program = nvrtc.createProgram(code, "program.cu", [], [])
-    try:
-        nvrtc.compileProgram(program, ["-arch=sm_90", *options])
-    except nvrtc.NVRTCError as error:
-        raise AssertionError(nvrtc.getProgramLog(program)) from error
-    assert nvrtc.getCUBIN(program)
-    nvrtc.destroyProgram(program)
-    kernels = re.findall(r"^FG_GLOBAL void (\w+)\((.*?)\) \{$(.*?)^\}", code, re.MULTILINE | re.DOTALL)
-    entries = [
-        f'extern "C" int run_{name}(unsigned grid, unsigned block, const uint64_t *words) {{ return shim::launch('
-        f"[](const uint64_t *w) {{ shim::call({name}, w); }}, {int('fg_from_lane' in body)}, grid, block, words); }}"
-        for name, _, body in kernels
-    ]
-    library = _build([*CXX, "-include", f"{_precompiled().name}/shim.h", "-x", "c++"], "\n".join([code, *entries]))
-    return {name: (library[f"run_{name}"], parameters.count(",") + 1) for name, parameters, _ in kernels}
-
-
 class RawModule:
     def __init__(self, code, options):
-        self._kernels = _module(code, options)
+        self._kernels = kernels.built(code, options)
         counts["modules"] += 1
 
     def get_function(self, name):
-        run, count = self._kernels[name]
+        kernel = self._kernels[name]
 
         def launch(grid, block, args):
-            assert len(args) == count <= 512 and all(type(arg) is np.uint64 for arg in args)
-            assert 1 <= grid[0] < 2**31 and 1 <= block[0] <= 1024
+            assert len(args) == kernel.parameters <= 512 and all(type(arg) is np.uint64 for arg in args)
+            assert 1 <= grid[0] < 2**31 and 1 <= block[0] <= kernel.most_threads
             counts["launches"] += 1
 
             def work():
-                assert not run(grid[0], block[0], (ctypes.c_uint64 * count)(*args)), "a shuffle in a partial warp"
+                hangs = kernel.run(grid[0], block[0], (ctypes.c_uint64 * len(args))(*args), backwards)
+                assert not hangs, "not all threads reach a barrier or a shuffle"
 
             get_current_stream().submit(work)
 

@@ -11,10 +11,12 @@ from flatgrad.ad.compiler.memory import Offsets, Plan, Planner
 from flatgrad.ad.compiler.passes import optimised
 from flatgrad.ad.compiler.program import Block, Buffer, CallStep, Kernel, MapStep, ProductStep, Program, Step, View
 from flatgrad.ad.compiler.render.cuda import CudaRenderer
+from flatgrad.ad.compiler.rows.step import RowStep
 from flatgrad.ad.compiler.schedule import grids
 from flatgrad.ad.compiler.schedule.elements import Elements
 from flatgrad.ad.compiler.schedule.grids import WARP as WARP
 from flatgrad.ad.compiler.schedule.reductions import GridReduction
+from flatgrad.ad.compiler.schedule.rows import RowLaunch
 from flatgrad.ad.compiler.schedule.steps import Sequencer, runtime
 
 _MOST_ARENAS = 2**30  # bytes, for the members of a map that run at once
@@ -30,6 +32,7 @@ class Launch(NamedTuple):
 
     name: str
     threads: int
+    block: int | None  # threads in a block, if that matters
     arguments: Sequence[Argument]
 
 
@@ -68,6 +71,8 @@ class CudaCode(Sequencer):
         for step in block.steps:
             if isinstance(step, Kernel):
                 self._grid(step)
+            elif isinstance(step, RowStep):
+                self._add(step, RowLaunch(step).function, step.layout.threads, [(b, 0) for b in step.buffers])
             elif isinstance(step, ProductStep) and not cublas.suits(step):
                 self._add(step, grids.product(step), step.c.size, [_pointer(v) for v in (step.a, step.b, step.c)])
             elif isinstance(step, MapStep) and runs_on_threads(step):
@@ -82,7 +87,7 @@ class CudaCode(Sequencer):
             verifier.verify(function)
         name, failing = self._renderer.launched(function), [(RUN, 0), (NUMBER, 0)] * function.may_fail
         self.functions.setdefault(step, function)
-        launches = [Launch(name, min(threads, grids.MOST_THREADS), [*failing, *some]) for some in arguments]
+        launches = [Launch(name, min(threads, grids.MOST_THREADS), function.block, [*failing, *s]) for s in arguments]
         self.launches.setdefault(step, []).extend(launches)
 
     def host(self, call: CallStep, number: int) -> Statement:

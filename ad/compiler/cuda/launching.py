@@ -126,7 +126,7 @@ class Launcher:
     def _start(self, launch: Launch) -> None:
         values = [a if isinstance(a, int) else self.addresses[a[0]] + a[1] for a in launch.arguments]
         # Few threads go in small blocks, so that they spread over the card's processors.
-        block = 1 if launch.threads == 1 else WARP if launch.threads < 64 * BLOCK else BLOCK
+        block = launch.block or (1 if launch.threads == 1 else WARP if launch.threads < 64 * BLOCK else BLOCK)
         self.kernels[launch.name]((math.ceil(launch.threads / block),), (block,), tuple(map(np.uint64, values)))
 
     def replay(self, steps: Sequence[Step]) -> None:

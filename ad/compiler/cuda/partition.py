@@ -14,6 +14,8 @@ from flatgrad.ad.compiler.program import (
     ProductStep,
     Step,
 )
+from flatgrad.ad.compiler.rows.fusion import fuse_rows
+from flatgrad.ad.compiler.rows.step import RowStep
 
 _SMALL = 32  # elements up to which one thread is as quick as a launch
 _SMALL_IN_LOOP = 4096  # the same where the alternative also returns to the host on every trip
@@ -36,8 +38,8 @@ def is_deferred(call: CallStep) -> bool:
 
 def _fits(step: Step, elements: float) -> bool:
     """Whether one thread can run this step, and nothing in it is wider than ``elements``."""
-    if isinstance(step, Kernel):
-        return step.size <= elements
+    if isinstance(step, Kernel | RowStep):
+        return isinstance(step, Kernel) and step.size <= elements
     if isinstance(step, CallStep) and step.routine is None:
         return is_deferred(step) and step.work <= _PER_ELEMENT * elements
     if isinstance(step, ProductStep | CallStep):
@@ -69,6 +71,7 @@ def runs_on_threads(step: MapStep) -> bool:
 
 def partition(block: Block) -> None:
     """Wrap each run of small steps in a Sequential, here and in the blocks that the host steps through."""
+    fuse_rows(block, _SMALL)
     users, own = Counter(buffer for step in block.steps for buffer in step.buffers), set(block.buffers)
     steps: list[Step] = []
     for sequential, group in itertools.groupby(block.steps, _is_sequential):

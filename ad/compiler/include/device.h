@@ -21,6 +21,7 @@ typedef char *fg_mark;
 
 #define FG_THREAD ((i64)blockIdx.x * blockDim.x + threadIdx.x)
 #define FG_THREADS ((i64)gridDim.x * blockDim.x)
+#define FG_BARRIER(width) (width > 32 ? __syncthreads() : __syncwarp())
 #define FG_TRY(call) do { int status = (call); if (status) return status; } while (0)
 #define FG_POLL(work) if ((context->fuel -= (work)) < 0) FG_TRY(fg_poll(context))
 #define FG_MARK() context->top
@@ -102,10 +103,11 @@ FG_FUNCTION char *fg_defer(fg_run *run, i64 call, i64 size) {
   return (char *)(entry + 2);
 }
 
-/* The value of the thread that is `distance` further along the warp. */
-template <class T> FG_INLINE T fg_from_lane(T x, int distance) {
+/* The value of the lane whose number differs in these bits, in a team of up to a warp. */
+template <class T> FG_INLINE T fg_from_lane(T x, int bits, int width = 32) {
   union { T value; u32 words[(sizeof(T) + 3) / 4]; } both = {x};
-  for (int i = 0; i < (sizeof(T) + 3) / 4; i++) both.words[i] = __shfl_down_sync(~0u, both.words[i], distance);
+  u32 team = ~0u >> (32 - width) << (threadIdx.x & (32 - width));
+  for (int i = 0; i < (sizeof(T) + 3) / 4; i++) both.words[i] = __shfl_xor_sync(team, both.words[i], bits);
   return both.value;
 }
 

@@ -40,15 +40,16 @@ class Builtin(enum.Enum):
     NEW_TAPE = "new_tape"
     MARK = "mark"  # how far the tapes have come
     ARGUMENT = "argument"  # (number): an address that the caller has given
-    LANE = "lane"  # (width): this thread's number in its group
-    FROM_LANE = "from_lane"  # (value, distance): that of a thread further along the warp
+    LANE = "lane"  # (width): this thread's number in its team
+    TEAM = "team"  # (width): that team's number in its block
+    FROM_LANE = "from_lane"  # (value, bits, width): that of the lane whose number differs in these bits
     # These are statements.
     GROW = "grow"  # (tape, record size, least, most)
     RELEASE = "release"  # (mark)
     POLL = "poll"  # (work): look for Ctrl-C now and then
     HOST = "host"  # (number, *addresses): run a primitive in Python
     DEFER = "defer"  # (number, address, size, ...): leave such a call for later
-    BARRIER = "barrier"  # among the threads of a block
+    BARRIER = "barrier"  # (width): among the threads of a warp, or of a wider team that is a whole block
 
 
 @dataclass(eq=False, slots=True)
@@ -117,8 +118,8 @@ class LoopKind(enum.Enum):
     LANES = "lanes"  # of a vector
     MEMBERS = "members"  # one after another, and a failure names its trip
     THREADS = "threads"  # the same, shared out to the CPU's threads or one to a thread of the GPU
-    BLOCK = "block"  # among a group of ``width`` threads of the GPU
-    GRID = "grid"  # among all such groups
+    BLOCK = "block"  # among a team of ``width`` threads of the GPU
+    GRID = "grid"  # among all such teams
 
 
 @dataclass(eq=False, slots=True)
@@ -236,13 +237,15 @@ class Style(enum.Enum):
 
 @dataclass(eq=False, slots=True)
 class Procedure:
-    """Its pointers never overlap. Only those in ``written`` are written through."""
+    """Its pointers never overlap. Only those in ``written`` are written through. A launch has ``block`` threads in a
+    block, if that matters to it."""
 
     parameters: Sequence[Scalar | Pointer]
     body: Body
     style: Style
     written: frozenset[Pointer] = frozenset()
     may_fail: bool = False
+    block: int | None = None
 
 
 @dataclass(eq=False, slots=True)

@@ -35,11 +35,12 @@ _BUILTINS = {
     Builtin.MARK: "FG_MARK()",
     Builtin.ARGUMENT: "parameters[{0}]",
     Builtin.LANE: "threadIdx.x % {0}",
-    Builtin.FROM_LANE: "fg_from_lane({0}, {1})",
+    Builtin.TEAM: "threadIdx.x / {0}",
+    Builtin.FROM_LANE: "fg_from_lane({0}, {1}, {2})",
     Builtin.GROW: "if ({2} > {0}.capacity) FG_GROW({0}, {1}, {2}, {3});",
     Builtin.RELEASE: "FG_RELEASE({0});",
     Builtin.POLL: "FG_POLL({0});",
-    Builtin.BARRIER: "__syncthreads();",
+    Builtin.BARRIER: "FG_BARRIER({0});",
 }
 _HINTS = {LoopKind.SERIAL: "", LoopKind.UNROLLED: "FG_UNROLL ", LoopKind.LANES: "FG_SIMD "}
 

@@ -23,7 +23,8 @@ class CudaRenderer(Renderer):
             self._position = "0"
             lines = _ENTER * function.may_fail + self.body(function.body)
             self._position = None
-        return self.source.function("FG_GLOBAL void", "launch", parameters, lines)
+        bounds = f" __launch_bounds__({function.block})" if function.block else ""
+        return self.source.function(f"FG_GLOBAL void{bounds}", "launch", parameters, lines)
 
     def function(self, function: Procedure) -> str:
         outer, self._position = self._position, None

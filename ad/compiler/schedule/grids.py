@@ -6,14 +6,15 @@ from collections.abc import Sequence
 import numpy as np
 
 from flatgrad.ad.compiler.ir import nodes as ir
-from flatgrad.ad.compiler.ir.nodes import Body, Expr, LoopKind, Pointer, Procedure, Scalar, Statement, Style
+from flatgrad.ad.compiler.ir.nodes import Body, Builtin, Expr, LoopKind, Pointer, Procedure, Scalar, Statement, Style
 from flatgrad.ad.compiler.program import Op, ProductStep
 from flatgrad.ad.compiler.schedule.elements import Elements
-from flatgrad.ad.compiler.schedule.steps import ZERO
+from flatgrad.ad.compiler.schedule.steps import ZERO, builtin
 from flatgrad.ad.core import layout
 from flatgrad.ad.primitives.elementwise import TABLE, add, cast, maximum, multiply
 
 WARP, _TILE = 32, 16
+WIDEST = 512  # threads in a team, which leaves each of them 128 registers
 MOST_THREADS = 2**18  # about as many as a large card holds at once; each then takes several elements
 _U32, _U64 = np.dtype(np.uint32), np.dtype(np.uint64)
 
@@ -31,6 +32,27 @@ def split(flat: Expr, counters: Sequence[Scalar], lengths: Sequence[int]) -> lis
 
 def grid(at: Scalar, size: int, body: Body, width: int = 1) -> Statement:
     return ir.For(at, ZERO, ir.integer(size), body, LoopKind.GRID, width=width)
+
+
+def shared_out(at: Scalar, size: int, body: Body, width: int) -> Statement:
+    return ir.For(at, ZERO, ir.integer(size), body, LoopKind.BLOCK, width=width)
+
+
+def lane(width: int) -> Expr:
+    return builtin(Builtin.LANE, ir.INT, width) if width > 1 else ZERO
+
+
+def power_up_to(n: int) -> int:
+    """The largest power of two that is no more, or 1."""
+    return 1 << max(n.bit_length() - 1, 0)
+
+
+def over(a: Expr, power: int) -> Expr:
+    return ir.Apply(TABLE["right_shift"], [a, ir.integer(power.bit_length() - 1)], ir.INT) if power > 1 else a
+
+
+def below(a: Expr, bound: int) -> Expr:
+    return ir.Apply(TABLE["less"], [a, ir.integer(bound)], ir.BOOL)
 
 
 def equals(a: Expr, b: Expr) -> Expr:
@@ -71,7 +93,7 @@ def _in_tiles(elements: Elements, across: int) -> Procedure:
     work = [statement(elements, op) for op in elements.ops]
     for axis in (across, -1):
         if (length := elements.shape[axis]) % _TILE:
-            work = [ir.If(ir.Apply(TABLE["less"], [elements.counters[axis], ir.integer(length)], ir.BOOL), work)]
+            work = [ir.If(below(elements.counters[axis], length), work)]
     return launch(elements, grid(at, math.prod(shape) * _TILE**2, body + work))
 
 

@@ -1,7 +1,7 @@
-"""A kernel that reduces, as launches across a GPU."""
+"""Totals that the threads of a GPU make together, and a kernel that reduces as launches across it."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from flatgrad.ad.compiler.ir import nodes as ir
@@ -9,12 +9,70 @@ from flatgrad.ad.compiler.ir.nodes import Body, Builtin, Expr, LoopKind, Pointer
 from flatgrad.ad.compiler.program import Op
 from flatgrad.ad.compiler.schedule import grids
 from flatgrad.ad.compiler.schedule.elements import Elements, combined
-from flatgrad.ad.compiler.schedule.grids import MOST_THREADS, WARP
-from flatgrad.ad.compiler.schedule.steps import ZERO, builtin
-from flatgrad.ad.primitives.elementwise import TABLE
+from flatgrad.ad.compiler.schedule.grids import MOST_THREADS, WARP, WIDEST, below, lane, power_up_to
+from flatgrad.ad.compiler.schedule.steps import ZERO, builtin, runtime
 
-_SHARED_FROM = 2**18  # elements from which a second launch is cheaper than an idle card
-_LEAST_EACH = 8  # elements for a thread
+_LONG = 32  # elements for a thread, past which a second launch is cheaper than an idle card
+_LEAST_EACH = 4  # elements for a thread
+_SECTOR = 8  # elements side by side that waste none of what a read fetches
+
+Totals = Mapping[Op, Scalar]
+
+
+def new_totals(reduces: list[Op]) -> tuple[Totals, list[Statement]]:
+    """A variable for each, and the statements that start them."""
+    totals = {op: Scalar(op.dtype, mutable=True) for op in reduces}
+    return totals, [ir.Let(total, ir.Const(op.detail)) for op, total in totals.items()]
+
+
+def added(op: Op, totals: Totals, value: Expr) -> Statement:
+    return ir.Assign(totals[op], combined(op, totals[op], value))
+
+
+def across(totals: Totals, width: int, apart: int = 1) -> list[Statement]:
+    """Each thread of a team gets the total of those whose lanes are a multiple of ``apart`` from its own."""
+    body: list[Statement] = []
+    in_warp = min(width, WARP)
+    for op, total in totals.items():
+        for bit in reversed(range(apart.bit_length() - 1, in_warp.bit_length() - 1)):
+            other = Scalar(op.dtype)
+            body.append(ir.Let(other, builtin(Builtin.FROM_LANE, op.dtype, total, 2**bit, in_warp)))
+            body.append(added(op, totals, other))
+    if width <= WARP or not totals:
+        return body
+    rooms, warp = {op: Pointer(op.dtype) for op in totals}, Scalar(ir.INT)
+    own = ir.affine((builtin(Builtin.TEAM, ir.INT, WARP), apart), (lane(apart), 1))
+    body += [ir.Alloc(room, width // WARP * apart, shared=True) for room in rooms.values()]
+    body.append(ir.If(below(lane(WARP), apart), [ir.Store(room, own, totals[op]) for op, room in rooms.items()]))
+    body.append(runtime(Builtin.BARRIER, width))
+    body += [ir.Assign(totals[op], ir.Load(room, lane(apart))) for op, room in rooms.items()]
+    each = [added(op, totals, ir.Load(room, ir.affine((warp, apart), (lane(apart), 1)))) for op, room in rooms.items()]
+    body.append(ir.For(warp, ir.integer(1), ir.integer(width // WARP), each, LoopKind.UNROLLED))
+    return [*body, runtime(Builtin.BARRIER, width)]
+
+
+class Reduction:
+    """A kernel's ``results``, each of ``count`` elements."""
+
+    def __init__(self, elements: Elements) -> None:
+        self.elements = elements
+        axes = [[axis for axis, flag in enumerate(elements.reduced) if flag == which] for which in (False, True)]
+        self._kept, self._reduced = ([elements.shape[axis] for axis in some] for some in axes)
+        self._outer, self._inner = ([elements.counters[axis] for axis in some] for some in axes)
+        self.results, self.count = math.prod(self._kept), math.prod(self._reduced)
+
+    def at(self, result: Expr) -> list[Statement]:
+        return grids.split(result, self._outer, self._kept)
+
+    def element(self, k: Expr, totals: Totals) -> list[Statement]:
+        return grids.split(k, self._inner, self._reduced) + [
+            added(op, totals, self.elements.names[op.args[0]]) if op in totals else grids.statement(self.elements, op)
+            for op in self.elements.ops
+        ]
+
+    def stores(self, totals: Totals) -> Body:
+        start = [ir.Let(counter, ZERO) for counter in self._inner]
+        return [*start, *(self.elements.store(op, total) for op, total in totals.items())]
 
 
 class GridLaunch(NamedTuple):
@@ -22,80 +80,84 @@ class GridLaunch(NamedTuple):
     threads: int
 
 
-class GridReduction:
-    """A group of threads takes each result: one thread if neighbours then read neighbours, and else a warp.
+class _Teams(NamedTuple):
+    """A team takes ``apart`` results side by side, with ``lanes`` threads for each."""
 
-    Where that would leave most of the card idle, ``parts`` groups share a result. Each leaves its total in an array of
+    lanes: int
+    apart: int
+
+    @classmethod
+    def of(cls, results: int, count: int, by_columns: bool) -> "_Teams":
+        apart = 1 if not by_columns else WARP if results >= 1024 else power_up_to(min(2 * results - 1, _SECTOR))
+        least = 1 if by_columns else power_up_to(min(count // 2, WARP))
+        lanes = max(power_up_to(min(count // _LEAST_EACH, MOST_THREADS // results, WIDEST // apart)), least)
+        return cls(lanes, apart if lanes > 1 else 1)
+
+
+class GridReduction(Reduction):
+    """Neighbouring threads read neighbours: they share a result if its elements lie side by side, and else have one
+    each.
+
+    Where most of the card would be idle, ``parts`` teams share a result. Each leaves its total in an array of
     ``partials``, which both stages take as further parameters, and the second stage combines those.
     """
 
     def __init__(self, elements: Elements) -> None:
-        self._elements = elements
-        axes = [[axis for axis, flag in enumerate(elements.reduced) if flag == which] for which in (False, True)]
-        self._kept, self._reduced = ([elements.shape[axis] for axis in some] for some in axes)
-        self._outer, self._inner = ([elements.counters[axis] for axis in some] for some in axes)
-        self.results, self._count = math.prod(self._kept), math.prod(self._reduced)
-        is_large = self.results * self._count >= _SHARED_FROM
-        by_columns = not elements.reduced[-1] and self.results >= (WARP if is_large else 4096)
-        self._width = 1 if by_columns or self._count < WARP else WARP
-        parts = min(MOST_THREADS // (self.results * self._width), self._count // (_LEAST_EACH * self._width))
-        self._length = -(-self._count // parts) if is_large and parts >= 4 else self._count  # of a part
-        self.parts = -(-self._count // self._length)
+        super().__init__(elements)
+        self._teams = _Teams.of(self.results, self.count, not elements.reduced[-1])
+        lanes = self._teams.lanes
+        parts = min(MOST_THREADS // (self.results * lanes), self.count // (_LEAST_EACH * lanes))
+        is_shared = self.count > _LONG * lanes and parts >= 4
+        self._length = -(-self.count // (parts * lanes)) * lanes if is_shared else self.count  # of a part
+        self.parts = -(-self.count // self._length)
         self.partials = {op: Pointer(op.dtype) for op in elements.reduces if self.parts > 1}
 
     def stages(self) -> list[GridLaunch]:
-        return [self._first(), self._second()] if self.partials else [self._first()]
+        result, part, k = Scalar(ir.INT), Scalar(ir.INT), Scalar(ir.INT)
 
-    def _first(self) -> GridLaunch:
-        elements, (at, result, part, j) = self._elements, (Scalar(ir.INT) for _ in range(4))
-        totals, k = self._totals(), ir.affine((part, self._length), (j, 1))
-        element = grids.split(k, self._inner, self._reduced)
-        for op in elements.ops:
-            is_reduce = op in totals
-            element.append(
-                _added(op, totals, elements.names[op.args[0]]) if is_reduce else grids.statement(elements, op)
-            )
-        if self._count % self._length:
-            element = [ir.If(ir.Apply(TABLE["less"], [k, ir.integer(self._count)], ir.BOOL), element)]
-        place = ir.affine((result, self.parts), (part, 1))
-        stores: Body = [ir.Store(pointer, place, totals[op]) for op, pointer in self.partials.items()]
-        body = grids.split(at, [part, result], [self.parts, self.results]) if stores else [ir.Let(part, ZERO)]
-        body += grids.split(result if stores else at, self._outer, self._kept)
-        body += _together(totals, j, self._length, element, self._width, stores or self._stores(totals))
-        return self._stage(at, self.results * self.parts, body, self._width)
+        def element(totals: Totals) -> Body:
+            position = ir.affine((part, self._length), (k, 1))
+            body = self.element(position, totals)
+            return [ir.If(below(position, self.count), body)] if self.count % self._length else body
 
-    def _second(self) -> GridLaunch:
-        at, part, totals = Scalar(ir.INT), Scalar(ir.INT), self._totals()
-        place, width = ir.affine((at, self.parts), (part, 1)), WARP if self.parts >= WARP // 2 else 1
-        element = [_added(op, totals, ir.Load(pointer, place)) for op, pointer in self.partials.items()]
-        body = grids.split(at, self._outer, self._kept)
-        body += _together(totals, part, self.parts, element, width, self._stores(totals))
-        return self._stage(at, self.results, body, width)
+        def leave(totals: Totals) -> Body:
+            place = ir.affine((result, self.parts), (part, 1))
+            return [ir.Store(pointer, place, totals[op]) for op, pointer in self.partials.items()]
 
-    def _totals(self) -> dict[Op, Scalar]:
-        return {op: Scalar(op.dtype, mutable=True) for op in self._elements.reduces}
+        def collect(totals: Totals) -> Body:
+            place = ir.affine((result, self.parts), (k, 1))
+            return [added(op, totals, ir.Load(pointer, place)) for op, pointer in self.partials.items()]
 
-    def _stores(self, totals: Mapping[Op, Scalar]) -> Body:
-        start = [ir.Let(counter, ZERO) for counter in self._inner]
-        return [*start, *(self._elements.store(op, total) for op, total in totals.items())]
+        names = result, part, k
+        if not self.partials:
+            return [self._stage(self._teams, names, 1, self.count, element, self.stores)]
+        second = _Teams.of(self.results, self.parts, by_columns=False)
+        return [
+            self._stage(self._teams, names, self.parts, self._length, element, leave),
+            self._stage(second, names, 1, self.parts, collect, self.stores),
+        ]
 
-    def _stage(self, at: Scalar, groups: int, body: Body, width: int) -> GridLaunch:
-        function = grids.launch(self._elements, grids.grid(at, groups, body, width), *self.partials.values())
-        return GridLaunch(function, groups * width)
+    def _stage(
+        self,
+        teams: _Teams,
+        names: tuple[Scalar, Scalar, Scalar],
+        parts: int,
+        count: int,
+        each: Callable[[Totals], Body],
+        last: Callable[[Totals], Body],
+    ) -> GridLaunch:
+        (result, part, k), (lanes, apart), at, tile, turn = names, teams, *(Scalar(ir.INT) for _ in range(3))
+        tiles, width = -(-self.results // apart), lanes * apart
+        totals, starts = new_totals(self.elements.reduces)
 
+        def if_wanted(body: Body) -> Body:
+            return [ir.If(below(result, self.results), body)] if self.results % apart else body
 
-def _added(op: Op, totals: Mapping[Op, Scalar], value: Expr) -> Statement:
-    return ir.Assign(totals[op], combined(op, totals[op], value))
-
-
-def _together(
-    totals: Mapping[Op, Scalar], k: Scalar, count: int, each: Body, width: int, last: Body
-) -> list[Statement]:
-    """A group shares out ``count`` turns of ``each``. Its first thread collects the totals, and runs ``last``."""
-    body: list[Statement] = [ir.Let(total, ir.Const(op.detail)) for op, total in totals.items()]
-    body.append(ir.For(k, ZERO, ir.integer(count), each, LoopKind.BLOCK, width=width))
-    for op, total in totals.items():
-        for distance in (2**bit for bit in reversed(range(width.bit_length() - 1))):
-            body.append(ir.Let(other := Scalar(op.dtype), builtin(Builtin.FROM_LANE, op.dtype, total, distance)))
-            body.append(_added(op, totals, other))
-    return [*body, ir.If(grids.equals(builtin(Builtin.LANE, ir.INT, width), ZERO), last)]
+        body = grids.split(at, [part, tile], [parts, tiles])
+        body += [ir.Let(result, ir.affine((tile, apart), (lane(apart), 1))), *self.at(result), *starts]
+        turns = [ir.Let(k, grids.over(turn, apart)), *each(totals)]
+        body += if_wanted([grids.shared_out(turn, count * apart, turns, width)])
+        body += [*across(totals, width, apart), *if_wanted([ir.If(below(lane(width), apart), last(totals))])]
+        function = grids.launch(self.elements, grids.grid(at, parts * tiles, body, width), *self.partials.values())
+        function.block = width if width > WARP else None
+        return GridLaunch(function, parts * tiles * width)

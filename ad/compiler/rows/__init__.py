@@ -1,0 +1,4 @@
+"""Kernels that treat the rows of their arrays apart become one launch on a GPU, reductions and all.
+
+A team of threads takes each row, and what one kernel leaves for the next stays in that team's registers.
+"""
