@@ -24,6 +24,9 @@ class Plan:
 class Planner:
     stack: int = 32_768  # bytes of locals per function
 
+    def may_be_local(self, buffer: Buffer) -> bool:
+        return buffer.nbytes <= LOCAL
+
     def plan(self, block: Block) -> Plan:
         plan = Plan()
         plan.offsets, plan.size = self.place(block, plan)
@@ -39,7 +42,7 @@ class Planner:
             for buffer in step.buffers:
                 if buffer not in own or buffer in offsets or buffer in plan.locals:
                     continue
-                if buffer.nbytes <= LOCAL and plan.stack + buffer.nbytes < self.stack:
+                if self.may_be_local(buffer) and plan.stack + buffer.nbytes < self.stack:
                     plan.locals.add(buffer)
                     plan.stack += buffer.nbytes
                 else:

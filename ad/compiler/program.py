@@ -314,7 +314,7 @@ class LoopStep(Step):
         self.enclose([body], [part.element for part in xs + ys])
 
     def lasting(self) -> list[Any]:
-        elements = {y.whole.buffer: y.element.dtype for y in self.ys}
+        elements = {y.whole.buffer: y.whole.dtype.element.dtype for y in self.ys}
         return [elements.get(buffer, buffer.dtype) for buffer in self.writes]
 
     def record(self) -> tuple[dict[Buffer, int], int]:

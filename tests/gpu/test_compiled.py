@@ -61,7 +61,13 @@ def test_reductions_with_few_results_are_shared_out(cupy):
 
     x = rng.normal(size=(201, 1399))
     check(f, x)
-    assert fg.jit(lambda x: x.sum(0)).source(fg.to_gpu(x)).count("FG_GLOBAL void launch") == 2
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(("shape", "axis"), [((2**20,), 0), ((4096, 300), 0), ((3, 2**18), 1), ((2**18, 3), 0)])
+def test_a_large_reduction_keeps_the_device_busy(compiled_for_gpu, shape, axis):
+    ((first, second),) = compiled_for_gpu(lambda x: x.sum(axis), np.zeros(shape)).code.launches.values()
+    assert first.threads >= 2**17 > second.threads
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
@@ -202,9 +208,11 @@ def neural_ode(adjoint):
 def test_a_neural_ode_with_an_event(cupy, adjoint):
     f, args = neural_ode(adjoint)
     jitted, moved = fg.jit(f), fg.to_gpu(args)
-    found = jitted(*moved)
-    if hasattr(cupy, "counts"):
-        assert cupy.counts["reads"] <= 3 and cupy.counts["launches"] < 60
+    found, counts = jitted(*moved), getattr(cupy, "counts", None)
+    if counts is not None:
+        counts.clear()
+        jitted(*moved)
+        assert counts["reads"] == 1 and counts["launches"] <= 3
     for a, b in zip(*map(fg.tree.leaves, (fg.to_cpu(found), jitted(*args))), strict=True):
         assert np.linalg.norm(a - b) < 1e-10 * np.linalg.norm(b)
 

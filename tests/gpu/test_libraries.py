@@ -90,6 +90,6 @@ def test_a_nan_stays_local_in_a_long_convolution(cupy, dtype, taps):
 def test_a_library_that_gives_wrong_results_is_given_up(simulated, monkeypatch):
     monkeypatch.setattr(trials, "_verdicts", {})
     monkeypatch.setattr(libraries.load("cufft"), "cufftExecD2Z", lambda *arguments: 0, raising=False)
-    with pytest.warns(UserWarning, match="the host") as caught:
+    with pytest.warns(UserWarning, match="slower way|the host") as caught:
         check(np.fft.rfft, noise("f8", 3, 8))
     assert "Fourier transforms failed their trial on this GPU (wrong results)" in str(caught[0].message)

@@ -8,8 +8,7 @@ import pytest
 from oracles import assert_same, with_gradient
 
 import flatgrad as fg
-from flatgrad.ad.compiler.cuda import estimates
-from flatgrad.ad.compiler.rows import step
+from flatgrad.ad.compiler.rows import estimates, step
 
 pytestmark = pytest.mark.filterwarnings("error:.*failed their trial")
 rng = np.random.default_rng(0)
@@ -98,7 +97,12 @@ def random_program(seed):
         how = pick.choice([np.mean, np.mean, np.max, np.any])
         return lambda a, b: how(a if how is np.mean else a.real * (a.real > 0), axes, keepdims=True) * 1.0
 
-    rules = [np.add, np.multiply, lambda a, b: np.sin(a.real) - b, lambda a, b: np.where(a.real > b.real, a, b / 2)] * 3
+    rules = [
+        np.add,
+        np.multiply,
+        lambda a, b: np.sin(a.real) - b,
+        lambda a, b: np.where(a.real > b.real + 0.01, a, b / 2),
+    ] * 3
     rules += [written, scattered, lambda a, b: a[..., ::-1] + b, lambda a, b: np.broadcast_to(a, shape)[places] * b]
     steps = [(reduction() if pick.random() < 0.3 else pick.choice(rules), pick.random()) for _ in range(12)]
 

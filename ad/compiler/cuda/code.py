@@ -1,26 +1,23 @@
 """The GPU's schedule: the launches of each step that the host gives to the device, and their CUDA C."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from flatgrad.ad.compiler.cuda import cublas
-from flatgrad.ad.compiler.cuda.partition import Sequential, partition, runs_on_threads
+from flatgrad.ad.compiler.cuda import cublas, tapes, trials
+from flatgrad.ad.compiler.cuda.members import Crew, MemberSequencer
+from flatgrad.ad.compiler.cuda.partition import Partition
 from flatgrad.ad.compiler.ir import verifier
-from flatgrad.ad.compiler.ir.nodes import Builtin, Handle, LoopKind, Pointer, Procedure, Statement, Style
+from flatgrad.ad.compiler.ir.nodes import Procedure
 from flatgrad.ad.compiler.memory import Offsets, Plan, Planner
-from flatgrad.ad.compiler.passes import optimised
-from flatgrad.ad.compiler.program import Block, Buffer, CallStep, Kernel, MapStep, ProductStep, Program, Step, View
+from flatgrad.ad.compiler.program import Block, Buffer, Kernel, MapStep, ProductStep, Program, Step, View
 from flatgrad.ad.compiler.render.cuda import CudaRenderer
+from flatgrad.ad.compiler.rows.launch import RowLaunch
 from flatgrad.ad.compiler.rows.step import RowStep
-from flatgrad.ad.compiler.schedule import grids
+from flatgrad.ad.compiler.schedule import grids, teams
 from flatgrad.ad.compiler.schedule.elements import Elements
 from flatgrad.ad.compiler.schedule.grids import WARP as WARP
 from flatgrad.ad.compiler.schedule.reductions import GridReduction
-from flatgrad.ad.compiler.schedule.rows import RowLaunch
-from flatgrad.ad.compiler.schedule.steps import Sequencer, runtime
-
-_MOST_ARENAS = 2**30  # bytes, for the members of a map that run at once
-_STACK = 2048  # bytes of locals per thread, which the driver reserves for every thread that the card can hold
 
 # What only the run knows: its record, the launch's number, the start of the arena, and room that one step may use.
 RUN, NUMBER, ARENA, SPARE = "run", "number", "arena", "spare"
@@ -40,43 +37,60 @@ def _pointer(view: View) -> tuple[Buffer, int]:
     return view.buffer, view.offset * view.dtype.itemsize
 
 
-def _threads(step: MapStep, room: int) -> int:
-    return max(min(step.size, grids.MOST_THREADS, _MOST_ARENAS // max(room, 1)), 1)
-
-
+@dataclass(frozen=True)
 class _GpuPlanner(Planner):
-    """The blocks that the host steps through have no locals, and each thread of a map has an arena."""
+    """The blocks whose steps are launches have no locals, and each team of a map has an arena."""
+
+    crews: Mapping[Step, Crew] = field(default_factory=dict)
 
     def inside_map(self, step: MapStep, plan: Plan) -> tuple[Offsets, int]:
-        if not runs_on_threads(step):
+        if step not in self.crews:
             return self.place(step.body, plan)
-        plan.members[step] = Planner(_STACK).plan(step.body)
-        return {step: 0}, plan.members[step].size * _threads(step, plan.members[step].size)
+        return {step: 0}, self.crews[step].plan.size * self.crews[step].teams
 
 
-class CudaCode(Sequencer):
-    """``launches`` has the steps that are kernels. ``calls`` numbers those that threads leave to the host."""
+class CudaCode:
+    """``launches`` has the steps that are kernels. ``calls`` numbers those that threads leave to the host.
 
-    def __init__(self, program: Program) -> None:
-        super().__init__()
-        partition(program.body)
-        self.plan, self._renderer = _GpuPlanner(0).plan(program.body), CudaRenderer()
-        self.source = self._renderer.source
+    ``ways`` has the names of the trials that the kernels need. Those that are ``unsound`` are done without.
+    """
+
+    def __init__(self, program: Program, unsound: Collection[str] = ()) -> None:
+        self._unsound, self.ways = unsound, set[str]()
+        self._partition = Partition(trials.TEAMS not in unsound, not {trials.TEAMS, trials.ROWS} & set(unsound))
+        self._partition.with_repeats(program.body, program.constants)
+        self._partition.apply(program.body)
+        self.crews: dict[Step, Crew] = {}
+        self._interleaved: set[Step] = set()
+        self._add_crews(program.body)
+        self.plan, self._renderer = _GpuPlanner(0, self.crews).plan(program.body), CudaRenderer()
+        self._sequencer, self.source = MemberSequencer(), self._renderer.source
+        self.checks, self.calls = self._sequencer.checks, self._sequencer.calls
         self.launches: dict[Step, list[Launch]] = {}
-        self.functions: dict[Step, Procedure] = {}
         self.spare_size = 0
         self._add_launches(program.body)
+
+    def _add_crews(self, block: Block) -> None:
+        maps = [step for step in block.steps if isinstance(step, MapStep) and self._partition.is_one_launch(step)]
+        widths: dict[Step, int] = {step: teams.best_width(step) if self._partition.has_teams else 1 for step in maps}
+        if trials.TAPES not in self._unsound:
+            in_warps = {step for step in maps if widths[step] == 1 and step.size >= WARP}
+            self._interleaved.update(tapes.interleave(block, in_warps))
+        self.crews.update({step: Crew.of(step, widths[step]) for step in maps})
+        for inner in (inner for step in block.steps if step not in widths for inner in step.blocks):
+            self._add_crews(inner)
 
     def _add_launches(self, block: Block) -> None:
         for step in block.steps:
             if isinstance(step, Kernel):
                 self._grid(step)
             elif isinstance(step, RowStep):
+                self.ways.add(trials.ROWS)
                 self._add(step, RowLaunch(step).function, step.layout.threads, [(b, 0) for b in step.buffers])
             elif isinstance(step, ProductStep) and not cublas.suits(step):
                 self._add(step, grids.product(step), step.c.size, [_pointer(v) for v in (step.a, step.b, step.c)])
-            elif isinstance(step, MapStep) and runs_on_threads(step):
-                self._members(step)
+            elif isinstance(step, MapStep) and step in self.crews:
+                self._members(step, self.crews[step])
             else:
                 for inner in step.blocks:
                     self._add_launches(inner)
@@ -86,22 +100,16 @@ class CudaCode(Sequencer):
         if verifier.ENABLED:
             verifier.verify(function)
         name, failing = self._renderer.launched(function), [(RUN, 0), (NUMBER, 0)] * function.may_fail
-        self.functions.setdefault(step, function)
-        launches = [Launch(name, min(threads, grids.MOST_THREADS), function.block, [*failing, *s]) for s in arguments]
+        threads = threads if step in self.crews else min(threads, grids.MOST_THREADS)
+        self.ways.update([trials.TEAMS] if function.block else [])
+        launches = [Launch(name, threads, function.block, [*failing, *some]) for some in arguments]
         self.launches.setdefault(step, []).extend(launches)
 
-    def host(self, call: CallStep, number: int) -> Statement:
-        parts = [(self.address(view), view.size * view.dtype.itemsize) for view in call.operands]
-        return runtime(Builtin.DEFER, number, *(item for part in parts for item in part))
-
-    def _members(self, step: MapStep) -> None:
-        self.arena = Pointer(Handle.BYTE)
-        parameters = [self.arena, *map(self.new, step.buffers)]
-        loop = self.map(step, offset=0)
-        loop.kind = LoopKind.MEMBERS if isinstance(step, Sequential) else LoopKind.THREADS
-        loop.width = _threads(step, self.plan.members[step].size)
-        function = optimised(Procedure(parameters, [loop], Style.ENTRY, frozenset(parameters), may_fail=True))
-        self._add(step, function, loop.width, [(ARENA, self.plan.offsets[step]), *((b, 0) for b in step.buffers)])
+    def _members(self, step: MapStep, crew: Crew) -> None:
+        self.ways.update([trials.TAPES] if step in self._interleaved else [])
+        function = self._sequencer.members(step, crew, step in self._interleaved)
+        arguments = [(ARENA, self.plan.offsets[step]), *((buffer, 0) for buffer in step.buffers)]
+        self._add(step, function, crew.teams * crew.width, arguments)
 
     def _reduce(self, kernel: Kernel, reduction: GridReduction, pointers: Sequence[Argument]) -> None:
         room = 16 * reduction.results * reduction.parts  # for the partial totals of one reduce, in any dtype
@@ -115,7 +123,7 @@ class CudaCode(Sequencer):
         pointers = [_pointer(View(buffer, (), (), offset)) for buffer, offset in elements.offsets.items()]
         replace = next((op for op in kernel.ops if op.kind == "store" and op.is_ordered and not op.operator), None)
         if elements.reduces:
-            self._reduce(kernel, GridReduction(elements), pointers)
+            self._reduce(kernel, GridReduction(elements, grids.WIDEST if self._partition.has_teams else WARP), pointers)
         elif replace is None:
             self._add(kernel, grids.each_element(elements), kernel.size, pointers)
         else:

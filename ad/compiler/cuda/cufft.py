@@ -46,4 +46,4 @@ class Transform(PrimitiveCall):
             "cufft", f"Exec{self._function}", self._plan, c_void_p(source), c_void_p(target), *self._direction
         )
         if target != y:
-            launch("fg_duplicate", y_bytes // 16 + 1, y, target, y_bytes)
+            libraries.duplicate(y, target, y_bytes)

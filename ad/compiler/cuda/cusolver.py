@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from ctypes import c_void_p
 
 from flatgrad.ad.compiler.cuda import trials
-from flatgrad.ad.compiler.cuda.libraries import Handles, PrimitiveCall, Stacks, launch, letter, number
+from flatgrad.ad.compiler.cuda.libraries import Handles, PrimitiveCall, Stacks, duplicate, launch, letter, number
 from flatgrad.ad.compiler.program import CallStep, View
 
 _LOWER, _UPPER = 0, 1
@@ -15,8 +15,7 @@ _PLAIN, _TRANSPOSED, _ADJOINT = 0, 1, 2
 
 
 def _copy(to: int, source: int, view: View) -> None:
-    nbytes = view.size * view.dtype.itemsize
-    launch("fg_duplicate", nbytes // 16 + 1, to, source, nbytes)
+    duplicate(to, source, view.size * view.dtype.itemsize)
 
 
 class _OnSquares(PrimitiveCall):

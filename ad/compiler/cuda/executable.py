@@ -46,22 +46,30 @@ class CompiledForGpu:
     is_trial = False
 
     def __init__(self, closure: Closure, weak: Sequence[bool], donations: dict[int, int]) -> None:
-        graph, captured = prepared(closure, gpu=True)
-        self.weak, self.donations = weak, {} if any(map(_uses_heap, graph.walk())) else donations
-        self.program = fuse(lower(graph, captured, self.donations))
+        self._prepared = prepared(closure, gpu=True)
+        self.weak, self.donations = weak, {} if any(map(_uses_heap, self._prepared.graph.walk())) else donations
+        self._captures = any(type(value) is Resident for value in closure.captured)
+        self._lock, self._stream = threading.Lock(), None
+        self.build(set())
+
+    def build(self, unsound: set[str]) -> None:
+        self.program = fuse(lower(*self._prepared, self.donations))
         for step in walk(self.program.body.steps):
             if isinstance(step, CallStep) and step.routine and step.routine.is_foreign:
                 step.routine = None
-        self.code, self._new_outputs = CudaCode(self.program), self.program.new_outputs
-        self._captures = any(type(value) is Resident for value in closure.captured)
-        self._lock, self._stream = threading.Lock(), None
+        self.code, self._new_outputs = CudaCode(self.program, unsound), self.program.new_outputs
 
     @functools.cached_property
     def _loaded(self) -> tuple[Runner, list[Any], Any]:
         """The runner, the constants, and room for the scalars that each call sends in one copy."""
         cupy = sys.modules["cupy"]
-        needed = set() if self.is_trial else needed_trials(self.program.body, self.code)
-        unsound = trials.unsound((cupy, cupy.cuda.runtime.getDevice()), needed, _run_trial)
+        unsound: set[str] = set()
+        while not self.is_trial:
+            needed = needed_trials(self.program.body, self.code)
+            unsound |= trials.unsound((cupy, cupy.cuda.runtime.getDevice()), needed, _run_trial)
+            if unsound.isdisjoint(self.code.ways):
+                break
+            self.build(unsound)
         scalars = cupy.empty(_SLOT * len(self.program.inputs), "u1")
         runner = Runner(self.program, self.code, unsound)
         return runner, [_on_device(c) for c in self.program.constants.values()], scalars
@@ -103,11 +111,13 @@ class CompiledForGpu:
         donated = set(self.donations.values())
         if _overlap(args, donated):
             args = [arg.copy() if i in donated else arg for i, arg in enumerate(args)]
-        return self.program.all_outputs(args, self._run(args))
+        results = self._run(args)
+        return self.program.all_outputs(args, results)
 
 
-def _run_trial(closure: Closure, x: Value) -> Values:
+def _run_trial(without: set[str], closure: Closure, x: Value) -> Values:
     compiled = CompiledForGpu(closure, [False], {})
+    compiled.build(without)
     compiled.is_trial = True
     return to_cpu(compiled(x))
 

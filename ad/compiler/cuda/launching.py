@@ -13,7 +13,19 @@ from flatgrad.ad.compiler.cuda import control, cublas, cufft, cusolver, librarie
 from flatgrad.ad.compiler.cuda.code import ARENA, NUMBER, RUN, SPARE, WARP, CudaCode, Launch
 from flatgrad.ad.compiler.cuda.convolution import DirectConvolution
 from flatgrad.ad.compiler.cuda.libraries import BLOCK, Handles, LibraryCall, PrimitiveCall, aligned
-from flatgrad.ad.compiler.program import Block, BranchStep, Buffer, CallStep, LoopStep, ProductStep, Step, View
+from flatgrad.ad.compiler.cuda.repeats import Repeat
+from flatgrad.ad.compiler.program import (
+    Block,
+    BranchStep,
+    Buffer,
+    CallStep,
+    LoopStep,
+    MapStep,
+    ProductStep,
+    Step,
+    View,
+    walk,
+)
 
 _GRAPHS = 16  # kept per stretch of steps, one for each set of addresses
 _LIBRARY_CALLS: dict[str, type[PrimitiveCall]] = {
@@ -46,7 +58,7 @@ def _outside_kernels(steps: Sequence[Step], code: CudaCode) -> Iterator[Step]:
 
 
 def needed_trials(body: Block, code: CudaCode) -> set[str]:
-    needed = set()
+    needed = set(code.ways)
     for step in _outside_kernels(body.steps, code):
         if kind := _kind_of_call(step):
             needed.add(kind.trial)
@@ -77,6 +89,7 @@ class Launcher:
         sizes = code.plan.size, code.spare_size, room, max((call.scratch for call in self._calls.values()), default=0)
         *self._starts, self.scratch_size = itertools.accumulate(map(aligned, sizes), initial=0)
         self._graphs: dict[Step, dict[Hashable, Callable[[], None] | None]] = {}
+        self.misses = 0  # how often no graph had the addresses
         self._has_control = trials.CONTROL not in unsound
 
     def _loops(self, steps: Sequence[Step]) -> list[LoopStep]:
@@ -101,7 +114,23 @@ class Launcher:
             elif buffer in self._code.plan.offsets:
                 self.addresses[buffer] = self.addresses[ARENA] + self._code.plan.offsets[buffer]
 
+    def members(self, step: MapStep) -> Iterator[int]:
+        """Points the buffers at one member after another."""
+        swaps = step.swaps if isinstance(step, Repeat) else []
+        homes = {buffer: self.addresses[buffer] for pair in swaps for buffer in pair}
+        try:
+            for member in range(step.size):
+                for element, whole in step.parts:
+                    self.addresses[element.buffer] = self.address(whole.slice([member, *map(range, whole.shape[1:])]))
+                yield member
+                for a, b in swaps:
+                    self.addresses[a], self.addresses[b] = self.addresses[b], self.addresses[a]
+        finally:
+            self.addresses.update(homes)
+
     def is_launch(self, step: Step) -> bool:
+        if isinstance(step, Repeat):
+            return all(map(self.is_launch, step.body.steps))
         return step in self._code.launches or step in self._calls or type(step) is Step
 
     def fits_graph(self, step: Step) -> bool:
@@ -118,6 +147,11 @@ class Launcher:
 
     def _launch(self, step: Step) -> None:
         self.addresses[NUMBER] += 1
+        if isinstance(step, Repeat):
+            for _ in self.members(step):
+                self.place(step.body)
+                for inner in step.body.steps:
+                    self._launch(inner)
         for launch in self._code.launches.get(step, ()):
             self._start(launch)
         if call := self._calls.get(step):
@@ -134,7 +168,8 @@ class Launcher:
         have come up twice. CuPy's pool repeats them."""
         graphs = self._graphs.setdefault(steps[0], {})
         if (replay := graphs.get(self._key)) is None:
-            is_worth_it = self._key in graphs and sum(type(step) is not Step for step in steps) > 1
+            is_worth_it = self._key in graphs and sum(type(step) is not Step for step in walk(steps)) > 1
+            self.misses += 1
             has_control = not all(map(self.is_launch, steps))
             replay = graphs[self._key] = self._try_capture(steps) if has_control or is_worth_it else None
             if len(graphs) > _GRAPHS:

@@ -58,7 +58,7 @@ def number(value: float, dtype: np.dtype) -> ctypes.Array[ctypes.c_char]:
 
 @functools.cache
 def _kernels(cupy: ModuleType, device: int) -> dict[str, Callable[..., None]]:
-    source = str(Source("cuda.h", "base.h", "device.h", "control.h", "libraries.h"))
+    source = str(Source("cuda.h", "base.h", "device.h", "teams.h", "heap.h", "control.h", "libraries.h"))
     module = cupy.RawModule(code=source, options=())
     return {name: module.get_function(name) for name in re.findall(r"FG_GLOBAL void (\w+)", source)}
 
@@ -76,6 +76,10 @@ def launch(name: str, threads: int, *arguments: int) -> None:
 
 def launch_blocks(name: str, blocks: int, threads: int, *arguments: int) -> None:
     kernels()[name]((blocks,), (threads,), tuple(map(np.uint64, arguments)))
+
+
+def duplicate(to: int, source: int, nbytes: int) -> None:
+    launch("fg_duplicate", nbytes // 16 + 1, to, source, nbytes)
 
 
 def address_of(array: Any) -> int:

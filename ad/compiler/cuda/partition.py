@@ -1,12 +1,17 @@
-"""Which steps one thread runs, and which the host launches across the device."""
+"""Which steps become one launch of a thread or a team, and which are launched across the device."""
 
 import itertools
 from collections import Counter
+from dataclasses import dataclass
 
+import numpy as np
+
+from flatgrad.ad.compiler.cuda.repeats import Repeat, repeat
 from flatgrad.ad.compiler.program import (
     WORLD,
     Block,
     BranchStep,
+    Buffer,
     CallStep,
     Kernel,
     LoopStep,
@@ -16,16 +21,18 @@ from flatgrad.ad.compiler.program import (
 )
 from flatgrad.ad.compiler.rows.fusion import fuse_rows
 from flatgrad.ad.compiler.rows.step import RowStep
+from flatgrad.ad.compiler.schedule.teams import is_for_one_thread
 
 _SMALL = 32  # elements up to which one thread is as quick as a launch
-_SMALL_IN_LOOP = 4096  # the same where the alternative also returns to the host on every trip
+_SMALL_IN_LOOP = 4096  # the same where the alternative also takes a conditional node on every trip
+_TEAM = 32  # how many times as many a team takes
 _PER_ELEMENT = 16  # the operations that an element stands for, in a step that is not a kernel
 _MANY = 32  # members from which a map keeps the device busy with one thread each
 _MOST_BUFFERS = 400  # per launch, whose arguments are limited to 4 KB
 
 
 class Sequential(MapStep):
-    """Steps that one thread runs: a map of one member, whose failure names no member."""
+    """Steps that one thread or team runs: a map of one member, whose failure names no member."""
 
     def __init__(self, body: Block) -> None:
         super().__init__(1, body, [], [])
@@ -36,16 +43,20 @@ def is_deferred(call: CallStep) -> bool:
     return call.node.primitive.effect and not call.results
 
 
-def _fits(step: Step, elements: float) -> bool:
-    """Whether one thread can run this step, and nothing in it is wider than ``elements``."""
-    if isinstance(step, Kernel | RowStep):
-        return isinstance(step, Kernel) and step.size <= elements
+def _fits(step: Step, alone: float, shared: float) -> bool:
+    """Whether a kernel can run this step, with no more elements than these for one thread, and for a team."""
+    if isinstance(step, RowStep | Repeat):
+        return False
+    elements = alone if is_for_one_thread(step) else shared
+    if isinstance(step, Kernel):
+        return step.size <= elements
     if isinstance(step, CallStep) and step.routine is None:
         return is_deferred(step) and step.work <= _PER_ELEMENT * elements
     if isinstance(step, ProductStep | CallStep):
-        return step.work <= _PER_ELEMENT * elements
-    members = step.size if isinstance(step, MapStep) else 1
-    return all(_fits(inner, elements / members) for block in step.blocks for inner in block.steps)
+        return step.work <= _PER_ELEMENT * elements * (2 if elements > alone else 1)
+    if isinstance(step, MapStep):
+        alone = shared = alone / step.size
+    return all(_fits(inner, alone, shared) for block in step.blocks for inner in block.steps)
 
 
 def _collides(kernel: Kernel) -> bool:
@@ -53,45 +64,73 @@ def _collides(kernel: Kernel) -> bool:
     return any(op.kind == "store" and op.operator and op.is_ordered and op.dtype.itemsize < 4 for op in kernel.ops)
 
 
-def _is_sequential(step: Step) -> bool:
-    if isinstance(step, LoopStep | BranchStep):
-        return _fits(step, _SMALL_IN_LOOP)
-    if isinstance(step, MapStep):
-        return step.size == 1 and _fits(step, _SMALL_IN_LOOP)
-    if isinstance(step, CallStep):
-        return step.routine is not None and _fits(step, _SMALL_IN_LOOP)
-    return _fits(step, _SMALL) or (isinstance(step, Kernel) and _collides(step))
+@dataclass(frozen=True)
+class Partition:
+    has_teams: bool
+    has_rows: bool
+
+    @property
+    def _small(self) -> int:
+        return _SMALL * (_TEAM if self.has_teams else 1)
+
+    def _is_sequential(self, step: Step) -> bool:
+        if isinstance(step, LoopStep | BranchStep):
+            return _fits(step, _SMALL_IN_LOOP, _SMALL_IN_LOOP)
+        if isinstance(step, MapStep):
+            return step.size == 1 and _fits(step, _SMALL_IN_LOOP, _SMALL_IN_LOOP)
+        if isinstance(step, CallStep):
+            return step.routine is not None and _fits(step, _SMALL_IN_LOOP, _SMALL_IN_LOOP)
+        return _fits(step, _SMALL, self._small) or (isinstance(step, Kernel) and _collides(step))
+
+    def is_one_launch(self, step: Step) -> bool:
+        """Whether it is a map whose members get threads. Otherwise one member's steps are launched after another's."""
+        if not isinstance(step, MapStep) or isinstance(step, Repeat | Sequential):
+            return isinstance(step, Sequential)
+        alone = _SMALL_IN_LOOP * max(step.size // _MANY, 1)
+        shared = _SMALL_IN_LOOP * step.size if self.has_teams else alone
+        return all(_fits(inner, alone, shared) for inner in step.body.steps)
+
+    def _is_opened(self, step: Step) -> bool:
+        """Whether it has steps inside that are launches of their own."""
+        return bool(step.blocks) and not self._is_sequential(step) and not self.is_one_launch(step)
+
+    def with_repeats(self, block: Block, constants: dict[Buffer, np.ndarray]) -> int | None:
+        """Gives the most launches that the block takes, or None if only the run can tell."""
+        launches: dict[Step, int] = {}
+        for step in filter(self._is_opened, block.steps):
+            counts = [self.with_repeats(inner, constants) for inner in step.blocks]
+            launches.update({step: counts[0]} if counts[0] is not None else {})
+        repeat(block, launches, constants)
+        opened = list(filter(self._is_opened, block.steps))
+        repeats = [step.size * step.launches for step in opened if isinstance(step, Repeat)]
+        return len(block.steps) + sum(repeats) if len(repeats) == len(opened) else None
+
+    def apply(self, block: Block) -> None:
+        """Wrap each run of small steps in a Sequential, here and in the blocks that are opened."""
+        if self.has_rows:
+            fuse_rows(block, self._small)
+        users, own = Counter(buffer for step in block.steps for buffer in step.buffers), set(block.buffers)
+        steps: list[Step] = []
+        for sequential, group in itertools.groupby(block.steps, self._is_sequential):
+            for run in _pieces(list(group)) if sequential else ():
+                if _needs_no_team(run):
+                    steps += run
+                    continue
+                inside = Counter(buffer for step in run for buffer in step.buffers)
+                private = [b for b, count in inside.items() if b in own and count == users[b] and b.home is None]
+                own.difference_update(private)
+                steps.append(Sequential(Block(run, private)))
+            for step in () if sequential else group:
+                for inner in step.blocks if self._is_opened(step) else ():
+                    self.apply(inner)
+                steps.append(step)
+        block.steps, block.buffers = steps, [buffer for buffer in block.buffers if buffer in own]
 
 
-def runs_on_threads(step: MapStep) -> bool:
-    """Whether each member gets a thread. Otherwise the host launches one member's steps after another's."""
-    elements = _SMALL_IN_LOOP * max(step.size // _MANY, 1)
-    return isinstance(step, Sequential) or all(_fits(inner, elements) for inner in step.body.steps)
-
-
-def partition(block: Block) -> None:
-    """Wrap each run of small steps in a Sequential, here and in the blocks that the host steps through."""
-    fuse_rows(block, _SMALL)
-    users, own = Counter(buffer for step in block.steps for buffer in step.buffers), set(block.buffers)
-    steps: list[Step] = []
-    for sequential, group in itertools.groupby(block.steps, _is_sequential):
-        for run in _pieces(list(group)) if sequential else ():
-            inside = Counter(buffer for step in run for buffer in step.buffers)
-            private = [b for b, count in inside.items() if b in own and count == users[b] and b.home is None]
-            own.difference_update(private)
-            steps.append(Sequential(Block(run, private)) if any(type(s) is not Step for s in run) else _joined(run))
-        for step in () if sequential else group:
-            for inner in () if isinstance(step, MapStep) and runs_on_threads(step) else step.blocks:
-                partition(inner)
-            steps.append(step)
-    block.steps, block.buffers = steps, [buffer for buffer in block.buffers if buffer in own]
-
-
-def _joined(markers: list[Step]) -> Step:
-    """Steps that only say which memory is in use need no launch."""
-    for marker in markers[1:]:
-        markers[0].include(marker)
-    return markers[0]
+def _needs_no_team(run: list[Step]) -> bool:
+    """Steps that only say which memory is in use need no launch, and one array operation has a launch of its own."""
+    real = [step for step in run if type(step) is not Step]
+    return len(real) < 2 and all(not s.blocks and not is_for_one_thread(s) and not _fits(s, 0, _SMALL) for s in real)
 
 
 def _pieces(steps: list[Step]) -> list[list[Step]]:

@@ -12,6 +12,8 @@ from flatgrad.ad.compiler.cuda.code import CudaCode
 from flatgrad.ad.compiler.cuda.launching import Launcher, NoDeviceControl
 from flatgrad.ad.compiler.cuda.libraries import address_of
 from flatgrad.ad.compiler.cuda.record import HeapFull, RunRecord, array_at, bytes_at
+from flatgrad.ad.compiler.cuda.repeats import Repeat
+from flatgrad.ad.compiler.cuda.staging import Staging
 from flatgrad.ad.compiler.program import Block, BranchStep, CallStep, LoopStep, MapStep, Program, Step, View, walk
 from flatgrad.ad.compiler.runtime.reports import MEMORY, REPORT, failure
 from flatgrad.ad.core import state
@@ -37,7 +39,7 @@ class Runner:
         self.may_fail = self.has_loops or may_rerun or bool(code.checks)
         self.heap_size = _FIRST_HEAP if may_rerun else 1
         self.tapes: list[Array] = []
-        self.effects = hosting.Effects()
+        self.effects, self.staging = hosting.Effects(), Staging(program, code.launches)
         self.stretches = self._stretches(program.body.steps)
         self._reset(0)
 
@@ -47,18 +49,23 @@ class Runner:
 
     def run(self, addresses: Sequence[int]) -> None:
         """``addresses`` are those of the program's parameters. If the tapes outgrow the heap, it starts again."""
+        self.staging.consider(self.launcher.misses)
+        size = self.launcher.scratch_size + self.staging.size
         try:  # between runs this memory goes back to CuPy's pool, where other programs find it
-            scratch = self.cupy.empty(self.launcher.scratch_size + 1, "u1")
+            scratch = self.cupy.empty(size + 1, "u1")
         except MemoryError:
             raise MemoryError(
-                f"{user_line()}: the GPU has no room for the {self.launcher.scratch_size / 1e9:.3g} GB of "
+                f"{user_line()}: the GPU has no room for the {size / 1e9:.3g} GB of "
                 "temporary arrays that this call needs; use smaller batches, or checkpoint"
             ) from None
-        self.launcher.begin(scratch.data.ptr, dict(zip(self.parameters, addresses, strict=True)))
+        given = dict(zip(self.parameters, addresses, strict=True))
+        used = self.staging.copied_in(given, scratch.data.ptr + self.launcher.scratch_size)
+        self.launcher.begin(scratch.data.ptr, used)
         self.effects = hosting.Effects()
         while True:
             try:
-                return self._attempt()
+                self._attempt()
+                return self.staging.copy_out(given, used)
             except HeapFull as full:
                 self.heap_size = max(self.heap_size * (8 if self.heap_size < _LARGE_HEAP else 3) // 2, *full.args)
                 self.effects.rewind()
@@ -147,10 +154,8 @@ class Runner:
     def map(self, step: MapStep) -> None:
         outer = state.members
         try:
-            for member in range(step.size):
-                state.members = (*outer, member)
-                for element, whole in step.parts:
-                    self.addresses[element.buffer] = self.address(whole.slice([member, *map(range, whole.shape[1:])]))
+            for member in self.launcher.members(step):
+                state.members = outer if isinstance(step, Repeat) else (*outer, member)
                 self.repeat(step)
         finally:
             state.members = outer

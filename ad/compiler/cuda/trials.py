@@ -1,25 +1,30 @@
-"""A small program for each way of running that rests on the driver or a library, to try it before its first use.
+"""A small program for each way of running that rests on the device or a library, to try before its first use.
 
-One whose results are not NumPy's is given up with a warning, and the slower way through the host takes its place.
+One whose results are not NumPy's is given up with a warning, and a slower way takes its place.
 """
 
+import functools
 import warnings
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable
 
 import numpy as np
 
 from flatgrad.ad.core import type_of, untraced
 from flatgrad.ad.core.graph import Closure, stage
+from flatgrad.ad.core.shapes import reduce_sum
 from flatgrad.ad.core.types import Value, Values
 from flatgrad.ad.primitives import fourier, solves
 from flatgrad.ad.primitives.control.branch import run_cond
 from flatgrad.ad.primitives.control.loop import TRUE, Trip, counter, run_loop
+from flatgrad.ad.primitives.control.mapping import run_map
 from flatgrad.ad.primitives.convolution import convolution
 from flatgrad.ad.primitives.decompositions import cholesky
 from flatgrad.ad.primitives.products import matmul, swap
+from flatgrad.ad.primitives.reductions import reduce_max
 
 CONTROL, STACKS = "loops and branches", "irregular stacks of products"
 TRANSFORMS, FACTORS, CONVOLUTIONS = "Fourier transforms", "factorisations and solves", "convolutions"
+TEAMS, ROWS, TAPES = "kernels whose threads work together", "joined reductions", "interleaved tapes"
 _SHAPE = (2, 2, 70, 70)  # too large for one thread
 
 
@@ -62,7 +67,43 @@ def _convolutions(x: Value) -> Values:
     return [convolution(signal, signal[:taps], start=start, length=length) for taps, start, length in parts]
 
 
+def _halved(weights: Value, start: Value) -> Values:
+    """A loop of its own length, whose tape has to grow and is read backwards."""
+
+    def forward(i: Value, carry: Values, _: Values) -> Trip:
+        mixed = matmul(weights, carry[0]) / len(weights) if weights.shape else weights * carry[0]
+        return i < 30 * reduce_max(start, axes=(0, 1)), [mixed + start], carry
+
+    def backward(i: Value, carry: Values, saved: Values) -> Trip:
+        return TRUE, [carry[0] / 2 + saved[0]], []
+
+    first = run_loop(forward, counter(99), [start])
+    return run_loop(backward, first.trips, [start], first.ys, reverse=True).carry
+
+
+def _teams(x: Value) -> Values:
+    """A block for one loop, a warp for each of many, and blocks for totals."""
+    one = _halved(x[0, 0, :40, :40], x[0, 1, :40, :20])
+    many = run_map(lambda start: _halved(x[0, 0, :20, :20], start), [x.reshape(980, 20, 1)], 980)
+    return [*one, *many, reduce_sum(x.reshape(280, 70), axes=(0,)), reduce_sum(x[:, ::-1], axes=(1, 2, 3))]
+
+
+def _rows(x: Value) -> Values:
+    results = []
+    for rows in (x.reshape(280, 70), x.reshape(1960, 10)):
+        scaled = rows / reduce_max(rows, axes=(1,)).reshape(-1, 1)
+        results += [scaled - reduce_sum(scaled, axes=(1,)).reshape(-1, 1), reduce_sum(scaled, axes=(0,))]
+    return results
+
+
+def _tapes(x: Value) -> Values:
+    return run_map(lambda start: _halved(np.float64(0.5), start), [x[0, 0, :, :2].reshape(140, 1, 1)], 140)
+
+
 _PROGRAMS = {
+    TEAMS: _teams,
+    ROWS: _rows,
+    TAPES: _tapes,
     CONTROL: _control,
     STACKS: _stacks,
     TRANSFORMS: _transforms,
@@ -72,14 +113,16 @@ _PROGRAMS = {
 _verdicts: dict[tuple[Hashable, str], bool] = {}
 
 
-def unsound(device: Hashable, needed: Iterable[str], run: Callable[[Closure, Value], Values]) -> set[str]:
-    """Those of the ``needed`` that fail their trial. ``run`` takes every way on trust, and gives NumPy arrays."""
+def unsound(device: Hashable, needed: Collection[str], run: Callable[[set[str], Closure, Value], Values]) -> set[str]:
+    """Those of the ``needed`` that fail their trial. ``run`` does without the ways that it is given, takes the others
+    on trust, and gives NumPy arrays."""
     for name in needed:
         if (device, name) not in _verdicts:
-            fault = _fault(_PROGRAMS[name], run)
+            others = {TEAMS, ROWS, TAPES} - {name, *[TEAMS] * (name == ROWS)}
+            fault = _fault(_PROGRAMS[name], functools.partial(run, others))
             _verdicts[device, name] = fault is None
             if fault:
-                message = f"{name} failed their trial on this GPU ({fault}), so they take a slower way through the host"
+                message = f"{name} failed their trial on this GPU ({fault}), so they take a slower way"
                 warnings.warn(message, stacklevel=1)
     return {name for name in needed if not _verdicts[device, name]}
 

@@ -43,7 +43,12 @@ class Builtin(enum.Enum):
     LANE = "lane"  # (width): this thread's number in its team
     TEAM = "team"  # (width): that team's number in its block
     FROM_LANE = "from_lane"  # (value, bits, width): that of the lane whose number differs in these bits
+    LARGEST = "largest"  # (integer): the largest among the lanes that happen to be here together
+    ROOM = "room"  # (size, offset): an address in shared memory of that size, of which a block has one
     # These are statements.
+    INTERLEAVE = "interleave"  # from here on the tapes of a warp's threads lie side by side
+    SPREAD = "spread"  # (count, elements, words): to such a tape
+    COLLECT = "collect"  # (count, elements, words, blank): from one
     GROW = "grow"  # (tape, record size, least, most)
     RELEASE = "release"  # (mark)
     POLL = "poll"  # (work): look for Ctrl-C now and then
@@ -117,7 +122,7 @@ class LoopKind(enum.Enum):
     UNROLLED = "unrolled"
     LANES = "lanes"  # of a vector
     MEMBERS = "members"  # one after another, and a failure names its trip
-    THREADS = "threads"  # the same, shared out to the CPU's threads or one to a thread of the GPU
+    THREADS = "threads"  # the same, shared out to the CPU's threads or one to a ``team`` of the GPU's
     BLOCK = "block"  # among a team of ``width`` threads of the GPU
     GRID = "grid"  # among all such teams
 
@@ -204,6 +209,7 @@ class For(Statement):
     most: int | None = None
     sums: Sequence[Scalar] = ()
     width: int = 1
+    team: int = 1
     scratch: Scratch | None = None
 
 
@@ -238,7 +244,7 @@ class Style(enum.Enum):
 @dataclass(eq=False, slots=True)
 class Procedure:
     """Its pointers never overlap. Only those in ``written`` are written through. A launch has ``block`` threads in a
-    block, if that matters to it."""
+    block, if that matters to it. With ``is_team``, it reads what other threads write."""
 
     parameters: Sequence[Scalar | Pointer]
     body: Body
@@ -246,6 +252,7 @@ class Procedure:
     written: frozenset[Pointer] = frozenset()
     may_fail: bool = False
     block: int | None = None
+    is_team: bool = False
 
 
 @dataclass(eq=False, slots=True)

@@ -19,8 +19,8 @@ PASSES: list[Callable[[Procedure], Procedure]] = [
 ]
 
 
-def optimised(function: Procedure) -> Procedure:
-    for run in [lambda same: same, *PASSES]:
+def optimised(function: Procedure, has_lanes: bool = True) -> Procedure:
+    for run in [lambda same: same, *(one for one in PASSES if has_lanes or one is not use_lanes)]:
         function = run(function)
         if verifier.ENABLED:
             verifier.verify(function)

@@ -37,6 +37,11 @@ _BUILTINS = {
     Builtin.LANE: "threadIdx.x % {0}",
     Builtin.TEAM: "threadIdx.x / {0}",
     Builtin.FROM_LANE: "fg_from_lane({0}, {1}, {2})",
+    Builtin.LARGEST: "fg_largest({0})",
+    Builtin.ROOM: "fg_room<{0}>() + {1}",
+    Builtin.INTERLEAVE: "FG_INTERLEAVE();",
+    Builtin.SPREAD: "fg_spread<{0}>({1}, {2});",
+    Builtin.COLLECT: "fg_collect<{0}>({1}, {2}, {3});",
     Builtin.GROW: "if ({2} > {0}.capacity) FG_GROW({0}, {1}, {2}, {3});",
     Builtin.RELEASE: "FG_RELEASE({0});",
     Builtin.POLL: "FG_POLL({0});",
@@ -120,7 +125,7 @@ class Renderer:
             case ir.Assign(name, value):
                 return [f"{self.name(name)} = {self.initial(value)};"]
             case ir.Alloc(pointer, size, shared):
-                aligned = "FG_ALIGNED " * (size * getattr(pointer.dtype, "itemsize", 0) >= 32)
+                aligned = "FG_ALIGNED " * (shared or size * getattr(pointer.dtype, "itemsize", 0) >= 32)
                 return [f"{'__shared__ ' * shared}{aligned}{spelled(pointer.dtype)} {self.name(pointer)}[{size}];"]
             case ir.Point(pointer, address):
                 return [self.point(pointer, self.expr(address))]
@@ -196,10 +201,11 @@ class Renderer:
         return [f"fg_{name}_{self.source.include(header, dtype)}({', '.join([*arrays, *map(str, integers)])});"]
 
     def parameters(self, function: Procedure) -> list[str]:
+        restrict = "" if function.is_team else "restrict "  # which would let a load move across a barrier
         return [
             f"{_of_value(p.dtype)} {self.name(p)}"
             if isinstance(p, Scalar)
-            else f"{'' if p in function.written else 'const '}{spelled(p.dtype)} *restrict {self.name(p)}"
+            else f"{'' if p in function.written else 'const '}{spelled(p.dtype)} *{restrict}{self.name(p)}"
             for p in function.parameters
         ]
 
@@ -213,7 +219,7 @@ class Renderer:
             self._functions[function] = self.source.function(prefix, "kernel", parameters, lines)
         return self._functions[function]
 
-    def member(self, loop: ir.For) -> tuple[str, str]:
+    def member(self, loop: ir.For, qualifier: str = "FG_KERNEL") -> tuple[str, str]:
         """The function that runs one trip of a loop over members, and the table of addresses that it needs."""
         own = walks.defined(loop)
         outer = [name for name in walks.free(loop.body) if name not in own]
@@ -223,7 +229,7 @@ class Renderer:
             self.names.update(zip(own, ("member", "arena"), strict=False))
             lines = [self.point(pointer, f"parameters[{i}]") for i, pointer in enumerate(pointers)]
             lines += [*self.body(loop.body), "return 0;"]
-        return self.source.function("FG_KERNEL int", "member", TASK, lines), table(map(self.name, pointers))
+        return self.source.function(f"{qualifier} int", "member", TASK, lines), table(map(self.name, pointers))
 
     def product_function(self, qualifier: str, product: ProductStep, lines: list[str], context: bool = False) -> str:
         t = c_type(product.c.dtype)

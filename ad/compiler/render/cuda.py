@@ -13,7 +13,7 @@ _ENTER = ["fg_context own, *context = &own;", "if (!fg_enter(context, run, launc
 
 class CudaRenderer(Renderer):
     def __init__(self) -> None:
-        super().__init__(Source("cuda.h", "base.h", "device.h"))
+        super().__init__(Source("cuda.h", "base.h", "device.h", "teams.h", "heap.h"))
         self._position: str | None = None  # directly in a launch: what a failure there is ordered by
 
     def launched(self, function: Procedure) -> str:
@@ -40,10 +40,11 @@ class CudaRenderer(Renderer):
         if call.callee is not Builtin.DEFER:
             return super().call(call)
         parts = list(zip(args[1::2], args[2::2], strict=True))
-        lines = [f"char *entry = fg_defer(context->run, {args[0]}, {' + '.join(args[2::2]) or 0});"]
+        lines = [f"char *entry = fg_defer(context, {args[0]}, {' + '.join(args[2::2]) or 0});"]
         lines += ["if (!entry) return FG_MEMORY;"]
         return braced(
-            "", lines + [f"fg_copy(entry, (char *)({start}), {size}), entry += {size};" for start, size in parts]
+            "",
+            lines + [f"fg_copy(context, entry, (char *)({start}), {size}), entry += {size};" for start, size in parts],
         )
 
     def product(self, name: str, product: ProductStep, arrays: list[str]) -> str:
@@ -65,13 +66,14 @@ class CudaRenderer(Renderer):
             return braced(head, self.body(loop.body))
         assert loop.scratch is not None
         outer, self._position = self._position, None
-        name, addresses = self.member(loop)
+        name, addresses = self.member(loop, "FG_INLINE" if outer else "FG_KERNEL")
         self._position, arena = outer, self.expr(loop.scratch.address)
         if loop.kind is LoopKind.MEMBERS and not outer:
             run = f"if (int status = {name}(context, table, {arena}, {at})) return fg_blame(context, status, {at});"
             return braced("", [addresses, f"for (i64 {at} = 0; {at} < {stop}; {at}++) {run}"])
         # In a launch, a loop of one member only stands for steps that one thread runs, and names no member.
         status = f"fg_blame(context, status, {at})" if loop.kind is LoopKind.THREADS else "status"
-        run = f"if (int status = {name}(context, table, {arena} + FG_THREAD * {loop.scratch.size}, {at}))"
-        head = f"for (i64 {at} = FG_THREAD; FG_THREAD < {width} && {at} < {stop}; {at} += {width})"
-        return [addresses, f"{head} {run} return fg_fail(context, {status}, launch, {at});"]
+        start = f"context->width = {loop.team}; i64 team = FG_THREAD / {loop.team};"
+        run = f"if (int status = {name}(context, table, {arena} + team * {loop.scratch.size}, {at}))"
+        head = f"for (i64 {at} = team; team < {width} && {at} < {stop}; {at} += {width})"
+        return [addresses, start, f"{head} {run} return fg_fail(context, {status}, launch, {at});"]

@@ -5,9 +5,8 @@ from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from flatgrad.ad.compiler.cuda import estimates
 from flatgrad.ad.compiler.program import Block, Buffer, Kernel, Step
-from flatgrad.ad.compiler.rows import forms
+from flatgrad.ad.compiler.rows import estimates, forms
 from flatgrad.ad.compiler.rows.joining import Joining
 
 _REACH = 12  # steps in a row that may be passed over

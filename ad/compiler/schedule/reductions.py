@@ -5,16 +5,17 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from flatgrad.ad.compiler.ir import nodes as ir
-from flatgrad.ad.compiler.ir.nodes import Body, Builtin, Expr, LoopKind, Pointer, Procedure, Scalar, Statement
+from flatgrad.ad.compiler.ir.nodes import Body, Builtin, Expr, Handle, LoopKind, Pointer, Procedure, Scalar, Statement
 from flatgrad.ad.compiler.program import Op
 from flatgrad.ad.compiler.schedule import grids
 from flatgrad.ad.compiler.schedule.elements import Elements, combined
-from flatgrad.ad.compiler.schedule.grids import MOST_THREADS, WARP, WIDEST, below, lane, power_up_to
+from flatgrad.ad.compiler.schedule.grids import MOST_THREADS, WARP, below, lane, power_up_to
 from flatgrad.ad.compiler.schedule.steps import ZERO, builtin, runtime
 
 _LONG = 32  # elements for a thread, past which a second launch is cheaper than an idle card
 _LEAST_EACH = 4  # elements for a thread
 _SECTOR = 8  # elements side by side that waste none of what a read fetches
+_ROOM = 1024  # bytes of shared memory for the totals that go through it at once
 
 Totals = Mapping[Op, Scalar]
 
@@ -38,11 +39,20 @@ def across(totals: Totals, width: int, apart: int = 1) -> list[Statement]:
             other = Scalar(op.dtype)
             body.append(ir.Let(other, builtin(Builtin.FROM_LANE, op.dtype, total, 2**bit, in_warp)))
             body.append(added(op, totals, other))
-    if width <= WARP or not totals:
-        return body
-    rooms, warp = {op: Pointer(op.dtype) for op in totals}, Scalar(ir.INT)
+    each = width // WARP * apart * max((op.dtype.itemsize for op in totals), default=1)
+    ops, at_once = list(totals) if width > WARP else [], max(_ROOM // max(each, 1), 1)
+    for first in range(0, len(ops), at_once):
+        body += _across_warps({op: totals[op] for op in ops[first : first + at_once]}, width, apart, each)
+    return body
+
+
+def _across_warps(totals: Totals, width: int, apart: int, nbytes: int) -> list[Statement]:
+    """Through ``nbytes`` of shared memory for each total."""
+    rooms, warp, size = {op: Pointer(op.dtype) for op in totals}, Scalar(ir.INT), max(nbytes, _ROOM)
     own = ir.affine((builtin(Builtin.TEAM, ir.INT, WARP), apart), (lane(apart), 1))
-    body += [ir.Alloc(room, width // WARP * apart, shared=True) for room in rooms.values()]
+    body: list[Statement] = [
+        ir.Point(room, builtin(Builtin.ROOM, Handle.BYTE, size, k * nbytes)) for k, room in enumerate(rooms.values())
+    ]
     body.append(ir.If(below(lane(WARP), apart), [ir.Store(room, own, totals[op]) for op, room in rooms.items()]))
     body.append(runtime(Builtin.BARRIER, width))
     body += [ir.Assign(totals[op], ir.Load(room, lane(apart))) for op, room in rooms.items()]
@@ -70,9 +80,13 @@ class Reduction:
             for op in self.elements.ops
         ]
 
-    def stores(self, totals: Totals) -> Body:
-        start = [ir.Let(counter, ZERO) for counter in self._inner]
-        return [*start, *(self.elements.store(op, total) for op, total in totals.items())]
+    def stores(self, totals: Totals, adds: bool = False) -> Body:
+        """With ``adds``, each total is combined with what is there."""
+        elements, body = self.elements, list[Statement](ir.Let(counter, ZERO) for counter in self._inner)
+        for op, total in totals.items():
+            old = ir.Load(elements.pointer(op), elements.index(op))
+            body.append(elements.store(op, combined(op, old, total) if adds else total))
+        return body
 
 
 class GridLaunch(NamedTuple):
@@ -87,10 +101,10 @@ class _Teams(NamedTuple):
     apart: int
 
     @classmethod
-    def of(cls, results: int, count: int, by_columns: bool) -> "_Teams":
+    def of(cls, results: int, count: int, by_columns: bool, widest: int) -> "_Teams":
         apart = 1 if not by_columns else WARP if results >= 1024 else power_up_to(min(2 * results - 1, _SECTOR))
         least = 1 if by_columns else power_up_to(min(count // 2, WARP))
-        lanes = max(power_up_to(min(count // _LEAST_EACH, MOST_THREADS // results, WIDEST // apart)), least)
+        lanes = max(power_up_to(min(count // _LEAST_EACH, MOST_THREADS // results, widest // apart)), least)
         return cls(lanes, apart if lanes > 1 else 1)
 
 
@@ -102,9 +116,10 @@ class GridReduction(Reduction):
     ``partials``, which both stages take as further parameters, and the second stage combines those.
     """
 
-    def __init__(self, elements: Elements) -> None:
+    def __init__(self, elements: Elements, widest: int) -> None:
         super().__init__(elements)
-        self._teams = _Teams.of(self.results, self.count, not elements.reduced[-1])
+        self._widest = widest
+        self._teams = _Teams.of(self.results, self.count, not elements.reduced[-1], widest)
         lanes = self._teams.lanes
         parts = min(MOST_THREADS // (self.results * lanes), self.count // (_LEAST_EACH * lanes))
         is_shared = self.count > _LONG * lanes and parts >= 4
@@ -131,7 +146,7 @@ class GridReduction(Reduction):
         names = result, part, k
         if not self.partials:
             return [self._stage(self._teams, names, 1, self.count, element, self.stores)]
-        second = _Teams.of(self.results, self.parts, by_columns=False)
+        second = _Teams.of(self.results, self.parts, False, self._widest)
         return [
             self._stage(self._teams, names, self.parts, self._length, element, leave),
             self._stage(second, names, 1, self.parts, collect, self.stores),

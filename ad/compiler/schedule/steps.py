@@ -203,11 +203,14 @@ class Sequencer:
         else:
             trip.append(runtime(Builtin.POLL, work))
         if loop.is_counted:
-            return [*before, ir.For(trips, ZERO, limit, trip, most=loop.most), *after]
+            return [*before, *self.counted(loop, trips, limit, trip), *after]
         has_trips = ir.Apply(TABLE["less"], [trips, limit], ir.BOOL)
         condition = ir.Apply(TABLE["bitwise_and"], [has_trips, self.scalar(loop.go)], ir.BOOL)
         trip.append(ir.Assign(trips, ir.affine((trips, 1), offset=1)))
         return [*before, ir.Let(trips, ZERO), ir.While(condition, trip), *after]
+
+    def counted(self, loop: LoopStep, counter: Scalar, limit: Scalar, trip: Body) -> Body:
+        return [ir.For(counter, ZERO, limit, trip, most=loop.most)]
 
     def _add_tape(self, loop: LoopStep, limit: Expr, i: Expr, made: Expr, parts: Sequence[list[Statement]]) -> None:
         """A loop that makes all its trips takes its tape at once. Another grows it as it goes."""

@@ -1,0 +1,123 @@
+"""A map as one launch, with a thread or a team of threads for each member."""
+
+import dataclasses
+from collections import Counter
+from typing import NamedTuple
+
+from flatgrad.ad.compiler.cuda.partition import Sequential
+from flatgrad.ad.compiler.cuda.tapes import Transfer
+from flatgrad.ad.compiler.ir import nodes as ir
+from flatgrad.ad.compiler.ir.nodes import Body, Builtin, Handle, LoopKind, Pointer, Procedure, Scalar, Statement, Style
+from flatgrad.ad.compiler.memory import ALIGNMENT, Plan, Planner
+from flatgrad.ad.compiler.passes import optimised
+from flatgrad.ad.compiler.passes.barriers import with_barriers
+from flatgrad.ad.compiler.program import Buffer, CallStep, LoopStep, MapStep, ProductStep, Step, walk
+from flatgrad.ad.compiler.schedule import grids
+from flatgrad.ad.compiler.schedule.grids import WARP
+from flatgrad.ad.compiler.schedule.steps import builtin, runtime
+from flatgrad.ad.compiler.schedule.teams import TeamPlanner, TeamSequencer
+
+_MOST_ARENAS = 2**30  # bytes, for the members that run at once
+_STACK = 4096  # bytes of locals per thread, which the driver reserves for every thread that the card can hold
+_SHARED = 45 * 2**10  # bytes for a block, which leaves a little for reductions
+_WARPS_IN_BLOCK = 4  # that share one copy of the weights
+
+
+class _ThreadPlanner(Planner):
+    """The device interleaves the locals of a warp's threads, but not their arenas."""
+
+    def may_be_local(self, buffer: Buffer) -> bool:
+        return buffer.nbytes <= _STACK // 4
+
+
+class Crew(NamedTuple):
+    """``teams`` of ``width`` threads go through the members, each with an arena of its own."""
+
+    width: int
+    teams: int
+    plan: Plan
+
+    @classmethod
+    def of(cls, step: MapStep, width: int) -> "Crew":
+        plan = (_ThreadPlanner(_STACK) if width == 1 else TeamPlanner.of(step)).plan(step.body)
+        most = _MOST_ARENAS // max(plan.size, 1) if width == 1 else min(_MOST_ARENAS // max(plan.size, 1), 2**13)
+        return cls(width, max(min(step.size, most), 1), plan)
+
+    @property
+    def block(self) -> int | None:
+        if self.width != WARP:
+            return self.width if self.width > 1 else None
+        return WARP * (_WARPS_IN_BLOCK if self.teams >= 512 and _WARPS_IN_BLOCK * self.plan.size <= _SHARED else 1)
+
+
+def _weights(step: MapStep, room: int) -> list[Buffer]:
+    """The arrays that all members read again and again, as far as they fit. Those of products come first."""
+    repeated = (inner for loop in walk(step.body.steps) if isinstance(loop, LoopStep) for inner in walk([loop]))
+    uses = Counter[Buffer]()
+    for inner in repeated:
+        uses.update(dict.fromkeys(() if inner.blocks else inner.reads, 100 if isinstance(inner, ProductStep) else 1))
+    chosen, stacks = [], {part.whole.buffer for part in step.parts}
+    for buffer, _ in uses.most_common():
+        is_constant = buffer in step.reads and buffer not in step.writes and buffer not in stacks
+        if is_constant and buffer.size > 1 and buffer.nbytes + ALIGNMENT <= room:
+            chosen.append(buffer)
+            room -= buffer.nbytes + ALIGNMENT
+    return chosen
+
+
+class MemberSequencer(TeamSequencer):
+    """The parameters of each launch are the arenas, and then the step's buffers."""
+
+    is_interleaved = False
+
+    def members(self, step: MapStep, crew: Crew, is_interleaved: bool) -> Procedure:
+        self.arena, self.width, self.is_interleaved = Pointer(Handle.BYTE), crew.width, is_interleaved
+        parameters = {None: self.arena, **{buffer: self.new(buffer) for buffer in step.buffers}}
+        self.plan = Plan(members={step: crew.plan})
+        loop = self.map(step, offset=0)
+        loop.kind = LoopKind.MEMBERS if isinstance(step, Sequential) else LoopKind.THREADS
+        loop.width, loop.team = crew.teams, crew.width
+        start: Body = [runtime(Builtin.INTERLEAVE)] if is_interleaved else []
+        start = self._in_shared_memory(step, crew, loop, parameters) if crew.width > 1 else start
+        pointers = list(parameters.values())
+        function = Procedure(pointers, [*start, loop], Style.ENTRY, frozenset(pointers), True, crew.block)
+        function = optimised(function, has_lanes=False)
+        if crew.width == 1:
+            return function
+        body = [*function.body[:-1], *with_barriers(function.body[-1:], crew.width)]
+        return dataclasses.replace(function, body=body, is_team=True)
+
+    def _in_shared_memory(
+        self, step: MapStep, crew: Crew, loop: ir.For, parameters: dict[Buffer | None, Pointer]
+    ) -> list[Statement]:
+        """Moves the arenas and the weights there, if they fit. Gives what the block does first."""
+        assert crew.block and loop.scratch
+        body, arenas = list[Statement](), crew.block // crew.width * crew.plan.size
+        if 0 < arenas <= _SHARED:
+            body.append(ir.Alloc(shared := Pointer(Handle.BYTE), arenas, shared=True))
+            own = ir.affine((builtin(Builtin.TEAM, ir.INT, crew.width), crew.plan.size))
+            loop.scratch = ir.Scratch(loop.scratch.pointer, ir.Address(shared, own), 0)
+        for buffer in _weights(step, _SHARED - arenas * (arenas <= _SHARED)):
+            copy, at = parameters[buffer], Scalar(ir.INT)
+            parameters[buffer] = Pointer(copy.dtype)
+            fetch = ir.Store(copy, at, ir.Load(parameters[buffer], at))
+            body += [ir.Alloc(copy, buffer.size, shared=True), grids.shared_out(at, buffer.size, [fetch], crew.block)]
+        return [*body, runtime(Builtin.BARRIER, crew.block)]
+
+    def step(self, step: Step) -> list[Statement]:
+        if not isinstance(step, Transfer):
+            return super().step(step)
+        places = [self.address(view) for view in (step.element, step.words, step.blank) if view]
+        return [runtime(Builtin.COLLECT if step.blank else Builtin.SPREAD, step.element.size, *places)]
+
+    def counted(self, loop: LoopStep, counter: Scalar, limit: Scalar, trip: Body) -> Body:
+        """Going backwards, members with fewer trips wait at first, so that a warp reads the same record."""
+        if not (self.is_interleaved and loop.reverse and loop.xs and loop.limit.buffer.literal is None):
+            return super().counted(loop, counter, limit, trip)
+        start = Scalar(ir.INT)
+        waiting = ir.Let(start, ir.affine((limit, 1), (builtin(Builtin.LARGEST, ir.INT, limit), -1)))
+        return [waiting, ir.For(counter, start, limit, [ir.If(grids.below(counter, 0), [], trip)])]
+
+    def host(self, call: CallStep, number: int) -> Statement:
+        parts = [(self.address(view), view.size * view.dtype.itemsize) for view in call.operands]
+        return runtime(Builtin.DEFER, number, *(item for part in parts for item in part))

@@ -1,0 +1,104 @@
+"""Program to program: a loop whose trips are known has its launches recorded once for each trip.
+
+Each launch then has the addresses of its own trip. So nothing is counted on the device or copied to a tape, and two
+buffers can trade places.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from flatgrad.ad.compiler import operations
+from flatgrad.ad.compiler.cuda.tapes import families
+from flatgrad.ad.compiler.program import Block, Buffer, Kernel, LoopStep, MapStep, Part, Step, View
+from flatgrad.ad.core import type_of
+
+MOST_LAUNCHES = 5000  # of one loop
+_ALIGNED = 256  # bytes, as cuBLAS likes
+
+
+class Repeat(MapStep):
+    """Its members are trips, which run in order, with up to ``launches`` in each. After each, the two buffers of each
+    of ``swaps`` trade places."""
+
+    launches = 0
+
+    def __init__(
+        self, trips: int, body: Block, xs: list[Part], ys: list[Part], swaps: Sequence[Sequence[View]]
+    ) -> None:
+        super().__init__(trips, body, xs, ys)
+        self.swaps = [(carry.buffer, spare.buffer) for carry, spare in swaps]
+        self.include(Step(both := [view for pair in swaps for view in pair], both))
+
+
+def _trips(loop: LoopStep, known: dict[Buffer, int]) -> int | None:
+    limit = known.get(loop.limit.buffer, loop.limit.buffer.literal)
+    return int(limit) if loop.is_counted and loop.go.buffer.literal and limit is not None and limit > 0 else None
+
+
+def _chosen(block: Block, launches: dict[Step, int]) -> dict[LoopStep, int]:
+    """With their trips. Loops that hand each other sequences go together."""
+    known, chosen = dict[Buffer, int](), dict[LoopStep, int]()
+    for loop in block.steps:
+        if isinstance(loop, LoopStep) and (trips := _trips(loop, known)):
+            known.update({loop.trips.buffer: trips, **{y.whole.buffer: trips for y in loop.ys}})
+            are_numbers = all(isinstance(part.element.dtype, np.dtype) for part in loop.xs + loop.ys)
+            are_long = all(known.get(x.whole.buffer, 0) >= trips for x in loop.xs)
+            is_short = loop in launches and trips * launches[loop] <= MOST_LAUNCHES
+            chosen.update({loop: trips} if are_numbers and are_long and is_short and not loop.frees_tapes else {})
+    together = [family for family in families(block) if all(step in chosen for step in family)]
+    taped = {step for family in together for step in family}
+    return {loop: trips for loop, trips in chosen.items() if loop in taped or not loop.xs + loop.ys}
+
+
+def _swaps(loop: LoopStep) -> list[tuple[View, View]]:
+    """Takes out of the body each copy of a temporary to a carry that nothing looks at afterwards."""
+    body, later, swaps = loop.body, Step(), []
+    for step in body.steps[::-1]:
+        if isinstance(step, Kernel) and [op.kind for op in step.ops] == ["load", "store"]:
+            (load, store), taken = step.ops, {view.buffer for pair in swaps for view in pair}
+            spare, carry = load.view, store.view
+            is_plain = spare.is_whole and carry.is_whole and not (load.picks or load.box or store.picks)
+            is_carried = carry.buffer in loop.writes and spare.buffer in body.buffers and not spare.buffer.home
+            if is_plain and is_carried and not {spare.buffer, carry.buffer} & {*later.buffers, *taken}:
+                swaps.append((carry, spare))
+                body.steps.remove(step)
+                body.buffers.remove(spare.buffer)
+                continue
+        later.include(step)
+    return swaps
+
+
+def _rows(stack: View, trips: int, reverse: bool) -> View:
+    return stack.slice([range(trips)[:: -1 if reverse else 1], range(stack.shape[1])])
+
+
+def repeat(block: Block, launches: dict[Step, int], constants: dict[Buffer, np.ndarray]) -> None:
+    """``launches`` has the loops whose bodies have no control of their own, with the launches of one trip."""
+    chosen, stacks, steps = _chosen(block, launches), dict[Buffer, View](), list[Step]()
+    ends: dict[Buffer, Step] = {}  # that write the number of trips
+    for loop in block.steps:
+        if not isinstance(loop, LoopStep) or not (trips := chosen.get(loop)):
+            steps.append(loop)
+            continue
+        for element, whole in loop.ys:
+            unit = max(_ALIGNED // element.dtype.itemsize, 1) if element.buffer.nbytes > _ALIGNED else 1
+            stride = -(-element.size // unit) * unit
+            stacks[whole.buffer] = View(Buffer(element.dtype, trips * stride), (trips, element.size), (stride, 1))
+            block.buffers.append(stacks[whole.buffer].buffer)
+        counts = np.arange(trips + 1)
+        numbers = View.new(type_of(counts))
+        constants[numbers.buffer], swaps = counts, _swaps(loop)
+        xs, ys = (
+            [Part(element, _rows(stacks[whole.buffer], trips, loop.reverse)) for element, whole in parts]
+            for parts in (loop.xs, loop.ys)
+        )
+        counter = Part(loop.counter, _rows(View(numbers.buffer, (trips, 1), (1, 1)), trips, loop.reverse))
+        block.buffers = [b for b in block.buffers if b is not loop.counter.buffer] + [s.buffer for _, s in swaps]
+        step = Repeat(trips, loop.body, [counter, *xs], ys, swaps)
+        step.line, step.launches = loop.line, launches[loop]
+        steps += [step, ends.setdefault(loop.trips.buffer, operations.copy(View.of_literal(counts[-1]), loop.trips))]
+        steps += [operations.copy(spare, carry) for carry, spare in swaps if trips % 2]
+    read = {buffer for step in steps for buffer in step.reads}
+    unread = {step for buffer, step in ends.items() if buffer not in read}
+    block.steps = [step for step in steps if step not in unread]

@@ -1,0 +1,61 @@
+"""Program to program: the tapes of a warp's 32 members lie word by word side by side, so that each access is whole
+lines of memory. A trip then works on a copy of each element that it reads or saves."""
+
+from collections.abc import Container, Iterator, Sequence
+
+import numpy as np
+
+from flatgrad.ad.compiler.program import WORLD, Block, Buffer, LoopStep, Part, Step, View, walk
+from flatgrad.ad.compiler.schedule.grids import WARP
+
+
+class Transfer(Step):
+    """Between an element and its ``words`` on a tape. With a ``blank`` it reads, and else it saves."""
+
+    def __init__(self, element: View, words: View, blank: View | None) -> None:
+        super().__init__(*(([words], [element]) if blank else ([element], [words])))
+        self.element, self.words, self.blank = element, words, blank
+
+
+def _taped_loops(step: Step) -> list[LoopStep]:
+    return [inner for inner in walk([step]) if isinstance(inner, LoopStep) and inner.xs + inner.ys]
+
+
+def _sequences(step: Step) -> set[Buffer]:
+    return {buffer for buffer in step.buffers if not isinstance(buffer.dtype, np.dtype) and buffer is not WORLD}
+
+
+def families(block: Block) -> Iterator[list[Step]]:
+    """The groups of steps that hand each other sequences, of which none comes into the block or leaves it."""
+    found: dict[Buffer | Step, list[Step]] = {}
+    for step in block.steps:
+        if (own := _sequences(step)) or _taped_loops(step):
+            family = [*dict.fromkeys(other for buffer in own for other in found.get(buffer, ())), step]
+            found.update({key: family for member in family for key in (member, *_sequences(member))})
+    inside = {buffer for buffer in block.buffers if buffer.home is None}
+    for family in {id(family): family for family in found.values()}.values():
+        if all(_sequences(step) <= inside for step in family):
+            yield family
+
+
+def interleave(block: Block, suited: Container[Step]) -> Sequence[Step]:
+    """Only where all steps that use a tape are ``suited``. Gives the steps that have been changed."""
+    users = [[step for step in family if _taped_loops(step)] for family in families(block)]
+    chosen = [step for family in users if all(step in suited for step in family) for step in family]
+    for loop in (loop for step in chosen for loop in _taped_loops(step)):
+        loop.xs = [_in_words(loop.body, part, loop.blank) for part in loop.xs]
+        loop.ys = [_in_words(loop.body, part, None) for part in loop.ys]
+    return chosen
+
+
+def _in_words(body: Block, part: Part, blank: View | None) -> Part:
+    element = part.element
+    count = WARP * element.buffer.size * -(-element.dtype.itemsize // 4)
+    words, own = View(Buffer(np.dtype(np.uint32), count), (count,), (1,)), element.buffer
+    uses = [k for k, step in enumerate(body.steps) if any(own in (b, b.home) for b in step.buffers)]
+    if uses and not blank:
+        body.steps.insert(uses[-1] + 1, Transfer(element, words, None))
+    if uses:
+        body.steps.insert(uses[0], Transfer(element, words, blank) if blank else Step([], [element]))
+        body.buffers.insert(0, own)
+    return Part(words, part.whole)
