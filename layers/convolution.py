@@ -18,7 +18,10 @@ def _grouped_product(x: Array, weight: Array) -> Array:
     """``(..., groups, k)`` times ``(groups, k, n)`` gives ``(..., groups, n)``."""
     *leading, groups, k = x.shape
     rows = x.reshape(math.prod(leading), groups, k)
-    y = rows[:, 0] @ weight[0] if groups == 1 else np.swapaxes(np.swapaxes(rows, 0, 1) @ weight, 0, 1)
+    if groups == 1:
+        y = rows.reshape(len(rows), k) @ weight.reshape(weight.shape[1:])
+    else:
+        y = np.swapaxes(np.swapaxes(rows, 0, 1) @ weight, 0, 1)
     return y.reshape(*leading, groups, weight.shape[-1])
 
 

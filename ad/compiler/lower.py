@@ -248,7 +248,8 @@ class _Lowering:
         """The kernels or the product that compute a node, if it has such a form."""
         primitive, params = node.primitive, node.params
         if primitive is shapes.concatenate:
-            return operations.concatenate(operands, results[0], **params)
+            at_once = None if self.for_cpu else operations.windows(operands, results[0], **params)
+            return [at_once] if at_once else operations.concatenate(operands, results[0], **params)
         if primitive is gather:
             return [operations.gather(results[0], *operands, **params)]
         if primitive is sequences.length:

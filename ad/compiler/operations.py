@@ -76,6 +76,17 @@ def concatenate(parts: Sequence[View], result: View, axis: int) -> list[Kernel]:
     return [copy(part, result.slice(region)) for part, region in zip(parts, regions, strict=True)]
 
 
+def windows(parts: Sequence[View], result: View, axis: int) -> Kernel | None:
+    """A concatenation as one copy, if its parts are one view at even steps, as a convolution's taps are."""
+    first, step = parts[0], parts[-1].offset - parts[-2].offset if len(parts) > 1 else 0
+    if any(part != first._replace(offset=first.offset + k * step) for k, part in enumerate(parts)):
+        return None
+    shape = (*first.shape[:axis], len(parts), *first.shape[axis:])
+    source = View(first.buffer, shape, (*first.strides[:axis], step, *first.strides[axis:]), first.offset)
+    target = result.reshape(shape)
+    return apply(None, [source], target) if target else None
+
+
 def _picked(x: View, indices: Sequence[View], axes: Shape) -> tuple[View, list[Op], tuple[tuple[int, int], ...]]:
     """What gather and scatter share: the view of ``x`` before the indices move it, their loads, and the picks."""
     rest = x.select([axis for axis in range(len(x.shape)) if axis not in axes])

@@ -212,7 +212,7 @@ def concrete(value: Value | np.generic, advice: str = TO_SELECT) -> np.ndarray:
 def is_concrete(value: object) -> bool:
     """Whether ``concrete`` would succeed."""
     while isinstance(value, Tracer) and value.owner.concrete:
-        value = value.lower()
+        value = value.lower() if value.owner.level else None  # an array on the GPU need not be fetched
     return not isinstance(value, Tracer)
 
 

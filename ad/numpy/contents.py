@@ -14,13 +14,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from flatgrad.ad.core.device import is_cupy
 from flatgrad.ad.core.dispatch import is_sparse
-from flatgrad.ad.core.types import Value
+from flatgrad.ad.core.types import Array, Value
 from flatgrad.ad.numpy.handle import TracedArray
 from flatgrad.ad.numpy.values import NUMBERS, is_foreign, snapshot
 
 _ANY_ATTRIBUTE = {"getattr", "vars", "__dict__", "attrgetter"}
-_LIBRARIES = {"flatgrad", "numpy", "scipy", "logging", "threading"}
+_LIBRARIES = {"flatgrad", "numpy", "scipy", "cupy", "cupyx", "logging", "threading"}
 _NOT_READERS = {"__init__", "__post_init__", "__repr__", "__str__", "__setattr__", "__getstate__", "__setstate__"}
 _MISSING = object()
 
@@ -65,23 +66,27 @@ class Kept(NamedTuple):
     def address(self) -> Hashable:
         return id(self.array)
 
+    @property
+    def _plain(self) -> Array:
+        return self.array if is_cupy(self.array) else np.asarray(self.array)
+
     def get(self) -> Value:
         if type(self.array) is TracedArray:
             self.array.storage.owned = False
             return self.array.storage.value
-        return snapshot(np.asarray(self.array))
+        return self.array.copy() if is_cupy(self.array) else snapshot(np.asarray(self.array))
 
     def set(self, value: Any) -> None:
         if type(self.array) is TracedArray:
             self.array.storage.value, self.array.storage.owned = value, False
             self.array.storage.version += 1
         else:
-            np.asarray(self.array)[...] = value
+            self._plain[...] = value
 
     def changed(self) -> bool:
         if type(self.array) is TracedArray:
             return self.array.storage.value is not self.held
-        now = np.asarray(self.array)
+        now = self._plain
         return not (np.array_equal(now, self.held) or np.array_equal(now, self.held, equal_nan=True))
 
 
@@ -151,7 +156,7 @@ class Contents:
         if not watched and self._named & _ANY_ATTRIBUTE:  # it could only add names
             return
         self._seen.add((id(thing), watched))
-        if type(thing) is TracedArray or isinstance(thing, np.ndarray) or is_foreign(thing):
+        if type(thing) is TracedArray or isinstance(thing, np.ndarray) or is_cupy(thing) or is_foreign(thing):
             if watched and _is_readable(thing):
                 self.arrays.append(Kept.of(thing))
         elif isinstance(thing, dict | list):
@@ -221,7 +226,7 @@ class Contents:
 
 def _is_readable(array: object) -> bool:
     try:
-        return type(array) is TracedArray or np.asarray(array).dtype.kind in "biufc"
+        return type(array) is TracedArray or is_cupy(array) or np.asarray(array).dtype.kind in "biufc"
     except (TypeError, RuntimeError):  # it is on another device, or in another library's graph
         return False
 

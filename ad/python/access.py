@@ -42,7 +42,7 @@ from flatgrad.ad.python.memory.session import born, local
 from flatgrad.ad.python.memory.slots import Attribute, Items
 from flatgrad.ad.python.memory.standins import GROWING, Choice, Spoiled, StandIn
 from flatgrad.ad.python.memory.text import holds_unknown
-from flatgrad.ad.python.memory.views import owner_of
+from flatgrad.ad.python.memory.views import is_plain, owner_of
 from flatgrad.ad.python.methods import is_users, resolved, special
 from flatgrad.ad.python.rewriting import is_library
 from flatgrad.ad.python.rewriting.expressions import Pattern
@@ -83,20 +83,25 @@ def _traced_item(array: Any, index: object) -> object:
     return extents.subscript(array, index) if extents.is_run_time(index) else array[index]
 
 
+def _needs_handle(array: np.ndarray, x: object) -> bool:
+    """Whether an index or new values need a handle in this array's place. CuPy takes no handle, even of constants."""
+    return is_traced_data(x) or (type(array) is not np.ndarray and holds_traced([x]))
+
+
 def _array_item(array: np.ndarray, index: Any) -> object:
     entries = index if type(index) is tuple else (index,)
-    if is_traced_data(index) and promotion.is_promotable(array):
+    if _needs_handle(array, index) and promotion.is_promotable(array):
         is_copy = len(entries) == array.ndim and all(type(e) in (int, TracedArray) for e in entries)
         is_copy |= any(getattr(entry, "ndim", 0) for entry in entries)
         held = promotion.read(array, index)
         return _traced_item(asarray(held) if is_copy else promotion.handle_of(array), index)
     part = array[index]
-    if type(part) is np.ndarray and part.base is not None and owner_of(part) is owner_of(array):
+    if is_plain(part) and part.base is not None and owner_of(part) is owner_of(array):
         return part
     held = promotion.read(array, index)
     if held is not array:
         return held[index]
-    if type(part) is np.ndarray:
+    if is_plain(part):
         born(owner_of(part))
     return part
 
@@ -156,7 +161,7 @@ def item(container: Any, index: Any) -> Any:
         return _each_index(index, functools.partial(item, container))
     if kind is TracedArray or kind is RunTimeArray:
         return _traced_item(container, _array_index(index))
-    if kind is np.ndarray:
+    if is_plain(container):
         return _array_item(container, _array_index(index))
     if method := special(container, "__getitem__"):
         return method(container, index)
@@ -207,13 +212,13 @@ def store_item(container: Any, index: Any, value: Any) -> None:
         split(container, lambda option: store_item(option, index, value))
     elif local.now.has_stand_ins and _choice_in(index) is not None:
         _each_index(index, lambda option: store_item(container, option, value))
-    elif kind in (TracedArray, RunTimeArray, np.ndarray) and type(value) is Choice:
+    elif type(value) is Choice and (kind in (TracedArray, RunTimeArray) or is_plain(container)):
         split(value, functools.partial(store_item, container, index))
     elif kind is TracedArray or kind is RunTimeArray:
         _store_in_array(container, _array_index(index), _as_data(value))
-    elif kind is np.ndarray:
+    elif is_plain(container):
         index, value = _array_index(index), _as_data(value) if container.dtype != object else value
-        target = promotion.written(container, is_traced_data(value) or is_traced_data(index), index)
+        target = promotion.written(container, _needs_handle(container, (value, index)), index)
         if target is container:
             container[index] = value
         else:
@@ -239,7 +244,7 @@ def store_item(container: Any, index: Any, value: Any) -> None:
 def _store_in_object(thing: object, store: Callable[[Any], None], value: object) -> None:
     """One of our containers of a plain array takes a traced value as that array would."""
     data = getattr(thing, "data", None) if getattr(type(thing), "_wraps_arrays", False) else None
-    if type(data) is np.ndarray and (target := promotion.written(data, is_traced_data(value))) is not data:
+    if is_plain(data) and (target := promotion.written(data, is_traced_data(value))) is not data:
         kind = Composite.kind_of(type(thing))
         store(kind.unflatten(kind.flatten(thing)[1], [target]))
         promotion.rest(data)
@@ -280,6 +285,8 @@ def attribute(owner: Any, name: str) -> Any:
         return getattr(owner, name)
     if kind is np.ndarray:
         return getattr(promotion.read(owner) if name in _OF_THE_MEMORY else owner, name)
+    if is_plain(owner):  # CuPy's
+        return getattr(owner, name)
     if kind is Choice:
         return split(owner, lambda option: attribute(option, name))
     if kind is Spoiled:
@@ -320,7 +327,7 @@ def store_attribute(owner: Any, name: str, value: object, plainly: bool = False)
         resolved(found.fset)(owner, value)
     elif is_users(getattr(type(found), "__set__", None)):
         resolved(type(found).__set__)(found, owner, value)  # type: ignore[union-attr]
-    elif kind is np.ndarray and name in ("real", "imag", "flat"):
+    elif is_plain(owner) and name in ("real", "imag", "flat"):
         store_item(getattr(owner, name), slice(None) if name == "flat" else ..., value)
     elif kind is TracedArray:
         if name == "shape" and owner.storage.stage is not state.stage:
@@ -376,9 +383,9 @@ def update(held: Held, name: str, value: object) -> None:
 
 
 def _is_view(part: object, whole: object) -> bool:
-    if type(part) is np.ndarray:
-        return type(whole) is np.ndarray and owner_of(part) is owner_of(whole)
-    if type(whole) is np.ndarray and (found := local.now.promotions.get(id(owner_of(whole)))):
+    if is_plain(part):
+        return is_plain(whole) and owner_of(part) is owner_of(whole)
+    if is_plain(whole) and (found := local.now.promotions.get(id(owner_of(whole)))):
         whole = found.handle
     first, second = (x.memory if type(x) is RunTimeArray else x for x in (part, whole))
     return type(first) is type(second) is TracedArray and first.storage is second.storage
@@ -392,7 +399,7 @@ def _elements(array: np.ndarray) -> Iterator[object]:
 def iterate(iterable: Any, pattern: Pattern | None = None) -> Iterable[Any]:
     """Something that Python can go through, and whose items it can unpack by the pattern."""
     kind = type(iterable)
-    if kind is np.ndarray and iterable.ndim:
+    if is_plain(iterable) and iterable.ndim:
         iterable = born(_elements(iterable))
     elif kind in GROWING:
         lists.expand(iterable)

@@ -28,6 +28,7 @@ from flatgrad.ad.python.memory.session import born, local
 from flatgrad.ad.python.memory.slots import UNBOUND
 from flatgrad.ad.python.memory.standins import GROWING, Choice, Spoiled
 from flatgrad.ad.python.memory.text import Text, holds_unknown, text
+from flatgrad.ad.python.memory.views import is_plain
 from flatgrad.ad.python.methods import resolved, special
 
 Binary = Callable[[Any, Any], Any]
@@ -93,7 +94,7 @@ def _general(name: str, function: Binary, a: Any, b: Any) -> object:
     if name == "mul" and (isinstance(a, list | tuple | str) or isinstance(b, list | tuple | str)):
         a, b = (operator.index(x) if type(x) is TracedArray and is_weak_leaf(x) else x for x in (a, b))
     result = function(_as_operand(a, b), _as_operand(b, a))
-    return born(result) if type(result) in (np.ndarray, list, dict, set) else result
+    return born(result) if type(result) in (list, dict, set) or is_plain(result) else result
 
 
 def _binary(name: str) -> Binary:
@@ -143,10 +144,10 @@ def _in_place(name: str) -> Binary:
             return split(a, lambda option: hook(option, b))
         if type(b) is Choice:
             return split(b, lambda option: hook(a, option))
-        if kind is np.ndarray:
+        if is_plain(a):
             b = _as_operand(b, a)
             promotion.read(a)
-            target = promotion.written(a, is_traced_data(b))
+            target = promotion.written(a, is_traced_data(b) or (kind is not np.ndarray and holds_traced([b])))
             function(target, b)
             if target is not a:
                 promotion.rest(a)
@@ -194,7 +195,7 @@ def same(a: object, b: object) -> Truth:
             one.refuse()
         if type(other) is bool and type(one) is TracedArray and one.dtype == bool and is_weak_leaf(one):
             return truth(one) if other else negation(one)
-    if local.now.promotions and {type(a), type(b)} == {np.ndarray, TracedArray}:
+    if local.now.promotions and TracedArray in (type(a), type(b)) and (is_plain(a) or is_plain(b)):
         return current(a) is current(b)
     return False
 
@@ -209,7 +210,7 @@ def among(item: Any, container: Any) -> Truth:
         return truth(method(container, item))
     if lists.usable_rows(container):
         container = lists.as_array(container)
-    if isinstance(container, _ARRAYS):
+    if isinstance(container, _ARRAYS) or is_plain(container):
         return truth(np.any(HOOKS["eq"](container, item)))
     if type(container) is range and is_unknown_array(item) and item.dtype.kind == "i":
         k = (item - container.start) // container.step

@@ -106,6 +106,34 @@ class Cusolver(Library):
 
     getrf_bufferSize = potrf_bufferSize
 
+    def CreateParams(self, options):
+        options.value = 2
+
+    def DestroyParams(self, options):
+        pass
+
+    def XsyevBatched_bufferSize(self, handle, options, job, upper, n, t, a, lda, tw, w, tc, on_device, on_host, count):
+        on_device.value, on_host.value = n * count, 8
+
+    def Xsyevd_bufferSize(self, *arguments):
+        self.XsyevBatched_bufferSize(*arguments, 1)
+
+    def XsyevBatched(self, handle, options, job, upper, n, t, a, lda, tw, w, tc, work, size, host, room, info, count):
+        """It promises no phase, so each vector gets another."""
+        assert self.stream.captured is None and (options, tc) == (2, t)
+        assert work and size >= n * count and len(host) >= room >= 8
+        t, tw = (np.dtype({0: "f4", 1: "f8", 4: "c8", 5: "c16"}[kind]) for kind in (t, tw))
+        simulation.counts[self.prefix] += 1
+        for k in range(count):
+            own = matrix(t, a + k * n * lda * t.itemsize, n, n, lda)
+            memory(info, count, "i4")[k] = failed = np.isnan(own).any()
+            values, vectors = np.linalg.eigh(np.eye(n) if failed else own, "U" if upper else "L")
+            memory(w, n * count, tw)[k * n :][:n] = values
+            own[...] = job * vectors * (np.exp(1j * np.arange(n)) if t.kind == "c" else (-1) ** np.arange(n))
+
+    def Xsyevd(self, *arguments):
+        self.XsyevBatched(*arguments, 1)
+
     def potrf(self, t, upper, n, a, lda, work, length, info):
         assert work and length >= n
         a, factorise = matrix(t, a, n, n, lda), scipy.linalg.get_lapack_funcs("potrf", dtype=t)

@@ -14,6 +14,9 @@ import cupy
 import numpy as np
 from gpu import kernels
 
+from flatgrad.ad.numpy.handle import TracedArray
+
+__name__ = "cupy.simulation"  # so that flatgrad takes this for a library's code, and not the user's
 backwards = not os.environ.get("FLATGRAD_FORWARDS")  # the order of blocks, warps and lanes
 counts = collections.Counter()  # of reads, launches and replays
 _streams, _pool = [], collections.defaultdict(list)
@@ -28,28 +31,36 @@ def _plain(x, strict=True):
         return type(x)(_plain(item, strict) for item in x)
     if strict and isinstance(x, np.ndarray):
         raise TypeError("Unsupported type <class 'numpy.ndarray'>")
+    if isinstance(x, TracedArray):
+        raise TypeError(f"Unsupported type {type(x)}")
     return x._array if isinstance(x, ndarray) else x
 
 
-def _device(x):
+def _device(x, source=None):
+    """As in CuPy, a view of the ``source`` has the array that owns their memory as its base."""
     if isinstance(x, tuple | list):
-        return type(x)(*map(_device, x)) if hasattr(x, "_fields") else type(x)(map(_device, x))
+        items = [_device(item, source) for item in x]
+        return type(x)(*items) if hasattr(x, "_fields") else type(x)(items)
     if not isinstance(x, np.ndarray | np.generic):
         return x
     array = object.__new__(ndarray)
     array._array = np.asarray(x)
+    if isinstance(source, ndarray) and np.may_share_memory(array._array, source._array):
+        array.base = source if source.base is None else source.base
     return array
 
 
-def _through(function, args, kwargs):
+def _through(function, args, kwargs, source=None):
     require_no_capture("an array operation")
-    return _device(function(*_plain(args), **{key: _plain(value) for key, value in kwargs.items()}))
+    result = function(*_plain(args), **{key: _plain(value) for key, value in kwargs.items()})
+    target = kwargs.get("out")
+    return target[0] if type(target) is tuple else _device(result, args[0] if source is None and args else source)
 
 
 class ndarray(np.lib.mixins.NDArrayOperatorsMixin):
     __array_priority__ = 100
     __cuda_array_interface__ = property(lambda self: self._array.__array_interface__)
-    device = types.SimpleNamespace(id=0)
+    device, base = types.SimpleNamespace(id=0), None
 
     def __init__(self, shape, dtype, memptr):
         assert np.prod(shape, dtype=int) * np.dtype(dtype).itemsize <= memptr.size
@@ -74,7 +85,19 @@ class ndarray(np.lib.mixins.NDArrayOperatorsMixin):
         if name.startswith("_"):
             raise AttributeError(name)
         found = getattr(self._array, name)
-        return (lambda *args, **kwargs: _through(found, args, kwargs)) if callable(found) else _device(found)
+        if not callable(found):
+            return _device(found, self)
+
+        def method(self, *args, **kwargs):
+            return _through(found, args, kwargs, self)
+
+        method.__name__ = name
+        return types.MethodType(method, self)
+
+    @property
+    def flags(self):
+        own = self._array.flags
+        return types.SimpleNamespace(c_contiguous=own.c_contiguous, f_contiguous=own.f_contiguous)
 
     @property
     def data(self):
@@ -95,7 +118,7 @@ class ndarray(np.lib.mixins.NDArrayOperatorsMixin):
         return self.get().item()
 
     def __getitem__(self, index):
-        return _device(self._array[_plain(index, strict=False)])
+        return _device(self._array[_plain(index, strict=False)], self)
 
     def __setitem__(self, index, value):
         self._array[_plain(index, strict=False)] = _plain(value)
@@ -120,14 +143,15 @@ class ndarray(np.lib.mixins.NDArrayOperatorsMixin):
 
 
 def __getattr__(name):
-    """The ufuncs that CuPy has."""
-    if not isinstance(getattr(np, name, None), np.ufunc) or not hasattr(cupy, name):
+    """The functions that CuPy shares with NumPy. They take neither NumPy's arrays nor traced ones."""
+    if not callable(getattr(np, name, None)) or not hasattr(cupy, name):
         raise AttributeError(name)
-    return getattr(np, name)
 
+    def function(*args, **kwargs):
+        return _through(getattr(np, name), args, kwargs)
 
-def zeros(shape, dtype=float):
-    return _device(np.zeros(shape, dtype))
+    function.__name__ = name
+    return globals().setdefault(name, function)
 
 
 def is_available():
@@ -138,7 +162,7 @@ def asarray(x, dtype=None, **options):
     return _device(np.asarray(x._array, dtype, **options) if isinstance(x, ndarray) else np.array(x, dtype))
 
 
-def empty(shape, dtype):
+def empty(shape, dtype=float):
     """Filled with bytes that are NaN, -1 and a bad address."""
     require_no_capture("an allocation")
     if np.prod(shape) > 2**28:

@@ -51,6 +51,29 @@ def test_factorisations_and_solves(cupy, dtype, stack):
     check(f, noise(dtype, *stack, n, n), noise(dtype, *stack, n, 3))
 
 
+@pytest.mark.parametrize(("dtype", "shape", "part"), [("f4", (), "L"), ("f8", (3,), "U"), ("c16", (2, 2), "L")])
+def test_eigenvectors(cupy, dtype, shape, part):
+    def f(a):
+        w, v = np.linalg.eigh(a, part)
+        return w, v * v[..., :1, :] if part == "L" else np.abs(v), (v * np.tanh(w[..., None, :])) @ np.conj(v.mT)
+
+    a = noise(dtype, *shape, 6, 6)
+    check(f, a)
+    assert not hasattr(cupy, "counts") or cupy.counts["cusolverDn"]
+    assert np.isnan(fg.to_cpu(fg.jit(np.linalg.eigvalsh)(fg.to_gpu(a * np.nan)))).all()
+
+
+def test_eigenvectors_inside_loops(cupy):
+    def f(a):
+        def body(i, y):
+            w, v = np.linalg.eigh(y)
+            return (v * np.sin(w)) @ v.T + a
+
+        return fg.fori_loop(0, 3, body, a), fg.fori_loop(0, (a[0, 0] > -9) * 2, body, a)
+
+    check(f, noise("f8", 7, 7))
+
+
 def test_a_failed_factorisation_is_an_error(cupy):
     for f, message in [(np.linalg.cholesky, "not positive definite"), (np.linalg.inv, "Singular")]:
         with pytest.raises(np.linalg.LinAlgError, match=message):

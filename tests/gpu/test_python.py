@@ -51,3 +51,88 @@ def test_a_failed_assert_leaves_the_device_usable(cupy):
     with pytest.raises(AssertionError, match="it has run out"):
         f(fg.to_gpu(np.ones(5000)))
     np.testing.assert_allclose(f(fg.to_gpu(np.full(5000, 21.0))).get(), 1)
+
+
+def a_recurrence(xp, x, table):
+    y = xp.zeros(40)
+    for i in range(1, 40):
+        y[i] = 0.9 * y[i - 1] + x[i % 4] * table[i % 6]
+    return xp.sum(y**2)
+
+
+def views_and_aliases(xp, x, table):
+    grid = xp.ones((3, 4))
+    row, same, flat = grid[1], grid, grid.reshape(-1)
+    row *= x
+    same[2, ::-1] = xp.sin(grid.T[:, 1])
+    flat[:2] += table[:2]
+    return (grid.sum(0) @ x) * row[-1] + grid.mean()
+
+
+def functions_and_methods(xp, x, table):
+    both = xp.concatenate([xp.stack([x[0], table[0]]), xp.asarray(x)])
+    out = xp.empty(6)
+    xp.multiply(both, table, out=out)
+    out.fill(out.max())
+    return table.dot(out) + xp.dot(both, xp.arange(6)) + table[xp.argmax(x)]
+
+
+def writes_in_branches(xp, x, table):
+    counts, total = xp.zeros(2), table.copy()
+    for weight in table:
+        if x.sum() * weight > 1.5:
+            counts[0] += 1
+            total += x[1] * weight
+        else:
+            counts[1] += weight
+    while total.sum() > 3:
+        total /= 2 + x[0]
+    return counts @ x[:2] + total[2] if counts[0] else total[1]
+
+
+def constants_only(xp, x, table):
+    steps = xp.zeros(6)
+    steps[1:] = np.diff(table)
+    steps += 1
+    return float(steps.sum()) * x.sum() + sum(w * x[0] for w in reversed(table))
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, fg.jit], ids=["plain", "compiled"])
+@pytest.mark.parametrize(
+    "f", [a_recurrence, views_and_aliases, functions_and_methods, writes_in_branches, constants_only]
+)
+def test_code_that_is_written_for_cupy(cupy, f, transform):
+    x, table = np.array([0.5, 0.9, 0.3, 0.7]), np.linspace(0.2, 1.2, 6)
+    moved = fg.to_gpu(table)
+    value, gradient = fg.to_cpu(transform(fg.value_and_grad(lambda x: f(cupy, x, moved)))(fg.to_gpu(x)))
+    assert_same([value, gradient], [f(np, x, table), fg.grad(lambda x: f(np, x, table))(x)])
+    assert_same(moved.get(), table)
+
+
+@pytest.mark.parametrize("f", [a_recurrence, writes_in_branches])
+def test_its_loops_are_compiled_once(cupy, f):
+    x, table = fg.to_gpu((np.ones(4), np.ones(60)))
+    assert "unrolled" not in repr(fg.jit(lambda x: f(cupy, x, table)).explain(x))
+
+
+def test_state_that_is_kept_in_a_cupy_array_is_refused(cupy):
+    memory = cupy.ones(3)
+
+    def f(x):
+        memory[:] = memory * x
+        return memory.sum()
+
+    with pytest.raises(fg.TraceError, match="keeps state between calls"):
+        fg.grad(f)(cupy.ones(3))
+    assert_same(memory.get(), np.ones(3))
+
+
+def test_an_edit_of_an_objects_cupy_array_shows(cupy):
+    class Model:
+        def __init__(self):
+            self.table = cupy.ones(3)
+
+    f, model = fg.jit(lambda model, x: (x * model.table).sum()), Model()
+    assert float(f(model, cupy.ones(3))) == 3
+    model.table[0] = 5
+    assert float(f(model, cupy.ones(3))) == 7

@@ -1,16 +1,18 @@
-"""Factorisations by cuSOLVER, and solves by cuBLAS. Both see the transposes of arrays in C order."""
+"""Factorisations and eigenvectors by cuSOLVER, and solves by cuBLAS. Both see the transposes of arrays in C order."""
 
 import ctypes
 import math
+import weakref
 from collections.abc import Sequence
-from ctypes import c_void_p
+from ctypes import byref, c_int64, c_size_t, c_void_p
 
-from flatgrad.ad.compiler.cuda import trials
-from flatgrad.ad.compiler.cuda.libraries import Handles, PrimitiveCall, Stacks, duplicate, launch, letter, number
+from flatgrad.ad.compiler.cuda import libraries, trials
+from flatgrad.ad.compiler.cuda.libraries import Handles, PrimitiveCall, Stacks, call, duplicate, launch, letter, number
 from flatgrad.ad.compiler.program import CallStep, View
 
 _LOWER, _UPPER = 0, 1
 _RIGHT = 1
+_DATA_TYPES = {"f": 0, "d": 1, "F": 4, "D": 5}  # cudaDataType
 _PLAIN, _TRANSPOSED, _ADJOINT = 0, 1, 2
 
 
@@ -32,7 +34,7 @@ class _OnSquares(PrimitiveCall):
     def reserve_work(self, function: str, *sizes: int) -> tuple[int, int]:
         """The offset and the length of the memory that cuSOLVER asks for."""
         length = ctypes.c_int()
-        Handles.here().solver(f"{self.letter}{function}_bufferSize", *sizes, None, self.n, ctypes.byref(length))
+        Handles.here().solver(f"{self.letter}{function}_bufferSize", *sizes, None, self.n, byref(length))
         return self.reserve(4 * self.words * length.value), length.value
 
 
@@ -82,6 +84,37 @@ class PivotedFactors(_OnSquares):
             handles.solver(f"{self.letter}getrf", n, n, c_void_p(turned), n, c_void_p(scratch + self._work), *outputs)
         launch("fg_transpose", count * n * n, lu, turned, count, n, self.words)
         launch("fg_order", count * n, order, exchanges, count, n)
+
+
+class Eigenvectors(_OnSquares):
+    """With one result, only the values. cuSOLVER waits for the device while it iterates, which no graph may do."""
+
+    libraries, trial, fits_graph = ("cusolver",), trials.SPECTRA, False
+
+    def __init__(self, step: CallStep) -> None:
+        super().__init__(step)
+        self._name, self._count = ("XsyevBatched", [c_int64(self.count)]) if self.count > 1 else ("Xsyevd", [])
+        self._options, sizes = c_void_p(), (c_size_t(), c_size_t())
+        call("cusolver", "CreateParams", byref(self._options))
+        weakref.finalize(self, libraries.load("cusolver").cusolverDnDestroyParams, self._options).atexit = False
+        Handles.here().solver(f"{self._name}_bufferSize", *self._problem(0, 0), *map(byref, sizes), *self._count)
+        self._sizes, self._on_host = sizes, ctypes.create_string_buffer(sizes[1].value)
+        nbytes = 4 * self.words * self.count * self.n**2, sizes[0].value, 4 * self.count
+        self._places = list(map(self.reserve, nbytes))
+
+    def _problem(self, matrices: int, values: int) -> Sequence[object]:
+        (own, real), n = (_DATA_TYPES[view.dtype.char] for view in self.views[:2]), c_int64(self.n)
+        triangle, has_vectors = _LOWER if self.params["lower"] else _UPPER, int(len(self.views) > 2)
+        return self._options, has_vectors, triangle, n, own, c_void_p(matrices), n, real, c_void_p(values), own
+
+    def start(self, handles: Handles, scratch: int, *addresses: int) -> None:
+        (a, values, vectors), count, n = (*addresses, 0)[:3], self.count, self.n
+        turned, work, failed = (scratch + place for place in self._places)
+        launch("fg_transpose", count * n * n, turned, a, count, n, self.words)
+        rooms = c_void_p(work), self._sizes[0], self._on_host, self._sizes[1]
+        handles.solver(self._name, *self._problem(turned, values), *rooms, c_void_p(failed), *self._count)
+        form = self.views[1].dtype.itemsize // 4, self.letter in ("C", "Z"), 0 if self.params["lower"] else n - 1
+        launch("fg_eigenvectors", count * n * n, vectors, values, turned, failed, count, n, *form)
 
 
 class Substitution(_OnSquares):

@@ -16,7 +16,7 @@ from flatgrad.ad.primitives.elementwise import Elementwise
 # Those whose ``evaluate`` uses only functions that NumPy hands on to CuPy.
 ON_CUPY = {
     "argmax", "argmin", "argsort", "searchsorted", "running_add", "sum", "prod", "max", "min", "cast", "matmul",
-    "update", "gather", "concatenate", "copy", "det", "slogdet", "qr", "eigh", "svd", "pinv",
+    "update", "gather", "concatenate", "copy", "det", "slogdet", "qr", "eigh", "eigvalsh", "svd", "svdvals", "pinv",
 }  # fmt: skip
 
 

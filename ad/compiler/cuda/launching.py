@@ -32,7 +32,8 @@ _LIBRARY_CALLS: dict[str, type[PrimitiveCall]] = {
     "convolution": DirectConvolution,
     **dict.fromkeys(("fft", "ifft", "rfft", "irfft"), cufft.Transform),
     "cholesky": cusolver.CholeskyFactor,
-    "lu": cusolver.PivotedFactors,
+    **dict.fromkeys(("lu", "pivoted_lu"), cusolver.PivotedFactors),
+    **dict.fromkeys(("eigh", "eigvalsh"), cusolver.Eigenvectors),
     "triangular_solve": cusolver.Substitution,
     "lu_solve": cusolver.PivotedSubstitution,
 }
@@ -134,10 +135,10 @@ class Launcher:
         return step in self._code.launches or step in self._calls or type(step) is Step
 
     def fits_graph(self, step: Step) -> bool:
-        if self.is_launch(step):
-            return True
-        is_control = self._has_control and isinstance(step, LoopStep | BranchStep)
-        return is_control and all(self.fits_graph(inner) for block in step.blocks for inner in block.steps)
+        if self.is_launch(step) and not isinstance(step, Repeat):
+            return step not in self._calls or self._calls[step].fits_graph
+        may_be = isinstance(step, Repeat) or (self._has_control and isinstance(step, LoopStep | BranchStep))
+        return may_be and all(self.fits_graph(inner) for block in step.blocks for inner in block.steps)
 
     def launch(self, steps: Sequence[Step]) -> None:
         """Steps for which ``is_launch`` holds. They are numbered, so that the earliest failure is reported."""

@@ -135,6 +135,7 @@ class LibraryCall:
     """A step that libraries compute. It is made when the program is loaded, and allocates nothing afterwards."""
 
     libraries: Sequence[str] = ("cublas",)
+    fits_graph = True
 
     def __init__(self, views: Sequence[View]) -> None:
         self.views, self.scratch = views, 0

@@ -21,9 +21,11 @@ from flatgrad.ad.primitives.convolution import convolution
 from flatgrad.ad.primitives.decompositions import cholesky
 from flatgrad.ad.primitives.products import matmul, swap
 from flatgrad.ad.primitives.reductions import reduce_max
+from flatgrad.ad.primitives.spectra import eigh
 
 CONTROL, STACKS = "loops and branches", "irregular stacks of products"
 TRANSFORMS, FACTORS, CONVOLUTIONS = "Fourier transforms", "factorisations and solves", "convolutions"
+SPECTRA = "eigenvectors"
 TEAMS, ROWS, TAPES = "kernels whose threads work together", "joined reductions", "interleaved tapes"
 _SHAPE = (2, 2, 70, 70)  # too large for one thread
 
@@ -58,6 +60,15 @@ def _factors(x: Value) -> Values:
         (low,), shuffled = cholesky(a), a[..., ::-1, :]
         results += [low, solves.divide_left(low, b[..., :1], lower=True)]
         results += [solves.lu_solve(shuffled, b, *solves.lu(shuffled), adjoint=flag) for flag in (False, True)]
+    return results
+
+
+def _spectra(x: Value) -> Values:
+    """A vector's sign is arbitrary, but not its product with its real element."""
+    results: list[Value] = []
+    for a, lower in [(x[0, 0, :20, :20], True), (x[0, :, :9, :9] + 1j * x[1, :, :9, :9], False)]:
+        values, vectors = eigh(a, lower=lower)
+        results += [values, vectors * (vectors[..., :1, :] if lower else vectors[..., -1:, :])]
     return results
 
 
@@ -108,6 +119,7 @@ _PROGRAMS = {
     STACKS: _stacks,
     TRANSFORMS: _transforms,
     FACTORS: _factors,
+    SPECTRA: _spectra,
     CONVOLUTIONS: _convolutions,
 }
 _verdicts: dict[tuple[Hashable, str], bool] = {}

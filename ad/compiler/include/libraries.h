@@ -45,6 +45,28 @@ FG_GLOBAL void fg_keep_lower(u32 *factors, const i32 *failed, i64 count, i64 n, 
   }
 }
 
+template <class T> FG_INLINE void fg_eigenvectors_as(T *to, T *values, const T *from, const i32 *failed, i64 count, i64 n, i64 is_complex, i64 row) {
+  FG_EACH(at, count * n * n) {
+    i64 i = at / n % n, j = at % n, column = at - i * n - j + j * n;
+    T spoilt = failed[at / n / n] ? NAN : 1;
+    if (!i) values[at / n / n * n + j] *= spoilt;
+    if (!to) continue;
+    if (!is_complex) to[at] = spoilt * from[column + i];
+    else {
+      const T *z = from + 2 * (column + i), *pivot = from + 2 * (column + row);
+      T size = copysign(hypot(pivot[0], pivot[1]), pivot[0]), re = size ? pivot[0] / size : 1, im = size ? pivot[1] / size : 0;
+      to[2 * at] = spoilt * (z[0] * re + z[1] * im), to[2 * at + 1] = i == row ? 0 : spoilt * (z[1] * re - z[0] * im);
+    }
+  }
+}
+
+/* cuSOLVER's eigenvectors in C order, with one row real as LAPACK leaves it, which their derivative counts on.
+   All is NaN where it has failed. A real number is `words` long. Without `to`, there are only values. */
+FG_GLOBAL void fg_eigenvectors(char *to, char *values, const char *from, const i32 *failed, i64 count, i64 n, i64 words, i64 is_complex, i64 row) {
+  if (words == 1) fg_eigenvectors_as((f32 *)to, (f32 *)values, (const f32 *)from, failed, count, n, is_complex, row);
+  else fg_eigenvectors_as((f64 *)to, (f64 *)values, (const f64 *)from, failed, count, n, is_complex, row);
+}
+
 /* Real numbers over `divisor`, or over its root. With `row`, they are rows of that length from half a spectrum, whose
    first imaginary part is ignored, and with `is_even` its last too. cuFFT needs zeros there. */
 FG_GLOBAL void fg_scale(char *to, const char *from, i64 count, i64 words, i64 divisor, i64 is_root, i64 row, i64 is_even) {

@@ -12,6 +12,7 @@ import numpy as np
 
 from flatgrad.ad.core import refuse
 from flatgrad.ad.core.batch import batch_flat
+from flatgrad.ad.core.device import is_cupy
 from flatgrad.ad.core.dispatch import REGISTRY
 from flatgrad.ad.core.types import Array, DTypeLike, Shape, Value, Values
 from flatgrad.ad.numpy.boundary import Flat, to_user, to_value
@@ -34,7 +35,7 @@ from flatgrad.ad.python.memory.regions import forbid, is_outside, will_write
 from flatgrad.ad.python.memory.session import born, local
 from flatgrad.ad.python.memory.slots import ErrorHandling
 from flatgrad.ad.python.memory.standins import Choice
-from flatgrad.ad.python.memory.views import owner_of
+from flatgrad.ad.python.memory.views import is_plain, owner_of
 from flatgrad.ad.python.methods import resolved
 from flatgrad.ad.python.operators import SIMPLE
 from flatgrad.ad.python.rewriting import rewritten
@@ -42,9 +43,9 @@ from flatgrad.ad.scipy.sparse.matrix import DenseMatrix
 
 Function = Callable[..., Any]
 _WRITING = {"copyto", "put", "place", "putmask", "put_along_axis", "fill_diagonal", "at", "fill", "itemset"}
-_WRITING_METHODS = {"fill", "sort", "partition", "put"}
-_EFFECTS = {"seterrcall", "set_printoptions", "setbufsize", "nditer", "memmap", "fromfile", "load", "loadtxt"}
-_EFFECTS |= {"genfromtxt", "save", "savez", "savez_compressed", "savetxt", "seed", "set_state"}
+WRITING_METHODS = {"fill", "sort", "partition", "put"}
+EFFECTS = {"seterrcall", "set_printoptions", "setbufsize", "nditer", "memmap", "fromfile", "load", "loadtxt"}
+EFFECTS |= {"genfromtxt", "save", "savez", "savez_compressed", "savetxt", "seed", "set_state"}
 _EFFECT_METHODS = {"resize", "setflags", "setfield", "tofile", "dump", "byteswap", "__setitem__"}
 _VIEWS = {"reshape", "ravel", "transpose", "swapaxes", "squeeze", "view", "diagonal", "asarray", "asanyarray"}
 _VIEWS |= {"atleast_1d", "atleast_2d", "atleast_3d", "moveaxis", "expand_dims", "flip", "ascontiguousarray"}
@@ -60,11 +61,11 @@ _PLAIN_ARGUMENTS = SIMPLE | {np.ndarray, list, tuple, str, type, type(None), ran
 def is_new(result: Any, arguments: Sequence[object]) -> object:
     """Note the birth of a result, unless it may be, or be a view of, something that was passed in."""
     kind = type(result)
-    if kind is np.ndarray:
+    if is_plain(result):
         owner = result if result.base is None else owner_of(result)
         for argument in arguments:
             is_other = type(argument) not in _PLAIN_ARGUMENTS and not isinstance(argument, np.dtype | np.generic)
-            if (type(argument) is np.ndarray and owner_of(argument) is owner) or (is_other and not callable(argument)):
+            if owner_of(argument) is owner if is_plain(argument) else is_other and not callable(argument):
                 return result
         born(owner)
     elif kind is not TracedArray and not any(result is argument for argument in arguments):
@@ -107,7 +108,7 @@ def _handed_over(function: Function, name: str, args: list[Any], kwargs: dict[st
     everything = [*args, *kwargs.values(), *(args[0] if args and isinstance(args[0], list) else ())]
     if any(getattr(type(x), "_wraps_arrays", False) for x in everything) or function not in REGISTRY:
         return function(*args, **kwargs)
-    if REGISTRY[function].role == "handles" and args and type(args[0]) is np.ndarray:
+    if REGISTRY[function].role == "handles" and args and is_plain(args[0]):
         args[0] = asarray(args[0])
     kwargs.pop("like", None)
     return TracedArray(np.zeros(())).__array_function__(function, (), args, kwargs)
@@ -119,7 +120,7 @@ def _with_targets(function: Function, name: str, args: list[Any], kwargs: dict[s
     places = [0] if name in _WRITING and args else range(first, len(args))
     given = kwargs.get("out")
     outs = list(given) if type(given) is tuple else [given]
-    targets = [x for x in [*(args[k] for k in places), *outs] if type(x) is np.ndarray]
+    targets = [x for x in [*(args[k] for k in places), *outs] if is_plain(x)]
     rows = lists.as_array if name not in _SEQUENCES else lists.expand
     if name in _SEQUENCES and args and lists.usable_rows(args[0]):
         stack = lists.as_array(args[0])
@@ -128,7 +129,8 @@ def _with_targets(function: Function, name: str, args: list[Any], kwargs: dict[s
     seen = [x if k in places else exposed(x, rows) for k, x in enumerate(args)]
     options = {key: x if key == "out" else exposed(x, rows) for key, x in kwargs.items()}
     seen = list(map(as_callback, seen))
-    traced = is_traced_data([*seen, *options.values()])
+    given_values = [*seen, *options.values()]
+    traced = is_traced_data(given_values) or (any(map(is_cupy, targets)) and holds_traced(given_values))
     homes = {id(x): promotion.written(x, traced) for x in targets}
     seen = [homes.get(id(x), x) if k in places else x for k, x in enumerate(seen)]
     if given is not None:
@@ -144,10 +146,16 @@ def _with_targets(function: Function, name: str, args: list[Any], kwargs: dict[s
     return result
 
 
+def writes(function: Function, args: Sequence[object], kwargs: dict[str, object]) -> bool:
+    """Whether a call of NumPy's function writes to one of its arguments."""
+    has_target = kwargs.get("out") is not None or (isinstance(function, np.ufunc) and len(args) > function.nin)
+    return has_target or getattr(function, "__name__", "") in _WRITING
+
+
 def numpy_call(function: Function) -> Function:
     name = getattr(function, "__name__", "")
     is_ufunc = isinstance(function, np.ufunc)
-    most = function.nin if is_ufunc else -1 if name in _WRITING | _EFFECTS else 64  # type: ignore[attr-defined]
+    most = function.nin if is_ufunc else -1 if name in _WRITING | EFFECTS else 64  # type: ignore[attr-defined]
     reads = name not in _VIEWS | _OF_THE_SHAPE
     dispatches = is_ufunc or hasattr(function, "_implementation")
 
@@ -167,10 +175,10 @@ def numpy_call(function: Function) -> Function:
         for k, part in enumerate(parts):
             if type(part) is Choice:
                 return split(part, lambda one, k=k: call([*parts[:k], one, *parts[k + 1 :]], *args[1:], **kwargs))  # type: ignore[misc]
-        if name in _EFFECTS:
+        if name in EFFECTS:
             forbid(f"calls np.{name}")
         require_own_iterators(args)
-        may_not_read = args and type(args[0]) is np.ndarray and (name in _VIEWS or name in _OF_THE_SHAPE)
+        may_not_read = args and is_plain(args[0]) and (name in _VIEWS or name in _OF_THE_SHAPE)
         if may_not_read and (result := _without_reading(function, name, args, kwargs)) is not NotImplemented:
             return result
         return _with_targets(function, name, list(args), kwargs)
@@ -183,7 +191,7 @@ def _without_reading(function: Function, name: str, args: Sequence[Any], kwargs:
     if holds_traced([*args[1:], *kwargs.values()]):
         return NotImplemented
     result = function(*args, **kwargs)
-    is_view = type(result) is np.ndarray and owner_of(result) is owner_of(args[0])
+    is_view = is_plain(result) and owner_of(result) is owner_of(args[0])
     return is_new(result, args) if is_view or name in _OF_THE_SHAPE else NotImplemented
 
 
@@ -196,7 +204,7 @@ def array_method(array: np.ndarray, name: str) -> Function:
             forbid(f"calls an array's {name}")
         traced = is_traced_data(exposed([*args, *kwargs.values()], lists.as_array))
         held = promotion.read(array) if name != "fill" else array
-        if name in _WRITING_METHODS:
+        if name in WRITING_METHODS:
             held = promotion.written(array, traced)
         elif traced and held is array and promotion.is_promotable(array):
             held = asarray(array)
@@ -229,7 +237,7 @@ def _seen(x: Any) -> object:
     x = lists.as_array(x) if lists.usable_rows(x) else x
     if type(x) is collections.deque:
         return list(x)
-    return current(x) if type(x) is np.ndarray and promotion.is_awake(x) else x
+    return current(x) if is_plain(x) and promotion.is_awake(x) else x
 
 
 def _is_data(x: object, dtype: DTypeLike | None = None, *args: object, **kwargs: object) -> bool:

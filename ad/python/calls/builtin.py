@@ -33,6 +33,7 @@ from flatgrad.ad.python.memory.promotion import is_awake, is_traced_array, is_un
 from flatgrad.ad.python.memory.session import born, local
 from flatgrad.ad.python.memory.standins import GROWING, Choice, Spoiled
 from flatgrad.ad.python.memory.text import Text, text
+from flatgrad.ad.python.memory.views import is_plain
 from flatgrad.ad.python.methods import resolved, special
 from flatgrad.ad.python.operators import ARITHMETIC, HOOKS, MIRRORED, is_bound
 
@@ -284,7 +285,7 @@ def _reduce(function: Callable[..., object], items: Iterable[object], *start: ob
 
 @replaces(reversed)
 def _reversed(items: Any) -> Iterable[object]:
-    if type(items) is np.ndarray:
+    if is_plain(items):
         return access.iterate(items[::-1])
     return born(reversed(lists.expand(items)))
 
@@ -322,7 +323,7 @@ def _copy_ahead(x: Any, memo: dict[int, object], seen: set[int]) -> None:
     if id(x) in seen:
         return
     seen.add(id(x))
-    if type(x) is np.ndarray and is_awake(x):
+    if is_plain(x) and is_awake(x):
         memo[id(x)] = read(x).copy("K")
     elif type(x) is Choice:
         memo[id(x)] = Choice(x.index, [_deepcopy(option) for option in x.options])

@@ -18,7 +18,7 @@ from flatgrad.ad.core.dispatch import is_sparse
 from flatgrad.ad.core.errors import TraceError
 from flatgrad.ad.numpy.handle import TracedArray
 from flatgrad.ad.python import access
-from flatgrad.ad.python.calls import arrays, builtin, containers, output
+from flatgrad.ad.python.calls import arrays, builtin, containers, devices, output
 from flatgrad.ad.python.calls.table import REPLACEMENTS
 from flatgrad.ad.python.control import draws, series
 from flatgrad.ad.python.control.branches import split
@@ -29,6 +29,7 @@ from flatgrad.ad.python.memory.mutation import is_traced_data, require_carried, 
 from flatgrad.ad.python.memory.regions import forbid, is_outside
 from flatgrad.ad.python.memory.session import born, local
 from flatgrad.ad.python.memory.standins import Choice
+from flatgrad.ad.python.memory.views import is_plain
 from flatgrad.ad.python.methods import is_users, resolved
 from flatgrad.ad.python.rewriting import is_library, missing_source, rewritten
 from flatgrad.ad.scipy.sparse.array import SparseArray
@@ -223,6 +224,8 @@ def _by_module(function: Function) -> Function:
         found = _of_flatgrad(function)
     elif top == "scipy":
         return _of_scipy(function)
+    elif top.startswith("cupy") and (twin := devices.twin(function)):
+        found = devices.function_call(function, twin)
     elif function is dataclasses.replace:
         found = _replace
     else:
@@ -245,10 +248,12 @@ def _replace(thing: Any, /, **changes: object) -> object:
 def _of_method(method: Any, owner: Any) -> Function:
     name, kind = method.__name__, type(owner)
     operation = REPLACEMENTS.get(id(getattr(operator, name, None))) if name.startswith("__") else None
-    if operation and kind in (np.ndarray, np.flatiter, list, dict):
+    if operation and (kind in (np.flatiter, list, dict) or is_plain(owner)):
         return functools.partial(operation[1], owner)
-    if kind is np.ndarray:
-        return arrays.array_method(owner, name)
+    if is_plain(owner):
+        return (arrays.array_method if kind is np.ndarray else devices.method_call)(owner, name)
+    if kind.__module__.startswith("cupy") and (twin := devices.twin(method)):
+        return devices.function_call(method, twin)
     if isinstance(owner, draws.GENERATORS):
         return functools.partial(draws.draw, owner, name)
     if name == "__setattr__" and type(method) is MethodWrapperType:

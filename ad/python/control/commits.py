@@ -3,8 +3,6 @@
 import dataclasses
 from collections.abc import Sequence
 
-import numpy as np
-
 from flatgrad.ad.core import Tracer
 from flatgrad.ad.core.graph import Closure, stage
 from flatgrad.ad.core.types import Value, Values
@@ -22,6 +20,7 @@ from flatgrad.ad.python.memory.lists import row_bytes
 from flatgrad.ad.python.memory.promotion import written
 from flatgrad.ad.python.memory.session import local
 from flatgrad.ad.python.memory.slots import ANYTHING, ArrayContents, Items
+from flatgrad.ad.python.memory.views import is_any_plain
 from flatgrad.ad.python.rewriting import Ending
 
 BUDGET = 256  # operations that a nest of loops may come to when it is unrolled
@@ -210,7 +209,7 @@ class _Commit:
             if (storage := twins.storage_of(home)) in spoiled:
                 assert storage is not None
                 others, storage.twins = storage.twins, None
-                (written(home, True) if isinstance(home, np.ndarray) else home)[...] = given.objects[place]  # type: ignore
+                (written(home, True) if is_any_plain(home) else home)[...] = given.objects[place]  # type: ignore
                 storage.twins = others
             given.objects[place] = home
         links = body.links if trial.is_entered else body.links | body.entry_links

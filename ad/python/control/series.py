@@ -7,8 +7,6 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from flatgrad.ad.core import tree
 from flatgrad.ad.core.types import Array, Scalar
 from flatgrad.ad.numpy.boundary import is_numeric, to_user
@@ -20,6 +18,7 @@ from flatgrad.ad.python.memory import lists
 from flatgrad.ad.python.memory.promotion import is_traced_array
 from flatgrad.ad.python.memory.session import born, local
 from flatgrad.ad.python.memory.standins import GROWING, Growing, StandIn
+from flatgrad.ad.python.memory.views import is_plain
 from flatgrad.ad.python.rewriting import HOOKS
 
 _MANY_ARRAYS = 64  # traced arrays in a list from which stacking them, at every call, beats unrolling
@@ -93,7 +92,7 @@ def series_of(x: Any) -> Series:
     item, native = functools.partial(hooks.item, x), functools.partial(hooks.iterate, x, None)
     if kind is RunTimeArray:
         return _by_index(lambda: x.lengths[0], item)
-    if kind in (np.ndarray, TracedArray) and x.ndim and x.dtype.kind in "biufc":
+    if (kind is TracedArray or is_plain(x)) and x.ndim and x.dtype.kind in "biufc":
         return Series(x.__len__, item, lambda: iter(native()))
     if kind in (*GROWING, tuple):
         return Series(lambda: integer(lists.length(x)), item, lambda: iter(native()), _list_obstacle(x))
@@ -143,7 +142,7 @@ def enumerated(iterable: object, start: Scalar = 0) -> Series:
 def backwards(sequence: object) -> Series | Iterator[object]:
     if type(sequence) is range:
         return series_of(sequence[::-1])
-    if type(sequence) not in (Span, RunTimeArray, np.ndarray, TracedArray, *GROWING, tuple):
+    if type(sequence) not in (Span, RunTimeArray, TracedArray, *GROWING, tuple) and not is_plain(sequence):
         return born(reversed(sequence))  # type: ignore[call-overload]
     series = series_of(sequence)
     count = series.length()

@@ -23,6 +23,7 @@ from flatgrad.ad.python.memory.regions import will_write
 from flatgrad.ad.python.memory.session import born
 from flatgrad.ad.python.memory.slots import Entry, Variable
 from flatgrad.ad.python.memory.standins import GROWING, Choice
+from flatgrad.ad.python.memory.views import is_plain
 from flatgrad.ad.python.rewriting import HOOKS, Ending, Site, is_library
 
 Truth = bool | TracedArray  # a traced one is a weak scalar
@@ -33,7 +34,7 @@ def truth(x: Any) -> Truth:
     kind = type(x)
     if kind is bool:
         return x
-    if kind is np.ndarray:
+    if is_plain(x):
         kind = type(x := read(x))
     if kind is TracedArray and x.size == 1 and not is_concrete(x.value):
         return TracedArray(with_weak(truth_of(x.value).reshape(()), True))
@@ -54,7 +55,7 @@ def _condition(x: TracedArray) -> Value:
 
 def decided(x: object) -> bool:
     """Where Python itself branches."""
-    return x if type(x) is bool else bool(read(x) if type(x) is np.ndarray else truth(x) if type(x) in _SPECIAL else x)
+    return x if type(x) is bool else bool(read(x) if is_plain(x) else truth(x) if type(x) in _SPECIAL else x)
 
 
 _SPECIAL = (Choice, *GROWING)

@@ -18,6 +18,7 @@ from flatgrad.ad.python.memory.promotion import is_awake, read
 from flatgrad.ad.python.memory.session import local
 from flatgrad.ad.python.memory.slots import UNBOUND
 from flatgrad.ad.python.memory.standins import Choice, StandIn, summary
+from flatgrad.ad.python.memory.views import is_any_plain, is_plain
 
 _ATOMS = {int, float, bool, complex, str, type(None), np.float64}
 
@@ -55,9 +56,11 @@ def settled(choice: Choice) -> object:
 def current(x: Any) -> Any:
     """The object, or what stands for it if it is a promoted array or one of our containers with one inside."""
     kind = type(x)
-    if kind is np.ndarray:
+    if kind in _ATOMS:
+        return x
+    if is_plain(x):
         return read(x)
-    if kind in _ATOMS or not local.now.promotions:
+    if not local.now.promotions:
         return x
     if isinstance(x, np.ndarray):
         return read(x) if is_awake(x) else x
@@ -75,6 +78,8 @@ def exposed(x: Any, rows: Callable[[list[object]], object] = lists.expand, depth
         return x
     if isinstance(x, np.ndarray):
         return read(x) if cls is np.ndarray or is_awake(x) else x
+    if is_plain(x):
+        return read(x)
     if cls is Choice:
         return exposed(settled(x), rows, depth)
     if isinstance(x, StandIn):
@@ -108,7 +113,7 @@ def require_nothing_hidden(function: object, arguments: object, name: str) -> No
     """Foreign code is about to run. It must not be able to reach a promoted array."""
     if any(promotion.is_awake and not promotion.is_spent for promotion in local.now.promotions.values()):
         found = Contents([function, arguments], [function] if hasattr(function, "__code__") else (), closures=True)
-        if any(isinstance(kept.array, np.ndarray) and is_awake(kept.array) for kept in found.arrays):
+        if any(is_any_plain(kept.array) and is_awake(kept.array) for kept in found.arrays):
             raise HiddenArrayError(
                 f"{user_line()} calls {name}, which could reach, inside an object or a closure, a plain array that "
                 "has taken traced values. Pass that array as an argument, or make it with np.zeros(n, like=x)"

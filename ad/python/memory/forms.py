@@ -29,6 +29,7 @@ from flatgrad.ad.python.memory.session import born, local
 from flatgrad.ad.python.memory.slots import ANYTHING, Items
 from flatgrad.ad.python.memory.standins import Choice, Growing, Rows, Spoiled, rows_of
 from flatgrad.ad.python.memory.twins import storage_of
+from flatgrad.ad.python.memory.views import is_plain
 
 _INDEX = ArrayType((), INT64)
 
@@ -160,7 +161,7 @@ class Leaf(Form):
         if value is ANYTHING:
             out.values.append(zeros(ArrayType(self.type.shape, self.type.dtype)))
             return
-        own = to_value(read(value) if type(value) is np.ndarray else value)
+        own = to_value(read(value) if is_plain(value) else value)
         if is_weak_leaf(value) and own.dtype.kind == "i" and self.type.dtype.kind in "iu":
             own = to_dtype(with_weak(own, True), self.type.dtype)
         out.values.append(with_weak(converted(own, self.type.dtype), False))
@@ -203,7 +204,7 @@ class Ragged(Form):
             out.objects.append([])
             out.values += [blank, *[zeros(_INDEX)] * sum(self.moves)]
             return
-        array = RunTimeArray.of(read(value) if type(value) is np.ndarray else value)
+        array = RunTimeArray.of(read(value) if is_plain(value) else value)
         out.objects.append([value] if array.memory is not None else [])
         shape = tuple(size if is_traced(n) else int(n) for n, size in zip(array.lengths, self.sizes, strict=True))
         for n, size, moves in zip(array.lengths, self.sizes, self.moves, strict=True):

@@ -6,8 +6,6 @@ from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
-import numpy as np
-
 from flatgrad.ad.core import Tracer, tree, type_of
 from flatgrad.ad.core.tracing import Lost
 from flatgrad.ad.numpy.boundary import is_numeric
@@ -20,7 +18,7 @@ from flatgrad.ad.python.memory.regions import Region
 from flatgrad.ad.python.memory.session import is_older
 from flatgrad.ad.python.memory.slots import ANYTHING, ArrayContents, Items, Location
 from flatgrad.ad.python.memory.standins import Choice, Spoiled, rows_of
-from flatgrad.ad.python.memory.views import owner_of
+from flatgrad.ad.python.memory.views import is_plain, owner_of
 from flatgrad.ad.python.rewriting import is_library
 
 _DEEPEST, _MOST_OPTIONS = 8, 16
@@ -51,7 +49,7 @@ def opened(value: object, inner: Callable[[object], Form]) -> Form | None:
             return Gone("uses an array of unbounded length that a traced branch or a compiled loop has made")
         return Ragged(tuple(map(bound, value.lengths)), tuple(map(is_traced, value.lengths)), value.dtype)
     if is_numeric(value):
-        array = read(value) if type(value) is np.ndarray and is_awake(value) else value
+        array = read(value) if is_plain(value) and is_awake(value) else value
         reason = _why_lost(array.storage.value) if type(array) is TracedArray else None
         return Gone(reason) if reason else Leaf.of(value)
     if type(value) is list and (rows := rows_of(value)):
@@ -76,7 +74,7 @@ def _is_inner(value: Any, region: Region, depth: int = 0) -> bool:
     kind = type(value)
     if kind is TracedArray:
         return bool(value.steps and not depth) or region.holds(value.storage)
-    if kind is np.ndarray:
+    if is_plain(value):
         return not is_older(owner_of(value), region.level)
     if kind in (Choice, Spoiled, RunTimeArray):
         return not depth or kind is not Spoiled

@@ -11,12 +11,11 @@ import weakref
 import numpy as np
 
 from flatgrad.ad.core import Trace, Tracer, is_concrete, state
-from flatgrad.ad.core.device import is_traced
+from flatgrad.ad.core.device import Resident, is_cupy, is_traced, to_gpu
 from flatgrad.ad.core.errors import TraceError, user_line
 from flatgrad.ad.core.tracing import Lost
 from flatgrad.ad.core.types import Array, Value
-from flatgrad.ad.numpy.handle import TracedArray
-from flatgrad.ad.numpy.values import snapshot
+from flatgrad.ad.numpy.handle import TracedArray, unwrap
 from flatgrad.ad.python.memory.regions import Region, forbid, is_outside
 from flatgrad.ad.python.memory.session import Session, is_older, local
 from flatgrad.ad.python.memory.views import in_memory_order, owner_of, positions, same_view
@@ -27,7 +26,7 @@ _LOGGED = 512  # accesses to one array that are looked at
 class Promotion:
     def __init__(self, owner: np.ndarray) -> None:
         self.owner, self.whole = owner, in_memory_order(owner)
-        self.resting: Value | None = snapshot(self.whole)
+        self.resting: Value | None = unwrap(self.whole)
         self.handle = TracedArray(self.resting)
         self.handle.scalar, self.storage = False, self.handle.storage
         self.is_spent = False  # an inner transform wrote to it, and has ended
@@ -44,16 +43,21 @@ class Promotion:
 
     def refresh(self) -> None:
         """Plain code may have written to the memory while the promotion rested."""
-        if not self.is_awake and not np.array_equal(self.whole, self.storage.value, equal_nan=True):
-            self.resting = snapshot(self.whole)
+        if not self.is_awake and not np.array_equal(self.whole, self._as_plain(self.storage.value), equal_nan=True):
+            self.resting = unwrap(self.whole)
             self.storage.replace(self.resting)
 
     def rest(self) -> None:
         """If it holds plain numbers after all, and for good, they go back into the plain array."""
         value = self.storage.value
-        if self.is_awake and not isinstance(value, Tracer) and self.storage.stage is state.stage:
-            self.whole[...] = self.resting = value
+        is_plain = not (is_traced(value) if is_cupy(self.whole) else isinstance(value, Tracer))
+        if self.is_awake and is_plain and self.storage.stage is state.stage:
+            self.whole[...], self.resting = self._as_plain(value), value
             self.storage.owned = False
+
+    def _as_plain(self, value: Value) -> Array:
+        """Of the same library as the plain array."""
+        return value.array if type(value) is Resident else to_gpu(np.asarray(value)) if is_cupy(self.whole) else value
 
 
 Access = tuple[np.ndarray, object, bool]  # an array, an index into it, and whether it is a write
@@ -212,7 +216,7 @@ def written(array: np.ndarray, traced: bool, at: object = ...) -> Array:
     if not (traced or now.has_stand_ins):
         return array
     promotion = _in_use(owner) if now.promotions else None
-    if not array.flags.writeable or not (traced or promotion or is_outside(owner)):
+    if not getattr(array.flags, "writeable", True) or not (traced or promotion or is_outside(owner)):
         return array
     if not is_promotable(array):
         if is_outside(owner):

@@ -16,11 +16,12 @@ from flatgrad.ad.python.memory.forms import Form, Same, rebuilt
 from flatgrad.ad.python.memory.joining import opened
 from flatgrad.ad.python.memory.promotion import is_awake, is_unknown_array, read
 from flatgrad.ad.python.memory.standins import StandIn, rows_of
+from flatgrad.ad.python.memory.views import is_plain
 
 
 def holds_unknown(x: object) -> bool:
     """Whether there is anything in a tree that Python cannot show yet."""
-    if type(x) is np.ndarray and is_awake(x):
+    if is_plain(x) and is_awake(x):
         x = read(x)
     if kind := tree.kind_of(type(x)) if not isinstance(x, StandIn) else None:
         return any(map(holds_unknown, kind.flatten(x)[0]))
@@ -33,7 +34,7 @@ def _form(x: object) -> Form:
     if type(x) is deque:
         raise refuse("makes text of a deque while it is compiled; convert it with list")
     is_container = tree.kind_of(type(x)) is not None
-    is_data = is_container or isinstance(x, np.ndarray | TracedArray | StandIn | RunTimeArray)
+    is_data = is_container or is_plain(x) or isinstance(x, np.ndarray | TracedArray | StandIn | RunTimeArray)
     return (opened(x, _form) if is_data else None) or Same(x)
 
 
@@ -88,7 +89,7 @@ def text(function: Callable[..., str], *args: object, **kwargs: object) -> Text 
     """The string that a function gives, now if it can be had."""
     if holds_unknown((args, kwargs)):
         return Text(*Later.of(function, *args, **kwargs))
-    args, kwargs = tree.map(lambda x: read(x) if type(x) is np.ndarray else x, (args, kwargs))
+    args, kwargs = tree.map(lambda x: read(x) if is_plain(x) else x, (args, kwargs))
     return function(*args, **kwargs)
 
 

@@ -16,6 +16,7 @@ from flatgrad.ad.python.memory.regions import Region, is_outside
 from flatgrad.ad.python.memory.session import is_older, local
 from flatgrad.ad.python.memory.slots import Attribute, Entry, Items, Location
 from flatgrad.ad.python.memory.standins import Spoiled
+from flatgrad.ad.python.memory.views import is_any_plain
 
 Link = tuple[int, int | Storage]  # the position of a result, and another position or something from outside
 
@@ -50,7 +51,7 @@ def storage_of(x: object) -> Storage | None:
     """The memory of an array or the token of a container, if it can be written to."""
     if type(x) is RunTimeArray:
         x = x.writable()
-    elif isinstance(x, np.ndarray):
+    elif is_any_plain(x):
         x = handle_of(x) if is_promotable(x) and x.size else None
     if x is None or type(x) is TracedArray:
         return x.storage if x is not None else None

@@ -1,8 +1,11 @@
 """Where a plain array lies in the memory that it shares, and the same view of a traced array."""
 
+from typing import TypeGuard
+
 import numpy as np
 
 from flatgrad.ad.core import layout
+from flatgrad.ad.core.device import is_cupy
 from flatgrad.ad.core.errors import TraceError, user_line
 from flatgrad.ad.core.types import Array
 from flatgrad.ad.numpy.functions.indexing import Selection
@@ -10,22 +13,33 @@ from flatgrad.ad.numpy.handle import TracedArray
 from flatgrad.ad.primitives.indexing import as_index
 
 
+def is_plain(x: object) -> TypeGuard[np.ndarray]:
+    """Whether this is an array of NumPy's or CuPy's. The hooks treat both alike, and their types call both NumPy's."""
+    return type(x) is np.ndarray or is_cupy(x)
+
+
+def is_any_plain(x: object) -> TypeGuard[np.ndarray]:
+    """The same, or one of a subclass."""
+    return isinstance(x, np.ndarray) or is_cupy(x)
+
+
 def owner_of(array: np.ndarray) -> np.ndarray:
     """The last array among the bases."""
     base = array.base
     while base is not None:
-        array = base if isinstance(base, np.ndarray) else array
+        array = base if is_any_plain(base) else array
         base = getattr(base, "base", None)
     return array
 
 
 def in_memory_order(owner: np.ndarray) -> np.ndarray:
-    plain = np.asarray(owner)
+    plain = owner if is_cupy(owner) else np.asarray(owner)
     return plain.transpose(sorted(range(plain.ndim), key=lambda axis: -plain.strides[axis]))
 
 
 def _offset(view: np.ndarray, whole: np.ndarray) -> int:
-    return view.__array_interface__["data"][0] - whole.__array_interface__["data"][0]
+    first, second = (x.data.ptr if is_cupy(x) else x.__array_interface__["data"][0] for x in (view, whole))  # type: ignore[attr-defined]
+    return first - second
 
 
 def positions(view: np.ndarray, whole: np.ndarray) -> np.ndarray:

@@ -1,0 +1,72 @@
+"""CuPy's functions and a CuPy array's methods. With a traced value in reach, NumPy's of the same name stands in."""
+
+import functools
+import importlib
+import sys
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from flatgrad.ad.numpy.functions.creation import asarray
+from flatgrad.ad.numpy.values import holds_traced
+from flatgrad.ad.python.calls import arrays
+from flatgrad.ad.python.memory import lists, promotion
+from flatgrad.ad.python.memory.exposure import exposed
+from flatgrad.ad.python.memory.regions import is_outside
+from flatgrad.ad.python.memory.views import owner_of
+from flatgrad.ad.python.methods import resolved
+
+Function = Callable[..., Any]
+_SCIPY = ("special", "linalg", "fft", "signal", "ndimage", "interpolate", "spatial.distance")
+_MODULES = {"cupy": "numpy", "cupy.linalg": "numpy.linalg", "cupy.fft": "numpy.fft"}
+_MODULES |= {f"cupyx.scipy.{name}": f"scipy.{name}" for name in _SCIPY}
+
+
+def twin(function: Function) -> Function | None:
+    """NumPy's or SciPy's function of the same name, or the same method of their ufunc."""
+    owner = getattr(function, "__self__", None)
+    is_method = type(owner).__name__ == "ufunc"
+    found = _namesake(owner if is_method else function) if isinstance(function, Hashable) else None
+    return getattr(found, function.__name__, None) if is_method else found
+
+
+@functools.lru_cache(1024)
+def _namesake(function: object) -> Function | None:
+    for own, other in _MODULES.items():
+        for name, found in list(vars(sys.modules[own]).items()) if own in sys.modules else ():
+            if (
+                found is function
+                and name not in arrays.EFFECTS
+                and hasattr(module := importlib.import_module(other), name)
+            ):
+                return getattr(module, name)
+    return None
+
+
+def _needs_hooks(args: tuple[object, ...], kwargs: dict[str, object]) -> bool:
+    return holds_traced(exposed([*args, *kwargs.values()], lists.as_array))
+
+
+def function_call(function: Function, twin: Function) -> Function:
+    def call(*args: object, **kwargs: object) -> object:
+        if _needs_hooks(args, kwargs) or arrays.writes(twin, args, kwargs):
+            return resolved(twin)(*args, **kwargs)
+        args, kwargs = exposed((args, kwargs), lists.as_array)
+        return arrays.is_new(function(*args, **kwargs), [*args, *kwargs.values()])
+
+    return call
+
+
+def method_call(array: Any, name: str) -> Function:
+    def call(*args: object, **kwargs: object) -> object:
+        is_traced, held = _needs_hooks(args, kwargs), promotion.read(array)
+        if name in arrays.WRITING_METHODS and (is_traced or held is not array or is_outside(owner_of(array))):
+            held = promotion.written(array, True)
+        elif is_traced and held is array:
+            held = asarray(array)
+        if held is array:
+            return arrays.is_new(getattr(array, name)(*args, **kwargs), [array, *args, *kwargs.values()])
+        result = resolved(getattr(held, name))(*args, **kwargs)
+        promotion.rest(array)
+        return result
+
+    return call
