@@ -220,8 +220,8 @@ class _Builder:
         if term.shape not in ((), total.shape):
             return False
         for _ in range(_MOST_PARTS):
-            if _is_constant(term := self.before(shapes.broadcast, term)):
-                return bool(term == 0)
+            if _is_constant(filling := self.before(shapes.broadcast, term)):
+                return bool(filling == 0)
             node = self.makers.get(term)
             if not node or not term.shape:
                 return False
