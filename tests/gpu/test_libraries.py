@@ -91,14 +91,14 @@ def test_fourier_transforms(cupy, dtype):
 
 
 def test_libraries_inside_a_loop(cupy):
-    def f(x, w):
+    def f(x, w, n):
         def body(i, y):
             y = np.fft.irfft2(np.fft.rfft2(np.tanh(y @ w))[:, :20], y.shape)
             return np.linalg.solve(w + np.eye(80) * (i + 3), y) + np.linalg.cholesky(y @ y.T + np.eye(80))
 
-        return fg.fori_loop(0, 3, body, x)
+        return fg.fori_loop(0, n, body, fg.fori_loop(0, 2, body, x))
 
-    check(f, noise("f8", 80, 80), noise("f8", 80, 80) / 9)
+    check(f, noise("f8", 80, 80), noise("f8", 80, 80) / 9, np.int64(2))
 
 
 @pytest.mark.parametrize(("dtype", "taps"), [("f4", 5), ("f8", 40)])

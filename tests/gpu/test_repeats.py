@@ -1,0 +1,79 @@
+"""Loops of known length on large arrays, whose launches are recorded trip by trip."""
+
+import numpy as np
+import pytest
+from oracles import assert_same, with_gradient
+
+import flatgrad as fg
+from flatgrad.ad.compiler.cuda.repeats import Repeat
+from flatgrad.ad.compiler.program import LoopStep, walk
+
+rng = np.random.default_rng(0)
+X = rng.uniform(size=(67, 63))
+
+
+def wave(speed, trips):
+    def step(i, state):
+        before, u = state
+        return u, 2 * u - before + speed * (np.roll(u, 1, 0) + np.roll(u, -1, 1) - 2 * u) / (i + 4)
+
+    return fg.fori_loop(0, trips, step, (speed, speed**2))
+
+
+@pytest.mark.parametrize("trips", [1, 4, 5])
+def test_carries_that_trade_places(cupy, trips):
+    f = with_gradient(lambda x: wave(x, trips), (X,))
+    compiled = fg.jit(f)
+    for _ in range(4):  # launched one by one, and then as a graph
+        assert_same(fg.to_cpu(compiled(fg.to_gpu(X))), f(X))
+
+
+def test_a_donated_carry(cupy):
+    f = fg.jit(lambda u: fg.fori_loop(0, 3, lambda i, u: np.roll(u, 1, 0) + u / 2, u), donate_argnums=0)
+    assert_same(f(f(fg.to_gpu(X))).get(), f(f(X.copy())))
+
+
+def test_inside_each_other_and_inside_a_loop_of_unknown_length(cupy):
+    def f(x, n):
+        def settle(i, y):
+            return y - fg.grad(lambda y: wave(y, 3)[1].mean())(y)
+
+        def row(y, weight):
+            return fg.fori_loop(0, 3, lambda j, z: np.roll(z, 1, 1) * weight, y), y[0]
+
+        return fg.fori_loop(0, n, settle, x), fg.scan(row, x, x[0, :4], reverse=True)
+
+    args = X, np.int64(2)
+    g = with_gradient(f, args)
+    assert_same(fg.to_cpu(fg.jit(g)(*fg.to_gpu(args))), g(*args))
+
+
+def test_the_first_failure_is_reported(cupy):
+    f = fg.jit(lambda x, start: fg.fori_loop(0, 9, lambda i, y: np.sin(y) + x[start + 10 * i], x))
+    for _ in range(3):
+        with pytest.raises(IndexError, match=r"index 75 is out of bounds for axis 0 with size 67$"):
+            f(fg.to_gpu(X), 25)
+    assert_same(f(fg.to_gpu(X), -40).get(), f(X, -40))
+
+
+@pytest.mark.cuda
+def test_a_trip_is_its_kernels_alone(compiled_for_gpu):
+    steps = list(walk(compiled_for_gpu(fg.grad(lambda x: wave(x, 200)[1].sum()), X).program.body.steps))
+    assert not any(isinstance(step, LoopStep) for step in steps)
+    assert [step.size for step in steps if isinstance(step, Repeat) and step.swaps] == [200]
+
+
+@pytest.mark.cuda
+def test_a_very_long_loop_stays_one_node(compiled_for_gpu):
+    assert not any(isinstance(s, Repeat) for s in compiled_for_gpu(lambda x: wave(x, 10**5), X).program.body.steps)
+
+
+def test_arguments_that_keep_moving(cupy):
+    f = fg.jit(lambda x, total: total + wave(x, 150)[1], donate_argnums=1)
+    data, counts = rng.uniform(size=(30, *X.shape)) / 9, getattr(cupy, "counts", None)
+    total, moved = fg.to_gpu((np.zeros(X.shape), data))
+    for x in moved:
+        counts is None or counts.clear()
+        total = f(x, total)
+    assert counts is None or counts == {"launches": 3, "replays": 1}
+    assert_same(total.get(), sum(wave(x, 150)[1] for x in data))

@@ -1,0 +1,136 @@
+"""Small loops in one kernel: a thread, a warp or a block for each member."""
+
+import numpy as np
+import pytest
+from oracles import assert_same, with_gradient
+
+import flatgrad as fg
+from flatgrad import ode
+from flatgrad.ad.compiler.cuda import trials
+from flatgrad.ad.compiler.schedule import teams
+
+pytestmark = pytest.mark.filterwarnings("error:.*failed their trial")
+rng = np.random.default_rng(0)
+
+
+@pytest.fixture(params=[1, 32, 64], ids=["thread", "warp", "block"])
+def width(request, monkeypatch):
+    monkeypatch.setattr(teams, "best_width", lambda step: request.param)
+
+
+def mixture(x, w, n):
+    """Products, totals, scalars, a gather, both scatters, a routine, a branch and an inner loop."""
+    places = np.array([3, 0, 3, 7, 39])
+
+    def body(i, state):
+        y, size = state
+        y = np.tanh(w @ y + y @ w) / (1 + size)
+        y[places] = y[places[::-1]] * y[i % 40]
+        np.add.at(y, places, y[:5] * size)
+        y[:3] += np.linalg.solve(w[:3, :3] + 4 * np.eye(3), y[5:8])
+        y = fg.cond(y.sum() > 0, lambda: fg.fori_loop(0, i % 3, lambda j, z: np.roll(z, 1) * x, y), lambda: y + x)
+        return y, np.abs(y * 1j).max() + y.reshape(5, 8).sum(0)[1] ** 2
+
+    return fg.fori_loop(0, n, body, (x, 0.5))
+
+
+def test_a_loop_and_its_gradient(in_each_order, width):
+    args = rng.normal(size=40), rng.normal(size=(40, 40)) / 9, np.int64(20)
+    f = with_gradient(mixture, args)
+    for found in in_each_order(fg.jit(f), *fg.to_gpu(args)):
+        assert_same(fg.to_cpu(found), f(*args), rtol=1e-9)
+
+
+def test_members_of_different_lengths_whose_tapes_grow(in_each_order, width):
+    def member(x, least):
+        def body(state):
+            k, y, flags = state
+            inner = fg.fori_loop(0, k % 3, lambda j, z: np.sin(z), y.astype("f4")).astype(float)
+            return k + 1, np.where(flags, 0.9 * y, inner * np.abs(y[0] + 1j) / 2), ~flags
+
+        return fg.while_loop(lambda state: state[1].sum() > least, body, (0, x, x > 0.5))[1].sum()
+
+    args = rng.uniform(size=(45, 3)), 10 ** rng.uniform(-9, 1, 45)
+    f = fg.jit(fg.value_and_grad(lambda x, least: fg.vmap(member)(x, least).sum()))
+    for found in in_each_order(f, *fg.to_gpu(args)):
+        np.testing.assert_allclose(np.hstack([a.get().ravel() for a in found]), np.append(*f(*args)), rtol=1e-5)
+
+
+def test_a_team_fails_together_and_prints_once(in_each_order, width, capsys):
+    def member(x, places, n):
+        def body(i, y):
+            fg.debug.print("{} {}", i, y[:2] * 0 + n)
+            return y[places + i] + y.sum()
+
+        return fg.fori_loop(0, n, body, x)
+
+    f, x, places = fg.jit(fg.vmap(member, (0, None, 0))), np.ones((3, 50)), np.arange(50) % 47
+    for _ in in_each_order(f, *fg.to_gpu((x, places, np.array([1, 0, 2])))):
+        assert sorted(capsys.readouterr().out.splitlines()) == ["0 [1. 1.]", "0 [2. 2.]", "1 [2. 2.]"]
+    with pytest.raises(IndexError, match=r"index 50 is .* \(member 1 of"):
+        f(*fg.to_gpu((x, places, np.array([1, 9, 9]))))
+    assert_same(f(*fg.to_gpu((x, places, np.array([1, 0, 0])))).get()[:, 0], np.array([51.0, 1, 1]))
+
+
+def neural(weights, start):
+    return ode.solve(lambda t, u, p: np.tanh(u @ p[0]) @ p[1], start, (0, 1), weights, solver=ode.RK4(), dt0=0.1).u_end
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(("members", "hidden", "widths"), [(1, 512, {128, 256}), (4000, 32, {32}), (50_000, 2, {1})])
+def test_the_team_suits_the_work(compiled_for_gpu, members, hidden, widths):
+    weights, lengths = [np.ones((4, hidden), "f4"), np.ones((hidden, 4), "f4")], np.ones(members, int)
+
+    def f(weights, lengths):
+        return fg.vmap(lambda n: fg.fori_loop(0, n, lambda i, u: neural(weights, u), np.ones(4, "f4")))(lengths)
+
+    code = compiled_for_gpu(f, weights, lengths).code
+    crew = code.crews[max(code.crews, key=lambda step: step.work)]
+    assert crew.width in widths
+    assert ("__shared__ FG_ALIGNED f32 p" in str(code.source)) == (crew.width > 1)  # the weights
+
+
+@pytest.mark.cuda
+def test_the_tapes_of_a_warp_lie_side_by_side(simulated, monkeypatch):
+    """In the heap, the values that neighbours save on one trip are neighbours."""
+    made, empty = [], simulated.empty
+    monkeypatch.setattr(simulated, "empty", lambda *args: made.append(empty(*args)) or made[-1])
+    x = np.linspace(1, 2, 64, dtype="f4")
+
+    def member(x, n):
+        return fg.fori_loop(0, n, lambda i, y: np.sin(y) * y, x)
+
+    fg.jit(fg.grad(lambda x, n: fg.vmap(member)(x, n).sum()))(*fg.to_gpu((x, np.full(64, 3))))
+    heap = max(made, key=lambda array: array.nbytes).get().tobytes()
+    assert x[:32].tobytes() in heap and x[32:].tobytes() in heap
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("way", [trials.TEAMS, trials.ROWS, trials.TAPES])
+def test_each_trial_takes_the_way_that_it_tries(compiled_for_gpu, way):
+    def on_handles(x):
+        return [fg.asarray(result) for result in trials._PROGRAMS[way](x.value)]
+
+    code = compiled_for_gpu(on_handles, np.zeros(trials._SHAPE)).code
+    assert way in code.ways
+    assert way != trials.TEAMS or {32, 256} <= {crew.width for crew in code.crews.values()}
+
+
+@pytest.mark.cuda
+@pytest.mark.filterwarnings("default")
+@pytest.mark.parametrize("way", [trials.TEAMS, trials.ROWS, trials.TAPES])
+def test_a_way_that_fails_its_trial_is_done_without(simulated, monkeypatch, way):
+    def f(x, n):
+        shares = x / x.sum(1, keepdims=True)
+        wide = fg.fori_loop(0, n[0], lambda i, y: np.sin(y), shares[0])
+        return wide.sum() + fg.vmap(lambda y, n: fg.fori_loop(0, n, lambda i, y: np.sin(y), y))(shares[:, 0], n).sum()
+
+    monkeypatch.setattr(trials, "_verdicts", {})
+    monkeypatch.setattr(
+        trials, "_fault", lambda program, run: "wrong results" * (program is trials._PROGRAMS[way]) or None
+    )
+    both, args = fg.jit(fg.value_and_grad(f)), (rng.uniform(size=(40, 300)), rng.integers(1, 5, 40))
+    before = both.source(*fg.to_gpu(args))
+    with pytest.warns(UserWarning, match=f"{way} failed their trial"):
+        assert_same(fg.to_cpu(both(*fg.to_gpu(args))), both(*args))
+    assert both.source(*fg.to_gpu(args)) != before
