@@ -13,6 +13,7 @@ STUDIES = {
     "checkpoints": "peak memory of a loop's gradient under each checkpoint policy",
     "compiling": "compile time against the trip count",
     "epoch": "a whole epoch as one scan",
+    "counts": "the kernels, bytes and registers of the GPU's models; it needs CuPy, but no device",
     "widths": "an AdamW step at layer widths from 8 to 1,024",
 }
 
@@ -68,6 +69,10 @@ def main():
     for study in (growth.scaling, growth.checkpoints, growth.compiling):
         if study.__name__ in args.names:
             study(settings)
+    if "counts" in args.names:
+        from benchmarks.counting import counts
+
+        counts()
     return 0 if complete else 1
 
 

@@ -19,6 +19,7 @@ class Buffer:
     size: int
     literal: Any = None  # a constant that is written into the code and has no memory
     home: "Buffer | None" = None  # the result whose memory it uses
+    is_member: bool = False  # if so, its elements lie as they do in a stack, which need not be side by side
 
     @property
     def nbytes(self) -> int:
@@ -75,7 +76,7 @@ class View(NamedTuple):
 
     def member(self) -> "View":
         """Any one member of this stack, in a buffer that a map points at each in turn."""
-        buffer = Buffer(self.dtype, math.prod(self.shape[1:]), self.buffer.literal)
+        buffer = Buffer(self.dtype, math.prod(self.shape[1:]), self.buffer.literal, is_member=True)
         return View(buffer, self.shape[1:], self.strides[1:])
 
     def reshape(self, shape: Shape) -> "View | None":

@@ -285,8 +285,9 @@ def attribute(owner: Any, name: str) -> Any:
         return getattr(owner, name)
     if kind is np.ndarray:
         return getattr(promotion.read(owner) if name in _OF_THE_MEMORY else owner, name)
-    if is_plain(owner):  # CuPy's
-        return getattr(owner, name)
+    if is_plain(owner):  # CuPy's, whose ``flat`` does not lead back to it
+        is_flat = name == "flat" and owner.flags.c_contiguous
+        return owner.reshape(-1) if is_flat else getattr(promotion.read(owner) if name == "flat" else owner, name)
     if kind is Choice:
         return split(owner, lambda option: attribute(option, name))
     if kind is Spoiled:

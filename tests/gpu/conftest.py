@@ -4,9 +4,7 @@ import sys
 
 import pytest
 
-import flatgrad as fg
 from flatgrad.ad.compiler.cuda import libraries
-from flatgrad.ad.transforms.compiled import JitArguments
 
 
 @pytest.fixture(
@@ -45,11 +43,8 @@ def simulated(monkeypatch):
 
 
 @pytest.fixture
-def compiled_for_gpu(simulated):
+def compiled_for_gpu():
     """What jit makes of a function for the GPU, without running it."""
+    from benchmarks.counting import compiled_for_gpu
 
-    def compiled(f, *args):
-        jitted = fg.jit(f)
-        return jitted._entry(JitArguments(jitted, fg.to_gpu(args), {}))[0].compiled
-
-    return compiled
+    return compiled_for_gpu

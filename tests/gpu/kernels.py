@@ -9,41 +9,17 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from cupy.cuda import nvrtc
+from benchmarks.ptxas import needs
 
-nvrtc.getVersion()  # loads it now, while the name "cupy" still means the real one
 HERE = Path(__file__).parent
 CXX = ["g++", "-std=c++17", "-fPIC", "-fwrapv", "-ffp-contract=off", "-U_FORTIFY_SOURCE", f"-I{HERE}"]
 _REGISTERS = 65_536  # of one processor, which must hold a whole block
-
-
-class Needs(NamedTuple):
-    registers: int
-    spilled: int  # bytes that ptxas stores for want of registers
-    shared: int  # bytes
 
 
 class Kernel(NamedTuple):
     run: Callable
     parameters: int
     most_threads: int
-
-
-@functools.cache
-def needs(code, options):
-    """By the name of each kernel."""
-    program = nvrtc.createProgram(code, "program.cu", [], [])
-    try:
-        nvrtc.compileProgram(program, ["-arch=sm_90", "--ptxas-options=-v", *options])
-    except nvrtc.NVRTCError as error:
-        raise AssertionError(nvrtc.getProgramLog(program)) from error
-    reports = re.split(r"Compiling entry function '(\w+)'", nvrtc.getProgramLog(program))[1:]
-    nvrtc.destroyProgram(program)
-    patterns = r"Used (\d+) registers", r"(\d+) bytes spill stores", r"(\d+) bytes smem"
-    return {
-        name: Needs(*(max(map(int, re.findall(pattern, report)), default=0) for pattern in patterns))
-        for name, report in zip(reports[::2], reports[1::2], strict=True)
-    }
 
 
 def _library(source, *options, mode=ctypes.DEFAULT_MODE):

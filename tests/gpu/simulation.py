@@ -118,7 +118,9 @@ class ndarray(np.lib.mixins.NDArrayOperatorsMixin):
         return self.get().item()
 
     def __getitem__(self, index):
-        return _device(self._array[_plain(index, strict=False)], self)
+        """As in CuPy, a single element is a view."""
+        index = _plain(index if type(index) is tuple else (index,), strict=False)
+        return _device(self._array[index if any(entry is ... for entry in index) else (*index, ...)], self)
 
     def __setitem__(self, index, value):
         self._array[_plain(index, strict=False)] = _plain(value)

@@ -210,8 +210,9 @@ def test_a_neural_ode_with_an_event(cupy, adjoint):
     jitted, moved = fg.jit(f), fg.to_gpu(args)
     found, counts = jitted(*moved), getattr(cupy, "counts", None)
     if counts is not None:
-        counts.clear()
-        jitted(*moved)
+        for _ in range(3):
+            counts.clear()
+            jitted(*moved)
         assert counts["reads"] == 1 and counts["launches"] <= 3
     for a, b in zip(*map(fg.tree.leaves, (fg.to_cpu(found), jitted(*args))), strict=True):
         assert np.linalg.norm(a - b) < 1e-10 * np.linalg.norm(b)

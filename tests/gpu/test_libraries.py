@@ -5,7 +5,7 @@ import pytest
 from oracles import assert_same, with_gradient
 
 import flatgrad as fg
-from flatgrad.ad.compiler.cuda import libraries, trials
+from flatgrad.ad.compiler.cuda import cusolver, libraries, trials
 
 pytestmark = pytest.mark.filterwarnings("error:.*(computed on the host|failed their trial)")
 rng = np.random.default_rng(0)
@@ -52,7 +52,9 @@ def test_factorisations_and_solves(cupy, dtype, stack):
 
 
 @pytest.mark.parametrize(("dtype", "shape", "part"), [("f4", (), "L"), ("f8", (3,), "U"), ("c16", (2, 2), "L")])
-def test_eigenvectors(cupy, dtype, shape, part):
+def test_eigenvectors(cupy, monkeypatch, dtype, shape, part):
+    monkeypatch.setattr(cusolver, "_MOST_AT_ONCE", 3)
+
     def f(a):
         w, v = np.linalg.eigh(a, part)
         return w, v * v[..., :1, :] if part == "L" else np.abs(v), (v * np.tanh(w[..., None, :])) @ np.conj(v.mT)
@@ -72,6 +74,19 @@ def test_eigenvectors_inside_loops(cupy):
         return fg.fori_loop(0, 3, body, a), fg.fori_loop(0, (a[0, 0] > -9) * 2, body, a)
 
     check(f, noise("f8", 7, 7))
+
+
+def test_a_failure_before_a_loop_of_eigenvectors_comes_first(cupy):
+    def f(a):
+        a = np.sin(a) @ a
+        assert a.sum() < 0, "the first"
+        for _ in range(100):
+            assert a[0, 0] < 0, "the second"
+            a = a * np.linalg.eigvalsh(a)[0]
+        return a
+
+    with pytest.raises(AssertionError, match="the first"):
+        fg.jit(f)(fg.to_gpu(np.ones((70, 70))))
 
 
 def test_a_failed_factorisation_is_an_error(cupy):

@@ -66,6 +66,7 @@ def views_and_aliases(xp, x, table):
     row *= x
     same[2, ::-1] = xp.sin(grid.T[:, 1])
     flat[:2] += table[:2]
+    grid.flat[::5] = x[1:]
     return (grid.sum(0) @ x) * row[-1] + grid.mean()
 
 

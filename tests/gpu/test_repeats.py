@@ -6,7 +6,7 @@ from oracles import assert_same, with_gradient
 
 import flatgrad as fg
 from flatgrad.ad.compiler.cuda.repeats import Repeat
-from flatgrad.ad.compiler.program import LoopStep, walk
+from flatgrad.ad.compiler.program import LoopStep, ProductStep, walk
 
 rng = np.random.default_rng(0)
 X = rng.uniform(size=(67, 63))
@@ -77,3 +77,30 @@ def test_arguments_that_keep_moving(cupy):
         total = f(x, total)
     assert counts is None or counts == {"launches": 3, "replays": 1}
     assert_same(total.get(), sum(wave(x, 150)[1] for x in data))
+
+
+def recurrent(weights, xs, reverse=False):
+    """The weights are parts of one vector, and one of them is used twice."""
+    w, u, v = weights.reshape(3, 66, 66)
+
+    def cell(h, x):
+        gate = np.tanh(x @ w + h @ u)
+        h = gate * h + np.sin((x @ w) @ v.T + gate @ u)
+        return h, h[0] * gate[1]
+
+    return fg.scan(cell, xs[0], xs, reverse=reverse)
+
+
+@pytest.mark.parametrize(("batch", "reverse"), [(64, False), (65, True)])
+def test_products_that_leave_the_loop(cupy, batch, reverse):
+    args = rng.normal(size=3 * 66 * 66) / 8, rng.normal(size=(5, batch, 66))
+    g = with_gradient(lambda *args: recurrent(*args, reverse), args)
+    assert_same(fg.to_cpu(fg.jit(g)(*fg.to_gpu(args))), g(*args))
+
+
+@pytest.mark.cuda
+def test_only_the_products_of_the_state_stay_in_the_loop(compiled_for_gpu):
+    gradient = fg.grad(lambda *args: recurrent(*args)[0].sum())
+    steps = compiled_for_gpu(gradient, np.ones(3 * 66 * 66), np.ones((50, 64, 66))).program.body.steps
+    inside = [[s for s in walk([step]) if isinstance(s, ProductStep)] for step in steps if isinstance(step, Repeat)]
+    assert [len(products) for products in inside if products] == [2, 3]

@@ -45,9 +45,14 @@ def test_a_softmax_of_a_layer_norm(in_each_order, as_if_large, shape):
 
 
 @pytest.mark.cuda
-def test_rows_are_read_once_and_written_once(compiled_for_gpu):
-    x = np.zeros((512, 4096), "f4")
-    (only,) = compiled_for_gpu(fg.grad(lambda x: np.sum(softmax(layer_norm(x, 2, 1)) ** 2)), x).code.launches
+@pytest.mark.parametrize("shape", [(2**15, 100), (512, 8192)])
+def test_rows_are_read_once_and_stay_in_registers(compiled_for_gpu, shape):
+    from benchmarks.ptxas import needs
+
+    x = np.zeros(shape, "f4")
+    code = compiled_for_gpu(fg.grad(lambda x: np.sum(softmax(layer_norm(x, 2, 1)) ** 2)), x).code
+    (only,) = code.launches
+    assert not any(kernel.spilled for kernel in needs(str(code.source)).values())
     assert estimates.traffic(only.ops) == 2 * x.nbytes
 
 

@@ -72,6 +72,15 @@ def test_a_team_fails_together_and_prints_once(in_each_order, width, capsys):
     assert_same(f(*fg.to_gpu((x, places, np.array([1, 0, 0])))).get()[:, 0], np.array([51.0, 1, 1]))
 
 
+def test_weights_that_are_members_of_a_strided_stack(cupy):
+    def cell(w, h):
+        return fg.while_loop(lambda h: np.sum(h**2) > 0.5, lambda h: np.tanh(w @ h), h)
+
+    f = fg.jit(fg.vmap(fg.vmap(cell, (None, 0)), (2, None)))
+    args = rng.normal(size=(24, 24, 3)) / 30, rng.normal(size=(700, 24))
+    assert_same(f(*fg.to_gpu(args)).get(), f(*args), rtol=1e-9)
+
+
 def neural(weights, start):
     return ode.solve(lambda t, u, p: np.tanh(u @ p[0]) @ p[1], start, (0, 1), weights, solver=ode.RK4(), dt0=0.1).u_end
 

@@ -1,14 +1,9 @@
 """The models and simulations of the benchmarks, at sizes that take the same paths as the large ones."""
 
-import sys
-from pathlib import Path
-
 import numpy as np
 import pytest
 
 import flatgrad as fg
-
-sys.path.append(str(Path(__file__).parents[2]))
 from benchmarks.workloads import lorenz, models, programs
 
 SIZES = {

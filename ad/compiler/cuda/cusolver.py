@@ -12,6 +12,7 @@ from flatgrad.ad.compiler.program import CallStep, View
 
 _LOWER, _UPPER = 0, 1
 _RIGHT = 1
+_MOST_AT_ONCE = 2048  # matrices in one call for eigenvectors, whose workspace grows with their number
 _DATA_TYPES = {"f": 0, "d": 1, "F": 4, "D": 5}  # cudaDataType
 _PLAIN, _TRANSPOSED, _ADJOINT = 0, 1, 2
 
@@ -93,27 +94,34 @@ class Eigenvectors(_OnSquares):
 
     def __init__(self, step: CallStep) -> None:
         super().__init__(step)
-        self._name, self._count = ("XsyevBatched", [c_int64(self.count)]) if self.count > 1 else ("Xsyevd", [])
-        self._options, sizes = c_void_p(), (c_size_t(), c_size_t())
+        self._name, self._options = "XsyevBatched" if self.count > 1 else "Xsyevd", c_void_p()
         call("cusolver", "CreateParams", byref(self._options))
         weakref.finalize(self, libraries.load("cusolver").cusolverDnDestroyParams, self._options).atexit = False
-        Handles.here().solver(f"{self._name}_bufferSize", *self._problem(0, 0), *map(byref, sizes), *self._count)
-        self._sizes, self._on_host = sizes, ctypes.create_string_buffer(sizes[1].value)
-        nbytes = 4 * self.words * self.count * self.n**2, sizes[0].value, 4 * self.count
-        self._places = list(map(self.reserve, nbytes))
+        self._sizes = on_device, on_host = c_size_t(), c_size_t()
+        Handles.here().solver(
+            f"{self._name}_bufferSize", *self._problem(0, 0), byref(on_device), byref(on_host), *self._batch(0)
+        )
+        self._on_host = ctypes.create_string_buffer(on_host.value)
+        self._places = list(map(self.reserve, (4 * self.words * self.views[0].size, on_device.value, 4 * self.count)))
 
     def _problem(self, matrices: int, values: int) -> Sequence[object]:
         (own, real), n = (_DATA_TYPES[view.dtype.char] for view in self.views[:2]), c_int64(self.n)
         triangle, has_vectors = _LOWER if self.params["lower"] else _UPPER, int(len(self.views) > 2)
         return self._options, has_vectors, triangle, n, own, c_void_p(matrices), n, real, c_void_p(values), own
 
+    def _batch(self, first: int) -> list[c_int64]:
+        return [c_int64(min(self.count - first, _MOST_AT_ONCE))] * (self.count > 1)
+
     def start(self, handles: Handles, scratch: int, *addresses: int) -> None:
         (a, values, vectors), count, n = (*addresses, 0)[:3], self.count, self.n
-        turned, work, failed = (scratch + place for place in self._places)
+        (turned, work, failed), real = (scratch + place for place in self._places), self.views[1].dtype.itemsize
         launch("fg_transpose", count * n * n, turned, a, count, n, self.words)
         rooms = c_void_p(work), self._sizes[0], self._on_host, self._sizes[1]
-        handles.solver(self._name, *self._problem(turned, values), *rooms, c_void_p(failed), *self._count)
-        form = self.views[1].dtype.itemsize // 4, self.letter in ("C", "Z"), 0 if self.params["lower"] else n - 1
+        for first in range(0, count, _MOST_AT_ONCE):
+            duplicate(work, 0, self._sizes[0].value)  # the cuSOLVER of CUDA 12.6 is reported to need zeros there
+            problem = self._problem(turned + 4 * self.words * n * n * first, values + real * n * first)
+            handles.solver(self._name, *problem, *rooms, c_void_p(failed + 4 * first), *self._batch(first))
+        form = real // 4, self.letter in ("C", "Z"), 0 if self.params["lower"] else n - 1
         launch("fg_eigenvectors", count * n * n, vectors, values, turned, failed, count, n, *form)
 
 

@@ -79,6 +79,7 @@ def launch_blocks(name: str, blocks: int, threads: int, *arguments: int) -> None
 
 
 def duplicate(to: int, source: int, nbytes: int) -> None:
+    """A source of 0 gives zeros."""
     launch("fg_duplicate", nbytes // 16 + 1, to, source, nbytes)
 
 

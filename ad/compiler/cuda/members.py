@@ -59,7 +59,7 @@ def _weights(step: MapStep, room: int) -> list[Buffer]:
     chosen, stacks = [], {part.whole.buffer for part in step.parts}
     for buffer, _ in uses.most_common():
         is_constant = buffer in step.reads and buffer not in step.writes and buffer not in stacks
-        if is_constant and buffer.size > 1 and buffer.nbytes + ALIGNMENT <= room:
+        if is_constant and not buffer.is_member and buffer.size > 1 and buffer.nbytes + ALIGNMENT <= room:
             chosen.append(buffer)
             room -= buffer.nbytes + ALIGNMENT
     return chosen

@@ -9,12 +9,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from flatgrad.ad.compiler import operations
+from flatgrad.ad.compiler.cuda.batching import Batching, new_stack
 from flatgrad.ad.compiler.cuda.tapes import families
 from flatgrad.ad.compiler.program import Block, Buffer, Kernel, LoopStep, MapStep, Part, Step, View
 from flatgrad.ad.core import type_of
 
 MOST_LAUNCHES = 5000  # of one loop
-_ALIGNED = 256  # bytes, as cuBLAS likes
 
 
 class Repeat(MapStep):
@@ -69,36 +69,52 @@ def _swaps(loop: LoopStep) -> list[tuple[View, View]]:
     return swaps
 
 
-def _rows(stack: View, trips: int, reverse: bool) -> View:
-    return stack.slice([range(trips)[:: -1 if reverse else 1], range(stack.shape[1])])
+def _recorded(loop: LoopStep, trips: int, launches: int, stacks: dict[Buffer, View], outer: Block) -> list[Step]:
+    """``stacks`` has a row for each trip, by the buffers of the counter and the elements."""
+    body, swaps = loop.body, _swaps(loop)
+    for buffer in body.buffers:  # one that uses an element's memory is an element itself
+        if buffer.home:
+            stacks[buffer], buffer.home = stacks[buffer.home], None
+    body.buffers = [buffer for buffer in body.buffers if buffer not in stacks]
+    body.steps = [step for step in body.steps if type(step) is not Step]
+    batching = Batching(body, trips, stacks, {view.buffer for pair in swaps for view in pair})
+    (feeders, before), after = batching.hoisted(), batching.sunk()
+    outer.buffers = [buffer for buffer in outer.buffers if buffer is not loop.counter.buffer]
+    outer.buffers += [*(spare.buffer for _, spare in swaps), *(stacks[buffer].buffer for buffer in batching.made)]
+
+    def repeated(block: Block, swaps: Sequence[Sequence[View]]) -> Repeat:
+        used, order = Step(), range(trips)[:: -1 if loop.reverse else 1]
+        for step in block.steps:
+            used.include(step)
+        parts: tuple[list[Part], list[Part]] = [], []
+        for buffer in (buffer for buffer in used.buffers if buffer in stacks):
+            rows = stacks[buffer].slice([order, range(buffer.size)])
+            parts[buffer in used.writes].append(Part(View(buffer, (buffer.size,), (1,)), rows))
+        step = Repeat(trips, block, *parts, swaps)
+        step.line, step.launches = loop.line, launches
+        return step
+
+    first = [repeated(Block(feeders), [])] if feeders else []
+    copies = [operations.copy(spare, carry) for carry, spare in swaps if trips % 2]
+    return [*first, *before, repeated(body, swaps), *copies, *after]
 
 
 def repeat(block: Block, launches: dict[Step, int], constants: dict[Buffer, np.ndarray]) -> None:
     """``launches`` has the loops whose bodies have no control of their own, with the launches of one trip."""
-    chosen, stacks, steps = _chosen(block, launches), dict[Buffer, View](), list[Step]()
+    chosen, tapes, steps = _chosen(block, launches), dict[Buffer, View](), list[Step]()
     ends: dict[Buffer, Step] = {}  # that write the number of trips
     for loop in block.steps:
         if not isinstance(loop, LoopStep) or not (trips := chosen.get(loop)):
             steps.append(loop)
             continue
-        for element, whole in loop.ys:
-            unit = max(_ALIGNED // element.dtype.itemsize, 1) if element.buffer.nbytes > _ALIGNED else 1
-            stride = -(-element.size // unit) * unit
-            stacks[whole.buffer] = View(Buffer(element.dtype, trips * stride), (trips, element.size), (stride, 1))
-            block.buffers.append(stacks[whole.buffer].buffer)
-        counts = np.arange(trips + 1)
+        tapes.update({whole.buffer: new_stack(element.buffer, trips) for element, whole in loop.ys})
+        block.buffers += [tapes[whole.buffer].buffer for _, whole in loop.ys]
+        counts = np.arange(trips)[:, None]
         numbers = View.new(type_of(counts))
-        constants[numbers.buffer], swaps = counts, _swaps(loop)
-        xs, ys = (
-            [Part(element, _rows(stacks[whole.buffer], trips, loop.reverse)) for element, whole in parts]
-            for parts in (loop.xs, loop.ys)
-        )
-        counter = Part(loop.counter, _rows(View(numbers.buffer, (trips, 1), (1, 1)), trips, loop.reverse))
-        block.buffers = [b for b in block.buffers if b is not loop.counter.buffer] + [s.buffer for _, s in swaps]
-        step = Repeat(trips, loop.body, [counter, *xs], ys, swaps)
-        step.line, step.launches = loop.line, launches[loop]
-        steps += [step, ends.setdefault(loop.trips.buffer, operations.copy(View.of_literal(counts[-1]), loop.trips))]
-        steps += [operations.copy(spare, carry) for carry, spare in swaps if trips % 2]
+        constants[numbers.buffer] = counts
+        stacks = {element.buffer: tapes[whole.buffer] for element, whole in loop.xs + loop.ys}
+        steps += _recorded(loop, trips, launches[loop], stacks | {loop.counter.buffer: numbers}, block)
+        steps.append(ends.setdefault(loop.trips.buffer, operations.copy(View.of_literal(np.int64(trips)), loop.trips)))
     read = {buffer for step in steps for buffer in step.reads}
     unread = {step for buffer, step in ends.items() if buffer not in read}
     block.steps = [step for step in steps if step not in unread]

@@ -79,6 +79,8 @@ class Runner:
         self.launcher.place(self.program.body)
         for fits, steps in self.stretches:
             if not fits:
+                if self.launcher.is_launch(steps[0]):  # its numbers start again, so earlier failures must show first
+                    self.settle()
                 self.step_through(steps)
                 continue
             try:
