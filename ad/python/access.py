@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from flatgrad.ad.core import refuse, state
+from flatgrad.ad.core.device import is_cupy
 from flatgrad.ad.core.dispatch import is_sparse
 from flatgrad.ad.core.types import Array
 from flatgrad.ad.numpy import extents
@@ -96,6 +97,8 @@ def _array_item(array: np.ndarray, index: Any) -> object:
         held = promotion.read(array, index)
         return _traced_item(asarray(held) if is_copy else promotion.handle_of(array), index)
     part = array[index]
+    if is_cupy(part) and not part.ndim and not any(entry is ... for entry in entries):
+        part = part.copy()  # as in NumPy, and as in a compiled loop
     if is_plain(part) and part.base is not None and owner_of(part) is owner_of(array):
         return part
     held = promotion.read(array, index)

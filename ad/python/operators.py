@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from flatgrad.ad.core import state
+from flatgrad.ad.core.device import is_cupy
 from flatgrad.ad.core.dispatch import is_sparse
 from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.numpy.boundary import is_numeric, is_weak_leaf, to_value
@@ -138,7 +139,7 @@ def _in_place(name: str) -> Binary:
         if kind is TracedArray and not a.scalar:
             b = b if type(b) in SIMPLE else _as_operand(b, a)
             return split(b, lambda option: hook(a, option)) if type(b) is Choice else function(a, b)
-        if kind in SIMPLE:
+        if kind in SIMPLE or (is_cupy(a) and not a.ndim):  # CuPy has that where NumPy has a scalar
             return HOOKS[name](a, b)
         if kind is Choice:
             return split(a, lambda option: hook(option, b))

@@ -28,12 +28,19 @@ def writes_into_numpys_array(x):
     return np.array([y[1], y[3]]).sum()
 
 
+def elements_that_are_overwritten(x):
+    u = x * 1.0
+    for j in range(1, 4):
+        u[j] = u[j - 1] + np.sin(u[j] * x[2])
+    return np.sum(u**2)
+
+
 def a_mask(x):
     return np.sum(x[x > 0.4] ** 2)
 
 
 @pytest.mark.parametrize("transform", [lambda f: f, fg.jit], ids=["plain", "compiled"])
-@pytest.mark.parametrize("f", [branches, a_while_loop, writes_into_numpys_array, a_mask])
+@pytest.mark.parametrize("f", [branches, a_while_loop, writes_into_numpys_array, elements_that_are_overwritten, a_mask])
 def test_it_gives_the_result_of_the_cpu(cupy, f, transform):
     x = np.array([0.5, 0.9, 0.3, 0.7])
     found = transform(fg.value_and_grad(f))(fg.to_gpu(x))
@@ -95,7 +102,10 @@ def constants_only(xp, x, table):
     steps = xp.zeros(6)
     steps[1:] = np.diff(table)
     steps += 1
-    return float(steps.sum()) * x.sum() + sum(w * x[0] for w in reversed(table))
+    first = earlier = steps[0]
+    first += x[0]
+    steps[0] = 7
+    return first * earlier + float(steps.sum()) * x.sum() + sum(w * x[0] for w in reversed(table))
 
 
 @pytest.mark.parametrize("transform", [lambda f: f, fg.jit], ids=["plain", "compiled"])

@@ -49,3 +49,20 @@ def test_python_programs(cupy, part, tmp_path):
         np.testing.assert_allclose(value, f(X.copy(), N), rtol=1e-8, err_msg=f"program {seed}")
         np.testing.assert_allclose(gradient, fg.grad(f)(X, N), rtol=1e-7, atol=1e-9, err_msg=f"program {seed}")
     assert accepted
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("part", range(len(PARTS)))
+def test_python_programs_that_are_written_for_cupy(cupy, part, tmp_path):
+    class Both:
+        random = np.random
+
+        def __getattr__(self, name):
+            return getattr(cupy, name)
+
+    for seed in range(part * PER_MODULE, (part + 1) * PER_MODULE):
+        f = load(seed, tmp_path)
+        expected = np.append(*fg.value_and_grad(f)(X, N))
+        f.__globals__.update(np=Both(), TABLE=fg.to_gpu(f.__globals__["TABLE"]))
+        found = fg.to_cpu(fg.value_and_grad(f)(fg.to_gpu(X), N))
+        np.testing.assert_allclose(np.append(*found), expected, rtol=1e-7, atol=1e-9, err_msg=f"program {seed}")

@@ -108,7 +108,7 @@ class CudaCode:
     def _members(self, step: MapStep, crew: Crew) -> None:
         self.ways.update([trials.TAPES] if step in self._interleaved else [])
         function = self._sequencer.members(step, crew, step in self._interleaved)
-        arguments = [(ARENA, self.plan.offsets[step]), *((buffer, 0) for buffer in step.buffers)]
+        arguments: list[Argument] = [(ARENA, self.plan.offsets[step]), *((buffer, 0) for buffer in step.buffers)]
         self._add(step, function, crew.teams * crew.width, arguments)
 
     def _reduce(self, kernel: Kernel, reduction: GridReduction, pointers: Sequence[Argument]) -> None:

@@ -27,7 +27,9 @@ _Items = Iterable[tuple[str, object]]
 
 def apply(primitive: Primitive, args: Sequence[Value], params: Params) -> Any:
     if primitive.view or primitive in (barrier, stop_gradient):
-        return Resident(primitive.evaluate(cast(Resident, args[0]).array, **params))
+        view = primitive.evaluate(cast(Resident, args[0]).array, **params)
+        # A write in place counts on an element being a copy, as NumPy's is. CuPy's is a view.
+        return Resident(view.copy() if args[0].shape and not view.shape else view)
     if primitive is check and concrete(np.all(args[0])):
         return []
     if (results := _for_any_shape(primitive, args, params)) is not None:

@@ -53,7 +53,7 @@ class CompiledForGpu:
         self.build(set())
 
     def build(self, unsound: set[str]) -> None:
-        self.program = fuse(lower(*self._prepared, self.donations))
+        self.program = fuse(lower(self._prepared.graph, self._prepared.captured, self.donations))
         for step in walk(self.program.body.steps):
             if isinstance(step, CallStep) and step.routine and step.routine.is_foreign:
                 step.routine = None

@@ -127,7 +127,7 @@ class Launcher:
                 for a, b in swaps:
                     self.addresses[a], self.addresses[b] = self.addresses[b], self.addresses[a]
         finally:
-            self.addresses.update(homes)
+            self.addresses.update(homes.items())
 
     def is_launch(self, step: Step) -> bool:
         if isinstance(step, Repeat):

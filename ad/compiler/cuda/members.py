@@ -72,14 +72,14 @@ class MemberSequencer(TeamSequencer):
 
     def members(self, step: MapStep, crew: Crew, is_interleaved: bool) -> Procedure:
         self.arena, self.width, self.is_interleaved = Pointer(Handle.BYTE), crew.width, is_interleaved
-        parameters = {None: self.arena, **{buffer: self.new(buffer) for buffer in step.buffers}}
+        parameters = {buffer: self.new(buffer) for buffer in step.buffers}
         self.plan = Plan(members={step: crew.plan})
         loop = self.map(step, offset=0)
         loop.kind = LoopKind.MEMBERS if isinstance(step, Sequential) else LoopKind.THREADS
         loop.width, loop.team = crew.teams, crew.width
         start: Body = [runtime(Builtin.INTERLEAVE)] if is_interleaved else []
         start = self._in_shared_memory(step, crew, loop, parameters) if crew.width > 1 else start
-        pointers = list(parameters.values())
+        pointers = [self.arena, *parameters.values()]
         function = Procedure(pointers, [*start, loop], Style.ENTRY, frozenset(pointers), True, crew.block)
         function = optimised(function, has_lanes=False)
         if crew.width == 1:
@@ -88,7 +88,7 @@ class MemberSequencer(TeamSequencer):
         return dataclasses.replace(function, body=body, is_team=True)
 
     def _in_shared_memory(
-        self, step: MapStep, crew: Crew, loop: ir.For, parameters: dict[Buffer | None, Pointer]
+        self, step: MapStep, crew: Crew, loop: ir.For, parameters: dict[Buffer, Pointer]
     ) -> list[Statement]:
         """Moves the arenas and the weights there, if they fit. Gives what the block does first."""
         assert crew.block and loop.scratch

@@ -53,7 +53,7 @@ def _chosen(block: Block, launches: dict[Step, int]) -> dict[LoopStep, int]:
 
 def _swaps(loop: LoopStep) -> list[tuple[View, View]]:
     """Takes out of the body each copy of a temporary to a carry that nothing looks at afterwards."""
-    body, later, swaps = loop.body, Step(), []
+    body, later, swaps = loop.body, Step(), list[tuple[View, View]]()
     for step in body.steps[::-1]:
         if isinstance(step, Kernel) and [op.kind for op in step.ops] == ["load", "store"]:
             (load, store), taken = step.ops, {view.buffer for pair in swaps for view in pair}

@@ -31,7 +31,8 @@ def families(block: Block) -> Iterator[list[Step]]:
     for step in block.steps:
         if (own := _sequences(step)) or _taped_loops(step):
             family = [*dict.fromkeys(other for buffer in own for other in found.get(buffer, ())), step]
-            found.update({key: family for member in family for key in (member, *_sequences(member))})
+            found.update(dict.fromkeys(family, family))
+            found.update({buffer: family for member in family for buffer in _sequences(member)})
     inside = {buffer for buffer in block.buffers if buffer.home is None}
     for family in {id(family): family for family in found.values()}.values():
         if all(_sequences(step) <= inside for step in family):

@@ -108,7 +108,7 @@ def _rows(x: Value) -> Values:
 
 
 def _tapes(x: Value) -> Values:
-    return run_map(lambda start: _halved(np.float64(0.5), start), [x[0, 0, :, :2].reshape(140, 1, 1)], 140)
+    return run_map(lambda start: _halved(x[0, 0, 0, 0] / 2, start), [x[0, 0, :, :2].reshape(140, 1, 1)], 140)
 
 
 _PROGRAMS = {

@@ -38,7 +38,7 @@ class _Barriers:
 
     def reads(self, exprs: Iterable[Expr], by_address: bool = False) -> bool:
         kinds = (ir.Load, ir.Address) if by_address else ir.Load
-        return any(isinstance(part, kinds) and part.pointer not in self.own for part in walks.parts(exprs))  # type: ignore[union-attr]
+        return any(isinstance(part, kinds) and part.pointer not in self.own for part in walks.parts(exprs))
 
     def body(self, body: Body) -> list[Statement]:
         return [new for statement in body for new in self.statement(statement)]
