@@ -7,7 +7,7 @@ from benchmarks import ptxas, table
 from benchmarks.rows import GPU_MODELS
 from benchmarks.workloads import lorenz, models, programs
 from flatgrad.ad.compiler.cuda.executable import CompiledForGpu
-from flatgrad.ad.compiler.cuda.repeats import Repeat
+from flatgrad.ad.compiler.cuda.repeats import RepeatStep
 from flatgrad.ad.compiler.program import CallStep, LoopStep, ProductStep, walk
 from flatgrad.ad.compiler.rows import estimates
 from flatgrad.ad.transforms.arguments import JitArguments
@@ -31,7 +31,9 @@ def _totals(steps, code):
             views = step.operands + step.results if isinstance(step, CallStep) else [step.a, step.b, step.c]
             totals += 0, 1, sum(map(estimates.distinct_bytes, views))
         else:
-            totals += sum(_totals(b.steps, code) for b in step.blocks) * (step.size if isinstance(step, Repeat) else 1)
+            totals += sum(_totals(b.steps, code) for b in step.blocks) * (
+                step.size if isinstance(step, RepeatStep) else 1
+            )
     return totals
 
 

@@ -5,7 +5,7 @@ import pytest
 from oracles import assert_same, with_gradient
 
 import flatgrad as fg
-from flatgrad.ad.compiler.cuda.repeats import Repeat
+from flatgrad.ad.compiler.cuda.repeats import RepeatStep
 from flatgrad.ad.compiler.program import LoopStep, ProductStep, walk
 
 rng = np.random.default_rng(0)
@@ -60,12 +60,14 @@ def test_the_first_failure_is_reported(cupy):
 def test_a_trip_is_its_kernels_alone(compiled_for_gpu):
     steps = list(walk(compiled_for_gpu(fg.grad(lambda x: wave(x, 200)[1].sum()), X).program.body.steps))
     assert not any(isinstance(step, LoopStep) for step in steps)
-    assert [step.size for step in steps if isinstance(step, Repeat) and step.swaps] == [200]
+    assert [step.size for step in steps if isinstance(step, RepeatStep) and step.swaps] == [200]
 
 
 @pytest.mark.cuda
-def test_a_very_long_loop_stays_one_node(compiled_for_gpu):
-    assert not any(isinstance(s, Repeat) for s in compiled_for_gpu(lambda x: wave(x, 10**5), X).program.body.steps)
+@pytest.mark.parametrize(("trips", "copies"), [(10**5, 1), (200, 10**6)])
+def test_a_long_loop_stays_one_node_that_ctrl_c_can_end(compiled_for_gpu, trips, copies):
+    compiled = compiled_for_gpu(lambda x: wave(np.broadcast_to(x, (copies, *x.shape)), trips), X)
+    assert not any(isinstance(step, RepeatStep) for step in compiled.program.body.steps)
 
 
 def test_arguments_that_keep_moving(cupy):
@@ -102,5 +104,5 @@ def test_products_that_leave_the_loop(cupy, batch, reverse):
 def test_only_the_products_of_the_state_stay_in_the_loop(compiled_for_gpu):
     gradient = fg.grad(lambda *args: recurrent(*args)[0].sum())
     steps = compiled_for_gpu(gradient, np.ones(3 * 66 * 66), np.ones((50, 64, 66))).program.body.steps
-    inside = [[s for s in walk([step]) if isinstance(s, ProductStep)] for step in steps if isinstance(step, Repeat)]
+    inside = [[s for s in walk([step]) if isinstance(s, ProductStep)] for step in steps if isinstance(step, RepeatStep)]
     assert [len(products) for products in inside if products] == [2, 3]

@@ -1,5 +1,7 @@
 """Small loops in one kernel: a thread, a warp or a block for each member."""
 
+import signal
+
 import numpy as np
 import pytest
 from oracles import assert_same, with_gradient
@@ -7,6 +9,7 @@ from oracles import assert_same, with_gradient
 import flatgrad as fg
 from flatgrad import ode
 from flatgrad.ad.compiler.cuda import trials
+from flatgrad.ad.compiler.cuda.runner import Runner
 from flatgrad.ad.compiler.schedule import teams
 
 pytestmark = pytest.mark.filterwarnings("error:.*failed their trial")
@@ -70,6 +73,19 @@ def test_a_team_fails_together_and_prints_once(in_each_order, width, capsys):
     with pytest.raises(IndexError, match=r"index 50 is .* \(member 1 of"):
         f(*fg.to_gpu((x, places, np.array([1, 9, 9]))))
     assert_same(f(*fg.to_gpu((x, places, np.array([1, 0, 0])))).get()[:, 0], np.array([51.0, 1, 1]))
+
+
+@pytest.mark.cuda
+def test_a_team_ends_its_loop_when_the_host_asks(simulated, monkeypatch, width):
+    """A simulated launch runs to its end at once, so the request has to be there before it."""
+    f, x = fg.jit(lambda x, n: fg.fori_loop(0, n, lambda i, y: np.cos(y @ np.eye(60)), x)), fg.to_gpu(np.ones(60))
+    f(x, 1)
+    reset = Runner._reset
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Runner, "_reset", lambda self, heap: [reset(self, heap), self.record.field("stop").fill(1)])
+        patch.setattr(simulated.Stream, "done", property(lambda self: signal.default_int_handler(signal.SIGINT, None)))
+        f(x, 2**60)
+    assert_same(f(x, 1).get(), np.cos(np.ones(60)))
 
 
 def test_weights_that_are_members_of_a_strided_stack(cupy):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from flatgrad.ad.compiler.cuda import cublas, tapes, trials
 from flatgrad.ad.compiler.cuda.members import Crew, MemberSequencer
-from flatgrad.ad.compiler.cuda.partition import Partition
+from flatgrad.ad.compiler.cuda.partition import LaunchPolicy
 from flatgrad.ad.compiler.ir import verifier
 from flatgrad.ad.compiler.ir.nodes import Procedure
 from flatgrad.ad.compiler.memory import Offsets, Plan, Planner
@@ -57,9 +57,9 @@ class CudaCode:
 
     def __init__(self, program: Program, unsound: Collection[str] = ()) -> None:
         self._unsound, self.ways = unsound, set[str]()
-        self._partition = Partition(trials.TEAMS not in unsound, not {trials.TEAMS, trials.ROWS} & set(unsound))
-        self._partition.with_repeats(program.body, program.constants)
-        self._partition.apply(program.body)
+        self._policy = LaunchPolicy(trials.TEAMS not in unsound, not {trials.TEAMS, trials.ROWS} & set(unsound))
+        self._policy.with_repeats(program.body, program.constants)
+        self._policy.apply(program.body)
         self.crews: dict[Step, Crew] = {}
         self._interleaved: set[Step] = set()
         self._add_crews(program.body)
@@ -71,8 +71,8 @@ class CudaCode:
         self._add_launches(program.body)
 
     def _add_crews(self, block: Block) -> None:
-        maps = [step for step in block.steps if isinstance(step, MapStep) and self._partition.is_one_launch(step)]
-        widths: dict[Step, int] = {step: teams.best_width(step) if self._partition.has_teams else 1 for step in maps}
+        maps = [step for step in block.steps if isinstance(step, MapStep) and self._policy.is_one_launch(step)]
+        widths: dict[Step, int] = {step: teams.best_width(step) if self._policy.has_teams else 1 for step in maps}
         if trials.TAPES not in self._unsound:
             in_warps = {step for step in maps if widths[step] == 1 and step.size >= WARP}
             self._interleaved.update(tapes.interleave(block, in_warps))
@@ -86,7 +86,7 @@ class CudaCode:
                 self._grid(step)
             elif isinstance(step, RowStep):
                 self.ways.add(trials.ROWS)
-                self._add(step, RowLaunch(step).function, step.layout.threads, [(b, 0) for b in step.buffers])
+                self._add(step, RowLaunch(step).function, step.tiling.threads, [(b, 0) for b in step.buffers])
             elif isinstance(step, ProductStep) and not cublas.suits(step):
                 self._add(step, grids.product(step), step.c.size, [_pointer(v) for v in (step.a, step.b, step.c)])
             elif isinstance(step, MapStep) and step in self.crews:
@@ -123,7 +123,7 @@ class CudaCode:
         pointers = [_pointer(View(buffer, (), (), offset)) for buffer, offset in elements.offsets.items()]
         replace = next((op for op in kernel.ops if op.kind == "store" and op.is_ordered and not op.operator), None)
         if elements.reduces:
-            self._reduce(kernel, GridReduction(elements, grids.WIDEST if self._partition.has_teams else WARP), pointers)
+            self._reduce(kernel, GridReduction(elements, grids.WIDEST if self._policy.has_teams else WARP), pointers)
         elif replace is None:
             self._add(kernel, grids.each_element(elements), kernel.size, pointers)
         else:

@@ -13,7 +13,7 @@ from flatgrad.ad.compiler.cuda import control, cublas, cufft, cusolver, librarie
 from flatgrad.ad.compiler.cuda.code import ARENA, NUMBER, RUN, SPARE, WARP, CudaCode, Launch
 from flatgrad.ad.compiler.cuda.convolution import DirectConvolution
 from flatgrad.ad.compiler.cuda.libraries import BLOCK, Handles, LibraryCall, PrimitiveCall, aligned
-from flatgrad.ad.compiler.cuda.repeats import Repeat
+from flatgrad.ad.compiler.cuda.repeats import RepeatStep
 from flatgrad.ad.compiler.program import (
     Block,
     BranchStep,
@@ -117,7 +117,7 @@ class Launcher:
 
     def members(self, step: MapStep) -> Iterator[int]:
         """Points the buffers at one member after another."""
-        swaps = step.swaps if isinstance(step, Repeat) else []
+        swaps = step.swaps if isinstance(step, RepeatStep) else []
         homes = {buffer: self.addresses[buffer] for pair in swaps for buffer in pair}
         try:
             for member in range(step.size):
@@ -130,14 +130,14 @@ class Launcher:
             self.addresses.update(homes.items())
 
     def is_launch(self, step: Step) -> bool:
-        if isinstance(step, Repeat):
+        if isinstance(step, RepeatStep):
             return all(map(self.is_launch, step.body.steps))
         return step in self._code.launches or step in self._calls or type(step) is Step
 
     def fits_graph(self, step: Step) -> bool:
-        if self.is_launch(step) and not isinstance(step, Repeat):
+        if self.is_launch(step) and not isinstance(step, RepeatStep):
             return step not in self._calls or self._calls[step].fits_graph
-        may_be = isinstance(step, Repeat) or (self._has_control and isinstance(step, LoopStep | BranchStep))
+        may_be = isinstance(step, RepeatStep) or (self._has_control and isinstance(step, LoopStep | BranchStep))
         return may_be and all(self.fits_graph(inner) for block in step.blocks for inner in block.steps)
 
     def launch(self, steps: Sequence[Step]) -> None:
@@ -148,7 +148,7 @@ class Launcher:
 
     def _launch(self, step: Step) -> None:
         self.addresses[NUMBER] += 1
-        if isinstance(step, Repeat):
+        if isinstance(step, RepeatStep):
             for _ in self.members(step):
                 self.place(step.body)
                 for inner in step.body.steps:

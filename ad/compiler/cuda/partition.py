@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from flatgrad.ad.compiler.cuda.repeats import Repeat, repeat
+from flatgrad.ad.compiler.cuda.repeats import RepeatStep, repeat
 from flatgrad.ad.compiler.program import (
     WORLD,
     Block,
@@ -45,7 +45,7 @@ def is_deferred(call: CallStep) -> bool:
 
 def _fits(step: Step, alone: float, shared: float) -> bool:
     """Whether a kernel can run this step, with no more elements than these for one thread, and for a team."""
-    if isinstance(step, RowStep | Repeat):
+    if isinstance(step, RowStep | RepeatStep):
         return False
     elements = alone if is_for_one_thread(step) else shared
     if isinstance(step, Kernel):
@@ -65,7 +65,7 @@ def _collides(kernel: Kernel) -> bool:
 
 
 @dataclass(frozen=True)
-class Partition:
+class LaunchPolicy:
     has_teams: bool
     has_rows: bool
 
@@ -84,7 +84,7 @@ class Partition:
 
     def is_one_launch(self, step: Step) -> bool:
         """Whether it is a map whose members get threads. Otherwise one member's steps are launched after another's."""
-        if not isinstance(step, MapStep) or isinstance(step, Repeat | Sequential):
+        if not isinstance(step, MapStep) or isinstance(step, RepeatStep | Sequential):
             return isinstance(step, Sequential)
         alone = _SMALL_IN_LOOP * max(step.size // _MANY, 1)
         shared = _SMALL_IN_LOOP * step.size if self.has_teams else alone
@@ -102,7 +102,7 @@ class Partition:
             launches.update({step: counts[0]} if counts[0] is not None else {})
         repeat(block, launches, constants)
         opened = list(filter(self._is_opened, block.steps))
-        repeats = [step.size * step.launches for step in opened if isinstance(step, Repeat)]
+        repeats = [step.size * step.launches for step in opened if isinstance(step, RepeatStep)]
         return len(block.steps) + sum(repeats) if len(repeats) == len(opened) else None
 
     def apply(self, block: Block) -> None:

@@ -14,10 +14,11 @@ from flatgrad.ad.compiler.cuda.tapes import families
 from flatgrad.ad.compiler.program import Block, Buffer, Kernel, LoopStep, MapStep, Part, Step, View
 from flatgrad.ad.core import type_of
 
-MOST_LAUNCHES = 5000  # of one loop
+_MOST_LAUNCHES = 5000  # of one loop
+_MOST_WORK = 2e12  # operations, which take about a second: Ctrl-C cannot end such a loop
 
 
-class Repeat(MapStep):
+class RepeatStep(MapStep):
     """Its members are trips, which run in order, with up to ``launches`` in each. After each, the two buffers of each
     of ``swaps`` trade places."""
 
@@ -44,7 +45,8 @@ def _chosen(block: Block, launches: dict[Step, int]) -> dict[LoopStep, int]:
             known.update({loop.trips.buffer: trips, **{y.whole.buffer: trips for y in loop.ys}})
             are_numbers = all(isinstance(part.element.dtype, np.dtype) for part in loop.xs + loop.ys)
             are_long = all(known.get(x.whole.buffer, 0) >= trips for x in loop.xs)
-            is_short = loop in launches and trips * launches[loop] <= MOST_LAUNCHES
+            is_short = loop in launches and trips * launches[loop] <= _MOST_LAUNCHES
+            is_short = is_short and trips * sum(step.work for step in loop.body.steps) <= _MOST_WORK
             chosen.update({loop: trips} if are_numbers and are_long and is_short and not loop.frees_tapes else {})
     together = [family for family in families(block) if all(step in chosen for step in family)]
     taped = {step for family in together for step in family}
@@ -82,7 +84,7 @@ def _recorded(loop: LoopStep, trips: int, launches: int, stacks: dict[Buffer, Vi
     outer.buffers = [buffer for buffer in outer.buffers if buffer is not loop.counter.buffer]
     outer.buffers += [*(spare.buffer for _, spare in swaps), *(stacks[buffer].buffer for buffer in batching.made)]
 
-    def repeated(block: Block, swaps: Sequence[Sequence[View]]) -> Repeat:
+    def repeated(block: Block, swaps: Sequence[Sequence[View]]) -> RepeatStep:
         used, order = Step(), range(trips)[:: -1 if loop.reverse else 1]
         for step in block.steps:
             used.include(step)
@@ -90,7 +92,7 @@ def _recorded(loop: LoopStep, trips: int, launches: int, stacks: dict[Buffer, Vi
         for buffer in (buffer for buffer in used.buffers if buffer in stacks):
             rows = stacks[buffer].slice([order, range(buffer.size)])
             parts[buffer in used.writes].append(Part(View(buffer, (buffer.size,), (1,)), rows))
-        step = Repeat(trips, block, *parts, swaps)
+        step = RepeatStep(trips, block, *parts, swaps)
         step.line, step.launches = loop.line, launches
         return step
 

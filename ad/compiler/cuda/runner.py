@@ -12,7 +12,7 @@ from flatgrad.ad.compiler.cuda.code import CudaCode
 from flatgrad.ad.compiler.cuda.launching import Launcher, NoDeviceControl
 from flatgrad.ad.compiler.cuda.libraries import address_of
 from flatgrad.ad.compiler.cuda.record import HeapFull, RunRecord, array_at, bytes_at
-from flatgrad.ad.compiler.cuda.repeats import Repeat
+from flatgrad.ad.compiler.cuda.repeats import RepeatStep
 from flatgrad.ad.compiler.cuda.staging import Staging
 from flatgrad.ad.compiler.program import Block, BranchStep, CallStep, LoopStep, MapStep, Program, Step, View, walk
 from flatgrad.ad.compiler.runtime.reports import MEMORY, REPORT, failure
@@ -157,7 +157,7 @@ class Runner:
         outer = state.members
         try:
             for member in self.launcher.members(step):
-                state.members = outer if isinstance(step, Repeat) else (*outer, member)
+                state.members = outer if isinstance(step, RepeatStep) else (*outer, member)
                 self.repeat(step)
         finally:
             state.members = outer

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Container, Sequence
 
 from flatgrad.ad.compiler.cuda.libraries import aligned, duplicate
-from flatgrad.ad.compiler.cuda.repeats import Repeat
+from flatgrad.ad.compiler.cuda.repeats import RepeatStep
 from flatgrad.ad.compiler.program import Buffer, Program, Step, View
 
 _FEWEST_LAUNCHES = 100
@@ -18,7 +18,7 @@ _MISSES = 8  # that any program may have while CuPy's pool settles
 def _launches(steps: Sequence[Step], kernels: Container[Step]) -> int:
     opened = (step for step in steps if step not in kernels)
     inner = ((step, _launches(block.steps, kernels)) for step in opened for block in step.blocks)
-    return len(steps) + sum(count * (step.size if isinstance(step, Repeat) else 1) for step, count in inner)
+    return len(steps) + sum(count * (step.size if isinstance(step, RepeatStep) else 1) for step, count in inner)
 
 
 class Staging:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from flatgrad.ad.compiler.program import Buffer, Kernel, Op, View
 from flatgrad.ad.compiler.rows import forms
-from flatgrad.ad.compiler.rows.step import Layout, RowStep
+from flatgrad.ad.compiler.rows.step import RowStep, Tiling
 from flatgrad.ad.core import ArrayType
 
 _MOST_OPS = 400
@@ -32,10 +32,10 @@ class Joining:
         self._results: dict[Op, View] = {}  # the others
         self._by_column: set[Op] = set()
 
-    def _layout(self, kept: dict[int, set[Op]], by_column: set[Op]) -> Layout | None:
+    def _tiling(self, kept: dict[int, set[Op]], by_column: set[Op]) -> Tiling | None:
         words = max(map(_words, kept.values()), default=0) + _words(by_column)
-        layout = (Layout.whole if self.is_whole else Layout.tiled)(self.rows, self.columns, words)
-        return layout.in_chunks() if layout and by_column else layout
+        tiling = (Tiling.whole if self.is_whole else Tiling.tiled)(self.rows, self.columns, words)
+        return tiling.in_chunks() if tiling and by_column else tiling
 
     def _as_access(self, op: Op) -> Op | None:
         """A reduce that ends within the team is a store. None if it goes neither along the rows nor down them."""
@@ -81,7 +81,7 @@ class Joining:
                 for later in range(self._phase_of[source] + 1, phase + 1):
                     kept[later].add(source)
         by_column = {op for op in ops if op.kind == "reduce" and not forms.is_constant(self._columns_of(op))}
-        if not self._layout(kept, self._by_column | by_column):
+        if not self._tiling(kept, self._by_column | by_column):
             return False
         self._kept, self._by_column = kept, self._by_column | by_column
         for buffer, own in accesses.items():
@@ -118,8 +118,8 @@ class Joining:
 
     def finished(self, is_needed: Callable[[Buffer], bool]) -> tuple[RowStep, list[Kernel]]:
         """The step, and the kernels that complete its totals. Only what ``is_needed`` goes to memory."""
-        layout = self._layout(self._kept, self._by_column)
-        assert layout is not None
+        tiling = self._tiling(self._kept, self._by_column)
+        assert tiling is not None
         phases = [*map(list, self._phases), []]
         for op, view in self._results.items():
             phases[self._phase_of[op] + 1].insert(0, Op("store", op.dtype, (op,), view, line=op.line))
@@ -129,7 +129,7 @@ class Joining:
                 continue
             outer, inner = forms.halves(view, self.rows)
             is_down = op in self._by_column
-            axes = [(layout.chunks, 0), *inner] if is_down else [*outer, (layout.tiles if inner else 1, 0)]
+            axes = [(tiling.chunks, 0), *inner] if is_down else [*outer, (tiling.tiles if inner else 1, 0)]
             result = forms.with_axes(view, axes)
             partials = View.new(ArrayType(result.shape, op.dtype))
             (by_column if is_down else by_tile)[op] = partials.buffer
@@ -141,5 +141,5 @@ class Joining:
             if op in live or (op.kind == "store" and is_needed(op.view.buffer)):
                 live.update((op, *op.args))
         phases = [[op for op in phase if op in live] for phase in phases]
-        step = RowStep(layout, phases, self._wide, by_tile, by_column)
+        step = RowStep(tiling, phases, self._wide, by_tile, by_column)
         return step, [Kernel(ops[0].view.shape, ops) for ops in rest.values()]

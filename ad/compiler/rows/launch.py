@@ -19,7 +19,7 @@ class RowLaunch:
     array with an element for each slot, which becomes registers since the loops over slots are unrolled."""
 
     def __init__(self, step: RowStep) -> None:
-        self._step, self._layout = step, step.layout
+        self._step, self._tiling = step, step.tiling
         self._pointers = {buffer: Pointer(buffer.dtype) for buffer in step.buffers}
         self._row, self._chunk, self._tile, self._slot, self._column = (Scalar(ir.INT) for _ in range(5))
         self._is_real: Scalar | None = Scalar(ir.BOOL) if self._is_ragged else None
@@ -29,20 +29,20 @@ class RowLaunch:
         self._arrays = {op: Pointer(op.dtype) for op in lasting if op in step.wide}
         self._down = {op: Pointer(op.dtype) for op in step.by_column}
         written = frozenset(self._pointers[buffer] for buffer in step.writes)
-        block = self._layout.width if self._layout.width > WARP else None
+        block = self._tiling.width if self._tiling.width > WARP else None
         self.function = Procedure(list(self._pointers.values()), [self._teams()], Style.ENTRY, written, block=block)
 
     @property
     def _is_ragged(self) -> bool:
-        return self._layout.columns % (self._layout.width * self._layout.slots) > 0
+        return self._tiling.columns % (self._tiling.width * self._tiling.slots) > 0
 
     def _teams(self) -> Statement:
-        (rows, columns, width, slots, chunks), team, turn = self._layout, Scalar(ir.INT), Scalar(ir.INT)
-        body = grids.split(team, [self._chunk, self._tile], [chunks, self._layout.tiles])
+        (rows, columns, width, slots, chunks), team, turn = self._tiling, Scalar(ir.INT), Scalar(ir.INT)
+        body = grids.split(team, [self._chunk, self._tile], [chunks, self._tiling.tiles])
         row: list[Statement] = [ir.Alloc(array, slots) for array in self._arrays.values()]
         row += [statement for phase in self._step.phases for statement in self._phase(phase)]
         if not self._down:
-            return grids.grid(team, rows * self._layout.tiles, [*body, ir.Let(self._row, self._chunk), *row], width)
+            return grids.grid(team, rows * self._tiling.tiles, [*body, ir.Let(self._row, self._chunk), *row], width)
         body += [ir.Alloc(array, slots) for array in self._down.values()]
         body += self._slots([ir.Store(array, self._slot, ir.Const(op.detail)) for op, array in self._down.items()])
         row = [ir.If(below(self._row, rows), row)] if rows % chunks else row
@@ -53,13 +53,13 @@ class RowLaunch:
             ir.Store(self._pointers[buffer], place, ir.Load(self._down[op], self._slot))
             for op, buffer in self._step.by_column.items()
         ]
-        return grids.grid(team, chunks * self._layout.tiles, body + self._slots(self._if_real(stores)), width)
+        return grids.grid(team, chunks * self._tiling.tiles, body + self._slots(self._if_real(stores)), width)
 
     def _slots(self, body: Body) -> list[Statement]:
         """Past the last column a thread takes that one again, so that no read waits for a test."""
-        _, columns, width, slots, _ = self._layout
+        _, columns, width, slots, _ = self._tiling
         column = ir.affine(
-            (self._tile, width * slots * (self._layout.tiles > 1)), (self._slot, width), (lane(width), 1)
+            (self._tile, width * slots * (self._tiling.tiles > 1)), (self._slot, width), (lane(width), 1)
         )
         start: list[Statement] = [ir.Let(self._column, column)]
         if self._is_real:
@@ -72,7 +72,7 @@ class RowLaunch:
 
     def _if_first(self, body: Body, in_row: bool) -> Body:
         """Only in one thread of the team, or of all those that share the row."""
-        number = ir.affine((lane(self._layout.width), 1), (self._tile, in_row and self._layout.tiles > 1))
+        number = ir.affine((lane(self._tiling.width), 1), (self._tile, in_row and self._tiling.tiles > 1))
         return [ir.If(grids.equals(number, ZERO), body)] if body else []
 
     def _phase(self, ops: Sequence[Op]) -> list[Statement]:
@@ -82,10 +82,10 @@ class RowLaunch:
         totals, starts = reductions.new_totals([op for op in along if op in step.wide])
         body = self._statements([op for op in ops if op not in step.wide], totals, lambda s: self._if_first(s, True))
         body += [*starts, *self._slots(self._statements(wide, totals, self._if_real))]
-        body += reductions.across(totals, self._layout.width)
+        body += reductions.across(totals, self._tiling.width)
         self._values.update({op: ir.Load(self._arrays[op], self._slot) for op in wide if op in self._arrays})
         self._values.update(totals)
-        place = ir.affine((self._row, self._layout.tiles), (self._tile, 1))
+        place = ir.affine((self._row, self._tiling.tiles), (self._tile, 1))
         stores = [ir.Store(self._pointers[step.by_tile[op]], place, totals[op]) for op in totals if op in step.by_tile]
         return [*body, *self._if_first(stores, False)]
 
@@ -121,7 +121,7 @@ class RowLaunch:
     def _index(self, op: Op, body: list[Statement]) -> Expr:
         """What it needs is appended to ``body``."""
         terms: list[tuple[Expr, int]] = []
-        for flat, axes in zip((self._row, self._column), halves(op.view, self._layout.rows), strict=True):
+        for flat, axes in zip((self._row, self._column), halves(op.view, self._tiling.rows), strict=True):
             counters = [flat] if len(axes) == 1 else [Scalar(ir.INT) for _ in axes]
             body += grids.split(flat, counters, [length for length, _ in axes]) if len(axes) > 1 else []
             terms += [(counter, stride) for counter, (_, stride) in zip(counters, axes, strict=True)]

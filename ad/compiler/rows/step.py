@@ -12,7 +12,7 @@ _BUSY = MOST_THREADS // 2
 _ROWS_IN_CHUNK = 8  # the fewest for which totals by column spare any memory
 
 
-class Layout(NamedTuple):
+class Tiling(NamedTuple):
     """A team of ``width`` threads takes a tile of a row, with ``slots`` columns for each thread. It goes through
     the rows that are a multiple of ``chunks`` apart."""
 
@@ -31,7 +31,7 @@ class Layout(NamedTuple):
         return self.chunks * self.tiles * self.width
 
     @classmethod
-    def whole(cls, rows: int, columns: int, words: int) -> "Layout | None":
+    def whole(cls, rows: int, columns: int, words: int) -> "Tiling | None":
         """With one tile, if the registers hold ``words`` for each column."""
         width = power_up_to(min(columns // 2, _SLOTS))
         while width < min(WIDEST, columns):
@@ -43,11 +43,11 @@ class Layout(NamedTuple):
         return cls(rows, columns, width, slots, rows) if slots <= _MOST_SLOTS and slots * words <= _MOST_WORDS else None
 
     @classmethod
-    def tiled(cls, rows: int, columns: int, words: int) -> "Layout | None":
+    def tiled(cls, rows: int, columns: int, words: int) -> "Tiling | None":
         slots = power_up_to(min(rows * columns // _BUSY, _SLOTS, columns // (2 * WARP), _WORDS // max(words, 1)))
         return cls(rows, columns, WARP, slots, rows) if columns > 2 * WARP and words <= _MOST_WORDS else None
 
-    def in_chunks(self) -> "Layout":
+    def in_chunks(self) -> "Tiling":
         chunks = min(self.rows // _ROWS_IN_CHUNK, _BUSY // (self.tiles * self.width))
         return self._replace(chunks=max(chunks, 2))
 
@@ -62,7 +62,7 @@ class RowStep(Step):
 
     def __init__(
         self,
-        layout: Layout,
+        tiling: Tiling,
         phases: Sequence[Sequence[Op]],
         wide: set[Op],
         by_tile: dict[Op, Buffer],
@@ -70,15 +70,15 @@ class RowStep(Step):
     ) -> None:
         partials = [View(buffer, (buffer.size,), (1,)) for buffer in [*by_tile.values(), *by_column.values()]]
         super().__init__([], partials)
-        self.layout, self.phases, self.wide, self.by_tile, self.by_column = layout, phases, wide, by_tile, by_column
+        self.tiling, self.phases, self.wide, self.by_tile, self.by_column = tiling, phases, wide, by_tile, by_column
         self.ops = [op for phase in phases for op in phase]
-        self.include(flat := Kernel((layout.rows, layout.columns), self.ops))
+        self.include(flat := Kernel((tiling.rows, tiling.columns), self.ops))
         self.line, self.partial_bytes = flat.line, sum(view.buffer.nbytes for view in partials)
 
     @property
     def work(self) -> int:
-        rows, _, width, slots, _ = self.layout
+        rows, _, width, slots, _ = self.tiling
         each = sum(getattr(op.operator, "cost", 1) * (slots if op in self.wide else 1) for op in self.ops)
         shuffles = 2 * width.bit_length() * sum(op.kind == "reduce" and op not in self.by_column for op in self.ops)
         crowding = 1 + (slots > _SLOTS)  # so many registers leave too few threads to hide their waits
-        return rows * self.layout.tiles * width * (each + shuffles) * crowding
+        return rows * self.tiling.tiles * width * (each + shuffles) * crowding

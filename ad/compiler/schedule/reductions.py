@@ -61,7 +61,7 @@ def _across_warps(totals: Totals, width: int, apart: int, nbytes: int) -> list[S
     return [*body, runtime(Builtin.BARRIER, width)]
 
 
-class Reduction:
+class ReducingKernel:
     """A kernel's ``results``, each of ``count`` elements."""
 
     def __init__(self, elements: Elements) -> None:
@@ -108,7 +108,7 @@ class _Teams(NamedTuple):
         return cls(lanes, apart if lanes > 1 else 1)
 
 
-class GridReduction(Reduction):
+class GridReduction(ReducingKernel):
     """Neighbouring threads read neighbours: they share a result if its elements lie side by side, and else have one
     each.
 

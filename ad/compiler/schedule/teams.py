@@ -108,11 +108,11 @@ class TeamSequencer(Sequencer):
     def _shared_out(self, kernel: Kernel, adds: bool) -> Statement:
         elements, at = Elements(kernel, self.checks, self.pointer), Scalar(ir.INT)
         if elements.reduces:
-            return self._reduced(reductions.Reduction(elements), adds)
+            return self._reduced(reductions.ReducingKernel(elements), adds)
         body = grids.split(at, elements.counters, elements.shape) + [grids.statement(elements, op) for op in kernel.ops]
         return grids.shared_out(at, kernel.size, body, self.width)
 
-    def _reduced(self, reduction: reductions.Reduction, adds: bool) -> Statement:
+    def _reduced(self, reduction: reductions.ReducingKernel, adds: bool) -> Statement:
         """With few results, several ``lanes`` share each: part of a warp, or the whole team."""
         at, result, k = (Scalar(ir.INT) for _ in range(3))
         lanes = power_up_to(min(self.width // reduction.results, reduction.count // 2))
@@ -130,7 +130,7 @@ class TeamSequencer(Sequencer):
         return grids.shared_out(at, reduction.results * lanes, body, self.width)
 
 
-def _has_conflicts(reduction: reductions.Reduction) -> bool:
+def _has_conflicts(reduction: reductions.ReducingKernel) -> bool:
     """Whether neighbouring threads would read rows that start in the same few banks of shared memory."""
     elements = reduction.elements
     kept = [axis for axis, is_reduced in enumerate(elements.reduced) if not is_reduced]
