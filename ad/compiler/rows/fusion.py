@@ -12,7 +12,7 @@ from flatgrad.ad.compiler.rows.joining import Joining
 _REACH = 12  # steps in a row that may be passed over
 
 
-class _Proposal(NamedTuple):
+class _Replacement(NamedTuple):
     """``taken`` steps give way to those that are ``done``, and those that may yet be joined with others."""
 
     gain: float  # microseconds
@@ -33,7 +33,7 @@ def _time(kernel: Kernel) -> float:
     return estimates.microseconds(estimates.traffic(kernel.ops), kernel.work, kernel.size)
 
 
-def _joined(joining: Joining, steps: deque[Step], readers: Counter[Buffer], own: set[Buffer]) -> _Proposal | None:
+def _joined(joining: Joining, steps: deque[Step], readers: Counter[Buffer], own: set[Buffer]) -> _Replacement | None:
     """A step that does not fit goes ahead of the joined ones if it can, and else behind them."""
     joined, deferred, ahead, behind = Step(), Step(), list[Step](), list[Step]()
     taken = before = after = 0
@@ -56,7 +56,7 @@ def _joined(joining: Joining, steps: deque[Step], readers: Counter[Buffer], own:
     time = estimates.microseconds(estimates.traffic(step.ops) + step.partial_bytes, step.work, step.tiling.threads)
     gain = sum(map(_time, joining.kernels)) - time - sum(map(_time, totals))
     partials = [*step.by_tile.values(), *step.by_column.values()]
-    return _Proposal(gain, taken, [*ahead[:before], step], [*totals, *behind[:after]], partials)
+    return _Replacement(gain, taken, [*ahead[:before], step], [*totals, *behind[:after]], partials)
 
 
 def fuse_rows(block: Block, smallest: int) -> None:
@@ -66,8 +66,8 @@ def fuse_rows(block: Block, smallest: int) -> None:
     while steps:
         first = steps[0]
         divisions = _divisions(first) if isinstance(first, Kernel) and first.size > smallest else ()
-        proposals = [proposal for joining in divisions if (proposal := _joined(joining, steps, readers, own))]
-        best = max(proposals, key=lambda proposal: proposal.gain, default=None)
+        options = [option for joining in divisions if (option := _joined(joining, steps, readers, own))]
+        best = max(options, key=lambda option: option.gain, default=None)
         if best is None or best.gain <= 0:
             block.steps.append(steps.popleft())
             continue
