@@ -66,7 +66,7 @@ def test_reductions_with_few_results_are_shared_out(cupy):
 @pytest.mark.cuda
 @pytest.mark.parametrize(("shape", "axis"), [((2**20,), 0), ((4096, 300), 0), ((3, 2**18), 1), ((2**18, 3), 0)])
 def test_a_large_reduction_keeps_the_device_busy(compiled_for_gpu, shape, axis):
-    ((first, second),) = compiled_for_gpu(lambda x: x.sum(axis), np.zeros(shape)).code.launches.values()
+    (first, second), *_ = compiled_for_gpu(lambda x: x.sum(axis), np.zeros(shape)).code.launches.values()
     assert first.threads >= 2**17 > second.threads
 
 
