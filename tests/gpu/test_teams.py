@@ -126,7 +126,7 @@ def test_the_tapes_of_a_warp_lie_side_by_side(simulated, monkeypatch):
         return fg.fori_loop(0, n, lambda i, y: np.sin(y) * y, x)
 
     fg.jit(fg.grad(lambda x, n: fg.vmap(member)(x, n).sum()))(*fg.to_gpu((x, np.full(64, 3))))
-    heap = max(made, key=lambda array: array.nbytes).get().tobytes()
+    heap = [array for array in made if array.nbytes >= 2**20][-1].get().tobytes()
     assert x[:32].tobytes() in heap and x[32:].tobytes() in heap
 
 

@@ -19,7 +19,7 @@ from flatgrad.ad.compiler.program import (
     ProductStep,
     Step,
 )
-from flatgrad.ad.compiler.rows.fusion import fuse_rows
+from flatgrad.ad.compiler.rows.fusion import fuse_bands, fuse_rows
 from flatgrad.ad.compiler.rows.step import RowStep
 from flatgrad.ad.compiler.schedule.teams import is_for_one_thread
 
@@ -108,6 +108,7 @@ class LaunchPolicy:
     def apply(self, block: Block) -> None:
         """Wrap each run of small steps in a Sequential, here and in the blocks that are opened."""
         if self.has_rows:
+            fuse_bands(block, self._is_sequential)
             fuse_rows(block, self._small)
         users, own = Counter(buffer for step in block.steps for buffer in step.buffers), set(block.buffers)
         steps: list[Step] = []

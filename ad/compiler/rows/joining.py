@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from flatgrad.ad.compiler.program import Buffer, Kernel, Op, View
+from flatgrad.ad.compiler.program import Buffer, Kernel, Op, Step, View
 from flatgrad.ad.compiler.rows import forms
 from flatgrad.ad.compiler.rows.step import RowStep, Tiling
 from flatgrad.ad.core import ArrayType
@@ -59,8 +59,10 @@ class Joining:
         waits = any(op.kind == "reduce" and self._phase_of[op] == len(self._phases) - 1 for op in sources)
         return len(self._phases) - 1 + waits
 
-    def add(self, kernel: Kernel) -> bool:
+    def add(self, kernel: Step) -> bool:
         """False, with nothing changed, if it does not fit."""
+        if not isinstance(kernel, Kernel):
+            return False
         ops = forms.by_rows(kernel, self.rows, self.columns)
         if not ops or len(self._phase_of) + len(ops) > _MOST_OPS:
             return False

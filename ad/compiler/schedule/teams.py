@@ -21,7 +21,7 @@ _WIDTHS = (1, WARP, 64, 128, 256)
 _BUSY = 2**16  # threads that a large card runs without making each other wait
 _MEETING = 10  # operations that a step's way through shared memory costs a warp
 _IN_REGISTERS = 64  # elements past which a lone thread's arrays are in memory
-_USUAL_TRIPS = 16
+_USUAL_TRIPS, _ROWS_AT_ONCE = 16, 4
 
 
 def is_for_one_thread(step: Step) -> bool:
@@ -76,13 +76,24 @@ class TeamPlanner(Planner):
         return buffer.size == 1 and buffer not in self.some_write
 
 
-def _as_kernel(product: ProductStep) -> Kernel:
-    a, b, c = product.a, product.b, product.c
-    shape, dtype = (*c.shape, a.shape[-1]), c.dtype
-    left = Op("load", dtype, view=View(a.buffer, shape, (*a.strides[:-1], 0, a.strides[-1]), a.offset))
-    right = Op("load", dtype, view=View(b.buffer, shape, (*b.strides[:-2], 0, *b.strides[:-3:-1]), b.offset))
-    term, total = Op("apply", dtype, (left, right), operator=multiply), View(c.buffer, shape, (*c.strides, 0), c.offset)
-    return Kernel(shape, [left, right, term, Op("reduce", dtype, (term,), total, operator=add, detail=dtype.type(0))])
+def _as_kernel(product: ProductStep, width: int) -> Kernel:
+    """Where there are enough, a thread takes several rows at once, and reads the right matrix once for all of them."""
+    b, (*stack, rows, columns), dtype = product.b, product.c.shape, product.c.dtype
+    together = math.gcd(rows, power_up_to(min(product.c.size // width, _ROWS_AT_ONCE)))
+    shape = (*stack, rows // together, columns, b.shape[-2])
+    ops = [right := Op("load", dtype, view=View(b.buffer, shape, (*b.strides[:-2], 0, *b.strides[:-3:-1]), b.offset))]
+    for first in range(together):
+        a, c = (
+            view.slice([*map(range, stack), range(first, rows, together), range(view.shape[-1])])
+            for view in (product.a, product.c)
+        )
+        left = Op("load", dtype, view=View(a.buffer, shape, (*a.strides[:-1], 0, a.strides[-1]), a.offset))
+        term, total = (
+            Op("apply", dtype, (left, right), operator=multiply),
+            View(c.buffer, shape, (*c.strides, 0), c.offset),
+        )
+        ops += [left, term, Op("reduce", dtype, (term,), total, operator=add, detail=dtype.type(0))]
+    return Kernel(shape, ops)
 
 
 class TeamSequencer(Sequencer):
@@ -96,7 +107,7 @@ class TeamSequencer(Sequencer):
         if isinstance(step, Kernel) and _is_scalar(step):
             return list(map(Elements(step, self.checks, self.pointer).statement, step.ops))
         if isinstance(step, ProductStep):
-            return [self._shared_out(_as_kernel(step), step.add)]
+            return [self._shared_out(_as_kernel(step, self.width), step.add)]
         if isinstance(step, Kernel) and not is_for_one_thread(step):
             return [self._shared_out(step, False)]
         # All threads make a check, and so fail together.
