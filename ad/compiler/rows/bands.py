@@ -133,7 +133,8 @@ class Banding:
 
         for step in self.steps:
             if isinstance(step, ProductStep):
-                body.steps.append(ProductStep(*map(moved, (step.a, step.b, step.c), _axes(step)), step.add))
+                a, b, c = map(moved, (step.a, step.b, step.c), _axes(step))
+                body.steps.append(ProductStep(a, b, c, step.add))
                 body.steps[-1].line = step.line
                 continue
             axis, new = _first_axis(step), dict[Op, Op]()
