@@ -1,5 +1,7 @@
 """What can be said of the GPU's models without a GPU: their kernels, the bytes that those move, and their registers."""
 
+from unittest import mock
+
 import numpy as np
 
 import flatgrad as fg
@@ -10,14 +12,15 @@ from flatgrad.ad.compiler.cuda.executable import CompiledForGpu
 from flatgrad.ad.compiler.cuda.repeats import RepeatStep
 from flatgrad.ad.compiler.program import CallStep, LoopStep, ProductStep, walk
 from flatgrad.ad.compiler.rows import estimates
+from flatgrad.ad.core import state
 from flatgrad.ad.transforms.arguments import JitArguments
 
 
 def compiled_for_gpu(f, *args):
     """From arguments on the host."""
-    jitted = fg.jit(f)
-    on_cpu = jitted._entry(JitArguments(jitted, args, {}))[0].compiled
-    return CompiledForGpu(on_cpu.closure, on_cpu.weak, {})
+    with mock.patch.object(state, "is_for_gpu", True):
+        closure, inputs, _ = JitArguments(fg.jit(f), args, {}).record()
+    return CompiledForGpu(closure, inputs.weak, {})
 
 
 def _totals(steps, code):

@@ -73,6 +73,7 @@ class _ThreadState(threading.local):
         self.line: SourceLine | None = None  # of the operations being recorded again, far from the user's code
         self.loops: dict[str, str] | None = None  # what became of each Python loop, if jit wants to know
         self.unrolling: str | None = None  # which Python loop is being unrolled, and why
+        self.is_for_gpu = False  # whether jit's arguments are there, which may decide between forms that agree
 
 
 state = _ThreadState()

@@ -18,6 +18,7 @@ from flatgrad.ad.extension.recording import (
     on_second_derivative,
     selected,
     strong_product,
+    takes_launches,
     with_pullback,
 )
 from flatgrad.ad.extension.sparsity import Entries, sparse_jacobian, sparse_solver
@@ -70,6 +71,7 @@ __all__ = [
     "sparse_jacobian",
     "sparse_solver",
     "strong_product",
+    "takes_launches",
     "tree",
     "unprobed",
     "user_frame",

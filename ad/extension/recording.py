@@ -1,10 +1,12 @@
 """Functions whose closed-over arrays are in the open, and pullbacks that are written by hand."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import TypeVar, cast
 
 import numpy as np
 
+from flatgrad.ad.compiler.cuda.partition import SMALL_IN_LOOP
 from flatgrad.ad.core import Tracer, concrete, is_concrete, or_zeros, state, tree
 from flatgrad.ad.core.dual import jvp_flat
 from flatgrad.ad.core.errors import TraceError
@@ -34,6 +36,16 @@ def is_short(f: Callable[[], Array], operations: int) -> bool:
         return False
     nodes = stage(lambda: [to_value(f())], []).graph.nodes
     return len(nodes) <= operations and not any(node.graphs or node.primitive is matmul for node in nodes)
+
+
+def takes_launches(f: Callable[[], Array], operations: int) -> bool:
+    """Whether a graph is being recorded for a GPU, and ``f`` would add at most so many operations to it, on arrays so
+    large that a loop around it cannot be one kernel."""
+    if state.stage is None or not state.is_for_gpu:
+        return False
+    nodes = list(stage(lambda: [to_value(f())], []).graph.walk())
+    sizes = (math.prod(var.shape) for node in nodes for var in node.outputs)
+    return len(nodes) <= operations and any(size > SMALL_IN_LOOP for size in sizes)
 
 
 def is_known(x: Array) -> bool:

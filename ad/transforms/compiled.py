@@ -38,13 +38,15 @@ class _Variant:
 
     def __init__(self, call: JitArguments) -> None:
         call.require_few_numbers()
-        self.ledger = PlanLedger(call.structure, tied=any(map(is_cupy, call.leaves)))
+        is_for_gpu = any(map(is_cupy, call.leaves))
+        self.ledger = PlanLedger(call.structure, tied=is_for_gpu)
         self.loops: dict[str, str] = {}
-        outer, state.loops = state.loops, self.loops
+        outer = state.loops, state.is_for_gpu
+        state.loops, state.is_for_gpu = self.loops, is_for_gpu
         try:
             recorded, inputs, outputs = call.record(self.ledger)
         finally:
-            state.loops = outer
+            state.loops, state.is_for_gpu = outer
         graph, captured = self.ledger.close(recorded)
         for value in captured:
             if is_traced(value):

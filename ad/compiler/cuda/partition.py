@@ -2,6 +2,7 @@
 
 import itertools
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -24,11 +25,12 @@ from flatgrad.ad.compiler.rows.step import RowStep
 from flatgrad.ad.compiler.schedule.teams import is_for_one_thread
 
 _SMALL = 32  # elements up to which one thread is as quick as a launch
-_SMALL_IN_LOOP = 4096  # the same where the alternative also takes a conditional node on every trip
+SMALL_IN_LOOP = 4096  # the same where the alternative also takes a conditional node on every trip
 _TEAM = 32  # how many times as many a team takes
 _PER_ELEMENT = 16  # the operations that an element stands for, in a step that is not a kernel
 _MANY = 32  # members from which a map keeps the device busy with one thread each
 _MOST_BUFFERS = 400  # per launch, whose arguments are limited to 4 KB
+_MOST_HELD = 2**20  # bytes of an array that may live longer to spare a launch
 
 
 class Sequential(MapStep):
@@ -75,19 +77,19 @@ class LaunchPolicy:
 
     def _is_sequential(self, step: Step) -> bool:
         if isinstance(step, LoopStep | BranchStep):
-            return _fits(step, _SMALL_IN_LOOP, _SMALL_IN_LOOP)
+            return _fits(step, SMALL_IN_LOOP, SMALL_IN_LOOP)
         if isinstance(step, MapStep):
-            return step.size == 1 and _fits(step, _SMALL_IN_LOOP, _SMALL_IN_LOOP)
+            return step.size == 1 and _fits(step, SMALL_IN_LOOP, SMALL_IN_LOOP)
         if isinstance(step, CallStep):
-            return step.routine is not None and _fits(step, _SMALL_IN_LOOP, _SMALL_IN_LOOP)
+            return step.routine is not None and _fits(step, SMALL_IN_LOOP, SMALL_IN_LOOP)
         return _fits(step, _SMALL, self._small) or (isinstance(step, Kernel) and _collides(step))
 
     def is_one_launch(self, step: Step) -> bool:
         """Whether it is a map whose members get threads. Otherwise one member's steps are launched after another's."""
         if not isinstance(step, MapStep) or isinstance(step, RepeatStep | Sequential):
             return isinstance(step, Sequential)
-        alone = _SMALL_IN_LOOP * max(step.size // _MANY, 1)
-        shared = _SMALL_IN_LOOP * step.size if self.has_teams else alone
+        alone = SMALL_IN_LOOP * max(step.size // _MANY, 1)
+        shared = SMALL_IN_LOOP * step.size if self.has_teams else alone
         return all(_fits(inner, alone, shared) for inner in step.body.steps)
 
     def _is_opened(self, step: Step) -> bool:
@@ -112,7 +114,7 @@ class LaunchPolicy:
             fuse_rows(block, self._small)
         users, own = Counter(buffer for step in block.steps for buffer in step.buffers), set(block.buffers)
         steps: list[Step] = []
-        for sequential, group in itertools.groupby(block.steps, self._is_sequential):
+        for sequential, group in itertools.groupby(_in_few_runs(block.steps, self._is_sequential), self._is_sequential):
             for run in _pieces(list(group)) if sequential else ():
                 if _needs_no_team(run):
                     steps += run
@@ -126,6 +128,26 @@ class LaunchPolicy:
                     self.apply(inner)
                 steps.append(step)
         block.steps, block.buffers = steps, [buffer for buffer in block.buffers if buffer in own]
+
+
+def _in_few_runs(steps: list[Step], is_small: Callable[[Step], bool]) -> list[Step]:
+    """A small step moves up to the last run of them, or that run moves down to it, if the order does not matter."""
+    done, run, after = list[Step](), list[Step](), list[Step]()
+    running, passed = Step(), Step()
+    for step in steps:
+        if not is_small(step):
+            after.append(step)
+            passed.include(step)
+            continue
+        if after and (not run or step.conflicts(passed)):
+            if running.conflicts(passed) or any(buffer.nbytes > _MOST_HELD for buffer in running.buffers):
+                done += run
+                run, running = [], Step()
+            done += after
+            after, passed = [], Step()
+        run.append(step)
+        running.include(step)
+    return [*done, *run, *after]
 
 
 def _needs_no_team(run: list[Step]) -> bool:
