@@ -112,19 +112,10 @@ def write(target: View, new: View, *indices: View, add: bool, region: Region = (
     return Kernel(view.shape, [*loads, value, Op("store", target.dtype, (value, *loads), view, picks, plus)])
 
 
-def _identity(combiner: Elementwise, dtype: np.dtype) -> np.generic:
-    if combiner in (elementwise.add, elementwise.multiply):
-        return dtype.type(combiner is elementwise.multiply)
-    bounds: Any = (-np.inf, np.inf) if dtype.kind == "f" else (False, True)
-    if dtype.kind in "iu":
-        bounds = (np.iinfo(dtype).min, np.iinfo(dtype).max)
-    return dtype.type(bounds[combiner is elementwise.minimum])
-
-
 def reduce(combiner: Elementwise, x: View, result: View, axes: Shape) -> list[Kernel] | None:
     if not has_code(combiner, [x.dtype] * 2):
         return None
-    start = _identity(combiner, x.dtype)
+    start = elementwise.identity(combiner.function, x.dtype)
     if not x.size:
         return [copy(View.of_literal(start), result)]
     kept = result.reshape(tuple(1 if i in axes else n for i, n in enumerate(x.shape)))

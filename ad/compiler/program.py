@@ -122,6 +122,11 @@ class Op:
         """Whether the elements must take their turns: a check reports the first, and a scatter's may collide."""
         return self.kind == "check" or (self.kind == "store" and any(index.varies() for index in self.args[1:]))
 
+    @property
+    def is_contested(self) -> bool:
+        """Whether it replaces, and different values may meet in one place."""
+        return self.kind == "store" and not self.operator and self.is_ordered and self.args[0].varies()
+
     def varies(self) -> bool:
         seen, stack = {self}, [self]
         while stack:

@@ -129,12 +129,20 @@ class _Builder:
             return self.rearranged(primitive, inputs[0], params)
         if primitive is update and params["add"] and (whole := self.put_back(params["region"], *inputs)) is not None:
             return whole
-        if self.gpu and type(primitive).in_parallel is not Primitive.in_parallel:
+        if self.gpu and primitive.is_better_in_parallel(*map(type_of, inputs)):
             closure = stage(lambda *values: [primitive.in_parallel(*values, **params)], [type_of(a) for a in inputs])
-            return self.inline(closure.graph, inputs)[0]
+            return self.inline(closure.graph, [*map(self.spelled_out, closure.captured), *inputs])[0]
         if primitive in COMBINERS:
             return self.reduction(primitive, inputs[0], params["axes"])
         return self.product(*inputs) if primitive is matmul else None
+
+    def spelled_out(self, array: Value) -> Atom:
+        """A constant that is short, or the same throughout, from the scalars that a graph can hold."""
+        flat = array.ravel()
+        if (flat == flat[0]).all():
+            return self(shapes.broadcast, flat[0], shape=array.shape)
+        parts = [self(shapes.broadcast, number, shape=(1,)) for number in flat]
+        return self(shapes.reshape, self(shapes.concatenate, *parts, axis=0), shape=array.shape)
 
     def rearranged(self, primitive: Primitive, x: Atom, params: dict[str, Any]) -> Atom | None:
         if primitive is shapes.transpose:

@@ -316,8 +316,11 @@ class Primitive:
         """The C function that computes it for operands of these types, if there is one."""
         return None
 
+    def is_better_in_parallel(self, *types: ArrayType) -> bool:
+        return False
+
     def in_parallel(self, *args: Any, **params: Any) -> Value:
-        """The result by other primitives and no constant arrays, for a GPU, where a routine has only one thread."""
+        """The result by other primitives, for a GPU, where a routine has one thread. Constants are short or uniform."""
         raise NotImplementedError
 
     def __repr__(self) -> str:

@@ -159,6 +159,16 @@ def converted(x: Value, dtype: np.dtype) -> Value:
     return converted(real(x), dtype) if x.dtype.kind == "c" and dtype.kind in "fiu" else cast(x, dtype=dtype)
 
 
+def identity(ufunc: Any, dtype: np.dtype) -> Value:
+    """What a reduction starts from. The maximum and the minimum have one too."""
+    if ufunc.identity is not None:
+        return dtype.type(ufunc.identity)
+    bounds: Any = (-np.inf, np.inf) if dtype.kind == "f" else (False, True)
+    if dtype.kind in "iu":
+        bounds = (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return dtype.type(bounds[ufunc is np.minimum])
+
+
 def _strong_zero_product(a: Value, b: Value) -> Value:
     with np.errstate(all="ignore"):
         product = a * b

@@ -8,6 +8,7 @@ from flatgrad.ad.core import ArrayType, Primitive, Routine
 from flatgrad.ad.core.shapes import keep_axes, reduce_sum, reshaped, shifted, transposed
 from flatgrad.ad.core.types import Flags, JvpResult, Shape, Value, Values, VjpResult
 from flatgrad.ad.primitives.elementwise import converted, scale
+from flatgrad.ad.primitives.scans import is_long
 
 
 class _Reduction(Primitive):
@@ -80,6 +81,14 @@ class ArgExtremum(Primitive):
 
     def batch(self, args: Values, batched: Flags) -> Value:
         return self(args[0])
+
+    def is_better_in_parallel(self, *types: ArrayType) -> bool:
+        return is_long(types[0]) and types[0].dtype.kind != "c"
+
+    def in_parallel(self, x: Value) -> Value:
+        n, best = x.shape[-1], (np.max if self.name == "argmax" else np.min)(x, -1, keepdims=True)
+        numbers = np.cumsum(np.where(x[(0,) * (x.ndim - 1)] == 0, 1, 1))  # made from x, or it would be a long constant
+        return np.min(np.where((x == best) | (x != x), numbers, n), -1) - 1
 
     def routine(self, x: ArrayType) -> Routine | None:
         if x.dtype.kind == "c":

@@ -1,22 +1,45 @@
 """Running results along the last axis. The tangent of each obeys a linear recurrence, which never divides."""
 
+import functools
 import math
 from collections.abc import Callable
 
 import numpy as np
 
 from flatgrad.ad.core import ArrayType, Routine
-from flatgrad.ad.core.shapes import add_values
+from flatgrad.ad.core.shapes import add_values, broadcasted
 from flatgrad.ad.core.types import Flags, JvpResult, Value, Values, VjpResult
-from flatgrad.ad.primitives.elementwise import converted, scale
+from flatgrad.ad.primitives.elementwise import converted, identity, scale, where
 from flatgrad.ad.primitives.solves import Stacked
 
+_MOST_FOR_A_THREAD, _GROUP = 256, 8  # elements
 Weights = Callable[[Value, Value], tuple[Value, Value]]
 
 
 def _routine(name: str, x: ArrayType) -> Routine | None:
     *rows, n = x.shape
     return None if x.dtype.kind == "c" else Routine("scan.h", name, x.dtype, (math.prod(rows), n), cost_of_item=8 * n)
+
+
+def is_long(x: ArrayType) -> bool:
+    """Whether one thread of a GPU would be slow over it, and kernels can compute in its dtype."""
+    return x.size > _MOST_FOR_A_THREAD and x.dtype.char not in "egG"
+
+
+def _in_groups(join: Callable[[Values, Values], Values], xs: Values, blank: Values, lag: int = 0) -> Values:
+    """The running results of an associative ``join`` whose identity is ``blank``; with a ``lag`` of 1, those before
+    each element. Each joins the elements of its own short group to the result before that group."""
+    *rows, n = xs[0].shape
+    size, groups = min(n, _GROUP), -(-n // _GROUP)
+    if spare := groups * size - n:
+        xs = [np.concatenate([x, broadcasted(b, (*rows, spare))], -1) for x, b in zip(xs, blank, strict=True)]
+    columns, so_far = [[x[..., k::size] for x in xs] for k in range(size)], blank
+    for k in reversed(range(size)):
+        is_before = np.arange(size) >= k + lag
+        so_far = join([where(is_before, x[..., None], b) for x, b in zip(columns[k], blank, strict=True)], so_far)
+    if groups > 1:
+        so_far = join([y[..., None] for y in _in_groups(join, functools.reduce(join, columns), blank, 1)], so_far)
+    return [y.reshape(*rows, groups * size)[..., :n] for y in so_far]
 
 
 def _delayed(x: Value, first: float) -> Value:
@@ -51,6 +74,15 @@ class LinearRecurrence(Stacked):
     def routine(self, a: ArrayType, b: ArrayType) -> Routine | None:
         return _routine(self.name, b)
 
+    def is_better_in_parallel(self, *types: ArrayType) -> bool:
+        return is_long(types[1])
+
+    def in_parallel(self, a: Value, b: Value) -> Value:
+        def join(first: Values, second: Values) -> Values:
+            return [scale(second[0], first[0]), scale(second[0], first[1]) + second[1]]
+
+        return _in_groups(join, [a, b], [b.dtype.type(1), b.dtype.type(0)])[1]
+
     def jvp(self, args: Values, tangents: Values) -> JvpResult:
         y, (da, db) = self(*args), tangents
         return y, self(args[0], add_values(db, None if da is None else scale(da, _delayed(y, 0))))
@@ -82,6 +114,12 @@ class Running(Stacked):
 
     def routine(self, x: ArrayType) -> Routine | None:
         return _routine(self.name, x) if self.compiled else None
+
+    def is_better_in_parallel(self, *types: ArrayType) -> bool:
+        return is_long(types[0]) and (types[0].dtype.kind != "c" or self.ufunc in (np.add, np.multiply))
+
+    def in_parallel(self, x: Value) -> Value:
+        return _in_groups(lambda a, b: [self.ufunc(*a, *b)], [x], [identity(self.ufunc, x.dtype)])[0]
 
     def jvp(self, args: Values, tangents: Values) -> JvpResult:
         y = self(*args)

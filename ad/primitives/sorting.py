@@ -6,9 +6,12 @@ import numpy as np
 
 from flatgrad.ad.core import ArrayType, Primitive, Routine
 from flatgrad.ad.core.types import Flags, Value, Values
+from flatgrad.ad.primitives.elementwise import where
+from flatgrad.ad.primitives.indexing import gather
 
 _POSITION = np.dtype(np.int64)
 _LONG = 4096  # the length of a row beyond which NumPy's vectorised sort repays a call back to the host
+_FEW = 32  # values that one thread of a GPU may look up
 
 
 class ArgSort(Primitive):
@@ -54,6 +57,24 @@ class SearchSorted(Primitive):
 
     def batch(self, args: Values, batched: Flags, right: bool) -> Value:
         return NotImplemented if batched[0] else self(*args, right=right)
+
+    def is_better_in_parallel(self, *types: ArrayType) -> bool:
+        table, x = types
+        return table.size > 0 and x.size > _FEW and x.dtype.char not in "egFDG"
+
+    def in_parallel(self, table: Value, x: Value, right: bool) -> Value:
+        """A bisection with the same number of steps for each."""
+
+        def is_before(a: Value, b: Value) -> Value:
+            return (a < b) | ((b != b) & (a == a))
+
+        found = _POSITION.type(0)
+        for power in reversed(range(table.size.bit_length())):
+            probe = found + 2**power
+            entry = gather(table, np.minimum(probe, table.size) - 1, axes=(0,))
+            is_passed = ~is_before(x, entry) if right else is_before(entry, x)
+            found = where((probe <= table.size) & is_passed, probe, found)
+        return found
 
     def routine(self, table: ArrayType, x: ArrayType, right: bool) -> Routine | None:
         if x.dtype.kind == "c":

@@ -121,7 +121,7 @@ class CudaCode:
     def _grid(self, kernel: Kernel) -> None:
         elements = Elements(kernel, self.checks).by_address()
         pointers = [_pointer(View(buffer, (), (), offset)) for buffer, offset in elements.offsets.items()]
-        replace = next((op for op in kernel.ops if op.kind == "store" and op.is_ordered and not op.operator), None)
+        replace = next((op for op in kernel.ops if op.is_contested), None)
         if elements.reduces:
             self._reduce(kernel, GridReduction(elements, grids.WIDEST if self._policy.has_teams else WARP), pointers)
         elif replace is None:

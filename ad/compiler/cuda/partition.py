@@ -22,7 +22,7 @@ from flatgrad.ad.compiler.program import (
 )
 from flatgrad.ad.compiler.rows.fusion import fuse_bands, fuse_rows
 from flatgrad.ad.compiler.rows.step import RowStep
-from flatgrad.ad.compiler.schedule.teams import is_for_one_thread
+from flatgrad.ad.compiler.schedule.teams import collides, is_for_one_thread
 
 _SMALL = 32  # elements up to which one thread is as quick as a launch
 SMALL_IN_LOOP = 4096  # the same where the alternative also takes a conditional node on every trip
@@ -61,11 +61,6 @@ def _fits(step: Step, alone: float, shared: float) -> bool:
     return all(_fits(inner, alone, shared) for block in step.blocks for inner in block.steps)
 
 
-def _collides(kernel: Kernel) -> bool:
-    """Whether it adds into repeated places of a dtype that has no atomic addition."""
-    return any(op.kind == "store" and op.operator and op.is_ordered and op.dtype.itemsize < 4 for op in kernel.ops)
-
-
 @dataclass(frozen=True)
 class LaunchPolicy:
     has_teams: bool
@@ -82,7 +77,7 @@ class LaunchPolicy:
             return step.size == 1 and _fits(step, SMALL_IN_LOOP, SMALL_IN_LOOP)
         if isinstance(step, CallStep):
             return step.routine is not None and _fits(step, SMALL_IN_LOOP, SMALL_IN_LOOP)
-        return _fits(step, _SMALL, self._small) or (isinstance(step, Kernel) and _collides(step))
+        return _fits(step, _SMALL, self._small) or (isinstance(step, Kernel) and any(map(collides, step.ops)))
 
     def is_one_launch(self, step: Step) -> bool:
         """Whether it is a map whose members get threads. Otherwise one member's steps are launched after another's."""

@@ -24,11 +24,16 @@ _IN_REGISTERS = 64  # elements past which a lone thread's arrays are in memory
 _USUAL_TRIPS, _ROWS_AT_ONCE = 16, 4
 
 
+def collides(op: Op) -> bool:
+    """Whether it adds into repeated places of a dtype that has no atomic addition."""
+    return op.kind == "store" and bool(op.operator) and op.is_ordered and op.dtype.itemsize < 4
+
+
 def is_for_one_thread(step: Step) -> bool:
     """Whether its elements must take their turns, or it is not made of elements."""
     if not isinstance(step, Kernel):
         return isinstance(step, CallStep)
-    return any(op.is_ordered and not (op.operator and op.dtype.itemsize >= 4) for op in step.ops)
+    return any(op.kind == "check" or op.is_contested or collides(op) for op in step.ops)
 
 
 def _is_scalar(step: Step) -> bool:

@@ -13,16 +13,8 @@ from flatgrad.ad.core.graph import Closure, stage
 from flatgrad.ad.core.shapes import inverse, reshaped, transposed
 from flatgrad.ad.core.types import Array, Params, Shape, Value, Values
 from flatgrad.ad.numpy.boundary import to_user, to_value
-from flatgrad.ad.numpy.extents.lengths import (
-    Element,
-    as_value,
-    bound,
-    counter_of,
-    has_bound,
-    is_traced,
-    require_equal,
-    tabulated,
-)
+from flatgrad.ad.numpy.extents.lengths import Element, as_value, bound, counter_of, has_bound, is_traced, require_equal
+from flatgrad.ad.numpy.extents.sweeps import tabulated
 from flatgrad.ad.numpy.functions.indexing import Selection
 from flatgrad.ad.numpy.handle import Storage, TracedArray
 from flatgrad.ad.numpy.integers import Integer, least, same

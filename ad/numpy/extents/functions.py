@@ -14,16 +14,18 @@ from flatgrad.ad.core.shapes import broadcasted
 from flatgrad.ad.core.types import AxisLike, DTypeLike, Value, Values
 from flatgrad.ad.numpy.boundary import to_user, to_value
 from flatgrad.ad.numpy.extents.array import TABLE, Line, RunTimeArray, computed, unsupported
+from flatgrad.ad.numpy.extents.chunks import wants_chunks
 from flatgrad.ad.numpy.extents.lengths import as_value, bound, count_of, is_traced, over, require_equal
 from flatgrad.ad.numpy.extents.products import has_long_rows, weighted_rows
 from flatgrad.ad.numpy.extents.stores import store
 from flatgrad.ad.numpy.extents.subscripts import assign, nonzero
+from flatgrad.ad.numpy.extents.sweeps import folded
 from flatgrad.ad.numpy.functions.creation import asarray
 from flatgrad.ad.numpy.handle import TracedArray
 from flatgrad.ad.numpy.integers import Fact, Integer, fact_of, greatest, integer, same, with_fact
 from flatgrad.ad.primitives.control.branch import run_cond
 from flatgrad.ad.primitives.effects import require
-from flatgrad.ad.primitives.elementwise import accumulate, converted, where
+from flatgrad.ad.primitives.elementwise import converted, where
 from flatgrad.ad.primitives.indexing import scatter
 
 Either: TypeAlias = Any  # an array of run-time length, an ordinary one or a number
@@ -76,20 +78,18 @@ def _reduced(a: Either, axis: AxisLike, keepdims: bool, ufunc: np.ufunc, dtype: 
     sample = ufunc.reduce(np.ones(a.element_type.shape, a.dtype), inner, dtype)
     # One sum after another loses digits that NumPy's pairwise sums keep.
     wide = np.result_type(sample.dtype, np.float64) if sample.dtype.kind in "fc" and ufunc is np.add else sample.dtype
-    combine = accumulate if ufunc is np.add and wide.kind == "f" else ufunc  # whose terms may be reordered
     if ufunc.identity is None and looped:
         error = ValueError(f"{user_line()}: zero-size array to reduction operation {ufunc.__name__}")
         require(as_value(math.prod(a.lengths[k] for k in looped) > 0), lambda member: error)
 
     def result(*outer: Value) -> Value:
-        def part(indices: Values) -> Value:
+        def part(*indices: Value) -> Value:
             at = dict(zip([*(k for k in moving if k not in axes), *looped], [*outer, *indices], strict=True))
             value = converted(element(*[at[k] for k in moving]), wide)
             return ufunc.reduce(value, inner, wide) if inner else value
 
-        start = part([as_value(0)] * len(looped)) if ufunc.identity is None else np.full_like(sample, ufunc.identity)
-        lengths = [a.lengths[k] for k in looped]
-        (total,) = over(lengths, lambda at, carry: [combine(carry[0], part(at))], [converted(to_value(start), wide)])
+        start = part(*[as_value(0)] * len(looped)) if ufunc.identity is None else np.full_like(sample, ufunc.identity)
+        total = folded(part, [a.lengths[k] for k in looped], ufunc, converted(to_value(start), wide))
         return converted(total, sample.dtype)
 
     found = computed([n for k, n in enumerate(a.lengths) if k not in axes], result, [a], keep=bool(looped))
@@ -185,13 +185,19 @@ def _extreme(better: np.ufunc, a: Either, axis: int | None = None) -> Either:
         wins = better(new, best) | ((new != new) & (best == best))
         return [where(wins, new, best), where(wins, at[0], place)]
 
-    place = over(a.lengths, body, [element(as_value(0)), as_value(0)])[1]
+    if wants_chunks(a.lengths):
+        is_best = (a == (np.max if better is np.greater else np.min)(a)) | (a != a)
+        place = to_value(np.min(np.where(is_best, arange(0, a.lengths[0], 1), a.size)))
+    else:
+        place = over(a.lengths, body, [element(as_value(0)), as_value(0)])[1]
     return to_user(with_fact(place, Fact.between(0, fact_of(a.lengths[0]).high - 1)))
 
 
 @_for(np.cumsum)
 def cumsum(a: Either, axis: int | None = None) -> Either:
     a = _vector(a, "accumulates over")
+    if wants_chunks(a.lengths):
+        return RunTimeArray.of(np.cumsum(TracedArray(a.padded((bound(a.lengths[0]),)))), a.lengths)
     element, dtype = a.frozen(), np.cumsum(np.ones(1, a.dtype)).dtype
 
     def body(at: Values, carry: Values) -> Values:
@@ -214,7 +220,7 @@ def matmul(a: Either, b: Either) -> Either:
         if is_traced(left) and is_traced(right):
             b = b.with_lines([ln._replace(length=left) if k == inner else ln for k, ln in enumerate(b.lines)])
     for vector, matrix in ((a, b), (b, transpose(a))):
-        if vector.ndim == 1 and matrix.ndim == 2 and has_long_rows(matrix):
+        if vector.ndim == 1 and matrix.ndim == 2 and has_long_rows(matrix) and not wants_chunks(matrix.moving):
             return weighted_rows(vector, matrix)
     if b.ndim == 1:
         return np.sum(elementwise(np.multiply, a, b), -1, np.result_type(a.dtype, b.dtype))

@@ -4,16 +4,13 @@ import math
 from collections.abc import Callable, Sequence
 from typing import TypeGuard
 
-import numpy as np
-
-from flatgrad.ad.core import ArrayType, Tracer, concrete, refuse, with_weak, zeros
+from flatgrad.ad.core import Tracer, concrete, refuse, with_weak
 from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.types import Shape, Value, Values
 from flatgrad.ad.numpy.integers import Fact, Integer, fact_of, greatest, integer, least, with_fact, within
 from flatgrad.ad.primitives.control.loop import TRUE, Trip, run_loop
 from flatgrad.ad.primitives.effects import in_member, require
 from flatgrad.ad.primitives.elementwise import where
-from flatgrad.ad.primitives.indexing import scatter
 
 Element = Callable[..., Value]  # from one index for each run-time axis to the static axes there
 _BOUNDLESS = 2**30
@@ -119,14 +116,3 @@ def over(lengths: Sequence[Integer], body: Callable[[Values, Values], Values], s
         return run_loop(trip, as_value(length), carry).carry
 
     return nest([], start)
-
-
-def tabulated(element: Element, lengths: Sequence[Integer], sizes: Sequence[int], of: ArrayType) -> Value:
-    """The elements in a buffer whose leading axes have these sizes, and zeros past the lengths."""
-    axes = tuple(range(len(lengths)))
-
-    def body(indices: Values, carry: Values) -> Values:
-        return [scatter(carry[0], element(*indices), *indices, axes=axes, add=False)]
-
-    blank = zeros(ArrayType((*sizes, *of.shape), of.dtype))
-    return over(lengths, body, [blank])[0] if blank.size else np.zeros(blank.shape, of.dtype)

@@ -1,18 +1,22 @@
 """Writing through a view of run-time length."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from flatgrad.ad.core.shapes import inverse, reshaped, transposed
-from flatgrad.ad.core.types import Value, Values
+from flatgrad.ad.core.shapes import broadcasted, inverse, reshaped, transposed
+from flatgrad.ad.core.types import Shape, Value, Values
+from flatgrad.ad.numpy.boundary import to_value
 from flatgrad.ad.numpy.extents.array import RunTimeArray
+from flatgrad.ad.numpy.extents.chunks import Chunk, Chunked, wants_chunks
 from flatgrad.ad.numpy.extents.lengths import Element, as_value, counter_of, is_traced
 from flatgrad.ad.numpy.functions.indexing import Selection
 from flatgrad.ad.numpy.handle import fitted
-from flatgrad.ad.numpy.integers import Integer
+from flatgrad.ad.numpy.integers import INT64, Integer
 from flatgrad.ad.primitives.control.loop import TRUE, Trip, run_loop
+from flatgrad.ad.primitives.elementwise import converted
 
 
 def _sequence(element: Element, lengths: Sequence[Integer], indices: Values) -> Value:
@@ -26,7 +30,32 @@ def _sequence(element: Element, lengths: Sequence[Integer], indices: Values) -> 
     return run_loop(trip, as_value(lengths[0]), []).ys[0]
 
 
-def store(target: RunTimeArray, new: object, combine: Callable[[Value, Value], Value] | None = None) -> None:
+def _places(target: RunTimeArray, whole: Shape, *indices: Value) -> Values:
+    """For each number of the element at these run-time indices, its position on every axis of the source."""
+    shape, static = target.element_type.shape, [line.axis for line in target.lines if not is_traced(line.length)]
+    places = [
+        np.arange(whole[axis])[at].reshape([-1 if own == axis else 1 for own in static]) if type(at) is slice else at
+        for axis, at in enumerate(target.locate(indices))
+    ]
+    return [broadcasted(converted(to_value(place), INT64), shape) for place in places]
+
+
+def _stored_in_chunks(
+    whole: Value, values: Chunked, places: Chunked, write: Callable[..., Value], reads_it: bool
+) -> Value:
+    def step(chunk: Chunk, carry: Values, ready: Values) -> tuple[Values, Values]:
+        return [write(chunk, *carry, *(ready or values(chunk)), places(chunk))], []
+
+    runs = list(values.runs())
+    saved = [run.loop(lambda chunk, *_: ([], values(chunk)), [])[1] if reads_it else [] for run in runs]
+    for run, ready in zip(runs, saved, strict=True):
+        (whole,), _ = run.loop(step, [whole], ready)
+    return whole
+
+
+def store(
+    target: RunTimeArray, new: object, combine: Callable[[Value, Value], Value] | None = None, may_repeat: bool = False
+) -> None:
     """``target[...] = new``, or ``combine(target, new)``. As in NumPy, the right side is read before any write."""
     memory, lengths = target.writable(), target.moving
     operand = None if type(new) in (int, float, complex, bool) else RunTimeArray.of(new)
@@ -58,5 +87,22 @@ def store(target: RunTimeArray, new: object, combine: Callable[[Value, Value], V
 
         return run_loop(trip, as_value(length), [whole], ready).carry[0]
 
-    if memory.size:
+    def in_chunks(whole: Value) -> Value:
+        adds = (
+            combine is np.add
+            and np.result_type(whole, operand.dtype if operand is not None and element else scalar) == whole.dtype
+        )
+        old = target.frozen() if combine and not adds else None
+
+        def values(*indices: Value) -> Values:
+            value: Any = element(*indices) if element else scalar
+            return [fitted(combine(old(*indices), value) if combine and old else value, shape, whole.dtype)]
+
+        places = Chunked(functools.partial(_places, target, whole.shape), lengths)
+        write = Chunk.added if adds else functools.partial(Chunk.written, may_repeat=may_repeat)
+        return _stored_in_chunks(whole, Chunked(values, lengths), places, write, overlaps or old is not None)
+
+    if memory.size and memory.ndim and wants_chunks(lengths):
+        memory.write(None, in_chunks(memory.value))
+    elif memory.size:
         memory.write(None, nest(memory.value, [], [_sequence(element, lengths, [])] if overlaps and element else []))

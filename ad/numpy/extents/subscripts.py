@@ -12,6 +12,7 @@ from flatgrad.ad.core.errors import NeedsValueError, user_line
 from flatgrad.ad.core.shapes import broadcasted, inverse, reshaped, transposed
 from flatgrad.ad.core.types import Array, Shape, Value, Values
 from flatgrad.ad.numpy.extents.array import TABLE, Line, RunTimeArray, computed, unsupported
+from flatgrad.ad.numpy.extents.chunks import wants_chunks
 from flatgrad.ad.numpy.extents.lengths import (
     Element,
     as_value,
@@ -29,8 +30,9 @@ from flatgrad.ad.numpy.handle import Hop, TracedArray, fitted
 from flatgrad.ad.numpy.integers import INT64, Fact, Integer, fact_of, integer, same, with_fact, within
 from flatgrad.ad.primitives.control.branch import run_cond
 from flatgrad.ad.primitives.effects import Doubt, in_member, require
-from flatgrad.ad.primitives.elementwise import converted
+from flatgrad.ad.primitives.elementwise import converted, where
 from flatgrad.ad.primitives.indexing import gather, scatter
+from flatgrad.ad.primitives.scans import RUNNING
 
 Entry = Any  # of an index: None, a slice, a number or an array
 _BLOCK, _MANY_BLOCKS = 64, 4  # of a mask
@@ -79,7 +81,9 @@ def nonzero(mask: Array | RunTimeArray) -> tuple[RunTimeArray, ...]:
     if not room:
         return tuple(RunTimeArray.of(np.zeros(0, INT64)) for _ in sizes)
     start = [as_value(0), *[zeros(ArrayType((room,), narrow))] * array.ndim]
-    if type(mask) is TracedArray and sizes[-1] >= _MANY_BLOCKS * _BLOCK:
+    if wants_chunks(lengths):
+        count, *buffers = _all_at_once(array.padded(tuple(sizes)) if array.moving else array.frozen()(), narrow)
+    elif type(mask) is TracedArray and sizes[-1] >= _MANY_BLOCKS * _BLOCK:
         count, *buffers = _where_any(converted(mask.value, np.dtype(bool)), body, start)
     else:
         count, *buffers = over(lengths, body, start)
@@ -93,6 +97,21 @@ def nonzero(mask: Array | RunTimeArray) -> tuple[RunTimeArray, ...]:
     if type(mask) is TracedArray and _is_traced(mask):
         mask.value.fact = state.stage, tuple(array.copy() for array in found)  # type: ignore[attr-defined]
     return found
+
+
+def _all_at_once(mask: Value, dtype: np.dtype) -> Values:
+    """The count, and the positions on each axis. Those of the false elements follow, so that no two writes collide."""
+    counting = dtype if mask.size < 2**31 else INT64
+    chosen, numbers = converted(reshaped(mask, (mask.size,)), np.dtype(bool)), np.arange(mask.size, dtype=counting)
+    so_far = RUNNING[np.add](converted(chosen, counting))
+    ranks = converted(where(chosen, so_far - 1, so_far[-1] + numbers - so_far), INT64)
+    flat = scatter(zeros(ArrayType((mask.size,), counting)), numbers, ranks, axes=(0,), add=True)
+    on_axes = (
+        [flat // math.prod(mask.shape[axis + 1 :]) % n for axis, n in enumerate(mask.shape)]
+        if mask.ndim > 1
+        else [flat]
+    )
+    return [converted(so_far[-1], INT64), *(converted(positions, dtype) for positions in on_axes)]
 
 
 def _where_any(mask: Value, body: Callable[[Values, Values], Values], start: Values) -> Values:
@@ -289,7 +308,10 @@ def assign(array: TracedArray | RunTimeArray, index: object, new: object) -> Non
                 return
     view = _view(RunTimeArray.of(array), index)[0]
     if view.moving:
-        store(view, new)
+        entries = index if type(index) is tuple else (index,)
+        store(
+            view, new, may_repeat=any((type(e) is list or getattr(e, "ndim", 0)) and not _is_mask(e) for e in entries)
+        )
     else:
         store(view, _as_static(new, view.element_type.shape))
 

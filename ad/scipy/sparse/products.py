@@ -48,6 +48,9 @@ class _Bilinear(Primitive):
 
     total = True
 
+    def is_better_in_parallel(self, *types: ArrayType) -> bool:
+        return True
+
     def jvp(self, args: Sequence[Value], tangents: Tangents, **params: object) -> JvpResult:
         (a, b, *pattern), (ta, tb, *_) = args, tangents
         first = None if ta is None else self(ta, b, *pattern, **params)
