@@ -5,6 +5,7 @@ import pytest
 
 import flatgrad as fg
 from flatgrad import ode, sde
+from flatgrad.ad.compiler.program import LoopStep, walk
 
 STIFF = {"solver": ode.Rodas4()}
 
@@ -27,6 +28,21 @@ def banded(p):
     return ode.solve(f, np.linspace(0, 1, 64), (0, 0.2), p, **STIFF).u_end.sum()
 
 
+def wide(p, **options):
+    def f(t, u, p):
+        return p[0] * (np.roll(u, 1) - u) - p[1] * np.sin(t) * u * u
+
+    return np.sum(ode.solve(f, np.linspace(0, 1, 4200), (0, 0.5), p, saveat=[0.2, 0.5], **options).u ** 2)
+
+
+def wide_with_an_event(p):
+    return wide(p, callbacks=[ode.ContinuousCallback(lambda t, u, p: u[-9] - 0.99, lambda t, u, p: u / 2)])
+
+
+def wide_backwards(p):
+    return wide(p, adjoint=ode.InterpolatingAdjoint())
+
+
 def at_rest(p):
     return ode.steady_state(lambda t, u, p: p - u**3, np.ones(2), p).sum()
 
@@ -47,8 +63,18 @@ def case(f, transform):
     return pytest.param(f, transform, marks=[] if is_quick else [pytest.mark.slow])
 
 
+CASES = [case(f, t) for f in (switched, constrained, banded, at_rest, noisy) for t in (plain, fg.jit)]
+
+
+@pytest.mark.cuda
+def test_a_wide_solve_has_no_loop_over_its_stages(compiled_for_gpu):
+    steps = compiled_for_gpu(wide, np.ones(2)).program.body.steps
+    (loop,) = (step for step in steps if isinstance(step, LoopStep))
+    assert not any(isinstance(step, LoopStep) and step.most == len(ode.Tsit5.c) for step in walk(loop.body.steps))
+
+
 @pytest.mark.parametrize(
-    ("f", "transform"), [case(f, t) for f in (switched, constrained, banded, at_rest, noisy) for t in (plain, fg.jit)]
+    ("f", "transform"), CASES + [case(f, fg.jit) for f in (wide, wide_with_an_event, wide_backwards)]
 )
 def test_values_and_gradients(cupy, f, transform):
     both, p = fg.value_and_grad(f), np.array([1.5, 0.25])

@@ -58,6 +58,12 @@ def _nothing(like: Value) -> Value:
     return -like.dtype.type(0) if like.dtype.kind in "fc" else like.dtype.type(0)
 
 
+@functools.lru_cache(4)
+def _lanes(width: int) -> Value:
+    """A program holds one copy of the same array."""
+    return np.arange(width, dtype=np.int32)
+
+
 class ChunkRun(NamedTuple):
     """``trips`` chunks in C order, from the element ``first``."""
 
@@ -67,7 +73,7 @@ class ChunkRun(NamedTuple):
     width: int
 
     def _chunk(self, trip: Value) -> Chunk:
-        start, lanes = self.first + trip * self.width, np.arange(self.width, dtype=np.int32)
+        start, lanes = self.first + trip * self.width, _lanes(self.width)
         count = converted(np.minimum(math.prod(self.lengths) - start, self.width), lanes.dtype)
         among_real = lanes - (self.width - count)
         rest, indices = start + converted(where(among_real >= 0, among_real, lanes % count), INT64), list[Value]()
