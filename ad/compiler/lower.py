@@ -10,6 +10,7 @@ from flatgrad.ad.compiler.ir.nodes import Builtin
 from flatgrad.ad.compiler.operations import has_arithmetic
 from flatgrad.ad.compiler.patchwork import Patchwork
 from flatgrad.ad.compiler.program import (
+    SMALL_IN_LOOP,
     Block,
     BranchStep,
     Buffer,
@@ -36,6 +37,7 @@ from flatgrad.ad.primitives.indexing import gather, scatter, slice_, update
 from flatgrad.ad.primitives.products import matmul
 
 _REGISTERS = 64  # bytes up to which a copy of a result is cheaper than keeping it out of registers
+_MOST_REPEATS = 2500
 
 
 def lower(graph: Graph, captured: Sequence[Any], donations: dict[int, int], for_cpu: bool = False) -> Program:
@@ -56,6 +58,7 @@ class _Lowering:
         self.graph, self.constants, self.for_cpu, self.block = graph, constants, for_cpu, Block()
         self.lazy, self.patchworks = patchwork.never_joined(graph), dict[Var, Patchwork]()
         self.rotations: list[list[Buffer]] | None = None  # of a loop's body, if its carry may rotate
+        self.is_repeated = False  # whether it is a loop's body that a GPU is likely to launch trip by trip
         self.views: dict[Var, View] = {}
         self.holders: dict[Buffer, list[Var]] = {}
         self.owned: set[Buffer] = set()  # what this block may overwrite, once nothing needs it
@@ -175,7 +178,7 @@ class _Lowering:
         if node.graphs:
             nested: dict[Any, Any] = {loop: self.loop, branch: self.branch, mapped: self.map}
             return nested[primitive](node)
-        if primitive is update and self.for_cpu and self.is_stencil(node):
+        if primitive is update and self.is_stencil(node):
             return [self.written_apart(node)]
         if primitive is accumulate and (total := self.total_of_products(node)) is not None:
             target, term = self.claim(node, total, whole=True), self.view(node.inputs[1 - total])
@@ -219,7 +222,9 @@ class _Lowering:
         return None
 
     def is_stencil(self, node: Node) -> bool:
-        is_large = patchwork.is_most_of(node.params["region"], node.outputs[0].shape)
+        result = type_of(node.outputs[0])
+        may_swap = self.for_cpu or (self.is_repeated and result.size > SMALL_IN_LOOP)
+        is_large = may_swap and patchwork.is_most_of(node.params["region"], result.shape)
         return is_large and not node.params["add"] and patchwork.reads_shifted(self.graph, node)
 
     def written_apart(self, node: Node) -> View:
@@ -289,6 +294,7 @@ class _Lowering:
         saves = [Part(View.new(y.dtype.element), self.new(y)) for y in sizes.results(node.outputs)[2]]
         inner = _Lowering(Graph(graph.inputs, graph.nodes, graph.outputs[is_counted:]), self.constants, self.for_cpu)
         inner.rotations, changing = [] if self.for_cpu else None, carry if is_counted else [go, *carry]
+        inner.is_repeated = is_counted and limit.buffer.literal is not None and limit.buffer.literal <= _MOST_REPEATS
         inputs = [*constants, counter, *carry, *(x.element for x in reads)]
         body = inner.run(inputs, [*changing, *(y.element for y in saves)], changing)
         turning = [View(buffer, (buffer.size,), (1,)) for cycle in inner.rotations or () for buffer in cycle]

@@ -139,6 +139,7 @@ class Op:
 
 
 MANY_TRIPS = 10_000  # what is assumed of a loop of unknown length
+SMALL_IN_LOOP = 4096  # elements up to which a GPU runs a whole loop in one kernel
 _EVERYWHERE = (-math.inf, math.inf)
 Extents = dict[Buffer, tuple[float, float]]
 

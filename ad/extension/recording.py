@@ -6,7 +6,7 @@ from typing import TypeVar, cast
 
 import numpy as np
 
-from flatgrad.ad.compiler.cuda.partition import SMALL_IN_LOOP
+from flatgrad.ad.compiler.program import SMALL_IN_LOOP
 from flatgrad.ad.core import Tracer, concrete, is_concrete, or_zeros, state, tree
 from flatgrad.ad.core.dual import jvp_flat
 from flatgrad.ad.core.errors import TraceError

@@ -28,6 +28,37 @@ def test_carries_that_trade_places(cupy, trips):
         assert_same(fg.to_cpu(compiled(fg.to_gpu(X))), f(X))
 
 
+def heat(k, trips, boundary):
+    def step(i, u):
+        u[1:-1, 1:-1] += k[1:-1, 1:-1] * (u[2:, 1:-1] + u[1:-1, :-2] - 2 * u[1:-1, 1:-1]) / 4
+        if boundary == "top":
+            u[0] = u[1]
+        if boundary == "corner":
+            u[-1, 0] += 1
+        return u
+
+    return fg.fori_loop(0, trips, step, k**2)
+
+
+@pytest.mark.parametrize(
+    ("trips", "boundary"),
+    [
+        (3, None),
+        (4, "top"),
+        *(pytest.param(*case, marks=pytest.mark.slow) for case in [(1, None), (4, None), (5, "corner")]),
+    ],
+)
+def test_a_stencil_in_place(cupy, trips, boundary):
+    f = with_gradient(lambda x: heat(x, trips, boundary), (X,))
+    assert_same(fg.to_cpu(fg.jit(f)(fg.to_gpu(X))), f(X))
+
+
+@pytest.mark.cuda
+def test_a_stencil_in_place_is_one_kernel_a_trip(compiled_for_gpu):
+    steps = compiled_for_gpu(lambda x: heat(x, 200, None), X).program.body.steps
+    assert [len(step.body.steps) for step in steps if isinstance(step, RepeatStep)] == [1]
+
+
 def test_a_donated_carry(cupy):
     f = fg.jit(lambda u: fg.fori_loop(0, 3, lambda i, u: np.roll(u, 1, 0) + u / 2, u), donate_argnums=0)
     assert_same(f(f(fg.to_gpu(X))).get(), f(f(X.copy())))

@@ -9,6 +9,7 @@ import numpy as np
 
 from flatgrad.ad.compiler.cuda.repeats import RepeatStep, repeat
 from flatgrad.ad.compiler.program import (
+    SMALL_IN_LOOP,
     WORLD,
     Block,
     BranchStep,
@@ -25,7 +26,6 @@ from flatgrad.ad.compiler.rows.step import RowStep
 from flatgrad.ad.compiler.schedule.teams import collides, is_for_one_thread
 
 _SMALL = 32  # elements up to which one thread is as quick as a launch
-SMALL_IN_LOOP = 4096  # the same where the alternative also takes a conditional node on every trip
 _TEAM = 32  # how many times as many a team takes
 _PER_ELEMENT = 16  # the operations that an element stands for, in a step that is not a kernel
 _MANY = 32  # members from which a map keeps the device busy with one thread each

@@ -11,7 +11,7 @@ import numpy as np
 from flatgrad.ad.compiler import operations
 from flatgrad.ad.compiler.cuda.batching import Batching, new_stack
 from flatgrad.ad.compiler.cuda.tapes import families
-from flatgrad.ad.compiler.program import Block, Buffer, Kernel, LoopStep, MapStep, Part, Step, View
+from flatgrad.ad.compiler.program import Block, Buffer, Kernel, LoopStep, MapStep, Op, Part, Step, View
 from flatgrad.ad.core import type_of
 
 _MOST_LAUNCHES = 5000  # of one loop
@@ -71,6 +71,32 @@ def _swaps(loop: LoopStep) -> list[tuple[View, View]]:
     return swaps
 
 
+def _elements(marks: np.ndarray, view: View) -> np.ndarray:
+    return np.lib.stride_tricks.as_strided(marks[view.offset :], view.shape, view.strides)
+
+
+def _borders(body: Block, carry: Buffer, spare: Buffer) -> list[Kernel]:
+    """Takes out the kernels that only hand on what no trip changes, as a stencil's edges. They need to run once."""
+
+    def hands_on(op: Op) -> bool:
+        if op.picks or op.box or op.kind not in ("load", "store"):
+            return False
+        return op.view.buffer is carry if op.kind == "load" else op.view == op.args[0].view._replace(buffer=spare)
+
+    writers = [step for step in body.steps if spare in step.writes or carry in step.writes]
+    kernels = [step for step in writers if isinstance(step, Kernel) and carry not in step.writes]
+    borders = [kernel for kernel in kernels if all(map(hands_on, kernel.ops))]
+    if not borders or kernels != writers:
+        return []
+    is_changed = np.zeros(spare.size, bool)
+    for op in (op for kernel in kernels if kernel not in borders for op in kernel.ops):
+        if op.kind in ("store", "reduce") and op.view.buffer is spare:
+            (is_changed if op.picks else _elements(is_changed, op.view)).fill(True)
+    borders = [kernel for kernel in borders if not any(_elements(is_changed, op.view).any() for op in kernel.ops)]
+    body.steps = [step for step in body.steps if step not in borders]
+    return borders
+
+
 def _recorded(loop: LoopStep, trips: int, launches: int, stacks: dict[Buffer, View], outer: Block) -> list[Step]:
     """``stacks`` has a row for each trip, by the buffers of the counter and the elements."""
     body, swaps = loop.body, _swaps(loop)
@@ -79,6 +105,7 @@ def _recorded(loop: LoopStep, trips: int, launches: int, stacks: dict[Buffer, Vi
             stacks[buffer], buffer.home = stacks[buffer.home], None
     body.buffers = [buffer for buffer in body.buffers if buffer not in stacks]
     body.steps = [step for step in body.steps if type(step) is not Step]
+    borders = [kernel for carry, spare in swaps for kernel in _borders(body, carry.buffer, spare.buffer)]
     batching = Batching(body, trips, stacks, {view.buffer for pair in swaps for view in pair})
     (feeders, before), after = batching.hoisted(), batching.sunk()
     outer.buffers = [buffer for buffer in outer.buffers if buffer is not loop.counter.buffer]
@@ -98,7 +125,7 @@ def _recorded(loop: LoopStep, trips: int, launches: int, stacks: dict[Buffer, Vi
 
     first = [repeated(Block(feeders), [])] if feeders else []
     copies = [operations.copy(spare, carry) for carry, spare in swaps if trips % 2]
-    return [*first, *before, repeated(body, swaps), *copies, *after]
+    return [*borders, *first, *before, repeated(body, swaps), *copies, *after]
 
 
 def repeat(block: Block, launches: dict[Step, int], constants: dict[Buffer, np.ndarray]) -> None:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from flatgrad.ad.compiler.program import SMALL_IN_LOOP
 from flatgrad.ad.core import state
 from flatgrad.ad.core.batch import Batch, batch_flat
 from flatgrad.ad.core.graph import Closure, Graph, Node, stage
@@ -24,7 +25,7 @@ from flatgrad.ad.primitives.elementwise import converted, where
 from flatgrad.ad.primitives.indexing import scatter
 
 FEWEST = 64  # elements from which chunks pay
-_NARROW, _IN_ONE_KERNEL, _WIDE = 128, 4096, 2**22  # elements
+_NARROW, _WIDE = 128, 2**22  # elements
 _EMPTIEST = 256  # a wide chunk has at least one real lane in so many
 
 
@@ -111,7 +112,7 @@ class Chunked:
         total, first, narrow = math.prod(lengths), INT64.type(0), max(_NARROW // self._size, 1)
         most = math.prod(map(bound, self._lengths)) if all(map(has_bound, self._lengths)) else narrow
         wide = min(most, _WIDE // self._size)
-        if wide > narrow and wide * self._size > _IN_ONE_KERNEL and not any(type(t) is Batch for t in state.traces):
+        if wide > narrow and wide * self._size > SMALL_IN_LOOP and not any(type(t) is Batch for t in state.traces):
             trips = (total + (wide - 1 - max(wide // _EMPTIEST, narrow))) // wide
             yield ChunkRun(lengths, first, trips, wide)
             first = trips * wide

@@ -40,7 +40,7 @@ def small_chunks(request, monkeypatch):
     for name, size in zip(("_NARROW", "_WIDE", "_EMPTIEST"), request.param, strict=True):
         monkeypatch.setattr(chunks, name, size)
     monkeypatch.setattr(chunks, "FEWEST", 2)
-    monkeypatch.setattr(chunks, "_IN_ONE_KERNEL", 1)
+    monkeypatch.setattr(chunks, "SMALL_IN_LOOP", 1)
 
 
 def for_gpu(f):
