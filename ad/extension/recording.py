@@ -18,6 +18,7 @@ from flatgrad.ad.numpy import extents
 from flatgrad.ad.numpy.boundary import Flat, to_user, to_value
 from flatgrad.ad.numpy.functions.creation import asarray
 from flatgrad.ad.numpy.handle import TracedArray, unwrap, wrap
+from flatgrad.ad.primitives.control.loop import loop
 from flatgrad.ad.primitives.elementwise import scale
 from flatgrad.ad.primitives.products import matmul
 
@@ -39,13 +40,14 @@ def is_short(f: Callable[[], Array], operations: int) -> bool:
 
 
 def takes_launches(f: Callable[[], Array], operations: int) -> bool:
-    """Whether a graph is being recorded for a GPU, and ``f`` would add at most so many operations to it, on arrays so
-    large that a loop around it cannot be one kernel."""
+    """Whether a graph is being recorded for a GPU, and ``f`` would add at most so many operations to it, none a
+    loop, on arrays so large that a loop around it cannot be one kernel."""
     if state.stage is None or not state.is_for_gpu:
         return False
     nodes = list(stage(lambda: [to_value(f())], []).graph.walk())
     sizes = (math.prod(var.shape) for node in nodes for var in node.outputs)
-    return len(nodes) <= operations and any(size > SMALL_IN_LOOP for size in sizes)
+    is_straight = not any(node.primitive is loop for node in nodes)
+    return len(nodes) <= operations and is_straight and any(size > SMALL_IN_LOOP for size in sizes)
 
 
 def is_known(x: Array) -> bool:

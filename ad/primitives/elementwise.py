@@ -162,7 +162,7 @@ def converted(x: Value, dtype: np.dtype) -> Value:
 def identity(ufunc: Any, dtype: np.dtype) -> Value:
     """What a reduction starts from. The maximum and the minimum have one too."""
     if ufunc.identity is not None:
-        return dtype.type(ufunc.identity)
+        return np.array(ufunc.identity).astype(dtype)[()]
     bounds: Any = (-np.inf, np.inf) if dtype.kind == "f" else (False, True)
     if dtype.kind in "iu":
         bounds = (np.iinfo(dtype).min, np.iinfo(dtype).max)

@@ -9,7 +9,10 @@ import numpy as np
 from flatgrad.ad.core import ArrayType, Routine
 from flatgrad.ad.core.shapes import add_values, broadcasted
 from flatgrad.ad.core.types import Flags, JvpResult, Value, Values, VjpResult
+from flatgrad.ad.primitives.control.loop import TRUE, Trip, counter, run_loop
+from flatgrad.ad.primitives.control.mapping import run_map
 from flatgrad.ad.primitives.elementwise import converted, identity, scale, where
+from flatgrad.ad.primitives.indexing import gather, scatter
 from flatgrad.ad.primitives.solves import Stacked
 
 _MOST_FOR_A_THREAD, _GROUP = 256, 8  # elements
@@ -40,6 +43,14 @@ def _in_groups(join: Callable[[Values, Values], Values], xs: Values, blank: Valu
     if groups > 1:
         so_far = join([y[..., None] for y in _in_groups(join, functools.reduce(join, columns), blank, 1)], so_far)
     return [y.reshape(*rows, groups * size)[..., :n] for y in so_far]
+
+
+def _running_product(row: Value) -> Values:
+    def trip(i: Value, carry: Values, _: Values) -> Trip:
+        product = carry[0] * gather(row, i + 1, axes=(0,))
+        return TRUE, [product, scatter(carry[1], product, i + 1, axes=(0,), add=False)], []
+
+    return run_loop(trip, counter(row.size - 1), [row[0], row]).carry[1:]
 
 
 def _delayed(x: Value, first: float) -> Value:
@@ -119,7 +130,12 @@ class Running(Stacked):
         return is_long(types[0]) and (types[0].dtype.kind != "c" or self.ufunc in (np.add, np.multiply))
 
     def in_parallel(self, x: Value) -> Value:
-        return _in_groups(lambda a, b: [self.ufunc(*a, *b)], [x], [identity(self.ufunc, x.dtype)])[0]
+        if self.ufunc is np.multiply:  # a group's product may overflow where no running product does
+            rows = x.reshape(-1, x.shape[-1])
+            return run_map(_running_product, [rows], len(rows))[0].reshape(x.shape)
+        blank = identity(self.ufunc, x.dtype)
+        blank = -blank if self.ufunc is np.add and x.dtype.kind in "fc" else blank  # which keeps the sign of a zero
+        return _in_groups(lambda a, b: [self.ufunc(*a, *b)], [x], [blank])[0]
 
     def jvp(self, args: Values, tangents: Values) -> JvpResult:
         y = self(*args)

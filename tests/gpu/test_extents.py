@@ -75,6 +75,17 @@ def test_running_results_and_their_derivatives(cupy, shape):
     assert_same(fg.to_cpu(fg.jit(f)(fg.to_gpu(x))), f(x), rtol=1e-9, atol=1e-9)
 
 
+@pytest.mark.filterwarnings("error:.*the host")
+def test_extreme_running_products_negative_zeros_and_halves(cupy):
+    def f(x, half, i):
+        half = half.copy()
+        half[:i] = half[::-1][:i]
+        return np.cumprod(x, 1), np.signbit(np.cumsum(x * -0.0)), half
+
+    args = np.c_[[0, 1e-300], np.full((2, 300), 50.0)], np.arange(300, dtype="f2"), 200
+    assert_same(fg.to_cpu(fg.jit(f)(*fg.to_gpu(args))), f(*args))
+
+
 def test_searches_with_ties_and_nan_take_only_kernels(cupy, compiled_for_gpu):
     def f(x, table):
         places = [np.searchsorted(table, x, side) for side in ("left", "right")]

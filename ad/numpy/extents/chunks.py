@@ -1,6 +1,6 @@
 """Loops over run-time lengths for a GPU, which needs many elements on each trip.
 
-Wide chunks fill the card, and narrow ones take what is too little for those, so the cost still follows the true length.
+Wide chunks fill the card, and narrower ones take what is too little for those, so the cost follows the true length.
 The lanes that a chunk has to spare repeat its real elements. They therefore read nothing that is out of bounds.
 """
 
@@ -26,7 +26,7 @@ from flatgrad.ad.primitives.indexing import scatter
 
 FEWEST = 64  # elements from which chunks pay
 _NARROW, _WIDE = 128, 2**22  # elements
-_EMPTIEST = 256  # a wide chunk has at least one real lane in so many
+_EMPTIEST = 8  # all but a narrow chunk have one real lane in so many, which bounds what a gradient saves in vain
 
 
 class Chunk(NamedTuple):
@@ -44,7 +44,7 @@ class Chunk(NamedTuple):
 
     def written(self, whole: Value, value: Value, places: Values, may_repeat: bool = False) -> Value:
         """Clearing and adding needs no order among the lanes, and nor does its derivative."""
-        if may_repeat or value.dtype.kind not in "fc":
+        if may_repeat or value.dtype.char not in "fdFD":
             return scatter(whole, value, *places, axes=_first(places), add=False)
         cleared = scatter(whole, broadcasted(_nothing(value), value.shape), *places, axes=_first(places), add=False)
         return self.added(cleared, value, places)
@@ -111,11 +111,13 @@ class Chunked:
         lengths = [converted(as_value(n), INT64) for n in self._lengths]
         total, first, narrow = math.prod(lengths), INT64.type(0), max(_NARROW // self._size, 1)
         most = math.prod(map(bound, self._lengths)) if all(map(has_bound, self._lengths)) else narrow
-        wide = min(most, _WIDE // self._size)
-        if wide > narrow and wide * self._size > SMALL_IN_LOOP and not any(type(t) is Batch for t in state.traces):
-            trips = (total + (wide - 1 - max(wide // _EMPTIEST, narrow))) // wide
-            yield ChunkRun(lengths, first, trips, wide)
-            first = trips * wide
+        widest = min(most, _WIDE // self._size)
+        is_alone = not any(type(trace) is Batch for trace in state.traces)
+        for width in (widest, widest // _EMPTIEST**2) if is_alone and widest * self._size > SMALL_IN_LOOP else ():
+            if width > 2 * narrow:
+                trips = (np.maximum(total - first, 0) + (width - 1 - width // _EMPTIEST)) // width
+                yield ChunkRun(lengths, first, trips, width)
+                first = first + trips * width
         narrow = min(narrow, most)
         yield ChunkRun(lengths, first, (np.maximum(total - first, 0) + (narrow - 1)) // narrow, narrow)
 

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from flatgrad.ad.core import zeros
+from flatgrad.ad.core import ArrayType, zeros
 from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.shapes import broadcasted
 from flatgrad.ad.core.types import AxisLike, DTypeLike, Value, Values
@@ -79,6 +79,8 @@ def _reduced(a: Either, axis: AxisLike, keepdims: bool, ufunc: np.ufunc, dtype: 
     # One sum after another loses digits that NumPy's pairwise sums keep.
     wide = np.result_type(sample.dtype, np.float64) if sample.dtype.kind in "fc" and ufunc is np.add else sample.dtype
     if ufunc.identity is None and looped:
+        if ufunc not in (np.maximum, np.minimum, np.fmax, np.fmin):
+            unsupported(f"calls {ufunc.__name__}.reduce on")
         error = ValueError(f"{user_line()}: zero-size array to reduction operation {ufunc.__name__}")
         require(as_value(math.prod(a.lengths[k] for k in looped) > 0), lambda member: error)
 
@@ -88,8 +90,7 @@ def _reduced(a: Either, axis: AxisLike, keepdims: bool, ufunc: np.ufunc, dtype: 
             value = converted(element(*[at[k] for k in moving]), wide)
             return ufunc.reduce(value, inner, wide) if inner else value
 
-        start = part(*[as_value(0)] * len(looped)) if ufunc.identity is None else np.full_like(sample, ufunc.identity)
-        total = folded(part, [a.lengths[k] for k in looped], ufunc, converted(to_value(start), wide))
+        total = folded(part, [a.lengths[k] for k in looped], ufunc, ArrayType(sample.shape, wide))
         return converted(total, sample.dtype)
 
     found = computed([n for k, n in enumerate(a.lengths) if k not in axes], result, [a], keep=bool(looped))

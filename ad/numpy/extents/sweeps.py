@@ -7,9 +7,9 @@ import numpy as np
 from flatgrad.ad.core import ArrayType, zeros
 from flatgrad.ad.core.types import Value, Values
 from flatgrad.ad.numpy.extents.chunks import Chunk, Chunked, wants_chunks
-from flatgrad.ad.numpy.extents.lengths import Element, over
+from flatgrad.ad.numpy.extents.lengths import Element, as_value, over
 from flatgrad.ad.numpy.integers import Integer
-from flatgrad.ad.primitives.elementwise import accumulate
+from flatgrad.ad.primitives.elementwise import accumulate, identity
 from flatgrad.ad.primitives.indexing import scatter
 
 
@@ -28,12 +28,17 @@ def tabulated(element: Element, lengths: Sequence[Integer], sizes: Sequence[int]
     return over(lengths, body, [blank])[0]
 
 
-def folded(element: Element, lengths: Sequence[Integer], ufunc: np.ufunc, start: Value) -> Value:
-    combine = accumulate if ufunc is np.add and start.dtype.kind == "f" else ufunc  # whose terms may be reordered
+def folded(element: Element, lengths: Sequence[Integer], ufunc: np.ufunc, of: ArrayType) -> Value:
+    """A ufunc with no identity must be one that a repeated element does not change."""
+    if not lengths:
+        return element()
+    combine = accumulate if ufunc is np.add and of.dtype.kind == "f" else ufunc  # whose terms may be reordered
+    has_blank = ufunc.identity is not None or (ufunc in (np.maximum, np.minimum) and of.dtype.kind != "c")
+    blank = identity(ufunc, of.dtype) if has_blank else None
+    start = element(*[as_value(0)] * len(lengths)) if blank is None else np.full(of.shape, blank)[()]
 
     def step(chunk: Chunk, total: Value, value: Value) -> Value:
-        terms = value if ufunc.identity is None else chunk.or_else(value, value.dtype.type(ufunc.identity))
-        return combine(total, ufunc.reduce(terms, 0, value.dtype))
+        return combine(total, ufunc.reduce(value if blank is None else chunk.or_else(value, blank), 0, of.dtype))
 
     if wants_chunks(lengths):
         return Chunked(lambda *at: [element(*at)], lengths).fold(step, start)

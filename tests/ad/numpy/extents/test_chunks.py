@@ -7,6 +7,7 @@ from oracles import assert_same
 
 import flatgrad as fg
 from flatgrad.ad.core import state
+from flatgrad.ad.numpy.boundary import to_user
 from flatgrad.ad.numpy.extents import chunks
 
 from .test_extents import CASES, A
@@ -35,7 +36,7 @@ def zeros(a, i):
 ALL = CASES | {f.__name__: f for f in (repeated, other_dtypes, zeros)}
 
 
-@pytest.fixture(autouse=True, params=[(2, 7, 2), (3, 2**10, 4)], ids=["several wide", "one wide"])
+@pytest.fixture(autouse=True, params=[(2, 7, 2), (1, 2**10, 2)], ids=["several wide", "one wide"])
 def small_chunks(request, monkeypatch):
     for name, size in zip(("_NARROW", "_WIDE", "_EMPTIEST"), request.param, strict=True):
         monkeypatch.setattr(chunks, name, size)
@@ -80,6 +81,22 @@ def test_spare_lanes_add_no_nan_to_a_gradient():
     x = np.array([-1.0, 4.0, 0.0, np.nan, 1.0, -np.inf, 16.0])
     found = for_gpu(fg.grad(lambda x: np.sqrt(x[x > 0]).sum()))(x)
     np.testing.assert_array_equal(found, [0, 0.25, 0, 0, 0.5, 0, 0.125])
+
+
+def test_tied_maxima_of_a_chunk_share_the_gradient(monkeypatch):
+    monkeypatch.setattr(chunks, "_NARROW", 128)
+    x = np.array([1.0, 0, 1, 0, 1, 0, 2])
+    np.testing.assert_allclose(for_gpu(fg.grad(lambda x, i: x[:i].max()))(x, 5), [1 / 3, 0] * 3 + [0])
+
+
+@pytest.mark.parametrize("count", [0, 1, 200, 2000, 6250, 6251, 50_000])
+def test_the_lanes_follow_the_true_length(monkeypatch, count):
+    def lanes(x, i):
+        runs = chunks.Chunked(lambda k: [k], x[:i].lengths).runs()
+        return to_user(sum(run.trips * run.width for run in runs))
+
+    monkeypatch.undo()
+    assert count <= for_gpu(lanes)(np.ones(50_000), count) <= max(8 * count, 128)
 
 
 def test_a_bad_index_names_the_first_and_no_member():

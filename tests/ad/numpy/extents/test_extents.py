@@ -66,6 +66,10 @@ CASES = {
     "tables": tables,
     "order": lambda a, i: np.sort(a[0, i:]) @ a[1, i:] + np.median(a[2, : i + 1]) + np.median(a[2:][a[2:] > i / 9]),
     "reductions": lambda a, i: [f(a[: i + 1]) for f in (np.sum, np.prod, np.mean, np.std, np.max, np.min)],
+    "other reductions": lambda a, i: [
+        np.bitwise_and.reduce((a[0] * 9 + 240).astype("u1")[:i]) * a[0, 0],
+        *(ufunc.reduce(a[1, : i + 1]) for ufunc in (np.fmin, np.logaddexp, np.hypot)),
+    ],
     "along axes": lambda a, i: a[:i].sum(0) + a[i:, : i + 1].mean(1).sum() + a[:, i:].max(1, keepdims=True),
     "slices": lambda a, i: [a[0, s].sum() for s in (slice(-i), slice(i, 1, -1), slice(None, i, 2), slice(i - 3, 9))],
     "elementwise": lambda a, i: np.where(a[0, :i] > 0.5, np.exp(a[1, :i]), 1 - a[:i, 2].clip(0, 0.5)).sum(),
@@ -101,6 +105,7 @@ def test_each_length(name):
         (lambda a, i: a[0, :i][2], IndexError, "index 2 is out of bounds"),
         (lambda a, i: a[0, : i - 2].max(), ValueError, "zero-size"),
         (lambda a, i: a[0, i + 1 : i + 4], IndexError, "window"),
+        (lambda a, i: np.subtract.reduce(a[0, :i]), fg.TraceError, "calls subtract.reduce on"),
         (lambda a, i: a[:i], fg.TraceError, "results need a fixed shape"),
         (lambda a, i: np.linalg.det(a[:i, :i]), fg.TraceError, "calls det on an array whose length is traced"),
     ],
