@@ -159,7 +159,7 @@ def converted(x: Value, dtype: np.dtype) -> Value:
     return converted(real(x), dtype) if x.dtype.kind == "c" and dtype.kind in "fiu" else cast(x, dtype=dtype)
 
 
-def identity(ufunc: Any, dtype: np.dtype) -> Value:
+def identity(ufunc: Any, dtype: np.dtype) -> Any:
     """What a reduction starts from. The maximum and the minimum have one too."""
     if ufunc.identity is not None:
         return np.array(ufunc.identity).astype(dtype)[()]

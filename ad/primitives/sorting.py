@@ -68,7 +68,7 @@ class SearchSorted(Primitive):
         def is_before(a: Value, b: Value) -> Value:
             return (a < b) | ((b != b) & (a == a))
 
-        found = _POSITION.type(0)
+        found: Value = np.zeros((), _POSITION)[()]
         for power in reversed(range(table.size.bit_length())):
             probe = found + 2**power
             entry = gather(table, np.minimum(probe, table.size) - 1, axes=(0,))

@@ -109,7 +109,7 @@ class Chunked:
     def runs(self) -> Iterator[ChunkRun]:
         """The members of a ``vmap`` share the card, and get only narrow chunks, as does a length with no bound."""
         lengths = [converted(as_value(n), INT64) for n in self._lengths]
-        total, first, narrow = math.prod(lengths), INT64.type(0), max(_NARROW // self._size, 1)
+        total, first, narrow = math.prod(lengths), as_value(0), max(_NARROW // self._size, 1)
         most = math.prod(map(bound, self._lengths)) if all(map(has_bound, self._lengths)) else narrow
         widest = min(most, _WIDE // self._size)
         is_alone = not any(type(trace) is Batch for trace in state.traces)

@@ -66,7 +66,7 @@ def store(
     element = operand.aligned(target.lengths) if operand is not None and operand.ndim else None
     overlaps = element is not None and operand is not None and memory.storage in operand.reads
     shape, order = target.element_type.shape, target.static_order()
-    scalar = getattr(new, "value", new) if element is None else None
+    scalar: Any = getattr(new, "value", new) if element is None else None
 
     def write(whole: Value, indices: Values, ready: Values) -> Value:
         selection = Selection(whole.shape, tuple(target.locate(indices)), checked=True)
