@@ -49,6 +49,7 @@ MODELS = {
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.sampled
 def test_a_model_plain_and_its_gradient_compiled(cupy, name):
     model, x = MODELS[name]
     params, state = model.init(0, np.float64)

@@ -21,6 +21,7 @@ def wave(speed, trips):
 
 
 @pytest.mark.parametrize("trips", [1, 4, 5])
+@pytest.mark.sampled
 def test_carries_that_trade_places(cupy, trips):
     f = with_gradient(lambda x: wave(x, trips), (X,))
     compiled = fg.jit(f)
@@ -125,6 +126,7 @@ def recurrent(weights, xs, reverse=False):
 
 
 @pytest.mark.parametrize(("batch", "reverse"), [(64, False), (65, True)])
+@pytest.mark.sampled
 def test_products_that_leave_the_loop(cupy, batch, reverse):
     args = rng.normal(size=3 * 66 * 66) / 8, rng.normal(size=(5, batch, 66))
     g = with_gradient(lambda *args: recurrent(*args, reverse), args)

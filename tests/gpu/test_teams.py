@@ -37,6 +37,7 @@ def mixture(x, w, n):
     return fg.fori_loop(0, n, body, (x, 0.5))
 
 
+@pytest.mark.sampled
 def test_a_loop_and_its_gradient(in_each_order, width):
     args = rng.normal(size=40), rng.normal(size=(40, 40)) / 9, np.int64(20)
     f = with_gradient(mixture, args)

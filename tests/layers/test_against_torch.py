@@ -346,6 +346,7 @@ def test_plain(name, container):
 
 @pytest.mark.parametrize("container", [dict, fg.ComponentArray])
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.sampled
 def test_compiled(family, container):
     cases = [case(name) for name in FAMILIES[family]]
     run_all = fg.jit(lambda arguments: [own.run(*pair) for own, pair in zip(cases, arguments, strict=True)])

@@ -101,6 +101,7 @@ def test_follows_optax_on_dicts_and_flat_vectors(name):
 
 
 @pytest.mark.parametrize("wrap", [dict, fg.ComponentArray])
+@pytest.mark.sampled
 def test_compiled_steps_agree_and_keep_float32(wrap):
     opts = [row(optim) for row in TABLE.values()][:: 1 if wrap is fg.ComponentArray else 4]
     params = wrap(start(np.float32))

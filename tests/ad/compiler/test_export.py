@@ -129,6 +129,7 @@ def test_products_and_steps_that_would_go_to_threads_or_blas(by_blas, tmp_path, 
     "solver", [ode.Tsit5(), pytest.param(ode.Rodas4(), marks=pytest.mark.slow)], ids=["explicit", "stiff"]
 )
 @pytest.mark.parametrize("adjoint", [ode.DiscreteAdjoint(), ode.InterpolatingAdjoint()], ids=["discrete", "continuous"])
+@pytest.mark.sampled
 def test_the_gradient_of_an_ode_solve_and_its_failure(solver, adjoint, tmp_path):
     def end(p):
         return ode.solve(lambda t, u, p: p * u**2, np.ones(2), (0, 1), p, solver=solver, adjoint=adjoint).u_end.sum()

@@ -24,6 +24,7 @@ rng = np.random.default_rng(0)
         [(700, 600, 650), (170, 160, 190)],
     ],
 )
+@pytest.mark.sampled
 def test_products_in_every_layout(sizes, dtype):
     def f(pairs):
         turned = [

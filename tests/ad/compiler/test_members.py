@@ -68,6 +68,7 @@ def decaying(x, w):
 @pytest.mark.parametrize(
     "f", [growing, guarded, recording, looking_up, solving, pytest.param(decaying, marks=pytest.mark.slow)]
 )
+@pytest.mark.sampled
 def test_members_in_lanes(f):
     def loss(xs, w):
         return np.sum(fg.vmap(f, in_axes=(0, None))(xs, w) * np.arange(len(xs)))

@@ -26,6 +26,7 @@ def test_graph_nodes_have_second_derivatives(f):
 
 
 @pytest.mark.parametrize("f", PROGRAMS)
+@pytest.mark.sampled
 def test_compiled_second_derivatives_of_a_batch(f):
     batched = fg.vmap(with_gradient(f, (X, W)), (0, None))
     check_compiled(lambda xs, w: batched(xs, w)[1], (np.stack([X, 2 * X]), W))
@@ -33,6 +34,7 @@ def test_compiled_second_derivatives_of_a_batch(f):
 
 @pytest.mark.parametrize("policy", POLICIES)
 @pytest.mark.parametrize("f", [counted, until_large, scanned])
+@pytest.mark.sampled
 def test_checkpoint_policies_give_the_same_derivatives(f, policy):
     def g(x, w):
         return f(x, w, policy)

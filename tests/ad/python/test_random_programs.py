@@ -81,6 +81,7 @@ def agrees(seed, way, folder):
         ("jit", True, range(155, 163)),
     ],
 )
+@pytest.mark.sampled
 def test_some_programs(way, forced, seeds, tmp_path, monkeypatch):
     if forced:
         force_compile_once(monkeypatch)

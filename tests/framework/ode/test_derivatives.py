@@ -87,6 +87,7 @@ def assert_close(found, expected, tolerance=2e-6):
 @BOTH
 @PROBLEMS
 @pytest.mark.parametrize("mode", ["forward", "reverse"])
+@pytest.mark.sampled
 def test_jacobians(solved, exact, x, adjoint, mode):
     solved = functools.partial(solved, adjoint=adjoint, **TIGHT)
     assert_close(solved(x), exact(x))
@@ -111,6 +112,7 @@ def test_other_solvers(adjoint, options):
 
 @BOTH_IN_THE_SWEEP
 @PROBLEMS
+@pytest.mark.sampled
 def test_second_derivatives(solved, exact, x, adjoint):
     gradient, direction = fg.grad(weighted(functools.partial(solved, adjoint=adjoint, **TIGHT))), np.sin(x + 1)
     expected = fg.hessian(weighted(exact))(x) @ direction
@@ -203,6 +205,7 @@ def test_a_slope_that_switches(transform):
 @pytest.mark.parametrize(
     ("transform", "adjoint"), [(lambda f: f, DISCRETE), (lambda f: f, INTERPOLATING), (fg.jit, DISCRETE)]
 )
+@pytest.mark.sampled
 def test_a_fall_and_a_step_that_meets_nan(transform, adjoint):
     def both(x, k):
         return fg.value_and_grad(landing_time)(x, adjoint), fg.value_and_grad(drained, has_aux=True)(k, adjoint)

@@ -73,6 +73,7 @@ def close_to(expected):
     ],
     ids=lambda x: getattr(x, "__name__", type(x).__name__),
 )
+@pytest.mark.sampled
 def test_every_solver_and_every_mode(row, solver, transform):
     f, x, expected = ROWS[row]
 

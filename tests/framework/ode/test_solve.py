@@ -262,6 +262,7 @@ TREES = {
 
 
 @pytest.mark.parametrize(("name", "transform"), [*((name, lambda f: f) for name in TREES), ("mixed", fg.jit)])
+@pytest.mark.sampled
 def test_the_state_may_be_any_tree(name, transform):
     make, f, position = TREES[name]
 

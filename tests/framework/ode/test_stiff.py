@@ -64,6 +64,7 @@ TEST_SET = {
 
 
 @pytest.mark.parametrize("name", ["ROBER", "HIRES", pytest.param("Akzo", marks=pytest.mark.slow)])
+@pytest.mark.sampled
 def test_published_values_and_their_gradients(name):
     f, y0, end, k, mass, expected = TEST_SET[name]
 

@@ -34,6 +34,7 @@ def slowed(u0, f=lambda t, u, p: np.where(u < 1, 1, 0.25), **options):
 @pytest.mark.parametrize(
     ("f", "x", "expected"), [(infusion, 1.0, 1 / np.e), (slowed, 0.5, 0.25)], ids=["time", "state"]
 )
+@pytest.mark.sampled
 def test_a_switch_that_was_not_declared(transform, ways, f, x, expected):
     def slopes(x):
         each = [fg.grad(f), lambda x: fg.grad(f)(x, adjoint=INTERPOLATING), lambda x: fg.jvp(f, (x,), (1.0,))[1]]
@@ -74,6 +75,7 @@ SPELLINGS = {
 
 
 @pytest.mark.parametrize("spelling", SPELLINGS)
+@pytest.mark.sampled
 def test_spellings(spelling):
     np.testing.assert_allclose(fg.value_and_grad(slowed)(0.5, f=SPELLINGS[spelling]), [1.375, 0.25], rtol=1e-9)
 
@@ -240,6 +242,7 @@ def pairs(slow):
 
 
 @pytest.mark.parametrize(("things", "adjoint", "compiled"), list(pairs(pytest.mark.slow)))
+@pytest.mark.sampled
 def test_two_things_at_one_instant_give_the_derivative_of_one_order(things, adjoint, compiled):
     both, x = fg.value_and_grad(lambda x: instant(x, things, adjoint)), np.ones(2)
     found = np.hstack((fg.jit(both) if compiled else both)(x))

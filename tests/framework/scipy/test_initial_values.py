@@ -69,6 +69,7 @@ QUICK = {("RK45", plain), ("DOP853", plain), ("steps", fg.jit), ("dense", plain)
     ("case", "transform"),
     [pytest.param(c, t, marks=[] if (c, t) in QUICK else [pytest.mark.slow]) for c in CASES for t in (plain, fg.jit)],
 )
+@pytest.mark.sampled
 def test_values_and_gradients(case, transform):
     f = CASES[case]
     weights = np.cos(np.arange(len(expected := f(X))))

@@ -97,12 +97,14 @@ def test_value_and_first_derivatives(row):
 
 
 @pytest.mark.parametrize("row", each(lambda row: row.slow or not row.compiled))
+@pytest.mark.sampled
 def test_vmap_and_higher_derivatives(row):
     check_batched(row)
     check_derivatives(lambda *a: finite(ours(row)(*a)), lambda *a: finite(theirs(row)(*a)), row, row.order)
 
 
 @pytest.mark.parametrize("rows", list(groups()))
+@pytest.mark.sampled
 def test_compiled(rows):
     functions = [with_gradient(row) for row in rows]
     together = fg.jit(lambda every: [f(*args) for f, args in zip(functions, every, strict=True)])

@@ -30,6 +30,7 @@ MODELS = {
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.sampled
 def test_certified_values_and_standard_errors(name):
     lines = (Path(__file__).parent / "nist" / f"{name}.dat").read_text().splitlines()
     far, near, certified, errors = np.loadtxt([row.split("=")[1] for row in lines if re.match(r" *b\d =", row)]).T

@@ -14,6 +14,7 @@ def coupled(x, p):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.sampled
 def test_every_linear_solver_under_every_transform(kind):
     def solve(p):
         return fg.root(coupled, np.zeros(3), p, linear_solver=kind)

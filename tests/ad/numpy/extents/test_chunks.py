@@ -54,6 +54,7 @@ def for_gpu(f):
 
 
 @pytest.mark.parametrize("name", ALL)
+@pytest.mark.sampled
 def test_each_length(name):
     def f(a, i):
         return ALL[name](a * 1.0, i % 5)

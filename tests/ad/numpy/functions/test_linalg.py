@@ -226,6 +226,7 @@ def cleared(s):
         lambda u, s, vh: (u * (s * [1, 0, 0])) @ vh,
     ],
 )
+@pytest.mark.sampled
 def test_values_that_are_not_read_may_repeat(leading, wrap):
     def both(x):
         w, v = linalg.eigh(np.outer(x, x))
