@@ -7,9 +7,9 @@ import numpy as np
 
 from flatgrad.ad.compiler import operations, patchwork, rotations
 from flatgrad.ad.compiler.ir.nodes import Builtin
-from flatgrad.ad.compiler.operations import has_arithmetic
 from flatgrad.ad.compiler.patchwork import Patchwork
 from flatgrad.ad.compiler.program import (
+    MOST_REPEATED,
     SMALL_IN_LOOP,
     Block,
     BranchStep,
@@ -32,12 +32,11 @@ from flatgrad.ad.primitives.control.branch import branch
 from flatgrad.ad.primitives.control.loop import INDEX, loop
 from flatgrad.ad.primitives.control.mapping import mapped
 from flatgrad.ad.primitives.effects import barrier, check
-from flatgrad.ad.primitives.elementwise import Elementwise, accumulate
+from flatgrad.ad.primitives.elementwise import Elementwise, accumulate, has_arithmetic
 from flatgrad.ad.primitives.indexing import gather, scatter, slice_, update
 from flatgrad.ad.primitives.products import matmul
 
 _REGISTERS = 64  # bytes up to which a copy of a result is cheaper than keeping it out of registers
-_MOST_REPEATS = 2500
 
 
 def lower(graph: Graph, captured: Sequence[Any], donations: dict[int, int], for_cpu: bool = False) -> Program:
@@ -294,7 +293,8 @@ class _Lowering:
         saves = [Part(View.new(y.dtype.element), self.new(y)) for y in sizes.results(node.outputs)[2]]
         inner = _Lowering(Graph(graph.inputs, graph.nodes, graph.outputs[is_counted:]), self.constants, self.for_cpu)
         inner.rotations, changing = [] if self.for_cpu else None, carry if is_counted else [go, *carry]
-        inner.is_repeated = is_counted and limit.buffer.literal is not None and limit.buffer.literal <= _MOST_REPEATS
+        known = limit.buffer.literal if is_counted else None
+        inner.is_repeated = known is not None and known <= MOST_REPEATED // 2  # a stencil and its edges in each trip
         inputs = [*constants, counter, *carry, *(x.element for x in reads)]
         body = inner.run(inputs, [*changing, *(y.element for y in saves)], changing)
         turning = [View(buffer, (buffer.size,), (1,)) for cycle in inner.rotations or () for buffer in cycle]

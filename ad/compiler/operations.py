@@ -4,8 +4,6 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from flatgrad.ad.compiler.patchwork import Patchwork
 from flatgrad.ad.compiler.program import Kernel, Op, View
 from flatgrad.ad.core import Shape
@@ -13,11 +11,6 @@ from flatgrad.ad.core.graph import Node
 from flatgrad.ad.primitives import elementwise
 from flatgrad.ad.primitives.elementwise import Elementwise
 from flatgrad.ad.primitives.indexing import Region
-
-
-def has_arithmetic(dtype: Any) -> bool:
-    """Whether C computes with this dtype. It only moves the others: float16, long double and sequences."""
-    return isinstance(dtype, np.dtype) and dtype.char not in "egG"
 
 
 def same_elements(a: View, b: View) -> bool:

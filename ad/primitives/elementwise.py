@@ -159,6 +159,11 @@ def converted(x: Value, dtype: np.dtype) -> Value:
     return converted(real(x), dtype) if x.dtype.kind == "c" and dtype.kind in "fiu" else cast(x, dtype=dtype)
 
 
+def has_arithmetic(dtype: Any) -> bool:
+    """Whether C computes with this dtype. It only moves the others: float16, long double and sequences."""
+    return isinstance(dtype, np.dtype) and dtype.char not in "egG"
+
+
 def identity(ufunc: Any, dtype: np.dtype) -> Any:
     """What a reduction starts from. The maximum and the minimum have one too."""
     if ufunc.identity is not None:

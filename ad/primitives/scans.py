@@ -11,7 +11,7 @@ from flatgrad.ad.core.shapes import add_values, broadcasted
 from flatgrad.ad.core.types import Flags, JvpResult, Value, Values, VjpResult
 from flatgrad.ad.primitives.control.loop import TRUE, Trip, counter, run_loop
 from flatgrad.ad.primitives.control.mapping import run_map
-from flatgrad.ad.primitives.elementwise import converted, identity, scale, where
+from flatgrad.ad.primitives.elementwise import converted, has_arithmetic, identity, scale, where
 from flatgrad.ad.primitives.indexing import gather, scatter
 from flatgrad.ad.primitives.solves import Stacked
 
@@ -26,7 +26,7 @@ def _routine(name: str, x: ArrayType) -> Routine | None:
 
 def is_long(x: ArrayType) -> bool:
     """Whether one thread of a GPU would be slow over it, and kernels can compute in its dtype."""
-    return x.size > _MOST_FOR_A_THREAD and x.dtype.char not in "egG"
+    return x.size > _MOST_FOR_A_THREAD and has_arithmetic(x.dtype)
 
 
 def _in_groups(join: Callable[[Values, Values], Values], xs: Values, blank: Values, lag: int = 0) -> Values:

@@ -1,12 +1,13 @@
 """The positions that sort an array, and those at which values would enter a sorted one."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
 from flatgrad.ad.core import ArrayType, Primitive, Routine
 from flatgrad.ad.core.types import Flags, Value, Values
-from flatgrad.ad.primitives.elementwise import where
+from flatgrad.ad.primitives.elementwise import has_arithmetic, where
 from flatgrad.ad.primitives.indexing import gather
 
 _POSITION = np.dtype(np.int64)
@@ -42,6 +43,16 @@ class ArgSort(Primitive):
         return Routine("sort.h", self.name, x.dtype, (math.prod(rows), n), _POSITION.itemsize * max(n, 1), 100 * n)
 
 
+def bisected(table: Value, count: Value | int, is_passed: Callable[[Value], Value]) -> Value:
+    """How many of the first ``count`` entries are passed, in the same number of steps for each value that is sought."""
+    found: Value = np.zeros((), _POSITION)[()]
+    for power in reversed(range(table.size.bit_length())):
+        probe = found + 2**power
+        entry = gather(table, np.minimum(probe, table.size) - 1, axes=(0,))
+        found = where((probe <= count) & is_passed(entry), probe, found)
+    return found
+
+
 class SearchSorted(Primitive):
     """``(table, x)``: a sorted vector, and values of its dtype in any shape."""
 
@@ -60,21 +71,13 @@ class SearchSorted(Primitive):
 
     def is_better_in_parallel(self, *types: ArrayType) -> bool:
         table, x = types
-        return table.size > 0 and x.size > _FEW and x.dtype.char not in "egFDG"
+        return table.size > 0 and x.size > _FEW and has_arithmetic(x.dtype) and x.dtype.kind != "c"
 
     def in_parallel(self, table: Value, x: Value, right: bool) -> Value:
-        """A bisection with the same number of steps for each."""
-
         def is_before(a: Value, b: Value) -> Value:
             return (a < b) | ((b != b) & (a == a))
 
-        found: Value = np.zeros((), _POSITION)[()]
-        for power in reversed(range(table.size.bit_length())):
-            probe = found + 2**power
-            entry = gather(table, np.minimum(probe, table.size) - 1, axes=(0,))
-            is_passed = ~is_before(x, entry) if right else is_before(entry, x)
-            found = where((probe <= table.size) & is_passed, probe, found)
-        return found
+        return bisected(table, table.size, lambda entry: ~is_before(x, entry) if right else is_before(entry, x))
 
     def routine(self, table: ArrayType, x: ArrayType, right: bool) -> Routine | None:
         if x.dtype.kind == "c":

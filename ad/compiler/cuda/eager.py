@@ -13,13 +13,12 @@ import numpy as np
 
 from flatgrad.ad.compiler.cuda import elementwise, hosting
 from flatgrad.ad.compiler.cuda.executable import CompiledForGpu, as_cupy
-from flatgrad.ad.compiler.operations import has_arithmetic
 from flatgrad.ad.core import ArrayType, Primitive, Value, concrete, type_of
 from flatgrad.ad.core.device import Resident
 from flatgrad.ad.core.graph import Closure, stage
 from flatgrad.ad.core.types import Array, Params
 from flatgrad.ad.primitives.effects import barrier, check
-from flatgrad.ad.primitives.elementwise import Elementwise, stop_gradient
+from flatgrad.ad.primitives.elementwise import Elementwise, has_arithmetic, stop_gradient
 from flatgrad.ad.primitives.indexing import scatter
 
 _Items = Iterable[tuple[str, object]]

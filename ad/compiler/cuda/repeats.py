@@ -11,10 +11,9 @@ import numpy as np
 from flatgrad.ad.compiler import operations
 from flatgrad.ad.compiler.cuda.batching import Batching, new_stack
 from flatgrad.ad.compiler.cuda.tapes import families
-from flatgrad.ad.compiler.program import Block, Buffer, Kernel, LoopStep, MapStep, Op, Part, Step, View
+from flatgrad.ad.compiler.program import MOST_REPEATED, Block, Buffer, Kernel, LoopStep, MapStep, Op, Part, Step, View
 from flatgrad.ad.core import type_of
 
-_MOST_LAUNCHES = 5000  # of one loop
 _MOST_WORK = 2e12  # operations, which take about a second: Ctrl-C cannot end such a loop
 
 
@@ -45,7 +44,7 @@ def _chosen(block: Block, launches: dict[Step, int]) -> dict[LoopStep, int]:
             known.update({loop.trips.buffer: trips, **{y.whole.buffer: trips for y in loop.ys}})
             are_numbers = all(isinstance(part.element.dtype, np.dtype) for part in loop.xs + loop.ys)
             are_long = all(known.get(x.whole.buffer, 0) >= trips for x in loop.xs)
-            is_short = loop in launches and trips * launches[loop] <= _MOST_LAUNCHES
+            is_short = loop in launches and trips * launches[loop] <= MOST_REPEATED
             is_short = is_short and trips * sum(step.work for step in loop.body.steps) <= _MOST_WORK
             chosen.update({loop: trips} if are_numbers and are_long and is_short and not loop.frees_tapes else {})
     together = [family for family in families(block) if all(step in chosen for step in family)]

@@ -5,8 +5,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from flatgrad.ad.compiler.operations import has_arithmetic
 from flatgrad.ad.compiler.program import Kernel, Op, View
+from flatgrad.ad.primitives.elementwise import has_arithmetic
 
 DEEPEST = 4  # a last axis up to this length may be written out, as the coordinates of a point are
 _NEAR = 8  # the stride up to which neighbouring threads share what they fetch

@@ -60,9 +60,9 @@ def _nothing(like: Value) -> Value:
 
 
 @functools.lru_cache(4)
-def _lanes(width: int) -> Value:
-    """A program holds one copy of the same array."""
-    return np.arange(width, dtype=np.int32)
+def numbers_below(n: int) -> Value:
+    """The same array each time, of which a program then holds one copy."""
+    return np.arange(n, dtype=np.int32 if n < 2**31 else INT64)
 
 
 class ChunkRun(NamedTuple):
@@ -74,7 +74,7 @@ class ChunkRun(NamedTuple):
     width: int
 
     def _chunk(self, trip: Value) -> Chunk:
-        start, lanes = self.first + trip * self.width, _lanes(self.width)
+        start, lanes = self.first + trip * self.width, numbers_below(self.width)
         count = converted(np.minimum(math.prod(self.lengths) - start, self.width), lanes.dtype)
         among_real = lanes - (self.width - count)
         rest, indices = start + converted(where(among_real >= 0, among_real, lanes % count), INT64), list[Value]()
@@ -129,8 +129,7 @@ class Chunked:
 
 
 def wants_chunks(lengths: Sequence[Integer]) -> bool:
-    bounds = [bound(n) if has_bound(n) else FEWEST for n in lengths]
-    return state.is_for_gpu and math.prod(bounds) >= FEWEST
+    return state.is_for_gpu and math.prod(bound(n) if has_bound(n) else FEWEST for n in lengths) >= FEWEST
 
 
 def _without_lane(error: ErrorMaker, member: Shape, *values: object) -> BaseException:

@@ -3,13 +3,15 @@
 import numpy as np
 
 from flatgrad.ad.core.errors import user_line
+from flatgrad.ad.core.shapes import broadcasted
 from flatgrad.ad.core.types import Array
-from flatgrad.ad.numpy.boundary import to_user
+from flatgrad.ad.numpy.boundary import to_user, to_value
 from flatgrad.ad.numpy.extents.array import TABLE, RunTimeArray, unsupported
 from flatgrad.ad.numpy.extents.functions import Either, elementwise
 from flatgrad.ad.numpy.extents.lengths import as_value, bound, require_equal
 from flatgrad.ad.numpy.functions.creation import asarray
 from flatgrad.ad.primitives.effects import require
+from flatgrad.ad.primitives.sorting import bisected
 
 
 def _table(a: Either) -> tuple[Array, Either]:
@@ -23,12 +25,9 @@ def _table(a: Either) -> tuple[Array, Either]:
 
 
 def _place(table: Array, count: Either, v: Array, is_right: bool) -> Array:
-    found = np.zeros(np.shape(v), np.int64)
-    for power in reversed(range(len(table).bit_length())):
-        probe = found + 2**power
-        entry = table[np.minimum(probe, len(table)) - 1]
-        found = np.where((probe <= count) & ~(entry > v if is_right else entry >= v), probe, found)
-    return found[()]
+    x = to_value(v)
+    found = bisected(to_value(table), to_value(count), lambda entry: ~(entry > x if is_right else entry >= x))
+    return to_user(broadcasted(found, x.shape), writable=True)
 
 
 def searchsorted(a: Either, v: Either, side: str = "left") -> Either:

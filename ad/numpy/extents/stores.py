@@ -67,11 +67,12 @@ def store(
     overlaps = element is not None and operand is not None and memory.storage in operand.reads
     shape, order = target.element_type.shape, target.static_order()
     scalar: Any = getattr(new, "value", new) if element is None else None
+    term = operand.dtype if operand is not None and element else scalar
+    adds = combine is np.add and np.result_type(memory.value, term) == memory.dtype
 
     def write(whole: Value, indices: Values, ready: Values) -> Value:
         selection = Selection(whole.shape, tuple(target.locate(indices)), checked=True)
         value: Any = ready[0] if ready else element(*indices) if element else scalar
-        adds = combine is np.add and np.result_type(whole, value) == whole.dtype
         if combine and not adds:
             value = combine(reshaped(transposed(selection.get(whole), order), shape), value)
         value = reshaped(fitted(value, shape, whole.dtype), tuple(selection.shape[axis] for axis in order))
@@ -88,10 +89,6 @@ def store(
         return run_loop(trip, as_value(length), [whole], ready).carry[0]
 
     def in_chunks(whole: Value) -> Value:
-        adds = (
-            combine is np.add
-            and np.result_type(whole, operand.dtype if operand is not None and element else scalar) == whole.dtype
-        )
         old = target.frozen() if combine and not adds else None
 
         def values(*indices: Value) -> Values:

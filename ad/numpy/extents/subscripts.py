@@ -12,7 +12,7 @@ from flatgrad.ad.core.errors import NeedsValueError, user_line
 from flatgrad.ad.core.shapes import broadcasted, inverse, reshaped, transposed
 from flatgrad.ad.core.types import Array, Shape, Value, Values
 from flatgrad.ad.numpy.extents.array import TABLE, Line, RunTimeArray, computed, unsupported
-from flatgrad.ad.numpy.extents.chunks import wants_chunks
+from flatgrad.ad.numpy.extents.chunks import numbers_below, wants_chunks
 from flatgrad.ad.numpy.extents.lengths import (
     Element,
     as_value,
@@ -101,11 +101,10 @@ def nonzero(mask: Array | RunTimeArray) -> tuple[RunTimeArray, ...]:
 
 def _all_at_once(mask: Value, dtype: np.dtype) -> Values:
     """The count, and the positions on each axis. Those of the false elements follow, so that no two writes collide."""
-    counting = dtype if mask.size < 2**31 else INT64
-    chosen, numbers = converted(reshaped(mask, (mask.size,)), np.dtype(bool)), np.arange(mask.size, dtype=counting)
-    so_far = RUNNING[np.add](converted(chosen, counting))
+    chosen, numbers = converted(reshaped(mask, (mask.size,)), np.dtype(bool)), numbers_below(mask.size)
+    so_far = RUNNING[np.add](converted(chosen, numbers.dtype))
     ranks = converted(where(chosen, so_far - 1, so_far[-1] + numbers - so_far), INT64)
-    flat = scatter(zeros(ArrayType((mask.size,), counting)), numbers, ranks, axes=(0,), add=True)
+    flat = scatter(zeros(ArrayType((mask.size,), numbers.dtype)), numbers, ranks, axes=(0,), add=True)
     on_axes = (
         [flat // math.prod(mask.shape[axis + 1 :]) % n for axis, n in enumerate(mask.shape)]
         if mask.ndim > 1
@@ -143,11 +142,18 @@ def _spots(array: RunTimeArray, indices: Values) -> Values:
     return [as_value(found[axis]) for axis in range(len(found) - (None in found))]  # type: ignore[arg-type]
 
 
-def _entries(index: object, lengths: Sequence[Integer]) -> tuple[list[Entry], bool]:
-    """One entry for each axis, and the Nones, with masks turned to positions. Whether those are within bounds."""
-    given: list[Entry] = [
-        np.asarray(e) if type(e) is list else e for e in (index if type(index) is tuple else (index,))
-    ]
+def _given(index: object) -> list[Entry]:
+    return [np.asarray(e) if type(e) is list else e for e in (index if type(index) is tuple else (index,))]
+
+
+def _has_only_masks(index: object) -> bool:
+    """Whether all its arrays are masks, whose positions are within bounds and do not repeat."""
+    return all(_is_mask(entry) for entry in _given(index) if getattr(entry, "ndim", 0))
+
+
+def _entries(index: object, lengths: Sequence[Integer]) -> list[Entry]:
+    """One entry for each axis, and the Nones, with masks turned to positions."""
+    given = _given(index)
     used = sum(e.ndim if _is_mask(e) else e is not None and e is not Ellipsis for e in given)
     if used > len(lengths):
         raise IndexError(f"too many indices for array: array is {len(lengths)}-dimensional, but {used} were indexed")
@@ -167,12 +173,12 @@ def _entries(index: object, lengths: Sequence[Integer]) -> tuple[list[Entry], bo
             if not same(found, wanted):
                 require_equal(found, wanted)
         entries += nonzero(entry) if _moves(entry) else np.nonzero(entry)
-    return entries, all(_is_mask(entry) for entry in given if getattr(entry, "ndim", 0))
+    return entries
 
 
 def _view(array: RunTimeArray, index: object) -> tuple[RunTimeArray, bool]:
     """What the index selects, and whether NumPy would give a view of it."""
-    entries, safe = _entries(index, array.lengths)
+    entries, safe = _entries(index, array.lengths), _has_only_masks(index)
     lines: list[Line] = []
     fixed, tables, places = dict(array.fixed), [], []
     remaining = enumerate(array.lines)
@@ -252,7 +258,7 @@ def _through_windows(array: TracedArray, index: object) -> Array | None:
     given = index if type(index) is tuple else (index,)
     if any(getattr(entry, "ndim", 0) or type(entry) is list or _is_mask(entry) for entry in given):
         return None
-    entries = _entries(index, array.shape)[0]
+    entries = _entries(index, array.shape)
     on_axes = list(enumerate(entry for entry in entries if entry is not None))
     windows = {axis: _window(entry, array.shape[axis]) for axis, entry in on_axes if _moves(entry)}
     if None in windows.values():
@@ -308,10 +314,7 @@ def assign(array: TracedArray | RunTimeArray, index: object, new: object) -> Non
                 return
     view = _view(RunTimeArray.of(array), index)[0]
     if view.moving:
-        entries = index if type(index) is tuple else (index,)
-        store(
-            view, new, may_repeat=any((type(e) is list or getattr(e, "ndim", 0)) and not _is_mask(e) for e in entries)
-        )
+        store(view, new, may_repeat=not _has_only_masks(index))
     else:
         store(view, _as_static(new, view.element_type.shape))
 
