@@ -43,12 +43,27 @@ def is_library(module: str | None) -> bool:
     return top in _LEFT_ALONE
 
 
-def _originals(code: CodeType) -> Iterator[CodeType]:
-    for inner in sources.nested(code):
-        yield from _originals(inner) if sources.is_comprehension(inner) else (inner,)
+def _originals(tree: ast.FunctionDef, parsed: CodeType, loaded: CodeType) -> Iterator[tuple[object, CodeType]]:
+    """The user's code for what the function defines, each under the key by which ``_finished`` will know our copy.
+
+    That is a name and a line. Lambdas share those, with each other and with our thunks, so each of the user's is
+    marked in the tree by one more parameter, which is its key."""
+    keys = [(inner.co_name, inner.co_firstlineno) for inner in sources.nested(parsed)]
+    for key, inner, theirs in zip(keys, sources.nested(parsed), sources.nested(loaded), strict=True):
+        if sources.is_comprehension(inner):
+            yield from _originals(tree, inner, theirs)
+        elif inner.co_name == "<lambda>":
+            for node in sources.definitions_of(inner, parsed, tree):
+                node.args.kwonlyargs.append(mark := ast.copy_location(ast.arg(f"_fg_lambda_{id(node)}"), node))
+                node.args.kw_defaults.append(None)
+                yield mark.arg, theirs
+        elif keys.count(key) == 1:
+            yield key, theirs
 
 
-def _finished(code: CodeType, original: CodeType, constants: dict[str, object]) -> CodeType:
+def _finished(
+    code: CodeType, original: CodeType, constants: dict[str, object], originals: dict[object, CodeType]
+) -> CodeType:
     """The code under the user's name, with its objects in, and with the user's own code for nested functions."""
 
     def replaced(constant: object) -> object:
@@ -56,13 +71,13 @@ def _finished(code: CodeType, original: CodeType, constants: dict[str, object]) 
             return tuple(map(replaced, constant))
         if not isinstance(constant, CodeType):
             return constants.get(constant, constant) if isinstance(constant, str) else constant
-        for theirs in _originals(original):
-            place = ("co_name", "co_firstlineno", "co_freevars")
-            if all(getattr(theirs, key) == getattr(constant, key) for key in place) and (
-                theirs.co_name != "<lambda>" or sources.fingerprint(theirs) == sources.fingerprint(constant)
-            ):
-                return theirs
-        return _finished(constant, original, constants)
+        mark = next((name for name in constant.co_varnames if name in originals), None)
+        theirs = originals.get(mark or (constant.co_name, constant.co_firstlineno))
+        if theirs and theirs.co_freevars == constant.co_freevars:
+            return theirs
+        if mark:
+            raise SyntaxError("a lambda in it would close over other variables")
+        return _finished(constant, original, constants, originals)
 
     code = code.replace(co_consts=tuple(map(replaced, code.co_consts)))
     is_ours = code.co_name.startswith("_fg_")
@@ -75,17 +90,24 @@ def _rewrite(function: FunctionType, staged: bool) -> CodeType | str:
         return "is a coroutine"
     try:
         source = sources.find(code, function.__globals__)
+        tree, constants = sources.as_function(source.node), dict[str, object]()
+        originals = dict(_originals(tree, source.code, code))
+        first = code.co_varnames[0] if code.co_argcount and "__class__" in code.co_freevars else None
+        if staged:
+            conditions = Conditions(HOOKS[True], constants, source.class_name, first)
+            conditions.shadowed = {*function.__globals__, *code.co_varnames, *code.co_freevars, *assigned(tree.body)}
+            tree = Scope(tree, conditions, code.co_filename, itertools.count()).rewritten()
+        else:
+            ast.NodeTransformer.generic_visit(Expressions(HOOKS[False], constants, source.class_name, first), tree)
+        return _finished(sources.compiled(tree, source.class_name, code), code, constants, originals)
     except sources.NoSourceError as error:
         return str(error)
-    tree, constants = sources.as_function(source.node), dict[str, object]()
-    first = code.co_varnames[0] if code.co_argcount and "__class__" in code.co_freevars else None
-    if staged:
-        conditions = Conditions(HOOKS[True], constants, source.class_name, first)
-        conditions.shadowed = {*function.__globals__, *code.co_varnames, *code.co_freevars, *assigned(tree.body)}
-        tree = Scope(tree, conditions, code.co_filename, itertools.count()).rewritten()
-    else:
-        ast.NodeTransformer.generic_visit(Expressions(HOOKS[False], constants, source.class_name, first), tree)
-    return _finished(sources.compiled(tree, source.class_name, code), code, constants)
+    except SyntaxError as error:
+        return f"cannot be rewritten ({error.msg})"
+    except RecursionError:
+        if len(inspect.stack(0)) > sys.getrecursionlimit() // 2:
+            raise  # the caller's depth is to blame, and the answer would be kept for other callers
+        return "is nested too deeply to be rewritten"
 
 
 def _twin_code(function: FunctionType, staged: bool) -> CodeType | str:

@@ -1,4 +1,8 @@
-"""Finding the syntax tree of a code object, and making sure that it is the code that runs."""
+"""Finding the syntax tree of a code object, and making sure that it is the code that runs.
+
+No text is believed until it compiles to an equal code object. Only the positions may differ, as they do when an edit
+elsewhere has moved the function.
+"""
 
 import __future__
 
@@ -6,51 +10,195 @@ import ast
 import copy
 import dis
 import functools
+import inspect
 import linecache
+import re
 import sys
 import warnings
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator, Sequence
 from types import CodeType
 from typing import NamedTuple
 
 MAIN = "_fg_main"
 Definition = ast.FunctionDef | ast.Lambda
-# How a call is laid out depends on what else was compiled with the function, which differs in a notebook.
-_SCAFFOLDING = {"PUSH_NULL", "PRECALL", "CALL", "KW_NAMES", "EXTENDED_ARG", "NOP", "RESUME", "COPY_FREE_VARS"}
+_Part = tuple[ast.stmt, ...]  # top-level statements that are compiled together
+_FUTURES = sum(getattr(__future__, name).compiler_flag for name in __future__.all_feature_names) & ~inspect.CO_NESTED
 
 
 class ParsedFunction(NamedTuple):
     node: Definition
     class_name: str | None  # of the innermost class around it, for private names
+    code: CodeType  # equal to the loaded code, but with the positions of the node
 
 
 class NoSourceError(Exception):
     """It says why, as in "has no source"."""
 
 
-def _text(code: CodeType, scope: dict[str, object]) -> str:
-    if code.co_filename == "<string>" and "-c" in sys.orig_argv[:-1]:
-        return sys.orig_argv[sys.orig_argv.index("-c") + 1]
-    return "".join(linecache.getlines(code.co_filename, scope))
+class _Settings(NamedTuple):
+    """What decides a function's bytecode, beside its text."""
+
+    flags: int
+    has_pytest_asserts: bool
+    pytest_config: object
 
 
-@functools.lru_cache(32)
-def _definitions(text: str) -> dict[tuple[str, int], list[ParsedFunction]]:
-    """The functions of a file, by name and first line."""
-    found: dict[tuple[str, int], list[ParsedFunction]] = {}
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            todo: list[tuple[ast.AST, str | None]] = [(ast.parse(text), None)]
-    except SyntaxError:
-        return found
+class _File:
+    """A parsed text. Its parts are compiled when they are first needed, so a large file costs little but the parse."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                self.statements = tuple(ast.parse(text).body)
+        except (SyntaxError, ValueError):
+            self.statements = ()
+        names = sorted(set(_imported_names(self.statements)) - {"*"})
+        self._imports = [ast.fix_missing_locations(ast.Import([ast.alias(name) for name in names]))] if names else []
+        self._compiled: dict[tuple[_Part, _Settings], CodeType | None] = {}
+
+    def parts(self, line: int | None) -> Iterator[_Part]:
+        """What may have been compiled together with this line, or with any.
+
+        Bytecode depends on the module's other names. Nearly always only its imports matter, which saves compiling the
+        whole. A notebook or a prompt compiles each statement alone."""
+        statements = [one for one in self.statements if line is None or _spans(one, line)]
+        yield from ((one, *self._imports) for one in statements)
+        yield from ((one,) for one in statements)
+        yield self.statements
+
+    def compiled(self, part: _Part, settings: _Settings) -> CodeType | None:
+        if (part, settings) not in self._compiled:
+            try:
+                with warnings.catch_warnings(action="ignore"):
+                    self._compiled[part, settings] = self._compile(part, settings)
+            except SyntaxError:
+                self._compiled[part, settings] = None
+        return self._compiled[part, settings]
+
+    def _compile(self, part: _Part, settings: _Settings) -> CodeType:
+        module = ast.Module([*part], [])
+        if settings.has_pytest_asserts and (pytest := sys.modules.get("_pytest.assertion.rewrite")):
+            module = copy.deepcopy(module)
+            pytest.rewrite_asserts(module, self.text.encode(), "<source>", settings.pytest_config)
+        return compile(module, "<source>", "exec", settings.flags | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
+
+
+_file = functools.lru_cache(32)(_File)
+
+
+def _imported_names(statements: Sequence[ast.AST]) -> Iterator[str]:
+    """The names that imports bind in the module's own scope."""
+    todo = list(statements)
+    while todo:
+        node = todo.pop()
+        if isinstance(node, ast.alias):
+            yield node.asname or node.name
+        elif not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef | ast.expr):
+            todo += ast.iter_child_nodes(node)
+
+
+def _texts(code: CodeType, scope: dict[str, object]) -> Iterator[str]:
+    """The texts that the code may come from. One that linecache read before an edit may be the only true one left."""
+    name = code.co_filename
+    if name.startswith("<frozen "):
+        name = str(scope.get("__file__", name))
+    yield "".join(linecache.getlines(name, scope))
+    linecache.checkcache(name)
+    yield "".join(linecache.getlines(name, scope))
+    if typed_at_the_prompt := getattr(linecache, "_getlines_from_code", None):
+        yield "".join(typed_at_the_prompt(code))
+    if name == "<string>":
+        pairs = zip(sys.orig_argv, sys.orig_argv[1:], strict=False)
+        yield from (command for option, command in pairs if re.fullmatch("-[a-zA-Z]*c", option))
+
+
+def _first_line(node: ast.stmt | ast.expr) -> int:
+    return min(part.lineno for part in [node, *getattr(node, "decorator_list", ())])
+
+
+def _spans(statement: ast.stmt, line: int) -> bool:
+    return _first_line(statement) <= line <= (statement.end_lineno or line)
+
+
+def _definitions(root: ast.AST, code: CodeType) -> dict[Definition, str | None]:
+    """The functions with the code's name and first line, each with the name of the class around it."""
+    found: dict[Definition, str | None] = {}
+    todo: list[tuple[ast.AST, str | None]] = [(root, None)]
     while todo:
         node, class_name = todo.pop()
-        if isinstance(node, Definition):
-            line = min(part.lineno for part in [node, *getattr(node, "decorator_list", ())])
-            found.setdefault((getattr(node, "name", "<lambda>"), line), []).append(ParsedFunction(node, class_name))
-        inner = node.name if isinstance(node, ast.ClassDef) else class_name
-        todo += [(child, inner) for child in ast.iter_child_nodes(node)]
+        if isinstance(node, ast.stmt) and not _spans(node, code.co_firstlineno):
+            continue
+        name = getattr(node, "name", "<lambda>")
+        if isinstance(node, Definition) and (name, _first_line(node)) == (code.co_name, code.co_firstlineno):
+            found[node] = class_name
+        for child in ast.iter_child_nodes(node):
+            # A class's bases and decorators are outside it.
+            todo.append((child, name if isinstance(node, ast.ClassDef) and isinstance(child, ast.stmt) else class_name))
     return found
+
+
+def definitions_of(code: CodeType, parent: CodeType, root: ast.AST) -> dict[Definition, str | None]:
+    """The nodes under ``root`` that are known to have given this constant of ``parent``, with their classes' names.
+
+    Only lambdas can share a line. The instruction that loads one has its span, unless Python keeps no columns."""
+    found = _definitions(root, code)
+    if len(found) < 2:
+        return found
+    spans = [dis.Positions(node.lineno, node.end_lineno, node.col_offset, node.end_col_offset) for node in found]
+    loads = {step.positions for step in dis.get_instructions(parent) if step.argval is code}
+    return {
+        node: found[node] for node, span in zip(found, spans, strict=True) if span in loads and spans.count(span) == 1
+    }
+
+
+def _without_positions(code: CodeType) -> CodeType:
+    constants = tuple(_without_positions(one) if isinstance(one, CodeType) else one for one in code.co_consts)
+    return code.replace(co_firstlineno=1, co_linetable=b"", co_consts=constants)
+
+
+def _descendants(parent: CodeType) -> Iterator[tuple[CodeType, CodeType]]:
+    """All the code inside, each with its parent."""
+    for code in nested(parent):
+        yield code, parent
+        yield from _descendants(code)
+
+
+def _has_pytest_asserts(code: CodeType) -> bool:
+    return "@pytest_ar" in code.co_names or any(map(_has_pytest_asserts, nested(code)))
+
+
+def _matches(
+    code: CodeType, scope: dict[str, object], file: _File, line: int | None
+) -> Iterator[ParsedFunction | None]:
+    """The functions of a file that compile to this code, at this line or at any. None is one whose node is in doubt."""
+    wanted, asserts = _without_positions(code), _has_pytest_asserts(code)
+    config = getattr(scope.get("__loader__"), "config", None) if asserts else None
+    for part in file.parts(line):
+        module = file.compiled(part, _Settings(code.co_flags & _FUTURES, asserts, config))
+        named = [pair for pair in _descendants(module) if pair[0].co_name == code.co_name] if module else []
+        # Lambdas on one line may differ in nothing but their columns.
+        for ours, parent in sorted(named, key=lambda pair: pair[0].co_linetable != code.co_linetable):
+            if line in (None, ours.co_firstlineno) and _without_positions(ours) == wanted:
+                nodes = definitions_of(ours, parent, ast.Module([*part], []))
+                yield next((ParsedFunction(node, class_name, ours) for node, class_name in nodes.items()), None)
+
+
+def find(code: CodeType, scope: dict[str, object]) -> ParsedFunction:
+    """The source of a function's code, given its globals."""
+    has_text = has_match = False
+    for line in (code.co_firstlineno, None):
+        for text in filter(None, _texts(code, scope)):
+            has_text = True
+            for source in _matches(code, scope, _file(text), line):
+                if source:
+                    return source
+                has_match = True
+    if has_match and code.co_name == "<lambda>":
+        raise NoSourceError("has no source that can be told from the other lambdas on its line")
+    if has_text and not has_match and not code.co_filename.startswith("<string"):
+        raise NoSourceError("does not match its source file, which has changed since it was imported")
+    raise NoSourceError("has no source")
 
 
 def as_function(node: Definition) -> ast.FunctionDef:
@@ -72,7 +220,7 @@ def compiled(function: ast.FunctionDef, class_name: str | None, like: CodeType) 
     module = ast.parse(f"def _fg_outer({', '.join(like.co_freevars)}):\n {unbinds}\n {inner}")
     body = module.body[0].body  # type: ignore[attr-defined]
     (body[1].body if class_name else body)[-1] = function
-    flags = like.co_flags & __future__.annotations.compiler_flag
+    flags = like.co_flags & _FUTURES
     with warnings.catch_warnings(action="ignore"):
         code = compile(ast.fix_missing_locations(module), like.co_filename, "exec", flags, dont_inherit=True)
     while code.co_name != MAIN:
@@ -85,50 +233,4 @@ def nested(code: CodeType) -> Iterator[CodeType]:
 
 
 def is_comprehension(code: CodeType) -> bool:
-    return code.co_name.startswith("<") and code.co_name != "<lambda>"
-
-
-def fingerprint(code: CodeType, skipped: frozenset[int] = frozenset()) -> set[Hashable]:
-    """What the code does and where it says so, but for the skipped lines."""
-    marks: set[Hashable] = {code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]}
-    for step in dis.get_instructions(code):
-        line, column = (step.positions.lineno, step.positions.col_offset) if step.positions else (None, None)
-        if line in skipped or step.opname in _SCAFFOLDING or column is None or step.opname.startswith("RETURN"):
-            continue
-        if isinstance(step.argval, CodeType):
-            marks |= fingerprint(step.argval, skipped) if is_comprehension(step.argval) else set()
-        elif step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
-            marks.add(step.argval)
-        elif step.opcode in dis.hasconst:
-            marks |= set() if step.argval is None else {(step.argval, type(step.argval).__name__, line, column)}
-        elif step.opcode in dis.hasname + dis.haslocal + dis.hasfree + dis.hascompare:
-            marks.add((step.argval, line, column) if step.opname != "MAKE_CELL" else None)
-        elif step.opname.startswith(("BINARY", "UNARY", "IS_OP", "CONTAINS")):
-            marks.add((step.opname, step.arg, line, column))
-        elif "JUMP" in step.opname and "_IF_" in step.opname:
-            marks.add((step.opname.partition("_IF_")[2], line, column))
-    return marks - {None}
-
-
-def _matches(source: ParsedFunction, code: CodeType) -> bool:
-    """pytest rewrites ``assert``, so those lines may differ."""
-    asserts = [node for node in ast.walk(source.node) if isinstance(node, ast.Assert)]
-    edited = any(name.startswith("@py") for name in code.co_names + code.co_varnames)
-    skipped = frozenset(n for node in asserts if edited for n in range(node.lineno, (node.end_lineno or 0) + 1))
-    try:
-        ours = compiled(as_function(source.node), source.class_name, code)
-    except SyntaxError:
-        return False
-    return fingerprint(ours, skipped) == fingerprint(code, skipped)
-
-
-def find(code: CodeType, scope: dict[str, object]) -> ParsedFunction:
-    for _ in range(2):
-        text = _text(code, scope)
-        for source in _definitions(text).get((code.co_name, code.co_firstlineno), ()):
-            if _matches(source, code):
-                return source
-        linecache.checkcache(code.co_filename)
-    if text and not code.co_filename.startswith("<string"):
-        raise NoSourceError("does not match its source file, which has changed since it was imported")
-    raise NoSourceError("has no source")
+    return code.co_name in ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
