@@ -5,6 +5,7 @@
 
 #define OF_ONE(name, libm) FG_INLINE T NAME(name)(T x) { return LIBM(libm)(x); }
 OF_ONE(exp2, exp2) OF_ONE(expm1, expm1) OF_ONE(log2, log2) OF_ONE(log10, log10) OF_ONE(cbrt, cbrt)
+OF_ONE(rounded_log, log)
 OF_ONE(sinh, sinh) OF_ONE(cosh, cosh) OF_ONE(arcsinh, asinh) OF_ONE(arccosh, acosh) OF_ONE(arctanh, atanh)
 OF_ONE(arcsin, asin) OF_ONE(arccos, acos) OF_ONE(arctan, atan) OF_ONE(erf, erf) OF_ONE(erfc, erfc)
 FG_INLINE T NAME(arctan2)(T y, T x) { return LIBM(atan2)(y, x); }
@@ -63,6 +64,35 @@ FG_INLINE T NAME(log10)(T x) {
   low = FMA(natural, EITHER(-1.010305005e-8, 1.098319650216765e-17), low);
   low = FMA(l.n, EITHER(-1.432098890e-8, -2.8037281277851704e-18), low);
   return NAME(log_or_special)(x, FMA(l.n, 0.3010299956639812, FMA(natural, 0.4342944819032518, low)));
+}
+
+/* log x - less log 2 as high + low, to about seven more bits than T has, for a normal x above zero. It is the series of
+   reduced_log, with the rounding errors of its first two terms kept. */
+typedef struct { T high, low; } NAME(parts);
+
+FG_INLINE NAME(parts) NAME(log_in_parts)(T x, T less) {
+  const UNSIGNED root = NAME(bits)(0.7071067811865476), shifted = NAME(bits)(x) + (NAME(bits)(1) - root);
+  T n = NAME(from_bits)(NAME(bits)(ROUNDER) + (shifted >> MANTISSA)) - (ROUNDER + BIAS + less);
+  T f = NAME(from_bits)((shifted & (((UNSIGNED)1 << MANTISSA) - 1)) + root) - 1, inverse = 1 / (2 + f);
+  T s = f * inverse, s_low = FMA(-s, f, FMA(-2, s, f)) * inverse, z = s * s, q = z * z, series = FMA(2 / 11., z, 2 / 9.);
+  if (BITS == 64) {
+    T last = FMA(FMA(2 / 23., z, 2 / 21.), q, FMA(2 / 19., z, 2 / 17.));
+    series = FMA(last, q * q, FMA(FMA(2 / 15., z, 2 / 13.), q, series));
+  }
+  series = FMA(series, q, FMA(2 / 7., z, 2 / 5.));
+  T cube = s * z, cube_low = FMA(s, FMA(s, s, -z), FMA(s, z, -cube));
+  T whole = n * LN2_HIGH, linear = FMA(2, s, whole), high = FMA(cube, 2 / 3., linear);
+  T low = FMA(2, s, whole - linear) + FMA(cube, 2 / 3., linear - high);
+  low += FMA(cube_low, 2 / 3., FMA(2 * s_low, 1 + z + q, n * LN2_LOW));
+  low = FMA(cube, FMA(z, series, EITHER(-0x1.555556p-26, 0x1.5555555555555p-55)), low); /* with what 2/3 lacks */
+  return (NAME(parts)){high, low};
+}
+
+/* The nearest number to log x, with rare exceptions, as the C library's is. */
+FG_INLINE T NAME(rounded_log)(T x) {
+  flag tiny = x < (T)0x1p-100;
+  NAME(parts) l = NAME(log_in_parts)(x * (tiny ? (T)0x1p60 : 1), tiny ? (T)60 : 0);
+  return NAME(log_or_special)(x, l.high + l.low);
 }
 
 /* A step of Newton's method, with an exact residual, gives the roots of cubes exactly. */

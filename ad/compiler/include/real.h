@@ -14,6 +14,17 @@ FG_INLINE T NAME(power)(T x, T y) { return LIBM(pow)(x, y); }
 FG_INLINE T NAME(fmod)(T x, T y) { return LIBM(fmod)(x, y); }
 #endif
 
+/* n is whole. The largest factor comes last, so that a subnormal result is rounded once. */
+FG_INLINE T NAME(ldexp)(T x, T n) {
+#ifdef FG_CUDA
+  return LIBM(ldexp)(x, (int)n);
+#else
+  T last = LIBM(copysign)(NAME(capped)(n, BIAS - 1), n), second = LIBM(copysign)(NAME(capped)(n - last, BIAS - 1), n);
+  T first = LIBM(copysign)(NAME(capped)(n - last - second, BIAS - 1), n);
+  return x * NAME(two_to)(first + ROUNDER) * NAME(two_to)(second + ROUNDER) * NAME(two_to)(last + ROUNDER);
+#endif
+}
+
 FG_INLINE T NAME(strong_multiply)(T a, T b) {
   T product = a * b;
   return (a == 0) | (b == 0) ? 0 : product;

@@ -59,22 +59,26 @@ FG_INLINE T NAME(quick_fmod)(flag is_scalar, T x, T y) {
   return NAME(only_if)(is_scalar, quotient < ROUNDER, LIBM(copysign)(rest + (rest < 0 ? b : 0), x));
 }
 
-/* exp(y log x), with the logarithm as in exponential.h but in two parts: the exponential magnifies its error. */
+/* exp(y log x), with the leading terms of both series summed in two parts. The error before the last rounding is far
+   below half an ulp, so a power that is a floating-point number comes out exactly. */
 FG_INLINE T NAME(quick_power)(flag is_scalar, T x, T y) {
-  const int mantissa = BITS == 32 ? 23 : 52;
-  const UNSIGNED root = NAME(bits)(0.7071067811865476), shifted = NAME(bits)(x) + (NAME(bits)(1) - root);
-  T n = NAME(from_bits)(NAME(bits)(ROUNDER) + (shifted >> mantissa)) - (ROUNDER + (BITS == 32 ? 127 : 1023));
-  T f = NAME(from_bits)((shifted & (((UNSIGNED)1 << mantissa) - 1)) + root) - 1, inverse = 1 / (2 + f);
-  T s = f * inverse, s_low = FMA(-s, f, FMA(-2, s, f)) * inverse, z = s * s, series = 2 / 11.;
-  if (BITS == 64) series = FMA(FMA(FMA(FMA(FMA(FMA(2 / 23., z, 2 / 21.), z, 2 / 19.), z, 2 / 17.), z, 2 / 15.), z, 2 / 13.), z, series);
-  series = FMA(FMA(FMA(FMA(series, z, 2 / 9.), z, 2 / 7.), z, 2 / 5.), z, 2 / 3.);
-  T whole = n * (T)(BITS == 32 ? 0x1.62e4p-1 : 0x1.62e42fee00000p-1), high = FMA(2, s, whole);
-  T low = FMA(2, s, whole - high) + FMA(n, BITS == 32 ? 0x1.7f7d1cf79abcap-20 : 0x1.a39ef35793c76p-33, FMA(2 * s_low, z, 2 * s_low));
-  low = FMA(s * z, series, low);
-  T logarithm = high + low, product = y * logarithm, lost = FMA(y, low - (logarithm - high), FMA(y, logarithm, -product));
-  T result = NAME(exp)(product);
+  NAME(parts) l = NAME(log_in_parts)(x, 0);
+  T logarithm = l.high + l.low, product = y * logarithm, lost = FMA(y, l.low - (logarithm - l.high), FMA(y, logarithm, -product));
+
+  /* product + lost = k log 2 + r + r_low, where r is exact. */
+  T rounded = FMA(y * (T)1.4426950408889634, logarithm, ROUNDER), k = rounded - ROUNDER;
+  T r = FMA(k, -0.6931471805599453, product), r_low = FMA(k, BITS == 32 ? 0x1.05c61p-29 : -0x1.abc9e3b39803fp-56, lost);
+  T square = r * r, fourth = square * square, terms = FMA(1 / 40320., r, 1 / 5040.);
+  if (BITS == 64) {
+    T last = FMA(FMA(1 / 87178291200., r, 1 / 6227020800.), square, FMA(1 / 479001600., r, 1 / 39916800.));
+    terms = FMA(last, fourth, FMA(FMA(1 / 3628800., r, 1 / 362880.), square, terms));
+  }
+  terms = FMA(terms, fourth, FMA(FMA(1 / 720., r, 1 / 120.), square, FMA(1 / 24., r, 1 / 6.)));
+  T first = 1 + r, second = FMA(r, r / 2, first);
+  T rest = FMA(r * square, terms, FMA(r_low, second, FMA(r, r / 2, first - second) + (1 - first + r)));
+  T result = NAME(from_bits)(NAME(bits)(second + FMA(rest, r_low, rest)) + (NAME(bits)(rounded) << (BITS == 32 ? 23 : 52)));
   flag holds = (x > (T)0x1p-100) & (x < INFINITY) & (LIBM(fabs)(product) < 32);
-  return NAME(only_if)(is_scalar, holds, FMA(result, lost, result));
+  return NAME(only_if)(is_scalar, holds, result);
 }
 
 #define ONE(before, after) before x after

@@ -23,13 +23,26 @@ ufunc(np.modf)(lambda x: (np.where(np.isinf(x), np.copysign(0, x), np.fmod(x, 1)
 ufunc(np.deg2rad)(ufunc(np.radians)(lambda x: x * (math.pi / 180)))
 ufunc(np.rad2deg)(ufunc(np.degrees)(lambda x: x * (180 / math.pi)))
 
-# These have no C form, so compiled code calls them back.
-_ldexp: Elementwise = Elementwise(
-    lambda n, x: np.ldexp(x, n), None, lambda _, n, x: _ldexp(n, x.dtype.type(1)), name="times_power_of_two"
+# Its exponent is a whole number in the dtype of x.
+_scaled: Elementwise = Elementwise(
+    lambda x, n: np.ldexp(x, n.astype(np.intc)),
+    lambda _, x, n: _scaled(x.dtype.type(1), n),
+    None,
+    name="times_power_of_two",
+    cost=4,
+    f="fg_ldexp_{t}({0}, {1})",
 )
+
+
+@ufunc(np.ldexp)
+def ldexp(x: Value, n: Value) -> Value:
+    most = 4 * np.finfo(x.dtype).maxexp  # past which nothing changes
+    return _scaled(x, converted(np.clip(n, -most, most), x.dtype))
+
+
+# These have no C form, so compiled code calls them back.
 _exponent = Elementwise(lambda x: np.frexp(x)[1], name="exponent", result=lambda _: np.intc)
-ufunc(np.ldexp)(lambda x, n: _ldexp(n, x))
-ufunc(np.frexp)(lambda x: (_ldexp(-_exponent(x), x), _exponent(x)))
+ufunc(np.frexp)(lambda x: (ldexp(x, -_exponent(x)), _exponent(x)))
 ufunc(np.spacing)(Elementwise(np.spacing))
 ufunc(np.gcd)(Elementwise(np.gcd))
 ufunc(np.lcm)(Elementwise(np.lcm))

@@ -95,9 +95,35 @@ def test_sines_are_within_two_ulp_at_any_size(dtype):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_powers_are_within_four_ulp(dtype):
+def test_powers_are_within_one_ulp(dtype):
     x = np.exp(rng.normal(size=300_000) * rng.choice([1e-5, 0.3, 3, 15], 300_000)).astype(dtype)
     with np.errstate(all="ignore"):
         y = (rng.uniform(-40, 40, x.size) / np.where(rng.random(x.size) < 0.7, np.log(x), 10)).astype(dtype)
         x[::97], y[::194] = -x[::97], 3
-        assert worst_error(fg.jit(lambda x, y: x**y)(x, y), x.astype(np.longdouble) ** y) < 4
+        assert worst_error(fg.jit(lambda x, y: x**y)(x, y), x.astype(np.longdouble) ** y) < 1
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_powers_that_are_floats_are_exact(dtype):
+    most = 2 ** (np.finfo(dtype).nmant + 1)
+    roots = [(r, n, d) for r in range(2, 300) for n in range(1, 54) for d in (1, 2, 4) if r ** max(n, d) <= most]
+    cases = [(r**d, n / d, r**n) for r, n, d in roots] + [
+        ((r / 4) ** d, n / d, (r / 4) ** n) for r, n, d in roots[-999:]
+    ]
+    cases += [(2, k, 2.0**k) for k in range(-149, 128)] + [(k, 2, k * k) for k in range(4096)]
+    x, y, expected = np.array(cases, dtype).T
+    power = fg.jit(lambda x, y: x**y)
+    np.testing.assert_array_equal(power(x, y), expected)
+    np.testing.assert_array_equal(list(map(power, x[::29], y[::29])), expected[::29])
+
+
+def test_powers_of_ten_are_pythons():
+    assert fg.jit(lambda k: 10.0**k)(np.arange(-22.0, 23)).tolist() == [10.0**k for k in range(-22, 23)]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_ldexp_rounds_once(dtype):
+    x = numbers(dtype, 5000)
+    n = (rng.uniform(-2.2, 2.2, x.size) * np.finfo(dtype).maxexp).astype(int) * rng.choice([1, 1, 1, 2**40], x.size)
+    with np.errstate(all="ignore"):
+        np.testing.assert_array_equal(fg.jit(lambda x, n: np.ldexp(x, n))(x, n), np.ldexp(x, n))
