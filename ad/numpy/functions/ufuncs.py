@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from flatgrad.ad.core import Tracer, is_weak, with_weak
+from flatgrad.ad.core import Tracer, is_weak, refuse, with_weak
 from flatgrad.ad.core.dispatch import REGISTRY, implements
 from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.types import ArrayLike, Casting, DTypeLike, Value
@@ -123,18 +123,38 @@ def operator(name: str, *operands: Any) -> Any:
         return answer if all(map(is_weak, operands)) else np.bool_(answer)
     if not all(map(is_weak, operands)):
         return integers.described(name, operands, REGISTRY[name].function(*operands))
-    if not name.startswith(("bitwise", "invert")):
-        operands = tuple(_as_python(x, np.int64) if asvalue(x).dtype == bool else x for x in operands)
+    kinds = [_kind(x) for x in operands]
+    if not (name.startswith("bitwise") and kinds == ["b", "b"]):
+        operands = tuple(_as_integer(x) if kind == "b" else x for x, kind in zip(operands, kinds, strict=True))
     if name == "power" and type(operands[1]) is int and operands[1] < 0:
         operands = (operands[0], float(operands[1]))
-    result = REGISTRY[name].function(*operands)
+    elif set(kinds) <= {"b", "i"} and any(type(x) is int and not -(2**63) <= x < 2**63 for x in operands):
+        if name != "divide":
+            raise refuse("computes with a traced integer and one that does not fit in 64 bits; use floats")
+    elif name.endswith("shift") and kinds[1] == "i" and not integers.within(operands[1], 0, math.inf):
+        _require(operands[1] >= 0, ValueError, "negative shift count")
     if name == "divmod":
-        return tuple(with_weak(r, True) for r in result)
-    return integers.described(name, operands, with_weak(result, True))
+        if "c" not in kinds and not integers.within(operands[1], 1, math.inf):
+            _require(operands[1] != 0, ZeroDivisionError, "division by zero")
+        return operator("floor_divide", *operands), operator("remainder", *operands)
+    return integers.described(name, operands, with_weak(REGISTRY[name].function(*operands), True))
 
 
-def _as_python(x: Value, dtype: DTypeLike | None) -> Value:
-    return with_weak(converted(asvalue(x), np.dtype(dtype)), True)
+def _kind(x: Any) -> str:
+    return x.dtype.kind if isinstance(x, Tracer) else type(x).__name__[0]
+
+
+def _as_integer(truth: Any) -> Any:
+    """A Python bool as the Python integer that it is."""
+    if type(truth) is bool:
+        return int(truth)
+    number = with_weak(converted(asvalue(truth), integers.INT64), True)
+    return integers.with_fact(number, integers.Fact.between(0, 1, checked=True))
+
+
+def _require(ok: Any, kind: type[Exception], message: str) -> None:
+    line = user_line()
+    require(asvalue(ok), lambda member: kind(f"{line}: {message}"))
 
 
 @implements(np.result_type)
