@@ -10,6 +10,7 @@ from flatgrad.ad.core.shapes import broadcasted
 from flatgrad.ad.core.types import ArrayLike, AxisLike, Scalar, Value
 from flatgrad.ad.numpy.functions.indexing import along
 from flatgrad.ad.numpy.functions.joining import with_rank
+from flatgrad.ad.numpy.functions.shapes import implements_or_keeps
 from flatgrad.ad.numpy.functions.ufuncs import promoted
 from flatgrad.ad.numpy.values import asoperand, asvalue
 from flatgrad.ad.primitives.convolution import convolution
@@ -20,7 +21,7 @@ def _neighbours(a: Value, axis: int) -> tuple[Value, Value]:
     return a[along(axis, slice(1, None))], a[along(axis, slice(-1))]
 
 
-@implements(np.diff)
+@implements_or_keeps(np.diff, lambda a, n, *_: n == 0)
 def diff(
     a: ArrayLike, n: int = 1, axis: int = -1, prepend: ArrayLike | None = None, append: ArrayLike | None = None
 ) -> Value:
@@ -168,7 +169,7 @@ def polydiv(u: ArrayLike, v: ArrayLike) -> tuple[Value, Value]:
     return np.stack(quotient) if quotient else zero, rest if len(rest) else zero
 
 
-@implements(np.polyder)
+@implements_or_keeps(np.polyder, lambda p, m: m == 0)
 def polyder(p: Value, m: int = 1) -> Value:
     if m < 0:
         raise ValueError("Order of derivative must be positive (see polyint)")
@@ -177,7 +178,7 @@ def polyder(p: Value, m: int = 1) -> Value:
     return p
 
 
-@implements(np.polyint)
+@implements_or_keeps(np.polyint, lambda p, m, k: m == 0)
 def polyint(p: Value, m: int = 1, k: ArrayLike = 0) -> Value:
     if m < 0:
         raise ValueError("Order of integral must be positive (see polyder)")

@@ -9,6 +9,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from flatgrad.ad.core import ArrayType, zeros
 from flatgrad.ad.core.dispatch import implements
 from flatgrad.ad.core.types import ArrayLike, AxisLike, Value
+from flatgrad.ad.numpy.functions.shapes import implements_or_keeps
 from flatgrad.ad.numpy.values import asvalue
 from flatgrad.ad.primitives.elementwise import converted
 from flatgrad.ad.primitives.fourier import OPPOSITE_NORM, Fourier, fft, ifft, irfft, rfft
@@ -53,11 +54,17 @@ def _transform_axes(kind: Fourier, a: ArrayLike, s: Axes, axes: Axes, norm: str 
     return a
 
 
+def _has_no_axes(a: ArrayLike, s: Axes, axes: Axes, norm: str | None) -> bool:
+    return any(given is not None and not len(given) for given in (s, axes))
+
+
 def _register(kind: Fourier) -> None:
     one, two, many = (getattr(np.fft, kind.name + suffix) for suffix in ("", "2", "n"))
     implements(one)(lambda a, n=None, axis=-1, norm=None: _transform(kind, a, n, axis, norm))
-    implements(two)(lambda a, s=None, axes=(-2, -1), norm=None: _transform_axes(kind, a, s, axes, norm))
-    implements(many)(lambda a, s=None, axes=None, norm=None: _transform_axes(kind, a, s, axes, norm))
+    for target, default in ((two, (-2, -1)), (many, None)):
+        implements_or_keeps(target, _has_no_axes)(
+            lambda a, s=None, axes=default, norm=None: _transform_axes(kind, a, s, axes, norm)
+        )
 
 
 for _kind in (fft, ifft, rfft, irfft):

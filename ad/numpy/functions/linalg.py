@@ -14,6 +14,7 @@ from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.shapes import broadcasted, reshaped, transposed
 from flatgrad.ad.core.types import ArrayLike, Scalar, Value
 from flatgrad.ad.numpy.functions import norms
+from flatgrad.ad.numpy.functions.shapes import implements_or_keeps
 from flatgrad.ad.numpy.values import asvalue
 from flatgrad.ad.primitives import decompositions, determinants, solves, spectra
 from flatgrad.ad.primitives.effects import in_member, require
@@ -230,7 +231,7 @@ def cond(x: ArrayLike, p: norms.Order = None) -> Value:
     return np.where(np.isnan(ratio) & np.logical_not(np.any(np.isnan(a), (-2, -1))), np.inf, ratio)
 
 
-@implements(np.linalg.matrix_power)
+@implements_or_keeps(np.linalg.matrix_power, lambda a, n: n == 1)
 def matrix_power(a: Value, n: SupportsIndex) -> Value:
     n, checked = operator.index(n), matrices(a, square=True)
     base, result = inv(checked) if n < 0 else a, None

@@ -1,5 +1,7 @@
 """Functions that rearrange an array. Given a user's array, they return a view wherever NumPy does."""
 
+import functools
+import inspect
 import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
@@ -8,12 +10,12 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from flatgrad.ad.core import Shape, is_weak, layout, shapes, type_of, with_weak, zeros
-from flatgrad.ad.core.dispatch import implements
+from flatgrad.ad.core import Shape, Tracer, is_weak, layout, shapes, type_of, with_weak, zeros
+from flatgrad.ad.core.dispatch import REGISTRY, Function, Implementation, implements, invoke
 from flatgrad.ad.core.shapes import broadcasted, inverse, reshaped, transposed
 from flatgrad.ad.core.types import Array, ArrayLike, AxisLike, Casting, DTypeLike, ShapeLike, Value
 from flatgrad.ad.numpy.functions.ufuncs import as_dtype
-from flatgrad.ad.numpy.handle import Hop, TracedArray, wrap
+from flatgrad.ad.numpy.handle import Hop, TracedArray, on_values, wrap
 from flatgrad.ad.numpy.values import asvalue
 from flatgrad.ad.primitives import elementwise
 
@@ -27,6 +29,29 @@ def as_shape(shape: Any) -> Shape:
 def derived(a: Value, function: Callable[[Value], Value]) -> Value:
     """``function`` of the value of ``a``: a new array of the user's if ``a`` is one, and otherwise a value."""
     return wrap(function(asvalue(a)), always=not a.scalar) if type(a) is TracedArray else function(asvalue(a))
+
+
+def implements_or_keeps(target: Callable[..., object], keeps: Callable[..., object]) -> Callable[[Function], Function]:
+    """As ``implements``, for a function that returns its first argument itself if ``keeps(*arguments)``."""
+
+    def register(function: Function) -> Function:
+        signature = inspect.signature(function)
+
+        @implements(target, role="handles")
+        @functools.wraps(function)
+        def call(*args: object, **kwargs: object) -> object:
+            given = [*args, *kwargs.values()]
+            inner = Implementation(REGISTRY[target].name, function)
+            if any(isinstance(x, Tracer) for x in given):
+                return invoke(inner, args, kwargs)
+            result = on_values(lambda *own, **named: invoke(inner, own, named))(*args, **kwargs)
+            bound = signature.bind(*args, **kwargs)
+            bound.apply_defaults()
+            return bound.args[0] if keeps(*bound.args) else result
+
+        return function
+
+    return register
 
 
 def viewed(
@@ -118,7 +143,7 @@ def squeeze(a: Array, axis: AxisLike = None) -> Array:
     axes = [i for i, n in enumerate(a.shape) if n == 1] if axis is None else normalize_axis_tuple(axis, a.ndim)
     if any(a.shape[i] != 1 for i in axes):
         raise ValueError("cannot select an axis to squeeze out which has size not equal to one")
-    return reshape(a, [n for i, n in enumerate(a.shape) if i not in axes])
+    return reshape(a, [n for i, n in enumerate(a.shape) if i not in axes]) if axes or not a.ndim else a
 
 
 @implements(np.broadcast_to, role="handles")
@@ -149,7 +174,8 @@ def real(val: Array) -> Array:
 @implements(np.imag, role="handles")
 def imag(val: Array) -> Array:
     if val.dtype.kind != "c":
-        return viewed(val, Hop(lambda x: zeros(type_of(x)), None), val.shape, lambda strides: strides)
+        blank = derived(val, lambda x: zeros(type_of(x)))
+        return viewed(blank, Hop(lambda x: x, None), val.shape, lambda strides: strides)
     return _part(
         val, elementwise.imag, lambda whole, part, inplace: elementwise.make_complex(elementwise.real(whole), part)
     )

@@ -89,6 +89,38 @@ def test_every_pair_of_steps_aliases_as_in_numpy(first):
     assert wrong == []
 
 
+UNCHANGED = {
+    "matrix_power": lambda a, n: np.linalg.matrix_power(a, n + 1),
+    "diff": lambda a, n: np.diff(a, n=n),
+    "polyder": lambda a, n: np.polyder(a[0], n),
+    "polyint": lambda a, n: np.polyint(a[0], n),
+    "fftn": lambda a, n: np.fft.fftn(a, axes=range(n)).real,
+    "squeeze": lambda a, n: np.squeeze(a[:, None] if n else a),
+    "imag": lambda a, n: a.imag.copy() if n else a.imag,
+}
+
+
+@pytest.mark.parametrize("n", [0, 1])
+@pytest.mark.parametrize("name", UNCHANGED)
+def test_functions_with_nothing_to_do_alias_as_in_numpy(name, n):
+    def f(x):
+        source = x[0, :, :3].copy()
+        result = UNCHANGED[name](source, n)
+        source *= 2
+        return result, result is source, np.shares_memory(result, source)
+
+    assert_same(fg.vjp(f, X)[0], f(X))
+
+
+def test_ix_gives_views():
+    def f(rows):
+        grid, _ = np.ix_(rows, [0, 1])
+        rows += 1
+        return grid
+
+    assert_same(fg.jit(f)(np.arange(3)), f(np.arange(3)))
+
+
 def overlapping_with_another_step(x):
     v = np.sin(np.arange(18) * x.sum())
     v[1:17:3] = v[1:12:2]
