@@ -147,3 +147,12 @@ def test_an_edit_of_an_objects_cupy_array_shows(cupy):
     assert float(f(model, cupy.ones(3))) == 3
     model.table[0] = 5
     assert float(f(model, cupy.ones(3))) == 7
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, fg.jit], ids=["plain", "compiled"])
+def test_pythons_numbers_are_exact(cupy, transform):
+    def f(x):
+        return math.fsum(x) + math.fsum(x[x != 1]), round(float(x[1]), 2), math.ldexp(x[1], -1070), math.log(x[3], 2)
+
+    x = np.array([1e16, 2.675, -1e16, 1])
+    assert list(fg.to_cpu(transform(lambda x: fg.vjp(f, x)[0])(fg.to_gpu(x)))) == list(f(x))

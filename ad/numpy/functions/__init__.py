@@ -11,6 +11,7 @@ from flatgrad.ad.numpy.functions import (  # noqa: F401
     joining,
     linalg,
     padding,
+    piecewise,
     pointwise,
     products,
     reductions,

@@ -1,19 +1,18 @@
 """Functions that pick elements: by position, by condition, or by their place in a matrix."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from flatgrad.ad.core import ArrayType, Shape, concrete, type_of, zeros
+from flatgrad.ad.core import ArrayType, Shape, concrete, zeros
 from flatgrad.ad.core.dispatch import implements
 from flatgrad.ad.core.types import Array, ArrayLike, DTypeLike, Scalar, ShapeLike, Value
 from flatgrad.ad.numpy.functions.indexing import along, replaced, taken
 from flatgrad.ad.numpy.functions.joining import on_axis
 from flatgrad.ad.numpy.functions.shapes import as_shape, derived
 from flatgrad.ad.numpy.functions.ufuncs import promoted
-from flatgrad.ad.numpy.handle import fitted, unwrap, wrap
+from flatgrad.ad.numpy.handle import unwrap, wrap
 from flatgrad.ad.numpy.values import asvalue, truth
 from flatgrad.ad.primitives.effects import in_member, require
 
@@ -97,27 +96,6 @@ def select(condlist: Sequence[ArrayLike], choicelist: Sequence[ArrayLike], defau
     return result
 
 
-@implements(np.piecewise, role="handles")
-def piecewise(
-    x: ArrayLike, condlist: Any, funclist: Sequence[ArrayLike | Callable[..., Array]], *args: ArrayLike, **kw: ArrayLike
-) -> Array:
-    """Each function gets all of ``x``, since the number of elements in its piece may be traced. So it must work
-    element by element."""
-    single = not isinstance(condlist, list | tuple) and np.ndim(condlist) <= np.ndim(x)
-    conditions = [truth(unwrap(condition)) for condition in ([condlist] if single else condlist)]
-    if len(funclist) == len(conditions) + 1:
-        conditions.append(~functools.reduce(np.logical_or, conditions))
-    if len(funclist) != len(conditions):
-        raise ValueError(f"with {len(conditions)} condition(s), that many functions or one more are expected")
-    x = asvalue(unwrap(x))
-    result = zeros(type_of(x))
-    for condition, piece in zip(conditions, funclist, strict=True):
-        with np.errstate(all="ignore"):
-            found = unwrap(piece(wrap(x), *args, **kw) if callable(piece) else piece)
-        result = np.where(condition, fitted(found, x.shape, x.dtype), result)
-    return wrap(result)
-
-
 @implements(np.unravel_index)
 def unravel_index(indices: ArrayLike, shape: ShapeLike, order: str = "C") -> tuple[Value, ...]:
     lengths, left, digits = as_shape(shape), confined(indices, 0, "raise"), []
@@ -182,7 +160,14 @@ for _function in (np.diag_indices_from, np.tril_indices_from, np.triu_indices_fr
     _of_shape_only(_function)
 
 
-@implements(np.ix_)
-def ix(*args: ArrayLike) -> tuple[Value, ...]:
-    lines = [np.flatnonzero(a) if a.dtype == bool else confined(a, 0, "raise") for a in map(asvalue, args)]
-    return tuple(line.reshape([-1 if i == j else 1 for j in range(len(lines))]) for i, line in enumerate(lines))
+@implements(np.ix_, role="handles")
+def ix(*args: ArrayLike) -> tuple[Array, ...]:
+    """Views, of the arguments that are arrays of integers."""
+
+    def line(a: Any) -> Array:
+        if getattr(a, "dtype", None) is not None and a.dtype.kind in "iu":
+            return a
+        value = asvalue(unwrap(a))
+        return wrap(np.flatnonzero(value) if value.dtype == bool else confined(value, 0, "raise"))
+
+    return tuple(line(a).reshape([-1 if i == j else 1 for j in range(len(args))]) for i, a in enumerate(args))

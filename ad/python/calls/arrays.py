@@ -1,7 +1,6 @@
 """NumPy's functions and a plain array's methods. NumPy itself hands a call over only if it sees a traced array."""
 
 import collections
-import functools
 import itertools
 import operator
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -11,11 +10,9 @@ from typing import Any
 import numpy as np
 
 from flatgrad.ad.core import refuse
-from flatgrad.ad.core.batch import batch_flat
 from flatgrad.ad.core.device import is_cupy
 from flatgrad.ad.core.dispatch import REGISTRY
-from flatgrad.ad.core.types import Array, DTypeLike, Shape, Value, Values
-from flatgrad.ad.numpy.boundary import Flat, to_user, to_value
+from flatgrad.ad.core.types import Array, DTypeLike, Shape
 from flatgrad.ad.numpy.extents import RunTimeArray, functions, subscripts
 from flatgrad.ad.numpy.functions.creation import array as traced_array
 from flatgrad.ad.numpy.functions.creation import asarray
@@ -26,7 +23,7 @@ from flatgrad.ad.python import access
 from flatgrad.ad.python.calls.builtin import question
 from flatgrad.ad.python.calls.table import replaces
 from flatgrad.ad.python.control.branches import split
-from flatgrad.ad.python.entry import as_callback, as_written
+from flatgrad.ad.python.entry import as_callback
 from flatgrad.ad.python.memory import lists, promotion
 from flatgrad.ad.python.memory.exposure import current, exposed
 from flatgrad.ad.python.memory.mutation import is_traced_data, require_own_iterators
@@ -333,27 +330,3 @@ def _set_error_handling(*args: Any, **kwargs: Any) -> object:
 def _from_iterable(iter: Iterable[object], dtype: DTypeLike, count: int = -1) -> Array:
     items = list(itertools.islice(access.iterate(iter), None if count < 0 else count))
     return traced_array(items, dtype) if is_traced_data(items) else born(np.fromiter(items, dtype, count))
-
-
-def vectorized(wrapper: np.vectorize) -> Function:
-    """``np.vectorize(f)``."""
-
-    def call(*args: object, **kwargs: object) -> object:
-        function = functools.partial(as_written(wrapper.pyfunc), **kwargs)
-        args = exposed(args, lists.as_array)
-        if wrapper.signature or wrapper.excluded:
-            forbid("calls np.vectorize with a signature")
-            return wrapper(*args, **kwargs)
-        arrays = np.broadcast_arrays(*map(_lifted, args)) if is_traced_data(args) else None
-        if arrays is None:
-            return np.vectorize(function, wrapper.otypes)(*args)
-        outputs: list[Flat] = []
-
-        def flat(*values: Value) -> Values:
-            outputs.append(Flat(function(*(to_user(value, weak=True) for value in values))))
-            return outputs[0].values
-
-        found, _ = batch_flat(flat, [to_value(array).reshape(-1) for array in arrays], [True] * len(arrays))
-        return outputs[0].rebuild([value.reshape(arrays[0].shape) for value in found])
-
-    return call

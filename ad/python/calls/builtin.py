@@ -175,16 +175,6 @@ replaces(sum)(_sum := _fold("add", np.sum, 0))
 replaces(math.prod)(_fold("mul", np.prod, 1))
 
 
-@replaces(math.fsum)
-def _fsum(items: Iterable[float]) -> Scalar:
-    items = items if _numbers(items) is not None else list(access.iterate(items))
-    return (
-        as_python(_sum(items), float)
-        if is_traced_data(current(items)) or lists.usable_rows(items)
-        else math.fsum(items)
-    )
-
-
 @replaces(math.dist)
 def _dist(p: Iterable[Scalar], q: Iterable[Scalar]) -> Scalar:
     pairs = list(zip(access.iterate(p), access.iterate(q), strict=True))

@@ -18,7 +18,7 @@ from flatgrad.ad.core.dispatch import is_sparse
 from flatgrad.ad.core.errors import TraceError
 from flatgrad.ad.numpy.handle import TracedArray
 from flatgrad.ad.python import access
-from flatgrad.ad.python.calls import arrays, builtin, containers, devices, output
+from flatgrad.ad.python.calls import arrays, builtin, containers, devices, output, sums, vectorizing  # noqa: F401
 from flatgrad.ad.python.calls.table import REPLACEMENTS
 from flatgrad.ad.python.control import draws, series
 from flatgrad.ad.python.control.branches import split
@@ -296,7 +296,7 @@ def _of_object(function: Any, staged: bool) -> Function:
     if kind is Choice:
         return lambda *args, **kwargs: split(function, lambda option: call(option, staged)(*args, **kwargs))
     if kind is np.vectorize:
-        return arrays.vectorized(function)
+        return vectorizing.vectorized(function)
     if is_users(kind.__call__):
         return MethodType(call(kind.__call__, staged), function)
     is_cached = hasattr(function, "cache_info")

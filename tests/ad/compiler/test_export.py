@@ -4,6 +4,7 @@ FLATGRAD_PROGRAMS sets how many random programs are drawn and FLATGRAD_SEED whic
 """
 
 import ctypes
+import math
 import os
 import random
 import re
@@ -252,3 +253,11 @@ def test_a_trace_that_relies_on_a_tie_is_refused(tmp_path):
     w = np.ones(2)
     with pytest.raises(fg.TraceError, match=r"p\[0\] and p\[1\] being one array"):
         fg.jit(lambda p: fg.destructure(p)[0]).export(tmp_path, [w, w])
+
+
+def test_pythons_numbers_are_exact(tmp_path):
+    def f(x):
+        return math.fsum(x), round(float(x[1]), 2), math.ldexp(x[1], -1070), math.log(x[4], 3)
+
+    x = np.array([1e100, 2.675, -1e100, 1e-100, 243])
+    assert Exported(fg.jit(f), tmp_path, x)(x) == list(f(x))
