@@ -1,7 +1,7 @@
 """The engine: tracing, primitives, NumPy's surface, the transforms and the compiler."""
 
 from flatgrad.ad.core.device import to_cpu, to_gpu
-from flatgrad.ad.core.errors import TraceError
+from flatgrad.ad.core.errors import FallbackWarning, TraceError
 from flatgrad.ad.numpy import functions  # noqa: F401
 from flatgrad.ad.numpy.functions.creation import asarray
 from flatgrad.ad.primitives import kinks  # noqa: F401
@@ -18,6 +18,7 @@ from flatgrad.ad.transforms.vectorize import vmap
 
 __all__ = [
     "Binomial",
+    "FallbackWarning",
     "Periodic",
     "TraceError",
     "as_is",

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from flatgrad import moved  # noqa: F401
 from flatgrad.ad import (
     Binomial,
+    FallbackWarning,
     Periodic,
     TraceError,
     as_is,
@@ -46,6 +47,7 @@ __all__ = [
     "Binomial",
     "ComponentArray",
     "ConvergenceError",
+    "FallbackWarning",
     "LeastSquaresFit",
     "Periodic",
     "Run",

@@ -5,7 +5,7 @@ import ctypes
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -122,13 +122,15 @@ def _order(line: str) -> tuple[str, int]:
     return (file, int(number)) if number.isdigit() else ("~", 0)
 
 
-def explain(compiled: Any, loops: Mapping[str, str]) -> Explanation:
-    """``loops`` says what became of each Python loop."""
+def explain(compiled: Any, traced: Iterable[tuple[str, str]]) -> Explanation:
+    """``traced`` says, by line, what tracing has made of Python's loops and branches."""
     program, code = compiled.program, compiled.code
     steps = [step for step in walk(program.body.steps) if isinstance(step, LoopStep)]
     is_cpu = isinstance(compiled, Compiled)
     found = _on_cpu(code.main.body, code.calls) if is_cpu else _on_gpu(program, code.launches)
-    notes: dict[str, dict[str, None]] = {line: {what: None} for line, what in loops.items()}
+    notes: dict[str, dict[str, None]] = {}
+    for place, what in traced:
+        notes.setdefault(place, {})[what] = None
     for step in steps:
         notes.setdefault(str(step.line or _ELSEWHERE), {"loop compiled once": None})
     for line, what in sorted(found, key=lambda pair: pair[1]):

@@ -1,12 +1,11 @@
 """Errors that name the user's line."""
 
-import functools
 import os
 import sys
 from types import FrameType
 from typing import NamedTuple
 
-_LIBRARIES = {"flatgrad", "numpy", "scipy", "cupy", "contextlib", "functools", "copy", "statistics", "fractions"}
+from flatgrad.ad.core.libraries import is_library
 
 
 class TraceError(TypeError):
@@ -15,6 +14,10 @@ class TraceError(TypeError):
 
 class NeedsValueError(TraceError):
     """Python needs the numbers in a traced value, which a transform cannot give it."""
+
+
+class FallbackWarning(UserWarning):
+    """A function could not be compiled or batched, so Python runs it. The result is the same, but comes much later."""
 
 
 class SourceLine(NamedTuple):
@@ -28,15 +31,10 @@ class SourceLine(NamedTuple):
         return f"{os.path.basename(self.file)}:{self.number}"
 
 
-@functools.cache
-def _is_behind(module: object) -> bool:
-    return str(module).partition(".")[0] in _LIBRARIES
-
-
 def user_frame() -> FrameType:
-    """The innermost frame that belongs to neither flatgrad nor a library that it sits behind."""
+    """The innermost frame that is the user's."""
     frame = sys._getframe(1)
-    while frame.f_back and _is_behind(frame.f_globals.get("__name__")):
+    while frame.f_back and is_library(frame.f_globals.get("__name__")):
         frame = frame.f_back
     return frame
 

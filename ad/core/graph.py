@@ -238,6 +238,7 @@ class Stage(Trace):
         self.records_user_code = name is not None
         self.nodes: list[Node] = []
         self.captured: dict[Var, Value] = {}
+        self.arguments: dict[Var, Value] = {}  # what its inputs are in the present call, if it has only one
         self._atoms: dict[int, tuple[Value, Atom]] = {}  # holds the value, so that its id stays its own
 
     def __enter__(self) -> "Stage":
@@ -287,7 +288,15 @@ class Stage(Trace):
                 stacklevel=1,
             )
         results = [Staged(self, var) for var in outputs]
+        if self.records_user_code and state.line is None:
+            state.traces[0].observe(primitive, args, results)
         return results if primitive.multiple else results[0]
+
+    def record(self, f: FlatFunction, types: Sequence[ArrayType], actual: Values = ()) -> "Closure":
+        inputs = [Var(t) for t in types]
+        self.arguments.update(zip(inputs, actual, strict=False))
+        with self:
+            return self.closure(inputs, f(*[Staged(self, var) for var in inputs]))
 
     def closure(self, inputs: Sequence[Var], outputs: Values) -> "Closure":
         """What has been recorded, as far as the outputs and the effects need it."""
@@ -322,9 +331,7 @@ class Closure:
 
 def stage(f: FlatFunction, types: Sequence[ArrayType], name: str | None = None) -> Closure:
     """Record ``f`` on arguments of these types. ``name`` is the transform, when ``f`` is the user's code."""
-    inputs = [Var(t) for t in types]
-    with Stage(name) as trace:
-        return trace.closure(inputs, f(*[Staged(trace, var) for var in inputs]))
+    return Stage(name).record(f, types)
 
 
 def _repeats(nodes: Sequence[Node]) -> dict[Var, Var]:

@@ -85,6 +85,10 @@ class Differentiating(Trace):
         return True
 
 
+def is_differentiating() -> bool:
+    return any(isinstance(trace, Differentiating) for trace in state.traces)
+
+
 def count_decisions() -> int:
     """It grows when code reads a differentiated value in a way that leaves no derivative."""
     return sum(trace.decisions for trace in state.traces if isinstance(trace, Differentiating))

@@ -14,6 +14,7 @@ from flatgrad.ad.core.types import Cotangents as Cotangents
 from flatgrad.ad.core.types import Flags, Params, Value, Values
 
 T = TypeVar("T")
+_ENTRY_BYTES = 1000  # of Python's objects, for each operation on a tape
 
 
 class Patch(NamedTuple):
@@ -50,6 +51,7 @@ class Tape(Differentiating):
         super().__init__()
         self.entries: list[_Entry] = []
         self.following: dict[int, list[Sequel]] = {}  # by slot
+        self.bytes_left = state.tape_limit
 
     def owns(self, value: Value) -> TypeGuard[Taped]:
         return type(value) is Taped and value.owner is self
@@ -80,6 +82,8 @@ class Tape(Differentiating):
         result, pullback = answer[0], answer[1]  # a rule may add which of its results are active
         if state.stage is not None:
             pullback = _at_its_line(pullback)
+        elif self.bytes_left is not None and not primitive.view:
+            self._charge(result if primitive.multiple else [result], "inplace" in params)
         if not primitive.multiple:
             if not is_inexact(result.dtype):
                 return result
@@ -98,6 +102,15 @@ class Tape(Differentiating):
             sequel = Sequel([out.slot for out in outs], result)
             self.following.update({out.slot: [sequel] for out in outs})
         return outs
+
+    def _charge(self, results: Values, is_in_place: bool) -> None:
+        assert self.bytes_left is not None
+        self.bytes_left -= _ENTRY_BYTES + (0 if is_in_place else sum(getattr(r, "nbytes", 0) for r in results))
+        if self.bytes_left < 0:
+            raise MemoryError(
+                f"{user_line()}: the values that an uncompiled function saves for its derivative have passed "
+                "FLATGRAD_MEMORY_LIMIT; remove the cause of the FallbackWarning, or raise the limit"
+            )
 
     def _uses(self, operands: _Slots, primals: Values, params: Params) -> dict[Sequel, list[int | Value]]:
         sequels = [sequel for slot in operands if slot is not None for sequel in self.following.get(slot, ())]

@@ -13,13 +13,18 @@ import sys
 import threading
 from collections.abc import Callable, Hashable, Iterator
 from types import CodeType, TracebackType
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
 from flatgrad.ad.core.dispatch import ArrayMethods
 from flatgrad.ad.core.errors import NeedsValueError, SourceLine, TraceError, scipy_function, user_frame, user_line
 from flatgrad.ad.core.types import DTypeLike, Operand, Params, Shape, Shaped, Value, Values
+
+if TYPE_CHECKING:
+    from flatgrad.ad.core.replay import EffectLog
+
+Handlers = tuple[tuple[type[BaseException], ...], ...]
 
 
 class ArrayType(NamedTuple):
@@ -69,16 +74,20 @@ class _ThreadState(threading.local):
         self.refusal: tuple[TraceError, CodeType, int] | None = None
         self.members: Shape = ()  # which member of each enclosing map NumPy is running
         self.snapshots: dict[Hashable, np.ndarray] = {}
-        self.catching: tuple[type[BaseException], ...] = ()  # what the user's open ``try`` statements would catch
+        self.catching: Handlers = ()  # what each of the user's open ``try`` statements would catch
+        self.log: EffectLog | None = None  # of a call that may have to start again
+        self.tape_limit: int | None = None  # in bytes, while a function runs uncompiled in place of compiled code
+        self.shown: set[str] = set()  # the numbers with a derivative that have been turned into text
         self.line: SourceLine | None = None  # of the operations being recorded again, far from the user's code
         self.loops: dict[str, str] | None = None  # what became of each Python loop, if jit wants to know
         self.unrolling: str | None = None  # which Python loop is being unrolled, and why
+        self.layout_uses = 0  # how often something has been done that may depend on the order of axes in memory
         self.is_for_gpu = False  # whether jit's arguments are there, which may decide between forms that agree
 
 
 state = _ThreadState()
 _levels = itertools.count(1)
-_OBJECT_ARRAY = re.compile(r"dtype\('O'\)|object arrays|for the input types|must be of integer|no callable")
+OBJECT_ARRAY = re.compile(r"dtype\('O'\)|object arrays|for the input types|must be of integer|no callable")
 
 
 def refuse(message: str) -> NeedsValueError:
@@ -112,6 +121,7 @@ class Trace:
     concrete = True  # whether Python may branch on its values
     epitaph: str | None = None  # what to say of its values after its end, if not that they outlived it
     closer: Callable[[bool], None] | None = None  # called at its end, with whether all went well
+    line: SourceLine | None = None  # of the user's branch or loop, if it records one
 
     def __init__(self) -> None:
         self.level = next(_levels)
@@ -127,6 +137,18 @@ class Trace:
         """Whether code that it records may write to this array from outside."""
         return False
 
+    def specialise(self, value: Value) -> np.ndarray | None:
+        """The numbers that a value has in the present call, if this trace is the outermost and knows them. What is
+        recorded from here on then holds only for those, and is guarded accordingly."""
+        return None
+
+    def pins(self, line: SourceLine) -> bool:
+        """Whether the outermost trace leaves the decisions at this line to Python."""
+        return False
+
+    def observe(self, primitive: "Primitive", args: Values, results: Values) -> None:
+        """The outermost trace sees each operation of the user's that is recorded."""
+
     def __enter__(self) -> Self:
         state.traces.append(self)
         return self
@@ -137,14 +159,15 @@ class Trace:
         refusal, state.refusal = state.refusal, None
         if not state.traces:
             state.snapshots.clear()
-            state.unrolling = None
+            state.shown.clear()
+            state.unrolling, state.catching = None, ()
         if self.closer:
             self.closer(error is None)
         while refusal and traceback and not isinstance(error, TraceError):
             if (traceback.tb_frame.f_code, traceback.tb_lasti) == refusal[1:]:
                 raise refusal[0].with_traceback(traceback) from None
             traceback = traceback.tb_next
-        if refusal and isinstance(error, TypeError | ValueError) and _OBJECT_ARRAY.search(str(error)):
+        if refusal and isinstance(error, TypeError | ValueError) and OBJECT_ARRAY.search(str(error)):
             raise refusal[0] from error
 
 
@@ -200,11 +223,14 @@ TO_SELECT = (
 
 
 def concrete(value: Value | np.generic, advice: str = TO_SELECT) -> np.ndarray:
-    """The numbers in a value, with no derivative. Under jit and vmap there are none, and the error gives advice."""
+    """The numbers in a value, with no derivative. jit specialises its trace on them where it can, and else the
+    error gives advice."""
     while isinstance(value, Tracer):
         if not value.owner.concrete:
             if not value.owner.alive:
                 raise escaped(value.owner)
+            if state.traces and (found := state.traces[0].specialise(value)) is not None:
+                return found
             raise refuse(f"needs the numbers in a value traced by {value.owner.name}. {advice}")
         value = value.lower()
     return value  # type: ignore[return-value]

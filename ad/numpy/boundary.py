@@ -6,10 +6,22 @@ from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
-from flatgrad.ad.core import ArrayType, Trace, Tracer, escaped, is_inexact, is_weak, state, tree, type_of, with_weak
+from flatgrad.ad.core import (
+    ArrayType,
+    Trace,
+    Tracer,
+    escaped,
+    is_inexact,
+    is_weak,
+    layout,
+    state,
+    tree,
+    type_of,
+    with_weak,
+)
 from flatgrad.ad.core.device import is_cupy, placed_like
 from flatgrad.ad.core.errors import TraceError, user_line
-from flatgrad.ad.core.types import Array, Tangents, Tree, Value, Values
+from flatgrad.ad.core.types import Array, Shape, Tangents, Tree, Value, Values
 from flatgrad.ad.numpy.contents import Contents
 from flatgrad.ad.numpy.handle import Tie, TracedArray, unwrap, wrap
 from flatgrad.ad.numpy.series import TracedSeries
@@ -77,10 +89,18 @@ def to_user(value: Value | np.generic, weak: bool = False, writable: bool = Fals
     return wrap(value, writable) if value.shape else wrap(with_weak(value, weak))
 
 
+def order_of(leaf: Any) -> Shape | None:
+    """The strides of a copy of an array that keeps the order of its axes in memory. None for C order."""
+    if type(leaf) not in (np.ndarray, TracedArray) or leaf.ndim < 2 or leaf.flags.c_contiguous or 0 in leaf.strides:
+        return None
+    strides = layout.dense_like(leaf.shape, leaf.strides)
+    return None if layout.is_contiguous(leaf.shape, strides) else strides
+
+
 def fresh(leaf: Any) -> Any:
     """A leaf that shares no writes with the given one."""
     if type(leaf) is TracedArray:
-        return TracedArray(leaf.value)
+        return TracedArray(leaf.value, order_of(leaf))
     if is_cupy(leaf):
         return to_user(to_value(leaf))
     return leaf.copy(order="K") if isinstance(leaf, np.ndarray) else leaf
@@ -156,6 +176,7 @@ class Flat:
             leaves.append(array := to_user(value, weak))
             if type(array) is TracedArray:
                 array.storage.tie = self._tie(leaf, group)
+                array.stride = order_of(leaf) if array.ndim > 1 and array.shape == leaf.shape else None
         return self.structure.unflatten(leaves)
 
     def _tie(self, leaf: object, group: Hashable) -> Tie:

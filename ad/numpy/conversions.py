@@ -3,6 +3,7 @@
 
 import math
 import operator
+import re
 import sys
 import weakref
 from collections.abc import Callable
@@ -10,11 +11,26 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from flatgrad.ad.core import TO_BRANCH, TO_COUNT, Tracer, concrete, escaped, is_concrete, is_inexact, refuse
+from flatgrad.ad.core import (
+    TO_BRANCH,
+    TO_COUNT,
+    Tracer,
+    concrete,
+    escaped,
+    is_concrete,
+    is_inexact,
+    is_weak,
+    refuse,
+    state,
+)
 from flatgrad.ad.core.device import is_traced
 from flatgrad.ad.core.dispatch import REGISTRY, ArrayMethods
 from flatgrad.ad.core.errors import TraceError, user_line
+from flatgrad.ad.core.history import is_differentiating
 from flatgrad.ad.core.types import Array, DTypeLike, Value
+
+NUMERALS = re.compile(r"\d+\.\d+(?:e[-+]?\d+)?|\d+e[-+]?\d+")
+_MOST_SHOWN = 100_000
 
 
 def complex_in_object_array() -> TraceError:
@@ -59,10 +75,6 @@ class Conversions(ArrayMethods):
             raise escaped(value.owner)
         return value
 
-    def _numbers(self, advice: str = TO_COUNT) -> Any:
-        """The numbers, for uses whose derivative is zero."""
-        return concrete(self._alive(), advice)
-
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         """NumPy asks for this where it does not dispatch, as in ``np.array([a, b])``. The answer is an array
         of traced scalars, which becomes a traced array again when it meets one or leaves the function."""
@@ -94,34 +106,60 @@ class Conversions(ArrayMethods):
         return array.reshape(self.shape).copy()
 
     def __bool__(self) -> bool:
-        return bool(self._numbers(TO_BRANCH))
+        value = self._alive()
+        return bool(concrete(value if is_concrete(value) or value.size != 1 else value != 0, TO_BRANCH))
+
+    def _whole(self, rounding: Callable[[Value], Value]) -> Any:
+        """jit specialises on the rounded number, which far more calls share."""
+        value = self._alive()
+        return concrete(value if is_concrete(value) or value.dtype.kind != "f" else rounding(value), TO_COUNT)
 
     def __int__(self) -> int:
-        return int(self._numbers())
+        return int(self._whole(np.trunc))
 
     def __index__(self) -> int:
-        return operator.index(self._numbers())
+        if self.dtype.kind not in "iub" or self.shape:
+            return operator.index(np.zeros(self.shape, self.dtype)[()])  # type: ignore[arg-type]
+        return operator.index(concrete(self._alive(), TO_COUNT))
+
+    def __hash__(self) -> int:
+        if not self.scalar:
+            raise TypeError("unhashable type: 'numpy.ndarray'")
+        if is_inexact(self.dtype) and is_traced(self.value) and is_differentiating():
+            raise refuse(
+                "uses a differentiated number as a key, in a set or behind a cache, which would lose its derivative"
+            )
+        return hash(concrete(self._alive(), TO_COUNT))
 
     def __floor__(self) -> int:
-        return math.floor(self._numbers())
+        return math.floor(self._whole(np.floor))
 
     def __ceil__(self) -> int:
-        return math.ceil(self._numbers())
+        return math.ceil(self._whole(np.ceil))
 
     def __round__(self, digits: int | None = None) -> int | Array:
-        return round(self._numbers()) if digits is None else self.round(digits)
+        return round(self._whole(np.rint)) if digits is None else self.round(digits)
 
     def __contains__(self, item: object) -> bool:
         return bool((self == item).any())
 
     def __format__(self, spec: str) -> str:
-        return format(concrete(self.value), spec) if is_concrete(self.value) else repr(self)
+        if not is_concrete(self.value):
+            return repr(self)
+        numbers = concrete(self.value)
+        return self._shown(format(numbers.item() if self.scalar and is_weak(self.value) else numbers, spec))
+
+    def _shown(self, text: str) -> str:
+        """A number that is read back from this text would have lost its derivative."""
+        if is_inexact(self.dtype) and is_traced(self.value) and len(state.shown) < _MOST_SHOWN:
+            state.shown.update(NUMERALS.findall(text))
+        return text
 
     def __str__(self) -> str:
         return format(self)
 
     def __repr__(self) -> str:
-        return f"Traced({concrete(self.value)!r})" if is_concrete(self.value) else repr(self.value)
+        return self._shown(f"Traced({concrete(self.value)!r})") if is_concrete(self.value) else repr(self.value)
 
     def __reduce__(self) -> NoReturn:
         raise TraceError(f"{user_line()} pickles a traced value; return it from the function first")

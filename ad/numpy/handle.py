@@ -75,7 +75,7 @@ class Storage:
     """The memory that an array and its views share. Its ``twins`` may or may not be the same memory, depending on
     a traced condition, so a write to it leaves their elements unknown."""
 
-    __slots__ = ("__weakref__", "boxed", "exposed", "owned", "stage", "tie", "twins", "value", "version")
+    __slots__ = ("__weakref__", "boxed", "exposed", "owned", "stage", "tie", "twins", "types", "value", "version")
 
     def __init__(self, value: Value) -> None:
         self.value, self.stage, self.version = value, state.stage, 0
@@ -84,6 +84,7 @@ class Storage:
         self.exposed: Callable[[], np.ndarray | None] | None = None  # a weak reference to np.asarray's result
         self.boxed = False  # it is a scalar that an object array may hold
         self.twins: weakref.WeakSet[Storage] | None = None
+        self.types: frozenset[type] | None = None  # of a scalar from a join: those that it may have in Python
 
     def replace(self, value: Value) -> None:
         self.value, self.owned, self.tie = value, False, None
@@ -96,6 +97,11 @@ class Storage:
                 f"{user_line()} writes to an array that was made outside the loop body, branch, checkpoint or jit "
                 "that it runs in; pass the array in the carry or as an operand and return it, or write to a copy"
             )
+
+    def pair(self, other: "Storage") -> None:
+        for one, twin in ((self, other), (other, self)):
+            one.twins = one.twins or weakref.WeakSet()
+            one.twins.add(twin)
 
     def spoil_twins(self) -> None:
         reason = (
@@ -199,6 +205,7 @@ class TracedArray(Conversions):
         for depth in reversed(range(len(steps))):
             new = steps[depth].put(wholes[depth], new, storage.owned and not depth)  # type: ignore[misc]
         storage.value, storage.tie = new, None
+        state.layout_uses += 1  # which decides what is a view
         storage.owned = bool(steps) and steps[0].partial and state.stage is None
         storage.version += 1
         if storage.twins:

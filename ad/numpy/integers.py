@@ -26,6 +26,10 @@ LARGEST = 9.2e18  # of a checked result. It is 2e16 short of int64's end, which 
 _SMALL = 2**16
 
 
+class Passed:
+    """The origin of an argument, which may lie right at the end of int64."""
+
+
 class Unknown(NamedTuple):
     """Two with the same ``origin`` are the same number."""
 
@@ -196,6 +200,7 @@ def described(name: str, operands: Sequence[Integer], result: Value) -> Value:
     if limits.min <= fact.low and fact.high <= limits.max:
         return with_fact(result, fact._replace(checked=checked))
     is_step = name in ("add", "subtract") and any(max(abs(own.low), abs(own.high)) <= _SMALL for own in facts)
+    is_step &= not any(type(unknown.origin) is Passed for own in facts for unknown, _ in own.terms)
     if checked and name in _ESTIMATES and not is_step:
         _require_no_wrap(name, operands)
     elif result.dtype.itemsize < 4:

@@ -1,14 +1,17 @@
 """Primitives that act on the world, call back to Python, or only steer the compiler."""
 
+import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import cast
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from flatgrad.ad.core import ArrayType, Primitive, is_concrete, state
-from flatgrad.ad.core.errors import TraceError, here, user_line
+from flatgrad.ad.core.errors import SourceLine, TraceError, here
+from flatgrad.ad.core.replay import once
 from flatgrad.ad.core.shapes import Linear, batch_size, broadcasted, with_batch
+from flatgrad.ad.core.tracing import Handlers
 from flatgrad.ad.core.types import Flags, Operand, Shape, Value, Values
 
 # Takes the position of the failing member under vmap, then the values at the failure as Python numbers.
@@ -16,32 +19,43 @@ ErrorMaker = Callable[..., BaseException]
 MAX_CHECK_VALUES = 6  # the room for them in a compiled program's report
 
 
+class Miss(NamedTuple):
+    """What a failed guard says: the branches and loops that Python had better run, and whether the arguments only
+    take another path than the one that was traced."""
+
+    lines: tuple[SourceLine, ...]
+    is_other_path: bool = False
+
+
+def enclosing(*lines: SourceLine) -> Miss:
+    """The miss that the branches and loops being recorded are to blame for, and these lines."""
+    return Miss((*(trace.line for trace in state.traces if trace.line), *lines))
+
+
+def miss_of(error: BaseException) -> Miss | None:
+    """None for an error that Python would raise too."""
+    return vars(error).get("_miss")
+
+
 @dataclass(frozen=True)
 class Doubt:
-    """The error of a check that Python itself would get past. A loop that would fail it is better unrolled."""
+    """The error of a check that Python itself would get past, so that its failure only calls for another way to run
+    the function. With ``handlers``, that holds for the errors that they would catch, and the others are real."""
 
     error: ErrorMaker
+    miss: Miss = field(default_factory=enclosing)
+    handlers: Handlers = ()
 
     def __call__(self, *details: object) -> BaseException:
-        return self.error(*details)
-
-
-def past_handlers(error: ErrorMaker) -> ErrorMaker:
-    """Compiled code cannot jump to an ``except``. What the user's open ones would catch becomes a TraceError."""
-    if not (catching := state.catching):
-        return error
-    line = user_line()
-
-    def make(*details: object) -> BaseException:
-        found = error(*details)
-        if not isinstance(found, catching) or isinstance(found, TraceError):
-            return found
-        return TraceError(
-            f"{line} raises {found!r} on a traced condition, inside a try that would catch it. Compiled code cannot "
-            "catch exceptions: test the condition with an if"
-        )
-
-    return Doubt(make)
+        found = self.error(*details)
+        if self.handlers and isinstance(found, self.handlers) and not isinstance(found, TraceError):
+            found = TraceError(
+                f"{self.miss.lines[-1]} raises {found!r} on a traced condition, inside a try that would catch it. "
+                "Compiled code cannot catch exceptions: test the condition with an if"
+            )
+        if not self.handlers or isinstance(found, TraceError):
+            vars(found)["_miss"] = self.miss
+        return found
 
 
 class Check(Primitive):
@@ -83,8 +97,13 @@ def require(ok: Value | np.bool_, error: ErrorMaker, *values: Value) -> None:
         raise ValueError(f"a check reports at most {MAX_CHECK_VALUES} values, not {len(values)}")
     if isinstance(ok, np.ndarray | np.generic) and ok.all():
         return
-    if state.stage is not None or not is_concrete(ok):
-        error = past_handlers(error)
+    if state.catching and not isinstance(error, Doubt) and (state.stage is not None or not is_concrete(ok)):
+        outermost, line = state.traces[0], here()
+        if outermost.pins(line) and not values and (passes := outermost.specialise(np.all(ok))) is not None:
+            if passes:
+                return
+            raise error(())
+        error = Doubt(error, enclosing(line), state.catching)  # compiled code cannot jump to a handler
     ok = cast(Value, ok)
     shape = np.broadcast_shapes(ok.shape, *(v.shape for v in values))
     check(*[broadcasted(v, shape) for v in (ok, *values)], error=error, batch_axes=0)
@@ -122,6 +141,9 @@ class HostEffect(HostCall):
     def __call__(self, *args: Operand, **params: object) -> list[Value]:
         """It has no result to bear the user's line, so that is a parameter."""
         return super().__call__(*args, **{"line": state.line or here(), **params})
+
+    def evaluate(self, *args: Value, **params: Any) -> list[Value]:
+        return once(params["line"][:2], functools.partial(super().evaluate, *args, **params))
 
 
 @dataclass(frozen=True)

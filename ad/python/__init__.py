@@ -4,31 +4,52 @@
 loops, and ``calls`` redirects its calls. The hooks are gathered here.
 """
 
-from flatgrad.ad.python import access, operators
+from flatgrad.ad.python import access, attributes, iteration, operators, updates
 from flatgrad.ad.python.calls import polynomials, resolving  # noqa: F401
-from flatgrad.ad.python.control import failures, statements
+from flatgrad.ad.python.control import failures, handlers, statements
+from flatgrad.ad.python.control.failures import is_explicit, line_of
+from flatgrad.ad.python.control.handlers import is_from_tracing
 from flatgrad.ad.python.control.pure import record_if_pure
 from flatgrad.ad.python.entry import as_is, as_written, without_hooks
 from flatgrad.ad.python.memory import exposure, session, text
-from flatgrad.ad.python.memory.exposure import HiddenArrayError
+from flatgrad.ad.python.memory.regions import Uncarried
 from flatgrad.ad.python.memory.session import has_promotions
+from flatgrad.ad.python.memory.stale import HiddenArrayError
+from flatgrad.ad.python.memory.transaction import Transaction
+from flatgrad.ad.python.methods import is_staged
 from flatgrad.ad.python.rewriting import HOOKS
 
-__all__ = ["HiddenArrayError", "as_is", "as_written", "has_promotions", "record_if_pure", "without_hooks"]
+__all__ = [
+    "HiddenArrayError",
+    "Transaction",
+    "Uncarried",
+    "as_is",
+    "as_written",
+    "has_promotions",
+    "is_explicit",
+    "is_from_tracing",
+    "is_staged",
+    "line_of",
+    "record_if_pure",
+    "without_hooks",
+]
 
 _BY_MODULE = {
-    access: "item attribute held_item held_attribute update iterate unpack managed matched",
-    statements: "truth decided negation select both either if_ then returning jumping returned for_ while_ after_loop "
-    "cells_born touch_cells touch_global",
-    failures: "catching passing raised",
-    exposure: "current",
+    access: "item",
+    attributes: "attribute",
+    updates: "held_item held_attribute update",
+    iteration: "iterate unpack mapping readable matched",
+    statements: "truth decided testable negation select both either if_ then returning jumping returned for_ while_ "
+    "after_loop cells_born touch_cells touch_global",
+    handlers: "catching passing pass_in_group may_swallow managed",
+    failures: "raised",
+    exposure: "key",
     session: "born",
-    text: "formatted",
+    text: "field formatted",
     resolving: "call_in_loop",
 }
 
 for _staged, _hooks in HOOKS.items():
     vars(_hooks).update({name: getattr(home, name) for home, names in _BY_MODULE.items() for name in names.split()})
-    vars(_hooks).update(operators.HOOKS if _staged else operators.PLAIN_HOOKS)
-    vars(_hooks).update(items_of=access.ItemsOf, attributes_of=access.AttributesOf)
+    vars(_hooks).update(operators.HOOKS, items_of=access.ItemsOf, attributes_of=attributes.AttributesOf)
     vars(_hooks).update(call=resolving.call_hook(_staged))

@@ -7,10 +7,13 @@ from types import FunctionType, MethodType
 from typing import Any, Generic, ParamSpec, Self, TypeVar
 
 from flatgrad.ad.core import state
+from flatgrad.ad.core.libraries import Author, author
+from flatgrad.ad.numpy.extents import RunTimeArray
 from flatgrad.ad.python.memory import promotion
-from flatgrad.ad.python.memory.exposure import exported
+from flatgrad.ad.python.memory.exposure import exported, exposed
 from flatgrad.ad.python.memory.session import local
-from flatgrad.ad.python.methods import is_staged, is_users
+from flatgrad.ad.python.memory.unhooked import is_users
+from flatgrad.ad.python.methods import is_staged
 from flatgrad.ad.python.rewriting import HOOKS
 
 P = ParamSpec("P")
@@ -27,10 +30,13 @@ class Written(Generic[P, T]):
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> T:
         if not state.traces:
-            return self.__wrapped__(*args, **kwargs)
+            is_replay = state.log is not None and bool(state.log.results)  # only hooks can leave out what is done
+            return (HOOKS[False].call(self.__wrapped__) if is_replay else self.__wrapped__)(*args, **kwargs)
         promotion.begin()
         staged = is_staged()
         result = HOOKS[staged].call(AsIs(self.__wrapped__) if local.is_as_is else self.__wrapped__)(*args, **kwargs)
+        if RunTimeArray in map(type, args):  # then its caller takes such arrays back
+            return exposed(result)
         return exported(result) if staged or local.now.has_stand_ins else result
 
     def __getattr__(self, name: str) -> object:
@@ -40,12 +46,14 @@ class Written(Generic[P, T]):
 def as_written(function: Callable[P, T]) -> Callable[P, T]:
     """flatgrad's own code calls every function of the user's through this."""
     scope = getattr(function, "__globals__", None)  # a bound method passes the question on
-    is_ours = type(function) is Written or (type(scope) is dict and scope.get("__name__", "").startswith("flatgrad."))
+    is_ours = type(function) is Written or (type(scope) is dict and author(scope.get("__name__")) is Author.FLATGRAD)
     return function if is_ours else Written(function)
 
 
 def as_callback(x: Any) -> object:
     """An argument for a library's function, with hooks if it is a function of the user's."""
+    if type(x) in (list, tuple) and any(map(callable, x)):
+        return type(x)(map(as_callback, x))
     method = x if isinstance(x, FunctionType) else getattr(x, "__func__", type(x).__call__)
     return Written(x) if is_users(method) or type(x) is functools.partial else x
 
@@ -61,6 +69,7 @@ def without_hooks() -> Iterator[None]:
 
 class AsIs(Generic[P, T]):
     __wrapped__: Callable[P, T]
+    _is_unhooked = True
 
     def __init__(self, function: Callable[P, T]) -> None:
         functools.update_wrapper(self, function, updated=())
@@ -73,7 +82,7 @@ class AsIs(Generic[P, T]):
 
 
 def as_is(fun: Callable[P, T]) -> Callable[P, T]:
-    """``fun``, never rewritten, and neither is what it calls. Its loops are unrolled, and its conditions must be known.
+    """``fun``, never rewritten, and neither is what it calls. Python runs its loops and branches.
 
     >>> from flatgrad import jit
     >>> jit(as_is(lambda x: type(x).__name__))(1.0)

@@ -1,4 +1,4 @@
-"""The special methods of the user's classes, which Python would call without a hook."""
+"""The special methods of classes that have source, which Python would call without a hook."""
 
 import operator
 from collections.abc import Callable
@@ -6,7 +6,9 @@ from types import FunctionType
 from typing import Any
 
 from flatgrad.ad.core import state
-from flatgrad.ad.python.rewriting import HOOKS, is_library
+from flatgrad.ad.core.libraries import Author, author
+from flatgrad.ad.python.memory.slots import static_attribute
+from flatgrad.ad.python.rewriting import HOOKS
 
 _IS_CONCRETE = operator.attrgetter("concrete")
 
@@ -21,11 +23,13 @@ def resolved(function: object) -> Callable[..., Any]:
     return HOOKS[is_staged()].call(function)
 
 
-def is_users(function: object) -> bool:
-    return type(function) is FunctionType and not is_library(function.__globals__.get("__name__"))
+def takes_hooks(function: object) -> bool:
+    if type(function) is not FunctionType:
+        return False
+    return author(function.__globals__.get("__name__")) in (Author.USER, Author.STANDARD)
 
 
 def special(thing: object, name: str) -> Callable[..., Any] | None:
-    """The rewritten method of this name, unbound, if the user wrote one."""
+    """The rewritten method of this name, unbound, if it is written in Python that takes hooks."""
     method = getattr(type(thing), name, None)
-    return resolved(method) if is_users(method) else None
+    return resolved(method) if takes_hooks(method) and method is static_attribute(type(thing), name) else None

@@ -2,35 +2,43 @@
 
 import functools
 import operator
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from flatgrad.ad.core import state
+from flatgrad.ad.core import heap, refuse, state
 from flatgrad.ad.core.device import is_cupy
 from flatgrad.ad.core.dispatch import is_sparse
 from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.numpy.boundary import is_numeric, is_weak_leaf, to_value
 from flatgrad.ad.numpy.extents import RunTimeArray
 from flatgrad.ad.numpy.functions.creation import asarray
-from flatgrad.ad.numpy.handle import TracedArray
+from flatgrad.ad.numpy.handle import TracedArray, identity
 from flatgrad.ad.numpy.integers import within
-from flatgrad.ad.numpy.values import holds_traced
+from flatgrad.ad.numpy.values import NUMBERS, holds_traced
 from flatgrad.ad.primitives.effects import Doubt, require
+from flatgrad.ad.python import paths
 from flatgrad.ad.python.control.branches import split
+from flatgrad.ad.python.control.series import Span
 from flatgrad.ad.python.control.statements import Truth, both, either, negation, truth
 from flatgrad.ad.python.memory import assembling, lists, promotion
-from flatgrad.ad.python.memory.exposure import current, exposed
-from flatgrad.ad.python.memory.mutation import is_traced_data, require_carried
+from flatgrad.ad.python.memory.exposure import current, exposed, key
+from flatgrad.ad.python.memory.forms import Leaf
+from flatgrad.ad.python.memory.mutation import is_traced_data, viewed, whole, will_change
 from flatgrad.ad.python.memory.promotion import is_unknown_array, read
 from flatgrad.ad.python.memory.regions import is_known
-from flatgrad.ad.python.memory.session import born, local
+from flatgrad.ad.python.memory.scalars import carried, held_type, is_mixed, types_of
+from flatgrad.ad.python.memory.session import born, born_within, is_older, local
 from flatgrad.ad.python.memory.slots import UNBOUND
 from flatgrad.ad.python.memory.standins import GROWING, Choice, Spoiled
 from flatgrad.ad.python.memory.text import Text, holds_unknown, text
+from flatgrad.ad.python.memory.twins import has_lost_identity, may_be_same, refuse_identity
+from flatgrad.ad.python.memory.unhooked import PURE, require_current, unhooked
 from flatgrad.ad.python.memory.views import is_plain
 from flatgrad.ad.python.methods import resolved, special
+from flatgrad.ad.python.rewriting import HOOKS as REWRITTEN
 
 Binary = Callable[[Any, Any], Any]
 # No hook has anything to add to what these do among themselves.
@@ -53,6 +61,8 @@ ARITHMETIC = (
 )
 MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
 _ARRAYS = (np.ndarray, np.generic, TracedArray, RunTimeArray)
+_CONTAINERS, _KEYS = (list, tuple, deque, set, frozenset, dict), type({}.keys())
+_STAND_INS = (Choice, Spoiled)
 _FEW = 64  # members that a traced number is compared with one by one
 
 
@@ -61,7 +71,7 @@ def _as_operand(x: object, other: object) -> object:
     if type(x) in (*GROWING, tuple) and isinstance(other, _ARRAYS) and not is_weak_leaf(other):
         x = exposed(x, lists.as_array)
         return asarray(x) if type(x) in (list, tuple) and holds_traced(x) else x
-    return lists.expand(x) if isinstance(x, GROWING) else current(x)
+    return lists.expand(x) if isinstance(x, GROWING) else x.specialised() if type(x) is Span else current(x)
 
 
 def _by_methods(name: str, a: object, b: object) -> object:
@@ -85,17 +95,26 @@ def _general(name: str, function: Binary, a: Any, b: Any) -> object:
         return split(a, lambda option: HOOKS[name](option, b))
     if type(b) is Choice:
         return split(b, lambda option: HOOKS[name](a, option))
-    if type(a) in (str, Text) and name in ("add", "mod") and holds_unknown((a, b)):
+    if type(a) in (str, Text) and name in ("add", "mod") and (name == "mod" or holds_unknown((a, b))):
         return text(function, a, b)
     if (result := _by_methods(name, a, b)) is not NotImplemented:
         return result
+    if name in ("eq", "ne") and type(a).__eq__ is type(b).__eq__ is object.__eq__:
+        return same(a, b) if name == "eq" else negation(same(a, b))
     if name in ("eq", "ne") and type(a) is type(b) is tuple and len(a) == len(b) and holds_unknown((a, b)):
-        equal = both(True, *(functools.partial(HOOKS["eq"], x, y) for x, y in zip(a, b, strict=True)))
+        equal = both(True, *(functools.partial(matches, x, y) for x, y in zip(a, b, strict=True)))
         return truth(equal) if name == "eq" else negation(equal)
     if name == "mul" and (isinstance(a, list | tuple | str) or isinstance(b, list | tuple | str)):
         a, b = (operator.index(x) if type(x) is TracedArray and is_weak_leaf(x) else x for x in (a, b))
-    result = function(_as_operand(a, b), _as_operand(b, a))
-    return born(result) if type(result) in (list, dict, set) or is_plain(result) else result
+    return _natively(function, _as_operand(a, b), _as_operand(b, a), is_shallow=name not in (*MIRRORED, "mod"))
+
+
+def _natively(function: Callable[..., Any], *operands: object, is_shallow: bool = True) -> Any:
+    """Python's own operator. With ``is_shallow``, it does not look into the items of lists, tuples and dicts."""
+    ours = _NUMERIC | {str, type(None)} | ({list, tuple, dict, deque} if is_shallow else set())
+    if all(type(x) in ours or getattr(type(x), "_wraps_arrays", False) for x in map(whole, operands)):
+        return born_within([function(*operands)])
+    return unhooked(function, operands, {}, PURE)
 
 
 def _binary(name: str) -> Binary:
@@ -103,7 +122,7 @@ def _binary(name: str) -> Binary:
 
     def hook(a: object, b: object) -> object:
         if type(a) in SIMPLE and type(b) in SIMPLE:
-            return function(a, b)
+            return carried(function, (a, b), function(a, b)) if local.now.has_stand_ins else function(a, b)
         if type(a) in _NUMERIC and type(b) in _NUMERIC:
             result = function(read(a) if type(a) is np.ndarray else a, read(b) if type(b) is np.ndarray else b)
             return born(result) if type(result) is np.ndarray else result
@@ -112,21 +131,47 @@ def _binary(name: str) -> Binary:
     return hook
 
 
+def _is_python(x: object) -> bool:
+    return is_weak_leaf(x) or (is_mixed(x) and not types_of(x).isdisjoint(NUMBERS))
+
+
+def _is_checked(value: Any) -> bool:
+    """Whether it is an integer or a bool that acts as Python's."""
+    return getattr(getattr(value, "fact", None), "checked", False) or getattr(value, "dtype", None) == np.bool_
+
+
 def _as_python(name: str, hook: Binary) -> Binary:
-    """Where Python's numbers do not behave as NumPy's, a compiled loop must not change what they do."""
+    """Python's numbers raise where NumPy's give infinity. That is kept where Python would know the numbers if every
+    loop were unrolled, and where a handler would see it."""
 
     def checked(a: Any, b: Any) -> object:
-        if state.stage is None or not (is_weak_leaf(a) and is_weak_leaf(b)) or TracedArray not in (type(a), type(b)):
+        if not (state.catching or state.stage) or TracedArray not in (type(a), type(b)):
+            return hook(a, b)
+        is_seen = any(issubclass(kind, state.catching) for kind in (ZeroDivisionError, OverflowError))
+        if not (all(map(_is_python, (a, b))) if is_seen else state.stage and is_weak_leaf(a) and is_weak_leaf(b)):
             return hook(a, b)
         x, y = (operand.value if type(operand) is TracedArray else operand for operand in (a, b))
-        is_exact = (is_known(x) and is_known(y)) or getattr(getattr(y, "fact", None), "checked", False)
-        line = user_line()
-        if is_exact and name != "pow" and not within(y, 1, np.inf):
-            require(to_value(b != 0), lambda member: ZeroDivisionError(f"{line}: division by zero"))
-        elif is_exact and name == "pow" and to_value(b).dtype.kind == "f" and not within(x, 0, np.inf):
-            error = ValueError(f"{line}: a fractional power of a negative number is complex")
-            require(to_value((a >= 0) | (b % 1 == 0)), Doubt(lambda member: error))
-        return hook(a, b)
+        if not (is_seen or (is_known(x) and is_known(y)) or _is_checked(y)):
+            return hook(a, b)
+        line, is_sure = user_line(), is_weak_leaf(a) and is_weak_leaf(b)
+
+        def require_else(ok: object, error: Exception, is_real: bool = is_sure) -> None:
+            require(to_value(ok), (lambda member: error) if is_real else Doubt(lambda member: error))
+
+        if name != "pow" and not within(y, 1, np.inf):
+            require_else(b != 0, ZeroDivisionError(f"{line}: division by zero"))
+        if name != "pow" or "c" in (to_value(a).dtype.kind, to_value(b).dtype.kind):
+            return hook(a, b)
+        if to_value(b).dtype.kind == "f" and not within(x, 0, np.inf):
+            is_real = np.logical_not(a < 0) | (b % 1 == 0)
+            require_else(is_real, ValueError(f"{line}: a fractional power of a negative number is complex"), False)
+        if not is_seen:
+            return hook(a, b)
+        require_else((a != 0) | (b >= 0), ZeroDivisionError(f"{line}: zero cannot be raised to a negative power"))
+        with np.errstate(over="ignore"):
+            result = hook(a, b)
+        require_else(~np.isinf(result) | np.isinf(a) | np.isinf(b), OverflowError(f"{line}: the power is out of range"))
+        return result
 
     return checked
 
@@ -138,6 +183,7 @@ def _in_place(name: str) -> Binary:
         kind = type(a)
         if kind is TracedArray and not a.scalar:
             b = b if type(b) in SIMPLE else _as_operand(b, a)
+            require_current([] if type(b) in _NUMERIC or type(b) is Choice else [b], f"an array's __i{name}__")
             return split(b, lambda option: hook(a, option)) if type(b) is Choice else function(a, b)
         if kind in SIMPLE or (is_cupy(a) and not a.ndim):  # CuPy has that where NumPy has a scalar
             return HOOKS[name](a, b)
@@ -149,6 +195,7 @@ def _in_place(name: str) -> Binary:
             b = _as_operand(b, a)
             promotion.read(a)
             target = promotion.written(a, is_traced_data(b) or (kind is not np.ndarray and holds_traced([b])))
+            require_current([] if type(b) in _NUMERIC else [b], f"an array's __i{name}__")
             function(target, b)
             if target is not a:
                 promotion.rest(a)
@@ -160,11 +207,14 @@ def _in_place(name: str) -> Binary:
             return result
         if method or not hasattr(kind, f"__i{name}__") or kind is Text:
             return HOOKS[name](a, b)
-        require_carried(a, f"changes a {kind.__name__} in place")
+        if isinstance(a, dict) and name == "or":
+            resolved(dict.update)(a, b)
+            return a
+        will_change(lists.expand(a), f"changes a {kind.__name__} in place")
         if is_sparse(a) and a.format == "lil":  # the one format whose sums are in place
             assembling.admit(a, _as_operand(b, a))
             return function(a, _as_operand(b, a))
-        return function(current(a), _as_operand(b, a))
+        return _natively(function, current(a), _as_operand(b, a))
 
     return hook
 
@@ -174,31 +224,71 @@ def _unary(name: str) -> Callable[[object], object]:
 
     def hook(a: object) -> object:
         if type(a) in SIMPLE:
-            return function(a)
+            return carried(function, (a,), function(a))
         if type(a) is np.ndarray:
             return born(function(read(a)))
         if type(a) is Choice:
             return split(a, hook)
         method = special(a, f"__{name}__")
-        return method(a) if method else born(function(current(a)))
+        return method(a) if method else _natively(function, current(a))
 
     return hook
 
 
-def same(a: object, b: object) -> Truth:
+def _is_argument(x: object) -> bool:
+    """Whether this is an array that jit's caller has passed, under no other transform."""
+    is_whole = type(x) is TracedArray and not x.scalar and not x.steps and x.storage.tie is not None
+    return is_whole and paths.current_path() is not None and len(state.traces) == 1 + len(local.now.regions)
+
+
+def _same_number(traced: TracedArray, other: Any) -> Truth:
+    """Only True and False are known to be one object wherever they are equal."""
+    kinds = types_of(traced) & types_of(other)
+    if not kinds or not (is_unknown_array(traced) or has_lost_identity(traced)):
+        return False
+    if kinds <= {bool, np.bool_} and not is_mixed(traced) and not is_mixed(other):
+        return truth(traced == other)
+    if type(other) is TracedArray and not has_lost_identity(traced) and not has_lost_identity(other):
+        return False
+    raise refuse_identity(traced)
+
+
+def same(a: Any, b: Any) -> Truth:
     """``is``."""
     if a is b:
         return True
+    if (a is None and type(b) not in _STAND_INS) or (b is None and type(a) not in _STAND_INS):
+        return False
     for one, other in ((a, b), (b, a)):
         if type(one) is Choice:
             return split(one, functools.partial(same, other))
         if type(one) is Spoiled:
             one.refuse()
-        if type(other) is bool and type(one) is TracedArray and one.dtype == bool and is_weak_leaf(one):
-            return truth(one) if other else negation(one)
+    for one, other in ((a, b), (b, a)):
+        if type(one) is TracedArray and one.scalar:
+            if type(other) is held_type(one) in (bool, np.bool_) and not is_mixed(one):
+                return truth(one) if other else negation(one)
+            if (found := _same_number(one, other)) is not False:
+                return found
+        elif _is_argument(one) and _is_argument(other):
+            return identity(one) is identity(other)
+        elif _is_argument(one) and is_plain(other) and is_older(other, 1) and one.shape == other.shape:
+            raise refuse("asks whether an argument is one particular array, which compiled code does not know")
+    if may_be_same(a, b):
+        raise refuse_identity(a)
     if local.now.promotions and TracedArray in (type(a), type(b)) and (is_plain(a) or is_plain(b)):
         return current(a) is current(b)
     return False
+
+
+def matches(member: object, item: object) -> Truth:
+    """How a container compares its members: an object always matches itself."""
+    if member is item:
+        return True
+    is_number = all(type(x) in SIMPLE for x in (member, item))
+    return truth(
+        HOOKS["eq"](member, item) if is_number else either(same(member, item), lambda: HOOKS["eq"](member, item))
+    )
 
 
 def among(item: Any, container: Any) -> Truth:
@@ -209,22 +299,49 @@ def among(item: Any, container: Any) -> Truth:
         return split(item, lambda option: among(option, container))
     if method := special(container, "__contains__"):
         return truth(method(container, item))
-    if lists.usable_rows(container):
+    return natively_among(item, container.specialised() if type(container) is Span else container)
+
+
+def natively_among(item: Any, container: Any) -> Truth:
+    if (
+        (rows := lists.usable_rows(container))
+        and type(rows.item) is Leaf
+        and rows.item.is_scalar
+        and type(item) in SIMPLE
+    ):
         container = lists.as_array(container)
     if isinstance(container, _ARRAYS) or is_plain(container):
         return truth(np.any(HOOKS["eq"](container, item)))
     if type(container) is range and is_unknown_array(item) and item.dtype.kind == "i":
         k = (item - container.start) // container.step
         return truth((k >= 0) & (k < len(container)) & (container.start + k * container.step == item))
-    if isinstance(container, list | tuple | set | frozenset | dict) and holds_unknown(item):
-        if len(container) > _FEW and all(map(is_numeric, container)) and is_numeric(item):
-            return truth(np.any(np.array(list(container)) == item))
-        return truth(either(False, *(functools.partial(HOOKS["eq"], item, member) for member in container)))
-    return item in container and (not isinstance(container, dict) or is_bound(container[item]))
+    container = viewed(container) if type(container) is _KEYS else container
+    is_hashed = isinstance(container, set | frozenset | dict)
+    is_traced = holds_unknown(item) or (is_hashed and is_traced_data(item))
+    is_long = is_traced and isinstance(container, _CONTAINERS) and len(container) > _FEW
+    if is_long and all(map(is_numeric, whole(container))) and is_numeric(item):
+        return truth(np.any(np.array(list(container)) == item))
+    if is_hashed and not is_traced:
+        require_current([item := key(item)] * (type(item).__hash__ is not object.__hash__), "hash")
+        if isinstance(container, dict):
+            return is_bound(dict.get(container, item, UNBOUND))
+        return (set if isinstance(container, set) else frozenset).__contains__(container, item)
+    if not isinstance(container, _CONTAINERS) and hasattr(type(container), "__contains__"):
+        return unhooked(operator.contains, (current(container), current(item)), {}, PURE)
+    if type(container) in (list, tuple) and heap.ATOMS.issuperset(map(type, (item, *container))):
+        return item in container
+    found: Truth = False
+    for member in REWRITTEN[False].iterate(container):
+        found = truth(either(found, functools.partial(matches, member, item)))
+        if found is True:
+            break
+    return found
 
 
 def is_bound(held: object) -> Truth:
     """Whether an entry or an attribute is there. It may have been assigned on some paths only."""
+    if held is UNBOUND:
+        return False
     options = held.options if type(held) is Choice else ()
     unbound = [number for number, option in enumerate(options) if option is UNBOUND]
     return truth(TracedArray(held.index != unbound[0])) if unbound else True  # type: ignore[attr-defined]
@@ -242,5 +359,4 @@ HOOKS |= {f"i{name}": _in_place(name) for name in ARITHMETIC}
 HOOKS |= {name: _unary(name) for name in ("neg", "pos", "invert", "abs")}
 HOOKS |= {"same": same, "among": among, "chain": chain}
 HOOKS |= {"not_same": lambda a, b: negation(same(a, b)), "not_among": lambda a, b: negation(among(a, b))}
-PLAIN_HOOKS = dict(HOOKS)  # for code whose numbers are never traced in place of Python's
 HOOKS |= {name: _as_python(name, HOOKS[name]) for name in ("truediv", "floordiv", "mod", "pow")}

@@ -1,19 +1,21 @@
 """The arguments of a call of a jitted function: which are traced, and what a trace depends on."""
 
 import inspect
+import math
 import types
-from collections.abc import Callable, Hashable
-from typing import Protocol
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 
 from flatgrad.ad.core import state, tree
 from flatgrad.ad.core.device import is_cupy
 from flatgrad.ad.core.errors import user_line
-from flatgrad.ad.core.graph import Closure, select, stage
-from flatgrad.ad.core.types import Params, Tree, Value
-from flatgrad.ad.numpy.boundary import Flat, as_data, is_array, is_numeric
+from flatgrad.ad.core.graph import Closure, Stage, select
+from flatgrad.ad.core.types import Params, Shape, Tree, Value
+from flatgrad.ad.numpy.boundary import Flat, as_data, by_value, is_array, is_numeric, order_of
 from flatgrad.ad.numpy.contents import Contents
+from flatgrad.ad.numpy.integers import Fact, Passed, with_fact
 from flatgrad.ad.python import as_written
 from flatgrad.ad.scipy.sparse.late import PlanLedger, outline
 
@@ -29,6 +31,12 @@ class JitOptions(Protocol):
     _reader: Callable[..., object]
     _static: set[int | str]
     _donated: set[int | str]
+
+
+def _as_passed(value: Value, is_python: bool) -> Value:
+    """Arithmetic on a Python integer must not wrap."""
+    is_integer = is_python and value.dtype.kind == "i"
+    return with_fact(value, Fact.between(-math.inf, math.inf, checked=True, origin=Passed())) if is_integer else value
 
 
 class JitArguments:
@@ -106,7 +114,7 @@ class JitArguments:
         """What a trace inside another transform depends on. None if a static argument cannot be hashed."""
         static = [leaf for leaf, traced in zip(self.leaves, self.traced, strict=True) if not traced]
         parts = [(type(leaf), repr(leaf) if isinstance(leaf, float | complex) else leaf) for leaf in static]
-        key = (self.structure, *self.traced, *inputs.types, *inputs.weak, *parts, state.catching)
+        key = (self.structure, *self.traced, *inputs.types, *inputs.weak, *self.layouts(), *parts, state.catching)
         try:
             hash(key)
         except TypeError:
@@ -114,20 +122,33 @@ class JitArguments:
         return key
 
     def surroundings(self) -> Contents:
-        roots = [self.fun, *(leaf for leaf, traced in zip(self.leaves, self.traced, strict=True) if not traced)]
-        return Contents(roots, roots, closures=True)
+        return Contents(self.roots(), self.roots(), closures=True)
 
-    def record(self, ledger: PlanLedger | None = None) -> tuple[Closure, Flat, Flat]:
+    def layouts(self) -> list[Shape | None]:
+        return list(map(order_of, select(self.leaves, self.traced)))
+
+    def roots(self) -> list[object]:
+        """All that the function can reach but for its traced arguments."""
+        return [self.fun, *(leaf for leaf, traced in zip(self.leaves, self.traced, strict=True) if not traced)]
+
+    def _with_static(self, args: Sequence[object], kwargs: Params) -> tuple[list[object], Params]:
+        args = [self.args[i] if i in self.static else arg for i, arg in enumerate(args)]
+        return args, {key: self.kwargs[key] if key in self.static else arg for key, arg in kwargs.items()}
+
+    def run(self) -> Any:
+        """The function itself, on copies of the arrays that it would get traced."""
+        args, kwargs = self._with_static(*by_value(self.structure.unflatten(self.leaves)))
+        return as_written(self.fun)(*args, **kwargs)
+
+    def record(self, trace: Stage, ledger: PlanLedger | None = None) -> tuple[Closure, Flat, Flat]:
         """The function's graph, its inputs and its outputs."""
         inputs, outputs = self.inputs(), []
 
         def flat(*values: Value) -> list[Value]:
             if ledger is not None:
                 inputs.structure = ledger.open(inputs.structure)
-            args, kwargs = inputs.arguments(values)
-            args = [self.args[i] if i in self.static else arg for i, arg in enumerate(args)]
-            kwargs = {key: self.kwargs[key] if key in self.static else arg for key, arg in kwargs.items()}
+            args, kwargs = self._with_static(*inputs.arguments(list(map(_as_passed, values, inputs.weak))))
             outputs.append(Flat(as_written(self.fun)(*args, **kwargs), is_array))
             return outputs[0].values
 
-        return stage(flat, inputs.types, "jit"), inputs, outputs[0]
+        return trace.record(flat, inputs.types, inputs.values), inputs, outputs[0]

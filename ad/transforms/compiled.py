@@ -8,88 +8,30 @@ from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar, overload
 
-import numpy as np
-
 from flatgrad.ad.compiler import explaining, export
-from flatgrad.ad.compiler.pipeline import Compiled, compile_for
-from flatgrad.ad.core import ArrayType, escaped, state, tree, type_of, with_weak
-from flatgrad.ad.core.device import Resident, is_cupy, is_traced, require_one_device
-from flatgrad.ad.core.errors import TraceError, user_line
-from flatgrad.ad.core.graph import Atom, Closure, Graph, select
+from flatgrad.ad.compiler.pipeline import Compiled
+from flatgrad.ad.core import state
+from flatgrad.ad.core.device import is_traced, require_one_device
+from flatgrad.ad.core.errors import SourceLine, TraceError, user_line
+from flatgrad.ad.core.graph import Stage, select
 from flatgrad.ad.core.history import count_decisions
 from flatgrad.ad.core.locks import Lock
-from flatgrad.ad.core.types import Value
-from flatgrad.ad.numpy.boundary import Flat, is_array, is_differentiable, to_value
+from flatgrad.ad.core.replay import EffectLog
+from flatgrad.ad.numpy.boundary import Flat, by_value, is_array, is_differentiable
 from flatgrad.ad.numpy.contents import Contents
-from flatgrad.ad.python import has_promotions
-from flatgrad.ad.scipy.sparse.late import Binding, PlanLedger
+from flatgrad.ad.primitives.effects import miss_of
+from flatgrad.ad.python import Transaction, as_written, has_promotions, is_from_tracing
+from flatgrad.ad.scipy.sparse.late import Binding
 from flatgrad.ad.transforms.arguments import JitArguments
+from flatgrad.ad.transforms.fallback import FAILURES, Fallback, as_refusal, is_final
 from flatgrad.ad.transforms.nested import NestedTrace
-from flatgrad.ad.transforms.shortcut import MISS, shortcut, ties
+from flatgrad.ad.transforms.shortcut import MISS, shortcut
 from flatgrad.ad.transforms.transformed import Transformed, global_name
+from flatgrad.ad.transforms.variants import MOST_PATHS, Untraceable, Variant, Variants, trace, values_of
 
 P = ParamSpec("P")
 T = TypeVar("T", covariant=True)
 Keys = int | str | Sequence[int | str]  # arguments, by position or by name
-
-
-class _Variant:
-    """One trace, compiled. It keeps none of the arguments that it was traced on."""
-
-    def __init__(self, call: JitArguments) -> None:
-        call.require_few_numbers()
-        is_for_gpu = any(map(is_cupy, call.leaves))
-        self.ledger = PlanLedger(call.structure, tied=is_for_gpu)
-        self.loops: dict[str, str] = {}
-        outer = state.loops, state.is_for_gpu
-        state.loops, state.is_for_gpu = self.loops, is_for_gpu
-        try:
-            recorded, inputs, outputs = call.record(self.ledger)
-        finally:
-            state.loops, state.is_for_gpu = outer
-        graph, captured = self.ledger.close(recorded)
-        for value in captured:
-            if is_traced(value):
-                raise escaped(value.owner)
-        require_one_device(call.args, call.kwargs, any(type(value) is Resident for value in captured))
-        asked = any(tie.consulted for tie in inputs.ties.values())
-        self.ties = ties(select(call.leaves, call.traced)) if asked else None
-        self.structure = outputs.structure
-        # Per leaf of the result: its output and whether it is weak, or None and the leaf itself.
-        self.leaves: list[tuple[int | None, Any]] = []
-        numbers: dict[int, int] = {}
-        atoms: list[Atom] = []
-        remaining = zip(graph.outputs, outputs.weak, strict=True)
-        for leaf, traced in zip(outputs.leaves, outputs.traced, strict=True):
-            atom, weak = next(remaining) if traced else (None, leaf)
-            if traced and numbers.setdefault(id(leaf), len(atoms)) == len(atoms):
-                atoms.append(atom)
-            self.leaves.append((numbers[id(leaf)] if traced else None, weak))
-        closure = Closure(Graph(graph.inputs, graph.nodes, atoms), captured)
-        indices = self.ledger.indices
-        weak = [*inputs.weak, *[False] * len(indices)]
-        self.compiled = compile_for([*inputs.values, *indices], closure, weak, _donations(inputs, call.donated, atoms))
-        self.shortcuts: dict[tree.Structure, Callable[..., object]] = {}  # those that are in use
-        self.contents = call.contents()
-
-    def run(self, call: JitArguments, binding: Binding) -> Any:
-        arrays = self.compiled(*_values(call, binding))
-        results = [array if array.shape else array[()] for array in arrays]
-        return binding.structure.unflatten(x if i is None else with_weak(results[i], x) for i, x in self.leaves)
-
-
-def _values(call: JitArguments, binding: Binding) -> list[Value]:
-    leaves = [*select(call.leaves, call.traced), *binding.indices]
-    return [leaf if type(leaf) is np.ndarray or is_cupy(leaf) else to_value(leaf) for leaf in leaves]
-
-
-def _donations(inputs: Flat, donated: Sequence[bool], outputs: Sequence[Atom]) -> dict[int, int]:
-    """Pair each output, in order, with the next donated array of its type."""
-    free: dict[ArrayType, list[int]] = {}
-    for position, own in reversed(list(enumerate(inputs.types))):
-        if donated[position] and own.shape:
-            free.setdefault(own, []).append(position)
-    return {i: free[type_of(out)].pop() for i, out in enumerate(outputs) if free.get(type_of(out))}
 
 
 def _several(items: Keys) -> tuple[int | str, ...]:
@@ -113,6 +55,7 @@ class _Outermost:
     def _start_again(self) -> None:
         self.jitted = Jitted(self._with_numpy_scalars, (), (), ())
         self.jitted._static, self.jitted._reader = self.inner._static, self.inner.__wrapped__
+        self.jitted._fallback = self.inner._fallback
         self.contents: Contents | None = None
 
     def _with_numpy_scalars(self, /, *args: object, **kwargs: object) -> object:
@@ -139,72 +82,168 @@ class Jitted(Generic[P, T]):
 
     __wrapped__: Callable[P, T]
 
-    def __init__(self, fun: Callable[P, T], static_argnums: Keys, static_argnames: Keys, donate_argnums: Keys) -> None:
+    def __init__(
+        self,
+        fun: Callable[P, T],
+        static_argnums: Keys,
+        static_argnames: Keys,
+        donate_argnums: Keys,
+        strict: bool = False,
+    ) -> None:
         if not callable(fun):
             raise TypeError(f"jit takes a function, not a {type(fun).__name__}")
         functools.update_wrapper(self, fun, updated=())
-        self._options = (static_argnums, static_argnames, donate_argnums)
+        self._options = (static_argnums, static_argnames, donate_argnums, strict)
+        self._fallback = Fallback(fun, "runs uncompiled, and so much more slowly", strict)
         self._static = _both_ways(fun, (*_several(static_argnums), *_several(static_argnames)), "static")
         self._donated = _both_ways(fun, _several(donate_argnums), "donated")
         self.compilations = 0
-        self._entries: dict[Hashable, list[_Variant]] = {}
+        self._entries: dict[Hashable, Variants] = {}
         self._shortcuts: tuple[Callable[..., Any], ...] = ()  # of the latest few kinds of arguments
         self._nested: dict[Hashable, _Inlined] = {}
+        self._refusals: dict[Hashable, TraceError] = {}  # why there is no trace inside another transform
         self._transforms: dict[Hashable, _Outermost] = {}
         self._reader: Callable[..., object] = fun  # the code that may look into static arguments
         self._lock = Lock()
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> T:
-        if state.traces:
-            return self._inline(JitArguments(self, args, kwargs))
-        for attempt in self._shortcuts:
-            if (result := attempt(args, kwargs)) is not MISS:
-                return result
-        call = JitArguments(self, args, kwargs)
-        entry, binding = self._entry(call)
-        result = entry.run(call, binding)
-        if entry.compiled.launch is not None:
-            kept = {key: way for key, way in entry.shortcuts.items() if way in self._shortcuts}
-            way = entry.shortcuts.get(call.structure) or shortcut(
-                call.structure, call.leaves, call.traced, entry, binding
-            )
-            entry.shortcuts = {**kept, call.structure: way}
-            self._shortcuts = tuple(dict.fromkeys((way, *self._shortcuts)))[:4]
+        if not state.traces:
+            for attempt in self._shortcuts:
+                try:
+                    if (result := attempt(args, kwargs)) is not MISS:
+                        return result
+                except Exception as error:
+                    if not miss_of(error):
+                        raise
+        log = EffectLog()
+        try:
+            call = JitArguments(self, args, kwargs)
+            key = None if state.traces else call.key()
+            call.require_few_numbers()
+        except (TypeError, ValueError) as error:
+            if self._fallback.strict or state.stage:
+                raise
+            python = functools.partial(as_written(self.__wrapped__), *by_value(args), **by_value(kwargs))
+            return self._fallback.run(python, TraceError(error), log)
+        try:
+            return self._inline(call, log) if state.traces else self._run(call, self._variants(key), log)
+        except Untraceable as failure:
+            error, is_general = failure.error, failure.is_general
+        result = self._fallback.run(call.run, error, log)
+        if is_general and not state.traces:
+            self._variants(key).refusal = TraceError(str(as_refusal(error)))
         return result
 
-    def _entry(self, call: JitArguments) -> tuple[_Variant, Binding]:
+    def _variants(self, key: Hashable) -> Variants:
         with self._lock:
-            entries = self._entries.setdefault(call.key(), [])
-            for stale in [entry for entry in entries if entry.contents and entry.contents.changed()]:
-                entries.remove(stale)
+            variants = self._entries.setdefault(key, Variants())
+            for stale in [variant for variant in variants.found if variant.contents and variant.contents.changed()]:
+                variants.found.remove(stale)
                 self._shortcuts = tuple(way for way in self._shortcuts if way not in stale.shortcuts.values())
-            for entry in entries:
-                fits = entry.ties is None or entry.ties == ties(select(call.leaves, call.traced))
-                if fits and (binding := entry.ledger.bind(call.structure, entry.structure)):
-                    return entry, binding
-            self.compilations += 1
-            entries.append(entry := _Variant(call))
-            return entry, entry.ledger.first(entry.structure)
+            return variants
 
-    def _inline(self, call: JitArguments) -> T:
+    def _run(self, call: JitArguments, variants: Variants, log: EffectLog) -> T:
+        """Run each variant until one has no miss, and then trace others, for as long as that may help."""
+        require_one_device(call.args, call.kwargs)
+        tried, pinned = set[Variant](), set[SourceLine]()
+        error, is_hopeless = variants.refusal, False
+        while True:
+            with self._lock:
+                variant, binding = next((pair for pair in variants.fitting(call) if pair[0] not in tried), (None, None))
+                transaction = None
+                if variant is None or binding is None:
+                    if is_hopeless or variants.refusal or (tried and variants.traces >= MOST_PATHS):
+                        assert error is not None
+                        raise Untraceable(variants.refusal or error, False)
+                    variants.traces += bool(tried)
+                    variant, transaction = self._trace(call, variants, pinned, log)
+                    binding = variant.ledger.first(variant.structure)
+            log.is_last = not variant.is_guarded
+            try:
+                with log.attempt():
+                    result = variant.run(call, binding)
+            except Exception as failure:
+                if not (miss := miss_of(failure)):
+                    raise
+                if transaction:
+                    transaction.undo()
+                is_new = miss.is_other_path and not transaction
+                is_hopeless |= not is_new and variant.pinned.issuperset(miss.lines)
+                error, pinned = failure, pinned | variant.pinned | set(miss.lines)
+                tried.add(variant)
+            else:
+                self._remember(call, variant, binding)
+                return result
+
+    def _trace(
+        self, call: JitArguments, variants: Variants, pinned: set[SourceLine], log: EffectLog
+    ) -> tuple[Variant, Transaction]:
+        variant, transaction = trace(call, pinned, self._fallback.strict, log)
+        for line, error in variant.hosted.items():
+            self._fallback.warn(error, f"goes back to Python at {line}, on every call")
+        self.compilations += 1
+        variants.found.insert(0, variant)
+        return variant, transaction
+
+    def _remember(self, call: JitArguments, variant: Variant, binding: Binding) -> None:
+        if variant.is_quick and variant.compiled.launch is not None:
+            kept = {key: way for key, way in variant.shortcuts.items() if way in self._shortcuts}
+            way = variant.shortcuts.get(call.structure) or shortcut(
+                call.structure, call.leaves, call.traced, variant, binding
+            )
+            variant.shortcuts = {**kept, call.structure: way}
+            self._shortcuts = tuple(dict.fromkeys((way, *self._shortcuts)))[:4]
+
+    def _entry(self, call: JitArguments) -> tuple[Variant, Binding]:
+        """The variant for a call that is not made. It raises TraceError if there is none."""
+        call.require_few_numbers()
+        with self._lock:
+            variants = self._variants(call.key())
+            if (found := next(variants.fitting(call), None)) and len(variants.found) == 1 and not found[0].specialised:
+                return found
+            try:
+                variant = trace(call, (), self._fallback.strict, EffectLog())[0]
+            except Untraceable as failure:
+                raise as_refusal(failure.error) if is_from_tracing(failure.error) else failure.error from None
+            if not found:
+                self.compilations += 1
+                variants.found.append(variant)
+            return variant, variant.ledger.first(variant.structure)
+
+    def _inline(self, call: JitArguments, log: EffectLog) -> T:
         """Inside another transform the function may close over that one's values, so a trace is used again only if it
         met none, and nothing that it can reach has changed."""
         if state.stage is not None:
-            closure, inputs, outputs = call.record()
+            closure, inputs, outputs = call.record(Stage("jit"))
             return outputs.rebuild(closure(*inputs.values))
         inputs = call.inputs()
         key = None if has_promotions() else call.exact_key(inputs)
-        known = self._nested.get(key)
-        if known is None or known.contents.changed():
-            decisions, contents = count_decisions(), call.surroundings()
-            closure, inputs, outputs = call.record()
-            contents.ignore_changed()
-            known = _Inlined(NestedTrace(closure), outputs, contents)
-            self._nested.pop(key, None)
-            alone = not any(map(is_traced, closure.captured)) and count_decisions() == decisions
-            if key and alone and not has_promotions() and not any(tie.consulted for tie in inputs.ties.values()):
-                self._nested[key] = known
-        return known.outputs.rebuild(known.run(*inputs.values))
+        if key in self._refusals:
+            raise Untraceable(self._refusals[key], False)
+        known, is_recorded = self._nested.get(key), False
+        try:
+            with log.attempt(), Transaction(call.roots()).open():
+                if known is None or known.contents.changed():
+                    known, inputs = self._record_nested(call, key)
+                is_recorded = True
+                return known.outputs.rebuild(known.run(*inputs.values))
+        except FAILURES as error:
+            if is_final(error) or (is_recorded and not miss_of(error)):
+                raise
+            if key and not is_recorded and is_from_tracing(error):
+                self._refusals[key] = TraceError(str(as_refusal(error)))
+            raise Untraceable(error, False) from None
+
+    def _record_nested(self, call: JitArguments, key: Hashable) -> tuple[_Inlined, Flat]:
+        decisions, contents = count_decisions(), call.surroundings()
+        closure, inputs, outputs = call.record(Stage("jit"))
+        contents.ignore_changed()
+        known = _Inlined(NestedTrace(closure), outputs, contents)
+        self._nested.pop(key, None)
+        alone = not any(map(is_traced, closure.captured)) and count_decisions() == decisions
+        if key and alone and not has_promotions() and not any(tie.consulted for tie in inputs.ties.values()):
+            self._nested[key] = known
+        return known, inputs
 
     def compiled_with(self, transformed: Callable[..., object], recipe: Hashable) -> "_Outermost":
         """A transform of this function, compiled whole. Equal recipes share their code."""
@@ -217,10 +256,17 @@ class Jitted(Generic[P, T]):
         return str(self._entry(JitArguments(self, args, kwargs))[0].compiled.code.source)
 
     def explain(self, *args: P.args, **kwargs: P.kwargs) -> explaining.Explanation:
-        """A table, by the user's lines, of which loops were compiled once or unrolled, what runs on threads, in the
-        lanes of vectors, in BLAS or back in Python, and how much memory a call needs. The function does not run."""
-        entry = self._entry(JitArguments(self, args, kwargs))[0]
-        return explaining.explain(entry.compiled, entry.loops)
+        """A table, by the user's lines, of which loops were compiled once or unrolled, what was specialised, what runs
+        on threads, in the lanes of vectors, in BLAS or back in Python, and how much memory a call needs."""
+        try:
+            entry = self._entry(JitArguments(self, args, kwargs))[0]
+        except TraceError as error:
+            line, _, reason = str(error).partition(" ")
+            return explaining.Explanation(
+                [explaining.Finding(line.rstrip(":"), f"not compiled: it {reason}")], 0, False
+            )
+        notes = [*entry.loops.items(), *((str(line), what) for line, what in entry.specialised.items())]
+        return explaining.explain(entry.compiled, notes)
 
     def profile(self, *args: P.args, **kwargs: P.kwargs) -> explaining.Profile:
         """A table of the time that each of the user's lines takes, forwards and backwards. The function runs over
@@ -228,7 +274,7 @@ class Jitted(Generic[P, T]):
         entry, binding = self._entry(call := JitArguments(self, args, kwargs))
         if not isinstance(entry.compiled, Compiled):
             raise TypeError("profile times code on the CPU; for a GPU, use explain and NVIDIA's profilers")
-        values, donated = _values(call, binding), set(entry.compiled.donations.values())
+        values, donated = values_of(call, binding), set(entry.compiled.donations.values())
         return explaining.profile(
             entry.compiled, lambda twin: twin(*[x.copy() if i in donated else x for i, x in enumerate(values)])
         )
@@ -244,6 +290,8 @@ class Jitted(Generic[P, T]):
         entry, binding = self._entry(call)
         if not isinstance(entry.compiled, Compiled):
             raise TraceError(f"{user_line()} exports a function of arrays on the GPU; move them with to_cpu")
+        for line, what in entry.specialised.items():
+            raise TraceError(f"{line} cannot be compiled for every path ({what}), so the function cannot be exported")
         paths = select(call.paths(), call.traced)
         for position, first in enumerate(entry.ties or ()):
             if first != position:
@@ -287,6 +335,8 @@ def jit(
     static_argnums: int | Sequence[int] = (),
     static_argnames: str | Sequence[str] = (),
     donate_argnums: int | Sequence[int] = (),
+    *,
+    strict: bool = False,
 ) -> Jitted[P, T]: ...
 
 
@@ -296,6 +346,7 @@ def jit(
     static_argnums: int | Sequence[int] = (),
     static_argnames: str | Sequence[str] = (),
     donate_argnums: int | Sequence[int] = (),
+    strict: bool = False,
 ) -> Callable[[Callable[P, T]], Jitted[P, T]]: ...
 
 
@@ -304,6 +355,8 @@ def jit(
     static_argnums: int | Sequence[int] = (),
     static_argnames: str | Sequence[str] = (),
     donate_argnums: int | Sequence[int] = (),
+    *,
+    strict: bool = False,
 ) -> object:
     """``fun``, compiled to one native call.
 
@@ -312,10 +365,14 @@ def jit(
     made again if such an object changes. What ``fun`` closes over is fixed for good. The arrays of a donated
     argument may be overwritten by the results.
 
+    What cannot be compiled for every path is compiled for the path that the arguments take. Failing that, ``fun`` runs
+    uncompiled with one ``FallbackWarning``, or with ``strict`` there is a ``TraceError``.
+
+    >>> import numpy as np
     >>> f = jit(lambda x, rate: x - rate * np.sin(x))
     >>> f(np.zeros(2), 0.1), f(np.ones(2), 0.0), f.compilations
     (array([0., 0.]), array([1., 1.]), 1)
     """
     if fun is None:  # as in @jit(static_argnums=1)
-        return lambda later: Jitted(later, static_argnums, static_argnames, donate_argnums)
-    return Jitted(fun, static_argnums, static_argnames, donate_argnums)
+        return lambda later: Jitted(later, static_argnums, static_argnames, donate_argnums, strict)
+    return Jitted(fun, static_argnums, static_argnames, donate_argnums, strict)

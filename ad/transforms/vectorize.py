@@ -9,13 +9,15 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from flatgrad.ad.core import tree
 from flatgrad.ad.core.batch import batch_flat
-from flatgrad.ad.core.device import require_one_device
-from flatgrad.ad.core.errors import user_line
+from flatgrad.ad.core.device import is_traced, require_one_device
+from flatgrad.ad.core.errors import TraceError, user_line
 from flatgrad.ad.core.graph import select
+from flatgrad.ad.core.replay import EffectLog
 from flatgrad.ad.core.shapes import with_batch
 from flatgrad.ad.core.types import Tree, Value
 from flatgrad.ad.numpy.boundary import Flat, as_data, is_numeric, require_no_members
-from flatgrad.ad.python import as_written
+from flatgrad.ad.python import Transaction, as_written, is_from_tracing, is_staged
+from flatgrad.ad.transforms.fallback import FAILURES, Fallback
 from flatgrad.ad.transforms.transformed import picklable
 
 P = ParamSpec("P")
@@ -65,6 +67,18 @@ def _batch_size(inputs: Flat, axes: list[int | None], size: int | None) -> int:
     return size
 
 
+def _stacked(rows: list[list[Value]], outputs: list[Flat], failure: BaseException) -> tuple[list[Value], list[bool]]:
+    """The results of a loop over the batch, and which of them differ between its elements."""
+    layouts = {(out.structure, tuple(out.traced), tuple(value.shape for value in out.values)) for out in outputs}
+    if len(layouts) > 1:
+        raise TraceError(f"{user_line()}: the results of vmap's function differ in shape or structure") from failure
+    columns = list(zip(*rows, strict=True))
+    shared = [all(not is_traced(x) and np.array_equal(x, own[0]) for x in own) for own in columns]
+    return [own[0] if same else np.stack(own) for own, same in zip(columns, shared, strict=True)], [
+        not x for x in shared
+    ]
+
+
 @picklable
 def vmap(
     fun: Callable[P, Tree], in_axes: Tree = 0, out_axes: Tree = 0, *, axis_size: int | None = None
@@ -77,6 +91,8 @@ def vmap(
     >>> vmap(np.dot, in_axes=(0, None))(np.eye(2), np.array([3.0, 4.0]))
     array([3., 4.])
     """
+
+    fallback = Fallback(fun, "runs once for each element of the batch, and so much more slowly", strict=False)
 
     @functools.wraps(fun)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> Tree:
@@ -97,8 +113,26 @@ def vmap(
             return outputs[0].values
 
         stacks = [np.moveaxis(v, axis, 0) if axis else v for v, axis in zip(inputs.values, axes, strict=True)]
-        values, batched = batch_flat(flat, stacks, [True] * len(stacks), False, size)
-        (out,) = outputs
+
+        def one_by_one() -> tuple[list[Value], list[bool]]:
+            outputs.clear()
+            return _stacked([flat(*(stack[k] for stack in stacks)) for k in range(size)], outputs, failure)
+
+        whole = functools.partial(batch_flat, flat, stacks, [True] * len(stacks), False, size)
+        if is_staged() or not size:  # the transform around it falls back, if anything does
+            values, batched = whole()
+        else:
+            log, failure = EffectLog(), None
+            try:
+                with log.attempt(), Transaction([fun, args, kwargs]).open():
+                    values, batched = whole()
+            except FAILURES as error:
+                if not is_from_tracing(error):
+                    raise
+                failure = error
+            if failure:
+                values, batched = fallback.run(one_by_one, failure, log)
+        out = outputs[0]
         places = select(_axes(out.structure, out_axes, "out_axes"), out.traced)
         for position, (flag, axis) in enumerate(zip(batched, places, strict=True)):
             if axis is not None:

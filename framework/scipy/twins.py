@@ -124,6 +124,7 @@ class Twin:
 
     def __init__(self, original: Call, cover: Cover | None, name: str, owner: tuple[object, ...] = ()) -> None:
         self.__wrapped__, self._cover, self._name, self._owner = original, cover, name, owner
+        self.is_covered = cover is not None
 
     def __call__(self, *args: object, **kwargs: object) -> object:
         original, cover, refusal = self.__wrapped__, self._cover, state.refusal

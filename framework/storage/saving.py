@@ -207,3 +207,6 @@ def load(path: PathLike, like: Tree = None) -> Any:
             return conform(by_paths(loaded, like) if contents.description is None else loaded, like)
         _require_no_functions(loaded)
         return loaded
+
+
+vars(save)["_writes_files"] = vars(load)["_reads_files"] = True  # which a trace must know

@@ -158,11 +158,13 @@ class _Trainer:
         data: Data,
         validation: Data,
         comm: mpi.Comm | None,
+        strict: bool,
     ) -> None:
         self.run, self.comm, self.history = run, comm, History(run.history)
         self.data = _source(data, "data")
         self.validation = None if validation is None else _source(validation, "validation")
-        self.step, self.evaluate = training_step(loss, optimizer, run.params, comm), validation_step(loss)
+        self.step = training_step(loss, optimizer, run.params, comm, strict)
+        self.evaluate = validation_step(loss, strict)
         self.latest = Model(run.params, run.state, run.opt_state)
         self.good = self.latest  # the last model whose loss was finite
 
@@ -298,6 +300,7 @@ def fit(
     resume: bool = False,
     comm: mpi.Comm | None = None,
     progress: bool = True,
+    strict: bool = False,
 ) -> Run:
     """Train with a compiled step. ``loss(params, state, batch)`` gives a value, or ``(value, state, metrics)``.
 
@@ -307,7 +310,7 @@ def fit(
     ``callback(run)`` follows each epoch. It may assign to ``run.opt_state``, ``run.params`` or ``run.state``, and
     returns True to stop. The run is saved to ``path``; ``resume=True`` continues it from there, bit for bit. With
     an MPI ``comm``, each rank passes its own data. Ctrl-C or a non-finite loss warns and gives the last good result.
-    If a save fails, the OSError has the run so far as its attribute ``run``.
+    If a save fails, the OSError has the run so far as its attribute ``run``. ``strict`` is that of ``jit``.
 
     >>> from flatgrad import optim
     >>> run = fit(lambda p, state, target: (p - target) ** 2, 0.0, optim.sgd(0.25), 4.0, epochs=3, progress=False)
@@ -334,7 +337,7 @@ def fit(
             options = {"epochs": epochs, "patience": patience, "whether there is validation": validation is not None}
             mpi.require_agreement(_facts(options, run.opt_state), comm)
         run = _resumed(run, path, resume, comm)
-        trainer = _Trainer(run, loss, optimizer, data, validation, comm)
+        trainer = _Trainer(run, loss, optimizer, data, validation, comm, strict)
         checkpoint = _Saver(path if leads else None, run)
         try:
             with tqdm(

@@ -141,13 +141,14 @@ def minimize(
     options: Mapping[str, object] | None = None,
     callback: Callable[..., bool | None] | None = None,
     jit: bool = True,
+    strict: bool = False,
 ) -> "OptimizeResult":
     """Minimise ``loss(params)`` with ``scipy.optimize.minimize``, which gets the derivatives that ``method`` uses.
 
     The result is SciPy's, with ``params`` added: the tree at the minimum. The bounds ``lower`` and ``upper`` are each
     a number, None, or a tree of those and arrays. ``callback(params)`` follows each iteration, and returns True to
-    stop. ``jit=False`` runs the loss uncompiled. A search that ends because it met a non-finite loss has
-    ``success`` False.
+    stop. ``jit=False`` runs the loss uncompiled, and ``strict`` is that of ``jit``. A search that ends because it met
+    a non-finite loss has ``success`` False.
 
     >>> result = minimize(lambda p: (p["x"] - 3) ** 2, {"x": 0.0})
     >>> round(result.params["x"], 6), result.success
@@ -168,7 +169,7 @@ def minimize(
         return one_number(as_written(loss)(space.tree(x)))
 
     def prepared(function: Callable[..., object]) -> Callable[..., Any]:
-        function = ad.jit(function) if jit else function
+        function = ad.jit(function, strict=strict) if jit else function
         return lambda *vectors: to_cpu(function(*map(space.on_device, vectors)))
 
     objective = _Objective(prepared(ad.value_and_grad(of_vector) if smooth else lambda x: (of_vector(x), 0.0)), smooth)

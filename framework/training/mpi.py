@@ -15,6 +15,7 @@ from flatgrad.ad.core import tree as trees
 from flatgrad.ad.core.device import to_cpu
 from flatgrad.ad.core.dispatch import is_sparse
 from flatgrad.ad.core.errors import TraceError, user_line
+from flatgrad.ad.core.replay import once
 from flatgrad.ad.core.types import Flags, Scalar, Tree, TreeT, Value, Values
 from flatgrad.ad.numpy.boundary import Flat, by_value, is_array, is_numeric, is_weak_leaf, to_value
 from flatgrad.parameters.packing import is_flat, named_tree, with_own_arrays
@@ -142,9 +143,12 @@ class AllReduce(Primitive):
     effect = True
 
     def evaluate(self, x: Value, reduce: Reduce) -> Value:
-        total = np.empty(x.shape, x.dtype)
-        reduce(np.ascontiguousarray(to_cpu(x)), total)
-        return np.asarray(total, like=x)
+        def summed() -> np.ndarray:
+            total = np.empty(x.shape, x.dtype)
+            reduce(np.ascontiguousarray(to_cpu(x)), total)
+            return total
+
+        return np.asarray(once(self, summed), like=x)
 
     def infer(self, x: ArrayType, reduce: Reduce) -> ArrayType:
         return x

@@ -102,7 +102,7 @@ def _mean_loss(own_loss: Callable[[Tree], Array], params: Tree, comm: mpi.Comm, 
 
 
 def training_step(
-    loss: Loss, optimizer: GradientTransformation, params: Tree, comm: mpi.Comm | None
+    loss: Loss, optimizer: GradientTransformation, params: Tree, comm: mpi.Comm | None, strict: bool
 ) -> Callable[..., tuple[Model, Array, float, Metrics]]:
     """``(model, batch, weight, more) -> (model, value, more, this rank's loss and metrics)``.
 
@@ -128,14 +128,14 @@ def training_step(
         updates, opt_state = update_with(optimizer, grads, model.opt_state, model.params, extras)
         return Model(ties.share(apply_updates(model.params, updates)), state, opt_state), value, more, own
 
-    return jit(step)
+    return jit(step, strict=strict)
 
 
-def validation_step(loss: Loss) -> Callable[..., Metrics]:
+def validation_step(loss: Loss, strict: bool) -> Callable[..., Metrics]:
     """``(params, state, batch) ->`` the loss and the metrics."""
 
     def step(params: Tree, state: Tree, batch: Tree) -> Metrics:
         value, (_, metrics) = _evaluate(loss, params, state, batch)
         return {"loss": value, **metrics}
 
-    return jit(step)
+    return jit(step, strict=strict)

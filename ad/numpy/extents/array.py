@@ -2,13 +2,13 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from flatgrad.ad.core import ArrayType, refuse, state, type_of
+from flatgrad.ad.core import ArrayType, refuse, state, tree, type_of
 from flatgrad.ad.core.graph import Closure, stage
 from flatgrad.ad.core.shapes import inverse, reshaped, transposed
 from flatgrad.ad.core.types import Array, Params, Shape, Value, Values
@@ -201,6 +201,17 @@ class RunTimeArray(NDArrayOperatorsMixin):
         value = tabulated(self.frozen(), self.moving, [sizes[axis] for axis in moving], self.element_type)
         return transposed(value, inverse(order))
 
+    def specialised(self, does: str) -> TracedArray:
+        """An ordinary array of the shape that this one has in the present call. It is a copy, and so the twin of
+        the memory that it may have been a view of."""
+        sizes = [state.traces[0].specialise(as_value(n)) if is_traced(n) else n for n in self.lengths]
+        if any(size is None for size in sizes):
+            unsupported(does)
+        array = TracedArray(self.padded(tuple(map(int, sizes))))  # type: ignore[arg-type]
+        if all(map(has_bound, self.moving)) or self.memory is not None:
+            array.storage.pair(self.writable().storage)
+        return array
+
     @property
     def dtype(self) -> np.dtype:
         source = self.source
@@ -245,20 +256,28 @@ class RunTimeArray(NDArrayOperatorsMixin):
 
     def __array_function__(self, function: Callable[..., object], _: object, args: Values, kwargs: Params) -> object:
         if function not in TABLE:
-            unsupported(f"calls {function.__name__} on")
+            does = f"calls {function.__name__} on"
+            args, kwargs = tree.map(lambda x: x.specialised(does) if type(x) is RunTimeArray else x, (args, kwargs))
+            return function(*args, **kwargs)
         return TABLE[function](*args, **kwargs)
 
     def __getattr__(self, name: str) -> object:
         if name in _METHODS.split():
             return functools.partial(getattr(np, name), self)
         if not name.startswith("_") and hasattr(np.ndarray, name):
-            unsupported(f"takes .{name} of")
+            return getattr(self.specialised(f"takes .{name} of"), name)
         raise AttributeError(f"'numpy.ndarray' object has no attribute {name!r}")
 
     def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
         unsupported("needs the length of")
 
-    __array__ = __len__ = __iter__ = __bool__ = __float__ = _refuse
+    def __len__(self) -> int:
+        return len(self.specialised("needs the length of"))
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[k] for k in range(len(self)))
+
+    __array__ = __bool__ = __float__ = _refuse
     __copy__ = __deepcopy__ = copy
 
     def __repr__(self) -> str:

@@ -4,6 +4,7 @@ Wide chunks fill the card, and narrower ones take what is too little for those, 
 The lanes that a chunk has to spare repeat its real elements. They therefore read nothing that is out of bounds.
 """
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -143,7 +144,11 @@ def _naming_no_lane(graph: Graph) -> Graph:
         if node.primitive is not check:
             inner = {"graphs": tuple(map(_naming_no_lane, node.graphs))} if node.graphs else {}
             return node._replace(params={**node.params, **inner})
-        error = functools.partial(_without_lane, old := node.params["error"])
-        return node._replace(params={**node.params, "error": Doubt(error) if isinstance(old, Doubt) else error})
+        error: ErrorMaker = node.params["error"]
+        if isinstance(error, Doubt):
+            error = dataclasses.replace(error, error=functools.partial(_without_lane, error.error))
+        else:
+            error = functools.partial(_without_lane, error)
+        return node._replace(params={**node.params, "error": error})
 
     return Graph(graph.inputs, list(map(changed, graph.nodes)), graph.outputs)

@@ -9,6 +9,7 @@ import numpy as np
 from flatgrad.ad.core import Tracer, concrete, is_inexact, state
 from flatgrad.ad.core.dispatch import implements
 from flatgrad.ad.core.errors import TraceError, user_line
+from flatgrad.ad.core.history import is_differentiating
 from flatgrad.ad.core.types import Array, ArrayLike, DTypeLike, Scalar, ShapeLike, Value
 from flatgrad.ad.numpy.functions.indexing import replaced
 from flatgrad.ad.numpy.functions.shapes import as_shape, astype, laid_out
@@ -121,7 +122,7 @@ def _constant(function: Callable[..., Value]) -> None:
 
 
 def _without_derivative(x: Any) -> object:
-    if isinstance(x, Tracer) and is_inexact(x.dtype):
+    if isinstance(x, Tracer) and is_inexact(x.dtype) and is_differentiating():
         raise TraceError(f"{user_line()} makes a range from a traced number; write start + step * np.arange(n)")
     return concrete(x)
 

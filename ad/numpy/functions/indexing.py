@@ -258,10 +258,11 @@ def _set_where(a: TracedArray, entries: list[Any], new: ArrayLike) -> None:
     trailing = sum(entry is None or type(entry) is slice for entry in after)
     shape = asvalue(new).shape
     varies = len(shape) > trailing and shape[-trailing - 1] != 1
-    if varies or any(getattr(entry, "shape", ()) for entry in before + after):
-        concrete(mask)  # refuses: the number of chosen positions would matter
-    if shape and any(type(entry) not in (slice, type(None), type(...)) for entry in before + after):
-        concrete(mask)  # refuses: an integer entry can move the mask's axis to the front
+    # The number of chosen positions may matter, or an integer entry may move the mask's axis to the front.
+    moves = shape and any(type(entry) not in (slice, type(None), type(...)) for entry in before + after)
+    if varies or moves or any(getattr(entry, "shape", ()) for entry in before + after):
+        a[(*before, concrete(mask), *after)] = new
+        return
     selection = Selection(a.shape, (*before, *[slice(None)] * mask.ndim, *after))
     end = len(selection.shape) - trailing
     _check_mask(mask.shape, selection.shape[end - mask.ndim : end])

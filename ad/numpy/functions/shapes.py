@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from flatgrad.ad.core import Shape, Tracer, is_weak, layout, shapes, type_of, with_weak, zeros
+from flatgrad.ad.core import Shape, Tracer, is_weak, layout, shapes, state, type_of, with_weak, zeros
 from flatgrad.ad.core.dispatch import REGISTRY, Function, Implementation, implements, invoke
 from flatgrad.ad.core.shapes import broadcasted, inverse, reshaped, transposed
 from flatgrad.ad.core.types import Array, ArrayLike, AxisLike, Casting, DTypeLike, ShapeLike, Value
@@ -66,6 +66,7 @@ def in_fortran_order(a: Array | None, order: str) -> bool:
     """Whether ``order`` means column-major for this array."""
     if order is None or order in ("C", "F"):
         return order == "F"
+    state.layout_uses += order in ("A", "K")
     if order not in ("A", "K"):
         raise ValueError(f"order must be one of 'C', 'F', 'A', or 'K' (got {order!r})")
     if type(a) is not TracedArray or layout.is_contiguous(a.shape, a.element_strides):
@@ -95,6 +96,7 @@ def reshape(a: Array, shape: ShapeLike, order: str = "C", *, copy: bool | None =
 @implements(np.ravel, role="handles")
 def ravel(a: Array, order: str = "C") -> Array:
     if order == "K" and type(a) is TracedArray:
+        state.layout_uses += 1
         strides = [abs(stride) for stride in a.element_strides]
         moving = iter(sorted((axis for axis in range(a.ndim) if strides[axis]), key=lambda axis: -strides[axis]))
         a = transpose(a, [next(moving) if strides[axis] else axis for axis in range(a.ndim)])

@@ -1,10 +1,11 @@
 """NumPy's functions and a plain array's methods. NumPy itself hands a call over only if it sees a traced array."""
 
 import collections
+import functools
 import itertools
 import operator
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import Any
 
 import numpy as np
@@ -19,19 +20,23 @@ from flatgrad.ad.numpy.functions.creation import asarray
 from flatgrad.ad.numpy.handle import TracedArray
 from flatgrad.ad.numpy.integers import Integer, integer
 from flatgrad.ad.numpy.values import holds_traced
-from flatgrad.ad.python import access
-from flatgrad.ad.python.calls.builtin import question
+from flatgrad.ad.python.attributes import attribute
+from flatgrad.ad.python.calls import hosting
 from flatgrad.ad.python.calls.table import replaces
 from flatgrad.ad.python.control.branches import split
+from flatgrad.ad.python.effects import Effects, World, effects_of, with_out_by_name
 from flatgrad.ad.python.entry import as_callback
+from flatgrad.ad.python.iteration import iterate
 from flatgrad.ad.python.memory import lists, promotion
-from flatgrad.ad.python.memory.exposure import current, exposed
-from flatgrad.ad.python.memory.mutation import is_traced_data, require_own_iterators
+from flatgrad.ad.python.memory.exposure import current, exposed, settled
+from flatgrad.ad.python.memory.mutation import is_traced_data
 from flatgrad.ad.python.memory.promotion import is_traced_array, is_unknown_array
-from flatgrad.ad.python.memory.regions import forbid, is_outside, will_write
-from flatgrad.ad.python.memory.session import born, local
+from flatgrad.ad.python.memory.regions import will_write
+from flatgrad.ad.python.memory.scalars import carried
+from flatgrad.ad.python.memory.session import born, born_within, local
 from flatgrad.ad.python.memory.slots import ErrorHandling
 from flatgrad.ad.python.memory.standins import Choice
+from flatgrad.ad.python.memory.unhooked import PURE, require_current, unhooked
 from flatgrad.ad.python.memory.views import is_plain, owner_of
 from flatgrad.ad.python.methods import resolved
 from flatgrad.ad.python.operators import SIMPLE
@@ -39,37 +44,16 @@ from flatgrad.ad.python.rewriting import rewritten
 from flatgrad.ad.scipy.sparse.matrix import DenseMatrix
 
 Function = Callable[..., Any]
-_WRITING = {"copyto", "put", "place", "putmask", "put_along_axis", "fill_diagonal", "at", "fill", "itemset"}
-WRITING_METHODS = {"fill", "sort", "partition", "put"}
-EFFECTS = {"seterrcall", "set_printoptions", "setbufsize", "nditer", "memmap", "fromfile", "load", "loadtxt"}
-EFFECTS |= {"genfromtxt", "save", "savez", "savez_compressed", "savetxt", "seed", "set_state"}
-_EFFECT_METHODS = {"resize", "setflags", "setfield", "tofile", "dump", "byteswap", "__setitem__"}
 _VIEWS = {"reshape", "ravel", "transpose", "swapaxes", "squeeze", "view", "diagonal", "asarray", "asanyarray"}
 _VIEWS |= {"atleast_1d", "atleast_2d", "atleast_3d", "moveaxis", "expand_dims", "flip", "ascontiguousarray"}
 _OF_THE_SHAPE = {"shape", "ndim", "size", "zeros_like", "ones_like", "empty_like", "shares_memory", "may_share_memory"}
 _SEQUENCES = {"stack", "vstack", "hstack", "concatenate", "concat", "column_stack", "dstack", "block", "multi_dot"}
 _SEQUENCES |= {"select"}
+_AS_FUNCTIONS = {"sum", "prod", "mean", "max", "min", "std", "var", "any", "all", "argmax", "argmin", "cumsum"}
+_AS_FUNCTIONS |= {"cumprod", "dot", "trace", "clip", "round", "take", "choose"}  # the methods that take an ``out``
+_METHOD_NAMES = {getattr(TracedArray, name): name for name in _AS_FUNCTIONS}
 _OPTIONS = SIMPLE | {str, type, type(None)}
 _OPTIONS_AND_ARRAYS = _OPTIONS | {np.ndarray}
-_AS_WRITTEN = {"apply_over_axes"}  # plain Python on top of covered functions, as np.polynomial is
-_PLAIN_ARGUMENTS = SIMPLE | {np.ndarray, list, tuple, str, type, type(None), range}
-
-
-def is_new(result: Any, arguments: Sequence[object]) -> object:
-    """Note the birth of a result, unless it may be, or be a view of, something that was passed in."""
-    kind = type(result)
-    if is_plain(result):
-        owner = result if result.base is None else owner_of(result)
-        for argument in arguments:
-            is_other = type(argument) not in _PLAIN_ARGUMENTS and not isinstance(argument, np.dtype | np.generic)
-            if owner_of(argument) is owner if is_plain(argument) else is_other and not callable(argument):
-                return result
-        born(owner)
-    elif kind is not TracedArray and not any(result is argument for argument in arguments):
-        for part in born(result) if isinstance(result, list | tuple) and len(result) < 64 else ():
-            is_new(part, arguments)
-        born(result)
-    return result
 
 
 def _lifted(x: object) -> Any:
@@ -89,11 +73,19 @@ def _rows_joined(name: str, rows: Array, axis: int = 0) -> Array | None:
     return None
 
 
-def _handed_over(function: Function, name: str, args: list[Any], kwargs: dict[str, object]) -> object:
-    """A call with traced values in it, wherever they are."""
+def _is_rewritten(function: Function) -> bool:
+    """Whether it is plain Python on top of covered functions."""
     source = getattr(function, "_implementation", function)
-    if type(source) is FunctionType and (source.__module__.startswith("numpy.polynomial.") or name in _AS_WRITTEN):
-        return (rewritten(source, True) or function)(*args, **kwargs)
+    return type(source) is FunctionType and (
+        source.__module__.startswith("numpy.polynomial.") or function is np.apply_over_axes
+    )
+
+
+def _handed_over(function: Function, name: str, /, *given: Any, **kwargs: object) -> object:
+    """A call with traced values in it, wherever they are."""
+    args = list(given)
+    if _is_rewritten(function):
+        return (rewritten(getattr(function, "_implementation", function), True) or function)(*args, **kwargs)
     if not isinstance(function, Hashable):  # a poly1d
         return function(*args, **kwargs)
     if name in _SEQUENCES and args and isinstance(args[0], list | tuple):
@@ -111,60 +103,66 @@ def _handed_over(function: Function, name: str, args: list[Any], kwargs: dict[st
     return TracedArray(np.zeros(())).__array_function__(function, (), args, kwargs)
 
 
-def _with_targets(function: Function, name: str, args: list[Any], kwargs: dict[str, Any]) -> object:
+def _with_targets(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> object:
     """Call with the promotions of the plain arrays that are written to."""
-    first = function.nin if isinstance(function, np.ufunc) else len(args)
-    places = [0] if name in _WRITING and args else range(first, len(args))
-    given = kwargs.get("out")
-    outs = list(given) if type(given) is tuple else [given]
-    targets = [x for x in [*(args[k] for k in places), *outs] if is_plain(x)]
+    name = getattr(function, "__name__", "")
+    args, kwargs = with_out_by_name(function, args, kwargs)
+    if (effects := effects_of(function, args, kwargs) or (PURE if _is_rewritten(function) else None)) is None:
+        return unhooked(function, *exposed((args, kwargs)), None)
+    targets = {id(x): x for x in effects.writes if is_plain(x)}
     rows = lists.as_array if name not in _SEQUENCES else lists.expand
-    if name in _SEQUENCES and args and lists.usable_rows(args[0]):
+    if name in _SEQUENCES and args and lists.usable_rows(args[0]) and not targets:
         stack = lists.as_array(args[0])
         if type(stack) is not list and (joined := _rows_joined(name, stack, *args[1:], **kwargs)) is not None:
             return joined
-    seen = [x if k in places else exposed(x, rows) for k, x in enumerate(args)]
-    options = {key: x if key == "out" else exposed(x, rows) for key, x in kwargs.items()}
-    seen = list(map(as_callback, seen))
-    given_values = [*seen, *options.values()]
-    traced = is_traced_data(given_values) or (any(map(is_cupy, targets)) and holds_traced(given_values))
-    homes = {id(x): promotion.written(x, traced) for x in targets}
-    seen = [homes.get(id(x), x) if k in places else x for k, x in enumerate(seen)]
-    if given is not None:
-        outs = [homes.get(id(x), x) for x in outs]
-        options["out"] = tuple(outs) if type(given) is tuple else outs[0]
+
+    def each(change: Callable[[Any], object]) -> tuple[list[Any], dict[str, Any]]:
+        options = {
+            key: tuple(map(change, x)) if key == "out" and type(x) is tuple else change(x) for key, x in kwargs.items()
+        }
+        return list(map(change, args)), options
+
+    args, kwargs = each(lambda x: x if id(x) in targets else as_callback(exposed(x, rows)))
+    given = [*args, *kwargs.values()]
+    traced = is_traced_data(given) or (any(map(is_cupy, targets.values())) and holds_traced(given))
+    homes = {key: promotion.written(x, traced) for key, x in targets.items()}
+    args, kwargs = each(lambda x: homes.get(id(x), x))
+    effects = effects._replace(writes=tuple(x for x in effects.writes if id(x) not in targets))
     if traced or any(type(home) is TracedArray for home in homes.values()):
-        result = _handed_over(function, name, seen, options)
+        ours = functools.partial(_handed_over, function, name)
+        result = (unhooked if targets else hosting.ours_or_theirs)(ours, args, kwargs, effects, function)
     else:
-        result = is_new(function(*seen, **options), [*args, *kwargs.values(), *outs])
-    for target in targets:
+        result = unhooked(function, args, kwargs, effects)
+    for key, target in targets.items():
         promotion.rest(target)
-        result = target if result is homes[id(target)] else result
+        result = target if result is homes[key] else result
     return result
 
 
-def writes(function: Function, args: Sequence[object], kwargs: dict[str, object]) -> bool:
-    """Whether a call of NumPy's function writes to one of its arguments."""
-    has_target = kwargs.get("out") is not None or (isinstance(function, np.ufunc) and len(args) > function.nin)
-    return has_target or getattr(function, "__name__", "") in _WRITING
+def _is_harmless(effects: Effects | None) -> bool:
+    return effects is not None and not effects.writes and effects.world is World.NONE
 
 
 def numpy_call(function: Function) -> Function:
     name = getattr(function, "__name__", "")
     is_ufunc = isinstance(function, np.ufunc)
-    most = function.nin if is_ufunc else -1 if name in _WRITING | EFFECTS else 64  # type: ignore[attr-defined]
     reads = name not in _VIEWS | _OF_THE_SHAPE
-    dispatches = is_ufunc or hasattr(function, "_implementation")
+    dispatches = (
+        function.__name__ in REGISTRY if is_ufunc else hasattr(function, "_implementation") and function in REGISTRY
+    )
 
     def call(*args: object, **kwargs: object) -> object:
-        if len(args) <= most and "out" not in kwargs:
-            kinds = {*map(type, args), *map(type, kwargs.values())} if kwargs else set(map(type, args))
+        kinds = {*map(type, args), *map(type, kwargs.values())} if kwargs else set(map(type, args))
+        if kinds <= _OPTIONS_AND_ARRAYS and _is_harmless(effects_of(function, args, kwargs)):
             if kinds <= _OPTIONS and dispatches and args and type(args[0]) is TracedArray:
-                return function(*args, **kwargs)
-            if kinds <= _OPTIONS_AND_ARRAYS and reads and not kwargs and (is_ufunc or TracedArray not in kinds):
+                return carried(function, args, function(*args, **kwargs)) if is_ufunc else function(*args, **kwargs)
+            if reads and not kwargs and (is_ufunc or TracedArray not in kinds) and str not in kinds:
                 seen = [promotion.read(x) if type(x) is np.ndarray else x for x in args]
-                if is_ufunc or TracedArray not in map(type, seen):
-                    return is_new(function(*seen), args)
+                if all(x.dtype != object for x in args if type(x) is np.ndarray):
+                    if is_ufunc and (dispatches or TracedArray not in map(type, seen)):
+                        return carried(function, args, born_within([function(*seen)]))
+                    if TracedArray not in map(type, seen):
+                        return born_within([function(*seen)])
         for k, arg in enumerate(args):
             if type(arg) is Choice:
                 return split(arg, lambda option, k=k: call(*args[:k], option, *args[k + 1 :], **kwargs))  # type: ignore[misc]
@@ -172,13 +170,10 @@ def numpy_call(function: Function) -> Function:
         for k, part in enumerate(parts):
             if type(part) is Choice:
                 return split(part, lambda one, k=k: call([*parts[:k], one, *parts[k + 1 :]], *args[1:], **kwargs))  # type: ignore[misc]
-        if name in EFFECTS:
-            forbid(f"calls np.{name}")
-        require_own_iterators(args)
-        may_not_read = args and is_plain(args[0]) and (name in _VIEWS or name in _OF_THE_SHAPE)
+        may_not_read = args and is_plain(args[0]) and not reads
         if may_not_read and (result := _without_reading(function, name, args, kwargs)) is not NotImplemented:
             return result
-        return _with_targets(function, name, list(args), kwargs)
+        return _with_targets(function, args, kwargs)
 
     return call
 
@@ -187,9 +182,11 @@ def _without_reading(function: Function, name: str, args: Sequence[Any], kwargs:
     """A view of a plain array stays plain, even while that is promoted."""
     if holds_traced([*args[1:], *kwargs.values()]):
         return NotImplemented
-    result = function(*args, **kwargs)
+    with np.errstate(invalid="ignore"):  # a copy of stale memory is thrown away
+        result = born_within([function(*args, **kwargs)])
     is_view = is_plain(result) and owner_of(result) is owner_of(args[0])
-    return is_new(result, args) if is_view or name in _OF_THE_SHAPE else NotImplemented
+    is_view |= name == "view"
+    return result if is_view or name in _OF_THE_SHAPE else NotImplemented
 
 
 def array_method(array: np.ndarray, name: str) -> Function:
@@ -197,19 +194,41 @@ def array_method(array: np.ndarray, name: str) -> Function:
         method = getattr(np.ndarray, name)
         if name in _VIEWS and (view := _without_reading(method, name, (array, *args), kwargs)) is not NotImplemented:
             return view
-        if name in _EFFECT_METHODS and is_outside(owner_of(array)):
-            forbid(f"calls an array's {name}")
-        traced = is_traced_data(exposed([*args, *kwargs.values()], lists.as_array))
+        if any(type(arg) is Choice for arg in args):
+            args = tuple(settled(arg) if type(arg) is Choice else arg for arg in args)
+        (_, *given), kwargs = with_out_by_name(method, (array, *args), kwargs)
+        effects = effects_of(method, (array, *given), kwargs)
+        if effects is None or not hasattr(TracedArray, name):
+            if (held := promotion.read(array)) is not array:
+                return resolved(attribute(held, name))(*given, **kwargs)
+            return unhooked(getattr(array, name), *exposed((given, kwargs)), effects)
+        if is_plain(kwargs.get("out")) and name in _AS_FUNCTIONS:
+            return numpy_call(getattr(np, name))(array, *given, **kwargs)
+        traced = is_traced_data(exposed([*given, *kwargs.values()], lists.as_array))
         held = promotion.read(array) if name != "fill" else array
-        if name in WRITING_METHODS:
+        if any(x is array for x in effects.writes) and kwargs.get("out") is not array:
             held = promotion.written(array, traced)
+            effects = effects._replace(writes=tuple(x for x in effects.writes if x is not array))
         elif traced and held is array and promotion.is_promotable(array):
             held = asarray(array)
         if held is not array:
-            result = resolved(getattr(held, name))(*args, **kwargs)
+            result = resolved(getattr(held, name))(*given, **kwargs)
             promotion.rest(array)
             return result
-        return is_new(_with_targets(getattr(array, name), "", list(args), kwargs), [array, *args, *kwargs.values()])
+        return unhooked(getattr(array, name), *exposed((given, kwargs), lists.as_array), effects)
+
+    return call
+
+
+def traced_method(method: MethodType, plainly: Function) -> Function:
+    """Of a traced array. Its ``out`` may be a plain one."""
+    if (name := _METHOD_NAMES.get(method.__func__)) is None:
+        return plainly
+
+    def call(*args: object, **kwargs: object) -> object:
+        if is_plain(kwargs.get("out")) or any(map(is_plain, args[1:])):
+            return numpy_call(getattr(np, name))(method.__self__, *args, **kwargs)
+        return plainly(*args, **kwargs)
 
     return call
 
@@ -261,7 +280,8 @@ def _converter(original: Function, copy: bool | None, ndmin: int = 0, order: str
             return x.astype(dtype) if dtype is not None and dtype != x.dtype else x.copy() if options["copy"] else x
         if options["copy"] and type(x) is TracedArray and not is_traced_array(x):
             return born(original(x, dtype, **options))
-        return traced_array(exposed(x), dtype, **{**options, "order": options["order"] or "K"})
+        require_current([x := exposed(x)] * (type(x) is not TracedArray), original.__name__)
+        return traced_array(x, dtype, **{**options, "order": options["order"] or "K"})
 
 
 _converter(np.array, True)
@@ -312,8 +332,6 @@ unless(np.flatnonzero, _is_mask)(lambda a: subscripts.nonzero(a.ravel())[0])
 unless(np.extract, lambda condition, arr: _is_mask(condition))(
     lambda condition, arr: subscripts.subscript(asarray(current(arr)).ravel(), condition.ravel() != 0)  # type: ignore[arg-type]
 )
-for _name in ("isscalar", "iterable", "isrealobj", "iscomplexobj"):
-    replaces(getattr(np, _name))(question(getattr(np, _name)))
 for _type in {np.dtype(code).type for code in "?bhilqBHILQefdFD"}:
     unless(_type, lambda x: is_traced_data(x))(
         lambda x, dtype=_type: asarray(x, dtype)[()] if not np.ndim(x) else traced_array(x, dtype)
@@ -328,5 +346,5 @@ def _set_error_handling(*args: Any, **kwargs: Any) -> object:
 
 @replaces(np.fromiter)
 def _from_iterable(iter: Iterable[object], dtype: DTypeLike, count: int = -1) -> Array:
-    items = list(itertools.islice(access.iterate(iter), None if count < 0 else count))
+    items = list(itertools.islice(iterate(iter), None if count < 0 else count))
     return traced_array(items, dtype) if is_traced_data(items) else born(np.fromiter(items, dtype, count))

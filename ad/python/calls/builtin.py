@@ -1,21 +1,17 @@
-"""Python's built-in functions, where a traced value, a promoted array or a stand-in would mislead them."""
+"""Python's other built-in functions, where a traced value, a promoted array or a stand-in would mislead them."""
 
 import collections
 import copy
 import functools
 import itertools
-import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import MethodType
 from typing import Any, TypeVar
 
-import numpy as np
-
-from flatgrad.ad.core.types import Array, Scalar
-from flatgrad.ad.numpy.boundary import is_numeric, is_weak_leaf
+from flatgrad.ad.core import heap, refuse
+from flatgrad.ad.core.types import Array
 from flatgrad.ad.numpy.extents import RunTimeArray
-from flatgrad.ad.numpy.functions.creation import asarray
 from flatgrad.ad.numpy.handle import TracedArray
 from flatgrad.ad.numpy.integers import Integer
 from flatgrad.ad.python import access
@@ -23,113 +19,71 @@ from flatgrad.ad.python.calls.maths import as_python
 from flatgrad.ad.python.calls.table import replaces
 from flatgrad.ad.python.control.branches import split
 from flatgrad.ad.python.control.series import Span
-from flatgrad.ad.python.control.statements import Truth, both, either, select, truth
-from flatgrad.ad.python.memory import lists
-from flatgrad.ad.python.memory.exposure import current
-from flatgrad.ad.python.memory.forms import Composite, Leaf
-from flatgrad.ad.python.memory.joining import comes_apart
-from flatgrad.ad.python.memory.mutation import is_traced_data, require_own_iterators, whole
+from flatgrad.ad.python.control.statements import decided, negation, truth
+from flatgrad.ad.python.iteration import advanced, iterate, mapping
+from flatgrad.ad.python.memory import lists, scalars
+from flatgrad.ad.python.memory.exposure import chosen, current, key
+from flatgrad.ad.python.memory.mutation import viewed, whole, will_advance
 from flatgrad.ad.python.memory.promotion import is_awake, is_traced_array, is_unknown_array, read
-from flatgrad.ad.python.memory.session import born, local
-from flatgrad.ad.python.memory.standins import GROWING, Choice, Spoiled
-from flatgrad.ad.python.memory.text import Text, text
-from flatgrad.ad.python.memory.views import is_plain
+from flatgrad.ad.python.memory.regions import forbid, is_outside
+from flatgrad.ad.python.memory.session import born, born_within, local
+from flatgrad.ad.python.memory.slots import GENERATORS
+from flatgrad.ad.python.memory.standins import GROWING, Choice, Spoiled, StandIn
+from flatgrad.ad.python.memory.text import text
+from flatgrad.ad.python.memory.unhooked import PURE, is_users, unhooked
+from flatgrad.ad.python.memory.views import is_any_plain, is_plain
 from flatgrad.ad.python.methods import resolved, special
-from flatgrad.ad.python.operators import ARITHMETIC, HOOKS, MIRRORED, is_bound
+from flatgrad.ad.python.operators import ARITHMETIC, HOOKS, MIRRORED
 
 T = TypeVar("T")
-_MISSING: object = object()
 _function: Callable[..., Any]
-_SHORT = 16  # items that are taken one by one
 
-
-def stand_in(x: Any) -> object:
-    """An object of the type that Python would have here."""
-    kind = type(x)
-    if kind is TracedArray and x.scalar:
-        return x.dtype.type(0).item() if is_weak_leaf(x) else x.dtype.type(0)
-    if kind is TracedArray or kind is RunTimeArray:
-        return np.zeros((1,) * x.ndim, x.dtype)
-    if kind is Spoiled:
-        x.refuse()
-    return "" if kind is Text else range(0) if kind is Span else x
-
-
-def question(function: Callable[..., T]) -> Callable[..., T]:
-    """A function that looks only at the type of its first argument."""
-
-    def ask(x: object, *rest: object) -> T:
-        return split(x, lambda option: ask(option, *rest)) if type(x) is Choice else function(stand_in(x), *rest)
-
-    return ask
-
-
-replaces(callable)(question(callable))
-replaces(type)(lambda *args, **kwargs: question(type)(*args) if len(args) == 1 else type(*args, **kwargs))
-
-
-@replaces(isinstance)
-def _isinstance(x: object, kinds: Any) -> Truth:
-    return (type(x) is TracedArray and isinstance(x, kinds) and kinds is TracedArray) or question(isinstance)(x, kinds)
-
-
-@replaces(getattr)
-def _getattr(owner: object, name: Any, default: object = _MISSING) -> object:
-    if type(owner) is Choice:
-        return split(owner, lambda option: _getattr(option, name, default))
-    if type(name) is Choice:
-        return split(name, lambda option: _getattr(owner, option, default))
-    if default is _MISSING:
-        return access.attribute(owner, name)
-    if type(owner) is TracedArray and not hasattr(stand_in(owner), name):
-        return default
-    try:
-        found = access.attribute(owner, name)
-    except AttributeError:
-        return default
-    return select(is_bound(found), lambda: found, lambda: default)
-
-
-@replaces(hasattr)
-def _hasattr(owner: object, name: str) -> Truth:
-    if type(owner) is Choice:
-        return split(owner, lambda option: _hasattr(option, name))
-    if (like := stand_in(owner)) is not owner:
-        return hasattr(like, name)
-    try:
-        return is_bound(access.attribute(owner, name))
-    except AttributeError:
-        return False
-
-
-replaces(setattr)(access.store_attribute)
-replaces(object.__setattr__)(functools.partial(access.store_attribute, plainly=True))
-replaces(delattr)(lambda owner, name: delattr(access.AttributesOf(owner), name))
-replaces(object.__new__)(lambda cls: born(object.__new__(cls)))
 replaces(bool, operator.truth)(lambda x=False: truth(x))
+replaces(operator.not_)(negation)
 replaces(abs, operator.abs)(HOOKS["abs"])
-replaces(pow)(lambda base, exp, mod=None: HOOKS["pow"](base, exp) if mod is None else pow(base, exp, mod))
-replaces(divmod)(lambda a, b: divmod(current(a), current(b)))
+replaces(operator.is_)(HOOKS["same"])
+replaces(operator.is_not)(HOOKS["not_same"])
+replaces(operator.contains)(lambda container, item: HOOKS["among"](item, container))
 replaces(operator.getitem)(access.item)
 replaces(operator.setitem)(access.store_item)
+replaces(operator.call)(lambda function, /, *args, **kwargs: resolved(function)(*args, **kwargs))
 for _name in (*ARITHMETIC, *MIRRORED, "neg", "pos", "invert", *(f"i{name}" for name in ARITHMETIC)):
     replaces(getattr(operator, f"__{_name}__"))(HOOKS[_name])
-for _function in (str, repr, format):
+for _function in (str, repr, format, ascii):
     replaces(_function)(functools.partial(text, _function))
 
 
+@replaces(pow)
+def _pow(base: Any, exp: Any, mod: Any = None) -> object:
+    return HOOKS["pow"](base, exp) if mod is None else unhooked(pow, list(map(key, (base, exp, mod))), {}, PURE)
+
+
+@replaces(divmod)
+def _divmod(a: object, b: object) -> object:
+    if method := special(a, "__divmod__"):
+        return method(a, b)
+    if Choice in (type(a), type(b)) or scalars.is_mixed(a) or scalars.is_mixed(b):
+        return HOOKS["floordiv"](a, b), HOOKS["mod"](a, b)
+    return unhooked(divmod, (current(a), current(b)), {}, PURE)
+
+
 @replaces(len)
-def _len(x: Any) -> Integer:
+def length(x: Any, is_native: bool = False) -> Integer:
     kind = type(x)
     if kind is Choice:
-        return split(x, _len)
+        return split(x, length)
     if kind is RunTimeArray:
         return x.shape[0]
+    if kind is TracedArray:
+        return len(x if x.ndim else scalars.like(x))
     if kind is Span:
         return as_python(TracedArray(x.count))
-    if kind not in GROWING and (method := special(x, "__len__")):
+    if not is_native and kind not in GROWING and (method := special(x, "__len__")):
         return method(x)
-    return lists.length(x) if isinstance(x, GROWING) else len(whole(x) if kind is dict else x)
+    if isinstance(x, GROWING):
+        return lists.length(x)
+    whole(viewed(x))
+    return dict.__len__(x) if isinstance(x, dict) else len(x)
 
 
 @replaces(range)
@@ -137,153 +91,109 @@ def _range(*args: Any) -> range | Span:
     for k, arg in enumerate(args):
         if type(arg) is Choice:
             return split(arg, lambda option, k=k: _range(*args[:k], option, *args[k + 1 :]))  # type: ignore[misc]
-    args = tuple(map(current, args))
+    args = tuple(method(x) if (method := special(x, "__index__")) else current(x) for x in args)
     return Span(*args) if any(map(is_unknown_array, args)) else range(*args)
-
-
-def _numbers(items: object) -> Any:
-    """A long run of numbers or arrays as one traced array, to be taken in one go. None if it is anything else."""
-    items = current(items)
-    if lists.usable_rows(items) and type(items[0].item) is Leaf:
-        return lists.as_array(items)
-    is_long = is_unknown_array(items) and items.ndim and len(items) > _SHORT
-    return items if is_long or type(items) is RunTimeArray else None
-
-
-def _like_items(result: Array, items: object) -> Array:
-    rows = lists.usable_rows(items)
-    return as_python(result) if rows and rows.item.type.weak else result  # type: ignore[attr-defined]
-
-
-def _fold(name: str, function: Callable[..., Array], identity: int) -> Callable[..., Any]:
-    def fold(items: Any, /, start: Any = identity) -> object:
-        if type(items) in (list, tuple) and set(map(type, items)) <= {int, float}:
-            return (
-                sum(items, start)
-                if name == "add" and type(start) in (int, float)
-                else functools.reduce(HOOKS[name], items, start)
-            )
-        if (array := _numbers(items)) is not None:
-            dtype = None if array.dtype == bool else array.dtype
-            return HOOKS[name](start, _like_items(function(array, 0, dtype), items))
-        return functools.reduce(HOOKS[name], access.iterate(items), start)
-
-    return fold
-
-
-replaces(sum)(_sum := _fold("add", np.sum, 0))
-replaces(math.prod)(_fold("mul", np.prod, 1))
-
-
-@replaces(math.dist)
-def _dist(p: Iterable[Scalar], q: Iterable[Scalar]) -> Scalar:
-    pairs = list(zip(access.iterate(p), access.iterate(q), strict=True))
-    return (
-        resolved(math.hypot)(*(a - b for a, b in pairs))
-        if is_traced_data(pairs)
-        else math.dist(*zip(*pairs, strict=True))
-    )
-
-
-def _extreme(name: str, original: Callable[..., object], find: Callable[..., Array], worst: float) -> None:
-    """The first of the best wins, and a NaN only if it comes first."""
-
-    @replaces(original)
-    def extreme(*args: object, key: Callable[[object], object] | None = None, default: object = _MISSING) -> object:
-        array = _numbers(args[0]) if len(args) == 1 and key is None else None
-        if array is not None and array.ndim == 1:
-
-            def best() -> Array:
-                at = find(np.where(array != array, worst, array) if array.dtype.kind == "f" else array)
-                return _like_items(access.item(array, np.where(array[0] != array[0], 0, at)[()]), args[0])
-
-            return best() if default is _MISSING else select(truth(_len(array) > 0), best, lambda: default)
-        items = list(access.iterate(args[0])) if len(args) == 1 else args
-        if not items:
-            return original(items) if default is _MISSING else default
-        pairs = [(resolved(key)(x), x) if key else (x,) for x in items]
-        winner = pairs[0]
-        for pair in pairs[1:]:
-            winner = select(truth(HOOKS[name](pair[0], winner[0])), lambda a=pair: a, lambda b=winner: b)  # type: ignore[misc]
-        return winner[-1]
-
-
-_extreme("lt", min, np.argmin, np.inf)
-_extreme("gt", max, np.argmax, -np.inf)
-
-
-def _any_or_all(original: Callable[..., bool], function: Callable[..., Array], combine: Callable[..., object]) -> None:
-    @replaces(original)
-    def decide(items: object) -> Truth:
-        if (array := _numbers(items)) is not None and array.ndim == 1:
-            return truth(function(array))
-        found: Truth = original(())
-        for x in access.iterate(items):
-            found = truth(combine(found, lambda x=x: truth(x)))
-            if found is not original(()) and isinstance(found, bool):
-                break
-        return found
-
-
-_any_or_all(any, np.any, either)
-_any_or_all(all, np.all, both)
-
-
-@replaces(sorted)
-def _sorted(
-    items: Iterable[Any], /, *, key: Callable[..., object] | None = None, reverse: bool = False
-) -> list[object]:
-    items = list(access.iterate(items))
-    keys = list(map(resolved(key), items)) if key else items
-    if any(map(is_unknown_array, keys)) and all(is_numeric(k) and not np.ndim(k) for k in keys):
-        order = np.argsort(asarray(keys[::-1] if reverse else keys), stable=True)
-        order = len(items) - 1 - order[::-1] if reverse else order
-        return born([access.item(items, k) for k in order])
-    return born([items[k] for k in sorted(range(len(items)), key=keys.__getitem__, reverse=reverse)])
 
 
 @replaces(list)
 def _list(items: Iterable[object] = ()) -> list[object]:
     rows = lists.usable_rows(items)
-    return lists.copy_of(rows) if rows else born(list(access.iterate(items)))
+    return lists.copy_of(rows) if rows and type(items) is list else born(list(iterate(items)))
+
+
+def pairs_of(given: Any = (), /, **named: object) -> list[tuple[object, object]]:
+    """The entries that ``dict`` and ``update`` take from their arguments."""
+    given = chosen(given) if type(given) is Choice else given
+    pairs = dict(mapping(given)).items() if hasattr(given, "keys") else iterate(given, (None, None))
+    return [*((key(name), value) for name, value in pairs), *named.items()]
+
+
+replaces(dict)(lambda *args, **named: born(dict(pairs_of(*args, **named))))
+replaces(set)(lambda items=(): born(set(map(key, iterate(items)))))
+replaces(frozenset)(lambda items=(): frozenset(map(key, iterate(items))))
 
 
 def _going_through(original: Callable[..., object], first: int = 0, last: int | None = None) -> None:
     """Its arguments from ``first`` to ``last`` are iterables, and the others may be functions."""
 
+    def given(x: object) -> object:
+        return resolved(x) if callable(x) and not isinstance(x, StandIn) else x
+
     @replaces(original)
     def call(*args: object, **kwargs: object) -> object:
         places = range(len(args))[first:last]
-        given = [access.iterate(x) if k in places else resolved(x) if callable(x) else x for k, x in enumerate(args)]
-        return born(original(*given, **kwargs))
+        own = [iterate(x) if k in places else given(x) for k, x in enumerate(args)]
+        return born(
+            original(*own, **{name: iterate(x) if name == "iterable" else given(x) for name, x in kwargs.items()})
+        )
 
 
-for _function in (tuple, set, frozenset, zip, itertools.chain, itertools.product, itertools.zip_longest):
+def _selecting(original: Callable[..., object]) -> None:
+    @replaces(original)
+    def call(test: Any, items: object) -> object:
+        return born(original(lambda x: decided(x if test is None else resolved(test)(x)), iterate(items)))
+
+
+for _function in (tuple, zip, itertools.chain, itertools.product, itertools.zip_longest):
     _going_through(_function)
-for _function in (enumerate, itertools.islice, itertools.accumulate, itertools.pairwise, itertools.cycle, iter):
+for _function in (enumerate, itertools.islice, itertools.pairwise, itertools.cycle, collections.deque):
     _going_through(_function, 0, 1)
-for _function in (itertools.combinations, itertools.permutations, collections.deque):
+for _function in (itertools.combinations, itertools.permutations, itertools.combinations_with_replacement):
     _going_through(_function, 0, 1)
-for _function in (map, filter, itertools.starmap, itertools.takewhile, itertools.dropwhile):
+for _function in (map, itertools.starmap):
     _going_through(_function, 1)
+for _function in (filter, itertools.filterfalse, itertools.takewhile, itertools.dropwhile):
+    _selecting(_function)
+
+
+@replaces(itertools.accumulate)
+def _accumulate(iterable: object, func: object = None, *, initial: object = None) -> object:
+    return born(itertools.accumulate(iterate(iterable), resolved(func or operator.add), initial=initial))
 
 
 @replaces(functools.reduce)
 def _reduce(function: Callable[..., object], items: Iterable[object], *start: object) -> object:
-    return functools.reduce(resolved(function), access.iterate(items), *start)
+    return functools.reduce(resolved(function), iterate(items), *start)
+
+
+@replaces(iter)
+def _iter(items: Any, *sentinel: object) -> object:
+    if sentinel:
+        return born(iter(resolved(items), *sentinel))
+    return items if isinstance(items, Iterator) else born_within([iter(iterate(items))])
 
 
 @replaces(reversed)
 def _reversed(items: Any) -> Iterable[object]:
-    if is_plain(items):
-        return access.iterate(items[::-1])
+    items = chosen(items) if type(items) is Choice else items.specialised() if type(items) is Span else items
+    if is_plain(items) or type(items) is RunTimeArray:
+        return iterate(items[::-1])
+    if method := special(items, "__reversed__"):
+        return method(items)
+    if isinstance(items, list) or special(items, "__getitem__"):
+        return born(access.item(items, k) for k in range(operator.index(length(items)) - 1, -1, -1))
+    whole(viewed(items))
     return born(reversed(lists.expand(items)))
 
 
 @replaces(next)
 def _next(iterator: Iterator[object], *default: object) -> object:
-    require_own_iterators((iterator,))
-    return next(access.advanced(iterator) if special(iterator, "__next__") else iterator, *default)
+    if method := special(iterator, "__next__"):
+        return next(advanced(iterator), *default) if default else method(iterator)
+    iterator = chosen(iterator) if type(iterator) is Choice else iterator  # type: ignore[assignment]
+    return next(iterate(iterator) if isinstance(iterator, Iterator) else iterator, *default)  # type: ignore[arg-type]
+
+
+def _will_copy(x: object) -> None:
+    if isinstance(x, Iterator):
+        will_advance(x)
+    elif isinstance(x, GENERATORS) and is_outside(x):
+        forbid("copies a generator of random numbers")
+    elif is_any_plain(x) and not is_plain(x) and is_awake(x):
+        raise refuse(f"copies a {type(x).__name__} whose memory has taken traced values")
+    elif type(x) is Spoiled:
+        x.refuse()
+    whole(getattr(x, "__dict__", None) if local.now.unordered else None)
 
 
 @replaces(copy.copy)
@@ -292,37 +202,37 @@ def _copy(x: object) -> object:
         return split(x, _copy)
     if method := special(x, "__copy__"):
         return method(x)
-    result = _list(x) if type(x) is list else copy.copy(lists.expand(current(x)))
-    return result if result is x else born(result)
+    _will_copy(whole(x))
+    return _list(x) if type(x) is list else born_within([copy.copy(lists.expand(current(x)))])
 
 
 @replaces(copy.deepcopy)
 def _deepcopy(x: T, memo: dict[int, object] | None = None) -> T:
-    memo = {} if memo is None else memo
-    if local.now.has_stand_ins:
-        _copy_ahead(x, memo, set())
+    """``deepcopy`` is given its copies of what it would get wrong, and of what has a way of its own."""
+    memo, own = {} if memo is None else memo, []
+
+    def is_done(part: Any) -> bool:
+        if id(part) in memo or heap.is_code(part):
+            return True
+        if is_plain(part) and is_awake(part):
+            memo[id(part)] = read(part).copy("K")
+        elif type(part) is Choice:
+            memo[id(part)] = Choice(part.index, [_deepcopy(option, memo) for option in part.options])
+        elif is_users(getattr(type(part), "__deepcopy__", None)):
+            own.append(part)
+        else:
+            _will_copy(whole(lists.expand(part)))
+            return is_plain(part) and part.dtype != object
+        return True
+
     before = set(memo)
+    collections.deque(heap.reach([x] * bool(local.now.has_stand_ins or local.transaction), is_done), 0)
+    for part in own:
+        memo[id(part)] = resolved(part.__deepcopy__)(memo)
     result = copy.deepcopy(x, memo)
-    for key in memo.keys() - before - {id(memo)}:
-        born(memo[key])
+    for made in memo.keys() - before - {id(memo), *map(id, own)}:
+        born(memo[made])
     return result
-
-
-def _copy_ahead(x: Any, memo: dict[int, object], seen: set[int]) -> None:
-    """Give ``deepcopy`` its copies of what it would get wrong."""
-    if id(x) in seen:
-        return
-    seen.add(id(x))
-    if is_plain(x) and is_awake(x):
-        memo[id(x)] = read(x).copy("K")
-    elif type(x) is Choice:
-        memo[id(x)] = Choice(x.index, [_deepcopy(option) for option in x.options])
-    elif type(x) in GROWING:
-        for part in lists.expand(x):
-            _copy_ahead(part, memo, seen)
-    elif comes_apart(type(x)):
-        for part in Composite.kind_of(type(x)).flatten(x)[0]:
-            _copy_ahead(part, memo, seen)
 
 
 def _item(array: TracedArray, *index: Any) -> Array:

@@ -1,4 +1,4 @@
-"""The methods of lists, deques, dicts, sets and strings."""
+"""The methods that lists, deques, dicts and strings have in C. None is given for one that needs no help."""
 
 import functools
 from collections import deque
@@ -7,42 +7,55 @@ from typing import Any
 
 from flatgrad.ad.python import access
 from flatgrad.ad.python.calls import searching
-from flatgrad.ad.python.control.statements import select
+from flatgrad.ad.python.calls.builtin import length, pairs_of
+from flatgrad.ad.python.control.statements import decided
+from flatgrad.ad.python.iteration import iterate, native_iterable
 from flatgrad.ad.python.memory import lists, queues
-from flatgrad.ad.python.memory.mutation import changing, store_entry, whole
+from flatgrad.ad.python.memory.exposure import key
+from flatgrad.ad.python.memory.mutation import store_entry, whole, will_change
 from flatgrad.ad.python.memory.session import born
+from flatgrad.ad.python.memory.slots import UNBOUND
 from flatgrad.ad.python.memory.text import text
 from flatgrad.ad.python.methods import resolved
-from flatgrad.ad.python.operators import among
+from flatgrad.ad.python.operators import is_bound, natively_among
 
 Method = Callable[..., object]
-_SET_QUESTIONS = {"union", "intersection", "difference", "symmetric_difference", "copy", "issubset", "issuperset"}
 
 
-def _giving_new(method: Method) -> Method:
-    return lambda *args, **kwargs: born(method(*args, **kwargs))
+def _protocols(owner: object) -> dict[str, Method]:
+    """What a subclass reaches through ``super``."""
+    return {
+        "__getitem__": functools.partial(access.native_item, owner),
+        "__setitem__": functools.partial(access.store_natively, owner),
+        "__contains__": lambda item: natively_among(item, owner),
+        "__len__": lambda: length(owner, is_native=True),
+        "__iter__": lambda: iter(native_iterable(owner)),
+    }
 
 
-def list_method(items: list[object], name: str, method: Method) -> Method:
+def list_method(items: list[object], name: str, method: Method) -> Method | None:
     def extend(more: Iterable[object]) -> None:
-        for value in list(access.iterate(more)):
+        for value in list(iterate(more)):
             lists.append(items, value)
 
     def sort(**options: object) -> None:
-        access.store_item(items, slice(None), resolved(sorted)(items, **options))
+        access.store_natively(items, slice(None), resolved(sorted)(native_iterable(items), **options))
 
-    if name in ("index", "count"):
-        return functools.partial(searching.index if name == "index" else searching.count, items)
+    def remove(value: object) -> None:
+        queues.pop(items, searching.index(items, value))
+
     own: dict[str, Method] = {"append": lists.append, "pop": queues.pop, "insert": queues.insert}
-    if found := (own | {"copy": resolved(list)}).get(name):
+    if found := (own | {"index": searching.index, "count": searching.count}).get(name):
         return functools.partial(found, items)
-    own = {"extend": extend, "sort": sort}
-    return own.get(name, functools.partial(queues.plainly, items, method))
+    if name == "copy" and type(items) is list:
+        return functools.partial(resolved(list), items)
+    own = dict.fromkeys(("clear", "reverse"), functools.partial(queues.plainly, items, method))
+    return (own | {"extend": extend, "sort": sort, "remove": remove} | _protocols(items)).get(name)
 
 
-def deque_method(items: deque[object], name: str, method: Method) -> Method:
+def deque_method(items: deque[object], name: str, method: Method) -> Method | None:
     def extend(more: Iterable[object]) -> None:
-        for value in list(access.iterate(more)):
+        for value in list(iterate(more)):
             queues.push(items, value, in_front=name == "extendleft")
 
     own: dict[str, Method] = {
@@ -51,37 +64,57 @@ def deque_method(items: deque[object], name: str, method: Method) -> Method:
         "pop": lambda: queues.pop(items),
         "popleft": lambda: queues.pop(items, 0),
         "rotate": functools.partial(queues.rotate, items),
+        "copy": lambda: born(lists.expand(items).copy()),
         "extend": extend,
         "extendleft": extend,
     }
-    return own.get(name) or _giving_new(functools.partial(queues.plainly, items, method))
+    own |= dict.fromkeys(("clear", "reverse", "insert"), functools.partial(queues.plainly, items, method))
+    return (own | _protocols(items)).get(name)
 
 
-def dict_method(owner: dict[Hashable, object], name: str, method: Method) -> Method:
-    def get(key: object, default: object = None) -> object:
-        return select(among(key, owner), lambda: access.item(owner, key), lambda: default)
+def dict_method(owner: dict[Hashable, object], name: str, method: Method) -> Method | None:
+    def get(index: object, default: object = None) -> object:
+        return access.entry(owner, index, lambda _: default)
 
-    def set_default(key: object, default: object = None) -> object:
-        store_entry(owner, key, value := get(key, default))
-        return value
+    def set_default(index: object, default: object = None) -> object:
+        def stored(own: object) -> object:
+            store_entry(owner, key(own), default)
+            return default
+
+        return access.entry(owner, index, stored)
 
     def update(*args: Any, **kwargs: object) -> None:
-        for key, value in dict(*args, **kwargs).items():
-            store_entry(owner, key, value)
+        for index, value in pairs_of(*args, **kwargs):
+            store_entry(owner, index, value)
 
-    own: dict[str, Method] = {"get": get, "setdefault": set_default, "update": update}
-    if name in own and type(owner).__name__ != "Counter":
-        return own[name]
-    if name in ("keys", "values", "items", "copy"):
-        return _giving_new(getattr(whole(owner), name))
-    return changing(owner, method, f"calls a dict's {name}")
+    def pop(index: object, *default: object) -> object:
+        if decided(is_bound(dict.get(whole(owner), index := key(index), UNBOUND))):
+            will_change(owner, "calls a dict's pop")
+        return method(index, *default)
+
+    def clear_or_reorder(*args: object, **kwargs: object) -> object:
+        will_change(whole(owner), f"calls a dict's {name}")
+        return method(*map(key, args), **kwargs)
+
+    def copied() -> object:
+        whole(owner)
+        return born(method())
+
+    own: dict[str, Method] = {"get": get, "setdefault": set_default, "update": update, "pop": pop}
+    own |= dict.fromkeys(("clear", "popitem", "move_to_end"), clear_or_reorder)
+    own |= dict.fromkeys(("keys", "values", "items"), method) | {"copy": copied}
+    return (own | _protocols(owner)).get(name)
 
 
-def set_method(owner: set[Hashable], name: str, method: Method) -> Method:
-    return _giving_new(method) if name in _SET_QUESTIONS else changing(owner, method, f"calls a set's {name}")
+def set_method(owner: set[Hashable], name: str, method: Method) -> Method | None:
+    def change(item: object) -> object:
+        will_change(owner, f"calls a set's {name}")
+        return method(key(item))
+
+    return change if name in ("add", "discard", "remove") else None
 
 
-def string_method(owner: str, name: str, method: Callable[..., str]) -> Method:
+def string_method(owner: str, name: str, method: Callable[..., str]) -> Method | None:
     if name == "join":
-        return lambda parts: text(method, list(access.iterate(parts)))
-    return functools.partial(text, method) if name == "format" else _giving_new(method)
+        return lambda parts: text(method, list(iterate(parts)))
+    return functools.partial(text, method) if name == "format" else None

@@ -6,12 +6,15 @@ import sys
 from collections.abc import Callable, Hashable
 from typing import Any
 
+import numpy as np
+
 from flatgrad.ad.numpy.functions.creation import asarray
 from flatgrad.ad.numpy.values import holds_traced
-from flatgrad.ad.python.calls import arrays
+from flatgrad.ad.python.effects import World, effects_of
 from flatgrad.ad.python.memory import lists, promotion
 from flatgrad.ad.python.memory.exposure import exposed
 from flatgrad.ad.python.memory.regions import is_outside
+from flatgrad.ad.python.memory.unhooked import PURE, unhooked
 from flatgrad.ad.python.memory.views import owner_of
 from flatgrad.ad.python.methods import resolved
 
@@ -33,12 +36,9 @@ def twin(function: Function) -> Function | None:
 def _namesake(function: object) -> Function | None:
     for own, other in _MODULES.items():
         for name, found in list(vars(sys.modules[own]).items()) if own in sys.modules else ():
-            if (
-                found is function
-                and name not in arrays.EFFECTS
-                and hasattr(module := importlib.import_module(other), name)
-            ):
-                return getattr(module, name)
+            if found is function and (namesake := getattr(importlib.import_module(other), name, None)):
+                effects = effects_of(namesake, (), {})
+                return namesake if effects and effects.world is World.NONE else None
     return None
 
 
@@ -48,10 +48,10 @@ def _needs_hooks(args: tuple[object, ...], kwargs: dict[str, object]) -> bool:
 
 def function_call(function: Function, twin: Function) -> Function:
     def call(*args: object, **kwargs: object) -> object:
-        if _needs_hooks(args, kwargs) or arrays.writes(twin, args, kwargs):
+        effects = effects_of(twin, args, kwargs)
+        if _needs_hooks(args, kwargs) or (effects and effects.writes):
             return resolved(twin)(*args, **kwargs)
-        args, kwargs = exposed((args, kwargs), lists.as_array)
-        return arrays.is_new(function(*args, **kwargs), [*args, *kwargs.values()])
+        return unhooked(function, *exposed((args, kwargs), lists.as_array), effects)
 
     return call
 
@@ -59,12 +59,14 @@ def function_call(function: Function, twin: Function) -> Function:
 def method_call(array: Any, name: str) -> Function:
     def call(*args: object, **kwargs: object) -> object:
         is_traced, held = _needs_hooks(args, kwargs), promotion.read(array)
-        if name in arrays.WRITING_METHODS and (is_traced or held is not array or is_outside(owner_of(array))):
+        effects = effects_of(getattr(np.ndarray, name, None), (array, *args), kwargs) or PURE
+        writes = any(x is array for x in effects.writes)
+        if writes and (is_traced or held is not array or is_outside(owner_of(array))):
             held = promotion.written(array, True)
         elif is_traced and held is array:
             held = asarray(array)
         if held is array:
-            return arrays.is_new(getattr(array, name)(*args, **kwargs), [array, *args, *kwargs.values()])
+            return unhooked(getattr(array, name), args, kwargs, effects)
         result = resolved(getattr(held, name))(*args, **kwargs)
         promotion.rest(array)
         return result

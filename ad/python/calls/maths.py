@@ -22,7 +22,9 @@ from flatgrad.ad.python.control.branches import split
 from flatgrad.ad.python.memory.exposure import current
 from flatgrad.ad.python.memory.promotion import is_traced_array, is_unknown_array
 from flatgrad.ad.python.memory.standins import Choice
-from flatgrad.ad.python.methods import special
+from flatgrad.ad.python.memory.unhooked import PURE, is_users, unhooked
+from flatgrad.ad.python.methods import resolved, special
+from flatgrad.ad.python.operators import SIMPLE
 
 _EXACT_TENS = 22  # the largest power of ten that float64 holds
 
@@ -58,8 +60,14 @@ def _on_numbers(*originals: Callable[..., object], method: str = "") -> Callable
                     return split(arg, lambda option, k=k: call(original, *args[:k], option, *args[k + 1 :], **kwargs))  # type: ignore[misc]
             if method and args and (own := special(args[0], method)):
                 return own(*args, *kwargs.values())
+            if not method and original.__module__ == "math":  # it takes whatever has a float
+                args = tuple(resolved(float)(x) if is_users(getattr(type(x), "__float__", None)) else x for x in args)
             args, kwargs = tuple(map(current, args)), {key: current(value) for key, value in kwargs.items()}
-            return (function if any(map(is_traced_array, (*args, *kwargs.values()))) else original)(*args, **kwargs)
+            if any(map(is_traced_array, (*args, *kwargs.values()))):
+                return function(*args, **kwargs)
+            if all(type(x) in SIMPLE for x in args) and not kwargs:
+                return original(*args)
+            return unhooked(original, args, kwargs, PURE)
 
         for original in originals:
             replaces(original)(functools.partial(call, original))

@@ -7,11 +7,16 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from flatgrad.ad.core.errors import user_frame
+from flatgrad.ad.core.errors import here, user_frame
+from flatgrad.ad.core.replay import once
 from flatgrad.ad.python.calls.table import replaces
+from flatgrad.ad.python.control.series import is_bar
+from flatgrad.ad.python.effects import effects_of
+from flatgrad.ad.python.iteration import readable
 from flatgrad.ad.python.memory.exposure import exposed
-from flatgrad.ad.python.memory.session import local
+from flatgrad.ad.python.memory.session import is_older, local
 from flatgrad.ad.python.memory.text import holds_unknown, when_run
+from flatgrad.ad.python.memory.unhooked import unhooked
 
 _LEVELS = ("debug", "info", "warning", "error", "critical", "log")
 _OF_A_BAR = {"update", "write", "set_description", "set_description_str", "set_postfix", "set_postfix_str", "refresh"}
@@ -21,14 +26,28 @@ def _say(function: Callable[..., object], *args: object, **kwargs: object) -> No
     if local.now.regions or holds_unknown((args, kwargs)):
         when_run(function, *args, **kwargs)
     else:
-        function(*exposed(args), **kwargs)
+        _now(function, *args, **kwargs)
+
+
+def _now(function: Callable[..., object], *args: object, **kwargs: object) -> None:
+    args = readable(args)  # type: ignore[assignment]
+    if local.transaction:
+        local.transaction.has_output = True
+    once(here()[:2], functools.partial(function, *args, **kwargs))
 
 
 def _log(function: Callable[..., object], *args: object, stacklevel: int = 1, **kwargs: object) -> None:
-    _say(function, *args, **kwargs, stacklevel=stacklevel + 2)
+    _say(function, *args, **kwargs, stacklevel=stacklevel + 4)
 
 
-replaces(print)(functools.partial(_say, print))
+@replaces(print)
+def _print(*args: object, **kwargs: Any) -> None:
+    if kwargs.get("file") in (None, sys.stdout, sys.stderr) or (local.now.regions and is_older(kwargs["file"], 1)):
+        _say(print, *args, **kwargs)
+    else:
+        unhooked(print, exposed(args), kwargs, effects_of(print, args, kwargs))
+
+
 for _name in _LEVELS:
     replaces(getattr(logging, _name))(functools.partial(_log, getattr(logging, _name)))
 
@@ -36,7 +55,7 @@ for _name in _LEVELS:
 @replaces(warnings.warn)
 def _warn(message: str | Warning, category: type[Warning] | None = None, stacklevel: int = 1, **options: Any) -> None:
     if not local.now.regions and not holds_unknown(message):
-        warnings.warn(message, category, stacklevel + 1, **options)
+        _now(warnings.warn, message, category, stacklevel + 3, **options)
         return
     frame = user_frame()
     scope = frame.f_globals
@@ -50,7 +69,7 @@ def method_of(owner: object, name: str, method: Callable[..., object]) -> Callab
         return functools.partial(_log, method)
     is_stream = (owner is sys.stdout or owner is sys.stderr) and name in ("write", "flush")
     cls = owner if isinstance(owner, type) else type(owner)
-    if is_stream and (local.now.regions or local.now.has_stand_ins):
+    if is_stream:
         stream = "stdout" if owner is sys.stdout else "stderr"
         return functools.partial(_say, lambda *args: getattr(getattr(sys, stream), name)(*args))
-    return functools.partial(_say, method) if cls.__module__.startswith("tqdm") and name in _OF_A_BAR else None
+    return functools.partial(_say, method) if is_bar(cls) and name in _OF_A_BAR else None

@@ -2,25 +2,26 @@
 
 import bisect
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
 from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.types import Array
-from flatgrad.ad.numpy.boundary import is_numeric
+from flatgrad.ad.numpy.boundary import is_numeric, to_value
 from flatgrad.ad.numpy.functions.creation import asarray
 from flatgrad.ad.numpy.integers import Integer
+from flatgrad.ad.primitives.effects import require
 from flatgrad.ad.python import access
 from flatgrad.ad.python.calls.maths import as_python
 from flatgrad.ad.python.calls.table import replaces
 from flatgrad.ad.python.control.failures import raised
-from flatgrad.ad.python.control.statements import select, truth
+from flatgrad.ad.python.control.statements import decided, select, truth
 from flatgrad.ad.python.memory import lists
 from flatgrad.ad.python.memory.forms import Leaf
 from flatgrad.ad.python.memory.promotion import is_unknown_array
 from flatgrad.ad.python.methods import resolved
-from flatgrad.ad.python.operators import HOOKS
+from flatgrad.ad.python.operators import HOOKS, matches
 
 Bounds = tuple[Integer, Integer]
 
@@ -73,18 +74,23 @@ def _is_number(x: object) -> bool:
     return is_numeric(x) and not getattr(x, "ndim", 0)
 
 
+def _equal_ones(items: list[object], value: object) -> Iterator[bool]:
+    return (decided(matches(item, value)) for item in list(list.__iter__(lists.expand(items))))
+
+
 def count(items: list[object], value: object) -> Integer:
-    matches = _matches(items, value)
-    return list.count(lists.expand(items), value) if matches is None else as_python(np.sum(matches))
+    found = _matches(items, value)
+    return sum(_equal_ones(items, value)) if found is None else as_python(np.sum(found))
 
 
 def index(items: list[object], value: object, start: int = 0, stop: int | None = None) -> Integer:
-    def missing() -> Integer:
-        raise raised(ValueError(f"{user_line()}: the value is not in the list"))
-
     if start or stop is not None:
         return index(lists.expand(items)[start:stop], value) + slice(start, stop).indices(len(items))[0]
-    matches = _matches(items, value)
-    if matches is None:
-        return list.index(lists.expand(items), value)
-    return select(truth(np.any(matches)), lambda: as_python(np.argmax(matches)), missing)
+    error = ValueError(f"{user_line()}: the value is not in the list")
+    if (found := _matches(items, value)) is not None:
+        require(to_value(np.any(found)), lambda member: error)
+        return as_python(np.argmax(found))
+    for place, is_equal in enumerate(_equal_ones(items, value)):
+        if is_equal:
+            return place
+    raise raised(error)

@@ -16,8 +16,8 @@ from flatgrad.ad.primitives.control.branch import run_cond
 from flatgrad.ad.primitives.effects import Doubt, in_member, require
 from flatgrad.ad.primitives.elementwise import converted, stop_gradient
 from flatgrad.ad.primitives.exact import OVERFLOW, exact_sum
-from flatgrad.ad.python import access
 from flatgrad.ad.python.calls.table import replaces
+from flatgrad.ad.python.iteration import iterate
 from flatgrad.ad.python.memory import lists
 from flatgrad.ad.python.memory.exposure import current
 from flatgrad.ad.python.memory.mutation import is_traced_data
@@ -30,7 +30,7 @@ _FLOAT = np.dtype(np.float64)
 def _fsum(items: Iterable[Any], /) -> Scalar:
     array = lists.as_array(items) if lists.usable_rows(items) else current(items)  # type: ignore[arg-type]
     if not (is_traced_data(array) and getattr(array, "ndim", None) == 1):
-        numbers = list(map(_as_float, access.iterate(items)))
+        numbers = list(map(_as_float, iterate(items)))
         if not is_traced_data(numbers):
             return math.fsum(numbers)
         array = np.stack(list(map(to_value, numbers)))

@@ -23,7 +23,7 @@ from flatgrad.ad.numpy.handle import TracedArray, fitted
 from flatgrad.ad.primitives.control.branch import run_cond
 from flatgrad.ad.python.calls.maths import as_python
 from flatgrad.ad.python.entry import as_written
-from flatgrad.ad.python.memory import lists
+from flatgrad.ad.python.memory import lists, scalars
 from flatgrad.ad.python.memory.exposure import exposed
 from flatgrad.ad.python.memory.mutation import is_traced_data
 from flatgrad.ad.python.memory.session import born
@@ -83,6 +83,8 @@ def _over_elements(function: Function, operands: Sequence[Any], otypes: str | No
         if not all(array.size for array in arrays):
             raise ValueError(f"{user_line()}: cannot call `vectorize` on size 0 inputs unless `otypes` is set")
         first = function(*(array[(0,) * array.ndim] for array in arrays))
+        for y in filter(scalars.is_mixed, _outputs(first)):
+            scalars.agreed(lambda like: np.asarray(like).dtype, y)
         otypes = "".join((to_value(y) if is_traced_data(y) else np.asarray(y)).dtype.char for y in _outputs(first))
         cached = [first] if cache else []
     codes = otypes

@@ -7,17 +7,19 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from flatgrad.ad.core import is_inexact
-from flatgrad.ad.core.errors import user_line
+from flatgrad.ad.core import is_inexact, state
+from flatgrad.ad.core.errors import here, user_line
 from flatgrad.ad.core.graph import Closure
 from flatgrad.ad.core.types import Value
 from flatgrad.ad.primitives.control.branch import run_cond
 from flatgrad.ad.primitives.effects import require
 from flatgrad.ad.primitives.elementwise import where
+from flatgrad.ad.python import paths
 from flatgrad.ad.python.control.exits import GO_ON, Block, Exit
 from flatgrad.ad.python.control.failures import (
     Failure,
     TooDeepError,
+    as_miss,
     fail,
     fits_a_check,
     is_explicit,
@@ -26,7 +28,7 @@ from flatgrad.ad.python.control.failures import (
 )
 from flatgrad.ad.python.memory import carrying, twins
 from flatgrad.ad.python.memory.forms import Form, Given, Options
-from flatgrad.ad.python.memory.joining import form_in, join_all
+from flatgrad.ad.python.memory.joining import form_in, is_lossy, join_all
 from flatgrad.ad.python.memory.regions import Region, Uncarried, can_unroll, is_known
 from flatgrad.ad.python.memory.session import local
 from flatgrad.ad.python.memory.slots import ANYTHING, UNBOUND, Box, Items, Location
@@ -35,6 +37,7 @@ from flatgrad.ad.python.rewriting import Ending, Site
 
 T = TypeVar("T")
 DEEPEST_RECURSION = 24  # of a branch inside itself
+MOST_RECURSIONS = 2000  # the times that a branch is recorded inside itself, in all
 _LINEAR = {"add", "subtract", "negative", "cast"}
 
 
@@ -42,7 +45,7 @@ class Side:
     """One side of a branch, as it was recorded."""
 
     def __init__(self, block: Block, site: Site | None, own: Sequence[Location], origin: object) -> None:
-        self.block, self.region = block, Region(origin)
+        self.block, self.line, self.region = block, here(), Region(origin, here())
         self.failure: Failure | None = None
         self.is_explicit, self.exit = False, GO_ON
         self.after: dict[Hashable, object] = {}
@@ -71,9 +74,14 @@ class Side:
         return ANYTHING if slot.key in self.dead else slot.meaning(self.after.get(slot.key, before))
 
     def fail_if(self, taken: Value) -> None:
+        """A ``raise`` that nothing catches becomes a check. After any other failure, Python takes over."""
         assert self.failure is not None
+        if not self.is_explicit:
+            require(~taken, as_miss(self.failure, self.line))
+            return
         with self.resumed():
-            make, values = postponed(self.failure)
+            is_caught = isinstance(self.failure, state.catching)
+            make, values = postponed(type(self.failure).__new__(type(self.failure)) if is_caught else self.failure)
             closure = self.region.closure([], values)
         if fits_a_check(values) and all(node.primitive.total for node in closure.graph.nodes):
             require(~taken, make, *closure())
@@ -97,12 +105,36 @@ def branch(
     may_fail: bool = False,
 ) -> Exit:
     """Run one of two blocks, which assign the variables in ``own``. With ``may_fail``, the first is likely to."""
-    origin = site or getattr(if_true, "__code__", None)
-    if origin and sum(region.origin is origin for region in local.now.regions) >= DEEPEST_RECURSION:
+    line = here()
+    if not paths.is_pinned(line) or (is_true := paths.specialised(condition)) is None:
+        try:
+            outcome = _compiled(condition, if_true, if_false, site, own, may_fail)
+        except (TooDeepError, RecursionError):
+            if local.now.regions or (is_true := paths.pin(line, condition)) is None:
+                raise
+        else:
+            return outcome if isinstance(outcome, Exit) else outcome() or GO_ON
+    return (if_true if is_true else if_false)() or GO_ON
+
+
+def _require_shallow(origin: object) -> None:
+    regions = local.now.regions
+    depth = sum(region.origin is origin for region in regions) if origin else 0
+    if depth:
+        regions[0].recursions += 1
+    if depth >= DEEPEST_RECURSION or (depth and regions[0].recursions > MOST_RECURSIONS):
         raise TooDeepError(
-            f"{user_line()} is reached by a recursion whose end depends on traced values, more than "
-            f"{DEEPEST_RECURSION} calls deep; write it as a loop, or bound its depth by a plain integer"
+            f"{user_line()} is reached by a recursion whose end depends on traced values, and whose paths are too "
+            "many to compile; write it as a loop, or bound its depth by a plain integer"
         )
+
+
+def _compiled(
+    condition: Value, if_true: Block, if_false: Block, site: Site | None, own: Sequence[Location], may_fail: bool
+) -> Exit | Block:
+    """How the branch ended, if both sides could be recorded. Or else the one side that is left to run."""
+    origin = site or getattr(if_true, "__code__", None)
+    _require_shallow(origin)
     sides: list[Side] = []
     for block in (if_true, if_false):
         sides.append(side := Side(block, site, own, origin))
@@ -119,8 +151,13 @@ def branch(
         failed, other = sides[-1], if_false if len(sides) == 1 else if_true
     else:
         failed, other = sides[0], if_false
-    failed.fail_if(condition if other is if_false else ~condition)
-    return other() or GO_ON
+    is_taken = condition if other is if_false else ~condition
+    is_final = failed.is_explicit and not isinstance(failed.failure, state.catching)
+    if not is_final and not local.now.regions and paths.peek(is_taken) and paths.specialised(is_taken):
+        return failed.block
+    paths.suspect(failed.line)
+    failed.fail_if(is_taken)
+    return other
 
 
 def _merge(condition: Value, sides: Sequence[Side], own: Sequence[Location]) -> Exit | None:
@@ -150,8 +187,23 @@ def _merge(condition: Value, sides: Sequence[Side], own: Sequence[Location]) -> 
     for slot, form in zip(slots, forms, strict=True):
         carrying.install(slot, form, given, slot.key in own_keys)
     twins.connect(given.storages, links)
+    _compare_orders(sides)
+    if links or local.now.unordered or any(map(is_lossy, forms)):
+        paths.suspect(sides[0].line)
     kinds = sides[0].exit.kinds | sides[1].exit.kinds
     return Exit(ending[0].get(), kinds, ending[1].get())
+
+
+def _compare_orders(sides: Sequence[Side]) -> None:
+    """Sides that add the same keys to a dict may add them in different orders."""
+    orders: dict[int, tuple[Location, list[list[Hashable]]]] = {}
+    for number, side in enumerate(sides):
+        for slot, before in side.region.journal.values():
+            if before is UNBOUND and (keys := carrying.keys_of(slot)) is not None:
+                orders.setdefault(id(keys), (slot, [[], []]))[1][number].append(slot.key)
+    for slot, (first, second) in orders.values():
+        if first != second:
+            carrying.lose_order(slot)
 
 
 def _is_harmless(closure: Closure) -> bool:

@@ -10,12 +10,13 @@ from flatgrad.ad.numpy.extents.lengths import as_value, bound, has_bound, is_tra
 from flatgrad.ad.numpy.handle import TracedArray
 from flatgrad.ad.primitives.control.loop import INDEX, Trip, run_loop
 from flatgrad.ad.primitives.control.policies import UNBOUNDED
+from flatgrad.ad.python import paths
 from flatgrad.ad.python.control import draws, known
 from flatgrad.ad.python.control.exits import Exit
 from flatgrad.ad.python.control.trials import AFTER, Carried, Declined, SettledBody, Trial
 from flatgrad.ad.python.memory import carrying, twins
 from flatgrad.ad.python.memory.forms import Form, Given, Gone, Leaf, Listed, Raw, Taken
-from flatgrad.ad.python.memory.joining import any_part, general
+from flatgrad.ad.python.memory.joining import any_part, general, is_lossy
 from flatgrad.ad.python.memory.lists import row_bytes
 from flatgrad.ad.python.memory.promotion import written
 from flatgrad.ad.python.memory.session import local
@@ -215,6 +216,8 @@ class _Commit:
         links = body.links if trial.is_entered else body.links | body.entry_links
         settled = {*homes, *restored}
         twins.connect(given.storages, [link for link in links if not settled.issuperset(link)])
+        if links or local.now.unordered or any(is_lossy(self._final_form(carried)) for carried, _ in self.spans):
+            paths.suspect(trial.line, is_loop=True)
         for promotion in list(local.now.promotions.values()):
             promotion.rest()
         kinds = body.kinds | trial.start.kinds
@@ -223,6 +226,8 @@ class _Commit:
 
     def _final_form(self, carried: Carried) -> Form:
         form = carried.form
+        if type(form) is Leaf and type(carried.last) is Leaf and self.trial.is_entered:
+            return dataclasses.replace(form, types=carried.last.types)
         if type(carried.slot) is not Items or type(form) is not Listed:
             return form
         trips = self.trial.count if self.is_exact and not form.is_ring else 0

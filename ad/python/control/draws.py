@@ -9,14 +9,18 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from flatgrad.ad.core import refuse
+from flatgrad.ad.core.errors import SourceLine
 from flatgrad.ad.core.types import Array, ArrayLike, Value
 from flatgrad.ad.numpy.boundary import is_numeric, to_user
 from flatgrad.ad.numpy.integers import Integer
-from flatgrad.ad.numpy.values import holds_traced
 from flatgrad.ad.primitives.indexing import gather
-from flatgrad.ad.python.memory.promotion import is_traced_array
-from flatgrad.ad.python.memory.regions import Region, forbid, is_outside
-from flatgrad.ad.python.memory.session import born, local
+from flatgrad.ad.python.effects import World, effects_of
+from flatgrad.ad.python.memory.exposure import exposed
+from flatgrad.ad.python.memory.mutation import is_traced_data
+from flatgrad.ad.python.memory.regions import Region, Uncarried, forbid, is_outside
+from flatgrad.ad.python.memory.session import local
+from flatgrad.ad.python.memory.slots import GeneratorState
+from flatgrad.ad.python.memory.unhooked import require_current, unhooked
 
 GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 Generator: TypeAlias = np.random.Generator | np.random.RandomState | random.Random
@@ -41,9 +45,17 @@ class Draw(NamedTuple):
     args: tuple[object, ...]
     kwargs: dict[str, object]
     table: np.ndarray  # with an axis for each enclosing loop
+    type: tuple[object, ...]
 
     def __call__(self) -> ArrayLike:
-        return getattr(self.generator, self.name)(*self.args, **self.kwargs)
+        sample = getattr(self.generator, self.name)(*self.args, **self.kwargs)
+        if _type_of(sample) != self.type:
+            raise Uncarried(f"the results of its call of {self.name} differ in type")
+        return sample
+
+
+def _type_of(sample: object) -> tuple[object, ...]:
+    return type(sample), getattr(sample, "dtype", None), getattr(sample, "shape", None)
 
 
 class Repeat(NamedTuple):
@@ -72,8 +84,10 @@ class Repeat(NamedTuple):
 class Trip(Region):
     """One trip of a loop, on trial."""
 
-    def __init__(self, origin: object, count: Integer | None, can_unroll: bool) -> None:
-        super().__init__(origin)
+    is_iteration = True
+
+    def __init__(self, origin: object, line: SourceLine, count: Integer | None, can_unroll: bool) -> None:
+        super().__init__(origin, line)
         self.count, self.can_unroll = count, can_unroll
         self.counter: Value
         self.steps: list[Draw | Repeat] = []
@@ -82,19 +96,15 @@ class Trip(Region):
 @contextlib.contextmanager
 def drawn(repeat: Repeat) -> Iterator[None]:
     """Fill the tables. If what follows fails, the generators go back to where they were."""
-    saved = [(generator, copy.deepcopy(generator)) for generator in {draw.generator for draw in repeat.draws()}]
+    slots = map(GeneratorState, {draw.generator for draw in repeat.draws()})
+    saved = [(slot, slot.get()) for slot in slots]
     try:
         if saved:
             repeat.fill()
         yield
     except BaseException:
-        for generator, earlier in saved:
-            if isinstance(generator, np.random.Generator):
-                generator.bit_generator.state = earlier.bit_generator.state
-            elif isinstance(generator, np.random.RandomState):
-                generator.set_state(earlier.get_state(legacy=False))
-            else:
-                generator.setstate(earlier.getstate())
+        for slot, earlier in saved:
+            slot.put(earlier)
         raise
 
 
@@ -113,22 +123,29 @@ def _from_standard(generator: Generator, name: str, args: Sequence[Any], kwargs:
 
 def draw(generator: Generator, name: str, /, *args: Any, **kwargs: Any) -> object:
     """A call of a generator's method."""
-    arguments = [*args, *kwargs.values()]
-    if any(is_traced_array(x) or (type(x) in (list, tuple) and holds_traced(x)) for x in arguments):
-        return _from_standard(generator, name, args, kwargs)
-    regions = local.now.regions
-    if not is_outside(generator) and not (regions and name == "shuffle"):
-        return born(getattr(generator, name)(*args, **kwargs))
+    method, regions = getattr(generator, name), local.now.regions
+    effects = effects_of(method, args, kwargs)
+    targets = [x for x in effects.writes if x is not generator] if effects else [generator]
+    if not targets:
+        args, kwargs = exposed((args, kwargs))
+        if is_traced_data([*args, *kwargs.values()]):
+            return _from_standard(generator, name, args, kwargs)
+    if local.transaction:
+        local.transaction.note(GeneratorState(generator))
+    if not is_outside(generator) or targets:
+        return unhooked(method, args, kwargs, effects and effects._replace(world=World.NONE))
     if not all(type(region) is Trip for region in regions):
         forbid("draws random numbers")
-    if name in ("shuffle", "seed", "spawn") or "state" in name or "out" in kwargs:
+    require_current([args, kwargs], name)
+    if name in ("seed", "spawn") or "state" in name:
         forbid(f"calls a generator's {name}")
     trips: list[Trip] = regions  # type: ignore[assignment]
     sample = getattr(copy.deepcopy(generator), name)(*args, **kwargs)
     shape = (*(trip.count if type(trip.count) is int else 1 for trip in trips), *np.shape(sample))
-    if not is_numeric(sample) or np.prod(shape, dtype=float) * np.asarray(sample).itemsize > MOST_BYTES:
+    is_copy = isinstance(sample, np.ndarray) and isinstance(generator, random.Random)  # of an item of a list
+    if not is_numeric(sample) or is_copy or np.prod(shape, dtype=float) * np.asarray(sample).itemsize > MOST_BYTES:
         forbid(f"draws what is no number, or more than {MOST_BYTES >> 30} GiB of numbers in all")
     table = np.zeros(shape, np.asarray(sample).dtype)
-    trips[-1].steps.append(Draw(generator, name, *copy.deepcopy((args, kwargs)), table))
+    trips[-1].steps.append(Draw(generator, name, *copy.deepcopy((args, kwargs)), table, _type_of(sample)))
     at = [trip.counter if type(trip.count) is int else 0 * trip.counter for trip in trips]
     return to_user(gather(table, *at, axes=tuple(range(len(at)))), weak=not hasattr(sample, "dtype"))

@@ -7,10 +7,12 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 from flatgrad.ad.core import state
-from flatgrad.ad.core.errors import TraceError
+from flatgrad.ad.core.errors import TraceError, here
 from flatgrad.ad.core.graph import Stage
+from flatgrad.ad.numpy.boundary import to_value
 from flatgrad.ad.numpy.extents.lengths import as_value, is_traced
 from flatgrad.ad.numpy.integers import Integer, greatest
+from flatgrad.ad.python import paths
 from flatgrad.ad.python.control import commits
 from flatgrad.ad.python.control.branches import branch
 from flatgrad.ad.python.control.exits import GO_ON, Block, Exit
@@ -25,6 +27,7 @@ from flatgrad.ad.python.rewriting import Ending, Site
 FEW_TRIPS = 8  # in a whole nest; so few are unrolled without a trial
 LAST_TRIPS = 2  # of any loop
 MANY_TRIPS = 32  # from which an array whose length changes on every trip is given a traced one
+LONGEST_PATH = 5000  # operations in a loop that is unrolled for the present arguments alone
 _END = object()
 
 
@@ -60,7 +63,11 @@ class Looping:
         self.items: Iterator[object] | None = None
         self.verdict: Declined | None = None  # why it is being unrolled
         self.is_compiled, self.may_resize = False, True
+        self.is_indexed = False  # whether its items come by their numbers, since its length is or was traced
         self.next_look = 1  # the trip at which to ask again whether it has grown too large
+        self.line = here()
+        self.length: int | None = None  # while it is specialised
+        self.is_specialised = paths.is_pinned(self.line)  # whether it makes the trips that the present call makes
 
     def run(self) -> Exit:
         now = local.now
@@ -69,11 +76,17 @@ class Looping:
         self.key: Hashable = None
         try:
             while Ending.NEXT in self.ending.kinds:
-                length = self.series.length()
+                self.is_specialised = self.is_specialised and self._specialise()
+                if Ending.NEXT not in self.ending.kinds:
+                    break
+                length = self.length if self.is_specialised else self.series.length()
                 left = None if length is None else greatest(length - self.done, 0)
                 now.weight = self.weight
-                if self._wants_trial(left) and self._compiled(left):
-                    break
+                if not self.is_specialised and self._wants_trial(left):
+                    if self._compiled(left):
+                        break
+                    if self.is_specialised:
+                        continue
                 now.weight = self.weight * max(length if type(length) is int else self.done, 1)
                 if self.verdict and self.verdict.reason:
                     state.unrolling = f"The loop at {self.site.where} is unrolled, because it {self.verdict.reason}"
@@ -87,6 +100,24 @@ class Looping:
             if _recorded() - self.first_node < 4 * commits.BUDGET:  # a large one may yet be to blame for a warning
                 state.unrolling = saved[2]
         return self.ending.renamed(Ending.NEXT, Ending.DONE)
+
+    def _specialise(self) -> bool:
+        """Let Python know whether the loop goes on, and its length. False if jit cannot tell."""
+        if len(self.ending.kinds) > 1:
+            if (kind := paths.specialised(to_value(self.ending.kind))) is None:
+                return False
+            self.ending = self.ending.among({Ending(int(kind))})
+        length = self.series.length() if Ending.NEXT in self.ending.kinds else None
+        self.is_indexed |= length is not None and is_traced(length)
+        if length is not None and is_traced(length) and (length := paths.specialised(as_value(length))) is None:
+            return False
+        self.length = None if length is None else int(length)
+        self.verdict = self.verdict if self.verdict and self.verdict.reason else Declined("cannot be compiled once")
+        if _recorded() - self.first_node > LONGEST_PATH:
+            raise paths.PathTooLongError(
+                f"{self.line} has a loop that is too long to unroll, but it {self.verdict.reason}"
+            )
+        return True
 
     def _report(self) -> None:
         """For ``explain``. A loop that has recorded nothing has left no trace in the program."""
@@ -128,7 +159,7 @@ class Looping:
         """Try to compile the trips that are left."""
         is_forced, done = self._is_forced(left), self.done
         if self.series.obstacle:
-            raise TraceError(f"{self.site.where} ends a loop on a traced condition, but it {self.series.obstacle}")
+            return self._give_up(Declined(self.series.obstacle), None, left)
         trial = Trial(
             self.site,
             self.own,
@@ -137,6 +168,7 @@ class Looping:
             self.ending,
             self.peels,
             self.may_resize and (type(left) is not int or left >= MANY_TRIPS),
+            self.series.sources,
         )
         try:
             self.ending = commits.compile_once(trial, not is_forced and state.stage is not None)
@@ -157,14 +189,18 @@ class Looping:
         if verdict.peel and self.peels:
             self.peels, self.verdict = self.peels - 1, None
         elif is_forced:
-            self._give_up(verdict, failure, left)
-            return True
+            return self._give_up(verdict, failure, left)
         else:
             self.verdict = verdict
         return False
 
-    def _give_up(self, verdict: Declined, failure: BaseException | None, left: Integer | None) -> None:
-        """A loop that can be neither compiled nor unrolled. An error of its own is raised if it is entered."""
+    def _give_up(self, verdict: Declined, failure: BaseException | None, left: Integer | None) -> bool:
+        """A loop that can be neither compiled nor unrolled is specialised, or else fails if it is entered.
+        Whether it is done with."""
+        self.verdict = verdict
+        if not local.now.regions and not isinstance(failure, paths.PathTooLongError) and self._specialise():
+            self.is_specialised = True
+            return False
         if isinstance(failure, Uncarried):
             raise failure if can_unroll() else as_trace_error(failure, "in a loop whose length is traced") from None
         if failure is None:
@@ -178,6 +214,7 @@ class Looping:
             raise failure
 
         self.ending = then(self.ending, functools.partial(self._if_left, left, fail), self.site, self.own)
+        return True
 
     def _if_left(self, left: Integer | None, block: Block) -> Exit:
         if left is None or not is_traced(is_left := left > 0):
@@ -185,7 +222,10 @@ class Looping:
         return branch(as_value(is_left), block, lambda: GO_ON, self.site, self.own)
 
     def _run_trip(self, left: Integer | None) -> bool:
-        if left is not None and is_traced(left):
+        if left is not None and (is_traced(left) or self.is_indexed):
+            if not is_traced(left) and not left:
+                return False
+            self.is_indexed = True
             block: Block = functools.partial(self._if_left, left, lambda: self.trip(self.series.at(self.done)))
         else:
             self.items = self.items or self.series.native()

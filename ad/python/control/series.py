@@ -1,30 +1,38 @@
 """What a loop runs over, as a length and a function from a trip's number to its item."""
 
+import dataclasses
 import functools
 import itertools
 import math
+import sys
 from collections.abc import Callable, Collection, Iterable, Iterator
-from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
+
+import numpy as np
 
 from flatgrad.ad.core import tree
 from flatgrad.ad.core.types import Array, Scalar
 from flatgrad.ad.numpy.boundary import is_numeric, to_user
 from flatgrad.ad.numpy.extents import RunTimeArray
-from flatgrad.ad.numpy.extents.lengths import as_value, count_of, step_of
+from flatgrad.ad.numpy.extents.lengths import as_value, count_of, is_traced, step_of
 from flatgrad.ad.numpy.handle import TracedArray
 from flatgrad.ad.numpy.integers import Integer, fact_of, integer, least, with_fact
+from flatgrad.ad.python import paths
 from flatgrad.ad.python.memory import lists
+from flatgrad.ad.python.memory.exposure import chosen
 from flatgrad.ad.python.memory.promotion import is_traced_array
+from flatgrad.ad.python.memory.regions import will_write
 from flatgrad.ad.python.memory.session import born, local
-from flatgrad.ad.python.memory.standins import GROWING, Growing, StandIn
+from flatgrad.ad.python.memory.slots import Attribute
+from flatgrad.ad.python.memory.standins import GROWING, Choice, Growing, StandIn
 from flatgrad.ad.python.memory.views import is_plain
 from flatgrad.ad.python.rewriting import HOOKS
 
 _MANY_ARRAYS = 64  # traced arrays in a list from which stacking them, at every call, beats unrolling
 
 
-@dataclass
+@dataclasses.dataclass
 class Series:
     """``length`` gives None where there is no end in sight. ``obstacle`` says why ``at`` takes no traced number."""
 
@@ -33,16 +41,24 @@ class Series:
     native: Callable[[], Iterator[object]]
     obstacle: str | None = None
     is_finite: bool = True  # whether Python may go through all of it, and no harm is done
+    sources: tuple[object, ...] = ()  # the lists whose lengths it follows
 
     def __iter__(self) -> Iterator[object]:
         return self.native()
 
 
 def counting(start: Scalar = 0, step: Scalar = 1) -> Series:
-    def native() -> Iterator[Scalar]:
-        return (start + step * k for k in itertools.count())
+    """``itertools.count``. It adds up floats, and so their rounding errors."""
+    total = born(SimpleNamespace(value=start))
 
-    return Series(lambda: None, lambda k: start + step * k, native, is_finite=False)
+    def summed(_: Integer) -> Scalar:
+        will_write(Attribute(total, "value"))
+        value, total.value = total.value, HOOKS[True].add(total.value, step)
+        return value
+
+    is_whole = all(np.dtype(getattr(x, "dtype", type(x))).kind in "iu" for x in (start, step))
+    at = (lambda k: start + step * k) if is_whole else summed
+    return Series(lambda: None, at, lambda: map(at, itertools.count()), is_finite=False)
 
 
 class Span(StandIn):
@@ -63,6 +79,10 @@ class Span(StandIn):
 
     def complaint(self) -> str:
         return "needs the numbers of a range whose ends are traced, which only a for loop can run over"
+
+    def specialised(self) -> range:
+        ends = [paths.specialised(as_value(end)) if is_traced(end) else end for end in (self.start, self.stop)]
+        return self.refuse() if any(end is None for end in ends) else range(*map(int, ends), self.step)  # type: ignore
 
 
 def _by_index(length: Callable[[], Integer | None], at: Callable[[Integer], object]) -> Series:
@@ -85,6 +105,8 @@ def series_of(x: Any) -> Series:
     kind, hooks = type(x), HOOKS[True]
     if kind is Series:
         return x
+    if kind is Choice:
+        return series_of(chosen(x))
     if kind is Span:
         return _by_index(lambda: x.count, x.at)
     if kind is range and is_numeric(x.start) and is_numeric(x.stop):
@@ -95,12 +117,16 @@ def series_of(x: Any) -> Series:
     if (kind is TracedArray or is_plain(x)) and x.ndim and x.dtype.kind in "biufc":
         return Series(x.__len__, item, lambda: iter(native()))
     if kind in (*GROWING, tuple):
-        return Series(lambda: integer(lists.length(x)), item, lambda: iter(native()), _list_obstacle(x))
-    if kind.__module__.startswith("tqdm") and getattr(x, "iterable", None) is not None:
+        return Series(lambda: integer(lists.length(x)), item, lambda: iter(native()), _list_obstacle(x), True, (x,))
+    if is_bar(kind) and getattr(x, "iterable", None) is not None:
         return with_bar(series_of(x.iterable), lambda: x)
     iterator = iter(native())
     obstacle = f"runs over a {kind.__name__}; a range, an array or a list of numbers would compile"
     return Series(lambda: None, item, lambda: iterator, obstacle, isinstance(x, Collection))
+
+
+def is_bar(cls: type) -> bool:
+    return issubclass(cls, getattr(sys.modules.get("tqdm"), "tqdm", ()))
 
 
 def with_bar(series: Series, bar: Callable[[], Iterable[object]]) -> Series:
@@ -110,9 +136,7 @@ def with_bar(series: Series, bar: Callable[[], Iterable[object]]) -> Series:
         return series.native() if local.now.regions else (item for _, item in zip(bar(), series, strict=False))
 
     is_once = not series.is_finite and series.obstacle
-    return Series(
-        series.length, series.at, (lambda: iter(bar())) if is_once else native, series.obstacle, series.is_finite
-    )
+    return dataclasses.replace(series, native=(lambda: iter(bar())) if is_once else native)
 
 
 def _obstacle(parts: Iterable[Series]) -> str | None:
@@ -130,9 +154,8 @@ def zipped(*given: object, strict: bool = False) -> Series:
     if strict and not obstacle and len({fact_of(n)[2:4] for part in parts if (n := part.length()) is not None}) > 1:
         obstacle = "zips, strictly, what may differ in length"
     is_finite = all(part.is_finite or not part.obstacle for part in parts) and any(part.is_finite for part in parts)
-    return Series(
-        length, lambda k: tuple(part.at(k) for part in parts), lambda: zip(*parts, strict=strict), obstacle, is_finite
-    )
+    native, sources = lambda: zip(*parts, strict=strict), tuple(x for part in parts for x in part.sources)
+    return Series(length, lambda k: tuple(part.at(k) for part in parts), native, obstacle, is_finite, sources)
 
 
 def enumerated(iterable: object, start: Scalar = 0) -> Series:
@@ -143,12 +166,12 @@ def backwards(sequence: object) -> Series | Iterator[object]:
     if type(sequence) is range:
         return series_of(sequence[::-1])
     if type(sequence) not in (Span, RunTimeArray, TracedArray, *GROWING, tuple) and not is_plain(sequence):
-        return born(reversed(sequence))  # type: ignore[call-overload]
+        return HOOKS[True].call(reversed)(sequence)
     series = series_of(sequence)
     count = series.length()
     last = to_user(as_value(count - 1), weak=True)  # type: ignore[operator]
     found = _by_index(lambda: count, lambda k: series.at(last - k))
-    found.obstacle = series.obstacle
+    found.obstacle, found.sources = series.obstacle, series.sources
     return found
 
 

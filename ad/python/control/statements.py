@@ -1,13 +1,13 @@
 """The hooks for control flow. Each does just what Python would, until it meets a traced condition or a long loop."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from types import FunctionType
 from typing import Any
 
 import numpy as np
 
-from flatgrad.ad.core import is_concrete, with_weak
+from flatgrad.ad.core import heap, is_concrete, with_weak
 from flatgrad.ad.core.types import Value
 from flatgrad.ad.numpy.boundary import to_user
 from flatgrad.ad.numpy.handle import TracedArray
@@ -18,13 +18,17 @@ from flatgrad.ad.python.control.exits import GO_ON, Block, Exit
 from flatgrad.ad.python.control.series import counting, series_of
 from flatgrad.ad.python.memory import lists
 from flatgrad.ad.python.memory.carrying import variables
+from flatgrad.ad.python.memory.exposure import chosen, current
+from flatgrad.ad.python.memory.mutation import viewed, whole
 from flatgrad.ad.python.memory.promotion import read
 from flatgrad.ad.python.memory.regions import will_write
 from flatgrad.ad.python.memory.session import born
 from flatgrad.ad.python.memory.slots import Entry, Variable
 from flatgrad.ad.python.memory.standins import GROWING, Choice
+from flatgrad.ad.python.memory.unhooked import PURE, unhooked
 from flatgrad.ad.python.memory.views import is_plain
-from flatgrad.ad.python.rewriting import HOOKS, Ending, Site, is_library
+from flatgrad.ad.python.methods import special
+from flatgrad.ad.python.rewriting import Ending, Site
 
 Truth = bool | TracedArray  # a traced one is a weak scalar
 _DONE = Exit.of(Ending.DONE)
@@ -42,11 +46,13 @@ def truth(x: Any) -> Truth:
         return split(x, truth)
     if lists.usable_rows(x):
         return lists.length(x) > 0
-    if not is_library(kind.__module__) and type(getattr(kind, "__bool__", None)) is FunctionType:
-        return truth(HOOKS[True].call(kind.__bool__)(x))
-    if not is_library(kind.__module__) and type(getattr(kind, "__len__", None)) is FunctionType:
-        return truth(HOOKS[True].call(kind.__len__)(x))
-    return bool(x)
+    if kind in heap.ATOMS or kind is TracedArray or kind is list or kind is tuple:
+        return bool(x)
+    if method := special(x, "__bool__") or (None if hasattr(kind, "__bool__") else special(x, "__len__")):
+        return truth(method(x))
+    if isinstance(x, Sized):
+        whole(viewed(x))
+    return unhooked(bool, [x], {}, PURE) if hasattr(kind, "__bool__") else bool(x)
 
 
 def _condition(x: TracedArray) -> Value:
@@ -55,10 +61,13 @@ def _condition(x: TracedArray) -> Value:
 
 def decided(x: object) -> bool:
     """Where Python itself branches."""
-    return x if type(x) is bool else bool(read(x) if is_plain(x) else truth(x) if type(x) in _SPECIAL else x)
+    return x if type(x) is bool else bool(truth(x))
 
 
-_SPECIAL = (Choice, *GROWING)
+def testable(x: object) -> object:
+    """What Python itself may ask the truth of, and then pass on."""
+    x = chosen(x) if type(x) is Choice else x
+    return whole(lists.expand(x) if isinstance(x, GROWING) else current(x))
 
 
 def negation(x: object) -> Truth:

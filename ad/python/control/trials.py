@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 from flatgrad.ad.core import Tracer, type_of
+from flatgrad.ad.core.errors import here
 from flatgrad.ad.core.graph import Closure
 from flatgrad.ad.core.types import Value
 from flatgrad.ad.numpy.boundary import to_user
@@ -20,7 +21,7 @@ from flatgrad.ad.python.control import room
 from flatgrad.ad.python.control.draws import Draw, Repeat, Trip
 from flatgrad.ad.python.control.exits import Exit
 from flatgrad.ad.python.memory import carrying, twins
-from flatgrad.ad.python.memory.forms import Composite, Form, Given, Leaf, Listed, Options, Ragged, Taken
+from flatgrad.ad.python.memory.forms import Composite, Form, Given, Gone, Leaf, Listed, Options, Ragged, Taken
 from flatgrad.ad.python.memory.joining import any_part, evened, form_in, join_all
 from flatgrad.ad.python.memory.regions import is_known
 from flatgrad.ad.python.memory.slots import ANYTHING, Box, Items, Location
@@ -47,6 +48,7 @@ class Carried:
     growth: tuple[int, int] = (0, 0)  # of a list: the least and the most items that a trip adds
     room: int = 0  # of a list: the most items that it may end with
     total: int | None = None  # of a list: how many items it ends with, once that is known
+    last: Form | None = None  # of what it holds at the end of a trip
 
 
 class SettledBody(NamedTuple):
@@ -61,7 +63,8 @@ class SettledBody(NamedTuple):
 
 
 class Trial:
-    """``trip(k)`` runs trip k of the ``count`` that are left, if ``start`` goes on. It may ask for ``peels``."""
+    """``trip(k)`` runs trip k of the ``count`` that are left, if ``start`` goes on. It may ask for ``peels``.
+    ``sources`` are the lists that it runs over."""
 
     def __init__(
         self,
@@ -72,7 +75,9 @@ class Trial:
         start: Exit,
         peels: int,
         may_resize: bool,
+        sources: Sequence[object],
     ) -> None:
+        self.line, self.sources = here(), sources
         self.site, self.own, self.trip, self.count, self.start, self.peels = site, own, trip, count, start, peels
         self.own_keys = {slot.key for slot in own}
         self.ending = [Box("kind", start.kind), Box("value", start.value)]
@@ -101,7 +106,7 @@ class Trial:
 
     def settle(self, skips_constants: bool) -> SettledBody:
         for number in range(MOST_PASSES):
-            region = Trip(self.site, self.count, self.can_unroll)
+            region = Trip(self.site, self.line, self.count, self.can_unroll)
             with region.recording([*self.own, *self.ending, *self.slots]):
                 if body := self._record(region):
                     return body
@@ -170,10 +175,13 @@ class Trial:
                 continue
             if self.passes > 3 and old and form != old.form and type(form) is Composite:
                 form = evened(form)  # items that move up one place on each trip would each take a pass
-            if self.peels and self.is_entered and _has_options(form) and last and not _has_options(last):
+            if self.peels and self.is_entered and _is_unsettled(form) and last and not _is_unsettled(last):
                 raise Declined(f"changes the type or shape of {slot}", peel=True)
             new = Carried(slot, entry, form, total=old.total if old else None)
+            new.last = last
             if type(slot) is Items:
+                if any(slot.owner is source for source in self.sources) and room.lengths(first) != room.lengths(last):
+                    raise Declined("changes the length of the list that it runs over")
                 self._make_room(new, first, last)
             if not all(map(is_known, new.form.taken(end).values)) and key not in self.unknown:
                 self.unknown.add(key)
@@ -215,5 +223,5 @@ class Trial:
         return {other for _, other in body.entry_links if not isinstance(other, int)}
 
 
-def _has_options(form: Form) -> bool:
-    return any_part(form, lambda part: type(part) is Options)
+def _is_unsettled(form: Form) -> bool:
+    return any_part(form, lambda part: type(part) in (Options, Gone))

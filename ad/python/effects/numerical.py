@@ -309,6 +309,7 @@ _SCIPY: Rows = {
     "scipy.cluster.hierarchy": [(DERIVED, "*"), (None, "dendrogram set_link_color_palette")],
     "scipy.stats": [
         (DERIVED, "*"),
+        (WRITES, "bws_test"),  # it resamples by default
         (None, "fit monte_carlo_test power"),  # they draw through callbacks of SciPy's own
         (derived(ignores=_SEED), "iqr rv_continuous rv_discrete BootstrapMethod MonteCarloMethod PermutationMethod"),
         (derived(_if_named_sample), "kstest"),

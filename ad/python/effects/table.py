@@ -21,7 +21,7 @@ _RULES: dict[int, Rule] = {}
 _PURE, _KEEPS = Rule(None, PURE), Rule(None, KEEPS)
 _UFUNCS: dict[tuple[int, int], Rule] = {}
 # Each named tuple has functions of its own, which share their code.
-_Named: Any = collections.namedtuple("_Named", "")
+_Named = collections.namedtuple("_Named", "")
 _OF_NAMED_TUPLES = {id(_Named._replace.__code__): _KEEPS, id(_Named._asdict.__code__): _KEEPS}
 _OF_NAMED_TUPLES[id(_Named._make.__code__)] = _PURE
 

@@ -6,8 +6,8 @@ from types import CellType, FunctionType
 from flatgrad.ad.python.memory.forms import Form, Given, Taken, holds_rows
 from flatgrad.ad.python.memory.regions import is_outside
 from flatgrad.ad.python.memory.session import local
-from flatgrad.ad.python.memory.slots import ArrayContents, Box, Items, Location, Variable
-from flatgrad.ad.python.memory.standins import rows_of
+from flatgrad.ad.python.memory.slots import UNBOUND, ArrayContents, Attribute, Box, Entry, Items, Location, Variable
+from flatgrad.ad.python.memory.standins import Choice, rows_of
 from flatgrad.ad.python.rewriting import Ending, Site
 
 
@@ -34,6 +34,17 @@ def take(slots: Sequence[Location], forms: Sequence[Form], contents: Sequence[ob
     return out
 
 
+def keys_of(slot: Location) -> object:
+    """The dict that holds this slot, if there is one."""
+    return slot.namespace if type(slot) is Attribute else slot.owner if type(slot) is Entry else None
+
+
+def lose_order(slot: Location) -> None:
+    """The keys of the dict that holds this slot, or their order, now depend on traced conditions."""
+    if (keys := keys_of(slot)) is not None:
+        local.now.unordered[id(keys)] = keys
+
+
 def install(slot: Location, form: Form, given: Given, is_own: bool) -> None:
     """Fill a slot. A region further out must know, unless the slot is the running function's own variable."""
     value = form.build(given)
@@ -41,6 +52,8 @@ def install(slot: Location, form: Form, given: Given, is_own: bool) -> None:
         slot.owner.unlock()
     elif not is_own and type(slot) is not Box and is_outside(slot.owner):
         local.now.regions[-1].note(slot)
+    if type(value) is Choice and any(option is UNBOUND for option in value.options):
+        lose_order(slot)
     slot.put(value)
     if type(slot) is Items and rows_of(value):
         del local.now.lists[id(value)]

@@ -6,29 +6,40 @@ from typing import Any
 
 import numpy as np
 
-from flatgrad.ad.core import refuse, tree
-from flatgrad.ad.core.errors import TraceError, user_line
+from flatgrad.ad.core import concrete, heap, is_concrete, tree
+from flatgrad.ad.core.errors import TraceError, here, user_line
+from flatgrad.ad.core.libraries import is_traceable
 from flatgrad.ad.numpy.boundary import is_numeric, to_user
-from flatgrad.ad.numpy.contents import Contents
 from flatgrad.ad.numpy.extents import RunTimeArray
-from flatgrad.ad.primitives.effects import require
-from flatgrad.ad.python.memory import lists
+from flatgrad.ad.numpy.handle import TracedArray
+from flatgrad.ad.primitives.effects import Doubt, enclosing, require
+from flatgrad.ad.python import paths
+from flatgrad.ad.python.memory import lists, stale
 from flatgrad.ad.python.memory.forms import Leaf, Taken, take_any
+from flatgrad.ad.python.memory.mutation import whole
 from flatgrad.ad.python.memory.promotion import is_awake, read
+from flatgrad.ad.python.memory.scalars import held_type
 from flatgrad.ad.python.memory.session import local
 from flatgrad.ad.python.memory.slots import UNBOUND
 from flatgrad.ad.python.memory.standins import Choice, StandIn, summary
-from flatgrad.ad.python.memory.views import is_any_plain, is_plain
+from flatgrad.ad.python.memory.twins import has_lost_identity, refuse_identity
+from flatgrad.ad.python.memory.views import is_plain
 
 _ATOMS = {int, float, bool, complex, str, type(None), np.float64}
 
 
-class HiddenArrayError(TraceError):
-    """Code without hooks could read the old memory of a promoted array."""
+def chosen(choice: Choice) -> object:
+    """The option that the present call takes, if jit can specialise on that."""
+    number = paths.specialised(choice.index)
+    if number is None or choice.options[int(number)] is UNBOUND:
+        choice.refuse()
+    return choice.options[int(number)]
 
 
 def settled(choice: Choice) -> object:
-    """The one option that is an array, or the most like one. Taking another is an error at run time."""
+    """The one option that is an array, or the most like one. Taking another is a miss."""
+    if paths.is_pinned(here()) and (number := paths.specialised(choice.index)) is not None:
+        return choice.options[int(number)] if choice.options[int(number)] is not UNBOUND else choice.refuse()
     options: list[tuple[int, Any]] = [
         (number, option) for number, option in enumerate(choice.options) if option is not UNBOUND
     ]
@@ -39,12 +50,13 @@ def settled(choice: Choice) -> object:
     elif len(options) > 1:
         options = [(number, option) for number, option in options if tree.leaves(option)]
         if len(options) != 1 or not any(map(is_numeric, tree.leaves(options[0][1]))):
-            choice.refuse()
+            return chosen(choice)
     message = (
         f"{user_line()} gets {choice!r}, depending on traced conditions, and only {summary(options[0][1])} can be "
         "passed on; give every path the same type and shape"
     )
-    require(np.isin(choice.index, [number for number, _ in options]), lambda member: TraceError(message))
+    is_passed = np.isin(choice.index, [number for number, _ in options])
+    require(is_passed, Doubt(lambda member: TraceError(message), enclosing(here())))
     if len(options) == 1:
         return options[0][1]
     leaves = [Leaf.of(option) for _, option in options]
@@ -64,11 +76,7 @@ def current(x: Any) -> Any:
         return x
     if isinstance(x, np.ndarray):
         return read(x) if is_awake(x) else x
-    return (
-        exposed(x)
-        if kind.__module__.startswith(("flatgrad", "scipy")) and tree.kind_of(kind) and not isinstance(x, StandIn)
-        else x
-    )
+    return exposed(x) if is_traceable(kind) and tree.kind_of(kind) and not isinstance(x, StandIn) else x
 
 
 def exposed(x: Any, rows: Callable[[list[object]], object] = lists.expand, depth: int = 0) -> Any:
@@ -92,29 +100,36 @@ def exposed(x: Any, rows: Callable[[list[object]], object] = lists.expand, depth
         return items if rows is lists.as_array else x if is_same else deque(items, x.maxlen)
     if (kind := tree.kind_of(cls)) is None or depth > 32:
         return x
-    given, meta = kind.flatten(x)
+    given, meta = kind.flatten(whole(x))
     parts = list(given)
     new = [exposed(part, rows, depth + 1) for part in parts]
     return x if all(a is b for a, b in zip(parts, new, strict=True)) else kind.unflatten(meta, new)
 
 
+def key(x: Any) -> Any:
+    """What a dict or a set may hash and keep in place of this."""
+    kind = type(x)
+    if kind in heap.ATOMS:
+        return x
+    if kind is TracedArray and x.scalar:
+        hash(x)
+        return held_type(x)(concrete(x.value))
+    if kind is Choice:
+        return key(chosen(x))
+    if kind is tuple:
+        return tuple(map(key, x))
+    if kind.__hash__ is object.__hash__ and has_lost_identity(x):
+        raise refuse_identity(x)
+    return x
+
+
 def exported(result: object) -> Any:
     """What a function gives to the transform that called it."""
     result = exposed(result)
-    if any(type(leaf) is RunTimeArray for leaf in tree.leaves(result)):
-        raise refuse(
-            "returns an array whose length is traced, but results need a fixed shape. Reduce it, keep its shape "
-            "with np.where(mask, x, 0), or name the argument in jit's static_argnums"
-        )
+    leaves = tree.leaves(result)
+    if local.now.has_stale_memory:
+        values = [leaf.value if type(leaf) is TracedArray else leaf for leaf in leaves]
+        stale.require_fresh(concrete(value) for value in values if is_concrete(value))
+    if RunTimeArray in map(type, leaves):
+        return tree.map(lambda leaf: leaf.specialised("returns") if type(leaf) is RunTimeArray else leaf, result)
     return result
-
-
-def require_nothing_hidden(function: object, arguments: object, name: str) -> None:
-    """Foreign code is about to run. It must not be able to reach a promoted array."""
-    if any(promotion.is_awake and not promotion.is_spent for promotion in local.now.promotions.values()):
-        found = Contents([function, arguments], [function] if hasattr(function, "__code__") else (), closures=True)
-        if any(is_any_plain(kept.array) and is_awake(kept.array) for kept in found.arrays):
-            raise HiddenArrayError(
-                f"{user_line()} calls {name}, which could reach, inside an object or a closure, a plain array that "
-                "has taken traced values. Pass that array as an argument, or make it with np.zeros(n, like=x)"
-            )

@@ -3,6 +3,7 @@
 A branch or a loop needs one form for all that a slot may hold. ``joining.py`` finds it.
 """
 
+import builtins
 import functools
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -12,6 +13,7 @@ import numpy as np
 
 from flatgrad.ad.core import ArrayType, Tracer, tree, with_weak, zeros
 from flatgrad.ad.core.errors import TraceError, user_line
+from flatgrad.ad.core.libraries import is_traceable
 from flatgrad.ad.core.tracing import Lost
 from flatgrad.ad.core.types import Shape, Value, Values
 from flatgrad.ad.numpy.boundary import is_numeric, is_weak_leaf, to_value
@@ -21,9 +23,10 @@ from flatgrad.ad.numpy.extents.lengths import as_value, is_traced
 from flatgrad.ad.numpy.functions.ufuncs import to_dtype
 from flatgrad.ad.numpy.handle import Storage, TracedArray
 from flatgrad.ad.numpy.integers import INT64, Fact, fact_of, integer, with_fact
-from flatgrad.ad.primitives.effects import require
+from flatgrad.ad.primitives.effects import Doubt, require
 from flatgrad.ad.primitives.elementwise import converted, where
 from flatgrad.ad.primitives.indexing import update
+from flatgrad.ad.python.memory import scalars
 from flatgrad.ad.python.memory.promotion import read
 from flatgrad.ad.python.memory.session import born, local
 from flatgrad.ad.python.memory.slots import ANYTHING, Items
@@ -128,11 +131,12 @@ class Raw(Form):
 
 @dataclass(frozen=True)
 class Leaf(Form):
-    """A number or an array."""
+    """A number or an array. A number is held in one dtype, though in Python it has any of ``types``."""
 
     type: LeafType
     is_scalar: bool
     stride: Shape | None = None
+    types: frozenset[builtins.type] = frozenset()
 
     @classmethod
     def of(cls, x: Any) -> "Leaf":
@@ -140,7 +144,7 @@ class Leaf(Form):
         stride = None
         if np.ndim(x) > 1 and x.flags.f_contiguous and not x.flags.c_contiguous:
             stride = tuple(np.cumprod((1, *x.shape[:-1])).tolist())
-        return cls(LeafType.of(x), is_scalar, stride)
+        return cls(LeafType.of(x), is_scalar, stride, scalars.types_of(x) if is_scalar else frozenset())
 
     def join(self, other: "Leaf") -> "Leaf | None":
         """Scalars are promoted as in arithmetic, but a Python integer never becomes one that would soon wrap."""
@@ -151,7 +155,7 @@ class Leaf(Form):
         if dtype.kind in "iu" and dtype.itemsize < 4 and any(t.weak and t.dtype.kind == "i" for t in (a, b)):
             return None
         stride = self.stride if self.stride == other.stride else None
-        return Leaf(LeafType(a.shape, dtype, a.weak and b.weak), self.is_scalar, stride)
+        return Leaf(LeafType(a.shape, dtype, a.weak and b.weak), self.is_scalar, stride, self.types | other.types)
 
     def fits(self, value: object) -> bool:
         return is_numeric(value) and self.join(Leaf.of(value)) == self
@@ -164,6 +168,8 @@ class Leaf(Form):
         own = to_value(read(value) if is_plain(value) else value)
         if is_weak_leaf(value) and own.dtype.kind == "i" and self.type.dtype.kind in "iu":
             own = to_dtype(with_weak(own, True), self.type.dtype)
+        if own.dtype.kind in "iu" and self.type.dtype.kind in "fc" and self.is_scalar:
+            scalars.require_exact(own, self.type.dtype)
         out.values.append(with_weak(converted(own, self.type.dtype), False))
 
     def build(self, given: Given) -> object:
@@ -176,7 +182,7 @@ class Leaf(Form):
             value = with_fact(value, Fact.between(-np.inf, np.inf, checked=True))
         array = TracedArray(with_weak(value, self.type.weak), self.stride)
         array.scalar = self.is_scalar
-        return array if self.is_scalar else given.made(array)
+        return scalars.of_types(array, self.types) if self.is_scalar else given.made(array)
 
 
 @dataclass(frozen=True)
@@ -210,7 +216,7 @@ class Ragged(Form):
         for n, size, moves in zip(array.lengths, self.sizes, self.moves, strict=True):
             if moves and fact_of(n).high > (most := size - self.slack):
                 error = TraceError(f"{user_line()} makes an array longer than {most} in a loop; allocate it ahead")
-                require(as_value(n <= most), lambda member, error=error: error)
+                require(as_value(n <= most), Doubt(lambda member, error=error: error))
         if (buffer := array.leading_part_of()) is not None and buffer.shape == self.sizes:
             out.values.append(buffer)
         else:
@@ -255,8 +261,7 @@ class Composite(Form):
     @property
     def is_mutable(self) -> bool:
         is_frozen = getattr(getattr(self.cls, "__dataclass_params__", None), "frozen", False)
-        is_ours = self.cls.__module__.startswith(("flatgrad", "scipy"))
-        return not (issubclass(self.cls, tuple) or is_frozen or is_ours)
+        return not (issubclass(self.cls, tuple) or is_frozen or is_traceable(self.cls))
 
     def fits(self, value: object) -> bool:
         if type(value) is not self.cls:
@@ -277,7 +282,7 @@ class Composite(Form):
 
     def build(self, given: Given) -> object:
         thing = born(self.kind_of(self.cls).unflatten(self.meta, [form.build(given) for form in self.parts]))
-        return given.made(thing) if self.is_mutable else thing
+        return given.made(thing) if self.is_mutable else local.now.copies.setdefault(id(thing), thing)
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from flatgrad.ad.core import Tracer, tree, type_of
+from flatgrad.ad.core.libraries import is_library
 from flatgrad.ad.core.tracing import Lost
 from flatgrad.ad.numpy.boundary import is_numeric
 from flatgrad.ad.numpy.extents import RunTimeArray
@@ -19,7 +20,6 @@ from flatgrad.ad.python.memory.session import is_older
 from flatgrad.ad.python.memory.slots import ANYTHING, ArrayContents, Items, Location
 from flatgrad.ad.python.memory.standins import Choice, Spoiled, rows_of
 from flatgrad.ad.python.memory.views import is_plain, owner_of
-from flatgrad.ad.python.rewriting import is_library
 
 _DEEPEST, _MOST_OPTIONS = 8, 16
 _OUTLIVED = "uses a value from a function that has ended; return it from there instead of storing it"
@@ -233,3 +233,12 @@ def join_all(forms: Sequence[Form | None]) -> Form | None:
 def any_part(form: Form | None, test: Callable[[Form], bool]) -> bool:
     parts = getattr(form, "parts", None) or getattr(form, "forms", ())
     return form is not None and (test(form) or any(any_part(part, test) for part in parts))
+
+
+def is_lossy(form: Form) -> bool:
+    """Whether what is built from it cannot answer everything that Python's own object would."""
+
+    def loses(part: Form) -> bool:
+        return len(part.types) > 1 if type(part) is Leaf else type(part) not in (Same, Raw)
+
+    return any_part(form, loses)

@@ -17,7 +17,7 @@ from flatgrad.ad.numpy.extents.array import computed
 from flatgrad.ad.numpy.extents.lengths import as_value, is_traced, position, sliced
 from flatgrad.ad.numpy.handle import Storage, TracedArray
 from flatgrad.ad.numpy.integers import Fact, Integer, fact_of, least, with_fact
-from flatgrad.ad.primitives.effects import require
+from flatgrad.ad.primitives.effects import Doubt, require
 from flatgrad.ad.primitives.elementwise import converted
 from flatgrad.ad.primitives.indexing import gather, scatter, update
 from flatgrad.ad.python.memory.forms import Composite, Form, Given, Leaf, Listed, holds_rows, known_items
@@ -25,7 +25,7 @@ from flatgrad.ad.python.memory.joining import general, is_uniform, join
 from flatgrad.ad.python.memory.regions import forbid, is_outside, will_write
 from flatgrad.ad.python.memory.session import born, local
 from flatgrad.ad.python.memory.slots import ANYTHING, Items
-from flatgrad.ad.python.memory.standins import GROWING, Growing, Rows, Spoiled, rows_of
+from flatgrad.ad.python.memory.standins import Growing, Rows, Spoiled, only_item, rows_of
 from flatgrad.ad.python.memory.twins import adopt
 
 G = TypeVar("G", bound=Growing)
@@ -47,10 +47,8 @@ class Full:
 
 def usable_rows(items: object) -> Rows | None:
     """The rows of a list that has them. It raises if the list's items can no longer be told."""
-    if not isinstance(items, GROWING) or len(items) != 1:
-        return None
-    if type(items[0]) is Spoiled:
-        items[0].refuse()
+    if type(first := only_item(items)) is Spoiled:
+        first.refuse()
     rows = rows_of(items)
     if rows and type(rows.guard.value) is Lost:
         raise escaped(rows.guard.value.owner)
@@ -75,8 +73,9 @@ def stacked(items: Sequence[object]) -> Rows | None:
     if (form := item_form(items)) is None:
         return None
     count, guard = len(items), Storage(np.zeros(()))
-    if set(map(type, items)) <= {float, int, bool, np.float64}:
-        assert isinstance(form, Leaf)
+    if set(map(type, items)) <= {float, int, bool, np.float64} and type(form) is Leaf:
+        for item in items if int in form.types and len(form.types) > 1 else ():
+            form.taken(item)  # which refuses an integer that a float cannot hold
         return Rows(form, [np.array(items, form.type.dtype)], count, count, count, count, tuple(items), guard)
     taken = Listed(form, count, (), count, count).taken(list(items))
     taken.objects.pop()
@@ -157,7 +156,7 @@ def with_room(rows: Rows, limit: int | None = None) -> Rows:
         buffers, start = list(map(longer, rows.in_order(rows.capacity))), None if rows.start is None else 0
         return with_room(dataclasses.replace(rows, buffers=buffers, capacity=capacity, start=start), limit)
     if is_traced(rows.count):
-        require(rows.count < rows.capacity, Full(user_line(), rows.capacity))
+        require(rows.count < rows.capacity, Doubt(Full(user_line(), rows.capacity)))
     return rows
 
 
@@ -168,15 +167,18 @@ def outgrows(rows: Rows, value: object) -> bool:
 
 def append(items: list[object], value: object) -> None:
     rows = usable_rows(items)
-    will_write(Items(items))
+    if rows or local.now.regions or local.now.tokens:
+        will_write(Items(items))
+    elif local.transaction:
+        local.transaction.note_append(items, value)
     if rows and outgrows(rows, value):
         rows = rows_of(expand(items))
     if not rows:
-        items.append(value)
+        list.append(items, value)
         return
     rows = with_room(rows)
     rows = with_row(rows, rows.place(least(rows.count, rows.capacity - 1)), value)
-    items[0] = dataclasses.replace(rows, count=rows.count + 1, least=rows.least + 1, most=rows.most + 1)
+    Items(items).put([dataclasses.replace(rows, count=rows.count + 1, least=rows.least + 1, most=rows.most + 1)])
 
 
 def assign(items: Growing, index: Integer, value: object) -> None:
@@ -206,13 +208,6 @@ def expand(items: G) -> G:
 _NO_LENGTH = "It is the length of a list, which supports len, indices, loops, sum, min, max and np.array meanwhile"
 
 
-def expand_all() -> None:
-    for items in list(local.now.lists.values()):
-        rows = rows_of(items)
-        if rows and (rows.guard.stage is None or rows.guard.stage.alive) and not is_traced(rows.count):
-            expand(items)
-
-
 def _columns(form: Form, buffers: list[Value]) -> Value | None:
     if type(form) is Leaf:
         return buffers.pop(0)
@@ -239,7 +234,11 @@ def as_array(items: Growing) -> Any:
 
 def length(items: Sequence[object]) -> Any:
     rows = usable_rows(items)
-    return to_user(as_value(rows.count), weak=True) if rows else len(items)
+    return (
+        to_user(as_value(rows.count), weak=True)
+        if rows
+        else (list if isinstance(items, list) else type(items)).__len__(items)
+    )
 
 
 def row_bytes(form: Listed) -> int:

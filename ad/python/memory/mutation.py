@@ -1,22 +1,28 @@
-"""Changes to the user's lists, dicts and library objects. In a region each is journaled, or stopped."""
+"""Changes to the user's dicts, iterators and library objects. Each is journaled, or stopped before it happens."""
 
-from collections.abc import Callable, Iterator
-from typing import ParamSpec, TypeVar
+import gc
+import io
+from collections import deque
+from collections.abc import Iterator
+from types import MappingProxyType
+from typing import TypeVar
 
 import numpy as np
 
-from flatgrad.ad.core import refuse, tree
+from flatgrad.ad.core import heap, refuse, tree
 from flatgrad.ad.numpy.extents import RunTimeArray
 from flatgrad.ad.numpy.handle import TracedArray
 from flatgrad.ad.python.memory.promotion import is_traced_array
-from flatgrad.ad.python.memory.regions import forbid, is_outside, will_write
-from flatgrad.ad.python.memory.session import local
-from flatgrad.ad.python.memory.slots import UNBOUND, Entry
-from flatgrad.ad.python.memory.standins import Choice
+from flatgrad.ad.python.memory.regions import forbid, forbid_for_good, is_outside, will_write
+from flatgrad.ad.python.memory.session import is_older, local
+from flatgrad.ad.python.memory.slots import Entry, locations
+from flatgrad.ad.python.memory.transaction import is_contended
+from flatgrad.ad.python.memory.views import is_any_plain
 
-P = ParamSpec("P")
 T = TypeVar("T")
 K = TypeVar("K")
+_VIEWS = (type({}.keys()), type({}.values()), type({}.items()), MappingProxyType)
+_CONTAINERS = (list, deque, dict, set, bytearray)
 
 
 def is_traced_data(x: object) -> bool:
@@ -33,36 +39,54 @@ def is_traced_data(x: object) -> bool:
     return kind is RunTimeArray or (getattr(kind, "_wraps_arrays", False) and is_traced_data(x.data))  # type: ignore
 
 
-def require_carried(thing: object, does: str) -> None:
-    """Library code is about to change an object. The write barrier sees that only if it holds traced arrays."""
-    if type(thing) is not RunTimeArray and is_outside(thing):
-        leaves = tree.leaves(thing) if getattr(type(thing), "_wraps_arrays", False) else [thing]
-        if not all(type(leaf) is TracedArray for leaf in leaves):
-            forbid(does)
+def _has_barrier(thing: object) -> bool:
+    """Whether all that can be written in an object is traced arrays, whose write barrier sees it."""
+    leaves = tree.leaves(thing) if getattr(type(thing), "_wraps_arrays", False) else [thing]
+    return type(thing) is RunTimeArray or all(type(leaf) is TracedArray for leaf in leaves)
 
 
-def require_own_iterators(arguments: tuple[object, ...]) -> None:
-    for argument in arguments if local.now.regions else ():
-        if isinstance(argument, Iterator) and is_outside(argument):
-            forbid("advances an iterator")
+def will_change(thing: object, does: str) -> None:
+    """Code without hooks is about to change an object, or what that keeps its state in. No region can carry that."""
+    now, transaction = local.now, local.transaction
+    if not (now.has_stand_ins or transaction) or _has_barrier(thing):
+        return
+    for x in [thing] if isinstance(thing, _CONTAINERS) else heap.reach([thing], heap.is_code):
+        if isinstance(x, Iterator):
+            will_advance(x)
+        for slot in () if heap.is_code(x) else locations(x):
+            if is_outside(x):
+                forbid(does)
+            if transaction and not transaction.is_saved(slot) and is_contended(x):
+                forbid_for_good(f"{does}, which another thread can reach")
+            will_write(slot)
+        if is_any_plain(x) and (found := now.promotions.get(id(x))):
+            found.storage.spoil_twins()
+    if is_outside(thing):
+        forbid(does)
+
+
+def will_advance(iterator: object) -> None:
+    """Nothing can put an iterator or a file back where it was."""
+    if is_outside(iterator):
+        forbid("advances an iterator")
+    if transaction := local.transaction:
+        is_file = isinstance(iterator, io.IOBase) and is_older(iterator, transaction.level)
+        if is_file or transaction.is_shared(iterator):
+            forbid_for_good("uses an iterator or a file that was made outside the function")
 
 
 def store_entry(owner: dict[K, T], key: K, value: T) -> None:
-    will_write(Entry(owner, key))
-    owner[key] = value
+    will_write(slot := Entry(owner, key))
+    slot.put(value)
 
 
-def whole(owner: dict[K, object]) -> dict[K, object]:
+def viewed(x: object) -> object:
+    """The dict, if this is a view of one."""
+    return gc.get_referents(x)[0] if isinstance(x, _VIEWS) else x
+
+
+def whole(owner: T) -> T:
     """A dict whose keys are about to be looked at together."""
-    if local.now.has_stand_ins:
-        for key, held in owner.items():
-            if type(held) is Choice and any(option is UNBOUND for option in held.options):
-                raise refuse(f"goes through a dict that has the key {key!r} on some paths only; set it on all")
+    if id(owner) in local.now.unordered:
+        raise refuse("goes through a dict whose keys, or their order, depend on traced conditions; set them beforehand")
     return owner
-
-
-def changing(thing: object, method: Callable[P, T], does: str) -> Callable[P, T]:
-    """A method whose change cannot be undone."""
-    if is_outside(thing):
-        forbid(does)
-    return method

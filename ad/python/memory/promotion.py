@@ -2,7 +2,7 @@
 
 On its first traced write, the memory of a plain array is *promoted*: a traced array takes its place, and the hooks
 put that, or the matching view of it, wherever the plain array or a view of it is used. The user's variables keep the
-plain array, whose memory is left as it was. A promotion *rests* while both hold the same numbers.
+plain array, whose memory is stale from then on. A promotion *rests* while both hold the same numbers.
 """
 
 import gc
@@ -10,15 +10,17 @@ import weakref
 
 import numpy as np
 
-from flatgrad.ad.core import Trace, Tracer, is_concrete, state
+from flatgrad.ad.core import Trace, Tracer, heap, is_concrete, state
 from flatgrad.ad.core.device import Resident, is_cupy, is_traced, to_gpu
 from flatgrad.ad.core.errors import TraceError, user_line
+from flatgrad.ad.core.graph import Stage
 from flatgrad.ad.core.tracing import Lost
 from flatgrad.ad.core.types import Array, Value
 from flatgrad.ad.numpy.handle import TracedArray, unwrap
+from flatgrad.ad.python.memory import stale
 from flatgrad.ad.python.memory.regions import Region, forbid, is_outside
 from flatgrad.ad.python.memory.session import Session, is_older, local
-from flatgrad.ad.python.memory.views import in_memory_order, owner_of, positions, same_view
+from flatgrad.ad.python.memory.views import in_memory_order, is_any_plain, owner_of, positions, same_view
 
 _LOGGED = 512  # accesses to one array that are looked at
 
@@ -30,6 +32,7 @@ class Promotion:
         self.handle = TracedArray(self.resting)
         self.handle.scalar, self.storage = False, self.handle.storage
         self.is_spent = False  # an inner transform wrote to it, and has ended
+        self.is_marked = False  # its memory holds stale.py's NaN
         self.line = user_line()
         while isinstance(stage := self.storage.stage, Region) and is_older(owner, stage.level):
             self.storage.stage = stage.parent
@@ -46,6 +49,7 @@ class Promotion:
         if not self.is_awake and not np.array_equal(self.whole, self._as_plain(self.storage.value), equal_nan=True):
             self.resting = unwrap(self.whole)
             self.storage.replace(self.resting)
+            self.storage.spoil_twins()
 
     def rest(self) -> None:
         """If it holds plain numbers after all, and for good, they go back into the plain array."""
@@ -53,7 +57,14 @@ class Promotion:
         is_plain = not (is_traced(value) if is_cupy(self.whole) else isinstance(value, Tracer))
         if self.is_awake and is_plain and self.storage.stage is state.stage:
             self.whole[...], self.resting = self._as_plain(value), value
-            self.storage.owned = False
+            self.storage.owned = self.is_marked = False
+        elif self.is_awake and not self.is_marked and not local.now.regions and not is_older(self.owner, 1):
+            self.is_marked = stale.mark(self.whole)
+            local.now.has_stale_memory |= self.is_marked
+
+    def unmark(self) -> None:
+        if self.is_marked:
+            self.whole[...], self.is_marked = self.resting, False
 
     def _as_plain(self, value: Value) -> Array:
         """Of the same library as the plain array."""
@@ -82,9 +93,12 @@ class Ledger:
         now.ledger, (now.level, now.ledger_level), local.now = self.outer, self.outer_levels, self.outer_session
         if self.promoted:
             self._end_promotions(now, went_well)
+        if went_well and now.has_stale_memory and isinstance(self.trace, Stage):
+            stale.require_fresh(stale.constants(self.trace))
 
     def _end_promotions(self, now: Session, went_well: bool) -> None:
         ended = [now.promotions.pop(key) for key in self.promoted if key in now.promotions]
+        list(map(Promotion.unmark, ended))
         ended = [promotion for promotion in ended if promotion.is_awake and not promotion.is_spent]
         stateful = [(weakref.ref(p.owner), p.line) for p in ended if _keeps_state(p, self.accesses.get(id(p.owner)))]
         outliving = [(weakref.ref(promotion.owner), promotion.line) for promotion in ended if self.outer]
@@ -165,7 +179,10 @@ def _promote(owner: np.ndarray) -> Promotion:
 
 
 def is_promotable(array: np.ndarray) -> bool:
+    """Not if its memory is that of another array, in a way that ``owner_of`` does not follow."""
     owner = owner_of(array)
+    if owner.base is not None and any(is_any_plain(x) or type(x) is np.nditer for x in heap.reach([owner.base])):
+        return False
     return owner.dtype.kind in "biufc" and owner.dtype.isnative and in_memory_order(owner).flags.c_contiguous
 
 
@@ -213,14 +230,16 @@ def written(array: np.ndarray, traced: bool, at: object = ...) -> Array:
     now, owner = local.now, array if array.base is None else owner_of(array)
     if now.births.get(id(owner), 0) < now.ledger_level:
         _log(now, owner, array, at, True)
+    if local.transaction and getattr(array.flags, "writeable", True):
+        local.transaction.note_write(owner, array, ... if now.regions else at)
     if not (traced or now.has_stand_ins):
         return array
     promotion = _in_use(owner) if now.promotions else None
     if not getattr(array.flags, "writeable", True) or not (traced or promotion or is_outside(owner)):
         return array
-    if not is_promotable(array):
+    if promotion is None and not is_promotable(array):
         if is_outside(owner):
-            forbid(f"writes to an array of {array.dtype}")
+            forbid(f"writes to an array of {array.dtype}, or to memory that it borrows")
         return array
     promotion = promotion or _promote(owner)
     promotion.line = promotion.line if promotion.is_awake else user_line()

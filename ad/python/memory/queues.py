@@ -1,7 +1,10 @@
 """Lists and deques that lose items, or gain them at the front. Their rows form a ring, so nothing is shifted."""
 
 import dataclasses
+import operator
+from collections import deque
 from collections.abc import Callable
+from typing import Any
 
 from flatgrad.ad.numpy.extents.lengths import is_traced
 from flatgrad.ad.numpy.integers import Integer, integer, least
@@ -43,8 +46,10 @@ def plainly(items: Growing, method: Callable[..., object], *args: object) -> obj
 def pop(items: Growing, index: object = -1) -> object:
     rows = _ring(items) if type(index) is int and index in (0, -1) else None
     if rows is None:
-        item = lists.expand(items)[index]  # type: ignore[index, call-overload]
-        plainly(items, items.__delitem__, index)
+        base: Any = list if isinstance(items, list) else deque
+        index = index if type(index) is slice else operator.index(index)  # type: ignore[arg-type]
+        item = base.__getitem__(lists.expand(items), index)
+        plainly(items, base.__delitem__, items, index)
         return item
     item = lists.item_at(rows, integer(index))
     rows = dataclasses.replace(rows, start=rows.place(1)) if index == 0 else rows
@@ -56,7 +61,10 @@ def push(items: Growing, value: object, in_front: bool = False) -> None:
     """Add an item at one end. A full deque loses the one at the other."""
     limit, rows = getattr(items, "maxlen", None), _ring(items)
     if rows is None or lists.outgrows(rows, value):
-        plainly(items, getattr(items, "appendleft" if in_front else "append", lambda x: items.insert(0, x)), value)
+        if isinstance(items, list):
+            plainly(items, list.insert, items, 0, value)
+        else:
+            plainly(items, deque.appendleft if in_front else deque.append, items, value)
         return
     rows = lists.with_room(rows, limit)
     count = rows.count + 1 if limit is None else least(rows.count + 1, limit)
@@ -72,11 +80,11 @@ def insert(items: Growing, index: object, value: object) -> None:
     if type(index) is int and index == 0 and type(items) is list:
         push(items, value, in_front=True)
     else:
-        plainly(items, items.insert, index, value)
+        plainly(items, list.insert, items, index, value)
 
 
 def rotate(items: Growing, steps: int = 1) -> None:
     if type(steps) is int and abs(steps) == 1 and (rows := _ring(items)) and rows.least:
         push(items, pop(items, -1 if steps > 0 else 0), in_front=steps > 0)
     else:
-        plainly(items, items.rotate, steps)  # type: ignore[union-attr]
+        plainly(items, deque.rotate, items, steps)

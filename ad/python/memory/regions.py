@@ -8,30 +8,33 @@ from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
 from flatgrad.ad.core import ArrayType, Primitive, Trace, Tracer, state
-from flatgrad.ad.core.errors import user_line
+from flatgrad.ad.core.errors import SourceLine, user_line
 from flatgrad.ad.core.graph import HigherOrder, Stage, Staged, Var
 from flatgrad.ad.core.types import Params, Value, Values
 from flatgrad.ad.numpy.handle import Storage
 from flatgrad.ad.python.memory.session import is_older, local
-from flatgrad.ad.python.memory.slots import ArrayContents, Location
+from flatgrad.ad.python.memory.slots import ArrayContents, Items, Location
+from flatgrad.ad.python.memory.transaction import is_contended
 
 
 class Uncarried(BaseException):
-    """An effect that a region cannot record. No ``except Exception`` of the user's stops it."""
+    """An effect that cannot be recorded or undone. No ``except Exception`` of the user's stops it."""
 
 
 class Region(Stage):
     """``known`` has the variables that Python would know if every loop were unrolled."""
 
+    is_iteration = False  # or a side of a branch
     can_unroll = False  # whether giving it up is an option
     is_strict = False  # whether it is given up rather than leave a path to fail at run time
 
-    def __init__(self, origin: object) -> None:
+    def __init__(self, origin: object, line: SourceLine | None = None) -> None:
         super().__init__(next(trace.name for trace in reversed(state.traces) if not trace.concrete))
-        self.origin, self.parent = origin, state.stage
+        self.origin, self.line, self.parent = origin, line, state.stage
         self.journal: dict[Hashable, tuple[Location, object]] = {}  # what each written slot held before
         self.inputs: list[Var] = []
         self.known: set[Var] = set()
+        self.recursions = 0  # of the outermost: how often a branch has been met inside itself
 
     def input(self, of: ArrayType, known: bool) -> Value:
         self.inputs.append(var := Var(of))
@@ -101,6 +104,10 @@ def will_write(slot: Location) -> None:
     now = local.now
     if now.tokens and (token := now.tokens.get(id(slot.owner))) and token.twins:
         token.spoil_twins()
+    if isinstance(slot, Items) and (now.regions or local.transaction) and is_contended(slot.owner):
+        raise Uncarried(f"{user_line()} changes a list that another thread can reach")
+    if local.transaction:
+        local.transaction.note(slot)
     if is_outside(slot.owner):
         now.regions[-1].note(slot)
 
@@ -108,6 +115,12 @@ def will_write(slot: Location) -> None:
 def forbid(what: str) -> None:
     """Stop an effect, if a region is being recorded."""
     if local.now.regions:
+        raise Uncarried(f"{user_line()} {what}")
+
+
+def forbid_for_good(what: str) -> None:
+    """Stop an effect that can be neither undone nor repeated, if the function may yet have to run again."""
+    if local.now.regions or local.transaction:
         raise Uncarried(f"{user_line()} {what}")
 
 

@@ -4,11 +4,14 @@ import threading
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, TypeVar
 
+from flatgrad.ad.core import heap
+
 if TYPE_CHECKING:
     from flatgrad.ad.numpy.handle import Storage
     from flatgrad.ad.python.memory.promotion import Ledger, Promotion
     from flatgrad.ad.python.memory.regions import Region
     from flatgrad.ad.python.memory.standins import Growing
+    from flatgrad.ad.python.memory.transaction import Transaction
 
 T = TypeVar("T")
 
@@ -28,7 +31,11 @@ class Session:
         self.lists: dict[int, Growing] = {}  # those that may hold Rows
         self.at_end: list[Callable[[], None]] = []
         self.has_stand_ins = False  # whether foreign code may find something that it must not see
-        self.raised: BaseException | type | None = None  # by the latest ``raise`` statement
+        self.has_stale_memory = False  # whether a promoted array has been filled with the NaN that shows a stale read
+        self.unordered: dict[int, object] = {}  # the dicts whose keys, or their order, depend on traced conditions
+        self.copies: dict[int, object] = {}  # the immutable objects that a join has built in place of others
+        self.escaped: set[int] = set()  # the arrays whose address unknown code may have kept
+        self.contended: dict[int, bool] = {}  # whether another thread can reach an object
         self.weight = 1  # how many times the loops being unrolled run the present code
         self.verdicts: dict[Hashable, str | None] | None = None  # within those: the loops to unroll, and why
 
@@ -37,6 +44,9 @@ class _Local(threading.local):
     def __init__(self) -> None:
         self.now = Session()
         self.is_as_is = False  # whether every function runs without hooks
+        self.transaction: Transaction | None = None  # of the trace that may have to be undone whole
+        self.raised: object = None  # by the latest ``raise`` statement
+        self.suspect: BaseException | None = None  # the latest error of code without hooks that was given traced values
 
 
 local = _Local()
@@ -53,6 +63,14 @@ def born(thing: T) -> T:
     if now.level:
         now.births[id(thing)] = now.level
     return thing
+
+
+def born_within(holder: list[T]) -> T:
+    """The one item of a list, with all that is in it noted as new unless something else refers to it too."""
+    if local.now.level:
+        for thing in heap.owned_by(holder):  # type: ignore[arg-type]
+            born(thing)
+    return holder.pop()
 
 
 def is_older(thing: object, level: int) -> bool:

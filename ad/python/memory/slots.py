@@ -1,13 +1,24 @@
-"""The places whose contents a branch or a loop can carry."""
+"""The places whose contents can be put back. A branch or a loop can carry the first few kinds."""
 
+import array
 import contextlib
-from collections.abc import Hashable
-from types import CellType, MemberDescriptorType
+import copy
+import operator
+import pickle
+import random
+from collections import OrderedDict, deque
+from collections.abc import Hashable, Iterator
+from types import CellType, FunctionType, MemberDescriptorType
 from typing import Any
 
 import numpy as np
 
+from flatgrad.ad.core import heap
+from flatgrad.ad.core.libraries import Author, author, is_library
 from flatgrad.ad.numpy.handle import Storage
+from flatgrad.ad.python.memory.views import is_any_plain, owner_of
+
+GENERATORS = (np.random.Generator, np.random.RandomState, np.random.BitGenerator, random.Random)
 
 
 class _Marker:
@@ -22,7 +33,22 @@ UNBOUND = _Marker("nothing")  # what a variable, attribute or key holds before i
 ANYTHING = _Marker("anything")  # in place of a value that will not be read
 
 
+def static_attribute(cls: type, name: str) -> Any:
+    """What a class defines under a name, with no descriptor run. None if it defines nothing."""
+    for base in cls.__mro__:
+        if name in (own := base.__dict__):
+            return own[name]
+    return None
+
+
+def plain_dict(owner: object) -> Any:
+    """The class whose methods change a dict without calling a subclass's."""
+    return OrderedDict if isinstance(owner, OrderedDict) else dict
+
+
 class Location:
+    is_always_shared = False  # whether a library may own it, where no walk from the user's function leads
+
     def __init__(self, owner: Any, name: Any = None) -> None:
         self.owner, self.name = owner, name
         self.key: Hashable = (id(owner), name)
@@ -32,6 +58,15 @@ class Location:
 
     def put(self, value: Any) -> None:
         raise NotImplementedError
+
+    def holds(self, held: Any) -> bool:
+        """Whether it is as it was when ``get`` gave this."""
+        return self.get() is held
+
+    @property
+    def root(self) -> object:
+        """The object that changes with it."""
+        return self.owner
 
     def meaning(self, held: object) -> object:
         """What the user's code finds here while the slot holds this."""
@@ -65,19 +100,28 @@ class Entry(Location):
 
     def put(self, value: object) -> None:
         if value is UNBOUND:
-            self.owner.pop(self.name, None)
+            with contextlib.suppress(KeyError):
+                plain_dict(self.owner).__delitem__(self.owner, self.name)
         else:
-            self.owner[self.name] = value
+            plain_dict(self.owner).__setitem__(self.owner, self.name, value)
 
     def __str__(self) -> str:
         return f"the entry {self.name!r}"
 
 
 class Attribute(Location):
+    def __init__(self, owner: object, name: str) -> None:
+        super().__init__(owner, name)
+        self.member = found if type(found := static_attribute(type(owner), name)) is MemberDescriptorType else None
+        self.namespace = {} if self.member else getattr(owner, "__dict__", {})
+        if isinstance(self.namespace, dict) and not self.member:  # the same place as that dict's entry
+            self.key = id(self.namespace), name
+
     def get(self) -> object:
-        if type(getattr(type(self.owner), self.name, None)) is MemberDescriptorType:
-            return getattr(self.owner, self.name, UNBOUND)
-        return vars(self.owner).get(self.name, UNBOUND)
+        try:
+            return self.member.__get__(self.owner) if self.member else self.namespace.get(self.name, UNBOUND)
+        except AttributeError:
+            return UNBOUND
 
     def put(self, value: object) -> None:
         base = type if isinstance(self.owner, type) else object
@@ -99,11 +143,18 @@ class Items(Location):
     """All that a list or a deque holds, as a list."""
 
     def get(self) -> list[object]:
-        return list(self.owner)
+        return list(self._base.__iter__(self.owner))
 
     def put(self, value: object) -> None:
-        self.owner.clear()
-        self.owner.extend(value if isinstance(value, list) else [value])
+        self._base.clear(self.owner)
+        self._base.extend(self.owner, value if isinstance(value, list) else [value])
+
+    def holds(self, held: list[object]) -> bool:
+        return _are_same(self.get(), held)
+
+    @property
+    def _base(self) -> Any:
+        return list if isinstance(self.owner, list) else deque
 
     def __str__(self) -> str:
         return "a list"
@@ -137,6 +188,9 @@ class ErrorHandling(Location):
     def put(self, value: Any) -> None:
         np.seterr(**dict(value))
 
+    def holds(self, held: object) -> bool:
+        return self.get() == held
+
 
 class Box(Location):
     """A value that belongs to nobody, such as what a loop returns."""
@@ -149,3 +203,148 @@ class Box(Location):
 
     def put(self, value: object) -> None:
         self.owner[0] = value
+
+
+class Appended(Items):
+    """The end of a list. To put an item back is to take it off again."""
+
+    def put(self, value: object) -> None:
+        places = (k for k in reversed(range(len(self.owner))) if list.__getitem__(self.owner, k) is value)
+        if (place := next(places, None)) is not None:
+            list.__delitem__(self.owner, place)
+
+    def holds(self, held: object) -> bool:
+        return False
+
+
+class AllEntries(Location):
+    """All that a dict holds, in order. It may be the namespace of ``of``."""
+
+    def __init__(self, owner: dict[Any, Any], of: object = None) -> None:
+        super().__init__(owner if of is None else of, "its entries" if of is None else "its attributes")
+        self.entries = owner
+
+    def get(self) -> list[object]:
+        return [part for pair in plain_dict(self.entries).items(self.entries) for part in pair]
+
+    def put(self, value: list[object]) -> None:
+        plain_dict(self.entries).clear(self.entries)
+        for key, held in zip(value[::2], value[1::2], strict=True):
+            Entry(self.entries, key).put(held)
+
+    def holds(self, held: list[object]) -> bool:
+        return _are_same(self.get(), held)
+
+    def __str__(self) -> str:
+        return f"a {type(self.owner).__name__}"
+
+
+class Members(Location):
+    """All that a set, a bytearray or an ``array.array`` holds."""
+
+    def get(self) -> object:
+        return set(self.owner) if isinstance(self.owner, set) else copy.copy(self.owner)
+
+    def put(self, value: Any) -> None:
+        if isinstance(self.owner, set):
+            set.clear(self.owner)
+            set.update(self.owner, value)
+        else:
+            self.owner[:] = value
+
+    def holds(self, held: object) -> bool:
+        return self.get() == held
+
+    def __str__(self) -> str:
+        return f"a {type(self.owner).__name__}"
+
+
+class ArrayMemory(Location):
+    """The memory of a plain array, or a part of it."""
+
+    def __init__(self, owner: np.ndarray, at: Any = ...) -> None:
+        super().__init__(owner)
+        self.array, self.at = owner.view(np.ndarray) if isinstance(owner, np.ndarray) else owner, at
+
+    def get(self) -> Any:
+        return self.array[self.at].copy() if self._is_array else self.array[self.at]
+
+    def put(self, value: object) -> None:
+        self.array[self.at] = value
+
+    def holds(self, held: Any) -> bool:
+        now = self.array[self.at]
+        return now.tobytes() == held.tobytes() if self._is_array else now is held
+
+    @property
+    def _is_array(self) -> bool:
+        return self.array.dtype != object or is_any_plain(self.array[self.at])
+
+    @property
+    def root(self) -> object:
+        return owner_of(self.owner)
+
+    def __str__(self) -> str:
+        return "an array"
+
+
+class GeneratorState(Location):
+    """Where a generator of random numbers stands."""
+
+    is_always_shared = True
+
+    def get(self) -> object:
+        if isinstance(owner := self.owner, random.Random):
+            return None if isinstance(owner, random.SystemRandom) else owner.getstate()
+        return owner.get_state(legacy=False) if isinstance(owner, np.random.RandomState) else self._bits.state
+
+    def put(self, value: Any) -> None:
+        if isinstance(self.owner, random.Random):
+            self.owner.setstate(value)
+        elif isinstance(self.owner, np.random.RandomState):
+            self.owner.set_state(value)
+        else:
+            self._bits.state = value
+
+    def holds(self, held: object) -> bool:
+        return pickle.dumps(self.get()) == pickle.dumps(held)
+
+    @property
+    def _bits(self) -> Any:
+        return getattr(self.owner, "bit_generator", self.owner)
+
+    def __str__(self) -> str:
+        return "a generator of random numbers"
+
+
+def _are_same(first: list[object], second: list[object]) -> bool:
+    return len(first) == len(second) and all(map(operator.is_, first, second))
+
+
+_WHOLE: tuple[tuple[Any, type[Location]], ...] = (
+    (list | deque, Items),
+    (dict, AllEntries),
+    (set | bytearray | array.array, Members),
+    (GENERATORS, GeneratorState),
+)
+
+
+def locations(x: Any) -> Iterator[Location]:
+    """The places in one object, for code whose writes no hook sees."""
+    kind = type(x)
+    if is_any_plain(x):
+        if owner_of(x) is x and getattr(x.flags, "writeable", True):
+            yield ArrayMemory(x)
+    elif kind is CellType:
+        yield Variable(x, "a variable")
+    elif kind is FunctionType:
+        if not is_library(x.__globals__.get("__name__")):
+            yield from (Entry(x.__globals__, name) for name in heap.names(x.__code__))
+    elif issubclass(kind, type):
+        yield from (Attribute(x, name) for name in (() if is_library(x.__module__) else vars(x)) if name[:2] != "__")
+    elif not heap.is_leaf(x) and author(kind.__module__) is not Author.FLATGRAD:
+        yield from (cls(x) for kinds, cls in _WHOLE if isinstance(x, kinds))
+        if kind.__dictoffset__:
+            yield AllEntries(vars(x), x)
+        for base in kind.__mro__ if hasattr(kind, "__slots__") else ():
+            yield from (Attribute(x, name) for name, own in vars(base).items() if type(own) is MemberDescriptorType)

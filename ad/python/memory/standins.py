@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NoReturn, TypeAlias
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
 import numpy as np
 
@@ -105,8 +105,14 @@ class Rows(StandIn):
         return "needs the items of a list that has grown in a compiled loop; convert it with np.array"
 
 
+def only_item(x: Any) -> object:
+    """The item of a list or a deque that has just one, whatever a subclass would say."""
+    base: Any = list if isinstance(x, list) else deque if isinstance(x, deque) else None
+    return base.__getitem__(x, 0) if base and base.__len__(x) == 1 else None
+
+
 def rows_of(x: object) -> Rows | None:
-    return x[0] if isinstance(x, GROWING) and len(x) == 1 and type(x[0]) is Rows else None
+    return first if type(first := only_item(x)) is Rows else None
 
 
 def summary(x: object) -> str:

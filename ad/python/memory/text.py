@@ -6,31 +6,40 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from flatgrad.ad.core import refuse, tree, untraced
+from flatgrad.ad.core import heap, refuse, tree, untraced
 from flatgrad.ad.core.types import Value, Values
 from flatgrad.ad.numpy.boundary import to_value
 from flatgrad.ad.numpy.extents import RunTimeArray
 from flatgrad.ad.numpy.handle import TracedArray
 from flatgrad.ad.primitives.effects import host_effect
+from flatgrad.ad.python.memory.exposure import exposed
 from flatgrad.ad.python.memory.forms import Form, Same, rebuilt
 from flatgrad.ad.python.memory.joining import opened
+from flatgrad.ad.python.memory.mutation import whole
 from flatgrad.ad.python.memory.promotion import is_awake, is_unknown_array, read
 from flatgrad.ad.python.memory.standins import StandIn, rows_of
+from flatgrad.ad.python.memory.unhooked import PURE, unhooked
 from flatgrad.ad.python.memory.views import is_plain
+
+_CONVERSIONS = {ord("r"): repr, ord("s"): str, ord("a"): ascii}
+
+
+def _is_unknown(x: object) -> bool:
+    x = read(x) if is_plain(x) and is_awake(x) else x
+    return is_unknown_array(x) or isinstance(x, StandIn | RunTimeArray)
+
+
+def _is_whole(x: object) -> bool:
+    return isinstance(x, StandIn) or not (type(x) is deque or tree.kind_of(type(x))) or heap.is_code(x)
 
 
 def holds_unknown(x: object) -> bool:
     """Whether there is anything in a tree that Python cannot show yet."""
-    if is_plain(x) and is_awake(x):
-        x = read(x)
-    if kind := tree.kind_of(type(x)) if not isinstance(x, StandIn) else None:
-        return any(map(holds_unknown, kind.flatten(x)[0]))
-    if type(x) is deque:
-        return any(map(holds_unknown, x))
-    return is_unknown_array(x) or isinstance(x, StandIn | RunTimeArray)
+    return any(map(_is_unknown, heap.reach([x], _is_whole)))
 
 
 def _form(x: object) -> Form:
+    whole(x)
     if type(x) is deque:
         raise refuse("makes text of a deque while it is compiled; convert it with list")
     is_container = tree.kind_of(type(x)) is not None
@@ -87,25 +96,25 @@ tree.register(Text, lambda text: (text.parts, text.later), _put_together)
 
 def text(function: Callable[..., str], *args: object, **kwargs: object) -> Text | str:
     """The string that a function gives, now if it can be had."""
+    if heap.ATOMS.issuperset(map(type, args)) and not kwargs:
+        return function(*args)
     if holds_unknown((args, kwargs)):
         return Text(*Later.of(function, *args, **kwargs))
-    args, kwargs = tree.map(lambda x: read(x) if is_plain(x) else x, (args, kwargs))
-    return function(*args, **kwargs)
+    return unhooked(function, *exposed((args, kwargs)), PURE)
 
 
-def _f_string(*parts: str | tuple[object, int, str]) -> str:
-    conversions: dict[int, Callable[[object], object]] = {
-        ord("r"): repr,
-        ord("s"): str,
-        ord("a"): ascii,
-        -1: lambda x: x,
-    }
-    return "".join(part if isinstance(part, str) else format(conversions[part[1]](part[0]), part[2]) for part in parts)
+def _formatted(value: object, conversion: int, spec: str) -> str:
+    return format(_CONVERSIONS[conversion](value) if conversion > 0 else value, spec)
 
 
-def formatted(*parts: str | tuple[object, int, str]) -> Text | str:
-    """An f-string, from its literal parts and a value, a conversion and a format for each of the others."""
-    return text(_f_string, *parts)
+def field(value: object, conversion: int, spec: str | Text) -> Text | str:
+    """What stands in the braces of an f-string."""
+    return text(_formatted, value, conversion, spec)
+
+
+def formatted(*parts: str | Text) -> Text | str:
+    """An f-string, from its parts."""
+    return text("".join, parts) if Text in map(type, parts) else "".join(parts)  # type: ignore[arg-type]
 
 
 def when_run(function: Callable[..., object], *args: object, **kwargs: object) -> None:

@@ -4,11 +4,12 @@ What a branch gives is a copy. While nobody writes to it or to its possible orig
 A write to one spoils the others, so a program that would notice gets an error.
 """
 
-import weakref
 from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
+from flatgrad.ad.core import refuse
+from flatgrad.ad.core.errors import TraceError
 from flatgrad.ad.numpy.extents import RunTimeArray
 from flatgrad.ad.numpy.handle import Storage, TracedArray
 from flatgrad.ad.python.memory.promotion import handle_of, is_promotable
@@ -16,7 +17,7 @@ from flatgrad.ad.python.memory.regions import Region, is_outside
 from flatgrad.ad.python.memory.session import is_older, local
 from flatgrad.ad.python.memory.slots import Attribute, Entry, Items, Location
 from flatgrad.ad.python.memory.standins import Spoiled
-from flatgrad.ad.python.memory.views import is_any_plain
+from flatgrad.ad.python.memory.views import is_any_plain, owner_of
 
 Link = tuple[int, int | Storage]  # the position of a result, and another position or something from outside
 
@@ -34,6 +35,8 @@ class Token(Storage):
 
     def spoil(self, reason: str) -> None:
         owner = self.container
+        if local.transaction and local.transaction.is_shared(owner):
+            raise refuse(f"changes what may be the caller's {type(owner).__name__}, depending on a traced condition")
         slots: list[Location] = [Items(owner)]
         if not isinstance(owner, list):
             slots = (
@@ -42,6 +45,8 @@ class Token(Storage):
                 else [Attribute(owner, k) for k in vars(owner)]
             )
         for slot in slots:
+            if local.transaction:
+                local.transaction.note(slot)
             if is_outside(owner):
                 local.now.regions[-1].note(slot)
             slot.put(Spoiled(reason))
@@ -59,11 +64,38 @@ def storage_of(x: object) -> Storage | None:
     return tokens.get(id(x)) or tokens.setdefault(id(x), Token(x))
 
 
+def _known_storage(x: object) -> Storage | None:
+    x = x.memory if type(x) is RunTimeArray else x
+    if is_any_plain(x):
+        x = getattr(local.now.promotions.get(id(owner_of(x))), "handle", None)
+    return x.storage if type(x) is TracedArray else local.now.tokens.get(id(x))
+
+
+def may_be_same(a: object, b: object) -> bool:
+    """Whether two objects may be one in Python, since a join has built one of them as a copy."""
+    if id(a) in local.now.copies or id(b) in local.now.copies:
+        return type(a) is type(b)
+    first, second = _known_storage(a), _known_storage(b)
+    return first is not None and second in first.live_twins()
+
+
+def has_lost_identity(x: object) -> bool:
+    """Whether there is any other object that may be this one in Python."""
+    if type(x) is TracedArray and x.scalar:
+        return x.storage.types is not None
+    return id(x) in local.now.copies or ((storage := _known_storage(x)) is not None and bool(storage.live_twins()))
+
+
+def refuse_identity(x: object) -> TraceError:
+    return refuse(
+        f"depends on which {'array or number' if hasattr(x, 'dtype') else type(x).__name__} this is, but a traced "
+        "branch or a compiled loop has put a copy in its place; compare indices or names instead"
+    )
+
+
 def pair(a: Storage | None, b: Storage | None) -> None:
     if a is not None and b is not None and a is not b:
-        for one, other in ((a, b), (b, a)):
-            one.twins = one.twins or weakref.WeakSet()
-            one.twins.add(other)
+        a.pair(b)
 
 
 def adopt(made: Iterable[Storage | None], originals: Iterable[Storage]) -> None:

@@ -28,7 +28,7 @@ def owner_of(array: np.ndarray) -> np.ndarray:
     base = array.base
     while base is not None:
         array = base if is_any_plain(base) else array
-        base = getattr(base, "base", None)
+        base = base.obj if type(base) is memoryview else getattr(base, "base", None)
     return array
 
 

@@ -1,6 +1,6 @@
 """From a function's code to the same code with hooks in it. Nothing here knows what the hooks do."""
 
-from flatgrad.ad.python.rewriting.functions import HOOKS, is_library, missing_source, rewritten
+from flatgrad.ad.python.rewriting.functions import HOOKS, missing_source, rewritten
 from flatgrad.ad.python.rewriting.liveness import Ending, Site
 
-__all__ = ["HOOKS", "Ending", "Site", "is_library", "missing_source", "rewritten"]
+__all__ = ["HOOKS", "Ending", "Site", "missing_source", "rewritten"]

@@ -44,20 +44,18 @@ class Conditions(Expressions):
         for part in node.values:
             if isinstance(part, ast.FormattedValue):
                 spec = self.visit(part.format_spec) if part.format_spec else ast.Constant("")
-                part = ast.Tuple([self.visit(part.value), ast.Constant(part.conversion), spec], ast.Load())
+                part = self.hook(part, "field", self.visit(part.value), ast.Constant(part.conversion), spec)
             parts.append(part)
         return self.hook(node, "formatted", *parts)
 
+    def _visit_parts(self, node: ast.expr) -> None:
+        getattr(Expressions, f"visit_{type(node).__name__}", Expressions.generic_visit)(self, node)
+
     def _display(self, node: ast.List | ast.Dict | ast.Set) -> ast.expr:
-        self.generic_visit(node)
+        self._visit_parts(node)
         return self.hook(node, "born", node) if isinstance(getattr(node, "ctx", ast.Load()), ast.Load) else node
 
     visit_List = visit_Dict = visit_Set = _display
-
-    def visit_Raise(self, node: ast.Raise) -> ast.AST:
-        self.generic_visit(node)
-        node.exc = node.exc and self.hook(node, "raised", node.exc)
-        return node
 
     def series(self, node: ast.expr) -> ast.expr:
         """What a loop runs over. ``zip`` and its like show what they are made of."""
@@ -70,7 +68,7 @@ class Conditions(Expressions):
     def _in_place(self, node: ast.expr) -> ast.expr:
         """A comprehension that stays one. Those inside it may read its variables, so they stay too."""
         define, self.define = self.define, None
-        self.generic_visit(node)
+        self._visit_parts(node)
         self.define = define
         return self.hook(node, "born", node)
 

@@ -1,12 +1,13 @@
 """Routing calls, operators, loads and stores through the hooks, with Python's own control flow left as it is."""
 
 import ast
+from types import EllipsisType
 from typing import TypeVar
 
-from flatgrad.ad.python.rewriting.liveness import contains
+from flatgrad.ad.python.rewriting.liveness import contains, jumps
 
 Node = TypeVar("Node", bound=ast.AST)
-Pattern = tuple["Pattern | None", ...]  # of an unpacking: the nested patterns, which a star ends
+Pattern = tuple["Pattern | EllipsisType | None", ...]  # of an unpacking: the nested patterns, and ... for a star
 
 OPERATORS = {
     ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.FloorDiv: "floordiv", ast.Mod: "mod",
@@ -15,6 +16,7 @@ OPERATORS = {
     ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge", ast.Eq: "eq", ast.NotEq: "ne", ast.Is: "same",
     ast.IsNot: "not_same", ast.In: "among", ast.NotIn: "not_among",
 }  # fmt: skip
+_OF_NUMBERS = {"int", "float", "bool", "complex", "np", "numpy", "numbers", "ndarray", "Real", "Number", "Integral"}
 
 
 def at(place: ast.AST, node: Node) -> Node:
@@ -48,7 +50,13 @@ def is_movable(node: ast.AST) -> bool:
 def _pattern(target: ast.expr) -> Pattern | None:
     if not isinstance(target, ast.Tuple | ast.List):
         return None
-    return () if any(isinstance(part, ast.Starred) for part in target.elts) else tuple(map(_pattern, target.elts))
+    return tuple(... if isinstance(part, ast.Starred) else _pattern(part) for part in target.elts)
+
+
+def _is_name(node: ast.expr) -> bool:
+    """Whether evaluating it early can do no harm."""
+    parts = node.elts if isinstance(node, ast.Tuple) else [node.value] if isinstance(node, ast.Attribute) else None
+    return isinstance(node, ast.Name) if parts is None else all(map(_is_name, parts))
 
 
 class Expressions(ast.NodeTransformer):
@@ -70,12 +78,14 @@ class Expressions(ast.NodeTransformer):
         return at(place, ast.Call(method, list(args), []))
 
     def private(self, name: str) -> str:
-        if not self.class_name or not name.startswith("__") or name.endswith("__"):
+        if not (self.class_name or "").lstrip("_") or not name.startswith("__") or name.endswith("__"):
             return name
-        return f"_{self.class_name.lstrip('_')}{name}"
+        return f"_{str(self.class_name).lstrip('_')}{name}"
 
     def test(self, node: ast.expr) -> ast.expr:
         """An expression of which Python will ask the truth."""
+        if isinstance(node, ast.BoolOp):
+            return at(node, ast.BoolOp(node.op, list(map(self.test, node.values))))
         return self.hook(node, "decided", self.visit(node))
 
     def iterable(self, node: ast.expr, target: ast.expr | None = None) -> ast.expr:
@@ -91,6 +101,39 @@ class Expressions(ast.NodeTransformer):
 
     def visit_Starred(self, node: ast.Starred) -> ast.expr:
         node.value = self.iterable(node.value) if isinstance(node.ctx, ast.Load) else self.visit(node.value)
+        return node
+
+    def visit_keyword(self, node: ast.keyword) -> ast.AST:
+        node.value = self.visit(node.value) if node.arg else self.hook(node, "mapping", self.visit(node.value))
+        return node
+
+    def _key(self, node: ast.expr) -> ast.expr:
+        return node if isinstance(node, ast.Constant | ast.Starred) else self.hook(node, "key", node)
+
+    def visit_Dict(self, node: ast.Dict) -> ast.expr:
+        self.generic_visit(node)
+        node.values = [v if k else self.hook(v, "mapping", v) for k, v in zip(node.keys, node.values, strict=True)]
+        node.keys = [key and self._key(key) for key in node.keys]
+        return node
+
+    def visit_Set(self, node: ast.Set) -> ast.expr:
+        self.generic_visit(node)
+        node.elts = list(map(self._key, node.elts))
+        return node
+
+    def visit_DictComp(self, node: ast.DictComp) -> ast.expr:
+        self.generic_visit(node)
+        node.key = self._key(node.key)
+        return node
+
+    def visit_SetComp(self, node: ast.SetComp) -> ast.expr:
+        self.generic_visit(node)
+        node.elt = self._key(node.elt)
+        return node
+
+    def visit_Raise(self, node: ast.Raise) -> ast.AST:
+        self.generic_visit(node)
+        node.exc = node.exc and self.hook(node, "raised", node.exc)
         return node
 
     def visit_YieldFrom(self, node: ast.YieldFrom) -> ast.expr:
@@ -126,13 +169,13 @@ class Expressions(ast.NodeTransformer):
         if len(rest) == 1:
             return self.hook(node, names[0], left, rest[0])
         if not movable:
-            left, *rest = (self.hook(node, "current", operand) for operand in [left, *rest])
+            left, *rest = (self.hook(node, "readable", operand) for operand in [left, *rest])
             return at(node, ast.Compare(left, node.ops, [*rest]))
         return self.hook(node, "chain", left, ast.Constant(tuple(names)), *map(thunk, rest))  # type: ignore[arg-type]
 
     def visit_BoolOp(self, node: ast.BoolOp) -> ast.expr:
         *first, last = map(self.visit, node.values)
-        node.values = [*(self.hook(value, "current", value) for value in first), last]
+        node.values = [*(self.hook(value, "testable", value) for value in first), last]
         return node
 
     def _with_test(self, node: ast.If | ast.While | ast.IfExp | ast.Assert) -> ast.AST:
@@ -147,7 +190,8 @@ class Expressions(ast.NodeTransformer):
         return self._with_test(node)
 
     def visit_FormattedValue(self, node: ast.FormattedValue) -> ast.expr:
-        node.value = self.hook(node, "current", self.visit(node.value))
+        self.generic_visit(node)
+        node.value = self.hook(node, "readable", node.value)
         return node
 
     def visit_comprehension(self, node: ast.comprehension) -> ast.AST:
@@ -167,11 +211,15 @@ class Expressions(ast.NodeTransformer):
         if len(patterns) == 1 and patterns[0] is not None:
             node.value = self.hook(node, "unpack", node.value, ast.Constant(patterns[0]))  # type: ignore[arg-type]
         elif any(pattern is not None for pattern in patterns):
-            node.value = self.hook(node, "current", node.value)
+            node.value = self.hook(node, "readable", node.value)
         return node
 
     def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.AST:
-        return self.visit(at(node, ast.Assign([node.target], node.value))) if node.value else at(node, ast.Pass())
+        return self.visit(at(node, ast.Assign([node.target], node.value))) if node.value else self._declared(node)
+
+    def _declared(self, node: ast.AnnAssign) -> ast.stmt:
+        """An annotation alone makes a name local."""
+        return node if isinstance(node.target, ast.Name) else at(node, ast.Pass())
 
     def visit_AugAssign(self, node: ast.AugAssign) -> ast.AST:
         name, target = "i" + OPERATORS[type(node.op)], node.target
@@ -192,25 +240,53 @@ class Expressions(ast.NodeTransformer):
 
     def visit_Match(self, node: ast.Match) -> ast.AST:
         self.generic_visit(node)
-        node.subject = self.hook(node.subject, "matched", node.subject)
+        node.subject = self.matched(node)
         return node
+
+    def matched(self, node: ast.Match) -> ast.expr:
+        """The subject, which has been visited."""
+        patterns = [part for case in node.cases for part in ast.walk(case.pattern) if isinstance(part, ast.MatchClass)]
+        asks = any(ast.unparse(part.cls).partition(".")[0] in _OF_NUMBERS for part in patterns)
+        return self.hook(node.subject, "matched", node.subject, ast.Constant(asks))
 
     def visit_match_case(self, node: ast.match_case) -> ast.AST:
         pattern, node.pattern = node.pattern, ast.MatchAs()
         self.generic_visit(node)
-        node.pattern = pattern
+        node.pattern, node.guard = pattern, node.guard and self.hook(node.guard, "decided", node.guard)
         return node
 
-    def visit_Try(self, node: ast.Try) -> ast.AST:
+    def visit_Try(self, node: ast.Try | ast.TryStar) -> ast.AST:
+        leaves = any(map(jumps, node.finalbody))
         self.generic_visit(node)
-        return self.let_pass(node)
+        return self.let_pass(node, leaves)
 
-    def let_pass(self, node: ast.Try) -> ast.Try:
-        """A handler must not swallow a refusal, unless it names TraceError."""
-        if node.handlers:
+    visit_TryStar = visit_Try
+
+    def let_pass(self, node: ast.Try | ast.TryStar, leaves: bool) -> ast.stmt:
+        """The hooks learn what the handlers would catch, and no handler swallows an error that only tracing causes.
+        Neither does a ``finally`` that ``leaves`` by a jump."""
+        if leaves:
+            node.finalbody = [ast.If(self.hook(node, "may_swallow"), node.finalbody, [])]
+        if node.handlers or leaves:
+            named = [h.type if h.type and _is_name(h.type) else self.constant(BaseException) for h in node.handlers]
+            kinds = thunk(at(node, ast.Tuple([self.constant(BaseException)] if leaves else named, ast.Load())))
             wanted = any("TraceError" in ast.unparse(handler.type) for handler in node.handlers if handler.type)
-            passing = self.hook(node, "passing", ast.Constant(wanted))
-            node.handlers.insert(0, at(node, ast.ExceptHandler(passing, None, [ast.Raise()])))
+            node.body = [ast.With([ast.withitem(self.hook(node, "catching", kinds))], node.body)]
+            if isinstance(node, ast.Try):
+                passing = self.hook(node, "passing", ast.Constant(wanted))
+                node.handlers.insert(0, ast.ExceptHandler(passing, None, [ast.Raise()]))
+            else:
+                for handler in node.handlers:
+                    handler.body.insert(0, at(handler, ast.Expr(self.hook(handler, "pass_in_group"))))
+        for part in [*node.body, *node.handlers, *node.finalbody]:
+            at(node, part)
+        return node
+
+    def visit_ExceptHandler(self, node: ast.ExceptHandler) -> ast.AST:
+        """``let_pass`` reads its type as it was written."""
+        kind, node.type = node.type, None
+        self.generic_visit(node)
+        node.type = kind
         return node
 
     def _definition(self, node: ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda) -> ast.AST:

@@ -1,7 +1,6 @@
 """A function's rewritten twin. The new code is made once for each code object."""
 
 import ast
-import functools
 import inspect
 import itertools
 import sys
@@ -16,9 +15,6 @@ from flatgrad.ad.python.rewriting.expressions import Expressions
 from flatgrad.ad.python.rewriting.liveness import assigned
 from flatgrad.ad.python.rewriting.statements import Scope
 
-_LEFT_ALONE = sys.stdlib_module_names | {"flatgrad", "numpy", "scipy", "cupy", "cupyx", "tqdm", "pandas", "matplotlib"}
-_LEFT_ALONE |= {"torch", "jax", "numba", "mpi4py", "pytest", "_pytest"}
-
 
 class Hooks:
     """What rewritten code calls. The package above fills in the attributes."""
@@ -31,16 +27,6 @@ class Hooks:
 # By whether conditions may be traced. If not, as under plain grad, control flow stays Python's own.
 HOOKS = {False: Hooks(), True: Hooks()}
 _made: dict[tuple[int, bool], CodeType | str] = {}  # by the id of the original: its twin, or why it has none
-
-
-@functools.cache
-def is_library(module: str | None) -> bool:
-    """Whether the code of this module is never rewritten. A user's file may share a name with a standard one."""
-    top = (module or "").partition(".")[0]
-    file = getattr(sys.modules.get(top), "__file__", None)
-    if top in sys.stdlib_module_names and file and not file.startswith((sys.base_prefix, sys.base_exec_prefix)):
-        return False
-    return top in _LEFT_ALONE
 
 
 def _originals(tree: ast.FunctionDef, parsed: CodeType, loaded: CodeType) -> Iterator[tuple[object, CodeType]]:

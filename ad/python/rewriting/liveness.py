@@ -58,6 +58,8 @@ def own_nodes(roots: Iterable[ast.AST]) -> Iterator[ast.AST]:
         yield (node := todo.pop())
         if not isinstance(node, SCOPES):
             todo += [child for child in ast.iter_child_nodes(node) if child is not _comprehension_target(node)]
+        elif not isinstance(node, ast.ClassDef):
+            todo += filter(None, [*node.args.defaults, *node.args.kw_defaults, *getattr(node, "decorator_list", ())])
 
 
 def _comprehension_target(node: ast.AST) -> ast.AST | None:
@@ -138,10 +140,10 @@ def loop_liveness(loop: ast.For | ast.While, live: Live) -> tuple[Live, Names]:
     return Live(head | entering, live.next, head | entering, live.always), entering | live.always
 
 
-def guarded(statement: ast.Try | ast.With, live: Live) -> Live:
+def guarded(statement: ast.Try | ast.TryStar | ast.With, live: Live) -> Live:
     """Inside a ``try`` or a ``with``, an exception may go on from anywhere."""
-    parts = [*statement.handlers, *statement.finalbody] if isinstance(statement, ast.Try) else []
-    may_go_on = bool(statement.handlers) if isinstance(statement, ast.Try) else _may_suppress(statement)
+    parts = [*statement.handlers, *statement.finalbody] if not isinstance(statement, ast.With) else []
+    may_go_on = _may_suppress(statement) if isinstance(statement, ast.With) else bool(statement.handlers)
     after = live.next | live.broken | live.continued if may_go_on else Names()
     return live._replace(always=live.always | read(*parts) | after)
 
@@ -164,7 +166,7 @@ def _before(node: ast.stmt, live: Live) -> Names:
             return loop_liveness(node, live)[0].next | read(getattr(node, "iter", None))
         case ast.With():
             return before(node.body, live) | read(*node.items) | guarded(node, live).always
-        case ast.Try():
+        case ast.Try() | ast.TryStar():
             return before([*node.body, *node.orelse], live) | guarded(node, live).always
         case ast.Assign():
             plain = [target for target in node.targets if not contains([target], ast.NamedExpr)]

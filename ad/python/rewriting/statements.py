@@ -4,13 +4,12 @@ The function's variables become cells that its blocks share. A block says how it
 """
 
 import ast
-import itertools
 import os
 from collections.abc import Iterator, Sequence
 
 from flatgrad.ad.python.rewriting import liveness
 from flatgrad.ad.python.rewriting.conditions import Conditions
-from flatgrad.ad.python.rewriting.expressions import at, is_movable, load, signature, thunk
+from flatgrad.ad.python.rewriting.expressions import at, load, signature, thunk
 from flatgrad.ad.python.rewriting.liveness import Ending, Live, Names, Site, assigned, before, contains, jumps
 
 Block = list[ast.stmt]
@@ -31,7 +30,9 @@ class Scope:
         self.parameters = {node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg)}
         self.is_generator = contains(function.body, ast.Yield, ast.YieldFrom)
         calls = [(getattr(node.func, "id", None), node.args) for node in nodes if isinstance(node, ast.Call)]
-        self.reads_frame = any(name in _READS_THE_FRAME or (name == "vars" and not args) for name, args in calls)
+        self.reads_frame = any(
+            name in _READS_THE_FRAME or (name in ("vars", "dir") and not args) for name, args in calls
+        )
         self.pending: Block = []  # functions that the statement being rewritten needs defined before it
 
     def rewritten(self) -> ast.FunctionDef:
@@ -41,6 +42,8 @@ class Scope:
         shared &= (own | self.parameters) - self.outer
         start: Block = [ast.AnnAssign(ast.Name(name, ast.Store()), load("object"), None, 1) for name in sorted(own)]
         start += [ast.Expr(self.hook(function, "cells_born", _closing_over(function, shared)))] if shared else []
+        keywords = function.args.kwarg
+        start += [ast.Expr(self.hook(function, "born", load(keywords.arg)))] if keywords else []
         self.expressions.define = None if self.reads_frame else self._define
         body = self.direct(function.body, Live(Names(), always=liveness.captured(function.body)))
         self.expressions.define = saved
@@ -150,7 +153,7 @@ class Scope:
             case ast.Break() | ast.Continue() if ends:
                 return [at(node, ast.Return(self.hook(node, "jumping", ast.Constant(type(node).__name__.upper()))))]
             case ast.Assert():
-                error = ast.Call(load("AssertionError"), [node.msg] if node.msg else [], [])
+                error = ast.Call(self.expressions.constant(AssertionError), [node.msg] if node.msg else [], [])
                 test = ast.BoolOp(ast.And(), [load("__debug__"), ast.UnaryOp(ast.Not(), node.test)])
                 return self.statement(at(node, ast.If(test, [ast.Raise(error)], [])), live, False)
             case ast.If() | ast.For() | ast.While():
@@ -158,7 +161,7 @@ class Scope:
                 return [*start, at(node, ast.Return(call) if ends else ast.Expr(call))]
             case ast.With() | ast.Match():
                 return self._compound(node, live, ends)
-            case ast.Try():
+            case ast.Try() | ast.TryStar():
                 return self._try(node, live, ends)
             case ast.Global() | ast.Nonlocal():
                 return [at(node, ast.Pass())]
@@ -216,7 +219,8 @@ class Scope:
             start += self._flushed()
             node.body = self._inner(node.body, inner, ends)
             return [*start, node]
-        node.subject = self.hook(node.subject, "matched", self.expressions.visit(node.subject))
+        node.subject = self.expressions.visit(node.subject)
+        node.subject = self.expressions.matched(node)
         for case in node.cases:
             case.guard = case.guard and self.expressions.test(case.guard)
         start = self._flushed()
@@ -224,8 +228,8 @@ class Scope:
             case.body = self._inner(case.body, live, ends)
         return [*start, node]
 
-    def _try(self, node: ast.Try, live: Live, ends: bool) -> Block:
-        inner, start = liveness.guarded(node, live), []
+    def _try(self, node: ast.Try | ast.TryStar, live: Live, ends: bool) -> Block:
+        inner, start, leaves = liveness.guarded(node, live), [], any(map(jumps, node.finalbody))
         between = inner._replace(next=before(node.orelse, inner))
         if ends and node.orelse and any(map(jumps, node.body)):
             site = self._site(node, assigned(node.orelse), inner.by_kind())
@@ -236,19 +240,15 @@ class Scope:
             node.body, node.orelse = self._inner(node.body, between, ends), self._inner(node.orelse, inner, ends)
         for handler in node.handlers:
             handler.body = self._inner(handler.body, inner, ends)
-        if ends and any(map(jumps, node.finalbody)):
+        if ends and leaves:
             start.append(final := self._block(node, node.finalbody, inner))
             ending = ast.NamedExpr(ast.Name(_EXIT, ast.Store()), ast.Call(load(final.name), [], []))
             node.finalbody = [ast.If(ending, [ast.Return(load(_EXIT))], [])]
         else:
             node.finalbody = self._inner(node.finalbody, inner, False)
-        if node.handlers and not self.is_generator:
-            kinds = [h.type if h.type and is_movable(h.type) else load("BaseException") for h in node.handlers]
-            catching = self.hook(node, "catching", thunk(at(node, ast.Tuple(kinds, ast.Load()))))
-            node.body = [ast.With([ast.withitem(catching)], node.body)]
-        for statement in itertools.chain(node.body, node.orelse, node.finalbody):
+        for statement in node.orelse:
             at(node, statement)
-        return [*start, self.expressions.let_pass(node)]
+        return [*start, self.expressions.let_pass(node, leaves)]
 
 
 def _yields(node: ast.stmt) -> bool:

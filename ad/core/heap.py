@@ -1,0 +1,128 @@
+"""The one walk over what an object can reach. It asks the garbage collector, and so misses no kind of container."""
+
+import gc
+import logging
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from types import CodeType, FrameType, FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from flatgrad.ad.core.device import is_cupy
+from flatgrad.ad.core.dispatch import ArrayMethods
+from flatgrad.ad.core.libraries import Author, author, is_library
+from flatgrad.ad.core.tracing import Trace
+
+ATOMS = frozenset({int, float, bool, complex, str, bytes, range, type(None), np.float64, np.float32, np.int64})
+_LEAVES = (ArrayMethods, Trace, ModuleType, CodeType, np.generic, np.dtype, np.ufunc, logging.Logger)
+_ANY_GLOBAL = {"globals", "eval", "exec"}
+_IS_COLLECTED = 1 << 14  # in the flags of a type
+
+
+def names(code: CodeType) -> set[str]:
+    """The globals and attributes that some code names, in its nested functions too."""
+    return set(code.co_names).union(*(names(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
+
+
+def _named(code: CodeType, scope: dict[str, object], beside: Iterable[object]) -> list[object]:
+    """The globals that some code names, and the attributes that it names of the user's modules."""
+    wanted, seen = names(code), {id(scope)}
+    found = [x for name, x in list(scope.items()) if name in wanted or wanted & _ANY_GLOBAL]
+    modules = [*found, *beside]
+    for x in modules:
+        if isinstance(x, ModuleType) and not is_library(x.__name__) and id(vars(x)) not in seen:
+            seen.add(id(vars(x)))
+            found += (more := [own for name, own in list(vars(x).items()) if name in wanted or "getattr" in wanted])
+            modules += more
+    return found
+
+
+def _of_function(function: FunctionType) -> list[object]:
+    """A library's globals are its own business."""
+    cells = function.__closure__ or ()
+    parts = [*cells, function.__defaults__, function.__kwdefaults__, *vars(function).values()]
+    if is_library(function.__globals__.get("__name__")):
+        return parts
+    return parts + _named(function.__code__, function.__globals__, gc.get_referents(*cells))
+
+
+def is_leaf(x: object) -> bool:
+    """Whether the walk ends here. It enters modules and their globals only by the names that a function uses."""
+    return issubclass(type(x), _LEAVES) or (type(x) is dict and "__builtins__" in x)
+
+
+def parts(x: Any) -> list[object]:
+    """What an object refers to directly. The collector does not look into NumPy's objects."""
+    kind = type(x)
+    if issubclass(kind, np.ndarray):
+        items = np.asarray(x).ravel().tolist() if x.dtype.hasobject else ()
+        return [x.base, *items, *gc.get_referents(x)]
+    if kind is FunctionType:
+        return _of_function(x)
+    if issubclass(kind, type):
+        return [] if is_library(x.__module__) else [*vars(x).values(), *x.__bases__]
+    if is_leaf(x):
+        return []
+    if author(kind.__module__) is Author.FLATGRAD and callable(x) and hasattr(x, "__wrapped__"):
+        return [x.__wrapped__]  # a transformed function also holds its compiled code, which is large
+    if kind is FrameType:
+        return [*x.f_locals.values(), *_named(x.f_code, x.f_globals, ())] if _is_users_frame(x) else []
+    if kind is np.flatiter or is_cupy(x):
+        return [x.base]
+    return list(x.iters) if kind is np.broadcast else gc.get_referents(x)
+
+
+def _is_users_frame(frame: FrameType) -> bool:
+    return not is_library(frame.f_globals.get("__name__"))
+
+
+def reach(roots: Iterable[object], stop: Callable[[Any], bool] | None = None) -> Iterator[Any]:
+    """Every object that can be reached from these, numbers and strings aside, but nothing past one that ``stop``
+    accepts. A function reaches the globals that it names, and an instance of the user's reaches its class."""
+    seen: dict[int, object] = {}
+    todo = list(roots)
+    while todo:
+        x = todo.pop()
+        if type(x) not in ATOMS and id(x) not in seen:
+            seen[id(x)] = x
+            yield x
+            if stop is None or not stop(x):
+                todo += parts(x)
+
+
+def is_code(x: object) -> bool:
+    """With this for ``stop``, a walk finds only what an object holds as data."""
+    return isinstance(x, FunctionType | type)
+
+
+def is_opaque(x: object) -> bool:
+    """Whether this is an object of C's that may refer to anything, for all that the walk can tell."""
+    kind = type(x)
+    if kind is np.nditer or is_c_function(x):
+        return True
+    return not kind.__flags__ & _IS_COLLECTED and author(kind.__module__) in (Author.USER, Author.OTHER)
+
+
+def is_c_function(x: object) -> bool:
+    """Whether ctypes leads from it to code that takes bare addresses."""
+    ctypes = sys.modules.get("ctypes")
+    return ctypes is not None and issubclass(type(x), (ctypes.CDLL, ctypes._CFuncPtr))
+
+
+def _counted(x: object) -> list[tuple[object, int]]:
+    found = [x.base] if type(x) is np.ndarray else gc.get_referents(x)
+    return list(zip(found, list(map(sys.getrefcount, found)), strict=True))
+
+
+_ALONE = _counted([[]])[0][1]
+
+
+def owned_by(holder: list[object]) -> Iterator[object]:
+    """The objects to which there is no other way than through this list."""
+    todo: list[object] = [holder]
+    while todo:
+        for x, count in _counted(todo.pop()):
+            if count == _ALONE and type(x) not in ATOMS and not issubclass(type(x), _LEAVES):
+                todo.append(x)
+                yield x

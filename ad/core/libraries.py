@@ -1,0 +1,39 @@
+"""Whose code is this? The one answer, by the name of its module."""
+
+import enum
+import functools
+import sys
+
+_NUMERICAL = {"numpy", "scipy", "cupy", "cupyx"}
+_OTHERS = {"tqdm", "pandas", "matplotlib", "torch", "jax", "numba", "mpi4py", "pytest", "_pytest"}
+
+
+class Author(enum.Enum):
+    USER = enum.auto()  # or any package that is not named here: it always runs with hooks
+    STANDARD = enum.auto()  # Python's own library: it gets hooks where it is handed something of the user's
+    NUMERICAL = enum.auto()  # NumPy and its like, whose functions we stand in for
+    OTHER = enum.auto()  # too large to rewrite, and never given hooks
+    FLATGRAD = enum.auto()
+
+
+@functools.cache
+def author(module: str | None) -> Author:
+    """A user's file may share its name with one of the standard library."""
+    top = str(module).partition(".")[0]
+    if top in sys.stdlib_module_names:
+        file = getattr(sys.modules.get(top), "__file__", None)
+        is_elsewhere = file and not file.startswith((sys.base_prefix, sys.base_exec_prefix))
+        return Author.USER if is_elsewhere else Author.STANDARD
+    if top == "flatgrad":
+        return Author.FLATGRAD
+    return Author.NUMERICAL if top in _NUMERICAL else Author.OTHER if top in _OTHERS else Author.USER
+
+
+@functools.cache
+def is_library(module: str | None) -> bool:
+    return author(module) is not Author.USER
+
+
+def is_traceable(cls: type) -> bool:
+    """Whether a class is ours or of a library that we stand in for, so that we know what its instances do."""
+    return author(cls.__module__) in (Author.FLATGRAD, Author.NUMERICAL)

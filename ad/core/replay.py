@@ -1,0 +1,52 @@
+"""Effects that cannot be undone, such as a print or a collective. A call that starts again must not repeat them."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, TypeVar
+
+from flatgrad.ad.core.tracing import state
+
+T = TypeVar("T")
+
+
+class EffectLog:
+    """The results of the effects of one call, by where each comes from and how often that has been reached."""
+
+    def __init__(self) -> None:
+        self.results: dict[Hashable, list[Any]] = {}
+        self.reached = Counter[Hashable]()
+        self.is_last = False  # whether no attempt can follow this one
+
+    @contextlib.contextmanager
+    def attempt(self) -> Iterator[None]:
+        """The call runs from its start. Inside another call's attempt, what that one logs is part of it."""
+        outer = state.log
+        log = state.log = outer or self
+        before = log.reached.copy()
+        try:
+            yield
+        except BaseException:
+            log.reached = before
+            raise
+        finally:
+            state.log = outer
+
+
+def once(origin: Hashable, effect: Callable[[], T]) -> T:
+    """``effect()``, or what it gave if an earlier attempt at this call got as far."""
+    log = state.log
+    if log is None:
+        return effect()
+    results, number = log.results.setdefault(origin, []), log.reached[origin]
+    log.reached[origin] = number + 1
+    if number < len(results):
+        return results[number]
+    state.log = None
+    try:
+        result = effect()
+    finally:
+        state.log = log
+    if not log.is_last:
+        results.append(result)
+    return result

@@ -1,0 +1,204 @@
+"""The hooks for attributes: Python's own look-up, with hooks in each descriptor and special method that it meets."""
+
+import functools
+import itertools
+from types import (
+    FunctionType,
+    GetSetDescriptorType,
+    MemberDescriptorType,
+    MethodDescriptorType,
+    ModuleType,
+    SimpleNamespace,
+)
+from typing import Any, NoReturn
+
+import numpy as np
+
+from flatgrad.ad.core import heap, refuse, state
+from flatgrad.ad.numpy.extents import RunTimeArray
+from flatgrad.ad.numpy.handle import TracedArray
+from flatgrad.ad.python.access import as_data, if_bound, store_in_object, store_item, store_natively
+from flatgrad.ad.python.control.branches import split
+from flatgrad.ad.python.control.series import Span
+from flatgrad.ad.python.memory import promotion, scalars
+from flatgrad.ad.python.memory.exposure import current
+from flatgrad.ad.python.memory.mutation import will_change
+from flatgrad.ad.python.memory.regions import forbid, will_write
+from flatgrad.ad.python.memory.session import local
+from flatgrad.ad.python.memory.slots import Attribute, static_attribute
+from flatgrad.ad.python.memory.standins import Choice, StandIn
+from flatgrad.ad.python.memory.unhooked import require_current
+from flatgrad.ad.python.memory.views import is_any_plain, is_plain, owner_of
+from flatgrad.ad.python.methods import resolved, special, takes_hooks
+
+_NO_HOOKS = {int, float, str, list, dict, tuple}
+_OF_THE_MEMORY = {"data", "ctypes", "__array_interface__", "__array_struct__"}
+_READING_NOTHING = (FunctionType, MethodDescriptorType, MemberDescriptorType, classmethod, staticmethod)
+_PLAIN_SETTERS = tuple(cls.__setattr__ for cls in (object, type, ModuleType, SimpleNamespace, BaseException))
+
+
+def _of_traced(owner: TracedArray, name: str) -> Any:
+    """A Python number is lent the attributes of NumPy's, unless a handler would notice that it lacks them."""
+    state.layout_uses += name in ("flags", "strides")
+    if name == "__class__":
+        return scalars.agreed(type, owner)
+    is_noticed = state.catching and issubclass(AttributeError, state.catching)
+    if (is_noticed or not hasattr(TracedArray, name)) and not scalars.agreed(lambda x: hasattr(x, name), owner):
+        return getattr(scalars.like(owner), name)
+    if not hasattr(TracedArray, name):
+        raise refuse(f"takes .{name} of a traced value, which has none")
+    return getattr(owner, name)
+
+
+def _of_plain(owner: np.ndarray, name: str) -> Any:
+    if name in _OF_THE_MEMORY:
+        local.now.escaped.add(id(owner_of(owner)))
+        return attribute(held, name) if (held := promotion.read(owner)) is not owner else getattr(owner, name)
+    if name == "flat" and type(owner) is not np.ndarray:  # CuPy's does not lead back to the array
+        return owner.reshape(-1) if owner.flags.c_contiguous else promotion.read(owner).flat
+    return getattr(owner, name)
+
+
+def attribute(owner: Any, name: str) -> Any:
+    """``owner.name``."""
+    kind = type(owner)
+    if kind in _NO_HOOKS:
+        return getattr(owner, name)
+    if kind is ModuleType:
+        return _if_assigned(owner, name, getattr(owner, name))
+    if kind is TracedArray:
+        return _of_traced(owner, name)
+    if is_plain(owner):
+        return _of_plain(owner, name)
+    if kind is Choice:
+        return split(owner, lambda option: attribute(option, name))
+    if isinstance(owner, StandIn):
+        return getattr(owner.specialised(), name) if kind is Span else owner.refuse()
+    try:
+        return method(owner, name) if (method := special(owner, "__getattribute__")) else plain_attribute(owner, name)
+    except AttributeError:
+        if method := special(owner, "__getattr__"):
+            return method(owner, name)
+        if static_attribute(kind, "__getattr__") is None:
+            raise
+    return _of_library(owner, name)
+
+
+def stored(owner: object, name: str) -> object:
+    """What an object holds under a name, with no code run."""
+    return Attribute(owner, name).get() if local.now.unordered else None
+
+
+def _if_assigned(owner: object, name: str, held: object) -> Any:
+    def missing() -> NoReturn:
+        raise AttributeError(f"{type(owner).__name__!r} object has no attribute {name!r}")
+
+    return if_bound(held, missing) if type(held) is Choice else held
+
+
+def plain_attribute(owner: Any, name: str) -> Any:
+    """``object.__getattribute__``."""
+    kind = type(owner)
+    if kind is super:
+        found, owner, plainly = _in_super(owner, name), owner.__self__, functools.partial(getattr, owner, name)
+    else:
+        found, base = static_attribute(kind, name), type if isinstance(owner, type) else object
+        getter = base.__getattribute__ if takes_hooks(kind.__getattribute__) else kind.__getattribute__
+        plainly = functools.partial(getter, owner, name)
+    descriptor = type(found)
+    if found is None or descriptor in _READING_NOTHING or not hasattr(descriptor, "__get__"):
+        return _if_assigned(owner, name, plainly())
+    if not hasattr(descriptor, "__set__") and kind is not super and name in getattr(owner, "__dict__", ()):
+        return _if_assigned(owner, name, plainly())
+    if isinstance(found, property) and takes_hooks(found.fget) and descriptor.__get__ is property.__get__:
+        return resolved(found.fget)(owner)
+    if descriptor is functools.cached_property and takes_hooks(found.func):
+        store_attribute(owner, name, value := resolved(found.func)(owner), plainly=True)
+        return value
+    if method := special(found, "__get__"):
+        return method(found, owner, type(owner))
+    is_stored = descriptor is GetSetDescriptorType and not is_any_plain(owner)
+    return plainly() if kind is super or is_stored else _of_library(owner, name)
+
+
+def _of_library(owner: Any, name: str) -> Any:
+    """An attribute that code without hooks works out. Unless it is what the object holds, it may be stale."""
+    if not local.now.has_stand_ins or type(owner) is RunTimeArray or isinstance(owner, tuple | type):
+        return getattr(owner, name)
+    found = getattr(own := current(owner), name)
+    is_held = any(x is (owner_of(found) if is_any_plain(found) else found) for x in heap.reach([own], heap.is_code))
+    if not is_held and name not in ("shape", "ndim", "size", "dtype"):
+        require_current([own], f"{type(owner).__name__}.{name}")
+    return found
+
+
+def _in_super(proxy: Any, name: str) -> object:
+    later = itertools.dropwhile(lambda cls: cls is not proxy.__thisclass__, proxy.__self_class__.__mro__)
+    found = next((vars(cls)[name] for cls in list(later)[1:] if name in vars(cls)), None)
+    return None if proxy.__self__ is proxy.__self_class__ else found
+
+
+def _is_plain_store(kind: type, found: object, plainly: bool) -> bool:
+    """Whether a store only puts the value into the object's dict or slot."""
+    is_frozen = getattr(getattr(kind, "__dataclass_params__", None), "frozen", False)
+    is_plain_setter = plainly or is_frozen or kind.__setattr__ in _PLAIN_SETTERS
+    return is_plain_setter and (type(found) is MemberDescriptorType or not hasattr(type(found), "__set__"))
+
+
+def store_attribute(owner: Any, name: str, value: object, plainly: bool = False) -> None:
+    """``plainly`` is as ``object.__setattr__`` does it."""
+    kind = type(owner)
+    found, setter = static_attribute(kind, name), type.__setattr__ if isinstance(owner, type) else object.__setattr__
+    store = setter if plainly else setattr
+    is_frozen = getattr(getattr(kind, "__dataclass_params__", None), "frozen", False)
+    if kind is Choice:
+        split(owner, lambda option: store_attribute(option, name, value, plainly))
+    elif not plainly and not is_frozen and (method := special(owner, "__setattr__")):
+        method(owner, name, value)
+    elif isinstance(found, property) and takes_hooks(found.fset) and type(found).__set__ is property.__set__:
+        resolved(found.fset)(owner, value)
+    elif method := special(found, "__set__"):
+        method(found, owner, value)
+    elif is_plain(owner) and name in ("real", "imag", "flat"):
+        store_item(getattr(owner, name), slice(None) if name == "flat" else ..., value)
+    elif kind is TracedArray:
+        if name == "shape" and owner.storage.stage is not state.stage:
+            forbid("changes the shape of an array in place")
+        setattr(owner, name, as_data(value))
+    elif getattr(kind, "_wraps_arrays", False):
+        store_in_object(owner, lambda own: setattr(own, name, as_data(value)), value)
+    elif _is_plain_store(kind, found, plainly):
+        will_write(Attribute(owner, name))
+        store(owner, name, value)
+    elif not plainly and isinstance(owner, dict) and kind.__setattr__ is dict.__setitem__:
+        store_natively(owner, name, value)
+    else:
+        store_in_object(owner, lambda own: store(own, name, value), value)
+
+
+def delete_attribute(owner: Any, name: str, plainly: bool = False) -> None:
+    found = static_attribute(type(owner), name)
+    if not plainly and (method := special(owner, "__delattr__")):
+        method(owner, name)
+    elif isinstance(found, property) and takes_hooks(found.fdel):
+        resolved(found.fdel)(owner)
+    else:
+        if _is_plain_store(type(owner), found, plainly):
+            will_write(Attribute(owner, name))
+        else:
+            will_change(owner, "deletes an attribute")
+        (object.__delattr__ if plainly else delattr)(owner, name)
+
+
+class AttributesOf:
+    __slots__ = ("_owner",)
+    _owner: object
+
+    def __init__(self, owner: object) -> None:
+        object.__setattr__(self, "_owner", owner)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        store_attribute(self._owner, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delete_attribute(self._owner, name)

@@ -1,0 +1,147 @@
+"""The built-in functions that go through numbers: ``sum``, ``min``, ``max``, ``any``, ``all`` and ``sorted``."""
+
+import functools
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from flatgrad.ad.core import heap
+from flatgrad.ad.core.types import Array, Scalar
+from flatgrad.ad.numpy.boundary import is_numeric
+from flatgrad.ad.numpy.extents import RunTimeArray
+from flatgrad.ad.numpy.functions.creation import asarray
+from flatgrad.ad.numpy.handle import TracedArray
+from flatgrad.ad.python import access
+from flatgrad.ad.python.calls.maths import as_python
+from flatgrad.ad.python.calls.table import replaces
+from flatgrad.ad.python.control.statements import Truth, both, decided, either, select, truth
+from flatgrad.ad.python.iteration import iterate
+from flatgrad.ad.python.memory import lists, scalars
+from flatgrad.ad.python.memory.exposure import current
+from flatgrad.ad.python.memory.forms import Leaf
+from flatgrad.ad.python.memory.mutation import is_traced_data
+from flatgrad.ad.python.memory.promotion import is_unknown_array
+from flatgrad.ad.python.memory.session import born
+from flatgrad.ad.python.methods import resolved
+from flatgrad.ad.python.operators import HOOKS
+
+_MISSING: object = object()
+_SHORT = 16  # items that are taken one by one
+
+
+def _numbers(items: object) -> Any:
+    """A long run of numbers or arrays as one traced array, to be taken in one go. None if it is anything else."""
+    items = current(items)
+    if lists.usable_rows(items) and type(items[0].item) is Leaf:
+        return lists.as_array(items)
+    is_long = is_unknown_array(items) and items.ndim and len(items) > _SHORT
+    return items if is_long or type(items) is RunTimeArray else None
+
+
+def _like_items(result: Array, items: object) -> Array:
+    rows = lists.usable_rows(items)
+    if not rows or type(rows.item) is not Leaf:
+        return result
+    result = as_python(result) if rows.item.type.weak else result
+    is_mixed = type(result) is TracedArray and result.dtype == rows.item.type.dtype and len(rows.item.types) > 1
+    return scalars.of_types(result, rows.item.types) if is_mixed else result
+
+
+def _fold(name: str, function: Callable[..., Array], identity: int) -> Callable[..., Any]:
+    def fold(items: Any, /, start: Any = identity) -> object:
+        if type(items) in (list, tuple) and set(map(type, items)) <= {int, float}:
+            return (
+                sum(items, start)
+                if name == "add" and type(start) in (int, float)
+                else functools.reduce(HOOKS[name], items, start)
+            )
+        if (array := _numbers(items)) is not None:
+            dtype = None if array.dtype == bool else array.dtype
+            return HOOKS[name](start, _like_items(function(array, 0, dtype), items))
+        return functools.reduce(HOOKS[name], iterate(items), start)
+
+    return fold
+
+
+replaces(sum)(_sum := _fold("add", np.sum, 0))
+replaces(math.prod)(_fold("mul", np.prod, 1))
+
+
+@replaces(math.dist)
+def _dist(p: Iterable[Scalar], q: Iterable[Scalar]) -> Scalar:
+    pairs = list(zip(iterate(p), iterate(q), strict=True))
+    return (
+        resolved(math.hypot)(*(a - b for a, b in pairs))
+        if is_traced_data(pairs)
+        else math.dist(*zip(*pairs, strict=True))
+    )
+
+
+def _extreme(name: str, original: Callable[..., object], find: Callable[..., Array], worst: float) -> None:
+    """The first of the best wins, and a NaN only if it comes first."""
+
+    @replaces(original)
+    def extreme(*args: object, key: Callable[[object], object] | None = None, default: object = _MISSING) -> object:
+        array = _numbers(args[0]) if len(args) == 1 and key is None else None
+        if array is not None and array.ndim == 1:
+
+            def best() -> Array:
+                at = find(np.where(array != array, worst, array) if array.dtype.kind == "f" else array)
+                return _like_items(access.item(array, np.where(array[0] != array[0], 0, at)[()]), args[0])
+
+            return best() if default is _MISSING else select(truth(resolved(len)(array) > 0), best, lambda: default)
+        items = list(iterate(args[0])) if len(args) == 1 else args
+        if not items:
+            return original(items) if default is _MISSING else default
+        pairs = [(resolved(key)(x), x) if key else (x,) for x in items]
+        winner = pairs[0]
+        for pair in pairs[1:]:
+            winner = select(truth(HOOKS[name](pair[0], winner[0])), lambda a=pair: a, lambda b=winner: b)  # type: ignore[misc]
+        return winner[-1]
+
+
+_extreme("lt", min, np.argmin, np.inf)
+_extreme("gt", max, np.argmax, -np.inf)
+
+
+def _any_or_all(original: Callable[..., bool], function: Callable[..., Array], combine: Callable[..., object]) -> None:
+    @replaces(original)
+    def decide(items: object) -> Truth:
+        if (array := _numbers(items)) is not None and array.ndim == 1:
+            return truth(function(array))
+        found: Truth = original(())
+        for x in iterate(items):
+            found = truth(combine(found, lambda x=x: truth(x)))
+            if found is not original(()) and isinstance(found, bool):
+                break
+        return found
+
+
+_any_or_all(any, np.any, either)
+_any_or_all(all, np.all, both)
+
+
+class _Key:
+    """Compares with hooks."""
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+    def __lt__(self, other: "_Key") -> bool:
+        return decided(HOOKS["lt"](self.value, other.value))
+
+
+@replaces(sorted)
+def _sorted(
+    items: Iterable[Any], /, *, key: Callable[..., object] | None = None, reverse: bool = False
+) -> list[object]:
+    items = list(iterate(items))
+    keys = list(map(resolved(key), items)) if key else items
+    if any(map(is_unknown_array, keys)) and all(is_numeric(k) and not np.ndim(k) for k in keys):
+        order = np.argsort(asarray(keys[::-1] if reverse else keys), stable=True)
+        order = len(items) - 1 - order[::-1] if reverse else order
+        return born([access.item(items, k) for k in order])
+    keys = keys if heap.ATOMS.issuperset(map(type, keys)) else list(map(_Key, keys))
+    return born([items[k] for k in sorted(range(len(items)), key=keys.__getitem__, reverse=reverse)])

@@ -1,0 +1,176 @@
+"""Calls into libraries, by whose they are. Each ends in ``unhooked``, with the effects that the table gives."""
+
+import sys
+from collections.abc import Callable, Iterable
+from types import FunctionType
+from typing import Any
+
+import numpy as np
+
+from flatgrad.ad.core import heap, services
+from flatgrad.ad.core.errors import TraceError
+from flatgrad.ad.core.libraries import Author, author, is_library
+from flatgrad.ad.python.calls import arrays, devices, hosting
+from flatgrad.ad.python.calls.table import REPLACEMENTS
+from flatgrad.ad.python.control.branches import split
+from flatgrad.ad.python.control.series import Span
+from flatgrad.ad.python.effects import Effects, World, effects_of
+from flatgrad.ad.python.entry import as_callback
+from flatgrad.ad.python.memory import assembling, lists
+from flatgrad.ad.python.memory.exposure import current, exposed
+from flatgrad.ad.python.memory.mutation import is_traced_data, will_change
+from flatgrad.ad.python.memory.regions import forbid, forbid_for_good
+from flatgrad.ad.python.memory.session import local
+from flatgrad.ad.python.memory.standins import Choice
+from flatgrad.ad.python.memory.unhooked import PURE, is_traced, is_users, name_of, unhooked
+from flatgrad.ad.python.methods import resolved
+from flatgrad.ad.scipy.sparse.array import SparseArray
+
+Function = Callable[..., Any]
+_CONCURRENT = {"threading", "concurrent", "multiprocessing", "asyncio", "queue", "_queue", "socket"}
+_AS_THEY_ARE = {"logging", "importlib", "warnings", "traceback", "inspect", "typing", "pdb", "abc", "weakref", "enum"}
+
+
+def module_of(function: object) -> str:
+    function = getattr(function, "__func__", function)
+    if type(function) is FunctionType:
+        return str(function.__globals__.get("__name__"))
+    if author(type(function).__module__) is Author.FLATGRAD:  # a transformed function goes by the user's name
+        return type(function).__module__
+    owner = getattr(function, "__self__", None)
+    owner = getattr(function, "__objclass__", None) if owner is None else owner
+    if not (module := getattr(function, "__module__", None)) and owner is not None:
+        module = (owner if isinstance(owner, type) else type(owner)).__module__
+    return module or type(function).__module__
+
+
+def splitting(function: Function) -> Function:
+    """Call it once for each option of a Choice among the arguments."""
+
+    def call(*args: object, **kwargs: object) -> object:
+        for k, arg in enumerate(args if local.now.has_stand_ins else ()):
+            if type(arg) is Choice:
+                return split(arg, lambda option, k=k: call(*args[:k], option, *args[k + 1 :], **kwargs))  # type: ignore[misc]
+        return function(*args, **kwargs)
+
+    return call
+
+
+def reaches_traced(things: Iterable[object]) -> bool:
+    return any(map(is_traced, heap.reach(things, is_traced)))
+
+
+def _seen(x: object) -> object:
+    return x.specialised() if type(x) is Span else current(x)
+
+
+def foreign(
+    function: Function, original: object = None, why: str | None = None, effects: Effects | None = None
+) -> Function:
+    """Code that has no hooks and is not ours to know. It may stand for an ``original``, for the reason ``why``."""
+
+    def call(*args: object, **kwargs: object) -> object:
+        own = effects or effects_of(function, args, kwargs)
+        if own is None or own.looks_inside:
+            args, kwargs = tuple(map(_seen, args)), {key: _seen(value) for key, value in kwargs.items()}
+        try:
+            return unhooked(function, args, kwargs, own, original)
+        except TraceError as error:
+            if why and why not in str(error):
+                error.args = (f"{error} (Note that {why}, so it runs as it is.)",)
+            raise
+
+    return call
+
+
+def _is_handed_over(x: object) -> bool:
+    has_methods = isinstance(x, type) and not is_library(x.__module__)
+    return has_methods or is_traced(x) or is_users(x)
+
+
+def standard(function: Function, with_hooks: Callable[[], Function | None] | None) -> Function:
+    """Of Python's own library. It gets hooks if it has source, and is handed something traced or of the user's."""
+    top = module_of(function).partition(".")[0]
+
+    def call(*args: object, **kwargs: object) -> object:
+        if top in _CONCURRENT and name_of(function) not in ("RLock", "current_thread"):
+            forbid_for_good(f"calls {name_of(function)}, which works with other threads")
+        elif with_hooks and top not in _AS_THEY_ARE:
+            effects = effects_of(function, args, kwargs)
+            is_shallow = effects is not None and not effects.looks_inside
+            reached = heap.reach([] if is_shallow else [function, args, kwargs], _is_handed_over)
+            if any(map(_is_handed_over, reached)) and (hooked := with_hooks()):
+                return hooked(*args, **kwargs)
+        elif with_hooks is None and (effects := effects_of(function, args, kwargs)) and effects.looks_inside:
+            args, kwargs = tuple(map(as_callback, args)), {key: as_callback(x) for key, x in kwargs.items()}
+            return splitting(foreign(function))(*args, **kwargs)
+        return foreign(function)(*args, **kwargs)
+
+    return call
+
+
+def of_flatgrad(function: Function) -> Function:
+    """Ours take traced values, and call the user's functions with hooks."""
+    owner = getattr(function, "__self__", None)
+
+    def call(*args: object, **kwargs: object) -> object:
+        if getattr(function, "_writes_files", False):
+            forbid_for_good(f"calls {name_of(function)}")
+        if getattr(function, "_reads_files", False):
+            forbid(f"calls {name_of(function)}")
+        if owner is not None and _changes_in_place(owner, function.__name__):
+            will_change(owner, f"calls {name_of(function)}")
+        if not local.now.has_stand_ins:
+            return function(*args, **kwargs)
+        own = function if (seen := current(owner)) is owner else getattr(seen, function.__name__)
+        return splitting(lambda *given: own(*exposed(given), **exposed(kwargs)))(*args)
+
+    return call
+
+
+def _changes_in_place(owner: object, name: str) -> bool:
+    """Our containers of arrays follow NumPy's and SciPy's."""
+    sparse = getattr(sys.modules.get("scipy.sparse"), "lil_array", None) if isinstance(owner, SparseArray) else None
+    is_container = getattr(type(owner), "_wraps_arrays", False) and (model := getattr(sparse or np.ndarray, name, None))
+    return bool(is_container and (effects := effects_of(model, [owner], {})) and effects.writes)
+
+
+def _of_scipy(function: Function) -> Function:
+    twin = services.scipy_twin(function) or function
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        owner = getattr(function, "__self__", None)
+        if args and getattr(function, "__name__", None) == "setdiag":
+            will_change(owner, "calls setdiag")
+            assembling.admit(owner, exposed(args[0]))
+            if isinstance(owner, SparseArray):
+                return owner.setdiag(*exposed(args), **kwargs)
+        if (seen := current(owner)) is not owner:
+            return resolved(getattr(seen, function.__name__))(*args, **kwargs)
+        given, options = exposed((args, kwargs), lists.as_array)
+        given, options = list(map(as_callback, given)), {key: as_callback(x) for key, x in options.items()}
+        effects = effects_of(function, given, options)
+        if getattr(twin, "is_covered", False) and is_traced_data([*given, *options.values()]):
+            effects = (effects or PURE)._replace(world=World.NONE)  # ours neither prints nor draws
+        return hosting.ours_or_theirs(twin, given, options, effects, function)
+
+    return splitting(call)
+
+
+def library_call(function: Function) -> Function:
+    """For what has no source that we would rewrite."""
+    module = module_of(function)
+    who, top = author(module), module.partition(".")[0]
+    if isinstance(function, np.ufunc) or isinstance(getattr(function, "__self__", None), np.ufunc) or top == "numpy":
+        found = arrays.numpy_call(function)
+    elif who is Author.FLATGRAD:
+        found = of_flatgrad(function)
+    elif top == "scipy":
+        return _of_scipy(function)
+    elif who is Author.NUMERICAL and (twin := devices.twin(function)):
+        found = devices.function_call(function, twin)
+    else:
+        return standard(function, None) if who is Author.STANDARD else splitting(foreign(function))
+    if getattr(sys.modules.get(module), getattr(function, "__name__", ""), None) is function:  # it is there for good
+        REPLACEMENTS[id(function)] = function, found
+    return found

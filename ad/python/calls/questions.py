@@ -1,0 +1,137 @@
+"""The functions that ask what an object is, or that reach its attributes by name."""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+
+from flatgrad.ad.numpy.extents import RunTimeArray
+from flatgrad.ad.numpy.handle import TracedArray
+from flatgrad.ad.numpy.series import TracedSeries
+from flatgrad.ad.python import access, attributes
+from flatgrad.ad.python.calls.table import replaces
+from flatgrad.ad.python.control.branches import split
+from flatgrad.ad.python.control.handlers import catching, must_pass
+from flatgrad.ad.python.control.series import Span
+from flatgrad.ad.python.control.statements import Truth
+from flatgrad.ad.python.memory import scalars
+from flatgrad.ad.python.memory.exposure import chosen, key
+from flatgrad.ad.python.memory.session import born
+from flatgrad.ad.python.memory.slots import UNBOUND
+from flatgrad.ad.python.memory.standins import Choice, Spoiled
+from flatgrad.ad.python.memory.text import Text
+from flatgrad.ad.python.memory.twins import has_lost_identity, refuse_identity
+from flatgrad.ad.python.memory.unhooked import PURE, unhooked
+from flatgrad.ad.python.methods import resolved, special
+from flatgrad.ad.python.operators import is_bound
+
+T = TypeVar("T")
+_MISSING: object = object()
+
+
+def _stand_in(x: Any) -> object:
+    """An object of the type that Python would have here."""
+    kind = type(x)
+    if kind is RunTimeArray:
+        return np.zeros((1,) * x.ndim, x.dtype)
+    if kind is Spoiled:
+        x.refuse()
+    if kind is TracedSeries:
+        return x.index.to_series()
+    return "" if kind is Text else range(0) if kind is Span else x
+
+
+def question(function: Callable[..., T]) -> Callable[..., T]:
+    """A function that looks only at the type of its first argument."""
+
+    def ask(x: object, *rest: object) -> T:
+        if type(x) is TracedArray:
+            return scalars.agreed(lambda like: function(like, *rest), x)
+        return split(x, lambda option: ask(option, *rest)) if type(x) is Choice else function(_stand_in(x), *rest)
+
+    return ask
+
+
+replaces(callable)(question(callable))
+replaces(type)(lambda *args, **kwargs: question(type)(*args) if len(args) == 1 else born(type(*args, **kwargs)))
+for _function in (np.isscalar, np.iterable, np.isrealobj, np.iscomplexobj):
+    replaces(_function)(question(_function))
+
+
+@replaces(isinstance)
+def _isinstance(x: object, kinds: Any) -> Truth:
+    if type(kinds) is Choice:
+        return split(kinds, functools.partial(_isinstance, x))
+    return (type(x) is kinds) or question(isinstance)(x, kinds)
+
+
+@replaces(getattr)
+def _getattr(owner: object, name: Any, default: object = _MISSING) -> object:
+    if type(owner) is Choice:
+        return split(owner, lambda option: _getattr(option, name, default))
+    if type(name) is Choice:
+        return split(name, lambda option: _getattr(owner, option, default))
+    if default is _MISSING:
+        return attributes.attribute(owner, name)
+    if type(owner) is TracedArray and not _hasattr(owner, name):
+        return default
+    if type(held := attributes.stored(owner, name)) is Choice:
+        return access.if_bound(held, lambda: default)
+    try:
+        with catching(lambda: (AttributeError,)):
+            return attributes.attribute(owner, name)
+    except AttributeError as error:
+        if must_pass(error):
+            raise
+        return default
+
+
+@replaces(hasattr)
+def _hasattr(owner: object, name: str) -> Truth:
+    if type(owner) is Choice:
+        return split(owner, lambda option: _hasattr(option, name))
+    if type(owner) is TracedArray or _stand_in(owner) is not owner:
+        return question(hasattr)(owner, name)
+    if type(held := attributes.stored(owner, name)) is Choice:
+        return is_bound(held)
+    return _getattr(owner, name, UNBOUND) is not UNBOUND
+
+
+@replaces(id)
+def _id(x: object) -> int:
+    x = chosen(x) if type(x) is Choice else x
+    if has_lost_identity(x):
+        raise refuse_identity(x)
+    return id(x)
+
+
+@replaces(hash)
+def _hash(x: object) -> int:
+    method = special(x, "__hash__")
+    return hash(key(method(x))) if method else unhooked(hash, [key(x)], {}, PURE)
+
+
+def getter(function: object) -> Callable[..., object] | None:
+    """What an ``attrgetter``, an ``itemgetter`` or a ``methodcaller`` does, with hooks."""
+    kind = type(function)
+    if kind not in (operator.attrgetter, operator.itemgetter, operator.methodcaller):
+        return None
+    make, parts = function.__reduce__()[:2]  # type: ignore[misc]
+    if kind is operator.methodcaller:
+        name, *args = (*getattr(make, "args", ()), *parts)
+        return lambda x: resolved(_getattr(x, name))(*args, **getattr(make, "keywords", {}))
+
+    def one(x: object, part: Any) -> object:
+        return access.item(x, part) if kind is operator.itemgetter else functools.reduce(_getattr, part.split("."), x)
+
+    return lambda x: one(x, parts[0]) if len(parts) == 1 else tuple(one(x, part) for part in parts)
+
+
+replaces(setattr)(attributes.store_attribute)
+replaces(delattr)(attributes.delete_attribute)
+replaces(object.__getattribute__)(attributes.plain_attribute)
+replaces(object.__setattr__, type.__setattr__)(functools.partial(attributes.store_attribute, plainly=True))
+replaces(object.__delattr__)(functools.partial(attributes.delete_attribute, plainly=True))
+replaces(object.__new__)(lambda cls: born(object.__new__(cls)))

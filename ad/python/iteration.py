@@ -1,0 +1,157 @@
+"""The hooks for iteration and unpacking, where Python itself takes the items."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+
+from flatgrad.ad.core import heap, refuse, tree
+from flatgrad.ad.numpy.extents import RunTimeArray
+from flatgrad.ad.numpy.handle import TracedArray
+from flatgrad.ad.python.control.branches import split
+from flatgrad.ad.python.control.series import Span
+from flatgrad.ad.python.memory import lists, scalars
+from flatgrad.ad.python.memory.exposure import chosen, current, exposed, key, settled
+from flatgrad.ad.python.memory.mutation import viewed, whole, will_advance
+from flatgrad.ad.python.memory.promotion import is_unknown_array
+from flatgrad.ad.python.memory.regions import can_unroll
+from flatgrad.ad.python.memory.session import born, local
+from flatgrad.ad.python.memory.standins import GROWING, Choice
+from flatgrad.ad.python.memory.unhooked import PURE, require_current, unhooked
+from flatgrad.ad.python.memory.views import is_plain
+from flatgrad.ad.python.methods import is_staged, resolved, special
+from flatgrad.ad.python.rewriting import HOOKS
+from flatgrad.ad.python.rewriting.expressions import Pattern
+
+T = TypeVar("T")
+_OVER_MEMORY = (np.flatiter, np.nditer, np.ndenumerate, np.broadcast)  # each step reads an array
+
+
+def _elements(array: Any) -> Iterator[object]:
+    """The array may be promoted between one element and the next."""
+    return (HOOKS[False].item(array, k) for k in range(len(array)))
+
+
+def _items(items: list[object]) -> Iterator[object]:
+    """The list may get rows between one item and the next."""
+    k = 0
+    while k < list.__len__(lists.expand(items)):
+        yield list.__getitem__(items, k)
+        k += 1
+
+
+def _by_number(sequence: object) -> Iterator[object]:
+    for k in itertools.count():
+        try:
+            yield HOOKS[is_staged()].item(sequence, k)
+        except IndexError:
+            return
+
+
+def _from_memory(iterator: Any) -> Iterator[object]:
+    if type(iterator) is np.flatiter or type(iterator) is np.ndenumerate:
+        flat = getattr(iterator, "iter", iterator)
+        while flat.index < len(flat):
+            place = flat.coords
+            next(flat)
+            value = HOOKS[False].item(flat.base, place)
+            yield value if flat is iterator else (place, value)
+        return
+    for value in iterator:
+        require_current([iterator], type(iterator).__name__)
+        yield value
+
+
+def native_iterable(iterable: Any) -> Iterable[Any]:
+    """As its class in C is iterated, whatever a subclass overrides."""
+    if isinstance(iterable, list):
+        return (
+            born(_items(iterable)) if is_staged() else iterable if type(iterable) is list else list.__iter__(iterable)
+        )
+    if isinstance(iterable, GROWING):
+        return lists.expand(iterable)
+    if isinstance(iterable, Iterator):
+        will_advance(iterable)
+        return born(_from_memory(iterable)) if isinstance(iterable, _OVER_MEMORY) else advanced(iterable)
+    if isinstance(viewed(iterable), dict | set | frozenset | str | tuple):
+        whole(viewed(iterable))
+        return iterable
+    return current(iterable) if getattr(iterable, "_wraps_arrays", False) else unhooked(iter, [iterable], {}, PURE)
+
+
+def iterate(iterable: Any, pattern: Pattern | None = None) -> Iterable[Any]:
+    """Something that Python can go through, and whose items it can unpack by the pattern."""
+    kind = type(iterable)
+    if kind is TracedArray:
+        iterable = iterable if iterable.ndim else iter(scalars.like(iterable))
+    elif is_plain(iterable) and iterable.ndim:
+        iterable = born(_elements(iterable))
+    elif kind is Choice or kind is Span:
+        return iterate(settled(iterable) if kind is Choice else iterable.specialised(), pattern)
+    elif kind not in (tuple, range, RunTimeArray):
+        if isinstance(iterable, Iterator) or not (method := special(iterable, "__iter__")):
+            is_numbered = not hasattr(kind, "__iter__") and special(iterable, "__getitem__")
+            iterable = born(_by_number(iterable)) if is_numbered else native_iterable(iterable)
+        else:
+            iterable = advanced(method(iterable))
+    return iterable if pattern is None else born(map(unpack, iterable, itertools.repeat(pattern)))
+
+
+def _stepped(iterator: Iterator[T], method: Any) -> Iterator[T]:
+    while True:
+        try:
+            item = method(iterator)
+        except StopIteration:
+            return
+        yield item
+
+
+def advanced(iterator: Iterator[T]) -> Iterator[T]:
+    """The iterator, with hooks in its ``__next__``."""
+    method = special(iterator, "__next__")
+    return born(_stepped(iterator, method)) if method else iterator
+
+
+def unpack(value: object, pattern: Pattern) -> Iterable[object]:
+    if type(value) is Choice:
+        return split(value, lambda option: tuple(unpack(option, pattern)))
+    parts = value if type(value) is tuple else iterate(value)
+    if not any(type(inner) is tuple for inner in pattern):
+        return parts
+    patterns: list[Any] = [*pattern, None]
+    if ... in pattern:
+        parts, star = list(parts), pattern.index(...)
+        patterns[star : star + 1] = [None] * (len(parts) - len(pattern) + 1)
+    return [part if inner is None else unpack(part, inner) for part, inner in zip(parts, patterns, strict=False)]
+
+
+def mapping(x: Any) -> Mapping[Any, Any]:
+    """What follows ``**``."""
+    x = chosen(x) if type(x) is Choice else current(x)
+    if isinstance(x, dict) or not special(x, "__getitem__"):
+        return whole(x)
+    return {name: HOOKS[is_staged()].item(x, name) for name in iterate(resolved(x.keys)())}
+
+
+def readable(x: object) -> object:
+    """What Python itself is about to look into."""
+    if type(x) in heap.ATOMS or not local.now.has_stand_ins:
+        return x
+    require_current([seen := exposed(x)], "Python's own code")
+    return seen
+
+
+def matched(subject: object, asks_types: bool) -> object:
+    """The subject of ``match``, whose patterns have no hooks. With ``asks_types``, one of them names a class."""
+    seen = readable(chosen(subject) if type(subject) is Choice else subject)
+    seen = tree.map(_as_matched, seen) if type(seen) in (tuple, TracedArray) else seen
+    for x in heap.reach([seen], heap.is_code):
+        if type(x) is TracedArray and (asks_types or x.dtype == bool or (can_unroll() and is_unknown_array(x))):
+            raise refuse("matches a traced value against patterns; use if and elif")
+    return seen
+
+
+def _as_matched(x: Any) -> object:
+    """True and False are matched by identity."""
+    return key(x) if type(x) is TracedArray and x.scalar and x.dtype.kind in "biu" else x

@@ -1,0 +1,231 @@
+"""The one way into code that has no hooks. It must meet nothing stale, and what it changes must be known."""
+
+import threading
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from types import BuiltinFunctionType, FunctionType
+from typing import Any
+
+from flatgrad.ad.core import heap, refuse, state
+from flatgrad.ad.core.errors import here, user_line
+from flatgrad.ad.core.libraries import Author, author, is_library
+from flatgrad.ad.core.replay import once
+from flatgrad.ad.numpy.conversions import NUMERALS
+from flatgrad.ad.numpy.extents import RunTimeArray
+from flatgrad.ad.python.effects import Effects, World
+from flatgrad.ad.python.memory import lists
+from flatgrad.ad.python.memory.mutation import whole, will_advance, will_change
+from flatgrad.ad.python.memory.promotion import is_awake, is_traced_array
+from flatgrad.ad.python.memory.regions import forbid, forbid_for_good, is_outside
+from flatgrad.ad.python.memory.session import born_within, is_older, local
+from flatgrad.ad.python.memory.slots import GENERATORS, Location, locations
+from flatgrad.ad.python.memory.stale import HiddenArrayError
+from flatgrad.ad.python.memory.standins import GROWING, Choice, Spoiled, StandIn
+from flatgrad.ad.python.memory.twins import has_lost_identity, refuse_identity
+from flatgrad.ad.python.memory.views import is_any_plain
+
+PURE = Effects((), World.NONE, True)
+_LOCKS = (type(threading.Lock()), type(threading.RLock()))
+_NEVER_IMPLIED = {"__init__", "__post_init__", "__new__", "__setattr__", "__delattr__", "__enter__", "__exit__"}
+_PARSERS = {"numpy", "json", "ast", "decimal", "fractions"}
+_LARGE = 4096  # elements from which an array is saved once, and not compared after each call
+
+
+def name_of(function: object) -> str:
+    return getattr(function, "__qualname__", None) or type(function).__name__
+
+
+def is_users(function: object) -> bool:
+    return type(function) is FunctionType and not is_library(function.__globals__.get("__name__"))
+
+
+def _has_protocols(cls: type) -> bool:
+    """Whether a library may run the user's code through an instance, as it does to compare, iterate or convert."""
+    return any(
+        name.startswith("__") and name not in _NEVER_IMPLIED and is_users(own)
+        for base in cls.__mro__
+        if not is_library(base.__module__)
+        for name, own in vars(base).items()
+    )
+
+
+def _has_hooks(x: object) -> bool:
+    """Our own objects look after themselves, and give hooks to the functions that they hold."""
+    kind = type(x)
+    is_ours = author(kind.__module__) is Author.FLATGRAD
+    return is_ours and (
+        kind is RunTimeArray or not getattr(kind, "_wraps_arrays", getattr(kind, "_is_unhooked", False))
+    )
+
+
+def _ends_a_known_call(x: object) -> bool:
+    return _has_hooks(x) or (isinstance(x, type) and not _has_protocols(x))
+
+
+def is_traced(x: object) -> bool:
+    """Whether this object is not what Python would have in its place."""
+    return is_traced_array(x) or isinstance(x, StandIn | RunTimeArray) or (is_any_plain(x) and is_awake(x))
+
+
+def _hidden(name: str) -> HiddenArrayError:
+    return HiddenArrayError(
+        f"{user_line()} calls {name}, which could reach, inside an object or a closure, a plain array that has taken "
+        "traced values. Pass that array as an argument, or make it with np.zeros(n, like=x)"
+    )
+
+
+def _admit(x: Any, name: str) -> None:
+    """Make one object fit to be seen without hooks, or refuse."""
+    now = local.now
+    if is_any_plain(x):
+        if is_awake(x):
+            raise _hidden(name)
+    elif isinstance(x, GROWING):
+        lists.expand(x)
+    elif type(x) is Choice or type(x) is Spoiled:
+        x.refuse()
+    elif type(x).__eq__ is object.__eq__ and has_lost_identity(x):
+        raise refuse_identity(x)
+    elif heap.is_opaque(x):
+        if any(own.is_awake and (key in now.escaped or is_older(own.owner, 1)) for key, own in now.promotions.items()):
+            raise _hidden(name)
+    elif now.unordered and not heap.is_code(x) and not heap.is_leaf(x):
+        whole(vars(x) if type(x).__dictoffset__ else None)
+        whole(x)
+
+
+def _reach(things: Iterable[object], name: str, stop: Callable[[Any], bool]) -> list[Any]:
+    reached = []
+    for x in heap.reach(things, stop):
+        reached.append(x)
+        if local.now.has_stand_ins:
+            _admit(x, name)
+    return reached
+
+
+def require_current(things: Iterable[object], name: str) -> None:
+    """Python or a library is about to look into these objects, and changes none."""
+    if local.now.has_stand_ins:
+        _reach(things, name, _ends_a_known_call)
+
+
+def _declare(effects: Effects, name: str) -> None:
+    if effects.world is World.WRITES:
+        forbid_for_good(f"calls {name}")
+    if effects.world is World.READS:
+        forbid(f"calls {name}")
+    for target in effects.writes:
+        will_change(target, f"lets {name} change a {type(target).__name__}")
+
+
+def require_fit(function: object, reached: Sequence[Any], name: str) -> None:
+    """Some code would take a traced value for a Python object like any other, and go wrong without a word."""
+    if any(map(is_traced, reached)):
+        if any(map(heap.is_c_function, reached)):
+            raise refuse(f"passes a traced value to {name}, which leads to C code; give it a rule with custom_vjp")
+        if any(type(x).__module__.startswith("pandas") or _home(x) == "pandas" for x in (function, *reached)):
+            raise refuse(f"passes a traced value to {name}, which leads to pandas; use .to_numpy() before they meet")
+
+
+def _home(function: object) -> str:
+    is_named = isinstance(function, FunctionType | type)
+    return str(function.__module__).partition(".")[0] if is_named else ""
+
+
+def _watch(reached: Sequence[Any]) -> list[tuple[Location, object]]:
+    """What the places hold in which a change would matter."""
+    now, transaction, watched = local.now, local.transaction, []
+    for x in reached:
+        matters = is_outside(x) or has_lost_identity(x)
+        for slot in locations(x) if matters or (transaction and is_older(x, transaction.level)) else ():
+            if matters or (transaction and not transaction.is_saved(slot)):
+                watched.append((slot, slot.get()))
+                if transaction and not now.regions and is_any_plain(x) and x.size > _LARGE:
+                    transaction.save(*watched[-1])
+    return watched
+
+
+def _account(watched: Sequence[tuple[Location, object]], name: str) -> None:
+    """After the call: treat what it changed as the hooks would have."""
+    now, transaction = local.now, local.transaction
+    changed = [(slot, before) for slot, before in watched if not slot.holds(before)]
+    if any(is_outside(slot.owner) for slot, _ in changed):
+        for slot, before in changed:
+            slot.put(before)
+        forbid(f"calls {name}, which changes {changed[0][0]}")
+    for slot, before in changed:
+        if transaction and not transaction.is_saved(slot):
+            transaction.save(slot, before)
+        if promotion := now.promotions.get(id(slot.owner)):
+            promotion.refresh()
+        elif token := now.tokens.get(id(slot.owner)):
+            token.spoil_twins()
+
+
+def _require_none_swallowed(earlier: object) -> None:
+    """Code that catches a refusal and goes on computes something else than it would on plain numbers."""
+    caught = state.refusal and state.refusal is not earlier and state.refusal[0].__traceback__
+    if state.refusal and caught and author(caught.tb_frame.f_globals.get("__name__")) in (Author.USER, Author.STANDARD):
+        raise state.refusal[0]
+
+
+def _require_no_numerals(function: object, args: Sequence[object]) -> None:
+    """Text that was made of a differentiated number must not become a number again."""
+    module = str(getattr(function, "__module__", None)).partition(".")[0]
+    if function is float or function is complex or module in _PARSERS:
+        texts = [x for arg in args for x in (arg if type(arg) in (list, tuple) else [arg]) if isinstance(x, str)]
+        if any(not state.shown.isdisjoint(NUMERALS.findall(text)) for text in texts):
+            raise refuse("reads a number from text that was made of a differentiated one, which loses its derivative")
+
+
+def _origin(function: object, args: Sequence[object], kwargs: Mapping[str, object]) -> Hashable:
+    """A call of C code on numbers and strings can be replayed, which protects state that no walk can see."""
+    is_c = heap.is_c_function(function) or (type(function) is BuiltinFunctionType and heap.is_leaf(_owner(function)))
+    return (here()[:2], id(function)) if is_c and heap.ATOMS.issuperset(map(type, [*args, *kwargs.values()])) else None
+
+
+def unhooked(
+    function: Callable[..., Any],
+    args: Sequence[object],
+    kwargs: Mapping[str, object],
+    effects: Effects | None,
+    original: object = None,
+) -> Any:
+    """``function(*args, **kwargs)``, which has these effects or, with None, any. It may stand for an ``original``."""
+    now, transaction, original = local.now, local.transaction, function if original is None else original
+    if state.shown:
+        _require_no_numerals(original, args)
+    if effects is not None and not (now.has_stand_ins or transaction):
+        return born_within([function(*args, **kwargs)])
+    name = name_of(original)
+    if effects is None:
+        forbid(f"calls {name}")
+    else:
+        _declare(effects, name)
+        if not effects.looks_inside:
+            return born_within([function(*args, **kwargs)])
+    reached = _reach([original, *args, *kwargs.values()], name, _has_hooks if effects is None else _ends_a_known_call)
+    for x in reached:
+        if isinstance(x, Iterator) or (effects is None and isinstance(x, _LOCKS) and x is not _owner(original)):
+            will_advance(x)
+        elif isinstance(x, GENERATORS) and is_outside(x):  # its draws are made ahead
+            forbid(f"passes a generator of random numbers to {name}")
+    if effects is None:
+        require_fit(original, reached, name)
+        now.escaped.update(id(x) for x in reached if is_any_plain(x))
+    watched = _watch(reached) if effects is None or any(map(is_users, reached)) else []
+    origin = effects is None and state.log and _origin(original, args, kwargs)
+    earlier, has_traced = state.refusal, any(map(is_traced, reached))
+    del reached
+    try:
+        result = [once(origin, lambda: function(*args, **kwargs)) if origin else function(*args, **kwargs)]
+    except Exception as error:
+        local.suspect = error if has_traced and effects is None else local.suspect
+        raise
+    finally:
+        _account(watched, name)
+    _require_none_swallowed(earlier)
+    return born_within(result)
+
+
+def _owner(method: object) -> object:
+    return getattr(method, "__self__", None)

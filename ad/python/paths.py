@@ -1,0 +1,220 @@
+"""Specialisation: where both ways cannot be compiled, jit compiles the one that the present arguments take.
+
+The value that decides it is found by running what has been recorded so far. A guard in the code then checks that a
+later call agrees; if not, jit traces that call's path too.
+"""
+
+import dataclasses
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from flatgrad.ad.compiler.pipeline import compile_for
+from flatgrad.ad.core import Primitive, Tracer, is_inexact, state, untraced, with_weak
+from flatgrad.ad.core.device import Resident
+from flatgrad.ad.core.errors import SourceLine, TraceError, here
+from flatgrad.ad.core.graph import Closure, Graph, Node, Stage, Staged, Var, prune, variables, without_effects
+from flatgrad.ad.core.types import Value, Values
+from flatgrad.ad.primitives.control.loop import loop
+from flatgrad.ad.primitives.effects import Doubt, Miss, check, require
+from flatgrad.ad.python import arithmetic_errors
+from flatgrad.ad.python.memory.session import local
+
+MOST_GUARDS = 256  # on one path; with more, no other call is likely to take it
+MOST_RUNS = 8  # of recorded loops, for the sake of one path; each is compiled for that alone
+
+
+class PathTooLongError(TraceError):
+    """Specialising is not worth it."""
+
+
+class _UnknownError(Exception):
+    """A value differs from one iteration or batch element to the next, or may never be computed."""
+
+
+@dataclasses.dataclass(frozen=True)
+class OtherPath:
+    """The error of a guard on a specialised value. ``what`` is for ``explain``."""
+
+    line: SourceLine
+    what: str
+
+    def __call__(self, member: object) -> TraceError:
+        return TraceError(
+            f"{self.line} depends on traced values in a way that cannot be compiled, and they keep changing"
+        )
+
+
+def _only_checked(graph: Graph) -> Graph:
+    """The graph with no effects but its checks, which keep its loops finite and its reads in bounds."""
+    nodes = [
+        node._replace(params={**node.params, "graphs": tuple(map(_only_checked, node.graphs))}) if node.graphs else node
+        for node in graph.nodes
+        if node.primitive is check or not node.primitive.effect
+    ]
+    return Graph(graph.inputs, nodes, graph.outputs)
+
+
+def _free(nodes: Sequence[Node]) -> list[Var]:
+    made = {var for node in nodes for var in node.outputs}
+    return [var for var in dict.fromkeys(variables([a for node in nodes for a in node.inputs])) if var not in made]
+
+
+class PathStage(Stage):
+    """jit's own trace. Python runs the branches and loops at the ``pinned`` lines, on specialised conditions."""
+
+    def __init__(self, pinned: Iterable[SourceLine], is_strict: bool) -> None:
+        super().__init__("jit")
+        self.pinned, self.is_strict = set(pinned), is_strict
+        self.hosted: dict[SourceLine, TraceError] = {}  # the calls that go back to Python, and why
+        self.samples: dict[Hashable, Any] = {}  # their results in the present call
+        self.suspects: dict[SourceLine, bool] = {}  # what lost something by being compiled, and whether it is a loop
+        self.guards = self._runs = 0
+        self._values: dict[Var, Value] = {}
+        self._guarded: set[Var] = set()
+        self._places: dict[Stage, tuple[int, dict[Var, int]]] = {}  # how many nodes are listed, and which makes what
+
+    def __exit__(self, *details: object) -> None:
+        self._values.clear()
+        self._places.clear()
+        self.samples.clear()
+        self.arguments.clear()
+        super().__exit__(*details)  # type: ignore[arg-type]
+
+    def observe(self, primitive: Primitive, args: Values, results: Values) -> None:
+        arithmetic_errors.guard(primitive, args, results)
+
+    def pins(self, line: SourceLine) -> bool:
+        return line in self.pinned
+
+    def specialise(self, value: Value) -> np.ndarray | None:
+        if (value.shape and is_inexact(value.dtype)) or (found := self.peek(value)) is None:
+            return None
+        if not isinstance(value, Staged) or value.variable not in self._guarded:
+            self._guard(with_weak(value, False), found)
+        return found
+
+    def _guard(self, value: Value, found: np.ndarray) -> None:
+        self.guards += 1
+        if self.guards > MOST_GUARDS:
+            raise PathTooLongError(
+                f"{here()} cannot be compiled for every path, and one path takes more than {MOST_GUARDS} decisions"
+            )
+        what = f"specialised on {'an array' if found.shape else found.item()}"
+        is_same = value == found if np.all(found == found) else value != value
+        require(is_same, Doubt(OtherPath(here(), what), Miss((), is_other_path=True)))
+        if isinstance(value, Staged) and state.stage is self:
+            self._guarded.add(value.variable)
+
+    def peek(self, value: Value, may_compile: bool = True) -> np.ndarray | None:
+        """The numbers that a value has in the present call. Nothing may rely on them without a guard."""
+        if any(not region.is_iteration for region in local.now.regions):  # this side may not be taken
+            return None
+        may_compile &= not local.now.regions
+        try:
+            with untraced(), np.errstate(all="ignore"):
+                found = self._evaluate(value, may_compile)
+        except (_UnknownError, ArithmeticError, LookupError, ValueError, TraceError):  # the last four are a check's
+            return None
+        return np.asarray(found.lower() if type(found) is Resident else found)[()]
+
+    def _evaluate(self, value: Value, may_compile: bool) -> Value:
+        while isinstance(value, Tracer) and value.owner.concrete and type(value) is not Resident:
+            value = value.lower()
+        if not isinstance(value, Tracer) or type(value) is Resident:
+            return with_weak(value, False)
+        if not isinstance(value, Staged) or not value.owner.alive:
+            raise _UnknownError
+        return self._compute(value.owner, value.variable, may_compile)
+
+    def _compute(self, stage: Stage, var: Var, may_compile: bool) -> Value:
+        if var in self._values:
+            return self._values[var]
+        if not (nodes := self._slice(stage, var)):
+            if (given := stage.captured.get(var, stage.arguments.get(var))) is None:
+                raise _UnknownError
+            return self._evaluate(given, may_compile)
+        loops = [node for node in nodes if any(inner.primitive is loop for inner in Graph([], [node], []).walk())]
+        if any(node.primitive.effect for node in nodes) or (loops and (not may_compile or self._runs >= MOST_RUNS)):
+            raise _UnknownError
+        wanted = [var, *(out for node in loops or nodes for out in node.outputs if isinstance(out.dtype, np.dtype))]
+        whole = Graph([], stage.nodes if loops else nodes, list(dict.fromkeys(wanted)))
+        graph = prune(_only_checked(whole))[0] if loops else without_effects(whole)
+        graph = Graph(_free(graph.nodes), graph.nodes, graph.outputs)
+        args = [self._compute(stage, free, may_compile) for free in graph.inputs]
+        self._runs += bool(loops)
+        results = compile_for(args, Closure(graph, args), [], {})() if loops else graph(*args)
+        self._values.update(zip(graph.outputs, map(_as_value, results), strict=True))
+        return self._values[var]
+
+    def _slice(self, stage: Stage, var: Var) -> list[Node]:
+        """The nodes that have yet to run for the sake of a variable."""
+        listed, makers = self._places.get(stage, (0, {}))
+        for place in range(listed, len(stage.nodes)):
+            makers.update(dict.fromkeys(stage.nodes[place].outputs, place))
+        self._places[stage] = len(stage.nodes), makers
+        needed, todo = set(), [var]
+        while todo:
+            if (own := todo.pop()) in makers and own not in self._values and makers[own] not in needed:
+                needed.add(makers[own])
+                todo += variables(stage.nodes[makers[own]].inputs)
+        return [stage.nodes[place] for place in sorted(needed)]
+
+    def to_pin(self) -> set[SourceLine]:
+        """After a failure: the lines to leave to Python next time. Branches come first, as they cost the least."""
+        left = [line for line in self.suspects if line not in self.pinned]
+        return {line for line in left if not self.suspects[line]} or set(left[-1:])
+
+
+def _as_value(result: Value) -> Value:
+    return (
+        result
+        if isinstance(result, Tracer | np.generic)
+        else result[()]
+        if type(result) is np.ndarray
+        else Resident(result)
+    )
+
+
+def current_path() -> PathStage | None:
+    return state.traces[0] if state.traces and type(state.traces[0]) is PathStage else None
+
+
+def is_pinned(line: SourceLine) -> bool:
+    return bool(state.traces) and state.traces[0].pins(line)
+
+
+def specialised(value: Value) -> np.ndarray | None:
+    """The numbers in a traced value, guarded. None if they cannot be had."""
+    return path.specialise(value) if (path := current_path()) else None
+
+
+def pin(line: SourceLine, condition: Value) -> np.ndarray | None:
+    """The same for the condition of a branch, which Python is to run wherever it comes up again."""
+    if path := current_path():
+        path.pinned.add(line)
+    return specialised(condition)
+
+
+def peek(value: Value) -> np.ndarray | None:
+    """The numbers in a traced value, if they come cheaply. Nothing may rely on them."""
+    return path.peek(value, may_compile=False) if (path := current_path()) else None
+
+
+def suspect(line: SourceLine, is_loop: bool = False) -> None:
+    """Compiling the branch or loop at this line has lost something that later code may need."""
+    if path := current_path():
+        path.suspects.pop(line, None)
+        path.suspects[line] = is_loop
+
+
+def specialisations(graph: Graph) -> dict[SourceLine, str]:
+    """What the guards in a graph hold it to."""
+    errors = [getattr(node.params["error"], "error", None) for node in graph.walk() if node.primitive is check]
+    return {error.line: error.what for error in reversed(errors) if type(error) is OtherPath}
+
+
+def is_guarded(graph: Graph) -> bool:
+    """Whether running it may end in a miss."""
+    return any(node.primitive is check and type(node.params["error"]) is Doubt for node in graph.walk())

@@ -1,0 +1,78 @@
+"""The last way to run a transformed function: in Python, with one warning."""
+
+import contextlib
+import re
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+from flatgrad.ad.compiler.runtime.machine import memory_limit
+from flatgrad.ad.core import state
+from flatgrad.ad.core.errors import FallbackWarning, TraceError, user_frame
+from flatgrad.ad.core.replay import EffectLog
+from flatgrad.ad.python import Uncarried, is_explicit, is_from_tracing, line_of
+
+T = TypeVar("T")
+FAILURES = (Exception, Uncarried)  # of a trace
+
+
+def is_final(error: BaseException) -> bool:
+    """Whether running the function another way could not help."""
+    return isinstance(error, MemoryError | Warning)
+
+
+def as_refusal(error: BaseException) -> TraceError:
+    """The error that says why a function cannot be compiled."""
+    if isinstance(error, TraceError):
+        return error
+    if isinstance(error, Uncarried):
+        refusal = TraceError(f"{error}, which compiled code cannot do. Move it out, or use flatgrad.debug.callback")
+    else:
+        has_line = re.match(r"\S+:\d+", str(error))
+        refusal = TraceError(error if has_line else f"{line_of(error)} raises {error!r} on traced values")
+    refusal.__cause__ = error
+    return refusal
+
+
+class Fallback:
+    """Runs one function in Python, the ``way`` that the warning tells of, or with ``strict`` refuses to."""
+
+    def __init__(self, function: object, way: str, strict: bool) -> None:
+        self.name, self.way, self.strict = getattr(function, "__name__", "the function"), way, strict
+        self._has_warned = False
+
+    def warn(self, error: BaseException, way: str | None = None) -> None:
+        """Once, and not inside a function that has warned already."""
+        if self.strict:
+            raise as_refusal(error)
+        if not self._has_warned and state.tape_limit is None:
+            frame, level, user = sys._getframe(), 1, user_frame()
+            while frame is not user and frame.f_back:
+                frame, level = frame.f_back, level + 1
+            warnings.warn(f"{self.name} {way or self.way}: {as_refusal(error)}", FallbackWarning, level)
+            self._has_warned = True
+
+    def run(self, python: Callable[[], T], error: BaseException, log: EffectLog) -> T:
+        """``python()``, in place of an attempt that has failed. An error that may be the function's own gets no
+        warning, unless Python gets past it."""
+        is_ours = isinstance(error, TraceError | Uncarried | RecursionError | OverflowError) and is_from_tracing(error)
+        if is_ours or (self.strict and is_from_tracing(error)):
+            self.warn(error)
+        elif self.strict and not is_explicit(error):
+            raise error
+        log.is_last = True
+        with log.attempt(), _limited():
+            result = python()
+        if not is_ours:
+            self.warn(error)
+        return result
+
+
+@contextlib.contextmanager
+def _limited() -> Iterator[None]:
+    saved, state.tape_limit = state.tape_limit, memory_limit()
+    try:
+        yield
+    finally:
+        state.tape_limit = saved
