@@ -119,7 +119,7 @@ class Conversions(ArrayMethods):
 
     def __index__(self) -> int:
         if self.dtype.kind not in "iub" or self.shape:
-            return operator.index(np.zeros(self.shape, self.dtype)[()])  # type: ignore[arg-type]
+            return operator.index(np.zeros(self.shape, self.dtype)[()])
         return operator.index(concrete(self._alive(), TO_COUNT))
 
     def __hash__(self) -> int:

@@ -99,7 +99,11 @@ def require(ok: Value | np.bool_, error: ErrorMaker, *values: Value) -> None:
         return
     if state.catching and not isinstance(error, Doubt) and (state.stage is not None or not is_concrete(ok)):
         outermost, line = state.traces[0], here()
-        if outermost.pins(line) and not values and (passes := outermost.specialise(np.all(ok))) is not None:
+        if (
+            outermost.pins(line)
+            and not values
+            and (passes := outermost.specialise(cast(Value, np.all(ok)))) is not None
+        ):
             if passes:
                 return
             raise error(())

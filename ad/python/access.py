@@ -33,12 +33,12 @@ from flatgrad.ad.python.memory.mutation import is_traced_data, store_entry, whol
 from flatgrad.ad.python.memory.promotion import is_unknown_array
 from flatgrad.ad.python.memory.regions import can_unroll, is_known, will_write
 from flatgrad.ad.python.memory.session import born, local
-from flatgrad.ad.python.memory.slots import UNBOUND, Items
+from flatgrad.ad.python.memory.slots import UNBOUND, Items, inherits
 from flatgrad.ad.python.memory.standins import GROWING, Choice
 from flatgrad.ad.python.memory.text import holds_unknown
 from flatgrad.ad.python.memory.unhooked import PURE, require_current, require_fit, unhooked
 from flatgrad.ad.python.memory.views import is_any_plain, is_plain, owner_of
-from flatgrad.ad.python.methods import resolved, special
+from flatgrad.ad.python.methods import as_array, resolved, special
 from flatgrad.ad.scipy.sparse.array import SparseArray
 
 T = TypeVar("T")
@@ -67,7 +67,7 @@ def _array_index(index: object) -> Any:
 
 
 def as_data(x: object) -> Any:
-    return exposed(x, lists.as_array) if type(x) in (list, tuple) else current(x)
+    return exposed(x, lists.as_array) if type(x) in (list, tuple) else current(as_array(x))
 
 
 def _traced_item(array: Any, index: object) -> object:
@@ -156,7 +156,7 @@ def entry(owner: dict[Any, object], index: Any, missing: Callable[[object], obje
         require(np.any(found).value, lambda member, n: KeyError(n), index.value)  # type: ignore[attr-defined]
         return _sequence_item(values, np.argmax(found))
     absent = functools.partial(missing or functools.partial(_missing, owner), index := key(index))
-    if type(index).__hash__ is not object.__hash__:
+    if not inherits(index, "__hash__"):
         require_current([index], "hash")
     return absent() if (held := dict.get(owner, index, UNBOUND)) is UNBOUND else if_bound(held, absent)
 

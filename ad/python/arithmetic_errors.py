@@ -4,6 +4,7 @@ operation gets a guard against results that may be one, and then Python runs the
 import functools
 import operator
 import warnings
+from typing import Any
 
 import numpy as np
 
@@ -25,13 +26,13 @@ def _are_warnings_caught() -> bool:
     return next(actions, None) == "error"
 
 
-def _any(test: np.ufunc, args: Values, shape: object) -> Value:
+def _any(test: np.ufunc, args: Values, shape: object) -> Any:
     """Where one of the operands passes a test: element by element, if they line up with the result."""
     found = [test(arg) if arg.shape in (shape, ()) else np.any(test(arg)) for arg in args if is_inexact(arg.dtype)]
     return functools.reduce(operator.or_, found, np.False_)
 
 
-def _is_sound(primitive: Primitive, args: Values, result: Value, underflows: bool) -> Value:
+def _is_sound(primitive: Primitive, args: Values, result: Value, underflows: bool) -> Any:
     if not is_inexact(result.dtype):
         return args[1] != 0 if primitive.name in _DIVISIONS else np.True_
     is_infinite = _any(np.isinf, args, result.shape)

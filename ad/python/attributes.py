@@ -73,7 +73,7 @@ def attribute(owner: Any, name: str) -> Any:
     if kind is Choice:
         return split(owner, lambda option: attribute(option, name))
     if isinstance(owner, StandIn):
-        return getattr(owner.specialised(), name) if kind is Span else owner.refuse()
+        return getattr(owner.specialised(), name) if isinstance(owner, Span) else owner.refuse()
     try:
         return method(owner, name) if (method := special(owner, "__getattribute__")) else plain_attribute(owner, name)
     except AttributeError:
@@ -98,7 +98,8 @@ def _if_assigned(owner: object, name: str, held: object) -> Any:
 
 def plain_attribute(owner: Any, name: str) -> Any:
     """``object.__getattribute__``."""
-    kind = type(owner)
+    kind: Any = type(owner)
+    found: Any
     if kind is super:
         found, owner, plainly = _in_super(owner, name), owner.__self__, functools.partial(getattr, owner, name)
     else:
@@ -138,7 +139,7 @@ def _in_super(proxy: Any, name: str) -> object:
     return None if proxy.__self__ is proxy.__self_class__ else found
 
 
-def _is_plain_store(kind: type, found: object, plainly: bool) -> bool:
+def _is_plain_store(kind: Any, found: object, plainly: bool) -> bool:
     """Whether a store only puts the value into the object's dict or slot."""
     is_frozen = getattr(getattr(kind, "__dataclass_params__", None), "frozen", False)
     is_plain_setter = plainly or is_frozen or kind.__setattr__ in _PLAIN_SETTERS
@@ -147,7 +148,7 @@ def _is_plain_store(kind: type, found: object, plainly: bool) -> bool:
 
 def store_attribute(owner: Any, name: str, value: object, plainly: bool = False) -> None:
     """``plainly`` is as ``object.__setattr__`` does it."""
-    kind = type(owner)
+    kind: Any = type(owner)
     found, setter = static_attribute(kind, name), type.__setattr__ if isinstance(owner, type) else object.__setattr__
     store = setter if plainly else setattr
     is_frozen = getattr(getattr(kind, "__dataclass_params__", None), "frozen", False)
@@ -170,7 +171,7 @@ def store_attribute(owner: Any, name: str, value: object, plainly: bool = False)
     elif _is_plain_store(kind, found, plainly):
         will_write(Attribute(owner, name))
         store(owner, name, value)
-    elif not plainly and isinstance(owner, dict) and kind.__setattr__ is dict.__setitem__:
+    elif not plainly and isinstance(owner, dict) and static_attribute(kind, "__setattr__") is dict.__setitem__:
         store_natively(owner, name, value)
     else:
         store_in_object(owner, lambda own: store(own, name, value), value)

@@ -12,7 +12,7 @@ from flatgrad.ad.numpy.extents import RunTimeArray
 from flatgrad.ad.python.memory import promotion
 from flatgrad.ad.python.memory.exposure import exported, exposed
 from flatgrad.ad.python.memory.session import local
-from flatgrad.ad.python.memory.unhooked import is_users
+from flatgrad.ad.python.memory.unhooked import is_users, require_current
 from flatgrad.ad.python.methods import is_staged
 from flatgrad.ad.python.rewriting import HOOKS
 
@@ -40,7 +40,10 @@ class Written(Generic[P, T]):
         return exported(result) if staged or local.now.has_stand_ins else result
 
     def __getattr__(self, name: str) -> object:
-        return getattr(object.__getattribute__(self, "__wrapped__"), name)
+        found = getattr(object.__getattribute__(self, "__wrapped__"), name)
+        if state.traces and (name.startswith("__array") or not name.startswith("__")):
+            require_current([found], name)  # whoever asks has no hooks
+        return found
 
 
 def as_written(function: Callable[P, T]) -> Callable[P, T]:

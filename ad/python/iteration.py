@@ -51,7 +51,7 @@ def _by_number(sequence: object) -> Iterator[object]:
 
 def _from_memory(iterator: Any) -> Iterator[object]:
     if type(iterator) is np.flatiter or type(iterator) is np.ndenumerate:
-        flat = getattr(iterator, "iter", iterator)
+        flat: Any = getattr(iterator, "iter", iterator)
         while flat.index < len(flat):
             place = flat.coords
             next(flat)

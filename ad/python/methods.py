@@ -5,6 +5,8 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
+import numpy as np
+
 from flatgrad.ad.core import state
 from flatgrad.ad.core.libraries import Author, author
 from flatgrad.ad.python.memory.slots import static_attribute
@@ -27,6 +29,15 @@ def takes_hooks(function: object) -> bool:
     if type(function) is not FunctionType:
         return False
     return author(function.__globals__.get("__name__")) in (Author.USER, Author.STANDARD)
+
+
+def as_array(x: Any, name: str = "__array__") -> Any:
+    """What an object of the user's becomes where NumPy converts it, in a function or an operator of this name."""
+    kind = type(x)
+    if not takes_hooks(getattr(kind, "__array__", None)) or isinstance(x, np.ndarray):
+        return x
+    has_own_way = any(hasattr(kind, own) for own in {"__array_ufunc__", "__array_function__", name} - {"__array__"})
+    return x if has_own_way or hasattr(kind, "__array_wrap__") else resolved(x.__array__)()
 
 
 def special(thing: object, name: str) -> Callable[..., Any] | None:

@@ -31,13 +31,13 @@ from flatgrad.ad.python.memory.promotion import is_unknown_array, read
 from flatgrad.ad.python.memory.regions import is_known
 from flatgrad.ad.python.memory.scalars import carried, held_type, is_mixed, types_of
 from flatgrad.ad.python.memory.session import born, born_within, is_older, local
-from flatgrad.ad.python.memory.slots import UNBOUND
+from flatgrad.ad.python.memory.slots import UNBOUND, inherits
 from flatgrad.ad.python.memory.standins import GROWING, Choice, Spoiled
 from flatgrad.ad.python.memory.text import Text, holds_unknown, text
 from flatgrad.ad.python.memory.twins import has_lost_identity, may_be_same, refuse_identity
 from flatgrad.ad.python.memory.unhooked import PURE, require_current, unhooked
 from flatgrad.ad.python.memory.views import is_plain
-from flatgrad.ad.python.methods import resolved, special
+from flatgrad.ad.python.methods import as_array, resolved, special
 from flatgrad.ad.python.rewriting import HOOKS as REWRITTEN
 
 Binary = Callable[[Any, Any], Any]
@@ -61,13 +61,15 @@ ARITHMETIC = (
 )
 MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
 _ARRAYS = (np.ndarray, np.generic, TracedArray, RunTimeArray)
-_CONTAINERS, _KEYS = (list, tuple, deque, set, frozenset, dict), type({}.keys())
+_CONTAINERS = (list, tuple, deque, set, frozenset, dict)
+_KEYS: type = type({}.keys())
 _STAND_INS = (Choice, Spoiled)
 _FEW = 64  # members that a traced number is compared with one by one
 
 
 def _as_operand(x: object, other: object) -> object:
     """A list that meets an array is an array."""
+    x = as_array(x, "__array_priority__") if isinstance(other, _ARRAYS) and not is_weak_leaf(other) else x
     if type(x) in (*GROWING, tuple) and isinstance(other, _ARRAYS) and not is_weak_leaf(other):
         x = exposed(x, lists.as_array)
         return asarray(x) if type(x) in (list, tuple) and holds_traced(x) else x
@@ -99,7 +101,7 @@ def _general(name: str, function: Binary, a: Any, b: Any) -> object:
         return text(function, a, b)
     if (result := _by_methods(name, a, b)) is not NotImplemented:
         return result
-    if name in ("eq", "ne") and type(a).__eq__ is type(b).__eq__ is object.__eq__:
+    if name in ("eq", "ne") and inherits(a, "__eq__") and inherits(b, "__eq__"):
         return same(a, b) if name == "eq" else negation(same(a, b))
     if name in ("eq", "ne") and type(a) is type(b) is tuple and len(a) == len(b) and holds_unknown((a, b)):
         equal = both(True, *(functools.partial(matches, x, y) for x, y in zip(a, b, strict=True)))
@@ -322,7 +324,7 @@ def natively_among(item: Any, container: Any) -> Truth:
     if is_long and all(map(is_numeric, whole(container))) and is_numeric(item):
         return truth(np.any(np.array(list(container)) == item))
     if is_hashed and not is_traced:
-        require_current([item := key(item)] * (type(item).__hash__ is not object.__hash__), "hash")
+        require_current([] if inherits(item := key(item), "__hash__") else [item], "hash")
         if isinstance(container, dict):
             return is_bound(dict.get(container, item, UNBOUND))
         return (set if isinstance(container, set) else frozenset).__contains__(container, item)

@@ -70,6 +70,7 @@ class PathStage(Stage):
         self.hosted: dict[SourceLine, TraceError] = {}  # the calls that go back to Python, and why
         self.samples: dict[Hashable, Any] = {}  # their results in the present call
         self.suspects: dict[SourceLine, bool] = {}  # what lost something by being compiled, and whether it is a loop
+        self.handlers: set[type[BaseException]] = set()  # what is caught around operations that NumPy may run
         self.guards = self._runs = 0
         self._values: dict[Var, Value] = {}
         self._guarded: set[Var] = set()
@@ -83,6 +84,8 @@ class PathStage(Stage):
         super().__exit__(*details)  # type: ignore[arg-type]
 
     def observe(self, primitive: Primitive, args: Values, results: Values) -> None:
+        if state.catching and not (primitive.total or primitive.effect or primitive.view):
+            self.handlers.update(kind for kinds in state.catching for kind in kinds)
         arithmetic_errors.guard(primitive, args, results)
 
     def pins(self, line: SourceLine) -> bool:

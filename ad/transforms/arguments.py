@@ -4,7 +4,7 @@ import inspect
 import math
 import types
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import numpy as np
 
@@ -119,7 +119,7 @@ class JitArguments:
             hash(key)
         except TypeError:
             return None
-        return key
+        return cast(Hashable, key)
 
     def surroundings(self) -> Contents:
         return Contents(self.roots(), self.roots(), closures=True)

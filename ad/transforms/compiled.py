@@ -27,7 +27,7 @@ from flatgrad.ad.transforms.fallback import FAILURES, Fallback, as_refusal, is_f
 from flatgrad.ad.transforms.nested import NestedTrace
 from flatgrad.ad.transforms.shortcut import MISS, shortcut
 from flatgrad.ad.transforms.transformed import Transformed, global_name
-from flatgrad.ad.transforms.variants import MOST_PATHS, Untraceable, Variant, Variants, trace, values_of
+from flatgrad.ad.transforms.variants import MOST_PATHS, Untraceable, Variant, Variants, miss_among, trace, values_of
 
 P = ParamSpec("P")
 T = TypeVar("T", covariant=True)
@@ -113,7 +113,7 @@ class Jitted(Generic[P, T]):
                     if (result := attempt(args, kwargs)) is not MISS:
                         return result
                 except Exception as error:
-                    if not miss_of(error):
+                    if not vars(attempt)["miss"](error):
                         raise
         log = EffectLog()
         try:
@@ -128,10 +128,10 @@ class Jitted(Generic[P, T]):
         try:
             return self._inline(call, log) if state.traces else self._run(call, self._variants(key), log)
         except Untraceable as failure:
-            error, is_general = failure.error, failure.is_general
-        result = self._fallback.run(call.run, error, log)
+            cause, is_general = failure.error, failure.is_general
+        result = self._fallback.run(call.run, cause, log)
         if is_general and not state.traces:
-            self._variants(key).refusal = TraceError(str(as_refusal(error)))
+            self._variants(key).refusal = TraceError(str(as_refusal(cause)))
         return result
 
     def _variants(self, key: Hashable) -> Variants:
@@ -163,7 +163,7 @@ class Jitted(Generic[P, T]):
                 with log.attempt():
                     result = variant.run(call, binding)
             except Exception as failure:
-                if not (miss := miss_of(failure)):
+                if not (miss := miss_among(variant.handlers, failure)):
                     raise
                 if transaction:
                     transaction.undo()
@@ -191,6 +191,7 @@ class Jitted(Generic[P, T]):
             way = variant.shortcuts.get(call.structure) or shortcut(
                 call.structure, call.leaves, call.traced, variant, binding
             )
+            vars(way)["miss"] = functools.partial(miss_among, variant.handlers)
             variant.shortcuts = {**kept, call.structure: way}
             self._shortcuts = tuple(dict.fromkeys((way, *self._shortcuts)))[:4]
 

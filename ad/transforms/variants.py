@@ -13,7 +13,7 @@ from flatgrad.ad.core.graph import Atom, Closure, Graph, select
 from flatgrad.ad.core.replay import EffectLog
 from flatgrad.ad.core.types import Value
 from flatgrad.ad.numpy.boundary import Flat, to_value
-from flatgrad.ad.primitives.effects import check
+from flatgrad.ad.primitives.effects import Miss, check, miss_of
 from flatgrad.ad.python import Transaction, paths
 from flatgrad.ad.scipy.sparse.late import Binding, PlanLedger
 from flatgrad.ad.transforms.arguments import JitArguments
@@ -43,7 +43,8 @@ class Variant:
                 raise escaped(value.owner)
         require_one_device(call.args, call.kwargs, any(type(value) is Resident for value in captured))
         self.pinned, self.hosted = stage.pinned, stage.hosted
-        self.specialised, self.is_guarded = paths.specialisations(graph), paths.is_guarded(graph)
+        self.handlers = tuple(stage.handlers)
+        self.specialised, self.is_guarded = paths.specialisations(graph), paths.is_guarded(graph) or bool(self.handlers)
         # A miss needs the arguments as they were, and a log of the effects so far.
         has_effects = any(node.primitive.effect and node.primitive is not check for node in graph.walk())
         self.layouts = call.layouts() if state.layout_uses > layout_uses else None
@@ -73,6 +74,11 @@ class Variant:
         arrays = self.compiled(*values_of(call, binding))
         results = [array if array.shape else array[()] for array in arrays]
         return binding.structure.unflatten(x if i is None else with_weak(results[i], x) for i, x in self.leaves)
+
+
+def miss_among(handlers: tuple[type[BaseException], ...], error: BaseException) -> Miss | None:
+    """None if Python would end with this error too."""
+    return miss_of(error) or (Miss(()) if isinstance(error, handlers) else None)
 
 
 def values_of(call: JitArguments, binding: Binding) -> list[Value]:
@@ -111,7 +117,7 @@ def trace(
     """The most general variant that can be had, and the way to undo what tracing it has done."""
     is_general = not pinned
     for _ in range(MOST_RETRACES):
-        stage, transaction = paths.PathStage(pinned, strict), Transaction(call.roots())
+        transaction, stage = Transaction(call.roots()), paths.PathStage(pinned, strict)
         try:
             with log.attempt(), transaction.open():
                 _require_no_effects(variant := Variant(call, stage), transaction)

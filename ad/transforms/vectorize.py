@@ -67,7 +67,9 @@ def _batch_size(inputs: Flat, axes: list[int | None], size: int | None) -> int:
     return size
 
 
-def _stacked(rows: list[list[Value]], outputs: list[Flat], failure: BaseException) -> tuple[list[Value], list[bool]]:
+def _stacked(
+    rows: list[list[Value]], outputs: list[Flat], failure: BaseException | None
+) -> tuple[list[Value], list[bool]]:
     """The results of a loop over the batch, and which of them differ between its elements."""
     layouts = {(out.structure, tuple(out.traced), tuple(value.shape for value in out.values)) for out in outputs}
     if len(layouts) > 1:

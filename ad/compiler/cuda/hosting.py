@@ -37,7 +37,7 @@ def _compute(call: CallStep, operands: Values) -> Values:
     return evaluate(call.node, [array[()] for array in to_cpu(list(operands))])
 
 
-class Effects:
+class HostCalls:
     """Makes the calls of one run. When the run starts again, what has been printed or sent is not repeated."""
 
     def __init__(self) -> None:

@@ -57,7 +57,7 @@ class RunRecord:
             stream.synchronize()
             raise
 
-    def settle(self, effects: hosting.Effects) -> None:
+    def settle(self, effects: hosting.HostCalls) -> None:
         """Make the calls that the device's threads have left, and raise their first failure."""
         record = self._bytes.get().view(_LAYOUT)[0]
         if record["status"] == MEMORY:

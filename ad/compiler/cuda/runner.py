@@ -39,7 +39,7 @@ class Runner:
         self.may_fail = self.has_loops or may_rerun or bool(code.checks)
         self.heap_size = _FIRST_HEAP if may_rerun else 1
         self.tapes: list[Array] = []
-        self.effects, self.staging = hosting.Effects(), Staging(program, code.launches)
+        self.effects, self.staging = hosting.HostCalls(), Staging(program, code.launches)
         self.stretches = self._stretches(program.body.steps)
         self._reset(0)
 
@@ -61,7 +61,7 @@ class Runner:
         given = dict(zip(self.parameters, addresses, strict=True))
         used = self.staging.copied_in(given, scratch.data.ptr + self.launcher.scratch_size)
         self.launcher.begin(scratch.data.ptr, used)
-        self.effects = hosting.Effects()
+        self.effects = hosting.HostCalls()
         while True:
             try:
                 self._attempt()

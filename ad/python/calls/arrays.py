@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from flatgrad.ad.core import refuse
+from flatgrad.ad.core import heap, refuse
 from flatgrad.ad.core.device import is_cupy
 from flatgrad.ad.core.dispatch import REGISTRY
 from flatgrad.ad.core.types import Array, DTypeLike, Shape
@@ -36,9 +36,9 @@ from flatgrad.ad.python.memory.scalars import carried
 from flatgrad.ad.python.memory.session import born, born_within, local
 from flatgrad.ad.python.memory.slots import ErrorHandling
 from flatgrad.ad.python.memory.standins import Choice
-from flatgrad.ad.python.memory.unhooked import PURE, require_current, unhooked
+from flatgrad.ad.python.memory.unhooked import PURE, reaches_traced, require_current, unhooked
 from flatgrad.ad.python.memory.views import is_plain, owner_of
-from flatgrad.ad.python.methods import resolved
+from flatgrad.ad.python.methods import as_array, resolved
 from flatgrad.ad.python.operators import SIMPLE
 from flatgrad.ad.python.rewriting import rewritten
 from flatgrad.ad.scipy.sparse.matrix import DenseMatrix
@@ -51,6 +51,7 @@ _SEQUENCES = {"stack", "vstack", "hstack", "concatenate", "concat", "column_stac
 _SEQUENCES |= {"select"}
 _AS_FUNCTIONS = {"sum", "prod", "mean", "max", "min", "std", "var", "any", "all", "argmax", "argmin", "cumsum"}
 _AS_FUNCTIONS |= {"cumprod", "dot", "trace", "clip", "round", "take", "choose"}  # the methods that take an ``out``
+_WITH_CALLBACKS = (np.piecewise, np.apply_along_axis)  # whose functions may close over traced values
 _METHOD_NAMES = {getattr(TracedArray, name): name for name in _AS_FUNCTIONS}
 _OPTIONS = SIMPLE | {str, type, type(None)}
 _OPTIONS_AND_ARRAYS = _OPTIONS | {np.ndarray}
@@ -81,7 +82,7 @@ def _is_rewritten(function: Function) -> bool:
     )
 
 
-def _handed_over(function: Function, name: str, /, *given: Any, **kwargs: object) -> object:
+def _handed_over(function: Any, name: str, /, *given: Any, **kwargs: object) -> object:
     """A call with traced values in it, wherever they are."""
     args = list(given)
     if _is_rewritten(function):
@@ -108,7 +109,7 @@ def _with_targets(function: Function, args: Sequence[Any], kwargs: dict[str, Any
     name = getattr(function, "__name__", "")
     args, kwargs = with_out_by_name(function, args, kwargs)
     if (effects := effects_of(function, args, kwargs) or (PURE if _is_rewritten(function) else None)) is None:
-        return unhooked(function, *exposed((args, kwargs)), None)
+        return unhooked(function, exposed(args), exposed(kwargs), None)
     targets = {id(x): x for x in effects.writes if is_plain(x)}
     rows = lists.as_array if name not in _SEQUENCES else lists.expand
     if name in _SEQUENCES and args and lists.usable_rows(args[0]) and not targets:
@@ -122,9 +123,11 @@ def _with_targets(function: Function, args: Sequence[Any], kwargs: dict[str, Any
         }
         return list(map(change, args)), options
 
-    args, kwargs = each(lambda x: x if id(x) in targets else as_callback(exposed(x, rows)))
+    args, kwargs = each(lambda x: x if id(x) in targets else as_callback(exposed(as_array(x, name), rows)))
     given = [*args, *kwargs.values()]
     traced = is_traced_data(given) or (any(map(is_cupy, targets.values())) and holds_traced(given))
+    if any(function is own for own in _WITH_CALLBACKS) and not traced and reaches_traced(given):
+        traced, args = True, [asarray(x) if is_plain(x) else x for x in args]
     homes = {key: promotion.written(x, traced) for key, x in targets.items()}
     args, kwargs = each(lambda x: homes.get(id(x), x))
     effects = effects._replace(writes=tuple(x for x in effects.writes if id(x) not in targets))
@@ -146,6 +149,8 @@ def _is_harmless(effects: Effects | None) -> bool:
 def numpy_call(function: Function) -> Function:
     name = getattr(function, "__name__", "")
     is_ufunc = isinstance(function, np.ufunc)
+    owner = getattr(function, "__self__", None)
+    is_stateless = bool(name) and (owner is None or heap.is_leaf(owner) or isinstance(owner, type))
     reads = name not in _VIEWS | _OF_THE_SHAPE
     dispatches = (
         function.__name__ in REGISTRY if is_ufunc else hasattr(function, "_implementation") and function in REGISTRY
@@ -153,7 +158,7 @@ def numpy_call(function: Function) -> Function:
 
     def call(*args: object, **kwargs: object) -> object:
         kinds = {*map(type, args), *map(type, kwargs.values())} if kwargs else set(map(type, args))
-        if kinds <= _OPTIONS_AND_ARRAYS and _is_harmless(effects_of(function, args, kwargs)):
+        if is_stateless and kinds <= _OPTIONS_AND_ARRAYS and _is_harmless(effects_of(function, args, kwargs)):
             if kinds <= _OPTIONS and dispatches and args and type(args[0]) is TracedArray:
                 return carried(function, args, function(*args, **kwargs)) if is_ufunc else function(*args, **kwargs)
             if reads and not kwargs and (is_ufunc or TracedArray not in kinds) and str not in kinds:
@@ -201,7 +206,7 @@ def array_method(array: np.ndarray, name: str) -> Function:
         if effects is None or not hasattr(TracedArray, name):
             if (held := promotion.read(array)) is not array:
                 return resolved(attribute(held, name))(*given, **kwargs)
-            return unhooked(getattr(array, name), *exposed((given, kwargs)), effects)
+            return unhooked(getattr(array, name), exposed(given), exposed(kwargs), effects)
         if is_plain(kwargs.get("out")) and name in _AS_FUNCTIONS:
             return numpy_call(getattr(np, name))(array, *given, **kwargs)
         traced = is_traced_data(exposed([*given, *kwargs.values()], lists.as_array))
@@ -215,7 +220,7 @@ def array_method(array: np.ndarray, name: str) -> Function:
             result = resolved(getattr(held, name))(*given, **kwargs)
             promotion.rest(array)
             return result
-        return unhooked(getattr(array, name), *exposed((given, kwargs), lists.as_array), effects)
+        return unhooked(getattr(array, name), exposed(given, lists.as_array), exposed(kwargs), effects)
 
     return call
 
@@ -239,6 +244,7 @@ def unless(original: Function, applies: Callable[..., bool]) -> Callable[[Functi
 
     def register(function: Function) -> Function:
         def call(*args: object, **kwargs: object) -> object:
+            args = (as_array(args[0]), *args[1:]) if args else args
             is_plain = not local.now.has_stand_ins and collections.deque not in map(type, args)
             seen = args if is_plain or any(type(x) is Choice for x in args) else [_seen(x) for x in args]
             return function(*seen, **kwargs) if args and applies(*seen, **kwargs) else general(*args, **kwargs)

@@ -177,11 +177,11 @@ def _reversed(items: Any) -> Iterable[object]:
 
 
 @replaces(next)
-def _next(iterator: Iterator[object], *default: object) -> object:
+def _next(iterator: Any, *default: object) -> object:
     if method := special(iterator, "__next__"):
         return next(advanced(iterator), *default) if default else method(iterator)
-    iterator = chosen(iterator) if type(iterator) is Choice else iterator  # type: ignore[assignment]
-    return next(iterate(iterator) if isinstance(iterator, Iterator) else iterator, *default)  # type: ignore[arg-type]
+    iterator = chosen(iterator) if type(iterator) is Choice else iterator
+    return next(iter(iterate(iterator)) if isinstance(iterator, Iterator) else iterator, *default)
 
 
 def _will_copy(x: object) -> None:

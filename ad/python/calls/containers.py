@@ -49,8 +49,9 @@ def list_method(items: list[object], name: str, method: Method) -> Method | None
         return functools.partial(found, items)
     if name == "copy" and type(items) is list:
         return functools.partial(resolved(list), items)
-    own = dict.fromkeys(("clear", "reverse"), functools.partial(queues.plainly, items, method))
-    return (own | {"extend": extend, "sort": sort, "remove": remove} | _protocols(items)).get(name)
+    own = {"extend": extend, "sort": sort, "remove": remove}
+    own |= dict.fromkeys(("clear", "reverse"), functools.partial(queues.plainly, items, method))
+    return (own | _protocols(items)).get(name)
 
 
 def deque_method(items: deque[object], name: str, method: Method) -> Method | None:

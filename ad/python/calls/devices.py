@@ -51,7 +51,7 @@ def function_call(function: Function, twin: Function) -> Function:
         effects = effects_of(twin, args, kwargs)
         if _needs_hooks(args, kwargs) or (effects and effects.writes):
             return resolved(twin)(*args, **kwargs)
-        return unhooked(function, *exposed((args, kwargs), lists.as_array), effects)
+        return unhooked(function, exposed(args, lists.as_array), exposed(kwargs, lists.as_array), effects)
 
     return call
 

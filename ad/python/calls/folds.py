@@ -40,7 +40,7 @@ def _numbers(items: object) -> Any:
     return items if is_long or type(items) is RunTimeArray else None
 
 
-def _like_items(result: Array, items: object) -> Array:
+def _like_items(result: Any, items: object) -> Array:
     rows = lists.usable_rows(items)
     if not rows or type(rows.item) is not Leaf:
         return result

@@ -8,7 +8,7 @@ import numpy as np
 from flatgrad.ad.core import heap, state, type_of, untraced, zeros
 from flatgrad.ad.core.errors import TraceError, here
 from flatgrad.ad.core.graph import Staged
-from flatgrad.ad.core.types import Value, Values
+from flatgrad.ad.core.types import Value
 from flatgrad.ad.numpy.boundary import Flat, is_numeric
 from flatgrad.ad.numpy.handle import TracedArray
 from flatgrad.ad.primitives.effects import Doubt, Miss, host_call, require
@@ -50,7 +50,8 @@ def _called_back(path: paths.PathStage, function: Function, arguments: object) -
     """The types of the results are those of the present call, and a guard holds later ones to them."""
     inputs = Flat(arguments, lambda leaf: type(leaf) is TracedArray)
     owner = getattr(function, "__self__", None)
-    if not _is_data(inputs) or not (heap.is_leaf(owner) or owner is None):
+    is_stateless = heap.is_leaf(owner) if owner is not None else hasattr(function, "__name__")
+    if not _is_data(inputs) or not is_stateless:
         raise TypeError
     if not all(type(value) is Staged or isinstance(value, np.ndarray | np.generic) for value in inputs.values):
         raise TypeError  # it has a derivative, or is part of a batch
@@ -65,12 +66,12 @@ def _called_back(path: paths.PathStage, function: Function, arguments: object) -
         return outputs
 
     key = here(), id(function), *inputs.types
-    samples = [path.peek(value) for value in inputs.values] if key not in path.samples else []
+    samples: list[Any] = [path.peek(value) for value in inputs.values] if key not in path.samples else []
     if any(sample is None for sample in samples):
         raise TypeError
     first = path.samples[key] = path.samples.get(key) or call(*samples)
 
-    def on_host(*arrays: Value) -> Values:
+    def on_host(*arrays: Value) -> list[Any]:
         try:
             outputs = call(*arrays)
             if _layout(outputs) == _layout(first):

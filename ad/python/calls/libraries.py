@@ -1,7 +1,7 @@
 """Calls into libraries, by whose they are. Each ends in ``unhooked``, with the effects that the table gives."""
 
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
@@ -54,10 +54,6 @@ def splitting(function: Function) -> Function:
         return function(*args, **kwargs)
 
     return call
-
-
-def reaches_traced(things: Iterable[object]) -> bool:
-    return any(map(is_traced, heap.reach(things, is_traced)))
 
 
 def _seen(x: object) -> object:

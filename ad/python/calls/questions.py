@@ -113,12 +113,12 @@ def _hash(x: object) -> int:
     return hash(key(method(x))) if method else unhooked(hash, [key(x)], {}, PURE)
 
 
-def getter(function: object) -> Callable[..., object] | None:
+def getter(function: Any) -> Callable[..., object] | None:
     """What an ``attrgetter``, an ``itemgetter`` or a ``methodcaller`` does, with hooks."""
     kind = type(function)
     if kind not in (operator.attrgetter, operator.itemgetter, operator.methodcaller):
         return None
-    make, parts = function.__reduce__()[:2]  # type: ignore[misc]
+    make, parts = function.__reduce__()[:2]
     if kind is operator.methodcaller:
         name, *args = (*getattr(make, "args", ()), *parts)
         return lambda x: resolved(_getattr(x, name))(*args, **getattr(make, "keywords", {}))

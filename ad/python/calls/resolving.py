@@ -46,7 +46,7 @@ from flatgrad.ad.python.memory.mutation import will_advance
 from flatgrad.ad.python.memory.regions import forbid, forbid_for_good, is_outside
 from flatgrad.ad.python.memory.session import born, born_within, local
 from flatgrad.ad.python.memory.standins import Choice
-from flatgrad.ad.python.memory.unhooked import PURE, is_users, name_of, require_current
+from flatgrad.ad.python.memory.unhooked import PURE, is_users, name_of, reaches_traced, require_current
 from flatgrad.ad.python.memory.views import is_plain
 from flatgrad.ad.python.methods import resolved, takes_hooks
 from flatgrad.ad.python.rewriting import missing_source, rewritten
@@ -101,7 +101,7 @@ def _instance(cls: Any, staged: bool, /, *args: object, **kwargs: object) -> obj
     return thing
 
 
-def _of_class(cls: type, staged: bool) -> Function:
+def _of_class(cls: Any, staged: bool) -> Function:
     maker = type(cls).__call__
     if is_users(maker):
         return MethodType(call(maker, staged), cls)
@@ -112,7 +112,7 @@ def _of_class(cls: type, staged: bool) -> Function:
         is_extension &= type(cls.__new__) is BuiltinFunctionType
         return foreign(cls) if is_extension else functools.partial(_instance, cls, staged)
     if author(cls.__module__) is Author.STANDARD:
-        is_python = takes_hooks(cls.__init__) or takes_hooks(cls.__new__)  # type: ignore[misc]
+        is_python = takes_hooks(cls.__init__) or takes_hooks(cls.__new__)
         return libraries.standard(cls, (lambda: functools.partial(_instance, cls, staged)) if is_python else None)
     return libraries.library_call(cls)
 
@@ -154,14 +154,14 @@ def _initialise_container(method: Function, owner: object, *args: object, **kwar
 
 
 def _of_method(method: Any, owner: Any, staged: bool) -> Function:
-    function, name = getattr(method, "__func__", None), method.__name__
+    function: Any = getattr(method, "__func__", None)
     if function is None and (found := _of_c_method(method, owner)):
         return found
     if is_plain(owner):
         return devices.method_call(owner, name)
     if isinstance(owner, draws.GENERATORS) and is_library(type(owner).__module__):
         return functools.partial(draws.draw, owner, name)
-    if found := output.method_of(owner, name, method):
+    if found := output.method_of(owner, method.__name__, method):
         return found
     if takes_hooks(function):
         return libraries.standard(method, lambda: (own := _with_hooks(function, staged)) and MethodType(own, owner))
@@ -172,7 +172,7 @@ def _past_wrapper(wrapper: Function, source: Function, staged: bool, /, *args: o
     """Numba's and ``lru_cache``'s wrappers take no traced values, but what they wrap does. A cache that holds no
     traced value is taken at its word: what it wraps is meant to be pure."""
     is_cached = hasattr(wrapper, "cache_info")
-    if libraries.reaches_traced([source, args, kwargs]) or (local.now.regions and not is_cached):
+    if reaches_traced([source, args, kwargs]) or (local.now.regions and not is_cached):
         return call(source, staged)(*args, **kwargs)
     if not is_cached:
         return foreign(wrapper, source)(*args, **kwargs)
@@ -231,8 +231,8 @@ def call(function: Any, staged: bool) -> Function:
             return libraries.standard(function, lambda: _with_hooks(function, staged))
         return libraries.library_call(function)
     if kind is MethodType and type(function.__self__) is TracedArray:
-        found = builtin.array_method(function.__self__, function)
-        return found or arrays.traced_method(function, libraries.of_flatgrad(function))
+        own = builtin.array_method(function.__self__, function)
+        return own or arrays.traced_method(function, libraries.of_flatgrad(function))
     if kind is MethodType and (is_users(function.__func__) or type(function.__func__) in _WRAPPERS):
         return MethodType(call(function.__func__, staged), function.__self__)
     if id(function) in _IN_THE_CALLER:

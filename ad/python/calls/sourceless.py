@@ -153,7 +153,7 @@ def dataclass_initialiser(init: FunctionType) -> Function | None:
         return None
 
     def initialise(thing: Any, /, *args: object, **kwargs: object) -> object:
-        cls = next((base for base in type(thing).__mro__ if vars(base).get("__init__") is init), None)
+        cls: Any = next((base for base in type(thing).__mro__ if vars(base).get("__init__") is init), None)
         if cls is None or "__dataclass_fields__" not in vars(cls):
             return NotImplemented
         bound = _signature(init).bind(thing, *args, **kwargs)

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from flatgrad.ad.core import is_inexact, state
-from flatgrad.ad.core.errors import here, user_line
+from flatgrad.ad.core.errors import TraceError, here, user_line
 from flatgrad.ad.core.graph import Closure
 from flatgrad.ad.core.types import Value
 from flatgrad.ad.primitives.control.branch import run_cond
@@ -109,7 +109,7 @@ def branch(
     if not paths.is_pinned(line) or (is_true := paths.specialised(condition)) is None:
         try:
             outcome = _compiled(condition, if_true, if_false, site, own, may_fail)
-        except (TooDeepError, RecursionError):
+        except (TraceError, RecursionError):
             if local.now.regions or (is_true := paths.pin(line, condition)) is None:
                 raise
         else:

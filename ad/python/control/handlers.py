@@ -133,4 +133,4 @@ def managed(manager: Any) -> object:
     manager = chosen(manager) if type(manager) is Choice else manager
     if type(manager) in _HARMLESS_MANAGERS or not hasattr(type(manager), "__exit__"):
         return manager
-    return _Managed(manager, manager._exceptions if type(manager) is contextlib.suppress else (BaseException,))
+    return _Managed(manager, vars(manager)["_exceptions"] if type(manager) is contextlib.suppress else (BaseException,))

@@ -20,7 +20,7 @@ from flatgrad.ad.python.memory.mutation import whole
 from flatgrad.ad.python.memory.promotion import is_awake, read
 from flatgrad.ad.python.memory.scalars import held_type
 from flatgrad.ad.python.memory.session import local
-from flatgrad.ad.python.memory.slots import UNBOUND
+from flatgrad.ad.python.memory.slots import UNBOUND, inherits
 from flatgrad.ad.python.memory.standins import Choice, StandIn, summary
 from flatgrad.ad.python.memory.twins import has_lost_identity, refuse_identity
 from flatgrad.ad.python.memory.views import is_plain
@@ -118,7 +118,7 @@ def key(x: Any) -> Any:
         return key(chosen(x))
     if kind is tuple:
         return tuple(map(key, x))
-    if kind.__hash__ is object.__hash__ and has_lost_identity(x):
+    if inherits(x, "__hash__") and has_lost_identity(x):
         raise refuse_identity(x)
     return x
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from flatgrad.ad.core import ArrayType, Tracer, tree, with_weak, zeros
+from flatgrad.ad.core import ArrayType, Tracer, refuse, tree, with_weak, zeros
 from flatgrad.ad.core.errors import TraceError, user_line
 from flatgrad.ad.core.libraries import is_traceable
 from flatgrad.ad.core.tracing import Lost
@@ -67,6 +67,11 @@ class Given:
         return [functools.partial(lambda x: x if isinstance(x, Storage) else storage_of(x), x) for x in self.objects]
 
 
+def _changed_meanwhile() -> TraceError:
+    """An object's form is found while the writes of one path are in place, and those of another may not fit it."""
+    return refuse("changes an object on one path, and puts another in its place on another")
+
+
 class Form:
     def fits(self, value: object) -> bool:
         raise NotImplementedError
@@ -92,6 +97,10 @@ class Same(Form):
         own = self.value
         is_constant = isinstance(own, int | float | complex | str | np.generic | range)
         return value is own or (is_constant and type(value) is type(own) and repr(value) == repr(own))
+
+    def take(self, value: object, out: Taken) -> None:
+        if value is not ANYTHING and not self.fits(value):
+            raise _changed_meanwhile()
 
     def build(self, given: Given) -> object:
         return self.value
@@ -275,7 +284,11 @@ class Composite(Form):
         return form.fits(value)
 
     def take(self, value: object, out: Taken) -> None:
-        parts = [value] * len(self.parts) if value is ANYTHING else self.kind_of(self.cls).flatten(value)[0]
+        parts, meta = (
+            ([value] * len(self.parts), self.meta) if value is ANYTHING else self.kind_of(self.cls).flatten(value)
+        )
+        if (meta is not self.meta and meta != self.meta) or len(parts := list(parts)) != len(self.parts):
+            raise _changed_meanwhile()
         for form, part in zip(self.parts, parts, strict=True):
             form.take(part, out)
         out.objects += [[] if value is ANYTHING else [value]] if self.is_mutable else []

@@ -233,12 +233,9 @@ def as_array(items: Growing) -> Any:
 
 
 def length(items: Sequence[object]) -> Any:
-    rows = usable_rows(items)
-    return (
-        to_user(as_value(rows.count), weak=True)
-        if rows
-        else (list if isinstance(items, list) else type(items)).__len__(items)
-    )
+    if rows := usable_rows(items):
+        return to_user(as_value(rows.count), weak=True)
+    return list.__len__(items) if isinstance(items, list) else len(items)
 
 
 def row_bytes(form: Listed) -> int:

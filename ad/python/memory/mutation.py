@@ -21,7 +21,7 @@ from flatgrad.ad.python.memory.views import is_any_plain
 
 T = TypeVar("T")
 K = TypeVar("K")
-_VIEWS = (type({}.keys()), type({}.values()), type({}.items()), MappingProxyType)
+_VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()), type({}.items()), MappingProxyType)
 _CONTAINERS = (list, deque, dict, set, bytearray)
 
 

@@ -41,6 +41,11 @@ def static_attribute(cls: type, name: str) -> Any:
     return None
 
 
+def inherits(x: object, name: str) -> bool:
+    """Whether an object has the method of this name that every object has, such as equality by identity."""
+    return getattr(type(x), name) is getattr(object, name)
+
+
 def plain_dict(owner: object) -> Any:
     """The class whose methods change a dict without calling a subclass's."""
     return OrderedDict if isinstance(owner, OrderedDict) else dict

@@ -100,7 +100,7 @@ def text(function: Callable[..., str], *args: object, **kwargs: object) -> Text 
         return function(*args)
     if holds_unknown((args, kwargs)):
         return Text(*Later.of(function, *args, **kwargs))
-    return unhooked(function, *exposed((args, kwargs)), PURE)
+    return unhooked(function, exposed(args), exposed(kwargs), PURE)
 
 
 def _formatted(value: object, conversion: int, spec: str) -> str:

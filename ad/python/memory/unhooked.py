@@ -17,7 +17,7 @@ from flatgrad.ad.python.memory.mutation import whole, will_advance, will_change
 from flatgrad.ad.python.memory.promotion import is_awake, is_traced_array
 from flatgrad.ad.python.memory.regions import forbid, forbid_for_good, is_outside
 from flatgrad.ad.python.memory.session import born_within, is_older, local
-from flatgrad.ad.python.memory.slots import GENERATORS, Location, locations
+from flatgrad.ad.python.memory.slots import GENERATORS, Location, inherits, locations
 from flatgrad.ad.python.memory.stale import HiddenArrayError
 from flatgrad.ad.python.memory.standins import GROWING, Choice, Spoiled, StandIn
 from flatgrad.ad.python.memory.twins import has_lost_identity, refuse_identity
@@ -66,6 +66,10 @@ def is_traced(x: object) -> bool:
     return is_traced_array(x) or isinstance(x, StandIn | RunTimeArray) or (is_any_plain(x) and is_awake(x))
 
 
+def reaches_traced(things: Iterable[object]) -> bool:
+    return any(map(is_traced, heap.reach(things, is_traced)))
+
+
 def _hidden(name: str) -> HiddenArrayError:
     return HiddenArrayError(
         f"{user_line()} calls {name}, which could reach, inside an object or a closure, a plain array that has taken "
@@ -83,7 +87,7 @@ def _admit(x: Any, name: str) -> None:
         lists.expand(x)
     elif type(x) is Choice or type(x) is Spoiled:
         x.refuse()
-    elif type(x).__eq__ is object.__eq__ and has_lost_identity(x):
+    elif inherits(x, "__eq__") and has_lost_identity(x):
         raise refuse_identity(x)
     elif heap.is_opaque(x):
         if any(own.is_awake and (key in now.escaped or is_older(own.owner, 1)) for key, own in now.promotions.items()):
@@ -168,7 +172,7 @@ def _require_none_swallowed(earlier: object) -> None:
         raise state.refusal[0]
 
 
-def _require_no_numerals(function: object, args: Sequence[object]) -> None:
+def _require_no_numerals(function: object, args: Sequence[Any]) -> None:
     """Text that was made of a differentiated number must not become a number again."""
     module = str(getattr(function, "__module__", None)).partition(".")[0]
     if function is float or function is complex or module in _PARSERS:

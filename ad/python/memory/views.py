@@ -1,6 +1,6 @@
 """Where a plain array lies in the memory that it shares, and the same view of a traced array."""
 
-from typing import TypeGuard
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -25,7 +25,7 @@ def is_any_plain(x: object) -> TypeGuard[np.ndarray]:
 
 def owner_of(array: np.ndarray) -> np.ndarray:
     """The last array among the bases."""
-    base = array.base
+    base: Any = array.base
     while base is not None:
         array = base if is_any_plain(base) else array
         base = base.obj if type(base) is memoryview else getattr(base, "base", None)
