@@ -121,6 +121,8 @@ class Trace:
     concrete = True  # whether Python may branch on its values
     epitaph: str | None = None  # what to say of its values after its end, if not that they outlived it
     closer: Callable[[bool], None] | None = None  # called at its end, with whether all went well
+    is_speculative = False  # whether what it records may never run
+    is_iteration = False  # of a speculative one: whether it records a loop, and not a side of a branch
     line: SourceLine | None = None  # of the user's branch or loop, if it records one
 
     def __init__(self) -> None:

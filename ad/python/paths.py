@@ -19,7 +19,6 @@ from flatgrad.ad.core.types import Value, Values
 from flatgrad.ad.primitives.control.loop import loop
 from flatgrad.ad.primitives.effects import Doubt, Miss, check, require
 from flatgrad.ad.python import arithmetic_errors
-from flatgrad.ad.python.memory.session import local
 
 MOST_GUARDS = 256  # on one path; with more, no other call is likely to take it
 MOST_RUNS = 8  # of recorded loops, for the sake of one path; each is compiled for that alone
@@ -112,9 +111,10 @@ class PathStage(Stage):
 
     def peek(self, value: Value, may_compile: bool = True) -> np.ndarray | None:
         """The numbers that a value has in the present call. Nothing may rely on them without a guard."""
-        if any(not region.is_iteration for region in local.now.regions):  # this side may not be taken
+        regions = [trace for trace in state.traces if trace.is_speculative]
+        if any(not region.is_iteration for region in regions):  # this side may not be taken
             return None
-        may_compile &= not local.now.regions
+        may_compile &= not regions
         try:
             with untraced(), np.errstate(all="ignore"):
                 found = self._evaluate(value, may_compile)

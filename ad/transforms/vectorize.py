@@ -75,10 +75,8 @@ def _stacked(
     if len(layouts) > 1:
         raise TraceError(f"{user_line()}: the results of vmap's function differ in shape or structure") from failure
     columns = list(zip(*rows, strict=True))
-    shared = [all(not is_traced(x) and np.array_equal(x, own[0]) for x in own) for own in columns]
-    return [own[0] if same else np.stack(own) for own, same in zip(columns, shared, strict=True)], [
-        not x for x in shared
-    ]
+    varies = [any(is_traced(x) or not np.array_equal(x, own[0]) for x in own) for own in columns]
+    return [np.stack(own) if flag else own[0] for own, flag in zip(columns, varies, strict=True)], varies
 
 
 @picklable

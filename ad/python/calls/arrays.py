@@ -4,7 +4,7 @@ import collections
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -87,7 +87,7 @@ def _handed_over(function: Any, name: str, /, *given: Any, **kwargs: object) -> 
     args = list(given)
     if _is_rewritten(function):
         return (rewritten(getattr(function, "_implementation", function), True) or function)(*args, **kwargs)
-    if not isinstance(function, Hashable):  # a poly1d
+    if type(function).__hash__ is None:  # a poly1d
         return function(*args, **kwargs)
     if name in _SEQUENCES and args and isinstance(args[0], list | tuple):
         args[0] = list(map(_lifted, args[0])) if name != "block" else args[0]

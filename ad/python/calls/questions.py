@@ -120,8 +120,8 @@ def getter(function: Any) -> Callable[..., object] | None:
         return None
     make, parts = function.__reduce__()[:2]
     if kind is operator.methodcaller:
-        name, *args = (*getattr(make, "args", ()), *parts)
-        return lambda x: resolved(_getattr(x, name))(*args, **getattr(make, "keywords", {}))
+        given = [*getattr(make, "args", []), *parts]
+        return lambda x: resolved(_getattr(x, given[0]))(*given[1:], **getattr(make, "keywords", {}))
 
     def one(x: object, part: Any) -> object:
         return access.item(x, part) if kind is operator.itemgetter else functools.reduce(_getattr, part.split("."), x)

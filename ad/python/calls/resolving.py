@@ -158,9 +158,9 @@ def _of_method(method: Any, owner: Any, staged: bool) -> Function:
     if function is None and (found := _of_c_method(method, owner)):
         return found
     if is_plain(owner):
-        return devices.method_call(owner, name)
+        return devices.method_call(owner, method.__name__)
     if isinstance(owner, draws.GENERATORS) and is_library(type(owner).__module__):
-        return functools.partial(draws.draw, owner, name)
+        return functools.partial(draws.draw, owner, method.__name__)
     if found := output.method_of(owner, method.__name__, method):
         return found
     if takes_hooks(function):

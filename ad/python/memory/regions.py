@@ -24,7 +24,7 @@ class Uncarried(BaseException):
 class Region(Stage):
     """``known`` has the variables that Python would know if every loop were unrolled."""
 
-    is_iteration = False  # or a side of a branch
+    is_speculative = True
     can_unroll = False  # whether giving it up is an option
     is_strict = False  # whether it is given up rather than leave a path to fail at run time
 
