@@ -198,7 +198,7 @@ class Tracer(ArrayMethods):
         return f"<{type_of(self)} traced by {self.owner.name}>"
 
 
-class Lost(Tracer):
+class PoisonTracer(Tracer):
     """What an array holds once its elements can no longer be told. Any use of it is an error that gives the reason."""
 
     __slots__ = ()

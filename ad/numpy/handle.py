@@ -20,7 +20,7 @@ from flatgrad.ad.core.device import Resident, is_cupy, is_traced
 from flatgrad.ad.core.dispatch import REGISTRY, ArrayMethods, Implementation, invoke, is_sparse
 from flatgrad.ad.core.errors import TraceError, user_line
 from flatgrad.ad.core.shapes import broadcasted, copy, reshaped
-from flatgrad.ad.core.tracing import Lost
+from flatgrad.ad.core.tracing import PoisonTracer
 from flatgrad.ad.core.types import (
     Array,
     ArrayLike,
@@ -72,10 +72,10 @@ class ArrayFlags(NamedTuple):
 
 
 class Storage:
-    """The memory that an array and its views share. Its ``twins`` may or may not be the same memory, depending on
+    """The memory that an array and its views share. Its ``aliases`` may or may not be the same memory, depending on
     a traced condition, so a write to it leaves their elements unknown."""
 
-    __slots__ = ("__weakref__", "boxed", "exposed", "owned", "stage", "tie", "twins", "types", "value", "version")
+    __slots__ = ("__weakref__", "aliases", "boxed", "exposed", "owned", "stage", "tie", "types", "value", "version")
 
     def __init__(self, value: Value) -> None:
         self.value, self.stage, self.version = value, state.stage, 0
@@ -83,7 +83,7 @@ class Storage:
         self.tie: Tie | None = None
         self.exposed: Callable[[], np.ndarray | None] | None = None  # a weak reference to np.asarray's result
         self.boxed = False  # it is a scalar that an object array may hold
-        self.twins: weakref.WeakSet[Storage] | None = None
+        self.aliases: weakref.WeakSet[Storage] | None = None
         self.types: frozenset[type] | None = None  # of a scalar from a join: those that it may have in Python
 
     def replace(self, value: Value) -> None:
@@ -99,25 +99,25 @@ class Storage:
             )
 
     def pair(self, other: "Storage") -> None:
-        for one, twin in ((self, other), (other, self)):
-            one.twins = one.twins or weakref.WeakSet()
-            one.twins.add(twin)
+        for one, alias in ((self, other), (other, self)):
+            one.aliases = one.aliases or weakref.WeakSet()
+            one.aliases.add(alias)
 
-    def spoil_twins(self) -> None:
+    def poison_aliases(self) -> None:
         reason = (
             f"reads something that may be what was written at {user_line()}, or may not, depending on a traced "
             "branch or on a loop's trips; assign a copy where the two names part, as in y = x.copy()"
         )
-        for twin in self.live_twins():
-            twin.spoil(reason)
+        for alias in self.live_aliases():
+            alias.poison(reason)
 
-    def live_twins(self) -> list["Storage"]:
-        return [twin for twin in self.twins or () if twin.stage is None or twin.stage.alive]
+    def live_aliases(self) -> list["Storage"]:
+        return [alias for alias in self.aliases or () if alias.stage is None or alias.stage.alive]
 
-    def spoil(self, reason: str) -> None:
-        if type(self.value) is not Lost:
+    def poison(self, reason: str) -> None:
+        if type(self.value) is not PoisonTracer:
             self.unlock()
-            self.replace(Lost(self.value, reason))
+            self.replace(PoisonTracer(self.value, reason))
 
 
 def _inplace(name: str) -> Callable[..., Array]:
@@ -208,8 +208,8 @@ class TracedArray(Conversions):
         state.layout_uses += 1  # which decides what is a view
         storage.owned = bool(steps) and steps[0].partial and state.stage is None
         storage.version += 1
-        if storage.twins:
-            storage.spoil_twins()
+        if storage.aliases:
+            storage.poison_aliases()
 
     def _require_writable(self, steps: tuple[Hop, ...]) -> None:
         if any(step.put is None for step in steps):

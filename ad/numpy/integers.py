@@ -16,7 +16,7 @@ from flatgrad.ad.core import Tracer, concrete, is_concrete, is_weak, with_weak
 from flatgrad.ad.core.dispatch import ArrayMethods
 from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.types import Value
-from flatgrad.ad.primitives.effects import Doubt, require
+from flatgrad.ad.primitives.effects import Guard, require
 from flatgrad.ad.primitives.elementwise import converted
 
 Integer: TypeAlias = int | Value  # a traced one is an int64 scalar
@@ -214,4 +214,4 @@ def _require_no_wrap(name: str, operands: Sequence[Integer]) -> None:
     a, b = (converted(with_weak(x, False), np.dtype(np.float64)) for x in operands)
     message = f"{user_line()}: an integer that depends on traced values does not fit in 64 bits; use floats"
     with np.errstate(all="ignore"):
-        require(np.abs(_ESTIMATES[name](a, b)) < LARGEST, Doubt(lambda member: OverflowError(message)))
+        require(np.abs(_ESTIMATES[name](a, b)) < LARGEST, Guard(lambda member: OverflowError(message)))

@@ -38,7 +38,7 @@ def miss_of(error: BaseException) -> Miss | None:
 
 
 @dataclass(frozen=True)
-class Doubt:
+class Guard:
     """The error of a check that Python itself would get past, so that its failure only calls for another way to run
     the function. With ``handlers``, that holds for the errors that they would catch, and the others are real."""
 
@@ -97,7 +97,7 @@ def require(ok: Value | np.bool_, error: ErrorMaker, *values: Value) -> None:
         raise ValueError(f"a check reports at most {MAX_CHECK_VALUES} values, not {len(values)}")
     if isinstance(ok, np.ndarray | np.generic) and ok.all():
         return
-    if state.catching and not isinstance(error, Doubt) and (state.stage is not None or not is_concrete(ok)):
+    if state.catching and not isinstance(error, Guard) and (state.stage is not None or not is_concrete(ok)):
         outermost, line = state.traces[0], here()
         if (
             outermost.pins(line)
@@ -107,7 +107,7 @@ def require(ok: Value | np.bool_, error: ErrorMaker, *values: Value) -> None:
             if passes:
                 return
             raise error(())
-        error = Doubt(error, enclosing(line), state.catching)  # compiled code cannot jump to a handler
+        error = Guard(error, enclosing(line), state.catching)  # compiled code cannot jump to a handler
     ok = cast(Value, ok)
     shape = np.broadcast_shapes(ok.shape, *(v.shape for v in values))
     check(*[broadcasted(v, shape) for v in (ok, *values)], error=error, batch_axes=0)

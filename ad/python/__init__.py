@@ -12,7 +12,7 @@ from flatgrad.ad.python.control.handlers import is_from_tracing
 from flatgrad.ad.python.control.pure import record_if_pure
 from flatgrad.ad.python.entry import as_is, as_written, without_hooks
 from flatgrad.ad.python.memory import exposure, session, text
-from flatgrad.ad.python.memory.regions import Uncarried
+from flatgrad.ad.python.memory.regions import EffectBailout
 from flatgrad.ad.python.memory.session import has_promotions
 from flatgrad.ad.python.memory.stale import HiddenArrayError
 from flatgrad.ad.python.memory.transaction import Transaction
@@ -20,9 +20,9 @@ from flatgrad.ad.python.methods import is_staged
 from flatgrad.ad.python.rewriting import HOOKS
 
 __all__ = [
+    "EffectBailout",
     "HiddenArrayError",
     "Transaction",
-    "Uncarried",
     "as_is",
     "as_written",
     "has_promotions",
@@ -40,11 +40,11 @@ _BY_MODULE = {
     updates: "held_item held_attribute update",
     iteration: "iterate unpack mapping readable matched",
     statements: "truth decided testable negation select both either if_ then returning jumping returned for_ while_ "
-    "after_loop cells_born touch_cells touch_global",
+    "after_loop cells_allocated touch_cells touch_global",
     handlers: "catching passing pass_in_group may_swallow managed",
     failures: "raised",
     exposure: "key",
-    session: "born",
+    session: "allocated",
     text: "field formatted",
     resolving: "call_in_loop",
 }

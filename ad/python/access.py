@@ -23,18 +23,18 @@ from flatgrad.ad.numpy.values import holds_traced
 from flatgrad.ad.primitives.effects import require
 from flatgrad.ad.python import operators
 from flatgrad.ad.python.control.branches import split
-from flatgrad.ad.python.control.series import Span, series_of
+from flatgrad.ad.python.control.spaces import Span, space_of
 from flatgrad.ad.python.control.statements import select, truth
 from flatgrad.ad.python.iteration import iterate
 from flatgrad.ad.python.memory import assembling, lists, promotion, queues, scalars
+from flatgrad.ad.python.memory.abstract import Composite
 from flatgrad.ad.python.memory.exposure import chosen, current, exposed, key
-from flatgrad.ad.python.memory.forms import Composite
 from flatgrad.ad.python.memory.mutation import is_traced_data, store_entry, whole, will_change
 from flatgrad.ad.python.memory.promotion import is_unknown_array
 from flatgrad.ad.python.memory.regions import can_unroll, is_known, will_write
-from flatgrad.ad.python.memory.session import born, local
+from flatgrad.ad.python.memory.session import allocated, local
 from flatgrad.ad.python.memory.slots import UNBOUND, Items, inherits
-from flatgrad.ad.python.memory.standins import GROWING, Choice
+from flatgrad.ad.python.memory.standins import GROWING, TaggedUnion
 from flatgrad.ad.python.memory.text import holds_unknown
 from flatgrad.ad.python.memory.unhooked import PURE, require_current, require_fit, unhooked
 from flatgrad.ad.python.memory.views import is_any_plain, is_plain, owner_of
@@ -48,15 +48,15 @@ _SEQUENCES = (list, tuple, range, collections.deque)
 _MOST_OPTIONS = 16  # objects that a traced index may choose among
 
 
-def _choice_in(index: object) -> int | None:
+def _union_in(index: object) -> int | None:
     entries = index if type(index) is tuple else (index,)
-    return next((k for k, part in enumerate(entries) if type(part) is Choice), None)
+    return next((k for k, part in enumerate(entries) if type(part) is TaggedUnion), None)
 
 
 def _each_index(index: Any, use: Callable[[object], T]) -> T:
-    if type(index) is Choice:
+    if type(index) is TaggedUnion:
         return split(index, use)
-    k = _choice_in(index)
+    k = _union_in(index)
     return split(index[k], lambda option: use((*index[:k], option, *index[k + 1 :])))  # type: ignore[operator]
 
 
@@ -96,7 +96,7 @@ def _array_item(array: np.ndarray, index: Any) -> object:
     if held is not array:
         return held[index]
     if is_plain(part):
-        born(owner_of(part))
+        allocated(owner_of(part))
     return part
 
 
@@ -106,7 +106,7 @@ def _picked(options: list[object], index: TracedArray) -> object:
         raise refuse("takes an item by a traced index from a list of something other than numbers or equal arrays")
     if len(options) > _MOST_OPTIONS:
         return options[index]
-    return Choice(as_value(position(integer(index), len(options), 0)), options)
+    return TaggedUnion(as_value(position(integer(index), len(options), 0)), options)
 
 
 def _sequence_item(items: Any, index: Any) -> object:
@@ -117,20 +117,20 @@ def _sequence_item(items: Any, index: Any) -> object:
     if not is_unknown_array(index):
         base: Any = next(cls for cls in _SEQUENCES if isinstance(items, cls))
         found = base.__getitem__(items, current(index))
-        return born(found) if type(index) is slice and base is list else found
+        return allocated(found) if type(index) is slice and base is list else found
     if type(items) is range:
-        return series_of(items).at(TracedArray(as_value(position(integer(index), len(items), 0))).item())
+        return space_of(items).at(TracedArray(as_value(position(integer(index), len(items), 0))).item())
     if lists.is_repetition(items):
         position(integer(index), len(items), 0)
         return items[0]
-    is_light = not is_known(index.value) or not can_unroll() or series_of(items).obstacle is None
+    is_light = not is_known(index.value) or not can_unroll() or space_of(items).obstacle is None
     rows = lists.stacked(items) if is_light else None
     return lists.item_at(rows, integer(index)) if rows else _picked(list(items), index)
 
 
 def if_bound(held: Any, missing: Callable[[], object]) -> Any:
     """What an entry or an attribute holds. It may have been assigned on some paths only."""
-    if type(held) is not Choice or not any(option is UNBOUND for option in held.options):
+    if type(held) is not TaggedUnion or not any(option is UNBOUND for option in held.options):
         return held
     return select(operators.is_bound(held), lambda: split(held, lambda option: option), missing)
 
@@ -146,7 +146,7 @@ def _missing(owner: dict[Any, object], index: object) -> object:
 
 def entry(owner: dict[Any, object], index: Any, missing: Callable[[object], object] | None = None) -> object:
     """``dict.__getitem__``, or what ``missing`` gives for a key that is not there."""
-    if type(index) is Choice:
+    if type(index) is TaggedUnion:
         return split(index, lambda option: entry(owner, option, missing))
     if is_unknown_array(index) and index.scalar and owner and all(type(own) in (int, bool) for own in whole(owner)):
         found, values = np.equal(np.array(list(dict.keys(owner))), index), list(dict.values(owner))
@@ -178,9 +178,9 @@ def item(container: Any, index: Any) -> Any:
         return promotion.read(container, index)[index]
     if kind is dict and type(index) is str and not local.now.unordered:
         return container[index]
-    if kind is Choice:
+    if kind is TaggedUnion:
         return split(container, lambda option: item(option, index))
-    if local.now.has_stand_ins and _choice_in(index) is not None:
+    if local.now.has_stand_ins and _union_in(index) is not None:
         return _each_index(index, functools.partial(item, container))
     if kind is TracedArray or kind is RunTimeArray:
         return _traced_item(container, _array_index(index))
@@ -207,9 +207,9 @@ def native_item(container: Any, index: Any) -> Any:
             else current(container.base).flat[index]
         )
     if isinstance(container, SparseArray) and container.is_listed:
-        return born(container[_array_index(index)])
+        return allocated(container[_array_index(index)])
     if is_sparse(container):
-        return born(current(container)[_array_index(index)])
+        return allocated(current(container)[_array_index(index)])
     own, index = current(container), _array_index(index) if local.now.promotions else index
     if isinstance(own, type | str) or getattr(kind, "_wraps_arrays", False):
         return own[index]
@@ -220,7 +220,7 @@ def _joined(how: Any, index: object) -> Array:
     """``np.r_`` and ``np.c_``."""
     parts = index if type(index) is tuple else (index,)
     if not is_traced_data(parts) or isinstance(parts[0], str):
-        return born(how[index])
+        return allocated(how[index])
     arrays = [np.r_[part] if type(part) is slice else part if np.isscalar(part) else asarray(part) for part in parts]
     dtype = np.result_type(*arrays)
     arrays = [asarray(array, dtype) for array in arrays]
@@ -240,11 +240,11 @@ def store_item(container: Any, index: Any, value: Any) -> None:
         promotion.written(container, False, index)[index] = value
     elif kind is TracedArray and type(index) is int and type(value) in operators.SIMPLE:
         container[index] = value
-    elif kind is Choice:
+    elif kind is TaggedUnion:
         split(container, lambda option: store_item(option, index, value))
-    elif local.now.has_stand_ins and _choice_in(index) is not None:
+    elif local.now.has_stand_ins and _union_in(index) is not None:
         _each_index(index, lambda option: store_item(container, option, value))
-    elif type(value) is Choice and (kind in (TracedArray, RunTimeArray) or is_plain(container)):
+    elif type(value) is TaggedUnion and (kind in (TracedArray, RunTimeArray) or is_plain(container)):
         split(value, functools.partial(store_item, container, index))
     elif kind is TracedArray or kind is RunTimeArray:
         _store_in_array(container, _array_index(index), as_data(value))
@@ -318,7 +318,7 @@ class ItemsOf:
         if isinstance(container, GROWING):
             queues.pop(container, index)
             return
-        if type(container) is Choice:
+        if type(container) is TaggedUnion:
             container = chosen(container)
         will_change(whole(container), f"deletes from a {type(container).__name__}")
         del container[key(index) if isinstance(container, dict) else index]

@@ -12,7 +12,7 @@ from flatgrad.ad.core import Primitive, is_inexact, state, with_weak
 from flatgrad.ad.core.errors import TraceError, here
 from flatgrad.ad.core.graph import HigherOrder
 from flatgrad.ad.core.types import Value, Values
-from flatgrad.ad.primitives.effects import Doubt, Miss, require
+from flatgrad.ad.primitives.effects import Guard, Miss, require
 
 _QUIET = {"ignore", "warn"}
 _MAY_VANISH = {"multiply", "divide", "exp", "exp2", "power", "square", "cast"}
@@ -55,6 +55,6 @@ def guard(primitive: Primitive, args: Values, results: Values) -> None:
     try:
         for result in results:
             ok = _is_sound(primitive, [with_weak(arg, False) for arg in args], result, modes["under"] != "ignore")
-            require(ok, Doubt(lambda member: TraceError(message), Miss(())))
+            require(ok, Guard(lambda member: TraceError(message), Miss(())))
     finally:
         state.line = None

@@ -19,14 +19,14 @@ from flatgrad.ad.numpy.extents import RunTimeArray
 from flatgrad.ad.numpy.handle import TracedArray
 from flatgrad.ad.python.access import as_data, if_bound, store_in_object, store_item, store_natively
 from flatgrad.ad.python.control.branches import split
-from flatgrad.ad.python.control.series import Span
+from flatgrad.ad.python.control.spaces import Span
 from flatgrad.ad.python.memory import promotion, scalars
 from flatgrad.ad.python.memory.exposure import current
 from flatgrad.ad.python.memory.mutation import will_change
 from flatgrad.ad.python.memory.regions import forbid, will_write
 from flatgrad.ad.python.memory.session import local
 from flatgrad.ad.python.memory.slots import Attribute, static_attribute
-from flatgrad.ad.python.memory.standins import Choice, StandIn
+from flatgrad.ad.python.memory.standins import StandIn, TaggedUnion
 from flatgrad.ad.python.memory.unhooked import require_current
 from flatgrad.ad.python.memory.views import is_any_plain, is_plain, owner_of
 from flatgrad.ad.python.methods import resolved, special, takes_hooks
@@ -70,7 +70,7 @@ def attribute(owner: Any, name: str) -> Any:
         return _of_traced(owner, name)
     if is_plain(owner):
         return _of_plain(owner, name)
-    if kind is Choice:
+    if kind is TaggedUnion:
         return split(owner, lambda option: attribute(option, name))
     if isinstance(owner, StandIn):
         return getattr(owner.specialised(), name) if isinstance(owner, Span) else owner.refuse()
@@ -93,7 +93,7 @@ def _if_assigned(owner: object, name: str, held: object) -> Any:
     def missing() -> NoReturn:
         raise AttributeError(f"{type(owner).__name__!r} object has no attribute {name!r}")
 
-    return if_bound(held, missing) if type(held) is Choice else held
+    return if_bound(held, missing) if type(held) is TaggedUnion else held
 
 
 def plain_attribute(owner: Any, name: str) -> Any:
@@ -152,7 +152,7 @@ def store_attribute(owner: Any, name: str, value: object, plainly: bool = False)
     found, setter = static_attribute(kind, name), type.__setattr__ if isinstance(owner, type) else object.__setattr__
     store = setter if plainly else setattr
     is_frozen = getattr(getattr(kind, "__dataclass_params__", None), "frozen", False)
-    if kind is Choice:
+    if kind is TaggedUnion:
         split(owner, lambda option: store_attribute(option, name, value, plainly))
     elif not plainly and not is_frozen and (method := special(owner, "__setattr__")):
         method(owner, name, value)

@@ -10,14 +10,14 @@ from flatgrad.ad.core import heap, refuse, tree
 from flatgrad.ad.numpy.extents import RunTimeArray
 from flatgrad.ad.numpy.handle import TracedArray
 from flatgrad.ad.python.control.branches import split
-from flatgrad.ad.python.control.series import Span
+from flatgrad.ad.python.control.spaces import Span
 from flatgrad.ad.python.memory import lists, scalars
 from flatgrad.ad.python.memory.exposure import chosen, current, exposed, key, settled
 from flatgrad.ad.python.memory.mutation import viewed, whole, will_advance
 from flatgrad.ad.python.memory.promotion import is_unknown_array
 from flatgrad.ad.python.memory.regions import can_unroll
-from flatgrad.ad.python.memory.session import born, local
-from flatgrad.ad.python.memory.standins import GROWING, Choice
+from flatgrad.ad.python.memory.session import allocated, local
+from flatgrad.ad.python.memory.standins import GROWING, TaggedUnion
 from flatgrad.ad.python.memory.unhooked import PURE, require_current, unhooked
 from flatgrad.ad.python.memory.views import is_plain
 from flatgrad.ad.python.methods import is_staged, resolved, special
@@ -67,13 +67,17 @@ def native_iterable(iterable: Any) -> Iterable[Any]:
     """As its class in C is iterated, whatever a subclass overrides."""
     if isinstance(iterable, list):
         return (
-            born(_items(iterable)) if is_staged() else iterable if type(iterable) is list else list.__iter__(iterable)
+            allocated(_items(iterable))
+            if is_staged()
+            else iterable
+            if type(iterable) is list
+            else list.__iter__(iterable)
         )
     if isinstance(iterable, GROWING):
         return lists.expand(iterable)
     if isinstance(iterable, Iterator):
         will_advance(iterable)
-        return born(_from_memory(iterable)) if isinstance(iterable, _OVER_MEMORY) else advanced(iterable)
+        return allocated(_from_memory(iterable)) if isinstance(iterable, _OVER_MEMORY) else advanced(iterable)
     if isinstance(viewed(iterable), dict | set | frozenset | str | tuple):
         whole(viewed(iterable))
         return iterable
@@ -86,16 +90,16 @@ def iterate(iterable: Any, pattern: Pattern | None = None) -> Iterable[Any]:
     if kind is TracedArray:
         iterable = iterable if iterable.ndim else iter(scalars.like(iterable))
     elif is_plain(iterable) and iterable.ndim:
-        iterable = born(_elements(iterable))
-    elif kind is Choice or kind is Span:
-        return iterate(settled(iterable) if kind is Choice else iterable.specialised(), pattern)
+        iterable = allocated(_elements(iterable))
+    elif kind is TaggedUnion or kind is Span:
+        return iterate(settled(iterable) if kind is TaggedUnion else iterable.specialised(), pattern)
     elif kind not in (tuple, range, RunTimeArray):
         if isinstance(iterable, Iterator) or not (method := special(iterable, "__iter__")):
             is_numbered = not hasattr(kind, "__iter__") and special(iterable, "__getitem__")
-            iterable = born(_by_number(iterable)) if is_numbered else native_iterable(iterable)
+            iterable = allocated(_by_number(iterable)) if is_numbered else native_iterable(iterable)
         else:
             iterable = advanced(method(iterable))
-    return iterable if pattern is None else born(map(unpack, iterable, itertools.repeat(pattern)))
+    return iterable if pattern is None else allocated(map(unpack, iterable, itertools.repeat(pattern)))
 
 
 def _stepped(iterator: Iterator[T], method: Any) -> Iterator[T]:
@@ -110,11 +114,11 @@ def _stepped(iterator: Iterator[T], method: Any) -> Iterator[T]:
 def advanced(iterator: Iterator[T]) -> Iterator[T]:
     """The iterator, with hooks in its ``__next__``."""
     method = special(iterator, "__next__")
-    return born(_stepped(iterator, method)) if method else iterator
+    return allocated(_stepped(iterator, method)) if method else iterator
 
 
 def unpack(value: object, pattern: Pattern) -> Iterable[object]:
-    if type(value) is Choice:
+    if type(value) is TaggedUnion:
         return split(value, lambda option: tuple(unpack(option, pattern)))
     parts = value if type(value) is tuple else iterate(value)
     if not any(type(inner) is tuple for inner in pattern):
@@ -128,7 +132,7 @@ def unpack(value: object, pattern: Pattern) -> Iterable[object]:
 
 def mapping(x: Any) -> Mapping[Any, Any]:
     """What follows ``**``."""
-    x = chosen(x) if type(x) is Choice else current(x)
+    x = chosen(x) if type(x) is TaggedUnion else current(x)
     if isinstance(x, dict) or not special(x, "__getitem__"):
         return whole(x)
     return {name: HOOKS[is_staged()].item(x, name) for name in iterate(resolved(x.keys)())}
@@ -144,7 +148,7 @@ def readable(x: object) -> object:
 
 def matched(subject: object, asks_types: bool) -> object:
     """The subject of ``match``, whose patterns have no hooks. With ``asks_types``, one of them names a class."""
-    seen = readable(chosen(subject) if type(subject) is Choice else subject)
+    seen = readable(chosen(subject) if type(subject) is TaggedUnion else subject)
     seen = tree.map(_as_matched, seen) if type(seen) in (tuple, TracedArray) else seen
     for x in heap.reach([seen], heap.is_code):
         if type(x) is TracedArray and (asks_types or x.dtype == bool or (can_unroll() and is_unknown_array(x))):

@@ -18,23 +18,23 @@ from flatgrad.ad.numpy.functions.creation import asarray
 from flatgrad.ad.numpy.handle import TracedArray, identity
 from flatgrad.ad.numpy.integers import within
 from flatgrad.ad.numpy.values import NUMBERS, holds_traced
-from flatgrad.ad.primitives.effects import Doubt, require
+from flatgrad.ad.primitives.effects import Guard, require
 from flatgrad.ad.python import paths
 from flatgrad.ad.python.control.branches import split
-from flatgrad.ad.python.control.series import Span
+from flatgrad.ad.python.control.spaces import Span
 from flatgrad.ad.python.control.statements import Truth, both, either, negation, truth
 from flatgrad.ad.python.memory import assembling, lists, promotion
+from flatgrad.ad.python.memory.abstract import Leaf
+from flatgrad.ad.python.memory.aliases import has_lost_identity, may_be_same, refuse_identity
 from flatgrad.ad.python.memory.exposure import current, exposed, key
-from flatgrad.ad.python.memory.forms import Leaf
 from flatgrad.ad.python.memory.mutation import is_traced_data, viewed, whole, will_change
 from flatgrad.ad.python.memory.promotion import is_unknown_array, read
 from flatgrad.ad.python.memory.regions import is_known
 from flatgrad.ad.python.memory.scalars import carried, held_type, is_mixed, types_of
-from flatgrad.ad.python.memory.session import born, born_within, is_older, local
+from flatgrad.ad.python.memory.session import allocated, allocated_within, is_older, local
 from flatgrad.ad.python.memory.slots import UNBOUND, inherits
-from flatgrad.ad.python.memory.standins import GROWING, Choice, Spoiled
+from flatgrad.ad.python.memory.standins import GROWING, Poison, TaggedUnion
 from flatgrad.ad.python.memory.text import Text, holds_unknown, text
-from flatgrad.ad.python.memory.twins import has_lost_identity, may_be_same, refuse_identity
 from flatgrad.ad.python.memory.unhooked import PURE, require_current, unhooked
 from flatgrad.ad.python.memory.views import is_plain
 from flatgrad.ad.python.methods import as_array, resolved, special
@@ -63,7 +63,7 @@ MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "n
 _ARRAYS = (np.ndarray, np.generic, TracedArray, RunTimeArray)
 _CONTAINERS = (list, tuple, deque, set, frozenset, dict)
 _KEYS: type = type({}.keys())
-_STAND_INS = (Choice, Spoiled)
+_STAND_INS = (TaggedUnion, Poison)
 _FEW = 64  # members that a traced number is compared with one by one
 
 
@@ -93,9 +93,9 @@ def _by_methods(name: str, a: object, b: object) -> object:
 
 
 def _general(name: str, function: Binary, a: Any, b: Any) -> object:
-    if type(a) is Choice:
+    if type(a) is TaggedUnion:
         return split(a, lambda option: HOOKS[name](option, b))
-    if type(b) is Choice:
+    if type(b) is TaggedUnion:
         return split(b, lambda option: HOOKS[name](a, option))
     if type(a) in (str, Text) and name in ("add", "mod") and (name == "mod" or holds_unknown((a, b))):
         return text(function, a, b)
@@ -115,7 +115,7 @@ def _natively(function: Callable[..., Any], *operands: object, is_shallow: bool 
     """Python's own operator. With ``is_shallow``, it does not look into the items of lists, tuples and dicts."""
     ours = _NUMERIC | {str, type(None)} | ({list, tuple, dict, deque} if is_shallow else set())
     if all(type(x) in ours or getattr(type(x), "_wraps_arrays", False) for x in map(whole, operands)):
-        return born_within([function(*operands)])
+        return allocated_within([function(*operands)])
     return unhooked(function, operands, {}, PURE)
 
 
@@ -127,7 +127,7 @@ def _binary(name: str) -> Binary:
             return carried(function, (a, b), function(a, b)) if local.now.has_stand_ins else function(a, b)
         if type(a) in _NUMERIC and type(b) in _NUMERIC:
             result = function(read(a) if type(a) is np.ndarray else a, read(b) if type(b) is np.ndarray else b)
-            return born(result) if type(result) is np.ndarray else result
+            return allocated(result) if type(result) is np.ndarray else result
         return _general(name, function, a, b)
 
     return hook
@@ -158,7 +158,7 @@ def _as_python(name: str, hook: Binary) -> Binary:
         line, is_sure = user_line(), is_weak_leaf(a) and is_weak_leaf(b)
 
         def require_else(ok: object, error: Exception, is_real: bool = is_sure) -> None:
-            require(to_value(ok), (lambda member: error) if is_real else Doubt(lambda member: error))
+            require(to_value(ok), (lambda member: error) if is_real else Guard(lambda member: error))
 
         if name != "pow" and not within(y, 1, np.inf):
             require_else(b != 0, ZeroDivisionError(f"{line}: division by zero"))
@@ -185,13 +185,13 @@ def _in_place(name: str) -> Binary:
         kind = type(a)
         if kind is TracedArray and not a.scalar:
             b = b if type(b) in SIMPLE else _as_operand(b, a)
-            require_current([] if type(b) in _NUMERIC or type(b) is Choice else [b], f"an array's __i{name}__")
-            return split(b, lambda option: hook(a, option)) if type(b) is Choice else function(a, b)
+            require_current([] if type(b) in _NUMERIC or type(b) is TaggedUnion else [b], f"an array's __i{name}__")
+            return split(b, lambda option: hook(a, option)) if type(b) is TaggedUnion else function(a, b)
         if kind in SIMPLE or (is_cupy(a) and not a.ndim):  # CuPy has that where NumPy has a scalar
             return HOOKS[name](a, b)
-        if kind is Choice:
+        if kind is TaggedUnion:
             return split(a, lambda option: hook(option, b))
-        if type(b) is Choice:
+        if type(b) is TaggedUnion:
             return split(b, lambda option: hook(a, option))
         if is_plain(a):
             b = _as_operand(b, a)
@@ -228,8 +228,8 @@ def _unary(name: str) -> Callable[[object], object]:
         if type(a) in SIMPLE:
             return carried(function, (a,), function(a))
         if type(a) is np.ndarray:
-            return born(function(read(a)))
-        if type(a) is Choice:
+            return allocated(function(read(a)))
+        if type(a) is TaggedUnion:
             return split(a, hook)
         method = special(a, f"__{name}__")
         return method(a) if method else _natively(function, current(a))
@@ -262,9 +262,9 @@ def same(a: Any, b: Any) -> Truth:
     if (a is None and type(b) not in _STAND_INS) or (b is None and type(a) not in _STAND_INS):
         return False
     for one, other in ((a, b), (b, a)):
-        if type(one) is Choice:
+        if type(one) is TaggedUnion:
             return split(one, functools.partial(same, other))
-        if type(one) is Spoiled:
+        if type(one) is Poison:
             one.refuse()
     for one, other in ((a, b), (b, a)):
         if type(one) is TracedArray and one.scalar:
@@ -295,9 +295,9 @@ def matches(member: object, item: object) -> Truth:
 
 def among(item: Any, container: Any) -> Truth:
     """``in``."""
-    if type(container) is Choice:
+    if type(container) is TaggedUnion:
         return split(container, functools.partial(among, item))
-    if type(item) is Choice:
+    if type(item) is TaggedUnion:
         return split(item, lambda option: among(option, container))
     if method := special(container, "__contains__"):
         return truth(method(container, item))
@@ -344,7 +344,7 @@ def is_bound(held: object) -> Truth:
     """Whether an entry or an attribute is there. It may have been assigned on some paths only."""
     if held is UNBOUND:
         return False
-    options = held.options if type(held) is Choice else ()
+    options = held.options if type(held) is TaggedUnion else ()
     unbound = [number for number, option in enumerate(options) if option is UNBOUND]
     return truth(TracedArray(held.index != unbound[0])) if unbound else True  # type: ignore[attr-defined]
 

@@ -17,7 +17,7 @@ from flatgrad.ad.core.errors import SourceLine, TraceError, here
 from flatgrad.ad.core.graph import Closure, Graph, Node, Stage, Staged, Var, prune, variables, without_effects
 from flatgrad.ad.core.types import Value, Values
 from flatgrad.ad.primitives.control.loop import loop
-from flatgrad.ad.primitives.effects import Doubt, Miss, check, require
+from flatgrad.ad.primitives.effects import Guard, Miss, check, require
 from flatgrad.ad.python import arithmetic_errors
 
 MOST_GUARDS = 256  # on one path; with more, no other call is likely to take it
@@ -105,7 +105,7 @@ class PathStage(Stage):
             )
         what = f"specialised on {'an array' if found.shape else found.item()}"
         is_same = value == found if np.all(found == found) else value != value
-        require(is_same, Doubt(OtherPath(here(), what), Miss((), is_other_path=True)))
+        require(is_same, Guard(OtherPath(here(), what), Miss((), is_other_path=True)))
         if isinstance(value, Staged) and state.stage is self:
             self._guarded.add(value.variable)
 
@@ -220,4 +220,4 @@ def specialisations(graph: Graph) -> dict[SourceLine, str]:
 
 def is_guarded(graph: Graph) -> bool:
     """Whether running it may end in a miss."""
-    return any(node.primitive is check and type(node.params["error"]) is Doubt for node in graph.walk())
+    return any(node.primitive is check and type(node.params["error"]) is Guard for node in graph.walk())

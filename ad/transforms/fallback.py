@@ -11,10 +11,10 @@ from flatgrad.ad.compiler.runtime.machine import memory_limit
 from flatgrad.ad.core import state
 from flatgrad.ad.core.errors import FallbackWarning, TraceError, user_frame
 from flatgrad.ad.core.replay import EffectLog
-from flatgrad.ad.python import Uncarried, is_explicit, is_from_tracing, line_of
+from flatgrad.ad.python import EffectBailout, is_explicit, is_from_tracing, line_of
 
 T = TypeVar("T")
-FAILURES = (Exception, Uncarried)  # of a trace
+FAILURES = (Exception, EffectBailout)  # of a trace
 
 
 def is_final(error: BaseException) -> bool:
@@ -26,7 +26,7 @@ def as_refusal(error: BaseException) -> TraceError:
     """The error that says why a function cannot be compiled."""
     if isinstance(error, TraceError):
         return error
-    if isinstance(error, Uncarried):
+    if isinstance(error, EffectBailout):
         refusal = TraceError(f"{error}, which compiled code cannot do. Move it out, or use flatgrad.debug.callback")
     else:
         has_line = re.match(r"\S+:\d+", str(error))
@@ -56,7 +56,9 @@ class Fallback:
     def run(self, python: Callable[[], T], error: BaseException, log: EffectLog) -> T:
         """``python()``, in place of an attempt that has failed. An error that may be the function's own gets no
         warning, unless Python gets past it."""
-        is_ours = isinstance(error, TraceError | Uncarried | RecursionError | OverflowError) and is_from_tracing(error)
+        is_ours = isinstance(error, TraceError | EffectBailout | RecursionError | OverflowError) and is_from_tracing(
+            error
+        )
         if is_ours or (self.strict and is_from_tracing(error)):
             self.warn(error)
         elif self.strict and not is_explicit(error):

@@ -202,7 +202,7 @@ class RunTimeArray(NDArrayOperatorsMixin):
         return transposed(value, inverse(order))
 
     def specialised(self, does: str) -> TracedArray:
-        """An ordinary array of the shape that this one has in the present call. It is a copy, and so the twin of
+        """An ordinary array of the shape that this one has in the present call. It is a copy, and so an alias of
         the memory that it may have been a view of."""
         sizes = [state.traces[0].specialise(as_value(n)) if is_traced(n) else n for n in self.lengths]
         if any(size is None for size in sizes):

@@ -21,7 +21,7 @@ from flatgrad.ad.core.types import Shape, Value, Values
 from flatgrad.ad.numpy.extents.lengths import as_value, bound, counter_of, has_bound
 from flatgrad.ad.numpy.integers import INT64, Integer
 from flatgrad.ad.primitives.control.loop import INDEX, TRUE, Trip, run_loop
-from flatgrad.ad.primitives.effects import Doubt, ErrorMaker, check
+from flatgrad.ad.primitives.effects import ErrorMaker, Guard, check
 from flatgrad.ad.primitives.elementwise import converted, where
 from flatgrad.ad.primitives.indexing import scatter
 
@@ -145,7 +145,7 @@ def _naming_no_lane(graph: Graph) -> Graph:
             inner = {"graphs": tuple(map(_naming_no_lane, node.graphs))} if node.graphs else {}
             return node._replace(params={**node.params, **inner})
         error: ErrorMaker = node.params["error"]
-        if isinstance(error, Doubt):
+        if isinstance(error, Guard):
             error = dataclasses.replace(error, error=functools.partial(_without_lane, error.error))
         else:
             error = functools.partial(_without_lane, error)

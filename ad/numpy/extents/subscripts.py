@@ -29,7 +29,7 @@ from flatgrad.ad.numpy.extents.stores import store
 from flatgrad.ad.numpy.handle import Hop, TracedArray, fitted
 from flatgrad.ad.numpy.integers import INT64, Fact, Integer, fact_of, integer, same, with_fact, within
 from flatgrad.ad.primitives.control.branch import run_cond
-from flatgrad.ad.primitives.effects import Doubt, in_member, require
+from flatgrad.ad.primitives.effects import Guard, in_member, require
 from flatgrad.ad.primitives.elementwise import converted, where
 from flatgrad.ad.primitives.indexing import gather, scatter
 from flatgrad.ad.primitives.scans import RUNNING
@@ -249,7 +249,7 @@ def _window(part: slice, length: int) -> tuple[Integer, int, int] | None:
         window = f"the window of {count} elements from {found}"
         return IndexError(f"{line}: {window} does not fit in an axis of size {length}{in_member(member)}")
 
-    require(as_value((low >= 0) & (high < length)), Doubt(error), as_value(start))
+    require(as_value((low >= 0) & (high < length)), Guard(error), as_value(start))
     return start, step, count
 
 

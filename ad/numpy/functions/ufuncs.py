@@ -15,7 +15,7 @@ from flatgrad.ad.core.types import ArrayLike, Casting, DTypeLike, Value
 from flatgrad.ad.numpy import integers
 from flatgrad.ad.numpy.values import NUMBERS, asoperand, asvalue, truth
 from flatgrad.ad.primitives import elementwise
-from flatgrad.ad.primitives.effects import Doubt, require
+from flatgrad.ad.primitives.effects import Guard, require
 from flatgrad.ad.primitives.elementwise import TABLE, converted
 
 _PYTHON_TYPES = {"f": float, "i": int, "c": complex}
@@ -87,7 +87,7 @@ for _name, _primitive in TABLE.items():
 @ufunc(np.power)
 def power(x: Value, y: Value) -> Value:
     if y.dtype.kind == "i" and not integers.within(y, 0, math.inf):
-        require(y >= 0, Doubt(lambda member: ValueError("Integers to negative integer powers are not allowed.")))
+        require(y >= 0, Guard(lambda member: ValueError("Integers to negative integer powers are not allowed.")))
     if not isinstance(y, Tracer) and not y.shape and y in (1, 2):
         return x if y == 1 else elementwise.square(x)
     return elementwise.power(x, y)

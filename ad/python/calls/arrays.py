@@ -33,9 +33,9 @@ from flatgrad.ad.python.memory.mutation import is_traced_data
 from flatgrad.ad.python.memory.promotion import is_traced_array, is_unknown_array
 from flatgrad.ad.python.memory.regions import will_write
 from flatgrad.ad.python.memory.scalars import carried
-from flatgrad.ad.python.memory.session import born, born_within, local
+from flatgrad.ad.python.memory.session import allocated, allocated_within, local
 from flatgrad.ad.python.memory.slots import ErrorHandling
-from flatgrad.ad.python.memory.standins import Choice
+from flatgrad.ad.python.memory.standins import TaggedUnion
 from flatgrad.ad.python.memory.unhooked import PURE, reaches_traced, require_current, unhooked
 from flatgrad.ad.python.memory.views import is_plain, owner_of
 from flatgrad.ad.python.methods import as_array, resolved
@@ -165,15 +165,15 @@ def numpy_call(function: Function) -> Function:
                 seen = [promotion.read(x) if type(x) is np.ndarray else x for x in args]
                 if all(x.dtype != object for x in args if type(x) is np.ndarray):
                     if is_ufunc and (dispatches or TracedArray not in map(type, seen)):
-                        return carried(function, args, born_within([function(*seen)]))
+                        return carried(function, args, allocated_within([function(*seen)]))
                     if TracedArray not in map(type, seen):
-                        return born_within([function(*seen)])
+                        return allocated_within([function(*seen)])
         for k, arg in enumerate(args):
-            if type(arg) is Choice:
+            if type(arg) is TaggedUnion:
                 return split(arg, lambda option, k=k: call(*args[:k], option, *args[k + 1 :], **kwargs))  # type: ignore[misc]
         parts = args[0] if name in _SEQUENCES and args and isinstance(args[0], list | tuple) else ()
         for k, part in enumerate(parts):
-            if type(part) is Choice:
+            if type(part) is TaggedUnion:
                 return split(part, lambda one, k=k: call([*parts[:k], one, *parts[k + 1 :]], *args[1:], **kwargs))  # type: ignore[misc]
         may_not_read = args and is_plain(args[0]) and not reads
         if may_not_read and (result := _without_reading(function, name, args, kwargs)) is not NotImplemented:
@@ -188,7 +188,7 @@ def _without_reading(function: Function, name: str, args: Sequence[Any], kwargs:
     if holds_traced([*args[1:], *kwargs.values()]):
         return NotImplemented
     with np.errstate(invalid="ignore"):  # a copy of stale memory is thrown away
-        result = born_within([function(*args, **kwargs)])
+        result = allocated_within([function(*args, **kwargs)])
     is_view = is_plain(result) and owner_of(result) is owner_of(args[0])
     is_view |= name == "view"
     return result if is_view or name in _OF_THE_SHAPE else NotImplemented
@@ -199,8 +199,8 @@ def array_method(array: np.ndarray, name: str) -> Function:
         method = getattr(np.ndarray, name)
         if name in _VIEWS and (view := _without_reading(method, name, (array, *args), kwargs)) is not NotImplemented:
             return view
-        if any(type(arg) is Choice for arg in args):
-            args = tuple(settled(arg) if type(arg) is Choice else arg for arg in args)
+        if any(type(arg) is TaggedUnion for arg in args):
+            args = tuple(settled(arg) if type(arg) is TaggedUnion else arg for arg in args)
         (_, *given), kwargs = with_out_by_name(method, (array, *args), kwargs)
         effects = effects_of(method, (array, *given), kwargs)
         if effects is None or not hasattr(TracedArray, name):
@@ -246,7 +246,7 @@ def unless(original: Function, applies: Callable[..., bool]) -> Callable[[Functi
         def call(*args: object, **kwargs: object) -> object:
             args = (as_array(args[0]), *args[1:]) if args else args
             is_plain = not local.now.has_stand_ins and collections.deque not in map(type, args)
-            seen = args if is_plain or any(type(x) is Choice for x in args) else [_seen(x) for x in args]
+            seen = args if is_plain or any(type(x) is TaggedUnion for x in args) else [_seen(x) for x in args]
             return function(*seen, **kwargs) if args and applies(*seen, **kwargs) else general(*args, **kwargs)
 
         replaces(original)(call)
@@ -285,7 +285,7 @@ def _converter(original: Function, copy: bool | None, ndmin: int = 0, order: str
         if type(x) is RunTimeArray:
             return x.astype(dtype) if dtype is not None and dtype != x.dtype else x.copy() if options["copy"] else x
         if options["copy"] and type(x) is TracedArray and not is_traced_array(x):
-            return born(original(x, dtype, **options))
+            return allocated(original(x, dtype, **options))
         require_current([x := exposed(x)] * (type(x) is not TracedArray), original.__name__)
         return traced_array(x, dtype, **{**options, "order": options["order"] or "K"})
 
@@ -347,10 +347,10 @@ for _type in {np.dtype(code).type for code in "?bhilqBHILQefdFD"}:
 @replaces(np.seterr)
 def _set_error_handling(*args: Any, **kwargs: Any) -> object:
     will_write(ErrorHandling())
-    return born(np.seterr(*args, **kwargs))
+    return allocated(np.seterr(*args, **kwargs))
 
 
 @replaces(np.fromiter)
 def _from_iterable(iter: Iterable[object], dtype: DTypeLike, count: int = -1) -> Array:
     items = list(itertools.islice(iterate(iter), None if count < 0 else count))
-    return traced_array(items, dtype) if is_traced_data(items) else born(np.fromiter(items, dtype, count))
+    return traced_array(items, dtype) if is_traced_data(items) else allocated(np.fromiter(items, dtype, count))

@@ -18,7 +18,7 @@ from flatgrad.ad.python import access
 from flatgrad.ad.python.calls.maths import as_python
 from flatgrad.ad.python.calls.table import replaces
 from flatgrad.ad.python.control.branches import split
-from flatgrad.ad.python.control.series import Span
+from flatgrad.ad.python.control.spaces import Span
 from flatgrad.ad.python.control.statements import decided, negation, truth
 from flatgrad.ad.python.iteration import advanced, iterate, mapping
 from flatgrad.ad.python.memory import lists, scalars
@@ -26,9 +26,9 @@ from flatgrad.ad.python.memory.exposure import chosen, current, key
 from flatgrad.ad.python.memory.mutation import viewed, whole, will_advance
 from flatgrad.ad.python.memory.promotion import is_awake, is_traced_array, is_unknown_array, read
 from flatgrad.ad.python.memory.regions import forbid, is_outside
-from flatgrad.ad.python.memory.session import born, born_within, local
+from flatgrad.ad.python.memory.session import allocated, allocated_within, local
 from flatgrad.ad.python.memory.slots import GENERATORS
-from flatgrad.ad.python.memory.standins import GROWING, Choice, Spoiled, StandIn
+from flatgrad.ad.python.memory.standins import GROWING, Poison, StandIn, TaggedUnion
 from flatgrad.ad.python.memory.text import text
 from flatgrad.ad.python.memory.unhooked import PURE, is_users, unhooked
 from flatgrad.ad.python.memory.views import is_any_plain, is_plain
@@ -62,7 +62,7 @@ def _pow(base: Any, exp: Any, mod: Any = None) -> object:
 def _divmod(a: object, b: object) -> object:
     if method := special(a, "__divmod__"):
         return method(a, b)
-    if Choice in (type(a), type(b)) or scalars.is_mixed(a) or scalars.is_mixed(b):
+    if TaggedUnion in (type(a), type(b)) or scalars.is_mixed(a) or scalars.is_mixed(b):
         return HOOKS["floordiv"](a, b), HOOKS["mod"](a, b)
     return unhooked(divmod, (current(a), current(b)), {}, PURE)
 
@@ -70,7 +70,7 @@ def _divmod(a: object, b: object) -> object:
 @replaces(len)
 def length(x: Any, is_native: bool = False) -> Integer:
     kind = type(x)
-    if kind is Choice:
+    if kind is TaggedUnion:
         return split(x, length)
     if kind is RunTimeArray:
         return x.shape[0]
@@ -89,7 +89,7 @@ def length(x: Any, is_native: bool = False) -> Integer:
 @replaces(range)
 def _range(*args: Any) -> range | Span:
     for k, arg in enumerate(args):
-        if type(arg) is Choice:
+        if type(arg) is TaggedUnion:
             return split(arg, lambda option, k=k: _range(*args[:k], option, *args[k + 1 :]))  # type: ignore[misc]
     args = tuple(method(x) if (method := special(x, "__index__")) else current(x) for x in args)
     return Span(*args) if any(map(is_unknown_array, args)) else range(*args)
@@ -98,18 +98,18 @@ def _range(*args: Any) -> range | Span:
 @replaces(list)
 def _list(items: Iterable[object] = ()) -> list[object]:
     rows = lists.usable_rows(items)
-    return lists.copy_of(rows) if rows and type(items) is list else born(list(iterate(items)))
+    return lists.copy_of(rows) if rows and type(items) is list else allocated(list(iterate(items)))
 
 
 def pairs_of(given: Any = (), /, **named: object) -> list[tuple[object, object]]:
     """The entries that ``dict`` and ``update`` take from their arguments."""
-    given = chosen(given) if type(given) is Choice else given
+    given = chosen(given) if type(given) is TaggedUnion else given
     pairs = dict(mapping(given)).items() if hasattr(given, "keys") else iterate(given, (None, None))
     return [*((key(name), value) for name, value in pairs), *named.items()]
 
 
-replaces(dict)(lambda *args, **named: born(dict(pairs_of(*args, **named))))
-replaces(set)(lambda items=(): born(set(map(key, iterate(items)))))
+replaces(dict)(lambda *args, **named: allocated(dict(pairs_of(*args, **named))))
+replaces(set)(lambda items=(): allocated(set(map(key, iterate(items)))))
 replaces(frozenset)(lambda items=(): frozenset(map(key, iterate(items))))
 
 
@@ -123,7 +123,7 @@ def _going_through(original: Callable[..., object], first: int = 0, last: int | 
     def call(*args: object, **kwargs: object) -> object:
         places = range(len(args))[first:last]
         own = [iterate(x) if k in places else given(x) for k, x in enumerate(args)]
-        return born(
+        return allocated(
             original(*own, **{name: iterate(x) if name == "iterable" else given(x) for name, x in kwargs.items()})
         )
 
@@ -131,7 +131,7 @@ def _going_through(original: Callable[..., object], first: int = 0, last: int | 
 def _selecting(original: Callable[..., object]) -> None:
     @replaces(original)
     def call(test: Any, items: object) -> object:
-        return born(original(lambda x: decided(x if test is None else resolved(test)(x)), iterate(items)))
+        return allocated(original(lambda x: decided(x if test is None else resolved(test)(x)), iterate(items)))
 
 
 for _function in (tuple, zip, itertools.chain, itertools.product, itertools.zip_longest):
@@ -148,7 +148,7 @@ for _function in (filter, itertools.filterfalse, itertools.takewhile, itertools.
 
 @replaces(itertools.accumulate)
 def _accumulate(iterable: object, func: object = None, *, initial: object = None) -> object:
-    return born(itertools.accumulate(iterate(iterable), resolved(func or operator.add), initial=initial))
+    return allocated(itertools.accumulate(iterate(iterable), resolved(func or operator.add), initial=initial))
 
 
 @replaces(functools.reduce)
@@ -159,28 +159,28 @@ def _reduce(function: Callable[..., object], items: Iterable[object], *start: ob
 @replaces(iter)
 def _iter(items: Any, *sentinel: object) -> object:
     if sentinel:
-        return born(iter(resolved(items), *sentinel))
-    return items if isinstance(items, Iterator) else born_within([iter(iterate(items))])
+        return allocated(iter(resolved(items), *sentinel))
+    return items if isinstance(items, Iterator) else allocated_within([iter(iterate(items))])
 
 
 @replaces(reversed)
 def _reversed(items: Any) -> Iterable[object]:
-    items = chosen(items) if type(items) is Choice else items.specialised() if type(items) is Span else items
+    items = chosen(items) if type(items) is TaggedUnion else items.specialised() if type(items) is Span else items
     if is_plain(items) or type(items) is RunTimeArray:
         return iterate(items[::-1])
     if method := special(items, "__reversed__"):
         return method(items)
     if isinstance(items, list) or special(items, "__getitem__"):
-        return born(access.item(items, k) for k in range(operator.index(length(items)) - 1, -1, -1))
+        return allocated(access.item(items, k) for k in range(operator.index(length(items)) - 1, -1, -1))
     whole(viewed(items))
-    return born(reversed(lists.expand(items)))
+    return allocated(reversed(lists.expand(items)))
 
 
 @replaces(next)
 def _next(iterator: Any, *default: object) -> object:
     if method := special(iterator, "__next__"):
         return next(advanced(iterator), *default) if default else method(iterator)
-    iterator = chosen(iterator) if type(iterator) is Choice else iterator
+    iterator = chosen(iterator) if type(iterator) is TaggedUnion else iterator
     return next(iter(iterate(iterator)) if isinstance(iterator, Iterator) else iterator, *default)
 
 
@@ -191,19 +191,19 @@ def _will_copy(x: object) -> None:
         forbid("copies a generator of random numbers")
     elif is_any_plain(x) and not is_plain(x) and is_awake(x):
         raise refuse(f"copies a {type(x).__name__} whose memory has taken traced values")
-    elif type(x) is Spoiled:
+    elif type(x) is Poison:
         x.refuse()
     whole(getattr(x, "__dict__", None) if local.now.unordered else None)
 
 
 @replaces(copy.copy)
 def _copy(x: object) -> object:
-    if type(x) is Choice:
+    if type(x) is TaggedUnion:
         return split(x, _copy)
     if method := special(x, "__copy__"):
         return method(x)
     _will_copy(whole(x))
-    return _list(x) if type(x) is list else born_within([copy.copy(lists.expand(current(x)))])
+    return _list(x) if type(x) is list else allocated_within([copy.copy(lists.expand(current(x)))])
 
 
 @replaces(copy.deepcopy)
@@ -216,8 +216,8 @@ def _deepcopy(x: T, memo: dict[int, object] | None = None) -> T:
             return True
         if is_plain(part) and is_awake(part):
             memo[id(part)] = read(part).copy("K")
-        elif type(part) is Choice:
-            memo[id(part)] = Choice(part.index, [_deepcopy(option, memo) for option in part.options])
+        elif type(part) is TaggedUnion:
+            memo[id(part)] = TaggedUnion(part.index, [_deepcopy(option, memo) for option in part.options])
         elif is_users(getattr(type(part), "__deepcopy__", None)):
             own.append(part)
         else:
@@ -231,7 +231,7 @@ def _deepcopy(x: T, memo: dict[int, object] | None = None) -> T:
         memo[id(part)] = resolved(part.__deepcopy__)(memo)
     result = copy.deepcopy(x, memo)
     for made in memo.keys() - before - {id(memo), *map(id, own)}:
-        born(memo[made])
+        allocated(memo[made])
     return result
 
 
@@ -240,7 +240,7 @@ def _item(array: TracedArray, *index: Any) -> Array:
 
 
 def _as_list(array: Array) -> Sequence[object] | Array:
-    return born([_as_list(row) for row in array]) if array.ndim else as_python(array)
+    return allocated([_as_list(row) for row in array]) if array.ndim else as_python(array)
 
 
 _TO_PYTHON: dict[object, Callable[..., object]] = {TracedArray.item: _item, TracedArray.tolist: _as_list}

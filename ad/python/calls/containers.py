@@ -13,7 +13,7 @@ from flatgrad.ad.python.iteration import iterate, native_iterable
 from flatgrad.ad.python.memory import lists, queues
 from flatgrad.ad.python.memory.exposure import key
 from flatgrad.ad.python.memory.mutation import store_entry, whole, will_change
-from flatgrad.ad.python.memory.session import born
+from flatgrad.ad.python.memory.session import allocated
 from flatgrad.ad.python.memory.slots import UNBOUND
 from flatgrad.ad.python.memory.text import text
 from flatgrad.ad.python.methods import resolved
@@ -65,7 +65,7 @@ def deque_method(items: deque[object], name: str, method: Method) -> Method | No
         "pop": lambda: queues.pop(items),
         "popleft": lambda: queues.pop(items, 0),
         "rotate": functools.partial(queues.rotate, items),
-        "copy": lambda: born(lists.expand(items).copy()),
+        "copy": lambda: allocated(lists.expand(items).copy()),
         "extend": extend,
         "extendleft": extend,
     }
@@ -99,7 +99,7 @@ def dict_method(owner: dict[Hashable, object], name: str, method: Method) -> Met
 
     def copied() -> object:
         whole(owner)
-        return born(method())
+        return allocated(method())
 
     own: dict[str, Method] = {"get": get, "setdefault": set_default, "update": update, "pop": pop}
     own |= dict.fromkeys(("clear", "popitem", "move_to_end"), clear_or_reorder)

@@ -24,7 +24,7 @@ _MODULES = {"cupy": "numpy", "cupy.linalg": "numpy.linalg", "cupy.fft": "numpy.f
 _MODULES |= {f"cupyx.scipy.{name}": f"scipy.{name}" for name in _SCIPY}
 
 
-def twin(function: Function) -> Function | None:
+def counterpart(function: Function) -> Function | None:
     """NumPy's or SciPy's function of the same name, or the same method of their ufunc."""
     owner = getattr(function, "__self__", None)
     is_method = type(owner).__name__ == "ufunc"
@@ -46,11 +46,11 @@ def _needs_hooks(args: tuple[object, ...], kwargs: dict[str, object]) -> bool:
     return holds_traced(exposed([*args, *kwargs.values()], lists.as_array))
 
 
-def function_call(function: Function, twin: Function) -> Function:
+def function_call(function: Function, counterpart: Function) -> Function:
     def call(*args: object, **kwargs: object) -> object:
-        effects = effects_of(twin, args, kwargs)
+        effects = effects_of(counterpart, args, kwargs)
         if _needs_hooks(args, kwargs) or (effects and effects.writes):
-            return resolved(twin)(*args, **kwargs)
+            return resolved(counterpart)(*args, **kwargs)
         return unhooked(function, exposed(args, lists.as_array), exposed(kwargs, lists.as_array), effects)
 
     return call

@@ -19,11 +19,11 @@ from flatgrad.ad.python.calls.table import replaces
 from flatgrad.ad.python.control.statements import Truth, both, decided, either, select, truth
 from flatgrad.ad.python.iteration import iterate
 from flatgrad.ad.python.memory import lists, scalars
+from flatgrad.ad.python.memory.abstract import Leaf
 from flatgrad.ad.python.memory.exposure import current
-from flatgrad.ad.python.memory.forms import Leaf
 from flatgrad.ad.python.memory.mutation import is_traced_data
 from flatgrad.ad.python.memory.promotion import is_unknown_array
-from flatgrad.ad.python.memory.session import born
+from flatgrad.ad.python.memory.session import allocated
 from flatgrad.ad.python.methods import resolved
 from flatgrad.ad.python.operators import HOOKS
 
@@ -142,6 +142,6 @@ def _sorted(
     if any(map(is_unknown_array, keys)) and all(is_numeric(k) and not np.ndim(k) for k in keys):
         order = np.argsort(asarray(keys[::-1] if reverse else keys), stable=True)
         order = len(items) - 1 - order[::-1] if reverse else order
-        return born([access.item(items, k) for k in order])
+        return allocated([access.item(items, k) for k in order])
     keys = keys if heap.ATOMS.issuperset(map(type, keys)) else list(map(_Key, keys))
-    return born([items[k] for k in sorted(range(len(items)), key=keys.__getitem__, reverse=reverse)])
+    return allocated([items[k] for k in sorted(range(len(items)), key=keys.__getitem__, reverse=reverse)])

@@ -11,7 +11,7 @@ from flatgrad.ad.core.graph import Staged
 from flatgrad.ad.core.types import Value
 from flatgrad.ad.numpy.boundary import Flat, is_numeric
 from flatgrad.ad.numpy.handle import TracedArray
-from flatgrad.ad.primitives.effects import Doubt, Miss, host_call, require
+from flatgrad.ad.primitives.effects import Guard, Miss, host_call, require
 from flatgrad.ad.python import paths
 from flatgrad.ad.python.effects import Effects, World
 from flatgrad.ad.python.memory.unhooked import name_of, unhooked
@@ -82,5 +82,5 @@ def _called_back(path: paths.PathStage, function: Function, arguments: object) -
 
     ok, *results = host_call(*inputs.values, function=on_host, types=(type_of(np.True_), *first.types))
     error = paths.OtherPath(here(), f"back to Python for {name_of(function)}")
-    require(ok, Doubt(error, Miss((), is_other_path=True)))
+    require(ok, Guard(error, Miss((), is_other_path=True)))
     return first.rebuild(results)

@@ -13,7 +13,7 @@ from flatgrad.ad.core.libraries import Author, author, is_library
 from flatgrad.ad.python.calls import arrays, devices, hosting
 from flatgrad.ad.python.calls.table import REPLACEMENTS
 from flatgrad.ad.python.control.branches import split
-from flatgrad.ad.python.control.series import Span
+from flatgrad.ad.python.control.spaces import Span
 from flatgrad.ad.python.effects import Effects, World, effects_of
 from flatgrad.ad.python.entry import as_callback
 from flatgrad.ad.python.memory import assembling, lists
@@ -21,7 +21,7 @@ from flatgrad.ad.python.memory.exposure import current, exposed
 from flatgrad.ad.python.memory.mutation import is_traced_data, will_change
 from flatgrad.ad.python.memory.regions import forbid, forbid_for_good
 from flatgrad.ad.python.memory.session import local
-from flatgrad.ad.python.memory.standins import Choice
+from flatgrad.ad.python.memory.standins import TaggedUnion
 from flatgrad.ad.python.memory.unhooked import PURE, is_traced, is_users, name_of, unhooked
 from flatgrad.ad.python.methods import resolved
 from flatgrad.ad.scipy.sparse.array import SparseArray
@@ -45,11 +45,11 @@ def module_of(function: object) -> str:
 
 
 def splitting(function: Function) -> Function:
-    """Call it once for each option of a Choice among the arguments."""
+    """Call it once for each option of a TaggedUnion among the arguments."""
 
     def call(*args: object, **kwargs: object) -> object:
         for k, arg in enumerate(args if local.now.has_stand_ins else ()):
-            if type(arg) is Choice:
+            if type(arg) is TaggedUnion:
                 return split(arg, lambda option, k=k: call(*args[:k], option, *args[k + 1 :], **kwargs))  # type: ignore[misc]
         return function(*args, **kwargs)
 
@@ -132,7 +132,7 @@ def _changes_in_place(owner: object, name: str) -> bool:
 
 
 def _of_scipy(function: Function) -> Function:
-    twin = services.scipy_twin(function) or function
+    override = services.scipy_twin(function) or function
 
     def call(*args: Any, **kwargs: Any) -> Any:
         owner = getattr(function, "__self__", None)
@@ -146,9 +146,9 @@ def _of_scipy(function: Function) -> Function:
         given, options = exposed((args, kwargs), lists.as_array)
         given, options = list(map(as_callback, given)), {key: as_callback(x) for key, x in options.items()}
         effects = effects_of(function, given, options)
-        if getattr(twin, "is_covered", False) and is_traced_data([*given, *options.values()]):
+        if getattr(override, "is_covered", False) and is_traced_data([*given, *options.values()]):
             effects = (effects or PURE)._replace(world=World.NONE)  # ours neither prints nor draws
-        return hosting.ours_or_theirs(twin, given, options, effects, function)
+        return hosting.ours_or_theirs(override, given, options, effects, function)
 
     return splitting(call)
 
@@ -163,8 +163,8 @@ def library_call(function: Function) -> Function:
         found = of_flatgrad(function)
     elif top == "scipy":
         return _of_scipy(function)
-    elif who is Author.NUMERICAL and (twin := devices.twin(function)):
-        found = devices.function_call(function, twin)
+    elif who is Author.NUMERICAL and (override := devices.counterpart(function)):
+        found = devices.function_call(function, override)
     else:
         return standard(function, None) if who is Author.STANDARD else splitting(foreign(function))
     if getattr(sys.modules.get(module), getattr(function, "__name__", ""), None) is function:  # it is there for good

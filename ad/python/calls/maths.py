@@ -14,14 +14,14 @@ from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.types import Array, Operand, Scalar, Shape, Value
 from flatgrad.ad.numpy.boundary import to_user, to_value
 from flatgrad.ad.numpy.integers import LARGEST, Fact, Integer, fact_of, with_fact
-from flatgrad.ad.primitives.effects import Doubt, require
+from flatgrad.ad.primitives.effects import Guard, require
 from flatgrad.ad.primitives.elementwise import Elementwise, converted, length, make_complex, stop_gradient
 from flatgrad.ad.primitives.exact import product_error, rounded_log
 from flatgrad.ad.python.calls.table import Function, replaces
 from flatgrad.ad.python.control.branches import split
 from flatgrad.ad.python.memory.exposure import current
 from flatgrad.ad.python.memory.promotion import is_traced_array, is_unknown_array
-from flatgrad.ad.python.memory.standins import Choice
+from flatgrad.ad.python.memory.standins import TaggedUnion
 from flatgrad.ad.python.memory.unhooked import PURE, is_users, unhooked
 from flatgrad.ad.python.methods import resolved, special
 from flatgrad.ad.python.operators import SIMPLE
@@ -42,7 +42,7 @@ def as_python(x: object, dtype: type | None = None) -> Array:
     scalar = value.reshape(()) if value.shape else value
     if dtype is int and scalar.dtype == np.uint64:
         error = OverflowError(f"{user_line()}: a uint64 from 2**63 on does not fit in a traced Python integer")
-        require(scalar < 2**63, Doubt(lambda member: error))
+        require(scalar < 2**63, Guard(lambda member: error))
     result = converted(scalar, np.dtype(dtype))
     if dtype is int:
         fact = fact_of(scalar) if scalar.dtype.kind in "iu" else Fact.between(-math.inf, math.inf)
@@ -56,7 +56,7 @@ def _on_numbers(*originals: Callable[..., object], method: str = "") -> Callable
     def register(function: Function) -> Function:
         def call(original: Callable[..., object], *args: object, **kwargs: object) -> object:
             for k, arg in enumerate(args):
-                if type(arg) is Choice:
+                if type(arg) is TaggedUnion:
                     return split(arg, lambda option, k=k: call(original, *args[:k], option, *args[k + 1 :], **kwargs))  # type: ignore[misc]
             if method and args and (own := special(args[0], method)):
                 return own(*args, *kwargs.values())
@@ -110,7 +110,7 @@ def _to_integer(rounding: Callable[[Any], Array], x: Any) -> Integer:
         kind = ValueError if math.isnan(found) else OverflowError
         return kind(f"{line}: cannot convert {found} to an integer of 64 bits")
 
-    require(np.abs(value) < LARGEST, Doubt(error), value)
+    require(np.abs(value) < LARGEST, Guard(error), value)
     return as_python(to_user(rounding(value)), int)
 
 
@@ -141,7 +141,7 @@ def _round_integer(number: Array, digits: int) -> Array:
         return number if digits >= 0 else number * 0
     if digits == -19:  # the unit itself has more than 64 bits
         error = OverflowError(f"{user_line()}: the rounded integer does not fit in 64 bits")
-        require(to_value(abs(number) <= 5 * 10**18), Doubt(lambda member: error))
+        require(to_value(abs(number) <= 5 * 10**18), Guard(lambda member: error))
         return number * 0
     unit = 10**-digits
     below, rest = divmod(number, unit)
@@ -327,7 +327,7 @@ def _of_complex(name: str, function: Callable[..., Any], dtype: type = complex) 
             is_infinite = functools.reduce(operator.or_, map(np.isinf, values))
             ok = functools.reduce(operator.and_, [_is_finite(result, *values) for result in results], ~is_infinite)
             parts = [part for z in values for part in (z.real, z.imag)] if dtype is complex else values
-            require(ok, Doubt(error), *parts)
+            require(ok, Guard(error), *parts)
         return tuple(map(as_python, results)) if results is found else as_python(found)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from flatgrad.ad.core.errors import here, user_frame
 from flatgrad.ad.core.replay import once
 from flatgrad.ad.python.calls.table import replaces
-from flatgrad.ad.python.control.series import is_bar
+from flatgrad.ad.python.control.spaces import is_bar
 from flatgrad.ad.python.effects import effects_of
 from flatgrad.ad.python.iteration import readable
 from flatgrad.ad.python.memory.exposure import exposed

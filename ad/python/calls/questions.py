@@ -14,15 +14,15 @@ from flatgrad.ad.python import access, attributes
 from flatgrad.ad.python.calls.table import replaces
 from flatgrad.ad.python.control.branches import split
 from flatgrad.ad.python.control.handlers import catching, must_pass
-from flatgrad.ad.python.control.series import Span
+from flatgrad.ad.python.control.spaces import Span
 from flatgrad.ad.python.control.statements import Truth
 from flatgrad.ad.python.memory import scalars
+from flatgrad.ad.python.memory.aliases import has_lost_identity, refuse_identity
 from flatgrad.ad.python.memory.exposure import chosen, key
-from flatgrad.ad.python.memory.session import born
+from flatgrad.ad.python.memory.session import allocated
 from flatgrad.ad.python.memory.slots import UNBOUND
-from flatgrad.ad.python.memory.standins import Choice, Spoiled
+from flatgrad.ad.python.memory.standins import Poison, TaggedUnion
 from flatgrad.ad.python.memory.text import Text
-from flatgrad.ad.python.memory.twins import has_lost_identity, refuse_identity
 from flatgrad.ad.python.memory.unhooked import PURE, unhooked
 from flatgrad.ad.python.methods import resolved, special
 from flatgrad.ad.python.operators import is_bound
@@ -36,7 +36,7 @@ def _stand_in(x: Any) -> object:
     kind = type(x)
     if kind is RunTimeArray:
         return np.zeros((1,) * x.ndim, x.dtype)
-    if kind is Spoiled:
+    if kind is Poison:
         x.refuse()
     if kind is TracedSeries:
         return x.index.to_series()
@@ -49,35 +49,35 @@ def question(function: Callable[..., T]) -> Callable[..., T]:
     def ask(x: object, *rest: object) -> T:
         if type(x) is TracedArray:
             return scalars.agreed(lambda like: function(like, *rest), x)
-        return split(x, lambda option: ask(option, *rest)) if type(x) is Choice else function(_stand_in(x), *rest)
+        return split(x, lambda option: ask(option, *rest)) if type(x) is TaggedUnion else function(_stand_in(x), *rest)
 
     return ask
 
 
 replaces(callable)(question(callable))
-replaces(type)(lambda *args, **kwargs: question(type)(*args) if len(args) == 1 else born(type(*args, **kwargs)))
+replaces(type)(lambda *args, **kwargs: question(type)(*args) if len(args) == 1 else allocated(type(*args, **kwargs)))
 for _function in (np.isscalar, np.iterable, np.isrealobj, np.iscomplexobj):
     replaces(_function)(question(_function))
 
 
 @replaces(isinstance)
 def _isinstance(x: object, kinds: Any) -> Truth:
-    if type(kinds) is Choice:
+    if type(kinds) is TaggedUnion:
         return split(kinds, functools.partial(_isinstance, x))
     return (type(x) is kinds) or question(isinstance)(x, kinds)
 
 
 @replaces(getattr)
 def _getattr(owner: object, name: Any, default: object = _MISSING) -> object:
-    if type(owner) is Choice:
+    if type(owner) is TaggedUnion:
         return split(owner, lambda option: _getattr(option, name, default))
-    if type(name) is Choice:
+    if type(name) is TaggedUnion:
         return split(name, lambda option: _getattr(owner, option, default))
     if default is _MISSING:
         return attributes.attribute(owner, name)
     if type(owner) is TracedArray and not _hasattr(owner, name):
         return default
-    if type(held := attributes.stored(owner, name)) is Choice:
+    if type(held := attributes.stored(owner, name)) is TaggedUnion:
         return access.if_bound(held, lambda: default)
     try:
         with catching(lambda: (AttributeError,)):
@@ -90,18 +90,18 @@ def _getattr(owner: object, name: Any, default: object = _MISSING) -> object:
 
 @replaces(hasattr)
 def _hasattr(owner: object, name: str) -> Truth:
-    if type(owner) is Choice:
+    if type(owner) is TaggedUnion:
         return split(owner, lambda option: _hasattr(option, name))
     if type(owner) is TracedArray or _stand_in(owner) is not owner:
         return question(hasattr)(owner, name)
-    if type(held := attributes.stored(owner, name)) is Choice:
+    if type(held := attributes.stored(owner, name)) is TaggedUnion:
         return is_bound(held)
     return _getattr(owner, name, UNBOUND) is not UNBOUND
 
 
 @replaces(id)
 def _id(x: object) -> int:
-    x = chosen(x) if type(x) is Choice else x
+    x = chosen(x) if type(x) is TaggedUnion else x
     if has_lost_identity(x):
         raise refuse_identity(x)
     return id(x)
@@ -134,4 +134,4 @@ replaces(delattr)(attributes.delete_attribute)
 replaces(object.__getattribute__)(attributes.plain_attribute)
 replaces(object.__setattr__, type.__setattr__)(functools.partial(attributes.store_attribute, plainly=True))
 replaces(object.__delattr__)(functools.partial(attributes.delete_attribute, plainly=True))
-replaces(object.__new__)(lambda cls: born(object.__new__(cls)))
+replaces(object.__new__)(lambda cls: allocated(object.__new__(cls)))

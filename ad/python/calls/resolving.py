@@ -38,14 +38,14 @@ from flatgrad.ad.python.calls import (  # noqa: F401
 )
 from flatgrad.ad.python.calls.libraries import foreign, splitting
 from flatgrad.ad.python.calls.table import REPLACEMENTS
-from flatgrad.ad.python.control import draws, series
+from flatgrad.ad.python.control import draws, spaces
 from flatgrad.ad.python.control.branches import split
 from flatgrad.ad.python.entry import AsIs, Written
 from flatgrad.ad.python.iteration import iterate
 from flatgrad.ad.python.memory.mutation import will_advance
 from flatgrad.ad.python.memory.regions import forbid, forbid_for_good, is_outside
-from flatgrad.ad.python.memory.session import born, born_within, local
-from flatgrad.ad.python.memory.standins import Choice
+from flatgrad.ad.python.memory.session import allocated, allocated_within, local
+from flatgrad.ad.python.memory.standins import TaggedUnion
 from flatgrad.ad.python.memory.unhooked import PURE, is_users, name_of, reaches_traced, require_current
 from flatgrad.ad.python.memory.views import is_plain
 from flatgrad.ad.python.methods import resolved, takes_hooks
@@ -66,10 +66,10 @@ _IS_GENERATOR = 0x20  # in the flags of code
 
 
 def _with_hooks(function: FunctionType, staged: bool) -> Function | None:
-    twin = rewritten(function, staged)
-    if twin is None or not function.__code__.co_flags & _IS_GENERATOR:
-        return twin
-    return lambda *args, **kwargs: born(twin(*args, **kwargs))
+    copy = rewritten(function, staged)
+    if copy is None or not function.__code__.co_flags & _IS_GENERATOR:
+        return copy
+    return lambda *args, **kwargs: allocated(copy(*args, **kwargs))
 
 
 def _without_source(function: FunctionType, staged: bool) -> Function:
@@ -87,15 +87,15 @@ def _instance(cls: Any, staged: bool, /, *args: object, **kwargs: object) -> obj
     """What ``type.__call__`` does."""
     new = cls.__new__
     if new is object.__new__:
-        thing = born(new(cls))
+        thing = allocated(new(cls))
     elif takes_hooks(new) and not new.__code__.co_filename.startswith("<string"):
         thing = call(new, staged)(cls, *args, **kwargs)
     elif issubclass(cls, tuple) and not hasattr(cls, "_fields") and args:
-        thing = born(new(cls, resolved(tuple)(*args)))
+        thing = allocated(new(cls, resolved(tuple)(*args)))
     elif issubclass(cls, float | int | str | frozenset | np.ndarray):
         thing = foreign(new, effects=PURE)(cls, *args, **kwargs)
     else:
-        thing = born_within([new(cls, *args, **kwargs)])
+        thing = allocated_within([new(cls, *args, **kwargs)])
     if isinstance(thing, cls) and type(thing).__init__ is not object.__init__:
         call(type(thing).__init__, staged)(thing, *args, **kwargs)
     return thing
@@ -188,7 +188,7 @@ def _of_object(function: Any, staged: bool) -> Function:
         return call(function.__wrapped__, staged)
     if kind is AsIs:
         return foreign(function.__wrapped__)
-    if kind is Choice:
+    if kind is TaggedUnion:
         return lambda *args, **kwargs: split(function, lambda option: call(option, staged)(*args, **kwargs))
     if kind is np.vectorize:
         return vectorizing.vectorized(function)
@@ -253,30 +253,32 @@ def call_hook(staged: bool) -> Callable[[object], Function]:
     return hook
 
 
-_SERIES: dict[object, Function] = {
-    zip: series.zipped,
-    enumerate: series.enumerated,
-    reversed: series.backwards,
-    itertools.count: series.counting,
-    itertools.product: series.product,
-    np.ndindex: series.indices,
+_SPACES: dict[object, Function] = {
+    zip: spaces.zipped,
+    enumerate: spaces.enumerated,
+    reversed: spaces.backwards,
+    itertools.count: spaces.counting,
+    itertools.product: spaces.product,
+    np.ndindex: spaces.indices,
 }
 
 
 def call_in_loop(function: Any) -> Function:
     """The same for a call that gives what a loop runs over."""
-    if isinstance(function, type) and function in _SERIES:
-        return _SERIES[function]
-    is_bar = series.is_bar(function) if isinstance(function, type) else name_of(function) == "trange"
+    if isinstance(function, type) and function in _SPACES:
+        return _SPACES[function]
+    is_bar = spaces.is_bar(function) if isinstance(function, type) else name_of(function) == "trange"
     if is_bar and libraries.module_of(function).partition(".")[0] == "tqdm":
         return functools.partial(_with_bar, function)
     if function is getattr(sys.modules.get("numba"), "prange", range):
         function = range
     found = call(function, True)
-    return lambda *args, **kwargs: found(*(born(iter(x)) if type(x) is series.Series else x for x in args), **kwargs)
+    return lambda *args, **kwargs: found(
+        *(allocated(iter(x)) if type(x) is spaces.IterationSpace else x for x in args), **kwargs
+    )
 
 
-def _with_bar(bar: Function, *args: object, **kwargs: object) -> series.Series:
+def _with_bar(bar: Function, *args: object, **kwargs: object) -> spaces.IterationSpace:
     is_range = name_of(bar) == "trange"
-    items = series.series_of(resolved(range)(*args) if is_range else args[0] if args else kwargs["iterable"])
-    return series.with_bar(items, lambda: bar(*args, **kwargs))
+    items = spaces.space_of(resolved(range)(*args) if is_range else args[0] if args else kwargs["iterable"])
+    return spaces.with_bar(items, lambda: bar(*args, **kwargs))

@@ -18,7 +18,7 @@ from flatgrad.ad.python.calls.table import replaces
 from flatgrad.ad.python.control.failures import raised
 from flatgrad.ad.python.control.statements import decided, select, truth
 from flatgrad.ad.python.memory import lists
-from flatgrad.ad.python.memory.forms import Leaf
+from flatgrad.ad.python.memory.abstract import Leaf
 from flatgrad.ad.python.memory.promotion import is_unknown_array
 from flatgrad.ad.python.methods import resolved
 from flatgrad.ad.python.operators import HOOKS, matches

@@ -13,7 +13,7 @@ from flatgrad.ad.numpy.boundary import to_user, to_value
 from flatgrad.ad.numpy.extents import RunTimeArray
 from flatgrad.ad.numpy.extents.lengths import bound, has_bound, over
 from flatgrad.ad.primitives.control.branch import run_cond
-from flatgrad.ad.primitives.effects import Doubt, in_member, require
+from flatgrad.ad.primitives.effects import Guard, in_member, require
 from flatgrad.ad.primitives.elementwise import converted, stop_gradient
 from flatgrad.ad.primitives.exact import OVERFLOW, exact_sum
 from flatgrad.ad.python.calls.table import replaces
@@ -88,5 +88,5 @@ def _of_traced_length(array: RunTimeArray) -> Value:
     if has_bound(length):
         return run_cond(is_settled, lambda: [total], of_buffer)[0]
     error = ArithmeticError(f"{user_line()}: to sum these numbers exactly, fsum needs a bound on their count")
-    require(is_settled, Doubt(lambda member: error))
+    require(is_settled, Guard(lambda member: error))
     return total

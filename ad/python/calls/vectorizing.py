@@ -26,7 +26,7 @@ from flatgrad.ad.python.entry import as_written
 from flatgrad.ad.python.memory import lists, scalars
 from flatgrad.ad.python.memory.exposure import exposed
 from flatgrad.ad.python.memory.mutation import is_traced_data
-from flatgrad.ad.python.memory.session import born
+from flatgrad.ad.python.memory.session import allocated
 from flatgrad.ad.python.methods import resolved
 
 Function = Callable[..., Any]
@@ -118,7 +118,7 @@ def _gathered(each: np.ufunc, operands: Sequence[Any], codes: str) -> Sequence[A
         if code != "O" and is_traced_data(column):
             results.append(to_user(np.stack([_stored(y, code) for y in column]).reshape(boxes.shape), writable=True))
         else:
-            results.append(born(column.reshape(boxes.shape).astype(code)))
+            results.append(allocated(column.reshape(boxes.shape).astype(code)))
     return results
 
 

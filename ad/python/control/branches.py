@@ -26,13 +26,13 @@ from flatgrad.ad.python.control.failures import (
     is_fatal,
     postponed,
 )
-from flatgrad.ad.python.memory import carrying, twins
-from flatgrad.ad.python.memory.forms import Form, Given, Options
-from flatgrad.ad.python.memory.joining import form_in, is_lossy, join_all
-from flatgrad.ad.python.memory.regions import Region, Uncarried, can_unroll, is_known
+from flatgrad.ad.python.memory import aliases, carrying
+from flatgrad.ad.python.memory.abstract import AbstractType, Given, Options
+from flatgrad.ad.python.memory.joining import aval_in, is_lossy, join_all
+from flatgrad.ad.python.memory.regions import EffectBailout, Region, can_unroll, is_known
 from flatgrad.ad.python.memory.session import local
 from flatgrad.ad.python.memory.slots import ANYTHING, UNBOUND, Box, Items, Location
-from flatgrad.ad.python.memory.standins import Choice
+from flatgrad.ad.python.memory.standins import TaggedUnion
 from flatgrad.ad.python.rewriting import Ending, Site
 
 T = TypeVar("T")
@@ -55,7 +55,7 @@ class Side:
                     self.exit = block() or GO_ON
                 finally:
                     self.after = {key: slot.get() for key, (slot, _) in self.region.journal.items()}
-        except (Exception, Uncarried) as failure:
+        except (Exception, EffectBailout) as failure:
             if is_fatal(failure):
                 raise
             self.failure, self.is_explicit = failure, is_explicit(failure)
@@ -89,11 +89,11 @@ class Side:
             run_cond(taken, lambda: fail(make, closure()), list)
 
 
-def _ends_the_trial(side: Side, condition: Value) -> bool:
+def _ends_the_speculation(side: Side, condition: Value) -> bool:
     """Whether the failure may come from a loop's being compiled, so that unrolling that loop is the better course."""
     if any(region.is_strict for region in local.now.regions):
         return True
-    return can_unroll() and (is_known(condition) or not isinstance(side.failure, Uncarried))
+    return can_unroll() and (is_known(condition) or not isinstance(side.failure, EffectBailout))
 
 
 def branch(
@@ -139,7 +139,7 @@ def _compiled(
     for block in (if_true, if_false):
         sides.append(side := Side(block, site, own, origin))
         is_expected = side.is_explicit or (may_fail and block is if_true)
-        if side.failure and not is_expected and _ends_the_trial(side, condition):
+        if side.failure and not is_expected and _ends_the_speculation(side, condition):
             raise side.failure
         if side.failure and is_expected:
             break
@@ -163,32 +163,32 @@ def _compiled(
 def _merge(condition: Value, sides: Sequence[Side], own: Sequence[Location]) -> Exit | None:
     ending = [Box("kind", ANYTHING), Box("value", ANYTHING)]
     journal = sides[0].region.journal | sides[1].region.journal | {box.key: (box, ANYTHING) for box in ending}
-    found: list[list[Form | None]] = []
+    found: list[list[AbstractType | None]] = []
     for side in sides:
         with side.resumed():
-            found.append([form_in(slot, side.holds(slot, old), old, side.region) for slot, old in journal.values()])
+            found.append([aval_in(slot, side.holds(slot, old), old, side.region) for slot, old in journal.values()])
     joined = zip(journal.values(), map(join_all, zip(*found, strict=True)), strict=True)
-    carried = [(slot, old, form) for (slot, old), form in joined if form is not None]
-    for slot, _, form in carried:
-        if type(slot) is Items and type(form) is Options:
+    carried = [(slot, old, aval) for (slot, old), aval in joined if aval is not None]
+    for slot, _, aval in carried:
+        if type(slot) is Items and type(aval) is Options:
             side = next(side for side in sides if slot.key in side.after)
-            side.failure = Uncarried(f"{user_line()} gives a list items of different types or shapes")
-            if _ends_the_trial(side, condition):
+            side.failure = EffectBailout(f"{user_line()} gives a list items of different types or shapes")
+            if _ends_the_speculation(side, condition):
                 raise side.failure
             return None
-    slots, forms = [slot for slot, _, _ in carried], [form for _, _, form in carried]
-    closures, links = [], set[twins.Link]()
+    slots, avals = [slot for slot, _, _ in carried], [aval for _, _, aval in carried]
+    closures, links = [], set[aliases.Link]()
     for side in sides:
         with side.resumed():
-            taken = carrying.take(slots, forms, [side.holds(slot, old) for slot, old, _ in carried])
-            links |= twins.links(taken.sources, side.region.holds)
+            taken = carrying.take(slots, avals, [side.holds(slot, old) for slot, old, _ in carried])
+            links |= aliases.links(taken.sources, side.region.holds)
             closures.append(side.region.closure([], taken.values))
     given, own_keys = Given(_run(condition, *closures)), {slot.key for slot in own}
-    for slot, form in zip(slots, forms, strict=True):
-        carrying.install(slot, form, given, slot.key in own_keys)
-    twins.connect(given.storages, links)
+    for slot, aval in zip(slots, avals, strict=True):
+        carrying.install(slot, aval, given, slot.key in own_keys)
+    aliases.connect(given.storages, links)
     _compare_orders(sides)
-    if links or local.now.unordered or any(map(is_lossy, forms)):
+    if links or local.now.unordered or any(map(is_lossy, avals)):
         paths.suspect(sides[0].line)
     kinds = sides[0].exit.kinds | sides[1].exit.kinds
     return Exit(ending[0].get(), kinds, ending[1].get())
@@ -236,7 +236,7 @@ def choose(
     return branch(condition, side(if_true), side(if_false), may_fail=may_fail).value
 
 
-def split(choice: Choice, use: Callable[[Any], T]) -> T:
+def split(union: TaggedUnion, use: Callable[[Any], T]) -> T:
     """``use(option)``, for whichever option it is when the program runs."""
 
     def of(option: object) -> T:
@@ -249,6 +249,6 @@ def split(choice: Choice, use: Callable[[Any], T]) -> T:
         if not rest:
             return of(option)
         sides = functools.partial(of, option), functools.partial(among, rest)
-        return choose(np.equal(choice.index, number), *sides, may_fail=option is None or option is UNBOUND)
+        return choose(np.equal(union.index, number), *sides, may_fail=option is None or option is UNBOUND)
 
-    return among(sorted(enumerate(choice.options), key=lambda pair: pair[1] is not None and pair[1] is not UNBOUND))
+    return among(sorted(enumerate(union.options), key=lambda pair: pair[1] is not None and pair[1] is not UNBOUND))

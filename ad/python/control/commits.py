@@ -1,4 +1,4 @@
-"""After a trial has settled: the last reasons to unroll, then the loop itself, and its results put in their slots."""
+"""After a speculative trace has settled: the last reasons to unroll, then the loop, and its results in their slots."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -13,9 +13,9 @@ from flatgrad.ad.primitives.control.policies import UNBOUNDED
 from flatgrad.ad.python import paths
 from flatgrad.ad.python.control import draws, known
 from flatgrad.ad.python.control.exits import Exit
-from flatgrad.ad.python.control.trials import AFTER, Carried, Declined, SettledBody, Trial
-from flatgrad.ad.python.memory import carrying, twins
-from flatgrad.ad.python.memory.forms import Form, Given, Gone, Leaf, Listed, Raw, Taken
+from flatgrad.ad.python.control.speculation import AFTER, Carried, LoopBailout, SettledBody, Speculation
+from flatgrad.ad.python.memory import aliases, carrying
+from flatgrad.ad.python.memory.abstract import AbstractType, Given, Leaf, Listed, PoisonType, Raw, Taken
 from flatgrad.ad.python.memory.joining import any_part, general, is_lossy
 from flatgrad.ad.python.memory.lists import row_bytes
 from flatgrad.ad.python.memory.promotion import written
@@ -32,43 +32,43 @@ class _Again(Exception):
     """More is known of the loop now."""
 
 
-def compile_once(trial: Trial, may_unroll: bool) -> Exit:
-    """It raises Declined, or whatever the body does, before anything has changed."""
+def compile_once(speculation: Speculation, may_unroll: bool) -> Exit:
+    """It raises LoopBailout, or whatever the body does, before anything has changed."""
     is_exact = False
     while True:
-        body = trial.settle(may_unroll and not local.now.regions)
-        is_exact |= type(trial.count) is int and body.kinds == trial.start.kinds == {Ending.NEXT}
-        commit = _Commit(trial, body, is_exact)
+        body = speculation.settle(may_unroll and not local.now.regions)
+        is_exact |= type(speculation.count) is int and body.kinds == speculation.start.kinds == {Ending.NEXT}
+        commit = _Commit(speculation, body, is_exact)
         try:
             return commit.run(may_unroll)
         except _Again:
             is_exact = commit.is_exact
 
 
-def _is_lost(form: Form) -> bool:
-    return any_part(form, lambda part: type(part) is Gone or (type(part) is Raw and part.is_lost))
+def _is_poisoned(aval: AbstractType) -> bool:
+    return any_part(aval, lambda part: type(part) is PoisonType or (type(part) is Raw and part.is_poisoned))
 
 
 class _Commit:
-    """``is_exact`` says that the loop makes just ``trial.count`` trips."""
+    """``is_exact`` says that the loop makes just ``speculation.count`` iterations."""
 
-    def __init__(self, trial: Trial, body: SettledBody, is_exact: bool) -> None:
-        self.trial, self.body, self.is_exact = trial, body, is_exact
-        self.entry: Taken = trial.take_entry()
+    def __init__(self, speculation: Speculation, body: SettledBody, is_exact: bool) -> None:
+        self.speculation, self.body, self.is_exact = speculation, body, is_exact
+        self.entry: Taken = speculation.take_entry()
         self.spans: list[tuple[Carried, range]] = []  # where each slot's values are among the loop's results
-        for carried in trial.carried.values():
+        for carried in speculation.carried.values():
             first = self.spans[-1][1].stop if self.spans else 1
-            self.spans.append((carried, range(first, first + len(carried.form.taken(ANYTHING).values))))
+            self.spans.append((carried, range(first, first + len(carried.aval.taken(ANYTHING).values))))
 
     def run(self, may_unroll: bool) -> Exit:
-        trial, body = self.trial, self.body
+        speculation, body = self.speculation, self.body
         is_outermost = not local.now.regions
-        repeat = draws.Repeat(trial.count if self.is_exact else 0, body.steps)  # type: ignore[arg-type]
+        repeat = draws.Repeat(speculation.count if self.is_exact else 0, body.steps)  # type: ignore[arg-type]
         whole = stage(self._loop, [INDEX])
-        limit = UNBOUNDED if trial.count is None else as_value(trial.count)
+        limit = UNBOUNDED if speculation.count is None else as_value(speculation.count)
         if may_unroll:
-            self._decline_if_small(whole)
-        if self.is_exact and body.kinds == {Ending.NEXT} and not trial.leaves_last and trial.count > 1:  # type: ignore
+            self._bail_out_if_small(whole)
+        if self.is_exact and body.kinds == {Ending.NEXT} and not speculation.leaves_last and speculation.count > 1:  # type: ignore
             self._leave_last_if_aliased()
         is_filled = self.is_exact and is_outermost
         with draws.drawn(repeat if is_filled else draws.Repeat(0, [])):
@@ -79,42 +79,46 @@ class _Commit:
                 found = list(known.evaluate(whole, unknown, self._wanted(), int(limit)))
             self._learn(found, whole if may_unroll else None)
             if body.steps and not self.is_exact:
-                raise Declined("draws random numbers, and the number of its trips is not known ahead")
+                raise LoopBailout("draws random numbers, and the number of its iterations is not known ahead")
             homes = self._homes()
-            self._decline_if_lost(homes)
+            self._bail_out_if_poisoned(homes)
         if body.steps and not is_outermost:
             local.now.regions[-1].steps.append(repeat)  # type: ignore[attr-defined]
         results = [a if a is not None else b for a, b in zip(found, whole(limit), strict=True)]
         return self._finish(results, homes)
 
     def _loop(self, limit: Value) -> Values:
-        def trip(i: Value, carry: Values, _: Values) -> Trip:
+        def iteration(i: Value, carry: Values, _: Values) -> Trip:
             go, *new = self.body.closure(i, *carry)
             return go, new, []
 
-        count, go = self.trial.count, self.trial.start.is_(Ending.NEXT)
+        count, go = self.speculation.count, self.speculation.start.is_(Ending.NEXT)
         most = bound(count) if count is not None and has_bound(count) else None
-        return run_loop(trip, limit, self.entry.values, go=go, most=most).flat()
+        return run_loop(iteration, limit, self.entry.values, go=go, most=most).flat()
 
-    def _decline_if_small(self, whole: Closure) -> None:
+    def _bail_out_if_small(self, whole: Closure) -> None:
         size = sum(1 for _ in self.body.closure.graph.walk())
         if not local.now.regions and not any(isinstance(value, Tracer) for value in whole.captured):
-            raise Declined
-        if self.is_exact and self.trial.count * size * local.now.weight <= BUDGET:  # type: ignore[operator]
-            raise Declined
+            raise LoopBailout
+        if self.is_exact and self.speculation.count * size * local.now.weight <= BUDGET:  # type: ignore[operator]
+            raise LoopBailout
 
     def _is_needed(self, carried: Carried) -> bool:
-        slot, trial = carried.slot, self.trial
-        return trial.leaves_last or slot.key not in trial.own_keys or carrying.is_live(slot, trial.site, AFTER)
+        slot, speculation = carried.slot, self.speculation
+        return (
+            speculation.leaves_last
+            or slot.key not in speculation.own_keys
+            or carrying.is_live(slot, speculation.site, AFTER)
+        )
 
     def _final_length(self, carried: Carried) -> int | None:
-        """Of a list that gains as many items on every trip."""
-        form = carried.form
-        if type(carried.slot) is Items and type(form) is Listed and self.is_exact and not form.is_ring:
+        """Of a list that gains as many items on every iteration."""
+        aval = carried.aval
+        if type(carried.slot) is Items and type(aval) is Listed and self.is_exact and not aval.is_ring:
             is_steady = carried.growth[0] == carried.growth[1] and not is_traced(
                 self.entry.values[self._last(carried) - 1]
             )
-            return form.least + carried.growth[0] * self.trial.count if is_steady else None  # type: ignore
+            return aval.least + carried.growth[0] * self.speculation.count if is_steady else None  # type: ignore
         return None
 
     def _last(self, carried: Carried) -> int:
@@ -123,49 +127,49 @@ class _Commit:
     def _wanted(self) -> list[bool]:
         wanted = [not self.is_exact]
         for carried, span in self.spans:
-            is_array = type(carried.form) is Leaf and not carried.form.is_scalar
+            is_array = type(carried.aval) is Leaf and not carried.aval.is_scalar
             wanted += [self._is_needed(carried) or is_array] * len(span)
             if self._final_length(carried) is not None:
                 wanted[-1] = False
         return wanted
 
     def _learn(self, found: list[Value | None], whole: Closure | None) -> None:
-        """Use the number of trips and the lengths of lists, where they have turned out to be known."""
-        trial, again = self.trial, False
+        """Use the number of iterations and the lengths of lists, where they have turned out to be known."""
+        speculation, again = self.speculation, False
         if not self.is_exact and found[0] is not None:
-            trial.count, self.is_exact, again = int(found[0]), True, bool(self.body.steps)
-            again |= any(type(form) is Listed for form in trial.forms) and not self._knows_lengths(found)
+            speculation.count, self.is_exact, again = int(found[0]), True, bool(self.body.steps)
+            again |= any(type(aval) is Listed for aval in speculation.avals) and not self._knows_lengths(found)
             if whole:
-                self._decline_if_small(whole)
+                self._bail_out_if_small(whole)
         for carried, span in self.spans:
-            form = carried.form
-            if type(carried.slot) is Items and type(form) is Listed:
+            aval = carried.aval
+            if type(carried.slot) is Items and type(aval) is Listed:
                 if (length := self._final_length(carried)) is not None:
                     found[span[-1]] = as_value(length)
                 total = found[span[-1]]
-                if total is not None and carried.total is None and not form.is_ring:
+                if total is not None and carried.total is None and not aval.is_ring:
                     carried.total = int(total)
-                    again |= carried.total > form.capacity or (form.capacity - carried.total) * row_bytes(form) > _WASTE
+                    again |= carried.total > aval.capacity or (aval.capacity - carried.total) * row_bytes(aval) > _WASTE
         if again:
             raise _Again
 
     def _knows_lengths(self, found: Sequence[Value | None]) -> bool:
-        return all(found[span[-1]] is not None for carried, span in self.spans if type(carried.form) is Listed)
+        return all(found[span[-1]] is not None for carried, span in self.spans if type(carried.aval) is Listed)
 
     def _leave_last_if_aliased(self) -> None:
-        """What the last trip makes a view or a second name of stays one, if Python runs that trip."""
-        trial, places, first = self.trial, set[int](), 0
-        for carried in trial.carried.values():
-            count = len(carried.form.taken(ANYTHING).objects)
+        """What the last iteration makes a view or a second name of stays one, if Python runs that iteration."""
+        speculation, places, first = self.speculation, set[int](), 0
+        for carried in speculation.carried.values():
+            count = len(carried.aval.taken(ANYTHING).objects)
             places.update(
-                range(first, first + count) if type(carried.form) is Leaf and self._is_needed(carried) else ()
+                range(first, first + count) if type(carried.aval) is Leaf and self._is_needed(carried) else ()
             )
             first += count
-        entry = trial.entry_storages(self.body)
+        entry = speculation.entry_storages(self.body)
         others = [other for place, other in self.body.links if place in places]
         if any(other in places if isinstance(other, int) else other not in entry for other in others):
-            trial.count, trial.leaves_last = trial.count - 1, True  # type: ignore[operator]
-            for carried in trial.carried.values():
+            speculation.count, speculation.leaves_last = speculation.count - 1, True  # type: ignore[operator]
+            for carried in speculation.carried.values():
                 carried.total = None
             raise _Again
 
@@ -177,64 +181,64 @@ class _Commit:
             while (source := moves.get(cycle[-1])) is not None and source not in cycle:
                 cycle.append(source)
             if source == place and all(len(self.entry.objects[member]) == 1 for member in cycle):
-                homes[place] = self.entry.objects[cycle[self.trial.count % len(cycle)]][0]  # type: ignore
+                homes[place] = self.entry.objects[cycle[self.speculation.count % len(cycle)]][0]  # type: ignore
         return homes
 
-    def _decline_if_lost(self, homes: dict[int, object]) -> None:
-        """A trip may write to an array that it got from the one before, and so the first to an array from outside."""
-        trial = self.trial
-        entry, restored = trial.entry_storages(self.body), set(map(twins.storage_of, homes.values()))
+    def _bail_out_if_poisoned(self, homes: dict[int, object]) -> None:
+        """An iteration may write to an array that it got from the one before, and so the first to one from outside."""
+        speculation = self.speculation
+        entry, restored = speculation.entry_storages(self.body), set(map(aliases.storage_of, homes.values()))
         owners = [getattr(storage, "container", storage) for storage in entry]
-        for carried in trial.carried.values():
+        for carried in speculation.carried.values():
             slot = carried.slot
             is_restored = type(slot) is ArrayContents and slot.owner in restored
-            if is_restored or not _is_lost(carried.form) or not self._is_needed(carried):
+            if is_restored or not _is_poisoned(carried.aval) or not self._is_needed(carried):
                 continue
             if any(slot.owner is owner for owner in owners):
-                if trial.peels > 1 and trial.is_entered:
-                    raise Declined("writes to an array and then assigns another to its name", peel=True)
-            elif trial.can_unroll and not _was_lost(carried):
-                raise Declined(f"writes to memory that {slot} may share with something else", peel=True)
+                if speculation.peels > 1 and speculation.is_entered:
+                    raise LoopBailout("writes to an array and then assigns another to its name", peel=True)
+            elif speculation.can_unroll and not _was_poisoned(carried):
+                raise LoopBailout(f"writes to memory that {slot} may share with something else", peel=True)
 
     def _finish(self, results: Sequence[Value], homes: dict[int, object]) -> Exit:
-        trial, body = self.trial, self.body
-        given, restored = Given(results[1:], homes), set(map(twins.storage_of, homes.values()))
-        spoiled = set()
+        speculation, body = self.speculation, self.body
+        given, restored = Given(results[1:], homes), set(map(aliases.storage_of, homes.values()))
+        poisoned = set()
         for carried, _ in self.spans:
-            slot, form = carried.slot, self._final_form(carried)
-            if type(slot) is ArrayContents and slot.owner in restored and _is_lost(form):
-                spoiled.add(slot.owner)
+            slot, aval = carried.slot, self._final_aval(carried)
+            if type(slot) is ArrayContents and slot.owner in restored and _is_poisoned(aval):
+                poisoned.add(slot.owner)
             else:
-                carrying.install(slot, form, given, slot.key in trial.own_keys)
+                carrying.install(slot, aval, given, slot.key in speculation.own_keys)
         for place, home in homes.items():
-            if (storage := twins.storage_of(home)) in spoiled:
+            if (storage := aliases.storage_of(home)) in poisoned:
                 assert storage is not None
-                others, storage.twins = storage.twins, None
+                others, storage.aliases = storage.aliases, None
                 (written(home, True) if is_any_plain(home) else home)[...] = given.objects[place]  # type: ignore
-                storage.twins = others
+                storage.aliases = others
             given.objects[place] = home
-        links = body.links if trial.is_entered else body.links | body.entry_links
+        links = body.links if speculation.is_entered else body.links | body.entry_links
         settled = {*homes, *restored}
-        twins.connect(given.storages, [link for link in links if not settled.issuperset(link)])
-        if links or local.now.unordered or any(is_lossy(self._final_form(carried)) for carried, _ in self.spans):
-            paths.suspect(trial.line, is_loop=True)
+        aliases.connect(given.storages, [link for link in links if not settled.issuperset(link)])
+        if links or local.now.unordered or any(is_lossy(self._final_aval(carried)) for carried, _ in self.spans):
+            paths.suspect(speculation.line, is_loop=True)
         for promotion in list(local.now.promotions.values()):
             promotion.rest()
-        kinds = body.kinds | trial.start.kinds
-        ending = Exit(trial.ending[0].get(), kinds, trial.ending[1].get())
-        return ending.among(kinds if trial.count is not None else kinds - {Ending.NEXT})
+        kinds = body.kinds | speculation.start.kinds
+        ending = Exit(speculation.ending[0].get(), kinds, speculation.ending[1].get())
+        return ending.among(kinds if speculation.count is not None else kinds - {Ending.NEXT})
 
-    def _final_form(self, carried: Carried) -> Form:
-        form = carried.form
-        if type(form) is Leaf and type(carried.last) is Leaf and self.trial.is_entered:
-            return dataclasses.replace(form, types=carried.last.types)
-        if type(carried.slot) is not Items or type(form) is not Listed:
-            return form
-        trips = self.trial.count if self.is_exact and not form.is_ring else 0
-        least = form.least + carried.growth[0] * trips  # type: ignore[operator]
-        return dataclasses.replace(form, least=least, most=carried.room)
+    def _final_aval(self, carried: Carried) -> AbstractType:
+        aval = carried.aval
+        if type(aval) is Leaf and type(carried.last) is Leaf and self.speculation.is_entered:
+            return dataclasses.replace(aval, types=carried.last.types)
+        if type(carried.slot) is not Items or type(aval) is not Listed:
+            return aval
+        iterations = self.speculation.count if self.is_exact and not aval.is_ring else 0
+        least = aval.least + carried.growth[0] * iterations  # type: ignore[operator]
+        return dataclasses.replace(aval, least=least, most=carried.capacity)
 
 
-def _was_lost(carried: Carried) -> bool:
+def _was_poisoned(carried: Carried) -> bool:
     entry = carried.entry
-    return _is_lost(general(TracedArray(entry) if type(carried.slot) is ArrayContents else entry))  # type: ignore[arg-type]
+    return _is_poisoned(general(TracedArray(entry) if type(carried.slot) is ArrayContents else entry))  # type: ignore[arg-type]

@@ -17,7 +17,7 @@ from flatgrad.ad.primitives.indexing import gather
 from flatgrad.ad.python.effects import World, effects_of
 from flatgrad.ad.python.memory.exposure import exposed
 from flatgrad.ad.python.memory.mutation import is_traced_data
-from flatgrad.ad.python.memory.regions import Region, Uncarried, forbid, is_outside
+from flatgrad.ad.python.memory.regions import EffectBailout, Region, forbid, is_outside
 from flatgrad.ad.python.memory.session import local
 from flatgrad.ad.python.memory.slots import GeneratorState
 from flatgrad.ad.python.memory.unhooked import require_current, unhooked
@@ -50,7 +50,7 @@ class Draw(NamedTuple):
     def __call__(self) -> ArrayLike:
         sample = getattr(self.generator, self.name)(*self.args, **self.kwargs)
         if _type_of(sample) != self.type:
-            raise Uncarried(f"the results of its call of {self.name} differ in type")
+            raise EffectBailout(f"the results of its call of {self.name} differ in type")
         return sample
 
 
@@ -59,7 +59,7 @@ def _type_of(sample: object) -> tuple[object, ...]:
 
 
 class Repeat(NamedTuple):
-    trips: int
+    iterations: int
     steps: Sequence["Draw | Repeat"]
 
     def draws(self) -> Iterator[Draw]:
@@ -73,7 +73,7 @@ class Repeat(NamedTuple):
             draw, place = getattr(first.generator, first.name), _SIZE_AT[first.name]
             first.table[...] = draw(*first.args[:place], **parameters, size=first.table.shape)
             return
-        for i in range(self.trips):
+        for i in range(self.iterations):
             for step in self.steps:
                 if isinstance(step, Draw):
                     step.table[(*at, i)] = step()
@@ -81,8 +81,8 @@ class Repeat(NamedTuple):
                     step.fill((*at, i))
 
 
-class Trip(Region):
-    """One trip of a loop, on trial."""
+class IterationRegion(Region):
+    """One iteration of a loop, recorded speculatively."""
 
     is_iteration = True
 
@@ -134,18 +134,18 @@ def draw(generator: Generator, name: str, /, *args: Any, **kwargs: Any) -> objec
         local.transaction.note(GeneratorState(generator))
     if not is_outside(generator) or targets:
         return unhooked(method, args, kwargs, effects and effects._replace(world=World.NONE))
-    if not all(type(region) is Trip for region in regions):
+    if not all(type(region) is IterationRegion for region in regions):
         forbid("draws random numbers")
     require_current([args, kwargs], name)
     if name in ("seed", "spawn") or "state" in name:
         forbid(f"calls a generator's {name}")
-    trips: list[Trip] = regions  # type: ignore[assignment]
+    iterations: list[IterationRegion] = regions  # type: ignore[assignment]
     sample = getattr(copy.deepcopy(generator), name)(*args, **kwargs)
-    shape = (*(trip.count if type(trip.count) is int else 1 for trip in trips), *np.shape(sample))
+    shape = (*(iteration.count if type(iteration.count) is int else 1 for iteration in iterations), *np.shape(sample))
     is_copy = isinstance(sample, np.ndarray) and isinstance(generator, random.Random)  # of an item of a list
     if not is_numeric(sample) or is_copy or np.prod(shape, dtype=float) * np.asarray(sample).itemsize > MOST_BYTES:
         forbid(f"draws what is no number, or more than {MOST_BYTES >> 30} GiB of numbers in all")
     table = np.zeros(shape, np.asarray(sample).dtype)
-    trips[-1].steps.append(Draw(generator, name, *copy.deepcopy((args, kwargs)), table, _type_of(sample)))
-    at = [trip.counter if type(trip.count) is int else 0 * trip.counter for trip in trips]
+    iterations[-1].steps.append(Draw(generator, name, *copy.deepcopy((args, kwargs)), table, _type_of(sample)))
+    at = [iteration.counter if type(iteration.count) is int else 0 * iteration.counter for iteration in iterations]
     return to_user(gather(table, *at, axes=tuple(range(len(at)))), weak=not hasattr(sample, "dtype"))

@@ -12,19 +12,19 @@ from flatgrad.ad.core.libraries import is_library
 from flatgrad.ad.core.types import Shape, Value, Values
 from flatgrad.ad.primitives.effects import (
     MAX_CHECK_VALUES,
-    Doubt,
     ErrorMaker,
+    Guard,
     enclosing,
     host_effect,
     in_member,
     require,
 )
-from flatgrad.ad.python.memory.regions import Uncarried
+from flatgrad.ad.python.memory.regions import EffectBailout
 from flatgrad.ad.python.memory.session import local
 from flatgrad.ad.python.memory.text import Later
 
 Raised = TypeVar("Raised")
-Failure = Exception | Uncarried
+Failure = Exception | EffectBailout
 
 
 class TooDeepError(TraceError):
@@ -53,7 +53,7 @@ def line_of(failure: BaseException) -> str:
     return f"{os.path.basename(own[-1][0].f_code.co_filename)}:{own[-1][1]}" if own else "a traced path"
 
 
-def as_trace_error(effect: Uncarried, where: str) -> TraceError:
+def as_trace_error(effect: EffectBailout, where: str) -> TraceError:
     return TraceError(
         f"{effect} {where}, which compiled code cannot do. Move it out, or hand it to flatgrad.debug.callback"
     )
@@ -79,12 +79,12 @@ def postponed(error: BaseException) -> tuple[ErrorMaker, Values]:
     return make, values
 
 
-def as_miss(failure: Failure, line: SourceLine) -> Doubt:
+def as_miss(failure: Failure, line: SourceLine) -> Guard:
     """The error of a path that Python may get through, though it could not be recorded."""
-    if isinstance(failure, Uncarried):
+    if isinstance(failure, EffectBailout):
         failure = as_trace_error(failure, "under a traced condition").with_traceback(failure.__traceback__)
     make = functools.partial(_again, type(failure), line_of(failure), *failure.args)
-    return Doubt(lambda member: make(), enclosing(line))
+    return Guard(lambda member: make(), enclosing(line))
 
 
 def fits_a_check(values: Values) -> bool:

@@ -19,14 +19,14 @@ from flatgrad.ad.primitives import effects
 from flatgrad.ad.primitives.effects import miss_of
 from flatgrad.ad.python.control.failures import is_explicit
 from flatgrad.ad.python.memory.exposure import chosen
-from flatgrad.ad.python.memory.regions import Uncarried, can_unroll
+from flatgrad.ad.python.memory.regions import EffectBailout, can_unroll
 from flatgrad.ad.python.memory.session import local
-from flatgrad.ad.python.memory.standins import Choice
+from flatgrad.ad.python.memory.standins import TaggedUnion
 from flatgrad.ad.python.methods import is_staged, resolved
 
 _HARMLESS_MANAGERS = (np.errstate, contextlib.nullcontext, warnings.catch_warnings)
 _AS_IN_NUMPY = (ValueError, LookupError, ArithmeticError, StopIteration, Warning)  # when the engine raises them
-_OUR_CLASSES = re.compile(r"\b(Traced\w*|RunTimeArray|Choice|Spoiled|Rows|Span|Text|Written)\b|traced by")
+_OUR_CLASSES = re.compile(r"\b(Traced\w*|RunTimeArray|TaggedUnion|Poison|Rows|Span|Text|Written)\b|traced by")
 
 
 @contextlib.contextmanager
@@ -66,7 +66,7 @@ def _replaces_a_refusal(error: BaseException) -> bool:
 
 def is_from_tracing(error: BaseException) -> bool:
     """Whether Python itself might not have raised this."""
-    if isinstance(error, Uncarried | TraceError) or miss_of(error):
+    if isinstance(error, EffectBailout | TraceError) or miss_of(error):
         return True
     if is_explicit(error) or not isinstance(error, Exception):
         return False
@@ -123,14 +123,14 @@ class _Managed:
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> object:
         self.catching.__exit__(None, None, None)
         if error is not None and must_pass(error):
-            with contextlib.suppress(Exception, Uncarried):
+            with contextlib.suppress(Exception, EffectBailout):
                 self.exit(kind, error, trace)
             return False
         return self.exit(kind, error, trace)
 
 
 def managed(manager: Any) -> object:
-    manager = chosen(manager) if type(manager) is Choice else manager
+    manager = chosen(manager) if type(manager) is TaggedUnion else manager
     if type(manager) in _HARMLESS_MANAGERS or not hasattr(type(manager), "__exit__"):
         return manager
     return _Managed(manager, vars(manager)["_exceptions"] if type(manager) is contextlib.suppress else (BaseException,))

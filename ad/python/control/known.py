@@ -21,7 +21,7 @@ from flatgrad.ad.core.graph import (
 from flatgrad.ad.core.types import Flags, Value
 from flatgrad.ad.primitives.control.branch import branch
 from flatgrad.ad.primitives.control.loop import counter, loop
-from flatgrad.ad.primitives.effects import Doubt, check
+from flatgrad.ad.primitives.effects import Guard, check
 from flatgrad.ad.python.memory.lists import Full
 
 _INTERPRETED = 10_000  # operations; for more, compiling is sooner
@@ -46,28 +46,28 @@ def _with_known_checks(graph: Graph, unknown: Flags) -> Graph:
             results = node.primitive.flows(marks, False, **node.params) if any(marks) else results
             node = node._replace(params={**node.params, "graphs": _inner(node, marks, results)})
         reached.update(select(node.outputs, results))
-        if not node.primitive.effect or (node.primitive is check and not any(marks) and not _is_about_room(node)):
+        if not node.primitive.effect or (node.primitive is check and not any(marks) and not _is_about_capacity(node)):
             nodes.append(node)
     return Graph(graph.inputs, nodes, graph.outputs)
 
 
-def _is_about_room(node: Node) -> bool:
+def _is_about_capacity(node: Node) -> bool:
     error = node.params["error"]
-    return isinstance(error.error if isinstance(error, Doubt) else error, Full)
+    return isinstance(error.error if isinstance(error, Guard) else error, Full)
 
 
 def evaluate(whole: Closure, unknown: Flags, wanted: Flags, limit: int) -> Sequence[Value | None]:
     """Those wanted outputs that do not depend on the flagged captured values, and None for the others.
 
-    ``whole`` takes the most trips to run, and gives the number of trips first. If Python would go another way than
+    ``whole`` takes the most iterations to run, and gives their number first. If Python would go another way than
     the graph, as when an integer overflows, this raises.
     """
     flags = [*unknown, False]
     hidden = flows(whole.graph, flags, False)
     chosen = [want and not flag for want, flag in zip(wanted, hidden, strict=True)]
     graph = _with_known_checks(whole.graph, flags)
-    doubts = any(isinstance(node.params.get("error"), Doubt) for node in graph.walk())
-    if hidden[0] or not (any(chosen) or doubts):
+    has_guards = any(isinstance(node.params.get("error"), Guard) for node in graph.walk())
+    if hidden[0] or not (any(chosen) or has_guards):
         return [None] * len(chosen)
     chosen[0] = True
     graph, read = prune(graph, chosen)

@@ -1,4 +1,4 @@
-"""Running a loop: trip by trip in Python, which unrolls it, or compiled once. It may change from one to the other."""
+"""Running a loop: in Python, which unrolls it, or compiled once. It may change from one to the other."""
 
 import contextlib
 import functools
@@ -17,16 +17,16 @@ from flatgrad.ad.python.control import commits
 from flatgrad.ad.python.control.branches import branch
 from flatgrad.ad.python.control.exits import GO_ON, Block, Exit
 from flatgrad.ad.python.control.failures import as_trace_error, is_fatal, line_of
-from flatgrad.ad.python.control.series import Series
-from flatgrad.ad.python.control.trials import Declined, Trial
-from flatgrad.ad.python.memory.regions import Uncarried, can_unroll
+from flatgrad.ad.python.control.spaces import IterationSpace
+from flatgrad.ad.python.control.speculation import LoopBailout, Speculation
+from flatgrad.ad.python.memory.regions import EffectBailout, can_unroll
 from flatgrad.ad.python.memory.session import local
 from flatgrad.ad.python.memory.slots import Location
 from flatgrad.ad.python.rewriting import Ending, Site
 
-FEW_TRIPS = 8  # in a whole nest; so few are unrolled without a trial
-LAST_TRIPS = 2  # of any loop
-MANY_TRIPS = 32  # from which an array whose length changes on every trip is given a traced one
+FEW_ITERATIONS = 8  # in a whole nest; so few are unrolled without a speculative trace
+LAST_ITERATIONS = 2  # of any loop
+MANY_ITERATIONS = 32  # from which an array whose length changes on every iteration is given a traced one
 LONGEST_PATH = 5000  # operations in a loop that is unrolled for the present arguments alone
 _END = object()
 
@@ -53,50 +53,50 @@ def _recorded() -> int:
 
 
 class Looping:
-    """One execution of a loop. ``trip(item)`` runs its body, and ``series`` has the items."""
+    """One execution of a loop. ``iteration(item)`` runs its body, and ``space`` has the items."""
 
     def __init__(
-        self, site: Site, own: Sequence[Location], series: Series, trip: Callable[[Any], Exit], start: Exit
+        self, site: Site, own: Sequence[Location], space: IterationSpace, iteration: Callable[[Any], Exit], start: Exit
     ) -> None:
-        self.site, self.own, self.series, self.trip, self.ending = site, own, series, trip, start
+        self.site, self.own, self.space, self.iteration, self.ending = site, own, space, iteration, start
         self.done, self.peels, self.first_node = 0, 2, _recorded()
         self.items: Iterator[object] | None = None
-        self.verdict: Declined | None = None  # why it is being unrolled
+        self.bailout: LoopBailout | None = None  # why it is being unrolled
         self.is_compiled, self.may_resize = False, True
         self.is_indexed = False  # whether its items come by their numbers, since its length is or was traced
-        self.next_look = 1  # the trip at which to ask again whether it has grown too large
+        self.next_look = 1  # the iteration at which to ask again whether it has grown too large
         self.line = here()
         self.length: int | None = None  # while it is specialised
-        self.is_specialised = paths.is_pinned(self.line)  # whether it makes the trips that the present call makes
+        self.is_specialised = paths.is_pinned(self.line)  # whether it makes the iterations that the present call makes
 
     def run(self) -> Exit:
         now = local.now
-        saved = now.weight, now.verdicts, state.unrolling
-        self.weight, now.verdicts = now.weight, {} if now.verdicts is None else now.verdicts
+        saved = now.weight, now.bailouts, state.unrolling
+        self.weight, now.bailouts = now.weight, {} if now.bailouts is None else now.bailouts
         self.key: Hashable = None
         try:
             while Ending.NEXT in self.ending.kinds:
                 self.is_specialised = self.is_specialised and self._specialise()
                 if Ending.NEXT not in self.ending.kinds:
                     break
-                length = self.length if self.is_specialised else self.series.length()
+                length = self.length if self.is_specialised else self.space.length()
                 left = None if length is None else greatest(length - self.done, 0)
                 now.weight = self.weight
-                if not self.is_specialised and self._wants_trial(left):
+                if not self.is_specialised and self._wants_speculation(left):
                     if self._compiled(left):
                         break
                     if self.is_specialised:
                         continue
                 now.weight = self.weight * max(length if type(length) is int else self.done, 1)
-                if self.verdict and self.verdict.reason:
-                    state.unrolling = f"The loop at {self.site.where} is unrolled, because it {self.verdict.reason}"
-                if not self._run_trip(left):
+                if self.bailout and self.bailout.reason:
+                    state.unrolling = f"The loop at {self.site.where} is unrolled, because it {self.bailout.reason}"
+                if not self._run_iteration(left):
                     break
             self._report()
-            if self.verdict and self.key:
-                now.verdicts[self.key] = self.verdict.reason
+            if self.bailout and self.key:
+                now.bailouts[self.key] = self.bailout.reason
         finally:
-            now.weight, now.verdicts = saved[:2]
+            now.weight, now.bailouts = saved[:2]
             if _recorded() - self.first_node < 4 * commits.BUDGET:  # a large one may yet be to blame for a warning
                 state.unrolling = saved[2]
         return self.ending.renamed(Ending.NEXT, Ending.DONE)
@@ -107,15 +107,15 @@ class Looping:
             if (kind := paths.specialised(to_value(self.ending.kind))) is None:
                 return False
             self.ending = self.ending.among({Ending(int(kind))})
-        length = self.series.length() if Ending.NEXT in self.ending.kinds else None
+        length = self.space.length() if Ending.NEXT in self.ending.kinds else None
         self.is_indexed |= length is not None and is_traced(length)
         if length is not None and is_traced(length) and (length := paths.specialised(as_value(length))) is None:
             return False
         self.length = None if length is None else int(length)
-        self.verdict = self.verdict if self.verdict and self.verdict.reason else Declined("cannot be compiled once")
+        self.bailout = self.bailout if self.bailout and self.bailout.reason else LoopBailout("cannot be compiled once")
         if _recorded() - self.first_node > LONGEST_PATH:
             raise paths.PathTooLongError(
-                f"{self.line} has a loop that is too long to unroll, but it {self.verdict.reason}"
+                f"{self.line} has a loop that is too long to unroll, but it {self.bailout.reason}"
             )
         return True
 
@@ -126,29 +126,29 @@ class Looping:
         if self.is_compiled:
             what = "loop compiled once" + f", after {self.done} unrolled" * bool(self.done)
         else:
-            what = f"loop unrolled {self.done} times, because it {(self.verdict and self.verdict.reason) or 'is short'}"
+            what = f"loop unrolled {self.done} times, because it {(self.bailout and self.bailout.reason) or 'is short'}"
         state.loops[self.site.where] = what
 
     def _is_forced(self, left: Integer | None) -> bool:
         """Whether unrolling would never end."""
         if left is None:
-            return len(self.ending.kinds) > 1 and not self.series.is_finite
+            return len(self.ending.kinds) > 1 and not self.space.is_finite
         return is_traced(left)
 
-    def _wants_trial(self, left: Integer | None) -> bool:
+    def _wants_speculation(self, left: Integer | None) -> bool:
         if self._is_forced(left):
             return True
-        if (type(left) is int and left <= LAST_TRIPS) or (self.verdict and self.verdict.reason):
+        if (type(left) is int and left <= LAST_ITERATIONS) or (self.bailout and self.bailout.reason):
             return False
-        if self.series.obstacle:
-            self.verdict = Declined(self.series.obstacle)
+        if self.space.obstacle:
+            self.bailout = LoopBailout(self.space.obstacle)
             return False
         if state.stage is None:
-            return len(self.ending.kinds) > 1 and (left is None or int(left) > FEW_TRIPS)
-        if self.verdict is None and (left is None or left * self.weight > FEW_TRIPS):
-            self.key, verdicts = self.key or (self.site, _call_path()), local.now.verdicts or {}
-            self.verdict = Declined(verdicts[self.key]) if self.key in verdicts else None
-            return self.verdict is None
+            return len(self.ending.kinds) > 1 and (left is None or int(left) > FEW_ITERATIONS)
+        if self.bailout is None and (left is None or left * self.weight > FEW_ITERATIONS):
+            self.key, bailouts = self.key or (self.site, _call_path()), local.now.bailouts or {}
+            self.bailout = LoopBailout(bailouts[self.key]) if self.key in bailouts else None
+            return self.bailout is None
         spent = (_recorded() - self.first_node) * self.weight
         if self.done < self.next_look or spent * (left or self.done) <= 4 * commits.BUDGET * self.done:
             return False
@@ -156,56 +156,56 @@ class Looping:
         return True
 
     def _compiled(self, left: Integer | None) -> bool:
-        """Try to compile the trips that are left."""
+        """Try to compile the iterations that are left."""
         is_forced, done = self._is_forced(left), self.done
-        if self.series.obstacle:
-            return self._give_up(Declined(self.series.obstacle), None, left)
-        trial = Trial(
+        if self.space.obstacle:
+            return self._give_up(LoopBailout(self.space.obstacle), None, left)
+        speculation = Speculation(
             self.site,
             self.own,
-            lambda k: self.trip(self.series.at(k + done if done else k)),
+            lambda k: self.iteration(self.space.at(k + done if done else k)),
             left,
             self.ending,
             self.peels,
-            self.may_resize and (type(left) is not int or left >= MANY_TRIPS),
-            self.series.sources,
+            self.may_resize and (type(left) is not int or left >= MANY_ITERATIONS),
+            self.space.sources,
         )
         try:
-            self.ending = commits.compile_once(trial, not is_forced and state.stage is not None)
-        except Declined as declined:
-            verdict, failure = declined, None
-        except (Exception, Uncarried) as error:
+            self.ending = commits.compile_once(speculation, not is_forced and state.stage is not None)
+        except LoopBailout as bailed:
+            bailout, failure = bailed, None
+        except (Exception, EffectBailout) as error:
             if isinstance(error, Warning | MemoryError):
                 raise
-            verdict, failure = Declined(_reason(error), peel=self.peels > 1), error
+            bailout, failure = LoopBailout(_reason(error), peel=self.peels > 1), error
         else:
-            if trial.leaves_last:
-                self.ending = self.trip(self.series.at(done + trial.count))  # type: ignore[operator]
-            self.verdict, self.is_compiled = None, True
+            if speculation.leaves_last:
+                self.ending = self.iteration(self.space.at(done + speculation.count))  # type: ignore[operator]
+            self.bailout, self.is_compiled = None, True
             return True
-        if trial.has_resized and (failure or not verdict.peel):
+        if speculation.has_resized and (failure or not bailout.peel):
             self.may_resize = False
             return self._compiled(left)
-        if verdict.peel and self.peels:
-            self.peels, self.verdict = self.peels - 1, None
+        if bailout.peel and self.peels:
+            self.peels, self.bailout = self.peels - 1, None
         elif is_forced:
-            return self._give_up(verdict, failure, left)
+            return self._give_up(bailout, failure, left)
         else:
-            self.verdict = verdict
+            self.bailout = bailout
         return False
 
-    def _give_up(self, verdict: Declined, failure: BaseException | None, left: Integer | None) -> bool:
+    def _give_up(self, bailout: LoopBailout, failure: BaseException | None, left: Integer | None) -> bool:
         """A loop that can be neither compiled nor unrolled is specialised, or else fails if it is entered.
         Whether it is done with."""
-        self.verdict = verdict
+        self.bailout = bailout
         if not local.now.regions and not isinstance(failure, paths.PathTooLongError) and self._specialise():
             self.is_specialised = True
             return False
-        if isinstance(failure, Uncarried):
+        if isinstance(failure, EffectBailout):
             raise failure if can_unroll() else as_trace_error(failure, "in a loop whose length is traced") from None
         if failure is None:
             raise TraceError(
-                f"{self.site.where}: this loop's length is traced, so it must compile once, but it {verdict.reason}"
+                f"{self.site.where}: this loop's length is traced, so it must compile once, but it {bailout.reason}"
             )
         if isinstance(failure, TraceError) or is_fatal(failure) or can_unroll():
             raise failure
@@ -221,24 +221,24 @@ class Looping:
             return (block() or GO_ON) if left is None or is_left else GO_ON
         return branch(as_value(is_left), block, lambda: GO_ON, self.site, self.own)
 
-    def _run_trip(self, left: Integer | None) -> bool:
+    def _run_iteration(self, left: Integer | None) -> bool:
         if left is not None and (is_traced(left) or self.is_indexed):
             if not is_traced(left) and not left:
                 return False
             self.is_indexed = True
-            block: Block = functools.partial(self._if_left, left, lambda: self.trip(self.series.at(self.done)))
+            block: Block = functools.partial(self._if_left, left, lambda: self.iteration(self.space.at(self.done)))
         else:
-            self.items = self.items or self.series.native()
+            self.items = self.items or self.space.native()
             if (item := next(self.items, _END)) is _END:
                 return False
-            block = functools.partial(self.trip, item)
+            block = functools.partial(self.iteration, item)
         self.ending = then(self.ending, block, self.site, self.own)
         self.done += 1
         return True
 
 
 def _reason(error: BaseException) -> str:
-    if isinstance(error, Uncarried):
+    if isinstance(error, EffectBailout):
         return f"has an effect that cannot be compiled: {error}"
     with contextlib.suppress(Exception):
         return f"could not be recorded: {type(error).__name__} at {line_of(error)}: {error}"

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from flatgrad.ad.core import ArrayType, FlatFunction
 from flatgrad.ad.core.graph import Closure, stage
 from flatgrad.ad.python.memory import promotion
-from flatgrad.ad.python.memory.regions import Region, Uncarried
+from flatgrad.ad.python.memory.regions import EffectBailout, Region
 
 
 def record_if_pure(f: FlatFunction, types: Sequence[ArrayType], name: str) -> Closure | None:
@@ -18,10 +18,10 @@ def record_if_pure(f: FlatFunction, types: Sequence[ArrayType], name: str) -> Cl
         with region.recording():
             closure = region.closure([], f(*values))
         if region.journal:
-            raise Uncarried
+            raise EffectBailout
         return closure()
 
     try:
         return stage(tried, types, name)  # type: ignore[arg-type]
-    except (Exception, Uncarried):
+    except (Exception, EffectBailout):
         return None

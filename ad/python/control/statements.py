@@ -15,16 +15,16 @@ from flatgrad.ad.numpy.values import truth as truth_of
 from flatgrad.ad.python.control import loops
 from flatgrad.ad.python.control.branches import branch, choose, split
 from flatgrad.ad.python.control.exits import GO_ON, Block, Exit
-from flatgrad.ad.python.control.series import counting, series_of
+from flatgrad.ad.python.control.spaces import counting, space_of
 from flatgrad.ad.python.memory import lists
 from flatgrad.ad.python.memory.carrying import variables
 from flatgrad.ad.python.memory.exposure import chosen, current
 from flatgrad.ad.python.memory.mutation import viewed, whole
 from flatgrad.ad.python.memory.promotion import read
 from flatgrad.ad.python.memory.regions import will_write
-from flatgrad.ad.python.memory.session import born
+from flatgrad.ad.python.memory.session import allocated
 from flatgrad.ad.python.memory.slots import Entry, Variable
-from flatgrad.ad.python.memory.standins import GROWING, Choice
+from flatgrad.ad.python.memory.standins import GROWING, TaggedUnion
 from flatgrad.ad.python.memory.unhooked import PURE, unhooked
 from flatgrad.ad.python.memory.views import is_plain
 from flatgrad.ad.python.methods import special
@@ -42,7 +42,7 @@ def truth(x: Any) -> Truth:
         kind = type(x := read(x))
     if kind is TracedArray and x.size == 1 and not is_concrete(x.value):
         return TracedArray(with_weak(truth_of(x.value).reshape(()), True))
-    if kind is Choice:
+    if kind is TaggedUnion:
         return split(x, truth)
     if lists.usable_rows(x):
         return lists.length(x) > 0
@@ -66,7 +66,7 @@ def decided(x: object) -> bool:
 
 def testable(x: object) -> object:
     """What Python itself may ask the truth of, and then pass on."""
-    x = chosen(x) if type(x) is Choice else x
+    x = chosen(x) if type(x) is TaggedUnion else x
     return whole(lists.expand(x) if isinstance(x, GROWING) else current(x))
 
 
@@ -98,8 +98,8 @@ def either(first: object, *rest: Callable[[], object]) -> object:
 
 
 def _known_as(x: object, test: Truth, is_true: bool) -> object:
-    """On a side of its own branch, a choice that is true is not None."""
-    if type(x) is Choice and is_true and type(test) is not bool:
+    """On a side of its own branch, a tagged union that is true is not None."""
+    if type(x) is TaggedUnion and is_true and type(test) is not bool:
         return split(x, lambda option: option if option is not None else _unreachable())
     return x
 
@@ -135,27 +135,27 @@ def returned(ending: Exit | None) -> object:
 
 
 def for_(site: Site, iterable: object, body: Callable[[object], Exit | None]) -> Exit:
-    def trip(item: object) -> Exit:
+    def iteration(item: object) -> Exit:
         ending = body(item)
         return GO_ON if ending is None else ending.renamed(Ending.CONTINUE, Ending.NEXT)
 
-    if type(iterable) is Choice:
+    if type(iterable) is TaggedUnion:
         return _for_options(site, iterable, body)
-    return loops.Looping(site, variables(site, body), series_of(iterable), trip, GO_ON).run()
+    return loops.Looping(site, variables(site, body), space_of(iterable), iteration, GO_ON).run()
 
 
-def _for_options(site: Site, choice: Choice, body: Callable[[object], Exit | None], first: int = 0) -> Exit:
-    block = functools.partial(for_, site, choice.options[first], body)
-    if first == len(choice.options) - 1:
+def _for_options(site: Site, union: TaggedUnion, body: Callable[[object], Exit | None], first: int = 0) -> Exit:
+    block = functools.partial(for_, site, union.options[first], body)
+    if first == len(union.options) - 1:
         return block()
-    others = functools.partial(_for_options, site, choice, body, first + 1)
+    others = functools.partial(_for_options, site, union, body, first + 1)
     return branch(
-        np.equal(choice.index, first), block, others, site, variables(site, body), choice.options[first] is None
+        np.equal(union.index, first), block, others, site, variables(site, body), union.options[first] is None
     )
 
 
 def while_(site: Site, test: Callable[[], Truth], body: Block) -> Exit:
-    """A trip is the body and then the test for the next one."""
+    """An iteration is the body and then the test for the next one."""
     own = variables(site, test, body)
 
     def tested() -> Exit:
@@ -165,14 +165,14 @@ def while_(site: Site, test: Callable[[], Truth], body: Block) -> Exit:
         kind = to_user(np.where(_condition(go), int(Ending.NEXT), int(Ending.DONE)), weak=True)
         return Exit(kind, GO_ON.kinds | _DONE.kinds)
 
-    def trip(_: object) -> Exit:
+    def iteration(_: object) -> Exit:
         return loops.then((body() or GO_ON).renamed(Ending.CONTINUE, Ending.NEXT), tested, site, own)
 
-    return loops.Looping(site, own, counting(), trip, tested()).run()
+    return loops.Looping(site, own, counting(), iteration, tested()).run()
 
 
 def after_loop(ending: Exit, site: Site | None = None, orelse: Block | None = None) -> Exit | None:
-    """How the whole statement ended, from how its trips did."""
+    """How the whole statement ended, from how its iterations did."""
     if site is None or orelse is None or Ending.DONE not in ending.kinds:
         ending = ending.renamed(Ending.BREAK, Ending.NEXT).renamed(Ending.DONE, Ending.NEXT)
         return None if ending.kinds == {Ending.NEXT} else ending
@@ -186,9 +186,9 @@ def _cells(closing: FunctionType) -> list[Variable]:
     return list(map(Variable, closing.__closure__ or (), closing.__code__.co_freevars))
 
 
-def cells_born(closing: FunctionType) -> None:
+def cells_allocated(closing: FunctionType) -> None:
     for variable in _cells(closing):
-        born(variable.owner)
+        allocated(variable.owner)
 
 
 def touch_cells(closing: FunctionType) -> None:

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterable, Sequence
 from types import CellType, FunctionType
 
-from flatgrad.ad.python.memory.forms import Form, Given, Taken, holds_rows
+from flatgrad.ad.python.memory.abstract import AbstractType, Given, Taken, holds_rows
 from flatgrad.ad.python.memory.regions import is_outside
 from flatgrad.ad.python.memory.session import local
 from flatgrad.ad.python.memory.slots import UNBOUND, ArrayContents, Attribute, Box, Entry, Items, Location, Variable
-from flatgrad.ad.python.memory.standins import Choice, rows_of
+from flatgrad.ad.python.memory.standins import TaggedUnion, rows_of
 from flatgrad.ad.python.rewriting import Ending, Site
 
 
@@ -24,11 +24,11 @@ def is_live(slot: Location, site: Site, kinds: Iterable[Ending]) -> bool:
     return any(slot.name in site.live.get(kind, ()) for kind in kinds)
 
 
-def take(slots: Sequence[Location], forms: Sequence[Form], contents: Sequence[object]) -> Taken:
+def take(slots: Sequence[Location], avals: Sequence[AbstractType], contents: Sequence[object]) -> Taken:
     out = Taken()
-    for slot, form, held in zip(slots, forms, contents, strict=True):
+    for slot, aval, held in zip(slots, avals, contents, strict=True):
         before = len(out.objects)
-        form.take(held, out)
+        aval.take(held, out)
         if type(slot) is Items and len(out.objects) > before:
             out.objects[-1] = []  # the list that was taken is only a copy
     return out
@@ -45,14 +45,14 @@ def lose_order(slot: Location) -> None:
         local.now.unordered[id(keys)] = keys
 
 
-def install(slot: Location, form: Form, given: Given, is_own: bool) -> None:
+def install(slot: Location, aval: AbstractType, given: Given, is_own: bool) -> None:
     """Fill a slot. A region further out must know, unless the slot is the running function's own variable."""
-    value = form.build(given)
+    value = aval.build(given)
     if type(slot) is ArrayContents:
         slot.owner.unlock()
     elif not is_own and type(slot) is not Box and is_outside(slot.owner):
         local.now.regions[-1].note(slot)
-    if type(value) is Choice and any(option is UNBOUND for option in value.options):
+    if type(value) is TaggedUnion and any(option is UNBOUND for option in value.options):
         lose_order(slot)
     slot.put(value)
     if type(slot) is Items and rows_of(value):

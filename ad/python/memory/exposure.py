@@ -12,36 +12,36 @@ from flatgrad.ad.core.libraries import is_traceable
 from flatgrad.ad.numpy.boundary import is_numeric, to_user
 from flatgrad.ad.numpy.extents import RunTimeArray
 from flatgrad.ad.numpy.handle import TracedArray
-from flatgrad.ad.primitives.effects import Doubt, enclosing, require
+from flatgrad.ad.primitives.effects import Guard, enclosing, require
 from flatgrad.ad.python import paths
 from flatgrad.ad.python.memory import lists, stale
-from flatgrad.ad.python.memory.forms import Leaf, Taken, take_any
+from flatgrad.ad.python.memory.abstract import Leaf, Taken, take_any
+from flatgrad.ad.python.memory.aliases import has_lost_identity, refuse_identity
 from flatgrad.ad.python.memory.mutation import whole
 from flatgrad.ad.python.memory.promotion import is_awake, read
 from flatgrad.ad.python.memory.scalars import held_type
 from flatgrad.ad.python.memory.session import local
 from flatgrad.ad.python.memory.slots import UNBOUND, inherits
-from flatgrad.ad.python.memory.standins import Choice, StandIn, summary
-from flatgrad.ad.python.memory.twins import has_lost_identity, refuse_identity
+from flatgrad.ad.python.memory.standins import StandIn, TaggedUnion, summary
 from flatgrad.ad.python.memory.views import is_plain
 
 _ATOMS = {int, float, bool, complex, str, type(None), np.float64}
 
 
-def chosen(choice: Choice) -> object:
+def chosen(union: TaggedUnion) -> object:
     """The option that the present call takes, if jit can specialise on that."""
-    number = paths.specialised(choice.index)
-    if number is None or choice.options[int(number)] is UNBOUND:
-        choice.refuse()
-    return choice.options[int(number)]
+    number = paths.specialised(union.index)
+    if number is None or union.options[int(number)] is UNBOUND:
+        union.refuse()
+    return union.options[int(number)]
 
 
-def settled(choice: Choice) -> object:
+def settled(union: TaggedUnion) -> object:
     """The one option that is an array, or the most like one. Taking another is a miss."""
-    if paths.is_pinned(here()) and (number := paths.specialised(choice.index)) is not None:
-        return choice.options[int(number)] if choice.options[int(number)] is not UNBOUND else choice.refuse()
+    if paths.is_pinned(here()) and (number := paths.specialised(union.index)) is not None:
+        return union.options[int(number)] if union.options[int(number)] is not UNBOUND else union.refuse()
     options: list[tuple[int, Any]] = [
-        (number, option) for number, option in enumerate(choice.options) if option is not UNBOUND
+        (number, option) for number, option in enumerate(union.options) if option is not UNBOUND
     ]
     numeric = [(number, option) for number, option in options if is_numeric(option)]
     if numeric:
@@ -50,18 +50,18 @@ def settled(choice: Choice) -> object:
     elif len(options) > 1:
         options = [(number, option) for number, option in options if tree.leaves(option)]
         if len(options) != 1 or not any(map(is_numeric, tree.leaves(options[0][1]))):
-            return chosen(choice)
+            return chosen(union)
     message = (
-        f"{user_line()} gets {choice!r}, depending on traced conditions, and only {summary(options[0][1])} can be "
+        f"{user_line()} gets {union!r}, depending on traced conditions, and only {summary(options[0][1])} can be "
         "passed on; give every path the same type and shape"
     )
-    is_passed = np.isin(choice.index, [number for number, _ in options])
-    require(is_passed, Doubt(lambda member: TraceError(message), enclosing(here())))
+    is_passed = np.isin(union.index, [number for number, _ in options])
+    require(is_passed, Guard(lambda member: TraceError(message), enclosing(here())))
     if len(options) == 1:
         return options[0][1]
     leaves = [Leaf.of(option) for _, option in options]
     dtype = np.result_type(*(leaf.type.dtype for leaf in leaves))
-    take_any(Leaf(leaves[0].type._replace(dtype=dtype, weak=False), False), choice.index, options, out := Taken())
+    take_any(Leaf(leaves[0].type._replace(dtype=dtype, weak=False), False), union.index, options, out := Taken())
     return to_user(out.values[0])
 
 
@@ -88,7 +88,7 @@ def exposed(x: Any, rows: Callable[[list[object]], object] = lists.expand, depth
         return read(x) if cls is np.ndarray or is_awake(x) else x
     if is_plain(x):
         return read(x)
-    if cls is Choice:
+    if cls is TaggedUnion:
         return exposed(settled(x), rows, depth)
     if isinstance(x, StandIn):
         x.refuse()
@@ -114,7 +114,7 @@ def key(x: Any) -> Any:
     if kind is TracedArray and x.scalar:
         hash(x)
         return held_type(x)(concrete(x.value))
-    if kind is Choice:
+    if kind is TaggedUnion:
         return key(chosen(x))
     if kind is tuple:
         return tuple(map(key, x))

@@ -1,4 +1,4 @@
-"""Finding the form of an object, and one form that holds two others."""
+"""Finding the abstract type of an object, and one abstract type that holds two others."""
 
 import dataclasses
 import functools
@@ -8,17 +8,27 @@ from typing import Any
 
 from flatgrad.ad.core import Tracer, tree, type_of
 from flatgrad.ad.core.libraries import is_library
-from flatgrad.ad.core.tracing import Lost
+from flatgrad.ad.core.tracing import PoisonTracer
 from flatgrad.ad.numpy.boundary import is_numeric
 from flatgrad.ad.numpy.extents import RunTimeArray
 from flatgrad.ad.numpy.extents.lengths import bound, has_bound, is_traced
 from flatgrad.ad.numpy.handle import TracedArray
-from flatgrad.ad.python.memory.forms import Composite, Form, Gone, Leaf, Listed, Options, Ragged, Raw, Same
+from flatgrad.ad.python.memory.abstract import (
+    AbstractType,
+    Composite,
+    Leaf,
+    Listed,
+    Options,
+    PoisonType,
+    Ragged,
+    Raw,
+    Same,
+)
 from flatgrad.ad.python.memory.promotion import is_awake, read
 from flatgrad.ad.python.memory.regions import Region
 from flatgrad.ad.python.memory.session import is_older
 from flatgrad.ad.python.memory.slots import ANYTHING, ArrayContents, Items, Location
-from flatgrad.ad.python.memory.standins import Choice, Spoiled, rows_of
+from flatgrad.ad.python.memory.standins import Poison, TaggedUnion, rows_of
 from flatgrad.ad.python.memory.views import is_plain, owner_of
 
 _DEEPEST, _MOST_OPTIONS = 8, 16
@@ -32,29 +42,29 @@ def comes_apart(cls: type) -> bool:
     return is_plain and cls is not object and not any(vars(base).get("__slots__") for base in cls.__mro__)
 
 
-def _why_lost(value: object) -> str | None:
+def _why_poisoned(value: object) -> str | None:
     if not isinstance(value, Tracer) or value.owner.alive:
         return None
-    return value.owner.epitaph if type(value) is Lost else _OUTLIVED
+    return value.owner.epitaph if type(value) is PoisonTracer else _OUTLIVED
 
 
-def opened(value: object, inner: Callable[[object], Form]) -> Form | None:
-    """The form of all objects like this one, with ``inner`` for its parts."""
-    if type(value) is Spoiled:
-        return Gone(value.reason)
-    if type(value) is Choice:
+def opened(value: object, inner: Callable[[object], AbstractType]) -> AbstractType | None:
+    """The abstract type of all objects like this one, with ``inner`` for its parts."""
+    if type(value) is Poison:
+        return PoisonType(value.reason)
+    if type(value) is TaggedUnion:
         return join_all([Options(()), *map(inner, value.options)])
     if type(value) is RunTimeArray:
         if not all(map(has_bound, value.lengths)):
-            return Gone("uses an array of unbounded length that a traced branch or a compiled loop has made")
+            return PoisonType("uses an array of unbounded length that a traced branch or a compiled loop has made")
         return Ragged(tuple(map(bound, value.lengths)), tuple(map(is_traced, value.lengths)), value.dtype)
     if is_numeric(value):
         array = read(value) if is_plain(value) and is_awake(value) else value
-        reason = _why_lost(array.storage.value) if type(array) is TracedArray else None
-        return Gone(reason) if reason else Leaf.of(value)
+        reason = _why_poisoned(array.storage.value) if type(array) is TracedArray else None
+        return PoisonType(reason) if reason else Leaf.of(value)
     if type(value) is list and (rows := rows_of(value)):
-        if reason := _why_lost(rows.guard.value):
-            return Gone(reason)
+        if reason := _why_poisoned(rows.guard.value):
+            return PoisonType(reason)
         prefix, length = tuple(map(Same, rows.prefix)), None if is_traced(rows.count) else int(rows.count)
         return Listed(rows.item, rows.capacity, prefix, rows.least, rows.most, length, rows.start is not None)
     if not comes_apart(type(value)):
@@ -63,10 +73,10 @@ def opened(value: object, inner: Callable[[object], Form]) -> Form | None:
     return Composite(type(value), meta, tuple(map(inner, parts)))
 
 
-def general(value: object, depth: int = 0) -> Form:
-    """The form in which every number of an object is a value."""
-    form = opened(value, lambda part: general(part, depth + 1)) if depth < _DEEPEST else None
-    return form or Same(value)
+def general(value: object, depth: int = 0) -> AbstractType:
+    """The abstract type in which every number of an object is a value."""
+    aval = opened(value, lambda part: general(part, depth + 1)) if depth < _DEEPEST else None
+    return aval or Same(value)
 
 
 def _is_inner(value: Any, region: Region, depth: int = 0) -> bool:
@@ -76,8 +86,8 @@ def _is_inner(value: Any, region: Region, depth: int = 0) -> bool:
         return bool(value.steps and not depth) or region.holds(value.storage)
     if is_plain(value):
         return not is_older(owner_of(value), region.level)
-    if kind in (Choice, Spoiled, RunTimeArray):
-        return not depth or kind is not Spoiled
+    if kind in (TaggedUnion, Poison, RunTimeArray):
+        return not depth or kind is not Poison
     if not comes_apart(kind) or depth > 3:
         return False
     if issubclass(kind, tuple) and not depth:
@@ -89,59 +99,59 @@ def _is_inner(value: Any, region: Region, depth: int = 0) -> bool:
     return any(_is_inner(part, region, depth + 1) for part in Composite.kind_of(kind).flatten(value)[0])
 
 
-def describe(value: object, region: Region, depth: int = 0) -> Form:
-    """The form of what a region leaves behind."""
+def describe(value: object, region: Region, depth: int = 0) -> AbstractType:
+    """The abstract type of what a region leaves behind."""
     if depth < _DEEPEST and _is_inner(value, region):
         return opened(value, lambda part: describe(part, region, depth + 1)) or Same(value)
     return Same(value)
 
 
-def form_in(slot: Location, value: Any, before: object, region: Region) -> Form | None:
-    """The form of what a slot holds, which held ``before`` when the region began."""
+def aval_in(slot: Location, value: Any, before: object, region: Region) -> AbstractType | None:
+    """The abstract type of what a slot holds, which held ``before`` when the region began."""
     if value is ANYTHING:
         return None
     if type(slot) is ArrayContents:
-        reason = _why_lost(value)
+        reason = _why_poisoned(value)
         return Raw(type_of(value), reason is not None, reason or "")
     if type(slot) is Items:
         kept = {id(item) for item in before}  # type: ignore[attr-defined]
-        if len(value) == 1 and type(value[0]) is Spoiled:
-            return Gone(value[0].reason)
+        if len(value) == 1 and type(value[0]) is Poison:
+            return PoisonType(value[0].reason)
         return opened(value, lambda item: Same(item) if id(item) in kept else describe(item, region, 1))
-    return Same(value) if value is before and not isinstance(value, Choice | Spoiled) else describe(value, region)
+    return Same(value) if value is before and not isinstance(value, TaggedUnion | Poison) else describe(value, region)
 
 
-def _loosened(form: Form) -> Form:
-    """A form whose numbers are all values."""
-    if type(form) is Same:
-        return general(form.value)
-    if type(form) is Composite:
-        return dataclasses.replace(form, parts=tuple(map(_loosened, form.parts)))
-    return form
+def _loosened(aval: AbstractType) -> AbstractType:
+    """An abstract type whose numbers are all values."""
+    if type(aval) is Same:
+        return general(aval.value)
+    if type(aval) is Composite:
+        return dataclasses.replace(aval, parts=tuple(map(_loosened, aval.parts)))
+    return aval
 
 
-def evened(form: Composite) -> Composite:
-    """A form in which all the items of a list are alike, if they can be."""
-    item = join_all(list(map(_loosened, form.parts))) if form.cls is list else None
-    return dataclasses.replace(form, parts=(item,) * len(form.parts)) if item and is_uniform(item) else form
+def evened(aval: Composite) -> Composite:
+    """An abstract type in which all the items of a list are alike, if they can be."""
+    item = join_all(list(map(_loosened, aval.parts))) if aval.cls is list else None
+    return dataclasses.replace(aval, parts=(item,) * len(aval.parts)) if item and is_uniform(item) else aval
 
 
-def _as_listed(form: Form, like: Form) -> Listed | None:
-    if type(form) is not Composite or form.cls is not list:
-        return form if type(form) is Listed else None
+def _as_listed(aval: AbstractType, like: AbstractType) -> Listed | None:
+    if type(aval) is not Composite or aval.cls is not list:
+        return aval if type(aval) is Listed else None
     others = [like.item] if type(like) is Listed else list(map(_loosened, like.parts))  # type: ignore[attr-defined]
-    item = functools.reduce(join, dict.fromkeys([*map(_loosened, form.parts), *others]))
-    prefix = tuple(form.parts[: next((k for k, p in enumerate(form.parts) if type(p) is not Same), None)])
-    count = len(form.parts)
+    item = functools.reduce(join, dict.fromkeys([*map(_loosened, aval.parts), *others]))
+    prefix = tuple(aval.parts[: next((k for k, p in enumerate(aval.parts) if type(p) is not Same), None)])
+    count = len(aval.parts)
     return Listed(item, count, prefix, count, count, count) if is_uniform(item) else None  # type: ignore[arg-type]
 
 
-def is_uniform(form: Form) -> bool:
-    """Whether objects of this form can be stacked."""
-    return all(map(is_uniform, form.parts)) if type(form) is Composite else type(form) in (Leaf, Same)
+def is_uniform(aval: AbstractType) -> bool:
+    """Whether objects of this abstract type can be stacked."""
+    return all(map(is_uniform, aval.parts)) if type(aval) is Composite else type(aval) in (Leaf, Same)
 
 
-def _lists(a: Form, b: Form) -> Form | None:
+def _lists(a: AbstractType, b: AbstractType) -> AbstractType | None:
     first, second = _as_listed(a, b), _as_listed(b, a)
     if first is None or second is None or not is_uniform(item := join(first.item, second.item)):
         return None
@@ -153,14 +163,14 @@ def _lists(a: Form, b: Form) -> Form | None:
     return Listed(item, capacity, prefix, least, most, length, first.is_ring or second.is_ring)
 
 
-def as_ragged(form: Form) -> Ragged | None:
-    if type(form) is Leaf and not form.is_scalar:
-        return Ragged(form.type.shape, (False,) * len(form.type.shape), form.type.dtype)
-    return form if type(form) is Ragged else None
+def as_ragged(aval: AbstractType) -> Ragged | None:
+    if type(aval) is Leaf and not aval.is_scalar:
+        return Ragged(aval.type.shape, (False,) * len(aval.type.shape), aval.type.dtype)
+    return aval if type(aval) is Ragged else None
 
 
 def widened(a: Ragged | None, b: Ragged | None) -> Ragged | None:
-    """One form for two arrays, in which an axis has a run-time length if their sizes differ there."""
+    """One abstract type for two arrays, in which an axis has a run-time length if their sizes differ there."""
     if a is None or b is None or (a.dtype, len(a.sizes)) != (b.dtype, len(b.sizes)):
         return None
     moves = tuple(x or y or m != n for x, y, m, n in zip(a.moves, b.moves, a.sizes, b.sizes, strict=True))
@@ -174,25 +184,25 @@ def _raggeds(a: Ragged | None, b: Ragged | None) -> Ragged | None:
     return both if both.moves == tuple(x or y for x, y in zip(a.moves, b.moves, strict=True)) else None
 
 
-def _is_list(form: Form) -> bool:
-    return type(form) is Listed or (type(form) is Composite and form.cls is list)
+def _is_list(aval: AbstractType) -> bool:
+    return type(aval) is Listed or (type(aval) is Composite and aval.cls is list)
 
 
-def _merged(a: Form, b: Form) -> Form | None:
-    """One form for two that are not Options, if they have one."""
+def _merged(a: AbstractType, b: AbstractType) -> AbstractType | None:
+    """One abstract type for two that are not Options, if they have one."""
     if a == b and not _is_list(a):
         return a
     both_kept = type(a) is Same and type(b) is Same
-    a, b = ((opened(form.value, Same) or form) if type(form) is Same else form for form in (a, b))
-    if type(a) is Gone or type(b) is Gone:
-        return a if type(a) is Gone else b
+    a, b = ((opened(aval.value, Same) or aval) if type(aval) is Same else aval for aval in (a, b))
+    if type(a) is PoisonType or type(b) is PoisonType:
+        return a if type(a) is PoisonType else b
     if type(a) is Raw and type(b) is Raw:
-        return a if a.is_lost else b
+        return a if a.is_poisoned else b
     if type(a) is Leaf and type(b) is Leaf:
         return a.join(b)
     if type(a) is Composite and type(b) is Composite:
         if both_kept and a.is_mutable:
-            return None  # a choice between the objects themselves keeps their identity
+            return None  # a tagged union between the objects themselves keeps their identity
         if (a.cls, len(a.parts)) == (b.cls, len(b.parts)) and a.meta == b.meta:
             return Composite(a.cls, a.meta, tuple(map(join, a.parts, b.parts)))
     if _is_list(a) and _is_list(b):
@@ -200,45 +210,45 @@ def _merged(a: Form, b: Form) -> Form | None:
     return _raggeds(as_ragged(a), as_ragged(b))
 
 
-def _options(form: Form) -> Sequence[Form]:
-    if type(form) is Same and type(form.value) is Choice:
-        return [Same(option) for option in form.value.options]
-    return form.forms if type(form) is Options else [form]
+def _options(aval: AbstractType) -> Sequence[AbstractType]:
+    if type(aval) is Same and type(aval.value) is TaggedUnion:
+        return [Same(option) for option in aval.value.options]
+    return aval.avals if type(aval) is Options else [aval]
 
 
-def join(a: Form, b: Form) -> Form:
+def join(a: AbstractType, b: AbstractType) -> AbstractType:
     if a == b and type(a) is Same:
         return a
-    forms = list(_options(a))
+    avals = list(_options(a))
     for new in _options(b):
-        for k, old in enumerate(forms):
+        for k, old in enumerate(avals):
             if (merged := _merged(old, new)) is not None:
-                forms[k] = merged
+                avals[k] = merged
                 break
         else:
-            forms.append(new)
-    if gone := [form for form in forms if type(form) is Gone]:
-        return gone[0]
-    if len(forms) > _MOST_OPTIONS:
-        return Gone("uses a value that takes too many types or shapes, depending on traced conditions")
-    is_choice = any(type(form) is Options or type(getattr(form, "value", None)) is Choice for form in (a, b))
-    return Options(tuple(forms)) if len(forms) > 1 or is_choice else forms[0]
+            avals.append(new)
+    if poison := [aval for aval in avals if type(aval) is PoisonType]:
+        return poison[0]
+    if len(avals) > _MOST_OPTIONS:
+        return PoisonType("uses a value that takes too many types or shapes, depending on traced conditions")
+    is_union = any(type(aval) is Options or type(getattr(aval, "value", None)) is TaggedUnion for aval in (a, b))
+    return Options(tuple(avals)) if len(avals) > 1 or is_union else avals[0]
 
 
-def join_all(forms: Sequence[Form | None]) -> Form | None:
-    present = [form for form in forms if form is not None]
+def join_all(avals: Sequence[AbstractType | None]) -> AbstractType | None:
+    present = [aval for aval in avals if aval is not None]
     return functools.reduce(join, present) if present else None
 
 
-def any_part(form: Form | None, test: Callable[[Form], bool]) -> bool:
-    parts = getattr(form, "parts", None) or getattr(form, "forms", ())
-    return form is not None and (test(form) or any(any_part(part, test) for part in parts))
+def any_part(aval: AbstractType | None, test: Callable[[AbstractType], bool]) -> bool:
+    parts = getattr(aval, "parts", None) or getattr(aval, "avals", ())
+    return aval is not None and (test(aval) or any(any_part(part, test) for part in parts))
 
 
-def is_lossy(form: Form) -> bool:
+def is_lossy(aval: AbstractType) -> bool:
     """Whether what is built from it cannot answer everything that Python's own object would."""
 
-    def loses(part: Form) -> bool:
+    def loses(part: AbstractType) -> bool:
         return len(part.types) > 1 if type(part) is Leaf else type(part) not in (Same, Raw)
 
-    return any_part(form, loses)
+    return any_part(aval, loses)

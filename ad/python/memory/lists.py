@@ -9,7 +9,7 @@ import numpy as np
 
 from flatgrad.ad.core import TO_COUNT, ArrayType, Tracer, concrete, escaped, refuse, zeros
 from flatgrad.ad.core.errors import TraceError, user_line
-from flatgrad.ad.core.tracing import Lost
+from flatgrad.ad.core.tracing import PoisonTracer
 from flatgrad.ad.core.types import Value, Values
 from flatgrad.ad.numpy.boundary import to_user
 from flatgrad.ad.numpy.extents import RunTimeArray
@@ -17,16 +17,16 @@ from flatgrad.ad.numpy.extents.array import computed
 from flatgrad.ad.numpy.extents.lengths import as_value, is_traced, position, sliced
 from flatgrad.ad.numpy.handle import Storage, TracedArray
 from flatgrad.ad.numpy.integers import Fact, Integer, fact_of, least, with_fact
-from flatgrad.ad.primitives.effects import Doubt, require
+from flatgrad.ad.primitives.effects import Guard, require
 from flatgrad.ad.primitives.elementwise import converted
 from flatgrad.ad.primitives.indexing import gather, scatter, update
-from flatgrad.ad.python.memory.forms import Composite, Form, Given, Leaf, Listed, holds_rows, known_items
+from flatgrad.ad.python.memory.abstract import AbstractType, Composite, Given, Leaf, Listed, holds_rows, known_items
+from flatgrad.ad.python.memory.aliases import adopt
 from flatgrad.ad.python.memory.joining import general, is_uniform, join
 from flatgrad.ad.python.memory.regions import forbid, is_outside, will_write
-from flatgrad.ad.python.memory.session import born, local
+from flatgrad.ad.python.memory.session import allocated, local
 from flatgrad.ad.python.memory.slots import ANYTHING, Items
-from flatgrad.ad.python.memory.standins import Growing, Rows, Spoiled, only_item, rows_of
-from flatgrad.ad.python.memory.twins import adopt
+from flatgrad.ad.python.memory.standins import Growing, Poison, Rows, only_item, rows_of
 
 G = TypeVar("G", bound=Growing)
 
@@ -47,20 +47,20 @@ class Full:
 
 def usable_rows(items: object) -> Rows | None:
     """The rows of a list that has them. It raises if the list's items can no longer be told."""
-    if type(first := only_item(items)) is Spoiled:
+    if type(first := only_item(items)) is Poison:
         first.refuse()
     rows = rows_of(items)
-    if rows and type(rows.guard.value) is Lost:
+    if rows and type(rows.guard.value) is PoisonTracer:
         raise escaped(rows.guard.value.owner)
     return rows
 
 
-def item_form(items: Sequence[object]) -> Form | None:
-    """The form of every item, if they can be stacked."""
+def item_aval(items: Sequence[object]) -> AbstractType | None:
+    """The abstract type of every item, if they can be stacked."""
     kinds = set(map(type, items))
     some = [items[0]] if kinds in ({float}, {bool}, {np.float64}) else items
-    form = functools.reduce(join, dict.fromkeys(map(general, some))) if items else None
-    return form if form is not None and is_uniform(form) else None
+    aval = functools.reduce(join, dict.fromkeys(map(general, some))) if items else None
+    return aval if aval is not None and is_uniform(aval) else None
 
 
 def is_repetition(items: Sequence[object]) -> bool:
@@ -70,17 +70,17 @@ def is_repetition(items: Sequence[object]) -> bool:
 
 def stacked(items: Sequence[object]) -> Rows | None:
     """A list or a tuple as rows."""
-    if (form := item_form(items)) is None:
+    if (aval := item_aval(items)) is None:
         return None
     count, guard = len(items), Storage(np.zeros(()))
-    if set(map(type, items)) <= {float, int, bool, np.float64} and type(form) is Leaf:
-        for item in items if int in form.types and len(form.types) > 1 else ():
-            form.taken(item)  # which refuses an integer that a float cannot hold
-        return Rows(form, [np.array(items, form.type.dtype)], count, count, count, count, tuple(items), guard)
-    taken = Listed(form, count, (), count, count).taken(list(items))
+    if set(map(type, items)) <= {float, int, bool, np.float64} and type(aval) is Leaf:
+        for item in items if int in aval.types and len(aval.types) > 1 else ():
+            aval.taken(item)  # which refuses an integer that a float cannot hold
+        return Rows(aval, [np.array(items, aval.type.dtype)], count, count, count, count, tuple(items), guard)
+    taken = Listed(aval, count, (), count, count).taken(list(items))
     taken.objects.pop()
     adopt([guard], taken.sources[0])
-    return Rows(form, taken.values[:-1], count, count, count, count, tuple(items), guard)
+    return Rows(aval, taken.values[:-1], count, count, count, count, tuple(items), guard)
 
 
 def _item(rows: Rows, values: Values) -> object:
@@ -109,7 +109,7 @@ def _window(rows: Rows, part: slice) -> Rows:
 
 def part_of(rows: Rows, part: slice) -> list[object]:
     if is_traced(rows.count) and part.stop is None and type(part.start) is int and -rows.least <= part.start < 0:
-        return born([item_at(rows, k) for k in range(part.start, 0, part.step or 1)])
+        return allocated([item_at(rows, k) for k in range(part.start, 0, part.step or 1)])
     if part.step is None and (is_traced(rows.count) or not {int, type(None)} >= {type(part.start), type(part.stop)}):
         return copy_of(_window(rows, part))
     chosen = range(concrete(as_value(rows.count), TO_COUNT))[part]
@@ -118,31 +118,31 @@ def part_of(rows: Rows, part: slice) -> list[object]:
     adopt([guard], [rows.guard])
     buffers = [buffer[index] for buffer in rows.in_order(rows.capacity)]
     items: list[object] = [Rows(rows.item, buffers, count, count, count, count, (), guard)]
-    holds_rows(born(items))
-    return items if count else born([])
+    holds_rows(allocated(items))
+    return items if count else allocated([])
 
 
 def copy_of(rows: Rows) -> list[object]:
     items: list[object] = [rows]
-    holds_rows(born(items))
+    holds_rows(allocated(items))
     return items
 
 
 def with_row(rows: Rows, place: Integer, value: object) -> Rows:
-    form = join(rows.item, general(value))
-    if not is_uniform(form):
+    aval = join(rows.item, general(value))
+    if not is_uniform(aval):
         forbid("puts items of different types or shapes into a list")
         raise refuse("puts an item of another type or shape into a list whose length or index is traced")
-    taken = form.taken(value)
+    taken = aval.taken(value)
     adopt([rows.guard], [storage for some in taken.sources for storage in some])
 
     def written(buffer: Value, row: Value) -> Value:
         return scatter(converted(buffer, row.dtype), row, as_value(place), axes=(0,), add=False)
 
-    return dataclasses.replace(rows, item=form, buffers=list(map(written, rows.buffers, taken.values)))
+    return dataclasses.replace(rows, item=aval, buffers=list(map(written, rows.buffers, taken.values)))
 
 
-def with_room(rows: Rows, limit: int | None = None) -> Rows:
+def with_capacity(rows: Rows, limit: int | None = None) -> Rows:
     """The rows with space for one more item, or for ``limit`` items."""
     if limit is not None and rows.capacity >= limit:
         return rows
@@ -154,9 +154,9 @@ def with_room(rows: Rows, limit: int | None = None) -> Rows:
             return update(blank, buffer, region=tuple(map(range, buffer.shape)), add=False)
 
         buffers, start = list(map(longer, rows.in_order(rows.capacity))), None if rows.start is None else 0
-        return with_room(dataclasses.replace(rows, buffers=buffers, capacity=capacity, start=start), limit)
+        return with_capacity(dataclasses.replace(rows, buffers=buffers, capacity=capacity, start=start), limit)
     if is_traced(rows.count):
-        require(rows.count < rows.capacity, Doubt(Full(user_line(), rows.capacity)))
+        require(rows.count < rows.capacity, Guard(Full(user_line(), rows.capacity)))
     return rows
 
 
@@ -176,7 +176,7 @@ def append(items: list[object], value: object) -> None:
     if not rows:
         list.append(items, value)
         return
-    rows = with_room(rows)
+    rows = with_capacity(rows)
     rows = with_row(rows, rows.place(least(rows.count, rows.capacity - 1)), value)
     Items(items).put([dataclasses.replace(rows, count=rows.count + 1, least=rows.least + 1, most=rows.most + 1)])
 
@@ -198,7 +198,7 @@ def expand(items: G) -> G:
         count = int(concrete(as_value(rows.count), _NO_LENGTH))
         if is_outside(items):
             local.now.regions[-1].note(Items(items))
-        if any(isinstance(value, Tracer) for value in [*rows.buffers, rows.start]) or rows.guard.twins:
+        if any(isinstance(value, Tracer) for value in [*rows.buffers, rows.start]) or rows.guard.aliases:
             Items(items).put([item_at(rows, k) for k in range(count)])
         else:
             Items(items).put(known_items(rows))
@@ -208,12 +208,12 @@ def expand(items: G) -> G:
 _NO_LENGTH = "It is the length of a list, which supports len, indices, loops, sum, min, max and np.array meanwhile"
 
 
-def _columns(form: Form, buffers: list[Value]) -> Value | None:
-    if type(form) is Leaf:
+def _columns(aval: AbstractType, buffers: list[Value]) -> Value | None:
+    if type(aval) is Leaf:
         return buffers.pop(0)
-    if type(form) is not Composite or not issubclass(form.cls, tuple | list) or not form.parts:
+    if type(aval) is not Composite or not issubclass(aval.cls, tuple | list) or not aval.parts:
         return None
-    parts = [_columns(part, buffers) for part in form.parts]
+    parts = [_columns(part, buffers) for part in aval.parts]
     return np.stack(parts, 1) if all(p is not None and p.shape == parts[0].shape for p in parts) else None  # type: ignore
 
 
@@ -225,7 +225,7 @@ def as_array(items: Growing) -> Any:
     if rows is None or whole is None:
         return expand(items)
     if not is_traced(rows.count):
-        return TracedArray(whole) if isinstance(whole, Tracer) else born(np.array(whole))
+        return TracedArray(whole) if isinstance(whole, Tracer) else allocated(np.array(whole))
     lengths = [with_fact(rows.count, Fact.between(0, min(fact_of(rows.count).high, rows.capacity))), *whole.shape[1:]]
     if rows.start is None:
         return RunTimeArray.of(TracedArray(whole), lengths)
@@ -238,5 +238,5 @@ def length(items: Sequence[object]) -> Any:
     return list.__len__(items) if isinstance(items, list) else len(items)
 
 
-def row_bytes(form: Listed) -> int:
-    return max(1, sum(value.size * value.dtype.itemsize for value in form.item.taken(ANYTHING).values))
+def row_bytes(aval: Listed) -> int:
+    return max(1, sum(value.size * value.dtype.itemsize for value in aval.item.taken(ANYTHING).values))

@@ -60,7 +60,7 @@ def will_change(thing: object, does: str) -> None:
                 forbid_for_good(f"{does}, which another thread can reach")
             will_write(slot)
         if is_any_plain(x) and (found := now.promotions.get(id(x))):
-            found.storage.spoil_twins()
+            found.storage.poison_aliases()
     if is_outside(thing):
         forbid(does)
 

@@ -14,7 +14,7 @@ from flatgrad.ad.core import Trace, Tracer, heap, is_concrete, state
 from flatgrad.ad.core.device import Resident, is_cupy, is_traced, to_gpu
 from flatgrad.ad.core.errors import TraceError, user_line
 from flatgrad.ad.core.graph import Stage
-from flatgrad.ad.core.tracing import Lost
+from flatgrad.ad.core.tracing import PoisonTracer
 from flatgrad.ad.core.types import Array, Value
 from flatgrad.ad.numpy.handle import TracedArray, unwrap
 from flatgrad.ad.python.memory import stale
@@ -49,7 +49,7 @@ class Promotion:
         if not self.is_awake and not np.array_equal(self.whole, self._as_plain(self.storage.value), equal_nan=True):
             self.resting = unwrap(self.whole)
             self.storage.replace(self.resting)
-            self.storage.spoil_twins()
+            self.storage.poison_aliases()
 
     def rest(self) -> None:
         """If it holds plain numbers after all, and for good, they go back into the plain array."""
@@ -119,7 +119,7 @@ class Ledger:
 def _spend(owner: np.ndarray, line: str, name: str) -> None:
     promotion = _promote(owner)
     reason = f"reads an array that {line} filled inside {name}, which has ended; return the values from there instead"
-    promotion.storage.value, promotion.is_spent = Lost(promotion.handle, reason), True
+    promotion.storage.value, promotion.is_spent = PoisonTracer(promotion.handle, reason), True
 
 
 def _keeps_state(promotion: Promotion, accesses: list[Access] | None) -> bool:
@@ -194,17 +194,17 @@ def is_awake(array: np.ndarray) -> bool:
 def read(array: np.ndarray, at: object = ...) -> Array:
     """What to read in place of a plain array."""
     now, owner = local.now, array if array.base is None else owner_of(array)
-    if now.births.get(id(owner), 0) < now.ledger_level:
+    if now.epochs.get(id(owner), 0) < now.ledger_level:
         _log(now, owner, array, at, False)
     promotion = now.promotions.get(id(owner))
     return promotion.view(array) if promotion is not None and promotion.is_awake else array
 
 
 def _in_use(owner: np.ndarray) -> Promotion | None:
-    """The promotion of this memory, unless it rests and no view or twin needs it."""
+    """The promotion of this memory, unless it rests and no view or alias needs it."""
     promotions = local.now.promotions
     promotion = promotions.get(id(owner))
-    if promotion is None or (not promotion.is_spent and (promotion.is_awake or promotion.storage.live_twins())):
+    if promotion is None or (not promotion.is_spent and (promotion.is_awake or promotion.storage.live_aliases())):
         return promotion
     storage, resting, line = weakref.ref(promotion.storage), promotion.resting, promotion.line
     is_spent = promotions.pop(id(owner)).is_spent
@@ -228,7 +228,7 @@ def handle_of(array: np.ndarray) -> Array:
 def written(array: np.ndarray, traced: bool, at: object = ...) -> Array:
     """What to write to in place of a plain array. ``traced`` says whether the index or the new values are."""
     now, owner = local.now, array if array.base is None else owner_of(array)
-    if now.births.get(id(owner), 0) < now.ledger_level:
+    if now.epochs.get(id(owner), 0) < now.ledger_level:
         _log(now, owner, array, at, True)
     if local.transaction and getattr(array.flags, "writeable", True):
         local.transaction.note_write(owner, array, ... if now.regions else at)

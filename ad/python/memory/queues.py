@@ -9,7 +9,7 @@ from typing import Any
 from flatgrad.ad.numpy.extents.lengths import is_traced
 from flatgrad.ad.numpy.integers import Integer, integer, least
 from flatgrad.ad.python.memory import lists
-from flatgrad.ad.python.memory.forms import holds_rows
+from flatgrad.ad.python.memory.abstract import holds_rows
 from flatgrad.ad.python.memory.regions import is_outside, will_write
 from flatgrad.ad.python.memory.slots import Items
 from flatgrad.ad.python.memory.standins import Growing, Rows
@@ -66,7 +66,7 @@ def push(items: Growing, value: object, in_front: bool = False) -> None:
         else:
             plainly(items, deque.appendleft if in_front else deque.append, items, value)
         return
-    rows = lists.with_room(rows, limit)
+    rows = lists.with_capacity(rows, limit)
     count = rows.count + 1 if limit is None else least(rows.count + 1, limit)
     place = rows.place(-1 if in_front else rows.count)
     start = place if in_front else rows.start

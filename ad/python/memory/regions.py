@@ -1,4 +1,4 @@
-"""A region records one side of a branch or one trip of a loop, and can undo all that it did.
+"""A region records one side of a branch or one iteration of a loop, and can undo all that it did.
 
 Only effects on slots are allowed in one. Any other is stopped before it happens.
 """
@@ -17,7 +17,7 @@ from flatgrad.ad.python.memory.slots import ArrayContents, Items, Location
 from flatgrad.ad.python.memory.transaction import is_contended
 
 
-class Uncarried(BaseException):
+class EffectBailout(BaseException):
     """An effect that cannot be recorded or undone. No ``except Exception`` of the user's stops it."""
 
 
@@ -102,10 +102,10 @@ def is_outside(thing: object) -> bool:
 def will_write(slot: Location) -> None:
     """Every store into a slot that is not the running function's own variable comes through here first."""
     now = local.now
-    if now.tokens and (token := now.tokens.get(id(slot.owner))) and token.twins:
-        token.spoil_twins()
+    if now.tokens and (token := now.tokens.get(id(slot.owner))) and token.aliases:
+        token.poison_aliases()
     if isinstance(slot, Items) and (now.regions or local.transaction) and is_contended(slot.owner):
-        raise Uncarried(f"{user_line()} changes a list that another thread can reach")
+        raise EffectBailout(f"{user_line()} changes a list that another thread can reach")
     if local.transaction:
         local.transaction.note(slot)
     if is_outside(slot.owner):
@@ -115,13 +115,13 @@ def will_write(slot: Location) -> None:
 def forbid(what: str) -> None:
     """Stop an effect, if a region is being recorded."""
     if local.now.regions:
-        raise Uncarried(f"{user_line()} {what}")
+        raise EffectBailout(f"{user_line()} {what}")
 
 
 def forbid_for_good(what: str) -> None:
     """Stop an effect that can be neither undone nor repeated, if the function may yet have to run again."""
     if local.now.regions or local.transaction:
-        raise Uncarried(f"{user_line()} {what}")
+        raise EffectBailout(f"{user_line()} {what}")
 
 
 def can_unroll() -> bool:

@@ -16,7 +16,7 @@ from flatgrad.ad.core.types import Value
 from flatgrad.ad.numpy.boundary import is_weak_leaf
 from flatgrad.ad.numpy.handle import TracedArray
 from flatgrad.ad.numpy.integers import within
-from flatgrad.ad.primitives.effects import Doubt, require
+from flatgrad.ad.primitives.effects import Guard, require
 from flatgrad.ad.python.memory.session import local
 
 T = TypeVar("T")
@@ -75,7 +75,7 @@ def require_exact(whole: Value, dtype: np.dtype) -> None:
     if not isinstance(whole, Tracer) and abs(int(whole)) > limit:
         raise error
     size = np.abs(with_weak(whole, False).astype(np.float64))
-    require(~(size >= limit) | np.isinf(size) if isinstance(whole, Tracer) else np.True_, Doubt(lambda member: error))
+    require(~(size >= limit) | np.isinf(size) if isinstance(whole, Tracer) else np.True_, Guard(lambda member: error))
 
 
 def _on_ones(function: Callable[..., Any], types: Iterable[type]) -> Any:

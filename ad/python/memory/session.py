@@ -17,13 +17,13 @@ T = TypeVar("T")
 
 
 class Session:
-    """``births`` has, by id, the level of the trace in which an object was made. It keeps nothing alive: an id that
+    """``epochs`` has, by id, the level of the trace in which an object was made. It keeps nothing alive: an id that
     comes up again belongs to a still younger object, and an older object never shares one with a younger."""
 
     def __init__(self) -> None:
         self.level = 0  # of the innermost trace that runs the user's code
         self.ledger_level = 0  # the same, regions aside
-        self.births: dict[int, int] = {}
+        self.epochs: dict[int, int] = {}
         self.regions: list[Region] = []
         self.ledger: Ledger | None = None
         self.promotions: dict[int, Promotion] = {}  # by the id of the array that owns the memory
@@ -37,7 +37,7 @@ class Session:
         self.escaped: set[int] = set()  # the arrays whose address unknown code may have kept
         self.contended: dict[int, bool] = {}  # whether another thread can reach an object
         self.weight = 1  # how many times the loops being unrolled run the present code
-        self.verdicts: dict[Hashable, str | None] | None = None  # within those: the loops to unroll, and why
+        self.bailouts: dict[Hashable, str | None] | None = None  # within those: the loops to unroll, and why
 
 
 class _Local(threading.local):
@@ -57,22 +57,22 @@ def has_promotions() -> bool:
     return any(promotion.is_awake for promotion in local.now.promotions.values())
 
 
-def born(thing: T) -> T:
+def allocated(thing: T) -> T:
     """Note that this object is new."""
     now = local.now
     if now.level:
-        now.births[id(thing)] = now.level
+        now.epochs[id(thing)] = now.level
     return thing
 
 
-def born_within(holder: list[T]) -> T:
+def allocated_within(holder: list[T]) -> T:
     """The one item of a list, with all that is in it noted as new unless something else refers to it too."""
     if local.now.level:
         for thing in heap.owned_by(holder):  # type: ignore[arg-type]
-            born(thing)
+            allocated(thing)
     return holder.pop()
 
 
 def is_older(thing: object, level: int) -> bool:
     """Whether an object may have been there before the trace of this level began."""
-    return local.now.births.get(id(thing), 0) < level
+    return local.now.epochs.get(id(thing), 0) < level

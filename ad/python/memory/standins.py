@@ -16,7 +16,7 @@ from flatgrad.ad.primitives.indexing import gather
 from flatgrad.ad.python.memory.slots import UNBOUND
 
 if TYPE_CHECKING:
-    from flatgrad.ad.python.memory.forms import Form
+    from flatgrad.ad.python.memory.abstract import AbstractType
 
 Growing: TypeAlias = list[object] | deque[object]
 GROWING = (list, deque)
@@ -40,7 +40,7 @@ for _name in [*_USES.split(), *_ARITHMETIC.split(), *(f"r{name}" for name in _AR
     setattr(StandIn, f"__{_name}__", StandIn.refuse)
 
 
-class Choice(StandIn):
+class TaggedUnion(StandIn):
     """One of several objects that have no type in common, such as None and a number. ``index`` says which."""
 
     def __init__(self, index: Value, options: Sequence[object]) -> None:
@@ -55,7 +55,7 @@ class Choice(StandIn):
         return " or ".join(map(summary, self.options))
 
 
-class Spoiled(StandIn):
+class Poison(StandIn):
     """A value that can no longer be told."""
 
     def __init__(self, reason: str) -> None:
@@ -70,11 +70,11 @@ class Rows(StandIn):
     """All the items of a list that has grown in a loop or a branch, as that list's one item.
 
     Each value in an item has a buffer, whose first ``count`` rows are in use: between ``least`` and ``most``.
-    ``prefix`` has the first items as they were, and ``guard`` is the twin of every array that an item stands for.
+    ``prefix`` has the first items as they were, and ``guard`` is the alias of every array that an item stands for.
     Where items leave too, the rows in use form a ring that begins at ``start``, and ``most`` counts only arrivals.
     """
 
-    item: "Form"
+    item: "AbstractType"
     buffers: Values
     capacity: int
     count: Integer

@@ -12,8 +12,8 @@ from flatgrad.ad.numpy.boundary import to_value
 from flatgrad.ad.numpy.extents import RunTimeArray
 from flatgrad.ad.numpy.handle import TracedArray
 from flatgrad.ad.primitives.effects import host_effect
+from flatgrad.ad.python.memory.abstract import AbstractType, Same, rebuilt
 from flatgrad.ad.python.memory.exposure import exposed
-from flatgrad.ad.python.memory.forms import Form, Same, rebuilt
 from flatgrad.ad.python.memory.joining import opened
 from flatgrad.ad.python.memory.mutation import whole
 from flatgrad.ad.python.memory.promotion import is_awake, is_unknown_array, read
@@ -38,29 +38,29 @@ def holds_unknown(x: object) -> bool:
     return any(map(_is_unknown, heap.reach([x], _is_whole)))
 
 
-def _form(x: object) -> Form:
+def _aval(x: object) -> AbstractType:
     whole(x)
     if type(x) is deque:
         raise refuse("makes text of a deque while it is compiled; convert it with list")
     is_container = tree.kind_of(type(x)) is not None
     is_data = is_container or is_plain(x) or isinstance(x, np.ndarray | TracedArray | StandIn | RunTimeArray)
-    return (opened(x, _form) if is_data else None) or Same(x)
+    return (opened(x, _aval) if is_data else None) or Same(x)
 
 
 class Later(NamedTuple):
     """A call, with its arguments taken apart as they are now."""
 
     function: Callable[..., object]
-    form: Form
+    aval: AbstractType
 
     @classmethod
     def of(cls, function: Callable[..., object], *args: object, **kwargs: object) -> tuple["Later", Values]:
-        form = _form((args, kwargs))
-        return cls(function, form), form.taken((args, kwargs)).values
+        aval = _aval((args, kwargs))
+        return cls(function, aval), aval.taken((args, kwargs)).values
 
     def __call__(self, *values: object) -> Any:
         with untraced():
-            args, kwargs = _plain(rebuilt(self.form, [np.asarray(value) for value in values]))
+            args, kwargs = _plain(rebuilt(self.aval, [np.asarray(value) for value in values]))
             return self.function(*args, **kwargs)
 
 

@@ -13,14 +13,14 @@ from flatgrad.ad.numpy.conversions import NUMERALS
 from flatgrad.ad.numpy.extents import RunTimeArray
 from flatgrad.ad.python.effects import Effects, World
 from flatgrad.ad.python.memory import lists
+from flatgrad.ad.python.memory.aliases import has_lost_identity, refuse_identity
 from flatgrad.ad.python.memory.mutation import whole, will_advance, will_change
 from flatgrad.ad.python.memory.promotion import is_awake, is_traced_array
 from flatgrad.ad.python.memory.regions import forbid, forbid_for_good, is_outside
-from flatgrad.ad.python.memory.session import born_within, is_older, local
+from flatgrad.ad.python.memory.session import allocated_within, is_older, local
 from flatgrad.ad.python.memory.slots import GENERATORS, Location, inherits, locations
 from flatgrad.ad.python.memory.stale import HiddenArrayError
-from flatgrad.ad.python.memory.standins import GROWING, Choice, Spoiled, StandIn
-from flatgrad.ad.python.memory.twins import has_lost_identity, refuse_identity
+from flatgrad.ad.python.memory.standins import GROWING, Poison, StandIn, TaggedUnion
 from flatgrad.ad.python.memory.views import is_any_plain
 
 PURE = Effects((), World.NONE, True)
@@ -85,7 +85,7 @@ def _admit(x: Any, name: str) -> None:
             raise _hidden(name)
     elif isinstance(x, GROWING):
         lists.expand(x)
-    elif type(x) is Choice or type(x) is Spoiled:
+    elif type(x) is TaggedUnion or type(x) is Poison:
         x.refuse()
     elif inherits(x, "__eq__") and has_lost_identity(x):
         raise refuse_identity(x)
@@ -162,7 +162,7 @@ def _account(watched: Sequence[tuple[Location, object]], name: str) -> None:
         if promotion := now.promotions.get(id(slot.owner)):
             promotion.refresh()
         elif token := now.tokens.get(id(slot.owner)):
-            token.spoil_twins()
+            token.poison_aliases()
 
 
 def _require_none_swallowed(earlier: object) -> None:
@@ -199,14 +199,14 @@ def unhooked(
     if state.shown:
         _require_no_numerals(original, args)
     if effects is not None and not (now.has_stand_ins or transaction):
-        return born_within([function(*args, **kwargs)])
+        return allocated_within([function(*args, **kwargs)])
     name = name_of(original)
     if effects is None:
         forbid(f"calls {name}")
     else:
         _declare(effects, name)
         if not effects.looks_inside:
-            return born_within([function(*args, **kwargs)])
+            return allocated_within([function(*args, **kwargs)])
     reached = _reach([original, *args, *kwargs.values()], name, _has_hooks if effects is None else _ends_a_known_call)
     for x in reached:
         if isinstance(x, Iterator) or (effects is None and isinstance(x, _LOCKS) and x is not _owner(original)):
@@ -228,7 +228,7 @@ def unhooked(
     finally:
         _account(watched, name)
     _require_none_swallowed(earlier)
-    return born_within(result)
+    return allocated_within(result)
 
 
 def _owner(method: object) -> object:

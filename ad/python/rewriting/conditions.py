@@ -53,16 +53,16 @@ class Conditions(Expressions):
 
     def _display(self, node: ast.List | ast.Dict | ast.Set) -> ast.expr:
         self._visit_parts(node)
-        return self.hook(node, "born", node) if isinstance(getattr(node, "ctx", ast.Load()), ast.Load) else node
+        return self.hook(node, "allocated", node) if isinstance(getattr(node, "ctx", ast.Load()), ast.Load) else node
 
     visit_List = visit_Dict = visit_Set = _display
 
-    def series(self, node: ast.expr) -> ast.expr:
+    def space(self, node: ast.expr) -> ast.expr:
         """What a loop runs over. ``zip`` and its like show what they are made of."""
         if not isinstance(node, ast.Call) or getattr(node.func, "id", None) in {"super", *CONSUMERS}:
             return self.visit(node)
         node.func = self.hook(node.func, "call_in_loop", self.visit(node.func))
-        node.args, node.keywords = list(map(self.series, node.args)), list(map(self.visit, node.keywords))
+        node.args, node.keywords = list(map(self.space, node.args)), list(map(self.visit, node.keywords))
         return node
 
     def _in_place(self, node: ast.expr) -> ast.expr:
@@ -70,7 +70,7 @@ class Conditions(Expressions):
         define, self.define = self.define, None
         self._visit_parts(node)
         self.define = define
-        return self.hook(node, "born", node)
+        return self.hook(node, "allocated", node)
 
     visit_SetComp = visit_DictComp = visit_GeneratorExp = _in_place
 
@@ -103,4 +103,4 @@ class Conditions(Expressions):
             step = ast.For(part.target, load(_FIRST) if part is node.generators[0] else part.iter, [step], [])
         body = [ast.Assign([ast.Name(_OUT, ast.Store())], start), step, ast.Return(load(_OUT))]
         name = self.define(at(node, ast.FunctionDef("", signature(_FIRST), body, [])))
-        return at(node, ast.Call(load(name), [self.series(node.generators[0].iter)], []))
+        return at(node, ast.Call(load(name), [self.space(node.generators[0].iter)], []))

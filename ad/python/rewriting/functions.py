@@ -1,4 +1,4 @@
-"""A function's rewritten twin. The new code is made once for each code object."""
+"""A function's rewritten copy. The new code is made once for each code object."""
 
 import ast
 import inspect
@@ -26,7 +26,7 @@ class Hooks:
 
 # By whether conditions may be traced. If not, as under plain grad, control flow stays Python's own.
 HOOKS = {False: Hooks(), True: Hooks()}
-_made: dict[tuple[int, bool], CodeType | str] = {}  # by the id of the original: its twin, or why it has none
+_made: dict[tuple[int, bool], CodeType | str] = {}  # by the id of the original: its new code, or why it has none
 
 
 def _originals(tree: ast.FunctionDef, parsed: CodeType, loaded: CodeType) -> Iterator[tuple[object, CodeType]]:
@@ -96,7 +96,7 @@ def _rewrite(function: FunctionType, staged: bool) -> CodeType | str:
         return "is nested too deeply to be rewritten"
 
 
-def _twin_code(function: FunctionType, staged: bool) -> CodeType | str:
+def _rewritten_code(function: FunctionType, staged: bool) -> CodeType | str:
     key = id(function.__code__), staged
     try:
         return _made[key]
@@ -107,18 +107,18 @@ def _twin_code(function: FunctionType, staged: bool) -> CodeType | str:
 
 def rewritten(function: FunctionType, staged: bool) -> FunctionType | None:
     """The same function with hooks in it, or None if its source cannot be had."""
-    code = _twin_code(function, staged)
+    code = _rewritten_code(function, staged)
     if isinstance(code, str):
         return None
     closure = function.__closure__
     if code.co_freevars != function.__code__.co_freevars:
         cells = dict(zip(function.__code__.co_freevars, closure or (), strict=True))
         closure = tuple(cells[name] for name in code.co_freevars)
-    twin = FunctionType(code, function.__globals__, function.__name__, function.__defaults__, closure)
-    twin.__kwdefaults__ = function.__kwdefaults__
-    return twin
+    copy = FunctionType(code, function.__globals__, function.__name__, function.__defaults__, closure)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
 
 
 def missing_source(function: FunctionType, staged: bool) -> str:
     """Why a function is not rewritten."""
-    return f"{function.__qualname__} {_twin_code(function, staged)}"
+    return f"{function.__qualname__} {_rewritten_code(function, staged)}"

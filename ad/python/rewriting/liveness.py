@@ -25,7 +25,7 @@ class Ending(enum.IntEnum):
 @dataclass(frozen=True, eq=False)
 class Site:
     """A branch or loop in the source: the variables that it assigns, and those read after each kind of ending.
-    Of a loop, ``entering`` are those that a trip may read before it assigns them."""
+    Of a loop, ``entering`` are those that an iteration may read before it assigns them."""
 
     where: str
     assigned: Names
@@ -132,7 +132,7 @@ def before(body: Sequence[ast.stmt], live: Live) -> Names:
 
 
 def loop_liveness(loop: ast.For | ast.While, live: Live) -> tuple[Live, Names]:
-    """What is live at the end of a trip, and at its start."""
+    """What is live at the end of an iteration, and at its start."""
     head = before(loop.orelse, live) | (read(loop.test) if isinstance(loop, ast.While) else Names())
     entering = before(loop.body, Live(head, live.next, head, live.always))
     if isinstance(loop, ast.For):

@@ -41,9 +41,9 @@ class Scope:
         shared = {n for node in ast.walk(function) if isinstance(node, ast.Nonlocal) for n in node.names}
         shared &= (own | self.parameters) - self.outer
         start: Block = [ast.AnnAssign(ast.Name(name, ast.Store()), load("object"), None, 1) for name in sorted(own)]
-        start += [ast.Expr(self.hook(function, "cells_born", _closing_over(function, shared)))] if shared else []
+        start += [ast.Expr(self.hook(function, "cells_allocated", _closing_over(function, shared)))] if shared else []
         keywords = function.args.kwarg
-        start += [ast.Expr(self.hook(function, "born", load(keywords.arg)))] if keywords else []
+        start += [ast.Expr(self.hook(function, "allocated", load(keywords.arg)))] if keywords else []
         self.expressions.define = None if self.reads_frame else self._define
         body = self.direct(function.body, Live(Names(), always=liveness.captured(function.body)))
         self.expressions.define = saved
@@ -193,7 +193,7 @@ class Scope:
         site = self._site(node, assigned([getattr(node, "target", None) or node.test, *node.body]), ends, entering)  # type: ignore[union-attr]
         last = self._site(node, assigned(node.orelse), live.by_kind())
         if isinstance(node, ast.For):
-            name, subject = "for_", self.expressions.series(node.iter)
+            name, subject = "for_", self.expressions.space(node.iter)
             start = self._flushed()
             step = at(node.target, ast.Assign([node.target], load(_ITEM)))
             body = self._block(node, [step, *node.body], inner, _ITEM)

@@ -51,8 +51,8 @@ WAYS = {
 
 def force_compile_once(monkeypatch):
     monkeypatch.setattr(commits, "BUDGET", 0)
-    monkeypatch.setattr(loops, "FEW_TRIPS", 0)
-    monkeypatch.setattr(loops, "LAST_TRIPS", 0)
+    monkeypatch.setattr(loops, "FEW_ITERATIONS", 0)
+    monkeypatch.setattr(loops, "LAST_ITERATIONS", 0)
 
 
 def agrees(seed, way, folder):

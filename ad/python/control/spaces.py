@@ -1,4 +1,4 @@
-"""What a loop runs over, as a length and a function from a trip's number to its item."""
+"""What a loop runs over, as a length and a function from an iteration's number to its item."""
 
 import dataclasses
 import functools
@@ -23,9 +23,9 @@ from flatgrad.ad.python.memory import lists
 from flatgrad.ad.python.memory.exposure import chosen
 from flatgrad.ad.python.memory.promotion import is_traced_array
 from flatgrad.ad.python.memory.regions import will_write
-from flatgrad.ad.python.memory.session import born, local
+from flatgrad.ad.python.memory.session import allocated, local
 from flatgrad.ad.python.memory.slots import Attribute
-from flatgrad.ad.python.memory.standins import GROWING, Choice, Growing, StandIn
+from flatgrad.ad.python.memory.standins import GROWING, Growing, StandIn, TaggedUnion
 from flatgrad.ad.python.memory.views import is_plain
 from flatgrad.ad.python.rewriting import HOOKS
 
@@ -33,7 +33,7 @@ _MANY_ARRAYS = 64  # traced arrays in a list from which stacking them, at every 
 
 
 @dataclasses.dataclass
-class Series:
+class IterationSpace:
     """``length`` gives None where there is no end in sight. ``obstacle`` says why ``at`` takes no traced number."""
 
     length: Callable[[], Integer | None]
@@ -47,9 +47,9 @@ class Series:
         return self.native()
 
 
-def counting(start: Scalar = 0, step: Scalar = 1) -> Series:
+def counting(start: Scalar = 0, step: Scalar = 1) -> IterationSpace:
     """``itertools.count``. It adds up floats, and so their rounding errors."""
-    total = born(SimpleNamespace(value=start))
+    total = allocated(SimpleNamespace(value=start))
 
     def summed(_: Integer) -> Scalar:
         will_write(Attribute(total, "value"))
@@ -58,7 +58,7 @@ def counting(start: Scalar = 0, step: Scalar = 1) -> Series:
 
     is_whole = all(np.dtype(getattr(x, "dtype", type(x))).kind in "iu" for x in (start, step))
     at = (lambda k: start + step * k) if is_whole else summed
-    return Series(lambda: None, at, lambda: map(at, itertools.count()), is_finite=False)
+    return IterationSpace(lambda: None, at, lambda: map(at, itertools.count()), is_finite=False)
 
 
 class Span(StandIn):
@@ -85,8 +85,8 @@ class Span(StandIn):
         return self.refuse() if any(end is None for end in ends) else range(*map(int, ends), self.step)  # type: ignore
 
 
-def _by_index(length: Callable[[], Integer | None], at: Callable[[Integer], object]) -> Series:
-    return Series(length, at, lambda: map(at, range(length())))  # type: ignore[arg-type]
+def _by_index(length: Callable[[], Integer | None], at: Callable[[Integer], object]) -> IterationSpace:
+    return IterationSpace(length, at, lambda: map(at, range(length())))  # type: ignore[arg-type]
 
 
 def _list_obstacle(items: Growing | tuple[object, ...]) -> str | None:
@@ -101,50 +101,54 @@ def _list_obstacle(items: Growing | tuple[object, ...]) -> str | None:
     return "runs over a list of something other than numbers"
 
 
-def series_of(x: Any) -> Series:
+def space_of(x: Any) -> IterationSpace:
     kind, hooks = type(x), HOOKS[True]
-    if kind is Series:
+    if kind is IterationSpace:
         return x
-    if kind is Choice:
-        return series_of(chosen(x))
+    if kind is TaggedUnion:
+        return space_of(chosen(x))
     if kind is Span:
         return _by_index(lambda: x.count, x.at)
     if kind is range and is_numeric(x.start) and is_numeric(x.stop):
-        return Series(x.__len__, lambda k: k if (x.start, x.step) == (0, 1) else x.start + x.step * k, x.__iter__)
+        return IterationSpace(
+            x.__len__, lambda k: k if (x.start, x.step) == (0, 1) else x.start + x.step * k, x.__iter__
+        )
     item, native = functools.partial(hooks.item, x), functools.partial(hooks.iterate, x, None)
     if kind is RunTimeArray:
         return _by_index(lambda: x.lengths[0], item)
     if (kind is TracedArray or is_plain(x)) and x.ndim and x.dtype.kind in "biufc":
-        return Series(x.__len__, item, lambda: iter(native()))
+        return IterationSpace(x.__len__, item, lambda: iter(native()))
     if kind in (*GROWING, tuple):
-        return Series(lambda: integer(lists.length(x)), item, lambda: iter(native()), _list_obstacle(x), True, (x,))
+        return IterationSpace(
+            lambda: integer(lists.length(x)), item, lambda: iter(native()), _list_obstacle(x), True, (x,)
+        )
     if is_bar(kind) and getattr(x, "iterable", None) is not None:
-        return with_bar(series_of(x.iterable), lambda: x)
+        return with_bar(space_of(x.iterable), lambda: x)
     iterator = iter(native())
     obstacle = f"runs over a {kind.__name__}; a range, an array or a list of numbers would compile"
-    return Series(lambda: None, item, lambda: iterator, obstacle, isinstance(x, Collection))
+    return IterationSpace(lambda: None, item, lambda: iterator, obstacle, isinstance(x, Collection))
 
 
 def is_bar(cls: type) -> bool:
     return issubclass(cls, getattr(sys.modules.get("tqdm"), "tqdm", ()))
 
 
-def with_bar(series: Series, bar: Callable[[], Iterable[object]]) -> Series:
+def with_bar(space: IterationSpace, bar: Callable[[], Iterable[object]]) -> IterationSpace:
     """A progress bar shows while Python runs the loop."""
 
     def native() -> Iterator[object]:
-        return series.native() if local.now.regions else (item for _, item in zip(bar(), series, strict=False))
+        return space.native() if local.now.regions else (item for _, item in zip(bar(), space, strict=False))
 
-    is_once = not series.is_finite and series.obstacle
-    return dataclasses.replace(series, native=(lambda: iter(bar())) if is_once else native)
+    is_once = not space.is_finite and space.obstacle
+    return dataclasses.replace(space, native=(lambda: iter(bar())) if is_once else native)
 
 
-def _obstacle(parts: Iterable[Series]) -> str | None:
+def _obstacle(parts: Iterable[IterationSpace]) -> str | None:
     return next(filter(None, (part.obstacle for part in parts)), None)
 
 
-def zipped(*given: object, strict: bool = False) -> Series:
-    parts = list(map(series_of, given))
+def zipped(*given: object, strict: bool = False) -> IterationSpace:
+    parts = list(map(space_of, given))
 
     def length() -> Integer | None:
         lengths = [n for part in parts if (n := part.length()) is not None]
@@ -155,40 +159,40 @@ def zipped(*given: object, strict: bool = False) -> Series:
         obstacle = "zips, strictly, what may differ in length"
     is_finite = all(part.is_finite or not part.obstacle for part in parts) and any(part.is_finite for part in parts)
     native, sources = lambda: zip(*parts, strict=strict), tuple(x for part in parts for x in part.sources)
-    return Series(length, lambda k: tuple(part.at(k) for part in parts), native, obstacle, is_finite, sources)
+    return IterationSpace(length, lambda k: tuple(part.at(k) for part in parts), native, obstacle, is_finite, sources)
 
 
-def enumerated(iterable: object, start: Scalar = 0) -> Series:
+def enumerated(iterable: object, start: Scalar = 0) -> IterationSpace:
     return zipped(counting(start), iterable)
 
 
-def backwards(sequence: object) -> Series | Iterator[object]:
+def backwards(sequence: object) -> IterationSpace | Iterator[object]:
     if type(sequence) is range:
-        return series_of(sequence[::-1])
+        return space_of(sequence[::-1])
     if type(sequence) not in (Span, RunTimeArray, TracedArray, *GROWING, tuple) and not is_plain(sequence):
         return HOOKS[True].call(reversed)(sequence)
-    series = series_of(sequence)
-    count = series.length()
+    space = space_of(sequence)
+    count = space.length()
     last = to_user(as_value(count - 1), weak=True)  # type: ignore[operator]
-    found = _by_index(lambda: count, lambda k: series.at(last - k))
-    found.obstacle, found.sources = series.obstacle, series.sources
+    found = _by_index(lambda: count, lambda k: space.at(last - k))
+    found.obstacle, found.sources = space.obstacle, space.sources
     return found
 
 
-def product(*given: object, repeat: int = 1) -> Series | Iterator[object]:
+def product(*given: object, repeat: int = 1) -> IterationSpace | Iterator[object]:
     """Of ranges; ``itertools.product`` copies whatever it is given."""
     if not all(type(part) is range for part in given):
-        return born(itertools.product(*(HOOKS[True].iterate(part, None) for part in given), repeat=repeat))
-    parts = [series_of(part) for part in given * repeat]
+        return allocated(itertools.product(*(HOOKS[True].iterate(part, None) for part in given), repeat=repeat))
+    parts = [space_of(part) for part in given * repeat]
     lengths = [int(part.length()) for part in parts]  # type: ignore[arg-type]
     strides = [math.prod(lengths[axis + 1 :]) for axis in range(len(parts))]
 
     def at(k: Integer) -> tuple[object, ...]:
         return tuple(part.at(k // stride % n) for part, stride, n in zip(parts, strides, lengths, strict=True))
 
-    return Series(lambda: math.prod(lengths), at, lambda: itertools.product(*parts))
+    return IterationSpace(lambda: math.prod(lengths), at, lambda: itertools.product(*parts))
 
 
-def indices(*shape: Any) -> Series | Iterator[object]:
+def indices(*shape: Any) -> IterationSpace | Iterator[object]:
     """``np.ndindex``."""
     return product(*map(range, shape[0] if len(shape) == 1 and isinstance(shape[0], tuple) else shape))

@@ -1,7 +1,7 @@
 """Which arrays and containers may be the same one, after a branch or a loop has chosen between them.
 
-What a branch gives is a copy. While nobody writes to it or to its possible originals, its *twins*, that cannot show.
-A write to one spoils the others, so a program that would notice gets an error.
+What a branch gives is a copy. While nobody writes to it or to its possible originals, its *aliases*, that cannot show.
+A write to one poisons the others, so a program that would notice gets an error.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -16,14 +16,14 @@ from flatgrad.ad.python.memory.promotion import handle_of, is_promotable
 from flatgrad.ad.python.memory.regions import Region, is_outside
 from flatgrad.ad.python.memory.session import is_older, local
 from flatgrad.ad.python.memory.slots import Attribute, Entry, Items, Location
-from flatgrad.ad.python.memory.standins import Spoiled
+from flatgrad.ad.python.memory.standins import Poison
 from flatgrad.ad.python.memory.views import is_any_plain, owner_of
 
 Link = tuple[int, int | Storage]  # the position of a result, and another position or something from outside
 
 
 class Token(Storage):
-    """Stands for a list, a dict or an object among twins."""
+    """Stands for a list, a dict or an object among aliases."""
 
     __slots__ = ("container",)
 
@@ -33,7 +33,7 @@ class Token(Storage):
         while isinstance(self.stage, Region) and is_older(container, self.stage.level):
             self.stage = self.stage.parent
 
-    def spoil(self, reason: str) -> None:
+    def poison(self, reason: str) -> None:
         owner = self.container
         if local.transaction and local.transaction.is_shared(owner):
             raise refuse(f"changes what may be the caller's {type(owner).__name__}, depending on a traced condition")
@@ -49,7 +49,7 @@ class Token(Storage):
                 local.transaction.note(slot)
             if is_outside(owner):
                 local.now.regions[-1].note(slot)
-            slot.put(Spoiled(reason))
+            slot.put(Poison(reason))
 
 
 def storage_of(x: object) -> Storage | None:
@@ -76,14 +76,14 @@ def may_be_same(a: object, b: object) -> bool:
     if id(a) in local.now.copies or id(b) in local.now.copies:
         return type(a) is type(b)
     first, second = _known_storage(a), _known_storage(b)
-    return first is not None and second in first.live_twins()
+    return first is not None and second in first.live_aliases()
 
 
 def has_lost_identity(x: object) -> bool:
     """Whether there is any other object that may be this one in Python."""
     if type(x) is TracedArray and x.scalar:
         return x.storage.types is not None
-    return id(x) in local.now.copies or ((storage := _known_storage(x)) is not None and bool(storage.live_twins()))
+    return id(x) in local.now.copies or ((storage := _known_storage(x)) is not None and bool(storage.live_aliases()))
 
 
 def refuse_identity(x: object) -> TraceError:
@@ -99,11 +99,11 @@ def pair(a: Storage | None, b: Storage | None) -> None:
 
 
 def adopt(made: Iterable[Storage | None], originals: Iterable[Storage]) -> None:
-    """Make each new thing the twin of the originals, and of their twins."""
-    family = [twin for original in originals for twin in [original, *original.live_twins()]]
+    """Make each new thing the alias of the originals, and of their aliases."""
+    family = [alias for original in originals for alias in [original, *original.live_aliases()]]
     for storage in made:
-        for twin in family:
-            pair(storage, twin)
+        for alias in family:
+            pair(storage, alias)
 
 
 def links(sources: Sequence[Sequence[Storage]], is_inside: Callable[[Storage], bool]) -> set[Link]:
@@ -114,9 +114,9 @@ def links(sources: Sequence[Sequence[Storage]], is_inside: Callable[[Storage], b
             holders.setdefault(storage, []).append(position)
     found: set[Link] = set()
     for storage, own in holders.items():
-        for twin in [storage, *storage.live_twins()]:
-            found.update((a, b) for a in own for b in holders.get(twin, ()) if a < b)
-            found.update((a, twin) for a in own if not is_inside(twin))
+        for alias in [storage, *storage.live_aliases()]:
+            found.update((a, b) for a in own for b in holders.get(alias, ()) if a < b)
+            found.update((a, alias) for a in own if not is_inside(alias))
     return found
 
 

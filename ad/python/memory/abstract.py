@@ -1,6 +1,6 @@
-"""A form is the type of a Python object as a graph sees it: it takes the object apart into values, and builds it again.
+"""An abstract type, or aval, is a Python object as a graph sees it. It takes one apart into values, and builds it.
 
-A branch or a loop needs one form for all that a slot may hold. ``joining.py`` finds it.
+A branch or a loop needs one abstract type for all that a slot may hold. ``joining.py`` finds it.
 """
 
 import builtins
@@ -14,7 +14,7 @@ import numpy as np
 from flatgrad.ad.core import ArrayType, Tracer, refuse, tree, with_weak, zeros
 from flatgrad.ad.core.errors import TraceError, user_line
 from flatgrad.ad.core.libraries import is_traceable
-from flatgrad.ad.core.tracing import Lost
+from flatgrad.ad.core.tracing import PoisonTracer
 from flatgrad.ad.core.types import Shape, Value, Values
 from flatgrad.ad.numpy.boundary import is_numeric, is_weak_leaf, to_value
 from flatgrad.ad.numpy.carry import LeafType
@@ -23,15 +23,15 @@ from flatgrad.ad.numpy.extents.lengths import as_value, is_traced
 from flatgrad.ad.numpy.functions.ufuncs import to_dtype
 from flatgrad.ad.numpy.handle import Storage, TracedArray
 from flatgrad.ad.numpy.integers import INT64, Fact, fact_of, integer, with_fact
-from flatgrad.ad.primitives.effects import Doubt, require
+from flatgrad.ad.primitives.effects import Guard, require
 from flatgrad.ad.primitives.elementwise import converted, where
 from flatgrad.ad.primitives.indexing import update
 from flatgrad.ad.python.memory import scalars
+from flatgrad.ad.python.memory.aliases import storage_of
 from flatgrad.ad.python.memory.promotion import read
-from flatgrad.ad.python.memory.session import born, local
+from flatgrad.ad.python.memory.session import allocated, local
 from flatgrad.ad.python.memory.slots import ANYTHING, Items
-from flatgrad.ad.python.memory.standins import Choice, Growing, Rows, Spoiled, rows_of
-from flatgrad.ad.python.memory.twins import storage_of
+from flatgrad.ad.python.memory.standins import Growing, Poison, Rows, TaggedUnion, rows_of
 from flatgrad.ad.python.memory.views import is_plain
 
 _INDEX = ArrayType((), INT64)
@@ -68,11 +68,11 @@ class Given:
 
 
 def _changed_meanwhile() -> TraceError:
-    """An object's form is found while the writes of one path are in place, and those of another may not fit it."""
+    """An abstract type is found with the writes of one path in place, and those of another may not fit it."""
     return refuse("changes an object on one path, and puts another in its place on another")
 
 
-class Form:
+class AbstractType:
     def fits(self, value: object) -> bool:
         raise NotImplementedError
 
@@ -88,7 +88,7 @@ class Form:
 
 
 @dataclass(frozen=True, eq=False)
-class Same(Form):
+class Same(AbstractType):
     """One object, whichever way the program goes."""
 
     value: Any
@@ -113,33 +113,33 @@ class Same(Form):
 
 
 @dataclass(frozen=True)
-class Gone(Form):
+class PoisonType(AbstractType):
     reason: str = field(compare=False)
 
     def fits(self, value: object) -> bool:
         return True
 
     def build(self, given: Given) -> object:
-        return Spoiled(self.reason)
+        return Poison(self.reason)
 
 
 @dataclass(frozen=True)
-class Raw(Form):
+class Raw(AbstractType):
     """The elements of an array that is written in place."""
 
     type: ArrayType
-    is_lost: bool = False
+    is_poisoned: bool = False
     reason: str = field(default="", compare=False)
 
     def take(self, value: Any, out: Taken) -> None:
-        out.values += [] if self.is_lost else [value]
+        out.values += [] if self.is_poisoned else [value]
 
     def build(self, given: Given) -> object:
-        return Lost(self.type, self.reason) if self.is_lost else next(given.values)
+        return PoisonTracer(self.type, self.reason) if self.is_poisoned else next(given.values)
 
 
 @dataclass(frozen=True)
-class Leaf(Form):
+class Leaf(AbstractType):
     """A number or an array. A number is held in one dtype, though in Python it has any of ``types``."""
 
     type: LeafType
@@ -186,7 +186,7 @@ class Leaf(Form):
         if not isinstance(value, Tracer):
             if self.is_scalar:
                 return with_weak(value[()], self.type.weak)
-            return given.made(born(np.array(value, order="F" if self.stride else "C")))
+            return given.made(allocated(np.array(value, order="F" if self.stride else "C")))
         if self.type.weak and value.dtype.kind == "i":
             value = with_fact(value, Fact.between(-np.inf, np.inf, checked=True))
         array = TracedArray(with_weak(value, self.type.weak), self.stride)
@@ -195,8 +195,8 @@ class Leaf(Form):
 
 
 @dataclass(frozen=True)
-class Ragged(Form):
-    """An array of run-time length, at the start of a buffer. ``slack`` rows of that are kept for one trip's growth."""
+class Ragged(AbstractType):
+    """An array of run-time length, at the start of a buffer. ``slack`` rows of that are for one iteration's growth."""
 
     sizes: Shape
     moves: tuple[bool, ...]
@@ -211,7 +211,7 @@ class Ragged(Form):
         return all(moves or (not is_traced(n) and n == size) for n, size, moves in triples)
 
     def take(self, value: Any, out: Taken) -> None:
-        if type(value) is Choice:
+        if type(value) is TaggedUnion:
             take_any(self, value.index, list(enumerate(value.options)), out)
             return
         blank = zeros(ArrayType(self.sizes, self.dtype))
@@ -225,7 +225,7 @@ class Ragged(Form):
         for n, size, moves in zip(array.lengths, self.sizes, self.moves, strict=True):
             if moves and fact_of(n).high > (most := size - self.slack):
                 error = TraceError(f"{user_line()} makes an array longer than {most} in a loop; allocate it ahead")
-                require(as_value(n <= most), Doubt(lambda member, error=error: error))
+                require(as_value(n <= most), Guard(lambda member, error=error: error))
         if (buffer := array.leading_part_of()) is not None and buffer.shape == self.sizes:
             out.values.append(buffer)
         else:
@@ -243,7 +243,7 @@ class Ragged(Form):
         if any(map(is_traced, lengths)):
             return given.made(RunTimeArray.of(TracedArray(buffer), lengths))
         part = buffer[tuple(map(slice, lengths))]
-        return given.made(TracedArray(part) if isinstance(part, Tracer) else born(np.array(part)))
+        return given.made(TracedArray(part) if isinstance(part, Tracer) else allocated(np.array(part)))
 
 
 def _object_kind(cls: type) -> tree.Kind:
@@ -256,12 +256,12 @@ def _object_kind(cls: type) -> tree.Kind:
 
 
 @dataclass(frozen=True)
-class Composite(Form):
-    """A tuple, a list, a dict, another tree or an instance of a plain class, with a form for each part."""
+class Composite(AbstractType):
+    """A tuple, a list, a dict, another tree or an instance of a plain class, with an abstract type for each part."""
 
     cls: type
     meta: Hashable
-    parts: tuple[Form, ...]
+    parts: tuple[AbstractType, ...]
 
     @staticmethod
     def kind_of(cls: type) -> tree.Kind:
@@ -280,8 +280,8 @@ class Composite(Form):
         return meta == self.meta and len(parts) == len(self.parts) and all(map(Composite._fits, self.parts, parts))
 
     @staticmethod
-    def _fits(form: Form, value: object) -> bool:
-        return form.fits(value)
+    def _fits(aval: AbstractType, value: object) -> bool:
+        return aval.fits(value)
 
     def take(self, value: object, out: Taken) -> None:
         parts, meta = (
@@ -289,20 +289,20 @@ class Composite(Form):
         )
         if (meta is not self.meta and meta != self.meta) or len(parts := list(parts)) != len(self.parts):
             raise _changed_meanwhile()
-        for form, part in zip(self.parts, parts, strict=True):
-            form.take(part, out)
+        for aval, part in zip(self.parts, parts, strict=True):
+            aval.take(part, out)
         out.objects += [[] if value is ANYTHING else [value]] if self.is_mutable else []
 
     def build(self, given: Given) -> object:
-        thing = born(self.kind_of(self.cls).unflatten(self.meta, [form.build(given) for form in self.parts]))
+        thing = allocated(self.kind_of(self.cls).unflatten(self.meta, [aval.build(given) for aval in self.parts]))
         return given.made(thing) if self.is_mutable else local.now.copies.setdefault(id(thing), thing)
 
 
 @dataclass(frozen=True)
-class Listed(Form):
+class Listed(AbstractType):
     """A list whose length depends on the way that the program goes, unless ``length`` gives it."""
 
-    item: Form
+    item: AbstractType
     capacity: int
     prefix: tuple[Same, ...]
     least: int
@@ -340,50 +340,50 @@ class Listed(Form):
         count = count if self.length is None else self.length
         least, most = (self.least, self.most) if is_traced(count) else (int(count), int(count))
         count = with_fact(count, Fact.between(least, np.inf))
-        prefix = tuple(form.value for form in self.prefix)
+        prefix = tuple(aval.value for aval in self.prefix)
         items: list[object] = [Rows(self.item, buffers, self.capacity, count, least, most, prefix, guard, start)]
-        holds_rows(born(items))
+        holds_rows(allocated(items))
         given.made(guard)
         return given.made(items)
 
 
 @dataclass(frozen=True)
-class Options(Form):
-    forms: tuple[Form, ...]
+class Options(AbstractType):
+    avals: tuple[AbstractType, ...]
 
     def fits(self, value: object) -> bool:
-        options = value.options if type(value) is Choice else [value]
-        return all(any(form.fits(option) for form in self.forms) for option in options)
+        options = value.options if type(value) is TaggedUnion else [value]
+        return all(any(aval.fits(option) for aval in self.avals) for option in options)
 
     def take(self, value: object, out: Taken) -> None:
-        options = value.options if type(value) is Choice else [] if value is ANYTHING else [value]
-        places = [next(k for k, form in enumerate(self.forms) if form.fits(option)) for option in options]
+        options = value.options if type(value) is TaggedUnion else [] if value is ANYTHING else [value]
+        places = [next(k for k, aval in enumerate(self.avals) if aval.fits(option)) for option in options]
         index = as_value(places[0] if places else 0)
         for own, place in list(enumerate(places))[1:]:
             index = where(value.index == own, as_value(place), index)  # type: ignore[attr-defined]
         out.values.append(index)
-        for k, form in enumerate(self.forms):
+        for k, aval in enumerate(self.avals):
             mine = [(own, options[own]) for own, place in enumerate(places) if place == k] or [(0, ANYTHING)]
-            take_any(form, getattr(value, "index", index), mine, out)
+            take_any(aval, getattr(value, "index", index), mine, out)
 
     def build(self, given: Given) -> object:
-        index, options = next(given.values), [form.build(given) for form in self.forms]
-        return Choice(index, options) if isinstance(index, Tracer) else options[int(index)]
+        index, options = next(given.values), [aval.build(given) for aval in self.avals]
+        return TaggedUnion(index, options) if isinstance(index, Tracer) else options[int(index)]
 
 
-def take_any(form: Form, index: Value, options: Sequence[tuple[int, object]], out: Taken) -> None:
+def take_any(aval: AbstractType, index: Value, options: Sequence[tuple[int, object]], out: Taken) -> None:
     """Take the option that has this number."""
-    first = form.taken(options[0][1])
+    first = aval.taken(options[0][1])
     for own, option in options[1:]:
-        other = form.taken(option)
+        other = aval.taken(option)
         first.values = [where(index == own, b, a) for a, b in zip(first.values, other.values, strict=True)]
         first.objects = [a + b for a, b in zip(first.objects, other.objects, strict=True)]
     out.values += first.values
     out.objects += first.objects
 
 
-def rebuilt(form: Form, values: Values) -> Any:
-    return form.build(Given(values))
+def rebuilt(aval: AbstractType, values: Values) -> Any:
+    return aval.build(Given(values))
 
 
 def holds_rows(items: Growing) -> None:
@@ -399,8 +399,8 @@ def _leave(items: Growing, tracked: dict[int, Growing]) -> None:
     if id(items) in tracked and (rows := rows_of(items)):
         count = rows.least + 1 if is_traced(rows.count) else int(rows.count)
         if any(isinstance(value, Tracer) for value in [*rows.buffers, rows.count, rows.start]):
-            gone = Spoiled("uses a traced value that outlived its transform; return it from the function instead")
-            Items(items).put([*rows.prefix, *[gone] * (count - len(rows.prefix))])
+            poison = Poison("uses a traced value that outlived its transform; return it from the function instead")
+            Items(items).put([*rows.prefix, *[poison] * (count - len(rows.prefix))])
         else:
             Items(items).put(known_items(rows))
 
