@@ -5,6 +5,7 @@ import re
 import numpy as np
 import pytest
 from as_written import graph_of
+from ways import falls_back
 
 import flatgrad as fg
 from flatgrad.ad.compiler.ir import nodes as ir
@@ -151,10 +152,9 @@ def test_a_sum_keeps_a_total_in_each_lane():
     assert "alloc f64[32]" in ir_of(np.sum, X)
 
 
-def test_a_program_past_the_limit_is_refused(monkeypatch):
+def test_a_program_past_the_limit_is_not_compiled(monkeypatch):
     monkeypatch.setattr(graph, "MOST_NODES", 5)
-    with pytest.raises(fg.TraceError, match="limit of 5 operations"):
-        fg.jit(lambda x: np.sin(x + 1) * np.cos(x + 2) - np.exp(x))(X)
+    falls_back(lambda x: np.sin(x + 1) * np.cos(x + 2) - np.exp(x), X, match="limit of 5 operations")
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

@@ -1,5 +1,6 @@
 """In code without hooks, each way out of a trace keeps the derivative, or is an error that names the line and a fix."""
 
+import contextlib
 import math
 import pickle
 
@@ -7,8 +8,11 @@ import numpy as np
 import pytest
 import scipy.integrate
 import scipy.linalg
+import scipy.optimize
 import scipy.special
+from as_written import recorded
 from oracles import assert_same, check_batched, check_compiled, check_derivatives
+from ways import compiles, falls_back
 
 import flatgrad as fg
 
@@ -78,6 +82,7 @@ NEED_NUMBERS = {
     "shape": lambda x: np.zeros(x.argmax()),
 }
 # fmt: on
+SPECIALISED = {"arange", *NEED_NUMBERS} - {"nonzero", "plain table and an array", "take from a plain table"}
 TRANSFORMS = {
     "vjp": lambda f: fg.vjp(fg.as_is(f), X),
     "jvp": lambda f: fg.jvp(fg.as_is(f), (X,), (X,)),
@@ -93,18 +98,52 @@ def line_of(f):
 @pytest.mark.parametrize("name", LOSSES)
 def test_losing_a_derivative_is_an_error(name):
     f, fix = LOSSES[name]
-    for transform in TRANSFORMS.values():
+    for transform in ("vjp", "jvp"):
         with pytest.raises(fg.TraceError, match=f"{line_of(f)}.*{fix}"):
-            transform(f)
+            TRANSFORMS[transform](f)
+
+
+def outcome(f):
+    """The leaves of the result, or what NumPy has against the call."""
+    try:
+        return fg.tree.leaves(f())
+    except TypeError as error:
+        assert not isinstance(error, fg.TraceError)
+        return [str(error)]
+
+
+def check_jit(name, f, message):
+    with pytest.raises(fg.TraceError, match=message):
+        (recorded if name in SPECIALISED else fg.jit(strict=True))(fg.as_is(f))(X)
+    with contextlib.nullcontext() if name in SPECIALISED else pytest.warns(fg.FallbackWarning, match=message):
+        assert_same(outcome(lambda: TRANSFORMS["jit"](f)), outcome(lambda: f(X.copy())))
+
+
+def check_vmaps_loop(f, message):
+    with pytest.warns(fg.FallbackWarning, match=message):
+        found = outcome(lambda: TRANSFORMS["vmap"](f))
+    assert_same([x[0] if isinstance(x, np.ndarray) else x for x in found], outcome(lambda: f(X.copy())))
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_with_no_derivative_to_lose_the_result_is_pythons(name):
+    f, fix = LOSSES[name]
+    message = f"{line_of(f)}.*{'needs the numbers' if name == 'arange' else fix}"
+    check_jit(name, f, message)
+    if name == "masked array":  # its results cannot be stacked
+        with pytest.warns(fg.FallbackWarning, match=message), pytest.raises(fg.TraceError, match=fix):
+            TRANSFORMS["vmap"](f)
+    else:
+        check_vmaps_loop(f, message)
 
 
 @pytest.mark.parametrize("name", NEED_NUMBERS)
-def test_what_needs_the_numbers_works_under_derivatives_only(name):
+def test_what_needs_the_numbers_is_specialised_or_runs_in_python(name):
     f = NEED_NUMBERS[name]
+    message = rf"{line_of(f)}.*(np\.where|flatgrad\.asarray)"
     TRANSFORMS["vjp"](f)
-    for transform in ("vmap", "jit"):
-        with pytest.raises(fg.TraceError, match=rf"{line_of(f)}.*(np\.where|flatgrad\.asarray)"):
-            TRANSFORMS[transform](f)
+    check_jit(name, f, message)
+    check_vmaps_loop(f, message)
 
 
 @pytest.mark.parametrize("transform", TRANSFORMS)
@@ -132,8 +171,7 @@ def test_a_write_to_an_array_from_outside_a_loop():
     def f(x):
         return fg.fori_loop(0, 3, lambda i, total: x.fill(total) or total, 0.0)
 
-    with pytest.raises(fg.TraceError, match=r"test_conversions\.py:\d+ .*outside.*carry"):
-        fg.jit(f)(X)
+    falls_back(f, X, match=r"test_conversions\.py:\d+ .*outside.*carry")
 
 
 def edited_copy(x):
@@ -185,11 +223,17 @@ def test_a_write_into_a_copied_constant_says_how_to_lift_it():
         fg.grad(fg.as_is(f))(1.0)
 
 
-@pytest.mark.parametrize("transform", [fg.grad, fg.jit, fg.vmap])
-def test_scipy_is_named_when_it_needs_the_numbers(transform):
-    from scipy import optimize
+def test_scipy_is_named_when_it_needs_the_numbers():
+    f = fg.as_is(lambda x: scipy.optimize.ridder(np.sin, -1, np.sum(x)))
+    message = "passes a traced value to SciPy's ridder"
+    with pytest.raises(fg.TraceError, match=message):
+        fg.grad(f)(X)
+    falls_back(f, X, match=message)
+    check_vmaps_loop(f, message)
 
-    with pytest.raises(fg.TraceError, match="passes a traced value to SciPy's ridder"):
-        transform(fg.as_is(lambda x: optimize.ridder(np.sin, -1, np.sum(x))))(np.ones(2))
+
+def test_a_search_of_scipys_that_only_compares_is_specialised():
+    f = fg.as_is(lambda x: scipy.optimize.golden(lambda y: (y - x) ** 2))
     with pytest.raises(fg.TraceError, match="passes a traced value to SciPy's golden"):
-        fg.jit(fg.as_is(lambda x: optimize.golden(lambda y: (y - x) ** 2)))(1.0)
+        recorded(f)(1.0)
+    compiles(f, 0.3, 0.9)

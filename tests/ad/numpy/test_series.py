@@ -2,6 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from oracles import assert_same, check_derivatives
+from ways import falls_back
 
 import flatgrad as fg
 
@@ -43,7 +44,6 @@ def test_a_series_keeps_its_arithmetic():
     assert vector.tolist() == [-1, -1, -1, -1]
 
 
-@pytest.mark.parametrize("transform", [fg.grad, fg.jit])
 @pytest.mark.parametrize(
     "f",
     [
@@ -54,12 +54,16 @@ def test_a_series_keeps_its_arithmetic():
         lambda w: np.cumsum(w * gaps).sum(),
     ],
 )
-def test_the_rest_is_refused(f, transform):
-    with pytest.raises(fg.TraceError, match=r"test_series.py:\d+ .*\.to_numpy\(\)"):
-        transform(f)(w)
+def test_the_rest_has_no_derivative_and_is_not_compiled(f):
+    message = r"test_series.py:\d+ .*\.to_numpy\(\)"
+    with pytest.raises(fg.TraceError, match=message):
+        fg.grad(f)(w)
+    falls_back(f, w, match=message)
 
 
-@pytest.mark.parametrize("transform", [fg.grad, fg.jit, fg.vmap])
-def test_labels_cannot_be_traced(transform):
-    with pytest.raises(fg.TraceError, match=r"passes a Series.*\.to_numpy\(\)"):
-        transform(np.sum)(y)
+def test_labels_cannot_be_traced():
+    message = r"passes a Series.*\.to_numpy\(\)"
+    for transform in (fg.grad, fg.vmap):
+        with pytest.raises(fg.TraceError, match=message):
+            transform(np.sum)(y)
+    falls_back(np.sum, y, match=message)

@@ -1,4 +1,4 @@
-"""Branches on traced conditions do what Python does, and a path that cannot be compiled fails only if it is taken."""
+"""Branches on traced conditions do what Python does, and a path that cannot be compiled counts only if it is taken."""
 
 import contextlib
 import math
@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from as_written import X, check, recorded
 from oracles import assert_same
+from ways import compiles, falls_back
 
 import flatgrad as fg
 from flatgrad import ode
@@ -155,7 +156,7 @@ def test_a_message_may_show_an_array():
 
 
 @pytest.mark.parametrize("fails", [raises, lambda x: math.sqrt(1 - x)])
-def test_an_error_that_a_caller_would_catch_is_refused(fails):
+def test_an_error_that_a_caller_would_catch_is_caught(fails):
     def f(x):
         try:
             return fails(x)
@@ -165,10 +166,14 @@ def test_an_error_that_a_caller_would_catch_is_refused(fails):
     assert_same(fg.jit(f)(0.75), f(0.75))
     assert fg.grad(f)(2.0) == 0
     with pytest.raises(fg.TraceError, match="inside a try"):
-        fg.jit(f)(2.0)
+        recorded(f)(2.0)
+    if fails is raises:
+        compiles(f, 2.0, 0.75)
+    else:
+        falls_back(f, 2.0, match="inside a try")
 
 
-def test_a_path_that_cannot_be_recorded_fails_only_if_it_is_taken():
+def test_a_path_that_cannot_be_recorded_falls_back_only_if_it_is_taken():
     seen = set()
 
     def f(x):
@@ -183,8 +188,14 @@ def test_a_path_that_cannot_be_recorded_fails_only_if_it_is_taken():
     with pytest.raises(KeyError, match="missing"):
         compiled(1.5)
     with pytest.raises(fg.TraceError, match=r"test_branches.py:\d+ calls a set's add under a traced condition"):
-        compiled(2.5)
+        recorded(f)(2.5)
+    message = r"test_branches.py:\d+ cannot be compiled for every path, and the function changes a set"
+    with pytest.raises(fg.TraceError, match=message):
+        fg.jit(f, strict=True)(2.5)
     assert not seen
+    with pytest.warns(fg.FallbackWarning, match=message):
+        assert compiled(2.5) == 2.5
+    assert seen == {"large"}
 
 
 def test_a_variable_that_the_path_did_not_assign():
@@ -197,7 +208,7 @@ def test_a_variable_that_the_path_did_not_assign():
         fg.jit(f)(-1.0)
 
 
-def test_a_write_to_what_may_be_another_array_is_right_or_refused():
+def test_a_write_to_what_may_be_another_array():
     def f(x, reads_the_other):
         a, b = x * 1.0, x * 2.0
         chosen = a if x[0] > 0 else b
@@ -206,15 +217,17 @@ def test_a_write_to_what_may_be_another_array_is_right_or_refused():
 
     check(lambda x: f(x, False))
     with pytest.raises(fg.TraceError, match=r"may be what was written at test_branches.py:\d+.*copy"):
-        fg.jit(f)(X, True)
+        recorded(lambda x: f(x, True))(X)
+    compiles(f, (X, True), (-X, True))
 
 
-def test_a_recursion_with_no_known_end_is_refused():
+def test_a_recursion_with_no_known_end_is_specialised():
     def f(x):
         return 1.0 if x < 1 else f(x - 1) + f(x - 2)
 
     with pytest.raises(fg.TraceError, match="recursion"):
-        fg.jit(f)(5.0)
+        recorded(f)(5.0)
+    compiles(f, 5.0, 2.5)
 
 
 def test_plain_python_in_an_ode_and_its_callback():

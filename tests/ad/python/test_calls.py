@@ -2,6 +2,7 @@
 
 import bisect
 import cmath
+import contextlib
 import functools
 import math
 import numbers
@@ -116,7 +117,8 @@ def test_a_refusal_is_not_swallowed(transform, convert):
     if convert is float:
         assert transform(fg.value_and_grad(f))(3.0) == (9, 6)
     for g in [fg.as_is(f)] + ([] if convert is float else [f]):
-        with pytest.raises(fg.TraceError, match=r"test_calls.py:\d+"):
+        warns = pytest.warns(fg.FallbackWarning) if transform is fg.jit else contextlib.nullcontext()
+        with warns, pytest.raises(fg.TraceError, match=r"test_calls.py:\d+"):
             transform(fg.value_and_grad(g))(3.0)
 
 
@@ -151,4 +153,5 @@ def test_numpy_and_math_are_never_patched():
 
 def test_a_refusal_inside_the_standard_library_names_the_caller():
     with pytest.raises(fg.TraceError, match=r"test_calls.py:\d+ .* standard library"):
-        fg.grad(lambda x: statistics.fmean(x))(X)
+        fg.grad(fg.as_is(lambda x: statistics.fmean(x)))(X)
+    check(lambda x: statistics.fmean(x))

@@ -15,6 +15,7 @@ import pytest
 from as_written import X, check, compiles_once, recorded, size_of
 from oracles import assert_same
 from tqdm import tqdm, trange
+from ways import compiles, falls_back
 
 import flatgrad as fg
 from flatgrad.ad.python import access
@@ -457,7 +458,8 @@ def test_an_integer_that_depends_on_traced_values_does_not_wrap():
 
     assert fg.jit(f)(2.0**18) == 10**18
     with pytest.raises(OverflowError, match=r"test_loops.py:\d+"):
-        fg.jit(f)(2.0**19)
+        recorded(f)(2.0**19)
+    assert fg.jit(f)(2.0**19) == 10**19
 
 
 def test_a_list_that_outlives_the_transform_keeps_what_was_known():
@@ -484,10 +486,11 @@ def test_a_loop_of_traced_length_names_what_it_cannot_do():
 
     assert fg.jit(f)(7.0) == 7
     with pytest.raises(fg.TraceError, match=r"test_loops.py:\d+ calls a set's add"):
-        fg.jit(f)(0.0)
+        recorded(f)(0.0)
+    compiles(f, 0.0, 2.5)
 
 
-def test_a_draw_after_a_traced_exit_is_refused_though_the_first_trips_cannot_leave(monkeypatch):
+def test_a_draw_after_a_traced_exit_is_not_compiled_though_the_first_trips_cannot_leave(monkeypatch):
     monkeypatch.setattr(commits, "BUDGET", 0)  # as if the body were long
 
     def f(x):
@@ -503,7 +506,8 @@ def test_a_draw_after_a_traced_exit_is_refused_though_the_first_trips_cannot_lea
         return y + sum(ys)
 
     with pytest.raises(fg.TraceError, match="draws random numbers"):
-        fg.jit(f)(X)
+        recorded(f)(X)
+    falls_back(f, X, match="more than 256 decisions")
 
 
 def test_a_write_to_an_array_that_is_no_longer_known_is_refused():

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from as_written import X, check, compiles_once, recorded
 from oracles import assert_same
+from ways import compiles
 
 import flatgrad as fg
 
@@ -209,6 +210,6 @@ def test_vectorize_takes_its_type_from_the_first_output():
 
     for x in (X, X[1:], X[1:].astype(np.float32)):
         assert_same(fg.vjp(f, x)[0], f(x))
-    assert_same(recorded(f)(x), f(x))
+    compiles(f, X[:3], X[1:], X[1:].astype(np.float32))
     with pytest.raises(ValueError, match="size 0"):
         recorded(f)(X[:0])

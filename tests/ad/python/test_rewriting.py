@@ -11,6 +11,7 @@ import traceback
 import numpy as np
 import pytest
 from as_written import X, check, recorded
+from ways import compiles
 
 import flatgrad as fg
 
@@ -154,14 +155,16 @@ def test_a_file_that_has_changed_is_not_believed(tmp_path):
     path.write_text(SOURCE.replace("2 *", "3 *"))
     assert fg.grad(module.f)(-1.0) == 2
     with pytest.raises(fg.TraceError, match="has changed since it was imported"):
-        fg.jit(module.f)(1.0)
+        recorded(module.f)(1.0)
+    compiles(module.f, 1.0, -1.0)
 
 
 def test_a_function_with_no_source_runs_as_it_is():
     exec(SOURCE, scope := {})
     assert fg.grad(scope["f"])(-1.0) == 2
     with pytest.raises(fg.TraceError, match="f has no source"):
-        fg.jit(scope["f"])(1.0)
+        recorded(scope["f"])(1.0)
+    compiles(scope["f"], 1.0, -1.0)
 
 
 def test_a_notebook_cell():

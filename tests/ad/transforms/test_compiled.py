@@ -8,7 +8,9 @@ import sys
 
 import numpy as np
 import pytest
+from as_written import recorded
 from oracles import assert_same, check_everything
+from ways import compiles, falls_back
 
 import flatgrad as fg
 from flatgrad.ad.core import graph
@@ -130,10 +132,14 @@ def test_jit_inside_other_transforms_sees_what_it_closes_over():
 
 
 def test_errors_name_the_cause():
+    absolute = fg.as_is(lambda x: x if x > 0 else -x)
     with pytest.raises(fg.TraceError, match=r"test_compiled.py:\d+ .*cond"):
-        fg.jit(fg.as_is(lambda x: x if x > 0 else -x))(1.0)
+        recorded(absolute)(1.0)
+    compiles(absolute, 1.0, -2.0)
     with pytest.raises(TypeError, match=r"args\[0\].names is a set"):
-        fg.jit(lambda x: x)({"names": {1}})
+        fg.jit(lambda x: x, strict=True)({"names": {1}})
+    with pytest.warns(fg.FallbackWarning, match=r"args\[0\].names is a set"):
+        assert fg.jit(lambda x: x)({"names": {1}}) == {"names": {1}}
     with pytest.raises(ValueError, match="'size'"):
         fg.jit(lambda x, n: x, static_argnames="size")
 
@@ -169,12 +175,17 @@ def test_options_may_come_first_and_a_compiled_function_pickles():
         (lambda n: np.zeros(n), "static_argnums"),
         (lambda n: range(int(n / 2)), "fori_loop"),
         (lambda n: fg.asarray(X)[n < X], r"np.where\(mask"),
-        (lambda n: fg.fori_loop(0, n, lambda i, x: x.fill(i), X), "must return it"),
     ],
 )
-def test_the_advice_fits_the_mistake(f, advice):
+def test_the_advice_fits_what_cannot_be_recorded(f, advice):
     with pytest.raises(TypeError, match=advice):
-        fg.jit(fg.as_is(f))(3)
+        recorded(fg.as_is(f))(3)
+    compiles(fg.as_is(f), 3, 2)
+
+
+def test_a_body_that_returns_nothing_is_told_so():
+    with pytest.raises(TypeError, match="must return it"):
+        fg.jit(fg.as_is(lambda n: fg.fori_loop(0, n, lambda i, x: x.fill(i), X)))(3)
 
 
 def test_static_floats_are_told_apart_by_their_bits():
@@ -199,9 +210,13 @@ def test_a_python_integer_must_fit_a_small_dtype_as_in_numpy():
         add(small, 300)
 
 
-def test_a_long_list_of_numbers_is_refused_with_the_limit():
-    with pytest.raises(ValueError, match=r"test_compiled.py:\d+ passes 10000 .*limit is 4096.*np.array"):
-        fg.jit(sum)([float(i) for i in range(10_000)])
+def test_a_long_list_of_numbers_is_not_compiled():
+    numbers = [float(i) for i in range(10_000)]
+    message = r"test_compiled.py:\d+ passes 10000 .*limit is 4096.*np.array"
+    with pytest.raises(ValueError, match=message):
+        fg.jit(sum, strict=True)(numbers)
+    with pytest.warns(fg.FallbackWarning, match=message):
+        assert fg.jit(sum)(numbers) == sum(numbers)
 
 
 def nested(depth, x):
@@ -212,7 +227,6 @@ def test_deeply_nested_branches():
     limit = sys.getrecursionlimit()
     try:
         assert fg.jit(fg.value_and_grad(lambda x: nested(100, x)))(1.0) == pytest.approx((1.01**100, 1.01**100))
-        with pytest.raises(fg.TraceError, match=r"test_compiled.py:\d+ nests more than 128"):
-            fg.jit(lambda x: nested(1000, x))(1.0)
+        falls_back(lambda x: nested(130, x), 1.0, match=r"test_compiled.py:\d+ nests more than 128")
     finally:
         sys.setrecursionlimit(limit)

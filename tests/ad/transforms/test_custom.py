@@ -1,5 +1,6 @@
 """custom_vjp and custom_jvp. The rules here are twice the true derivative, so that ignoring one shows."""
 
+import contextlib
 import itertools
 import math
 
@@ -37,6 +38,11 @@ WRAPPERS = {
 NESTINGS = list(itertools.product(WRAPPERS, repeat=2))
 
 
+def tries_python(does):
+    """What jit or vmap cannot trace, they try in Python before it is an error."""
+    return pytest.warns(fg.FallbackWarning) if does else contextlib.nullcontext()
+
+
 @each_kind
 @pytest.mark.parametrize(("outer", "inner"), NESTINGS)
 def test_the_rule_survives_every_nesting(kind, outer, inner):
@@ -56,7 +62,7 @@ def test_the_hessian_differentiates_the_rule(kind, name):
 def test_forward_mode(name):
     wrap, x = WRAPPERS.get(name, lambda f: f), np.float64(0.3)
     assert_same(fg.jvp(wrap(doubled(fg.custom_jvp)), (x,), (1.0,))[1], 2 * np.cos(x))
-    with pytest.raises(fg.TraceError, match="only a custom_vjp"):
+    with tries_python(name == "vmap"), pytest.raises(fg.TraceError, match="only a custom_vjp"):
         fg.jvp(wrap(doubled(fg.custom_vjp)), (x,), (1.0,))
 
 
@@ -111,8 +117,8 @@ def test_a_forward_rule_with_an_opaque_slope():
     for wrap in WRAPPERS.values():
         assert_same(fg.jvp(wrap(f), (np.float64(0.3),), (1.0,))[1], 2 * np.cos(0.3))
     assert_same(fg.grad(f)(0.3), 2 * np.cos(0.3))
-    with pytest.raises(fg.TraceError, match="custom_vjp"):  # a call back cannot be transposed
-        fg.vmap(fg.grad(f))(X)
+    with pytest.warns(fg.FallbackWarning, match="custom_vjp"):  # a call back cannot be transposed
+        assert_same(fg.vmap(fg.grad(f))(X), 2 * np.cos(X))
 
 
 def test_python_branches_in_a_rule():
@@ -149,7 +155,10 @@ def test_closing_over_a_differentiated_value_is_an_error(kind, name, argument):
     def f(c):
         return doubled(kind, lambda x: c * x, lambda x: c)(argument(c))
 
-    with pytest.raises(fg.TraceError, match="closes over a differentiated value"):
+    with (
+        tries_python(name in ("jit", "vmap")),
+        pytest.raises(fg.TraceError, match="closes over a differentiated value"),
+    ):
         fg.grad(WRAPPERS.get(name, lambda f: f)(f))(np.float64(2))
 
 

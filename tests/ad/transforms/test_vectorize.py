@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 from oracles import assert_same, check_everything
+from ways import loops
 
 import flatgrad as fg
 
@@ -80,13 +81,16 @@ def test_gradients_per_member_and_through_the_batch():
         (lambda: fg.vmap(np.sin, (0.5,))(X), "integer or None"),
         (lambda: fg.vmap(np.sin, 0, None)(X), "differs between members"),
         (lambda: fg.vmap(np.sin, 0, 2)(X), "out_axes"),
-        (lambda: fg.vmap(fg.as_is(lambda x: x if x > 0 else -x))(X), "flatgrad.cond"),
-        (lambda: fg.vmap(lambda x: x[x > 0])(A), "length is traced"),
     ],
 )
 def test_bad_input(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+def test_what_cannot_be_batched_runs_in_a_loop():
+    loops(fg.as_is(lambda x: x if x > 0 else -x), X, match="flatgrad.cond")
+    loops(lambda x: x[x > 0], np.array([[1.0, -2.0, 3.0], [4.0, 5.0, -6.0]]), match="length is traced")
 
 
 def test_a_forgotten_entry_of_in_axes_is_named():

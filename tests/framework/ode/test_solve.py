@@ -219,13 +219,15 @@ def test_a_big_endian_start(transform):
 
 
 def test_a_masked_start_is_refused_under_jit_too():
+    def f(u0):
+        return ode.solve(decay, u0, (0, 1)).u
+
     u0 = np.ma.array([1.0, 2.0], mask=[0, 1])
-    for run in (
-        lambda: fg.jit(lambda u0: ode.solve(decay, u0, (0, 1)).u)(u0),
-        fg.jit(lambda: ode.solve(decay, u0, (0, 1)).u),
-    ):
+    for run in (lambda: fg.jit(f, strict=True)(u0), fg.jit(lambda: f(u0), strict=True)):
         with pytest.raises(TypeError, match=r"[mM]asked"):
             run()
+    with pytest.warns(fg.FallbackWarning, match="MaskedArray"), pytest.raises(TypeError, match=r"[mM]asked"):
+        fg.jit(f)(u0)
 
 
 @MODES

@@ -210,13 +210,22 @@ def test_repr():
         (lambda p: np.add(p, ComponentArray(x=np.ones(10))), ValueError, "different layouts"),
         (lambda p: ComponentArray(np.ones(3)), TypeError, "needs names"),
         (lambda p: ComponentArray(w=np.float32([1]), n=16777217), TypeError, "n: float32 cannot hold 16777217"),
-        (lambda p: fg.jit(lambda n: ComponentArray(n=n))(np.arange(2)), TypeError, "n: a traced int64 array"),
+        (
+            lambda p: fg.jit(lambda n: ComponentArray(n=n), strict=True)(np.arange(2)),
+            TypeError,
+            "n: a traced int64 array",
+        ),
         (lambda p: ComponentArray(n=np.arange(2), x=1.0).__setitem__("n", 0), TypeError, "n is a constant"),
     ],
 )
 def test_bad_input_is_named(action, error, message):
     with pytest.raises(error, match=message):
         action(example())
+
+
+def test_a_constant_made_of_an_argument_is_not_compiled():
+    with pytest.warns(fg.FallbackWarning, match="n: a traced int64 array"):
+        assert fg.jit(lambda n: ComponentArray(n=n, x=1.0))(np.arange(2)).n.tolist() == [0, 1]
 
 
 @plain_and_compiled

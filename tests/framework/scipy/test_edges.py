@@ -9,6 +9,7 @@ import pytest
 import scipy
 from scipy import interpolate, linalg, ndimage, sparse, special, stats
 from scipy.spatial.distance import cdist
+from ways import falls_back
 
 import flatgrad as fg
 from flatgrad.scipy import twins
@@ -40,12 +41,16 @@ def test_the_manual_lists_only_what_is_covered():
         (lambda x: interpolate.CubicSpline(X, x).roots(), "CubicSpline.roots"),
         (lambda x: linalg.qr(np.diag(x), pivoting=True)[0], "pivoting"),
         (lambda x: cdist(x[None], x[None], "hamming"), "metric='hamming'"),
-        (lambda x: fg.jit(ndimage.gaussian_filter)(x, x[0]), "radius="),
+        (lambda x: fg.jit(ndimage.gaussian_filter, strict=True)(x, x[0]), "radius="),
     ],
 )
 def test_refusals_name_the_cause_and_the_line(f, message):
     with pytest.raises(fg.TraceError, match=rf"test_edges.py:\d+.*{message}"):
         fg.grad(lambda x: np.sum(f(x)))(X)
+
+
+def test_a_traced_sigma_with_no_radius_is_not_compiled():
+    falls_back(lambda x: ndimage.gaussian_filter(x, x[0]), X, match="radius=")
 
 
 FAILURES = [

@@ -8,6 +8,7 @@ import pytest
 import scipy.optimize
 import scipy.special
 import scipy.stats
+from ways import falls_back
 
 import flatgrad as fg
 import flatgrad.scipy as sp
@@ -43,7 +44,6 @@ def test_with_nothing_traced_in_reach_scipy_runs():
     assert fg.grad(f)(1.0) == 4
 
 
-@modes
 @pytest.mark.parametrize(
     ("f", "name"),
     [
@@ -54,9 +54,11 @@ def test_with_nothing_traced_in_reach_scipy_runs():
         (lambda x: twin(scipy.stats.gaussian_kde(X).logpdf)(x)[0], "stats.gaussian_kde.logpdf"),
     ],
 )
-def test_what_is_not_covered_is_named(mode, f, name):
-    with pytest.raises(fg.TraceError, match=rf"test_twins.py:\d+ passes a traced value to scipy.{name},"):
-        mode(f)(X)
+def test_what_is_not_covered_is_named(f, name):
+    message = rf"test_twins.py:\d+ passes a traced value to scipy.{name},"
+    with pytest.raises(fg.TraceError, match=message):
+        fg.grad(f)(X)
+    falls_back(f, X, match=message)
 
 
 def test_options_and_closures(monkeypatch):

@@ -142,7 +142,7 @@ def test_refusals(options, error, message):
         path(**options)
 
 
-@MODES
+@pytest.mark.parametrize("transform", [lambda f: f, fg.jit(strict=True)], ids=["plain", "jit"])
 def test_time_has_no_derivative(transform):
     with pytest.raises(fg.TraceError, match=r"test_solution.py:\d+ .* no derivative in time"):
         fg.grad(transform(lambda t: path((), (0, t)).u_end))(1.0)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from as_written import check, recorded
 from oracles import assert_same
+from ways import compiles, falls_back
 
 import flatgrad as fg
 
@@ -104,15 +105,32 @@ def test_each_length(name):
         (lambda a, i: a[0, :i] @ a[0, :1], ValueError, "lengths"),
         (lambda a, i: a[0, :i][2], IndexError, "index 2 is out of bounds"),
         (lambda a, i: a[0, : i - 2].max(), ValueError, "zero-size"),
-        (lambda a, i: a[0, i + 1 : i + 4], IndexError, "window"),
-        (lambda a, i: np.subtract.reduce(a[0, :i]), fg.TraceError, "calls subtract.reduce on"),
-        (lambda a, i: a[:i], fg.TraceError, "results need a fixed shape"),
-        (lambda a, i: np.linalg.det(a[:i, :i]), fg.TraceError, "calls det on an array whose length is traced"),
     ],
 )
 def test_errors_name_the_line(f, error, message):
     with pytest.raises(error, match=rf"test_extents.py:\d+.*{message}"):
         fg.jit(f)(A, 2)
+
+
+def test_a_window_that_does_not_fit_is_cut_short_in_python():
+    falls_back(lambda a, i: a[0, i + 1 : i + 4], A, 2, match=r"test_extents.py:\d+.*window")
+
+
+def test_a_function_that_cannot_be_traced_at_any_length_falls_back():
+    falls_back(lambda a, i: np.subtract.reduce(a[0, :i]), A, 2, match=r"test_extents.py:\d+.*calls subtract.reduce on")
+
+
+@pytest.mark.parametrize(
+    ("f", "message"),
+    [
+        (lambda a, i: a[:i], "returns an array whose length is traced, which needs a fixed shape"),
+        (lambda a, i: np.linalg.det(a[:i, :i]), r"test_extents.py:\d+ calls det on an array whose length is traced"),
+    ],
+)
+def test_what_needs_a_fixed_shape_is_specialised_on_the_length(f, message):
+    with pytest.raises(fg.TraceError, match=message):
+        recorded(f)(A, 2)
+    assert compiles(f, (A, 2), (A, 3), (A, 2)).compilations == 2
 
 
 @pytest.mark.parametrize("shape", [(256,), (333,), (3, 300)])

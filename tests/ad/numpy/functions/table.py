@@ -10,7 +10,8 @@ class Row:
 
     An argument is an array or a shape. A shape becomes random numbers between 0.2 and 0.9: float64, float32 and,
     unless ``real``, complex128. An array is passed as it is, and in single precision for the check of dtypes.
-    ``f`` returns a tree of arrays. With ``concrete`` it needs the numbers, so jit and vmap must refuse it.
+    ``f`` returns a tree of arrays. With ``concrete`` it needs the numbers, so jit specialises or falls back,
+    and vmap loops.
     ``order`` and ``rtol`` are those of the comparison with finite differences.
     """
 

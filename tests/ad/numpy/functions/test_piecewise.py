@@ -59,12 +59,12 @@ def test_any_other_sees_only_its_elements(name):
     assert_same(fg.vjp(f, X)[0], f(X))
     check_derivatives(f, (X,))
     assert_same(recorded(lambda x: f(x, X))(X), f(X))
-    if name in ("count", "positions", "only the count"):  # the function has no hooks, and len needs one
+    if name == "only the count":  # len has no hook when it is itself the piece
         with pytest.raises(fg.TraceError, match="length is traced"):
             recorded(f)(X)
     else:
         check(f, X, batched=name not in ("fixed count", "an array"))
-        assert_same(fg.jit(f)(X), f(X))
+    assert_same(fg.jit(f)(X), f(X))
 
 
 def test_a_piece_with_no_elements_is_not_run():

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 from oracles import assert_same, check_compiled
+from ways import loops
 
 import flatgrad as fg
 
@@ -74,7 +75,6 @@ def test_sorting_in_place_and_unique_rows():
     [
         (lambda x: np.quantile(x, x[0] + 2), r"range \[0, 1\]"),
         (lambda x: np.quantile(x, 0.5, method="best"), "not a valid method"),
-        (lambda x: np.quantile(x, 0.5, weights=x), "weights"),
         (lambda x: np.median(x[:0]), "empty"),
         (lambda x: np.partition(x, 3), "out of bounds"),
         (lambda x: np.sort(x, kind="x"), "sort kind"),
@@ -86,3 +86,8 @@ def test_sorting_in_place_and_unique_rows():
 def test_bad_input(f, message):
     with pytest.raises((TypeError, ValueError), match=message):
         traced(f, np.array([0.0, 2.0, 1.0]))
+
+
+def test_quantiles_with_weights_are_left_to_numpy():
+    batch = np.array([[0.0, 2.0, 1.0], [3.0, 5.0, 4.0]])
+    loops(lambda x: np.quantile(x, 0.5, weights=x, method="inverted_cdf"), batch, match="weights")

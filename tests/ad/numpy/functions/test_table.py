@@ -8,7 +8,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from as_written import recorded
 from oracles import assert_same, check_batched, check_derivatives, copied, with_gradient
+from ways import compiles, falls_back, loops
 
 import flatgrad as fg
 from flatgrad import tree
@@ -62,9 +64,14 @@ def test_value_derivatives_and_vmap(case):
     if case.differentiable:
         check_derivatives(case.f, case.args, case.row.order, case.row.rtol)
     if case.row.concrete:
-        for transform, args in [(fg.jit, case.args), (fg.vmap, [np.stack([a, a]) for a in case.args])]:
-            with pytest.raises(fg.TraceError):
-                transform(case.f)(*args)
+        with pytest.raises(fg.TraceError):
+            recorded(case.f)(*case.args)
+        if case.row.names[0] == "getitem":  # a mask has a length to specialise on
+            compiles(case.f, case.args)
+        else:
+            falls_back(case.f, *case.args, match="needs the numbers")
+        (x,) = case.args
+        loops(case.f, np.stack([x, 1.001 * x]), match="needs (the numbers|a fixed shape)")
     else:
         check_batched(case.f, case.args)
 

@@ -151,8 +151,12 @@ REFUSED = [
     (lambda x: scipy.sparse.linalg.spsolve(PLAIN, x), TypeError, "docs/scipy.md"),
     (lambda x: scipy.sparse.linalg.spsolve(PLAIN * x[0], X), TypeError, "docs/scipy.md"),
     (lambda x: scipy.sparse.linalg.aslinearoperator(PLAIN) @ x, TypeError, "docs/scipy.md"),
-    (lambda x: fg.jit(lambda i: traced(x)[i, 0])(1), TypeError, "pattern is fixed"),
-    (lambda x: fg.jit(lambda i: sparse.coo_array((X, (i, i))))(np.arange(3)), TypeError, "pattern is fixed"),
+    (lambda x: fg.jit(lambda i: traced(x)[i, 0], strict=True)(1), TypeError, "pattern is fixed"),
+    (
+        lambda x: fg.jit(lambda i: sparse.coo_array((X, (i, i))), strict=True)(np.arange(3)),
+        TypeError,
+        "pattern is fixed",
+    ),
     (lambda x: fg.fori_loop(0, 2, lambda _, A: A.T.tocsr(), traced(x)), TypeError, r"csr of shape \(2, 3\)"),
 ]
 
@@ -161,3 +165,10 @@ REFUSED = [
 def test_refusals(f, error, message):
     with pytest.raises(error, match=message):
         fg.vjp(fg.as_is(f), X)
+
+
+def test_traced_indices_run_in_python():
+    with pytest.warns(fg.FallbackWarning, match="pattern is fixed"):
+        assert_same(fg.grad(lambda x: fg.jit(lambda i: traced(x)[i, 0])(0))(X), fg.grad(lambda x: traced(x)[0, 0])(X))
+    with pytest.warns(fg.FallbackWarning, match="pattern is fixed"):
+        assert_same(fg.jit(lambda i: sparse.coo_array((X, (i, i))))(np.arange(3)).toarray(), np.diag(X))
