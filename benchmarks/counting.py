@@ -13,13 +13,14 @@ from flatgrad.ad.compiler.cuda.repeats import RepeatStep
 from flatgrad.ad.compiler.program import CallStep, LoopStep, ProductStep, walk
 from flatgrad.ad.compiler.rows import estimates
 from flatgrad.ad.core import state
+from flatgrad.ad.core.graph import Stage
 from flatgrad.ad.transforms.arguments import JitArguments
 
 
 def compiled_for_gpu(f, *args):
     """From arguments on the host."""
     with mock.patch.object(state, "is_for_gpu", True):
-        closure, inputs, _ = JitArguments(fg.jit(f), args, {}).record()
+        closure, inputs, _ = JitArguments(fg.jit(f), args, {}).record(Stage("jit"))
     return CompiledForGpu(closure, inputs.weak, {})
 
 

@@ -1,5 +1,8 @@
 """Checks of plain Python under every transform, against CPython itself."""
 
+import importlib.util
+import sys
+
 import numpy as np
 from oracles import assert_same, check_batched, check_derivatives, copied
 
@@ -9,6 +12,15 @@ from flatgrad.ad.numpy.boundary import Flat
 from flatgrad.ad.python import as_written
 
 X = np.array([0.3, 0.8, 0.55, 0.12])
+
+
+def loaded(source, path):
+    """The module with this source, from a file."""
+    path.write_text(source)
+    spec = importlib.util.spec_from_file_location(path.stem, path)
+    sys.modules[path.stem] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
 
 
 def graph_of(f, *args):

@@ -214,4 +214,8 @@ def _require_no_wrap(name: str, operands: Sequence[Integer]) -> None:
     a, b = (converted(with_weak(x, False), np.dtype(np.float64)) for x in operands)
     message = f"{user_line()}: an integer that depends on traced values does not fit in 64 bits; use floats"
     with np.errstate(all="ignore"):
-        require(np.abs(_ESTIMATES[name](a, b)) < LARGEST, Guard(lambda member: OverflowError(message)))
+        fits = np.abs(_ESTIMATES[name](a, b)) < LARGEST
+        if name in ("add", "subtract") and type(step := operands[1]) is int:
+            step, x = step if name == "add" else -step, with_weak(operands[0], False)
+            fits = x <= 2**63 - 1 - step if step >= 0 else x >= -(2**63) - step
+        require(fits, Guard(lambda member: OverflowError(message)))

@@ -56,9 +56,7 @@ class Fallback:
     def run(self, python: Callable[[], T], error: BaseException, log: EffectLog) -> T:
         """``python()``, in place of an attempt that has failed. An error that may be the function's own gets no
         warning, unless Python gets past it."""
-        is_ours = isinstance(error, TraceError | EffectBailout | RecursionError | OverflowError) and is_from_tracing(
-            error
-        )
+        is_ours = isinstance(error, TraceError | EffectBailout | RecursionError) and is_from_tracing(error)
         if is_ours or (self.strict and is_from_tracing(error)):
             self.warn(error)
         elif self.strict and not is_explicit(error):

@@ -110,7 +110,7 @@ def vmap(
         def flat(*values: Value) -> list[Value]:
             own_args, own_kwargs = inputs.arguments(values, axes, lift=True)
             outputs.append(Flat(as_written(fun)(*own_args, **own_kwargs)))
-            return outputs[0].values
+            return outputs[-1].values
 
         stacks = [np.moveaxis(v, axis, 0) if axis else v for v, axis in zip(inputs.values, axes, strict=True)]
 

@@ -5,12 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from flatgrad.ad.core import heap, state, type_of, untraced, zeros
+from flatgrad.ad.core import heap, state, tree, type_of, untraced, zeros
 from flatgrad.ad.core.errors import TraceError, here
 from flatgrad.ad.core.graph import Staged
 from flatgrad.ad.core.types import Value
 from flatgrad.ad.numpy.boundary import Flat, is_numeric
 from flatgrad.ad.numpy.handle import TracedArray
+from flatgrad.ad.numpy.series import TracedSeries
 from flatgrad.ad.primitives.effects import Guard, Miss, host_call, require
 from flatgrad.ad.python import paths
 from flatgrad.ad.python.effects import Effects, World
@@ -51,7 +52,7 @@ def _called_back(path: paths.PathStage, function: Function, arguments: object) -
     inputs = Flat(arguments, lambda leaf: type(leaf) is TracedArray)
     owner = getattr(function, "__self__", None)
     is_stateless = heap.is_leaf(owner) if owner is not None else hasattr(function, "__name__")
-    if not _is_data(inputs) or not is_stateless:
+    if not _is_data(inputs) or not is_stateless or TracedSeries in map(type, tree.leaves(arguments)):
         raise TypeError
     if not all(type(value) is Staged or isinstance(value, np.ndarray | np.generic) for value in inputs.values):
         raise TypeError  # it has a derivative, or is part of a batch

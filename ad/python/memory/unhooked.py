@@ -27,11 +27,12 @@ PURE = Effects((), World.NONE, True)
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
 _NEVER_IMPLIED = {"__init__", "__post_init__", "__new__", "__setattr__", "__delattr__", "__enter__", "__exit__"}
 _PARSERS = {"numpy", "json", "ast", "decimal", "fractions"}
+_ADDRESSES = {"ctypes", "__array_interface__", "from_buffer"}
 _LARGE = 4096  # elements from which an array is saved once, and not compared after each call
 
 
 def name_of(function: object) -> str:
-    return getattr(function, "__qualname__", None) or type(function).__name__
+    return getattr(function, "__qualname__", None) or getattr(function, "__name__", None) or type(function).__name__
 
 
 def is_users(function: object) -> bool:
@@ -121,10 +122,14 @@ def _declare(effects: Effects, name: str) -> None:
         will_change(target, f"lets {name} change a {type(target).__name__}")
 
 
+def _leads_to_c(x: Any) -> bool:
+    return heap.is_c_function(x) or (is_users(x) and not _ADDRESSES.isdisjoint(heap.names(x.__code__)))
+
+
 def require_fit(function: object, reached: Sequence[Any], name: str) -> None:
     """Some code would take a traced value for a Python object like any other, and go wrong without a word."""
     if any(map(is_traced, reached)):
-        if any(map(heap.is_c_function, reached)):
+        if any(map(_leads_to_c, reached)):
             raise refuse(f"passes a traced value to {name}, which leads to C code; give it a rule with custom_vjp")
         if any(type(x).__module__.startswith("pandas") or _home(x) == "pandas" for x in (function, *reached)):
             raise refuse(f"passes a traced value to {name}, which leads to pandas; use .to_numpy() before they meet")

@@ -1,102 +1,99 @@
-"""Random Python programs give CPython's value and the gradient of finite differences, or a TraceError."""
+"""Random Python programs give CPython's value under jit, and the gradient of finite differences or a TraceError."""
 
 import collections
 import os
+import warnings
 
 import numpy as np
 import pytest
-from python_programs import program
+import python_programs
+import wide_programs
+from as_written import loaded
 
 import flatgrad as fg
-from flatgrad.ad.core import type_of
-from flatgrad.ad.core.graph import stage
-from flatgrad.ad.numpy.boundary import Flat, to_user
-from flatgrad.ad.primitives.control.loop import INDEX
+from flatgrad.ad.compiler.runtime import toolchain
 from flatgrad.ad.python.control import commits, loops
 
-X, N = np.array([0.31, 0.67, 0.45, 0.83]), 3
 DIRECTION = np.array([0.7, -0.4, 0.5, 0.3])
 PROGRAMS = int(os.environ.get("FLATGRAD_PROGRAMS", 1000))
+KINDS = {"arithmetic": python_programs, "wide": wide_programs}
+pytestmark = pytest.mark.filterwarnings("ignore:flatgrad found no C compiler")
 
 
-def load(seed, folder):
-    path = folder / f"program_{seed}.py"
-    path.write_text(program(seed))
-    exec(compile(path.read_text(), path, "exec"), scope := {"__name__": path.stem})
-    return scope["f"]
+def inputs(seed):
+    rng = np.random.default_rng(seed)
+    return [(rng.uniform(0.05, 0.95, 4), int(rng.integers(6))) for _ in range(3)]
 
 
-def slope(f):
-    """The derivative along DIRECTION, or None beside a jump or a kink."""
-    values = [f(X + h * DIRECTION, N) for h in (-1e-6, 0, 1e-6)]
+def check_gradient(both, f, x, n):
+    value, gradient = both(x.copy(), n)
+    values = [f(x + h * DIRECTION, n) for h in (-1e-6, 0, 1e-6)]
+    np.testing.assert_allclose(value, values[1], rtol=1e-8)
     left, right = np.diff(values) / 1e-6
-    return (left + right) / 2 if abs(left - right) < 1e-3 * (1 + abs(left)) else None
+    if abs(left - right) < 1e-3 * (1 + abs(left)):  # else it is beside a jump or a kink
+        np.testing.assert_allclose(gradient @ DIRECTION, (left + right) / 2, rtol=1e-4, atol=1e-5 + 1e-7 * abs(value))
 
 
-def recorded(f):
-    """The graph that jit would compile, run on NumPy."""
-    both = fg.value_and_grad(f)
-    graph = stage(lambda x, n: Flat(both(to_user(x), to_user(n, weak=True))).values, [type_of(X), INDEX], "jit")
-    with np.errstate(all="ignore"):
-        return graph(X, np.int64(N))
+def outcome(f, calls):
+    """Check every transform, and say whether jit fell back and whether grad refused."""
+    jitted = fg.jit(f)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", fg.FallbackWarning)
+        for x, n in calls:
+            np.testing.assert_allclose(jitted(x.copy(), n), f(x.copy(), n), rtol=1e-8)
+        counts = collections.Counter(programs=1, fallen=fg.FallbackWarning in [said.category for said in caught])
+        try:
+            check_gradient(fg.value_and_grad(f), f, *calls[0])
+        except fg.TraceError:
+            return counts + collections.Counter(refused=1)
+        check_gradient(fg.jit(fg.value_and_grad(f)), f, *calls[0])
+    return counts
 
 
-WAYS = {
-    "grad": lambda f: fg.value_and_grad(f)(X, N),
-    "recorded": recorded,
-    "vmap": lambda f: [r[0] for r in fg.vmap(fg.value_and_grad(f))(np.stack([X, X[::-1]]), np.array([N, 2]))],
-    "jit": lambda f: fg.jit(fg.value_and_grad(f))(X, N),
-}
-
-
-def force_compile_once(monkeypatch):
-    monkeypatch.setattr(commits, "BUDGET", 0)
-    monkeypatch.setattr(loops, "FEW_ITERATIONS", 0)
-    monkeypatch.setattr(loops, "LAST_ITERATIONS", 0)
-
-
-def agrees(seed, way, folder):
-    """False if the program is refused."""
-    f = load(seed, folder)
-    expected, derivative = f(X.copy(), N), slope(f)
-    try:
-        value, gradient = WAYS[way](f)
-    except fg.TraceError:
-        if way == "grad":
+def run(kind, seed, folder, monkeypatch):
+    """One in three has every loop compiled once. One in eight goes through C, and the others' graphs run on NumPy."""
+    with monkeypatch.context() as patch:
+        if seed % 3 == 0:
+            patch.setattr(commits, "BUDGET", 0)
+            patch.setattr(loops, "FEW_ITERATIONS", 0)
+            patch.setattr(loops, "LAST_ITERATIONS", 0)
+        if seed % 8:
+            patch.setattr(toolchain, "find_compiler", lambda: None)
+        try:
+            return outcome(loaded(KINDS[kind].program(seed), folder / f"program_{seed}.py").f, inputs(seed))
+        except BaseException as error:
+            error.add_note(f"in program {seed}")
             raise
-        return False
-    np.testing.assert_allclose(value, expected, rtol=1e-8, err_msg=f"program {seed}")
-    if derivative is not None:
-        np.testing.assert_allclose(gradient @ DIRECTION, derivative, rtol=1e-4, atol=1e-5, err_msg=f"program {seed}")
-    return True
 
 
-@pytest.mark.parametrize(
-    ("way", "forced", "seeds"),
-    [
-        ("grad", False, range(60)),
-        ("recorded", False, range(60, 85)),
-        ("recorded", True, range(100, 115)),
-        ("vmap", False, range(140, 155)),
-        ("jit", True, range(155, 163)),
-    ],
-)
-@pytest.mark.sampled
-def test_some_programs(way, forced, seeds, tmp_path, monkeypatch):
-    if forced:
-        force_compile_once(monkeypatch)
-    assert np.mean([agrees(seed, way, tmp_path) for seed in seeds]) >= 0.6
+@pytest.mark.parametrize("first", range(0, 40, 10))
+def test_programs_of_arithmetic_all_compile(first, tmp_path, monkeypatch):
+    for seed in range(first, first + 10):
+        assert +run("arithmetic", seed, tmp_path, monkeypatch) == {"programs": 1}
+
+
+@pytest.mark.parametrize("first", range(0, 80, 20))
+def test_most_wide_programs_compile(first, tmp_path, monkeypatch):
+    counts = sum((run("wide", seed, tmp_path, monkeypatch) for seed in range(first, first + 20)), collections.Counter())
+    assert counts["fallen"] <= 10
+
+
+@pytest.mark.parametrize("seed", range(140, 150))
+def test_programs_in_a_batch(seed, tmp_path):
+    f = loaded(python_programs.program(seed), tmp_path / "program.py").f
+    xs, ns = map(np.array, zip(*inputs(seed), strict=True))
+    with warnings.catch_warnings(action="ignore", category=fg.FallbackWarning):
+        values, gradients = fg.vmap(fg.value_and_grad(f))(xs, ns)
+    for value, gradient, x, n in zip(values, gradients, xs, ns, strict=True):
+        check_gradient(lambda *_, found=(value, gradient): found, f, x, n)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("part", range(20))
 def test_many_programs(part, tmp_path, monkeypatch, record_property):
-    counts = collections.Counter()
-    for seed in range(1000 + part, 1000 + PROGRAMS, 20):
-        counts["grad"] += agrees(seed, "grad", tmp_path)
-        counts["recorded"] += agrees(seed, "jit" if seed % 11 == 0 else "recorded", tmp_path)
-        with monkeypatch.context() as patch:
-            force_compile_once(patch)
-            counts["forced"] += agrees(seed, "jit" if seed % 11 == 1 else "recorded", tmp_path)
-    record_property("agreeing", dict(counts))
-    assert min(counts.values()) >= 0.6 * counts["grad"]
+    """Four in five are wide ones. ``--junitxml`` keeps the counts."""
+    kind, counts = "wide" if part % 5 else "arithmetic", collections.Counter()
+    for seed in range(1000 + part * PROGRAMS // 20, 1000 + (part + 1) * PROGRAMS // 20):
+        counts += run(kind, seed, tmp_path, monkeypatch)
+    record_property(kind, dict(counts))
+    assert counts["fallen"] <= 0.4 * counts["programs"]
