@@ -14,14 +14,17 @@ from flatgrad.ad.compiler.program import CallStep, LoopStep, ProductStep, walk
 from flatgrad.ad.compiler.rows import estimates
 from flatgrad.ad.core import state
 from flatgrad.ad.core.graph import Stage
+from flatgrad.ad.python.guards.history import History, Inputs
 from flatgrad.ad.transforms.arguments import JitArguments
+from flatgrad.ad.transforms.recording import Recording
 
 
 def compiled_for_gpu(f, *args):
     """From arguments on the host."""
     with mock.patch.object(state, "is_for_gpu", True):
-        closure, inputs, _ = JitArguments(fg.jit(f), args, {}).record(Stage("jit"))
-    return CompiledForGpu(closure, inputs.weak, {})
+        recording = Recording(JitArguments(fg.jit(f), args, {}), Stage("jit"), History(), Inputs.NONE, by_value=True)
+        recording.run()
+    return CompiledForGpu(recording.closure, recording.inputs.weak, {})
 
 
 def _totals(steps, code):

@@ -122,6 +122,15 @@ def _order(line: str) -> tuple[str, int]:
     return (file, int(number)) if number.isdigit() else ("~", 0)
 
 
+def of_guards(checks: Sequence[SourceLine], compared: Iterable[tuple[SourceLine, int]]) -> list[tuple[str, str]]:
+    """What each call spends on making sure of the outer values, where that is more than a microsecond or so."""
+    sizes = Counter[SourceLine]()
+    for line, size in compared:
+        sizes[line] += size
+    notes = [(str(line), f"{count} checks of outer values") for line, count in Counter(checks).items() if count >= 50]
+    return notes + [(str(line), f"compares {n:,} bytes of outer arrays") for line, n in sizes.items() if n >= 4096]
+
+
 def explain(compiled: Any, traced: Iterable[tuple[str, str]]) -> Explanation:
     """``traced`` says, by line, what tracing has made of Python's loops and branches."""
     program, code = compiled.program, compiled.code

@@ -31,6 +31,7 @@ from flatgrad.ad.primitives.control import sequences
 from flatgrad.ad.primitives.control.branch import branch
 from flatgrad.ad.primitives.control.loop import INDEX, loop
 from flatgrad.ad.primitives.control.mapping import mapped
+from flatgrad.ad.primitives.draws import draw
 from flatgrad.ad.primitives.effects import barrier, check
 from flatgrad.ad.primitives.elementwise import Elementwise, accumulate, has_arithmetic
 from flatgrad.ad.primitives.indexing import gather, scatter, slice_, update
@@ -196,6 +197,10 @@ class _Lowering:
             target = self.claim(node, 0, whole=False)
             self.add(operations.write(target, *map(self.view, node.inputs[1:]), **node.params))
             return [target]
+        if primitive is draw and self.for_cpu and draw.routine(*map(type_of, node.inputs), **node.params):
+            words, sample = self.claim(node, 0, whole=True), self.new(node.outputs[1])
+            self.add(self.call(node, [words, *map(self.view, node.inputs[1:])], [words, sample]))
+            return [words, sample]
         operands = [self.view(atom) for atom in node.inputs]
         if (view := self.rearranged(node, operands)) is not None:
             return [view]
@@ -336,7 +341,7 @@ class _Lowering:
 
 def _edited_operand(node: Node, result: int) -> int | None:
     """The operand of which this result of a node is an edited version, so that they may share memory."""
-    if node.primitive in (update, scatter, shapes.reshape, shapes.transpose):
+    if node.primitive in (update, scatter, shapes.reshape, shapes.transpose) or (node.primitive is draw and not result):
         return 0
     if node.primitive is loop:
         sizes = node.params["sizes"]

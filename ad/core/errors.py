@@ -16,6 +16,14 @@ class NeedsValueError(TraceError):
     """Python needs the numbers in a traced value, which a transform cannot give it."""
 
 
+class Bailout(BaseException):
+    """A transform gives up its present attempt at a function. No handler of the user's stops it."""
+
+
+class OuterEffect(Bailout):
+    """A function that is recorded once for many runs is about to change something outside itself."""
+
+
 class FallbackWarning(UserWarning):
     """A function could not be compiled or batched, so Python runs it. The result is the same, but comes much later."""
 

@@ -236,6 +236,8 @@ class Stage(Trace):
         super().__init__()
         self.name = name or "jit"
         self.records_user_code = name is not None
+        self.runs_once = self.name in ("jit", "checkpoint", "jacobian")  # for each time that Python would run it
+        self.late_inputs: list[Var] = []
         self.nodes: list[Node] = []
         self.captured: dict[Var, Value] = {}
         self.arguments: dict[Var, Value] = {}  # what its inputs are in the present call, if it has only one
@@ -289,14 +291,21 @@ class Stage(Trace):
             )
         results = [Staged(self, var) for var in outputs]
         if self.records_user_code and state.line is None:
-            state.traces[0].observe(primitive, args, results)
+            next((own for own in state.traces if own.observes), self).observe(primitive, args, results)
         return results if primitive.multiple else results[0]
+
+    def late_input(self, actual: Value) -> Value:
+        """One more input, which follows those that the recording began with."""
+        self.late_inputs.append(var := Var(type_of(actual)))
+        self.arguments[var] = actual
+        return Staged(self, var)
 
     def record(self, f: FlatFunction, types: Sequence[ArrayType], actual: Values = ()) -> "Closure":
         inputs = [Var(t) for t in types]
         self.arguments.update(zip(inputs, actual, strict=False))
         with self:
-            return self.closure(inputs, f(*[Staged(self, var) for var in inputs]))
+            outputs = f(*[Staged(self, var) for var in inputs])
+            return self.closure([*inputs, *self.late_inputs], outputs)
 
     def closure(self, inputs: Sequence[Var], outputs: Values) -> "Closure":
         """What has been recorded, as far as the outputs and the effects need it."""

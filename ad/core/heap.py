@@ -3,6 +3,7 @@
 import gc
 import logging
 import sys
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
@@ -16,7 +17,7 @@ from flatgrad.ad.core.tracing import Trace
 
 ATOMS = frozenset({int, float, bool, complex, str, bytes, range, type(None), np.float64, np.float32, np.int64})
 _LEAVES = (ArrayMethods, Trace, ModuleType, CodeType, np.generic, np.dtype, np.ufunc, logging.Logger)
-_ANY_GLOBAL = {"globals", "eval", "exec"}
+ANY_GLOBAL = {"globals", "eval", "exec"}
 _IS_COLLECTED = 1 << 14  # in the flags of a type
 
 
@@ -28,7 +29,7 @@ def names(code: CodeType) -> set[str]:
 def _named(code: CodeType, scope: dict[str, object], beside: Iterable[object]) -> list[object]:
     """The globals that some code names, and the attributes that it names of the user's modules."""
     wanted, seen = names(code), {id(scope)}
-    found = [x for name, x in list(scope.items()) if name in wanted or wanted & _ANY_GLOBAL]
+    found = [x for name, x in list(scope.items()) if name in wanted or wanted & ANY_GLOBAL]
     modules = [*found, *beside]
     for x in modules:
         if isinstance(x, ModuleType) and not is_library(x.__name__) and id(vars(x)) not in seen:
@@ -65,12 +66,23 @@ def parts(x: Any) -> list[object]:
     if is_leaf(x):
         return []
     if author(kind.__module__) is Author.FLATGRAD and callable(x) and hasattr(x, "__wrapped__"):
-        return [x.__wrapped__]  # a transformed function also holds its compiled code, which is large
+        rules = kind._given(x) if hasattr(kind, "_given") else ()
+        hidden = hasattr(kind, "_is_constant")
+        return [] if hidden else [x.__wrapped__, *rules]  # a transformed function's compiled code is large
+    if kind in weakref.ProxyTypes:
+        return _referents(x)
     if kind is FrameType:
         return [*x.f_locals.values(), *_named(x.f_code, x.f_globals, ())] if _is_users_frame(x) else []
     if kind is np.flatiter or is_cupy(x):
         return [x.base]
     return list(x.iters) if kind is np.broadcast else gc.get_referents(x)
+
+
+def _referents(reference: Any) -> list[object]:
+    try:
+        return [reference.__repr__.__self__]
+    except (ReferenceError, AttributeError):
+        return []
 
 
 def _is_users_frame(frame: FrameType) -> bool:

@@ -53,6 +53,8 @@ class Differentiating(Trace):
         out = self.differentiate(primitive, args, params)
         if not isinstance(out, Numbered) or out.owner is not self:
             self.decisions += primitive.name != "stop_gradient"
+            if primitive.name in ("equal", "not_equal"):
+                services.note_tie(self, args)
             return out
         sources = [a.slot if isinstance(a, Numbered) and a.owner is self else a for a in args]
         self._recent[out.slot % REMEMBERED] = out.slot, primitive, sources, params
@@ -87,6 +89,13 @@ class Differentiating(Trace):
 
 def is_differentiating() -> bool:
     return any(isinstance(trace, Differentiating) for trace in state.traces)
+
+
+def is_differentiated(value: Value) -> bool:
+    """Whether a value has a derivative."""
+    while isinstance(value, Tracer) and not isinstance(value, Numbered) and hasattr(value, "members"):
+        value = value.members
+    return isinstance(value, Numbered)
 
 
 def count_decisions() -> int:

@@ -71,6 +71,8 @@ class _ThreadState(threading.local):
     def __init__(self) -> None:
         self.traces: list[Trace] = []
         self.stage: Trace | None = None  # the innermost graph being recorded
+        self.level = 0  # of the innermost trace
+        self.seal = 0  # a write to an array from below this level is an OuterEffect
         self.refusal: tuple[TraceError, CodeType, int] | None = None
         self.members: Shape = ()  # which member of each enclosing map NumPy is running
         self.snapshots: dict[Hashable, np.ndarray] = {}
@@ -121,6 +123,9 @@ class Trace:
     concrete = True  # whether Python may branch on its values
     epitaph: str | None = None  # what to say of its values after its end, if not that they outlived it
     closer: Callable[[bool], None] | None = None  # called at its end, with whether all went well
+    observes = False  # whether it is jit's own
+    is_open = False  # whether the code that it records may write to arrays from its ``parent``, the stage around it
+    parent: "Trace | None" = None
     is_speculative = False  # whether what it records may never run
     is_iteration = False  # of a speculative one: whether it records a loop, and not a side of a branch
     line: SourceLine | None = None  # of the user's branch or loop, if it records one
@@ -128,6 +133,7 @@ class Trace:
     def __init__(self) -> None:
         self.level = next(_levels)
         self.alive = True
+        self.written: dict[Any, None] = {}  # the storages of older arrays that have been written meanwhile
 
     def process(self, primitive: "Primitive", args: Values, params: Params) -> Any:
         raise NotImplementedError
@@ -149,15 +155,17 @@ class Trace:
         return False
 
     def observe(self, primitive: "Primitive", args: Values, results: Values) -> None:
-        """The outermost trace sees each operation of the user's that is recorded."""
+        """The outermost trace that observes sees each operation of the user's that is recorded."""
 
     def __enter__(self) -> Self:
         state.traces.append(self)
+        self._outer_level, state.level = state.level, max(self.level, state.level)
         return self
 
     def __exit__(self, _: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         self.alive = False
         state.traces.pop()
+        state.level = self._outer_level
         refusal, state.refusal = state.refusal, None
         if not state.traces:
             state.snapshots.clear()
@@ -278,7 +286,7 @@ class Routine(NamedTuple):
     @property
     def is_foreign(self) -> bool:
         """Whether it calls a library of the host's, which a GPU cannot."""
-        return self.header in ("lapack.h", "fourier.h")
+        return self.header in ("lapack.h", "fourier.h", "draws.h")
 
 
 class Primitive:

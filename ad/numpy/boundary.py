@@ -132,9 +132,17 @@ class Flat:
     """A user's tree as a list of values, and the way back. The leaves that ``traced`` rejects stay behind."""
 
     def __init__(self, whole: Tree, traced: Callable[[object], bool] = is_numeric) -> None:
-        leaves, self.structure = tree.flatten(whole)
-        self.leaves = [leaf.data if type(leaf) is TracedSeries else leaf for leaf in leaves]
-        self.traced = [traced(leaf) for leaf in self.leaves]
+        leaves, structure = tree.flatten(whole)
+        leaves = [leaf.data if type(leaf) is TracedSeries else leaf for leaf in leaves]
+        self._fill(leaves, structure, [traced(leaf) for leaf in leaves])
+
+    @classmethod
+    def of(cls, leaves: list[Any], structure: tree.Structure, traced: list[bool]) -> "Flat":
+        (made := cls.__new__(cls))._fill(leaves, structure, traced)
+        return made
+
+    def _fill(self, leaves: list[Any], structure: tree.Structure, traced: list[bool]) -> None:
+        self.leaves, self.structure, self.traced = leaves, structure, traced
         chosen = [leaf for leaf, flag in zip(self.leaves, self.traced, strict=True) if flag]
         self.values = [to_value(leaf) for leaf in chosen]
         self.weak = [is_weak_leaf(leaf) for leaf in chosen]
@@ -163,6 +171,11 @@ class Flat:
         """The tree as a transformed function gets it. Each value has an array of its own, so that each gets its
         own derivative, but those that were one array share a Tie if they are in the same group. With ``lift``,
         the arrays that stayed behind accept traced indices and writes too."""
+        return self.structure.unflatten(self.argument_leaves(values, groups, lift))
+
+    def argument_leaves(
+        self, values: Values, groups: Sequence[Hashable] | None = None, lift: bool = False
+    ) -> list[Any]:
         remaining = zip(values, self.weak, groups or [None] * len(values), strict=True)
         leaves, copies = [], {}
         for leaf, flag in zip(self.leaves, self.traced, strict=True):
@@ -177,7 +190,7 @@ class Flat:
             if type(array) is TracedArray:
                 array.storage.tie = self._tie(leaf, group)
                 array.stride = order_of(leaf) if array.ndim > 1 and array.shape == leaf.shape else None
-        return self.structure.unflatten(leaves)
+        return leaves
 
     def _tie(self, leaf: object, group: Hashable) -> Tie:
         if type(leaf) is TracedArray and not leaf.steps:

@@ -123,8 +123,7 @@ def scan(
     >>> scan(lambda total, x: (total + x, total), 0.0, np.array([1.0, 2.0, 3.0]))
     (np.float64(6.0), array([0., 1., 3.]))
     """
-    carry, inputs = Carry(init, "carry"), Flat(tree.map(_sequence, xs))
-    count = _scan_length(inputs, length)
+    carry, (inputs, count) = Carry(init, "carry"), scanned(xs, length)
 
     def trip(x: State, *row: Value) -> tuple[State, Tree]:
         result = f(x, inputs.rebuild(row, writable=True))
@@ -147,6 +146,12 @@ def scan(
     if count:
         end = _run(flat, counter(count), end, TRUE, checkpoint)
     return carry.from_values(end[:n]), outputs.rebuild(end[n:])
+
+
+def scanned(xs: Tree, length: int | None) -> tuple[Flat, int]:
+    """What a scan runs over, and how many iterations it makes."""
+    inputs = Flat(tree.map(_sequence, xs))
+    return inputs, _scan_length(inputs, length)
 
 
 def _sequence(leaf: object) -> object:

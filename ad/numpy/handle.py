@@ -18,7 +18,7 @@ import numpy as np
 from flatgrad.ad.core import Trace, Tracer, is_weak, layout, state
 from flatgrad.ad.core.device import Resident, is_cupy, is_traced
 from flatgrad.ad.core.dispatch import REGISTRY, ArrayMethods, Implementation, invoke, is_sparse
-from flatgrad.ad.core.errors import TraceError, user_line
+from flatgrad.ad.core.errors import OuterEffect, TraceError, user_line
 from flatgrad.ad.core.shapes import broadcasted, copy, reshaped
 from flatgrad.ad.core.tracing import PoisonTracer
 from flatgrad.ad.core.types import (
@@ -75,10 +75,12 @@ class Storage:
     """The memory that an array and its views share. Its ``aliases`` may or may not be the same memory, depending on
     a traced condition, so a write to it leaves their elements unknown."""
 
-    __slots__ = ("__weakref__", "aliases", "boxed", "exposed", "owned", "stage", "tie", "types", "value", "version")
+    __slots__ = (
+        "__weakref__", "aliases", "boxed", "exposed", "level", "owned", "stage", "tie", "types", "value", "version",
+    )  # fmt: skip
 
     def __init__(self, value: Value) -> None:
-        self.value, self.stage, self.version = value, state.stage, 0
+        self.value, self.stage, self.level, self.version = value, state.stage, state.level, 0
         self.owned = False  # nothing else refers to the value's memory, so the next write may reuse it
         self.tie: Tie | None = None
         self.exposed: Callable[[], np.ndarray | None] | None = None  # a weak reference to np.asarray's result
@@ -90,12 +92,21 @@ class Storage:
         self.value, self.owned, self.tie = value, False, None
         self.version += 1
 
+    def announce(self) -> None:
+        """Tell the transforms that began after this memory was made that it is about to be written."""
+        if self.level < state.seal:
+            raise OuterEffect
+        for trace in reversed(state.traces):
+            if trace.level <= self.level:
+                break
+            trace.written[self] = None
+
     def unlock(self) -> None:
         """The write barrier: the graph being recorded must know of every write to an array from outside it."""
         if self.stage is not state.stage and not (state.stage and state.stage.admits(self)):
             raise TraceError(
-                f"{user_line()} writes to an array that was made outside the loop body, branch, checkpoint or jit "
-                "that it runs in; pass the array in the carry or as an operand and return it, or write to a copy"
+                f"{user_line()} writes to an array that was made outside the function that is being recorded, which "
+                "may run any number of times; pass the array in and return it, or write to a copy"
             )
 
     def pair(self, other: "Storage") -> None:
@@ -214,6 +225,8 @@ class TracedArray(Conversions):
     def _require_writable(self, steps: tuple[Hop, ...]) -> None:
         if any(step.put is None for step in steps):
             raise ValueError("assignment destination is read-only")
+        if self.storage.level < state.level:
+            self.storage.announce()
         if self.storage.stage is not state.stage:
             self.storage.unlock()
         if self.storage.exposed and self.storage.exposed() is not None:

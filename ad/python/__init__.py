@@ -11,9 +11,9 @@ from flatgrad.ad.python.control.failures import is_explicit, line_of
 from flatgrad.ad.python.control.handlers import is_from_tracing
 from flatgrad.ad.python.control.pure import record_if_pure
 from flatgrad.ad.python.entry import as_is, as_written, without_hooks
+from flatgrad.ad.python.guards.calls import constant, watching
 from flatgrad.ad.python.memory import exposure, session, text
 from flatgrad.ad.python.memory.regions import EffectBailout
-from flatgrad.ad.python.memory.session import has_promotions
 from flatgrad.ad.python.memory.stale import HiddenArrayError
 from flatgrad.ad.python.memory.transaction import Transaction
 from flatgrad.ad.python.methods import is_staged
@@ -25,7 +25,7 @@ __all__ = [
     "Transaction",
     "as_is",
     "as_written",
-    "has_promotions",
+    "constant",
     "is_explicit",
     "is_from_tracing",
     "is_staged",
@@ -40,7 +40,7 @@ _BY_MODULE = {
     updates: "held_item held_attribute update",
     iteration: "iterate unpack mapping readable matched",
     statements: "truth decided testable negation select both either if_ then returning jumping returned for_ while_ "
-    "after_loop cells_allocated touch_cells touch_global",
+    "after_loop cells_allocated touch_cells touch_global global_value outer_value defining",
     handlers: "catching passing pass_in_group may_swallow managed",
     failures: "raised",
     exposure: "key",
@@ -52,4 +52,4 @@ _BY_MODULE = {
 for _staged, _hooks in HOOKS.items():
     vars(_hooks).update({name: getattr(home, name) for home, names in _BY_MODULE.items() for name in names.split()})
     vars(_hooks).update(operators.HOOKS, items_of=access.ItemsOf, attributes_of=attributes.AttributesOf)
-    vars(_hooks).update(call=resolving.call_hook(_staged))
+    vars(_hooks).update(call=watching(resolving.call_hook(True)) if _staged else resolving.call_hook(False))

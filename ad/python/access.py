@@ -32,8 +32,8 @@ from flatgrad.ad.python.memory.exposure import chosen, current, exposed, key
 from flatgrad.ad.python.memory.mutation import is_traced_data, store_entry, whole, will_change
 from flatgrad.ad.python.memory.promotion import is_unknown_array
 from flatgrad.ad.python.memory.regions import can_unroll, is_known, will_write
-from flatgrad.ad.python.memory.session import allocated, local
-from flatgrad.ad.python.memory.slots import UNBOUND, Items, inherits
+from flatgrad.ad.python.memory.session import allocated, local, look
+from flatgrad.ad.python.memory.slots import UNBOUND, Entry, Items, inherits
 from flatgrad.ad.python.memory.standins import GROWING, TaggedUnion
 from flatgrad.ad.python.memory.text import holds_unknown
 from flatgrad.ad.python.memory.unhooked import PURE, require_current, require_fit, unhooked
@@ -63,6 +63,8 @@ def _each_index(index: Any, use: Callable[[object], T]) -> T:
 def _array_index(index: object) -> Any:
     if type(index) is tuple:
         return tuple(map(_array_index, index))
+    if type(index) is slice and np.ndarray in map(type, parts := (index.start, index.stop, index.step)):
+        return slice(*map(current, parts))
     return index if type(index) in (int, slice, TracedArray) else as_data(index)
 
 
@@ -148,6 +150,8 @@ def entry(owner: dict[Any, object], index: Any, missing: Callable[[object], obje
     """``dict.__getitem__``, or what ``missing`` gives for a key that is not there."""
     if type(index) is TaggedUnion:
         return split(index, lambda option: entry(owner, option, missing))
+    if local.reads and is_unknown_array(index):
+        local.reads.open(owner)
     if is_unknown_array(index) and index.scalar and owner and all(type(own) in (int, bool) for own in whole(owner)):
         found, values = np.equal(np.array(list(dict.keys(owner))), index), list(dict.values(owner))
         if missing is not None or hasattr(type(owner), "__missing__"):
@@ -158,7 +162,8 @@ def entry(owner: dict[Any, object], index: Any, missing: Callable[[object], obje
     absent = functools.partial(missing or functools.partial(_missing, owner), index := key(index))
     if not inherits(index, "__hash__"):
         require_current([index], "hash")
-    return absent() if (held := dict.get(owner, index, UNBOUND)) is UNBOUND else if_bound(held, absent)
+    held = local.reads.read(Entry(owner, index)) if local.reads else dict.get(owner, index, UNBOUND)
+    return absent() if held is UNBOUND else if_bound(held, absent)
 
 
 def _is_element(array: np.ndarray, index: object) -> bool:
@@ -172,11 +177,20 @@ def item(container: Any, index: Any) -> Any:
     kind = type(container)
     if kind is TracedArray and container.scalar and state.catching:
         scalars.like(container)[0 if holds_unknown(index) else index]  # which raises what Python's number would
+    if reads := local.reads:
+        if type(index) is int and kind in GROWING:
+            if (found := reads.item(container, index)) is not UNBOUND:
+                return found
+        elif kind is np.ndarray and is_traced_data(index):
+            kind = type(container := reads.beside_traced(container))
+        elif isinstance(container, GROWING):
+            reads.open(container)
+        reads.look([index])
     if type(index) is int and (kind is TracedArray or kind is tuple or (kind is list and len(container) != 1)):
         return container[index]
     if kind is np.ndarray and _is_element(container, index):
         return promotion.read(container, index)[index]
-    if kind is dict and type(index) is str and not local.now.unordered:
+    if kind is dict and type(index) is str and not (local.now.unordered or reads):
         return container[index]
     if kind is TaggedUnion:
         return split(container, lambda option: item(option, index))
@@ -195,6 +209,8 @@ def native_item(container: Any, index: Any) -> Any:
     """As the container's class in C gives it, whatever a subclass overrides."""
     kind = type(container)
     if isinstance(container, _SEQUENCES):
+        if local.reads:
+            local.reads.open(container) if not is_unknown_array(index) else look(container)
         return _sequence_item(container, index)
     if isinstance(container, dict):
         return entry(container, index)
@@ -206,10 +222,13 @@ def native_item(container: Any, index: Any) -> Any:
             if container.base.flags.c_contiguous
             else current(container.base).flat[index]
         )
+    if is_sparse(container):
+        look(container)
     if isinstance(container, SparseArray) and container.is_listed:
         return allocated(container[_array_index(index)])
     if is_sparse(container):
         return allocated(current(container)[_array_index(index)])
+    look(container)
     own, index = current(container), _array_index(index) if local.now.promotions else index
     if isinstance(own, type | str) or getattr(kind, "_wraps_arrays", False):
         return own[index]
@@ -236,6 +255,11 @@ def _store_in_array(array: Any, index: object, value: Any) -> None:
 
 def store_item(container: Any, index: Any, value: Any) -> None:
     kind = type(container)
+    if reads := local.reads:
+        if kind is TracedArray and type(value) is np.ndarray:
+            value = reads.beside_traced(value)
+        reads.look([index] if isinstance(container, dict | list) and type(index) is not slice else [index, value])
+        reads.open(container) if isinstance(container, GROWING) else None
     if kind is np.ndarray and type(value) in _NUMBERS and not local.now.has_stand_ins and _is_element(container, index):
         promotion.written(container, False, index)[index] = value
     elif kind is TracedArray and type(index) is int and type(value) in operators.SIMPLE:

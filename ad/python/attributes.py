@@ -1,5 +1,6 @@
 """The hooks for attributes: Python's own look-up, with hooks in each descriptor and special method that it meets."""
 
+import contextlib
 import functools
 import itertools
 from types import (
@@ -19,13 +20,14 @@ from flatgrad.ad.numpy.extents import RunTimeArray
 from flatgrad.ad.numpy.handle import TracedArray
 from flatgrad.ad.python.access import as_data, if_bound, store_in_object, store_item, store_natively
 from flatgrad.ad.python.control.branches import split
+from flatgrad.ad.python.control.handlers import catching
 from flatgrad.ad.python.control.spaces import Span
 from flatgrad.ad.python.memory import promotion, scalars
 from flatgrad.ad.python.memory.exposure import current
 from flatgrad.ad.python.memory.mutation import will_change
 from flatgrad.ad.python.memory.regions import forbid, will_write
 from flatgrad.ad.python.memory.session import local
-from flatgrad.ad.python.memory.slots import Attribute, static_attribute
+from flatgrad.ad.python.memory.slots import UNBOUND, Attribute, Entry, static_attribute
 from flatgrad.ad.python.memory.standins import StandIn, TaggedUnion
 from flatgrad.ad.python.memory.unhooked import require_current
 from flatgrad.ad.python.memory.views import is_any_plain, is_plain, owner_of
@@ -33,6 +35,7 @@ from flatgrad.ad.python.methods import resolved, special, takes_hooks
 
 _NO_HOOKS = {int, float, str, list, dict, tuple}
 _OF_THE_MEMORY = {"data", "ctypes", "__array_interface__", "__array_struct__"}
+_OF_THE_SHAPE = ("shape", "ndim", "size", "dtype")
 _READING_NOTHING = (FunctionType, MethodDescriptorType, MemberDescriptorType, classmethod, staticmethod)
 _PLAIN_SETTERS = tuple(cls.__setattr__ for cls in (object, type, ModuleType, SimpleNamespace, BaseException))
 
@@ -65,7 +68,9 @@ def attribute(owner: Any, name: str) -> Any:
     if kind in _NO_HOOKS:
         return getattr(owner, name)
     if kind is ModuleType:
-        return _if_assigned(owner, name, getattr(owner, name))
+        held = getattr(owner, name)
+        found = local.reads.read(Entry(vars(owner), name)) if local.reads else held
+        return _if_assigned(owner, name, held if found is UNBOUND else found)
     if kind is TracedArray:
         return _of_traced(owner, name)
     if is_plain(owner):
@@ -74,8 +79,11 @@ def attribute(owner: Any, name: str) -> Any:
         return split(owner, lambda option: attribute(option, name))
     if isinstance(owner, StandIn):
         return getattr(owner.specialised(), name) if isinstance(owner, Span) else owner.refuse()
+    has_second_way = state.stage is not None and takes_hooks(static_attribute(kind, "__getattr__"))
     try:
-        return method(owner, name) if (method := special(owner, "__getattribute__")) else plain_attribute(owner, name)
+        with catching(lambda: (AttributeError,)) if has_second_way else contextlib.nullcontext():
+            method = special(owner, "__getattribute__")
+            return method(owner, name) if method else plain_attribute(owner, name)
     except AttributeError:
         if method := special(owner, "__getattr__"):
             return method(owner, name)
@@ -100,6 +108,8 @@ def plain_attribute(owner: Any, name: str) -> Any:
     """``object.__getattribute__``."""
     kind: Any = type(owner)
     found: Any
+    if local.reads and (held := local.reads.lookup(owner, name)) is not UNBOUND:
+        return _if_assigned(owner, name, held)
     if kind is super:
         found, owner, plainly = _in_super(owner, name), owner.__self__, functools.partial(getattr, owner, name)
     else:
@@ -107,7 +117,8 @@ def plain_attribute(owner: Any, name: str) -> Any:
         getter = base.__getattribute__ if takes_hooks(kind.__getattribute__) else kind.__getattribute__
         plainly = functools.partial(getter, owner, name)
     descriptor = type(found)
-    if found is None or descriptor in _READING_NOTHING or not hasattr(descriptor, "__get__"):
+    is_method = callable(found) and descriptor.__name__ == "cython_function_or_method"
+    if found is None or is_method or descriptor in _READING_NOTHING or not hasattr(descriptor, "__get__"):
         return _if_assigned(owner, name, plainly())
     if not hasattr(descriptor, "__set__") and kind is not super and name in getattr(owner, "__dict__", ()):
         return _if_assigned(owner, name, plainly())
@@ -119,16 +130,20 @@ def plain_attribute(owner: Any, name: str) -> Any:
     if method := special(found, "__get__"):
         return method(found, owner, type(owner))
     is_stored = descriptor is GetSetDescriptorType and not is_any_plain(owner)
+    if is_stored and local.reads and name not in ("__dict__", "__class__", "__name__"):
+        local.reads.look([owner], opens=True)
     return plainly() if kind is super or is_stored else _of_library(owner, name)
 
 
 def _of_library(owner: Any, name: str) -> Any:
     """An attribute that code without hooks works out. Unless it is what the object holds, it may be stale."""
+    if local.reads and name not in _OF_THE_SHAPE:
+        local.reads.look([owner], opens=True)
     if not local.now.has_stand_ins or type(owner) is RunTimeArray or isinstance(owner, tuple | type):
         return getattr(owner, name)
     found = getattr(own := current(owner), name)
     is_held = any(x is (owner_of(found) if is_any_plain(found) else found) for x in heap.reach([own], heap.is_code))
-    if not is_held and name not in ("shape", "ndim", "size", "dtype"):
+    if not is_held and name not in _OF_THE_SHAPE:
         require_current([own], f"{type(owner).__name__}.{name}")
     return found
 

@@ -9,9 +9,9 @@ from typing import Any, Generic, ParamSpec, Self, TypeVar
 from flatgrad.ad.core import state
 from flatgrad.ad.core.libraries import Author, author
 from flatgrad.ad.numpy.extents import RunTimeArray
-from flatgrad.ad.python.memory import promotion
+from flatgrad.ad.python.memory import ledger
 from flatgrad.ad.python.memory.exposure import exported, exposed
-from flatgrad.ad.python.memory.session import local
+from flatgrad.ad.python.memory.session import local, look
 from flatgrad.ad.python.memory.unhooked import is_users, require_current
 from flatgrad.ad.python.methods import is_staged
 from flatgrad.ad.python.rewriting import HOOKS
@@ -32,9 +32,10 @@ class Written(Generic[P, T]):
         if not state.traces:
             is_replay = state.log is not None and bool(state.log.results)  # only hooks can leave out what is done
             return (HOOKS[False].call(self.__wrapped__) if is_replay else self.__wrapped__)(*args, **kwargs)
-        promotion.begin()
+        ledger.begin()
         staged = is_staged()
         result = HOOKS[staged].call(AsIs(self.__wrapped__) if local.is_as_is else self.__wrapped__)(*args, **kwargs)
+        look(result)
         if RunTimeArray in map(type, args):  # then its caller takes such arrays back
             return exposed(result)
         return exported(result) if staged or local.now.has_stand_ins else result

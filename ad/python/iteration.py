@@ -10,13 +10,14 @@ from flatgrad.ad.core import heap, refuse, tree
 from flatgrad.ad.numpy.extents import RunTimeArray
 from flatgrad.ad.numpy.handle import TracedArray
 from flatgrad.ad.python.control.branches import split
+from flatgrad.ad.python.control.handlers import catching
 from flatgrad.ad.python.control.spaces import Span
 from flatgrad.ad.python.memory import lists, scalars
 from flatgrad.ad.python.memory.exposure import chosen, current, exposed, key, settled
 from flatgrad.ad.python.memory.mutation import viewed, whole, will_advance
 from flatgrad.ad.python.memory.promotion import is_unknown_array
 from flatgrad.ad.python.memory.regions import can_unroll
-from flatgrad.ad.python.memory.session import allocated, local
+from flatgrad.ad.python.memory.session import allocated, local, look
 from flatgrad.ad.python.memory.standins import GROWING, TaggedUnion
 from flatgrad.ad.python.memory.unhooked import PURE, require_current, unhooked
 from flatgrad.ad.python.memory.views import is_plain
@@ -44,9 +45,11 @@ def _items(items: list[object]) -> Iterator[object]:
 def _by_number(sequence: object) -> Iterator[object]:
     for k in itertools.count():
         try:
-            yield HOOKS[is_staged()].item(sequence, k)
+            with catching(lambda: (IndexError,)):
+                item = HOOKS[is_staged()].item(sequence, k)
         except IndexError:
             return
+        yield item
 
 
 def _from_memory(iterator: Any) -> Iterator[object]:
@@ -65,6 +68,8 @@ def _from_memory(iterator: Any) -> Iterator[object]:
 
 def native_iterable(iterable: Any) -> Iterable[Any]:
     """As its class in C is iterated, whatever a subclass overrides."""
+    if local.reads and not isinstance(iterable, Iterator):
+        local.reads.open(viewed(iterable))
     if isinstance(iterable, list):
         return (
             allocated(_items(iterable))
@@ -81,6 +86,7 @@ def native_iterable(iterable: Any) -> Iterable[Any]:
     if isinstance(viewed(iterable), dict | set | frozenset | str | tuple):
         whole(viewed(iterable))
         return iterable
+    look(iterable)
     return current(iterable) if getattr(iterable, "_wraps_arrays", False) else unhooked(iter, [iterable], {}, PURE)
 
 
@@ -105,7 +111,8 @@ def iterate(iterable: Any, pattern: Pattern | None = None) -> Iterable[Any]:
 def _stepped(iterator: Iterator[T], method: Any) -> Iterator[T]:
     while True:
         try:
-            item = method(iterator)
+            with catching(lambda: (StopIteration,)):
+                item = method(iterator)
         except StopIteration:
             return
         yield item
@@ -133,6 +140,8 @@ def unpack(value: object, pattern: Pattern) -> Iterable[object]:
 def mapping(x: Any) -> Mapping[Any, Any]:
     """What follows ``**``."""
     x = chosen(x) if type(x) is TaggedUnion else current(x)
+    if local.reads:
+        local.reads.open(x) if isinstance(x, dict) else look(x)
     if isinstance(x, dict) or not special(x, "__getitem__"):
         return whole(x)
     return {name: HOOKS[is_staged()].item(x, name) for name in iterate(resolved(x.keys)())}
@@ -142,6 +151,7 @@ def readable(x: object) -> object:
     """What Python itself is about to look into."""
     if type(x) in heap.ATOMS or not local.now.has_stand_ins:
         return x
+    look(x)
     require_current([seen := exposed(x)], "Python's own code")
     return seen
 

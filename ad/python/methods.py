@@ -9,6 +9,7 @@ import numpy as np
 
 from flatgrad.ad.core import state
 from flatgrad.ad.core.libraries import Author, author
+from flatgrad.ad.python.memory.session import local
 from flatgrad.ad.python.memory.slots import static_attribute
 from flatgrad.ad.python.rewriting import HOOKS
 
@@ -43,4 +44,8 @@ def as_array(x: Any, name: str = "__array__") -> Any:
 def special(thing: object, name: str) -> Callable[..., Any] | None:
     """The rewritten method of this name, unbound, if it is written in Python that takes hooks."""
     method = getattr(type(thing), name, None)
-    return resolved(method) if takes_hooks(method) and method is static_attribute(type(thing), name) else None
+    if not takes_hooks(method) or method is not static_attribute(type(thing), name):
+        return None
+    if local.reads:
+        local.reads.lookup_in(type(thing).__mro__, name)
+    return resolved(method)

@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -31,8 +31,8 @@ from flatgrad.ad.python.memory.mutation import is_traced_data, viewed, whole, wi
 from flatgrad.ad.python.memory.promotion import is_unknown_array, read
 from flatgrad.ad.python.memory.regions import is_known
 from flatgrad.ad.python.memory.scalars import carried, held_type, is_mixed, types_of
-from flatgrad.ad.python.memory.session import allocated, allocated_within, is_older, local
-from flatgrad.ad.python.memory.slots import UNBOUND, inherits
+from flatgrad.ad.python.memory.session import allocated, allocated_within, is_older, local, look
+from flatgrad.ad.python.memory.slots import UNBOUND, Entry, inherits
 from flatgrad.ad.python.memory.standins import GROWING, Poison, TaggedUnion
 from flatgrad.ad.python.memory.text import Text, holds_unknown, text
 from flatgrad.ad.python.memory.unhooked import PURE, require_current, unhooked
@@ -69,6 +69,7 @@ _FEW = 64  # members that a traced number is compared with one by one
 
 def _as_operand(x: object, other: object) -> object:
     """A list that meets an array is an array."""
+    look(x)
     x = as_array(x, "__array_priority__") if isinstance(other, _ARRAYS) and not is_weak_leaf(other) else x
     if type(x) in (*GROWING, tuple) and isinstance(other, _ARRAYS) and not is_weak_leaf(other):
         x = exposed(x, lists.as_array)
@@ -101,6 +102,7 @@ def _general(name: str, function: Binary, a: Any, b: Any) -> object:
         return text(function, a, b)
     if (result := _by_methods(name, a, b)) is not NotImplemented:
         return result
+    look(a, b)
     if name in ("eq", "ne") and inherits(a, "__eq__") and inherits(b, "__eq__"):
         return same(a, b) if name == "eq" else negation(same(a, b))
     if name in ("eq", "ne") and type(a) is type(b) is tuple and len(a) == len(b) and holds_unknown((a, b)):
@@ -126,6 +128,8 @@ def _binary(name: str) -> Binary:
         if type(a) in SIMPLE and type(b) in SIMPLE:
             return carried(function, (a, b), function(a, b)) if local.now.has_stand_ins else function(a, b)
         if type(a) in _NUMERIC and type(b) in _NUMERIC:
+            if local.reads and (is_unknown_array(a) or is_unknown_array(b)):
+                a, b = local.reads.beside_traced(a), local.reads.beside_traced(b)
             result = function(read(a) if type(a) is np.ndarray else a, read(b) if type(b) is np.ndarray else b)
             return allocated(result) if type(result) is np.ndarray else result
         return _general(name, function, a, b)
@@ -184,7 +188,7 @@ def _in_place(name: str) -> Binary:
     def hook(a: Any, b: object) -> object:
         kind = type(a)
         if kind is TracedArray and not a.scalar:
-            b = b if type(b) in SIMPLE else _as_operand(b, a)
+            b = b if type(b) in SIMPLE else _as_operand(local.reads.beside_traced(b) if local.reads else b, a)
             require_current([] if type(b) in _NUMERIC or type(b) is TaggedUnion else [b], f"an array's __i{name}__")
             return split(b, lambda option: hook(a, option)) if type(b) is TaggedUnion else function(a, b)
         if kind in SIMPLE or (is_cupy(a) and not a.ndim):  # CuPy has that where NumPy has a scalar
@@ -232,6 +236,7 @@ def _unary(name: str) -> Callable[[object], object]:
         if type(a) is TaggedUnion:
             return split(a, hook)
         method = special(a, f"__{name}__")
+        look(None if method else a)
         return method(a) if method else _natively(function, current(a))
 
     return hook
@@ -257,6 +262,8 @@ def _same_number(traced: TracedArray, other: Any) -> Truth:
 
 def same(a: Any, b: Any) -> Truth:
     """``is``."""
+    if local.reads and type(a) is type(b):
+        local.reads.asked.add(type(a))
     if a is b:
         return True
     if (a is None and type(b) not in _STAND_INS) or (b is None and type(a) not in _STAND_INS):
@@ -287,6 +294,9 @@ def matches(member: object, item: object) -> Truth:
     """How a container compares its members: an object always matches itself."""
     if member is item:
         return True
+    for one, other in ((member, item), (item, member)):
+        if isinstance(one, float) and one != one and type(other) is TracedArray and has_lost_identity(other):
+            raise refuse_identity(other)
     is_number = all(type(x) in SIMPLE for x in (member, item))
     return truth(
         HOOKS["eq"](member, item) if is_number else either(same(member, item), lambda: HOOKS["eq"](member, item))
@@ -305,6 +315,9 @@ def among(item: Any, container: Any) -> Truth:
 
 
 def natively_among(item: Any, container: Any) -> Truth:
+    if local.reads and isinstance(container, dict) and type(item) in heap.ATOMS:
+        return is_bound(local.reads.read(Entry(container, item)))
+    look(item, container)
     if (
         (rows := lists.usable_rows(container))
         and type(rows.item) is Leaf
@@ -335,6 +348,7 @@ def natively_among(item: Any, container: Any) -> Truth:
     found: Truth = False
     for member in REWRITTEN[False].iterate(container):
         found = truth(either(found, functools.partial(matches, member, item)))
+        found = bool(found) if isinstance(container, Iterator) else found  # it stops where it finds the item
         if found is True:
             break
     return found

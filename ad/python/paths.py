@@ -63,6 +63,8 @@ def _free(nodes: Sequence[Node]) -> list[Var]:
 class PathStage(Stage):
     """jit's own trace. Python runs the branches and loops at the ``pinned`` lines, on specialised conditions."""
 
+    observes = True
+
     def __init__(self, pinned: Iterable[SourceLine], is_strict: bool) -> None:
         super().__init__("jit")
         self.pinned, self.is_strict = set(pinned), is_strict

@@ -3,34 +3,32 @@
 import functools
 import inspect
 import os
+import time
 import types
 from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
-from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar, overload
+from typing import Any, Generic, ParamSpec, TypeVar, overload
 
 from flatgrad.ad.compiler import explaining, export
 from flatgrad.ad.compiler.pipeline import Compiled
 from flatgrad.ad.core import state
-from flatgrad.ad.core.device import is_traced, require_one_device
+from flatgrad.ad.core.device import require_one_device
 from flatgrad.ad.core.errors import SourceLine, TraceError, user_line
-from flatgrad.ad.core.graph import Stage, select
-from flatgrad.ad.core.history import count_decisions
+from flatgrad.ad.core.graph import select
 from flatgrad.ad.core.locks import Lock
 from flatgrad.ad.core.replay import EffectLog
-from flatgrad.ad.numpy.boundary import Flat, by_value, is_array, is_differentiable
-from flatgrad.ad.numpy.contents import Contents
-from flatgrad.ad.primitives.effects import miss_of
-from flatgrad.ad.python import Transaction, as_written, has_promotions, is_from_tracing
-from flatgrad.ad.scipy.sparse.late import Binding
-from flatgrad.ad.transforms.arguments import JitArguments
-from flatgrad.ad.transforms.fallback import FAILURES, Fallback, as_refusal, is_final
-from flatgrad.ad.transforms.nested import NestedTrace
+from flatgrad.ad.numpy.boundary import Flat, is_array, is_differentiable
+from flatgrad.ad.python import as_written, is_from_tracing
+from flatgrad.ad.transforms.arguments import JitArguments, Key
+from flatgrad.ad.transforms.fallback import Fallback, as_refusal, is_final
+from flatgrad.ad.transforms.recording import ChangesItsArgument
 from flatgrad.ad.transforms.shortcut import MISS, shortcut
 from flatgrad.ad.transforms.transformed import Transformed, global_name
-from flatgrad.ad.transforms.variants import MOST_PATHS, Untraceable, Variant, Variants, miss_among, trace, values_of
+from flatgrad.ad.transforms.variants import MOST_PATHS, Fit, Untraceable, Variant, Variants, miss_among, trace
 
 P = ParamSpec("P")
 T = TypeVar("T", covariant=True)
+MOST_KINDS = 64  # of arguments, for which a function keeps its code
 Keys = int | str | Sequence[int | str]  # arguments, by position or by name
 
 
@@ -38,43 +36,10 @@ def _several(items: Keys) -> tuple[int | str, ...]:
     return (items,) if isinstance(items, int | str) else tuple(items)
 
 
-class _Inlined(NamedTuple):
-    run: NestedTrace
-    outputs: Flat
-    contents: Contents
-
-
-class _Outermost:
-    """``jit(transform(f))`` in place of ``transform(jit(f))``. Unlike jit it follows edits to what ``f`` closes over:
-    the call after one runs uncompiled, so that a function whose surroundings always change is never compiled."""
-
-    def __init__(self, inner: "Jitted[..., object]", transformed: Callable[..., object]) -> None:
-        self.inner, self.transformed = inner, transformed
-        self._start_again()
-
-    def _start_again(self) -> None:
-        self.jitted = Jitted(self._with_numpy_scalars, (), (), ())
-        self.jitted._static, self.jitted._reader = self.inner._static, self.inner.__wrapped__
-        self.jitted._fallback = self.inner._fallback
-        self.contents: Contents | None = None
-
-    def _with_numpy_scalars(self, /, *args: object, **kwargs: object) -> object:
-        result = Flat(self.transformed(*args, **kwargs), lambda leaf: is_array(leaf) and is_differentiable(leaf))
-        result.weak = [False] * len(result.weak)
-        return result.rebuild(result.values)
-
-    def __call__(self, /, *args: object, **kwargs: object) -> object:
-        run: Callable[..., object] = self.jitted
-        if self.contents is not None and self.contents.changed():
-            self._start_again()
-            run = self.transformed
-        if self.contents is not None:
-            return run(*args, **kwargs)
-        contents = Contents([self.inner], [self.inner], closures=True)
-        result = run(*args, **kwargs)
-        contents.ignore_changed()
-        self.contents = contents
-        return result
+def _with_numpy_scalars(transformed: Callable[..., object], /, *args: object, **kwargs: object) -> object:
+    result = Flat(transformed(*args, **kwargs), lambda leaf: is_array(leaf) and is_differentiable(leaf))
+    result.weak = [False] * len(result.weak)
+    return result.rebuild(result.values)
 
 
 class Jitted(Generic[P, T]):
@@ -97,13 +62,13 @@ class Jitted(Generic[P, T]):
         self._fallback = Fallback(fun, "runs uncompiled, and so much more slowly", strict)
         self._static = _both_ways(fun, (*_several(static_argnums), *_several(static_argnames)), "static")
         self._donated = _both_ways(fun, _several(donate_argnums), "donated")
+        self._by_reference: set[Key] = set()
+        self._must_be_deterministic: str | None = None  # who needs that
         self.compilations = 0
-        self._entries: dict[Hashable, Variants] = {}
+        self._entries: dict[Hashable, Variants] = {}  # the latest last
         self._shortcuts: tuple[Callable[..., Any], ...] = ()  # of the latest few kinds of arguments
-        self._nested: dict[Hashable, _Inlined] = {}
-        self._refusals: dict[Hashable, TraceError] = {}  # why there is no trace inside another transform
-        self._transforms: dict[Hashable, _Outermost] = {}
-        self._reader: Callable[..., object] = fun  # the code that may look into static arguments
+        self._is_reused = False  # whether one of those has served a call since the last trace
+        self._transforms: dict[Hashable, Jitted[..., object]] = {}
         self._lock = Lock()
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> T:
@@ -111,171 +76,169 @@ class Jitted(Generic[P, T]):
             for attempt in self._shortcuts:
                 try:
                     if (result := attempt(args, kwargs)) is not MISS:
+                        self._is_reused = True
                         return result
                 except Exception as error:
                     if not vars(attempt)["miss"](error):
                         raise
-        log = EffectLog()
+        elif state.stage is not None:
+            return as_written(self.__wrapped__)(*args, **kwargs)
+        return self._call(args, kwargs, EffectLog())
+
+    def _call(self, args: tuple[object, ...], kwargs: dict[str, object], log: EffectLog) -> T:
         try:
             call = JitArguments(self, args, kwargs)
-            key = None if state.traces else call.key()
             call.require_few_numbers()
         except (TypeError, ValueError) as error:
-            if self._fallback.strict or state.stage:
+            if self._fallback.strict:
                 raise
-            python = functools.partial(as_written(self.__wrapped__), *by_value(args), **by_value(kwargs))
+            python = functools.partial(as_written(self.__wrapped__), *args, **kwargs)
             return self._fallback.run(python, TraceError(error), log)
+        variants = self._variants(call)
         try:
-            return self._inline(call, log) if state.traces else self._run(call, self._variants(key), log)
-        except Untraceable as failure:
-            cause, is_general = failure.error, failure.is_general
-        result = self._fallback.run(call.run, cause, log)
-        if is_general and not state.traces:
-            self._variants(key).refusal = TraceError(str(as_refusal(cause)))
+            return self._run(call, variants, log)
+        except ChangesItsArgument:
+            failure = None
+        except Untraceable as error:
+            failure = error
+        if failure is None:
+            return self._call(args, kwargs, log)
+        start = time.perf_counter()
+        result = self._fallback.run(call.run, failure.error, log)
+        variants.patience -= time.perf_counter() - start
+        if failure.check:
+            variants.refusal = Untraceable(TraceError(str(as_refusal(failure.error))), failure.check)
         return result
 
-    def _variants(self, key: Hashable) -> Variants:
+    def _variants(self, call: JitArguments) -> Variants:
+        key = call.nested_key() if state.traces else call.key()
         with self._lock:
-            variants = self._entries.setdefault(key, Variants())
-            for stale in [variant for variant in variants.found if variant.contents and variant.contents.changed()]:
-                variants.found.remove(stale)
-                self._shortcuts = tuple(way for way in self._shortcuts if way not in stale.shortcuts.values())
+            variants = self._entries[key] = self._entries.pop(key, None) or Variants()
+            if len(self._entries) > MOST_KINDS:
+                del self._entries[next(iter(self._entries))]
             return variants
 
     def _run(self, call: JitArguments, variants: Variants, log: EffectLog) -> T:
         """Run each variant until one has no miss, and then trace others, for as long as that may help."""
-        require_one_device(call.args, call.kwargs)
-        tried, pinned = set[Variant](), set[SourceLine]()
-        error, is_hopeless = variants.refusal, False
+        if not state.traces:
+            require_one_device(call.args, call.kwargs)
+        tried, pinned, is_hopeless = list[Variant](), set[SourceLine](), False
+        error: BaseException | None = None
         while True:
+            start = time.perf_counter()
             with self._lock:
-                variant, binding = next((pair for pair in variants.fitting(call) if pair[0] not in tried), (None, None))
-                transaction = None
-                if variant is None or binding is None:
-                    if is_hopeless or variants.refusal or (tried and variants.traces >= MOST_PATHS):
-                        assert error is not None
-                        raise Untraceable(variants.refusal or error, False)
-                    variants.traces += bool(tried)
-                    variant, transaction = self._trace(call, variants, pinned, log)
-                    binding = variant.ledger.first(variant.structure)
-            log.is_last = not variant.is_guarded
+                if is_fresh := (fit := next(variants.fitting(call, tried), None)) is None:
+                    if variants.refusal and variants.refuses(call):
+                        raise Untraceable(variants.refusal.error)
+                    if error and (is_hopeless or state.traces or variants.paths >= MOST_PATHS):
+                        raise Untraceable(error)
+                    variants.paths += bool(tried)
+                    fit = self._trace(call, variants, pinned, log, not tried)
+            assert fit is not None
+            variant = fit.variant
+            log.is_last = not (variant.is_guarded or variant.reruns)
             try:
                 with log.attempt():
-                    result = variant.run(call, binding)
+                    result = variant.run(call, fit)
             except Exception as failure:
                 if not (miss := miss_among(variant.handlers, failure)):
+                    if variant.reruns and not is_final(failure):
+                        raise Untraceable(failure) from None
                     raise
-                if transaction:
-                    transaction.undo()
-                is_new = miss.is_other_path and not transaction
+                is_new = miss.is_other_path and not is_fresh
                 is_hopeless |= not is_new and variant.pinned.issuperset(miss.lines)
                 error, pinned = failure, pinned | variant.pinned | set(miss.lines)
-                tried.add(variant)
+                tried.append(variant)
             else:
-                self._remember(call, variant, binding)
+                if not is_fresh:
+                    variants.wasted = 0
+                elif not tried and not state.traces:
+                    variants.charge(start)
+                variants.keep(variant)
+                self._remember(call, fit)
                 return result
 
     def _trace(
-        self, call: JitArguments, variants: Variants, pinned: set[SourceLine], log: EffectLog
-    ) -> tuple[Variant, Transaction]:
-        variant, transaction = trace(call, pinned, self._fallback.strict, log)
-        for line, error in variant.hosted.items():
-            self._fallback.warn(error, f"goes back to Python at {line}, on every call")
-        self.compilations += 1
-        variants.found.insert(0, variant)
-        return variant, transaction
-
-    def _remember(self, call: JitArguments, variant: Variant, binding: Binding) -> None:
-        if variant.is_quick and variant.compiled.launch is not None:
-            kept = {key: way for key, way in variant.shortcuts.items() if way in self._shortcuts}
-            way = variant.shortcuts.get(call.structure) or shortcut(
-                call.structure, call.leaves, call.traced, variant, binding
+        self, call: JitArguments, variants: Variants, pinned: set[SourceLine], log: EffectLog, is_first: bool
+    ) -> Fit:
+        if is_first:
+            variants.wasted, self._is_reused = 0 if self._is_reused else variants.wasted, False
+            variants.require_worth_tracing()
+        fit = trace(call, variants.history, pinned, self._fallback.strict, log)
+        if fit.variant.draws and self._must_be_deterministic:
+            raise TraceError(
+                f"{user_line()}: {self._must_be_deterministic} needs a deterministic function, but this one draws from "
+                "a generator that was made outside it; draw beforehand, or seed a generator inside it"
             )
-            vars(way)["miss"] = functools.partial(miss_among, variant.handlers)
+        for line, error in fit.variant.hosted.items():
+            self._fallback.warn(error, f"goes back to Python at {line}, on every call")
+        self.compilations += not state.traces
+        variants.keep(fit.variant)
+        return fit
+
+    def _remember(self, call: JitArguments, fit: Fit) -> None:
+        variant = fit.variant
+        if variant.is_quick and not variant.is_single_use and variant.compiled.launch is not None:
+            kept = {key: way for key, way in variant.shortcuts.items() if way in self._shortcuts}
+            way = variant.shortcuts.get(call.structure) or shortcut(call, variant, fit.binding)
+            vars(way)["miss"] = functools.partial(miss_among, (Exception,) if variant.reruns else variant.handlers)
             variant.shortcuts = {**kept, call.structure: way}
             self._shortcuts = tuple(dict.fromkeys((way, *self._shortcuts)))[:4]
 
-    def _entry(self, call: JitArguments) -> tuple[Variant, Binding]:
+    def _entry(
+        self, args: tuple[object, ...], kwargs: dict[str, object], for_export: bool = False
+    ) -> tuple[JitArguments, Fit]:
         """The variant for a call that is not made. It raises TraceError if there is none."""
+        call = JitArguments(self, args, kwargs)
         call.require_few_numbers()
         with self._lock:
-            variants = self._variants(call.key())
-            if (found := next(variants.fitting(call), None)) and len(variants.found) == 1 and not found[0].specialised:
-                return found
+            variants = Variants() if for_export else self._variants(call)
+            fits = list(variants.fitting(call))
+            if len(fits) == 1 and not fits[0].variant.specialised:
+                return call, fits[0]
             try:
-                variant = trace(call, (), self._fallback.strict, EffectLog())[0]
+                fit = trace(call, variants.history, (), self._fallback.strict, EffectLog(), for_export)
+            except ChangesItsArgument:
+                return self._entry(args, kwargs)
             except Untraceable as failure:
                 raise as_refusal(failure.error) if is_from_tracing(failure.error) else failure.error from None
-            if not found:
+            if not fits and not for_export:
                 self.compilations += 1
-                variants.found.append(variant)
-            return variant, variant.ledger.first(variant.structure)
+                variants.keep(fit.variant)
+            return call, fit
 
-    def _inline(self, call: JitArguments, log: EffectLog) -> T:
-        """Inside another transform the function may close over that one's values, so a trace is used again only if it
-        met none, and nothing that it can reach has changed."""
-        if state.stage is not None:
-            closure, inputs, outputs = call.record(Stage("jit"))
-            return outputs.rebuild(closure(*inputs.values))
-        inputs = call.inputs()
-        key = None if has_promotions() else call.exact_key(inputs)
-        if key in self._refusals:
-            raise Untraceable(self._refusals[key], False)
-        known, is_recorded = self._nested.get(key), False
-        try:
-            with log.attempt(), Transaction(call.roots()).open():
-                if known is None or known.contents.changed():
-                    known, inputs = self._record_nested(call, key)
-                is_recorded = True
-                return known.outputs.rebuild(known.run(*inputs.values))
-        except FAILURES as error:
-            if is_final(error) or (is_recorded and not miss_of(error)):
-                raise
-            if key and not is_recorded and is_from_tracing(error):
-                self._refusals[key] = TraceError(str(as_refusal(error)))
-            raise Untraceable(error, False) from None
-
-    def _record_nested(self, call: JitArguments, key: Hashable) -> tuple[_Inlined, Flat]:
-        decisions, contents = count_decisions(), call.surroundings()
-        closure, inputs, outputs = call.record(Stage("jit"))
-        contents.ignore_changed()
-        known = _Inlined(NestedTrace(closure), outputs, contents)
-        self._nested.pop(key, None)
-        alone = not any(map(is_traced, closure.captured)) and count_decisions() == decisions
-        if key and alone and not has_promotions() and not any(tie.consulted for tie in inputs.ties.values()):
-            self._nested[key] = known
-        return known, inputs
-
-    def compiled_with(self, transformed: Callable[..., object], recipe: Hashable) -> "_Outermost":
-        """A transform of this function, compiled whole. Equal recipes share their code."""
+    def compiled_with(self, transformed: Callable[..., object], recipe: Hashable) -> "Jitted[..., object]":
+        """``jit(transform(f))`` in place of ``transform(jit(f))``. Equal recipes share their code."""
         if recipe not in self._transforms:
-            self._transforms[recipe] = _Outermost(self, transformed)
+            whole = self._transforms[recipe] = Jitted(functools.partial(_with_numpy_scalars, transformed), (), (), ())
+            whole._static, whole._fallback = self._static, self._fallback
         return self._transforms[recipe]
 
     def source(self, *args: P.args, **kwargs: P.kwargs) -> str:
         """The generated C, or CUDA C, for these arguments."""
-        return str(self._entry(JitArguments(self, args, kwargs))[0].compiled.code.source)
+        return str(self._entry(args, kwargs)[1].variant.compiled.code.source)
 
     def explain(self, *args: P.args, **kwargs: P.kwargs) -> explaining.Explanation:
         """A table, by the user's lines, of which loops were compiled once or unrolled, what was specialised, what runs
         on threads, in the lanes of vectors, in BLAS or back in Python, and how much memory a call needs."""
         try:
-            entry = self._entry(JitArguments(self, args, kwargs))[0]
+            entry = self._entry(args, kwargs)[1].variant
         except TraceError as error:
             line, _, reason = str(error).partition(" ")
             return explaining.Explanation(
                 [explaining.Finding(line.rstrip(":"), f"not compiled: it {reason}")], 0, False
             )
         notes = [*entry.loops.items(), *((str(line), what) for line, what in entry.specialised.items())]
-        return explaining.explain(entry.compiled, notes)
+        return explaining.explain(entry.compiled, [*notes, *explaining.of_guards(entry.checks, entry.compared)])
 
     def profile(self, *args: P.args, **kwargs: P.kwargs) -> explaining.Profile:
         """A table of the time that each of the user's lines takes, forwards and backwards. The function runs over
         and over for half a second, on the CPU."""
-        entry, binding = self._entry(call := JitArguments(self, args, kwargs))
+        call, fit = self._entry(args, kwargs)
+        entry = fit.variant
         if not isinstance(entry.compiled, Compiled):
             raise TypeError("profile times code on the CPU; for a GPU, use explain and NVIDIA's profilers")
-        values, donated = values_of(call, binding), set(entry.compiled.donations.values())
+        values, donated = entry.values(call, fit), set(entry.compiled.donations.values())
         return explaining.profile(
             entry.compiled, lambda twin: twin(*[x.copy() if i in donated else x for i, x in enumerate(values)])
         )
@@ -287,8 +250,10 @@ class Jitted(Generic[P, T]):
         the result, in order. What the function closes over is held as constants.
         """
         export.require_identifier(name)
-        folder, call = Path(folder), JitArguments(self, args, kwargs)
-        entry, binding = self._entry(call)
+        call, (entry, binding, _) = self._entry(args, kwargs, for_export=True)
+        if entry.has_writes:
+            does = "draws from a generator" if entry.draws else "writes to something"
+            raise TraceError(f"{user_line()} exports a function that {does} outside it, which C code cannot reach")
         if not isinstance(entry.compiled, Compiled):
             raise TraceError(f"{user_line()} exports a function of arrays on the GPU; move them with to_cpu")
         for line, what in entry.specialised.items():
@@ -301,11 +266,13 @@ class Jitted(Generic[P, T]):
                     "array, which two pointers cannot promise; pass a ComponentArray"
                 )
         inputs = [export.Port(path, number) for number, path in enumerate(paths)]
-        results = zip(binding.structure.paths(), entry.leaves, strict=True)
-        outputs = [export.Port(path, number) for path, (number, _) in results if number is not None]
+        results = zip(binding.structure.paths(), entry.ports, strict=True)
+        outputs = [export.Port(path, number) for path, number in results if number is not None]
+        if len({port.number for port in outputs}) < len(entry.compiled.program.outputs):
+            raise TraceError(f"{user_line()} exports a function whose result is no tree of arrays of fixed shapes")
         own = entry.compiled
         own = Compiled(own.closure, own.weak, {}) if own.donations else own
-        export.write(folder, name, own, inputs, outputs, binding.indices)
+        export.write(Path(folder), name, own, inputs, outputs, binding.indices)
 
     def __reduce__(self) -> str | tuple[object, ...]:
         """Another process traces it again, and finds the library in the cache."""
@@ -362,9 +329,8 @@ def jit(
     """``fun``, compiled to one native call.
 
     It is traced once per structure, shapes, dtypes and static values of its arguments. Python numbers are run-time
-    values; booleans, strings, other objects and the arguments named static are fixed in the trace, which is
-    made again if such an object changes. What ``fun`` closes over is fixed for good. The arrays of a donated
-    argument may be overwritten by the results.
+    values. Every call sees the present state of all else that ``fun`` reads, makes its writes, and draws afresh.
+    The arrays of a donated argument may be overwritten by the results.
 
     What cannot be compiled for every path is compiled for the path that the arguments take. Failing that, ``fun`` runs
     uncompiled with one ``FallbackWarning``, or with ``strict`` there is a ``TraceError``.

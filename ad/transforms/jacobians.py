@@ -1,5 +1,6 @@
 """Whole Jacobians and Hessians: one batched push or pull over a basis."""
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Sequence
@@ -10,13 +11,14 @@ import numpy as np
 from flatgrad.ad.core import is_concrete, is_inexact, or_zeros, tree, type_of
 from flatgrad.ad.core.batch import batch_flat
 from flatgrad.ad.core.dual import jvp_flat
-from flatgrad.ad.core.errors import user_line
+from flatgrad.ad.core.errors import OuterEffect, user_line
 from flatgrad.ad.core.graph import select, spread, stage
 from flatgrad.ad.core.tape import vjp_flat
 from flatgrad.ad.core.types import Cotangents, FlatFunction, Tree, Value, Values
 from flatgrad.ad.numpy.boundary import Flat, to_user
 from flatgrad.ad.primitives.elementwise import converted, make_complex
 from flatgrad.ad.primitives.indexing import gather
+from flatgrad.ad.python import Transaction
 from flatgrad.ad.scipy.sparse.algebra import Sparse
 from flatgrad.ad.scipy.sparse.array import build
 from flatgrad.ad.scipy.sparse.pattern import pattern_of
@@ -98,8 +100,13 @@ def _blocks(function: Differentiated, mode: str, holomorphic: bool) -> tuple[lis
         return _forward(function, function, holomorphic)
     # To choose a mode we need the size of the output. Recording the function gives that without running it.
     recorded = mode == "auto" and not all(map(is_concrete, inputs))
-    run: FlatFunction = stage(function, function.inputs.types, "jacobian") if recorded else function
-    taped = None if recorded else vjp_flat(run, inputs, [True] * len(inputs))
+    run: FlatFunction = function
+    try:
+        with Transaction([function.f], is_sealed=True).open() if mode == "auto" else contextlib.nullcontext():
+            run = stage(function, function.inputs.types, "jacobian") if recorded else function
+            taped = None if recorded else vjp_flat(run, inputs, [True] * len(inputs))
+    except OuterEffect:  # it must run just once
+        mode, taped = "reverse", None
     if mode == "auto" and sum(x.size for x in inputs) < sum(y.size for y in function.outputs.values):
         try:
             return _forward(function, run, holomorphic)

@@ -1,28 +1,116 @@
-"""The loop functions as users call them: the functions that they are given run as written."""
+"""The loop functions as users call them: the functions that they are given run as written.
+
+One that draws, prints or changes something outside itself cannot be recorded as a pure body. It then runs in the
+Python loop that the loop function stands for, which the hooks compile with all that it carries.
+"""
 
 import functools
 import inspect
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any, TypeVar, cast
 
+import numpy as np
+
+from flatgrad.ad.core import state, tree
+from flatgrad.ad.core.errors import OuterEffect
+from flatgrad.ad.core.types import Tree
 from flatgrad.ad.numpy import flow
-from flatgrad.ad.python import as_written
+from flatgrad.ad.numpy.boundary import by_value, is_numeric
+from flatgrad.ad.primitives.control.policies import Policy
+from flatgrad.ad.python import Transaction, as_written, is_staged
+from flatgrad.ad.python.memory import ledger
+from flatgrad.ad.python.memory.exposure import exposed
+from flatgrad.ad.python.memory.session import allocated
+from flatgrad.ad.python.rewriting import rewritten
 
 Function = TypeVar("Function", bound=Callable[..., object])
+Body = Callable[..., Any]
 
 
-def _of_users(function: Function, *names: str) -> Function:
+def with_hooks(function: Callable[..., Any], *args: object, **kwargs: object) -> Any:
+    """Run one of our own functions as if it were the user's."""
+    if not state.traces:
+        return function(*args, **kwargs)
+    ledger.begin()
+    return exposed((rewritten(cast(FunctionType, function), is_staged()) or function)(*args, **kwargs))
+
+
+def _while(cond: Body, body: Body, init: Tree, checkpoint: object = None) -> Tree:
+    carry = by_value(init)
+    while cond(carry):
+        carry = body(carry)
+    return carry
+
+
+def _fori(lower: int, upper: int, body: Body, init: Tree, checkpoint: object = None) -> Tree:
+    carry = by_value(init)
+    for i in range(lower, upper):
+        carry = body(i, carry)
+    return carry
+
+
+def _cond(pred: object, true_fun: Body, false_fun: Body, *operands: Tree) -> Tree:
+    return true_fun(*by_value(operands)) if pred else false_fun(*by_value(operands))
+
+
+def scan_in_turn(
+    f: Body, init: Tree, xs: Tree = None, length: int | None = None, reverse: bool = False, checkpoint: object = None
+) -> tuple[Tree, Tree]:
+    inputs, count = flow.scanned(xs, length)
+    if not count:
+        raise ValueError("scan needs at least one iteration to find the results of a function with effects")
+    rows = inputs.rebuild(inputs.values, writable=True)
+    carry, y = f(by_value(init), _row(rows, count - 1 if reverse else 0))
+    leaves, structure = tree.flatten(y)
+    columns = list(map(_column, leaves))
+    for i in range(1, count):
+        carry, y = f(carry, _row(rows, count - 1 - i if reverse else i))
+        leaves = structure.match(y, "y")
+        for k in _places(columns):
+            columns[k].append(by_value(leaves[k]))
+    stacks = list(map(np.array, columns))
+    return carry, structure.unflatten([stack[::-1] for stack in stacks] if reverse else stacks)
+
+
+def _column(first: object) -> list[object]:
+    return allocated([by_value(first)])
+
+
+def _row(xs: Tree, i: Any) -> Tree:
+    return tree.map(lambda x: by_value(x[i]) if hasattr(x, "shape") else x, xs)
+
+
+def _places(items: list[Any]) -> Any:
+    """What a loop that must be unrolled runs over."""
+    return allocated(iter(range(len(items))))
+
+
+def _of_users(function: Function, in_turn: Callable[..., object], *names: str) -> Function:
     places = [list(inspect.signature(function).parameters).index(name) for name in names]
 
     @functools.wraps(function, ("__name__", "__qualname__", "__doc__"))
     def call(*args: Any, **kwargs: Any) -> object:
         given = [as_written(x) if place in places else x for place, x in enumerate(args)]
-        return function(*given, **{name: as_written(x) if name in names else x for name, x in kwargs.items()})
+        named = {name: as_written(x) if name in names else x for name, x in kwargs.items()}
+        if not state.traces or not (is_staged() or any(isinstance(x, Policy) for x in [*args, *kwargs.values()])):
+            return function(*given, **named)
+        try:
+            with Transaction(objects_in(args, kwargs), is_sealed=True).open():
+                return function(*given, **named)
+        except OuterEffect:
+            pass
+        return with_hooks(in_turn, *args, **kwargs)
 
     return cast(Function, call)
 
 
-while_loop = _of_users(flow.while_loop, "cond", "body")
-fori_loop = _of_users(flow.fori_loop, "body")
-scan = _of_users(flow.scan, "f")
-cond = _of_users(flow.cond, "true_fun", "false_fun")
+def objects_in(*trees: Tree) -> list[object]:
+    """The leaves that go in by reference."""
+    return [leaf for leaf in tree.leaves(trees) if not is_numeric(leaf)]
+
+
+while_loop = _of_users(flow.while_loop, _while, "cond", "body")
+fori_loop = _of_users(flow.fori_loop, _fori, "body")
+scan = _of_users(flow.scan, scan_in_turn, "f")
+cond = _of_users(flow.cond, _cond, "true_fun", "false_fun")

@@ -1,14 +1,17 @@
-"""The quick way into a compiled function: straight-line Python, written for one structure of arguments.
+"""The quick way into a compiled function, written for one structure of arguments.
 
-A small training step takes less time than a general walk over its trees. Only numbered names enter the generated
-text; keys, static values and classes are passed beside it.
+A small training step takes less time than a general walk over its trees.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from flatgrad.ad.core.graph import select
 from flatgrad.ad.core.tree import Structure, kind_of, known_kind
+from flatgrad.ad.python.guards.script import Script, as_tuple
+from flatgrad.ad.python.guards.sources import same
 from flatgrad.ad.scipy.sparse.late import Binding
+from flatgrad.ad.transforms.arguments import JitArguments
 
 MISS = object()
 
@@ -19,20 +22,7 @@ def ties(leaves: Sequence[object]) -> list[int]:
     return [first.setdefault(id(leaf), i) if getattr(leaf, "shape", ()) else i for i, leaf in enumerate(leaves)]
 
 
-class _Writer:
-    def __init__(self) -> None:
-        self.lines: list[str] = []
-        self.names: dict[str, Any] = {"MISS": MISS, "kind_of": known_kind, "ties": ties}
-        self._count = 0
-
-    def constant(self, value: object) -> str:
-        self.names[name := f"c{len(self.names)}"] = value
-        return name
-
-    def variables(self, count: int) -> list[str]:
-        self._count += count
-        return [f"x{i}" for i in range(self._count - count, self._count)]
-
+class _Writer(Script):
     def miss_if(self, condition: str) -> None:
         self.lines.append(f"if {condition}: return MISS")
 
@@ -53,7 +43,7 @@ class _Writer:
             known = self.constant(meta)
             self.miss_if(f"meta is not {known} and meta != {known}")
             parts = "parts"
-        names = self.variables(len(children))
+        names = [self.variable() for _ in children]
         if parts:
             self.lines += [f"try: [{', '.join(names)}] = {parts}", "except ValueError: return MISS"]
         return [leaf for name, child in zip(names, children, strict=True) for leaf in self.take_apart(name, child)]
@@ -66,41 +56,39 @@ class _Writer:
         if kind is kind_of(dict):
             text = "{" + ", ".join(f"{self.constant(key)}: {part}" for key, part in zip(meta, parts, strict=True)) + "}"
         else:
-            text = "(" + "".join(f"{part}, " for part in parts) + ")"
+            text = as_tuple(parts)
             if kind is not kind_of(tuple):
                 text = f"{self.constant(kind.unflatten)}({self.constant(meta)}, {text})"
-        (name,) = self.variables(1)
-        self.lines.append(f"{name} = {text}")
-        return name
+        return self.assign(text)
 
 
 _PLAIN: dict[str, type] = {"tuple": tuple, "list": list, "dict": dict, "None": type(None)}
 
 
-def shortcut(
-    structure: Structure, leaves: Sequence[object], traced: Sequence[bool], entry: Any, binding: Binding
-) -> Callable[..., object]:
-    """A function of ``(args, kwargs)`` that runs jit's ``entry``, or gives MISS if they are of another kind."""
-    writer, arguments, compiled = _Writer(), [], entry.compiled
-    names = writer.take_apart("args", structure.children[0]) + writer.take_apart("kwargs", structure.children[1])
-    for name, leaf, flag in zip(names, leaves, traced, strict=True):
-        if flag:
-            arguments.append(name)
-        else:
-            known = writer.constant(leaf)
-            equal = f"type({name}) is type({known}) and {name} == {known}" if type(leaf) in (str, int) else "False"
-            writer.miss_if(f"not ({name} is {known} or {equal})")
-    if entry.contents is not None:
-        writer.miss_if(f"{writer.constant(entry.contents.changed)}()")
-    if entry.ties is not None:
-        writer.miss_if(f"ties([{', '.join(arguments)}]) != {writer.constant(entry.ties)}")
-    arguments += map(writer.constant, binding.indices)
-    writer.lines.append(f"results = {writer.constant(compiled.launch)}({', '.join(arguments)})")
-    writer.miss_if("results is None")
+def shortcut(call: JitArguments, variant: Any, binding: Binding) -> Callable[..., object]:
+    """A function of ``(args, kwargs)`` that runs a variant, or gives MISS if that does not serve them."""
+    writer, compiled = _Writer("x", MISS=MISS, kind_of=known_kind, ties=ties), variant.compiled
+    by_place, by_name = call.structure.children
+    names = writer.take_apart("args", by_place) + writer.take_apart("kwargs", by_name)
+    for name, leaf, is_traced, is_root in zip(names, call.leaves, call.traced, call.is_root, strict=True):
+        if not (is_traced or is_root):
+            writer.miss_if(
+                f"not ({name} is {writer.constant(leaf)} or {writer.constant(same)}({name}, {writer.constant(leaf)}))"
+            )
+    arguments = select(names, call.traced)
+    arrays = writer.assign(as_tuple(arguments)) if variant.has_writes or variant.ties is not None else "()"
+    if variant.ties is not None:
+        writer.miss_if(f"ties({arrays}) != {writer.constant(variant.ties)}")
+    found = writer.assign(f"{writer.constant(variant.enter)}({', '.join([arrays, *select(names, call.is_root)])})")
+    writer.miss_if(f"type({found}) is int")
     program = compiled.program
-    arrays = program.all_outputs(arguments, (f"results[{i}]" for i in range(len(program.new_outputs))))
-    outputs = [array if view.shape else f"{array}[()]" for array, view in zip(arrays, program.outputs, strict=True)]
-    results = (writer.constant(x) if i is None else outputs[i] + ".item()" * x for i, x in entry.leaves)
-    writer.lines.append(f"return {writer.put_together(binding.structure, results)}")
-    exec("def call(args, kwargs):\n    " + "\n    ".join(writer.lines), writer.names)
-    return writer.names.pop("call")
+    outer = len(program.inputs) - len(arguments) - len(binding.indices)
+    arguments += [*(f"{found}[{variant.objects + k}]" for k in range(outer)), *map(writer.constant, binding.indices)]
+    results = writer.assign(f"{writer.constant(compiled.launch)}({', '.join(arguments)})")
+    writer.miss_if(f"{results} is None")
+    if len(program.new_outputs) < len(program.outputs):
+        results = as_tuple(program.all_outputs(arguments, (f"{results}[{k}]" for k in range(len(program.new_outputs)))))
+    leaves = [writer.variable() for _ in variant.ports]
+    writer.lines.append(f"[{', '.join(leaves)}] = {writer.constant(variant.leave)}({found}, {results}, {arrays})")
+    result = writer.put_together(binding.structure, iter(leaves))
+    return writer.function(["args", "kwargs"], [*writer.lines, f"return {result}"])

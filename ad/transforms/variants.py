@@ -1,79 +1,115 @@
 """The compiled forms of a jitted function, and the search for one that serves a call."""
 
+import dataclasses
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from flatgrad.ad.compiler.pipeline import compile_for
-from flatgrad.ad.core import ArrayType, escaped, state, tree, type_of, with_weak
+from flatgrad.ad.core import ArrayType, escaped, state, tree, type_of
 from flatgrad.ad.core.device import Resident, is_cupy, is_traced, require_one_device
 from flatgrad.ad.core.errors import SourceLine, TraceError
-from flatgrad.ad.core.graph import Atom, Closure, Graph, select
+from flatgrad.ad.core.graph import Atom, Closure
+from flatgrad.ad.core.history import count_decisions
 from flatgrad.ad.core.replay import EffectLog
 from flatgrad.ad.core.types import Value
 from flatgrad.ad.numpy.boundary import Flat, to_value
 from flatgrad.ad.primitives.effects import Miss, check, miss_of
-from flatgrad.ad.python import Transaction, paths
+from flatgrad.ad.python import Transaction, is_from_tracing, paths
+from flatgrad.ad.python.guards.history import History, Inputs, Restart
+from flatgrad.ad.python.guards.writes import OverlapError
 from flatgrad.ad.scipy.sparse.late import Binding, PlanLedger
 from flatgrad.ad.transforms.arguments import JitArguments
 from flatgrad.ad.transforms.fallback import FAILURES, is_final
+from flatgrad.ad.transforms.nested import NestedTrace
+from flatgrad.ad.transforms.recording import ChangesItsArgument, Recording
 from flatgrad.ad.transforms.shortcut import ties
 
 MOST_PATHS = 16  # that are traced for one kind of arguments
+MOST_VARIANTS = 24  # that are kept for one kind of arguments
 MOST_RETRACES = 6  # of one call, each with more left to Python
+MOST_RESTARTS = 12  # of one call, each with more known of its surroundings
+MOST_WASTED = 8  # traces in a row that serve one call each, after which Python takes over for a while
 
 
 class Variant:
     """One trace, compiled. It keeps none of the arguments that it was traced on."""
 
-    def __init__(self, call: JitArguments, stage: paths.PathStage) -> None:
-        is_for_gpu = any(map(is_cupy, call.leaves))
-        self.ledger = PlanLedger(call.structure, tied=is_for_gpu)
+    def __init__(self, recording: Recording, stage: paths.PathStage) -> None:
+        call, reads = recording.call, recording.reads
+        is_for_gpu = any(map(is_cupy, call.leaves)) or (reads.is_nested and state.is_for_gpu)
+        self.plans = PlanLedger(call.structure, tied=is_for_gpu or reads.is_nested)
         self.loops: dict[str, str] = {}
-        outer, layout_uses = (state.loops, state.is_for_gpu), state.layout_uses
+        outer, layout_uses, decisions = (state.loops, state.is_for_gpu), state.layout_uses, count_decisions()
         state.loops, state.is_for_gpu = self.loops, is_for_gpu
         try:
-            recorded, inputs, outputs = call.record(stage, self.ledger)
+            recording.run(self.plans)
         finally:
             state.loops, state.is_for_gpu = outer
-        graph, captured = self.ledger.close(recorded)
-        for value in captured:
+        closure, writes = self.plans.close(recording.closure), recording.writes
+        self.enter, self.leave, self.structure = recording.enter, recording.leave, recording.structure
+        self.ports, self.objects = recording.ports, len(writes.environment)
+        self.checks, self.compared, self.has_writes, self.draws = (
+            reads.places,
+            reads.compared,
+            writes.has_writes,
+            bool(reads.drawn),
+        )
+        self.pinned, self.hosted, self.handlers = stage.pinned, stage.hosted, tuple(stage.handlers)
+        self.specialised = paths.specialisations(closure.graph)
+        self.is_guarded = paths.is_guarded(closure.graph) or bool(self.handlers) or self.draws
+        self.layouts = call.layouts() if state.layout_uses > layout_uses else None
+        asked = any(tie.consulted for tie in recording.inputs.ties.values())
+        self.ties = ties(call.arrays()) if asked else None
+        self.shortcuts: dict[tree.Structure, Callable[..., object]] = {}  # those that are in use
+        self.is_single_use = reads.is_single_use
+        if reads.is_nested:
+            self.is_single_use |= asked or any(map(is_traced, closure.captured)) or count_decisions() > decisions
+            self.compiled: Any = NestedTrace(closure)
+            self.is_nested, self.is_quick, self.reruns = True, False, self.has_writes
+        else:
+            self._compile(recording, closure)
+
+    def _compile(self, recording: Recording, closure: Closure) -> None:
+        call, inputs, outer = recording.call, recording.inputs, recording.reads.inputs
+        for value in closure.captured:
             if is_traced(value):
                 raise escaped(value.owner)
-        require_one_device(call.args, call.kwargs, any(type(value) is Resident for value in captured))
-        self.pinned, self.hosted = stage.pinned, stage.hosted
-        self.handlers = tuple(stage.handlers)
-        self.specialised, self.is_guarded = paths.specialisations(graph), paths.is_guarded(graph) or bool(self.handlers)
-        # A miss needs the arguments as they were, and a log of the effects so far.
-        has_effects = any(node.primitive.effect and node.primitive is not check for node in graph.walk())
-        self.layouts = call.layouts() if state.layout_uses > layout_uses else None
-        self.is_quick = not (self.is_guarded and has_effects) and not any(self.layouts or ())
-        asked = any(tie.consulted for tie in inputs.ties.values())
-        self.ties = ties(select(call.leaves, call.traced)) if asked else None
-        self.structure = outputs.structure
-        # Per leaf of the result: its output and whether it is weak, or None and the leaf itself.
-        self.leaves: list[tuple[int | None, Any]] = []
-        numbers: dict[int, int] = {}
-        atoms: list[Atom] = []
-        remaining = zip(graph.outputs, outputs.weak, strict=True)
-        for leaf, traced in zip(outputs.leaves, outputs.traced, strict=True):
-            atom, weak = next(remaining) if traced else (None, leaf)
-            if traced and numbers.setdefault(id(leaf), len(atoms)) == len(atoms):
-                atoms.append(atom)
-            self.leaves.append((numbers[id(leaf)] if traced else None, weak))
-        closure = Closure(Graph(graph.inputs, graph.nodes, atoms), captured)
-        indices = self.ledger.indices
-        weak = [*inputs.weak, *[False] * len(indices)]
-        donations = {} if self.is_guarded else _donations(inputs, call.donated, atoms)
-        self.compiled = compile_for([*inputs.values, *indices], closure, weak, donations)
-        self.shortcuts: dict[tree.Structure, Callable[..., object]] = {}  # those that are in use
-        self.contents = call.contents()
+        values = [*inputs.values, *(value for _, value, _ in outer), *self.plans.indices]
+        is_on_gpu = any(type(value) is Resident for value in [*closure.captured, *values[len(inputs.values) :]])
+        require_one_device(call.args, call.kwargs, is_on_gpu)
+        effects = {node.primitive for node in closure.graph.walk() if node.primitive.effect}
+        donations = (
+            {}
+            if self.is_guarded
+            else _donations(inputs, call.donated, closure.graph.outputs, recording.writes.overwrites)
+        )
+        # After an error Python runs the function, to make the writes that come before it.
+        self.is_nested, self.reruns = False, self.has_writes and bool(effects) and not donations
+        if not (effects or self.is_guarded or any(type(value) is Resident for value in values)):
+            donations |= recording.writes.overwrites
+        # A second attempt needs a log of the effects so far.
+        self.is_quick = not ((self.is_guarded or self.reruns) and effects - {check}) and not any(self.layouts or ())
+        weak = [*inputs.weak, *(flag for _, _, flag in outer), *[False] * len(self.plans.indices)]
+        self.compiled = compile_for(values, closure, weak, donations)
 
-    def run(self, call: JitArguments, binding: Binding) -> Any:
-        arrays = self.compiled(*values_of(call, binding))
-        results = [array if array.shape else array[()] for array in arrays]
-        return binding.structure.unflatten(x if i is None else with_weak(results[i], x) for i, x in self.leaves)
+    def values(self, call: JitArguments, fit: "Fit") -> list[Value]:
+        leaves = [*call.arrays(), *fit.found[self.objects :], *fit.binding.indices]
+        return [x if not self.is_nested and (type(x) is np.ndarray or is_cupy(x)) else to_value(x) for x in leaves]
+
+    def run(self, call: JitArguments, fit: "Fit") -> Any:
+        outputs = self.compiled(*self.values(call, fit))
+        return fit.binding.structure.unflatten(self.leave(fit.found, outputs, call.arrays()))
+
+
+class Fit(NamedTuple):
+    """A variant that serves a call, with what its checks have found."""
+
+    variant: Variant
+    binding: Binding
+    found: list[Any]
 
 
 def miss_among(handlers: tuple[type[BaseException], ...], error: BaseException) -> Miss | None:
@@ -81,55 +117,63 @@ def miss_among(handlers: tuple[type[BaseException], ...], error: BaseException) 
     return miss_of(error) or (Miss(()) if isinstance(error, handlers) else None)
 
 
-def values_of(call: JitArguments, binding: Binding) -> list[Value]:
-    leaves = [*select(call.leaves, call.traced), *binding.indices]
-    return [leaf if type(leaf) is np.ndarray or is_cupy(leaf) else to_value(leaf) for leaf in leaves]
-
-
-def _donations(inputs: Flat, donated: Sequence[bool], outputs: Sequence[Atom]) -> dict[int, int]:
+def _donations(inputs: Flat, donated: Sequence[bool], outputs: Sequence[Atom], taken: dict[int, int]) -> dict[int, int]:
     """Pair each output, in order, with the next donated array of its type."""
     free: dict[ArrayType, list[int]] = {}
     for position, own in reversed(list(enumerate(inputs.types))):
         if donated[position] and own.shape:
             free.setdefault(own, []).append(position)
-    return {i: free[type_of(out)].pop() for i, out in enumerate(outputs) if free.get(type_of(out))}
+    return {i: free[type_of(x)].pop() for i, x in enumerate(outputs) if i not in taken and free.get(type_of(x))}
 
 
+@dataclasses.dataclass
 class Untraceable(Exception):
-    """No trace serves this call. ``is_general`` says that none would serve other values of the arguments either."""
+    """No trace serves this call. With ``check``, none would serve a call that passes it either."""
 
-    def __init__(self, error: BaseException, is_general: bool) -> None:
-        self.error, self.is_general = error, is_general
-
-
-def _require_no_effects(variant: Variant, transaction: Transaction) -> None:
-    """They happen only while a function is traced, and a specialised one would be traced on some calls only."""
-    if variant.specialised and ((changed := transaction.changed()) or transaction.has_output):
-        does = f"changes {changed} outside the function" if changed else "prints"
-        raise TraceError(
-            f"{next(iter(variant.specialised))} cannot be compiled for every path, and the function {does}"
-        )
+    error: BaseException
+    check: Callable[..., Any] | None = None
 
 
 def trace(
-    call: JitArguments, pinned: Iterable[SourceLine], strict: bool, log: EffectLog
-) -> tuple[Variant, Transaction]:
-    """The most general variant that can be had, and the way to undo what tracing it has done."""
-    is_general = not pinned
-    for _ in range(MOST_RETRACES):
-        transaction, stage = Transaction(call.roots()), paths.PathStage(pinned, strict)
+    call: JitArguments,
+    history: History,
+    pinned: Iterable[SourceLine],
+    strict: bool,
+    log: EffectLog,
+    for_export: bool = False,
+) -> Fit:
+    """The most general variant that can be had."""
+    allowed, first, is_general = Inputs.NONE if for_export else Inputs.ALL, set(pinned), not pinned
+    retraces = restarts = 0
+    while True:
+        stage = paths.PathStage(pinned, strict)
+        transaction, recording = (
+            Transaction([call.fun, *call.roots()]),
+            Recording(call, stage, history, allowed, for_export),
+        )
         try:
             with log.attempt(), transaction.open():
-                _require_no_effects(variant := Variant(call, stage), transaction)
-                return variant, transaction
+                variant = Variant(recording, stage)
+            return Fit(variant, variant.plans.first(variant.structure), recording.found)
+        except Restart as error:
+            if type(error) is ChangesItsArgument:
+                raise
+            if (restarts := restarts + 1) > MOST_RESTARTS:
+                raise Untraceable(TraceError("what it reads and writes outside itself does not settle")) from None
         except FAILURES as error:
             if is_final(error):
                 raise
-            is_general &= not stage.guards or isinstance(error, paths.PathTooLongError)
-            failure, pinned = error, stage.pinned | (more := stage.to_pin())
-            if not more or isinstance(error, paths.PathTooLongError):
-                break
-    raise Untraceable(failure, is_general)
+            is_long = isinstance(error, paths.PathTooLongError)
+            is_general &= (not stage.guards or is_long) and not isinstance(error, OverlapError)
+            pinned, retraces = stage.pinned | (more := stage.to_pin()), retraces + 1
+            if more and not is_long and retraces < MOST_RETRACES and not state.traces:
+                continue
+            if recording.reads.needed is Inputs.NONE:
+                is_general &= is_from_tracing(error) and not recording.reads.is_single_use
+                raise Untraceable(error, recording.checker() if is_general else None) from None
+            allowed, pinned, retraces = Inputs(recording.reads.needed - 1), first, 0
+        finally:
+            recording.reads.restore()
 
 
 class Variants:
@@ -137,12 +181,38 @@ class Variants:
 
     def __init__(self) -> None:
         self.found: list[Variant] = []
-        self.traces = 0  # of paths, those that failed included
-        self.refusal: BaseException | None = None  # why no more are traced
+        self.history = History()
+        self.paths = 0  # that have been traced, those that failed included
+        self.refusal: Untraceable | None = None  # why no more are traced
+        self.changing: SourceLine | None = None  # where the latest variant's checks have failed
+        self.wasted = 0
+        self.patience = 0.0  # seconds that Python may yet take before another trace is tried
 
-    def fitting(self, call: JitArguments) -> Iterator[tuple[Variant, Binding]]:
-        for variant in list(self.found):
-            fits = variant.ties is None or variant.ties == ties(select(call.leaves, call.traced))
-            fits &= variant.layouts in (None, call.layouts())
-            if fits and (binding := variant.ledger.bind(call.structure, variant.structure)):
-                yield variant, binding
+    def fitting(self, call: JitArguments, tried: Iterable[Variant] = ()) -> Iterator[Fit]:
+        arrays, roots = call.arrays(), call.roots()
+        for variant in [own for own in self.found if own not in tried]:
+            fits = variant.ties in (None, ties(arrays)) and variant.layouts in (None, call.layouts())
+            if not fits or not (binding := variant.plans.bind(call.structure, variant.structure)):
+                continue
+            if type(found := variant.enter(arrays, *roots)) is not int:
+                yield Fit(variant, binding, found)
+            elif variant is self.found[0]:
+                self.changing = variant.checks[found]
+
+    def refuses(self, call: JitArguments) -> bool:
+        check = self.refusal and self.refusal.check
+        return bool(check) and type(check(call.arrays(), *call.roots())) is not int  # type: ignore[misc]
+
+    def keep(self, variant: Variant) -> None:
+        if not variant.is_single_use:
+            self.found = [variant, *(own for own in self.found if own is not variant)][:MOST_VARIANTS]
+
+    def require_worth_tracing(self) -> None:
+        if self.wasted >= MOST_WASTED and self.patience > 0:
+            where = self.changing or "it"
+            raise Untraceable(TraceError(f"{where} reads something that changes on every call and cannot be an input"))
+
+    def charge(self, start: float) -> None:
+        """A trace that began then has been compiled, and has served its first call."""
+        self.wasted += 1
+        self.patience = (time.perf_counter() - start) * 2 ** min(max(self.wasted - MOST_WASTED + 2, 0), 10)

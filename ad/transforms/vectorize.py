@@ -10,14 +10,17 @@ from numpy.lib.array_utils import normalize_axis_index
 from flatgrad.ad.core import tree
 from flatgrad.ad.core.batch import batch_flat
 from flatgrad.ad.core.device import is_traced, require_one_device
-from flatgrad.ad.core.errors import TraceError, user_line
+from flatgrad.ad.core.errors import OuterEffect, TraceError, user_line
 from flatgrad.ad.core.graph import select
 from flatgrad.ad.core.replay import EffectLog
 from flatgrad.ad.core.shapes import with_batch
 from flatgrad.ad.core.types import Tree, Value
-from flatgrad.ad.numpy.boundary import Flat, as_data, is_numeric, require_no_members
+from flatgrad.ad.numpy.boundary import Flat, as_data, by_value, is_numeric, require_no_members, to_user
 from flatgrad.ad.python import Transaction, as_written, is_from_tracing, is_staged
+from flatgrad.ad.python.memory.session import local
+from flatgrad.ad.transforms.compiled import Jitted
 from flatgrad.ad.transforms.fallback import FAILURES, Fallback
+from flatgrad.ad.transforms.loops import objects_in, scan_in_turn, with_hooks
 from flatgrad.ad.transforms.transformed import picklable
 
 P = ParamSpec("P")
@@ -79,6 +82,21 @@ def _stacked(
     return [np.stack(own) if flag else own[0] for own, flag in zip(columns, varies, strict=True)], varies
 
 
+def _filled(shared: Tree, rows: list[Tree]) -> Tree:
+    remaining = iter(rows)
+    return tree.map(lambda leaf: next(remaining) if leaf is ... else by_value(leaf), shared)
+
+
+def _run(fun: Callable[..., Tree], shared: Tree, _: None, rows: list[Tree]) -> tuple[None, Tree]:
+    args, kwargs = _filled(shared, rows)
+    return None, as_written(fun)(*args, **kwargs)
+
+
+def _in_turn(fun: Callable[..., Tree], shared: Tree, size: int, stacks: list[Tree]) -> Tree:
+    """A function with effects runs on one member after the other. In ``shared``, an ellipsis stands for each stack."""
+    return with_hooks(scan_in_turn, functools.partial(_run, fun, shared), None, stacks, size)[1]
+
+
 @picklable
 def vmap(
     fun: Callable[P, Tree], in_axes: Tree = 0, out_axes: Tree = 0, *, axis_size: int | None = None
@@ -93,6 +111,8 @@ def vmap(
     """
 
     fallback = Fallback(fun, "runs once for each element of the batch, and so much more slowly", strict=False)
+    in_turn = Jitted(_in_turn, (0, 1, 2), (), ())
+    in_turn._fallback = fallback
 
     @functools.wraps(fun)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> Tree:
@@ -119,19 +139,25 @@ def vmap(
             return _stacked([flat(*(stack[k] for stack in stacks)) for k in range(size)], outputs, failure)
 
         whole = functools.partial(batch_flat, flat, stacks, [True] * len(stacks), False, size)
-        if is_staged() or not size:  # the transform around it falls back, if anything does
-            values, batched = whole()
-        else:
-            log, failure = EffectLog(), None
-            try:
-                with log.attempt(), Transaction([fun, args, kwargs]).open():
-                    values, batched = whole()
-            except FAILURES as error:
-                if not is_from_tracing(error):
-                    raise
-                failure = error
-            if failure:
-                values, batched = fallback.run(one_by_one, failure, log)
+        log, failure, has_effects = EffectLog(), None, False
+        try:
+            with log.attempt(), Transaction([fun, *objects_in(args, kwargs)], is_sealed=bool(size)).open():
+                values, batched = whole()
+        except OuterEffect:
+            has_effects = True
+        except FAILURES as error:
+            if is_staged() or not size or not (is_from_tracing(error) or error is local.suspect):
+                raise  # the transform around it falls back, if anything does
+            failure = error
+        if has_effects:
+            shared = inputs.structure.unflatten(
+                ... if flag else x for x, flag in zip(inputs.leaves, inputs.traced, strict=True)
+            )
+            result = (_in_turn if is_staged() else in_turn)(fun, shared, size, list(map(to_user, stacks)))
+            outputs[:] = [Flat(result)]
+            values, batched = outputs[0].values, [True] * len(outputs[0].values)
+        elif failure:
+            values, batched = fallback.run(one_by_one, failure, log)
         out = outputs[0]
         places = select(_axes(out.structure, out_axes, "out_axes"), out.traced)
         for position, (flag, axis) in enumerate(zip(batched, places, strict=True)):

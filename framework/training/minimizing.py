@@ -169,7 +169,9 @@ def minimize(
         return one_number(as_written(loss)(space.tree(x)))
 
     def prepared(function: Callable[..., object]) -> Callable[..., Any]:
-        function = ad.jit(function, strict=strict) if jit else function
+        if jit:
+            function = compiled = ad.jit(function, strict=strict)
+            compiled._must_be_deterministic = "minimize"
         return lambda *vectors: to_cpu(function(*map(space.on_device, vectors)))
 
     objective = _Objective(prepared(ad.value_and_grad(of_vector) if smooth else lambda x: (of_vector(x), 0.0)), smooth)

@@ -1,4 +1,4 @@
-"""The native code that a program on the CPU calls: SciPy's BLAS and LAPACK, NumPy's FFTs, and our vector maths."""
+"""The native code that a program on the CPU calls: SciPy's BLAS and LAPACK, NumPy's FFTs and draws, and our vector maths."""
 
 import ctypes
 import functools
@@ -11,7 +11,7 @@ import numpy as np
 from flatgrad.ad.compiler.render.text import Source, c_type
 from flatgrad.ad.compiler.runtime import toolchain
 from flatgrad.ad.core import Routine
-from flatgrad.ad.primitives import fourier
+from flatgrad.ad.primitives import draws, fourier
 
 _CALLS_VECTOR_MATHS = re.compile(r"fg_(sin|cos|tan|power|fmod|remainder|floor_divide)_f(\d+)")
 
@@ -55,11 +55,15 @@ def _fourier(dtype: np.dtype) -> list[int]:
     return words
 
 
+def _draws(dtype: np.dtype) -> list[int]:
+    return draws.numpys_functions() or []
+
+
 def bind(library: ctypes.CDLL, routines: Iterable[Routine]) -> None:
     """Fill in the table of each header that these routines come from."""
     for header, dtype in {(routine.header, routine.dtype) for routine in routines if routine.is_foreign}:
         name = header.removesuffix(".h")
-        words = {"lapack": _lapack, "fourier": _fourier}[name](dtype)
+        words = {"lapack": _lapack, "fourier": _fourier, "draws": _draws}[name](dtype)
         (ctypes.c_size_t * len(words)).in_dll(library, f"fg_{name}_{c_type(dtype)}")[:] = [*words]
 
 

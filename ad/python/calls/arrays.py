@@ -146,12 +146,17 @@ def _is_harmless(effects: Effects | None) -> bool:
     return effects is not None and not effects.writes and effects.world is World.NONE
 
 
+def reads_nothing(name: str) -> bool:
+    """Whether NumPy's function of this name may do without the elements of its array."""
+    return name in _VIEWS or name in _OF_THE_SHAPE
+
+
 def numpy_call(function: Function) -> Function:
     name = getattr(function, "__name__", "")
     is_ufunc = isinstance(function, np.ufunc)
     owner = getattr(function, "__self__", None)
     is_stateless = bool(name) and (owner is None or heap.is_leaf(owner) or isinstance(owner, type))
-    reads = name not in _VIEWS | _OF_THE_SHAPE
+    reads = not reads_nothing(name)
     dispatches = (
         function.__name__ in REGISTRY if is_ufunc else hasattr(function, "_implementation") and function in REGISTRY
     )

@@ -26,16 +26,17 @@ from flatgrad.ad.python.memory.exposure import chosen, current, key
 from flatgrad.ad.python.memory.mutation import viewed, whole, will_advance
 from flatgrad.ad.python.memory.promotion import is_awake, is_traced_array, is_unknown_array, read
 from flatgrad.ad.python.memory.regions import forbid, is_outside
-from flatgrad.ad.python.memory.session import allocated, allocated_within, local
+from flatgrad.ad.python.memory.session import allocated, allocated_within, local, look
 from flatgrad.ad.python.memory.slots import GENERATORS
 from flatgrad.ad.python.memory.standins import GROWING, Poison, StandIn, TaggedUnion
 from flatgrad.ad.python.memory.text import text
-from flatgrad.ad.python.memory.unhooked import PURE, is_users, unhooked
+from flatgrad.ad.python.memory.unhooked import PURE, is_users, require_current, unhooked
 from flatgrad.ad.python.memory.views import is_any_plain, is_plain
 from flatgrad.ad.python.methods import resolved, special
 from flatgrad.ad.python.operators import ARITHMETIC, HOOKS, MIRRORED
 
 T = TypeVar("T")
+_CONTAINERS = (*GROWING, dict, set)
 _function: Callable[..., Any]
 
 replaces(bool, operator.truth)(lambda x=False: truth(x))
@@ -80,6 +81,12 @@ def length(x: Any, is_native: bool = False) -> Integer:
         return as_python(TracedArray(x.count))
     if not is_native and kind not in GROWING and (method := special(x, "__len__")):
         return method(x)
+    if (
+        local.reads
+        and (found := local.reads.length(x) if isinstance(x, _CONTAINERS) else look(x) if not is_plain(x) else None)
+        is not None
+    ):
+        return found
     if isinstance(x, GROWING):
         return lists.length(x)
     whole(viewed(x))
@@ -140,8 +147,8 @@ for _function in (enumerate, itertools.islice, itertools.pairwise, itertools.cyc
     _going_through(_function, 0, 1)
 for _function in (itertools.combinations, itertools.permutations, itertools.combinations_with_replacement):
     _going_through(_function, 0, 1)
-for _function in (map, itertools.starmap):
-    _going_through(_function, 1)
+_going_through(map, 1)
+replaces(itertools.starmap)(lambda f, rows: allocated(itertools.starmap(resolved(f), map(iterate, iterate(rows)))))
 for _function in (filter, itertools.filterfalse, itertools.takewhile, itertools.dropwhile):
     _selecting(_function)
 
@@ -171,7 +178,9 @@ def _reversed(items: Any) -> Iterable[object]:
     if method := special(items, "__reversed__"):
         return method(items)
     if isinstance(items, list) or special(items, "__getitem__"):
-        return allocated(access.item(items, k) for k in range(operator.index(length(items)) - 1, -1, -1))
+        places = range(operator.index(length(items)) - 1, -1, -1)
+        left = itertools.takewhile(lambda k: decided(k < length(items)), places)
+        return allocated(access.item(items, k) for k in left)
     whole(viewed(items))
     return allocated(reversed(lists.expand(items)))
 
@@ -187,8 +196,10 @@ def _next(iterator: Any, *default: object) -> object:
 def _will_copy(x: object) -> None:
     if isinstance(x, Iterator):
         will_advance(x)
-    elif isinstance(x, GENERATORS) and is_outside(x):
-        forbid("copies a generator of random numbers")
+    elif isinstance(x, GENERATORS):
+        forbid("copies a generator of random numbers") if is_outside(x) else None
+        require_current([x], "copy")
+        local.reads.look([x], has_hooks=False) if local.reads else None
     elif is_any_plain(x) and not is_plain(x) and is_awake(x):
         raise refuse(f"copies a {type(x).__name__} whose memory has taken traced values")
     elif type(x) is Poison:
@@ -202,6 +213,8 @@ def _copy(x: object) -> object:
         return split(x, _copy)
     if method := special(x, "__copy__"):
         return method(x)
+    if local.reads:
+        local.reads.open(x)
     _will_copy(whole(x))
     return _list(x) if type(x) is list else allocated_within([copy.copy(lists.expand(current(x)))])
 
@@ -225,6 +238,8 @@ def _deepcopy(x: T, memo: dict[int, object] | None = None) -> T:
             return is_plain(part) and part.dtype != object
         return True
 
+    if local.reads:
+        local.reads.look([x], opens=True)
     before = set(memo)
     collections.deque(heap.reach([x] * bool(local.now.has_stand_ins or local.transaction), is_done), 0)
     for part in own:

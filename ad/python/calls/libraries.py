@@ -10,7 +10,7 @@ import numpy as np
 from flatgrad.ad.core import heap, services
 from flatgrad.ad.core.errors import TraceError
 from flatgrad.ad.core.libraries import Author, author, is_library
-from flatgrad.ad.python.calls import arrays, devices, hosting
+from flatgrad.ad.python.calls import arrays, devices, draws, hosting
 from flatgrad.ad.python.calls.table import REPLACEMENTS
 from flatgrad.ad.python.control.branches import split
 from flatgrad.ad.python.control.spaces import Span
@@ -50,7 +50,8 @@ def splitting(function: Function) -> Function:
     def call(*args: object, **kwargs: object) -> object:
         for k, arg in enumerate(args if local.now.has_stand_ins else ()):
             if type(arg) is TaggedUnion:
-                return split(arg, lambda option, k=k: call(*args[:k], option, *args[k + 1 :], **kwargs))  # type: ignore[misc]
+                again = splitting(function)  # a closure that named itself would wait for the collector
+                return split(arg, lambda option, k=k: again(*args[:k], option, *args[k + 1 :], **kwargs))  # type: ignore[misc]  # noqa: B023
         return function(*args, **kwargs)
 
     return call
@@ -145,6 +146,8 @@ def _of_scipy(function: Function) -> Function:
             return resolved(getattr(seen, function.__name__))(*args, **kwargs)
         given, options = exposed((args, kwargs), lists.as_array)
         given, options = list(map(as_callback, given)), {key: as_callback(x) for key, x in options.items()}
+        if (drawn := draws.through_library(function, given, options)) is not NotImplemented:
+            return drawn
         effects = effects_of(function, given, options)
         if getattr(override, "is_covered", False) and is_traced_data([*given, *options.values()]):
             effects = (effects or PURE)._replace(world=World.NONE)  # ours neither prints nor draws

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+from flatgrad.ad.core import state
 from flatgrad.ad.core.errors import here, user_frame
 from flatgrad.ad.core.replay import once
 from flatgrad.ad.python.calls.table import replaces
@@ -15,15 +16,17 @@ from flatgrad.ad.python.effects import effects_of
 from flatgrad.ad.python.iteration import readable
 from flatgrad.ad.python.memory.exposure import exposed
 from flatgrad.ad.python.memory.session import is_older, local
-from flatgrad.ad.python.memory.text import holds_unknown, when_run
+from flatgrad.ad.python.memory.text import holds_unknown, text, when_run
 from flatgrad.ad.python.memory.unhooked import unhooked
 
-_LEVELS = ("debug", "info", "warning", "error", "critical", "log")
+_LEVELS = ("debug", "info", "warning", "error", "critical", "log", "exception")
 _OF_A_BAR = {"update", "write", "set_description", "set_description_str", "set_postfix", "set_postfix_str", "refresh"}
 
 
 def _say(function: Callable[..., object], *args: object, **kwargs: object) -> None:
-    if local.now.regions or holds_unknown((args, kwargs)):
+    if local.transaction:
+        local.transaction.require_unsealed()
+    if state.stage is not None or holds_unknown((args, kwargs)):
         when_run(function, *args, **kwargs)
     else:
         _now(function, *args, **kwargs)
@@ -31,8 +34,6 @@ def _say(function: Callable[..., object], *args: object, **kwargs: object) -> No
 
 def _now(function: Callable[..., object], *args: object, **kwargs: object) -> None:
     args = readable(args)  # type: ignore[assignment]
-    if local.transaction:
-        local.transaction.has_output = True
     once(here()[:2], functools.partial(function, *args, **kwargs))
 
 
@@ -43,7 +44,8 @@ def _log(function: Callable[..., object], *args: object, stacklevel: int = 1, **
 @replaces(print)
 def _print(*args: object, **kwargs: Any) -> None:
     if kwargs.get("file") in (None, sys.stdout, sys.stderr) or (local.now.regions and is_older(kwargs["file"], 1)):
-        _say(print, *args, **kwargs)
+        shown = [x if holds_unknown(x) or state.stage is None else text(str, x) for x in args]
+        _say(print, *shown, **kwargs)
     else:
         unhooked(print, exposed(args), kwargs, effects_of(print, args, kwargs))
 
@@ -54,7 +56,7 @@ for _name in _LEVELS:
 
 @replaces(warnings.warn)
 def _warn(message: str | Warning, category: type[Warning] | None = None, stacklevel: int = 1, **options: Any) -> None:
-    if not local.now.regions and not holds_unknown(message):
+    if state.stage is None and not holds_unknown(message):
         _now(warnings.warn, message, category, stacklevel + 3, **options)
         return
     frame = user_frame()

@@ -19,7 +19,7 @@ from flatgrad.ad.python.control.statements import Truth
 from flatgrad.ad.python.memory import scalars
 from flatgrad.ad.python.memory.aliases import has_lost_identity, refuse_identity
 from flatgrad.ad.python.memory.exposure import chosen, key
-from flatgrad.ad.python.memory.session import allocated
+from flatgrad.ad.python.memory.session import allocated, local
 from flatgrad.ad.python.memory.slots import UNBOUND
 from flatgrad.ad.python.memory.standins import Poison, TaggedUnion
 from flatgrad.ad.python.memory.text import Text
@@ -104,6 +104,8 @@ def _id(x: object) -> int:
     x = chosen(x) if type(x) is TaggedUnion else x
     if has_lost_identity(x):
         raise refuse_identity(x)
+    if local.reads:
+        local.reads.pin(x)
     return id(x)
 
 

@@ -20,6 +20,7 @@ from typing import Any
 
 import numpy as np
 
+from flatgrad.ad.core import heap
 from flatgrad.ad.core.errors import user_frame
 from flatgrad.ad.core.libraries import Author, author, is_library
 from flatgrad.ad.numpy.handle import TracedArray
@@ -28,6 +29,7 @@ from flatgrad.ad.python.calls import (  # noqa: F401
     builtin,
     containers,
     devices,
+    draws,
     folds,
     libraries,
     output,
@@ -37,23 +39,23 @@ from flatgrad.ad.python.calls import (  # noqa: F401
     vectorizing,
 )
 from flatgrad.ad.python.calls.libraries import foreign, splitting
-from flatgrad.ad.python.calls.table import REPLACEMENTS
-from flatgrad.ad.python.control import draws, spaces
+from flatgrad.ad.python.calls.table import REPLACEMENTS, replaces
+from flatgrad.ad.python.control import spaces
 from flatgrad.ad.python.control.branches import split
 from flatgrad.ad.python.entry import AsIs, Written
 from flatgrad.ad.python.iteration import iterate
 from flatgrad.ad.python.memory.mutation import will_advance
-from flatgrad.ad.python.memory.regions import forbid, forbid_for_good, is_outside
+from flatgrad.ad.python.memory.regions import forbid_for_good, is_outside
 from flatgrad.ad.python.memory.session import allocated, allocated_within, local
 from flatgrad.ad.python.memory.standins import TaggedUnion
 from flatgrad.ad.python.memory.unhooked import PURE, is_users, name_of, reaches_traced, require_current
 from flatgrad.ad.python.memory.views import is_plain
 from flatgrad.ad.python.methods import resolved, takes_hooks
-from flatgrad.ad.python.rewriting import missing_source, rewritten
+from flatgrad.ad.python.rewriting import HOOKS, missing_source, rewritten
 
 Function = Callable[..., Any]
 # These look at the frame that calls them.
-_IN_THE_CALLER = set(map(id, (super, locals, globals, vars, dir, eval, exec, breakpoint, sys._getframe)))
+IN_THE_CALLER = set(map(id, (super, locals, globals, vars, dir, eval, exec, breakpoint, sys._getframe)))
 _CONTAINERS: tuple[tuple[type, Function], ...] = (
     (list, containers.list_method),
     (collections.deque, containers.deque_method),
@@ -67,6 +69,8 @@ _IS_GENERATOR = 0x20  # in the flags of code
 
 def _with_hooks(function: FunctionType, staged: bool) -> Function | None:
     copy = rewritten(function, staged)
+    if copy is not None and local.reads:
+        copy.__defaults__ = local.reads.enter(function)
     if copy is None or not function.__code__.co_flags & _IS_GENERATOR:
         return copy
     return lambda *args, **kwargs: allocated(copy(*args, **kwargs))
@@ -86,6 +90,8 @@ def _without_source(function: FunctionType, staged: bool) -> Function:
 def _instance(cls: Any, staged: bool, /, *args: object, **kwargs: object) -> object:
     """What ``type.__call__`` does."""
     new = cls.__new__
+    if local.reads:
+        local.reads.lookup_in(cls.__mro__, "__init__")
     if new is object.__new__:
         thing = allocated(new(cls))
     elif takes_hooks(new) and not new.__code__.co_filename.startswith("<string"):
@@ -176,6 +182,8 @@ def _past_wrapper(wrapper: Function, source: Function, staged: bool, /, *args: o
         return call(source, staged)(*args, **kwargs)
     if not is_cached:
         return foreign(wrapper, source)(*args, **kwargs)
+    if local.reads and heap.ATOMS.issuperset(map(type, [*args, *kwargs.values()])):
+        return local.reads.call_again(wrapper, args, kwargs, name_of(wrapper))
     require_current([args, kwargs], name_of(wrapper))
     return wrapper(*args, **kwargs)
 
@@ -195,6 +203,7 @@ def _of_object(function: Any, staged: bool) -> Function:
     if kind in (MethodDescriptorType, WrapperDescriptorType):
         return lambda owner, *args, **kwargs: _through(function, owner, staged)(*args, **kwargs)
     if takes_hooks(kind.__call__):
+        local.reads.lookup_in(kind.__mro__, "__call__") if local.reads else None
         return call(MethodType(kind.__call__, function), staged)
     source: Any = function.__wrapped__ if hasattr(function, "cache_info") else getattr(function, "py_func", None)
     if is_users(source):
@@ -208,11 +217,23 @@ def _through(descriptor: Any, owner: object, staged: bool) -> Function:
     return call(resolved(getattr)(owner, descriptor.__name__) if is_stand_in else descriptor.__get__(owner), staged)
 
 
+def _attributes(function: Function, *things: object) -> object:
+    """``vars`` or ``dir``."""
+    if not things:
+        own = dict(sys._getframe(1).f_locals)
+        return own if function is vars else sorted(own)
+    if local.reads:
+        local.reads.lookup(*things, "__dict__") if function is vars else local.reads.open(*things)
+    return function(*things)
+
+
 def _in_the_caller(function: Function) -> Function:
+    if (function is vars or function is dir) and local.reads:
+        return functools.partial(_attributes, function)
     if function is breakpoint:
         forbid_for_good("calls breakpoint")
     if function is eval or function is exec:
-        forbid(f"calls {function.__name__}")
+        forbid_for_good(f"calls {function.__name__}")
         require_current([dict(user_frame().f_locals)], function.__name__)
     return function
 
@@ -235,7 +256,7 @@ def call(function: Any, staged: bool) -> Function:
         return own or arrays.traced_method(function, libraries.of_flatgrad(function))
     if kind is MethodType and (is_users(function.__func__) or type(function.__func__) in _WRAPPERS):
         return MethodType(call(function.__func__, staged), function.__self__)
-    if id(function) in _IN_THE_CALLER:
+    if id(function) in IN_THE_CALLER:
         return _in_the_caller(function)
     if isinstance(function, type):
         return _of_class(function, staged)
@@ -243,6 +264,10 @@ def call(function: Any, staged: bool) -> Function:
     if owner is not None and not isinstance(owner, ModuleType):
         return _of_method(function, owner, staged)
     return _of_object(function, staged)
+
+
+for _name, _method in (("seed", "seed"), ("ranf", "random"), ("sample", "random")):
+    replaces(getattr(np.random, _name))(functools.partial(draws.draw, np.random.normal.__self__, _method))  # type: ignore[attr-defined]
 
 
 def call_hook(staged: bool) -> Callable[[object], Function]:
@@ -272,7 +297,7 @@ def call_in_loop(function: Any) -> Function:
         return functools.partial(_with_bar, function)
     if function is getattr(sys.modules.get("numba"), "prange", range):
         function = range
-    found = call(function, True)
+    found = HOOKS[True].call(function)
     return lambda *args, **kwargs: found(
         *(allocated(iter(x)) if type(x) is spaces.IterationSpace else x for x in args), **kwargs
     )

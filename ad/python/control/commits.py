@@ -11,7 +11,7 @@ from flatgrad.ad.numpy.handle import TracedArray
 from flatgrad.ad.primitives.control.loop import INDEX, Trip, run_loop
 from flatgrad.ad.primitives.control.policies import UNBOUNDED
 from flatgrad.ad.python import paths
-from flatgrad.ad.python.control import draws, known
+from flatgrad.ad.python.control import known
 from flatgrad.ad.python.control.exits import Exit
 from flatgrad.ad.python.control.speculation import AFTER, Carried, LoopBailout, SettledBody, Speculation
 from flatgrad.ad.python.memory import aliases, carrying
@@ -62,28 +62,19 @@ class _Commit:
 
     def run(self, may_unroll: bool) -> Exit:
         speculation, body = self.speculation, self.body
-        is_outermost = not local.now.regions
-        repeat = draws.Repeat(speculation.count if self.is_exact else 0, body.steps)  # type: ignore[arg-type]
         whole = stage(self._loop, [INDEX])
         limit = UNBOUNDED if speculation.count is None else as_value(speculation.count)
         if may_unroll:
             self._bail_out_if_small(whole)
         if self.is_exact and body.kinds == {Ending.NEXT} and not speculation.leaves_last and speculation.count > 1:  # type: ignore
             self._leave_last_if_aliased()
-        is_filled = self.is_exact and is_outermost
-        with draws.drawn(repeat if is_filled else draws.Repeat(0, [])):
-            tables = [] if is_filled else [draw.table for draw in repeat.draws()]
-            unknown = [isinstance(v, Tracer) or any(v is table for table in tables) for v in whole.captured]
-            found: list[Value | None] = [None] * len(whole.graph.outputs)
-            if not is_traced(limit):
-                found = list(known.evaluate(whole, unknown, self._wanted(), int(limit)))
-            self._learn(found, whole if may_unroll else None)
-            if body.steps and not self.is_exact:
-                raise LoopBailout("draws random numbers, and the number of its iterations is not known ahead")
-            homes = self._homes()
-            self._bail_out_if_poisoned(homes)
-        if body.steps and not is_outermost:
-            local.now.regions[-1].steps.append(repeat)  # type: ignore[attr-defined]
+        found: list[Value | None] = [None] * len(whole.graph.outputs)
+        if not is_traced(limit):
+            unknown = [isinstance(value, Tracer) for value in whole.captured]
+            found = list(known.evaluate(whole, unknown, self._wanted(), int(limit)))
+        self._learn(found, whole if may_unroll else None)
+        homes = self._homes()
+        self._bail_out_if_poisoned(homes)
         results = [a if a is not None else b for a, b in zip(found, whole(limit), strict=True)]
         return self._finish(results, homes)
 
@@ -137,8 +128,8 @@ class _Commit:
         """Use the number of iterations and the lengths of lists, where they have turned out to be known."""
         speculation, again = self.speculation, False
         if not self.is_exact and found[0] is not None:
-            speculation.count, self.is_exact, again = int(found[0]), True, bool(self.body.steps)
-            again |= any(type(aval) is Listed for aval in speculation.avals) and not self._knows_lengths(found)
+            speculation.count, self.is_exact = int(found[0]), True
+            again = any(type(aval) is Listed for aval in speculation.avals) and not self._knows_lengths(found)
             if whole:
                 self._bail_out_if_small(whole)
         for carried, span in self.spans:

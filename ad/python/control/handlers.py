@@ -12,7 +12,7 @@ import numpy as np
 
 from flatgrad.ad.core import state
 from flatgrad.ad.core.batch import Batch
-from flatgrad.ad.core.errors import TraceError
+from flatgrad.ad.core.errors import Bailout, TraceError
 from flatgrad.ad.core.libraries import Author, author
 from flatgrad.ad.core.tracing import OBJECT_ARRAY
 from flatgrad.ad.primitives import effects
@@ -66,7 +66,7 @@ def _replaces_a_refusal(error: BaseException) -> bool:
 
 def is_from_tracing(error: BaseException) -> bool:
     """Whether Python itself might not have raised this."""
-    if isinstance(error, EffectBailout | TraceError) or miss_of(error):
+    if isinstance(error, EffectBailout | TraceError | Bailout) or miss_of(error):
         return True
     if is_explicit(error) or not isinstance(error, Exception):
         return False

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from flatgrad.ad.core import ArrayType, FlatFunction
 from flatgrad.ad.core.graph import Closure, stage
-from flatgrad.ad.python.memory import promotion
+from flatgrad.ad.python.memory import ledger
 from flatgrad.ad.python.memory.regions import EffectBailout, Region
 
 
@@ -12,7 +12,7 @@ def record_if_pure(f: FlatFunction, types: Sequence[ArrayType], name: str) -> Cl
     """The graph of ``f``. If there is none, all that ``f`` did has been undone."""
 
     def tried(*values: object) -> Sequence[object]:
-        promotion.begin()
+        ledger.begin()
         region = Region(None)
         region.is_strict = True
         with region.recording():

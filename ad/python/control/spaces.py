@@ -23,7 +23,7 @@ from flatgrad.ad.python.memory import lists
 from flatgrad.ad.python.memory.exposure import chosen
 from flatgrad.ad.python.memory.promotion import is_traced_array
 from flatgrad.ad.python.memory.regions import will_write
-from flatgrad.ad.python.memory.session import allocated, local
+from flatgrad.ad.python.memory.session import allocated, local, look
 from flatgrad.ad.python.memory.slots import Attribute
 from flatgrad.ad.python.memory.standins import GROWING, Growing, StandIn, TaggedUnion
 from flatgrad.ad.python.memory.views import is_plain
@@ -119,6 +119,7 @@ def space_of(x: Any) -> IterationSpace:
     if (kind is TracedArray or is_plain(x)) and x.ndim and x.dtype.kind in "biufc":
         return IterationSpace(x.__len__, item, lambda: iter(native()))
     if kind in (*GROWING, tuple):
+        look(x)
         return IterationSpace(
             lambda: integer(lists.length(x)), item, lambda: iter(native()), _list_obstacle(x), True, (x,)
         )

@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 from flatgrad.ad.core import Tracer, type_of
-from flatgrad.ad.core.errors import here
+from flatgrad.ad.core.errors import SourceLine, here
 from flatgrad.ad.core.graph import Closure
 from flatgrad.ad.core.types import Value
 from flatgrad.ad.numpy.boundary import to_user
@@ -18,7 +18,6 @@ from flatgrad.ad.numpy.handle import Storage
 from flatgrad.ad.numpy.integers import Fact, Integer, fact_of, with_fact
 from flatgrad.ad.primitives.control.loop import INDEX
 from flatgrad.ad.python.control import capacities
-from flatgrad.ad.python.control.draws import Draw, IterationRegion, Repeat
 from flatgrad.ad.python.control.exits import Exit
 from flatgrad.ad.python.memory import aliases, carrying
 from flatgrad.ad.python.memory.abstract import (
@@ -33,7 +32,7 @@ from flatgrad.ad.python.memory.abstract import (
     Taken,
 )
 from flatgrad.ad.python.memory.joining import any_part, aval_in, evened, join_all
-from flatgrad.ad.python.memory.regions import is_known
+from flatgrad.ad.python.memory.regions import Region, is_known
 from flatgrad.ad.python.memory.slots import ANYTHING, Box, Items, Location
 from flatgrad.ad.python.rewriting import Ending, Site
 
@@ -61,6 +60,17 @@ class Carried:
     last: AbstractType | None = None  # of what it holds at the end of an iteration
 
 
+class IterationRegion(Region):
+    """One iteration of a loop, recorded speculatively."""
+
+    is_iteration = True
+
+    def __init__(self, origin: object, line: SourceLine, can_unroll: bool) -> None:
+        super().__init__(origin, line)
+        self.can_unroll = can_unroll
+        self.counter: Value
+
+
 class SettledBody(NamedTuple):
     """A pass in which nothing changed. Its closure is ``(i, *carry) -> (go, *carry)``."""
 
@@ -69,7 +79,6 @@ class SettledBody(NamedTuple):
     links: set[aliases.Link]  # at the end of an iteration
     entry_links: set[aliases.Link]
     moves: dict[int, int]  # the places whose array at the end of an iteration is another place's at its start
-    steps: Sequence[Draw | Repeat]
 
 
 class Speculation:
@@ -123,7 +132,7 @@ class Speculation:
 
     def settle(self, skips_constants: bool) -> SettledBody:
         for number in range(MOST_PASSES):
-            region = IterationRegion(self.site, self.line, self.count, self.can_unroll)
+            region = IterationRegion(self.site, self.line, self.can_unroll)
             with region.recording([*self.own, *self.ending, *self.slots]):
                 if body := self._record(region):
                     return body
@@ -151,7 +160,7 @@ class Speculation:
             p: starts[id(some[0])] for p, some in enumerate(taken.objects) if len(some) == 1 and id(some[0]) in starts
         }
         closure = region.closure(region.inputs, [ending.is_(Ending.NEXT), *taken.values])
-        return SettledBody(closure, ending.kinds, links, entry_links, moves, region.steps)
+        return SettledBody(closure, ending.kinds, links, entry_links, moves)
 
     def _enter(self, region: IterationRegion) -> tuple[Given, set[aliases.Link]]:
         """Fill the carried slots as they are at the start of any iteration."""

@@ -1,6 +1,7 @@
 """The hooks for control flow. Each does just what Python would, until it meets a traced condition or a long loop."""
 
 import functools
+import sys
 from collections.abc import Callable, Sized
 from types import FunctionType
 from typing import Any
@@ -22,8 +23,8 @@ from flatgrad.ad.python.memory.exposure import chosen, current
 from flatgrad.ad.python.memory.mutation import viewed, whole
 from flatgrad.ad.python.memory.promotion import read
 from flatgrad.ad.python.memory.regions import will_write
-from flatgrad.ad.python.memory.session import allocated
-from flatgrad.ad.python.memory.slots import Entry, Variable
+from flatgrad.ad.python.memory.session import allocated, local, look
+from flatgrad.ad.python.memory.slots import UNBOUND, Entry, Location, Variable
 from flatgrad.ad.python.memory.standins import GROWING, TaggedUnion
 from flatgrad.ad.python.memory.unhooked import PURE, unhooked
 from flatgrad.ad.python.memory.views import is_plain
@@ -31,6 +32,7 @@ from flatgrad.ad.python.methods import special
 from flatgrad.ad.python.rewriting import Ending, Site
 
 Truth = bool | TracedArray  # a traced one is a weak scalar
+_CONTAINERS = (*GROWING, dict, set, bytearray)
 _DONE = Exit.of(Ending.DONE)
 
 
@@ -44,6 +46,9 @@ def truth(x: Any) -> Truth:
         return TracedArray(with_weak(truth_of(x.value).reshape(()), True))
     if kind is TaggedUnion:
         return split(x, truth)
+    if local.reads and kind not in heap.ATOMS and isinstance(x, _CONTAINERS):
+        if (found := local.reads.length(x, bool)) is not None:
+            return truth(found)
     if lists.usable_rows(x):
         return lists.length(x) > 0
     if kind in heap.ATOMS or kind is TracedArray or kind is list or kind is tuple:
@@ -66,7 +71,7 @@ def decided(x: object) -> bool:
 
 def testable(x: object) -> object:
     """What Python itself may ask the truth of, and then pass on."""
-    x = chosen(x) if type(x) is TaggedUnion else x
+    look(x := chosen(x) if type(x) is TaggedUnion else x)
     return whole(lists.expand(x) if isinstance(x, GROWING) else current(x))
 
 
@@ -194,6 +199,30 @@ def cells_allocated(closing: FunctionType) -> None:
 def touch_cells(closing: FunctionType) -> None:
     for variable in _cells(closing):
         will_write(variable)
+
+
+def global_value(value: object, name: str) -> object:
+    """What a load of a global gives."""
+    return _outer(value, Entry(sys._getframe(1).f_globals, name)) if local.reads else value
+
+
+def outer_value(value: object, naming: FunctionType) -> object:
+    """The same for the one name in a function, which may be a variable of an enclosing function."""
+    if not local.reads:
+        return value
+    cells = _cells(naming)
+    return _outer(value, cells[0] if cells else Entry(naming.__globals__, naming.__code__.co_names[0]))
+
+
+def _outer(value: object, slot: Location) -> object:
+    found = local.reads.read(slot)  # type: ignore[union-attr]
+    return value if found is UNBOUND else found
+
+
+def defining(naming: FunctionType) -> Callable[[object], object]:
+    """A decorator for a class. Its body has no hooks, and reads the names in this function."""
+    unhooked(tuple, (), {}, None, naming)
+    return allocated
 
 
 def touch_global(naming: FunctionType) -> None:

@@ -120,6 +120,8 @@ def key(x: Any) -> Any:
         return key(chosen(x))
     if kind is tuple:
         return tuple(map(key, x))
+    if local.reads:
+        local.reads.pin(x)
     if inherits(x, "__hash__") and has_lost_identity(x):
         raise refuse_identity(x)
     return x

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
-from flatgrad.ad.core import Tracer, tree, type_of
+from flatgrad.ad.core import Tracer, heap, tree, type_of
 from flatgrad.ad.core.libraries import is_library
 from flatgrad.ad.core.tracing import PoisonTracer
 from flatgrad.ad.numpy.boundary import is_numeric
@@ -26,7 +26,7 @@ from flatgrad.ad.python.memory.abstract import (
 )
 from flatgrad.ad.python.memory.promotion import is_awake, read
 from flatgrad.ad.python.memory.regions import Region
-from flatgrad.ad.python.memory.session import is_older
+from flatgrad.ad.python.memory.session import is_older, local
 from flatgrad.ad.python.memory.slots import ANYTHING, ArrayContents, Items, Location
 from flatgrad.ad.python.memory.standins import Poison, TaggedUnion, rows_of
 from flatgrad.ad.python.memory.views import is_plain, owner_of
@@ -58,6 +58,10 @@ def opened(value: object, inner: Callable[[object], AbstractType]) -> AbstractTy
         if not all(map(has_bound, value.lengths)):
             return PoisonType("uses an array of unbounded length that a traced branch or a compiled loop has made")
         return Ragged(tuple(map(bound, value.lengths)), tuple(map(is_traced, value.lengths)), value.dtype)
+    if local.reads and type(value) not in heap.ATOMS:
+        local.reads.read_array(value) if is_plain(value) else local.reads.open(value) if comes_apart(
+            type(value)
+        ) else None
     if is_numeric(value):
         array = read(value) if is_plain(value) and is_awake(value) else value
         reason = _why_poisoned(array.storage.value) if type(array) is TracedArray else None

@@ -108,7 +108,12 @@ def _window(rows: Rows, part: slice) -> Rows:
 
 
 def part_of(rows: Rows, part: slice) -> list[object]:
-    if is_traced(rows.count) and part.stop is None and type(part.start) is int and -rows.least <= part.start < 0:
+    if (
+        is_traced(rows.count)
+        and part.stop is None
+        and type(part.start) is int
+        and -rows.least <= part.start < 0 < (part.step or 1)
+    ):
         return allocated([item_at(rows, k) for k in range(part.start, 0, part.step or 1)])
     if part.step is None and (is_traced(rows.count) or not {int, type(None)} >= {type(part.start), type(part.stop)}):
         return copy_of(_window(rows, part))
@@ -166,11 +171,16 @@ def outgrows(rows: Rows, value: object) -> bool:
 
 
 def append(items: list[object], value: object) -> None:
+    if reads := local.reads:
+        given, items = items, reads.tail(items)  # type: ignore[assignment]
+        if items is not given and local.transaction:
+            local.transaction.require_unsealed(Items(given))
     rows = usable_rows(items)
-    if rows or local.now.regions or local.now.tokens:
+    if rows or local.now.regions or local.now.tokens or (reads and reads.source_of(items)):
         will_write(Items(items))
-    elif local.transaction:
-        local.transaction.note_append(items, value)
+    elif ledger := local.now.ledger:
+        ledger.will_append(items)
+        local.transaction.note_append(items, value) if local.transaction else None
     if rows and outgrows(rows, value):
         rows = rows_of(expand(items))
     if not rows:

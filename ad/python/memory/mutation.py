@@ -2,6 +2,7 @@
 
 import gc
 import io
+import re
 from collections import deque
 from collections.abc import Iterator
 from types import MappingProxyType
@@ -10,18 +11,21 @@ from typing import TypeVar
 import numpy as np
 
 from flatgrad.ad.core import heap, refuse, tree
+from flatgrad.ad.core.libraries import Author, author
 from flatgrad.ad.numpy.extents import RunTimeArray
 from flatgrad.ad.numpy.handle import TracedArray
+from flatgrad.ad.python.memory import ledger
 from flatgrad.ad.python.memory.promotion import is_traced_array
 from flatgrad.ad.python.memory.regions import forbid, forbid_for_good, is_outside, will_write
 from flatgrad.ad.python.memory.session import is_older, local
 from flatgrad.ad.python.memory.slots import Entry, locations
 from flatgrad.ad.python.memory.transaction import is_contended
-from flatgrad.ad.python.memory.views import is_any_plain
+from flatgrad.ad.python.memory.views import is_any_plain, owner_of
 
 T = TypeVar("T")
 K = TypeVar("K")
 _VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()), type({}.items()), MappingProxyType)
+_RESHAPES = re.compile("resize|setflags|writes to a ndarray")
 _CONTAINERS = (list, deque, dict, set, bytearray)
 
 
@@ -48,6 +52,11 @@ def _has_barrier(thing: object) -> bool:
 def will_change(thing: object, does: str) -> None:
     """Code without hooks is about to change an object, or what that keeps its state in. No region can carry that."""
     now, transaction = local.now, local.transaction
+    ledger.expose([thing])
+    if transaction and is_any_plain(thing) and is_older(owner_of(thing), transaction.level) and _RESHAPES.search(does):
+        forbid_for_good(does)
+    if local.reads:
+        local.reads.look([thing], opens=True)
     if not (now.has_stand_ins or transaction) or _has_barrier(thing):
         return
     for x in [thing] if isinstance(thing, _CONTAINERS) else heap.reach([thing], heap.is_code):
@@ -61,6 +70,8 @@ def will_change(thing: object, does: str) -> None:
             will_write(slot)
         if is_any_plain(x) and (found := now.promotions.get(id(x))):
             found.storage.poison_aliases()
+    if transaction and author(type(thing).__module__) is Author.OTHER and transaction.is_shared(thing):
+        forbid_for_good(does)  # part of its state is out of sight
     if is_outside(thing):
         forbid(does)
 
@@ -71,7 +82,7 @@ def will_advance(iterator: object) -> None:
         forbid("advances an iterator")
     if transaction := local.transaction:
         is_file = isinstance(iterator, io.IOBase) and is_older(iterator, transaction.level)
-        if is_file or transaction.is_shared(iterator):
+        if is_file or transaction.is_shared(iterator) or (local.reads and local.reads.source_of(iterator)):
             forbid_for_good("uses an iterator or a file that was made outside the function")
 
 

@@ -11,6 +11,7 @@ from flatgrad.ad.numpy.integers import Integer, integer, least
 from flatgrad.ad.python.memory import lists
 from flatgrad.ad.python.memory.abstract import holds_rows
 from flatgrad.ad.python.memory.regions import is_outside, will_write
+from flatgrad.ad.python.memory.session import local
 from flatgrad.ad.python.memory.slots import Items
 from flatgrad.ad.python.memory.standins import Growing, Rows
 
@@ -44,6 +45,8 @@ def plainly(items: Growing, method: Callable[..., object], *args: object) -> obj
 
 
 def pop(items: Growing, index: object = -1) -> object:
+    if local.reads:
+        local.reads.open(items)
     rows = _ring(items) if type(index) is int and index in (0, -1) else None
     if rows is None:
         base: Any = list if isinstance(items, list) else deque
@@ -59,6 +62,11 @@ def pop(items: Growing, index: object = -1) -> object:
 
 def push(items: Growing, value: object, in_front: bool = False) -> None:
     """Add an item at one end. A full deque loses the one at the other."""
+    if local.reads and not in_front and local.reads.tail(items) is not items:
+        lists.append(items, value)  # type: ignore[arg-type]
+        return
+    if local.reads:
+        local.reads.open(items)
     limit, rows = getattr(items, "maxlen", None), _ring(items)
     if rows is None or lists.outgrows(rows, value):
         if isinstance(items, list):

@@ -24,7 +24,7 @@ class EffectBailout(BaseException):
 class Region(Stage):
     """``known`` has the variables that Python would know if every loop were unrolled."""
 
-    is_speculative = True
+    is_speculative = is_open = True
     can_unroll = False  # whether giving it up is an option
     is_strict = False  # whether it is given up rather than leave a path to fail at run time
 
@@ -58,7 +58,7 @@ class Region(Stage):
     def admits(self, storage: object) -> bool:
         assert isinstance(storage, Storage)
         stage: Trace | None = self
-        while isinstance(stage, Region) and stage is not storage.stage:
+        while stage and stage.is_open and stage is not storage.stage:
             stage = stage.parent
         if stage is storage.stage:
             self.note(ArrayContents(storage))
@@ -106,8 +106,12 @@ def will_write(slot: Location) -> None:
         token.poison_aliases()
     if isinstance(slot, Items) and (now.regions or local.transaction) and is_contended(slot.owner):
         raise EffectBailout(f"{user_line()} changes a list that another thread can reach")
+    if local.reads:
+        local.reads.will_write(slot)
     if local.transaction:
         local.transaction.note(slot)
+    if now.ledger:
+        now.ledger.will_write(slot)
     if is_outside(slot.owner):
         now.regions[-1].note(slot)
 
@@ -120,6 +124,8 @@ def forbid(what: str) -> None:
 
 def forbid_for_good(what: str) -> None:
     """Stop an effect that can be neither undone nor repeated, if the function may yet have to run again."""
+    if local.transaction:
+        local.transaction.require_unsealed()
     if local.now.regions or local.transaction:
         raise EffectBailout(f"{user_line()} {what}")
 

@@ -8,9 +8,12 @@ from flatgrad.ad.core import heap
 
 if TYPE_CHECKING:
     from flatgrad.ad.numpy.handle import Storage
-    from flatgrad.ad.python.memory.promotion import Ledger, Promotion
+    from flatgrad.ad.python.guards.reads import Reads
+    from flatgrad.ad.python.memory.ledger import Ledger
+    from flatgrad.ad.python.memory.promotion import Promotion
     from flatgrad.ad.python.memory.regions import Region
     from flatgrad.ad.python.memory.standins import Growing
+    from flatgrad.ad.python.memory.streams import Stream
     from flatgrad.ad.python.memory.transaction import Transaction
 
 T = TypeVar("T")
@@ -27,6 +30,7 @@ class Session:
         self.regions: list[Region] = []
         self.ledger: Ledger | None = None
         self.promotions: dict[int, Promotion] = {}  # by the id of the array that owns the memory
+        self.streams: dict[int, Stream] = {}  # by the id of a generator's bits
         self.tokens: dict[int, Storage] = {}  # by the id of a container that may be another one
         self.lists: dict[int, Growing] = {}  # those that may hold Rows
         self.at_end: list[Callable[[], None]] = []
@@ -45,6 +49,7 @@ class _Local(threading.local):
         self.now = Session()
         self.is_as_is = False  # whether every function runs without hooks
         self.transaction: Transaction | None = None  # of the trace that may have to be undone whole
+        self.reads: Reads | None = None  # of the jitted function that is being traced
         self.raised: object = None  # by the latest ``raise`` statement
         self.suspect: BaseException | None = None  # the latest error of code without hooks that was given traced values
 
@@ -52,9 +57,10 @@ class _Local(threading.local):
 local = _Local()
 
 
-def has_promotions() -> bool:
-    """Whether a plain array may stand for traced values, which its own memory does not show."""
-    return any(promotion.is_awake for promotion in local.now.promotions.values())
+def look(*things: object) -> None:
+    """Python is about to look at all that these objects hold, and jit must check that on every call."""
+    if local.reads:
+        local.reads.look(things)
 
 
 def allocated(thing: T) -> T:

@@ -9,7 +9,8 @@ from types import FrameType, ModuleType
 
 import numpy as np
 
-from flatgrad.ad.core import Trace, heap
+from flatgrad.ad.core import Trace, heap, state
+from flatgrad.ad.core.errors import OuterEffect
 from flatgrad.ad.core.libraries import is_library
 from flatgrad.ad.core.locks import cached_property
 from flatgrad.ad.python.memory.session import is_older, local
@@ -20,11 +21,15 @@ _SEARCHED = 20_000  # objects that other threads can reach, past which they may 
 
 
 class Transaction:
-    """What a trace has done to objects that are older than it. ``roots`` are the function and its static arguments."""
+    """What a trace has done to objects that are older than it. ``roots`` are the function and its static arguments.
 
-    def __init__(self, roots: Iterable[object]) -> None:
-        self.level, self._roots = Trace().level, list(roots)
-        self.has_output = False  # whether it has done what only a replay keeps from happening twice
+    A sealed one is for a function that is recorded once and stands for many runs: its first effect on what the roots
+    can reach is an OuterEffect, before it happens.
+    """
+
+    def __init__(self, roots: Iterable[object], is_sealed: bool = False) -> None:
+        self.level, self._roots, self._is_sealed = Trace().level, list(roots), is_sealed
+        self._outer: Transaction | None = None
         self._journal: list[tuple[Location, object]] = []
         self._saved: set[Hashable] = set()
         self._writes: dict[int, int] = {}
@@ -32,14 +37,25 @@ class Transaction:
     @contextlib.contextmanager
     def open(self) -> Iterator[None]:
         """Journal what happens here, and undo it if it fails."""
-        outer, local.transaction = local.transaction, self
+        self._outer, local.transaction, levels = local.transaction, self, (state.level, state.seal)
+        if self._is_sealed:
+            state.level = state.seal = self.level
         try:
             yield
         except BaseException:
             self.undo()
             raise
         finally:
-            local.transaction = outer
+            local.transaction, (state.level, state.seal) = self._outer, levels
+        if self._outer and self._is_sealed:
+            self._outer._journal += [pair for pair in self._journal if is_older(pair[0].root, self._outer.level)]
+
+    def require_unsealed(self, slot: Location | None = None) -> None:
+        """Before a write to a slot, or before an effect on the world."""
+        if self._is_sealed and (slot is None or slot.is_always_shared or self.is_shared(slot.root)):
+            raise OuterEffect
+        if self._outer and (slot is None or is_older(slot.root, self._outer.level)):
+            self._outer.require_unsealed(slot)
 
     def undo(self) -> None:
         while self._journal:
@@ -54,6 +70,7 @@ class Transaction:
     def save(self, slot: Location, before: object) -> None:
         self._saved.add(slot.key)
         self._journal.append((slot, before))
+        self.require_unsealed(slot)
 
     def note(self, slot: Location) -> None:
         if not self.is_saved(slot):
@@ -62,11 +79,13 @@ class Transaction:
     def note_append(self, items: list[object], item: object) -> None:
         """It is undone alone, which leaves what other threads append."""
         if not self.is_saved(slot := Appended(items)):
+            self.require_unsealed(slot)
             self._journal.append((slot, item))
 
     def note_write(self, owner: np.ndarray, array: np.ndarray, at: object) -> None:
         """The same for a write to some elements of an array, which is a view of ``owner``."""
         if not self.is_saved(whole := ArrayMemory(owner)):
+            self.require_unsealed(whole)
             count = self._writes[id(owner)] = self._writes.get(id(owner), 0) + 1
             with contextlib.suppress(IndexError):  # so will the write raise
                 if count < _SEPARATE_WRITES and _is_basic(at) and not (at is ... and array is owner):
@@ -84,11 +103,6 @@ class Transaction:
             return False
         is_namespace = isinstance(thing, ModuleType | type) or (type(thing) is dict and "__builtins__" in thing)
         return is_namespace or id(thing) in self._reached
-
-    def changed(self) -> Location | None:
-        """One of the places that the caller can see, and that now hold something else."""
-        changed = (slot for slot, before in self._journal if not slot.holds(before))
-        return next((slot for slot in changed if slot.is_always_shared or self.is_shared(slot.root)), None)
 
 
 def _is_basic(index: object) -> bool:

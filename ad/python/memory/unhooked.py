@@ -1,18 +1,19 @@
 """The one way into code that has no hooks. It must meet nothing stale, and what it changes must be known."""
 
+import collections
+import operator
 import threading
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from types import BuiltinFunctionType, FunctionType
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from types import FunctionType
 from typing import Any
 
 from flatgrad.ad.core import heap, refuse, state
-from flatgrad.ad.core.errors import here, user_line
+from flatgrad.ad.core.errors import OuterEffect, user_line
 from flatgrad.ad.core.libraries import Author, author, is_library
-from flatgrad.ad.core.replay import once
 from flatgrad.ad.numpy.conversions import NUMERALS
 from flatgrad.ad.numpy.extents import RunTimeArray
 from flatgrad.ad.python.effects import Effects, World
-from flatgrad.ad.python.memory import lists
+from flatgrad.ad.python.memory import ledger, lists, outside, streams
 from flatgrad.ad.python.memory.aliases import has_lost_identity, refuse_identity
 from flatgrad.ad.python.memory.mutation import whole, will_advance, will_change
 from flatgrad.ad.python.memory.promotion import is_awake, is_traced_array
@@ -84,6 +85,9 @@ def _admit(x: Any, name: str) -> None:
     if is_any_plain(x):
         if is_awake(x):
             raise _hidden(name)
+    elif isinstance(x, GENERATORS):
+        if streams.find(x):
+            raise refuse(f"lets {name} see a generator whose draws are compiled")
     elif isinstance(x, GROWING):
         lists.expand(x)
     elif type(x) is TaggedUnion or type(x) is Poison:
@@ -109,6 +113,8 @@ def _reach(things: Iterable[object], name: str, stop: Callable[[Any], bool]) -> 
 
 def require_current(things: Iterable[object], name: str) -> None:
     """Python or a library is about to look into these objects, and changes none."""
+    if local.reads:
+        local.reads.look(things := list(things), opens=True)
     if local.now.has_stand_ins:
         _reach(things, name, _ends_a_known_call)
 
@@ -131,7 +137,7 @@ def require_fit(function: object, reached: Sequence[Any], name: str) -> None:
     if any(map(is_traced, reached)):
         if any(map(_leads_to_c, reached)):
             raise refuse(f"passes a traced value to {name}, which leads to C code; give it a rule with custom_vjp")
-        if any(type(x).__module__.startswith("pandas") or _home(x) == "pandas" for x in (function, *reached)):
+        if any(str(type(x).__module__).startswith("pandas") or _home(x) == "pandas" for x in (function, *reached)):
             raise refuse(f"passes a traced value to {name}, which leads to pandas; use .to_numpy() before they meet")
 
 
@@ -148,7 +154,7 @@ def _watch(reached: Sequence[Any]) -> list[tuple[Location, object]]:
         for slot in locations(x) if matters or (transaction and is_older(x, transaction.level)) else ():
             if matters or (transaction and not transaction.is_saved(slot)):
                 watched.append((slot, slot.get()))
-                if transaction and not now.regions and is_any_plain(x) and x.size > _LARGE:
+                if transaction and not (now.regions or state.seal) and is_any_plain(x) and x.size > _LARGE:
                     transaction.save(*watched[-1])
     return watched
 
@@ -161,7 +167,16 @@ def _account(watched: Sequence[tuple[Location, object]], name: str) -> None:
         for slot, before in changed:
             slot.put(before)
         forbid(f"calls {name}, which changes {changed[0][0]}")
+    try:
+        for slot, _ in changed if transaction else ():
+            transaction.require_unsealed(slot) if is_older(slot.root, transaction.level) else None  # type: ignore[union-attr]
+    except OuterEffect:
+        for slot, before in changed:
+            slot.put(before)
+        raise
     for slot, before in changed:
+        if local.reads:
+            local.reads.was_written(slot, before)
         if transaction and not transaction.is_saved(slot):
             transaction.save(slot, before)
         if promotion := now.promotions.get(id(slot.owner)):
@@ -186,12 +201,6 @@ def _require_no_numerals(function: object, args: Sequence[Any]) -> None:
             raise refuse("reads a number from text that was made of a differentiated one, which loses its derivative")
 
 
-def _origin(function: object, args: Sequence[object], kwargs: Mapping[str, object]) -> Hashable:
-    """A call of C code on numbers and strings can be replayed, which protects state that no walk can see."""
-    is_c = heap.is_c_function(function) or (type(function) is BuiltinFunctionType and heap.is_leaf(_owner(function)))
-    return (here()[:2], id(function)) if is_c and heap.ATOMS.issuperset(map(type, [*args, *kwargs.values()])) else None
-
-
 def unhooked(
     function: Callable[..., Any],
     args: Sequence[object],
@@ -204,29 +213,41 @@ def unhooked(
     if state.shown:
         _require_no_numerals(original, args)
     if effects is not None and not (now.has_stand_ins or transaction):
+        ledger.expose(list(effects.writes)) if effects.writes else None
         return allocated_within([function(*args, **kwargs)])
     name = name_of(original)
     if effects is None:
         forbid(f"calls {name}")
     else:
         _declare(effects, name)
-        if not effects.looks_inside:
-            return allocated_within([function(*args, **kwargs)])
+    if transaction and (effects is None or effects.world is World.READS):
+        found = outside.call(function, args, kwargs, effects, original)
+        if found is not NotImplemented:
+            return found
+    if effects is not None and not effects.looks_inside:
+        return allocated_within([function(*args, **kwargs)])
+    if local.reads:
+        local.reads.look([original, *args, *kwargs.values()], effects is not None, opens=True)
     reached = _reach([original, *args, *kwargs.values()], name, _has_hooks if effects is None else _ends_a_known_call)
     for x in reached:
         if isinstance(x, Iterator) or (effects is None and isinstance(x, _LOCKS) and x is not _owner(original)):
             will_advance(x)
-        elif isinstance(x, GENERATORS) and is_outside(x):  # its draws are made ahead
+        elif isinstance(x, GENERATORS) and is_outside(x):
             forbid(f"passes a generator of random numbers to {name}")
-    if effects is None:
+        elif transaction and is_users(x):
+            outside.require_no_world(x)
+    if effects is None or original is operator.getitem:
         require_fit(original, reached, name)
+    if effects is None:
         now.escaped.update(id(x) for x in reached if is_any_plain(x))
-    watched = _watch(reached) if effects is None or any(map(is_users, reached)) else []
-    origin = effects is None and state.log and _origin(original, args, kwargs)
+    is_open = effects is None or any(is_users(x) or type(x) is collections.defaultdict for x in reached)
+    watched = _watch(reached) if is_open else []
     earlier, has_traced = state.refusal, any(map(is_traced, reached))
+    if is_open and has_traced:
+        ledger.expose(reached)
     del reached
     try:
-        result = [once(origin, lambda: function(*args, **kwargs)) if origin else function(*args, **kwargs)]
+        result = [function(*args, **kwargs)]
     except Exception as error:
         local.suspect = error if has_traced and effects is None else local.suspect
         raise

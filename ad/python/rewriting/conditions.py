@@ -5,7 +5,7 @@ import builtins
 from collections.abc import Callable, Container
 
 from flatgrad.ad.python.rewriting.expressions import Expressions, at, is_movable, load, signature, thunk
-from flatgrad.ad.python.rewriting.liveness import CONSUMERS
+from flatgrad.ad.python.rewriting.liveness import CONSUMERS, assigned, contains
 
 _OUT, _FIRST = "_fg_out", "_fg_first"
 
@@ -15,6 +15,32 @@ class Conditions(Expressions):
 
     define: Callable[[ast.FunctionDef], str] | None = None
     shadowed: Container[str] = ()  # the names that are not the built-in ones
+
+    outer: Container[str] = ()  # the names that may be those of globals, or of an enclosing function's variables
+    globals_: Container[str] = ()  # those among them that can only be globals
+
+    def visit_Name(self, node: ast.Name) -> ast.expr:
+        if not isinstance(node.ctx, ast.Load) or (name := self.private(node.id)) not in self.outer:
+            return node
+        if name in self.globals_:
+            return self.hook(node, "global_value", node, ast.Constant(name))
+        return self.hook(node, "outer_value", node, thunk(at(node, load(node.id))))
+
+    def _definition(self, node: ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda) -> ast.AST:
+        super()._definition(node)
+        if isinstance(node, ast.Lambda):
+            return self.hook(node, "allocated", node)
+        node.decorator_list.append(at(node, ast.Attribute(ast.Constant(self._hooks), "allocated", ast.Load())))
+        return node
+
+    visit_FunctionDef = visit_AsyncFunctionDef = visit_Lambda = _definition
+
+    def visit_ClassDef(self, node: ast.ClassDef) -> ast.AST:
+        run = [part for part in [*node.bases, *node.keywords, *node.body] if not isinstance(part, ast.FunctionDef)]
+        names = {own.id for part in run for own in ast.walk(part) if isinstance(own, ast.Name)} - assigned(node.body)
+        naming = thunk(at(node, ast.Tuple(list(map(load, sorted(names))), ast.Load())))
+        node.decorator_list.append(self.hook(node, "defining", naming))
+        return node
 
     def truth(self, node: ast.expr) -> ast.expr:
         """An expression of which only the truth matters."""
@@ -51,12 +77,6 @@ class Conditions(Expressions):
     def _visit_parts(self, node: ast.expr) -> None:
         getattr(Expressions, f"visit_{type(node).__name__}", Expressions.generic_visit)(self, node)
 
-    def _display(self, node: ast.List | ast.Dict | ast.Set) -> ast.expr:
-        self._visit_parts(node)
-        return self.hook(node, "allocated", node) if isinstance(getattr(node, "ctx", ast.Load()), ast.Load) else node
-
-    visit_List = visit_Dict = visit_Set = _display
-
     def space(self, node: ast.expr) -> ast.expr:
         """What a loop runs over. ``zip`` and its like show what they are made of."""
         if not isinstance(node, ast.Call) or getattr(node.func, "id", None) in {"super", *CONSUMERS}:
@@ -92,7 +112,8 @@ class Conditions(Expressions):
         if name == "sum" and len(node.args) == 1 and not node.keywords:
             total = ast.Assign([ast.Name(_OUT, ast.Store())], ast.BinOp(load(_OUT), ast.Add(), first.elt))
             return self._as_loops(first, ast.Constant(0), total)
-        node.args[0] = at(first, ast.ListComp(first.elt, first.generators))
+        if not any(option.arg == "key" for option in node.keywords) and not contains(node.args[1:], ast.Call):
+            node.args[0] = at(first, ast.ListComp(first.elt, first.generators))
         return super().visit_Call(node)
 
     def _as_loops(self, node: ast.ListComp | ast.GeneratorExp, start: ast.expr, step: ast.stmt) -> ast.expr:

@@ -114,12 +114,18 @@ class Expressions(ast.NodeTransformer):
         self.generic_visit(node)
         node.values = [v if k else self.hook(v, "mapping", v) for k, v in zip(node.keys, node.values, strict=True)]
         node.keys = [key and self._key(key) for key in node.keys]
-        return node
+        return self.hook(node, "allocated", node)
+
+    def visit_List(self, node: ast.List | ast.ListComp) -> ast.expr:
+        self.generic_visit(node)
+        return self.hook(node, "allocated", node) if isinstance(getattr(node, "ctx", ast.Load()), ast.Load) else node
+
+    visit_ListComp = visit_List
 
     def visit_Set(self, node: ast.Set) -> ast.expr:
         self.generic_visit(node)
         node.elts = list(map(self._key, node.elts))
-        return node
+        return self.hook(node, "allocated", node)
 
     def visit_DictComp(self, node: ast.DictComp) -> ast.expr:
         self.generic_visit(node)
@@ -224,7 +230,12 @@ class Expressions(ast.NodeTransformer):
     def visit_AugAssign(self, node: ast.AugAssign) -> ast.AST:
         name, target = "i" + OPERATORS[type(node.op)], node.target
         if isinstance(target, ast.Name):
-            return at(node, ast.Assign([target], self.hook(node, name, load(target.id), self.visit(node.value))))
+            return at(
+                node,
+                ast.Assign(
+                    [target], self.hook(node, name, self.visit(at(target, load(target.id))), self.visit(node.value))
+                ),
+            )
         if isinstance(target, ast.Subscript):
             held = self.hook(target, "held_item", self.visit(target.value), self.visit(target.slice))
         else:

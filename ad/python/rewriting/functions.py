@@ -1,6 +1,8 @@
 """A function's rewritten copy. The new code is made once for each code object."""
 
 import ast
+import copy
+import dis
 import inspect
 import itertools
 import sys
@@ -12,8 +14,8 @@ from typing import TYPE_CHECKING, Any
 from flatgrad.ad.python.rewriting import sources
 from flatgrad.ad.python.rewriting.conditions import Conditions
 from flatgrad.ad.python.rewriting.expressions import Expressions
-from flatgrad.ad.python.rewriting.liveness import assigned
-from flatgrad.ad.python.rewriting.statements import Scope
+from flatgrad.ad.python.rewriting.liveness import assigned, own_nodes
+from flatgrad.ad.python.rewriting.statements import Scope, touch
 
 
 class Hooks:
@@ -70,6 +72,39 @@ def _finished(
     return code.replace(co_name=original.co_name, co_qualname=original.co_qualname) if is_ours else code
 
 
+def _globals(code: CodeType) -> set[str]:
+    own = {step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"}
+    return own.union(*map(_globals, sources.nested(code)))
+
+
+def _plainly(function: ast.FunctionDef, expressions: Expressions) -> ast.FunctionDef:
+    """With Python's own control flow. Its stores into globals and outer variables are announced at its start."""
+    nodes = list(own_nodes(function.body))
+    declared = [node for node in nodes if isinstance(node, ast.Global | ast.Nonlocal)]
+    ast.NodeTransformer.generic_visit(expressions, function)
+    if declared:
+        names = [(name, isinstance(node, ast.Global)) for node in declared for name in node.names]
+        function.body = [
+            *map(copy.copy, declared),
+            *(touch(expressions, function, *both) for both in names),
+            *_Undeclared().all(function.body),
+        ]
+    return function
+
+
+class _Undeclared(ast.NodeTransformer):
+    """Takes the declarations out of one scope."""
+
+    def all(self, body: list[ast.stmt]) -> list[ast.stmt]:
+        return list(map(self.visit, body))
+
+    def visit(self, node: ast.AST) -> Any:
+        if isinstance(node, ast.Global | ast.Nonlocal):
+            return ast.copy_location(ast.Pass(), node)
+        is_scope = isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef | ast.expr)
+        return node if is_scope else self.generic_visit(node)
+
+
 def _rewrite(function: FunctionType, staged: bool) -> CodeType | str:
     code = function.__code__
     if code.co_flags & (inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR):
@@ -82,9 +117,14 @@ def _rewrite(function: FunctionType, staged: bool) -> CodeType | str:
         if staged:
             conditions = Conditions(HOOKS[True], constants, source.class_name, first)
             conditions.shadowed = {*function.__globals__, *code.co_varnames, *code.co_freevars, *assigned(tree.body)}
+            conditions.outer = {*_globals(code), *code.co_freevars} - {"__class__"}
+            bound = {
+                node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and type(node.ctx) is not ast.Load
+            }
+            conditions.globals_ = _globals(code) - bound - {*code.co_freevars, *code.co_varnames, *code.co_cellvars}
             tree = Scope(tree, conditions, code.co_filename, itertools.count()).rewritten()
         else:
-            ast.NodeTransformer.generic_visit(Expressions(HOOKS[False], constants, source.class_name, first), tree)
+            tree = _plainly(tree, Expressions(HOOKS[False], constants, source.class_name, first))
         return _finished(sources.compiled(tree, source.class_name, code), code, constants, originals)
     except sources.NoSourceError as error:
         return str(error)

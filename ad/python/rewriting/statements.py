@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 
 from flatgrad.ad.python.rewriting import liveness
 from flatgrad.ad.python.rewriting.conditions import Conditions
-from flatgrad.ad.python.rewriting.expressions import at, load, signature, thunk
+from flatgrad.ad.python.rewriting.expressions import Expressions, at, load, signature, thunk
 from flatgrad.ad.python.rewriting.liveness import Ending, Live, Names, Site, assigned, before, contains, jumps
 
 Block = list[ast.stmt]
@@ -172,13 +172,8 @@ class Scope:
 
     def _touches(self, place: ast.stmt, *parts: ast.AST) -> Block:
         """Announce the stores into globals and into outer functions' variables."""
-        calls = [
-            self.hook(place, "touch_global", thunk(at(place, ast.Constant(self.expressions.private(name)))))
-            if name in self.globals
-            else self.hook(place, "touch_cells", _closing_over(place, {name}))
-            for name in sorted(assigned(parts) & self.outer)
-        ]
-        return [at(place, ast.Expr(call)) for call in calls]
+        names = sorted(assigned(parts) & self.outer)
+        return [touch(self.expressions, place, name, name in self.globals) for name in names]
 
     def _branch(self, node: ast.If, live: Live) -> tuple[Block, ast.expr]:
         site = self._site(node, assigned([*node.body, *node.orelse]), live.by_kind())
@@ -249,6 +244,14 @@ class Scope:
         for statement in node.orelse:
             at(node, statement)
         return [*start, self.expressions.let_pass(node, leaves)]
+
+
+def touch(expressions: Expressions, place: ast.stmt, name: str, is_global: bool) -> ast.stmt:
+    if is_global:
+        call = expressions.hook(place, "touch_global", thunk(at(place, ast.Constant(expressions.private(name)))))
+    else:
+        call = expressions.hook(place, "touch_cells", _closing_over(place, {name}))
+    return at(place, ast.Expr(call))
 
 
 def _yields(node: ast.stmt) -> bool:

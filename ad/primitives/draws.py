@@ -1,0 +1,152 @@
+"""Draws from NumPy's and Python's generators as pure functions: from a state to the next state and a sample.
+
+A state is an array of 64-bit words. It travels through a graph like any other value, so a checkpoint saves it, a
+second run sees the same draws, and a branch or a loop makes as many as Python would.
+"""
+
+import copy
+import ctypes
+import enum
+import functools
+import random
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from flatgrad.ad.core import ArrayType, Primitive, Routine
+from flatgrad.ad.core.types import Value
+
+Generator: TypeAlias = np.random.Generator | np.random.RandomState | random.Random
+WORD = np.dtype(np.uint64)
+NUMPYS = (
+    "standard_normal",
+    "standard_exponential",
+    "standard_gamma",
+    "poisson",
+    "binomial",
+    "bounded_uint64_fill",
+)  # the table in draws.h
+_MASK = 2**64 - 1
+
+
+def bits_of(generator: Any) -> Any:
+    """The object that holds a generator's position."""
+    return generator._bit_generator if isinstance(generator, np.random.Generator | np.random.RandomState) else generator
+
+
+def _places(state: dict[str, Any]) -> Iterator[tuple[dict[str, Any], str]]:
+    for name, part in state.items():
+        if type(part) is dict:
+            yield from _places(part)
+        elif type(part) is not str:
+            yield state, name
+
+
+def words_of(generator: Generator) -> np.ndarray:
+    """RandomState's spare normal draw takes the first two words. PCG64 and MT19937 are laid out as draws.h says."""
+    if isinstance(generator, random.Random):
+        *key, place = random.Random.getstate(generator)[1]
+        return np.array([0, 0, place, *key], WORD)
+    if isinstance(generator, np.random.RandomState):
+        state: Any = generator.get_state(legacy=False)
+        start = [state.pop("has_gauss"), np.float64(state.pop("gauss")).view(WORD)]
+    else:
+        state, start = generator.bit_generator.state, [0, 0]
+    inner = state["state"]
+    if "inc" in inner:
+        wide = [inner["state"] & _MASK, inner["state"] >> 64, inner["inc"] & _MASK, inner["inc"] >> 64]
+        return np.array([*start, state["has_uint32"], state["uinteger"], *wide], WORD)
+    parts = [inner["pos"], inner["key"]] if "pos" in inner else [home[name] for home, name in _places(state)]
+    return np.concatenate([np.array(part, WORD, ndmin=1) for part in [start, *parts]])
+
+
+def set_words(generator: Generator, words: np.ndarray) -> None:
+    if isinstance(generator, random.Random):
+        place, *key = words[2:].tolist()
+        random.Random.setstate(generator, (random.Random.VERSION, (*key, place), generator.gauss_next))  # type: ignore[attr-defined]
+        return
+    bits = bits_of(generator)
+    state = bits.state
+    if "inc" in (inner := state["state"]):
+        state["has_uint32"], state["uinteger"], low, high, step_low, step_high = words[2:].tolist()
+        inner["state"], inner["inc"] = high << 64 | low, step_high << 64 | step_low
+    elif "pos" in inner:
+        inner["pos"], inner["key"] = int(words[2]), words[3:].tolist()
+    else:
+        rest = words[2:]
+        for home, name in _places(state):
+            own, rest = np.split(rest, [np.size(home[name])])
+            home[name] = own.copy() if np.ndim(home[name]) else int(own[0])
+    if isinstance(generator, np.random.RandomState):
+        generator.set_state({**state, "has_gauss": int(words[0]), "gauss": float(words[1:2].view(float)[0])})
+    else:
+        bits.state = state
+
+
+class Law(enum.IntEnum):
+    """What draws.h can draw. The last four are RandomState's and Python's own ways."""
+
+    UNIFORM, NORMAL, EXPONENTIAL, GAMMA, POISSON, BINOMIAL, BOUNDED, POLAR, INVERTED, MASKED, BELOW = range(11)
+
+
+@functools.cache
+def numpys_functions() -> list[int] | None:
+    """The addresses of NumPy's distributions, which it exports for extensions."""
+    library = ctypes.CDLL(np.random._generator.__file__)  # type: ignore[attr-defined]
+    found = [getattr(library, f"random_{name}", None) for name in NUMPYS]
+    return None if None in found else [ctypes.cast(function, ctypes.c_void_p).value or 0 for function in found]
+
+
+class _Spares(threading.local):
+    def __init__(self) -> None:
+        self.by_kind: dict[tuple[type, type], Generator] = {}
+
+
+_spares = _Spares()
+
+
+@dataclass(frozen=True, eq=False)
+class Sampler:
+    """``function(generator, *parameters)``, for a generator like ``model``. With a ``law``, the parameters are a
+    float and an integer."""
+
+    model: Generator
+    function: Callable[..., Any]
+    result: ArrayType
+    law: Law | None = None
+
+    def __call__(self, words: np.ndarray, *parameters: Value) -> tuple[np.ndarray, Any]:
+        kind = type(self.model), type(bits_of(self.model))
+        if (generator := _spares.by_kind.get(kind)) is None:
+            generator = _spares.by_kind[kind] = copy.deepcopy(self.model)
+        set_words(generator, words)
+        sample = self.function(generator, *parameters)
+        return words_of(generator), sample
+
+
+class Draw(Primitive):
+    """``(words, *parameters) -> (words, sample)``."""
+
+    name = "a random draw"
+    multiple = True
+    differentiable = False
+
+    def evaluate(self, words: Value, *parameters: Value, sampler: Sampler) -> list[Value]:
+        after, sample = sampler(np.asarray(words), *parameters)
+        return [after, np.asarray(sample, sampler.result.dtype).reshape(sampler.result.shape)[()]]
+
+    def infer(self, words: ArrayType, *parameters: ArrayType, sampler: Sampler) -> list[ArrayType]:
+        return [words, sampler.result]
+
+    def routine(self, words: ArrayType, *parameters: ArrayType, sampler: Sampler) -> Routine | None:
+        is_known = type(bits_of(sampler.model)) in (np.random.PCG64, np.random.MT19937, random.Random)
+        if sampler.law is None or not is_known or numpys_functions() is None:
+            return None
+        steps = [int(bool(own.shape)) for own in parameters]
+        return Routine("draws.h", "draw", WORD, (words.size, int(sampler.law), sampler.result.size, *steps))
+
+
+draw = Draw()

@@ -1,0 +1,131 @@
+"""Calls while jit traces. Unless the callee has hooks, all that it is given counts as read."""
+
+import functools
+import operator
+from collections import deque
+from collections.abc import Callable, Sequence
+from types import MethodType, ModuleType
+from typing import Any, Generic, ParamSpec, Self, TypeVar
+
+import numpy as np
+
+from flatgrad.ad.core import refuse, state, untraced
+from flatgrad.ad.core.libraries import Author, author, is_library
+from flatgrad.ad.python.calls.arrays import reads_nothing
+from flatgrad.ad.python.calls.libraries import module_of
+from flatgrad.ad.python.calls.resolving import IN_THE_CALLER
+from flatgrad.ad.python.entry import Written
+from flatgrad.ad.python.guards.reads import Reads
+from flatgrad.ad.python.memory.promotion import is_unknown_array
+from flatgrad.ad.python.memory.session import allocated_within, local
+from flatgrad.ad.python.memory.slots import GENERATORS
+from flatgrad.ad.python.memory.unhooked import is_users, reaches_traced, require_current
+from flatgrad.ad.python.memory.views import is_any_plain
+
+P = ParamSpec("P")
+T = TypeVar("T")
+Function = Callable[..., Any]
+# These say themselves what they read.
+_PRECISE = set(map(id, (len, getattr, hasattr, setattr, delattr, isinstance, type, callable, bool, id, range, slice)))
+_PRECISE |= set(map(id, (operator.getitem, operator.setitem, object.__setattr__, object.__getattribute__)))
+_PRECISE_METHODS = {"append", "get", "setdefault", "__getitem__", "__setitem__", "__setattr__", "__getattribute__"}
+
+
+def _has_hooks(function: Any) -> bool:
+    """Whether the user's own code gets the arguments first."""
+    kind = type(function)
+    if kind is MethodType or kind is functools.partial or isinstance(function, Written):
+        inner = (
+            function.__func__
+            if kind is MethodType
+            else function.func
+            if kind is functools.partial
+            else function.__wrapped__
+        )
+        return _has_hooks(inner)
+    if isinstance(function, type):
+        return not is_library(function.__module__) and is_users(function.__init__)  # type: ignore[misc]
+    return is_users(function) or is_users(kind.__call__)
+
+
+def _given(reads: Reads, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    """Look at the arguments of a library's function. Large arrays that meet traced ones become inputs."""
+    owner, name = getattr(function, "__self__", None), getattr(function, "__name__", "")
+    who = author(module_of(function))
+    if who is Author.FLATGRAD or (who is Author.NUMERICAL and any(map(is_unknown_array, [owner, *args]))):
+        args = [reads.beside_traced(x) if type(x) is np.ndarray else x for x in args]
+    things = (
+        [*args, *kwargs.values()]
+        if isinstance(owner, (ModuleType, *GENERATORS))
+        else [function, *args, *kwargs.values()]
+    )
+    if who is Author.NUMERICAL and reads_nothing(name):
+        things = [x for x in things if not is_any_plain(x) and not (x is function and is_any_plain(owner))]
+    reads.look(things)
+    return args, kwargs
+
+
+def watching(resolve: Callable[[Any], Function]) -> Callable[[Any], Function]:
+    """The hook for calls, from the one that knows nothing of guards."""
+
+    def hook(function: Any) -> Function:
+        if (reads := local.reads) is None or id(function) in _PRECISE or id(function) in IN_THE_CALLER:
+            return resolve(function)
+        if type(function) is functools.partial and reads.source_of(function):
+            reads.open((function := reads.substitutes.get(id(function), function)).keywords)
+        owner, target = getattr(function, "__self__", None), resolve(function)
+        is_container = isinstance(owner, list | dict | deque) or type(owner) is super
+        if _has_hooks(function) or (is_container and getattr(function, "__name__", None) in _PRECISE_METHODS):
+            return target
+        if hasattr(function, "cache_info"):
+            return target
+
+        def call(*args: object, **kwargs: object) -> object:
+            if local.reads is reads:
+                args, kwargs = _given(reads, function, args, kwargs)
+            return target(*args, **kwargs)
+
+        return call
+
+    return hook
+
+
+class Constant(Generic[P, T]):
+    __wrapped__: Callable[P, T]
+    _is_constant = True
+
+    def __init__(self, function: Callable[P, T]) -> None:
+        functools.update_wrapper(self, function, updated=())
+
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        if not state.traces:
+            return self.__wrapped__(*args, **kwargs)
+        if reaches_traced([args, kwargs]):
+            raise refuse("passes a traced value to a function that is marked as constant")
+        require_current([args, kwargs], "a constant function")
+        saved = local.reads, local.transaction
+        local.reads = local.transaction = None
+        try:
+            with untraced():
+                return allocated_within([self.__wrapped__(*args, **kwargs)])
+        finally:
+            local.reads, local.transaction = saved
+
+    def __get__(self, instance: object, owner: type | None = None) -> Self | MethodType:
+        return self if instance is None else MethodType(self, instance)
+
+
+def constant(fun: Callable[P, T]) -> Callable[P, T]:
+    """``fun``, marked as set-up: jit runs it while it traces, as plain Python, and keeps the result.
+
+    Its arguments are checked on every call as usual. What else it reads is not, and its effects are not repeated.
+
+    >>> from flatgrad import jit
+    >>> import time
+    >>> stamped = jit(lambda x: x + constant(time.time)())
+    >>> stamped(0.0) == stamped(0.0)
+    True
+    """
+    if not callable(fun):
+        raise TypeError(f"constant takes a function, not a {type(fun).__name__}")
+    return Constant(fun)

@@ -1,0 +1,45 @@
+"""What the earlier traces of a function have shown of its surroundings, which decides what becomes an input."""
+
+import enum
+from collections import Counter
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from flatgrad.ad.core.errors import Bailout
+
+Path = Hashable  # how a value was reached, in a form that the next trace will find again
+_MOST_PATHS = 100_000
+
+
+class Restart(Bailout):
+    """The history has learnt something that this trace would have needed from its start."""
+
+
+class Inputs(enum.IntEnum):
+    """Which outer values may become inputs. A trace that fails is tried again with fewer."""
+
+    NONE = 0
+    FLOATS = 1  # floats and arrays that change
+    ALL = 2  # also integers and booleans, which may be sizes, and large arrays that only traced code reads
+
+
+class History:
+    def __init__(self) -> None:
+        self.varying: set[Path] = set()  # these are inputs
+        self.fixed: set[Path] = set()  # these arrays never are: code without hooks has their memory
+        self.shared: set[Path] = set()  # these arrays overlap others, so their owner is the input
+        self.whole: set[Path] = set()  # these lists are read after they are appended to
+        self._tests: dict[Path, list[Callable[[Any], bool]]] = {}
+        self._changes = Counter[Path]()
+
+    def varies(self, path: Path, value: object, patience: int = 0) -> bool:
+        """Whether this value has changed more than ``patience`` times."""
+        if not all(test(value) for test in self._tests.pop(path, ())):
+            self._changes[path] += 1
+        return path in self.varying or self._changes[path] > patience
+
+    def expect(self, path: Path, test: Callable[[Any], bool]) -> None:
+        """The next trace takes the value for changed unless it passes this test."""
+        if len(self._tests) > _MOST_PATHS:
+            self._tests.clear()
+        self._tests.setdefault(path, []).append(test)

@@ -1,0 +1,37 @@
+"""Straight-line Python that is written once and run on every call, where a general walk would take too long.
+
+Only numbered names enter the text. Keys, values and classes are passed beside it.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+
+class Script:
+    def __init__(self, prefix: str, **helpers: object) -> None:
+        self.lines: list[str] = []
+        self.names: dict[str, Any] = dict(helpers)
+        self._prefix, self._count = prefix, 0
+        self._constants: dict[int, str] = {}
+
+    def constant(self, value: object) -> str:
+        name = self._constants.setdefault(id(value), f"c{len(self.names)}")
+        self.names[name] = value
+        return name
+
+    def variable(self) -> str:
+        self._count += 1
+        return f"{self._prefix}{self._count}"
+
+    def assign(self, expression: str) -> str:
+        self.lines.append(f"{(name := self.variable())} = {expression}")
+        return name
+
+    def function(self, parameters: Iterable[str], lines: Iterable[str]) -> Callable[..., Any]:
+        names = dict(self.names)
+        exec(f"def call({', '.join(parameters)}):\n    " + "\n    ".join(lines), names)
+        return names.pop("call")
+
+
+def as_tuple(parts: Iterable[str]) -> str:
+    return "(" + "".join(f"{part}, " for part in parts) + ")"

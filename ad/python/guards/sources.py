@@ -1,0 +1,303 @@
+"""Where each outer object that a trace has met came from, as code that finds it again and checks it.
+
+An object is followed by its place and not by its identity, so one trace serves every object of the same make. A
+number is a constant under a check until it has changed, and an input from then on.
+"""
+
+import dataclasses
+import enum
+import functools
+import math
+import operator
+import sys
+from collections import deque
+from collections.abc import Callable, Hashable, Sequence
+from types import CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from flatgrad.ad.core import heap, tree, with_weak
+from flatgrad.ad.core.dispatch import is_sparse
+from flatgrad.ad.core.errors import SourceLine, TraceError, here
+from flatgrad.ad.core.graph import Stage
+from flatgrad.ad.core.libraries import Author, author, is_library
+from flatgrad.ad.core.types import Value
+from flatgrad.ad.numpy.boundary import is_numeric, is_weak_leaf, to_value
+from flatgrad.ad.numpy.handle import TracedArray
+from flatgrad.ad.numpy.integers import Fact, Passed, with_fact
+from flatgrad.ad.python.guards.history import History, Inputs, Path
+from flatgrad.ad.python.guards.script import Script
+from flatgrad.ad.python.memory.slots import GENERATORS, UNBOUND, Attribute, Entry, Location, Variable
+from flatgrad.ad.python.memory.unhooked import is_users
+from flatgrad.ad.python.memory.views import is_any_plain
+
+MOST_CHECKS = 20_000
+FEW_ITEMS = 16  # a longer sequence is checked as a whole until it changes
+_MOST_ITEMS = 512  # and one that is longer than this, always
+CONTAINERS = (list, deque, dict, set, bytearray, SimpleNamespace, CellType, *GENERATORS)
+
+
+class Mode(enum.Enum):
+    FOLLOWED = enum.auto()  # its numbers become inputs once they change
+    VARYING = enum.auto()  # they are inputs from the start
+
+
+class Source(NamedTuple):
+    thing: Any
+    text: str  # an expression for it, in the code that checks a call
+    path: Path
+    mode: Mode = Mode.FOLLOWED
+
+    def part(self, thing: object, text: str, key: Hashable) -> "Source":
+        return Source(thing, text, (self.path, key), self.mode)
+
+
+@dataclasses.dataclass
+class Known:
+    """An outer place: what it held when the call began, and what the trace gets in place of that."""
+
+    slot: Location
+    original: object
+    substitute: object
+    source: Source | None = None  # None if it was written before it was read
+    is_written: bool = False
+
+
+def is_number(x: object) -> bool:
+    """Or anything else that cannot change and is compared by value."""
+    return type(x) in heap.ATOMS or (isinstance(x, np.generic) and not isinstance(x, np.void))
+
+
+def same(a: Any, b: Any) -> bool:
+    """NaN is the same as NaN, and -0.0 differs from 0.0."""
+    if type(a) is not type(b) or not is_number(a):
+        return a is b
+    return repr(a) == repr(b) if isinstance(a, float | complex | np.generic) else a == b
+
+
+def same_items(items: Any, saved: Sequence[object]) -> bool:
+    return len(items) == len(saved) and (all(map(operator.is_, items, saved)) or all(map(same, items, saved)))
+
+
+def is_followed(x: object) -> bool:
+    """Whether the hooks see every look into this object, so that its identity does not matter."""
+    kind = type(x)
+    if kind is FunctionType:
+        return is_users(x)
+    if isinstance(x, type | ModuleType | enum.Enum) or heap.is_leaf(x):
+        return False
+    bases = [base for base in kind.__mro__[:-1] if is_library(base.__module__) and base.__module__ != "abc"]
+    is_plain = all(issubclass(base, CONTAINERS) or author(base.__module__) is Author.FLATGRAD for base in bases)
+    return isinstance(x, CONTAINERS) or (not is_library(kind.__module__) and is_plain and not heap.is_opaque(x))
+
+
+def _parts(x: Any) -> tuple[list[object], str, Callable[..., object]] | None:
+    """Of an object that cannot change: what it holds, the text that gives that, and how to make another like it."""
+    kind = type(x)
+    if kind is MethodType:
+        return [x.__func__, x.__self__], "({0}.__func__, {0}.__self__)", MethodType
+    if kind is functools.partial:
+        parts = [x.func, x.args, x.keywords]
+        return parts, "({0}.func, {0}.args, {0}.keywords)", lambda f, args, named: kind(f, *args, **named)
+    if isinstance(x, tuple):
+        return list(tuple.__iter__(x)), "{0}", lambda *items: tuple.__new__(kind, items)
+    return None
+
+
+class Sources:
+    """``stage`` records the function. With ``is_nested``, the call is made inside another transform."""
+
+    def __init__(self, stage: Stage, history: History, allowed: Inputs, is_nested: bool) -> None:
+        self.stage, self.history, self.allowed, self.is_nested = stage, history, allowed, is_nested
+        self.script = Script("s", same=same, same_items=same_items, UNBOUND=UNBOUND)
+        self.places: list[SourceLine] = []  # the user's line for each of the script's
+        self.values: dict[str, object] = {}  # what each variable holds in the present call
+        self.sources: dict[int, Source] = {}
+        self.older: dict[int, object] = {}  # outer objects that need no source until they are looked into
+        self.substitutes: dict[int, object] = {}  # by the id of what each stands for
+        self.stand_ins: dict[int, Source] = {}  # the other way
+        self.slots: dict[Hashable, Known] = {}
+        self.inputs: list[tuple[str, Value, bool]] = []  # the text of each, its present value, and whether it is weak
+        self.needed = Inputs.NONE  # what the inputs so far have needed to be allowed
+        self.is_single_use = False  # whether the trace holds something that no later call can check
+        self._required: set[str] = set()
+
+    def say(self, line: str) -> None:
+        if len(self.places) >= MOST_CHECKS:
+            raise TraceError(f"{here()} reads more than {MOST_CHECKS:,} separate outer values; put them in an array")
+        self.script.lines.append(line)
+        self.places.append(here())
+
+    def require(self, condition: str) -> None:
+        """A call that fails a check gives its number."""
+        if condition not in self._required:
+            self._required.add(condition)
+            self.say(f"if not ({condition}): return {len(self.places)}")
+
+    def named(self, source: Source) -> Source:
+        """The same source, as a variable."""
+        if source.text.isidentifier():
+            return source
+        self.say(f"{(name := self.script.variable())} = {source.text}")
+        self.values[name] = source.thing
+        return source._replace(text=name)
+
+    def pin(self, thing: object) -> None:
+        """The trace depends on which object this is."""
+        if (source := self.sources.get(id(thing))) and source.text != (own := self.script.constant(thing)):
+            self.require(f"{source.text} is {own}")
+
+    def anchor(self, thing: object) -> Source:
+        return Source(thing, self.script.constant(thing), id(thing))
+
+    def source_of(self, thing: object) -> Source | None:
+        """None for an object that the function has made."""
+        if id(thing) not in self.sources:
+            if type(thing) is dict and "__builtins__" in thing:
+                self.sources[id(thing)] = self.anchor(thing)
+            elif id(thing) in self.older:
+                self.acquire(self.anchor(thing))
+        return self.sources.get(id(thing))
+
+    def new_input(self, text: str, like: Any, needs: Inputs) -> TracedArray:
+        is_weak, value = is_weak_leaf(like), with_weak(to_value(like), False)
+        if type(like) is bool:
+            text = f"{self.script.constant(np.bool_)}({text})"
+        self.inputs.append((text, value, is_weak and value.dtype.kind != "b"))
+        self.needed = max(self.needed, needs)
+        handle = TracedArray(with_weak(as_passed(self.stage.late_input(value), is_weak), is_weak))
+        handle.storage.stage, handle.storage.level = self.stage, self.stage.level
+        return handle
+
+    def acquire(self, source: Source) -> Any:
+        """Check what a source gives. The trace gets the result in its place."""
+        thing = source.thing
+        if is_number(thing) or thing is UNBOUND:
+            return self._number(source)
+        if (earlier := self.sources.get(id(thing))) is not None:
+            self.require(f"{source.text} is {earlier.text}")
+            return self.substitutes.get(id(thing), thing)
+        if is_any_plain(thing) or type(thing) is TracedArray:
+            source = self.sources[id(thing)] = self.named(source)
+            found = self.acquire_array(source)
+        elif is_followed(thing) or _parts(thing) or _wraps_arrays(thing):
+            source = self.sources[id(thing)] = self.named(source)
+            self.require(f"type({source.text}) is {self.script.constant(type(thing))}")
+            found = thing if is_followed(thing) else self._immutable(source)
+        else:
+            found, self.sources[id(thing)] = thing, self.anchor(thing)
+            self._identical(source)
+        if found is not thing:
+            self.substitutes[id(thing)], self.stand_ins[id(found)] = found, source
+        return found
+
+    def acquire_array(self, source: Source) -> object:
+        raise NotImplementedError
+
+    def _identical(self, source: Source) -> None:
+        kind, own = type(source.thing), self.script.constant(source.thing)
+        is_value = kind.__hash__ not in (None, object.__hash__) or kind is slice
+        if is_value and is_library(kind.__module__) and source.text != own:
+            text = self.named(source).text
+            self.require(f"{text} is {own} or (type({text}) is type({own}) and {text} == {own})")
+        elif source.text != own:
+            self.require(f"{source.text} is {own}")
+
+    def _number(self, source: Source) -> object:
+        number, own = source.thing, self.script.constant(source.thing)
+        if is_numeric(number):
+            is_whole = isinstance(number, int | np.integer | np.bool_)
+            needs = Inputs.ALL if is_whole else Inputs.FLOATS
+            varies = self.history.varies(source.path, number, patience=is_whole)
+            varies |= source.mode is Mode.VARYING and type(number) is not bool
+            if varies and needs <= self.allowed:
+                text = self.named(source).text
+                fits = f" and {-(2**63)} <= {text} < {2**63}" if type(number) is int else ""
+                self.require(f"type({text}) is {self.script.constant(type(number))}{fits}")
+                return self.new_input(text, number, needs)
+            self.history.expect(source.path, functools.partial(same, number))
+        is_unique = number is None or number is UNBOUND or type(number) is bool
+        self.require(f"{source.text} is {own}" + ("" if is_unique else f" or same({source.text}, {own})"))
+        return number
+
+    def _immutable(self, source: Source) -> object:
+        thing = source.thing
+        if found := _parts(thing):
+            parts, text, rebuild = found
+            whole = self.named(source._replace(text=text.format(source.text), thing=parts))
+            new = self.acquire_items(whole, parts)
+            return thing if all(map(operator.is_, new, parts)) else rebuild(*new)
+        kind: Any = tree.kind_of(type(thing))
+        children, meta = kind.flatten(thing)
+        both = self.named(source._replace(text=f"{self.script.constant(kind.flatten)}({source.text})")).text
+        self.require(f"{both}[1] is {(own := self.script.constant(meta))} or {both}[1] == {own}")
+        new = self.acquire_items(source._replace(text=f"{both}[0]"), parts := list(children))
+        return thing if all(map(operator.is_, new, parts)) else kind.unflatten(meta, new)
+
+    def acquire_items(self, source: Source, items: list[object]) -> list[object]:
+        """Of a sequence."""
+        if len(items) > FEW_ITEMS:
+            self.history.varying.update([source.path] if source.mode is Mode.VARYING else [])
+            if not self.history.varies(source.path, items) or len(items) > _MOST_ITEMS:
+                self.history.expect(source.path, functools.partial(same_items, saved=items))
+                self.require(f"same_items({source.text}, {self.script.constant(items)})")
+                self.older.update((id(item), item) for item in items if not is_number(item))
+                return [
+                    item if is_followed(item) or is_number(item) else self.acquire(self.anchor(item)) for item in items
+                ]
+            source = source._replace(mode=Mode.VARYING)
+        self.require(f"len({source.text}) == {len(items)}")
+        return [self.acquire(source.part(item, f"{source.text}[{k}]", k)) for k, item in enumerate(items)]
+
+    def namespace(self, owner: Source) -> Source:
+        """The dict of an object's attributes."""
+        thing = owner.thing
+        if isinstance(thing, type):
+            return owner._replace(thing=vars(thing), text=self.script.constant(vars(thing)))
+        if id(entries := vars(thing)) not in self.sources:
+            text = self.script.constant(entries) if owner.text[0] == "c" else f"{owner.text}.__dict__"
+            self.sources[id(entries)] = self.named(owner.part(entries, text, "__dict__"))
+        return self.sources[id(entries)]
+
+    def place_of(self, slot: Location) -> Source | None:
+        """How to read an outer variable, entry or attribute. None if it is the function's own."""
+        if (owner := self.source_of(slot.owner)) is None:
+            return None
+        held, key = slot.get(), self.script.constant(slot.name)
+        if type(slot) is Variable or (type(slot) is Attribute and slot.member):
+            general = f"{self.script.constant(type(slot))}({owner.text}, {key}).get()"
+            is_quick = type(slot) is Variable and held is not UNBOUND
+            return owner.part(held, f"{owner.text}.cell_contents" if is_quick else general, slot.name)
+        home = owner if type(slot) is Entry else self.namespace(owner)
+        if isinstance(home.thing, dict) and type(home.thing) is not dict:
+            return home.part(held, f"dict.get({home.text}, {key}, UNBOUND)", slot.name)
+        return home.part(
+            held, f"{home.text}.get({key}, UNBOUND)" if held is UNBOUND else f"{home.text}[{key}]", slot.name
+        )
+
+    def read(self, slot: Location) -> Any:
+        """What the trace finds in a variable, an entry or an attribute."""
+        if (known := self.slots.get(slot.key)) is None:
+            if (source := self.place_of(slot)) is None:
+                return slot.get()
+            known = self.slots[slot.key] = Known(slot, source.thing, self.acquire(source), source)
+        return slot.get() if known.is_written else known.substitute
+
+    def checker(self, roots: Sequence[str], wanted: Sequence[str]) -> Callable[..., Any]:
+        """A function of the roots that gives the values of these texts, or the number of the check that has failed."""
+        body = [*self.script.lines, f"return [{', '.join(wanted)}]"]
+        self.script.names["failed"] = lambda: sys.exception().__traceback__.tb_lineno - 3  # type: ignore[union-attr]
+        return self.script.function(
+            roots, ["try:", *(f"    {line}" for line in body), "except Exception: return failed()"]
+        )
+
+
+def _wraps_arrays(x: object) -> bool:
+    return getattr(type(x), "_wraps_arrays", False) and not is_sparse(x) and tree.kind_of(type(x)) is not None
+
+
+def as_passed(value: Value, is_python: bool) -> Value:
+    """Arithmetic on a Python integer must not wrap."""
+    is_integer = is_python and value.dtype.kind == "i"
+    return with_fact(value, Fact.between(-math.inf, math.inf, checked=True, origin=Passed())) if is_integer else value

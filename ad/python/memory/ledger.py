@@ -1,0 +1,132 @@
+"""What one transform does to objects that are older than it, and how that is settled when it ends."""
+
+import functools
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from flatgrad.ad.core import Trace, Tracer, is_weak, state, with_weak
+from flatgrad.ad.core.device import is_traced
+from flatgrad.ad.core.graph import Stage
+from flatgrad.ad.core.history import Differentiating
+from flatgrad.ad.core.tracing import PoisonTracer
+from flatgrad.ad.numpy.boundary import to_user
+from flatgrad.ad.numpy.handle import Storage, TracedArray
+from flatgrad.ad.primitives import ties
+from flatgrad.ad.python.memory import promotion, stale, streams
+from flatgrad.ad.python.memory.leftovers import Replacing, handles_in
+from flatgrad.ad.python.memory.regions import Region
+from flatgrad.ad.python.memory.session import Session, is_older, local
+from flatgrad.ad.python.memory.slots import Appended, Location, locations
+
+
+class Ledger:
+    def __init__(self, trace: Trace) -> None:
+        self.trace, self.outer_session = trace, (now := local.now)
+        if not now.ledger or now.ledger.trace not in state.traces:
+            now = local.now = Session()
+        self.outer, self.outer_levels = now.ledger, (now.level, now.ledger_level)
+        self.touched: dict[Hashable, tuple[Location, object]] = {}  # with what each held, if that may be needed
+        self.exposed: dict[int, object] = {}  # where code without hooks may have put traced values
+        self.writers: set[Hashable] = set()  # the user's code that has touched them
+        self.promoted: set[int] = set()
+        now.ledger, now.level, now.ledger_level, trace.closer = self, trace.level, trace.level, self.close
+
+    def will_write(self, slot: Location) -> None:
+        if slot.key not in self.touched and is_older(slot.owner, self.trace.level):
+            self.touched[slot.key] = slot, None if self.trace.concrete else slot.get()
+            self.writers.add(ties.running_code())
+
+    def will_append(self, items: Any) -> None:
+        if (key := (id(items), "end")) not in self.touched and is_older(items, self.trace.level):
+            self.touched[key] = Appended(items), len(items)
+
+    def storages(self, results: Sequence[object] = ()) -> list[Storage]:
+        """The memory that older objects or these results can reach, and that holds values of this transform."""
+        things, trace = [*self.exposed.values(), list(results)], self.trace
+        if local.reads:
+            things += local.reads.tails.values()
+        promoted = [own for own in map(local.now.promotions.get, self.promoted) if own and own.is_awake]
+        older = [own.storage for own in promoted if trace.concrete or is_older(own.owner, trace.level)]
+        found = dict.fromkeys([*trace.written, *older, *(x.storage for x in handles_in(self.touched.values(), things))])
+        return [x for x in found if (trace.owns(x.value) or x.stage is trace) and type(x.value) is not PoisonTracer]
+
+    def close(self, went_well: bool) -> None:
+        now, self.trace.closer = local.now, None
+        while not self.outer and now.at_end:
+            now.at_end.pop()()
+        is_derivative = isinstance(self.trace, Differentiating)
+        if is_derivative and (self.touched or self.exposed or self.promoted or self.trace.written or local.reads):
+            self._lower(now)
+        elif isinstance(self.trace, Stage) and not self.trace.is_open:
+            self._take_back()
+        if not self.outer:
+            streams.rest_all()
+        now.ledger, (now.level, now.ledger_level), local.now = self.outer, self.outer_levels, self.outer_session
+        if self.outer:
+            self.outer.exposed.update(self.exposed)
+            for key, (slot, before) in self.touched.items():
+                is_lost = self.trace.concrete and not self.outer.trace.concrete and type(slot) is not Appended
+                self.outer.touched.setdefault(key, (slot, slot.get() if is_lost else before))
+        if self.promoted:
+            promotion.end(now, self.promoted, self.trace, self.outer)
+        self.touched, self.exposed = {}, {}
+        self.trace.written.clear()
+        if went_well and now.has_stale_memory and isinstance(self.trace, Stage):
+            stale.require_fresh(stale.constants(self.trace))
+
+    def _lower(self, now: Session) -> None:
+        """A derivative leaves the values that it has computed, without their derivatives."""
+        weak = set()
+        for storage in self.storages():
+            if self.trace.owns(value := storage.value):
+                lower = value.lower()  # type: ignore[attr-defined]
+                storage.replace(with_weak(lower, is_weak(value) and isinstance(lower, Tracer)))
+                weak.update([storage] if is_weak(value) else [])
+                ties.left_behind_by(self.writers)
+        homes = {own.storage: own.whole for own in now.promotions.values()}
+        things = [*self.exposed.values(), *(local.reads.tails.values() if local.reads else ())]
+        Replacing(functools.partial(_plain, homes, weak)).run(self.touched.values(), things)
+
+    def _take_back(self) -> None:
+        """A function that a solver records runs an unknown number of times, and its values have no numbers."""
+        for slot, before in self.touched.values():
+            if any(self.trace.owns(handle.storage.value) for handle in handles_in([(slot, before)])):
+                if type(slot) is Appended:
+                    while len(slot.owner) > before:  # type: ignore[operator]
+                        slot.owner.pop()
+                else:
+                    slot.put(before)
+
+
+def _plain(homes: dict[Storage, Any], weak: set[Storage], array: TracedArray) -> object:
+    """``homes`` has the plain memory for each storage, which its views share."""
+    storage = array.storage
+    if is_traced(storage.value) or (state.traces and not array.scalar):
+        return array
+    if array.scalar:
+        return to_user(array.value, storage in weak)
+    if storage not in homes:
+        homes[storage] = to_user(storage.value)
+    if type(homes[storage]) is not np.ndarray:
+        return to_user(array.value)
+    return functools.reduce(lambda part, step: step.get(part), array.steps, homes[storage])
+
+
+def begin() -> None:
+    """The user's code is about to run under the innermost transform."""
+    for trace in reversed(state.traces):
+        if not isinstance(trace, Region):
+            if trace.closer is None:
+                Ledger(trace)
+            return
+
+
+def expose(things: list[Any]) -> None:
+    """Code without hooks may put traced values into these objects."""
+    if ledger := local.now.ledger:
+        ledger.exposed.update((id(x), x) for x in things if is_older(x, ledger.trace.level))
+        for function in filter(callable, things):
+            for slot in locations(function) if type(function) is type(expose) else ():
+                ledger.will_write(slot)

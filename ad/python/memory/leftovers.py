@@ -1,0 +1,98 @@
+"""The traced values that a transform has left in older objects. They give way to what Python would have left."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from types import FunctionType, MethodType
+from typing import Any
+
+import numpy as np
+
+from flatgrad.ad.core import heap, tree
+from flatgrad.ad.core.libraries import Author, author
+from flatgrad.ad.numpy.handle import TracedArray
+from flatgrad.ad.python.memory.promotion import is_awake, read
+from flatgrad.ad.python.memory.slots import AllEntries, Appended, Attribute, Entry, Items, Location, Variable, locations
+from flatgrad.ad.python.memory.standins import StandIn
+
+_SINGLE = (Variable, Entry, Attribute)
+
+
+class Replacing:
+    """Puts ``replace(array)`` in place of each traced array that can be reached from some places."""
+
+    def __init__(self, replace: Callable[[TracedArray], object]) -> None:
+        self.replace = replace
+        self._done: dict[int, tuple[object, object]] = {}
+        self._todo: list[object] = []
+
+    def run(self, slots: Iterable[tuple[Location, object]], things: Iterable[object] = ()) -> None:
+        """Each slot comes with what it held before, or for the end of a list with where that began."""
+        for slot, before in slots:
+            if type(slot) is Appended:
+                items: Any = slot.owner
+                for k in range(before, len(items)):  # type: ignore[call-overload]
+                    if (new := self.replaced(items[k])) is not items[k]:
+                        items[k] = new
+            else:
+                self._fill(slot)
+        self._todo += things
+        while self._todo:
+            self._visit(self._todo.pop())
+
+    def _fill(self, slot: Location) -> None:
+        if isinstance(slot, _SINGLE):
+            if (new := self.replaced(held := slot.get())) is not held:
+                slot.put(new)
+        elif isinstance(slot, Items | AllEntries):
+            old: Any = slot.get()
+            if not heap.ATOMS.issuperset(map(type, old)) and not slot.holds(items := list(map(self.replaced, old))):
+                slot.put(items)
+
+    def _visit(self, x: Any) -> None:
+        if type(x) is np.ndarray and is_awake(x):
+            self.replace(read(x))  # type: ignore[arg-type]
+        elif isinstance(x, np.ndarray):
+            for index in np.ndindex(x.shape) if x.dtype == object and x.flags.writeable else ():
+                x[index] = self.replaced(x[index])
+        elif type(x) is FunctionType:
+            for cell in x.__closure__ or ():
+                self.replaced(cell)
+            if (defaults := self.replaced(x.__defaults__)) is not x.__defaults__:
+                x.__defaults__ = defaults
+        elif type(x) is MethodType:
+            self.replaced(x.__self__)
+        elif type(x) is functools.partial:
+            x.__setstate__((self.replaced(x.func), self.replaced(x.args), x.keywords, vars(x) or None))  # type: ignore[attr-defined]
+            self.replaced(x.keywords)
+        elif author(type(x).__module__) is Author.FLATGRAD:
+            self._fill(AllEntries(vars(x), x)) if type(x).__dictoffset__ and not callable(x) else None
+        elif not isinstance(x, type):
+            for slot in locations(x):
+                self._fill(slot)
+
+    def replaced(self, x: Any) -> Any:
+        if type(x) in heap.ATOMS or isinstance(x, StandIn):
+            return x
+        if id(x) not in self._done:
+            self._done[id(x)] = x, x
+            self._done[id(x)] = x, self._new(x)
+        return self._done[id(x)][1]
+
+    def _new(self, x: Any) -> object:
+        if type(x) is TracedArray:
+            return self.replace(x)
+        if isinstance(x, tuple):
+            items = list(map(self.replaced, x))
+            return x if all(a is b for a, b in zip(items, x, strict=True)) else tuple.__new__(type(x), items)
+        if author(type(x).__module__) is Author.FLATGRAD and (kind := tree.kind_of(type(x))):
+            children, meta = kind.flatten(x)
+            items = list(map(self.replaced, children := list(children)))
+            return x if all(a is b for a, b in zip(items, children, strict=True)) else kind.unflatten(meta, items)
+        self._todo += [] if heap.is_leaf(x) else [x]
+        return x
+
+
+def handles_in(slots: Iterable[tuple[Location, object]], things: Iterable[object] = ()) -> Iterator[TracedArray]:
+    found: list[TracedArray] = []
+    Replacing(lambda array: found.append(array) or array).run(slots, things)  # type: ignore[func-returns-value]
+    return iter(found)

@@ -1,0 +1,79 @@
+"""Generators of random numbers whose state is a traced value.
+
+A generator gets a *stream* when its draws can no longer be made while tracing: because it comes from outside a jitted
+function, or because it is drawn from in a compiled branch or loop. Its own state is stale from then on. A stream is an
+array like any other, so branches and loops carry it.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from flatgrad.ad.core import Tracer, refuse, state
+from flatgrad.ad.core.errors import TraceError, user_line
+from flatgrad.ad.core.graph import Stage
+from flatgrad.ad.core.types import Value
+from flatgrad.ad.numpy.handle import TracedArray
+from flatgrad.ad.primitives.draws import Generator, bits_of, set_words, words_of
+from flatgrad.ad.python.memory.session import is_older, local
+from flatgrad.ad.python.memory.slots import GeneratorState
+
+
+class Stream(NamedTuple):
+    generator: Generator
+    words: TracedArray
+    start: np.ndarray  # what the generator itself holds
+    is_input: bool
+
+    @property
+    def is_disturbed(self) -> bool:
+        """Whether code without hooks has drawn from the stale state."""
+        return not np.array_equal(words_of(self.generator), self.start)
+
+
+def will_draw(generator: Generator) -> None:
+    """A draw is an effect, which some of the running transforms cannot have."""
+    if local.transaction:
+        local.transaction.note(GeneratorState(generator))
+    for trace in state.traces:
+        if isinstance(trace, Stage) and not trace.runs_once and is_older(generator, trace.level):
+            raise TraceError(
+                f"{user_line()} draws from a generator that was made outside a function that {trace.name} runs an "
+                "unknown number of times, and needs to be deterministic; draw beforehand, and pass the numbers in"
+            )
+
+
+def find(generator: object) -> Stream | None:
+    """The generator's stream, unless its state is known and can go back into the generator."""
+    streams, key = local.now.streams, id(bits_of(generator))
+    if (stream := streams.get(key)) is None:
+        return None
+    storage = stream.words.storage
+    if stream.is_input or isinstance(storage.value, Tracer) or storage.stage is not state.stage:
+        return stream
+    require_undisturbed(streams.pop(key))
+    set_words(stream.generator, storage.value)
+    return None
+
+
+def require_undisturbed(stream: Stream) -> None:
+    if stream.is_disturbed:
+        set_words(stream.generator, stream.start)
+        raise refuse("lets code without hooks draw from a generator whose draws are compiled")
+
+
+def open_stream(generator: Generator, given: Value | None = None) -> Stream:
+    """``given`` is the input that stands for the generator's state."""
+    start, now = words_of(generator), local.now
+    words = TracedArray(start if given is None else given)
+    born = [trace for trace in state.traces if not is_older(generator, trace.level) or trace.owns(words.value)]
+    words.storage.stage = next((trace for trace in reversed(born) if isinstance(trace, Stage)), None)
+    words.storage.level = born[-1].level if born else 0
+    stream = now.streams[id(bits_of(generator))] = Stream(generator, words, start, given is not None)
+    now.has_stand_ins = True
+    return stream
+
+
+def rest_all() -> None:
+    for stream in list(local.now.streams.values()):
+        find(stream.generator)

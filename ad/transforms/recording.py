@@ -1,0 +1,119 @@
+"""One trace of a jitted function: its graph, the checks that come before it, and the writes that follow it."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from flatgrad.ad.core import heap, state, tree
+from flatgrad.ad.core.graph import Stage, select
+from flatgrad.ad.core.types import Value
+from flatgrad.ad.python.entry import AsIs
+from flatgrad.ad.python.guards.history import History, Inputs, Restart
+from flatgrad.ad.python.guards.reads import Reads
+from flatgrad.ad.python.guards.script import as_tuple
+from flatgrad.ad.python.guards.sources import Mode, Source, as_passed
+from flatgrad.ad.python.guards.writes import Writes
+from flatgrad.ad.python.memory import ledger
+from flatgrad.ad.python.memory.session import local
+from flatgrad.ad.python.memory.slots import Location, locations
+from flatgrad.ad.python.rewriting import HOOKS
+from flatgrad.ad.scipy.sparse.late import PlanLedger
+from flatgrad.ad.transforms.arguments import JitArguments
+
+
+class ChangesItsArgument(Restart):
+    """The function changes a tree among its arguments, or keeps it, and so must get the caller's own."""
+
+
+def _containers(argument: object) -> list[object]:
+    """The nodes of a tree that can change."""
+    found: list[object] = []
+    tree.flatten(argument, lambda node: bool(found.append(node)))  # type: ignore[func-returns-value]
+    return [x for x in found if x is not None and not isinstance(x, tuple) and not heap.is_leaf(x)]
+
+
+class Recording:
+    """``enter(arrays, *roots)`` gives the outer objects and then the outer inputs, or the number of a failed check.
+    ``leave(objects, outputs, arrays)`` makes the writes, and gives the leaves of the result.
+
+    With ``by_value``, writes to the arguments' arrays stay inside.
+    """
+
+    def __init__(
+        self, call: JitArguments, stage: Stage, history: History, allowed: Inputs, by_value: bool = False
+    ) -> None:
+        self.call, self.stage, self.by_value = call, stage, by_value
+        self.reads = Reads(stage, history, allowed, bool(state.traces))
+        self.inputs = call.inputs()
+        self._parameters = ["a", *(f"r{k}" for k in range(sum(call.is_root)))]
+
+    def run(self, plans: PlanLedger | None = None) -> None:
+        """Whatever happens, the outer objects are left as they were."""
+        self._plans = plans
+        self.closure = self.stage.record(self._traced, self.inputs.types, self.inputs.values)
+        self.reads.finish()
+        writes, outer = self.writes, self.reads.inputs
+        self.enter = self.checker([*writes.environment, *(text for text, _, _ in outer)])
+        self.leave = writes.script.function(["e", "o", "a"], [*writes.script.lines, f"return {as_tuple(self._leaves)}"])
+        self.found = [*map(self.reads.values.__getitem__, writes.environment), *(value for _, value, _ in outer)]
+
+    def checker(self, wanted: Sequence[str] = ()) -> Callable[..., Any]:
+        return self.reads.checker(self._parameters, wanted)
+
+    @contextlib.contextmanager
+    def _watching(self) -> Iterator[None]:
+        ledger.begin()
+        outer, local.reads, local.now.has_stand_ins = local.reads, self.reads, True
+        try:
+            yield
+        finally:
+            local.reads = outer
+            self.reads.restore()
+
+    def _traced(self, *values: Value) -> list[Value]:
+        call, inputs, reads = self.call, self.inputs, self.reads
+        if self._plans is not None:
+            inputs.structure = self._plans.open(inputs.structure)
+        with self._watching():
+            leaves = inputs.argument_leaves(list(map(as_passed, values, inputs.weak)))
+            handles = select(leaves, call.traced)
+            arrays = list(zip(handles, [getattr(x, "value", x) for x in handles], call.arrays(), strict=True))
+            self._acquire_roots(leaves)
+            args, kwargs = inputs.structure.unflatten(leaves)
+            nodes = self._nodes({**dict(enumerate(args)), **kwargs})
+            fun = reads.acquire(reads.anchor(call.fun))
+            reads.look([fun])
+            result = HOOKS[True].call(AsIs(fun) if local.is_as_is else fun)(*args, **kwargs)
+            reads.require_undisturbed()
+            if reads.learn():
+                raise Restart
+            self.writes = Writes(reads, arrays, [flag or self.by_value for flag in call.donated])
+            self._require_unchanged(nodes)
+            self.structure, self._leaves, self.ports = self.writes.results(result)
+            return self.writes.outputs
+
+    def _acquire_roots(self, leaves: list[object]) -> None:
+        call, names = self.call, iter(self._parameters[1:])
+        for k, (leaf, owner) in enumerate(zip(call.leaves, call.owners, strict=True)):
+            if call.is_root[k]:
+                self.reads.values[name := next(names)] = leaf
+                mode = Mode.VARYING if owner in call.varying else Mode.FOLLOWED
+                leaves[k] = self.reads.acquire(Source(leaf, name, name, mode))
+
+    def _nodes(self, arguments: dict[Any, object]) -> dict[Any, list[tuple[object, list[tuple[Location, object]]]]]:
+        """For each argument, the containers that have been built anew, with what their places hold."""
+        built = {key: _containers(x) for key, x in arguments.items() if x is not self.call.given[key]}
+        return {
+            key: [(x, [(slot, slot.get()) for slot in locations(x)]) for x in some if self.reads.source_of(x) is None]
+            for key, some in built.items()
+        }
+
+    def _require_unchanged(self, nodes: dict[Any, list[tuple[object, list[tuple[Location, object]]]]]) -> None:
+        for key, some in nodes.items() if not self.by_value else ():
+            is_changed = any(self.writes.keeps(x) or not all(slot.holds(held) for slot, held in own) for x, own in some)
+            is_donated = any(self.call.donated) and key in select(
+                select(self.call.owners, self.call.traced), self.call.donated
+            )
+            if is_changed and not is_donated:
+                self.call.jitted._by_reference.add(key)
+                raise ChangesItsArgument
