@@ -1,4 +1,5 @@
-"""The rows of NumPy and SciPy. BLAS and LAPACK have none, since some of their wrappers write without a flag."""
+"""The rows of NumPy and SciPy, and of what pandas and Matplotlib write to the world. BLAS and LAPACK have none, since
+some of their wrappers write without a flag."""
 
 import inspect
 from typing import Any
@@ -90,8 +91,16 @@ def _if_random_direction(effects: Effects, given: Given) -> Effects | None:
     return effects if is_all else drawing(World.WRITES)(effects, given)
 
 
-def _unless_weighted(effects: Effects, given: Given) -> Effects | None:
-    return effects if given.get("wi") is not None else drawing(World.WRITES)(effects, given)
+def _spawning(effects: Effects, given: Given) -> Effects:
+    """The count of children is kept by the seed sequence."""
+    bits = getattr(given.get(0), "bit_generator", given.get(0))
+    return effects.plus([given.get(0), getattr(bits, "seed_seq", None)])
+
+
+def _if_given_a_file(effects: Effects, given: Given) -> Effects | None:
+    """Without one, pandas returns the text."""
+    keys = "1 path_or_buf path_or_buffer path buf"
+    return streaming(keys, World.WRITES)(effects, given) if any(x is not None for x in pick(given, keys)) else None
 
 
 def _if_displayed(effects: Effects, given: Given) -> Effects:
@@ -107,6 +116,8 @@ def _with_out(classes: str, **groups: str) -> list[tuple[Row | None, str]]:
 _SEED = "rng seed random_state"
 _DRAWS = derived(drawing(World.WRITES), ignores=_SEED)
 _QUIET = derived(ignores="disp")  # it says whether to raise or to return an estimate of the error
+# Its random numbers start an iteration, estimate a norm or order a product, and change the result by rounding only.
+_RANDOMISED = derived(drawing(World.NONE), ignores=_SEED)
 _SCALARS = "generic bool integer floating complexfloating float16 float32 float64 longdouble complex64 complex128"
 _SCALARS += " clongdouble int8 int16 int32 int64 longlong uint8 uint16 uint32 uint64 ulonglong datetime64 timedelta64"
 _ARRAYS = f"ndarray void {_SCALARS}"
@@ -204,6 +215,7 @@ _NUMPY: Rows = {
         (Row((_advancing, writing("1 x"))), "Generator RandomState: shuffle"),
         (Row((_advancing, _if_unseeded("1 seed"))), "RandomState: seed"),
         (MUTATES, "SeedSequence: spawn"),
+        (Row((_spawning,)), "Generator BitGenerator: spawn"),
         (PURE, "SeedSequence: generate_state"),
     ],
 }
@@ -226,11 +238,7 @@ _SCIPY: Rows = {
     "scipy.special": [(DERIVED, "*"), (WRITES, "seterr"), (KEEPS, "errstate"), (KEEPS, "errstate: __enter__ __exit__")],
     "scipy.special._multiufuncs": [(DERIVED, "MultiUFunc: __call__")],
     "scipy.special._orthogonal": [(PURE, "orthopoly1d: __call__")],
-    "scipy.linalg": [
-        (DERIVED, "*"),
-        (_QUIET, "funm signm sqrtm"),
-        (WRITES, "logm fractional_matrix_power"),  # they estimate norms with the global generator
-    ],
+    "scipy.linalg": [(DERIVED, "*"), (_QUIET, "funm logm signm sqrtm")],
     "scipy.fft": [(DERIVED, "*"), (WRITES, "set_global_backend register_backend")],
     "scipy.signal": [
         (DERIVED, "*"),
@@ -248,7 +256,7 @@ _SCIPY: Rows = {
     ],
     "scipy.interpolate": [
         (DERIVED, "*"),
-        (derived(_unless_weighted, ignores=_SEED), "BarycentricInterpolator"),
+        (_RANDOMISED, "BarycentricInterpolator barycentric_interpolate"),
         (PURE, f"*: {_INTERPOLATING}"),
         (MUTATES, "*: extend set_smoothing_factor set_yi add_xi clean_up"),
     ],
@@ -278,8 +286,8 @@ _SCIPY: Rows = {
     "scipy.sparse.linalg": [
         (DERIVED, "*"),
         (WRITES, "use_solver"),
-        (WRITES, "onenormest expm expm_multiply"),  # they estimate norms with the global generator
-        (derived(drawing(World.READS), ignores=_SEED), "eigs eigsh"),
+        (WRITES, "onenormest"),  # its estimate depends on the global generator
+        (_RANDOMISED, "eigs eigsh svds"),
         (derived(writing("outer_v")), "lgmres"),
         (derived(writing("CU")), "gcrotmk"),
         (derived(writing("X")), "lobpcg"),
@@ -330,10 +338,22 @@ _SCIPY: Rows = {
     "scipy.stats.qmc": [(PURE, "scale discrepancy geometric_discrepancy")],
 }
 
+_OTHERS: Rows = {
+    "pandas": [
+        (Row((_if_given_a_file,)), "DataFrame Series: to_csv to_html to_json to_latex to_markdown to_orc to_parquet"),
+        (Row((_if_given_a_file,)), "DataFrame Series: to_string to_xml"),
+        (WRITES, "DataFrame Series: to_clipboard to_excel to_feather to_hdf to_pickle to_sql to_stata"),
+        (WRITES, "to_pickle"),
+    ],
+    "matplotlib.pyplot": [(WRITES, "*"), (None, "get_cmap")],
+    "matplotlib.axes": [(WRITES, "Axes: *")],
+    "matplotlib.figure": [(WRITES, "Figure: *")],
+}
+
 # Every public function of these follows the conventions.
 _REGULAR = """numpy.linalg numpy.fft numpy.lib.stride_tricks numpy.lib.scimath numpy.lib.array_utils numpy.char
     numpy.strings numpy.dtypes numpy.polynomial.polynomial numpy.polynomial.chebyshev numpy.polynomial.legendre
     numpy.polynomial.hermite numpy.polynomial.hermite_e numpy.polynomial.laguerre numpy.polynomial.polyutils
     scipy.fftpack scipy.signal.windows scipy.differentiate scipy.optimize.elementwise scipy.cluster.vq
     scipy.constants scipy.stats.mstats scipy.stats.contingency"""
-ROWS: Rows = _NUMPY | _SCIPY | {name: [(DERIVED, "*")] for name in _REGULAR.split()}
+ROWS: Rows = _NUMPY | _SCIPY | _OTHERS | {name: [(DERIVED, "*")] for name in _REGULAR.split()}

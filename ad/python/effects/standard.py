@@ -213,6 +213,7 @@ ROWS: Rows = {
     ],
     "io": [
         (PURE, "StringIO BytesIO"),
+        (Row((_opening,)), "FileIO"),
         (PURE, f"{_FILES}: getvalue fileno isatty readable seekable writable __enter__ __iter__"),
         (
             Row((streaming("0", World.READS),)),
@@ -251,5 +252,22 @@ ROWS: Rows = {
         (READS, "which disk_usage get_terminal_size"),
         (WRITES, "copy copy2 copyfile copymode copystat copytree move rmtree make_archive unpack_archive"),
     ],
+    "tempfile": [
+        (READS, "gettempdir gettempdirb"),
+        (WRITES, "mkdtemp mkstemp NamedTemporaryFile SpooledTemporaryFile TemporaryDirectory TemporaryFile"),
+        (WRITES, "TemporaryDirectory: cleanup __exit__"),
+    ],
+    "sqlite3": [
+        (WRITES, "connect Connection"),
+        (WRITES, "Connection Cursor Blob: *"),
+        (WRITES, "Connection Cursor Blob: __exit__ __next__ __setitem__"),
+    ],
+    "contextvars": [(READS, "ContextVar: get"), (WRITES, "ContextVar: set reset")],
+    "hashlib": [(PURE, "*"), (None, "file_digest")],
+    **{
+        module: [(PURE, "*: copy digest hexdigest"), (MUTATES, "*: update")]
+        for module in ("_hashlib", "_blake2", "_md5", "_sha1", "_sha2", "_sha3")
+    },
+    "multiprocessing.context": [(READS, "BaseContext: cpu_count")],
     "subprocess": [(WRITES, "Popen call check_call check_output getoutput getstatusoutput run")],
 }

@@ -12,7 +12,7 @@ import numpy as np
 from flatgrad.ad.python.effects import numerical, standard
 from flatgrad.ad.python.effects.rules import KEEPS, PURE, Effects, Row, Rule
 
-_LIBRARIES = (sys.stdlib_module_names - {"unittest"}) | {"numpy", "scipy"}
+_LIBRARIES = (sys.stdlib_module_names - {"unittest"}) | {"numpy", "scipy", "pandas", "matplotlib"}
 _PENDING = standard.ROWS | numerical.ROWS
 _LOADING = threading.RLock()
 # By id, since not everything that can be called can be hashed. _ROWS keeps the functions alive, so no id is used again.
@@ -47,7 +47,7 @@ def _public(namespace: Mapping[str, Any]) -> list[str]:
 
 def _classes(module: ModuleType, names: str) -> set[type]:
     """The named classes, and their bases from the same library. Other bases, and ndarray, have rows of their own."""
-    namespace, home = vars(module), module.__name__.partition(".")[0]
+    namespace, home = vars(module), module.__name__.lstrip("_").partition(".")[0]
     named = [x for x in map(namespace.get, list(namespace) if names == "*" else names.split()) if isinstance(x, type)]
     bases = {base for cls in named for base in cls.__mro__} - {object, np.ndarray}
     return {x for x in bases if x.__module__.lstrip("_").startswith(home)}.union([] if names == "*" else named)
@@ -57,7 +57,9 @@ def _named(module: ModuleType, names: str) -> Iterator[object]:
     """The functions that a row is for."""
     namespace = vars(module)
     if names == "*":
-        found = map(namespace.get, _public(namespace))
+        found = list(map(namespace.get, _public(namespace)))
+        if "__all__" not in namespace:  # leave out what it imports
+            found = [x for x in found if getattr(x, "__module__", None) == module.__name__]
         # An object has its class's row for __call__, except that numpy.ma makes its functions as objects.
         yield from (x for x in found if callable(x) and (module.__name__ == "numpy.ma" or not _is_instance(x)))
         return

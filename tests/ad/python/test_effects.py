@@ -1,21 +1,27 @@
 """The table of library calls, held to what NumPy, SciPy and the standard library really do."""
 
 import collections
+import contextlib
+import contextvars
 import copy
 import dataclasses
 import datetime
 import functools
+import hashlib
 import heapq
 import importlib
 import inspect
 import io
 import math
+import multiprocessing
 import operator
 import os
 import pathlib
 import random
+import sqlite3
 import subprocess
 import sys
+import tempfile
 import time
 import types
 
@@ -29,6 +35,10 @@ from flatgrad.ad.python.effects import Effects, World, effects_of, numerical, wi
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 MODULES = [name for name, rows in numerical.ROWS.items() if any(names == "*" for _, names in rows)]
+MODULES.remove("matplotlib.pyplot")
+# They draw from the global generator, but that changes their results by rounding only.
+RANDOMISED = ("logm", "fractional_matrix_power", "expm", "expm_multiply", "svds", "eigs", "eigsh")
+RANDOMISED += ("BarycentricInterpolator", "barycentric_interpolate")
 WITHOUT_SAMPLES = ("scipy.differentiate", "scipy.optimize.elementwise", "scipy.spatial.transform")
 # Their compiled code trusts its options, and can corrupt memory if they make no sense. They get only outputs and flags.
 UNCHECKED = ("scipy.ndimage", "scipy.interpolate", "scipy.integrate", "scipy.optimize")
@@ -144,7 +154,7 @@ class Checker:
                     if key in (names := [p.name for p in positional])[count:]:
                         between = [p.default for p in positional[count : names.index(key)]]
                         self.call(make(), [*(x() for x in sample[:count]), *between, value()], {}, name)
-        if global_state() != state:
+        if global_state() != state and name.rpartition(".")[2] not in RANDOMISED:
             self.faults.add(f"{name} draws from the global generator")
 
     @staticmethod
@@ -359,3 +369,41 @@ import scipy.constants
 assert effects_of(scipy.constants.value, (), {})
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_other_ways_to_the_world():
+    variable = contextvars.ContextVar("variable")
+    with contextlib.closing(sqlite3.connect(":memory:")) as database:
+        writing = [database.execute, database.commit, database.cursor().fetchone, sqlite3.connect, variable.set]
+    writing += [tempfile.mkdtemp, tempfile.mkstemp, tempfile.TemporaryDirectory, tempfile.NamedTemporaryFile]
+    assert [f for f in writing if effects_of(f, (), {}).world is not World.WRITES] == []
+    assert effects_of(io.FileIO, ("p", "x"), {}).world is World.WRITES
+    assert effects_of(io.FileIO, ("p",), {}).world is effects_of(multiprocessing.cpu_count, (), {}).world is World.READS
+
+
+def test_pandas_writes_where_it_is_given_a_file():
+    frame = pytest.importorskip("pandas").DataFrame({"a": [1]})
+    for writer in (frame.to_csv, frame.to_json, frame.to_pickle, frame.to_html, frame["a"].to_csv):
+        assert effects_of(writer, ("path",), {}).world is World.WRITES
+    assert effects_of(frame.to_csv, (), {}) is effects_of(frame.to_numpy, (), {}) is None
+
+
+def test_pyplot_writes_but_what_it_imports_does_not():
+    pyplot = pytest.importorskip("matplotlib.pyplot")
+    assert all(effects_of(f, (), {}).world is World.WRITES for f in (pyplot.plot, pyplot.savefig, pyplot.subplots))
+    assert effects_of(contextlib.ExitStack, (), {}) is None
+
+
+def test_state_that_is_kept_in_c():
+    rng = np.random.default_rng(0)
+    seeds = rng.bit_generator.seed_seq
+    for digest in (hashlib.md5(), hashlib.sha3_256(), hashlib.blake2b()):
+        assert effects_of(digest.update, (b"",), {}) == Effects((digest,), World.NONE, True)
+    for spawn in (rng.spawn, rng.bit_generator.spawn, seeds.spawn):
+        assert seeds in effects_of(spawn, (1,), {}).writes
+
+
+@pytest.mark.parametrize("name", RANDOMISED)
+def test_internal_randomness_is_no_effect(name):
+    home = next(module for module in (sparse_linalg, linalg, interpolate) if hasattr(module, name))
+    assert effects_of(getattr(home, name), (matrix(),), {}) == Effects((), World.NONE, True)
