@@ -13,10 +13,14 @@ from flatgrad.ad.core.errors import TraceError, here
 from flatgrad.ad.core.graph import HigherOrder
 from flatgrad.ad.core.types import Value, Values
 from flatgrad.ad.primitives.effects import Guard, Miss, require
+from flatgrad.ad.primitives.elementwise import TABLE
 
-_QUIET = {"ignore", "warn"}
 _MAY_VANISH = {"multiply", "divide", "exp", "exp2", "power", "square", "cast"}
 _DIVISIONS = {"floor_divide", "remainder", "fmod"}
+_MAY_WRAP = {"add", "subtract", "multiply", "negative", "absolute"}
+# An infinity from finite operands is a division by zero in a logarithm, and in a quotient if an operand is 0.
+_LOGARITHMS = {"log", "log2", "log10", "log1p", "arctanh"}
+_QUOTIENTS = {"divide", "floor_divide", "reciprocal", "power"}
 
 
 def _are_warnings_caught() -> bool:
@@ -32,29 +36,48 @@ def _any(test: np.ufunc, args: Values, shape: object) -> Any:
     return functools.reduce(operator.or_, found, np.False_)
 
 
-def _is_sound(primitive: Primitive, args: Values, result: Value, underflows: bool) -> Any:
+def _is_sound_integer(name: str, args: Values, result: Value, seen: set[str]) -> Any:
+    """NumPy reports the overflow of scalars only."""
+    if name in _DIVISIONS and "divide" in seen:
+        return args[1] != 0
+    if name not in _MAY_WRAP or "over" not in seen or result.shape or result.dtype.kind == "b":
+        return np.True_
+    estimate = getattr(np, name)(*(arg.astype(np.float64) for arg in args))
+    return np.abs(estimate - result.astype(np.float64)) < 2.0 ** (8 * result.dtype.itemsize - 1)
+
+
+def _is_sound(name: str, args: Values, result: Value, seen: set[str]) -> Any:
+    """Whether the result shows none of the errors in ``seen``."""
     if not is_inexact(result.dtype):
-        return args[1] != 0 if primitive.name in _DIVISIONS else np.True_
-    is_infinite = _any(np.isinf, args, result.shape)
-    is_sound = np.isfinite(result) | _any(np.isnan, args, result.shape) | (np.isinf(result) & is_infinite)
-    if underflows and primitive.name in _MAY_VANISH:
+        return _is_sound_integer(name, args, result, seen)
+    is_infinite, has_nan = _any(np.isinf, args, result.shape), _any(np.isnan, args, result.shape)
+    is_one_step = name in TABLE and result.dtype.kind == "f"  # in any other, one error may end as another
+    is_sound: Any = np.True_
+    if "invalid" in seen or (not is_one_step and seen != {"under"}):
+        is_sound &= ~np.isnan(result) | has_nan
+    if not seen.isdisjoint(("divide", "over") if is_one_step else ("divide", "over", "invalid")):
+        is_excused = is_infinite | has_nan
+        if is_one_step and not seen >= {"divide", "over"}:
+            is_pole = _any(np.logical_not, args, result.shape) if name in _QUOTIENTS else np.bool_(name in _LOGARITHMS)
+            is_excused |= ~is_pole if "divide" in seen else is_pole
+        is_sound &= ~np.isinf(result) | is_excused
+    if "under" in seen and name in _MAY_VANISH:
         is_exact = (result == 0) & (_any(np.logical_not, args, result.shape) | is_infinite)
-        return is_sound & (~(np.abs(result) < np.finfo(result.dtype).tiny) | is_exact)
+        is_sound &= ~(np.abs(result) < np.finfo(result.dtype).tiny) | is_exact
     return is_sound
 
 
 def guard(primitive: Primitive, args: Values, results: Values) -> None:
     """An operation of the user's has just been recorded."""
-    modes = np.geterr()
-    if _QUIET.issuperset(modes.values()) and not (state.catching and _are_warnings_caught()):
-        return
-    if primitive.view or primitive.effect or isinstance(primitive, HigherOrder) or set(modes.values()) == {"ignore"}:
+    quiet = ("ignore",) if state.catching and _are_warnings_caught() else ("ignore", "warn")
+    seen = {category for category, mode in np.geterr().items() if mode not in quiet}
+    if not seen or primitive.view or primitive.effect or isinstance(primitive, HigherOrder):
         return
     message = f"{here()} may give a floating-point error that np.errstate or a handler asks for; compiled code has none"
     state.line = here()  # what is recorded now is not the user's
     try:
         for result in results:
-            ok = _is_sound(primitive, [with_weak(arg, False) for arg in args], result, modes["under"] != "ignore")
+            ok = _is_sound(primitive.name, [with_weak(arg, False) for arg in args], with_weak(result, False), seen)
             require(ok, Guard(lambda member: TraceError(message), Miss(())))
     finally:
         state.line = None

@@ -17,7 +17,6 @@ from flatgrad.ad.primitives.elementwise import where
 from flatgrad.ad.python import paths
 from flatgrad.ad.python.control.exits import GO_ON, Block, Exit
 from flatgrad.ad.python.control.failures import (
-    Failure,
     TooDeepError,
     as_miss,
     fail,
@@ -27,7 +26,7 @@ from flatgrad.ad.python.control.failures import (
     postponed,
 )
 from flatgrad.ad.python.memory import aliases, carrying
-from flatgrad.ad.python.memory.abstract import AbstractType, Given, Options
+from flatgrad.ad.python.memory.abstract import AbstractType, Given, Options, Raw
 from flatgrad.ad.python.memory.joining import aval_in, is_lossy, join_all
 from flatgrad.ad.python.memory.regions import EffectBailout, Region, can_unroll, is_known
 from flatgrad.ad.python.memory.session import local
@@ -46,7 +45,7 @@ class Side:
 
     def __init__(self, block: Block, site: Site | None, own: Sequence[Location], origin: object) -> None:
         self.block, self.line, self.region = block, here(), Region(origin, here())
-        self.failure: Failure | None = None
+        self.failure: BaseException | None = None
         self.is_explicit, self.exit = False, GO_ON
         self.after: dict[Hashable, object] = {}
         try:
@@ -55,7 +54,7 @@ class Side:
                     self.exit = block() or GO_ON
                 finally:
                     self.after = {key: slot.get() for key, (slot, _) in self.region.journal.items()}
-        except (Exception, EffectBailout) as failure:
+        except BaseException as failure:
             if is_fatal(failure):
                 raise
             self.failure, self.is_explicit = failure, is_explicit(failure)
@@ -76,7 +75,7 @@ class Side:
     def fail_if(self, taken: Value) -> None:
         """A ``raise`` that nothing catches becomes a check. After any other failure, Python takes over."""
         assert self.failure is not None
-        if not self.is_explicit:
+        if not self.is_explicit or isinstance(self.failure, StopIteration):
             require(~taken, as_miss(self.failure, self.line))
             return
         with self.resumed():
@@ -152,7 +151,7 @@ def _compiled(
     else:
         failed, other = sides[0], if_false
     is_taken = condition if other is if_false else ~condition
-    is_final = failed.is_explicit and not isinstance(failed.failure, state.catching)
+    is_final = failed.is_explicit and not isinstance(failed.failure, (StopIteration, state.catching))
     if not is_final and not local.now.regions and paths.peek(is_taken) and paths.specialised(is_taken):
         return failed.block
     paths.suspect(failed.line)
@@ -188,7 +187,7 @@ def _merge(condition: Value, sides: Sequence[Side], own: Sequence[Location]) -> 
         carrying.install(slot, aval, given, slot.key in own_keys)
     aliases.connect(given.storages, links)
     _compare_orders(sides)
-    if links or local.now.unordered or any(map(is_lossy, avals)):
+    if links or local.now.unordered or any(is_lossy(x) or (type(x) is Raw and x.is_poisoned) for x in avals):
         paths.suspect(sides[0].line)
     kinds = sides[0].exit.kinds | sides[1].exit.kinds
     return Exit(ending[0].get(), kinds, ending[1].get())

@@ -8,7 +8,7 @@ from typing import NoReturn, TypeVar
 import numpy as np
 
 from flatgrad.ad.core.errors import SourceLine, TraceError
-from flatgrad.ad.core.libraries import is_library
+from flatgrad.ad.core.libraries import Author, author, is_library
 from flatgrad.ad.core.types import Shape, Value, Values
 from flatgrad.ad.primitives.effects import (
     MAX_CHECK_VALUES,
@@ -24,7 +24,6 @@ from flatgrad.ad.python.memory.session import local
 from flatgrad.ad.python.memory.text import Later
 
 Raised = TypeVar("Raised")
-Failure = Exception | EffectBailout
 
 
 class TooDeepError(TraceError):
@@ -33,7 +32,12 @@ class TooDeepError(TraceError):
 
 def is_fatal(failure: BaseException) -> bool:
     """Whether it is about the recording, and not about one path."""
-    return isinstance(failure, RecursionError | MemoryError | Warning | TooDeepError)
+    if is_explicit(failure):
+        return False
+    if isinstance(failure, Warning):
+        return author(type(failure).__module__) is Author.FLATGRAD
+    is_interrupt = not isinstance(failure, Exception | EffectBailout)
+    return is_interrupt or isinstance(failure, RecursionError | MemoryError | TooDeepError)
 
 
 def raised(error: Raised) -> Raised:
@@ -79,10 +83,13 @@ def postponed(error: BaseException) -> tuple[ErrorMaker, Values]:
     return make, values
 
 
-def as_miss(failure: Failure, line: SourceLine) -> Guard:
+def as_miss(failure: BaseException, line: SourceLine) -> Guard:
     """The error of a path that Python may get through, though it could not be recorded."""
     if isinstance(failure, EffectBailout):
         failure = as_trace_error(failure, "under a traced condition").with_traceback(failure.__traceback__)
+    elif isinstance(failure, StopIteration):  # it would end whatever iteration the compiled code is run in
+        message = f"{line_of(failure)} ends an iteration under a traced condition"
+        failure = TraceError(message).with_traceback(failure.__traceback__)
     make = functools.partial(_again, type(failure), line_of(failure), *failure.args)
     return Guard(lambda member: make(), enclosing(line))
 

@@ -1,7 +1,10 @@
 """A handler sees the exceptions that Python would raise, and none that only tracing causes."""
 
+import warnings
+
 import numpy as np
-from ways import LOW, compiles, falls_back, has_no_gradient
+import pytest
+from ways import HIGH, LOW, compiles, falls_back, has_no_gradient
 
 
 def test_an_error_of_tracing_is_not_swallowed():
@@ -47,3 +50,66 @@ def test_a_failed_factorisation():
 
     compiles(f, LOW + 1)
     falls_back(f, LOW, match="raises LinAlgError.*inside a try")
+
+
+class Stop(BaseException):
+    pass
+
+
+@pytest.mark.parametrize("kind", [RuntimeWarning, Stop, MemoryError])
+def test_a_raise_counts_only_on_the_side_taken(kind):
+    def f(x):
+        if x[0] > 0.5:
+            raise kind("large")
+        return x[1]
+
+    def handled(x):
+        try:
+            return f(x)
+        except kind:
+            return x[0]
+
+    jitted = compiles(f, LOW)
+    with pytest.raises(kind, match="large"):
+        jitted(HIGH)
+    compiles(handled)
+
+
+def test_a_warning_that_is_an_error_on_the_side_not_taken():
+    def f(x):
+        with warnings.catch_warnings(action="error"):
+            return x[0] * (np.log(0.0) if x[0] > 100 else 1.0)
+
+    compiles(f)
+
+
+def test_stop_iteration_under_a_traced_condition():
+    def step(v):
+        if v > 0.5:
+            raise StopIteration
+        return v
+
+    compiles(lambda x: sum(map(step, [0.1, x[0], x[1]])) * x[1])
+
+
+ERRORS = {
+    "divide": [lambda z: 1 / z, np.log, lambda z: z**-1.0],
+    "invalid": [lambda z: z / z, lambda z: np.sqrt(z - 1)],
+    "over": [lambda z: np.exp(z + 1000), lambda z: 1e300 / (z + 1e-300), lambda z: (np.int64(z) + 2**62) * 4],
+}
+
+
+@pytest.mark.parametrize("raising", ERRORS)
+@pytest.mark.parametrize(("category", "operation"), [(name, f) for name, some in ERRORS.items() for f in some])
+def test_errstate_guards_only_the_categories_that_raise(raising, category, operation):
+    def f(x):
+        try:
+            with np.errstate(all="ignore", **{raising: "raise"}):
+                return np.isfinite(operation(x[0] - 0.3)) + x[1]
+        except FloatingPointError:
+            return -x[1]
+
+    if raising == category:
+        falls_back(f, LOW, match="floating-point error")
+    else:
+        compiles(f, LOW)
