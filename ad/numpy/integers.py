@@ -5,6 +5,7 @@ has three elements, and that two slices are equally long.
 """
 
 import copy
+import functools
 import math
 import operator
 from collections.abc import Callable, Hashable, Sequence
@@ -14,7 +15,7 @@ import numpy as np
 
 from flatgrad.ad.core import Tracer, concrete, is_concrete, is_weak, with_weak
 from flatgrad.ad.core.dispatch import ArrayMethods
-from flatgrad.ad.core.errors import user_line
+from flatgrad.ad.core.errors import TraceError, user_line
 from flatgrad.ad.core.types import Value
 from flatgrad.ad.primitives.effects import Guard, require
 from flatgrad.ad.primitives.elementwise import converted
@@ -24,6 +25,7 @@ AnInteger = TypeVar("AnInteger", bound=Integer)
 INT64 = np.dtype(np.int64)
 LARGEST = 9.2e18  # of a checked result. It is 2e16 short of int64's end, which steps of _SMALL never cover
 _SMALL = 2**16
+EXACT = 2**53  # up to here, a float64 holds every integer
 
 
 class Passed:
@@ -199,6 +201,9 @@ def described(name: str, operands: Sequence[Integer], result: Value) -> Value:
     limits = np.iinfo(result.dtype)
     if limits.min <= fact.low and fact.high <= limits.max:
         return with_fact(result, fact._replace(checked=checked))
+    if checked and _may_negate_the_least(name, facts):
+        fits = functools.reduce(operator.or_, map(np.not_equal, operands, (-(2**63), -1)))
+        require(fits, _overflow())
     is_step = name in ("add", "subtract") and any(max(abs(own.low), abs(own.high)) <= _SMALL for own in facts)
     is_step &= not any(type(unknown.origin) is Passed for own in facts for unknown, _ in own.terms)
     if checked and name in _ESTIMATES and not is_step:
@@ -210,12 +215,43 @@ def described(name: str, operands: Sequence[Integer], result: Value) -> Value:
     return with_fact(result, fact._replace(checked=checked))
 
 
+def _may_negate_the_least(name: str, facts: Sequence[Fact]) -> bool:
+    negates = name in ("negative", "absolute") or (name == "floor_divide" and facts[1].low <= -1 <= facts[1].high)
+    return negates and facts[0].low <= -(2**63)
+
+
+def _overflow() -> Guard:
+    message = f"{user_line()}: an integer that depends on traced values does not fit in 64 bits; use floats"
+    return Guard(lambda member: OverflowError(message))
+
+
 def _require_no_wrap(name: str, operands: Sequence[Integer]) -> None:
     a, b = (converted(with_weak(x, False), np.dtype(np.float64)) for x in operands)
-    message = f"{user_line()}: an integer that depends on traced values does not fit in 64 bits; use floats"
     with np.errstate(all="ignore"):
         fits = np.abs(_ESTIMATES[name](a, b)) < LARGEST
         if name in ("add", "subtract") and type(step := operands[1]) is int:
             step, x = step if name == "add" else -step, with_weak(operands[0], False)
             fits = x <= 2**63 - 1 - step if step >= 0 else x >= -(2**63) - step
-        require(fits, Guard(lambda member: OverflowError(message)))
+        require(fits, _overflow())
+
+
+def require_exact_quotient(a: Integer, b: Integer) -> None:
+    """Python rounds the quotient of two integers once. Converting each to a float first may round it three times."""
+    if type(b) is int and abs(b).bit_count() == 1:
+        return
+    error = TraceError(f"{user_line()} divides integers that no float can hold; convert them with float() first")
+    for x in (a, b):
+        if type(x) is int and float(x) != x:
+            raise error
+        if isinstance(x, Tracer) and fact_of(x).checked and not within(x, -EXACT, EXACT):
+            require((with_weak(x, False) >= -EXACT) & (with_weak(x, False) <= EXACT), Guard(lambda member: error))
+
+
+def excess(x: Integer) -> Integer:
+    """A number with the sign of ``x - float(x)``."""
+    if type(x) is int:
+        return (x > float(x)) - (x < float(x))
+    if within(x, -EXACT, EXACT):
+        return 0
+    rounded = converted(x := with_weak(x, False), np.dtype(np.float64))
+    return np.where(rounded < 2.0**63, x - converted(np.minimum(rounded, 2.0**63 - 1024), INT64), -1)

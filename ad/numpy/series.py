@@ -101,7 +101,7 @@ class TracedSeries(NDArrayOperatorsMixin):
         return self @ other
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        return self.data.__array__(dtype, copy)
+        return self.data.__array__(dtype, copy=copy)
 
     def __len__(self) -> int:
         return len(self.data)

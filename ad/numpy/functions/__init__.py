@@ -10,6 +10,7 @@ from flatgrad.ad.numpy.functions import (  # noqa: F401
     indexing,
     joining,
     linalg,
+    mixed,
     padding,
     piecewise,
     pointwise,

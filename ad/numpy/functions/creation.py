@@ -12,6 +12,7 @@ from flatgrad.ad.core.errors import TraceError, user_line
 from flatgrad.ad.core.history import is_differentiating
 from flatgrad.ad.core.types import Array, ArrayLike, DTypeLike, Scalar, ShapeLike, Value
 from flatgrad.ad.numpy.functions.indexing import replaced
+from flatgrad.ad.numpy.functions.mixed import follow
 from flatgrad.ad.numpy.functions.shapes import as_shape, astype, laid_out
 from flatgrad.ad.numpy.functions.ufuncs import as_dtype, promoted
 from flatgrad.ad.numpy.handle import TracedArray, fitted, unwrap, wrap
@@ -30,7 +31,8 @@ def _filled(shape: ShapeLike, fill_value: ArrayLike, dtype: DTypeLike | None, de
 def full(
     shape: ShapeLike, fill_value: ArrayLike, dtype: DTypeLike | None = None, order: str = "C", *, device: object = None
 ) -> Array:
-    return laid_out(_new_array(_filled(shape, fill_value, dtype, device)), None, order)
+    result = laid_out(_new_array(_filled(shape, fill_value, dtype, device)), None, order)
+    return follow("full", [fill_value], result) if dtype is None else result
 
 
 @implements(np.full_like, role="handles")
@@ -86,6 +88,7 @@ def array(
     else:
         value = asvalue(unwrap(object))
         result = laid_out(_new_array(value if dtype is None else as_dtype(value, dtype)), None, order)
+    result = follow("array", [object], result) if dtype is None else result
     return result.reshape((1,) * (ndmin - result.ndim) + result.shape) if ndmin > result.ndim else result
 
 

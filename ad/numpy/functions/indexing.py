@@ -13,6 +13,7 @@ from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.shapes import broadcasted, inverse, reshaped, transposed
 from flatgrad.ad.core.types import Array, ArrayLike, Index, IndexItem, Shape, Value
 from flatgrad.ad.numpy import integers
+from flatgrad.ad.numpy.functions import mixed
 from flatgrad.ad.numpy.handle import Hop, TracedArray, fitted, unwrap, wrap
 from flatgrad.ad.numpy.overlaps import as_numpy_reads
 from flatgrad.ad.numpy.values import asvalue
@@ -220,6 +221,14 @@ def _has_array(index: Index) -> bool:
     return any(isinstance(item, np.ndarray) or (type(item) is TracedArray and not item.scalar) for item in items)
 
 
+def _unwrapped(index: Index) -> Any:
+    """A bool is a mask and an integer a position, so an entry must be the same one on every path."""
+    for entry in filter(mixed.is_mixed, index if isinstance(index, tuple) else (index,)):
+        if len({np.dtype(kind).kind for kind in mixed.types_of(entry)}) > 1:
+            raise mixed.refuse_mixed(entry)
+    return unwrap(index)
+
+
 @implements("getitem", role="handles")
 def getitem(a: Array, index: Index) -> Array:
     if type(a) is not TracedArray:
@@ -227,11 +236,11 @@ def getitem(a: Array, index: Index) -> Array:
     if type(index) is int and len(a.shape) == 1 and not a.steps and -a.shape[0] <= index < a.shape[0]:
         a.storage.owned &= state.stage is None
         return wrap(slice_(a.storage.value, region=(index % a.shape[0],)))
-    selection = Selection(a.shape, unwrap(index))
+    selection = Selection(a.shape, _unwrapped(index))
     if selection.is_view and not a.scalar and (selection.shape or selection.keeps_array) and not _has_array(index):
         strides = a.element_strides
         new = tuple(0 if source is None else strides[source] * step for source, _, step in selection.axes)
-        return a.through(selection.step(), selection.shape, new)
+        return a.through(selection.step(), selection.shape, type(strides)(new))
     result = wrap(a.read(selection.step()), always=bool(selection.shape))
     if selection.order != sorted(selection.order):  # NumPy keeps the picked axes outermost in memory
         result.stride = tuple(layout.contiguous(selection.gathered)[axis] for axis in selection.order)
@@ -240,7 +249,7 @@ def getitem(a: Array, index: Index) -> Array:
 
 @implements("setitem", role="handles")
 def setitem(a: TracedArray, index: Index, new: ArrayLike) -> None:
-    source, index, new = new, unwrap(index), unwrap(new)
+    source, index, new = new, _unwrapped(index), unwrap(new)
     entries = _entries(index, a.ndim)
     if any(_is_mask(entry) and not is_concrete(entry) for entry in entries):
         _set_where(a, entries, new)

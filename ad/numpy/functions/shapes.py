@@ -10,14 +10,40 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from flatgrad.ad.core import Shape, Tracer, is_weak, layout, shapes, state, type_of, with_weak, zeros
+from flatgrad.ad.core import Shape, Tracer, is_weak, layout, refuse, shapes, state, type_of, with_weak, zeros
 from flatgrad.ad.core.dispatch import REGISTRY, Function, Implementation, implements, invoke
 from flatgrad.ad.core.shapes import broadcasted, inverse, reshaped, transposed
 from flatgrad.ad.core.types import Array, ArrayLike, AxisLike, Casting, DTypeLike, ShapeLike, Value
+from flatgrad.ad.numpy.functions.mixed import is_mixed
 from flatgrad.ad.numpy.functions.ufuncs import as_dtype
 from flatgrad.ad.numpy.handle import Hop, TracedArray, on_values, wrap
 from flatgrad.ad.numpy.values import asvalue
 from flatgrad.ad.primitives import elementwise
+
+
+class VagueStrides(tuple[int, ...]):
+    """Those of C order, or of a view of that, for an array whose layout in Python depends on the path."""
+
+
+def is_vague(a: object) -> bool:
+    return type(a) is TracedArray and type(a.stride) is VagueStrides
+
+
+def vague_strides(shape: Shape) -> VagueStrides:
+    return VagueStrides(layout.contiguous(shape))
+
+
+def require_known_layout(a: object) -> None:
+    if is_vague(a):
+        raise refuse("depends on the memory layout of an array, which depends on traced conditions; take a .copy()")
+
+
+def _view_or_copy(a: Any) -> Any:
+    """Where the layout decides which of the two NumPy gives: a copy that is an alias."""
+    result = TracedArray(a.value)
+    for storage in (a.storage, *a.storage.live_aliases()):
+        result.storage.pair(storage)
+    return result
 
 
 def as_shape(shape: Any) -> Shape:
@@ -59,7 +85,7 @@ def viewed(
 ) -> Value:
     """A view of a user's array, unless ``strides`` of its strides is None; of a value, simply a value."""
     new = strides(a.element_strides) if type(a) is TracedArray and not a.scalar else None
-    return derived(a, step.get) if new is None else a.through(step, shape, new, dtype)
+    return derived(a, step.get) if new is None else a.through(step, shape, type(a.element_strides)(new), dtype)
 
 
 def in_fortran_order(a: Array | None, order: str) -> bool:
@@ -69,6 +95,7 @@ def in_fortran_order(a: Array | None, order: str) -> bool:
     state.layout_uses += order in ("A", "K")
     if order not in ("A", "K"):
         raise ValueError(f"order must be one of 'C', 'F', 'A', or 'K' (got {order!r})")
+    require_known_layout(a)
     if type(a) is not TracedArray or layout.is_contiguous(a.shape, a.element_strides):
         return False
     return layout.is_contiguous(a.shape[::-1], a.element_strides[::-1])
@@ -89,6 +116,8 @@ def reshape(a: Array, shape: ShapeLike, order: str = "C", *, copy: bool | None =
         raise ValueError(f"cannot reshape array of size {a.size} into shape {as_shape(shape)}")
     if in_fortran_order(a, order):
         return reshape(a.T, new[::-1]).T
+    if is_vague(a) and layout.reshape(old, (1,) * len(old), new) is None:  # it merges axes
+        a = _view_or_copy(a)
     step = Hop(lambda x: reshaped(x, new), lambda whole, part, inplace: reshaped(part, old))
     return viewed(a, step, new, lambda strides: layout.reshape(old, strides, new))
 
@@ -97,12 +126,15 @@ def reshape(a: Array, shape: ShapeLike, order: str = "C", *, copy: bool | None =
 def ravel(a: Array, order: str = "C") -> Array:
     if order == "K" and type(a) is TracedArray:
         state.layout_uses += 1
+        require_known_layout(a)
         strides = [abs(stride) for stride in a.element_strides]
         moving = iter(sorted((axis for axis in range(a.ndim) if strides[axis]), key=lambda axis: -strides[axis]))
         a = transpose(a, [next(moving) if strides[axis] else axis for axis in range(a.ndim)])
     elif in_fortran_order(a, order):
         a = a.T
-    if type(a) is TracedArray and not layout.is_contiguous(a.shape, a.element_strides):
+    if is_vague(a):
+        a = _view_or_copy(a)
+    elif type(a) is TracedArray and not layout.is_contiguous(a.shape, a.element_strides):
         a = derived(a, lambda x: x)
     return reshape(a, a.size)
 
@@ -154,6 +186,9 @@ def broadcast_to(array: Array, shape: ShapeLike) -> Array:
     if np.broadcast_shapes(array.shape, new) != new:
         raise ValueError(f"cannot broadcast an array of shape {array.shape} to shape {new}")
     step = Hop(lambda x: broadcasted(x, new), None)
+    if type(array) is TracedArray and array.scalar:
+        array = TracedArray(asvalue(array))
+        array.scalar = False
     return viewed(array, step, new, lambda strides: layout.broadcast(array.shape, strides, new))
 
 
@@ -186,7 +221,9 @@ def imag(val: Array) -> Array:
 def laid_out(new: Value, like: Array | None, order: str) -> Value:
     """A new array, with the memory order that ``order`` gives it. That decides which reshapes are views."""
     if type(new) is TracedArray:
-        if order == "K" and type(like) is TracedArray and like.stride and like.shape == new.shape:
+        if order in ("A", "K") and is_vague(like):
+            new.stride = vague_strides(new.shape) if new.ndim > 1 else None
+        elif order == "K" and type(like) is TracedArray and like.stride and like.shape == new.shape:
             new.stride = layout.dense_like(new.shape, like.stride)
         elif in_fortran_order(like, order):
             new.stride = layout.contiguous(new.shape[::-1])[::-1]
@@ -206,7 +243,9 @@ def _has_order(x: Value, order: str) -> bool:
 
 @implements(np.astype, role="handles")
 def astype(x: Array, dtype: DTypeLike, *, order: str = "K", casting: Casting = "unsafe", copy: bool = True) -> Array:
-    if not copy and x.dtype == dtype and _has_order(x, order):
+    if not copy and x.dtype == dtype and is_vague(x) and order != "K":
+        return laid_out(_view_or_copy(x), x, order)
+    if not copy and x.dtype == dtype and not is_mixed(x) and _has_order(x, order):
         return x
     return laid_out(derived(x, lambda value: as_dtype(value, dtype, casting)), x, order)
 

@@ -7,8 +7,8 @@ from typing import Any, Literal
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from flatgrad.ad.core import concrete, is_weak
-from flatgrad.ad.core.dispatch import implements
+from flatgrad.ad.core import Tracer, concrete, is_weak
+from flatgrad.ad.core.dispatch import Implementation, implements, invoke
 from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.graph import select
 from flatgrad.ad.core.shapes import broadcasted, reshaped, transposed
@@ -16,6 +16,7 @@ from flatgrad.ad.core.types import ArrayLike, AxisLike, Value
 from flatgrad.ad.numpy.functions.indexing import Selection
 from flatgrad.ad.numpy.functions.reductions import reduced_axes
 from flatgrad.ad.numpy.functions.ufuncs import as_dtype, promoted
+from flatgrad.ad.numpy.handle import TracedArray, unwrap, wrap
 from flatgrad.ad.numpy.values import asvalue
 from flatgrad.ad.primitives import sorting
 from flatgrad.ad.primitives.effects import in_member, require
@@ -209,16 +210,29 @@ def _order_statistic(a: Value, q: Value, axis: AxisLike, method: str, keepdims: 
     return reshaped(np.moveaxis(result, -1, 0), q.shape + shape)
 
 
+def _overwriting(original: Callable[..., Value]) -> Callable[[Callable[..., Value]], None]:
+    """Register a function that takes ``overwrite_input``. That leaves NumPy's array in an order that only it knows."""
+
+    def register(function: Callable[..., Value]) -> None:
+        inner = Implementation(original.__name__, function)
+
+        @implements(original, role="handles")
+        def call(a: Any, *args: Any, overwrite_input: bool = False, **kwargs: Any) -> object:
+            result = invoke(inner, unwrap((a, *args)), {key: unwrap(x) for key, x in kwargs.items()})
+            if not any(isinstance(x, Tracer) for x in (a, *args, *kwargs.values())):
+                result = wrap(result)
+            if overwrite_input and type(a) is TracedArray and not a.scalar:
+                a.storage.poison(f"reads an array that {inner.name} has overwritten at {user_line()}")
+                a.storage.poison_aliases()
+            return result
+
+    return register
+
+
 def _quantile(original: Callable[..., Value], whole: int, skip_nan: bool) -> None:
-    @implements(original)
+    @_overwriting(original)
     def call(
-        a: ArrayLike,
-        q: ArrayLike,
-        axis: AxisLike = None,
-        *,
-        overwrite_input: bool = False,
-        method: str = "linear",
-        keepdims: bool = False,
+        a: ArrayLike, q: ArrayLike, axis: AxisLike = None, *, method: str = "linear", keepdims: bool = False
     ) -> Value:
         a, weak, q = asvalue(a), is_weak(q), asvalue(q)
         sample = np.zeros((1,) * q.ndim, q.dtype)  # NumPy's rules for the dtype depend on the method and the version
@@ -230,8 +244,8 @@ def _quantile(original: Callable[..., Value], whole: int, skip_nan: bool) -> Non
 
 
 def _median(original: Callable[..., Value], skip_nan: bool) -> None:
-    @implements(original)
-    def call(a: ArrayLike, axis: AxisLike = None, *, overwrite_input: bool = False, keepdims: bool = False) -> Value:
+    @_overwriting(original)
+    def call(a: ArrayLike, axis: AxisLike = None, *, keepdims: bool = False) -> Value:
         a = asvalue(a)
         a = a if a.dtype.kind in "fc" else converted(a, np.dtype(np.float64))
         return _order_statistic(a, asvalue(0.5), axis, "linear", keepdims, skip_nan)

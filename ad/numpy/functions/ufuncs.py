@@ -133,11 +133,26 @@ def operator(name: str, *operands: Any) -> Any:
             raise refuse("computes with a traced integer and one that does not fit in 64 bits; use floats")
     elif name.endswith("shift") and kinds[1] == "i" and not integers.within(operands[1], 0, math.inf):
         _require(operands[1] >= 0, ValueError, "negative shift count")
+    if name == "divide" and set(kinds) <= {"b", "i"}:
+        integers.require_exact_quotient(*operands)
+    if name in _COMPARISONS and set(kinds) == {"i", "f"}:
+        return with_weak(_compared_exactly(REGISTRY[name].function, operands, kinds.index("i")), True)
     if name == "divmod":
         if "c" not in kinds and not integers.within(operands[1], 1, math.inf):
             _require(operands[1] != 0, ZeroDivisionError, "division by zero")
         return operator("floor_divide", *operands), operator("remainder", *operands)
     return integers.described(name, operands, with_weak(REGISTRY[name].function(*operands), True))
+
+
+def _compared_exactly(compare: Callable[..., Value], operands: Sequence[Any], at: int) -> Value:
+    """A Python integer, at this position, and a float. Where they round to the same, what was rounded off decides."""
+    found, other = compare(*operands), operands[1 - at]
+    if type(other) is float and not integers.EXACT <= abs(other) < math.inf:
+        return found
+    if type(excess := integers.excess(operands[at])) is int and not excess:
+        return found
+    is_tied = REGISTRY["equal"].function(*operands) & (excess != 0)
+    return where(is_tied, compare(0, excess) if at else compare(excess, 0), found)  # type: ignore[return-value]
 
 
 def _kind(x: Any) -> str:

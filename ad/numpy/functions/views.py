@@ -10,7 +10,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from numpy.lib.stride_tricks import sliding_window_view
 
-from flatgrad.ad.core import concrete
+from flatgrad.ad.core import concrete, refuse
 from flatgrad.ad.core.dispatch import ArrayMethods, implements
 from flatgrad.ad.core.shapes import reshaped
 from flatgrad.ad.core.types import Array, ArrayLike, AxisLike, ShapeLike, Value
@@ -196,6 +196,8 @@ def _addresses(a: TracedArray) -> Value:
 
 @implements(np.shares_memory, np.may_share_memory, role="handles")
 def shares_memory(a: Array, b: Array) -> bool:
+    if a is not b and any(type(x) is TracedArray and x.storage.live_aliases() for x in (a, b)):
+        raise refuse("asks whether arrays share memory, which depends on a traced branch or on a loop's iterations")
     if type(a) is not TracedArray or type(b) is not TracedArray or a.storage is not b.storage or a.scalar:
         return False
     return bool(np.isin(_addresses(a), _addresses(b)).any())

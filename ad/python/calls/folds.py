@@ -11,6 +11,7 @@ from flatgrad.ad.core import heap
 from flatgrad.ad.core.types import Array, Scalar
 from flatgrad.ad.numpy.boundary import is_numeric
 from flatgrad.ad.numpy.extents import RunTimeArray
+from flatgrad.ad.numpy.functions import mixed
 from flatgrad.ad.numpy.functions.creation import asarray
 from flatgrad.ad.numpy.handle import TracedArray
 from flatgrad.ad.python import access
@@ -18,7 +19,7 @@ from flatgrad.ad.python.calls.maths import as_python
 from flatgrad.ad.python.calls.table import replaces
 from flatgrad.ad.python.control.statements import Truth, both, decided, either, select, truth
 from flatgrad.ad.python.iteration import iterate
-from flatgrad.ad.python.memory import lists, scalars
+from flatgrad.ad.python.memory import lists
 from flatgrad.ad.python.memory.abstract import Leaf
 from flatgrad.ad.python.memory.exposure import current
 from flatgrad.ad.python.memory.mutation import is_traced_data
@@ -46,7 +47,7 @@ def _like_items(result: Any, items: object) -> Array:
         return result
     result = as_python(result) if rows.item.type.weak else result
     is_mixed = type(result) is TracedArray and result.dtype == rows.item.type.dtype and len(rows.item.types) > 1
-    return scalars.of_types(result, rows.item.types) if is_mixed else result
+    return mixed.of_types(result, mixed.widened(rows.item.types)) if is_mixed else result
 
 
 def _fold(name: str, function: Callable[..., Array], identity: int) -> Callable[..., Any]:
@@ -92,14 +93,14 @@ def _extreme(name: str, original: Callable[..., object], find: Callable[..., Arr
                 return _like_items(access.item(array, np.where(array[0] != array[0], 0, at)[()]), args[0])
 
             return best() if default is _MISSING else select(truth(resolved(len)(array) > 0), best, lambda: default)
-        items = list(iterate(args[0])) if len(args) == 1 else args
-        if not items:
-            return original(items) if default is _MISSING else default
-        pairs = [(resolved(key)(x), x) if key else (x,) for x in items]
-        winner = pairs[0]
-        for pair in pairs[1:]:
+        winner: tuple[object, ...] = ()
+        for x in iterate(args[0]) if len(args) == 1 else args:
+            pair = (resolved(key)(x), x) if key else (x,)
+            if not winner:
+                winner = pair
+                continue
             winner = select(truth(HOOKS[name](pair[0], winner[0])), lambda a=pair: a, lambda b=winner: b)  # type: ignore[misc]
-        return winner[-1]
+        return winner[-1] if winner else original(()) if default is _MISSING else default
 
 
 _extreme("lt", min, np.argmin, np.inf)

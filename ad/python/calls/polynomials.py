@@ -69,7 +69,7 @@ def _poly1d(c_or_r: object, r: bool = False, variable: str | None = None) -> Tra
     given = _coefficients(exposed(c_or_r))
     if given.ndim > 1:
         raise ValueError("Polynomial must be 1d only.")
-    return TracedPoly1d(np.poly(given) if r else given.copy())
+    return TracedPoly1d(np.poly(given) if r else given[:])
 
 
 def _matrix(data: object, dtype: DTypeLike | None = None, copy: bool = False) -> DenseMatrix | np.matrix:

@@ -20,8 +20,10 @@ from flatgrad.ad.numpy.boundary import is_numeric, is_weak_leaf, to_value
 from flatgrad.ad.numpy.carry import LeafType
 from flatgrad.ad.numpy.extents import RunTimeArray
 from flatgrad.ad.numpy.extents.lengths import as_value, is_traced
+from flatgrad.ad.numpy.functions import mixed
+from flatgrad.ad.numpy.functions.shapes import VagueStrides, is_vague, vague_strides
 from flatgrad.ad.numpy.functions.ufuncs import to_dtype
-from flatgrad.ad.numpy.handle import Storage, TracedArray
+from flatgrad.ad.numpy.handle import Hop, Storage, TracedArray
 from flatgrad.ad.numpy.integers import INT64, Fact, fact_of, integer, with_fact
 from flatgrad.ad.primitives.effects import Guard, require
 from flatgrad.ad.primitives.elementwise import converted, where
@@ -138,33 +140,57 @@ class Raw(AbstractType):
         return PoisonTracer(self.type, self.reason) if self.is_poisoned else next(given.values)
 
 
+def _strides_of(x: Any) -> Shape | None:
+    """Those of an array's copy. It has C or Fortran order, and any other layout is forgotten."""
+    if is_vague(x) or not (x.flags.c_contiguous or x.flags.f_contiguous):
+        return vague_strides(x.shape)
+    return None if x.flags.c_contiguous else tuple(np.cumprod((1, *x.shape[:-1])).tolist())
+
+
 @dataclass(frozen=True)
 class Leaf(AbstractType):
-    """A number or an array. A number is held in one dtype, though in Python it has any of ``types``."""
+    """A number or an array. It is held in one dtype, though in Python it has any of ``types``."""
 
     type: LeafType
     is_scalar: bool
     stride: Shape | None = None
     types: frozenset[builtins.type] = frozenset()
+    is_writable: bool = True
 
     @classmethod
     def of(cls, x: Any) -> "Leaf":
-        is_scalar = x.scalar if type(x) is TracedArray else not isinstance(x, np.ndarray) and not np.ndim(x)
-        stride = None
-        if np.ndim(x) > 1 and x.flags.f_contiguous and not x.flags.c_contiguous:
-            stride = tuple(np.cumprod((1, *x.shape[:-1])).tolist())
-        return cls(LeafType.of(x), is_scalar, stride, scalars.types_of(x) if is_scalar else frozenset())
+        own = LeafType.of(x)
+        if x.scalar if type(x) is TracedArray else not isinstance(x, np.ndarray) and not np.ndim(x):
+            return cls(own, True, None, mixed.narrow_types(x))
+        types = mixed.types_of(x) if type(x) is TracedArray else frozenset({own.dtype.type})
+        return cls(own, False, _strides_of(x), types, getattr(x.flags, "writeable", True))
+
+    @property
+    def is_lossy(self) -> bool:
+        return len(self.types) > 1 or type(self.stride) is VagueStrides
+
+    def _survives_in(self, dtype: np.dtype) -> bool:
+        """Whether a number keeps its value in this dtype, and an integer the size at which it wraps."""
+        own = self.type.dtype
+        if own == dtype:
+            return True
+        if any(kind.kind in "iu" and kind != INT64 for kind in (own, dtype)):
+            return False
+        is_short = self.types.isdisjoint((float, complex)) and np.can_cast(np.float32, dtype)
+        return own.kind not in "fc" or np.can_cast(own, dtype) or is_short
 
     def join(self, other: "Leaf") -> "Leaf | None":
-        """Scalars are promoted as in arithmetic, but a Python integer never becomes one that would soon wrap."""
+        """Scalars are promoted as in arithmetic, where that changes neither."""
         a, b = self.type, other.type
-        if (a.shape, self.is_scalar) != (b.shape, other.is_scalar) or (not self.is_scalar and a.dtype != b.dtype):
+        if (a.shape, self.is_scalar, self.is_writable) != (b.shape, other.is_scalar, other.is_writable):
             return None
         dtype = np.result_type(*(t.dtype.type(0).item() if t.weak else t.dtype for t in (a, b)))
-        if dtype.kind in "iu" and dtype.itemsize < 4 and any(t.weak and t.dtype.kind == "i" for t in (a, b)):
+        if not (self._survives_in(dtype) and other._survives_in(dtype) if self.is_scalar else a.dtype == b.dtype):
             return None
-        stride = self.stride if self.stride == other.stride else None
-        return Leaf(LeafType(a.shape, dtype, a.weak and b.weak), self.is_scalar, stride, self.types | other.types)
+        types = self.types | other.types
+        types -= {kind for kind, wider in mixed.SUPERTYPES.items() if wider in types}
+        stride = self.stride if self.stride == other.stride else vague_strides(a.shape)
+        return Leaf(LeafType(a.shape, dtype, a.weak and b.weak), self.is_scalar, stride, types, self.is_writable)
 
     def fits(self, value: object) -> bool:
         return is_numeric(value) and self.join(Leaf.of(value)) == self
@@ -186,12 +212,17 @@ class Leaf(AbstractType):
         if not isinstance(value, Tracer):
             if self.is_scalar:
                 return with_weak(value[()], self.type.weak)
-            return given.made(allocated(np.array(value, order="F" if self.stride else "C")))
+            plain = np.array(value, order="F" if type(self.stride) is tuple else "C")
+            plain.flags.writeable = self.is_writable
+            return given.made(allocated(plain))
         if self.type.weak and value.dtype.kind == "i":
             value = with_fact(value, Fact.between(-np.inf, np.inf, checked=True))
         array = TracedArray(with_weak(value, self.type.weak), self.stride)
         array.scalar = self.is_scalar
-        return scalars.of_types(array, self.types) if self.is_scalar else given.made(array)
+        mixed.of_types(array, self.types)
+        if not self.is_writable:
+            array = array.through(Hop(lambda x: x, None), array.shape, array.element_strides)
+        return array if self.is_scalar else given.made(array)
 
 
 @dataclass(frozen=True)

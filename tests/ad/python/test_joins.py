@@ -1,13 +1,18 @@
 """Identity, membership, order and type survive where paths join and where a list becomes an array."""
 
 import collections
+import contextlib
 import dataclasses
 import importlib.util
 import itertools
 import sys
 
 import numpy as np
-from ways import LOW, compiles, falls_back, traces
+import pytest
+from as_written import recorded, size_of
+from ways import LOW, compiles, differentiates, filled, traces
+
+import flatgrad as fg
 
 
 def test_is_between_the_items_of_a_list():
@@ -103,7 +108,7 @@ def test_an_integer_that_no_float_holds():
             mark = stamp[0]
         return x[0] * (mark - stamp[1])
 
-    falls_back(f, LOW, match="no float can hold it")
+    compiles(f)
 
 
 def test_no_exception_that_python_would_not_raise():
@@ -137,3 +142,133 @@ def test_an_alias_in_a_module_whose_name_starts_like_a_librarys(tmp_path, monkey
     monkeypatch.setitem(sys.modules, path.stem, module := importlib.util.module_from_spec(spec))
     spec.loader.exec_module(module)
     compiles(module.f)
+
+
+def int_or_float(x):
+    return 2 if x[0] > 0.5 else 2.5
+
+
+def written(a):
+    a[0] = 0.5
+    return a.sum()
+
+
+@pytest.mark.parametrize("use", [np.reciprocal, lambda y: np.array([y, y]).sum() + np.full(3, y)[0]])
+def test_numpy_on_an_integer_or_a_float(use):
+    compiles(lambda x: use(int_or_float(x)) * x[1])
+
+
+def test_a_bool_or_an_integer_as_an_index():
+    compiles(lambda x: np.sum(x[True if x[0] > 0.5 else 1]))
+
+
+def test_the_root_of_a_complex_or_a_real_number():
+    def f(x):
+        with np.errstate(invalid="ignore"):
+            return float(np.isnan(np.sqrt(1j if x[0] > 0.5 else -2.0))) + x[1]
+
+    compiles(f)
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x: np.sin(max(0, x[0] - 0.5)) * x + max(0, x[1] - 0.5) / 2,
+        lambda x: written(np.array([max(0, x[0] - 0.5), x[1]])),
+        lambda x: written(np.ones(2) * max(0, x[0] - 0.5)),
+        lambda x: written(np.full(2, max(0, x[0] - 0.5), float)),
+        lambda x: written(np.array([max(0, v - 0.5) for v in x]) / 2),
+        lambda x: written(np.array([max(0, v - 0.5) for v in x]).astype(float)),
+        lambda x: np.array([max(0, v - 0.5) for v in x]) @ x,
+        lambda x: written(np.linspace(0, max(0, x[0] - 0.5), 3)),
+        lambda x: np.clip(x, max(0, x[0] - 0.5), 1),
+        lambda x: max(1e-6, np.float32(x[0] - 0.5)) * np.float32(x[1]),
+    ],
+)
+def test_ordinary_uses_of_mixed_numbers_need_no_guard(f):
+    traces(f)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "use"),
+    [
+        (np.float32(1), 0.1, lambda y: (float(y) - 0.1) * 1e9),
+        (np.int32(2**30), 2**30, lambda n: n * 4),
+        (np.uint32(1), 1, lambda n: n - 2),
+        (np.uint8(200), np.int64(200), lambda n: n + n),
+        (np.uint8(200), 200.0, lambda n: n + n),
+    ],
+)
+def test_a_join_changes_no_number(first, second, use):
+    def f(x):
+        with np.errstate(over="ignore"):
+            return float(use(first if x[0] > 0.5 else second)) * x[1]
+
+    traces(f)
+
+
+@pytest.mark.parametrize("start", [0, 0.0, 0.1])
+@pytest.mark.parametrize("dtype", [np.float32, np.int32])
+def test_a_narrow_sum_from_a_python_number_compiles_once(start, dtype):
+    def f(x, n):
+        s, a = start, (10 * x).astype(dtype)
+        for i in range(n):
+            if a[i % 2] > 3:
+                s += a[i % 2]
+        return float(s)
+
+    assert size_of(lambda x: f(x, 3000), LOW) <= size_of(lambda x: f(x, 300), LOW) + 2
+    compiles(lambda x: f(x, 300))
+
+
+def test_a_sum_of_results_of_or():
+    def f(x):
+        a, b = x[0] > 0.5 or False, x[1] > 0.5 and True
+        return (a + b) * x[1] + (a + a)
+
+    traces(f)
+    compiles(lambda x: (b := x[1] > 0.5 and True) + b + x[0])
+
+
+def test_a_refusal_tells_the_two_bools_apart():
+    with pytest.raises(fg.TraceError, match=r"bool or numpy\.bool"):
+        recorded(lambda x: (b := x[1] > 0.5 and True) + b)(LOW)
+
+
+def transposed_or_not(x):
+    a = np.outer(x, [1.0, 2.0])
+    return (a * 2).T if x[0] > 0.5 else a * 3
+
+
+def test_reading_needs_no_layout():
+    traces(lambda x: transposed_or_not(x).ravel() + transposed_or_not(x).reshape(4))
+
+
+def test_an_array_that_may_be_read_only():
+    def f(x):
+        a = np.broadcast_to(x[1], (2,)) if x[0] > 0.5 else x * 2
+        with contextlib.suppress(ValueError):
+            a[0] = 1.0
+        return a.sum()
+
+    compiles(f)
+
+
+def test_a_poly1d_shares_its_coefficients():
+    def f(x):
+        p = np.poly1d(a := filled(x))
+        a *= 2
+        return p(0.5)
+
+    differentiates(f)
+
+
+def test_a_median_that_overwrites_its_input():
+    def f(x):
+        a = np.array([3.0, 1.0, 2.0])
+        if x[0] > 0.5:
+            np.median(a, overwrite_input=True)
+        return a[:2] @ x
+
+    compiles(f)
+    differentiates(lambda x: np.median(filled(x), overwrite_input=True) + np.quantile(2 * x, 0.3, overwrite_input=True))

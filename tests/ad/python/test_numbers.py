@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from as_written import X, check, compiles_once, recorded
 from oracles import assert_same
-from ways import compiles
+from ways import HIGH, LOW, compiles, falls_back, traces
 
 import flatgrad as fg
 
@@ -213,3 +213,44 @@ def test_vectorize_takes_its_type_from_the_first_output():
     compiles(f, X[:3], X[1:], X[1:].astype(np.float32))
     with pytest.raises(ValueError, match="size 0"):
         recorded(f)(X[:0])
+
+
+@pytest.mark.parametrize("negate", [abs, operator.neg, lambda n: n // -1])
+def test_the_least_integer_has_no_negative(negate):
+    def f(x):
+        return (negate(-(2**63) if x[0] < 0.5 else -1) > 0) * x[1]
+
+    compiles(f, HIGH)
+    falls_back(f, LOW, match="64 bits")
+
+
+@pytest.mark.parametrize("compare", [operator.eq, operator.lt, operator.ge])
+def test_an_integer_is_compared_with_a_float_exactly(compare):
+    for n, y in itertools.product([3, 2**53 + 1, -(2**53) - 1, 2**63 - 1], [3.0, 2.0**53, -(2.0**53), 2.0**63]):
+
+        def f(x, n=n, y=y):
+            whole, real = (n, y) if x[0] < 0.5 else (0, math.nan)
+            return compare(whole, real), compare(real, whole), compare(n, real), compare(whole, y)
+
+        traces(f)
+
+
+def test_a_quotient_of_wide_integers_is_rounded_once():
+    def f(x):
+        return ((3**38 + 193 if x[0] < 0.5 else 7) / 3) % 1000
+
+    compiles(f, HIGH)
+    falls_back(f, LOW, match="no float can hold")
+
+
+def test_max_calls_its_key_item_by_item():
+    def f(x):
+        seen = []
+
+        def items():
+            for _ in range(3):
+                yield x[0] * len(seen)
+
+        return max(items(), key=lambda v: seen.append(v) or v)
+
+    traces(f)
