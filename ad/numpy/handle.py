@@ -10,7 +10,7 @@ import functools
 import operator
 import warnings
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, ParamSpec
 
 import numpy as np
@@ -86,7 +86,7 @@ class Storage:
         self.exposed: Callable[[], np.ndarray | None] | None = None  # a weak reference to np.asarray's result
         self.boxed = False  # it is a scalar that an object array may hold
         self.aliases: weakref.WeakSet[Storage] | None = None
-        self.types: frozenset[type] | None = None  # of a scalar from a join: those that it may have in Python
+        self.types: frozenset[type] | None = None  # of a scalar from a join, or a mixed array: those in Python
 
     def replace(self, value: Value) -> None:
         self.value, self.owned, self.tie = value, False, None
@@ -227,6 +227,8 @@ class TracedArray(Conversions):
             raise ValueError("assignment destination is read-only")
         if self.storage.level < state.level:
             self.storage.announce()
+        if self.storage.types and not self.scalar:
+            raise REGISTRY["refuse mixed"].function(self)
         if self.storage.stage is not state.stage:
             self.storage.unlock()
         if self.storage.exposed and self.storage.exposed() is not None:
@@ -280,6 +282,8 @@ class TracedArray(Conversions):
                     result.storage.boxed = True
                     if result.dtype.kind == "c":
                         raise complex_in_object_array()
+        if _may_be_mixed(args) or (kwargs and _may_be_mixed(kwargs.values())):
+            result = REGISTRY["follow mixed"].function(implementation.name, [*args, *kwargs.values()], result)
         return result if out is None else deliver(result, out, True)
 
     def _on_floats(self, name: str, operands: Sequence[Any]) -> Array | None:
@@ -289,7 +293,7 @@ class TracedArray(Conversions):
             return None
         for x in operands:
             kind = type(x)
-            if kind is TracedArray and x.dtype is dtype and x.stride is None:
+            if kind is TracedArray and x.dtype is dtype and x.stride is None and (x.scalar or not x.storage.types):
                 values.append(x.value)
                 if x.scalar and (x.storage.boxed or is_weak(values[-1])):
                     return None
@@ -352,6 +356,13 @@ for _name in [*TABLE, "fabs", "degrees", "radians", "deg2rad", "rad2deg"]:
         _add_ufunc_method(_name)
 
 
+def _may_be_mixed(items: Iterable[Any]) -> bool:
+    for x in items:
+        if x.storage.types if type(x) is TracedArray else type(x) in (list, tuple) and _may_be_mixed(x):
+            return True
+    return False
+
+
 @functools.cache
 def _keeps_order(name: str) -> bool:
     function = getattr(np, name, None)
@@ -365,6 +376,8 @@ def _common_order(args: Sequence[object], shape: Shape) -> Shape | None:
         for a in args
         if isinstance(a, TracedArray | np.ndarray) and a.shape == shape
     ]
+    if vague := [type(s) for s in strides if s and type(s) is not tuple]:  # the layout depends on the path
+        return vague[0](layout.contiguous(shape))
     if not strides or None in strides or (isinstance(args[0], str) and args[0] == "matmul"):
         return None
     dense = {layout.dense_like(shape, s) for s in strides if s}

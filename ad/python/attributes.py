@@ -17,6 +17,7 @@ import numpy as np
 
 from flatgrad.ad.core import heap, refuse, state
 from flatgrad.ad.numpy.extents import RunTimeArray
+from flatgrad.ad.numpy.functions.shapes import require_known_layout
 from flatgrad.ad.numpy.handle import TracedArray
 from flatgrad.ad.python.access import as_data, if_bound, store_in_object, store_item, store_natively
 from flatgrad.ad.python.control.branches import split
@@ -43,8 +44,12 @@ _PLAIN_SETTERS = tuple(cls.__setattr__ for cls in (object, type, ModuleType, Sim
 def _of_traced(owner: TracedArray, name: str) -> Any:
     """A Python number is lent the attributes of NumPy's, unless a handler would notice that it lacks them."""
     state.layout_uses += name in ("flags", "strides")
+    if name in ("flags", "strides"):
+        require_known_layout(owner)
     if name == "__class__":
         return scalars.agreed(type, owner)
+    if name in ("dtype", "itemsize", "nbytes") and scalars.is_mixed(owner):
+        scalars.agreed(lambda x: np.asarray(x).dtype, owner)
     is_noticed = state.catching and issubclass(AttributeError, state.catching)
     if (is_noticed or not hasattr(TracedArray, name)) and not scalars.agreed(lambda x: hasattr(x, name), owner):
         return getattr(scalars.like(owner), name)

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from flatgrad.ad.core import is_weak, refuse
+from flatgrad.ad.core.dispatch import implements
 from flatgrad.ad.core.errors import TraceError
 from flatgrad.ad.numpy.handle import TracedArray
 from flatgrad.ad.numpy.values import NUMBERS
@@ -70,6 +71,7 @@ def is_mixed(x: object) -> bool:
     return type(x) is TracedArray and x.storage.types is not None and types_of(x) != {held_type(x)}
 
 
+@implements("refuse mixed")
 def refuse_mixed(x: object) -> TraceError:
     names = sorted(kind.__name__ if kind in NUMBERS else f"numpy.{kind.__name__}" for kind in types_of(x))
     return refuse(
@@ -112,6 +114,7 @@ def _promoted_types(operands: Sequence[Any]) -> frozenset[type]:
     return frozenset(np.result_type(*(kind(0) for kind in types)).type for types in itertools.product(*choices))
 
 
+@implements("follow mixed")
 def follow(name: str, args: Sequence[Any], result: Any) -> Any:
     """The result of NumPy's function of this name, with the types that it may have. The hooks for Python's operators
     see to operations on scalars."""

@@ -10,6 +10,8 @@ from flatgrad.ad.core.errors import TraceError, here
 from flatgrad.ad.core.graph import Staged
 from flatgrad.ad.core.types import Value
 from flatgrad.ad.numpy.boundary import Flat, is_numeric
+from flatgrad.ad.numpy.functions.mixed import is_mixed
+from flatgrad.ad.numpy.functions.shapes import is_vague
 from flatgrad.ad.numpy.handle import TracedArray
 from flatgrad.ad.numpy.series import TracedSeries
 from flatgrad.ad.primitives.effects import Guard, Miss, host_call, require
@@ -29,6 +31,8 @@ def ours_or_theirs(
     except TraceError as error:
         path = paths.current_path()
         if path is None or path.is_strict or effects is None or effects.writes or effects.world is not World.NONE:
+            raise
+        if not effects.looks_inside:  # it would be asked about copies
             raise
         try:
             found = _called_back(path, theirs, (tuple(args), dict(kwargs)))
@@ -53,6 +57,8 @@ def _called_back(path: paths.PathStage, function: Function, arguments: object) -
     owner = getattr(function, "__self__", None)
     is_stateless = heap.is_leaf(owner) if owner is not None else hasattr(function, "__name__")
     if not _is_data(inputs) or not is_stateless or TracedSeries in map(type, tree.leaves(arguments)):
+        raise TypeError
+    if any(is_mixed(x) or is_vague(x) for x in inputs.leaves):
         raise TypeError
     if not all(type(value) is Staged or isinstance(value, np.ndarray | np.generic) for value in inputs.values):
         raise TypeError  # it has a derivative, or is part of a batch

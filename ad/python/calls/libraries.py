@@ -90,7 +90,7 @@ def standard(function: Function, with_hooks: Callable[[], Function | None] | Non
     top = module_of(function).partition(".")[0]
 
     def call(*args: object, **kwargs: object) -> object:
-        if top in _CONCURRENT and name_of(function) not in ("RLock", "current_thread"):
+        if top in _CONCURRENT and name_of(function) not in ("RLock", "current_thread", "BaseContext.cpu_count"):
             forbid_for_good(f"calls {name_of(function)}, which works with other threads")
         elif with_hooks and top not in _AS_THEY_ARE:
             effects = effects_of(function, args, kwargs)

@@ -175,7 +175,7 @@ class Looping:
         except LoopBailout as bailed:
             bailout, failure = bailed, None
         except (Exception, EffectBailout) as error:
-            if isinstance(error, Warning | MemoryError):
+            if isinstance(error, Warning | MemoryError) and is_fatal(error):
                 raise
             bailout, failure = LoopBailout(_reason(error), peel=self.peels > 1), error
         else:

@@ -25,6 +25,7 @@ from flatgrad.ad.python.memory.promotion import read
 from flatgrad.ad.python.memory.regions import will_write
 from flatgrad.ad.python.memory.session import allocated, local, look
 from flatgrad.ad.python.memory.slots import UNBOUND, Entry, Location, Variable
+from flatgrad.ad.python.memory.scalars import types_of
 from flatgrad.ad.python.memory.standins import GROWING, TaggedUnion
 from flatgrad.ad.python.memory.unhooked import PURE, unhooked
 from flatgrad.ad.python.memory.views import is_plain
@@ -104,6 +105,8 @@ def either(first: object, *rest: Callable[[], object]) -> object:
 
 def _known_as(x: object, test: Truth, is_true: bool) -> object:
     """On a side of its own branch, a tagged union that is true is not None."""
+    if type(x) is TracedArray and not is_true and x.scalar and types_of(x) == {bool}:
+        return False
     if type(x) is TaggedUnion and is_true and type(test) is not bool:
         return split(x, lambda option: option if option is not None else _unreachable())
     return x

@@ -19,7 +19,7 @@ from flatgrad.ad.python.memory.abstract import Leaf, Taken, take_any
 from flatgrad.ad.python.memory.aliases import has_lost_identity, refuse_identity
 from flatgrad.ad.python.memory.mutation import whole
 from flatgrad.ad.python.memory.promotion import is_awake, read
-from flatgrad.ad.python.memory.scalars import held_type
+from flatgrad.ad.python.memory.scalars import agreed
 from flatgrad.ad.python.memory.session import local
 from flatgrad.ad.python.memory.slots import UNBOUND, inherits
 from flatgrad.ad.python.memory.standins import StandIn, TaggedUnion, summary
@@ -62,7 +62,7 @@ def settled(union: TaggedUnion) -> object:
     if len(options) == 1:
         return options[0][1]
     leaves = [Leaf.of(option) for _, option in options]
-    dtype = np.result_type(*(leaf.type.dtype for leaf in leaves))
+    dtype = np.result_type(*(t.dtype.type(0).item() if t.weak else t.dtype for t in (leaf.type for leaf in leaves)))
     take_any(Leaf(leaves[0].type._replace(dtype=dtype, weak=False), False), union.index, options, out := Taken())
     return to_user(out.values[0])
 
@@ -115,7 +115,7 @@ def key(x: Any) -> Any:
         return x
     if kind is TracedArray and x.scalar:
         hash(x)
-        return held_type(x)(concrete(x.value))
+        return agreed(type, x)(concrete(x.value))
     if kind is TaggedUnion:
         return key(chosen(x))
     if kind is tuple:

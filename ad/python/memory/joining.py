@@ -253,6 +253,6 @@ def is_lossy(aval: AbstractType) -> bool:
     """Whether what is built from it cannot answer everything that Python's own object would."""
 
     def loses(part: AbstractType) -> bool:
-        return len(part.types) > 1 if type(part) is Leaf else type(part) not in (Same, Raw)
+        return part.is_lossy if type(part) is Leaf else type(part) not in (Same, Raw)
 
     return any_part(aval, loses)

@@ -15,6 +15,7 @@ from flatgrad.ad.numpy.boundary import to_user
 from flatgrad.ad.numpy.extents import RunTimeArray
 from flatgrad.ad.numpy.extents.array import computed
 from flatgrad.ad.numpy.extents.lengths import as_value, is_traced, position, sliced
+from flatgrad.ad.numpy.functions import mixed
 from flatgrad.ad.numpy.handle import Storage, TracedArray
 from flatgrad.ad.numpy.integers import Fact, Integer, fact_of, least, with_fact
 from flatgrad.ad.primitives.effects import Guard, require
@@ -58,7 +59,8 @@ def usable_rows(items: object) -> Rows | None:
 def item_aval(items: Sequence[object]) -> AbstractType | None:
     """The abstract type of every item, if they can be stacked."""
     kinds = set(map(type, items))
-    some = [items[0]] if kinds in ({float}, {bool}, {np.float64}) else items
+    is_alike = kinds in ({float}, {bool}, {np.float64})
+    some = {mixed.narrow_types(x): x for x in items}.values() if is_alike else items
     aval = functools.reduce(join, dict.fromkeys(map(general, some))) if items else None
     return aval if aval is not None and is_uniform(aval) else None
 
@@ -235,7 +237,9 @@ def as_array(items: Growing) -> Any:
     if rows is None or whole is None:
         return expand(items)
     if not is_traced(rows.count):
-        return TracedArray(whole) if isinstance(whole, Tracer) else allocated(np.array(whole))
+        if not isinstance(whole, Tracer):
+            return allocated(np.array(whole))
+        return mixed.of_types(TracedArray(whole), rows.item.types if type(rows.item) is Leaf else frozenset())
     lengths = [with_fact(rows.count, Fact.between(0, min(fact_of(rows.count).high, rows.capacity))), *whole.shape[1:]]
     if rows.start is None:
         return RunTimeArray.of(TracedArray(whole), lengths)

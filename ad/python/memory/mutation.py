@@ -74,6 +74,9 @@ def will_change(thing: object, does: str) -> None:
         forbid_for_good(does)  # part of its state is out of sight
     if is_outside(thing):
         forbid(does)
+    is_hidden = not (is_any_plain(thing) or type(thing).__dictoffset__ or any(locations(thing)))  # its state is in C
+    if transaction and is_hidden and transaction.is_shared(thing):
+        forbid_for_good(does)
 
 
 def will_advance(iterator: object) -> None:

@@ -10,7 +10,7 @@ import sys
 import numpy as np
 import pytest
 from as_written import recorded, size_of
-from ways import LOW, compiles, differentiates, filled, traces
+from ways import LOW, compiles, differentiates, falls_back, filled, traces
 
 import flatgrad as fg
 
@@ -153,7 +153,23 @@ def written(a):
     return a.sum()
 
 
-@pytest.mark.parametrize("use", [np.reciprocal, lambda y: np.array([y, y]).sum() + np.full(3, y)[0]])
+@pytest.mark.parametrize(
+    "use",
+    [
+        np.reciprocal,
+        lambda y: np.reciprocal([y, y])[0],
+        lambda y: written(np.full(3, y)),
+        lambda y: written(np.array([y, y])),
+        lambda y: written(np.arange(3) * y),
+        lambda y: written(np.zeros_like(2 * np.array([y, 1])[::-1])),
+        lambda y: written(np.array([y for _ in range(100)])),
+        lambda y: np.full_like(np.full(2, y), 0.5).sum(),
+        lambda y: np.full(2, y).dtype.kind == "i",
+        lambda y: isinstance(np.full(2, y).sum(), np.integer),
+        lambda y: isinstance(next(iter({y: 0})), int),
+        lambda y: np.array([y, y]).sum() + np.full(3, y)[0],
+    ],
+)
 def test_numpy_on_an_integer_or_a_float(use):
     compiles(lambda x: use(int_or_float(x)) * x[1])
 
@@ -272,3 +288,55 @@ def test_a_median_that_overwrites_its_input():
 
     compiles(f)
     differentiates(lambda x: np.median(filled(x), overwrite_input=True) + np.quantile(2 * x, 0.3, overwrite_input=True))
+
+
+def test_whether_a_join_shares_memory():
+    def f(x):
+        a = np.zeros(2)
+        return x[0] if np.shares_memory(a, a if x[0] > 0.5 else a + x) else x[1]
+
+    compiles(f)
+
+
+def test_the_flags_of_a_join():
+    compiles(lambda x: x[0] * transposed_or_not(x).flags.c_contiguous)
+
+
+def test_a_sum_of_results_of_and():
+    traces(lambda x: (float(x[0]) > 0.5 and x[1] > 0.1) + (float(x[1]) > 0.1 and x[0] > 0.5) + x[0])
+
+
+def test_a_list_of_integers_and_floats_from_a_loop():
+    def f(x):
+        found = []
+        for i in range(300):
+            found.append(max(0, x[i % 2] - 0.8))
+        return written(np.array(found))
+
+    falls_back(f, LOW, match="decisions")
+
+
+def test_a_float32_carry_with_a_floor():
+    def f(x):
+        return fg.fori_loop(0, 3, lambda i, y: max(1e-6, y * y), np.float32(x[0]))
+
+    compiles(f)
+
+
+@pytest.mark.parametrize(
+    "flat",
+    [
+        np.ravel,
+        lambda v: v.reshape(-1),
+        lambda v: v[0].ravel(),
+        lambda v: (2 * v).ravel("K"),
+        lambda v: np.copy(v).ravel("K"),
+    ],
+)
+def test_whether_flattening_copies(flat):
+    def f(x):
+        v = transposed_or_not(x)
+        (part := flat(v))[1] = 0.0
+        return v, part
+
+    compiles(f)
