@@ -9,10 +9,9 @@ from flatgrad.ad.primitives.control.policies import Binomial, Periodic
 from flatgrad.ad.python import as_is, constant
 from flatgrad.ad.scipy import sparse  # noqa: F401
 from flatgrad.ad.transforms.checking import check_grads
-from flatgrad.ad.transforms.checkpoint import checkpoint
 from flatgrad.ad.transforms.compiled import jit
 from flatgrad.ad.transforms.custom import custom_jvp, custom_vjp
-from flatgrad.ad.transforms.derivatives import grad, jvp, stop_gradient, value_and_grad, vjp
+from flatgrad.ad.transforms.derivatives import checkpoint, grad, jvp, stop_gradient, value_and_grad, vjp
 from flatgrad.ad.transforms.jacobians import hessian, jacobian
 from flatgrad.ad.transforms.loops import cond, fori_loop, scan, while_loop
 from flatgrad.ad.transforms.vectorize import vmap

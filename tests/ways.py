@@ -31,16 +31,16 @@ def compiles(f, *calls):
     jitted = fg.jit(f, strict=True)
     for args in calls or (LOW, HIGH, LOW):
         args = args if type(args) is tuple else (args,)
-        assert_same(jitted(*args), f(*copied(args)))
+        assert_same(jitted(*copied(args)), f(*copied(args)))
     return jitted
 
 
 def falls_back(f, *args, match, python=None):
     """The same reason is an error with ``strict``, and one warning without. The oracle is ``python``, or ``f``."""
     with pytest.raises(fg.TraceError, match=match):
-        fg.jit(f, strict=True)(*args)
+        fg.jit(f, strict=True)(*copied(args))
     with pytest.warns(fg.FallbackWarning, match=match) as caught:
-        found = fg.jit(f)(*args)
+        found = fg.jit(f)(*copied(args))
     assert [warning.category for warning in caught].count(fg.FallbackWarning) == 1
     assert_same(found, (python or f)(*copied(args)))
 

@@ -28,7 +28,7 @@ from flatgrad.ad.python.memory.exposure import current
 from flatgrad.ad.python.memory.mutation import will_change
 from flatgrad.ad.python.memory.regions import forbid, will_write
 from flatgrad.ad.python.memory.session import local
-from flatgrad.ad.python.memory.slots import UNBOUND, Attribute, Entry, static_attribute
+from flatgrad.ad.python.memory.slots import UNBOUND, Attribute, static_attribute
 from flatgrad.ad.python.memory.standins import StandIn, TaggedUnion
 from flatgrad.ad.python.memory.unhooked import require_current
 from flatgrad.ad.python.memory.views import is_any_plain, is_plain, owner_of
@@ -74,7 +74,7 @@ def attribute(owner: Any, name: str) -> Any:
         return getattr(owner, name)
     if kind is ModuleType:
         held = getattr(owner, name)
-        found = local.reads.read(Entry(vars(owner), name)) if local.reads else held
+        found = local.reads.read_global(vars(owner), name) if local.reads else held
         return _if_assigned(owner, name, held if found is UNBOUND else found)
     if kind is TracedArray:
         return _of_traced(owner, name)

@@ -24,7 +24,7 @@ from flatgrad.ad.transforms.fallback import Fallback, as_refusal, is_final
 from flatgrad.ad.transforms.recording import ChangesItsArgument
 from flatgrad.ad.transforms.shortcut import MISS, shortcut
 from flatgrad.ad.transforms.transformed import Transformed, global_name
-from flatgrad.ad.transforms.variants import MOST_PATHS, Fit, Untraceable, Variant, Variants, miss_among, trace
+from flatgrad.ad.transforms.variants import MOST_PATHS, Match, Untraceable, Variant, Variants, miss_among, trace
 
 P = ParamSpec("P")
 T = TypeVar("T", covariant=True)
@@ -160,7 +160,7 @@ class Jitted(Generic[P, T]):
 
     def _trace(
         self, call: JitArguments, variants: Variants, pinned: set[SourceLine], log: EffectLog, is_first: bool
-    ) -> Fit:
+    ) -> Match:
         if is_first:
             variants.wasted, self._is_reused = 0 if self._is_reused else variants.wasted, False
             variants.require_worth_tracing()
@@ -176,7 +176,7 @@ class Jitted(Generic[P, T]):
         variants.keep(fit.variant)
         return fit
 
-    def _remember(self, call: JitArguments, fit: Fit) -> None:
+    def _remember(self, call: JitArguments, fit: Match) -> None:
         variant = fit.variant
         if variant.is_quick and not variant.is_single_use and variant.compiled.launch is not None:
             kept = {key: way for key, way in variant.shortcuts.items() if way in self._shortcuts}
@@ -187,7 +187,7 @@ class Jitted(Generic[P, T]):
 
     def _entry(
         self, args: tuple[object, ...], kwargs: dict[str, object], for_export: bool = False
-    ) -> tuple[JitArguments, Fit]:
+    ) -> tuple[JitArguments, Match]:
         """The variant for a call that is not made. It raises TraceError if there is none."""
         call = JitArguments(self, args, kwargs)
         call.require_few_numbers()

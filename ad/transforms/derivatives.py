@@ -6,7 +6,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
-from flatgrad.ad.core import tree
+from flatgrad.ad.core import state, tree
 from flatgrad.ad.core.device import require_one_device
 from flatgrad.ad.core.dual import jvp_flat
 from flatgrad.ad.core.errors import user_line
@@ -16,6 +16,7 @@ from flatgrad.ad.numpy.boundary import Flat, as_data, by_value, is_differentiabl
 from flatgrad.ad.primitives import elementwise
 from flatgrad.ad.primitives.effects import require
 from flatgrad.ad.python import as_written
+from flatgrad.ad.transforms.stretches import checkpointed_call
 from flatgrad.ad.transforms.transformed import picklable
 
 P = ParamSpec("P")
@@ -213,3 +214,23 @@ def stop_gradient(x: T) -> T:
 def weak(x: Any) -> Any:
     """The scalar ``x``, made to promote as a Python number does: float32 times it stays float32."""
     return x.item() if isinstance(x, np.generic) else to_user(Flat(x).values[0], weak=True)
+
+
+@picklable
+def checkpoint(fun: Callable[P, T]) -> Callable[P, T]:
+    """``fun``, but reverse mode keeps only its inputs and runs it again when it needs the rest.
+
+    Under a transform ``fun`` is recorded as under jit.
+
+    >>> import numpy as np
+    >>> grad(checkpoint(np.sin))(0.0)
+    np.float64(1.0)
+    """
+
+    @functools.wraps(fun)
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
+        if not state.traces:
+            return fun(*args, **kwargs)
+        return checkpointed_call(functools.partial(as_written(fun), *args, **kwargs))
+
+    return wrapper

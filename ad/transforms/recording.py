@@ -8,10 +8,10 @@ from flatgrad.ad.core import heap, state, tree
 from flatgrad.ad.core.graph import Stage, select
 from flatgrad.ad.core.types import Value
 from flatgrad.ad.python.entry import AsIs
-from flatgrad.ad.python.guards.history import History, Inputs, Restart
+from flatgrad.ad.python.guards.history import Inputs, Retrace, TraceHistory
 from flatgrad.ad.python.guards.reads import Reads
 from flatgrad.ad.python.guards.script import as_tuple
-from flatgrad.ad.python.guards.sources import Mode, Source, as_passed
+from flatgrad.ad.python.guards.sources import Mode, Provenance, as_passed
 from flatgrad.ad.python.guards.writes import Writes
 from flatgrad.ad.python.memory import ledger
 from flatgrad.ad.python.memory.session import local
@@ -21,7 +21,7 @@ from flatgrad.ad.scipy.sparse.late import PlanLedger
 from flatgrad.ad.transforms.arguments import JitArguments
 
 
-class ChangesItsArgument(Restart):
+class ChangesItsArgument(Retrace):
     """The function changes a tree among its arguments, or keeps it, and so must get the caller's own."""
 
 
@@ -32,7 +32,7 @@ def _containers(argument: object) -> list[object]:
     return [x for x in found if x is not None and not isinstance(x, tuple) and not heap.is_leaf(x)]
 
 
-class Recording:
+class JitRecording:
     """``enter(arrays, *roots)`` gives the outer objects and then the outer inputs, or the number of a failed check.
     ``leave(objects, outputs, arrays)`` makes the writes, and gives the leaves of the result.
 
@@ -40,7 +40,7 @@ class Recording:
     """
 
     def __init__(
-        self, call: JitArguments, stage: Stage, history: History, allowed: Inputs, by_value: bool = False
+        self, call: JitArguments, stage: Stage, history: TraceHistory, allowed: Inputs, by_value: bool = False
     ) -> None:
         self.call, self.stage, self.by_value = call, stage, by_value
         self.reads = Reads(stage, history, allowed, bool(state.traces))
@@ -66,9 +66,18 @@ class Recording:
         outer, local.reads, local.now.has_stand_ins = local.reads, self.reads, True
         try:
             yield
+        except BaseException:
+            self._undo(bool)
+            raise
+        else:
+            self._undo(self.reads.is_outer)
         finally:
             local.reads = outer
-            self.reads.restore()
+
+    def _undo(self, matters: Callable[[Location], bool]) -> None:
+        if local.transaction:
+            local.transaction.undo(matters)
+        self.reads.restore()
 
     def _traced(self, *values: Value) -> list[Value]:
         call, inputs, reads = self.call, self.inputs, self.reads
@@ -86,7 +95,7 @@ class Recording:
             result = HOOKS[True].call(AsIs(fun) if local.is_as_is else fun)(*args, **kwargs)
             reads.require_undisturbed()
             if reads.learn():
-                raise Restart
+                raise Retrace
             self.writes = Writes(reads, arrays, [flag or self.by_value for flag in call.donated])
             self._require_unchanged(nodes)
             self.structure, self._leaves, self.ports = self.writes.results(result)
@@ -98,7 +107,7 @@ class Recording:
             if call.is_root[k]:
                 self.reads.values[name := next(names)] = leaf
                 mode = Mode.VARYING if owner in call.varying else Mode.FOLLOWED
-                leaves[k] = self.reads.acquire(Source(leaf, name, name, mode))
+                leaves[k] = self.reads.acquire(Provenance(leaf, name, name, mode))
 
     def _nodes(self, arguments: dict[Any, object]) -> dict[Any, list[tuple[object, list[tuple[Location, object]]]]]:
         """For each argument, the containers that have been built anew, with what their places hold."""

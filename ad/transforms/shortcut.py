@@ -76,7 +76,7 @@ def shortcut(call: JitArguments, variant: Any, binding: Binding) -> Callable[...
                 f"not ({name} is {writer.constant(leaf)} or {writer.constant(same)}({name}, {writer.constant(leaf)}))"
             )
     arguments = select(names, call.traced)
-    arrays = writer.assign(as_tuple(arguments)) if variant.has_writes or variant.ties is not None else "()"
+    arrays = writer.assign(as_tuple(arguments))
     if variant.ties is not None:
         writer.miss_if(f"ties({arrays}) != {writer.constant(variant.ties)}")
     found = writer.assign(f"{writer.constant(variant.enter)}({', '.join([arrays, *select(names, call.is_root)])})")

@@ -18,13 +18,13 @@ from flatgrad.ad.core.types import Value
 from flatgrad.ad.numpy.boundary import Flat, to_value
 from flatgrad.ad.primitives.effects import Miss, check, miss_of
 from flatgrad.ad.python import Transaction, is_from_tracing, paths
-from flatgrad.ad.python.guards.history import History, Inputs, Restart
+from flatgrad.ad.python.guards.history import Inputs, Retrace, TraceHistory
 from flatgrad.ad.python.guards.writes import OverlapError
 from flatgrad.ad.scipy.sparse.late import Binding, PlanLedger
 from flatgrad.ad.transforms.arguments import JitArguments
 from flatgrad.ad.transforms.fallback import FAILURES, is_final
 from flatgrad.ad.transforms.nested import NestedTrace
-from flatgrad.ad.transforms.recording import ChangesItsArgument, Recording
+from flatgrad.ad.transforms.recording import ChangesItsArgument, JitRecording
 from flatgrad.ad.transforms.shortcut import ties
 
 MOST_PATHS = 16  # that are traced for one kind of arguments
@@ -37,7 +37,7 @@ MOST_WASTED = 8  # traces in a row that serve one call each, after which Python 
 class Variant:
     """One trace, compiled. It keeps none of the arguments that it was traced on."""
 
-    def __init__(self, recording: Recording, stage: paths.PathStage) -> None:
+    def __init__(self, recording: JitRecording, stage: paths.PathStage) -> None:
         call, reads = recording.call, recording.reads
         is_for_gpu = any(map(is_cupy, call.leaves)) or (reads.is_nested and state.is_for_gpu)
         self.plans = PlanLedger(call.structure, tied=is_for_gpu or reads.is_nested)
@@ -72,7 +72,7 @@ class Variant:
         else:
             self._compile(recording, closure)
 
-    def _compile(self, recording: Recording, closure: Closure) -> None:
+    def _compile(self, recording: JitRecording, closure: Closure) -> None:
         call, inputs, outer = recording.call, recording.inputs, recording.reads.inputs
         for value in closure.captured:
             if is_traced(value):
@@ -95,16 +95,16 @@ class Variant:
         weak = [*inputs.weak, *(flag for _, _, flag in outer), *[False] * len(self.plans.indices)]
         self.compiled = compile_for(values, closure, weak, donations)
 
-    def values(self, call: JitArguments, fit: "Fit") -> list[Value]:
+    def values(self, call: JitArguments, fit: "Match") -> list[Value]:
         leaves = [*call.arrays(), *fit.found[self.objects :], *fit.binding.indices]
         return [x if not self.is_nested and (type(x) is np.ndarray or is_cupy(x)) else to_value(x) for x in leaves]
 
-    def run(self, call: JitArguments, fit: "Fit") -> Any:
+    def run(self, call: JitArguments, fit: "Match") -> Any:
         outputs = self.compiled(*self.values(call, fit))
         return fit.binding.structure.unflatten(self.leave(fit.found, outputs, call.arrays()))
 
 
-class Fit(NamedTuple):
+class Match(NamedTuple):
     """A variant that serves a call, with what its checks have found."""
 
     variant: Variant
@@ -136,12 +136,12 @@ class Untraceable(Exception):
 
 def trace(
     call: JitArguments,
-    history: History,
+    history: TraceHistory,
     pinned: Iterable[SourceLine],
     strict: bool,
     log: EffectLog,
     for_export: bool = False,
-) -> Fit:
+) -> Match:
     """The most general variant that can be had."""
     allowed, first, is_general = Inputs.NONE if for_export else Inputs.ALL, set(pinned), not pinned
     retraces = restarts = 0
@@ -149,13 +149,13 @@ def trace(
         stage = paths.PathStage(pinned, strict)
         transaction, recording = (
             Transaction([call.fun, *call.roots()]),
-            Recording(call, stage, history, allowed, for_export),
+            JitRecording(call, stage, history, allowed, for_export),
         )
         try:
             with log.attempt(), transaction.open():
                 variant = Variant(recording, stage)
-            return Fit(variant, variant.plans.first(variant.structure), recording.found)
-        except Restart as error:
+            return Match(variant, variant.plans.first(variant.structure), recording.found)
+        except Retrace as error:
             if type(error) is ChangesItsArgument:
                 raise
             if (restarts := restarts + 1) > MOST_RESTARTS:
@@ -172,8 +172,6 @@ def trace(
                 is_general &= is_from_tracing(error) and not recording.reads.is_single_use
                 raise Untraceable(error, recording.checker() if is_general else None) from None
             allowed, pinned, retraces = Inputs(recording.reads.needed - 1), first, 0
-        finally:
-            recording.reads.restore()
 
 
 class Variants:
@@ -181,21 +179,21 @@ class Variants:
 
     def __init__(self) -> None:
         self.found: list[Variant] = []
-        self.history = History()
+        self.history = TraceHistory()
         self.paths = 0  # that have been traced, those that failed included
         self.refusal: Untraceable | None = None  # why no more are traced
         self.changing: SourceLine | None = None  # where the latest variant's checks have failed
         self.wasted = 0
         self.patience = 0.0  # seconds that Python may yet take before another trace is tried
 
-    def fitting(self, call: JitArguments, tried: Iterable[Variant] = ()) -> Iterator[Fit]:
+    def fitting(self, call: JitArguments, tried: Iterable[Variant] = ()) -> Iterator[Match]:
         arrays, roots = call.arrays(), call.roots()
         for variant in [own for own in self.found if own not in tried]:
             fits = variant.ties in (None, ties(arrays)) and variant.layouts in (None, call.layouts())
             if not fits or not (binding := variant.plans.bind(call.structure, variant.structure)):
                 continue
             if type(found := variant.enter(arrays, *roots)) is not int:
-                yield Fit(variant, binding, found)
+                yield Match(variant, binding, found)
             elif variant is self.found[0]:
                 self.changing = variant.checks[found]
 

@@ -5,15 +5,17 @@ import random
 
 import numpy as np
 import pytest
+from as_written import loaded
 from oracles import copied
+from python_programs import program
 
 import flatgrad as fg
 
 from ..ad.compiler.programs import random_program
 from ..ad.compiler.strided_programs import strided_program
 from ..ad.compiler.test_random_programs import SEED, Trial, assert_close
-from ..ad.python.test_random_programs import N, X, load
 
+X, N = np.array([0.31, 0.67, 0.45, 0.83]), 3
 PER_MODULE = 5
 PARTS = [
     pytest.param(part, marks=[pytest.mark.slow] * bool(part))
@@ -37,7 +39,7 @@ def test_python_programs(cupy, part, tmp_path):
     """One that jit refuses on the host is left out."""
     accepted = 0
     for seed in range(part * PER_MODULE, (part + 1) * PER_MODULE):
-        f = load(seed, tmp_path)
+        f = loaded(program(seed), tmp_path / f"program_{seed}.py").f
         both = fg.jit(fg.value_and_grad(f))
         try:
             value, gradient = fg.to_cpu(both(fg.to_gpu(X), N))
@@ -61,7 +63,7 @@ def test_python_programs_that_are_written_for_cupy(cupy, part, tmp_path):
             return getattr(cupy, name)
 
     for seed in range(part * PER_MODULE, (part + 1) * PER_MODULE):
-        f = load(seed, tmp_path)
+        f = loaded(program(seed), tmp_path / f"program_{seed}.py").f
         expected = np.append(*fg.value_and_grad(f)(X, N))
         f.__globals__.update(np=Both(), TABLE=fg.to_gpu(f.__globals__["TABLE"]))
         found = fg.to_cpu(fg.value_and_grad(f)(fg.to_gpu(X), N))

@@ -8,6 +8,8 @@ import sys
 from collections.abc import Callable
 from types import (
     BuiltinFunctionType,
+    CellType,
+    CodeType,
     FunctionType,
     GeneratorType,
     MethodDescriptorType,
@@ -21,7 +23,6 @@ from typing import Any
 import numpy as np
 
 from flatgrad.ad.core import heap
-from flatgrad.ad.core.errors import user_frame
 from flatgrad.ad.core.libraries import Author, author, is_library
 from flatgrad.ad.numpy.handle import TracedArray
 from flatgrad.ad.python.calls import (  # noqa: F401
@@ -48,7 +49,7 @@ from flatgrad.ad.python.memory.mutation import will_advance
 from flatgrad.ad.python.memory.regions import forbid_for_good, is_outside
 from flatgrad.ad.python.memory.session import allocated, allocated_within, local
 from flatgrad.ad.python.memory.standins import TaggedUnion
-from flatgrad.ad.python.memory.unhooked import PURE, is_users, name_of, reaches_traced, require_current
+from flatgrad.ad.python.memory.unhooked import PURE, is_users, name_of, reaches_traced, require_current, unhooked
 from flatgrad.ad.python.memory.views import is_plain
 from flatgrad.ad.python.methods import resolved, takes_hooks
 from flatgrad.ad.python.rewriting import HOOKS, missing_source, rewritten
@@ -227,14 +228,32 @@ def _attributes(function: Function, *things: object) -> object:
     return function(*things)
 
 
+def _evaluated(function: Function, source: Any, *scopes: Any, **options: Any) -> object:
+    """``eval`` or ``exec``: code without hooks, which reads the names in its text."""
+    frame = sys._getframe(1)
+    given = [
+        scope for scope in (*scopes, options.pop("globals", None), options.pop("locals", None)) if scope is not None
+    ]
+    outer, own = (given[0], given[-1]) if given else (frame.f_globals, frame.f_locals)
+    code = (
+        source
+        if type(source) is CodeType
+        else compile(
+            source.lstrip(" \t") if function is eval and type(source) is str else source, "<string>", function.__name__
+        )
+    )
+    names = [own[name] for name in heap.names(code) if name in own]
+    like = FunctionType(code, outer, function.__name__, None, tuple(CellType() for _ in code.co_freevars))
+    return unhooked(lambda *_: function(code, outer, own, **options), [*names, *given], {}, None, like)
+
+
 def _in_the_caller(function: Function) -> Function:
     if (function is vars or function is dir) and local.reads:
         return functools.partial(_attributes, function)
     if function is breakpoint:
         forbid_for_good("calls breakpoint")
     if function is eval or function is exec:
-        forbid_for_good(f"calls {function.__name__}")
-        require_current([dict(user_frame().f_locals)], function.__name__)
+        return functools.partial(_evaluated, function)
     return function
 
 

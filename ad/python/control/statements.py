@@ -23,9 +23,9 @@ from flatgrad.ad.python.memory.exposure import chosen, current
 from flatgrad.ad.python.memory.mutation import viewed, whole
 from flatgrad.ad.python.memory.promotion import read
 from flatgrad.ad.python.memory.regions import will_write
+from flatgrad.ad.python.memory.scalars import types_of
 from flatgrad.ad.python.memory.session import allocated, local, look
 from flatgrad.ad.python.memory.slots import UNBOUND, Entry, Location, Variable
-from flatgrad.ad.python.memory.scalars import types_of
 from flatgrad.ad.python.memory.standins import GROWING, TaggedUnion
 from flatgrad.ad.python.memory.unhooked import PURE, unhooked
 from flatgrad.ad.python.memory.views import is_plain

@@ -15,8 +15,9 @@ from flatgrad.ad.core.types import Value
 from flatgrad.ad.numpy.boundary import is_weak_leaf, order_of
 from flatgrad.ad.numpy.handle import TracedArray
 from flatgrad.ad.python.guards.history import Inputs
-from flatgrad.ad.python.guards.sources import Mode, Source, Sources
+from flatgrad.ad.python.guards.sources import Mode, Provenance, Provenances
 from flatgrad.ad.python.memory import promotion
+from flatgrad.ad.python.memory.mutation import is_traced_data
 from flatgrad.ad.python.memory.views import in_memory_order, is_plain, owner_of, same_view
 
 LARGE = 32_768  # bytes from which comparing an array costs more than it gains to know its numbers
@@ -25,8 +26,8 @@ _MOST_MAPPED = 2**30  # bytes of a file that are compared on each call
 
 
 @dataclasses.dataclass
-class Held:
-    source: Source
+class OuterArray:
+    source: Provenance
     handle: TracedArray | None = None
     start: Value | None = None  # the input that the handle begins with
     number: int = 0  # of that input, among the outer ones
@@ -82,17 +83,17 @@ def _is_traced_like(x: object, form: object) -> bool:
     return type(x) is TracedArray and (type_of(x), is_weak_leaf(x), x.scalar, order_of(x)) == form
 
 
-class Arrays(Sources):
+class Arrays(Provenances):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self.held: dict[int, list[Held]] = {}  # by the id of what owns their memory
+        self.held: dict[int, list[OuterArray]] = {}  # by the id of what owns their memory
         self.compared: list[tuple[SourceLine, int]] = []  # how many bytes, for ``explain``
         self.script.names.update(contents=contents, current=promotion.read, is_awake=promotion.is_awake)
 
-    def all_held(self) -> Iterator[Held]:
+    def all_held(self) -> Iterator[OuterArray]:
         return (held for some in self.held.values() for held in some)
 
-    def acquire_array(self, source: Source) -> object:
+    def acquire_array(self, source: Provenance) -> object:
         array, text, constant = source.thing, source.text, self.script.constant
         if type(array) is TracedArray:
             return self._of_outer_transform(source)
@@ -107,7 +108,7 @@ class Arrays(Sources):
             + f" and not is_awake({text})"
             * self.is_nested
         )
-        self.held.setdefault(id(owner_of(array)), []).append(held := Held(source))
+        self.held.setdefault(id(owner_of(array)), []).append(held := OuterArray(source))
         varies = self.history.varies(source.path, array) or source.mode is Mode.VARYING or is_cupy(array)
         if varies and self._may_be_input(held, Inputs.FLOATS):
             held.is_substituted = True
@@ -116,38 +117,40 @@ class Arrays(Sources):
             )
         return array
 
-    def _of_outer_transform(self, source: Source) -> object:
+    def _of_outer_transform(self, source: Provenance) -> object:
         array = source.thing
         if self.allowed is Inputs.NONE or not self.is_nested:
             self.is_single_use = True
             return array
         form = type_of(array), is_weak_leaf(array), array.scalar, order_of(array)
         self.require(f"{self.script.constant(_is_traced_like)}({source.text}, {self.script.constant(form)})")
-        self.held.setdefault(id(array.storage), []).append(held := Held(source, is_substituted=True))
+        self.held.setdefault(id(array.storage), []).append(held := OuterArray(source, is_substituted=True))
         return self._handle(held, Inputs.FLOATS)
 
-    def _may_be_input(self, held: Held, needs: Inputs) -> bool:
+    def _may_be_input(self, held: OuterArray, needs: Inputs) -> bool:
         array, source = held.array, held.source
         is_free = source.path not in self.history.fixed and needs <= self.allowed
         return is_free and is_plain(array) and bool(array.ndim) and array.dtype.kind in "biufc" and array.dtype.isnative
 
-    def _handle(self, held: Held, needs: Inputs) -> TracedArray:
+    def _handle(self, held: OuterArray, needs: Inputs) -> TracedArray:
         if held.handle is None:
             held.number, held.handle = len(self.inputs), self.new_input(held.source.text, held.array, needs)
             held.handle.stride, held.start = order_of(held.array), held.handle.storage.value
         return held.handle
 
-    def _part_of_owner(self, held: Held) -> object:
+    def _part_of_owner(self, held: OuterArray) -> object:
         owner = owner_of(held.array)
         self.pin(held.array)
         some = self.held[id(owner)]
         if (whole := next((own for own in some if own.source.path == ("memory", id(owner))), None)) is None:
             memory = in_memory_order(owner)
-            some.append(whole := Held(self.anchor(memory)._replace(path=("memory", id(owner))), is_substituted=True))
+            some.append(
+                whole := OuterArray(self.anchor(memory)._replace(path=("memory", id(owner))), is_substituted=True)
+            )
         held.is_part = True
         return same_view(held.array, whole.array, self._handle(whole, Inputs.FLOATS))
 
-    def _holding(self, view: Any) -> list[Held]:
+    def _holding(self, view: Any) -> list[OuterArray]:
         """The outer arrays that a view may have come from."""
         if id(view) in self.older:
             self.source_of(view)
@@ -188,9 +191,10 @@ class Arrays(Sources):
             if held.saved is not None or _is_frozen(array):
                 self.pin(array) if held.saved is None else None
                 continue
+            at = ... if is_traced_data(at) else at
             try:
                 part = view[at]
-            except Exception:  # a traced index, or one that Python will refuse
+            except Exception:  # an index that Python will refuse
                 part, at = view, ...
             if (
                 held.parts >= _MOST_PARTS
@@ -202,7 +206,7 @@ class Arrays(Sources):
             else:
                 self._compare_part(held, view, at, part)
 
-    def _compare_all(self, held: Held) -> None:
+    def _compare_all(self, held: OuterArray) -> None:
         array, text = held.array, held.source.text
         if isinstance(array, np.memmap) and array.nbytes > _MOST_MAPPED:
             raise refuse("reads a large mapped file, which every call would have to compare; pass a slice of it")
@@ -214,7 +218,7 @@ class Arrays(Sources):
         self.require(f"{own}.startswith({text})" if is_buffer else f"contents({text}) == {own}")
         self._expect(held, len(saved), lambda new: contents(new) == saved)
 
-    def _compare_part(self, held: Held, view: Any, at: Any, part: Any) -> None:
+    def _compare_part(self, held: OuterArray, view: Any, at: Any, part: Any) -> None:
         constant, saved, at = self.script.constant, contents(part), _copied(at)
         if view is not held.array:
             self.pin(held.array)
@@ -224,7 +228,7 @@ class Arrays(Sources):
         test = functools.partial(_has_part, None if view is held.array else (held.array, view), at, saved)
         self._expect(held, len(saved), test)
 
-    def _expect(self, held: Held, size: int, test: Callable[[Any], bool]) -> None:
+    def _expect(self, held: OuterArray, size: int, test: Callable[[Any], bool]) -> None:
         shape = held.array.shape
         self.history.expect(held.source.path, lambda new: new.shape != shape or test(new))
         self.compared.append((here(), size))

@@ -90,7 +90,7 @@ def watching(resolve: Callable[[Any], Function]) -> Callable[[Any], Function]:
     return hook
 
 
-class Constant(Generic[P, T]):
+class ConstantFunction(Generic[P, T]):
     __wrapped__: Callable[P, T]
     _is_constant = True
 
@@ -128,4 +128,4 @@ def constant(fun: Callable[P, T]) -> Callable[P, T]:
     """
     if not callable(fun):
         raise TypeError(f"constant takes a function, not a {type(fun).__name__}")
-    return Constant(fun)
+    return ConstantFunction(fun)

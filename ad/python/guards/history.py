@@ -11,7 +11,7 @@ Path = Hashable  # how a value was reached, in a form that the next trace will f
 _MOST_PATHS = 100_000
 
 
-class Restart(Bailout):
+class Retrace(Bailout):
     """The history has learnt something that this trace would have needed from its start."""
 
 
@@ -23,7 +23,7 @@ class Inputs(enum.IntEnum):
     ALL = 2  # also integers and booleans, which may be sizes, and large arrays that only traced code reads
 
 
-class History:
+class TraceHistory:
     def __init__(self) -> None:
         self.varying: set[Path] = set()  # these are inputs
         self.fixed: set[Path] = set()  # these arrays never are: code without hooks has their memory

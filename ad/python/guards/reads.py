@@ -24,9 +24,9 @@ from flatgrad.ad.numpy.handle import TracedArray
 from flatgrad.ad.numpy.values import is_foreign
 from flatgrad.ad.primitives.draws import Generator, bits_of, words_of
 from flatgrad.ad.python.guards.arrays import Arrays
-from flatgrad.ad.python.guards.history import Inputs, Restart
+from flatgrad.ad.python.guards.history import Inputs, Retrace
 from flatgrad.ad.python.guards.script import as_tuple
-from flatgrad.ad.python.guards.sources import FEW_ITEMS, Known, Source, is_followed, is_number, same, same_items
+from flatgrad.ad.python.guards.sources import FEW_ITEMS, OuterSlot, Provenance, is_followed, is_number, same, same_items
 from flatgrad.ad.python.memory import streams
 from flatgrad.ad.python.memory.regions import forbid_for_good
 from flatgrad.ad.python.memory.session import is_older, local
@@ -74,15 +74,15 @@ class Reads(Arrays):
         self.journal: dict[Hashable, tuple[Location, object]] = {}  # the outer places that differ, and what they held
         self.written: dict[Hashable, Location] = {}  # those that the function writes
         self.tails: dict[int, list[object]] = {}  # what it appends to outer lists that it does not read
-        self.generators: dict[int, tuple[Source, np.ndarray]] = {}  # with their states, by the id of their bits
-        self.drawn: list[tuple[streams.Stream, Source, str]] = []  # and the variable of each state
+        self.generators: dict[int, tuple[Provenance, np.ndarray]] = {}  # with their states, by the id of their bits
+        self.drawn: list[tuple[streams.Stream, Provenance, str]] = []  # and the variable of each state
         self._opened: dict[int, list[object]] = {}  # with what the trace found in each
         self._fixed: dict[int, tuple[Any, bool]] = {}  # the containers that may not change, and whether each is ours
         self.asked: set[type] = set()  # the types of the objects whose identities have been compared
         self._called: dict[Hashable, object] = {}
         self._walked: dict[tuple[int, bool], object] = {}
 
-    def acquire(self, source: Source) -> Any:
+    def acquire(self, source: Provenance) -> Any:
         found, thing = super().acquire(source), source.thing
         if isinstance(thing, GENERATORS) and not isinstance(thing, np.random.BitGenerator):
             self.generators.setdefault(id(bits_of(thing)), (self.sources[id(thing)], _state_of(thing)))
@@ -137,7 +137,7 @@ class Reads(Arrays):
                 self.open(self.acquire(source.part(function.__kwdefaults__, f"{text}.__kwdefaults__", "keywords")))
         return self._opened[id(function)][0]  # type: ignore[return-value]
 
-    def _is_unread(self, items: object) -> Source | None:
+    def _is_unread(self, items: object) -> Provenance | None:
         """The source of an outer list of which the trace holds no item."""
         source = self.source_of(items) if type(items) in (list, deque) else None
         return source if source and id(items) not in self._opened and id(items) not in self._fixed else None
@@ -150,10 +150,10 @@ class Reads(Arrays):
             local.now.epochs[id(self.tails.setdefault(id(items), []))] = self.stage.level
         return self.tails[id(items)]
 
-    def _require_no_tail(self, source: Source) -> None:
+    def _require_no_tail(self, source: Provenance) -> None:
         if id(source.thing) in self.tails:
             self.history.whole.add(source.path)
-            raise Restart
+            raise Retrace
 
     def item(self, items: Growing, index: int) -> Any:
         """One item of a list, or UNBOUND if it has no check of its own."""
@@ -206,7 +206,7 @@ class Reads(Arrays):
             if type(thing).__dictoffset__:
                 self.open(self.namespace(source).thing)
 
-    def _open_dict(self, source: Source) -> None:
+    def _open_dict(self, source: Provenance) -> None:
         entries = source.thing
         slots = [Entry(entries, key) for key in plain_dict(entries).keys(entries)]
         first = [slot for slot in slots if slot.key not in self.slots or self.slots[slot.key].original is not UNBOUND]
@@ -224,7 +224,8 @@ class Reads(Arrays):
             values = list(plain_dict(entries).values(entries))
             found = self.acquire_items(source._replace(text=f"{source.text}.values()"), values)
             self.slots.update(
-                (slot.key, Known(slot, old, new, source)) for slot, old, new in zip(slots, values, found, strict=True)
+                (slot.key, OuterSlot(slot, old, new, source))
+                for slot, old, new in zip(slots, values, found, strict=True)
             )
         self._read_in_place(slots)
 
@@ -296,7 +297,7 @@ class Reads(Arrays):
         names, scopes = heap.names(x.__code__), [x.__globals__]
         for scope in scopes:
             for slot in (Entry(scope, name) for name in (scope if names & heap.ANY_GLOBAL else names)):
-                if self.read(slot) is not (held := slot.get()) and (place := self.place_of(slot)):
+                if self.read_global(scope, slot.name) is not (held := slot.get()) and (place := self.place_of(slot)):
                     self.require(f"{place.text} is {self.script.constant(held)}")
                 if type(held) is ModuleType and not is_library(held.__name__):
                     scopes += [] if any(vars(held) is other for other in scopes) else [vars(held)]
@@ -394,7 +395,7 @@ class Reads(Arrays):
         elif isinstance(slot, _PLACES):
             if local.now.regions or slot.key in self.slots:
                 self._place(slot, self.read(slot))
-            self.slots.setdefault(slot.key, Known(slot, slot.get(), None)).is_written = True
+            self.slots.setdefault(slot.key, OuterSlot(slot, slot.get(), None)).is_written = True
         elif slot.key not in self.written:
             self.open(slot.owner)
             for known in self.slots.values() if not isinstance(slot, Items | Members) else ():
@@ -438,7 +439,7 @@ class Reads(Arrays):
             forbid_for_good(f"calls {name}, which reads from outside the program")
         self._called[path[::2]] = result
         text = f"{self.script.constant(functools.partial(function, *args, **kwargs))}()"
-        return self.acquire(self.named(Source(result, text, path)))
+        return self.acquire(self.named(Provenance(result, text, path)))
 
     def is_outer_generator(self, generator: Generator) -> bool:
         return is_older(generator, self.stage.level) or id(bits_of(generator)) in self.sources
@@ -451,7 +452,7 @@ class Reads(Arrays):
         source, constant = self.source_of(generator), self.script.constant
         assert source is not None
         self.require(f"type({constant(bits_of)}({source.text})) is {constant(type(bits_of(generator)))}")
-        words = self.named(Source(words_of(generator), f"{constant(words_of)}({source.text})", None))
+        words = self.named(Provenance(words_of(generator), f"{constant(words_of)}({source.text})", None))
         stream = streams.open_stream(generator, self.new_input(words.text, words.thing, Inputs.NONE).value)
         self.drawn.append((stream, source, words.text))
         return stream
@@ -472,7 +473,7 @@ class Reads(Arrays):
                 has_learnt |= self._learn_of_state(known.source, known.slot.get())
         return has_learnt
 
-    def _learn_of_state(self, source: Source, new: Any) -> bool:
+    def _learn_of_state(self, source: Provenance, new: Any) -> bool:
         old, path = source.thing, source.path
         if type(old) is tuple and type(new) is tuple and len(old) == len(new) <= FEW_ITEMS:
             parts = [source.part(part, "", k) for k, part in enumerate(old)]
@@ -482,6 +483,11 @@ class Reads(Arrays):
             return False
         self.history.varying.add(path)
         return self.allowed is Inputs.ALL
+
+    def is_outer(self, slot: Location) -> bool:
+        if type(slot) is ArrayMemory:
+            return self.is_outer_array(slot.owner)
+        return slot.key in self.journal or id(slot.owner) in self.sources
 
     def restore(self) -> None:
         """Put back all that the outer objects held."""

@@ -26,7 +26,7 @@ from flatgrad.ad.core.types import Value
 from flatgrad.ad.numpy.boundary import is_numeric, is_weak_leaf, to_value
 from flatgrad.ad.numpy.handle import TracedArray
 from flatgrad.ad.numpy.integers import Fact, Passed, with_fact
-from flatgrad.ad.python.guards.history import History, Inputs, Path
+from flatgrad.ad.python.guards.history import Inputs, Path, TraceHistory
 from flatgrad.ad.python.guards.script import Script
 from flatgrad.ad.python.memory.slots import GENERATORS, UNBOUND, Attribute, Entry, Location, Variable
 from flatgrad.ad.python.memory.unhooked import is_users
@@ -43,24 +43,24 @@ class Mode(enum.Enum):
     VARYING = enum.auto()  # they are inputs from the start
 
 
-class Source(NamedTuple):
+class Provenance(NamedTuple):
     thing: Any
     text: str  # an expression for it, in the code that checks a call
     path: Path
     mode: Mode = Mode.FOLLOWED
 
-    def part(self, thing: object, text: str, key: Hashable) -> "Source":
-        return Source(thing, text, (self.path, key), self.mode)
+    def part(self, thing: object, text: str, key: Hashable) -> "Provenance":
+        return Provenance(thing, text, (self.path, key), self.mode)
 
 
 @dataclasses.dataclass
-class Known:
+class OuterSlot:
     """An outer place: what it held when the call began, and what the trace gets in place of that."""
 
     slot: Location
     original: object
     substitute: object
-    source: Source | None = None  # None if it was written before it was read
+    source: Provenance | None = None  # None if it was written before it was read
     is_written: bool = False
 
 
@@ -105,19 +105,19 @@ def _parts(x: Any) -> tuple[list[object], str, Callable[..., object]] | None:
     return None
 
 
-class Sources:
+class Provenances:
     """``stage`` records the function. With ``is_nested``, the call is made inside another transform."""
 
-    def __init__(self, stage: Stage, history: History, allowed: Inputs, is_nested: bool) -> None:
+    def __init__(self, stage: Stage, history: TraceHistory, allowed: Inputs, is_nested: bool) -> None:
         self.stage, self.history, self.allowed, self.is_nested = stage, history, allowed, is_nested
         self.script = Script("s", same=same, same_items=same_items, UNBOUND=UNBOUND)
         self.places: list[SourceLine] = []  # the user's line for each of the script's
         self.values: dict[str, object] = {}  # what each variable holds in the present call
-        self.sources: dict[int, Source] = {}
+        self.sources: dict[int, Provenance] = {}
         self.older: dict[int, object] = {}  # outer objects that need no source until they are looked into
         self.substitutes: dict[int, object] = {}  # by the id of what each stands for
-        self.stand_ins: dict[int, Source] = {}  # the other way
-        self.slots: dict[Hashable, Known] = {}
+        self.stand_ins: dict[int, Provenance] = {}  # the other way
+        self.slots: dict[Hashable, OuterSlot] = {}
         self.inputs: list[tuple[str, Value, bool]] = []  # the text of each, its present value, and whether it is weak
         self.needed = Inputs.NONE  # what the inputs so far have needed to be allowed
         self.is_single_use = False  # whether the trace holds something that no later call can check
@@ -135,7 +135,7 @@ class Sources:
             self._required.add(condition)
             self.say(f"if not ({condition}): return {len(self.places)}")
 
-    def named(self, source: Source) -> Source:
+    def named(self, source: Provenance) -> Provenance:
         """The same source, as a variable."""
         if source.text.isidentifier():
             return source
@@ -148,10 +148,10 @@ class Sources:
         if (source := self.sources.get(id(thing))) and source.text != (own := self.script.constant(thing)):
             self.require(f"{source.text} is {own}")
 
-    def anchor(self, thing: object) -> Source:
-        return Source(thing, self.script.constant(thing), id(thing))
+    def anchor(self, thing: object) -> Provenance:
+        return Provenance(thing, self.script.constant(thing), id(thing))
 
-    def source_of(self, thing: object) -> Source | None:
+    def source_of(self, thing: object) -> Provenance | None:
         """None for an object that the function has made."""
         if id(thing) not in self.sources:
             if type(thing) is dict and "__builtins__" in thing:
@@ -170,7 +170,7 @@ class Sources:
         handle.storage.stage, handle.storage.level = self.stage, self.stage.level
         return handle
 
-    def acquire(self, source: Source) -> Any:
+    def acquire(self, source: Provenance) -> Any:
         """Check what a source gives. The trace gets the result in its place."""
         thing = source.thing
         if is_number(thing) or thing is UNBOUND:
@@ -192,10 +192,10 @@ class Sources:
             self.substitutes[id(thing)], self.stand_ins[id(found)] = found, source
         return found
 
-    def acquire_array(self, source: Source) -> object:
+    def acquire_array(self, source: Provenance) -> object:
         raise NotImplementedError
 
-    def _identical(self, source: Source) -> None:
+    def _identical(self, source: Provenance) -> None:
         kind, own = type(source.thing), self.script.constant(source.thing)
         is_value = kind.__hash__ not in (None, object.__hash__) or kind is slice
         if is_value and is_library(kind.__module__) and source.text != own:
@@ -204,7 +204,7 @@ class Sources:
         elif source.text != own:
             self.require(f"{source.text} is {own}")
 
-    def _number(self, source: Source) -> object:
+    def _number(self, source: Provenance) -> object:
         number, own = source.thing, self.script.constant(source.thing)
         if is_numeric(number):
             is_whole = isinstance(number, int | np.integer | np.bool_)
@@ -221,7 +221,7 @@ class Sources:
         self.require(f"{source.text} is {own}" + ("" if is_unique else f" or same({source.text}, {own})"))
         return number
 
-    def _immutable(self, source: Source) -> object:
+    def _immutable(self, source: Provenance) -> object:
         thing = source.thing
         if found := _parts(thing):
             parts, text, rebuild = found
@@ -235,7 +235,7 @@ class Sources:
         new = self.acquire_items(source._replace(text=f"{both}[0]"), parts := list(children))
         return thing if all(map(operator.is_, new, parts)) else kind.unflatten(meta, new)
 
-    def acquire_items(self, source: Source, items: list[object]) -> list[object]:
+    def acquire_items(self, source: Provenance, items: list[object]) -> list[object]:
         """Of a sequence."""
         if len(items) > FEW_ITEMS:
             self.history.varying.update([source.path] if source.mode is Mode.VARYING else [])
@@ -250,7 +250,7 @@ class Sources:
         self.require(f"len({source.text}) == {len(items)}")
         return [self.acquire(source.part(item, f"{source.text}[{k}]", k)) for k, item in enumerate(items)]
 
-    def namespace(self, owner: Source) -> Source:
+    def namespace(self, owner: Provenance) -> Provenance:
         """The dict of an object's attributes."""
         thing = owner.thing
         if isinstance(thing, type):
@@ -260,7 +260,7 @@ class Sources:
             self.sources[id(entries)] = self.named(owner.part(entries, text, "__dict__"))
         return self.sources[id(entries)]
 
-    def place_of(self, slot: Location) -> Source | None:
+    def place_of(self, slot: Location) -> Provenance | None:
         """How to read an outer variable, entry or attribute. None if it is the function's own."""
         if (owner := self.source_of(slot.owner)) is None:
             return None
@@ -281,8 +281,12 @@ class Sources:
         if (known := self.slots.get(slot.key)) is None:
             if (source := self.place_of(slot)) is None:
                 return slot.get()
-            known = self.slots[slot.key] = Known(slot, source.thing, self.acquire(source), source)
+            known = self.slots[slot.key] = OuterSlot(slot, source.thing, self.acquire(source), source)
         return slot.get() if known.is_written else known.substitute
+
+    def read_global(self, scope: dict[str, object], name: str) -> Any:
+        self.older.setdefault(id(scope), scope)
+        return self.read(Entry(scope, name))
 
     def checker(self, roots: Sequence[str], wanted: Sequence[str]) -> Callable[..., Any]:
         """A function of the roots that gives the values of these texts, or the number of the check that has failed."""

@@ -28,7 +28,7 @@ from flatgrad.ad.python import access
 from flatgrad.ad.python.guards.arrays import are_apart, contents
 from flatgrad.ad.python.guards.reads import Reads
 from flatgrad.ad.python.guards.script import Script, as_tuple
-from flatgrad.ad.python.guards.sources import Source, is_followed, is_number
+from flatgrad.ad.python.guards.sources import Provenance, is_followed, is_number
 from flatgrad.ad.python.memory import lists, promotion, streams
 from flatgrad.ad.python.memory.abstract import known_items
 from flatgrad.ad.python.memory.exposure import chosen
@@ -138,7 +138,7 @@ class Writes:
     def _call(self, function: object, *arguments: str) -> str:
         return f"{self.script.constant(function)}({', '.join(arguments)})"
 
-    def _outer(self, source: Source) -> str:
+    def _outer(self, source: Provenance) -> str:
         if source.text[0] == "c" and source.text.isidentifier():
             return self.script.constant(source.thing)
         return self._variable(self.reads.named(source).text)
@@ -172,7 +172,12 @@ class Writes:
             self.overwrites.update({} if place is None else {len(self.outputs) - 1: place})
 
         for k, (handle, start, array) in enumerate(arguments):
-            if type(handle) is TracedArray and start.shape and not donated[k] and (is_any_plain(array) or type(array) is TracedArray):
+            if (
+                type(handle) is TracedArray
+                and start.shape
+                and not donated[k]
+                and (is_any_plain(array) or type(array) is TracedArray)
+            ):
                 self._homes[id(handle.storage)] = f"a[{k}]"
                 arrays.append((f"a[{k}]", array, is_written := handle.storage.value is not start))
                 if is_written:
@@ -375,6 +380,8 @@ class Writes:
 
     def _result(self, leaf: Any) -> str:
         """An array that the function only reads comes back as a copy."""
+        if type(leaf) is TaggedUnion and not self.reads.is_nested:
+            return f"{as_tuple(map(self._result, leaf.options))}[{self._output(leaf.index, True)}]"
         is_traced_array = type(leaf) is TracedArray
         if is_array(leaf) and id(leaf) not in self._texts and not (is_traced_array and id(leaf.storage) in self._kept):
             self.reads.look([leaf])

@@ -7,17 +7,23 @@ checks, and its result is an outer value like any other. The others send the fun
 import builtins
 import contextlib
 import dis
+import itertools
+import pickle
+import sys
 import warnings
+from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
+
+import numpy as np
 
 from flatgrad.ad.core import heap
 from flatgrad.ad.core.libraries import Author, author, is_library
 from flatgrad.ad.python.effects import Effects, World, effects_of
 from flatgrad.ad.python.memory.regions import forbid_for_good
 from flatgrad.ad.python.memory.session import local
-from flatgrad.ad.python.memory.slots import GENERATORS, locations
+from flatgrad.ad.python.memory.slots import GENERATORS, Variable, locations
 
 
 def _is_callers(owner: object) -> bool:
@@ -43,11 +49,15 @@ def call(
             if is_hidden and local.transaction.is_shared(owner):
                 forbid_for_good(f"calls {name}, whose effects are not known")
             return NotImplemented
-        is_function = not isinstance(original, type) and hasattr(original, "__name__")
+        if type(original) is FunctionType:
+            home = str(original.__globals__.get("__name__"))
+        is_function = not isinstance(original, type) and hasattr(original, "__name__") and "." not in name
+        is_users = type(original) is FunctionType and not is_library(home)
         if (
             not is_function
+            or is_users
             or author(home) in (Author.NUMERICAL, Author.FLATGRAD)
-            or (type(original) is FunctionType and not is_library(home))
+            or function is pickle.loads
         ):
             return NotImplemented
         if author(home) is Author.STANDARD:
@@ -60,39 +70,33 @@ def call(
     return local.reads.call_again(function, args, kwargs, name)
 
 
-def _named(function: FunctionType) -> Iterator[object]:
-    """What a function names in its globals, and in the libraries among them."""
-    names, scopes = heap.names(function.__code__), [vars(builtins) | function.__globals__]
-    for scope in scopes:
-        for x in (scope[name] for name in names if name in scope):
-            if type(x) is not ModuleType:
-                yield x
-            elif is_library(x.__name__) and not any(vars(x) is other for other in scopes):
-                scopes.append(vars(x))
-
-
-def _is_called_bare(function: FunctionType, name: str) -> bool:
-    steps = [step for step in dis.get_instructions(function) if step.opname not in ("PRECALL", "PUSH_NULL")]
-    return any(a.argval == name and b.opname == "CALL" and not b.arg for a, b in zip(steps, steps[1:], strict=False))
+def _loads(code: CodeType, scope: Mapping[str, object]) -> Iterator[tuple[object, bool]]:
+    """What some code loads by a name or a dotted name, and whether it calls that at once with no arguments."""
+    steps = [step for step in dis.get_instructions(code) if step.opname not in ("PRECALL", "PUSH_NULL")]
+    imported = [sys.modules.get(step.argval) for step in steps if step.opname == "IMPORT_NAME"]
+    held: object = None
+    for step, after in itertools.pairwise(steps):
+        if step.opname in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF"):
+            held = scope.get(step.argval)
+        elif step.opname in ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM"):
+            homes = [held] if type(held) is ModuleType else imported
+            held = next((vars(x)[step.argval] for x in homes if x and step.argval in vars(x)), None)
+        else:
+            held = None
+        if callable(held):
+            yield held, after.opname == "CALL" and not after.arg
+    for inner in code.co_consts:
+        yield from _loads(inner, scope) if isinstance(inner, CodeType) else ()
 
 
 def require_no_world(function: FunctionType) -> None:
-    """A function of the user's is about to run without hooks, so it may do all that it names."""
-    loaded = {step.argval for step in dis.get_instructions(function) if step.opname == "LOAD_GLOBAL"}
-    for x in filter(callable, _named(function)):
+    """A function of the user's is about to run without hooks, so it may call all that it names."""
+    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    scope = ChainMap({name: Variable(cell).get() for name, cell in cells}, function.__globals__, vars(builtins))
+    for x, is_bare in _loads(function.__code__, scope):
         name, effects = getattr(x, "__name__", ""), None
-        if (
-            getattr(builtins, name, None) is x
-            and name not in loaded
-            and not any(map(_is_code, function.__code__.co_consts))
-        ):
-            continue  # it is the name of an attribute
         with contextlib.suppress(Exception):
             effects = effects_of(x, (), {}) if x is not warnings.warn else None
-        takes_seed = isinstance(x, type) and issubclass(x, GENERATORS) or name == "default_rng"
-        if effects and effects.world is not World.NONE and (not takes_seed or _is_called_bare(function, name)):
+        takes_seed = (isinstance(x, type) and issubclass(x, GENERATORS)) or x is np.random.default_rng
+        if effects and effects.world is not World.NONE and (is_bare or not takes_seed):
             forbid_for_good(f"calls {function.__qualname__}, which runs without hooks and may call {name}")
-
-
-def _is_code(x: object) -> bool:
-    return hasattr(x, "co_code")

@@ -33,8 +33,8 @@ class Stream(NamedTuple):
 
 def will_draw(generator: Generator) -> None:
     """A draw is an effect, which some of the running transforms cannot have."""
-    if local.transaction:
-        local.transaction.note(GeneratorState(generator))
+    if local.transaction and state.seal and is_older(generator, state.seal):
+        local.transaction.require_unsealed(GeneratorState(generator))
     for trace in state.traces:
         if isinstance(trace, Stage) and not trace.runs_once and is_older(generator, trace.level):
             raise TraceError(

@@ -4,7 +4,7 @@ import contextlib
 import sys
 import threading
 import traceback
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from types import FrameType, ModuleType
 
 import numpy as np
@@ -57,10 +57,10 @@ class Transaction:
         if self._outer and (slot is None or is_older(slot.root, self._outer.level)):
             self._outer.require_unsealed(slot)
 
-    def undo(self) -> None:
+    def undo(self, matters: Callable[[Location], bool] = bool) -> None:
         while self._journal:
             slot, before = self._journal.pop()
-            if not slot.holds(before):
+            if matters(slot) and not slot.holds(before):
                 slot.put(before)
 
     def is_saved(self, slot: Location) -> bool:

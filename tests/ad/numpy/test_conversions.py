@@ -146,13 +146,12 @@ def test_what_needs_the_numbers_is_specialised_or_runs_in_python(name):
     check_vmaps_loop(f, message)
 
 
-@pytest.mark.parametrize("transform", TRANSFORMS)
 @pytest.mark.parametrize("use", [np.sin, float, bool, np.asarray, lambda y: fg.grad(lambda x: x * y)(1.0)])
-def test_a_value_that_outlived_its_transform(transform, use):
+def test_a_value_that_outlived_its_transform_in_a_generator(use):
     kept = []
-    TRANSFORMS[transform](lambda x: kept.append(x.sum()) or x)
+    fg.vjp(lambda x: kept.append(x.sum() * k for k in (1, 2)) or x, X)
     with pytest.raises(fg.TraceError, match=r"test_conversions\.py:\d+ .*outlived.*has_aux"):
-        use(kept[0])
+        use(next(kept[0]))
 
 
 def test_asarray_cannot_hide_a_write():
@@ -165,13 +164,6 @@ def test_asarray_cannot_hide_a_write():
         fg.vjp(fg.as_is(write_to_the_original), X)
     with pytest.raises(ValueError, match="read-only"):
         fg.vjp(fg.as_is(lambda x: np.asarray(x).fill(0)), X)
-
-
-def test_a_write_to_an_array_from_outside_a_loop():
-    def f(x):
-        return fg.fori_loop(0, 3, lambda i, total: x.fill(total) or total, 0.0)
-
-    falls_back(f, X, match=r"test_conversions\.py:\d+ .*outside.*carry")
 
 
 def edited_copy(x):

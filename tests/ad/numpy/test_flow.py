@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 from oracles import assert_same, check_batched, check_compiled, check_derivatives, check_everything, with_gradient
 from programs import PROGRAMS, W, X, counted, scanned, until_large
-from ways import falls_back
 
 import flatgrad as fg
 
@@ -86,11 +85,11 @@ def test_a_carry_that_changes_names_the_leaf(transform, body, message):
         transform(lambda x: fg.fori_loop(0, 2, lambda i, c: body(c), {"a": x}))(X)
 
 
-def test_a_body_that_writes_outside_itself_is_not_compiled():
+def test_a_body_that_writes_outside_itself():
     def f(x):
-        return fg.fori_loop(0, 2, lambda i, c: x.__setitem__(i, c) or c, 0.0)
+        return fg.fori_loop(0, 2, lambda i, c: x.__setitem__(i, c) or c + 1, 0.0) + x
 
-    falls_back(f, X, match="made outside the loop body")
+    compiles(f, X)
 
 
 def test_outside_jit_loops_are_pythons_own():

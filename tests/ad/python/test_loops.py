@@ -15,12 +15,12 @@ import pytest
 from as_written import X, check, compiles_once, recorded, size_of
 from oracles import assert_same
 from tqdm import tqdm, trange
-from ways import compiles, falls_back
+from ways import compiles
 
 import flatgrad as fg
 from flatgrad.ad.python import access
 from flatgrad.ad.python.control import commits
-from flatgrad.ad.python.memory.standins import Spoiled
+from flatgrad.ad.python.memory.standins import Poison
 
 TIMES = np.linspace(0, 1, 4000)
 
@@ -490,7 +490,7 @@ def test_a_loop_of_traced_length_names_what_it_cannot_do():
     compiles(f, 0.0, 2.5)
 
 
-def test_a_draw_after_a_traced_exit_is_not_compiled_though_the_first_trips_cannot_leave(monkeypatch):
+def test_a_draw_after_a_traced_exit(monkeypatch):
     monkeypatch.setattr(commits, "BUDGET", 0)  # as if the body were long
 
     def f(x):
@@ -505,11 +505,9 @@ def test_a_draw_after_a_traced_exit_is_not_compiled_though_the_first_trips_canno
             y = y / 2 + rng.uniform()
         return y + sum(ys)
 
-    with pytest.raises(fg.TraceError, match="draws random numbers"):
-        recorded(f)(X)
-    falls_back(f, X, match="more than 256 decisions")
+    assert compiles(f, X, X[::-1], X / 10).compilations == 1
 
 
 def test_a_write_to_an_array_that_is_no_longer_known_is_refused():
     with pytest.raises(fg.TraceError, match="lost"):
-        access.store_item(Spoiled("lost"), 0, 1.0)
+        access.store_item(Poison("lost"), 0, 1.0)

@@ -6,7 +6,7 @@ import pickle
 import numpy as np
 import pytest
 import scipy.sparse
-from as_written import X, check, recorded
+from as_written import X, check
 from numpy.lib.stride_tricks import as_strided, sliding_window_view
 from oracles import assert_same
 
@@ -161,16 +161,19 @@ class Model:
         return self.u.sum()
 
 
-@pytest.mark.parametrize("transform", [fg.grad, lambda f: recorded(fg.grad(f))])
-def test_an_array_that_outlives_the_transform(transform):
-    model = Model()
-    for name in ("fills", "resets"):
-        for _ in range(2):
-            assert_same(transform(getattr(model, name))(X), fg.grad(lambda x, name=name: getattr(Model(), name)(x))(X))
-    for method in (model.steps, model.accumulates):
-        with pytest.raises(fg.TraceError, match=r"test_plain_arrays.py:\d+ .*keeps state between calls"):
-            transform(method)(X)
-    assert_same(vars(model), vars(Model()))
+@pytest.mark.parametrize("transform", [fg.value_and_grad, lambda f: fg.jit(fg.value_and_grad(f))])
+@pytest.mark.parametrize("name", ["fills", "resets", "steps", "accumulates"])
+def test_an_array_that_outlives_the_transform(transform, name):
+    model, twin = Model(), Model()
+    both = transform(getattr(model, name))
+    for _ in range(3):
+        slope = [
+            (getattr(copy.deepcopy(twin), name)(X + h) - getattr(copy.deepcopy(twin), name)(X - h)) / 2e-6
+            for h in 1e-6 * np.eye(4)
+        ]
+        value, gradient = both(X)
+        np.testing.assert_allclose(gradient, slope, rtol=1e-6, atol=1e-7)
+        assert_same((value, vars(model)), (getattr(twin, name)(X), vars(twin)))
 
 
 def test_a_buffer_that_an_inner_transform_fills():
@@ -181,5 +184,4 @@ def test_a_buffer_that_an_inner_transform_fills():
         return buffer.sum()
 
     assert_same(fg.grad(lambda x: fg.grad(energy)(fg.grad(energy)(x)).sum())(X), 108 * X**3)
-    with pytest.raises(fg.TraceError, match="has ended"):
-        fg.grad(lambda x: (fg.grad(energy)(x) * buffer).sum())(X)
+    assert_same(fg.grad(lambda x: (fg.grad(energy)(x) * buffer).sum())(X), 15 * X**4)

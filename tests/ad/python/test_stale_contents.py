@@ -5,7 +5,7 @@ import ctypes
 
 import numpy as np
 import scipy.interpolate
-from ways import LOW, differentiates, falls_back, filled, has_no_gradient
+from ways import LOW, differentiates, filled, has_no_gradient
 
 import flatgrad as fg
 
@@ -19,7 +19,7 @@ def test_the_closures_of_piecewise():
         c, t = filled(x), np.linspace(0, 1, 7)
         return np.piecewise(t, [t < 0.5], [lambda t: c[0] * t, lambda t: c[1] * t]).sum() + x[0]
 
-    has_no_gradient(f, "converts a traced value to a plain array")
+    differentiates(f)
 
 
 def test_the_coefficients_of_a_librarys_object():
@@ -39,7 +39,7 @@ def test_an_object_that_converts_itself_to_an_array():
         def __array__(self, dtype=None, copy=None):
             return self.data
 
-    has_no_gradient(lambda x: np.sum(x * Field(x)), "calls mul, which could reach")
+    differentiates(lambda x: np.sum(x * Field(x)))
 
 
 def test_a_descriptor():
@@ -96,8 +96,9 @@ def test_a_custom_rule_around_c():
         return out
 
     same.defvjp(lambda x: (same(x), None), lambda _, g: (g,))
-    has_no_gradient(lambda x: (same(x) ** 2).sum(), "takes .ctypes of a traced value")
-    falls_back(same, LOW, match="ctypes")
+    for slope in (fg.grad(lambda x: (same(x) ** 2).sum()), fg.jit(fg.grad(lambda x: (same(x) ** 2).sum()))):
+        np.testing.assert_array_equal(slope(LOW), 2 * LOW)
+    compiles(same)
 
 
 def test_the_first_matrix_power_is_the_matrix_itself():

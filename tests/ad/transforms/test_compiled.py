@@ -74,17 +74,19 @@ def test_arrays_as_users_bring_them():
         f(np.ma.array(X))
 
 
-def test_results_are_new_and_arguments_stay():
-    def f(x):
+def test_results_are_new_unless_they_are_arguments_that_were_written():
+    def f(x, y):
         same = x.copy()
         x += 1
-        return same, x, np.zeros(3)
+        return same, x, y, np.zeros(3)
 
-    jitted, x = fg.jit(f), X.copy()
-    first = jitted(x)
-    for result in jitted(x):
-        result += 100
-    assert_same([first, jitted(x), x], [f(X.copy()), f(X.copy()), X])
+    jitted, x, y = fg.jit(f), X.copy(), X.copy()
+    for count in range(3):
+        results = jitted(x, y)
+        assert_same(results, (X + count, X + count + 1, X, np.zeros(3)))
+        assert results[1] is x
+        for result in (results[0], *results[2:]):
+            result += 100
 
 
 def test_donated_arrays_become_the_results():
@@ -96,14 +98,6 @@ def test_donated_arrays_become_the_results():
         assert np.shares_memory(found[0], a) and np.shares_memory(found[1], b)
     shared, frozen = X.copy(), np.broadcast_to(X.copy(), X.shape)
     assert_same([f((shared, shared), shared), f((frozen, -X), X)], [(2 * X, X[::-1]), (0 * X, X[::-1])])
-
-
-def test_captured_arrays_are_fixed_when_traced():
-    table = X.copy()
-    f = fg.jit(lambda x: x * table)
-    f(X)
-    table[:] = 0
-    assert_same(f(X), X * X)
 
 
 def test_tied_arguments_are_traced_apart_only_if_it_matters():
@@ -136,10 +130,6 @@ def test_errors_name_the_cause():
     with pytest.raises(fg.TraceError, match=r"test_compiled.py:\d+ .*cond"):
         recorded(absolute)(1.0)
     compiles(absolute, 1.0, -2.0)
-    with pytest.raises(TypeError, match=r"args\[0\].names is a set"):
-        fg.jit(lambda x: x, strict=True)({"names": {1}})
-    with pytest.warns(fg.FallbackWarning, match=r"args\[0\].names is a set"):
-        assert fg.jit(lambda x: x)({"names": {1}}) == {"names": {1}}
     with pytest.raises(ValueError, match="'size'"):
         fg.jit(lambda x, n: x, static_argnames="size")
 

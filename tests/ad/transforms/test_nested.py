@@ -29,7 +29,7 @@ def test_later_calls_trace_nothing_and_interpret_nothing(form, monkeypatch):
     traces = []
 
     def f(x, n):
-        traces.append(n)
+        fg.constant(traces.append)(n)
         return np.sum(np.sinh(x) ** len(range(n)))
 
     expected, jitted = FORMS[form](f), fg.jit(f, static_argnames="n")
@@ -94,7 +94,7 @@ def test_the_code_goes_with_the_function():
     f = fg.jit(lambda x: np.sin(x))
     for _ in range(2):
         fg.grad(lambda x, f=f: f(x))(1.0)
-    (graph,) = [weakref.ref(known.run.closure.graph) for known in f._nested.values()]
+    (graph,) = [weakref.ref(own.compiled.closure.graph) for variants in f._entries.values() for own in variants.found]
     del f
     gc.collect()
     assert graph() is None

@@ -61,7 +61,7 @@ def test_the_callback_adjusts_and_stops_without_a_new_trace():
     schedule, traces = optim.sin_exp(0.1, 0.3, period=4, decay=0.9), []
 
     def loss(p, state, batch):
-        traces.append(None)
+        fg.constant(traces.append)(None)
         return square(p, state, batch)
 
     def callback(run):
