@@ -53,6 +53,9 @@ def _of_traced(owner: TracedArray, name: str) -> Any:
     is_noticed = state.catching and issubclass(AttributeError, state.catching)
     if (is_noticed or not hasattr(TracedArray, name)) and not scalars.agreed(lambda x: hasattr(x, name), owner):
         return getattr(scalars.like(owner), name)
+    if name == "ctypes" and type(owner.storage.value) is np.ndarray and not owner.steps and owner.stride is None:
+        owner.storage.replace(own := owner.storage.value.copy())  # C may write to it
+        return own.ctypes
     if not hasattr(TracedArray, name):
         raise refuse(f"takes .{name} of a traced value, which has none")
     return getattr(owner, name)

@@ -129,3 +129,6 @@ def constant(fun: Callable[P, T]) -> Callable[P, T]:
     if not callable(fun):
         raise TypeError(f"constant takes a function, not a {type(fun).__name__}")
     return ConstantFunction(fun)
+
+
+_PRECISE.add(id(constant))

@@ -5,6 +5,7 @@ FLATGRAD_PROGRAMS sets how many are drawn and FLATGRAD_SEED which; ``pytest -s``
 
 import collections
 import contextlib
+import copy
 import os
 import random
 import warnings
@@ -56,7 +57,7 @@ class Trial:
             return self.reverse(*args), fg.vmap(self.reverse)(*map(np.stack, zip(args, self.other(args), strict=True)))
         if self.extra == "vjp":
             return self.reverse(*args), fg.vjp(lambda *own: self.reverse(*own)[1], *args)[1](self.direction)
-        return self.reverse(*args), self.traced(*args)
+        return self.reverse(*args), self.traced(*map(copy.copy, args))
 
     @staticmethod
     def other(args):

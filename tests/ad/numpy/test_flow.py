@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from oracles import assert_same, check_batched, check_compiled, check_derivatives, check_everything, with_gradient
 from programs import PROGRAMS, W, X, counted, scanned, until_large
+from ways import compiles
 
 import flatgrad as fg
 

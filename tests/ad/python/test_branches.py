@@ -173,7 +173,7 @@ def test_an_error_that_a_caller_would_catch_is_caught(fails):
         falls_back(f, 2.0, match="inside a try")
 
 
-def test_a_path_that_cannot_be_recorded_falls_back_only_if_it_is_taken():
+def test_a_path_that_cannot_be_recorded_is_traced_only_if_it_is_taken():
     seen = set()
 
     def f(x):
@@ -189,12 +189,8 @@ def test_a_path_that_cannot_be_recorded_falls_back_only_if_it_is_taken():
         compiled(1.5)
     with pytest.raises(fg.TraceError, match=r"test_branches.py:\d+ calls a set's add under a traced condition"):
         recorded(f)(2.5)
-    message = r"test_branches.py:\d+ cannot be compiled for every path, and the function changes a set"
-    with pytest.raises(fg.TraceError, match=message):
-        fg.jit(f, strict=True)(2.5)
     assert not seen
-    with pytest.warns(fg.FallbackWarning, match=message):
-        assert compiled(2.5) == 2.5
+    assert compiled(2.5) == 2.5
     assert seen == {"large"}
 
 

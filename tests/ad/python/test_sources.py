@@ -4,6 +4,7 @@ import __future__
 
 import collections.abc
 import doctest
+import functools
 import importlib.util
 import linecache
 import os
@@ -206,6 +207,8 @@ def test_the_prompt():
     assert printed("-i", typed=typed + "rewritten(f, True)(0)\n") == "1.0"
 
 
-def test_an_expression_too_deep_to_rewrite(load):
+def test_an_expression_too_deep_to_rewrite(load, request):
+    request.addfinalizer(functools.partial(sys.setrecursionlimit, sys.getrecursionlimit()))
+    sys.setrecursionlimit(1000)
     scope, _ = load("def f(x): return " + " + ".join(["x"] * 600))
     assert missing_source(scope["f"], True) == "f is nested too deeply to be rewritten"

@@ -5,7 +5,7 @@ import ctypes
 
 import numpy as np
 import scipy.interpolate
-from ways import LOW, differentiates, filled, has_no_gradient
+from ways import LOW, compiles, differentiates, filled, has_no_gradient
 
 import flatgrad as fg
 

@@ -70,7 +70,7 @@ SPECIALISED = pytest.mark.parametrize("f", [halved, of_a_length, of_a_type, of_a
 @SPECIALISED
 def test_each_path_is_compiled_once(f):
     assert compiles(f, HIGH, HIGH + 0.01).compilations == 1
-    assert compiles(f, HIGH, LOW, HIGH + 0.01, LOW + 0.01, HIGH).compilations == 2
+    assert compiles(f, HIGH, LOW, HIGH + 0.01, LOW + 0.01, HIGH).compilations == (1 if f is of_a_type else 2)
 
 
 @SPECIALISED
