@@ -86,6 +86,7 @@ ROWS = [
     Row("stiff_2048", "brusselator", {}, ("scipy",), goal=1),
     Row("stiff_gradient", "brusselator", {"gradient": True}, ("solve",), goal=0.2),
     Row("sde_paths", "sde", {"paths": 10_000}, ("diffrax",), goal=3, rtol=5e-2),  # sampling error
+    Row("gillespie", "gillespie", {}, ("numba",), goal=1, rtol=1e-9),
     Row("first_step_cold", "mlp", SMALL, goal=2, peer="jax", cache="cold"),
     Row("first_step_warm", "mlp", SMALL, goal=5, peer="jax", cache="warm"),
     NODE._replace(name="first_node_cold", goal=2, cache="cold"),

@@ -50,6 +50,8 @@ def within(name: str) -> Iterator[None]:
 class Parameter:
     """Declares an array of a layer: its shape, and the ``init(rng, shape, dtype)`` that fills it. See `Layer`."""
 
+    _is_fixed = True  # jit need not check it
+
     def __init__(self, shape: int | Sequence[int], init: Initializer) -> None:
         self.shape = tuple(map(operator.index, shape if isinstance(shape, Sequence) else [shape]))
         self.initializer = init
@@ -80,6 +82,7 @@ class Layer:
     """
 
     _arguments: tuple[tuple[object, ...], dict[str, object]]
+    _only_for_show = ("_arguments",)  # jit need not check what is in them
 
     def __new__(cls, *args: object, **kwargs: object) -> Self:
         layer = super().__new__(cls)

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 from flatgrad.ad.core import heap, state, tree
 from flatgrad.ad.core.graph import Stage, select
@@ -53,12 +53,13 @@ class JitRecording:
         self.closure = self.stage.record(self._traced, self.inputs.types, self.inputs.values)
         self.reads.finish()
         writes, outer = self.writes, self.reads.inputs
-        self.enter = self.checker([*writes.environment, *(text for text, _, _ in outer)])
-        self.leave = writes.script.function(["e", "o", "a"], [*writes.script.lines, f"return {as_tuple(self._leaves)}"])
+        self.enter = self.checker(wanted := [*writes.environment, *(text for text, _, _ in outer)])
+        self.enter_quickly = self.reads.checker(self._parameters, wanted, is_watched=True)
+        self.leave = writes.script.function(["e", "o", "a"], [*writes.script.lines, f"return {as_tuple(self.leaves)}"])
         self.found = [*map(self.reads.values.__getitem__, writes.environment), *(value for _, value, _ in outer)]
 
     def checker(self, wanted: Sequence[str] = ()) -> Callable[..., Any]:
-        return self.reads.checker(self._parameters, wanted)
+        return cast(Callable[..., Any], self.reads.checker(self._parameters, wanted))
 
     @contextlib.contextmanager
     def _watching(self) -> Iterator[None]:
@@ -98,7 +99,7 @@ class JitRecording:
                 raise Retrace
             self.writes = Writes(reads, arrays, [flag or self.by_value for flag in call.donated])
             self._require_unchanged(nodes)
-            self.structure, self._leaves, self.ports = self.writes.results(result)
+            self.structure, self.leaves, self.ports = self.writes.results(result)
             return self.writes.outputs
 
     def _acquire_roots(self, leaves: list[object]) -> None:

@@ -3,6 +3,7 @@
 A small training step takes less time than a general walk over its trees.
 """
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from flatgrad.ad.scipy.sparse.late import Binding
 from flatgrad.ad.transforms.arguments import JitArguments
 
 MISS = object()
+_OUTPUT = re.compile(r"\bo\[(\d+)\]")
 
 
 def ties(leaves: Sequence[object]) -> list[int]:
@@ -67,7 +69,7 @@ _PLAIN: dict[str, type] = {"tuple": tuple, "list": list, "dict": dict, "None": t
 
 def shortcut(call: JitArguments, variant: Any, binding: Binding) -> Callable[..., object]:
     """A function of ``(args, kwargs)`` that runs a variant, or gives MISS if that does not serve them."""
-    writer, compiled = _Writer("x", MISS=MISS, kind_of=known_kind, ties=ties), variant.compiled
+    writer, compiled = _Writer("xq", MISS=MISS, kind_of=known_kind, ties=ties), variant.compiled
     by_place, by_name = call.structure.children
     names = writer.take_apart("args", by_place) + writer.take_apart("kwargs", by_name)
     for name, leaf, is_traced, is_root in zip(names, call.leaves, call.traced, call.is_root, strict=True):
@@ -76,19 +78,22 @@ def shortcut(call: JitArguments, variant: Any, binding: Binding) -> Callable[...
                 f"not ({name} is {writer.constant(leaf)} or {writer.constant(same)}({name}, {writer.constant(leaf)}))"
             )
     arguments = select(names, call.traced)
-    arrays = writer.assign(as_tuple(arguments))
+    writer.lines.append(f"a = {as_tuple(arguments)}")
     if variant.ties is not None:
-        writer.miss_if(f"ties({arrays}) != {writer.constant(variant.ties)}")
-    found = writer.assign(f"{writer.constant(variant.enter)}({', '.join([arrays, *select(names, call.is_root)])})")
-    writer.miss_if(f"type({found}) is int")
+        writer.miss_if(f"ties(a) != {writer.constant(variant.ties)}")
+    given, is_unchanged = ", ".join(["a", *select(names, call.is_root)]), writer.constant(variant.watch.check())
+    slowly, quickly = (f"{writer.constant(own)}({given})" for own in (variant.enter, variant.enter_quickly))
+    if variant.enter_quickly:
+        writer.miss_if(f"type(e := {quickly} if {is_unchanged}() else {slowly}) is int")
+    else:
+        writer.miss_if(f"not {is_unchanged}() and type({slowly}) is int")
     program = compiled.program
     outer = len(program.inputs) - len(arguments) - len(binding.indices)
-    arguments += [*(f"{found}[{variant.objects + k}]" for k in range(outer)), *map(writer.constant, binding.indices)]
+    arguments += [*(f"e[{variant.objects + k}]" for k in range(outer)), *map(writer.constant, binding.indices)]
     results = writer.assign(f"{writer.constant(compiled.launch)}({', '.join(arguments)})")
     writer.miss_if(f"{results} is None")
-    if len(program.new_outputs) < len(program.outputs):
-        results = as_tuple(program.all_outputs(arguments, (f"{results}[{k}]" for k in range(len(program.new_outputs)))))
-    leaves = [writer.variable() for _ in variant.ports]
-    writer.lines.append(f"[{', '.join(leaves)}] = {writer.constant(variant.leave)}({found}, {results}, {arrays})")
+    outputs = program.all_outputs(arguments, (f"{results}[{k}]" for k in range(len(program.new_outputs))))
+    writer.lines += [_OUTPUT.sub(lambda found: outputs[int(found[1])], line) for line in variant.script.lines]
+    leaves = [_OUTPUT.sub(lambda found: outputs[int(found[1])], text) for text in variant.leaves]
     result = writer.put_together(binding.structure, iter(leaves))
-    return writer.function(["args", "kwargs"], [*writer.lines, f"return {result}"])
+    return writer.function(["args", "kwargs"], [*writer.lines, f"return {result}"], **variant.script.names)

@@ -50,6 +50,8 @@ class Variant:
             state.loops, state.is_for_gpu = outer
         closure, writes = self.plans.close(recording.closure), recording.writes
         self.enter, self.leave, self.structure = recording.enter, recording.leave, recording.structure
+        self.watch, self.enter_quickly = reads.watch, recording.enter_quickly
+        self.script, self.leaves = writes.script, recording.leaves  # the text of ``leave``
         self.ports, self.objects = recording.ports, len(writes.environment)
         self.checks, self.compared, self.has_writes, self.draws = (
             reads.places,

@@ -16,7 +16,7 @@ from flatgrad.ad.compiler.render.text import Source, header
 from flatgrad.ad.compiler.runtime import foreign, machine, toolchain
 from flatgrad.ad.compiler.runtime.reports import REPORT, evaluate, failure
 
-_RUNTIME = ("cpu.h", "base.h", "context.h", "python.h", "runtime.h", "tapes.c", "threads.c", "launch.c")
+_RUNTIME = ("cpu.h", "base.h", "context.h", "python.h", "runtime.h", "tapes.c", "threads.c", "launch.c", "watch.c")
 _LONG = 100_000  # operations from which other Python threads may run meanwhile
 _PYTHON_TYPES = {"f": float, "c": complex, "i": int}
 
@@ -34,8 +34,14 @@ def _start_runtime(compiler: list[str], meanwhile: Callable[[], None]) -> None:
         library.fg_start(np.ndarray, np.empty, object.__basicsize__, machine.thread_count())
         for core in machine.cores_for_threads():
             library.fg_allow_core(core)
-        library.fg_launcher.argtypes, library.fg_launcher.restype = [ctypes.py_object], ctypes.py_object
+        for maker in (library.fg_launcher, library.fg_watcher):
+            maker.argtypes, maker.restype = [ctypes.py_object], ctypes.py_object
         _runtimes.append(library)
+
+
+def watcher(facts: tuple[np.ndarray, object]) -> Callable[[], bool]:
+    """watch.c's function for these rows. Without a runtime it knows nothing."""
+    return _runtimes[0].fg_watcher(facts) if _runtimes else bool
 
 
 def _load(program: Program, source: Source, compiler: list[str]) -> ctypes.CDLL:

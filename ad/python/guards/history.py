@@ -34,7 +34,9 @@ class TraceHistory:
 
     def varies(self, path: Path, value: object, patience: int = 0) -> bool:
         """Whether this value has changed more than ``patience`` times."""
-        if not all(test(value) for test in self._tests.pop(path, ())):
+        try:
+            self._changes[path] += not all(test(value) for test in self._tests.pop(path, ()))
+        except (AttributeError, LookupError, TypeError):  # it is another kind of thing now
             self._changes[path] += 1
         return path in self.varying or self._changes[path] > patience
 

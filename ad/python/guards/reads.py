@@ -10,7 +10,7 @@ import operator
 import os
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from types import CellType, FunctionType, GeneratorType, MemberDescriptorType, MethodType, ModuleType
+from types import CellType, FunctionType, GeneratorType, MappingProxyType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -56,6 +56,11 @@ _PLACES = (Variable, Entry, Attribute)
 def _is_ours(x: object) -> bool:
     home = x.__globals__.get("__name__") if type(x) is FunctionType else type(x).__module__
     return author(home) is Author.FLATGRAD
+
+
+def _is_private(x: object) -> bool:
+    """Whether an object of ours is one that users do not change."""
+    return type(x) is FunctionType or type(x).__name__.startswith("_") or getattr(type(x), "_is_fixed", False)
 
 
 def _members(x: object) -> list[Attribute]:
@@ -125,13 +130,16 @@ class Reads(Arrays):
         if id(function) not in self._opened:
             text, constant = source.text, self.script.constant
             self.require(
-                f"{text}.__code__ is {constant(function.__code__)} and {text}.__globals__ is {constant(function.__globals__)}"
+                f"{text}.__code__ is {constant(function.__code__)} and {text}.__globals__ is {constant(function.__globals__)}",
+                source.is_watched,
             )
+            if source.is_watched:
+                self.watch.function(function)
             for k, cell in enumerate(function.__closure__ or ()):
-                own = self.anchor(cell) if text[0] == "c" else source.part(cell, f"{text}.__closure__[{k}]", k)
+                own = source.part(cell, f"{text}.__closure__[{k}]", k, True)
                 self.acquire(own) if id(cell) in self.sources else self.sources.setdefault(id(cell), own)
             self._opened[id(function)] = [
-                self.acquire(source.part(function.__defaults__, f"{text}.__defaults__", "defaults"))
+                self.acquire(source.part(function.__defaults__, f"{text}.__defaults__", "defaults", True))
             ]
             if function.__code__.co_kwonlyargcount:
                 self.open(self.acquire(source.part(function.__kwdefaults__, f"{text}.__kwdefaults__", "keywords")))
@@ -193,7 +201,9 @@ class Reads(Arrays):
         if isinstance(thing, list | deque):
             self._require_no_tail(source)
             items: Any = (slot := Items(thing)).get()
-            if not all(map(operator.is_, items, new := self.acquire_items(source, items))):
+            if not all(
+                map(operator.is_, items, new := self.acquire_items(self._whole(source, type(thing) is list), items))
+            ):
                 self._require_alone(thing)
                 self._place(slot, new)
         elif isinstance(thing, dict):
@@ -206,6 +216,12 @@ class Reads(Arrays):
             if type(thing).__dictoffset__:
                 self.open(self.namespace(source).thing)
 
+    def _whole(self, source: Provenance, can_be_watched: bool) -> Provenance:
+        """The source of a container, watched with all that it holds if that can be done."""
+        if source.is_watched and can_be_watched:
+            self.watch.container(source.thing)
+        return source._replace(is_watched=source.is_watched and can_be_watched)
+
     def _open_dict(self, source: Provenance) -> None:
         entries = source.thing
         slots = [Entry(entries, key) for key in plain_dict(entries).keys(entries)]
@@ -216,9 +232,10 @@ class Reads(Arrays):
             if known.slot.key[0] == id(entries) and known.original is not UNBOUND and known.slot.get() is UNBOUND
         ]  # type: ignore[index]
         self.is_single_use |= bool(gone)
-        self.require(
-            f"same_items({source.text}, {self.script.constant(keys := [slot.name for slot in first])}) or list({source.text}) == {self.script.constant(keys)}"
-        )
+        is_untouched = not any(slot.key in self.journal for slot in slots)
+        source = self._whole(source, type(entries) is dict and is_untouched)
+        own = self.script.constant(keys := [slot.name for slot in first])
+        self.require(f"same_items({source.text}, {own}) or list({source.text}) == {own}", source.is_watched)
         self.older.update((id(key), key) for key in keys if not is_number(key))
         if len(slots) > 32 * FEW_ITEMS and not any(slot.key in self.slots for slot in slots):
             values = list(plain_dict(entries).values(entries))
@@ -311,6 +328,7 @@ class Reads(Arrays):
             if (
                 is_number(x)
                 or heap.is_leaf(x)
+                or type(x) is type(np.sum)
                 or (id(x), has_hooks) in self._walked
                 or not is_older(x, self.stage.level)
             ):
@@ -320,8 +338,8 @@ class Reads(Arrays):
                 continue
             is_ours = _is_ours(x)
             if is_ours and not getattr(type(x), "_is_unhooked", False):
-                has_hooks, is_private = True, type(x) is FunctionType or type(x).__name__.startswith("_")
-            elif not isinstance(x, list | tuple | dict | CellType) and not is_any_plain(x):
+                has_hooks, is_private = True, _is_private(x) or (is_private and isinstance(x, tuple))
+            elif not isinstance(x, list | tuple | dict | CellType | functools.partial) and not is_any_plain(x):
                 is_private = False
             self.older.setdefault(id(x), x)
             if has_hooks and not is_ours and not isinstance(x, list | tuple | dict | CellType) and is_followed(x):
@@ -346,7 +364,8 @@ class Reads(Arrays):
         keys = {id(x), id(getattr(x, "__dict__", None))}
         new = [slot for slot in self.written.values() if slot.key[0] in keys]  # type: ignore[index]
         if not new:
-            return heap.parts(x)
+            unread = getattr(type(x), "_only_for_show", None) if _is_ours(x) else None
+            return heap.parts(x) if unread is None else [own for name, own in vars(x).items() if name not in unread]
         self.is_single_use = True
         return []
 
@@ -500,27 +519,32 @@ class Reads(Arrays):
         constant = self.script.constant
         ours = [x for x, is_ours in self._fixed.values() if is_ours and type(x) is dict and _is_by_value(x)]
         if ours:
-            self.require(f"{constant(ours)} == {constant([dict(x) for x in ours])}")
+            self.require(f"{constant(ours)} == {constant([dict(x) for x in ours])}", True)
         plain = {id(x) for x in ours}
         others = [view for x, _ in self._fixed.values() if id(x) not in plain for view in _views(x)]
+        watchable = [x for x, _ in self._fixed.values() if type(x) in (dict, list, MappingProxyType)]
+        for container in watchable:
+            self.watch.container(container)
         if others:
-            self.require(f"{constant(_unchanged)}({constant([(view, list(view)) for view in others])})")
+            saved = constant([(view, list(view)) for view in others])
+            self.require(f"{constant(_unchanged)}({saved})", len(watchable) == len(self._fixed))
         for group in self._of_one_type():
-            self.require(f"len({{*map(id, {as_tuple(group)})}}) == {len(group)}")
+            texts = as_tuple(source.text for source in group)
+            self.require(f"len({{*map(id, {texts})}}) == {len(group)}", all(source.is_watched for source in group))
         if len(self.drawn) > 1:
             bits = as_tuple(f"{constant(bits_of)}({source.text})" for _, source, _ in self.drawn)
             self.require(f"len({{*map(id, {bits})}}) == {len(self.drawn)}")
 
-    def _of_one_type(self) -> Iterator[list[str]]:
+    def _of_one_type(self) -> Iterator[list[Provenance]]:
         """Objects that were distinct, and that a later call could find to be one."""
-        groups: dict[type, list[str]] = {}
+        groups: dict[type, list[Provenance]] = {}
         written = {type(slot.owner) for slot in self.written.values()} | {
             type(self.sources[key].thing) for key in self.tails
         }
         for source in self.sources.values():
             if (kind := type(source.thing)) in written | self.asked:
-                groups.setdefault(kind, []).append(source.text)
-        return (texts for texts in groups.values() if len(texts) > 1 and any(text[0] != "c" for text in texts))
+                groups.setdefault(kind, []).append(source)
+        return (group for kind, group in groups.items() if len(group) > 1 and kind is not FunctionType)
 
 
 def _is_data(x: object) -> bool:

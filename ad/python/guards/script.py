@@ -8,27 +8,29 @@ from typing import Any
 
 
 class Script:
-    def __init__(self, prefix: str, **helpers: object) -> None:
+    """``prefixes`` has a letter for its variables and one for its constants."""
+
+    def __init__(self, prefixes: str, **helpers: object) -> None:
         self.lines: list[str] = []
         self.names: dict[str, Any] = dict(helpers)
-        self._prefix, self._count = prefix, 0
+        self._prefixes, self._count = prefixes, 0
         self._constants: dict[int, str] = {}
 
     def constant(self, value: object) -> str:
-        name = self._constants.setdefault(id(value), f"c{len(self.names)}")
+        name = self._constants.setdefault(id(value), f"{self._prefixes[1]}{len(self.names)}")
         self.names[name] = value
         return name
 
     def variable(self) -> str:
         self._count += 1
-        return f"{self._prefix}{self._count}"
+        return f"{self._prefixes[0]}{self._count}"
 
     def assign(self, expression: str) -> str:
         self.lines.append(f"{(name := self.variable())} = {expression}")
         return name
 
-    def function(self, parameters: Iterable[str], lines: Iterable[str]) -> Callable[..., Any]:
-        names = dict(self.names)
+    def function(self, parameters: Iterable[str], lines: Iterable[str], /, **more: object) -> Callable[..., Any]:
+        names = self.names | more
         exec(f"def call({', '.join(parameters)}):\n    " + "\n    ".join(lines), names)
         return names.pop("call")
 

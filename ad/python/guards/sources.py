@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from flatgrad.ad.compiler.runtime.watching import Watch
 from flatgrad.ad.core import heap, tree, with_weak
 from flatgrad.ad.core.dispatch import is_sparse
 from flatgrad.ad.core.errors import SourceLine, TraceError, here
@@ -48,9 +49,10 @@ class Provenance(NamedTuple):
     text: str  # an expression for it, in the code that checks a call
     path: Path
     mode: Mode = Mode.FOLLOWED
+    is_watched: bool = False  # whether the text gives this very object for as long as the watch holds
 
-    def part(self, thing: object, text: str, key: Hashable) -> "Provenance":
-        return Provenance(thing, text, (self.path, key), self.mode)
+    def part(self, thing: object, text: str, key: Hashable, is_watched: bool = False) -> "Provenance":
+        return Provenance(thing, text, (self.path, key), self.mode, self.is_watched and is_watched)
 
 
 @dataclasses.dataclass
@@ -110,8 +112,11 @@ class Provenances:
 
     def __init__(self, stage: Stage, history: TraceHistory, allowed: Inputs, is_nested: bool) -> None:
         self.stage, self.history, self.allowed, self.is_nested = stage, history, allowed, is_nested
-        self.script = Script("s", same=same, same_items=same_items, UNBOUND=UNBOUND)
+        self.script = Script("sc", same=same, same_items=same_items, UNBOUND=UNBOUND)
         self.places: list[SourceLine] = []  # the user's line for each of the script's
+        self.watch = Watch()
+        self._unwatched: list[str] = []  # the lines of the script that the watch does not answer for
+        self._steady: dict[str, object] = {}  # the variables that it does
         self.values: dict[str, object] = {}  # what each variable holds in the present call
         self.sources: dict[int, Provenance] = {}
         self.older: dict[int, object] = {}  # outer objects that need no source until they are looked into
@@ -123,33 +128,35 @@ class Provenances:
         self.is_single_use = False  # whether the trace holds something that no later call can check
         self._required: set[str] = set()
 
-    def say(self, line: str) -> None:
+    def say(self, line: str, is_watched: bool) -> None:
         if len(self.places) >= MOST_CHECKS:
             raise TraceError(f"{here()} reads more than {MOST_CHECKS:,} separate outer values; put them in an array")
         self.script.lines.append(line)
         self.places.append(here())
+        self._unwatched += [] if is_watched else [line]
 
-    def require(self, condition: str) -> None:
-        """A call that fails a check gives its number."""
+    def require(self, condition: str, is_watched: bool = False) -> None:
+        """A call that fails a check gives its number. One that ``is_watched`` is true while the watch holds."""
         if condition not in self._required:
             self._required.add(condition)
-            self.say(f"if not ({condition}): return {len(self.places)}")
+            self.say(f"if not ({condition}): return {len(self.places)}", is_watched)
 
     def named(self, source: Provenance) -> Provenance:
         """The same source, as a variable."""
         if source.text.isidentifier():
             return source
-        self.say(f"{(name := self.script.variable())} = {source.text}")
+        self.say(f"{(name := self.script.variable())} = {source.text}", source.is_watched)
+        self._steady.update({name: source.thing} if source.is_watched else {})
         self.values[name] = source.thing
         return source._replace(text=name)
 
     def pin(self, thing: object) -> None:
         """The trace depends on which object this is."""
         if (source := self.sources.get(id(thing))) and source.text != (own := self.script.constant(thing)):
-            self.require(f"{source.text} is {own}")
+            self.require(f"{source.text} is {own}", source.is_watched)
 
     def anchor(self, thing: object) -> Provenance:
-        return Provenance(thing, self.script.constant(thing), id(thing))
+        return Provenance(thing, self.script.constant(thing), id(thing), is_watched=True)
 
     def source_of(self, thing: object) -> Provenance | None:
         """None for an object that the function has made."""
@@ -176,14 +183,16 @@ class Provenances:
         if is_number(thing) or thing is UNBOUND:
             return self._number(source)
         if (earlier := self.sources.get(id(thing))) is not None:
-            self.require(f"{source.text} is {earlier.text}")
+            self.require(f"{source.text} is {earlier.text}", source.is_watched and earlier.is_watched)
             return self.substitutes.get(id(thing), thing)
         if is_any_plain(thing) or type(thing) is TracedArray:
             source = self.sources[id(thing)] = self.named(source)
             found = self.acquire_array(source)
         elif is_followed(thing) or _parts(thing) or _wraps_arrays(thing):
             source = self.sources[id(thing)] = self.named(source)
-            self.require(f"type({source.text}) is {self.script.constant(type(thing))}")
+            self.require(f"type({source.text}) is {self.script.constant(type(thing))}", source.is_watched)
+            if source.is_watched and not is_library(type(thing).__module__):
+                self.watch.type_of(thing)
             found = thing if is_followed(thing) else self._immutable(source)
         else:
             found, self.sources[id(thing)] = thing, self.anchor(thing)
@@ -200,9 +209,9 @@ class Provenances:
         is_value = kind.__hash__ not in (None, object.__hash__) or kind is slice
         if is_value and is_library(kind.__module__) and source.text != own:
             text = self.named(source).text
-            self.require(f"{text} is {own} or (type({text}) is type({own}) and {text} == {own})")
+            self.require(f"{text} is {own} or (type({text}) is type({own}) and {text} == {own})", source.is_watched)
         elif source.text != own:
-            self.require(f"{source.text} is {own}")
+            self.require(f"{source.text} is {own}", source.is_watched)
 
     def _number(self, source: Provenance) -> object:
         number, own = source.thing, self.script.constant(source.thing)
@@ -218,7 +227,9 @@ class Provenances:
                 return self.new_input(text, number, needs)
             self.history.expect(source.path, functools.partial(same, number))
         is_unique = number is None or number is UNBOUND or type(number) is bool
-        self.require(f"{source.text} is {own}" + ("" if is_unique else f" or same({source.text}, {own})"))
+        self.require(
+            f"{source.text} is {own}" + ("" if is_unique else f" or same({source.text}, {own})"), source.is_watched
+        )
         return number
 
     def _immutable(self, source: Provenance) -> object:
@@ -230,34 +241,36 @@ class Provenances:
             return thing if all(map(operator.is_, new, parts)) else rebuild(*new)
         kind: Any = tree.kind_of(type(thing))
         children, meta = kind.flatten(thing)
+        source = source._replace(is_watched=False)
         both = self.named(source._replace(text=f"{self.script.constant(kind.flatten)}({source.text})")).text
         self.require(f"{both}[1] is {(own := self.script.constant(meta))} or {both}[1] == {own}")
         new = self.acquire_items(source._replace(text=f"{both}[0]"), parts := list(children))
         return thing if all(map(operator.is_, new, parts)) else kind.unflatten(meta, new)
 
     def acquire_items(self, source: Provenance, items: list[object]) -> list[object]:
-        """Of a sequence."""
+        """Of a sequence. If its source is watched, so are its items."""
         if len(items) > FEW_ITEMS:
             self.history.varying.update([source.path] if source.mode is Mode.VARYING else [])
             if not self.history.varies(source.path, items) or len(items) > _MOST_ITEMS:
                 self.history.expect(source.path, functools.partial(same_items, saved=items))
-                self.require(f"same_items({source.text}, {self.script.constant(items)})")
+                self.require(f"same_items({source.text}, {self.script.constant(items)})", source.is_watched)
                 self.older.update((id(item), item) for item in items if not is_number(item))
                 return [
                     item if is_followed(item) or is_number(item) else self.acquire(self.anchor(item)) for item in items
                 ]
             source = source._replace(mode=Mode.VARYING)
-        self.require(f"len({source.text}) == {len(items)}")
-        return [self.acquire(source.part(item, f"{source.text}[{k}]", k)) for k, item in enumerate(items)]
+        self.require(f"len({source.text}) == {len(items)}", source.is_watched)
+        return [self.acquire(source.part(item, f"{source.text}[{k}]", k, True)) for k, item in enumerate(items)]
 
     def namespace(self, owner: Provenance) -> Provenance:
         """The dict of an object's attributes."""
         thing = owner.thing
         if isinstance(thing, type):
-            return owner._replace(thing=vars(thing), text=self.script.constant(vars(thing)))
+            return self.anchor(vars(thing))._replace(path=owner.path)
         if id(entries := vars(thing)) not in self.sources:
-            text = self.script.constant(entries) if owner.text[0] == "c" else f"{owner.text}.__dict__"
-            self.sources[id(entries)] = self.named(owner.part(entries, text, "__dict__"))
+            if owner.is_watched:
+                self.watch.namespace(thing)
+            self.sources[id(entries)] = self.named(owner.part(entries, f"{owner.text}.__dict__", "__dict__", True))
         return self.sources[id(entries)]
 
     def place_of(self, slot: Location) -> Provenance | None:
@@ -268,13 +281,21 @@ class Provenances:
         if type(slot) is Variable or (type(slot) is Attribute and slot.member):
             general = f"{self.script.constant(type(slot))}({owner.text}, {key}).get()"
             is_quick = type(slot) is Variable and held is not UNBOUND
-            return owner.part(held, f"{owner.text}.cell_contents" if is_quick else general, slot.name)
+            found = owner.part(held, f"{owner.text}.cell_contents" if is_quick else general, slot.name, is_quick)
+            return self._watched(found, functools.partial(self.watch.cell, slot.owner))
         home = owner if type(slot) is Entry else self.namespace(owner)
+        text = f"{home.text}.get({key}, UNBOUND)" if held is UNBOUND else f"{home.text}[{key}]"
         if isinstance(home.thing, dict) and type(home.thing) is not dict:
-            return home.part(held, f"dict.get({home.text}, {key}, UNBOUND)", slot.name)
-        return home.part(
-            held, f"{home.text}.get({key}, UNBOUND)" if held is UNBOUND else f"{home.text}[{key}]", slot.name
-        )
+            text = f"dict.get({home.text}, {key}, UNBOUND)"
+        found = home.part(held, text, slot.name, True)
+        return self._watched(found, functools.partial(self.watch.entry, home.thing, slot.name))
+
+    def _watched(self, source: Provenance, watch: Callable[[], None]) -> Provenance:
+        """What has been seen to change is not worth watching."""
+        if not source.is_watched or self.history.varies(source.path, source.thing):
+            return source._replace(is_watched=False)
+        watch()
+        return source
 
     def read(self, slot: Location) -> Any:
         """What the trace finds in a variable, an entry or an attribute."""
@@ -288,13 +309,22 @@ class Provenances:
         self.older.setdefault(id(scope), scope)
         return self.read(Entry(scope, name))
 
-    def checker(self, roots: Sequence[str], wanted: Sequence[str]) -> Callable[..., Any]:
-        """A function of the roots that gives the values of these texts, or the number of the check that has failed."""
-        body = [*self.script.lines, f"return [{', '.join(wanted)}]"]
-        self.script.names["failed"] = lambda: sys.exception().__traceback__.tb_lineno - 3  # type: ignore[union-attr]
-        return self.script.function(
-            roots, ["try:", *(f"    {line}" for line in body), "except Exception: return failed()"]
-        )
+    def checker(
+        self, roots: Sequence[str], wanted: Sequence[str], is_watched: bool = False
+    ) -> Callable[..., Any] | None:
+        """A function of the roots that gives the values of these texts, or the number of the check that has failed.
+
+        With ``is_watched`` it is for a call at which the watch holds, and None if that leaves nothing to do."""
+        body = [*(self._unwatched if is_watched else self.script.lines), f"return [{', '.join(wanted)}]"]
+        if is_watched and not (self._unwatched or wanted):
+            return None
+        lines = ["try:", *(f"    {line}" for line in body), "except Exception: return failed()"]
+        return self.script.function(roots, lines, failed=_failed, **(self._steady if is_watched else {}))
+
+
+def _failed() -> int:
+    """The number of the check that is raising an error."""
+    return sys.exception().__traceback__.tb_lineno - 3  # type: ignore[union-attr]
 
 
 def _wraps_arrays(x: object) -> bool:

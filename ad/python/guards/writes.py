@@ -118,7 +118,7 @@ class Writes:
     caller's array. The code gets the outer objects ``e``, the outputs ``o`` and the arguments ``a``."""
 
     def __init__(self, reads: Reads, arguments: Sequence[tuple[Any, Value, object]], donated: Sequence[bool]) -> None:
-        self.reads, self.script = reads, Script("x")
+        self.reads, self.script = reads, Script("wk")
         self.outputs: list[Value] = []
         self.environment: list[str] = []  # the variables of the checks that the code needs
         self.overwrites: dict[int, int] = {}  # the outputs that are the new contents of an input
