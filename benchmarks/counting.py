@@ -14,7 +14,7 @@ from flatgrad.ad.compiler.program import CallStep, LoopStep, ProductStep, walk
 from flatgrad.ad.compiler.rows import estimates
 from flatgrad.ad.core import state
 from flatgrad.ad.core.graph import Stage
-from flatgrad.ad.python.guards.history import TraceHistory, Inputs
+from flatgrad.ad.python.guards.history import Inputs, TraceHistory
 from flatgrad.ad.transforms.arguments import JitArguments
 from flatgrad.ad.transforms.recording import JitRecording
 
@@ -22,7 +22,9 @@ from flatgrad.ad.transforms.recording import JitRecording
 def compiled_for_gpu(f, *args):
     """From arguments on the host."""
     with mock.patch.object(state, "is_for_gpu", True):
-        recording = JitRecording(JitArguments(fg.jit(f), args, {}), Stage("jit"), TraceHistory(), Inputs.NONE, by_value=True)
+        recording = JitRecording(
+            JitArguments(fg.jit(f), args, {}), Stage("jit"), TraceHistory(), Inputs.NONE, by_value=True
+        )
         recording.run()
     return CompiledForGpu(recording.closure, recording.inputs.weak, {})
 

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
+from types import MethodType
 from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
@@ -11,6 +12,7 @@ from flatgrad.ad.core import (
     Trace,
     Tracer,
     escaped,
+    heap,
     is_inexact,
     is_weak,
     layout,
@@ -21,8 +23,8 @@ from flatgrad.ad.core import (
 )
 from flatgrad.ad.core.device import is_cupy, placed_like
 from flatgrad.ad.core.errors import TraceError, user_line
+from flatgrad.ad.core.libraries import is_library
 from flatgrad.ad.core.types import Array, Shape, Tangents, Tree, Value, Values
-from flatgrad.ad.numpy.contents import Contents
 from flatgrad.ad.numpy.handle import Tie, TracedArray, unwrap, wrap
 from flatgrad.ad.numpy.series import TracedSeries
 from flatgrad.ad.numpy.values import NUMBERS, asvalue, is_foreign, snapshot
@@ -65,9 +67,19 @@ def as_data(leaf: object) -> Any:
     return np.asarray(leaf)
 
 
+def arrays_in(thing: object) -> list[Any]:
+    """The arrays in an object's attributes, at any depth. What a function closes over does not count."""
+
+    def is_end(x: object) -> bool:
+        is_ours = is_library(type(x).__module__) and callable(x) and not isinstance(x, MethodType | functools.partial)
+        return heap.is_code(x) or is_ours or is_array(x) or is_foreign(x)
+
+    return [x for x in heap.reach([thing], is_end) if not heap.is_code(x) and (is_array(x) or is_foreign(x))]
+
+
 def require_no_members(leaf: object, axis: int, size: int, path: str, remedy: str) -> None:
     """An object that is no tree is shared by all members or trips, which is in doubt if its arrays have a row each."""
-    shapes = [np.shape(kept.array) for kept in Contents([leaf]).arrays]
+    shapes = [tuple(np.shape(x)) for x in arrays_in(leaf) if np.ndim(x)]
     if shapes and all(-len(shape) <= axis < len(shape) and shape[axis] == size for shape in shapes):
         raise TraceError(
             f"{user_line()}: {path} is a {type(leaf).__name__} whose arrays have {size} rows, but it is no tree, so "

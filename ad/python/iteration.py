@@ -99,6 +99,8 @@ def iterate(iterable: Any, pattern: Pattern | None = None) -> Iterable[Any]:
         iterable = allocated(_elements(iterable))
     elif kind is TaggedUnion or kind is Span:
         return iterate(settled(iterable) if kind is TaggedUnion else iterable.specialised(), pattern)
+    elif kind in (list, dict) and not (local.now.has_stand_ins or is_staged()):
+        pass
     elif kind not in (tuple, range, RunTimeArray):
         if isinstance(iterable, Iterator) or not (method := special(iterable, "__iter__")):
             is_numbered = not hasattr(kind, "__iter__") and special(iterable, "__getitem__")

@@ -31,10 +31,10 @@ from flatgrad.ad.core.types import (
     VjpResults,
 )
 from flatgrad.ad.numpy.boundary import Flat, by_value, is_array, is_differentiable, to_value
-from flatgrad.ad.numpy.contents import Contents, undone
 from flatgrad.ad.primitives.elementwise import converted
 from flatgrad.ad.python import as_written
 from flatgrad.ad.transforms.opaque import record_or_call_back
+from flatgrad.ad.transforms.surroundings import Surroundings
 from flatgrad.ad.transforms.transformed import Transformed, global_name
 
 P = ParamSpec("P")
@@ -176,31 +176,6 @@ _rules = _Rules()
 _WRITTEN = weakref.WeakKeyDictionary[object, dict[str, set[Hashable]]]()  # by function, then by rule
 
 
-class _Surroundings:
-    """What the rules of one call close over. A rule may run long after the call, and must not see edits made since.
-
-    It does see what the call's earlier rules wrote, and what it writes itself, such as a log or a running sum.
-    """
-
-    def __init__(self, function: "_CustomFunction[..., Any]") -> None:
-        self.rules, self.written = function._given(), _WRITTEN.setdefault(function, {})
-        self.contents = Contents(self.rules, self.rules, closures=True)
-
-    def as_at_the_call(self, rule: FlatFunction) -> FlatFunction:
-        own = self.written.setdefault(rule.__name__, set())
-        edits = [edit for edit in self.contents.edits() if edit.address not in own]
-
-        def run(*values: Value) -> Values:
-            with undone(edits):
-                results = rule(*values)
-                if self.contents.changed():
-                    own.update(edit.address for edit in self.contents.edits())
-                    self.contents = Contents(self.rules, self.rules, closures=True)
-            return results
-
-        return run
-
-
 class _RuleCall:
     """One call of a function with a custom rule, between the user's trees and flat values."""
 
@@ -212,7 +187,7 @@ class _RuleCall:
         self.inputs = Flat(own, lambda leaf: is_array(leaf) or is_differentiable(leaf))
         self.closed: list[Value] = []
         self.outputs: Flat | None = None
-        self.surroundings = _Surroundings(function)
+        self.surroundings = Surroundings(function._given(), _WRITTEN.setdefault(function, {}))
         self.level = 0  # of the derivative transform that meets the call directly
 
     def arguments(self, values: Values) -> list[Tree]:

@@ -10,10 +10,8 @@ from flatgrad.ad.core import tree
 from flatgrad.ad.core.device import to_cpu
 from flatgrad.ad.core.dispatch import is_sparse
 from flatgrad.ad.core.types import Array, Tree
-from flatgrad.ad.numpy.boundary import is_array
-from flatgrad.ad.numpy.contents import Contents
+from flatgrad.ad.numpy.boundary import arrays_in, is_array
 from flatgrad.ad.numpy.handle import TracedArray
-from flatgrad.ad.numpy.values import is_foreign
 from flatgrad.ad.scipy.sparse.array import build
 from flatgrad.ad.scipy.sparse.pattern import intern
 from flatgrad.optim.base import Names, State
@@ -43,12 +41,6 @@ def take_apart(node: Tree) -> tuple[tree.Kind, Any, dict[Hashable, Tree]]:
     return kind, meta, dict(zip(kind.names(meta) if kind.names else range(len(children)), children, strict=True))
 
 
-def holds_arrays(leaf: object) -> bool:
-    """Whether an object has arrays in its attributes, at any depth. What a function closes over does not count."""
-    inside = Contents([leaf])
-    return bool(inside.arrays) or any(is_array(place.held) or is_foreign(place.held) for place in inside.places)
-
-
 class Encoder:
     """Describes trees, and collects their arrays in ``tensors``."""
 
@@ -70,7 +62,7 @@ class Encoder:
         if is_array(node) and type(node) is not TracedArray and not isinstance(node, np.ma.MaskedArray):
             return self._array(node, path)
         if callable(node):
-            if holds_arrays(node):
+            if arrays_in(node):
                 raise TypeError(
                     f"{path or 'the tree'}: cannot save a {type(node).__name__}, which holds arrays but is no tree; "
                     "make it a dataclass, or use flatgrad.tree.register"

@@ -14,7 +14,7 @@ import numpy as np
 
 from flatgrad.ad.core import tree
 from flatgrad.ad.core.types import Scalar, Tree
-from flatgrad.ad.numpy.boundary import by_value, is_differentiable, is_numeric
+from flatgrad.ad.numpy.boundary import arrays_in, by_value, is_differentiable, is_numeric
 from flatgrad.ad.python import as_written
 from flatgrad.layers import testmode
 from flatgrad.optim import GradientTransformation, hyperparameters
@@ -22,7 +22,6 @@ from flatgrad.optim.base import State
 from flatgrad.parameters.packing import named_tree, with_own_arrays
 from flatgrad.storage import saving
 from flatgrad.storage.conforming import conform
-from flatgrad.storage.encoding import holds_arrays
 from flatgrad.training import mpi
 from flatgrad.training.batching import as_arrays, batch_size
 from flatgrad.training.history import Averages, History
@@ -81,7 +80,7 @@ def require_trainable(params: Tree) -> None:
     if fixed := [path for path, leaf in named if is_numeric(leaf) and np.result_type(leaf).kind == "i"]:
         advice = "convert it to float to vary it, or keep it outside the parameters"
         warnings.warn(f"an integer stays fixed ({', '.join(fixed)}); {advice}", stacklevel=3)
-    if fixed := [path for path, leaf in named if not is_numeric(leaf) and holds_arrays(leaf)]:
+    if fixed := [path for path, leaf in named if not is_numeric(leaf) and arrays_in(leaf)]:
         advice = "make it a dataclass or use flatgrad.tree.register, or keep it outside the parameters"
         warnings.warn(
             f"the arrays of an object that is no tree stay fixed ({', '.join(fixed)}); {advice}", stacklevel=3

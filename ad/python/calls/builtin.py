@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import MethodType
 from typing import Any, TypeVar
 
+import numpy as np
+
 from flatgrad.ad.core import heap, refuse
 from flatgrad.ad.core.types import Array
 from flatgrad.ad.numpy.extents import RunTimeArray
@@ -71,6 +73,8 @@ def _divmod(a: object, b: object) -> object:
 @replaces(len)
 def length(x: Any, is_native: bool = False) -> Integer:
     kind = type(x)
+    if kind is str or kind is tuple or kind is np.ndarray:
+        return len(x)
     if kind is TaggedUnion:
         return split(x, length)
     if kind is RunTimeArray:

@@ -144,5 +144,6 @@ def _sorted(
         order = np.argsort(asarray(keys[::-1] if reverse else keys), stable=True)
         order = len(items) - 1 - order[::-1] if reverse else order
         return allocated([access.item(items, k) for k in order])
-    keys = keys if heap.ATOMS.issuperset(map(type, keys)) else list(map(_Key, keys))
+    parts = (part for own in keys for part in (own if type(own) is tuple else [own]))
+    keys = keys if heap.ATOMS.issuperset(map(type, parts)) else list(map(_Key, keys))
     return allocated([items[k] for k in sorted(range(len(items)), key=keys.__getitem__, reverse=reverse)])

@@ -252,7 +252,7 @@ class Writes:
         if type(slot) is Items:
             return self._sequence(slot.owner)
         held: Any = slot.get()
-        if type(slot) is AllEntries or isinstance(held, set) and type(slot) is Members:
+        if type(slot) is AllEntries or (isinstance(held, set) and type(slot) is Members):
             return self._call(type(held), as_tuple(map(self.text_of, held)))
         return self.script.constant(held) if type(slot) is Members else self.text_of(held)
 

@@ -144,6 +144,16 @@ class Attribute(Location):
         return f"the attribute {self.name}"
 
 
+class Item(Location):
+    """Of a list or a deque."""
+
+    def get(self) -> object:
+        return self.owner[self.name] if self.name < len(self.owner) else UNBOUND
+
+    def put(self, value: object) -> None:
+        self.owner[self.name] = value
+
+
 class Items(Location):
     """All that a list or a deque holds, as a list."""
 
