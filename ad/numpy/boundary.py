@@ -74,7 +74,9 @@ def arrays_in(thing: object) -> list[Any]:
         is_ours = is_library(type(x).__module__) and callable(x) and not isinstance(x, MethodType | functools.partial)
         return heap.is_code(x) or is_ours or is_array(x) or is_foreign(x)
 
-    return [x for x in heap.reach([thing], is_end) if not heap.is_code(x) and (is_array(x) or is_foreign(x))]
+    holders = [x for x in heap.reach([thing], is_end) if not is_end(x)]
+    found = [thing, *(part for x in holders for part in heap.parts(x))]
+    return [x for x in found if not heap.is_code(x) and (is_array(x) or is_foreign(x))]
 
 
 def require_no_members(leaf: object, axis: int, size: int, path: str, remedy: str) -> None:

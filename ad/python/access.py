@@ -302,10 +302,10 @@ def store_natively(container: Any, index: Any, value: Any) -> None:
         promotion.written(container.base, is_traced_data((index, value))).flat[_array_index(index)] = as_data(value)
         promotion.rest(container.base)
     else:
-        store_in_object(container, lambda own: operator.setitem(own, _array_index(index), as_data(value)), value)
+        store_in_object(container, lambda own: operator.setitem(own, _array_index(index), as_data(value)), value, index)
 
 
-def store_in_object(thing: object, store: Callable[[Any], None], value: object) -> None:
+def store_in_object(thing: object, store: Callable[[Any], None], value: object, index: object = None) -> None:
     """One of our containers of a plain array takes a traced value as that array would."""
     data = getattr(thing, "data", None) if getattr(type(thing), "_wraps_arrays", False) else None
     if is_plain(data) and (target := promotion.written(data, is_traced_data(value))) is not data:
@@ -319,7 +319,7 @@ def store_in_object(thing: object, store: Callable[[Any], None], value: object) 
     if is_traceable(type(own)) and not is_any_plain(own):
         store(own)
     else:
-        require_fit(own, [own, *heap.reach([as_data(value)], heap.is_code)], f"a {type(own).__name__}")
+        require_fit(own, [own, *heap.reach([as_data(value), index], heap.is_code)], f"a {type(own).__name__}")
         unhooked(store, [own], {}, PURE, own)
 
 

@@ -28,7 +28,7 @@ from flatgrad.ad.python.memory.exposure import current
 from flatgrad.ad.python.memory.mutation import will_change
 from flatgrad.ad.python.memory.regions import forbid, will_write
 from flatgrad.ad.python.memory.session import local
-from flatgrad.ad.python.memory.slots import UNBOUND, Attribute, static_attribute
+from flatgrad.ad.python.memory.slots import GENERATORS, UNBOUND, Attribute, static_attribute
 from flatgrad.ad.python.memory.standins import StandIn, TaggedUnion
 from flatgrad.ad.python.memory.unhooked import require_current
 from flatgrad.ad.python.memory.views import is_any_plain, is_plain, owner_of
@@ -138,6 +138,8 @@ def plain_attribute(owner: Any, name: str) -> Any:
     if method := special(found, "__get__"):
         return method(found, owner, type(owner))
     is_stored = descriptor is GetSetDescriptorType and not is_any_plain(owner)
+    if isinstance(owner, GENERATORS):
+        require_current([owner], f"{kind.__name__}.{name}")
     if is_stored and local.reads and name not in ("__dict__", "__class__", "__name__"):
         local.reads.look([owner], opens=True)
     return plainly() if kind is super or is_stored else _of_library(owner, name)

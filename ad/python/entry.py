@@ -2,8 +2,9 @@
 
 import contextlib
 import functools
+from collections import deque
 from collections.abc import Callable, Iterator
-from types import FunctionType, MethodType
+from types import FunctionType, MethodDescriptorType, MethodType
 from typing import Any, Generic, ParamSpec, Self, TypeVar
 
 from flatgrad.ad.core import state
@@ -58,6 +59,8 @@ def as_callback(x: Any) -> object:
     """An argument for a library's function, with hooks if it is a function of the user's."""
     if type(x) in (list, tuple) and any(map(callable, x)):
         return type(x)(map(as_callback, x))
+    if type(x) is MethodDescriptorType or isinstance(getattr(x, "__self__", None), list | dict | set | deque):
+        return Written(x)
     method = x if isinstance(x, FunctionType) else getattr(x, "__func__", type(x).__call__)
     return Written(x) if is_users(method) or type(x) is functools.partial else x
 

@@ -26,6 +26,7 @@ from flatgrad.ad.python.rewriting import HOOKS
 from flatgrad.ad.python.rewriting.expressions import Pattern
 
 T = TypeVar("T")
+_LIKE_TRACED = (0, 0.0, 0j, False, np.zeros(1), *(np.dtype(code).type(0) for code in "?bhilBHILefdFD"))
 _OVER_MEMORY = (np.flatiter, np.nditer, np.ndenumerate, np.broadcast)  # each step reads an array
 
 
@@ -158,12 +159,15 @@ def readable(x: object) -> object:
     return seen
 
 
-def matched(subject: object, asks_types: bool) -> object:
-    """The subject of ``match``, whose patterns have no hooks. With ``asks_types``, one of them names a class."""
+def matched(subject: object, classes: tuple[type, ...], compares: bool) -> object:
+    """The subject of ``match``, whose patterns have no hooks. They name these classes, and may compare values."""
+    asks_types = any(isinstance(x, cls) for cls in classes if cls is not object for x in _LIKE_TRACED)
     seen = readable(chosen(subject) if type(subject) is TaggedUnion else subject)
     seen = tree.map(_as_matched, seen) if type(seen) in (tuple, TracedArray) else seen
     for x in heap.reach([seen], heap.is_code):
-        if type(x) is TracedArray and (asks_types or x.dtype == bool or (can_unroll() and is_unknown_array(x))):
+        if type(x) is TracedArray and (
+            asks_types or x.dtype == bool or (compares and can_unroll() and is_unknown_array(x))
+        ):
             raise refuse("matches a traced value against patterns; use if and elif")
     return seen
 

@@ -16,10 +16,12 @@ from flatgrad.ad.core.replay import EffectLog
 from flatgrad.ad.core.shapes import with_batch
 from flatgrad.ad.core.types import Tree, Value
 from flatgrad.ad.numpy.boundary import Flat, as_data, by_value, is_numeric, require_no_members, to_user
-from flatgrad.ad.python import Transaction, as_written, is_from_tracing, is_staged
+from flatgrad.ad.primitives.effects import miss_of
+from flatgrad.ad.python import Transaction, as_written, is_staged
+from flatgrad.ad.python.control.handlers import is_of_a_check
 from flatgrad.ad.python.memory.session import local
 from flatgrad.ad.transforms.compiled import Jitted
-from flatgrad.ad.transforms.fallback import FAILURES, Fallback
+from flatgrad.ad.transforms.fallback import FAILURES, Fallback, is_final
 from flatgrad.ad.transforms.loops import objects_in, scan_in_turn, with_hooks
 from flatgrad.ad.transforms.transformed import picklable
 
@@ -146,7 +148,12 @@ def vmap(
         except OuterEffect:
             has_effects = True
         except FAILURES as error:
-            if is_staged() or not size or not (is_from_tracing(error) or error is local.suspect):
+            if (
+                is_staged()
+                or not size
+                or is_final(error)
+                or (is_of_a_check(error) and not miss_of(error) and error is not local.suspect)
+            ):
                 raise  # the transform around it falls back, if anything does
             failure = error
         if has_effects:

@@ -310,7 +310,9 @@ def _as_strided(x: Array, shape: Shape | None = None, strides: Shape | None = No
     places = sum(index * step for index, step in zip(np.indices(shape), steps, strict=True)) + np.zeros(shape, int)
     if not x.flags.c_contiguous or np.any((places % x.itemsize != 0) | (places < 0) | (places >= x.nbytes)):
         raise refuse("calls as_strided beyond the elements of a contiguous traced array; use sliding_window_view")
-    return np.broadcast_to(x.ravel()[places // x.itemsize], shape)
+    view: Any = np.broadcast_to(x.ravel()[places // x.itemsize], shape)
+    view.storage.pair(x.storage)  # type: ignore[attr-defined]
+    return view
 
 
 def _has_traced_shape(shape: object, *args: object, **kwargs: object) -> bool:
@@ -353,6 +355,9 @@ for _type in {np.dtype(code).type for code in "?bhilqBHILQefdFD"}:
 def _set_error_handling(*args: Any, **kwargs: Any) -> object:
     will_write(ErrorHandling())
     return allocated(np.seterr(*args, **kwargs))
+
+
+unless(np.from_dlpack, lambda x, **options: not options and (is_plain(x) or type(x) is TracedArray))(lambda x: x[...])
 
 
 @replaces(np.fromiter)

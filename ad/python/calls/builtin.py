@@ -157,6 +157,11 @@ for _function in (filter, itertools.filterfalse, itertools.takewhile, itertools.
     _selecting(_function)
 
 
+def chained(iterables: Any) -> object:
+    """``itertools.chain.from_iterable``, which is another object each time that it is looked up."""
+    return allocated(itertools.chain.from_iterable(map(iterate, iterate(iterables))))
+
+
 @replaces(itertools.accumulate)
 def _accumulate(iterable: object, func: object = None, *, initial: object = None) -> object:
     return allocated(itertools.accumulate(iterate(iterable), resolved(func or operator.add), initial=initial))

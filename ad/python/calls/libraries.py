@@ -1,7 +1,7 @@
 """Calls into libraries, by whose they are. Each ends in ``unhooked``, with the effects that the table gives."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import FunctionType
 from typing import Any
 
@@ -61,13 +61,23 @@ def _seen(x: object) -> object:
     return x.specialised() if type(x) is Span else current(x)
 
 
+def _of_pandas(function: Function, kwargs: Mapping[str, object]) -> Effects | None:
+    """The methods of pandas give new objects, but for a few."""
+    owner, name = getattr(function, "__self__", None), getattr(function, "__name__", "")
+    if not str(type(owner).__module__).startswith("pandas.") or name.startswith("plot"):
+        return None
+    if name == "sample" and kwargs.get("random_state") is None:
+        return PURE._replace(world=World.WRITES)
+    return PURE.plus([owner]) if kwargs.get("inplace") or name in ("insert", "pop", "update") else PURE
+
+
 def foreign(
     function: Function, original: object = None, why: str | None = None, effects: Effects | None = None
 ) -> Function:
     """Code that has no hooks and is not ours to know. It may stand for an ``original``, for the reason ``why``."""
 
     def call(*args: object, **kwargs: object) -> object:
-        own = effects or effects_of(function, args, kwargs)
+        own = effects or effects_of(function, args, kwargs) or _of_pandas(function, kwargs)
         if own is None or own.looks_inside:
             args, kwargs = tuple(map(_seen, args)), {key: _seen(value) for key, value in kwargs.items()}
         try:

@@ -1,5 +1,6 @@
 """Printing, logging and warning. In a compiled loop or branch, or of traced values, it waits for run time."""
 
+import contextlib
 import functools
 import logging
 import sys
@@ -15,7 +16,8 @@ from flatgrad.ad.python.control.spaces import is_bar
 from flatgrad.ad.python.effects import effects_of
 from flatgrad.ad.python.iteration import readable
 from flatgrad.ad.python.memory.exposure import exposed
-from flatgrad.ad.python.memory.session import is_older, local
+from flatgrad.ad.python.memory.regions import forbid, forbid_for_good
+from flatgrad.ad.python.memory.session import allocated, is_older, local
 from flatgrad.ad.python.memory.text import holds_unknown, text, when_run
 from flatgrad.ad.python.memory.unhooked import unhooked
 
@@ -56,13 +58,43 @@ for _name in _LEVELS:
 
 @replaces(warnings.warn)
 def _warn(message: str | Warning, category: type[Warning] | None = None, stacklevel: int = 1, **options: Any) -> None:
-    if state.stage is None and not holds_unknown(message):
+    if is_filtered := warnings.filters is not local.now.filters:
+        forbid("warns under filters of its own")
+    if (state.stage is None or is_filtered) and not holds_unknown(message):
         _now(warnings.warn, message, category, stacklevel + 3, **options)
         return
     frame = user_frame()
     scope = frame.f_globals
     place = frame.f_code.co_filename, frame.f_lineno, scope.get("__name__"), scope.setdefault("__warningregistry__", {})
     when_run(lambda said: warnings.warn_explicit(said, category or UserWarning, *place), message)
+
+
+def _redirecting(
+    original: Callable[..., object], applies: Callable[..., object] = lambda *args, **kwargs: True
+) -> None:
+    """Compiled code would print and warn after the redirection has ended."""
+
+    @replaces(original)
+    def call(*args: object, **kwargs: object) -> object:
+        if applies(*args, **kwargs):
+            forbid_for_good(f"calls {original.__name__}")
+        return allocated(original(*args, **kwargs))
+
+
+_redirecting(contextlib.redirect_stdout)
+_redirecting(contextlib.redirect_stderr)
+_redirecting(warnings.catch_warnings, lambda record=False, **options: record)
+
+
+def _filtering(original: Callable[..., None], *args: object, **kwargs: object) -> None:
+    """A side of a branch that is not taken must not make errors of warnings."""
+    if args[:1] != ("ignore",):
+        forbid(f"calls {original.__name__}")
+    original(*args, **kwargs)
+
+
+for _function in (warnings.simplefilter, warnings.filterwarnings):
+    replaces(_function)(functools.partial(_filtering, _function))
 
 
 def method_of(owner: object, name: str, method: Callable[..., object]) -> Callable[..., None] | None:

@@ -25,6 +25,7 @@ import numpy as np
 from flatgrad.ad.core import heap
 from flatgrad.ad.core.libraries import Author, author, is_library
 from flatgrad.ad.numpy.handle import TracedArray
+from flatgrad.ad.python import access
 from flatgrad.ad.python.calls import (  # noqa: F401
     arrays,
     builtin,
@@ -45,11 +46,11 @@ from flatgrad.ad.python.control import spaces
 from flatgrad.ad.python.control.branches import split
 from flatgrad.ad.python.entry import AsIs, Written
 from flatgrad.ad.python.iteration import iterate
-from flatgrad.ad.python.memory.mutation import will_advance
+from flatgrad.ad.python.memory.mutation import is_traced_data, store_entry, will_advance
 from flatgrad.ad.python.memory.regions import forbid_for_good, is_outside
-from flatgrad.ad.python.memory.session import allocated, allocated_within, local
+from flatgrad.ad.python.memory.session import allocated, allocated_within, is_older, local
 from flatgrad.ad.python.memory.standins import TaggedUnion
-from flatgrad.ad.python.memory.unhooked import PURE, is_users, name_of, reaches_traced, require_current, unhooked
+from flatgrad.ad.python.memory.unhooked import PURE, is_users, name_of, reaches_traced, unhooked
 from flatgrad.ad.python.memory.views import is_plain
 from flatgrad.ad.python.methods import resolved, takes_hooks
 from flatgrad.ad.python.rewriting import HOOKS, missing_source, rewritten
@@ -134,6 +135,8 @@ def _of_c_method(method: Any, owner: Any) -> Function | None:
     operation = REPLACEMENTS.get(id(getattr(operator, name, None))) if name.startswith("__") else None
     if operation and (kind in (np.flatiter, list, dict) or is_plain(owner)) and name != "__contains__":
         return functools.partial(operation[1], owner)
+    if owner is itertools.chain:
+        return builtin.chained
     if kind is np.ndarray:
         return arrays.array_method(owner, name)
     if kind is GeneratorType:
@@ -176,17 +179,32 @@ def _of_method(method: Any, owner: Any, staged: bool) -> Function:
 
 
 def _past_wrapper(wrapper: Function, source: Function, staged: bool, /, *args: object, **kwargs: object) -> object:
-    """Numba's and ``lru_cache``'s wrappers take no traced values, but what they wrap does. A cache that holds no
-    traced value is taken at its word: what it wraps is meant to be pure."""
-    is_cached = hasattr(wrapper, "cache_info")
-    if reaches_traced([source, args, kwargs]) or (local.now.regions and not is_cached):
+    """Numba's wrappers take no traced values, but what they wrap does."""
+    if local.now.regions or reaches_traced([source, args, kwargs]):
         return call(source, staged)(*args, **kwargs)
-    if not is_cached:
-        return foreign(wrapper, source)(*args, **kwargs)
-    if local.reads and heap.ATOMS.issuperset(map(type, [*args, *kwargs.values()])):
-        return local.reads.call_again(wrapper, args, kwargs, name_of(wrapper))
-    require_current([args, kwargs], name_of(wrapper))
-    return wrapper(*args, **kwargs)
+    return foreign(wrapper, source)(*args, **kwargs)
+
+
+def _past_cache(wrapper: Function, source: Function, staged: bool, /, *args: object, **kwargs: object) -> object:
+    """An older cache that would hold no traced value is taken at its word: what it wraps is meant to be pure. Any
+    other gets a memo for the length of the transform, so that what it wraps runs with hooks."""
+    now, index = local.now, (args, *kwargs.items())
+    if is_traced_data(index):
+        return call(source, staged)(*args, **kwargs)
+    if id(wrapper) not in now.memos and is_older(wrapper, 1) and not reaches_traced([source, index]):
+        if local.reads:
+            return local.reads.call_again(wrapper, args, kwargs, name_of(wrapper))
+        return wrapper(*args, **kwargs)
+    if id(wrapper) not in now.memos:
+        now.memos[id(wrapper)] = wrapper, (made := {})
+        now.epochs[id(made)] = now.epochs.get(id(wrapper), 1)
+    memo = now.memos[id(wrapper)][1]
+
+    def missing(own: object) -> object:
+        store_entry(memo, own, result := call(source, staged)(*args, **kwargs))
+        return result
+
+    return access.entry(memo, index, missing)
 
 
 def _of_object(function: Any, staged: bool) -> Function:
@@ -208,7 +226,9 @@ def _of_object(function: Any, staged: bool) -> Function:
         return call(MethodType(kind.__call__, function), staged)
     source: Any = function.__wrapped__ if hasattr(function, "cache_info") else getattr(function, "py_func", None)
     if is_users(source):
-        return functools.partial(_past_wrapper, function, source, staged)
+        return functools.partial(
+            _past_cache if hasattr(function, "cache_info") else _past_wrapper, function, source, staged
+        )
     return questions.getter(function) or (libraries.library_call(function) if callable(function) else function)
 
 

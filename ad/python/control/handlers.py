@@ -51,7 +51,7 @@ def _is_the_engines(error: BaseException) -> bool:
     return last.startswith("flatgrad.ad.") and not last.startswith("flatgrad.ad.python.")
 
 
-def _is_a_checks(error: BaseException) -> bool:
+def is_of_a_check(error: BaseException) -> bool:
     """Whether it comes from running a graph: from a check that has failed, or a function that was called back."""
     return any(frame.f_globals is vars(effects) for frame, _ in traceback.walk_tb(error.__traceback__))
 
@@ -70,6 +70,8 @@ def is_from_tracing(error: BaseException) -> bool:
         return True
     if is_explicit(error) or not isinstance(error, Exception):
         return False
+    if type(error) is RuntimeError and "during iteration" in str(error) and (is_staged() or not state.traces):
+        return True  # a join puts a container's items back
     if isinstance(error, RecursionError) or _replaces_a_refusal(error):
         return True
     if isinstance(error, TypeError | AttributeError):
@@ -77,7 +79,7 @@ def is_from_tracing(error: BaseException) -> bool:
             return True
     elif error is local.suspect and is_staged():
         return True
-    return _is_the_engines(error) and not isinstance(error, _AS_IN_NUMPY) and not _is_a_checks(error)
+    return _is_the_engines(error) and not isinstance(error, _AS_IN_NUMPY) and not is_of_a_check(error)
 
 
 def must_pass(error: BaseException) -> bool:

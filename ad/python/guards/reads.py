@@ -8,6 +8,7 @@ import functools
 import itertools
 import operator
 import os
+import weakref
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from types import CellType, FunctionType, GeneratorType, MappingProxyType, MemberDescriptorType, MethodType, ModuleType
@@ -58,9 +59,23 @@ def _is_ours(x: object) -> bool:
     return author(home) is Author.FLATGRAD
 
 
+def _has_fields_in_c(kind: type) -> bool:
+    return any("__pyx_vtable__" in vars(base) or "__reduce_cython__" in vars(base) for base in kind.__mro__)
+
+
+def _fields(x: object) -> list[object]:
+    """What holds an object's data. Its other fields may be caches."""
+    return [part for part in heap.parts(x) if isinstance(part, tuple | list) or is_any_plain(part)]
+
+
 def _is_private(x: object) -> bool:
     """Whether an object of ours is one that users do not change."""
     return type(x) is FunctionType or type(x).__name__.startswith("_") or getattr(type(x), "_is_fixed", False)
+
+
+def _is_bookkeeping(x: Any) -> bool:
+    """A list of weak references, with which a library keeps track of its views."""
+    return type(x) is list and bool(x) and all(type(item) is weakref.ref for item in x)
 
 
 def _members(x: object) -> list[Attribute]:
@@ -329,6 +344,7 @@ class Reads(Arrays):
                 is_number(x)
                 or heap.is_leaf(x)
                 or type(x) is type(np.sum)
+                or _is_bookkeeping(x)
                 or (id(x), has_hooks) in self._walked
                 or not is_older(x, self.stage.level)
             ):
@@ -389,6 +405,10 @@ class Reads(Arrays):
             return
         elif type(x) is CellType and not is_ours:
             self._pin_slot(Variable(x, "a variable"))
+        elif author(type(x).__module__) is Author.OTHER and _has_fields_in_c(type(x)):
+            self.require(
+                f"same_items({self.script.constant(_fields)}({self.script.constant(x)}), {self.script.constant(_fields(x))})"
+            )
         if not isinstance(x, type) and not (_is_ours(x) and hasattr(type(x), "compiled_with")):
             for slot in _members(x) if not _is_ours(x) else ():
                 self._pin_slot(slot)
@@ -439,9 +459,10 @@ class Reads(Arrays):
     def call_again(self, function: Any, args: Sequence[object], kwargs: Mapping[str, object], name: str) -> Any:
         """A call that every call of the function makes among its checks."""
         given = [*args, *kwargs.values()]
-        if not all(is_number(x) or isinstance(x, os.PathLike | type | os._Environ) for x in given):
+        is_cache = hasattr(function, "cache_info")
+        if not is_cache and not all(is_number(x) or isinstance(x, os.PathLike | type | os._Environ) for x in given):
             forbid_for_good(f"calls {name}, which reads from outside the program")
-        for x in (*given, getattr(function, "__self__", None)):
+        for x in tree.leaves((given, getattr(function, "__self__", None))) + given:
             self.pin(x)
         path = name, here()[:2], repr([x for x in given if is_number(x) or isinstance(x, os.PathLike)])
         try:
@@ -451,9 +472,14 @@ class Reads(Arrays):
                 f"{self.script.constant(_raises)}({self.script.constant((type(error), function, args, kwargs))})"
             )
             raise
-        if path[::2] in self._called and is_number(result) and not same(result, self._called[path[::2]]):
+        if (
+            not is_cache
+            and path[::2] in self._called
+            and is_number(result)
+            and not same(result, self._called[path[::2]])
+        ):
             forbid_for_good(f"calls {name} again, and gets another answer")
-        if not hasattr(function, "cache_info") and not all(map(_is_data, tree.leaves(result))):
+        if not is_cache and not all(map(_is_data, tree.leaves(result))):
             getattr(result, "close", tuple)()
             forbid_for_good(f"calls {name}, which reads from outside the program")
         self._called[path[::2]] = result

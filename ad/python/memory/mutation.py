@@ -49,6 +49,12 @@ def _has_barrier(thing: object) -> bool:
     return type(thing) is RunTimeArray or all(type(leaf) is TracedArray for leaf in leaves)
 
 
+def _has_hidden_state(thing: object) -> bool:
+    return author(type(thing).__module__) is Author.OTHER or any(
+        base.__module__ == "_ctypes" for base in type(thing).__mro__
+    )
+
+
 def will_change(thing: object, does: str) -> None:
     """Code without hooks is about to change an object, or what that keeps its state in. No region can carry that."""
     now, transaction = local.now, local.transaction
@@ -70,7 +76,7 @@ def will_change(thing: object, does: str) -> None:
             will_write(slot)
         if is_any_plain(x) and (found := now.promotions.get(id(x))):
             found.storage.poison_aliases()
-    if transaction and author(type(thing).__module__) is Author.OTHER and transaction.is_shared(thing):
+    if transaction and _has_hidden_state(thing) and transaction.is_shared(thing):
         forbid_for_good(does)  # part of its state is out of sight
     if is_outside(thing):
         forbid(does)

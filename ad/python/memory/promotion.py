@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from flatgrad.ad.core import Trace, Tracer, heap, is_concrete, state
+from flatgrad.ad.core import Trace, Tracer, heap, is_concrete, refuse, state
 from flatgrad.ad.core.device import Resident, is_cupy, is_traced, to_gpu
 from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.tracing import PoisonTracer
@@ -130,7 +130,11 @@ def read(array: np.ndarray, at: object = ...) -> Array:
     if local.reads:
         local.reads.read_array(array, at)
     promotion = now.promotions.get(id(owner))
-    return promotion.view(array) if promotion is not None and promotion.is_awake else array
+    if promotion is None or not promotion.is_awake:
+        return array
+    if isinstance(array, np.matrix | np.ma.MaskedArray):
+        raise refuse(f"reads a {type(array).__name__} whose memory has taken traced values")
+    return promotion.view(array)
 
 
 def _in_use(owner: np.ndarray) -> Promotion | None:

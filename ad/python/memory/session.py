@@ -1,6 +1,7 @@
 """What the hooks remember while the outermost transform runs."""
 
 import threading
+import warnings
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, TypeVar
 
@@ -31,6 +32,7 @@ class Session:
         self.ledger: Ledger | None = None
         self.promotions: dict[int, Promotion] = {}  # by the id of the array that owns the memory
         self.streams: dict[int, Stream] = {}  # by the id of a generator's bits
+        self.memos: dict[int, tuple[object, dict[object, object]]] = {}  # in place of caches, by the id of each
         self.tokens: dict[int, Storage] = {}  # by the id of a container that may be another one
         self.lists: dict[int, Growing] = {}  # those that may hold Rows
         self.at_end: list[Callable[[], None]] = []
@@ -40,6 +42,7 @@ class Session:
         self.copies: dict[int, object] = {}  # the immutable objects that a join has built in place of others
         self.escaped: set[int] = set()  # the arrays whose address unknown code may have kept
         self.contended: dict[int, bool] = {}  # whether another thread can reach an object
+        self.filters = warnings.filters  # as they were outside the transform
         self.weight = 1  # how many times the loops being unrolled run the present code
         self.bailouts: dict[Hashable, str | None] | None = None  # within those: the loops to unroll, and why
 

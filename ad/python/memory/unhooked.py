@@ -137,8 +137,12 @@ def require_fit(function: object, reached: Sequence[Any], name: str) -> None:
     if any(map(is_traced, reached)):
         if any(map(_leads_to_c, reached)):
             raise refuse(f"passes a traced value to {name}, which leads to C code; give it a rule with custom_vjp")
-        if any(str(type(x).__module__).startswith("pandas") or _home(x) == "pandas" for x in (function, *reached)):
+        if any(_is_of_pandas(x) or _home(x) == "pandas" for x in (function, *reached)):
             raise refuse(f"passes a traced value to {name}, which leads to pandas; use .to_numpy() before they meet")
+
+
+def _is_of_pandas(x: object) -> bool:
+    return str(type(x).__module__).startswith("pandas")
 
 
 def _home(function: object) -> str:
@@ -236,7 +240,7 @@ def unhooked(
             forbid(f"passes a generator of random numbers to {name}")
         elif transaction and is_users(x):
             outside.require_no_world(x)
-    if effects is None or original is operator.getitem:
+    if effects is None or original is operator.getitem or _is_of_pandas(_owner(original)):
         require_fit(original, reached, name)
     if effects is None:
         now.escaped.update(id(x) for x in reached if is_any_plain(x))

@@ -5,7 +5,7 @@ import builtins
 from collections.abc import Callable, Container
 
 from flatgrad.ad.python.rewriting.expressions import Expressions, at, is_movable, load, signature, thunk
-from flatgrad.ad.python.rewriting.liveness import CONSUMERS, assigned, contains
+from flatgrad.ad.python.rewriting.liveness import CONSUMERS, assigned
 
 _OUT, _FIRST = "_fg_out", "_fg_first"
 
@@ -112,7 +112,9 @@ class Conditions(Expressions):
         if name == "sum" and len(node.args) == 1 and not node.keywords:
             total = ast.Assign([ast.Name(_OUT, ast.Store())], ast.BinOp(load(_OUT), ast.Add(), first.elt))
             return self._as_loops(first, ast.Constant(0), total)
-        if not any(option.arg == "key" for option in node.keywords) and not contains(node.args[1:], ast.Call):
+        if not any(option.arg == "key" for option in node.keywords) and all(
+            isinstance(x, ast.Constant | ast.Name) for x in node.args[1:]
+        ):
             node.args[0] = at(first, ast.ListComp(first.elt, first.generators))
         return super().visit_Call(node)
 

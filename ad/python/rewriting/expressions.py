@@ -1,6 +1,7 @@
 """Routing calls, operators, loads and stores through the hooks, with Python's own control flow left as it is."""
 
 import ast
+import copy
 from types import EllipsisType
 from typing import TypeVar
 
@@ -16,7 +17,6 @@ OPERATORS = {
     ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge", ast.Eq: "eq", ast.NotEq: "ne", ast.Is: "same",
     ast.IsNot: "not_same", ast.In: "among", ast.NotIn: "not_among",
 }  # fmt: skip
-_OF_NUMBERS = {"int", "float", "bool", "complex", "np", "numpy", "numbers", "ndarray", "Real", "Number", "Integral"}
 
 
 def at(place: ast.AST, node: Node) -> Node:
@@ -256,9 +256,11 @@ class Expressions(ast.NodeTransformer):
 
     def matched(self, node: ast.Match) -> ast.expr:
         """The subject, which has been visited."""
-        patterns = [part for case in node.cases for part in ast.walk(case.pattern) if isinstance(part, ast.MatchClass)]
-        asks = any(ast.unparse(part.cls).partition(".")[0] in _OF_NUMBERS for part in patterns)
-        return self.hook(node.subject, "matched", node.subject, ast.Constant(asks))
+        parts = [part for case in node.cases for part in ast.walk(case.pattern)]
+        classes = [copy.deepcopy(part.cls) for part in parts if isinstance(part, ast.MatchClass)]
+        compares = any(isinstance(part, ast.MatchValue | ast.MatchSingleton) for part in parts)
+        named = at(node.subject, ast.Tuple(classes, ast.Load()))
+        return self.hook(node.subject, "matched", node.subject, named, ast.Constant(compares))
 
     def visit_match_case(self, node: ast.match_case) -> ast.AST:
         pattern, node.pattern = node.pattern, ast.MatchAs()
