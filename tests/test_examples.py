@@ -28,6 +28,7 @@ PROMISES = {
     "neural_ode": (f"best loss {NUMBER},.*\n366 rows", 0, 5),
     "pinn": (f"exact solution: {NUMBER}", 0, 5e-3),
     "poisson": (f"error of log k: {NUMBER}%", 0, 10),
+    "population": (rf"20 years, with 1 compilation[\s\S]*8000 years; largest error {NUMBER}%", 0, 2),
     "reaction_diffusion": (f"diffusion {NUMBER}", 0.098, 0.102),
     "sparse_gradient": (rf"corner\(A @ B\) += {NUMBER},", 89, 89),
     "variable_loop": (f"k = 10: value {NUMBER},", 2.7956396007, 2.7956396007),
