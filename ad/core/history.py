@@ -4,7 +4,7 @@ The chain rule can fail where a program is smooth although its steps are not, as
 primitives/kinks.py mends that from what is kept here.
 """
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -42,6 +42,7 @@ class Differentiating(Trace):
         self.slots = 0
         self.decisions = 0  # how many results without a derivative, such as comparisons, came from its values
         self.has_roots = False
+        self.tie: tuple[Hashable, Value] | None = None  # primitives/ties.py
         self.mending = False
         self._recent: list[tuple[int, Primitive, Sequence[Source], Params] | None] = [None] * REMEMBERED
 
@@ -51,10 +52,10 @@ class Differentiating(Trace):
 
     def process(self, primitive: Primitive, args: Values, params: Params) -> Value | list[Value]:
         out = self.differentiate(primitive, args, params)
+        if services.keepers:
+            services.note_tie(self, primitive, args)
         if not isinstance(out, Numbered) or out.owner is not self:
             self.decisions += primitive.name != "stop_gradient"
-            if primitive.name in ("equal", "not_equal"):
-                services.note_tie(self, args)
             return out
         sources = [a.slot if isinstance(a, Numbered) and a.owner is self else a for a in args]
         self._recent[out.slot % REMEMBERED] = out.slot, primitive, sources, params

@@ -218,7 +218,7 @@ class PoisonTracer(Tracer):
 
 
 TO_BRANCH = (
-    "Code that flatgrad does not rewrite, such as the standard library, cannot branch on it: use np.where, "
+    "Code that flatgrad does not rewrite, such as a library's, cannot branch on it: use np.where, "
     "np.maximum, flatgrad.cond or flatgrad.while_loop, and flatgrad.debug.check in place of assert"
 )
 TO_COUNT = (
@@ -227,7 +227,7 @@ TO_COUNT = (
     "whose bounds may be np.round(x).astype(int)"
 )
 TO_SELECT = (
-    "The shape of the result would depend on them: keep it fixed with np.where(mask, x, 0), close over the value, "
+    "The shape of the result would depend on them: keep it fixed with np.where(mask, x, 0), "
     "or name the argument in jit's static_argnums"
 )
 

@@ -11,7 +11,8 @@ from flatgrad.ad.python.control.failures import is_explicit, line_of
 from flatgrad.ad.python.control.handlers import is_from_tracing
 from flatgrad.ad.python.control.pure import record_if_pure
 from flatgrad.ad.python.entry import as_is, as_written, without_hooks
-from flatgrad.ad.python.guards.calls import constant, watching
+from flatgrad.ad.python.guards.calls import watching
+from flatgrad.ad.python.guards.constant import constant
 from flatgrad.ad.python.memory import exposure, session, text
 from flatgrad.ad.python.memory.regions import EffectBailout
 from flatgrad.ad.python.memory.stale import HiddenArrayError
@@ -40,7 +41,7 @@ _BY_MODULE = {
     updates: "held_item held_attribute update",
     iteration: "iterate unpack mapping readable matched",
     statements: "truth decided testable negation select both either if_ then returning jumping returned for_ while_ "
-    "after_loop cells_allocated touch_cells touch_global global_value outer_value defining",
+    "after_loop cells_allocated touch_cells touch_global global_value outer_value imported defining",
     handlers: "catching passing pass_in_group may_swallow managed",
     failures: "raised",
     exposure: "key",

@@ -26,7 +26,7 @@ from flatgrad.ad.python.control.branches import split
 from flatgrad.ad.python.control.spaces import Span, space_of
 from flatgrad.ad.python.control.statements import select, truth
 from flatgrad.ad.python.iteration import iterate
-from flatgrad.ad.python.memory import assembling, lists, promotion, queues, scalars
+from flatgrad.ad.python.memory import assembling, ledger, lists, promotion, queues, scalars
 from flatgrad.ad.python.memory.abstract import Composite
 from flatgrad.ad.python.memory.exposure import chosen, current, exposed, key
 from flatgrad.ad.python.memory.mutation import is_traced_data, store_entry, whole, will_change
@@ -274,6 +274,7 @@ def store_item(container: Any, index: Any, value: Any) -> None:
         _store_in_array(container, _array_index(index), as_data(value))
     elif is_plain(container):
         index, value = _array_index(index), as_data(value) if container.dtype != object else value
+        ledger.expose([container] if container.dtype == object else [])
         target = promotion.written(container, _needs_handle(container, (value, index)), index)
         if target is container:
             require_current([value] if container.dtype != object else [], "an array's __setitem__")

@@ -3,6 +3,8 @@
 import contextlib
 import functools
 import itertools
+import threading
+import weakref
 from types import (
     FunctionType,
     GetSetDescriptorType,
@@ -16,6 +18,8 @@ from typing import Any, NoReturn
 import numpy as np
 
 from flatgrad.ad.core import heap, refuse, state
+from flatgrad.ad.core.dispatch import is_sparse
+from flatgrad.ad.core.libraries import Author, author, is_library, is_traceable
 from flatgrad.ad.numpy.extents import RunTimeArray
 from flatgrad.ad.numpy.functions.shapes import require_known_layout
 from flatgrad.ad.numpy.handle import TracedArray
@@ -91,13 +95,23 @@ def attribute(owner: Any, name: str) -> Any:
     try:
         with catching(lambda: (AttributeError,)) if has_second_way else contextlib.nullcontext():
             method = special(owner, "__getattribute__")
-            return method(owner, name) if method else plain_attribute(owner, name)
+            found = method(owner, name) if method else plain_attribute(owner, name)
+        return local.reads.ask_again(owner, name, found) if local.reads and _is_worked_out_in_c(kind, name) else found
     except AttributeError:
         if method := special(owner, "__getattr__"):
             return method(owner, name)
         if static_attribute(kind, "__getattr__") is None:
             raise
     return _of_library(owner, name)
+
+
+def _is_worked_out_in_c(kind: type, name: str) -> bool:
+    """As the attributes of a proxy, of a thread's own namespace and of ctypes' numbers are."""
+    if issubclass(kind, (threading.local, *weakref.ProxyTypes)):
+        return True
+    return (
+        type(static_attribute(kind, name)) is GetSetDescriptorType and is_library(kind.__module__) and name[:2] != "__"
+    )
 
 
 def stored(owner: object, name: str) -> object:
@@ -125,7 +139,9 @@ def plain_attribute(owner: Any, name: str) -> Any:
         getter = base.__getattribute__ if takes_hooks(kind.__getattribute__) else kind.__getattribute__
         plainly = functools.partial(getter, owner, name)
     descriptor = type(found)
-    is_method = callable(found) and descriptor.__name__ == "cython_function_or_method"
+    is_method = callable(found) and (
+        descriptor.__name__ == "cython_function_or_method" or author(descriptor.__module__) is Author.FLATGRAD
+    )
     if found is None or is_method or descriptor in _READING_NOTHING or not hasattr(descriptor, "__get__"):
         return _if_assigned(owner, name, plainly())
     if not hasattr(descriptor, "__set__") and kind is not super and name in getattr(owner, "__dict__", ()):
@@ -147,7 +163,9 @@ def plain_attribute(owner: Any, name: str) -> Any:
 
 def _of_library(owner: Any, name: str) -> Any:
     """An attribute that code without hooks works out. Unless it is what the object holds, it may be stale."""
-    if local.reads and name not in _OF_THE_SHAPE:
+    if local.reads and name in _OF_THE_SHAPE and is_sparse(owner):
+        local.reads.pin(owner)
+    elif local.reads and not (name in _OF_THE_SHAPE and is_traceable(type(owner))):
         local.reads.look([owner], opens=True)
     if not local.now.has_stand_ins or type(owner) is RunTimeArray or isinstance(owner, tuple | type):
         return getattr(owner, name)

@@ -86,6 +86,7 @@ class JitArguments:
         for leaf, traced in zip(self.leaves, self.traced, strict=True):
             if traced and hasattr(leaf, "dtype"):
                 parts.append((leaf.shape, leaf.dtype.newbyteorder("="), is_cupy(leaf) and leaf.device.id + 1))
+                parts += [] if leaf.shape else [type(leaf) is np.ndarray or not getattr(leaf, "scalar", True)]
             else:
                 parts.append(type(leaf) if traced else _static_key(leaf))
         return outline(self.structure), tuple(parts)

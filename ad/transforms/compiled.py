@@ -142,7 +142,7 @@ class Jitted(Generic[P, T]):
                     result = variant.run(call, fit)
             except Exception as failure:
                 if not (miss := miss_among(variant.handlers, failure)):
-                    if variant.reruns and not is_final(failure):
+                    if variant.reruns and not (is_final(failure) or isinstance(failure, TraceError)):
                         raise Untraceable(failure) from None
                     raise
                 is_new = miss.is_other_path and not is_fresh

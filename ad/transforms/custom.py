@@ -33,6 +33,7 @@ from flatgrad.ad.core.types import (
 from flatgrad.ad.numpy.boundary import Flat, by_value, is_array, is_differentiable, to_value
 from flatgrad.ad.primitives.elementwise import converted
 from flatgrad.ad.python import as_written
+from flatgrad.ad.python.memory.session import local
 from flatgrad.ad.transforms.opaque import record_or_call_back
 from flatgrad.ad.transforms.surroundings import Surroundings
 from flatgrad.ad.transforms.transformed import Transformed, global_name
@@ -188,6 +189,8 @@ class _RuleCall:
         self.closed: list[Value] = []
         self.outputs: Flat | None = None
         self.surroundings = Surroundings(function._given(), _WRITTEN.setdefault(function, {}))
+        if local.reads and local.reads.is_nested:  # its rules run after the trace
+            local.reads.look(function._given(), has_hooks=False)
         self.level = 0  # of the derivative transform that meets the call directly
 
     def arguments(self, values: Values) -> list[Tree]:

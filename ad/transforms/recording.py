@@ -4,9 +4,12 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, cast
 
+import numpy as np
+
 from flatgrad.ad.core import heap, state, tree
 from flatgrad.ad.core.graph import Stage, select
 from flatgrad.ad.core.types import Value
+from flatgrad.ad.numpy.handle import TracedArray
 from flatgrad.ad.python.entry import AsIs
 from flatgrad.ad.python.guards.history import Inputs, Retrace, TraceHistory
 from flatgrad.ad.python.guards.reads import Reads
@@ -52,6 +55,7 @@ class JitRecording:
         self._plans = plans
         self.closure = self.stage.record(self._traced, self.inputs.types, self.inputs.values)
         self.reads.finish()
+        self.home = self.reads.home()
         writes, outer = self.writes, self.reads.inputs
         self.enter = self.checker(wanted := [*writes.environment, *(text for text, _, _ in outer)])
         self.enter_quickly = self.reads.checker(self._parameters, wanted, is_watched=True)
@@ -87,6 +91,9 @@ class JitRecording:
         with self._watching():
             leaves = inputs.argument_leaves(list(map(as_passed, values, inputs.weak)))
             handles = select(leaves, call.traced)
+            for handle, array in zip(handles, call.arrays(), strict=True):
+                if type(handle) is TracedArray and (type(array) is np.ndarray or not getattr(array, "scalar", True)):
+                    handle.scalar = False
             arrays = list(zip(handles, [getattr(x, "value", x) for x in handles], call.arrays(), strict=True))
             self._acquire_roots(leaves)
             args, kwargs = inputs.structure.unflatten(leaves)
@@ -97,8 +104,8 @@ class JitRecording:
             reads.require_undisturbed()
             if reads.learn():
                 raise Retrace
-            self.writes = Writes(reads, arrays, [flag or self.by_value for flag in call.donated])
-            self._require_unchanged(nodes)
+            self.writes = Writes(reads, arrays, [flag or self.by_value for flag in call.donated], result)
+            self._require_unchanged(nodes, _containers(result) if self.writes.has_writes else [])
             self.structure, self.leaves, self.ports = self.writes.results(result)
             return self.writes.outputs
 
@@ -118,9 +125,13 @@ class JitRecording:
             for key, some in built.items()
         }
 
-    def _require_unchanged(self, nodes: dict[Any, list[tuple[object, list[tuple[Location, object]]]]]) -> None:
+    def _require_unchanged(self, nodes: dict[Any, list[tuple[object, list[tuple[Location, object]]]]], returned: list[object]) -> None:
+        compared = self.reads.compared_types()
         for key, some in nodes.items() if not self.by_value else ():
-            is_changed = any(self.writes.keeps(x) or not all(slot.holds(held) for slot, held in own) for x, own in some)
+            is_changed = any(
+                self.writes.keeps(x) or type(x) in compared or any(x is own for own in returned) or not all(slot.holds(held) for slot, held in own)
+                for x, own in some
+            )
             is_donated = any(self.call.donated) and key in select(
                 select(self.call.owners, self.call.traced), self.call.donated
             )

@@ -7,12 +7,15 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from flatgrad.ad.core.graph import select
 from flatgrad.ad.core.tree import Structure, kind_of, known_kind
 from flatgrad.ad.python.guards.script import Script, as_tuple
 from flatgrad.ad.python.guards.sources import same
 from flatgrad.ad.scipy.sparse.late import Binding
 from flatgrad.ad.transforms.arguments import JitArguments
+from flatgrad.ad.transforms.exclusion import lock_of
 
 MISS = object()
 _OUTPUT = re.compile(r"\bo\[(\d+)\]")
@@ -73,11 +76,14 @@ def shortcut(call: JitArguments, variant: Any, binding: Binding) -> Callable[...
     by_place, by_name = call.structure.children
     names = writer.take_apart("args", by_place) + writer.take_apart("kwargs", by_name)
     for name, leaf, is_traced, is_root in zip(names, call.leaves, call.traced, call.is_root, strict=True):
-        if not (is_traced or is_root):
+        if is_traced and isinstance(leaf, np.generic | np.ndarray) and not leaf.shape:  # only one can be written to
+            writer.miss_if(f"type({name}) is not {writer.constant(type(leaf))}")
+        elif not (is_traced or is_root):
             writer.miss_if(
                 f"not ({name} is {writer.constant(leaf)} or {writer.constant(same)}({name}, {writer.constant(leaf)}))"
             )
     arguments = select(names, call.traced)
+    start = len(writer.lines)
     writer.lines.append(f"a = {as_tuple(arguments)}")
     if variant.ties is not None:
         writer.miss_if(f"ties(a) != {writer.constant(variant.ties)}")
@@ -96,4 +102,11 @@ def shortcut(call: JitArguments, variant: Any, binding: Binding) -> Callable[...
     writer.lines += [_OUTPUT.sub(lambda found: outputs[int(found[1])], line) for line in variant.script.lines]
     leaves = [_OUTPUT.sub(lambda found: outputs[int(found[1])], text) for text in variant.leaves]
     result = writer.put_together(binding.structure, iter(leaves))
-    return writer.function(["args", "kwargs"], [*writer.lines, f"return {result}"], **variant.script.names)
+    lines = [*writer.lines, f"return {result}"]
+    if (home := variant.home) is not None:
+        address = home if type(home) is int else f"id({select(names, call.is_root)[int(home[1:])]})"
+        lines[start:] = [
+            f"with {writer.constant(lock_of)}({address})._lock:",
+            *(f"    {line}" for line in lines[start:]),
+        ]
+    return writer.function(["args", "kwargs"], lines, **variant.script.names)

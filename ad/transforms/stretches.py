@@ -14,7 +14,7 @@ from flatgrad.ad.primitives.control.calls import checkpointed
 from flatgrad.ad.python.memory import ledger, streams
 from flatgrad.ad.python.memory.session import is_older, local
 from flatgrad.ad.python.memory.slots import Items
-from flatgrad.ad.python.memory.standins import Rows, rows_of
+from flatgrad.ad.python.memory.standins import Rows, TaggedUnion, rows_of
 
 T = TypeVar("T")
 
@@ -38,21 +38,29 @@ def checkpointed_call(function: Callable[[], T]) -> T:
     ledger.begin()
     stretch, result, storages, grown = _Stretch(), [], list[Storage](), list[tuple[Any, Rows]]()
 
+    unions: dict[int, TaggedUnion] = {}
+
     def flat() -> list[Value]:
         ledger.begin()
         result.append(function())
         assert local.now.ledger
         storages.extend(local.now.ledger.storages(result))
+        unions.update((id(union), union) for union in local.now.ledger.unions(result))
         stretch.written.update(dict.fromkeys(storages))
         lists = [items for items in local.now.lists.values() if is_older(items, stretch.level)]
         grown.extend((items, rows) for items in lists if (rows := rows_of(items)))
         parts = [x for _, rows in grown for x in (rows.count, rows.start, *rows.buffers) if stretch.owns(x)]  # type: ignore[arg-type]
-        return [with_weak(value, False) for value in [*(storage.value for storage in storages), *parts]]
+        return [
+            with_weak(value, False)
+            for value in [*(storage.value for storage in storages), *(own.index for own in unions.values()), *parts]
+        ]
 
     values = iter(checkpointed.bind(stretch.record(flat, [])))
     for storage, value in zip(storages, values, strict=False):
         storage.replace(with_weak(value, is_weak(storage.value) and not isinstance(value, np.generic)))
         storage.stage = stretch.parent if storage.stage is stretch else storage.stage
+    for union in unions.values():
+        union.index = next(values)
     for items, rows in grown:
         count, start, *buffers = (
             next(values) if stretch.owns(x) else x for x in (rows.count, rows.start, *rows.buffers)

@@ -1,6 +1,7 @@
 """The compiled forms of a jitted function, and the search for one that serves a call."""
 
 import dataclasses
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -16,12 +17,13 @@ from flatgrad.ad.core.history import count_decisions
 from flatgrad.ad.core.replay import EffectLog
 from flatgrad.ad.core.types import Value
 from flatgrad.ad.numpy.boundary import Flat, to_value
-from flatgrad.ad.primitives.effects import Miss, check, miss_of
+from flatgrad.ad.primitives.effects import Guard, Miss, check, miss_of
 from flatgrad.ad.python import Transaction, is_from_tracing, paths
 from flatgrad.ad.python.guards.history import Inputs, Retrace, TraceHistory
 from flatgrad.ad.python.guards.writes import OverlapError
 from flatgrad.ad.scipy.sparse.late import Binding, PlanLedger
 from flatgrad.ad.transforms.arguments import JitArguments
+from flatgrad.ad.transforms.exclusion import lock_of
 from flatgrad.ad.transforms.fallback import FAILURES, is_final
 from flatgrad.ad.transforms.nested import NestedTrace
 from flatgrad.ad.transforms.recording import ChangesItsArgument, JitRecording
@@ -32,6 +34,9 @@ MOST_VARIANTS = 24  # that are kept for one kind of arguments
 MOST_RETRACES = 6  # of one call, each with more left to Python
 MOST_RESTARTS = 12  # of one call, each with more known of its surroundings
 MOST_WASTED = 8  # traces in a row that serve one call each, after which Python takes over for a while
+
+
+_CHANGED = Guard(lambda member: TraceError("another thread keeps changing what it reads"), Miss((), True))
 
 
 class Variant:
@@ -66,6 +71,7 @@ class Variant:
         asked = any(tie.consulted for tie in recording.inputs.ties.values())
         self.ties = ties(call.arrays()) if asked else None
         self.shortcuts: dict[tree.Structure, Callable[..., object]] = {}  # those that are in use
+        self.home = recording.home
         self.is_single_use = reads.is_single_use
         if reads.is_nested:
             self.is_single_use |= asked or any(map(is_traced, closure.captured)) or count_decisions() > decisions
@@ -102,6 +108,14 @@ class Variant:
         return [x if not self.is_nested and (type(x) is np.ndarray or is_cupy(x)) else to_value(x) for x in leaves]
 
     def run(self, call: JitArguments, fit: "Match") -> Any:
+        if self.home is None or self.is_single_use or threading.active_count() == 1:
+            return self._run(call, fit)
+        with lock_of(self.home if type(self.home) is int else id(call.roots()[int(self.home[1:])])):  # type: ignore[index]
+            if type(found := self.enter(call.arrays(), *call.roots())) is int:
+                raise _CHANGED(())
+            return self._run(call, fit._replace(found=found))
+
+    def _run(self, call: JitArguments, fit: "Match") -> Any:
         outputs = self.compiled(*self.values(call, fit))
         return fit.binding.structure.unflatten(self.leave(fit.found, outputs, call.arrays()))
 

@@ -1,4 +1,4 @@
-"""The native code that a program on the CPU calls: SciPy's BLAS and LAPACK, NumPy's FFTs and draws, and our vector maths."""
+"""Native code that a CPU program calls: SciPy's BLAS and LAPACK, NumPy's FFTs and draws, our vector maths."""
 
 import ctypes
 import functools

@@ -15,7 +15,7 @@ from flatgrad.ad.compiler.runtime import executable
 _WORD = ctypes.sizeof(ctypes.c_void_p)
 
 
-class _Fact(enum.IntEnum):
+class _FactKind(enum.IntEnum):
     POINTER, DICT_SIZE, DICT_ENTRY, DICT_ITEM, NO_ENTRY, LIST_SIZE, LIST_ITEM, NAMESPACE = range(8)
 
 
@@ -34,7 +34,7 @@ def _offsets() -> tuple[int, int, int]:
     )  # type: ignore[return-value]
 
 
-class Watch:
+class HeapWatch:
     """Each method notes what a place holds now."""
 
     def __init__(self) -> None:
@@ -42,8 +42,8 @@ class Watch:
         self._kept: list[object] = []  # so that no address is used again
         self._places: dict[int, dict[Any, tuple[int, object]]] = {}
 
-    def _add(self, kind: _Fact, owner: object, at: int = 0, key: object = None, value: object = None) -> None:
-        address = 0 if kind is _Fact.POINTER and value is None else id(value)
+    def _add(self, kind: _FactKind, owner: object, at: int = 0, key: object = None, value: object = None) -> None:
+        address = 0 if kind is _FactKind.POINTER and value is None else id(value)
         self._rows[kind, id(owner), at, id(key), address] = None
         self._kept += [owner, key, value]
 
@@ -52,35 +52,35 @@ class Watch:
         if id(entries) not in self._places:
             self._places[id(entries)] = {own: (place, own) for place, own in enumerate(dict.keys(entries))}
         if found := self._places[id(entries)].get(key):
-            self._add(_Fact.DICT_ENTRY, entries, *found, dict.get(entries, key))
+            self._add(_FactKind.DICT_ENTRY, entries, *found, dict.get(entries, key))
         else:
-            self._add(_Fact.NO_ENTRY, entries, 0, key)
+            self._add(_FactKind.NO_ENTRY, entries, 0, key)
 
     def container(self, items: Any) -> None:
         """A list or a dict. A dict from which entries have been deleted may count as changed."""
         if isinstance(items, list):
-            self._add(_Fact.LIST_SIZE, items, list.__len__(items))
+            self._add(_FactKind.LIST_SIZE, items, list.__len__(items))
             for place, item in enumerate(list.__iter__(items)):
-                self._add(_Fact.LIST_ITEM, items, place, None, item)
+                self._add(_FactKind.LIST_ITEM, items, place, None, item)
             return
         entries = gc.get_referents(items)[0] if type(items) is MappingProxyType else items
-        self._add(_Fact.DICT_SIZE, entries, dict.__len__(entries))
+        self._add(_FactKind.DICT_SIZE, entries, dict.__len__(entries))
         for place, (key, value) in enumerate(dict.items(entries)):
-            self._add(_Fact.DICT_ITEM, entries, place, key, value)
+            self._add(_FactKind.DICT_ITEM, entries, place, key, value)
 
     def cell(self, cell: CellType) -> None:
-        self._rows[_Fact.POINTER, id(cell), _offsets()[0], 0, id(cell.cell_contents)] = None
+        self._rows[_FactKind.POINTER, id(cell), _offsets()[0], 0, id(cell.cell_contents)] = None
         self._kept += [cell, cell.cell_contents]
 
     def function(self, function: FunctionType) -> None:
         for at, held in zip(_offsets()[1:], (function.__code__, function.__defaults__), strict=True):
-            self._add(_Fact.POINTER, function, at, None, held)
+            self._add(_FactKind.POINTER, function, at, None, held)
 
     def type_of(self, thing: object) -> None:
-        self._add(_Fact.POINTER, thing, object.__basicsize__ - _WORD, None, type(thing))
+        self._add(_FactKind.POINTER, thing, object.__basicsize__ - _WORD, None, type(thing))
 
     def namespace(self, thing: object) -> None:
-        self._add(_Fact.NAMESPACE, thing, 0, None, vars(thing))
+        self._add(_FactKind.NAMESPACE, thing, 0, None, vars(thing))
 
     def check(self) -> Callable[[], bool]:
         """Whether all is still so. The runtime must have been started."""

@@ -10,6 +10,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from flatgrad.ad.core import ArrayType, concrete, is_concrete, zeros
 from flatgrad.ad.core.dispatch import implements
+from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.shapes import keep_axes
 from flatgrad.ad.core.types import ArrayLike, AxisLike, DTypeLike, Scalar, Value
 from flatgrad.ad.numpy.functions.indexing import replaced
@@ -17,7 +18,7 @@ from flatgrad.ad.numpy.functions.joining import with_rank
 from flatgrad.ad.numpy.functions.reductions import reduced_axes
 from flatgrad.ad.numpy.functions.ufuncs import as_dtype
 from flatgrad.ad.numpy.values import asvalue, truth
-from flatgrad.ad.primitives.effects import in_member, require
+from flatgrad.ad.primitives.effects import Guard, in_member, require
 from flatgrad.ad.primitives.elementwise import stop_gradient
 
 
@@ -148,13 +149,15 @@ def corrcoef(x: ArrayLike, y: ArrayLike | None = None, rowvar: bool = True, *, d
 
 @implements(np.bincount)
 def bincount(x: ArrayLike, weights: ArrayLike | None = None, minlength: int = 0) -> Value:
-    """Where ``x`` is traced by jit or vmap, ``minlength`` is the length, and a larger entry is an error."""
+    """Where ``x`` is traced by jit or vmap, ``minlength`` is the length, and a larger entry is a miss."""
     x = asvalue(x).astype(np.int64, casting="safe")
     terms = np.int64(1) if weights is None else as_dtype(asvalue(weights), np.float64, "safe")
     if x.ndim != 1 or (weights is not None and terms.shape != x.shape):
         raise ValueError("bincount takes a vector, and weights of the same length")
     _check(x >= 0, "bincount takes no negative entries")
     length = max(minlength, concrete(x).max(initial=-1) + 1) if is_concrete(x) or not minlength else minlength
+    message = f"{user_line()} gives bincount a traced entry that is not below minlength"
+    require(x < length, Guard(lambda member: IndexError(message)))
     return replaced(zeros(ArrayType((int(length),), terms.dtype)), x, terms, add=True)
 
 

@@ -118,4 +118,4 @@ def set_method(owner: set[Hashable], name: str, method: Method) -> Method | None
 def string_method(owner: str, name: str, method: Callable[..., str]) -> Method | None:
     if name == "join":
         return lambda parts: text(method, list(iterate(parts)))
-    return functools.partial(text, method) if name == "format" else None
+    return functools.partial(text, method) if name in ("format", "format_map") else None

@@ -350,11 +350,22 @@ def draw(generator: Generator, name: str, /, *args: Any, **kwargs: Any) -> objec
 def through_library(function: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, Any]) -> object:
     """A pure function that takes a generator by name, such as ``rvs``. NotImplemented if Python can make the call."""
     name = next((name for name, x in kwargs.items() if isinstance(x, GENERATORS)), None)
-    if name is None or is_traced_data([*args, *kwargs.values()]):
+    if name is None:
         return NotImplemented
     streams.will_draw(kwargs[name])
     if not needs_stream(kwargs[name]):
         return NotImplemented
+    if (
+        getattr(function, "__name__", None) == "rvs"
+        and hasattr(owner := function.__self__, "_parse_args")
+        and hasattr(owner, "pdf")
+    ):  # type: ignore[attr-defined]
+        shapes, loc, scale = owner._parse_args(
+            *args, **{key: x for key, x in kwargs.items() if key not in (name, "size")}
+        )
+        if is_traced_data([loc, scale]):
+            size = _shape(kwargs.get("size"), loc, scale, *shapes) or None
+            return through_library(function, shapes, {name: kwargs[name], "size": size}) * scale + loc  # type: ignore[operator]
     others = {key: x for key, x in kwargs.items() if key != name}
     return Drawing(kwargs[name]).on_host(
         lambda generator, *own, **options: function(*own, **options, **{name: generator}), name, *args, **others

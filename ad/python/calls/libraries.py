@@ -64,7 +64,7 @@ def _seen(x: object) -> object:
 def _of_pandas(function: Function, kwargs: Mapping[str, object]) -> Effects | None:
     """The methods of pandas give new objects, but for a few."""
     owner, name = getattr(function, "__self__", None), getattr(function, "__name__", "")
-    if not str(type(owner).__module__).startswith("pandas.") or name.startswith("plot"):
+    if not str(type(owner).__module__).startswith("pandas") or name.startswith("plot"):
         return None
     if name == "sample" and kwargs.get("random_state") is None:
         return PURE._replace(world=World.WRITES)

@@ -46,7 +46,7 @@ def _log(function: Callable[..., object], *args: object, stacklevel: int = 1, **
 @replaces(print)
 def _print(*args: object, **kwargs: Any) -> None:
     if kwargs.get("file") in (None, sys.stdout, sys.stderr) or (local.now.regions and is_older(kwargs["file"], 1)):
-        shown = [x if holds_unknown(x) or state.stage is None else text(str, x) for x in args]
+        shown = [x if state.stage is None else text(str, x) for x in args]
         _say(print, *shown, **kwargs)
     else:
         unhooked(print, exposed(args), kwargs, effects_of(print, args, kwargs))

@@ -1,6 +1,7 @@
 """The hooks for control flow. Each does just what Python would, until it meets a traced condition or a long loop."""
 
 import functools
+import importlib.util
 import sys
 from collections.abc import Callable, Sized
 from types import FunctionType
@@ -47,9 +48,8 @@ def truth(x: Any) -> Truth:
         return TracedArray(with_weak(truth_of(x.value).reshape(()), True))
     if kind is TaggedUnion:
         return split(x, truth)
-    if local.reads and kind not in heap.ATOMS and isinstance(x, _CONTAINERS):
-        if (found := local.reads.length(x, bool)) is not None:
-            return truth(found)
+    if local.reads and isinstance(x, _CONTAINERS) and (found := local.reads.length(x, bool)) is not None:
+        return truth(found)
     if lists.usable_rows(x):
         return lists.length(x) > 0
     if kind in heap.ATOMS or kind is TracedArray or kind is list or kind is tuple:
@@ -201,7 +201,7 @@ def cells_allocated(closing: FunctionType) -> None:
 
 def touch_cells(closing: FunctionType) -> None:
     for variable in _cells(closing):
-        will_write(variable)
+        _touch(variable)
 
 
 def global_value(value: object, name: str) -> object:
@@ -222,6 +222,14 @@ def _outer(value: object, slot: Location) -> object:
     return value if found is UNBOUND else found
 
 
+def imported(value: object, module: str, level: int, name: str) -> object:
+    """What ``from module import name`` binds."""
+    if not local.reads:
+        return value
+    home = sys.modules[importlib.util.resolve_name("." * level + module, sys._getframe(1).f_globals.get("__package__"))]
+    return value if (found := local.reads.read_global(vars(home), name)) is UNBOUND else found
+
+
 def defining(naming: FunctionType) -> Callable[[object], object]:
     """A decorator for a class. Its body has no hooks, and reads the names in this function."""
     unhooked(tuple, (), {}, None, naming)
@@ -229,4 +237,11 @@ def defining(naming: FunctionType) -> Callable[[object], object]:
 
 
 def touch_global(naming: FunctionType) -> None:
-    will_write(Entry(naming.__globals__, naming()))
+    _touch(Entry(naming.__globals__, naming()))
+
+
+def _touch(slot: Location) -> None:
+    """It comes before the statement that stores, which may still read the old value."""
+    if local.reads:
+        local.reads.read(slot)
+    will_write(slot)

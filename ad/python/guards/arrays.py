@@ -130,11 +130,12 @@ class Arrays(Provenances):
     def _may_be_input(self, held: OuterArray, needs: Inputs) -> bool:
         array, source = held.array, held.source
         is_free = source.path not in self.history.fixed and needs <= self.allowed
-        return is_free and is_plain(array) and bool(array.ndim) and array.dtype.kind in "biufc" and array.dtype.isnative
+        return is_free and is_plain(array) and array.dtype.kind in "biufc" and array.dtype.isnative
 
     def _handle(self, held: OuterArray, needs: Inputs) -> TracedArray:
         if held.handle is None:
             held.number, held.handle = len(self.inputs), self.new_input(held.source.text, held.array, needs)
+            held.handle.scalar = getattr(held.array, "scalar", False)
             held.handle.stride, held.start = order_of(held.array), held.handle.storage.value
         return held.handle
 
@@ -189,7 +190,7 @@ class Arrays(Provenances):
         for held in self._holding(view):
             array = held.array
             if held.saved is not None or _is_frozen(array):
-                self.pin(array) if held.saved is None else None
+                self._require_frozen(held) if held.saved is None else None
                 continue
             at = ... if is_traced_data(at) else at
             try:
@@ -205,6 +206,11 @@ class Arrays(Provenances):
                 self._compare_all(held)
             else:
                 self._compare_part(held, view, at, part)
+
+    def _require_frozen(self, held: OuterArray) -> None:
+        self.pin(array := held.array)
+        self.require(f"not {held.source.text}.flags.writeable")
+        self.history.expect(held.source.path, lambda new: new is array and _is_frozen(new))
 
     def _compare_all(self, held: OuterArray) -> None:
         array, text = held.array, held.source.text

@@ -1,33 +1,33 @@
 """Calls while jit traces. Unless the callee has hooks, all that it is given counts as read."""
 
 import functools
+import logging
 import operator
+import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from types import MethodType, ModuleType
-from typing import Any, Generic, ParamSpec, Self, TypeVar
+from typing import Any
 
 import numpy as np
 
-from flatgrad.ad.core import refuse, state, untraced
 from flatgrad.ad.core.libraries import Author, author, is_library
 from flatgrad.ad.python.calls.arrays import reads_nothing
 from flatgrad.ad.python.calls.libraries import module_of
 from flatgrad.ad.python.calls.resolving import IN_THE_CALLER
 from flatgrad.ad.python.entry import Written
+from flatgrad.ad.python.guards.constant import constant
 from flatgrad.ad.python.guards.reads import Reads
 from flatgrad.ad.python.memory.promotion import is_unknown_array
-from flatgrad.ad.python.memory.session import allocated_within, local
+from flatgrad.ad.python.memory.session import local
 from flatgrad.ad.python.memory.slots import GENERATORS
-from flatgrad.ad.python.memory.unhooked import is_users, reaches_traced, require_current
+from flatgrad.ad.python.memory.unhooked import is_users
 from flatgrad.ad.python.memory.views import is_any_plain
 
-P = ParamSpec("P")
-T = TypeVar("T")
 Function = Callable[..., Any]
 # These say themselves what they read.
 _PRECISE = set(map(id, (len, getattr, hasattr, setattr, delattr, isinstance, type, callable, bool, id, range, slice)))
-_PRECISE |= set(map(id, (operator.getitem, operator.setitem, object.__setattr__, object.__getattribute__)))
+_PRECISE |= set(map(id, (constant, operator.getitem, operator.setitem, object.__setattr__, object.__getattribute__)))
 _PRECISE_METHODS = {"append", "get", "setdefault", "__getitem__", "__setitem__", "__setattr__", "__getattribute__"}
 
 
@@ -60,9 +60,17 @@ def _given(reads: Reads, function: Any, args: Sequence[Any], kwargs: dict[str, A
         else [function, *args, *kwargs.values()]
     )
     if who is Author.NUMERICAL and reads_nothing(name):
-        things = [x for x in things if not is_any_plain(x) and not (x is function and is_any_plain(owner))]
+        first = function if is_any_plain(owner) else args[0] if args and is_any_plain(args[0]) else None
+        things = [x for x in things if x is not first]
     reads.look(things)
     return args, kwargs
+
+
+def _is_a_question(reads: Reads, function: Any) -> bool:
+    """Whether this asks an outer object for something that no walk can find."""
+    is_loggers = isinstance(getattr(function, "__self__", None), logging.Logger)
+    is_query = is_loggers and function.__name__ in ("isEnabledFor", "getEffectiveLevel")
+    return is_query or (type(function) is weakref.ref and reads.source_of(function) is not None)
 
 
 def watching(resolve: Callable[[Any], Function]) -> Callable[[Any], Function]:
@@ -71,8 +79,11 @@ def watching(resolve: Callable[[Any], Function]) -> Callable[[Any], Function]:
     def hook(function: Any) -> Function:
         if (reads := local.reads) is None or id(function) in _PRECISE or id(function) in IN_THE_CALLER:
             return resolve(function)
-        if type(function) is functools.partial and reads.source_of(function):
-            reads.open((function := reads.substitutes.get(id(function), function)).keywords)
+        if reads.source_of(function):
+            function = reads.substitutes.get(id(function), function)
+            reads.open(function.keywords) if type(function) is functools.partial else None
+        if _is_a_question(reads, function):
+            return lambda *args, **kwargs: reads.call_again(function, args, kwargs, "a query")
         owner, target = getattr(function, "__self__", None), resolve(function)
         is_container = isinstance(owner, list | dict | deque) or type(owner) is super
         if _has_hooks(function) or (is_container and getattr(function, "__name__", None) in _PRECISE_METHODS):
@@ -88,47 +99,3 @@ def watching(resolve: Callable[[Any], Function]) -> Callable[[Any], Function]:
         return call
 
     return hook
-
-
-class ConstantFunction(Generic[P, T]):
-    __wrapped__: Callable[P, T]
-    _is_constant = True
-
-    def __init__(self, function: Callable[P, T]) -> None:
-        functools.update_wrapper(self, function, updated=())
-
-    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        if not state.traces:
-            return self.__wrapped__(*args, **kwargs)
-        if reaches_traced([args, kwargs]):
-            raise refuse("passes a traced value to a function that is marked as constant")
-        require_current([args, kwargs], "a constant function")
-        saved = local.reads, local.transaction
-        local.reads = local.transaction = None
-        try:
-            with untraced():
-                return allocated_within([self.__wrapped__(*args, **kwargs)])
-        finally:
-            local.reads, local.transaction = saved
-
-    def __get__(self, instance: object, owner: type | None = None) -> Self | MethodType:
-        return self if instance is None else MethodType(self, instance)
-
-
-def constant(fun: Callable[P, T]) -> Callable[P, T]:
-    """``fun``, marked as set-up: jit runs it while it traces, as plain Python, and keeps the result.
-
-    Its arguments are checked on every call as usual. What else it reads is not, and its effects are not repeated.
-
-    >>> from flatgrad import jit
-    >>> import time
-    >>> stamped = jit(lambda x: x + constant(time.time)())
-    >>> stamped(0.0) == stamped(0.0)
-    True
-    """
-    if not callable(fun):
-        raise TypeError(f"constant takes a function, not a {type(fun).__name__}")
-    return ConstantFunction(fun)
-
-
-_PRECISE.add(id(constant))

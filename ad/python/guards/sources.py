@@ -12,12 +12,12 @@ import operator
 import sys
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
-from types import CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import BuiltinFunctionType, CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from flatgrad.ad.compiler.runtime.watching import Watch
+from flatgrad.ad.compiler.runtime.watching import HeapWatch
 from flatgrad.ad.core import heap, tree, with_weak
 from flatgrad.ad.core.dispatch import is_sparse
 from flatgrad.ad.core.errors import SourceLine, TraceError, here
@@ -102,6 +102,8 @@ def _parts(x: Any) -> tuple[list[object], str, Callable[..., object]] | None:
     if kind is functools.partial:
         parts = [x.func, x.args, x.keywords]
         return parts, "({0}.func, {0}.args, {0}.keywords)", lambda f, args, named: kind(f, *args, **named)
+    if kind is BuiltinFunctionType and (is_followed(x.__self__) or is_any_plain(x.__self__)):
+        return [x.__self__, x.__name__], "({0}.__self__, {0}.__name__)", getattr
     if isinstance(x, tuple):
         return list(tuple.__iter__(x)), "{0}", lambda *items: tuple.__new__(kind, items)
     return None
@@ -114,7 +116,7 @@ class Provenances:
         self.stage, self.history, self.allowed, self.is_nested = stage, history, allowed, is_nested
         self.script = Script("sc", same=same, same_items=same_items, UNBOUND=UNBOUND)
         self.places: list[SourceLine] = []  # the user's line for each of the script's
-        self.watch = Watch()
+        self.watch = HeapWatch()
         self._unwatched: list[str] = []  # the lines of the script that the watch does not answer for
         self._steady: dict[str, object] = {}  # the variables that it does
         self.values: dict[str, object] = {}  # what each variable holds in the present call
@@ -188,11 +190,13 @@ class Provenances:
         if is_any_plain(thing) or type(thing) is TracedArray:
             source = self.sources[id(thing)] = self.named(source)
             found = self.acquire_array(source)
-        elif is_followed(thing) or _parts(thing) or _wraps_arrays(thing):
+        elif is_followed(thing) or is_rebuilt(thing):
             source = self.sources[id(thing)] = self.named(source)
             self.require(f"type({source.text}) is {self.script.constant(type(thing))}", source.is_watched)
             if source.is_watched and not is_library(type(thing).__module__):
                 self.watch.type_of(thing)
+            if source.path in self.history.varying:
+                source = self.sources[id(thing)] = source._replace(mode=Mode.VARYING)
             found = thing if is_followed(thing) else self._immutable(source)
         else:
             found, self.sources[id(thing)] = thing, self.anchor(thing)
@@ -327,8 +331,10 @@ def _failed() -> int:
     return sys.exception().__traceback__.tb_lineno - 3  # type: ignore[union-attr]
 
 
-def _wraps_arrays(x: object) -> bool:
-    return getattr(type(x), "_wraps_arrays", False) and not is_sparse(x) and tree.kind_of(type(x)) is not None
+def is_rebuilt(x: object) -> bool:
+    """Whether this is made of parts that do not change places, so that the trace can get another with inputs in it."""
+    is_our_tree = author(type(x).__module__) is Author.FLATGRAD and tree.kind_of(type(x)) is not None
+    return _parts(x) is not None or (is_our_tree and not is_sparse(x))
 
 
 def as_passed(value: Value, is_python: bool) -> Value:

@@ -1,12 +1,13 @@
 """What one transform does to objects that are older than it, and how that is settled when it ends."""
 
+import contextlib
 import functools
 from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
 
-from flatgrad.ad.core import Trace, Tracer, is_weak, state, with_weak
+from flatgrad.ad.core import Trace, Tracer, is_weak, state, untraced, with_weak
 from flatgrad.ad.core.device import is_traced
 from flatgrad.ad.core.graph import Stage
 from flatgrad.ad.core.history import Differentiating
@@ -19,6 +20,7 @@ from flatgrad.ad.python.memory.leftovers import Replacing, handles_in
 from flatgrad.ad.python.memory.regions import Region
 from flatgrad.ad.python.memory.session import Session, is_older, local
 from flatgrad.ad.python.memory.slots import Appended, Location, locations
+from flatgrad.ad.python.memory.standins import TaggedUnion
 
 
 class Ledger:
@@ -27,7 +29,7 @@ class Ledger:
         if not now.ledger or now.ledger.trace not in state.traces:
             now = local.now = Session()
         self.outer, self.outer_levels = now.ledger, (now.level, now.ledger_level)
-        self.touched: dict[Hashable, tuple[Location, object]] = {}  # with what each held, if that may be needed
+        self.touched: dict[Hashable, tuple[Location, object]] = {}  # with what each held
         self.exposed: dict[int, object] = {}  # where code without hooks may have put traced values
         self.writers: set[Hashable] = set()  # the user's code that has touched them
         self.promoted: set[int] = set()
@@ -35,7 +37,7 @@ class Ledger:
 
     def will_write(self, slot: Location) -> None:
         if slot.key not in self.touched and is_older(slot.owner, self.trace.level):
-            self.touched[slot.key] = slot, None if self.trace.concrete else slot.get()
+            self.touched[slot.key] = slot, slot.get()
             self.writers.add(ties.running_code())
 
     def will_append(self, items: Any) -> None:
@@ -52,6 +54,11 @@ class Ledger:
         found = dict.fromkeys([*trace.written, *older, *(x.storage for x in handles_in(self.touched.values(), things))])
         return [x for x in found if (trace.owns(x.value) or x.stage is trace) and type(x.value) is not PoisonTracer]
 
+    def unions(self, results: Sequence[object]) -> list[TaggedUnion]:
+        """Those among the same objects that this transform's values choose from."""
+        (walk := Replacing(lambda array: array)).run(self.touched.values(), [*self.exposed.values(), list(results)])
+        return [union for union in walk.unions if self.trace.owns(union.index)]
+
     def close(self, went_well: bool) -> None:
         now, self.trace.closer = local.now, None
         while not self.outer and now.at_end:
@@ -59,16 +66,15 @@ class Ledger:
         is_derivative = isinstance(self.trace, Differentiating)
         if is_derivative and (self.touched or self.exposed or self.promoted or self.trace.written or local.reads):
             self._lower(now)
-        elif isinstance(self.trace, Stage) and not self.trace.is_open:
+        elif isinstance(self.trace, Stage) and not self.trace.observes and not (self.trace.is_open and went_well):
             self._take_back()
         if not self.outer:
             streams.rest_all()
         now.ledger, (now.level, now.ledger_level), local.now = self.outer, self.outer_levels, self.outer_session
         if self.outer:
             self.outer.exposed.update(self.exposed)
-            for key, (slot, before) in self.touched.items():
-                is_lost = self.trace.concrete and not self.outer.trace.concrete and type(slot) is not Appended
-                self.outer.touched.setdefault(key, (slot, slot.get() if is_lost else before))
+            for key, held in self.touched.items():
+                self.outer.touched.setdefault(key, held)
         if self.promoted:
             promotion.end(now, self.promoted, self.trace, self.outer)
         self.touched, self.exposed = {}, {}
@@ -84,10 +90,11 @@ class Ledger:
                 lower = value.lower()  # type: ignore[attr-defined]
                 storage.replace(with_weak(lower, is_weak(value) and isinstance(lower, Tracer)))
                 weak.update([storage] if is_weak(value) else [])
-                ties.left_behind_by(self.writers)
+                ties.left_behind(storage.value, self.writers)
         homes = {own.storage: own.whole for own in now.promotions.values()}
         things = [*self.exposed.values(), *(local.reads.tails.values() if local.reads else ())]
-        Replacing(functools.partial(_plain, homes, weak)).run(self.touched.values(), things)
+        with contextlib.nullcontext() if self.outer else untraced():
+            Replacing(functools.partial(_plain, homes, weak)).run(self.touched.values(), things)
 
     def _take_back(self) -> None:
         """A function that a solver records runs an unknown number of times, and its values have no numbers."""

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from flatgrad.ad.core import heap, tree
+from flatgrad.ad.core import Tracer, heap, tree
 from flatgrad.ad.core.libraries import Author, author
 from flatgrad.ad.numpy.handle import TracedArray
 from flatgrad.ad.python.memory.promotion import is_awake, read
 from flatgrad.ad.python.memory.slots import AllEntries, Appended, Attribute, Entry, Items, Location, Variable, locations
-from flatgrad.ad.python.memory.standins import StandIn
+from flatgrad.ad.python.memory.standins import StandIn, TaggedUnion
 
 _SINGLE = (Variable, Entry, Attribute)
 
@@ -23,6 +23,7 @@ class Replacing:
     def __init__(self, replace: Callable[[TracedArray], object]) -> None:
         self.replace = replace
         self._done: dict[int, tuple[object, object]] = {}
+        self.unions: list[TaggedUnion] = []
         self._todo: list[object] = []
 
     def run(self, slots: Iterable[tuple[Location, object]], things: Iterable[object] = ()) -> None:
@@ -71,7 +72,11 @@ class Replacing:
                 self._fill(slot)
 
     def replaced(self, x: Any) -> Any:
-        if type(x) in heap.ATOMS or isinstance(x, StandIn):
+        if type(x) is TaggedUnion:
+            self.unions.append(x)
+            x.options = list(map(self.replaced, x.options))
+            return x if isinstance(x.index, Tracer) else x.options[int(x.index)]
+        if type(x) in heap.ATOMS or (isinstance(x, StandIn) and not tree.kind_of(type(x))):
             return x
         if id(x) not in self._done:
             self._done[id(x)] = x, x

@@ -25,11 +25,6 @@ class Stream(NamedTuple):
     start: np.ndarray  # what the generator itself holds
     is_input: bool
 
-    @property
-    def is_disturbed(self) -> bool:
-        """Whether code without hooks has drawn from the stale state."""
-        return not np.array_equal(words_of(self.generator), self.start)
-
 
 def will_draw(generator: Generator) -> None:
     """A draw is an effect, which some of the running transforms cannot have."""
@@ -51,15 +46,15 @@ def find(generator: object) -> Stream | None:
     storage = stream.words.storage
     if stream.is_input or isinstance(storage.value, Tracer) or storage.stage is not state.stage:
         return stream
-    require_undisturbed(streams.pop(key))
+    require_undisturbed(streams.pop(key).generator, stream.start)
     set_words(stream.generator, storage.value)
     return None
 
 
-def require_undisturbed(stream: Stream) -> None:
-    if stream.is_disturbed:
-        set_words(stream.generator, stream.start)
-        raise refuse("lets code without hooks draw from a generator whose draws are compiled")
+def require_undisturbed(generator: Generator, start: np.ndarray) -> None:
+    if not np.array_equal(words_of(generator), start):
+        set_words(generator, start)
+        raise refuse("lets code without hooks draw from a generator, which compiled code could not repeat")
 
 
 def open_stream(generator: Generator, given: Value | None = None) -> Stream:

@@ -17,6 +17,7 @@ from flatgrad.ad.python.memory.exposure import exposed
 from flatgrad.ad.python.memory.joining import opened
 from flatgrad.ad.python.memory.mutation import whole
 from flatgrad.ad.python.memory.promotion import is_awake, is_unknown_array, read
+from flatgrad.ad.python.memory.session import local
 from flatgrad.ad.python.memory.standins import StandIn, rows_of
 from flatgrad.ad.python.memory.unhooked import PURE, unhooked
 from flatgrad.ad.python.memory.views import is_plain
@@ -31,6 +32,11 @@ def _is_unknown(x: object) -> bool:
 
 def _is_whole(x: object) -> bool:
     return isinstance(x, StandIn) or not (type(x) is deque or tree.kind_of(type(x))) or heap.is_code(x)
+
+
+def _is_shown(x: object) -> bool:
+    """Whether the text of an object may be made of what it holds."""
+    return not isinstance(x, StandIn) and not callable(x)
 
 
 def holds_unknown(x: object) -> bool:
@@ -98,8 +104,12 @@ def text(function: Callable[..., str], *args: object, **kwargs: object) -> Text 
     """The string that a function gives, now if it can be had."""
     if heap.ATOMS.issuperset(map(type, args)) and not kwargs:
         return function(*args)
+    if local.reads:
+        local.reads.look([args, kwargs], opens=True)
     if holds_unknown((args, kwargs)):
         return Text(*Later.of(function, *args, **kwargs))
+    if any(map(_is_unknown, heap.reach([args, kwargs], lambda x: heap.is_code(x) or not _is_shown(x)))):
+        raise refuse("makes text of an object that holds traced values; show its attributes one by one")
     return unhooked(function, exposed(args), exposed(kwargs), PURE)
 
 

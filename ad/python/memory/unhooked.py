@@ -231,6 +231,8 @@ def unhooked(
     if effects is not None and not effects.looks_inside:
         return allocated_within([function(*args, **kwargs)])
     if local.reads:
+        if effects is None:
+            local.reads.watch_global_generators()
         local.reads.look([original, *args, *kwargs.values()], effects is not None, opens=True)
     reached = _reach([original, *args, *kwargs.values()], name, _has_hooks if effects is None else _ends_a_known_call)
     for x in reached:

@@ -35,6 +35,14 @@ class Conditions(Expressions):
 
     visit_FunctionDef = visit_AsyncFunctionDef = visit_Lambda = _definition
 
+    def visit_ImportFrom(self, node: ast.ImportFrom) -> ast.stmt:
+        body: list[ast.stmt] = [node]
+        for alias in node.names:
+            where = map(ast.Constant, (node.module or "", node.level, alias.name))
+            value = self.hook(node, "imported", load(own := alias.asname or alias.name), *where)
+            body.append(ast.Assign([ast.Name(own, ast.Store())], value))
+        return at(node, ast.If(ast.Constant(True), body, []))
+
     def visit_ClassDef(self, node: ast.ClassDef) -> ast.AST:
         run = [part for part in [*node.bases, *node.keywords, *node.body] if not isinstance(part, ast.FunctionDef)]
         names = {own.id for part in run for own in ast.walk(part) if isinstance(own, ast.Name)} - assigned(node.body)

@@ -1,0 +1,240 @@
+"""Code that gives, on a later call, what a traced call has left in some object's place.
+
+An outer object is referred to by its source. One that the function has made is made again on every call.
+"""
+
+import copy
+import dataclasses
+import functools
+from collections import Counter, deque
+from collections.abc import Callable, Sequence
+from types import CellType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+from flatgrad.ad.core import heap, refuse, tree, untraced
+from flatgrad.ad.core.device import to_cpu
+from flatgrad.ad.core.types import Value
+from flatgrad.ad.numpy.boundary import is_array, is_weak_leaf, to_user, to_value
+from flatgrad.ad.numpy.extents import RunTimeArray
+from flatgrad.ad.numpy.extents.lengths import as_value, bound, has_bound
+from flatgrad.ad.numpy.handle import Hop, TracedArray
+from flatgrad.ad.python.guards.reads import Reads
+from flatgrad.ad.python.guards.script import Script, as_tuple
+from flatgrad.ad.python.guards.sources import Provenance, is_followed, is_number
+from flatgrad.ad.python.memory import lists, promotion, streams
+from flatgrad.ad.python.memory.abstract import known_items
+from flatgrad.ad.python.memory.exposure import chosen
+from flatgrad.ad.python.memory.session import is_older
+from flatgrad.ad.python.memory.slots import GENERATORS, UNBOUND, AllEntries, Items, Location, Members, locations
+from flatgrad.ad.python.memory.standins import Rows, StandIn, TaggedUnion
+from flatgrad.ad.python.memory.text import Text
+from flatgrad.ad.python.memory.unhooked import reaches_traced
+from flatgrad.ad.python.memory.views import is_any_plain, is_plain, owner_of
+
+
+def _viewed(array: Any, steps: Sequence[Hop]) -> object:
+    return functools.reduce(lambda whole, step: step.get(whole), steps, array)
+
+
+def _listed(rows: Rows, prefix: tuple[object, ...], count: int, start: int | None, *buffers: Any) -> list[object]:
+    with untraced():
+        return known_items(dataclasses.replace(rows, prefix=prefix, count=count, start=start, buffers=to_cpu(buffers)))
+
+
+def _cut(padded: Any, *lengths: int) -> object:
+    return padded[tuple(map(slice, lengths))].copy()
+
+
+def _blank(x: Any) -> Callable[[], object] | None:
+    """How to make an object like this one that holds nothing yet."""
+    kind = type(x)
+    if kind in (list, dict, set, CellType):
+        return kind
+    if kind is deque:
+        return functools.partial(deque, (), x.maxlen)
+    if not is_followed(x) or isinstance(x, (FunctionType, bytearray, *GENERATORS)):
+        return None
+    if hasattr(x, "default_factory"):
+        return functools.partial(kind, x.default_factory)
+    maker: Any = next(base for base in kind.__mro__ if type(vars(base).get("__new__")) is type(len))
+    return functools.partial(maker.__new__, kind)
+
+
+def _function(like: FunctionType, defaults: Any, keywords: Any, attributes: Any, *cells: CellType) -> object:
+    made = FunctionType(like.__code__, like.__globals__, None, defaults, cells)
+    made.__kwdefaults__ = keywords
+    functools.update_wrapper(made, like, updated=()).__dict__ = attributes
+    return made
+
+
+class Rebuilding:
+    """The code gets the outer objects ``e``, the outputs ``o`` and the arguments' arrays ``a``."""
+
+    def __init__(self, reads: Reads) -> None:
+        self.reads, self.script = reads, Script("wk")
+        self.outputs: list[Value] = []
+        self.environment: list[str] = []  # the variables of the checks that the code needs
+        self.ports: dict[int, int] = {}  # the output that each array among the results is, by its id
+        self._texts: dict[int, tuple[object, str]] = {}
+        self._homes: dict[int, str] = {}  # for a storage, the array that it stands for
+        self._kept: set[int] = set()  # the storages that are written, or stored somewhere
+        self._shared: set[int] = set()  # the memory that several of the stored arrays are views of
+
+    def note_shared(self, stored: Sequence[object]) -> None:
+        found = heap.reach(stored, lambda x: is_array(x) or isinstance(x, type) or id(x) in self.reads.sources)
+        homes = Counter(id(memory_of(x)) for x in found if is_plain(x) or (type(x) is TracedArray and not x.scalar))
+        self._shared = {key for key, count in homes.items() if count > 1}
+
+    def keeps(self, x: object) -> bool:
+        """Whether an object is stored in an outer one."""
+        return id(x) in self._texts
+
+    def _call(self, function: object, *arguments: str) -> str:
+        return f"{self.script.constant(function)}({', '.join(arguments)})"
+
+    def _outer(self, source: Provenance) -> str:
+        if source.text[0] == "c" and source.text.isidentifier():
+            return self.script.constant(source.thing)
+        return self._variable(self.reads.named(source).text)
+
+    def _variable(self, name: str) -> str:
+        self.environment += [] if name in self.environment else [name]
+        return f"e[{self.environment.index(name)}]"
+
+    def _output(self, value: Value, weak: bool = False) -> str:
+        self.outputs.append(to_value(value))
+        own = f"o[{len(self.outputs) - 1}]"
+        if self.reads.is_nested:
+            return self._call(to_user, own, str(weak))
+        return own if value.shape else f"{own}.item()" if weak else f"{own}[()]"
+
+    def _slot(self, slot: Location, owner: str) -> str:
+        if type(slot) is AllEntries:
+            return self._call(AllEntries, owner if slot.entries is slot.owner else f"vars({owner})")
+        return self._call(type(slot), owner, self.script.constant(slot.name))
+
+    def _contents(self, slot: Location) -> str:
+        if type(slot) is Items:
+            return self._sequence(slot.owner)
+        held: Any = slot.get()
+        if type(slot) is AllEntries or (isinstance(held, set) and type(slot) is Members):
+            return self._call(type(held), as_tuple(map(self.text_of, held)))
+        return self.script.constant(held) if type(slot) is Members else self.text_of(held)
+
+    def _sequence(self, items: Any) -> str:
+        """A list of these items."""
+        rows = lists.usable_rows(items)
+        if rows is None or self.reads.is_nested:
+            found: Any = Items(lists.expand(items)).get()
+            if all(map(is_number, found)):
+                return f"list({self.script.constant(found)})"
+            return f"[{', '.join(map(self.text_of, found))}]"
+        ends = ["None" if n is None else self._output(as_value(n), True) for n in (rows.count, rows.start)]
+        blank = self.script.constant(dataclasses.replace(rows, buffers=(), count=0, start=None, prefix=(), guard=None))  # type: ignore[arg-type]
+        return self._call(
+            _listed, blank, as_tuple(map(self.text_of, rows.prefix)), *ends, *map(self._output, rows.buffers)
+        )
+
+    def text_of(self, x: Any) -> str:
+        """An expression for what a later call has in place of this object."""
+        if is_number(x) or x is UNBOUND:
+            return self.script.constant(x)
+        if id(x) not in self._texts:
+            if source := self.reads.stand_ins.get(id(x)) or self.reads.source_of(x):
+                self._kept.update([id(x.storage)] if type(x) is TracedArray else [])
+                text = self._outer(source)
+            else:
+                text = self._made(x)
+            self._texts[id(x)] = x, text if text.isidentifier() else self.script.assign(text)
+        return self._texts[id(x)][1]
+
+    def _array(self, x: Any) -> str:
+        if is_any_plain(x) and self.reads.is_outer_array(x):
+            self.reads.pin_array(x)
+            return self.script.constant(x)
+        is_shared = id(memory_of(x)) in self._shared and not self.reads.is_nested
+        if is_shared and is_plain(x):
+            self._kept.add(id(memory_of(x)))
+            x = promotion.handle_of(x)
+        if is_shared and id(x.storage) not in self._homes:
+            self._homes[id(x.storage)] = self.script.assign(self._output(x.storage.value))
+        if type(x) is TracedArray and not x.scalar and (home := self._homes.get(id(x.storage))):
+            self._kept.add(id(x.storage))
+            if x.steps and self.reads.is_nested:
+                raise refuse("keeps a view of an array from outside the function")
+            return self._call(_viewed, home, self.script.constant(x.steps)) if x.steps else home
+        self.ports[id(x)] = len(self.outputs)
+        text = self._output(to_value(promotion.read(x) if is_plain(x) else x), is_weak_leaf(x))
+        return text.removesuffix("[()]") if not getattr(x, "scalar", False) else text
+
+    def _made(self, x: Any) -> str:
+        kind, constant = type(x), self.script.constant
+        if is_array(x) and (kind is TracedArray or is_plain(x)):
+            return self._array(x)
+        if kind is RunTimeArray:
+            if self.reads.is_nested or not all(map(has_bound, x.moving)):
+                return self.text_of(x.specialised("returns"))
+            lengths = [self._output(as_value(n), True) for n in x.lengths]
+            return self._call(_cut, self._output(x.padded(tuple(map(bound, x.lengths)))), *lengths)
+        if kind is TaggedUnion:
+            if self.reads.is_nested:
+                return self.text_of(chosen(x))
+            return f"{as_tuple(map(self.text_of, x.options))}[{self._output(x.index, True)}]"
+        if kind is Text and not self.reads.is_nested:
+            return self._call(x.later, *map(self.text_of, x.parts))
+        if isinstance(x, StandIn):
+            x.refuse()
+        if isinstance(x, tuple):
+            items = as_tuple(map(self.text_of, tuple.__iter__(x)))
+            return items if kind is tuple else self._call(tuple.__new__, constant(kind), items)
+        if kind is MethodType:
+            return self._call(MethodType, self.text_of(x.__func__), self.text_of(x.__self__))
+        if kind is functools.partial:
+            return f"{constant(kind)}({self.text_of(x.func)}, *{self.text_of(x.args)}, **{self.text_of(x.keywords)})"
+        if kind is FunctionType and is_followed(x):
+            like = functools.update_wrapper(
+                FunctionType(x.__code__, x.__globals__, closure=tuple(CellType() for _ in x.__closure__ or ())),
+                x,
+                updated=(),
+            )
+            del like.__wrapped__
+            parts = map(self.text_of, (x.__defaults__, x.__kwdefaults__, vars(x), *(x.__closure__ or ())))
+            return self._call(_function, constant(like), *parts)
+        if blank := _blank(x):
+            return self._filled(x, blank)
+        if (own := tree.kind_of(kind)) is not None:
+            children, meta = own.flatten(x)
+            return self._call(own.unflatten, constant(meta), f"[{', '.join(map(self.text_of, children))}]")
+        return self._of_library(x)
+
+    def _filled(self, x: Any, blank: Callable[[], object]) -> str:
+        name = self.script.assign(self._call(blank))
+        self._texts[id(x)] = x, name
+        for slot in locations(x):
+            if (held := self._contents(slot)) and type(x) is list:
+                self.script.lines.append(f"{name} += {held}")
+            else:
+                self.script.lines.append(f"{self._slot(slot, name)}.put({held})")
+        return name
+
+    def _of_library(self, x: Any) -> str:
+        """An object that cannot be taken apart. Each call gets a copy, if it has any state."""
+        if isinstance(x, GENERATORS) and streams.find(x):
+            raise refuse("keeps a generator that it has made, and whose draws are compiled")
+        if heap.is_code(x) or heap.is_leaf(x) or isinstance(x, ModuleType):
+            return self.script.constant(x)
+        if reaches_traced([x]):
+            raise refuse(f"keeps or returns a {type(x).__name__} that holds traced values")
+        parts = list(heap.reach([x], heap.is_code))
+        if is_older(x, self.reads.stage.level) or any(
+            self.reads.source_of(own) for own in parts if is_any_plain(own) or is_followed(own)
+        ):
+            return self.script.constant(x)
+        try:
+            return self._call(copy.deepcopy, self.script.constant(copy.deepcopy(x)))
+        except Exception:  # such as a generator function's, or a lock
+            raise refuse(f"keeps or returns a {type(x).__name__}, which cannot be made again on each call") from None
+
+
+def memory_of(array: Any) -> object:
+    return array.storage if type(array) is TracedArray else owner_of(array)
