@@ -63,7 +63,6 @@ class Jitted(Generic[P, T]):
         self._static = _both_ways(fun, (*_several(static_argnums), *_several(static_argnames)), "static")
         self._donated = _both_ways(fun, _several(donate_argnums), "donated")
         self._by_reference: set[Key] = set()
-        self._must_be_deterministic: str | None = None  # who needs that
         self.compilations = 0
         self._entries: dict[Hashable, Variants] = {}  # the latest last
         self._shortcuts: tuple[Callable[..., Any], ...] = ()  # of the latest few kinds of arguments
@@ -165,11 +164,6 @@ class Jitted(Generic[P, T]):
             variants.wasted, self._is_reused = 0 if self._is_reused else variants.wasted, False
             variants.require_worth_tracing()
         fit = trace(call, variants.history, pinned, self._fallback.strict, log)
-        if fit.variant.draws and self._must_be_deterministic:
-            raise TraceError(
-                f"{user_line()}: {self._must_be_deterministic} needs a deterministic function, but this one draws from "
-                "a generator that was made outside it; draw beforehand, or seed a generator inside it"
-            )
         for line, error in fit.variant.hosted.items():
             self._fallback.warn(error, f"goes back to Python at {line}, on every call")
         self.compilations += not state.traces
@@ -229,6 +223,7 @@ class Jitted(Generic[P, T]):
                 [explaining.Finding(line.rstrip(":"), f"not compiled: it {reason}")], 0, False
             )
         notes = [*entry.loops.items(), *((str(line), what) for line, what in entry.specialised.items())]
+        notes += [(line, "may store a copy of an outer object") for line in entry.loops if entry.has_copies]
         return explaining.explain(entry.compiled, [*notes, *explaining.of_guards(entry.checks, entry.compared)])
 
     def profile(self, *args: P.args, **kwargs: P.kwargs) -> explaining.Profile:

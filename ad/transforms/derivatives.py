@@ -16,6 +16,7 @@ from flatgrad.ad.numpy.boundary import Flat, as_data, by_value, is_differentiabl
 from flatgrad.ad.primitives import elementwise
 from flatgrad.ad.primitives.effects import require
 from flatgrad.ad.python import as_written
+from flatgrad.ad.transforms.fallback import Fallback
 from flatgrad.ad.transforms.stretches import checkpointed_call
 from flatgrad.ad.transforms.transformed import picklable
 
@@ -226,11 +227,12 @@ def checkpoint(fun: Callable[P, T]) -> Callable[P, T]:
     >>> grad(checkpoint(np.sin))(0.0)
     np.float64(1.0)
     """
+    fallback = Fallback(fun, "keeps all its values for the backward pass", strict=False)
 
     @functools.wraps(fun)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
         if not state.traces:
             return fun(*args, **kwargs)
-        return checkpointed_call(functools.partial(as_written(fun), *args, **kwargs))
+        return checkpointed_call(functools.partial(as_written(fun), *args, **kwargs), [fun, args, kwargs], fallback)
 
     return wrapper

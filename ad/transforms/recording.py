@@ -125,11 +125,16 @@ class JitRecording:
             for key, some in built.items()
         }
 
-    def _require_unchanged(self, nodes: dict[Any, list[tuple[object, list[tuple[Location, object]]]]], returned: list[object]) -> None:
+    def _require_unchanged(
+        self, nodes: dict[Any, list[tuple[object, list[tuple[Location, object]]]]], returned: list[object]
+    ) -> None:
         compared = self.reads.compared_types()
         for key, some in nodes.items() if not self.by_value else ():
             is_changed = any(
-                self.writes.keeps(x) or type(x) in compared or any(x is own for own in returned) or not all(slot.holds(held) for slot, held in own)
+                self.writes.keeps(x)
+                or type(x) in compared
+                or any(x is own for own in returned)
+                or not all(slot.holds(held) for slot, held in own)
                 for x, own in some
             )
             is_donated = any(self.call.donated) and key in select(

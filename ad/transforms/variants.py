@@ -20,7 +20,6 @@ from flatgrad.ad.numpy.boundary import Flat, to_value
 from flatgrad.ad.primitives.effects import Guard, Miss, check, miss_of
 from flatgrad.ad.python import Transaction, is_from_tracing, paths
 from flatgrad.ad.python.guards.history import Inputs, Retrace, TraceHistory
-from flatgrad.ad.python.guards.writes import OverlapError
 from flatgrad.ad.scipy.sparse.late import Binding, PlanLedger
 from flatgrad.ad.transforms.arguments import JitArguments
 from flatgrad.ad.transforms.exclusion import lock_of
@@ -71,7 +70,7 @@ class Variant:
         asked = any(tie.consulted for tie in recording.inputs.ties.values())
         self.ties = ties(call.arrays()) if asked else None
         self.shortcuts: dict[tree.Structure, Callable[..., object]] = {}  # those that are in use
-        self.home = recording.home
+        self.home, self.has_copies = recording.home, writes.has_copies
         self.is_single_use = reads.is_single_use
         if reads.is_nested:
             self.is_single_use |= asked or any(map(is_traced, closure.captured)) or count_decisions() > decisions
@@ -180,7 +179,7 @@ def trace(
             if is_final(error):
                 raise
             is_long = isinstance(error, paths.PathTooLongError)
-            is_general &= (not stage.guards or is_long) and not isinstance(error, OverlapError)
+            is_general &= not stage.guards or is_long
             pinned, retraces = stage.pinned | (more := stage.to_pin()), retraces + 1
             if more and not is_long and retraces < MOST_RETRACES and not state.traces:
                 continue

@@ -12,6 +12,7 @@ from flatgrad.ad.core.device import to_cpu
 from flatgrad.ad.core.types import Array, Tree
 from flatgrad.ad.numpy.boundary import is_differentiable, is_numeric
 from flatgrad.ad.python import as_written
+from flatgrad.ad.python.memory.streams import deterministic
 from flatgrad.ad.transforms.derivatives import weak
 from flatgrad.optim.walks import keeping_real
 from flatgrad.parameters.flattening import destructure
@@ -169,9 +170,7 @@ def minimize(
         return one_number(as_written(loss)(space.tree(x)))
 
     def prepared(function: Callable[..., object]) -> Callable[..., Any]:
-        if jit:
-            function = compiled = ad.jit(function, strict=strict)
-            compiled._must_be_deterministic = "minimize"
+        function = deterministic("minimize")(ad.jit(function, strict=strict) if jit else function)
         return lambda *vectors: to_cpu(function(*map(space.on_device, vectors)))
 
     objective = _Objective(prepared(ad.value_and_grad(of_vector) if smooth else lambda x: (of_vector(x), 0.0)), smooth)

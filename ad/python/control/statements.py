@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from flatgrad.ad.core import heap, is_concrete, with_weak
+from flatgrad.ad.core.libraries import Author, author
 from flatgrad.ad.core.types import Value
 from flatgrad.ad.numpy.boundary import to_user
 from flatgrad.ad.numpy.handle import TracedArray
@@ -206,7 +207,9 @@ def touch_cells(closing: FunctionType) -> None:
 
 def global_value(value: object, name: str) -> object:
     """What a load of a global gives."""
-    return _outer(value, Entry(sys._getframe(1).f_globals, name)) if local.reads else value
+    if not local.reads or author((scope := sys._getframe(1).f_globals).get("__name__")) is Author.FLATGRAD:
+        return value
+    return _outer(value, Entry(scope, name))
 
 
 def outer_value(value: object, naming: FunctionType) -> object:

@@ -23,12 +23,22 @@ from flatgrad.ad.python.memory.session import local
 from flatgrad.ad.python.memory.slots import GENERATORS
 from flatgrad.ad.python.memory.unhooked import is_users
 from flatgrad.ad.python.memory.views import is_any_plain
+from flatgrad.ad.python.methods import takes_hooks
 
 Function = Callable[..., Any]
 # These say themselves what they read.
 _PRECISE = set(map(id, (len, getattr, hasattr, setattr, delattr, isinstance, type, callable, bool, id, range, slice)))
 _PRECISE |= set(map(id, (constant, operator.getitem, operator.setitem, object.__setattr__, object.__getattribute__)))
-_PRECISE_METHODS = {"append", "get", "setdefault", "__getitem__", "__setitem__", "__setattr__", "__getattribute__"}
+_PRECISE_METHODS = {
+    "append",
+    "extend",
+    "get",
+    "setdefault",
+    "__getitem__",
+    "__setitem__",
+    "__setattr__",
+    "__getattribute__",
+}
 
 
 def _has_hooks(function: Any) -> bool:
@@ -56,7 +66,7 @@ def _given(reads: Reads, function: Any, args: Sequence[Any], kwargs: dict[str, A
         args = [reads.beside_traced(x) if type(x) is np.ndarray else x for x in args]
     things = (
         [*args, *kwargs.values()]
-        if isinstance(owner, (ModuleType, *GENERATORS))
+        if isinstance(owner, (ModuleType, *GENERATORS)) or (takes_hooks(function) and not hasattr(function, "dispatch"))
         else [function, *args, *kwargs.values()]
     )
     if who is Author.NUMERICAL and reads_nothing(name):
@@ -73,6 +83,10 @@ def _is_a_question(reads: Reads, function: Any) -> bool:
     return is_query or (type(function) is weakref.ref and reads.source_of(function) is not None)
 
 
+def _ask(function: Function, *args: object, **kwargs: object) -> object:
+    return local.reads.call_again(function, args, kwargs, "a query") if local.reads else function(*args, **kwargs)
+
+
 def watching(resolve: Callable[[Any], Function]) -> Callable[[Any], Function]:
     """The hook for calls, from the one that knows nothing of guards."""
 
@@ -83,7 +97,7 @@ def watching(resolve: Callable[[Any], Function]) -> Callable[[Any], Function]:
             function = reads.substitutes.get(id(function), function)
             reads.open(function.keywords) if type(function) is functools.partial else None
         if _is_a_question(reads, function):
-            return lambda *args, **kwargs: reads.call_again(function, args, kwargs, "a query")
+            return functools.partial(_ask, function)
         owner, target = getattr(function, "__self__", None), resolve(function)
         is_container = isinstance(owner, list | dict | deque) or type(owner) is super
         if _has_hooks(function) or (is_container and getattr(function, "__name__", None) in _PRECISE_METHODS):
@@ -92,8 +106,8 @@ def watching(resolve: Callable[[Any], Function]) -> Callable[[Any], Function]:
             return target
 
         def call(*args: object, **kwargs: object) -> object:
-            if local.reads is reads:
-                args, kwargs = _given(reads, function, args, kwargs)
+            if local.reads:
+                args, kwargs = _given(local.reads, function, args, kwargs)
             return target(*args, **kwargs)
 
         return call

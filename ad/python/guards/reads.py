@@ -47,6 +47,7 @@ _PLACES = (Variable, Entry, Attribute)
 class Reads(Looks):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
+        self.unwritten: dict[Hashable, object] = {}  # what the trace found in each place before it wrote there
         self.generators: dict[int, tuple[Provenance, np.ndarray]] = {}  # with their states, by the id of their bits
         self.drawn: list[tuple[streams.Stream, Provenance, str]] = []  # and the variable of each state
         self._defaults: dict[int, Any] = {}  # for each function that has been entered, what the trace gets for them
@@ -146,7 +147,8 @@ class Reads(Looks):
                 known.is_written |= known.slot.key[0] == id(getattr(slot, "entries", None))  # type: ignore[index]
         if slot.key not in self.journal:
             self.journal[slot.key] = slot, slot.get()
-        self.written.setdefault(slot.key, slot)
+        if slot.key not in self.written:
+            self.written[slot.key], self.unwritten[slot.key] = slot, slot.get()
 
     def _is_class(self, owner: object) -> bool:
         """A class may be reached as the type of an instance."""

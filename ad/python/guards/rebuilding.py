@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from flatgrad.ad.core import heap, refuse, tree, untraced
+from flatgrad.ad.core import Tracer, heap, refuse, tree, type_of, untraced, zeros
 from flatgrad.ad.core.device import to_cpu
 from flatgrad.ad.core.types import Value
 from flatgrad.ad.numpy.boundary import is_array, is_weak_leaf, to_user, to_value
@@ -23,8 +23,9 @@ from flatgrad.ad.python.guards.script import Script, as_tuple
 from flatgrad.ad.python.guards.sources import Provenance, is_followed, is_number
 from flatgrad.ad.python.memory import lists, promotion, streams
 from flatgrad.ad.python.memory.abstract import known_items
+from flatgrad.ad.python.memory.aliases import Token, known_storage
 from flatgrad.ad.python.memory.exposure import chosen
-from flatgrad.ad.python.memory.session import is_older
+from flatgrad.ad.python.memory.session import is_older, local
 from flatgrad.ad.python.memory.slots import GENERATORS, UNBOUND, AllEntries, Items, Location, Members, locations
 from flatgrad.ad.python.memory.standins import Rows, StandIn, TaggedUnion
 from flatgrad.ad.python.memory.text import Text
@@ -77,6 +78,8 @@ class Rebuilding:
         self.ports: dict[int, int] = {}  # the output that each array among the results is, by its id
         self._texts: dict[int, tuple[object, str]] = {}
         self._homes: dict[int, str] = {}  # for a storage, the array that it stands for
+        self._inputs: set[int] = set()  # those among them that come from outside
+        self.has_copies = False  # whether it may store a copy where Python would store an outer object
         self._kept: set[int] = set()  # the storages that are written, or stored somewhere
         self._shared: set[int] = set()  # the memory that several of the stored arrays are views of
 
@@ -131,9 +134,11 @@ class Rebuilding:
             return f"[{', '.join(map(self.text_of, found))}]"
         ends = ["None" if n is None else self._output(as_value(n), True) for n in (rows.count, rows.start)]
         blank = self.script.constant(dataclasses.replace(rows, buffers=(), count=0, start=None, prefix=(), guard=None))  # type: ignore[arg-type]
-        return self._call(
+        text = self._call(
             _listed, blank, as_tuple(map(self.text_of, rows.prefix)), *ends, *map(self._output, rows.buffers)
         )
+        self._require_identity(rows.guard)
+        return text
 
     def text_of(self, x: Any) -> str:
         """An expression for what a later call has in place of this object."""
@@ -160,12 +165,30 @@ class Rebuilding:
             self._homes[id(x.storage)] = self.script.assign(self._output(x.storage.value))
         if type(x) is TracedArray and not x.scalar and (home := self._homes.get(id(x.storage))):
             self._kept.add(id(x.storage))
-            if x.steps and self.reads.is_nested:
-                raise refuse("keeps a view of an array from outside the function")
+            if x.steps and (
+                self.reads.is_nested or isinstance(_viewed(zeros(type_of(x.storage.value)), x.steps), Tracer)
+            ):
+                raise refuse("keeps a view of an outer array, which compiled code cannot make here")
             return self._call(_viewed, home, self.script.constant(x.steps)) if x.steps else home
         self.ports[id(x)] = len(self.outputs)
         text = self._output(to_value(promotion.read(x) if is_plain(x) else x), is_weak_leaf(x))
-        return text.removesuffix("[()]") if not getattr(x, "scalar", False) else text
+        if type(x) is TracedArray and x.scalar:
+            return text
+        self._require_identity(x)
+        return text.removesuffix("[()]")
+
+    def _require_identity(self, x: Any) -> None:
+        """A join copies what it chooses. If that may be an outer object, Python had better run the branch. A loop is
+        too dear for that, so there the copy stands."""
+        storage, plain = known_storage(x), {own.storage: own.owner for own in local.now.promotions.values()}
+        for alias in storage.live_aliases() if storage else ():
+            if type(alias) is Token:
+                is_outer = self.reads.source_of(alias.container) is not None
+            else:
+                is_outer = id(alias) in self._inputs or id(plain.get(alias)) in self.reads.held
+            if is_outer and not any(self.reads.stage.suspects.values()):  # type: ignore[attr-defined]
+                raise refuse("keeps what may be an outer object, depending on a traced condition")
+            self.has_copies |= is_outer
 
     def _made(self, x: Any) -> str:
         kind, constant = type(x), self.script.constant
@@ -201,6 +224,7 @@ class Rebuilding:
             parts = map(self.text_of, (x.__defaults__, x.__kwdefaults__, vars(x), *(x.__closure__ or ())))
             return self._call(_function, constant(like), *parts)
         if blank := _blank(x):
+            self._require_identity(x)
             return self._filled(x, blank)
         if (own := tree.kind_of(kind)) is not None:
             children, meta = own.flatten(x)

@@ -9,7 +9,7 @@ from flatgrad.ad.core import refuse, tree
 from flatgrad.ad.core.device import is_cupy
 from flatgrad.ad.core.errors import TraceError, user_line
 from flatgrad.ad.core.types import Value
-from flatgrad.ad.numpy.boundary import is_array, is_weak_leaf, to_value
+from flatgrad.ad.numpy.boundary import is_array, is_numeric, is_weak_leaf, to_value
 from flatgrad.ad.numpy.handle import TracedArray
 from flatgrad.ad.numpy.series import TracedSeries
 from flatgrad.ad.primitives.draws import Generator, set_words, words_of
@@ -22,6 +22,7 @@ from flatgrad.ad.python.guards.script import as_tuple
 from flatgrad.ad.python.guards.sources import is_followed, is_number
 from flatgrad.ad.python.memory import lists, promotion, queues, streams
 from flatgrad.ad.python.memory.regions import will_write
+from flatgrad.ad.python.memory.scalars import is_mixed
 from flatgrad.ad.python.memory.session import is_older
 from flatgrad.ad.python.memory.slots import UNBOUND, Attribute, Entry, ErrorHandling, Location, Variable
 from flatgrad.ad.python.memory.standins import StandIn, TaggedUnion, rows_of
@@ -33,6 +34,11 @@ _SHARED = Guard(lambda member: TraceError(f"{user_line()}: another thread draws 
 def _store(array: Any, new: Any) -> None:
     if new is not array:
         array[...] = new if is_cupy(array) or not is_cupy(new) else new.get()
+
+
+def _unless_equal(new: object, old: object) -> object:
+    """A number whose type depends on the path keeps its type where it keeps its value."""
+    return old if old == new else new
 
 
 def _put(slot: Location, value: object) -> None:
@@ -115,6 +121,7 @@ class Writes(Rebuilding):
             if not held.is_part:
                 arrays.append((held.source.text, plain, is_written or held.is_plainly_written))
         self._require_apart(arrays)
+        self._inputs = set(self._homes)
 
     def _was_changed(self, held: Any) -> bool:
         return contents(held.array) != (held.saved if type(held.saved) is bytes else contents(held.saved))
@@ -122,15 +129,16 @@ class Writes(Rebuilding):
     def _require_apart(self, arrays: list[tuple[str, Any, bool]]) -> None:
         if any(flag for _, _, flag in arrays):
             written, others = ([own for own in arrays if own[2] is flag] for flag in (True, False))
-            if not are_apart([own[1] for own in written], [own[1] for own in others]):
-                raise OverlapError(f"{user_line()} writes to an array that is read-only, or that overlaps another")
+            holds = are_apart([own[1] for own in written], [own[1] for own in others])
             texts = [as_tuple(own[0] for own in some) for some in (written, others)]
-            self.reads.require(f"{self.reads.script.constant(are_apart)}({', '.join(texts)})")
+            self.reads.require(f"{self.reads.script.constant(are_apart)}({', '.join(texts)}) is {holds}")
+            if not holds:
+                raise TraceError("it writes to an array that is read-only, or that overlaps another")
 
     def _write_places(self) -> None:
         reads, stores = self.reads, []
         for key, slot in list(reads.written.items()):
-            known, before = reads.slots.get(key), reads.journal[key][1]
+            known, before = reads.slots.get(key), reads.unwritten[key]
             if known and known.source and known.substitute is slot.get():
                 continue
             if known is None and slot.holds(before):
@@ -151,6 +159,9 @@ class Writes(Rebuilding):
         if type(slot) is Entry and not is_number(slot.name) and not is_older(slot.name, reads.stage.level):
             reads.is_single_use = True
         value, owner = self._contents(slot), self._outer(source)
+        known = reads.slots.get(slot.key)
+        if known and known.source and is_numeric(known.original) and is_mixed(held) and not reads.is_nested:
+            value = self._call(_unless_equal, value, self._outer(known.source))
         is_plain_store = not reads.is_nested and held is not UNBOUND and type(held) is not TaggedUnion
         if is_plain_store and type(slot) is Variable:
             return f"{owner}.cell_contents = {value}"
@@ -187,7 +198,3 @@ class Writes(Rebuilding):
             text = self._output(to_value(promotion.read(leaf) if is_plain(leaf) else leaf), is_weak_leaf(leaf))
             self._texts[id(leaf)] = leaf, self.script.assign(text)
         return self._texts[id(leaf)][1] if id(leaf) in self._texts else self.text_of(leaf)
-
-
-class OverlapError(TraceError):
-    """It holds for the arrays of the present call alone."""

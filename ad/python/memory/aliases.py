@@ -64,7 +64,9 @@ def storage_of(x: object) -> Storage | None:
     return tokens.get(id(x)) or tokens.setdefault(id(x), Token(x))
 
 
-def _known_storage(x: object) -> Storage | None:
+def known_storage(x: object) -> Storage | None:
+    if isinstance(x, Storage):
+        return x
     x = x.memory if type(x) is RunTimeArray else x
     if is_any_plain(x):
         x = getattr(local.now.promotions.get(id(owner_of(x))), "handle", None)
@@ -75,7 +77,7 @@ def may_be_same(a: object, b: object) -> bool:
     """Whether two objects may be one in Python, since a join has built one of them as a copy."""
     if id(a) in local.now.copies or id(b) in local.now.copies:
         return type(a) is type(b)
-    first, second = _known_storage(a), _known_storage(b)
+    first, second = known_storage(a), known_storage(b)
     return first is not None and second in first.live_aliases()
 
 
@@ -83,7 +85,14 @@ def has_lost_identity(x: object) -> bool:
     """Whether there is any other object that may be this one in Python."""
     if type(x) is TracedArray and x.scalar:
         return x.storage.types is not None
-    return id(x) in local.now.copies or ((storage := _known_storage(x)) is not None and bool(storage.live_aliases()))
+    return id(x) in local.now.copies or ((storage := known_storage(x)) is not None and bool(storage.live_aliases()))
+
+
+def may_be_callers(x: object) -> bool:
+    """Whether this is a join's copy of what may be an object from outside every transform."""
+    storage, owners = known_storage(x), {own.storage: own.owner for own in local.now.promotions.values()}
+    others = [getattr(alias, "container", owners.get(alias)) for alias in storage.live_aliases()] if storage else []
+    return any(own is not None and is_older(own, 1) for own in others)
 
 
 def refuse_identity(x: object) -> TraceError:

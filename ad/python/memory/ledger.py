@@ -1,13 +1,14 @@
 """What one transform does to objects that are older than it, and how that is settled when it ends."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
 
-from flatgrad.ad.core import Trace, Tracer, is_weak, state, untraced, with_weak
+from flatgrad.ad.core import Trace, Tracer, is_weak, refuse, state, untraced, with_weak
 from flatgrad.ad.core.device import is_traced
 from flatgrad.ad.core.graph import Stage
 from flatgrad.ad.core.history import Differentiating
@@ -15,12 +16,12 @@ from flatgrad.ad.core.tracing import PoisonTracer
 from flatgrad.ad.numpy.boundary import to_user
 from flatgrad.ad.numpy.handle import Storage, TracedArray
 from flatgrad.ad.primitives import ties
-from flatgrad.ad.python.memory import promotion, stale, streams
+from flatgrad.ad.python.memory import aliases, promotion, stale, streams
 from flatgrad.ad.python.memory.leftovers import Replacing, handles_in
 from flatgrad.ad.python.memory.regions import Region
 from flatgrad.ad.python.memory.session import Session, is_older, local
-from flatgrad.ad.python.memory.slots import Appended, Location, locations
-from flatgrad.ad.python.memory.standins import TaggedUnion
+from flatgrad.ad.python.memory.slots import Appended, Items, Location, locations
+from flatgrad.ad.python.memory.standins import TaggedUnion, rows_of
 
 
 class Ledger:
@@ -54,6 +55,25 @@ class Ledger:
         found = dict.fromkeys([*trace.written, *older, *(x.storage for x in handles_in(self.touched.values(), things))])
         return [x for x in found if (trace.owns(x.value) or x.stage is trace) and type(x.value) is not PoisonTracer]
 
+    def require_no_copies(self) -> None:
+        """A join has put no copy in place of an object of the caller's, and has lost the contents of none."""
+        (walk := Replacing(lambda array: array)).run(self.touched.values(), self.exposed.values())
+        kept = [
+            *walk.visited(),
+            *(rows.guard for items in local.now.lists.values() if is_older(items, 1) and (rows := rows_of(items))),
+        ]
+        is_lost = (
+            type(own.storage.value) is PoisonTracer and is_older(own.owner, 1) for own in local.now.promotions.values()
+        )
+        if any(map(aliases.may_be_callers, kept)) or any(is_lost):
+            raise refuse("keeps or changes what may be an outer object, depending on a traced condition")
+
+    def make_plain(self, weak: set[Storage], things: Sequence[object]) -> None:
+        """Put plain values in place of the traced arrays that hold no tracer. ``weak`` ones become Python's numbers."""
+        homes = {own.storage: own.whole for own in local.now.promotions.values()}
+        things = [*self.exposed.values(), *things, *(local.reads.tails.values() if local.reads else ())]
+        Replacing(functools.partial(_plain, homes, weak)).run(self.touched.values(), things)
+
     def unions(self, results: Sequence[object]) -> list[TaggedUnion]:
         """Those among the same objects that this transform's values choose from."""
         (walk := Replacing(lambda array: array)).run(self.touched.values(), [*self.exposed.values(), list(results)])
@@ -61,11 +81,15 @@ class Ledger:
 
     def close(self, went_well: bool) -> None:
         now, self.trace.closer = local.now, None
+        is_derivative = isinstance(self.trace, Differentiating)
+        for items in now.lists.values() if is_derivative else ():
+            if (rows := rows_of(items)) and any(map(self.trace.owns, rows.buffers)):
+                buffers = [x.lower() if self.trace.owns(x) else x for x in rows.buffers]  # type: ignore[attr-defined]
+                Items(items).put([dataclasses.replace(rows, buffers=buffers)])
         while not self.outer and now.at_end:
             now.at_end.pop()()
-        is_derivative = isinstance(self.trace, Differentiating)
         if is_derivative and (self.touched or self.exposed or self.promoted or self.trace.written or local.reads):
-            self._lower(now)
+            self._lower()
         elif isinstance(self.trace, Stage) and not self.trace.observes and not (self.trace.is_open and went_well):
             self._take_back()
         if not self.outer:
@@ -82,7 +106,7 @@ class Ledger:
         if went_well and now.has_stale_memory and isinstance(self.trace, Stage):
             stale.require_fresh(stale.constants(self.trace))
 
-    def _lower(self, now: Session) -> None:
+    def _lower(self) -> None:
         """A derivative leaves the values that it has computed, without their derivatives."""
         weak = set()
         for storage in self.storages():
@@ -91,10 +115,8 @@ class Ledger:
                 storage.replace(with_weak(lower, is_weak(value) and isinstance(lower, Tracer)))
                 weak.update([storage] if is_weak(value) else [])
                 ties.left_behind(storage.value, self.writers)
-        homes = {own.storage: own.whole for own in now.promotions.values()}
-        things = [*self.exposed.values(), *(local.reads.tails.values() if local.reads else ())]
         with contextlib.nullcontext() if self.outer else untraced():
-            Replacing(functools.partial(_plain, homes, weak)).run(self.touched.values(), things)
+            self.make_plain(weak, ())
 
     def _take_back(self) -> None:
         """A function that a solver records runs an unknown number of times, and its values have no numbers."""

@@ -40,6 +40,9 @@ class Replacing:
         while self._todo:
             self._visit(self._todo.pop())
 
+    def visited(self) -> list[object]:
+        return [x for x, _ in self._done.values()]
+
     def _fill(self, slot: Location) -> None:
         if isinstance(slot, _SINGLE):
             if (new := self.replaced(held := slot.get())) is not held:

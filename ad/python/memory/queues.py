@@ -51,7 +51,9 @@ def pop(items: Growing, index: object = -1) -> object:
     if rows is None:
         base: Any = list if isinstance(items, list) else deque
         index = index if type(index) is slice else operator.index(index)  # type: ignore[arg-type]
-        item = base.__getitem__(lists.expand(items), index)
+        if not base.__len__(lists.expand(items)) and type(index) is int:
+            return base().pop()  # which raises
+        item = base.__getitem__(items, index)
         plainly(items, base.__delitem__, items, index)
         return item
     item = lists.item_at(rows, integer(index))

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, TypeVar
 
-from flatgrad.ad.core import heap
+from flatgrad.ad.core import Trace, heap
 
 if TYPE_CHECKING:
     from flatgrad.ad.numpy.handle import Storage
@@ -53,6 +53,7 @@ class _Local(threading.local):
         self.is_as_is = False  # whether every function runs without hooks
         self.transaction: Transaction | None = None  # of the trace that may have to be undone whole
         self.reads: Reads | None = None  # of the jitted function that is being traced
+        self.solver: Trace | None = None  # which needs the function that it runs to be deterministic
         self.raised: object = None  # by the latest ``raise`` statement
         self.suspect: BaseException | None = None  # the latest error of code without hooks that was given traced values
 

@@ -5,11 +5,13 @@ function, or because it is drawn from in a compiled branch or loop. Its own stat
 array like any other, so branches and loops carry it.
 """
 
+import contextlib
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from flatgrad.ad.core import Tracer, refuse, state
+from flatgrad.ad.core import Trace, Tracer, refuse, state
 from flatgrad.ad.core.errors import TraceError, user_line
 from flatgrad.ad.core.graph import Stage
 from flatgrad.ad.core.types import Value
@@ -17,6 +19,10 @@ from flatgrad.ad.numpy.handle import TracedArray
 from flatgrad.ad.primitives.draws import Generator, bits_of, set_words, words_of
 from flatgrad.ad.python.memory.session import is_older, local
 from flatgrad.ad.python.memory.slots import GeneratorState
+
+
+class DrawError(TraceError):
+    """Running the function another way would not make it deterministic."""
 
 
 class Stream(NamedTuple):
@@ -30,12 +36,24 @@ def will_draw(generator: Generator) -> None:
     """A draw is an effect, which some of the running transforms cannot have."""
     if local.transaction and state.seal and is_older(generator, state.seal):
         local.transaction.require_unsealed(GeneratorState(generator))
-    for trace in state.traces:
-        if isinstance(trace, Stage) and not trace.runs_once and is_older(generator, trace.level):
-            raise TraceError(
+    repeating = [trace for trace in state.traces if isinstance(trace, Stage) and not trace.runs_once]
+    for trace in [*repeating, *filter(None, [local.solver])]:
+        if is_older(generator, trace.level):
+            raise DrawError(
                 f"{user_line()} draws from a generator that was made outside a function that {trace.name} runs an "
                 "unknown number of times, and needs to be deterministic; draw beforehand, and pass the numbers in"
             )
+
+
+@contextlib.contextmanager
+def deterministic(name: str) -> Iterator[None]:
+    """The user's functions may not draw from older generators while this solver runs them."""
+    outer, local.solver = local.solver, Trace()
+    local.solver.name = name
+    try:
+        yield
+    finally:
+        local.solver = outer
 
 
 def find(generator: object) -> Stream | None:

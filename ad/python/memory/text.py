@@ -1,21 +1,23 @@
 """Text that is made of traced values, and calls such as ``print`` that wait until the compiled code gets there."""
 
+import operator
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from flatgrad.ad.core import heap, refuse, tree, untraced
+from flatgrad.ad.core import concrete, heap, is_weak, refuse, state, tree, untraced, with_weak
 from flatgrad.ad.core.types import Value, Values
 from flatgrad.ad.numpy.boundary import to_value
+from flatgrad.ad.numpy.conversions import NUMERALS
 from flatgrad.ad.numpy.extents import RunTimeArray
 from flatgrad.ad.numpy.handle import TracedArray
 from flatgrad.ad.primitives.effects import host_effect
 from flatgrad.ad.python.memory.abstract import AbstractType, Same, rebuilt
 from flatgrad.ad.python.memory.exposure import exposed
 from flatgrad.ad.python.memory.joining import opened
-from flatgrad.ad.python.memory.mutation import whole
+from flatgrad.ad.python.memory.mutation import is_traced_data, whole
 from flatgrad.ad.python.memory.promotion import is_awake, is_unknown_array, read
 from flatgrad.ad.python.memory.session import local
 from flatgrad.ad.python.memory.standins import StandIn, rows_of
@@ -110,7 +112,15 @@ def text(function: Callable[..., str], *args: object, **kwargs: object) -> Text 
         return Text(*Later.of(function, *args, **kwargs))
     if any(map(_is_unknown, heap.reach([args, kwargs], lambda x: heap.is_code(x) or not _is_shown(x)))):
         raise refuse("makes text of an object that holds traced values; show its attributes one by one")
+    if function is operator.mod and is_traced_data(given := exposed(args[1])):  # it would ask for floats
+        found = function(args[0], tree.map(_numbers, given))
+        state.shown.update(NUMERALS.findall(found))
+        return found
     return unhooked(function, exposed(args), exposed(kwargs), PURE)
+
+
+def _numbers(x: Any) -> object:
+    return with_weak(concrete(x.value), is_weak(x.value)) if type(x) is TracedArray else x
 
 
 def _formatted(value: object, conversion: int, spec: str) -> str:

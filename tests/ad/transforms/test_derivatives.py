@@ -193,9 +193,9 @@ def test_checkpoint_saves_memory():
     assert peak(fg.checkpoint(block)) < 0.45 * peak(block)
 
 
-def test_checkpoint_refuses_a_branch_without_hooks():
-    with pytest.raises(fg.TraceError, match="traced by checkpoint"):
-        fg.grad(fg.checkpoint(fg.as_is(lambda x: x if x > 0 else -x)))(1.0)
+def test_a_checkpoint_that_cannot_be_recorded_keeps_its_values():
+    with pytest.warns(fg.FallbackWarning, match="keeps all its values.*traced by checkpoint"):
+        assert fg.grad(fg.checkpoint(fg.as_is(lambda x: x if x > 0 else -x)))(-1.0) == -1
 
 
 @pytest.mark.parametrize("transform", [fg.grad, fg.value_and_grad, fg.jacobian, fg.hessian])

@@ -28,6 +28,7 @@ DERIVATIVES = [
     lambda f: fg.value_and_grad(fg.checkpoint(f)),
     lambda f: fg.value_and_grad(fg.jit(f)),
 ]
+WIDER = ["int", "int64", "float", "float64"]
 NUMBER = r"-?\d+\.\d*(?:e[-+]\d+)?"
 pytestmark = pytest.mark.filterwarnings("ignore:flatgrad found no C compiler")
 
@@ -138,8 +139,12 @@ def observations(module, f, seed, has_gradient=False):
 
 
 def require_same(found, expected):
+    """The number of values that are of a wider type, as one whose type depends on the path may be."""
+    widened = 0
     for path in expected | found:
         (kind, value), (wanted_kind, wanted) = (own.get(path, ("missing", None)) for own in (found, expected))
+        if {kind, wanted_kind} <= set(WIDER) and WIDER.index(kind) > WIDER.index(wanted_kind):
+            widened, wanted_kind, wanted = widened + 1, kind, type(value)(wanted)
         is_same = kind == wanted_kind
         if is_same and isinstance(wanted, float | np.ndarray):
             is_same = np.shape(value) == np.shape(wanted) and np.asarray(value).dtype == np.asarray(wanted).dtype
@@ -147,6 +152,19 @@ def require_same(found, expected):
         elif is_same:
             is_same = value == wanted
         assert is_same, f"{path}: expected {wanted_kind} {wanted}, found {kind} {value}"
+    return widened
+
+
+def stores_copies(f):
+    """Whether a compiled loop has chosen among outer objects, which ``explain`` reports."""
+    jitted = getattr(f, "_compiled", None) or f
+    return any(own.has_copies for variants in getattr(jitted, "_entries", {}).values() for own in variants.found)
+
+
+def without_identities(seen):
+    return {
+        path: x for path, x in seen.items() if not path.startswith("former") and not path.endswith((" is", " overlaps"))
+    }
 
 
 def check_gradient(gradient, load, seed, number):
@@ -174,14 +192,16 @@ def outcome(load, transform, seed):
     ours, gradients, counts = load(), {}, collections.Counter(sequences=1)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", fg.FallbackWarning)
-        steps = observations(ours, transform(ours.f), seed, has_gradient)
+        steps = observations(ours, f := transform(ours.f), seed, has_gradient)
         for number, wanted in enumerate(expected):
             error = None
             try:
                 found, gradient, error = next(steps)
                 if has_gradient and not error:
                     gradients[number], found["result"] = gradient, ("float64", found["result"][1])
-                require_same(found, wanted)
+                if stores_copies(f):
+                    counts["copied"], found, wanted = 1, *map(without_identities, (found, wanted))
+                counts["widened"] |= bool(require_same(found, wanted))
             except fg.TraceError:
                 if not has_gradient:
                     raise

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from as_written import recorded
 from oracles import assert_same, check_compiled
 from ways import loops
 
@@ -85,7 +86,7 @@ def test_sorting_in_place_and_unique_rows():
 )
 def test_bad_input(f, message):
     with pytest.raises((TypeError, ValueError), match=message):
-        traced(f, np.array([0.0, 2.0, 1.0]))
+        recorded(f)(np.array([0.0, 2.0, 1.0]))
 
 
 def test_quantiles_with_weights_are_left_to_numpy():
