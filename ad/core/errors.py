@@ -12,6 +12,10 @@ class TraceError(TypeError):
     """A traced value was used in a way that would lose its derivative or cannot be compiled."""
 
 
+class FinalError(TraceError):
+    """Running the function uncompiled would end in the same error."""
+
+
 class NeedsValueError(TraceError):
     """Python needs the numbers in a traced value, which a transform cannot give it."""
 

@@ -12,7 +12,7 @@ import random
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 
@@ -34,7 +34,11 @@ _MASK = 2**64 - 1
 
 def bits_of(generator: Any) -> Any:
     """The object that holds a generator's position."""
-    return generator._bit_generator if isinstance(generator, np.random.Generator | np.random.RandomState) else generator
+    return (
+        cast(Any, generator)._bit_generator
+        if isinstance(generator, np.random.Generator | np.random.RandomState)
+        else generator
+    )
 
 
 def _places(state: dict[str, Any]) -> Iterator[tuple[dict[str, Any], str]]:
@@ -95,8 +99,8 @@ class Law(enum.IntEnum):
 @functools.cache
 def numpys_functions() -> list[int] | None:
     """The addresses of NumPy's distributions, which it exports for extensions."""
-    library = ctypes.CDLL(np.random._generator.__file__)  # type: ignore[attr-defined]
-    found = [getattr(library, f"random_{name}", None) for name in NUMPYS]
+    library = ctypes.CDLL(np.random._generator.__file__)
+    found: list[Any] = [getattr(library, f"random_{name}", None) for name in NUMPYS]
     return None if None in found else [ctypes.cast(function, ctypes.c_void_p).value or 0 for function in found]
 
 

@@ -50,7 +50,7 @@ def _require_no_hit(trace: Differentiating, primitive: Primitive, args: Values) 
     if primitive.name in ("equal", "not_equal", "subtract") and sum(map(trace.owns, args)) == 1:
         own, other = args if trace.owns(args[0]) else args[::-1]
         if _may_be_left(other) and (code := running_code()) in services.keepers:
-            trace.tie = code, np.any(own.lower() != other)  # type: ignore[attr-defined]
+            trace.tie = code, np.any(own.lower() != other)  # type: ignore[attr-defined, assignment]
     if is_test and trace.tie:
         (code, differs), trace.tie = trace.tie, None
         if code == running_code() and (not isinstance(differs, Tracer) or differs.owner.alive):

@@ -210,7 +210,10 @@ def native_item(container: Any, index: Any) -> Any:
     kind = type(container)
     if isinstance(container, _SEQUENCES):
         if local.reads:
-            local.reads.open(container) if not is_unknown_array(index) else look(container)
+            if not is_unknown_array(index):
+                local.reads.open(container)
+            else:
+                look(container)
         return _sequence_item(container, index)
     if isinstance(container, dict):
         return entry(container, index)
@@ -259,7 +262,8 @@ def store_item(container: Any, index: Any, value: Any) -> None:
         if kind is TracedArray and type(value) is np.ndarray:
             value = reads.beside_traced(value)
         reads.look([index] if isinstance(container, dict | list) and type(index) is not slice else [index, value])
-        reads.open(container) if isinstance(container, GROWING) else None
+        if isinstance(container, GROWING):
+            reads.open(container)
     if kind is np.ndarray and type(value) in _NUMBERS and not local.now.has_stand_ins and _is_element(container, index):
         promotion.written(container, False, index)[index] = value
     elif kind is TracedArray and type(index) is int and type(value) in operators.SIMPLE:

@@ -144,7 +144,10 @@ def mapping(x: Any) -> Mapping[Any, Any]:
     """What follows ``**``."""
     x = chosen(x) if type(x) is TaggedUnion else current(x)
     if local.reads:
-        local.reads.open(x) if isinstance(x, dict) else look(x)
+        if isinstance(x, dict):
+            local.reads.open(x)
+        else:
+            look(x)
     if isinstance(x, dict) or not special(x, "__getitem__"):
         return whole(x)
     return {name: HOOKS[is_staged()].item(x, name) for name in iterate(resolved(x.keys)())}

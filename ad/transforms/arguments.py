@@ -35,7 +35,7 @@ class JitOptions(Protocol):
 
 def _static_key(leaf: Any) -> Hashable:
     """What tells apart the traces for this leaf. Their guards check the rest."""
-    kind = type(leaf)
+    kind: Any = type(leaf)
     if isinstance(leaf, float | complex | np.inexact):
         return kind, repr(leaf)  # NaN differs from itself, and -0.0 equals 0.0
     if kind is MethodType:
@@ -61,7 +61,7 @@ class JitArguments:
             {key + len(args) if isinstance(key, int) and key < 0 else key for key in keys}
             for keys in (jitted._static, jitted._donated)
         )
-        self.given: dict[Key, Any] = {**dict(enumerate(args)), **kwargs}
+        self.given: dict[Key, Any] = dict([*enumerate(args), *kwargs.items()])
         whole = static | {key for key in jitted._by_reference if tree.kind_of(type(self.given.get(key)))}
         whole -= {key for key in whole - static if self.given.get(key) is None}
         parts = {key: ([x], tree.LEAF) if key in whole else tree.flatten(x) for key, x in self.given.items()}

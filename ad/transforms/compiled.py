@@ -84,7 +84,7 @@ class Jitted(Generic[P, T]):
             return as_written(self.__wrapped__)(*args, **kwargs)
         return self._call(args, kwargs, EffectLog())
 
-    def _call(self, args: tuple[object, ...], kwargs: dict[str, object], log: EffectLog) -> T:
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], log: EffectLog) -> T:
         try:
             call = JitArguments(self, args, kwargs)
             call.require_few_numbers()
@@ -112,7 +112,7 @@ class Jitted(Generic[P, T]):
     def _variants(self, call: JitArguments) -> Variants:
         key = call.nested_key() if state.traces else call.key()
         with self._lock:
-            variants = self._entries[key] = self._entries.pop(key, None) or Variants()
+            variants = self._entries[key] = self._entries.pop(key) if key in self._entries else Variants()
             if len(self._entries) > MOST_KINDS:
                 del self._entries[next(iter(self._entries))]
             return variants

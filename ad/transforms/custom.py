@@ -14,7 +14,7 @@ from flatgrad.ad.core import ArrayType, is_concrete, or_zeros, state, type_of, z
 from flatgrad.ad.core.batch import batch_flat
 from flatgrad.ad.core.device import is_traced
 from flatgrad.ad.core.dual import transpose_vjp
-from flatgrad.ad.core.errors import TraceError, user_line
+from flatgrad.ad.core.errors import FinalError, TraceError, user_line
 from flatgrad.ad.core.graph import Graph, HigherOrder, Node, select, stage
 from flatgrad.ad.core.shapes import batch_size, sum_to, with_batch
 from flatgrad.ad.core.tape import vjp_flat
@@ -45,7 +45,7 @@ ReverseRule = Callable[..., ForwardPass]
 Rule = TypeVar("Rule", ReverseRule, FlatFunction)
 
 
-class ForwardModeError(TraceError):
+class ForwardModeError(FinalError):
     """Forward mode met a function that has only a reverse rule."""
 
 

@@ -9,10 +9,9 @@ from typing import TypeVar
 
 from flatgrad.ad.compiler.runtime.machine import memory_limit
 from flatgrad.ad.core import state
-from flatgrad.ad.core.errors import FallbackWarning, TraceError, user_frame
+from flatgrad.ad.core.errors import FallbackWarning, FinalError, TraceError, user_frame
 from flatgrad.ad.core.replay import EffectLog
 from flatgrad.ad.python import EffectBailout, is_explicit, is_from_tracing, line_of
-from flatgrad.ad.python.memory.streams import DrawError
 
 T = TypeVar("T")
 FAILURES = (Exception, EffectBailout)  # of a trace
@@ -20,7 +19,7 @@ FAILURES = (Exception, EffectBailout)  # of a trace
 
 def is_final(error: BaseException) -> bool:
     """Whether running the function another way could not help."""
-    return isinstance(error, MemoryError | Warning | DrawError)
+    return isinstance(error, MemoryError | Warning | FinalError)
 
 
 def as_refusal(error: BaseException) -> TraceError:

@@ -4,19 +4,16 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-import numpy as np
-
-from flatgrad.ad.core import Trace, is_weak, state, with_weak
+from flatgrad.ad.core import Trace, Tracer, is_weak, state, with_weak
 from flatgrad.ad.core.graph import Stage
 from flatgrad.ad.core.replay import EffectLog
 from flatgrad.ad.core.types import Value
-from flatgrad.ad.numpy.handle import Storage
 from flatgrad.ad.primitives.control.calls import checkpointed
 from flatgrad.ad.python import Transaction
 from flatgrad.ad.python.memory import ledger, streams
 from flatgrad.ad.python.memory.session import is_older, local
 from flatgrad.ad.python.memory.slots import ArrayContents, Items
-from flatgrad.ad.python.memory.standins import Rows, TaggedUnion, rows_of
+from flatgrad.ad.python.memory.standins import Rows, rows_of
 from flatgrad.ad.transforms.fallback import FAILURES, Fallback, is_final
 
 T = TypeVar("T")
@@ -38,6 +35,40 @@ class _Stretch(Stage):
         outer: Trace | None = self.parent
         return storage.stage is outer or (outer is not None and outer.admits(storage))
 
+    def left_behind(self, result: Sequence[object]) -> list[Value]:
+        """Its values that the result or an older object holds: in arrays, in tagged unions and in grown lists."""
+        own = local.now.ledger
+        assert own
+        if self.parent is None:
+            own.require_no_copies()
+        self.storages, self.unions = own.storages(result), list({id(x): x for x in own.unions(result)}.values())
+        self.written.update(dict.fromkeys(self.storages))
+        older = [items for items in local.now.lists.values() if is_older(items, self.level)]
+        self.lists = [(items, rows) for items in older if (rows := rows_of(items))]
+        values = [*(storage.value for storage in self.storages), *(union.index for union in self.unions)]
+        values += [x for _, rows in self.lists for x in _values_of(rows) if self.owns(x)]
+        return [with_weak(value, False) for value in values]
+
+    def give_back(self, outputs: Sequence[Value], result: Sequence[object]) -> None:
+        """Put the outputs in the places of those values."""
+        values, weak = iter(outputs), {storage for storage in self.storages if is_weak(storage.value)}
+        for storage, value in zip(self.storages, values, strict=False):
+            storage.replace(with_weak(value, storage in weak and isinstance(value, Tracer)))
+            storage.stage = self.parent if storage.stage is self else storage.stage
+        for union in self.unions:
+            union.index = next(values)
+        for items, _ in self.lists:
+            rows: Any = rows_of(items)
+            count, start, *buffers = (next(values) if self.owns(x) else x for x in _values_of(rows))
+            Items(items).put([dataclasses.replace(rows, count=count, start=start, buffers=buffers)])
+        streams.rest_all()
+        if state.stage is None and local.now.ledger:
+            local.now.ledger.make_plain(weak, [result])
+
+
+def _values_of(rows: Rows) -> list[Any]:
+    return [rows.count, rows.start, *rows.buffers]
+
 
 def checkpointed_call(function: Callable[[], T], roots: Sequence[object], fallback: Fallback) -> T:
     """Where no jit could take over, a stretch that fails is undone and runs as any other code."""
@@ -57,41 +88,12 @@ def checkpointed_call(function: Callable[[], T], roots: Sequence[object], fallba
 
 def _recorded(function: Callable[[], T]) -> T:
     ledger.begin()
-    stretch, result, storages, grown = _Stretch(), [], list[Storage](), list[tuple[Any, Rows]]()
-
-    unions: dict[int, TaggedUnion] = {}
+    stretch, result = _Stretch(), list[T]()
 
     def flat() -> list[Value]:
         ledger.begin()
         result.append(function())
-        assert local.now.ledger
-        if stretch.parent is None:
-            local.now.ledger.require_no_copies()
-        storages.extend(local.now.ledger.storages(result))
-        unions.update((id(union), union) for union in local.now.ledger.unions(result))
-        stretch.written.update(dict.fromkeys(storages))
-        lists = [items for items in local.now.lists.values() if is_older(items, stretch.level)]
-        grown.extend((items, rows) for items in lists if (rows := rows_of(items)))
-        parts = [x for _, rows in grown for x in (rows.count, rows.start, *rows.buffers) if stretch.owns(x)]  # type: ignore[arg-type]
-        return [
-            with_weak(value, False)
-            for value in [*(storage.value for storage in storages), *(own.index for own in unions.values()), *parts]
-        ]
+        return stretch.left_behind(result)
 
-    values = iter(checkpointed.bind(stretch.record(flat, [])))
-    weak = {storage for storage in storages if is_weak(storage.value)}
-    for storage, value in zip(storages, values, strict=False):
-        storage.replace(with_weak(value, is_weak(storage.value) and not isinstance(value, np.generic)))
-        storage.stage = stretch.parent if storage.stage is stretch else storage.stage
-    for union in unions.values():
-        union.index = next(values)
-    for items, rows in grown:
-        count, start, *buffers = (
-            next(values) if stretch.owns(x) else x for x in (rows.count, rows.start, *rows.buffers)
-        )  # type: ignore[arg-type]
-        Items(items).put([dataclasses.replace(rows, count=count, start=start, buffers=buffers, prefix=())])  # type: ignore[arg-type]
-    streams.rest_all()
-    if state.stage is None:
-        assert local.now.ledger
-        local.now.ledger.make_plain(weak, [result])
+    stretch.give_back(checkpointed.bind(stretch.record(flat, [])), result)
     return result[0]

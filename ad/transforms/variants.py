@@ -169,6 +169,7 @@ def trace(
         try:
             with log.attempt(), transaction.open():
                 variant = Variant(recording, stage)
+            history.whole.clear()
             return Match(variant, variant.plans.first(variant.structure), recording.found)
         except Retrace as error:
             if type(error) is ChangesItsArgument:
@@ -213,8 +214,8 @@ class Variants:
                 self.changing = variant.checks[found]
 
     def refuses(self, call: JitArguments) -> bool:
-        check = self.refusal and self.refusal.check
-        return bool(check) and type(check(call.arrays(), *call.roots())) is not int  # type: ignore[misc]
+        check = self.refusal.check if self.refusal else None
+        return check is not None and type(check(call.arrays(), *call.roots())) is not int
 
     def keep(self, variant: Variant) -> None:
         if not variant.is_single_use:

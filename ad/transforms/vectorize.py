@@ -84,7 +84,7 @@ def _stacked(
     return [np.stack(own) if flag else own[0] for own, flag in zip(columns, varies, strict=True)], varies
 
 
-def _filled(shared: Tree, rows: list[Tree]) -> Tree:
+def _filled(shared: Tree, rows: list[Tree]) -> Any:
     remaining = iter(rows)
     return tree.map(lambda leaf: next(remaining) if leaf is ... else by_value(leaf), shared)
 

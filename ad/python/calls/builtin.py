@@ -85,11 +85,9 @@ def length(x: Any, is_native: bool = False) -> Integer:
         return as_python(TracedArray(x.count))
     if not is_native and kind not in GROWING and (method := special(x, "__len__")):
         return method(x)
-    if (
-        local.reads
-        and (found := local.reads.length(x) if isinstance(x, _CONTAINERS) else look(x) if not is_plain(x) else None)
-        is not None
-    ):
+    if not isinstance(x, _CONTAINERS):
+        look(None if is_plain(x) else x)
+    elif local.reads and (found := local.reads.length(x)) is not None:
         return found
     if isinstance(x, GROWING):
         return lists.length(x)
@@ -206,9 +204,11 @@ def _will_copy(x: object) -> None:
     if isinstance(x, Iterator):
         will_advance(x)
     elif isinstance(x, GENERATORS):
-        forbid("copies a generator of random numbers") if is_outside(x) else None
+        if is_outside(x):
+            forbid("copies a generator of random numbers")
         require_current([x], "copy")
-        local.reads.look([x], has_hooks=False) if local.reads else None
+        if local.reads:
+            local.reads.look([x], has_hooks=False)
     elif is_any_plain(x) and not is_plain(x) and is_awake(x):
         raise refuse(f"copies a {type(x).__name__} whose memory has taken traced values")
     elif type(x) is Poison:

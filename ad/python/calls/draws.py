@@ -55,7 +55,7 @@ def _holds(condition: object, what: str) -> None:
     require(to_value(condition), Guard(lambda member: ValueError(what)))
 
 
-def _shape(size: Any, *parameters: object) -> Shape:
+def _shape(size: Any, *parameters: Any) -> Shape:
     shape = np.broadcast_shapes(*map(np.shape, parameters))
     if size is None:
         return shape
@@ -329,7 +329,8 @@ def draw(generator: Generator, name: str, /, *args: Any, **kwargs: Any) -> objec
         is_entropy = name == "seed" and all(x is None for x in [*args, *kwargs.values()])
         return unhooked(method, args, kwargs, effects if is_entropy else effects and effects._replace(world=World.NONE))
     if name in _RESTARTS:
-        return _restart(generator, name, given, options)
+        _restart(generator, name, given, options)
+        return None
     if name in ("uniform", "gauss", "expovariate", "normalvariate", "lognormvariate") and is_pythons:
         return (rewritten(method.__func__, state.stage is not None) or method.__func__)(generator, *args, **kwargs)
     drawing = Drawing(generator)
@@ -347,7 +348,7 @@ def draw(generator: Generator, name: str, /, *args: Any, **kwargs: Any) -> objec
     return own(target) if target is not None else own(*given, **options)  # type: ignore[misc]
 
 
-def through_library(function: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, Any]) -> object:
+def through_library(function: Any, args: Sequence[object], kwargs: Mapping[str, Any]) -> Any:
     """A pure function that takes a generator by name, such as ``rvs``. NotImplemented if Python can make the call."""
     name = next((name for name, x in kwargs.items() if isinstance(x, GENERATORS)), None)
     if name is None:
@@ -359,13 +360,13 @@ def through_library(function: Callable[..., object], args: Sequence[object], kwa
         getattr(function, "__name__", None) == "rvs"
         and hasattr(owner := function.__self__, "_parse_args")
         and hasattr(owner, "pdf")
-    ):  # type: ignore[attr-defined]
+    ):
         shapes, loc, scale = owner._parse_args(
             *args, **{key: x for key, x in kwargs.items() if key not in (name, "size")}
         )
         if is_traced_data([loc, scale]):
             size = _shape(kwargs.get("size"), loc, scale, *shapes) or None
-            return through_library(function, shapes, {name: kwargs[name], "size": size}) * scale + loc  # type: ignore[operator]
+            return through_library(function, shapes, {name: kwargs[name], "size": size}) * scale + loc
     others = {key: x for key, x in kwargs.items() if key != name}
     return Drawing(kwargs[name]).on_host(
         lambda generator, *own, **options: function(*own, **options, **{name: generator}), name, *args, **others

@@ -196,7 +196,7 @@ def _past_cache(wrapper: Function, source: Function, staged: bool, /, *args: obj
             return local.reads.call_again(wrapper, args, kwargs, name_of(wrapper))
         return wrapper(*args, **kwargs)
     if id(wrapper) not in now.memos:
-        now.memos[id(wrapper)] = wrapper, (made := {})
+        now.memos[id(wrapper)] = wrapper, (made := dict[object, object]())
         now.epochs[id(made)] = now.epochs.get(id(wrapper), 1)
     memo = now.memos[id(wrapper)][1]
 
@@ -222,7 +222,8 @@ def _of_object(function: Any, staged: bool) -> Function:
     if kind in (MethodDescriptorType, WrapperDescriptorType):
         return lambda owner, *args, **kwargs: _through(function, owner, staged)(*args, **kwargs)
     if takes_hooks(kind.__call__):
-        local.reads.lookup_in(kind.__mro__, "__call__") if local.reads else None
+        if local.reads:
+            local.reads.lookup_in(kind.__mro__, "__call__")
         return call(MethodType(kind.__call__, function), staged)
     source: Any = function.__wrapped__ if hasattr(function, "cache_info") else getattr(function, "py_func", None)
     if is_users(source):
@@ -244,7 +245,10 @@ def _attributes(function: Function, *things: object) -> object:
         own = dict(sys._getframe(1).f_locals)
         return own if function is vars else sorted(own)
     if local.reads:
-        local.reads.lookup(*things, "__dict__") if function is vars else local.reads.open(*things)
+        if function is vars:
+            local.reads.lookup(things[0], "__dict__")
+        else:
+            local.reads.open(things[0])
     return function(*things)
 
 

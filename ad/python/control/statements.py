@@ -200,9 +200,9 @@ def cells_allocated(closing: FunctionType) -> None:
         allocated(variable.owner)
 
 
-def touch_cells(closing: FunctionType) -> None:
+def touch_cells(closing: FunctionType, is_next: bool) -> None:
     for variable in _cells(closing):
-        _touch(variable)
+        _touch(variable, is_next)
 
 
 def global_value(value: object, name: str) -> object:
@@ -239,12 +239,12 @@ def defining(naming: FunctionType) -> Callable[[object], object]:
     return allocated
 
 
-def touch_global(naming: FunctionType) -> None:
-    _touch(Entry(naming.__globals__, naming()))
+def touch_global(naming: FunctionType, is_next: bool) -> None:
+    _touch(Entry(naming.__globals__, naming()), is_next)
 
 
-def _touch(slot: Location) -> None:
-    """It comes before the statement that stores, which may still read the old value."""
-    if local.reads:
+def _touch(slot: Location, is_next: bool) -> None:
+    """Unless the store comes next, the old value may yet be read."""
+    if local.reads and not is_next:
         local.reads.read(slot)
     will_write(slot)

@@ -59,7 +59,7 @@ def overlap(a: Any, b: Any) -> bool:
     if is_cupy(a) or is_cupy(b):
         return is_cupy(a) and is_cupy(b) and bool(np.may_share_memory(a, b))
     try:
-        return np.may_share_memory(a, b) and np.shares_memory(a, b, max_work=10_000)
+        return np.may_share_memory(a, b) and np.shares_memory(a, b, max_work=10_000)  # type: ignore[arg-type]
     except np.exceptions.TooHardError:
         return True
 
@@ -190,7 +190,8 @@ class Arrays(Provenances):
         for held in self._holding(view):
             array = held.array
             if held.saved is not None or _is_frozen(array):
-                self._require_frozen(held) if held.saved is None else None
+                if held.saved is None:
+                    self._require_frozen(held)
                 continue
             at = ... if is_traced_data(at) else at
             try:

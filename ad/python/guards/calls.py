@@ -15,6 +15,7 @@ from flatgrad.ad.core.libraries import Author, author, is_library
 from flatgrad.ad.python.calls.arrays import reads_nothing
 from flatgrad.ad.python.calls.libraries import module_of
 from flatgrad.ad.python.calls.resolving import IN_THE_CALLER
+from flatgrad.ad.python.calls.table import REPLACEMENTS
 from flatgrad.ad.python.entry import Written
 from flatgrad.ad.python.guards.constant import constant
 from flatgrad.ad.python.guards.reads import Reads
@@ -64,11 +65,7 @@ def _given(reads: Reads, function: Any, args: Sequence[Any], kwargs: dict[str, A
     who = author(module_of(function))
     if who is Author.FLATGRAD or (who is Author.NUMERICAL and any(map(is_unknown_array, [owner, *args]))):
         args = [reads.beside_traced(x) if type(x) is np.ndarray else x for x in args]
-    things = (
-        [*args, *kwargs.values()]
-        if isinstance(owner, (ModuleType, *GENERATORS)) or (takes_hooks(function) and not hasattr(function, "dispatch"))
-        else [function, *args, *kwargs.values()]
-    )
+    things = [*args, *kwargs.values(), None if isinstance(owner, (ModuleType, *GENERATORS)) else function]
     if who is Author.NUMERICAL and reads_nothing(name):
         first = function if is_any_plain(owner) else args[0] if args and is_any_plain(args[0]) else None
         things = [x for x in things if x is not first]
@@ -95,14 +92,16 @@ def watching(resolve: Callable[[Any], Function]) -> Callable[[Any], Function]:
             return resolve(function)
         if reads.source_of(function):
             function = reads.substitutes.get(id(function), function)
-            reads.open(function.keywords) if type(function) is functools.partial else None
+            if type(function) is functools.partial:
+                reads.open(function.keywords)
         if _is_a_question(reads, function):
             return functools.partial(_ask, function)
         owner, target = getattr(function, "__self__", None), resolve(function)
         is_container = isinstance(owner, list | dict | deque) or type(owner) is super
         if _has_hooks(function) or (is_container and getattr(function, "__name__", None) in _PRECISE_METHODS):
             return target
-        if hasattr(function, "cache_info"):
+        is_standard = takes_hooks(function) and id(function) not in REPLACEMENTS and not hasattr(function, "dispatch")
+        if is_standard or hasattr(function, "cache_info"):
             return target
 
         def call(*args: object, **kwargs: object) -> object:

@@ -126,7 +126,7 @@ class Containers(Arrays):
             known.slot
             for known in self.slots.values()
             if known.slot.key[0] == id(entries) and known.original is not UNBOUND and known.slot.get() is UNBOUND
-        ]  # type: ignore[index]
+        ]
         self.is_single_use |= bool(gone)
         is_untouched = not any(slot.key in self.journal for slot in slots)
         source = self._whole(source, type(entries) is dict and is_untouched)

@@ -53,10 +53,9 @@ def _fields(x: object) -> list[object]:
     return [part for part in heap.parts(x) if isinstance(part, tuple | list) or is_any_plain(part)]
 
 
-def _is_by_value(entries: object) -> bool:
-    """Whether this is a dict whose entries are as good as any that are equal to them."""
-    is_mutable = (is_any_plain(x) or type(x) is TracedArray or is_followed(x) for x in dict.values(entries))  # type: ignore[arg-type]
-    return type(entries) is dict and not any(is_mutable)
+def _is_by_value(entries: dict[object, object]) -> bool:
+    """Whether these entries are as good as any that are equal to them."""
+    return not any(is_any_plain(x) or type(x) is TracedArray or is_followed(x) for x in entries.values())
 
 
 def _unchanged(pairs: Iterable[tuple[Any, list[object]]]) -> bool:
@@ -150,7 +149,7 @@ class Looks(Containers):
         if is_any_plain(x):
             return heap.parts(x)[1:]
         keys = {id(x), id(getattr(x, "__dict__", None))}
-        if any(slot.key[0] in keys for slot in self.written.values()):  # type: ignore[index]
+        if any(slot.key[0] in keys for slot in self.written.values()):
             self.is_single_use = True
             return []
         if unread := _is_ours(x) and getattr(type(x), "_only_for_show", None):

@@ -23,7 +23,7 @@ from flatgrad.ad.python.guards.looks import Looks
 from flatgrad.ad.python.guards.script import as_tuple
 from flatgrad.ad.python.guards.sources import FEW_ITEMS, OuterSlot, Provenance, is_number, same
 from flatgrad.ad.python.memory import streams
-from flatgrad.ad.python.memory.regions import forbid_for_good
+from flatgrad.ad.python.memory.regions import forbid, forbid_for_good
 from flatgrad.ad.python.memory.session import is_older, local
 from flatgrad.ad.python.memory.slots import (
     GENERATORS,
@@ -119,7 +119,10 @@ class Reads(Looks):
                 self.watch.function(function)
             for k, cell in enumerate(function.__closure__ or ()):
                 own = source.part(cell, f"{text}.__closure__[{k}]", k, True)
-                self.acquire(own) if id(cell) in self.sources else self.sources.setdefault(id(cell), own)
+                if id(cell) in self.sources:
+                    self.acquire(own)
+                else:
+                    self.sources.setdefault(id(cell), own)
             defaults = source.part(function.__defaults__, f"{text}.__defaults__", "defaults", True)
             self._defaults[id(function)] = self.acquire(defaults)
             if function.__code__.co_kwonlyargcount:
@@ -129,22 +132,25 @@ class Reads(Looks):
     def will_write(self, slot: Location) -> None:
         """Before a write. One in a branch or a loop that is compiled may leave the old value, and so reads it."""
         if type(slot) is ErrorHandling:
-            self.require(
-                f"{self.script.constant(slot.holds)}({self.script.constant(slot.get())})"
-            ) if slot.key not in self.journal else None
+            if slot.key not in self.journal:
+                self.require(f"{self.script.constant(slot.holds)}({self.script.constant(slot.get())})")
         elif type(slot) is ArrayMemory:
             self.will_write_array(slot.owner)
             return
         elif type(slot) is GeneratorState or (self.source_of(slot.owner) is None and not self._is_class(slot.owner)):
             return
         elif isinstance(slot, _PLACES):
+            if local.now.regions and slot.meaning(slot.get()) is not slot.get():
+                self.lookup_in(type(slot.owner).__mro__, slot.name)
+                if not all(region.can_unroll for region in local.now.regions):
+                    forbid(f"may give an outer object its own {slot.name}, in place of its class's")
             if local.now.regions or slot.key in self.slots:
                 self._place(slot, self.read(slot))
             self.slots.setdefault(slot.key, OuterSlot(slot, slot.get(), None)).is_written = True
         elif slot.key not in self.written:
             self.open(slot.owner)
             for known in self.slots.values() if not isinstance(slot, Items | Members) else ():
-                known.is_written |= known.slot.key[0] == id(getattr(slot, "entries", None))  # type: ignore[index]
+                known.is_written |= known.slot.key[0] == id(getattr(slot, "entries", None))
         if slot.key not in self.journal:
             self.journal[slot.key] = slot, slot.get()
         if slot.key not in self.written:

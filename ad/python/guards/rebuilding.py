@@ -9,7 +9,7 @@ import functools
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from types import CellType, FunctionType, MethodType, ModuleType
-from typing import Any
+from typing import Any, cast
 
 from flatgrad.ad.core import Tracer, heap, refuse, tree, type_of, untraced, zeros
 from flatgrad.ad.core.device import to_cpu
@@ -48,7 +48,7 @@ def _cut(padded: Any, *lengths: int) -> object:
 
 def _blank(x: Any) -> Callable[[], object] | None:
     """How to make an object like this one that holds nothing yet."""
-    kind = type(x)
+    kind = cast(Any, type(x))
     if kind in (list, dict, set, CellType):
         return kind
     if kind is deque:

@@ -30,7 +30,7 @@ class Script:
         return name
 
     def function(self, parameters: Iterable[str], lines: Iterable[str], /, **more: object) -> Callable[..., Any]:
-        names = self.names | more
+        names: dict[str, Any] = self.names | more
         exec(f"def call({', '.join(parameters)}):\n    " + "\n    ".join(lines), names)
         return names.pop("call")
 

@@ -29,7 +29,7 @@ from flatgrad.ad.numpy.handle import TracedArray
 from flatgrad.ad.numpy.integers import Fact, Passed, with_fact
 from flatgrad.ad.python.guards.history import Inputs, Path, TraceHistory
 from flatgrad.ad.python.guards.script import Script
-from flatgrad.ad.python.memory.slots import GENERATORS, UNBOUND, Attribute, Entry, Location, Variable
+from flatgrad.ad.python.memory.slots import GENERATORS, UNBOUND, Attribute, Entry, Location, Variable, inherits
 from flatgrad.ad.python.memory.unhooked import is_users
 from flatgrad.ad.python.memory.views import is_any_plain
 
@@ -210,7 +210,7 @@ class Provenances:
 
     def _identical(self, source: Provenance) -> None:
         kind, own = type(source.thing), self.script.constant(source.thing)
-        is_value = kind.__hash__ not in (None, object.__hash__) or kind is slice
+        is_value = (kind.__hash__ is not None and not inherits(source.thing, "__hash__")) or kind is slice
         if is_value and is_library(kind.__module__) and source.text != own:
             text = self.named(source).text
             self.require(f"{text} is {own} or (type({text}) is type({own}) and {text} == {own})", source.is_watched)

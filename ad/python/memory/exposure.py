@@ -56,7 +56,7 @@ def settled(union: TaggedUnion) -> object:
         "passed on; give every path the same type and shape"
     )
     is_passed = np.isin(union.index, [number for number, _ in options])
-    if not local.now.regions and paths.peek(is_passed) is np.False_:
+    if not local.now.regions and (found := paths.peek(is_passed)) is not None and not found:
         return chosen(union)
     require(is_passed, Guard(lambda member: TraceError(message), enclosing(here())))
     if len(options) == 1:

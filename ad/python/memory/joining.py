@@ -59,9 +59,10 @@ def opened(value: object, inner: Callable[[object], AbstractType]) -> AbstractTy
             return PoisonType("uses an array of unbounded length that a traced branch or a compiled loop has made")
         return Ragged(tuple(map(bound, value.lengths)), tuple(map(is_traced, value.lengths)), value.dtype)
     if local.reads and type(value) not in heap.ATOMS:
-        local.reads.read_array(value) if is_plain(value) else local.reads.open(value) if comes_apart(
-            type(value)
-        ) else None
+        if is_plain(value):
+            local.reads.read_array(value)
+        elif comes_apart(type(value)):
+            local.reads.open(value)
     if is_numeric(value):
         array = read(value) if is_plain(value) and is_awake(value) else value
         reason = _why_poisoned(array.storage.value) if type(array) is TracedArray else None

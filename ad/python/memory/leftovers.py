@@ -1,5 +1,6 @@
 """The traced values that a transform has left in older objects. They give way to what Python would have left."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from types import FunctionType, MethodType
@@ -12,7 +13,7 @@ from flatgrad.ad.core.libraries import Author, author
 from flatgrad.ad.numpy.handle import TracedArray
 from flatgrad.ad.python.memory.promotion import is_awake, read
 from flatgrad.ad.python.memory.slots import AllEntries, Appended, Attribute, Entry, Items, Location, Variable, locations
-from flatgrad.ad.python.memory.standins import StandIn, TaggedUnion
+from flatgrad.ad.python.memory.standins import Rows, StandIn, TaggedUnion
 
 _SINGLE = (Variable, Entry, Attribute)
 
@@ -69,12 +70,15 @@ class Replacing:
             x.__setstate__((self.replaced(x.func), self.replaced(x.args), x.keywords, vars(x) or None))  # type: ignore[attr-defined]
             self.replaced(x.keywords)
         elif author(type(x).__module__) is Author.FLATGRAD:
-            self._fill(AllEntries(vars(x), x)) if type(x).__dictoffset__ and not callable(x) else None
+            if type(x).__dictoffset__ and not callable(x):
+                self._fill(AllEntries(vars(x), x))
         elif not isinstance(x, type):
             for slot in locations(x):
                 self._fill(slot)
 
     def replaced(self, x: Any) -> Any:
+        if type(x) is Rows:
+            return x if (prefix := self.replaced(x.prefix)) is x.prefix else dataclasses.replace(x, prefix=prefix)
         if type(x) is TaggedUnion:
             self.unions.append(x)
             x.options = list(map(self.replaced, x.options))

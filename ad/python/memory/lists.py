@@ -182,7 +182,8 @@ def append(items: list[object], value: object) -> None:
         will_write(Items(items))
     elif ledger := local.now.ledger:
         ledger.will_append(items)
-        local.transaction.note_append(items, value) if local.transaction else None
+        if local.transaction:
+            local.transaction.note_append(items, value)
     if rows and outgrows(rows, value):
         rows = rows_of(expand(items))
     if not rows:

@@ -56,7 +56,7 @@ class Location:
 
     def __init__(self, owner: Any, name: Any = None) -> None:
         self.owner, self.name = owner, name
-        self.key: Hashable = (id(owner), name)
+        self.key: tuple[int, Hashable] = (id(owner), name)
 
     def get(self) -> object:
         raise NotImplementedError

@@ -12,17 +12,13 @@ from typing import NamedTuple
 import numpy as np
 
 from flatgrad.ad.core import Trace, Tracer, refuse, state
-from flatgrad.ad.core.errors import TraceError, user_line
+from flatgrad.ad.core.errors import FinalError, user_line
 from flatgrad.ad.core.graph import Stage
 from flatgrad.ad.core.types import Value
 from flatgrad.ad.numpy.handle import TracedArray
 from flatgrad.ad.primitives.draws import Generator, bits_of, set_words, words_of
 from flatgrad.ad.python.memory.session import is_older, local
 from flatgrad.ad.python.memory.slots import GeneratorState
-
-
-class DrawError(TraceError):
-    """Running the function another way would not make it deterministic."""
 
 
 class Stream(NamedTuple):
@@ -39,7 +35,7 @@ def will_draw(generator: Generator) -> None:
     repeating = [trace for trace in state.traces if isinstance(trace, Stage) and not trace.runs_once]
     for trace in [*repeating, *filter(None, [local.solver])]:
         if is_older(generator, trace.level):
-            raise DrawError(
+            raise FinalError(
                 f"{user_line()} draws from a generator that was made outside a function that {trace.name} runs an "
                 "unknown number of times, and needs to be deterministic; draw beforehand, and pass the numbers in"
             )

@@ -172,8 +172,9 @@ def _account(watched: Sequence[tuple[Location, object]], name: str) -> None:
             slot.put(before)
         forbid(f"calls {name}, which changes {changed[0][0]}")
     try:
-        for slot, _ in changed if transaction else ():
-            transaction.require_unsealed(slot) if is_older(slot.root, transaction.level) else None  # type: ignore[union-attr]
+        for slot, _ in changed:
+            if transaction and is_older(slot.root, transaction.level):
+                transaction.require_unsealed(slot)
     except OuterEffect:
         for slot, before in changed:
             slot.put(before)
@@ -217,7 +218,8 @@ def unhooked(
     if state.shown:
         _require_no_numerals(original, args)
     if effects is not None and not (now.has_stand_ins or transaction):
-        ledger.expose(list(effects.writes)) if effects.writes else None
+        if effects.writes:
+            ledger.expose(list(effects.writes))
         return allocated_within([function(*args, **kwargs)])
     name = name_of(original)
     if effects is None:

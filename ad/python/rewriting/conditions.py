@@ -38,7 +38,7 @@ class Conditions(Expressions):
     def visit_ImportFrom(self, node: ast.ImportFrom) -> ast.stmt:
         body: list[ast.stmt] = [node]
         for alias in node.names:
-            where = map(ast.Constant, (node.module or "", node.level, alias.name))
+            where = [ast.Constant(node.module or ""), ast.Constant(node.level), ast.Constant(alias.name)]
             value = self.hook(node, "imported", load(own := alias.asname or alias.name), *where)
             body.append(ast.Assign([ast.Name(own, ast.Store())], value))
         return at(node, ast.If(ast.Constant(True), body, []))
@@ -102,7 +102,7 @@ class Conditions(Expressions):
 
     visit_SetComp = visit_DictComp = visit_GeneratorExp = _in_place
 
-    def visit_ListComp(self, node: ast.ListComp | ast.GeneratorExp) -> ast.expr:
+    def visit_ListComp(self, node: ast.ListComp) -> ast.expr:  # type: ignore[override]
         if not self.define or not is_movable(node):
             return self._in_place(node)
         step = ast.Expr(ast.Call(ast.Attribute(load(_OUT), "append", ast.Load()), [node.elt], []))

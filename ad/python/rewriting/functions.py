@@ -121,7 +121,7 @@ def _rewrite(function: FunctionType, staged: bool) -> CodeType | str:
             bound = {
                 node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and type(node.ctx) is not ast.Load
             }
-            conditions.shadowed = {*conditions.shadowed, *bound}  # type: ignore[misc]
+            conditions.shadowed = {*conditions.shadowed, *bound}
             conditions.globals_ = _globals(code) - bound - {*code.co_freevars, *code.co_varnames, *code.co_cellvars}
             tree = Scope(tree, conditions, code.co_filename, itertools.count()).rewritten()
         else:

@@ -13,7 +13,7 @@ from flatgrad.ad.python.rewriting.expressions import Expressions, at, load, sign
 from flatgrad.ad.python.rewriting.liveness import Ending, Live, Names, Site, assigned, before, contains, jumps
 
 Block = list[ast.stmt]
-_ITEM, _EXIT = "_fg_item", "_fg_exit"
+_ITEM, _EXIT, _VALUE = "_fg_item", "_fg_exit", "_fg_value"
 _READS_THE_FRAME = {"locals", "eval", "exec"}
 
 
@@ -168,12 +168,18 @@ class Scope:
         return self._simple(node)
 
     def _simple(self, node: ast.stmt) -> Block:
-        return [*self._touches(node, node), *self._flushed(self.expressions.visit(node))]
+        if not isinstance(node, ast.Assign) or assigned([node.value]) or not assigned([node]) & self.outer:
+            return [*self._touches(node, node), *self._flushed(self.expressions.visit(node))]
+        touches = self._touches(node, node, is_next=True)
+        node = self.expressions.visit(node)
+        first, node.value = ast.Assign([ast.Name(_VALUE, ast.Store())], node.value), load(_VALUE)
+        return self._flushed(at(node, first), *touches, at(node, ast.Assign(node.targets, node.value)))
 
-    def _touches(self, place: ast.stmt, *parts: ast.AST) -> Block:
-        """Announce the stores into globals and into outer functions' variables."""
+    def _touches(self, place: ast.stmt, *parts: ast.AST, is_next: bool = False) -> Block:
+        """Announce the stores into globals and into outer functions' variables. With ``is_next``, nothing is read
+        before them."""
         names = sorted(assigned(parts) & self.outer)
-        return [touch(self.expressions, place, name, name in self.globals) for name in names]
+        return [touch(self.expressions, place, name, name in self.globals, is_next) for name in names]
 
     def _branch(self, node: ast.If, live: Live) -> tuple[Block, ast.expr]:
         site = self._site(node, assigned([*node.body, *node.orelse]), live.by_kind())
@@ -246,11 +252,12 @@ class Scope:
         return [*start, self.expressions.let_pass(node, leaves)]
 
 
-def touch(expressions: Expressions, place: ast.stmt, name: str, is_global: bool) -> ast.stmt:
+def touch(expressions: Expressions, place: ast.stmt, name: str, is_global: bool, is_next: bool = False) -> ast.stmt:
     if is_global:
         call = expressions.hook(place, "touch_global", thunk(at(place, ast.Constant(expressions.private(name)))))
     else:
         call = expressions.hook(place, "touch_cells", _closing_over(place, {name}))
+    call.args.append(at(place, ast.Constant(is_next)))
     return at(place, ast.Expr(call))
 
 
