@@ -37,12 +37,12 @@ lint: .venv/with-lint .venv/files-$(FILES)
 bench: .venv/with-bench .venv/files-$(FILES)
 	$(BIN)/python -m benchmarks $(ARGS)
 
-# Random NumPy programs built by GCC as shipped, at -O0 and by clang, and random Python programs. Then the generated C
-# and the runtime under the address and undefined-behaviour sanitisers. It needs GCC.
+# Random NumPy programs built by GCC as shipped, at -O0 and by clang; random Python programs and call sequences. Then the C
+# that is generated and the runtime, under the address and undefined-behaviour sanitisers. It needs GCC.
 PROGRAMS ?= 2000
 fuzz: .venv/with-fuzz .venv/files-$(FILES)
 	FLATGRAD_PROGRAMS=$(PROGRAMS) $(PYTEST) -m slow tests/ad/compiler/test_builds.py
-	FLATGRAD_PROGRAMS=$(PROGRAMS) $(PYTEST) -m slow tests/ad/python tests/ad/compiler/test_members.py
+	FLATGRAD_PROGRAMS=$(PROGRAMS) $(PYTEST) -m slow tests/ad/python tests/ad/transforms tests/ad/compiler/test_members.py
 	FLATGRAD_PROGRAMS=$(PROGRAMS) FLATGRAD_CFLAGS='-fsanitize=address,undefined -fno-sanitize-recover=all -g' \
 	LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" ASAN_OPTIONS=detect_leaks=0 \
 	$(PYTEST) tests/ad/numpy/test_flow.py tests/ad/primitives tests/ad/compiler

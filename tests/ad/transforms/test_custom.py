@@ -62,7 +62,7 @@ def test_the_hessian_differentiates_the_rule(kind, name):
 def test_forward_mode(name):
     wrap, x = WRAPPERS.get(name, lambda f: f), np.float64(0.3)
     assert_same(fg.jvp(wrap(doubled(fg.custom_jvp)), (x,), (1.0,))[1], 2 * np.cos(x))
-    with tries_python(name == "vmap"), pytest.raises(fg.TraceError, match="only a custom_vjp"):
+    with pytest.raises(fg.TraceError, match="only a custom_vjp"):
         fg.jvp(wrap(doubled(fg.custom_vjp)), (x,), (1.0,))
 
 
