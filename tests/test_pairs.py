@@ -5,7 +5,6 @@ or a sparse array. A feature turns a step into another step, so any two features
 of state that the outer one makes. A feature that needs flatgrad has a twin in NumPy and SciPy that means the same.
 """
 
-import contextlib
 import itertools
 
 import numpy as np
@@ -294,9 +293,7 @@ def test_pair(outer, inside):
     recorded = fg.jit(reverse(step)) if fg.jit in (outer, inside) else reverse(fg.checkpoint(step))
     results = [reverse(step)(X), recorded(X)]
     if custom_vjp in (outer, inside) and outer not in (second_order, custom_jvp):
-        loops = (outer, inside) == (vmap, custom_vjp)  # before it gives up
-        warns = pytest.warns(fg.FallbackWarning, match="custom_vjp") if loops else contextlib.nullcontext()
-        with warns, pytest.raises(fg.TraceError, match="custom_vjp"):  # docs/derivatives.md, Custom rules
+        with pytest.raises(fg.TraceError, match="custom_vjp"):  # docs/derivatives.md, Custom rules
             fg.jvp(step, (X,), (DIRECTION,))
     else:
         value, tangent = fg.jvp(step, (X,), (DIRECTION,))

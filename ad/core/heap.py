@@ -75,6 +75,8 @@ def parts(x: Any) -> list[object]:
         return [*x.f_locals.values(), *_named(x.f_code, x.f_globals, ())] if _is_users_frame(x) else []
     if kind is np.flatiter or is_cupy(x):
         return [x.base]
+    if str(kind.__module__).startswith("scipy.stats") and hasattr(x, "_random_state"):  # only rvs draws from that
+        return [kind, *(own for own in vars(x).values() if own is not np.random.mtrand._rand)]
     return list(x.iters) if kind is np.broadcast else gc.get_referents(x)
 
 
@@ -96,7 +98,9 @@ def reach(roots: Iterable[object], stop: Callable[[Any], bool] | None = None) ->
     todo = list(roots)
     while todo:
         x = todo.pop()
-        if type(x) not in ATOMS and id(x) not in seen:
+        if type(x) in weakref.ProxyTypes:  # a dead one raises an error at any question
+            todo += _referents(x)
+        elif type(x) not in ATOMS and id(x) not in seen:
             seen[id(x)] = x
             yield x
             if stop is None or not stop(x):

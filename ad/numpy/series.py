@@ -53,6 +53,7 @@ class TracedSeries(NDArrayOperatorsMixin):
     """A traced vector and a pandas index. It leaves a transform as the vector."""
 
     _wraps_arrays = True
+    _labels = ("name",)  # the attributes that can be set without a change to its arrays
     __pandas_priority__ = __array_priority__ = 6000
     ndim = 1
 

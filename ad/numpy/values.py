@@ -18,14 +18,18 @@ _BUFFERS = (arrays.array, memoryview)
 _SHARED_FROM = 4096  # bytes from which an unchanged array shares its earlier snapshot
 
 
+def require_ordinary(array: object) -> None:
+    if isinstance(array, np.matrix | np.ma.MaskedArray):
+        raise TraceError(
+            f"{user_line()} passes a {type(array).__name__}, whose arithmetic flatgrad does not follow; "
+            "convert it with np.asarray, and apply a mask with np.where"
+        )
+
+
 def snapshot(array: np.ndarray) -> np.ndarray:
     """A private copy of an array that the user may edit later. An axis that only repeats is not copied out."""
     if type(array) is not np.ndarray:
-        if isinstance(array, np.matrix | np.ma.MaskedArray):
-            raise TraceError(
-                f"{user_line()} passes a {type(array).__name__}, whose arithmetic flatgrad does not follow; "
-                "convert it with np.asarray, and apply a mask with np.where"
-            )
+        require_ordinary(array)
         array = np.asarray(array)
     if 0 in array.strides and array.size > 1:
         core = array[tuple(slice(None if step else 1) for step in array.strides)]

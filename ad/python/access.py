@@ -97,7 +97,7 @@ def _array_item(array: np.ndarray, index: Any) -> object:
     held = promotion.read(array, index)
     if held is not array:
         return held[index]
-    if is_plain(part):
+    if is_plain(part) and not array.dtype.hasobject:
         allocated(owner_of(part))
     return part
 

@@ -69,6 +69,9 @@ def _of_plain(owner: np.ndarray, name: str) -> Any:
     if name in _OF_THE_MEMORY:
         local.now.escaped.add(id(owner_of(owner)))
         return attribute(held, name) if (held := promotion.read(owner)) is not owner else getattr(owner, name)
+    if name == "base" and local.reads and is_any_plain(owner.base) and local.reads.is_outer_array(owner):
+        local.reads.pin_array(owner)
+        local.reads.older.setdefault(id(owner.base), owner.base)
     if name == "flat" and type(owner) is not np.ndarray:  # CuPy's does not lead back to the array
         return owner.reshape(-1) if owner.flags.c_contiguous else promotion.read(owner).flat
     return getattr(owner, name)
@@ -209,7 +212,7 @@ def store_attribute(owner: Any, name: str, value: object, plainly: bool = False)
         if name == "shape" and owner.storage.stage is not state.stage:
             forbid("changes the shape of an array in place")
         setattr(owner, name, as_data(value))
-    elif getattr(kind, "_wraps_arrays", False):
+    elif getattr(kind, "_wraps_arrays", False) and name not in getattr(kind, "_labels", ()):
         store_in_object(owner, lambda own: setattr(own, name, as_data(value)), value)
     elif _is_plain_store(kind, found, plainly):
         will_write(Attribute(owner, name))

@@ -13,6 +13,7 @@ from flatgrad.ad.numpy.extents import RunTimeArray
 from flatgrad.ad.python.memory import ledger
 from flatgrad.ad.python.memory.exposure import exported, exposed
 from flatgrad.ad.python.memory.session import local, look
+from flatgrad.ad.python.memory.standins import Poison
 from flatgrad.ad.python.memory.unhooked import is_users, require_current
 from flatgrad.ad.python.methods import is_staged
 from flatgrad.ad.python.rewriting import HOOKS
@@ -37,6 +38,8 @@ class Written(Generic[P, T]):
         staged = is_staged()
         result = HOOKS[staged].call(AsIs(self.__wrapped__) if local.is_as_is else self.__wrapped__)(*args, **kwargs)
         look(result)
+        if type(result) is Poison:
+            result.refuse()
         if RunTimeArray in map(type, args):  # then its caller takes such arrays back
             return exposed(result)
         return exported(result) if staged or local.now.has_stand_ins else result

@@ -13,6 +13,7 @@ from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.graph import select
 from flatgrad.ad.core.types import Params, Shape, Tree
 from flatgrad.ad.numpy.boundary import Flat, as_data, is_numeric, order_of
+from flatgrad.ad.numpy.values import require_ordinary
 from flatgrad.ad.python import as_written, is_staged
 from flatgrad.ad.python.guards.sources import is_followed, is_number
 from flatgrad.ad.python.memory.session import local
@@ -108,7 +109,9 @@ class JitArguments:
         parts = [part for both in self.structure.children for part in both.children]
         return [path for name, part in zip([*names, *self.kwargs], parts, strict=True) for path in part.paths(name)]
 
-    def require_few_numbers(self) -> None:
+    def require_traceable(self) -> None:
+        for leaf in self.arrays():
+            require_ordinary(leaf)
         count = sum(not getattr(leaf, "shape", ()) for leaf in self.arrays())
         if count > MAX_NUMBERS:
             raise ValueError(

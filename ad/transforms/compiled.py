@@ -87,7 +87,7 @@ class Jitted(Generic[P, T]):
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], log: EffectLog) -> T:
         try:
             call = JitArguments(self, args, kwargs)
-            call.require_few_numbers()
+            call.require_traceable()
         except (TypeError, ValueError) as error:
             if self._fallback.strict:
                 raise
@@ -184,7 +184,7 @@ class Jitted(Generic[P, T]):
     ) -> tuple[JitArguments, Match]:
         """The variant for a call that is not made. It raises TraceError if there is none."""
         call = JitArguments(self, args, kwargs)
-        call.require_few_numbers()
+        call.require_traceable()
         with self._lock:
             variants = Variants() if for_export else self._variants(call)
             fits = list(variants.fitting(call))

@@ -137,6 +137,11 @@ ROWS: Rows = {
     "enum": [(PURE, "auto unique"), (PURE, "EnumType: __call__"), (PURE, f"EnumType Enum Flag: {OPERATORS}")],
     "re": [(PURE, "*"), (PURE, "Pattern Match: *"), (PURE, "Match: __getitem__")],
     "string": [(PURE, "*"), (PURE, "Template Formatter: *")],
+    "ast": [
+        (PURE, "parse unparse dump walk literal_eval iter_fields iter_child_nodes get_docstring"),
+        (MUTATES, "fix_missing_locations copy_location"),
+    ],
+    "tokenize": [(PURE, "tokenize generate_tokens untokenize")],
     "textwrap": [(PURE, "*"), (PURE, "TextWrapper: fill wrap")],
     "bisect": [(PURE, "bisect bisect_left bisect_right"), (Row((writing("0 a"),)), "insort insort_left insort_right")],
     "heapq": [(PURE, "merge nlargest nsmallest"), (MUTATES, "heapify heappop heappush heappushpop heapreplace")],

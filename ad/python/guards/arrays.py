@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from flatgrad.ad.core import refuse, state, type_of
+from flatgrad.ad.core import heap, refuse, state, type_of
 from flatgrad.ad.core.device import is_cupy
 from flatgrad.ad.core.errors import SourceLine, here
 from flatgrad.ad.core.types import Value
 from flatgrad.ad.numpy.boundary import is_weak_leaf, order_of
 from flatgrad.ad.numpy.handle import TracedArray
 from flatgrad.ad.python.guards.history import Inputs
-from flatgrad.ad.python.guards.sources import Mode, Provenance, Provenances
+from flatgrad.ad.python.guards.sources import Mode, Provenance, Provenances, is_number
 from flatgrad.ad.python.memory import promotion
 from flatgrad.ad.python.memory.mutation import is_traced_data
 from flatgrad.ad.python.memory.views import in_memory_order, is_plain, owner_of, same_view
@@ -221,6 +221,10 @@ class Arrays(Provenances):
         held.saved = array.copy() if array.dtype.hasobject else saved
         is_buffer = type(array) is np.ndarray and array.flags.c_contiguous and array.dtype.kind in "biufc"
         own = self.script.constant(saved)
+        for item in heap.parts(array)[1:] if array.dtype.hasobject else ():
+            self.older.update({} if is_number(item) else {id(item): item})
+            if is_plain(item):  # a view of it would not lead back to it
+                self.source_of(item)
         self.script.constant(held.saved)  # which keeps the objects whose addresses are compared
         self.require(f"{own}.startswith({text})" if is_buffer else f"contents({text}) == {own}")
         self._expect(held, len(saved), lambda new: contents(new) == saved)
@@ -270,7 +274,8 @@ class Arrays(Provenances):
 
 
 def _is_frozen(array: Any) -> bool:
-    return type(array) is np.ndarray and array.flags.owndata and not array.flags.writeable
+    """A small array is compared all the same, since a view that is older than the flag can still write to it."""
+    return type(array) is np.ndarray and array.nbytes >= LARGE and array.flags.owndata and not array.flags.writeable
 
 
 def _is_within(view: np.ndarray, whole: np.ndarray) -> bool:

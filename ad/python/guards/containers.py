@@ -23,6 +23,10 @@ def members(x: object) -> list[Attribute]:
     return [Attribute(x, name) for name in names]
 
 
+def _has_keys(entries: Iterable[object], keys: list[object]) -> bool:
+    return (found := list(entries)) == keys and list(map(type, found)) == list(map(type, keys))
+
+
 class Containers(Arrays):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
@@ -131,7 +135,10 @@ class Containers(Arrays):
         is_untouched = not any(slot.key in self.journal for slot in slots)
         source = self._whole(source, type(entries) is dict and is_untouched)
         own = self.script.constant(keys := [slot.name for slot in first])
-        self.require(f"same_items({source.text}, {own}) or list({source.text}) == {own}", source.is_watched)
+        self.require(
+            f"same_items({source.text}, {own}) or {self.script.constant(_has_keys)}({source.text}, {own})",
+            source.is_watched,
+        )
         self.older.update((id(key), key) for key in keys if not is_number(key))
         if len(slots) > 32 * FEW_ITEMS and not any(slot.key in self.slots for slot in slots):
             values = list(plain_dict(entries).values(entries))

@@ -7,7 +7,7 @@ import functools
 import os
 import random
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence, Set, ValuesView
 from types import FunctionType, MemberDescriptorType, ModuleType
 from typing import Any
 
@@ -21,8 +21,9 @@ from flatgrad.ad.primitives.draws import Generator, bits_of, words_of
 from flatgrad.ad.python.guards.history import Inputs
 from flatgrad.ad.python.guards.looks import Looks
 from flatgrad.ad.python.guards.script import as_tuple
-from flatgrad.ad.python.guards.sources import FEW_ITEMS, OuterSlot, Provenance, is_number, same
+from flatgrad.ad.python.guards.sources import FEW_ITEMS, OuterSlot, Provenance, is_followed, is_number, same
 from flatgrad.ad.python.memory import streams
+from flatgrad.ad.python.memory.mutation import viewed
 from flatgrad.ad.python.memory.regions import forbid, forbid_for_good
 from flatgrad.ad.python.memory.session import is_older, local
 from flatgrad.ad.python.memory.slots import (
@@ -60,6 +61,8 @@ class Reads(Looks):
         elif isinstance(thing, np.ndarray) and type(thing).__dictoffset__:  # such as a mask
             self.pin(thing)
             self.fix(vars(thing), False)
+        elif isinstance(thing, Set | ValuesView) and not is_followed(thing):  # a view of a dict, or a weak set
+            self.older.update((id(x), x) for x in (viewed(thing), *thing) if not is_number(x))
         elif isinstance(thing, np.void):  # a row of a table, which is a view
             self.require(f"contents({self.script.constant(thing)}) == {self.script.constant(thing.tobytes())}")
         return found
@@ -91,6 +94,8 @@ class Reads(Looks):
         elif is_instance and (type(found) is MemberDescriptorType or not hasattr(type(found), "__set__")):
             slot = Attribute(owner, name)
             if (held := self.read(slot)) is not UNBOUND:
+                if found is UNBOUND and id(owner) in self.sources:  # a property of that name would come first
+                    self.lookup_in(classes, name)
                 return UNBOUND if held is slot.get() else held
         return self.lookup_in(classes, name)
 

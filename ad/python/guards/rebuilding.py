@@ -11,13 +11,14 @@ from collections.abc import Callable, Sequence
 from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any, cast
 
-from flatgrad.ad.core import Tracer, heap, refuse, tree, type_of, untraced, zeros
+from flatgrad.ad.core import ArrayType, Tracer, heap, refuse, tree, type_of, untraced, zeros
 from flatgrad.ad.core.device import to_cpu
 from flatgrad.ad.core.types import Value
 from flatgrad.ad.numpy.boundary import is_array, is_weak_leaf, to_user, to_value
 from flatgrad.ad.numpy.extents import RunTimeArray
 from flatgrad.ad.numpy.extents.lengths import as_value, bound, has_bound
-from flatgrad.ad.numpy.handle import Hop, TracedArray
+from flatgrad.ad.numpy.handle import Storage, TracedArray
+from flatgrad.ad.primitives.indexing import as_index
 from flatgrad.ad.python.guards.reads import Reads
 from flatgrad.ad.python.guards.script import Script, as_tuple
 from flatgrad.ad.python.guards.sources import Provenance, is_followed, is_number
@@ -31,10 +32,6 @@ from flatgrad.ad.python.memory.standins import Rows, StandIn, TaggedUnion
 from flatgrad.ad.python.memory.text import Text
 from flatgrad.ad.python.memory.unhooked import reaches_traced
 from flatgrad.ad.python.memory.views import is_any_plain, is_plain, owner_of
-
-
-def _viewed(array: Any, steps: Sequence[Hop]) -> object:
-    return functools.reduce(lambda whole, step: step.get(whole), steps, array)
 
 
 def _listed(rows: Rows, prefix: tuple[object, ...], count: int, start: int | None, *buffers: Any) -> list[object]:
@@ -79,6 +76,7 @@ class Rebuilding:
         self._texts: dict[int, tuple[object, str]] = {}
         self._homes: dict[int, str] = {}  # for a storage, the array that it stands for
         self._inputs: set[int] = set()  # those among them that come from outside
+        self.is_storing = True  # or else, making the result
         self.has_copies = False  # whether it may store a copy where Python would store an outer object
         self._kept: set[int] = set()  # the storages that are written, or stored somewhere
         self._shared: set[int] = set()  # the memory that several of the stored arrays are views of
@@ -158,24 +156,45 @@ class Rebuilding:
             self.reads.pin_array(x)
             return self.script.constant(x)
         is_shared = id(memory_of(x)) in self._shared and not self.reads.is_nested
+        is_shared &= type(x) is not TracedArray or not self._home(x.storage)
         if is_shared and is_plain(x):
             self._kept.add(id(memory_of(x)))
             x = promotion.handle_of(x)
         if is_shared and id(x.storage) not in self._homes:
             self._homes[id(x.storage)] = self.script.assign(self._output(x.storage.value))
-        if type(x) is TracedArray and not x.scalar and (home := self._homes.get(id(x.storage))):
+        if type(x) is TracedArray and not x.scalar and (home := self._home(x.storage)):
             self._kept.add(id(x.storage))
-            if x.steps and (
-                self.reads.is_nested or isinstance(_viewed(zeros(type_of(x.storage.value)), x.steps), Tracer)
-            ):
-                raise refuse("keeps a view of an outer array, which compiled code cannot make here")
-            return self._call(_viewed, home, self.script.constant(x.steps)) if x.steps else home
+            return self._view(home, x)
         self.ports[id(x)] = len(self.outputs)
         text = self._output(to_value(promotion.read(x) if is_plain(x) else x), is_weak_leaf(x))
         if type(x) is TracedArray and x.scalar:
             return text
         self._require_identity(x)
         return text.removesuffix("[()]")
+
+    def _home(self, storage: Storage | None) -> str | None:
+        """The array that a storage stands for, if there is one."""
+        for key, own in local.now.promotions.items() if id(storage) not in self._homes else ():
+            if own.storage is storage and key in self.reads.held:
+                self.reads.pin_array(own.whole)
+                return self.script.constant(own.whole)
+        return self._homes.get(id(storage))
+
+    def _view(self, text: str, x: TracedArray) -> str:
+        """The same view of the array that its storage stands for. Traced positions are outputs."""
+        like: Any = zeros(type_of(x.storage.value)) if x.steps else None
+        for step in x.steps:
+            if (chosen := step.selection) and chosen.picks:
+                parts = [
+                    self._output(chosen.picks[axis], True) if axis in chosen.picks else self.script.constant(part)
+                    for axis, part in enumerate(as_index(tuple(chosen.region)))
+                ]
+                text, like = f"{text}[{', '.join(parts)}, ...]", zeros(ArrayType(chosen.shape, like.dtype))
+            else:
+                text, like = self._call(step.get, text), step.get(like)
+            if self.reads.is_nested or isinstance(like, Tracer):
+                raise refuse("keeps a view of an outer array, which compiled code cannot make here")
+        return text
 
     def _require_identity(self, x: Any) -> None:
         """A join copies what it chooses. If that may be an outer object, Python had better run the branch. A loop is
@@ -195,7 +214,8 @@ class Rebuilding:
         if is_array(x) and (kind is TracedArray or is_plain(x)):
             return self._array(x)
         if kind is RunTimeArray:
-            if self.reads.is_nested or not all(map(has_bound, x.moving)):
+            is_view = self.is_storing and self._home(known_storage(x))
+            if is_view or self.reads.is_nested or not all(map(has_bound, x.moving)):
                 return self.text_of(x.specialised("returns"))
             lengths = [self._output(as_value(n), True) for n in x.lengths]
             return self._call(_cut, self._output(x.padded(tuple(map(bound, x.lengths)))), *lengths)

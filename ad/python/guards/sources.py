@@ -10,7 +10,7 @@ import functools
 import math
 import operator
 import sys
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Sequence
 from types import BuiltinFunctionType, CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
@@ -37,6 +37,7 @@ MOST_CHECKS = 20_000
 FEW_ITEMS = 16  # a longer sequence is checked as a whole until it changes
 _MOST_ITEMS = 512  # and one that is longer than this, always
 CONTAINERS = (list, deque, dict, set, bytearray, SimpleNamespace, CellType, *GENERATORS)
+_SETTINGS: dict[type, list[str]] = {deque: ["maxlen"], defaultdict: ["default_factory"]}
 
 
 class Mode(enum.Enum):
@@ -195,6 +196,8 @@ class Provenances:
             self.require(f"type({source.text}) is {self.script.constant(type(thing))}", source.is_watched)
             if source.is_watched and not is_library(type(thing).__module__):
                 self.watch.type_of(thing)
+            for name in _SETTINGS.get(type(thing), ()):
+                self._identical(source.part(getattr(thing, name), f"{source.text}.{name}", name, type(thing) is deque))
             if source.path in self.history.varying:
                 source = self.sources[id(thing)] = source._replace(mode=Mode.VARYING)
             found = thing if is_followed(thing) else self._immutable(source)
@@ -213,7 +216,8 @@ class Provenances:
         is_value = (kind.__hash__ is not None and not inherits(source.thing, "__hash__")) or kind is slice
         if is_value and is_library(kind.__module__) and source.text != own:
             text = self.named(source).text
-            self.require(f"{text} is {own} or (type({text}) is type({own}) and {text} == {own})", source.is_watched)
+            is_alike = f"type({text}) is type({own}) and {text} == {own} and repr({text}) == repr({own})"
+            self.require(f"{text} is {own} or ({is_alike})", source.is_watched)
         elif source.text != own:
             self.require(f"{source.text} is {own}", source.is_watched)
 

@@ -21,9 +21,10 @@ from flatgrad.ad.python.guards.rebuilding import Rebuilding, memory_of
 from flatgrad.ad.python.guards.script import as_tuple
 from flatgrad.ad.python.guards.sources import is_followed, is_number
 from flatgrad.ad.python.memory import lists, promotion, queues, streams
+from flatgrad.ad.python.memory.aliases import require_known
 from flatgrad.ad.python.memory.regions import will_write
 from flatgrad.ad.python.memory.scalars import is_mixed
-from flatgrad.ad.python.memory.session import is_older
+from flatgrad.ad.python.memory.session import is_older, local
 from flatgrad.ad.python.memory.slots import UNBOUND, Attribute, Entry, ErrorHandling, Location, Variable
 from flatgrad.ad.python.memory.standins import StandIn, TaggedUnion, rows_of
 from flatgrad.ad.python.memory.views import is_any_plain, is_plain
@@ -76,6 +77,7 @@ class Writes(Rebuilding):
         self._advance_generators()
         self._write_arrays(arguments, donated)
         self._write_places()
+        self.is_storing = False
 
     def _do(self, line: str) -> None:
         self.script.lines.append(line)
@@ -89,6 +91,10 @@ class Writes(Rebuilding):
     def _write_arrays(self, arguments: Sequence[tuple[Any, Value, object]], donated: Sequence[bool]) -> None:
         reads, arrays = self.reads, list[tuple[str, Any, bool]]()
         store = (lambda array, new: access.store_item(array, ..., new)) if reads.is_nested else _store
+
+        promoted = [own.storage for key, own in local.now.promotions.items() if key in reads.held]
+        handles = [*(own[0] for own in arguments), *(held.handle for held in reads.all_held())]
+        require_known([*promoted, *(x.storage for x in handles if type(x) is TracedArray)])
 
         def write(home: str, value: Value, place: int | None) -> None:
             self._do(self._call(store, home, self._output(value)))
@@ -114,10 +120,11 @@ class Writes(Rebuilding):
                 self._kept.add(id(held.handle.storage))
                 write(self._outer(held.source), held.handle.storage.value, len(arguments) + held.number)
             elif held.saved is not None and (held.is_plainly_written or self._was_changed(held)):
-                if plain.dtype.kind not in "biufc":
+                held.is_plainly_written = plain.dtype.kind in "biufc"
+                if held.is_plainly_written:
+                    write(self._outer(held.source), to_value(promotion.read(plain)), None)
+                elif self._was_changed(held):
                     raise refuse(f"writes to an outer array of {plain.dtype}")
-                write(self._outer(held.source), to_value(promotion.read(plain)), None)
-                held.is_plainly_written = True
             if not held.is_part:
                 arrays.append((held.source.text, plain, is_written or held.is_plainly_written))
         self._require_apart(arrays)

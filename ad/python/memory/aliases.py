@@ -10,6 +10,7 @@ import numpy as np
 
 from flatgrad.ad.core import refuse
 from flatgrad.ad.core.errors import TraceError
+from flatgrad.ad.core.tracing import PoisonTracer
 from flatgrad.ad.numpy.extents import RunTimeArray
 from flatgrad.ad.numpy.handle import Storage, TracedArray
 from flatgrad.ad.python.memory.promotion import handle_of, is_promotable
@@ -20,6 +21,8 @@ from flatgrad.ad.python.memory.standins import Poison
 from flatgrad.ad.python.memory.views import is_any_plain, owner_of
 
 Link = tuple[int, int | Storage]  # the position of a result, and another position or something from outside
+
+LOST = "changes what may be the caller's array, depending on a traced condition"
 
 
 class Token(Storage):
@@ -35,7 +38,7 @@ class Token(Storage):
 
     def poison(self, reason: str) -> None:
         owner = self.container
-        if local.transaction and local.transaction.is_shared(owner):
+        if (local.reads and local.reads.source_of(owner)) or (local.transaction and local.transaction.is_shared(owner)):
             raise refuse(f"changes what may be the caller's {type(owner).__name__}, depending on a traced condition")
         slots: list[Location] = [Items(owner)]
         if not isinstance(owner, list):
@@ -52,6 +55,12 @@ class Token(Storage):
             slot.put(Poison(reason))
 
 
+def require_known(outer: Iterable[Storage]) -> None:
+    """A write through a join's copy leaves the contents of the originals untold. The caller's must be told."""
+    if any(type(storage.value) is PoisonTracer for storage in outer):
+        raise refuse(LOST)
+
+
 def storage_of(x: object) -> Storage | None:
     """The memory of an array or the token of a container, if it can be written to."""
     if type(x) is RunTimeArray:
@@ -61,7 +70,9 @@ def storage_of(x: object) -> Storage | None:
     if x is None or type(x) is TracedArray:
         return x.storage if x is not None else None
     tokens = local.now.tokens
-    return tokens.get(id(x)) or tokens.setdefault(id(x), Token(x))
+    if (token := tokens.get(id(x))) is None or (token.stage and not token.stage.alive):
+        token = tokens[id(x)] = Token(x)
+    return token
 
 
 def known_storage(x: object) -> Storage | None:

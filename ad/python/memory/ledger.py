@@ -20,8 +20,8 @@ from flatgrad.ad.python.memory import aliases, promotion, stale, streams
 from flatgrad.ad.python.memory.leftovers import Replacing, handles_in
 from flatgrad.ad.python.memory.regions import Region
 from flatgrad.ad.python.memory.session import Session, is_older, local
-from flatgrad.ad.python.memory.slots import Appended, Items, Location, locations
-from flatgrad.ad.python.memory.standins import TaggedUnion, rows_of
+from flatgrad.ad.python.memory.slots import Appended, Attribute, Entry, Items, Location, Variable, locations
+from flatgrad.ad.python.memory.standins import Poison, TaggedUnion, rows_of
 
 
 class Ledger:
@@ -62,11 +62,9 @@ class Ledger:
             *walk.visited(),
             *(rows.guard for items in local.now.lists.values() if is_older(items, 1) and (rows := rows_of(items))),
         ]
-        is_lost = (
-            type(own.storage.value) is PoisonTracer and is_older(own.owner, 1) for own in local.now.promotions.values()
-        )
-        if any(map(aliases.may_be_callers, kept)) or any(is_lost):
-            raise refuse("keeps or changes what may be an outer object, depending on a traced condition")
+        if any(map(aliases.may_be_callers, kept)):
+            raise refuse("keeps what may be an outer object, depending on a traced condition")
+        aliases.require_known(own.storage for own in local.now.promotions.values() if is_older(own.owner, 1))
 
     def make_plain(self, weak: set[Storage], things: Sequence[object]) -> None:
         """Put plain values in place of the traced arrays that hold no tracer. ``weak`` ones become Python's numbers."""
@@ -82,6 +80,7 @@ class Ledger:
     def close(self, went_well: bool) -> None:
         now, self.trace.closer = local.now, None
         is_derivative = isinstance(self.trace, Differentiating)
+        has_lost = went_well and self._has_lost_an_array()
         for items in now.lists.values() if is_derivative else ():
             if (rows := rows_of(items)) and any(map(self.trace.owns, rows.buffers)):
                 buffers = [x.lower() if self.trace.owns(x) else x for x in rows.buffers]  # type: ignore[attr-defined]
@@ -91,7 +90,7 @@ class Ledger:
         if is_derivative and (self.touched or self.exposed or self.promoted or self.trace.written or local.reads):
             self._lower()
         elif isinstance(self.trace, Stage) and not self.trace.observes and not (self.trace.is_open and went_well):
-            self._take_back()
+            self._take_back(went_well and self.outer is not None)
         if not self.outer:
             streams.rest_all()
         now.ledger, (now.level, now.ledger_level), local.now = self.outer, self.outer_levels, self.outer_session
@@ -105,6 +104,15 @@ class Ledger:
         self.trace.written.clear()
         if went_well and now.has_stale_memory and isinstance(self.trace, Stage):
             stale.require_fresh(stale.constants(self.trace))
+        if has_lost and local.transaction:
+            local.transaction.require_unsealed()
+            raise refuse(aliases.LOST)
+
+    def _has_lost_an_array(self) -> bool:
+        """Whether a write through a join's copy has left the contents of one of the caller's untold."""
+        found, transaction = filter(None, map(local.now.promotions.get, self.promoted)), local.transaction
+        untold = [own for own in found if type(own.storage.value) is PoisonTracer]
+        return any(transaction and transaction.is_shared(own.owner) for own in untold)
 
     def _lower(self) -> None:
         """A derivative leaves the values that it has computed, without their derivatives."""
@@ -118,15 +126,30 @@ class Ledger:
         with contextlib.nullcontext() if self.outer else untraced():
             self.make_plain(weak, ())
 
-    def _take_back(self) -> None:
-        """A function that a solver records runs an unknown number of times, and its values have no numbers."""
+    def _take_back(self, may_be_read: bool) -> None:
+        """A function that a solver records runs an unknown number of times, and its values have no numbers. Until the
+        outermost transform ends, a place that it has stored one in cannot be read."""
         for slot, before in self.touched.values():
             if any(self.trace.owns(handle.storage.value) for handle in handles_in([(slot, before)])):
-                if type(slot) is Appended:
-                    while len(slot.owner) > before:  # type: ignore[operator]
-                        slot.owner.pop()
-                else:
-                    slot.put(before)
+                _put_back(slot, before)
+                if may_be_read and isinstance(slot, Variable | Entry | Attribute | Appended):
+                    poison = Poison("uses what a solver's function has stored; compute it from the solution")
+                    (slot.owner.append if type(slot) is Appended else slot.put)(poison)
+                    local.now.at_end.append(functools.partial(_withdraw, slot, before, poison))
+
+
+def _put_back(slot: Location, before: Any) -> None:
+    if type(slot) is not Appended:
+        slot.put(before)
+    while type(slot) is Appended and len(slot.owner) > before:
+        slot.owner.pop()
+
+
+def _withdraw(slot: Location, before: object, poison: Poison) -> None:
+    if type(slot) is Appended:
+        Items(slot.owner).put([x for x in slot.owner if x is not poison])
+    elif slot.get() is poison:
+        slot.put(before)
 
 
 def _plain(homes: dict[Storage, Any], weak: set[Storage], array: TracedArray) -> object:

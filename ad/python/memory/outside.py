@@ -10,6 +10,7 @@ import dis
 import itertools
 import pickle
 import sys
+import sysconfig
 import warnings
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -90,7 +91,10 @@ def _loads(code: CodeType, scope: Mapping[str, object]) -> Iterator[tuple[object
 
 
 def require_no_world(function: FunctionType) -> None:
-    """A function of the user's is about to run without hooks, so it may call all that it names."""
+    """A function of the user's is about to run without hooks, so it may call all that it names. From an installed
+    package's object a walk reaches much that never runs, so there the package is taken at its word."""
+    if function.__code__.co_filename.startswith(sysconfig.get_path("purelib")):
+        return
     cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
     scope = ChainMap({name: Variable(cell).get() for name, cell in cells}, function.__globals__, vars(builtins))
     for x, is_bare in _loads(function.__code__, scope):

@@ -7,11 +7,16 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import FunctionType
 from typing import Any
 
+import numpy as np
+
 from flatgrad.ad.core import heap, refuse, state
-from flatgrad.ad.core.errors import OuterEffect, user_line
+from flatgrad.ad.core.errors import OuterEffect, TraceError, user_line
 from flatgrad.ad.core.libraries import Author, author, is_library
+from flatgrad.ad.numpy.boundary import to_value
 from flatgrad.ad.numpy.conversions import NUMERALS
 from flatgrad.ad.numpy.extents import RunTimeArray
+from flatgrad.ad.numpy.handle import TracedArray
+from flatgrad.ad.primitives.effects import Guard, require
 from flatgrad.ad.python.effects import Effects, World
 from flatgrad.ad.python.memory import ledger, lists, outside, streams
 from flatgrad.ad.python.memory.aliases import has_lost_identity, refuse_identity
@@ -29,6 +34,8 @@ _LOCKS = (type(threading.Lock()), type(threading.RLock()))
 _NEVER_IMPLIED = {"__init__", "__post_init__", "__new__", "__setattr__", "__delattr__", "__enter__", "__exit__"}
 _PARSERS = {"numpy", "json", "ast", "decimal", "fractions"}
 _ADDRESSES = {"ctypes", "__array_interface__", "from_buffer"}
+# These, constructors and operators do the same with objects as with floats. Most others, such as round, do not.
+_SAFE_IN_PANDAS = {"getitem", "setitem", "Series.sum", "Series.mean", "IndexOpsMixin.to_numpy", "DataFrame.to_numpy"}
 _LARGE = 4096  # elements from which an array is saved once, and not compared after each call
 
 
@@ -138,7 +145,21 @@ def require_fit(function: object, reached: Sequence[Any], name: str) -> None:
         if any(map(_leads_to_c, reached)):
             raise refuse(f"passes a traced value to {name}, which leads to C code; give it a rule with custom_vjp")
         if any(_is_of_pandas(x) or _home(x) == "pandas" for x in (function, *reached)):
-            raise refuse(f"passes a traced value to {name}, which leads to pandas; use .to_numpy() before they meet")
+            is_method = hasattr(function, "__name__") and not isinstance(function, type)
+            if is_method and not name.endswith("__") and name not in _SAFE_IN_PANDAS:
+                raise refuse(
+                    f"passes a traced value to {name}, which leads to pandas; use .to_numpy() before they meet"
+                )
+            _require_plain_floats([x for x in reached if is_traced(x)], name)
+
+
+def _require_plain_floats(traced: Sequence[Any], name: str) -> None:
+    """pandas holds traced values as objects. It would take a mask for labels, and would not see a missing value."""
+    message = f"{user_line()} passes a traced mask, integer or NaN to {name}, which leads to pandas; use .to_numpy()"
+    if not all(type(x) is TracedArray and x.dtype.kind == "f" for x in traced):
+        raise TraceError(message)
+    numbers = np.concatenate([to_value(x).reshape(-1) for x in traced])
+    require(to_value(~np.any(np.isnan(numbers))), Guard(lambda member: TraceError(message)))
 
 
 def _is_of_pandas(x: object) -> bool:
@@ -217,7 +238,7 @@ def unhooked(
     now, transaction, original = local.now, local.transaction, function if original is None else original
     if state.shown:
         _require_no_numerals(original, args)
-    if effects is not None and not (now.has_stand_ins or transaction):
+    if effects is not None and not (now.has_stand_ins or transaction or _is_of_pandas(_owner(original))):
         if effects.writes:
             ledger.expose(list(effects.writes))
         return allocated_within([function(*args, **kwargs)])

@@ -28,7 +28,8 @@ def owner_of(array: np.ndarray) -> np.ndarray:
     base: Any = array.base
     while base is not None:
         array = base if is_any_plain(base) else array
-        base = base.obj if type(base) is memoryview else getattr(base, "base", None)
+        later = base.obj if type(base) is memoryview else getattr(base, "base", None)
+        base = None if later is base else later  # an array of Cython's is its own base
     return array
 
 

@@ -98,9 +98,14 @@ def stays_a_series(x):
         stays_a_series,
         lambda x: pd.DataFrame({"a": np.ones(3) * x[0], "b": np.ones(3)}).sum(numeric_only=True).sum(),
         lambda x: pd.Series(np.array([1, np.nan, 4]) * x[0]).fillna(0).sum(),
+        lambda x: pd.Series(np.array([1.26, 4]) * x[0]).round(1).sum(),
     ],
 )
 def test_traced_values_in_pandas(f):
     has_no_gradient(f, "which leads to pandas")
     with pytest.warns(fg.FallbackWarning, match="which leads to pandas"):
         assert fg.jit(f)(LOW) == f(LOW)
+
+
+def test_a_data_frame_holds_traced_floats():
+    differentiates(lambda x: (pd.DataFrame({"a": np.arange(3) * x[0], "b": np.ones(3)})["a"] ** 2).sum())

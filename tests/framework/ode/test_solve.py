@@ -226,7 +226,7 @@ def test_a_masked_start_is_refused_under_jit_too():
     for run in (lambda: fg.jit(f, strict=True)(u0), fg.jit(lambda: f(u0), strict=True)):
         with pytest.raises(TypeError, match=r"[mM]asked"):
             run()
-    with pytest.raises(TypeError, match=r"[mM]asked"):
+    with pytest.warns(fg.FallbackWarning), pytest.raises(TypeError, match=r"[mM]asked"):
         fg.jit(f)(u0)
 
 

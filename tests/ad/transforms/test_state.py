@@ -1,0 +1,339 @@
+"""Programs with state, each run plainly and jitted. A program takes the transform, and returns all that it has seen."""
+
+import contextlib
+import datetime
+import functools
+import io
+import threading
+import weakref
+from collections import defaultdict, deque
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from scipy import optimize, stats
+from scipy.spatial.transform import Rotation
+
+import flatgrad as fg
+
+POINTS = [np.array([0.5, 1.0, -1.5]) + 0.37 * k * (-1) ** k for k in range(5)]
+COMPILED, ANY = [], []
+
+
+class Thing:
+    def __init__(self, **fields):
+        vars(self).update(fields)
+
+
+def calls(f, edit=lambda k: None):
+    return [(f(x.copy()), edit(k))[0] for k, x in enumerate(POINTS)]
+
+
+def assert_same(got, want):
+    if isinstance(want, dict):
+        assert_same(list(got.items()), list(want.items()))
+    elif isinstance(want, list | tuple):
+        assert len(got) == len(want)
+        for pair in zip(got, want, strict=True):
+            assert_same(*pair)
+    elif want is None or isinstance(want, str):
+        assert got == want
+    else:
+        assert isinstance(got, np.ndarray | np.generic | int | float)
+        np.testing.assert_allclose(got, want, rtol=1e-12, atol=1e-14)
+
+
+@ANY.append
+def an_array_that_a_branch_chose(jit):
+    a, b = np.zeros(2), np.zeros(2)
+
+    def f(x):
+        chosen = a if x[0] > 0 else b
+        chosen[0] += x[1]
+
+    calls(jit(f))
+    return a, b
+
+
+@ANY.append
+def an_argument_that_a_branch_chose(jit):
+    def f(a, b, x):
+        chosen = a if x > 0 else b
+        chosen += x
+
+    jit(f)(a := np.zeros(2), b := np.zeros(2), 1.0)
+    return a, b
+
+
+@ANY.append
+def a_table_of_rows(jit):
+    table, agent = defaultdict(lambda: np.zeros(2)), Thing(place=0)
+
+    def f(x):
+        table[agent.place][0] += x[0] + table[agent.place + 1].max()
+        agent.place = (agent.place + 1) % 3
+
+    calls(jit(f))
+    return dict(table)
+
+
+@ANY.append
+def a_list_that_an_index_chose_under_a_gradient(jit):
+    rows = [[0.0, 0.0], [0.0, 0.0]]
+
+    @jit
+    def f(x):
+        rows[int(x[0] > 0)][0] += x[1]
+        return x[0]
+
+    return calls(fg.grad(lambda x: 2 * f(x))), rows
+
+
+@COMPILED.append
+def objects_in_an_array(jit):
+    agents = np.array([Thing(k=1.0, total=0.0), Thing(k=2.0)])
+
+    def f(x):
+        agents[0].total += agents[1].k * x[0]
+
+    calls(jit(f), lambda k: setattr(agents[1], "k", k + 3.0))
+    return agents[0].total
+
+
+@ANY.append
+def a_ragged_array(jit):
+    ragged = np.empty(2, object)
+    ragged[0], ragged[1] = np.ones(4)[1:], np.ones(2)
+
+    def f(x):
+        ragged[0][:] += x
+        ragged[np.int64(1)][:] += x[0]
+
+    calls(jit(f))
+    return list(ragged)
+
+
+@ANY.append
+def objects_behind_a_view_and_a_weak_set(jit):
+    one, other = Thing(k=1.0), Thing(k=2.0)
+    groups = {"one": one}.values(), weakref.WeakSet([other])
+
+    def f(x):
+        for group in groups:
+            for thing in group:
+                thing.k += x[0]
+
+    calls(jit(f))
+    return one.k, other.k
+
+
+@ANY.append
+def what_a_solver_s_function_stores(jit):
+    side, seen = Thing(square=0.0), []
+
+    def storing(t, a):
+        side.square = t * t
+        return t**3 - a
+
+    def logging(t, a):
+        seen.append(t)
+        return t**3 - a
+
+    for residual in (storing, logging):
+        calls(jit(lambda x, residual=residual: optimize.brentq(residual, -5, 5, args=(x[1],))))
+    return side.square, seen
+
+
+@COMPILED.append
+def a_stored_view_at_a_traced_index(jit):
+    swarm = Thing(places=np.arange(6.0).reshape(2, 3))
+
+    def f(x):
+        swarm.best = swarm.places[np.argmin(x[:2]), ::-1]
+
+    jit(f)(POINTS[0])
+    swarm.places *= 2
+    return swarm.best
+
+
+@ANY.append
+def a_stored_slice_of_traced_length(jit):
+    pool = Thing(all=np.arange(6.0))
+
+    def f(x):
+        pool.active = pool.all[: np.sum(x > 0)]
+
+    jit(f)(POINTS[0])
+    pool.all *= 2
+    return pool.active
+
+
+@COMPILED.append
+def a_deque_of_another_bound(jit):
+    window = Thing(items=deque([1.0, 2.0, 3.0], 3))
+
+    def f(x):
+        window.items.append(1.0)
+        return window.items[0] * x[0]
+
+    return calls(jit(f), lambda k: setattr(window, "items", deque([1.0, 2.0, 3.0], 4)))
+
+
+@COMPILED.append
+def a_property_that_comes_later(jit):
+    class Own(Thing):
+        pass
+
+    own = Own(k=1.0)
+    return calls(jit(lambda x: x[0] * own.k), lambda k: setattr(Own, "k", property(lambda self: 5.0)))
+
+
+@COMPILED.append
+def the_same_moment_in_another_zone(jit):
+    clock, zone = Thing(now=datetime.datetime(2020, 1, 1, 12, tzinfo=datetime.UTC)), datetime.timedelta(hours=1)
+    f = jit(lambda x: x[0] * clock.now.hour)
+    return calls(f, lambda k: setattr(clock, "now", clock.now.astimezone(datetime.timezone(zone))))
+
+
+@COMPILED.append
+def the_base_of_a_view(jit):
+    part = (whole := np.ones(400))[:3]
+    return calls(jit(lambda x: x[0] * part.base[9]), lambda k: whole.put(9, k + 2))
+
+
+@COMPILED.append
+def an_array_in_cython_s_memory(jit):
+    rotation = Rotation.from_rotvec([[0, 0, 1.0], [0, 1, 0]])
+    return calls(jit(lambda x: rotation.as_matrix()[0] @ x))
+
+
+@ANY.append
+def a_masked_argument(jit):
+    return jit(lambda a: a.sum())(np.ma.array(POINTS[0], mask=[0, 1, 0]))
+
+
+@COMPILED.append
+def a_density_after_a_global_draw(jit):
+    np.random.seed(0)
+    return calls(jit(lambda x: stats.norm.logpdf(x + np.random.randn()))), np.random.randn()
+
+
+@COMPILED.append
+def a_distribution_with_a_traced_scale(jit):
+    rng = np.random.default_rng(0)
+    return calls(jit(lambda x: stats.gamma.rvs(2.0, scale=x[1] ** 2, size=2, random_state=rng))), rng.random()
+
+
+@COMPILED.append
+def a_double_buffer_under_a_gradient(jit):
+    grid = Thing(old=np.ones(3), new=np.zeros(3))
+
+    def f(x):
+        grid.new[:] = 0.5 * grid.old + x
+        grid.old, grid.new = grid.new, grid.old
+        return np.sum(grid.old**2)
+
+    return calls(jit(fg.grad(f))), grid.old, grid.new
+
+
+@ANY.append
+def a_memo(jit):
+    misses = []
+
+    @functools.cache
+    def weight(k):
+        misses.append(k)
+        return 0.5**k
+
+    return calls(jit(lambda x: x * weight(2)), lambda k: k == 2 and weight.cache_clear()), misses
+
+
+@ANY.append
+def printing_into_a_buffer(jit):
+    f = jit(lambda x: print("%.2f" % x[0]))  # noqa: UP031
+    with contextlib.redirect_stdout(io.StringIO()) as text:
+        calls(f)
+    return text.getvalue()
+
+
+@COMPILED.append
+def an_argument_of_no_dimensions(jit):
+    def f(total, x):
+        total += x[0]
+
+    calls(functools.partial(jit(f), total := np.zeros(())))
+    return total
+
+
+@COMPILED.append
+def a_method_with_state_inside_a_gradient(jit):
+    class Noisy:
+        rng, count = np.random.default_rng(1), 0
+
+        @jit
+        def step(self, x):
+            self.count += 1
+            return np.sum(x**2 * self.rng.normal(size=3))
+
+    noisy = Noisy()
+    return calls(fg.grad(lambda x: 2 * noisy.step(x))), noisy.count
+
+
+@COMPILED.append
+def counts_of_changing_length(jit):
+    return calls(jit(lambda x: np.sum(np.bincount(np.abs(3 * x).astype(int), minlength=12) ** 2)))
+
+
+@pytest.mark.parametrize("program", COMPILED)
+def test_it_compiles_and_does_what_python_does(program):
+    assert_same(program(functools.partial(fg.jit, strict=True)), program(lambda f: f))
+
+
+@pytest.mark.filterwarnings("ignore::flatgrad.FallbackWarning")
+@pytest.mark.parametrize("program", ANY)
+def test_it_does_what_python_does(program):
+    assert_same(program(fg.jit), program(lambda f: f))
+
+
+@pytest.mark.filterwarnings("ignore::flatgrad.FallbackWarning")
+def test_vmap_writes_to_an_array_that_a_member_chose():
+    rows = [np.zeros(1), np.zeros(1)]
+
+    def f(x):
+        rows[int(x > 0)][0] += x
+        return x
+
+    fg.vmap(f)(np.array([1.0, -2.0, 3.0]))
+    assert np.array(rows).tolist() == [[-2], [4]]
+
+
+def test_what_a_solver_s_function_stores_has_no_derivative():
+    side = SimpleNamespace(square=0.0)
+
+    def residual(t, a):
+        side.square = t * t
+        return t**3 - a
+
+    def f(a):
+        optimize.brentq(residual, -5, 5, args=(a,))
+        return side.square
+
+    with pytest.raises(fg.TraceError, match="what a solver's function has stored"):
+        fg.grad(f)(0.5)
+    assert side.square == 0
+
+
+def test_threads_lose_no_update():
+    counter = Thing(total=np.zeros(50_000), calls=0)
+
+    @fg.jit
+    def step(x):
+        counter.total += x
+        counter.calls += 1
+
+    threads = [threading.Thread(target=lambda: [step(1.0) for _ in range(100)]) for _ in range(3)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert counter.calls == 300 and np.all(counter.total == 300)
