@@ -181,6 +181,8 @@ def item(container: Any, index: Any) -> Any:
         if type(index) is int and kind in GROWING:
             if (found := reads.item(container, index)) is not UNBOUND:
                 return found
+        elif kind is list and type(index) is slice and (found := reads.last(container, index)) is not None:
+            return found
         elif kind is np.ndarray and is_traced_data(index):
             kind = type(container := reads.beside_traced(container))
         elif isinstance(container, GROWING):

@@ -11,10 +11,12 @@ from flatgrad.ad.core import refuse
 from flatgrad.ad.python.guards.arrays import Arrays
 from flatgrad.ad.python.guards.history import Retrace
 from flatgrad.ad.python.guards.sources import FEW_ITEMS, OuterSlot, Provenance, is_number
-from flatgrad.ad.python.memory.session import local
+from flatgrad.ad.python.memory.session import allocated, local
 from flatgrad.ad.python.memory.slots import UNBOUND, Attribute, Entry, Items, Location, plain_dict
 from flatgrad.ad.python.memory.standins import Growing
 from flatgrad.ad.python.memory.transaction import is_contended
+
+_MOST_LAST = 4 * FEW_ITEMS  # items at the end of a list that are checked one by one
 
 
 def members(x: object) -> list[Attribute]:
@@ -69,6 +71,15 @@ class Containers(Arrays):
                     return self.acquire(source.part(items[earlier], f"{source.text}[{earlier}]", earlier))
         self.open(items)
         return UNBOUND
+
+    def last(self, items: list[object], part: slice) -> list[object] | None:
+        """``items[-n:]``, which does not depend on how long the list has grown. None for any other slice."""
+        is_end = type(part.start) is int and -_MOST_LAST <= part.start < 0 and part.stop is part.step is None
+        tail = self.tails.get(id(items), ())
+        if not is_end or (source := self._is_unread(items)) is None or id(tail) in local.now.lists or local.now.regions:
+            return None
+        self.require(f"min(len({source.text}), {-part.start}) == {min(len(items), -part.start)}")
+        return allocated([self.item(items, k) for k in range(max(part.start, -len(items) - len(tail)), 0)])
 
     def length(self, items: Any, is_enough: Callable[[int], object] = int) -> Any:
         """The length of an outer container, or ``is_enough`` of it. None if that has no check of its own."""

@@ -284,6 +284,19 @@ def counts_of_changing_length(jit):
     return calls(jit(lambda x: np.sum(np.bincount(np.abs(3 * x).astype(int), minlength=12) ** 2)))
 
 
+@COMPILED.append
+def the_end_of_a_history(jit):
+    history = []
+
+    @jit
+    def f(x):
+        before = sum(history[-2:])
+        history.append(x @ x)
+        return before, np.mean(history[-3:])
+
+    return [calls(f) for _ in range(4)], history
+
+
 @pytest.mark.parametrize("program", COMPILED)
 def test_it_compiles_and_does_what_python_does(program):
     assert_same(program(functools.partial(fg.jit, strict=True)), program(lambda f: f))
