@@ -4,6 +4,7 @@ In Python the result is a pandas Series, which aligns by label, skips NaN and di
 follows pandas for elementwise operations and reductions, and refuses the rest.
 """
 
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
@@ -113,12 +114,17 @@ class TracedSeries(NDArrayOperatorsMixin):
     def __bool__(self) -> NoReturn:
         raise ValueError("The truth value of a Series is ambiguous")
 
+    def of_objects(self) -> object:
+        """As pandas' own Series, with a traced number for each element."""
+        elements = np.fromiter(self.data, object, self.size)
+        return sys.modules["pandas"].Series(elements, self.index, object, getattr(self, "name", None))
+
     def __getitem__(self, key: object) -> "Array | TracedSeries":
         if isinstance(key, int | np.integer | str):
             return self.data[self.index.get_loc(key)]
         if not isinstance(key, slice) or not all(isinstance(end, int | None) for end in (key.start, key.stop)):
             _refuse("selects from a Series")
-        return TracedSeries(self.data[key], self.index[key])
+        return TracedSeries(self.data[key].copy(), self.index[key])
 
 
 class _NoAttributeError(TraceError, AttributeError):

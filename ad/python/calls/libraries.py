@@ -10,6 +10,7 @@ import numpy as np
 from flatgrad.ad.core import heap, services
 from flatgrad.ad.core.errors import TraceError
 from flatgrad.ad.core.libraries import Author, author, is_library
+from flatgrad.ad.numpy.series import TracedSeries
 from flatgrad.ad.python.calls import arrays, devices, draws, hosting
 from flatgrad.ad.python.calls.table import REPLACEMENTS
 from flatgrad.ad.python.control.branches import split
@@ -61,6 +62,13 @@ def _seen(x: object) -> object:
     return x.specialised() if type(x) is Span else current(x)
 
 
+def _with_labels(x: Any) -> object:
+    """pandas would take a traced Series for a bare sequence."""
+    if isinstance(x, dict) and TracedSeries in map(type, x.values()):
+        return {name: _with_labels(column) for name, column in x.items()}
+    return x.of_objects() if type(x) is TracedSeries else x
+
+
 def _of_pandas(function: Function, kwargs: Mapping[str, object]) -> Effects | None:
     """The methods of pandas give new objects, but for a few."""
     owner, name = getattr(function, "__self__", None), getattr(function, "__name__", "")
@@ -78,6 +86,8 @@ def foreign(
 
     def call(*args: object, **kwargs: object) -> object:
         own = effects or effects_of(function, args, kwargs) or _of_pandas(function, kwargs)
+        if isinstance(function, type) and function.__module__.startswith("pandas"):
+            args = tuple(map(_with_labels, args))
         if own is None or own.looks_inside:
             args, kwargs = tuple(map(_seen, args)), {key: _seen(value) for key, value in kwargs.items()}
         try:

@@ -25,10 +25,10 @@ import numpy as np
 from flatgrad.ad.core import heap
 from flatgrad.ad.core.libraries import Author, author, is_library
 from flatgrad.ad.numpy.handle import TracedArray
-from flatgrad.ad.python import access
 from flatgrad.ad.python.calls import (  # noqa: F401
     arrays,
     builtin,
+    caches,
     containers,
     devices,
     draws,
@@ -46,9 +46,9 @@ from flatgrad.ad.python.control import spaces
 from flatgrad.ad.python.control.branches import split
 from flatgrad.ad.python.entry import AsIs, Written
 from flatgrad.ad.python.iteration import iterate
-from flatgrad.ad.python.memory.mutation import is_traced_data, store_entry, will_advance
+from flatgrad.ad.python.memory.mutation import will_advance
 from flatgrad.ad.python.memory.regions import forbid_for_good, is_outside
-from flatgrad.ad.python.memory.session import allocated, allocated_within, is_older, local
+from flatgrad.ad.python.memory.session import allocated, allocated_within, local
 from flatgrad.ad.python.memory.standins import TaggedUnion
 from flatgrad.ad.python.memory.unhooked import PURE, is_users, name_of, reaches_traced, unhooked
 from flatgrad.ad.python.memory.views import is_plain
@@ -185,28 +185,6 @@ def _past_wrapper(wrapper: Function, source: Function, staged: bool, /, *args: o
     return foreign(wrapper, source)(*args, **kwargs)
 
 
-def _past_cache(wrapper: Function, source: Function, staged: bool, /, *args: object, **kwargs: object) -> object:
-    """An older cache that would hold no traced value is taken at its word: what it wraps is meant to be pure. Any
-    other gets a memo for the length of the transform, so that what it wraps runs with hooks."""
-    now, index = local.now, (args, *kwargs.items())
-    if is_traced_data(index):
-        return call(source, staged)(*args, **kwargs)
-    if id(wrapper) not in now.memos and is_older(wrapper, 1) and not reaches_traced([source, index]):
-        if local.reads:
-            return local.reads.call_again(wrapper, args, kwargs, name_of(wrapper))
-        return wrapper(*args, **kwargs)
-    if id(wrapper) not in now.memos:
-        now.memos[id(wrapper)] = wrapper, (made := dict[object, object]())
-        now.epochs[id(made)] = now.epochs.get(id(wrapper), 1)
-    memo = now.memos[id(wrapper)][1]
-
-    def missing(own: object) -> object:
-        store_entry(memo, own, result := call(source, staged)(*args, **kwargs))
-        return result
-
-    return access.entry(memo, index, missing)
-
-
 def _of_object(function: Any, staged: bool) -> Function:
     kind = type(function)
     if kind is functools.partial:
@@ -226,10 +204,10 @@ def _of_object(function: Any, staged: bool) -> Function:
             local.reads.lookup_in(kind.__mro__, "__call__")
         return call(MethodType(kind.__call__, function), staged)
     source: Any = function.__wrapped__ if hasattr(function, "cache_info") else getattr(function, "py_func", None)
+    if hasattr(function, "cache_info") and (is_users(source) or type(function) is functools._lru_cache_wrapper):
+        return functools.partial(caches.through, function, lambda: call(source, staged))
     if is_users(source):
-        return functools.partial(
-            _past_cache if hasattr(function, "cache_info") else _past_wrapper, function, source, staged
-        )
+        return functools.partial(_past_wrapper, function, source, staged)
     return questions.getter(function) or (libraries.library_call(function) if callable(function) else function)
 
 

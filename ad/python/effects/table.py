@@ -1,7 +1,6 @@
 """The rows by function. Names are resolved once their module is loaded, so the table never imports anything."""
 
 import collections
-import functools
 import sys
 import threading
 from collections.abc import Iterator, Mapping, Sequence
@@ -165,8 +164,6 @@ def effects_of(function: object, args: Sequence[object], kwargs: Mapping[str, ob
     """What ``function(*args, **kwargs)`` may change, or None if that is not known."""
     if rule := _RULES.get(id(function)):
         return rule.apply(args, kwargs)
-    if type(function) is functools._lru_cache_wrapper:
-        return effects_of(function.__wrapped__, args, kwargs)
     rule, owners = _find(function)
     return rule.apply((*owners, *args), kwargs) if rule else None
 

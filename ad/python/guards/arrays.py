@@ -217,6 +217,8 @@ class Arrays(Provenances):
         array, text = held.array, held.source.text
         if isinstance(array, np.memmap) and array.nbytes > _MOST_MAPPED:
             raise refuse("reads a large mapped file, which every call would have to compare; pass a slice of it")
+        if array.dtype.hasobject and array.dtype.names:
+            raise refuse("reads a structured array with a field of objects")
         saved = contents(array)
         held.saved = array.copy() if array.dtype.hasobject else saved
         is_buffer = type(array) is np.ndarray and array.flags.c_contiguous and array.dtype.kind in "biufc"

@@ -82,7 +82,11 @@ class Rebuilding:
         self._shared: set[int] = set()  # the memory that several of the stored arrays are views of
 
     def note_shared(self, stored: Sequence[object]) -> None:
-        found = heap.reach(stored, lambda x: is_array(x) or isinstance(x, type) or id(x) in self.reads.sources)
+        reached = heap.reach(
+            stored,
+            lambda x: is_array(x) or type(x) is RunTimeArray or isinstance(x, type) or id(x) in self.reads.sources,
+        )
+        found = (x.memory if type(x) is RunTimeArray else x for x in reached)
         homes = Counter(id(memory_of(x)) for x in found if is_plain(x) or (type(x) is TracedArray and not x.scalar))
         self._shared = {key for key, count in homes.items() if count > 1}
 
@@ -214,8 +218,9 @@ class Rebuilding:
         if is_array(x) and (kind is TracedArray or is_plain(x)):
             return self._array(x)
         if kind is RunTimeArray:
-            is_view = self.is_storing and self._home(known_storage(x))
-            if is_view or self.reads.is_nested or not all(map(has_bound, x.moving)):
+            if self.is_storing and (self._home(known_storage(x)) or id(known_storage(x)) in self._shared):
+                raise refuse("keeps a view whose length is traced")
+            if self.reads.is_nested or not all(map(has_bound, x.moving)):
                 return self.text_of(x.specialised("returns"))
             lengths = [self._output(as_value(n), True) for n in x.lengths]
             return self._call(_cut, self._output(x.padded(tuple(map(bound, x.lengths)))), *lengths)

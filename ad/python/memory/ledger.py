@@ -14,6 +14,7 @@ from flatgrad.ad.core.graph import Stage
 from flatgrad.ad.core.history import Differentiating
 from flatgrad.ad.core.tracing import PoisonTracer
 from flatgrad.ad.numpy.boundary import to_user
+from flatgrad.ad.numpy.extents import RunTimeArray
 from flatgrad.ad.numpy.handle import Storage, TracedArray
 from flatgrad.ad.primitives import ties
 from flatgrad.ad.python.memory import aliases, promotion, stale, streams
@@ -62,6 +63,8 @@ class Ledger:
             *walk.visited(),
             *(rows.guard for items in local.now.lists.values() if is_older(items, 1) and (rows := rows_of(items))),
         ]
+        if RunTimeArray in map(type, kept):
+            raise refuse("keeps an array whose length is traced")
         if any(map(aliases.may_be_callers, kept)):
             raise refuse("keeps what may be an outer object, depending on a traced condition")
         aliases.require_known(own.storage for own in local.now.promotions.values() if is_older(own.owner, 1))

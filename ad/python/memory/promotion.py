@@ -83,9 +83,8 @@ def end(now: Session, keys: set[int], trace: Trace, outer: "Ledger | None") -> N
         value = promotion.storage.value
         is_lost = promotion.is_spent or (isinstance(value, Tracer) and not value.owner.alive)
         is_lost &= not (trace.is_open and promotion.storage in trace.written)
-        if not (promotion.is_awake or (outer and promotion.storage.live_aliases())) or (
-            is_lost and (not outer or trace.observes)
-        ):
+        is_needed = promotion.storage.live_aliases() or (local.reads and key in local.reads.held and not is_lost)
+        if not (promotion.is_awake or (outer and is_needed)) or (is_lost and (not outer or trace.observes)):
             continue
         if not outer:
             promotion.whole[...] = promotion.as_plain(value)

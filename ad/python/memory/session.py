@@ -32,6 +32,7 @@ class Session:
         self.ledger: Ledger | None = None
         self.promotions: dict[int, Promotion] = {}  # by the id of the array that owns the memory
         self.streams: dict[int, Stream] = {}  # by the id of a generator's bits
+        self.cached: dict[object, tuple[object, object]] = {}  # of cached calls on traced values
         self.memos: dict[int, tuple[object, dict[object, object]]] = {}  # in place of caches, by the id of each
         self.tokens: dict[int, Storage] = {}  # by the id of a container that may be another one
         self.lists: dict[int, Growing] = {}  # those that may hold Rows

@@ -16,6 +16,7 @@ from flatgrad.ad.numpy.boundary import to_value
 from flatgrad.ad.numpy.conversions import NUMERALS
 from flatgrad.ad.numpy.extents import RunTimeArray
 from flatgrad.ad.numpy.handle import TracedArray
+from flatgrad.ad.numpy.series import TracedSeries
 from flatgrad.ad.primitives.effects import Guard, require
 from flatgrad.ad.python.effects import Effects, World
 from flatgrad.ad.python.memory import ledger, lists, outside, streams
@@ -35,7 +36,7 @@ _NEVER_IMPLIED = {"__init__", "__post_init__", "__new__", "__setattr__", "__dela
 _PARSERS = {"numpy", "json", "ast", "decimal", "fractions"}
 _ADDRESSES = {"ctypes", "__array_interface__", "from_buffer"}
 # These, constructors and operators do the same with objects as with floats. Most others, such as round, do not.
-_SAFE_IN_PANDAS = {"getitem", "setitem", "Series.sum", "Series.mean", "IndexOpsMixin.to_numpy", "DataFrame.to_numpy"}
+_SAFE_IN_PANDAS = {"getitem", "Series.sum", "Series.mean", "IndexOpsMixin.to_numpy", "DataFrame.to_numpy"}
 _LARGE = 4096  # elements from which an array is saved once, and not compared after each call
 
 
@@ -145,8 +146,9 @@ def require_fit(function: object, reached: Sequence[Any], name: str) -> None:
         if any(map(_leads_to_c, reached)):
             raise refuse(f"passes a traced value to {name}, which leads to C code; give it a rule with custom_vjp")
         if any(_is_of_pandas(x) or _home(x) == "pandas" for x in (function, *reached)):
-            is_method = hasattr(function, "__name__") and not isinstance(function, type)
-            if is_method and not name.endswith("__") and name not in _SAFE_IN_PANDAS:
+            is_safe = isinstance(function, type) or name in _SAFE_IN_PANDAS
+            is_safe |= name.endswith("__") and not name.endswith("setitem__")
+            if not is_safe or TracedSeries in map(type, reached):
                 raise refuse(
                     f"passes a traced value to {name}, which leads to pandas; use .to_numpy() before they meet"
                 )
@@ -258,6 +260,8 @@ def unhooked(
             local.reads.watch_global_generators()
         local.reads.look([original, *args, *kwargs.values()], effects is not None, opens=True)
     reached = _reach([original, *args, *kwargs.values()], name, _has_hooks if effects is None else _ends_a_known_call)
+    if local.reads and any(is_users(x) or str(type(x).__module__).startswith("scipy.stats") for x in reached):
+        local.reads.watch_global_generators()
     for x in reached:
         if isinstance(x, Iterator) or (effects is None and isinstance(x, _LOCKS) and x is not _owner(original)):
             will_advance(x)

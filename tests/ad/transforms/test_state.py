@@ -10,6 +10,7 @@ from collections import defaultdict, deque
 from types import SimpleNamespace
 
 import numpy as np
+import pandas as pd
 import pytest
 from scipy import optimize, stats
 from scipy.spatial.transform import Rotation
@@ -297,6 +298,74 @@ def the_end_of_a_history(jit):
     return [calls(f) for _ in range(4)], history
 
 
+@ANY.append
+def a_stored_slice_of_a_stored_array(jit):
+    pool = Thing()
+
+    def f(x):
+        pool.all = 2 * x
+        pool.active = pool.all[: np.argmax(x) + 1]
+
+    jit(f)(POINTS[0])
+    pool.active += 1
+    return pool.all
+
+
+@COMPILED.append
+def a_view_that_is_stored_under_a_gradient(jit):
+    best, rows = Thing(), np.eye(3)
+
+    def f(x):
+        best.row = rows[np.argmax(x)]
+        return x.sum()
+
+    (f if jit(f) is f else jit(fg.grad(f)))(POINTS[0])
+    best.row += 1
+    return rows
+
+
+@ANY.append
+def a_cache_of_draws_and_objects_by_a_traced_key(jit):
+    rng = np.random.default_rng(0)
+    noise, site = functools.cache(lambda k: rng.random()), functools.cache(lambda k: Thing(visits=0))
+
+    @jit
+    def f(k):
+        site(k).visits += 1
+        return noise(k), site(k).visits
+
+    return [f(k) for k in (1, 1, 2, 1)]
+
+
+@COMPILED.append
+def a_cached_recursion_on_a_traced_value(jit):
+    @functools.cache
+    def walk(n, k, p):
+        return p if k in (0, n) else p * walk(n - 1, k, p) + (1 - p) * walk(n - 1, k - 1, p) ** 2
+
+    return jit(lambda p: walk(26, 13, p))(0.3)
+
+
+@COMPILED.append
+def a_cached_array_that_is_edited(jit):
+    table = functools.cache(np.ones)
+    return calls(jit(lambda x: x * table(3)), lambda k: table(3).put(0, k + 2))
+
+
+@ANY.append
+def global_draws_in_a_library_s_callback(jit):
+    np.random.seed(0)
+    means = pd.Series([1.0, 2.0])
+    callbacks = stats.norm.rvs, lambda mean: stats.norm(mean).rvs()
+    return [calls(jit(lambda x, draw=draw: x * means.map(draw).sum())) for draw in callbacks]
+
+
+@COMPILED.append
+def the_labels_of_a_traced_series(jit):
+    weights = pd.Series([1.0, 2.0, 3.0], index=[2, 0, 1])
+    return calls(jit(lambda x: pd.DataFrame({"u": weights * x})["u"][0]))
+
+
 @pytest.mark.parametrize("program", COMPILED)
 def test_it_compiles_and_does_what_python_does(program):
     assert_same(program(functools.partial(fg.jit, strict=True)), program(lambda f: f))
@@ -350,3 +419,15 @@ def test_threads_lose_no_update():
     for thread in threads:
         thread.join()
     assert counter.calls == 300 and np.all(counter.total == 300)
+
+
+def test_a_checkpoint_leaves_a_plain_array_of_a_traced_length():
+    kept = Thing()
+
+    def f(x):
+        kept.large = 2 * x[x > 0.4]
+        return x.sum()
+
+    with pytest.warns(fg.FallbackWarning, match="whose length is traced"):
+        fg.grad(fg.checkpoint(f))(POINTS[0])
+    assert type(kept.large) is np.ndarray and kept.large.tolist() == [1, 2]

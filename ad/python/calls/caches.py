@@ -1,0 +1,57 @@
+"""Calls through ``functools.lru_cache``, which must hold no traced value."""
+
+from collections.abc import Callable
+from typing import Any
+
+from flatgrad.ad.core import heap, refuse, state, tree
+from flatgrad.ad.core.errors import OuterEffect
+from flatgrad.ad.numpy.boundary import is_numeric
+from flatgrad.ad.python import access
+from flatgrad.ad.python.memory.exposure import key
+from flatgrad.ad.python.memory.mutation import is_traced_data, store_entry
+from flatgrad.ad.python.memory.session import is_older, local
+from flatgrad.ad.python.memory.transaction import Transaction
+from flatgrad.ad.python.memory.unhooked import name_of, reaches_traced
+
+Hooked = Callable[[], Callable[..., Any]]  # gives the wrapped function, with hooks
+
+
+def through(wrapper: Any, hooked: Hooked, /, *args: object, **kwargs: object) -> object:
+    """An older cache that would hold no traced value is taken at its word: what it wraps is meant to be pure. Any
+    other gets a memo for the length of the transform, so that what it wraps runs with hooks."""
+    if is_traced_data((args, *kwargs.items())):
+        try:
+            return _of_numbers(wrapper, hooked, args, kwargs)
+        except OuterEffect:  # then it matters which calls hit
+            args, kwargs = key(args), {name: key(x) for name, x in kwargs.items()}
+    now, index = local.now, (args, *kwargs.items())
+    if id(wrapper) not in now.memos and is_older(wrapper, 1):
+        if not reaches_traced([wrapper.__wrapped__, index]):
+            if local.reads:
+                return local.reads.call_again(wrapper, args, kwargs, name_of(wrapper))
+            return wrapper(*args, **kwargs)
+        if local.reads and local.reads.inputs and wrapper.cache_info().currsize:
+            raise refuse(f"calls {name_of(wrapper)}, whose cache may hold what it made of earlier values")
+    if id(wrapper) not in now.memos:
+        now.memos[id(wrapper)] = wrapper, (made := dict[object, object]())
+        now.epochs[id(made)] = now.epochs.get(id(wrapper), 1)
+    memo = now.memos[id(wrapper)][1]
+
+    def missing(own: object) -> object:
+        store_entry(memo, own, result := hooked()(*args, **kwargs))
+        return result
+
+    return access.entry(memo, index, missing)
+
+
+def _of_numbers(wrapper: Any, hooked: Hooked, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
+    """A function without effects that gives numbers is traced, once for the very same traced arguments."""
+    given = [wrapper, state.traces[-1], *args, *kwargs, *kwargs.values()]
+    index, results = tuple(x if type(x) in heap.ATOMS else (id(x),) for x in given), local.now.cached
+    if index not in results:
+        with Transaction([wrapper.__wrapped__, args, kwargs], is_sealed=True).open():
+            result = hooked()(*args, **kwargs)
+            if not all(map(is_numeric, tree.leaves(result))):
+                raise OuterEffect
+        results[index] = given, result
+    return results[index][1]
