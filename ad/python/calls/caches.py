@@ -9,6 +9,7 @@ from flatgrad.ad.numpy.boundary import is_numeric
 from flatgrad.ad.python import access
 from flatgrad.ad.python.memory.exposure import key
 from flatgrad.ad.python.memory.mutation import is_traced_data, store_entry
+from flatgrad.ad.python.memory.regions import forbid_for_good
 from flatgrad.ad.python.memory.session import is_older, local
 from flatgrad.ad.python.memory.transaction import Transaction
 from flatgrad.ad.python.memory.unhooked import name_of, reaches_traced
@@ -23,6 +24,7 @@ def through(wrapper: Any, hooked: Hooked, /, *args: object, **kwargs: object) ->
         try:
             return _of_numbers(wrapper, hooked, args, kwargs)
         except OuterEffect:  # then it matters which calls hit
+            forbid_for_good(f"passes a traced value to {name_of(wrapper)}, whose cache keeps an effect or an object")
             args, kwargs = key(args), {name: key(x) for name, x in kwargs.items()}
     now, index = local.now, (args, *kwargs.items())
     if id(wrapper) not in now.memos and is_older(wrapper, 1):
