@@ -30,7 +30,8 @@ def check_gradient(both, f, x, n):
     values = [f(x + h * DIRECTION, n) for h in (-1e-6, 0, 1e-6)]
     np.testing.assert_allclose(value, values[1], rtol=1e-8)
     left, right = np.diff(values) / 1e-6
-    if abs(left - right) < 1e-3 * (1 + abs(left)):  # else it is beside a jump or a kink
+    finer = (f(x + 1e-7 * DIRECTION, n) - f(x - 1e-7 * DIRECTION, n)) / 2e-7
+    if np.ptp([left, right, finer]) < 1e-3 * (1 + abs(left)):  # else there is a jump, a kink or a finer ripple
         np.testing.assert_allclose(gradient @ DIRECTION, (left + right) / 2, rtol=1e-4, atol=1e-5 + 1e-7 * abs(value))
 
 
