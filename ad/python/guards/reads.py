@@ -145,7 +145,7 @@ class Reads(Looks):
         elif type(slot) is GeneratorState or (self.source_of(slot.owner) is None and not self._is_class(slot.owner)):
             return
         elif isinstance(slot, _PLACES):
-            if local.now.regions and slot.meaning(slot.get()) is not slot.get():
+            if local.now.regions and slot.overrides():
                 self.lookup_in(type(slot.owner).__mro__, slot.name)
                 if not all(region.can_unroll for region in local.now.regions):
                     forbid(f"may give an outer object its own {slot.name}, in place of its class's")

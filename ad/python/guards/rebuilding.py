@@ -11,13 +11,18 @@ from collections.abc import Callable, Sequence
 from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any, cast
 
+import numpy as np
+
 from flatgrad.ad.core import ArrayType, Tracer, heap, refuse, tree, type_of, untraced, zeros
 from flatgrad.ad.core.device import to_cpu
+from flatgrad.ad.core.errors import TraceError, user_line
+from flatgrad.ad.core.tracing import PoisonTracer
 from flatgrad.ad.core.types import Value
 from flatgrad.ad.numpy.boundary import is_array, is_weak_leaf, to_user, to_value
 from flatgrad.ad.numpy.extents import RunTimeArray
 from flatgrad.ad.numpy.extents.lengths import as_value, bound, has_bound
 from flatgrad.ad.numpy.handle import Storage, TracedArray
+from flatgrad.ad.primitives.effects import Guard, Miss, require
 from flatgrad.ad.primitives.indexing import as_index
 from flatgrad.ad.python.guards.reads import Reads
 from flatgrad.ad.python.guards.script import Script, as_tuple
@@ -26,6 +31,7 @@ from flatgrad.ad.python.memory import lists, promotion, streams
 from flatgrad.ad.python.memory.abstract import known_items
 from flatgrad.ad.python.memory.aliases import Token, known_storage
 from flatgrad.ad.python.memory.exposure import chosen
+from flatgrad.ad.python.memory.regions import DEFAULTED
 from flatgrad.ad.python.memory.session import is_older, local
 from flatgrad.ad.python.memory.slots import GENERATORS, UNBOUND, AllEntries, Items, Location, Members, locations
 from flatgrad.ad.python.memory.standins import Rows, StandIn, TaggedUnion
@@ -41,6 +47,16 @@ def _listed(rows: Rows, prefix: tuple[object, ...], count: int, start: int | Non
 
 def _cut(padded: Any, *lengths: int) -> object:
     return padded[tuple(map(slice, lengths))].copy()
+
+
+def _require_other(x: Any, alias: Storage, original: Any) -> None:
+    """An array whose numbers differ from an outer one's is not that one, as after any trip of a stepping loop."""
+    message = "keeps what may be an outer object, depending on a compiled loop"
+    is_whole = type(x) is TracedArray and not x.steps and is_plain(original) and alias.value.shape == x.shape
+    if not is_whole or type(alias.value) is PoisonTracer:
+        raise refuse(message)
+    error = TraceError(f"{user_line()} {message}")
+    require(to_value(np.any(x != TracedArray(alias.value))), Guard(lambda member: error, Miss(())))
 
 
 def _blank(x: Any) -> Callable[[], object] | None:
@@ -79,6 +95,7 @@ class Rebuilding:
         self.is_storing = True  # or else, making the result
         self.has_copies = False  # whether it may store a copy where Python would store an outer object
         self._kept: set[int] = set()  # the storages that are written, or stored somewhere
+        self._in_state: set[int] = set()  # the memory of the arrays that are stored or returned
         self._shared: set[int] = set()  # the memory that several of the stored arrays are views of
 
     def note_shared(self, stored: Sequence[object]) -> None:
@@ -88,7 +105,7 @@ class Rebuilding:
         )
         found = (x.memory if type(x) is RunTimeArray else x for x in reached)
         homes = Counter(id(memory_of(x)) for x in found if is_plain(x) or (type(x) is TracedArray and not x.scalar))
-        self._shared = {key for key, count in homes.items() if count > 1}
+        self._in_state, self._shared = set(homes), {key for key, count in homes.items() if count > 1}
 
     def keeps(self, x: object) -> bool:
         """Whether an object is stored in an outer one."""
@@ -158,7 +175,7 @@ class Rebuilding:
     def _array(self, x: Any) -> str:
         if is_any_plain(x) and self.reads.is_outer_array(x):
             self.reads.pin_array(x)
-            return self.script.constant(x)
+            return f"{self.script.constant(x)}.view()"
         is_shared = id(memory_of(x)) in self._shared and not self.reads.is_nested
         is_shared &= type(x) is not TracedArray or not self._home(x.storage)
         if is_shared and is_plain(x):
@@ -202,16 +219,29 @@ class Rebuilding:
 
     def _require_identity(self, x: Any) -> None:
         """A join copies what it chooses. If that may be an outer object, Python had better run the branch. A loop is
-        too dear for that, so there the copy stands."""
+        too dear for that, so a copy of an argument, or of state that the call replaces, stands."""
         storage, plain = known_storage(x), {own.storage: own.owner for own in local.now.promotions.values()}
         for alias in storage.live_aliases() if storage else ():
             if type(alias) is Token:
                 is_outer = self.reads.source_of(alias.container) is not None
             else:
                 is_outer = id(alias) in self._inputs or id(plain.get(alias)) in self.reads.held
+                is_outer |= self.is_storing and id(alias) in self._in_state
             if is_outer and not any(self.reads.stage.suspects.values()):  # type: ignore[attr-defined]
                 raise refuse("keeps what may be an outer object, depending on a traced condition")
-            self.has_copies |= is_outer
+            if is_outer and self.is_storing and (original := self._lasting(alias, plain)) is not None:
+                _require_other(x, alias, original)
+            else:
+                self.has_copies |= is_outer
+
+    def _lasting(self, alias: Storage, plain: dict[Storage, Any]) -> object:
+        """The outer object that a storage stands for, unless the call puts another in its place."""
+        reads = self.reads
+        found: list[Any] = [alias.container] if type(alias) is Token else []
+        found += [own.array for own in reads.held.get(id(plain.get(alias)), ())]
+        found += [own.array for own in reads.all_held() if own.handle is not None and own.handle.storage is alias]
+        replaced = {id(known.original) for known in reads.slots.values() if known.is_written}
+        return next((x for x in found if id(x) not in replaced), None)
 
     def _made(self, x: Any) -> str:
         kind, constant = type(x), self.script.constant
@@ -257,6 +287,8 @@ class Rebuilding:
         return self._of_library(x)
 
     def _filled(self, x: Any, blank: Callable[[], object]) -> str:
+        if self.is_storing and id(x) in local.now.defaulted:
+            raise refuse(DEFAULTED)
         name = self.script.assign(self._call(blank))
         self._texts[id(x)] = x, name
         for slot in locations(x):

@@ -19,7 +19,7 @@ from flatgrad.ad.numpy.handle import Storage, TracedArray
 from flatgrad.ad.primitives import ties
 from flatgrad.ad.python.memory import aliases, promotion, stale, streams
 from flatgrad.ad.python.memory.leftovers import Replacing, handles_in
-from flatgrad.ad.python.memory.regions import Region
+from flatgrad.ad.python.memory.regions import DEFAULTED, Region
 from flatgrad.ad.python.memory.session import Session, is_older, local
 from flatgrad.ad.python.memory.slots import Appended, Attribute, Entry, Items, Location, Variable, locations
 from flatgrad.ad.python.memory.standins import Poison, TaggedUnion, rows_of
@@ -63,6 +63,8 @@ class Ledger:
             *walk.visited(),
             *(rows.guard for items in local.now.lists.values() if is_older(items, 1) and (rows := rows_of(items))),
         ]
+        if any(is_older(x, 1) or any(x is own for own in kept) for x in local.now.defaulted.values()):
+            raise refuse(DEFAULTED)
         if RunTimeArray in map(type, kept):
             raise refuse("keeps an array whose length is traced")
         if any(map(aliases.may_be_callers, kept)):

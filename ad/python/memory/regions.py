@@ -16,6 +16,8 @@ from flatgrad.ad.python.memory.session import is_older, local
 from flatgrad.ad.python.memory.slots import ArrayContents, Items, Location
 from flatgrad.ad.python.memory.transaction import is_contended
 
+DEFAULTED = "keeps an object that may have its own attribute or its class's, depending on a traced condition"
+
 
 class EffectBailout(BaseException):
     """An effect that cannot be recorded or undone. No ``except Exception`` of the user's stops it."""
@@ -106,6 +108,8 @@ def will_write(slot: Location) -> None:
         token.poison_aliases()
     if isinstance(slot, Items) and (now.regions or local.transaction) and is_contended(slot.owner):
         raise EffectBailout(f"{user_line()} changes a list that another thread can reach")
+    if now.regions and is_outside(slot.owner) and slot.overrides() and not all(own.can_unroll for own in now.regions):
+        now.defaulted[id(slot.owner)] = slot.owner
     if local.reads:
         local.reads.will_write(slot)
     if local.transaction:

@@ -33,6 +33,7 @@ class Session:
         self.promotions: dict[int, Promotion] = {}  # by the id of the array that owns the memory
         self.streams: dict[int, Stream] = {}  # by the id of a generator's bits
         self.cached: dict[object, tuple[object, object]] = {}  # of cached calls on traced values
+        self.defaulted: dict[int, object] = {}  # objects to which a join may have given their class's attribute
         self.memos: dict[int, tuple[object, dict[object, object]]] = {}  # in place of caches, by the id of each
         self.tokens: dict[int, Storage] = {}  # by the id of a container that may be another one
         self.lists: dict[int, Growing] = {}  # those that may hold Rows

@@ -77,6 +77,10 @@ class Location:
         """What the user's code finds here while the slot holds this."""
         return held
 
+    def overrides(self) -> bool:
+        """Whether a write here would hide an attribute of the class."""
+        return False
+
     def __str__(self) -> str:
         return str(self.name)
 
@@ -139,6 +143,9 @@ class Attribute(Location):
     def meaning(self, held: object) -> object:
         default = getattr(type(self.owner), self.name, UNBOUND)
         return default if held is UNBOUND and not hasattr(default, "__get__") else held
+
+    def overrides(self) -> bool:
+        return self.meaning(held := self.get()) is not held
 
     def __str__(self) -> str:
         return f"the attribute {self.name}"

@@ -200,6 +200,7 @@ def outcome(load, transform, seed):
                 if has_gradient and not error:
                     gradients[number], found["result"] = gradient, ("float64", found["result"][1])
                 if stores_copies(f):
+                    found = {path: x for path, x in found.items() if path in wanted or f"{path} is" not in wanted}
                     counts["copied"], found, wanted = 1, *map(without_identities, (found, wanted))
                 counts["widened"] |= bool(require_same(found, wanted))
             except fg.TraceError:

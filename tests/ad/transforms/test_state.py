@@ -366,6 +366,55 @@ def the_labels_of_a_traced_series(jit):
     return calls(jit(lambda x: pd.DataFrame({"u": weights * x})["u"][0]))
 
 
+@ANY.append
+def a_row_that_a_loop_has_chosen(jit):
+    search, points = Thing(), np.arange(600.0).reshape(200, 3) / 100
+
+    def f(x):
+        best = points[0]
+        for k in range(200):
+            best = points[k] if np.sum((points[k] - x) ** 2) < np.sum((best - x) ** 2) else best
+        search.best = best
+
+    jit(f)(POINTS[0])
+    points += 1
+    return search.best
+
+
+def stepped(jit, end):
+    model = Thing(start=np.ones(3))
+
+    def f(end):
+        u, t = model.start, 0.0
+        while t < end:
+            u, t = 0.9 * u, t + 0.1
+        model.u = u
+
+    jit(f)(end)
+    return model.u, model.u is model.start
+
+
+COMPILED.append(functools.partial(stepped, end=1.0))
+ANY.append(functools.partial(stepped, end=0.0))
+
+
+@ANY.append
+def a_new_object_that_may_override_its_class(jit):
+    class Own:
+        level = 1.0
+
+    kept = Thing()
+
+    def f(x):
+        kept.own = own = Own()
+        if x[0] < 0:
+            own.level = x[1]
+
+    jit(f)(POINTS[0])
+    Own.level = 2.0
+    return kept.own.level
+
+
 @pytest.mark.parametrize("program", COMPILED)
 def test_it_compiles_and_does_what_python_does(program):
     assert_same(program(functools.partial(fg.jit, strict=True)), program(lambda f: f))
