@@ -126,16 +126,15 @@ def test_its_loops_are_compiled_once(cupy, f):
     assert "unrolled" not in repr(fg.jit(lambda x: f(cupy, x, table)).explain(x))
 
 
-def test_state_that_is_kept_in_a_cupy_array_is_refused(cupy):
+def test_state_that_is_kept_in_a_cupy_array_is_written_once(cupy):
     memory = cupy.ones(3)
 
     def f(x):
         memory[:] = memory * x
         return memory.sum()
 
-    with pytest.raises(fg.TraceError, match="keeps state between calls"):
-        fg.grad(f)(cupy.ones(3))
-    assert_same(memory.get(), np.ones(3))
+    assert_same(fg.grad(f)(2 * cupy.ones(3)).get(), np.ones(3))
+    assert_same(memory.get(), np.full(3, 2.0))
 
 
 def test_an_edit_of_an_objects_cupy_array_shows(cupy):

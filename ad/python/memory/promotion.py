@@ -72,7 +72,9 @@ class Promotion:
 
     def as_plain(self, value: Value) -> Array:
         """Of the same library as the plain array."""
-        return value.array if type(value) is Resident else to_gpu(np.asarray(value)) if is_cupy(self.whole) else value
+        if type(value) is Resident:
+            return value.array if is_cupy(self.whole) else value.array.get()
+        return to_gpu(np.asarray(value)) if is_cupy(self.whole) else value
 
 
 def end(now: Session, keys: set[int], trace: Trace, outer: "Ledger | None") -> None:
