@@ -63,6 +63,7 @@ MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "n
 _ARRAYS = (np.ndarray, np.generic, TracedArray, RunTimeArray)
 _CONTAINERS = (list, tuple, deque, set, frozenset, dict)
 _KEYS: type = type({}.keys())
+_JOINS = {("or", dict), ("add", list), ("add", tuple)}
 _STAND_INS = (TaggedUnion, Poison)
 _FEW = 64  # members that a traced number is compared with one by one
 
@@ -132,6 +133,8 @@ def _binary(name: str) -> Binary:
                 a, b = local.reads.beside_traced(a), local.reads.beside_traced(b)
             result = function(read(a) if type(a) is np.ndarray else a, read(b) if type(b) is np.ndarray else b)
             return allocated(result) if type(result) is np.ndarray else result
+        if local.reads and type(a) is type(b) and (name, type(a)) in _JOINS:
+            return local.reads.moving(_general, name, function, a, b)
         return _general(name, function, a, b)
 
     return hook

@@ -119,7 +119,8 @@ def space_of(x: Any) -> IterationSpace:
     if (kind is TracedArray or is_plain(x)) and x.ndim and x.dtype.kind in "biufc":
         return IterationSpace(x.__len__, item, lambda: iter(native()))
     if kind in (*GROWING, tuple):
-        look(x)
+        if local.reads:
+            local.reads.moving(look, x)
         return IterationSpace(
             lambda: integer(lists.length(x)), item, lambda: iter(native()), _list_obstacle(x), True, (x,)
         )

@@ -30,6 +30,7 @@ Function = Callable[..., Any]
 # These say themselves what they read.
 _PRECISE = set(map(id, (len, getattr, hasattr, setattr, delattr, isinstance, type, callable, bool, id, range, slice)))
 _PRECISE |= set(map(id, (constant, operator.getitem, operator.setitem, object.__setattr__, object.__getattribute__)))
+_MOVES = set(map(id, (dict, list, tuple, zip, enumerate)))
 _PRECISE_METHODS = {
     "append",
     "extend",
@@ -109,6 +110,13 @@ def watching(resolve: Callable[[Any], Function]) -> Callable[[Any], Function]:
                 args, kwargs = _given(local.reads, function, args, kwargs)
             return target(*args, **kwargs)
 
-        return call
+        def moving(*args: object, **kwargs: object) -> object:
+            takes = (dict,) if function is dict else (list, tuple, dict)
+            if local.reads and all(type(x) in takes for x in args):
+                return local.reads.moving(call, *args, **kwargs)
+            return call(*args, **kwargs)
+
+        is_move = type(owner) in (dict, list) and function.__name__ in ("copy", "keys", "values", "items")
+        return moving if is_move or id(function) in _MOVES else call
 
     return hook

@@ -10,9 +10,9 @@ import itertools
 import mmap
 import weakref
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from types import CellType, FunctionType, GeneratorType, MappingProxyType, MethodType, ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -28,6 +28,7 @@ from flatgrad.ad.python.memory.slots import GENERATORS, Entry, GeneratorState, L
 from flatgrad.ad.python.memory.unhooked import is_users
 from flatgrad.ad.python.memory.views import is_any_plain
 
+T = TypeVar("T")
 _NOTHING = heap.ATOMS | {RunTimeArray, GeneratorType, ModuleType}
 _HOLDERS = (list, tuple, dict, CellType, MethodType, functools.partial)  # they are what their owner makes of them
 
@@ -67,6 +68,15 @@ class Looks(Containers):
         super().__init__(*args)
         self.asked: set[type] = set()  # the types of the objects whose identities may have been compared
         self._walked: dict[tuple[int, bool], object] = {}
+        self._only_moves = False
+
+    def moving(self, function: Callable[..., T], /, *args: object, **kwargs: object) -> T:
+        """A call that only puts the items of containers into another, and so reads no array among them."""
+        before, self._only_moves = self._only_moves, True
+        try:
+            return function(*args, **kwargs)
+        finally:
+            self._only_moves = before
 
     def look(self, things: Iterable[object], has_hooks: bool = True, opens: bool = False) -> None:
         """With ``has_hooks``, the code that gets these objects gives hooks to the user's functions and methods, and
@@ -81,6 +91,8 @@ class Looks(Containers):
             if type(x) is TracedArray:
                 self.is_single_use |= x.storage.level < self.stage.level
             elif is_any_plain(x):
+                if self._only_moves:
+                    continue
                 self.read_array(x)
                 todo += heap.parts(x)[1:] if x.dtype.hasobject else ()
             elif self.source_of(x) is None:

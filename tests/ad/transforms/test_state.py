@@ -415,6 +415,40 @@ def a_new_object_that_may_override_its_class(jit):
     return kept.own.level
 
 
+MOVES = {
+    "merged": lambda d, items: (d | {"c": 1.0}).values(),
+    "items": lambda d, items: [x for _, x in d.items()],
+    "copied": lambda d, items: dict(d.copy(), c=1.0).values(),
+    "joined": lambda d, items: list(items) + items,
+    "zipped": lambda d, items: [a * b for a, b in zip(items, tuple(items), strict=True)],
+}
+
+
+@pytest.mark.parametrize("count", [2, 100])
+@pytest.mark.parametrize("move", MOVES.values(), ids=MOVES)
+def test_an_edit_shows_in_an_array_that_has_changed_containers(move, count):
+    def program(jit):
+        items = [np.full(3, 1.0 + k) for k in range(count)]
+        d = dict(zip("ab", items, strict=False))
+
+        def f(x):
+            total = sum(np.sum(own) for own in move(d, items)) * x
+            for k, (own, other) in enumerate(zip(items, items, strict=True)):
+                total = total + k * own * other * x
+            return total
+
+        return calls(jit(f), lambda k: items[1].fill(k))
+
+    assert_same(program(fg.jit), program(lambda f: f))
+
+
+def test_arrays_that_only_change_containers_are_not_compared():
+    tables = {"a": np.ones(50_000), "b": np.ones(50_000)}
+    f = fg.jit(lambda x: sum(np.sum(x * own) for own in (tables | {"a": x}).values()))
+    assert f(2.0) == 100_004 and "compare" not in str(f.explain(2.0))
+    assert "compare" in str(fg.jit(lambda x: x * tables["a"].sum()).explain(2.0))
+
+
 @pytest.mark.parametrize("program", COMPILED)
 def test_it_compiles_and_does_what_python_does(program):
     assert_same(program(functools.partial(fg.jit, strict=True)), program(lambda f: f))
