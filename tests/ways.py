@@ -64,3 +64,9 @@ def has_no_gradient(f, match):
         fg.grad(f)(LOW)
     with pytest.warns(fg.FallbackWarning), pytest.raises(fg.TraceError, match=match):
         fg.jit(fg.grad(f))(LOW)
+
+
+def compile_every_loop(patch):
+    """However short it is."""
+    for name in ("commits.BUDGET", "loops.FEW_ITERATIONS", "loops.LAST_ITERATIONS"):
+        patch.setattr(f"flatgrad.ad.python.control.{name}", 0)

@@ -23,7 +23,7 @@ from flatgrad.ad.python.memory.mutation import is_traced_data, will_change
 from flatgrad.ad.python.memory.regions import forbid, forbid_for_good
 from flatgrad.ad.python.memory.session import local
 from flatgrad.ad.python.memory.standins import TaggedUnion
-from flatgrad.ad.python.memory.unhooked import PURE, is_traced, is_users, name_of, unhooked
+from flatgrad.ad.python.memory.unhooked import PURE, is_of_pandas, is_traced, is_users, name_of, unhooked
 from flatgrad.ad.python.methods import resolved
 from flatgrad.ad.scipy.sparse.array import SparseArray
 
@@ -72,7 +72,7 @@ def _with_labels(x: Any) -> object:
 def _of_pandas(function: Function, kwargs: Mapping[str, object]) -> Effects | None:
     """The methods of pandas give new objects, but for a few."""
     owner, name = getattr(function, "__self__", None), getattr(function, "__name__", "")
-    if not str(type(owner).__module__).startswith("pandas") or name.startswith("plot"):
+    if not is_of_pandas(owner) or name.startswith("plot"):
         return None
     if name == "sample" and kwargs.get("random_state") is None:
         return PURE._replace(world=World.WRITES)

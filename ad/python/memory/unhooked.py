@@ -145,7 +145,7 @@ def require_fit(function: object, reached: Sequence[Any], name: str) -> None:
     if any(map(is_traced, reached)):
         if any(map(_leads_to_c, reached)):
             raise refuse(f"passes a traced value to {name}, which leads to C code; give it a rule with custom_vjp")
-        if any(_is_of_pandas(x) or _home(x) == "pandas" for x in (function, *reached)):
+        if any(is_of_pandas(x) or _home(x) == "pandas" for x in (function, *reached)):
             is_safe = isinstance(function, type) or name in _SAFE_IN_PANDAS
             is_safe |= name.endswith("__") and not name.endswith("setitem__")
             if not is_safe or TracedSeries in map(type, reached):
@@ -164,7 +164,7 @@ def _require_plain_floats(traced: Sequence[Any], name: str) -> None:
     require(to_value(~np.any(np.isnan(numbers))), Guard(lambda member: TraceError(message)))
 
 
-def _is_of_pandas(x: object) -> bool:
+def is_of_pandas(x: object) -> bool:
     return str(type(x).__module__).startswith("pandas")
 
 
@@ -240,7 +240,7 @@ def unhooked(
     now, transaction, original = local.now, local.transaction, function if original is None else original
     if state.shown:
         _require_no_numerals(original, args)
-    if effects is not None and not (now.has_stand_ins or transaction or _is_of_pandas(_owner(original))):
+    if effects is not None and not (now.has_stand_ins or transaction or is_of_pandas(_owner(original))):
         if effects.writes:
             ledger.expose(list(effects.writes))
         return allocated_within([function(*args, **kwargs)])
@@ -269,7 +269,7 @@ def unhooked(
             forbid(f"passes a generator of random numbers to {name}")
         elif transaction and is_users(x):
             outside.require_no_world(x)
-    if effects is None or original is operator.getitem or _is_of_pandas(_owner(original)):
+    if effects is None or original is operator.getitem or is_of_pandas(_owner(original)):
         require_fit(original, reached, name)
     if effects is None:
         now.escaped.update(id(x) for x in reached if is_any_plain(x))

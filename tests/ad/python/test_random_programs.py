@@ -9,10 +9,10 @@ import pytest
 import python_programs
 import wide_programs
 from as_written import loaded
+from ways import compile_every_loop
 
 import flatgrad as fg
 from flatgrad.ad.compiler.runtime import toolchain
-from flatgrad.ad.python.control import commits, loops
 
 DIRECTION = np.array([0.7, -0.4, 0.5, 0.3])
 PROGRAMS = int(os.environ.get("FLATGRAD_PROGRAMS", 1000))
@@ -55,9 +55,7 @@ def run(kind, seed, folder, monkeypatch):
     """One in three has every loop compiled once. One in eight goes through C, and the others' graphs run on NumPy."""
     with monkeypatch.context() as patch:
         if seed % 3 == 0:
-            patch.setattr(commits, "BUDGET", 0)
-            patch.setattr(loops, "FEW_ITERATIONS", 0)
-            patch.setattr(loops, "LAST_ITERATIONS", 0)
+            compile_every_loop(patch)
         if seed % 8:
             patch.setattr(toolchain, "find_compiler", lambda: None)
         try:

@@ -15,10 +15,10 @@ import numpy as np
 import pytest
 from as_written import loaded
 from oracles import copied
+from ways import compile_every_loop
 
 import flatgrad as fg
 from flatgrad.ad.compiler.runtime import toolchain
-from flatgrad.ad.python.control import commits, loops
 
 DIRECTION = np.array([0.7, -0.4, 0.5, 0.3])
 PROGRAMS = int(os.environ.get("FLATGRAD_PROGRAMS", 1000))
@@ -223,9 +223,7 @@ def run(seed, folder, monkeypatch):
         for name in ("SEQUENCE_GAIN", "SEQUENCE_MODE"):
             patch.setenv(name, "")  # which restores it afterwards
         if seed % 3 == 0:
-            patch.setattr(commits, "BUDGET", 0)
-            patch.setattr(loops, "FEW_ITERATIONS", 0)
-            patch.setattr(loops, "LAST_ITERATIONS", 0)
+            compile_every_loop(patch)
         if seed % 7:
             patch.setattr(toolchain, "find_compiler", lambda: None)
         try:
