@@ -24,12 +24,16 @@ void fg_allow_core(int core) {}
 static void move_to_cores(void) {}
 #endif
 
+/* Up to version 16 at least, clang takes no plain 0 for an atomic pointer, and no chain of assignments to atomics. */
+static void close_job(void) { pool.open = (job *)0; }
+
 static void forget_pool(void) {
   pthread_mutex_init(&pool.lock, 0);
   pthread_cond_init(&pool.wake, 0);
   memset(&spare, 0, sizeof spare);
   pthread_mutex_init(&spare.lock, 0);
-  pool.open = 0, pool.busy = pool.started = pool.sleepers = pool.helpers = 0;
+  close_job();
+  pool.busy = 0, pool.started = 0, pool.sleepers = 0, pool.helpers = 0;
 }
 
 static int blame(fg_context *c, int status, i64 member) {
@@ -117,7 +121,7 @@ static int map(fg_context *c, fg_task *task, char **parameters, char *arena, i64
   job j = {(context *)c, task, parameters, arena_size, members, members};
   announce(&j);
   share(&j, arena, 0);
-  pool.open = 0;
+  close_job();
   for (i64 start = now(); pool.helpers;)
     if (now() - start > SPIN_NANOSECONDS) nanosleep(&(struct timespec){0, 50 * 1000}, 0), poll(c);
   pool.busy = 0;
