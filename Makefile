@@ -41,6 +41,7 @@ bench: .venv/with-bench .venv/files-$(FILES)
 # that is generated and the runtime, under the address and undefined-behaviour sanitisers. It needs GCC.
 PROGRAMS ?= 2000
 fuzz: .venv/with-fuzz .venv/files-$(FILES)
+	$(PYTEST) -m slow tests/replay
 	FLATGRAD_PROGRAMS=$(PROGRAMS) $(PYTEST) -m slow tests/ad/compiler/test_builds.py
 	FLATGRAD_PROGRAMS=$(PROGRAMS) $(PYTEST) -m slow tests/ad/python tests/ad/transforms tests/ad/compiler/test_members.py
 	FLATGRAD_PROGRAMS=$(PROGRAMS) FLATGRAD_CFLAGS='-fsanitize=address,undefined -fno-sanitize-recover=all -g' \
