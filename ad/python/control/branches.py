@@ -17,6 +17,7 @@ from flatgrad.ad.primitives.elementwise import where
 from flatgrad.ad.python import paths
 from flatgrad.ad.python.control.exits import GO_ON, Block, Exit
 from flatgrad.ad.python.control.failures import (
+    NEVER_POSTPONED,
     TooDeepError,
     as_miss,
     fail,
@@ -75,7 +76,7 @@ class Side:
     def fail_if(self, taken: Value) -> None:
         """A ``raise`` that nothing catches becomes a check. After any other failure, Python takes over."""
         assert self.failure is not None
-        if not self.is_explicit or isinstance(self.failure, StopIteration):
+        if not self.is_explicit or isinstance(self.failure, NEVER_POSTPONED):
             require(~taken, as_miss(self.failure, self.line))
             return
         with self.resumed():
@@ -151,7 +152,7 @@ def _compiled(
     else:
         failed, other = sides[0], if_false
     is_taken = condition if other is if_false else ~condition
-    is_final = failed.is_explicit and not isinstance(failed.failure, (StopIteration, state.catching))
+    is_final = failed.is_explicit and not isinstance(failed.failure, (NEVER_POSTPONED, state.catching))
     if not is_final and not local.now.regions and paths.peek(is_taken) and paths.specialised(is_taken):
         return failed.block
     paths.suspect(failed.line)

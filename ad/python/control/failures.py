@@ -1,5 +1,6 @@
 """Paths that fail while they are recorded, and so must fail when they are taken."""
 
+import contextlib
 import functools
 import os
 import traceback
@@ -24,6 +25,8 @@ from flatgrad.ad.python.memory.session import local
 from flatgrad.ad.python.memory.text import Later
 
 Raised = TypeVar("Raised")
+# One would end whatever iteration the compiled code is run in. The other's parts cannot be made again from numbers.
+NEVER_POSTPONED = (StopIteration, BaseExceptionGroup)
 
 
 class TooDeepError(TraceError):
@@ -64,7 +67,9 @@ def as_trace_error(effect: EffectBailout, where: str) -> TraceError:
 
 
 def _again(cls: type[BaseException], line: str, *args: object, **attributes: object) -> BaseException:
-    error = cls.__new__(cls)
+    error = cls.__new__(cls, *args) if issubclass(cls, OSError) else cls.__new__(cls)
+    with contextlib.suppress(TypeError):  # built-in fields, such as the code of a SystemExit, are set from the args
+        next(base for base in cls.__mro__ if base.__module__ == "builtins").__init__(error, *args)
     error.args = args
     vars(error).update(attributes, __notes__=[*attributes.get("__notes__", ()), f"raised at {line}"])  # type: ignore
     return error
@@ -87,8 +92,9 @@ def as_miss(failure: BaseException, line: SourceLine) -> Guard:
     """The error of a path that Python may get through, though it could not be recorded."""
     if isinstance(failure, EffectBailout):
         failure = as_trace_error(failure, "under a traced condition").with_traceback(failure.__traceback__)
-    elif isinstance(failure, StopIteration):  # it would end whatever iteration the compiled code is run in
-        message = f"{line_of(failure)} ends an iteration under a traced condition"
+    elif isinstance(failure, NEVER_POSTPONED):
+        does = "ends an iteration" if isinstance(failure, StopIteration) else "raises a group of errors"
+        message = f"{line_of(failure)} {does} under a traced condition"
         failure = TraceError(message).with_traceback(failure.__traceback__)
     make = functools.partial(_again, type(failure), line_of(failure), *failure.args)
     return Guard(lambda member: make(), enclosing(line))

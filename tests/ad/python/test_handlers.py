@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 from ways import HIGH, LOW, compiles, falls_back, has_no_gradient
 
+import flatgrad as fg
+
 
 def test_an_error_of_tracing_is_not_swallowed():
     def f(x):
@@ -73,6 +75,47 @@ def test_a_raise_counts_only_on_the_side_taken(kind):
     with pytest.raises(kind, match="large"):
         jitted(HIGH)
     compiles(handled)
+
+
+@pytest.mark.parametrize("make", [ValueError, lambda: ExceptionGroup("both", [ValueError(), KeyError()])])
+def test_handlers_of_groups(make):
+    def f(x):
+        y = x[1]
+        try:
+            if x[0] > 0.5:
+                raise make()
+            y = 2 * y
+        except* ValueError:
+            y = x[0] if x[1] > 0.5 else -y
+        except* KeyError:
+            y = 7 * y
+        return y
+
+    compiles(f)
+    compiles(fg.grad(f))
+
+
+def test_a_group_that_nothing_catches():
+    def f(x):
+        if x[0] > 0.5:
+            raise ExceptionGroup("one", [ValueError(f"{x[0]:.2f}", x[1])])
+        return x[1]
+
+    with pytest.raises(ExceptionGroup) as caught:
+        compiles(f, LOW)(HIGH)
+    assert caught.value.exceptions[0].args == ("0.90", 0.4)
+
+
+@pytest.mark.parametrize(("error", "field"), [(SystemExit(3), "code"), (OSError(28, "full"), "errno")])
+def test_a_raised_error_keeps_its_built_in_fields(error, field):
+    def f(x):
+        if x[0] > 0.5:
+            raise error
+        return x[1]
+
+    with pytest.raises(type(error)) as caught:
+        compiles(f, LOW)(HIGH)
+    assert getattr(caught.value, field) == getattr(error, field)
 
 
 def test_a_warning_that_is_an_error_on_the_side_not_taken():
