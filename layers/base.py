@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import inspect
 import math
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -13,6 +12,7 @@ import numpy as np
 from flatgrad.ad import asarray
 from flatgrad.ad.core import tree, untraced
 from flatgrad.ad.core.locks import cached_property
+from flatgrad.ad.core.signatures import signature_of
 from flatgrad.ad.core.types import Array, ArrayLike, DTypeLike, Key, Shape, Tree, TreeT
 from flatgrad.ad.numpy.boundary import Flat, is_array, to_value
 from flatgrad.ad.numpy.handle import TracedArray
@@ -56,7 +56,7 @@ class Parameter:
         self.shape = tuple(map(operator.index, shape if isinstance(shape, Sequence) else [shape]))
         self.initializer = init
         try:
-            inspect.signature(init).bind("rng", "shape", "dtype")
+            signature_of(init).bind("rng", "shape", "dtype")
         except TypeError:
             raise TypeError(
                 f"an initialiser is a function of (rng, shape, dtype), such as zeros, constant(0.1) or he_normal() "

@@ -1,7 +1,6 @@
 """What an optimiser is, its state, and how pieces join into one."""
 
 import functools
-import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, ParamSpec, TypeAlias, TypeGuard, cast
@@ -10,6 +9,7 @@ import numpy as np
 
 from flatgrad.ad.core import tree
 from flatgrad.ad.core.device import is_cupy, to_gpu
+from flatgrad.ad.core.signatures import signature_of
 from flatgrad.ad.core.types import Array, Scalar, Tree, TreeT
 from flatgrad.ad.numpy.boundary import is_numeric
 from flatgrad.ad.numpy.handle import TracedArray
@@ -39,7 +39,7 @@ def update_with(
 ) -> tuple[Any, Any]:
     """Call ``update`` with those keywords of ``extras`` that it takes. A user's own may take none."""
     if extras:
-        takes = inspect.signature(optimizer.update).parameters
+        takes = signature_of(optimizer.update).parameters
         if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in takes.values()):
             extras = {name: value for name, value in extras.items() if name in takes}
     return as_written(optimizer.update)(updates, state, params, **extras)

@@ -1,7 +1,6 @@
 """L-BFGS, and the line search that goes with it. Both see the parameters as one vector."""
 
 import functools
-import inspect
 import operator
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -10,6 +9,7 @@ import numpy as np
 
 from flatgrad.ad import cond, scan, value_and_grad, while_loop
 from flatgrad.ad.core import tree
+from flatgrad.ad.core.signatures import signature_of
 from flatgrad.ad.core.types import Array, Scalar, Tree
 from flatgrad.ad.numpy.boundary import is_differentiable
 from flatgrad.ad.python import as_written
@@ -217,7 +217,7 @@ def _double(x: Scalar) -> Array:
 
 def _with_options(function: Callable[..., Scalar], options: Mapping[str, object]) -> Callable[[Tree], Scalar]:
     """The function of the parameters, given those keywords that it takes."""
-    takes = inspect.signature(function).parameters if options else {}
+    takes = signature_of(function).parameters if options else {}
     everything = any(parameter.kind is parameter.VAR_KEYWORD for parameter in takes.values())
     own = {name: value for name, value in options.items() if everything or name in takes}
     return lambda params: as_written(function)(params, **own)

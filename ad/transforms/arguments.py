@@ -1,6 +1,5 @@
 """The arguments of a call of a jitted function: which are traced, and what a trace depends on."""
 
-import inspect
 from collections.abc import Callable, Hashable
 from types import FunctionType, MethodType
 from typing import Any, Protocol
@@ -11,6 +10,7 @@ from flatgrad.ad.core import state, tree
 from flatgrad.ad.core.device import is_cupy
 from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.graph import select
+from flatgrad.ad.core.signatures import signature_of
 from flatgrad.ad.core.types import Params, Shape, Tree
 from flatgrad.ad.numpy.boundary import Flat, as_data, is_numeric, order_of
 from flatgrad.ad.numpy.values import require_ordinary
@@ -100,9 +100,7 @@ class JitArguments:
     def paths(self) -> list[str]:
         """The name of each leaf, which starts with that of the function's parameter where it has one."""
         try:
-            names = [
-                p.name for p in inspect.signature(self.fun).parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD
-            ]
+            names = [p.name for p in signature_of(self.fun).parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
         except ValueError:  # a built-in function
             names = []
         names = [*names, *(f"args[{i}]" for i in range(len(names), len(self.args)))][: len(self.args)]

@@ -17,6 +17,7 @@ from flatgrad.ad.core.errors import SourceLine, TraceError, user_line
 from flatgrad.ad.core.graph import select
 from flatgrad.ad.core.locks import Lock
 from flatgrad.ad.core.replay import EffectLog
+from flatgrad.ad.core.signatures import signature_of
 from flatgrad.ad.numpy.boundary import Flat, is_array, is_differentiable
 from flatgrad.ad.python import as_written, is_from_tracing
 from flatgrad.ad.transforms.arguments import JitArguments, Key
@@ -281,7 +282,7 @@ def _both_ways(fun: Callable[..., object], keys: Sequence[int | str], what: str)
     """These positions and names of arguments, and those by which the same arguments may be passed instead."""
     if not keys or not isinstance(fun, types.FunctionType | Transformed):
         return set(keys)
-    signature = inspect.signature(fun)
+    signature = signature_of(fun)
     kinds = {p.name: p.kind for p in signature.parameters.values()}
     positional = [name for name, kind in kinds.items() if kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD]
     for key in keys:

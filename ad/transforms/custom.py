@@ -1,7 +1,6 @@
 """Functions whose derivative the user gives."""
 
 import functools
-import inspect
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Sequence
@@ -17,6 +16,7 @@ from flatgrad.ad.core.dual import transpose_vjp
 from flatgrad.ad.core.errors import FinalError, TraceError, user_line
 from flatgrad.ad.core.graph import Graph, HigherOrder, Node, select, stage
 from flatgrad.ad.core.shapes import batch_size, sum_to, with_batch
+from flatgrad.ad.core.signatures import signature_of
 from flatgrad.ad.core.tape import vjp_flat
 from flatgrad.ad.core.types import (
     Cotangents,
@@ -256,7 +256,7 @@ class _CustomFunction(Generic[P, T]):
         if not state.traces:
             return self.fun(*args, **kwargs)
         try:
-            bound = inspect.signature(self.fun).bind(*args, **kwargs)
+            bound = signature_of(self.fun).bind(*args, **kwargs)
         except ValueError:  # a built-in function without a signature
             return self._traced(_RuleCall(self, args)) if not kwargs else self._refuse_keywords(kwargs)
         if isinstance(self.fun, FunctionType | Transformed):

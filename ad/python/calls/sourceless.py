@@ -4,7 +4,6 @@ import builtins
 import dataclasses
 import dis
 import functools
-import inspect
 import sys
 from collections.abc import Callable, Iterator
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
@@ -14,6 +13,7 @@ import numpy as np
 
 from flatgrad.ad.core import heap, refuse, state
 from flatgrad.ad.core.libraries import is_library
+from flatgrad.ad.core.signatures import signature_of
 from flatgrad.ad.python.attributes import store_attribute
 from flatgrad.ad.python.entry import Written
 from flatgrad.ad.python.memory.exposure import exposed
@@ -177,4 +177,4 @@ def dataclass_initialiser(init: FunctionType) -> Function | None:
     return initialise
 
 
-_signature = functools.lru_cache(256)(inspect.signature)
+_signature = functools.lru_cache(256)(signature_of)

@@ -9,6 +9,7 @@ import scipy.optimize
 
 from flatgrad.ad.core import ArrayType, type_of
 from flatgrad.ad.core.graph import Closure, stage
+from flatgrad.ad.core.signatures import signature_of
 from flatgrad.ad.core.types import Array, ArrayLike, Params, Scalar, Tree, Value
 from flatgrad.ad.numpy.boundary import by_value, is_array, to_user
 from flatgrad.ad.primitives.control.loop import TRUE
@@ -98,7 +99,7 @@ def _whitened(errors: Value, sigma: Value | None) -> Value:
 
 
 def _count_of_parameters(f: UserFunction) -> int:
-    kinds = [p.kind for p in inspect.signature(f).parameters.values()]
+    kinds = [p.kind for p in signature_of(f).parameters.values()]
     count = sum(kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD for kind in kinds) - 1
     if count < 1:
         raise ValueError("Unable to determine number of fit parameters.")
