@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import platform
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -21,11 +22,12 @@ from flatgrad.ad.core.locks import Lock, cached_property
 
 @functools.cache
 def _warn_of_no_compiler() -> None:
-    warnings.warn(
-        "flatgrad found no C compiler, so jit runs its graphs on NumPy, many times slower. Install gcc or clang, "
-        "set CC, or run: pip install 'flatgrad[zig]'",
-        stacklevel=1,
-    )
+    if toolchain.find_compiler():
+        reason = f"does not know how Python {platform.python_version()} and NumPy {np.__version__} lay out arrays"
+        remedy = "Upgrade flatgrad, or install an older NumPy"
+    else:
+        reason, remedy = "found no C compiler", "Install gcc or clang, set CC, or run: pip install 'flatgrad[zig]'"
+    warnings.warn(f"flatgrad {reason}, so jit runs its graphs on NumPy, many times slower. {remedy}", stacklevel=1)
 
 
 class Compiled:
@@ -49,7 +51,7 @@ class Compiled:
 
     @cached_property
     def launch(self) -> Callable[..., Any] | None:
-        """The quick way in, which ``executable.launcher`` describes. None if there is no compiler."""
+        """The quick way in, which ``executable.launcher`` describes. None if no native code can run."""
         compiler = toolchain.find_compiler()
         with self._lock:  # threads that waited find the library in the cache
             return executable.launcher(self.program, self.code, compiler, self.weak) if compiler else None

@@ -29,6 +29,8 @@ NUMPYS = (
     "binomial",
     "bounded_uint64_fill",
 )  # the table in draws.h
+_BITGEN = ("bit_generator", "state", "next_uint64", "next_uint32", "next_double")  # NumPy's bitgen_t, then its fields
+_BINOMIAL_WORDS = 32  # the room that draws.h has for NumPy's binomial_t
 _MASK = 2**64 - 1
 
 
@@ -96,12 +98,34 @@ class Law(enum.IntEnum):
     UNIFORM, NORMAL, EXPONENTIAL, GAMMA, POISSON, BINOMIAL, BOUNDED, POLAR, INVERTED, MASKED, BELOW = range(11)
 
 
+def _address(pointer: Any) -> int:
+    return ctypes.cast(pointer, ctypes.c_void_p).value or 0
+
+
+def _draw_alike(functions: list[Any]) -> bool:
+    """Whether these functions, called as draws.h calls them, give what the methods of a Generator give."""
+    ours, theirs = np.random.PCG64(0), np.random.default_rng(0)
+    bits, *parts = (getattr(ours.ctypes, name) for name in _BITGEN)
+    if list((ctypes.c_size_t * len(parts)).from_address(bits.value)) != list(map(_address, parts)):
+        return False
+    normal, exponential, gamma, poisson, binomial, bounded = functions
+    normal.restype = exponential.restype = gamma.restype = ctypes.c_double
+    real, whole = ctypes.c_double, ctypes.c_int64
+    poisson.restype = binomial.restype = whole
+    tables, below = (whole * (8 * _BINOMIAL_WORDS))(), whole()
+    bounded(bits, whole(0), whole(10**12 - 1), whole(1), False, ctypes.byref(below))
+    found = [below.value, normal(bits), exponential(bits), gamma(bits, real(2.5)), poisson(bits, real(1e6))]
+    wanted = [theirs.integers(10**12), theirs.normal(), theirs.exponential(), theirs.gamma(2.5), theirs.poisson(1e6)]
+    is_binomial = binomial(bits, real(0.3), whole(10**6), tables) == theirs.binomial(10**6, 0.3)
+    return found == wanted and is_binomial and not any(tables[_BINOMIAL_WORDS:])
+
+
 @functools.cache
 def numpys_functions() -> list[int] | None:
-    """The addresses of NumPy's distributions, which it exports for extensions."""
+    """The addresses of NumPy's distributions, which it exports for extensions. Without them, Python draws."""
     library = ctypes.CDLL(np.random._generator.__file__)
     found: list[Any] = [getattr(library, f"random_{name}", None) for name in NUMPYS]
-    return None if None in found else [ctypes.cast(function, ctypes.c_void_p).value or 0 for function in found]
+    return list(map(_address, found)) if None not in found and _draw_alike(found) else None
 
 
 class _Spares(threading.local):

@@ -1,7 +1,9 @@
 """The discrete Fourier transforms along the last axis."""
 
+import ctypes
 import functools
 import re
+from ctypes import POINTER, c_char, c_int, c_void_p
 
 import numpy as np
 
@@ -13,6 +15,26 @@ from flatgrad.ad.core.types import Flags, Value, Values
 OPPOSITE_NORM = {"backward": "forward", "ortho": "ortho", "forward": "backward"}
 
 
+class UfuncObject(ctypes.Structure):
+    """The start of NumPy's PyUFuncObject."""
+
+    _fields_ = (
+        ("header", c_char * object.__basicsize__),
+        ("counts", c_int * 3),
+        ("identity", c_int),
+        ("functions", POINTER(c_void_p)),
+        ("data", POINTER(c_void_p)),
+        ("ntypes", c_int),
+    )
+
+
+def _is_known(ufunc: np.ufunc) -> bool:
+    """Whether it works on rows, and the fields on both sides of the pointers to its loops are where we expect them."""
+    fields = UfuncObject.from_address(id(ufunc))
+    is_laid_out = (*fields.counts, fields.ntypes) == (ufunc.nin, ufunc.nout, ufunc.nargs, ufunc.ntypes)
+    return is_laid_out and bool(fields.functions) and bool(re.fullmatch(r"\(\w\),\(\)->\(\w\)", ufunc.signature or ""))
+
+
 @functools.cache
 def numpys_loops() -> list[np.ufunc]:
     """The ufuncs behind ``np.fft``, in the order of fourier.h. They are private, so a NumPy in which they look
@@ -21,8 +43,7 @@ def numpys_loops() -> list[np.ufunc]:
     found = [getattr(module, name, None) for name in ("fft", "ifft", "rfft_n_even", "rfft_n_odd", "irfft")]
     pairs = zip(found, ["Ff->F", "Ff->F", "ff->F", "ff->F", "Ff->f"], strict=True)
     loops = [u for u, types in pairs if isinstance(u, np.ufunc) and types in u.types]
-    are_known = all(re.fullmatch(r"\(\w\),\(\)->\(\w\)", u.signature or "") for u in loops)
-    return loops if len(loops) == len(found) and are_known else []
+    return loops if len(loops) == len(found) and all(map(_is_known, loops)) else []
 
 
 class Fourier(Linear):

@@ -1,4 +1,5 @@
-/* The little that the runtime uses of CPython's stable ABI and of NumPy 2's, so that it builds without their headers. */
+/* The little that the runtime uses of CPython's stable ABI and of NumPy 2's, so that it builds without their headers.
+   layouts.c checks these structs when the runtime loads. */
 
 typedef struct object object;
 typedef struct { const char *name; object *(*function)(object *, object *const *, long); int flags; const char *doc; } method;

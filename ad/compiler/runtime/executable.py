@@ -13,10 +13,10 @@ import numpy as np
 from flatgrad.ad.compiler.code import CpuCode
 from flatgrad.ad.compiler.program import CallStep, LoopStep, Program, View, walk
 from flatgrad.ad.compiler.render.text import Source, header
-from flatgrad.ad.compiler.runtime import foreign, machine, toolchain
+from flatgrad.ad.compiler.runtime import foreign, layouts, machine, toolchain
 from flatgrad.ad.compiler.runtime.reports import REPORT, evaluate, failure
 
-_RUNTIME = ("cpu.h", "base.h", "context.h", "python.h", "runtime.h", "tapes.c", "threads.c", "launch.c", "watch.c")
+_RUNTIME = "cpu.h base.h context.h python.h runtime.h tapes.c threads.c launch.c watch.c layouts.c"
 _LONG = 100_000  # operations from which other Python threads may run meanwhile
 _PYTHON_TYPES = {"f": float, "c": complex, "i": int}
 
@@ -28,10 +28,12 @@ def _start_runtime(compiler: list[str], meanwhile: Callable[[], None]) -> None:
     if _runtimes:
         meanwhile()
     else:
-        source = "\n".join(["#define _GNU_SOURCE", *map(header, _RUNTIME)])
+        source = "\n".join(["#define _GNU_SOURCE", *map(header, _RUNTIME.split())])
         library = toolchain.load(source, compiler, ctypes.PyDLL, meanwhile)
         library.fg_start.argtypes = [ctypes.py_object, ctypes.py_object, ctypes.c_long, ctypes.c_int]
         library.fg_start(np.ndarray, np.empty, object.__basicsize__, machine.thread_count())
+        if not layouts.are_known(library):
+            return
         for core in machine.cores_for_threads():
             library.fg_allow_core(core)
         for maker in (library.fg_launcher, library.fg_watcher):
@@ -79,13 +81,16 @@ def _argument(view: View, shape: np.ndarray, weak: bool, donated: bool) -> list[
     return [id(view.dtype.type), id(scalar_type), kind, len(shape), shape.ctypes.data, view.buffer.nbytes, donated]
 
 
-def launcher(program: Program, code: CpuCode, compiler: list[str], weak: Sequence[bool]) -> Callable[..., Any]:
+def launcher(program: Program, code: CpuCode, compiler: list[str], weak: Sequence[bool]) -> Callable[..., Any] | None:
     """A built-in function from the arguments to the tuple of those outputs that take no argument's memory.
 
     A ``weak`` argument is a Python number. The function gives None, and does nothing, unless each array is
     contiguous, aligned and of the planned type, and each donated one is writable and overlaps no other.
+    There is no such function if the runtime cannot read this Python's or this NumPy's objects.
     """
     library = _load(program, code.source, compiler)
+    if not _runtimes:
+        return None
     inputs, code.library = program.inputs, library
     donated = {view.buffer for view in program.outputs} & {view.buffer for view in inputs}
     results = tuple((view.shape, view.dtype) for view in program.new_outputs)

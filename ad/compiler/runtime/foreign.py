@@ -4,7 +4,7 @@ import ctypes
 import functools
 import re
 from collections.abc import Iterable
-from ctypes import POINTER, c_char, c_char_p, c_int, c_void_p, py_object
+from ctypes import c_char_p, c_void_p, py_object
 
 import numpy as np
 
@@ -35,22 +35,11 @@ def _lapack(dtype: np.dtype) -> list[int]:
     return [_from_scipy("sdcz"["fdFD".index(dtype.char)] + name) for name in ("potrf", "getrf", "trsm")]
 
 
-class _UfuncObject(ctypes.Structure):
-    """The start of NumPy's PyUFuncObject."""
-
-    _fields_ = (
-        ("header", c_char * object.__basicsize__),
-        ("counts", c_int * 4),
-        ("functions", POINTER(c_void_p)),
-        ("data", POINTER(c_void_p)),
-    )
-
-
 def _fourier(dtype: np.dtype) -> list[int]:
     words = []
     for ufunc in fourier.numpys_loops():
         position = [types[1] for types in ufunc.types].index(dtype.char)  # the second operand is the real factor
-        fields = _UfuncObject.from_address(id(ufunc))
+        fields = fourier.UfuncObject.from_address(id(ufunc))
         words += [fields.functions[position], (fields.data and fields.data[position]) or 0]
     return words
 

@@ -20,9 +20,9 @@ class _FactKind(enum.IntEnum):
 
 
 def _offset(sample: object, held: object) -> int:
-    """Where objects like the sample keep the pointer to what it holds."""
-    words = (ctypes.c_size_t * (type(sample).__basicsize__ // _WORD)).from_address(id(sample))
-    return _WORD * list(words).index(id(held))
+    """Where objects like the sample keep the pointer to what it holds, or -1 if they keep it in another form."""
+    words = list((ctypes.c_size_t * (type(sample).__basicsize__ // _WORD)).from_address(id(sample)))
+    return _WORD * words.index(id(held)) if id(held) in words else -1
 
 
 @functools.cache
@@ -84,4 +84,6 @@ class HeapWatch:
 
     def check(self) -> Callable[[], bool]:
         """Whether all is still so. The runtime must have been started."""
+        if -1 in _offsets():
+            return bool
         return executable.watcher((np.array(list(self._rows), np.uintp), self._kept))
