@@ -146,7 +146,7 @@ class _Cast(Elementwise):
         if target.kind == "c":
             return f"fg_{c_suffix(target)}({re}, {im})"
         if source.kind in "fc" and target.kind in "iu":  # C leaves a float that does not fit undefined
-            return f"fg_to_{c_suffix(target) if target in (np.int32, np.uint64) else 'i64'}({re})"
+            return f"fg_to_{c_suffix(target)}({re})"
         if source.kind == "b" and target.kind == "f":  # nor for the conversion of one
             return f"{re} ? ({c_suffix(target)})1 : ({c_suffix(target)})0"
         return re

@@ -40,12 +40,26 @@ FG_INLINE sequence fg_sequence(char *start, i64 stride, i64 length) { sequence s
 #define fg_isinf(x) (((x) == INFINITY) | ((x) == -INFINITY))
 #define fg_isfinite(x) (((x) < INFINITY) & ((x) > -INFINITY))
 
-/* A float that does not fit becomes the least integer, as it does in NumPy on x86. */
+/* A float that does not fit gives what the processor's instruction gives NumPy: on ARM the nearest integer, or 0 for a
+   NaN, and on x86 the least integer. Narrow types are cut from 32 bits. */
+#ifdef __aarch64__
+FG_INLINE i32 fg_to_i32(f64 x) { return (i32)(x == x ? fmin(fmax(x, -2147483648.0), 2147483647.0) : 0); }
+FG_INLINE u32 fg_to_u32(f64 x) { return (u32)(x > 0 ? fmin(x, 4294967295.0) : 0); }
+FG_INLINE i64 fg_to_i64(f64 x) { return x >= 0x1p63 ? (i64)(~0ULL >> 1) : (i64)(x == x ? fmax(x, -0x1p63) : 0); }
+FG_INLINE u64 fg_to_u64(f64 x) { return x >= 0x1p64 ? ~0ULL : (u64)(x > 0 ? x : 0); }
+#define fg_to_u16(x) (u16)fg_to_u32(x)
+#else
 FG_INLINE i32 fg_to_i32(f64 x) { return (i32)(fabs(x) < 2147483648.0 ? x : -2147483648.0); }
 FG_INLINE i64 fg_to_i64(f64 x) { return (i64)(fabs(x) < 9223372036854775808.0 ? x : -9223372036854775808.0); }
 FG_INLINE u64 fg_to_u64(f64 x) {
-  return x < 9223372036854775808.0 ? (u64)fg_to_i64(x) : (u64)fg_to_i64(x - 9223372036854775808.0) ^ 1ULL << 63;
+  return x >= 9223372036854775808.0 ? (u64)fg_to_i64(x - 9223372036854775808.0) ^ 1ULL << 63 : (u64)fg_to_i64(x);
 }
+#define fg_to_u32(x) (u32)fg_to_i64(x)
+#define fg_to_u16(x) (u16)fg_to_i32(x)
+#endif
+#define fg_to_i16(x) (i16)fg_to_i32(x)
+#define fg_to_i8(x) (i8)fg_to_i32(x)
+#define fg_to_u8(x) (u8)fg_to_u16(x)
 
 /* Without AVX-512 no vector instruction does this. Each half is exact, so the one addition rounds as a cast does. */
 FG_INLINE f64 fg_from_i64(i64 x) {
