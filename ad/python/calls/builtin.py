@@ -166,8 +166,8 @@ def _accumulate(iterable: object, func: object = None, *, initial: object = None
 
 
 @replaces(functools.reduce)
-def _reduce(function: Callable[..., object], items: Iterable[object], *start: object) -> object:
-    return functools.reduce(resolved(function), iterate(items), *start)
+def _reduce(function: Callable[..., object], items: Iterable[object], *start: object, **named: object) -> object:
+    return functools.reduce(resolved(function), iterate(items), *start, **named)
 
 
 @replaces(iter)

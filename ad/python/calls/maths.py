@@ -4,6 +4,7 @@ import cmath
 import functools
 import math
 import operator
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -247,6 +248,12 @@ def _remainder(x: Value, y: Value) -> Value:
     return sign * np.where(2 * rest > size, np.where(2 * less >= size, less - size, less), rest)
 
 
+def _fma(x: Value, y: Value, z: Value) -> Value:
+    """What the product loses in rounding is added last, so it survives a cancellation."""
+    lost = product_error(stop_gradient(x), stop_gradient(y))
+    return np.where(np.isfinite(lost) & (lost != 0), (x * y + z) + lost, x * y + z)
+
+
 for _name in ("tanh", "atan", "atan2", "asinh", "fabs", "degrees", "radians", "copysign", "cbrt", "isnan", "isinf"):
     _real(_name, getattr(np, _name))
 for _name in ("sqrt", "exp", "exp2", "expm1", "log2", "log10", "log1p", "sinh", "cosh", "asin", "acos", "acosh"):
@@ -262,6 +269,13 @@ _real("erf", _special("erf"))
 _real("erfc", _special("erfc"))
 _real("gamma", _special("gamma"), lambda result, x: _is_defined(result, x) & (x != -np.inf))
 _real("lgamma", lambda x: np.where(np.isinf(x), np.inf, _special("gammaln")(x)), _is_defined)
+if sys.version_info >= (3, 13):
+    _real("fma", _fma, _is_defined)
+if sys.version_info >= (3, 15):
+    for _name in ("fmax", "fmin", "signbit"):
+        _real(_name, getattr(np, _name))
+    _real("isnormal", lambda x: np.isfinite(x) & (np.abs(x) >= sys.float_info.min))
+    _real("issubnormal", lambda x: (x != 0) & (np.abs(x) < sys.float_info.min))
 
 
 @_on_numbers(math.modf)

@@ -144,7 +144,11 @@ ROWS: Rows = {
     "tokenize": [(PURE, "tokenize generate_tokens untokenize")],
     "textwrap": [(PURE, "*"), (PURE, "TextWrapper: fill wrap")],
     "bisect": [(PURE, "bisect bisect_left bisect_right"), (Row((writing("0 a"),)), "insort insort_left insort_right")],
-    "heapq": [(PURE, "merge nlargest nsmallest"), (MUTATES, "heapify heappop heappush heappushpop heapreplace")],
+    "heapq": [
+        (PURE, "merge nlargest nsmallest"),
+        (MUTATES, "heapify heappop heappush heappushpop heapreplace"),
+        (MUTATES, "heapify_max heappop_max heappush_max heappushpop_max heapreplace_max"),
+    ],
     "math": [(PURE, "*")],
     "cmath": [(PURE, "*")],
     "numbers": [(PURE, f"Complex Real Rational Integral: {OPERATORS} conjugate")],

@@ -7,7 +7,14 @@ from collections.abc import Callable, Container
 from flatgrad.ad.python.rewriting.expressions import Expressions, at, is_movable, load, signature, thunk
 from flatgrad.ad.python.rewriting.liveness import CONSUMERS, assigned
 
-_OUT, _FIRST = "_fg_out", "_fg_first"
+_OUT, _FIRST, _PART = "_fg_out", "_fg_first", "_fg_part"
+
+
+def _spell_out_star(node: ast.ListComp | ast.GeneratorExp) -> None:
+    """Python 3.15's ``[*row for row in rows]`` is one more loop."""
+    if isinstance(node.elt, ast.Starred):
+        node.generators.append(ast.comprehension(at(node, ast.Name(_PART, ast.Store())), node.elt.value, [], 0))
+        node.elt = at(node, load(_PART))
 
 
 class Conditions(Expressions):
@@ -105,6 +112,7 @@ class Conditions(Expressions):
     def visit_ListComp(self, node: ast.ListComp) -> ast.expr:  # type: ignore[override]
         if not self.define or not is_movable(node):
             return self._in_place(node)
+        _spell_out_star(node)
         step = ast.Expr(ast.Call(ast.Attribute(load(_OUT), "append", ast.Load()), [node.elt], []))
         return self._as_loops(node, ast.List([], ast.Load()), step)
 
@@ -113,6 +121,7 @@ class Conditions(Expressions):
         consumes = name in CONSUMERS and name not in self.shadowed and hasattr(builtins, name)
         if not (consumes and isinstance(first, ast.GeneratorExp) and self.define and is_movable(node)):
             return super().visit_Call(node)
+        _spell_out_star(first)
         if name in ("any", "all"):
             test = first.elt if name == "any" else ast.UnaryOp(ast.Not(), first.elt)
             step = ast.If(test, [ast.Return(ast.Constant(name == "any"))], [])

@@ -129,7 +129,7 @@ class Expressions(ast.NodeTransformer):
 
     def visit_DictComp(self, node: ast.DictComp) -> ast.expr:
         self.generic_visit(node)
-        node.key = self._key(node.key)
+        node.key = self._key(node.key) if node.value else self.hook(node.key, "mapping", node.key)  # {**d for d in ds}
         return node
 
     def visit_SetComp(self, node: ast.SetComp) -> ast.expr:
