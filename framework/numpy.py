@@ -50,7 +50,7 @@ def _constructor(function: Callable[P, Array], dispatch: Callable[..., Array]) -
         result = dispatch(function, *args, **kwargs) if traced else function(*args, **kwargs)
         if type(result) is not numpy.ndarray or result.dtype.kind not in "biufc":
             return result
-        return laid_out(lifted(result), None, "F" if numpy.isfortran(result) else "C")
+        return laid_out(lifted(result), None, "F" if result.flags.fnc else "C")
 
     return construct
 

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import scipy
 from oracles import assert_same
 
 import flatgrad as fg
@@ -155,6 +156,8 @@ def test_a_pickled_name_is_the_same_thing():
 
 @pytest.mark.parametrize("name", THINGS)
 def test_a_pickle_works_as_a_new_one_does(name):
+    if name == "minimum" and np.lib.NumpyVersion(scipy.__version__) >= "1.18.0":
+        pytest.skip("it holds a LinearOperator, and SciPy 1.18 cannot read those of earlier versions")
     make, use = THINGS[name]
     assert_same(use(unpickled(name)), use(make()), rtol=1e-7)
 

@@ -231,6 +231,9 @@ def test_every_public_method_of_an_array_is_known():
     assert [name for name in names if effects_of(getattr(np.ndarray, name), (a,), {}) is None] == []
 
 
+ANY_TAKES_A_DTYPE = np.lib.NumpyVersion(np.__version__) < "2.6.0"
+
+
 @pytest.mark.parametrize(
     ("function", "args", "after"),
     [
@@ -250,7 +253,8 @@ def test_every_public_method_of_an_array_is_known():
         (matrix().dot, (vector(),), ()),
         (np.ones((2, 2, 3)).trace, (0, 0, 1, None), ()),
         *[(getattr(matrix(), name), (0,), ()) for name in ("max", "min", "argmax", "argmin")],
-        *[(getattr(matrix(), name), (0, None), ()) for name in ("sum", "prod", "mean", "std", "var", "any", "all")],
+        *[(getattr(matrix(), name), (0, None), ()) for name in ("sum", "prod", "mean", "std", "var")],
+        *[(getattr(matrix(), name), (0, None) if ANY_TAKES_A_DTYPE else (0,), ()) for name in ("any", "all")],
         *[(getattr(vector(), name), (0, None), ()) for name in ("cumsum", "cumprod")],
     ],
 )
