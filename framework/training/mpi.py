@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import sys
+import time
 import traceback
 import zlib
 from collections.abc import Callable, Iterator, Mapping
@@ -43,6 +44,7 @@ def _abort(comm: Comm, error: BaseException) -> NoReturn:
     sys.stdout.flush()
     sys.stderr.write(f"Rank {comm.rank} of {comm.size} failed:\n{''.join(traceback.format_exception(error))}")
     sys.stderr.flush()
+    time.sleep(0.5)  # an abort ends the launcher too, which may not have passed on the message yet
     comm.Abort(1)
     raise error
 
