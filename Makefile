@@ -61,6 +61,7 @@ ARM_PYTHON := 3.14
 ARM_CC ?= aarch64-linux-gnu-gcc
 ARM_LIBC ?= /usr/aarch64-linux-gnu
 TESTS_OF_C := tests/ad/compiler tests/ad/primitives tests/ad/numpy/test_flow.py tests/ad/transforms/test_draws.py
+TESTS_ON_ARM := tests/ad/compiler/test_functions.py
 need = @command -v $(1) >/dev/null || { echo '$@ needs $(1), $(2)' >&2; exit 1; }
 
 test-platforms:
@@ -82,7 +83,7 @@ test-old-clang test-new-clang:
 test-arm: .venv-arm/with-test $(VENV)/files-$(FILES)
 	$(call need,qemu-aarch64,from the package qemu-user)
 	$(call need,$(ARM_CC),from the packages gcc-aarch64-linux-gnu and libc6-dev-arm64-cross)
-	CC=$(ARM_CC) FLATGRAD_CFLAGS=-mcpu=neoverse-n1 PYTHONPATH="$$(echo build/__editable__.flatgrad-*):.venv-arm/site" \
+	CC="sh -c 'exec $(ARM_CC) \"\$$@\" -mcpu=neoverse-n1' cc" PYTHONPATH="$$(echo build/__editable__.flatgrad-*):.venv-arm/site" \
 	qemu-aarch64 -cpu neoverse-n1 -L $(ARM_LIBC) .venv-arm/bin/python -m pytest $(QUICK) $(or $(TESTS),$(TESTS_ON_ARM))
 
 .venv-python%/bin/python:
