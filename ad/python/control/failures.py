@@ -69,7 +69,7 @@ def as_trace_error(effect: EffectBailout, where: str) -> TraceError:
 def _again(cls: type[BaseException], line: str, *args: object, **attributes: object) -> BaseException:
     error = cls.__new__(cls, *args) if issubclass(cls, OSError) else cls.__new__(cls)
     with contextlib.suppress(TypeError):  # built-in fields, such as the code of a SystemExit, are set from the args
-        next(base for base in cls.__mro__ if base.__module__ == "builtins").__init__(error, *args)
+        next(base for base in cls.__mro__ if base.__module__ == "builtins").__init__(error, *args)  # type: ignore[misc]
     error.args = args
     vars(error).update(attributes, __notes__=[*attributes.get("__notes__", ()), f"raised at {line}"])  # type: ignore
     return error
