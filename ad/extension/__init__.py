@@ -27,6 +27,7 @@ from flatgrad.ad.numpy import random
 from flatgrad.ad.numpy.boundary import is_array, on_any_device
 from flatgrad.ad.numpy.flow import attempt
 from flatgrad.ad.numpy.random import normal_at
+from flatgrad.ad.primitives.control.implicit import ConvergenceError
 from flatgrad.ad.primitives.control.policies import Policy
 from flatgrad.ad.primitives.effects import in_member
 from flatgrad.ad.python import as_written
@@ -38,6 +39,7 @@ __all__ = [
     "UNREACHED",
     "Array",
     "ArrayLike",
+    "ConvergenceError",
     "Entries",
     "Policy",
     "Recorded",

@@ -88,12 +88,15 @@ class Decomposition(Stacked):
 
 
 class Cholesky(Decomposition):
-    """The lower factor, from the lower triangle. Compiled, a failure leaves a zero on the diagonal."""
+    """The lower factor, from the lower triangle. A failure leaves a zero on the diagonal."""
 
     name = "cholesky"
 
     def evaluate(self, a: Value) -> list[Value]:
-        return [np.linalg.cholesky(a)]
+        try:
+            return [np.linalg.cholesky(a)]
+        except np.linalg.LinAlgError:
+            return [np.stack([self.evaluate(own)[0] for own in a]) if a.ndim > 2 else np.zeros(a.shape, a.dtype)]
 
     def infer(self, a: ArrayType) -> list[ArrayType]:
         return [a]

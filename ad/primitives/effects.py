@@ -9,6 +9,7 @@ import numpy as np
 
 from flatgrad.ad.core import ArrayType, Primitive, is_concrete, state
 from flatgrad.ad.core.errors import SourceLine, TraceError, here
+from flatgrad.ad.core.graph import Node
 from flatgrad.ad.core.replay import once
 from flatgrad.ad.core.shapes import Linear, batch_size, broadcasted, with_batch
 from flatgrad.ad.core.tracing import Handlers
@@ -80,6 +81,14 @@ class Check(Primitive):
         size = batch_size(args, batched)
         stacked = [with_batch(a, flag, size) for a, flag in zip(args, batched, strict=True)]
         return self(*stacked, error=error, batch_axes=batch_axes + 1)
+
+
+def example_error(node: Node) -> BaseException | None:
+    """What a check would raise, with made-up values. None if it cannot show those."""
+    try:
+        return node.params["error"]((), *(atom.dtype.type(1).item() for atom in node.inputs[1:]))
+    except Exception:
+        return None
 
 
 def member_at(position: int, shape: Shape, batch_axes: int) -> Shape:

@@ -5,7 +5,7 @@ import warnings
 import numpy as np
 
 from flatgrad.ad import cond
-from flatgrad.ad.extension import Array, Shape, in_member, notify, user_frame
+from flatgrad.ad.extension import Array, ConvergenceError, Shape, in_member, notify, user_frame
 from flatgrad.ode.dense import scalar
 
 RUNNING, TOO_MANY_STEPS, UNDERFLOW, NOT_FINITE, ACCUMULATION, ENDLESS = map(scalar, range(6))
@@ -33,7 +33,7 @@ _EXPLANATIONS: dict[Array, str] = {
 }
 
 
-class SolveError(RuntimeError):
+class SolveError(ConvergenceError):
     """A solve stopped short. ``t`` is the time that it reached, and ``member`` its position in each ``vmap``.
 
     >>> from flatgrad import ode
