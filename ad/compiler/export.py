@@ -7,6 +7,7 @@ constants, a small runtime and the entry point.
 import ctypes
 import re
 import textwrap
+import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -16,9 +17,11 @@ import numpy as np
 from flatgrad.ad.compiler.pipeline import Compiled
 from flatgrad.ad.compiler.program import CallStep, View, walk
 from flatgrad.ad.compiler.render.text import braced, c_literal, c_type, header
+from flatgrad.ad.compiler.runtime import toolchain
+from flatgrad.ad.core import files
 from flatgrad.ad.core.errors import TraceError, user_line
 from flatgrad.ad.core.graph import Node
-from flatgrad.ad.primitives.effects import HostCall, HostEffect, Notice
+from flatgrad.ad.primitives.effects import HostCall, HostEffect, Notice, example_error
 
 _REPLACED = ("cpu.h", "product.h", "blas.h")
 _EXTENSIONS = {
@@ -28,9 +31,17 @@ _EXTENSIONS = {
     r"__restrict(__)?": "restrict",
 }
 _SERVICES = {"poll", "host", "map", "grow", "release", "fuel", "tapes", "report"}  # those of plain/runtime.c
-_KEYWORDS = """alignas alignof asm auto bool break case char const constexpr continue default do double else enum extern
-false float for goto if inline int long main nullptr register restrict return short signed sizeof static static_assert
-struct switch thread_local true typedef typeof union unsigned void volatile while"""
+# Those of C++ too, which may include the header.
+_KEYWORDS = """alignas alignof and and_eq asm auto bitand bitor bool break case catch char class co_await co_return
+co_yield compl concept const const_cast consteval constexpr constinit continue decltype default delete do double
+dynamic_cast else enum explicit export extern false float for friend goto if inline int long main mutable namespace new
+noexcept not not_eq nullptr operator or or_eq private protected public register reinterpret_cast requires restrict
+return short signed sizeof static static_assert static_cast std struct switch template this thread_local throw true try
+typedef typeid typename typeof typeof_unqual union unsigned using virtual void volatile while xor xor_eq"""
+_RESERVED = r"\w+_t|linux|unix|i386|sun|WIN32"  # types, and macros that other machines predefine
+_STANDARD = """assert complex ctype errno fenv float inttypes limits locale math setjmp signal stdarg stdbool stddef
+stdint stdio stdlib string time wchar wctype"""
+_INCLUDED = "alloca endian features strings"  # by those
 
 
 class Port(NamedTuple):
@@ -106,14 +117,21 @@ def require_identifier(name: str) -> None:
         raise ValueError(f"the name must be a C identifier that starts with a letter and is no keyword, not {name!r}")
 
 
+def _is_declared(name: str, source: str) -> bool:
+    """Whether the compiler knows the name, from the source or from a standard header that a caller may include."""
+    includes = "".join(f"#if __has_include(<{own}.h>)\n#include <{own}.h>\n#endif\n" for own in _STANDARD.split())
+    probe = f"#ifdef {name}\n#error\n#endif\nint {name}(struct fg_probe *);\n"
+    compiler = toolchain.find_compiler()
+    for before in (source, f"#define _GNU_SOURCE\n{includes}"):
+        if compiler and not toolchain.accepts(f"{before}\n{probe}", compiler) and toolchain.accepts(before, compiler):
+            return True
+    return False
+
+
 def _require_unused(name: str, source: str) -> None:
-    code = re.sub(r"/\*.*?\*/", "", source, flags=re.DOTALL)
-    types = re.sub(r"\{[^}]*\}", "", "\n".join(re.findall(r"^typedef .*|^\} \w+;", code, re.MULTILINE)))
-    is_ours = re.search(rf"(?<![>.*])\b{name}\(|#define {name}\b", code) or re.search(rf" {name}[,;]", types)
-    is_standard = hasattr(ctypes.CDLL(None), name) or re.fullmatch(
-        r"\w+_t|NAN|NULL|INFINITY|is(nan|inf|finite)|signbit", name
-    )
-    if is_ours or is_standard or name.lower().startswith("fg_"):
+    is_standard = hasattr(ctypes.CDLL(None), name) or re.fullmatch(_RESERVED, name)
+    hides_a_header = name.lower() in f"{_STANDARD} {_INCLUDED}".split()  # once its folder is on the search path
+    if is_standard or hides_a_header or name.lower().startswith("fg_") or _is_declared(name, source):
         raise ValueError(f"the name {name!r} is taken by the C library or the generated code; choose another")
 
 
@@ -147,9 +165,7 @@ def _entry_point(signature: str, compiled: Compiled, pointers: Sequence[_Declare
 
 def _described(check: Node) -> str:
     """The error that a check raises in Python. If its message shows values, only its type and line are known."""
-    try:
-        error = check.params["error"]((), *(atom.dtype.type(1).item() for atom in check.inputs[1:]))
-    except Exception:  # it cannot show these made-up values
+    if (error := example_error(check)) is None:
         return "A check has failed"
     if len(check.inputs) == 1:
         return f"{type(error).__name__}: {error}"
@@ -166,9 +182,14 @@ def _return_codes(compiled: Compiled) -> dict[str, list[int]]:
     return codes
 
 
+def _visible(text: str) -> str:
+    """In printable ASCII, with Python's escapes for the rest. No line break is left for a backslash to splice."""
+    return re.sub(r"[^ -~]", lambda found: found[0].encode("unicode_escape").decode(), text)
+
+
 def _manual(name: str, compiled: Compiled, pointers: Sequence[_Declared]) -> str:
     """The comment in the header."""
-    rows = [(p.name, str(p.view.dtype), str(p.view.shape), p.path) for p in pointers]
+    rows = [(p.name, str(p.view.dtype), str(p.view.shape), _visible(p.path)) for p in pointers]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = [f"{name}, exported by flatgrad. Build {name}.c as C99 or later, and link with -lm.", ""]
     lines += ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
@@ -180,7 +201,7 @@ def _manual(name: str, compiled: Compiled, pointers: Sequence[_Declared]) -> str
     lines += ["", *textwrap.wrap(notes, 110), "", "The outputs are complete unless the result is positive:"]
     for text, numbers in _return_codes(compiled).items():
         lines += textwrap.wrap(
-            f"{', '.join(map(str, numbers))}: {text}", 110, initial_indent="  ", subsequent_indent="      "
+            f"{', '.join(map(str, numbers))}: {_visible(text)}", 110, initial_indent="  ", subsequent_indent="      "
         )
     text = "\n".join(f" * {line}".rstrip() for line in lines)
     return "/*\n" + re.sub(r"\*(?=/)|/(?=\*)|\?(?=\?)", r"\g<0> ", text) + "\n */"
@@ -200,10 +221,14 @@ def write(
     signature = f"int {name}({', '.join(map(str, pointers)) or 'void'})"
     parts = [header("plain/prologue.h"), _plain_source(compiled), header("plain/runtime.c")]
     _require_unused(name, "\n".join(parts))
-    parts = [f'#include "{name}.h"\n', *parts, _entry_point(signature, compiled, pointers, fixed)]
-    guard = f"FG_EXPORTED_{name}"
+    manual, guard = _manual(name, compiled, pointers), f"FG_EXPORTED_{name}"
+    # Two files cannot be replaced in one step, and a process that is killed in between must not go unnoticed.
+    stamp = f"0x{zlib.crc32(f'{manual}{signature}'.encode()):08x}"
+    belongs = f'#if {guard} != {stamp}\n#error "{name}.h is from another export; export again"\n#endif\n'
+    parts = [f'#include "{name}.h"\n', belongs, *parts, _entry_point(signature, compiled, pointers, fixed)]
     declaration = ["#ifdef __cplusplus", 'extern "C"', "#endif", f"{signature};"]
-    lines = [f"#ifndef {guard}", f"#define {guard}", "", "#include <stdint.h>", "", *declaration, "", "#endif", ""]
+    lines = [f"#ifndef {guard}", f"#define {guard} {stamp}", "", "#include <stdint.h>", "", *declaration, "", "#endif"]
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / f"{name}.h").write_text("\n".join([_manual(name, compiled, pointers), "", *lines]), "utf-8")
-    (folder / f"{name}.c").write_text("\n".join(parts), "utf-8")
+    with files.replacing(folder / f"{name}.c", folder / f"{name}.h") as (source, interface):
+        source.write_text("\n".join(parts), "utf-8")
+        interface.write_text("\n".join([manual, "", *lines, ""]), "utf-8")

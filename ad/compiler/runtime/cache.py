@@ -3,11 +3,12 @@
 import contextlib
 import hashlib
 import os
-import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
 import platformdirs
+
+from flatgrad.ad.core import files
 
 LIMIT = 256 * 2**20  # bytes; the entries that were used longest ago go first
 
@@ -51,8 +52,8 @@ def store(key: str, content: bytes) -> CachedLibrary | None:
         path = folder / _name(key, content)
         if not path.exists():  # another process may have built the same, and be running it
             _evict(folder, LIMIT - len(content))
-            with tempfile.TemporaryDirectory(dir=folder.parent) as staging:
-                draft = Path(staging, "draft")
+            with files.scratch(folder.parent, ".saving-") as staging:
+                draft = staging / "draft"
                 draft.write_bytes(content)
                 draft.replace(path)
         return CachedLibrary(path, content)

@@ -9,6 +9,7 @@ import os
 import platform
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -18,6 +19,7 @@ from typing import NamedTuple
 
 from flatgrad.ad.compiler.render.text import Source
 from flatgrad.ad.compiler.runtime import cache, machine
+from flatgrad.ad.core import files
 
 # NaN, infinity and the order of sums stay as written: no -ffast-math, and fused multiply-adds only where asked for.
 # GCC may write the address of a load as 0 + a + 2 * b, then take that for a read through a null pointer, judge that
@@ -31,7 +33,9 @@ _FLAGS = [
 
 
 class CompileError(RuntimeError):
-    """The C compiler could not be run, or rejected the generated code."""
+    """The C compiler could not be run, or rejected the generated code, which is then its ``source``."""
+
+    source: str | None = None
 
 
 def find_compiler() -> list[str] | None:
@@ -77,34 +81,47 @@ def load(
     key = hashlib.sha256(repr(identity).encode()).hexdigest()
     if entry := cache.find(key):
         meanwhile()
-    folder = Path(tempfile.mkdtemp(prefix="flatgrad"))
-    library = folder / f"{key}.so"
-    if entry:
-        library.write_bytes(entry.content)
-    else:
-        _build(source, command, library, meanwhile)  # a failure leaves the folder, for the user to look into
-        entry = cache.store(key, library.read_bytes())
-    try:
-        # A copy of our own: on NFS, a library that another node removes from the cache vanishes under its users.
-        return kind(str(library))
-    except OSError:
-        if entry is None:
-            raise
-        return kind(str(entry.path))  # the temporary folder may forbid running code
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
+    with _workshop() as folder:
+        library = folder / f"{key}.so"
+        if entry:
+            library.write_bytes(entry.content)
+        else:
+            _build(source, command, library, meanwhile)
+            entry = cache.store(key, library.read_bytes())
+        try:
+            # A copy of our own: on NFS, a library that another node removes from the cache vanishes under its users.
+            return kind(str(library))
+        except OSError:
+            if entry is None:
+                raise
+            return kind(str(entry.path))  # the temporary folder may forbid running code
+
+
+def accepts(source: str, compiler: list[str]) -> bool:
+    """Whether this is valid C."""
+    with _workshop() as folder:
+        (text := folder / "program.c").write_text(source, "utf-8")
+        try:
+            _run([Job([*compiler, "-c", str(text)], text, text.with_suffix(".o"))], tuple)
+        except CompileError:
+            return False
+        return True
+
+
+def _workshop() -> contextlib.AbstractContextManager[Path]:
+    return files.scratch(Path(tempfile.gettempdir()), "flatgrad-build-")
 
 
 def _build(source: str | Source, command: list[str], library: Path, meanwhile: Callable[[], object]) -> None:
     units = [source] if isinstance(source, str) else source.units(machine.thread_count())
-    files = [library.with_name(f"program{k or ''}.c") for k in range(len(units))]
-    for file, text in zip(files, units, strict=True):
+    texts = inputs = [library.with_name(f"program{k or ''}.c") for k in range(len(units))]
+    for file, text in zip(texts, units, strict=True):
         file.write_text(text, "utf-8")
-    if len(files) > 1:
+    if len(texts) > 1:
         alone = [*(word for word in command if word != "-shared"), "-fcommon", "-c"]
-        _run([Job([*alone, str(file)], file, file.with_suffix(".o")) for file in files], meanwhile)
-        files, meanwhile = [file.with_suffix(".o") for file in files], tuple
-    _run([Job([*command, *map(str, files), "-lm", "-lpthread"], files[0], library)], meanwhile)
+        _run([Job([*alone, str(file)], file, file.with_suffix(".o")) for file in texts], meanwhile)
+        inputs, meanwhile = [file.with_suffix(".o") for file in texts], tuple
+    _run([Job([*command, *map(str, inputs), "-lm", "-lpthread"], texts[0], library)], meanwhile)
 
 
 class Job(NamedTuple):
@@ -113,17 +130,32 @@ class Job(NamedTuple):
     result: Path
 
 
+def _end(process: subprocess.Popen[bytes]) -> None:
+    """A compiler's driver leaves the work to other processes, which would outlive it."""
+    if process.returncode is None:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
 def _run(jobs: Sequence[Job], meanwhile: Callable[[], object]) -> None:
     with contextlib.ExitStack() as stack:
         processes = []
         for job in jobs:
             # No pipes: a process that another thread forks meanwhile would hold them open.
             log = stack.enter_context(job.text.with_suffix(".log").open("w"))
-            process = subprocess.Popen([*job.arguments, "-o", str(job.result)], stdout=log, stderr=log, close_fds=False)
-            processes.append(stack.enter_context(process))
-            stack.callback(process.kill)
+            command = [*job.arguments, "-o", str(job.result)]
+            environment = os.environ | {"TMPDIR": str(job.text.parent)}  # for what a killed compiler leaves
+            process = subprocess.Popen(
+                command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=environment, process_group=0
+            )
+            stack.callback(_end, process)
+            processes.append(process)
         meanwhile()
         for job, process in zip(jobs, processes, strict=True):
             if (status := process.wait()) or not job.result.exists():
                 message = job.text.with_suffix(".log").read_text(errors="replace")[:3000]
-                raise CompileError(f"{job.arguments[0]} failed with status {status} on {job.text}:\n{message}")
+                error = CompileError(f"{job.arguments[0]} failed with status {status} on {job.text}:\n{message}")
+                error.source = job.text.read_text("utf-8")
+                error.add_note("the file has been removed; this exception's attribute source is its text")
+                raise error

@@ -8,6 +8,8 @@ import math
 import os
 import random
 import re
+import resource
+import runpy
 import subprocess
 import warnings
 
@@ -27,13 +29,14 @@ from .strided_programs import strided_program
 from .test_random_programs import SEED, Trial, assert_close
 
 COUNT, PER_FILE = int(os.environ.get("FLATGRAD_PROGRAMS", "24")), 12
-STRICT = ["-std=c99", "-pedantic-errors", *os.environ.get("FLATGRAD_CFLAGS", "").split()]
+STRICT = ["-std=c99", "-pedantic-errors", "-Wall", "-Wextra", "-Werror", *os.environ.get("FLATGRAD_CFLAGS", "").split()]
 RNG = np.random.default_rng(0)
 
 
 def build(*arguments, cwd):
+    libraries = [] if {"-c", "-fsyntax-only"} & {*arguments} else ["-lm"]
     run = subprocess.run(
-        [*toolchain.find_compiler(), *STRICT, *arguments, "-lm"], cwd=cwd, capture_output=True, text=True
+        [*toolchain.find_compiler(), *STRICT, *arguments, *libraries], cwd=cwd, capture_output=True, text=True
     )
     assert run.returncode == 0, run.stderr[:3000]
 
@@ -196,7 +199,7 @@ def test_two_models_link_into_one_program_and_hold_no_state(tmp_path):
         '#include "first.h"\n#include "second.h"\n'
         "int main(void) { double x[2] = {0, 0}, y, z[2]; return first(x, &y) || second(x, z) || y != z[0] + z[1]; }\n"
     )
-    build("-Wall", "-Werror", "main.c", "first.c", "second.c", "-o", "main", cwd=tmp_path)
+    build("main.c", "first.c", "second.c", "-o", "main", cwd=tmp_path)
     assert subprocess.run([tmp_path / "main"]).returncode == 0
     build("-c", "-fno-sanitize=all", "first.c", cwd=tmp_path)
     symbols = subprocess.run(["nm", "first.o"], cwd=tmp_path, capture_output=True, text=True, check=True).stdout
@@ -240,13 +243,89 @@ def test_what_needs_python_is_refused_with_its_line(f, message, tmp_path):
     assert not os.listdir(tmp_path)
 
 
-@pytest.mark.parametrize(
-    "name", ["", "2d", "my-model", "../model", "int", "main", "é", "sin", "free", "i64", "flag", 3]
-)
+TAKEN = "sin free i64 flag linux M_PI HUGE_VAL INT32_MAX FP_NAN EOF isgreater uint assert errno I math class"
+
+
+@pytest.mark.parametrize("name", ["", "2d", "my-model", "../model", "int", "main", "é", 3, *TAKEN.split()])
 def test_a_name_that_c_would_not_take_is_refused(name, tmp_path):
     with pytest.raises(ValueError, match="the name"):
         fg.jit(np.sin).export(tmp_path, 1.0, name=name)
     assert not os.listdir(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["MLP", "status", "parameters", "in_x", "T", "t0", "context", "run", "net", "kernel0"])
+def test_any_other_name_is_refused_or_works(name, tmp_path):
+    try:
+        fg.jit(lambda x: np.tanh(x @ x)).export(tmp_path, np.eye(9), name=name)
+    except ValueError:
+        assert name in ("T", "kernel0")
+    else:
+        build("-std=gnu11", "-I.", "-fsyntax-only", f"{name}.c", cwd=tmp_path)
+
+
+def test_the_users_text_stays_in_its_comment(tmp_path):
+    texts = [
+        "*\\\n/ TEXT",
+        "*??/\n/ TEXT",
+        "*\\\r/ TEXT",
+        "*/ TEXT /*",
+        "/*/",
+        "a\0b",
+        "é\u202e\ud800",
+        "???/",
+        "end\\",
+    ]
+
+    def f(p):
+        for text in texts:
+            fg.debug.check(p[text] > 0, text)
+        return {text: 2 * p[text] for text in texts}
+
+    (odd := tmp_path / "*\\\né??.py").write_text("def f(p):\n    assert p > 0\n    return p")
+    for function, argument in [(runpy.run_path(str(odd))["f"], 1.0), (f, dict.fromkeys(texts, 1.0))]:
+        (folder := tmp_path / type(argument).__name__).mkdir()
+        exported = check(function, folder, argument)
+        for name in ("model.h", "model.c"):
+            assert re.fullmatch(rb"[\n -~]*", (folder / name).read_bytes())
+    assert r"p.a\x00b" in exported.header and r"ValueError: \xe9\u202e\ud800" in exported.header
+
+
+def test_a_failed_export_keeps_both_old_files_and_a_mixed_pair_does_not_build(tmp_path):
+    f, limits = fg.jit(lambda x: x * np.arange(5000.0)), resource.getrlimit(resource.RLIMIT_FSIZE)
+    f.export(tmp_path, 1.0)
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    resource.setrlimit(resource.RLIMIT_FSIZE, (len(before[tmp_path / "model.c"]) - 5000, limits[1]))
+    try:
+        with pytest.raises(OSError, match="too large"):
+            f.export(tmp_path, np.ones(5000))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+    f.export(tmp_path, np.ones(5000))
+    (tmp_path / "model.h").write_bytes(before[tmp_path / "model.h"])
+    with pytest.raises(AssertionError, match="from another export"):
+        build("-fsyntax-only", "model.c", cwd=tmp_path)
+
+
+def test_comparisons_that_always_hold_give_no_warning(tmp_path):
+    def f(i, u, b, x):
+        return (
+            i == i,
+            i < i,
+            np.maximum(i, i),
+            u >= 0,
+            u < 0,
+            u <= 255,
+            ~b,
+            b > 1,
+            b * b,
+            abs(u),
+            u // u,
+            x != x,
+            -b.sum(),
+        )
+
+    check(f, tmp_path, np.arange(3), np.uint8([1, 2]), np.array([True, False]), np.ones(2))
 
 
 def test_a_trace_that_relies_on_a_tie_is_refused(tmp_path):

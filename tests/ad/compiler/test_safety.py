@@ -1,6 +1,7 @@
 """Compiled code fails as Python does, and the process stays usable."""
 
 import os
+import select
 import signal
 import subprocess
 import sys
@@ -146,14 +147,39 @@ def test_a_failing_compiler_is_an_error_and_the_next_call_works(monkeypatch, tmp
     monkeypatch.setattr(toolchain.tempfile, "tempdir", str(tmp_path))
     f = fg.jit(np.cos)
     for command, message in [
-        ("false", r"failed with status 1 on /\S+program.c"),
         ("no-such-compiler", "CC names 'no-such-compiler'"),
+        ("false", r"failed with status 1 on /\S+program.c"),
     ]:
-        with monkeypatch.context() as patch, pytest.raises(toolchain.CompileError, match=message):
+        with monkeypatch.context() as patch, pytest.raises(toolchain.CompileError, match=message) as caught:
             patch.setenv("CC", command)
             f(X)
-    assert "cos" in next(tmp_path.rglob("program.c")).read_text()
+    assert "cos" in caught.value.source and not os.listdir(tmp_path)
     assert_same(f(X), np.cos(X))
+
+
+@pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGKILL])
+def test_a_signal_to_python_alone_leaves_no_compiler_and_no_folder(sent, monkeypatch, tmp_path):
+    """The compiler's driver has a child and a temporary file. Both hold a pipe open for as long as they live."""
+    (folder := tmp_path / "tmp").mkdir()
+    os.mkfifo(pipe := tmp_path / "alive")
+    (compiler := tmp_path / "cc").write_text(
+        f"#!/bin/sh\nexec 9>{pipe}\nmktemp\nsleep {100 if sent == signal.SIGINT else 0.5} &\necho >&9\nwait\n"
+    )
+    compiler.chmod(0o700)
+    program = (
+        "from flatgrad.ad.compiler.runtime import toolchain as t; t.load('int x;', t.find_compiler(), meanwhile=print)"
+    )
+    environment = os.environ | {"CC": str(compiler), "TMPDIR": str(folder)}
+    options = {"env": environment, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen([sys.executable, "-u", "-c", program], **options) as python, pipe.open("rb", 0) as alive:
+        assert alive.read(1) and python.stdout.readline()
+        python.send_signal(sent)
+        assert select.select([alive], [], [], 30)[0] and not alive.read(1)
+    if sent == signal.SIGKILL:
+        assert os.listdir(folder)
+        monkeypatch.setattr(toolchain.tempfile, "tempdir", str(folder))
+        toolchain.load("int x;", toolchain.find_compiler())
+    assert not os.listdir(folder)
 
 
 def test_without_a_compiler_it_warns_once_and_runs_on_numpy(monkeypatch):

@@ -7,8 +7,11 @@
 #if defined(__GNUC__) && !defined(__clang__)
 #pragma GCC optimize("wrapv", "no-strict-aliasing", "no-delete-null-pointer-checks", "no-predictive-commoning", "no-math-errno")
 #endif
+/* These warnings look for slips of the hand. Generated code has one form for every dtype, such as x != x for NaN. */
 #ifdef __GNUC__
 #pragma GCC diagnostic ignored "-Wparentheses"
+#pragma GCC diagnostic ignored "-Wtautological-compare"
+#pragma GCC diagnostic ignored "-Wtype-limits"
 #pragma GCC diagnostic ignored "-Wunused-variable"
 #pragma GCC diagnostic ignored "-Wunused-but-set-variable"
 #pragma GCC diagnostic ignored "-Wunused-parameter"
