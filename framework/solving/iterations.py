@@ -9,6 +9,7 @@ from flatgrad.ad.core.types import Value
 from flatgrad.ad.primitives.control.implicit import LinearSolver
 from flatgrad.ad.primitives.solves import lu, lu_solve
 from flatgrad.solving.linear import quiet
+from flatgrad.solving.trials import forgiving
 from flatgrad.solving.vectors import count, iterate, largest, length
 
 _SHORTEST = 2.0**-60  # fraction of a Newton step
@@ -66,7 +67,7 @@ def newton(function: Closure, start: Value, solver: LinearSolver, tolerance: Tol
         def shorten(trial: _Candidate) -> tuple[Value, _Candidate]:
             fraction = trial.fraction / 2
             x = s.x + fraction * direction
-            (residual,) = function(x)
+            (residual,) = forgiving(function)(x)
             enough = length(residual) < (1 - 1e-4 * fraction) * before
             hopeless = small | (fraction < _SHORTEST) | ~np.isfinite(largest(direction))
             return ~(enough | hopeless), _Candidate(fraction, x, residual)
@@ -105,7 +106,7 @@ def anderson(function: Closure, start: Value, tolerance: Tolerance) -> Iterate:
         gram = s.changes @ s.changes.T + ridge
         weights = lu_solve(gram, s.changes @ s.residual[:, None], *lu(gram), adjoint=False)[:, 0]
         x = s.x + s.residual - weights @ s.moves
-        (residual,) = function(x)
+        (residual,) = forgiving(function)(x)
         plain = largest(weights) == 0
         kept = plain | (length(residual) <= 2 * length(s.residual))
         size = length(residual - s.residual)

@@ -12,6 +12,7 @@ from flatgrad.ad.primitives.elementwise import stop_gradient
 from flatgrad.ad.primitives.solves import diagonal, lu, lu_solve
 from flatgrad.solving.iterations import Tolerance
 from flatgrad.solving.linear import columns, quiet
+from flatgrad.solving.trials import forgiving
 from flatgrad.solving.vectors import count, iterate, largest
 
 _FIRST_DAMPING = 1e-2
@@ -121,7 +122,7 @@ def levenberg_marquardt(function: Closure, start: Value, box: Limits | None, tol
         def attempt(a: _Damped) -> tuple[Value, _Damped]:
             x = s.x + weights * _solved(matrix + a.damping * identity, pull[:, None])[:, 0]
             x = x if box is None else box.nearest(x)
-            (residual,), move = function(x), x - s.x
+            (residual,), move = forgiving(function)(x), x - s.x
             promised, fall = -move @ (2 * slope + gram @ move), square - residual @ residual
             trusted = (gain <= noise) & (fall >= -noise)
             accepted = trusted | ((promised > 0) & (fall > 1e-4 * promised))
