@@ -40,8 +40,8 @@ from flatgrad.parameters.flattening import destructure
 from flatgrad.solving.fitting import LeastSquaresFit, least_squares
 from flatgrad.solving.roots import fixed_point, root
 from flatgrad.storage.saving import load, save
+from flatgrad.training import Run, fit
 from flatgrad.training.batching import batches
-from flatgrad.training.fitting import Run, fit
 from flatgrad.training.minimizing import minimize
 
 __all__ = [

@@ -18,8 +18,9 @@ class MultiHeadAttention(Layer):
     keys and values are ``(..., keys, kv_features)``. The members ``query``, ``key``, ``value`` and ``output`` are
     `Dense` layers; ``dropout`` acts on the attention weights.
 
-    With ``causal``, query i sees the keys up to i. The call also takes a boolean ``mask`` that broadcasts to
-    ``(..., heads, queries, keys)`` and is true where a query may look. A query that may look nowhere gathers zeros.
+    With ``causal``, the last query sees every key, and each query before it one fewer: a short query is the end of
+    the sequence. The call also takes a boolean ``mask`` that broadcasts to ``(..., heads, queries, keys)`` and is true
+    where a query may look. A query that may look nowhere gathers zeros.
 
     >>> layer = MultiHeadAttention(16, heads=4, causal=True)
     >>> layer(np.ones((10, 5, 16)), *layer.init(0))[0].shape
@@ -77,10 +78,10 @@ class MultiHeadAttention(Layer):
         allowed = None if mask is None else self.checked_mask(mask, scores.shape)
         if self.causal:
             queries, keys = (np.arange(n, like=scores) for n in scores.shape[-2:])
-            earlier = keys <= queries[:, None]
+            earlier = keys <= queries[:, None] + (len(keys) - len(queries))
             allowed = earlier if allowed is None else allowed & earlier
         if allowed is None:
             return softmax(scores)
         # A finite floor keeps a row with nothing allowed from becoming NaN.
         weights = softmax(np.where(allowed, scores, np.finfo(scores.dtype).min))
-        return weights if mask is None else np.where(allowed, weights, 0)
+        return weights if mask is None and scores.shape[-2] <= scores.shape[-1] else np.where(allowed, weights, 0)

@@ -18,7 +18,8 @@ from flatgrad.ad.numpy.boundary import Flat, is_array, to_value
 from flatgrad.ad.numpy.handle import TracedArray
 from flatgrad.ad.primitives.effects import host_call
 from flatgrad.ad.python import as_written
-from flatgrad.layers.initializers import Initializer
+from flatgrad.layers import changes
+from flatgrad.layers.initializers import Initializer, kept_complex
 
 Named: TypeAlias = Mapping[str, Any]  # the parameters or the state of a layer: arrays, and those of its members
 Seed: TypeAlias = int | np.random.Generator | Key
@@ -101,7 +102,8 @@ class Layer:
 
     def init(self, rng: Seed, dtype: DTypeLike = np.float32) -> tuple[Any, Any]:
         """New parameters and state, as two nested dicts. ``rng`` is a seed, a generator or a key of
-        ``flatgrad.random``. A seed or a key may be traced, so ``vmap(layer.init)`` makes an ensemble."""
+        ``flatgrad.random``. A seed or a key may be traced, so ``vmap(layer.init)`` makes an ensemble.
+        An initialiser that gives complex numbers gets the complex dtype of the same precision."""
         if type(rng) is TracedArray:
             return self._init_on_host(rng, dtype)
         rng, dtype = np.random.default_rng(rng), np.dtype(dtype)
@@ -110,7 +112,8 @@ class Layer:
         params, state = {}, self.initial_state(rng, dtype)
         for name, part in self.parts.items():
             if isinstance(part, Parameter):
-                params[name] = np.array(part.initializer(rng, part.shape, dtype), dtype, order="C")
+                drawn = part.initializer(rng, part.shape, dtype)
+                params[name] = np.array(drawn, kept_complex(dtype, drawn), order="C")
                 expect_shape(params[name], part.shape, f"the initialiser of {type(self).__name__}", name)
             else:
                 params[name], state[name] = part.init(rng, dtype)
@@ -138,7 +141,10 @@ class Layer:
         raise NotImplementedError(f"{type(self).__name__} must define forward(self, x, params, state)")
 
     def __call__(self, x: Tree, params: Any, state: Any, **options: object) -> tuple[Any, Named]:
-        return as_written(self.forward)(x, self.checked(params), state, **options)
+        result = as_written(self.forward)(x, self.checked(params), state, **options)
+        if isinstance(result, tuple) and len(result) == 2:
+            changes.note(lambda: self.label, state, result[1])
+        return result
 
     def apply(self, name: Path, x: Tree, params: Named, state: Named, **options: object) -> tuple[Any, Named]:
         """Run the member ``name``. Takes this layer's parameters and state, and gives this layer's new state.
@@ -151,6 +157,8 @@ class Layer:
         with within(first):
             run = functools.partial(part.apply, tuple(rest)) if rest else as_written(part)
             y, new = run(x, params[first], old, **options)
+        if not isinstance(part, Layer) or type(part).__call__ is not Layer.__call__:
+            changes.note(lambda: type(part).__name__, old, new)
         return y, state if new is old else {**(state or {}), first: new}
 
     def checked(self, params: Any) -> dict[str, Any]:

@@ -47,12 +47,17 @@ def _named(name: str, function: Callable[..., np.ndarray], *options: object) -> 
     return init
 
 
+def kept_complex(dtype: DTypeLike, values: ArrayLike) -> np.dtype:
+    """``dtype`` or, for complex values, the complex dtype of its precision."""
+    return np.result_type(dtype, np.complex64) if np.iscomplexobj(values) else np.dtype(dtype)
+
+
 def _constant(value: ArrayLike, rng: np.random.Generator, shape: Shape, dtype: DTypeLike) -> np.ndarray:
-    return np.full(shape, value, dtype)
+    return np.full(shape, value, kept_complex(dtype, value))
 
 
 def _normal(stddev: float, rng: np.random.Generator, shape: Shape, dtype: DTypeLike) -> np.ndarray:
-    return np.asarray(stddev * _draw("normal", rng, shape, dtype), dtype)
+    return np.asarray(stddev * _draw("normal", rng, shape, dtype), kept_complex(dtype, stddev))
 
 
 def _uniform(scale: float, rng: np.random.Generator, shape: Shape, dtype: DTypeLike) -> np.ndarray:
@@ -70,7 +75,7 @@ def _orthogonal(scale: float, rng: np.random.Generator, shape: Shape, dtype: DTy
     rows, columns = math.prod(shape[:-1]), shape[-1]
     q, r = np.linalg.qr(_draw("normal", rng, (max(rows, columns), min(rows, columns)), dtype))
     q *= np.sign(np.diagonal(r))  # makes the distribution uniform over such matrices
-    return (scale * (q.T if rows < columns else q)).reshape(shape).astype(dtype)
+    return (scale * (q.T if rows < columns else q)).reshape(shape).astype(kept_complex(dtype, scale))
 
 
 def _require_matrix(shape: Shape, what: str) -> None:

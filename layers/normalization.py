@@ -12,7 +12,7 @@ from flatgrad.ad.python import as_written
 from flatgrad.ad.transforms import debug
 from flatgrad.layers.activations import Activation, checked_activation
 from flatgrad.layers.base import Layer, LayerError, Named, Parameter, as_array, expect_shape, positive, probability
-from flatgrad.layers.initializers import ones, zeros
+from flatgrad.layers.initializers import kept_complex, ones, zeros
 
 
 def _widened(x: Array) -> Array:
@@ -166,6 +166,12 @@ class BatchNorm(_Norm):
         for name, array in old.items():
             expect_shape(array, self.shape, name)
         wide = _widened(x)
+        if (x.dtype.kind == "c") != (old["running_mean"].dtype.kind == "c"):
+            mean = old["running_mean"]
+            old["running_mean"], wide = (
+                mean.astype(kept_complex(mean.dtype, x)),
+                wide.astype(kept_complex(wide.dtype, mean)),
+            )
         if math.prod(x.shape[:-1]) < 2:
             debug.check_with(np.logical_not(training), functools.partial(self._too_few, x.shape))
             training = False

@@ -197,7 +197,8 @@ class Recurrence(Layer):
             with within("cell"):
                 own = cell.checked(params["cell"])
                 rows = cell.project(rows, own)
-                carry = cell.checked_carry(carry, rows[0])
+                dtype = np.result_type(rows.dtype, *(own[name].dtype for name in own if name.endswith("_hh")))
+                carry = cell.checked_carry(carry, rows[0].astype(dtype, copy=False))
             return rows, lambda x, c, s: (cell.step(x, c, own), s), np.zeros_like(tree.leaves(carry)[0]), carry
         # A trial step tells the shapes. Compiled code drops it, since its values go unused.
         trial, _ = self.apply("cell", rows[0] if carry is None else (rows[0], carry), params, state)

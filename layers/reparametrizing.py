@@ -8,7 +8,7 @@ import numpy as np
 from flatgrad.ad import cond, stop_gradient
 from flatgrad.ad.core.types import Array, DTypeLike, Shape, Tree
 from flatgrad.layers.base import Layer, Named, Parameter, Seed, as_array, expect_shape, positive, within
-from flatgrad.layers.initializers import normal, ones
+from flatgrad.layers.initializers import kept_complex, normal, ones
 
 _FIRST_ITERATIONS = 15
 
@@ -65,7 +65,7 @@ class WeightNorm(_Reparametrized):
         inner = self._inner(params)
         for name in self.shapes:
             factor = params[f"{name}_length"] / _lengths(_matrix(inner[name]))
-            inner[name] = (inner[name] * factor).astype(inner[name].dtype, copy=False)
+            inner[name] = (inner[name] * factor).astype(kept_complex(inner[name].dtype, factor), copy=False)
         return self.apply("layer", x, {"layer": inner}, state, **options)
 
 
@@ -101,7 +101,7 @@ class SpectralNorm(_Reparametrized):
     def init(self, rng: Seed, dtype: DTypeLike = np.float32) -> tuple[Any, Any]:
         params, state = super().init(rng, dtype)
         for name in self.shapes:
-            start = state[f"{name}_vector"]
+            start = state[f"{name}_vector"].astype(kept_complex(dtype, params["layer"][name]))
             state[f"{name}_vector"] = _iterated(
                 _matrix(params["layer"][name]), start / _lengths(start), _FIRST_ITERATIONS
             )

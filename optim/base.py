@@ -15,7 +15,7 @@ from flatgrad.ad.numpy.boundary import is_numeric
 from flatgrad.ad.numpy.handle import TracedArray
 from flatgrad.ad.python import as_written
 from flatgrad.ad.transforms.derivatives import weak
-from flatgrad.optim.walks import dtype_of
+from flatgrad.optim.walks import dtype_of, require_untied
 
 P = ParamSpec("P")
 Schedule: TypeAlias = Callable[..., Scalar]  # of the step
@@ -143,6 +143,7 @@ class _Pieces:
         )
 
     def init(self, params: Tree) -> State:
+        require_untied(params)
         values = [_checked(name, as_written(value)(0)) if callable(value) else value for name, value in self.settings]
         settings = np.stack([np.stack(values), np.zeros(len(values))]) if values else None
         settings = to_gpu(settings) if any(map(is_cupy, tree.leaves(params))) else settings

@@ -16,7 +16,7 @@ from flatgrad.ad.python import as_written
 from flatgrad.ad.transforms.derivatives import weak
 from flatgrad.optim.base import GradientTransformation, Setting, chain
 from flatgrad.optim.stateless import scale_by_learning_rate
-from flatgrad.optim.walks import aligned, apply_updates, cast, dtype_of, each, filled, is_none
+from flatgrad.optim.walks import aligned, apply_updates, cast, dtype_of, each, filled, is_none, require_untied
 
 
 def _dot(a: Array, b: Array) -> Array:
@@ -58,6 +58,7 @@ class _Curvature:
         self.size, self.scales = size, scales
 
     def init(self, params: Tree) -> dict[str, Array]:
+        require_untied(params)
         x = _Vectors(params).of(params)
         rows = {name: np.zeros_like(x, shape=(self.size, len(x))) for name in ("s", "y")}
         return {"params": x, "grads": np.zeros_like(x), **rows, "rho": np.zeros_like(x.real, shape=self.size)}

@@ -8,6 +8,8 @@ import numpy as np
 from flatgrad.ad.core import tree
 from flatgrad.ad.core.types import Array, DTypeLike, Tree, TreeT
 from flatgrad.ad.numpy.boundary import is_differentiable, is_numeric, is_weak_leaf
+from flatgrad.ad.numpy.handle import identity
+from flatgrad.ad.numpy.sharing import require_no_views
 from flatgrad.ad.transforms.derivatives import weak
 
 Rule = Callable[..., Array]  # for one array
@@ -49,6 +51,21 @@ def filled(value: float = 0, dtype: DTypeLike | None = None, real: bool = False)
         return array if array.shape else array[()]
 
     return lambda params: tree.map(start, params)
+
+
+def require_untied(params: Tree) -> None:
+    """An optimiser updates each leaf alone, so two leaves that are one array would drift apart."""
+    require_no_views(params, "params")
+    leaves, structure = tree.flatten(params)
+    first: dict[int, int] = {}
+    for position, leaf in enumerate(leaves):
+        is_weights = is_differentiable(leaf) and np.ndim(leaf) and np.size(leaf)
+        if is_weights and (owner := first.setdefault(id(identity(leaf)), position)) != position:
+            paths = structure.paths("params")
+            raise ValueError(
+                f"{paths[owner]} and {paths[position]} are one array, which an optimiser would update as two. To keep "
+                "them tied, train a ComponentArray of the tree, or use fit; to part them, copy one"
+            )
 
 
 def aligned(updates: Tree, *others: Tree) -> tuple[list[tuple[Any, ...]], list[bool], tree.Structure]:

@@ -15,7 +15,7 @@ from flatgrad.ad.transforms.derivatives import weak
 from flatgrad.optim.base import GradientTransformation, Schedule, update_with
 from flatgrad.optim.names import Groups, Mask, MaskSpec
 from flatgrad.optim.stateless import global_norm, set_to_zero
-from flatgrad.optim.walks import advance, aligned, cast, dtype_of, each, filled, widened, zeros
+from flatgrad.optim.walks import advance, aligned, cast, dtype_of, each, filled, require_untied, widened, zeros
 
 Counters: TypeAlias = Mapping[str, Any]  # a state: some counts, and trees
 SkipTest: TypeAlias = Callable[..., tuple[ArrayLike, Tree]]
@@ -62,6 +62,7 @@ class _Partition:
         return groups
 
     def init(self, params: Tree) -> dict[Hashable, Tree]:
+        require_untied(params)
         groups = self._groups(params)
         return {label: as_written(inner.init)(groups.select(params, label)) for label, inner in self.transforms.items()}
 
@@ -97,6 +98,7 @@ class _OneSide:
         self.inner, self.mask, self.side = inner, mask, side
 
     def init(self, params: Tree) -> Tree:
+        require_untied(params)
         return as_written(self.inner.init)(Mask(params, self.mask).select(params, self.side))
 
     def update(self, updates: Tree, state: Tree, params: Tree = None, **extras: object) -> tuple[Tree, Tree]:

@@ -112,6 +112,10 @@ class ComponentArray:
         return self._named(self.data.copy())
 
     def astype(self, dtype: DTypeLike, **options: Any) -> "ComponentArray":
+        if self.dtype.kind == "c" and np.dtype(dtype).kind in "fiu":
+            raise TypeError(
+                f"astype({np.dtype(dtype)}) would lose the imaginary parts; give a complex dtype, or take .real"
+            )
         return self._named(self.data.astype(dtype, **options))
 
     shape = property(lambda self: self.data.shape)

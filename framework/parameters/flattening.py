@@ -8,6 +8,7 @@ from flatgrad.ad.core import tree as trees
 from flatgrad.ad.core.types import Array, ArrayLike, Tree
 from flatgrad.ad.numpy.boundary import fresh, is_differentiable, is_weak_leaf
 from flatgrad.ad.numpy.handle import identity
+from flatgrad.ad.numpy.sharing import require_no_views
 from flatgrad.parameters.axes import Slot
 from flatgrad.parameters.packing import as_array, joined, list_shape, slots_for, with_own_arrays
 
@@ -67,7 +68,8 @@ def destructure(tree: Tree, order: Literal["C", "F"] = "C") -> tuple[Array, Rest
     dtype, and the function that turns such a vector back into a tree with the original dtypes.
 
     Python numbers, integer arrays and other leaves stay inside ``restructure``. An array that appears twice is
-    stored once. ``order="F"`` reads each array by columns. ``restructure.flatten`` flattens a gradient tree.
+    stored once, and others that share memory are refused. ``order="F"`` reads each array by columns.
+    ``restructure.flatten`` flattens a gradient tree.
 
     >>> flat, restructure = destructure({"w": np.array([[1.0, 2.0], [3.0, 4.0]]), "depth": 2})
     >>> flat
@@ -79,6 +81,7 @@ def destructure(tree: Tree, order: Literal["C", "F"] = "C") -> tuple[Array, Rest
     if order not in ("C", "F"):
         raise ValueError(f"order must be 'C' or 'F', not {order!r}")
     tree = with_own_arrays(tree)
+    require_no_views(tree)
     leaves, structure = trees.flatten(tree)
     restructure = Restructure(leaves, structure, order)
     if not restructure.size and any(map(list_shape, trees.leaves(tree, lambda node: bool(list_shape(node))))):

@@ -10,6 +10,7 @@ from flatgrad.ad.core import concrete, is_concrete, state, tree
 from flatgrad.ad.core.types import Array, ArrayLike, Shape, Tree, TreeT
 from flatgrad.ad.numpy.boundary import as_data, is_array, is_differentiable, is_numeric, is_weak_leaf
 from flatgrad.ad.numpy.handle import TracedArray, identity
+from flatgrad.ad.numpy.sharing import require_no_views
 from flatgrad.parameters.axes import Axes, Constant, Place, Slot, allot, marked
 
 
@@ -75,7 +76,9 @@ def joined(parts: Iterable[Array], dtype: np.dtype, order: Literal["C", "F"] = "
 
 def pack(whole: Tree) -> tuple[Axes, Array]:
     """The layout and the data of the ComponentArray of a tree."""
-    given, structure = tree.flatten(with_own_arrays(named_tree(whole)), lambda node: bool(list_shape(node)))
+    whole = with_own_arrays(named_tree(whole))
+    require_no_views(whole)
+    given, structure = tree.flatten(whole, lambda node: bool(list_shape(node)))
     weak = [all(map(is_weak_leaf, tree.leaves(leaf))) and list_shape(leaf) is not None for leaf in given]
     leaves = [
         as_array(x) if flag or type(x) is list or is_differentiable(x) else x
@@ -140,7 +143,7 @@ def write(data: Array, place: Place, value: ArrayLike, path: str) -> None:
     shape, found = data.shape[:-1] + place.shape, as_array(value).shape
     if len(found) > len(shape) or any(n not in (1, m) for n, m in zip(found[::-1], shape[::-1], strict=False)):
         raise ValueError(f"{path}: expected shape {shape}, found {found}")
-    if place.real and as_array(value).dtype.kind == "c":
+    if (place.real or data.dtype.kind != "c") and as_array(value).dtype.kind == "c":
         raise TypeError(f"{path} is real, so it cannot take a complex value; build it from a complex one")
     if place.shape:
         read(data, place)[...] = value

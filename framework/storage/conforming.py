@@ -42,8 +42,9 @@ def by_paths(tensors: Tensors, like: Tree) -> Tree:
     return structure.unflatten([tensors.get(path, leaf) for path, leaf in zip(paths, leaves, strict=True)])
 
 
-def conform(found: Tree, like: TreeT, path: str = "") -> TreeT:
-    """``found`` in the containers of ``like`` and on its device. A mismatch is a ValueError that names the leaf."""
+def conform(found: Tree, like: TreeT, path: str = "", dtypes: bool = True) -> TreeT:
+    """``found`` in the containers of ``like`` and on its device. A mismatch is a ValueError that names the leaf.
+    Unless ``dtypes``, an array may have another dtype."""
     moved: dict[int, tuple[Array, Array]] = {}  # so that what was one array stays one
 
     def to_device(array: Array, template: Array) -> Array:
@@ -53,16 +54,16 @@ def conform(found: Tree, like: TreeT, path: str = "") -> TreeT:
             moved[id(array)] = array, np.asarray(array, like=template)
         return moved[id(array)][1]
 
-    return tree.map(to_device, _conform(found, like, path), like)
+    return tree.map(to_device, _conform(found, like, path, dtypes), like)
 
 
-def _conform(found: Tree, like: Tree, path: str) -> Tree:
+def _conform(found: Tree, like: Tree, path: str, dtypes: bool = True) -> Tree:
     if isinstance(like, ComponentArray):
         return _components(found, like, path)
     if isinstance(found, ComponentArray):
         found = found.to_tree()
     if like is None or tree.kind_of(type(like)) is None:
-        return _leaf(found, like, path)
+        return _leaf(found, like, path, dtypes)
     if tree.kind_of(type(found)) is None or found is None or is_sparse(found) != is_sparse(like):
         raise _mismatch(path, _describe(like), _describe(found))
     if type(like) is State and (type(found) is not State or not found.names.suits(like.names)):
@@ -71,14 +72,15 @@ def _conform(found: Tree, like: Tree, path: str) -> Tree:
     if is_sparse(like) and saved.pattern != meta.pattern:
         raise _mismatch(path, meta.pattern, f"another sparsity pattern, {saved.pattern}")
     _require_names(expected, given, path)
-    return kind.unflatten(meta, [_conform(given[name], own, below(path, name)) for name, own in expected.items()])
+    children = [_conform(given[name], own, below(path, name), dtypes) for name, own in expected.items()]
+    return kind.unflatten(meta, children)
 
 
-def _leaf(found: Any, like: Any, path: str) -> Tree:
+def _leaf(found: Any, like: Any, path: str, dtypes: bool) -> Tree:
     if callable(like) and (isinstance(found, SavedFunction) or found is like):
         return like
     if is_array(like) and is_array(found):
-        fits = (found.shape, found.dtype) == (like.shape, like.dtype.newbyteorder("="))
+        fits = found.shape == like.shape and (not dtypes or found.dtype == like.dtype.newbyteorder("="))
     else:  # a Python number says nothing about a dtype
         fits = type(found) is type(like) or all(is_numeric(x) and not np.ndim(x) for x in (found, like))
     if not fits:

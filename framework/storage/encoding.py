@@ -5,6 +5,7 @@ from collections.abc import Hashable
 from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
 from flatgrad.ad.core import tree
 from flatgrad.ad.core.device import to_cpu
@@ -12,6 +13,7 @@ from flatgrad.ad.core.dispatch import is_sparse
 from flatgrad.ad.core.types import Array, Tree
 from flatgrad.ad.numpy.boundary import arrays_in, is_array
 from flatgrad.ad.numpy.handle import TracedArray
+from flatgrad.ad.numpy.sharing import overlapping_groups
 from flatgrad.ad.scipy.sparse.array import build
 from flatgrad.ad.scipy.sparse.pattern import intern
 from flatgrad.optim.base import Names, State
@@ -47,6 +49,17 @@ class Encoder:
     def __init__(self) -> None:
         self.tensors: Tensors = {}
         self._seen: dict[int, tuple[Array, Entry]] = {}  # holds the array, so that its id stays its own
+
+    def describe(self, whole: Tree) -> Entry | int | str | None:
+        """The entry of a whole tree. Arrays that overlap are each stored in full, with their place in that memory."""
+        root, seen = self.encode(whole), list(self._seen.values())
+        arrays = [array if array.dtype.isnative else None for array, _ in seen]
+        for number, group in enumerate(overlapping_groups(arrays)):
+            starts, ends = zip(*(byte_bounds(seen[k][0]) for k in group), strict=True)
+            for array, entry in (seen[k] for k in group):
+                place = {"offset": array.ctypes.data - min(starts), "strides": array.strides}
+                entry["view"] = {"memory": number, "bytes": max(ends) - min(starts), **place}
+        return root
 
     def encode(self, node: Any, path: str = "") -> Entry | int | str | None:
         if node is None or type(node) in (bool, int, str):
@@ -113,6 +126,7 @@ class Decoder:
     def __init__(self, tensors: Tensors) -> None:
         self.tensors = tensors
         self._made: Tensors = {}
+        self._memories: dict[int, np.ndarray] = {}
 
     def decode(self, entry: object) -> Any:
         if not isinstance(entry, dict):
@@ -155,5 +169,15 @@ class Decoder:
         name = entry["tensor"]
         if name not in self._made:
             array = self.tensors[name]
-            self._made[name] = array.view(np.result_type(array.dtype, 1j))[..., 0] if entry.get("complex") else array
+            array = array.view(np.result_type(array.dtype, 1j))[..., 0] if entry.get("complex") else array
+            self._made[name] = self._as_view(array, entry["view"]) if "view" in entry else array
         return self._made[name][()] if entry["type"] == "scalar" else self._made[name]
+
+    def _as_view(self, array: np.ndarray, place: Entry) -> np.ndarray:
+        """NumPy checks that the view lies within its memory."""
+        if place["memory"] not in self._memories:
+            self._memories[place["memory"]] = np.zeros(max(place["bytes"], 1), np.uint8)
+        view = np.ndarray(array.shape, array.dtype, self._memories[place["memory"]], place["offset"], place["strides"])
+        view[...] = array
+        view.flags.writeable = all(step or n < 2 for n, step in zip(view.shape, view.strides, strict=True))
+        return view

@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import re
-import tempfile
 import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from flatgrad.ad.core import files
 from flatgrad.ad.core import tree as trees
 from flatgrad.ad.core.types import Tree
 from flatgrad.parameters.packing import named_tree
@@ -85,34 +85,28 @@ def _replace(target: Path, tensors: Tensors, metadata: dict[str, str]) -> None:
     from safetensors import SafetensorError
     from safetensors.numpy import save_file
 
-    with tempfile.TemporaryDirectory(prefix=".saving-", dir=target.parent) as folder:
-        partial = Path(folder, "partial")
-        partial.touch()
-        mode = (target if target.exists() else partial).stat().st_mode  # safetensors would make the file private
+    with files.replacing(target) as (draft,):
         try:
-            save_file(tensors, partial, metadata)
+            save_file(tensors, draft, metadata)
         except SafetensorError as error:
             if code := re.search(r"os error (\d+)", str(error)):
                 raise OSError(int(code[1]), os.strerror(int(code[1]))) from None
             raise
-        with partial.open("rb+") as file:
-            os.fsync(file.fileno())
-        partial.chmod(mode)
-        os.replace(partial, target)
 
 
 def save(path: PathLike, tree: Tree) -> None:
-    """Write a tree to a safetensors file, with its order, names, dtypes and ties.
+    """Write a tree to a safetensors file, with its order, names, dtypes, ties and views.
 
     The file is replaced in one step, so a crash or a full disk leaves the old one or the new one.
 
+    >>> import tempfile
     >>> with tempfile.TemporaryDirectory() as folder:
     ...     save(f"{folder}/model.safetensors", {"w": np.array([1j]), "depth": 2})
     ...     load(f"{folder}/model.safetensors")
     {'w': array([0.+1.j]), 'depth': 2}
     """
     target, encoder = destination(path), Encoder()
-    metadata = {"flatgrad.version": str(FORMAT_VERSION), "flatgrad.tree": json.dumps(encoder.encode(tree))}
+    metadata = {"flatgrad.version": str(FORMAT_VERSION), "flatgrad.tree": json.dumps(encoder.describe(tree))}
     metadata["flatgrad.checksums"] = json.dumps(_checksums(metadata, encoder.tensors))
     try:
         _replace(target, encoder.tensors, metadata)
@@ -147,16 +141,16 @@ def _shards(path: PathLike) -> dict[str, str] | None:
 
 
 def _from_shards(folder: Path, shards: Mapping[str, str]) -> Tensors:
-    files = {}
+    tensors = {}
     for shard in dict.fromkeys(shards.values()):
         if Path(shard).name != shard or _shards(folder / shard):
             raise ValueError(f"its shard {shard!r} is not a safetensors file in the same folder")
         with naming(shard):
-            files[shard] = read(folder / shard).tensors
+            tensors[shard] = read(folder / shard).tensors
     for name, shard in shards.items():
-        if name not in files[shard]:
+        if name not in tensors[shard]:
             raise ValueError(f"{name}: missing from {shard}, where the index puts it")
-    return {name: files[shard][name] for name, shard in shards.items()}
+    return {name: tensors[shard][name] for name, shard in shards.items()}
 
 
 def read(path: PathLike) -> SavedFile:

@@ -1,5 +1,6 @@
 """Training: fit, batches, losses, minimize and MPI."""
 
-from flatgrad.training.fitting import Run, fit
+from flatgrad.training.fitting import fit
+from flatgrad.training.running import Run
 
 __all__ = ["Run", "fit"]

@@ -1,8 +1,8 @@
 """Cutting a data set into batches along axis 0."""
 
 import operator
-from collections.abc import Callable, Iterator, Sequence, Sized
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
@@ -11,6 +11,8 @@ from flatgrad.ad.core.types import Array, Shape, Tree
 from flatgrad.ad.numpy.boundary import is_array, require_no_members
 from flatgrad.ad.numpy.values import is_foreign
 from flatgrad.parameters.packing import list_shape
+
+Data: TypeAlias = Tree | Callable[[int], Iterable[Tree]]
 
 
 def _has_rows(node: object) -> bool:
@@ -36,6 +38,25 @@ def as_arrays(data: Tree) -> Tree:
 def batch_size(batch: Tree) -> int:
     """The length of the first array, or 1 if there is none."""
     return next((leaf.shape[0] for leaf in tree.leaves(batch, _has_rows) if _has_rows(leaf)), 1)
+
+
+def source(data: Data, name: str) -> Callable[[int], Iterable[tuple[Tree, int]]]:
+    """A function from the epoch to its batches that are not empty, each with its size."""
+    if callable(data):
+        return lambda epoch: ((batch, size) for batch in map(as_arrays, data(epoch)) if (size := batch_size(batch)))
+    if isinstance(data, Iterable) and tree.kind_of(type(data)) is None and not hasattr(data, "shape"):
+        raise TypeError(
+            f"{name} must be one batch or a function from the epoch to its batches, not a {type(data).__name__}; "
+            "use flatgrad.batches, or lambda epoch: ..."
+        )
+    if type(data) is list and data and all(isinstance(item, tuple | dict) for item in data):
+        raise TypeError(
+            f"{name} looks like a list of batches, but would be one batch; pass lambda epoch: {name} to go through "
+            f"them, or tuple({name}) to give the loss all of them at once"
+        )
+    whole = as_arrays(data)
+    only = [(whole, batch_size(whole))] if batch_size(whole) else []
+    return lambda epoch: only
 
 
 class _Examples:

@@ -1,6 +1,7 @@
 """The record of a training run: averages over an epoch, and a row of them per epoch."""
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 
@@ -8,20 +9,19 @@ from flatgrad.ad.core.device import to_cpu
 from flatgrad.ad.core.types import Scalar
 
 
-class Averages:
+class Averages(NamedTuple):
     """Weighted means of named values, summed in float64 on the host."""
 
-    def __init__(self) -> None:
-        self.totals: dict[str, Scalar] = {}
-        self.weight = 0
+    totals: Mapping[str, Scalar]
+    weight: int
 
-    def add(self, values: Mapping[str, Scalar], weight: int) -> None:
+    def adding(self, values: Mapping[str, Scalar], weight: int) -> "Averages":
         if self.weight and values.keys() != self.totals.keys():
             raise ValueError(f"the loss gave {list(values)} for one batch, but {list(self.totals)} for another")
-        if weight:
-            for name, value in values.items():
-                self.totals[name] = self.totals.get(name, 0) + np.float64(weight) * to_cpu(value)
-            self.weight += weight
+        if not weight:
+            return self
+        totals = {name: self.totals.get(name, 0) + np.float64(weight) * to_cpu(x) for name, x in values.items()}
+        return Averages(totals, self.weight + weight)
 
     def means(self) -> dict[str, Scalar]:
         return {name: total / self.weight for name, total in self.totals.items()}

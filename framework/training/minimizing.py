@@ -17,7 +17,9 @@ from flatgrad.ad.transforms.derivatives import weak
 from flatgrad.optim.walks import keeping_real
 from flatgrad.parameters.flattening import destructure
 from flatgrad.parameters.packing import list_shape, named_tree, slots_for, with_own_arrays
-from flatgrad.training.fitting import asks_to_stop, require_trainable
+from flatgrad.solving.trials import is_numerical
+from flatgrad.training.fitting import require_trainable
+from flatgrad.training.running import asks_to_stop
 from flatgrad.training.stepping import one_number
 
 if TYPE_CHECKING:
@@ -28,6 +30,7 @@ _WITH_PRODUCTS = {"newton-cg", "trust-ncg", "trust-krylov", "trust-constr"}
 _WITH_HESSIAN = {"dogleg", "trust-exact"}
 _WITH_BOUNDS = _WITHOUT_GRADIENT | {"l-bfgs-b", "tnc", "slsqp", "trust-constr"}
 _METHODS = _WITH_BOUNDS | _WITH_PRODUCTS | _WITH_HESSIAN | {"bfgs", "cg"}
+_Point = tuple[float, np.ndarray, np.ndarray]  # the value, the place and the gradient
 _FLAT = 1e-5  # SciPy's default gtol
 
 
@@ -84,31 +87,39 @@ class _Coordinates:
 
 
 class _Objective:
-    """The loss as SciPy sees it. SciPy's line searches take NaN or infinity for convergence, so at such a point
-    they get a finite value above the best one, from which they back off."""
+    """The loss as SciPy sees it. SciPy's line searches take NaN or infinity for convergence, so at such a point,
+    or where a solve fails, they get a finite value above that of the last iterate, from which they back off."""
 
     def __init__(self, evaluate: Callable[[np.ndarray], tuple[float, np.ndarray]], smooth: bool) -> None:
         self.evaluate, self.smooth = evaluate, smooth
-        self.best: tuple[float, np.ndarray, np.ndarray] | None = None
+        self.best: _Point | None = None
+        self.origin: _Point | None = None  # where the present line search began
         self.iteration, self.failed_in = 0, -math.inf
         self.failed_at: float | np.ndarray = math.inf
+        self.error: Exception | None = None  # of the last solve that failed
 
     def __call__(self, x: np.ndarray) -> Any:
-        with np.errstate(all="ignore"):
-            value, gradient = self.evaluate(x)
+        try:
+            with np.errstate(all="ignore"):
+                value, gradient = self.evaluate(x)
+        except Exception as error:
+            if self.best is None or not is_numerical(error):
+                raise
+            value, gradient, self.error = math.nan, x, error
         value = float(value)
         if math.isfinite(value) and np.isfinite(gradient).all():
             if self.best is None or value < self.best[0]:
                 self.best = value, x.copy(), gradient
+                self.origin = self.origin or self.best
             return (value, gradient) if self.smooth else value
-        if self.best is None:
+        if self.origin is None:
             raise ValueError(f"the loss ({value}) or its gradient is not finite at the starting point")
         self.failed_in, self.failed_at = self.iteration, x.copy()
         if not self.smooth:
             return math.inf
-        lowest, origin, slope = self.best
+        lowest, origin, slope = self.origin
         rise, step = max(abs(lowest), 1e-3), x - origin
-        # The end of a parabola that leaves the best point with its true slope.
+        # The end of a parabola that leaves that iterate with its true slope.
         return lowest + rise, step * (2 * rise - slope @ step) / (step @ step)
 
     def so_far(self) -> dict[str, object]:
@@ -129,6 +140,24 @@ class _Objective:
                 result.jac = self.best[2]
             result.success = False
             result.message = f"stopped beside a point where the loss or its gradient is not finite ({result.message})"
+            if self.error:
+                result.message += f"; the last failure was {self.error!r}"
+
+
+def _curvature(function: Callable[..., np.ndarray], identity: Callable[..., np.ndarray]) -> Callable[..., np.ndarray]:
+    """A Hessian or its product, with a stand-in where there is none: SciPy may ask before it rejects the point."""
+
+    def evaluate(*vectors: np.ndarray) -> np.ndarray:
+        try:
+            with np.errstate(all="ignore"):
+                result = function(*vectors)
+        except Exception as error:
+            if not is_numerical(error):
+                raise
+            return identity(*vectors)
+        return result if np.isfinite(result).all() else identity(*vectors)
+
+    return evaluate
 
 
 def minimize(
@@ -148,8 +177,8 @@ def minimize(
 
     The result is SciPy's, with ``params`` added: the tree at the minimum. The bounds ``lower`` and ``upper`` are each
     a number, None, or a tree of those and arrays. ``callback(params)`` follows each iteration, and returns True to
-    stop. ``jit=False`` runs the loss uncompiled, and ``strict`` is that of ``jit``. A search that ends because it met
-    a non-finite loss has ``success`` False.
+    stop. ``jit=False`` runs the loss uncompiled, and ``strict`` is that of ``jit``. The search backs off from a failed
+    solve or a non-finite loss, and has ``success`` False if it ends because of one.
 
     >>> result = minimize(lambda p: (p["x"] - 3) ** 2, {"x": 0.0})
     >>> round(result.params["x"], 6), result.success
@@ -176,9 +205,9 @@ def minimize(
     objective = _Objective(prepared(ad.value_and_grad(of_vector) if smooth else lambda x: (of_vector(x), 0.0)), smooth)
     extras: dict[str, object] = {"jac": True} if smooth else {}
     if name in _WITH_PRODUCTS:
-        extras["hessp"] = prepared(lambda x, v: ad.jvp(ad.grad(of_vector), (x,), (v,))[1])
+        extras["hessp"] = _curvature(prepared(lambda x, v: ad.jvp(ad.grad(of_vector), (x,), (v,))[1]), lambda x, v: v)
     if name in _WITH_HESSIAN:
-        extras["hess"] = prepared(ad.hessian(of_vector))
+        extras["hess"] = _curvature(prepared(ad.hessian(of_vector)), lambda x: np.eye(len(x)))
     if lower is not None or upper is not None:
         if name not in _WITH_BOUNDS:
             raise ValueError(f"{method} takes no bounds; make the method one of {sorted(_WITH_BOUNDS)}")
@@ -186,7 +215,7 @@ def minimize(
         extras["bounds"] = scipy.optimize.Bounds(*limits)
 
     def after_iteration(x: np.ndarray, *_: object) -> None:
-        objective.iteration += 1
+        objective.iteration, objective.origin = objective.iteration + 1, objective.best
         if callback is not None and asks_to_stop(callback(space.tree(space.on_device(x)))):
             raise _Stopped
 

@@ -8,16 +8,23 @@ import numpy as np
 
 from flatgrad.ad import jit, stop_gradient, value_and_grad
 from flatgrad.ad.core import tree
+from flatgrad.ad.core.errors import FinalError
 from flatgrad.ad.core.types import Array, Scalar, Tree, TreeT
 from flatgrad.ad.numpy.boundary import is_differentiable, is_numeric
 from flatgrad.ad.python import as_written
+from flatgrad.layers import changes
 from flatgrad.optim import GradientTransformation, apply_updates
 from flatgrad.optim.base import update_with
 from flatgrad.training import mpi
 
 Loss = Callable[..., object]  # of the parameters, the state and a batch
 Metrics = dict[str, Array]
+_FORMS = "the loss must return a value, (value, state), or (value, state, metrics)"
 _RESERVED = {"epoch", "loss", "learning_rate", "duration"}
+
+
+class DroppedStateError(FinalError, ValueError):
+    """A loss throws away what a layer has learnt or drawn."""
 
 
 class Model(NamedTuple):
@@ -36,6 +43,14 @@ def one_number(value: Any) -> Array:
     return value
 
 
+def _require_state(given: Tree, found: Tree) -> None:
+    """The second of a pair may have been meant as the metrics, which would then be lost and replace the state."""
+    old, new = changes.entries(given), changes.entries(found)
+    if (new and given is None) or (old and old.keys().isdisjoint(new)):
+        what = "fit was given no state=" if given is None else f"it has {list(new)} in place of {list(old)}"
+        raise TypeError(f"{_FORMS}. The second of its pair is not the state: {what}")
+
+
 def _evaluate(loss: Loss, params: Tree, state: Tree, batch: Tree) -> tuple[Array, tuple[Tree, Metrics]]:
     """``(value, (state, metrics))``, whichever form the loss returns."""
     try:
@@ -47,8 +62,11 @@ def _evaluate(loss: Loss, params: Tree, state: Tree, batch: Tree) -> tuple[Array
         raise
     if not isinstance(result, tuple):
         return one_number(result), (state, {})
+    if len(result) == 2:
+        _require_state(state, result[1])
+        result = (*result, None)
     if len(result) != 3 or not isinstance(result[2], Mapping | None):
-        raise TypeError("the loss must return a value, or (value, state, metrics) with a dict of metrics or None")
+        raise TypeError(f"{_FORMS} with a dict of metrics or None")
     metrics = dict(result[2] or {})
     for name, metric in metrics.items():
         if not isinstance(name, str) or name in _RESERVED or name.startswith("validation_"):
@@ -56,6 +74,19 @@ def _evaluate(loss: Loss, params: Tree, state: Tree, batch: Tree) -> tuple[Array
         if not is_numeric(metric):
             raise TypeError(f"the metric {name!r} must be a number or an array, not {type(metric).__name__}")
     return one_number(result[0]), (result[1], metrics)
+
+
+def _evaluate_for_training(loss: Loss, params: Tree, state: Tree, batch: Tree) -> tuple[Array, tuple[Tree, Metrics]]:
+    before = changes.entries(state)
+    with changes.watching() as made:
+        result = _evaluate(loss, params, state, batch)
+    if lost := changes.dropped(made, before, result[1][0]):
+        raise DroppedStateError(
+            f"{lost.line}: {lost.label} changes state{lost.path}, but the loss drops the new state, so every step "
+            "would start from the old one. Give fit state=, write y, state = model(x, params, state), and return "
+            "(value, state). To hold a model's state fixed, call it on layers.testmode(state)"
+        )
+    return result
 
 
 class _Ties:
@@ -112,7 +143,7 @@ def training_step(
     ties = _Ties(params)
 
     def step(model: Model, batch: Tree, weight: float, more: float) -> tuple[Model, Array, float, Metrics]:
-        differentiate = value_and_grad(_evaluate, 1, has_aux=True)
+        differentiate = value_and_grad(_evaluate_for_training, 1, has_aux=True)
         (value, (state, metrics)), grads = differentiate(loss, model.params, model.state, batch)
         own, grads = {"loss": value, **metrics}, ties.gather(grads)
         if comm is not None:

@@ -329,3 +329,13 @@ def test_one_hot_and_upsample(transform):
     assert_same(transform(lambda x: layers.one_hot(x, 3, axis=1))(labels), expected)
     image = transform(layers.Upsample(2))(labels[None, ..., None], {}, {})[0]
     assert_same(image[0, ..., 0], np.kron(labels, np.ones((2, 2), np.uint8)))
+
+
+@pytest.mark.parametrize("queries", [1, 2, 5])
+def test_a_short_causal_query_is_the_end_of_the_sequence(queries):
+    attention = layers.MultiHeadAttention(8, 2, causal=True)
+    model, x = attention.init(0, np.float64), np.random.default_rng(0).normal(size=(3, 5, 8))
+    np.testing.assert_allclose(attention((x[:, -queries:], x), *model)[0], attention(x, *model)[0][:, -queries:])
+    early, late = np.split(attention((x, x[:, -queries:]), *model)[0], [5 - queries], axis=1)
+    np.testing.assert_allclose(late, attention(x[:, -queries:], *model)[0])
+    assert not early.any()

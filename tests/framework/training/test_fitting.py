@@ -153,7 +153,8 @@ def test_a_run_killed_during_a_save_resumes_to_the_same_bits(tmp_path):
     process = subprocess.run([sys.executable, "-c", KILLED, path], capture_output=True, text=True, timeout=200)
     assert process.returncode == -signal.SIGKILL, process.stderr
     assert fg.load(path)["epoch"] == 2
-    assert bits(train(path)) == bits(train())
+    assert len(os.listdir(tmp_path)) == 2
+    assert bits(train(path)) == bits(train()) and os.listdir(tmp_path) == [path.name]
 
 
 def test_an_existing_file_is_never_overwritten_unasked(tmp_path):
@@ -174,7 +175,7 @@ def test_an_existing_file_is_never_overwritten_unasked(tmp_path):
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
-        ({"loss": lambda p, s, b: (p, s)}, TypeError, r"\(value, state, metrics\)"),
+        ({"loss": lambda p, s, b: (p, s, p)}, TypeError, r"\(value, state, metrics\)"),
         ({"loss": lambda p, s, b: (p, s, {"loss": p})}, ValueError, "cannot be named 'loss'"),
         ({"loss": lambda p, s, b: p * np.ones(2)}, TypeError, r"one number, not an array of shape \(2,\)"),
         ({"data": iter([1.0])}, TypeError, "one batch or a function"),

@@ -1,0 +1,208 @@
+"""A training run, and the loop that takes it through an epoch."""
+
+import dataclasses
+import itertools
+import math
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from flatgrad.ad.core import tree
+from flatgrad.ad.core.types import Scalar, Tree
+from flatgrad.ad.numpy.boundary import by_value, is_differentiable
+from flatgrad.layers import testmode
+from flatgrad.optim import GradientTransformation, hyperparameters
+from flatgrad.optim.base import State
+from flatgrad.training import mpi
+from flatgrad.training.batching import Data, source
+from flatgrad.training.history import Averages, History
+from flatgrad.training.stepping import Loss, Model, training_step, validation_step
+
+
+@dataclasses.dataclass(slots=True)
+class Run:
+    """A training run: what ``fit`` returns, and what its callback gets.
+
+    ``epoch`` counts the finished epochs. ``best_params`` and ``best_state`` gave ``best_loss`` in ``best_epoch``.
+    ``stopped`` is None, ``"epochs"``, ``"patience"``, ``"callback"``, ``"interrupted"``, ``"non-finite"`` or
+    ``"error"``. ``unfinished`` is None between epochs, and otherwise tells a resumed run where to take up the work.
+    """
+
+    params: Any
+    state: Any
+    opt_state: Any
+    best_params: Any
+    best_state: Any
+    history: dict[str, np.ndarray]
+    epoch: int = 0
+    best_epoch: int = -1
+    best_loss: float = math.inf
+    stopped: str | None = None
+    unfinished: dict[str, Any] | None = None
+
+    def __repr__(self) -> str:
+        best = f"best_loss={self.best_loss:.6g}, best_epoch={self.best_epoch}"
+        return f"Run(epoch={self.epoch}, {best}, stopped={self.stopped!r})"
+
+    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
+        """A field that a pickle lacks gets its default."""
+        Run.__init__(self, **state[1])
+
+
+class NonFinite(Exception):
+    """Training has diverged; the argument says what was not finite."""
+
+
+def asks_to_stop(answer: object, advice: str = "") -> bool:
+    """Whether a callback's answer ends the run."""
+    if not isinstance(answer, bool | np.bool_ | None):
+        raise TypeError(
+            f"the callback returned a {type(answer).__name__}; return True to stop or None to go on{advice}"
+        )
+    return bool(answer)
+
+
+def is_finite(params: Tree) -> bool:
+    return all(np.isfinite(leaf).all() for leaf in tree.leaves(params) if is_differentiable(leaf))
+
+
+def facts(options: dict[str, int | None], opt_state: Tree) -> dict[str, str]:
+    """What the ranks must agree on, or else some would wait for ever, or their parameters would drift apart."""
+    states = [state for state in tree.leaves(opt_state, lambda node: type(node) is State) if type(state) is State]
+    optimizer = {"the optimiser": sorted(str(state.names) for state in states)}
+    pairs = sorted(pair for state in states for pair in hyperparameters(state).items())
+    settings = {name: [value for own, value in pairs if own == name] for name, _ in pairs}
+    return {name: str(value) for name, value in (options | optimizer | settings).items()}
+
+
+class _Position(NamedTuple):
+    """How far training has come. It is replaced whole, so no exception, not even Ctrl-C, can leave half a step."""
+
+    run: Run  # at the end of the last epoch
+    latest: Model
+    good: Model  # the last model whose loss was finite
+    batches: int = 0  # since then
+    averages: Averages = Averages({}, 0)
+
+
+def _model(run: Run) -> Model:
+    return Model(run.params, run.state, run.opt_state)
+
+
+def _position(run: Run) -> _Position:
+    """The inverse of ``Trainer.result``."""
+    model, partial = _model(run), run.unfinished or {}
+    if "batches" not in partial:
+        return _Position(run, model, model)
+    good = model._replace(params=partial["params"], state=partial["state"])
+    return _Position(run, model, good, partial["batches"], Averages(partial["totals"], partial["weight"]))
+
+
+class Trainer:
+    def __init__(
+        self,
+        run: Run,
+        loss: Loss,
+        optimizer: GradientTransformation,
+        data: Data,
+        validation: Data,
+        comm: mpi.Comm | None,
+        strict: bool,
+    ) -> None:
+        self.at, self.comm, self.history = _position(run), comm, History(run.history)
+        self.data = source(data, "data")
+        self.validation = None if validation is None else source(validation, "validation")
+        self.step = training_step(loss, optimizer, run.params, comm, strict)
+        self.evaluate = validation_step(loss, strict)
+
+    @property
+    def run(self) -> Run:
+        """The run at the end of the last epoch."""
+        return self.at.run
+
+    def result(self, stopped: str) -> Run:
+        """The run after the last step or, if that has diverged, before it."""
+        run, latest, good, batches, averages = self.at
+        if stopped == "non-finite" or not is_finite(latest.params):
+            return dataclasses.replace(run, **good._asdict(), stopped=stopped, unfinished=None)
+        partial = {"batches": batches, **averages._asdict(), "params": good.params, "state": good.state}
+        unfinished = partial if batches else run.unfinished
+        return dataclasses.replace(run, **latest._asdict(), stopped=stopped, unfinished=unfinished)
+
+    def _means(self, averages: Averages) -> dict[str, Scalar]:
+        return averages.means() if self.comm is None else mpi.mean(averages.means(), self.comm, averages.weight)
+
+    def _batches(self) -> Iterator[tuple[Tree, int, bool]]:
+        """Each batch with its size and, under MPI, whether another follows. A rank whose batches have run out repeats
+        its last one, with no weight."""
+        remaining = iter(self.data(self.run.epoch))
+        following = next(remaining, None)
+        if following is None:
+            raise ValueError(f"data has no examples for epoch {self.run.epoch}")
+        if self.comm is None:
+            yield from ((batch, size, True) for batch, size in itertools.chain([following], remaining))
+            return
+        while following is not None:
+            batch, size = by_value(following[0]), following[1]  # a loader may refill its buffer with the next one
+            following = next(remaining, None)
+            yield batch, size, following is not None
+        yield from itertools.repeat((batch, 0, False))
+
+    def _train(self) -> dict[str, Scalar]:
+        for batch, weight, follows in itertools.islice(self._batches(), self.at.batches, None):
+            run, latest, _, batches, averages = self.at
+            model, value, more, own = self.step(latest, batch, float(weight), float(follows))
+            if not math.isfinite(value):
+                raise NonFinite(f"the loss is {value}")
+            self.at = _Position(run, model, latest, batches + 1, averages.adding(own, weight))
+            if not more:
+                break
+        return self._means(self.at.averages)
+
+    def _validate(self) -> dict[str, Scalar]:
+        if self.validation is None:
+            return {}
+        averages, state = Averages({}, 0), testmode(self.at.latest.state)
+        for batch, weight in self.validation(self.run.epoch):
+            averages = averages.adding(self.evaluate(self.at.latest.params, state, batch), weight)
+        if not averages.weight:
+            raise ValueError(f"validation has no examples for epoch {self.run.epoch}")
+        means = self._means(averages)
+        if not math.isfinite(means["loss"]):
+            raise NonFinite(f"the validation loss is {means['loss']}")
+        return {f"validation_{name}": mean for name, mean in means.items()}
+
+    def epoch(self) -> dict[str, Scalar]:
+        """Run one epoch up to its callback, and give its row of the history."""
+        start = time.perf_counter()
+        row = self._train() | self._validate()
+        before, latest, good, _, _ = self.at
+        rate = hyperparameters(latest.opt_state).get("learning_rate", math.nan)
+        self.history.append(
+            {"epoch": before.epoch, "learning_rate": rate, "duration": time.perf_counter() - start} | row
+        )
+        run = dataclasses.replace(before, **latest._asdict(), history=self.history.view(), epoch=before.epoch + 1)
+        run.unfinished = {"callback": True}
+        # A training loss belongs to the parameters that went into the step, not to those that came out.
+        score, scored = (row["loss"], good) if self.validation is None else (row["validation_loss"], latest)
+        if score < run.best_loss:
+            run.best_params, run.best_state = by_value(scored.params), by_value(scored.state)
+            run.best_loss, run.best_epoch = float(score), before.epoch
+        self.at = _Position(run, latest, good)
+        return row
+
+    def call_back(self, callback: Callable[[Run], object] | None) -> None:
+        """End the last epoch, unless that is done. What a callback has assigned counts only once it returns."""
+        if "callback" not in (self.run.unfinished or {}):
+            return
+        run = dataclasses.replace(self.run, unfinished=None)
+        advice = ", and change the optimiser with run.opt_state = optim.adjust(run.opt_state, ...)"
+        stop = asks_to_stop(None if callback is None else callback(run), advice)
+        if self.comm is not None:
+            mpi.require_agreement(facts({"the epoch": run.epoch}, run.opt_state), self.comm)
+            stop = any(self.comm.allgather(stop))
+        if stop:
+            run.stopped = "callback"
+        self.at = _Position(run, _model(run), self.at.good)
