@@ -1,5 +1,5 @@
 """The functions of ``scipy.linalg`` for traced arrays. Those of ``np.linalg`` take traced arrays as they are."""
 
-from flatgrad.ad.scipy.linalg import cho_solve, expm, solve_triangular
+from flatgrad.ad.numpy.factors import cho_solve, expm, solve_triangular
 
 __all__ = ["cho_solve", "expm", "solve_triangular"]

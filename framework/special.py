@@ -1,5 +1,5 @@
 """The functions of ``scipy.special`` that are not ufuncs. Its ufuncs take traced arrays as they are."""
 
-from flatgrad.ad.scipy.special import log_softmax, logsumexp, softmax
+from flatgrad.ad.numpy.exponentials import log_softmax, logsumexp, softmax
 
 __all__ = ["log_softmax", "logsumexp", "softmax"]

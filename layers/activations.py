@@ -9,7 +9,7 @@ from collections.abc import Callable
 import numpy as np
 
 from flatgrad.ad.core.types import Array, ArrayLike, DTypeLike
-from flatgrad.ad.scipy import special
+from flatgrad.ad.numpy import exponentials
 from flatgrad.layers.base import as_array, is_layer, positive
 
 Activation = Callable[[Array], Array]
@@ -60,7 +60,7 @@ def sigmoid(x: Array) -> Array:
     >>> sigmoid(np.array([-1000.0, 0.0, 1000.0]))
     array([0. , 0.5, 1. ])
     """
-    return special.expit(x)
+    return exponentials.expit(x)
 
 
 def silu(x: Array) -> Array:
@@ -83,17 +83,17 @@ def gelu(x: Array, approximate: bool = True) -> Array:
     x = as_array(x)
     if approximate:
         return 0.5 * x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
-    return 0.5 * x * (1 + special.erf(x / math.sqrt(2)))
+    return 0.5 * x * (1 + exponentials.erf(x / math.sqrt(2)))
 
 
 def softmax(x: Array, axis: int | tuple[int, ...] | None = -1) -> Array:
     """exp(x) / sum(exp(x)), by default over the last axis and not, as in SciPy, over everything."""
-    return special.softmax(x, axis)
+    return exponentials.softmax(x, axis)
 
 
 def log_softmax(x: Array, axis: int | tuple[int, ...] | None = -1) -> Array:
     """log(softmax(x)), which stays finite where the softmax underflows."""
-    return special.log_softmax(x, axis)
+    return exponentials.log_softmax(x, axis)
 
 
 def one_hot(x: ArrayLike, num_classes: int, *, dtype: DTypeLike = np.float32, axis: int = -1) -> Array:

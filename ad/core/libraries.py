@@ -34,6 +34,21 @@ def is_library(module: str | None) -> bool:
     return author(module) is not Author.USER
 
 
+@functools.cache
+def is_inlined(module: str | None) -> bool:
+    """Whether this is Python of SciPy's, which gets hooks where it is handed a traced value. Its sparse arrays do not,
+    since traced ones stand in for them."""
+    name = f"{module}."
+    return name.startswith("scipy.") and (
+        not name.startswith("scipy.sparse.") or name.startswith("scipy.sparse.linalg.")
+    )
+
+
+def home(cls: type) -> str:
+    """The module of a class. SciPy's SuperLU does not state its own."""
+    return "scipy.sparse.linalg" if cls.__name__ == "SuperLU" else cls.__module__
+
+
 def is_traceable(cls: type) -> bool:
     """Whether a class is ours or of a library that we stand in for, so that we know what its instances do."""
     return author(cls.__module__) in (Author.FLATGRAD, Author.NUMERICAL)

@@ -15,5 +15,5 @@ sum_sequences: Callable[[Value], Value]  # the same
 # Batching for a primitive without a rule; primitives/control/mapping.py
 map_primitive: Callable[[Primitive, Values, Flags, Params], Any]
 automatic_reversal: Callable[..., Any]  # for a loop that would save too much; primitives/control/policies.py
-scipy_twin: Callable[[object], Callable[..., object] | None]  # what runs in place of SciPy's; framework/scipy/twins.py
+scipy_twin: Callable[[object], Any]  # what runs in place of SciPy's; framework/scipy/twins.py
 run_on_gpu: Callable[[Primitive, Values, Params], Any]  # one primitive outside jit; compiler/pipeline.py

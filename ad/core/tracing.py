@@ -97,7 +97,8 @@ def refuse(message: str) -> NeedsValueError:
     frame = user_frame()
     if function := scipy_function(frame):
         message = (
-            f"passes a traced value to SciPy's {function}, which flatgrad cannot trace. Use the functions in "
+            f"passes a traced value to SciPy's {function}, which flatgrad cannot trace: it "
+            f"{re.split('[.;] ', message)[0]}. Use the functions in "
             "docs/scipy.md, from flatgrad.scipy if this code has no hooks, or give it a rule with custom_vjp"
         )
     error = NeedsValueError(f"{user_line()} {message}")

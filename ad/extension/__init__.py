@@ -25,13 +25,13 @@ from flatgrad.ad.extension.sparsity import Entries, sparse_jacobian, sparse_solv
 from flatgrad.ad.extension.switches import UNREACHED, Switches, find_switches
 from flatgrad.ad.numpy import random
 from flatgrad.ad.numpy.boundary import is_array, on_any_device
+from flatgrad.ad.numpy.factors import lu_factor, lu_solve
 from flatgrad.ad.numpy.flow import attempt
 from flatgrad.ad.numpy.random import normal_at
 from flatgrad.ad.primitives.control.implicit import ConvergenceError
 from flatgrad.ad.primitives.control.policies import Policy
 from flatgrad.ad.primitives.effects import in_member
 from flatgrad.ad.python import as_written
-from flatgrad.ad.scipy.linalg import lu_factor, lu_solve
 from flatgrad.ad.transforms.debug import check, check_with, notify
 from flatgrad.ad.transforms.derivatives import weak
 

@@ -67,6 +67,14 @@ class ArrayFlags(NamedTuple):
     writeable: bool
     owndata: bool
 
+    @property
+    def contiguous(self) -> bool:
+        return self.c_contiguous
+
+    @property
+    def fortran(self) -> bool:
+        return self.f_contiguous
+
     def __getitem__(self, name: str) -> bool:
         return getattr(self, {"C": "c_contiguous", "F": "f_contiguous", "W": "writeable"}.get(name, name.lower()))
 
@@ -205,6 +213,12 @@ class TracedArray(Conversions):
     def flags(self) -> ArrayFlags:
         orders = (layout.is_contiguous(self.shape[::way], self.element_strides[::way]) for way in (1, -1))
         return ArrayFlags(next(orders), next(orders), all(step.put for step in self.steps), not self.steps)
+
+    def setflags(self, write: bool | None = None) -> None:
+        if write and not self.flags.writeable:
+            raise TraceError(f"{user_line()} makes a read-only traced array writable; write to a copy")
+        if write is not None and not write:
+            self.steps, self._read = (*self.steps, Hop(lambda whole: whole, None)), None
 
     def write(self, step: Hop | None, new: Value) -> None:
         """Replace the part that ``step`` selects, or everything, by ``new``."""

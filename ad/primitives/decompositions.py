@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from flatgrad.ad.core import ArrayType, Routine, type_of, zeros
-from flatgrad.ad.core.errors import user_line
+from flatgrad.ad.core.errors import TraceError, user_line
 from flatgrad.ad.core.tape import vjp_flat
 from flatgrad.ad.core.types import Cotangents, Flags, JvpResults, Shape, Value, Values, VjpResults
 from flatgrad.ad.primitives.effects import in_member, require
@@ -23,11 +23,15 @@ from flatgrad.ad.primitives.solves import (
 )
 
 
+class NoDerivativeError(np.linalg.LinAlgError, TraceError):
+    """The value exists, so a handler of failed factorisations must not catch this."""
+
+
 def require_derivative(ok: Value | np.bool_, reason: str) -> None:
     line = user_line()
 
     def error(member: Shape) -> Exception:
-        return np.linalg.LinAlgError(f"{line}: {reason}{in_member(member)}")
+        return NoDerivativeError(f"{line}: {reason}{in_member(member)}")
 
     require(ok, error)
 

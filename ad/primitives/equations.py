@@ -3,8 +3,10 @@
 import numpy as np
 
 from flatgrad.ad.core import ArrayType, Primitive, or_zeros
+from flatgrad.ad.core.errors import TraceError
 from flatgrad.ad.core.shapes import add_values
 from flatgrad.ad.core.types import Cotangents, Flags, JvpResult, Tangents, Value, Values, VjpResult
+from flatgrad.ad.primitives.effects import Guard, Miss
 from flatgrad.ad.primitives.elementwise import stop_gradient
 from flatgrad.ad.primitives.products import adjoint
 
@@ -45,6 +47,10 @@ class Sylvester(Primitive):
         return x, pullback
 
 
+class ComplexResultError(np.linalg.LinAlgError, TraceError):
+    """A function of a real matrix has turned out complex."""
+
+
 class _MatrixFunction(Primitive):
     """SciPy's function of this name, on the principal branch. ``line`` is the user's."""
 
@@ -54,10 +60,11 @@ class _MatrixFunction(Primitive):
         result = getattr(scipy.linalg, self.name)(a) if np.isfinite(a).all() else np.full_like(a, np.nan)
         if a.dtype.kind != "c" and result.dtype.kind == "c":
             if np.max(np.abs(result.imag)) > np.finfo(a.dtype).eps ** 0.5 * np.max(np.abs(result.real)):
-                raise np.linalg.LinAlgError(
+                error = ComplexResultError(
                     f"{line}: {self.name} of this real matrix is complex, but the dtype of a traced result cannot "
                     "depend on values; pass a complex matrix"
                 )
+                raise Guard(lambda: error, Miss(()))()
             result = result.real
         return result.astype(a.dtype)
 

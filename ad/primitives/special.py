@@ -10,8 +10,8 @@ from collections.abc import Callable
 import numpy as np
 
 from flatgrad.ad.core import or_zeros
+from flatgrad.ad.core.dual import jvp_flat
 from flatgrad.ad.core.errors import TraceError, user_line
-from flatgrad.ad.core.tape import vjp_flat
 from flatgrad.ad.core.types import Value
 from flatgrad.ad.primitives import incomplete
 from flatgrad.ad.primitives.elementwise import Elementwise, Partial, scale
@@ -20,6 +20,7 @@ SPECIAL: dict[str, Elementwise] = {}
 PARTS: dict[str, list[Elementwise]] = {}
 _GAUSS = 2 / math.sqrt(math.pi)
 _ROOT_TAU = math.sqrt(2 * math.pi)
+_DEGREE = math.pi / 180
 _ROOT_HALF = math.sqrt(0.5)
 
 
@@ -51,7 +52,53 @@ def _like(x: Value, number: float) -> Value:
 def _trigamma(_: Value, x: Value) -> Value:
     if x.dtype.kind == "c":
         raise TraceError(f"{user_line()} needs the derivative of digamma at a complex number, which SciPy lacks")
-    return zeta(_like(x, 2), x)
+    is_left = x < 0  # zeta would add one term for each unit there
+    sine = np.sin(np.pi * np.where(is_left, x - np.rint(x), 0.5))
+    right = zeta(_like(x, 2), np.where(is_left, 1 - x, x))
+    return np.where(is_left, (np.pi / sine) ** 2 - right, right)
+
+
+def _is_pole(x: Value) -> Value:
+    """Of the gamma function."""
+    return (x <= 0) & (x == np.floor(x))
+
+
+def _over_gamma(out: Value, x: Value, rest: Callable[[Value], Value]) -> Value:
+    """The slope of ``out = c / gamma(x)``. At a pole that is 0 times infinity, so the reflection formula takes over,
+    with ``rest(1 - x) = c gamma(1 - x)``."""
+    if x.dtype.kind == "c":
+        return -out * psi(x)
+    is_pole = _is_pole(x)
+    mirrored = np.where(is_pole, 1 - x, 1)
+    digamma = psi(np.where(is_pole, 1 - x, x))
+    return np.where(is_pole, np.cos(np.pi * x) * rest(mirrored), 0) - out * digamma
+
+
+def _binom_slope(out: Value, n: Value, x: Value) -> Value:
+    """By the factor 1 / gamma(x), where x is k + 1 or n - k + 1."""
+    return _over_gamma(out, x, lambda mirrored: beta(n + 1, mirrored))
+
+
+def _beta_slope(out: Value, a: Value, b: Value) -> Value:
+    return out * psi(a) + _over_gamma(out, a + b, lambda mirrored: gamma(a) * gamma(b) * gamma(mirrored))
+
+
+def _poch_slope(out: Value, z: Value, m: Value) -> Value:
+    """In z. Between two poles it is a polynomial."""
+    both = _is_pole(z) & _is_pole(z + m)
+    top = np.where(both, 1 - z - m, z + m)
+    below = _over_gamma(out, np.where(both, 1 - z, z), lambda mirrored: gamma(top) * gamma(mirrored))
+    return out * psi(top) + below
+
+
+def _by_formula(name: str, formula: Callable[..., Value], count: int) -> Elementwise:
+    """A row with SciPy's own values, and the derivatives of a formula of other rows."""
+
+    def partial(position: int, out: Value, *operands: Value) -> Value:
+        tangents = [np.ones(x.shape, x.dtype) if i == position else None for i, x in enumerate(operands)]
+        return or_zeros(jvp_flat(lambda *own: [formula(*own)], operands, tangents)[1][0], out)
+
+    return _row(name, *(functools.partial(partial, position) for position in range(count)))
 
 
 def _bessel(
@@ -105,35 +152,103 @@ def _polynomial(name: str, slope: Callable[..., Value], *parameters: str) -> Ele
     return _row(name, *(_missing(name, argument) for argument in ("the degree", *parameters)), partial)
 
 
-def _part(name: str, position: int, partial: Partial) -> Elementwise:
+def _part(name: str, position: int, *partials: Partial) -> Elementwise:
     """One result of a function that has several."""
-    row = Elementwise(lambda x: scipy_function(name)(x)[position], partial, name=f"{name}_{position}")
+    row = Elementwise(lambda *args: scipy_function(name)(*args)[position], *partials, name=f"{name}_{position}")
     PARTS.setdefault(name, []).append(row)
     return row
 
 
-def _student_density(df: Value, t: Value) -> Value:
-    return np.exp(-(df + 1) / 2 * np.log1p(t * t / df) - betaln(df / 2, _like(df, 0.5))) / np.sqrt(df)
+def student_logpdf(df: Value, t: Value) -> Value:
+    finite = np.where(np.isinf(df), 1, df)
+    heavy = -(finite + 1) / 2 * np.log1p(t * t / finite) - betaln(finite / 2, _like(df, 0.5)) - np.log(finite) / 2
+    return np.where(np.isinf(df), -t * t / 2 - math.log(_ROOT_TAU), heavy)
 
 
-def student_cdf(df: Value, t: Value) -> Value:
-    """Near 0 the incomplete beta function has a square root's corner, so a series takes over there."""
+def _student_cdf_slope(_: Value, df: Value, t: Value) -> Value:
+    """In the degrees of freedom. Near 0 the incomplete beta function has a root's corner, so a series takes over."""
     is_central, half = t * t < 1e-3 * np.minimum(df, 1), _like(df, 0.5)
     far, near = np.where(is_central, 1, t), np.where(is_central, t, 0)
-    tail = SPECIAL["betainc"](df / 2, half, df / (df + far * far)) / 2
-    term = series = near
-    for k in range(1, 8):
-        term = -term * near * near / df * ((df - 1) / 2 + k) / k
-        series = series + term / (2 * k + 1)
-    middle = 0.5 + series * np.exp(-betaln(df / 2, half)) / np.sqrt(df)
-    return np.where(is_central, middle, np.where(t < 0, tail, 1 - tail))
+
+    def cdf(df: Value) -> list[Value]:
+        tail = SPECIAL["betainc"](df / 2, half, df / (df + far * far)) / 2
+        term = series = near
+        for k in range(1, 8):
+            term = -term * near * near / df * ((df - 1) / 2 + k) / k
+            series = series + term / (2 * k + 1)
+        middle = series * np.exp(-betaln(df / 2, half)) / np.sqrt(df)
+        return [np.where(is_central, middle, np.where(t < 0, tail, -tail))]
+
+    (slope,) = jvp_flat(cdf, [np.where(np.isinf(df), 1, df)], [np.ones(df.shape, df.dtype)])[1]
+    return np.where(np.isinf(df), 0, or_zeros(slope, df))
 
 
-def _student_quantile_slope(t: Value, df: Value, p: Value) -> Value:
-    """In the degrees of freedom."""
-    _, pullback = vjp_flat(lambda df: [student_cdf(df, t)], [np.broadcast_to(df, t.shape)], [True])
-    (rate,) = pullback([np.ones(t.shape, t.dtype)])
-    return -or_zeros(rate, t) / _student_density(df, t)
+def _voigt(x: Value, sigma: Value, gamma: Value) -> Value:
+    is_sharp = sigma == 0
+    width = np.where(is_sharp, 1, sigma) * 2**0.5
+    blurred = SPECIAL["wofz"]((x + 1j * gamma) / width).real / (width * np.pi**0.5)
+    lorentzian = gamma / np.pi / (x * x + gamma * gamma)
+    curvature = lorentzian * (6 * x * x - 2 * gamma * gamma) / (x * x + gamma * gamma) ** 2
+    return np.where(is_sharp, lorentzian + sigma * sigma / 2 * curvature, blurred)
+
+
+def _legendre_slope(out: Value, m: Value, v: Value, x: Value) -> Value:
+    """Of lpmv. For a whole degree it is a power of 1 - x² times a polynomial, which holds at the ends too."""
+    order, n = np.abs(m), np.where(v < 0, -v - 1, v)
+    is_whole = (n == np.floor(n)) & (order <= n)
+    factor = (-2) ** order * poch(_like(x, 0.5), order)
+    factor = np.where(m < 0, factor * (-1) ** order / poch(n - order + 1, 2 * order), factor)
+    degree, square = np.where(is_whole, n - order, 0), 1 - x * x
+    inner = np.where(degree == 0, 0, (2 * order + 1) * gegenbauer(np.maximum(degree - 1, 0), order + 1.5, x))
+    outer = order * x * square ** np.where(order == 0, 0, order / 2 - 1) * gegenbauer(degree, order + 0.5, x)
+    general = ((v - m + 1) * lpmv(m, v + 1, x) - (v + 1) * x * out) / -square
+    return np.where(is_whole, factor * (square ** (order / 2) * inner - outer), general)
+
+
+def _polar_slope(_: Value, n: Value, m: Value, theta: Value) -> Value:
+    up, down = (np.sqrt(np.maximum((n - k) * (n + k + 1), 0)) for k in (m, -m))
+    slope = (up * sph_legendre_p(n, m + 1, theta) - down * sph_legendre_p(n, m - 1, theta)) / 2
+    return np.where(np.abs(m) > n, 0, np.where(np.sin(theta) < 0, -slope, slope))
+
+
+def _sine_series(phi: Value, m: Value, power: float) -> Value:
+    """The slope in a small m of the integral of (1 - m sin²)^power up to phi."""
+    integral, total, coefficient = phi, np.zeros((), phi.dtype), 1.0
+    for k in range(1, 9):
+        integral = ((2 * k - 1) * integral - np.sin(phi) ** (2 * k - 1) * np.cos(phi)) / (2 * k)
+        coefficient *= (k - 1 - power) / k
+        total = total + k * coefficient * m ** (k - 1) * integral
+    return total
+
+
+def _second_kind_slope(e: Value, phi: Value, m: Value) -> Value:
+    is_small = np.abs(m) < 0.01
+    return np.where(is_small, _sine_series(phi, m, 0.5), (e - ellipkinc(phi, m)) / np.where(is_small, 1, 2 * m))
+
+
+def _first_kind_slope(f: Value, phi: Value, m: Value) -> Value:
+    is_small, edge = np.abs(m) < 0.01, np.sin(2 * phi) / (4 * _delta(phi, m))
+    wide = np.where(is_small, 0.5, m)
+    return np.where(
+        is_small, _sine_series(phi, m, -0.5), (ellipeinc(phi, m) / (2 * wide) - edge) / (1 - wide) - f / (2 * wide)
+    )
+
+
+def _delta(phi: Value, m: Value) -> Value:
+    return np.sqrt(1 - m * np.sin(phi) ** 2)
+
+
+def _jacobi(position: int, per_amplitude: Callable[[Value, Value], Value | int], direct: Partial = None) -> Elementwise:
+    """A result of ellipj, as a function of the amplitude and of m. The amplitude inverts ellipkinc."""
+
+    def in_u(_: Value, u: Value, m: Value) -> Value:
+        return per_amplitude(u, m) * _dn(u, m)
+
+    def in_m(out: Value, u: Value, m: Value) -> Value:
+        through = -in_u(out, u, m) * _first_kind_slope(u, _am(u, m), m)
+        return through + direct(out, u, m) if callable(direct) else through
+
+    return _part("ellipj", position, in_u, in_m)
 
 
 def _spherical(name: str) -> Elementwise:
@@ -149,7 +264,9 @@ def _lambert(k: Value, z: Value) -> Value:
 
 
 def _exprel_slope(out: Value, x: Value) -> Value:
-    return hyp1f1(_like(x, 2), _like(x, 3), x) / 2
+    is_near = np.abs(x) < 1
+    series = hyp1f1(_like(x, 2), _like(x, 3), np.where(is_near, x, 0)) / 2
+    return np.where(is_near, series, (np.exp(x) - out) / np.where(is_near, 1, x))
 
 
 def _elliptic_slope(m: Value, a: float, c: float) -> Value:
@@ -168,6 +285,10 @@ _row("erfcinv", lambda out, x: -np.exp(out * out) / _GAUSS)
 _row("ndtr", lambda _, x: np.exp(-x * x / 2) / _ROOT_TAU, f="fg_ndtr_{t}({0})")
 _row("log_ndtr", lambda _, x: 2 / _ROOT_TAU / erfcx(-_ROOT_HALF * x))
 _row("ndtri", lambda out, x: _ROOT_TAU * np.exp(out * out / 2))
+_row("ndtri_exp", lambda out, y: _ROOT_TAU / 2 * erfcx(-_ROOT_HALF * out))
+sindg: Elementwise = _row("sindg", lambda _, x: _DEGREE * cosdg(x))
+cosdg: Elementwise = _row("cosdg", lambda _, x: -_DEGREE * sindg(x))
+_row("tandg", lambda out, x: _DEGREE * (1 + out * out))
 
 expit: Elementwise = _row("expit", lambda out, x: out * expit(-x), f="1 / (1 + fg_exp_{t}(-{0}))")
 _row("log_expit", lambda _, x: expit(-x), f="({0} < 0 ? {0} : 0) - fg_log1p_{t}(fg_exp_{t}(-fabs{f}({0})))")
@@ -183,17 +304,22 @@ _row("kl_div", lambda _, x, y: np.log(x / y), lambda _, x, y: 1 - scale(x, 1 / y
 
 zeta: Elementwise = _row("zeta", _missing("zeta", "x"), lambda _, s, q: -s * zeta(s + 1, q))
 psi = _row("psi", _trigamma)
-_row("gamma", lambda out, x: out * psi(x), f="tgamma{f}({0})")
+gamma = _row("gamma", lambda out, x: out * psi(x), f="tgamma{f}({0})")
 gammaln = _row("gammaln", lambda _, x: psi(x), f="fg_isinf({0}) ? {0} : lgamma{f}({0})")
 _row("loggamma", lambda _, x: psi(x))
 _row("gammasgn")
 betaln = _row("betaln", lambda _, a, b: psi(a) - psi(a + b), lambda _, a, b: psi(b) - psi(a + b))
-_row("beta", lambda out, a, b: out * (psi(a) - psi(a + b)), lambda out, a, b: out * (psi(b) - psi(a + b)))
-_row("poch", lambda out, z, m: out * (psi(z + m) - psi(z)), lambda out, z, m: out * psi(z + m))
-_row("binom", lambda out, n, k: out * (psi(n + 1) - psi(n - k + 1)),
-     lambda out, n, k: out * (psi(n - k + 1) - psi(k + 1)))
+_row("rgamma", lambda out, x: _over_gamma(out, x, gamma))
+beta = _row("beta", _beta_slope, lambda out, a, b: _beta_slope(out, b, a))
+poch = _row("poch", _poch_slope, lambda out, z, m: out * psi(z + m))
+_row("binom", lambda out, n, k: out * psi(n + 1) + _binom_slope(out, n, n - k + 1),
+     lambda out, n, k: _binom_slope(out, n, k + 1) - _binom_slope(out, n, n - k + 1))
 _distribution("gammainc gammaincc gammaincinv gammainccinv", _gamma_density, 1)
 _distribution("betainc betaincc betaincinv betainccinv", _beta_density, 2)
+_by_formula("chdtr", lambda df, x: SPECIAL["gammainc"](df / 2, x / 2), 2)
+_by_formula("chdtrc", lambda df, x: SPECIAL["gammaincc"](df / 2, x / 2), 2)
+_by_formula("fdtr", lambda n, d, x: SPECIAL["betainc"](n / 2, d / 2, n * x / (n * x + d)), 3)
+_by_formula("fdtrc", lambda n, d, x: SPECIAL["betainc"](d / 2, n / 2, d / (n * x + d)), 3)
 expn: Elementwise = _row("expn", _missing("expn", "n"),
                          lambda out, n, x: np.where(n == 0, -out * (1 + 1 / x), -expn(np.maximum(n - 1, 0), x)))
 _row("exp1", lambda _, x: -np.exp(-x) / x)
@@ -224,6 +350,7 @@ _bip: Elementwise = _part("airy", 3, lambda _, x: x * _bi(x))
 _part("sici", 0, lambda _, x: np.sinc(x / np.pi)), _part("sici", 1, lambda _, x: np.cos(x) / x)
 _part("fresnel", 0, lambda _, x: np.sin(np.pi / 2 * x * x)), _part("fresnel", 1, lambda _, x: np.cos(np.pi / 2 * x * x))
 _row("wofz", lambda out, z: 1j * _GAUSS - 2 * z * out)
+_by_formula("voigt_profile", _voigt, 3)
 
 hyp1f1: Elementwise = _row("hyp1f1", *(_missing("hyp1f1", p) for p in "ab"),
                            lambda _, a, b, x: a / b * hyp1f1(a + 1, b + 1, x))
@@ -232,8 +359,17 @@ hyp2f1: Elementwise = _row("hyp2f1", *(_missing("hyp2f1", p) for p in "abc"),
 _row("exprel", _exprel_slope, f="{0} == 0 ? 1 : {0} == INFINITY ? {0} : fg_expm1_{t}({0}) / {0}")
 _row("ellipk", lambda _, m: _elliptic_slope(m, 1.5, np.pi / 8))
 _row("ellipe", lambda _, m: _elliptic_slope(m, 0.5, -np.pi / 8))
+ellipkinc = _row("ellipkinc", lambda _, phi, m: 1 / _delta(phi, m), _first_kind_slope)
+ellipeinc = _row("ellipeinc", lambda _, phi, m: _delta(phi, m), _second_kind_slope)
+_sn: Elementwise = _jacobi(0, lambda u, m: _cn(u, m))
+_cn: Elementwise = _jacobi(1, lambda u, m: -_sn(u, m))
+_dn: Elementwise = _jacobi(2, lambda u, m: -m * _sn(u, m) * _cn(u, m) / _dn(u, m),
+                           lambda out, u, m: -_sn(u, m) ** 2 / (2 * out))
+_am = _jacobi(3, lambda u, m: 1)
 
-stdtrit = _row("stdtrit", _student_quantile_slope, lambda out, df, p: 1 / _student_density(df, out))
+_row("stdtr", _student_cdf_slope, lambda _, df, t: np.exp(student_logpdf(df, t)))
+_row("stdtrit", lambda t, df, p: -_student_cdf_slope(p, df, t) / np.exp(student_logpdf(df, t)),
+     lambda t, df, p: np.exp(-student_logpdf(df, t)))
 lambertw = Elementwise(_lambert, None, lambda out, k, z: np.exp(-out) / (1 + out), name="lambertw")
 
 gegenbauer: Elementwise = _polynomial("eval_gegenbauer", lambda n, a, x: 2 * a * gegenbauer(n - 1, a + 1, x), "alpha")
@@ -246,6 +382,10 @@ hermite: Elementwise = _polynomial("eval_hermite", lambda n, x: 2 * n * hermite(
 hermitenorm: Elementwise = _polynomial("eval_hermitenorm", lambda n, x: n * hermitenorm(n - 1, x))
 jacobi: Elementwise = _polynomial(
     "eval_jacobi", lambda n, a, b, x: (n + a + b + 1) / 2 * jacobi(n - 1, a + 1, b + 1, x), "alpha", "beta")
+lpmv = _row("lpmv", _missing("lpmv", "the order"), _missing("lpmv", "the degree"), _legendre_slope)
+sph_legendre_p = Elementwise(
+    lambda n, m, theta: scipy_function("sph_legendre_p")(n.astype(int), m.astype(int), theta)[0].astype(theta.dtype),
+    None, None, _polar_slope, name="sph_legendre_p")
 # fmt: on
 
 # The rows whose formulas hold for complex operands too.

@@ -31,7 +31,7 @@ from flatgrad.ad.python.memory import promotion, scalars
 from flatgrad.ad.python.memory.exposure import current
 from flatgrad.ad.python.memory.mutation import will_change
 from flatgrad.ad.python.memory.regions import forbid, will_write
-from flatgrad.ad.python.memory.session import local
+from flatgrad.ad.python.memory.session import allocated, local
 from flatgrad.ad.python.memory.slots import GENERATORS, UNBOUND, Attribute, static_attribute
 from flatgrad.ad.python.memory.standins import StandIn, TaggedUnion
 from flatgrad.ad.python.memory.unhooked import require_current
@@ -62,7 +62,7 @@ def _of_traced(owner: TracedArray, name: str) -> Any:
         return own.ctypes
     if not hasattr(TracedArray, name):
         raise refuse(f"takes .{name} of a traced value, which has none")
-    return getattr(owner, name)
+    return allocated(owner.flat) if name == "flat" else getattr(owner, name)
 
 
 def _of_plain(owner: np.ndarray, name: str) -> Any:

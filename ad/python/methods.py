@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from flatgrad.ad.core import state
-from flatgrad.ad.core.libraries import Author, author
+from flatgrad.ad.core.libraries import Author, author, is_inlined
 from flatgrad.ad.python.memory.session import local
 from flatgrad.ad.python.memory.slots import static_attribute
 from flatgrad.ad.python.rewriting import HOOKS
@@ -29,7 +29,8 @@ def resolved(function: object) -> Callable[..., Any]:
 def takes_hooks(function: object) -> bool:
     if type(function) is not FunctionType:
         return False
-    return author(function.__globals__.get("__name__")) in (Author.USER, Author.STANDARD)
+    module = function.__globals__.get("__name__")
+    return author(module) in (Author.USER, Author.STANDARD) or is_inlined(module)
 
 
 def as_array(x: Any, name: str = "__array__") -> Any:

@@ -1,1 +1,1 @@
-"""What SciPy offers beyond NumPy, in terms of primitives: linear algebra, special functions and sparse arrays."""
+"""The traced sparse array. SciPy's functions are in ``flatgrad.scipy``."""

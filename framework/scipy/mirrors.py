@@ -8,8 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from flatgrad.ad.core import state
+from flatgrad.ad.python.attributes import attribute
+from flatgrad.ad.python.methods import resolved
 from flatgrad.scipy.reach import Opaque
-from flatgrad.scipy.twins import METHODS, twin
+from flatgrad.scipy.twins import METHODS
 
 
 class Mirrored(Opaque):
@@ -25,14 +28,14 @@ class Mirrored(Opaque):
         return self._original
 
     def __call__(self, *args: object, **kwargs: object) -> Any:
-        result = (twin(self._original) or self._original)(*args, **kwargs)
+        result = (resolved(self._original) if state.traces else self._original)(*args, **kwargs)
         return Mirrored(result) if _needs_mirror(result) else result
 
     def __getattr__(self, name: str) -> Any:
         original = object.__getattribute__(self, "_original")
         if name == "__signature__":
             return inspect.signature(original)
-        found = getattr(original, name)
+        found = (attribute if state.traces else getattr)(original, name)
         return Mirrored(found) if inspect.isroutine(found) and not name.startswith("_") else found
 
     def __setattr__(self, name: str, value: object) -> None:
@@ -64,7 +67,7 @@ def mirror(module: str) -> tuple[Callable[[str], Any], Callable[[], list[str]], 
     """``__getattr__``, ``__dir__`` and ``__all__`` for our module of this name."""
     theirs = importlib.import_module(module.removeprefix("flatgrad."))
 
-    def attribute(name: str) -> object:
+    def find(name: str) -> object:
         if name.startswith("_") or not hasattr(theirs, name):
             raise AttributeError(f"module {module!r} has no attribute {name!r}")
         found = getattr(theirs, name)
@@ -73,4 +76,4 @@ def mirror(module: str) -> tuple[Callable[[str], Any], Callable[[], list[str]], 
             found = vars(importlib.import_module(module))[name] = Mirrored(found)
         return found
 
-    return attribute, lambda: list(theirs.__all__), list(theirs.__all__)
+    return find, lambda: list(theirs.__all__), list(theirs.__all__)

@@ -5,13 +5,14 @@ from typing import TypeVar
 
 import numpy as np
 
-from flatgrad.ad.core.errors import user_line
-from flatgrad.ad.core.types import Value
-from flatgrad.ad.numpy.boundary import to_value
+from flatgrad.ad.core.errors import TraceError, user_line
+from flatgrad.ad.core.types import Array, Value
+from flatgrad.ad.numpy.boundary import to_user, to_value
 from flatgrad.ad.numpy.handle import on_values
-from flatgrad.ad.primitives.effects import in_member, require
+from flatgrad.ad.primitives.effects import Guard, in_member, require
 from flatgrad.ad.primitives.elementwise import converted
 from flatgrad.ad.primitives.indexing import gather
+from flatgrad.ad.python.access import store_item
 from flatgrad.ad.scipy.sparse.matrix import as_array
 from flatgrad.scipy.twins import covers
 
@@ -44,6 +45,12 @@ def alike(*operands: object) -> list[Value]:
     return [converted(value, np.result_type(*(other.dtype for other in values))) for value in values]
 
 
+def together(*operands: object) -> list[Value]:
+    """The operands in the dtype that NumPy finds for them as arrays."""
+    values = [to_value(as_array(x)) for x in operands]
+    return [converted(value, np.result_type(*(other.dtype for other in values))) for value in values]
+
+
 def pick(a: Value, *indices: Value) -> Value:
     """``a[indices]`` for indices within bounds. Either may be traced while the other is plain."""
     spread = np.broadcast_arrays(*(converted(to_value(index), np.dtype(np.int64)) for index in indices))
@@ -54,6 +61,17 @@ def check(ok: Value | np.bool_, message: str, kind: type[Exception] = ValueError
     """Raise where ``ok`` is false, now or when the compiled code runs."""
     line = user_line()
     require(to_value(ok), lambda member: kind(f"{line}: {message}{in_member(member)}"))
+
+
+def assume(ok: Value | np.bool_, what: str) -> None:
+    """Where ``ok`` is false, SciPy has a result and we have none. A derivative is refused, and jit falls back."""
+    message = f"{user_line()} {what}, which is not covered for traced values"
+    require(to_value(ok), Guard(lambda member: TraceError(message + in_member(member))))
+
+
+def fill(output: Array, value: Value) -> None:
+    """For a function in C that writes its result into an array."""
+    store_item(output, ..., to_user(value))
 
 
 def trailing(x: Value, count: int) -> Value:

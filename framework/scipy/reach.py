@@ -1,14 +1,16 @@
 """Whether a call has a traced value in reach: among its arguments, or in what a function among them returns."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from flatgrad.ad.core import Tracer, tree
+from flatgrad.ad.core import Tracer, heap, tree
 from flatgrad.ad.core.errors import TraceError
 from flatgrad.ad.core.history import count_decisions
+from flatgrad.ad.core.libraries import is_inlined
 from flatgrad.ad.numpy.handle import TracedArray
+from flatgrad.ad.python.memory.promotion import is_traced_array
 from flatgrad.ad.scipy.sparse.array import SparseArray
 
 
@@ -24,11 +26,17 @@ class Opaque:
         raise NotImplementedError
 
 
+def holds_traced_data(objects: Sequence[object]) -> bool:
+    return any(map(is_traced_array, heap.reach(objects, heap.is_code)))
+
+
 def plain(x: Any, function: Callable[[Any], object] = lambda f: f) -> Any:
     """``x`` with NumPy's arrays for those that hold constants, and ``function`` applied to each of the user's
     callables. It raises Reached at a traced value."""
     kind = type(x)
     if kind is TracedArray:
+        if not x.size:
+            return np.zeros(x.shape, x.dtype)
         if isinstance(value := x.value, Tracer):
             raise Reached
         return value[()] if x.scalar else np.array(value)
@@ -42,11 +50,21 @@ def plain(x: Any, function: Callable[[Any], object] = lambda f: f) -> Any:
         return x.as_scipy()
     elif isinstance(x, SparseArray):
         return x.pattern.to_scipy(plain(x.data), x.legacy)
+    elif is_inlined(kind.__module__) and not tree.kind_of(kind):
+        if holds_traced_data([x]):
+            raise Reached
     elif callable(x):
-        return x if isinstance(x, type | np.ufunc) or kind.__module__.startswith("scipy.") else function(x)
+        return x if isinstance(x, type | np.ufunc) else function(x)
     elif tree.kind_of(kind) and any(type(leaf) is TracedArray for leaf in tree.leaves(x)):
         return tree.map(plain, x)
     return x
+
+
+def write_back(arguments: Sequence[object], copies: Sequence[Any]) -> None:
+    """SciPy has had copies of the arrays that hold constants, and may have filled them."""
+    for x, copy in zip(arguments, copies, strict=True):
+        if type(x) is TracedArray and x.size and not x.scalar and np.asarray(x.value).tobytes() != copy.tobytes():
+            x[...] = copy
 
 
 class Watched:

@@ -4,6 +4,7 @@ import functools
 import importlib
 import inspect
 import pkgutil
+import traceback
 import types
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -13,10 +14,15 @@ import numpy as np
 
 from flatgrad.ad.core import state
 from flatgrad.ad.core.errors import TraceError, user_line
+from flatgrad.ad.core.libraries import home, is_library
 from flatgrad.ad.core.types import Params
 from flatgrad.ad.numpy.functions.creation import asarray
 from flatgrad.ad.numpy.values import holds_traced
-from flatgrad.scipy.reach import Opaque, Reached, Watched, plain
+from flatgrad.ad.python.calls.libraries import module_of
+from flatgrad.scipy import namespaces  # noqa: F401
+from flatgrad.scipy.inlined import is_listed
+from flatgrad.scipy.reach import Opaque, Reached, Watched, holds_traced_data, plain, write_back
+from flatgrad.scipy.rehearsal import rehearse
 
 Call: TypeAlias = Callable[..., Any]
 Function = TypeVar("Function", bound=Call)
@@ -25,36 +31,42 @@ PACKAGES = {found.name for found in pkgutil.iter_modules([str(Path(__file__).par
 
 
 class Cover(NamedTuple):
-    """Our code for one of SciPy's callables, and the options that cannot change its result."""
+    """Our code for one of SciPy's callables, the options that cannot change its result, and the calls it is for."""
 
     function: Call
     ignored: frozenset[str]
+    when: Callable[..., bool] | None = None
 
 
 FUNCTIONS: dict[object, Cover] = {}
 METHODS: dict[tuple[type, str], Cover] = {}
+_REHEARSED = ("fft", "interpolate.", "linalg.", "spatial.", "special.", "stats.")  # where ours repeats SciPy's Python
+_SOLVERS = ("optimize.", "differentiate.", "odr.")  # their steps do not have their solution's derivative
 
 
-def covers(*originals: object, ignores: str = "") -> Callable[[Function], Function]:
+def covers(*originals: object, ignores: str = "", when: Call | None = None) -> Callable[[Function], Function]:
     """Declare what runs in place of SciPy's functions or classes when a traced value is in reach.
 
     It gets the user's own arguments, by the names of SciPy's signature. An option that it leaves out is refused by
     name, unless that has its default or is among ``ignores``. For a class it returns a ``Likeness``.
+    A call for which ``when(*args, **kwargs)`` is false goes to SciPy's own Python.
     """
 
     def decorate(function: Function) -> Function:
-        FUNCTIONS.update(dict.fromkeys(originals, Cover(function, frozenset(ignores.split()))))
+        FUNCTIONS.update(dict.fromkeys(originals, Cover(function, frozenset(ignores.split()), when)))
         return function
 
     return decorate
 
 
-def covers_method(cls: type, *names: str, ignores: str = "") -> Callable[[Function], Function]:
+def covers_method(
+    cls: type, *names: str, ignores: str = "", when: Call | None = None
+) -> Callable[[Function], Function]:
     """The same for methods of a class and its subclasses. The first argument is SciPy's object or a ``Likeness``,
     so the function reads only the attributes that both have."""
 
     def decorate(function: Function) -> Function:
-        METHODS.update({(cls, name): Cover(function, frozenset(ignores.split())) for name in names})
+        METHODS.update({(cls, name): Cover(function, frozenset(ignores.split()), when) for name in names})
         return function
 
     return decorate
@@ -84,6 +96,13 @@ def _signature(function: Call) -> inspect.Signature | None:
     return None if any(p.kind is p.VAR_POSITIONAL for p in signature.parameters.values()) else signature
 
 
+@functools.cache
+def _takes_positions(function: Call) -> bool:
+    """A function in C may call its parameters anything, so ours takes them by position."""
+    own = inspect.signature(function.func if isinstance(function, functools.partial) else function)
+    return any(p.kind is p.POSITIONAL_ONLY for p in own.parameters.values())
+
+
 def _is_default(value: object, default: Any) -> bool:
     return value is default or (isinstance(value, int | float | str | tuple) and np.array_equal(value, default))
 
@@ -106,17 +125,29 @@ def _run_ours(
     cover: Cover, name: str, original: Call, owner: tuple[object, ...], args: Sequence[object], kwargs: Params
 ) -> object:
     theirs = _signature(original)
-    if theirs is None:
+    if theirs is None or _takes_positions(cover.function):
         return cover.function(*owner, *args, **kwargs)
     given = dict(list(theirs.bind(*owner, *args, **kwargs).arguments.items())[len(owner) :])
     return cover.function(*owner, **_by_name(cover, name, theirs, given))
 
 
-def not_covered(name: str) -> TraceError:
-    return TraceError(
-        f"{user_line()} passes a traced value to scipy.{name}, which flatgrad does not cover; docs/scipy.md lists "
-        "what it does. Write it with those functions, or give it a rule with custom_vjp"
+class NotCoveredError(TraceError):
+    """The refusal of one of SciPy's functions, by its ``name``."""
+
+    name = ""
+
+
+def not_covered(name: str, reason: str = "") -> TraceError:
+    error = NotCoveredError(
+        f"{user_line()} passes a traced value to scipy.{name}, which flatgrad does not cover{reason}; docs/scipy.md "
+        "lists what it does. Write it with those functions, or give it a rule with custom_vjp"
     )
+    error.name = name
+    return error
+
+
+def _has_function(args: Sequence[object], kwargs: Params) -> bool:
+    return any(callable(x) and not isinstance(x, type) for x in (*args, *kwargs.values()))
 
 
 class Twin:
@@ -126,29 +157,75 @@ class Twin:
         self.__wrapped__, self._cover, self._name, self._owner = original, cover, name, owner
         self.is_covered = cover is not None
 
+    def is_inlined(self, args: Sequence[object], kwargs: Params, is_inner: bool) -> bool:
+        """Whether SciPy's own Python may run on traced values. An inner call is one that such Python makes."""
+        if self._cover:
+            return (
+                self._cover.when is not None
+                and not self._cover.when(*self._owner, *args, **kwargs)
+                and (is_inner or self._is_listed())
+            )
+        if self._name.startswith("sparse."):
+            return str(self.__wrapped__.__module__).endswith("._interface")  # that of LinearOperator
+        is_solver = self._name.startswith(_SOLVERS) or (
+            self._name.startswith("integrate.") and _has_function(args, kwargs)
+        )
+        return self._is_listed() or (is_inner and not is_solver)
+
+    def _is_listed(self) -> bool:
+        """A class stands for its methods, and for the user's subclasses."""
+        if not self._owner:
+            return is_listed(self.__wrapped__)
+        cls = self._owner[0] if isinstance(self._owner[0], type) else type(self._owner[0])
+        return is_listed(self.__wrapped__) or is_listed(
+            next(base for base in cls.__mro__ if is_library(base.__module__))
+        )
+
+    def refusal(self, error: Exception) -> TraceError | None:
+        """What to raise for an error of tracing in its Python. None for one that the user's own function has made."""
+        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+        if type(error) is not NotCoveredError and isinstance(error, TraceError):
+            if "SciPy's" not in str(error) and all(is_library(frame.f_globals.get("__name__")) for frame in frames):
+                error.args = (f"{error} (That is inside scipy.{self._name}.)",)
+            return None
+        cause = (
+            f"it leads to scipy.{error.name}" if type(error) is NotCoveredError else f"{type(error).__name__}: {error}"
+        )
+        return not_covered(self._name, f" ({cause})")
+
     def __call__(self, *args: object, **kwargs: object) -> object:
         original, cover, refusal = self.__wrapped__, self._cover, state.refusal
         watch = Watched if state.traces and (cover or not isinstance(original, type)) else lambda f: f
         try:
-            given, options = plain(((*self._owner, *args), kwargs), watch)
+            given, options, owner = plain((args, kwargs, self._owner), watch)
         except Reached:
             if cover is None:
                 return self._try_anyway(args, kwargs)
         else:
             try:
-                return original(*given, **options)
+                result = original(*owner, *given, **options)
             except Exception as error:
                 if not isinstance(error, TraceError) and state.refusal is refusal:
                     raise
                 if cover is None:
                     raise not_covered(self._name) from error
                 state.refusal = refusal
+            else:
+                write_back([*args, *kwargs.values()], [*given, *options.values()])
+                return result
+        if self._name.startswith(_REHEARSED) and not self._name.endswith("rvs") and not holds_traced_data(self._owner):
+            rehearse(original, self._owner, args, kwargs)
         return _run_ours(cover, self._name, original, self._owner, args, kwargs)
 
     def _try_anyway(self, args: Sequence[object], kwargs: Params) -> object:
-        """Some of SciPy's functions are NumPy code that traces as it is. None of them solves for a user's function."""
-        solves = any(callable(x) and not isinstance(x, type) for x in (*args, *kwargs.values()))
-        if solves or any(type(x) is Likeness for x in self._owner):
+        """Some only hold a traced value, or ask what it is. Code in C may misread one without a word."""
+        original, is_sparse = (
+            self.__wrapped__,
+            self._name.rpartition(".")[0].startswith("sparse") and "linalg" not in self._name,
+        )
+        if not (isinstance(original, type) or (is_sparse and type(original) is types.FunctionType)) or _has_function(
+            args, kwargs
+        ):
             raise not_covered(self._name) from None
         try:
             return self.__wrapped__(*self._owner, *args, **kwargs)
@@ -163,8 +240,9 @@ def _method_cover(cls: type, name: str) -> Cover | None:
     return next((METHODS[base, name] for base in cls.__mro__ if (base, name) in METHODS), None)
 
 
-def _method(owner: object, cls: type, name: str, function: Call) -> Twin:
-    label = _public_name(cls) + ("" if name == "__call__" else f".{name}")
+def _method(owner: Any, cls: type, name: str, function: Call) -> Twin:
+    is_named = cls.__name__.endswith("_gen") and hasattr(owner, "name")  # a distribution
+    label = (f"stats.{owner.name}" if is_named else _public_name(cls)) + ("" if name == "__call__" else f".{name}")
     return Twin(function, _method_cover(cls, name), label, (owner,))
 
 
@@ -182,6 +260,8 @@ class Likeness(Opaque):
 
     def __getattr__(self, name: str) -> Any:
         cls = object.__getattribute__(self, "_cls")
+        if name.startswith("_") and inspect.isfunction(getattr(cls, name, None)) and not name.startswith("__"):
+            raise not_covered(f"{_public_name(cls)}.{name}")
         if name.startswith("_") or not hasattr(cls, name):
             raise AttributeError(f"a traced {cls.__name__} has no attribute {name!r}")
         if not inspect.isroutine(getattr(cls, name)):
@@ -206,11 +286,6 @@ def _load(module: str) -> bool:
     return top == "scipy"
 
 
-def home(cls: type) -> str:
-    """The module of a class. SuperLU does not state its own."""
-    return "scipy.sparse.linalg" if cls.__name__ == "SuperLU" else cls.__module__
-
-
 def _on_lists(ufunc: np.ufunc, *args: object, **kwargs: object) -> object:
     """A ufunc finds traced arrays by itself, but not those in a list."""
     return ufunc(
@@ -227,13 +302,18 @@ def twin(callee: Any) -> Call | None:
     if isinstance(callee, Opaque):
         return None
     owner = getattr(callee, "__self__", None) if kind in (types.MethodType, types.BuiltinMethodType) else None
-    if owner is not None and not isinstance(owner, type | types.ModuleType):
-        cls, name = type(owner), callee.__name__
+    if (
+        owner is not None
+        and not isinstance(owner, types.ModuleType)
+        and (hasattr(callee, "__func__") or not isinstance(owner, type))
+    ):
+        cls, name = owner if isinstance(owner, type) else type(owner), callee.__name__
         function = getattr(callee, "__func__", None) or getattr(cls, name)
-        if not _load(getattr(function, "__module__", None) or home(cls)):
+        _load(home(cls))
+        if not _load(module_of(function) if hasattr(callee, "__func__") else home(cls)):
             return None
         return _method(owner, cls, name, function)
-    if not _load(getattr(callee, "__module__", None) or ""):
+    if not _load(module_of(callee)):
         return None
     if hasattr(callee, "__name__"):
         return Twin(callee, FUNCTIONS.get(callee), _public_name(callee))

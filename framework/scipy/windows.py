@@ -44,8 +44,8 @@ def extended(x: Value, widths: Sequence[tuple[int, int]], mode: str, fill: Opera
     return x
 
 
-def window_sums(x: Value, weights: Value) -> Value:
-    """``sum(x[i + j] * weights[j])`` wherever the whole window fits."""
+def window_sums(x: Value, weights: Value, skips_zeros: bool = False) -> Value:
+    """``sum(x[i + j] * weights[j])`` wherever the whole window fits. A zero that is skipped hides a NaN in ``x``."""
     x, weights = promoted(x, weights)
     shape = tuple(n - m + 1 for n, m in zip(x.shape, weights.shape, strict=True))
 
@@ -53,7 +53,9 @@ def window_sums(x: Value, weights: Value) -> Value:
         return x[tuple(slice(start, start + n) for start, n in zip(corner, shape, strict=False))]
 
     if weights.size <= _FUSED_TAPS:
-        corners = [j for j in np.ndindex(weights.shape) if not isinstance(weights, np.ndarray) or weights[j]]
+        corners = [
+            j for j in np.ndindex(weights.shape) if not (skips_zeros and isinstance(weights, np.ndarray)) or weights[j]
+        ]
         terms = [part(j) * weights[j] for j in corners or [(0,) * x.ndim]]
         return sum(terms[1:], terms[0])
     longest = int(np.argmax(weights.shape))

@@ -1,5 +1,6 @@
 """Constructors that NumPy dispatches: the ``_like`` family, those given ``like=x``, and evenly spaced numbers."""
 
+import enum
 import operator
 from collections.abc import Callable
 from typing import Any, cast
@@ -81,6 +82,8 @@ def _new_array(value: Value) -> Value:
 def array(
     object: object, dtype: DTypeLike | None = None, *, copy: bool | None = True, order: str = "K", ndmin: int = 0
 ) -> Array:
+    if isinstance(copy, enum.Enum):  # NumPy's _CopyMode
+        copy = {"ALWAYS": True, "NEVER": False}.get(copy.name)
     if type(object) is TracedArray and not object.scalar:
         result = astype(object, object.dtype if dtype is None else dtype, order=order, copy=bool(copy))
         if copy is False and result is not object:

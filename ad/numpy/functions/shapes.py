@@ -181,7 +181,7 @@ def squeeze(a: Array, axis: AxisLike = None) -> Array:
 
 
 @implements(np.broadcast_to, role="handles")
-def broadcast_to(array: Array, shape: ShapeLike) -> Array:
+def broadcast_to(array: Array, shape: ShapeLike, subok: bool = False) -> Array:
     new = as_shape(shape)
     if np.broadcast_shapes(array.shape, new) != new:
         raise ValueError(f"cannot broadcast an array of shape {array.shape} to shape {new}")

@@ -9,7 +9,7 @@ from flatgrad.ad.core.errors import TraceError, user_line
 from flatgrad.ad.core.types import Casting, DTypeLike, Operand, Value
 from flatgrad.ad.numpy.functions.ufuncs import loop_operands
 from flatgrad.ad.primitives.elementwise import converted
-from flatgrad.ad.primitives.special import HOLOMORPHIC, PARTS, SPECIAL, scipy_function, student_cdf
+from flatgrad.ad.primitives.special import HOLOMORPHIC, PARTS, SPECIAL, scipy_function
 
 
 def _register(name: str) -> None:
@@ -23,9 +23,9 @@ def _register(name: str) -> None:
 
 def _register_parts(name: str) -> None:
     @implements(name)
-    def call(x: Operand) -> tuple[Value, ...]:
-        (value,) = loop_operands(scipy_function(name), [x])
-        return tuple(part(value) for part in PARTS[name])
+    def call(*operands: Operand) -> tuple[Value, ...]:
+        values = loop_operands(scipy_function(name), operands)
+        return tuple(part(*values) for part in PARTS[name])
 
 
 def _composed(name: str) -> Callable[[Callable[..., Value]], None]:
@@ -40,16 +40,6 @@ def _composed(name: str) -> Callable[[Callable[..., Value]], None]:
     return decorate
 
 
-@_composed("voigt_profile")
-def _voigt(x: Value, sigma: Value, gamma: Value) -> Value:
-    is_sharp = sigma == 0
-    width = np.where(is_sharp, 1, sigma) * 2**0.5
-    blurred = SPECIAL["wofz"]((x + 1j * gamma) / width).real / (width * np.pi**0.5)
-    lorentzian = gamma / np.pi / (x * x + gamma * gamma)
-    curvature = lorentzian * (6 * x * x - 2 * gamma * gamma) / (x * x + gamma * gamma) ** 2
-    return np.where(is_sharp, lorentzian + sigma * sigma / 2 * curvature, blurred)
-
-
 @_composed("huber")
 def _huber(delta: Value, r: Value) -> Value:
     return np.where(delta < 0, np.inf, np.where(np.abs(r) <= delta, r * r / 2, delta * (np.abs(r) - delta / 2)))
@@ -61,11 +51,12 @@ def _pseudo_huber(delta: Value, r: Value) -> Value:
 
 
 def _box_cox(logarithm: Value, power: Value) -> Value:
-    inside = logarithm * SPECIAL["exprel"](power * logarithm)
-    return np.where(np.isinf(logarithm) & (power != 0), np.expm1(power * logarithm) / power, inside)
+    is_edge = np.isinf(logarithm)
+    finite = np.where(is_edge, 0, logarithm)
+    edge = np.where(power == 0, logarithm, np.expm1(power * np.where(is_edge, logarithm, 0)) / power)
+    return np.where(is_edge, edge, finite * SPECIAL["exprel"](power * finite))
 
 
-_composed("stdtr")(student_cdf)
 _composed("boxcox")(lambda x, power: _box_cox(np.log(x), power))
 _composed("boxcox1p")(lambda x, power: _box_cox(np.log1p(x), power))
 _composed("exp10")(lambda x: 10**x)

@@ -74,7 +74,7 @@ implements(np.atleast_3d, role="handles")(_at_least((None, None, None), (None, .
 
 
 @implements(np.broadcast_arrays, role="handles")
-def broadcast_arrays(*args: ArrayLike) -> tuple[Array, ...]:
+def broadcast_arrays(*args: ArrayLike, subok: bool = False) -> tuple[Array, ...]:
     arrays = [_own_array(a) for a in args]
     shape = np.broadcast_shapes(*(a.shape for a in arrays))
     return tuple(a if a.shape == shape else np.broadcast_to(a, shape) for a in arrays)
@@ -165,7 +165,9 @@ def _windows(x: Value, width: int, axis: int) -> Value:
 
 
 @implements(sliding_window_view, role="handles")
-def sliding_windows(x: Array, window_shape: ShapeLike, axis: AxisLike = None) -> Array:
+def sliding_windows(
+    x: Array, window_shape: ShapeLike, axis: AxisLike = None, *, subok: bool = False, writeable: bool = False
+) -> Array:
     widths = as_shape(window_shape)
     axes = range(x.ndim) if axis is None else normalize_axis_tuple(axis, x.ndim, allow_duplicate=True)
     if len(widths) != len(axes):

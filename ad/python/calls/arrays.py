@@ -132,8 +132,10 @@ def _with_targets(function: Function, args: Sequence[Any], kwargs: dict[str, Any
     args, kwargs = each(lambda x: homes.get(id(x), x))
     effects = effects._replace(writes=tuple(x for x in effects.writes if id(x) not in targets))
     if traced or any(type(home) is TracedArray for home in homes.values()):
-        ours = functools.partial(_handed_over, function, name)
-        result = (unhooked if targets else hosting.ours_or_theirs)(ours, args, kwargs, effects, function)
+        ours = functools.partial(
+            unhooked, functools.partial(_handed_over, function, name), args, kwargs, effects, function
+        )
+        result = ours() if targets else hosting.or_on_host(ours, function, args, kwargs, effects)
     else:
         result = unhooked(function, args, kwargs, effects)
     for key, target in targets.items():
@@ -281,7 +283,13 @@ def _is_traced_array(x: object, *args: object, **kwargs: object) -> bool:
 def _converter(original: Function, copy: bool | None, ndmin: int = 0, order: str = "K") -> None:
     @unless(original, _is_data)
     def convert(
-        x: Any, dtype: Any = None, *rest: str, subok: bool = False, like: object = None, **options: Any
+        x: Any,
+        dtype: Any = None,
+        *rest: str,
+        subok: bool = False,
+        like: object = None,
+        device: object = None,
+        **options: Any,
     ) -> object:
         options = {"copy": copy, "ndmin": ndmin, "order": order, **dict(zip(["order"], rest, strict=False)), **options}
         if type(x) is DenseMatrix:
@@ -289,7 +297,7 @@ def _converter(original: Function, copy: bool | None, ndmin: int = 0, order: str
             return DenseMatrix(array) if subok or original is np.asanyarray else array
         if type(x) is RunTimeArray:
             return x.astype(dtype) if dtype is not None and dtype != x.dtype else x.copy() if options["copy"] else x
-        if options["copy"] and type(x) is TracedArray and not is_traced_array(x):
+        if options["copy"] is True and type(x) is TracedArray and not is_traced_array(x):
             return allocated(original(x, dtype, **options))
         require_current([x := exposed(x)] * (type(x) is not TracedArray), original.__name__)
         return traced_array(x, dtype, **{**options, "order": options["order"] or "K"})

@@ -17,17 +17,22 @@ from flatgrad.ad.numpy.series import TracedSeries
 from flatgrad.ad.primitives.effects import Guard, Miss, host_call, require
 from flatgrad.ad.python import paths
 from flatgrad.ad.python.effects import Effects, World
-from flatgrad.ad.python.memory.unhooked import name_of, unhooked
+from flatgrad.ad.python.memory.exposure import exposed
+from flatgrad.ad.python.memory.unhooked import name_of
 
 Function = Callable[..., Any]
 
 
-def ours_or_theirs(
-    ours: Function, args: Sequence[object], kwargs: Mapping[str, object], effects: Effects | None, theirs: Function
+def or_on_host(
+    ours: Callable[[], object],
+    theirs: Function,
+    args: Sequence[object],
+    kwargs: Mapping[str, object],
+    effects: Effects | None,
 ) -> object:
-    """``ours(*args, **kwargs)``, which stands for a library's function."""
+    """``ours()``, which stands for ``theirs(*args, **kwargs)``."""
     try:
-        return unhooked(ours, args, kwargs, effects, theirs)
+        return ours()
     except TraceError as error:
         path = paths.current_path()
         if path is None or path.is_strict or effects is None or effects.writes or effects.world is not World.NONE:
@@ -35,7 +40,7 @@ def ours_or_theirs(
         if not effects.looks_inside:  # it would be asked about copies
             raise
         try:
-            found = _called_back(path, theirs, (tuple(args), dict(kwargs)))
+            found = _called_back(path, theirs, exposed((tuple(args), dict(kwargs))))
         except Exception:
             raise error from None
         state.refusal = None

@@ -7,24 +7,22 @@ from typing import Any
 
 import numpy as np
 
-from flatgrad.ad.core import heap, services
+from flatgrad.ad.core import heap
 from flatgrad.ad.core.errors import TraceError
-from flatgrad.ad.core.libraries import Author, author, is_library
+from flatgrad.ad.core.libraries import Author, author, home, is_inlined, is_library
 from flatgrad.ad.numpy.series import TracedSeries
-from flatgrad.ad.python.calls import arrays, devices, draws, hosting
+from flatgrad.ad.python.calls import arrays, devices, inlining
 from flatgrad.ad.python.calls.table import REPLACEMENTS
 from flatgrad.ad.python.control.branches import split
 from flatgrad.ad.python.control.spaces import Span
 from flatgrad.ad.python.effects import Effects, World, effects_of
 from flatgrad.ad.python.entry import as_callback
-from flatgrad.ad.python.memory import assembling, lists
 from flatgrad.ad.python.memory.exposure import current, exposed
-from flatgrad.ad.python.memory.mutation import is_traced_data, will_change
+from flatgrad.ad.python.memory.mutation import will_change
 from flatgrad.ad.python.memory.regions import forbid, forbid_for_good
 from flatgrad.ad.python.memory.session import local
 from flatgrad.ad.python.memory.standins import TaggedUnion
 from flatgrad.ad.python.memory.unhooked import PURE, is_of_pandas, is_traced, is_users, name_of, unhooked
-from flatgrad.ad.python.methods import resolved
 from flatgrad.ad.scipy.sparse.array import SparseArray
 
 Function = Callable[..., Any]
@@ -33,15 +31,16 @@ _AS_THEY_ARE = {"logging", "importlib", "warnings", "traceback", "inspect", "typ
 
 
 def module_of(function: object) -> str:
-    function = getattr(function, "__func__", function)
-    if type(function) is FunctionType:
-        return str(function.__globals__.get("__name__"))
     if author(type(function).__module__) is Author.FLATGRAD:  # a transformed function goes by the user's name
         return type(function).__module__
+    if (inner := getattr(function, "__func__", function)) is not function:
+        return module_of(inner)
+    if type(function) is FunctionType:
+        return str(function.__globals__.get("__name__"))
     owner = getattr(function, "__self__", None)
     owner = getattr(function, "__objclass__", None) if owner is None else owner
     if not (module := getattr(function, "__module__", None)) and owner is not None:
-        module = (owner if isinstance(owner, type) else type(owner)).__module__
+        module = home(owner if isinstance(owner, type) else type(owner))
     return module or type(function).__module__
 
 
@@ -152,28 +151,13 @@ def _changes_in_place(owner: object, name: str) -> bool:
     return bool(is_container and (effects := effects_of(model, [owner], {})) and effects.writes)
 
 
-def _of_scipy(function: Function) -> Function:
-    override = services.scipy_twin(function) or function
+def _of_scipy(function: Function, with_hooks: inlining.Hooked | None = None) -> Function:
+    return splitting(lambda *args, **kwargs: inlining.call(function, with_hooks, args, kwargs))
 
-    def call(*args: Any, **kwargs: Any) -> Any:
-        owner = getattr(function, "__self__", None)
-        if args and getattr(function, "__name__", None) == "setdiag":
-            will_change(owner, "calls setdiag")
-            assembling.admit(owner, exposed(args[0]))
-            if isinstance(owner, SparseArray):
-                return owner.setdiag(*exposed(args), **kwargs)
-        if (seen := current(owner)) is not owner:
-            return resolved(getattr(seen, function.__name__))(*args, **kwargs)
-        given, options = exposed((args, kwargs), lists.as_array)
-        given, options = list(map(as_callback, given)), {key: as_callback(x) for key, x in options.items()}
-        if (drawn := draws.through_library(function, given, options)) is not NotImplemented:
-            return drawn
-        effects = effects_of(function, given, options)
-        if getattr(override, "is_covered", False) and is_traced_data([*given, *options.values()]):
-            effects = (effects or PURE)._replace(world=World.NONE)  # ours neither prints nor draws
-        return hosting.ours_or_theirs(override, given, options, effects, function)
 
-    return splitting(call)
+def with_source(function: Function, with_hooks: inlining.Hooked | None) -> Function:
+    """Of a library whose Python gets hooks where it needs them."""
+    return (_of_scipy if is_inlined(module_of(function)) else standard)(function, with_hooks)
 
 
 def library_call(function: Function) -> Function:

@@ -23,7 +23,7 @@ from typing import Any
 import numpy as np
 
 from flatgrad.ad.core import heap
-from flatgrad.ad.core.libraries import Author, author, is_library
+from flatgrad.ad.core.libraries import Author, author, is_inlined, is_library
 from flatgrad.ad.numpy.handle import TracedArray
 from flatgrad.ad.python.calls import (  # noqa: F401
     arrays,
@@ -119,9 +119,9 @@ def _of_class(cls: Any, staged: bool) -> Function:
         is_extension = cls.__new__ is not object.__new__ and not is_library(_maker_of(cls).__module__)
         is_extension &= type(cls.__new__) is BuiltinFunctionType
         return foreign(cls) if is_extension else functools.partial(_instance, cls, staged)
-    if author(cls.__module__) is Author.STANDARD:
+    if author(cls.__module__) is Author.STANDARD or is_inlined(cls.__module__):
         is_python = takes_hooks(cls.__init__) or takes_hooks(cls.__new__)
-        return libraries.standard(cls, (lambda: functools.partial(_instance, cls, staged)) if is_python else None)
+        return libraries.with_source(cls, (lambda: functools.partial(_instance, cls, staged)) if is_python else None)
     return libraries.library_call(cls)
 
 
@@ -174,7 +174,7 @@ def _of_method(method: Any, owner: Any, staged: bool) -> Function:
     if found := output.method_of(owner, method.__name__, method):
         return found
     if takes_hooks(function):
-        return libraries.standard(method, lambda: (own := _with_hooks(function, staged)) and MethodType(own, owner))
+        return libraries.with_source(method, lambda: (own := _with_hooks(function, staged)) and MethodType(own, owner))
     return libraries.library_call(method)
 
 
@@ -270,7 +270,7 @@ def call(function: Any, staged: bool) -> Function:
             choose = questions.question(lambda like: dispatch(like.__class__))
             return lambda x, *rest, **named: call(choose(x), staged)(x, *rest, **named)
         if takes_hooks(function):
-            return libraries.standard(function, lambda: _with_hooks(function, staged))
+            return libraries.with_source(function, lambda: _with_hooks(function, staged))
         return libraries.library_call(function)
     if kind is MethodType and type(function.__self__) is TracedArray:
         own = builtin.array_method(function.__self__, function)

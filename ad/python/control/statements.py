@@ -207,9 +207,11 @@ def touch_cells(closing: FunctionType, is_next: bool) -> None:
 
 def global_value(value: object, name: str) -> object:
     """What a load of a global gives."""
-    if not local.reads or author((scope := sys._getframe(1).f_globals).get("__name__")) is Author.FLATGRAD:
+    if not local.reads:
         return value
-    return _outer(value, Entry(scope, name))
+    scope = sys._getframe(1).f_globals
+    is_fixed = author(scope.get("__name__")) in (Author.FLATGRAD, Author.NUMERICAL)
+    return value if is_fixed else _outer(value, Entry(scope, name))
 
 
 def outer_value(value: object, naming: FunctionType) -> object:

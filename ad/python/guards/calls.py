@@ -102,7 +102,7 @@ def watching(resolve: Callable[[Any], Function]) -> Callable[[Any], Function]:
         if _has_hooks(function) or (is_container and getattr(function, "__name__", None) in _PRECISE_METHODS):
             return target
         is_standard = takes_hooks(function) and id(function) not in REPLACEMENTS and not hasattr(function, "dispatch")
-        if is_standard or hasattr(function, "cache_info"):
+        if (is_standard and author(module_of(function)) is Author.STANDARD) or hasattr(function, "cache_info"):
             return target
 
         def call(*args: object, **kwargs: object) -> object:

@@ -53,6 +53,7 @@ class _Local(threading.local):
     def __init__(self) -> None:
         self.now = Session()
         self.is_as_is = False  # whether every function runs without hooks
+        self.is_inlining = False  # whether SciPy's Python is running with hooks
         self.transaction: Transaction | None = None  # of the trace that may have to be undone whole
         self.reads: Reads | None = None  # of the jitted function that is being traced
         self.solver: Trace | None = None  # which needs the function that it runs to be deterministic

@@ -141,6 +141,9 @@ class SparseArray:
     def copy(self) -> "SparseArray":
         return self._with_data(fresh(self.data))
 
+    def eliminate_zeros(self) -> None:
+        """The pattern cannot depend on values, so the zeros stay stored, and keep their derivatives."""
+
     def asformat(self, format: str | None, copy: bool = False) -> "SparseArray":
         if format == "lil":
             return self.tolil(copy)

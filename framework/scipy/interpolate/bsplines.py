@@ -9,8 +9,10 @@ import scipy.interpolate as si
 from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.types import Array, ArrayLike, Value
 from flatgrad.ad.numpy.boundary import to_user, to_value
+from flatgrad.ad.python.attributes import attribute
+from flatgrad.ad.python.methods import resolved
 from flatgrad.ad.scipy.sparse.plans import add_up
-from flatgrad.scipy.interpolate.samples import Interpolant, interval, placed, require_increasing, samples
+from flatgrad.scipy.interpolate.samples import Interpolant, held, interval, placed, require_increasing, samples
 from flatgrad.scipy.linalg.solves import solve_banded
 from flatgrad.scipy.operands import check, doubles, pick, trailing
 from flatgrad.scipy.twins import Likeness, covers, covers_method, refuse_option
@@ -64,9 +66,9 @@ def coefficients(
     right: Sequence[tuple[int, ArrayLike]] = (),
 ) -> Value:
     """Those of the spline through the samples, with these derivatives at its ends."""
+    n = len(t) - k - 1
     if k == 0:
         return y
-    n = len(t) - k - 1
     if n != len(x) + len(left) + len(right) or len(x) < 2 or n <= k:
         raise ValueError(
             f"{user_line()}: The number of derivatives at boundaries does not match: "
@@ -84,13 +86,16 @@ def coefficients(
     return solve_banded((k, k), band.reshape(2 * k + 1, n), side.reshape(n, -1)).reshape(side.shape)
 
 
-def spline(t: Value, c: Value, k: int, extrapolate: bool | str = True, axis: int = 0) -> Likeness:
-    knots, weights = to_user(t), to_user(c)
-    return Likeness(si.BSpline, t=knots, c=weights, k=k, tck=(knots, weights, k), extrapolate=extrapolate, axis=axis)
+def spline(t: Value, c: Value, k: int, extrapolate: bool | str = True, axis: int = 0) -> Interpolant:
+    return resolved(si.BSpline.construct_fast)(to_user(t), to_user(c), k, extrapolate, axis)
+
+
+def parts(spline: Interpolant) -> tuple[Array, Array, int]:
+    return attribute(spline, "tck")
 
 
 @covers(si.BSpline)
-def bspline(t: ArrayLike, c: ArrayLike, k: int, extrapolate: bool | str = True, axis: int = 0) -> Likeness:
+def bspline(t: ArrayLike, c: ArrayLike, k: int, extrapolate: bool | str = True, axis: int = 0) -> Interpolant:
     knots, weights, k = doubles(t), np.moveaxis(doubles(c), axis, 0), operator.index(k)
     if knots.ndim != 1 or not 0 <= k < len(knots) - k - 1 <= len(weights):
         raise ValueError(f"{user_line()}: Knots, coefficients and degree are inconsistent.")
@@ -106,7 +111,7 @@ def make_interp_spline(
     t: ArrayLike | None = None,
     bc_type: str | tuple[Conditions, Conditions] | None = None,
     axis: int = 0,
-) -> Likeness:
+) -> Interpolant:
     points, values, axis = samples(x, y, axis)
     require_increasing(points)
     ends = (bc_type, bc_type) if bc_type is None or isinstance(bc_type, str) else bc_type
@@ -115,13 +120,14 @@ def make_interp_spline(
     left, right = (_NAMED[end] if isinstance(end, str) else end or [] for end in ends)
     k = operator.index(k)
     knots = default_knots(points, k, bool(left or right)) if t is None else doubles(t)
-    return spline(knots, coefficients(knots, k, points, values, left, right), k, axis=axis)
+    is_polygon = k == 1 and t is None and not left and not right
+    return spline(knots, values if is_polygon else coefficients(knots, k, points, values, left, right), k, axis=axis)
 
 
 @covers_method(si.BSpline, "__call__")
 def call(self: Interpolant, x: ArrayLike, nu: int = 0, extrapolate: bool | str | None = None) -> Array:
     at, extrapolate = doubles(x), self.extrapolate if extrapolate is None else extrapolate
-    return to_user(placed(evaluate(doubles(self.t), doubles(self.c), self.k, at, nu, extrapolate), at.ndim, self.axis))
+    return to_user(placed(evaluate(held(self, "t"), held(self, "c"), self.k, at, nu, extrapolate), at.ndim, self.axis))
 
 
 def _derived(t: Value, c: Value, k: int, nu: int) -> tuple[Value, Value, int]:
@@ -140,9 +146,9 @@ def _derived(t: Value, c: Value, k: int, nu: int) -> tuple[Value, Value, int]:
 
 
 @covers_method(si.BSpline, "derivative")
-def derivative(self: Interpolant, nu: int = 1) -> Likeness:
+def derivative(self: Interpolant, nu: int = 1) -> Interpolant:
     extrapolate = False if nu < 0 and self.extrapolate == "periodic" else self.extrapolate
-    return spline(*_derived(doubles(self.t), doubles(self.c), self.k, nu), extrapolate, self.axis)
+    return spline(*_derived(held(self, "t"), held(self, "c"), self.k, nu), extrapolate, self.axis)
 
 
 covers_method(si.BSpline, "antiderivative")(lambda self, nu=1: derivative(self, -nu))
@@ -150,7 +156,7 @@ covers_method(si.BSpline, "antiderivative")(lambda self, nu=1: derivative(self, 
 
 @covers_method(si.BSpline, "integrate")
 def integrate(self: Interpolant, a: ArrayLike, b: ArrayLike, extrapolate: bool | str | None = None) -> Array:
-    t, c, k = _derived(doubles(self.t), doubles(self.c), self.k, -1)
+    t, c, k = _derived(held(self, "t"), held(self, "c"), self.k, -1)
     ends, span = np.stack([doubles(a), doubles(b)]), np.stack([t[k], t[-k - 1]])
     extrapolate = self.extrapolate if extrapolate is None else extrapolate
     areas = evaluate(t, c, k, ends if extrapolate else np.clip(ends, *span), 0, extrapolate or True)
@@ -164,13 +170,15 @@ def integrate(self: Interpolant, a: ArrayLike, b: ArrayLike, extrapolate: bool |
 def splrep(x: ArrayLike, y: ArrayLike, k: int = 3, s: float | None = None) -> tuple[Array, Array, int]:
     if s is not None and not (isinstance(s, int | float) and s == 0):
         refuse_option("interpolate.splrep", "smoothing (s other than 0)")
-    t, c, _ = make_interp_spline(x, y, k).tck
+    t, c, _ = parts(make_interp_spline(x, y, k))
     return t, to_user(np.concatenate([to_value(c), np.zeros(k + 1)])), k
 
 
 @covers(si.splev)
 def splev(x: ArrayLike, tck: Interpolant, der: int = 0, ext: int | str = 0) -> Array | list[Array]:
-    knots, weights, k = tck.tck if isinstance(tck, si.BSpline) else tck
+    if isinstance(tck, si.BSpline) and held(tck, "c").ndim > 1:
+        raise ValueError(f"{user_line()}: Calling splev() with BSpline objects with c.ndim > 1 is not allowed.")
+    knots, weights, k = parts(tck) if isinstance(tck, si.BSpline) else tck
     t, c, at, outside = doubles(knots), doubles(weights), doubles(x), _OUTSIDE.get(str(ext), ext)
     if c.ndim > 1:  # a curve
         return [splev(x, (knots, row, k), der, ext) for row in weights]  # type: ignore[misc]
@@ -194,7 +202,7 @@ def univariate(x: ArrayLike, y: ArrayLike, k: int = 3, s: float | None = None, e
 
 @covers_method(si.UnivariateSpline, "derivative")
 def univariate_derivative(self: Interpolant, n: int = 1) -> Likeness:
-    return _univariate(derivative(bspline(*self._eval_args), n).tck, 1 if self.ext == 3 and n > 0 else self.ext)
+    return _univariate(parts(derivative(bspline(*self._eval_args), n)), 1 if self.ext == 3 and n > 0 else self.ext)
 
 
 covers(si.InterpolatedUnivariateSpline, ignores="check_finite")(lambda x, y, k=3, ext=0: univariate(x, y, k, 0, ext))

@@ -11,9 +11,9 @@ import scipy.interpolate as si
 
 from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.types import Array, ArrayLike, Value
-from flatgrad.ad.numpy.boundary import to_user
+from flatgrad.ad.numpy.boundary import is_array, to_user
 from flatgrad.scipy.interpolate.bsplines import basis, coefficients, default_knots
-from flatgrad.scipy.interpolate.samples import Interpolant, interval
+from flatgrad.scipy.interpolate.samples import Interpolant, coordinates, interval
 from flatgrad.scipy.operands import check, doubles, pick, trailing
 from flatgrad.scipy.twins import Likeness, covers, covers_method, refuse_option
 
@@ -32,9 +32,14 @@ def weighted_sum(table: Value, taps: Sequence[Taps]) -> Value:
         ]
         return sum(terms[1:], terms[0])
     places, products, count = [], np.ones(()), len(taps)
+    rank = max(own[0][0].ndim for own in taps)
     for axis, own in enumerate(taps):
         indices, weights = (np.stack(part) for part in zip(*own, strict=True))
-        shape = (*(len(own) if i == axis else 1 for i in range(count)), *indices.shape[1:])
+        shape = (
+            *(len(own) if i == axis else 1 for i in range(count)),
+            *(1,) * (rank + 1 - indices.ndim),
+            *indices.shape[1:],
+        )
         places.append(indices.reshape(shape))
         products = products * weights.reshape(shape)
     return np.sum(pick(table, *places) * trailing(products, rest), tuple(range(count)))
@@ -62,6 +67,8 @@ def regular_grid(
     bounds_error: bool = True,
     fill_value: ArrayLike | None = np.nan,
 ) -> Likeness:
+    if not isinstance(values, list | tuple) and not is_array(values):
+        refuse_option("interpolate.RegularGridInterpolator", f"values of type {type(values).__name__}")
     table, grid = doubles(values), [doubles(x) for x in points]
     if [x.shape for x in grid] != [(n,) for n in table.shape[: len(grid)]]:
         raise ValueError(
@@ -75,18 +82,9 @@ def regular_grid(
     return Likeness(si.RegularGridInterpolator, grid=tuple(map(to_user, grid)), values=to_user(table), **options)
 
 
-def _coordinates(xi: ArrayLike, count: int) -> list[Value]:
-    if isinstance(xi, tuple) and len(xi) > 1:
-        columns = list(np.broadcast_arrays(*map(doubles, xi)))
-    else:
-        rows = doubles(xi[0] if isinstance(xi, tuple) else xi)
-        columns = list(np.moveaxis(rows.reshape(-1, count) if rows.ndim == 1 else rows, -1, 0))
-    if len(columns) != count:
-        raise ValueError(f"{user_line()}: the sample points xi have dimension {len(columns)}, but the grid has {count}")
-    return columns
-
-
 def _nearest(x: Value, at: Value) -> Value:
+    if len(x) == 1:
+        return np.zeros(at.shape, np.int64)
     i = interval(x, at)
     return i + ((at - pick(x, i)) / (pick(x, i + 1) - pick(x, i)) > 0.5)
 
@@ -96,7 +94,7 @@ def call(self: Interpolant, xi: ArrayLike, method: str | None = None, nu: Sequen
     method, grid, table = method or self.method, [doubles(x) for x in self.grid], doubles(self.values)
     if method not in _DEGREES:
         refuse_option("interpolate.RegularGridInterpolator", f"method={method!r}")
-    k, columns = _DEGREES[method], _coordinates(xi, len(grid))
+    k, columns = _DEGREES[method], coordinates(xi, len(grid))
     inside = functools.reduce(
         operator.and_, [(at >= x[0]) & (at <= x[-1]) for x, at in zip(grid, columns, strict=True)]
     )
@@ -105,7 +103,9 @@ def call(self: Interpolant, xi: ArrayLike, method: str | None = None, nu: Sequen
     else:
         knots, table = _fitted(grid, table, [k] * len(grid))
         orders = [0] * len(grid) if nu is None else nu
-        y = weighted_sum(table, [_spline_taps(t, k, at, n) for t, at, n in zip(knots, columns, orders, strict=True)])
+        taps = [_spline_taps(t, k, at, n) for t, at, n in zip(knots, columns, orders, strict=True)]
+        only = [(np.zeros(inside.shape, np.int64), np.ones(inside.shape))]
+        y = weighted_sum(table, [own if len(x) > 1 else only for own, x in zip(taps, grid, strict=True)])
     if self.bounds_error:
         check(inside, "One of the requested xi is out of bounds")
         return to_user(y)

@@ -61,7 +61,9 @@ def _stepped(kind: str, x: Value, y: Value, at: Value) -> Value:
 def call(self: Interpolant, x: ArrayLike) -> Array:
     points, values, axis = samples(self.x, self.y, self.axis)
     at, rest, fill = doubles(x), values.ndim - 1, self.fill_value
-    if self._kind == "linear":
+    if self._kind == "linear" and len(points) == 1:
+        y = values[0] + trailing(np.where(at == at, 0, np.nan), rest)
+    elif self._kind == "linear":
         i = interval(points, at)
         start, level = pick(points, i), pick(values, i)
         slope = (pick(values, i + 1) - level) / trailing(pick(points, i + 1) - start, rest)
@@ -69,7 +71,7 @@ def call(self: Interpolant, x: ArrayLike) -> Array:
     elif self._kind in _STEPS:
         y = _stepped(self._kind, points, values, at)
     else:
-        t, c, k = self._spline.tck
+        t, c, k = bsplines.parts(self._spline)
         y = bsplines.evaluate(doubles(t), doubles(c), k, at).reshape(at.shape + values.shape[1:])
     below, above = trailing(at < points[0], rest), trailing(at > points[-1], rest)
     if self.bounds_error:

@@ -8,9 +8,15 @@ from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.types import ArrayLike, Value
 from flatgrad.ad.numpy.boundary import to_value
 from flatgrad.ad.primitives.elementwise import stop_gradient
+from flatgrad.ad.python.attributes import attribute
 from flatgrad.scipy.operands import check, doubles
 
 Interpolant: TypeAlias = Any  # SciPy's object, or the Likeness that stands for it
+
+
+def held(spline: Interpolant, name: str) -> Value:
+    """An array of a spline's. SciPy's property would convert it."""
+    return doubles(attribute(spline, name))
 
 
 def samples(x: ArrayLike, y: ArrayLike, axis: int) -> tuple[Value, Value, int]:
@@ -22,6 +28,20 @@ def samples(x: ArrayLike, y: ArrayLike, axis: int) -> tuple[Value, Value, int]:
     if len(points) != values.shape[axis]:
         raise ValueError(f"{user_line()}: The length of `y` along `axis`={axis} doesn't match the length of `x`")
     return points, np.moveaxis(values, axis, 0), axis
+
+
+def coordinates(xi: ArrayLike | tuple[ArrayLike, ...], count: int | None = None) -> list[Value]:
+    """Points in ``count`` dimensions, given as rows or as a tuple with an array for each dimension."""
+    if isinstance(xi, tuple) and len(xi) == 1:
+        return coordinates(xi[0], count)
+    if isinstance(xi, tuple):
+        columns = list(np.broadcast_arrays(*map(doubles, xi)))
+    else:
+        rows = doubles(xi)
+        columns = list(np.moveaxis(rows.reshape(-1, count or 1) if rows.ndim == 1 else rows, -1, 0))
+    if count not in (None, len(columns)):
+        raise ValueError(f"{user_line()}: the sample points xi have dimension {len(columns)}, but the data has {count}")
+    return columns
 
 
 def require_increasing(x: Value) -> None:

@@ -11,6 +11,7 @@ from flatgrad.ad.scipy.sparse.matrix import as_array
 from flatgrad.scipy.operands import Function, check, covers_values
 
 _HINTS = "overwrite_a overwrite_b overwrite_ab lwork "
+_SETTINGS = ("ord", "atol", "rtol", "cond")  # which may be infinite
 
 
 def covers_checked(*originals: object, ignores: str = "") -> Callable[[Function], Function]:
@@ -19,7 +20,7 @@ def covers_checked(*originals: object, ignores: str = "") -> Callable[[Function]
     def decorate(function: Function) -> Function:
         @functools.wraps(function)
         def checked(check_finite: bool = True, **given: object) -> object:
-            for leaf in tree.leaves(given) if check_finite else ():
+            for leaf in tree.leaves([x for name, x in given.items() if name not in _SETTINGS]) if check_finite else ():
                 if isinstance(leaf, Tracer | np.ndarray) and leaf.dtype.kind in "fc":
                     check(np.all(np.isfinite(leaf)), "array must not contain infs or NaNs")
             return function(**{name: as_array(x) for name, x in given.items()})

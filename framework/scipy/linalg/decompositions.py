@@ -8,18 +8,21 @@ import scipy.linalg as sl
 
 from flatgrad.ad.core import type_of
 from flatgrad.ad.core.errors import user_line
+from flatgrad.ad.core.graph import Closure, stage
 from flatgrad.ad.core.types import ArrayLike, Value
 from flatgrad.ad.numpy.functions import linalg
 from flatgrad.ad.numpy.functions.spectral import stays_real
 from flatgrad.ad.primitives import eigen, spectra
+from flatgrad.ad.primitives.control.implicit import solution_of
 from flatgrad.ad.primitives.decompositions import mirrored
 from flatgrad.ad.primitives.effects import host_call
 from flatgrad.ad.primitives.elementwise import stop_gradient
 from flatgrad.ad.primitives.products import adjoint
 from flatgrad.ad.primitives.solves import divide_left, divide_right
 from flatgrad.scipy.linalg.checks import covers_checked
-from flatgrad.scipy.operands import alike, inexact
+from flatgrad.scipy.operands import alike, assume, inexact
 from flatgrad.scipy.twins import refuse_option
+from flatgrad.solving import linear
 
 Span = Sequence[int] | None
 
@@ -52,6 +55,7 @@ def _standard(a: ArrayLike, b: ArrayLike | None, lower: bool, type: int) -> tupl
     if b is None:
         return linalg.matrices(inexact(a), square=True), lambda v: v
     matrix, weight = (mirrored(linalg.matrices(x, square=True), lower) for x in alike(a, b))
+    matrix, weight = np.broadcast_arrays(matrix, weight) if matrix.shape[-1] == weight.shape[-1] else (matrix, weight)
     if matrix.shape != weight.shape or type not in (1, 2, 3):
         raise ValueError(f"{user_line()}: eigh needs a and b of one shape, and a type of 1, 2 or 3")
     low = linalg.cholesky(weight)
@@ -103,6 +107,8 @@ def _tridiagonal(d: ArrayLike, e: ArrayLike, select: str, select_range: Span) ->
     if select not in ("a", "i", "all", "index"):
         refuse_option("linalg.eigh_tridiagonal", f"select={select!r}")
     main, off = alike(d, e)
+    if main.ndim > 1 or off.ndim > 1:
+        refuse_option("linalg.eigh_tridiagonal", "a stack of matrices (use vmap)")
     if main.ndim != 1 or off.shape != (len(main) - 1,):
         raise ValueError(f"{user_line()}: d {main.shape} must have one more element than e {off.shape}")
     return np.diag(main) + np.diag(off, -1), _span(select_range if select[0] == "i" else None, len(main))
@@ -140,6 +146,7 @@ def eigvals(a: ArrayLike, b: ArrayLike | None = None) -> Value:
     matrix, weight = alike(a, b)
     if matrix.ndim != 2:
         refuse_option("linalg.eigvals", "b and a stack of matrices (use vmap)")
+    assume(np.linalg.slogdet(stop_gradient(weight))[0] != 0, "gives scipy.linalg.eigvals a singular b")
     w = eigen.eigvals(linalg.solve(weight, matrix))
     places = type_of(w)._replace(dtype=np.dtype(np.int64))
     (order,) = host_call(*map(stop_gradient, (matrix, weight, w)), function=_general_values, types=(places,))
@@ -155,3 +162,36 @@ def eig(a: ArrayLike, b: ArrayLike | None = None, right: bool = True) -> Value |
     matrix = linalg.matrices(inexact(a), square=True)
     w, v, *_ = eigen.eig(matrix)
     return w, v.real if stays_real(matrix, w) else v
+
+
+@covers_checked(sl.schur)
+def schur(a: ArrayLike, output: str = "real", sort: str | None = None) -> tuple[Value, ...]:
+    """The orthogonal factor is the solution of what makes the form: zeros below the diagonal, except in the block of
+    a complex pair, whose diagonal is constant. The phases of a complex form are arbitrary."""
+    matrix = linalg.matrices(inexact(a), square=True)
+    if matrix.dtype.kind == "c" or output[0] != "r" or matrix.ndim != 2 or callable(sort):
+        refuse_option("linalg.schur", "a complex form, a stack of matrices or a function to sort by")
+
+    def solve(matrix: np.ndarray) -> list[np.ndarray]:
+        t, z, *count = sl.schur(matrix, sort=sort)
+        w = sl.eigvals(t)
+        gap = np.min(np.abs(w - w[:, None]), initial=np.inf, where=~np.eye(len(w), dtype=bool))
+        return [t, z, np.array(sum(count)), np.array(gap > np.finfo(t.dtype).eps ** 0.5 * np.max(np.abs(t)))]
+
+    types = type_of(matrix), type_of(matrix), type_of(np.int64(0)), type_of(np.True_)
+    form, z, count, is_simple = host_call(stop_gradient(matrix), function=solve, types=types)
+    n, is_below = len(matrix), np.tri(len(matrix), k=-1, dtype=bool)
+
+    def equations(flat: Value) -> list[Value]:
+        t = (z := flat.reshape(n, n)).T @ matrix @ z
+        below = np.where(form != 0, np.diagonal(t) - np.diagonal(t)[:, None], t)
+        return [np.where(is_below, below, z.T @ z - np.eye(n, dtype=z.dtype)).reshape(-1)]
+
+    def solver(function: Closure, x: Value, b: Value, transpose: bool) -> Value:
+        return (linear.dense if n <= 48 else linear.krylov)(function, x, b, transpose)
+
+    name = "the Schur form of a matrix with a repeated eigenvalue"
+    z = solution_of(stage(equations, [type_of(z.reshape(-1))]), z.reshape(-1), is_simple, solver, name).reshape(n, n)
+    t = z.T @ matrix @ z
+    t = np.where(is_below & (form == 0), 0, t)
+    return (t, z) if sort is None else (t, z, count)

@@ -8,11 +8,11 @@ import scipy.linalg as sl
 from flatgrad.ad.core import Primitive
 from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.types import ArrayLike, Value
+from flatgrad.ad.numpy import factors
 from flatgrad.ad.numpy.boundary import to_value
 from flatgrad.ad.numpy.functions.linalg import matrices
 from flatgrad.ad.primitives import equations
 from flatgrad.ad.primitives.products import adjoint
-from flatgrad.ad.scipy import linalg
 from flatgrad.scipy.operands import alike, covers_values, inexact
 
 
@@ -28,7 +28,7 @@ def _each(function: Callable[..., Value], *operands: ArrayLike) -> Value:
 
 @covers_values(sl.expm)
 def expm(A: ArrayLike) -> Value:
-    return to_value(linalg.expm(np.atleast_2d(inexact(A))))
+    return to_value(factors.expm(np.atleast_2d(inexact(A))))
 
 
 def _circular(A: ArrayLike, sign: int) -> Value:
@@ -46,7 +46,12 @@ covers_values(sl.sinm)(lambda A: _like(A, -1j * _circular(A, -1)))
 
 
 def _principal(function: Primitive, A: ArrayLike) -> Value:
-    return _each(lambda a: function(matrices(a, square=True), line=user_line()), A)
+    """That of a real matrix may be complex, which only known numbers can show in time."""
+    given = inexact(A)
+    try:
+        return _each(lambda a: function(matrices(a, square=True), line=user_line()), given)
+    except equations.ComplexResultError:
+        return _principal(function, given * np.complex64(1))
 
 
 covers_values(sl.sqrtm, ignores="blocksize")(lambda A: _principal(equations.sqrtm, A))
@@ -64,7 +69,7 @@ def _stein(a: Value, q: Value) -> Value:
         raise ValueError(f"{user_line()}: the shapes {a.shape} and {q.shape} do not make an equation")
     if len(a) >= 10:
         return equations.discrete_lyapunov(a, q, f"{user_line()}: the equation has no unique solution")
-    return np.linalg.solve(np.eye(a.size, dtype=a.dtype) - np.kron(a, a.conj()), q.ravel()).reshape(q.shape)
+    return np.linalg.solve(np.eye(a.size) - np.kron(a, a.conj()), q.ravel()).reshape(q.shape)
 
 
 covers_values(sl.solve_sylvester)(lambda a, b, q: _each(_sylvester, a, b, q))

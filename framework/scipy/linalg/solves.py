@@ -3,9 +3,10 @@
 import numpy as np
 import scipy.linalg as sl
 
-from flatgrad.ad.core import type_of
+from flatgrad.ad.core import type_of, with_weak
 from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.types import ArrayLike, AxisLike, Value
+from flatgrad.ad.numpy import factors
 from flatgrad.ad.numpy.boundary import to_value
 from flatgrad.ad.numpy.functions import linalg
 from flatgrad.ad.primitives import decompositions
@@ -13,9 +14,8 @@ from flatgrad.ad.primitives.banded import band_adjoint, banded_solve
 from flatgrad.ad.primitives.effects import host_call
 from flatgrad.ad.primitives.elementwise import converted, stop_gradient
 from flatgrad.ad.primitives.solves import triangle, triangular_solve
-from flatgrad.ad.scipy import linalg as first
 from flatgrad.scipy.linalg.checks import covers_checked
-from flatgrad.scipy.operands import alike, check, inexact
+from flatgrad.scipy.operands import alike, check, doubles, inexact
 from flatgrad.scipy.twins import refuse_option
 
 covers_checked(sl.det)(lambda a: converted(d := np.linalg.det(inexact(a)), np.promote_types(d.dtype, np.float64)))
@@ -25,17 +25,23 @@ covers_checked(sl.det)(lambda a: converted(d := np.linalg.det(inexact(a)), np.pr
 def solve_triangular(
     a: ArrayLike, b: ArrayLike, trans: int | str = 0, lower: bool = False, unit_diagonal: bool = False
 ) -> Value:
-    return to_value(first.solve_triangular(a, b, trans, lower, unit_diagonal))
+    return to_value(factors.solve_triangular(a, b, trans, lower, unit_diagonal))
 
 
 @covers_checked(sl.cho_solve)
 def cho_solve(c_and_lower: tuple[ArrayLike, bool], b: ArrayLike) -> Value:
-    return to_value(first.cho_solve(c_and_lower, b))
+    factor, (lower, *others) = c_and_lower[0], np.unique(c_and_lower[1])
+    if others:
+        refuse_option("linalg.cho_solve", "a stack of both lower and upper factors")
+    return to_value(factors.cho_solve((factor, bool(lower)), b))
 
 
 @covers_checked(sl.norm)
 def norm(a: ArrayLike, ord: float | None = None, axis: AxisLike = None, keepdims: bool = False) -> Value:
-    return np.linalg.norm(inexact(a), ord, axis, keepdims)  # type: ignore[arg-type]
+    x = inexact(a)
+    if x.ndim == 1 and ord in (None, 2) and axis is None and not keepdims:  # BLAS gives a Python float
+        return with_weak(np.linalg.norm(doubles(x)), True)
+    return np.linalg.norm(x, ord, axis, keepdims)  # type: ignore[arg-type]
 
 
 def _as_assumed(name: str, a: Value, assume_a: str | None, lower: bool) -> Value:
@@ -79,9 +85,12 @@ def cholesky(a: ArrayLike, lower: bool = False) -> Value:
 
 
 @covers_checked(sl.cho_factor)
-def cho_factor(a: ArrayLike, lower: bool = False) -> tuple[Value, bool]:
-    """The other triangle keeps the entries of ``a``, as LAPACK leaves it."""
-    return cholesky(a, lower) + triangle(inexact(a), not lower, strict=True), lower
+def cho_factor(a: ArrayLike, lower: bool = False) -> tuple[Value, object]:
+    """What the other triangle holds, and the shape of the flag, differ between SciPy's versions."""
+    matrix = np.atleast_2d(inexact(a))
+    sample, flag = sl.cho_factor(np.broadcast_to(1 + np.eye(2), (*matrix.shape[:-2], 2, 2)), lower)
+    factor = cholesky(matrix, lower)
+    return factor + triangle(matrix, not lower, strict=True) if sample.all() else factor, flag
 
 
 def _swaps(order: np.ndarray) -> list[np.ndarray]:
@@ -150,10 +159,11 @@ def lu(a: ArrayLike, permute_l: bool = False, p_indices: bool = False) -> tuple[
 
 @covers_checked(sl.solve_banded)
 def solve_banded(l_and_u: tuple[int, int], ab: ArrayLike, b: ArrayLike) -> Value:
-    (lower, upper), (band, side) = map(int, l_and_u), alike(ab, b)
-    if band.ndim != 2:
-        refuse_option("linalg.solve_banded", "a stack of matrices (use vmap)")
-    if band.shape[-1:] != side.shape[:1] or side.ndim > 2:
+    band, side = alike(ab, b)
+    if band.ndim != 2 or side.ndim > 2 or np.ndim(l_and_u) != 1:
+        refuse_option("linalg.solve_banded", "a stack of systems (use vmap)")
+    lower, upper = map(int, l_and_u)
+    if band.shape[-1:] != side.shape[:1]:
         raise ValueError(f"{user_line()}: shapes of ab and b are not compatible.")
     if lower + upper + 1 != len(band):
         raise ValueError(f"{user_line()}: l+u+1 ({lower + upper + 1}) does not equal ab.shape[0] ({len(band)})")
@@ -174,7 +184,13 @@ def solveh_banded(ab: ArrayLike, b: ArrayLike, lower: bool = False) -> Value:
 @covers_checked(sl.lstsq)
 def lstsq(a: ArrayLike, b: ArrayLike, cond: float | None = None) -> tuple[Value, ...]:
     matrix, side = alike(a, b)
+    if matrix.ndim > 2 or side.ndim > 2:
+        refuse_option("linalg.lstsq", "a stack of systems (use vmap)")
     x, residues, rank, s = linalg.lstsq(matrix, side, float(np.finfo(matrix.dtype).eps) if cond is None else cond)
+    if not residues.size:
+        residues = sl.lstsq(np.ones((1, 1), x.dtype), np.ones((1,) * side.ndim, x.dtype))[1].ravel()[
+            :0
+        ]  # for its dtype
     return x, residues[0] if side.ndim == 1 and residues.size else residues, rank, s
 
 

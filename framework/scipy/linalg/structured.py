@@ -9,7 +9,7 @@ from flatgrad.ad.core.types import ArrayLike, Value
 from flatgrad.ad.numpy.boundary import to_value
 from flatgrad.scipy.linalg.checks import covers_checked
 from flatgrad.scipy.linalg.solves import solve
-from flatgrad.scipy.operands import covers_values, pick
+from flatgrad.scipy.operands import covers_values, doubles, pick
 
 
 def rearranged(function: Callable[..., np.ndarray], *operands: ArrayLike) -> Value:
@@ -32,7 +32,7 @@ def block_diag(*arrs: ArrayLike) -> Value:
 
 @covers_checked(sl.solve_toeplitz)
 def solve_toeplitz(c_or_cr: ArrayLike | tuple[ArrayLike, ArrayLike], b: ArrayLike) -> Value:
-    return solve(toeplitz(*c_or_cr) if isinstance(c_or_cr, tuple) else toeplitz(c_or_cr), b)
+    return solve(doubles(toeplitz(*c_or_cr) if isinstance(c_or_cr, tuple) else toeplitz(c_or_cr)), b)
 
 
 covers_values(sl.circulant)(lambda c: rearranged(sl.circulant, c))

@@ -1,195 +1,85 @@
-"""Linear filters of images."""
+"""The C functions below ``scipy.ndimage``'s linear filters. Each fills its ``output``."""
 
 from collections.abc import Sequence
-from typing import TypeVar
 
 import numpy as np
 import scipy.ndimage as sn
+from scipy.ndimage import _nd_image
 
-from flatgrad.ad.core import is_concrete
-from flatgrad.ad.core.errors import TraceError, user_line
-from flatgrad.ad.core.tracing import concrete
-from flatgrad.ad.core.types import ArrayLike, Operand, Value
-from flatgrad.ad.numpy.boundary import to_value
-from flatgrad.ad.primitives.elementwise import converted, stop_gradient
-from flatgrad.scipy.operands import covers_values, doubles
-from flatgrad.scipy.twins import refuse_option
+from flatgrad.ad.core import tree
+from flatgrad.ad.core.types import Array, ArrayLike, Operand, Value
+from flatgrad.ad.numpy.boundary import to_user, to_value
+from flatgrad.ad.python.memory.promotion import is_unknown_array
+from flatgrad.ad.python.methods import resolved
+from flatgrad.scipy.operands import doubles, fill
+from flatgrad.scipy.twins import covers, refuse_option
 from flatgrad.scipy.windows import extended, window_sums
 
-T = TypeVar("T")
-Axes = int | Sequence[int] | None
-Modes = str | Sequence[str]
-Counts = int | Sequence[int]
+MODES = ("nearest", "wrap", "reflect", "mirror", "constant", "grid-wrap", "grid-constant")  # by their codes in C
 
 
-def image(input: ArrayLike) -> Value:
-    x = to_value(input)
-    if x.dtype.kind not in "fc":
-        refuse_option("ndimage", f"an input of dtype {x.dtype}, to which it would round the result")
-    return x
+def deliver(output: Array, image: Value) -> None:
+    if output.dtype.char not in "fd":
+        refuse_option("ndimage", f"a result of dtype {output.dtype}")
+    fill(output, image)
 
 
-def _per_axis(given: T | Sequence[T], count: int) -> list[T]:
-    is_several = isinstance(given, list | tuple) or bool(getattr(given, "shape", ()))
-    items: list[T] = list(given) if is_several else [given] * count  # type: ignore[arg-type, list-item]
-    if len(items) != count:
-        raise RuntimeError(f"{user_line()}: sequence argument must have length equal to input rank")
-    return items
+def filtered(x: Value, window: Value, mode: str, cval: Operand, origins: Sequence[int], skips_zeros: bool) -> Value:
+    widths = [(m // 2 + shift, (m - 1) // 2 - shift) for m, shift in zip(window.shape, origins, strict=True)]
+    return window_sums(extended(x, widths, mode, cval), window, skips_zeros) if x.size else x
 
 
-def _modes(mode: Modes, count: int) -> list[str]:
-    return _per_axis([mode] * count if isinstance(mode, str) else mode, count)
+def along(x: Value, weights: Value, axis: int, mode: str, cval: Operand = 0.0, origin: int = 0) -> Value:
+    is_own = np.arange(x.ndim) == axis
+    return filtered(x, weights.reshape(np.where(is_own, -1, 1)), mode, cval, (is_own * origin).tolist(), False)
 
 
-def _axes(axes: Axes, x: Value) -> tuple[int, ...]:
-    return np.lib.array_utils.normalize_axis_tuple(range(x.ndim) if axes is None else axes, x.ndim)
-
-
-@covers_values(sn.correlate)
+@covers(_nd_image.correlate)
 def correlate(
-    input: ArrayLike,
-    weights: ArrayLike,
-    mode: str = "reflect",
-    cval: Operand = 0.0,
-    origin: Counts = 0,
-    axes: Axes = None,
-) -> Value:
-    x, window = image(input), doubles(weights).conj()
-    chosen = _axes(axes, x)
-    if window.ndim != len(chosen):
-        raise RuntimeError(f"{user_line()}: the weights have {window.ndim} axes, but {len(chosen)} are filtered")
-    shape, widths = [1] * x.ndim, [(0, 0)] * x.ndim
-    for axis, m, shift in zip(sorted(chosen), window.shape, _per_axis(origin, len(chosen)), strict=True):
-        shape[axis], widths[axis] = m, (m // 2 + shift, (m - 1) // 2 - shift)
-        if min(widths[axis]) < 0:
-            raise ValueError(f"{user_line()}: Invalid origin; it must lie within the weights")
-    y = window_sums(extended(x, widths, mode, cval), window.reshape(shape))
-    return converted(y, np.result_type(x.dtype, 1j) if y.dtype.kind == "c" else x.dtype)
+    x: ArrayLike, weights: ArrayLike, output: Array, mode: int, cval: Operand, origins: Sequence[int], /
+) -> None:
+    deliver(output, filtered(doubles(x), doubles(weights), MODES[mode], to_value(cval), origins, True))
 
 
-@covers_values(sn.convolve)
-def convolve(
-    input: ArrayLike,
-    weights: ArrayLike,
-    mode: str = "reflect",
-    cval: Operand = 0.0,
-    origin: Counts = 0,
-    axes: Axes = None,
-) -> Value:
-    window = doubles(weights)
-    shifts = [-shift - (m % 2 == 0) for shift, m in zip(_per_axis(origin, window.ndim), window.shape, strict=True)]
-    return correlate(input, np.flip(window).conj(), mode, cval, shifts, axes)
+@covers(_nd_image.correlate1d)
+def correlate1d(
+    x: ArrayLike, weights: ArrayLike, axis: int, output: Array, mode: int, cval: Operand, origin: int, /
+) -> None:
+    deliver(output, along(doubles(x), doubles(weights), axis, MODES[mode], to_value(cval), origin))
 
 
-covers_values(sn.correlate1d)(
-    lambda input, weights, axis=-1, mode="reflect", cval=0.0, origin=0: correlate(
-        input, weights, mode, cval, origin, axis
+@covers(_nd_image.uniform_filter1d)
+def uniform_filter1d(
+    x: ArrayLike, size: int, axis: int, output: Array, mode: int, cval: Operand, origin: int, /
+) -> None:
+    correlate1d(x, np.full(size, 1 / size), axis, output, mode, cval, origin)
+
+
+def _has_open_width(
+    input: ArrayLike, sigma: ArrayLike, *args: object, radius: object = None, **options: object
+) -> bool:
+    return (
+        radius is not None
+        and len(args) < 2
+        and "output" not in options
+        and any(map(is_unknown_array, tree.leaves(sigma)))
     )
-)
-covers_values(sn.convolve1d)(
-    lambda input, weights, axis=-1, mode="reflect", cval=0.0, origin=0: convolve(
-        input, weights, mode, cval, origin, axis
-    )
-)
 
 
-def _known_width(sigma: Value) -> float:
-    width = to_value(stop_gradient(sigma))
-    if not is_concrete(width):
-        raise TraceError(
-            f"{user_line()} gives a Gaussian filter a sigma that is traced by jit or vmap, but the size of its "
-            "window cannot wait until run time; pass radius= as well"
-        )
-    return float(concrete(width))
-
-
-def _bell(sigma: Value, order: int, radius: int) -> Value:
-    """The sampled Gaussian of sum 1, times the Hermite polynomial that makes it its derivative of this order."""
-    u = np.arange(-radius, radius + 1) / sigma
-    weights, before, factor = np.exp(-u * u / 2), np.zeros(()), np.ones(())
-    for k in range(order):
-        before, factor = factor, u * factor - k * before
-    return weights / np.sum(weights) * factor / (-sigma) ** order
-
-
-@covers_values(sn.gaussian_filter)
+@covers(sn.gaussian_filter, when=_has_open_width)
 def gaussian_filter(
-    input: ArrayLike,
+    input: Array,
     sigma: ArrayLike,
-    order: Counts = 0,
-    mode: Modes = "reflect",
-    cval: Operand = 0.0,
-    truncate: float = 4.0,
-    radius: Counts | None = None,
-    axes: Axes = None,
-) -> Value:
-    y = image(input)
-    chosen = _axes(axes, y)
-    widths = np.broadcast_to(doubles(sigma), len(chosen))
-    orders, modes = _per_axis(order, len(chosen)), _modes(mode, len(chosen))
-    radii: list[int | None] = _per_axis(radius, len(chosen))
-    for axis, width, times, edge, reach in zip(chosen, widths, orders, modes, radii, strict=True):
-        if not is_concrete(width) or width > 1e-15:
-            reach = int(truncate * _known_width(width) + 0.5) if reach is None else reach
-            y = convolve(y, _bell(np.maximum(width, 1e-15), times, reach), edge, cval, 0, axis)
-    return y
-
-
-@covers_values(sn.gaussian_filter1d)
-def gaussian_filter1d(
-    input: ArrayLike,
-    sigma: ArrayLike,
-    axis: int = -1,
-    order: int = 0,
-    mode: str = "reflect",
-    cval: Operand = 0.0,
-    truncate: float = 4.0,
-    radius: int | None = None,
-) -> Value:
-    return gaussian_filter(input, sigma, order, mode, cval, truncate, radius, axis)
-
-
-@covers_values(sn.uniform_filter)
-def uniform_filter(
-    input: ArrayLike,
-    size: Counts = 3,
-    mode: Modes = "reflect",
-    cval: Operand = 0.0,
-    origin: Counts = 0,
-    axes: Axes = None,
-) -> Value:
-    y = image(input)
-    chosen = _axes(axes, y)
-    sizes, modes, shifts = _per_axis(size, len(chosen)), _modes(mode, len(chosen)), _per_axis(origin, len(chosen))
-    for axis, count, edge, shift in zip(chosen, sizes, modes, shifts, strict=True):
-        y = correlate(y, np.full(int(count), 1 / int(count)), edge, cval, shift, axis) if count > 1 else y
-    return y
-
-
-covers_values(sn.uniform_filter1d)(
-    lambda input, size, axis=-1, mode="reflect", cval=0.0, origin=0: uniform_filter(
-        input, size, mode, cval, origin, axis
-    )
-)
-
-
-@covers_values(sn.laplace)
-def laplace(input: ArrayLike, mode: Modes = "reflect", cval: Operand = 0.0, axes: Axes = None) -> Value:
-    chosen = _axes(axes, image(input))
-    pairs = zip(chosen, _modes(mode, len(chosen)), strict=True)
-    terms = [correlate(input, [1, -2, 1], edge, cval, 0, axis) for axis, edge in pairs]
-    return sum(terms[1:], terms[0])
-
-
-def _cover_edges(original: object, across: Sequence[int]) -> None:
-    @covers_values(original)
-    def edges(input: ArrayLike, axis: int = -1, mode: Modes = "reflect", cval: Operand = 0.0) -> Value:
-        y = image(input)
-        (axis,), modes = _axes(axis, y), _modes(mode, y.ndim)
-        for own in sorted(range(y.ndim), key=lambda other: other != axis):
-            y = correlate(y, [-1, 0, 1] if own == axis else across, modes[own], cval, 0, own)
-        return y
-
-
-_cover_edges(sn.sobel, [1, 2, 1])
-_cover_edges(sn.prewitt, [1, 1, 1])
+    radius: ArrayLike,
+    order: ArrayLike = 0,
+    mode: str | Sequence[str] = "reflect",
+    axes: Sequence[int] | None = None,
+    **options: object,
+) -> Array:
+    """SciPy leaves out the axes whose ``sigma`` is 0, which compiled code cannot know beforehand."""
+    chosen = np.lib.array_utils.normalize_axis_tuple(range(np.ndim(input)) if axes is None else axes, np.ndim(input))
+    widths = np.broadcast_to(np.maximum(doubles(sigma), 1e-15), len(chosen))
+    settings = (np.broadcast_to(x, len(chosen)).tolist() for x in (order, mode, radius))
+    for axis, width, times, edge, reach in zip(chosen, widths, *settings, strict=True):
+        input = resolved(sn.gaussian_filter1d)(input, to_user(width), axis, times, None, edge, radius=reach, **options)
+    return input

@@ -1,21 +1,23 @@
-"""Reading an image between its pixels, by B-splines with a knot at each."""
+"""The C functions that read an image between its pixels, by B-splines with a knot at each."""
 
 import functools
 from collections.abc import Sequence
 
 import numpy as np
 import scipy.ndimage as sn
+from scipy.ndimage import _nd_image
 
-from flatgrad.ad.core.errors import user_line
-from flatgrad.ad.core.types import ArrayLike, Operand, Value
-from flatgrad.ad.primitives.elementwise import converted, stop_gradient
+from flatgrad.ad.core.types import Array, ArrayLike, Operand, Value
+from flatgrad.ad.numpy.boundary import to_value
+from flatgrad.ad.primitives.elementwise import stop_gradient
 from flatgrad.scipy.interpolate.grids import Taps, weighted_sum
-from flatgrad.scipy.ndimage.filters import correlate, image
-from flatgrad.scipy.operands import covers_values, doubles, trailing
+from flatgrad.scipy.ndimage.filters import MODES, along, deliver
+from flatgrad.scipy.operands import doubles, trailing
+from flatgrad.scipy.twins import covers, refuse_option
 from flatgrad.scipy.windows import extended, folded
 
-_MARGIN = 12  # what SciPy adds around an image for the modes that its spline filter lacks
 _SPLINE_MODES = {"constant": "mirror", "wrap": "mirror", "grid-constant": "mirror", "nearest": "reflect"}
+_SHORT = 32  # up to this length an axis is filtered by a matrix, since SciPy's "reflect" is not exact there
 
 
 @functools.cache
@@ -23,6 +25,16 @@ def _prefilter(order: int) -> np.ndarray:
     """The filter that turns samples into coefficients, as far as it is above rounding."""
     response = sn.spline_filter1d(np.eye(1, 201, 100)[0], order)
     return response[np.abs(response) > 1e-17]
+
+
+@covers(_nd_image.spline_filter1d)
+def spline_filter1d(input: ArrayLike, order: int, axis: int, output: Array, code: int, /) -> None:
+    x, mode = doubles(input), MODES[code]
+    if x.shape[axis] > _SHORT:
+        deliver(output, along(x, _prefilter(order), axis, _SPLINE_MODES.get(mode, mode)))
+    else:
+        matrix = sn.spline_filter1d(np.eye(x.shape[axis]), order, mode=mode)
+        deliver(output, np.moveaxis(np.moveaxis(x, axis, -1) @ matrix, -1, axis))
 
 
 def _weights(t: Value, order: int) -> list[Value]:
@@ -50,65 +62,67 @@ def _taps(at: Value, n: int, order: int, mode: str) -> Taps:
     return list(zip(indices, _weights(at - whole, order), strict=True))
 
 
-def _sampled(x: Value, points: Sequence[Value], order: int, mode: str, cval: Operand, prefilter: bool) -> Value:
-    if not 0 <= order <= 5:
-        raise RuntimeError(f"{user_line()}: spline order not supported")
-    table, margin = doubles(x), _MARGIN * (prefilter and order > 1 and mode in ("nearest", "grid-constant"))
-    table = extended(table, [(margin, margin)] * x.ndim, mode, cval)
-    for axis in range(x.ndim * (prefilter and order > 1)):
-        table = correlate(table, _prefilter(order), _SPLINE_MODES.get(mode, mode), axes=axis)
-    taps = [_taps(at + margin, n, order, mode) for at, n in zip(points, table.shape, strict=True)]
-    y = weighted_sum(extended(table, [(0, int(mode == "grid-constant"))] * x.ndim, mode, cval), taps)
-    for at, n in zip(points, x.shape, strict=True):
-        y = np.where((at >= 0) & (at <= n - 1), y, cval) if mode == "constant" else np.where(np.isfinite(at), y, np.nan)
-    return converted(y, x.dtype)
+def _sampled(output: Array, input: ArrayLike, points: Sequence[Value], order: int, code: int, cval: Operand) -> None:
+    table, mode, outside = doubles(input), MODES[code], to_value(cval)
+    if not output.size:
+        return
+    taps = [_taps(at, n, order, mode) for at, n in zip(points, table.shape, strict=True)]
+    y = weighted_sum(extended(table, [(0, int(mode == "grid-constant"))] * table.ndim, mode, outside), taps)
+    for at, n in zip(points, table.shape, strict=True):
+        y = (
+            np.where((at >= 0) & (at <= n - 1), y, outside)
+            if mode == "constant"
+            else np.where(np.isfinite(at), y, np.nan)
+        )
+    deliver(output, y)
 
 
-@covers_values(sn.map_coordinates)
-def map_coordinates(
+def _places(output: Array) -> list[Value]:
+    return [trailing(np.arange(float(n)), output.ndim - 1 - axis) for axis, n in enumerate(output.shape)]
+
+
+@covers(_nd_image.geometric_transform)
+def geometric_transform(
     input: ArrayLike,
-    coordinates: ArrayLike,
-    order: int = 3,
-    mode: str = "constant",
-    cval: Operand = 0.0,
-    prefilter: bool = True,
-) -> Value:
-    x, points = image(input), doubles(coordinates)
-    if points.ndim < 2 or len(points) != x.ndim:
-        raise RuntimeError(f"{user_line()}: invalid shape for coordinate array")
-    return _sampled(x, list(points), order, mode, cval, prefilter)
+    mapping: object,
+    coordinates: ArrayLike | None,
+    matrix: ArrayLike | None,
+    offset: ArrayLike | None,
+    output: Array,
+    order: int,
+    code: int,
+    cval: Operand,
+    margin: int,
+    /,
+    *_: object,
+) -> None:
+    """``margin`` is how far the image has been padded."""
+    if mapping is not None:
+        refuse_option("ndimage.geometric_transform", "a mapping (use map_coordinates)")
+    if coordinates is None:
+        rows = zip(doubles(matrix), doubles(offset), strict=True)
+        points = [sum((row[j] * place for j, place in enumerate(_places(output))), start) for row, start in rows]
+    else:
+        points = list(doubles(coordinates))
+    _sampled(output, input, [at + margin for at in points], order, code, cval)
 
 
-@covers_values(sn.shift)
-def shift(
+@covers(_nd_image.zoom_shift)
+def zoom_shift(
     input: ArrayLike,
-    shift: ArrayLike,
-    order: int = 3,
-    mode: str = "constant",
-    cval: Operand = 0.0,
-    prefilter: bool = True,
-) -> Value:
-    x = image(input)
-    steps = np.broadcast_to(doubles(shift), x.ndim)
-    points = [trailing(np.arange(n) - steps[axis], x.ndim - 1 - axis) for axis, n in enumerate(x.shape)]
-    return _sampled(x, points, order, mode, cval, prefilter)
-
-
-@covers_values(sn.affine_transform)
-def affine_transform(
-    input: ArrayLike,
-    matrix: ArrayLike,
-    offset: ArrayLike = 0.0,
-    output_shape: Sequence[int] | None = None,
-    order: int = 3,
-    mode: str = "constant",
-    cval: Operand = 0.0,
-    prefilter: bool = True,
-) -> Value:
-    x, linear = image(input), doubles(matrix)
-    linear = np.diag(linear) if linear.ndim == 1 else linear
-    start = linear[: x.ndim, -1] if linear.shape[1] > x.ndim else np.broadcast_to(doubles(offset), x.ndim)
-    shape = x.shape if output_shape is None else output_shape
-    places = [trailing(np.arange(n), len(shape) - 1 - axis) for axis, n in enumerate(shape)]
-    points = [sum(linear[i, j] * places[j] for j in range(x.ndim)) + start[i] for i in range(x.ndim)]
-    return _sampled(x, points, order, mode, cval, prefilter)
+    zooms: ArrayLike | None,
+    shifts: ArrayLike | None,
+    output: Array,
+    order: int,
+    code: int,
+    cval: Operand,
+    margin: int,
+    grid_mode: bool,
+    /,
+) -> None:
+    points, half = _places(output), 0.5 * grid_mode
+    if shifts is not None:
+        points = [at + shift for at, shift in zip(points, doubles(shifts), strict=True)]
+    if zooms is not None:
+        points = [(at + half) * zoom - half for at, zoom in zip(points, doubles(zooms), strict=True)]
+    _sampled(output, input, [at + margin for at in points], order, code, cval)

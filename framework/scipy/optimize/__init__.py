@@ -5,6 +5,6 @@ theorem then gives it its derivatives.
 """
 
 from flatgrad.scipy.mirrors import mirror
-from flatgrad.scipy.optimize import fits, minima, scalars, systems  # noqa: F401
+from flatgrad.scipy.optimize import fits, minima, results, scalars, separable, systems  # noqa: F401
 
 __getattr__, __dir__, __all__ = mirror(__name__)

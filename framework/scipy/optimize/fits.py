@@ -11,15 +11,17 @@ from flatgrad.ad.core import ArrayType, type_of
 from flatgrad.ad.core.graph import Closure, stage
 from flatgrad.ad.core.signatures import signature_of
 from flatgrad.ad.core.types import Array, ArrayLike, Params, Scalar, Tree, Value
-from flatgrad.ad.numpy.boundary import by_value, is_array, to_user
+from flatgrad.ad.numpy.boundary import by_value, is_array, to_user, to_value
+from flatgrad.ad.primitives.control.implicit import solution_of
 from flatgrad.ad.primitives.control.loop import TRUE
 from flatgrad.ad.primitives.solves import divide_left
 from flatgrad.ad.python import as_written
-from flatgrad.scipy.optimize import hosting
-from flatgrad.scipy.optimize.hosting import COUNT, FLAG, REAL, Callback, Uncovered, UserFunction, hosted, real
+from flatgrad.scipy import hosting
+from flatgrad.scipy.hosting import COUNT, FLAG, REAL, Callback, Uncovered, UserFunction, hosted, real
+from flatgrad.scipy.operands import check
 from flatgrad.scipy.optimize.minima import box_of, minimum
 from flatgrad.scipy.twins import covers, refuse_option
-from flatgrad.solving.linear import columns, quiet
+from flatgrad.solving.linear import columns, dense, quiet
 from flatgrad.solving.minima import Limits, covariance, gradient_of
 
 # Each is a function of the squared residual.
@@ -83,13 +85,61 @@ def least_squares(
     given = {"fun": recorded, "x0": to_user(start), "jac": jac, **options}
     found = hosted(scipy.optimize.least_squares, given, {"x": type_of(start), **report})
     box = _box(name, options.get("bounds"), len(start))
-    x = minimum(name, cost, found["x"], found["success"], hosting.slack(found["x"], start), box)
+    x = minimum(name, cost, found["x"], found["success"], hosting.slack(found["x"], start), box, start)
     values = {"x": x, "cost": quiet(cost)(x)[0], "fun": quiet(residuals)(x)[0], "grad": gradient_of(cost)(x)[0]}
     rest: Params = {key: Uncovered(name, key) for key in ("jac", "optimality")}
     if options.get("loss", "linear") == "linear" and options.get("jac_sparsity") is None:
         values["jac"] = columns(quiet(residuals), x).T
     rest |= {key: to_user(value) for key, value in values.items()}
     return scipy.optimize.OptimizeResult(hosting.for_user(found, report, message=hosting.message(found), **rest))
+
+
+@covers(scipy.optimize.leastsq)
+def leastsq(
+    func: UserFunction,
+    x0: ArrayLike,
+    args: object = (),
+    Dfun: object = None,
+    full_output: bool = False,
+    **options: object,
+) -> tuple[object, ...]:
+    name, start, extra = "leastsq", real(x0, "leastsq").reshape(-1), hosting.as_tuple(args)
+    recorded = Callback(name, func, [start.shape], extra)
+
+    def solve(**own: object) -> Params:
+        found = scipy.optimize.leastsq(**own, full_output=full_output)
+        details = {"nfev": found[2]["nfev"], "message": found[3]} if full_output else {}
+        return {"x": found[0], "status": found[-1], **details}
+
+    given = {
+        "func": recorded,
+        "x0": to_user(start),
+        "Dfun": hosting.recorded_if_callable(name, Dfun, [start.shape], extra),
+    }
+    found, residuals = (
+        hosted(solve, given | options, {"x": type_of(start), "status": COUNT, "nfev": COUNT}),
+        recorded.on_vectors(),
+    )
+    success, status = (found["status"] >= 1) & (found["status"] <= 4), to_user(found["status"], weak=True)
+    x = minimum(name, _cost(name, residuals, {}), found["x"], success, hosting.slack(found["x"], start), None, start)
+    if not full_output:
+        return to_user(x), status
+    details = hosting.for_user(found, {"nfev": COUNT}, fvec=to_user(quiet(residuals)(x)[0]))
+    details |= {key: Uncovered(name, key) for key in ("fjac", "ipvt", "qtf")}
+    return to_user(x), to_user(covariance(residuals, x, True)), details, hosting.message(found), status
+
+
+@covers(scipy.optimize.nnls)
+def nnls(A: ArrayLike, b: ArrayLike, maxiter: int | None = None) -> tuple[Array, Array]:
+    """The elements that are not held at 0 solve their normal equations."""
+    matrix, side = real(A, "nnls"), real(b, "nnls")
+    if matrix.ndim != 2:
+        raise ValueError(f"Expected a 2D array, but the shape of A is {matrix.shape}")
+    given, vector = {"A": to_user(matrix), "b": to_user(side), "maxiter": maxiter}, ArrayType(matrix.shape[1:], REAL)
+    found = hosted(lambda **own: {"x": scipy.optimize.nnls(**own)[0]}, given, {"x": vector})["x"]
+    equations = stage(lambda x: [np.where(found > 0, (matrix @ x - side.reshape(-1)) @ matrix, x)], [vector])
+    x = solution_of(equations, found, TRUE, dense, "scipy.optimize.nnls")
+    return to_user(x), to_user(np.linalg.norm(matrix @ x - side.reshape(-1)), weak=True)
 
 
 def _whitened(errors: Value, sigma: Value | None) -> Value:
@@ -136,6 +186,8 @@ def curve_fit(
     start = np.ones(_count_of_parameters(f)) if p0 is None else np.atleast_1d(real(p0, name))
     inputs = to_user(real(xdata, name)) if isinstance(xdata, list | tuple) or is_array(xdata) else xdata
     y, spread = real(ydata, name), None if sigma is None else real(sigma, name)
+    if options.get("check_finite") in (None, True) and is_array(inputs):
+        check(np.isfinite(to_value(inputs)), "array must not contain infs or NaNs")
 
     def of_vector(g: UserFunction) -> UserFunction:
         return lambda p: as_written(g)(by_value(inputs), *p)
@@ -147,5 +199,5 @@ def curve_fit(
     predicted = model.on_vectors()
     residuals = stage(lambda p: [_whitened(predicted(p)[0] - y.reshape(-1), spread)], [vector])
     box = _box(name, options.get("bounds"), len(start))
-    x = minimum(name, _cost(name, residuals, {}), x, TRUE, hosting.slack(x, start), box)
+    x = minimum(name, _cost(name, residuals, {}), x, TRUE, hosting.slack(x, start), box, start)
     return to_user(x), to_user(covariance(residuals, x, absolute_sigma))

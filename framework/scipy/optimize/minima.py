@@ -10,18 +10,8 @@ from flatgrad.ad.core import type_of
 from flatgrad.ad.core.graph import Closure
 from flatgrad.ad.core.types import ArrayLike, Params, Scalar, Value
 from flatgrad.ad.numpy.boundary import to_user
-from flatgrad.scipy.optimize import hosting
-from flatgrad.scipy.optimize.hosting import (
-    COUNT,
-    FLAG,
-    NUMBER,
-    Callback,
-    Uncovered,
-    UserFunction,
-    as_tuple,
-    hosted,
-    real,
-)
+from flatgrad.scipy import hosting
+from flatgrad.scipy.hosting import COUNT, FLAG, NUMBER, Callback, Uncovered, UserFunction, as_tuple, hosted, real
 from flatgrad.scipy.twins import covers, refuse_option
 from flatgrad.solving.linear import quiet
 from flatgrad.solving.minima import Limits, gradient_of, optimality
@@ -34,10 +24,12 @@ def box_of(name: str, lower: object, upper: object, n: int) -> Limits:
     return Limits(*(np.broadcast_to(real(side, name), (n,)) for side in (lower, upper)))
 
 
-def minimum(name: str, cost: Closure, x: Value, success: Value, within: Value, box: Limits | None) -> Value:
+def minimum(
+    name: str, cost: Closure, x: Value, success: Value, within: Value, box: Limits | None, start: Value
+) -> Value:
     """The vector ``x``, with the derivatives of a minimum. Some methods stop just short of a bound."""
     equations = optimality(cost, x, box, 1e-3 * np.maximum(np.abs(x), 1))
-    return hosting.differentiable(name, equations, x, success, within)
+    return hosting.differentiable(name, equations, x, success, within, start)
 
 
 @covers(scipy.optimize.minimize_scalar)
@@ -52,7 +44,15 @@ def minimize_scalar(
     given = {"fun": recorded, "bounds": bounds, **options}
     found, cost = hosted(scipy.optimize.minimize_scalar, given, {"x": NUMBER, **report}), recorded.on_vectors()
     box, x = None if bounds is None else box_of(name, bounds[0], bounds[1], 1), found["x"].reshape(1)
-    x = minimum(name, cost, x, found["success"], hosting.slack(x, x), box)
+    x = minimum(
+        name,
+        cost,
+        x,
+        found["success"],
+        hosting.slack(x, x),
+        box,
+        real([] if (ends := options.get("bracket", bounds)) is None else ends, name),
+    )
     values = {"x": to_user(x[0]), "fun": to_user(quiet(cost)(x)[0][0]), "message": hosting.message(found)}
     return scipy.optimize.OptimizeResult(hosting.for_user(found, report, **values))
 
@@ -89,7 +89,7 @@ def minimize(
     box = None if bounds is None else box_of(name, *_sides(bounds), len(start))
     # With differences for a gradient, BFGS often ends on the minimum with status 2, a loss of precision.
     within = np.where(found["success"], hosting.slack(found["x"], start), 1e-4 * largest(found["x"]))
-    x = minimum(name, cost, found["x"], found["success"] | (found["status"] == 2), within, box)
+    x = minimum(name, cost, found["x"], found["success"] | (found["status"] == 2), within, box, start)
     values = {"x": to_user(x), "fun": to_user(quiet(cost)(x)[0][0]), "jac": to_user(gradient_of(cost)(x)[0])}
     rest = {"message": hosting.message(found), "hess_inv": Uncovered(name, "hess_inv")}
     return scipy.optimize.OptimizeResult(hosting.for_user(found, report, **values, **rest))

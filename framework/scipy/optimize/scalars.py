@@ -15,9 +15,9 @@ from flatgrad.ad.numpy.boundary import to_user, to_value
 from flatgrad.ad.primitives.control.implicit import frozen, solution_of
 from flatgrad.ad.primitives.effects import in_member, require
 from flatgrad.ad.primitives.elementwise import stop_gradient
-from flatgrad.scipy.optimize import hosting
+from flatgrad.scipy import hosting
+from flatgrad.scipy.hosting import COUNT, FLAG, NUMBER, Callback, UserFunction, as_tuple, hosted, real
 from flatgrad.scipy.optimize.brent import brent
-from flatgrad.scipy.optimize.hosting import COUNT, FLAG, NUMBER, Callback, UserFunction, as_tuple, hosted, real
 from flatgrad.scipy.twins import covers
 from flatgrad.solving import linear
 
@@ -26,8 +26,10 @@ _REPORT = {"iterations": COUNT, "function_calls": COUNT, "converged": FLAG}
 _FIELDS = {"root": NUMBER, **_REPORT}
 
 
-def _results(name: str, method: str, function: Closure, found: Params, within: Value) -> scipy.optimize.RootResults:
-    root = hosting.differentiable(name, function, found["root"].reshape(1), found["converged"], within)[0]
+def _results(
+    name: str, method: str, function: Closure, found: Params, within: Value, start: Value
+) -> scipy.optimize.RootResults:
+    root = hosting.differentiable(name, function, found["root"].reshape(1), found["converged"], within, start)[0]
     results = scipy.optimize.RootResults(to_user(root, weak=True), 0, 0, 0, found.get("method", method))
     results.update(hosting.for_user(found, _REPORT, flag=hosting.message(found, "flag")))
     return results
@@ -70,7 +72,9 @@ def _bracketing(
     else:
         given = {"f": recorded, "a": a, "b": b, **options}
         found = hosted(lambda **own: solver(**own, full_output=True)[1], given, _FIELDS)
-    results = _results(name, name, function, found, _width(found["root"], options.get("xtol"), options.get("rtol")))
+    results = _results(
+        name, name, function, found, _width(found["root"], options.get("xtol"), options.get("rtol")), np.stack(ends)
+    )
     return (results.root, results) if full_output else results.root
 
 
@@ -95,7 +99,14 @@ def root_scalar(f: UserFunction, args: object = (), **options: Any) -> scipy.opt
     found = hosted(scipy.optimize.root_scalar, {"f": recorded, **_with_derivatives(name, (), extra, options)}, _FIELDS)
     root = found["root"]
     within = _width(root, options.get("xtol"), options.get("rtol")) if start is None else hosting.slack(root, start)
-    return _results(name, options.get("method") or hosting.LATER, recorded.on_vectors(1), found, within)
+    return _results(
+        name,
+        options.get("method") or hosting.LATER,
+        recorded.on_vectors(1),
+        found,
+        within,
+        real(bracket, name) if start is None else start,
+    )
 
 
 def _newton_on_arrays(function: Closure, start: Value, given: Params, full_output: bool) -> Any:
@@ -108,7 +119,7 @@ def _newton_on_arrays(function: Closure, start: Value, given: Params, full_outpu
     found = hosted(solve, given, fields)
     x, converged = found["root"].reshape(-1), np.all(found["converged"].reshape(-1), 0)
     x = solution_of(function, x, converged, linear.chosen(function, "auto"), "scipy.optimize.newton")
-    root = to_user(x.reshape(start.shape))
+    root = to_user(hosting.free_of(start, x, converged, "newton").reshape(start.shape))
     return Roots(root, to_user(found["converged"]), to_user(found["zero_der"])) if full_output else root
 
 
@@ -129,6 +140,6 @@ def newton(
         return _newton_on_arrays(recorded.on_vectors(), start, given, full_output)
     found = hosted(lambda **own: scipy.optimize.newton(**own, full_output=True)[1], given, _FIELDS)
     method = "halley" if options.get("fprime2") else "newton" if options.get("fprime") else "secant"
-    results = _results("newton", method, recorded.on_vectors(), found, hosting.slack(found["root"], start))
+    results = _results("newton", method, recorded.on_vectors(), found, hosting.slack(found["root"], start), start)
     results.root = to_user(to_value(results.root).reshape(start.shape)[()])
     return (results.root, results) if full_output else results.root

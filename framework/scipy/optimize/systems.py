@@ -12,8 +12,8 @@ from flatgrad.ad.core.types import Array, ArrayLike, Params
 from flatgrad.ad.numpy.boundary import to_user, to_value
 from flatgrad.ad.primitives.control.loop import TRUE
 from flatgrad.ad.python import as_written
-from flatgrad.scipy.optimize import hosting
-from flatgrad.scipy.optimize.hosting import COUNT, FLAG, Callback, Uncovered, UserFunction, as_tuple, hosted, real
+from flatgrad.scipy import hosting
+from flatgrad.scipy.hosting import COUNT, FLAG, Callback, Uncovered, UserFunction, as_tuple, hosted, real
 from flatgrad.scipy.twins import covers
 from flatgrad.solving.linear import quiet
 
@@ -36,7 +36,9 @@ def fsolve(
 
     given = {"func": recorded, "x0": to_user(start), "fprime": fprime, **options}
     found, function = hosted(solve, given, {"x": type_of(start), "nfev": COUNT, "status": COUNT}), recorded.on_vectors()
-    x = hosting.differentiable("fsolve", function, found["x"], found["status"] == 1, hosting.slack(found["x"], start))
+    x = hosting.differentiable(
+        "fsolve", function, found["x"], found["status"] == 1, hosting.slack(found["x"], start), start
+    )
     if not full_output:
         return to_user(x)
     details = hosting.for_user(found, {"nfev": COUNT}, fvec=to_user(quiet(function)(x)[0]))
@@ -63,7 +65,7 @@ def root(
     report |= {} if method in _OF_MINPACK else {"nit": COUNT}
     found = hosted(scipy.optimize.root, given, {"x": type_of(start), **report})
     function, x = recorded.on_vectors(1 if jac is True else None), found["x"].reshape(-1)
-    x = hosting.differentiable("root", function, x, found["success"], hosting.slack(x, start))
+    x = hosting.differentiable("root", function, x, found["success"], hosting.slack(x, start), start)
     values = {"x": to_user(x.reshape(start.shape)), "fun": to_user(quiet(function)(x)[0])}
     rest = {key: Uncovered("root", key) for key in ("fjac", "r", "qtf", "cov_x") if method in _OF_MINPACK}
     fields = hosting.for_user(found, report, message=hosting.message(found), method=method, **values, **rest)
@@ -83,5 +85,5 @@ def fixed_point(func: UserFunction, x0: ArrayLike, args: Sequence[object] = (), 
     x = hosted(lambda **own: {"x": scipy.optimize.fixed_point(**own)}, given, {"x": type_of(start)})["x"].reshape(-1)
     image = recorded.on_vectors()
     equations = stage(lambda y: [image(y)[0] - y], [type_of(x)])
-    x = hosting.differentiable("fixed_point", equations, x, TRUE, hosting.slack(x, start))
+    x = hosting.differentiable("fixed_point", equations, x, TRUE, hosting.slack(x, start), start)
     return to_user(x.reshape(start.shape)[()])

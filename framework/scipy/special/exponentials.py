@@ -2,9 +2,9 @@
 
 import scipy.special
 
-from flatgrad.ad.scipy import special
+from flatgrad.ad.numpy import exponentials
 from flatgrad.scipy.twins import covers
 
-covers(scipy.special.logsumexp)(special.logsumexp)
-covers(scipy.special.softmax)(special.softmax)
-covers(scipy.special.log_softmax)(special.log_softmax)
+covers(scipy.special.logsumexp)(exponentials.logsumexp)
+covers(scipy.special.softmax)(exponentials.softmax)
+covers(scipy.special.log_softmax)(exponentials.log_softmax)

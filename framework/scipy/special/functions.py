@@ -8,10 +8,11 @@ import scipy.special as sp
 
 from flatgrad.ad.core.types import ArrayLike, Value
 from flatgrad.ad.numpy.boundary import to_value
+from flatgrad.ad.numpy.handle import on_values
 from flatgrad.ad.primitives import special
 from flatgrad.ad.primitives.elementwise import converted
 from flatgrad.scipy.operands import alike, check, covers_values, doubles, inexact
-from flatgrad.scipy.twins import refuse_option
+from flatgrad.scipy.twins import covers_method, refuse_option
 
 covers_values(sp.softplus)(lambda x: np.logaddexp(0, inexact(x)))
 
@@ -67,3 +68,16 @@ def _spherical(kind: str, n: ArrayLike, z: ArrayLike, derivative: bool) -> Value
 
 covers_values(sp.spherical_jn)(lambda n, z, derivative=False: _spherical("j", n, z, derivative))
 covers_values(sp.spherical_yn)(lambda n, z, derivative=False: _spherical("y", n, z, derivative))
+
+
+def _is_polar(self: object, *args: ArrayLike, diff_n: int = 0) -> bool:
+    return not diff_n and (self is sp.sph_harm_y or self is sp.sph_legendre_p)
+
+
+@covers_method(type(sp.sph_harm_y), "__call__", when=_is_polar)
+@on_values
+def spherical_harmonic(self: object, n: ArrayLike, m: ArrayLike, *angles: ArrayLike, diff_n: int = 0) -> Value:
+    theta, *phi = alike(*angles)
+    degree, order = (converted(to_value(x), theta.dtype) for x in (n, m))
+    polar = special.sph_legendre_p(degree, order, theta)
+    return polar * np.exp(1j * order * phi[0]) if phi else polar[None]

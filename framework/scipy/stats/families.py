@@ -11,6 +11,7 @@ from numpy import arctan, exp, expm1, inf, log, log1p, pi, sqrt, tan, where
 from scipy import special as sp
 
 from flatgrad.ad.core.types import Value
+from flatgrad.ad.primitives.special import student_logpdf
 
 Formula = Callable[..., Value]
 Pair = Callable[..., tuple[Value | float, Value | float]]
@@ -117,12 +118,6 @@ def _chi_moments(df: Value) -> tuple[Value, Value]:
     return mean, df - mean**2
 
 
-def _student(x: Value, df: Value) -> Value:
-    finite = where(np.isinf(df), 1, df)
-    heavy = -sp.betaln(finite / 2, 0.5) - log(finite) / 2 - (finite + 1) / 2 * log1p(x * x / finite)
-    return where(np.isinf(df), -x * x / 2 - _LOG_ROOT_TAU, heavy)
-
-
 def _student_moments(df: Value) -> tuple[Value, Value]:
     return where(df > 1, 0, inf), where(df > 2, 1 + 2 / (df - 2), where(df > 1, inf, np.nan))
 
@@ -134,8 +129,11 @@ def _log_mass(a: Value, b: Value) -> Value:
 
 
 def _truncated_ppf(q: Value, a: Value, b: Value) -> Value:
-    share = q * exp(_log_mass(a, b))
-    return where(a > 0, -sp.ndtri(sp.ndtr(-a) - share), sp.ndtri(sp.ndtr(a) + share))
+    share = log(q) + _log_mass(a, b)
+    rest = log1p(-q) + _log_mass(a, b)
+    return where(
+        a < 0, sp.ndtri_exp(np.logaddexp(sp.log_ndtr(a), share)), -sp.ndtri_exp(np.logaddexp(sp.log_ndtr(-b), rest))
+    )
 
 
 def _reduced(x: Value, c: Value) -> Value:
@@ -164,7 +162,7 @@ def _any(*shapes: Value) -> Value:
 
 
 def _log_choose(n: Value, k: Value) -> Value:
-    return sp.gammaln(n + 1) - sp.gammaln(k + 1) - sp.gammaln(n - k + 1)
+    return -log1p(n) - sp.betaln(n - k + 1, k + 1)
 
 
 def _is_count(n: Value) -> Value:
@@ -184,7 +182,8 @@ FAMILIES = {
                           lambda x: where(x > 0, log1p(-exp(-x) / 2), x - log(2))),
     "cauchy": _symmetric(lambda x: -log(pi) - log1p(x * x), lambda: (np.nan, np.nan), lambda x: np.arctan2(1, -x) / pi,
                          lambda q: where(np.abs(q - 0.5) < 0.25, tan(pi * (q - 0.5)), -1 / tan(pi * (q - np.rint(q))))),
-    "t": _symmetric(_student, _student_moments, lambda x, df: sp.stdtr(df, x), lambda q, df: sp.stdtrit(df, q)),
+    "t": _symmetric(lambda x, df: student_logpdf(df, x), _student_moments, lambda x, df: sp.stdtr(df, x),
+                    lambda q, df: sp.stdtrit(df, q)),
     "uniform": Family(np.zeros_like, _unit, lambda: (0.5, 1 / 12), np.positive, lambda x: 1 - x, np.positive,
                       lambda q: 1 - q),
     "loguniform": Family(lambda x, a, b: -log(x) - log(log(b / a)), lambda a, b: (a, b), None,

@@ -12,6 +12,7 @@ from scipy.stats._distn_infrastructure import rv_continuous_frozen, rv_discrete_
 from flatgrad.ad.core import Tracer
 from flatgrad.ad.core.types import ArrayLike, Params, Value
 from flatgrad.ad.numpy.handle import wrap
+from flatgrad.ad.python.methods import resolved
 from flatgrad.scipy.operands import check, doubles
 from flatgrad.scipy.stats.families import FAMILIES, Family, Formula, whole_line
 from flatgrad.scipy.twins import Likeness, covers_method, not_covered
@@ -169,15 +170,23 @@ def _cover(method: str, takes_point: bool) -> None:
         return run(self, rest, options, *point)
 
     def frozen(self: Distribution, *args: ArrayLike, **kwds: ArrayLike) -> object:
-        return run(self.dist, self.args, self.kwds, *split(args, kwds)[2])
+        return resolved(getattr(self.dist, method))(*split(args, kwds)[2], *self.args, **self.kwds)
 
-    _on_both(method, plain)
+    _on_both(method, plain, lambda dist, *args, **kwds: _has_formula(dist, method))
     covers_method(rv_frozen, method)(frozen)
 
 
-def _on_both(method: str, function: Callable[..., object]) -> None:
+def _has_formula(dist: Distribution, method: str) -> bool:
+    """Without one, SciPy's own Python runs."""
+    if dist.name not in FAMILIES or type(dist) is not type(getattr(ss, dist.name)):
+        return False
+    needed = {"median": "ppf", "interval": "ppf", "logcdf": "cdf", "logsf": "sf"}.get(method, method)
+    return getattr(FAMILIES[dist.name], needed, True) is not None
+
+
+def _on_both(method: str, function: Callable[..., object], when: Callable[..., bool] | None = None) -> None:
     for cls in (ss.rv_continuous, ss.rv_discrete):
-        covers_method(cls, method)(function)
+        covers_method(cls, method, when=when)(function)
 
 
 def _freeze(self: Distribution, *args: ArrayLike, **kwds: ArrayLike) -> Likeness:

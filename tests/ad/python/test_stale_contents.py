@@ -28,7 +28,7 @@ def test_the_coefficients_of_a_librarys_object():
         spline.c[:] = x
         return spline(0.25) + x[0]
 
-    has_no_gradient(f, "calls BSpline, which could reach")
+    has_no_gradient(f, "calls BSpline.__call__, which could reach")
 
 
 def test_an_object_that_converts_itself_to_an_array():

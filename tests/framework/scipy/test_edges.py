@@ -9,10 +9,10 @@ import pytest
 import scipy
 from scipy import interpolate, linalg, ndimage, sparse, special, stats
 from scipy.spatial.distance import cdist
-from ways import falls_back
 
 import flatgrad as fg
 from flatgrad.scipy import twins
+from flatgrad.scipy.inlined import is_listed
 
 X = np.array([1.0, 2.0, 4.0])
 modes = pytest.mark.parametrize("mode", [lambda f: f, fg.jit], ids=["plain", "jit"])
@@ -26,22 +26,21 @@ def test_the_manual_lists_only_what_is_covered():
     for module, names in rows:
         for name in re.findall(r"`(\w+)`", names):
             function = functools.reduce(getattr, [*module.split("."), name], scipy)
-            assert twins.twin(function) and function in twins.FUNCTIONS, name
+            assert twins.twin(function) and (function in twins.FUNCTIONS or is_listed(function)), name
 
 
 @pytest.mark.parametrize(
     ("f", "message"),
     [
-        (lambda x: stats.levy.pdf(x), "scipy.stats.levy.pdf"),
+        (lambda x: stats.tukeylambda.pdf(x, 1), "scipy.stats.tukeylambda.pdf"),
         (lambda x: stats.poisson(x[0]).ppf(0.5), "scipy.stats.poisson.ppf"),
         (lambda x: stats.gamma.rvs(x), "scipy.stats.gamma.rvs in a shape"),
         (lambda x: stats.multivariate_normal.pdf(x, x, allow_singular=True), "allow_singular"),
-        (lambda x: stats.skew(x, nan_policy="omit"), "nan_policy"),
+        (lambda x: interpolate.barycentric_interpolate(X, X, x), "barycentric_interpolate"),
         (lambda x: interpolate.UnivariateSpline(X, x, k=1)(x), "smoothing"),
         (lambda x: interpolate.CubicSpline(X, x).roots(), "CubicSpline.roots"),
         (lambda x: linalg.qr(np.diag(x), pivoting=True)[0], "pivoting"),
         (lambda x: cdist(x[None], x[None], "hamming"), "metric='hamming'"),
-        (lambda x: fg.jit(ndimage.gaussian_filter, strict=True)(x, x[0]), "radius="),
     ],
 )
 def test_refusals_name_the_cause_and_the_line(f, message):
@@ -49,8 +48,10 @@ def test_refusals_name_the_cause_and_the_line(f, message):
         fg.grad(lambda x: np.sum(f(x)))(X)
 
 
-def test_a_traced_sigma_with_no_radius_is_not_compiled():
-    falls_back(lambda x: ndimage.gaussian_filter(x, x[0]), X, match="radius=")
+def test_a_traced_sigma_with_no_radius_is_specialised():
+    compiled = fg.jit(lambda x: ndimage.gaussian_filter(x, x[0]), strict=True)
+    for x in (X, X / 2):
+        np.testing.assert_allclose(compiled(x), ndimage.gaussian_filter(x, x[0]))
 
 
 FAILURES = [
@@ -58,7 +59,6 @@ FAILURES = [
     (lambda x: interpolate.CubicSpline(-x, X)(1.0), ValueError, "strictly increasing"),
     (lambda x: linalg.solve(np.diag(x), x + np.inf), ValueError, "infs or NaNs"),
     (lambda x: linalg.solve_banded((0, 0), x[None] - 1, x), LinAlgError, "singular"),
-    (lambda x: linalg.sqrtm(np.diag(-x)), LinAlgError, "pass a complex matrix"),
     (lambda x: linalg.sqrtm(np.diag(x - 1)), LinAlgError, "no derivative at a singular"),
     (lambda x: np.linalg.eigvals(np.eye(2) + np.eye(2, k=1) * x[0]).real, LinAlgError, "repeated"),
     (lambda x: np.roots(x - 1).real, ValueError, "leading coefficient"),

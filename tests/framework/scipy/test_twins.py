@@ -49,9 +49,9 @@ def test_with_nothing_traced_in_reach_scipy_runs():
     [
         (lambda x: sp.optimize.golden(lambda t: (t - x[0]) ** 2), "optimize.golden"),
         (lambda x: sp.optimize.golden(lambda t, a: (t - a) ** 2, args=(x[0],)), "optimize.golden"),
-        (lambda x: sp.optimize.nnls(np.eye(3), x)[1], "optimize.nnls"),
-        (lambda x: twin(scipy.stats.gaussian_kde(X))(x)[0], "stats.gaussian_kde"),
-        (lambda x: twin(scipy.stats.gaussian_kde(X).logpdf)(x)[0], "stats.gaussian_kde.logpdf"),
+        (lambda x: sp.optimize.lsq_linear(np.eye(3), x).cost, "optimize.lsq_linear"),
+        (lambda x: sp.ndimage.grey_dilation(X, structure=x)[0], "ndimage.grey_dilation"),
+        (lambda x: sp.signal.medfilt(x)[0], "signal.medfilt"),
     ],
 )
 def test_what_is_not_covered_is_named(f, name):

@@ -12,7 +12,7 @@ import scipy.sparse.linalg as sl
 from flatgrad.ad.core import ArrayType, type_of
 from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.graph import Closure, Graph, stage
-from flatgrad.ad.core.types import Array, ArrayLike, DTypeLike, Params, Shape, Value
+from flatgrad.ad.core.types import Array, ArrayLike, Params, Value
 from flatgrad.ad.numpy.boundary import to_user, to_value
 from flatgrad.ad.primitives.control.implicit import frozen, solution_of
 from flatgrad.ad.primitives.effects import host_call
@@ -21,30 +21,16 @@ from flatgrad.ad.python import as_written
 from flatgrad.ad.scipy.sparse.pattern import SciPyMatrix
 from flatgrad.ad.scipy.sparse.solvers import require_converged, unit_of
 from flatgrad.scipy.operands import inexact
-from flatgrad.scipy.reach import Watched
-from flatgrad.scipy.twins import covers, covers_method, refuse_option
+from flatgrad.scipy.twins import refuse_option
 from flatgrad.solving.linear import product_with
 
 Product = Callable[[Value], Value]
 
 
-@covers(sl.LinearOperator)
-def linear_operator(
-    shape: Shape, matvec: Callable[[Array], Array], *others: object, dtype: DTypeLike | None = None, **more: object
-) -> SciPyMatrix:
-    """It gets here when SciPy, to learn the dtype, tries a product that turns out traced."""
-    return sl.LinearOperator(shape, matvec, dtype=to_value(as_written(matvec)(np.zeros(shape[1]))).dtype)
-
-
 def _product(A: SciPyMatrix) -> Product:
     if not hasattr(A, "matvec"):
         return lambda v: to_value(A @ to_user(v))
-    function = getattr(A, "_CustomLinearOperator__matvec_impl", None) or A._matvec
-    function = function.__wrapped__ if isinstance(function, Watched) else function
-    return lambda v: to_value(as_written(function)(to_user(v))).reshape(A.shape[:1] + v.shape[1:])
-
-
-covers_method(sl.LinearOperator, "matvec")(lambda self, x: to_user(_product(self)(to_value(x))))
+    return lambda v: to_value(as_written(A.matvec)(to_user(v)))
 
 
 def _iterate(

@@ -74,7 +74,6 @@ def test_edits_after_use_reach_neither_a_pullback_nor_another_result():
     A.indices[:], A.data[:] = 0, 0
     assert_same(pullback((X, None))[0], DENSE.T @ X)
     result[1].data[0] = 0
-    result[1].eliminate_zeros()
     assert_same(fg.vjp(lambda x: sp.csr_array(DENSE) * x[0], X)[0].toarray(), DENSE)
 
 
@@ -144,7 +143,6 @@ REFUSED = [
     (lambda x: traced(x) > 0, TypeError, "comparison"),
     (lambda x: np.where(x > 0, traced(x), 0), TypeError, "toarray"),
     (lambda x: traced(x).tocoo().__setitem__((0, 0), 1), TypeError, "format coo"),
-    (lambda x: traced(x).eliminate_zeros(), AttributeError, "eliminate_zeros"),
     (lambda x: PLAIN.multiply(x), TypeError, r"write A \* x"),
     (lambda x: sp.csr_array((x, [0, 2, 1], [0, 2, 3])), TypeError, r"test_interop.py:\d+ .* docs/scipy.md"),
     (lambda x: sp.coo_array((x, ([0, 2, 1], [0, 2, 3]))), TypeError, "docs/scipy.md"),

@@ -1,4 +1,4 @@
-"""The functions of ``scipy.linalg``, which does not dispatch, for plain and traced arrays."""
+"""Solves with the factors of a matrix, and its exponential, for plain and traced arrays."""
 
 import math
 from typing import NamedTuple

@@ -7,7 +7,7 @@ from oracles import assert_same, check_batched, check_compiled, check_derivative
 
 import flatgrad as fg
 from flatgrad import linalg
-from flatgrad.ad.scipy.linalg import lu_factor, lu_solve
+from flatgrad.ad.numpy.factors import lu_factor, lu_solve
 
 
 def draw(*shape, kind=float):

@@ -4,15 +4,14 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
-import scipy.optimize
 
 from flatgrad.ad.compiler.pipeline import Compiled
-from flatgrad.ad.core import ArrayType, Tracer, concrete, is_concrete, tree, type_of, untraced
+from flatgrad.ad.core import ArrayType, Tracer, concrete, is_concrete, type_of, untraced
 from flatgrad.ad.core.graph import Closure, stage
 from flatgrad.ad.core.locks import cached_property
 from flatgrad.ad.core.types import ArrayLike, Params, Shape, Tree, Value, Values
 from flatgrad.ad.numpy.boundary import Flat, by_value, to_user, to_value
-from flatgrad.ad.primitives.control.implicit import frozen, solution_of
+from flatgrad.ad.primitives.control.implicit import LinearSolver, frozen, solution_of
 from flatgrad.ad.primitives.control.loop import loop
 from flatgrad.ad.primitives.effects import host_call
 from flatgrad.ad.primitives.elementwise import converted, stop_gradient
@@ -28,17 +27,8 @@ LATER = "not known until the compiled code runs"
 UserFunction = Callable[..., Tree]
 
 
-def _register(cls: type[dict[str, object]]) -> None:
-    def put_together(keys: Sequence[str], values: Sequence[object]) -> object:
-        result = cls.__new__(cls)
-        result.update(zip(keys, values, strict=True))
-        return result
-
-    tree.register(cls, lambda result: (result.values(), tuple(result)), put_together, lambda keys: keys)
-
-
-_register(scipy.optimize.OptimizeResult)
-_register(scipy.optimize.RootResults)
+def _full(name: str) -> str:
+    return name if name.startswith("integrate.") else f"optimize.{name}"
 
 
 class Uncovered:
@@ -48,7 +38,7 @@ class Uncovered:
         self.function, self.field = function, field
 
     def _refuse(self, *_: object, **__: object) -> NoReturn:
-        refuse_option(f"optimize.{self.function}", f"a use of the result's {self.field}")
+        refuse_option(_full(self.function), f"a use of the result's {self.field}")
 
     __array__ = __getitem__ = __matmul__ = __rmatmul__ = __mul__ = __rmul__ = __float__ = todense = _refuse
 
@@ -63,7 +53,7 @@ def as_tuple(args: object) -> tuple[object, ...]:
 def real(x: ArrayLike | Tree, name: str) -> Value:
     value = to_value(x)
     if value.dtype.kind == "c":
-        refuse_option(f"optimize.{name}", "complex numbers")
+        refuse_option(_full(name), "complex numbers")
     return converted(value, REAL)
 
 
@@ -107,7 +97,7 @@ class Callback:
 def recorded_if_callable(name: str, f: object, shapes: Sequence[Shape], args: Sequence[object]) -> object:
     """For an option such as ``jac``, which may also be a flag or the name of a method."""
     if isinstance(f, str) and f == "cs":
-        refuse_option(f"optimize.{name}", "the complex step 'cs'")
+        refuse_option(_full(name), "the complex step 'cs'")
     return Callback(name, f, shapes, args) if callable(f) else f
 
 
@@ -153,13 +143,29 @@ def slack(x: Value, start: Value) -> Value:
     return 1e-2 * np.maximum(largest(x.reshape(-1)), largest(stop_gradient(start).reshape(-1))) + 1e-3
 
 
-def differentiable(name: str, equations: Closure, x: Value, success: Value, within: Value) -> Value:
+def free_of(start: Value, x: Value, success: Value, name: str) -> Value:
+    """A solution does not depend on where the search began. Where the search failed, ``x`` does."""
+    if not isinstance(start, Tracer):
+        return x
+    moved = stage(lambda y: [y - np.where(success, 0, start.reshape(-1))], [ArrayType((start.size,), REAL)])
+    return x + np.sum(solution_of(moved, np.zeros(start.size), success, lambda f, y, b, _: b, f"scipy.{_full(name)}"))
+
+
+def differentiable(
+    name: str,
+    equations: Closure,
+    x: Value,
+    success: Value,
+    within: Value,
+    start: Value,
+    solver: LinearSolver | None = None,
+) -> Value:
     """The vector ``x`` as a solution of the equations. A solver may report success at a jump, or where it stalled,
     so a derivative also needs Newton's step from there to be ``within`` this length."""
-    solver, still = linear.chosen(equations, "auto"), linear.quiet(frozen(equations))
+    solver, still = solver or linear.chosen(equations, "auto"), linear.quiet(frozen(equations))
     if type_of(equations.graph.outputs[0]) != type_of(x):
-        refuse_option(f"optimize.{name}", "another number of equations than of unknowns")
+        refuse_option(_full(name), "another number of equations than of unknowns")
     with np.errstate(all="ignore"):
         steps = linear.inexact if solver is linear.krylov else solver
-        strays = largest(steps(still, x, still(x)[0], False)) > within
-    return solution_of(equations, x, success & ~strays, solver, f"scipy.optimize.{name}")
+        success = success & ~(largest(steps(still, x, still(x)[0], False)) > within)
+    return free_of(start, solution_of(equations, x, success, solver, f"scipy.{_full(name)}"), success, name)

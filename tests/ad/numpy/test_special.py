@@ -8,11 +8,11 @@ from oracles import assert_same, check_compiled, check_derivatives, check_everyt
 
 import flatgrad as fg
 from flatgrad import special
+from flatgrad.ad.numpy.exponentials import erf, expit
 from flatgrad.ad.primitives.special import SPECIAL
-from flatgrad.ad.scipy.special import erf, expit
 
 X = np.random.default_rng(0).normal(size=(2, 3))
-UNARY = [name for name in SPECIAL if getattr(getattr(sp, name), "nin", 0) == 1 and name != "wofz"]
+UNARY = [name for name in SPECIAL if getattr(getattr(sp, name), "nin", 0) == 1 and name not in ("wofz", "ndtri_exp")]
 
 
 def test_scipy_is_not_imported_with_flatgrad():

@@ -1,0 +1,118 @@
+"""Calls into SciPy. With nothing traced in reach SciPy itself runs. Otherwise our version does, if there is one, or
+else SciPy's own Python with hooks: it is inlined, down to the functions in C for which we stand in."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import FunctionType
+from typing import Any
+
+from flatgrad.ad.core import heap, services
+from flatgrad.ad.core.libraries import is_inlined
+from flatgrad.ad.numpy.extents import RunTimeArray
+from flatgrad.ad.python.calls import draws, hosting
+from flatgrad.ad.python.control.handlers import is_from_tracing
+from flatgrad.ad.python.effects import Effects, World, effects_of
+from flatgrad.ad.python.entry import as_callback
+from flatgrad.ad.python.memory import assembling, lists
+from flatgrad.ad.python.memory.exposure import current, exposed
+from flatgrad.ad.python.memory.mutation import is_traced_data, will_change
+from flatgrad.ad.python.memory.session import is_older, local
+from flatgrad.ad.python.memory.unhooked import PURE, reaches_traced, unhooked
+from flatgrad.ad.python.memory.views import is_plain
+from flatgrad.ad.python.methods import is_staged, resolved
+from flatgrad.ad.python.rewriting import rewritten
+from flatgrad.ad.scipy.sparse.array import SparseArray
+
+Function = Callable[..., Any]
+Hooked = Callable[[], Function | None]
+
+
+def _is_helper(function: object) -> bool:
+    """Whether SciPy's own code calls it, or Python does, for a property or an operator. These have no rows in the
+    table of effects, and the hooks find out what they do."""
+    return local.is_inlining or (type(function) is FunctionType and "." in function.__qualname__)
+
+
+@contextlib.contextmanager
+def _inlining(is_on: bool) -> Iterator[None]:
+    saved, local.is_inlining = local.is_inlining, is_on
+    try:
+        yield
+    finally:
+        local.is_inlining = saved
+
+
+def _argument(x: object) -> object:
+    return x.specialised("gives SciPy") if type(x) is RunTimeArray else as_callback(x)
+
+
+def _handed_out(result: Any, given: Sequence[object]) -> object:
+    """The arrays that SciPy has filled give way to their handles, since code without hooks may meet them."""
+
+    def own(x: Any) -> object:
+        if type(x) in (tuple, list) and any(map(is_plain, x)):
+            return type(x)(map(own, x))
+        return current(x) if is_plain(x) and all(x is not other for other in given) else x
+
+    for x in list(heap.reach([result], heap.is_code)) if local.now.promotions else ():
+        if is_inlined(type(x).__module__) and hasattr(x, "__dict__") and not is_older(x, local.now.level):
+            vars(x).update({name: own(held) for name, held in vars(x).items()})
+    return own(result)
+
+
+def _inlined(hooked: Function, twin: Any, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
+    if local.is_inlining:
+        return hooked(*args, **kwargs)
+    try:
+        with _inlining(True):
+            result = hooked(*map(_argument, args), **{key: _argument(x) for key, x in kwargs.items()})
+    except Exception as error:
+        if is_from_tracing(error) and (refusal := twin.refusal(error)):
+            raise refusal from error
+        raise
+    return _handed_out(result, [*args, *kwargs.values()])
+
+
+def inlined(function: Any) -> Function:
+    """One of SciPy's functions with hooks, whatever else would stand for it."""
+    hooked = rewritten(function, is_staged()) or function
+    return lambda *args, **kwargs: _inlined(hooked, services.scipy_twin(function), args, kwargs)
+
+
+def _effects(function: Function, twin: Any, args: Sequence[object], kwargs: Mapping[str, object]) -> Effects | None:
+    effects = effects_of(function, args, kwargs)
+    if not (twin.is_covered and is_traced_data([*args, *kwargs.values()])):
+        return effects
+    return (effects or PURE)._replace(world=World.NONE, writes=())  # ours neither prints, draws nor overwrites
+
+
+def _without_hooks(function: Function, twin: Any, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
+    owner = getattr(function, "__self__", None)
+    if args and getattr(function, "__name__", None) == "setdiag":
+        will_change(owner, "calls setdiag")
+        assembling.admit(owner, exposed(args[0]))
+        if isinstance(owner, SparseArray):
+            owner.setdiag(*exposed(args), **exposed(kwargs))
+            return None
+    if (seen := current(owner)) is not owner:
+        return resolved(getattr(seen, function.__name__))(*args, **kwargs)
+    given, options = exposed((args, kwargs), lists.as_array)
+    given, options = list(map(_argument, given)), {key: _argument(x) for key, x in options.items()}
+    if (drawn := draws.through_library(function, given, options)) is not NotImplemented:
+        return drawn
+    effects = _effects(function, twin, given, options)
+    return hosting.or_on_host(
+        lambda: unhooked(twin, given, options, effects, function), function, given, options, effects
+    )
+
+
+def call(function: Function, with_hooks: Hooked | None, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
+    twin = services.scipy_twin(function)
+    if with_hooks and twin.is_inlined(args, kwargs, _is_helper(function)):
+        effects = effects_of(function, args, kwargs)
+        is_needed = (effects is None and _is_helper(function)) or reaches_traced([function, args, kwargs])
+        if is_needed and (hooked := with_hooks()):
+            effects = None if local.is_inlining else effects  # only the user's own call goes back to the host
+            return hosting.or_on_host(lambda: _inlined(hooked, twin, args, kwargs), function, args, kwargs, effects)
+    with _inlining(False):
+        return _without_hooks(function, twin, args, kwargs)

@@ -1,0 +1,15 @@
+"""What SciPy's Python asks in order to serve several array libraries. A traced array is NumPy's."""
+
+import importlib
+
+import numpy as np
+from scipy._lib import _array_api
+
+from flatgrad.ad.python.calls.questions import question
+from flatgrad.ad.python.calls.table import replaces
+
+_COMPAT = importlib.import_module(_array_api.is_numpy.__module__)
+replaces(_array_api.array_namespace, _COMPAT.array_namespace)(lambda *arrays, **options: np)
+for _name, _function in vars(_COMPAT).items():
+    if _name.startswith("is_") or _name == "device":
+        replaces(_function)(question(_function))
