@@ -74,6 +74,19 @@ def _over_gamma(out: Value, x: Value, rest: Callable[[Value], Value]) -> Value:
     return np.where(is_pole, np.cos(np.pi * x) * rest(mirrored), 0) - out * digamma
 
 
+def _rise(x: Value, step: Value) -> Value:
+    """``psi(x + step) - psi(x)``, whose terms cancel for a large x."""
+    is_large = np.minimum(x, x + step) > 1000
+    low = np.where(is_large, x, 1)
+    share = np.where(is_large, step, 0) / low
+    series = np.log1p(share) + share / (low * (1 + share)) * (0.5 + (2 + share) / (12 * low * (1 + share)))
+    return np.where(is_large, series, psi(x + step) - psi(x))
+
+
+def _binom_slope_in_n(out: Value, n: Value, k: Value) -> Value:
+    return np.where(n - k > 0, out * _rise(n - k + 1, k), out * psi(n + 1) + _binom_slope(out, n, n - k + 1))
+
+
 def _binom_slope(out: Value, n: Value, x: Value) -> Value:
     """By the factor 1 / gamma(x), where x is k + 1 or n - k + 1."""
     return _over_gamma(out, x, lambda mirrored: beta(n + 1, mirrored))
@@ -180,16 +193,20 @@ def _student_cdf_slope(_: Value, df: Value, t: Value) -> Value:
         return [np.where(is_central, middle, np.where(t < 0, tail, -tail))]
 
     (slope,) = jvp_flat(cdf, [np.where(np.isinf(df), 1, df)], [np.ones(df.shape, df.dtype)])[1]
-    return np.where(np.isinf(df), 0, or_zeros(slope, df))
+    limit = t * (1 + t * t) * np.exp(-t * t / 2) / (4 * _ROOT_TAU * df * df)
+    return np.where(df > 1e6 * (1 + t**4), limit, or_zeros(slope, df))
 
 
 def _voigt(x: Value, sigma: Value, gamma: Value) -> Value:
-    is_sharp = sigma == 0
-    width = np.where(is_sharp, 1, sigma) * 2**0.5
-    blurred = SPECIAL["wofz"]((x + 1j * gamma) / width).real / (width * np.pi**0.5)
-    lorentzian = gamma / np.pi / (x * x + gamma * gamma)
-    curvature = lorentzian * (6 * x * x - 2 * gamma * gamma) / (x * x + gamma * gamma) ** 2
-    return np.where(is_sharp, lorentzian + sigma * sigma / 2 * curvature, blurred)
+    """Far from a narrow Gaussian the slopes of wofz cancel, so its asymptotic series takes over."""
+    place = x + 1j * gamma
+    is_sharp = 30 * sigma <= np.abs(place)
+    width, far = np.where(is_sharp, 1, sigma) * 2**0.5, np.where(is_sharp, place, 1)
+    term = series = 1j / far
+    for k in range(1, 8):
+        term = term * (2 * k - 1) * (sigma / far) ** 2
+        series = series + term
+    return np.where(is_sharp, series.real / np.pi, SPECIAL["wofz"](place / width).real / (width * np.pi**0.5))
 
 
 def _legendre_slope(out: Value, m: Value, v: Value, x: Value) -> Value:
@@ -299,7 +316,7 @@ xlogy = _row("xlogy", lambda _, x, y: np.log(y), lambda _, x, y: scale(x, 1 / y)
 xlog1py = _row("xlog1py", lambda _, x, y: np.log1p(y), lambda _, x, y: scale(x, 1 / (1 + y)),
                f="({0} == 0) & ({1} == {1}) ? 0 : {0} * fg_log1p_{t}({1})")
 _row("entr", lambda _, x: -1 - np.log(x), f="{0} == 0 ? 0 : {0} < 0 ? fg_log_{t}(0) : -{0} * fg_log_{t}({0})")
-_row("rel_entr", lambda _, x, y: np.log(x / y) + 1, lambda _, x, y: -scale(x, 1 / y))
+_row("rel_entr", lambda _, x, y: np.log(x) - np.log(y) + 1, lambda _, x, y: -scale(x, 1 / y))
 _row("kl_div", lambda _, x, y: np.log(x / y), lambda _, x, y: 1 - scale(x, 1 / y))
 
 zeta: Elementwise = _row("zeta", _missing("zeta", "x"), lambda _, s, q: -s * zeta(s + 1, q))
@@ -308,11 +325,11 @@ gamma = _row("gamma", lambda out, x: out * psi(x), f="tgamma{f}({0})")
 gammaln = _row("gammaln", lambda _, x: psi(x), f="fg_isinf({0}) ? {0} : lgamma{f}({0})")
 _row("loggamma", lambda _, x: psi(x))
 _row("gammasgn")
-betaln = _row("betaln", lambda _, a, b: psi(a) - psi(a + b), lambda _, a, b: psi(b) - psi(a + b))
+betaln = _row("betaln", lambda _, a, b: -_rise(a, b), lambda _, a, b: -_rise(b, a))
 _row("rgamma", lambda out, x: _over_gamma(out, x, gamma))
 beta = _row("beta", _beta_slope, lambda out, a, b: _beta_slope(out, b, a))
 poch = _row("poch", _poch_slope, lambda out, z, m: out * psi(z + m))
-_row("binom", lambda out, n, k: out * psi(n + 1) + _binom_slope(out, n, n - k + 1),
+_row("binom", _binom_slope_in_n,
      lambda out, n, k: _binom_slope(out, n, k + 1) - _binom_slope(out, n, n - k + 1))
 _distribution("gammainc gammaincc gammaincinv gammainccinv", _gamma_density, 1)
 _distribution("betainc betaincc betaincinv betainccinv", _beta_density, 2)

@@ -11,6 +11,7 @@ import numpy as np
 from flatgrad.ad.core import or_zeros
 from flatgrad.ad.core.types import Tree, Value, Values
 from flatgrad.ad.numpy.boundary import Flat, by_value, is_differentiable
+from flatgrad.ad.python.memory import ledger
 from flatgrad.ad.transforms.custom import ForwardModeError
 from flatgrad.ad.transforms.derivatives import jvp, vjp
 
@@ -76,6 +77,7 @@ class _Slopes:
         self.eps = max(float(np.finfo(v.dtype).eps) for v in self.inputs.values + self.outputs.values)
 
     def gradient_function(self, *args: Tree) -> Tree:
+        ledger.begin()  # the arrays that the inner derivative fills pass to the outer one
         return vjp(self.f, *args)[1](self.cotangent)
 
     def difference(self, position: int, direction: Value, size: float, step: float) -> tuple[float, float]:

@@ -15,7 +15,7 @@ _MOST_KINDS = 4096
 _passed: set[object] = set()
 
 
-class _UnknownError(Exception):
+class _NoNumbersError(Exception):
     """An argument cannot be given to SciPy."""
 
 
@@ -23,14 +23,14 @@ def _kind(x: Any) -> object:
     kind = type(x)
     if kind is TracedArray or kind is np.ndarray or isinstance(x, np.generic):
         if x.dtype.hasobject:
-            raise _UnknownError
+            raise _NoNumbersError
         return x.shape, x.dtype
     if kind is tuple or kind is list:
         return kind, *map(_kind, x)
     if kind is dict:
         return _kind(list(x.items()))
     if kind not in heap.ATOMS:
-        raise _UnknownError
+        raise _NoNumbersError
     return kind, None if kind is float or kind is complex else x
 
 
@@ -39,7 +39,7 @@ def _numbers(x: Any) -> Any:
     if kind is TracedArray:
         found = concrete(x.value) if is_concrete(x.value) else paths.peek(x.value)
         if found is None:
-            raise _UnknownError
+            raise _NoNumbersError
         return np.array(found) if not x.scalar else found.item() if is_weak(x.value) else found[()]
     if kind is dict:
         return {key: _numbers(item) for key, item in x.items()}
@@ -54,7 +54,7 @@ def rehearse(function: Callable[..., object], owner: Sequence[object], args: Seq
         if key in _passed:
             return
         given, options = _numbers((tuple(args), kwargs))
-    except _UnknownError:
+    except _NoNumbersError:
         return
     with untraced(), np.errstate(all="ignore"):
         function(*owner, *given, **options)

@@ -260,7 +260,7 @@ class Likeness(Opaque):
 
     def __getattr__(self, name: str) -> Any:
         cls = object.__getattribute__(self, "_cls")
-        if name.startswith("_") and inspect.isfunction(getattr(cls, name, None)) and not name.startswith("__"):
+        if name.startswith("_") and inspect.isroutine(getattr(cls, name, None)) and not name.startswith("__"):
             raise not_covered(f"{_public_name(cls)}.{name}")
         if name.startswith("_") or not hasattr(cls, name):
             raise AttributeError(f"a traced {cls.__name__} has no attribute {name!r}")

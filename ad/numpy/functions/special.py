@@ -51,10 +51,10 @@ def _pseudo_huber(delta: Value, r: Value) -> Value:
 
 
 def _box_cox(logarithm: Value, power: Value) -> Value:
-    is_edge = np.isinf(logarithm)
-    finite = np.where(is_edge, 0, logarithm)
-    edge = np.where(power == 0, logarithm, np.expm1(power * np.where(is_edge, logarithm, 0)) / power)
-    return np.where(is_edge, edge, finite * SPECIAL["exprel"](power * finite))
+    is_far = np.isinf(logarithm) | (np.abs(power * logarithm) > np.log(np.finfo(power.dtype).max) / 2)
+    near, exponent = np.where(is_far, 0, logarithm), power * logarithm
+    grown = np.where(exponent > 0, np.sign(power) * np.exp(exponent - np.log(np.abs(power))), 0)
+    return np.where(is_far, np.where(power == 0, logarithm, grown - 1 / power), near * SPECIAL["exprel"](power * near))
 
 
 _composed("boxcox")(lambda x, power: _box_cox(np.log(x), power))

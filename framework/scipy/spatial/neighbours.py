@@ -30,6 +30,8 @@ def _tree(cls: type, data: ArrayLike, *args: Any, **options: Any) -> Likeness:
         return cls(numbers, *args, **options)
 
     box = build(np.zeros((1, points.shape[1]))).boxsize
+    if box is not None:
+        check((box <= 0) | ((points >= 0) & (points < box)), "Some input data lie outside the periodic box.")
     return Likeness(cls, data=to_user(points), n=len(points), m=points.shape[1], boxsize=box, _build=build)
 
 
@@ -64,7 +66,7 @@ def query(
     (found,) = host_call(
         *operands, function=search, types=(ArrayType((*at.shape[:-1], len(ranks)), np.dtype(np.int64)),)
     )
-    steps = pick(points, np.minimum(found, len(points) - 1)) - at[..., None, :]
+    steps = pick(np.pad(points, [(0, 1), (0, 0)]), found) - at[..., None, :]
     if self.boxsize is not None:
         steps = steps - self.boxsize * np.rint(steps / np.where(self.boxsize > 0, self.boxsize, np.inf))
     distances = np.where(found < len(points), minkowski(steps, np.zeros(()), float(p)), np.inf)

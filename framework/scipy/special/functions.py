@@ -51,9 +51,10 @@ def comb(N: ArrayLike, k: ArrayLike) -> Value:
     return np.where((part <= whole) & (whole >= 0) & (part >= 0), sp.binom(whole, part), 0)
 
 
-@covers_values(sp.lambertw, ignores="tol")
-def lambertw(z: ArrayLike, k: ArrayLike = 0) -> Value:
-    return special.lambertw(converted(to_value(k), np.dtype(np.int64)), converted(doubles(z), np.dtype(np.complex128)))
+@covers_values(sp.lambertw)
+def lambertw(z: ArrayLike, k: ArrayLike = 0, tol: ArrayLike = 0.0) -> Value:
+    w = special.lambertw(converted(to_value(k), np.dtype(np.int64)), converted(doubles(z), np.dtype(np.complex128)))
+    return np.broadcast_to(w, np.broadcast_shapes(w.shape, np.shape(tol)))
 
 
 def _spherical(kind: str, n: ArrayLike, z: ArrayLike, derivative: bool) -> Value:

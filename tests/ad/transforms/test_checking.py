@@ -78,3 +78,12 @@ def test_rtol():
 def test_nothing_to_check_is_an_error(call):
     with pytest.raises(TypeError):
         fg.check_grads(*call)
+
+
+def test_second_derivatives_through_a_plain_array_that_is_filled():
+    def f(x):
+        squares = np.empty(3)
+        squares[:] = x * x
+        return squares @ squares
+
+    fg.check_grads(f, (np.ones(3),), order=2)
