@@ -77,6 +77,13 @@ FG_FUNCTION T NAME(power)(T z, T w) {
     return re < 0 ? NAME(divide)(NAME(of)(1, 0), result) : result;
   }
   if (z.re == 0 && z.im == 0) return re > 0 ? NAME(of)(0, 0) : NAME(of)(NAN, NAN);
+#if defined(__aarch64__) && defined(__GNUC__) && !defined(FG_CUDA)
+  /* NumPy calls the C library, which fuses these products on ARM, and the exponential magnifies the difference. */
+  union { f64 parts[2]; double _Complex whole; } a = {{z.re, z.im}}, b = {{re, im}};
+  a.whole = __builtin_cpow(a.whole, b.whole);
+  return NAME(of)(a.parts[0], a.parts[1]);
+#else
   f64 size = log(hypot((f64)z.re, (f64)z.im)), angle = atan2((f64)z.im, (f64)z.re);
   return NAME(polar)(exp(re * size - im * angle), im * size + re * angle);
+#endif
 }
