@@ -51,7 +51,7 @@ def test_a_failed_factorisation():
             return np.linalg.cholesky(K + np.eye(2)).sum()
 
     compiles(f, LOW + 1)
-    falls_back(f, LOW, match="raises LinAlgError.*inside a try")
+    compiles(f, LOW, LOW + 1, LOW)
 
 
 class Stop(BaseException):
