@@ -14,7 +14,7 @@ INSTALL := $(BIN)/pip install --quiet --no-compile --config-settings editable_mo
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-oracles test-cuda test-slow lint bench fuzz
-.PHONY: test-platforms test-newest test-oldest test-old-clang test-new-clang test-arm
+.PHONY: conda test-platforms test-platforms-short test-newest test-oldest test-old-clang test-new-clang test-arm
 
 demo: $(VENV)/with-examples $(VENV)/files-$(FILES)
 	$(BIN)/python examples/lynx_hare.py
@@ -61,11 +61,19 @@ ARM_PYTHON := 3.14
 ARM_CC ?= aarch64-linux-gnu-gcc
 ARM_LIBC ?= /usr/aarch64-linux-gnu
 TESTS_OF_C := tests/ad/compiler tests/ad/primitives tests/ad/numpy/test_flow.py tests/ad/transforms/test_draws.py
-TESTS_ON_ARM := tests/ad/compiler/test_functions.py
+TESTS_ON_ARM := tests/ad/primitives/test_primitives.py tests/test_architecture.py \
+	$(patsubst %,tests/ad/compiler/test_%.py,casts foreign layouts random_programs sums tapes)
+TESTS_IN_CI := tests/ad/core tests/ad/numpy/functions/test_keywords.py tests/ad/transforms/test_draws.py \
+	$(patsubst %,tests/ad/python/test_%.py,calls effects handlers newer_pythons rewriting sources) \
+	$(patsubst %,tests/ad/compiler/test_%.py,casts foreign functions layouts members random_programs safety)
 need = @command -v $(1) >/dev/null || { echo '$@ needs $(1), $(2)' >&2; exit 1; }
 
 test-platforms:
 	$(MAKE) -j1 --keep-going test-newest test-oldest test-old-clang test-new-clang test-arm
+
+test-platforms-short:
+	$(call need,$(OLD_CLANG),or another version named in OLD_CLANG)
+	CC=$(OLD_CLANG) $(MAKE) test-newest TESTS='$(TESTS_IN_CI)'
 
 test-newest: .venv-python$(NEWEST)/bin/python
 	$(MAKE) test VENV=.venv-newest PYTHON=$<
