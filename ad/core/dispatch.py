@@ -1,6 +1,7 @@
 # mypy: disable-error-code="override, assignment"
 """How operators, array methods and NumPy's functions find their traceable implementations."""
 
+import functools
 import inspect
 import sys
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -86,9 +87,15 @@ def _is_known(ufunc: np.ufunc) -> bool:
     return any(getattr(home, ufunc.__name__, None) is ufunc for home in homes)
 
 
-def _defers_to(other: object) -> bool:
-    """Containers of traced arrays, such as ComponentArray, set ``_wraps_arrays`` to get the first word."""
-    return getattr(type(other), "_wraps_arrays", False)
+@functools.lru_cache(256)
+def defers_to(kind: type) -> bool:
+    """Whether a class gets the first word in arithmetic. Containers of traced arrays, such as ComponentArray, set
+    ``_wraps_arrays`` for that. Others ask by NumPy's protocols, which count unless we can read them as arrays."""
+    if getattr(kind, "_wraps_arrays", False):
+        return True
+    asks = hasattr(kind, "__array_ufunc__") or hasattr(kind, "__array_priority__")
+    opts_out = getattr(kind, "__array_ufunc__", False) is None
+    return not hasattr(kind, "nnz") and (opts_out or (asks and not hasattr(kind, "__array__")))
 
 
 def is_sparse(other: object) -> bool:
@@ -105,7 +112,7 @@ def _operator(name: str, reflected: bool = False) -> Callable[..., Array]:
     def method(self: "ArrayMethods", other: object) -> Array:
         if (result := self._on_floats(name, (other, self) if reflected else (self, other))) is not None:
             return result
-        if _defers_to(other) or other is None or isinstance(other, str):
+        if defers_to(type(other)) or other is None or isinstance(other, str):  # type: ignore[arg-type]
             return NotImplemented
         if is_labelled(other):
             operands = (other, self) if reflected else (self, other)
@@ -154,7 +161,7 @@ class ArrayMethods(PassesForArray):
         )
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: object, **kwargs: object) -> Any:
-        if any(map(_defers_to, inputs)):
+        if any(map(defers_to, map(type, inputs))):
             return NotImplemented
         if method == "__call__" and any(map(is_labelled, inputs)):
             return REGISTRY["labelled ufunc"].function(ufunc, *inputs, **kwargs)
@@ -237,11 +244,14 @@ class ArrayMethods(PassesForArray):
     def flatten(self, order: str = "C") -> Array:
         return self.ravel(order).copy()
 
-    def conj(self) -> Array:
-        return np.conjugate(self) if self.dtype.kind == "c" else self
+    def conj(self, out: Array | None = None) -> Array:
+        return np.conjugate(self, out) if self.dtype.kind == "c" or out is not None else self
 
-    def compress(self, condition: ArrayLike, axis: int | None = None) -> Array:
-        return self.__array_function__(np.compress, (), (condition, self, axis), {})
+    def compress(self, condition: ArrayLike, *args: object, **kwargs: object) -> Array:
+        return self.__array_function__(np.compress, (), (condition, self, *args), kwargs)
+
+    def clip(self, min: ArrayLike | None = None, max: ArrayLike | None = None, *out: Array, **kwargs: object) -> Array:
+        return self.__array_function__(np.clip, (), (self, min, max, *out), kwargs)
 
     conjugate = conj
     real, imag = property(_method(np.real)), property(_method(np.imag))
@@ -253,7 +263,7 @@ class ArrayMethods(PassesForArray):
     argpartition = _method(np.argpartition)
     cumsum, cumprod, nonzero = _method(np.cumsum), _method(np.cumprod), _method(np.nonzero)
     dot, trace, diagonal = _method(np.dot), _method(np.trace), _method(np.diagonal)
-    clip, round, repeat = _method(np.clip), _method(np.round), _method(np.repeat)
+    round, repeat = _method(np.round), _method(np.repeat)
     take, choose, searchsorted = _method(np.take), _method(np.choose), _method(np.searchsorted)
 
     __add__, __radd__ = _operator("add"), _operator("add", True)

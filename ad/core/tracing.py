@@ -8,6 +8,7 @@ import contextlib
 import copy
 import itertools
 import math
+import operator
 import re
 import sys
 import threading
@@ -151,6 +152,10 @@ class Trace:
         recorded from here on then holds only for those, and is guarded accordingly."""
         return None
 
+    def peek(self, value: Value) -> np.ndarray | None:
+        """The same numbers without the guard."""
+        return None
+
     def pins(self, line: SourceLine) -> bool:
         """Whether the outermost trace leaves the decisions at this line to Python."""
         return False
@@ -198,7 +203,7 @@ class Tracer(ArrayMethods):
         return bool(concrete(self, TO_BRANCH))
 
     def __index__(self) -> int:
-        return concrete(self, TO_COUNT).__index__()
+        return operator.index(concrete(self, TO_COUNT))
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:  # type: ignore[override]
         raise refuse("passes a traced value where only a plain array is supported")

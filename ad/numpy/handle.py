@@ -6,6 +6,7 @@ lead from it to the view and back.
 """
 
 import contextlib
+import dataclasses
 import functools
 import operator
 import warnings
@@ -17,7 +18,7 @@ import numpy as np
 
 from flatgrad.ad.core import Trace, Tracer, is_weak, layout, state
 from flatgrad.ad.core.device import Resident, is_cupy, is_traced
-from flatgrad.ad.core.dispatch import REGISTRY, ArrayMethods, Implementation, invoke, is_sparse
+from flatgrad.ad.core.dispatch import REGISTRY, ArrayMethods, Implementation, defers_to, invoke, is_sparse
 from flatgrad.ad.core.errors import OuterEffect, TraceError, user_line
 from flatgrad.ad.core.shapes import broadcasted, copy, reshaped
 from flatgrad.ad.core.tracing import PoisonTracer
@@ -34,6 +35,7 @@ from flatgrad.ad.core.types import (
     Value,
 )
 from flatgrad.ad.numpy.conversions import Conversions, complex_in_object_array
+from flatgrad.ad.numpy.validation import explain, require_valid, simplified
 from flatgrad.ad.numpy.values import asvalue, snapshot
 from flatgrad.ad.primitives.elementwise import TABLE, converted
 
@@ -59,24 +61,22 @@ class Tie:
         self.outer, self.consulted = outer, False
 
 
-class ArrayFlags(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class ArrayFlags:
     """The flags that NumPy's array would have."""
 
     c_contiguous: bool
     f_contiguous: bool
     writeable: bool
     owndata: bool
-
-    @property
-    def contiguous(self) -> bool:
-        return self.c_contiguous
-
-    @property
-    def fortran(self) -> bool:
-        return self.f_contiguous
+    aligned = True
+    contiguous, fortran = property(operator.attrgetter("c_contiguous")), property(operator.attrgetter("f_contiguous"))
+    forc = property(lambda self: self.f_contiguous or self.c_contiguous)
+    fnc = property(lambda self: self.f_contiguous and not self.c_contiguous)
 
     def __getitem__(self, name: str) -> bool:
-        return getattr(self, {"C": "c_contiguous", "F": "f_contiguous", "W": "writeable"}.get(name, name.lower()))
+        letters = {"C": "contiguous", "F": "fortran", "W": "writeable", "O": "owndata", "A": "aligned"}
+        return getattr(self, letters.get(name, name.lower()))
 
 
 class Storage:
@@ -254,8 +254,8 @@ class TracedArray(Conversions):
     def __setitem__(self, index: Index, new: ArrayLike) -> None:
         invoke(REGISTRY["setitem"], (self, index, new), {})
 
-    def view(self, dtype: DTypeLike | None = None) -> Array:
-        if dtype is not None and dtype is not np.ndarray and dtype != self.dtype:
+    def view(self, dtype: DTypeLike | None = None, type: type = np.ndarray) -> Array:
+        if type is not np.ndarray or (dtype is not None and dtype is not np.ndarray and dtype != self.dtype):
             raise TraceError(
                 f"{user_line()} reinterprets the bytes of a traced array, which would lose its derivative; "
                 "convert it with astype, or take .real and .imag"
@@ -265,11 +265,11 @@ class TracedArray(Conversions):
     def fill(self, value: ArrayLike) -> None:
         self[...] = value
 
-    def sort(self, axis: int = -1, **kwargs: Any) -> None:
-        self[...] = np.sort(self, axis, **kwargs)
+    def sort(self, axis: int = -1, *args: Any, **kwargs: Any) -> None:
+        self[...] = np.sort(self, operator.index(axis), *args, **kwargs)
 
-    def partition(self, kth: int | Sequence[int], axis: int = -1, **kwargs: Any) -> None:
-        self[...] = np.partition(self, kth, axis, **kwargs)
+    def partition(self, kth: int | Sequence[int], axis: int = -1, *args: Any, **kwargs: Any) -> None:
+        self[...] = np.partition(self, kth, operator.index(axis), *args, **kwargs)
 
     def put(self, indices: int | Sequence[int] | Array, values: ArrayLike, mode: OutOfBounds = "raise") -> None:
         np.put(self, indices, values, mode)
@@ -283,7 +283,6 @@ class TracedArray(Conversions):
         self.flat[:] = values
 
     def _apply(self, implementation: Implementation, args: Sequence[object], kwargs: Params) -> Any:
-        out = kwargs.pop("out", None) if kwargs else None
         if implementation.role == "handles":
             result = invoke(implementation, args, kwargs)
         else:
@@ -298,7 +297,31 @@ class TracedArray(Conversions):
                         raise complex_in_object_array()
         if _may_be_mixed(args) or (kwargs and _may_be_mixed(kwargs.values())):
             result = REGISTRY["follow mixed"].function(implementation.name, [*args, *kwargs.values()], result)
-        return result if out is None else deliver(result, out, True)
+        return result
+
+    def __array_function__(
+        self, function: Callable[..., object], types: Iterable[type], args: Sequence[object], kwargs: Params
+    ) -> Any:
+        if (ours := REGISTRY.get(function)) is None or any(getattr(cls, "_wraps_arrays", False) for cls in types):
+            return super().__array_function__(function, types, args, kwargs)
+        return self._call(ours, function, args, kwargs)
+
+    def _call(self, ours: Implementation, theirs: Callable[..., object], args: Sequence[object], kwargs: Params) -> Any:
+        """One of NumPy's functions or methods, with its errors and with ``out``."""
+        has_options = bool(kwargs) or len(args) > 1
+        own, options = simplified(theirs, ours.function, args, kwargs) if has_options else (args, kwargs)
+        out = options.pop("out", None)
+        try:
+            result = self._apply(ours, own, options)
+            if has_options:
+                require_valid(theirs, args, kwargs, result)
+            return result if out is None else deliver(result, out, True, options.get("casting", "same_kind"))
+        except Exception as error:
+            explain(error, theirs, args, kwargs)
+            raise
+
+    def astype(self, dtype: DTypeLike, *args: object, **kwargs: object) -> Array:
+        return self._call(REGISTRY[np.astype], _astype, (self, dtype, *args), kwargs)
 
     def _on_floats(self, name: str, operands: Sequence[Any]) -> Array | None:
         """Most operations are on C-ordered arrays of one float dtype, which need no promotion and no layout."""
@@ -324,14 +347,25 @@ class TracedArray(Conversions):
         plain = method == "__call__" and not kwargs and _NUMPYS.get(ufunc.__name__) is ufunc
         if plain and ufunc.__name__ in REGISTRY and (result := self._on_floats(ufunc.__name__, inputs)) is not None:
             return result
-        if method != "__call__" or "out" not in kwargs:
-            return super().__array_ufunc__(ufunc, method, *inputs, **kwargs)
-        if any(getattr(target, "_wraps_arrays", False) for target in kwargs["out"]):
+        if kwargs.get("out", ()) is ...:  # it asks for an array even without axes
+            return self.__array_ufunc__(ufunc, method, *inputs, **{k: x for k, x in kwargs.items() if k != "out"})[...]
+        if kwargs and any(map(defers_to, map(type, kwargs.get("out", ())))):
             return NotImplemented
-        out, where = kwargs.pop("out"), kwargs.pop("where", True)
-        with contextlib.nullcontext() if where is True else np.errstate(all="ignore"):
-            result = super().__array_ufunc__(ufunc, method, *inputs, **kwargs)
-        return result if result is NotImplemented else deliver(result, out, where, kwargs.get("casting", "same_kind"))
+        options = {key: x for key, x in kwargs.items() if key not in ("out", "subok")} if kwargs else kwargs
+        where = options.pop("where", True) if method == "__call__" else True  # without out, the rest is unspecified
+        try:
+            with contextlib.nullcontext() if where is True else np.errstate(all="ignore"):
+                result = super().__array_ufunc__(ufunc, method, *inputs, **options)
+            if result is NotImplemented:
+                return result
+            if options or where is not True or method != "__call__":
+                require_valid(getattr(np.ufunc, method), (ufunc, *inputs), kwargs, result)
+            if "out" not in kwargs:
+                return result
+            return deliver(result, kwargs["out"], where, kwargs.get("casting", "same_kind"))
+        except Exception as error:
+            explain(error, ufunc if method == "__call__" else getattr(ufunc, method), inputs, kwargs)
+            raise
 
     def _unsupported(
         self, name: str, function: Callable[..., object], args: Sequence[object], kwargs: Params
@@ -358,6 +392,13 @@ class TracedArray(Conversions):
     __ilshift__, __irshift__ = _inplace("left_shift"), _inplace("right_shift")
     real = property(lambda self: np.real(self), lambda self, new: np.real(self).fill(new))
     imag = property(lambda self: np.imag(self), lambda self, new: np.imag(self).fill(new))
+
+
+def _astype(
+    x: np.ndarray, dtype: Any, order: Any = "K", casting: Any = "unsafe", subok: bool = True, copy: Any = True
+) -> object:
+    """NumPy's method, of arrays and scalars alike."""
+    return x.astype(dtype, order, casting, subok, copy)
 
 
 def _add_ufunc_method(name: str) -> None:

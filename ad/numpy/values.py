@@ -19,7 +19,8 @@ _SHARED_FROM = 4096  # bytes from which an unchanged array shares its earlier sn
 
 
 def require_ordinary(array: object) -> None:
-    if isinstance(array, np.matrix | np.ma.MaskedArray):
+    has_own_ufuncs = isinstance(array, np.ndarray) and type(array).__array_ufunc__ is not np.ndarray.__array_ufunc__
+    if has_own_ufuncs or isinstance(array, np.matrix | np.ma.MaskedArray):
         raise TraceError(
             f"{user_line()} passes a {type(array).__name__}, whose arithmetic flatgrad does not follow; "
             "convert it with np.asarray, and apply a mask with np.where"

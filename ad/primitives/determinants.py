@@ -130,13 +130,13 @@ class LogDeterminant(Stacked):
 
     def jvp(self, args: Values, tangents: Values) -> JvpResults:
         (sign, size), rate = self(*args), np.sum(scale(tangents[0], inverse_transpose(*args)), (-2, -1))
-        return [sign, size], [1j * rate.imag * sign if sign.dtype.kind == "c" else None, rate.real]
+        return [sign, size], [rate.imag * sign * 1j if sign.dtype.kind == "c" else None, rate.real]
 
     def vjp(self, args: Values, active: Flags) -> VjpResults:
         sign, size = self(*args)
 
         def pullback(g: Cotangents) -> list[Value | None]:
-            turn = None if g[0] is None or sign.dtype.kind != "c" else 1j * (sign.conj() * g[0]).imag
+            turn = None if g[0] is None or sign.dtype.kind != "c" else (sign.conj() * g[0]).imag * 1j
             rate = add_values(turn, None if g[1] is None else converted(g[1], sign.dtype))
             return [None if rate is None else scale(rate[..., None, None], inverse_transpose(*args).conj())]
 

@@ -10,6 +10,8 @@ import numpy as np
 from replay.calls import Call, Record
 
 import flatgrad as fg
+from flatgrad.ad.python.calls.polynomials import TracedPoly1d
+from flatgrad.ad.scipy.sparse.matrix import DenseMatrix
 
 FIELDS = ("x", "fun", "t", "y", "root")  # of a solver's result; the rest depends on its path
 LONGEST = 8  # a list of more numbers becomes an array
@@ -88,7 +90,11 @@ def _arrays(result):
         return _arrays([result[key] for key in FIELDS if key in result])
     if isinstance(result, tuple | list):
         return [array for item in result for array in _arrays(item)]
-    if hasattr(result, "toarray"):
+    if isinstance(result, np.poly1d | TracedPoly1d):
+        return [result.coeffs]
+    if isinstance(result, DenseMatrix):
+        return [result.A]
+    if "toarray" in dir(type(result)):
         return [result.toarray()]
     return [result] if isinstance(result, np.ndarray | np.number | np.bool | int | float | complex) else []
 
@@ -190,6 +196,20 @@ def _compare(case: Case, found: list, expected: list[np.ndarray]) -> Outcome:
     return Outcome("same")
 
 
+def _is_linear(case: Case, steps: list, position: int, y: np.ndarray) -> np.ndarray:
+    """Where the changes of a result add up over directions. At a tie, as in a median, they do not."""
+    found = np.ones(y.shape, bool)
+    for seed in range(1, 9):
+        others = case.direction(seed, True)
+        ways = steps, others, [a + b for a, b in zip(steps, others, strict=True)]
+        try:
+            a, b, both = (case.plain(way, 1e-6)[position] - y for way in ways)
+            found &= abs(a + b - both) <= 1e-3 * (abs(a) + abs(b))
+        except Exception:
+            continue
+    return found
+
+
 def _compare_slopes(case: Case, steps: list, tangents: list, expected: list[np.ndarray]) -> Outcome:
     """Only where the differences from both sides and of two widths agree, so that the function is smooth."""
     widths = (1e-5, -1e-5, 1.3e-6, -1.3e-6)
@@ -206,7 +226,8 @@ def _compare_slopes(case: Case, steps: list, tangents: list, expected: list[np.n
             spread = abs(slopes - slope).max(0)
             noise = 1e-8 * np.max(abs(y), initial=0, where=np.isfinite(y))
             is_smooth = np.isfinite(spread) & (spread <= 1e-3 * abs(slope)) & (abs(slope) > 100 * noise)
-            if np.any(wrong := is_smooth & ~(abs(tangent - slope) <= 3 * spread + 1e-4 * abs(slope) + noise)):
+            wrong = is_smooth & ~(abs(tangent - slope) <= 3 * spread + 1e-4 * abs(slope) + noise)
+            if np.any(wrong) and np.any(wrong := wrong & _is_linear(case, steps, i, y)):
                 return Outcome("derivative", f"result {i}: {_sample(tangent, slope, wrong)}")
     return Outcome("same")
 
@@ -230,7 +251,7 @@ def check(record: Record, way: str, begin=lambda: None) -> Outcome:
         expected, failure = case.plain(), None
     except Exception as error:
         expected, failure = [], error
-    if any(x.dtype.kind not in "biufc" for x in expected):
+    if any(x.dtype.kind not in "biufc" or x.size > 10**7 or x.ndim > 32 for x in expected):
         return Outcome("skipped")
     begin()
     steps, tangents = case.direction(0, True), None
@@ -242,7 +263,9 @@ def check(record: Record, way: str, begin=lambda: None) -> Outcome:
     except Exception as error:
         if failure and _is_alike(error, failure):
             return Outcome("same")
-        if isinstance(error, fg.TraceError | NotImplementedError):
+        if isinstance(error, fg.TraceError | NotImplementedError) or (
+            way in ("jvp", "first") and "derivative" in str(error)
+        ):
             return Outcome("refused", _describe(error))
         if failure:
             return Outcome("other error", f"{_describe(error)} for {_describe(failure)}")

@@ -2,16 +2,45 @@
 
 import re
 
-# Results that the libraries leave unspecified, or that are no numbers.
-UNSPECIFIED = re.compile(r"^numpy\.(empty|ndarray$|random\.|ma\.|.*(string|repr|_str|print|format|save|dump|tofile))")
+import numpy as np
 
-# The function's name, the kinds of difference, the test's file and line, and the reason. The first three are patterns.
-NUMPY = []
+from flatgrad import tree
+
+# Results that the libraries leave unspecified or that are no numbers, and NumPy's protocols and internals.
+UNSPECIFIED = re.compile(
+    r"^numpy\.(empty|ndarray$|random\.|ma\.|rec\.|.*(string|repr|_str|print|format|save|dump|tofile|__array_|lapack_lite))"
+)
+
+# The function's name, the kinds of difference, the call, and the reason. The first three are patterns. That for
+# the call matches the start of "test_file.py:line way signature".
+NUMPY = [
+    (r"numpy\.(ndarray\.)?(arg)?partition", "value|derivative", "", "the order within each part is unspecified"),
+    (r"numpy\.(ndarray\.)?argsort", "value", "(?!.*(stable|merge))", "the order of equal elements is unspecified"),
+    (r"numpy\.\w+", "value", r".*('empty'|where=(?!.*out=[nm]))", "it leaves memory uninitialised"),
+    (r".*(floor_?div|divmod).*", "derivative", "", "the steps of the staircase are finer than the differences"),
+    (r"numpy\.log2?", "derivative", "test_umath_accuracy", "the slope at a subnormal number overflows"),
+    (r"numpy\.linalg\.svd", "derivative", ".*hermitian", "LAPACK changes the vectors' signs beside this matrix"),
+    (r"numpy\.poly.*", "shape|dtype", r"\S+ (jvp|first)", "a zero that has a derivative is kept"),
+    (r"numpy\.(ndarray\.)?dot", "lost error", ".*out=", "arguments count as C-ordered"),
+    (r"numpy\.bincount", "failure", "test_deprecations", "a list of floats as the indices is deprecated"),
+    (r"operator\.(mul|concat)", "lost error", "", "a traced number or array does not pass for a sequence's operand"),
+    (r"operator\.[gs]etitem", "lost error|other error", ".*(True,True,True|None,None,None)", "over 64 indices"),
+]
 SCIPY = []
 
 
-def reason(record, outcome) -> str | None:
-    for name, kind, place, why in NUMPY + SCIPY:
-        if re.fullmatch(name, record.name) and re.fullmatch(kind, outcome.kind) and re.match(place, record.place):
+def _is_ordinary(x: object) -> bool:
+    if isinstance(x, np.ndarray):
+        return type(x) is np.ndarray and x.dtype.isnative and x.dtype != object
+    return callable(x) or "test" not in type(x).__module__.replace("__main__", "test")
+
+
+def reason(record, way, outcome) -> str | None:
+    for name, kind, call, why in NUMPY + SCIPY:
+        is_listed = re.fullmatch(name, record.name) and re.fullmatch(kind, outcome.kind)
+        if is_listed and re.match(call, f"{record.place} {way} {record.signature}"):
             return why
+    is_numpys = not record.name.startswith("scipy.") and outcome.kind not in ("hang", "crash")
+    if is_numpys and not all(map(_is_ordinary, tree.leaves(tuple(record.load())))):
+        return "subclasses, other classes of the test's own, objects and swapped bytes are read as plain numbers"
     return None

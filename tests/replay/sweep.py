@@ -82,7 +82,7 @@ def sweep(records: list[Record], most: int, compiled: int, ways=WAYS, seed: int 
         jobs += [(record, way) for way in ways if way in WAYS[:2] or counts[record.name] <= compiled]
     results = []
     for (record, way), outcome in zip(jobs, _isolated(jobs), strict=True):
-        reason = outcome.kind not in HARMLESS and known.reason(record, outcome)
+        reason = outcome.kind not in HARMLESS and known.reason(record, way, outcome)
         results.append(Result(record, way, Outcome("known", reason) if reason else outcome))
     return results
 

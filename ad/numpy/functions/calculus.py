@@ -12,6 +12,7 @@ from flatgrad.ad.numpy.functions.indexing import along
 from flatgrad.ad.numpy.functions.joining import with_rank
 from flatgrad.ad.numpy.functions.shapes import implements_or_keeps
 from flatgrad.ad.numpy.functions.ufuncs import promoted
+from flatgrad.ad.numpy.observing import leading_zeros
 from flatgrad.ad.numpy.values import asoperand, asvalue
 from flatgrad.ad.primitives.convolution import convolution
 from flatgrad.ad.primitives.elementwise import stop_gradient
@@ -116,6 +117,7 @@ def convolve(a: ArrayLike, v: ArrayLike, mode: str = "full") -> Value:
     a, v = _vectors(a, v)
     short, long = sorted([len(a), len(v)])
     parts = {"full": (0, long + short - 1), "same": ((short - 1) // 2, long), "valid": (short - 1, long - short + 1)}
+    mode = {0: "valid", 1: "same", 2: "full"}.get(mode, mode)  # type: ignore[call-overload]
     if mode not in parts:
         raise ValueError(f"mode must be one of 'valid', 'same', or 'full' (got {mode!r})")
     return convolution(a, v, start=parts[mode][0], length=parts[mode][1])
@@ -154,19 +156,25 @@ implements(np.polyadd)(lambda a1, a2: np.add(*_aligned(a1, a2)))
 implements(np.polysub)(lambda a1, a2: np.subtract(*_aligned(a1, a2)))
 
 
-implements(np.polymul)(lambda a1, a2: convolve(a1, a2))
+def _trimmed(p: Value, tolerance: float = 0) -> Value:
+    """Without its leading zeros, but for one if that is all."""
+    return p[leading_zeros(p[:-1], tolerance) :] if len(p) else np.zeros(1, p.dtype)
+
+
+@implements(np.polymul)
+def polymul(a1: ArrayLike, a2: ArrayLike) -> Value:
+    first, second = (_trimmed(with_rank(asvalue(p), 1)) for p in (a1, a2))
+    return convolve(first, second)
 
 
 @implements(np.polydiv)
 def polydiv(u: ArrayLike, v: ArrayLike) -> tuple[Value, Value]:
-    """The remainder keeps leading coefficients that happen to be zero, which NumPy drops."""
     rest, divisor = (p + 0.0 for p in _vectors(u, v))
     quotient = []
     while len(rest) >= len(divisor):
         quotient.append(rest[0] / divisor[0])
         rest = (rest - quotient[-1] * np.pad(divisor, (0, len(rest) - len(divisor))))[1:]
-    zero = np.zeros(1, rest.dtype)
-    return np.stack(quotient) if quotient else zero, rest if len(rest) else zero
+    return np.stack(quotient) if quotient else np.zeros(1, rest.dtype), _trimmed(rest, 1e-8)  # as np.allclose has it
 
 
 @implements_or_keeps(np.polyder, lambda p, m: m == 0)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from flatgrad.ad.core import concrete
 from flatgrad.ad.core.dispatch import ArrayMethods, implements
 from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.types import Array, ArrayLike, Casting, DTypeLike, Value
@@ -138,12 +139,25 @@ def _contracted(terms: list[Term], output: Labels) -> Term:
     return _summed(terms[0], set(output))
 
 
+def _require_valid(operands: Sequence[Any], optimize: Any, casting: Any) -> None:
+    """NumPy judges the lists of subscripts and the options, on arrays of one element."""
+    is_text = isinstance(operands[0], str)
+    is_array = [k > 0 if is_text else k % 2 == 0 and k + 1 < len(operands) for k in range(len(operands))]
+    small: list[Any] = [
+        np.ones((1,) * np.ndim(x)) if flag else concrete(asvalue(x)) if isinstance(x, ArrayMethods) else x
+        for x, flag in zip(operands, is_array, strict=True)
+    ]
+    np.einsum(*small, optimize=False if isinstance(optimize, str) else optimize, casting=casting)
+
+
 @implements(np.einsum, role="handles")
 def einsum(
     *operands: ArrayLike, dtype: DTypeLike | None = None, casting: Casting = "safe", optimize: ArrayLike = False
 ) -> Array:
     """``optimize`` asks only for speed, and a good order of the products is always sought."""
     terms, output = _parse(operands)
+    if not isinstance(operands[0], str) or not isinstance(optimize, bool) or casting != "safe":
+        _require_valid(operands, optimize, casting)
     terms = [_without_repeats(term) for term in terms]
     if len(terms) == 1 and len(terms[0].labels) == len(output) > 0 and dtype is None:  # a view, as in NumPy
         return terms[0].array.transpose([terms[0].labels.index(label) for label in output])

@@ -10,7 +10,7 @@ import numpy as np
 from flatgrad.ad.core.dispatch import implements
 from flatgrad.ad.core.types import ArrayLike, Scalar, Value
 from flatgrad.ad.numpy.functions.indexing import replaced
-from flatgrad.ad.numpy.functions.statistics import bin_edges, bin_slots
+from flatgrad.ad.numpy.functions.statistics import any_edges, bin_slots
 from flatgrad.ad.numpy.values import asvalue
 
 Ranges = Sequence[tuple[Scalar, Scalar] | None] | None
@@ -24,7 +24,7 @@ def histogramdd(
     each = bins if np.iterable(bins) else [bins] * len(columns)
     spans = [None] * len(columns) if range is None else range
     axes = zip(columns, each, spans, strict=True)
-    edges = [bin_edges(x if span is None else np.zeros(0), own, span) for x, own, span in axes]
+    edges = [any_edges(x if span is None else np.zeros(0), own, span) for x, own, span in axes]
     shape = [len(own) + 1 for own in edges]
     slots = sum(
         bin_slots(own, x) * math.prod(shape[i + 1 :]) for i, (own, x) in enumerate(zip(edges, columns, strict=True))

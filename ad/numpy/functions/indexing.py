@@ -255,6 +255,8 @@ def setitem(a: TracedArray, index: Index, new: ArrayLike) -> None:
         _set_where(a, entries, new)
     else:
         selection = Selection(a.shape, index)
+        if not (selection.shape or selection.keeps_array) and np.ndim(new):  # an error from NumPy 2.4
+            np.zeros(1, a.dtype)[0] = [0] if isinstance(new, list | tuple) else np.zeros(np.shape(new))
         if type(source) is TracedArray and source.storage is a.storage and source.ndim == len(selection.shape) == 1:
             new = new if (read := as_numpy_reads(a[index], source)) is None else read
         a.write(selection.step(), fitted(new, selection.shape, a.dtype))

@@ -54,7 +54,7 @@ def column_stack(tup: Iterable[ArrayLike]) -> Value:
 
 @implements(np.append)
 def append(arr: ArrayLike, values: ArrayLike, axis: int | None = None) -> Value:
-    return concatenate([arr, values], axis)
+    return concatenate([asvalue(arr), asvalue(values)], axis)
 
 
 def _nesting(blocks: ArrayLike) -> tuple[int, int]:

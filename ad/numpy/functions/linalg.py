@@ -8,13 +8,14 @@ from typing import SupportsIndex
 
 import numpy as np
 
-from flatgrad.ad.core import Primitive, Shape, is_concrete
+from flatgrad.ad.core import Primitive, Shape
 from flatgrad.ad.core.dispatch import implements
 from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.shapes import broadcasted, reshaped, transposed
 from flatgrad.ad.core.types import ArrayLike, Scalar, Value
 from flatgrad.ad.numpy.functions import norms
 from flatgrad.ad.numpy.functions.shapes import implements_or_keeps
+from flatgrad.ad.numpy.observing import observed
 from flatgrad.ad.numpy.values import asvalue
 from flatgrad.ad.primitives import decompositions, determinants, solves, spectra
 from flatgrad.ad.primitives.effects import in_member, require
@@ -199,17 +200,17 @@ def pinv(
 
 @implements(np.linalg.lstsq)
 def lstsq(a: ArrayLike, b: ArrayLike, rcond: Scalar | None = None) -> tuple[Value, ...]:
-    """NumPy leaves out the residuals of a matrix without full rank. Under jit and vmap a shape cannot say that."""
+    """NumPy leaves out the residuals of a matrix without full rank. Under vmap a shape cannot say that."""
     a, b = matrices(a), asvalue(b)
     if a.ndim != 2 or b.ndim not in (1, 2) or len(a) != len(b):
         raise np.linalg.LinAlgError(f"{user_line()}: lstsq cannot fit the shape {b.shape} with the shape {a.shape}")
     (m, n), dtype, eps = a.shape, common_dtype(a, b), np.finfo(np.float64).eps
     a, real = double(a, b), np.finfo(dtype).dtype
-    inverse, rank = pseudo_inverse(a, eps * max(m, n) if rcond is None else np.where(rcond < 0, eps, rcond))
+    inverse, rank = pseudo_inverse(a, eps * max(m, n) if rcond is None else np.where(rcond < 0, eps / 2, rcond))
     x = inverse @ b
     for _ in range(2):  # a product with an inverse leaves a residual of eps * cond, and these steps remove it
         x = x + stop_gradient(inverse @ (b - a @ x))
-    if m > n and (not is_concrete(rank) or rank == n):
+    if m > n and observed(rank == n, general=True):
         residuals = np.sum(norms.squared(b - a @ x), 0).reshape(b.shape[1:] or 1)
     else:
         residuals = np.zeros(0)

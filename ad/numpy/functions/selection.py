@@ -69,7 +69,14 @@ implements(np.count_nonzero)(lambda a, axis=None, *, keepdims=False: truth(a).su
 
 
 @implements(np.isin)
-def isin(element: ArrayLike, test_elements: ArrayLike, assume_unique: bool = False, invert: bool = False) -> Value:
+def isin(
+    element: ArrayLike,
+    test_elements: ArrayLike,
+    assume_unique: bool = False,
+    invert: bool = False,
+    *,
+    kind: str | None = None,
+) -> Value:
     element, known = promoted(asvalue(element), asvalue(test_elements).ravel())
     if not known.size:
         return np.full(element.shape, invert)
@@ -162,12 +169,14 @@ for _function in (np.diag_indices_from, np.tril_indices_from, np.triu_indices_fr
 
 @implements(np.ix_, role="handles")
 def ix(*args: ArrayLike) -> tuple[Array, ...]:
-    """Views, of the arguments that are arrays of integers."""
+    """Views, of the arguments that are arrays of numbers."""
 
     def line(a: Any) -> Array:
-        if getattr(a, "dtype", None) is not None and a.dtype.kind in "iu":
+        if np.ndim(a) != 1:
+            raise ValueError("Cross index must be 1 dimensional")
+        if getattr(a, "dtype", None) is not None and a.dtype.kind in "iufc":
             return a
         value = asvalue(unwrap(a))
-        return wrap(np.flatnonzero(value) if value.dtype == bool else confined(value, 0, "raise"))
+        return wrap(np.flatnonzero(value) if value.dtype == bool or not value.size else value)
 
     return tuple(line(a).reshape([-1 if i == j else 1 for j in range(len(args))]) for i, a in enumerate(args))

@@ -15,9 +15,9 @@ from flatgrad.ad.core.dispatch import REGISTRY, Function, Implementation, implem
 from flatgrad.ad.core.shapes import broadcasted, inverse, reshaped, transposed
 from flatgrad.ad.core.types import Array, ArrayLike, AxisLike, Casting, DTypeLike, ShapeLike, Value
 from flatgrad.ad.numpy.functions.mixed import is_mixed
-from flatgrad.ad.numpy.functions.ufuncs import as_dtype
+from flatgrad.ad.numpy.functions.ufuncs import as_dtype, result_type
 from flatgrad.ad.numpy.handle import Hop, TracedArray, on_values, wrap
-from flatgrad.ad.numpy.values import asvalue
+from flatgrad.ad.numpy.values import asoperand, asvalue
 from flatgrad.ad.primitives import elementwise
 
 
@@ -88,9 +88,14 @@ def viewed(
     return derived(a, step.get) if new is None else a.through(step, shape, type(a.element_strides)(new), dtype)
 
 
+def _letter(order: str | None, default: str) -> str:
+    return default if order is None else order.upper() if isinstance(order, str) else order
+
+
 def in_fortran_order(a: Array | None, order: str) -> bool:
     """Whether ``order`` means column-major for this array."""
-    if order is None or order in ("C", "F"):
+    order = _letter(order, "C")
+    if order in ("C", "F"):
         return order == "F"
     state.layout_uses += order in ("A", "K")
     if order not in ("A", "K"):
@@ -124,7 +129,7 @@ def reshape(a: Array, shape: ShapeLike, order: str = "C", *, copy: bool | None =
 
 @implements(np.ravel, role="handles")
 def ravel(a: Array, order: str = "C") -> Array:
-    if order == "K" and type(a) is TracedArray:
+    if _letter(order, "C") == "K" and type(a) is TracedArray:
         state.layout_uses += 1
         require_known_layout(a)
         strides = [abs(stride) for stride in a.element_strides]
@@ -221,6 +226,7 @@ def imag(val: Array) -> Array:
 def laid_out(new: Value, like: Array | None, order: str) -> Value:
     """A new array, with the memory order that ``order`` gives it. That decides which reshapes are views."""
     if type(new) is TracedArray:
+        order = _letter(order, "K")
         if order in ("A", "K") and is_vague(like):
             new.stride = vague_strides(new.shape) if new.ndim > 1 else None
         elif order == "K" and type(like) is TracedArray and like.stride and like.shape == new.shape:
@@ -243,6 +249,7 @@ def _has_order(x: Value, order: str) -> bool:
 
 @implements(np.astype, role="handles")
 def astype(x: Array, dtype: DTypeLike, *, order: str = "K", casting: Casting = "unsafe", copy: bool = True) -> Array:
+    order = _letter(order, "K")
     if not copy and x.dtype == dtype and is_vague(x) and order != "K":
         return laid_out(_view_or_copy(x), x, order)
     if not copy and x.dtype == dtype and not is_mixed(x) and _has_order(x, order):
@@ -254,8 +261,10 @@ def astype(x: Array, dtype: DTypeLike, *, order: str = "K", casting: Casting = "
 def concatenate(
     arrays: Iterable[ArrayLike], axis: int | None = 0, *, dtype: DTypeLike | None = None, casting: Casting = "same_kind"
 ) -> Value:
-    parts = [asvalue(a) for a in arrays]
+    given = list(arrays)
+    parts = [asvalue(a) for a in given]
     if axis is None:
+        dtype = result_type(*map(asoperand, given)) if dtype is None else dtype  # Python's numbers are weak here
         parts, axis = [reshaped(p, (p.size,)) for p in parts], 0
     if not parts[0].ndim:
         raise ValueError("zero-dimensional arrays cannot be concatenated")
@@ -282,6 +291,8 @@ def stack(
 
 implements(np.shape, role="handles")(lambda a: a.shape)
 implements(np.ndim, role="handles")(lambda a: a.ndim)
-implements(np.size, role="handles")(lambda a, axis=None: a.size if axis is None else a.shape[axis])
+implements(np.size, role="handles")(
+    lambda a, axis=None: a.size if axis is None else math.prod(a.shape[i] for i in normalize_axis_tuple(axis, a.ndim))
+)
 implements(np.iscomplexobj, role="handles")(lambda x: x.dtype.kind == "c")
 implements(np.isrealobj, role="handles")(lambda x: x.dtype.kind != "c")

@@ -20,7 +20,7 @@ from flatgrad.ad.numpy.handle import TracedArray, unwrap, wrap
 from flatgrad.ad.numpy.values import asvalue
 from flatgrad.ad.primitives import sorting
 from flatgrad.ad.primitives.effects import in_member, require
-from flatgrad.ad.primitives.elementwise import converted, scale, stop_gradient
+from flatgrad.ad.primitives.elementwise import converted, make_complex, scale, stop_gradient
 from flatgrad.ad.primitives.indexing import gather
 
 
@@ -31,15 +31,20 @@ def _picked(rows: Value, positions: Value) -> Value:
     return gather(rows, *indices, positions, axes=tuple(range(rows.ndim)))
 
 
-def _sorted(rows: Value) -> Value:
-    return _picked(rows, sorting.argsort(rows))
+def _order(rows: Value, descending: bool | None = False) -> Value:
+    """NaN comes last in both directions."""
+    return sorting.argsort(rows if not descending else -rows if rows.dtype.kind in "fc" else ~rows)
 
 
-def _along(function: Callable[..., Value], a: ArrayLike, axis: int | None) -> Value:
+def _sorted(rows: Value, descending: bool | None = False) -> Value:
+    return _picked(rows, _order(rows, descending))
+
+
+def _along(function: Callable[..., Value], a: ArrayLike, axis: int | None, descending: bool | None) -> Value:
     a = asvalue(a)
-    if axis is None or (not a.ndim and function is sorting.argsort):
-        return function(reshaped(a, (a.size,)))
-    return np.moveaxis(function(np.moveaxis(a, normalize_axis_index(axis, a.ndim), -1)), -1, axis)
+    if axis is None or (not a.ndim and function is _order):
+        return function(reshaped(a, (a.size,)), descending)
+    return np.moveaxis(function(np.moveaxis(a, normalize_axis_index(axis, a.ndim), -1), descending), -1, axis)
 
 
 def _sorter(function: Callable[..., Value]) -> Callable[..., Value]:
@@ -49,28 +54,36 @@ def _sorter(function: Callable[..., Value]) -> Callable[..., Value]:
         kind: Literal["quicksort", "mergesort", "heapsort", "stable"] | None = None,
         *,
         stable: bool | None = None,
+        descending: bool | None = None,
     ) -> Value:
         np.sort([0], kind=kind, stable=stable)  # a stable sort serves for every valid kind
-        return _along(function, a, axis)
+        return _along(function, a, axis, descending)
 
     return call
 
 
 def _partitioner(function: Callable[..., Value]) -> Callable[..., Value]:
-    def call(a: ArrayLike, kth: ArrayLike, axis: int | None = -1, kind: str = "introselect") -> Value:
-        def checked(rows: Value) -> Value:
+    def call(
+        a: ArrayLike,
+        kth: ArrayLike,
+        axis: int | None = -1,
+        kind: str = "introselect",
+        *,
+        descending: bool | None = None,
+    ) -> Value:
+        def checked(rows: Value, descending: bool | None) -> Value:
             np.partition(np.zeros(rows.shape[-1], bool), kth, kind=kind)  # type: ignore[call-overload]
-            return function(rows)  # a sorted row is partitioned at every position
+            return function(rows, descending)  # a sorted row is partitioned at every position
 
-        return _along(checked, a, axis)
+        return _along(checked, a, axis, descending)
 
     return call
 
 
 implements(np.sort)(_sorter(_sorted))
-implements(np.argsort)(_sorter(sorting.argsort))
+implements(np.argsort)(_sorter(_order))
 implements(np.partition)(_partitioner(_sorted))
-implements(np.argpartition)(_partitioner(sorting.argsort))
+implements(np.argpartition)(_partitioner(_order))
 
 
 @implements(np.lexsort)
@@ -101,7 +114,10 @@ def searchsorted(a: ArrayLike, v: ArrayLike, side: str = "left", sorter: ArrayLi
     if side not in ("left", "right"):
         raise ValueError(f"search side must be 'left' or 'right' (got {side!r})")
     table = _vector(a, "the sorted array")
-    table = table if sorter is None else _taken(table, _vector(sorter, "sorter"))
+    if sorter is not None:
+        order = _vector(sorter, "sorter")
+        _require((order >= 0) & (order < len(table)), "Sorter index out of range.")
+        table = _taken(table, order)
     return sorting.searchsorted(*promoted(table, asvalue(v)), right=side == "right")
 
 
@@ -118,6 +134,20 @@ def digitize(x: ArrayLike, bins: ArrayLike, right: bool = False) -> Value:
 
 def _require(ok: Value | np.bool_, message: str) -> None:
     require(ok, lambda member: ValueError(message + in_member(member)))
+
+
+def _on_chord(x: Value, x0: Value, x1: Value, f0: Value, f1: Value, is_finite: bool) -> Value:
+    """Exact at the knots. Where infinities make the way from the left knot NaN, NumPy comes from the right one."""
+    with np.errstate(invalid="ignore"):
+        slope = np.where(np.isinf(f0) & (f0 == f1), 0, f1 - f0) / np.where(x1 == x0, 1, x1 - x0)
+        from_right = x == x1
+        if not is_finite:
+            from_right = from_right | (np.isnan(slope * (x - x0) + f0) & (x != x0))
+        distance = x - np.where(from_right, x1, x0)
+        if not is_finite:
+            distance = np.where(np.isinf(x) & ((x == x0) | (x == x1)), 0, distance)
+        y = np.where(from_right, f1, f0) + scale(slope, distance)
+        return y if is_finite else np.where(np.isinf(distance) & (f0 != f1), np.nan, y)
 
 
 @implements(np.interp)
@@ -143,10 +173,11 @@ def interp(
     place = stop_gradient(x)  # for the choices at which the result does not jump, so that an ODE sees no switch there
     upper = np.minimum(np.maximum(sorting.searchsorted(xp, place, right=True), 1), len(xp) - 1)
     x0, x1, f0, f1 = (gather(v, i, axes=(0,)) for v in (xp, fp) for i in (np.maximum(upper - 1, 0), upper))
-    with np.errstate(invalid="ignore"):
-        slope = np.where(np.isinf(f0) & (f0 == f1), 0, f1 - f0) / np.where(x1 == x0, 1, x1 - x0)
-        end = x == x1  # the last knot, which takes its value exactly
-        inside = np.where(end, f1, f0) + scale(slope, converted(x - np.where(end, x1, x0), fp.dtype))
+    is_finite = all(not isinstance(v, Tracer) and np.isfinite(v).all() for v in (xp, fp))
+    if fp.dtype.kind == "c":
+        inside = make_complex(*(_on_chord(x, x0, x1, part(f0), part(f1), is_finite) for part in (np.real, np.imag)))
+    else:
+        inside = _on_chord(x, x0, x1, f0, f1, is_finite)
     below, above = (fp[i] if v is None else converted(asvalue(v), fp.dtype) for i, v in ((0, left), (-1, right)))
     is_below, is_above = (place if left is None else x) < xp[0], (place if right is None else x) > xp[-1]
     return np.where(is_below, below, np.where(is_above, above, np.where(np.isnan(x), np.nan, inside)))
@@ -190,8 +221,9 @@ def _order_statistic(a: Value, q: Value, axis: AxisLike, method: str, keepdims: 
     axes = reduced_axes(axis, a.ndim)
     kept = [i for i in range(a.ndim) if i not in axes]
     stack, n = tuple(a.shape[i] for i in kept), math.prod(a.shape[i] for i in axes)
-    if not n:
-        raise ValueError(f"{user_line()}: an empty array has no median or quantile")
+    shape = tuple(1 if i in axes else length for i, length in enumerate(a.shape)) if keepdims else stack
+    if not n:  # NumPy then ignores the axes of q
+        return np.full(shape, np.nan, np.result_type(a.dtype, 1.0))
     rows = _sorted(reshaped(transposed(a, [*kept, *axes]), (*stack, n)))
     count = np.sum(np.logical_not(np.isnan(rows)), -1, keepdims=True) if skip_nan else n
     last = np.maximum(count - 1, 0)
@@ -206,7 +238,6 @@ def _order_statistic(a: Value, q: Value, axis: AxisLike, method: str, keepdims: 
         result = _between(low, high, converted(position - lower, a.dtype))
     if a.dtype.kind in "fc" and not skip_nan:
         result = np.where(np.isnan(rows[..., -1:]), rows[..., -1:], result)
-    shape = tuple(1 if i in axes else length for i, length in enumerate(a.shape)) if keepdims else stack
     return reshaped(np.moveaxis(result, -1, 0), q.shape + shape)
 
 
@@ -268,6 +299,7 @@ def unique(
     axis: int | None = None,
     *,
     equal_nan: bool = True,
+    sorted: bool = True,
 ) -> Value | tuple[Value, ...]:
     """The number of results depends on the values, so they must be known. Each is its first occurrence."""
     a = asvalue(ar)
@@ -283,4 +315,4 @@ implements(np.unique_counts)(lambda x: _UNIQUE.UniqueCountsResult(*unique(x, ret
 implements(np.unique_inverse)(lambda x: _UNIQUE.UniqueInverseResult(*unique(x, return_inverse=True, equal_nan=False)))
 implements(np.unique_all)(lambda x: _UNIQUE.UniqueAllResult(*unique(x, True, True, True, equal_nan=False)))
 implements(np.union1d)(lambda ar1, ar2: unique(np.append(asvalue(ar1), asvalue(ar2))))
-implements(np.sort_complex)(lambda a: np.sort(a).astype(a.dtype if a.dtype.kind == "c" else np.complex128))
+implements(np.sort_complex)(lambda a: np.sort(a).astype(np.sort_complex(np.zeros(0, a.dtype)).dtype))

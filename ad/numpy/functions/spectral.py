@@ -1,27 +1,27 @@
 """The functions whose result NumPy makes real or complex by its values: ``eig``, ``roots`` and ``np.emath``.
 
-Under a derivative alone the values are known, and the dtype is NumPy's. Under jit and vmap it is always complex.
+Where the choice may differ between iterations, branches or members, the result is complex.
 """
 
 from collections.abc import Callable
 
 import numpy as np
 
-from flatgrad.ad.core import is_concrete
 from flatgrad.ad.core.dispatch import implements
 from flatgrad.ad.core.errors import user_line
+from flatgrad.ad.core.history import is_differentiating
 from flatgrad.ad.core.types import ArrayLike, Value
 from flatgrad.ad.numpy.functions.linalg import matrices
+from flatgrad.ad.numpy.observing import leading_zeros, observed, vanishes
 from flatgrad.ad.numpy.values import asvalue
 from flatgrad.ad.primitives import eigen
-from flatgrad.ad.primitives.effects import in_member, require
+from flatgrad.ad.primitives.effects import Guard, in_member, require
 from flatgrad.ad.primitives.elementwise import converted, stop_gradient
 
 
 def _is_known(condition: Value | np.bool_) -> bool:
     """Whether it holds everywhere, and that can be told now."""
-    everywhere = asvalue(np.all(condition))
-    return is_concrete(everywhere) and bool(everywhere)
+    return bool(observed(np.all(condition)))
 
 
 def stays_real(a: Value, w: Value) -> bool:
@@ -52,16 +52,17 @@ def roots(p: ArrayLike) -> Value:
     coefficients, line = np.atleast_1d(asvalue(p)), user_line()
     if coefficients.ndim != 1:
         raise ValueError("Input must be a rank-1 array.")
+    coefficients = coefficients[leading_zeros(coefficients) :]
     if len(coefficients) < 2:
         return np.zeros(0)
 
     def error(member: tuple[int, ...]) -> Exception:
-        return ValueError(
-            f"{line}: the leading coefficient is zero{in_member(member)}, so the number of roots changes here; "
-            "leave that coefficient out"
+        return np.linalg.LinAlgError(
+            f"{line}: the leading coefficient is zero{in_member(member)}, so the number of roots changes here and "
+            "they have no derivative; leave that coefficient out"
         )
 
-    require(coefficients[0] != 0, error)
+    require(coefficients[0] != 0, error if is_differentiating() else Guard(error))
     top = -coefficients[None, 1:] / coefficients[0]
     companion = np.concatenate([top, np.eye(top.size - 1, top.size, dtype=top.dtype)])
     w = eigen.eigvals(companion)
@@ -76,14 +77,22 @@ def poly(seq_of_zeros: ArrayLike) -> Value:
         return _characteristic(matrices(given, square=True))
     if given.ndim != 1:
         raise ValueError("input must be 1d or non-empty square 2d array.")
-    product = np.ones(1, np.result_type(given.dtype, 1.0))
+    if not given.size:
+        return asvalue(1.0)
+    product = _expanded(given.astype(np.mintypecode(given.dtype.char)))
+    is_real = given.dtype.kind == "c" and _is_known(vanishes(np.sort(given) - np.sort(given.conj())))
+    return product.real if is_real else product
+
+
+def _expanded(given: Value) -> Value:
+    product = np.ones(1, given.dtype)
     for zero in given:
         product = np.append(product, np.zeros(1, product.dtype)) - zero * np.append(np.zeros(1, product.dtype), product)
     return product
 
 
 def _characteristic(a: Value) -> Value:
-    product = poly(eigen.eigvals(a))
+    product = _expanded(eigen.eigvals(a))
     return product if a.dtype.kind == "c" else product.real
 
 
@@ -117,4 +126,5 @@ def logn(n: ArrayLike, x: ArrayLike) -> Value:
 @implements(np.emath.power)
 def power(x: ArrayLike, p: ArrayLike) -> Value:
     base, exponent = _widened(x, _not_negative), asvalue(p)
-    return np.power(base, exponent if _is_known(exponent >= 0) else exponent * 1.0)
+    is_kept = exponent.dtype.kind in "fc" or _is_known(exponent >= 0)
+    return np.power(base, exponent if is_kept else exponent * 1.0)

@@ -10,7 +10,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from flatgrad.ad.core import ArrayType, concrete, is_concrete, zeros
 from flatgrad.ad.core.dispatch import implements
-from flatgrad.ad.core.errors import user_line
+from flatgrad.ad.core.errors import TraceError, user_line
 from flatgrad.ad.core.shapes import keep_axes
 from flatgrad.ad.core.types import ArrayLike, AxisLike, DTypeLike, Scalar, Value
 from flatgrad.ad.numpy.functions.indexing import replaced
@@ -162,11 +162,28 @@ def bincount(x: ArrayLike, weights: ArrayLike | None = None, minlength: int = 0)
 
 
 @implements(np.histogram_bin_edges)
-def bin_edges(a: ArrayLike, bins: ArrayLike = 10, range: tuple[Scalar, Scalar] | None = None) -> Value:
+def bin_edges(
+    a: ArrayLike, bins: ArrayLike = 10, range: tuple[Scalar, Scalar] | None = None, weights: ArrayLike | None = None
+) -> Value:
+    edges = any_edges(a, bins, range)
+    if not np.ndim(bins):
+        _check(
+            edges[:-1] < edges[1:], f"Too many bins for data range. Cannot create {len(edges) - 1} finite-sized bins"
+        )
+    return edges
+
+
+def any_edges(a: ArrayLike, bins: ArrayLike, range: tuple[Scalar, Scalar] | None) -> Value:
+    """Some of these bins may have no width."""
+    if isinstance(bins, str):
+        raise TraceError(f"{user_line()} has the number of bins estimated from traced values; give it as a number")
     a = asvalue(a)
     edges = asvalue(bins)
     if not edges.ndim:
         low, high = (a.min(), a.max()) if range is None and a.size else (0, 1) if range is None else range
+        _check(
+            np.isfinite(low) & np.isfinite(high) & (low <= high), "the range of the bins must be finite, and increase"
+        )
         margin = np.where(low == high, 0.5, 0).astype(np.result_type(a, 1.0))
         edges = np.linspace(low - margin, high + margin, operator.index(edges) + 1)
     if edges.ndim != 1 or len(edges) < 2:

@@ -10,7 +10,7 @@ import numpy as np
 
 from flatgrad.ad.core import Tracer, is_weak, refuse, with_weak
 from flatgrad.ad.core.dispatch import REGISTRY, implements
-from flatgrad.ad.core.errors import user_line
+from flatgrad.ad.core.errors import TraceError, user_line
 from flatgrad.ad.core.types import ArrayLike, Casting, DTypeLike, Value
 from flatgrad.ad.numpy import integers
 from flatgrad.ad.numpy.values import NUMBERS, asoperand, asvalue, truth
@@ -47,6 +47,8 @@ def _loop(
 ) -> tuple[np.dtype, ...]:
     options = {} if dtype is None else {"signature": (None,) * ufunc.nin + (dtype,) * ufunc.nout}
     dtypes = [dtype for _, dtype in kinds]
+    if casting == "equiv" and any(kind is type for kind, _ in kinds):
+        casting = "safe"  # resolve_dtypes would crash; the ufunc itself judges the call later
     return ufunc.resolve_dtypes((*dtypes, *(None,) * ufunc.nout), casting=casting, **options)[: ufunc.nin]  # type: ignore[arg-type]
 
 
@@ -98,7 +100,12 @@ def sign(x: Value) -> Value:
     if x.dtype.kind != "c":
         return TABLE["sign"](x)
     length = np.abs(x)
-    return np.where(length == 0, 0, x / np.where(length == 0, 1, length))
+    is_far = np.isinf(x.real) != np.isinf(x.imag)  # it then points along that axis
+    parts = [
+        np.where(is_far, np.where(np.isinf(part), np.sign(part), 0), part / np.where(length == 0, 1, length))
+        for part in (x.real, x.imag)
+    ]
+    return np.where(length == 0, 0, elementwise.make_complex(*parts))
 
 
 @ufunc(np.divmod)
@@ -217,6 +224,7 @@ def clip(
     *,
     min: ArrayLike | None = None,
     max: ArrayLike | None = None,
+    casting: Casting = "same_kind",
 ) -> Value:
     low, high = (min if a_min is None else a_min), (max if a_max is None else a_max)
     a = asvalue(a)
@@ -229,8 +237,10 @@ def as_dtype(x: Value, dtype: DTypeLike | None, casting: Casting = "unsafe") -> 
     """``astype`` on a value."""
     if dtype is x.dtype:
         return x
-    dtype = np.dtype(dtype)
-    if dtype.kind not in "biufc" or not np.can_cast(x.dtype, dtype, casting):
+    dtype = dtype() if isinstance(dtype, type) and issubclass(dtype, np.dtype) else np.dtype(dtype)  # type: ignore[call-overload]
+    if dtype.kind not in "biufc":
+        raise TraceError(f"{user_line()} casts a traced array to {dtype}, but only numbers can be traced")
+    if not np.can_cast(x.dtype, dtype, casting):
         raise TypeError(f"{user_line()} cannot cast a traced {x.dtype} array to {dtype} under the rule {casting!r}")
     if x.dtype.kind == "c" and dtype.kind in "fiu":
         warnings.warn(f"{user_line()} discards an imaginary part", np.exceptions.ComplexWarning, stacklevel=1)

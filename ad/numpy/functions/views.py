@@ -178,12 +178,12 @@ def sliding_windows(
 
 
 @implements(np.trim_zeros, role="handles")
-def trim_zeros(filt: Array, trim: str = "fb") -> Array:
-    if filt.ndim != 1:
-        raise ValueError(f"trim_zeros takes a traced array of one dimension only, found shape {filt.shape}")
+def trim_zeros(filt: Array, trim: Any = "fb", **axis: Any) -> Array:
     numbers = concrete(asvalue(filt))
-    start = len(numbers) - len(np.trim_zeros(numbers, "f")) if "f" in trim.lower() else 0
-    return filt[start : start + len(np.trim_zeros(numbers, trim))]  # type: ignore[arg-type]
+    kept = np.trim_zeros(numbers, trim, **axis)
+    rest = np.trim_zeros(numbers, "f", **axis) if "f" in trim.lower() else numbers
+    starts = np.subtract(numbers.shape, rest.shape).tolist()
+    return filt[tuple(slice(start, start + length) for start, length in zip(starts, kept.shape, strict=True))]
 
 
 def _addresses(a: TracedArray) -> Value:
@@ -197,7 +197,7 @@ def _addresses(a: TracedArray) -> Value:
 
 
 @implements(np.shares_memory, np.may_share_memory, role="handles")
-def shares_memory(a: Array, b: Array) -> bool:
+def shares_memory(a: Array, b: Array, max_work: int | None = None) -> bool:
     if a is not b and any(type(x) is TracedArray and x.storage.live_aliases() for x in (a, b)):
         raise refuse("asks whether arrays share memory, which depends on a traced branch or on a loop's iterations")
     if type(a) is not TracedArray or type(b) is not TracedArray or a.storage is not b.storage or a.scalar:

@@ -10,16 +10,18 @@ from typing import Any
 
 import numpy as np
 
-from flatgrad.ad.core import heap, refuse
+from flatgrad.ad.core import heap, refuse, state
 from flatgrad.ad.core.device import is_cupy
-from flatgrad.ad.core.dispatch import REGISTRY
+from flatgrad.ad.core.dispatch import REGISTRY, Implementation, invoke
 from flatgrad.ad.core.types import Array, DTypeLike, Shape
 from flatgrad.ad.numpy.extents import RunTimeArray, functions, subscripts
 from flatgrad.ad.numpy.functions.creation import array as traced_array
 from flatgrad.ad.numpy.functions.creation import asarray
 from flatgrad.ad.numpy.handle import TracedArray
 from flatgrad.ad.numpy.integers import Integer, integer
-from flatgrad.ad.numpy.values import holds_traced
+from flatgrad.ad.numpy.validation import explain, require_valid
+from flatgrad.ad.numpy.values import asvalue, holds_traced
+from flatgrad.ad.primitives.effects import in_member, require
 from flatgrad.ad.python.attributes import attribute
 from flatgrad.ad.python.calls import hosting
 from flatgrad.ad.python.calls.table import replaces
@@ -52,6 +54,7 @@ _SEQUENCES |= {"select"}
 _AS_FUNCTIONS = {"sum", "prod", "mean", "max", "min", "std", "var", "any", "all", "argmax", "argmin", "cumsum"}
 _AS_FUNCTIONS |= {"cumprod", "dot", "trace", "clip", "round", "take", "choose"}  # the methods that take an ``out``
 _WITH_CALLBACKS = (np.piecewise, np.apply_along_axis)  # whose functions may close over traced values
+_PLAIN_PYTHON = (np.apply_over_axes, np.require, np.bartlett, np.blackman, np.hamming, np.hanning, np.kaiser)
 _METHOD_NAMES = {getattr(TracedArray, name): name for name in _AS_FUNCTIONS}
 _OPTIONS = SIMPLE | {str, type, type(None)}
 _OPTIONS_AND_ARRAYS = _OPTIONS | {np.ndarray}
@@ -78,7 +81,7 @@ def _is_rewritten(function: Function) -> bool:
     """Whether it is plain Python on top of covered functions."""
     source = getattr(function, "_implementation", function)
     return type(source) is FunctionType and (
-        source.__module__.startswith("numpy.polynomial.") or function is np.apply_over_axes
+        source.__module__.startswith("numpy.polynomial.") or function in _PLAIN_PYTHON
     )
 
 
@@ -93,11 +96,16 @@ def _handed_over(function: Any, name: str, /, *given: Any, **kwargs: object) -> 
         args[0] = list(map(_lifted, args[0])) if name != "block" else args[0]
     elif isinstance(function, np.ufunc) or isinstance(getattr(function, "__self__", None), np.ufunc):
         args = [x if name == "at" and k == 1 and type(x) is tuple else _lifted(x) for k, x in enumerate(args)]
-    elif function in REGISTRY and args:
+    elif function in REGISTRY and args and function is not np.histogramdd:  # whose list has a row for each axis
         args[0] = _lifted(args[0])
     everything = [*args, *kwargs.values(), *(args[0] if args and isinstance(args[0], list) else ())]
     if any(getattr(type(x), "_wraps_arrays", False) for x in everything) or function not in REGISTRY:
-        return function(*args, **kwargs)
+        try:
+            return function(*args, **kwargs)
+        except Exception as error:  # it may not dispatch, and so have met a traced array
+            if not state.refusal and _is_harmless(effects_of(function, args, kwargs)):
+                explain(error, function, args, kwargs)
+            raise
     if REGISTRY[function].role == "handles" and args and is_plain(args[0]):
         args[0] = asarray(args[0])
     kwargs.pop("like", None)
@@ -221,7 +229,7 @@ def array_method(array: np.ndarray, name: str) -> Function:
         if any(x is array for x in effects.writes) and kwargs.get("out") is not array:
             held = promotion.written(array, traced)
             effects = effects._replace(writes=tuple(x for x in effects.writes if x is not array))
-        elif traced and held is array and promotion.is_promotable(array):
+        elif traced and held is array and array.dtype.kind in "biufc":
             held = asarray(array)
         if held is not array:
             result = resolved(getattr(held, name))(*given, **kwargs)
@@ -250,11 +258,18 @@ def unless(original: Function, applies: Callable[..., bool]) -> Callable[[Functi
     general = numpy_call(original)
 
     def register(function: Function) -> Function:
+        ours = Implementation(original.__name__, function)
+
         def call(*args: object, **kwargs: object) -> object:
             args = (as_array(args[0]), *args[1:]) if args else args
             is_plain = not local.now.has_stand_ins and collections.deque not in map(type, args)
             seen = args if is_plain or any(type(x) is TaggedUnion for x in args) else [_seen(x) for x in args]
-            return function(*seen, **kwargs) if args and applies(*seen, **kwargs) else general(*args, **kwargs)
+            if not args or not applies(*seen, **kwargs):
+                return general(*args, **kwargs)
+            result = invoke(ours, seen, kwargs)
+            if kwargs:
+                require_valid(original, seen, kwargs, result)
+            return result
 
         replaces(original)(call)
         return function
@@ -306,9 +321,16 @@ def _converter(original: Function, copy: bool | None, ndmin: int = 0, order: str
 _converter(np.array, True)
 _converter(np.asarray, None)
 _converter(np.asanyarray, None)
-_converter(np.asarray_chkfinite, None)
 _converter(np.ascontiguousarray, None, 1, "C")
 _converter(np.asfortranarray, None, 1, "F")
+
+
+@unless(np.asarray_chkfinite, _is_data)
+def _finite_array(a: object, dtype: DTypeLike | None = None, order: str | None = None) -> Array:
+    array = resolved(np.asarray)(a, dtype, order)
+    message = "array must not contain infs or NaNs"
+    require(asvalue(np.isfinite(array).all()), lambda member: ValueError(message + in_member(member)))
+    return array
 
 
 @unless(np.lib.stride_tricks.as_strided, _is_traced_array)
@@ -354,8 +376,8 @@ unless(np.extract, lambda condition, arr: _is_mask(condition))(
     lambda condition, arr: subscripts.subscript(asarray(current(arr)).ravel(), condition.ravel() != 0)  # type: ignore[arg-type]
 )
 for _type in {np.dtype(code).type for code in "?bhilqBHILQefdFD"}:
-    unless(_type, lambda x: is_traced_data(x))(
-        lambda x, dtype=_type: asarray(x, dtype)[()] if not np.ndim(x) else traced_array(x, dtype)
+    unless(_type, lambda *parts: is_traced_data(parts))(
+        lambda x, *, dtype=_type: asarray(x, dtype)[()] if not np.ndim(x) else traced_array(x, dtype)
     )
 
 
@@ -371,4 +393,6 @@ unless(np.from_dlpack, lambda x, **options: not options and (is_plain(x) or type
 @replaces(np.fromiter)
 def _from_iterable(iter: Iterable[object], dtype: DTypeLike, count: int = -1) -> Array:
     items = list(itertools.islice(iterate(iter), None if count < 0 else count))
+    if len(items) < count:
+        raise ValueError(f"iterator too short: Expected {count} but iterator had only {len(items)} items.")
     return traced_array(items, dtype) if is_traced_data(items) else allocated(np.fromiter(items, dtype, count))

@@ -260,6 +260,8 @@ def _deepcopy(x: T, memo: dict[int, object] | None = None) -> T:
 
 
 def _item(array: TracedArray, *index: Any) -> Array:
+    if not index and array.size != 1:
+        raise ValueError("can only convert an array of size 1 to a Python scalar")
     return as_python(array if not index else array.flat[index[0]] if len(index) == 1 else array[index])
 
 

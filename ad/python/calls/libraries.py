@@ -115,7 +115,8 @@ def standard(function: Function, with_hooks: Callable[[], Function | None] | Non
             effects = effects_of(function, args, kwargs)
             is_shallow = effects is not None and not effects.looks_inside
             reached = heap.reach([] if is_shallow else [function, args, kwargs], _is_handed_over)
-            if any(map(_is_handed_over, reached)) and (hooked := with_hooks()):
+            is_helper = top == "numpy" and effects is None  # hooks find its effects
+            if (is_helper or any(map(_is_handed_over, reached))) and (hooked := with_hooks()):
                 return hooked(*args, **kwargs)
         elif with_hooks is None and (effects := effects_of(function, args, kwargs)) and effects.looks_inside:
             args, kwargs = tuple(map(as_callback, args)), {key: as_callback(x) for key, x in kwargs.items()}

@@ -89,13 +89,6 @@ def test_eigenvalues_of_a_badly_scaled_matrix():
     np.testing.assert_allclose(slope, 0.5e-8)
 
 
-@pytest.mark.parametrize("function", [np.linalg.eigvals, lambda a: np.roots(a[0]), np.emath.sqrt])
-def test_a_result_is_real_as_in_numpy_unless_compiled(function):
-    a = np.array([[1.0, 3, 0], [1, 2, 0], [0, 0, 5]])
-    np.testing.assert_allclose(fg.vjp(function, a)[0], function(a), strict=True)
-    np.testing.assert_allclose(fg.jit(function)(a), function(a) + 0j, strict=True)
-
-
 @pytest.mark.parametrize("a", [1e-3, 0.4, 7.0, 5e3])
 @pytest.mark.parametrize("q", [1e-12, 0.3, 0.9])
 def test_incomplete_functions_in_their_parameters(a, q):

@@ -188,8 +188,8 @@ def test_convolution_of_every_pair_of_lengths(function):
 @pytest.mark.parametrize(
     ("call", "keyword"),
     [
-        (lambda x: np.add(x, 1, where=[True, False]), "where"),
-        (lambda x: np.zeros_like(x, subok=False), "subok"),
+        (lambda x: np.add(x, 1, signature="dd->d"), "signature"),
+        (lambda x: np.quantile(x, 0.5, weights=x, method="inverted_cdf"), "weights"),
         (lambda x: np.einsum("i,i", x, x, order="F"), "order"),
         (lambda x: np.pad(x, 1, lambda *_: None), "mode"),
     ],

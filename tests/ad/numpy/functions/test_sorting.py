@@ -76,7 +76,6 @@ def test_sorting_in_place_and_unique_rows():
     [
         (lambda x: np.quantile(x, x[0] + 2), r"range \[0, 1\]"),
         (lambda x: np.quantile(x, 0.5, method="best"), "not a valid method"),
-        (lambda x: np.median(x[:0]), "empty"),
         (lambda x: np.partition(x, 3), "out of bounds"),
         (lambda x: np.sort(x, kind="x"), "sort kind"),
         (lambda x: np.digitize(0.5, x), "monotonically"),

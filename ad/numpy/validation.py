@@ -1,0 +1,162 @@
+"""NumPy itself judges a call's arguments, on plain arrays that stand in for the traced ones.
+
+Our functions then need only those checks that depend on the values or that keep their own code safe. NumPy is asked
+once for each kind of call, and whenever ours fails. Large calls go without, since they would be computed twice.
+"""
+
+import enum
+import functools
+import inspect
+import warnings
+from collections.abc import Callable, Hashable, Sequence
+from types import EllipsisType, NoneType
+from typing import Any
+
+import numpy as np
+
+from flatgrad.ad.core import concrete, is_concrete, is_inexact, is_weak, state, untraced
+from flatgrad.ad.core.errors import TraceError, user_line
+from flatgrad.ad.core.locks import Lock
+from flatgrad.ad.core.types import Params
+from flatgrad.ad.numpy.conversions import Conversions
+from flatgrad.ad.primitives.effects import miss_of
+
+Function = Callable[..., Any]
+_LARGEST = 2**15  # elements in the arguments and the result
+_MOST_KINDS = 4096
+_OPTIONS = (NoneType, bool, str, bytes, EllipsisType, type, np.dtype, np.ufunc, enum.Enum, type(np._NoValue))
+_OURS = (TraceError, MemoryError, RecursionError, FloatingPointError, Warning)  # errors that NumPy has no say in
+_accepted: set[Hashable] = set()
+_lock = Lock()  # for the filters of warnings, which all threads share
+
+
+@functools.cache
+def _parameters(theirs: Function, ours: Function) -> tuple[list[str], int, Params]:
+    """The names of NumPy's positional parameters, how many of those ours takes by position too, and the defaults."""
+    try:
+        parameters = inspect.signature(theirs).parameters.values()
+    except ValueError:
+        return [], 0, {}
+    names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+    own = [p.kind for p in inspect.signature(ours).parameters.values() if p.kind <= p.VAR_POSITIONAL]
+    count = len(names) if inspect.Parameter.VAR_POSITIONAL in own else len(own)
+    return names, min(count, [*names, "out"].index("out")), {p.name: p.default for p in parameters}
+
+
+def simplified(theirs: Function, ours: Function, args: Sequence[Any], kwargs: Params) -> tuple[Sequence[Any], Params]:
+    """The same call without the options that ask for nothing, and with ``out`` and what follows it given by name."""
+    names, count, defaults = _parameters(theirs, ours)
+    if count < len(args) <= len(names) and kwargs.keys().isdisjoint(names[: len(args)]):
+        args, kwargs = args[:count], dict(zip(names[count:], args[count:], strict=False)) | kwargs
+    return args, {key: x for key, x in kwargs.items() if x is not defaults.get(key, _is_idle) and not _is_idle(key, x)}
+
+
+def _is_idle(key: str, x: object) -> bool:
+    return key == "subok" or (key == "device" and x == "cpu")
+
+
+class _ForeignError(Exception):
+    """An argument has no stand-in, or the call costs too much."""
+
+
+def _kind(x: Any) -> object:
+    """What NumPy's verdict on an argument depends on, its numbers aside."""
+    kind = type(x)
+    if isinstance(x, Conversions | np.ndarray | np.generic):
+        return kind, x.shape, x.dtype
+    if kind is int:
+        return kind, max(-9, min(x, 64))
+    if kind is tuple or kind is list:
+        return kind, *map(_kind, x)
+    return (kind, x) if isinstance(x, _OPTIONS) else kind
+
+
+def _size(x: Any) -> int:
+    if isinstance(x, list | tuple):
+        return sum(map(_size, x))
+    return x.size if isinstance(x, Conversions | np.ndarray) else 1
+
+
+def _with_layout(numbers: np.ndarray, like: Any) -> np.ndarray:
+    """A copy with the strides and the flags of another array, which decide whether some calls are valid."""
+    spans = [stride * max(length - 1, 0) for length, stride in zip(like.shape, like.strides, strict=True)]
+    memory = np.empty(sum(map(abs, spans)) + like.itemsize, np.uint8)
+    array: np.ndarray = np.ndarray(like.shape, like.dtype, memory, -sum(min(span, 0) for span in spans), like.strides)
+    array[...] = numbers
+    array.flags.writeable = like.flags.writeable
+    return array
+
+
+class _Rehearsal:
+    """NumPy's own run of a call. ``guessed`` has the kinds of the dtypes whose numbers are not known."""
+
+    def __init__(self, function: Function, args: Sequence[object], kwargs: Params, result: object = None) -> None:
+        if function is np.einsum or _size([*args, *kwargs.values(), result]) > _LARGEST:  # it may take exponential time
+            raise _ForeignError
+        self.guessed: set[str] = set()
+        self.error: Exception | None = None
+        out = kwargs.get("out")
+        self._targets = set(map(id, out if type(out) is tuple else [out]))
+        given, options = self._plain(list(args)), self._plain(kwargs)
+        try:
+            with untraced(), np.errstate(all="ignore"), _lock, warnings.catch_warnings(action="ignore"):
+                function(*given, **options)
+        except Exception as error:
+            may_be_the_guess = isinstance(error, np.linalg.LinAlgError) or not self.guessed <= {"f", "c"}
+            if isinstance(error, _OURS) or (self.guessed and may_be_the_guess and not isinstance(error, TypeError)):
+                raise _ForeignError from None
+            self.error = error
+
+    def _plain(self, x: Any) -> Any:
+        kind = type(x)
+        if isinstance(x, Conversions):
+            if is_concrete(value := x.value):
+                numbers = concrete(value)
+            else:
+                self.guessed.add(x.dtype.kind)
+                numbers = np.full(x.shape, x.dtype.kind not in "iu", x.dtype)
+            if x.scalar and (is_weak(value) or not is_inexact(x.dtype)) and id(x) not in self._targets:
+                return numbers.item() if is_weak(value) else numbers[()]
+            return _with_layout(numbers, x)  # an argument without axes counts as a scalar, but may have been an array
+        if kind in (np.ndarray, np.memmap) and not x.dtype.hasobject:
+            return _with_layout(x, x)
+        if kind is list or kind is tuple:
+            return kind(map(self._plain, x))
+        if kind is dict:
+            return {key: self._plain(item) for key, item in x.items()}
+        if kind in (int, float, complex, range) or isinstance(x, (np.generic, *_OPTIONS)):
+            return x
+        if kind is slice:
+            return slice(*self._plain((x.start, x.stop, x.step)))
+        raise _ForeignError
+
+
+def require_valid(function: Function, args: Sequence[object], kwargs: Params, result: object) -> None:
+    """Raise what NumPy would for a call that ours has let pass."""
+    key = function, *map(_kind, args), *kwargs, *map(_kind, kwargs.values())
+    if key in _accepted:
+        return
+    try:
+        if error := _Rehearsal(function, args, kwargs, result).error:
+            raise error
+    except _ForeignError:
+        pass
+    if len(_accepted) >= _MOST_KINDS:
+        _accepted.clear()
+    _accepted.add(key)
+
+
+def explain(error: Exception, function: Function, args: Sequence[object], kwargs: Params) -> None:
+    """After a failure of ours: raise NumPy's error if it is of another class, or a refusal if NumPy has none."""
+    if isinstance(error, _OURS) or miss_of(error):
+        return
+    try:
+        theirs = _Rehearsal(function, args, kwargs)
+    except _ForeignError:
+        return
+    if theirs.error and not isinstance(error, type(theirs.error)):
+        raise theirs.error from None
+    may_have_seen_values = state.stage is None or state.catching or not theirs.guessed <= {"f", "c"}
+    if not (theirs.error or isinstance(error, np.linalg.LinAlgError) or (theirs.guessed and may_have_seen_values)):
+        name, cause = getattr(function, "__name__", "NumPy"), str(error).removeprefix(user_line()).lstrip(": ")
+        raise TraceError(f"{user_line()} calls {name} in a way that traced arrays do not support ({cause})") from error
