@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from flatgrad.ad.core import heap
+from flatgrad.ad.core import heap, state
 from flatgrad.ad.core.errors import TraceError
 from flatgrad.ad.core.libraries import Author, author, home, is_inlined, is_library
 from flatgrad.ad.numpy.series import TracedSeries
@@ -91,8 +91,9 @@ def foreign(
             args, kwargs = tuple(map(_seen, args)), {key: _seen(value) for key, value in kwargs.items()}
         try:
             return unhooked(function, args, kwargs, own, original)
-        except TraceError as error:
-            if why and why not in str(error):
+        except (TraceError, ValueError) as raised:
+            error = raised if isinstance(raised, TraceError) else state.refusal and state.refusal[0]  # NumPy hides it
+            if why and error and why not in str(error):
                 error.args = (f"{error} (Note that {why}, so it runs as it is.)",)
             raise
 
