@@ -20,11 +20,12 @@ from flatgrad.ad.core.replay import EffectLog
 from flatgrad.ad.core.signatures import signature_of
 from flatgrad.ad.numpy.boundary import Flat, is_array, is_differentiable
 from flatgrad.ad.python import as_written, is_from_tracing
+from flatgrad.ad.transforms import pickling
 from flatgrad.ad.transforms.arguments import JitArguments, Key
 from flatgrad.ad.transforms.fallback import Fallback, as_refusal, is_final
 from flatgrad.ad.transforms.recording import ChangesItsArgument
 from flatgrad.ad.transforms.shortcut import MISS, shortcut
-from flatgrad.ad.transforms.transformed import Transformed, global_name
+from flatgrad.ad.transforms.transformed import Transformed
 from flatgrad.ad.transforms.variants import MOST_PATHS, Match, Untraceable, Variant, Variants, miss_among, trace
 
 P = ParamSpec("P")
@@ -272,7 +273,7 @@ class Jitted(Generic[P, T]):
 
     def __reduce__(self) -> str | tuple[object, ...]:
         """Another process traces it again, and finds the library in the cache."""
-        return global_name(self) or (Jitted, (self.__wrapped__, *self._options))
+        return pickling.reduced(self, functools.partial(Jitted, self.__wrapped__, *self._options))
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)

@@ -35,8 +35,9 @@ from flatgrad.ad.primitives.elementwise import converted
 from flatgrad.ad.python import as_written
 from flatgrad.ad.python.memory.session import local
 from flatgrad.ad.transforms.opaque import record_or_call_back
+from flatgrad.ad.transforms.pickling import global_name
 from flatgrad.ad.transforms.surroundings import Surroundings
-from flatgrad.ad.transforms.transformed import Transformed, global_name
+from flatgrad.ad.transforms.transformed import Transformed
 
 P = ParamSpec("P")
 T = TypeVar("T")

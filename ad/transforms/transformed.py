@@ -1,22 +1,14 @@
 """What a transform gives: a function that pickles as the call that made it."""
 
 import functools
-import sys
 from collections.abc import Callable
 from types import MethodType
 from typing import TypeVar, cast
 
 from flatgrad.ad.core import state
+from flatgrad.ad.transforms import pickling
 
 Transform = TypeVar("Transform", bound=Callable[..., Callable[..., object]])
-
-
-def global_name(function: object) -> str | None:
-    """The name by which pickle finds this very object, as after a decorator."""
-    name = getattr(function, "__qualname__", "")
-    module = sys.modules.get(function.__module__)
-    found = functools.reduce(lambda owner, part: getattr(owner, part, None), name.split("."), module)
-    return name if found is function else None
 
 
 class Transformed:
@@ -40,8 +32,8 @@ class Transformed:
     def __get__(self, instance: object, owner: type | None = None) -> object:
         return self if instance is None else MethodType(self, instance)
 
-    def __reduce__(self) -> str | tuple[Callable[[], object], tuple[()]]:
-        return global_name(self) or (self._recipe, ())
+    def __reduce__(self) -> str | tuple[object, ...]:
+        return pickling.reduced(self, self._recipe)
 
     def __deepcopy__(self, memo: object) -> "Transformed":
         return self

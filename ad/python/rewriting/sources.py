@@ -15,9 +15,9 @@ import linecache
 import re
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from types import CodeType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 MAIN = "_fg_main"
 Definition = ast.FunctionDef | ast.Lambda
@@ -29,6 +29,7 @@ class ParsedFunction(NamedTuple):
     node: Definition
     class_name: str | None  # of the innermost class around it, for private names
     code: CodeType  # equal to the loaded code, but with the positions of the node
+    text: str  # that it is a part of
 
 
 class NoSourceError(Exception):
@@ -85,6 +86,7 @@ class _File:
 
 
 _file = functools.lru_cache(32)(_File)
+_received: dict[str, dict[str, None]] = {}  # the texts that pickles have brought, by a name that they define
 
 
 def _imported_names(statements: Sequence[ast.AST]) -> Iterator[str]:
@@ -98,16 +100,40 @@ def _imported_names(statements: Sequence[ast.AST]) -> Iterator[str]:
             todo += ast.iter_child_nodes(node)
 
 
+def _outermost(qualified_name: str) -> str:
+    return qualified_name.partition(".")[0]
+
+
+def receive(texts: Iterable[tuple[str, str]]) -> None:
+    """Take note of texts from another process, each with a function's qualified name. A pickle keeps no file's name."""
+    for name, text in texts:
+        _received.setdefault(_outermost(name), {})[text] = None
+
+
+def _given_to_magics() -> Iterator[str]:
+    """The code after IPython's ``%time``, ``%%time`` and the like, the latest first. A cell has it as a string."""
+    shell: Any = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    for name in reversed(list(linecache.cache) if shell else []):
+        cell = "".join(linecache.getlines(name)) if shell.compile.format_code_name(name) else ""
+        for node in ast.walk(ast.Module([*_file(cell).statements], [])) if "_magic(" in cell else ():
+            if isinstance(node, ast.Call) and getattr(node.func, "attr", "") in ("run_line_magic", "run_cell_magic"):
+                text = str(getattr(node.args[-1], "value", ""))
+                yield shell.transform_cell(re.sub(r"\A(--?[a-z][\w-]* +(\d+ +)?)*", "", text))
+
+
 def _texts(code: CodeType, scope: dict[str, object]) -> Iterator[str]:
     """The texts that the code may come from. One that linecache read before an edit may be the only true one left."""
     name = code.co_filename
-    if name.startswith("<frozen "):
+    if name.startswith(("<frozen ", "<dynamic-")):  # the second is from cloudpickle
         name = str(scope.get("__file__", name))
     yield "".join(linecache.getlines(name, scope))
     linecache.checkcache(name)
     yield "".join(linecache.getlines(name, scope))
     if typed_at_the_prompt := getattr(linecache, "_getlines_from_code", None):
         yield "".join(typed_at_the_prompt(code))
+    yield from reversed(list(_received.get(_outermost(code.co_qualname), ())))
+    if name.startswith(("<timed ", "<magic-", "<string>")):
+        yield from _given_to_magics()
     if name == "<string>":
         pairs = zip(sys.orig_argv, sys.orig_argv[1:], strict=False)
         yield from (command for option, command in pairs if re.fullmatch("-[a-zA-Z]*c", option))
@@ -154,7 +180,8 @@ def definitions_of(code: CodeType, parent: CodeType, root: ast.AST) -> dict[Defi
 
 def _without_positions(code: CodeType) -> CodeType:
     constants = tuple(_without_positions(one) if isinstance(one, CodeType) else one for one in code.co_consts)
-    return code.replace(co_firstlineno=1, co_linetable=b"", co_consts=constants)
+    flags = code.co_flags & ~inspect.CO_NESTED  # as under %timeit, which puts a function around the code
+    return code.replace(co_firstlineno=1, co_linetable=b"", co_consts=constants, co_flags=flags)
 
 
 def _descendants(parent: CodeType) -> Iterator[tuple[CodeType, CodeType]]:
@@ -181,7 +208,7 @@ def _matches(
         for ours, parent in sorted(named, key=lambda pair: pair[0].co_linetable != code.co_linetable):
             if line in (None, ours.co_firstlineno) and _without_positions(ours) == wanted:
                 nodes = definitions_of(ours, parent, ast.Module([*part], []))
-                yield next((ParsedFunction(node, class_name, ours) for node, class_name in nodes.items()), None)
+                yield next((ParsedFunction(node, owner, ours, file.text) for node, owner in nodes.items()), None)
 
 
 def find(code: CodeType, scope: dict[str, object]) -> ParsedFunction:
@@ -196,9 +223,19 @@ def find(code: CodeType, scope: dict[str, object]) -> ParsedFunction:
                 has_match = True
     if has_match and code.co_name == "<lambda>":
         raise NoSourceError("has no source that can be told from the other lambdas on its line")
-    if has_text and not has_match and not code.co_filename.startswith("<string"):
+    if has_text and not has_match and not code.co_filename.startswith(("<string", "<timed ", "<magic-", "<dynamic-")):
         raise NoSourceError("does not match its source file, which has changed since it was imported")
+    if scope.get("__name__") == "__main__" and scope is not getattr(sys.modules.get("__main__"), "__dict__", None):
+        raise NoSourceError("has no source in this process (define it in a module, or send a transform of it)")
     raise NoSourceError("has no source")
+
+
+def text_of(code: CodeType, scope: dict[str, object]) -> str | None:
+    """The text of the file or the cell in which ``find`` finds the code."""
+    try:
+        return find(code, scope).text
+    except NoSourceError:
+        return None
 
 
 def as_function(node: Definition) -> ast.FunctionDef:

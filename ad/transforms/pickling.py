@@ -1,0 +1,71 @@
+"""Sending a transformed function to another process, such as a worker of joblib or Dask.
+
+Their pickler, cloudpickle, sends a function of a script or a notebook as bytecode, from which no hooks can be made.
+"""
+
+import functools
+import sys
+from collections.abc import Callable, Hashable, Iterable
+from types import FunctionType
+from typing import Any
+
+from flatgrad.ad.core import heap
+from flatgrad.ad.python.rewriting import sources
+
+Recipe = functools.partial[Any]  # the call that makes a transformed function
+
+
+def _is_importable(function: object) -> bool:
+    name, module = getattr(function, "__qualname__", ""), sys.modules.get(getattr(function, "__module__", ""))
+    return functools.reduce(lambda owner, part: getattr(owner, part, None), name.split("."), module) is function
+
+
+def _sends_main_by_value() -> bool:
+    """Whether the running pickler is one whose reader cannot import ``__main__``. It does not say so itself."""
+    frame = sys._getframe(1)
+    while frame.f_back and str(frame.f_globals.get("__name__")).partition(".")[0] in ("flatgrad", "pickle"):
+        frame = frame.f_back
+    return not {"cloudpickle", "dill"}.isdisjoint(str(frame.f_globals.get("__name__")).split("."))
+
+
+def global_name(function: Any) -> str | None:
+    """The name by which the reader of a pickle finds this very object, as after a decorator."""
+    is_found = _is_importable(function) and not (function.__module__ == "__main__" and _sends_main_by_value())
+    return function.__qualname__ if is_found else None
+
+
+class Sources:
+    """Pickles as the texts of the functions of ``__main__`` that these objects reach."""
+
+    def __init__(self, roots: Iterable[object]) -> None:
+        self.roots = roots
+
+    def __reduce__(self) -> tuple[object, ...]:
+        reached = heap.reach(self.roots) if _sends_main_by_value() else ()
+        functions = [x for x in reached if type(x) is FunctionType and x.__globals__.get("__name__") == "__main__"]
+        found = {(x.__code__.co_qualname, sources.text_of(x.__code__, x.__globals__)) for x in functions}
+        return sources.receive, (sorted((name, text) for name, text in found if text),)
+
+
+def reduced(function: object, recipe: Recipe) -> str | tuple[object, ...]:
+    """The result of ``__reduce__`` for a function that this call has made."""
+    return global_name(function) or (_remade, (Sources([*recipe.args, *recipe.keywords.values()]), recipe))
+
+
+@functools.lru_cache(64)
+def _shelf(key: Hashable) -> dict[None, Callable[..., object]]:
+    """A place for what a recipe has made, among those of the latest recipes."""
+    return {}
+
+
+def _remade(_: None, recipe: Recipe) -> Callable[..., object]:
+    """Each task brings its own pickle, but a function that is imported is the same in all, and so is traced once.
+    One that comes by value has its own copy of what it closes over, which the task may change."""
+    subject, *options = recipe.args or [None]
+    is_plain = all(type(x) in (int, str, bool, tuple, type(None)) for x in [*options, *recipe.keywords.values()])
+    if not is_plain or not (_is_importable(subject) or "_is_shared" in getattr(subject, "__dict__", ())):
+        return recipe()
+    shelf = _shelf((recipe.func, subject, repr(options), repr(recipe.keywords)))
+    made = shelf.get(None) or shelf.setdefault(None, recipe())
+    vars(made)["_is_shared"] = True
+    return made
