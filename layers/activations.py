@@ -86,14 +86,20 @@ def gelu(x: Array, approximate: bool = True) -> Array:
     return 0.5 * x * (1 + exponentials.erf(x / math.sqrt(2)))
 
 
+def _summed_widely(function: Callable[..., Array], x: Array, axis: object) -> Array:
+    """A sum in float16 overflows from 65,520, which is a small vocabulary."""
+    x = as_array(x)
+    return function(x.astype(np.float32), axis).astype(x.dtype) if x.dtype == np.float16 else function(x, axis)
+
+
 def softmax(x: Array, axis: int | tuple[int, ...] | None = -1) -> Array:
     """exp(x) / sum(exp(x)), by default over the last axis and not, as in SciPy, over everything."""
-    return exponentials.softmax(x, axis)
+    return _summed_widely(exponentials.softmax, x, axis)
 
 
 def log_softmax(x: Array, axis: int | tuple[int, ...] | None = -1) -> Array:
     """log(softmax(x)), which stays finite where the softmax underflows."""
-    return exponentials.log_softmax(x, axis)
+    return _summed_widely(exponentials.log_softmax, x, axis)
 
 
 def one_hot(x: ArrayLike, num_classes: int, *, dtype: DTypeLike = np.float32, axis: int = -1) -> Array:

@@ -11,7 +11,6 @@ import numpy as np
 
 from flatgrad.ad import asarray
 from flatgrad.ad.core import tree, untraced
-from flatgrad.ad.core.locks import cached_property
 from flatgrad.ad.core.signatures import signature_of
 from flatgrad.ad.core.types import Array, ArrayLike, DTypeLike, Key, Shape, Tree, TreeT
 from flatgrad.ad.numpy.boundary import Flat, is_array, to_value
@@ -19,6 +18,7 @@ from flatgrad.ad.numpy.handle import TracedArray
 from flatgrad.ad.primitives.effects import host_call
 from flatgrad.ad.python import as_written
 from flatgrad.layers import changes
+from flatgrad.layers.edits import CACHE, until_edited
 from flatgrad.layers.initializers import Initializer, kept_complex
 
 Named: TypeAlias = Mapping[str, Any]  # the parameters or the state of a layer: arrays, and those of its members
@@ -83,7 +83,7 @@ class Layer:
     """
 
     _arguments: tuple[tuple[object, ...], dict[str, object]]
-    _only_for_show = ("_arguments",)  # jit need not check what is in them
+    _only_for_show = ("_arguments", CACHE)  # jit need not check what is in them
 
     def __new__(cls, *args: object, **kwargs: object) -> Self:
         layer = super().__new__(cls)
@@ -93,10 +93,10 @@ class Layer:
     def __init__(self) -> None:
         """Refuses arguments for a subclass that takes none, where ``object`` would ignore them."""
 
-    @cached_property
+    @until_edited
     def parts(self) -> dict[str, Any]:
         """The declared parameters and the member layers, by name."""
-        attributes = {name: value for name, value in vars(self).items() if name != "_arguments"}
+        attributes = {name: value for name, value in vars(self).items() if name not in Layer._only_for_show}
         found = {name: value for name, value in attributes.items() if _holds_parts(value)}
         return {name: _as_part(value, f"{type(self).__name__}.{name}") for name, value in found.items()}
 
@@ -168,11 +168,11 @@ class Layer:
                 f"{self.label} expected its parameters as a dict or ComponentArray, found {type(params).__name__}; "
                 "call it as layer(x, params, state)"
             )
-        names = [] if params is None else list(params.keys())
-        if any(name not in self.parts for name in names):
+        names, parts = [] if params is None else list(params.keys()), self.parts
+        if any(name not in parts for name in names):
             raise LayerError(f"{self.label} expected the parameters {list(self.parts)}, found {names}")
-        own: dict[str, Any] = {name: params[name] if name in names else {} for name in self.parts}
-        for name, part in self.parts.items():
+        own: dict[str, Any] = {name: params[name] if name in names else {} for name in parts}
+        for name, part in parts.items():
             if isinstance(part, Parameter):
                 if name not in names:
                     raise LayerError(f"missing from the parameters of {self.label}", name)

@@ -53,9 +53,10 @@ class MeanPool(_Pool):
     """
 
     def _pool(self, x: Array) -> Array:
+        total = x.astype(np.result_type(x.dtype, np.float32), copy=False)  # float16 would overflow
         for window in self.windows:
-            x = functools.reduce(np.add, window.taps(x))
-        return x / math.prod(window.size for window in self.windows)
+            total = functools.reduce(np.add, window.taps(total))
+        return (total / math.prod(window.size for window in self.windows)).astype(x.dtype, copy=False)
 
 
 class _GlobalPool(Layer):

@@ -12,7 +12,7 @@ import numpy as np
 from flatgrad.ad.core import tree
 from flatgrad.ad.core.types import Array, Tree
 from flatgrad.ad.python import as_written
-from flatgrad.optim.walks import Rule, aligned, each, is_none
+from flatgrad.optim.walks import Rule, aligned, each, is_none, ties_are_kept
 
 Stretch = tuple[Hashable, int, int]  # a label, and the start and stop of the elements that have it
 
@@ -45,6 +45,12 @@ def _is_label(node: object) -> bool:
 
 def _concatenated(parts: list[Array]) -> Array:
     return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=-1)
+
+
+def _require_one_label(first: tuple[Hashable, str], label: Hashable, path: str) -> None:
+    """For a place of an array, given the label and the path of its first place."""
+    if first[0] != label:
+        raise ValueError(f"{first[1]} and {path} are one array, but have the labels {first[0]!r} and {label!r}")
 
 
 def each_component(rule: Rule, updates: Tree, *others: Tree) -> Tree:
@@ -80,6 +86,10 @@ class Groups:
             )
         self.labels = self._read(labels, what)
         self.runs = [self._runs(*row) for row in zip(self.units, self.labels, self.paths, strict=True)]
+        first: dict[int, tuple[Hashable, str]] = {}
+        for unit, own, paths in zip(self.units, self.labels, self.paths, strict=True):
+            if ties_are_kept.get() and not _is_flat(unit) and getattr(unit, "ndim", 0):
+                _require_one_label(first.setdefault(id(unit), (own[0], paths[0])), own[0], paths[0])
 
     def _read(self, labels: Tree, what: str) -> list[list[Hashable]]:
         found = []
@@ -100,10 +110,8 @@ class Groups:
             return [] if unit is None else [(labels[0], 0, 0)]
         first: dict[tuple[int, int], tuple[Hashable, str]] = {}
         for span, label, path in zip(unit.axes.spans, labels, paths, strict=True):
-            if span and span[0] < span[1] and first.setdefault(span, (label, path))[0] != label:
-                raise ValueError(
-                    f"{first[span][1]} and {path} are one array, but have the labels {first[span][0]!r} and {label!r}"
-                )
+            if span and span[0] < span[1]:
+                _require_one_label(first.setdefault(span, (label, path)), label, path)
         groups = [(label, list(spans)) for label, spans in itertools.groupby(first, lambda span: first[span][0])]
         return [(label, spans[0][0], spans[-1][1]) for label, spans in groups]
 

@@ -1,5 +1,6 @@
 """Applying a rule that is written for one array to every array of a tree."""
 
+import contextvars
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from flatgrad.ad.numpy.sharing import require_no_views
 from flatgrad.ad.transforms.derivatives import weak
 
 Rule = Callable[..., Array]  # for one array
+ties_are_kept = contextvars.ContextVar("ties_are_kept", default=False)  # by whoever calls init, as by fit
 
 
 def is_none(node: object) -> bool:
@@ -55,6 +57,8 @@ def filled(value: float = 0, dtype: DTypeLike | None = None, real: bool = False)
 
 def require_untied(params: Tree) -> None:
     """An optimiser updates each leaf alone, so two leaves that are one array would drift apart."""
+    if ties_are_kept.get():
+        return
     require_no_views(params, "params")
     leaves, structure = tree.flatten(params)
     first: dict[int, int] = {}

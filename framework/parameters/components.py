@@ -173,6 +173,8 @@ class ComponentArray:
     def __setitem__(self, index: Any, value: Tree) -> None:
         if self._is_name(index):
             self._write(index, value)
+        elif self.dtype.kind != "c" and getattr(getattr(value, "dtype", None), "kind", "") == "c":
+            raise TypeError("the vector is real, so it cannot take a complex value; build it from a complex one")
         else:
             self.data[_plain(index)] = self._operand(value) if _spares_last_axis(index, self.ndim) else _plain(value)
 

@@ -112,6 +112,13 @@ def _constant(leaf: object) -> Constant:
 def _exactly(leaf: Array, dtype: np.dtype) -> Array:
     if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "iu" and np.any(leaf.astype(dtype) != leaf):
         raise TypeError(f"{dtype} cannot hold {leaf} exactly; pass a float, or an integer array to keep it aside")
+    if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "fc" and not np.can_cast(leaf.dtype, dtype):
+        with np.errstate(over="ignore", under="ignore"):
+            held = leaf.astype(dtype)
+        if np.any(np.isinf(held) & ~np.isinf(leaf)) or np.any((held == 0) & (leaf != 0)):
+            raise TypeError(
+                f"{leaf} is outside the range of {dtype}, which the arrays have; pass it as np.{leaf.dtype}"
+            )
     return leaf
 
 

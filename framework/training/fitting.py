@@ -1,6 +1,7 @@
 """A training loop with a history, validation, early stopping and checkpoints."""
 
 import contextlib
+import contextvars
 import dataclasses
 import math
 import operator
@@ -14,10 +15,11 @@ import numpy as np
 
 from flatgrad.ad.core import tree
 from flatgrad.ad.core.types import Tree
-from flatgrad.ad.numpy.boundary import arrays_in, by_value, fresh, is_differentiable, is_numeric
+from flatgrad.ad.numpy.boundary import arrays_in, by_value, is_differentiable, is_numeric
 from flatgrad.ad.numpy.sharing import require_no_views
 from flatgrad.ad.python import as_written
 from flatgrad.optim import GradientTransformation
+from flatgrad.optim.walks import ties_are_kept
 from flatgrad.parameters.packing import named_tree, with_own_arrays
 from flatgrad.storage import saving
 from flatgrad.storage.conforming import conform
@@ -53,7 +55,9 @@ def require_trainable(params: Tree) -> None:
 def _fresh(params: Tree, state: Tree, optimizer: GradientTransformation) -> Run:
     history: dict[str, np.ndarray] = {"epoch": np.zeros(0, np.int64)}
     history |= {name: np.zeros(0) for name in ("loss", "learning_rate", "duration")}
-    opt_state = as_written(optimizer.init)(tree.map(fresh, params))  # it would refuse the ties, which the step keeps
+    context = contextvars.copy_context()
+    context.run(ties_are_kept.set, True)
+    opt_state = context.run(as_written(optimizer.init), params)
     return Run(by_value(params), by_value(state), opt_state, by_value(params), by_value(state), history)
 
 

@@ -6,7 +6,7 @@ from flatgrad.ad.core.types import Array, ArrayLike, Shape
 from flatgrad.ad.numpy.boundary import is_weak_leaf
 from flatgrad.ad.transforms import debug
 from flatgrad.layers import log_softmax
-from flatgrad.optim.walks import abs_squared
+from flatgrad.optim.walks import abs_squared, widened
 from flatgrad.parameters.components import ComponentArray
 from flatgrad.parameters.packing import as_array
 
@@ -64,7 +64,8 @@ def mse(prediction: ArrayLike, target: ArrayLike, where: ArrayLike | None = None
     4.0
     """
     prediction, target, mask = _pair(prediction, target, where)
-    return _mean(abs_squared(prediction - target), mask)
+    mean = _mean(abs_squared(widened(prediction) - widened(target)), mask)
+    return mean.astype(np.float16) if prediction.dtype == target.dtype == np.float16 else mean
 
 
 def mae(prediction: ArrayLike, target: ArrayLike, where: ArrayLike | None = None) -> Array:
@@ -101,7 +102,11 @@ def binary_cross_entropy(prediction: ArrayLike, target: ArrayLike, where: ArrayL
     """
     logits, target, mask = _pair(prediction, target, where)
     _require_probabilities(target)
-    return _mean(target * np.logaddexp(0, -logits) + (1 - target) * np.logaddexp(0, logits), mask)
+    # An infinite logit on the side of its target costs nothing, where 0 times infinity would be NaN.
+    is_certain = np.isinf(logits) & (target == (logits > 0))
+    logits = np.where(is_certain, 0, logits)
+    terms = target * np.logaddexp(0, -logits) + (1 - target) * np.logaddexp(0, logits)
+    return _mean(np.where(is_certain, 0, terms), mask)
 
 
 def cross_entropy(prediction: ArrayLike, target: ArrayLike, where: ArrayLike | None = None) -> Array:

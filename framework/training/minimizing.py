@@ -82,7 +82,10 @@ class _Coordinates:
             if slot and value is not None:
                 if np.shape(value) not in (slot.shape, ()):
                     raise ValueError(f"{path}: expected a number or shape {slot.shape}, found {np.shape(value)}")
-                limits[slot.start : slot.stop] = np.ravel(value)
+                if np.isnan(value).any():
+                    raise ValueError(f"{path} is NaN; None or an infinity stands for no bound")
+                own = limits[slot.start : slot.stop]  # a tied array must keep the bounds of all its places
+                own[:] = (np.maximum if default < 0 else np.minimum)(own, np.ravel(value))
         return limits
 
 
@@ -178,7 +181,8 @@ def minimize(
     The result is SciPy's, with ``params`` added: the tree at the minimum. The bounds ``lower`` and ``upper`` are each
     a number, None, or a tree of those and arrays. ``callback(params)`` follows each iteration, and returns True to
     stop. ``jit=False`` runs the loss uncompiled, and ``strict`` is that of ``jit``. The search backs off from a failed
-    solve or a non-finite loss, and has ``success`` False if it ends because of one.
+    solve or a non-finite loss, and has ``success`` False if it ends because of one. An exception, Ctrl-C too, has the
+    best point so far as its attribute ``result``.
 
     >>> result = minimize(lambda p: (p["x"] - 3) ** 2, {"x": 0.0})
     >>> round(result.params["x"], 6), result.success
@@ -225,5 +229,11 @@ def minimize(
         objective.audit(result)
     except _Stopped:
         result = scipy.optimize.OptimizeResult(objective.so_far(), success=False, message="stopped by the callback")
+    except BaseException as error:
+        if objective.best is not None:
+            result = scipy.optimize.OptimizeResult(objective.so_far(), success=False, message=f"stopped by {error!r}")
+            result.params, vars(error)["result"] = space.tree(space.on_device(result.x)), result
+            error.add_note("this exception's attribute result has the best point that minimize had found")
+        raise
     result.params = space.tree(space.on_device(result.x))
     return result

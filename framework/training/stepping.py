@@ -10,7 +10,7 @@ from flatgrad.ad import jit, stop_gradient, value_and_grad
 from flatgrad.ad.core import tree
 from flatgrad.ad.core.errors import FinalError
 from flatgrad.ad.core.types import Array, Scalar, Tree, TreeT
-from flatgrad.ad.numpy.boundary import is_differentiable, is_numeric
+from flatgrad.ad.numpy.boundary import by_value, is_differentiable, is_numeric
 from flatgrad.ad.python import as_written
 from flatgrad.layers import changes
 from flatgrad.optim import GradientTransformation, apply_updates
@@ -166,7 +166,7 @@ def validation_step(loss: Loss, strict: bool) -> Callable[..., Metrics]:
     """``(params, state, batch) ->`` the loss and the metrics."""
 
     def step(params: Tree, state: Tree, batch: Tree) -> Metrics:
-        value, (_, metrics) = _evaluate(loss, params, state, batch)
+        value, (_, metrics) = _evaluate(loss, *by_value((params, state, batch)))  # as under the gradient
         return {"loss": value, **metrics}
 
     return jit(step, strict=strict)

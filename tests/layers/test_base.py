@@ -295,3 +295,26 @@ def test_a_long_list_of_layers_is_compiled():
     stack = Stack([Dense(3, 3, np.tanh) for _ in range(40)])
     arguments = np.ones(3), *stack.init(0, np.float64)
     assert_same(fg.jit(stack)(*arguments), stack(*arguments))
+
+
+def test_a_layer_that_is_edited_after_use_is_seen_as_it_now_is():
+    class Model(layers.Layer):
+        def __init__(self):
+            self.blocks, self.head = [layers.Dense(1, 1)], layers.Dense(1, 1)
+
+        def forward(self, x, params, state):
+            return self.apply("head", self.apply(("blocks", 0), x, params, state)[0], params, state)
+
+    model, x = Model(), np.ones(1)
+    params, state = model.init(0)
+    jitted = fg.jit(lambda x: model(x, params, state)[0])
+    before, twin = jitted(x), copy.copy(model)
+    model.head = layers.Dense(1, 1, np.negative)
+    assert model(x, params, state)[0] == pytest.approx(-before) == jitted(x) == -twin(x, params, state)[0]
+    model.blocks[0] = layers.Dense(1, 1, np.negative)
+    assert jitted(x) == pytest.approx(before) == jitted(x)
+    traces = jitted.compilations
+    assert jitted(x) == pytest.approx(model(x, params, state)[0]) and jitted.compilations == traces
+    model.blocks.append(layers.Dense(1, 2))
+    model.gain = layers.Parameter(3, layers.ones)
+    assert layers.parameter_count(model) == fg.ComponentArray(model.init(0)[0]).size == 11

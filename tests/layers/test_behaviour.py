@@ -339,3 +339,9 @@ def test_a_short_causal_query_is_the_end_of_the_sequence(queries):
     early, late = np.split(attention((x, x[:, -queries:]), *model)[0], [5 - queries], axis=1)
     np.testing.assert_allclose(late, attention(x[:, -queries:], *model)[0])
     assert not early.any()
+
+
+def test_sums_in_half_precision_do_not_overflow():
+    many, large = np.zeros(70_000, np.float16), np.full((1, 2, 1), 40_000, np.float16)
+    found = layers.softmax(many)[0], layers.log_softmax(many)[0], layers.MeanPool(2)(large, {}, {})[0][0, 0, 0]
+    assert found == tuple(np.float16([1 / 70_000, -np.log(70_000), 40_000])) and {x.dtype.char for x in found} == {"e"}

@@ -69,7 +69,7 @@ def test_spectral_norm_of_a_complex_weight_is_one():
 
 def test_a_flat_vector_refuses_to_drop_imaginary_parts():
     real, mixed = fg.ComponentArray(w=np.ones(2), k=1.0), fg.ComponentArray(w=np.ones(2), z=1j)
-    for name in ("w", "k"):
+    for name in ("w", "k", slice(None)):
         with pytest.raises(TypeError, match="cannot take a complex value"):
             real[name] = np.complex128(1j)
     with pytest.raises(TypeError, match="imaginary parts"):

@@ -261,3 +261,10 @@ def test_a_real_component_is_a_view_that_takes_no_complex_value(run):
 def test_arrays_of_another_library_are_data():
     w = array.array("d", [1, 2])
     assert ComponentArray(a=w, b=w).data.tolist() == fg.destructure({"a": w, "b": w})[0].tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("number", [1e-50, 1e50, [1.0, 1e50j]])
+def test_a_python_number_that_the_arrays_dtype_would_lose_is_refused(number):
+    with pytest.raises(TypeError, match=r"k: .* is outside the range"):
+        fg.ComponentArray(w=np.ones(2, np.float32), k=number)
+    assert fg.ComponentArray(w=np.ones(2, np.float32), k=[0.0, np.inf, 0.1]).dtype == np.float32

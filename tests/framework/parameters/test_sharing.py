@@ -74,3 +74,8 @@ def test_a_broadcast_view_loads_read_only(tmp_path):
     whole, rows = fg.load(tmp_path / "file")
     whole[0] = 7
     assert (rows == 7).all() and not rows.flags.writeable
+
+
+def test_fit_refuses_to_freeze_one_place_of_a_tie():
+    with pytest.raises(ValueError, match="a and b are one array, but have the labels False and True"):
+        fg.fit(lambda p, *_: p["a"].sum(), {"a": W, "b": W}, OPTIMISERS["frozen"], epochs=1, progress=False)

@@ -82,3 +82,13 @@ def test_dtypes_and_edges():
 def test_bad_input_is_named(action, error, message):
     with pytest.raises(error, match=message):
         action()
+
+
+def test_an_infinite_logit_on_the_right_side_costs_nothing():
+    logits, target = np.array([np.inf, -np.inf, 0]), np.array([1, 0, 1])
+    value, slope = fg.value_and_grad(fg.losses.binary_cross_entropy)(logits, target)
+    np.testing.assert_allclose([value, *slope], [np.log(2) / 3, 0, 0, -1 / 6])
+
+
+def test_a_square_in_half_precision_does_not_overflow():
+    assert repr(fg.losses.mse(np.float16([300, 0, 0, 0]), 0)) == repr(np.float16(22_500))

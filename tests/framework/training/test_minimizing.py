@@ -108,3 +108,23 @@ def test_bounds_may_leave_names_out():
     np.testing.assert_allclose(minimum({"inner": {"b": 0}}), [-1, -1, 0], atol=1e-5)
     with pytest.raises(ValueError, match=r"lower: expected the keys.*'K'"):
         minimum({"K": 0})
+
+
+def test_a_tied_array_keeps_the_bounds_of_both_places_and_nan_is_no_bound():
+    def loss(p):
+        return np.sum((p["a"] + 5) ** 2)
+
+    params = dict.fromkeys("ab", np.ones(2))
+    assert fg.minimize(loss, params, lower={"a": np.array([0, -4]), "b": -3}).params["a"].tolist() == [0, -3]
+    with pytest.raises(ValueError, match=r"lower\.a is NaN"):
+        fg.minimize(loss, params, lower={"a": np.nan})
+
+
+def test_ctrl_c_carries_the_best_point():
+    def interrupt(params):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt) as caught:
+        fg.minimize(lambda p: (p["x"] - 3) ** 4, {"x": 0.0}, callback=interrupt)
+    result = caught.value.result
+    assert not result.success and result.fun == pytest.approx((result.params["x"] - 3) ** 4) and result.fun < 81

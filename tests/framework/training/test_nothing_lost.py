@@ -279,3 +279,15 @@ def test_a_finished_run_goes_on_and_is_left_as_it_was():
     assert bits(first) == before
     with pytest.raises(ValueError, match=r"the run to resume: params: expected float64 of shape \(3,\)"):
         fit(loss, np.zeros(3), resume=first)
+
+
+def test_validation_writes_to_neither_its_data_nor_the_state():
+    def loss(p, state, x):
+        x /= 2
+        state["steps"] += 1
+        return np.mean((p - x) ** 2), state
+
+    x = X.copy()
+    run = fit(loss, 0.0, x, state={"steps": np.zeros(1)}, validation=x)
+    assert (x == X).all() and run.state["steps"] == 3
+    assert run.history["validation_loss"][-1] == pytest.approx(np.mean((run.params - X / 2) ** 2))
