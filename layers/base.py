@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import math
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -90,6 +91,20 @@ class Layer:
         layer._arguments = (args, kwargs)  # a layer prints as it was written
         return layer
 
+    def __init_subclass__(cls, **options: object) -> None:
+        """A ``__call__`` of a subclass's own must report its changes of state too."""
+        super().__init_subclass__(**options)
+        if inspect.isfunction(own := vars(cls).get("__call__")):
+
+            @functools.wraps(own)
+            def call(self: Layer, /, *args: object, **kwargs: object) -> Any:
+                result = as_written(own)(self, *args, **kwargs)
+                if len(args) > 2 or "state" in kwargs:
+                    changes.note(lambda: self.label, kwargs["state"] if "state" in kwargs else args[2], result)
+                return result
+
+            cls.__call__ = call  # type: ignore[method-assign, assignment]
+
     def __init__(self) -> None:
         """Refuses arguments for a subclass that takes none, where ``object`` would ignore them."""
 
@@ -142,8 +157,7 @@ class Layer:
 
     def __call__(self, x: Tree, params: Any, state: Any, **options: object) -> tuple[Any, Named]:
         result = as_written(self.forward)(x, self.checked(params), state, **options)
-        if isinstance(result, tuple) and len(result) == 2:
-            changes.note(lambda: self.label, state, result[1])
+        changes.note(lambda: self.label, state, result)
         return result
 
     def apply(self, name: Path, x: Tree, params: Named, state: Named, **options: object) -> tuple[Any, Named]:
@@ -157,8 +171,8 @@ class Layer:
         with within(first):
             run = functools.partial(part.apply, tuple(rest)) if rest else as_written(part)
             y, new = run(x, params[first], old, **options)
-        if not isinstance(part, Layer) or type(part).__call__ is not Layer.__call__:
-            changes.note(lambda: type(part).__name__, old, new)
+        if not isinstance(part, Layer):
+            changes.note(lambda: type(part).__name__, old, (y, new))
         return y, state if new is old else {**(state or {}), first: new}
 
     def checked(self, params: Any) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Moving the leaves of a tree into a flat vector, and reading and writing them there."""
 
+import traceback
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, Literal
 
@@ -7,6 +8,8 @@ import numpy as np
 
 from flatgrad.ad import asarray
 from flatgrad.ad.core import concrete, is_concrete, state, tree
+from flatgrad.ad.core.errors import user_frame
+from flatgrad.ad.core.libraries import Author, author
 from flatgrad.ad.core.types import Array, ArrayLike, Shape, Tree, TreeT
 from flatgrad.ad.numpy.boundary import as_data, is_array, is_differentiable, is_numeric, is_weak_leaf
 from flatgrad.ad.numpy.handle import TracedArray, identity
@@ -74,10 +77,21 @@ def joined(parts: Iterable[Array], dtype: np.dtype, order: Literal["C", "F"] = "
     return asarray(flat) if state.traces else flat
 
 
+def _is_called_back() -> bool:
+    """Whether a solver or a transform is running the user's code. What that packs is a result, such as an ODE's
+    ``ComponentArray(x=u.v, distance=u.v)``, and there are no parameters to come untied."""
+    callers = traceback.walk_stack(user_frame())
+    return any(author(frame.f_globals.get("__name__")) is Author.FLATGRAD for frame, _ in callers)
+
+
 def pack(whole: Tree) -> tuple[Axes, Array]:
     """The layout and the data of the ComponentArray of a tree."""
     whole = with_own_arrays(named_tree(whole))
-    require_no_views(whole)
+    try:
+        require_no_views(whole)
+    except ValueError:
+        if not _is_called_back():
+            raise
     given, structure = tree.flatten(whole, lambda node: bool(list_shape(node)))
     weak = [all(map(is_weak_leaf, tree.leaves(leaf))) and list_shape(leaf) is not None for leaf in given]
     leaves = [

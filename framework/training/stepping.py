@@ -23,8 +23,11 @@ _FORMS = "the loss must return a value, (value, state), or (value, state, metric
 _RESERVED = {"epoch", "loss", "learning_rate", "duration"}
 
 
-class DroppedStateError(FinalError, ValueError):
-    """A loss throws away what a layer has learnt or drawn."""
+class _Suspicion(FinalError):
+    """The step must be traced again, with checks on the changes of state that the loss drops."""
+
+    def __init__(self, suspects: set[int], error: Exception) -> None:
+        self.suspects, self.error = suspects, error
 
 
 class Model(NamedTuple):
@@ -44,9 +47,10 @@ def one_number(value: Any) -> Array:
 
 
 def _require_state(given: Tree, found: Tree) -> None:
-    """The second of a pair may have been meant as the metrics, which would then be lost and replace the state."""
+    """The second of a pair may have been meant as metrics or a prediction, which would then replace the state."""
     old, new = changes.entries(given), changes.entries(found)
-    if (new and given is None) or (old and old.keys().isdisjoint(new)):
+    lacks_a_name = isinstance(given, dict) and not (isinstance(found, dict) and found.keys() >= given.keys())
+    if (new and (given is None or (lacks_a_name and not old))) or (old and old.keys().isdisjoint(new)):
         what = "fit was given no state=" if given is None else f"it has {list(new)} in place of {list(old)}"
         raise TypeError(f"{_FORMS}. The second of its pair is not the state: {what}")
 
@@ -76,16 +80,14 @@ def _evaluate(loss: Loss, params: Tree, state: Tree, batch: Tree) -> tuple[Array
     return one_number(result[0]), (result[1], metrics)
 
 
-def _evaluate_for_training(loss: Loss, params: Tree, state: Tree, batch: Tree) -> tuple[Array, tuple[Tree, Metrics]]:
-    before = changes.entries(state)
-    with changes.watching() as made:
+def _evaluate_for_training(
+    loss: Loss, params: Tree, state: Tree, batch: Tree, suspects: frozenset[int]
+) -> tuple[Array, tuple[Tree, Metrics]]:
+    watch = changes.Watch(state, suspects)
+    with watch.active():
         result = _evaluate(loss, params, state, batch)
-    if lost := changes.dropped(made, before, result[1][0]):
-        raise DroppedStateError(
-            f"{lost.line}: {lost.label} changes state{lost.path}, but the loss drops the new state, so every step "
-            "would start from the old one. Give fit state=, write y, state = model(x, params, state), and return "
-            "(value, state). To hold a model's state fixed, call it on layers.testmode(state)"
-        )
+    if not (dropped := watch.dropped(result[1][0])) <= suspects:
+        raise _Suspicion(dropped, watch.changes[min(dropped - suspects)].error())
     return result
 
 
@@ -144,7 +146,7 @@ def training_step(
 
     def step(model: Model, batch: Tree, weight: float, more: float) -> tuple[Model, Array, float, Metrics]:
         differentiate = value_and_grad(_evaluate_for_training, 1, has_aux=True)
-        (value, (state, metrics)), grads = differentiate(loss, model.params, model.state, batch)
+        (value, (state, metrics)), grads = differentiate(loss, model.params, model.state, batch, suspects)
         own, grads = {"loss": value, **metrics}, ties.gather(grads)
         if comm is not None:
             (value, grads, more), state = _across_ranks(comm, weight, (value, grads, more), model.state, state)
@@ -159,7 +161,18 @@ def training_step(
         updates, opt_state = update_with(optimizer, grads, model.opt_state, model.params, extras)
         return Model(ties.share(apply_updates(model.params, updates)), state, opt_state), value, more, own
 
-    return jit(step, strict=strict)
+    compiled, suspects = jit(step, strict=strict), frozenset[int]()
+
+    def run(model: Model, batch: Tree, weight: float, more: float) -> tuple[Model, Array, float, Metrics]:
+        nonlocal compiled, suspects
+        for _ in range(2):
+            try:
+                return compiled(model, batch, weight, more)
+            except _Suspicion as suspicion:
+                compiled, suspects, error = jit(step, strict=strict), frozenset(suspicion.suspects), suspicion.error
+        raise error
+
+    return run
 
 
 def validation_step(loss: Loss, strict: bool) -> Callable[..., Metrics]:

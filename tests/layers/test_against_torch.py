@@ -145,7 +145,7 @@ def attention(x, mask=None, **options):
     def oracle(x, p):
         q, k, v = (a.movedim(-2, 0) for a in ((x[0], x[1], x[-1]) if isinstance(x, tuple) else (x, x, x)))
         allowed = np.broadcast_to(True if mask is None else mask, (*q.shape[1:-1], 2, len(q), len(k)))
-        allowed = np.tril(allowed) if options.get("causal") else allowed
+        allowed = np.tril(allowed, allowed.shape[-1] - allowed.shape[-2]) if options.get("causal") else allowed
         names, biased = ("query", "key", "value"), "bias" in p["query"]
         y, _ = F.multi_head_attention_forward(
             *(q, k, v, 6, 2, None, torch.cat([p[name]["bias"] for name in names]) if biased else None),

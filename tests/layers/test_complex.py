@@ -37,6 +37,7 @@ MODELS = {
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.sampled
 def test_complex_weights_among_real_ones_train_and_resume(name, tmp_path):
     model = MODELS[name]
     params, state = model.init(0, np.float64)

@@ -5,7 +5,7 @@ import pytest
 from oracles import assert_same
 
 import flatgrad as fg
-from flatgrad import optim
+from flatgrad import ode, optim
 
 W = np.arange(6.0).reshape(2, 3)
 Z = W + 1j
@@ -79,3 +79,11 @@ def test_a_broadcast_view_loads_read_only(tmp_path):
 def test_fit_refuses_to_freeze_one_place_of_a_tie():
     with pytest.raises(ValueError, match="a and b are one array, but have the labels False and True"):
         fg.fit(lambda p, *_: p["a"].sum(), {"a": W, "b": W}, OPTIMISERS["frozen"], epochs=1, progress=False)
+
+
+def test_the_result_of_a_right_hand_side_may_repeat_a_view():
+    def f(t, u, p):
+        return fg.ComponentArray(a=u.b, b=u.b)
+
+    end = ode.solve(f, fg.ComponentArray(a=np.zeros(2), b=np.ones(2)), (0, 1), rtol=1e-9).u_end
+    np.testing.assert_allclose(end.data, np.e - np.array([1, 1, 0, 0]), rtol=1e-5)

@@ -59,6 +59,7 @@ MODELS = {
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.sampled
 def test_each_search_backs_off(name):
     model = MODELS[name]
     assert fg.jit(lambda y: fg.least_squares(lambda k: model(k) - y, 0.1).params)(5.0) == pytest.approx(0.8, rel=1e-6)

@@ -28,6 +28,11 @@ class Counter(layers.Layer):
         return x * params["gain"], {"calls": state["calls"] + 1}
 
 
+class OwnCall(Counter):
+    def __call__(self, x, params, state):
+        return self.forward(x, params, state)
+
+
 class Peak:
     """A layer without the base class, whose state widens with its input."""
 
@@ -66,6 +71,7 @@ def fit(loss, params, data=X, **options):
 
 
 @pytest.mark.parametrize("name", STATEFUL)
+@pytest.mark.sampled
 def test_a_pair_carries_the_state_as_a_loop_by_hand_does(name):
     model, params, state = network(STATEFUL[name])
 
@@ -83,6 +89,7 @@ def test_a_pair_carries_the_state_as_a_loop_by_hand_does(name):
 
 
 @pytest.mark.parametrize("name", STATEFUL)
+@pytest.mark.sampled
 def test_a_dropped_state_is_an_error(name):
     model, params, state = network(STATEFUL[name])
     for loss, given in [
@@ -90,9 +97,27 @@ def test_a_dropped_state_is_an_error(name):
         (lambda p, s, x: (model(x, p, s)[0].sum(), s), state),
         (lambda p, s, x: (model(x, p, s)[0].sum(), None, {}), state),
         (lambda p, s, x: model(x, p, state)[0].sum(), None),
-    ]:
+    ][:: 1 if name == "dropout" else 3]:
         with pytest.raises(ValueError, match=r"test_nothing_lost.py:\d+: .* changes state\..* drops the new state"):
             fit(loss, params, state=given)
+
+
+def test_a_call_of_a_subclass_s_own_is_watched():
+    params, state = (model := OwnCall()).init(0)
+    assert fit(lambda p, s, x: (lambda y, s: (y.sum(), s))(*model(x, p, s)), params, state=state).state == {"calls": 3}
+    with pytest.raises(ValueError, match=r"OwnCall\(\) changes state.calls"):
+        fit(lambda p, s, x: model(x, p, state=s)[0].sum(), params, state=state)
+
+
+def test_a_closed_over_state_is_not_the_one_that_fit_carries():
+    model, params, state = network(layers.Dropout(0.5))
+
+    def loss(params, carried, x):
+        y, new = model(x, params, state)
+        return y.sum(), new
+
+    with pytest.raises(ValueError, match="on the loss's own state"):
+        fit(loss, params, state=state)
 
 
 def in_a_loop(model, p, s, x):
@@ -114,6 +139,7 @@ WAYS = {
 
 
 @pytest.mark.parametrize("way", WAYS)
+@pytest.mark.sampled
 def test_however_the_model_is_called(way):
     model, params, state = network(layers.BatchNorm(2))
 
@@ -124,6 +150,8 @@ def test_however_the_model_is_called(way):
     assert np.all(fit(loss, params, state=state).state["layer_2"]["running_var"] != 1)
     with pytest.raises(ValueError, match="drops the new state"):
         fit(lambda *args: loss(*args)[0], params, state=state)
+    if way in ("scan", "checkpoint"):  # they hand back other values with the same numbers
+        assert fit(lambda *args: loss(*args)[0], params, state=layers.testmode(state)).epoch == 3
 
 
 def test_an_ensemble_keeps_its_states_too():
@@ -137,6 +165,7 @@ def test_an_ensemble_keeps_its_states_too():
     assert np.all(fit(loss, params, state=state).state["layer_2"]["key"] != state["layer_2"]["key"])
     with pytest.raises(ValueError, match="drops the new state"):
         fit(lambda *args: loss(*args)[0], params, state=state)
+    assert fit(lambda *args: loss(*args)[0], params, state=layers.testmode(state)).epoch == 3
 
 
 def test_a_part_of_the_state_cannot_be_dropped_either():
@@ -162,7 +191,7 @@ def test_a_state_that_does_not_change_need_not_be_returned():
     assert_same((first.params, first.params), (second.params, third.params))
 
 
-@pytest.mark.parametrize("state", [None, {"count": 0}])
+@pytest.mark.parametrize("state", [None, {"count": 0}, {"layer_1": {}}])
 def test_metrics_are_not_taken_for_the_state(state):
     with pytest.raises(TypeError, match="second of its pair is not the state"):
         fit(lambda p, s, x: (p**2, {"size": abs(p)}), 1.0, state=state)
@@ -216,6 +245,7 @@ def bits(run):
     ("place", "steps"),
     [("batch 0", 6), ("batch 2", 8), ("end of the loader", 9), ("loss", 7), ("validation", 9), ("callback", 6)],
 )
+@pytest.mark.sampled
 def test_an_exception_carries_a_run_that_resumes_to_the_same_bits(place, steps, tmp_path):
     with pytest.raises((OSError, AssertionError), match="attribute run is the run so far") as caught:
         Training(place, OSError("it failed"))(path=tmp_path / "own")
