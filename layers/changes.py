@@ -29,7 +29,7 @@ class Change(NamedTuple):
     label: str
     line: str
     path: str
-    old: object
+    old: Any
 
     def error(self) -> DroppedStateError:
         return DroppedStateError(
@@ -55,7 +55,7 @@ def _is_same(a: Any, b: Any) -> bool:
     return a is b or (_is_plain(a) and _is_plain(b) and np.array_equal(a, b, equal_nan=True))
 
 
-class Watch:
+class StateWatch:
     """What the layers do to their states in one run of a loss. The ``suspects`` are positions among the changes."""
 
     def __init__(self, state: Tree, suspects: Collection[int]) -> None:
@@ -97,7 +97,7 @@ class Watch:
         return {position for position, change in enumerate(self.changes) if not is_kept(change)}
 
 
-_watch: contextvars.ContextVar[Watch | None] = contextvars.ContextVar("watch", default=None)
+_watch: contextvars.ContextVar[StateWatch | None] = contextvars.ContextVar("watch", default=None)
 
 
 def note(label: Callable[[], str], old: Tree, result: object) -> None:

@@ -88,7 +88,7 @@ class Groups:
         self.runs = [self._runs(*row) for row in zip(self.units, self.labels, self.paths, strict=True)]
         first: dict[int, tuple[Hashable, str]] = {}
         for unit, own, paths in zip(self.units, self.labels, self.paths, strict=True):
-            if ties_are_kept.get() and not _is_flat(unit) and getattr(unit, "ndim", 0):
+            if ties_are_kept.get() and not _is_flat(unit) and getattr(unit, "ndim", 0) > 0:
                 _require_one_label(first.setdefault(id(unit), (own[0], paths[0])), own[0], paths[0])
 
     def _read(self, labels: Tree, what: str) -> list[list[Hashable]]:

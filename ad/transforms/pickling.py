@@ -34,7 +34,7 @@ def global_name(function: Any) -> str | None:
     return function.__qualname__ if is_found else None
 
 
-class Sources:
+class SourceTexts:
     """Pickles as the texts of the functions of ``__main__`` that these objects reach."""
 
     def __init__(self, roots: Iterable[object]) -> None:
@@ -49,7 +49,7 @@ class Sources:
 
 def reduced(function: object, recipe: Recipe) -> str | tuple[object, ...]:
     """The result of ``__reduce__`` for a function that this call has made."""
-    return global_name(function) or (_remade, (Sources([*recipe.args, *recipe.keywords.values()]), recipe))
+    return global_name(function) or (_remade, (SourceTexts([*recipe.args, *recipe.keywords.values()]), recipe))
 
 
 @functools.lru_cache(64)

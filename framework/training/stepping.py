@@ -83,7 +83,7 @@ def _evaluate(loss: Loss, params: Tree, state: Tree, batch: Tree) -> tuple[Array
 def _evaluate_for_training(
     loss: Loss, params: Tree, state: Tree, batch: Tree, suspects: frozenset[int]
 ) -> tuple[Array, tuple[Tree, Metrics]]:
-    watch = changes.Watch(state, suspects)
+    watch = changes.StateWatch(state, suspects)
     with watch.active():
         result = _evaluate(loss, params, state, batch)
     if not (dropped := watch.dropped(result[1][0])) <= suspects:
