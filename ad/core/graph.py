@@ -1,6 +1,5 @@
 """Graphs of primitives: recording one from Python, running one, and the analyses that need no numbers."""
 
-import sys
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
@@ -9,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from flatgrad.ad.core import recursion
 from flatgrad.ad.core.errors import SourceLine, TraceError, here, user_line
 from flatgrad.ad.core.locks import cached_property
 from flatgrad.ad.core.shapes import broadcast
@@ -17,7 +17,6 @@ from flatgrad.ad.core.types import Flags, FlatFunction, Params, Value, Values
 
 UNROLL_WARNING = 10_000  # operations recorded from one function
 MAX_NESTING = 128  # C compilers stop at 256 nested blocks
-_FRAMES_PER_LEVEL = 40
 MOST_NODES = 500_000
 T = TypeVar("T")
 
@@ -160,11 +159,23 @@ def flows(graph: Graph, flags: Flags, derivative: bool) -> list[bool]:
     return [type(a) is Var and a in reached for a in graph.outputs]
 
 
+class _Pruned(list[Node]):
+    """Nodes that are all needed for the ``results``, and the variables from outside that those ``read``. Pruning them
+    again at each level of a nest would take quadratic time."""
+
+    __slots__ = ("read", "results")
+    read: set[Var]
+    results: set[Var]
+
+
 def prune(graph: Graph, used: Flags | None = None) -> tuple[Graph, list[bool]]:
     """The graph with only the used outputs and what they need, and which of its inputs it reads."""
     outputs = graph.outputs if used is None else select(graph.outputs, used)
     live = set(variables(outputs))
-    nodes = []
+    if type(graph.nodes) is _Pruned and live == graph.nodes.results:
+        return Graph(graph.inputs, graph.nodes, outputs), [v in graph.nodes.read for v in graph.inputs]
+    nodes = _Pruned()
+    nodes.results = set(live)
     for node in reversed(graph.nodes):
         wanted = [v in live for v in node.outputs]
         if any(wanted) or node.has_effect:
@@ -172,7 +183,9 @@ def prune(graph: Graph, used: Flags | None = None) -> tuple[Graph, list[bool]]:
                 node = node.primitive.prune(node, wanted)
             live.update(variables(node.inputs))
             nodes.append(node)
-    return Graph(graph.inputs, nodes[::-1], outputs), [v in live for v in graph.inputs]
+    nodes.reverse()
+    nodes.read = live.difference(out for node in nodes for out in node.outputs)
+    return Graph(graph.inputs, nodes, outputs), [v in live for v in graph.inputs]
 
 
 def with_inputs(graph: Graph, keep: Flags) -> Graph:
@@ -214,15 +227,12 @@ class Staged(Tracer):
         self.shape, self.dtype = var.shape, var.dtype
 
 
-def _make_room(depth: int) -> None:
-    """Recording, differentiating and compiling all recurse into nested graphs."""
+def _require_shallow(depth: int) -> None:
     if depth > MAX_NESTING:
         raise TraceError(
             f"{user_line()} nests more than {MAX_NESTING} traced branches or loops, which is the limit. Choose among "
             "many cases with np.select or an index into a table, and write a recursion as a loop"
         )
-    if depth * _FRAMES_PER_LEVEL > sys.getrecursionlimit():
-        sys.setrecursionlimit(sys.getrecursionlimit() + MAX_NESTING * _FRAMES_PER_LEVEL)
 
 
 class Stage(Trace):
@@ -245,7 +255,8 @@ class Stage(Trace):
 
     def __enter__(self) -> "Stage":
         if self.records_user_code:
-            _make_room(sum(isinstance(trace, Stage) and trace.records_user_code for trace in state.traces))
+            _require_shallow(sum(isinstance(trace, Stage) and trace.records_user_code for trace in state.traces))
+        recursion.make_room(len(state.traces))
         self._outer, state.stage = state.stage, self
         return super().__enter__()
 
@@ -354,17 +365,21 @@ def _repeats(nodes: Sequence[Node]) -> dict[Var, Var]:
     return same
 
 
-def hoist(closure: Closure, movable: Callable[[Primitive], bool]) -> Closure:
-    """Compute now those movable nodes that read only captured values, and capture their results instead."""
-    graph, captured = closure
-    known = set(graph.inputs[: len(captured)])
-    early, late = [], []
-    for node in graph.nodes:
+def _invariant(closure: Closure, movable: Callable[[Primitive], bool]) -> tuple[list[Node], list[Node], set[Var]]:
+    """The movable nodes that read only captured values, the others, and the variables that are known without those."""
+    known, early, late = set(closure.graph.inputs[: len(closure.captured)]), [], []
+    for node in closure.graph.nodes:
         if movable(node.primitive) and node.primitive is not broadcast and known.issuperset(variables(node.inputs)):
             known.update(node.outputs)
             early.append(node)
         else:
             late.append(node)
+    return early, late, known
+
+
+def hoist(closure: Closure, movable: Callable[[Primitive], bool]) -> Closure:
+    """Compute now those movable nodes that read only captured values, and capture their results instead."""
+    (graph, captured), (early, late, known) = closure, _invariant(closure, movable)
     if not early:
         return closure
     if same := _repeats(early):  # each would get a cotangent of its own to carry
@@ -374,3 +389,17 @@ def hoist(closure: Closure, movable: Callable[[Primitive], bool]) -> Closure:
     with np.errstate(all="ignore"):
         values = Graph(graph.inputs[: len(captured)], early, needed)(*captured)
     return Closure(Graph([*needed, *graph.inputs[len(captured) :]], late, graph.outputs), values)
+
+
+def with_conditions_outside(function: Closure) -> Closure:
+    """A solver's function, whose conditions on its parameters alone are computed now. A derivative sees no ties inside
+    a solver, and so sees these."""
+    graph, captured = function
+    early = _invariant(function, lambda primitive: primitive.total)[0]
+    conditions = [node.outputs[0] for node in early if node.primitive.may_tie and not node.primitive.differentiable]
+    if not conditions:
+        return function
+    with np.errstate(all="ignore"):
+        values = prune(Graph(graph.inputs[: len(captured)], early, conditions))[0](*captured)
+    late = [node for node in graph.nodes if set(conditions).isdisjoint(node.outputs)]
+    return Closure(prune(Graph([*conditions, *graph.inputs], late, graph.outputs))[0], [*values, *captured])

@@ -135,7 +135,7 @@ class Trace:
     def __init__(self) -> None:
         self.level = next(_levels)
         self.alive = True
-        self.written: dict[Any, None] = {}  # the storages of older arrays that have been written meanwhile
+        self.written: dict[Any, Any] = {}  # the storages of older arrays that it has written, with their old values
 
     def process(self, primitive: "Primitive", args: Values, params: Params) -> Any:
         raise NotImplementedError
@@ -164,13 +164,14 @@ class Trace:
         """The outermost trace that observes sees each operation of the user's that is recorded."""
 
     def __enter__(self) -> Self:
+        self._depth, self._outer_level = len(state.traces), state.level
         state.traces.append(self)
-        self._outer_level, state.level = state.level, max(self.level, state.level)
+        state.level = max(self.level, state.level)
         return self
 
     def __exit__(self, _: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         self.alive = False
-        state.traces.pop()
+        del state.traces[self._depth :]  # Ctrl-C may have kept an inner one from leaving
         state.level = self._outer_level
         refusal, state.refusal = state.refusal, None
         if not state.traces:
@@ -313,6 +314,7 @@ class Primitive:
     cheap = False  # computing it again costs no more than saving it
     view = False  # it only rearranges its operand
     kinked = False  # it is not smooth everywhere, in a way that primitives/kinks.py follows
+    may_tie = False  # primitives/special_points/ looks at it
     has_sequel = False  # its pullback also takes an Aftermath, to run what followed it again
     accumulates = False  # its pullback takes the operands' cotangents so far, and adds to them
 

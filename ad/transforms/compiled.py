@@ -11,7 +11,7 @@ from typing import Any, Generic, ParamSpec, TypeVar, overload
 
 from flatgrad.ad.compiler import explaining, export
 from flatgrad.ad.compiler.pipeline import Compiled
-from flatgrad.ad.core import state
+from flatgrad.ad.core import recursion, state
 from flatgrad.ad.core.device import require_one_device
 from flatgrad.ad.core.errors import SourceLine, TraceError, user_line
 from flatgrad.ad.core.graph import select
@@ -84,7 +84,10 @@ class Jitted(Generic[P, T]):
                         raise
         elif state.stage is not None:
             return as_written(self.__wrapped__)(*args, **kwargs)
-        return self._call(args, kwargs, EffectLog())
+        try:
+            return self._call(args, kwargs, EffectLog())
+        finally:
+            recursion.give_back()
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], log: EffectLog) -> T:
         try:
@@ -198,6 +201,8 @@ class Jitted(Generic[P, T]):
                 return self._entry(args, kwargs)
             except Untraceable as failure:
                 raise as_refusal(failure.error) if is_from_tracing(failure.error) else failure.error from None
+            finally:
+                recursion.give_back()
             if not fits and not for_export:
                 self.compilations += 1
                 variants.keep(fit.variant)

@@ -19,6 +19,7 @@ from flatgrad.ad.python.guards.writes import Writes
 from flatgrad.ad.python.memory import ledger
 from flatgrad.ad.python.memory.session import local
 from flatgrad.ad.python.memory.slots import Location, locations
+from flatgrad.ad.python.memory.transaction import finish_interrupted
 from flatgrad.ad.python.rewriting import HOOKS
 from flatgrad.ad.scipy.sparse.late import PlanLedger
 from flatgrad.ad.transforms.arguments import JitArguments
@@ -71,11 +72,11 @@ class JitRecording:
         outer, local.reads, local.now.has_stand_ins = local.reads, self.reads, True
         try:
             yield
-        except BaseException:
+            self._undo(self.reads.is_outer)
+        except BaseException as error:
+            finish_interrupted(error)
             self._undo(bool)
             raise
-        else:
-            self._undo(self.reads.is_outer)
         finally:
             local.reads = outer
 

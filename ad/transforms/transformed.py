@@ -5,7 +5,7 @@ from collections.abc import Callable
 from types import MethodType
 from typing import TypeVar, cast
 
-from flatgrad.ad.core import state
+from flatgrad.ad.core import recursion, state
 from flatgrad.ad.transforms import pickling
 
 Transform = TypeVar("Transform", bound=Callable[..., Callable[..., object]])
@@ -27,7 +27,10 @@ class Transformed:
     def __call__(self, /, *args: object, **kwargs: object) -> object:
         if self._compiled is not None and not state.traces:
             return self._compiled(*args, **kwargs)
-        return self._function(*args, **kwargs)
+        try:
+            return self._function(*args, **kwargs)
+        finally:
+            recursion.give_back()
 
     def __get__(self, instance: object, owner: type | None = None) -> object:
         return self if instance is None else MethodType(self, instance)

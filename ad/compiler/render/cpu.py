@@ -13,6 +13,7 @@ from flatgrad.ad.core.errors import SourceLine
 from flatgrad.ad.primitives.elementwise import cast
 
 _OWN_CODE = 20  # shapes of product that get code of their own, which takes GCC 50 ms each
+_LONG = 1000  # lines
 _HEAVY = 2**22  # multiplications from which any product does
 
 
@@ -27,6 +28,8 @@ class CpuRenderer(Renderer):
         self._shapes: dict[products.Matrices, int] = {}
         self.names[main.parameters[0]] = "arena"
         body = [*["FG_BEGIN();"] * (lines is not None), *self.body(main.body), *["FG_END();"] * (lines is not None)]
+        if len(body) > _LONG:
+            self.source.include("long.h", ir.INT)
         self.entry = self.source.function("int", "program", TASK, [*body, "return 0;"])
 
     def body(self, body: Body) -> list[str]:

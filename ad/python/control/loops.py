@@ -8,7 +8,7 @@ from typing import Any
 
 from flatgrad.ad.core import state
 from flatgrad.ad.core.errors import TraceError, here
-from flatgrad.ad.core.graph import Stage
+from flatgrad.ad.core.graph import MOST_NODES, Stage
 from flatgrad.ad.numpy.boundary import to_value
 from flatgrad.ad.numpy.extents.lengths import as_value, is_traced
 from flatgrad.ad.numpy.integers import Integer, greatest
@@ -28,6 +28,7 @@ FEW_ITERATIONS = 8  # in a whole nest; so few are unrolled without a speculative
 LAST_ITERATIONS = 2  # of any loop
 MANY_ITERATIONS = 32  # from which an array whose length changes on every iteration is given a traced one
 LONGEST_PATH = 5000  # operations in a loop that is unrolled for the present arguments alone
+_FORETASTE = 5000  # operations from which the size of an unrolled loop is foreseen
 _END = object()
 
 
@@ -90,6 +91,7 @@ class Looping:
                 now.weight = self.weight * max(length if type(length) is int else self.done, 1)
                 if self.bailout and self.bailout.reason:
                     state.unrolling = f"The loop at {self.site.where} is unrolled, because it {self.bailout.reason}"
+                self._require_room(left)
                 if not self._run_iteration(left):
                     break
             self._report()
@@ -100,6 +102,15 @@ class Looping:
             if _recorded() - self.first_node < 4 * commits.BUDGET:  # a large one may yet be to blame for a warning
                 state.unrolling = saved[2]
         return self.ending.renamed(Ending.NEXT, Ending.DONE)
+
+    def _require_room(self, left: Integer | None) -> None:
+        """A loop that would unroll past the limit is given up long before it gets there."""
+        spent = _recorded() - self.first_node
+        if spent > _FORETASTE and self.done > 1 and type(left) is int and spent + spent / self.done * left > MOST_NODES:
+            cause = f". {state.unrolling}" if state.unrolling else ""
+            raise paths.PathTooLongError(
+                f"{self.line} takes a function past the limit of {MOST_NODES:,} operations{cause}"
+            )
 
     def _specialise(self) -> bool:
         """Let Python know whether the loop goes on, and its length. False if jit cannot tell."""

@@ -254,8 +254,9 @@ class Reads(Looks):
     def restore(self) -> None:
         """Put back all that the outer objects held."""
         while self.journal:
-            slot, before = self.journal.popitem()[1]
+            slot, before = next(reversed(self.journal.values()))
             slot.put(before)
+            self.journal.popitem()
         for stream, _, _ in self.drawn:
             local.now.streams.pop(id(bits_of(stream.generator)), None)
 

@@ -38,12 +38,16 @@ class Transaction:
     def open(self) -> Iterator[None]:
         """Journal what happens here, and undo it if it fails."""
         self._outer, local.transaction, levels = local.transaction, self, (state.level, state.seal)
+        around = len(state.traces), state.stage, local.now, local.reads
         if self._is_sealed:
             state.level = state.seal = self.level
         try:
             yield
-        except BaseException:
+        except BaseException as error:
+            finish_interrupted(error)
             self.undo()
+            del state.traces[around[0] :]
+            state.stage, local.now, local.reads = around[1:]
             raise
         finally:
             local.transaction, (state.level, state.seal) = self._outer, levels
@@ -59,9 +63,13 @@ class Transaction:
 
     def undo(self, matters: Callable[[Location], bool] = bool) -> None:
         while self._journal:
-            slot, before = self._journal.pop()
+            slot, before = self._journal[-1]
             if matters(slot) and not slot.holds(before):
                 slot.put(before)
+            self._journal.pop()
+
+    def has_changes(self) -> bool:
+        return any(not slot.holds(before) and self.is_shared(slot.root) for slot, before in self._journal)
 
     def is_saved(self, slot: Location) -> bool:
         """Whether undoing needs no more than it has for this slot."""
@@ -103,6 +111,14 @@ class Transaction:
             return False
         is_namespace = isinstance(thing, ModuleType | type) or (type(thing) is dict and "__builtins__" in thing)
         return is_namespace or id(thing) in self._reached
+
+
+def finish_interrupted(error: BaseException) -> None:
+    """Ctrl-C between a context manager and its generator leaves that suspended. It must not put anything back later."""
+    for frame, _ in traceback.walk_tb(error.__traceback__) if isinstance(error, KeyboardInterrupt) else ():
+        if frame.f_globals is vars(contextlib):
+            with contextlib.suppress(RuntimeError):  # it is still running
+                frame.clear()
 
 
 def _is_basic(index: object) -> bool:

@@ -1,0 +1,25 @@
+"""Python's recursion limit. Recording, differentiating and compiling all recurse into nested graphs, so a deep nest
+raises it, until the outermost transform returns."""
+
+import sys
+import threading
+
+from flatgrad.ad.core.tracing import state
+
+_FRAMES_PER_LEVEL = 40
+_MORE = 6000  # frames, which the deepest nest of graphs needs
+_added: dict[int, int] = {}  # by thread
+
+
+def make_room(depth: int) -> None:
+    """For a trace inside so many others."""
+    thread = threading.get_ident()
+    if depth * _FRAMES_PER_LEVEL > sys.getrecursionlimit() - sum(_added.values()) and thread not in _added:
+        _added[thread] = _MORE
+        sys.setrecursionlimit(sys.getrecursionlimit() + _MORE)
+
+
+def give_back() -> None:
+    """A transform returns."""
+    if _added and not state.traces and (added := _added.pop(threading.get_ident(), 0)):
+        sys.setrecursionlimit(max(sys.getrecursionlimit() - added, 1000))
