@@ -123,6 +123,8 @@ class _Builder:
     def simpler(self, primitive: Primitive, inputs: Sequence[Atom], params: dict[str, Any]) -> Atom | None:
         if primitive in (shapes.copy, elementwise.stop_gradient):
             return inputs[0]
+        if primitive is elementwise.shared and len({x.shape for x in inputs}) == 1:
+            return inputs[-1]
         if isinstance(primitive, Elementwise):
             return self.elementwise(primitive, inputs, params)
         if primitive in (shapes.reshape, shapes.broadcast, shapes.transpose):

@@ -1,21 +1,25 @@
-"""What forward and reverse mode share: numbered values, and a short memory of how the latest were made.
+"""What forward and reverse mode share: numbered values, and a memory of how they were made.
 
 The chain rule can fail where a program is smooth although its steps are not, as in ``norm(x)**2`` at 0.
-primitives/kinks.py mends that from what is kept here.
+primitives/kinks.py and primitives/special_points/ mend that from what is kept here.
 """
 
-from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from flatgrad.ad.core import services
+from flatgrad.ad.core.device import Resident
 from flatgrad.ad.core.tracing import Primitive, Trace, Tracer, state
 from flatgrad.ad.core.types import Params, Value, Values
 
-REMEMBERED = 32  # operations
+_MEMORY = 2**28  # bytes of operations and of their constants, past which a trace forgets them
+_STEP_BYTES = 512
+_RECKONED = 64  # operations between two counts of that
 
-Source = int | Value  # the slot of a value of the trace, or a constant
+Source = Any  # the slot of a value of the trace, a constant, or a variable of a nested graph
+Step = tuple[Primitive, Sequence[Source], Params, list[int | None]]  # the last are the slots of its results
 
 
 class Numbered(Tracer):
@@ -34,6 +38,10 @@ class Origin(NamedTuple):
     params: Params
 
 
+class Observer(Protocol):
+    def process(self, primitive: Primitive, args: Values, params: Params) -> Value | list[Value]: ...
+
+
 class Differentiating(Trace):
     """The trace of a derivative."""
 
@@ -42,34 +50,62 @@ class Differentiating(Trace):
         self.slots = 0
         self.decisions = 0  # how many results without a derivative, such as comparisons, came from its values
         self.has_roots = False
-        self.tie: tuple[Hashable, Value] | None = None  # primitives/ties.py
+        self.watch: Observer | None = None  # it takes the operations that may have a tie
         self.mending = False
-        self._recent: list[tuple[int, Primitive, Sequence[Source], Params] | None] = [None] * REMEMBERED
+        self._forget()
+
+    def __exit__(self, *details: Any) -> None:
+        self._forget()
+        super().__exit__(*details)
+
+    def _forget(self) -> None:
+        self.steps: list[Step] = []
+        self._makers: dict[int | None, Step] = {}
+        self._constants: set[int] = set()
+        self._room, self._counted, self._listed = _MEMORY, 0, 0
 
     def differentiate(self, primitive: Primitive, args: Values, params: Params) -> Value | list[Value]:
         """Apply the primitive's own rule."""
         raise NotImplementedError
 
-    def process(self, primitive: Primitive, args: Values, params: Params) -> Value | list[Value]:
+    def process(self, primitive: Primitive, args: Values, params: Params, is_seen: bool = False) -> Value | list[Value]:
+        if primitive.may_tie and self.watch and not (is_seen or self.mending):
+            return self.watch.process(primitive, args, params)
+        sources: list[Source] = [x.slot if isinstance(x, Numbered) and x.owner is self else x for x in args]
+        if params and params.get("inplace") and type(sources[0]) is np.ndarray:
+            sources[0] = sources[0].copy()
         out = self.differentiate(primitive, args, params)
-        if services.keepers:
-            services.note_tie(self, primitive, args)
         if not isinstance(out, Numbered) or out.owner is not self:
             self.decisions += primitive.name != "stop_gradient"
+            if primitive.multiple:
+                self.steps.append((primitive, sources, params, [x.slot if self.owns(x) else None for x in out]))  # type: ignore[union-attr]
             return out
-        sources = [a.slot if isinstance(a, Numbered) and a.owner is self else a for a in args]
-        self._recent[out.slot % REMEMBERED] = out.slot, primitive, sources, params
+        self.steps.append((primitive, sources, params, [out.slot]))
+        if not out.slot % _RECKONED:
+            self._reckon()
         if (primitive.kinked or self.has_roots) and not self.mending:
             return services.mend_kinks(self, primitive, args, params, out)
         return out
+
+    def _reckon(self) -> None:
+        """Count the memory that the latest steps hold."""
+        latest, self._counted = self.steps[self._counted :], len(self.steps)
+        arrays = {id(x): x.nbytes for step in latest for x in step[1] if isinstance(x, np.ndarray | Resident)}
+        self._room -= len(latest) * _STEP_BYTES + sum(arrays[key] for key in arrays.keys() - self._constants)
+        self._constants.update(arrays)
+        if self._room < 0:
+            self._forget()
 
     def source(self, value: Value) -> Source:
         return value.slot if isinstance(value, Numbered) and value.owner is self else value
 
     def origin(self, source: Source) -> Origin | None:
-        """How a value was made, if that was lately."""
-        found = self._recent[source % REMEMBERED] if isinstance(source, int) else None
-        return Origin(*found[1:]) if found and found[0] == source else None
+        """How a value was made, unless it is an input or that has been forgotten."""
+        if self._listed < len(self.steps):
+            self._makers.update((step[3][0], step) for step in self.steps[self._listed :] if not step[0].multiple)
+            self._listed = len(self.steps)
+        found = self._makers.get(source) if type(source) is int else None
+        return found and Origin(*found[:3])
 
     def same(self, first: Source, second: Source) -> bool:
         """Whether two values are known to be one function of the inputs."""

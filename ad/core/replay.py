@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, TypeVar
 
+from flatgrad.ad.core.errors import TraceError, user_line
 from flatgrad.ad.core.tracing import state
 
 T = TypeVar("T")
@@ -17,6 +18,7 @@ class EffectLog:
         self.results: dict[Hashable, list[Any]] = {}
         self.reached = Counter[Hashable]()
         self.is_last = False  # whether no attempt can follow this one
+        self.is_muted = False  # whether this run is one that we have started, which has no effects
 
     @contextlib.contextmanager
     def attempt(self) -> Iterator[None]:
@@ -33,11 +35,26 @@ class EffectLog:
             state.log = outer
 
 
-def once(origin: Hashable, effect: Callable[[], T]) -> T:
-    """``effect()``, or what it gave if an earlier attempt at this call got as far."""
+@contextlib.contextmanager
+def without_output() -> Iterator[None]:
+    outer, state.log = state.log, EffectLog()
+    state.log.is_muted = True
+    try:
+        yield
+    finally:
+        state.log = outer
+
+
+def once(origin: Hashable, effect: Callable[[], T], muted: Callable[[], T] | None = None) -> T:
+    """``effect()``, or what it gave if an earlier attempt at this call got as far. If it is only output, ``muted``
+    stands for it in a run without any."""
     log = state.log
     if log is None:
         return effect()
+    if log.is_muted:
+        if muted is None:
+            raise TraceError(f"{user_line()} has an effect that cannot be repeated")
+        return muted()
     results, number = log.results.setdefault(origin, []), log.reached[origin]
     log.reached[origin] = number + 1
     if number < len(results):

@@ -8,8 +8,6 @@ from flatgrad.ad.core.types import Flags, Params, Value, Values
 
 accumulate: Primitive  # adds two derivatives; primitives/elementwise.py
 mend_kinks: Callable[..., Value]  # primitives/kinks.py
-note_tie: Callable[..., None]  # sees each operation on a differentiated value; primitives/ties.py
-keepers: set[object] = set()  # the code that it looks out for
 add_sequences: Callable[[Value, Value], Value]  # primitives/control/sums.py
 sum_sequences: Callable[[Value], Value]  # the same
 # Batching for a primitive without a rule; primitives/control/mapping.py

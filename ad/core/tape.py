@@ -56,7 +56,7 @@ class Tape(Differentiating):
     def owns(self, value: Value) -> TypeGuard[Taped]:
         return type(value) is Taped and value.owner is self
 
-    def watch(self, value: Value) -> Taped:
+    def input(self, value: Value) -> Taped:
         """The value as an input of this tape."""
         return Taped(self, value, weak=not value.shape and is_weak(value))
 
@@ -234,7 +234,7 @@ def vjp_flat(
     """Run ``f`` on a tape; an argument that is not active is passed on as it is. ``pullback(cotangents, sums=())``
     gives a cotangent per argument, added to ``sums``; None stands for zero in all three."""
     with Tape() as tape:
-        inputs = [tape.watch(a) if flag else a for a, flag in zip(args, active, strict=True)]
+        inputs = [tape.input(a) if flag else a for a, flag in zip(args, active, strict=True)]
         outs: Sequence[Any] = f(*inputs)
     in_slots = [x.slot if flag else None for x, flag in zip(inputs, active, strict=True)]
     out_slots = [out.slot if tape.owns(out) else None for out in outs]

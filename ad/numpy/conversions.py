@@ -107,7 +107,7 @@ class Conversions(ArrayMethods):
 
     def __bool__(self) -> bool:
         value = self._alive()
-        return bool(concrete(value if is_concrete(value) or value.size != 1 else value != 0, TO_BRANCH))
+        return bool(concrete(value if value.size != 1 or value.dtype == bool else value != 0, TO_BRANCH))
 
     def _whole(self, rounding: Callable[[Value], Value]) -> Any:
         """jit specialises on the rounded number, which far more calls share."""

@@ -107,7 +107,8 @@ class Storage:
         for trace in reversed(state.traces):
             if trace.level <= self.level:
                 break
-            trace.written[self] = None
+            if self not in trace.written:
+                trace.written[self], self.owned = self.value, False
 
     def unlock(self) -> None:
         """The write barrier: the graph being recorded must know of every write to an array from outside it."""

@@ -156,7 +156,8 @@ class HostEffect(HostCall):
         return super().__call__(*args, **{"line": state.line or here(), **params})
 
     def evaluate(self, *args: Value, **params: Any) -> list[Value]:
-        return once(params["line"][:2], functools.partial(super().evaluate, *args, **params))
+        effect = functools.partial(super().evaluate, *args, **params)
+        return once(params["line"][:2], effect, None if params["types"] else list)
 
 
 @dataclass(frozen=True)

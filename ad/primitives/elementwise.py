@@ -4,6 +4,7 @@ Operands broadcast as in NumPy, but their dtypes are already those of the ufunc'
 """
 
 import cmath
+import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -137,6 +138,34 @@ class _Conjugate(Elementwise):
         return self(g)
 
 
+class _Shared(Elementwise):
+    """``(*candidates, best)``: the last, whose derivative is the mean of those of the candidates that equal it."""
+
+    def code(self, operands: Sequence[str], dtypes: Sequence[np.dtype], **params: object) -> str:
+        return operands[-1]
+
+    def _sharing(self, args: Values) -> Callable[[Value, int], Value]:
+        *candidates, best = map(stop_gradient, args)
+        hits = [(x == best) | ((x != x) & (best != best)) for x in candidates]
+        if len(hits) == 2:
+            return lambda g, k: np.where(hits[k], np.where(hits[1 - k], g / 2, g), 0)
+        count = functools.reduce(add, [converted(hit, best.dtype) for hit in hits])
+        return lambda g, k: np.where(hits[k], g / np.maximum(count, 1), 0)
+
+    def jvp(self, args: Values, tangents: Values, **params: object) -> JvpResult:
+        out, share = self(*args), self._sharing(args)
+        parts = [broadcasted(share(t, k), out.shape) for k, t in enumerate(tangents[:-1]) if t is not None]
+        return out, functools.reduce(accumulate, parts) if parts else None
+
+    def vjp(self, args: Values, active: Flags, **params: object) -> VjpResult:
+        share, shapes = self._sharing(args), [x.shape if flag else None for x, flag in zip(args, active, strict=True)]
+
+        def pullback(g: Value) -> Cotangents:
+            return [*(None if own is None else sum_to(share(g, k), own) for k, own in enumerate(shapes[:-1])), None]
+
+        return self(*args), pullback
+
+
 class _Cast(Elementwise):
     def code(self, operands: Sequence[str], dtypes: Sequence[np.dtype], **params: Any) -> str:
         (x,), source, target = operands, dtypes[0], params["dtype"]
@@ -253,6 +282,7 @@ real = Elementwise(np.real, 1, result=_real, c="{0}.re")
 imag = Elementwise(np.imag, -1j, result=_real, c="{0}.im")
 make_complex = Elementwise(_complex, 1, 1j, name="complex", result=lambda dtype: np.result_type(dtype, 1j),
                            f="fg_complex_{t}({0}, {1})")
+shared = _Shared(lambda *args: np.broadcast_arrays(*args)[-1][()], 1, 1, None, name="shared_extremum", f="{0}")
 stop_gradient = Elementwise(lambda x: x, name="stop_gradient", fiubc="{0}")
 strong_multiply = Elementwise(_strong_zero_product, lambda _, a, b: b, lambda _, a, b: a, name="strong_multiply",
                               fc="fg_strong_multiply_{t}({0}, {1})")

@@ -45,10 +45,10 @@ class OtherPath:
         )
 
 
-def _only_checked(graph: Graph) -> Graph:
+def only_checked(graph: Graph) -> Graph:
     """The graph with no effects but its checks, which keep its loops finite and its reads in bounds."""
     nodes = [
-        node._replace(params={**node.params, "graphs": tuple(map(_only_checked, node.graphs))}) if node.graphs else node
+        node._replace(params={**node.params, "graphs": tuple(map(only_checked, node.graphs))}) if node.graphs else node
         for node in graph.nodes
         if node.primitive is check or not node.primitive.effect
     ]
@@ -145,7 +145,7 @@ class PathStage(Stage):
             raise _UnknownError
         wanted = [var, *(out for node in loops or nodes for out in node.outputs if isinstance(out.dtype, np.dtype))]
         whole = Graph([], stage.nodes if loops else nodes, list(dict.fromkeys(wanted)))
-        graph = prune(_only_checked(whole))[0] if loops else without_effects(whole)
+        graph = prune(only_checked(whole))[0] if loops else without_effects(whole)
         graph = Graph(_free(graph.nodes), graph.nodes, graph.outputs)
         args = [self._compute(stage, free, may_compile) for free in graph.inputs]
         self._runs += bool(loops)

@@ -1,22 +1,26 @@
 """Gradients, and products with a Jacobian from either side."""
 
+import copy
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
-from flatgrad.ad.core import state, tree
+from flatgrad.ad.core import FlatFunction, is_inexact, or_zeros, state, tree
 from flatgrad.ad.core.device import require_one_device
 from flatgrad.ad.core.dual import jvp_flat
 from flatgrad.ad.core.errors import user_line
+from flatgrad.ad.core.graph import select, spread
 from flatgrad.ad.core.tape import vjp_flat
-from flatgrad.ad.core.types import Cotangents, Params, Tree, Value, Values
+from flatgrad.ad.core.types import Cotangents, Params, Tangents, Tree, Value, Values
 from flatgrad.ad.numpy.boundary import Flat, as_data, by_value, is_differentiable, is_numeric, to_user, to_value
 from flatgrad.ad.primitives import elementwise
 from flatgrad.ad.primitives.effects import require
+from flatgrad.ad.primitives.special_points.limits import Derivative
 from flatgrad.ad.python import as_written
 from flatgrad.ad.transforms.fallback import Fallback
+from flatgrad.ad.transforms.special_points import Ties
 from flatgrad.ad.transforms.stretches import checkpointed_call
 from flatgrad.ad.transforms.transformed import picklable
 
@@ -33,6 +37,8 @@ class Differentiated:
         self, f: Callable[..., Tree], primals: Sequence[Tree], has_aux: bool, names: Sequence[int] = ()
     ) -> None:
         self.f, self.has_aux = f, has_aux
+        self.ties: Ties | None = Ties(f)  # None for a run at a nearby point
+        self.held: FlatFunction | None = None  # what such a run takes in place of the function
         self.inputs = Flat(tuple(primals), is_differentiable)
         if not all(self.inputs.traced):
             primals = tree.map(as_data, tuple(primals))
@@ -58,9 +64,75 @@ class Differentiated:
         count = len(self.outputs.values)
         return self.outputs.rebuild(values[:count]), self.aux.rebuild(values[count:]) if self.has_aux else None
 
+    def watched(self, flat: FlatFunction | None = None) -> FlatFunction:
+        """This function, or a recording of it, to be run under a derivative's trace."""
+        return self.ties.watching(flat or self) if self.ties else flat or self.held or self
+
+    def at(self, point: Values) -> "Differentiated":
+        """The same function, to be differentiated at another point."""
+        twin = copy.copy(self)
+        twin.inputs, twin.ties = copy.copy(self.inputs), None
+        twin.inputs.values = list(point)
+        return twin
+
+    def corrected(self, derive: Callable[["Differentiated"], Derivative], usual: Derivative) -> Values:
+        """The ``usual`` derivative, or if the function has met a moving tie the limit of what ``derive`` gives."""
+        assert self.ties
+        return self.ties.corrected(lambda point: derive(self.at(point)), self.inputs.values, usual)
+
+    def hold(self) -> None:
+        """The derivative will be asked for later."""
+        if self.ties and self.is_at_a_tie:
+            self.held = self.ties.held(lambda *point: self.at(point)(*point), self.inputs.values)
+
+    @property
+    def is_at_a_tie(self) -> bool:
+        return self.ties is not None and self.ties.moves is not None
+
     def reverse(self) -> tuple[list[Value], Callable[[Cotangents], Cotangents]]:
-        values, pullback = vjp_flat(self, self.inputs.values, [True] * len(self.inputs.values))
-        return values, lambda cotangents: pullback([*cotangents, *[None] * len(self.aux.values)])
+        inputs = self.inputs.values
+        values, pullback = vjp_flat(self.watched(), inputs, [True] * len(inputs))
+
+        def pulled(cotangents: Cotangents) -> Cotangents:
+            parts = pullback([*cotangents, *[None] * len(self.aux.values)])
+            if not self.is_at_a_tie:
+                return parts
+
+            def derive(near: Differentiated) -> Derivative:
+                outs, own = near.reverse()
+                return _pulled(near, outs, cotangents, own(_like(cotangents, outs)))
+
+            return self.corrected(derive, _pulled(self, values, cotangents, parts))
+
+        return values, pulled
+
+    def forward(self, tangents: Tangents) -> tuple[list[Value], Tangents]:
+        """The values, and the tangents of the output's."""
+        values, dots = jvp_flat(self.watched(), self.inputs.values, tangents)
+        dots = dots[: len(self.outputs.values)]
+        if not self.is_at_a_tie or not (flags := [is_inexact(y.dtype) for y in self.outputs.values]).count(True):
+            return values, dots
+
+        def pushed(outs: Values, own: Tangents) -> Derivative:
+            outs = select(outs[: len(flags)], flags)
+            return Derivative(outs, list(map(or_zeros, select(own, flags), outs)))
+
+        def derive(near: Differentiated) -> Derivative:
+            return pushed(*near.forward(_like(tangents, near.inputs.values)))
+
+        return values, spread(self.corrected(derive, pushed(values, dots)), flags)
+
+
+def _like(derivatives: Tangents, values: Values) -> Tangents:
+    """At a nearby point the values have full precision."""
+    return [d if d is None else elementwise.converted(d, x.dtype) for d, x in zip(derivatives, values, strict=False)]
+
+
+def _pulled(function: Differentiated, outs: Values, cotangents: Cotangents, parts: Cotangents) -> Derivative:
+    """The value whose gradient a pullback gives is the inner product of the outputs with their cotangents."""
+    pairs = [(y, g) for y, g in zip(outs, _like(cotangents, outs), strict=False) if g is not None]
+    value = sum((np.sum(elementwise.scale(g.conj(), y).real) for y, g in pairs), np.float16(0))
+    return Derivative([value] * len(parts), list(map(or_zeros, parts, function.inputs.values)))  # type: ignore[list-item]
 
 
 def _describe(x: object) -> str:
@@ -162,6 +234,7 @@ def vjp(fun: Callable[..., Tree], *primals: Tree, has_aux: bool = False) -> tupl
     if not function.inputs.values:
         raise TypeError(f"{user_line()}: vjp got no floating-point or complex value to differentiate")
     values, flat_pullback = function.reverse()
+    function.hold()
     value, aux = function.results(values)
 
     def pullback(cotangent: Tree) -> Tree:
@@ -186,9 +259,9 @@ def jvp(
         raise TypeError(f"{user_line()}: jvp got no floating-point or complex value to differentiate")
     directions = function.inputs.conform(tuple(tangents), "tangents")
     _require_still_integers(function.inputs, tuple(tangents))
-    values, dots = jvp_flat(function, function.inputs.values, directions)
+    values, dots = function.forward(directions)
     value, aux = function.results(values)
-    tangent = function.outputs.derivative(dots[: len(function.outputs.values)])
+    tangent = function.outputs.derivative(dots)
     return (value, tangent, aux) if has_aux else (value, tangent)
 
 

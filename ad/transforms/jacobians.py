@@ -18,6 +18,7 @@ from flatgrad.ad.core.types import Cotangents, FlatFunction, Tree, Value, Values
 from flatgrad.ad.numpy.boundary import Flat, to_user
 from flatgrad.ad.primitives.elementwise import converted, make_complex
 from flatgrad.ad.primitives.indexing import gather
+from flatgrad.ad.primitives.special_points.limits import Derivative
 from flatgrad.ad.python import Transaction
 from flatgrad.ad.scipy.sparse.algebra import Sparse
 from flatgrad.ad.scipy.sparse.array import build
@@ -70,7 +71,7 @@ def _forward(function: Differentiated, flat: FlatFunction, holomorphic: bool) ->
     inputs, values = function.inputs.values, []
 
     def push(*tangents: Value) -> list[Value]:
-        outs, dots = jvp_flat(flat, inputs, tangents)
+        outs, dots = jvp_flat(function.watched(flat), inputs, tangents)
         values.extend(outs)
         flags = _differentiable(function)
         _require_defined(inputs, select(outs, flags), holomorphic)
@@ -104,7 +105,7 @@ def _blocks(function: Differentiated, mode: str, holomorphic: bool) -> tuple[lis
     try:
         with Transaction([function.f], is_sealed=True).open() if mode == "auto" else contextlib.nullcontext():
             run = stage(function, function.inputs.types, "jacobian") if recorded else function
-            taped = None if recorded else vjp_flat(run, inputs, [True] * len(inputs))
+            taped = None if recorded else vjp_flat(function.watched(run), inputs, [True] * len(inputs))
     except OuterEffect:  # it must run just once
         mode, taped = "reverse", None
     if mode == "auto" and sum(x.size for x in inputs) < sum(y.size for y in function.outputs.values):
@@ -112,8 +113,20 @@ def _blocks(function: Differentiated, mode: str, holomorphic: bool) -> tuple[lis
             return _forward(function, run, holomorphic)
         except ForwardModeError:
             pass
-    values, pullback = taped or vjp_flat(run, inputs, [True] * len(inputs))
+    values, pullback = taped or vjp_flat(function.watched(run), inputs, [True] * len(inputs))
     return values, _reverse(function, values, pullback, holomorphic)
+
+
+def _corrected(function: Differentiated, mode: str, holomorphic: bool, values: Values, blocks: Blocks) -> Blocks:
+    def joined(own: Differentiated, outs: Values, rows: Blocks) -> Derivative:
+        pairs = [(y, block) for y, row in zip(select(outs, _differentiable(own)), rows, strict=True) for block in row]
+        return Derivative([y.reshape(y.shape + (1,) * (b.ndim - y.ndim)) for y, b in pairs], [b for _, b in pairs])
+
+    def derive(near: Differentiated) -> Derivative:
+        return joined(near, *_blocks(near, mode, holomorphic))
+
+    parts = iter(function.corrected(derive, joined(function, values, blocks)))
+    return [[next(parts) for _ in row] for row in blocks]
 
 
 @picklable
@@ -151,6 +164,8 @@ def jacobian(
         if sparse:
             return _sparse(function, mode, isinstance(argnums, Sequence))
         values, blocks = _blocks(function, mode, holomorphic)
+        if function.is_at_a_tie and blocks:
+            blocks = _corrected(function, mode, holomorphic, values, blocks)
         inputs = function.inputs
         trees = [
             inputs.derivative([_in_dtype_of(b, x) for b, x in zip(row, inputs.values, strict=True)]) for row in blocks

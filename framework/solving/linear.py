@@ -11,7 +11,7 @@ from flatgrad.ad.core.dual import jvp_flat
 from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.graph import Closure, stage, within_rule, without_effects
 from flatgrad.ad.core.tape import vjp_flat
-from flatgrad.ad.core.types import Value
+from flatgrad.ad.core.types import FlatFunction, Value
 from flatgrad.ad.primitives.control.implicit import ConvergenceError, LinearSolver, frozen, solution_of
 from flatgrad.ad.primitives.effects import ErrorMaker, in_member, require
 from flatgrad.ad.primitives.elementwise import stop_gradient
@@ -35,12 +35,12 @@ def quiet(function: Closure) -> Closure:
     return Closure(within_rule(without_effects(function.graph)), function.captured)
 
 
-def pushed(function: Closure, x: Value, tangent: Value) -> Value:
+def pushed(function: FlatFunction, x: Value, tangent: Value) -> Value:
     (value,), (moved,) = jvp_flat(function, [x], [tangent])
     return or_zeros(moved, value)
 
 
-def columns(function: Closure, x: Value) -> Value:
+def columns(function: FlatFunction, x: Value) -> Value:
     """The transposed Jacobian."""
     return batch_flat(lambda unit: [pushed(function, x, unit)], [np.eye(len(x), dtype=x.dtype)], [True])[0][0]
 

@@ -7,9 +7,11 @@ import numpy as np
 from flatgrad.ad.core import or_zeros, type_of
 from flatgrad.ad.core.graph import Closure, stage
 from flatgrad.ad.core.tape import vjp_flat
-from flatgrad.ad.core.types import Value
+from flatgrad.ad.core.types import FlatFunction, Value, Values
 from flatgrad.ad.primitives.elementwise import stop_gradient
 from flatgrad.ad.primitives.solves import diagonal, lu, lu_solve
+from flatgrad.ad.primitives.special_points.limits import Derivative
+from flatgrad.ad.transforms.special_points import with_limits
 from flatgrad.solving.iterations import Tolerance
 from flatgrad.solving.linear import columns, quiet
 from flatgrad.solving.trials import forgiving
@@ -58,6 +60,15 @@ def optimality(cost: Closure, x: Value, box: Limits | None, reach: Value | float
     return stage(lambda y: [np.where(held, y - bound, gradient(y)[0])], [type_of(x)])
 
 
+def _jacobian(residuals: Closure, x: Value) -> Value:
+    """Transposed. A fit often starts just where the function takes a shortcut."""
+
+    def derive(f: FlatFunction, point: Values) -> Derivative:
+        return Derivative(quiet(residuals)(*point), [columns(f, *point)])
+
+    return with_limits(derive, quiet(residuals), [x])[0]
+
+
 def _solved(matrix: Value, b: Value) -> Value:
     return lu_solve(matrix, b, *lu(matrix), adjoint=False)
 
@@ -65,7 +76,7 @@ def _solved(matrix: Value, b: Value) -> Value:
 def covariance(residuals: Closure, x: Value, absolute: bool) -> Value:
     """The inverse of JᵀJ, times the variance of the residuals unless they are ``absolute``. It is infinite where the
     data leave a parameter open. One step of refinement wins back the digits that forming JᵀJ loses."""
-    (r,), turned = quiet(residuals)(x), columns(quiet(residuals), x)
+    (r,), turned = quiet(residuals)(x), _jacobian(residuals, x)
     (n, m), identity = turned.shape, np.eye(len(x), dtype=x.dtype)
     with np.errstate(all="ignore"):
         sizes = stop_gradient(np.sqrt(np.sum(turned**2, 1)))[:, None]
@@ -106,7 +117,7 @@ def levenberg_marquardt(function: Closure, start: Value, box: Limits | None, tol
     ridge = float(np.finfo(dtype).eps) * 4
 
     def step(s: Descent) -> tuple[Value, Descent]:
-        turned = columns(quiet(function), s.x)
+        turned = _jacobian(function, s.x)
         gram, slope, square = turned @ turned.T, turned @ s.residual, s.residual @ s.residual
         lengths = np.sqrt(diagonal(gram))
         scale, free = np.maximum(s.scale, lengths), lengths > 0

@@ -11,7 +11,18 @@ from flatgrad.ad.core import ArrayType, or_zeros, type_of
 from flatgrad.ad.core.batch import batch_flat
 from flatgrad.ad.core.dual import jvp_flat
 from flatgrad.ad.core.errors import TraceError
-from flatgrad.ad.core.graph import Closure, Graph, HigherOrder, Node, flows, select, spread, stage, variables
+from flatgrad.ad.core.graph import (
+    Closure,
+    Graph,
+    HigherOrder,
+    Node,
+    flows,
+    select,
+    spread,
+    stage,
+    variables,
+    with_conditions_outside,
+)
 from flatgrad.ad.core.tape import vjp_flat
 from flatgrad.ad.core.types import Cotangents, Flags, JvpResults, NestedVjpResults, Tangents, Value, Values
 from flatgrad.ad.primitives.control.implicit import ConvergenceError, frozen
@@ -147,6 +158,7 @@ class Integral(HigherOrder):
     name = "integral"
 
     def bind(self, f: Closure, floor: Value, accuracy: Accuracy) -> list[Value]:
+        f = with_conditions_outside(f)
         types = [POINT, *map(type_of, f.captured)]
         graph, tables = stage(lambda least, *own: _converged(Closure(f.graph, list(own)), least, accuracy), types)
         integrand = Graph([*graph.inputs[: len(tables) + 1], *f.graph.inputs], f.graph.nodes, f.graph.outputs)

@@ -53,7 +53,7 @@ def double(a: Value, *others: Value) -> Value:
 
 def require_pivots(factor: Value, message: str) -> None:
     """Raise LinAlgError for a zero on the diagonal."""
-    require(diagonal(factor) != 0, lambda member: np.linalg.LinAlgError(message + in_member(member)))
+    require(diagonal(stop_gradient(factor)) != 0, lambda member: np.linalg.LinAlgError(message + in_member(member)))
 
 
 def solved(primitive: Primitive, a: Value, b: Value, factors: Sequence[Value] = (), **params: bool) -> Value:

@@ -25,7 +25,7 @@ def _is_known(condition: Value | np.bool_) -> bool:
 
 
 def stays_real(a: Value, w: Value) -> bool:
-    return a.dtype.kind != "c" and _is_known(w.imag == 0)
+    return a.dtype.kind != "c" and _is_known(stop_gradient(w).imag == 0)
 
 
 def _numpy_narrows() -> bool:

@@ -14,7 +14,16 @@ from flatgrad.ad.core import ArrayType, Shape, or_zeros, type_of
 from flatgrad.ad.core.batch import batch_flat
 from flatgrad.ad.core.dual import jvp_flat
 from flatgrad.ad.core.errors import user_line
-from flatgrad.ad.core.graph import Closure, Graph, HigherOrder, Node, stage, within_rule, without_effects
+from flatgrad.ad.core.graph import (
+    Closure,
+    Graph,
+    HigherOrder,
+    Node,
+    stage,
+    with_conditions_outside,
+    within_rule,
+    without_effects,
+)
 from flatgrad.ad.core.shapes import batch_size, with_batch
 from flatgrad.ad.core.tape import vjp_flat
 from flatgrad.ad.core.types import Cotangents, Flags, FlatFunction, JvpResults, Tangents, Value, Values, VjpResults
@@ -108,6 +117,7 @@ def solution_of(function: Closure, x: Value, converged: Value, solver: LinearSol
 
     Where the solver of this ``name`` has not ``converged``, a derivative that is not zero raises ConvergenceError.
     """
+    function = with_conditions_outside(function)
     graph, line = without_effects(function.graph), user_line()
 
     def error(member: Shape) -> Exception:

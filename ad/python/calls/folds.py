@@ -2,18 +2,20 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable
+import numbers
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from flatgrad.ad.core import heap
+from flatgrad.ad.core import concrete, heap, is_concrete, with_weak
 from flatgrad.ad.core.types import Array, Scalar
-from flatgrad.ad.numpy.boundary import is_numeric
+from flatgrad.ad.numpy.boundary import is_numeric, is_weak_leaf, to_user, to_value
 from flatgrad.ad.numpy.extents import RunTimeArray
 from flatgrad.ad.numpy.functions import mixed
 from flatgrad.ad.numpy.functions.creation import asarray
 from flatgrad.ad.numpy.handle import TracedArray
+from flatgrad.ad.primitives.elementwise import converted, shared, stop_gradient
 from flatgrad.ad.python import access
 from flatgrad.ad.python.calls.maths import as_python
 from flatgrad.ad.python.calls.table import replaces
@@ -28,6 +30,7 @@ from flatgrad.ad.python.memory.session import allocated
 from flatgrad.ad.python.methods import resolved
 from flatgrad.ad.python.operators import HOOKS
 
+Reduction = Callable[..., Array]
 _MISSING: object = object()
 _SHORT = 16  # items that are taken one by one
 
@@ -80,8 +83,41 @@ def _dist(p: Iterable[Scalar], q: Iterable[Scalar]) -> Scalar:
     )
 
 
-def _extreme(name: str, original: Callable[..., object], find: Callable[..., Array], worst: float) -> None:
-    """The first of the best wins, and a NaN only if it comes first."""
+def _is_real(x: object) -> bool:
+    return x.scalar and x.dtype.kind != "c" if type(x) is TracedArray else isinstance(x, numbers.Real) and is_numeric(x)
+
+
+def _may_tie(a: object, b: object) -> bool:
+    if TracedArray not in (type(a), type(b)) or not (_is_real(a) and _is_real(b)):
+        return False
+    values = [to_value(x) for x in (a, b)]
+    return not all(map(is_concrete, values)) or bool(concrete(values[0]) == concrete(values[1]))
+
+
+def _without_derivatives(*rivals: Any) -> Sequence[object]:
+    """Their comparison gives a tie to neither side, so it must not look like a branch that does."""
+    if not _may_tie(*rivals):
+        return rivals
+    return [to_user(stop_gradient(to_value(x)), is_weak_leaf(x)) if _is_traced_float(x) else x for x in rivals]
+
+
+def _is_traced_float(x: object) -> bool:
+    return type(x) is TracedArray and x.dtype.kind == "f"
+
+
+def _shared(best: Any, candidates: Sequence[object]) -> object:
+    """``best``, with the mean derivative of the candidates that are equal to it."""
+    tied = [x for x in candidates if x is best or _may_tie(x, best)] if any(map(_is_traced_float, candidates)) else []
+    if all(x is best for x in tied) or not _is_real(best):
+        return best
+    dtype = best.dtype if _is_traced_float(best) else next(x.dtype for x in candidates if _is_traced_float(x))  # type: ignore[attr-defined]
+    value = shared(*(converted(with_weak(to_value(x), False), dtype) for x in (*tied, best)))
+    result = to_user(value, is_weak_leaf(best))
+    return mixed.of_types(result, mixed.narrow_types(best)) if type(result) is TracedArray else result
+
+
+def _extreme(name: str, original: Callable[..., object], find: Reduction, reduce: Reduction, worst: float) -> None:
+    """The first of the best wins, and a NaN only if it comes first. Equal numbers share the derivative."""
 
     @replaces(original)
     def extreme(*args: object, key: Callable[[object], object] | None = None, default: object = _MISSING) -> object:
@@ -89,22 +125,28 @@ def _extreme(name: str, original: Callable[..., object], find: Callable[..., Arr
         if array is not None and array.ndim == 1:
 
             def best() -> Array:
-                at = find(np.where(array != array, worst, array) if array.dtype.kind == "f" else array)
-                return _like_items(access.item(array, np.where(array[0] != array[0], 0, at)[()]), args[0])
+                ranked = np.where(array != array, worst, array) if array.dtype.kind == "f" else array
+                found = access.item(array, np.where(array[0] != array[0], 0, find(ranked))[()])
+                return _like_items(_shared(found, [reduce(ranked)]), args[0])
 
             return best() if default is _MISSING else select(truth(resolved(len)(array) > 0), best, lambda: default)
         winner: tuple[object, ...] = ()
+        candidates = []
         for x in iterate(args[0]) if len(args) == 1 else args:
             pair = (resolved(key)(x), x) if key else (x,)
+            candidates.append(x)
             if not winner:
                 winner = pair
                 continue
-            winner = select(truth(HOOKS[name](pair[0], winner[0])), lambda a=pair: a, lambda b=winner: b)  # type: ignore[misc]
-        return winner[-1] if winner else original(()) if default is _MISSING else default
+            rivals = (pair[0], winner[0]) if key else _without_derivatives(pair[0], winner[0])
+            winner = select(truth(HOOKS[name](*rivals)), lambda a=pair: a, lambda b=winner: b)  # type: ignore[misc]
+        if not winner:
+            return original(()) if default is _MISSING else default
+        return winner[-1] if key else _shared(winner[0], candidates)
 
 
-_extreme("lt", min, np.argmin, np.inf)
-_extreme("gt", max, np.argmax, -np.inf)
+_extreme("lt", min, np.argmin, np.min, np.inf)
+_extreme("gt", max, np.argmax, np.max, -np.inf)
 
 
 def _any_or_all(original: Callable[..., bool], function: Callable[..., Array], combine: Callable[..., object]) -> None:

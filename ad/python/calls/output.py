@@ -36,7 +36,7 @@ def _say(function: Callable[..., object], *args: object, **kwargs: object) -> No
 
 def _now(function: Callable[..., object], *args: object, **kwargs: object) -> None:
     args = readable(args)  # type: ignore[assignment]
-    once(here()[:2], functools.partial(function, *args, **kwargs))
+    once(here()[:2], functools.partial(function, *args, **kwargs), lambda: None)
 
 
 def _log(function: Callable[..., object], *args: object, stacklevel: int = 1, **kwargs: object) -> None:

@@ -16,12 +16,23 @@ from flatgrad.ad.core.tracing import PoisonTracer
 from flatgrad.ad.numpy.boundary import to_user
 from flatgrad.ad.numpy.extents import RunTimeArray
 from flatgrad.ad.numpy.handle import Storage, TracedArray
-from flatgrad.ad.primitives import ties
 from flatgrad.ad.python.memory import aliases, promotion, stale, streams
 from flatgrad.ad.python.memory.leftovers import Replacing, handles_in
 from flatgrad.ad.python.memory.regions import DEFAULTED, Region
+from flatgrad.ad.python.memory.rewinding import LARGEST_KEPT, Changes
 from flatgrad.ad.python.memory.session import Session, is_older, local
-from flatgrad.ad.python.memory.slots import Appended, Attribute, Entry, Items, Location, Variable, locations
+from flatgrad.ad.python.memory.slots import (
+    GENERATORS,
+    Appended,
+    ArrayContents,
+    ArrayMemory,
+    Attribute,
+    Entry,
+    Items,
+    Location,
+    Variable,
+    locations,
+)
 from flatgrad.ad.python.memory.standins import Poison, TaggedUnion, rows_of
 
 
@@ -33,14 +44,20 @@ class Ledger:
         self.outer, self.outer_levels = now.ledger, (now.level, now.ledger_level)
         self.touched: dict[Hashable, tuple[Location, object]] = {}  # with what each held
         self.exposed: dict[int, object] = {}  # where code without hooks may have put traced values
-        self.writers: set[Hashable] = set()  # the user's code that has touched them
+        self.changes = Changes()
         self.promoted: set[int] = set()
         now.ledger, now.level, now.ledger_level, trace.closer = self, trace.level, trace.level, self.close
 
     def will_write(self, slot: Location) -> None:
         if slot.key not in self.touched and is_older(slot.owner, self.trace.level):
             self.touched[slot.key] = slot, slot.get()
-            self.writers.add(ties.running_code())
+
+    def will_overwrite(self, array: Any) -> None:
+        """A plain array that owns its memory is about to be written."""
+        if is_older(array, self.trace.level):
+            self.changes.is_partial |= array.size > LARGEST_KEPT
+            if not self.changes.is_partial:
+                self.changes.keep(ArrayMemory(array))
 
     def will_append(self, items: Any) -> None:
         if (key := (id(items), "end")) not in self.touched and is_older(items, self.trace.level):
@@ -86,6 +103,7 @@ class Ledger:
         now, self.trace.closer = local.now, None
         is_derivative = isinstance(self.trace, Differentiating)
         has_lost = went_well and self._has_lost_an_array()
+        self._close_changes()
         for items in now.lists.values() if is_derivative else ():
             if (rows := rows_of(items)) and any(map(self.trace.owns, rows.buffers)):
                 buffers = [x.lower() if self.trace.owns(x) else x for x in rows.buffers]  # type: ignore[attr-defined]
@@ -113,6 +131,14 @@ class Ledger:
             local.transaction.require_unsealed()
             raise refuse(aliases.LOST)
 
+    def _close_changes(self) -> None:
+        self.changes.before |= self.touched
+        for storage, value in self.trace.written.items() if isinstance(self.trace, Differentiating) else ():
+            slot = ArrayContents(storage)
+            self.changes.before[slot.key] = slot, value
+        if self.outer:
+            self.outer.changes.absorb(self.changes)
+
     def _has_lost_an_array(self) -> bool:
         """Whether a write through a join's copy has left the contents of one of the caller's untold."""
         found, transaction = filter(None, map(local.now.promotions.get, self.promoted)), local.transaction
@@ -127,7 +153,6 @@ class Ledger:
                 lower = value.lower()  # type: ignore[attr-defined]
                 storage.replace(with_weak(lower, is_weak(value) and isinstance(lower, Tracer)))
                 weak.update([storage] if is_weak(value) else [])
-                ties.left_behind(storage.value, self.writers)
         with contextlib.nullcontext() if self.outer else untraced():
             self.make_plain(weak, ())
 
@@ -183,7 +208,9 @@ def begin() -> None:
 def expose(things: list[Any]) -> None:
     """Code without hooks may put traced values into these objects."""
     if ledger := local.now.ledger:
-        ledger.exposed.update((id(x), x) for x in things if is_older(x, ledger.trace.level))
+        older = {id(x): x for x in things if is_older(x, ledger.trace.level)}
+        ledger.exposed.update(older)
+        ledger.changes.is_partial |= not all(isinstance(x, GENERATORS) for x in older.values())
         for function in filter(callable, things):
             for slot in locations(function) if type(function) is type(expose) else ():
                 ledger.will_write(slot)

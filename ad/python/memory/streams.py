@@ -32,6 +32,8 @@ def will_draw(generator: Generator) -> None:
     """A draw is an effect, which some of the running transforms cannot have."""
     if local.transaction and state.seal and is_older(generator, state.seal):
         local.transaction.require_unsealed(GeneratorState(generator))
+    if (ledger := local.now.ledger) and is_older(generator, ledger.trace.level):
+        ledger.changes.keep(GeneratorState(generator))
     repeating = [trace for trace in state.traces if isinstance(trace, Stage) and not trace.runs_once]
     for trace in [*repeating, *filter(None, [local.solver])]:
         if is_older(generator, trace.level):

@@ -247,6 +247,8 @@ def unhooked(
     name = name_of(original)
     if effects is None:
         forbid(f"calls {name}")
+        if now.ledger:
+            now.ledger.changes.is_partial = True
     else:
         _declare(effects, name)
     if transaction and (effects is None or effects.world is World.READS):

@@ -1,0 +1,173 @@
+"""Whether a tie moves with the inputs.
+
+The operations that led to it run again in forward mode, along an arbitrary direction. A tie that holds all around, such
+as that of a clamped state or of a point with itself, gets the tangent 0. So would one of a square or a norm at 0, so
+there the probe keeps the size of the operand's tangent in place of the true derivative.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from flatgrad.ad.core import Primitive, Tracer, is_inexact, or_zeros, type_of
+from flatgrad.ad.core.dual import jvp_flat
+from flatgrad.ad.core.errors import TraceError
+from flatgrad.ad.core.graph import Closure, Graph, HigherOrder, Stage, Var, select, stage, without_effects
+from flatgrad.ad.core.history import Step
+from flatgrad.ad.core.shapes import broadcasted
+from flatgrad.ad.core.types import Flags, JvpResult, Params, Value, Values
+from flatgrad.ad.primitives import elementwise as e
+from flatgrad.ad.primitives.effects import HostCall
+from flatgrad.ad.primitives.products import matmul
+from flatgrad.ad.primitives.special_points.nesting import COUNT, active_inputs, is_transparent
+
+_ROUNDING = 256  # a tangent below so many roundings of its value is taken for 0
+_FLAT_AT_ZERO = {"square", "absolute", "length_from_square", "cos", "cosh", "power", "hypot"}
+
+
+def _real(dtype: np.dtype) -> np.dtype:
+    return np.finfo(dtype).dtype
+
+
+class _Motion(e.Elementwise):
+    """Zero. Its tangent is 1 where the operands are equal and theirs are not."""
+
+    def jvp(self, args: Values, tangents: Values, **params: object) -> JvpResult:
+        (a, b), (ta, tb), out = args, map(or_zeros, tangents, args), self(*args)
+        with np.errstate(all="ignore"):
+            noise = np.where(np.isfinite(a), np.abs(a), 0) * (_ROUNDING * np.finfo(out.dtype).eps)
+            return out, broadcasted(e.converted((a == b) & ~(np.abs(ta - tb) <= noise), out.dtype), out.shape)
+
+
+tie = e.Elementwise(
+    lambda a, b: np.equal(a, b).astype(_real(a.dtype)),
+    name="tie",
+    result=_real,
+    f="{0} == {1} ? ({t})1 : ({t})0",
+    c="({0}.re == {1}.re) & ({0}.im == {1}.im)",
+)
+motion = _Motion(lambda a, b: tie.function(a, b) * 0, 1, 1, name="motion", result=_real, fc="0")
+
+
+def arbitrary(x: Value, start: int = 0) -> np.ndarray:
+    """Numbers between 0.5 and 1.5 in the shape of ``x``, of which no two are close to a simple ratio."""
+    numbers = 0.5 + (np.arange(start + 1, start + 2 * x.size + 1) ** 1.5 * (5**0.5 - 1) / 2) % 1
+    numbers = numbers.view(complex) if x.dtype.kind == "c" else numbers[: x.size]
+    return numbers.reshape(x.shape).astype(x.dtype)[()]
+
+
+def direction(x: Value, start: int = 0) -> Value:
+    """An arbitrary step of about the size of each element, or of 1 where that is 0."""
+    size = np.abs(x)
+    return np.where((size > 0) & (size < np.inf), size, 1) * arbitrary(x, start)
+
+
+def is_opaque(primitive: Primitive, params: Params) -> bool:
+    """Whether it has rules of its own, which the probe must not run."""
+    has_rules = isinstance(primitive, HigherOrder | HostCall) or "in_rule" in params
+    return has_rules and not is_transparent(primitive, params)
+
+
+def _from_zero(x: Value, dtype: np.dtype) -> Value:
+    return e.converted(motion(x, x.dtype.type(0)), dtype)
+
+
+def _probed(apply: Callable[..., Any], primitive: Primitive, args: Values, active: Flags, params: Params) -> Values:
+    """The results of a primitive, with the probe's tangents."""
+    if primitive is tie:
+        return [apply(motion, *args)]
+    if not any(active) or not primitive.differentiable:
+        out = apply(primitive, *args, **params)
+        return out if primitive.multiple else [out]
+    if is_transparent(primitive, params):
+        flags = active_inputs(primitive, active, params)
+        return apply(primitive, *args, **{**params, "graphs": tuple(_probing(g, flags) for g in params["graphs"])})
+    if is_opaque(primitive, params):  # all its results move if an operand does
+        fixed = [e.stop_gradient(x) if _is_float(x) else x for x in args]
+        outs = _probed(apply, primitive, fixed, [], params)
+        moving = [x for x in select(args, active) if _is_float(x)]
+        moves = sum(e.converted(np.sum(motion(x, e.stop_gradient(x))), COUNT.dtype) for x in moving)
+        return [x + e.converted(moves, x.dtype) if moving and _is_float(x) else x for x in outs]  # type: ignore[arg-type]
+    out = apply(primitive, *args, **params)
+    if primitive.name in _FLAT_AT_ZERO:
+        bases = select(args, active) if primitive.name == "hypot" else select(args[:1], active[:1])
+        out = sum((np.where(out == out * out, _from_zero(x, out.dtype), 0) for x in bases), out)  # 0, or cos at 0
+    elif primitive in (e.multiply, matmul) and all(active):
+        out = out + primitive(_from_zero(args[0], out.dtype), e.converted(args[1] == 0, out.dtype))
+    return out if primitive.multiple else [out]
+
+
+def _is_float(x: Value) -> bool:
+    return isinstance(x.dtype, np.dtype) and is_inexact(x.dtype)
+
+
+def _probing(graph: Graph, flags: Flags) -> Graph:
+    """The graph with the probe's tangents. Every node is recorded again, so that no constant array comes of one."""
+    graph, trace = without_effects(graph), Stage(None)
+
+    def apply(primitive: Primitive, *args: Value, **params: object) -> Any:
+        return trace.process(primitive, args, params)
+
+    def run(*inputs: Value) -> list[Value]:
+        values, active = dict(zip(graph.inputs, inputs, strict=True)), set(select(graph.inputs, flags))
+        for node in graph.nodes:
+            args = [values[a] if type(a) is Var else a for a in node.inputs]
+            marks = [type(a) is Var and a in active for a in node.inputs]
+            values.update(zip(node.outputs, _probed(apply, node.primitive, args, marks, node.params), strict=True))
+            if any(marks) and node.primitive.differentiable:
+                active.update(out for out in node.outputs if is_inexact(out.dtype))
+        return [values[a] if type(a) is Var else a for a in graph.outputs]
+
+    return trace.record(run, list(map(type_of, graph.inputs))).graph
+
+
+@dataclasses.dataclass
+class Probe:
+    """The ``steps`` of a derivative's trace that lead from its ``leaves`` to ties. A count of those is a result with a
+    negative slot."""
+
+    steps: Sequence[Step]
+    leaves: dict[int, Value]
+
+    def __post_init__(self) -> None:
+        """An outer derivative has no part in this."""
+        self.leaves = {slot: e.stop_gradient(x) for slot, x in self.leaves.items()}
+        self.steps = [(p, list(map(_fixed, sources)), *rest) for p, sources, *rest in self.steps]  # type: ignore[misc]
+
+    def _counts(self, *leaves: Value) -> list[Value]:
+        values = dict(zip(self.leaves, leaves, strict=True))
+        last = {s: k for k, step in enumerate(self.steps) for s in step[1] if type(s) is int}
+        for k, (primitive, sources, params, slots) in enumerate(self.steps):
+            args = [values[s] if type(s) is int else s for s in sources]
+            outs = _probed(Primitive.__call__, primitive, args, [type(s) is int for s in sources], params)
+            values.update((slot, out) for slot, out in zip(slots, outs, strict=True) if slot is not None)
+            for slot in {s for s in sources if type(s) is int and last[s] == k}:
+                del values[slot]
+        return [np.sum(x) for slot, x in values.items() if slot < 0]
+
+    def moves(self) -> Value:
+        """Where forward mode has no derivative, as at a repeated eigenvalue, the tie may move."""
+        try:
+            return self._moves()
+        except (np.linalg.LinAlgError, TraceError):
+            return np.True_  # type: ignore[return-value]
+
+    def recorded(self) -> Closure:
+        """The same without checks, where that gives NaN."""
+        graph, captured = stage(lambda: [self.moves()], [])
+        return Closure(without_effects(graph), captured)
+
+    def _moves(self) -> Value:
+        leaves, steps, start = list(self.leaves.values()), [], 0
+        for x in leaves:
+            steps.append(direction(x, start))
+            start += 2 * x.size
+        with np.errstate(all="ignore"):
+            moved = jvp_flat(self._counts, leaves, steps)[1]
+        return sum((e.converted(t, COUNT.dtype) for t in moved if t is not None), COUNT.dtype.type(0)) != 0
+
+
+def _fixed(source: Any) -> Any:
+    return e.stop_gradient(source) if isinstance(source, Tracer) and _is_float(source) else source

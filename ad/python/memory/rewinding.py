@@ -1,0 +1,44 @@
+"""Going back, for a while, to the state that a derivative's function started from."""
+
+import contextlib
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+from flatgrad.ad.core.errors import TraceError
+from flatgrad.ad.python.memory.slots import Appended, Items, Location
+
+LARGEST_KEPT = 2**14  # elements of an outer array whose contents are kept before it is written
+
+
+class Changes:
+    """What older places held before a function wrote them. It is cheaper than a transaction, but may miss some."""
+
+    def __init__(self) -> None:
+        self.before: dict[Hashable, tuple[Location, Any]] = {}
+        self.is_partial = False
+
+    def keep(self, slot: Location) -> None:
+        if slot.key not in self.before:
+            self.before[slot.key] = slot, slot.get()
+
+    def absorb(self, later: "Changes") -> None:
+        self.before, self.is_partial = later.before | self.before, self.is_partial or later.is_partial
+
+    @contextlib.contextmanager
+    def rewound(self) -> Iterator[None]:
+        present: list[tuple[Location, object]] = []
+        try:
+            for slot, held in reversed(self.before.values()):
+                if type(slot) is Appended:  # what it held is the list's length
+                    slot, held = Items(slot.owner), list(slot.owner)[:held]
+                present.append((slot, slot.get()))
+                slot.put(held)
+            yield
+        finally:
+            for slot, held in reversed(present):
+                slot.put(held)
+
+    def require_enough(self, has_changed: bool) -> None:
+        """A second run that changes nothing shows that the first had nothing to miss."""
+        if self.is_partial and has_changed:
+            raise TraceError("it changes something outside itself that cannot be put back")
