@@ -13,7 +13,7 @@ _MOVES = [
     ("", "training", "batching history minimizing stepping"),
     (".ad", "ad.core", "device errors tree"),
     (".ad", "ad.numpy", "random"),
-    (".ad", "ad.scipy", "linalg sparse special"),
+    (".ad", "ad.scipy", "sparse"),
     (".ad", "ad.transforms", "debug"),
     (".ad.control", "ad.primitives.control", "policies"),
     (".ad.sparse", "ad.scipy.sparse", "array constructors pattern solvers"),
@@ -22,6 +22,8 @@ _MOVES = [
 _HOMES = {
     "flatgrad.ad.control": "flatgrad.ad.primitives.control",
     "flatgrad.ad.control.flow": "flatgrad.ad.transforms.loops",
+    "flatgrad.ad.linalg": "flatgrad.ad.numpy.factors",
+    "flatgrad.ad.special": "flatgrad.ad.numpy.exponentials",
     "flatgrad.ad.surface": "flatgrad.ad.numpy.functions",
     **{f"flatgrad{old}.{name}": f"flatgrad.{new}.{name}" for old, new, names in _MOVES for name in names.split()},
 }

@@ -313,6 +313,7 @@ def twin(callee: Any) -> Call | None:
         if not _load(module_of(function) if hasattr(callee, "__func__") else home(cls)):
             return None
         return _method(owner, cls, name, function)
+    _load(str(getattr(callee, "__module__", None)))  # the code of a decorated function is its decorator's
     if not _load(module_of(callee)):
         return None
     if hasattr(callee, "__name__"):
