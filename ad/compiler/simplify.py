@@ -21,6 +21,7 @@ from flatgrad.ad.primitives.elementwise import Elementwise, multiply
 from flatgrad.ad.primitives.indexing import Region, scatter, slice_, update
 from flatgrad.ad.primitives.products import matmul
 from flatgrad.ad.primitives.reductions import reduce_max, reduce_min, reduce_prod
+from flatgrad.ad.primitives.sorting import seamless
 
 # The elementwise operation by which each reduction combines two elements.
 COMBINERS: dict[Primitive, Elementwise] = {
@@ -121,7 +122,7 @@ class _Builder:
         return node.inputs[0] if node and node.primitive is primitive else atom
 
     def simpler(self, primitive: Primitive, inputs: Sequence[Atom], params: dict[str, Any]) -> Atom | None:
-        if primitive in (shapes.copy, elementwise.stop_gradient):
+        if primitive in (shapes.copy, elementwise.stop_gradient, seamless):
             return inputs[0]
         if primitive is elementwise.shared and len({x.shape for x in inputs}) == 1:
             return inputs[-1]

@@ -6,6 +6,9 @@ It takes and gives the arrays that users hold. Graphs, tapes and primitives stay
 from flatgrad.ad.core import tree
 from flatgrad.ad.core.errors import user_frame, user_line
 from flatgrad.ad.core.types import Array, ArrayLike, Shape, Tree
+from flatgrad.ad.extension.jumps import MANY
+from flatgrad.ad.extension.locking import UNREACHED
+from flatgrad.ad.extension.orders import by_order, on_derivative, without_decisions
 from flatgrad.ad.extension.probing import carried, probed, sensed, unprobed
 from flatgrad.ad.extension.recording import (
     Recorded,
@@ -14,15 +17,14 @@ from flatgrad.ad.extension.recording import (
     is_short,
     is_tracing,
     known_numbers,
-    on_derivative,
-    on_second_derivative,
+    seamless,
     selected,
     strong_product,
     takes_launches,
     with_pullback,
 )
 from flatgrad.ad.extension.sparsity import Entries, sparse_jacobian, sparse_solver
-from flatgrad.ad.extension.switches import UNREACHED, Switches, find_switches
+from flatgrad.ad.extension.switches import Reading, RecordedField, Switches, record_field
 from flatgrad.ad.numpy import random
 from flatgrad.ad.numpy.boundary import is_array, on_any_device
 from flatgrad.ad.numpy.factors import lu_factor, lu_solve
@@ -36,22 +38,25 @@ from flatgrad.ad.transforms.debug import check, check_with, notify
 from flatgrad.ad.transforms.derivatives import weak
 
 __all__ = [
+    "MANY",
     "UNREACHED",
     "Array",
     "ArrayLike",
     "ConvergenceError",
     "Entries",
     "Policy",
+    "Reading",
     "Recorded",
+    "RecordedField",
     "Shape",
     "Switches",
     "Tree",
     "as_written",
     "attempt",
+    "by_order",
     "carried",
     "check",
     "check_with",
-    "find_switches",
     "in_member",
     "is_array",
     "is_constant",
@@ -65,9 +70,10 @@ __all__ = [
     "notify",
     "on_any_device",
     "on_derivative",
-    "on_second_derivative",
     "probed",
     "random",
+    "record_field",
+    "seamless",
     "selected",
     "sensed",
     "sparse_jacobian",
@@ -80,4 +86,5 @@ __all__ = [
     "user_line",
     "weak",
     "with_pullback",
+    "without_decisions",
 ]

@@ -1,206 +1,237 @@
-"""Where a recorded function of time and state jumps.
+"""Where a recorded function of time and state jumps, or its slope does. Whatever is not known to be smooth counts."""
 
-A *switch* is a node whose result is constant in pieces, such as a comparison or ``floor``. Its *mode* says which piece
-holds. Each kind can give its result for a mode that is locked, and a residual that is smooth across the jump.
-"""
-
+import functools
+import math
+import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
-from flatgrad.ad.core import is_inexact
-from flatgrad.ad.core.graph import Atom, Graph, Node, Var, flows, prune, select, variables, without_effects
-from flatgrad.ad.core.types import Flags, Value
+from flatgrad.ad.core import Tracer, concrete, is_concrete, is_inexact, type_of
+from flatgrad.ad.core.graph import Atom, Closure, Graph, HigherOrder, Node, Var, flows, prune, stage, without_effects
+from flatgrad.ad.core.types import Flags, Shape, Value
+from flatgrad.ad.extension.continuity import Neighbourhood
+from flatgrad.ad.extension.kinds import SwitchKind, kind_of
+from flatgrad.ad.extension.rules import ruled
 from flatgrad.ad.primitives.control.branch import branch
-from flatgrad.ad.primitives.control.loop import loop
-from flatgrad.ad.primitives.elementwise import Elementwise, converted
-from flatgrad.ad.primitives.indexing import gather
+from flatgrad.ad.primitives.control.calls import attempted
+from flatgrad.ad.primitives.control.implicit import implicit
+from flatgrad.ad.primitives.control.loop import loop, settled
+from flatgrad.ad.primitives.control.mapping import mapped
+from flatgrad.ad.primitives.elementwise import stop_gradient
+from flatgrad.ad.python.paths import specialised
 
-MOST_ELEMENTS = 128  # of one switch that depends on the state; each of them restarts the solver
-_PRODUCTS = {"multiply", "strong_multiply"}
-_ARITHMETIC = {"add", "subtract", "divide", "negative", *_PRODUCTS}
-_SEARCHED = {"loop", "map", "checkpoint"}  # calls in which a jump is reported. One with a rule of its own is trusted
-
-
-class SwitchKind(NamedTuple):
-    """``residual(mode, *operands)``, ``mode(result, *operands)`` and ``result(mode, *operands)``."""
-
-    residual: Callable[..., Value]
-    mode: Callable[..., Value] = lambda result, *_: result
-    result: Callable[..., Value] = lambda mode, *_: mode
-
-
-def _between_knots(mode: Value, table: Value, x: Value) -> Value:
-    """It vanishes at both ends of the interval."""
-
-    def distance(i: Value) -> Value:
-        inside = np.clip(i, 0, table.size - 1)
-        knot = gather(table, inside, axes=(0,))
-        return np.where((i == inside) & np.isfinite(knot), x - knot, 1)
-
-    position = converted(mode, np.dtype(np.int64))
-    return distance(position - 1) * distance(position)
-
-
-_COMPARISON, _ROUNDING = SwitchKind(lambda _, x, y: x - y), SwitchKind(lambda _, x: x)
-_REMAINDER = SwitchKind(lambda _, x, y: x / y, lambda out, x, y: np.rint((x - out) / y), lambda n, x, y: x - n * y)
-KINDS = {
-    **dict.fromkeys(["less", "less_equal", "greater", "greater_equal", "equal"], _COMPARISON),
-    **dict.fromkeys(["sign", "signbit", "floor", "ceil", "trunc", "rint", "cast"], _ROUNDING),
-    **dict.fromkeys(["remainder", "fmod"], _REMAINDER),
-    "floor_divide": SwitchKind(_REMAINDER.residual),
-    "copysign": SwitchKind(lambda _, x, y: y, lambda _, x, y: np.signbit(y), lambda s, x, y: np.abs(x) * (1 - 2 * s)),
-    "searchsorted": SwitchKind(_between_knots),
-}
-
-
-class Sources(NamedTuple):
-    """Which inputs of a graph vary with the time, with the state, and with anything else that is traced."""
-
-    time: Flags
-    state: Flags
-    traced: Flags
+# What a value depends on is a set of bits. The first three and one for each traced input go where derivatives go.
+TIME, STATE, CARRY, FIRST_INPUT = 1, 2, 4, 8  # CARRY: on the earlier iterations of a loop, in any way
+_VARYING = TIME | STATE
+MANY = 128  # elements of a switch on the state from which events cost more than step control does
+_MOST_MODES = 2**22  # of one switch, over all the iterations around it
+_PARTIAL = ("sqrt", "log", "log1p", "log2", "log10", "power", "arcsin", "arccos", "arccosh", "arctanh")
+_SIGN_OF_ROOT = SwitchKind(None, lambda _, x, *rest: x < 0)
+Path = tuple[int, ...]
 
 
 class Jump(NamedTuple):
-    """``path`` leads to the node: its position, and before that the position and side of each enclosing branch."""
+    """A switch. ``path`` has its position, and before that the position and the graph of each node around it."""
 
-    path: tuple[int, ...]
-    size: int
-    is_watched: bool
-    may_move: bool = True  # with the state or with something traced, and not only with the time
-    is_kink: bool = False  # only the slope jumps
+    path: Path
+    line: str
+    kind: SwitchKind
+    shape: Shape  # of its modes: an axis for each loop or map around it, and one more
+    sources: int
+    order: int  # of the first derivative that needs it as an event. At 0 the solution itself gains from that
+    is_lockable: bool  # if not, its modes are digested into one number
+    is_certain: bool = False  # whether the function is known to jump there
 
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
 
-def _reached(graph: Graph, flags: Flags) -> set[Var]:
-    every = [*graph.inputs, *(var for node in graph.nodes for var in node.outputs)]
-    return set(select(every, flows(Graph(graph.inputs, graph.nodes, every), flags, True)))
-
-
-def find_jumps(graph: Graph, sources: Sources, used: Flags) -> Iterator[Jump]:
-    """The nodes that make the used outputs or their slopes jump, in the order in which they run."""
-    reached = [_reached(graph, flags) for flags in sources]
-    needed = prune(without_effects(graph), used)[0]
-    live = set(variables([*needed.outputs, *(atom for node in needed.nodes for atom in node.inputs)]))
-    users: dict[Var, list[Node]] = {}
-    for node in needed.nodes:
-        for var in variables(node.inputs):
-            users.setdefault(var, []).append(node)
-
-    for position, node in enumerate(graph.nodes):
-        marks = Sources(*([type(atom) is Var and atom in found for atom in node.inputs] for found in reached))
-        wanted = [var in live for var in node.outputs]
-        on_state, on_traced = any(marks.state), any(marks.traced)
-        if not any(wanted) or not (on_state or any(marks.time)):
-            continue
-        if node.primitive is branch:
-            inner = Sources(*(flags[1:] for flags in marks))
-            for side, nested in enumerate(node.graphs):
-                for jump in find_jumps(nested, inner, wanted):
-                    yield jump._replace(path=(position, side, *jump.path))
-        elif node.primitive.name in _SEARCHED or node.primitive.name in ("argmax", "argmin"):
-            if (on_state or on_traced) and _may_jump_inside(node, marks):
-                yield Jump((position,), 0, False)
-        elif _is_kink(node, users):
-            yield Jump((position,), 0, False, on_state or on_traced, is_kink=True)
-        elif _is_switch(node, users, on_state or on_traced):
-            if _is_continuous(graph, node, users):
-                yield Jump((position,), 0, False, on_state or on_traced, is_kink=True)
-                continue
-            size = int(np.prod(node.outputs[0].shape))
-            yield Jump((position,), size, size <= MOST_ELEMENTS or not on_state, on_state or on_traced)
+    @property
+    def may_move(self) -> bool:
+        """Whether it depends on more than the time."""
+        return bool(self.sources & ~(TIME | CARRY))
 
 
-def _may_jump_inside(node: Node, marks: Sources) -> bool:
-    if not node.graphs:
-        return True
-    (graph,) = node.graphs
-
-    def of_body(flags: Flags) -> Flags:
-        """Whatever a loop carries may come to depend on anything that it reads."""
-        own, carry = node.params["sizes"].operands(flags), node.params["sizes"].operands(node.inputs).carry
-        return [*own.constants, False, *(any(flags) and is_inexact(x.dtype) for x in carry), *own.xs]
-
-    sources = Sources(*map(of_body, marks)) if node.primitive is loop else marks
-    jumps = find_jumps(graph, sources, [is_inexact(out.dtype) for out in graph.outputs])
-    return any(jump.may_move and not jump.is_kink for jump in jumps)
+class _Place(NamedTuple):
+    path: Path = ()
+    rows: Shape = ()
+    is_lockable: bool = True
 
 
-def _is_kink(node: Node, users: dict[Var, list[Node]]) -> bool:
-    """A power, as in ``abs(x) ** 2``, is taken to smooth it."""
-    if node.primitive.name not in ("maximum", "minimum", "absolute") or node.inputs[0].dtype.kind != "f":
-        return False
-    return any(user.primitive.name not in ("square", "power") for user in users.get(node.outputs[0], [node]))
+def _rows(node: Node, masks: Sequence[int]) -> int | None:
+    """How often a loop or a map may run its graph. None if a loop has no bound, or runs until it has converged."""
+    if node.primitive is mapped:
+        return node.params["size"]
+    (body,), sizes = node.graphs, node.params["sizes"]
+    constants, _, carry, xs = sizes.inputs(masks)
+    flags = [*[False] * len(constants), False, *(bool(mask & _VARYING) for mask in carry), *[False] * len(xs)]
+    return None if flows(body, flags, False)[0] else node.params["most"]
 
 
-def _is_switch(node: Node, users: dict[Var, list[Node]], may_move: bool) -> bool:
-    name = node.primitive.name
-    if name not in KINDS or node.inputs[0].dtype.kind != "f" or 0 in node.outputs[0].shape:
-        return False
-    if name == "cast":
-        return node.outputs[0].dtype.kind in "iu"
-    if name == "equal":  # only as the middle of a sign, as in heaviside
-        return any(user.primitive.name == "sign" for var in variables(node.inputs) for user in users[var])
-    if name == "searchsorted":  # in fixed data, which may be long and is mostly interpolated
-        return may_move and node.inputs[0].shape != (0,)
-    return True
+def equation_of(node: Node) -> Closure:
+    """The residual of an ``implicit`` node, as a function of its operands."""
+    return stage(node.params["equation"].residual, [type_of(x) for x in node.inputs])
 
 
-def _is_continuous(graph: Graph, node: Node, users: dict[Var, list[Node]]) -> bool:
-    """Whether all that reads a comparison or a sign is the same on both sides of it, as in ``where(x > 0, x, 0)``."""
-    name, (result,) = node.primitive.name, node.outputs
-    if name == "sign":
-        operands = [node.inputs[0], node.inputs[0].dtype.type(0)]
-    elif KINDS[name] is _COMPARISON:
-        operands = list(node.inputs)
+def _searched(node: Node) -> Sequence[Graph]:
+    """Those of a node in which switches count. The library's own solvers answer for theirs."""
+    if node.primitive is implicit:
+        return [equation_of(node).graph]
+    return () if node.primitive in (ruled, attempted) else node.graphs
+
+
+def _by_bit(masks: Sequence[int], count: int, reach: Callable[[list[bool]], Flags]) -> list[int]:
+    """The masks of ``count`` results, from a function that says which of them some operands reach."""
+    found, every = [0] * count, functools.reduce(operator.or_, masks, 0) & ~CARRY
+    for bit in (1 << i for i in range(every.bit_length()) if every >> i & 1):
+        found = [old | bit * flag for old, flag in zip(found, reach([bool(m & bit) for m in masks]), strict=True)]
+    return found
+
+
+def _passed_on(node: Node, masks: Sequence[int]) -> list[int]:
+    primitive, every = node.primitive, functools.reduce(operator.or_, masks, 0)
+    if isinstance(primitive, HigherOrder):
+        found = _by_bit(masks, len(node.outputs), lambda flags: primitive.flows(flags, True, **node.params))
     else:
+        found = [every if primitive.differentiable else 0] * len(node.outputs)
+    return [mask * is_inexact(var.dtype) | every & CARRY for var, mask in zip(node.outputs, found, strict=True)]
+
+
+def _of_body(node: Node, masks: Sequence[int]) -> list[int]:
+    (body,), sizes = node.graphs, node.params["sizes"]
+    own = sizes.operands(masks)
+    carry = _by_bit(masks, sizes.carry, lambda flags: settled(body, sizes, sizes.operands(flags), True)[1])
+    varies = settled(body, sizes, sizes.operands([bool(mask & (_VARYING | CARRY)) for mask in masks]), False)[1]
+    return [*own.constants, 0, *(mask | CARRY * flag for mask, flag in zip(carry, varies, strict=True)), *own.xs]
+
+
+def find_jumps(closure: Closure) -> list[Jump]:
+    """The switches that the results of a function of time and state depend on, in the order in which they run."""
+    graph, captured = closure
+    masks = [FIRST_INPUT << i if isinstance(x, Tracer) and is_inexact(x.dtype) else 0 for i, x in enumerate(captured)]
+    search = _JumpSearch(graph, [*masks, TIME, STATE], [True] * len(graph.outputs), _Place())
+    search.given = {var: functools.partial(stop_gradient, x) for var, x in zip(graph.inputs, captured, strict=False)}
+    return [jump for jump in search if jump.may_move or not jump.order]
+
+
+class _JumpSearch:
+    """Of one graph. ``given`` has a way to the value of each input that stands still."""
+
+    def __init__(self, graph: Graph, masks: Sequence[int], used: Flags, place: _Place) -> None:
+        needed = prune(without_effects(graph), used)[0]
+        self.graph, self.place, self.around = graph, place, Neighbourhood(needed)
+        self.live, self.masks = needed.makers, dict(zip(graph.inputs, masks, strict=True))
+        self.given: dict[Var, Callable[[], Value | None]] = {}
+        self.known = functools.cache(self._known)
+        for node in needed.nodes:
+            self.masks.update(zip(node.outputs, _passed_on(node, self._masks(node)), strict=True))
+
+    def _masks(self, node: Node) -> list[int]:
+        return [self.masks.get(atom, 0) if type(atom) is Var else 0 for atom in node.inputs]
+
+    def _varies(self, atom: Atom) -> bool:
+        return type(atom) is Var and bool(self.masks[atom] & _VARYING)
+
+    def _is_seamless(self, atom: Atom) -> bool:
+        return self.around.is_made_by(atom, "seamless")
+
+    def _known(self, atom: Atom) -> Value | None:
+        if type(atom) is not Var or atom in self.given:
+            return self.given[atom]() if type(atom) is Var else atom
+        node = self.graph.makers.get(atom)
+        if node is None or node.primitive.multiple or (self.place.path and not node.primitive.total):
+            return None
+        operands = [self.known(x) if type(x) is Var else x for x in node.inputs]
+        found = [x for x in operands if x is not None]
+        return node.primitive(*found, **node.params) if len(found) == len(operands) else None
+
+    def __iter__(self) -> Iterator[Jump]:
+        for position, node in enumerate(self.graph.nodes):
+            masks, used = self._masks(node), [var in self.live for var in node.outputs]
+            sources = functools.reduce(operator.or_, masks, 0)
+            if not any(used) or not sources & _VARYING:
+                continue
+            if node.graphs:
+                for side, graph in enumerate(_searched(node)):
+                    yield from self._inside(node, graph, masks, used, (*self.place.path, position, side))
+            elif (kind := self._kind(node)) and (order := self._order(node, kind, sources)) is not None:
+                yield self._jump(node, kind, sources, order, (*self.place.path, position))
+
+    def _inside(self, node: Node, graph: Graph, masks: list[int], used: list[bool], path: Path) -> "_JumpSearch":
+        primitive, place, same = node.primitive, self.place._replace(path=path), node.inputs
+        if primitive is branch:
+            masks, same = masks[1:], same[1:]
+        elif primitive is loop:
+            masks, used, same = _of_body(node, masks), [True, *used[1:]], node.params["sizes"].operands(same).constants
+        elif primitive is mapped:
+            same = same[: node.params["constants"]]
+        elif primitive is implicit:
+            masks[-1], same = functools.reduce(operator.or_, masks), []
+            masks = [0] * (len(graph.inputs) - len(masks)) + masks
+        if primitive in (loop, mapped):
+            rows = _rows(node, masks) if place.is_lockable else None
+            place = place._replace(rows=(*place.rows, rows)) if rows is not None else place._replace(is_lockable=False)
+        elif has_own_rule(node):
+            place = place._replace(is_lockable=False)
+        inner = _JumpSearch(graph, masks, used, place)
+        inner.given = {var: functools.partial(self._known, x) for var, x in zip(graph.inputs, same, strict=False)}
+        return inner
+
+    def _kind(self, node: Node) -> SwitchKind | None:
+        name, x, around = node.primitive.name, node.inputs[0], self.around
+        if name in ("isnan", "isinf", "isfinite"):  # these change only where a function leaves its domain
+            return kind_of(node) if around.is_made_by(x, *_PARTIAL) else None
+        if name in ("equal", "not_equal"):  # which hold at single points, and count only as the middle of a sign
+            readers = (user for var in node.inputs if type(var) is Var for user, _ in around.readers(var))
+            return kind_of(node) if any(user.primitive.name == "sign" for user in readers) else None
+        exponent = node.inputs[-1] if name == "power" and type(node.inputs[-1]) is not Var else np.nan
+        if x.dtype.kind == "f" and (name == "square" or exponent == 2 or (name == "multiply" and x is node.inputs[1])):
+            roots = [user for user, _ in around.readers(node.outputs[0]) if user.primitive.name == "sqrt"]
+            return _SIGN_OF_ROOT if any(around.is_divisor(root, self._varies) for root in roots) else None
+        return None if exponent.real % 1 == 0 else kind_of(node)
+
+    def _order(self, node: Node, kind: SwitchKind, sources: int) -> int | None:
+        around = self.around
+        if kind.is_kink:
+            if node.primitive.name != "absolute" and around.is_tested(node.outputs[0], node.inputs):
+                return 0
+            if node.primitive.name == "absolute" and around.is_divisor(node, self._varies):
+                return 1
+            return None if around.is_smoothed(node) else 2
+        if any(map(self._is_seamless, node.inputs)):
+            return 1 if self._has_steps else 2
+        if around.is_continuous(node):
+            return 2
+        is_in_fixed_data = node.primitive.name == "searchsorted" and sources == TIME  # long, and mostly interpolated
+        return int(kind.is_mostly_harmless or is_in_fixed_data)
+
+    @functools.cached_property
+    def _has_steps(self) -> bool:
+        """Whether some interpolation may have two knots in one place."""
+        searches = [node.inputs for node in self.live.values() if node.primitive.name == "searchsorted"]
+        tables = [a for a, x in searches if self._is_seamless(x) and not self._is_seamless(a)]
+        return not all(_increases(self._known(table)) for table in tables)
+
+    def _jump(self, node: Node, kind: SwitchKind, sources: int, order: int, path: Path) -> Jump:
+        shape = (*self.place.rows, math.prod(kind.shape(node.outputs[0].shape)))
+        is_lockable = self.place.is_lockable and kind.residual is not None and math.prod(shape) <= _MOST_MODES
+        is_costly = sources & CARRY or (sources & STATE and math.prod(shape) > MANY)
+        order = max(order, 1) if is_costly or not is_lockable else order
+        is_certain = order == 1 and not sources & CARRY and self.around.picks_constants(node, self._varies)
+        shape = shape if is_lockable else (*self.place.rows, 1)
+        return Jump(path, str(node.line), kind, shape, sources, order, is_lockable, is_certain)
+
+
+def _increases(table: Value | None) -> bool:
+    """If the table is an input of compiled code, that is guarded by the answer."""
+    if table is None:
         return False
-
-    def agrees(var: Var, at: _Threshold) -> bool:
-        return var not in variables(graph.outputs) and all(agrees_in(user, var, at) for user in users[var])
-
-    def agrees_in(user: Node, var: Var, at: _Threshold) -> bool:
-        others = [atom for atom in user.inputs if atom is not var]
-        if user.primitive.name in ("cast", "broadcast"):
-            return agrees(user.outputs[0], at)
-        if user.primitive.name == "where" and user.inputs[0] is var and len(others) == 2:
-            return bool(np.isclose(at.value(others[0]), at.value(others[1]), rtol=1e-6, atol=0))
-        return user.primitive.name in _PRODUCTS and len(others) == 1 and bool(at.value(others[0]) == 0)
-
-    with np.errstate(all="ignore"):
-        return any(agrees(result, _Threshold(graph, x, y)) for x, y in (operands, operands[::-1]) if type(x) is Var)
+    is_so = cast(Value, np.all(table[1:] > table[:-1]))
+    return bool(concrete(is_so) if is_concrete(is_so) else specialised(is_so))
 
 
-class _Threshold:
-    """The values of variables where ``x`` equals ``y``. What does not follow from that is an arbitrary number."""
-
-    def __init__(self, graph: Graph, x: Var, y: Atom) -> None:
-        self._graph, self._generator = graph, np.random.default_rng(0)
-        self._values: dict[Var, Atom] = {}
-        self._certain: set[Var] = set()
-        self._values[x] = self.value(y)
-        if self._are_certain([y]):
-            self._certain.add(x)
-
-    def _are_certain(self, atoms: Sequence[Atom]) -> bool:
-        return self._certain.issuperset(variables(atoms))
-
-    def value(self, atom: Atom, depth: int = 16) -> Atom:
-        if type(atom) is not Var:
-            return atom
-        if atom not in self._values:
-            self._values[atom] = self._computed(atom, depth)
-        return self._values[atom]
-
-    def _computed(self, var: Var, depth: int) -> Atom:
-        node = self._graph.makers.get(var)
-        if node and depth and (isinstance(node.primitive, Elementwise) or node.primitive.name == "broadcast"):
-            operands = [self.value(atom, depth - 1) for atom in node.inputs]
-            if self._are_certain(node.inputs):
-                self._certain.add(var)
-            if node.primitive.name == "broadcast":
-                return operands[0]
-            if var in self._certain or node.primitive.name in _ARITHMETIC:
-                return node.primitive(*operands, **node.params)
-        return np.float64(self._generator.uniform(0.5, 1.5))
+def has_own_rule(node: Node) -> bool:
+    """Such a node must run as it is, so the switches in it can be read but not locked."""
+    return node.primitive is implicit or "rule" in node.params

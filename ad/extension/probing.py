@@ -10,7 +10,7 @@ The probe is the same for every tangent and cotangent, so derivatives stay linea
 
 import functools
 from collections.abc import Callable
-from typing import TypeVar
+from typing import NoReturn, TypeVar
 
 import numpy as np
 
@@ -20,19 +20,20 @@ from flatgrad.ad.core.errors import TraceError
 from flatgrad.ad.core.graph import Closure, Graph, Node, stage, within_rule
 from flatgrad.ad.core.tape import Tape, vjp_flat
 from flatgrad.ad.core.types import Array, Flags, JvpResults, Tangents, Value, Values, VjpResults
+from flatgrad.ad.extension.orders import on_derivative
 from flatgrad.ad.extension.rules import CallRules, identity, ruled, with_rules
 from flatgrad.ad.numpy.boundary import Flat, to_user, to_value
 from flatgrad.ad.primitives.elementwise import stop_gradient
 
 T = TypeVar("T")
-Doubt = Callable[[str], None]
+Refuse = Callable[[str], NoReturn]
 
 
-def probed(run: Callable[[bool], T], doubt: Doubt, reverse: bool) -> T:
+def probed(run: Callable[[bool], T], refuse: Refuse, reverse: bool) -> T:
     """``run(True)``, whose forward derivative is probed, and with ``reverse`` its gradient too.
 
-    Where no probe can be carried, ``doubt`` is told why. If ``run`` cannot even be recorded, the result is
-    ``run(False)``, in which ``sensed`` and ``carried`` have no place.
+    If ``run`` cannot be recorded, the result is ``run(False)``, in which ``sensed`` and ``carried`` have no place. A
+    derivative that needs the probe then calls ``refuse`` with the reason.
     """
     outputs: list[Flat] = []
 
@@ -47,11 +48,11 @@ def probed(run: Callable[[bool], T], doubt: Doubt, reverse: bool) -> T:
             raise
         reason = str(error)
     else:
-        vjp = functools.partial(_vjp, doubt) if reverse else vjp_flat
+        vjp = functools.partial(_vjp, refuse) if reverse else vjp_flat
         return outputs[0].rebuild(with_rules(closure, CallRules(vjp, _jvp)))
     result = run(False)
     if any(isinstance(trace, Forward) or (reverse and isinstance(trace, Tape)) for trace in state.traces):
-        doubt(reason)
+        return on_derivative(result, functools.partial(refuse, reason))
     return result
 
 
@@ -123,10 +124,9 @@ def _jvp(graph: Graph, args: Values, tangents: Tangents) -> JvpResults:
     return jvp_flat(_with_probe(graph, args, [tangent is not None for tangent in tangents]), args, tangents)
 
 
-def _vjp(doubt: Doubt, graph: Graph, args: Values, active: Flags) -> VjpResults:
+def _vjp(refuse: Refuse, graph: Graph, args: Values, active: Flags) -> VjpResults:
     try:
         refined = _with_probe(within_rule(graph), args, active)
     except TraceError:
-        doubt("it calls a rule that cannot be traced, and so works only in reverse mode")
-        return vjp_flat(graph, args, active)
+        refuse("it calls a rule that cannot be traced, and so works only in reverse mode")
     return vjp_flat(refined, args, active)

@@ -8,16 +8,15 @@ import numpy as np
 
 from flatgrad.ad.compiler.program import SMALL_IN_LOOP
 from flatgrad.ad.core import Tracer, concrete, is_concrete, or_zeros, state, tree
-from flatgrad.ad.core.dual import jvp_flat
-from flatgrad.ad.core.errors import TraceError
 from flatgrad.ad.core.graph import Graph, select, stage, without_effects
 from flatgrad.ad.core.tape import vjp_flat
-from flatgrad.ad.core.types import Array, Cotangents, Flags, JvpResults, Tangents, Values, VjpResults
-from flatgrad.ad.extension.rules import CallRules, identity, with_rules
+from flatgrad.ad.core.types import Array, Cotangents, Flags, Values, VjpResults
+from flatgrad.ad.extension.rules import CallRules, with_rules
 from flatgrad.ad.numpy import extents
 from flatgrad.ad.numpy.boundary import Flat, to_user, to_value
 from flatgrad.ad.numpy.functions.creation import asarray
 from flatgrad.ad.numpy.handle import TracedArray, unwrap, wrap
+from flatgrad.ad.primitives import sorting
 from flatgrad.ad.primitives.control.loop import loop
 from flatgrad.ad.primitives.elementwise import scale
 from flatgrad.ad.primitives.products import matmul
@@ -74,50 +73,14 @@ def selected(array: Array, index: Array | slice | tuple[slice, ...]) -> Array:
     return cast(Array, extents.subscript(cast(TracedArray, asarray(array)), index))
 
 
+def seamless(x: Array) -> Array:
+    """``x``, for a search or a comparison across which the caller's result is continuous."""
+    return to_user(sorting.seamless(to_value(x)))
+
+
 def strong_product(a: Array, b: Array) -> Array:
     """``a * b``, which stays zero when a factor is zero, even against NaN or infinity."""
     return to_user(scale(to_value(a), to_value(b)))
-
-
-def on_derivative(x: Result, act: Callable[[], None]) -> Result:
-    """``x``. Whenever it is about to be differentiated, ``act`` is called, which may warn or raise."""
-    if not state.traces:
-        return x
-    given = Flat(x)
-
-    def vjp(graph: Graph, args: Values, active: Flags) -> VjpResults:
-        act()
-        return args, list
-
-    def jvp(graph: Graph, args: Values, tangents: Tangents) -> JvpResults:
-        act()
-        return args, tangents
-
-    return given.rebuild(identity(given.values, CallRules(vjp, jvp)))
-
-
-def on_second_derivative(run: Callable[[], Result], act: Callable[[], None]) -> Result:
-    """``run()``. Whenever a derivative of it is about to be differentiated, ``act`` is called."""
-    outputs = []
-
-    def flat() -> Values:
-        outputs.append(Flat(run()))
-        return outputs[0].values
-
-    def watched(args: Values) -> Values:
-        return Flat(on_derivative(wrap(list(args)), act)).values
-
-    rules = CallRules(
-        lambda f, args, active: vjp_flat(f, watched(args), active),
-        lambda f, args, dots: jvp_flat(f, watched(args), dots),
-    )
-    try:
-        closure = stage(flat, [], "ode.solve")
-    except TraceError:
-        if not all(trace.concrete for trace in state.traces):
-            raise
-        return run()  # which has to cope with what cannot be recorded
-    return outputs[0].rebuild(with_rules(closure, rules))
 
 
 class Recorded:

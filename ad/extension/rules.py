@@ -30,16 +30,19 @@ VjpRule = Callable[[Graph, Values, Flags], VjpResults]
 
 
 class CallRules(NamedTuple):
-    """By default they differentiate the graph. ``probe`` takes the place of ``jvp`` in the pass of probing.py."""
+    """By default they differentiate the graph. ``probe`` takes the place of ``jvp`` in the pass of probing.py.
+    ``reach`` says which results have a derivative by some operands, if the graph does not show that."""
 
     vjp: VjpRule = vjp_flat
     jvp: JvpRule = jvp_flat
     probe: JvpRule | None = None
+    reach: Callable[[Flags], list[bool]] | None = None
+    batch: Callable[[Graph, Values, Flags], list[Value]] | None = None
 
 
 class WithRules(Call):
-    """The rules know the operands by position, so it is never pruned. Unless it is the identity, a batch runs it
-    member by member."""
+    """The rules know the operands by position, so it is never pruned. Unless it is the identity or has a rule for
+    that, a batch runs it member by member."""
 
     name = "with_rules"
 
@@ -49,7 +52,9 @@ class WithRules(Call):
     def infer(self, *types: ArrayType, graphs: tuple[Graph], **_: object) -> list[ArrayType]:
         return super().infer(*types, graphs=graphs)
 
-    def flows(self, flags: Flags, derivative: bool, graphs: tuple[Graph], **_: object) -> list[bool]:
+    def flows(self, flags: Flags, derivative: bool, graphs: tuple[Graph], **params: CallRules) -> list[bool]:
+        if derivative and (reach := params["rules"].reach):
+            return reach(flags)
         if derivative or _is_identity(graphs[0]):
             return flows(graphs[0], flags, derivative)
         return [True] * len(graphs[0].outputs)
@@ -57,7 +62,9 @@ class WithRules(Call):
     def prune(self, node: Node, used: Flags) -> Node:
         return node
 
-    def batch(self, args: Values, batched: Flags, graphs: tuple[Graph], **params: object) -> NestedBatchResults:
+    def batch(self, args: Values, batched: Flags, graphs: tuple[Graph], **params: CallRules) -> NestedBatchResults:
+        if rule := params["rules"].batch:
+            return rule(graphs[0], args, batched), [True] * len(graphs[0].outputs)
         if not _is_identity(graphs[0]):
             return NotImplemented
         return self(*args, graphs=(_identity(args),), **params), batched
@@ -72,7 +79,7 @@ class WithRules(Call):
             parts = zip(sums, pullback(cotangents), active, strict=True)
             return [add_values(total, part) if flag else None for total, part, flag in parts]
 
-        return outs, accumulate, flows(graphs[0], active, True)
+        return outs, accumulate, self.flows(active, True, graphs, **params)
 
 
 ruled = WithRules()

@@ -1,27 +1,27 @@
-"""A function of time and state, run with its switches locked. It is then smooth, and goes on past each jump."""
+"""A recorded function of time and state, and the switches in it."""
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from flatgrad.ad.core import Primitive, Tracer, is_inexact, or_zeros, repeated, state
+from flatgrad.ad.core import is_inexact, or_zeros, state, type_of, zeros
 from flatgrad.ad.core.dual import jvp_flat
-from flatgrad.ad.core.errors import user_line
-from flatgrad.ad.core.graph import Closure, Graph, Node, Stage, Staged, Var, prune
-from flatgrad.ad.core.types import Array, Params, Value, Values
-from flatgrad.ad.extension.jumps import KINDS, Jump, Sources, find_jumps
+from flatgrad.ad.core.errors import TraceError
+from flatgrad.ad.core.graph import Closure, prune, stage, within_rule
+from flatgrad.ad.core.types import Array, Flags, Shape, Value, Values
+from flatgrad.ad.extension.jumps import FIRST_INPUT, STATE, Jump, find_jumps
+from flatgrad.ad.extension.locking import HeldModes, LockedRun
+from flatgrad.ad.extension.orders import observed
 from flatgrad.ad.extension.probing import direction
 from flatgrad.ad.numpy.boundary import Flat, to_user, to_value
-from flatgrad.ad.primitives.control.branch import branch, run_cond
-from flatgrad.ad.primitives.elementwise import converted, stop_gradient, where
-from flatgrad.ad.primitives.indexing import gather, scatter
+from flatgrad.ad.primitives.effects import require
+from flatgrad.ad.primitives.elementwise import stop_gradient
 from flatgrad.ad.python import record_if_pure
 
-UNREACHED = 0.5  # the mode of a switch in a branch that is not taken. All others are whole numbers
-_MODE = np.dtype(np.float64)
-_Path = tuple[int, ...]
+Refusal = Callable[[str, Shape, float], Exception]  # from the user's line, the member of a batch and the time
 
 
 class Reading(NamedTuple):
@@ -32,86 +32,103 @@ class Reading(NamedTuple):
     residuals: Array
 
 
-class _Noting(Stage):
-    """Notes the user's line for each node."""
-
-    def __init__(self) -> None:
-        super().__init__("ode.solve")
-        self.lines: dict[Var, str] = {}
-
-    def process(self, primitive: Primitive, args: Values, params: Params) -> object:
-        results = super().process(primitive, args, params)
-        self.lines.update(dict.fromkeys(self.nodes[-1].outputs, user_line()))
-        return results
-
-
-def _jumps(closure: Closure) -> list[Jump]:
-    traced = [isinstance(value, Tracer) and is_inexact(value.dtype) for value in closure.captured]
-    none = [False] * len(traced)
-    sources = Sources([*none, True, False], [*none, False, True], [*traced, False, False])
-    return list(find_jumps(closure.graph, sources, [True]))
-
-
-def _has_events(closure: Closure) -> bool:
-    return any(jump.is_watched for jump in _jumps(closure))
-
-
-def find_switches(f: Callable[[Array, Array], Array], t: Array, u: Array) -> "Switches | None":
-    """Those of ``f(t, u)``, if it has any and can be recorded. Outside a transform it must also have no effects."""
+def record_field(f: Callable[[Array, Array], Array], t: Array, u: Array) -> "RecordedField | Exception":
+    """``f(t, u)``, or why it cannot be recorded. Outside a transform it must also have no effects."""
 
     def flat(*values: Value) -> Values:
         return [to_value(f(*map(to_user, values)))]
 
     types = Flat((t, u)).types
-    if not state.traces and not ((pure := record_if_pure(flat, types, "ode.solve")) and _has_events(pure)):
-        return None
-    inputs = list(map(Var, types))
     try:
-        with (trace := _Noting()):
-            closure = trace.closure(inputs, flat(*(Staged(trace, var) for var in inputs)))
-    except Exception:  # the solve itself will meet it again, or will get by without recording
-        return None
-    jumps = _jumps(closure)
-    lines = [trace.lines[closure.graph.nodes[jump.path[0]].outputs[0]] for jump in jumps]
-    return Switches(closure, jumps, lines) if jumps else None
+        closure = stage(flat, types, "ode.solve") if state.traces else record_if_pure(flat, types, "ode.solve")
+    except Exception as error:  # the solve itself will meet it again, or will get by without recording
+        return error
+    return RecordedField(closure) if closure else TraceError("it has effects")
+
+
+class RecordedField:
+    """It can be called in place of the function."""
+
+    def __init__(self, closure: Closure) -> None:
+        self._closure, self._jumps = closure, find_jumps(closure)
+        self._switches: dict[int, Switches | None] = {0: None}
+
+    def __call__(self, t: Array, u: Array) -> Array:
+        return to_user(self._closure(to_value(t), to_value(u))[0])
+
+    def switches(self, order: int) -> "Switches | None":
+        """Those that matter to a derivative of this order. If no more do than to the last, it is the same object."""
+        jumps = [jump for jump in self._jumps if jump.order <= order]
+        if len(jumps) not in self._switches:
+            self._switches[len(jumps)] = Switches(self._closure, jumps)
+        return self._switches[len(jumps)]
+
+    def has_forward_mode(self) -> bool:
+        """Whether a tangent can pass through all its rules, as on the way to a second derivative."""
+        graph, captured = self._closure
+        if not any("in_rule" in node.params for node in graph.walk()):
+            return True
+        closed = [None] * (len(captured) + 1)
+        try:
+            stage(lambda *x: jvp_flat(within_rule(graph), x, [*closed, x[-1]])[0], list(map(type_of, graph.inputs)))
+        except TraceError:
+            return False
+        return True
 
 
 class Switches:
-    """The modes of all watched switches make one vector of ``size`` numbers.
+    """Their modes make one vector of ``size`` numbers, and each of these masks has an entry for each mode:
 
-    ``places`` maps each line of the user's to a mask of its modes. ``unwatched`` has the lines of the other jumps,
-    and ``movable`` those of all jumps that are not at fixed times. ``kinks`` has those where only the slope jumps.
+    ``lockable``; ``alert``, of those that are events from the start; ``movable``, of those that depend on more than the
+    time; and ``on_state``. ``places`` has one for each line of the user's that has an event in every solve.
     """
 
-    def __init__(self, closure: Closure, jumps: Sequence[Jump], lines: Sequence[str]) -> None:
-        watched = [jump for jump in jumps if jump.is_watched]
-        edges = list(itertools.accumulate((jump.size for jump in watched), initial=0))
-        self._closure, self._effects = closure, prune(closure.graph, [False])[0]
-        self._spans = {jump.path: slice(*span) for jump, span in zip(watched, itertools.pairwise(edges), strict=True)}
-        self.size = edges[-1]
-        placed = list(zip(jumps, lines, strict=True))
-        self.kinks = sorted({line for jump, line in placed if jump.is_kink and jump.may_move})
-        self.unwatched = sorted({line for jump, line in placed if not jump.is_watched and not jump.is_kink})
-        self.movable = {line for jump, line in placed if jump.may_move and not jump.is_kink}
-        self.places: dict[str, Array] = {}
-        for jump, line in placed:
-            if jump.is_watched:
-                self.places.setdefault(line, np.zeros(self.size, bool))[self._spans[jump.path]] = True
+    def __init__(self, closure: Closure, jumps: Sequence[Jump]) -> None:
+        graph, captured = closure
+        self._closure, self._jumps = Closure(within_rule(graph), captured), jumps
+        self._effects = prune(graph, [False])[0]
+        self.size, self.has_kinks = sum(jump.size for jump in jumps), any(jump.order > 1 for jump in jumps)
+        self.lockable = self._mask(lambda jump: jump.is_lockable)
+        self.alert = self._mask(lambda jump: jump.is_lockable and (jump.is_certain or not jump.order))
+        self.movable = self._mask(lambda jump: jump.may_move)
+        self.on_state = self._mask(lambda jump: bool(jump.sources & STATE))
+        self.places = self._places(lambda jump: not jump.order)
+
+    def _mask(self, holds: Callable[[Jump], bool], line: str | None = None) -> np.ndarray:
+        flags = [line in (None, jump.line) and holds(jump) for jump in self._jumps]
+        return np.repeat(flags, [jump.size for jump in self._jumps])
+
+    def _places(self, holds: Callable[[Jump], bool]) -> dict[str, np.ndarray]:
+        lines = dict.fromkeys(jump.line for jump in self._jumps if holds(jump))
+        return {line: self._mask(holds, line) for line in lines}
 
     def __call__(self, t: Array, u: Array, modes: Array, held: Array) -> Array:
         """The function, with the ``held`` switches in these modes. Its checks and prints see no locks."""
         self._effects(*self._closure.captured, to_value(t), to_value(u))
         return self.read(t, u, modes, held).result
 
+    def free(self, t: Array, u: Array) -> Reading:
+        """With no switch held."""
+        return self.read(t, u, np.zeros(self.size), np.zeros(self.size, bool))
+
     def read(self, t: Array, u: Array, modes: Array, held: Array, seen: Array | None = None) -> Reading:
         """With ``seen``, a switch is held only if its operands still call for the mode that was seen."""
         args = [*self._closure.captured, to_value(t), to_value(u)]
         return Reading(*map(to_user, self._read(args, modes, held, seen)))
 
+    def frozen(self, t: Array, u: Array, modes: Array, held: Array) -> Reading:
+        """The same without derivatives. With kinks, the result is followed by its slope in an arbitrary direction."""
+        args = self._constants(t, u)
+        if not self.has_kinks:
+            return Reading(*map(to_user, self._read(args, modes, held, None)))
+        moves = [*[None] * len(self._closure.captured), *(direction(zeros(type_of(x)), 0) for x in args[-2:])]
+        (result, *rest), dots = jvp_flat(lambda *values: self._read(values, modes, held, None), args, moves)
+        return Reading(*map(to_user, [np.concatenate([result, or_zeros(dots[0], result)]), *rest]))
+
     def surfaces(self, t: Array, u: Array, rate: Array, modes: Array, held: Array) -> Array:
         """A number for each switch that is at its jump. Equal numbers mean that they jump together, however the state
         and the closed-over values move: it is how much sooner each is reached, after one arbitrary move."""
-        args = [stop_gradient(x) if is_inexact(x.dtype) else x for x in [*self._closure.captured, *Flat((t, u)).values]]
+        args = self._constants(t, u)
 
         def change(tangents: Sequence[Value | None]) -> Value:
             residuals, dots = jvp_flat(lambda *values: self._read(values, modes, held, None)[2:], args, tangents)
@@ -121,68 +138,32 @@ class Switches:
         along = [*[None] * len(self._closure.captured), np.ones(())[()], to_value(rate)]
         return to_user(stop_gradient(change(moves) / change(along)))
 
+    def refusing(self, t: Array, u: Array, missed: Array, refusal: Refusal) -> Array:
+        """``u``. It is an error to differentiate by what moves a switch at which a jump has been ``missed``."""
+        captured = self._closure.captured
+        inputs = [i for i in range(len(captured)) if any(jump.sources & FIRST_INPUT << i for jump in self._jumps)]
+        bits = [STATE, 0, *(FIRST_INPUT << i for i in inputs)]
+
+        def act(values: Values, active: Flags) -> None:
+            moving = sum(itertools.compress(bits, active))
+            for line, mask in self._places(lambda jump: bool(jump.sources & moving)).items():
+                require(np.isnan(values[1]) | ~mask, functools.partial(refusal, line), values[1])
+
+        when = to_value(np.where(missed, to_user(stop_gradient(to_value(t))), np.nan))
+        values = [to_value(u), when, *(captured[i] for i in inputs)]
+        return to_user(observed(values, act, lambda flags: [any(flags), *flags[1:]])[0])
+
+    def _constants(self, t: Array, u: Array) -> list[Value]:
+        return [stop_gradient(x) if is_inexact(x.dtype) else x for x in [*self._closure.captured, *Flat((t, u)).values]]
+
     def _read(self, args: Values, modes: Array, held: Array, seen: Array | None) -> list[Value]:
-        run = _LockedRun(self._spans, to_value(modes), to_value(held), None if seen is None else to_value(seen))
-        result, *found = run.graph(self._closure.graph, args, ())
+        whole = HeldModes(to_value(modes), to_value(held), None if seen is None else to_value(seen))
+        ends = itertools.accumulate(jump.size for jump in self._jumps)
+
+        def own(jump: Jump, end: int) -> HeldModes:
+            return whole.part(lambda x: x[end - jump.size : end].reshape(jump.shape))
+
+        locks = {jump.path: own(jump, end) for jump, end in zip(self._jumps, ends, strict=True)}
+        result, *found = LockedRun(self._jumps, locks).graph(self._closure.graph, args, ())
+        found = [x.reshape(-1) for x in found]
         return [result, np.concatenate(found[::2]), np.concatenate(found[1::2])]
-
-
-class _LockedRun(NamedTuple):
-    """Runs a graph without its effects. A lock can lead out of bounds, so with the checks gone, indices are clipped."""
-
-    spans: dict[_Path, slice]
-    modes: Value
-    held: Value
-    seen: Value | None
-
-    def graph(self, graph: Graph, args: Values, path: _Path) -> list[Value]:
-        """The outputs, followed by the mode and the residual of each switch in the graph."""
-        values, found = dict(zip(graph.inputs, args, strict=True)), []
-        for position, node in enumerate(graph.nodes):
-            operands = [values[atom] if type(atom) is Var else atom for atom in node.inputs]
-            results = self._node(node, operands, (*path, position))
-            values.update(zip(node.outputs, results, strict=False))
-            found += results[len(node.outputs) :]
-        return [*(values[atom] if type(atom) is Var else atom for atom in graph.outputs), *found]
-
-    def _node(self, node: Node, operands: list[Value], path: _Path) -> list[Value]:
-        primitive = node.primitive
-        if primitive.effect:
-            return []
-        if primitive is branch:
-            return self._branch(node, operands, path)
-        if primitive in (gather, scatter):
-            axes, shape = node.params["axes"], operands[0].shape
-            indices = zip(operands[-len(axes) :], axes, strict=True)
-            operands[-len(axes) :] = [np.clip(index, 0, shape[axis] - 1) for index, axis in indices]
-        result = primitive(*operands, **node.params)
-        if path in self.spans:
-            return self._switch(node, operands, result, self.spans[path])
-        return result if primitive.multiple else [result]
-
-    def _switch(self, node: Node, operands: Values, free: Value, span: slice) -> list[Value]:
-        kind = KINDS[node.primitive.name]
-        actual = converted(stop_gradient(kind.mode(free, *operands)), _MODE)
-        actual = np.broadcast_to(actual, free.shape).reshape(-1)
-        held = self.held[span] & (self.modes[span] != UNREACHED)
-        if self.seen is not None:
-            held = held & (actual == self.seen[span])
-        mode = converted(where(held, self.modes[span], actual).reshape(free.shape), free.dtype)
-        residual = np.broadcast_to(kind.residual(mode, *operands), free.shape)
-        return [kind.result(mode, *operands), actual, converted(residual, _MODE).reshape(-1)]
-
-    def _branch(self, node: Node, operands: Values, path: _Path) -> list[Value]:
-        def absent(side: int) -> list[Value]:
-            sizes = [span.stop - span.start for at, span in self.spans.items() if at[: len(path) + 1] == (*path, side)]
-            return [repeated(np.float64(number), (size,)) for size in sizes for number in (UNREACHED, 0)]
-
-        def first() -> list[Value]:
-            return self.graph(node.graphs[0], operands[1:], (*path, 0)) + absent(1)
-
-        def second() -> list[Value]:
-            results = self.graph(node.graphs[1], operands[1:], (*path, 1))
-            return results[: len(node.outputs)] + absent(0) + results[len(node.outputs) :]
-
-        if not isinstance(operands[0], Tracer):
-            return first() if operands[0] else second()
-        return run_cond(operands[0], first, second)

@@ -7,7 +7,7 @@ import numpy as np
 
 from flatgrad.ad.core import ArrayType, Primitive, Routine
 from flatgrad.ad.core.types import Flags, Value, Values
-from flatgrad.ad.primitives.elementwise import has_arithmetic, where
+from flatgrad.ad.primitives.elementwise import Elementwise, has_arithmetic, where
 from flatgrad.ad.primitives.indexing import gather
 
 _POSITION = np.dtype(np.int64)
@@ -86,3 +86,6 @@ class SearchSorted(Primitive):
 
 
 argsort, searchsorted = ArgSort(), SearchSorted()
+# The identity, for an operand of a search or a comparison across which the caller's result is continuous. A solver of
+# differential equations sees only a kink there. A table that has not been through it must increase strictly for that.
+seamless = Elementwise(lambda x: x, 1, name="seamless", fiubc="{0}")

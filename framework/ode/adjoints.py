@@ -13,8 +13,8 @@ class DiscreteAdjoint:
     """Reverse mode through the accepted steps, with their sizes held constant. It is the default, and the faster.
 
     ``checkpoint`` is a loop policy, ``Periodic(every)`` or ``Binomial(states)``, for the steps between two events.
-    With ``check``, the steps of a differentiated solve are sized for a perturbation of the state too. Without it they
-    are cheaper, and near rest their derivative can be wrong by any factor.
+    With ``check``, the steps of a differentiated solve are sized for a perturbation of the state too, and every jump
+    of f is an event or an error. Without it they are cheaper, and their derivative can be wrong by any factor.
 
     >>> DiscreteAdjoint(checkpoint=Periodic(50))
     DiscreteAdjoint(checkpoint=Periodic(every=50), check=True)
@@ -33,7 +33,7 @@ class InterpolatingAdjoint:
     """Solves the adjoint equation backwards, with its own error control, along the forward solution's dense output.
 
     With ``checkpointing`` only the start of every 32nd step is kept, and the others are taken again on the way
-    back. Forward mode differentiates the steps themselves.
+    back. Forward mode differentiates the steps themselves. ``check`` is as for DiscreteAdjoint.
 
     >>> from flatgrad import grad, ode
     >>> end = lambda u0: ode.solve(lambda t, u, p: -u, u0, (0, 10), adjoint=ode.InterpolatingAdjoint()).u_end
@@ -42,6 +42,7 @@ class InterpolatingAdjoint:
     """
 
     checkpointing: bool = True
+    check: bool = True
 
     @property
     def checkpoint(self) -> Policy | None:

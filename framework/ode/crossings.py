@@ -3,12 +3,12 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
 from flatgrad.ad import asarray, fori_loop, grad, stop_gradient, while_loop
-from flatgrad.ad.extension import Array, strong_product
+from flatgrad.ad.extension import UNREACHED, Array, Switches, strong_product
 from flatgrad.ode.dense import TRUE, ZERO, TimeStep, scalar
 from flatgrad.ode.problem import UserFunction
 from flatgrad.ode.solvers import RK4
@@ -37,6 +37,7 @@ class ContinuousCallback:
     affect: UserFunction | None = None
     terminate: bool = False
     direction: int = 0
+    fires_at_start: ClassVar[bool] = False  # if the condition is zero there, and then moves in its direction
 
     def __post_init__(self) -> None:
         if not callable(self.condition) or not (self.affect is None or callable(self.affect)):
@@ -117,6 +118,7 @@ class Watch:
     conditions: Sequence[Field]
     directions: Array
     quiet: Array
+    fire_at_start: np.ndarray
 
     def cut(self, step: TimeStep, end: Array, u_end: Array, accepted: Array) -> tuple[Crossing, Array, Array]:
         """The first crossing in an accepted step, and the time and state at which the step now ends."""
@@ -131,8 +133,26 @@ class Watch:
         def changed(old: Array, new: Array) -> Array:
             return (old != 0) & (old * new <= 0) & (old * self.directions <= 0)
 
-        found = locate(signs, changed, np.zeros(len(self.conditions)), frozen, last, accepted)
+        start = np.zeros(len(self.conditions))
+        if self.fire_at_start.any():
+            is_on_root, after = self.fire_at_start & (self.quiet == -np.inf) & (signs(frozen.t) == 0), signs(last)
+            start = np.where(is_on_root, -np.where(after == 0, np.where(self.directions < 0, -1, 1), after), start)
+        found = locate(signs, changed, start, frozen, last, accepted)
         return Crossing(found.fired, found.left, frozen.at(found.left)), *cut_at(step, found, end, u_end)
+
+
+def through_switches(condition: Field, switches: Switches, before: Crossing, t: Array, u: Array) -> tuple[Field, Array]:
+    """A condition may jump across zero, at a switch of its own. This gives the function whose root the event then is,
+    and the switches that have changed but have no such function."""
+    old, new = (switches.free(*stop_gradient(point)).modes for point in ((before.t, before.u), (t, u)))
+    changed = (old != new) & (old != UNREACHED) & (new != UNREACHED)
+    flipped = changed & switches.lockable
+
+    def surface(t: Array, u: Array) -> Array:
+        residuals = switches.read(t, u, old, switches.lockable).residuals
+        return np.where(flipped.any(), residuals[np.argmax(flipped)], condition(t, u))
+
+    return surface, changed & ~flipped.any()
 
 
 def mean_rate(rate: Field, t: Array, u: Array, delay: Array) -> Array:

@@ -5,7 +5,7 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from flatgrad.ad import cond, fori_loop
-from flatgrad.ad.extension import Array, is_known
+from flatgrad.ad.extension import Array, is_known, seamless
 
 
 def scalar(number: float) -> Array:
@@ -107,9 +107,10 @@ class KeptSteps(NamedTuple):
             return self._replace(taken=taken)
         return fori_loop(self.taken, written, write, self)._replace(taken=taken)
 
-    def at(self, t: Array) -> Array:
+    def at(self, t: Array, is_continuous: bool) -> Array:
         """The state at one time: before the effect, if there is an event then."""
-        i = np.clip(np.searchsorted(self.ends, t), 0, np.clip(self.taken, 1, len(self.ends)) - 1)
+        ends, place = (seamless(self.ends), seamless(t)) if is_continuous else (self.ends, t)
+        i = np.clip(np.searchsorted(ends, place), 0, np.clip(self.taken, 1, len(self.ends)) - 1)
         start, h = self.times[i]
         u, slope, *bends = self.vectors[i]
         return TimeStep(start, h, u, slope, tuple(bends)).at(t)

@@ -10,6 +10,7 @@ from flatgrad.ode.dense import scalar
 
 RUNNING, TOO_MANY_STEPS, UNDERFLOW, NOT_FINITE, ACCUMULATION, ENDLESS = map(scalar, range(6))
 INCONSISTENT, HIGHER_INDEX, SINGULAR, NO_ROOM = map(scalar, range(6, 10))
+ALARMED = scalar(10)  # no failure: the step is taken again, with more switches as events
 
 _EXPLANATIONS: dict[Array, str] = {
     TOO_MANY_STEPS: "it has taken max_steps steps. If the problem is stiff, use solver=ode.Rodas4(); "
@@ -58,6 +59,15 @@ def failure(what: str, member: Shape, status: int, t: float) -> SolveError:
     )
 
 
+def missed_jump(what: str, cause: str, option: str, line: str, member: Shape, t: float) -> SolveError:
+    return SolveError(
+        f"{line} makes {what} jump near t = {t:.7g}{in_member(member)}, and the derivative of this solve would miss "
+        f"how that jump moves. {cause}. Smooth it, as with tanh or softplus; to ignore it, pass {option}",
+        t,
+        member,
+    )
+
+
 class Warner:
     """Warns about the line of the user's at which it was made, from compiled code too."""
 
@@ -66,8 +76,8 @@ class Warner:
         self._place = (frame.f_code.co_filename, frame.f_lineno)
         self._registry = frame.f_globals.setdefault("__warningregistry__", {})
 
-    def now(self, message: str) -> None:
+    def _now(self, message: str) -> None:
         warnings.warn_explicit(message, RuntimeWarning, *self._place, registry=self._registry)
 
     def when(self, due: Array, message: str) -> None:
-        cond(due, lambda: notify(self.now, message), lambda: None)
+        cond(due, lambda: notify(self._now, message), lambda: None)

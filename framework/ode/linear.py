@@ -12,7 +12,7 @@ from flatgrad.ode.mass import DenseMass, Mass, SparseMass
 Field = Callable[[Array, Array], Array]  # (float64 time, real vector) -> real vector
 Solve = Callable[[Array], Array]
 Treat = Callable[[Array], Array]  # what a matrix's numbers go through before it is factored
-_LARGE = 48  # states from which sparse factors can pay
+LARGE = 48  # states from which sparse factors can pay
 _SPARSE = 0.15  # the part of the Jacobian that may be filled for that
 
 
@@ -62,7 +62,7 @@ class ThinJacobian:
 
 def linearize(f: Field, t: Array, u: Array, mass: Mass | None, may_be_sparse: bool) -> DenseJacobian | ThinJacobian:
     n = u.size
-    if may_be_sparse and n >= _LARGE and not isinstance(mass, DenseMass):
+    if may_be_sparse and n >= LARGE and not isinstance(mass, DenseMass):
         entries = sparse_jacobian(lambda x: f(t, x)[:n], u, _SPARSE * n * n)
         own = mass or SparseMass.diagonal(np.ones(n, u.dtype))
         if entries and _has_pivots(own, entries):

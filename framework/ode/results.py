@@ -30,13 +30,15 @@ class Solution(NamedTuple):
 
 
 class Interpolant(NamedTuple):
-    """The steps, over the solver's times from ``t0`` to ``t1``, which are the user's times ``direction``."""
+    """The steps, over the solver's times from ``t0`` to ``t1``, which are the user's times ``direction``.
+    ``continuous`` is None if the state may jump between two of them."""
 
     pieces: KeptSteps
     direction: Array
     t0: Array
     t1: Array
     reached: Array
+    continuous: Array | None = None
 
 
 class DenseSolution(NamedTuple):
@@ -64,7 +66,7 @@ class DenseSolution(NamedTuple):
 
 @on_any_device
 def _interpolate(interpolant: Interpolant, t: ArrayLike) -> Array:
-    pieces, direction, t0, t1, reached = interpolant
+    pieces, direction, t0, t1, reached, continuous = interpolant
     given = as_real(t, "t")
     times = direction * given.astype(np.float64)
     slack = 4 * rounding(given) * np.abs(stop_gradient(times))
@@ -78,7 +80,7 @@ def _interpolate(interpolant: Interpolant, t: ArrayLike) -> Array:
     )
 
     def at(time: Array) -> Array:
-        return KeptSteps._make(map(asarray, pieces)).at(time)
+        return KeptSteps._make(map(asarray, pieces)).at(time, continuous is not None)
 
     states = vmap(at)(times.reshape(-1)).reshape(*times.shape, pieces.vectors.shape[-1]) if times.shape else at(times)
-    return np.where((times <= reached + slack)[..., None], states, np.nan)
+    return np.where((stop_gradient(times) <= reached + slack)[..., None], states, np.nan)

@@ -2,25 +2,35 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
-from flatgrad.ad import cond, stop_gradient, while_loop
-from flatgrad.ad.extension import Array, Switches, is_constant, is_tracing
+from flatgrad.ad import Periodic, cond, stop_gradient, while_loop
+from flatgrad.ad.extension import MANY, Array, RecordedField, Switches, is_constant, is_tracing
 from flatgrad.ode.control import smallest_step
-from flatgrad.ode.crossings import ContinuousCallback, Crossing, Watch, approach, blind_fraction, mean_rate, moving_with
+from flatgrad.ode.crossings import (
+    ContinuousCallback,
+    Crossing,
+    Watch,
+    approach,
+    blind_fraction,
+    mean_rate,
+    moving_with,
+    through_switches,
+)
 from flatgrad.ode.dense import FALSE, TRUE, ZERO, scalar, some
-from flatgrad.ode.errors import ACCUMULATION, RUNNING
+from flatgrad.ode.errors import ACCUMULATION, ALARMED, RUNNING
 from flatgrad.ode.problem import Problem
 from flatgrad.ode.schedule import Schedule, TimeWindow
 from flatgrad.ode.stepping import Progress, Stepper
-from flatgrad.ode.switching import Flip, Locks, Modes, first_modes
+from flatgrad.ode.switching import Flip, Locks, Lookout, Modes, first_modes
 from flatgrad.ode.system import Field, System
 
 _CROWDED = 1e-6  # events of one callback accumulate if they are this close, relative to the time since t0
+_EVENTS_KEPT = 64  # for the backward pass at one time, where each element of a large state may have one
 
 
 class Course(NamedTuple):
@@ -41,6 +51,10 @@ class Course(NamedTuple):
         return self._replace(progress=self.progress._replace(t=t, u=u))
 
 
+def _goes_on(course: Course) -> Array:
+    return ~course.finished & (course.progress.status == RUNNING)
+
+
 @dataclass(frozen=True)
 class Segments:
     problem: Problem
@@ -48,20 +62,48 @@ class Segments:
     advance: Callable[[Stepper, Progress, Array], Progress]
     schedule: Schedule
     watched: Sequence[ContinuousCallback]
-    switches: Switches | None
+    switches: Switches | None = None
+    refusal: Callable[..., Exception] | None = None  # of a derivative that misses a jump. None: nobody looks for those
+    recorded: Mapping[int, RecordedField] = field(default_factory=dict)  # conditions, by their position
+    find_again: Callable[[Array, Array], Switches | None] | None = None  # if an effect may change what f reads
 
-    def run(self, start: Progress) -> Course:
+    def run(self, start: Progress) -> tuple[Course, dict[str, Array]]:
+        """The end, and for each line with a switch whether that was let go."""
         never = np.full(len(self.watched), -np.inf)
-        point, modes = stop_gradient((start.t, start.u)), None
         if self.watched:
-            start = start._replace(crossing=Crossing(np.zeros(len(never), bool), *point))
-        if self.switches:
-            modes = first_modes(self.switches, *point)
-            start = start._replace(flip=Flip(FALSE, modes.values, *point), is_loose=FALSE)
-        course = Course(start, start.u, never, never, modes)
+            start = start._replace(crossing=Crossing(np.zeros(len(never), bool), *stop_gradient((start.t, start.u))))
+        course, own = self._restarted(Course(start, start.u, never, never), start.t), self
         if not (self.watched or self.schedule or self.switches):
-            return course._replace(progress=self.advance(self.stepper, start, self.problem.t1))
-        return while_loop(lambda now: ~now.finished & (now.progress.status == RUNNING), self._stretch, course)
+            return course._replace(progress=self.advance(self.stepper, start, self.problem.t1)), {}
+        while self.find_again and _goes_on(course):
+            events, course = course.events, own._stretch(course)
+            if course.events != events:
+                t = self._window(course).confine(course.progress.t)
+                own = dataclasses.replace(self, switches=self.find_again(t, course.progress.u))
+                course = own._consistent(own._restarted(course, t))
+        has_many = self.switches and np.sum(self.switches.on_state & self.switches.lockable) > MANY
+        course = while_loop(_goes_on, own._stretch, course, Periodic(_EVENTS_KEPT) if has_many else None)
+        places = own.switches.places if own.switches else {}
+        return course, {line: some(mask & course.modes.let_go) for line, mask in places.items() if course.modes}
+
+    def _restarted(self, course: Course, t: Array) -> Course:
+        """With the modes that the switches have at this time, as if nothing had come before."""
+        switches, system = self.switches, self.stepper.system
+        progress = course.progress._replace(flip=None, is_loose=None, missed=None)
+        if switches is None:
+            return course._replace(progress=progress, modes=None)
+        point, on_state = stop_gradient((t, progress.u)), np.sum(switches.on_state & switches.lockable)
+        may_slide = 0 < on_state <= MANY and system.mass is None and not system.may_have_sparse_factors
+        modes = first_modes(switches, *point, may_slide)
+        if switches.lockable.any():
+            progress = progress._replace(flip=Flip(FALSE, modes.values, *point), is_loose=FALSE)
+        if self._is_on_the_lookout:
+            progress = progress._replace(missed=np.zeros(switches.size, bool))
+        return course._replace(progress=progress, modes=modes)
+
+    @property
+    def _is_on_the_lookout(self) -> bool:
+        return bool(self.refusal and self.switches and self.switches.movable.any())
 
     @property
     def has_fixed_times(self) -> bool:
@@ -70,20 +112,32 @@ class Segments:
 
     @property
     def _conditions(self) -> list[Field]:
-        return [functools.partial(self.problem.condition, callback.condition) for callback in self.watched]
+        given = [functools.partial(self.problem.condition, callback.condition) for callback in self.watched]
+        return [self.recorded.get(i, condition) for i, condition in enumerate(given)]
 
     def _window(self, course: Course) -> TimeWindow:
         stop, pending = self._next_stop(course)
         latest = np.maximum(stop - self.schedule.margin(stop), self.problem.t0)
         return TimeWindow(course.earliest, np.where(pending | (course.earliest > stop), latest, np.inf))
 
-    def _locks(self, course: Course) -> Locks | None:
+    def _window_of_switches(self, course: Course) -> TimeWindow:
         """A switch at the very end of the span is never reached, for f may be undefined beyond it."""
-        if self.switches is None or course.modes is None:
-            return None
         t0, t1, window = self.problem.t0, self.problem.t1, self._window(course)
         end = np.where(t1 < np.inf, np.maximum(t1 - smallest_step(t1), t0), t1)
-        return Locks(self.switches, course.modes, window._replace(latest=np.minimum(window.latest, end)))
+        return window._replace(latest=np.minimum(window.latest, end))
+
+    def _locks(self, course: Course) -> Locks | None:
+        if self.switches is None or course.modes is None or not self.switches.lockable.any():
+            return None
+        return Locks(self.switches, course.modes, self._window_of_switches(course))
+
+    def _lookout(self, course: Course) -> Lookout | None:
+        if not self._is_on_the_lookout:
+            return None
+        assert self.switches and course.modes and self.refusal
+        control = self.stepper.controller
+        window, span = self._window_of_switches(course), self.problem.t1 - self.problem.t0
+        return Lookout(self.switches, course.modes, window, control, span, self.refusal, self.problem.direction)
 
     def _next_stop(self, course: Course) -> tuple[Array, Array]:
         """Its time, and whether it is one of the schedule and not the end of the span."""
@@ -105,15 +159,19 @@ class Segments:
     def _stretch(self, course: Course) -> Course:
         stop, pending = self._next_stop(course)
         directions = np.array([callback.direction for callback in self.watched], float)
-        watch = Watch(self._conditions, directions, course.quiet) if self.watched else None
-        stepper = dataclasses.replace(self.stepper, system=self._system(course), watch=watch, locks=self._locks(course))
+        at_start = np.array([callback.fires_at_start for callback in self.watched], bool)
+        watch = Watch(self._conditions, directions, course.quiet, at_start) if self.watched else None
+        system, locks, lookout = self._system(course), self._locks(course), self._lookout(course)
+        stepper = dataclasses.replace(self.stepper, system=system, watch=watch, locks=locks, lookout=lookout)
         progress = self.advance(stepper, course.progress, stop)
         course = course._replace(progress=progress._replace(stale=TRUE))
         is_running = progress.status == RUNNING
         if self.watched:
             course = self._updated(course, is_running & progress.has_crossed, self._cross)
-        if self.switches:
+        if locks:
             course = self._updated(course, is_running & progress.has_flipped, self._flip)
+        if locks and lookout and (locks.switches.lockable & ~locks.switches.alert).any():
+            course = self._updated(course, progress.status == ALARMED, self._awaken)
         if self.schedule:
             course = self._updated(course, is_running & progress.is_at_stop & pending, self._pass_stop)
         return course._replace(finished=(progress.is_at_stop & ~pending) | course.terminated)
@@ -124,6 +182,12 @@ class Segments:
         light = course._replace(progress=progress._replace(saved=None, pieces=None))
         new = cond(due, event, lambda same: same, light)
         return new._replace(progress=new.progress._replace(saved=progress.saved, pieces=progress.pieces))
+
+    def _awaken(self, course: Course) -> Course:
+        progress, locks = course.progress, self._locks(course)
+        assert locks
+        modes = locks.awakened(*stop_gradient((progress.t, progress.u)))
+        return course._replace(progress=progress._replace(status=RUNNING), modes=modes)
 
     def _consistent(self, course: Course) -> Course:
         """The course with its algebraic variables moved to where the equations now put them."""
@@ -136,7 +200,7 @@ class Segments:
 
     def _after_effect(self, course: Course, u: Array) -> Course:
         t, locks = course.progress.t, self._locks(course)
-        modes = locks.after_effect(t, course.progress.u, u) if locks else None
+        modes = locks.after_effect(t, *stop_gradient((course.progress.u, u))) if locks else course.modes
         return self._with_modes_following(course.moved(t, u)._replace(modes=modes))
 
     def _with_modes_following(self, course: Course) -> Course:
@@ -160,9 +224,14 @@ class Segments:
         progress = course.progress
         assert progress.crossing
         t, u, (fired, t_before, u_before) = progress.t, progress.u, progress.crossing
+        conditions = self._conditions
+        for i, recorded in self.recorded.items():
+            if (switches := recorded.switches(1)) and self.refusal:
+                conditions[i], missed = through_switches(conditions[i], switches, progress.crossing, t, u)
+                u = switches.refusing(self.problem.direction * t, u, missed & fired[i], self.refusal)
 
         def condition(t: Array, u: Array) -> Array:
-            return np.stack([g(t, u) for g in self._conditions])[np.argmax(fired)]
+            return np.stack([g(t, u) for g in conditions])[np.argmax(fired)]
 
         if is_tracing():
             delay, slope = approach(self._system(course).rate, condition, t_before, moving_with(u_before, u))

@@ -3,32 +3,34 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypedDict, Unpack, overload
+from typing import NamedTuple, NoReturn, TypedDict, Unpack, overload
 
 import numpy as np
 
-from flatgrad.ad import stop_gradient
+from flatgrad.ad import TraceError, stop_gradient
 from flatgrad.ad.extension import (
     Array,
     ArrayLike,
+    RecordedField,
+    Shape,
     Switches,
     Tree,
+    by_order,
     check,
     check_with,
-    find_switches,
     is_tracing,
     on_any_device,
-    on_derivative,
-    on_second_derivative,
     probed,
+    record_field,
     user_line,
+    without_decisions,
 )
 from flatgrad.ode import interpolating
 from flatgrad.ode.adjoints import DiscreteAdjoint, InterpolatingAdjoint
 from flatgrad.ode.control import Controller, FixedSteps, Pace
 from flatgrad.ode.crossings import ContinuousCallback
-from flatgrad.ode.dense import ZERO, KeptSteps, Saved, scalar, some
-from flatgrad.ode.errors import NOT_FINITE, RUNNING, SINGULAR, UNDERFLOW, Warner, failure
+from flatgrad.ode.dense import TRUE, ZERO, KeptSteps, Saved, scalar
+from flatgrad.ode.errors import NOT_FINITE, RUNNING, SINGULAR, UNDERFLOW, Warner, failure, missed_jump
 from flatgrad.ode.mass import as_mass
 from flatgrad.ode.problem import Problem, Span, UserFunction, as_positive
 from flatgrad.ode.results import DenseSolution, Interpolant
@@ -37,16 +39,24 @@ from flatgrad.ode.schedule import PresetTimeCallback, Schedule
 from flatgrad.ode.segments import Segments
 from flatgrad.ode.solvers import Rosenbrock, Solver, Tsit5
 from flatgrad.ode.stepping import Progress, Stepper
-from flatgrad.ode.system import System
+from flatgrad.ode.system import Field, System
 
 Callback = PresetTimeCallback | ContinuousCallback
 Adjoint = DiscreteAdjoint | InterpolatingAdjoint
 _RTOL, _ATOL = 1e-3, 1e-6
 _MOST_PIECES, _FEWEST_PIECES, _DENSE_NUMBERS = 4096, 256, 2**22  # the default room of a dense output
+_NO_EVENT = (
+    "It cannot be an event: the solution slides along it, in a way that is not followed, or it lies in a custom rule, "
+    "a solver or a loop of unknown length"
+)
+_CHATTERS = (
+    "{} switches back and forth without end, so from there on it is left to step control, and the steps are short. "
+    "Smooth the jump, as with tanh"
+)
 
 
 class _Finish(NamedTuple):
-    """All that is read of a finished solve. ``watched`` says which switches were followed to the end."""
+    """All that is read of a finished solve. ``let_go`` says of each line whether a switch there has chattered."""
 
     rows: Array
     u: Array
@@ -54,7 +64,7 @@ class _Finish(NamedTuple):
     status: Array
     stats: dict[str, Array]
     pieces: KeptSteps | None
-    watched: Array | None
+    let_go: dict[str, Array]
 
 
 class _SolveOptions(TypedDict, total=False):
@@ -121,26 +131,36 @@ def solve(
         controller = _controller(problem, solver, rtol, atol, dt0, dtmax)
         asked = problem.asked_times(saveat)
         matrix = None if mass is None else as_mass(mass, problem.layout)
-        system = System(problem.field, problem.u0.size, matrix, getattr(solver, "sparse", False))
+        line, is_checked = user_line(), is_tracing() and adjoint.check
+        field = record_field(problem.field, problem.t0, problem.u0)
+        slope: Field = problem.field
+        if is_checked:
+            slope, adjoint = _checkable(problem, field, solver, adjoint, bool(dense))
+        system = System(slope, problem.u0.size, matrix, getattr(solver, "sparse", False))
         stepper = Stepper(system, solver, controller, _setting(max_steps, "max_steps"), problem.save_times(asked))
-        report = functools.partial(report_failure, f"{user_line()}: the", throw)
-        switches = _switches(problem, [*presets, *watched])
+        report = functools.partial(report_failure, f"{line}: the", throw)
         schedule, advance = Schedule(problem, presets, tstops), _advance(problem, adjoint, report)
-        segments = Segments(
-            problem, stepper, advance, schedule, watched, switches if switches and switches.size else None
-        )
-        run = functools.partial(_run, segments, dt0, saveat is None, _room(dense, solver, problem.u0.size))
-        is_checked = is_tracing() and getattr(adjoint, "check", True)
-        finish = functools.partial(run, False)
-        if is_checked and solver.error is not None:
-            doubt = functools.partial(_doubt, warner)
-            finish = functools.partial(probed, run, doubt, reverse=isinstance(adjoint, DiscreteAdjoint))
-        if is_checked and switches and switches.kinks:
-            finish = functools.partial(on_second_derivative, finish, functools.partial(_kinked, warner, switches))
-        end = finish()
-        end = _with_warnings(end, switches, warner) if switches else end
+        segments = Segments(problem, stepper, advance, schedule, watched)
+        has_effects = bool(presets) or any(callback.affect for callback in watched)
+        if is_checked:
+            segments = _checking(segments, adjoint)
+        elif has_effects and not is_tracing():  # an effect may change what f reads from Python
+            segments = dataclasses.replace(segments, find_again=functools.partial(_plain_switches, problem))
+        room = _room(dense, solver, problem.u0.size)
+
+        @functools.cache
+        def finisher(switches: Switches | None) -> Callable[[], _Finish]:
+            run = functools.partial(_run, dataclasses.replace(segments, switches=switches), dt0, saveat is None, room)
+            if not is_checked or solver.error is None:
+                return functools.partial(run, False)
+            refuse = functools.partial(_refuse, line, "its steps can be sized only for the state")
+            return functools.partial(probed, run, refuse, reverse=isinstance(adjoint, DiscreteAdjoint))
+
+        end = by_order([finisher(_switches_of(field, order * is_checked)) for order in range(3)])
+        for place, is_let_go in end.let_go.items():
+            warner.when(is_let_go, _CHATTERS.format(place))
         report("solve", end.status, problem.direction * end.t)
-        return _solution(problem, end, asked, saveat is None)
+        return _solution(problem, end, asked, saveat is None, not has_effects and mass is None)
 
 
 def _sorted_callbacks(given: object) -> tuple[list[PresetTimeCallback], list[ContinuousCallback]]:
@@ -190,11 +210,44 @@ def _room(dense: bool | int, solver: Solver, size: int) -> int:
     return int(np.clip(_DENSE_NUMBERS // (size * (2 + len(solver.bends))), _FEWEST_PIECES, _MOST_PIECES))
 
 
-def _switches(problem: Problem, callbacks: Sequence[Callback]) -> Switches | None:
-    """In a plain solve an effect may change what f reads from Python, which a recording of f would not follow."""
-    if not is_tracing() and any(callback.affect for callback in callbacks):
-        return None
-    return find_switches(problem.field, problem.t0, problem.u0)
+def _switches_of(field: RecordedField | Exception, order: int) -> Switches | None:
+    return field.switches(order) if isinstance(field, RecordedField) else None
+
+
+def _plain_switches(problem: Problem, t: Array, u: Array) -> Switches | None:
+    return _switches_of(record_field(problem.field, t, u), 0)
+
+
+def _refuse(line: str, consequence: str, reason: str) -> NoReturn:
+    raise TraceError(
+        f"{line} differentiates a solve whose functions cannot be recorded, so that {consequence}: {reason}. If f does "
+        "not jump and the steps are well below its time scales, pass adjoint=ode.DiscreteAdjoint(check=False)"
+    )
+
+
+def _checkable(
+    problem: Problem, field: RecordedField | Exception, solver: Solver, adjoint: Adjoint, is_dense: bool
+) -> tuple[Field, Adjoint]:
+    """f and the adjoint, such that the accuracy of a derivative is under control. Where a rule in f lets no probe
+    through, only the interpolating adjoint sees to that."""
+    if not isinstance(field, RecordedField):
+        refuse = functools.partial(_refuse, user_line(), "their jumps cannot be found", str(field))
+        return without_decisions(problem.field, refuse), adjoint
+    needs_no_probe = solver.error is None or isinstance(adjoint, InterpolatingAdjoint)
+    return field, adjoint if needs_no_probe or is_dense or field.has_forward_mode() else InterpolatingAdjoint()
+
+
+def _checking(segments: Segments, adjoint: Adjoint) -> Segments:
+    problem = segments.problem
+
+    def refusal(line: str, member: Shape, t: float) -> Exception:
+        option = f"adjoint=ode.{type(adjoint).__name__}(check=False)"
+        return missed_jump("f, its slope or a condition", _NO_EVENT, option, line, member, t)
+
+    conditions = (functools.partial(problem.condition, callback.condition) for callback in segments.watched)
+    found = (record_field(condition, problem.t0, problem.u0) for condition in conditions)
+    recorded = {i: condition for i, condition in enumerate(found) if isinstance(condition, RecordedField)}
+    return dataclasses.replace(segments, refusal=refusal, recorded=recorded)
 
 
 def report_failure(prefix: str, throw: bool, what: str, status: Array, t: Array) -> None:
@@ -224,7 +277,7 @@ def _run(segments: Segments, dt0: Tree, only_end: bool, room: int, is_probed: bo
     system = segments.stepper.system.probed() if is_probed else segments.stepper.system
     stepper = dataclasses.replace(segments.stepper, system=system, has_fixed_times=segments.has_fixed_times)
     segments = dataclasses.replace(segments, stepper=stepper)
-    course = segments.run(_start(segments, dt0, room))
+    course, let_go = segments.run(_start(segments, dt0, room))
     end, status = course.progress, course.progress.status
     assert end.saved
     if system.mass is not None:
@@ -232,47 +285,16 @@ def _run(segments: Segments, dt0: Tree, only_end: bool, room: int, is_probed: bo
         status = np.where(is_stuck & np.isfinite(system.f(end.t, end.u)).all(), SINGULAR, status)
     rows = np.where(course.terminated, course.before, end.saved.rows) if only_end else end.saved.rows
     stats = {"accepted": end.accepted[()], "rejected": end.rejected[()], "events": course.events[()]}
-    return _Finish(rows, end.u, end.t, status, stats, end.pieces, course.modes and course.modes.watched)
+    return _Finish(rows, end.u, end.t, status, stats, end.pieces, let_go)
 
 
-def _doubt(warner: Warner, reason: str) -> None:
-    warner.now(
-        f"the derivative of this solve may be inaccurate, since its steps can be sized only for the state: {reason}. "
-        "If f does not jump and dtmax is well below its time scales, pass adjoint=ode.DiscreteAdjoint(check=False)"
-    )
-
-
-def _kinked(warner: Warner, switches: Switches) -> None:
-    warner.now(
-        f"{', '.join(switches.kinks)} may put a kink in f. If the solution crosses it, second derivatives of this "
-        "solve miss how the crossing moves. Smooth the kink, as with softplus; if it is never crossed, pass "
-        "adjoint=ode.DiscreteAdjoint(check=False)"
-    )
-
-
-def _with_warnings(end: _Finish, switches: Switches, warner: Warner) -> _Finish:
-    """Of the jumps in f that could not be treated as events."""
-    remedy = "Smooth the jump, as with tanh, or declare it with a ContinuousCallback that sets a mode in the state"
-    for line, mask in switches.places.items():
-        assert end.watched is not None
-        message = (
-            f"{line} makes f jump, and the solution slides along that jump. From there on it is not treated as an "
-            f"event, so the steps are short and derivatives are wrong. {remedy}"
-        )
-        warner.when(some(mask & ~end.watched), message)
-    if not switches.unwatched:
-        return end
-    message = (
-        f"{', '.join(switches.unwatched)} may make f jump, in a loop, a search or a large array, where that cannot be "
-        f"treated as an event. The derivative of this solve misses how such a jump moves. {remedy}"
-    )
-    return on_derivative(end, functools.partial(warner.now, message))
-
-
-def _solution(problem: Problem, end: _Finish, asked: Array, only_end: bool) -> Solution | DenseSolution:
+def _solution(
+    problem: Problem, end: _Finish, asked: Array, only_end: bool, is_continuous: bool
+) -> Solution | DenseSolution:
     t_end, ok, restore = problem.direction * end.t, end.status == RUNNING, problem.layout.restore
     times = np.where(ok, t_end, asked) if only_end else asked.astype(np.float64)
     solution = Solution(times, restore(end.rows[: len(times)]), t_end, restore(end.u), ok, end.stats)
     if end.pieces is None:
         return solution
-    return DenseSolution(*solution, Interpolant(end.pieces, problem.direction, problem.t0, problem.t1, end.t))
+    span = (problem.direction, problem.t0, problem.t1, end.t)
+    return DenseSolution(*solution, Interpolant(end.pieces, *span, TRUE if is_continuous else None))

@@ -13,9 +13,9 @@ from flatgrad.ad.extension import Array, Policy, attempt
 from flatgrad.ode.control import Controller, Pace, smallest_step
 from flatgrad.ode.crossings import Crossing, Watch, mean_rate
 from flatgrad.ode.dense import FALSE, TRUE, ZERO, KeptSteps, Saved, TimeStep, some
-from flatgrad.ode.errors import ENDLESS, NO_ROOM, NOT_FINITE, RUNNING, TOO_MANY_STEPS, UNDERFLOW
+from flatgrad.ode.errors import ALARMED, ENDLESS, NO_ROOM, NOT_FINITE, RUNNING, TOO_MANY_STEPS, UNDERFLOW
 from flatgrad.ode.solvers import Proposal, Solver
-from flatgrad.ode.switching import Flip, Locks
+from flatgrad.ode.switching import Flip, Locks, Lookout
 from flatgrad.ode.system import System
 
 _STRETCH = 1 + 1e-9  # a step that misses a stop by rounding goes all the way
@@ -24,7 +24,7 @@ _INSTANT = 1e3  # a step of up to this many smallest ones has next to no length
 
 
 class Progress(NamedTuple):
-    """All that one step hands to the next. The last five parts are None in a solve that has no use for them."""
+    """All that one step hands to the next. The last six parts are None in a solve that has no use for them."""
 
     t: Array
     u: Array
@@ -40,6 +40,7 @@ class Progress(NamedTuple):
     crossing: Crossing | None = None
     flip: Flip | None = None
     is_loose: Array | None = None  # whether the next step is taken without the locks
+    missed: Array | None = None  # the switches at which f has jumped in the last step without an event
 
     @property
     def has_crossed(self) -> Array:
@@ -68,6 +69,7 @@ class Stepper:
     save_times: Array
     watch: Watch | None = None
     locks: Locks | None = None
+    lookout: Lookout | None = None
     has_fixed_times: bool = False  # whether no stop or save has a derivative
 
     def advance(self, start: Progress, stop: Array, trip: Trip | None = None, policy: Policy | None = None) -> Progress:
@@ -75,10 +77,15 @@ class Stepper:
         derivative with respect to its two ends."""
         return while_loop(
             lambda now: ~now.arrived & (now.status == RUNNING),
-            lambda now: self._carried(trip(self, now, stop) if trip else self.try_step(now, stop)[0]),
+            lambda now: self._carried(self._checked(trip(self, now, stop) if trip else self.try_step(now, stop)[0])),
             self._carried(start._replace(arrived=FALSE)),
             policy,
         )
+
+    def _checked(self, now: Progress) -> Progress:
+        if self.lookout is None or now.missed is None:
+            return now
+        return now._replace(u=self.lookout.refusing(now.t, now.u, now.missed))
 
     def _carried(self, now: Progress) -> Progress:
         t, u = self.system.carried((now.t, now.u))
@@ -97,13 +104,16 @@ class Stepper:
         end = np.where(last, stop, stop_gradient(now.t) + dt)
         h = end - now.t
         ok, (step, u, first, error) = attempt(functools.partial(self._trial, now, h, last))
-        crossing, flip, is_loose = None, None, None
+        crossing, flip, is_loose, missed, is_alarmed = None, None, None, None, None
         if self.locks:
             flip, end, u = self.locks.cut(step, end, u, ok)
             last, is_loose = last | flip.is_due, ~ok & (np.isnan(error) | now.is_loose)
         if self.watch:
             crossing, end, u = self.watch.cut(step, end, u, ok)
             last = last | crossing.fired.any()
+        if self.lookout:
+            missed, is_alarmed = self.lookout.inspect(step, end, ok)
+            ok = ok if is_alarmed is None else ok & ~is_alarmed
         after = Progress(
             t=np.where(ok, end, now.t),
             u=np.where(ok, u, now.u),
@@ -118,8 +128,10 @@ class Stepper:
             crossing=crossing,
             flip=flip,
             is_loose=is_loose,
+            missed=missed,
         )
-        return after._replace(status=self._status(now, after, ok, h, error)), step
+        status = self._status(now, after, ok, h, error)
+        return after._replace(status=status if is_alarmed is None else np.where(is_alarmed, ALARMED, status)), step
 
     def _trial(self, now: Progress, h: Array, last: Array) -> tuple[Array, tuple[TimeStep, Array, Array, Array]]:
         system, length = self.system_for(now), h.astype(now.u.dtype)

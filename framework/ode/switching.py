@@ -5,37 +5,51 @@ switch calls for another mode. The state does not jump there, but its derivative
 switch later has followed the old f for longer.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from flatgrad.ad import asarray, fori_loop, stop_gradient, while_loop
-from flatgrad.ad.extension import UNREACHED, Array, Switches
-from flatgrad.ode.control import smallest_step
+from flatgrad.ad import asarray, cond, fori_loop, stop_gradient, while_loop
+from flatgrad.ad.extension import UNREACHED, Array, Reading, Switches
+from flatgrad.ode.control import Controller, smallest_step
 from flatgrad.ode.crossings import Bracket, Read, cut_at, locate
 from flatgrad.ode.dense import FALSE, TimeStep, some
 from flatgrad.ode.schedule import TimeWindow
+from flatgrad.ode.sentry import Sentry
+from flatgrad.ode.sliding import Sides, Slide, on_one_side
 
 _NODES = (1 - np.cos(np.pi * np.arange(5) / 4)) / 2  # Chebyshev's, and the weights that give the coefficient of T_4
 _WEIGHTS = np.array([1, -2, 2, -2, 1]) / 8
 _RESOLVED = 0.003  # the part of a residual that this coefficient may be; about 2 radians of a sine
 _CROWDED = 1e-6  # flips of one switch chatter if they are this close, relative to the time since t0
-_MOST_CHATTER = 6
+_MOST_CHATTER, _ASLEEP, _UNLOCKED = 6, 7, 8  # the last two stand in for the count
 _SAME_SURFACE = 1e-4
 
 
 class Modes(NamedTuple):
-    """For each switch: its mode, when it last flipped, and how many times in a row it did so at once."""
+    """For each switch: its mode, when it last flipped, and how many times in a row it did so at once. ``slide`` is
+    None in a solve that follows no sliding mode."""
 
     values: Array
     flipped_at: Array
     chatter: Array
+    slide: Slide | None
 
     @property
     def watched(self) -> Array:
-        """A switch that chatters, as in a sliding mode, is let go for the rest of the solve."""
+        """A switch that chatters is let go for the rest of the solve."""
         return self.chatter < _MOST_CHATTER
+
+    @property
+    def let_go(self) -> Array:
+        return self.chatter == _MOST_CHATTER
+
+    @property
+    def asleep(self) -> Array:
+        """These are left to step control until f is seen to jump at one of them."""
+        return self.chatter == _ASLEEP
 
 
 class Flip(NamedTuple):
@@ -47,10 +61,46 @@ class Flip(NamedTuple):
     u: Array
 
 
-def first_modes(switches: Switches, t: Array, u: Array) -> Modes:
-    n = switches.size
-    values = switches.read(t, u, np.zeros(n), np.zeros(n, bool)).modes
-    return Modes(values, np.full(n, -np.inf), np.zeros(n, np.int64))
+def first_modes(switches: Switches, t: Array, u: Array, may_slide: bool) -> Modes:
+    values = switches.free(t, u).modes
+    if may_slide:
+        values = on_one_side(switches, values, t, u)
+    chatter = np.where(switches.alert, 0, np.where(switches.lockable, _ASLEEP, _UNLOCKED))
+    return Modes(values, np.full(switches.size, -np.inf), chatter, Slide.nowhere(values) if may_slide else None)
+
+
+@dataclass(frozen=True)
+class Lookout:
+    """The switches that are not events, during one stretch. A jump counts if it could change the state by a tenth of
+    the tolerance over the ``span``."""
+
+    switches: Switches
+    modes: Modes
+    window: TimeWindow
+    controller: Controller
+    span: Array
+    refusal: Callable[..., Exception]
+    direction: Array
+
+    def inspect(self, step: TimeStep, end: Array, accepted: Array) -> tuple[Array, Array | None]:
+        """The switches at which a jump is missed for good, and whether there is one at a switch that is asleep."""
+        switches, control = self.switches, self.controller
+        step, end, span = stop_gradient((step, end, self.span))
+
+        def point(fraction: Array) -> tuple[Array, Array]:
+            t = step.t + fraction * (end - step.t)
+            return self.window.confine(t), step.at(t)
+
+        floor = (control.atol + control.rtol * np.abs(step.u)) * (0.1 / span).astype(step.u.dtype)
+        sentry = Sentry(switches, self.modes.values, self.modes.watched, 0.1 * np.min(control.rtol))
+        missed = sentry.missed(point, accepted, np.tile(floor, 1 + switches.has_kinks))
+        if not (switches.lockable & ~switches.alert).any():
+            return missed, None
+        is_alarmed = some(missed & self.modes.asleep)
+        return missed & ~is_alarmed, is_alarmed
+
+    def refusing(self, t: Array, u: Array, missed: Array) -> Array:
+        return self.switches.refusing(self.direction * t, u, missed, self.refusal)
 
 
 @dataclass(frozen=True)
@@ -63,17 +113,36 @@ class Locks:
 
     def field(self, t: Array, u: Array, is_loose: Array = FALSE) -> Array:
         """f. A locked branch may be undefined past its jump, as a square root is; steps there are taken loose."""
-        return self.switches(self.window.confine(t), u, self.modes.values, self.modes.watched & ~is_loose)
+        f = self.switches(self.window.confine(t), u, self.modes.values, self.modes.watched & ~is_loose)
+        if (slide := self.modes.slide) is None:
+            return f
+        return cond(slide.is_on, lambda: self._sides(t, u, f).blend(), lambda: f)
+
+    def _read(self, t: Array, u: Array, values: Array | None = None) -> Reading:
+        values = self.modes.values if values is None else values
+        return self.switches.read(self.window.confine(t), u, values, self.modes.watched)
+
+    def _sides(self, t: Array, u: Array, f: Array | None = None) -> Sides:
+        assert self.modes.slide
+        return self.modes.slide.sides(self._read, self.modes.values, t, u, f)
 
     def residuals(self, t: Array, u: Array) -> Array:
-        return self.switches.read(self.window.confine(t), u, self.modes.values, self.modes.watched).residuals
+        """While the solution slides, that of its surface vanishes where it leaves."""
+        found = self._read(t, u).residuals
+        if (slide := self.modes.slide) is None:
+            return found
+        return cond(slide.is_on, lambda: np.where(slide.surface, self._sides(t, u).grip, found), lambda: found)
 
     def called(self, t: Array, u: Array) -> Array:
-        return self.switches.read(self.window.confine(t), u, self.modes.values, self.modes.watched).modes
+        found, values = self._read(t, u).modes, self.modes.values
+        if (slide := self.modes.slide) is None:
+            return found
+        return cond(slide.surface.any(), lambda: slide.called(found, values, self._sides(t, u)), lambda: found)
 
     def differs(self, called: Array) -> Array:
         values = self.modes.values
-        return self.modes.watched & (np.abs(called - values) > UNREACHED) & (called % 1 == 0) & (values != UNREACHED)
+        is_reached = (called != UNREACHED) & np.isfinite(called) & (values != UNREACHED)
+        return self.modes.watched & (np.abs(called - values) > UNREACHED) & is_reached
 
     def roughness(self, step: TimeStep) -> Array:
         """Above 1 if the step is too long for a residual, whose jumps could then fall between the samples. The locks
@@ -86,7 +155,7 @@ class Locks:
             return found[0] + asarray(_WEIGHTS)[i] * residuals, np.maximum(found[1], np.abs(residuals))
 
         zeros = np.zeros(self.switches.size)
-        coefficient, largest = fori_loop(0, len(_NODES), sample, (zeros, zeros))
+        coefficient, largest = fori_loop(0, len(_NODES) * self.modes.watched.any(), sample, (zeros, zeros))
         noise = 100 * np.finfo(step.u.dtype).eps * (np.max(np.abs(step.u)) + np.abs(step.t))
         ratio = np.abs(coefficient) / (_RESOLVED * largest + noise)
         return np.max(np.where(self.modes.watched & (ratio == ratio), ratio, 0.0))
@@ -104,17 +173,25 @@ class Locks:
         def residual(t: Array) -> Array:
             return stop_gradient(self.residuals(t, state(t))[np.argmax(found.fired)])
 
-        found = locate(lambda t: self.called(t, state(t)), changed, self.modes.values, frozen, last, accepted)
-        right = _past_the_surface(residual, found, last)
+        is_due = accepted & self.modes.watched.any()
+        found = locate(lambda t: self.called(t, state(t)), changed, self.modes.values, frozen, last, is_due)
+        left, right = _off_the_surface(residual, found, frozen.t, last)
         called = self.called(right, state(right))
         holds = self.differs(called)[np.argmax(found.fired)]
         found = found._replace(right=np.where(holds, right, found.right), after=np.where(holds, called, found.after))
-        flip = Flip(some(found.fired), found.after, found.left, frozen.at(found.left))
+        flip = Flip(some(found.fired), found.after, left, frozen.at(left))
         return flip, *cut_at(step, found, end, u_end)
+
+    def awakened(self, t: Array, u: Array) -> Modes:
+        modes = self.modes
+        values = np.where(modes.asleep, self._read(t, u).modes, modes.values)
+        return modes._replace(values=values, chatter=np.where(modes.asleep, 0, modes.chatter))
 
     def after_effect(self, t: Array, old: Array, new: Array) -> Modes:
         """The modes once an effect has changed the state. A flip that was already due stays so."""
-        return self.modes._replace(values=self._following(self.modes.values, self.called(t, old), t, new))
+        before = self._read(t, old)
+        modes = self.modes._replace(values=self._following(self.modes.values, before.modes, t, new))
+        return self._settled(modes, before, t, new, FALSE) if modes.slide else modes
 
     def after_flip(self, flip: Flip, t: Array, u: Array, rate: Array, elapsed: Array) -> Modes:
         """The first switch that differs flips, with those on the same surface. Any others get events of their own."""
@@ -124,10 +201,25 @@ class Locks:
         if fired.size > 1:
             surfaces = self.switches.surfaces(self.window.confine(flip.t), flip.u, rate, modes.values, modes.watched)
             flips = flips | (fired & (np.abs(surfaces - surfaces[first]) <= _SAME_SURFACE * np.abs(surfaces)))
-        values = self._following(np.where(flips, flip.called, modes.values), self.called(t, u), t, u)
+        leaves = modes.slide.is_on & modes.slide.surface[first] if modes.slide else FALSE
+        before, flips = self._read(t, u), flips & ~leaves
+        if modes.slide:
+            flips = flips & ~(modes.slide.is_on & modes.slide.surface)
+        values = self._following(np.where(flips, flip.called, modes.values), before.modes, t, u)
         at_once = t - modes.flipped_at <= _CROWDED * elapsed
         chatter = np.where(flips, np.where(at_once, modes.chatter + 1, 0), modes.chatter)
-        return Modes(values, np.where(flips, t, modes.flipped_at), chatter)
+        new = Modes(values, np.where(flips, t, modes.flipped_at), chatter, modes.slide)
+        if modes.slide is None:
+            return new
+        new = self._settled(new, before, t, u, leaves)
+        assert new.slide
+        slide = new.slide.after_flip(self._read, modes.values, new.values, flips, t, u, elapsed)
+        return new._replace(slide=slide)
+
+    def _settled(self, modes: Modes, before: Reading, t: Array, u: Array, must_leave: Array) -> Modes:
+        assert modes.slide
+        values, slide = stop_gradient(modes.slide.settled(self._read, modes.values, before, t, u, must_leave))
+        return modes._replace(values=values, slide=slide)
 
     def _following(self, values: Array, seen: Array, t: Array, u: Array) -> Array:
         """The values, except for the switches that no longer call for what was seen, as their operands have jumped."""
@@ -135,15 +227,23 @@ class Locks:
         return np.where(called == seen, values, called)
 
 
-def _past_the_surface(residual: Read, found: Bracket, end: Array) -> Array:
-    """A time at which the residual has moved on from the root. Bisection tends to hit the root exactly, where neither
-    ``u < 1`` nor ``u > 1`` holds, and a state that is locked like that might never leave."""
-    at_root = residual(found.right)
-    is_exact = found.fired.any() & (at_root % 1 == 0)  # a residual jumps at a whole number
+def _off_the_surface(residual: Read, found: Bracket, start: Array, end: Array) -> Array:
+    """The ends of the bracket, each moved outwards within the step until the residual has left the root. Bisection
+    tends to hit that exactly, where neither ``u < 1`` nor ``u > 1`` holds and ``u == 1`` may call for a third f."""
+    least = np.maximum(found.right - found.left, smallest_step(end) / 4)
 
-    def is_short(gap: Array) -> Array:
-        t = found.right + gap
-        return is_exact & (t < end) & (residual(np.minimum(t, end)) == at_root)
+    def move(side: int, ends: Array) -> Array:
+        t, sign = ends[side], 2.0 * side - 1
+        at_root = residual(t)
 
-    gap = while_loop(is_short, lambda gap: 4 * gap, np.maximum(found.right - found.left, smallest_step(end) / 4))
-    return np.where(is_exact & (found.right + gap < end), found.right + gap, found.right)
+        def is_inside(gap: Array) -> Array:
+            return (at_root % 1 == 0) & (start < t + sign * gap) & (t + sign * gap < end)  # a jump is at a whole number
+
+        def is_short(gap: Array) -> Array:
+            return is_inside(gap) & (residual(np.clip(t + sign * gap, start, end)) == at_root)
+
+        gap = while_loop(is_short, lambda gap: 4 * gap, least)
+        ends[side] = np.where(is_inside(gap), t + sign * gap, t)
+        return ends
+
+    return fori_loop(0, 2 * found.fired.any(), move, np.stack([found.left, found.right]))

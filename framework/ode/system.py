@@ -10,7 +10,7 @@ from flatgrad.ad import fori_loop, stop_gradient, while_loop
 from flatgrad.ad.extension import Array, carried, is_tracing
 from flatgrad.ode.dense import ZERO, scalar
 from flatgrad.ode.errors import HIGHER_INDEX, INCONSISTENT, NOT_FINITE, RUNNING
-from flatgrad.ode.linear import DenseJacobian, ThinJacobian, linearize
+from flatgrad.ode.linear import LARGE, DenseJacobian, ThinJacobian, linearize
 from flatgrad.ode.linear import Field as Field
 from flatgrad.ode.mass import Mass
 
@@ -39,6 +39,10 @@ class System:
     def probed(self) -> "System":
         """The probe leaves the mass alone, since an arbitrary change would make a singular one regular."""
         return replace(self, is_probed=True, mass=self.mass and self.mass.unprobed())
+
+    @property
+    def may_have_sparse_factors(self) -> bool:
+        return self.may_be_sparse and self.driving >= LARGE
 
     def carried(self, x: T) -> T:
         """What a loop hands on goes through here."""

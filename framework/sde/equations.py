@@ -2,9 +2,12 @@
 
 from typing import Literal, TypeAlias, get_args
 
+import numpy as np
+
 from flatgrad.ad import asarray
-from flatgrad.ad.extension import Array
+from flatgrad.ad.extension import Array, RecordedField, record_field
 from flatgrad.ode.problem import Problem, UserFunction
+from flatgrad.ode.system import Field
 
 Noise: TypeAlias = Literal["diagonal", "scalar", "general"]
 
@@ -16,14 +19,25 @@ class StochasticSystem:
         if noise not in get_args(Noise):
             raise ValueError(f'noise: expected "diagonal", "scalar" or "general", found {noise!r}')
         self.problem, self._diffusion, self.noise = problem, diffusion, noise
+        self.f: Field = self._f
+        self.g: Field = self._g
         self.size = {"diagonal": problem.u0.size, "scalar": 1}.get(noise) or self.g(problem.t0, problem.u0).shape[1]
 
-    def f(self, t: Array, u: Array) -> Array:
+    def record(self) -> RecordedField | Exception:
+        """The drift and the diffusion in one vector, or why they cannot be recorded. The steps then use that record."""
+        start = self.problem.t0, self.problem.u0
+        f, g = record_field(self.f, *start), record_field(self.g, *start)
+        if isinstance(f, Exception) or isinstance(g, Exception):
+            return f if isinstance(f, Exception) else g
+        self.f, self.g = f, g
+        return record_field(lambda t, u: np.concatenate([self.f(t, u), self.g(t, u).reshape(-1)]), *start)
+
+    def _f(self, t: Array, u: Array) -> Array:
         layout = self.problem.layout
         result = self.problem.call(self.problem.f, "drift(t, u, p)", t, layout.restore(u), self.problem.p)
         return layout.flatten(result, "the result of drift")
 
-    def g(self, t: Array, u: Array) -> Array:
+    def _g(self, t: Array, u: Array) -> Array:
         """A vector like ``u`` or, for general noise, a matrix with a column for each Brownian motion."""
         layout, name = self.problem.layout, "the result of diffusion"
         result = self.problem.call(self._diffusion, "diffusion(t, u, p)", t, layout.restore(u), self.problem.p)

@@ -1,36 +1,42 @@
 """``solve``: from the user's arguments to a Solution."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, NoReturn
 
 import numpy as np
 
-from flatgrad.ad import TraceError, asarray, cond, fori_loop, scan
+from flatgrad.ad import TraceError, asarray, cond, fori_loop, scan, stop_gradient
 from flatgrad.ad.extension import (
     Array,
     ArrayLike,
     Policy,
+    RecordedField,
     Shape,
+    Switches,
     Tree,
-    check,
+    by_order,
     check_with,
-    find_switches,
     in_member,
     is_tracing,
     on_any_device,
     on_derivative,
     user_line,
+    without_decisions,
 )
-from flatgrad.ode.dense import ZERO
-from flatgrad.ode.errors import SolveError, Warner
+from flatgrad.ad.extension import check as require
+from flatgrad.ode.dense import TRUE, ZERO
+from flatgrad.ode.errors import SolveError, missed_jump
 from flatgrad.ode.problem import Problem, Span, UserFunction, as_positive
 from flatgrad.ode.results import Solution
+from flatgrad.ode.sentry import Sentry
 from flatgrad.sde.brownian import LEVELS, brownian
 from flatgrad.sde.equations import Noise, StochasticSystem
 from flatgrad.sde.solvers import EulerMaruyama, Milstein, StochasticSolver
 
 _ROUNDING = 1e-9  # a time this part of a step from the grid is on it
+_NEGLIGIBLE = 1e-4  # a jump of this part of a function is far below the error of the steps
 _MOST_STEPS = 2 ** (LEVELS - 6)  # so that the path's finest level takes under 1% from the variance of a step
 
 
@@ -79,6 +85,7 @@ def solve(
     saveat: ArrayLike | None = None,
     checkpoint: Policy | None = None,
     throw: bool = True,
+    check: bool = True,
 ) -> Solution:
     """Solve du = ``drift(t, u, p)`` dt + ``diffusion(t, u, p)`` dW from ``u0`` over ``tspan``, by steps of ``dt``.
 
@@ -86,6 +93,7 @@ def solve(
     diffusion then has the form of the state, or is a number. With ``"general"`` noise it has one more axis, last, for
     the Brownian motions. A key and a span give one path, whatever ``dt``, ``saveat`` and the solver are. Derivatives
     along it reach ``u0``, ``p`` and whatever the functions close over. ``checkpoint`` is a loop policy for the steps.
+    With ``check``, a derivative is an error if the path crosses a jump that moves with the inputs.
 
     >>> from flatgrad import random
     >>> def end(dt):
@@ -99,26 +107,42 @@ def solve(
         raise ValueError("Milstein needs Lévy areas for general noise; use sde.EulerMaruyama() or sde.Heun()")
     with np.errstate(all="ignore"):
         problem, line = Problem(drift, u0, tspan, p, "sde.solve"), user_line()
-        check((problem.direction > 0) & np.isfinite(problem.t1), "an SDE runs forwards in time, to a finite t1")
+        require((problem.direction > 0) & np.isfinite(problem.t1), "an SDE runs forwards in time, to a finite t1")
         asked = problem.asked_times(saveat)
         times = (problem.t0, problem.t1, as_positive(dt, "dt"), problem.save_times(asked), asked)
         t0, t1, step, saves, asked = on_derivative(times, functools.partial(_refuse_times, line))
-        check(t1 - t0 <= _MOST_STEPS * step, f"dt is {{}}, which makes more than {_MOST_STEPS} steps", step)
+        require(t1 - t0 <= _MOST_STEPS * step, f"dt is {{}}, which makes more than {_MOST_STEPS} steps", step)
         precision = max(problem.rounding, np.finfo(np.result_type(asarray(dt).dtype, 1.0)).eps)
         grid = _Grid(t0, t1, step, np.clip(4 * precision * (t1 - t0) / step, _ROUNDING, 0.1))
         system = StochasticSystem(problem, diffusion, noise)
-        end, rows = _walk(system, solver, grid, key, saves, checkpoint)
+        field = system.record() if check and is_tracing() else None
+        solver_step: Callable[..., Array] = solver.step
+        if isinstance(field, Exception):
+            solver_step = without_decisions(solver.step, functools.partial(_refuse_opaque, line, str(field)))
+
+        @functools.cache
+        def walker(switches: Switches | None) -> Callable[[], tuple[_Walker, Array]]:
+            return functools.partial(_walk, system, solver_step, grid, key, saves, checkpoint, switches)
+
+        orders = [field.switches(order) if order and isinstance(field, RecordedField) else None for order in range(3)]
+        end, rows = by_order([walker(own if own and own.movable.any() else None) for own in orders])
         ok = np.isfinite(end.u).all()
         if throw:
             check_with(ok, functools.partial(_failure, line), end.reached)
-        rows, u_end = _warned_of_jumps(system, (rows[: len(asked)], end.u))
+        rows, u_end = rows[: len(asked)], end.u
         stats = {"accepted": end.steps[()], "rejected": ZERO, "events": ZERO}
         restore = problem.layout.restore
         return Solution(asked.astype(np.float64), restore(rows), end.reached, restore(u_end), asarray(ok)[()], stats)
 
 
 def _walk(
-    system: StochasticSystem, solver: StochasticSolver, grid: _Grid, key: Array, saves: Array, policy: Policy | None
+    system: StochasticSystem,
+    step: Callable[..., Array],
+    grid: _Grid,
+    key: Array,
+    saves: Array,
+    policy: Policy | None,
+    switches: Switches | None,
 ) -> tuple[_Walker, Array]:
     """The end, and a row for each save time. One between two points of the grid is reached by a step to the side."""
     u0 = system.problem.u0
@@ -126,7 +150,8 @@ def _walk(
     def step_to(t: Array, now: _Walker) -> _Walker:
         start = grid.time(now.steps)
         w = np.sqrt(grid.t1 - grid.t0).astype(u0.dtype) * brownian(key, grid.fraction(t), system.size, u0.dtype)
-        u = solver.step(system, start, now.u, t - start, w - now.w)
+        u = step(system, start, now.u, t - start, w - now.w)
+        u = _refusing_jumps(switches, start, now.u, t, u) if switches else u
         return _Walker(now.steps + 1, u, w, np.where(np.isfinite(u).all(), t, now.reached))
 
     def save(now: _Walker, t: Array) -> tuple[_Walker, Array]:
@@ -154,13 +179,21 @@ def _failure(line: str, member: Shape, t: float) -> SolveError:
     )
 
 
-def _warned_of_jumps(system: StochasticSystem, results: tuple[Array, Array]) -> tuple[Array, Array]:
-    if not is_tracing():
-        return results
-    found = (find_switches(f, system.problem.t0, system.problem.u0) for f in (system.f, system.g))
-    lines = sorted({line for switches in found if switches for line in switches.movable})
-    message = (
-        f"{', '.join(lines)} may make the drift or the diffusion jump. A path crosses such a jump countless times, so "
-        "the derivative of this solve misses its effect. Smooth the jump, as with tanh"
+def _refuse_opaque(line: str, reason: str) -> NoReturn:
+    raise TraceError(
+        f"{line} differentiates an SDE whose functions cannot be recorded, so that their jumps cannot be found: "
+        f"{reason}. If they have none, pass check=False"
     )
-    return on_derivative(results, functools.partial(Warner().now, message)) if lines else results
+
+
+def _refusing_jumps(switches: Switches, start: Array, old: Array, end: Array, new: Array) -> Array:
+    """The state after a step. If the step has crossed a jump, it has no derivative by what moves that."""
+    t0, u0, t1, u1 = stop_gradient((start, old, end, new))
+
+    def point(fraction: Array) -> tuple[Array, Array]:
+        return t0 + fraction * (t1 - t0), u0 + fraction.astype(u0.dtype) * (u1 - u0)
+
+    sentry = Sentry(switches, np.zeros(switches.size), np.zeros(switches.size, bool), _NEGLIGIBLE)
+    what = "the drift, the diffusion or a slope of theirs" if switches.has_kinks else "the drift or the diffusion"
+    refusal = functools.partial(missed_jump, what, "An SDE has no events", "check=False")
+    return switches.refusing(end, new, sentry.missed(point, TRUE), refusal)

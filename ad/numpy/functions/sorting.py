@@ -20,7 +20,7 @@ from flatgrad.ad.numpy.handle import TracedArray, unwrap, wrap
 from flatgrad.ad.numpy.values import asvalue
 from flatgrad.ad.primitives import sorting
 from flatgrad.ad.primitives.effects import in_member, require
-from flatgrad.ad.primitives.elementwise import converted, make_complex, scale, stop_gradient
+from flatgrad.ad.primitives.elementwise import converted, make_complex, scale
 from flatgrad.ad.primitives.indexing import gather
 
 
@@ -170,7 +170,7 @@ def interp(
         x, order = x % period, sorting.argsort(xp % period)
         xp, fp = _picked(xp % period, order), _picked(fp, order)
         xp, fp = np.concatenate([xp[-1:] - period, xp, xp[:1] + period]), np.concatenate([fp[-1:], fp, fp[:1]])
-    place = stop_gradient(x)  # for the choices at which the result does not jump, so that an ODE sees no switch there
+    place = sorting.seamless(x)
     upper = np.minimum(np.maximum(sorting.searchsorted(xp, place, right=True), 1), len(xp) - 1)
     x0, x1, f0, f1 = (gather(v, i, axes=(0,)) for v in (xp, fp) for i in (np.maximum(upper - 1, 0), upper))
     is_finite = all(not isinstance(v, Tracer) and np.isfinite(v).all() for v in (xp, fp))

@@ -49,6 +49,10 @@ def _slope(result: ArrayLike, y: Array) -> Array:
     return np.broadcast_to(slope.reshape(-1), y.shape)
 
 
+class _Event(ode.ContinuousCallback):
+    fires_at_start = True
+
+
 def _callback(event: UserFunction, args: Sequence[object]) -> ode.ContinuousCallback:
     terminal, direction = getattr(event, "terminal", False), getattr(event, "direction", 0)
     if terminal not in (None, False, True):
@@ -57,7 +61,7 @@ def _callback(event: UserFunction, args: Sequence[object]) -> ode.ContinuousCall
     def condition(t: Array, y: Array, _: None) -> Array:
         return 1.0 * asarray(as_written(event)(t, y, *args))
 
-    return ode.ContinuousCallback(condition, terminate=bool(terminal), direction=int(np.sign(direction)))
+    return _Event(condition, terminate=bool(terminal), direction=int(np.sign(direction)))
 
 
 @covers(scipy.integrate.solve_ivp, ignores="jac jac_sparsity lband uband min_step")

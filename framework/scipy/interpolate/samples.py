@@ -7,7 +7,7 @@ import numpy as np
 from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.types import ArrayLike, Value
 from flatgrad.ad.numpy.boundary import to_value
-from flatgrad.ad.primitives.elementwise import stop_gradient
+from flatgrad.ad.primitives.sorting import seamless
 from flatgrad.ad.python.attributes import attribute
 from flatgrad.scipy.operands import check, doubles
 
@@ -49,11 +49,8 @@ def require_increasing(x: Value) -> None:
 
 
 def interval(knots: Value, x: Value, is_continuous: bool = True) -> Value:
-    """The number of the interval that holds each point. Points outside get the first or the last.
-
-    An ODE solver takes a search that has a derivative in reach for a jump, so one without a jump hides it.
-    """
-    inner, at = (stop_gradient(knots[1:-1]), stop_gradient(x)) if is_continuous else (knots[1:-1], x)
+    """The number of the interval that holds each point. Points outside get the first or the last."""
+    inner, at = (seamless(knots[1:-1]), seamless(x)) if is_continuous else (knots[1:-1], x)
     return to_value(np.searchsorted(inner, at, "right"))
 
 

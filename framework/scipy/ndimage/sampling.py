@@ -9,7 +9,7 @@ from scipy.ndimage import _nd_image
 
 from flatgrad.ad.core.types import Array, ArrayLike, Operand, Value
 from flatgrad.ad.numpy.boundary import to_value
-from flatgrad.ad.primitives.elementwise import stop_gradient
+from flatgrad.ad.primitives.sorting import seamless
 from flatgrad.scipy.interpolate.grids import Taps, weighted_sum
 from flatgrad.scipy.ndimage.filters import MODES, along, deliver
 from flatgrad.scipy.operands import doubles, trailing
@@ -53,7 +53,7 @@ def _taps(at: Value, n: int, order: int, mode: str) -> Taps:
     if mode == "wrap":
         at = np.where(at < 0, n - 1 - (-at) % max(n - 1, 1), np.where(at > n - 1, at % max(n - 1, 1), at))
     at = np.where(np.isfinite(at), at, 0) + (order % 2 == 0) / 2
-    whole = np.floor(stop_gradient(at) if order else at)
+    whole = np.floor(seamless(at) if order else at)
     indices = [whole.astype(np.int64) + (r - order // 2) for r in range(order + 1)]
     if mode == "grid-constant":
         indices = [np.where((index < 0) | (index >= n), n, index) for index in indices]

@@ -150,21 +150,44 @@ def test_an_infinite_sensitivity_does_not_stop_the_solve():
     assert not np.isfinite(slope)
 
 
-def test_a_solve_that_cannot_be_recorded_warns():
-    f = fg.as_is(lambda t, u, p: -u if u > 0 else u)
-    with pytest.warns(RuntimeWarning, match="may be inaccurate.*test_error_control.py"):
-        assert fg.grad(lambda u0: ode.solve(f, u0, (0, 1)).u_end)(1.0) == close_to(1 / np.e)
+@pytest.mark.parametrize("options", [{}, {"solver": ode.RK4(), "dt0": 0.1}], ids=["adaptive", "fixed"])
+def test_a_solve_that_cannot_be_recorded_has_a_derivative_only_on_request(options):
+    def end(u0, **more):
+        return ode.solve(fg.as_is(lambda t, u, p: -u if u > 0 else u), u0, (0, 1), **options, **more).u_end
+
+    with pytest.raises(fg.TraceError, match=r"cannot be recorded.*test_error_control.py.*check=False"):
+        fg.grad(end)(1.0)
+    assert fg.grad(end)(1.0, adjoint=ode.DiscreteAdjoint(check=False)) == close_to(1 / np.e)
 
 
-def test_a_rule_that_works_only_backwards_warns():
+def test_a_forcing_that_cannot_be_recorded():
+    def end(u0, **options):
+        return ode.solve(fg.as_is(lambda t, u, p: (1 if t < 5 else 2) * -u), u0, (0, 1), **options).u_end
+
+    assert fg.grad(end)(1.0, solver=ode.RK4(), dt0=0.1) == close_to(1 / np.e)
+    with pytest.raises(fg.TraceError, match="cannot be recorded"):
+        fg.grad(end)(1.0)
+
+
+def test_a_function_that_counts_its_calls():
+    class Model:
+        calls = 0
+
+        def __call__(self, t, u, p):
+            self.calls += 1
+            return u
+
+    assert fg.grad(lambda u0: ode.solve(Model(), u0, (0, 7)).u_end)(0.0) == close_to(np.exp(7))
+
+
+def test_a_rule_that_works_only_backwards():
     def opaque(x):
         return np.frombuffer(x.tobytes()).copy()
 
     same = fg.custom_vjp(opaque)
     same.defvjp(lambda x: (opaque(x), None), lambda _, g: (opaque(g),))
-    with pytest.warns(RuntimeWarning, match="may be inaccurate.*only in reverse mode"):
-        slope = fg.grad(lambda u0: ode.solve(lambda t, u, p: -same(u), u0, (0, 1)).u_end[0])(np.ones(1))
-    assert slope == close_to(1 / np.e)
+    slope = fg.grad(lambda u0: ode.solve(lambda t, u, p: same(u), u0, (0, 7)).u_end[0])(np.zeros(1))
+    assert slope == close_to(np.exp(7))
 
 
 @MODES

@@ -8,7 +8,7 @@ import pytest
 
 import flatgrad as fg
 from flatgrad import layers, ode
-from flatgrad.ad.extension import find_switches
+from flatgrad.ad.extension import record_field
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -58,6 +58,24 @@ def with_if(t, u, p):
     return 0.25
 
 
+def in_a_loop(t, u, p):
+    rate = 1.0
+    for k in range(100):
+        if u > 1 + k:
+            rate -= 0.75
+    return rate
+
+
+def until_the_level(t, u, p):
+    rate = 1.0
+    for k in range(100):
+        if u < 1 + k:
+            break
+        rate = rate / 4
+    return rate
+
+
+TABLE, COMPILED = np.array([1, 0.25, 9]), fg.jit(in_a_loop)
 SPELLINGS = {
     "elif": with_if,
     "expression": lambda t, u, p: 1.0 if u < 1 and t < 9 else 0.25,
@@ -71,6 +89,25 @@ SPELLINGS = {
     "a search": lambda t, u, p: fg.asarray([9, 1, 0.25, 9])[np.searchsorted([0, 1, 5], u)],
     "two sides": lambda t, u, p: (u < 1) + 0.25 * (u >= 1),
     "two strict sides": lambda t, u, p: (u < 1) + 0.25 * (u > 1),
+    "three sides": lambda t, u, p: 7.0 if u == 1 else 0.25 if u > 1 else 1.0,
+    "digitize": lambda t, u, p: TABLE[np.digitize(u, [1, 5])],
+    "a step in interp": lambda t, u, p: np.interp(u, [0, 1, 1, 5], [1, 1, 0.25, 0.25]),
+    "a step at the first knot": lambda t, u, p: np.interp(u, [1, 1, 5], [1, 0.25, 0.25]),
+    "argmax": lambda t, u, p: TABLE[np.argmax(np.array([1, u, 2 * u - 4]))],
+    "the nearest": lambda t, u, p: TABLE[np.argmin(np.abs(u - np.array([0, 2, 9])))],
+    "argsort": lambda t, u, p: TABLE[np.argsort(np.array([u, 1, 7]))[0]],
+    "equal to the largest": lambda t, u, p: 1 - 0.75 * (u == np.max(np.array([u, 1]))),
+    "saturated": lambda t, u, p: 1 - 0.75 * (np.clip(u, 0, 1) == 1),
+    "active": lambda t, u, p: 1 - 0.75 * np.sign(layers.relu(u - 1)),
+    "a quotient": lambda t, u, p: 0.625 - 0.375 * (u - 1) / abs(u - 1),
+    "an angle": lambda t, u, p: 0.625 + 0.375 / np.pi * (np.arctan2(1 - u, -1) + np.arctan(1 - u)),
+    "a gradient": lambda t, u, p: 1 - 0.75 * fg.grad(lambda x: np.maximum(x, 1))(u),
+    "a loop": in_a_loop,
+    "a loop with a break": until_the_level,
+    "two loops": lambda t, u, p: fg.fori_loop(0, 3, lambda i, s: s + (i == 1) * in_a_loop(t, u, p), 0.0),
+    "jit": lambda t, u, p: COMPILED(t, u, p),
+    "vmap": lambda t, u, p: fg.vmap(lambda x: fg.cond(x > 0, lambda: in_a_loop(t, x, p), lambda: x))(u * TABLE)[0],
+    "checkpoint": fg.checkpoint(with_if),
 }
 
 
@@ -78,6 +115,13 @@ SPELLINGS = {
 @pytest.mark.sampled
 def test_spellings(spelling):
     np.testing.assert_allclose(fg.value_and_grad(slowed)(0.5, f=SPELLINGS[spelling]), [1.375, 0.25], rtol=1e-9)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("spelling", ["a step in interp", "argsort", "a loop with a break", "vmap"])
+def test_spellings_compiled(spelling):
+    both = fg.jit(fg.value_and_grad(lambda u0: slowed(u0, SPELLINGS[spelling])))
+    np.testing.assert_allclose(both(0.5), [1.375, 0.25], rtol=1e-9)
 
 
 def test_elements_that_switch_together_keep_their_own_derivatives():
@@ -145,22 +189,6 @@ def test_an_effect_moves_the_state_across_a_switch():
     np.testing.assert_allclose(fg.value_and_grad(slowed)(0.5, callbacks=reset), [1.15625, 0.0625])
 
 
-@MODES
-def test_a_sliding_mode_warns_with_its_line(transform):
-    def relay(t, u, p):
-        return np.where(u > 1, -1.0, 1.0)
-
-    with pytest.warns(RuntimeWarning, match=f"test_switching.py:{relay.__code__.co_firstlineno + 1} .* slides"):
-        assert transform(lambda u0: slowed(u0, relay, rtol=1e-2))(0.0) == pytest.approx(1, abs=0.2)
-
-
-def test_a_jump_in_a_large_array_warns_when_it_is_differentiated():
-    u0 = np.full(1000, 0.5)
-    np.testing.assert_allclose(slowed(u0, rtol=1e-8), 1.375, rtol=1e-4)
-    with pytest.warns(RuntimeWarning, match=r"test_switching.py:\d+ may make f jump"):
-        fg.grad(lambda u0: slowed(u0).sum())(u0)
-
-
 CONTINUOUS = {
     **{name: getattr(layers, name) for name in ["relu", "leaky_relu", "elu", "gelu", "softplus", "silu", "sigmoid"]},
     "upwind": lambda u: np.where(u > 0, u * np.roll(u, 1), u * np.roll(u, -1)),
@@ -168,6 +196,7 @@ CONTINUOUS = {
     "shrinkage": lambda u: np.sign(u) * np.maximum(np.abs(u) - 1, 0),
     "interpolation": lambda u: np.interp(u, [0, 1], [2, 3]) + np.clip(u, 0, 1) / np.linalg.norm(u),
     "squared": lambda u: fg.grad(lambda u: np.sum(u**3))(u) * np.abs(u) ** 2,
+    "root": lambda u: np.where(u > 2, np.sqrt(np.where(u > 2, u - 2, 0)), 0),
     "sinc": np.sinc,
     "opted out": lambda u: np.where(fg.stop_gradient(u) > 0, 1.0, u),
 }
@@ -177,23 +206,12 @@ SMOOTH = ["gelu", "softplus", "silu", "sigmoid", "squared", "sinc", "opted out"]
 @pytest.mark.parametrize("name", CONTINUOUS)
 def test_where_f_does_not_jump_there_is_no_event(name):
     def find(u):
-        switches = find_switches(lambda t, u: CONTINUOUS[name](u), np.float64(0), u)
-        assert switches is None or not (switches.size or switches.unwatched)
-        assert bool(switches and switches.kinks) == (name not in SMOOTH)
+        field = record_field(lambda t, u: CONTINUOUS[name](u), np.float64(0), u)
+        assert field.switches(1) is None
+        assert (field.switches(2) is None) == (name in SMOOTH)
         return u.sum()
 
     fg.grad(find)(np.ones(200))
-
-
-@pytest.mark.parametrize("adjoint", [ode.DiscreteAdjoint(), INTERPOLATING], ids=str)
-def test_a_kink_leaves_first_derivatives_right_and_warns_of_second_ones(adjoint):
-    def end(u0):
-        return slowed(u0, lambda t, u, p: np.maximum(u, 1), adjoint=adjoint, rtol=1e-6)
-
-    assert fg.grad(end)(0.5) == pytest.approx(np.exp(1.5), rel=1e-3)
-    for second in (fg.grad(fg.grad(end)), lambda x: fg.jvp(lambda x: fg.jvp(end, (x,), (1.0,))[1], (x,), (1.0,))):
-        with pytest.warns(RuntimeWarning, match=r"test_switching.py:\d+ may put a kink"):
-            second(0.5)
 
 
 THINGS = ["root", "tstop", "preset", "switch", "save", "end"]

@@ -88,3 +88,18 @@ def test_what_is_not_covered_is_named():
         fg.grad(lambda k: solve_ivp(lambda t, y: -k * y, (0, 1), [1], events=twice).y[0, -1])(1.0)
     with pytest.raises(fg.TraceError, match="full_output"):
         fg.grad(lambda k: odeint(lambda y, t: -y, k, TIMES, full_output=True)[0].sum())(1.0)
+
+
+@pytest.mark.parametrize("terminal", [True, False])
+@pytest.mark.parametrize("direction", [-1, 0, 1])
+def test_an_event_at_the_start_fires_as_in_scipy(terminal, direction):
+    def height(t, y):
+        return y[0]
+
+    def flight(speed):
+        found = solve_ivp(lambda t, y: [y[1], -1.0], (0, 3), [0.0, speed], events=height)
+        return found.t[-1], found.t_events[0], 1.0 * found.status
+
+    height.terminal, height.direction = terminal, direction
+    for found, expected in zip(fg.jvp(flight, (1.0,), (1.0,))[0], flight(1.0), strict=True):
+        np.testing.assert_allclose(found, expected, atol=1e-9, strict=True)

@@ -148,14 +148,63 @@ def test_time_has_no_derivative(transform):
         fg.grad(transform(lambda t: path((), (0, t)).u_end))(1.0)
 
 
-def test_a_jump_warns_unless_its_time_is_fixed():
-    def end(u0, drift):
-        return sde.solve(drift, lambda t, u, p: 1.0, u0, (0, 1), key=KEY, dt=0.5).u_end
+def noisy(x, drift, diffusion=lambda t, u, p: 1.0, **options):
+    return sde.solve(drift, diffusion, x[0], (0, 1), x[1], key=KEY, dt=0.05, **options).u_end
 
-    with pytest.warns(RuntimeWarning, match="may make the drift or the diffusion jump"):
-        fg.grad(end)(1.0, lambda t, u, p: -np.sign(u))
-    with np.testing.assert_no_warnings():
-        assert fg.grad(end)(1.0, lambda t, u, p: u * (t < 0.3)) == 1.5
+
+JUMPS = {
+    "sign": (lambda t, u, p: -np.sign(u),),
+    "a time": (lambda t, u, p: np.where(t < p, 2.0, 1.0),),
+    "interp": (lambda t, u, p: np.interp(t - p, [-5, 0, 0, 5], [0, 0, 1, 1]),),
+    "a loop": (lambda t, u, p: fg.fori_loop(0, 3, lambda k, s: s + (t > p + k), 0.0),),
+    "argmax": (lambda t, u, p: 1.0 * np.argmax(np.array([u, 0.01 + 9 * t * t])),),
+    "the diffusion": (lambda t, u, p: 0.0, lambda t, u, p: 1.0 if u < 0.01 + 9 * t * t else 2.0),
+}
+
+
+@pytest.mark.parametrize("name", JUMPS)
+def test_a_jump_that_moves_is_an_error(name):
+    x = np.array([0.01, 0.33])
+    for derivative in (fg.grad, fg.jacobian):
+        with pytest.raises(ode.SolveError, match=r"test_solution.py:\d+ makes the drift or the diffusion jump"):
+            derivative(noisy)(x, *JUMPS[name])
+    assert np.isfinite(fg.grad(noisy)(x, *JUMPS[name], check=False)).all()
+
+
+def test_a_jump_is_an_error_only_for_what_moves_it():
+    def end(u0, when):
+        return noisy([u0, when], lambda t, u, p: u * (t < p))
+
+    assert fg.jit(fg.grad(end))(1.0, 0.12) == pytest.approx(1.05**3)
+    compiled = fg.jit(end)
+    assert np.isfinite(compiled(1.0, 0.12))
+    with pytest.raises(ode.SolveError, match=r"near t = 0.15"):
+        fg.grad(compiled, 1)(1.0, 0.12)
+
+
+HARMLESS = {
+    "out of reach": lambda t, u, p: np.where(u < 50, -p * u, 0.0),
+    "a kink": lambda t, u, p: -p * abs(u),
+    "a kink by a branch": lambda t, u, p: np.sin(p * u) if u > 0 else np.expm1(2 * u),
+    "sorted": lambda t, u, p: np.sort(np.array([u, p * u, 0.1]))[1],
+    "a steep root": lambda t, u, p: np.where(np.exp(u) > 1, p * np.abs(u) ** 0.5, 0),
+}
+
+
+@pytest.mark.parametrize("name", HARMLESS)
+def test_a_switch_at_which_nothing_jumps_is_no_error(name):
+    x = np.array([-0.01, 0.33])
+    steps = 1e-7 * np.eye(2)
+    expected = [(noisy(x + h, HARMLESS[name]) - noisy(x - h, HARMLESS[name])) / 2e-7 for h in steps]
+    np.testing.assert_allclose(fg.grad(noisy)(x, HARMLESS[name]), expected, rtol=1e-5)
+    np.testing.assert_allclose(fg.grad(noisy)(x.astype(np.float32), HARMLESS[name]), expected, rtol=1e-3)
+
+
+def test_a_second_derivative_across_a_kink_is_an_error():
+    with pytest.raises(ode.SolveError, match="a slope"):
+        fg.hessian(noisy)(np.array([0.01, 0.33]), lambda t, u, p: -p * abs(u) - 9)
+    found = fg.hessian(noisy)(np.array([50, 0.33]), HARMLESS["a kink"])
+    assert found[0, 1] == pytest.approx(-((1 - 0.05 * 0.33) ** 19))
 
 
 def test_a_neural_sde_is_a_layer():

@@ -1,0 +1,82 @@
+"""Looking for jumps of f at the switches that are not treated as events.
+
+Where such a switch changes its mode within a step, the step is halved until f is straight to within a tolerance. At a
+kink that soon happens. A jump is what remains between two neighbouring points.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from flatgrad.ad import asarray, fori_loop, stop_gradient, while_loop
+from flatgrad.ad.extension import Array, Switches
+from flatgrad.ode.dense import ZERO, scalar, some
+
+Point = Callable[[Array], tuple[Array, Array]]  # from a fraction of a step to the time and the state
+_INNER = 0.382  # off centre, so that equal jumps on its two sides do not cancel
+_NEIGHBOURS = 1000  # roundings on each side of a jump. f changes little over them, unless it is only steep
+_MOST_TRIPS = 100_000
+
+
+class _Sweep(NamedTuple):
+    """The part of the step from ``left`` on is yet to be cleared. ``size`` is the largest f that was seen."""
+
+    left: Array
+    width: Array
+    size: Array
+    missed: Array
+    trips: Array = ZERO
+
+
+@dataclass(frozen=True)
+class Sentry:
+    """A jump counts if it exceeds ``rtol`` times f. The ``held`` switches stay in these ``modes``."""
+
+    switches: Switches
+    modes: Array
+    held: Array
+    rtol: Array | float
+
+    def missed(self, point: Point, is_due: Array, floor: Array | float = 0.0) -> Array:
+        """The switches at which f jumps by more than ``floor`` along a step. Once one of them depends on the state,
+        every derivative is affected, and the search ends."""
+        loose = self.switches.movable & ~self.held
+        (t0, u0), (t1, u1) = stop_gradient((point(scalar(0.0)), point(scalar(1.0))))
+        eps, nothing = np.finfo(u0.dtype).eps, np.zeros(self.switches.size, bool)
+        of_state = np.where(some(u1 != u0), np.max(np.abs(u0)) / np.max(np.abs(u1 - u0)), 0)
+        rounding = np.fmin(eps * (1 + of_state + np.abs(t1) / (t1 - t0)), 1 / _NEIGHBOURS)  # as a part of the step
+
+        def read(fraction: Array) -> tuple[Array, Array]:
+            return self.switches.frozen(*point(fraction), self.modes, self.held)[:2]
+
+        def look(now: _Sweep) -> _Sweep:
+            width, is_finest = np.minimum(now.width, 1 - now.left), now.width <= rounding
+            near = _NEIGHBOURS * rounding
+            fractions = asarray(now.left + np.stack([0 * width, _INNER * width, width, -near, width + near]))
+
+            def sample(i: int, rows: tuple[Array, Array]) -> tuple[Array, Array]:
+                rows[0][i], rows[1][i] = read(fractions[i])
+                return rows
+
+            blank = np.zeros_like(now.size, shape=(5, now.size.size)), np.zeros_like(width, shape=(5, nothing.size))
+            f, modes = fori_loop(0, np.where(is_finest, 5, 3), sample, blank)
+            size = np.fmax(now.size, np.fmax(np.abs(f[0]), np.abs(f[2])))
+            limit = (self.rtol + eps**0.4) * size + 100 * eps * np.max(size) + floor
+            changed = loose & ((modes[0] != modes[1]) | (modes[1] != modes[2]))
+            is_bent = some(~(np.abs(f[1] - f[0] - _INNER * (f[2] - f[0])) <= _INNER * limit))
+            narrow, wide = np.abs(f[2] - f[0]), np.abs(f[4] - f[3])
+            narrow = np.where(np.isnan(narrow), wide, narrow)  # as x / abs(x) is at the very switch
+            jumps = is_finest & some(narrow > np.fmax(limit, wide / 4))
+            halves = changed.any() & is_bent & ~is_finest
+            missed = now.missed | (changed & (jumps | (now.trips >= _MOST_TRIPS)))
+            left = np.where(halves, now.left, now.left + width)
+            return _Sweep(left, np.where(halves, width / 2, 2 * now.width), size, missed, now.trips + 1)
+
+        def goes_on(now: _Sweep) -> Array:
+            return (now.left < 1) & ~some(now.missed & self.switches.on_state)
+
+        (f0, before), after = read(scalar(0.0)), read(scalar(1.0))[1]
+        left = np.where(is_due & some(loose & (before != after)) & np.isfinite(u1).all(), 0.0, 1.0)
+        return while_loop(goes_on, look, _Sweep(left, scalar(1.0), np.zeros_like(f0), nothing)).missed
