@@ -2,6 +2,7 @@
 some of their wrappers write without a flag."""
 
 import inspect
+import sys
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,13 @@ from flatgrad.ad.python.effects.rules import (
     streaming,
     writing,
 )
+
+
+def _centring(effects: Effects, given: Given) -> Effects:
+    """SciPy 1.16's ``lombscargle`` centres its data, and scales its weights, in place."""
+    if not sys.modules["scipy"].__version__.startswith("1.16."):
+        return effects
+    return effects.plus(pick(given, "y weights" if is_on(given.get("precenter")) else "weights"))
 
 
 def derived(*steps: Step, ignores: str = "", parameters: str | None = None) -> Row:
@@ -244,6 +252,7 @@ _SCIPY: Rows = {
     "scipy.signal": [
         (DERIVED, "*"),
         (derived(writing("phi")), "sweep_poly"),  # it converts to radians in place
+        (derived(_centring), "lombscargle"),
         (PURE, "lti dlti StateSpace TransferFunction ZerosPolesGain: bode freqresp impulse output step to_discrete"),
         (PURE, f"StateSpace TransferFunction ZerosPolesGain: {OPERATORS} to_ss to_tf to_zpk"),
         (PURE, "CZT ZoomFFT: __call__ points"),
