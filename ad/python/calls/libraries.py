@@ -20,7 +20,7 @@ from flatgrad.ad.python.entry import as_callback
 from flatgrad.ad.python.memory.exposure import current, exposed
 from flatgrad.ad.python.memory.mutation import will_change
 from flatgrad.ad.python.memory.regions import forbid, forbid_for_good
-from flatgrad.ad.python.memory.session import local
+from flatgrad.ad.python.memory.session import allocated_within, local
 from flatgrad.ad.python.memory.standins import TaggedUnion
 from flatgrad.ad.python.memory.unhooked import PURE, is_of_pandas, is_traced, is_users, name_of, unhooked
 from flatgrad.ad.scipy.sparse.array import SparseArray
@@ -141,7 +141,7 @@ def of_flatgrad(function: Function) -> Function:
         if not local.now.has_stand_ins:
             return function(*args, **kwargs)
         own = function if (seen := current(owner)) is owner else getattr(seen, function.__name__)
-        return splitting(lambda *given: own(*exposed(given), **exposed(kwargs)))(*args)
+        return splitting(lambda *given: allocated_within([own(*exposed(given), **exposed(kwargs))]))(*args)
 
     return call
 

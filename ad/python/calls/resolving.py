@@ -199,6 +199,8 @@ def _of_object(function: Any, staged: bool) -> Function:
         return vectorizing.vectorized(function)
     if kind in (MethodDescriptorType, WrapperDescriptorType):
         return lambda owner, *args, **kwargs: _through(function, owner, staged)(*args, **kwargs)
+    if type(kind.__call__) is FunctionType and author(libraries.module_of(kind.__call__)) is Author.FLATGRAD:
+        return libraries.of_flatgrad(function)  # the user's class may only inherit it
     if takes_hooks(kind.__call__):
         if local.reads:
             local.reads.lookup_in(kind.__mro__, "__call__")
