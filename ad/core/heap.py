@@ -71,6 +71,8 @@ def parts(x: Any) -> list[object]:
         return [] if hidden else [x.__wrapped__, *rules]  # a transformed function's compiled code is large
     if kind in weakref.ProxyTypes:
         return _referents(x)
+    if str(kind.__module__).startswith("numba.") and (source := python_of(x)):  # the rest is all of its compiler
+        return [source]
     if kind is FrameType:
         return [*x.f_locals.values(), *_named(x.f_code, x.f_globals, ())] if _is_users_frame(x) else []
     if kind is np.flatiter or is_cupy(x):
@@ -78,6 +80,11 @@ def parts(x: Any) -> list[object]:
     if str(kind.__module__).startswith("scipy.stats") and hasattr(x, "_random_state"):  # only rvs draws from that
         return [kind, *(own for own in vars(x).values() if own is not np.random.mtrand._rand)]
     return list(x.iters) if kind is np.broadcast else gc.get_referents(x)
+
+
+def python_of(compiled: object) -> Any:
+    """The function that one of Numba's was made from, or None."""
+    return getattr(getattr(compiled, "_dispatcher", compiled), "py_func", None)
 
 
 def _referents(reference: Any) -> list[object]:

@@ -67,7 +67,7 @@ def scan_in_turn(
     for i in range(1, count):
         carry, y = f(carry, _row(rows, count - 1 - i if reverse else i))
         leaves = structure.match(y, "y")
-        for k in _places(columns):
+        for k in _places(len(columns)):
             columns[k].append(by_value(leaves[k]))
     stacks = list(map(np.array, columns))
     return carry, structure.unflatten([stack[::-1] for stack in stacks] if reverse else stacks)
@@ -81,9 +81,9 @@ def _row(xs: Tree, i: Any) -> Tree:
     return tree.map(lambda x: by_value(x[i]) if hasattr(x, "shape") else x, xs)
 
 
-def _places(items: list[Any]) -> Any:
+def _places(count: int) -> Any:
     """What a loop that must be unrolled runs over."""
-    return allocated(iter(range(len(items))))
+    return allocated(iter(range(count)))
 
 
 def _of_users(function: Function, in_turn: Callable[..., object], *names: str) -> Function:

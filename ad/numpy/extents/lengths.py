@@ -4,7 +4,9 @@ import math
 from collections.abc import Callable, Sequence
 from typing import TypeGuard
 
-from flatgrad.ad.core import Tracer, concrete, refuse, with_weak
+import numpy as np
+
+from flatgrad.ad.core import Tracer, concrete, refuse, state, with_weak
 from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.types import Shape, Value, Values
 from flatgrad.ad.numpy.integers import Fact, Integer, fact_of, greatest, integer, least, with_fact, within
@@ -13,6 +15,7 @@ from flatgrad.ad.primitives.effects import in_member, require
 from flatgrad.ad.primitives.elementwise import where
 
 Element = Callable[..., Value]  # from one index for each run-time axis to the static axes there
+_SMALLEST = 64  # buffer for a length without a bound
 _BOUNDLESS = 2**30
 
 
@@ -25,9 +28,12 @@ def as_value(n: Integer) -> Value:
 
 
 def bound(length: Integer) -> int:
-    """How long a buffer must be."""
+    """How long a buffer must be. For a length without a bound, jit specialises on the next power of two."""
     high = fact_of(length).high
     if high >= _BOUNDLESS and is_traced(length):
+        digits = np.ceil(np.log2(np.maximum(as_value(length), _SMALLEST))).astype(np.int64)
+        if (found := state.traces[0].specialise(digits)) is not None and 2 ** int(found) < _BOUNDLESS:
+            return 2 ** int(found)
         raise refuse(
             "needs room for an array whose length is traced and has no bound. Take it as a slice of an array of "
             "fixed length, or name the length in jit's static_argnums"

@@ -19,6 +19,7 @@ from flatgrad.ad.numpy.integers import Integer
 from flatgrad.ad.python import access
 from flatgrad.ad.python.calls.maths import as_python
 from flatgrad.ad.python.calls.table import replaces
+from flatgrad.ad.python.control import generators
 from flatgrad.ad.python.control.branches import split
 from flatgrad.ad.python.control.spaces import Span
 from flatgrad.ad.python.control.statements import decided, negation, truth
@@ -106,7 +107,7 @@ def _range(*args: Any) -> range | Span:
 
 @replaces(list)
 def _list(items: Iterable[object] = ()) -> list[object]:
-    rows = lists.usable_rows(items)
+    rows = lists.usable_rows(items := generators.listed(items))
     return lists.copy_of(rows) if rows and type(items) is list else allocated(list(iterate(items)))
 
 

@@ -19,6 +19,7 @@ from flatgrad.ad.primitives.elementwise import converted, shared, stop_gradient
 from flatgrad.ad.python import access
 from flatgrad.ad.python.calls.maths import as_python
 from flatgrad.ad.python.calls.table import replaces
+from flatgrad.ad.python.control import generators
 from flatgrad.ad.python.control.statements import Truth, both, decided, either, select, truth
 from flatgrad.ad.python.iteration import iterate
 from flatgrad.ad.python.memory import lists
@@ -61,6 +62,8 @@ def _fold(name: str, function: Callable[..., Array], identity: int) -> Callable[
                 if name == "add" and type(start) in (int, float)
                 else functools.reduce(HOOKS[name], items, start)
             )
+        if producer := generators.producer_of(items):
+            return generators.folded(producer, lambda total, x: (HOOKS[name](total, x), True), start)
         if (array := _numbers(items)) is not None:
             dtype = None if array.dtype == bool else array.dtype
             return HOOKS[name](start, _like_items(function(array, 0, dtype), items))
@@ -121,6 +124,7 @@ def _extreme(name: str, original: Callable[..., object], find: Reduction, reduce
 
     @replaces(original)
     def extreme(*args: object, key: Callable[[object], object] | None = None, default: object = _MISSING) -> object:
+        args = (generators.listed(args[0]),) if len(args) == 1 and key is None else args
         array = _numbers(args[0]) if len(args) == 1 and key is None else None
         if array is not None and array.ndim == 1:
 

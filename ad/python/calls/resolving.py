@@ -42,7 +42,7 @@ from flatgrad.ad.python.calls import (  # noqa: F401
 )
 from flatgrad.ad.python.calls.libraries import foreign, splitting
 from flatgrad.ad.python.calls.table import REPLACEMENTS, replaces
-from flatgrad.ad.python.control import spaces
+from flatgrad.ad.python.control import generators, spaces
 from flatgrad.ad.python.control.branches import split
 from flatgrad.ad.python.entry import AsIs, Written
 from flatgrad.ad.python.iteration import iterate
@@ -54,6 +54,7 @@ from flatgrad.ad.python.memory.unhooked import PURE, is_users, name_of, reaches_
 from flatgrad.ad.python.memory.views import is_plain
 from flatgrad.ad.python.methods import resolved, takes_hooks
 from flatgrad.ad.python.rewriting import HOOKS, missing_source, rewritten
+from flatgrad.ad.python.rewriting.generators import CONSUMER
 
 Function = Callable[..., Any]
 # These look at the frame that calls them.
@@ -75,7 +76,14 @@ def _with_hooks(function: FunctionType, staged: bool) -> Function | None:
         copy.__defaults__ = local.reads.enter(function)
     if copy is None or not function.__code__.co_flags & _IS_GENERATOR:
         return copy
-    return lambda *args, **kwargs: allocated(copy(*args, **kwargs))
+
+    def producer(args: tuple[object, ...], kwargs: dict[str, object]) -> generators.Producer | None:
+        if (pushing := rewritten(function, True, pushes=True)) is None:
+            return None
+        pushing.__defaults__ = copy.__defaults__
+        return lambda consumer: pushing(*args, **kwargs, **{CONSUMER: consumer})
+
+    return lambda *args, **kwargs: generators.offer(copy(*args, **kwargs), functools.partial(producer, args, kwargs))
 
 
 def _without_source(function: FunctionType, staged: bool) -> Function:
@@ -185,6 +193,12 @@ def _past_wrapper(wrapper: Function, source: Function, staged: bool, /, *args: o
     return foreign(wrapper, source)(*args, **kwargs)
 
 
+def _past_ufunc(ufunc: Function, source: Function, /, *args: object, **kwargs: object) -> object:
+    if kwargs or len(args) != source.__code__.co_argcount or not reaches_traced([args]):
+        return foreign(ufunc, source)(*args, **kwargs)
+    return vectorizing.elementwise(source, args)
+
+
 def _of_object(function: Any, staged: bool) -> Function:
     kind = type(function)
     if kind is functools.partial:
@@ -210,6 +224,8 @@ def _of_object(function: Any, staged: bool) -> Function:
         return functools.partial(caches.through, function, lambda: call(source, staged))
     if is_users(source):
         return functools.partial(_past_wrapper, function, source, staged)
+    if kind.__name__ == "DUFunc" and is_users(source := heap.python_of(function)):  # numba.vectorize
+        return functools.partial(_past_ufunc, function, source)
     return questions.getter(function) or (libraries.library_call(function) if callable(function) else function)
 
 

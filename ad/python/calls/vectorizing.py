@@ -56,6 +56,17 @@ def vectorized(wrapper: np.vectorize) -> Function:
     return call
 
 
+def elementwise(function: Function, operands: Sequence[object]) -> Array:
+    """As a ufunc of Numba's, whose result has the widest type that any element gives."""
+    values = list(map(to_value, exposed(list(operands), lists.as_array)))
+    shape = np.broadcast_shapes(*(x.shape for x in values))
+    stacks = [broadcasted(x, shape).reshape(-1) for x in values]
+    (found,), _ = batch_flat(
+        lambda *own: [to_value(as_written(function)(*map(to_user, own)))], stacks, [True] * len(stacks)
+    )
+    return to_user(found.reshape(shape), writable=bool(shape))
+
+
 def _outputs(result: object, count: int | None = None) -> tuple[Any, ...]:
     outputs = result if isinstance(result, tuple) else (result,)
     if count is not None and len(outputs) != count:

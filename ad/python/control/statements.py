@@ -15,7 +15,7 @@ from flatgrad.ad.core.types import Value
 from flatgrad.ad.numpy.boundary import to_user
 from flatgrad.ad.numpy.handle import TracedArray
 from flatgrad.ad.numpy.values import truth as truth_of
-from flatgrad.ad.python.control import loops
+from flatgrad.ad.python.control import generators, loops
 from flatgrad.ad.python.control.branches import branch, choose, split
 from flatgrad.ad.python.control.exits import GO_ON, Block, Exit
 from flatgrad.ad.python.control.spaces import counting, space_of
@@ -150,7 +150,26 @@ def for_(site: Site, iterable: object, body: Callable[[object], Exit | None]) ->
 
     if type(iterable) is TaggedUnion:
         return _for_options(site, iterable, body)
+    if producer := generators.producer_of(iterable):
+        return _for_generator(iterable, producer, variables(site, body), iteration)
     return loops.Looping(site, variables(site, body), space_of(iterable), iteration, GO_ON).run()
+
+
+def _for_generator(
+    generator: object, producer: generators.Producer, own: list[Variable], iteration: Callable[[object], Exit]
+) -> Exit:
+    kinds = {Ending.NEXT}
+
+    def step(_: object, item: object) -> tuple[object, object]:
+        generators.will_assign(own)
+        ending = iteration(item)
+        kinds.update(ending.kinds)
+        return (ending.kind, returned(ending)), ending.kind == int(Ending.NEXT)
+
+    kind, value = generators.folded(producer, step, (int(Ending.NEXT), None))
+    if len(kinds) > 1:
+        local.now.producers[generator] = None
+    return Exit(kind, frozenset(kinds), value).among(kinds).renamed(Ending.NEXT, Ending.DONE)
 
 
 def _for_options(site: Site, union: TaggedUnion, body: Callable[[object], Exit | None], first: int = 0) -> Exit:

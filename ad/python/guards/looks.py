@@ -45,6 +45,8 @@ def _is_private(x: object) -> bool:
 
 def _holds_nothing(x: Any) -> bool:
     """A list of weak references is a library's record of its views."""
+    if type(x) in weakref.ProxyTypes:  # a dead one raises an error at any question
+        return not heap.parts(x)
     is_record = type(x) is list and bool(x) and all(type(item) is weakref.ref for item in x)
     return is_number(x) or heap.is_leaf(x) or type(x) is type(np.sum) or is_record
 

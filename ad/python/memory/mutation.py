@@ -5,7 +5,7 @@ import io
 import re
 from collections import deque
 from collections.abc import Iterator
-from types import MappingProxyType
+from types import GeneratorType, MappingProxyType
 from typing import TypeVar
 
 import numpy as np
@@ -89,6 +89,8 @@ def will_advance(iterator: object) -> None:
     """Nothing can put an iterator or a file back where it was."""
     if is_outside(iterator):
         forbid("advances an iterator")
+    if type(iterator) is GeneratorType and not iterator.gi_frame and local.now.producers.get(iterator, True) is None:
+        raise refuse("goes on with a generator that a compiled loop has left early")
     if transaction := local.transaction:
         is_file = isinstance(iterator, io.IOBase) and is_older(iterator, transaction.level)
         if is_file or transaction.is_shared(iterator) or (local.reads and local.reads.source_of(iterator)):

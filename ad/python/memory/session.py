@@ -1,9 +1,11 @@
 """What the hooks remember while the outermost transform runs."""
 
+import functools
 import threading
 import warnings
 from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
+from weakref import WeakKeyDictionary
 
 from flatgrad.ad.core import Trace, heap
 
@@ -47,6 +49,11 @@ class Session:
         self.filters = warnings.filters  # as they were outside the transform
         self.weight = 1  # how many times the loops being unrolled run the present code
         self.bailouts: dict[Hashable, str | None] | None = None  # within those: the loops to unroll, and why
+
+    @functools.cached_property
+    def producers(self) -> WeakKeyDictionary[Any, Any]:
+        """By generator, as in control/generators.py. None for one that a compiled loop may have left early."""
+        return WeakKeyDictionary()
 
 
 class _Local(threading.local):

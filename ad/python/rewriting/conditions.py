@@ -5,6 +5,7 @@ import builtins
 from collections.abc import Callable, Container
 
 from flatgrad.ad.python.rewriting.expressions import Expressions, at, is_movable, load, signature, thunk
+from flatgrad.ad.python.rewriting.generators import CONSUMER
 from flatgrad.ad.python.rewriting.liveness import CONSUMERS, assigned
 
 _OUT, _FIRST, _PART = "_fg_out", "_fg_first", "_fg_part"
@@ -59,7 +60,7 @@ class Conditions(Expressions):
 
     def truth(self, node: ast.expr) -> ast.expr:
         """An expression of which only the truth matters."""
-        if isinstance(node, ast.BoolOp) and is_movable(node):
+        if isinstance(node, ast.BoolOp) and all(map(is_movable, node.values[1:])):
             return self._short_circuit(node, [self.truth(value) for value in node.values])
         if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not):
             return self.hook(node, "negation", self.truth(node.operand))
@@ -70,7 +71,7 @@ class Conditions(Expressions):
         return self.hook(node, name, values[0], *map(thunk, values[1:]))
 
     def visit_BoolOp(self, node: ast.BoolOp) -> ast.expr:
-        if not is_movable(node):
+        if not all(map(is_movable, node.values[1:])):
             return super().visit_BoolOp(node)
         return self._short_circuit(node, list(map(self.visit, node.values)))
 
@@ -118,6 +119,8 @@ class Conditions(Expressions):
 
     def visit_Call(self, node: ast.Call) -> ast.expr:
         name, first = getattr(node.func, "id", ""), node.args[0] if node.args else None
+        if name == CONSUMER:
+            return self.generic_visit(node)  # type: ignore[return-value]
         consumes = name in CONSUMERS and name not in self.shadowed and hasattr(builtins, name)
         if not (consumes and isinstance(first, ast.GeneratorExp) and self.define and is_movable(node)):
             return super().visit_Call(node)

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from flatgrad.ad.python.rewriting import sources
 from flatgrad.ad.python.rewriting.conditions import Conditions
 from flatgrad.ad.python.rewriting.expressions import Expressions
+from flatgrad.ad.python.rewriting.generators import push_items
 from flatgrad.ad.python.rewriting.liveness import assigned, own_nodes
 from flatgrad.ad.python.rewriting.statements import Scope, touch
 
@@ -28,7 +29,7 @@ class Hooks:
 
 # By whether conditions may be traced. If not, as under plain grad, control flow stays Python's own.
 HOOKS = {False: Hooks(), True: Hooks()}
-_made: dict[tuple[int, bool], CodeType | str] = {}  # by the id of the original: its new code, or why it has none
+_made: dict[tuple[int, bool, bool], CodeType | str] = {}  # by the id of the original: its new code, or why it has none
 
 
 def _originals(tree: ast.FunctionDef, parsed: CodeType, loaded: CodeType) -> Iterator[tuple[object, CodeType]]:
@@ -105,7 +106,7 @@ class _Undeclared(ast.NodeTransformer):
         return node if is_scope else self.generic_visit(node)
 
 
-def _rewrite(function: FunctionType, staged: bool) -> CodeType | str:
+def _rewrite(function: FunctionType, staged: bool, pushes: bool) -> CodeType | str:
     code = function.__code__
     if code.co_flags & (inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR):
         return "is a coroutine"
@@ -114,6 +115,8 @@ def _rewrite(function: FunctionType, staged: bool) -> CodeType | str:
         tree, constants = sources.as_function(source.node), dict[str, object]()
         originals = dict(_originals(tree, source.code, code))
         first = code.co_varnames[0] if code.co_argcount and "__class__" in code.co_freevars else None
+        if pushes and not push_items(tree):
+            return "cannot hand its items to a consumer"
         if staged:
             conditions = Conditions(HOOKS[True], constants, source.class_name, first)
             conditions.shadowed = {*function.__globals__, *code.co_varnames, *code.co_freevars, *assigned(tree.body)}
@@ -137,18 +140,18 @@ def _rewrite(function: FunctionType, staged: bool) -> CodeType | str:
         return "is nested too deeply to be rewritten"
 
 
-def _rewritten_code(function: FunctionType, staged: bool) -> CodeType | str:
-    key = id(function.__code__), staged
+def _rewritten_code(function: FunctionType, staged: bool, pushes: bool = False) -> CodeType | str:
+    key = id(function.__code__), staged, pushes
     try:
         return _made[key]
     except KeyError:
         weakref.finalize(function.__code__, _made.pop, key, None)
-        return _made.setdefault(key, _rewrite(function, staged))
+        return _made.setdefault(key, _rewrite(function, staged, pushes))
 
 
-def rewritten(function: FunctionType, staged: bool) -> FunctionType | None:
-    """The same function with hooks in it, or None if its source cannot be had."""
-    code = _rewritten_code(function, staged)
+def rewritten(function: FunctionType, staged: bool, pushes: bool = False) -> FunctionType | None:
+    """The same function with hooks in it, or None if its source cannot be had. See generators.py for ``pushes``."""
+    code = _rewritten_code(function, staged, pushes)
     if isinstance(code, str):
         return None
     closure = function.__closure__

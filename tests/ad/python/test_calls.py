@@ -155,3 +155,14 @@ def test_a_refusal_inside_the_standard_library_names_the_caller():
     with pytest.raises(fg.TraceError, match=r"test_calls.py:\d+ .* standard library"):
         fg.grad(fg.as_is(lambda x: statistics.fmean(x)))(X)
     check(lambda x: statistics.fmean(x))
+
+
+@pytest.mark.oracle
+def test_a_ufunc_of_numbas():
+    @pytest.importorskip("numba").vectorize
+    def ramp(a, slope):
+        return slope * a if a > 0 else 0.0
+
+    x = np.array([-1.0, 2.0])
+    assert ramp(x, 3.0).tolist() == [0, 6]
+    assert fg.jit(fg.grad(lambda x: ramp(x, 3.0).sum()), strict=True)(x).tolist() == [0, 3]

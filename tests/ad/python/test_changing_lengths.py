@@ -272,3 +272,16 @@ def test_random_queues(seed):
     f = random_program(seed)
     if seed % 8 == 0:
         assert_same(fg.jit(fg.grad(f))(X), fg.grad(f)(X), rtol=1e-8, atol=1e-10)
+
+
+def test_a_length_without_a_bound_is_specialised_by_its_power_of_two():
+    def f(x):
+        terms = np.zeros(int(x) + 2)
+        for k in range(len(terms)):
+            terms[k] = (x / 200) ** k
+        return terms.sum()
+
+    jitted = fg.jit(f, strict=True)
+    for x in (4.5, 20.5, 61.5, 62.5, 63.5, 100.5):
+        assert jitted(x) == pytest.approx(f(x))
+    assert jitted.compilations == 2
