@@ -118,7 +118,7 @@ def isclose(
     a: ArrayLike, b: ArrayLike, rtol: ArrayLike = 1e-5, atol: ArrayLike = 1e-8, equal_nan: bool = False
 ) -> Value:
     a, b, rtol, atol = map(asoperand, (a, b, rtol, atol))
-    b = b * 1.0
+    b = b if np.iscomplexobj(b) else b * 1.0
     with np.errstate(invalid="ignore"):
         close = ((np.abs(a - b) <= atol + rtol * abs(b)) & np.isfinite(b)) | (a == b)
     return close | (np.isnan(a) & np.isnan(b)) if equal_nan else close

@@ -20,6 +20,7 @@ from flatgrad.ad.primitives.elementwise import TABLE, converted
 
 _PYTHON_TYPES = {"f": float, "i": int, "c": complex}
 _COMPARISONS = {"equal", "not_equal", "less", "less_equal", "greater", "greater_equal"}
+_SHORTCUTS = {0.5: np.sqrt, -1: np.reciprocal}  # that ** takes on arrays; they differ from power at complex infinities
 
 
 def _promotes_as(x: Any) -> type | np.dtype:
@@ -128,6 +129,10 @@ def operator(name: str, *operands: Any) -> Any:
     """As the ufunc, except that Python's arithmetic on Python numbers gives a Python number."""
     if name in _COMPARISONS and (answer := integers.compared(name, *operands)) is not None:
         return answer if all(map(is_weak, operands)) else np.bool_(answer)
+    if name == "power" and type(operands[1]) in (int, float) and operands[1] in _SHORTCUTS:
+        base = operands[0]
+        if np.iscomplexobj(base) and np.ndim(base):
+            return _SHORTCUTS[operands[1]](base)
     if not all(map(is_weak, operands)):
         return integers.described(name, operands, REGISTRY[name].function(*operands))
     kinds = [_kind(x) for x in operands]
