@@ -303,7 +303,7 @@ class TracedArray(Conversions):
     def __array_function__(
         self, function: Callable[..., object], types: Iterable[type], args: Sequence[object], kwargs: Params
     ) -> Any:
-        if (ours := REGISTRY.get(function)) is None or any(getattr(cls, "_wraps_arrays", False) for cls in types):
+        if (ours := REGISTRY.get(function)) is None or any(map(defers_to, types)):
             return super().__array_function__(function, types, args, kwargs)
         return self._call(ours, function, args, kwargs)
 

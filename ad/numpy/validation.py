@@ -25,6 +25,7 @@ Function = Callable[..., Any]
 _LARGEST = 2**15  # elements in the arguments and the result
 _MOST_KINDS = 4096
 _OPTIONS = (NoneType, bool, str, bytes, EllipsisType, type, np.dtype, np.ufunc, enum.Enum, type(np._NoValue))
+_ARRAYS = (Conversions, np.ndarray, np.generic)
 _OURS = (TraceError, MemoryError, RecursionError, FloatingPointError, Warning)  # errors that NumPy has no say in
 _accepted: set[Hashable] = set()
 _lock = Lock()  # for the filters of warnings, which all threads share
@@ -48,11 +49,11 @@ def simplified(theirs: Function, ours: Function, args: Sequence[Any], kwargs: Pa
     names, count, defaults = _parameters(theirs, ours)
     if count < len(args) <= len(names) and kwargs.keys().isdisjoint(names[: len(args)]):
         args, kwargs = args[:count], dict(zip(names[count:], args[count:], strict=False)) | kwargs
-    return args, {key: x for key, x in kwargs.items() if x is not defaults.get(key, _is_idle) and not _is_idle(key, x)}
-
-
-def _is_idle(key: str, x: object) -> bool:
-    return key == "subok" or (key == "device" and x == "cpu")
+    options = {key: x for key, x in kwargs.items() if key not in defaults or x is not defaults[key]} if kwargs else {}
+    options.pop("subok", None)
+    if options.get("device") == "cpu":
+        del options["device"]
+    return args, options
 
 
 class _ForeignError(Exception):
@@ -62,10 +63,10 @@ class _ForeignError(Exception):
 def _kind(x: Any) -> object:
     """What NumPy's verdict on an argument depends on, its numbers aside."""
     kind = type(x)
-    if isinstance(x, Conversions | np.ndarray | np.generic):
-        return kind, x.shape, x.dtype
     if kind is int:
-        return kind, max(-9, min(x, 64))
+        return x if -9 < x < 64 else (kind, x < 0)
+    if isinstance(x, _ARRAYS):
+        return kind, x.shape, x.dtype
     if kind is tuple or kind is list:
         return kind, *map(_kind, x)
     return (kind, x) if isinstance(x, _OPTIONS) else kind
@@ -88,34 +89,45 @@ def _with_layout(numbers: np.ndarray, like: Any) -> np.ndarray:
 
 
 class _Rehearsal:
-    """NumPy's own run of a call. ``guessed`` has the kinds of the dtypes whose numbers are not known."""
+    """NumPy's own run of a call, and its ``error``. Numbers that are not known are guessed, and an error then counts
+    only if another guess fails too. Where they may be a shape or an axis, no guess is any good."""
 
     def __init__(self, function: Function, args: Sequence[object], kwargs: Params, result: object = None) -> None:
         if function is np.einsum or _size([*args, *kwargs.values(), result]) > _LARGEST:  # it may take exponential time
             raise _ForeignError
-        self.guessed: set[str] = set()
-        self.error: Exception | None = None
-        out = kwargs.get("out")
-        self._targets = set(map(id, out if type(out) is tuple else [out]))
+        out, first = kwargs.get("out"), next((x for x in args if not isinstance(x, np.ufunc)), None)
+        self._data = set(map(id, [first, *(out if type(out) is tuple else [out])]))
+        self.has_guesses = self.may_miss_options = False
+        self._guess = 1
+        self.error = self._run(function, args, kwargs)
+        if self.error and self.has_guesses:
+            self._guess = 0
+            self.error = self._run(function, args, kwargs) and self.error
+            is_doubtful = self.may_miss_options and not isinstance(self.error, TypeError)
+            if self.error and (is_doubtful or isinstance(self.error, np.linalg.LinAlgError)):
+                raise _ForeignError
+
+    def _run(self, function: Function, args: Sequence[object], kwargs: Params) -> Exception | None:
         given, options = self._plain(list(args)), self._plain(kwargs)
         try:
             with untraced(), np.errstate(all="ignore"), _lock, warnings.catch_warnings(action="ignore"):
                 function(*given, **options)
+        except _OURS:
+            raise _ForeignError from None
         except Exception as error:
-            may_be_the_guess = isinstance(error, np.linalg.LinAlgError) or not self.guessed <= {"f", "c"}
-            if isinstance(error, _OURS) or (self.guessed and may_be_the_guess and not isinstance(error, TypeError)):
-                raise _ForeignError from None
-            self.error = error
+            return error
+        return None
 
     def _plain(self, x: Any) -> Any:
         kind = type(x)
         if isinstance(x, Conversions):
+            is_data = is_inexact(x.dtype) or (id(x) in self._data and x.dtype != bool)
             if is_concrete(value := x.value):
                 numbers = concrete(value)
             else:
-                self.guessed.add(x.dtype.kind)
-                numbers = np.full(x.shape, x.dtype.kind not in "iu", x.dtype)
-            if x.scalar and (is_weak(value) or not is_inexact(x.dtype)) and id(x) not in self._targets:
+                self.has_guesses, self.may_miss_options = True, self.may_miss_options or not is_data
+                numbers = np.full(x.shape, self._guess, x.dtype)
+            if x.scalar and (is_weak(value) or not (is_data or id(x) in self._data)):
                 return numbers.item() if is_weak(value) else numbers[()]
             return _with_layout(numbers, x)  # an argument without axes counts as a scalar, but may have been an array
         if kind in (np.ndarray, np.memmap) and not x.dtype.hasobject:
@@ -133,7 +145,7 @@ class _Rehearsal:
 
 def require_valid(function: Function, args: Sequence[object], kwargs: Params, result: object) -> None:
     """Raise what NumPy would for a call that ours has let pass."""
-    key = function, *map(_kind, args), *kwargs, *map(_kind, kwargs.values())
+    key = function, tuple(kwargs), *map(_kind, (*args, *kwargs.values()))
     if key in _accepted:
         return
     try:
@@ -156,7 +168,7 @@ def explain(error: Exception, function: Function, args: Sequence[object], kwargs
         return
     if theirs.error and not isinstance(error, type(theirs.error)):
         raise theirs.error from None
-    may_have_seen_values = state.stage is None or state.catching or not theirs.guessed <= {"f", "c"}
-    if not (theirs.error or isinstance(error, np.linalg.LinAlgError) or (theirs.guessed and may_have_seen_values)):
+    may_have_seen_values = state.stage is None or state.catching or theirs.may_miss_options
+    if not (theirs.error or isinstance(error, np.linalg.LinAlgError) or (theirs.has_guesses and may_have_seen_values)):
         name, cause = getattr(function, "__name__", "NumPy"), str(error).removeprefix(user_line()).lstrip(": ")
         raise TraceError(f"{user_line()} calls {name} in a way that traced arrays do not support ({cause})") from error

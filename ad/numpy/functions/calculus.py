@@ -95,6 +95,8 @@ def trapezoid(y: ArrayLike, x: ArrayLike | None = None, dx: ArrayLike = 1.0, axi
 
 @implements(np.unwrap)
 def unwrap_phase(p: Value, discont: ArrayLike | None = None, axis: int = -1, *, period: Scalar = 2 * np.pi) -> Value:
+    if p.dtype.kind in "iub" and np.unwrap(np.array([1, 0], np.uint8))[1] == 0:  # the newest NumPy converts first
+        p = p.astype(np.result_type(p, period))
     steps = diff(p, axis=axis)
     whole = np.result_type(steps, period).kind in "iu"
     half = period // 2 if whole else period / 2

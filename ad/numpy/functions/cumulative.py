@@ -1,6 +1,7 @@
 """Running sums, products and extremes, in linear time."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
@@ -12,11 +13,11 @@ from flatgrad.ad.numpy.values import asvalue
 from flatgrad.ad.primitives.scans import RUNNING
 
 
-def _running(ufunc: np.ufunc, array: ArrayLike, axis: int, dtype: DTypeLike | None) -> Value:
+def _running(ufunc: np.ufunc, array: ArrayLike, axis: Any, dtype: DTypeLike | None) -> Value:
     x = asvalue(array)
     if not x.ndim:
         raise TypeError("cannot accumulate on a scalar")
-    axis = normalize_axis_index(axis, x.ndim)
+    axis = normalize_axis_index(0 if axis is None and x.ndim == 1 else axis, x.ndim)
     x = as_dtype(x, ufunc.accumulate(np.zeros(1, x.dtype), dtype=dtype).dtype)
     if x.dtype == bool:
         ufunc = np.maximum if ufunc is np.add else np.minimum if ufunc is np.multiply else ufunc

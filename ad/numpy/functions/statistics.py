@@ -150,7 +150,7 @@ def corrcoef(x: ArrayLike, y: ArrayLike | None = None, rowvar: bool = True, *, d
 @implements(np.bincount)
 def bincount(x: ArrayLike, weights: ArrayLike | None = None, minlength: int = 0) -> Value:
     """Where ``x`` is traced by jit or vmap, ``minlength`` is the length, and a larger entry is a miss."""
-    x = asvalue(x).astype(np.int64, casting="safe")
+    x = asvalue(x).astype(np.int64, casting="same_kind")
     terms = np.int64(1) if weights is None else as_dtype(asvalue(weights), np.float64, "safe")
     if x.ndim != 1 or (weights is not None and terms.shape != x.shape):
         raise ValueError("bincount takes a vector, and weights of the same length")

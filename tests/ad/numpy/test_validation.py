@@ -37,6 +37,7 @@ INVALID = [
     lambda x: np.histogram(x * np.inf),
     lambda x: np.histogram(1 + x * 1e-16, 10),
     lambda x: x.sort(axis=None),
+    lambda x: np.bincount(x[0].astype(int), minlength=-1),
 ]
 
 
@@ -133,6 +134,20 @@ def test_a_subclass_with_arithmetic_of_its_own_is_refused():
 
 
 SPECIAL = [0.0, 1.0, -2.0, np.inf, -np.inf, np.nan]
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_complex_functions_at_infinities_and_the_ends_of_the_range():
+    def f(z):
+        ufuncs = np.sqrt, np.exp, np.log, np.sin, np.cos, np.sinh, np.cosh, np.tanh
+        return [*(ufunc(z) for ufunc in ufuncs), z**0.5, z**-1, np.isclose(z, z) + 0j]
+
+    parts = [*SPECIAL, 710.0, 1.5e308, 1e-307]
+    z = np.array([complex(a, b) for a in parts for b in parts])
+    for found, expected in zip(fg.jit(f, strict=True)(z), f(z), strict=True):
+        is_signed = np.repeat(np.isfinite(z), 2)  # the standard leaves some signs open
+        found, expected = (np.where(is_signed, y.view(float), abs(y.view(float))) for y in (found, expected))
+        np.testing.assert_allclose(found, expected, rtol=1e-13, atol=1e-300)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
