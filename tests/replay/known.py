@@ -24,7 +24,9 @@ NUMPY = [
     (r"numpy\.(ndarray\.)?dot", "lost error", ".*out=", "arguments count as C-ordered"),
     (r"numpy\.bincount", "failure", "test_deprecations", "a list of floats as the indices is deprecated"),
     (r"operator\.(mul|concat)", "lost error", "", "a traced number or array does not pass for a sequence's operand"),
-    (r"operator\.[gs]etitem", "lost error|other error", ".*(True,True,True|None,None,None)", "over 64 indices"),
+    (r"operator\.[gs]etitem", "lost error|other error", r".*\[(\w+),\1,\1\] .*IndexError", "over 64 indices"),
+    (r"numpy\.ndarray\.__getitem__", "lost error", ".* nd1e ", "called by name, it takes an empty array of floats"),
+    (r"numpy\.einsum", "failure", ".*optimize=.*out=|.*out=.*optimize=", "only with optimize is out cast unsafely"),
 ]
 SCIPY = []
 
