@@ -90,7 +90,7 @@ def _with_layout(numbers: np.ndarray, like: Any) -> np.ndarray:
 
 class _Rehearsal:
     """NumPy's own run of a call, and its ``error``. Numbers that are not known are guessed, and an error then counts
-    only if another guess fails too. Where they may be a shape or an axis, no guess is any good."""
+    only if another guess fails too. Where they may be a shape, an axis or a bound, no guess is any good."""
 
     def __init__(self, function: Function, args: Sequence[object], kwargs: Params, result: object = None) -> None:
         if function is np.einsum or _size([*args, *kwargs.values(), result]) > _LARGEST:  # it may take exponential time
@@ -121,13 +121,13 @@ class _Rehearsal:
     def _plain(self, x: Any) -> Any:
         kind = type(x)
         if isinstance(x, Conversions):
-            is_data = is_inexact(x.dtype) or (id(x) in self._data and x.dtype != bool)
+            is_data = x.dtype != bool if id(x) in self._data else is_inexact(x.dtype) and x.size != 1
             if is_concrete(value := x.value):
                 numbers = concrete(value)
             else:
                 self.has_guesses, self.may_miss_options = True, self.may_miss_options or not is_data
                 numbers = np.full(x.shape, self._guess, x.dtype)
-            if x.scalar and (is_weak(value) or not (is_data or id(x) in self._data)):
+            if x.scalar and (is_weak(value) or not (is_inexact(x.dtype) or id(x) in self._data)):
                 return numbers.item() if is_weak(value) else numbers[()]
             return _with_layout(numbers, x)  # an argument without axes counts as a scalar, but may have been an array
         if kind in (np.ndarray, np.memmap) and not x.dtype.hasobject:

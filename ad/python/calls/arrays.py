@@ -391,7 +391,7 @@ unless(np.from_dlpack, lambda x, **options: not options and (is_plain(x) or type
 
 
 @replaces(np.fromiter)
-def _from_iterable(iter: Iterable[object], dtype: DTypeLike, count: int = -1) -> Array:
+def _from_iterable(iter: Iterable[object], dtype: DTypeLike, count: int = -1, *, like: object = None) -> Array:
     items = list(itertools.islice(iterate(iter), None if count < 0 else count))
     if len(items) < count:
         raise ValueError(f"iterator too short: Expected {count} but iterator had only {len(items)} items.")
