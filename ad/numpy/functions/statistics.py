@@ -166,7 +166,7 @@ def bin_edges(
     a: ArrayLike, bins: ArrayLike = 10, range: tuple[Scalar, Scalar] | None = None, weights: ArrayLike | None = None
 ) -> Value:
     edges = any_edges(a, bins, range)
-    if not np.ndim(bins):
+    if not asvalue(bins).ndim:
         _check(
             edges[:-1] < edges[1:], f"Too many bins for data range. Cannot create {len(edges) - 1} finite-sized bins"
         )
