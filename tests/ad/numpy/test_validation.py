@@ -35,10 +35,11 @@ INVALID = [
     lambda x: np.equal(x, 3, casting="equiv"),
     lambda x: np.einsum(x, [-1, 0], [0]),
     lambda x: np.histogram(x * np.inf),
-    lambda x: np.histogram(1 + x * 1e-16, 10),
     lambda x: x.sort(axis=None),
     lambda x: np.bincount(x[0].astype(int), minlength=-1),
 ]
+if np.lib.NumpyVersion(np.__version__) >= "2.2.0":
+    INVALID.append(lambda x: np.histogram(1 + x * 1e-16, 10))
 
 
 @pytest.mark.parametrize("way", [WAYS["jvp"], WAYS["without hooks"], lambda f, x: fg.jit(f)(x)], ids=WAYS)
