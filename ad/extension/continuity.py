@@ -1,5 +1,6 @@
 """What the nodes around a switch show of it: that the function is continuous there, or that a kink becomes a jump."""
 
+import math
 from collections.abc import Callable, Container, Iterator, Sequence
 
 import numpy as np
@@ -13,6 +14,7 @@ _ARITHMETIC = {"add", "subtract", "divide", "negative", "square", *_PRODUCTS}
 _MOVES = {"broadcast", "reshape", "transpose", "slice", "copy", "gather", "concatenate", "update"}
 _LOGIC = {"bitwise_and", "bitwise_or", "bitwise_xor", "invert", "cast"}
 _EXTREMA = {"maximum", "minimum", "max", "min"}
+_FEW_VECTORS = 8
 
 
 class Neighbourhood:
@@ -36,13 +38,8 @@ class Neighbourhood:
                     seen.add(user.outputs[0])
                     pending.append(user.outputs[0])
 
-    def maker(self, atom: Atom, through: Container[str] = _MOVES) -> Node | None:
-        """The node that made an atom, before it was rearranged."""
-        node = self._graph.makers.get(atom) if type(atom) is Var else None
-        return self.maker(node.inputs[0], through) if node and node.primitive.name in through else node
-
     def is_made_by(self, atom: Atom, *names: str) -> bool:
-        node = self.maker(atom, ("broadcast", "reshape", "transpose", "cast"))
+        node = self._graph.makers.get(self._origin(atom, {"broadcast", "reshape", "transpose", "cast"}))
         return node is not None and node.primitive.name in names
 
     def is_smoothed(self, node: Node) -> bool:
@@ -62,6 +59,22 @@ class Neighbourhood:
         divisions = [user for user, _ in readers if user.primitive.name in ("divide", "reciprocal")]
         return any(varies(user.inputs[-1]) for user in divisions)
 
+    def is_of_one(self, node: Node) -> bool:
+        """Whether both operands are the same array, as in ``x @ x``."""
+        first, second = (self._origin(x, {"reshape", "transpose"}) for x in node.inputs)
+        return first is second
+
+    def is_in_unit_vector(self, node: Node, varies: Callable[[Atom], bool]) -> bool:
+        """Whether a square or a ``hypot`` leads to a quotient like ``x / norm(x)``, which jumps where x passes through
+        zero. Many vectors turn so often that watching them would cost more than the solve, so only a few count."""
+        readers = self.readers(node.outputs[0], {"sum", "add", "reshape"})
+        roots = [user for user, _ in readers if user.primitive.name in ("sqrt", "length_from_square")]
+        return any(
+            self.is_divisor(root, varies)
+            for root in ([node] if node.primitive.name == "hypot" else roots)
+            if root.inputs[0] is node.outputs[0] or math.prod(root.outputs[0].shape) <= _FEW_VECTORS
+        )
+
     def is_tested(self, result: Var, levels: Sequence[Atom]) -> bool:
         """Whether a result that stays at one of these levels in places is compared with it, as in
         ``maximum(x, 0) > 0`` or ``x == max(x)``. That jumps where the result has its kink."""
@@ -78,9 +91,9 @@ class Neighbourhood:
     def _may_equal(self, x: Atom, y: Atom) -> bool:
         return _is_same(x, y) or _is_same(self._origin(x), self._origin(y))
 
-    def _origin(self, atom: Atom) -> Atom:
+    def _origin(self, atom: Atom, through: Container[str] = _MOVES) -> Atom:
         node = self._graph.makers.get(atom) if type(atom) is Var else None
-        return self._origin(node.inputs[0]) if node and node.primitive.name in _MOVES else atom
+        return self._origin(node.inputs[0], through) if node and node.primitive.name in through else atom
 
     def picks_constants(self, node: Node, varies: Callable[[Atom], bool]) -> bool:
         """Whether a comparison chooses between two values that stand still, which is a jump for certain."""

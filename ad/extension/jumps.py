@@ -12,7 +12,7 @@ from flatgrad.ad.core import Tracer, concrete, is_concrete, is_inexact, type_of
 from flatgrad.ad.core.graph import Atom, Closure, Graph, HigherOrder, Node, Var, flows, prune, stage, without_effects
 from flatgrad.ad.core.types import Flags, Shape, Value
 from flatgrad.ad.extension.continuity import Neighbourhood
-from flatgrad.ad.extension.kinds import SwitchKind, kind_of
+from flatgrad.ad.extension.kinds import SwitchKind, digest, kind_of
 from flatgrad.ad.extension.rules import ruled
 from flatgrad.ad.primitives.control.branch import branch
 from flatgrad.ad.primitives.control.calls import attempted
@@ -28,7 +28,7 @@ _VARYING = TIME | STATE
 MANY = 128  # elements of a switch on the state from which events cost more than step control does
 _MOST_MODES = 2**22  # of one switch, over all the iterations around it
 _PARTIAL = ("sqrt", "log", "log1p", "log2", "log10", "power", "arcsin", "arccos", "arccosh", "arctanh")
-_SIGN_OF_ROOT = SwitchKind(None, lambda _, x, *rest: x < 0)
+_DIRECTION = SwitchKind(None, lambda _, *xs: sum(digest(x < 0) * 3**i for i, x in enumerate(xs)))
 Path = tuple[int, ...]
 
 
@@ -187,9 +187,9 @@ class _JumpSearch:
             readers = (user for var in node.inputs if type(var) is Var for user, _ in around.readers(var))
             return kind_of(node) if any(user.primitive.name == "sign" for user in readers) else None
         exponent = node.inputs[-1] if name == "power" and type(node.inputs[-1]) is not Var else np.nan
-        if x.dtype.kind == "f" and (name == "square" or exponent == 2 or (name == "multiply" and x is node.inputs[1])):
-            roots = [user for user, _ in around.readers(node.outputs[0]) if user.primitive.name == "sqrt"]
-            return _SIGN_OF_ROOT if any(around.is_divisor(root, self._varies) for root in roots) else None
+        is_square = name == "square" or exponent == 2 or (name in ("multiply", "matmul") and around.is_of_one(node))
+        if x.dtype.kind == "f" and (is_square or name == "hypot"):
+            return _DIRECTION if around.is_in_unit_vector(node, self._varies) else None
         return None if exponent.real % 1 == 0 else kind_of(node)
 
     def _order(self, node: Node, kind: SwitchKind, sources: int) -> int | None:

@@ -130,7 +130,7 @@ def _refined(found: Tangents, finer: Sequence[_Derivative], args: Values) -> lis
     def filled(f: _Derivative, *own: Value) -> Values:
         return list(map(or_zeros, select(f(*own[count:]), present), own[:count]))
 
-    functions = [lambda *own: own[:count], *(functools.partial(filled, f) for f in finer)]
+    functions: list[FlatFunction] = [lambda *own: own[:count], *(functools.partial(filled, f) for f in finer)]
     return spread(_bind(functions, [*values, *args], lambda flags: [any(flags)] * count), present)
 
 

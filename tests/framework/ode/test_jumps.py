@@ -320,6 +320,18 @@ def test_sliding_along_two_switches_is_an_error():
         fg.grad(distance)(1.0)
 
 
+@pytest.mark.parametrize("speed", [np.linalg.norm, lambda v: np.sqrt(v @ v), lambda v: np.hypot(*v)])
+def test_friction_in_a_plane_is_an_error_once_it_stops(speed):
+    def distance(mu, t1):
+        return end(lambda t, u, p: np.array([u[1], -mu * u[1] / speed(u[1])]), [[0, 0], [0.6, 0.8]], t1, rtol=1e-3)[
+            0, 0
+        ]
+
+    assert fg.grad(distance)(1.0, 0.5) == pytest.approx(-0.075)
+    with pytest.raises(ode.SolveError, match="near t = 1"):
+        fg.grad(distance)(1.0, 2)
+
+
 def test_an_iteration_that_converges_is_no_jump():
     def f(t, u, a):
         x = 1.0
