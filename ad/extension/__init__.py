@@ -23,6 +23,7 @@ from flatgrad.ad.extension.recording import (
     takes_launches,
     with_pullback,
 )
+from flatgrad.ad.extension.rules import ignoring_ties
 from flatgrad.ad.extension.sparsity import Entries, sparse_jacobian, sparse_solver
 from flatgrad.ad.extension.switches import Reading, RecordedField, Switches, record_field
 from flatgrad.ad.numpy import random
@@ -57,6 +58,7 @@ __all__ = [
     "carried",
     "check",
     "check_with",
+    "ignoring_ties",
     "in_member",
     "is_array",
     "is_constant",

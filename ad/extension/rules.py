@@ -4,12 +4,14 @@ Unlike ``custom_vjp`` it keeps forward mode, sees the values that the function c
 operands are being differentiated.
 """
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from flatgrad.ad.core import ArrayType, type_of
+from flatgrad.ad.core import ArrayType, state, type_of
 from flatgrad.ad.core.dual import jvp_flat
 from flatgrad.ad.core.graph import Closure, Graph, Node, Var, flows
+from flatgrad.ad.core.history import Differentiating
 from flatgrad.ad.core.shapes import add_values
 from flatgrad.ad.core.tape import vjp_flat
 from flatgrad.ad.core.types import (
@@ -38,6 +40,19 @@ class CallRules(NamedTuple):
     probe: JvpRule | None = None
     reach: Callable[[Flags], list[bool]] | None = None
     batch: Callable[[Graph, Values, Flags], list[Value]] | None = None
+
+
+@contextlib.contextmanager
+def ignoring_ties() -> Iterator[None]:
+    """A solver meets exact ties on purpose, as at a root or in a step of no length, and sees to their derivatives."""
+    watches = [(trace, trace.watch) for trace in state.traces if isinstance(trace, Differentiating)]
+    for trace, _ in watches:
+        trace.watch = None
+    try:
+        yield
+    finally:
+        for trace, watch in watches:
+            trace.watch = watch
 
 
 class WithRules(Call):
@@ -69,12 +84,15 @@ class WithRules(Call):
             return NotImplemented
         return self(*args, graphs=(_identity(args),), **params), batched
 
+    @ignoring_ties()
     def jvp(self, args: Values, tangents: Tangents, graphs: tuple[Graph], **params: CallRules) -> JvpResults:
         return params["rules"].jvp(graphs[0], args, tangents)
 
+    @ignoring_ties()
     def vjp(self, args: Values, active: Flags, graphs: tuple[Graph], **params: CallRules) -> NestedVjpResults:
         outs, pullback = params["rules"].vjp(graphs[0], args, active)
 
+        @ignoring_ties()
         def accumulate(cotangents: Cotangents, sums: Cotangents) -> list[Value | None]:
             parts = zip(sums, pullback(cotangents), active, strict=True)
             return [add_values(total, part) if flag else None for total, part, flag in parts]

@@ -16,6 +16,7 @@ from flatgrad.ad.extension.jumps import FIRST_INPUT, STATE, Jump, find_jumps
 from flatgrad.ad.extension.locking import HeldModes, LockedRun
 from flatgrad.ad.extension.orders import observed
 from flatgrad.ad.extension.probing import direction
+from flatgrad.ad.extension.rules import ignoring_ties
 from flatgrad.ad.numpy.boundary import Flat, to_user, to_value
 from flatgrad.ad.primitives.effects import require
 from flatgrad.ad.primitives.elementwise import stop_gradient
@@ -156,6 +157,7 @@ class Switches:
     def _constants(self, t: Array, u: Array) -> list[Value]:
         return [stop_gradient(x) if is_inexact(x.dtype) else x for x in [*self._closure.captured, *Flat((t, u)).values]]
 
+    @ignoring_ties()
     def _read(self, args: Values, modes: Array, held: Array, seen: Array | None) -> list[Value]:
         whole = HeldModes(to_value(modes), to_value(held), None if seen is None else to_value(seen))
         ends = itertools.accumulate(jump.size for jump in self._jumps)

@@ -8,7 +8,7 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from flatgrad.ad import asarray, fori_loop, grad, stop_gradient, while_loop
-from flatgrad.ad.extension import UNREACHED, Array, Switches, strong_product
+from flatgrad.ad.extension import UNREACHED, Array, Switches, ignoring_ties, strong_product
 from flatgrad.ode.dense import TRUE, ZERO, TimeStep, scalar
 from flatgrad.ode.problem import UserFunction
 from flatgrad.ode.solvers import RK4
@@ -169,6 +169,7 @@ def approach(rate: Field, condition: Field, t: Array, u: Array) -> tuple[Array, 
     step starts before the root, because f may jump there.
     """
 
+    @ignoring_ties()
     def along(slope: Array, delay: Array) -> Array:
         return condition(t + delay, u + delay.astype(u.dtype) * slope)
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from flatgrad.ad import Periodic, cond, stop_gradient, while_loop
-from flatgrad.ad.extension import MANY, Array, RecordedField, Switches, is_constant, is_tracing
+from flatgrad.ad.extension import MANY, Array, RecordedField, Switches, ignoring_ties, is_constant, is_tracing
 from flatgrad.ode.control import smallest_step
 from flatgrad.ode.crossings import (
     ContinuousCallback,
@@ -82,7 +82,8 @@ class Segments:
                 own = dataclasses.replace(self, switches=self.find_again(t, course.progress.u))
                 course = own._consistent(own._restarted(course, t))
         has_many = self.switches and np.sum(self.switches.on_state & self.switches.lockable) > MANY
-        course = while_loop(_goes_on, own._stretch, course, Periodic(_EVENTS_KEPT) if has_many else None)
+        with ignoring_ties():
+            course = while_loop(_goes_on, own._stretch, course, Periodic(_EVENTS_KEPT) if has_many else None)
         places = own.switches.places if own.switches else {}
         return course, {line: some(mask & course.modes.let_go) for line, mask in places.items() if course.modes}
 

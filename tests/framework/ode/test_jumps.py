@@ -261,6 +261,12 @@ def test_a_derivative_that_is_recorded_before_it_is_differentiated(first, second
     assert second(root)(-1.5) == pytest.approx(1, rel=1e-3)
 
 
+@pytest.mark.slow
+def test_compiled_second_derivatives_across_a_kink():
+    second = fg.jit(fg.hessian(lambda start: end(lambda t, u, p: np.maximum(t - start, 0), 0.0, 2)), strict=True)
+    assert second(0.5) == pytest.approx(1)
+
+
 # Jumps that cannot be events
 
 
