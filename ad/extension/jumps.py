@@ -28,7 +28,7 @@ _VARYING = TIME | STATE
 MANY = 128  # elements of a switch on the state from which events cost more than step control does
 _MOST_MODES = 2**22  # of one switch, over all the iterations around it
 _PARTIAL = ("sqrt", "log", "log1p", "log2", "log10", "power", "arcsin", "arccos", "arccosh", "arctanh")
-_DIRECTION = SwitchKind(None, lambda _, *xs: sum(digest(x < 0) * 3**i for i, x in enumerate(xs)))
+_DIRECTION = SwitchKind(None, lambda _, *xs: np.stack([digest(x < 0) for x in xs]))
 Path = tuple[int, ...]
 
 
