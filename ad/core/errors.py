@@ -20,6 +20,19 @@ class NeedsValueError(TraceError):
     """Python needs the numbers in a traced value, which a transform cannot give it."""
 
 
+class AbsentAttributeError(AttributeError):
+    """A traced object lacks an attribute, and so does the object that it stands for."""
+
+
+class UntracedAttributeError(AttributeError, TraceError):
+    """A traced object lacks an attribute that the object it stands for has."""
+
+
+def missing_attribute(model: type, name: str, message: str) -> AttributeError:
+    is_untraced = not name.startswith("__") and hasattr(model, name)
+    return UntracedAttributeError(f"{user_line()}: {message}") if is_untraced else AbsentAttributeError(message)
+
+
 class Bailout(BaseException):
     """A transform gives up its present attempt at a function. No handler of the user's stops it."""
 

@@ -42,14 +42,15 @@ def logsumexp(
         peak = _peak(counted, axis)
         peak = np.where(np.isfinite(peak), peak, 0)
         terms = np.exp(a - peak)
-        if b is None and a.dtype.kind == "f" and not return_sign:  # log1p keeps what the smaller terms add to the 1
-            is_peak = converted(stop_gradient(a) == peak, a.dtype)
-            rest = np.sum(terms - is_peak, axis, keepdims=keepdims) + (np.sum(is_peak, axis, keepdims=keepdims) - 1)
-            return np.log1p(rest) + peak.reshape(rest.shape)
         if b is not None:  # a term of weight zero still has a derivative with respect to that weight
             terms = b * np.where((b == 0) & np.logical_not(np.isfinite(terms)), 0, terms)
         total = np.sum(terms, axis, keepdims=keepdims)
-        result = np.log(np.abs(total) if return_sign else total) + peak.reshape(total.shape)
+        result = np.log(np.abs(total) if return_sign else total)
+        if b is None and a.dtype.kind == "f":  # what the smaller terms add to a single 1 may be lost to rounding
+            rest = np.sum(np.where(stop_gradient(a) == peak, 0, stop_gradient(terms)), axis, keepdims=keepdims)
+            lost = np.log1p(rest) - stop_gradient(result)
+            result = result + np.where(np.abs(lost) < 1e-3, lost, 0)
+        result = result + peak.reshape(total.shape)
     return (result, np.sign(total)) if return_sign else result
 
 

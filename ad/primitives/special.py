@@ -101,7 +101,7 @@ def _poch_slope(out: Value, z: Value, m: Value) -> Value:
     both = _is_pole(z) & _is_pole(z + m)
     top = np.where(both, 1 - z - m, z + m)
     below = _over_gamma(out, np.where(both, 1 - z, z), lambda mirrored: gamma(top) * gamma(mirrored))
-    return out * psi(top) + below
+    return np.where(z > 0, out * _rise(z, m), out * psi(top) + below)
 
 
 def _by_formula(name: str, formula: Callable[..., Value], count: int) -> Elementwise:

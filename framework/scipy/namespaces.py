@@ -10,6 +10,7 @@ from flatgrad.ad.python.calls.table import replaces
 
 _COMPAT = importlib.import_module(_array_api.is_numpy.__module__)
 replaces(_array_api.array_namespace, _COMPAT.array_namespace)(lambda *arrays, **options: np)
+replaces(_COMPAT.device)(lambda x: "cpu")
 for _name, _function in vars(_COMPAT).items():
-    if _name.startswith("is_") or _name == "device":
+    if _name.startswith("is_"):
         replaces(_function)(question(_function))

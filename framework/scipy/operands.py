@@ -1,12 +1,12 @@
 """What the covers share to read their arguments and to raise SciPy's errors."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 from flatgrad.ad.core.errors import TraceError, user_line
-from flatgrad.ad.core.types import Array, Value
+from flatgrad.ad.core.types import Array, Shape, Value
 from flatgrad.ad.numpy.boundary import to_user, to_value
 from flatgrad.ad.numpy.handle import on_values
 from flatgrad.ad.primitives.effects import Guard, in_member, require
@@ -19,11 +19,13 @@ from flatgrad.scipy.twins import covers
 Function = TypeVar("Function", bound=Callable[..., object])
 
 
-def covers_values(*originals: object, ignores: str = "") -> Callable[[Function], Function]:
+def covers_values(
+    *originals: object, ignores: str = "", when: Callable[..., bool] | None = None
+) -> Callable[[Function], Function]:
     """Like ``covers``, for a function that takes and gives immutable values. Other covers can call it as it is."""
 
     def decorate(function: Function) -> Function:
-        covers(*originals, ignores=ignores)(on_values(function))
+        covers(*originals, ignores=ignores, when=when)(on_values(function))
         return function
 
     return decorate
@@ -33,6 +35,11 @@ def inexact(x: object, least: type[np.floating] = np.float32) -> Value:
     """``x`` as a real or complex value of at least this precision. Integers become float64."""
     value = to_value(as_array(x))
     return converted(value, np.promote_types(value.dtype, least if value.dtype.kind in "fc" else np.float64))
+
+
+def shape_of(x: Any) -> Shape:
+    """Also of a list with traced items."""
+    return to_value(x).shape if isinstance(x, list | tuple) else np.shape(x)
 
 
 def doubles(x: object) -> Value:

@@ -28,7 +28,53 @@ NUMPY = [
     (r"numpy\.ndarray\.__getitem__", "lost error", ".* nd1e ", "called by name, it takes an empty array of floats"),
     (r"numpy\.einsum", "failure", ".*optimize=.*out=|.*out=.*optimize=", "only with optimize is out cast unsafely"),
 ]
-SCIPY = []
+SCIPY = [
+    (r"scipy\.signal\.tf2ss", "failure", "test_ltisys.py:346", "a ragged array of objects is not traced"),
+    (
+        r"scipy\.special\.(beta|gamma)|scipy\.stats\.(cauchy|dweibull|loglaplace)\..*",
+        "derivative",
+        "test_(basic.py:1331|distributions.py:(57|7698|10477))",
+        "the slope overflows or underflows before it meets the step",
+    ),
+    (
+        r"scipy\.special\.gamma(ln|incc?)|scipy\.stats\.(beta|binom)\..*",
+        "derivative",
+        "test_(loggamma|gammainc|distributions.py:(45|4918))",
+        "at arguments of 1e10 and more the differences are no oracle",
+    ),
+    (r"scipy\.spatial\.c?KDTree\.query", "derivative", "test_kdtree.py:2", "several neighbours are equally far"),
+    (
+        r"scipy\.sparse\.linalg\.(cg|gmres|bicgstab)",
+        "value|derivative",
+        "test_iterative",
+        "an iteration stops within its tolerance, and the derivative is the solution's",
+    ),
+    (
+        r"scipy\.interpolate\.(interpn|RegularGridInterpolator.*)",
+        "value",
+        "test_rgi",
+        "SciPy solves for a spline only to 1e-5",
+    ),
+    (r"scipy\.interpolate\.splev", "value", "test_fitpack.py:280", "far outside the knots the terms cancel"),
+    (r"scipy\.optimize\.nnls", "value", "test_nnls", "a residual of 0 comes out as rounding"),
+    (
+        r"scipy\.linalg\.solve_(sylvester|continuous_lyapunov)",
+        "value",
+        "test_solvers.py:(859|132)",
+        "for a real a and a complex partner, SciPy's result does not solve the equation",
+    ),
+    (
+        r"scipy\.linalg\.inv",
+        "derivative",
+        "test_basic.py:1721",
+        "SciPy hands back the entries that it was told are zero",
+    ),
+    (r"scipy\.linalg\.(lu|logm)", "dtype", "", "SciPy changes the dtype for a 1 x 1 or a zero matrix"),
+    (r"scipy\.stats\.gaussian_kde\..*", "dtype", "", "long doubles are not traced"),
+    (r"scipy\.sparse\.\w+\.(getnnz|__pow__)", "value", "", "which zeros are stored cannot depend on values"),
+    (r"scipy\.sparse\.\w+\.(_\w*[a-z]|toarray)", "failure|other error", "test_(base.py:5[89]|coo)", "a private method"),
+    (r"scipy\.sparse\.block_diag", "lost error", "test_construct.py:759", "SciPy fails on a block that is a flat list"),
+]
 
 
 def _is_ordinary(x: object) -> bool:

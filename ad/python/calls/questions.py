@@ -26,6 +26,8 @@ from flatgrad.ad.python.memory.text import Text
 from flatgrad.ad.python.memory.unhooked import PURE, unhooked
 from flatgrad.ad.python.methods import resolved, special
 from flatgrad.ad.python.operators import is_bound
+from flatgrad.ad.scipy.sparse.array import SparseArray
+from flatgrad.ad.scipy.sparse.matrix import DenseMatrix
 
 T = TypeVar("T")
 _MISSING: object = object()
@@ -38,6 +40,8 @@ def _stand_in(x: Any) -> object:
         return np.zeros((1,) * x.ndim, x.dtype)
     if kind is Poison:
         x.refuse()
+    if kind is DenseMatrix or isinstance(x, SparseArray):
+        return x.example()
     if kind is TracedSeries:
         return x.index.to_series()
     return "" if kind is Text else range(0) if kind is Span else x

@@ -12,7 +12,7 @@ import numpy as np
 
 from flatgrad.ad.core import state
 from flatgrad.ad.core.batch import Batch
-from flatgrad.ad.core.errors import Bailout, TraceError
+from flatgrad.ad.core.errors import AbsentAttributeError, Bailout, TraceError
 from flatgrad.ad.core.libraries import Author, author
 from flatgrad.ad.core.tracing import OBJECT_ARRAY
 from flatgrad.ad.primitives import effects
@@ -25,7 +25,8 @@ from flatgrad.ad.python.memory.standins import TaggedUnion
 from flatgrad.ad.python.methods import is_staged, resolved
 
 _HARMLESS_MANAGERS = (np.errstate, contextlib.nullcontext, warnings.catch_warnings)
-_AS_IN_NUMPY = (ValueError, LookupError, ArithmeticError, StopIteration, Warning)  # when the engine raises them
+# What Python would raise too, where the engine raises it.
+_AS_IN_NUMPY = (ValueError, LookupError, ArithmeticError, StopIteration, Warning, AbsentAttributeError)
 _OUR_CLASSES = re.compile(r"\b(Traced\w*|RunTimeArray|TaggedUnion|Poison|Rows|Span|Text|Written)\b|traced by")
 
 

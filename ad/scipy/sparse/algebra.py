@@ -7,7 +7,7 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from flatgrad.ad.core import Shape
-from flatgrad.ad.core.errors import user_line
+from flatgrad.ad.core.errors import TraceError, user_line
 from flatgrad.ad.core.shapes import reshaped
 from flatgrad.ad.core.types import Index, Value
 from flatgrad.ad.numpy.functions.ufuncs import promoted
@@ -91,7 +91,9 @@ def add(a: Sparse, b: Sparse) -> Sparse:
 
 
 def _product_shape(a: Shape, b: Shape) -> Shape:
-    if len(b) > 2 or any(m != n and 1 not in (m, n) for m, n in zip(as_grid(a), as_grid(b), strict=True)):
+    if len(b) > 2:
+        raise TraceError(f"{user_line()}: a traced sparse array has one or two axes, so it cannot broadcast to {b}")
+    if any(m != n and 1 not in (m, n) for m, n in zip(as_grid(a), as_grid(b), strict=True)):
         raise ValueError(f"{user_line()}: cannot multiply a sparse array of shape {a} elementwise by shape {b}")
     return np.broadcast_shapes(a, b)
 
@@ -141,7 +143,7 @@ def matmul(a: Sparse | Value, b: Sparse | Value) -> Sparse | Value:
     if not a.shape or not b.shape or a.shape[-1] != b.shape[-2:][0]:
         raise ValueError(f"{user_line()}: matmul cannot multiply the shapes {a.shape} and {b.shape}")
     if max(len(a.shape), len(b.shape)) > 2:
-        raise ValueError(f"{user_line()}: a sparse product takes vectors and matrices; use vmap for a stack of them")
+        raise TraceError(f"{user_line()}: a sparse product takes vectors and matrices; use vmap for a stack of them")
     shape = a.shape[:-1] + b.shape[1:]
     if not isinstance(a, Sparse):
         return reshaped(_times_dense(cast(Sparse, b).T, a.T).T, shape)

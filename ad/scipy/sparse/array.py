@@ -11,7 +11,7 @@ import numpy as np
 
 from flatgrad.ad.core import Shape, concrete, is_concrete
 from flatgrad.ad.core.dispatch import REGISTRY, is_sparse
-from flatgrad.ad.core.errors import TraceError, user_line
+from flatgrad.ad.core.errors import TraceError, missing_attribute, user_line
 from flatgrad.ad.core.types import Array, ArrayLike, Casting, DTypeLike, Index, Scalar, ShapeLike, Value
 from flatgrad.ad.numpy.boundary import fresh, is_array, to_user, to_value
 from flatgrad.ad.numpy.handle import TracedArray
@@ -138,8 +138,15 @@ class SparseArray:
     real = property(lambda self: self._with_data(self.data.real))
     imag = property(lambda self: self._with_data(self.data.imag))
 
+    def example(self) -> SciPyMatrix:
+        """An empty array of the class that this one stands for."""
+        import scipy.sparse
+
+        name = f"{'lil' if self.is_listed else self.format}_{'matrix' if self.legacy else 'array'}"
+        return getattr(scipy.sparse, name)((1,) * self.ndim)
+
     def copy(self) -> "SparseArray":
-        return self._with_data(fresh(self.data))
+        return self.tolil(copy=True) if self.is_listed else self._with_data(fresh(self.data))
 
     def eliminate_zeros(self) -> None:
         """The pattern cannot depend on values, so the zeros stay stored, and keep their derivatives."""
@@ -150,9 +157,9 @@ class SparseArray:
         if format is None or (format == self.format and not self.is_listed):
             return self.copy() if copy else self
         if format not in FORMATS or (format == "csc" and self.ndim == 1):
-            raise ValueError(f"{user_line()}: a traced sparse array is coo, csr or, with two axes, csc; not {format!r}")
+            raise TraceError(f"{user_line()}: a traced sparse array is coo, csr or, with two axes, csc; not {format!r}")
         if self.is_listed:
-            return self.copy().asformat(format)
+            return self._with_data(fresh(self.data)).asformat(format)
         if format == "coo":
             return build(plans.listed(self.pattern), fresh(self.data) if copy else self.data, self.legacy)
         return self._result(algebra.canonical(self.value, format))
@@ -167,11 +174,12 @@ class SparseArray:
         pattern, data = algebra.canonical(self.value, "csr")
         return SparseArray(pattern, to_user(data, writable=True), self.legacy, is_listed=True)
 
-    def getnnz(self) -> int:
-        return self.nnz
+    def getnnz(self, axis: int | None = None) -> int:
+        return self.nnz if axis is None else _unsupported("getnnz along an axis")
 
-    def toarray(self) -> Array:
-        return to_user(algebra.dense(self.value))
+    def toarray(self, order: str | None = None) -> Array:
+        dense = to_user(algebra.dense(self.value))
+        return dense.copy("F") if order == "F" else dense
 
     def todense(self) -> "Array | DenseMatrix":
         return self._dense(self.toarray())
@@ -191,6 +199,8 @@ class SparseArray:
     conjugate = conj
 
     def transpose(self, axes: Shape | None = None, copy: bool = False) -> "SparseArray":
+        if axes is not None and tuple(axes) == tuple(range(self.ndim)) and self.format == "coo" and not self.legacy:
+            return self.copy()
         if axes is not None and tuple(axes) != tuple(range(self.ndim))[::-1]:
             raise ValueError(f"{user_line()}: a sparse array's transpose reverses its axes; found axes={axes}")
         pattern = plans.transposed(self.pattern) if self.ndim == 2 else self.pattern
@@ -199,7 +209,7 @@ class SparseArray:
     def _rearranged(self, operation: Callable[[SciPyMatrix], SciPyMatrix]) -> Any:
         return self._result(algebra.rearranged(self.value, operation, self.legacy))
 
-    def reshape(self, *shape: ShapeLike, order: str = "C") -> "SparseArray":
+    def reshape(self, *shape: ShapeLike, order: str = "C", copy: bool = False) -> "SparseArray":
         return self._rearranged(lambda numbers: numbers.reshape(*shape, order=order))
 
     def diagonal(self, k: int = 0) -> Array:
@@ -230,6 +240,8 @@ class SparseArray:
             self._pattern, self._data = draft.finished().pattern, to_user(draft.finished().data, writable=True)
 
     def setdiag(self, values: ArrayLike, k: int = 0) -> None:
+        if not -self.shape[0] < k < self.shape[1]:
+            raise ValueError(f"{user_line()}: k exceeds array dimensions")
         new = to_value(values)
         steps = np.arange(min(self.shape[0] + min(k, 0), self.shape[1] - max(k, 0), *new.shape))
         self[steps - min(k, 0), steps + max(k, 0)] = to_user(new[: len(steps)] if new.ndim else new)
@@ -269,14 +281,21 @@ class SparseArray:
     def power(self, n: Scalar, dtype: DTypeLike | None = None) -> "SparseArray":
         if not _is_scalar(n) or _is_zero(n):
             raise NotImplementedError(f"{user_line()}: the power of a sparse array must be a scalar other than 0")
-        return self._map(lambda data: (data if dtype is None else data.astype(dtype)) ** n)
+        own = self if dtype is None else lift(self.astype(dtype))
+        if isinstance(n, int | float) and n > 0:
+            return own._map(lambda data: data**n)
+        return own._map(lambda data: np.where(data == 0, 0, np.where(data == 0, 1, data) ** n))  # SciPy stores no zero
 
     def __pow__(self, n: int) -> "SparseArray":
         if not self.legacy:
             return self.power(n)
-        if operator.index(n) < 1:
-            raise ValueError(f"{user_line()}: the power of a traced sparse matrix must be at least 1")
-        return functools.reduce(operator.matmul, [self] * (n - 1), self.copy())
+        if self.shape[0] != self.shape[1]:
+            raise TypeError(f"{user_line()}: sparse matrix is not square")
+        if np.ndim(n) or np.iscomplexobj(n) or n != int(n) or n < 0:
+            raise ValueError(f"{user_line()}: exponent must be an integer >= 0")
+        if not n:
+            _unsupported("the power 0")
+        return functools.reduce(operator.matmul, [self] * (int(n) - 1), self.copy())
 
     def __neg__(self) -> "SparseArray":
         return self._with_data(-self.data)
@@ -311,7 +330,17 @@ class SparseArray:
     def __getattr__(self, name: str) -> Callable[[], "SparseArray"]:
         if name in _KEEP_ZERO.split():
             return lambda: self._map(getattr(np, name))
-        raise AttributeError(f"a traced sparse array has no attribute {name!r}; docs/sparse.md lists what it has")
+        models = (getattr(sys.modules.get("scipy.sparse"), f"{own}_matrix", object) for own in ("csr", "coo", "lil"))
+        is_private = name.startswith("_") or name in (
+            "indices",
+            "indptr",
+            "row",
+            "col",
+        )  # the last depend on the format
+        model = object if is_private else next((cls for cls in models if hasattr(cls, name)), object)
+        raise missing_attribute(
+            model, name, f"a traced sparse array has no attribute {name!r}; docs/sparse.md lists what it has"
+        )
 
     def __repr__(self) -> str:
         return f"<sparse {self.pattern}: {self.data!r}>"

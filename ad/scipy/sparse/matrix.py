@@ -9,7 +9,7 @@ import numpy as np
 
 from flatgrad.ad.core import concrete, is_concrete, tree
 from flatgrad.ad.core.dispatch import REGISTRY, is_sparse
-from flatgrad.ad.core.errors import TraceError, user_line
+from flatgrad.ad.core.errors import TraceError, missing_attribute, user_line
 from flatgrad.ad.core.types import Array, DTypeLike, Index, Params, Tree
 from flatgrad.ad.numpy.handle import TracedArray
 
@@ -86,11 +86,16 @@ class DenseMatrix:
     H = property(lambda self: DenseMatrix(self.data.T.conj()))
     I = property(lambda self: DenseMatrix(np.linalg.pinv(self.data)))  # noqa: E741
 
+    def example(self) -> np.matrix:
+        return np.zeros((1, 1), self.data.dtype).view(np.matrix)
+
     def __getattr__(self, name: str) -> Any:
         if name in ("shape", "ndim", "size", "dtype"):
             return getattr(self.data, name)
         if name not in _METHODS:
-            raise AttributeError(f"a traced np.matrix has no attribute {name!r}; its .A is an array")
+            raise missing_attribute(
+                np.matrix, name, f"a traced np.matrix has no attribute {name!r}; its .A is an array"
+            )
         return lambda *args, **kwargs: _like_numpy(operator.methodcaller(name, *args, **kwargs), self)
 
     def dot(self, other: object) -> "DenseMatrix":

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 
 from flatgrad.ad.core import Shape
-from flatgrad.ad.core.errors import user_line
+from flatgrad.ad.core.errors import TraceError, user_line
 from flatgrad.ad.core.locks import cached_property
 
 T = TypeVar("T")
@@ -107,7 +107,7 @@ def intern(format: str, shape: Sequence[int], arrays: Sequence[np.ndarray], keep
     ``keep`` they are the user's, and the pattern lives as long as they do, so that its plans serve later calls."""
     shape = tuple(map(int, shape))
     if len(shape) not in (1, 2):
-        raise ValueError(f"{user_line()}: a traced sparse array has one or two axes, not shape {shape}")
+        raise TraceError(f"{user_line()}: a traced sparse array has one or two axes, not shape {shape}")
     reference = _known.get(given := Pattern(format, shape, arrays))
     pattern = reference() if reference else None
     if pattern is None:

@@ -18,6 +18,7 @@ from flatgrad.ad.python import as_written
 from flatgrad.ad.python.methods import resolved
 from flatgrad.scipy import hosting
 from flatgrad.scipy.hosting import COUNT, FLAG, REAL, Callback, UserFunction, hosted, real
+from flatgrad.scipy.operands import pick
 from flatgrad.scipy.optimize import results  # noqa: F401
 from flatgrad.scipy.twins import covers
 
@@ -28,6 +29,14 @@ _REPORT = {"niter": COUNT, "status": COUNT, "success": FLAG}
 def _on_mesh(at_node: Callable[..., Value], x: Value, y: Value, p: Value) -> Value:
     """A function of one node, for the columns of ``y``."""
     return batch_flat(lambda *node: [to_value(at_node(*node))], [x, y.T, p], [True, True, False])[0][0].T
+
+
+def _moving_with(mesh: Value, nodes: Value) -> Value:
+    """Each node keeps its place within an interval of the mesh that was given."""
+    given = stop_gradient(mesh)
+    i, moves = np.searchsorted(given[1:-1], nodes, "right"), mesh - given
+    share = (nodes - pick(given, i)) / pick(np.diff(given), i)
+    return nodes + pick(moves, i) + share * pick(np.diff(moves), i)
 
 
 @covers(scipy.integrate.solve_bvp, ignores="fun_jac bc_jac verbose")
@@ -71,7 +80,7 @@ def solve_bvp(
         solve, given, {key: ArrayType(shape, REAL) for key, shape in shapes.items()} | {"m": COUNT} | _REPORT
     )
     m = int(concrete(found["m"], TO_COUNT))
-    nodes = found["x"][:m] + np.interp(found["x"][:m], stop_gradient(mesh), mesh - stop_gradient(mesh))
+    nodes = _moving_with(mesh, found["x"][:m])
 
     def f(x: Value, y: Value, p: Value) -> Value:
         return _on_mesh(lambda *node: rates.closure(*node)[0], x[:, None], y, p)

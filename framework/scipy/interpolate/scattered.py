@@ -107,7 +107,9 @@ def _corners(mesh: scipy.spatial.Delaunay | None, sites: np.ndarray, at: np.ndar
 
 
 @covers_method(si.LinearNDInterpolator, "__call__")
-def _between_corners(self: Interpolant, /, *args: ArrayLike) -> Array:
+def _between_corners(self: Interpolant, /, *args: ArrayLike, simplex_tolerance: float = 1.0) -> Array:
+    if simplex_tolerance != 1:
+        refuse_option("interpolate.LinearNDInterpolator", "the option simplex_tolerance")
     sites, at, shape = _places(self, args)
     types = ArrayType((len(at), sites.shape[1] + 1), _INDEX), ArrayType((len(at),), np.dtype(bool))
     search = functools.partial(_corners, getattr(self, "tri", None))

@@ -191,7 +191,7 @@ def lstsq(a: ArrayLike, b: ArrayLike, cond: float | None = None) -> tuple[Value,
         residues = sl.lstsq(np.ones((1, 1), x.dtype), np.ones((1,) * side.ndim, x.dtype))[1].ravel()[
             :0
         ]  # for its dtype
-    return x, residues[0] if side.ndim == 1 and residues.size else residues, rank, s
+    return x, residues[0] if side.ndim == 1 and residues.size else residues, rank.astype(np.int64), s
 
 
 @covers_checked(sl.pinv)

@@ -15,7 +15,7 @@ from flatgrad.ad.python.attributes import attribute
 from flatgrad.ad.python.calls.inlining import inlined
 from flatgrad.ad.python.memory.unhooked import reaches_traced
 from flatgrad.ad.python.methods import resolved
-from flatgrad.scipy.operands import assume, covers_values, doubles, inexact, pick
+from flatgrad.scipy.operands import assume, covers_values, doubles, inexact, pick, shape_of
 from flatgrad.scipy.twins import covers, refuse_option
 
 
@@ -68,7 +68,7 @@ def zpk2sos(z: ArrayLike, p: ArrayLike, k: ArrayLike, pairing: str | None = None
     return np.concatenate([top * np.where(np.arange(count)[:, None] == 0, doubles(k), 1), bottom], 1)
 
 
-@covers(ss.lsim, when=lambda system, U, *args, **kwargs: reaches_traced([U]) and np.ndim(U) > 0)
+@covers(ss.lsim, when=lambda system, U, *args, **kwargs: reaches_traced([U]) and bool(shape_of(U)))
 def lsim(system: Any, U: Array, T: Array, X0: ArrayLike | None = None, interp: bool = True) -> object:
     """SciPy leaves out an input that is all zeros, and with it its derivative. So the system gets one more input,
     which is 1 and leads nowhere."""

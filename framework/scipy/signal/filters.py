@@ -1,4 +1,6 @@
-"""The C functions below ``scipy.signal``'s recursive filters."""
+"""The C functions below ``scipy.signal``'s recursive filters, and the filters whose Python compiles badly."""
+
+import math
 
 import numpy as np
 from scipy.signal import _signaltools, _sigtools
@@ -7,7 +9,7 @@ from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.types import Array, ArrayLike, Value
 from flatgrad.ad.numpy.boundary import to_user, to_value
 from flatgrad.ad.primitives.banded import convolve_rows, feedback
-from flatgrad.scipy.operands import alike, check, fill, together
+from flatgrad.scipy.operands import alike, check, covers_values, fill, inexact, shape_of, together
 from flatgrad.scipy.twins import covers, refuse_option
 
 
@@ -47,10 +49,20 @@ def lfilter(b: ArrayLike, a: ArrayLike, x: ArrayLike, axis: int, /, *zi: ArrayLi
     return (y, last) if given else y
 
 
-@covers(_signaltools.lfilter_zi, when=lambda b, a: np.ndim(a) == np.ndim(b) == 1 and len(a) > 1)
+def _is_finite(b: ArrayLike, a: ArrayLike, x: Array, axis: int = -1, zi: object = None) -> bool:
+    return zi is None and math.prod(shape_of(a)) == len(shape_of(b)) == 1 and len(shape_of(x)) > 1 and all(shape_of(x))
+
+
+@covers(_signaltools.lfilter, when=_is_finite)
+def finite_filter(b: ArrayLike, a: ArrayLike, x: Array, axis: int = -1) -> object:
+    """SciPy would go through the rows one by one."""
+    return lfilter(b, to_value(a).ravel(), x, axis)
+
+
+@covers(_signaltools.lfilter_zi, when=lambda b, a: len(shape_of(a)) == len(shape_of(b)) == 1 and len(a) > 1)
 def lfilter_zi(b: ArrayLike, a: ArrayLike) -> Array:
     """The state at rest under an input of 1. SciPy does not divide by an ``a[0]`` of 1, which loses its derivative."""
-    top, bottom = (_lengthened(part, max(map(np.size, (a, b)))) for part in alike(b, a))
+    top, bottom = (_lengthened(part, max(inexact(x).size for x in (a, b))) for part in alike(b, a))
     check(bottom[0] != 0, "the first coefficient of the denominator is zero")
     return to_user(np.cumsum((top - bottom * np.sum(top) / np.sum(bottom))[:0:-1])[::-1] / bottom[0])
 
@@ -64,3 +76,17 @@ def sosfilt(sos: ArrayLike, x: Array, zi: Array, /) -> None:
         finals.append(last)
     fill(x, y)
     fill(zi, np.stack(finals, 1))
+
+
+def _is_one_line(data: Array, axis: int = -1, type: str = "linear", bp: object = 0, **options: object) -> bool:
+    return (
+        type in ("linear", "l") and isinstance(bp, int) and not bp and all(shape_of(data)) and shape_of(data)[axis] > 1
+    )
+
+
+@covers_values(_signaltools.detrend, ignores="type overwrite_data", when=_is_one_line)
+def detrend(data: ArrayLike, axis: int = -1) -> Value:
+    """In closed form, where SciPy solves a problem of least squares."""
+    y = np.moveaxis(inexact(data), axis, -1)
+    y, ramp = y - np.mean(y, -1, keepdims=True), (np.arange(y.shape[-1]) - (y.shape[-1] - 1) / 2).astype(y.dtype)
+    return np.moveaxis(y - (y @ ramp)[..., None] * ramp / (ramp @ ramp), -1, axis)

@@ -14,7 +14,7 @@ from flatgrad.ad.scipy.sparse import algebra, constructors, plans
 from flatgrad.ad.scipy.sparse.array import MatrixLike, SparseArray, constant, lift
 from flatgrad.ad.scipy.sparse.constructors import from_dense, is_plain
 from flatgrad.ad.scipy.sparse.pattern import FORMATS, SciPyMatrix
-from flatgrad.scipy.twins import covers, covers_method
+from flatgrad.scipy.twins import covers, covers_method, refuse_option
 
 Blocks = Sequence[Sequence[MatrixLike | None]]
 
@@ -142,7 +142,7 @@ covers(ss.triu)(functools.partial(triangle, ss.triu))
 def _factor(x: MatrixLike) -> SparseArray:
     own = lift(x) if is_sparse(x) else lift(ss.coo_array(x)) if is_plain(x) else from_dense(x)
     if own.ndim != 2:
-        raise ValueError(f"{user_line()}: a Kronecker product takes two matrices, not shape {own.shape}")
+        refuse_option("sparse.kron", f"a factor of shape {own.shape}")
     return own
 
 
@@ -177,4 +177,5 @@ for _format in (*FORMATS, "dia", "bsr", "lil", "dok"):
     covers(getattr(ss, f"isspmatrix_{_format}"))(lambda x, format=_format: _is_matrix(x, format))
 for _cls in (ss.sparray, ss.spmatrix):
     covers_method(_cls, "multiply")(lambda self, other: lift(self).multiply(other))
+    covers_method(_cls, "__matmul__")(lambda self, other: lift(self) @ other)
     covers_method(_cls, "dot")(lambda self, other: lift(self).dot(other))

@@ -11,6 +11,7 @@ from numpy import arctan, exp, expm1, inf, log, log1p, pi, sqrt, tan, where
 from scipy import special as sp
 
 from flatgrad.ad.core.types import Value
+from flatgrad.ad.primitives.elementwise import scale
 from flatgrad.ad.primitives.special import student_logpdf
 
 Formula = Callable[..., Value]
@@ -60,6 +61,12 @@ def _symmetric(density: Formula, moments: Pair, cdf: Formula, ppf: Formula, logc
 
 def _log1mexp(x: Value) -> Value:
     return where(x > -0.7, log(-expm1(x)), log1p(-exp(x)))
+
+
+def _log1p_square(x: Value) -> Value:
+    """Beyond this size the square would overflow, and the 1 is lost anyway."""
+    is_huge = np.abs(x) > 1e150
+    return log1p(where(is_huge, np.abs(x), x * x)) * where(is_huge, 2, 1)
 
 
 def _by_hazard(density: Formula, support: Pair, moments: Pair, hazard: Formula, inverse: Formula) -> Family:
@@ -180,7 +187,8 @@ FAMILIES = {
                           lambda x: where(x > 0, 1 - exp(-x) / 2, exp(x) / 2),
                           lambda q: where(q > 0.5, -log(2 * (1 - q)), log(2 * q)),
                           lambda x: where(x > 0, log1p(-exp(-x) / 2), x - log(2))),
-    "cauchy": _symmetric(lambda x: -log(pi) - log1p(x * x), lambda: (np.nan, np.nan), lambda x: np.arctan2(1, -x) / pi,
+    "cauchy": _symmetric(lambda x: -log(pi) - _log1p_square(x), lambda: (np.nan, np.nan),
+                         lambda x: np.arctan2(1, -x) / pi,
                          lambda q: where(np.abs(q - 0.5) < 0.25, tan(pi * (q - 0.5)), -1 / tan(pi * (q - np.rint(q))))),
     "t": _symmetric(lambda x, df: student_logpdf(df, x), _student_moments, lambda x, df: sp.stdtr(df, x),
                     lambda q, df: sp.stdtrit(df, q)),
@@ -192,14 +200,15 @@ FAMILIES = {
                          valid=lambda a, b: (a > 0) & (b > a)),
     "expon": _by_hazard(np.negative, _half_line, lambda: (1, 1), np.positive, np.positive),
     "rayleigh": _by_hazard(lambda x: log(x) - x * x / 2, _half_line, lambda: (sqrt(pi / 2), 2 - pi / 2),
-                           lambda x: x * x / 2, lambda h: sqrt(2 * h)),
+                           lambda x: x * x / 2, lambda h: sqrt(2 * h))._replace(is_open=True),
     "weibull_min": _by_hazard(lambda x, c: log(c) + sp.xlogy(c - 1, x) - x**c, _half_line,
                               lambda c: (sp.gamma(1 + 1 / c), sp.gamma(1 + 2 / c) - sp.gamma(1 + 1 / c) ** 2),
                               np.power, lambda h, c: h ** (1 / c)),
     "pareto": _by_hazard(lambda x, b: log(b) - (b + 1) * log(x), lambda b: (1, inf),
                          lambda b: (where(b > 1, b / (b - 1), inf), where(b > 2, b / (b - 2) / (b - 1) ** 2, inf)),
                          lambda x, b: b * log(x), lambda h, b: exp(h / b)),
-    "genpareto": _by_hazard(lambda x, c: -(1 + c) * _reduced(x, c), lambda c: (0, where(c < 0, -1 / c, inf)),
+    "genpareto": _by_hazard(lambda x, c: -scale(1 + c, _reduced(x, c)),
+                            lambda c: (0, where(c < 0, -1 / c, inf)),
                             lambda c: (where(c < 1, 1 / (1 - c), inf),
                                        where(c < 0.5, 1 / (1 - c) ** 2 / (1 - 2 * c), np.nan)),
                             _reduced, _expanded)._replace(valid=_any),
@@ -226,8 +235,9 @@ FAMILIES = {
                         _truncated_ppf, lambda q, a, b: -_truncated_ppf(q, -b, -a),
                         lambda x, a, b: _log_mass(a, x) - _log_mass(a, b),
                         lambda x, a, b: _log_mass(x, b) - _log_mass(a, b), valid=np.less),
-    "skewnorm": Family(lambda x, a: log(2) - x * x / 2 - _LOG_ROOT_TAU + sp.log_ndtr(a * x), whole_line,
-                       lambda a: (a * sqrt(2 / pi / (1 + a * a)), 1 - 2 / pi * a * a / (1 + a * a)), valid=_any),
+    "skewnorm": Family(lambda x, a: log(2) - x * x / 2 - _LOG_ROOT_TAU + sp.log_ndtr(scale(a, x)),
+                       whole_line, lambda a: (a * sqrt(2 / pi / (1 + a * a)), 1 - 2 / pi * a * a / (1 + a * a)),
+                       valid=_any),
     "vonmises": Family(lambda x, kappa: kappa * sp.cosm1(x) - log(2 * pi * sp.i0e(kappa)), whole_line,
                        valid=lambda kappa: kappa >= 0),
     "gamma": _by_gamma(_gamma, lambda a: (a, a), np.positive, np.positive, np.positive),

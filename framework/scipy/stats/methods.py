@@ -12,6 +12,7 @@ from scipy.stats._distn_infrastructure import rv_continuous_frozen, rv_discrete_
 from flatgrad.ad.core import Tracer
 from flatgrad.ad.core.types import ArrayLike, Params, Value
 from flatgrad.ad.numpy.handle import wrap
+from flatgrad.ad.python.calls.inlining import inlined
 from flatgrad.ad.python.methods import resolved
 from flatgrad.scipy.operands import check, doubles
 from flatgrad.scipy.stats.families import FAMILIES, Family, Formula, whole_line
@@ -145,10 +146,12 @@ class _Bound:
 
     def rvs(self, random_state: object) -> Value:
         """SciPy's draws of the standard form, moved and scaled."""
-        if self.is_discrete:
+        if self.is_discrete or self.dist.name == "vonmises":  # which wraps its draws around
             raise not_covered(self.label)
         shapes = (x.shape for x in (self.loc, self.scale, *self.shapes))
-        size = np.broadcast_shapes(*shapes) if self.size is None else self.size
+        size = np.broadcast_shapes(*shapes, () if self.size is None else self.size)
+        if self.size is not None and size != np.broadcast_shapes(self.size):
+            raise ValueError(f"size does not match the broadcast shape of the parameters. {self.size}, {size}")
         return self._of_constants("rvs", size=size, random_state=random_state) * self.scale + self.loc
 
     pmf, logpmf = pdf, logpdf
@@ -166,6 +169,8 @@ def _cover(method: str, takes_point: bool) -> None:
         return args[takes_point:], {key: value for key, value in kwds.items() if key not in named}, point
 
     def plain(self: Distribution, *args: ArrayLike, **kwds: ArrayLike) -> object:
+        if method == "support" and isinstance(self, ss.rv_discrete):  # whose ends are integers
+            return inlined(ss.rv_discrete.support)(self, *args, **kwds)
         rest, options, point = split(args, kwds)
         return run(self, rest, options, *point)
 

@@ -1,5 +1,6 @@
 """Densities of vectors, plain and frozen."""
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -44,9 +45,11 @@ def _normal(x: ArrayLike, mean: ArrayLike | None = None, cov: ArrayLike = 1) -> 
 
 def _student(x: ArrayLike, loc: ArrayLike | None = None, shape: ArrayLike = 1, df: ArrayLike = 1) -> Value:
     (squares, log_volume, dim), nu = _whitened(x, loc, shape), doubles(df)
-    check((nu > 0) & np.isfinite(nu), "'df' must be finite and greater than zero.")
-    constant = sp.gammaln((nu + dim) / 2) - sp.gammaln(nu / 2) - dim / 2 * np.log(nu * np.pi)
-    return constant - log_volume - (nu + dim) / 2 * np.log1p(squares / nu)
+    check(nu > 0, "'df' must be greater than zero.")
+    finite = np.where(np.isinf(nu), 1, nu)
+    constant = math.lgamma(dim / 2) - sp.betaln(finite / 2, dim / 2) - dim / 2 * np.log(finite * np.pi)
+    heavy = constant - (finite + dim) / 2 * np.log1p(squares / finite)
+    return np.where(np.isinf(nu), -squares / 2 - dim / 2 * np.log(2 * np.pi), heavy) - log_volume
 
 
 def _dirichlet(x: ArrayLike, alpha: ArrayLike) -> Value:
@@ -58,6 +61,10 @@ def _dirichlet(x: ArrayLike, alpha: ArrayLike) -> Value:
     points = points if len(points) == len(a) else np.concatenate([points, 1 - np.sum(points, 0, keepdims=True)])
     check((points >= 0) & (points <= 1), "Each entry in 'x' must lie between zero and one.")
     check(np.abs(np.sum(points, 0) - 1) <= 1e-9, "The input vector 'x' must lie within the normal simplex.")
+    check(
+        (points > 0) | trailing(a >= 1, points.ndim - 1),
+        "Each entry in 'x' must be greater than zero if its alpha is less than one.",
+    )
     terms = sp.xlogy(trailing(a, points.ndim - 1) - 1, points)
     return np.squeeze(np.sum(terms, 0) + sp.gammaln(np.sum(a)) - np.sum(sp.gammaln(a)))
 

@@ -15,6 +15,7 @@ from flatgrad.ad.scipy.sparse.array import MatrixLike, SparseArray, lift
 from flatgrad.ad.scipy.sparse.constructors import from_dense
 from flatgrad.ad.scipy.sparse.pattern import SciPyMatrix
 from flatgrad.ad.scipy.sparse.solvers import Direct, Method, Stored
+from flatgrad.scipy.operands import check
 from flatgrad.scipy.sparse.assembly import triangle
 from flatgrad.scipy.sparse.linalg import operators
 from flatgrad.scipy.twins import Likeness, covers, covers_method, refuse_option
@@ -25,6 +26,8 @@ covers(sl.spsolve)(solvers.spsolve)
 def _cover_iterative(name: str) -> None:
     @covers(getattr(sl, name))
     def iterate(A: MatrixLike, b: ArrayLike, **options: object) -> tuple[Array, int]:
+        if isinstance(options.get("atol"), str):
+            raise ValueError(f"{user_line()}: if set, `atol` must be a real, non-negative number.")
         return (operators if hasattr(A, "matvec") else solvers).iterate(name, A, b, options)
 
 
@@ -74,12 +77,14 @@ def factorized(A: MatrixLike) -> Callable[..., Array]:
 def spsolve_triangular(A: MatrixLike, b: ArrayLike, lower: bool = True, unit_diagonal: bool = False) -> Array:
     own = triangle(scipy.sparse.tril if lower else scipy.sparse.triu, A, unit_diagonal * (-1 if lower else 1))
     own = own + scipy.sparse.eye_array(own.shape[0], dtype=own.dtype) if unit_diagonal else own
+    check(to_value(own.diagonal()) != 0, "A is singular: zero entry on diagonal.", np.linalg.LinAlgError)
     return solve(splu(own, "NATURAL"), b)
 
 
 @covers(sl.norm)
 def norm(x: SparseArray, ord: float | str | None = None) -> Scalar:
-    sizes = abs(SparseArray(lift(x).pattern, x.data))
+    own = lift(x)
+    sizes = abs(SparseArray(own.pattern, own.data))
     if ord in (None, "fro", "f"):
         return np.linalg.norm(sizes.data)
     if ord not in (1, np.inf):

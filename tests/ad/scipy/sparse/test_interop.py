@@ -170,3 +170,21 @@ def test_traced_indices_run_in_python():
         assert_same(fg.grad(lambda x: fg.jit(lambda i: traced(x)[i, 0])(0))(X), fg.grad(lambda x: traced(x)[0, 0])(X))
     with pytest.warns(fg.FallbackWarning, match="pattern is fixed"):
         assert_same(fg.jit(lambda i: sparse.coo_array((X, (i, i))))(np.arange(3)).toarray(), np.diag(X))
+
+
+def test_questions_about_the_type_get_scipys_answers():
+    def answers(x):
+        matrix = scipy.sparse.csr_matrix(np.eye(3) * x)
+        sums = matrix.sum(0)
+        found = isinstance(matrix, scipy.sparse.csr_matrix), isinstance(sums, np.matrix), hasattr(sums, "toarray")
+        return x.sum() * np.array([*found, getattr(matrix, "mask", None) is None])
+
+    np.testing.assert_array_equal(fg.jvp(answers, (X,), (X,))[0], answers(X))
+
+
+def test_a_method_that_is_not_traced_sends_jit_back_to_python():
+    def largest(x):
+        return scipy.sparse.diags_array(x, format="csr").max()
+
+    with pytest.warns(fg.FallbackWarning, match="no attribute 'max'"):
+        assert fg.jit(largest)(X) == X.max()
