@@ -1,6 +1,7 @@
 """Constructors that NumPy dispatches: the ``_like`` family, those given ``like=x``, and evenly spaced numbers."""
 
 import enum
+import math
 import operator
 from collections.abc import Callable
 from typing import Any, cast
@@ -19,6 +20,7 @@ from flatgrad.ad.numpy.functions.ufuncs import as_dtype, promoted
 from flatgrad.ad.numpy.handle import TracedArray, fitted, unwrap, wrap
 from flatgrad.ad.numpy.values import asoperand, asvalue
 from flatgrad.ad.primitives.effects import require
+from flatgrad.ad.primitives.elementwise import stop_gradient
 
 
 def _filled(shape: ShapeLike, fill_value: ArrayLike, dtype: DTypeLike | None, device: object) -> Value:
@@ -154,7 +156,10 @@ def linspace(
     span, intervals = stop - start, count - bool(endpoint)
     step = span / intervals if intervals > 0 else np.nan
     steps = np.arange(count).reshape((count,) + (1,) * span.ndim)
-    points = steps.astype(span.dtype) * (step if intervals > 0 else span) + start
+    offsets = steps.astype(span.dtype) * (step if intervals > 0 else span)
+    if intervals > 0:  # the step may underflow where its multiples do not
+        offsets = np.where(stop_gradient(step) == 0, steps.astype(span.dtype) / intervals * span, offsets)
+    points = offsets + start
     if endpoint and count > 1:
         points = np.where(steps == intervals, stop, points)
     if dtype is not None:
@@ -184,6 +189,10 @@ def logspace(
     return points if dtype is None else as_dtype(points, dtype)
 
 
+def _log10(x: Value) -> Value:
+    return np.log(x) / math.log(10) if x.dtype.kind == "c" else np.log10(x)  # the complex one has no C form
+
+
 @implements(np.geomspace)
 def geomspace(
     start: ArrayLike,
@@ -195,7 +204,9 @@ def geomspace(
 ) -> Value:
     start, stop = promoted(asvalue(start), asvalue(stop), np.zeros((), dtype))[:2]
     require((start != 0) & (stop != 0), lambda member: ValueError("Geometric sequence cannot include zero"))
-    points = start * np.exp(_spaced(0, np.log(stop / start), num, endpoint))
+    turn = stop_gradient(np.sign(start))
+    points = turn * 10.0 ** _spaced(_log10(start / turn), _log10(stop / turn), num, endpoint)
+    points = replaced(points, 0, start) if num else points
     points = replaced(points, -1, stop) if endpoint and num > 1 else points
     points = np.moveaxis(points, 0, axis)
     return points if dtype is None else as_dtype(points, dtype)

@@ -126,7 +126,7 @@ def digitize(x: ArrayLike, bins: ArrayLike, right: bool = False) -> Value:
     x, bins = asvalue(x), _vector(bins, "bins")
     if "c" in (x.dtype.kind, bins.dtype.kind):
         raise TypeError("x and bins may not be complex")
-    rising, side = np.all(bins[1:] >= bins[:-1]), "left" if right else "right"
+    rising, side = ~np.any(bins[1:] < bins[:-1]), "left" if right else "right"
     _require(rising | np.all(bins[1:] <= bins[:-1]), "bins must be monotonically increasing or decreasing")
     found = searchsorted(np.where(rising, bins, bins[::-1]), x, side)
     return np.where(rising, found, len(bins) - found)

@@ -8,7 +8,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from flatgrad.ad.core import concrete, is_concrete
 from flatgrad.ad.core.batch import batch_flat
-from flatgrad.ad.core.dispatch import implements
+from flatgrad.ad.core.dispatch import REGISTRY, implements
 from flatgrad.ad.core.layout import contiguous
 from flatgrad.ad.core.shapes import broadcasted, keep_axes
 from flatgrad.ad.core.types import Array, ArrayLike, AxisLike, DTypeLike, Value
@@ -71,7 +71,8 @@ def reduce(
     a = _operand(ufunc, array, dtype)
     if ufunc in _NAMED:
         options = {} if initial is None else {"initial": initial}
-        return as_dtype(_NAMED[ufunc](a, axis, keepdims=keepdims, where=where, **options), a.dtype)
+        ours = REGISTRY[_NAMED[ufunc]].function  # NumPy's would come back here, if only the mask is traced
+        return as_dtype(ours(a, axis, keepdims=keepdims, where=where, **options), a.dtype)
     axes, start = reduced_axes(axis, a.ndim), ufunc.identity if initial is None else initial
     count, shape = math.prod(a.shape[i] for i in axes), tuple(n for i, n in enumerate(a.shape) if i not in axes)
     if len(axes) > 1 and not _is_reorderable(ufunc):
