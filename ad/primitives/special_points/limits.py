@@ -99,7 +99,8 @@ class _Approach:
         self.has_limit &= ~self.is_singular
         # A small power of the step converges too slowly for that, as in (x * x) ** 0.6.
         distances = [np.abs(own - usual) for own in history]
-        creeps = (distances[-1] < 0.9 * distances[-2]) & (distances[-1] < 0.1 * self.size) & ~self.has_limit & is_last
+        earlier, last = distances[-2:][0], distances[-1]  # one step is all, where no value is finite
+        creeps = (last < 0.9 * earlier) & (last < 0.1 * self.size) & ~self.has_limit & is_last
         self.limit, self.has_limit = np.where(creeps, usual, self.limit), self.has_limit | creeps
 
     def scale(self) -> Any:

@@ -80,6 +80,7 @@ VALID = [
     lambda x: np.histogram(x, 2, (2, x[0, 0]))[0],
     lambda x: np.digitize(x, [2, x[0, 0], 5]),
     lambda x: np.median(x[:0], axis=0),
+    lambda x: np.interp(x[1, 0], [0, 1], x[0, :2] * np.inf),
     lambda x: (np.nansum(X, where=x > 1), np.nanmax(X, where=x > 1, initial=0), np.add.reduce(X, where=x > 1)),
     lambda x: np.linspace(0, x[0, 0] * 1e-323, 30, endpoint=False) * 1e300,
     lambda x: np.geomspace(x[0, 1], 1000, 4, dtype=int),
