@@ -50,7 +50,7 @@ def plain(x: Any, function: Callable[[Any], object] = lambda f: f) -> Any:
         return x.as_scipy()
     elif isinstance(x, SparseArray):
         return x.pattern.to_scipy(plain(x.data), x.legacy)
-    elif is_inlined(kind.__module__) and not tree.kind_of(kind):
+    elif any(is_inlined(base.__module__) for base in kind.__mro__) and not tree.kind_of(kind):
         if holds_traced_data([x]):
             raise Reached
     elif callable(x):

@@ -79,7 +79,9 @@ def _getattr(owner: object, name: Any, default: object = _MISSING) -> object:
         return split(name, lambda option: _getattr(owner, option, default))
     if default is _MISSING:
         return attributes.attribute(owner, name)
-    if type(owner) is TracedArray and not _hasattr(owner, name):
+    if (type(owner) is TracedArray and not _hasattr(owner, name)) or (
+        type(owner) is np.ndarray and not hasattr(np.ndarray, name)
+    ):
         return default
     if type(held := attributes.stored(owner, name)) is TaggedUnion:
         return access.if_bound(held, lambda: default)

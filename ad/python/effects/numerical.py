@@ -206,6 +206,10 @@ _NUMPY: Rows = {
         (PURE, f"{_SERIES}: has_samecoef has_samedomain has_sametype has_samewindow integ interpolate linspace"),
         (PURE, f"{_SERIES}: mapparms roots trim truncate"),
     ],
+    "numpy._array_api_info": [
+        (PURE, "__array_namespace_info__"),
+        (PURE, "__array_namespace_info__: capabilities default_device default_dtypes devices dtypes"),
+    ],
     "numpy.lib.recfunctions": [(DERIVED, "*"), (Row((writing("0 dst"),)), "assign_fields_by_name")],
     "numpy.rec": [(DERIVED, "*"), (None, "fromfile array")],
     "numpy.testing": [

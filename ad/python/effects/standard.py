@@ -188,7 +188,7 @@ ROWS: Rows = {
         (KEEPS, "isgeneratorfunction ismodule isroutine getcallargs getclosurevars getfile"),
         (PURE, "Signature cleandoc getmembers"),
         (READS, "getsource getsourcefile getsourcelines"),
-        (KEEPS, "Signature Parameter: bind bind_partial replace"),
+        (KEEPS, "Signature Parameter: bind bind_partial replace parameters name kind default"),
         (STORES, "BoundArguments: apply_defaults"),
     ],
     "contextlib": [(KEEPS, "nullcontext suppress"), (KEEPS, "nullcontext suppress: __enter__ __exit__")],

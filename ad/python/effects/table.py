@@ -71,6 +71,7 @@ def _named(module: ModuleType, names: str) -> Iterator[object]:
         members = vars(cls)
         for name in _public(members) if names.strip() == "*" else members.keys() & names.split():
             member = members[name]
+            member = member.fget if isinstance(member, property) and names.strip() != "*" else member
             yield member.__func__ if isinstance(member, classmethod | staticmethod) else member
 
 

@@ -1,22 +1,15 @@
 """Filters and linear systems, where the steps that SciPy takes depend on the values."""
 
-from typing import Any
-
 import numpy as np
 import scipy.signal as ss
 from scipy.optimize import linear_sum_assignment
 
 from flatgrad.ad.core import ArrayType
-from flatgrad.ad.core.types import Array, ArrayLike, Value
-from flatgrad.ad.numpy.boundary import to_user, to_value
+from flatgrad.ad.core.types import ArrayLike, Value
 from flatgrad.ad.primitives.effects import host_call
 from flatgrad.ad.primitives.elementwise import stop_gradient
-from flatgrad.ad.python.attributes import attribute
-from flatgrad.ad.python.calls.inlining import inlined
-from flatgrad.ad.python.memory.unhooked import reaches_traced
-from flatgrad.ad.python.methods import resolved
-from flatgrad.scipy.operands import assume, covers_values, doubles, inexact, pick, shape_of
-from flatgrad.scipy.twins import covers, refuse_option
+from flatgrad.scipy.operands import assume, covers_values, doubles, inexact, pick
+from flatgrad.scipy.twins import refuse_option
 
 
 @covers_values(ss.normalize)
@@ -66,16 +59,3 @@ def zpk2sos(z: ArrayLike, p: ArrayLike, k: ArrayLike, pairing: str | None = None
     pairs = [pick(roots, order).reshape(count, 2) for roots, order in zip(padded, orders, strict=True)]
     top, bottom = (np.stack([np.ones(count), -np.sum(x, 1).real, (x[:, 0] * x[:, 1]).real], 1) for x in pairs)
     return np.concatenate([top * np.where(np.arange(count)[:, None] == 0, doubles(k), 1), bottom], 1)
-
-
-@covers(ss.lsim, when=lambda system, U, *args, **kwargs: reaches_traced([U]) and bool(shape_of(U)))
-def lsim(system: Any, U: Array, T: Array, X0: ArrayLike | None = None, interp: bool = True) -> object:
-    """SciPy leaves out an input that is all zeros, and with it its derivative. So the system gets one more input,
-    which is 1 and leads nowhere."""
-    if isinstance(system, ss.dlti):
-        raise AttributeError("lsim can only be used with continuous-time systems.")
-    form = resolved((system if hasattr(system, "to_ss") else resolved(ss.lti)(*system)).to_ss)()
-    A, B, C, D = (to_value(attribute(form, name)) for name in "ABCD")
-    inputs = np.pad(inexact(U).reshape(len(U), -1), [(0, 0), (0, 1)], constant_values=1)
-    wider = A, np.pad(B, [(0, 0), (0, 1)]), C, np.pad(D, [(0, 0), (0, 1)])
-    return inlined(ss.lsim)(tuple(map(to_user, wider)), to_user(inputs), T, X0, interp)

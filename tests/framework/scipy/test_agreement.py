@@ -143,3 +143,27 @@ def test_no_number_comes_of_what_has_no_derivative():
         fg.grad(lambda d: spl.eigsh(sparse.diags(d), 1)[0][0])(np.array([1.0, 2, 3, 5, 5]))
     with pytest.warns(spl.MatrixRankWarning):
         assert np.isnan(fg.grad(lambda d: spl.spsolve(sparse.diags(d, format="csc"), X).sum())(X - 1)).all()
+
+
+def test_a_loop_over_scipys_python_is_compiled_once():
+    def total(x):
+        found = 0.0
+        for i in range(1000):
+            y = np.sin(x * i + 1)
+            found += stats.skew(y) + stats.pearsonr(X, y)[0] + stats.linregress(X, y).slope
+        return found
+
+    assert "unrolled 1000" not in str(fg.jit(total, strict=True).explain(X))
+
+
+def test_an_operator_of_ones_own_that_holds_traced_values():
+    class Scaling(spl.LinearOperator):
+        def __init__(self, factors):
+            super().__init__(float, (3, 3))
+            self.factors = factors
+
+        def _matvec(self, v):
+            return self.factors * v
+
+    slope = fg.grad(lambda x: spl.cg(Scaling(x), np.ones(3), rtol=1e-12)[0].sum())(X)
+    np.testing.assert_allclose(slope, -1 / X**2)
