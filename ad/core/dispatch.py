@@ -95,7 +95,8 @@ def defers_to(kind: type) -> bool:
         return True
     asks = hasattr(kind, "__array_ufunc__") or hasattr(kind, "__array_priority__")
     opts_out = getattr(kind, "__array_ufunc__", False) is None
-    return not hasattr(kind, "nnz") and (opts_out or (asks and not hasattr(kind, "__array__")))
+    is_xarray = any(str(base.__module__).startswith("xarray.") for base in kind.__mro__)  # it can hold any array
+    return not hasattr(kind, "nnz") and (opts_out or (asks and (is_xarray or not hasattr(kind, "__array__"))))
 
 
 def is_sparse(other: object) -> bool:
@@ -103,9 +104,14 @@ def is_sparse(other: object) -> bool:
     return hasattr(type(other), "nnz")
 
 
-def is_labelled(other: object) -> bool:
-    """Whether this is an array of pandas or xarray, whose arithmetic goes by labels."""
-    return hasattr(type(other), "reindex")
+@functools.lru_cache(256)
+def _is_pandas_class(kind: type) -> bool:
+    return any(str(base.__module__).partition(".")[0] == "pandas" for base in kind.__mro__)
+
+
+def is_of_pandas(other: object) -> bool:
+    """Whether this is an instance of one of pandas' classes, without importing them."""
+    return _is_pandas_class(type(other))  # type: ignore[arg-type]
 
 
 def _operator(name: str, reflected: bool = False) -> Callable[..., Array]:
@@ -114,7 +120,7 @@ def _operator(name: str, reflected: bool = False) -> Callable[..., Array]:
             return result
         if defers_to(type(other)) or other is None or isinstance(other, str):  # type: ignore[arg-type]
             return NotImplemented
-        if is_labelled(other):
+        if is_of_pandas(other):
             operands = (other, self) if reflected else (self, other)
             return REGISTRY["labelled ufunc"].function(getattr(np, name), *operands)
         if is_sparse(other):
@@ -163,7 +169,7 @@ class ArrayMethods(PassesForArray):
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: object, **kwargs: object) -> Any:
         if any(map(defers_to, map(type, inputs))):
             return NotImplemented
-        if method == "__call__" and any(map(is_labelled, inputs)):
+        if method == "__call__" and any(map(is_of_pandas, inputs)):
             return REGISTRY["labelled ufunc"].function(ufunc, *inputs, **kwargs)
         name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
         if ufunc.__name__ not in REGISTRY or not _is_known(ufunc):

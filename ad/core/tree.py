@@ -23,6 +23,7 @@ class Kind(NamedTuple):
     names: _Names | None = None
     keyed: bool = False  # children are matched by name, in any order
     project: Callable[..., Tree] | None = None  # (meta, cotangent): a cotangent of another layout, in this one
+    wraps_a_leaf: bool = False  # the user's own trees have a leaf in its place, so all that they give is projected
 
 
 class Structure(NamedTuple):
@@ -52,7 +53,7 @@ class Structure(NamedTuple):
             return [tree]
         if spread is not None and spread(tree):
             return [tree] * len(self.paths())
-        if project and self.kind.project:
+        if (project or self.kind.wraps_a_leaf) and self.kind.project:
             tree = self.kind.project(self.meta, tree)
         kind = kind_of(type(tree))
         where = prefix or "the tree"

@@ -26,8 +26,7 @@ from flatgrad.ad.core.errors import TraceError, user_line
 from flatgrad.ad.core.libraries import is_library
 from flatgrad.ad.core.types import Array, Shape, Tangents, Tree, Value, Values
 from flatgrad.ad.numpy.handle import Tie, TracedArray, unwrap, wrap
-from flatgrad.ad.numpy.series import TracedSeries
-from flatgrad.ad.numpy.values import NUMBERS, asvalue, is_foreign, snapshot
+from flatgrad.ad.numpy.values import NUMBERS, asvalue, is_foreign, snapshot, without_labels
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -58,7 +57,9 @@ def is_weak_leaf(leaf: object) -> bool:
 def as_data(leaf: object) -> Any:
     """A leaf that is to be traced, as NumPy's array if it is another library's."""
     if type(leaf) is np.ndarray or type(leaf) in NUMBERS or not is_foreign(leaf):
-        return leaf.data if type(leaf) is TracedSeries else leaf
+        return leaf
+    if (numbers := without_labels(leaf)) is not leaf:
+        return numbers
     if getattr(type(leaf), "__array_ufunc__", None):
         raise TraceError(
             f"{user_line()} passes a {type(leaf).__name__}, whose labels or units flatgrad does not follow; "
@@ -147,7 +148,7 @@ class Flat:
 
     def __init__(self, whole: Tree, traced: Callable[[object], bool] = is_numeric) -> None:
         leaves, structure = tree.flatten(whole)
-        leaves = [leaf.data if type(leaf) is TracedSeries else leaf for leaf in leaves]
+        leaves = list(map(without_labels, leaves))
         self._fill(leaves, structure, [traced(leaf) for leaf in leaves])
 
     @classmethod

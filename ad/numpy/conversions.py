@@ -84,6 +84,8 @@ class Conversions(ArrayMethods):
             if stand_in is not None:
                 return stand_in
         value = self._alive()
+        if caller.f_globals.get("__name__", "").startswith("pandas.") and is_traced(value) and not self.scalar:
+            raise refuse("gives pandas a traced array in code without hooks, where it would hold mere objects")
         array = self._object_array(value, dtype) if isinstance(value, Tracer) else np.array(value, dtype)
         if not copy and not self.scalar:
             array.flags.writeable = False

@@ -36,7 +36,7 @@ from flatgrad.ad.core.types import (
 )
 from flatgrad.ad.numpy.conversions import Conversions, complex_in_object_array
 from flatgrad.ad.numpy.validation import explain, require_valid, simplified
-from flatgrad.ad.numpy.values import asvalue, snapshot
+from flatgrad.ad.numpy.values import asvalue, holds_traced, snapshot
 from flatgrad.ad.primitives.elementwise import TABLE, converted
 
 P = ParamSpec("P")
@@ -497,6 +497,8 @@ def unwrap(x: Any) -> Any:
         items = [unwrap(item) for item in x]
         return items if isinstance(x, list) else tuple(items)
     if type(x).__module__ != "builtins" and hasattr(type(x), "__array__") and not isinstance(x, np.generic | Tracer):
+        if holds_traced([x]):
+            return asvalue(x)
         return unwrap(x.data if getattr(x, "_wraps_arrays", False) else np.asarray(x))
     return x
 

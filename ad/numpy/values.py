@@ -8,7 +8,7 @@ import numpy as np
 
 from flatgrad.ad.core import Tracer, state, with_weak
 from flatgrad.ad.core.device import Resident, is_cupy
-from flatgrad.ad.core.dispatch import ArrayMethods
+from flatgrad.ad.core.dispatch import REGISTRY, ArrayMethods, is_of_pandas
 from flatgrad.ad.core.errors import TraceError, user_line
 from flatgrad.ad.core.types import Value
 from flatgrad.ad.primitives.elementwise import converted
@@ -53,6 +53,11 @@ def is_foreign(x: object) -> bool:
     return hasattr(type(x), "__array__") or hasattr(type(x), "__array_interface__") or isinstance(x, _BUFFERS)
 
 
+def without_labels(x: object) -> Any:
+    """The traced array in a table of pandas, if it holds one. Anything else stays as it is."""
+    return REGISTRY["labelled numbers"].function(x) if is_of_pandas(x) else x
+
+
 def asvalue(x: object) -> Value:
     """``x`` as ``np.asarray`` would read it, so a Python number becomes a NumPy scalar."""
     if isinstance(x, Tracer):
@@ -63,6 +68,8 @@ def asvalue(x: object) -> Value:
         return Resident(x)
     if isinstance(x, list | tuple) and holds_traced(x):
         return np.stack([asvalue(item) for item in x])
+    if (numbers := without_labels(x)) is not x:
+        return asvalue(numbers)
     array: Any = x if isinstance(x, np.ndarray | np.generic) else np.asarray(x)[()]
     if isinstance(array, np.ndarray) and array.dtype == object:
         items = array.ravel().tolist()
@@ -89,5 +96,6 @@ def holds_traced(items: Iterable[object]) -> bool:
         isinstance(item, ArrayMethods)
         or (isinstance(item, list | tuple) and holds_traced(item))
         or (isinstance(item, np.ndarray) and item.dtype == object and holds_traced(item.flat))
+        or (is_of_pandas(item) and REGISTRY["labelled and traced"].function(item))
         for item in items
     )

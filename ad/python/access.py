@@ -10,7 +10,7 @@ import numpy as np
 
 from flatgrad.ad.core import heap, refuse, state
 from flatgrad.ad.core.device import is_cupy
-from flatgrad.ad.core.dispatch import is_sparse
+from flatgrad.ad.core.dispatch import is_of_pandas, is_sparse
 from flatgrad.ad.core.libraries import is_traceable
 from flatgrad.ad.core.types import Array
 from flatgrad.ad.numpy import extents
@@ -21,7 +21,7 @@ from flatgrad.ad.numpy.handle import TracedArray
 from flatgrad.ad.numpy.integers import integer
 from flatgrad.ad.numpy.values import holds_traced
 from flatgrad.ad.primitives.effects import require
-from flatgrad.ad.python import operators
+from flatgrad.ad.python import operators, tables
 from flatgrad.ad.python.control.branches import split
 from flatgrad.ad.python.control.spaces import Span, space_of
 from flatgrad.ad.python.control.statements import select, truth
@@ -234,6 +234,8 @@ def native_item(container: Any, index: Any) -> Any:
     if is_sparse(container):
         return allocated(current(container)[_array_index(index)])
     look(container)
+    if is_of_pandas(container) and tables.meet(container, index):
+        return tables.item(container, index)
     own, index = current(container), _array_index(index) if local.now.promotions else index
     if isinstance(own, type | str) or getattr(kind, "_wraps_arrays", False):
         return own[index]
@@ -308,6 +310,8 @@ def store_natively(container: Any, index: Any, value: Any) -> None:
     elif type(container) is np.flatiter:
         promotion.written(container.base, is_traced_data((index, value))).flat[_array_index(index)] = as_data(value)
         promotion.rest(container.base)
+    elif is_of_pandas(container) and tables.meet(container, index, value):
+        tables.store(container, index, value)
     else:
         store_in_object(container, lambda own: operator.setitem(own, _array_index(index), as_data(value)), value, index)
 

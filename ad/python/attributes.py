@@ -17,12 +17,14 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from flatgrad.ad import labelled
 from flatgrad.ad.core import heap, refuse, state
 from flatgrad.ad.core.dispatch import is_sparse
 from flatgrad.ad.core.libraries import Author, author, is_library, is_traceable
 from flatgrad.ad.numpy.extents import RunTimeArray
 from flatgrad.ad.numpy.functions.shapes import require_known_layout
 from flatgrad.ad.numpy.handle import TracedArray
+from flatgrad.ad.python import tables
 from flatgrad.ad.python.access import as_data, if_bound, store_in_object, store_item, store_natively
 from flatgrad.ad.python.control.branches import split
 from flatgrad.ad.python.control.handlers import catching
@@ -170,6 +172,8 @@ def _of_library(owner: Any, name: str) -> Any:
         local.reads.pin(owner)
     elif local.reads and not (name in _OF_THE_SHAPE and is_traceable(type(owner))):
         local.reads.look([owner], opens=True)
+    if labelled.holds_traced(owner) and hasattr(type(owner), name):
+        return tables.attribute(owner, name)
     if not local.now.has_stand_ins or type(owner) is RunTimeArray or isinstance(owner, tuple | type):
         return getattr(owner, name)
     found = getattr(own := current(owner), name)
@@ -212,8 +216,10 @@ def store_attribute(owner: Any, name: str, value: object, plainly: bool = False)
         if name == "shape" and owner.storage.stage is not state.stage:
             forbid("changes the shape of an array in place")
         setattr(owner, name, as_data(value))
-    elif getattr(kind, "_wraps_arrays", False) and name not in getattr(kind, "_labels", ()):
+    elif getattr(kind, "_wraps_arrays", False):
         store_in_object(owner, lambda own: setattr(own, name, as_data(value)), value)
+    elif not plainly and labelled.is_table(owner) and tables.meet(owner, value):
+        tables.store_attribute(owner, name, value)
     elif _is_plain_store(kind, found, plainly):
         will_write(Attribute(owner, name))
         store(owner, name, value)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from flatgrad.ad import labelled
 from flatgrad.ad.core import state
 from flatgrad.ad.core.libraries import Author, author, is_inlined
 from flatgrad.ad.python.memory.session import local
@@ -36,6 +37,8 @@ def takes_hooks(function: object) -> bool:
 def as_array(x: Any, name: str = "__array__") -> Any:
     """What an object of the user's becomes where NumPy converts it, in a function or an operator of this name."""
     kind = type(x)
+    if name == "__array__" and labelled.is_table(x):
+        return labelled.numbers(x)
     if not takes_hooks(getattr(kind, "__array__", None)) or isinstance(x, np.ndarray):
         return x
     has_own_way = any(hasattr(kind, own) for own in {"__array_ufunc__", "__array_function__", name} - {"__array__"})

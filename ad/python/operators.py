@@ -10,7 +10,7 @@ import numpy as np
 
 from flatgrad.ad.core import heap, refuse, state
 from flatgrad.ad.core.device import is_cupy
-from flatgrad.ad.core.dispatch import is_sparse
+from flatgrad.ad.core.dispatch import is_of_pandas, is_sparse
 from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.numpy.boundary import is_numeric, is_weak_leaf, to_value
 from flatgrad.ad.numpy.extents import RunTimeArray
@@ -19,7 +19,7 @@ from flatgrad.ad.numpy.handle import TracedArray, identity
 from flatgrad.ad.numpy.integers import within
 from flatgrad.ad.numpy.values import NUMBERS, holds_traced
 from flatgrad.ad.primitives.effects import Guard, require
-from flatgrad.ad.python import paths
+from flatgrad.ad.python import paths, tables
 from flatgrad.ad.python.control.branches import split
 from flatgrad.ad.python.control.spaces import Span
 from flatgrad.ad.python.control.statements import Truth, both, either, negation, truth
@@ -119,6 +119,8 @@ def _natively(function: Callable[..., Any], *operands: object, is_shallow: bool 
     ours = _NUMERIC | {str, type(None)} | ({list, tuple, dict, deque} if is_shallow else set())
     if all(type(x) in ours or getattr(type(x), "_wraps_arrays", False) for x in map(whole, operands)):
         return allocated_within([function(*operands)])
+    if any(map(is_of_pandas, operands)) and tables.meet(operands):
+        return tables.operate(function, operands)
     return unhooked(function, operands, {}, PURE)
 
 
@@ -190,6 +192,8 @@ def _in_place(name: str) -> Binary:
 
     def hook(a: Any, b: object) -> object:
         kind = type(a)
+        if is_of_pandas(b) and (is_plain(a) or (kind is TracedArray and not a.scalar)) and tables.meet(a, b):
+            return tables.into_array(hook, a, b)
         if kind is TracedArray and not a.scalar:
             b = b if type(b) in SIMPLE else _as_operand(local.reads.beside_traced(b) if local.reads else b, a)
             require_current([] if type(b) in _NUMERIC or type(b) is TaggedUnion else [b], f"an array's __i{name}__")
@@ -205,10 +209,10 @@ def _in_place(name: str) -> Binary:
             promotion.read(a)
             target = promotion.written(a, is_traced_data(b) or (kind is not np.ndarray and holds_traced([b])))
             require_current([] if type(b) in _NUMERIC else [b], f"an array's __i{name}__")
-            function(target, b)
+            result = function(target, b)
             if target is not a:
                 promotion.rest(a)
-            return a
+            return result if is_of_pandas(result) else a
         if kind in GROWING and name == "add":
             resolved(a.extend)(b)
             return a
@@ -219,7 +223,10 @@ def _in_place(name: str) -> Binary:
         if isinstance(a, dict) and name == "or":
             resolved(dict.update)(a, b)
             return a
-        will_change(lists.expand(a), f"changes a {kind.__name__} in place")
+        if is_of_pandas(a) and tables.meet(a, b):
+            tables.will_write_to(a)
+        else:
+            will_change(lists.expand(a), f"changes a {kind.__name__} in place")
         if is_sparse(a) and a.format == "lil":  # the one format whose sums are in place
             assembling.admit(a, _as_operand(b, a))
             return function(a, _as_operand(b, a))

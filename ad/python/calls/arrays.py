@@ -22,6 +22,7 @@ from flatgrad.ad.numpy.integers import Integer, integer
 from flatgrad.ad.numpy.validation import explain, require_valid
 from flatgrad.ad.numpy.values import asvalue, holds_traced
 from flatgrad.ad.primitives.effects import in_member, require
+from flatgrad.ad.python import tables
 from flatgrad.ad.python.attributes import attribute
 from flatgrad.ad.python.calls import hosting
 from flatgrad.ad.python.calls.table import replaces
@@ -190,6 +191,11 @@ def numpy_call(function: Function) -> Function:
         for k, part in enumerate(parts):
             if type(part) is TaggedUnion:
                 return split(part, lambda one, k=k: call([*parts[:k], one, *parts[k + 1 :]], *args[1:], **kwargs))  # type: ignore[misc]
+        if tables.are_among(args, kwargs) and tables.meet(args, kwargs):
+            is_pure = _is_harmless(effects_of(function, args, kwargs))
+            if (result := tables.numpy_call(function, is_pure, args, kwargs)) is not NotImplemented:
+                return result
+            args, kwargs = tables.without_labels((args, kwargs))
         may_not_read = args and is_plain(args[0]) and not reads
         if may_not_read and (result := _without_reading(function, name, args, kwargs)) is not NotImplemented:
             return result

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from flatgrad.ad import labelled
 from flatgrad.ad.core import heap, state, tree, type_of, untraced, zeros
 from flatgrad.ad.core.errors import TraceError, here
 from flatgrad.ad.core.graph import Staged
@@ -13,7 +14,6 @@ from flatgrad.ad.numpy.boundary import Flat, is_numeric
 from flatgrad.ad.numpy.functions.mixed import is_mixed
 from flatgrad.ad.numpy.functions.shapes import is_vague
 from flatgrad.ad.numpy.handle import TracedArray
-from flatgrad.ad.numpy.series import TracedSeries
 from flatgrad.ad.primitives.effects import Guard, Miss, host_call, require
 from flatgrad.ad.python import paths
 from flatgrad.ad.python.effects import Effects, World
@@ -61,7 +61,7 @@ def _called_back(path: paths.PathStage, function: Function, arguments: object) -
     inputs = Flat(arguments, lambda leaf: type(leaf) is TracedArray)
     owner = getattr(function, "__self__", None)
     is_stateless = heap.is_leaf(owner) if owner is not None else hasattr(function, "__name__")
-    if not _is_data(inputs) or not is_stateless or TracedSeries in map(type, tree.leaves(arguments)):
+    if not _is_data(inputs) or not is_stateless or any(map(labelled.is_table, tree.leaves(arguments))):
         raise TypeError
     if any(is_mixed(x) or is_vague(x) for x in inputs.leaves):
         raise TypeError

@@ -9,6 +9,7 @@ from typing import Any
 from flatgrad.ad.core import heap, services
 from flatgrad.ad.core.libraries import is_inlined
 from flatgrad.ad.numpy.extents import RunTimeArray
+from flatgrad.ad.python import tables
 from flatgrad.ad.python.calls import draws, hosting
 from flatgrad.ad.python.control.handlers import is_from_tracing
 from flatgrad.ad.python.effects import Effects, World, effects_of
@@ -108,6 +109,8 @@ def _without_hooks(function: Function, twin: Any, args: Sequence[object], kwargs
 
 def call(function: Function, with_hooks: Hooked | None, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
     twin = services.scipy_twin(function)
+    if tables.are_among(args, kwargs) and not any(map(callable, [*args, *kwargs.values()])):  # or they may be for that
+        args, kwargs = tables.without_labels((args, kwargs))
     if with_hooks and twin.is_inlined(args, kwargs, _is_helper(function)):
         effects = effects_of(function, args, kwargs)
         is_needed = (effects is None and _is_helper(function)) or reaches_traced([function, args, kwargs])

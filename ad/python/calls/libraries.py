@@ -1,7 +1,7 @@
 """Calls into libraries, by whose they are. Each ends in ``unhooked``, with the effects that the table gives."""
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
@@ -10,19 +10,19 @@ import numpy as np
 from flatgrad.ad.core import heap, state
 from flatgrad.ad.core.errors import TraceError
 from flatgrad.ad.core.libraries import Author, author, home, is_inlined, is_library
-from flatgrad.ad.numpy.series import TracedSeries
+from flatgrad.ad.python import tables
 from flatgrad.ad.python.calls import arrays, devices, inlining
 from flatgrad.ad.python.calls.table import REPLACEMENTS
 from flatgrad.ad.python.control.branches import split
 from flatgrad.ad.python.control.spaces import Span
-from flatgrad.ad.python.effects import Effects, World, effects_of
+from flatgrad.ad.python.effects import Effects, effects_of
 from flatgrad.ad.python.entry import as_callback
 from flatgrad.ad.python.memory.exposure import current, exposed
 from flatgrad.ad.python.memory.mutation import will_change
 from flatgrad.ad.python.memory.regions import forbid, forbid_for_good
 from flatgrad.ad.python.memory.session import allocated_within, local
 from flatgrad.ad.python.memory.standins import TaggedUnion
-from flatgrad.ad.python.memory.unhooked import PURE, is_of_pandas, is_traced, is_users, name_of, unhooked
+from flatgrad.ad.python.memory.unhooked import is_traced, is_users, name_of, unhooked
 from flatgrad.ad.scipy.sparse.array import SparseArray
 
 Function = Callable[..., Any]
@@ -61,32 +61,16 @@ def _seen(x: object) -> object:
     return x.specialised() if type(x) is Span else current(x)
 
 
-def _with_labels(x: Any) -> object:
-    """pandas would take a traced Series for a bare sequence."""
-    if isinstance(x, dict) and TracedSeries in map(type, x.values()):
-        return {name: _with_labels(column) for name, column in x.items()}
-    return x.of_objects() if type(x) is TracedSeries else x
-
-
-def _of_pandas(function: Function, kwargs: Mapping[str, object]) -> Effects | None:
-    """The methods of pandas give new objects, but for a few."""
-    owner, name = getattr(function, "__self__", None), getattr(function, "__name__", "")
-    if not is_of_pandas(owner) or name.startswith("plot"):
-        return None
-    if name == "sample" and kwargs.get("random_state") is None:
-        return PURE._replace(world=World.WRITES)
-    return PURE.plus([owner]) if kwargs.get("inplace") or name in ("insert", "pop", "update") else PURE
-
-
 def foreign(
     function: Function, original: object = None, why: str | None = None, effects: Effects | None = None
 ) -> Function:
     """Code that has no hooks and is not ours to know. It may stand for an ``original``, for the reason ``why``."""
+    is_pandas = module_of(function).partition(".")[0] == "pandas"
 
     def call(*args: object, **kwargs: object) -> object:
-        own = effects or effects_of(function, args, kwargs) or _of_pandas(function, kwargs)
-        if isinstance(function, type) and function.__module__.startswith("pandas"):
-            args = tuple(map(_with_labels, args))
+        own = effects or effects_of(function, args, kwargs) or tables.effects_of_method(function, kwargs)
+        if is_pandas and tables.meet(getattr(function, "__self__", None), args, kwargs):
+            return tables.call(function, args, kwargs, own)
         if own is None or own.looks_inside:
             args, kwargs = tuple(map(_seen, args)), {key: _seen(value) for key, value in kwargs.items()}
         try:

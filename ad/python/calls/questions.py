@@ -9,7 +9,6 @@ import numpy as np
 
 from flatgrad.ad.numpy.extents import RunTimeArray
 from flatgrad.ad.numpy.handle import TracedArray
-from flatgrad.ad.numpy.series import TracedSeries
 from flatgrad.ad.python import access, attributes
 from flatgrad.ad.python.calls.table import replaces
 from flatgrad.ad.python.control.branches import split
@@ -42,8 +41,6 @@ def _stand_in(x: Any) -> object:
         x.refuse()
     if kind is DenseMatrix or isinstance(x, SparseArray):
         return x.example()
-    if kind is TracedSeries:
-        return x.index.to_series()
     return "" if kind is Text else range(0) if kind is Span else x
 
 

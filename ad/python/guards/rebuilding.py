@@ -13,6 +13,7 @@ from typing import Any, cast
 
 import numpy as np
 
+from flatgrad.ad import labelled
 from flatgrad.ad.core import ArrayType, Tracer, heap, refuse, tree, type_of, untraced, zeros
 from flatgrad.ad.core.device import to_cpu
 from flatgrad.ad.core.errors import TraceError, user_line
@@ -278,6 +279,10 @@ class Rebuilding:
             del like.__wrapped__
             parts = map(self.text_of, (x.__defaults__, x.__kwdefaults__, vars(x), *(x.__closure__ or ())))
             return self._call(_function, constant(like), *parts)
+        if labelled.is_table(x) and labelled.holds_traced(x):
+            self._require_identity(x)
+            columns, layout = labelled.tables.taken_apart(x)
+            return self._call(layout.build, as_tuple(self._output(column.value) for column in columns))
         if blank := _blank(x):
             self._require_identity(x)
             return self._filled(x, blank)

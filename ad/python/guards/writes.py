@@ -11,7 +11,6 @@ from flatgrad.ad.core.errors import TraceError, user_line
 from flatgrad.ad.core.types import Value
 from flatgrad.ad.numpy.boundary import is_array, is_numeric, is_weak_leaf, to_value
 from flatgrad.ad.numpy.handle import TracedArray
-from flatgrad.ad.numpy.series import TracedSeries
 from flatgrad.ad.primitives.draws import Generator, set_words, words_of
 from flatgrad.ad.primitives.effects import Guard, Miss
 from flatgrad.ad.python import access
@@ -181,7 +180,6 @@ class Writes(Rebuilding):
     def results(self, result: object) -> tuple[tree.Structure, list[str], list[int | None]]:
         """The structure of a result, and for each leaf its text and the output that it is, if it is just that."""
         leaves, structure = tree.flatten(result, self._is_leaf)
-        leaves = [leaf.data if type(leaf) is TracedSeries else leaf for leaf in leaves]
         texts = list(map(self._result, leaves))
         return structure, texts, [self.ports.get(id(leaf)) for leaf in leaves]
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from flatgrad.ad import labelled
 from flatgrad.ad.core import ArrayType, Tracer, refuse, tree, with_weak, zeros
 from flatgrad.ad.core.errors import TraceError, user_line
 from flatgrad.ad.core.libraries import is_traceable
@@ -296,7 +297,7 @@ class Composite(AbstractType):
 
     @staticmethod
     def kind_of(cls: type) -> tree.Kind:
-        return tree.kind_of(cls) or _object_kind(cls)
+        return tree.kind_of(cls) or (labelled.tables.CARRIED if labelled.is_table_class(cls) else _object_kind(cls))
 
     @property
     def is_mutable(self) -> bool:

@@ -6,10 +6,12 @@ from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
+from flatgrad.ad import labelled
 from flatgrad.ad.core import Tracer, heap, tree, type_of
 from flatgrad.ad.core.libraries import is_library
 from flatgrad.ad.core.tracing import PoisonTracer
 from flatgrad.ad.numpy.boundary import is_numeric
+from flatgrad.ad.numpy.carry import LeafType
 from flatgrad.ad.numpy.extents import RunTimeArray
 from flatgrad.ad.numpy.extents.lengths import bound, has_bound, is_traced
 from flatgrad.ad.numpy.handle import TracedArray
@@ -26,7 +28,7 @@ from flatgrad.ad.python.memory.abstract import (
 )
 from flatgrad.ad.python.memory.promotion import is_awake, read
 from flatgrad.ad.python.memory.regions import Region
-from flatgrad.ad.python.memory.session import is_older, local
+from flatgrad.ad.python.memory.session import is_older, local, look
 from flatgrad.ad.python.memory.slots import ANYTHING, ArrayContents, Items, Location
 from flatgrad.ad.python.memory.standins import Poison, TaggedUnion, rows_of
 from flatgrad.ad.python.memory.views import is_plain, owner_of
@@ -72,10 +74,22 @@ def opened(value: object, inner: Callable[[object], AbstractType]) -> AbstractTy
             return PoisonType(reason)
         prefix, length = tuple(map(Same, rows.prefix)), None if is_traced(rows.count) else int(rows.count)
         return Listed(rows.item, rows.capacity, prefix, rows.least, rows.most, length, rows.start is not None)
+    if labelled.is_table(value) and labelled.holds_traced(value):
+        return _table(value)
     if not comes_apart(type(value)):
         return None
     parts, meta = Composite.kind_of(type(value)).flatten(value)
     return Composite(type(value), meta, tuple(map(inner, parts)))
+
+
+def _table(value: object) -> Composite:
+    look(value)
+    columns, layout = Composite.kind_of(type(value)).flatten(value)
+    return Composite(
+        type(value),
+        layout,
+        tuple(Leaf(LeafType.of(column), False, None, frozenset({column.dtype.type})) for column in columns),
+    )
 
 
 def general(value: object, depth: int = 0) -> AbstractType:
@@ -93,6 +107,8 @@ def _is_inner(value: Any, region: Region, depth: int = 0) -> bool:
         return not is_older(owner_of(value), region.level)
     if kind in (TaggedUnion, Poison, RunTimeArray):
         return not depth or kind is not Poison
+    if labelled.is_table(value) and labelled.holds_traced(value):
+        return any(_is_inner(column, region, 1) for column in Composite.kind_of(kind).flatten(value)[0])
     if not comes_apart(kind) or depth > 3:
         return False
     if issubclass(kind, tuple) and not depth:
@@ -199,6 +215,8 @@ def _merged(a: AbstractType, b: AbstractType) -> AbstractType | None:
         return a
     both_kept = type(a) is Same and type(b) is Same
     a, b = ((opened(aval.value, Same) or aval) if type(aval) is Same else aval for aval in (a, b))
+    if not both_kept and any(type(aval) is Composite and labelled.is_table_class(aval.cls) for aval in (a, b)):
+        a, b = (_table(x.value) if type(x) is Same and labelled.is_table(x.value) else x for x in (a, b))
     if type(a) is PoisonType or type(b) is PoisonType:
         return a if type(a) is PoisonType else b
     if type(a) is Raw and type(b) is Raw:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from flatgrad.ad import labelled
 from flatgrad.ad.core import Tracer, heap, tree
 from flatgrad.ad.core.libraries import Author, author
 from flatgrad.ad.numpy.handle import TracedArray
@@ -59,6 +60,8 @@ class Replacing:
         elif isinstance(x, np.ndarray):
             for index in np.ndindex(x.shape) if x.dtype == object and x.flags.writeable else ():
                 x[index] = self.replaced(x[index])
+        elif labelled.holds_traced(x):
+            labelled.tables.replace_arrays(x if labelled.is_table(x) else x.obj, self.replaced)
         elif type(x) is FunctionType:
             for cell in x.__closure__ or ():
                 self.replaced(cell)

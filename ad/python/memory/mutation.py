@@ -10,6 +10,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from flatgrad.ad import labelled
 from flatgrad.ad.core import heap, refuse, tree
 from flatgrad.ad.core.libraries import Author, author
 from flatgrad.ad.numpy.extents import RunTimeArray
@@ -40,6 +41,8 @@ def is_traced_data(x: object) -> bool:
         return is_traced_data((x.start, x.stop, x.step))
     if isinstance(x, np.ndarray):
         return x.dtype == object and any(map(is_traced_data, x.flat))
+    if labelled.holds_traced(x):
+        return True
     return kind is RunTimeArray or (getattr(kind, "_wraps_arrays", False) and is_traced_data(x.data))  # type: ignore
 
 

@@ -7,17 +7,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import FunctionType
 from typing import Any
 
-import numpy as np
-
 from flatgrad.ad.core import heap, refuse, state
-from flatgrad.ad.core.errors import OuterEffect, TraceError, user_line
+from flatgrad.ad.core.dispatch import is_of_pandas
+from flatgrad.ad.core.errors import OuterEffect, user_line
 from flatgrad.ad.core.libraries import Author, author, is_library
-from flatgrad.ad.numpy.boundary import to_value
 from flatgrad.ad.numpy.conversions import NUMERALS
 from flatgrad.ad.numpy.extents import RunTimeArray
-from flatgrad.ad.numpy.handle import TracedArray
-from flatgrad.ad.numpy.series import TracedSeries
-from flatgrad.ad.primitives.effects import Guard, require
 from flatgrad.ad.python.effects import Effects, World
 from flatgrad.ad.python.memory import ledger, lists, outside, streams
 from flatgrad.ad.python.memory.aliases import has_lost_identity, refuse_identity
@@ -35,8 +30,6 @@ _LOCKS = (type(threading.Lock()), type(threading.RLock()))
 _NEVER_IMPLIED = {"__init__", "__post_init__", "__new__", "__setattr__", "__delattr__", "__enter__", "__exit__"}
 _PARSERS = {"numpy", "json", "ast", "decimal", "fractions"}
 _ADDRESSES = {"ctypes", "__array_interface__", "from_buffer"}
-# These, constructors and operators do the same with objects as with floats. Most others, such as round, do not.
-_SAFE_IN_PANDAS = {"getitem", "Series.sum", "Series.mean", "IndexOpsMixin.to_numpy", "DataFrame.to_numpy"}
 _LARGE = 4096  # elements from which an array is saved once, and not compared after each call
 
 
@@ -146,26 +139,7 @@ def require_fit(function: object, reached: Sequence[Any], name: str) -> None:
         if any(map(_leads_to_c, reached)):
             raise refuse(f"passes a traced value to {name}, which leads to C code; give it a rule with custom_vjp")
         if any(is_of_pandas(x) or _home(x) == "pandas" for x in (function, *reached)):
-            is_safe = isinstance(function, type) or name in _SAFE_IN_PANDAS
-            is_safe |= name.endswith("__") and not name.endswith("setitem__")
-            if not is_safe or TracedSeries in map(type, reached):
-                raise refuse(
-                    f"passes a traced value to {name}, which leads to pandas; use .to_numpy() before they meet"
-                )
-            _require_plain_floats([x for x in reached if is_traced(x)], name)
-
-
-def _require_plain_floats(traced: Sequence[Any], name: str) -> None:
-    """pandas holds traced values as objects. It would take a mask for labels, and would not see a missing value."""
-    message = f"{user_line()} passes a traced mask, integer or NaN to {name}, which leads to pandas; use .to_numpy()"
-    if not all(type(x) is TracedArray and x.dtype.kind == "f" for x in traced):
-        raise TraceError(message)
-    numbers = np.concatenate([to_value(x).reshape(-1) for x in traced])
-    require(to_value(~np.any(np.isnan(numbers))), Guard(lambda member: TraceError(message)))
-
-
-def is_of_pandas(x: object) -> bool:
-    return str(type(x).__module__).startswith("pandas")
+            raise refuse(f"passes a traced value to {name}, which leads to pandas; use .to_numpy() before they meet")
 
 
 def _home(function: object) -> str:
@@ -240,7 +214,7 @@ def unhooked(
     now, transaction, original = local.now, local.transaction, function if original is None else original
     if state.shown:
         _require_no_numerals(original, args)
-    if effects is not None and not (now.has_stand_ins or transaction or is_of_pandas(_owner(original))):
+    if effects is not None and not (now.has_stand_ins or transaction):
         if effects.writes:
             ledger.expose(list(effects.writes))
         return allocated_within([function(*args, **kwargs)])
@@ -271,7 +245,7 @@ def unhooked(
             forbid(f"passes a generator of random numbers to {name}")
         elif transaction and is_users(x):
             outside.require_no_world(x)
-    if effects is None or original is operator.getitem or is_of_pandas(_owner(original)):
+    if effects is None or (original is operator.getitem and function is original):
         require_fit(original, reached, name)
     if effects is None:
         now.escaped.update(id(x) for x in reached if is_any_plain(x))

@@ -7,7 +7,7 @@ import itertools
 import numpy as np
 import pandas as pd
 import pytest
-from ways import LOW, differentiates, filled, has_no_gradient, traces
+from ways import differentiates, filled, has_no_gradient, traces
 
 import flatgrad as fg
 
@@ -102,9 +102,7 @@ def stays_a_series(x):
     ],
 )
 def test_traced_values_in_pandas(f):
-    has_no_gradient(f, "which leads to pandas")
-    with pytest.warns(fg.FallbackWarning, match="which leads to pandas"):
-        assert fg.jit(f)(LOW) == f(LOW)
+    differentiates(f)
 
 
 def test_a_data_frame_holds_traced_floats():

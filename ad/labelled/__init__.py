@@ -1,0 +1,82 @@
+"""pandas' Series and DataFrame with traced values in them.
+
+They are pandas' own objects, whose traced columns are extension arrays (``columns.py``). So pandas does all the work on
+labels, and asks a column only to gather, to do arithmetic and to reduce. ``calls.py`` lists what is known to come out
+as it does on plain numbers, and refuses the rest.
+
+Only this file is loaded without pandas.
+"""
+
+import functools
+import importlib
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from flatgrad.ad.core import tree
+from flatgrad.ad.core.dispatch import ArrayMethods, implements, is_of_pandas
+from flatgrad.ad.core.types import Tree
+
+if TYPE_CHECKING:
+    from flatgrad.ad.labelled import calls, tables
+
+__all__ = ["calls", "holds_traced", "is_of_pandas", "is_table", "numbers", "tables", "with_tables"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in ("calls", "tables"):
+        raise AttributeError(name)
+    return importlib.import_module(f"{__name__}.{name}")
+
+
+@functools.lru_cache(256)
+def is_table_class(cls: type) -> bool:
+    pandas = sys.modules.get("pandas")
+    return pandas is not None and issubclass(cls, (pandas.Series, pandas.DataFrame))
+
+
+def is_table(x: object) -> bool:
+    """Whether this is a Series or a DataFrame."""
+    return is_table_class(type(x))  # type: ignore[arg-type]
+
+
+def is_traced_column(values: Any) -> bool:
+    if type(values) is np.ndarray:
+        return values.dtype == object and any(issubclass(cls, ArrayMethods) for cls in set(map(type, values.flat)))
+    return type(values).__module__.startswith(__name__)
+
+
+@implements("labelled and traced")
+def holds_traced(x: Any) -> bool:
+    """Whether this is a table with traced values in it, or an indexer, the groups or the windows of one."""
+    if not is_of_pandas(x):
+        return False
+    table = x if is_table(x) else getattr(x, "obj", None)
+    return (
+        is_table(table)
+        and hasattr(table, "_mgr")
+        and any(is_traced_column(block.values) for block in table._mgr.blocks)
+    )  # type: ignore[union-attr]
+
+
+@implements("labelled numbers")
+def numbers(x: Any) -> Any:
+    """The array that NumPy would make of a table that holds traced values. Anything else stays as it is."""
+    return __getattr__("tables").to_numpy(x) if is_table(x) and holds_traced(x) else x
+
+
+def with_tables(whole: Tree, which: Callable[[object], bool] = holds_traced) -> Tree:
+    """A tree in which these tables come apart into their columns, and so keep their labels through a transform."""
+    if "pandas" not in sys.modules:
+        return whole
+    leaves, structure = tree.flatten(whole)
+    if not any(is_table(x) and which(x) for x in leaves):
+        return whole
+    return structure.unflatten(__getattr__("tables").as_node(x) if is_table(x) and which(x) else x for x in leaves)
+
+
+@implements("labelled ufunc")
+def _ufunc(*args: Any, **kwargs: object) -> object:
+    return __getattr__("calls").ufunc(*args, **kwargs)

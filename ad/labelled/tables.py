@@ -1,0 +1,242 @@
+"""Tables column by column: how traced values go into one, and come out again."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from flatgrad.ad.core import tree
+from flatgrad.ad.labelled import holds_traced, is_table, is_traced_column
+from flatgrad.ad.labelled.columns import NUMBERS, Column, Number, TracedDtype, is_traced, known, stacked, unsupported
+from flatgrad.ad.numpy.functions.creation import asarray
+from flatgrad.ad.numpy.handle import TracedArray
+
+Table = Any  # a Series or a DataFrame
+VERSION = int(pd.__version__.partition(".")[0])
+
+
+def copies_on_write() -> bool:
+    """Before pandas 3, tables share their memory with their slices and with the arrays that they were made of."""
+    return VERSION >= 3 or pd.options.mode.copy_on_write is True
+
+
+def owns_its_numbers(table: Table) -> bool:
+    """Whether a write to it can change no other table."""
+    return copies_on_write() or not (getattr(table, "_is_cached", False) or table._is_copy is not None)
+
+
+def columns_of(table: Table) -> list[Any]:
+    return [table._values] if table.ndim == 1 else list(table._iter_column_arrays())
+
+
+def is_numeric(values: Any) -> bool:
+    return type(values) is Column or (type(values) is np.ndarray and values.dtype.kind in "biufc")
+
+
+def data_of(values: Any) -> Any:
+    return values.data if type(values) is Column else values
+
+
+def put(table: Table, new: Mapping[int, Any]) -> Table:
+    """Replace some columns by arrays that are the table's alone."""
+    for k, values in new.items():
+        column = pd.Series(values, table.index, values.dtype, copy=False)
+        if table.ndim == 1:
+            table._update_inplace(column)
+        else:
+            table.isetitem(k, column)
+    return table
+
+
+def replaced(table: Table, new: Mapping[int, Any]) -> Table:
+    """The same in a copy, which pandas knows to share the other columns."""
+    return put(table.copy(deep=False), new) if new else table
+
+
+def as_column(data: Any) -> Any:
+    return Column(data) if is_traced(data) else np.array(known(data))
+
+
+def lifted(x: Any) -> Any:
+    """A table in which every column of numbers can meet traced ones."""
+    if not is_table(x):
+        return x
+    return replaced(
+        x, {k: Column(own.copy()) for k, own in enumerate(columns_of(x)) if type(own) is np.ndarray and is_numeric(own)}
+    )
+
+
+def _settled_column(values: Any) -> Any:
+    if type(values) is Column:
+        return values if is_traced(values.data) else as_column(values.data)
+    if type(values) is not np.ndarray or values.dtype != object or {Number, TracedArray}.isdisjoint(map(type, values)):
+        return values
+    items = [x.value if type(x) is Number else x for x in values]
+    if all(x is None or isinstance(x, NUMBERS) or (type(x) is TracedArray and not x.ndim) for x in items):
+        kinds = {np.result_type(getattr(x, "dtype", x)).kind == "b" for x in items}
+        if len(kinds) == 1:
+            return as_column(stacked(items))
+    items = [known(x) if type(x) is TracedArray and not is_traced(x) else x for x in items]
+    return values if all(a is b for a, b in zip(items, values, strict=True)) else np.fromiter(items, object, len(items))
+
+
+def _mapped(function: Callable[[Any], Any], x: Any) -> Any:
+    """Over the items of a list, a tuple or a dict. None for anything else."""
+    if type(x) is dict:
+        return {key: function(item) for key, item in x.items()}
+    return type(x)(map(function, x)) if type(x) in (list, tuple) else None
+
+
+def settled(x: Any) -> Any:
+    """What pandas has made, with just the traced numbers in Columns. Tables change in place."""
+    if is_table(x):
+        for labels in x.axes:
+            if any(type(level.dtype) is TracedDtype for level in getattr(labels, "levels", [labels])):
+                unsupported("use traced values as labels")
+        pairs = [(own, _settled_column(own)) for own in columns_of(x)]
+        return put(x, {k: new for k, (own, new) in enumerate(pairs) if new is not own})
+    if type(x) is Number or type(x) is Column:
+        x = x.value if type(x) is Number else x.data
+    if type(x) is TracedArray:
+        return x if x.ndim or is_traced(x) else known(x)
+    return x if (items := _mapped(settled, x)) is None else items
+
+
+def replace_arrays(table: Table, replace: Callable[[Any], Any]) -> None:
+    """In place, as when a transform ends and leaves plain numbers."""
+    new = {}
+    for k, own in enumerate(columns_of(table)):
+        if type(own) is Column and (data := replace(own.data)) is not own.data:
+            own.data, new[k] = data, as_column(data)
+        elif type(own) is np.ndarray and is_traced_column(own):
+            own[:] = np.fromiter(map(replace, own), object, len(own))
+    put(table, new)
+
+
+def boxed(x: Any) -> Any:
+    """Values in the form in which pandas can take them."""
+    if type(x) is not TracedArray:
+        return x if (items := _mapped(boxed, x)) is None else items
+    if not is_traced(x):
+        return known(x)
+    if x.ndim > 1:
+        unsupported(f"take a traced array of {x.ndim} dimensions here")
+    return Column(x) if x.ndim else Number(x)
+
+
+def blank(x: Any) -> Any:
+    """The same with plain ones in place of the traced numbers, for pandas to answer what does not depend on them."""
+    if is_table(x):
+        columns = enumerate(columns_of(x))
+        return put(x.copy(), {k: blank(own.data) for k, own in columns if type(own) is Column})
+    if type(x) is TracedArray:
+        return np.ones(x.shape, x.dtype)[()] if is_traced(x) else known(x)
+    return x if (items := _mapped(blank, x)) is None else items
+
+
+def filled(like: Table, array: Any) -> Table:
+    """A table with the labels of another, whose columns are views of an array."""
+    if like.ndim == 1:
+        return like._constructor(Column(array), like.index, name=like.name, copy=False)
+    frame = like._constructor(dict(enumerate(map(Column, array.T))), like.index, copy=False)
+    frame.columns = like.columns
+    return frame
+
+
+def to_numpy(table: Table, dtype: Any = None, copy: bool = False, na_value: Any = np.nan) -> Any:
+    """What may be a view in pandas and cannot be one here is read-only."""
+    columns = columns_of(table)
+    kinds = {data_of(own).dtype.kind == "b" for own in columns}
+    if not all(map(is_numeric, columns)) or (len(kinds) > 1 and dtype is None):
+        unsupported("make an array of objects from traced columns and others")
+    parts = [asarray(data_of(own)) for own in columns]
+    array = view = parts[0][:] if table.ndim == 1 else np.stack(parts).T
+    if na_value is not np.nan:
+        array = np.where(np.isnan(array), na_value, array)
+    if copy or (dtype is not None and dtype != array.dtype):
+        array = array.astype(array.dtype if dtype is None else dtype)
+    if array is view and copies_on_write() == (table.ndim == 1):
+        array.setflags(write=False)
+    return array
+
+
+def array_of(x: Any) -> Any:
+    """The numbers of a table or of an Index. A list may hold traced ones."""
+    if is_table(x) or isinstance(x, pd.Index):
+        return to_numpy(x) if holds_traced(x) else x.to_numpy()
+    return asarray(x) if type(x) in (list, tuple) and any(map(is_traced, x)) else x
+
+
+def have_same_labels(a: Table, b: Table) -> bool:
+    return a.ndim == b.ndim and all(x.equals(y) for x, y in zip(a.axes, b.axes, strict=True))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Layout:
+    """A table without the numbers in some of its columns."""
+
+    like: Table
+    places: tuple[int, ...]
+
+    def __hash__(self) -> int:
+        return hash((self.like.shape, self.places))
+
+    def __eq__(self, other: object) -> bool:
+        if type(other) is not Layout or (self.places, type(self.like)) != (other.places, type(other.like)):
+            return False
+        a, b = self.like, other.like
+        is_named_alike = a.ndim == 2 or a.name == b.name
+        return is_named_alike and all(x.identical(y) for x, y in zip(a.axes, b.axes, strict=True)) and a.equals(b)
+
+    def __repr__(self) -> str:
+        return " by ".join(str(list(labels[:5])) for labels in self.like.axes)
+
+    def names(self) -> list[Any]:
+        return ["values"] if self.like.ndim == 1 else [self.like.columns[k] for k in self.places]
+
+    def build(self, columns: Sequence[Any]) -> Any:
+        """Arrays of another shape, as in a Jacobian, fit no labels. A column without a derivative has zeros."""
+        length = len(self.like)
+        columns = [np.zeros(length) if x is None else x for x in columns]
+        if any(getattr(x, "shape", None) != (length,) for x in columns):
+            return columns[0] if self.like.ndim == 1 else dict(zip(self.names(), columns, strict=True))
+        new = [as_column(x.copy()) for x in columns]
+        return put(self.like.copy(), dict(zip(self.places, new, strict=True)))
+
+
+def taken_apart(table: Table, kinds: str = "") -> tuple[list[Any], Layout]:
+    """The traced columns, and the plain ones of these kinds of dtype."""
+    columns = dict(enumerate(columns_of(table)))
+    chosen = {k: x for k, x in columns.items() if type(x) is Column or (is_numeric(x) and x.dtype.kind in kinds)}
+    like = put(table.copy(), {k: np.zeros(len(table)) for k in chosen})
+    if holds_traced(like):
+        unsupported("keep traced numbers among other objects in one column")
+    return list(map(data_of, chosen.values())), Layout(like, tuple(chosen))
+
+
+class Node:
+    """A table as a node of a tree, which is put together as a table. Users' trees have tables as leaves."""
+
+    def __init__(self, columns: list[Any], layout: Layout) -> None:
+        self.parts = columns, layout
+
+
+def as_node(table: Table) -> Node:
+    return Node(*taken_apart(table, "fc"))
+
+
+def _as_node(layout: Layout, given: Any) -> Any:
+    """A tangent or a cotangent of a table: an array of its shape, or a table with its labels."""
+    if np.shape(given) != layout.like.shape or (is_table(given) and not have_same_labels(given, layout.like)):
+        return given
+    array = asarray(array_of(given))
+    return Node([array] if array.ndim == 1 else [array[:, k] for k in layout.places], layout)
+
+
+_KIND = tree.Kind("table", lambda node: node.parts, Layout.build, Layout.names, project=_as_node, wraps_a_leaf=True)
+tree.RESOLVERS.insert(0, lambda cls: _KIND if cls is Node else None)
+
+# How a branch or a loop carries a table. A plain Series can take the place of a traced one.
+CARRIED = tree.Kind("table", lambda table: taken_apart(table, "fc" if table.ndim == 1 else ""), Layout.build)

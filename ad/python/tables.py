@@ -1,0 +1,142 @@
+"""The hooks where pandas meets traced values. They note reads and writes, and ``ad/labelled`` computes."""
+
+import functools
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from types import MethodType
+from typing import Any
+
+import numpy as np
+
+from flatgrad.ad import labelled
+from flatgrad.ad.numpy.extents import RunTimeArray
+from flatgrad.ad.python.effects import Effects, World
+from flatgrad.ad.python.memory.exposure import current, exposed
+from flatgrad.ad.python.memory.mutation import is_traced_data, will_change
+from flatgrad.ad.python.memory.regions import will_write
+from flatgrad.ad.python.memory.session import is_older, local, look
+from flatgrad.ad.python.memory.slots import AllEntries
+from flatgrad.ad.python.memory.unhooked import PURE, is_traced, is_users, name_of, reaches_traced, unhooked
+from flatgrad.ad.python.methods import resolved
+
+Function = Callable[..., Any]
+_TAKE_ANY_FUNCTION = ("apply", "map", "pipe")
+
+
+def _items(x: Any) -> Any:
+    return x.values() if type(x) is dict else x if type(x) in (list, tuple) else None
+
+
+def _mapped(function: Function, x: Any) -> Any:
+    """Over what lies in lists, tuples and dicts."""
+    if (items := _items(x)) is None:
+        return function(x)
+    new = [_mapped(function, item) for item in items]
+    if all(a is b for a, b in zip(items, new, strict=True)):
+        return x
+    return dict(zip(x, new, strict=True)) if type(x) is dict else type(x)(new)
+
+
+def _is_users_function(x: object) -> bool:
+    inner = x.func if type(x) is functools.partial else x.__func__ if type(x) is MethodType else x
+    return is_users(inner) or (callable(x) and is_users(type(x).__call__))
+
+
+def are_among(*things: Any) -> bool:
+    """Whether there is an object of pandas in these arguments."""
+    return "pandas" in sys.modules and any(
+        labelled.is_of_pandas(x) if (items := _items(x)) is None else are_among(*items) for x in things
+    )
+
+
+def meet(*things: Any) -> bool:
+    """Whether pandas would see a traced value in these objects, or get one from a function among them."""
+    for x in things:
+        if (items := _items(x)) is not None:
+            found = meet(*items)
+        elif labelled.is_of_pandas(x):
+            found = labelled.holds_traced(x)
+        else:
+            found = is_traced(x) or is_traced_data(x) or (type(x) is not slice and reaches_traced([x]))
+        if found:
+            return True
+    return False
+
+
+def _callback(function: Function) -> Function:
+    return labelled.calls.Callback(resolved(function), getattr(function, "__name__", name_of(function)))
+
+
+def _given(x: Any) -> Any:
+    def one(x: Any) -> object:
+        if type(x) is RunTimeArray:
+            return x.specialised("gives pandas")
+        return _callback(x) if _is_users_function(x) else x
+
+    look(x)
+    return _mapped(one, exposed(x))
+
+
+def without_labels(x: Any) -> Any:
+    return _mapped(labelled.numbers, x)
+
+
+def effects_of_method(function: Function, kwargs: Mapping[str, object]) -> Effects | None:
+    """The methods of pandas give new objects, but for a few."""
+    owner, name = getattr(function, "__self__", None), getattr(function, "__name__", "")
+    if not labelled.is_of_pandas(owner) or name.startswith("plot"):
+        return None
+    if name == "sample" and kwargs.get("random_state") is None:
+        return PURE._replace(world=World.WRITES)
+    return PURE.plus([owner]) if kwargs.get("inplace") or name in ("insert", "pop", "update") else PURE
+
+
+def call(function: Function, args: Sequence[object], kwargs: Mapping[str, object], effects: Effects | None) -> Any:
+    ours = functools.partial(labelled.calls.call, function)
+    if args and callable(args[0]) and name_of(function).rpartition(".")[2] in _TAKE_ANY_FUNCTION:
+        is_of_table = labelled.is_table(getattr(function, "__self__", None)) and not isinstance(args[0], np.ufunc)
+        args = (_callback(args[0]) if is_of_table else args[0], *args[1:])
+    for table in effects.writes if effects else ():
+        will_write_to(table)
+    return unhooked(ours, _given(args), _given(kwargs), (effects or PURE)._replace(writes=()), function)
+
+
+def numpy_call(function: Function, is_pure: bool, args: Sequence[object], kwargs: Mapping[str, object]) -> Any:
+    return unhooked(labelled.calls.numpy_function, (function, is_pure, _given(args), _given(kwargs)), {}, PURE)
+
+
+def operate(function: Function, operands: Sequence[object]) -> Any:
+    return unhooked(labelled.calls.operate, (function, *_given(operands)), {}, PURE)
+
+
+def into_array(operation: Function, array: Any, other: Any) -> Any:
+    """``array += other``. With a table that gives another, which shares the array's memory."""
+    array = operation(array, unhooked(labelled.tables.array_of, [other], {}, PURE))
+    return unhooked(labelled.tables.filled, (other, current(array)), {}, PURE) if labelled.is_table(other) else array
+
+
+def item(container: object, key: object) -> Any:
+    return unhooked(labelled.calls.item, (container, _given(key)), {}, PURE)
+
+
+def attribute(owner: object, name: str) -> Any:
+    return unhooked(labelled.calls.attribute, (owner, name), {}, PURE)
+
+
+def will_write_to(table: Any) -> None:
+    """A new table shares its labels with older ones, but pandas never writes to labels."""
+    is_own = labelled.is_table(table) and labelled.tables.owns_its_numbers(table)
+    if is_own and not is_older(table, local.now.level):
+        will_write(AllEntries(vars(table), table))
+    else:
+        will_change(table, f"writes to a {type(table).__name__}")
+
+
+def store(container: Any, key: object, value: object) -> None:
+    will_write_to(container if labelled.is_table(container) else getattr(container, "obj", container))
+    unhooked(labelled.calls.store, (container, _given(key), _given(value)), {}, PURE)
+
+
+def store_attribute(table: object, name: str, value: object) -> None:
+    will_write_to(table)
+    unhooked(labelled.calls.store_attribute, (table, name, _given(value)), {}, PURE)
