@@ -311,7 +311,8 @@ class TracedArray(Conversions):
         """One of NumPy's functions or methods, with its errors and with ``out``."""
         has_options = bool(kwargs) or len(args) > 1
         own, options = simplified(theirs, ours.function, args, kwargs) if has_options else (args, kwargs)
-        out = options.pop("out", None)
+        if (out := options.pop("out", None)) is not None:
+            args, kwargs = own, {**options, "out": out}
         try:
             result = self._apply(ours, own, options)
             if has_options:

@@ -53,14 +53,20 @@ def _loop(
     return ufunc.resolve_dtypes((*dtypes, *(None,) * ufunc.nout), casting=casting, **options)[: ufunc.nin]  # type: ignore[arg-type]
 
 
+def _comparable(n: int) -> Value:
+    """A Python integer of any size, as a number that compares with NumPy's integers in the same way."""
+    return asvalue(n if -(2**63) <= n < 2**64 else math.inf if n > 0 else -math.inf)
+
+
 def loop_operands(
     ufunc: np.ufunc, args: Sequence[ArrayLike], dtype: DTypeLike | None = None, casting: Casting = "same_kind"
 ) -> list[Value]:
     """The operands, converted to the dtypes in which NumPy would run this ufunc on them."""
-    operands = [asoperand(a) for a in args]
+    operands: list[Any] = [asoperand(a) for a in args]
     kinds = [_promotes_as(x) for x in operands]
     if ufunc.__name__ in _COMPARISONS and all(k is int or getattr(k, "kind", "") in ("i", "u") for k in kinds):
-        kinds = [np.dtype(np.int64) if kind is int else kind for kind in kinds]  # uint8 < -1 is allowed
+        operands = [_comparable(x) if type(x) is int else x for x in operands]  # uint8 < -1 is allowed
+        kinds = [x.dtype for x in operands]
     # A dtype compares equal to the Python type that it comes from, so the cache's key needs both.
     key: Any = tuple([(type(k), k) for k in kinds])
     dtypes = _loop(ufunc, key, dtype if dtype is None else np.dtype(dtype), casting)

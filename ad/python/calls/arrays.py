@@ -55,6 +55,7 @@ _SEQUENCES |= {"select"}
 _AS_FUNCTIONS = {"sum", "prod", "mean", "max", "min", "std", "var", "any", "all", "argmax", "argmin", "cumsum"}
 _AS_FUNCTIONS |= {"cumprod", "dot", "trace", "clip", "round", "take", "choose"}  # the methods that take an ``out``
 _WITH_CALLBACKS = (np.piecewise, np.apply_along_axis)  # whose functions may close over traced values
+_ONE_FOR_EACH_AXIS = (np.histogramdd, np.ravel_multi_index)  # whose list of arrays is not the same as their stack
 _PLAIN_PYTHON = (np.apply_over_axes, np.require, np.bartlett, np.blackman, np.hamming, np.hanning, np.kaiser)
 _METHOD_NAMES = {getattr(TracedArray, name): name for name in _AS_FUNCTIONS}
 _OPTIONS = SIMPLE | {str, type, type(None)}
@@ -97,7 +98,7 @@ def _handed_over(function: Any, name: str, /, *given: Any, **kwargs: object) -> 
         args[0] = list(map(_lifted, args[0])) if name != "block" else args[0]
     elif isinstance(function, np.ufunc) or isinstance(getattr(function, "__self__", None), np.ufunc):
         args = [x if name == "at" and k == 1 and type(x) is tuple else _lifted(x) for k, x in enumerate(args)]
-    elif function in REGISTRY and args and function is not np.histogramdd:  # whose list has a row for each axis
+    elif function in REGISTRY and args and function not in _ONE_FOR_EACH_AXIS:
         args[0] = _lifted(args[0])
     everything = [*args, *kwargs.values(), *(args[0] if args and isinstance(args[0], list) else ())]
     if any(getattr(type(x), "_wraps_arrays", False) for x in everything) or function not in REGISTRY:

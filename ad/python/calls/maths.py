@@ -119,7 +119,9 @@ _on_numbers(int, method="__int__")(functools.partial(_to_integer, np.trunc))
 _on_numbers(math.trunc, method="__trunc__")(functools.partial(_to_integer, np.trunc))
 _on_numbers(math.floor, method="__floor__")(functools.partial(_to_integer, np.floor))
 _on_numbers(math.ceil, method="__ceil__")(functools.partial(_to_integer, np.ceil))
-_on_numbers(operator.index, method="__index__")(lambda x: as_python(x) if x.dtype.kind in "iu" else operator.index(x))
+_on_numbers(operator.index, method="__index__")(
+    lambda x: as_python(x) if x.dtype.kind in "iu" and not x.ndim else operator.index(x)
+)
 
 
 @_on_numbers(round, method="__round__")

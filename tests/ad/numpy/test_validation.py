@@ -80,6 +80,8 @@ VALID = [
     lambda x: np.histogram(x, 2, (2, x[0, 0]))[0],
     lambda x: np.digitize(x, [2, x[0, 0], 5]),
     lambda x: np.median(x[:0], axis=0),
+    lambda x: np.ravel_multi_index((x[0, 1].astype(int), x[0].astype(int)), (2, 5)),
+    lambda x: [np.less(x.astype(dtype), n) for dtype in ("u2", "u8", "i8") for n in (-1, 2, 2**63, 2**64, -(2**70))],
     lambda x: np.interp(x[1, 0], [0, 1], x[0, :2] * np.inf),
     lambda x: (np.nansum(X, where=x > 1), np.nanmax(X, where=x > 1, initial=0), np.add.reduce(X, where=x > 1)),
     lambda x: np.linspace(0, x[0, 0] * 1e-323, 30, endpoint=False) * 1e300,
