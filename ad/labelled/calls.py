@@ -117,7 +117,7 @@ OURS: dict[str, Function] = {
 }
 
 
-class Callback:
+class UsersFunction:
     """A function of the user's that pandas calls. ``function`` is the same with hooks."""
 
     def __init__(self, function: Function, name: str) -> None:
@@ -137,7 +137,7 @@ def _has(test: Callable[[Any], bool], x: Any) -> bool:
 
 
 def _is_callback(x: object) -> bool:
-    return type(x) is Callback
+    return type(x) is UsersFunction
 
 
 def _is_traced(x: object) -> bool:
@@ -192,7 +192,9 @@ def _require_known_functions(known: Mapping[str, object], given: Any) -> None:
     elif type(given) is tuple:
         _require_known_functions(known, given[-1])
     elif (
-        type(given) is not Callback and not isinstance(given, np.ufunc) and not (type(given) is str and given in known)
+        type(given) is not UsersFunction
+        and not isinstance(given, np.ufunc)
+        and not (type(given) is str and given in known)
     ):
         unsupported(f"apply {getattr(given, '__name__', given)}; give a lambda, or the name of a method")
 

@@ -174,7 +174,7 @@ def have_same_labels(a: Table, b: Table) -> bool:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Layout:
+class Labels:
     """A table without the numbers in some of its columns."""
 
     like: Table
@@ -184,7 +184,7 @@ class Layout:
         return hash((self.like.shape, self.places))
 
     def __eq__(self, other: object) -> bool:
-        if type(other) is not Layout or (self.places, type(self.like)) != (other.places, type(other.like)):
+        if type(other) is not Labels or (self.places, type(self.like)) != (other.places, type(other.like)):
             return False
         a, b = self.like, other.like
         is_named_alike = a.ndim == 2 or a.name == b.name
@@ -206,37 +206,37 @@ class Layout:
         return put(self.like.copy(), dict(zip(self.places, new, strict=True)))
 
 
-def taken_apart(table: Table, kinds: str = "") -> tuple[list[Any], Layout]:
+def taken_apart(table: Table, kinds: str = "") -> tuple[list[Any], Labels]:
     """The traced columns, and the plain ones of these kinds of dtype."""
     columns = dict(enumerate(columns_of(table)))
     chosen = {k: x for k, x in columns.items() if type(x) is Column or (is_numeric(x) and x.dtype.kind in kinds)}
     like = put(table.copy(), {k: np.zeros(len(table)) for k in chosen})
     if holds_traced(like):
         unsupported("keep traced numbers among other objects in one column")
-    return list(map(data_of, chosen.values())), Layout(like, tuple(chosen))
+    return list(map(data_of, chosen.values())), Labels(like, tuple(chosen))
 
 
-class Node:
+class TableNode:
     """A table as a node of a tree, which is put together as a table. Users' trees have tables as leaves."""
 
-    def __init__(self, columns: list[Any], layout: Layout) -> None:
+    def __init__(self, columns: list[Any], layout: Labels) -> None:
         self.parts = columns, layout
 
 
-def as_node(table: Table) -> Node:
-    return Node(*taken_apart(table, "fc"))
+def as_node(table: Table) -> TableNode:
+    return TableNode(*taken_apart(table, "fc"))
 
 
-def _as_node(layout: Layout, given: Any) -> Any:
+def _as_node(layout: Labels, given: Any) -> Any:
     """A tangent or a cotangent of a table: an array of its shape, or a table with its labels."""
     if np.shape(given) != layout.like.shape or (is_table(given) and not have_same_labels(given, layout.like)):
         return given
     array = asarray(array_of(given))
-    return Node([array] if array.ndim == 1 else [array[:, k] for k in layout.places], layout)
+    return TableNode([array] if array.ndim == 1 else [array[:, k] for k in layout.places], layout)
 
 
-_KIND = tree.Kind("table", lambda node: node.parts, Layout.build, Layout.names, project=_as_node, wraps_a_leaf=True)
-tree.RESOLVERS.insert(0, lambda cls: _KIND if cls is Node else None)
+_KIND = tree.Kind("table", lambda node: node.parts, Labels.build, Labels.names, project=_as_node, wraps_a_leaf=True)
+tree.RESOLVERS.insert(0, lambda cls: _KIND if cls is TableNode else None)
 
 # How a branch or a loop carries a table. A plain Series can take the place of a traced one.
-CARRIED = tree.Kind("table", lambda table: taken_apart(table, "fc" if table.ndim == 1 else ""), Layout.build)
+CARRIED = tree.Kind("table", lambda table: taken_apart(table, "fc" if table.ndim == 1 else ""), Labels.build)

@@ -64,7 +64,7 @@ def meet(*things: Any) -> bool:
 
 
 def _callback(function: Function) -> Function:
-    return labelled.calls.Callback(resolved(function), getattr(function, "__name__", name_of(function)))
+    return labelled.calls.UsersFunction(resolved(function), getattr(function, "__name__", name_of(function)))
 
 
 def _given(x: Any) -> Any:
