@@ -81,7 +81,8 @@ def scipy_function(user: FrameType) -> str | None:
     while frame.f_back and frame is not user:
         module = str(frame.f_globals.get("__name__"))
         if module.startswith("scipy."):
-            names.append((module.startswith("scipy._lib."), frame.f_code.co_qualname.removesuffix(".__init__")))
+            name = frame.f_code.co_qualname.removesuffix(".__init__")
+            names.append((module.startswith("scipy._lib.") or "<locals>" in name, name))
         frame = frame.f_back
-    # The outermost one, the decorators in scipy._lib aside.
+    # The outermost one, decorators aside.
     return min(reversed(names), key=lambda name: name[0])[1] if names else None

@@ -29,6 +29,16 @@ NUMPY = [
     (r"numpy\.einsum", "failure", ".*optimize=.*out=|.*out=.*optimize=", "only with optimize is out cast unsafely"),
 ]
 SCIPY = [
+    (
+        r"scipy\.integrate\.quad",
+        "value",
+        "test_quadpack.py:2[0-9][0-9]$",
+        "the estimate of the error is that of our rule",
+    ),
+    (r"scipy\.stats\.multinomial\..*", "derivative", "", "off the simplex SciPy replaces the last probability"),
+    (r"scipy\.special\.rel_entr", "derivative", "test_basic.py:4656", "the slope overflows before it meets the step"),
+    (r"scipy\.sparse\.dia_matrix", "lost error", "test_sparsetools", "a traced array has the machine's byte order"),
+    (r"scipy\.interpolate\.RegularGridInterpolator", "lost error", "test_rgi.py:76", "the solver is not used"),
     (r"scipy\.signal\.tf2ss", "failure", "test_ltisys.py:346", "a ragged array of objects is not traced"),
     (
         r"scipy\.special\.(beta|gamma)|scipy\.stats\.(cauchy|dweibull|loglaplace)\..*",
@@ -72,7 +82,6 @@ SCIPY = [
     (r"scipy\.linalg\.(lu|logm)", "dtype", "", "SciPy changes the dtype for a 1 x 1 or a zero matrix"),
     (r"scipy\.stats\.gaussian_kde\..*", "dtype", "", "long doubles are not traced"),
     (r"scipy\.sparse\.\w+\.(getnnz|__pow__)", "value", "", "which zeros are stored cannot depend on values"),
-    (r"scipy\.sparse\.\w+\.(_\w*[a-z]|toarray)", "failure|other error", "test_(base.py:5[89]|coo)", "a private method"),
     (r"scipy\.sparse\.block_diag", "lost error", "test_construct.py:759", "SciPy fails on a block that is a flat list"),
 ]
 

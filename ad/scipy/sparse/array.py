@@ -177,7 +177,9 @@ class SparseArray:
     def getnnz(self, axis: int | None = None) -> int:
         return self.nnz if axis is None else _unsupported("getnnz along an axis")
 
-    def toarray(self, order: str | None = None) -> Array:
+    def toarray(self, order: str | None = None, out: object = None) -> Array:
+        if out is not None:
+            _unsupported("toarray with out=")
         dense = to_user(algebra.dense(self.value))
         return dense.copy("F") if order == "F" else dense
 
@@ -331,13 +333,8 @@ class SparseArray:
         if name in _KEEP_ZERO.split():
             return lambda: self._map(getattr(np, name))
         models = (getattr(sys.modules.get("scipy.sparse"), f"{own}_matrix", object) for own in ("csr", "coo", "lil"))
-        is_private = name.startswith("_") or name in (
-            "indices",
-            "indptr",
-            "row",
-            "col",
-        )  # the last depend on the format
-        model = object if is_private else next((cls for cls in models if hasattr(cls, name)), object)
+        is_absent = name in ("indices", "indptr", "row", "col")  # in this format
+        model = object if is_absent else next((cls for cls in models if hasattr(cls, name)), object)
         raise missing_attribute(
             model, name, f"a traced sparse array has no attribute {name!r}; docs/sparse.md lists what it has"
         )

@@ -11,7 +11,7 @@ from flatgrad.ad.core.types import Array, ArrayLike, Value
 from flatgrad.ad.numpy.boundary import to_user
 from flatgrad.ad.python.methods import resolved
 from flatgrad.scipy.interpolate.samples import Interpolant, held, interval, placed
-from flatgrad.scipy.operands import doubles, pick, trailing
+from flatgrad.scipy.operands import covers_values, doubles, pick, trailing
 from flatgrad.scipy.twins import covers_method
 
 Extrapolate = bool | str | None
@@ -79,3 +79,23 @@ def integrate(self: Interpolant, a: ArrayLike, b: ArrayLike, extrapolate: Extrap
         turns = (ends - knots[0]) // (knots[-1] - knots[0])
         areas = areas + trailing(turns, areas.ndim - 1) * _evaluate(c, knots, knots[-1], True)
     return to_user(areas[1] - areas[0])
+
+
+def _monotone_end(h: Value, m: Value) -> Value:
+    """From the first two intervals, by a parabola, limited so that it keeps the data's shape."""
+    slope = ((2 * h[0] + h[1]) * m[0] - h[0] * m[1]) / (h[0] + h[1])
+    overshoots = (np.sign(m[0]) != np.sign(m[1])) & (np.abs(slope) > 3 * np.abs(m[0]))
+    return np.where(np.sign(slope) != np.sign(m[0]), 0, np.where(overshoots, 3 * m[0], slope))[None]
+
+
+@covers_values(si.PchipInterpolator._find_derivatives)
+def _monotone_slopes(x: Value, y: Value, /, **_: object) -> Value:
+    """A weighted harmonic mean of the secants (Fritsch and Butland, 1984). SciPy's masks do not compile."""
+    h = np.diff(x, axis=0)
+    m = np.diff(y, axis=0) / h
+    if len(m) == 1:
+        return np.concatenate([m, m])
+    steady = np.sign(m[:-1]) * np.sign(m[1:]) > 0
+    left, right = np.where(steady, m[:-1], 1), np.where(steady, m[1:], 1)
+    inner = 3 * (h[:-1] + h[1:]) / ((2 * h[1:] + h[:-1]) / left + (h[1:] + 2 * h[:-1]) / right)
+    return np.concatenate([_monotone_end(h, m), np.where(steady, inner, 0), _monotone_end(h[::-1], m[::-1])])

@@ -46,12 +46,7 @@ covers_values(sl.sinm)(lambda A: _like(A, -1j * _circular(A, -1)))
 
 
 def _principal(function: Primitive, A: ArrayLike) -> Value:
-    """That of a real matrix may be complex, which only known numbers can show in time."""
-    given = inexact(A)
-    try:
-        return _each(lambda a: function(matrices(a, square=True), line=user_line()), given)
-    except equations.ComplexResultError:
-        return _principal(function, given * np.complex64(1))
+    return _each(lambda a: function(matrices(a, square=True), line=user_line()), A)
 
 
 covers_values(sl.sqrtm, ignores="blocksize")(lambda A: _principal(equations.sqrtm, A))

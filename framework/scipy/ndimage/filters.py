@@ -7,11 +7,12 @@ import scipy.ndimage as sn
 from scipy.ndimage import _nd_image
 
 from flatgrad.ad.core import tree
+from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.types import Array, ArrayLike, Operand, Value
 from flatgrad.ad.numpy.boundary import to_user, to_value
 from flatgrad.ad.python.memory.promotion import is_unknown_array
 from flatgrad.ad.python.methods import resolved
-from flatgrad.scipy.operands import doubles, fill
+from flatgrad.scipy.operands import doubles, fill, shape_of
 from flatgrad.scipy.twins import covers, refuse_option
 from flatgrad.scipy.windows import extended, window_sums
 
@@ -78,6 +79,8 @@ def gaussian_filter(
 ) -> Array:
     """SciPy leaves out the axes whose ``sigma`` is 0, which compiled code cannot know beforehand."""
     chosen = np.lib.array_utils.normalize_axis_tuple(range(np.ndim(input)) if axes is None else axes, np.ndim(input))
+    if {shape_of(x) for x in (sigma, order, np.asarray(mode), radius)} - {(), (len(chosen),)}:
+        raise RuntimeError(f"{user_line()}: sequence argument must have length equal to input rank")
     widths = np.broadcast_to(np.maximum(doubles(sigma), 1e-15), len(chosen))
     settings = (np.broadcast_to(x, len(chosen)).tolist() for x in (order, mode, radius))
     for axis, width, times, edge, reach in zip(chosen, widths, *settings, strict=True):

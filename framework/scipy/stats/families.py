@@ -207,7 +207,7 @@ FAMILIES = {
     "pareto": _by_hazard(lambda x, b: log(b) - (b + 1) * log(x), lambda b: (1, inf),
                          lambda b: (where(b > 1, b / (b - 1), inf), where(b > 2, b / (b - 2) / (b - 1) ** 2, inf)),
                          lambda x, b: b * log(x), lambda h, b: exp(h / b)),
-    "genpareto": _by_hazard(lambda x, c: -scale(1 + c, _reduced(x, c)),
+    "genpareto": _by_hazard(lambda x, c: where(x == inf, -inf, -scale(1 + c, _reduced(x, c))),
                             lambda c: (0, where(c < 0, -1 / c, inf)),
                             lambda c: (where(c < 1, 1 / (1 - c), inf),
                                        where(c < 0.5, 1 / (1 - c) ** 2 / (1 - 2 * c), np.nan)),

@@ -31,6 +31,8 @@ SAME = {
         np.array([0.0, 0.5]),
     ),
     "a NaN stays local": (lambda y: interpolate.interp1d([0, 1, 2, 3], y, "slinear")(0.5), np.append(X, np.nan)),
+    "monotone columns": (lambda y: interpolate.PchipInterpolator(X, np.outer(y, [1, -1, 0]))(3.0), X),
+    "overlap and add": (lambda a: signal.oaconvolve(np.sin(np.arange(200) * a[0]), a, "same"), X),
     "an array of widths": (lambda y: integrate.trapezoid(y, dx=X[:2, None], axis=0), np.arange(6.0).reshape(3, 2)),
     "binom of many trials": (lambda p: stats.binom.pmf(1, 1e15, p), 1e-15),
     "t of infinite df": (lambda x: stats.t.cdf(x, np.inf), 0.5),
@@ -78,7 +80,8 @@ def test_a_complex_root_of_a_real_matrix():
     def root(x):
         return linalg.sqrtm(np.diag(-x))
 
-    np.testing.assert_allclose(fg.jvp(root, (X,), (X,)), [root(X), root(X) / 2])
+    with pytest.raises(fg.TraceError, match="pass a complex matrix"):
+        fg.jvp(root, (X,), (X,))
     with pytest.warns(fg.FallbackWarning):
         np.testing.assert_allclose(fg.jit(root)(X), root(X))
 

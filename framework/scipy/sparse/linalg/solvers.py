@@ -26,7 +26,7 @@ covers(sl.spsolve)(solvers.spsolve)
 def _cover_iterative(name: str) -> None:
     @covers(getattr(sl, name))
     def iterate(A: MatrixLike, b: ArrayLike, **options: object) -> tuple[Array, int]:
-        if isinstance(options.get("atol"), str):
+        if isinstance(options.get("atol", 0), str | None):
             raise ValueError(f"{user_line()}: if set, `atol` must be a real, non-negative number.")
         return (operators if hasattr(A, "matvec") else solvers).iterate(name, A, b, options)
 
