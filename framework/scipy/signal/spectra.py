@@ -15,6 +15,16 @@ _PADDINGS: dict[str, Any] = {"zeros": {}, "edge": {"mode": "edge"}, "even": {"mo
 _PADDINGS["odd"] = {"mode": "reflect", "reflect_type": "odd"}
 
 
+def _is_given(self: ShortTimeFFT, n: int, p0: int | None = None, p1: int | None = None) -> bool:
+    return p0 is not None and p1 is not None
+
+
+@covers_method(ShortTimeFFT, "p_range", when=_is_given)
+def p_range(self: ShortTimeFFT, n: int, p0: int, p1: int) -> tuple[int, int]:
+    """SciPy checks the range against the zeros at the ends of the window, which a traced one does not show."""
+    return ShortTimeFFT(np.ones(self.m_num), self.hop, 1.0).p_range(n, p0, p1)
+
+
 def _has_segments(
     self: ShortTimeFFT, x: Array, detr: object, p0: int | None = None, p1: int | None = None, **options: Any
 ) -> bool:
@@ -35,7 +45,7 @@ def stft_detrend(
     axis: int = -1,
 ) -> Array:
     """All the segments go to SciPy together, as so many signals of one segment each."""
-    signal, (first, last) = np.moveaxis(to_value(x), axis, 0), self.p_range(x.shape[axis], p0, p1)
+    signal, (first, last) = np.moveaxis(to_value(x), axis, 0), resolved(self.p_range)(x.shape[axis], p0, p1)
     start = first * self.hop - self.m_num_mid + k_offset
     stop = start + (last - first) * self.hop + self.m_num
     widths = [(max(-start, 0), max(stop - len(signal), 0))] + [(0, 0)] * (x.ndim - 1)
