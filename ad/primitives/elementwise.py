@@ -308,7 +308,9 @@ maximum = Elementwise(np.maximum, lambda _, x, y: _share(x, y, x > y), lambda _,
 minimum = Elementwise(np.minimum, lambda _, x, y: _share(x, y, x < y), lambda _, x, y: _share(y, x, y < x),
                       fiub="({0} < {1}) | ({0} != {0}) ? {0} : {1}")
 Elementwise(np.positive, 1, fiuc="{0}")
-Elementwise(np.reciprocal, lambda out, x: -out * out, f="1 / {0}", c="fg_reciprocal_{t}({0})")
+with np.errstate(all="ignore"):  # what a complex 0 gives depends on NumPy's version
+    Elementwise(np.reciprocal, lambda out, x: -out * out, f="1 / {0}",
+                c="fg_divide_{t}(fg_{t}(1, 0), {0})" if np.isinf(np.reciprocal(0j)) else "fg_reciprocal_{t}({0})")
 Elementwise(np.sign, f="{0} > 0 ? 1 : {0} < 0 ? -1 : {0} == 0 ? 0 : {0}", iu="({0} > 0) - ({0} < 0)")
 _own(np.floor_divide, "fiu")
 _own(np.remainder, "fiu", 1, lambda _, x, y: -np.floor_divide(x, y))
