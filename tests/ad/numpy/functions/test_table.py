@@ -107,7 +107,7 @@ def test_every_registered_name_has_a_row_that_reaches_it(monkeypatch):
     assert [name for rows in ROWS.values() for row in rows for name in row.names if name not in reached[row]] == []
     named = {name for row in reached for name in row.names}
     hooks = {"sparse operator", "sparse conversion", "labelled ufunc"}  # these lead to classes with their own tests
-    hooks |= {"masked piece", "follow mixed", "refuse mixed"}
+    hooks |= {"labelled and traced", "labelled numbers", "masked piece", "follow mixed", "refuse mixed"}
     absent = {name for name in ("matvec", "vecmat") if not hasattr(np, name)}  # until NumPy 2.2
     assert sorted({entry.name for entry in dispatch.REGISTRY.values()} - named - hooks - absent) == []
 
