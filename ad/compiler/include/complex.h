@@ -119,6 +119,12 @@ FG_FUNCTION T NAME(power)(T z, T w) {
     return re < 0 ? NAME(divide)(NAME(of)(1, 0), result) : result;
   }
   if (z.re == 0 && z.im == 0) return re > 0 ? NAME(of)(0, 0) : NAME(of)(NAN, NAN);
+#if defined(__aarch64__) && defined(__GNUC__) && !defined(FG_CUDA)
+  /* NumPy calls the C library, which fuses these products on ARM, and the exponential magnifies the difference. */
+  union { f64 parts[2]; double _Complex whole; } base = {{z.re, z.im}}, exponent = {{re, im}};
+  base.whole = __builtin_cpow(base.whole, exponent.whole);
+  return NAME(of)(base.parts[0], base.parts[1]);
+#else
   f64 size = NAME(log_of_size)(z.re, z.im), angle = atan2((f64)z.im, (f64)z.re);
   f64 x = re * size - im * angle, y = im * size + re * angle;
   if (x != x && y != y && (fg_isinf(re) || fg_isinf(im) || fg_isinf(size))) {
@@ -127,4 +133,5 @@ FG_FUNCTION T NAME(power)(T z, T w) {
     x = INFINITY * (a * c - b * d), y = INFINITY * (a * d + b * c);
   }
   return NAME(exp_of)(x, y);
+#endif
 }
