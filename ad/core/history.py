@@ -89,6 +89,8 @@ class Differentiating(Trace):
 
     def _reckon(self) -> None:
         """Count the memory that the latest steps hold."""
+        if state.on_growth:
+            state.on_growth(self.slots)
         latest, self._counted = self.steps[self._counted :], len(self.steps)
         arrays = {id(x): x.nbytes for step in latest for x in step[1] if isinstance(x, np.ndarray | Resident)}
         self._room -= len(latest) * _STEP_BYTES + sum(arrays[key] for key in arrays.keys() - self._constants)

@@ -45,6 +45,7 @@ _BY_MODULE = {
     handlers: "catching passing pass_in_group may_swallow managed",
     failures: "raised",
     exposure: "key",
+    operators: "undifferentiated",
     session: "allocated",
     text: "field formatted",
     resolving: "call_in_loop",

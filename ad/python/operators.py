@@ -8,17 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from flatgrad.ad.core import heap, refuse, state
-from flatgrad.ad.core.device import is_cupy
+from flatgrad.ad.core import heap, refuse, state, with_weak
+from flatgrad.ad.core.device import is_cupy, is_traced
 from flatgrad.ad.core.dispatch import is_of_pandas, is_sparse
 from flatgrad.ad.core.errors import user_line
-from flatgrad.ad.numpy.boundary import is_numeric, is_weak_leaf, to_value
+from flatgrad.ad.core.history import Differentiating
+from flatgrad.ad.numpy.boundary import is_numeric, is_weak_leaf, to_user, to_value
 from flatgrad.ad.numpy.extents import RunTimeArray
 from flatgrad.ad.numpy.functions.creation import asarray
 from flatgrad.ad.numpy.handle import TracedArray, identity
 from flatgrad.ad.numpy.integers import within
 from flatgrad.ad.numpy.values import NUMBERS, holds_traced
 from flatgrad.ad.primitives.effects import Guard, require
+from flatgrad.ad.primitives.elementwise import stop_gradient
 from flatgrad.ad.python import paths, tables
 from flatgrad.ad.python.control.branches import split
 from flatgrad.ad.python.control.spaces import Span
@@ -371,6 +373,18 @@ def is_bound(held: object) -> Truth:
     options = held.options if type(held) is TaggedUnion else ()
     unbound = [number for number, option in enumerate(options) if option is UNBOUND]
     return truth(TracedArray(held.index != unbound[0])) if unbound else True  # type: ignore[attr-defined]
+
+
+def undifferentiated(x: Any) -> object:
+    """An operand of a comparison whose ties are no shortcuts."""
+    if type(x) is not TracedArray or x.dtype.kind not in "fc" or not is_traced(value := x.value):
+        return x
+    if isinstance(value.owner, Differentiating):
+        value.owner.decisions += 1
+    twin = to_user(stop_gradient(with_weak(value, False)), is_weak_leaf(x))
+    if type(twin) is TracedArray:
+        twin.storage.types = x.storage.types
+    return twin
 
 
 def chain(left: object, names: tuple[str, ...], *operands: Callable[[], object]) -> object:

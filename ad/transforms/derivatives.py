@@ -18,10 +18,10 @@ from flatgrad.ad.labelled import is_table, with_tables
 from flatgrad.ad.numpy.boundary import Flat, as_data, by_value, is_differentiable, is_numeric, to_user, to_value
 from flatgrad.ad.primitives import elementwise
 from flatgrad.ad.primitives.effects import require
-from flatgrad.ad.primitives.special_points.limits import Derivative
+from flatgrad.ad.primitives.special_points.limits import Derivative, widened
 from flatgrad.ad.python import as_written
 from flatgrad.ad.transforms.fallback import Fallback
-from flatgrad.ad.transforms.special_points import Ties
+from flatgrad.ad.transforms.special_points import SpecialPoints
 from flatgrad.ad.transforms.stretches import checkpointed_call
 from flatgrad.ad.transforms.transformed import picklable
 
@@ -38,7 +38,7 @@ class Differentiated:
         self, f: Callable[..., Tree], primals: Sequence[Tree], has_aux: bool, names: Sequence[int] = ()
     ) -> None:
         self.f, self.has_aux = f, has_aux
-        self.ties: Ties | None = Ties(f)  # None for a run at a nearby point
+        self.ties: SpecialPoints | None = SpecialPoints(f)  # None for a run at a nearby point
         self.held: FlatFunction | None = None  # what such a run takes in place of the function
         self.inputs = Flat(tuple(primals), is_differentiable)
         if not all(self.inputs.traced):
@@ -68,7 +68,18 @@ class Differentiated:
 
     def watched(self, flat: FlatFunction | None = None) -> FlatFunction:
         """This function, or a recording of it, to be run under a derivative's trace."""
-        return self.ties.watching(flat or self) if self.ties else flat or self.held or self
+        run = flat or self.held or self
+        run = self.ties.watching(run, lambda: len(self.outputs.values)) if self.ties else run
+
+        def with_floats(*values: Value) -> Values:
+            """A shortcut may give an integer where the function has floats all around."""
+            outs = run(*values)
+            if (self.is_at_a_tie or not self.ties) and len(self.outputs.values) == 1 and outs[0].dtype.kind == "i":
+                outs = [widened(outs[0]), *outs[1:]]
+                self.outputs.values = list(outs[:1])
+            return outs
+
+        return with_floats
 
     def at(self, point: Values) -> "Differentiated":
         """The same function, to be differentiated at another point."""

@@ -7,22 +7,25 @@ tie at first. After a miss it is traced again, with a branch that takes the limi
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NoReturn
 
 from flatgrad.ad.compiler.pipeline import Compiled
 from flatgrad.ad.core import FlatFunction, Trace, Tracer, state, type_of
 from flatgrad.ad.core.device import Resident
 from flatgrad.ad.core.errors import SourceLine, TraceError
-from flatgrad.ad.core.graph import Closure, Graph
+from flatgrad.ad.core.graph import Closure, Graph, Node, Var
 from flatgrad.ad.core.history import Numbered
 from flatgrad.ad.core.replay import without_output
 from flatgrad.ad.core.types import Value, Values
 from flatgrad.ad.primitives.control.branch import run_cond
-from flatgrad.ad.primitives.effects import Guard, Miss, require
-from flatgrad.ad.primitives.elementwise import converted
-from flatgrad.ad.primitives.special_points.limits import Derivative, Nearby, limit, limit_at, widened
-from flatgrad.ad.primitives.special_points.ties import Watch, known
+from flatgrad.ad.primitives.control.loop import TRUE, counter, loop
+from flatgrad.ad.primitives.control.policies import UNBOUNDED
+from flatgrad.ad.primitives.effects import Guard, Miss, check, require
+from flatgrad.ad.primitives.elementwise import TABLE, converted
+from flatgrad.ad.primitives.special_points.limits import Derivative, Endless, limit_at, widened
+from flatgrad.ad.primitives.special_points.primitive import Nearby, limit
+from flatgrad.ad.primitives.special_points.ties import TieWatch, known
 from flatgrad.ad.python import EffectBailout, Transaction, paths
 from flatgrad.ad.python.memory import ledger
 from flatgrad.ad.python.memory.regions import Region
@@ -31,6 +34,7 @@ from flatgrad.ad.python.memory.session import local
 from flatgrad.ad.transforms.fallback import FAILURES
 
 Derive = Callable[[Values], Derivative]
+_MOST = counter(2**24)  # iterations of a loop at a nearby point
 _NAMED = 3  # lines in a message
 
 
@@ -40,25 +44,27 @@ class _Aside(Trace):
     name, concrete = "a derivative", False
 
 
-class Ties:
+class SpecialPoints:
     """What a derivative's run of the function ``root`` has met."""
 
     def __init__(self, root: object) -> None:
         self.root, self.changes = root, Changes()
         self.moves: Value | None = None
         self.lines: list[SourceLine] = []
+        self.slots = 0  # how many values it has made
 
-    def watching(self, f: FlatFunction) -> FlatFunction:
-        """``f``, to be run under the derivative's trace."""
+    def watching(self, f: FlatFunction, count: Callable[[], int | None] = lambda: None) -> FlatFunction:
+        """``f``, to be run under the derivative's trace. ``count`` tells how many of its results are differentiated."""
 
         def run(*args: Value) -> Values:
             trace = state.traces[-1]
-            watch = trace.watch = Watch(trace, [x for x in args if isinstance(x, Numbered) and x.owner is trace])  # type: ignore[attr-defined, arg-type]
+            watch = trace.watch = TieWatch(trace, [x for x in args if isinstance(x, Numbered) and x.owner is trace])  # type: ignore[attr-defined, arg-type]
             try:
                 outs = f(*args)
             finally:
                 trace.watch = None  # type: ignore[attr-defined]
-            self.moves, self.lines = watch.has_moving_tie(), list(watch.lines)
+            self.moves, self.lines = watch.has_moving_tie(outs[: count()]), [line for line, _ in watch.lines]
+            self.slots = trace.slots  # type: ignore[attr-defined]
             if self.moves is not None and (own := local.now.ledger) and own.trace is trace:
                 self.changes = own.changes
             return outs
@@ -74,7 +80,7 @@ class Ties:
         return TraceError(
             f"{self.where} finds two numbers exactly equal, where the chain rule may not give the derivative, and the "
             f"function cannot run again at nearby points: {cause}. Start a little away from this point, "
-            "and clear any cache"
+            "or compare flatgrad.stop_gradient of them if that is no shortcut"
         )
 
     def _wants_limit(self) -> bool:
@@ -113,7 +119,7 @@ class Ties:
     def _undone(self, derive: Derive, point: Values) -> Derivative:
         transaction, outer = Transaction([self.root]), Trace()
         try:
-            with self.changes.rewound(), without_output(), transaction.open():
+            with self.changes.rewound(), without_output(), transaction.open(), _at_most(100 * self.slots + 10_000):
                 with outer if state.traces else contextlib.nullcontext():
                     found = derive(point)
                 self.changes.require_enough(transaction.has_changes())
@@ -134,7 +140,7 @@ class Ties:
             with region.recording():
                 graph, captured = region.closure(region.inputs, f(*[region.input(type_of(x), False) for x in point]))
         self.changes.require_enough(bool(region.journal))
-        return Closure(paths.only_checked(graph), captured)
+        return Closure(_bounded(paths.only_checked(graph)), captured)
 
     def _branch(self, derive: Derive, point: Values, usual: Derivative) -> Values:
         point = list(map(widened, point))
@@ -151,13 +157,45 @@ class Ties:
 
 def with_limits(derive: Callable[[FlatFunction, Values], Derivative], f: FlatFunction, point: Values) -> Values:
     """What ``derive(f, point)`` gives for a recorded function, or at a moving tie its limit."""
-    ties = Ties(f)
+    ties = SpecialPoints(f)
     usual = derive(ties.watching(f), point)
 
     def nearby(near: Values) -> Derivative:
         return derive(f, [converted(x, own.dtype) for x, own in zip(near, point, strict=True)])
 
     return usual.parts if ties.moves is None else ties.corrected(nearby, point, usual)
+
+
+@contextlib.contextmanager
+def _at_most(slots: int) -> Iterator[None]:
+    """A derivative that makes more values is Endless."""
+
+    def stop(count: int) -> None:
+        if count > slots:
+            raise Endless
+
+    outer, state.on_growth = state.on_growth, stop
+    try:
+        yield
+    finally:
+        state.on_growth = outer
+
+
+def _endless(member: object) -> Endless:
+    return Endless()
+
+
+def _bounded(graph: Graph) -> Graph:
+    """The same for the iterations of each loop that has no limit."""
+    nodes = []
+    for node in graph.nodes:
+        params = {**node.params, "graphs": tuple(map(_bounded, node.graphs))} if node.graphs else node.params
+        is_free = node.primitive is loop and type(node.inputs[0]) is not Var and node.inputs[0] == UNBOUNDED
+        nodes.append(node._replace(inputs=[_MOST, *node.inputs[1:]] if is_free else node.inputs, params=params))
+        if is_free:
+            nodes.append(Node(TABLE["less"], [node.outputs[0], _MOST], {}, [has_ended := Var(type_of(TRUE))]))
+            nodes.append(Node(check, [has_ended], {"error": _endless, "batch_axes": 0}, []))
+    return Graph(graph.inputs, nodes, graph.outputs)
 
 
 def _refuse(cause: str, *args: Value) -> NoReturn:

@@ -62,9 +62,9 @@ def compress(condition: ArrayLike, a: ArrayLike, axis: int | None = None) -> Val
 
 
 implements(np.extract)(lambda condition, arr: take(arr, np.flatnonzero(condition)))
-implements(np.nonzero)(lambda a: np.nonzero(concrete(a)))
-implements(np.flatnonzero)(lambda a: np.flatnonzero(concrete(a)))
-implements(np.argwhere)(lambda a: np.argwhere(concrete(a)))
+implements(np.nonzero)(lambda a: np.nonzero(concrete(truth(a))))
+implements(np.flatnonzero)(lambda a: np.flatnonzero(concrete(truth(a))))
+implements(np.argwhere)(lambda a: np.argwhere(concrete(truth(a))))
 implements(np.count_nonzero)(lambda a, axis=None, *, keepdims=False: truth(a).sum(axis, keepdims=keepdims))
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from flatgrad.ad.core.history import Origin, Source
 
 _DEEPEST = 12  # operations that are looked through
+_VIEWS = {"reshape", "transpose", "copy"}
 _ONE_OPERAND = {"reshape", "transpose", "broadcast", "copy", "slice", "gather", "cast", "stop_gradient", "real"}
 _KEEPS_INFINITY = _ONE_OPERAND | {"add", "subtract", "negative", "multiply", "divide", "sum", "where", "concatenate"}
 _KEEPS_INFINITY |= {"update", "scatter", "max", "min", "maximum", "minimum", "accumulate", "logaddexp"}
@@ -50,6 +51,9 @@ class Facts:
     def origin(self, source: Source) -> Origin | None:
         raise NotImplementedError
 
+    def is_active(self, source: Source) -> bool:
+        raise NotImplementedError
+
     def number(self, source: Source, depth: int = 4) -> Hashable:
         """It is equal for two values that are computed in the same way."""
         source = self.resolve(source)
@@ -71,9 +75,16 @@ class Facts:
             return self.difference(origin.sources[0], b)[::-1]
         return self.number(a), self.number(b)
 
-    def _rearranged(self, source: Source) -> Hashable:
-        while (origin := self.origin(self.resolve(source))) and origin.primitive.name in ("reshape", "transpose"):
-            source = origin.sources[0]
+    def _core(
+        self, source: Source, through: set[str] = _VIEWS | {"slice", "multiply", "matmul", "negative"}
+    ) -> Hashable:
+        """The number of what a value is a rearranged multiple of."""
+        for _ in range(_DEEPEST):
+            origin = self.origin(self.resolve(source))
+            active = list(filter(self.is_active, origin.sources)) if origin and origin.primitive.name in through else []
+            if len(active) != 1:
+                break
+            (source,) = active
         return self.number(source)
 
     def sign(self, source: Source) -> Sign:
@@ -106,10 +117,11 @@ class Facts:
             return max(of(0), Sign.SQUARES)
         if name == "power":
             return Sign.POSITIVE if (base := of(0)) is Sign.POSITIVE else min(base, Sign.MAGNITUDE)
-        if name in ("multiply", "matmul") and self._rearranged(operands[0]) == self._rearranged(operands[1]):
-            is_square = name == "multiply" and self.number(operands[0]) == self.number(operands[1])
-            if is_square or (name == "matmul" and self._is_inner_product(operands[0])):
-                return Sign.SQUARES
+        if name == "multiply" and self.number(operands[0]) == self.number(operands[1]):
+            return Sign.SQUARES
+        if name in ("multiply", "matmul") and (shared := self._core(operands[0])) == self._core(operands[1]):
+            is_plain = name == "matmul" and all(shared == self._core(own, _VIEWS) for own in operands)
+            return Sign.SQUARES if is_plain and self._is_inner_product(operands[0]) else Sign.SCALED
         if name in ("multiply", "divide"):
             first = of(0)
             return _of_product([first, of(1)]) if first or name == "multiply" else first

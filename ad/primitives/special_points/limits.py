@@ -6,30 +6,34 @@ cancels near the point. The function's value is extrapolated too, and must arriv
 or a narrow feature lies between, and shorter steps are needed.
 """
 
-import dataclasses
-import functools
+import copy
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from flatgrad.ad.core import ArrayType, Primitive, concrete, is_inexact, or_zeros, type_of, untraced
-from flatgrad.ad.core.dual import jvp_flat
-from flatgrad.ad.core.errors import FinalError, TraceError
-from flatgrad.ad.core.graph import Closure, Graph, select, spread, stage, within_rule
+from flatgrad.ad.core import concrete
+from flatgrad.ad.core.errors import TraceError
 from flatgrad.ad.core.history import is_differentiated
 from flatgrad.ad.core.shapes import broadcasted
-from flatgrad.ad.core.tape import vjp_flat
-from flatgrad.ad.core.types import Cotangents, Flags, JvpResults, Tangents, Value, Values, VjpResults
-from flatgrad.ad.primitives.elementwise import converted, stop_gradient
+from flatgrad.ad.core.types import Value, Values
+from flatgrad.ad.primitives.elementwise import converted
 from flatgrad.ad.primitives.special_points.probe import direction
 
 STEPS = [2.0**-k for k in (*range(4, 12), *range(13, 48, 2))]  # relative to each element of the point
+_LONGER = (4, 64, 4096)  # times those, for a function that cancels even at such steps
 _ORDER = 3  # powers of the step that are removed
-_SETTLED = 1e-6  # between two extrapolations, relative to the derivative's size on the way
-_EQUAL = 1e-5
+_ROUGH, _SETTLED, _EQUAL = 1e-3, 1e-6, 1e-5  # relative to the derivative's size on the way
+_FIRST = 8  # steps within which a function that is smooth at an ordinary scale shows it
 _CLEAN = range(8, 13)  # steps that are short enough to show a singularity, and too long for rounding to feign one
+
+
+Sampler = Callable[[float], tuple[Value, Value]]  # from a step to the value and the derivative there
+
+
+class Endless(Exception):
+    """At a nearby point a loop misses the exact value at which it ends."""
 
 
 class Derivative(NamedTuple):
@@ -65,197 +69,185 @@ class _Extrapolation:
 
 
 class _Approach:
-    """The way to the point along one direction. Each element of the derivative gets its own verdict: it ``has_limit``,
-    ``is_singular`` if it grows without bound or the function jumps, or ``is_outside`` the function's domain."""
+    """The way to the point along one direction. Each element of the derivative gets a verdict: a ``limit`` with its
+    ``error``, ``is_singular`` if it grows without bound or the function jumps, or ``is_outside`` the domain.
 
-    def __init__(self, at: Callable[[float], tuple[Value, Value]], value: Any, usual: Any, rounding: float) -> None:
+    An element is done at the first step that improves nothing. Shorter ones would meet rounding, which can look like
+    a limit too: where ``cos(x)`` is 1, ``(1 - cos(x)) / x`` has a steady but wrong slope.
+    """
+
+    def __init__(self, at: Sampler, value: Any, usual: Any, rounding: float) -> None:
+        self._at, self._value, self._usual, self._rounding = at, value, usual, rounding
         self.limit: Value = np.zeros_like(usual)
-        self.size, span, error = np.zeros(usual.shape), np.abs(value), np.full(usual.shape, np.inf)
-        self.is_outside, diverges, jumps = (np.ones(usual.shape, bool) for _ in range(3))
-        is_done, values, parts, history = ~np.isfinite(value), _Extrapolation(), _Extrapolation(), list[Value]()
+        self.error, self.size = np.full(usual.shape, np.inf), np.zeros(usual.shape)
+        self.is_outside, self.is_singular = np.ones(usual.shape, bool), np.zeros(usual.shape, bool)
+        self.is_done = ~np.isfinite(value) | self.is_singular
+        self._has_jumped: Any = False
+        self._has_stalled: Any = np.False_  # whether the value comes no closer
+        walk = self._walk(1)
+        if not any(self.is_done.all() for _ in itertools.islice(walk, _FIRST)):
+            self._lengthen(self._has_stalled & ~(self.is_done | self._has_jumped | self.is_outside))
+            any(self.is_done.all() for _ in ([] if self.is_done.all() else walk))
+        self._lengthen(np.isfinite(self.error) & (self.error > _SETTLED * self.scale) & ~self.reaches(usual))
+
+    @property
+    def scale(self) -> Any:
+        return np.maximum(self.size, np.abs(concrete(self.limit)))
+
+    def _lengthen(self, wanted: Any) -> None:
+        """Try longer steps for these elements."""
+        for factor in _LONGER:
+            if not wanted.any():
+                return
+            other = copy.copy(self)
+            other.error, other.size, other.is_done = np.full_like(self.error, np.inf), 0 * self.size, ~wanted
+            any(other.is_done.all() for _ in itertools.islice(other._walk(factor), _FIRST))
+            is_better = wanted & other.is_done & self.agrees(other) & (other.error < self.error)
+            for name in ("limit", "error", "size", "is_done"):
+                setattr(self, name, np.where(is_better, getattr(other, name), getattr(self, name)))
+            wanted = wanted & ~(self.is_done & (self.error <= _SETTLED * self.scale))
+
+    def _walk(self, factor: float) -> Iterator[None]:
+        """It pauses after each step."""
+        value, usual, values, parts = self._value, self._usual, _Extrapolation(), _Extrapolation()
+        history, span, diverges, jumps = list[Value](), np.abs(value), np.True_, np.True_
         for k, step in enumerate(STEPS):
-            (near, part), before = at(step), values.change
+            (near, part), before = self._at(step * factor), values.change
             gap, estimate = np.abs(values.add(k, near) - value), parts.add(k, part)
             history = [*history[-2:], numbers := concrete(part)]
-            self.is_outside &= ~(is_inside := np.isfinite(near) & np.isfinite(numbers))
-            is_early = is_inside & ((k <= _ORDER + 1) | (self.size == 0))
-            self.size = np.where(is_early, np.maximum(self.size, np.abs(numbers)), self.size)
-            span = np.where(is_early, np.maximum(span, np.abs(near - value)), span)
-            has_jumped = gap > 30 * (values.change + rounding * span)
-            is_better = ~is_done & np.isfinite(values.change) & (parts.change < error)
-            self.limit, error = np.where(is_better, estimate, self.limit), np.where(is_better, parts.change, error)
-            error = np.where(has_jumped & ~is_done, np.inf, error)
-            self.has_limit = error <= _SETTLED * self.scale()
-            is_noise = (values.change <= 1e-9 * span) & (values.change >= before / 2)
-            is_done |= self.has_limit & (is_noise | (values.change <= 1e-13 * span))
+            is_inside = np.isfinite(near) & np.isfinite(numbers)
+            self.is_outside = self.is_outside & ~is_inside
+            if k <= _ORDER + 1 or not self.size.all():
+                is_early = is_inside & ((k <= _ORDER + 1) | (self.size == 0))
+                self.size = np.where(is_early, np.maximum(self.size, np.abs(numbers)), self.size)
+            span = np.fmax(span, np.abs(near - value)) if k <= _ORDER + 1 else span
+            if k > _ORDER:
+                self._has_jumped = has_jumped = gap > 30 * (values.change + self._rounding * span)
+                is_better = ~self.is_done & np.isfinite(values.change) & (parts.change < self.error)
+                is_close = np.abs(concrete(estimate) - concrete(self.limit)) <= 10 * self.error
+                is_better &= is_close | (self.error > _ROUGH * self.scale) | ~self._has_stalled
+                self.limit = np.where(is_better, estimate, self.limit)
+                self.error = np.where(has_jumped & ~self.is_done, np.inf, np.where(is_better, parts.change, self.error))
+                self._has_stalled = self._has_stalled | (has_stalled := values.change >= before / 2)
+                is_noise = has_stalled & (values.change <= 1e-6 * span)
+                is_continuous, scale = ~has_jumped & (is_noise | (values.change <= 1e-13 * span)), self.scale
+                has_ended = (self.error <= _SETTLED * scale) | (~is_better & (self.error <= _ROUGH * scale))
+                self.is_done = self.is_done | (is_continuous & (has_ended | self.reaches(usual)))
+                if k == _FIRST - 1:
+                    early = estimate, parts.change
             if k in _CLEAN:
-                diverges &= np.real((history[2] - history[1]) / (history[1] - history[0])) > 0.9
-            if k in (_CLEAN[-1], len(STEPS) - 1):
-                jumps &= has_jumped
-            if is_done.all():
-                break
-        is_last = k == len(STEPS) - 1
-        self.is_singular = ~is_done & is_last & (diverges | jumps)
-        self.has_limit &= ~self.is_singular
-        # A small power of the step converges too slowly for that, as in (x * x) ** 0.6.
-        distances = [np.abs(own - usual) for own in history]
-        earlier, last = distances[-2:][0], distances[-1]  # one step is all, where no value is finite
-        creeps = (last < 0.9 * earlier) & (last < 0.1 * self.size) & ~self.has_limit & is_last
-        self.limit, self.has_limit = np.where(creeps, usual, self.limit), self.has_limit | creeps
+                diverges = diverges & (np.real((history[2] - history[1]) / (history[1] - history[0])) > 0.9)
+            if k == _CLEAN[-1]:
+                jumps, self.is_singular = self._has_jumped, diverges & ~self.is_done
+                self.error = np.where(self.is_singular, np.inf, self.error)
+                self.is_done = self.is_done | self.is_singular
+            if k == len(STEPS) - 1:
+                self._finish(jumps & self._has_jumped & ~self.is_done, gap <= _ROUGH * 2 * span, early, history)
+            yield
 
-    def scale(self) -> Any:
-        return np.maximum(self.size, np.abs(concrete(self.limit))) + 1e-4 * self.size.max(initial=0)
+    def _finish(self, jumps: Any, is_slight: Any, early: tuple[Value, Any], history: Values) -> None:
+        """A slight jump is the error of a solver. A small power of the step creeps up on its limit."""
+        self.is_singular = self.is_singular | (jumps & ~is_slight)
+        self.limit = np.where(jumps & is_slight, early[0], self.limit)
+        self.error = np.where(jumps & is_slight, early[1], self.error)
+        distances = [np.abs(own - self._usual) for own in history]
+        creeps = (distances[-1] < 0.9 * distances[-2]) & (distances[-1] < 0.1 * self.size) & ~self.has_limit
+        self.limit, self.error = np.where(creeps, self._usual, self.limit), np.where(creeps, 0, self.error)
+
+    @property
+    def has_limit(self) -> Any:
+        return self.error <= _EQUAL * self.scale
 
     def reaches(self, other: Any) -> Any:
-        return self.has_limit & (np.abs(concrete(self.limit) - other) <= _EQUAL * self.scale())
+        """Within its error, if that is small beside this element or beside the others."""
+        scale = self.scale
+        is_known = self.error <= np.maximum(_ROUGH * scale, 1e-9 * self.size.max(initial=0))
+        return is_known & (np.abs(concrete(self.limit) - other) <= _EQUAL * scale + 3 * self.error)
+
+    def agrees(self, other: "_Approach") -> Any:
+        """Roughly, because rounding can feign a small error."""
+        gap = np.abs(concrete(other.limit) - concrete(self.limit))
+        return gap <= 10 * self.error + other.error + _ROUGH * self.scale
+
+    def complete(self, other: "_Approach") -> None:
+        """At the edge of the domain, both directions lie on one side."""
+        outside = self.is_outside
+        for name in ("limit", "error", "size", "is_outside", "is_singular"):
+            setattr(self, name, np.where(outside, getattr(other, name), getattr(self, name)))
 
 
-def limit_at(derive: Callable[[Values], Derivative], point: Values, usual: Derivative, where: str) -> list[Value]:
-    """The derivative at a point with a tie. Where the function has none, it is the ``usual`` one of the chain rule."""
-    whole = _joined(usual.parts, usual.parts)
-    value, numbers = concrete(_joined(usual.values, usual.parts)), concrete(whole)
-    rounding = 8 * max(np.finfo(x.dtype).eps for x in [*point, *usual.values])
-    point, failures = list(map(widened, point)), list[Exception]()
+class _Vicinity:
+    """The function around a point, on one vector for all the parts of its derivative."""
 
-    def approach(number: int, *signs: int) -> _Approach:
+    def __init__(self, derive: Callable[[Values], Derivative], point: Values, usual: Derivative) -> None:
+        self.derive, self.point, self.like = derive, list(map(widened, point)), usual.parts
+        self.is_scalar = all(x is usual.values[0] and not x.shape for x in usual.values)
+        self.whole, self.value = _joined(usual.parts, self.like), self._value(usual)
+        self.numbers = concrete(self.whole)
+        self.rounding = 8 * max(np.finfo(x.dtype).eps for x in [*point, *usual.values])
+        self.failures: list[Exception] = []
+
+    def _value(self, found: Derivative) -> Any:
+        return concrete(widened(found.values[0]) if self.is_scalar else _joined(found.values, self.like))
+
+    def approach(self, number: int, *signs: int) -> _Approach:
         """The elements of the point take the signs in turn."""
-        starts = list(itertools.accumulate((x.size for x in point), initial=0))
-        turns = np.resize(signs, starts[-1])
+        starts = list(itertools.accumulate((x.size for x in self.point), initial=0))
+        turns = np.tile(signs, starts[-1])
         steps = [
             turns[start : start + x.size].reshape(x.shape) * direction(concrete(x), 2 * start + 7 * number)
-            for x, start in zip(point, starts, strict=False)
+            for x, start in zip(self.point, starts, strict=False)
         ]
 
         def at(step: float) -> tuple[Value, Value]:
             try:
-                near = derive([x + step * own for x, own in zip(point, steps, strict=True)])
-                return concrete(_joined(near.values, usual.parts)), _joined(near.parts, usual.parts)
-            except (TraceError, MemoryError):
+                near = self.derive([x + step * own for x, own in zip(self.point, steps, strict=True)])
+                return self._value(near), _joined(near.parts, self.like)
+            except (TraceError, MemoryError, Endless):
                 raise
             except Exception as error:  # the function refuses this point
-                failures.append(error)
-                return np.full_like(value, np.nan), np.full_like(numbers, np.nan)
+                self.failures.append(error)
+                return np.full_like(self.value, np.nan), np.full_like(self.numbers, np.nan)
 
-        return _Approach(at, value, numbers, rounding)
+        return _Approach(at, self.value, self.numbers, self.rounding)
 
-    with np.errstate(all="ignore"):
-        # The usual one may be right only just here. An outer derivative by the whole point finds that out itself.
-        is_nested = is_differentiated(whole) or any(map(is_differentiated, usual.values))
-        is_nested &= not all(map(is_differentiated, point))
-        first = approach(0, 1)
-        keeps = ~np.isfinite(value) | first.is_singular | (first.reaches(numbers) & (not is_nested))
+    def limit(self, is_nested: bool, where: str) -> Value:
+        numbers, first = self.numbers, self.approach(0, 1)
+        keeps = ~np.isfinite(self.value) | first.is_singular | (first.reaches(numbers) & (not is_nested))
         if keeps.all():
-            return list(usual.parts)
-        second = approach(1, -1)
+            return self.whole
+        second = self.approach(1, -1)
         if (second.is_outside & ~first.is_outside & ~keeps).any():
-            second = _either(second, approach(1, 1))
+            second.complete(self.approach(1, 1))
         if (first.is_outside & ~second.is_outside & ~keeps).any():
-            first = _either(first, approach(0, -1))
+            first.complete(self.approach(0, -1))
         both = first.has_limit & second.has_limit
-        is_found = both & first.reaches(concrete(second.limit)) & ~keeps
-        if is_found.any() and sum(x.size for x in point) > 1:
-            third = approach(2, 1, -1)
-            is_found &= ~third.has_limit | third.reaches(concrete(first.limit))
+        is_found = both & first.agrees(second) & ~keeps
+        if is_found.any() and sum(x.size for x in self.point) > 1:
+            third = self.approach(2, 1, -1)
+            is_found &= ~third.has_limit | third.agrees(first)
         # A tie that only guards an error leaves the function no nearby points.
-        is_alone = first.is_outside & second.is_outside & (len(failures) >= 2 * len(STEPS))
-        has_none = first.is_singular | second.is_singular | is_alone
+        is_alone = first.is_outside & second.is_outside & (len(self.failures) >= 2 * len(STEPS))
+        has_none = first.is_singular | second.is_singular | is_alone | (both & ~first.agrees(second))
         if not (keeps | both | first.reaches(numbers) | second.reaches(numbers)).all() and not has_none.any():
-            cause = f"the function raises {failures[-1]!r} there" if failures else "they do not converge"
-            raise FinalError(
+            cause = f"the function raises {self.failures[-1]!r} there" if self.failures else "they do not converge"
+            raise TraceError(
                 f"{where} finds two numbers exactly equal, where the chain rule may not give the derivative. Nor do "
-                f"nearby points: {cause}. Start a little away from this point, write the special case as a series, or "
-                "give the function a rule with custom_jvp"
+                f"nearby points: {cause}. Start a little away from this point, or give the function a rule with "
+                "custom_jvp"
             )
-        whole = np.where(is_found, (first.limit + second.limit) / 2, whole)
+        return np.where(is_found, (first.limit + second.limit) / 2, self.whole)
+
+
+def limit_at(derive: Callable[[Values], Derivative], point: Values, usual: Derivative, where: str) -> list[Value]:
+    """The derivative at a point with a tie. Where the function has none, it is the ``usual`` one of the chain rule."""
+    # The usual one may be right only just here. An outer derivative by the whole point finds that out itself.
+    is_nested = any(map(is_differentiated, [*usual.values, *usual.parts])) and not all(map(is_differentiated, point))
+    try:
+        with np.errstate(all="ignore"):
+            whole = _Vicinity(derive, point, usual).limit(is_nested, where)
+    except Endless:
+        return list(usual.parts)
     edges = list(itertools.accumulate((x.size for x in usual.parts), initial=0))
     pieces = zip(usual.parts, edges, edges[1:], strict=False)
     return [converted(whole[start:stop].reshape(x.shape)[()], x.dtype) for x, start, stop in pieces]
-
-
-def _either(own: _Approach, other: _Approach) -> _Approach:
-    """At the edge of the domain, both directions lie on one side."""
-    outside = own.is_outside
-    for name, held in vars(other).items():
-        setattr(own, name, np.where(outside, held, getattr(own, name)))
-    return own
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Nearby:
-    """A graph from the widened point and other operands to the values and then the parts of a derivative."""
-
-    graph: Graph
-    inputs: int  # that make up the point
-    where: str
-    compile: Callable[[Graph], Callable[..., Values]]
-
-    @functools.cached_property
-    def run(self) -> Callable[..., Values]:
-        return self.compile(self.graph)
-
-    def derived(self, f: Callable[..., Values], args: Values, more: Values) -> list[Value]:
-        """The limit of ``f(graph, operands, more)``, a derivative of the graph's parts."""
-        count, n = len(self.graph.outputs) // 2, len(args)
-
-        def flat(*own: Value) -> list[Value]:
-            parts = f(lambda *a: within_rule(self.graph)(*a)[count:], own[:n], own[n:])
-            return [*[np.float64(0)] * len(parts), *parts]  # type: ignore[list-item]
-
-        return limit.of(stage(flat, [*map(type_of, self.graph.inputs), *map(type_of, more)]), self, [*args, *more])
-
-
-class Limit(Primitive):
-    """``limit_at`` in a graph. The operands are those of the nearby graph, and then perhaps the usual derivative."""
-
-    name = "the limit of a derivative"
-    multiple = always_staged = True
-
-    def of(self, closure: Closure, like: Nearby, args: Values, usual: Values = ()) -> list[Value]:
-        """``closure`` takes ``args``, of which the point comes first."""
-        graph, count = closure.graph, len(closure.captured)
-        graph = Graph([*graph.inputs[count:], *graph.inputs[:count]], graph.nodes, graph.outputs)
-        nearby = dataclasses.replace(like, graph=graph)
-        return self(*args, *closure.captured, *map(stop_gradient, usual), nearby=nearby)
-
-    def evaluate(self, *args: Value, nearby: Nearby) -> list[Value]:
-        n, end = nearby.inputs, len(nearby.graph.inputs)
-
-        def split(outs: Values) -> Derivative:
-            outs = [np.asarray(x)[()] for x in outs]
-            return Derivative(outs[: len(outs) // 2], outs[len(outs) // 2 :])
-
-        def derive(point: Values) -> Derivative:
-            return split(nearby.run(*point, *args[n:end]))
-
-        with untraced():
-            parts = limit_at(derive, args[:n], split(args[end:]) if args[end:] else derive(args[:n]), nearby.where)
-        return [converted(x, t.dtype) for x, t in zip(parts, self.infer(nearby=nearby), strict=True)]
-
-    def infer(self, *types: ArrayType, nearby: Nearby) -> list[ArrayType]:
-        return list(map(type_of, nearby.graph.outputs[len(nearby.graph.outputs) // 2 :]))
-
-    def jvp(self, args: Values, tangents: Tangents, nearby: Nearby) -> JvpResults:
-        own = args[: len(nearby.graph.inputs)]
-        moving = [t is not None for t in tangents[: len(own)]]
-
-        def push(f: Callable[..., Values], operands: Values, dots: Values) -> list[Value]:
-            outs, pushed = jvp_flat(f, operands, spread(dots, moving))
-            return list(map(or_zeros, pushed, outs))
-
-        return self(*args, nearby=nearby), nearby.derived(push, own, select(tangents[: len(own)], moving))  # type: ignore[arg-type]
-
-    def vjp(self, args: Values, active: Flags, nearby: Nearby) -> VjpResults:
-        own, outs = args[: len(nearby.graph.inputs)], self(*args, nearby=nearby)
-        moving = [flag and is_inexact(x.dtype) for x, flag in zip(own, active, strict=False)]
-
-        def pull(f: Callable[..., Values], operands: Values, g: Values) -> list[Value]:
-            return list(map(or_zeros, select(vjp_flat(f, operands, moving)[1](g), moving), select(operands, moving)))
-
-        def pullback(cotangents: Cotangents) -> Sequence[Value | None]:
-            pulled = nearby.derived(pull, own, list(map(or_zeros, cotangents, outs)))
-            return [*spread(pulled, moving), *[None] * (len(args) - len(own))]
-
-        return outs, pullback
-
-
-limit = Limit()

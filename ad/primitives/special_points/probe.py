@@ -3,9 +3,12 @@
 The operations that led to it run again in forward mode, along an arbitrary direction. A tie that holds all around, such
 as that of a clamped state or of a point with itself, gets the tangent 0. So would one of a square or a norm at 0, so
 there the probe keeps the size of the operand's tangent in place of the true derivative.
+
+An infinite slope matters if its infinite tangent reaches a result. A mask stops that, but here no computed zero does.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -24,6 +27,7 @@ from flatgrad.ad.primitives.products import matmul
 from flatgrad.ad.primitives.special_points.nesting import COUNT, active_inputs, is_transparent
 
 _ROUNDING = 256  # a tangent below so many roundings of its value is taken for 0
+_ABSORBING = {"exp", "exp2", "logaddexp", "logaddexp2", "reciprocal", "arctan", "divide", "power", "strong_multiply"}
 _FLAT_AT_ZERO = {"square", "absolute", "length_from_square", "cos", "cosh", "power", "hypot"}
 
 
@@ -32,23 +36,34 @@ def _real(dtype: np.dtype) -> np.dtype:
 
 
 class _Motion(e.Elementwise):
-    """Zero. Its tangent is 1 where the operands are equal and theirs are not."""
+    """Zero. Its tangent is 1 where the operands are equal and theirs are not, or is not finite if theirs is not."""
 
     def jvp(self, args: Values, tangents: Values, **params: object) -> JvpResult:
         (a, b), (ta, tb), out = args, map(or_zeros, tangents, args), self(*args)
         with np.errstate(all="ignore"):
             noise = np.where(np.isfinite(a), np.abs(a), 0) * (_ROUNDING * np.finfo(out.dtype).eps)
-            return out, broadcasted(e.converted((a == b) & ~(np.abs(ta - tb) <= noise), out.dtype), out.shape)
+            gap = np.abs(ta - tb)
+            moved = np.where(np.isfinite(gap), e.converted(gap > noise, out.dtype), gap)
+            return out, broadcasted(np.where(a == b, moved, 0), out.shape)
 
 
-tie = e.Elementwise(
-    lambda a, b: np.equal(a, b).astype(_real(a.dtype)),
-    name="tie",
-    result=_real,
-    f="{0} == {1} ? ({t})1 : ({t})0",
-    c="({0}.re == {1}.re) & ({0}.im == {1}.im)",
-)
+class _Cancelled(e.Elementwise):
+    """``(total, part)``: the first. Its tangent is 0 where that is only the rounding of the second's."""
+
+    def jvp(self, args: Values, tangents: Values, **params: object) -> JvpResult:
+        total, part = map(or_zeros, tangents, args)
+        noise = np.abs(part) * (_ROUNDING * np.finfo(part.dtype).eps)
+        return args[0], np.where(np.abs(total) < noise, 0, total)
+
+
+def _counter(name: str) -> e.Elementwise:
+    code = {"f": "{0} == {1} ? ({t})1 : ({t})0", "c": "({0}.re == {1}.re) & ({0}.im == {1}.im)"}
+    return e.Elementwise(lambda a, b: np.equal(a, b).astype(_real(a.dtype)), name=name, result=_real, cost=1, **code)
+
+
+tie, steep = _counter("tie"), _counter("steep")  # 1 where a path is decided, and where a slope is infinite
 motion = _Motion(lambda a, b: tie.function(a, b) * 0, 1, 1, name="motion", result=_real, fc="0")
+cancelled = _Cancelled(lambda total, part: total, 1, None, name="cancelled", fc="{0}")
 
 
 def arbitrary(x: Value, start: int = 0) -> np.ndarray:
@@ -95,7 +110,14 @@ def _probed(apply: Callable[..., Any], primitive: Primitive, args: Values, activ
         bases = select(args, active) if primitive.name == "hypot" else select(args[:1], active[:1])
         out = sum((np.where(out == out * out, _from_zero(x, out.dtype), 0) for x in bases), out)  # 0, or cos at 0
     elif primitive in (e.multiply, matmul) and all(active):
-        out = out + primitive(_from_zero(args[0], out.dtype), e.converted(args[1] == 0, out.dtype))
+        moved, is_zero = ([f(x) for x in args] for f in (lambda x: _from_zero(x, out.dtype), lambda x: x == 0))
+        out = out + primitive(moved[0], e.converted(is_zero[1], out.dtype))
+        out = out + primitive(e.converted(is_zero[0], out.dtype), moved[1])
+    elif primitive in (e.add, e.subtract) and all(active):
+        out = cancelled(out, args[0])
+    if primitive.name in _ABSORBING:
+        for x in select(args, active)[primitive is e.divide and all(active) :]:
+            out = out + e.converted(motion(size := np.abs(x), size.dtype.type(np.inf)), out.dtype)
     return out if primitive.multiple else [out]
 
 
@@ -124,12 +146,13 @@ def _probing(graph: Graph, flags: Flags) -> Graph:
 
 
 @dataclasses.dataclass
-class Probe:
+class TieProbe:
     """The ``steps`` of a derivative's trace that lead from its ``leaves`` to ties. A count of those is a result with a
-    negative slot."""
+    negative slot. ``results`` are the slots that an infinite tangent must not reach."""
 
     steps: Sequence[Step]
     leaves: dict[int, Value]
+    results: Sequence[int]
 
     def __post_init__(self) -> None:
         """An outer derivative has no part in this."""
@@ -143,9 +166,9 @@ class Probe:
             args = [values[s] if type(s) is int else s for s in sources]
             outs = _probed(Primitive.__call__, primitive, args, [type(s) is int for s in sources], params)
             values.update((slot, out) for slot, out in zip(slots, outs, strict=True) if slot is not None)
-            for slot in {s for s in sources if type(s) is int and last[s] == k}:
+            for slot in {s for s in sources if type(s) is int and last[s] == k}.difference(self.results):
                 del values[slot]
-        return [np.sum(x) for slot, x in values.items() if slot < 0]
+        return [values[slot] for slot in self.results] + [np.sum(x) for slot, x in values.items() if slot < 0]
 
     def moves(self) -> Value:
         """Where forward mode has no derivative, as at a repeated eigenvalue, the tie may move."""
@@ -166,7 +189,10 @@ class Probe:
             start += 2 * x.size
         with np.errstate(all="ignore"):
             moved = jvp_flat(self._counts, leaves, steps)[1]
-        return sum((e.converted(t, COUNT.dtype) for t in moved if t is not None), COUNT.dtype.type(0)) != 0
+        count = len(self.results)
+        flags = [~np.all(np.isfinite(t)) for t in moved[:count] if t is not None]
+        flags += [t != 0 for t in moved[count:] if t is not None]
+        return functools.reduce(np.logical_or, flags) if flags else np.False_
 
 
 def _fixed(source: Any) -> Any:

@@ -5,7 +5,7 @@
 | ``==``, ``!=``, truth, ``sign`` | The operands are equal |
 | An order between a norm, a root or a sum of squares and next to nothing | The former is 0 |
 | Another order, ``abs``, ``maximum`` | The operands are equal, and an earlier one gave that point to another side |
-| A root, ``arccos`` and the like | Its slope is infinite, and not that of a sum of squares |
+| A root, ``arccos`` and the like | Its slope is infinite, and its operand no sum of squares |
 | ``exp``, a division and the like | It brings back from infinity what a logarithm or a division sent there |
 
 One order or one kink alone does no harm: where there is a derivative, it is that of either side.
@@ -30,32 +30,35 @@ from flatgrad.ad.primitives.degenerate import in_any_member
 from flatgrad.ad.primitives.effects import HostCall
 from flatgrad.ad.primitives.special_points.facts import Facts, Sign, constant
 from flatgrad.ad.primitives.special_points.nesting import COUNT, NONE, active_inputs, inputs_from, is_transparent
-from flatgrad.ad.primitives.special_points.probe import Probe, is_opaque, tie
+from flatgrad.ad.primitives.special_points.probe import TieProbe, is_opaque, steep, tie
 
-NEXT_TO_NOTHING = 1e-7  # a threshold up to this stands for 0
+NEXT_TO_NOTHING = 2e-7  # a threshold up to this stands for 0
 
 
-class Site(NamedTuple):
+class TieSite(NamedTuple):
     """Where an operation may have a tie: an operand, or with ``in_size`` its absolute value, is equal to a number, or
     with None to the other operand. ``matters(watch, operands)`` says whether that can do harm. With ``is_threshold``,
     the other operand must also be next to nothing."""
 
     position: int
     level: float | None
-    matters: Callable[["Watch", Sequence[Source]], bool] = lambda watch, operands: True
+    matters: Callable[["TieWatch", Sequence[Source]], bool] = lambda watch, operands: True
     in_size: bool = False
     is_threshold: bool = False
+    counter: Primitive = tie
 
 
-def _are_two_numbers(watch: "Watch", operands: Sequence[Source]) -> bool:
+def _are_two_numbers(watch: "TieWatch", operands: Sequence[Source]) -> bool:
     """As they are not in a test for NaN or infinity."""
     known = [x for x in map(constant, map(watch.resolve, operands)) if x is not None]
     return watch.number(operands[0]) != watch.number(operands[1]) and all(np.isfinite(x).any() for x in known)
 
 
-def _is_threshold(position: int, watch: "Watch", operands: Sequence[Source]) -> bool:
+def _is_threshold(position: int, watch: "TieWatch", operands: Sequence[Source]) -> bool:
     limit = constant(watch.resolve(operands[1 - position]))
-    may_be_small = not watch.is_active(operands[1 - position]) if limit is None else _is_small(limit).any()
+    origin = watch.origin(watch.resolve(operands[position]))
+    is_tolerance = not watch.is_active(operands[1 - position]) or bool(origin and origin.primitive is e.absolute)
+    may_be_small = is_tolerance if limit is None else _is_small(limit).any()
     return bool(may_be_small) and Sign.UNKNOWN < watch.sign(operands[position]) < Sign.POSITIVE
 
 
@@ -63,7 +66,7 @@ def _is_small(limit: Value) -> Value:
     return (limit >= 0) & (limit <= NEXT_TO_NOTHING)
 
 
-def _is_second_kink(larger: int | None, watch: "Watch", operands: Sequence[Source]) -> bool:
+def _is_second_kink(larger: int | None, watch: "TieWatch", operands: Sequence[Source]) -> bool:
     """``larger`` is the operand that counts as such at a tie, or None if the two share it."""
     pair = watch.difference(operands[0], operands[1] if len(operands) > 1 else NONE)
     sides = watch.kinks.setdefault(frozenset(pair), set())
@@ -71,18 +74,18 @@ def _is_second_kink(larger: int | None, watch: "Watch", operands: Sequence[Sourc
     return len(sides) > 1
 
 
-def _is_steep(watch: "Watch", operands: Sequence[Source]) -> bool:
+def _is_steep(watch: "TieWatch", operands: Sequence[Source]) -> bool:
     exponent = constant(watch.resolve(operands[1])) if len(operands) > 1 else None
     return (exponent is None or bool(((exponent > 0) & (exponent < 1)).any())) and watch.sign(
         operands[0]
     ) < Sign.SQUARES
 
 
-def _is_negative_power(watch: "Watch", operands: Sequence[Source]) -> bool:
+def _is_negative_power(watch: "TieWatch", operands: Sequence[Source]) -> bool:
     return (exponent := constant(watch.resolve(operands[1]))) is None or bool((exponent < 0).any())
 
 
-def _is_pole(names: Sequence[str], watch: "Watch", origin: Origin) -> bool:
+def _is_pole(names: Sequence[str], watch: "TieWatch", origin: Origin) -> bool:
     name, operands = origin.primitive.name, origin.sources
     if name not in names or (name == "power" and not _is_negative_power(watch, operands)):
         return False
@@ -90,50 +93,51 @@ def _is_pole(names: Sequence[str], watch: "Watch", origin: Origin) -> bool:
     return watch.is_active(at_zero) and watch.sign(at_zero) is not Sign.POSITIVE
 
 
-def _from_infinity(position: int, poles: Sequence[str], only: Callable[..., bool] | None = None) -> Site:
-    def matters(watch: "Watch", operands: Sequence[Source]) -> bool:
+def _from_infinity(position: int, poles: Sequence[str], only: Callable[..., bool] | None = None) -> TieSite:
+    def matters(watch: "TieWatch", operands: Sequence[Source]) -> bool:
         is_pole = functools.partial(_is_pole, poles, watch)
         return (only is None or only(watch, operands)) and watch.may_be_infinite(operands[position], is_pole)
 
-    return Site(position, np.inf, matters, in_size=True)
+    return TieSite(position, np.inf, matters, in_size=True, counter=steep)
 
 
-def _order(larger: int) -> list[Site]:
-    thresholds = [Site(k, 0, functools.partial(_is_threshold, k), is_threshold=True) for k in (0, 1)]
-    return [*thresholds, Site(0, None, functools.partial(_is_second_kink, larger))]
+def _order(larger: int) -> list[TieSite]:
+    thresholds = [TieSite(k, 0, functools.partial(_is_threshold, k), is_threshold=True) for k in (0, 1)]
+    return [*thresholds, TieSite(0, None, functools.partial(_is_second_kink, larger))]
 
 
 _LOGARITHMS = ("log", "log2", "log10")
 _POLES = (*_LOGARITHMS, "divide", "reciprocal", "power")
 _SITES = {
-    "equal not_equal": [Site(0, None, _are_two_numbers)],
-    "sign signbit cast cbrt": [Site(0, 0)],
-    "copysign": [Site(1, 0)],
+    "equal not_equal": [TieSite(0, None, _are_two_numbers)],
+    "sign signbit cast": [TieSite(0, 0)],
+    "cbrt": [TieSite(0, 0, counter=steep)],
+    "copysign": [TieSite(1, 0)],
     "less greater_equal": _order(0),
     "greater less_equal": _order(1),
-    "absolute": [Site(0, 0, functools.partial(_is_second_kink, None))],
-    "maximum minimum shared_extremum": [Site(0, None, functools.partial(_is_second_kink, None))],
-    "sqrt": [Site(0, 0, _is_steep)],
-    "power": [Site(0, 0, _is_steep), _from_infinity(0, _POLES, _is_negative_power)],
-    "arccos arcsin arccosh": [Site(0, 1, in_size=True)],
+    "absolute": [TieSite(0, 0, functools.partial(_is_second_kink, None))],
+    "maximum minimum shared_extremum": [TieSite(0, None, functools.partial(_is_second_kink, None))],
+    "sqrt": [TieSite(0, 0, _is_steep, counter=steep)],
+    "power": [TieSite(0, 0, _is_steep, counter=steep), _from_infinity(0, _POLES, _is_negative_power)],
+    "arccos arcsin arccosh": [TieSite(0, 1, in_size=True, counter=steep)],
     "exp exp2": [_from_infinity(0, _LOGARITHMS)],
     "logaddexp logaddexp2": [_from_infinity(0, _LOGARITHMS), _from_infinity(1, _LOGARITHMS)],
     "reciprocal arctan": [_from_infinity(0, _POLES)],
     "divide": [_from_infinity(1, _POLES)],
     "strong_multiply": [_from_infinity(0, _POLES), _from_infinity(1, _POLES)],  # in the rule of an inner derivative
 }
-SITES: dict[Primitive, list[Site]] = {e.TABLE[name]: own for names, own in _SITES.items() for name in names.split()}
+SITES: dict[Primitive, list[TieSite]] = {e.TABLE[name]: own for names, own in _SITES.items() for name in names.split()}
 for _primitive in (*SITES, HigherOrder, HostCall):
     _primitive.may_tie = True  # type: ignore[attr-defined]
 
 _of_jitted = weakref.WeakKeyDictionary[Graph, dict[Hashable, Any]]()  # they are compiled once for each graph
 
 
-def _sites(primitive: Primitive, params: Params) -> Sequence[Site]:
+def _sites(primitive: Primitive, params: Params) -> Sequence[TieSite]:
     return SITES.get(primitive, ()) if primitive is not e.cast or params["dtype"].kind == "b" else ()
 
 
-def _compared(site: Site, args: Values) -> tuple[Value, Value]:
+def _compared(site: TieSite, args: Values) -> tuple[Value, Value]:
     x = args[site.position]
     x = e.absolute(x) if site.in_size else x
     if site.is_threshold:
@@ -141,7 +145,7 @@ def _compared(site: Site, args: Values) -> tuple[Value, Value]:
     return x, args[1] if site.level is None else x.dtype.type(site.level)
 
 
-def _is_met(site: Site, numbers: Values) -> bool:
+def _is_met(site: TieSite, numbers: Values) -> bool:
     x = numbers[site.position]
     equal = (abs(x) if site.in_size else x) == (numbers[1] if site.level is None else site.level)
     return bool(np.count_nonzero(equal) if equal.shape else equal)
@@ -163,14 +167,14 @@ def _total(counts: Values) -> Value:
     return functools.reduce(e.add, [e.converted(np.sum(x), COUNT.dtype) for x in counts])
 
 
-class Watch(Facts):
+class TieWatch(Facts):
     """Notes the ties of one derivative's trace, those in its loops and branches too."""
 
     def __init__(self, trace: Differentiating, inputs: Values) -> None:
         super().__init__()
         self.trace, self.inputs = trace, inputs
         self.kinks: dict[Hashable, set[Hashable]] = {}  # the sides that have got each tie so far
-        self.lines: dict[SourceLine, None] = {}
+        self.lines: dict[tuple[SourceLine, Primitive], None] = {}  # with the counter of each tie
         self._counts: list[Value] = []
         self._noted: set[Hashable] = set()
         self._opaque: dict[int, Value] = {}  # by slot, the results that the probe starts from like inputs
@@ -191,10 +195,10 @@ class Watch(Facts):
     def is_active(self, source: Source) -> bool:
         return type(source) is int or (type(source) is Var and source in self._active)
 
-    def _is_new(self, site: Site, operands: Sequence[Source], noted: set[Hashable]) -> bool:
+    def _is_new(self, site: TieSite, operands: Sequence[Source], noted: set[Hashable]) -> bool:
         other = self.number(operands[1]) if site.level is None else ("constant", site.level)
         other = (other, self.number(operands[1 - site.position])) if site.is_threshold else other
-        key = frozenset([self.number(operands[site.position]), other]), site.in_size
+        key = frozenset([self.number(operands[site.position]), other]), site.in_size, site.counter
         return key not in noted and not noted.add(key)  # type: ignore[func-returns-value]
 
     def process(self, primitive: Primitive, args: Values, params: Params) -> Value | list[Value]:
@@ -210,12 +214,12 @@ class Watch(Facts):
             if site.matters(self, sources) and self._is_new(site, sources, self._noted):
                 pair = self._unwatched(site, args)
                 lowered = [x.lower() if trace.owns(x) else x for x in pair]  # type: ignore[attr-defined]
-                self._counts.append(COUNT.dtype.type(1) if numbers else tie(*lowered))
-                trace.steps.append((tie, list(map(trace.source, pair)), {}, [-len(self._counts)]))
-                self.lines[state.line or here()] = None
+                self._counts.append(COUNT.dtype.type(1) if numbers else site.counter(*lowered))
+                trace.steps.append((site.counter, list(map(trace.source, pair)), {}, [-len(self._counts)]))
+                self.lines[state.line or here(), site.counter] = None
         return trace.process(primitive, args, params, True)
 
-    def _unwatched(self, site: Site, args: Values) -> tuple[Value, Value]:
+    def _unwatched(self, site: TieSite, args: Values) -> tuple[Value, Value]:
         self.trace.mending = True
         try:
             return _compared(site, args)
@@ -248,7 +252,7 @@ class Watch(Facts):
         if primitive.name == "jit":
             made = _of_jitted.setdefault(graphs[0], {})
             if tuple(flags) not in made:
-                own = Watch(self.trace, ())
+                own = TieWatch(self.trace, ())
                 made[tuple(flags)] = own._counting(graphs[0], [], flags), own.lines
             found, lines = made[tuple(flags)]
             self.lines.update(lines)
@@ -297,8 +301,10 @@ class Watch(Facts):
                 and site.matters(self, inputs)
                 and self._is_new(site, inputs, noted)
             ):
-                counts.append(tie(*_compared(site, [Staged(stage, x) if type(x) is Var else x for x in inputs])))
-                self.lines[node.line or here()] = None
+                counts.append(
+                    site.counter(*_compared(site, [Staged(stage, x) if type(x) is Var else x for x in inputs]))
+                )
+                self.lines[node.line or here(), site.counter] = None
         if (counted := self._counted(primitive, inputs, active, params)) is None:
             return node
         extend, params, place = counted
@@ -308,22 +314,28 @@ class Watch(Facts):
         counts.append(Staged(stage, count))
         return Node(primitive, operands, params, outputs)
 
-    def _probe(self) -> Probe | None:
+    def _probe(self, outs: Values) -> TieProbe | None:
         """None if the trace has forgotten part of the way."""
         leaves = {x.slot: x.primal for x in self.inputs} | self._opaque  # type: ignore[attr-defined]
-        needed, steps = set(range(-len(self._counts), 0)), list[Step]()
+        has_steep = any(counter is steep for _, counter in self.lines)
+        results = [self.trace.source(x) for x in outs if has_steep and self.trace.owns(x)]
+        needed, steps = {*range(-len(self._counts), 0), *results}, list[Step]()
         for step in reversed(self.trace.steps):
             if any(slot in needed and slot not in leaves for slot in step[3]):
                 steps.append(step)
                 needed.difference_update(step[3])
                 needed.update(source for source in step[1] if type(source) is int)
-        return Probe(steps[::-1], {slot: leaves[slot] for slot in sorted(needed)}) if needed <= leaves.keys() else None
+        return (
+            TieProbe(steps[::-1], {slot: leaves[slot] for slot in sorted(needed)}, results)
+            if needed <= leaves.keys()
+            else None
+        )
 
-    def has_moving_tie(self) -> Value | None:
+    def has_moving_tie(self, outs: Values) -> Value | None:
         """Whether the trace has met a tie that does not hold all around. None if it is known not to have."""
         if not self._counts or (is_tied := known(count := _total(self._counts) != 0)) is False:
             return None
-        if (probe := self._probe()) is None:
+        if (probe := self._probe(outs)) is None:
             return count
         if is_tied:
             moves = probe.moves()

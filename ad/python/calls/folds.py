@@ -15,7 +15,7 @@ from flatgrad.ad.numpy.extents import RunTimeArray
 from flatgrad.ad.numpy.functions import mixed
 from flatgrad.ad.numpy.functions.creation import asarray
 from flatgrad.ad.numpy.handle import TracedArray
-from flatgrad.ad.primitives.elementwise import converted, shared, stop_gradient
+from flatgrad.ad.primitives.elementwise import converted, shared
 from flatgrad.ad.python import access
 from flatgrad.ad.python.calls.maths import as_python
 from flatgrad.ad.python.calls.table import replaces
@@ -29,7 +29,7 @@ from flatgrad.ad.python.memory.mutation import is_traced_data
 from flatgrad.ad.python.memory.promotion import is_unknown_array
 from flatgrad.ad.python.memory.session import allocated
 from flatgrad.ad.python.methods import resolved
-from flatgrad.ad.python.operators import HOOKS
+from flatgrad.ad.python.operators import HOOKS, undifferentiated
 
 Reduction = Callable[..., Array]
 _MISSING: object = object()
@@ -99,9 +99,7 @@ def _may_tie(a: object, b: object) -> bool:
 
 def _without_derivatives(*rivals: Any) -> Sequence[object]:
     """Their comparison gives a tie to neither side, so it must not look like a branch that does."""
-    if not _may_tie(*rivals):
-        return rivals
-    return [to_user(stop_gradient(to_value(x)), is_weak_leaf(x)) if _is_traced_float(x) else x for x in rivals]
+    return list(map(undifferentiated, rivals)) if _may_tie(*rivals) else rivals
 
 
 def _is_traced_float(x: object) -> bool:

@@ -25,7 +25,7 @@ def offer(generator: Generator[Any], make: Callable[[], Producer | None]) -> Gen
 
 def producer_of(x: object) -> Producer | None:
     """If there is one, the generator is spent."""
-    make = local.now.producers.get(x) if inspect.isgenerator(x) else None  # type: ignore[call-overload]
+    make = local.now.producers.get(x) if inspect.isgenerator(x) else None
     if not make or inspect.getgeneratorstate(x) != inspect.GEN_CREATED or not (producer := make()):  # type: ignore[arg-type]
         return None
     will_advance(x)

@@ -19,13 +19,12 @@ from flatgrad.ad.numpy.handle import Storage, TracedArray
 from flatgrad.ad.python.memory import aliases, promotion, stale, streams
 from flatgrad.ad.python.memory.leftovers import Replacing, handles_in
 from flatgrad.ad.python.memory.regions import DEFAULTED, Region
-from flatgrad.ad.python.memory.rewinding import LARGEST_KEPT, Changes
+from flatgrad.ad.python.memory.rewinding import Changes
 from flatgrad.ad.python.memory.session import Session, is_older, local
 from flatgrad.ad.python.memory.slots import (
     GENERATORS,
     Appended,
     ArrayContents,
-    ArrayMemory,
     Attribute,
     Entry,
     Items,
@@ -51,13 +50,6 @@ class Ledger:
     def will_write(self, slot: Location) -> None:
         if slot.key not in self.touched and is_older(slot.owner, self.trace.level):
             self.touched[slot.key] = slot, slot.get()
-
-    def will_overwrite(self, array: Any) -> None:
-        """A plain array that owns its memory is about to be written."""
-        if is_older(array, self.trace.level):
-            self.changes.is_partial |= array.size > LARGEST_KEPT
-            if not self.changes.is_partial:
-                self.changes.keep(ArrayMemory(array))
 
     def will_append(self, items: Any) -> None:
         if (key := (id(items), "end")) not in self.touched and is_older(items, self.trace.level):

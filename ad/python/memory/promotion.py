@@ -174,8 +174,8 @@ def written(array: np.ndarray, traced: bool, at: object = ...) -> Array:
         local.reads.will_write_array(array)
     if local.transaction and getattr(array.flags, "writeable", True):
         local.transaction.note_write(owner, array, ... if now.regions else at)
-    if now.ledger and getattr(owner.flags, "writeable", True):
-        now.ledger.will_overwrite(owner)
+    if now.ledger and is_older(owner, now.ledger_level) and getattr(array.flags, "writeable", True):
+        now.ledger.changes.keep_part(owner, array, at)
     if not (traced or now.has_stand_ins):
         return array
     promotion = _in_use(owner) if now.promotions else None

@@ -5,9 +5,10 @@ from collections.abc import Hashable, Iterator
 from typing import Any
 
 from flatgrad.ad.core.errors import TraceError
-from flatgrad.ad.python.memory.slots import Appended, Items, Location
+from flatgrad.ad.python.memory.slots import Appended, ArrayMemory, Items, Location
+from flatgrad.ad.python.memory.transaction import is_basic_index
 
-LARGEST_KEPT = 2**14  # elements of an outer array whose contents are kept before it is written
+_SEPARATE_WRITES = 1000  # to one array, after which all of it is kept
 
 
 class Changes:
@@ -16,13 +17,25 @@ class Changes:
     def __init__(self) -> None:
         self.before: dict[Hashable, tuple[Location, Any]] = {}
         self.is_partial = False
+        self._writes: dict[int, int] = {}
 
     def keep(self, slot: Location) -> None:
         if slot.key not in self.before:
             self.before[slot.key] = slot, slot.get()
 
+    def keep_part(self, owner: Any, array: Any, at: object) -> None:
+        """Some elements of a plain array, which is a view of ``owner``, are about to be written."""
+        if (whole := ArrayMemory(owner)).key not in self.before:
+            count = self._writes[id(owner)] = self._writes.get(id(owner), 0) + 1
+            if count > _SEPARATE_WRITES or not is_basic_index(at) or owner.size < 4 * _SEPARATE_WRITES:
+                self.keep(whole)
+                return
+            with contextlib.suppress(IndexError):  # so will the write raise
+                part = ArrayMemory(array, at)
+                self.before[object()] = part, part.get()
+
     def absorb(self, later: "Changes") -> None:
-        self.before, self.is_partial = later.before | self.before, self.is_partial or later.is_partial
+        self.before, self.is_partial = self.before | later.before | self.before, self.is_partial or later.is_partial
 
     @contextlib.contextmanager
     def rewound(self) -> Iterator[None]:

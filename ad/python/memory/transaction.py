@@ -96,7 +96,7 @@ class Transaction:
             self.require_unsealed(whole)
             count = self._writes[id(owner)] = self._writes.get(id(owner), 0) + 1
             with contextlib.suppress(IndexError):  # so will the write raise
-                if count < _SEPARATE_WRITES and _is_basic(at) and not (at is ... and array is owner):
+                if count < _SEPARATE_WRITES and is_basic_index(at) and not (at is ... and array is owner):
                     self._journal.append((part := ArrayMemory(array, at), part.get()))
                 else:
                     self.note(whole)
@@ -121,10 +121,10 @@ def finish_interrupted(error: BaseException) -> None:
                 frame.clear()
 
 
-def _is_basic(index: object) -> bool:
+def is_basic_index(index: object) -> bool:
     if type(index) is slice:
-        return all(map(_is_basic, (index.start, index.stop, index.step)))
-    return all(map(_is_basic, index)) if type(index) is tuple else index is ... or type(index) in heap.ATOMS
+        return all(map(is_basic_index, (index.start, index.stop, index.step)))
+    return all(map(is_basic_index, index)) if type(index) is tuple else index is ... or type(index) in heap.ATOMS
 
 
 def _is_script(frame: FrameType) -> bool:

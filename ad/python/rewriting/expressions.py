@@ -2,6 +2,7 @@
 
 import ast
 import copy
+from collections.abc import Container
 from types import EllipsisType
 from typing import TypeVar
 
@@ -62,6 +63,8 @@ def _is_name(node: ast.expr) -> bool:
 class Expressions(ast.NodeTransformer):
     """Objects reach the new code as constants: ``constants`` maps a string that stands in for each to the object."""
 
+    masks: Container[ast.AST] = ()  # see masks.py
+
     def __init__(self, hooks: object, constants: dict[str, object], class_name: str | None, first: str | None) -> None:
         self.hooks, self.constants, self.class_name, self.first = hooks, constants, class_name, first
         self._hooks = self.constant(hooks).value
@@ -96,8 +99,15 @@ class Expressions(ast.NodeTransformer):
         if getattr(node.func, "id", None) == "super" and not node.args and self.class_name and self.first:
             return at(node, ast.Call(node.func, [load("__class__"), load(self.first)], []))
         self.generic_visit(node)
-        node.func = self.hook(node.func, "call", node.func)
+        node.func, node.args = self.hook(node.func, "call", node.func), self._compared(node, node.args)
         return node
+
+    def _compared(self, node: ast.expr, operands: list[ast.expr]) -> list[ast.expr]:
+        if node not in self.masks:
+            return operands
+        return [
+            x if isinstance(x, ast.Constant | ast.Starred) else self.hook(x, "undifferentiated", x) for x in operands
+        ]
 
     def visit_Starred(self, node: ast.Starred) -> ast.expr:
         node.value = self.iterable(node.value) if isinstance(node.ctx, ast.Load) else self.visit(node.value)
@@ -171,12 +181,12 @@ class Expressions(ast.NodeTransformer):
 
     def visit_Compare(self, node: ast.Compare) -> ast.expr:
         names, movable = [OPERATORS[type(op)] for op in node.ops], is_movable(node)
-        left, *rest = map(self.visit, [node.left, *node.comparators])
+        left, *rest = self._compared(node, list(map(self.visit, [node.left, *node.comparators])))
         if len(rest) == 1:
             return self.hook(node, names[0], left, rest[0])
         if not movable:
-            left, *rest = (self.hook(node, "readable", operand) for operand in [left, *rest])
-            return at(node, ast.Compare(left, node.ops, [*rest]))
+            first, *others = (self.hook(node, "readable", operand) for operand in [left, *rest])
+            return at(node, ast.Compare(first, node.ops, [*others]))
         return self.hook(node, "chain", left, ast.Constant(tuple(names)), *map(thunk, rest))  # type: ignore[arg-type]
 
     def visit_BoolOp(self, node: ast.BoolOp) -> ast.expr:

@@ -16,6 +16,7 @@ from flatgrad.ad.python.rewriting.conditions import Conditions
 from flatgrad.ad.python.rewriting.expressions import Expressions
 from flatgrad.ad.python.rewriting.generators import push_items
 from flatgrad.ad.python.rewriting.liveness import assigned, own_nodes
+from flatgrad.ad.python.rewriting.masks import masks_in
 from flatgrad.ad.python.rewriting.statements import Scope, touch
 
 
@@ -126,9 +127,12 @@ def _rewrite(function: FunctionType, staged: bool, pushes: bool) -> CodeType | s
             }
             conditions.shadowed = {*conditions.shadowed, *bound}
             conditions.globals_ = _globals(code) - bound - {*code.co_freevars, *code.co_varnames, *code.co_cellvars}
+            conditions.masks = masks_in(tree)
             tree = Scope(tree, conditions, code.co_filename, itertools.count()).rewritten()
         else:
-            tree = _plainly(tree, Expressions(HOOKS[False], constants, source.class_name, first))
+            expressions = Expressions(HOOKS[False], constants, source.class_name, first)
+            expressions.masks = masks_in(tree)
+            tree = _plainly(tree, expressions)
         return _finished(sources.compiled(tree, source.class_name, code), code, constants, originals)
     except sources.NoSourceError as error:
         return str(error)

@@ -24,8 +24,8 @@ def no_reruns(monkeypatch):
     def refuse(*args):
         raise AssertionError("the function ran again")
 
-    monkeypatch.setattr(special_points.Ties, "_undone", refuse)
-    monkeypatch.setattr(special_points.Ties, "_branch", refuse)
+    monkeypatch.setattr(special_points.SpecialPoints, "_undone", refuse)
+    monkeypatch.setattr(special_points.SpecialPoints, "_branch", refuse)
 
 
 def rotated(w, length, is_none):
@@ -90,6 +90,21 @@ def scanned(x):
     return fg.scan(step, 0.0, np.arange(4.0))[0]
 
 
+WORK = np.zeros(20_000)
+
+
+def in_a_work_array(x):
+    WORK[:2] = x
+    return np.sum(np.sign(WORK[:2]) * np.log1p(np.abs(WORK[:2])))
+
+
+def countdown(x):
+    total, left = 0.0, x[0]
+    while left != 0:
+        total, left = total + x[1], left - 1
+    return total
+
+
 inner = fg.jit(lambda x: 1.0 if x == 0 else np.expm1(x) / x)
 
 LIMITS = {
@@ -105,6 +120,13 @@ LIMITS = {
     "sine": (lambda x: 0.0 if x[0] == 0 else math.sin(x[0]), [0], [1]),
     "sinc": (lambda x: 1.0 if x[0] == 0 else math.sin(x[0]) / x[0], [0], [0]),
     "a cancelling cosine": (lambda x: 0.0 if x[0] == 0 else (1 - np.cos(x[0])) / x[0], [0], [0.5]),
+    "a slow turn": (lambda x: 0.0 if x[0] == 0 else 1e6 * (1 - np.cos(x[0] * 1e-3)) / x[0], [0], [0.5]),
+    "a slow rate": (lambda x: 1e4 if x[0] == 0 else 1e8 * (np.exp(x[0] * 1e-4) - 1) / x[0], [0], [0.5]),
+    "a Langevin function": (lambda x: 0.0 if x[0] == 0 else 1 / np.tanh(x[0] / 100) - 100 / x[0], [0], [1 / 300]),
+    "an integer shortcut": (lambda x: 1 if x[0] == 0 else np.expm1(x[0]) / x[0], [0], [0.5]),
+    "a relative threshold": (lambda x: 0.0 if abs(x[0] - x[1]) < 1e-9 * x[0] else x[0] - x[1], [2, 2], [1, -1]),
+    "a quadratic form": (lambda x: 0.0 if x @ np.diag([1, 2]) @ x < 1e-16 else np.sin(x[0]), [0, 0], [1, 0]),
+    "a large work array": (in_a_work_array, [0, 1], [1, 0.5]),
     "a tie of a cosine": (lambda x: 0.0 if np.cos(x[0]) == 1 else np.sin(x[0]), [0], [1]),
     "a logarithmic mean": (log_mean, [2, 2], [0.5, 0.5]),
     "a large one": (log_mean, [3e5, 3e5], [0.5, 0.5]),
@@ -142,14 +164,13 @@ CONVENTIONS = {
     "a jump": (lambda x: 1.0 if x[0] == 0 else x[0], [0], [0]),
     "a kink": (lambda x: 0.0 if x[0] == 0 else abs(x[0]), [0], [0]),
     "a cone": (lambda x: 0.0 if not np.any(x) else x[0] ** 3 / (x @ x), [0, 0], [0, 0]),
-    "a masked root": (lambda x: np.where(x > 0, np.sqrt(x), 0).sum(), [0, 4], [0, 0.25]),
     "an entropy": (lambda x: np.where(x > 0, x * np.log(x), 0).sum() + (x[0] == 0) * 0, [0, 1], [0, 1]),
-    "an unused root": (lambda x: np.sqrt(x)[1], [0, 4], [0, 0.25]),
     "an infinite slope": (lambda x: np.sqrt(x).sum(), [0, 4], [np.inf, 0.25]),
     "a product of roots": (lambda x: np.sqrt(x[0]) * np.sqrt(x[1]), [0, 0], [0, 0]),
     "a slow power": (lambda x: x[0] ** 0.6 * (2 * x[0]) ** 0.6, [0], [0]),
     "a sign": (lambda x: np.sum(np.sign(x) + x), [0, 1], [1, 1]),
     "a count": (lambda x: np.count_nonzero(x) + x @ x, [0, 1], [0, 2]),
+    "a countdown": (countdown, [3, 2], [0, 3]),
     "a threshold": (lambda x: 0.0 if abs(x[0]) < 1e-3 else x[0], [0], [0]),
 }
 
@@ -182,12 +203,23 @@ def normalised(x):
     return p[0]
 
 
+def checked(x):
+    if x[0] != 0:
+        raise ValueError("the first must be 0")
+    return x @ x
+
+
 ALL_AROUND = {
     "a clamp": (lambda x: x[0] if max(x[0], 0.0) == 0 else 5 * x[0], [-1], [1]),
     "a diagonal": (lambda x: pairwise(x.reshape(2, 1)), [0, 2], [0.5, -0.5]),
     "an empty bucket": (bucket, [-1], [1]),
     "an identity": (normalised, [0, 0], [0.25, -0.25]),
     "the place of a maximum": (lambda x: np.sum(x * (x == x.max())), [1, 2], [0, 1]),
+    "a mask of pruned weights": (lambda x: (V @ (x * (x != 0)) - 1) ** 2, [0, 1, 0], [0, 4, 0]),
+    "a count for the log": (lambda x: (np.mean(x == 0), x @ x)[1], [0, 1], [0, 2]),
+    "a check of the input": (checked, [0, 1], [0, 2]),
+    "a masked root": (lambda x: np.where(x > 0, np.sqrt(x), 0).sum(), [0, 4], [0, 0.25]),
+    "an unused root": (lambda x: np.sqrt(x)[1], [0, 4], [0, 0.25]),
     "one order": (lambda x: x[0] if x[0] > 0 else 0.0, [0], [0]),
     "a norm": (lambda x: np.sqrt(np.sum(x**2)) + np.abs(x).sum(), [0, 0], [0, 0]),
     "max": (lambda x: max(x[0], 0) + 3 * min(x[1], x[2]), [0, 1, 1], [0.5, 1.5, 1.5]),
@@ -263,6 +295,38 @@ def norms_far_apart(x):
 )
 def test_second_derivatives_at_the_origin(run, f, curvature):
     assert_allclose(run(fg.hessian(f))(np.zeros(2)), curvature * np.eye(2), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "f, curvature",
+    [
+        (lambda x: 0.5 - x * x / 24 if x == 0 else (1 - np.cos(x)) / x**2, -1 / 12),
+        (lambda x: 1 / 6 if x == 0 else (x - np.sin(x)) / x**3, -1 / 60),
+        (lambda x: 1.0 if x == 0 else 3 * (np.sin(x) - x * np.cos(x)) / x**3, -1 / 5),
+    ],
+)
+def test_second_derivatives_of_formulas_that_cancel(run, f, curvature):
+    assert_allclose(run(fg.hessian(f))(0.0), curvature, rtol=1e-5)
+
+
+def test_many_kinks_beside_a_smooth_part(run):
+    rng = np.random.default_rng(0)
+    data, w = rng.normal(size=(64, 200)), rng.normal(size=200) * (rng.random(200) < 0.5) / 10
+    slope = run(fg.grad(lambda w: np.sum(np.tanh(data @ w) ** 2) + np.sum(np.sign(w) * w)))(w)
+    assert_allclose(slope, data.T @ (2 * np.tanh(data @ w) / np.cosh(data @ w) ** 2) + np.sign(w), atol=1e-4)
+
+
+def test_a_limiter_on_a_flat_state_has_a_slope_in_its_own_direction():
+    def energy(u):
+        for _ in range(10):
+            left = u - np.roll(u, 1)
+            right = np.roll(left, -1)
+            flux = u + (np.sign(left) + np.sign(right)) * np.minimum(abs(left), abs(right)) / 8
+            u = u - (flux - np.roll(flux, 1)) / 2
+        return u @ u
+
+    u = np.repeat([0.0, 1.0, 0.0], 30)
+    assert_allclose(fg.grad(energy)(u) @ u, 2 * energy(u), rtol=1e-4)  # it is homogeneous of degree 2
 
 
 def test_float32_keeps_its_dtype(run):
