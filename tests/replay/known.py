@@ -29,12 +29,8 @@ NUMPY = [
     (r"numpy\.einsum", "failure", ".*optimize=.*out=|.*out=.*optimize=", "only with optimize is out cast unsafely"),
 ]
 SCIPY = [
-    (
-        r"scipy\.integrate\.quad",
-        "value",
-        "test_quadpack.py:2[0-9][0-9]$",
-        "the estimate of the error is that of our rule",
-    ),
+    (r"scipy\.integrate\.quad", "value", ".* result 1:", "the estimate of the error is that of our rule"),
+    (r"scipy\.integrate\.quad", "value", "test_quadpack.py:145 ", "off by 8e-10, within the tolerance of 1.5e-8"),
     (r"scipy\.stats\.multinomial\..*", "derivative", "", "off the simplex SciPy replaces the last probability"),
     (r"scipy\.special\.rel_entr", "derivative", "test_basic.py:4656", "the slope overflows before it meets the step"),
     (r"scipy\.sparse\.dia_matrix", "lost error", "test_sparsetools", "a traced array has the machine's byte order"),
@@ -95,7 +91,7 @@ def _is_ordinary(x: object) -> bool:
 def reason(record, way, outcome) -> str | None:
     for name, kind, call, why in NUMPY + SCIPY:
         is_listed = re.fullmatch(name, record.name) and re.fullmatch(kind, outcome.kind)
-        if is_listed and re.match(call, f"{record.place} {way} {record.signature}"):
+        if is_listed and re.match(call, f"{record.place} {way} {record.signature} {outcome.detail}"):
             return why
     is_numpys = not record.name.startswith("scipy.") and outcome.kind not in ("hang", "crash")
     if is_numpys and not all(map(_is_ordinary, tree.leaves(tuple(record.load())))):
