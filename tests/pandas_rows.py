@@ -286,7 +286,7 @@ TRACED = {
     "masks of frames": lambda w: (written(df(w)[["a", "c"]], df(w)[["a", "c"]] > 1, 0), df(w)[["c"]][df(w)[["c"]] > 1]),
 }
 TRACED |= {f.__name__: f for f in (in_place, copies_are_apart, filled_row_by_row, from_a_filled_array, into_an_array)}
-TRACED |= {f.__name__: f for f in (made_empty, a_subclass, renamed, questions, errors)}
+TRACED |= {f.__name__: f for f in (a_subclass, renamed, questions, errors)}
 
 # pandas needs to know a mask, an order or where values are missing, so jit specialises on that.
 SPECIALISED = {
@@ -313,6 +313,7 @@ SPECIALISED = {
     "callbacks": lambda w: (s(w).apply(lambda v: v if v > 1 else -v), y.map(lambda v: v * w[0]), s(w).pipe(np.exp)),
     "callbacks of rows": lambda w: (mixed(w).apply(lambda r: r.b * r.c, axis=1), df(w).assign(d=lambda t: t.c.shift())),
     "enlargement": lambda w: (written(table[["a", "b"]], 7, w[:2], "loc"), written(table, (0, "z"), w[0], "loc")),
+    "made empty": made_empty,
     "stack": lambda w: df(w).stack(),
     "library functions as callbacks": lambda w: (s(w).map(math.exp), df(w).apply(np.sum), s(w).apply(np.sqrt)),
     "rows by a mask": lambda w: (s(w)[s(w) > 1], y[w > 0.5], df(w).loc[s(w) > 1, "c"], y.groupby(s(w) > 1).sum()),

@@ -14,6 +14,7 @@ NUMBER = r"([-\d.e]+)"
 # A pattern in the output, and the bounds of the number in it.
 PROMISES = {
     "calibration": (f"capacity +{NUMBER}", 148, 152),
+    "catchment": (f"recession +{NUMBER}", 0.19, 0.21),
     "cnn_digits": (f"accuracy: {NUMBER}%", 97, 100),
     "complex_gradient": (f"largest error {NUMBER}", 0, 1e-6),
     "data_parallel": (f"with fit: {NUMBER}", 0, 1e-3),

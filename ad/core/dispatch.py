@@ -95,7 +95,7 @@ def defers_to(kind: type) -> bool:
         return True
     asks = hasattr(kind, "__array_ufunc__") or hasattr(kind, "__array_priority__")
     opts_out = getattr(kind, "__array_ufunc__", False) is None
-    is_xarray = any(str(base.__module__).startswith("xarray.") for base in kind.__mro__)  # it can hold any array
+    is_xarray = _is_from("xarray", kind)  # it can hold any array
     return not hasattr(kind, "nnz") and (opts_out or (asks and (is_xarray or not hasattr(kind, "__array__"))))
 
 
@@ -104,14 +104,18 @@ def is_sparse(other: object) -> bool:
     return hasattr(type(other), "nnz")
 
 
-@functools.lru_cache(256)
-def _is_pandas_class(kind: type) -> bool:
-    return any(str(base.__module__).partition(".")[0] == "pandas" for base in kind.__mro__)
+@functools.lru_cache(1024)
+def _is_from(package: str, kind: type) -> bool:
+    return any(str(base.__module__).partition(".")[0] == package for base in kind.__mro__)
 
 
 def is_of_pandas(other: object) -> bool:
     """Whether this is an instance of one of pandas' classes, without importing them."""
-    return _is_pandas_class(type(other))  # type: ignore[arg-type]
+    return _is_from("pandas", type(other))  # type: ignore[arg-type]
+
+
+def is_of_xarray(other: object) -> bool:
+    return _is_from("xarray", type(other))  # type: ignore[arg-type]
 
 
 def _operator(name: str, reflected: bool = False) -> Callable[..., Array]:

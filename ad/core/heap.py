@@ -124,6 +124,8 @@ def is_opaque(x: object) -> bool:
     kind = type(x)
     if kind is np.nditer or is_c_function(x):
         return True
+    if str(kind.__module__).startswith("pandas."):  # Cython shows the collector whatever has fields of objects
+        return False
     return not kind.__flags__ & _IS_COLLECTED and author(kind.__module__) in (Author.USER, Author.OTHER)
 
 

@@ -4,7 +4,7 @@ They are pandas' own objects, whose traced columns are extension arrays (``colum
 labels, and asks a column only to gather, to do arithmetic and to reduce. ``calls.py`` lists what is known to come out
 as it does on plain numbers, and refuses the rest.
 
-Only this file is loaded without pandas.
+Only this file and ``xarrays.py`` are loaded without pandas.
 """
 
 import functools
@@ -16,13 +16,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from flatgrad.ad.core import tree
-from flatgrad.ad.core.dispatch import ArrayMethods, implements, is_of_pandas
+from flatgrad.ad.core.dispatch import ArrayMethods, implements, is_of_pandas, is_of_xarray
 from flatgrad.ad.core.types import Tree
+from flatgrad.ad.labelled import xarrays
 
 if TYPE_CHECKING:
     from flatgrad.ad.labelled import calls, tables
 
-__all__ = ["calls", "holds_traced", "is_of_pandas", "is_table", "numbers", "tables", "with_tables"]
+__all__ = ["calls", "is_of_pandas", "is_of_xarray", "tables"]
 
 
 def __getattr__(name: str) -> Any:
@@ -40,6 +41,14 @@ def is_table_class(cls: type) -> bool:
 def is_table(x: object) -> bool:
     """Whether this is a Series or a DataFrame."""
     return is_table_class(type(x))  # type: ignore[arg-type]
+
+
+def is_data_array(x: object) -> bool:
+    return is_of_xarray(x) and isinstance(x, sys.modules["xarray"].DataArray)
+
+
+def has_labels(x: object) -> bool:
+    return is_table(x) or is_data_array(x)
 
 
 def is_traced_column(values: Any) -> bool:
@@ -63,18 +72,39 @@ def holds_traced(x: Any) -> bool:
 
 @implements("labelled numbers")
 def numbers(x: Any) -> Any:
-    """The array that NumPy would make of a table that holds traced values. Anything else stays as it is."""
+    """The array that NumPy would make of a table or a DataArray that holds traced values. Anything else stays."""
+    if is_data_array(x):
+        return x.variable._data if isinstance(x.variable._data, ArrayMethods) else x
     return __getattr__("tables").to_numpy(x) if is_table(x) and holds_traced(x) else x
 
 
-def with_tables(whole: Tree, which: Callable[[object], bool] = holds_traced) -> Tree:
-    """A tree in which these tables come apart into their columns, and so keep their labels through a transform."""
+def _with_nodes(whole: Tree, node_for: Callable[[Any], Any]) -> Tree:
+    """Nodes come apart into arrays and are put together with their labels, so those last through a transform."""
     if "pandas" not in sys.modules:
         return whole
     leaves, structure = tree.flatten(whole)
-    if not any(is_table(x) and which(x) for x in leaves):
-        return whole
-    return structure.unflatten(__getattr__("tables").as_node(x) if is_table(x) and which(x) else x for x in leaves)
+    return structure.unflatten(map(node_for, leaves)) if any(map(has_labels, leaves)) else whole
+
+
+def as_inputs(whole: Tree) -> Tree:
+    """A tree in which the numbers of each table and DataArray can be traced."""
+
+    def node_for(x: Any) -> Any:
+        return __getattr__("tables").as_node(x) if is_table(x) else xarrays.as_node(x, x.data) if has_labels(x) else x
+
+    return _with_nodes(whole, node_for)
+
+
+def as_outputs(whole: Tree, current: Callable[[Any], Any]) -> Tree:
+    """The same for those that hold traced values, perhaps in a plain array for which ``current`` gives a handle. A
+    DataArray without axes counts as a number."""
+
+    def node_for(x: Any) -> Any:
+        if is_data_array(x) and isinstance(data := current(x.variable._data), ArrayMethods):
+            return xarrays.as_node(x, data) if x.ndim else data[()]
+        return __getattr__("tables").as_node(x) if is_table(x) and holds_traced(x) else x
+
+    return _with_nodes(whole, node_for)
 
 
 @implements("labelled ufunc")

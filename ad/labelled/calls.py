@@ -11,9 +11,18 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from flatgrad.ad.core import heap, refuse, state
+from flatgrad.ad.core import refuse, state
 from flatgrad.ad.core.errors import TraceError
-from flatgrad.ad.labelled import holds_traced, is_of_pandas, is_table, is_traced_column, operations, subscripts, tables
+from flatgrad.ad.labelled import (
+    has_labels,
+    holds_traced,
+    is_of_pandas,
+    is_table,
+    is_traced_column,
+    operations,
+    subscripts,
+    tables,
+)
 from flatgrad.ad.labelled.columns import ARITHMETIC, COMPARISONS, REMEDY, Unsupported, is_traced, unsupported
 from flatgrad.ad.labelled.reductions import ACCUMULATIONS, REDUCTIONS
 from flatgrad.ad.labelled.subscripts import steering
@@ -364,7 +373,9 @@ def numpy_function(function: Function, is_pure: bool, args: Sequence[Any], kwarg
 def _gives_a_table(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
     """Most of NumPy's functions convert their arguments first. A few go through indexing or ufuncs, and keep labels."""
     with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
-        return not _has(heap.is_code, (args, kwargs)) and _has(is_table, function(*blank(args), **blank(dict(kwargs))))
+        return not _has(_is_callback, (args, kwargs)) and _has(
+            has_labels, function(*blank(args), **blank(dict(kwargs)))
+        )
     return False
 
 

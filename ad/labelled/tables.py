@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from flatgrad.ad.core import tree
-from flatgrad.ad.labelled import holds_traced, is_table, is_traced_column
+from flatgrad.ad.labelled import holds_traced, is_data_array, is_table, is_traced_column
 from flatgrad.ad.labelled.columns import NUMBERS, Column, Number, TracedDtype, is_traced, known, stacked, unsupported
 from flatgrad.ad.numpy.functions.creation import asarray
 from flatgrad.ad.numpy.handle import TracedArray
@@ -131,6 +131,8 @@ def blank(x: Any) -> Any:
     if is_table(x):
         columns = enumerate(columns_of(x))
         return put(x.copy(), {k: blank(own.data) for k, own in columns if type(own) is Column})
+    if is_data_array(x):
+        return x.copy(data=np.ones(x.shape, x.dtype))
     if type(x) is TracedArray:
         return np.ones(x.shape, x.dtype)[()] if is_traced(x) else known(x)
     return x if (items := _mapped(blank, x)) is None else items

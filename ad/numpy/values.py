@@ -8,7 +8,7 @@ import numpy as np
 
 from flatgrad.ad.core import Tracer, state, with_weak
 from flatgrad.ad.core.device import Resident, is_cupy
-from flatgrad.ad.core.dispatch import REGISTRY, ArrayMethods, is_of_pandas
+from flatgrad.ad.core.dispatch import REGISTRY, ArrayMethods, is_of_pandas, is_of_xarray
 from flatgrad.ad.core.errors import TraceError, user_line
 from flatgrad.ad.core.types import Value
 from flatgrad.ad.primitives.elementwise import converted
@@ -54,8 +54,8 @@ def is_foreign(x: object) -> bool:
 
 
 def without_labels(x: object) -> Any:
-    """The traced array in a table of pandas, if it holds one. Anything else stays as it is."""
-    return REGISTRY["labelled numbers"].function(x) if is_of_pandas(x) else x
+    """The traced array in a table of pandas or a DataArray, if it holds one. Anything else stays as it is."""
+    return REGISTRY["labelled numbers"].function(x) if is_of_pandas(x) or is_of_xarray(x) else x
 
 
 def asvalue(x: object) -> Value:
@@ -97,5 +97,6 @@ def holds_traced(items: Iterable[object]) -> bool:
         or (isinstance(item, list | tuple) and holds_traced(item))
         or (isinstance(item, np.ndarray) and item.dtype == object and holds_traced(item.flat))
         or (is_of_pandas(item) and REGISTRY["labelled and traced"].function(item))
+        or (is_of_xarray(item) and without_labels(item) is not item)
         for item in items
     )

@@ -59,6 +59,8 @@ def _of_traced(owner: TracedArray, name: str) -> Any:
     is_noticed = state.catching and issubclass(AttributeError, state.catching)
     if (is_noticed or not hasattr(TracedArray, name)) and not scalars.agreed(lambda x: hasattr(x, name), owner):
         return getattr(scalars.like(owner), name)
+    if name == "__array_namespace__":
+        return np.zeros(()).__array_namespace__
     if name == "ctypes" and type(owner.storage.value) is np.ndarray and not owner.steps and owner.stride is None:
         owner.storage.replace(own := owner.storage.value.copy())  # C may write to it
         return own.ctypes

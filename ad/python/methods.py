@@ -39,6 +39,8 @@ def as_array(x: Any, name: str = "__array__") -> Any:
     kind = type(x)
     if name == "__array__" and labelled.is_table(x):
         return labelled.numbers(x)
+    if name == "__array__" and labelled.is_of_xarray(x) and hasattr(kind, name):
+        return resolved(x.__array__)()
     if not takes_hooks(getattr(kind, "__array__", None)) or isinstance(x, np.ndarray):
         return x
     has_own_way = any(hasattr(kind, own) for own in {"__array_ufunc__", "__array_function__", name} - {"__array__"})

@@ -4,6 +4,7 @@ import functools
 import operator
 from collections import deque
 from collections.abc import Callable, Iterator
+from types import UnionType
 from typing import Any
 
 import numpy as np
@@ -121,6 +122,8 @@ def _natively(function: Callable[..., Any], *operands: object, is_shallow: bool 
     ours = _NUMERIC | {str, type(None)} | ({list, tuple, dict, deque} if is_shallow else set())
     if all(type(x) in ours or getattr(type(x), "_wraps_arrays", False) for x in map(whole, operands)):
         return allocated_within([function(*operands)])
+    if all(isinstance(x, type | UnionType | None) for x in operands):
+        return function(*operands)
     if any(map(is_of_pandas, operands)) and tables.meet(operands):
         return tables.operate(function, operands)
     return unhooked(function, operands, {}, PURE)

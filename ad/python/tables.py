@@ -17,10 +17,12 @@ from flatgrad.ad.python.memory.regions import will_write
 from flatgrad.ad.python.memory.session import is_older, local, look
 from flatgrad.ad.python.memory.slots import AllEntries
 from flatgrad.ad.python.memory.unhooked import PURE, is_traced, is_users, name_of, reaches_traced, unhooked
-from flatgrad.ad.python.methods import resolved
+from flatgrad.ad.python.methods import as_array, resolved
 
 Function = Callable[..., Any]
 _TAKE_ANY_FUNCTION = ("apply", "map", "pipe")
+_NAMES = ("sum", "prod", "mean", "std", "var", "min", "max", "any", "all", "cumsum", "cumprod", "clip", "round")
+_AS_METHODS = {getattr(np, name): name for name in _NAMES} | {np.amin: "min", np.amax: "max", np.around: "round"}
 
 
 def _items(x: Any) -> Any:
@@ -42,10 +44,14 @@ def _is_users_function(x: object) -> bool:
     return is_users(inner) or (callable(x) and is_users(type(x).__call__))
 
 
+def _is_theirs(x: object) -> bool:
+    return labelled.is_of_pandas(x) or labelled.is_of_xarray(x)
+
+
 def are_among(*things: Any) -> bool:
-    """Whether there is an object of pandas in these arguments."""
+    """Whether there is an object of pandas or xarray in these arguments."""
     return "pandas" in sys.modules and any(
-        labelled.is_of_pandas(x) if (items := _items(x)) is None else are_among(*items) for x in things
+        _is_theirs(x) if (items := _items(x)) is None else are_among(*items) for x in things
     )
 
 
@@ -78,7 +84,7 @@ def _given(x: Any) -> Any:
 
 
 def without_labels(x: Any) -> Any:
-    return _mapped(labelled.numbers, x)
+    return _mapped(lambda own: as_array(own) if _is_theirs(own) else own, x)
 
 
 def effects_of_method(function: Function, kwargs: Mapping[str, object]) -> Effects | None:
@@ -101,7 +107,20 @@ def call(function: Function, args: Sequence[object], kwargs: Mapping[str, object
     return unhooked(ours, _given(args), _given(kwargs), (effects or PURE)._replace(writes=()), function)
 
 
+def _through_xarray(function: Function, args: Sequence[Any], kwargs: Mapping[str, object]) -> Any:
+    """What NumPy would leave to xarray, with hooks."""
+    for x in filter(labelled.is_of_xarray, args if isinstance(function, np.ufunc) else ()):
+        if (result := resolved(x.__array_ufunc__)(function, "__call__", *args, **kwargs)) is not NotImplemented:
+            return result
+    if not args or not labelled.is_of_xarray(args[0]) or (name := _AS_METHODS.get(function)) is None:
+        return NotImplemented
+    options = {} if name in ("clip", "round") else {"axis": args[1] if args[1:] else None}
+    return resolved(getattr(args[0], name))(*args[1 + len(options) :], **{**options, **kwargs})
+
+
 def numpy_call(function: Function, is_pure: bool, args: Sequence[object], kwargs: Mapping[str, object]) -> Any:
+    if (result := _through_xarray(function, args, kwargs)) is not NotImplemented:
+        return result
     return unhooked(labelled.calls.numpy_function, (function, is_pure, _given(args), _given(kwargs)), {}, PURE)
 
 

@@ -12,7 +12,7 @@ from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.graph import select
 from flatgrad.ad.core.signatures import signature_of
 from flatgrad.ad.core.types import Params, Shape, Tree
-from flatgrad.ad.labelled import is_table
+from flatgrad.ad.labelled import has_labels
 from flatgrad.ad.numpy.boundary import Flat, as_data, is_numeric, order_of
 from flatgrad.ad.numpy.values import require_ordinary
 from flatgrad.ad.python import as_written, is_staged
@@ -73,7 +73,7 @@ class JitArguments:
         self.owners = [key for key, (leaves, _) in parts.items() for _ in leaves]
         self._originals = [leaf for leaves, _ in parts.values() for leaf in leaves]
         pairs = list(zip(self.owners, self._originals, strict=True))
-        self.leaves = [leaf if key in whole or is_table(leaf) else as_data(leaf) for key, leaf in pairs]
+        self.leaves = [leaf if key in whole or has_labels(leaf) else as_data(leaf) for key, leaf in pairs]
         self.traced = [
             key not in whole and type(leaf) is not bool and is_numeric(leaf)
             for key, leaf in zip(self.owners, self.leaves, strict=True)

@@ -14,12 +14,13 @@ from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.graph import select, spread
 from flatgrad.ad.core.tape import vjp_flat
 from flatgrad.ad.core.types import Cotangents, Params, Tangents, Tree, Value, Values
-from flatgrad.ad.labelled import is_table, with_tables
+from flatgrad.ad.labelled import as_inputs, as_outputs, has_labels
 from flatgrad.ad.numpy.boundary import Flat, as_data, by_value, is_differentiable, is_numeric, to_user, to_value
 from flatgrad.ad.primitives import elementwise
 from flatgrad.ad.primitives.effects import require
 from flatgrad.ad.primitives.special_points.limits import Derivative, widened
 from flatgrad.ad.python import as_written
+from flatgrad.ad.python.memory.exposure import current
 from flatgrad.ad.transforms.fallback import Fallback
 from flatgrad.ad.transforms.special_points import SpecialPoints
 from flatgrad.ad.transforms.stretches import checkpointed_call
@@ -42,8 +43,7 @@ class Differentiated:
         self.held: FlatFunction | None = None  # what such a run takes in place of the function
         self.inputs = Flat(tuple(primals), is_differentiable)
         if not all(self.inputs.traced):
-            primals = tree.map(lambda x: x if is_table(x) else as_data(x), tuple(primals))
-            primals = with_tables(primals, is_table)
+            primals = as_inputs(tree.map(lambda x: x if has_labels(x) else as_data(x), tuple(primals)))
             self.inputs = Flat(primals, is_differentiable)
         for name, primal in zip(names, primals, strict=False):
             if not self.inputs.values or (len(primals) > 1 and not any(map(is_differentiable, tree.leaves(primal)))):
@@ -58,7 +58,8 @@ class Differentiated:
             if not isinstance(out, tuple | list) or len(out) != 2:
                 raise TypeError(f"{user_line()}: with has_aux=True the function must return a pair (value, aux)")
             out, aux = out
-        self.outputs, self.aux = Flat(with_tables(out)), _NO_AUX if aux is None else Flat(with_tables(aux))
+        self.outputs = Flat(as_outputs(out, current))
+        self.aux = _NO_AUX if aux is None else Flat(as_outputs(aux, current))
         return self.outputs.values + self.aux.values
 
     def results(self, values: Values) -> tuple[Tree, Tree]:

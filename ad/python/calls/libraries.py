@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from flatgrad.ad.core import heap, state
+from flatgrad.ad.core.dispatch import is_of_xarray
 from flatgrad.ad.core.errors import TraceError
 from flatgrad.ad.core.libraries import Author, author, home, is_inlined, is_library
 from flatgrad.ad.python import tables
@@ -84,9 +85,14 @@ def foreign(
     return call
 
 
+def _must_see_all() -> bool:
+    """Whether a call's reads and writes matter even if it gets nothing traced. xarray has no rows in the table."""
+    return bool(local.transaction or local.now.has_stand_ins)
+
+
 def _is_handed_over(x: object) -> bool:
     has_methods = isinstance(x, type) and not is_library(x.__module__)
-    return has_methods or is_traced(x) or is_users(x)
+    return has_methods or is_traced(x) or is_users(x) or (is_of_xarray(x) and _must_see_all())
 
 
 def standard(function: Function, with_hooks: Callable[[], Function | None] | None) -> Function:
@@ -101,6 +107,7 @@ def standard(function: Function, with_hooks: Callable[[], Function | None] | Non
             is_shallow = effects is not None and not effects.looks_inside
             reached = heap.reach([] if is_shallow else [function, args, kwargs], _is_handed_over)
             is_helper = top == "numpy" and effects is None  # hooks find its effects
+            is_helper |= top == "xarray" and _must_see_all()
             if (is_helper or any(map(_is_handed_over, reached))) and (hooked := with_hooks()):
                 return hooked(*args, **kwargs)
         elif with_hooks is None and (effects := effects_of(function, args, kwargs)) and effects.looks_inside:

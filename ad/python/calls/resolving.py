@@ -97,6 +97,11 @@ def _without_source(function: FunctionType, staged: bool) -> Function:
     return call
 
 
+def _generated(function: FunctionType, staged: bool) -> Function | None:
+    """What a library's function without source does, if ``dataclass`` has written it."""
+    return _without_source(function, staged) if sourceless.dataclass_initialiser(function) else None
+
+
 def _instance(cls: Any, staged: bool, /, *args: object, **kwargs: object) -> object:
     """What ``type.__call__`` does."""
     new = cls.__new__
@@ -288,7 +293,9 @@ def call(function: Any, staged: bool) -> Function:
             choose = questions.question(lambda like: dispatch(like.__class__))
             return lambda x, *rest, **named: call(choose(x), staged)(x, *rest, **named)
         if takes_hooks(function):
-            return libraries.with_source(function, lambda: _with_hooks(function, staged))
+            return libraries.with_source(
+                function, lambda: _with_hooks(function, staged) or _generated(function, staged)
+            )
         return libraries.library_call(function)
     if kind is MethodType and type(function.__self__) is TracedArray:
         own = builtin.array_method(function.__self__, function)

@@ -152,6 +152,8 @@ class Looks(Containers):
                 continue
             elif not isinstance(x, _HOLDERS) and not is_any_plain(x):
                 has_hooks = is_private = False
+                if (id(x), has_hooks) in self._walked:
+                    continue
             if not is_private or type(x) in (FunctionType, dict, list):
                 self._walked[id(x), has_hooks] = x
             if not is_private:

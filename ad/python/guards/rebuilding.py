@@ -31,7 +31,8 @@ from flatgrad.ad.python.guards.sources import Provenance, is_followed, is_number
 from flatgrad.ad.python.memory import lists, promotion, streams
 from flatgrad.ad.python.memory.abstract import known_items
 from flatgrad.ad.python.memory.aliases import Token, known_storage
-from flatgrad.ad.python.memory.exposure import chosen
+from flatgrad.ad.python.memory.exposure import chosen, current
+from flatgrad.ad.python.memory.mutation import is_traced_data
 from flatgrad.ad.python.memory.regions import DEFAULTED
 from flatgrad.ad.python.memory.session import is_older, local
 from flatgrad.ad.python.memory.slots import GENERATORS, UNBOUND, AllEntries, Items, Location, Members, locations
@@ -283,6 +284,8 @@ class Rebuilding:
             self._require_identity(x)
             columns, layout = labelled.tables.taken_apart(x)
             return self._call(layout.build, as_tuple(self._output(column.value) for column in columns))
+        if labelled.is_data_array(x) and is_traced_data(data := current(x.variable._data)):
+            return self._call(labelled.xarrays.as_node(x, data).parts[1].build, f"[{self._output(data.value)}]")
         if blank := _blank(x):
             self._require_identity(x)
             return self._filled(x, blank)

@@ -234,8 +234,9 @@ class Expressions(ast.NodeTransformer):
         return self.visit(at(node, ast.Assign([node.target], node.value))) if node.value else self._declared(node)
 
     def _declared(self, node: ast.AnnAssign) -> ast.stmt:
-        """An annotation alone makes a name local."""
-        return node if isinstance(node.target, ast.Name) else at(node, ast.Pass())
+        """An annotation alone makes a name local. So does a store that never runs, which may also be to a nonlocal."""
+        never = ast.If(ast.Constant(False), [ast.Assign([node.target], ast.Constant(None))], [])
+        return at(node, never if isinstance(node.target, ast.Name) else ast.Pass())
 
     def visit_AugAssign(self, node: ast.AugAssign) -> ast.AST:
         name, target = "i" + OPERATORS[type(node.op)], node.target

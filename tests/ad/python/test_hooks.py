@@ -107,3 +107,17 @@ def test_traced_values_in_pandas(f):
 
 def test_a_data_frame_holds_traced_floats():
     differentiates(lambda x: (pd.DataFrame({"a": np.arange(3) * x[0], "b": np.ones(3)})["a"] ** 2).sum())
+
+
+def test_an_annotation_alone_in_a_loop():
+    def f(x):
+        for _ in range(2):
+            y: np.ndarray
+            if x[0] > 0.5:
+                y = x * 2
+            else:
+                y = x**2
+            x = y
+        return x.sum()
+
+    differentiates(f)

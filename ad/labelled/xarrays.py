@@ -1,0 +1,57 @@
+"""xarray's objects. xarray is plain Python that can hold any array, so it runs with hooks, on traced arrays.
+
+What is left for this file is where a DataArray enters or leaves a transform.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from flatgrad.ad.core import tree
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Coordinates:
+    """A DataArray without its numbers."""
+
+    like: Any
+
+    def __hash__(self) -> int:
+        return hash(self.like.shape)
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is Coordinates and self.like.identical(other.like)
+
+    def __repr__(self) -> str:
+        return str(dict(self.like.sizes))
+
+    def build(self, parts: Sequence[Any]) -> Any:
+        """An array of another shape, as in a Jacobian, fits no labels."""
+        (data,) = parts
+        return self.like.copy(data=data) if getattr(data, "shape", None) == self.like.shape else data
+
+
+class DataArrayNode:
+    """A DataArray as a node of a tree, which is put together as a DataArray."""
+
+    def __init__(self, data: Any, coordinates: Coordinates) -> None:
+        self.parts = [data], coordinates
+
+
+def as_node(array: Any, data: Any) -> DataArrayNode:
+    return DataArrayNode(data, Coordinates(array.copy(data=np.broadcast_to(0.0, array.shape))))
+
+
+def _projected(coordinates: Coordinates, given: Any) -> Any:
+    """A tangent or a cotangent: an array, or a DataArray with the same axes and labels."""
+    like = coordinates.like
+    if not hasattr(given, "dims"):
+        return DataArrayNode(given, coordinates)
+    is_alike = given.dims == like.dims and all(given.get_index(dim).equals(like.get_index(dim)) for dim in like.dims)
+    return DataArrayNode(given.data, coordinates) if is_alike else given
+
+
+_KIND = tree.Kind("DataArray", lambda node: node.parts, Coordinates.build, lambda _: ["data"], False, _projected, True)
+tree.RESOLVERS.insert(0, lambda cls: _KIND if cls is DataArrayNode else None)
