@@ -41,5 +41,5 @@ records = pd.DataFrame(
 records["gauge"] = (discharge(TRUTH, records) + rng.normal(0, 0.1, len(days))).mask(rng.random(len(days)) < 0.2)
 
 start = {"threshold": 0.5, "evaporation": 0.05, "recession": 0.5}
-fit = fg.minimize(loss, start, args=(records,))
+fit = fg.minimize(lambda p: loss(p, records), start)
 print(pd.DataFrame({"fitted": fit.params, "true": TRUTH}).round(3))

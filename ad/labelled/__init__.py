@@ -62,12 +62,12 @@ def holds_traced(x: Any) -> bool:
     """Whether this is a table with traced values in it, or an indexer, the groups or the windows of one."""
     if not is_of_pandas(x):
         return False
-    table = x if is_table(x) else getattr(x, "obj", None)
+    table: Any = x if is_table(x) else getattr(x, "obj", None)
     return (
         is_table(table)
         and hasattr(table, "_mgr")
         and any(is_traced_column(block.values) for block in table._mgr.blocks)
-    )  # type: ignore[union-attr]
+    )
 
 
 @implements("labelled numbers")
@@ -86,7 +86,7 @@ def _with_nodes(whole: Tree, node_for: Callable[[Any], Any]) -> Tree:
     return structure.unflatten(map(node_for, leaves)) if any(map(has_labels, leaves)) else whole
 
 
-def as_inputs(whole: Tree) -> Tree:
+def as_inputs(whole: Tree) -> Any:
     """A tree in which the numbers of each table and DataArray can be traced."""
 
     def node_for(x: Any) -> Any:

@@ -25,8 +25,7 @@ from flatgrad.ad.labelled import (
 )
 from flatgrad.ad.labelled.columns import ARITHMETIC, COMPARISONS, REMEDY, Unsupported, is_traced, unsupported
 from flatgrad.ad.labelled.reductions import ACCUMULATIONS, REDUCTIONS
-from flatgrad.ad.labelled.subscripts import steering
-from flatgrad.ad.labelled.tables import blank, boxed, settled
+from flatgrad.ad.labelled.tables import blank, boxed, settled, steering
 
 Function = Callable[..., Any]
 
@@ -42,6 +41,7 @@ agg aggregate apply:args,kwargs map pipe:args,kwargs transform"""
 _OF_GROUPS = """agg aggregate apply:args,kwargs asfreq bfill count cumcount diff ffill first get_group head last ngroup
 pipe:args,kwargs shift:fill_value size tail transform __len__ __iter__"""
 _OF_WINDOWS = ("sum", "mean", "var", "std", "min", "max")
+_BY_TRANSPOSING = ("ffill", "bfill", "interpolate", "quantile")
 _ABOUT_THE_LAYOUT = ("dtype", "dtypes")
 _OF_OBJECTS = (
     "copy",
@@ -218,13 +218,14 @@ def _native(name: str, known: Mapping[str, Sequence[str]], owner: Any, /, *args:
         if kwargs.get("raw") or kwargs.get("engine"):
             unsupported("apply a function with raw or engine")
     if isinstance(owner, pd.DataFrame) and (name in REDUCTIONS or name in ACCUMULATIONS):
-        axis = args[0] if args else kwargs.get("axis", 0)
+        names = list(inspect.signature(method).parameters)[1:]
+        options = steering(dict(zip(names, args, strict=False)) | kwargs)
+        axis = options.pop("axis", 0)
         if axis in (1, "columns") or (axis is None and name in REDUCTIONS):
-            options = {key: x for key, x in kwargs.items() if key != "axis"} | dict(
-                zip(["skipna"], args[1:], strict=False)
-            )
-            return operations.along_rows(name, owner, axis, **steering(options))
-    if name in ("asfreq", "reindex", "shift", "unstack") and is_traced(kwargs.get("fill_value")):
+            return operations.along_rows(name, owner, axis, **options)
+    if name in ("transpose", "stack") or (name in _BY_TRANSPOSING and kwargs.get("axis") in (1, "columns")):
+        owner = tables.of_one_dtype(owner)
+    if is_table(owner) and is_traced(kwargs.get("fill_value")):
         owner = tables.lifted(owner)
     return _bound(method, known[name], owner, *args, **kwargs)
 
@@ -235,7 +236,7 @@ def _ours(name: str, table: Any, /, *args: Any, inplace: bool = False, **kwargs:
         return result
     if not tables.copies_on_write() or name not in ("fillna", "clip"):
         unsupported("write in place; assign the result")
-    table._update_inplace(settled(result))
+    tables.become(table, settled(result))
     return table if tables.VERSION >= 3 else None
 
 
@@ -258,7 +259,7 @@ def _method(owner: Any, name: str) -> Function | None:
 
 def _function(function: Function, name: str) -> Function | None:
     if function is pd.Series or function is pd.DataFrame:
-        return functools.partial(operations.constructed, function)  # type: ignore[arg-type]
+        return functools.partial(operations.constructed, function)
     if getattr(pd.api.types, name, None) is function and name != "is_hashable":
         return lambda *args, **kwargs: function(*blank(args), **blank(kwargs))
     if getattr(pd, name, None) is not function:
@@ -341,8 +342,10 @@ def attribute(owner: Any, name: str) -> Any:
         raise _refusal(title)
     if name in _ABOUT_THE_LAYOUT:
         return getattr(blank(owner), name)
-    if name in ("values", "T"):
-        return _checked(title, tables.to_numpy if name == "values" else lambda table: table.T, None, owner)
+    if name == "T":
+        return call(owner.transpose)
+    if name == "values":
+        return _checked(title, tables.to_numpy, None, owner)
     return getattr(owner, name)
 
 

@@ -90,7 +90,7 @@ def stacked(items: Any) -> Any:
     return vector if len(distinct) == len(items) else vector[np.array([places[id(x)] for x in items])]
 
 
-class TracedDtype(ExtensionDtype):
+class TracedDtype(ExtensionDtype):  # type: ignore[misc]
     """Only pandas sees it. The user's code is told the dtype of the numbers."""
 
     _metadata = ("plain",)
@@ -120,14 +120,14 @@ class TracedDtype(ExtensionDtype):
         return TracedDtype(np.result_type(*plain)) if kinds <= set("iufc") or kinds == {"b"} else None
 
 
-class Column(ExtensionArray):
+class Column(ExtensionArray):  # type: ignore[misc]
     """It holds a handle, so its slices are views, and pandas decides when to copy."""
 
     _wraps_arrays = True
     __array_priority__ = 1000
 
     def __init__(self, data: Any) -> None:
-        self.data = asarray(data)
+        self.data: Any = asarray(data)
 
     dtype = property(lambda self: TracedDtype(self.data.dtype))
     nbytes = property(operator.attrgetter("data.nbytes"))

@@ -17,6 +17,7 @@ from flatgrad.ad.labelled.tables import (
     Table,
     array_of,
     as_column,
+    become,
     blank,
     boxed,
     columns_of,
@@ -28,6 +29,7 @@ from flatgrad.ad.labelled.tables import (
     lifted,
     put,
     settled,
+    steering,
 )
 from flatgrad.ad.numpy.functions.creation import asarray
 from flatgrad.ad.numpy.handle import TracedArray
@@ -147,7 +149,7 @@ def in_place(function: Callable[..., Any], table: Table, other: Any) -> Table:
         make_writable(table, [0])
         table._values[:] = result._values
     else:
-        table._update_inplace(result)
+        become(table, result)
     return table
 
 
@@ -177,7 +179,7 @@ def _columnwise(name: str, own: Callable[..., Any], table: Table, *operands: Any
     if not any(holds_traced(x) or is_traced(x) for x in (table, *operands)):
         return getattr(table, name)(*map(known, operands))
     if not is_numeric(table._values):
-        unsupported(f"combine traced values with a column of {table.dtype}")
+        return getattr(table, name)(*steering(operands))
     if any(np.ndim(x) and not isinstance(x, pd.Series) and np.shape(x) != table.shape for x in operands):
         unsupported("broadcast this argument over a Series")
     return put(table.copy(deep=False), {0: as_column(own(table, *operands))})
@@ -191,6 +193,8 @@ def _along(x: Any, like: pd.Series, fill: object = np.nan) -> Any:
 
 
 def _select(is_kept: Any, data: Any, other: Any) -> Any:
+    if not is_traced(is_kept) and known(is_kept).all():  # then pandas keeps the dtype
+        return data.copy()
     if (data.dtype.kind == "b") != (np.result_type(getattr(other, "dtype", other)).kind == "b"):
         unsupported("mix booleans with numbers or missing values")
     return np.where(is_kept, data, other)
@@ -230,7 +234,7 @@ def fillna(table: Table, value: Any) -> Table:
 
 
 def clip(table: Table, lower: Any = None, upper: Any = None, *, axis: object = None, out: None = None) -> Table:
-    """A missing bound is no bound, and two numbers are put in order."""
+    """A missing bound is no bound, and two numbers are put in order. Arrays that cross are not."""
 
     def own(series: pd.Series, lower: Any, upper: Any) -> Any:
         if any(is_table(x) and not x.index.equals(series.index) for x in (lower, upper)):
@@ -239,9 +243,11 @@ def clip(table: Table, lower: Any = None, upper: Any = None, *, axis: object = N
         low, high = (None if x is None else _along(x, series) for x in (lower, upper))
         if is_scalar and low is not None and high is not None:
             low, high = (as_python(np.where(low > high, a, b)[()]) for a, b in ((high, low), (low, high)))
-        for bound, function in ((low, np.maximum), (high, np.minimum)):
-            data = data.copy() if bound is None else function(data, np.where(bound != bound, data, bound))
-        return data
+        raised = data.copy() if low is None else np.maximum(data, np.where(low != low, data, low))
+        if high is None:
+            return raised
+        lowered = np.minimum(raised, np.where(high != high, raised, high))
+        return lowered if is_scalar or low is None else np.where((low > high) & (data <= high), raised, lowered)
 
     is_scalar = not np.ndim(_as_array(lower)) and not np.ndim(_as_array(upper))
     if out is not None:

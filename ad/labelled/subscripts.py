@@ -8,7 +8,7 @@ import pandas as pd
 from pandas.core.common import is_bool_indexer
 
 from flatgrad.ad.labelled import holds_traced, is_table, operations
-from flatgrad.ad.labelled.columns import Column, is_traced, known, unboxed, unsupported
+from flatgrad.ad.labelled.columns import Column, is_traced, unboxed, unsupported
 from flatgrad.ad.labelled.tables import (
     Table,
     boxed,
@@ -17,26 +17,11 @@ from flatgrad.ad.labelled.tables import (
     filled,
     have_same_labels,
     is_numeric,
-    replaced,
     settled,
+    steering,
 )
 from flatgrad.ad.numpy.functions.creation import asarray
 from flatgrad.ad.numpy.handle import TracedArray
-
-
-def steering(x: Any) -> Any:
-    """A key or an option with plain integers and masks in place of traced ones. Floats would lose their derivative."""
-    if type(x) in (list, tuple):
-        return type(x)(map(steering, x))
-    if type(x) is dict:
-        return {key: steering(item) for key, item in x.items()}
-    if type(x) is slice:
-        return slice(*steering((x.start, x.stop, x.step)))
-    if is_table(x) and holds_traced(x):
-        return replaced(x, {k: steering(own.data) for k, own in enumerate(columns_of(x)) if type(own) is Column})
-    if is_traced(x) and x.dtype.kind in "fc":
-        unsupported("take a traced float for a label or an option")
-    return x if type(x) is not TracedArray else known(x) if x.ndim else known(x).item()
 
 
 def table_of(container: Any) -> Table:

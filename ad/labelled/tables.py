@@ -9,7 +9,17 @@ import pandas as pd
 
 from flatgrad.ad.core import tree
 from flatgrad.ad.labelled import holds_traced, is_data_array, is_table, is_traced_column
-from flatgrad.ad.labelled.columns import NUMBERS, Column, Number, TracedDtype, is_traced, known, stacked, unsupported
+from flatgrad.ad.labelled.columns import (
+    NUMBERS,
+    Column,
+    Number,
+    TracedDtype,
+    is_traced,
+    known,
+    stacked,
+    unboxed,
+    unsupported,
+)
 from flatgrad.ad.numpy.functions.creation import asarray
 from flatgrad.ad.numpy.handle import TracedArray
 
@@ -39,12 +49,17 @@ def data_of(values: Any) -> Any:
     return values.data if type(values) is Column else values
 
 
+def become(table: Table, other: Table) -> None:
+    """As pandas' own operators do it, with no warning about copies."""
+    table._update_inplace(other, **({} if VERSION >= 3 else {"verify_is_copy": False}))
+
+
 def put(table: Table, new: Mapping[int, Any]) -> Table:
     """Replace some columns by arrays that are the table's alone."""
     for k, values in new.items():
         column = pd.Series(values, table.index, values.dtype, copy=False)
         if table.ndim == 1:
-            table._update_inplace(column)
+            become(table, column)
         else:
             table.isetitem(k, column)
     return table
@@ -66,6 +81,12 @@ def lifted(x: Any) -> Any:
     return replaced(
         x, {k: Column(own.copy()) for k, own in enumerate(columns_of(x)) if type(own) is np.ndarray and is_numeric(own)}
     )
+
+
+def of_one_dtype(table: Table) -> Table:
+    """pandas transposes columns of numbers in their common dtype, but as objects if ours differ from the others."""
+    kinds = {data_of(own).dtype.kind if is_numeric(own) else "O" for own in columns_of(table)}
+    return filled(table, asarray(array_of(table)).copy()) if table.ndim == 2 and kinds <= set("iufc") else table
 
 
 def _settled_column(values: Any) -> Any:
@@ -98,7 +119,7 @@ def settled(x: Any) -> Any:
         pairs = [(own, _settled_column(own)) for own in columns_of(x)]
         return put(x, {k: new for k, (own, new) in enumerate(pairs) if new is not own})
     if type(x) is Number or type(x) is Column:
-        x = x.value if type(x) is Number else x.data
+        x = unboxed(x)
     if type(x) is TracedArray:
         return x if x.ndim or is_traced(x) else known(x)
     return x if (items := _mapped(settled, x)) is None else items
@@ -113,6 +134,21 @@ def replace_arrays(table: Table, replace: Callable[[Any], Any]) -> None:
         elif type(own) is np.ndarray and is_traced_column(own):
             own[:] = np.fromiter(map(replace, own), object, len(own))
     put(table, new)
+
+
+def steering(x: Any) -> Any:
+    """A key or an option with plain integers and masks in place of traced ones. Floats would lose their derivative."""
+    if type(x) in (list, tuple):
+        return type(x)(map(steering, x))
+    if type(x) is dict:
+        return {key: steering(item) for key, item in x.items()}
+    if type(x) is slice:
+        return slice(*steering((x.start, x.stop, x.step)))
+    if is_table(x) and holds_traced(x):
+        return replaced(x, {k: steering(own.data) for k, own in enumerate(columns_of(x)) if type(own) is Column})
+    if is_traced(x) and x.dtype.kind in "fc":
+        unsupported("take a traced float for a label or an option")
+    return x if type(x) is not TracedArray else known(x) if x.ndim else known(x).item()
 
 
 def boxed(x: Any) -> Any:

@@ -13,7 +13,7 @@ from flatgrad.ad.core import tree
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Coordinates:
+class DataArrayLabels:
     """A DataArray without its numbers."""
 
     like: Any
@@ -22,7 +22,7 @@ class Coordinates:
         return hash(self.like.shape)
 
     def __eq__(self, other: object) -> bool:
-        return type(other) is Coordinates and self.like.identical(other.like)
+        return type(other) is DataArrayLabels and self.like.identical(other.like)
 
     def __repr__(self) -> str:
         return str(dict(self.like.sizes))
@@ -36,22 +36,24 @@ class Coordinates:
 class DataArrayNode:
     """A DataArray as a node of a tree, which is put together as a DataArray."""
 
-    def __init__(self, data: Any, coordinates: Coordinates) -> None:
-        self.parts = [data], coordinates
+    def __init__(self, data: Any, labels: DataArrayLabels) -> None:
+        self.parts = [data], labels
 
 
 def as_node(array: Any, data: Any) -> DataArrayNode:
-    return DataArrayNode(data, Coordinates(array.copy(data=np.broadcast_to(0.0, array.shape))))
+    return DataArrayNode(data, DataArrayLabels(array.copy(data=np.broadcast_to(0.0, array.shape))))
 
 
-def _projected(coordinates: Coordinates, given: Any) -> Any:
+def _projected(labels: DataArrayLabels, given: Any) -> Any:
     """A tangent or a cotangent: an array, or a DataArray with the same axes and labels."""
-    like = coordinates.like
+    like = labels.like
     if not hasattr(given, "dims"):
-        return DataArrayNode(given, coordinates)
+        return DataArrayNode(given, labels)
     is_alike = given.dims == like.dims and all(given.get_index(dim).equals(like.get_index(dim)) for dim in like.dims)
-    return DataArrayNode(given.data, coordinates) if is_alike else given
+    return DataArrayNode(given.data, labels) if is_alike else given
 
 
-_KIND = tree.Kind("DataArray", lambda node: node.parts, Coordinates.build, lambda _: ["data"], False, _projected, True)
+_KIND = tree.Kind(
+    "DataArray", lambda node: node.parts, DataArrayLabels.build, lambda _: ["data"], False, _projected, True
+)
 tree.RESOLVERS.insert(0, lambda cls: _KIND if cls is DataArrayNode else None)

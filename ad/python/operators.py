@@ -197,7 +197,8 @@ def _in_place(name: str) -> Binary:
 
     def hook(a: Any, b: object) -> object:
         kind = type(a)
-        if is_of_pandas(b) and (is_plain(a) or (kind is TracedArray and not a.scalar)) and tables.meet(a, b):
+        is_table = type(b) not in _NUMERIC and is_of_pandas(b)
+        if is_table and (is_plain(a) or (kind is TracedArray and not a.scalar)) and tables.meet(a, b):
             return tables.into_array(hook, a, b)
         if kind is TracedArray and not a.scalar:
             b = b if type(b) in SIMPLE else _as_operand(local.reads.beside_traced(b) if local.reads else b, a)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from flatgrad.ad import labelled
+from flatgrad.ad.core import heap
 from flatgrad.ad.numpy.extents import RunTimeArray
 from flatgrad.ad.python.effects import Effects, World
 from flatgrad.ad.python.memory.exposure import current, exposed
@@ -26,7 +27,9 @@ _AS_METHODS = {getattr(np, name): name for name in _NAMES} | {np.amin: "min", np
 
 
 def _items(x: Any) -> Any:
-    return x.values() if type(x) is dict else x if type(x) in (list, tuple) else None
+    """Of a list, a tuple or a dict, unless they are all plain numbers or text."""
+    items = x.values() if type(x) is dict else x if type(x) in (list, tuple) else None
+    return () if items is not None and heap.ATOMS.issuperset(map(type, items)) else items
 
 
 def _mapped(function: Function, x: Any) -> Any:

@@ -113,10 +113,9 @@ def test_an_annotation_alone_in_a_loop():
     def f(x):
         for _ in range(2):
             y: np.ndarray
+            y = x**2
             if x[0] > 0.5:
                 y = x * 2
-            else:
-                y = x**2
             x = y
         return x.sum()
 
