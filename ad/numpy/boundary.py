@@ -68,6 +68,16 @@ def as_data(leaf: object) -> Any:
     return np.asarray(leaf)
 
 
+def require_no_labels(whole: Tree, what: str) -> None:
+    """A tree is about to be handed on as bare arrays, whose arithmetic is not that of a table."""
+    for leaf in tree.leaves(whole):
+        if without_labels(leaf) is not leaf and leaf.ndim:
+            raise TraceError(
+                f"{user_line()}: {what} has a {type(leaf).__name__} in it, which would lose its labels; convert it "
+                "with .to_numpy(). Python's own loops and branches keep them"
+            )
+
+
 def arrays_in(thing: object) -> list[Any]:
     """The arrays in an object's attributes, at any depth. What a function closes over does not count."""
 

@@ -9,7 +9,16 @@ from flatgrad.ad.core import ArrayType, state, tree
 from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.graph import Closure, select, stage
 from flatgrad.ad.core.types import ArrayLike, Shape, Tree, Value, Values
-from flatgrad.ad.numpy.boundary import Flat, as_data, fresh, is_numeric, is_weak_leaf, to_user, to_value
+from flatgrad.ad.numpy.boundary import (
+    Flat,
+    as_data,
+    fresh,
+    is_numeric,
+    is_weak_leaf,
+    require_no_labels,
+    to_user,
+    to_value,
+)
 from flatgrad.ad.numpy.handle import TracedArray
 from flatgrad.ad.primitives.elementwise import converted
 
@@ -49,6 +58,7 @@ class Carry:
 
     def __init__(self, start: Tree, what: str) -> None:
         leaves, self.structure = tree.flatten(start)
+        require_no_labels([] if what == "y" else leaves, what)  # what scan stacks has none to keep
         self.leaves = list(map(as_data, leaves))
         self.numeric = [is_numeric(leaf) for leaf in self.leaves]
         self.types = [LeafType.of(leaf) for leaf in select(self.leaves, self.numeric)]

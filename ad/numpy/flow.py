@@ -11,7 +11,7 @@ from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.graph import Closure, stage
 from flatgrad.ad.core.tape import Tape
 from flatgrad.ad.core.types import Array, ArrayLike, Tree, Value, Values
-from flatgrad.ad.numpy.boundary import Flat, as_data, require_no_members, to_user, to_value
+from flatgrad.ad.numpy.boundary import Flat, as_data, require_no_labels, require_no_members, to_user, to_value
 from flatgrad.ad.numpy.carry import Carry
 from flatgrad.ad.numpy.values import truth
 from flatgrad.ad.primitives import elementwise
@@ -188,6 +188,7 @@ def _scan_in_python(
 
 
 def _record(f: Callable[..., Tree], operands: Tree, name: str, results: Callable[[Tree], Values]) -> Closure:
+    require_no_labels(operands, "operands")
     inputs = Flat(operands)
     return stage(lambda: results(f(*inputs.rebuild(inputs.values, writable=True, share=False))), [], name)
 

@@ -30,7 +30,7 @@ from flatgrad.ad.core.types import (
     Values,
     VjpResults,
 )
-from flatgrad.ad.numpy.boundary import Flat, by_value, is_array, is_differentiable, to_value
+from flatgrad.ad.numpy.boundary import Flat, by_value, is_array, is_differentiable, require_no_labels, to_value
 from flatgrad.ad.primitives.elementwise import converted
 from flatgrad.ad.python import as_written
 from flatgrad.ad.python.memory.session import local
@@ -186,6 +186,7 @@ class _RuleCall:
         self.fixed = [i in function.nondiff_argnums for i in range(len(args))]
         self.nondiff = [by_value(a) for a in select(args, self.fixed)]  # a rule may run after the caller edits them
         own = tuple(a for a, fixed in zip(args, self.fixed, strict=True) if not fixed)
+        require_no_labels(own, "a call with a custom rule")
         self.inputs = Flat(own, lambda leaf: is_array(leaf) or is_differentiable(leaf))
         self.closed: list[Value] = []
         self.outputs: Flat | None = None
@@ -200,6 +201,7 @@ class _RuleCall:
 
     def results(self, out: Tree) -> list[Value]:
         """The values of the function's result. A rule's must have the structure of the function's."""
+        require_no_labels(out, "a result with a custom rule")
         self.outputs = self.outputs or Flat(out)
         leaves = self.outputs.structure.match(out, f"the result of {self.label}")
         values, types = [to_value(leaf) for leaf in select(leaves, self.outputs.traced)], self.outputs.types

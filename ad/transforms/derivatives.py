@@ -295,7 +295,7 @@ def stop_gradient(x: T) -> T:
     >>> grad(lambda x: x * stop_gradient(x))(3.0)
     np.float64(3.0)
     """
-    flat = Flat(x, is_differentiable)
+    flat = Flat(as_outputs(x, current), is_differentiable)
     return flat.rebuild([elementwise.stop_gradient(value) for value in flat.values])
 
 

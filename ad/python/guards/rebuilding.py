@@ -314,6 +314,9 @@ class Rebuilding:
             return self.script.constant(x)
         if reaches_traced([x]):
             raise refuse(f"keeps or returns a {type(x).__name__} that holds traced values")
+        if labelled.has_labels(x) and not is_older(x, self.reads.stage.level):  # only its labels can be shared
+            self.reads.look([x], opens=True)
+            return f"{self.script.constant(x.copy())}.copy()"
         parts = list(heap.reach([x], heap.is_code))
         if is_older(x, self.reads.stage.level) or any(
             self.reads.source_of(own) for own in parts if is_any_plain(own) or is_followed(own)

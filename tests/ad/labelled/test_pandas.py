@@ -1,4 +1,6 @@
 import re
+import subprocess
+import sys
 import types
 
 import numpy as np
@@ -221,3 +223,32 @@ def test_a_write_that_a_view_would_miss():
 def test_code_without_hooks_may_not_mix_them():
     with pytest.raises(fg.TraceError, match="without hooks"):
         fg.grad(fg.as_is(lambda w: pd.Series(w).fillna(0).sum()))(W)
+
+
+def test_each_call_gets_a_table_of_its_own():
+    jitted = fg.jit(lambda w: (y * 2, df(w)), strict=True)
+    for _ in range(3):
+        assert_alike(found := jitted(W), (y * 2, df(W)))
+        found[0].iloc[0] = found[1].iloc[0, 1] = 99.0
+
+
+def test_stop_gradient_keeps_labels():
+    assert_same(fg.grad(lambda w: fg.stop_gradient(s(w)).std() * w[0])(W), np.array([s(W).std(), 0, 0, 0]))
+
+
+@pytest.mark.parametrize(
+    "through",
+    [
+        lambda x: fg.scan(lambda carry, _: (carry * 2, None), x, None, length=2)[0],
+        lambda x: fg.cond(x.sum() > 0, lambda: x, lambda: x * 2),
+        fg.custom_vjp(lambda x: x * 2),
+    ],
+)
+def test_what_would_drop_labels_is_refused(through):
+    with pytest.raises(fg.TraceError, match="would lose its labels"):
+        fg.grad(lambda w: through(s(w)).std())(W)
+
+
+def test_pandas_is_not_imported_without_need():
+    code = "import sys, flatgrad; flatgrad.grad(lambda x: x**2)(1.0); assert 'pandas' not in sys.modules"
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
