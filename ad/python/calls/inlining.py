@@ -109,7 +109,8 @@ def _without_hooks(function: Function, twin: Any, args: Sequence[object], kwargs
 
 def call(function: Function, with_hooks: Hooked | None, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
     twin = services.scipy_twin(function)
-    if tables.are_among(args, kwargs) and not any(map(callable, [*args, *kwargs.values()])):  # or they may be for that
+    has_callback = any(map(callable, [*args, *kwargs.values()]))  # for which a table may be meant
+    if not has_callback and tables.are_among(args, kwargs) and tables.meet(args, kwargs):
         args, kwargs = tables.without_labels((args, kwargs))
     if with_hooks and twin.is_inlined(args, kwargs, _is_helper(function)):
         effects = effects_of(function, args, kwargs)
