@@ -24,7 +24,7 @@ def author(module: str | None) -> Author:
         file = getattr(sys.modules.get(top), "__file__", None)
         is_elsewhere = file and not file.startswith((sys.base_prefix, sys.base_exec_prefix))
         return Author.USER if is_elsewhere else Author.STANDARD
-    if top == "xarray" or str(module).startswith("numpy.polynomial."):  # plain Python on top of NumPy's functions
+    if f"{module}.".startswith(("xarray.", "numpy.polynomial.", "numpy.ma.")):  # plain Python on top of NumPy
         return Author.STANDARD
     if top == "flatgrad":
         return Author.FLATGRAD

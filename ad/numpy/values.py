@@ -15,12 +15,18 @@ from flatgrad.ad.primitives.elementwise import converted
 
 NUMBERS = (float, int, bool, complex)
 _BUFFERS = (arrays.array, memoryview)
+_ARITHMETIC = [f"__{name}__" for name in ("array_ufunc", "add", "sub", "mul", "truediv", "pow", "matmul")]
 _SHARED_FROM = 4096  # bytes from which an unchanged array shares its earlier snapshot
 
 
+def has_own_arithmetic(array: object) -> bool:
+    kind = type(array)
+    is_subclass = kind is not np.ndarray and isinstance(array, np.ndarray)
+    return is_subclass and any(getattr(kind, name) is not getattr(np.ndarray, name) for name in _ARITHMETIC)
+
+
 def require_ordinary(array: object) -> None:
-    has_own_ufuncs = isinstance(array, np.ndarray) and type(array).__array_ufunc__ is not np.ndarray.__array_ufunc__
-    if has_own_ufuncs or isinstance(array, np.matrix | np.ma.MaskedArray):
+    if has_own_arithmetic(array):
         raise TraceError(
             f"{user_line()} passes a {type(array).__name__}, whose arithmetic flatgrad does not follow; "
             "convert it with np.asarray, and apply a mask with np.where"

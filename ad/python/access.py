@@ -21,7 +21,7 @@ from flatgrad.ad.numpy.handle import TracedArray
 from flatgrad.ad.numpy.integers import integer
 from flatgrad.ad.numpy.values import holds_traced
 from flatgrad.ad.primitives.effects import require
-from flatgrad.ad.python import operators, tables
+from flatgrad.ad.python import operators, subclasses, tables
 from flatgrad.ad.python.control.branches import split
 from flatgrad.ad.python.control.spaces import Span, space_of
 from flatgrad.ad.python.control.statements import select, truth
@@ -37,7 +37,7 @@ from flatgrad.ad.python.memory.slots import UNBOUND, Entry, Items, inherits
 from flatgrad.ad.python.memory.standins import GROWING, TaggedUnion
 from flatgrad.ad.python.memory.text import holds_unknown
 from flatgrad.ad.python.memory.unhooked import PURE, require_current, require_fit, unhooked
-from flatgrad.ad.python.memory.views import is_any_plain, is_plain, owner_of
+from flatgrad.ad.python.memory.views import is_any_plain, is_plain, is_subclass, owner_of, plain_view
 from flatgrad.ad.python.methods import as_array, resolved, special
 from flatgrad.ad.scipy.sparse.array import SparseArray
 
@@ -68,7 +68,9 @@ def _array_index(index: object) -> Any:
     return index if type(index) in (int, slice, TracedArray) else as_data(index)
 
 
-def as_data(x: object) -> Any:
+def as_data(x: Any) -> Any:
+    if is_subclass(x):  # NumPy's subscripts take only its numbers
+        return current(plain_view(x))
     return exposed(x, lists.as_array) if type(x) in (list, tuple) else current(as_array(x))
 
 
@@ -219,6 +221,8 @@ def native_item(container: Any, index: Any) -> Any:
         return _sequence_item(container, index)
     if isinstance(container, dict):
         return entry(container, index)
+    if is_subclass(container) and subclasses.meet(container, index):
+        return subclasses.method(container, "__getitem__", index)
     if container is np.r_ or container is np.c_:
         return _joined(container, _array_index(index))
     if kind is np.flatiter:
@@ -307,6 +311,8 @@ def store_natively(container: Any, index: Any, value: Any) -> None:
             base.__setitem__(container, index, iterate(value) if type(index) is slice else value)
     elif isinstance(container, dict):
         store_entry(container, key(index), value)
+    elif is_subclass(container):
+        store_item(plain_view(container), index, value)
     elif type(container) is np.flatiter:
         promotion.written(container.base, is_traced_data((index, value))).flat[_array_index(index)] = as_data(value)
         promotion.rest(container.base)

@@ -24,7 +24,7 @@ from flatgrad.ad.core.libraries import Author, author, is_library, is_traceable
 from flatgrad.ad.numpy.extents import RunTimeArray
 from flatgrad.ad.numpy.functions.shapes import require_known_layout
 from flatgrad.ad.numpy.handle import TracedArray
-from flatgrad.ad.python import tables
+from flatgrad.ad.python import subclasses, tables
 from flatgrad.ad.python.access import as_data, if_bound, store_in_object, store_item, store_natively
 from flatgrad.ad.python.control.branches import split
 from flatgrad.ad.python.control.handlers import catching
@@ -37,7 +37,7 @@ from flatgrad.ad.python.memory.session import allocated, local
 from flatgrad.ad.python.memory.slots import GENERATORS, UNBOUND, Attribute, static_attribute
 from flatgrad.ad.python.memory.standins import StandIn, TaggedUnion
 from flatgrad.ad.python.memory.unhooked import require_current
-from flatgrad.ad.python.memory.views import is_any_plain, is_plain, owner_of
+from flatgrad.ad.python.memory.views import is_any_plain, is_plain, is_subclass, owner_of
 from flatgrad.ad.python.methods import resolved, special, takes_hooks
 
 _NO_HOOKS = {int, float, str, list, dict, tuple}
@@ -160,6 +160,8 @@ def plain_attribute(owner: Any, name: str) -> Any:
         return value
     if method := special(found, "__get__"):
         return method(found, owner, type(owner))
+    if descriptor is GetSetDescriptorType and is_subclass(owner) and promotion.is_awake(owner):
+        return subclasses.attribute(owner, name) if found.__objclass__ is np.ndarray else plainly()
     is_stored = descriptor is GetSetDescriptorType and not is_any_plain(owner)
     if isinstance(owner, GENERATORS):
         require_current([owner], f"{kind.__name__}.{name}")

@@ -20,7 +20,7 @@ from flatgrad.ad.python.memory.regions import can_unroll
 from flatgrad.ad.python.memory.session import allocated, local, look
 from flatgrad.ad.python.memory.standins import GROWING, TaggedUnion
 from flatgrad.ad.python.memory.unhooked import PURE, require_current, unhooked
-from flatgrad.ad.python.memory.views import is_plain
+from flatgrad.ad.python.memory.views import is_plain, is_subclass
 from flatgrad.ad.python.methods import is_staged, resolved, special
 from flatgrad.ad.python.rewriting import HOOKS
 from flatgrad.ad.python.rewriting.expressions import Pattern
@@ -96,7 +96,7 @@ def iterate(iterable: Any, pattern: Pattern | None = None) -> Iterable[Any]:
     kind = type(iterable)
     if kind is TracedArray:
         iterable = iterable if iterable.ndim else iter(scalars.like(iterable))
-    elif is_plain(iterable) and iterable.ndim:
+    elif (is_plain(iterable) or (is_subclass(iterable) and not special(iterable, "__iter__"))) and iterable.ndim:
         iterable = allocated(_elements(iterable))
     elif kind is TaggedUnion or kind is Span:
         return iterate(settled(iterable) if kind is TaggedUnion else iterable.specialised(), pattern)

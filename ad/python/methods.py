@@ -1,5 +1,6 @@
 """The special methods of classes that have source, which Python would call without a hook."""
 
+import inspect
 import operator
 from collections.abc import Callable
 from types import FunctionType
@@ -27,6 +28,9 @@ def resolved(function: object) -> Callable[..., Any]:
     return HOOKS[is_staged()].call(function)
 
 
+_SILENCED = np.errstate()(print).__code__  # numpy.ma wraps methods in it
+
+
 def takes_hooks(function: object) -> bool:
     if type(function) is not FunctionType:
         return False
@@ -49,8 +53,10 @@ def as_array(x: Any, name: str = "__array__") -> Any:
 
 def special(thing: object, name: str) -> Callable[..., Any] | None:
     """The rewritten method of this name, unbound, if it is written in Python that takes hooks."""
-    method = getattr(type(thing), name, None)
-    if not takes_hooks(method) or method is not static_attribute(type(thing), name):
+    method = found = getattr(type(thing), name, None)
+    if type(found) is FunctionType and found.__code__ is _SILENCED:
+        method = inspect.unwrap(found)
+    if not takes_hooks(method) or found is not static_attribute(type(thing), name):
         return None
     if local.reads:
         local.reads.lookup_in(type(thing).__mro__, name)

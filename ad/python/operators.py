@@ -22,7 +22,7 @@ from flatgrad.ad.numpy.integers import within
 from flatgrad.ad.numpy.values import NUMBERS, holds_traced
 from flatgrad.ad.primitives.effects import Guard, require
 from flatgrad.ad.primitives.elementwise import stop_gradient
-from flatgrad.ad.python import paths, tables
+from flatgrad.ad.python import paths, subclasses, tables
 from flatgrad.ad.python.control.branches import split
 from flatgrad.ad.python.control.spaces import Span
 from flatgrad.ad.python.control.statements import Truth, both, either, negation, truth
@@ -39,7 +39,7 @@ from flatgrad.ad.python.memory.slots import UNBOUND, Entry, inherits
 from flatgrad.ad.python.memory.standins import GROWING, Poison, TaggedUnion
 from flatgrad.ad.python.memory.text import Text, holds_unknown, text
 from flatgrad.ad.python.memory.unhooked import PURE, require_current, unhooked
-from flatgrad.ad.python.memory.views import is_plain
+from flatgrad.ad.python.memory.views import is_plain, is_subclass
 from flatgrad.ad.python.methods import as_array, resolved, special
 from flatgrad.ad.python.rewriting import HOOKS as REWRITTEN
 
@@ -107,6 +107,8 @@ def _general(name: str, function: Binary, a: Any, b: Any) -> object:
     if (result := _by_methods(name, a, b)) is not NotImplemented:
         return result
     look(a, b)
+    if (is_subclass(a) or is_subclass(b)) and subclasses.meet(a, b):
+        return subclasses.ufunc_call(subclasses.UFUNCS[name], "__call__", (a, b), {})
     if name in ("eq", "ne") and inherits(a, "__eq__") and inherits(b, "__eq__"):
         return same(a, b) if name == "eq" else negation(same(a, b))
     if name in ("eq", "ne") and type(a) is type(b) is tuple and len(a) == len(b) and holds_unknown((a, b)):
@@ -192,6 +194,11 @@ def _as_python(name: str, hook: Binary) -> Binary:
     return checked
 
 
+def _is_written_in_c(a: Any, name: str) -> bool:
+    """Whether ``ndarray``'s own operator writes to this array in place."""
+    return not a.scalar if type(a) is TracedArray else isinstance(a, np.ndarray) and not special(a, f"__i{name}__")
+
+
 def _in_place(name: str) -> Binary:
     function = getattr(operator, f"__i{name}__")
 
@@ -200,6 +207,9 @@ def _in_place(name: str) -> Binary:
         is_table = type(b) not in _NUMERIC and is_of_pandas(b)
         if is_table and (is_plain(a) or (kind is TracedArray and not a.scalar)) and tables.meet(a, b):
             return tables.into_array(hook, a, b)
+        is_special = not (kind in _NUMERIC and type(b) in _NUMERIC) and (is_subclass(a) or is_subclass(b))
+        if is_special and _is_written_in_c(a, name) and subclasses.meet(a, b):
+            return subclasses.ufunc_call(subclasses.UFUNCS[name], "__call__", (a, b), {"out": (a,)})
         if kind is TracedArray and not a.scalar:
             b = b if type(b) in SIMPLE else _as_operand(local.reads.beside_traced(b) if local.reads else b, a)
             require_current([] if type(b) in _NUMERIC or type(b) is TaggedUnion else [b], f"an array's __i{name}__")
@@ -253,6 +263,8 @@ def _unary(name: str) -> Callable[[object], object]:
             return split(a, hook)
         method = special(a, f"__{name}__")
         look(None if method else a)
+        if not method and subclasses.meet(a):
+            return subclasses.ufunc_call(subclasses.UFUNCS[name], "__call__", (a,), {})
         return method(a) if method else _natively(function, current(a))
 
     return hook

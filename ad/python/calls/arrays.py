@@ -22,7 +22,7 @@ from flatgrad.ad.numpy.integers import Integer, integer
 from flatgrad.ad.numpy.validation import explain, require_valid
 from flatgrad.ad.numpy.values import asvalue, holds_traced
 from flatgrad.ad.primitives.effects import in_member, require
-from flatgrad.ad.python import tables
+from flatgrad.ad.python import subclasses, tables
 from flatgrad.ad.python.attributes import attribute
 from flatgrad.ad.python.calls import hosting
 from flatgrad.ad.python.calls.table import replaces
@@ -197,6 +197,8 @@ def numpy_call(function: Function) -> Function:
             if (result := tables.numpy_call(function, is_pure, args, kwargs)) is not NotImplemented:
                 return result
             args, kwargs = tables.without_labels((args, kwargs))
+        if subclasses.meet(*args, *kwargs.values()):
+            return subclasses.function_call(function, args, kwargs)
         may_not_read = args and is_plain(args[0]) and not reads
         if may_not_read and (result := _without_reading(function, name, args, kwargs)) is not NotImplemented:
             return result
@@ -216,9 +218,15 @@ def _without_reading(function: Function, name: str, args: Sequence[Any], kwargs:
     return result if is_view or name in _OF_THE_SHAPE else NotImplemented
 
 
+def _is_class_of_arrays(x: object) -> bool:
+    return isinstance(x, type) and issubclass(x, np.ndarray) and x is not np.ndarray
+
+
 def array_method(array: np.ndarray, name: str) -> Function:
     def call(*args: object, **kwargs: object) -> object:
         method = getattr(np.ndarray, name)
+        if name == "view" and promotion.is_awake(array) and any(map(_is_class_of_arrays, [*args, *kwargs.values()])):
+            return subclasses.view(array, *args, **kwargs)
         if name in _VIEWS and (view := _without_reading(method, name, (array, *args), kwargs)) is not NotImplemented:
             return view
         if any(type(arg) is TaggedUnion for arg in args):
@@ -269,6 +277,8 @@ def unless(original: Function, applies: Callable[..., bool]) -> Callable[[Functi
 
         def call(*args: object, **kwargs: object) -> object:
             args = (as_array(args[0]), *args[1:]) if args else args
+            if subclasses.meet(*args[:1]):
+                return general(*args, **kwargs)
             is_plain = not local.now.has_stand_ins and collections.deque not in map(type, args)
             seen = args if is_plain or any(type(x) is TaggedUnion for x in args) else [_seen(x) for x in args]
             if not args or not applies(*seen, **kwargs):

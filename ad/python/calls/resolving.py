@@ -25,6 +25,7 @@ import numpy as np
 from flatgrad.ad.core import heap
 from flatgrad.ad.core.libraries import Author, author, is_inlined, is_library
 from flatgrad.ad.numpy.handle import TracedArray
+from flatgrad.ad.python import subclasses
 from flatgrad.ad.python.calls import (  # noqa: F401
     arrays,
     builtin,
@@ -51,7 +52,7 @@ from flatgrad.ad.python.memory.regions import forbid_for_good, is_outside
 from flatgrad.ad.python.memory.session import allocated, allocated_within, local
 from flatgrad.ad.python.memory.standins import TaggedUnion
 from flatgrad.ad.python.memory.unhooked import PURE, is_users, name_of, reaches_traced, unhooked
-from flatgrad.ad.python.memory.views import is_plain
+from flatgrad.ad.python.memory.views import is_plain, is_subclass
 from flatgrad.ad.python.methods import resolved, takes_hooks
 from flatgrad.ad.python.rewriting import HOOKS, missing_source, rewritten
 from flatgrad.ad.python.rewriting.generators import CONSUMER
@@ -152,6 +153,8 @@ def _of_c_method(method: Any, owner: Any) -> Function | None:
         return builtin.chained
     if kind is np.ndarray:
         return arrays.array_method(owner, name)
+    if is_subclass(owner):
+        return functools.partial(_of_subclass, method, owner)
     if kind is GeneratorType:
         will_advance(owner)
         return method
@@ -167,6 +170,12 @@ def _of_c_method(method: Any, owner: Any) -> Function | None:
         if isinstance(owner, cls) and (found := replacement(owner, name, method)):
             return found if name in ("append", "__setitem__") else splitting(found)
     return None
+
+
+def _of_subclass(method: Any, array: np.ndarray, /, *args: object, **kwargs: object) -> object:
+    if subclasses.meet(array, *args, *kwargs.values()):
+        return subclasses.method(array, method.__name__, *args, **kwargs)
+    return libraries.library_call(method)(*args, **kwargs)
 
 
 def _initialise_container(method: Function, owner: object, *args: object, **kwargs: object) -> None:
@@ -298,6 +307,8 @@ def call(function: Any, staged: bool) -> Function:
             )
         return libraries.library_call(function)
     if kind is MethodType and type(function.__self__) is TracedArray:
+        if function.__func__ is TracedArray.view:
+            return functools.partial(subclasses.view, function.__self__)
         own = builtin.array_method(function.__self__, function)
         return own or arrays.traced_method(function, libraries.of_flatgrad(function))
     if kind is MethodType and (is_users(function.__func__) or type(function.__func__) in _WRAPPERS):

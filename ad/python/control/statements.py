@@ -30,7 +30,7 @@ from flatgrad.ad.python.memory.session import allocated, local, look
 from flatgrad.ad.python.memory.slots import UNBOUND, Entry, Location, Variable
 from flatgrad.ad.python.memory.standins import GROWING, TaggedUnion
 from flatgrad.ad.python.memory.unhooked import PURE, unhooked
-from flatgrad.ad.python.memory.views import is_plain
+from flatgrad.ad.python.memory.views import is_plain, is_subclass, plain_view
 from flatgrad.ad.python.methods import special
 from flatgrad.ad.python.rewriting import Ending, Site
 
@@ -43,8 +43,8 @@ def truth(x: Any) -> Truth:
     kind = type(x)
     if kind is bool:
         return x
-    if is_plain(x):
-        kind = type(x := read(x))
+    if is_plain(x) or (is_subclass(x) and not special(x, "__bool__")):
+        kind = type(x := read(x if is_plain(x) else plain_view(x)))
     if kind is TracedArray and x.size == 1 and not is_concrete(x.value):
         return TracedArray(with_weak(truth_of(x.value).reshape(()), True))
     if kind is TaggedUnion:

@@ -31,11 +31,11 @@ from flatgrad.ad.primitives.elementwise import converted, where
 from flatgrad.ad.primitives.indexing import update
 from flatgrad.ad.python.memory import scalars
 from flatgrad.ad.python.memory.aliases import storage_of
-from flatgrad.ad.python.memory.promotion import read
+from flatgrad.ad.python.memory.promotion import memory_for, read
 from flatgrad.ad.python.memory.session import allocated, local
 from flatgrad.ad.python.memory.slots import ANYTHING, Items
 from flatgrad.ad.python.memory.standins import Growing, Poison, Rows, TaggedUnion, rows_of
-from flatgrad.ad.python.memory.views import is_plain
+from flatgrad.ad.python.memory.views import is_plain, is_subclass, plain_view
 
 _INDEX = ArrayType((), INT64)
 
@@ -194,7 +194,7 @@ class Leaf(AbstractType):
         return Leaf(LeafType(a.shape, dtype, a.weak and b.weak), self.is_scalar, stride, types, self.is_writable)
 
     def fits(self, value: object) -> bool:
-        return is_numeric(value) and self.join(Leaf.of(value)) == self
+        return is_numeric(value) and not is_subclass(value) and self.join(Leaf.of(value)) == self
 
     def take(self, value: Any, out: Taken) -> None:
         out.objects += [] if self.is_scalar else [[] if value is ANYTHING else [value]]
@@ -287,6 +287,22 @@ def _object_kind(cls: type) -> tree.Kind:
     return tree.Kind(cls.__name__, lambda thing: (vars(thing).values(), tuple(vars(thing))), put_together)
 
 
+def _array_kind(cls: type) -> tree.Kind:
+    """Of a subclass of ndarray: its numbers, and then its attributes."""
+
+    def take_apart(array: np.ndarray) -> tuple[list[object], Hashable]:
+        attributes = getattr(array, "__dict__", {})
+        return [plain_view(array), *attributes.values()], tuple(attributes)
+
+    def put_together(names: Sequence[str], parts: Sequence[Any]) -> object:
+        array: Any = np.ndarray.view(memory_for(parts[0]) if type(parts[0]) is TracedArray else parts[0], cls)
+        getattr(array, "__dict__", {}).clear()
+        getattr(array, "__dict__", {}).update(zip(names, parts[1:], strict=True))
+        return array
+
+    return tree.Kind(cls.__name__, take_apart, put_together)
+
+
 @dataclass(frozen=True)
 class Composite(AbstractType):
     """A tuple, a list, a dict, another tree or an instance of a plain class, with an abstract type for each part."""
@@ -297,6 +313,8 @@ class Composite(AbstractType):
 
     @staticmethod
     def kind_of(cls: type) -> tree.Kind:
+        if issubclass(cls, np.ndarray):
+            return tree.kind_of(cls) or _array_kind(cls)
         return tree.kind_of(cls) or (labelled.tables.CARRIED if labelled.is_table_class(cls) else _object_kind(cls))
 
     @property

@@ -31,7 +31,7 @@ from flatgrad.ad.python.memory.regions import Region
 from flatgrad.ad.python.memory.session import is_older, local, look
 from flatgrad.ad.python.memory.slots import ANYTHING, ArrayContents, Items, Location
 from flatgrad.ad.python.memory.standins import Poison, TaggedUnion, rows_of
-from flatgrad.ad.python.memory.views import is_plain, owner_of
+from flatgrad.ad.python.memory.views import is_plain, is_subclass, owner_of
 
 _DEEPEST, _MOST_OPTIONS = 8, 16
 _OUTLIVED = "uses a value from a function that has ended; return it from there instead of storing it"
@@ -65,6 +65,13 @@ def opened(value: object, inner: Callable[[object], AbstractType]) -> AbstractTy
             local.reads.read_array(value)
         elif comes_apart(type(value)):
             local.reads.open(value)
+    if is_subclass(value):
+        if any(vars(base).get("__slots__") for base in type(value).__mro__):
+            return PoisonType(
+                f"uses a {type(value).__name__} with slots that a traced branch or a compiled loop has made"
+            )
+        (numbers, *attributes), names = Composite.kind_of(type(value)).flatten(value)
+        return Composite(type(value), names, (general(numbers), *map(inner, attributes)))
     if is_numeric(value):
         array = read(value) if is_plain(value) and is_awake(value) else value
         reason = _why_poisoned(array.storage.value) if type(array) is TracedArray else None
@@ -103,7 +110,7 @@ def _is_inner(value: Any, region: Region, depth: int = 0) -> bool:
     kind = type(value)
     if kind is TracedArray:
         return bool(value.steps and not depth) or region.holds(value.storage)
-    if is_plain(value):
+    if is_plain(value) or is_subclass(value):
         return not is_older(owner_of(value), region.level)
     if kind in (TaggedUnion, Poison, RunTimeArray):
         return not depth or kind is not Poison

@@ -6,20 +6,22 @@ plain array, whose memory is stale from then on. A promotion *rests* while both 
 """
 
 import array as arrays
+import functools
 import weakref
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from flatgrad.ad.core import Trace, Tracer, heap, is_concrete, refuse, state
+from flatgrad.ad.core import Trace, Tracer, heap, is_concrete, refuse, state, with_weak
 from flatgrad.ad.core.device import Resident, is_cupy, is_traced, to_gpu
 from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.tracing import PoisonTracer
 from flatgrad.ad.core.types import Array, Value
 from flatgrad.ad.numpy.handle import TracedArray, unwrap
+from flatgrad.ad.numpy.values import has_own_arithmetic
 from flatgrad.ad.python.memory import stale
 from flatgrad.ad.python.memory.regions import forbid, is_outside
-from flatgrad.ad.python.memory.session import Session, is_older, local
+from flatgrad.ad.python.memory.session import Session, allocated, is_older, local
 from flatgrad.ad.python.memory.views import in_memory_order, is_any_plain, owner_of, same_view
 
 if TYPE_CHECKING:
@@ -114,6 +116,23 @@ def _promote(owner: np.ndarray) -> Promotion:
     return promotion
 
 
+def memory_for(handle: TracedArray) -> np.ndarray:
+    """A plain array that stands for a traced one, and shares its writes."""
+    now, storage = local.now, handle.storage
+    if handle.scalar or storage.types:
+        storage = (handle := TracedArray(with_weak(handle.value, False))).storage
+    promotion = now.promotions.get(now.memories.get(storage, 0))
+    if promotion is None or promotion.storage is not storage:
+        promotion = _promote(allocated(np.zeros(storage.value.shape, storage.value.dtype)))
+        promotion.storage = promotion.handle.storage = storage
+        now.memories[storage] = id(promotion.owner)
+        promotion.rest()
+    memory = functools.reduce(lambda part, step: step.get(part), handle.steps, promotion.whole)
+    if type(memory) is not np.ndarray or owner_of(memory) is not promotion.owner:
+        raise refuse("makes a subclass of ndarray of a view that is no plain slice; copy it first")
+    return memory
+
+
 def is_promotable(array: np.ndarray) -> bool:
     """Not if its memory is that of another array, in a way that ``owner_of`` does not follow."""
     owner = owner_of(array)
@@ -135,8 +154,8 @@ def read(array: np.ndarray, at: object = ...) -> Array:
     promotion = now.promotions.get(id(owner))
     if promotion is None or not promotion.is_awake:
         return array
-    if isinstance(array, np.matrix | np.ma.MaskedArray):
-        raise refuse(f"reads a {type(array).__name__} whose memory has taken traced values")
+    if type(array) is not np.ndarray and has_own_arithmetic(array):
+        raise refuse(f"passes on a {type(array).__name__} that holds traced values, where only its numbers would count")
     return promotion.view(array)
 
 

@@ -51,6 +51,11 @@ class Session:
         self.bailouts: dict[Hashable, str | None] | None = None  # within those: the loops to unroll, and why
 
     @functools.cached_property
+    def memories(self) -> WeakKeyDictionary["Storage", int]:
+        """The key of the promotion that has been made for a traced array."""
+        return WeakKeyDictionary()
+
+    @functools.cached_property
     def producers(self) -> WeakKeyDictionary[Any, Any]:
         """By generator, as in control/generators.py. None for one that a compiled loop may have left early."""
         return WeakKeyDictionary()

@@ -23,6 +23,15 @@ def is_any_plain(x: object) -> TypeGuard[np.ndarray]:
     return isinstance(x, np.ndarray) or is_cupy(x)
 
 
+def is_subclass(x: object) -> bool:
+    """Whether this is an array of numbers whose class may do more than ``ndarray``. A matrix has its own stand-in."""
+    return isinstance(x, np.ndarray) and type(x) not in (np.ndarray, np.memmap, np.matrix) and x.dtype.kind in "biufc"
+
+
+def plain_view(array: np.ndarray) -> np.ndarray:
+    return np.ndarray.view(array, np.ndarray)
+
+
 def owner_of(array: np.ndarray) -> np.ndarray:
     """The last array among the bases."""
     base: Any = array.base

@@ -82,7 +82,7 @@ NEED_NUMBERS = {
     "shape": lambda x: np.zeros(x.argmax()),
 }
 # fmt: on
-SPECIALISED = {"arange", *NEED_NUMBERS} - {"nonzero", "plain table and an array", "take from a plain table"}
+SPECIALISED = {"arange", *NEED_NUMBERS} - {"plain table and an array", "take from a plain table"}
 TRANSFORMS = {
     "vjp": lambda f: fg.vjp(fg.as_is(f), X),
     "jvp": lambda f: fg.jvp(fg.as_is(f), (X,), (X,)),

@@ -134,14 +134,15 @@ def test_a_class_may_ask_for_the_first_word():
     assert fg.grad(lambda x: np.sum(x * Scale() + np.multiply(x, Shift())))(np.ones(2)).tolist() == [8, 8]
 
 
-def test_a_subclass_with_arithmetic_of_its_own_is_refused():
+def test_a_subclass_with_arithmetic_of_its_own_is_followed_but_refused_as_an_argument():
     class Kilometres(np.ndarray):
         def __array_ufunc__(self, ufunc, method, *inputs):
             return ufunc(*(1000 * x.view(np.ndarray) if x is self else x for x in inputs))
 
     far = np.ones(2).view(Kilometres)
+    assert fg.grad(lambda x: np.sum(x * far))(np.ones(2)).tolist() == [1000, 1000]
     with pytest.raises(fg.TraceError, match="Kilometres"):
-        fg.grad(lambda x: np.sum(x * far))(np.ones(2))
+        fg.grad(np.sum)(far)
 
 
 SPECIAL = [0.0, 1.0, -2.0, np.inf, -np.inf, np.nan]
