@@ -5,6 +5,7 @@ What NumPy would do with it in C is done here: on its plain view, with the proto
 """
 
 import functools
+import inspect
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -37,7 +38,7 @@ _IN_PYTHON = {"max": "_amax", "min": "_amin"} | {n: f"_{n}" for n in "sum prod a
 _ACCUMULATE = {"cumsum": np.add, "cumprod": np.multiply}
 
 
-def _parts(things: Iterable[object]) -> list[Any]:
+def _parts(things: Iterable[Any]) -> list[Any]:
     return [part for x in things for part in (_parts(x) if type(x) in (list, tuple) else [x])]
 
 
@@ -86,7 +87,7 @@ def _or(first: object, second: object) -> object:
 
 def view(x: Any, dtype: Any = None, type: Any = None) -> Any:
     """``ndarray.view``."""
-    if isinstance(dtype, np.ndarray.__class__) and issubclass(dtype, np.ndarray):
+    if inspect.isclass(dtype) and issubclass(dtype, np.ndarray):
         dtype, type = None, dtype
     if dtype is not None and dtype != x.dtype:
         raise refuse("reinterprets the bytes of an array that holds traced values; convert it with astype")
@@ -119,7 +120,7 @@ def ufunc_call(ufunc: np.ufunc, method: str, inputs: Sequence[Any], kwargs: dict
         inputs, kwargs = inputs[: ufunc.nin], {**kwargs, "out": tuple(inputs[ufunc.nin :])}
     elif method in ("reduce", "accumulate"):
         names = ("axis", "dtype", "out", "keepdims", "initial", "where")
-        given = {name: x for name, x in zip(names, inputs[1:], strict=False) if x is not np._NoValue}  # type: ignore[attr-defined]
+        given = {name: x for name, x in zip(names, inputs[1:], strict=False) if x is not np._NoValue}
         inputs, kwargs = inputs[:1], {**kwargs, **given}
     outs = kwargs.pop("out", None)
     outs = outs if type(outs) is tuple else () if outs is None or outs is ... else (outs,)
@@ -160,7 +161,7 @@ def _sample(x: Any) -> Any:
 
 def _by_default(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """NumPy's Python runs with hooks. Of a function in C, a call on samples tells the class of the result."""
-    source = getattr(function, "_implementation", function)
+    source: Any = getattr(function, "_implementation", function)
     if hasattr(source, "__code__") and (hooked := rewritten(source, is_staged())):
         return hooked(*args, **kwargs)
     found = _on_views(function, args, kwargs)

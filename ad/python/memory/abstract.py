@@ -314,7 +314,7 @@ class Composite(AbstractType):
     @staticmethod
     def kind_of(cls: type) -> tree.Kind:
         if issubclass(cls, np.ndarray):
-            return tree.kind_of(cls) or _array_kind(cls)
+            return tree.kind_of(cls) or _array_kind(cls)  # type: ignore[arg-type]
         return tree.kind_of(cls) or (labelled.tables.CARRIED if labelled.is_table_class(cls) else _object_kind(cls))
 
     @property
