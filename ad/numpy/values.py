@@ -92,6 +92,11 @@ def asoperand(x: Any) -> Value:
     return x if isinstance(x, Tracer) or type(x) in NUMBERS else asvalue(x)
 
 
+def dtype_from(dtype: Any) -> np.dtype:
+    """``np.dtype`` would take a class such as ``np.dtypes.Float64DType`` for that of Python objects."""
+    return dtype() if isinstance(dtype, type) and issubclass(dtype, np.dtype) else np.dtype(dtype)  # type: ignore[call-overload]
+
+
 def truth(x: object) -> Value:
     return converted(asvalue(x), np.dtype(bool))
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from flatgrad.ad.core import ArrayType, Primitive, Tracer, is_inexact, services
+from flatgrad.ad.core import ArrayType, Primitive, Tracer, is_inexact, refuse, services
 from flatgrad.ad.core.shapes import add_values, broadcasted, sum_to, with_member_rank
 from flatgrad.ad.core.types import Cotangents, DTypeLike, Flags, JvpResult, Value, Values, VjpResult
 
@@ -185,6 +185,8 @@ def converted(x: Value, dtype: np.dtype) -> Value:
     """``x`` in another dtype; a complex number becomes its real part."""
     if x.dtype == dtype:
         return x
+    if isinstance(x, Tracer) and dtype.kind not in "biufc":
+        raise refuse(f"converts a traced value to the dtype {dtype}, which holds no numbers")
     return converted(real(x), dtype) if x.dtype.kind == "c" and dtype.kind in "fiu" else cast(x, dtype=dtype)
 
 

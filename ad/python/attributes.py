@@ -216,6 +216,10 @@ def store_attribute(owner: Any, name: str, value: object, plainly: bool = False)
         method(found, owner, value)
     elif is_plain(owner) and name in ("real", "imag", "flat"):
         store_item(getattr(owner, name), slice(None) if name == "flat" else ..., value)
+    elif name == "shape" and isinstance(owner, np.ndarray) and type(value) is tuple and value == owner.shape:
+        pass  # numpy.ma does this to every mask
+    elif is_subclass(owner) and name in ("shape", "dtype", "strides") and promotion.is_awake(owner):
+        raise refuse(f"sets the {name} of a {kind.__name__} that holds traced values; use reshape or astype")
     elif kind is TracedArray:
         if name == "shape" and owner.storage.stage is not state.stage:
             forbid("changes the shape of an array in place")

@@ -88,6 +88,8 @@ def _by_methods(name: str, a: object, b: object) -> object:
     is_array_like = hasattr(type(b), "__array__") or hasattr(type(b), "__len__")
     defers = not isinstance(a, _ARRAYS) or is_weak_leaf(a) or not (is_array_like or np.ndim(a))
     defers |= getattr(type(b), "__array_ufunc__", 0) is None or hasattr(type(b), "__array_priority__")
+    if is_subclass(b) and b.__array_ufunc__ is not None and isinstance(a, np.generic | TracedArray):  # type: ignore[attr-defined]
+        defers = is_weak_leaf(a) or not getattr(a, "scalar", True)  # NumPy's scalars ask no subclass
     attempts = [(left, a, b), (right if left or (defers and type(a) in SIMPLE | {np.ndarray}) else None, b, a)]
     if left and right and type(b) is not type(a) and isinstance(b, type(a)):
         attempts.reverse()

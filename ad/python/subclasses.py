@@ -7,6 +7,7 @@ What NumPy would do with it in C is done here: on its plain view, with the proto
 import functools
 import inspect
 import operator
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -35,6 +36,8 @@ UFUNCS = {
 _KEEP_THE_CLASS = "reshape ravel transpose swapaxes squeeze diagonal copy astype flatten repeat take __getitem__"
 _PLAIN = "fill item tolist nonzero __setitem__ __float__ __int__ __bool__ __complex__ __index__ __len__ __format__"
 _IN_PYTHON = {"max": "_amax", "min": "_amin"} | {n: f"_{n}" for n in "sum prod any all mean var std clip".split()}  # noqa: SIM905
+_HARMLESS = """__new__ __init__ __array_finalize__ __array_priority__ __doc__ __module__ __hash__ __repr__ __str__
+__format__ __reduce__ __reduce_ex__ __getstate__ __setstate__ __copy__ __deepcopy__"""
 _ACCUMULATE = {"cumsum": np.add, "cumprod": np.multiply}
 
 
@@ -150,30 +153,56 @@ def ufunc_call(ufunc: np.ufunc, method: str, inputs: Sequence[Any], kwargs: dict
 
 
 def _sample(x: Any) -> Any:
-    """Plain numbers in an object of the same class, shape and dtype."""
+    """Plain numbers in an object of the same class, shape and dtype. A matrix is positive definite."""
     if type(x) in (list, tuple):
         return type(x)(map(_sample, x))
     if not (is_subclass(x) or holds_traced(x) or type(x) is TracedArray):
         return x
     numbers = np.zeros(x.shape, x.dtype)
+    if x.dtype.kind in "fc":
+        numbers += np.eye(*x.shape[-2:]) if x.ndim > 1 else 1
     return np.ndarray.view(numbers, type(x)) if is_subclass(x) else numbers[()]
 
 
+def _as_on_samples(source: Function, found: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """What has been ``found`` on plain views, in the classes that a call on samples gives."""
+    samples, options = _sample(list(args)), {name: _sample(x) for name, x in kwargs.items()}
+    pairs = list(zip(_parts([*args, *kwargs.values()]), _parts([*samples, *options.values()]), strict=True))
+    with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+        try:
+            result = source(*samples, **options)
+        except Exception as error:
+            raise refuse(f"passes a traced value and a subclass of ndarray to {source.__name__}") from error
+
+    def in_class(own: Any, sample: Any) -> Any:
+        if isinstance(sample, list | tuple):
+            return getattr(type(own), "_make", type(own))(map(in_class, own, sample))
+        if not is_subclass(sample):
+            return own
+        like, its = next((pair for pair in pairs if pair[1] is sample), None) or next(
+            pair for pair in pairs if type(pair[1]) is type(sample)
+        )
+        return like if its is sample else viewed_as(own, type(like), like)
+
+    return in_class(found, result)
+
+
+@functools.cache
+def _overrides(cls: Any) -> bool:
+    """Whether NumPy's Python may find that this class does something else than ``ndarray``."""
+    names = {name for base in cls.__mro__ if base not in np.ndarray.__mro__ for name in vars(base)}
+    return bool(names.intersection(dir(np.ndarray)).difference(_HARMLESS.split()))
+
+
 def _by_default(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """NumPy's Python runs with hooks. Of a function in C, a call on samples tells the class of the result."""
+    """NumPy's Python runs with hooks, if the class may take part in it."""
     source: Any = getattr(function, "_implementation", function)
-    if hasattr(source, "__code__") and (hooked := rewritten(source, is_staged())):
+    takes_part = any(_overrides(type(x)) for x in _parts([*args, *kwargs.values()]) if is_subclass(x))
+    if takes_part and hasattr(source, "__code__") and (hooked := rewritten(source, is_staged())):
         return hooked(*args, **kwargs)
-    found = _on_views(function, args, kwargs)
-    with np.errstate(all="ignore"):
-        sample = source(*_sample(list(args)), **{name: _sample(x) for name, x in kwargs.items()})
-    if any(map(is_subclass, _parts([sample]))) and not is_subclass(sample):
-        raise refuse(f"passes a traced value and a subclass of ndarray to {function.__name__}")
-    if not is_subclass(sample):
-        return found
-    like = next(x for x in _parts([*args, *kwargs.values()]) if type(x) is type(sample))
-    is_same = found is not None and type(found) is np.ndarray and found.__array_interface__ == like.__array_interface__
-    return like if is_same else viewed_as(found, type(like), like)
+    if takes_part and isinstance(function, type):
+        raise refuse(f"passes a subclass of ndarray that holds traced values to {function.__name__}")
+    return _as_on_samples(source, _on_views(function, args, kwargs), args, kwargs)
 
 
 def function_call(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -226,9 +255,12 @@ def method(array: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
         return ufunc_call(_ACCUMULATE[name], "accumulate", [flat], {**options, "axis": options["axis"] or 0})
     if name in ("conj", "conjugate"):
         return ufunc_call(np.conjugate, "__call__", [array], {}) if array.dtype.kind == "c" else array
-    if name not in f"{_KEEP_THE_CLASS} {_PLAIN}".split() or not kwargs.get("subok", True):
-        raise refuse(f"calls {name} of a {type(array).__name__} with traced values; take its .view(np.ndarray) first")
     plain = plain_view(array)
+    if name not in f"{_KEEP_THE_CLASS} {_PLAIN}".split() or not kwargs.get("subok", True):
+        if name.startswith("__") or _overriding([array], "__array_ufunc__"):
+            raise refuse(f"calls {name} of a {type(array).__name__} with traced values; take its .view(np.ndarray)")
+        found = _on_views(getattr(plain, name), args, kwargs)
+        return _as_on_samples(getattr(np.ndarray, name), found, [array, *args], kwargs)
     if name == "__setitem__":
         return hooks.items_of(plain).__setitem__(*_bare(args))
     found = hooks.item(plain, *_bare(args)) if name == "__getitem__" else _on_views(getattr(plain, name), args, kwargs)
@@ -242,6 +274,8 @@ def attribute(array: Any, name: str) -> Any:
     """One that ``ndarray`` works out in C, of an instance that holds traced values."""
     if name in ("T", "mT", "real", "imag"):
         return viewed_as(HOOKS[is_staged()].attribute(plain_view(array), name), type(array), array)
+    if name == "flat" and not _overrides(type(array)):
+        return HOOKS[is_staged()].attribute(plain_view(array), name)
     if name in ("data", "ctypes", "flat", "__array_struct__"):
         raise refuse(f"takes .{name} of a {type(array).__name__} that holds traced values")
     return getattr(np.ndarray, name).__get__(array)

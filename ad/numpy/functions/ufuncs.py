@@ -13,7 +13,7 @@ from flatgrad.ad.core.dispatch import REGISTRY, implements
 from flatgrad.ad.core.errors import TraceError, user_line
 from flatgrad.ad.core.types import ArrayLike, Casting, DTypeLike, Value
 from flatgrad.ad.numpy import integers
-from flatgrad.ad.numpy.values import NUMBERS, asoperand, asvalue, truth
+from flatgrad.ad.numpy.values import NUMBERS, asoperand, asvalue, dtype_from, truth
 from flatgrad.ad.primitives import elementwise
 from flatgrad.ad.primitives.effects import Guard, require
 from flatgrad.ad.primitives.elementwise import TABLE, converted
@@ -69,7 +69,7 @@ def loop_operands(
         kinds = [x.dtype for x in operands]
     # A dtype compares equal to the Python type that it comes from, so the cache's key needs both.
     key: Any = tuple([(type(k), k) for k in kinds])
-    dtypes = _loop(ufunc, key, dtype if dtype is None else np.dtype(dtype), casting)
+    dtypes = _loop(ufunc, key, dtype if dtype is None else dtype_from(dtype), casting)
     return [to_dtype(x, d) for x, d in zip(operands, dtypes, strict=True)]
 
 
@@ -248,7 +248,7 @@ def as_dtype(x: Value, dtype: DTypeLike | None, casting: Casting = "unsafe") -> 
     """``astype`` on a value."""
     if dtype is x.dtype:
         return x
-    dtype = dtype() if isinstance(dtype, type) and issubclass(dtype, np.dtype) else np.dtype(dtype)  # type: ignore[call-overload]
+    dtype = dtype_from(dtype)
     if dtype.kind not in "biufc":
         raise TraceError(f"{user_line()} casts a traced array to {dtype}, but only numbers can be traced")
     if not np.can_cast(x.dtype, dtype, casting):

@@ -24,6 +24,7 @@ from flatgrad.ad.python.memory.exposure import current
 from flatgrad.ad.python.memory.promotion import is_traced_array, is_unknown_array
 from flatgrad.ad.python.memory.standins import TaggedUnion
 from flatgrad.ad.python.memory.unhooked import PURE, is_users, unhooked
+from flatgrad.ad.python.memory.views import is_subclass, plain_view
 from flatgrad.ad.python.methods import resolved, special
 from flatgrad.ad.python.operators import SIMPLE
 
@@ -63,6 +64,7 @@ def _on_numbers(*originals: Callable[..., object], method: str = "") -> Callable
                 return own(*args, *kwargs.values())
             if not method and original.__module__ == "math":  # it takes whatever has a float
                 args = tuple(resolved(float)(x) if is_users(getattr(type(x), "__float__", None)) else x for x in args)
+            args = tuple(plain_view(x) if is_subclass(x) and not special(x, "__float__") else x for x in args)
             args, kwargs = tuple(map(current, args)), {key: current(value) for key, value in kwargs.items()}
             if any(map(is_traced_array, (*args, *kwargs.values()))):
                 return function(*args, **kwargs)

@@ -11,6 +11,7 @@ from flatgrad.ad.core.errors import TraceError, user_line
 from flatgrad.ad.core.types import Value
 from flatgrad.ad.numpy.boundary import is_array, is_numeric, is_weak_leaf, to_value
 from flatgrad.ad.numpy.handle import TracedArray
+from flatgrad.ad.numpy.values import has_own_arithmetic
 from flatgrad.ad.primitives.draws import Generator, set_words, words_of
 from flatgrad.ad.primitives.effects import Guard, Miss
 from flatgrad.ad.python import access
@@ -26,7 +27,7 @@ from flatgrad.ad.python.memory.scalars import is_mixed
 from flatgrad.ad.python.memory.session import is_older, local
 from flatgrad.ad.python.memory.slots import UNBOUND, Attribute, Entry, ErrorHandling, Location, Variable
 from flatgrad.ad.python.memory.standins import StandIn, TaggedUnion, rows_of
-from flatgrad.ad.python.memory.views import is_any_plain, is_plain
+from flatgrad.ad.python.memory.views import is_any_plain, is_plain, is_subclass, plain_view
 
 _SHARED = Guard(lambda member: TraceError(f"{user_line()}: another thread draws from the same generator"), Miss(()))
 
@@ -196,6 +197,10 @@ class Writes(Rebuilding):
         """An array that the function only reads comes back as a copy."""
         if type(leaf) is TaggedUnion and not self.reads.is_nested:
             return f"{as_tuple(map(self._result, leaf.options))}[{self._output(leaf.index, True)}]"
+        if is_subclass(leaf) and not leaf.ndim and not has_own_arithmetic(leaf):
+            return self._output(to_value(promotion.read(plain_view(leaf))))
+        if is_subclass(leaf):
+            raise refuse(f"returns a {type(leaf).__name__}; return its .view(np.ndarray)")
         is_state = (is_plain(leaf) or type(leaf) is TracedArray) and id(memory_of(leaf)) in self._kept
         if is_array(leaf) and id(leaf) not in self._texts and not is_state:
             self.reads.look([leaf])

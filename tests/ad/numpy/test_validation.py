@@ -145,6 +145,12 @@ def test_a_subclass_with_arithmetic_of_its_own_is_followed_but_refused_as_an_arg
         fg.grad(np.sum)(far)
 
 
+def test_a_dtype_that_is_given_as_a_class_keeps_the_derivative():
+    assert fg.grad(lambda x: np.subtract(1, x, dtype=np.dtypes.Float64DType).sum())(np.ones(2)).tolist() == [-1, -1]
+    with pytest.raises(fg.TraceError, match="object"):
+        fg.grad(lambda x: np.subtract(1, x, dtype=object).sum())(np.ones(2))
+
+
 SPECIAL = [0.0, 1.0, -2.0, np.inf, -np.inf, np.nan]
 
 

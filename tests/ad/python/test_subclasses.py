@@ -97,7 +97,28 @@ def masked_later(x):
     return y.sum()
 
 
+def masked_in_place(x):
+    y = np.ma.array(x * 2)
+    np.ma.masked_where(x > 1, y, copy=False)
+    np.atleast_1d(y)[0] = np.ma.masked
+    return y.sum()
+
+
+class Tenfold(np.ndarray):
+    def __rmul__(self, other):
+        return 10 * other * self.view(np.ndarray)
+
+
+SQUARE, TENFOLD = Tagged(np.eye(3) + 0.2, 2.0), X.view(Tenfold)
 CASES = {
+    "a reduction as the result": lambda x: ((Tagged(X[::-1]) - x) ** 2).sum(),
+    "linear algebra": lambda x: np.linalg.solve(SQUARE, x).sum() + np.linalg.inv(SQUARE * x[0]).total(),
+    "several results": lambda x: np.linalg.eigh(SQUARE + np.diag(x)).eigenvalues[0],
+    "other methods": lambda x: SQUARE.dot(x).total() + np.sort(Tagged(-x, 3.0))[:1].total() + Tagged(x).argmax(),
+    "linspace": lambda x: np.linspace(Tagged(x), 1, 3)[1].sum(),
+    "reflected": lambda x: (x[0] * TENFOLD).sum() + (x * TENFOLD).sum(),
+    "masked in place": masked_in_place,
+    "masked below": lambda x: np.ma.masked_less(x, 0.5).sum() + masked(x).cumsum().filled(0).sum(),
     "view": lambda x: x.view(Tagged).sum() * 1,
     "attribute": lambda x: (Tagged(x, x[0]) * 2 + 1).total(),
     "on the right": lambda x: (x * Tagged(np.ones(3), 5.0)).total(),
@@ -121,7 +142,7 @@ CASES = {
     "masked data": lambda x: ((np.ma.masked_invalid([1.0, np.nan, 2.0]) - x) ** 2).mean(),
     "masked on the right": lambda x: np.sum((x - np.ma.masked_invalid([1.0, np.nan, 2.0])) ** 2),
     "masked sum": lambda x: (masked(x) * x).sum() + masked(x).count(),
-    "masked statistics": lambda x: masked(x).std() + masked(x).max() + np.ma.average(masked(x), weights=x),
+    "masked statistics": lambda x: float(masked(x).std() + masked(x).max() + np.ma.average(masked(x), weights=x)),
     "masked ufunc": lambda x: np.exp(masked(x)).filled(0).sum(),
     "masked domain": lambda x: np.ma.log(x - 0.5).sum() + np.ma.sqrt(x - 1).filled(2).sum(),
     "masked by value": lambda x: np.ma.masked_greater(x, 1).mean(),
@@ -136,6 +157,7 @@ CASES = {
 def test_value_and_gradient(name):
     f = CASES[name]
     slope = [float(f(X + h) - f(X - h)) / 2e-6 for h in 1e-6 * np.eye(3)]
+    assert fg.jit(f, strict=True)(X) == pytest.approx(float(f(X.copy())))
     for run in (fg.value_and_grad(f), fg.jit(fg.value_and_grad(f), strict=True)):
         value, gradient = run(X)
         np.testing.assert_allclose([value, *gradient], [float(f(X.copy())), *slope], rtol=1e-6, atol=1e-7)
