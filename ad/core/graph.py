@@ -206,6 +206,24 @@ def without_effects(graph: Graph) -> Graph:
     return Graph(graph.inputs, nodes, graph.outputs)
 
 
+def without_identity(graph: Graph, identity: Primitive) -> Graph:
+    """The graph in which the operands of this primitive stand for its results."""
+    same: dict[Var, Atom] = {}
+
+    def renamed(atoms: Sequence[Atom]) -> list[Atom]:
+        return [same.get(x, x) if type(x) is Var else x for x in atoms]
+
+    nodes = []
+    for node in graph.nodes:
+        if node.primitive is identity:
+            same[node.outputs[0]] = renamed(node.inputs)[0]
+            continue
+        graphs = {"graphs": tuple(without_identity(own, identity) for own in node.graphs)} if node.graphs else {}
+        nodes.append(node._replace(inputs=renamed(node.inputs), params={**node.params, **graphs}))
+    is_used = any(node.primitive is identity for node in graph.walk())
+    return Graph(graph.inputs, nodes, renamed(graph.outputs)) if is_used else graph
+
+
 def within_rule(graph: Graph) -> Graph:
     """The graph as a pullback runs it. Forward mode then meets its custom_vjp calls only on the way to a second
     derivative, so it may pass through them as it does through those in a user's rule."""

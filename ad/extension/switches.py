@@ -10,7 +10,7 @@ import numpy as np
 from flatgrad.ad.core import is_inexact, or_zeros, state, type_of, zeros
 from flatgrad.ad.core.dual import jvp_flat
 from flatgrad.ad.core.errors import TraceError
-from flatgrad.ad.core.graph import Closure, prune, stage, within_rule
+from flatgrad.ad.core.graph import Closure, prune, stage, within_rule, without_identity
 from flatgrad.ad.core.types import Array, Flags, Shape, Value, Values
 from flatgrad.ad.extension.jumps import FIRST_INPUT, STATE, Jump, find_jumps
 from flatgrad.ad.extension.locking import HeldModes, LockedRun
@@ -19,7 +19,7 @@ from flatgrad.ad.extension.probing import direction
 from flatgrad.ad.extension.rules import ignoring_ties
 from flatgrad.ad.numpy.boundary import Flat, to_user, to_value
 from flatgrad.ad.primitives.effects import require
-from flatgrad.ad.primitives.elementwise import stop_gradient
+from flatgrad.ad.primitives.elementwise import stop_gradient, untied
 from flatgrad.ad.python import record_if_pure
 
 Refusal = Callable[[str, Shape, float], Exception]  # from the user's line, the member of a batch and the time
@@ -51,6 +51,7 @@ class RecordedField:
     """It can be called in place of the function."""
 
     def __init__(self, closure: Closure) -> None:
+        closure = Closure(without_identity(closure.graph, untied), closure.captured)
         self._closure, self._jumps = closure, find_jumps(closure)
         self._switches: dict[int, Switches | None] = {0: None}
 

@@ -286,6 +286,7 @@ make_complex = Elementwise(_complex, 1, 1j, name="complex", result=lambda dtype:
                            f="fg_complex_{t}({0}, {1})")
 shared = _Shared(lambda *args: np.broadcast_arrays(*args)[-1][()], 1, 1, None, name="shared_extremum", f="{0}")
 stop_gradient = Elementwise(lambda x: x, name="stop_gradient", fiubc="{0}")
+untied = Elementwise(lambda x: x, 1, name="untied", fiubc="{0}")  # an operand of a comparison that is no shortcut
 strong_multiply = Elementwise(_strong_zero_product, lambda _, a, b: b, lambda _, a, b: a, name="strong_multiply",
                               fc="fg_strong_multiply_{t}({0}, {1})")
 

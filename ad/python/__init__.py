@@ -45,7 +45,7 @@ _BY_MODULE = {
     handlers: "catching passing pass_in_group may_swallow managed",
     failures: "raised",
     exposure: "key",
-    operators: "undifferentiated",
+    operators: "without_ties",
     session: "allocated",
     text: "field formatted",
     resolving: "call_in_loop",

@@ -13,7 +13,6 @@ from flatgrad.ad.core import heap, refuse, state, with_weak
 from flatgrad.ad.core.device import is_cupy, is_traced
 from flatgrad.ad.core.dispatch import is_of_pandas, is_sparse
 from flatgrad.ad.core.errors import user_line
-from flatgrad.ad.core.history import Differentiating
 from flatgrad.ad.numpy.boundary import is_numeric, is_weak_leaf, to_user, to_value
 from flatgrad.ad.numpy.extents import RunTimeArray
 from flatgrad.ad.numpy.functions.creation import asarray
@@ -21,7 +20,7 @@ from flatgrad.ad.numpy.handle import TracedArray, identity
 from flatgrad.ad.numpy.integers import within
 from flatgrad.ad.numpy.values import NUMBERS, holds_traced
 from flatgrad.ad.primitives.effects import Guard, require
-from flatgrad.ad.primitives.elementwise import stop_gradient
+from flatgrad.ad.primitives.elementwise import untied
 from flatgrad.ad.python import paths, subclasses, tables
 from flatgrad.ad.python.control.branches import split
 from flatgrad.ad.python.control.spaces import Span
@@ -393,13 +392,11 @@ def is_bound(held: object) -> Truth:
     return truth(TracedArray(held.index != unbound[0])) if unbound else True  # type: ignore[attr-defined]
 
 
-def undifferentiated(x: Any) -> object:
+def without_ties(x: Any) -> object:
     """An operand of a comparison whose ties are no shortcuts."""
     if type(x) is not TracedArray or x.dtype.kind not in "fc" or not is_traced(value := x.value):
         return x
-    if isinstance(value.owner, Differentiating):
-        value.owner.decisions += 1
-    twin = to_user(stop_gradient(with_weak(value, False)), is_weak_leaf(x))
+    twin = to_user(untied(with_weak(value, False)), is_weak_leaf(x))
     if type(twin) is TracedArray:
         twin.storage.types = x.storage.types
     return twin

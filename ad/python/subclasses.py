@@ -198,7 +198,8 @@ def _by_default(function: Function, args: Sequence[Any], kwargs: dict[str, Any])
     """NumPy's Python runs with hooks, if the class may take part in it."""
     source: Any = getattr(function, "_implementation", function)
     takes_part = any(_overrides(type(x)) for x in _parts([*args, *kwargs.values()]) if is_subclass(x))
-    if takes_part and hasattr(source, "__code__") and (hooked := rewritten(source, is_staged())):
+    is_opened = hasattr(source, "__code__") and (takes_part or source is function)
+    if is_opened and (hooked := rewritten(source, is_staged())):
         return hooked(*args, **kwargs)
     if takes_part and isinstance(function, type):
         raise refuse(f"passes a subclass of ndarray that holds traced values to {function.__name__}")

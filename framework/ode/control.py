@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from flatgrad.ad import stop_gradient
-from flatgrad.ad.extension import Array, sensed
+from flatgrad.ad.extension import Array, ignoring_ties, sensed
 from flatgrad.ode.dense import scalar
 from flatgrad.ode.system import Field
 
@@ -56,6 +56,7 @@ class Controller:
     def _scale(self, size: Array) -> Array:
         return self.atol + self.rtol * size + np.finfo(size.dtype).tiny
 
+    @ignoring_ties()
     def norm(self, errors: Sequence[Array], old: Array, new: Array, driving: int) -> Array:
         """The error relative to the tolerance, or NaN if the new state is not finite. The components after the
         ``driving`` ones are measured apart, so that however many they are they hide nothing."""
@@ -89,6 +90,7 @@ class Controller:
         dt = np.minimum(np.where(cut_short, np.maximum(dt, pace.dt), dt), self.dtmax)
         return Pace(dt, np.where(accepted, np.maximum(log_error, _LEAST_LOG_ERROR), pace.log_error))
 
+    @ignoring_ties()
     def first_step(self, f: Field, t: Array, u: Array, span: Array) -> Array:
         """Hairer, Nørsett and Wanner's estimate, from the slope and from its change over an Euler step."""
         scale, slope = self._scale(np.abs(u)), f(t, u)

@@ -33,6 +33,7 @@ from flatgrad.ad.primitives.special_points.nesting import COUNT, NONE, active_in
 from flatgrad.ad.primitives.special_points.probe import TieProbe, is_opaque, steep, tie
 
 NEXT_TO_NOTHING = 2e-7  # a threshold up to this stands for 0
+_COMPARING, _IN_ISCLOSE = {"cast", "broadcast", "copy", "subtract", "absolute"}, 4  # operations, and so many in a row
 
 
 class TieSite(NamedTuple):
@@ -195,6 +196,15 @@ class TieWatch(Facts):
     def is_active(self, source: Source) -> bool:
         return type(source) is int or (type(source) is Var and source in self._active)
 
+    def _is_untied(self, operands: Sequence[Source], depth: int = _IN_ISCLOSE) -> bool:
+        """Whether one of them is made of an operand of a comparison that is no shortcut."""
+        origins = (self.origin(self.resolve(x)) for x in operands)
+        made = [own for own in origins if own and (own.primitive is e.untied or own.primitive.name in _COMPARING)]
+        return any(own.primitive is e.untied or (depth and self._is_untied(own.sources, depth - 1)) for own in made)
+
+    def _matters(self, site: TieSite, operands: Sequence[Source], noted: set[Hashable]) -> bool:
+        return not self._is_untied(operands) and site.matters(self, operands) and self._is_new(site, operands, noted)
+
     def _is_new(self, site: TieSite, operands: Sequence[Source], noted: set[Hashable]) -> bool:
         other = self.number(operands[1]) if site.level is None else ("constant", site.level)
         other = (other, self.number(operands[1 - site.position])) if site.is_threshold else other
@@ -211,7 +221,7 @@ class TieWatch(Facts):
             if site.level is not None and not trace.owns(args[site.position]):
                 continue
             sources = list(map(trace.source, args))
-            if site.matters(self, sources) and self._is_new(site, sources, self._noted):
+            if self._matters(site, sources, self._noted):
                 pair = self._unwatched(site, args)
                 lowered = [x.lower() if trace.owns(x) else x for x in pair]  # type: ignore[attr-defined]
                 self._counts.append(COUNT.dtype.type(1) if numbers else site.counter(*lowered))
@@ -296,11 +306,7 @@ class TieWatch(Facts):
             flags = primitive.flows(active, True, **params) if isinstance(primitive, HigherOrder) else None
             self._active.update(x for x in (select(outputs, flags) if flags else outputs) if is_inexact(x.dtype))
         for site in _sites(primitive, params):
-            if (
-                (site.level is None or active[site.position])
-                and site.matters(self, inputs)
-                and self._is_new(site, inputs, noted)
-            ):
+            if (site.level is None or active[site.position]) and self._matters(site, inputs, noted):
                 counts.append(
                     site.counter(*_compared(site, [Staged(stage, x) if type(x) is Var else x for x in inputs]))
                 )

@@ -29,7 +29,7 @@ from flatgrad.ad.python.memory.mutation import is_traced_data
 from flatgrad.ad.python.memory.promotion import is_unknown_array
 from flatgrad.ad.python.memory.session import allocated
 from flatgrad.ad.python.methods import resolved
-from flatgrad.ad.python.operators import HOOKS, undifferentiated
+from flatgrad.ad.python.operators import HOOKS, without_ties
 
 Reduction = Callable[..., Array]
 _MISSING: object = object()
@@ -99,7 +99,7 @@ def _may_tie(a: object, b: object) -> bool:
 
 def _without_derivatives(*rivals: Any) -> Sequence[object]:
     """Their comparison gives a tie to neither side, so it must not look like a branch that does."""
-    return list(map(undifferentiated, rivals)) if _may_tie(*rivals) else rivals
+    return list(map(without_ties, rivals)) if _may_tie(*rivals) else rivals
 
 
 def _is_traced_float(x: object) -> bool:

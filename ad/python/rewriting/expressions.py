@@ -105,9 +105,7 @@ class Expressions(ast.NodeTransformer):
     def _compared(self, node: ast.expr, operands: list[ast.expr]) -> list[ast.expr]:
         if node not in self.masks:
             return operands
-        return [
-            x if isinstance(x, ast.Constant | ast.Starred) else self.hook(x, "undifferentiated", x) for x in operands
-        ]
+        return [x if isinstance(x, ast.Constant | ast.Starred) else self.hook(x, "without_ties", x) for x in operands]
 
     def visit_Starred(self, node: ast.Starred) -> ast.expr:
         node.value = self.iterable(node.value) if isinstance(node.ctx, ast.Load) else self.visit(node.value)

@@ -1,6 +1,6 @@
 """Comparisons that choose no path: masks that are multiplied or counted, and checks that only guard an error.
 
-Their operands lose their derivatives, so that a tie between them is not taken for a shortcut.
+Their operands are marked, so that a tie between them is not taken for a shortcut.
 """
 
 import ast

@@ -194,7 +194,7 @@ CONTINUOUS = {
     "upwind": lambda u: np.where(u > 0, u * np.roll(u, 1), u * np.roll(u, -1)),
     "mask": lambda u: (u > 2) * (u - 2),
     "shrinkage": lambda u: np.sign(u) * np.maximum(np.abs(u) - 1, 0),
-    "interpolation": lambda u: np.interp(u, [0, 1], [2, 3]) + np.clip(u, 0, 1) / np.linalg.norm(u),
+    "interpolation": lambda u: np.interp(u, [0, 1], [2, 3]) + np.clip(u, 0, 1) / (1 + np.linalg.norm(u)),
     "squared": lambda u: fg.grad(lambda u: np.sum(u**3))(u) * np.abs(u) ** 2,
     "root": lambda u: np.where(u > 2, np.sqrt(np.where(u > 2, u - 2, 0)), 0),
     "sinc": np.sinc,
@@ -212,6 +212,14 @@ def test_where_f_does_not_jump_there_is_no_event(name):
         return u.sum()
 
     fg.grad(find)(np.ones(200))
+
+
+@MODES
+def test_a_mask_on_a_value_from_outside_is_a_switch(transform):
+    def end(when):
+        return ode.solve(lambda t, u, p: 5 * (t < when) + (u > 9) * (u - 9), 0.0, (0, 2)).u_end
+
+    assert transform(fg.grad(end))(0.7) == pytest.approx(5)
 
 
 THINGS = ["root", "tstop", "preset", "switch", "save", "end"]

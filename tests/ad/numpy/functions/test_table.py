@@ -66,7 +66,7 @@ def test_value_derivatives_and_vmap(case):
     if case.row.concrete:
         with pytest.raises(fg.TraceError):
             recorded(case.f)(*case.args)
-        if case.row.names[0] == "getitem":  # a mask has a length to specialise on
+        if case.row.names[0] in ("getitem", "nonzero"):  # a mask has a length to specialise on
             compiles(case.f, case.args)
         else:
             falls_back(case.f, *case.args, match="needs the numbers")
