@@ -187,7 +187,6 @@ def _as_on_samples(source: Function, found: Any, args: Sequence[Any], kwargs: di
     return in_class(found, result)
 
 
-@functools.cache
 def _overrides(cls: Any) -> bool:
     """Whether NumPy's Python may find that this class does something else than ``ndarray``."""
     names = {name for base in cls.__mro__ if base not in np.ndarray.__mro__ for name in vars(base)}

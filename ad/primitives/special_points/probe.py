@@ -190,9 +190,9 @@ class TieProbe:
         with np.errstate(all="ignore"):
             moved = jvp_flat(self._counts, leaves, steps)[1]
         count = len(self.results)
-        flags = [~np.all(np.isfinite(t)) for t in moved[:count] if t is not None]
+        flags: list[Any] = [~np.all(np.isfinite(t)) for t in moved[:count] if t is not None]
         flags += [t != 0 for t in moved[count:] if t is not None]
-        return functools.reduce(np.logical_or, flags) if flags else np.False_
+        return functools.reduce(np.logical_or, flags or [np.False_])
 
 
 def _fixed(source: Any) -> Any:

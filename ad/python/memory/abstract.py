@@ -312,9 +312,9 @@ class Composite(AbstractType):
     parts: tuple[AbstractType, ...]
 
     @staticmethod
-    def kind_of(cls: type) -> tree.Kind:
+    def kind_of(cls: Any) -> tree.Kind:
         if issubclass(cls, np.ndarray):
-            return tree.kind_of(cls) or _array_kind(cls)  # type: ignore[arg-type]
+            return tree.kind_of(cls) or _array_kind(cls)
         return tree.kind_of(cls) or (labelled.tables.CARRIED if labelled.is_table_class(cls) else _object_kind(cls))
 
     @property

@@ -28,7 +28,7 @@ def is_subclass(x: object) -> bool:
     return isinstance(x, np.ndarray) and type(x) not in (np.ndarray, np.memmap, np.matrix) and x.dtype.kind in "biufc"
 
 
-def plain_view(array: np.ndarray) -> np.ndarray:
+def plain_view(array: Any) -> np.ndarray:
     return np.ndarray.view(array, np.ndarray)
 
 
