@@ -78,6 +78,11 @@ class Graph:
         return {var: node for node in self.nodes for var in node.outputs}
 
     @cached_property
+    def _flows(self) -> dict[Hashable, list[bool]]:
+        """Each level of a nest asks about all those inside it."""
+        return {}
+
+    @cached_property
     def _last_uses(self) -> list[list[Var]]:
         """For each node, the variables that nothing after it reads."""
         seen = set(variables(self.outputs))
@@ -148,6 +153,8 @@ class HigherOrder(Primitive):
 
 def flows(graph: Graph, flags: Flags, derivative: bool) -> list[bool]:
     """Which outputs depend on the flagged inputs: at all or, with ``derivative``, differentiably."""
+    if (key := (*flags, derivative)) in graph._flows:
+        return list(graph._flows[key])
     reached = set(select(graph.inputs, flags))
     for primitive, inputs, params, outputs in graph.nodes:
         marks = [type(a) is Var and a in reached for a in inputs]
@@ -156,7 +163,8 @@ def flows(graph: Graph, flags: Flags, derivative: bool) -> list[bool]:
         if isinstance(primitive, HigherOrder):
             outputs = select(outputs, primitive.flows(marks, derivative, **params))
         reached.update(v for v in outputs if not derivative or is_inexact(v.dtype))
-    return [type(a) is Var and a in reached for a in graph.outputs]
+    graph._flows[key] = [type(a) is Var and a in reached for a in graph.outputs]
+    return list(graph._flows[key])
 
 
 class _Pruned(list[Node]):

@@ -115,6 +115,8 @@ def _probed(apply: Callable[..., Any], primitive: Primitive, args: Values, activ
         out = out + primitive(e.converted(is_zero[0], out.dtype), moved[1])
     elif primitive in (e.add, e.subtract) and all(active):
         out = cancelled(out, args[0])
+    elif primitive is e.strong_multiply and all(active):  # its zero must not stop an infinite tangent
+        out = sum((e.converted(motion(x, x), out.dtype) for x in args), out)
     if primitive.name in _ABSORBING:
         for x in select(args, active)[primitive is e.divide and all(active) :]:
             out = out + e.converted(motion(size := np.abs(x), size.dtype.type(np.inf)), out.dtype)

@@ -273,7 +273,7 @@ def test_each_transform_takes_the_limit(run, name):
 
 
 def matern(length):
-    return lambda x: (1 + 3**0.5 * length(x)) * np.exp(-(3**0.5) * length(x))
+    return lambda x: (1 + 3**0.5 * (r := length(x))) * np.exp(-(3**0.5) * r)
 
 
 def norms_far_apart(x):
@@ -288,6 +288,7 @@ def norms_far_apart(x):
     [
         (matern(lambda x: np.sqrt(np.sum(x * x))), -3),
         (matern(np.linalg.norm), -3),
+        (lambda x: (1 + np.sqrt(3 * x @ x)) * np.exp(-np.sqrt(3 * x @ x)), -3),
         (norms_far_apart, 2),
         (lambda x: np.sum(np.maximum(x, 0) ** 2 + np.minimum(x, 0) ** 2), 2),
         (lambda x: np.sum(np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x)))), 0.25),
