@@ -42,6 +42,14 @@ class Neighbourhood:
         node = self._graph.makers.get(self._origin(atom, {"broadcast", "reshape", "transpose", "cast"}))
         return node is not None and node.primitive.name in names
 
+    def makers(self, atom: Atom, through: Container[str] | None = None) -> Iterator[Node]:
+        """The nodes that lead to an atom, by any primitives or by these."""
+        needed = set(variables([atom]))
+        for node in reversed(self._graph.nodes):
+            if needed.intersection(node.outputs):
+                needed.update(variables(node.inputs) if through is None or node.primitive.name in through else ())
+                yield node
+
     def is_smoothed(self, node: Node) -> bool:
         """A power, as in ``abs(x) ** 2``, takes the kink out."""
 
@@ -78,7 +86,7 @@ class Neighbourhood:
     def is_tested(self, result: Var, levels: Sequence[Atom]) -> bool:
         """Whether a result that stays at one of these levels in places is compared with it, as in
         ``maximum(x, 0) > 0`` or ``x == max(x)``. That jumps where the result has its kink."""
-        for user, own in self.readers(result, _MOVES | _EXTREMA):
+        for user, own in self.readers(result, {*_MOVES, *_EXTREMA, "shared_extremum"}):
             name = user.primitive.name
             if name == "sign" or (name == "cast" and user.outputs[0].dtype.kind == "b"):
                 others: list[Atom] = [0]

@@ -28,6 +28,7 @@ _VARYING = TIME | STATE
 MANY = 128  # elements of a switch on the state from which events cost more than step control does
 _MOST_MODES = 2**22  # of one switch, over all the iterations around it
 _PARTIAL = ("sqrt", "log", "log1p", "log2", "log10", "power", "arcsin", "arccos", "arccosh", "arctanh")
+_SCALINGS = ("multiply", "divide", "negative", "add", "subtract", "cast", "broadcast", "reshape")
 _DIRECTION = SwitchKind(None, lambda _, *xs: np.stack([digest(x < 0) for x in xs]))
 Path = tuple[int, ...]
 
@@ -182,15 +183,20 @@ class _JumpSearch:
     def _kind(self, node: Node) -> SwitchKind | None:
         name, x, around = node.primitive.name, node.inputs[0], self.around
         if name in ("isnan", "isinf", "isfinite"):  # these change only where a function leaves its domain
-            return kind_of(node) if around.is_made_by(x, *_PARTIAL) else None
+            return kind_of(node) if any(own.primitive.name in _PARTIAL for own in around.makers(x)) else None
         if name in ("equal", "not_equal"):  # which hold at single points, and count only as the middle of a sign
             readers = (user for var in node.inputs if type(var) is Var for user, _ in around.readers(var))
             return kind_of(node) if any(user.primitive.name == "sign" for user in readers) else None
+        if name in ("arctan", "tanh") and x.dtype.kind == "f":  # a pole of the operand is a jump
+            return _DIRECTION if any(map(self._has_pole, around.makers(x, _SCALINGS))) else None
         exponent = node.inputs[-1] if name == "power" and type(node.inputs[-1]) is not Var else np.nan
         is_square = name == "square" or exponent == 2 or (name in ("multiply", "matmul") and around.is_of_one(node))
         if x.dtype.kind == "f" and (is_square or name == "hypot"):
             return _DIRECTION if around.is_in_unit_vector(node, self._varies) else None
         return None if exponent.real % 1 == 0 else kind_of(node)
+
+    def _has_pole(self, node: Node) -> bool:
+        return node.primitive.name in ("divide", "reciprocal", "tan") and self._varies(node.inputs[-1])
 
     def _order(self, node: Node, kind: SwitchKind, sources: int) -> int | None:
         around = self.around

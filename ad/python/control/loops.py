@@ -8,10 +8,11 @@ from typing import Any
 
 from flatgrad.ad.core import state
 from flatgrad.ad.core.errors import TraceError, here
-from flatgrad.ad.core.graph import MOST_NODES, Stage
+from flatgrad.ad.core.graph import MOST_NODES, Node, Stage
 from flatgrad.ad.numpy.boundary import to_value
 from flatgrad.ad.numpy.extents.lengths import as_value, is_traced
 from flatgrad.ad.numpy.integers import Integer, greatest
+from flatgrad.ad.primitives.control.branch import branch as branch_primitive
 from flatgrad.ad.python import paths
 from flatgrad.ad.python.control import commits
 from flatgrad.ad.python.control.branches import branch
@@ -51,6 +52,12 @@ def _call_path() -> Hashable:
 
 def _recorded() -> int:
     return len(state.stage.nodes) if isinstance(state.stage, Stage) else 0
+
+
+def _with_branches(nodes: Sequence[Node]) -> int:
+    """Their number, with those inside their branches."""
+    sides = (side for node in nodes if node.primitive is branch_primitive for side in node.graphs)
+    return len(nodes) + sum(_with_branches(side.nodes) for side in sides)
 
 
 class Looping:
@@ -105,8 +112,10 @@ class Looping:
 
     def _require_room(self, left: Integer | None) -> None:
         """A loop that would unroll past the limit is given up long before it gets there."""
-        spent = _recorded() - self.first_node
-        if spent > _FORETASTE and self.done > 1 and type(left) is int and spent + spent / self.done * left > MOST_NODES:
+        if self.done < 2 or self.done.bit_count() > 1 or type(left) is not int or not isinstance(state.stage, Stage):
+            return
+        spent = _with_branches(state.stage.nodes[self.first_node :])
+        if spent > _FORETASTE and spent + spent / self.done * left > MOST_NODES:
             cause = f". {state.unrolling}" if state.unrolling else ""
             raise paths.PathTooLongError(
                 f"{self.line} takes a function past the limit of {MOST_NODES:,} operations{cause}"

@@ -85,7 +85,7 @@ def regular_grid(
 def _nearest(x: Value, at: Value) -> Value:
     if len(x) == 1:
         return np.zeros(at.shape, np.int64)
-    i = interval(x, at)
+    i = interval(x, at, is_continuous=False)
     return i + ((at - pick(x, i)) / (pick(x, i + 1) - pick(x, i)) > 0.5)
 
 

@@ -35,6 +35,12 @@ def test_many_cases_leave_the_recursion_limit_as_it_was(tmp_path, count):
     assert sys.getrecursionlimit() == limit
 
 
+def test_a_long_loop_at_the_limit_of_nesting_is_not_unrolled(tmp_path):
+    f = loaded(tmp_path, cases(130).replace("range(20)", "range(2000)").replace("0.1 * a", "0.1"))
+    with pytest.raises(fg.TraceError, match="limit"):
+        fg.jit(f, strict=True)(1e-3)
+
+
 def test_200_early_returns(tmp_path):
     f = loaded(tmp_path, "def f(a):\n" + "".join(f"  if a < {k + 1}: return a * {k}\n" for k in range(200)))
     assert fg.jit(fg.grad(f))(190.5) == 190

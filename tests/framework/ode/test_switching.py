@@ -5,6 +5,7 @@ import math
 
 import numpy as np
 import pytest
+from scipy.interpolate import RegularGridInterpolator
 
 import flatgrad as fg
 from flatgrad import layers, ode
@@ -220,6 +221,35 @@ def test_a_mask_on_a_value_from_outside_is_a_switch(transform):
         return ode.solve(lambda t, u, p: 5 * (t < when) + (u > 9) * (u - 9), 0.0, (0, 2)).u_end
 
     assert transform(fg.grad(end))(0.7) == pytest.approx(5)
+
+
+NEAREST = RegularGridInterpolator([[0.0, 1.0, 2.0, 4.0]], [1.0, 2.0, 2.0, 2.0], "nearest")
+
+
+@pytest.mark.parametrize(
+    "f, slope",
+    [
+        (lambda t, u, p: 1.0 if max(p - u, 0.0) == 0 else 2.0, 0.5),
+        (lambda t, u, p: 1.0 if max(t - p, 0) else 0.0, -1),
+        (lambda t, u, p: NEAREST(np.array([t * p]))[0], 0.5 / 0.8**2),
+    ],
+)
+def test_a_jump_behind_max_or_in_a_table(f, slope):
+    assert fg.grad(lambda p: ode.solve(f, 0.0, (0, 3), p, rtol=1e-8).u_end)(0.8) == pytest.approx(slope)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda t, u, p: np.arctan(1 / (t - p)),
+        lambda t, u, p: np.arctan(np.tan(t * p)),
+        lambda t, u, p: np.nan_to_num(np.exp(-((t - p) ** 1.5))),
+    ],
+)
+def test_a_jump_at_a_pole_or_at_the_edge_of_a_domain_is_refused(f):
+    with pytest.raises(ode.SolveError, match="jump"):
+        fg.grad(lambda p: ode.solve(f, 0.0, (0, 3), p, rtol=1e-6).u_end)(0.8)
 
 
 THINGS = ["root", "tstop", "preset", "switch", "save", "end"]
