@@ -247,8 +247,9 @@ def method(array: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
         return args[0] if type(args[0]) is type(array) else viewed_as(args[0], type(array), array)
     if name == "__array_finalize__":
         return None
-    if name in _IN_PYTHON and (hooked := rewritten(getattr(np._core._methods, _IN_PYTHON[name]), is_staged())):  # type: ignore[attr-defined]
-        return hooked(array, *args, **kwargs)
+    if name in _IN_PYTHON and _overrides(type(array)):
+        source = getattr(np._core._methods, _IN_PYTHON[name])  # type: ignore[attr-defined]
+        return _by_default(source, [array, *args], kwargs)
     if name in _ACCUMULATE:
         options = {"axis": None, **dict(zip(("axis", "dtype", "out"), args, strict=False)), **kwargs}
         flat = method(array, "ravel") if options["axis"] is None else array
