@@ -13,8 +13,8 @@ from flatgrad.ad.compiler.cuda.repeats import RepeatStep
 from flatgrad.ad.compiler.program import CallStep, LoopStep, ProductStep, walk
 from flatgrad.ad.compiler.rows import estimates
 from flatgrad.ad.core import state
-from flatgrad.ad.core.graph import Stage
 from flatgrad.ad.python.guards.history import Inputs, TraceHistory
+from flatgrad.ad.python.paths import PathStage
 from flatgrad.ad.transforms.arguments import JitArguments
 from flatgrad.ad.transforms.recording import JitRecording
 
@@ -23,7 +23,7 @@ def compiled_for_gpu(f, *args):
     """From arguments on the host."""
     with mock.patch.object(state, "is_for_gpu", True):
         recording = JitRecording(
-            JitArguments(fg.jit(f), args, {}), Stage("jit"), TraceHistory(), Inputs.NONE, by_value=True
+            JitArguments(fg.jit(f), args, {}), PathStage((), True), TraceHistory(), Inputs.NONE, by_value=True
         )
         recording.run()
     return CompiledForGpu(recording.closure, recording.inputs.weak, {})
