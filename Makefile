@@ -13,7 +13,7 @@ INSTALL := $(BIN)/pip install --quiet --no-compile --config-settings editable_mo
 # Only what is imported gets bytecode, and the many processes of the tests share it.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-oracles test-cuda test-slow lint bench fuzz
+.PHONY: demo test test-oracles test-cuda test-slow test-packages lint bench fuzz
 .PHONY: conda test-platforms test-platforms-short test-newest test-oldest test-old-clang test-new-clang test-arm
 
 demo: $(VENV)/with-examples $(VENV)/files-$(FILES)
@@ -30,6 +30,11 @@ test-cuda: $(VENV)/with-simulation $(VENV)/files-$(FILES)
 
 test-slow: $(VENV)/with-oracles $(VENV)/with-simulation $(VENV)/files-$(FILES)
 	$(PYTEST) -m slow
+
+# Third-party packages at pinned versions, in an environment of their own. ARGS='-v pvlib tmm' chooses cases.
+test-packages:
+	$(MAKE) -j1 VENV=.venv-packages .venv-packages/packages .venv-packages/files-$(FILES)
+	.venv-packages/bin/python tests/packages/run.py $(ARGS)
 
 lint: $(VENV)/with-lint $(VENV)/files-$(FILES)
 	$(BIN)/ruff check .
@@ -115,6 +120,11 @@ $(BIN)/pip:
 .PRECIOUS: $(VENV)/with-%
 $(VENV)/with-%: pyproject.toml | $(BIN)/pip
 	$(INSTALL) '.[$*]' $(PINS)
+	rm -f $(VENV)/files-*
+	touch $@ $(VENV)/files-$(FILES)
+
+$(VENV)/packages: tests/packages/requirements.txt pyproject.toml | $(BIN)/pip
+	$(INSTALL) . --requirement $<
 	rm -f $(VENV)/files-*
 	touch $@ $(VENV)/files-$(FILES)
 

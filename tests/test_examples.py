@@ -14,7 +14,6 @@ NUMBER = r"([-\d.e]+)"
 # A pattern in the output, and the bounds of the number in it.
 PROMISES = {
     "calibration": (f"capacity +{NUMBER}", 148, 152),
-    "catchment": (f"recession +{NUMBER}", 0.19, 0.21),
     "cnn_digits": (f"accuracy: {NUMBER}%", 97, 100),
     "complex_gradient": (f"largest error {NUMBER}", 0, 1e-6),
     "data_parallel": (f"with fit: {NUMBER}", 0, 1e-3),
@@ -31,6 +30,7 @@ PROMISES = {
     "poisson": (f"error of log k: {NUMBER}%", 0, 10),
     "population": (rf"20 years, with 1 compilation[\s\S]*8000 years; largest error {NUMBER}%", 0, 2),
     "reaction_diffusion": (f"diffusion {NUMBER}", 0.098, 0.102),
+    "solar_array": (f"azimuth +{NUMBER}", 204.5, 205.5),
     "sparse_gradient": (rf"corner\(A @ B\) += {NUMBER},", 89, 89),
     "variable_loop": (f"k = 10: value {NUMBER},", 2.7956396007, 2.7956396007),
 }
