@@ -29,6 +29,7 @@ from flatgrad.ad.python.iteration import iterate
 from flatgrad.ad.python.memory import assembling, ledger, lists, promotion, queues, scalars
 from flatgrad.ad.python.memory.abstract import Composite
 from flatgrad.ad.python.memory.exposure import chosen, current, exposed, key
+from flatgrad.ad.python.memory.keys import key_in
 from flatgrad.ad.python.memory.mutation import is_traced_data, store_entry, whole, will_change
 from flatgrad.ad.python.memory.promotion import is_unknown_array
 from flatgrad.ad.python.memory.regions import can_unroll, is_known, will_write
@@ -161,7 +162,7 @@ def entry(owner: dict[Any, object], index: Any, missing: Callable[[object], obje
             return select(truth(np.any(found)), lambda: _sequence_item(values, np.argmax(found)), absent)
         require(np.any(found).value, lambda member, n: KeyError(n), index.value)  # type: ignore[attr-defined]
         return _sequence_item(values, np.argmax(found))
-    absent = functools.partial(missing or functools.partial(_missing, owner), index := key(index))
+    absent = functools.partial(missing or functools.partial(_missing, owner), index := key_in(owner, index))
     if not inherits(index, "__hash__"):
         require_current([index], "hash")
     held = local.reads.read(Entry(owner, index)) if local.reads else dict.get(owner, index, UNBOUND)
@@ -310,7 +311,7 @@ def store_natively(container: Any, index: Any, value: Any) -> None:
             base: Any = list if isinstance(container, list) else collections.deque
             base.__setitem__(container, index, iterate(value) if type(index) is slice else value)
     elif isinstance(container, dict):
-        store_entry(container, key(index), value)
+        store_entry(container, key_in(container, index), value)
     elif is_subclass(container):
         store_item(plain_view(container), index, value)
     elif type(container) is np.flatiter:

@@ -26,6 +26,7 @@ from flatgrad.ad.python.control.statements import decided, negation, truth
 from flatgrad.ad.python.iteration import advanced, iterate, mapping
 from flatgrad.ad.python.memory import lists, scalars
 from flatgrad.ad.python.memory.exposure import chosen, current, key
+from flatgrad.ad.python.memory.keys import bytes_of
 from flatgrad.ad.python.memory.mutation import viewed, whole, will_advance
 from flatgrad.ad.python.memory.promotion import is_awake, is_traced_array, is_unknown_array, read
 from flatgrad.ad.python.memory.regions import forbid, is_outside
@@ -92,7 +93,7 @@ def length(x: Any, is_native: bool = False) -> Integer:
         return found
     if isinstance(x, GROWING):
         return lists.length(x)
-    whole(viewed(x))
+    whole(viewed(x) if local.now.unordered else None)
     return dict.__len__(x) if isinstance(x, dict) else len(x)
 
 
@@ -270,7 +271,11 @@ def _as_list(array: Array) -> Sequence[object] | Array:
     return allocated([_as_list(row) for row in array]) if array.ndim else as_python(array)
 
 
-_TO_PYTHON: dict[object, Callable[..., object]] = {TracedArray.item: _item, TracedArray.tolist: _as_list}
+_TO_PYTHON: dict[object, Callable[..., object]] = {
+    TracedArray.item: _item,
+    TracedArray.tolist: _as_list,
+    TracedArray.tobytes: bytes_of,
+}
 
 
 def array_method(array: TracedArray, method: MethodType) -> Callable[..., object] | None:

@@ -6,8 +6,10 @@ from typing import Any
 from flatgrad.ad.core import heap, refuse, state, tree
 from flatgrad.ad.core.errors import OuterEffect
 from flatgrad.ad.numpy.boundary import is_numeric
+from flatgrad.ad.numpy.extents import RunTimeArray
 from flatgrad.ad.python import access
 from flatgrad.ad.python.memory.exposure import key
+from flatgrad.ad.python.memory.keys import is_moving
 from flatgrad.ad.python.memory.mutation import is_traced_data, store_entry
 from flatgrad.ad.python.memory.regions import forbid_for_good
 from flatgrad.ad.python.memory.session import is_older, local
@@ -15,6 +17,10 @@ from flatgrad.ad.python.memory.transaction import Transaction
 from flatgrad.ad.python.memory.unhooked import name_of, reaches_traced
 
 Hooked = Callable[[], Callable[..., Any]]  # gives the wrapped function, with hooks
+
+
+def _as_key(x: object) -> object:
+    return x if is_moving(x) else key(x)
 
 
 def through(wrapper: Any, hooked: Hooked, /, *args: object, **kwargs: object) -> object:
@@ -25,7 +31,7 @@ def through(wrapper: Any, hooked: Hooked, /, *args: object, **kwargs: object) ->
             return _of_numbers(wrapper, hooked, args, kwargs)
         except OuterEffect:  # then it matters which calls hit
             forbid_for_good(f"passes a traced value to {name_of(wrapper)}, whose cache keeps an effect or an object")
-            args, kwargs = key(args), {name: key(x) for name, x in kwargs.items()}
+            args, kwargs = tuple(map(_as_key, args)), {name: _as_key(x) for name, x in kwargs.items()}
     now, index = local.now, (args, *kwargs.items())
     if id(wrapper) not in now.memos and is_older(wrapper, 1):
         if not reaches_traced([wrapper.__wrapped__, index]):
@@ -53,7 +59,7 @@ def _of_numbers(wrapper: Any, hooked: Hooked, args: tuple[object, ...], kwargs: 
     if index not in results:
         with Transaction([wrapper.__wrapped__, args, kwargs], is_sealed=True).open():
             result = hooked()(*args, **kwargs)
-            if not all(map(is_numeric, tree.leaves(result))):
+            if not all(is_numeric(x) or type(x) is RunTimeArray for x in tree.leaves(result)):
                 raise OuterEffect
         results[index] = given, result
     return results[index][1]

@@ -15,7 +15,7 @@ from flatgrad.ad.python.control.branches import split
 from flatgrad.ad.python.control.handlers import catching, must_pass
 from flatgrad.ad.python.control.spaces import Span
 from flatgrad.ad.python.control.statements import Truth
-from flatgrad.ad.python.memory import scalars
+from flatgrad.ad.python.memory import keys, scalars
 from flatgrad.ad.python.memory.aliases import has_lost_identity, refuse_identity
 from flatgrad.ad.python.memory.exposure import chosen, key
 from flatgrad.ad.python.memory.session import allocated, local
@@ -113,9 +113,10 @@ def _id(x: object) -> int:
 
 
 @replaces(hash)
-def _hash(x: object) -> int:
-    method = special(x, "__hash__")
-    return hash(key(method(x))) if method else unhooked(hash, [key(x)], {}, PURE)
+def _hash(x: object) -> keys.Digest | int:
+    if method := special(x, "__hash__"):
+        return found if type(found := method(x)) is keys.Digest else hash(keys.Hashed(key(found)))
+    return keys.hash_of(x, _hash) if type(x) is tuple or keys.is_moving(x) else unhooked(hash, [key(x)], {}, PURE)
 
 
 def getter(function: Any) -> Callable[..., object] | None:

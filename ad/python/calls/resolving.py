@@ -30,6 +30,7 @@ from flatgrad.ad.python.calls import (  # noqa: F401
     arrays,
     builtin,
     caches,
+    clocks,
     containers,
     devices,
     draws,
@@ -47,6 +48,7 @@ from flatgrad.ad.python.control import generators, spaces
 from flatgrad.ad.python.control.branches import split
 from flatgrad.ad.python.entry import AsIs, Written
 from flatgrad.ad.python.iteration import iterate
+from flatgrad.ad.python.memory.exposure import key
 from flatgrad.ad.python.memory.mutation import will_advance
 from flatgrad.ad.python.memory.regions import forbid_for_good, is_outside
 from flatgrad.ad.python.memory.session import allocated, allocated_within, local
@@ -151,6 +153,8 @@ def _of_c_method(method: Any, owner: Any) -> Function | None:
         return functools.partial(operation[1], owner)
     if owner is itertools.chain:
         return builtin.chained
+    if name == "fromkeys" and owner in (dict, collections.OrderedDict):
+        return lambda keys, value=None: allocated(method(list(map(key, iterate(keys))), value))
     if kind is np.ndarray:
         return arrays.array_method(owner, name)
     if is_subclass(owner):

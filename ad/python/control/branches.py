@@ -38,6 +38,7 @@ from flatgrad.ad.python.rewriting import Ending, Site
 T = TypeVar("T")
 DEEPEST_RECURSION = 24  # of a branch inside itself
 MOST_RECURSIONS = 2000  # the times that a branch is recorded inside itself, in all
+_MANY_BRANCHES, _HEAVY_LEVEL = 600, 50  # in all, and for each of those times: such a recursion is given up early
 _LINEAR = {"add", "subtract", "negative", "cast"}
 
 
@@ -120,9 +121,14 @@ def branch(
 def _require_shallow(origin: object) -> None:
     regions = local.now.regions
     depth = sum(region.origin is origin for region in regions) if origin else 0
-    if depth:
-        regions[0].recursions += 1
-    if depth >= DEEPEST_RECURSION or (depth and regions[0].recursions > MOST_RECURSIONS):
+    if regions:
+        regions[0].branches += 1
+        regions[0].recursions += bool(depth)
+    if not depth:
+        return
+    outermost = regions[0]
+    is_heavy = depth > 1 and outermost.branches > max(_MANY_BRANCHES, _HEAVY_LEVEL * outermost.recursions)
+    if depth >= DEEPEST_RECURSION or outermost.recursions > MOST_RECURSIONS or is_heavy:
         raise TooDeepError(
             f"{user_line()} is reached by a recursion whose end depends on traced values, and whose paths are too "
             "many to compile; write it as a loop, or bound its depth by a plain integer"

@@ -89,6 +89,7 @@ ROWS: Rows = {
         (STORES, "list: append insert"),
         (MUTATES, "bytearray: append insert"),
         (KEEPS, "object: __new__ __init__"),
+        (KEEPS, "type: mro"),
         (STORES, "object: __setattr__ __delattr__"),
         (STORES, "BaseException: __init__ add_note with_traceback"),
         (PURE, "memoryview: tobytes tolist hex cast toreadonly"),

@@ -51,6 +51,7 @@ class Reads(Looks):
         self.unwritten: dict[Hashable, object] = {}  # what the trace found in each place before it wrote there
         self.generators: dict[int, tuple[Provenance, np.ndarray]] = {}  # with their states, by the id of their bits
         self.drawn: list[tuple[streams.Stream, Provenance, str]] = []  # and the variable of each state
+        self.clocks: set[object] = set()  # those that have been read
         self._defaults: dict[int, Any] = {}  # for each function that has been entered, what the trace gets for them
         self._called: dict[Hashable, object] = {}
 

@@ -112,6 +112,8 @@ def viewed(x: object) -> object:
 
 def whole(owner: T) -> T:
     """A dict whose keys are about to be looked at together."""
+    if (found := local.now.moving_keys.get(id(owner))) and any(found[1].get(own) for own in dict.keys(found[0])):
+        raise refuse("goes through a dict with differentiated numbers as keys, which would lose their derivatives")
     if id(owner) in local.now.unordered:
         raise refuse("goes through a dict whose keys, or their order, depend on traced conditions; set them beforehand")
     return owner

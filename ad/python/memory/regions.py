@@ -36,7 +36,7 @@ class Region(Stage):
         self.journal: dict[Hashable, tuple[Location, object]] = {}  # what each written slot held before
         self.inputs: list[Var] = []
         self.known: set[Var] = set()
-        self.recursions = 0  # of the outermost: how often a branch has been met inside itself
+        self.branches = self.recursions = 0  # of the outermost: how many it has met, and how many inside themselves
 
     def input(self, of: ArrayType, known: bool) -> Value:
         self.inputs.append(var := Var(of))

@@ -98,7 +98,7 @@ def _admit(x: Any, name: str) -> None:
     elif heap.is_opaque(x):
         if any(own.is_awake and (key in now.escaped or is_older(own.owner, 1)) for key, own in now.promotions.items()):
             raise _hidden(name)
-    elif now.unordered and not heap.is_code(x) and not heap.is_leaf(x):
+    elif (now.unordered or now.moving_keys) and not heap.is_code(x) and not heap.is_leaf(x):
         whole(vars(x) if type(x).__dictoffset__ else None)
         whole(x)
 
