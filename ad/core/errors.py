@@ -1,15 +1,27 @@
 """Errors that name the user's line."""
 
 import os
+import re
 import sys
 from types import FrameType
 from typing import NamedTuple
 
-from flatgrad.ad.core.libraries import is_library
+from flatgrad.ad.core.libraries import is_installed, is_library
+
+LINE = re.compile(r"\S+:\d+(?: \(in (\w+), from \S+:\d+\))?")  # as user_line gives it
 
 
 class TraceError(TypeError):
     """A traced value was used in a way that would lose its derivative or cannot be compiled."""
+
+    def __str__(self) -> str:
+        text = super().__str__()
+        if not (line := LINE.match(text)) or not line[1] or "docs/packages.md" in text:
+            return text
+        return (
+            f"{text}. To leave {line[1]} as it is, call it in a function that has a rule from custom_jvp or "
+            "custom_vjp, or in flatgrad.constant if it gets no traced value; see docs/packages.md"
+        )
 
 
 class FinalError(TraceError):
@@ -71,8 +83,17 @@ def here() -> SourceLine:
 
 
 def user_line() -> str:
-    """The same as in ``model.py:14``."""
-    return str(here())
+    """The same as in ``model.py:14``. A line of an installed package is followed by the user's own that led there."""
+    frame: FrameType | None = user_frame()
+    line, package = here(), None
+    while frame and is_installed(line.file):
+        if not is_library(module := frame.f_globals.get("__name__")):
+            if is_installed(file := frame.f_code.co_filename):
+                package = str(module).partition(".")[0]
+            elif not file.startswith("<string"):
+                return f"{line} (in {package}, from {SourceLine(file, frame.f_lineno)})"
+        frame = frame.f_back
+    return str(line)
 
 
 def scipy_function(user: FrameType) -> str | None:

@@ -46,6 +46,11 @@ def is_inlined(module: str | None) -> bool:
     )
 
 
+def is_installed(file: str) -> bool:
+    """Whether a file belongs to a package, which the user does not edit."""
+    return "site-packages" in file or "dist-packages" in file
+
+
 def home(cls: type) -> str:
     """The module of a class. SciPy's SuperLU does not state its own."""
     return "scipy.sparse.linalg" if cls.__name__ == "SuperLU" else cls.__module__

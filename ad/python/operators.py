@@ -29,7 +29,7 @@ from flatgrad.ad.python.memory import assembling, lists, promotion
 from flatgrad.ad.python.memory.abstract import Leaf
 from flatgrad.ad.python.memory.aliases import has_lost_identity, may_be_same, refuse_identity
 from flatgrad.ad.python.memory.exposure import current, exposed, key
-from flatgrad.ad.python.memory.keys import is_moving, key_in
+from flatgrad.ad.python.memory.keys import has_digest, key_in
 from flatgrad.ad.python.memory.mutation import is_traced_data, viewed, whole, will_change
 from flatgrad.ad.python.memory.promotion import is_unknown_array, read
 from flatgrad.ad.python.memory.regions import is_known
@@ -40,7 +40,7 @@ from flatgrad.ad.python.memory.standins import GROWING, Poison, TaggedUnion
 from flatgrad.ad.python.memory.text import Text, holds_unknown, text
 from flatgrad.ad.python.memory.unhooked import PURE, require_current, unhooked
 from flatgrad.ad.python.memory.views import is_plain, is_subclass
-from flatgrad.ad.python.methods import as_array, is_staged, resolved, special
+from flatgrad.ad.python.methods import as_array, resolved, special
 from flatgrad.ad.python.rewriting import HOOKS as REWRITTEN
 
 Binary = Callable[[Any, Any], Any]
@@ -345,7 +345,7 @@ def among(item: Any, container: Any) -> Truth:
 
 
 def natively_among(item: Any, container: Any) -> Truth:
-    if isinstance(container, dict) and not is_staged() and (id(container) in local.now.moving_keys or is_moving(item)):
+    if isinstance(container, dict) and (id(container) in local.now.moving_keys or has_digest(item)):
         item = key_in(container, item)
         return is_bound(dict.get(container, item, UNBOUND))
     if local.reads and isinstance(container, dict) and type(item) in heap.ATOMS:

@@ -13,7 +13,7 @@ from flatgrad.ad.compiler import explaining, export
 from flatgrad.ad.compiler.pipeline import Compiled
 from flatgrad.ad.core import recursion, state
 from flatgrad.ad.core.device import require_one_device
-from flatgrad.ad.core.errors import SourceLine, TraceError, user_line
+from flatgrad.ad.core.errors import LINE, SourceLine, TraceError, user_line
 from flatgrad.ad.core.graph import select
 from flatgrad.ad.core.locks import Lock
 from flatgrad.ad.core.replay import EffectLog
@@ -225,7 +225,7 @@ class Jitted(Generic[P, T]):
         try:
             entry = self._entry(args, kwargs)[1].variant
         except TraceError as error:
-            line, _, reason = str(error).partition(" ")
+            line, reason = str(error).partition(" ")[0], LINE.sub("", str(error), 1).lstrip(": ")
             return explaining.Explanation(
                 [explaining.Finding(line.rstrip(":"), f"not compiled: it {reason}")], 0, False
             )

@@ -1,7 +1,6 @@
 """The last way to run a transformed function: in Python, with one warning."""
 
 import contextlib
-import re
 import sys
 import warnings
 from collections.abc import Callable, Iterator
@@ -9,7 +8,7 @@ from typing import TypeVar
 
 from flatgrad.ad.compiler.runtime.machine import memory_limit
 from flatgrad.ad.core import state
-from flatgrad.ad.core.errors import FallbackWarning, FinalError, TraceError, user_frame
+from flatgrad.ad.core.errors import LINE, FallbackWarning, FinalError, TraceError, user_frame
 from flatgrad.ad.core.replay import EffectLog
 from flatgrad.ad.python import EffectBailout, is_explicit, is_from_tracing, line_of
 
@@ -29,7 +28,7 @@ def as_refusal(error: BaseException) -> TraceError:
     if isinstance(error, EffectBailout):
         refusal = TraceError(f"{error}, which compiled code cannot do. Move it out, or use flatgrad.debug.callback")
     else:
-        has_line = re.match(r"\S+:\d+", str(error))
+        has_line = LINE.match(str(error))
         refusal = TraceError(error if has_line else f"{line_of(error)} raises {error!r} on traced values")
     refusal.__cause__ = error
     return refusal

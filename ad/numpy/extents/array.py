@@ -242,6 +242,11 @@ class RunTimeArray(NDArrayOperatorsMixin):
     def conj(self) -> "RunTimeArray":
         return np.conjugate(self)  # type: ignore[return-value]
 
+    conjugate = conj
+
+    def setflags(self, write: bool | None = None) -> None:
+        self.writable().setflags(write)
+
     def fill(self, value: object) -> None:
         self[...] = value
 

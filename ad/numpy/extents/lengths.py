@@ -11,11 +11,12 @@ from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.types import Shape, Value, Values
 from flatgrad.ad.numpy.integers import Fact, Integer, fact_of, greatest, integer, least, with_fact, within
 from flatgrad.ad.primitives.control.loop import TRUE, Trip, run_loop
-from flatgrad.ad.primitives.effects import in_member, require
+from flatgrad.ad.primitives.effects import Guard, Miss, in_member, require
 from flatgrad.ad.primitives.elementwise import where
 
 Element = Callable[..., Value]  # from one index for each run-time axis to the static axes there
 _SMALLEST = 64  # buffer for a length without a bound
+_GUESS = 256
 _BOUNDLESS = 2**30
 
 
@@ -28,16 +29,25 @@ def as_value(n: Integer) -> Value:
 
 
 def bound(length: Integer) -> int:
-    """How long a buffer must be. For a length without a bound, jit specialises on the next power of two."""
+    """How long a buffer must be. For a length without a bound, jit specialises on the next power of two. In a
+    compiled loop or branch it makes a guess, and after a miss Python runs those."""
     high = fact_of(length).high
     if high >= _BOUNDLESS and is_traced(length):
         digits = np.ceil(np.log2(np.maximum(as_value(length), _SMALLEST))).astype(np.int64)
         if (found := state.traces[0].specialise(digits)) is not None and 2 ** int(found) < _BOUNDLESS:
             return 2 ** int(found)
-        raise refuse(
+        error = refuse(
             "needs room for an array whose length is traced and has no bound. Take it as a slice of an array of "
             "fixed length, or name the length in jit's static_argnums"
         )
+        if not state.traces[0].observes or found is not None:
+            raise error
+        state.refusal = None
+        lines = tuple(own.line for own in state.traces if own.line and own.level <= length.owner.level)
+        require(as_value(length) <= _GUESS, Guard(lambda member: error, Miss(lines)))
+        if length.owner is state.stage:  # so the guard comes before every further use
+            length.fact = fact_of(length)._replace(high=_GUESS)
+        return _GUESS
     return max(int(high), 0)
 
 

@@ -45,6 +45,10 @@ def is_moving(x: object) -> bool:
     return any(True for _ in _values(x))
 
 
+def has_digest(x: object) -> bool:
+    return any(map(has_digest, x)) if type(x) is tuple else type(x) is Digest
+
+
 def _numbers(value: Value) -> np.ndarray:
     if not is_concrete(value):
         raise refuse("uses a differentiated number as a key, which compiled code cannot do")

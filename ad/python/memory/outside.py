@@ -10,7 +10,6 @@ import dis
 import itertools
 import pickle
 import sys
-import sysconfig
 import warnings
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -20,7 +19,7 @@ from typing import Any
 import numpy as np
 
 from flatgrad.ad.core import heap
-from flatgrad.ad.core.libraries import Author, author, is_library
+from flatgrad.ad.core.libraries import Author, author, is_installed, is_library
 from flatgrad.ad.python.effects import Effects, World, effects_of
 from flatgrad.ad.python.memory.regions import forbid_for_good
 from flatgrad.ad.python.memory.session import local
@@ -93,7 +92,7 @@ def _loads(code: CodeType, scope: Mapping[str, object]) -> Iterator[tuple[object
 def require_no_world(function: FunctionType) -> None:
     """A function of the user's is about to run without hooks, so it may call all that it names. From an installed
     package's object a walk reaches much that never runs, so there the package is taken at its word."""
-    if function.__code__.co_filename.startswith(sysconfig.get_path("purelib")):
+    if is_installed(function.__code__.co_filename):
         return
     cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
     scope = ChainMap({name: Variable(cell).get() for name, cell in cells}, function.__globals__, vars(builtins))

@@ -11,7 +11,7 @@ import numpy as np
 
 from flatgrad.ad.core import Trace, heap, state
 from flatgrad.ad.core.errors import OuterEffect
-from flatgrad.ad.core.libraries import is_library
+from flatgrad.ad.core.libraries import is_installed, is_library
 from flatgrad.ad.core.locks import cached_property
 from flatgrad.ad.python.memory.session import is_older, local
 from flatgrad.ad.python.memory.slots import Appended, ArrayMemory, Location
@@ -129,7 +129,7 @@ def is_basic_index(index: object) -> bool:
 
 def _is_script(frame: FrameType) -> bool:
     """Whether it runs the user's own code, and not that of an installed package."""
-    return not is_library(frame.f_globals.get("__name__")) and "-packages" not in frame.f_code.co_filename
+    return not is_library(frame.f_globals.get("__name__")) and not is_installed(frame.f_code.co_filename)
 
 
 def is_contended(thing: object) -> bool:

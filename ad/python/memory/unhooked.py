@@ -16,6 +16,7 @@ from flatgrad.ad.numpy.extents import RunTimeArray
 from flatgrad.ad.python.effects import Effects, World
 from flatgrad.ad.python.memory import ledger, lists, outside, streams
 from flatgrad.ad.python.memory.aliases import has_lost_identity, refuse_identity
+from flatgrad.ad.python.memory.keys import Digest
 from flatgrad.ad.python.memory.mutation import whole, will_advance, will_change
 from flatgrad.ad.python.memory.promotion import is_awake, is_traced_array
 from flatgrad.ad.python.memory.regions import forbid, forbid_for_good, is_outside
@@ -91,7 +92,7 @@ def _admit(x: Any, name: str) -> None:
             raise refuse(f"lets {name} see a generator whose draws are compiled")
     elif isinstance(x, GROWING):
         lists.expand(x)
-    elif type(x) is TaggedUnion or type(x) is Poison:
+    elif type(x) in (TaggedUnion, Poison, Digest):
         x.refuse()
     elif inherits(x, "__eq__") and has_lost_identity(x):
         raise refuse_identity(x)

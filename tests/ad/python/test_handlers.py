@@ -11,9 +11,8 @@ import flatgrad as fg
 
 def test_an_error_of_tracing_is_not_swallowed():
     def f(x):
-        cache = {}
         try:
-            return cache.setdefault(tuple(x), x @ x)
+            return len(set(x)) * x @ x
         except Exception:
             return 1e10 + x[0]
 
