@@ -30,7 +30,7 @@ def gathered_again(graph: Graph) -> Graph:
     nodes = []
     for node in graph.nodes:
         if node.graphs:
-            node = node._replace(params={**node.params, "graphs": tuple(map(gathered_again, node.graphs))})
+            node = node.with_graphs(gathered_again)
         again = {var: Var(type_of(var), var.line) for var in variables(node.inputs) if var in chosen}
         nodes += [chosen[var]._replace(outputs=[new]) for var, new in again.items()]
         if not (node.outputs and node.outputs[0] in chosen):

@@ -141,7 +141,7 @@ def gather_sums(graph: Graph) -> Graph:
     nodes = []
     for node in graph.nodes:
         if node.graphs:
-            node = node._replace(params={**node.params, "graphs": tuple(map(gather_sums, node.graphs))})
+            node = node.with_graphs(gather_sums)
         nodes += _padded_sum(node) if node.outputs and node.outputs[0] in chosen else [node]
     return Graph(graph.inputs, nodes, graph.outputs)
 

@@ -51,6 +51,10 @@ class Node(NamedTuple):
     def has_effect(self) -> bool:
         return self.primitive.effect or any(graph.has_effect for graph in self.graphs)
 
+    def with_graphs(self, change: Callable[["Graph"], "Graph"]) -> "Node":
+        """The node with this change made to each of its graphs."""
+        return self._replace(params={**self.params, "graphs": tuple(map(change, self.graphs))}) if self.graphs else self
+
     def operands(self, values: dict[Var, Value]) -> list[Value]:
         """What is recorded next gets this node's line."""
         state.line = self.line or state.line
@@ -72,6 +76,12 @@ class Graph:
     @cached_property
     def has_effect(self) -> bool:
         return any(node.has_effect for node in self.nodes)
+
+    @cached_property
+    def primitives(self) -> set[Primitive]:
+        """Those of nested graphs too."""
+        nested = (graph.primitives for node in self.nodes for graph in node.graphs)
+        return {node.primitive for node in self.nodes}.union(*nested)
 
     @cached_property
     def makers(self) -> dict[Var, Node]:
@@ -204,18 +214,14 @@ def without_effects(graph: Graph) -> Graph:
     """The graph for a second run on the same inputs, whose checks have passed and whose prints are done."""
     if not graph.has_effect:
         return graph
-    nodes = [
-        node._replace(params={**node.params, "graphs": tuple(map(without_effects, node.graphs))})
-        if node.graphs
-        else node
-        for node in graph.nodes
-        if not node.primitive.effect
-    ]
+    nodes = [node.with_graphs(without_effects) for node in graph.nodes if not node.primitive.effect]
     return Graph(graph.inputs, nodes, graph.outputs)
 
 
 def without_identity(graph: Graph, identity: Primitive) -> Graph:
     """The graph in which the operands of this primitive stand for its results."""
+    if identity not in graph.primitives:
+        return graph
     same: dict[Var, Atom] = {}
 
     def renamed(atoms: Sequence[Atom]) -> list[Atom]:
@@ -225,11 +231,10 @@ def without_identity(graph: Graph, identity: Primitive) -> Graph:
     for node in graph.nodes:
         if node.primitive is identity:
             same[node.outputs[0]] = renamed(node.inputs)[0]
-            continue
-        graphs = {"graphs": tuple(without_identity(own, identity) for own in node.graphs)} if node.graphs else {}
-        nodes.append(node._replace(inputs=renamed(node.inputs), params={**node.params, **graphs}))
-    is_used = any(node.primitive is identity for node in graph.walk())
-    return Graph(graph.inputs, nodes, renamed(graph.outputs)) if is_used else graph
+        else:
+            inner = node.with_graphs(lambda own: without_identity(own, identity))
+            nodes.append(inner._replace(inputs=renamed(node.inputs)))
+    return Graph(graph.inputs, nodes, renamed(graph.outputs))
 
 
 def within_rule(graph: Graph) -> Graph:
@@ -237,10 +242,8 @@ def within_rule(graph: Graph) -> Graph:
     derivative, so it may pass through them as it does through those in a user's rule."""
     if not any("in_rule" in node.params for node in graph.walk()):
         return graph
-    nodes = []
-    for node in graph.nodes:
-        params = {**node.params, "graphs": tuple(map(within_rule, node.graphs))} if node.graphs else node.params
-        nodes.append(node._replace(params={**params, "in_rule": True} if "in_rule" in params else params))
+    nodes = [node.with_graphs(within_rule) for node in graph.nodes]
+    nodes = [own._replace(params={**own.params, "in_rule": True}) if "in_rule" in own.params else own for own in nodes]
     return Graph(graph.inputs, nodes, graph.outputs)
 
 

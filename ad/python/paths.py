@@ -47,12 +47,8 @@ class OtherPath:
 
 def only_checked(graph: Graph) -> Graph:
     """The graph with no effects but its checks, which keep its loops finite and its reads in bounds."""
-    nodes = [
-        node._replace(params={**node.params, "graphs": tuple(map(only_checked, node.graphs))}) if node.graphs else node
-        for node in graph.nodes
-        if node.primitive is check or not node.primitive.effect
-    ]
-    return Graph(graph.inputs, nodes, graph.outputs)
+    kept = [node for node in graph.nodes if node.primitive is check or not node.primitive.effect]
+    return Graph(graph.inputs, [node.with_graphs(only_checked) for node in kept], graph.outputs)
 
 
 def _free(nodes: Sequence[Node]) -> list[Var]:

@@ -189,9 +189,8 @@ def _bounded(graph: Graph) -> Graph:
     """The same for the iterations of each loop that has no limit."""
     nodes = []
     for node in graph.nodes:
-        params = {**node.params, "graphs": tuple(map(_bounded, node.graphs))} if node.graphs else node.params
         is_free = node.primitive is loop and type(node.inputs[0]) is not Var and node.inputs[0] == UNBOUNDED
-        nodes.append(node._replace(inputs=[_MOST, *node.inputs[1:]] if is_free else node.inputs, params=params))
+        nodes.append(node.with_graphs(_bounded)._replace(inputs=[_MOST, *node.inputs[1:]] if is_free else node.inputs))
         if is_free:
             nodes.append(Node(TABLE["less"], [node.outputs[0], _MOST], {}, [has_ended := Var(type_of(TRUE))]))
             nodes.append(Node(check, [has_ended], {"error": _endless, "batch_axes": 0}, []))

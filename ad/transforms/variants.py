@@ -12,6 +12,7 @@ from flatgrad.ad.compiler.pipeline import compile_for
 from flatgrad.ad.core import ArrayType, escaped, state, tree, type_of
 from flatgrad.ad.core.device import Resident, is_cupy, is_traced, require_one_device
 from flatgrad.ad.core.errors import SourceLine, TraceError
+from flatgrad.ad.core.garbage import collected_rarely
 from flatgrad.ad.core.graph import Atom, Closure
 from flatgrad.ad.core.history import count_decisions
 from flatgrad.ad.core.replay import EffectLog
@@ -167,7 +168,7 @@ def trace(
             JitRecording(call, stage, history, allowed, for_export),
         )
         try:
-            with log.attempt(), transaction.open():
+            with collected_rarely(), log.attempt(), transaction.open():
                 variant = Variant(recording, stage)
             history.whole.clear()
             return Match(variant, variant.plans.first(variant.structure), recording.found)
