@@ -9,6 +9,7 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from flatgrad.ad.core import ArrayType, refuse, state, tree, type_of
+from flatgrad.ad.core.errors import AbsentAttributeError
 from flatgrad.ad.core.graph import Closure, stage
 from flatgrad.ad.core.shapes import inverse, reshaped, transposed
 from flatgrad.ad.core.types import Array, Params, Shape, Value, Values
@@ -271,7 +272,7 @@ class RunTimeArray(NDArrayOperatorsMixin):
             return functools.partial(getattr(np, name), self)
         if not name.startswith("_") and hasattr(np.ndarray, name):
             return getattr(self.specialised(f"takes .{name} of"), name)
-        raise AttributeError(f"'numpy.ndarray' object has no attribute {name!r}")
+        raise AbsentAttributeError(f"'numpy.ndarray' object has no attribute {name!r}")
 
     def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
         unsupported("needs the length of")

@@ -8,10 +8,9 @@ from typing import Any, cast
 
 import numpy as np
 
-from flatgrad.ad.core import Tracer, concrete, is_inexact, state
+from flatgrad.ad.core import TO_COUNT, Tracer, concrete, is_inexact, state
 from flatgrad.ad.core.dispatch import implements
 from flatgrad.ad.core.errors import TraceError, user_line
-from flatgrad.ad.core.history import is_differentiating
 from flatgrad.ad.core.types import Array, ArrayLike, DTypeLike, Scalar, ShapeLike, Value
 from flatgrad.ad.numpy.functions.indexing import replaced
 from flatgrad.ad.numpy.functions.mixed import follow
@@ -125,18 +124,31 @@ def asfortranarray(a: ArrayLike, dtype: DTypeLike | None = None) -> Array:
 
 def _constant(function: Callable[..., Value]) -> None:
     @implements(function, role="creates")
-    def create(*args: ArrayLike, **kwargs: object) -> Value:
-        return function(*map(_without_derivative, args), **{k: _without_derivative(v) for k, v in kwargs.items()})
+    def create(*args: Any, **kwargs: Any) -> Value:
+        return function(*map(concrete, args), **{k: concrete(v) for k, v in kwargs.items()})
 
 
-def _without_derivative(x: Any) -> object:
-    if isinstance(x, Tracer) and is_inexact(x.dtype) and is_differentiating():
-        raise TraceError(f"{user_line()} makes a range from a traced number; write start + step * np.arange(n)")
-    return concrete(x)
-
-
-for _function in (np.arange, np.eye, np.identity, np.tri):
+for _function in (np.eye, np.identity, np.tri):
     _constant(_function)
+
+
+@implements(np.arange, role="creates")
+def arange(
+    start: Any = None, stop: Any = None, step: Any = None, dtype: DTypeLike | None = None, *, device: Any = None
+) -> Value:
+    """Of floats, only the length is needed as a number, so jit specialises on no more than that."""
+    start, stop = (None, start) if stop is None else (start, stop)
+    ends = [0 if start is None else start, stop, 1 if step is None else step]
+    if not any(isinstance(x, Tracer) and is_inexact(x.dtype) for x in ends):
+        return np.arange(*map(cast(Any, concrete), ends), dtype=cast(Any, dtype), device=device)
+    start, stop, step = ends
+    kind = np.dtype(np.float64 if dtype is None else dtype)
+    if any(asvalue(x).dtype.kind == "c" for x in ends):
+        raise TraceError(f"{user_line()} makes a range of complex numbers; write start + step * np.arange(n)")
+    require(asvalue(step) != 0, lambda member: ZeroDivisionError("division by zero"))
+    count = concrete(np.maximum(np.ceil(stop_gradient(asvalue((stop - start) / step))), 0), TO_COUNT)
+    first, second = (asvalue(x).astype(kind) for x in (start, start + step))
+    return first + np.arange(int(count)).astype(kind) * (second - first)
 
 
 @implements(np.linspace)

@@ -57,7 +57,6 @@ LOSSES = {
     "object array made complex": (lambda x: (1j * np.exp(np.array([x[0], x[1]]))).imag, TO_STACK),
     "asarray made complex": (lambda x: (np.asarray(x) * np.array([1, 1j, 2])).real, TO_STACK),
     "fromiter": (lambda x: np.fromiter(x, float), "flatgrad.numpy"),
-    "arange": (lambda x: np.arange(x[0], 3, like=x), r"np\.arange\(n\)"),
     "bytes as integers": (lambda x: x.view(np.int64), "astype"),
     "pickle": (lambda x: pickle.dumps(x), "return it"),
     "masked array": (lambda x: x + np.ma.masked_less(X, 0.4), r"np\.where"),
@@ -82,7 +81,7 @@ NEED_NUMBERS = {
     "shape": lambda x: np.zeros(x.argmax()),
 }
 # fmt: on
-SPECIALISED = {"arange", *NEED_NUMBERS} - {"plain table and an array", "take from a plain table"}
+SPECIALISED = set(NEED_NUMBERS) - {"plain table and an array", "take from a plain table"}
 TRANSFORMS = {
     "vjp": lambda f: fg.vjp(fg.as_is(f), X),
     "jvp": lambda f: fg.jvp(fg.as_is(f), (X,), (X,)),
@@ -128,7 +127,7 @@ def check_vmaps_loop(f, message):
 @pytest.mark.parametrize("name", LOSSES)
 def test_with_no_derivative_to_lose_the_result_is_pythons(name):
     f, fix = LOSSES[name]
-    message = f"{line_of(f)}.*{'needs the numbers' if name == 'arange' else fix}"
+    message = f"{line_of(f)}.*{fix}"
     check_jit(name, f, message)
     if name == "masked array":  # its results cannot be stacked
         with pytest.warns(fg.FallbackWarning, match=message), pytest.raises(fg.TraceError, match=fix):
