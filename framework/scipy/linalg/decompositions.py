@@ -1,5 +1,6 @@
 """QR, singular values and eigenvalues."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 
@@ -25,6 +26,7 @@ from flatgrad.scipy.twins import refuse_option
 from flatgrad.solving import linear
 
 Span = Sequence[int] | None
+_DENSE = 48  # rows of a Schur form up to which the Jacobian of its equations is factorised
 
 covers_checked(sl.svdvals)(lambda a: linalg.svd(inexact(a), compute_uv=False))
 
@@ -164,6 +166,44 @@ def eig(a: ArrayLike, b: ArrayLike | None = None, right: bool = True) -> Value |
     return w, v.real if stays_real(matrix, w) else v
 
 
+def _eigenbasis(t: np.ndarray) -> list[np.ndarray]:
+    """Of a real Schur form: its eigenvalues in the order of its diagonal, their vectors, the inverse of those, and
+    whether that is accurate."""
+    upper, rotation = sl.rsf2csf(t, np.eye(len(t), dtype=t.dtype))
+    w, v = np.diagonal(upper).copy(), np.eye(len(t), dtype=upper.dtype)
+    with contextlib.suppress(np.linalg.LinAlgError, ValueError), np.errstate(all="ignore"):
+        for k in range(1, len(t)):
+            v[:k, k] = sl.solve_triangular(upper[:k, :k] - w[k] * np.eye(k), -upper[:k, k])
+        v = rotation @ (v / np.linalg.norm(v, axis=0))
+        if np.linalg.cond(v) < np.finfo(t.dtype).eps ** -0.4:
+            return [w, v, np.linalg.inv(v), np.array(True)]
+    return [np.arange(len(t), dtype=w.dtype), rotation, rotation, np.array(False)]
+
+
+def _newton_step(t: Value, z: Value) -> tuple[Callable[[Value], Value], Value]:
+    """The inverse of the Jacobian of the equations in ``schur``, and whether it can be had.
+
+    The step is z (S / 2 + K), with S symmetric and K skew. Below the blocks, t K - K t is given, and in the basis of
+    the eigenvectors that is a division by their gaps. Within a block, K turns the diagonal back to a constant."""
+    square = type_of(t)._replace(dtype=np.result_type(t.dtype, np.complex64))
+    types = square._replace(shape=t.shape[:1]), square, square, type_of(np.True_)
+    w, v, inverse, is_accurate = host_call(t, function=_eigenbasis, types=types)
+    is_below = np.tri(len(t), k=-1, dtype=bool)
+    is_pair, is_zero = is_below & (t != 0), is_below & (t == 0)
+    gaps, turns = np.where(is_zero, w[:, None] - w, 1), np.where(is_pair & (t + t.T != 0), 2 * (t + t.T), 1)
+
+    def step(b: Value) -> Value:
+        half = (np.triu(b) + np.triu(b, 1).T) / 2
+        rest = inverse @ np.where(is_zero, b - half @ t - t @ half, 0) @ v
+        low = np.where(is_zero, (v @ np.where(is_zero, rest / gaps, 0) @ inverse).real, 0)
+        first = half + low - low.T
+        moved = np.diagonal(first.T @ t + t @ first)
+        turn = np.where(is_pair, (b - moved + moved[:, None]) / turns, 0)
+        return z @ (first + turn - turn.T)
+
+    return step, is_accurate
+
+
 @covers_checked(sl.schur)
 def schur(a: ArrayLike, output: str = "real", sort: str | None = None) -> tuple[Value, ...]:
     """The orthogonal factor is the solution of what makes the form: zeros below the diagonal, except in the block of
@@ -181,16 +221,20 @@ def schur(a: ArrayLike, output: str = "real", sort: str | None = None) -> tuple[
     types = type_of(matrix), type_of(matrix), type_of(np.int64(0)), type_of(np.True_)
     form, z, count, is_simple = host_call(stop_gradient(matrix), function=solve, types=types)
     n, is_below = len(matrix), np.tri(len(matrix), k=-1, dtype=bool)
+    step: Callable[[Value], Value] = np.positive
+    if n > _DENSE:  # with this in front, the Jacobian is the identity but for rounding
+        step, is_accurate = _newton_step(form, z)
+        is_simple = is_simple & is_accurate
 
     def equations(flat: Value) -> list[Value]:
         t = (z := flat.reshape(n, n)).T @ matrix @ z
         below = np.where(form != 0, np.diagonal(t) - np.diagonal(t)[:, None], t)
-        return [np.where(is_below, below, z.T @ z - np.eye(n, dtype=z.dtype)).reshape(-1)]
+        return [step(np.where(is_below, below, z.T @ z - np.eye(n, dtype=z.dtype))).reshape(-1)]
 
     def solver(function: Closure, x: Value, b: Value, transpose: bool) -> Value:
-        return (linear.dense if n <= 48 else linear.krylov)(function, x, b, transpose)
+        return (linear.dense if n <= _DENSE else linear.krylov)(function, x, b, transpose)
 
-    name = "the Schur form of a matrix with a repeated eigenvalue"
+    name = "the Schur form of a matrix with a repeated eigenvalue, or nearly so,"
     z = solution_of(stage(equations, [type_of(z.reshape(-1))]), z.reshape(-1), is_simple, solver, name).reshape(n, n)
     t = z.T @ matrix @ z
     t = np.where(is_below & (form == 0), 0, t)

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import scipy.stats as ss
-from scipy.stats._distn_infrastructure import rv_continuous_frozen, rv_discrete_frozen, rv_frozen
+from scipy.stats._distn_infrastructure import rv_continuous_frozen, rv_discrete_frozen, rv_frozen, rv_generic
 
 from flatgrad.ad.core import Tracer
 from flatgrad.ad.core.types import ArrayLike, Params, Value
@@ -127,7 +127,7 @@ class _Bound:
 
     def _moments(self) -> Sequence[Value | float]:
         moments = self.family.moments
-        return moments(*self.shapes) if moments else list(self._of_constants("stats"))
+        return moments(*self.shapes) if moments else list(map(doubles, resolved(self.dist.stats)(*wrap(self.shapes))))
 
     def mean(self) -> Value:
         return self._if_valid(self._moments()[0] * self.scale + self.loc)
@@ -205,6 +205,21 @@ def _rvs(self: Distribution, *args: ArrayLike, random_state: object = None, **kw
     return wrap(_Bound(self, "rvs", args, kwds).rvs(random_state))
 
 
+def _inline(method: str) -> None:
+    """SciPy's own Python has these formulas."""
+
+    def plain(self: Distribution, *args: object, **kwds: object) -> object:
+        return inlined(getattr(rv_generic, method))(self, *args, **kwds)
+
+    _on_both(method, plain, lambda dist, *args, **kwds: _has_formula(dist, method))
+
+
+_inline("stats")
+_inline("moment")
+covers_method(rv_frozen, "stats")(
+    lambda self, moments="mv": resolved(self.dist.stats)(*self.args, **self.kwds, moments=moments)
+)
+covers_method(rv_frozen, "moment")(lambda self, order: resolved(self.dist.moment)(order, *self.args, **self.kwds))
 for _name in ("pdf", "logpdf", "pmf", "logpmf", "cdf", "logcdf", "sf", "logsf", "ppf", "isf", "interval"):
     _cover(_name, True)
 for _name in ("mean", "var", "std", "median", "entropy", "support"):

@@ -11,8 +11,9 @@ from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.types import Array, ArrayLike, Params, Value
 from flatgrad.ad.numpy.boundary import to_user
 from flatgrad.ad.numpy.functions.linalg import cholesky
+from flatgrad.ad.primitives.elementwise import stop_gradient
 from flatgrad.ad.primitives.solves import divide_left
-from flatgrad.scipy.operands import check, doubles, inexact, trailing
+from flatgrad.scipy.operands import assume, check, doubles, inexact, trailing
 from flatgrad.scipy.stats.methods import Distribution
 from flatgrad.scipy.twins import Likeness, covers_method
 
@@ -38,7 +39,15 @@ def _whitened(x: ArrayLike, centre: ArrayLike | None, spread: ArrayLike | None) 
     return np.squeeze(squares.reshape(points.shape[:-1])), np.sum(np.log(np.diagonal(low))), len(mean)
 
 
-def _normal(x: ArrayLike, mean: ArrayLike | None = None, cov: ArrayLike = 1) -> Value:
+def _require_regular(centre: ArrayLike | None, spread: ArrayLike | None) -> None:
+    """With ``allow_singular``, SciPy drops the eigenvalues below this share of the greatest."""
+    w = np.linalg.eigvalsh(stop_gradient(_ellipsoid(centre, spread)[1]))
+    assume(w[0] > 1e6 * np.finfo(float).eps * w[-1], "gives a density of scipy.stats a singular matrix")
+
+
+def _normal(x: ArrayLike, mean: ArrayLike | None = None, cov: ArrayLike = 1, allow_singular: bool = False) -> Value:
+    if allow_singular:
+        _require_regular(mean, cov)
     squares, log_volume, dim = _whitened(x, mean, cov)
     return -squares / 2 - log_volume - dim / 2 * np.log(2 * np.pi)
 
@@ -102,7 +111,9 @@ def _cover(
     covers_method(type(dist), "__call__", ignores="seed")(construct)
 
 
-def _normal_parts(mean: ArrayLike | None = None, cov: ArrayLike = 1) -> Params:
+def _normal_parts(mean: ArrayLike | None = None, cov: ArrayLike = 1, allow_singular: bool = False) -> Params:
+    if allow_singular:
+        _require_regular(mean, cov)
     return dict(zip(("mean", "cov"), _ellipsoid(mean, cov), strict=True))
 
 

@@ -35,7 +35,6 @@ def test_the_manual_lists_only_what_is_covered():
         (lambda x: stats.tukeylambda.pdf(x, 1), "scipy.stats.tukeylambda.pdf"),
         (lambda x: stats.poisson(x[0]).ppf(0.5), "scipy.stats.poisson.ppf"),
         (lambda x: stats.gamma.rvs(x), "scipy.stats.gamma.rvs in a shape"),
-        (lambda x: stats.multivariate_normal.pdf(x, x, allow_singular=True), "allow_singular"),
         (lambda x: interpolate.barycentric_interpolate(X, X, x), "barycentric_interpolate"),
         (lambda x: interpolate.UnivariateSpline(X, x, k=1)(x), "smoothing"),
         (lambda x: interpolate.CubicSpline(X, x).roots(), "CubicSpline.roots"),
