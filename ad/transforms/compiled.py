@@ -98,7 +98,7 @@ class Jitted(Generic[P, T]):
                 raise
             python = functools.partial(as_written(self.__wrapped__), *args, **kwargs)
             return self._fallback.run(python, TraceError(error), log)
-        variants = self._variants(call)
+        variants, began = self._variants(call), time.perf_counter()
         try:
             return self._run(call, variants, log)
         except ChangesItsArgument:
@@ -112,6 +112,8 @@ class Jitted(Generic[P, T]):
         variants.patience -= time.perf_counter() - start
         if failure.check:
             variants.refusal = Untraceable(TraceError(str(as_refusal(failure.error))), failure.check)
+        elif failure.is_of_a_trace:
+            variants.give_way(TraceError(str(as_refusal(failure.error))), start - began)
         return result
 
     def _variants(self, call: JitArguments) -> Variants:
@@ -167,7 +169,7 @@ class Jitted(Generic[P, T]):
     ) -> Match:
         if is_first:
             variants.wasted, self._is_reused = 0 if self._is_reused else variants.wasted, False
-            variants.require_worth_tracing()
+        variants.require_worth_tracing(is_first)
         fit = trace(call, variants.history, pinned, self._fallback.strict, log)
         for line, error in fit.variant.hosted.items():
             self._fallback.warn(error, f"goes back to Python at {line}, on every call")

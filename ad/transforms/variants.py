@@ -34,6 +34,7 @@ MOST_VARIANTS = 24  # that are kept for one kind of arguments
 MOST_RETRACES = 6  # of one call, each with more left to Python
 MOST_RESTARTS = 12  # of one call, each with more known of its surroundings
 MOST_WASTED = 8  # traces in a row that serve one call each, after which Python takes over for a while
+GRACE = 1.0  # seconds by which the wait after a failed trace is cut, so that a quick one is tried again at once
 
 
 _CHANGED = Guard(lambda member: TraceError("another thread keeps changing what it reads"), Miss((), True))
@@ -148,6 +149,7 @@ class Untraceable(Exception):
 
     error: BaseException
     check: Callable[..., Any] | None = None
+    is_of_a_trace: bool = False  # whether one has just been tried
 
 
 def trace(
@@ -176,7 +178,8 @@ def trace(
             if type(error) is ChangesItsArgument:
                 raise
             if (restarts := restarts + 1) > MOST_RESTARTS:
-                raise Untraceable(TraceError("what it reads and writes outside itself does not settle")) from None
+                unsettled = TraceError("what it reads and writes outside itself does not settle")
+                raise Untraceable(unsettled, None, True) from None
         except FAILURES as error:
             if is_final(error):
                 raise
@@ -187,7 +190,7 @@ def trace(
                 continue
             if recording.reads.needed is Inputs.NONE:
                 is_general &= is_from_tracing(error) and not recording.reads.is_single_use
-                raise Untraceable(error, recording.checker() if is_general else None) from None
+                raise Untraceable(error, recording.checker() if is_general else None, True) from None
             allowed, pinned, retraces = Inputs(recording.reads.needed - 1), first, 0
 
 
@@ -201,6 +204,8 @@ class Variants:
         self.refusal: Untraceable | None = None  # why no more are traced
         self.changing: SourceLine | None = None  # where the latest variant's checks have failed
         self.wasted = 0
+        self.failure: TraceError | None = None  # of the latest trace, if Python has run that call instead
+        self.failures = 0  # of that kind in a row
         self.patience = 0.0  # seconds that Python may yet take before another trace is tried
 
     def fitting(self, call: JitArguments, tried: Iterable[Variant] = ()) -> Iterator[Match]:
@@ -222,12 +227,20 @@ class Variants:
         if not variant.is_single_use:
             self.found = [variant, *(own for own in self.found if own is not variant)][:MOST_VARIANTS]
 
-    def require_worth_tracing(self) -> None:
-        if self.wasted >= MOST_WASTED and self.patience > 0:
+    def give_way(self, error: TraceError, seconds: float) -> None:
+        """A trace has failed after this long, on a path that no check can tell. Python takes over until it has used
+        several times as long, so that trying again costs a small part of all."""
+        self.failure, self.failures = error, self.failures + 1
+        self.patience = seconds * 2 ** min(self.failures + 1, 10) - GRACE
+
+    def require_worth_tracing(self, is_first: bool) -> None:
+        if self.failure and self.patience > 0:
+            raise Untraceable(self.failure)
+        if is_first and self.wasted >= MOST_WASTED and self.patience > 0:
             where = self.changing or "it"
             raise Untraceable(TraceError(f"{where} reads something that changes on every call and cannot be an input"))
 
     def charge(self, start: float) -> None:
         """A trace that began then has been compiled, and has served its first call."""
-        self.wasted += 1
+        self.wasted, self.failure, self.failures = self.wasted + 1, None, 0
         self.patience = (time.perf_counter() - start) * 2 ** min(max(self.wasted - MOST_WASTED + 2, 0), 10)

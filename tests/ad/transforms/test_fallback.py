@@ -6,6 +6,7 @@ import io
 import itertools
 import pickle
 import random
+import time
 import types
 import warnings
 
@@ -533,3 +534,18 @@ def test_vmaps_loop_needs_results_of_one_shape():
 
 def test_vmaps_loop_inside_jit():
     falls_back(fg.vmap(opaque), BATCH, match=TEXT, python=lambda batch: np.array([opaque(x) for x in batch]))
+
+
+def test_a_slow_trace_that_fails_on_one_path_is_not_tried_on_every_call(monkeypatch):
+    traces = []
+
+    def f(x):
+        fg.constant(lambda: traces.append(time.sleep(0.05)))()
+        return opaque(np.full(int(4 * x[0]), x[1]))
+
+    monkeypatch.setattr("flatgrad.ad.transforms.variants.GRACE", 0)
+    jitted = fg.jit(f)
+    with uncompiled():
+        jitted(HIGH)
+    traces.clear()
+    assert jitted(HIGH) == opaque(np.full(3, HIGH[1])) and len(traces) == 1  # which is Python's own call
