@@ -12,7 +12,7 @@ import numpy as np
 
 from flatgrad.ad.core.device import is_cupy
 from flatgrad.ad.core.dispatch import ArrayMethods
-from flatgrad.ad.core.libraries import Author, author, is_library
+from flatgrad.ad.core.libraries import Author, author, is_library, is_numbas, is_statistical, shows_its_fields
 from flatgrad.ad.core.tracing import Trace
 
 ATOMS = frozenset({int, float, bool, complex, str, bytes, range, type(None), np.float64, np.float32, np.int64})
@@ -71,13 +71,13 @@ def parts(x: Any) -> list[object]:
         return [] if hidden else [x.__wrapped__, *rules]  # a transformed function's compiled code is large
     if kind in weakref.ProxyTypes:
         return _referents(x)
-    if str(kind.__module__).startswith("numba.") and (source := python_of(x)):  # the rest is all of its compiler
+    if is_numbas(kind) and (source := python_of(x)):  # the rest is all of its compiler
         return [source]
     if kind is FrameType:
         return [*x.f_locals.values(), *_named(x.f_code, x.f_globals, ())] if _is_users_frame(x) else []
     if kind is np.flatiter or is_cupy(x):
         return [x.base]
-    if str(kind.__module__).startswith("scipy.stats") and hasattr(x, "_random_state"):  # only rvs draws from that
+    if is_statistical(kind) and hasattr(x, "_random_state"):  # only rvs draws from that
         return [kind, *(own for own in vars(x).values() if own is not np.random.mtrand._rand)]
     return list(x.iters) if kind is np.broadcast else gc.get_referents(x)
 
@@ -124,7 +124,7 @@ def is_opaque(x: object) -> bool:
     kind = type(x)
     if kind is np.nditer or is_c_function(x):
         return True
-    if str(kind.__module__).startswith("pandas."):  # Cython shows the collector whatever has fields of objects
+    if shows_its_fields(kind):
         return False
     return not kind.__flags__ & _IS_COLLECTED and author(kind.__module__) in (Author.USER, Author.OTHER)
 

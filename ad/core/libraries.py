@@ -46,6 +46,29 @@ def is_inlined(module: str | None) -> bool:
     )
 
 
+def is_within(module: str | None, package: str) -> bool:
+    return f"{module}.".startswith(f"{package}.")
+
+
+def is_numbas(cls: type) -> bool:
+    return is_within(cls.__module__, "numba")
+
+
+def is_statistical(cls: type) -> bool:
+    """Whether a class is of ``scipy.stats``, whose distributions hold the global generator."""
+    return is_within(cls.__module__, "scipy.stats")
+
+
+def shows_its_fields(cls: type) -> bool:
+    """Whether a class in C is known to show the collector every object that it holds, as Cython's do in pandas."""
+    return is_within(cls.__module__, "pandas")
+
+
+def is_interface(cls: type) -> bool:
+    """Whether a base class of the standard library holds nothing, and only adds methods in Python."""
+    return cls.__module__ in ("abc", "collections.abc", "numbers", "typing")
+
+
 def is_installed(file: str) -> bool:
     """Whether a file belongs to a package, which the user does not edit."""
     return "site-packages" in file or "dist-packages" in file

@@ -81,7 +81,7 @@ class _ThreadState(threading.local):
         self.log: EffectLog | None = None  # of a call that may have to start again
         self.tape_limit: int | None = None  # in bytes, while a function runs uncompiled in place of compiled code
         self.on_growth: Callable[[int], None] | None = None  # is told now and then how many values a derivative has
-        self.shown: set[str] = set()  # the numbers with a derivative that have been turned into text
+        self.shown: dict[str, Value] = {}  # the numbers with a derivative that have been turned into text, by that
         self.line: SourceLine | None = None  # of the operations being recorded again, far from the user's code
         self.loops: dict[str, str] | None = None  # what became of each Python loop, if jit wants to know
         self.unrolling: str | None = None  # which Python loop is being unrolled, and why

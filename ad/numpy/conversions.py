@@ -128,9 +128,10 @@ class Conversions(ArrayMethods):
         if not self.scalar:
             raise TypeError("unhashable type: 'numpy.ndarray'")
         if is_inexact(self.dtype) and is_traced(self.value) and is_differentiating():
-            raise refuse(
-                "uses a differentiated number as a key, in a set or behind a cache, which would lose its derivative"
-            )
+            if not self.storage.is_key:
+                raise refuse("uses a differentiated number as a key in code without hooks, which may keep it")
+            if not is_concrete(self.value):
+                raise refuse("uses a differentiated number as a key, which compiled code cannot do")
         return hash(concrete(self._alive(), TO_COUNT))
 
     def __floor__(self) -> int:
@@ -154,7 +155,7 @@ class Conversions(ArrayMethods):
     def _shown(self, text: str) -> str:
         """A number that is read back from this text would have lost its derivative."""
         if is_inexact(self.dtype) and is_traced(self.value) and len(state.shown) < _MOST_SHOWN:
-            state.shown.update(NUMERALS.findall(text))
+            state.shown.update(dict.fromkeys(NUMERALS.findall(text), self.value))
         return text
 
     def __str__(self) -> str:

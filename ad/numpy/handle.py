@@ -54,6 +54,9 @@ class Hop(NamedTuple):
     after: Callable[[Any], "Hop"] | None = None  # such a step's selection and then this step, as one
 
 
+_LOCKED = Hop(lambda whole: whole, None)
+
+
 class Tie:
     """Shared by arguments that were one array to the caller. jit needs to know whether anyone asked."""
 
@@ -69,6 +72,7 @@ class ArrayFlags:
     f_contiguous: bool
     writeable: bool
     owndata: bool
+    array: "TracedArray" = dataclasses.field(compare=False, repr=False)
     aligned = True
     contiguous, fortran = property(operator.attrgetter("c_contiguous")), property(operator.attrgetter("f_contiguous"))
     forc = property(lambda self: self.f_contiguous or self.c_contiguous)
@@ -84,7 +88,8 @@ class Storage:
     a traced condition, so a write to it leaves their elements unknown."""
 
     __slots__ = (
-        "__weakref__", "aliases", "boxed", "exposed", "level", "owned", "stage", "tie", "types", "value", "version",
+        "__weakref__", "aliases", "boxed", "exposed", "is_key", "level", "owned", "stage", "tie", "types", "value",
+        "version",
     )  # fmt: skip
 
     def __init__(self, value: Value) -> None:
@@ -93,6 +98,7 @@ class Storage:
         self.tie: Tie | None = None
         self.exposed: Callable[[], np.ndarray | None] | None = None  # a weak reference to np.asarray's result
         self.boxed = False  # it is a scalar that an object array may hold
+        self.is_key = False  # it is a scalar that the hooks have given to a dict or a set
         self.aliases: weakref.WeakSet[Storage] | None = None
         self.types: frozenset[type] | None = None  # of a scalar from a join, or a mixed array: those in Python
 
@@ -213,13 +219,15 @@ class TracedArray(Conversions):
     @property
     def flags(self) -> ArrayFlags:
         orders = (layout.is_contiguous(self.shape[::way], self.element_strides[::way]) for way in (1, -1))
-        return ArrayFlags(next(orders), next(orders), all(step.put for step in self.steps), not self.steps)
+        return ArrayFlags(next(orders), next(orders), all(step.put for step in self.steps), not self.steps, self)
 
     def setflags(self, write: bool | None = None) -> None:
+        if write and self.steps[-1:] == (_LOCKED,):
+            self.steps = self.steps[:-1]
         if write and not self.flags.writeable:
             raise TraceError(f"{user_line()} makes a read-only traced array writable; write to a copy")
-        if write is not None and not write:
-            self.steps, self._read = (*self.steps, Hop(lambda whole: whole, None)), None
+        if write is not None and not write and self.flags.writeable:
+            self.steps, self._read = (*self.steps, _LOCKED), None
 
     def write(self, step: Hop | None, new: Value) -> None:
         """Replace the part that ``step`` selects, or everything, by ``new``."""

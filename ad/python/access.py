@@ -29,13 +29,13 @@ from flatgrad.ad.python.iteration import iterate
 from flatgrad.ad.python.memory import assembling, ledger, lists, promotion, queues, scalars
 from flatgrad.ad.python.memory.abstract import Composite
 from flatgrad.ad.python.memory.exposure import chosen, current, exposed, key
-from flatgrad.ad.python.memory.keys import key_in
+from flatgrad.ad.python.memory.keys import derived, key_in
 from flatgrad.ad.python.memory.mutation import is_traced_data, store_entry, whole, will_change
 from flatgrad.ad.python.memory.promotion import is_unknown_array
 from flatgrad.ad.python.memory.regions import can_unroll, is_known, will_write
 from flatgrad.ad.python.memory.session import allocated, local, look
 from flatgrad.ad.python.memory.slots import UNBOUND, Entry, Items, inherits
-from flatgrad.ad.python.memory.standins import GROWING, TaggedUnion
+from flatgrad.ad.python.memory.standins import GROWING, Digest, TaggedUnion
 from flatgrad.ad.python.memory.text import holds_unknown
 from flatgrad.ad.python.memory.unhooked import PURE, require_current, require_fit, unhooked
 from flatgrad.ad.python.memory.views import is_any_plain, is_plain, is_subclass, owner_of, plain_view
@@ -178,8 +178,11 @@ def _is_element(array: np.ndarray, index: object) -> bool:
 def item(container: Any, index: Any) -> Any:
     """``container[index]``."""
     kind = type(container)
+    if kind is TracedArray and type(index) is str:
+        scalars.require_allowed(operator.getitem, container, index)
     if kind is TracedArray and container.scalar and state.catching:
-        scalars.like(container)[0 if holds_unknown(index) else index]  # which raises what Python's number would
+        is_mask = type(index) is TracedArray and index.scalar and index.dtype == bool
+        scalars.like(container)[is_mask or (0 if holds_unknown(index) else index)]  # which raises what Python would
     if reads := local.reads:
         if type(index) is int and kind in GROWING:
             if (found := reads.item(container, index)) is not UNBOUND:
@@ -195,8 +198,10 @@ def item(container: Any, index: Any) -> Any:
         return container[index]
     if kind is np.ndarray and _is_element(container, index):
         return promotion.read(container, index)[index]
-    if kind is dict and type(index) is str and not (local.now.unordered or reads):
+    if kind is dict and type(index) is str and not (local.now.unordered or reads or state.shown):
         return container[index]
+    if kind is Digest and type(index) is slice:
+        return derived(operator.getitem, container, index)
     if kind is TaggedUnion:
         return split(container, lambda option: item(option, index))
     if local.now.has_stand_ins and _union_in(index) is not None:
@@ -267,6 +272,8 @@ def _store_in_array(array: Any, index: object, value: Any) -> None:
 
 def store_item(container: Any, index: Any, value: Any) -> None:
     kind = type(container)
+    if kind is TracedArray and container.scalar and state.catching:
+        scalars.require_allowed(operator.setitem, container, 0, 0)
     if reads := local.reads:
         if kind is TracedArray and type(value) is np.ndarray:
             value = reads.beside_traced(value)

@@ -23,19 +23,21 @@ from flatgrad.ad.core.dispatch import is_sparse
 from flatgrad.ad.core.libraries import Author, author, is_library, is_traceable
 from flatgrad.ad.numpy.extents import RunTimeArray
 from flatgrad.ad.numpy.functions.shapes import require_known_layout
-from flatgrad.ad.numpy.handle import TracedArray
+from flatgrad.ad.numpy.handle import ArrayFlags, TracedArray
 from flatgrad.ad.python import subclasses, tables
 from flatgrad.ad.python.access import as_data, if_bound, store_in_object, store_item, store_natively
 from flatgrad.ad.python.control.branches import split
+from flatgrad.ad.python.control.failures import raised
 from flatgrad.ad.python.control.handlers import catching
 from flatgrad.ad.python.control.spaces import Span
-from flatgrad.ad.python.memory import promotion, scalars
+from flatgrad.ad.python.control.statements import truth
+from flatgrad.ad.python.memory import keys, promotion, scalars
 from flatgrad.ad.python.memory.exposure import current
 from flatgrad.ad.python.memory.mutation import will_change
 from flatgrad.ad.python.memory.regions import forbid, will_write
 from flatgrad.ad.python.memory.session import allocated, local
 from flatgrad.ad.python.memory.slots import GENERATORS, UNBOUND, Attribute, static_attribute
-from flatgrad.ad.python.memory.standins import StandIn, TaggedUnion
+from flatgrad.ad.python.memory.standins import Digest, StandIn, TaggedUnion
 from flatgrad.ad.python.memory.unhooked import require_current
 from flatgrad.ad.python.memory.views import is_any_plain, is_plain, is_subclass, owner_of
 from flatgrad.ad.python.methods import resolved, special, takes_hooks
@@ -59,6 +61,8 @@ def _of_traced(owner: TracedArray, name: str) -> Any:
     is_noticed = state.catching and issubclass(AttributeError, state.catching)
     if (is_noticed or not hasattr(TracedArray, name)) and not scalars.agreed(lambda x: hasattr(x, name), owner):
         return getattr(scalars.like(owner), name)
+    if name == "is_integer" and owner.scalar:
+        return lambda: truth(owner % 1 == 0)
     if name == "__array_namespace__":
         return np.zeros(()).__array_namespace__
     if name == "ctypes" and type(owner.storage.value) is np.ndarray and not owner.steps and owner.stride is None:
@@ -96,6 +100,8 @@ def attribute(owner: Any, name: str) -> Any:
         return _of_plain(owner, name)
     if kind is TaggedUnion:
         return split(owner, lambda option: attribute(option, name))
+    if kind is Digest and name in ("hex", "encode", "tobytes"):
+        return lambda *args, **kwargs: keys.derived(getattr(type(owner.plain), name), owner, *args, **kwargs)
     if isinstance(owner, StandIn):
         return getattr(owner.specialised(), name) if isinstance(owner, Span) else owner.refuse()
     has_second_way = state.stage is not None and takes_hooks(static_attribute(kind, "__getattr__"))
@@ -220,10 +226,21 @@ def store_attribute(owner: Any, name: str, value: object, plainly: bool = False)
         pass  # numpy.ma does this to every mask
     elif is_subclass(owner) and name in ("shape", "dtype", "strides") and promotion.is_awake(owner):
         raise refuse(f"sets the {name} of a {kind.__name__} that holds traced values; use reshape or astype")
+    elif kind is ArrayFlags and name == "writeable":
+        if owner.array.storage.stage is not state.stage:
+            forbid("changes the flags of an array")
+        owner.array.setflags(write=bool(value))
+    elif kind in (TracedArray, RunTimeArray) and not hasattr(np.ndarray, name):
+        raise raised(AttributeError(f"{resolved(type)(owner).__name__!r} object has no attribute {name!r}"))
     elif kind is TracedArray:
+        if owner.scalar:
+            scalars.require_allowed(lambda x: setattr(x, name, getattr(x, name)), owner)
+        if name in ("dtype", "strides") and value != getattr(owner, name):
+            raise refuse(f"sets the {name} of a traced array, which reinterprets its bytes; use astype or reshape")
         if name == "shape" and owner.storage.stage is not state.stage:
             forbid("changes the shape of an array in place")
-        setattr(owner, name, as_data(value))
+        if name not in ("dtype", "strides"):
+            setattr(owner, name, as_data(value))
     elif getattr(kind, "_wraps_arrays", False):
         store_in_object(owner, lambda own: setattr(own, name, as_data(value)), value)
     elif not plainly and labelled.is_table(owner) and tables.meet(owner, value):
@@ -239,6 +256,8 @@ def store_attribute(owner: Any, name: str, value: object, plainly: bool = False)
 
 def delete_attribute(owner: Any, name: str, plainly: bool = False) -> None:
     found = static_attribute(type(owner), name)
+    if type(owner) is TracedArray:
+        scalars.require_allowed(delattr, owner, name)
     if not plainly and (method := special(owner, "__delattr__")):
         method(owner, name)
     elif isinstance(found, property) and takes_hooks(found.fdel):

@@ -10,6 +10,7 @@ from typing import Any, Generic, ParamSpec, Self, TypeVar
 from flatgrad.ad.core import state
 from flatgrad.ad.core.libraries import Author, author
 from flatgrad.ad.numpy.extents import RunTimeArray
+from flatgrad.ad.python.control.handlers import explained
 from flatgrad.ad.python.memory import ledger
 from flatgrad.ad.python.memory.exposure import exported, exposed
 from flatgrad.ad.python.memory.session import local, look
@@ -36,7 +37,12 @@ class Written(Generic[P, T]):
             return (HOOKS[False].call(self.__wrapped__) if is_replay else self.__wrapped__)(*args, **kwargs)
         ledger.begin()
         staged = is_staged()
-        result = HOOKS[staged].call(AsIs(self.__wrapped__) if local.is_as_is else self.__wrapped__)(*args, **kwargs)
+        try:
+            result = HOOKS[staged].call(AsIs(self.__wrapped__) if local.is_as_is else self.__wrapped__)(*args, **kwargs)
+        except Exception as error:
+            if not staged and (refusal := explained(error)):
+                raise refusal from error
+            raise
         look(result)
         if type(result) is Poison:
             result.refuse()

@@ -1,6 +1,9 @@
 """The hooks for Python's operators."""
 
+import decimal
+import fractions
 import functools
+import numbers
 import operator
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -29,14 +32,14 @@ from flatgrad.ad.python.memory import assembling, lists, promotion
 from flatgrad.ad.python.memory.abstract import Leaf
 from flatgrad.ad.python.memory.aliases import has_lost_identity, may_be_same, refuse_identity
 from flatgrad.ad.python.memory.exposure import current, exposed, key
-from flatgrad.ad.python.memory.keys import has_digest, key_in
+from flatgrad.ad.python.memory.keys import are_equal, derived, is_derived, key_in
 from flatgrad.ad.python.memory.mutation import is_traced_data, viewed, whole, will_change
 from flatgrad.ad.python.memory.promotion import is_unknown_array, read
 from flatgrad.ad.python.memory.regions import is_known
-from flatgrad.ad.python.memory.scalars import carried, held_type, is_mixed, types_of
+from flatgrad.ad.python.memory.scalars import carried, held_type, is_mixed, require_allowed, types_of
 from flatgrad.ad.python.memory.session import allocated, allocated_within, is_older, local, look
 from flatgrad.ad.python.memory.slots import UNBOUND, Entry, inherits
-from flatgrad.ad.python.memory.standins import GROWING, Poison, TaggedUnion
+from flatgrad.ad.python.memory.standins import GROWING, Digest, Poison, TaggedUnion
 from flatgrad.ad.python.memory.text import Text, holds_unknown, text
 from flatgrad.ad.python.memory.unhooked import PURE, require_current, unhooked
 from flatgrad.ad.python.memory.views import is_plain, is_subclass
@@ -68,6 +71,7 @@ _CONTAINERS = (list, tuple, deque, set, frozenset, dict)
 _KEYS: type = type({}.keys())
 _JOINS = {("or", dict), ("add", list), ("add", tuple)}
 _STAND_INS = (TaggedUnion, Poison)
+_OF_KEYS = {Digest, bytes, str, int, type(None)}
 _FEW = 64  # members that a traced number is compared with one by one
 
 
@@ -81,10 +85,17 @@ def _as_operand(x: object, other: object) -> object:
     return lists.expand(x) if isinstance(x, GROWING) else x.specialised() if type(x) is Span else current(x)
 
 
+def _method(x: object, name: str) -> Binary | None:
+    """Without a method of its own, ``!=`` asks ``==``."""
+    if name == "__ne__" and inherits(x, name) and (equal := special(x, "__eq__")):
+        return lambda a, b: found if (found := equal(a, b)) is NotImplemented else negation(found)
+    return special(x, name)
+
+
 def _by_methods(name: str, a: object, b: object) -> object:
     """Python's protocol, where either side's method is the user's. NotImplemented leaves it to Python."""
     reflected = f"__{MIRRORED[name]}__" if name in MIRRORED else f"__r{name}__"
-    left, right = special(a, f"__{name}__"), special(b, reflected)
+    left, right = _method(a, f"__{name}__"), _method(b, reflected)
     is_array_like = hasattr(type(b), "__array__") or hasattr(type(b), "__len__")
     defers = not isinstance(a, _ARRAYS) or is_weak_leaf(a) or not (is_array_like or np.ndim(a))
     defers |= getattr(type(b), "__array_ufunc__", 0) is None or hasattr(type(b), "__array_priority__")
@@ -99,11 +110,37 @@ def _by_methods(name: str, a: object, b: object) -> object:
     return NotImplemented
 
 
+def _compared_exactly(name: str, a: Any, b: Any) -> object:
+    """A traced float and a number of another kind, such as a fraction, whose own method would take the float apart."""
+    name, traced, other = (name, a, b) if type(a) is TracedArray else (MIRRORED[name], b, a)
+    is_exact = isinstance(other, numbers.Rational | decimal.Decimal) and not isinstance(other, int | np.generic)
+    if not is_exact or traced.dtype != np.float64:
+        return NotImplemented
+    look(other)
+    near = float(other)
+    exact = other if isinstance(other, decimal.Decimal) else fractions.Fraction(other.numerator, other.denominator)
+    if near != exact and name in ("eq", "ne"):
+        near = np.nan
+    elif near != exact:  # no float lies between the two
+        name = name[0] + ("e" if (name[0] == "l") == (near < exact) else "t")
+    return HOOKS[name](traced, near)
+
+
 def _general(name: str, function: Binary, a: Any, b: Any) -> object:
     if type(a) is TaggedUnion:
         return split(a, lambda option: HOOKS[name](option, b))
     if type(b) is TaggedUnion:
         return split(b, lambda option: HOOKS[name](a, option))
+    if Digest in (type(a), type(b)) and {type(a), type(b)} <= _OF_KEYS:
+        if name in ("eq", "ne"):
+            return are_equal(a, b) == (name == "eq")
+        if name in ("add", "mul", "xor"):
+            return derived(function, a, b)
+    if TracedArray in (kinds := {type(a), type(b)}) and name != "mod":
+        if not kinds.isdisjoint((str, type(None))):
+            require_allowed(function, a, b)
+        elif name in MIRRORED and (found := _compared_exactly(name, a, b)) is not NotImplemented:
+            return found
     if type(a) in (str, Text) and name in ("add", "mod") and (name == "mod" or holds_unknown((a, b))):
         return text(function, a, b)
     if (result := _by_methods(name, a, b)) is not NotImplemented:
@@ -345,12 +382,18 @@ def among(item: Any, container: Any) -> Truth:
 
 
 def natively_among(item: Any, container: Any) -> Truth:
-    if isinstance(container, dict) and (id(container) in local.now.moving_keys or has_digest(item)):
+    if type(container) is str or (type(container) is TracedArray and container.scalar):
+        require_allowed(operator.contains, container, item)
+    elif type(item) is TracedArray and not item.scalar and isinstance(container, set | frozenset | dict):
+        require_allowed(hash, item)
+    if isinstance(container, dict) and (id(container) in local.now.moving_keys or is_derived(item)):
         item = key_in(container, item)
         return is_bound(dict.get(container, item, UNBOUND))
     if local.reads and isinstance(container, dict) and type(item) in heap.ATOMS:
-        return is_bound(local.reads.read(Entry(container, item)))
+        return is_bound(local.reads.presence(Entry(container, item)))
     look(item, container)
+    if type(item) is TracedArray and item.scalar and (labels := tables.labels_of(container)) is not None:
+        container = [label for label in labels if is_numeric(label)]
     if (
         (rows := lists.usable_rows(container))
         and type(rows.item) is Leaf

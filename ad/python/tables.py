@@ -162,3 +162,12 @@ def store(container: Any, key: object, value: object) -> None:
 def store_attribute(table: object, name: str, value: object) -> None:
     will_write_to(table)
     unhooked(labelled.calls.store_attribute, (table, name, _given(value)), {}, PURE)
+
+
+def labels_of(x: Any) -> list[object] | None:
+    """What ``in`` finds a single label among, if this is a table or an index of pandas."""
+    pandas = sys.modules.get("pandas")
+    index = x.keys() if labelled.is_table(x) else x
+    if pandas is None or not isinstance(index, pandas.Index) or isinstance(index, pandas.IntervalIndex):
+        return None
+    return list(index.get_level_values(0))

@@ -32,16 +32,17 @@ from flatgrad.ad.python.entry import as_callback
 from flatgrad.ad.python.iteration import iterate
 from flatgrad.ad.python.memory import lists, promotion
 from flatgrad.ad.python.memory.exposure import current, exposed, settled
+from flatgrad.ad.python.memory.keys import derived
 from flatgrad.ad.python.memory.mutation import is_traced_data
 from flatgrad.ad.python.memory.promotion import is_traced_array, is_unknown_array
 from flatgrad.ad.python.memory.regions import will_write
 from flatgrad.ad.python.memory.scalars import carried
 from flatgrad.ad.python.memory.session import allocated, allocated_within, local
 from flatgrad.ad.python.memory.slots import ErrorHandling
-from flatgrad.ad.python.memory.standins import TaggedUnion
-from flatgrad.ad.python.memory.unhooked import PURE, reaches_traced, require_current, unhooked
+from flatgrad.ad.python.memory.standins import Digest, TaggedUnion
+from flatgrad.ad.python.memory.unhooked import PURE, is_users, reaches_traced, require_current, unhooked
 from flatgrad.ad.python.memory.views import is_plain, owner_of
-from flatgrad.ad.python.methods import as_array, resolved
+from flatgrad.ad.python.methods import as_array, resolved, special
 from flatgrad.ad.python.operators import SIMPLE
 from flatgrad.ad.python.rewriting import rewritten
 from flatgrad.ad.scipy.sparse.matrix import DenseMatrix
@@ -199,12 +200,33 @@ def numpy_call(function: Function) -> Function:
             args, kwargs = tables.without_labels((args, kwargs))
         if subclasses.meet(*args, *kwargs.values()):
             return subclasses.function_call(function, args, kwargs)
+        if (result := _overridden(function, [*args[:1], *parts], args, kwargs)) is not NotImplemented:
+            return result
         may_not_read = args and is_plain(args[0]) and not reads
         if may_not_read and (result := _without_reading(function, name, args, kwargs)) is not NotImplemented:
             return result
         return _with_targets(function, args, kwargs)
 
     return call
+
+
+def _overridden(function: Any, first: list[Any], args: Sequence[Any], kwargs: dict[str, Any]) -> object:
+    """NumPy would hand the call to the one class of the user's that overrides it, and without hooks. Every function
+    dispatches on its ``first`` arrays, and a ufunc on all."""
+    is_ufunc = isinstance(function, np.ufunc)
+    protocol = "__array_ufunc__" if is_ufunc else "__array_function__"
+    is_dispatched = len(args) == function.nin if is_ufunc else hasattr(function, "_implementation")
+    is_dispatched &= "out" not in kwargs
+    everything = [x for x in (*first, *args, *kwargs.values()) if hasattr(type(x), protocol)] if is_dispatched else []
+    kinds = tuple(dict.fromkeys(np.ndarray if type(x) in (TracedArray, RunTimeArray) else type(x) for x in everything))
+    if len(others := [kind for kind in kinds if kind is not np.ndarray]) != 1 or issubclass(others[0], np.ndarray):
+        return NotImplemented
+    own = next((x for x in (args if is_ufunc else first) if type(x) is others[0]), None)
+    if not is_users(getattr(type(own), protocol, None)) or not (method := special(own, protocol)):
+        return NotImplemented
+    return (
+        method(own, function, "__call__", *args, **kwargs) if is_ufunc else method(own, function, kinds, args, kwargs)
+    )
 
 
 def _without_reading(function: Function, name: str, args: Sequence[Any], kwargs: dict[str, object]) -> object:
@@ -277,6 +299,8 @@ def unless(original: Function, applies: Callable[..., bool]) -> Callable[[Functi
 
         def call(*args: object, **kwargs: object) -> object:
             args = (as_array(args[0]), *args[1:]) if args else args
+            if original is np.array and args and type(args[0]) is list and Digest in map(type, args[0]):
+                return derived(lambda *items: original(items, *args[1:], **kwargs), *args[0])  # type: ignore[call-overload]
             if subclasses.meet(*args[:1]):
                 return general(*args, **kwargs)
             is_plain = not local.now.has_stand_ins and collections.deque not in map(type, args)

@@ -196,6 +196,8 @@ def _reversed(items: Any) -> Iterable[object]:
 
 @replaces(next)
 def _next(iterator: Any, *default: object) -> object:
+    if type(iterator) is TracedArray:
+        scalars.require_allowed(next, iterator)
     if method := special(iterator, "__next__"):
         return next(advanced(iterator), *default) if default else method(iterator)
     iterator = chosen(iterator) if type(iterator) is TaggedUnion else iterator

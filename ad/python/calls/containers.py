@@ -112,7 +112,12 @@ def set_method(owner: set[Hashable], name: str, method: Method) -> Method | None
         will_change(owner, f"calls a set's {name}")
         return method(key(item))
 
-    return change if name in ("add", "discard", "remove") else None
+    def update(*others: Iterable[object]) -> object:
+        members = [list(map(key, iterate(other))) for other in others]
+        will_change(owner, "calls a set's update")
+        return method(*members)
+
+    return change if name in ("add", "discard", "remove") else update if name == "update" else None
 
 
 def string_method(owner: str, name: str, method: Callable[..., str]) -> Method | None:

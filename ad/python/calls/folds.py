@@ -97,7 +97,7 @@ def _may_tie(a: object, b: object) -> bool:
     return not all(map(is_concrete, values)) or bool(concrete(values[0]) == concrete(values[1]))
 
 
-def _without_derivatives(*rivals: Any) -> Sequence[object]:
+def _untied(*rivals: Any) -> Sequence[object]:
     """Their comparison gives a tie to neither side, so it must not look like a branch that does."""
     return list(map(without_ties, rivals)) if _may_tie(*rivals) else rivals
 
@@ -140,7 +140,7 @@ def _extreme(name: str, original: Callable[..., object], find: Reduction, reduce
             if not winner:
                 winner = pair
                 continue
-            rivals = (pair[0], winner[0]) if key else _without_derivatives(pair[0], winner[0])
+            rivals = (pair[0], winner[0]) if key else _untied(pair[0], winner[0])
             winner = select(truth(HOOKS[name](*rivals)), lambda a=pair: a, lambda b=winner: b)  # type: ignore[misc]
         if not winner:
             return original(()) if default is _MISSING else default

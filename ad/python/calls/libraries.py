@@ -98,6 +98,7 @@ def _is_handed_over(x: object) -> bool:
 def standard(function: Function, with_hooks: Callable[[], Function | None] | None) -> Function:
     """Of Python's own library. It gets hooks if it has source, and is handed something traced or of the user's."""
     top = module_of(function).partition(".")[0]
+    with_hooks = None if top == "re" else with_hooks  # it works on text alone, and only its callbacks need hooks
 
     def call(*args: object, **kwargs: object) -> object:
         if top in _CONCURRENT and name_of(function) not in ("RLock", "current_thread", "BaseContext.cpu_count"):

@@ -21,8 +21,9 @@ from flatgrad.ad.primitives.exact import product_error, rounded_log
 from flatgrad.ad.python.calls.table import Function, replaces
 from flatgrad.ad.python.control.branches import split
 from flatgrad.ad.python.memory.exposure import current
+from flatgrad.ad.python.memory.keys import derived
 from flatgrad.ad.python.memory.promotion import is_traced_array, is_unknown_array
-from flatgrad.ad.python.memory.standins import TaggedUnion
+from flatgrad.ad.python.memory.standins import Digest, TaggedUnion
 from flatgrad.ad.python.memory.unhooked import PURE, is_users, unhooked
 from flatgrad.ad.python.memory.views import is_subclass, plain_view
 from flatgrad.ad.python.methods import resolved, special
@@ -60,6 +61,8 @@ def _on_numbers(*originals: Callable[..., object], method: str = "") -> Callable
             for k, arg in enumerate(args):
                 if type(arg) is TaggedUnion:
                     return split(arg, lambda option, k=k: call(original, *args[:k], option, *args[k + 1 :], **kwargs))  # type: ignore[misc]
+            if original is int and args and type(args[0]) is Digest:
+                return derived(int, *args, **kwargs)
             if method and args and (own := special(args[0], method)):
                 return own(*args, *kwargs.values())
             if not method and original.__module__ == "math":  # it takes whatever has a float

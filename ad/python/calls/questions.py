@@ -1,6 +1,7 @@
 """The functions that ask what an object is, or that reach its attributes by name."""
 
 import functools
+import inspect
 import operator
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -20,11 +21,12 @@ from flatgrad.ad.python.memory.aliases import has_lost_identity, refuse_identity
 from flatgrad.ad.python.memory.exposure import chosen, key
 from flatgrad.ad.python.memory.session import allocated, local
 from flatgrad.ad.python.memory.slots import UNBOUND
-from flatgrad.ad.python.memory.standins import Poison, TaggedUnion
+from flatgrad.ad.python.memory.standins import Digest, Poison, TaggedUnion
 from flatgrad.ad.python.memory.text import Text
 from flatgrad.ad.python.memory.unhooked import PURE, unhooked
-from flatgrad.ad.python.methods import resolved, special
+from flatgrad.ad.python.methods import is_staged, resolved, special
 from flatgrad.ad.python.operators import is_bound
+from flatgrad.ad.python.rewriting import rewritten
 from flatgrad.ad.scipy.sparse.array import SparseArray
 from flatgrad.ad.scipy.sparse.matrix import DenseMatrix
 
@@ -41,6 +43,8 @@ def _stand_in(x: Any) -> object:
         x.refuse()
     if kind is DenseMatrix or isinstance(x, SparseArray):
         return x.example()
+    if kind is Digest:
+        return x.plain
     return "" if kind is Text else range(0) if kind is Span else x
 
 
@@ -113,10 +117,14 @@ def _id(x: object) -> int:
 
 
 @replaces(hash)
-def _hash(x: object) -> keys.Digest | int:
-    if method := special(x, "__hash__"):
-        return found if type(found := method(x)) is keys.Digest else hash(keys.Hashed(key(found)))
-    return keys.hash_of(x, _hash) if type(x) is tuple or keys.is_moving(x) else unhooked(hash, [key(x)], {}, PURE)
+def _hash(x: object) -> Digest | int:
+    if type(x) is tuple or keys.is_moving(x):
+        return keys.hash_of(x, _hash)
+    method = special(x, "__hash__")
+    if method and rewritten(inspect.unwrap(type(x).__hash__), is_staged()):
+        found = found if type(found := method(x)) is Digest else key(found)
+        return keys.derived(lambda number: hash(keys.Hashed(number)), found)
+    return keys.digest(unhooked(hash, [key(x)], {}, PURE), keys.hashed_in(x))
 
 
 def getter(function: Any) -> Callable[..., object] | None:

@@ -33,6 +33,7 @@ from flatgrad.ad.python.calls import (  # noqa: F401
     clocks,
     containers,
     devices,
+    digests,
     draws,
     folds,
     libraries,
@@ -48,12 +49,13 @@ from flatgrad.ad.python.control import generators, spaces
 from flatgrad.ad.python.control.branches import split
 from flatgrad.ad.python.entry import AsIs, Written
 from flatgrad.ad.python.iteration import iterate
+from flatgrad.ad.python.memory import scalars
 from flatgrad.ad.python.memory.exposure import key
 from flatgrad.ad.python.memory.mutation import will_advance
 from flatgrad.ad.python.memory.regions import forbid_for_good, is_outside
 from flatgrad.ad.python.memory.session import allocated, allocated_within, local
-from flatgrad.ad.python.memory.standins import TaggedUnion
-from flatgrad.ad.python.memory.unhooked import PURE, is_users, name_of, reaches_traced, unhooked
+from flatgrad.ad.python.memory.standins import StandIn, TaggedUnion
+from flatgrad.ad.python.memory.unhooked import PURE, is_users, name_of, reaches_traced, require_no_numerals, unhooked
 from flatgrad.ad.python.memory.views import is_plain, is_subclass
 from flatgrad.ad.python.methods import resolved, takes_hooks
 from flatgrad.ad.python.rewriting import HOOKS, missing_source, rewritten
@@ -159,6 +161,8 @@ def _of_c_method(method: Any, owner: Any) -> Function | None:
         return arrays.array_method(owner, name)
     if is_subclass(owner):
         return functools.partial(_of_subclass, method, owner)
+    if kind in digests.HASHERS:
+        return digests.method_of(owner, method)
     if kind is GeneratorType:
         will_advance(owner)
         return method
@@ -223,6 +227,8 @@ def _of_object(function: Any, staged: bool) -> Function:
         return functools.partial(call(function.func, staged), *function.args, **function.keywords)
     if isinstance(function, Written):
         return call(function.__wrapped__, staged)
+    if kind is TracedArray:
+        scalars.require_allowed(operator.call, function)
     if kind is AsIs:
         return foreign(function.__wrapped__)
     if kind is TaggedUnion:
@@ -268,6 +274,9 @@ def _attributes(function: Function, *things: object) -> object:
 
 def _evaluated(function: Function, source: Any, *scopes: Any, **options: Any) -> object:
     """``eval`` or ``exec``: code without hooks, which reads the names in its text."""
+    if isinstance(source, StandIn):
+        source.refuse()
+    require_no_numerals(compile, [source])
     frame = sys._getframe(1)
     given = [
         scope for scope in (*scopes, options.pop("globals", None), options.pop("locals", None)) if scope is not None
@@ -321,7 +330,7 @@ def call(function: Any, staged: bool) -> Function:
         return _in_the_caller(function)
     if isinstance(function, type):
         return _of_class(function, staged)
-    owner = function.__self__ if kind in (MethodType, BuiltinFunctionType, MethodWrapperType) else None
+    owner = function.__self__ if issubclass(kind, MethodType | BuiltinFunctionType | MethodWrapperType) else None
     if owner is not None and not isinstance(owner, ModuleType):
         return _of_method(function, owner, staged)
     return _of_object(function, staged)

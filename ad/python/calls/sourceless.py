@@ -4,8 +4,9 @@ import builtins
 import dataclasses
 import dis
 import functools
+import itertools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -81,7 +82,10 @@ class _Module:
 _TYPE = _AskingType("type", (), {})
 
 
-def _handed_out(x: Any) -> object:
+def _handed_out(x: Any, is_only_called: bool = False) -> object:
+    """An object or a class of the user's can be stood in for only where nothing else is done with it."""
+    if is_only_called and callable(x) and is_users(x.__init__ if isinstance(x, type) else type(x).__call__):  # type: ignore[misc]
+        return _Callee(x)
     if type(x) is ModuleType:
         return _Module(x) if x.__name__ in ("numpy", "math", "cmath") or not is_library(x.__name__) else x
     is_function = is_users(getattr(x, "__func__", x) if type(x) is MethodType else x) or type(x) is functools.partial
@@ -90,13 +94,14 @@ def _handed_out(x: Any) -> object:
 
 
 class _Globals(dict[str, object]):
-    def __init__(self, real: dict[str, object]) -> None:
+    def __init__(self, real: dict[str, object], callees: Container[str]) -> None:
         super().__init__(__name__=real.get("__name__"), __builtins__=real.get("__builtins__", builtins))
-        self.real = real
+        self.real, self.callees = real, callees
 
     def __missing__(self, name: str) -> object:
         own = self["__builtins__"]
-        return _handed_out(self.real[name] if name in self.real else (own if type(own) is dict else vars(own))[name])
+        x = self.real[name] if name in self.real else (own if type(own) is dict else vars(own))[name]
+        return _handed_out(x, name in self.callees)
 
 
 def _steps(code: CodeType) -> Iterator[dis.Instruction]:
@@ -115,6 +120,18 @@ def _can_be_copied(code: CodeType) -> bool:
     return not rebinds and "globals" not in heap.names(code)
 
 
+@functools.lru_cache(256)
+def _only_called(code: CodeType) -> set[str]:
+    """The globals that are loaded only to be called. The lowest bit of such a load prepares the call."""
+    steps = (step for step in _steps(code) if step.opname != "EXTENDED_ARG")
+    uses = [
+        (step.argval, (step.arg or 0) & 1 and after.opname not in ("LOAD_ATTR", "LOAD_METHOD"))
+        for step, after in itertools.pairwise(steps)
+        if step.opname == "LOAD_GLOBAL"
+    ]
+    return {name for name, _ in uses} - {name for name, is_call in uses if not is_call}
+
+
 def _cell(cell: CellType) -> CellType:
     try:
         return cell if (own := _handed_out(cell.cell_contents)) is cell.cell_contents else CellType(own)
@@ -126,7 +143,8 @@ def copy_of(function: FunctionType) -> FunctionType:
     if not _can_be_copied(function.__code__) or type(function.__globals__) is _Globals:
         return function
     cells = tuple(map(_cell, function.__closure__ or ()))
-    made = FunctionType(function.__code__, _Globals(function.__globals__), None, function.__defaults__, cells)
+    scope = _Globals(function.__globals__, _only_called(function.__code__))
+    made = FunctionType(function.__code__, scope, None, function.__defaults__, cells)
     made.__kwdefaults__ = function.__kwdefaults__
     return made
 

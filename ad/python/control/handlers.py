@@ -15,13 +15,17 @@ from flatgrad.ad.core.batch import Batch
 from flatgrad.ad.core.errors import AbsentAttributeError, Bailout, TraceError
 from flatgrad.ad.core.libraries import Author, author
 from flatgrad.ad.core.tracing import OBJECT_ARRAY
+from flatgrad.ad.numpy import conversions
+from flatgrad.ad.numpy.handle import TracedArray
 from flatgrad.ad.primitives import effects
 from flatgrad.ad.primitives.effects import miss_of
-from flatgrad.ad.python.control.failures import is_explicit
+from flatgrad.ad.python.control.failures import is_explicit, line_of
+from flatgrad.ad.python.memory import scalars
 from flatgrad.ad.python.memory.exposure import chosen
 from flatgrad.ad.python.memory.regions import EffectBailout, can_unroll
 from flatgrad.ad.python.memory.session import local
 from flatgrad.ad.python.memory.standins import TaggedUnion
+from flatgrad.ad.python.memory.unhooked import LOCKS, is_alone
 from flatgrad.ad.python.methods import is_staged, resolved
 
 _HARMLESS_MANAGERS = (np.errstate, contextlib.nullcontext, warnings.catch_warnings)
@@ -46,10 +50,10 @@ def catching(handlers: Callable[[], tuple[object, ...]]) -> Iterator[None]:
 
 
 def _is_the_engines(error: BaseException) -> bool:
-    """Whether it was raised below the hooks, which only pass on what Python raises."""
+    """Whether it was raised below the hooks. They, and a handle's conversions, only pass on what Python raises."""
     modules = [str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_tb(error.__traceback__)]
     last = next((module for module in reversed(modules) if author(module) in (Author.USER, Author.FLATGRAD)), "")
-    return last.startswith("flatgrad.ad.") and not last.startswith("flatgrad.ad.python.")
+    return last.startswith("flatgrad.ad.") and not last.startswith(("flatgrad.ad.python.", conversions.__name__))
 
 
 def is_of_a_check(error: BaseException) -> bool:
@@ -81,6 +85,18 @@ def is_from_tracing(error: BaseException) -> bool:
     elif error is local.suspect and is_staged():
         return True
     return _is_the_engines(error) and not isinstance(error, _AS_IN_NUMPY) and not is_of_a_check(error)
+
+
+def explained(error: Exception) -> TraceError | None:
+    """What to raise in place of an error of Python's that names one of our classes."""
+    if isinstance(error, TraceError | AbsentAttributeError) or is_explicit(error) or _replaces_a_refusal(error):
+        return None
+    if not isinstance(error, TypeError | AttributeError | NameError) or not _OUR_CLASSES.search(str(error)):
+        return None
+    return TraceError(
+        f"{line_of(error)} gives a traced value to code that takes only plain ones ({error!r}). If the result needs no "
+        "derivative, work it out after the transform, from has_aux; if it does, give the call a rule with custom_vjp"
+    )
 
 
 def must_pass(error: BaseException) -> bool:
@@ -134,6 +150,10 @@ class _Managed:
 
 def managed(manager: Any) -> object:
     manager = chosen(manager) if type(manager) is TaggedUnion else manager
+    if type(manager) is TracedArray:
+        return scalars.like(manager)
     if type(manager) in _HARMLESS_MANAGERS or not hasattr(type(manager), "__exit__"):
+        return manager
+    if type(manager) in LOCKS and is_alone():
         return manager
     return _Managed(manager, vars(manager)["_exceptions"] if type(manager) is contextlib.suppress else (BaseException,))

@@ -120,10 +120,10 @@ def space_of(x: Any) -> IterationSpace:
         return IterationSpace(x.__len__, item, lambda: iter(native()))
     if kind in (*GROWING, tuple):
         if local.reads:
+            local.reads.open(x)
+        if (obstacle := _list_obstacle(x)) is None and local.reads and len(x) > 2:  # its items may be stacked
             local.reads.moving(look, x)
-        return IterationSpace(
-            lambda: integer(lists.length(x)), item, lambda: iter(native()), _list_obstacle(x), True, (x,)
-        )
+        return IterationSpace(lambda: integer(lists.length(x)), item, lambda: iter(native()), obstacle, True, (x,))
     if is_bar(kind) and getattr(x, "iterable", None) is not None:
         return with_bar(space_of(x.iterable), lambda: x)
     iterator = iter(native())

@@ -359,6 +359,7 @@ _OTHERS: Rows = {
         (WRITES, "DataFrame Series: to_clipboard to_excel to_feather to_hdf to_pickle to_sql to_stata"),
         (WRITES, "to_pickle"),
     ],
+    "pandas.tseries.frequencies": [(PURE, "to_offset infer_freq")],
     "matplotlib.pyplot": [(WRITES, "*"), (None, "get_cmap")],
     "matplotlib.axes": [(WRITES, "Axes: *")],
     "matplotlib.figure": [(WRITES, "Figure: *")],

@@ -190,6 +190,8 @@ ROWS: Rows = {
         (PURE, "Signature cleandoc getmembers"),
         (READS, "getsource getsourcefile getsourcelines"),
         (KEEPS, "Signature Parameter: bind bind_partial replace parameters name kind default"),
+        (KEEPS, "Signature Parameter: annotation return_annotation"),
+        (KEEPS, "BoundArguments: args kwargs signature"),
         (STORES, "BoundArguments: apply_defaults"),
     ],
     "contextlib": [(KEEPS, "nullcontext suppress"), (KEEPS, "nullcontext suppress: __enter__ __exit__")],
@@ -273,6 +275,7 @@ ROWS: Rows = {
         (WRITES, "Connection Cursor Blob: __exit__ __next__ __setitem__"),
     ],
     "contextvars": [(READS, "ContextVar: get"), (WRITES, "ContextVar: set reset")],
+    "zlib": [(PURE, "adler32 crc32")],
     "hashlib": [(PURE, "*"), (None, "file_digest")],
     **{
         module: [(PURE, "*: copy digest hexdigest"), (MUTATES, "*: update")]

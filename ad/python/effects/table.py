@@ -125,7 +125,8 @@ def _unbound(method: Any, owner: Any) -> object:
     name = method.__name__
     for cls in type(owner).__mro__:
         member = vars(cls).get(name)
-        if getattr(member, "__objclass__", None) is cls and callable(member) and member.__get__(owner) == method:
+        is_own = getattr(member, "__objclass__", None) is cls and callable(member)
+        if is_own and member.__get__(owner, type(owner)) == method:  # type: ignore[union-attr]
             return member
     if isinstance(owner, type):  # a class method
         return next((vars(cls)[name] for cls in owner.__mro__ if name in vars(cls)), None)
@@ -143,7 +144,7 @@ def _find(function: Any) -> tuple[Rule | None, tuple[object, ...]]:
     if kind is MethodType:
         rule, owners = _find(function.__func__)
         return rule, (*owners, function.__self__)
-    if kind is MethodWrapperType or kind is BuiltinFunctionType:
+    if kind is MethodWrapperType or issubclass(kind, BuiltinFunctionType):
         owner = function.__self__
         if kind is MethodWrapperType and function.__name__ == "__call__" and type(owner) is np.ufunc:
             return _rule(owner), ()

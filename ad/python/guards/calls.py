@@ -4,7 +4,7 @@ import functools
 import logging
 import operator
 import weakref
-from collections import deque
+from collections import ChainMap, UserDict, deque
 from collections.abc import Callable, Sequence
 from types import MethodType, ModuleType
 from typing import Any
@@ -102,6 +102,7 @@ def watching(resolve: Callable[[Any], Function]) -> Callable[[Any], Function]:
         if _has_hooks(function) or (is_container and getattr(function, "__name__", None) in _PRECISE_METHODS):
             return target
         is_standard = takes_hooks(function) and id(function) not in REPLACEMENTS and not hasattr(function, "dispatch")
+        is_standard |= isinstance(owner, ChainMap | UserDict) and takes_hooks(getattr(function, "__func__", None))
         if (is_standard and author(module_of(function)) is Author.STANDARD) or hasattr(function, "cache_info"):
             return target
 

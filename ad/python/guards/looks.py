@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from flatgrad.ad.core import heap, tree
-from flatgrad.ad.core.libraries import Author, author, is_library
+from flatgrad.ad.core.libraries import Author, author, is_interface, is_library
 from flatgrad.ad.numpy.extents import RunTimeArray
 from flatgrad.ad.numpy.handle import TracedArray
 from flatgrad.ad.numpy.values import is_foreign
@@ -113,7 +113,7 @@ class Looks(Containers):
             return False
         if type(x) is MethodType:
             return not is_users(x.__func__)
-        is_users_own = all(not is_library(base.__module__) or base.__module__ == "abc" for base in type(x).__mro__[:-1])
+        is_users_own = all(not is_library(base.__module__) or is_interface(base) for base in type(x).__mro__[:-1])
         return opens or not is_users_own or tree.kind_of(type(x)) is not None or is_foreign(x)
 
     def _inside_new(self, x: Any, has_hooks: bool, opens: bool) -> list[object]:

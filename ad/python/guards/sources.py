@@ -10,7 +10,7 @@ import functools
 import math
 import operator
 import sys
-from collections import defaultdict, deque
+from collections import ChainMap, UserDict, defaultdict, deque
 from collections.abc import Callable, Hashable, Sequence
 from types import BuiltinFunctionType, CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
@@ -22,7 +22,7 @@ from flatgrad.ad.core import heap, tree, with_weak
 from flatgrad.ad.core.dispatch import is_sparse
 from flatgrad.ad.core.errors import SourceLine, TraceError, here
 from flatgrad.ad.core.graph import Stage
-from flatgrad.ad.core.libraries import Author, author, is_library
+from flatgrad.ad.core.libraries import Author, author, is_interface, is_library
 from flatgrad.ad.core.types import Value
 from flatgrad.ad.numpy.boundary import is_numeric, is_weak_leaf, to_value
 from flatgrad.ad.numpy.handle import TracedArray
@@ -36,7 +36,7 @@ from flatgrad.ad.python.memory.views import is_any_plain
 MOST_CHECKS = 20_000
 FEW_ITEMS = 16  # a longer sequence is checked as a whole until it changes
 _MOST_ITEMS = 512  # and one that is longer than this, always
-CONTAINERS = (list, deque, dict, set, bytearray, SimpleNamespace, CellType, *GENERATORS)
+CONTAINERS = (list, deque, dict, set, bytearray, ChainMap, UserDict, SimpleNamespace, CellType, *GENERATORS)
 _SETTINGS: dict[type, list[str]] = {deque: ["maxlen"], defaultdict: ["default_factory"]}
 
 
@@ -90,7 +90,7 @@ def is_followed(x: object) -> bool:
         return is_users(x)
     if isinstance(x, type | ModuleType | enum.Enum) or heap.is_leaf(x):
         return False
-    bases = [base for base in kind.__mro__[:-1] if is_library(base.__module__) and base.__module__ != "abc"]
+    bases = [base for base in kind.__mro__[:-1] if is_library(base.__module__) and not is_interface(base)]
     is_plain = all(issubclass(base, CONTAINERS) or author(base.__module__) is Author.FLATGRAD for base in bases)
     return isinstance(x, CONTAINERS) or (not is_library(kind.__module__) and is_plain and not heap.is_opaque(x))
 
@@ -312,6 +312,15 @@ class Provenances:
                 return slot.get()
             known = self.slots[slot.key] = OuterSlot(slot, source.thing, self.acquire(source), source)
         return slot.get() if known.is_written else known.substitute
+
+    def presence(self, slot: Entry) -> object:
+        """The same where it only matters whether an entry is there."""
+        if slot.key in self.slots or slot.get() is UNBOUND or not (owner := self.source_of(slot.owner)):
+            return self.read(slot)
+        if owner.is_watched:
+            self.watch.entry(slot.owner, slot.name)
+        self.require(f"dict.__contains__({owner.text}, {self.script.constant(slot.name)})", owner.is_watched)
+        return slot.get()
 
     def read_global(self, scope: dict[str, object], name: str) -> Any:
         self.older.setdefault(id(scope), scope)

@@ -6,15 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from flatgrad.ad.core import concrete, heap, is_concrete, tree
+from flatgrad.ad.core import concrete, heap, is_concrete, is_inexact, tree
 from flatgrad.ad.core.errors import TraceError, here, user_line
+from flatgrad.ad.core.history import is_differentiated
 from flatgrad.ad.core.libraries import is_traceable
 from flatgrad.ad.numpy.boundary import is_numeric, to_user
 from flatgrad.ad.numpy.extents import RunTimeArray
 from flatgrad.ad.numpy.handle import TracedArray
 from flatgrad.ad.primitives.effects import Guard, enclosing, require
 from flatgrad.ad.python import paths
-from flatgrad.ad.python.memory import lists, stale
+from flatgrad.ad.python.memory import hashing, lists, stale
 from flatgrad.ad.python.memory.abstract import Leaf, Taken, take_any
 from flatgrad.ad.python.memory.aliases import has_lost_identity, refuse_identity
 from flatgrad.ad.python.memory.mutation import whole
@@ -109,13 +110,15 @@ def exposed(x: Any, rows: Callable[[list[object]], object] = lists.expand, depth
 
 
 def key(x: Any) -> Any:
-    """What a dict or a set may hash and keep in place of this."""
+    """What a dict or a set may hash and keep in place of this. A differentiated number stays what it is, so that a hit
+    is a comparison of traced values, whose tie the derivative sees."""
     kind = type(x)
     if kind in heap.ATOMS:
         return x
     if kind is TracedArray and x.scalar:
+        x.storage.is_key = True
         hash(x)
-        return agreed(type, x)(concrete(x.value))
+        return x if is_inexact(x.dtype) and is_differentiated(x.value) else agreed(type, x)(concrete(x.value))
     if kind is TaggedUnion:
         return key(chosen(x))
     if kind is tuple:
@@ -124,6 +127,8 @@ def key(x: Any) -> Any:
         local.reads.pin(x)
     if inherits(x, "__hash__") and has_lost_identity(x):
         raise refuse_identity(x)
+    if not inherits(x, "__hash__"):
+        hashing.admit(x)
     return x
 
 

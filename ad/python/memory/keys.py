@@ -1,4 +1,5 @@
-"""Differentiated numbers as the keys of a dict, as in a cache, by themselves or by way of their bytes or their hash.
+"""Keys of a cache that are made of differentiated numbers: their bytes, their hash, their text, or in an outer dict
+the numbers themselves.
 
 The dict gets the plain key that Python would give it. A hit is then a comparison that has come out equal, and is made
 again with traced values, so that the derivative sees the tie.
@@ -9,44 +10,48 @@ from typing import Any
 
 import numpy as np
 
-from flatgrad.ad.core import Tracer, concrete, is_concrete, refuse
+from flatgrad.ad.core import concrete, heap, is_concrete, refuse, state
 from flatgrad.ad.core.history import is_differentiated
 from flatgrad.ad.core.types import Value
+from flatgrad.ad.numpy.conversions import NUMERALS
 from flatgrad.ad.numpy.handle import TracedArray
 from flatgrad.ad.python.memory.exposure import key
 from flatgrad.ad.python.memory.scalars import agreed
-from flatgrad.ad.python.memory.session import local
-from flatgrad.ad.python.memory.standins import StandIn
+from flatgrad.ad.python.memory.session import is_older, local
+from flatgrad.ad.python.memory.standins import Digest
 
 
-class Digest(StandIn):
-    """The bytes or the hash of some differentiated ``values``."""
-
-    def __init__(self, plain: bytes | int, values: list[Value]) -> None:
-        self.plain, self.values = plain, values
-        local.now.has_stand_ins = True
-
-    def complaint(self) -> str:
-        return "uses the bytes or the hash of differentiated numbers for something other than the key of a dict"
+def digest(plain: object, values: list[Value]) -> Any:
+    """What stands for a plain object that is made of these values."""
+    local.now.has_stand_ins |= bool(values)
+    return Digest(plain, values) if values else plain
 
 
-def _values(x: object) -> Iterator[Value]:
-    if type(x) is tuple:
+def _is_tuple(x: object) -> bool:
+    return type(x).__hash__ is tuple.__hash__
+
+
+def values_of(x: Any) -> Iterator[Value]:
+    """The differentiated values that a key is made of."""
+    if _is_tuple(x):
         for part in x:
-            yield from _values(part)
+            yield from values_of(part)
     elif type(x) is Digest:
-        yield from x.values
+        yield from x.living()
     elif type(x) is TracedArray and x.scalar and is_differentiated(x.value):
         yield x.value
+    elif type(x) is str and state.shown:
+        yield from Digest(x, [state.shown[word] for word in NUMERALS.findall(x) if word in state.shown]).living()
 
 
 def is_moving(x: object) -> bool:
     """Whether this is a key that changes with the inputs of a derivative."""
-    return any(True for _ in _values(x))
+    return any(True for _ in values_of(x))
 
 
-def has_digest(x: object) -> bool:
-    return any(map(has_digest, x)) if type(x) is tuple else type(x) is Digest
+def is_derived(x: Any) -> bool:
+    """Whether a key changes with them, and cannot itself be compared as traced."""
+    return any(map(is_derived, x)) if _is_tuple(x) else type(x) is not TracedArray and is_moving(x)
 
 
 def _numbers(value: Value) -> np.ndarray:
@@ -55,19 +60,25 @@ def _numbers(value: Value) -> np.ndarray:
     return concrete(value)
 
 
-def _plain(x: Any) -> Any:
-    if type(x) is tuple:
-        return tuple(map(_plain, x))
+def plain_key(x: Any) -> Any:
+    if _is_tuple(x):
+        return tuple.__new__(type(x), map(plain_key, x)) if type(x) is tuple or is_moving(x) else key(x)
     if type(x) is Digest:
         return x.plain
-    return agreed(type, x)(_numbers(x.value)) if is_moving(x) else key(x)
+    is_number = type(x) is TracedArray and is_moving(x)
+    return agreed(type, x)(_numbers(x.value)) if is_number else key(x)
 
 
-def bytes_of(array: TracedArray, order: Any = "C") -> Digest | bytes:
+def derived(function: Callable[..., object], *args: Any, **kwargs: object) -> Any:
+    """What a function of bytes, text or integers makes of keys is such a key too."""
+    return digest(function(*(x.plain if type(x) is Digest else x for x in args), **kwargs), list(values_of(args)))
+
+
+def bytes_of(array: Any, order: Any = "C") -> Digest | bytes:
     """``tobytes``."""
     if not is_differentiated(array.value):
-        return array.tobytes(order)  # type: ignore[return-value]
-    return Digest(_numbers(flat := array.ravel(order).value).tobytes(), [flat])
+        return array.tobytes(order)
+    return digest(_numbers(flat := array.ravel(order).value).tobytes(), [flat])
 
 
 class Hashed:
@@ -83,15 +94,16 @@ class Hashed:
 def hash_of(x: object, of_item: Callable[[object], Digest | int]) -> Digest | int:
     """``hash`` of a tuple or of a moving key."""
     if type(x) is not tuple:
-        return Digest(hash(_plain(x)), list(_values(x)))
+        return digest(hash(plain_key(x)), list(values_of(x)))
     parts = tuple(map(of_item, x))
     number = hash(tuple(Hashed(part.plain if type(part) is Digest else part) for part in parts))  # type: ignore[arg-type]
-    return Digest(number, values) if (values := list(_values(parts))) else number
+    return digest(number, list(values_of(parts)))
 
 
-def _alive(value: Value) -> Value:
-    """An inner derivative may have ended since."""
-    return _alive(value.lower()) if isinstance(value, Tracer) and not value.owner.alive else value
+def hashed_in(x: object) -> list[Value]:
+    """The values in an object that a hash without hooks may have taken."""
+    numbers = (own for own in heap.reach([x], heap.is_code) if type(own) is TracedArray and own.storage.is_key)
+    return list(values_of(tuple(numbers)))
 
 
 def _compare(values: list[Value], others: list[Value]) -> None:
@@ -102,15 +114,22 @@ def _compare(values: list[Value], others: list[Value]) -> None:
             bool(np.all(a == b))
 
 
+def are_equal(a: object, b: object) -> bool:
+    """Of two keys."""
+    if is_equal := bool(np.all(plain_key(a) == plain_key(b))):
+        _compare(list(values_of(a)), list(values_of(b)))
+    return is_equal
+
+
 def key_in(owner: dict[Any, Any], index: object) -> Any:
     """The key under which a dict has, or is about to have, this entry."""
-    now = local.now
-    if not (values := list(_values(index))) and id(owner) not in now.moving_keys:
+    now, values = local.now, list(values_of(index))
+    if id(owner) not in now.moving_keys and not (values and (is_older(owner, 1) or is_derived(index))):
         return key(index)
-    plain, known = _plain(index), now.moving_keys.setdefault(id(owner), (owner, {}))[1]
+    plain, known = plain_key(index), now.moving_keys.setdefault(id(owner), (owner, {}))[1]
     now.has_stand_ins = True
     if dict.__contains__(owner, plain):
-        _compare(values, list(map(_alive, known.get(plain, []))))
+        _compare(values, Digest(plain, known.get(plain, [])).living())
     else:
         known[plain] = values
     return plain

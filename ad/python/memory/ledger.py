@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from flatgrad.ad.core import Trace, Tracer, is_weak, refuse, state, untraced, with_weak
+from flatgrad.ad.core import Trace, Tracer, heap, is_weak, refuse, state, untraced, with_weak
 from flatgrad.ad.core.device import is_traced
 from flatgrad.ad.core.graph import Stage
 from flatgrad.ad.core.history import Differentiating
@@ -45,6 +45,7 @@ class Ledger:
         self.exposed: dict[int, object] = {}  # where code without hooks may have put traced values
         self.changes = Changes()
         self.promoted: set[int] = set()
+        self._weak: set[Storage] = set()  # those that are to become Python's numbers
         now.ledger, now.level, now.ledger_level, trace.closer = self, trace.level, trace.level, self.close
 
     def will_write(self, slot: Location) -> None:
@@ -95,6 +96,9 @@ class Ledger:
         now, self.trace.closer = local.now, None
         is_derivative = isinstance(self.trace, Differentiating)
         has_lost = went_well and self._has_lost_an_array()
+        if is_derivative:  # a place is found by the hash of its key, which must no longer meet this trace's values
+            keys = [slot.name for slot, _ in self.touched.values() if type(slot.name) not in heap.ATOMS]
+            self._lower_each([x.storage for x in handles_in((), [keys])] if keys else [])
         self._close_changes()
         for items in now.lists.values() if is_derivative else ():
             if (rows := rows_of(items)) and any(map(self.trace.owns, rows.buffers)):
@@ -139,14 +143,16 @@ class Ledger:
 
     def _lower(self) -> None:
         """A derivative leaves the values that it has computed, without their derivatives."""
-        weak = set()
-        for storage in self.storages():
+        self._lower_each(self.storages())
+        with contextlib.nullcontext() if self.outer else untraced():
+            self.make_plain(self._weak, ())
+
+    def _lower_each(self, storages: list[Storage]) -> None:
+        for storage in storages:
             if self.trace.owns(value := storage.value):
                 lower = value.lower()  # type: ignore[attr-defined]
                 storage.replace(with_weak(lower, is_weak(value) and isinstance(lower, Tracer)))
-                weak.update([storage] if is_weak(value) else [])
-        with contextlib.nullcontext() if self.outer else untraced():
-            self.make_plain(weak, ())
+                self._weak.update([storage] if is_weak(value) else [])
 
     def _take_back(self, may_be_read: bool) -> None:
         """A function that a solver records runs an unknown number of times, and its values have no numbers. Until the

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable, Iterable, Iterator
 from types import FunctionType, MethodType
 from typing import Any
@@ -10,11 +11,22 @@ import numpy as np
 
 from flatgrad.ad import labelled
 from flatgrad.ad.core import Tracer, heap, tree
+from flatgrad.ad.core.history import is_differentiated
 from flatgrad.ad.core.libraries import Author, author
 from flatgrad.ad.numpy.handle import TracedArray
 from flatgrad.ad.python.memory.promotion import is_awake, read
-from flatgrad.ad.python.memory.slots import AllEntries, Appended, Attribute, Entry, Items, Location, Variable, locations
-from flatgrad.ad.python.memory.standins import Rows, StandIn, TaggedUnion
+from flatgrad.ad.python.memory.slots import (
+    AllEntries,
+    Appended,
+    Attribute,
+    Entry,
+    Items,
+    Location,
+    Members,
+    Variable,
+    locations,
+)
+from flatgrad.ad.python.memory.standins import Digest, Rows, StandIn, TaggedUnion
 
 _SINGLE = (Variable, Entry, Attribute)
 
@@ -47,12 +59,17 @@ class Replacing:
 
     def _fill(self, slot: Location) -> None:
         if isinstance(slot, _SINGLE):
+            self.replaced(slot.name)  # a key may be an object
             if (new := self.replaced(held := slot.get())) is not held:
                 slot.put(new)
         elif isinstance(slot, Items | AllEntries):
             old: Any = slot.get()
             if not heap.ATOMS.issuperset(map(type, old)) and not slot.holds(items := list(map(self.replaced, old))):
                 slot.put(items)
+        elif isinstance(slot.owner, set) and type(slot) is Members:
+            members = list(set.__iter__(slot.owner))
+            if not all(map(operator.is_, members, new := list(map(self.replaced, members)))):
+                slot.put(new)
 
     def _visit(self, x: Any) -> None:
         if type(x) is np.ndarray and is_awake(x):
@@ -86,6 +103,8 @@ class Replacing:
             self.unions.append(x)
             x.options = list(map(self.replaced, x.options))
             return x if isinstance(x.index, Tracer) else x.options[int(x.index)]
+        if type(x) is Digest and not any(map(is_differentiated, x.living())):
+            return x.plain
         if type(x) in heap.ATOMS or (isinstance(x, StandIn) and not tree.kind_of(type(x))):
             return x
         if id(x) not in self._done:
@@ -96,9 +115,9 @@ class Replacing:
     def _new(self, x: Any) -> object:
         if type(x) is TracedArray:
             return self.replace(x)
-        if isinstance(x, tuple):
-            items = list(map(self.replaced, x))
-            return x if all(a is b for a, b in zip(items, x, strict=True)) else tuple.__new__(type(x), items)
+        if isinstance(x, tuple) or type(x) is frozenset:
+            items, new = list(map(self.replaced, x)), tuple.__new__ if isinstance(x, tuple) else frozenset.__new__
+            return x if all(a is b for a, b in zip(items, x, strict=True)) else new(type(x), items)  # type: ignore[type-var]
         if author(type(x).__module__) is Author.FLATGRAD and (kind := tree.kind_of(type(x))):
             children, meta = kind.flatten(x)
             items = list(map(self.replaced, children := list(children)))

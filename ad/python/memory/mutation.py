@@ -110,10 +110,17 @@ def viewed(x: object) -> object:
     return gc.get_referents(x)[0] if isinstance(x, _VIEWS) else x
 
 
+def _gives_numbers(key: object) -> bool:
+    """Nothing comes back from a hash, and text is watched where it is read."""
+    return any(map(_gives_numbers, key)) if isinstance(key, tuple) else type(key) not in (int, str)
+
+
 def whole(owner: T) -> T:
     """A dict whose keys are about to be looked at together."""
-    if (found := local.now.moving_keys.get(id(owner))) and any(found[1].get(own) for own in dict.keys(found[0])):
-        raise refuse("goes through a dict with differentiated numbers as keys, which would lose their derivatives")
+    if (found := local.now.moving_keys.get(id(owner))) and any(
+        found[1].get(own) and _gives_numbers(own) for own in dict.keys(found[0])
+    ):
+        raise refuse("goes through an outer dict with differentiated numbers as keys, which have no derivatives there")
     if id(owner) in local.now.unordered:
         raise refuse("goes through a dict whose keys, or their order, depend on traced conditions; set them beforehand")
     return owner

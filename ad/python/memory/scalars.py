@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from flatgrad.ad.core import Tracer, with_weak
+from flatgrad.ad.core import Tracer, heap, with_weak
 from flatgrad.ad.core.errors import TraceError, user_line
 from flatgrad.ad.core.types import Value
 from flatgrad.ad.numpy.functions.mixed import held_type, is_mixed, of_types, refuse_mixed, result_types, types_of
@@ -14,7 +14,7 @@ from flatgrad.ad.numpy.integers import within
 from flatgrad.ad.primitives.effects import Guard, require
 from flatgrad.ad.python.memory.session import local
 
-__all__ = ["agreed", "carried", "held_type", "is_mixed", "like", "require_exact", "types_of"]
+__all__ = ["agreed", "carried", "held_type", "is_mixed", "like", "require_allowed", "require_exact", "types_of"]
 
 T = TypeVar("T")
 
@@ -30,6 +30,16 @@ def agreed(question: Callable[[Any], T], x: TracedArray) -> T:
     if any(other != first for other in others):
         raise refuse_mixed(x)
     return first
+
+
+def require_allowed(function: Callable[..., object], *operands: Any) -> None:
+    """Raise the error that Python would for the types of these operands, which a handler may be waiting for."""
+    if all(type(x) in heap.ATOMS or (type(x) is TracedArray and not is_mixed(x)) for x in operands):
+        try:
+            function(*(like(x) if type(x) is TracedArray else x for x in operands))
+        except (TypeError, AttributeError, IndexError) as error:
+            local.raised = error
+            raise
 
 
 def require_exact(whole: Value, dtype: np.dtype) -> None:

@@ -44,6 +44,7 @@ class Session:
         self.has_stale_memory = False  # whether a promoted array has been filled with the NaN that shows a stale read
         self.unordered: dict[int, object] = {}  # the dicts whose keys, or their order, depend on traced conditions
         self.moving_keys: dict[int, tuple[Any, dict[object, Any]]] = {}  # dicts, with the values that make up keys
+        self.hashers: dict[int, tuple[object, list[Any]]] = {}  # of hashlib, with the values that each has been given
         self.copies: dict[int, object] = {}  # the immutable objects that a join has built in place of others
         self.escaped: set[int] = set()  # the arrays whose address unknown code may have kept
         self.contended: dict[int, bool] = {}  # whether another thread can reach an object

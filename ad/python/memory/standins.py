@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
 import numpy as np
 
-from flatgrad.ad.core import refuse
+from flatgrad.ad.core import Tracer, refuse
 from flatgrad.ad.core.types import Value, Values
 from flatgrad.ad.numpy.extents.lengths import as_value
 from flatgrad.ad.numpy.handle import Storage
@@ -63,6 +63,24 @@ class Poison(StandIn):
 
     def complaint(self) -> str:
         return self.reason
+
+
+class Digest(StandIn):
+    """The bytes of some differentiated ``values``, or a hash or other ``plain`` object that is made of those."""
+
+    def __init__(self, plain: Any, values: list[Value]) -> None:
+        self.plain, self.values = plain, values
+
+    def complaint(self) -> str:
+        return "uses the bytes or the hash of differentiated numbers other than as the key of a dict, or to compare"
+
+    def living(self) -> list[Value]:
+        """An inner derivative may have ended since."""
+        return list(map(_alive, self.values))
+
+
+def _alive(value: Value) -> Value:
+    return _alive(value.lower()) if isinstance(value, Tracer) and not value.owner.alive else value
 
 
 @dataclass(frozen=True, eq=False, repr=False)

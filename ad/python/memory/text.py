@@ -20,9 +20,11 @@ from flatgrad.ad.python.memory.joining import opened
 from flatgrad.ad.python.memory.mutation import is_traced_data, whole
 from flatgrad.ad.python.memory.promotion import is_awake, is_unknown_array, read
 from flatgrad.ad.python.memory.session import local
+from flatgrad.ad.python.memory.slots import inherits
 from flatgrad.ad.python.memory.standins import StandIn, rows_of
-from flatgrad.ad.python.memory.unhooked import PURE, unhooked
+from flatgrad.ad.python.memory.unhooked import PURE, is_traced, is_users, unhooked
 from flatgrad.ad.python.memory.views import is_plain
+from flatgrad.ad.python.rewriting import HOOKS
 
 _CONVERSIONS = {ord("r"): repr, ord("s"): str, ord("a"): ascii}
 
@@ -112,11 +114,26 @@ def text(function: Callable[..., str], *args: object, **kwargs: object) -> Text 
         return Text(*Later.of(function, *args, **kwargs))
     if any(map(_is_unknown, heap.reach([args, kwargs], lambda x: heap.is_code(x) or not _is_shown(x)))):
         raise refuse("makes text of an object that holds traced values; show its attributes one by one")
+    if len(args) == 1 and (method := _own_way(function, args[0])):
+        return method(args[0])
     if function is operator.mod and is_traced_data(given := exposed(args[1])):  # it would ask for floats
         found = function(args[0], tree.map(_numbers, given))
-        state.shown.update(NUMERALS.findall(found))
+        values = [x.value.ravel() for x in tree.leaves(given) if type(x) is TracedArray]
+        state.shown.update(dict.fromkeys(NUMERALS.findall(found), np.concatenate(values)))
         return found
     return unhooked(function, exposed(args), exposed(kwargs), PURE)
+
+
+def _own_way(function: Callable[..., str], x: object) -> Callable[[object], str] | None:
+    """The user's method that makes this text of an object with traced values in it."""
+    name = "__str__" if function is str and not inherits(x, "__str__") else "__repr__"
+    is_own = (function is str or function is repr) and is_users(getattr(type(x), name))
+    is_own = is_own and all(trace.concrete for trace in state.traces)
+    return (
+        HOOKS[False].call(getattr(type(x), name))
+        if is_own and any(map(is_traced, heap.reach([x], heap.is_code)))
+        else None
+    )
 
 
 def _numbers(x: Any) -> object:

@@ -10,24 +10,23 @@ from typing import Any
 from flatgrad.ad.core import heap, refuse, state
 from flatgrad.ad.core.dispatch import is_of_pandas
 from flatgrad.ad.core.errors import OuterEffect, user_line
-from flatgrad.ad.core.libraries import Author, author, is_library
+from flatgrad.ad.core.libraries import Author, author, is_library, is_statistical
 from flatgrad.ad.numpy.conversions import NUMERALS
 from flatgrad.ad.numpy.extents import RunTimeArray
 from flatgrad.ad.python.effects import Effects, World
 from flatgrad.ad.python.memory import ledger, lists, outside, streams
 from flatgrad.ad.python.memory.aliases import has_lost_identity, refuse_identity
-from flatgrad.ad.python.memory.keys import Digest
 from flatgrad.ad.python.memory.mutation import whole, will_advance, will_change
 from flatgrad.ad.python.memory.promotion import is_awake, is_traced_array
 from flatgrad.ad.python.memory.regions import forbid, forbid_for_good, is_outside
 from flatgrad.ad.python.memory.session import allocated_within, is_older, local
 from flatgrad.ad.python.memory.slots import GENERATORS, Location, inherits, locations
 from flatgrad.ad.python.memory.stale import HiddenArrayError
-from flatgrad.ad.python.memory.standins import GROWING, Poison, StandIn, TaggedUnion
+from flatgrad.ad.python.memory.standins import GROWING, Digest, Poison, StandIn, TaggedUnion
 from flatgrad.ad.python.memory.views import is_any_plain
 
 PURE = Effects((), World.NONE, True)
-_LOCKS = (type(threading.Lock()), type(threading.RLock()))
+LOCKS = (type(threading.Lock()), type(threading.RLock()))
 _NEVER_IMPLIED = {"__init__", "__post_init__", "__new__", "__setattr__", "__delattr__", "__enter__", "__exit__"}
 _PARSERS = {"numpy", "json", "ast", "decimal", "fractions"}
 _ADDRESSES = {"ctypes", "__array_interface__", "from_buffer"}
@@ -94,6 +93,8 @@ def _admit(x: Any, name: str) -> None:
         lists.expand(x)
     elif type(x) in (TaggedUnion, Poison, Digest):
         x.refuse()
+    elif id(x) in now.hashers:
+        raise refuse(f"lets {name} see a hash of differentiated numbers")
     elif inherits(x, "__eq__") and has_lost_identity(x):
         raise refuse_identity(x)
     elif heap.is_opaque(x):
@@ -195,13 +196,16 @@ def _require_none_swallowed(earlier: object) -> None:
         raise state.refusal[0]
 
 
-def _require_no_numerals(function: object, args: Sequence[Any]) -> None:
+def require_no_numerals(function: object, args: Sequence[Any]) -> None:
     """Text that was made of a differentiated number must not become a number again."""
     module = str(getattr(function, "__module__", None)).partition(".")[0]
-    if function is float or function is complex or module in _PARSERS:
+    if function is float or function is complex or function is compile or module in _PARSERS:
         texts = [x for arg in args for x in (arg if type(arg) in (list, tuple) else [arg]) if isinstance(x, str)]
-        if any(not state.shown.isdisjoint(NUMERALS.findall(text)) for text in texts):
-            raise refuse("reads a number from text that was made of a differentiated one, which loses its derivative")
+        if any(not state.shown.keys().isdisjoint(NUMERALS.findall(text)) for text in texts):
+            raise refuse(
+                "reads a number from text that was made of a differentiated one, which loses its derivative; pass the "
+                "number itself, or to eval its name"
+            )
 
 
 def unhooked(
@@ -214,7 +218,7 @@ def unhooked(
     """``function(*args, **kwargs)``, which has these effects or, with None, any. It may stand for an ``original``."""
     now, transaction, original = local.now, local.transaction, function if original is None else original
     if state.shown:
-        _require_no_numerals(original, args)
+        require_no_numerals(original, args)
     if effects is not None and not (now.has_stand_ins or transaction):
         if effects.writes:
             ledger.expose(list(effects.writes))
@@ -237,10 +241,12 @@ def unhooked(
             local.reads.watch_global_generators()
         local.reads.look([original, *args, *kwargs.values()], effects is not None, opens=True)
     reached = _reach([original, *args, *kwargs.values()], name, _has_hooks if effects is None else _ends_a_known_call)
-    if local.reads and any(is_users(x) or str(type(x).__module__).startswith("scipy.stats") for x in reached):
+    if local.reads and any(is_users(x) or is_statistical(type(x)) for x in reached):
         local.reads.watch_global_generators()
     for x in reached:
-        if isinstance(x, Iterator) or (effects is None and isinstance(x, _LOCKS) and x is not _owner(original)):
+        if isinstance(x, Iterator) or (
+            effects is None and isinstance(x, LOCKS) and x is not _owner(original) and not is_alone()
+        ):
             will_advance(x)
         elif isinstance(x, GENERATORS) and is_outside(x):
             forbid(f"passes a generator of random numbers to {name}")
@@ -265,6 +271,13 @@ def unhooked(
         _account(watched, name)
     _require_none_swallowed(earlier)
     return allocated_within(result)
+
+
+def is_alone() -> bool:
+    """Whether compiled code may do without locks. It then checks on every call that there is no other thread."""
+    if is_so := local.reads is not None and threading.active_count() == 1:
+        local.reads.require(f"{local.reads.script.constant(threading.active_count)}() == 1")
+    return is_so
 
 
 def _owner(method: object) -> object:

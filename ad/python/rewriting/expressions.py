@@ -138,7 +138,7 @@ class Expressions(ast.NodeTransformer):
     def visit_DictComp(self, node: ast.DictComp) -> ast.expr:
         self.generic_visit(node)
         node.key = self._key(node.key) if node.value else self.hook(node.key, "mapping", node.key)  # {**d for d in ds}
-        return node
+        return self.hook(node, "allocated", node)
 
     def visit_SetComp(self, node: ast.SetComp) -> ast.expr:
         self.generic_visit(node)

@@ -1,5 +1,7 @@
 """A handler sees the exceptions that Python would raise, and none that only tracing causes."""
 
+import json
+import pickle
 import warnings
 
 import numpy as np
@@ -12,11 +14,11 @@ import flatgrad as fg
 def test_an_error_of_tracing_is_not_swallowed():
     def f(x):
         try:
-            return len(set(x)) * x @ x
+            return len(pickle.dumps(x)) * x @ x
         except Exception:
             return 1e10 + x[0]
 
-    has_no_gradient(f, "differentiated number as a key")
+    has_no_gradient(f, "pickles a traced value")
 
 
 def test_an_overflow_under_errstate():
@@ -155,3 +157,86 @@ def test_errstate_guards_only_the_categories_that_raise(raising, category, opera
         falls_back(f, LOW, match="floating-point error")
     else:
         compiles(f, LOW)
+
+
+def named(v):
+    v.name = "angle"
+
+
+def unnamed(v):
+    del v.name
+
+
+def valued(v):
+    v.value = 1.0
+
+
+def overwritten(v):
+    v[0] = v[0]
+
+
+def locked(v):
+    v.flags.writeable = False
+    v += 1
+
+
+def unlocked(v):
+    v.flags.writeable = False
+    v.setflags(write=True)
+    v += 1
+
+
+PROBES = [named, unnamed, valued, overwritten, lambda v: v(1.0), lambda v: v["a"], lambda v: v + None]
+PROBES += [lambda v: v < None, lambda v: "a" + v, lambda v: v in "abc", lambda v: v in {"a": 1}, lambda v: 1 in v]
+PROBES += [lambda v: next(v), lambda v: v.is_integer(), lambda v: v[np.sum(v) > 0], lambda v: v._data]
+KINDS = {"array": lambda x: 2 * x, "scalar": lambda x: 2 * x[0], "float": lambda x: float(x[0])}
+
+
+def probed(probe, v):
+    for number, kind in enumerate([AttributeError, TypeError, LookupError, ValueError], 2):
+        try:
+            probe(v)
+        except kind:
+            return number
+        except Exception:
+            continue
+    return 1
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("probe", PROBES)
+def test_code_that_asks_forgiveness_takes_pythons_way(probe, kind):
+    def f(x):
+        return probed(probe, KINDS[kind](x)) * x.sum()
+
+    assert fg.value_and_grad(f)(LOW)[0] == f(LOW)
+    assert fg.jit(f, strict=True)(LOW) == f(LOW)
+
+
+@pytest.mark.parametrize("probe", [locked, unlocked, range, lambda v: f"{v:.2f}", lambda v: {v: 1}])
+def test_the_same_for_flags_and_conversions(probe):
+    def f(x):
+        return probed(probe, 2 * x) * x.sum()
+
+    assert fg.value_and_grad(f)(LOW)[0] == f(LOW)
+
+
+def test_a_selection_lacks_what_an_array_lacks():
+    compiles(lambda x: probed(named, x[x > 0.5]) * probed(lambda v: v._data, x[x > 0.5]) * x)
+
+
+@pytest.mark.parametrize(
+    ("f", "match"),
+    [
+        (lambda x: eval(f"sum({x.tolist()})"), "reads a number from text"),
+        (lambda x: eval(f"2 * {x[0]}"), "reads a number from text"),
+        (lambda x: eval(compile(f"2 * {x[0]}", "<formula>", "eval")), "reads a number from text"),
+        (lambda x: len(json.dumps(x.tolist())) * x[0], "takes only plain ones.*custom_vjp"),
+        (lambda x: len(memoryview(x)) * x[0], "takes only plain ones.*custom_vjp"),
+    ],
+)
+def test_what_only_tracing_causes_is_a_trace_error(f, match):
+    f(LOW)
+    for slope in (fg.grad(f), fg.jit(fg.grad(f))):
+        with warnings.catch_warnings(action="ignore"), pytest.raises(fg.TraceError, match=match):
+            slope(LOW)

@@ -1,7 +1,11 @@
 """Differentiated numbers as the keys of caches. The oracle is the closed form of the function without its cache."""
 
+import collections
+import dataclasses
 import functools
 import hashlib
+import types
+import zlib
 
 import numpy as np
 import pytest
@@ -18,7 +22,47 @@ class Curve:
         return hash((hash(self.points.tobytes()), "linear"))
 
 
+class Vertex:
+    def __init__(self, x):
+        self.at = np.array([x[0], x[1]])
+
+    def __str__(self):
+        return "%r, %r" % (float(self.at[0]), float(self.at[1]))  # noqa: UP031
+
+    def __hash__(self):
+        return hash(str(self))
+
+    def __eq__(self, other):
+        return isinstance(other, Vertex) and all(float(a) == float(b) for a, b in zip(self.at, other.at, strict=True))
+
+
+@dataclasses.dataclass(frozen=True)
+class Point:
+    x: float
+    y: float
+
+
+Pair = collections.namedtuple("Pair", "x y")
+
+
+def in_parts(x):
+    found = hashlib.sha256(b"version 2")
+    for part in (x[:1], x[1:]):
+        found.update(part.tobytes())
+    return found.copy().digest()
+
+
 KEYS = {
+    "digest": lambda x: "v1" + hashlib.md5(x.tobytes(order="C")).hexdigest()[:12],
+    "buffer": lambda x: int(hashlib.blake2b(x).hexdigest(), 16),
+    "parts": in_parts,
+    "checksum": lambda x: zlib.crc32(x.tobytes()),
+    "text": lambda x: f"at {x[0]}, {x[1]}",
+    "methods": Vertex,
+    "hash of text": lambda x: hash(Vertex(x)),
+    "dataclass": lambda x: Point(*x),
+    "hash of a dataclass": lambda x: hash(Point(*x)),
+    "named tuple": lambda x: Pair(*x),
     "tuple": tuple,
     "bytes": lambda x: x.tobytes(),
     "hash": lambda x: hash((x[0], x[1], "a")),
@@ -100,8 +144,7 @@ def test_jit_falls_back():
     np.testing.assert_allclose(slope, 3 * LOW**2)
 
 
-def through_the_keys(x):
-    table = {}
+def through_outer_keys(x, table={}):  # noqa: B006
     table[x[0]] = 1.0
     return sum(table)
 
@@ -109,13 +152,12 @@ def through_the_keys(x):
 @pytest.mark.parametrize(
     "f",
     [
-        through_the_keys,
+        through_outer_keys,
         lambda x: np.frombuffer(x.tobytes()).sum(),
         lambda x: np.frombuffer(x.tobytes()[:8]).sum(),
-        lambda x: x[0] * len(hashlib.md5(x.tobytes()).hexdigest()),
-        lambda x: sum(sorted({x[0], x[1]})),
-        lambda x: sum({x[0]: 1}),
-        lambda x: sum(dict.fromkeys(x)),
+        lambda x: x[0] * (int(hashlib.md5(x.tobytes()).hexdigest(), 16) % 7),
+        lambda x: x[0] * fg.as_is(lambda h: h.digest()[0])(hashlib.md5(x)),
+        lambda x: fg.as_is(lambda k: {hash(k): k}[hash(k)])(x[0]),
     ],
 )
 def test_a_key_never_comes_back_as_a_plain_number(f):
@@ -128,3 +170,62 @@ def test_the_hash_of_a_tuple_is_pythons():
     seen = []
     fg.grad(lambda x: seen.append(hash(plain)) or x)(1.0)
     assert seen == [hash(plain)]
+
+
+@pytest.mark.parametrize(
+    "collect", [set, frozenset, dict.fromkeys, lambda xs: {x: -x for x in xs}, lambda xs: {+x for x in xs}]
+)
+def test_members_keep_their_derivatives(collect):
+    def f(x):
+        knots = sorted(collect([0.0, x[1], x[0], 1.0, x[0], x[1] + 0]))
+        return np.sum(np.diff(knots) ** 2)
+
+    np.testing.assert_allclose(fg.grad(f)(LOW), [2 * 0.3 - 2 * 0.4, 2 * 0.4 - 2 * 0.3])
+    np.testing.assert_allclose(fg.hessian(f)(LOW), [[4, -2], [-2, 4]])
+    with pytest.warns(fg.FallbackWarning, match="as a key"):
+        np.testing.assert_allclose(fg.jit(fg.grad(f))(LOW), [-0.2, 0.2])
+
+
+def test_members_that_are_equal_by_chance():
+    def f(x):
+        return np.sum(np.diff(sorted({0.0, x[0], x[1], 1.0})) ** 2) + x[0]
+
+    np.testing.assert_allclose(fg.grad(f)(np.array([0.5, 0.5])), [1, 0], atol=1e-5)
+
+
+@pytest.mark.parametrize("kind", [Vertex, lambda x: Point(*x)])
+def test_objects_as_members_and_what_they_leave_behind(kind):
+    model, methods = types.SimpleNamespace(), dict(vars(Vertex))
+
+    def f(x):
+        model.nodes, model.lengths = {kind(x), kind(2 * x), kind(x + 0)}, {x[0], x[1]}
+        model.numbers = {node: 1 for node in model.nodes}  # noqa: C420
+        return sum(np.sum(node.at if kind is Vertex else node.x + node.y) for node in model.numbers)
+
+    np.testing.assert_allclose(fg.grad(f)(LOW), [3, 3])
+    assert model.nodes == set(model.numbers) == {kind(LOW), kind(2 * LOW)}
+    assert model.lengths == set(LOW) and set(map(type, model.lengths)) == {np.float64}
+    assert dict(vars(Vertex)) == methods
+
+
+def test_a_cache_that_compares_a_digest_with_the_last_one():
+    last = types.SimpleNamespace(key=None)
+
+    def f(x):
+        if (key := hashlib.sha1(x.tobytes()).hexdigest()) != last.key:
+            last.key, last.value = key, np.sum(x**3)
+        return last.value
+
+    for _ in range(2):
+        np.testing.assert_allclose(fg.grad(f)(LOW), 3 * LOW**2, rtol=1e-5)
+        assert last.key == hashlib.sha1(LOW.tobytes()).hexdigest()
+
+
+def test_labels_with_numbers_in_them_stay_ordinary_keys():
+    def f(x):
+        results = {}
+        for number in x:
+            results[f"k = {number:.2f}"] = number**2
+        return sum(results[label] for label in sorted(results))
+
+    np.testing.assert_array_equal(fg.grad(f)(LOW), 2 * LOW)
