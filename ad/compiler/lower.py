@@ -60,6 +60,7 @@ class _Lowering:
         self.rotations: list[list[Buffer]] | None = None  # of a loop's body, if its carry may rotate
         self.is_repeated = False  # whether it is a loop's body that a GPU is likely to launch trip by trip
         self.views: dict[Var, View] = {}
+        self.destinations: dict[Var, View] = {}  # the results of an outer branch, which an inner one writes itself
         self.holders: dict[Buffer, list[Var]] = {}
         self.owned: set[Buffer] = set()  # what this block may overwrite, once nothing needs it
         self.last_use = {var: i for i, node in enumerate(graph.nodes) for var in variables(node.inputs)}
@@ -318,14 +319,15 @@ class _Lowering:
         for position, var in enumerate(node.outputs):
             operand = _edited_operand(node, position)
             if operand is None or operand in claimed or type_of(node.inputs[operand]) != type_of(var):
-                results.append(self.new(var))
+                results.append(self.destinations.get(var) or self.new(var))
             else:
                 results.append(claimed.setdefault(operand, self.claim(node, operand, whole=True)))
         predicate, *operands = [claimed.get(i) or self.view(atom) for i, atom in enumerate(node.inputs)]
-        blocks = [
-            _Lowering(graph, self.constants, self.for_cpu).run(operands, results, claimed.values())
-            for graph in node.graphs
-        ]
+        blocks, reused = [], {view.buffer for view in claimed.values()}
+        for graph in node.graphs:
+            inner, pairs = _Lowering(graph, self.constants, self.for_cpu), zip(graph.outputs, results, strict=True)
+            inner.destinations = {x: view for x, view in pairs if type(x) is Var and view.buffer not in reused}
+            blocks.append(inner.run(operands, results, claimed.values()))
         self.add(BranchStep(predicate, blocks))
         return results
 

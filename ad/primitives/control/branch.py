@@ -1,6 +1,8 @@
 """The branch primitive: ``branch(pred, *operands)`` runs the first of its graphs if ``pred``, else the second."""
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from flatgrad.ad.core import ArrayType, Tracer, or_zeros, type_of, zeros
@@ -57,6 +59,13 @@ def _either(graphs: Sequence[Graph], flags: Flags, derivative: bool) -> list[boo
     return [a or b for a, b in zip(*(flows(graph, flags, derivative) for graph in graphs), strict=True)]
 
 
+def _slots(saved: Values) -> list[tuple[ArrayType, int]]:
+    """The two sides save their values of one type in the same results. If each had its own, every level of a chain
+    of ``elif`` would hand on those of all the later ones."""
+    counters = defaultdict[ArrayType, Iterator[int]](itertools.count)
+    return [(own, next(counters[own])) for own in map(type_of, saved)]
+
+
 class Branch(HigherOrder):
     name = "cond"
     accumulates = True
@@ -101,26 +110,25 @@ class Branch(HigherOrder):
 
             return stage(thunk, [])
 
-        first, second = map(forward, graphs)
-        a, b = len(moving), len(moving) + len(pullbacks[0].saved)
+        sides, count = list(map(forward, graphs)), len(moving)
+        slots = [_slots(own.saved) for own in pullbacks]
+        shared = dict.fromkeys(slots[0] + slots[1])
 
-        def blanks(side: int) -> list[Value]:
-            return [zeros(type_of(value)) for value in pullbacks[side].saved]
+        def padded(side: int) -> list[Value]:
+            outs = sides[side]()
+            saved = dict(zip(slots[side], outs[count:], strict=True))
+            return outs[:count] + [saved[slot] if slot in saved else zeros(slot[0]) for slot in shared]
 
-        def padded_second() -> list[Value]:
-            outs = second()
-            return outs[:a] + blanks(0) + outs[a:]
-
-        results = run_cond(pred, lambda: first() + blanks(1), padded_second)
+        results = run_cond(pred, lambda: padded(0), lambda: padded(1))
+        kept = dict(zip(shared, results[count:], strict=True))
 
         def pullback(cotangents: Cotangents, sums: Cotangents) -> list[Value | None]:
             g, totals = select(cotangents, moving), select(sums[1:], active)
-            pulled = run_cond(
-                pred, lambda: pullbacks[0](results[a:b], g, totals), lambda: pullbacks[1](results[b:], g, totals)
-            )
+            first, second = ([kept[slot] for slot in own] for own in slots)
+            pulled = run_cond(pred, lambda: pullbacks[0](first, g, totals), lambda: pullbacks[1](second, g, totals))
             return [None, *spread(pulled, active)]
 
-        return results[:a], pullback, moving
+        return results[:count], pullback, moving
 
     def batch(self, args: Values, batched: Flags, graphs: Sequence[Graph]) -> NestedBatchResults:
         if batched[0]:
