@@ -3,6 +3,7 @@
 import ctypes
 
 from flatgrad.ad.compiler.passes import optimised
+from flatgrad.ad.compiler.passes.outlining import outline
 from flatgrad.ad.compiler.program import Program
 from flatgrad.ad.compiler.render.cpu import CpuRenderer
 from flatgrad.ad.compiler.schedule.cpu import CpuSchedule
@@ -23,6 +24,6 @@ class CpuCode:
 
     def render(self, lines: dict[SourceLine | None, int] | None = None) -> None:
         """With ``lines``, for profiling."""
-        renderer = CpuRenderer(self.main, self.vector_bytes, lines)
+        renderer = CpuRenderer(outline(self.main), self.vector_bytes, lines)
         self.is_profiled = lines is not None
         self.source, self.entry = renderer.source, renderer.entry

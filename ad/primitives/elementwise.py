@@ -34,7 +34,9 @@ class Elementwise(Primitive):
 
     ``c`` maps dtype kinds to C, in which ``{0}`` and ``{1}`` are operands, ``{t}`` is their type and ``{f}`` is
     the suffix of libm's float functions. Other kinds are called back on the host. ``result`` maps the operands'
-    dtype to the result's. ``cost`` is its time in additions, roughly.
+    dtype to the result's. ``cost`` is its time in additions, roughly. For the kinds in ``scalar``, the CPU's headers
+    have a second form of its function, for code outside the lanes of a vector. That must give the same bits, or a
+    backward pass that computes a value again could miss that it was the maximum.
     """
 
     total = cheap = True
@@ -46,13 +48,14 @@ class Elementwise(Primitive):
         name: str | None = None,
         result: Callable[..., DTypeLike] = lambda dtype: dtype,
         cost: int = 1,
+        scalar: str = "",
         **c: str,
     ) -> None:
         self.name = name or function.__name__
         self.function, self.partials, self.result, self.cost = function, partials, result, cost
         self.evaluate = function  # type: ignore[method-assign]
         self.c = {kind: text for kinds, text in c.items() for kind in kinds}
-        self.differentiable = bool(partials)
+        self.differentiable, self.scalar = bool(partials), scalar
         self._reads_operands = any(map(callable, partials))
         TABLE[self.name] = self
 

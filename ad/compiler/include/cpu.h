@@ -10,6 +10,7 @@
 
 #define FG_INLINE static inline __attribute__((always_inline))
 #define FG_FUNCTION static inline
+#define FG_APART static __attribute__((noinline, const, unused))
 #define FG_SIMD _Pragma("omp simd")
 #define FG_PRAGMA(text) _Pragma(#text)
 #define FG_SIMD_SUMS(...) FG_PRAGMA(omp simd reduction(+ : __VA_ARGS__))
@@ -23,6 +24,8 @@ typedef _Bool flag;
 #define FG_KERNEL FG_LOCAL __attribute__((noinline))
 #define FG_VECTORISED FG_KERNEL
 #define FG_PRODUCT FG_KERNEL
+#define FG_PART FG_KERNEL
+#define FG_PART_WITH_LOOPS FG_KERNEL
 #define FG_CONTRACT _Pragma("clang fp contract(fast)")
 #else
 /* Before version 12 an attribute makes GCC forget its flags, so they are repeated. Predictive commoning may write back
@@ -34,6 +37,11 @@ typedef _Bool flag;
 /* Left alone, GCC turns the choices in a loop into branches, and then cannot vectorise it. */
 #define FG_VECTORISED FG_WITH("fp-contract=off", "no-tree-sink", "no-thread-jumps", "no-tree-pre")
 #define FG_PRODUCT FG_WITH("fp-contract=fast")
+/* The parts of a long function do without the passes that take much time over it and gain little. */
+#define FG_LIGHTLY "fp-contract=off", "no-tree-dse", "no-dse", "no-thread-jumps", "no-gcse", "no-code-hoisting", \
+  "no-rerun-cse-after-loop", "no-schedule-insns2"
+#define FG_PART_WITH_LOOPS FG_WITH(FG_LIGHTLY)
+#define FG_PART FG_WITH(FG_LIGHTLY, "no-tree-pre", "no-tree-slp-vectorize")
 #define FG_CONTRACT
 #endif
 

@@ -227,6 +227,13 @@ class If(Statement):
 
 
 @dataclass(eq=False, slots=True)
+class Outlined(Statement):
+    """Statements that become a function of their own. What they define is seen after them all the same."""
+
+    body: Body
+
+
+@dataclass(eq=False, slots=True)
 class Fail(Statement):
     """End the program with the error of a check, at this position among its elements."""
 

@@ -17,6 +17,8 @@ from flatgrad.ad.compiler.ir.nodes import (
     Invoke,
     Let,
     Load,
+    LoopKind,
+    Outlined,
     Point,
     Pointer,
     Restore,
@@ -40,6 +42,7 @@ _FIELDS: dict[type, tuple[Sequence[str], Sequence[str], Sequence[str]]] = {
     For: (("start", "stop"), (), ("body",)),
     While: (("condition",), (), ("body",)),
     If: (("condition",), (), ("then", "otherwise")),
+    Outlined: ((), (), ("body",)),
     Fail: (("position",), ("values",), ()),
     Invoke: ((), ("args",), ()),
 }
@@ -55,6 +58,11 @@ def expressions(statement: Statement) -> list[Expr]:
 
 def bodies(statement: Statement) -> list[Body]:
     return [getattr(statement, name) for name in _FIELDS[type(statement)][2]]
+
+
+def is_over_members(statement: Statement) -> bool:
+    """Whether it is a loop whose body becomes a function of pointers."""
+    return type(statement) is For and statement.kind in (LoopKind.MEMBERS, LoopKind.THREADS)
 
 
 def statements(body: Body) -> Iterator[Statement]:

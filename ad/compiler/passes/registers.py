@@ -7,7 +7,7 @@ import numpy as np
 
 from flatgrad.ad.compiler.ir import nodes as ir
 from flatgrad.ad.compiler.ir import walks
-from flatgrad.ad.compiler.ir.nodes import Body, Expr, LoopKind, Pointer, Procedure, Scalar, Statement
+from flatgrad.ad.compiler.ir.nodes import Body, Expr, Pointer, Procedure, Scalar, Statement
 
 
 def _candidates(function: Procedure) -> set[Pointer]:
@@ -15,8 +15,8 @@ def _candidates(function: Procedure) -> set[Pointer]:
     for statement in walks.statements(function.body):
         if isinstance(statement, ir.Alloc) and statement.size == 1 and not statement.shared:
             found.add(statement.pointer)
-        elif isinstance(statement, ir.For) and statement.kind in (LoopKind.MEMBERS, LoopKind.THREADS):
-            addressed.update(walks.free(statement.body))  # the body becomes a function of pointers
+        elif walks.is_over_members(statement):
+            addressed.update(walks.free([statement]))
         addressed.update(e.pointer for e in walks.parts(walks.expressions(statement)) if type(e) is ir.Address)
     return found - addressed
 

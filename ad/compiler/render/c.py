@@ -54,7 +54,7 @@ def spelled(dtype: ir.Type) -> str:
     return _OPAQUE[dtype] if isinstance(dtype, Handle) else c_type(dtype)
 
 
-def _of_value(dtype: ir.Type) -> str:
+def of_value(dtype: ir.Type) -> str:
     return "flag" if dtype == ir.BOOL else spelled(dtype)
 
 
@@ -85,7 +85,7 @@ class Renderer:
         if isinstance(expr, Scalar | ir.Load) or (not isinstance(expr.dtype, np.dtype) and type(expr) is ir.Const):
             return text
         is_number = isinstance(expr.dtype, np.dtype) and expr.dtype.kind != "c" and type(expr) is not ir.Affine
-        return f"(({_of_value(expr.dtype)})({text}))" if is_number else f"({text})"
+        return f"(({of_value(expr.dtype)})({text}))" if is_number else f"({text})"
 
     def expr(self, expr: Expr) -> str:
         match expr:
@@ -121,12 +121,11 @@ class Renderer:
     def statement(self, statement: Statement) -> list[str]:
         match statement:
             case ir.Let(name, value):
-                return [f"{_of_value(name.dtype)} {self.name(name)} = {self.initial(value)};"]
+                return [f"{of_value(name.dtype)} {self.name(name)} = {self.initial(value)};"]
             case ir.Assign(name, value):
                 return [f"{self.name(name)} = {self.initial(value)};"]
-            case ir.Alloc(pointer, size, shared):
-                aligned = "FG_ALIGNED " * (shared or size * getattr(pointer.dtype, "itemsize", 0) >= 32)
-                return [f"{'__shared__ ' * shared}{aligned}{spelled(pointer.dtype)} {self.name(pointer)}[{size}];"]
+            case ir.Alloc():
+                return [self.array(statement)]
             case ir.Point(pointer, address):
                 return [self.point(pointer, self.expr(address))]
             case ir.Store(pointer, index, value, atomic):
@@ -168,6 +167,15 @@ class Renderer:
         assert isinstance(statement, ir.Invoke)
         return self.call(statement)
 
+    def task(self, body: Body) -> list[str]:
+        """The whole body of a function whose parameters are ``TASK``."""
+        return self.body(body)
+
+    def array(self, array: ir.Alloc) -> str:
+        pointer, size, shared = array.pointer, array.size, array.shared
+        aligned = "FG_ALIGNED " * (shared or size * getattr(pointer.dtype, "itemsize", 0) >= 32)
+        return f"{'__shared__ ' * shared}{aligned}{spelled(pointer.dtype)} {self.name(pointer)}[{size}];"
+
     def initial(self, value: Expr) -> str:
         """What is only moved, such as a float16, has no literal but zero."""
         is_moved = type(value) is ir.Const and isinstance(value.dtype, np.dtype) and value.dtype.char in "egG"
@@ -203,7 +211,7 @@ class Renderer:
     def parameters(self, function: Procedure) -> list[str]:
         restrict = "" if function.is_team else "restrict "  # which would let a load move across a barrier
         return [
-            f"{_of_value(p.dtype)} {self.name(p)}"
+            f"{of_value(p.dtype)} {self.name(p)}"
             if isinstance(p, Scalar)
             else f"{'' if p in function.written else 'const '}{spelled(p.dtype)} *{restrict}{self.name(p)}"
             for p in function.parameters
@@ -228,7 +236,7 @@ class Renderer:
         with self.scope():
             self.names.update(zip(own, ("member", "arena"), strict=False))
             lines = [self.point(pointer, f"parameters[{i}]") for i, pointer in enumerate(pointers)]
-            lines += [*self.body(loop.body), "return 0;"]
+            lines += [*self.task(loop.body), "return 0;"]
         return self.source.function(f"{qualifier} int", "member", TASK, lines), table(map(self.name, pointers))
 
     def product_function(self, qualifier: str, product: ProductStep, lines: list[str], context: bool = False) -> str:

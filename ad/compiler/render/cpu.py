@@ -7,17 +7,17 @@ from flatgrad.ad.compiler.ir import walks
 from flatgrad.ad.compiler.ir.nodes import Body, Builtin, LoopKind, Procedure
 from flatgrad.ad.compiler.program import ProductStep
 from flatgrad.ad.compiler.render import products
-from flatgrad.ad.compiler.render.c import TASK, Renderer, table
+from flatgrad.ad.compiler.render.c import TASK, table
+from flatgrad.ad.compiler.render.parts import PartsRenderer
 from flatgrad.ad.compiler.render.text import Source, braced
 from flatgrad.ad.core.errors import SourceLine
-from flatgrad.ad.primitives.elementwise import cast
+from flatgrad.ad.primitives.elementwise import Elementwise, cast
 
 _OWN_CODE = 20  # shapes of product that get code of their own, which takes GCC 50 ms each
-_LONG = 1000  # lines
 _HEAVY = 2**22  # multiplications from which any product does
 
 
-class CpuRenderer(Renderer):
+class CpuRenderer(PartsRenderer):
     """``entry`` names the program's function. With ``lines``, the code keeps the number of the user's line that it
     is at where ``fg_position`` points, and the lines are added to that dict."""
 
@@ -27,9 +27,7 @@ class CpuRenderer(Renderer):
         self._has_vectors = False
         self._shapes: dict[products.Matrices, int] = {}
         self.names[main.parameters[0]] = "arena"
-        body = [*["FG_BEGIN();"] * (lines is not None), *self.body(main.body), *["FG_END();"] * (lines is not None)]
-        if len(body) > _LONG:
-            self.source.include("long.h", ir.INT)
+        body = [*["FG_BEGIN();"] * (lines is not None), *self.task(main.body), *["FG_END();"] * (lines is not None)]
         self.entry = self.source.function("int", "program", TASK, [*body, "return 0;"])
 
     def body(self, body: Body) -> list[str]:
@@ -57,7 +55,11 @@ class CpuRenderer(Renderer):
         is_cast = isinstance(expr, ir.Apply) and expr.operator is cast and expr.args[0].dtype == ir.INT
         if is_cast and self._has_vectors and expr.dtype == np.dtype(np.float64):
             return f"fg_from_i64({self.expr(walks.operands(expr)[0])})"
-        return super().expr(expr)
+        text = super().expr(expr)
+        if isinstance(expr, ir.Apply) and isinstance(expr.operator, Elementwise) and not self._has_vectors:
+            has_own = getattr(expr.args[-1].dtype, "kind", "?") in expr.operator.scalar
+            return text.replace("fg_", "fg_scalar_", 1) if has_own else text
+        return text
 
     def function(self, function: Procedure) -> str:
         lines, self.lines = self.lines, None

@@ -12,8 +12,8 @@ from flatgrad.ad.primitives.elementwise import c_suffix
 _ARITHMETIC = {
     "i": ["integer.h"],
     "u": ["integer.h"],
-    "f": ["exponential.h", "elementary.h", "real.h"],
-    "c": ["complex.h"],
+    "f": ["exponential.h", "elementary.h", "real.h", "probe.h"],
+    "c": ["complex.h", "probe.h"],
 }
 _PER_UNIT = 16  # functions, of about 30 ms each, that are worth another process
 
@@ -59,7 +59,7 @@ class Source:
         if (name, suffix) not in self._headers:
             bits = 8 * dtype.itemsize
             macros = {"T": c_type(dtype), "BITS": bits, "UNSIGNED": f"u{bits}", "SIGNED_BITS": f"i{bits}"}
-            macros |= {"LANES": lanes, "NAME(name)": f"fg_##name##_{suffix}"}
+            macros |= {"IS_COMPLEX": str(int(dtype.kind == "c")), "LANES": lanes, "NAME(name)": f"fg_##name##_{suffix}"}
             defined = "".join(f"#define {macro} {text}\n" for macro, text in macros.items() if text)
             undefined = "".join(f"#undef {macro.removesuffix('(name)')}\n" for macro in macros)
             self._headers[name, suffix] = defined + header(name) + undefined
@@ -68,6 +68,12 @@ class Source:
     def include_arithmetic(self, dtype: Any) -> None:
         for name in _ARITHMETIC.get(dtype.kind, ()) if isinstance(dtype, np.dtype) else ():
             self.include(name, dtype)
+
+    def struct(self, stem: str, fields: list[str]) -> str:
+        """Add a type, and give its name."""
+        name = f"struct {stem}{len(self._headers)}"
+        self._headers[name] = "\n".join(braced(name, fields)) + ";\n"
+        return name
 
     def function(self, prefix: str, stem: str, parameters: Iterable[str], body: Iterable[str]) -> str:
         """Add a function unless the same one is there already, and give its name."""

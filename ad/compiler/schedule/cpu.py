@@ -22,6 +22,8 @@ _OWN_CODE = 64  # kernels outside loops, up to which each has its length in its 
 class CpuSchedule(Sequencer):
     """``main`` is the program before any pass. ``blas`` has the products that are left to BLAS."""
 
+    is_outlined = True
+
     def __init__(self, program: Program) -> None:
         super().__init__()
         found = [step for step in outside_maps(program.body.steps) if isinstance(step, ProductStep)]

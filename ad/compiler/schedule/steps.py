@@ -43,6 +43,8 @@ def runtime(name: Builtin, *args: Expr | int) -> Statement:
 class Sequencer:
     """``checks`` and ``calls`` number the checks that the statements may report, and their calls of the host."""
 
+    is_outlined = False
+
     def __init__(self) -> None:
         self.checks: list[Node] = []
         self.calls: list[CallStep] = []
@@ -117,11 +119,12 @@ class Sequencer:
         return []
 
     def _stands_in_place(self, kernel: Kernel) -> bool:
-        """A C compiler takes more than linear time over one function, so its long runs of scalars are limited."""
+        """A compiler takes more than linear time over one function. Unless that is cut into parts later, its long
+        runs of scalars are limited."""
         if kernel.size != 1 or any(op.kind == "reduce" for op in kernel.ops):
             return False
         self.scalars += len(kernel.ops)
-        return self.scalars <= _MOST_SCALARS or len(kernel.ops) < _LONG_RUN
+        return self.is_outlined or self.scalars <= _MOST_SCALARS or len(kernel.ops) < _LONG_RUN
 
     def kernel(self, kernel: Kernel) -> list[Statement]:
         elements = Elements(kernel, self.checks)

@@ -14,12 +14,12 @@ from typing import Any
 
 import numpy as np
 
-from flatgrad.ad.core import Primitive, Tracer, is_inexact, or_zeros, type_of
+from flatgrad.ad.core import Primitive, Tracer, is_inexact, type_of
 from flatgrad.ad.core.dual import jvp_flat
 from flatgrad.ad.core.errors import TraceError
 from flatgrad.ad.core.graph import Closure, Graph, HigherOrder, Stage, Var, select, stage, without_effects
 from flatgrad.ad.core.history import Step
-from flatgrad.ad.core.shapes import broadcasted
+from flatgrad.ad.core.shapes import add_values, broadcasted
 from flatgrad.ad.core.types import Flags, JvpResult, Params, Value, Values
 from flatgrad.ad.primitives import elementwise as e
 from flatgrad.ad.primitives.effects import HostCall
@@ -35,25 +35,65 @@ def _real(dtype: np.dtype) -> np.dtype:
     return np.finfo(dtype).dtype
 
 
+def _movement(a: Value, b: Value, of_a: Value, of_b: Value) -> Value:
+    """1 where the operands are equal and their tangents are not. It is not finite if one of those is not."""
+    with np.errstate(all="ignore"):
+        size, gap = np.abs(a), np.abs(of_a - of_b)
+        noise = np.where(np.isfinite(size), size, 0) * (_ROUNDING * np.finfo(a.dtype).eps)
+        return np.where(a == b, np.where(np.isfinite(gap), gap > noise, gap), 0)[()]
+
+
+def _beyond_rounding(total: Value, part: Value) -> Value:
+    return np.where(np.abs(total) < np.abs(part) * (_ROUNDING * np.finfo(part.dtype).eps), 0, total)[()]
+
+
+def _product_tangent(a: Value, b: Value, of_a: Value, of_b: Value) -> Value:
+    zero, times = a.dtype.type(0), e.strong_multiply.function
+    usual, are_zero = times(of_a, b) + times(of_b, a), (a == 0) & (b == 0)
+    return np.where(are_zero, _movement(zero, zero, of_a, zero) + _movement(zero, zero, of_b, zero), usual)[()]
+
+
+def _in_one_step(function: Callable[..., Value], arity: int, **options: Any) -> e.Elementwise:
+    """Spelled out in other primitives, these would make the probe several times as long as the function."""
+    name, operands = function.__name__.lstrip("_"), ", ".join(f"{{{i}}}" for i in range(arity))
+    return e.Elementwise(function, name=name, cost=2, scalar="fc", fc=f"fg_{name}_{{t}}({operands})", **options)
+
+
+movement = _in_one_step(_movement, 4, result=_real)
+beyond_rounding, product_tangent = _in_one_step(_beyond_rounding, 2), _in_one_step(_product_tangent, 4)
+
+
+def _or_zero(tangents: Values, args: Values) -> list[Value]:
+    return [x.dtype.type(0) if t is None else t for t, x in zip(tangents, args, strict=True)]
+
+
 class _Motion(e.Elementwise):
-    """Zero. Its tangent is 1 where the operands are equal and theirs are not, or is not finite if theirs is not."""
+    """Zero, with the movement of its operands as its tangent."""
 
     def jvp(self, args: Values, tangents: Values, **params: object) -> JvpResult:
-        (a, b), (ta, tb), out = args, map(or_zeros, tangents, args), self(*args)
-        with np.errstate(all="ignore"):
-            noise = np.where(np.isfinite(a), np.abs(a), 0) * (_ROUNDING * np.finfo(out.dtype).eps)
-            gap = np.abs(ta - tb)
-            moved = np.where(np.isfinite(gap), e.converted(gap > noise, out.dtype), gap)
-            return out, broadcasted(np.where(a == b, moved, 0), out.shape)
+        return self(*args), movement(*args, *_or_zero(tangents, args))
 
 
 class _Cancelled(e.Elementwise):
     """``(total, part)``: the first. Its tangent is 0 where that is only the rounding of the second's."""
 
     def jvp(self, args: Values, tangents: Values, **params: object) -> JvpResult:
-        total, part = map(or_zeros, tangents, args)
-        noise = np.abs(part) * (_ROUNDING * np.finfo(part.dtype).eps)
-        return args[0], np.where(np.abs(total) < noise, 0, total)
+        total, part = tangents
+        return args[0], total if total is None or part is None else beyond_rounding(total, part)
+
+
+class _Product(e.Elementwise):
+    """A product of two zeros moves if either does."""
+
+    def jvp(self, args: Values, tangents: Values, **params: object) -> JvpResult:
+        return e.multiply(*args), product_tangent(*args, *_or_zero(tangents, args))
+
+
+class _WithTangent(e.Elementwise):
+    """``(x, zero)``: their sum, of which only the tangent needs computing."""
+
+    def jvp(self, args: Values, tangents: Values, **params: object) -> JvpResult:
+        return args[0], add_values(*(t if t is None else broadcasted(t, args[0].shape) for t in tangents))
 
 
 def _counter(name: str) -> e.Elementwise:
@@ -64,6 +104,8 @@ def _counter(name: str) -> e.Elementwise:
 tie, steep = _counter("tie"), _counter("steep")  # 1 where a path is decided, and where a slope is infinite
 motion = _Motion(lambda a, b: tie.function(a, b) * 0, 1, 1, name="motion", result=_real, fc="0")
 cancelled = _Cancelled(lambda total, part: total, 1, None, name="cancelled", fc="{0}")
+product = _Product(np.multiply, 1, 1, name="probed_product", f="{0} * {1}", c="fg_multiply_{t}({0}, {1})")
+with_tangent = _WithTangent(lambda x, zero: x, 1, 1, name="with_tangent", fc="{0}")
 
 
 def arbitrary(x: Value, start: int = 0) -> np.ndarray:
@@ -105,21 +147,24 @@ def _probed(apply: Callable[..., Any], primitive: Primitive, args: Values, activ
         moving = [x for x in select(args, active) if _is_float(x)]
         moves = sum(e.converted(np.sum(motion(x, e.stop_gradient(x))), COUNT.dtype) for x in moving)
         return [x + e.converted(moves, x.dtype) if moving and _is_float(x) else x for x in outs]  # type: ignore[arg-type]
+    if primitive is e.multiply and all(active):
+        return [apply(product, *args)]
     out = apply(primitive, *args, **params)
     if primitive.name in _FLAT_AT_ZERO:
         bases = select(args, active) if primitive.name == "hypot" else select(args[:1], active[:1])
-        out = sum((np.where(out == out * out, _from_zero(x, out.dtype), 0) for x in bases), out)  # 0, or cos at 0
-    elif primitive in (e.multiply, matmul) and all(active):
+        is_flat = out == out * out  # 0, or cos at 0
+        out = functools.reduce(with_tangent, (np.where(is_flat, _from_zero(x, out.dtype), 0) for x in bases), out)
+    elif primitive is matmul and all(active):
         moved, is_zero = ([f(x) for x in args] for f in (lambda x: _from_zero(x, out.dtype), lambda x: x == 0))
-        out = out + primitive(moved[0], e.converted(is_zero[1], out.dtype))
-        out = out + primitive(e.converted(is_zero[0], out.dtype), moved[1])
+        out = with_tangent(out, matmul(moved[0], e.converted(is_zero[1], out.dtype)))
+        out = with_tangent(out, matmul(e.converted(is_zero[0], out.dtype), moved[1]))
     elif primitive in (e.add, e.subtract) and all(active):
         out = cancelled(out, args[0])
     elif primitive is e.strong_multiply and all(active):  # its zero must not stop an infinite tangent
-        out = sum((e.converted(motion(x, x), out.dtype) for x in args), out)
+        out = functools.reduce(with_tangent, (e.converted(motion(x, x), out.dtype) for x in args), out)
     if primitive.name in _ABSORBING:
         for x in select(args, active)[primitive is e.divide and all(active) :]:
-            out = out + e.converted(motion(size := np.abs(x), size.dtype.type(np.inf)), out.dtype)
+            out = with_tangent(out, e.converted(motion(size := np.abs(x), size.dtype.type(np.inf)), out.dtype))
     return out if primitive.multiple else [out]
 
 
