@@ -37,7 +37,7 @@ def is_array(leaf: object) -> bool:
     if isinstance(leaf, np.ndarray) and leaf.dtype.kind == "O":
         return any(isinstance(item, TracedArray) for item in leaf.flat)
     if isinstance(leaf, (np.ndarray, np.generic)):
-        return leaf.dtype.kind in "biufc"
+        return leaf.dtype.kind in "biufc" and type(leaf).__name__ != "MaskedConstant"
     return type(leaf) is TracedArray or is_cupy(leaf)
 
 

@@ -21,8 +21,9 @@ _SHARED_FROM = 4096  # bytes from which an unchanged array shares its earlier sn
 
 def has_own_arithmetic(array: object) -> bool:
     kind = type(array)
-    is_subclass = kind is not np.ndarray and isinstance(array, np.ndarray)
-    return is_subclass and any(getattr(kind, name) is not getattr(np.ndarray, name) for name in _ARITHMETIC)
+    return issubclass(kind, np.ndarray) and any(
+        getattr(kind, own) is not getattr(np.ndarray, own) for own in _ARITHMETIC
+    )
 
 
 def require_ordinary(array: object) -> None:

@@ -37,7 +37,7 @@ from flatgrad.ad.python.memory.session import allocated, local, look
 from flatgrad.ad.python.memory.slots import UNBOUND, Entry, Items, inherits
 from flatgrad.ad.python.memory.standins import GROWING, Digest, TaggedUnion
 from flatgrad.ad.python.memory.text import holds_unknown
-from flatgrad.ad.python.memory.unhooked import PURE, require_current, require_fit, unhooked
+from flatgrad.ad.python.memory.unhooked import PURE, require_current, require_fit, require_hashable, unhooked
 from flatgrad.ad.python.memory.views import is_any_plain, is_plain, is_subclass, owner_of, plain_view
 from flatgrad.ad.python.methods import as_array, resolved, special
 from flatgrad.ad.scipy.sparse.array import SparseArray
@@ -164,7 +164,7 @@ def entry(owner: dict[Any, object], index: Any, missing: Callable[[object], obje
         return _sequence_item(values, np.argmax(found))
     absent = functools.partial(missing or functools.partial(_missing, owner), index := key_in(owner, index))
     if not inherits(index, "__hash__"):
-        require_current([index], "hash")
+        require_hashable(index)
     held = local.reads.read(Entry(owner, index)) if local.reads else dict.get(owner, index, UNBOUND)
     return absent() if held is UNBOUND else if_bound(held, absent)
 
@@ -232,11 +232,7 @@ def native_item(container: Any, index: Any) -> Any:
     if container is np.r_ or container is np.c_:
         return _joined(container, _array_index(index))
     if kind is np.flatiter:
-        return (
-            item(container.base.reshape(-1), index)
-            if container.base.flags.c_contiguous
-            else current(container.base).flat[index]
-        )
+        return _flat_item(container.base, index)
     if is_sparse(container):
         look(container)
     if isinstance(container, SparseArray) and container.is_listed:
@@ -250,6 +246,15 @@ def native_item(container: Any, index: Any) -> Any:
     if isinstance(own, type | str) or getattr(kind, "_wraps_arrays", False):
         return own[index]
     return unhooked(operator.getitem, (own, index), {}, PURE)
+
+
+def _flat_item(array: Any, index: object) -> object:
+    plain = plain_view(array)
+    found = item(plain.reshape(-1), index) if plain.flags.c_contiguous else current(plain).flat[_array_index(index)]
+    if not np.ndim(found):
+        return found
+    found = resolved(np.array)(found) if type(index) is slice or index is ... else found
+    return subclasses.viewed_as(found, type(array), array) if is_subclass(array) else found
 
 
 def _joined(how: Any, index: object) -> Array:
@@ -270,10 +275,21 @@ def _store_in_array(array: Any, index: object, value: Any) -> None:
         array[index] = value
 
 
+def _as_stored(array: Any, index: Any, value: Any) -> Any:
+    """NumPy asks a subclass for its float, to store it as one element."""
+    if not (is_subclass(value) and array.dtype.kind == "f"):
+        return value
+    entries = index if type(index) is tuple else (index,)
+    are_numbers = all(type(x) in _INTEGERS or (type(x) is TracedArray and x.scalar) for x in entries)
+    return subclasses.as_floats(value) if are_numbers and len(entries) == array.ndim else value
+
+
 def store_item(container: Any, index: Any, value: Any) -> None:
     kind = type(container)
     if kind is TracedArray and container.scalar and state.catching:
         scalars.require_allowed(operator.setitem, container, 0, 0)
+    if kind in (np.ndarray, TracedArray) and type(value) not in operators.SIMPLE:
+        value = _as_stored(container, index, value)
     if reads := local.reads:
         if kind is TracedArray and type(value) is np.ndarray:
             value = reads.beside_traced(value)
@@ -288,7 +304,7 @@ def store_item(container: Any, index: Any, value: Any) -> None:
         split(container, lambda option: store_item(option, index, value))
     elif local.now.has_stand_ins and _union_in(index) is not None:
         _each_index(index, lambda option: store_item(container, option, value))
-    elif type(value) is TaggedUnion and (kind in (TracedArray, RunTimeArray) or is_plain(container)):
+    elif type(value) is TaggedUnion and (kind in (TracedArray, RunTimeArray, np.flatiter) or is_plain(container)):
         split(value, functools.partial(store_item, container, index))
     elif kind is TracedArray or kind is RunTimeArray:
         _store_in_array(container, _array_index(index), as_data(value))
@@ -322,7 +338,8 @@ def store_natively(container: Any, index: Any, value: Any) -> None:
     elif is_subclass(container):
         store_item(plain_view(container), index, value)
     elif type(container) is np.flatiter:
-        promotion.written(container.base, is_traced_data((index, value))).flat[_array_index(index)] = as_data(value)
+        index, value = _array_index(index), as_data(value)
+        promotion.written(plain_view(container.base), is_traced_data((index, value))).flat[index] = value
         promotion.rest(container.base)
     elif is_of_pandas(container) and tables.meet(container, index, value):
         tables.store(container, index, value)

@@ -12,6 +12,7 @@ from types import (
     MethodDescriptorType,
     ModuleType,
     SimpleNamespace,
+    WrapperDescriptorType,
 )
 from typing import Any, NoReturn
 
@@ -25,7 +26,7 @@ from flatgrad.ad.numpy.extents import RunTimeArray
 from flatgrad.ad.numpy.functions.shapes import require_known_layout
 from flatgrad.ad.numpy.handle import ArrayFlags, TracedArray
 from flatgrad.ad.python import subclasses, tables
-from flatgrad.ad.python.access import as_data, if_bound, store_in_object, store_item, store_natively
+from flatgrad.ad.python.access import as_data, if_bound, item, store_in_object, store_item, store_natively
 from flatgrad.ad.python.control.branches import split
 from flatgrad.ad.python.control.failures import raised
 from flatgrad.ad.python.control.handlers import catching
@@ -45,8 +46,21 @@ from flatgrad.ad.python.methods import resolved, special, takes_hooks
 _NO_HOOKS = {int, float, str, list, dict, tuple}
 _OF_THE_MEMORY = {"data", "ctypes", "__array_interface__", "__array_struct__"}
 _OF_THE_SHAPE = ("shape", "ndim", "size", "dtype")
-_READING_NOTHING = (FunctionType, MethodDescriptorType, MemberDescriptorType, classmethod, staticmethod)
+_READING_NOTHING = (
+    FunctionType,
+    MethodDescriptorType,
+    WrapperDescriptorType,
+    MemberDescriptorType,
+    classmethod,
+    staticmethod,
+)
 _PLAIN_SETTERS = tuple(cls.__setattr__ for cls in (object, type, ModuleType, SimpleNamespace, BaseException))
+
+
+def _as_plain(array: Any, context: object = None, return_scalar: bool = False) -> Any:
+    """``ndarray.__array_wrap__``."""
+    plain = resolved(np.asarray)(array)
+    return item(plain, ()) if return_scalar and not plain.ndim else plain
 
 
 def _of_traced(owner: TracedArray, name: str) -> Any:
@@ -60,11 +74,17 @@ def _of_traced(owner: TracedArray, name: str) -> Any:
         scalars.agreed(lambda x: np.asarray(x).dtype, owner)
     is_noticed = state.catching and issubclass(AttributeError, state.catching)
     if (is_noticed or not hasattr(TracedArray, name)) and not scalars.agreed(lambda x: hasattr(x, name), owner):
-        return getattr(scalars.like(owner), name)
+        try:
+            return getattr(scalars.like(owner), name)
+        except AttributeError as error:
+            error.obj = None if owner.scalar else error.obj
+            raise
     if name == "is_integer" and owner.scalar:
         return lambda: truth(owner % 1 == 0)
     if name == "__array_namespace__":
         return np.zeros(()).__array_namespace__
+    if name == "__array_wrap__":
+        return _as_plain
     if name == "ctypes" and type(owner.storage.value) is np.ndarray and not owner.steps and owner.stride is None:
         owner.storage.replace(own := owner.storage.value.copy())  # C may write to it
         return own.ctypes
@@ -166,7 +186,7 @@ def plain_attribute(owner: Any, name: str) -> Any:
         return value
     if method := special(found, "__get__"):
         return method(found, owner, type(owner))
-    if descriptor is GetSetDescriptorType and is_subclass(owner) and promotion.is_awake(owner):
+    if descriptor is GetSetDescriptorType and is_subclass(owner) and subclasses.holds_traced(owner):
         return subclasses.attribute(owner, name) if found.__objclass__ is np.ndarray else plainly()
     is_stored = descriptor is GetSetDescriptorType and not is_any_plain(owner)
     if isinstance(owner, GENERATORS):
@@ -214,6 +234,8 @@ def store_attribute(owner: Any, name: str, value: object, plainly: bool = False)
     is_frozen = getattr(getattr(kind, "__dataclass_params__", None), "frozen", False)
     if kind is TaggedUnion:
         split(owner, lambda option: store_attribute(option, name, value, plainly))
+    elif type(value) is TaggedUnion and kind is TracedArray:
+        split(value, functools.partial(store_attribute, owner, name))
     elif not plainly and not is_frozen and (method := special(owner, "__setattr__")):
         method(owner, name, value)
     elif isinstance(found, property) and takes_hooks(found.fset) and type(found).__set__ is property.__set__:
@@ -222,10 +244,17 @@ def store_attribute(owner: Any, name: str, value: object, plainly: bool = False)
         method(found, owner, value)
     elif is_plain(owner) and name in ("real", "imag", "flat"):
         store_item(getattr(owner, name), slice(None) if name == "flat" else ..., value)
-    elif name == "shape" and isinstance(owner, np.ndarray) and type(value) is tuple and value == owner.shape:
+    elif (
+        name == "shape"
+        and isinstance(owner, np.ndarray | TracedArray)
+        and type(value) is tuple
+        and value == owner.shape
+    ):
         pass  # numpy.ma does this to every mask
-    elif is_subclass(owner) and name in ("shape", "dtype", "strides") and promotion.is_awake(owner):
-        raise refuse(f"sets the {name} of a {kind.__name__} that holds traced values; use reshape or astype")
+    elif name == "shape" and isinstance(owner, np.ndarray) and found is np.ndarray.shape:
+        subclasses.set_shape(owner, value)
+    elif is_subclass(owner) and name in ("dtype", "strides") and promotion.is_awake(owner):
+        raise refuse(f"sets the {name} of a {kind.__name__} that holds traced values; use astype")
     elif kind is ArrayFlags and name == "writeable":
         if owner.array.storage.stage is not state.stage:
             forbid("changes the flags of an array")

@@ -26,10 +26,10 @@ T = TypeVar("T")
 class Written(Generic[P, T]):
     """A function of the user's that runs with hooks while a transform does, and as it is otherwise."""
 
-    __slots__ = ("__wrapped__",)
+    __slots__ = ("__wrapped__", "_keeps_subclasses")
 
-    def __init__(self, function: Callable[P, T]) -> None:
-        self.__wrapped__ = function
+    def __init__(self, function: Callable[P, T], keeps_subclasses: bool = False) -> None:
+        self.__wrapped__, self._keeps_subclasses = function, keeps_subclasses
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> T:
         if not state.traces:
@@ -48,7 +48,7 @@ class Written(Generic[P, T]):
             result.refuse()
         if RunTimeArray in map(type, args):  # then its caller takes such arrays back
             return exposed(result)
-        return exported(result) if staged or local.now.has_stand_ins else result
+        return exported(result, self._keeps_subclasses) if staged or local.now.has_stand_ins else result
 
     def __getattr__(self, name: str) -> object:
         found = getattr(object.__getattribute__(self, "__wrapped__"), name)
@@ -57,11 +57,12 @@ class Written(Generic[P, T]):
         return found
 
 
-def as_written(function: Callable[P, T]) -> Callable[P, T]:
-    """flatgrad's own code calls every function of the user's through this."""
+def as_written(function: Callable[P, T], keeps_subclasses: bool = False) -> Callable[P, T]:
+    """flatgrad's own code calls every function of the user's through this. A subclass of ``ndarray`` with traced values
+    comes back as a plain array, unless the caller ``keeps_subclasses``."""
     scope = getattr(function, "__globals__", None)  # a bound method passes the question on
     is_ours = type(function) is Written or (type(scope) is dict and author(scope.get("__name__")) is Author.FLATGRAD)
-    return function if is_ours else Written(function)
+    return function if is_ours else Written(function, keeps_subclasses)
 
 
 def as_callback(x: Any) -> object:

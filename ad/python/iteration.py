@@ -1,12 +1,13 @@
 """The hooks for iteration and unpacking, where Python itself takes the items."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 
 from flatgrad.ad.core import heap, refuse, tree
+from flatgrad.ad.core.libraries import is_library
 from flatgrad.ad.numpy.extents import RunTimeArray
 from flatgrad.ad.numpy.handle import TracedArray
 from flatgrad.ad.python.control.branches import split
@@ -20,7 +21,7 @@ from flatgrad.ad.python.memory.regions import can_unroll
 from flatgrad.ad.python.memory.session import allocated, local, look
 from flatgrad.ad.python.memory.standins import GROWING, TaggedUnion
 from flatgrad.ad.python.memory.unhooked import PURE, require_current, unhooked
-from flatgrad.ad.python.memory.views import is_plain, is_subclass
+from flatgrad.ad.python.memory.views import is_plain, is_subclass, plain_view
 from flatgrad.ad.python.methods import is_staged, resolved, special
 from flatgrad.ad.python.rewriting import HOOKS
 from flatgrad.ad.python.rewriting.expressions import Pattern
@@ -59,7 +60,7 @@ def _from_memory(iterator: Any) -> Iterator[object]:
         while flat.index < len(flat):
             place = flat.coords
             next(flat)
-            value = HOOKS[False].item(flat.base, place)
+            value = HOOKS[False].item(plain_view(flat.base), place)
             yield value if flat is iterator else (place, value)
         return
     for value in iterator:
@@ -158,14 +159,18 @@ def readable(x: object) -> object:
     if type(x) in heap.ATOMS or not local.now.has_stand_ins:
         return x
     look(x)
-    require_current([seen := exposed(x)], "Python's own code")
+    require_current([seen := exposed(x, keeps_subclasses=True)], "Python's own code")
     return seen
 
 
-def matched(subject: object, classes: tuple[type, ...], compares: bool) -> object:
-    """The subject of ``match``, whose patterns have no hooks. They name these classes, and may compare values."""
+def matched(subject: object, classes: tuple[type, ...], compares: bool, asks: bool) -> object:
+    """The subject of ``match``, whose patterns have no hooks. They name these classes, may compare values, and with
+    ``asks`` may call an object's methods."""
     asks_types = any(isinstance(x, cls) for cls in classes if cls is not object for x in _LIKE_TRACED)
-    seen = readable(chosen(subject) if type(subject) is TaggedUnion else subject)
+    subject = chosen(subject) if type(subject) is TaggedUnion else subject
+    if not asks and all(map(_shows_only_its_class, subject if type(subject) is tuple else (subject,))):
+        return subject
+    seen = readable(subject)
     seen = tree.map(_as_matched, seen) if type(seen) in (tuple, TracedArray) else seen
     for x in heap.reach([seen], heap.is_code):
         if type(x) is TracedArray and (
@@ -173,6 +178,11 @@ def matched(subject: object, classes: tuple[type, ...], compares: bool) -> objec
         ):
             raise refuse("matches a traced value against patterns; use if and elif")
     return seen
+
+
+def _shows_only_its_class(x: object) -> bool:
+    is_object = not is_library(type(x).__module__) and not isinstance(x, Sequence)
+    return type(x) in heap.ATOMS or is_object or is_subclass(x)
 
 
 def _as_matched(x: Any) -> object:

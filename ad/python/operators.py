@@ -25,6 +25,7 @@ from flatgrad.ad.numpy.values import NUMBERS, holds_traced
 from flatgrad.ad.primitives.effects import Guard, require
 from flatgrad.ad.primitives.elementwise import untied
 from flatgrad.ad.python import paths, subclasses, tables
+from flatgrad.ad.python.control import narrowing
 from flatgrad.ad.python.control.branches import split
 from flatgrad.ad.python.control.spaces import Span
 from flatgrad.ad.python.control.statements import Truth, both, either, negation, truth
@@ -41,7 +42,7 @@ from flatgrad.ad.python.memory.session import allocated, allocated_within, is_ol
 from flatgrad.ad.python.memory.slots import UNBOUND, Entry, inherits
 from flatgrad.ad.python.memory.standins import GROWING, Digest, Poison, TaggedUnion
 from flatgrad.ad.python.memory.text import Text, holds_unknown, text
-from flatgrad.ad.python.memory.unhooked import PURE, require_current, unhooked
+from flatgrad.ad.python.memory.unhooked import PURE, require_current, require_hashable, unhooked
 from flatgrad.ad.python.memory.views import is_plain, is_subclass
 from flatgrad.ad.python.methods import as_array, resolved, special
 from flatgrad.ad.python.rewriting import HOOKS as REWRITTEN
@@ -147,7 +148,7 @@ def _general(name: str, function: Binary, a: Any, b: Any) -> object:
         return result
     look(a, b)
     if (is_subclass(a) or is_subclass(b)) and subclasses.meet(a, b):
-        return subclasses.ufunc_call(subclasses.UFUNCS[name], "__call__", (a, b), {})
+        return subclasses.operate(name, a, b)
     if name in ("eq", "ne") and inherits(a, "__eq__") and inherits(b, "__eq__"):
         return same(a, b) if name == "eq" else negation(same(a, b))
     if name in ("eq", "ne") and type(a) is type(b) is tuple and len(a) == len(b) and holds_unknown((a, b)):
@@ -248,7 +249,7 @@ def _in_place(name: str) -> Binary:
             return tables.into_array(hook, a, b)
         is_special = not (kind in _NUMERIC and type(b) in _NUMERIC) and (is_subclass(a) or is_subclass(b))
         if is_special and _is_written_in_c(a, name) and subclasses.meet(a, b):
-            return subclasses.ufunc_call(subclasses.UFUNCS[name], "__call__", (a, b), {"out": (a,)})
+            return subclasses.operate(name, a, b, in_place=True)
         if kind is TracedArray and not a.scalar:
             b = b if type(b) in SIMPLE else _as_operand(local.reads.beside_traced(b) if local.reads else b, a)
             require_current([] if type(b) in _NUMERIC or type(b) is TaggedUnion else [b], f"an array's __i{name}__")
@@ -278,6 +279,10 @@ def _in_place(name: str) -> Binary:
         if isinstance(a, dict) and name == "or":
             resolved(dict.update)(a, b)
             return a
+        if kind is set and type(b) in (set, frozenset):  # which keep the hashes of their members
+            will_change(a, "changes a set in place")
+            look(b)
+            return function(a, b)
         if is_of_pandas(a) and tables.meet(a, b):
             tables.will_write_to(a)
         else:
@@ -303,7 +308,7 @@ def _unary(name: str) -> Callable[[object], object]:
         method = special(a, f"__{name}__")
         look(None if method else a)
         if not method and subclasses.meet(a):
-            return subclasses.ufunc_call(subclasses.UFUNCS[name], "__call__", (a,), {})
+            return subclasses.operate(name, a)
         return method(a) if method else _natively(function, current(a))
 
     return hook
@@ -313,6 +318,11 @@ def _is_argument(x: object) -> bool:
     """Whether this is an array that jit's caller has passed, under no other transform."""
     is_whole = type(x) is TracedArray and not x.scalar and not x.steps and x.storage.tie is not None
     return is_whole and paths.current_path() is not None and len(state.traces) == 1 + len(local.now.regions)
+
+
+def _is_made_here(instance: np.ndarray) -> bool:
+    """Whether an instance of a subclass is surely none of the caller's."""
+    return not is_older(instance, 1) and not (local.reads and id(instance) in local.reads.passed)
 
 
 def _same_number(traced: TracedArray, other: Any) -> Truth:
@@ -327,9 +337,26 @@ def _same_number(traced: TracedArray, other: Any) -> Truth:
     raise refuse_identity(traced)
 
 
+def _is_array(x: object) -> bool:
+    return not x.scalar if type(x) is TracedArray else isinstance(x, np.ndarray)
+
+
+def _same_option(union: TaggedUnion, other: object) -> Truth:
+    """A sentinel, such as None or a mask's absence, is either an option itself or surely not one."""
+    answers = [option is other for option in union.options]
+    rest = [option for option in union.options if option is not other]
+    if other is None:
+        is_sure = not any(x is UNBOUND or type(x) in _STAND_INS for x in rest)
+    else:  # no array is np.False_, and no number is np.ma.masked
+        is_sure = all(type(x) in (*SIMPLE, np.ndarray) and _is_array(x) != _is_array(other) for x in rest)
+    if is_sure and any(answers) and (other is None or type(other) is np.bool_ or is_subclass(other)):
+        return to_user(narrowing.test_of(union, answers), weak=True)
+    return split(union, functools.partial(same, other))
+
+
 def same(a: Any, b: Any) -> Truth:
     """``is``."""
-    if local.reads and type(a) is type(b):
+    if local.reads and type(a) is type(b) and not (is_subclass(a) and (_is_made_here(a) or _is_made_here(b))):
         local.reads.asked.add(type(a))
     if a is b:
         return True
@@ -337,14 +364,14 @@ def same(a: Any, b: Any) -> Truth:
         return False
     for one, other in ((a, b), (b, a)):
         if type(one) is TaggedUnion:
-            return split(one, functools.partial(same, other))
+            return _same_option(one, other)
         if type(one) is Poison:
             one.refuse()
     for one, other in ((a, b), (b, a)):
         if type(one) is TracedArray and one.scalar:
             if type(other) is held_type(one) in (bool, np.bool_) and not is_mixed(one):
                 return truth(one) if other else negation(one)
-            if (found := _same_number(one, other)) is not False:
+            if not isinstance(other, np.ndarray) and (found := _same_number(one, other)) is not False:
                 return found
         elif _is_argument(one) and _is_argument(other):
             return identity(one) is identity(other)
@@ -413,7 +440,8 @@ def natively_among(item: Any, container: Any) -> Truth:
     if is_long and all(map(is_numeric, whole(container))) and is_numeric(item):
         return truth(np.any(np.array(list(container)) == item))
     if is_hashed and not is_traced:
-        require_current([] if inherits(item := key(item), "__hash__") else [item], "hash")
+        if not inherits(item := key(item), "__hash__"):
+            require_hashable(item)
         if isinstance(container, dict):
             return is_bound(dict.get(container, item, UNBOUND))
         return (set if isinstance(container, set) else frozenset).__contains__(container, item)

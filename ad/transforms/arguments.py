@@ -18,7 +18,9 @@ from flatgrad.ad.numpy.values import require_ordinary
 from flatgrad.ad.python import as_written, is_staged
 from flatgrad.ad.python.guards.sources import is_followed, is_number
 from flatgrad.ad.python.memory.session import local
+from flatgrad.ad.python.memory.views import is_subclass
 from flatgrad.ad.scipy.sparse.late import outline
+from flatgrad.ad.transforms import subclasses
 
 MAX_NUMBERS = 4096  # among the arguments; the time to compile grows with their square
 Key = int | str  # an argument, by position or by name
@@ -33,6 +35,10 @@ class JitOptions(Protocol):
     _static: set[Key]
     _donated: set[Key]
     _by_reference: set[Key]  # the trees that it changes, which it must get as they are
+
+
+def _comes_apart(argument: object) -> bool:
+    return is_subclass(argument) or tree.kind_of(type(argument)) is not None
 
 
 def _static_key(leaf: Any) -> Hashable:
@@ -53,6 +59,11 @@ def _static_key(leaf: Any) -> Hashable:
     return kind, leaf
 
 
+def _flatten(argument: Tree) -> tuple[list[Any], tree.Structure]:
+    leaves, structure = tree.flatten(argument)
+    return tree.flatten(subclasses.as_nodes(argument)) if any(map(is_subclass, leaves)) else (leaves, structure)
+
+
 class JitArguments:
     """The arguments of one call, divided into the leaves that are traced and those that are not. A static argument is
     one leaf, and so is one that goes in by reference."""
@@ -64,9 +75,9 @@ class JitArguments:
             for keys in (jitted._static, jitted._donated)
         )
         self.given: dict[Key, Any] = dict([*enumerate(args), *kwargs.items()])
-        whole = static | {key for key in jitted._by_reference if tree.kind_of(type(self.given.get(key)))}
+        whole = static | {key for key in jitted._by_reference if _comes_apart(self.given.get(key))}
         whole -= {key for key in whole - static if self.given.get(key) is None}
-        parts = {key: ([x], tree.LEAF) if key in whole else tree.flatten(x) for key, x in self.given.items()}
+        parts = {key: ([x], tree.LEAF) if key in whole else _flatten(x) for key, x in self.given.items()}
         by_place = tree.Structure(tree.kind_of(tuple), None, tuple(parts[k][1] for k in range(len(args))))
         by_name = tree.Structure(tree.kind_of(dict), tuple(kwargs), tuple(parts[key][1] for key in kwargs))
         self.structure = tree.Structure(tree.kind_of(tuple), None, (by_place, by_name))
@@ -75,7 +86,7 @@ class JitArguments:
         pairs = list(zip(self.owners, self._originals, strict=True))
         self.leaves = [leaf if key in whole or has_labels(leaf) else as_data(leaf) for key, leaf in pairs]
         self.traced = [
-            key not in whole and type(leaf) is not bool and is_numeric(leaf)
+            key not in whole and type(leaf) is not bool and is_numeric(leaf) and not is_subclass(leaf)
             for key, leaf in zip(self.owners, self.leaves, strict=True)
         ]
         self.is_root = [not (flag or is_number(leaf)) for leaf, flag in zip(self.leaves, self.traced, strict=True)]
@@ -110,7 +121,8 @@ class JitArguments:
 
     def require_traceable(self) -> None:
         for leaf in self.arrays():
-            require_ordinary(leaf)
+            if type(leaf) is not np.ndarray:
+                require_ordinary(leaf)
         count = sum(not getattr(leaf, "shape", ()) for leaf in self.arrays())
         if count > MAX_NUMBERS:
             raise ValueError(
@@ -135,6 +147,6 @@ class JitArguments:
     def run(self) -> Any:
         """The function itself."""
         if all(a is b for a, b in zip(self.leaves, self._originals, strict=True)):
-            return as_written(self.fun)(*self.args, **self.kwargs)
+            return as_written(self.fun, keeps_subclasses=True)(*self.args, **self.kwargs)
         args, kwargs = self.structure.unflatten(self.leaves)
-        return as_written(self.fun)(*args, **kwargs)
+        return as_written(self.fun, keeps_subclasses=True)(*args, **kwargs)

@@ -20,7 +20,7 @@ from flatgrad.ad.core.replay import EffectLog
 from flatgrad.ad.core.signatures import signature_of
 from flatgrad.ad.numpy.boundary import Flat, is_array, is_differentiable
 from flatgrad.ad.python import as_written, is_from_tracing
-from flatgrad.ad.transforms import pickling
+from flatgrad.ad.transforms import pickling, subclasses
 from flatgrad.ad.transforms.arguments import JitArguments, Key
 from flatgrad.ad.transforms.fallback import Fallback, as_refusal, is_final
 from flatgrad.ad.transforms.recording import ChangesItsArgument
@@ -38,8 +38,11 @@ def _several(items: Keys) -> tuple[int | str, ...]:
     return (items,) if isinstance(items, int | str) else tuple(items)
 
 
+@subclasses.kept
 def _with_numpy_scalars(transformed: Callable[..., object], /, *args: object, **kwargs: object) -> object:
-    result = Flat(transformed(*args, **kwargs), lambda leaf: is_array(leaf) and is_differentiable(leaf))
+    result = Flat(
+        subclasses.as_nodes(transformed(*args, **kwargs)), lambda leaf: is_array(leaf) and is_differentiable(leaf)
+    )
     result.weak = [False] * len(result.weak)
     return result.rebuild(result.values)
 
@@ -48,6 +51,7 @@ class Jitted(Generic[P, T]):
     """A compiled function; see ``jit``. ``compilations`` counts its traces."""
 
     __wrapped__: Callable[P, T]
+    _keeps_subclasses = True
 
     def __init__(
         self,
@@ -83,7 +87,7 @@ class Jitted(Generic[P, T]):
                     if not vars(attempt)["miss"](error):
                         raise
         elif state.stage is not None:
-            return as_written(self.__wrapped__)(*args, **kwargs)
+            return as_written(self.__wrapped__, keeps_subclasses=True)(*args, **kwargs)
         try:
             return self._call(args, kwargs, EffectLog())
         finally:
@@ -96,7 +100,7 @@ class Jitted(Generic[P, T]):
         except (TypeError, ValueError) as error:
             if self._fallback.strict:
                 raise
-            python = functools.partial(as_written(self.__wrapped__), *args, **kwargs)
+            python = functools.partial(as_written(self.__wrapped__, keeps_subclasses=True), *args, **kwargs)
             return self._fallback.run(python, TraceError(error), log)
         variants, began = self._variants(call), time.perf_counter()
         try:

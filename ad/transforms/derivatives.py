@@ -15,15 +15,17 @@ from flatgrad.ad.core.graph import select, spread
 from flatgrad.ad.core.tape import vjp_flat
 from flatgrad.ad.core.types import Cotangents, Params, Tangents, Tree, Value, Values
 from flatgrad.ad.labelled import as_inputs, as_outputs, has_labels
-from flatgrad.ad.numpy.boundary import Flat, as_data, by_value, is_differentiable, is_numeric, to_user, to_value
+from flatgrad.ad.numpy.boundary import Flat, as_data, is_differentiable, is_numeric, to_user, to_value
 from flatgrad.ad.primitives import elementwise
 from flatgrad.ad.primitives.effects import require
 from flatgrad.ad.primitives.special_points.limits import Derivative, widened
 from flatgrad.ad.python import as_written
 from flatgrad.ad.python.memory.exposure import current
+from flatgrad.ad.transforms import subclasses
 from flatgrad.ad.transforms.fallback import Fallback
 from flatgrad.ad.transforms.special_points import SpecialPoints
 from flatgrad.ad.transforms.stretches import checkpointed_call
+from flatgrad.ad.transforms.subclasses import by_value
 from flatgrad.ad.transforms.transformed import picklable
 
 P = ParamSpec("P")
@@ -41,6 +43,8 @@ class Differentiated:
         self.f, self.has_aux = f, has_aux
         self.ties: SpecialPoints | None = SpecialPoints(f)  # None for a run at a nearby point
         self.held: FlatFunction | None = None  # what such a run takes in place of the function
+        self.classes = tuple(primals) if subclasses.are_in(primals) else None  # derivatives are plain arrays
+        primals = primals if self.classes is None else subclasses.as_numbers(self.classes)
         self.inputs = Flat(tuple(primals), is_differentiable)
         if not all(self.inputs.traced):
             primals = as_inputs(tree.map(lambda x: x if has_labels(x) else as_data(x), tuple(primals)))
@@ -53,19 +57,25 @@ class Differentiated:
                 )
 
     def __call__(self, *values: Value) -> list[Value]:
-        out, aux = self.f(*self.inputs.arguments(values)), None
+        arguments = self.inputs.arguments(values)
+        out, aux = (
+            self.f(*arguments if self.classes is None else subclasses.in_classes_of(self.classes, arguments)),
+            None,
+        )
         if self.has_aux:
             if not isinstance(out, tuple | list) or len(out) != 2:
                 raise TypeError(f"{user_line()}: with has_aux=True the function must return a pair (value, aux)")
             out, aux = out
-        self.outputs = Flat(as_outputs(out, current))
-        self.aux = _NO_AUX if aux is None else Flat(as_outputs(aux, current))
+        whole = out if subclasses.are_in(out) else None  # with its attributes, which have no derivatives
+        self.outputs = Flat(as_outputs(out if whole is None else subclasses.as_numbers(out), current))
+        self.aux = _NO_AUX if aux is whole is None else Flat(subclasses.as_nodes(as_outputs((whole, aux), current)))
         return self.outputs.values + self.aux.values
 
     def results(self, values: Values) -> tuple[Tree, Tree]:
         """The output and the auxiliary tree."""
         count = len(self.outputs.values)
-        return self.outputs.rebuild(values[:count]), self.aux.rebuild(values[count:]) if self.has_aux else None
+        whole, aux = (None, None) if self.aux is _NO_AUX else self.aux.rebuild(values[count:])
+        return self.outputs.rebuild(values[:count]) if whole is None else whole, aux
 
     def watched(self, flat: FlatFunction | None = None) -> FlatFunction:
         """This function, or a recording of it, to be run under a derivative's trace."""
@@ -179,7 +189,7 @@ def restrict(
     def restricted(*chosen: Tree) -> Tree:
         given = dict(zip(numbers, chosen, strict=True))
         full = [given[i] if i in given else by_value(a) for i, a in enumerate(args)]
-        return as_written(f)(*full, **{name: by_value(a) for name, a in kwargs.items()})
+        return as_written(f, keeps_subclasses=True)(*full, **{name: by_value(a) for name, a in kwargs.items()})
 
     return Differentiated(restricted, [args[n] for n in numbers], has_aux, numbers)
 
@@ -235,6 +245,7 @@ def grad(fun: Callable[P, Tree], argnums: Argnums = 0, has_aux: bool = False) ->
     return wrapper
 
 
+@subclasses.kept
 def vjp(fun: Callable[..., Tree], *primals: Tree, has_aux: bool = False) -> tuple[Any, ...]:
     """``(fun(*primals), pullback)``, and ``aux`` with ``has_aux``. ``pullback(cotangent)`` gives a tuple with one
     gradient per primal, and may be called many times.
@@ -244,7 +255,7 @@ def vjp(fun: Callable[..., Tree], *primals: Tree, has_aux: bool = False) -> tupl
     (np.float64(3.0), np.float64(2.0))
     """
     require_one_device(primals, {})
-    function = Differentiated(as_written(fun), primals, has_aux)
+    function = Differentiated(as_written(fun, keeps_subclasses=True), primals, has_aux)
     if not function.inputs.values:
         raise TypeError(f"{user_line()}: vjp got no floating-point or complex value to differentiate")
     values, flat_pullback = function.reverse()
@@ -257,6 +268,7 @@ def vjp(fun: Callable[..., Tree], *primals: Tree, has_aux: bool = False) -> tupl
     return (value, pullback, aux) if has_aux else (value, pullback)
 
 
+@subclasses.kept
 def jvp(
     fun: Callable[..., Tree], primals: Sequence[Tree], tangents: Sequence[Tree], has_aux: bool = False
 ) -> tuple[Any, ...]:
@@ -268,7 +280,7 @@ def jvp(
     if not isinstance(primals, tuple | list) or not isinstance(tangents, tuple | list):
         raise TypeError(f"{user_line()}: jvp takes the primals and the tangents as tuples, one entry per argument")
     require_one_device(primals, {})
-    function = Differentiated(as_written(fun), primals, has_aux)
+    function = Differentiated(as_written(fun, keeps_subclasses=True), primals, has_aux)
     if not function.inputs.values:
         raise TypeError(f"{user_line()}: jvp got no floating-point or complex value to differentiate")
     directions = function.inputs.conform(tuple(tangents), "tangents")
@@ -289,13 +301,14 @@ def _require_still_integers(inputs: Flat, tangents: Tree) -> None:
             require(to_value(tangent) == 0, lambda member, error=error: error)
 
 
+@subclasses.kept
 def stop_gradient(x: T) -> T:
     """A copy of the tree ``x`` whose derivative is zero.
 
     >>> grad(lambda x: x * stop_gradient(x))(3.0)
     np.float64(3.0)
     """
-    flat = Flat(as_outputs(x, current), is_differentiable)
+    flat = Flat(subclasses.as_nodes(as_outputs(x, current)), is_differentiable)
     return flat.rebuild([elementwise.stop_gradient(value) for value in flat.values])
 
 
@@ -320,6 +333,8 @@ def checkpoint(fun: Callable[P, T]) -> Callable[P, T]:
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
         if not state.traces:
             return fun(*args, **kwargs)
-        return checkpointed_call(functools.partial(as_written(fun), *args, **kwargs), [fun, args, kwargs], fallback)
+        return checkpointed_call(
+            functools.partial(as_written(fun, keeps_subclasses=True), *args, **kwargs), [fun, args, kwargs], fallback
+        )
 
     return wrapper

@@ -1,7 +1,8 @@
 """The loop functions as users call them: the functions that they are given run as written.
 
-One that draws, prints or changes something outside itself cannot be recorded as a pure body. It then runs in the
-Python loop that the loop function stands for, which the hooks compile with all that it carries.
+One that draws, prints or changes something outside itself cannot be recorded as a pure body, and a pure loop carries no
+subclass of ``ndarray``. It then runs in the Python loop that the loop function stands for, which the hooks compile
+with all that it carries.
 """
 
 import functools
@@ -16,13 +17,15 @@ from flatgrad.ad.core import state, tree
 from flatgrad.ad.core.errors import OuterEffect
 from flatgrad.ad.core.types import Tree
 from flatgrad.ad.numpy import flow
-from flatgrad.ad.numpy.boundary import by_value, is_numeric
+from flatgrad.ad.numpy.boundary import is_numeric
 from flatgrad.ad.primitives.control.policies import Policy
 from flatgrad.ad.python import Transaction, as_written, is_staged
 from flatgrad.ad.python.memory import ledger
 from flatgrad.ad.python.memory.exposure import exposed
 from flatgrad.ad.python.memory.session import allocated
 from flatgrad.ad.python.rewriting import rewritten
+from flatgrad.ad.transforms import subclasses
+from flatgrad.ad.transforms.subclasses import by_value
 
 Function = TypeVar("Function", bound=Callable[..., object])
 Body = Callable[..., Any]
@@ -33,7 +36,9 @@ def with_hooks(function: Callable[..., Any], *args: object, **kwargs: object) ->
     if not state.traces:
         return function(*args, **kwargs)
     ledger.begin()
-    return exposed((rewritten(cast(FunctionType, function), is_staged()) or function)(*args, **kwargs))
+    return exposed(
+        (rewritten(cast(FunctionType, function), is_staged()) or function)(*args, **kwargs), keeps_subclasses=True
+    )
 
 
 def _while(cond: Body, body: Body, init: Tree, checkpoint: object = None) -> Tree:
@@ -91,6 +96,8 @@ def _of_users(function: Function, in_turn: Callable[..., object], *names: str) -
 
     @functools.wraps(function, ("__name__", "__qualname__", "__doc__"))
     def call(*args: Any, **kwargs: Any) -> object:
+        if subclasses.are_in((args, kwargs)):
+            return with_hooks(in_turn, *args, **kwargs)
         given = [as_written(x) if place in places else x for place, x in enumerate(args)]
         named = {name: as_written(x) if name in names else x for name, x in kwargs.items()}
         if not state.traces or not (is_staged() or any(isinstance(x, Policy) for x in [*args, *kwargs.values()])):
@@ -102,7 +109,7 @@ def _of_users(function: Function, in_turn: Callable[..., object], *names: str) -
             pass
         return with_hooks(in_turn, *args, **kwargs)
 
-    return cast(Function, call)
+    return cast(Function, subclasses.kept(call))
 
 
 def objects_in(*trees: Tree) -> list[object]:

@@ -1,7 +1,7 @@
 """One trace of a jitted function: its graph, the checks that come before it, and the writes that follow it."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -11,6 +11,7 @@ from flatgrad.ad.core.graph import Stage, select
 from flatgrad.ad.core.types import Value
 from flatgrad.ad.numpy.handle import TracedArray
 from flatgrad.ad.python.entry import AsIs
+from flatgrad.ad.python.guards.containers import members
 from flatgrad.ad.python.guards.history import Inputs, Retrace, TraceHistory
 from flatgrad.ad.python.guards.reads import Reads
 from flatgrad.ad.python.guards.script import as_tuple
@@ -20,6 +21,7 @@ from flatgrad.ad.python.memory import ledger
 from flatgrad.ad.python.memory.session import local
 from flatgrad.ad.python.memory.slots import Location, locations
 from flatgrad.ad.python.memory.transaction import finish_interrupted
+from flatgrad.ad.python.memory.views import is_subclass
 from flatgrad.ad.python.rewriting import HOOKS
 from flatgrad.ad.scipy.sparse.late import PlanLedger
 from flatgrad.ad.transforms.arguments import JitArguments
@@ -32,8 +34,24 @@ class ChangesItsArgument(Retrace):
 def _containers(argument: object) -> list[object]:
     """The nodes of a tree that can change."""
     found: list[object] = []
-    tree.flatten(argument, lambda node: bool(found.append(node)))  # type: ignore[func-returns-value]
+    leaves = tree.leaves(argument, lambda node: bool(found.append(node)))  # type: ignore[func-returns-value]
+    for instance in filter(is_subclass, leaves):
+        found += [instance, *_containers(getattr(instance, "__dict__", None))]
     return [x for x in found if x is not None and not isinstance(x, tuple) and not heap.is_leaf(x)]
+
+
+class _Layout(Location):
+    """The shape and the flags of an array object."""
+
+    def get(self) -> object:
+        return self.owner.shape, self.owner.flags.writeable
+
+    def holds(self, held: object) -> bool:
+        return self.get() == held
+
+
+def _places(x: object) -> Iterable[Location]:
+    return [_Layout(x, "its layout"), *members(x)] if is_subclass(x) else locations(x)
 
 
 class JitRecording:
@@ -99,6 +117,7 @@ class JitRecording:
             self._acquire_roots(leaves)
             args, kwargs = inputs.structure.unflatten(leaves)
             nodes = self._nodes({**dict(enumerate(args)), **kwargs})
+            reads.passed.update(id(x) for some in nodes.values() for x, _ in some)
             fun = reads.acquire(reads.anchor(call.fun))
             reads.look([fun])
             result = HOOKS[True].call(AsIs(fun) if local.is_as_is else fun)(*args, **kwargs)
@@ -122,7 +141,7 @@ class JitRecording:
         """For each argument, the containers that have been built anew, with what their places hold."""
         built = {key: _containers(x) for key, x in arguments.items() if x is not self.call.given[key]}
         return {
-            key: [(x, [(slot, slot.get()) for slot in locations(x)]) for x in some if self.reads.source_of(x) is None]
+            key: [(x, [(slot, slot.get()) for slot in _places(x)]) for x in some if self.reads.source_of(x) is None]
             for key, some in built.items()
         }
 

@@ -14,6 +14,7 @@ from flatgrad.ad.core.tree import Structure, kind_of, known_kind
 from flatgrad.ad.python.guards.script import Script, as_tuple
 from flatgrad.ad.python.guards.sources import same
 from flatgrad.ad.scipy.sparse.late import Binding
+from flatgrad.ad.transforms import subclasses
 from flatgrad.ad.transforms.arguments import JitArguments
 from flatgrad.ad.transforms.exclusion import lock_of
 
@@ -43,6 +44,7 @@ class _Writer(Script):
                 self.miss_if(f"tuple({node}) != {self.constant(meta)}" if meta else node)
                 parts = f"{node}.values()" if meta else None
         else:
+            node = self.assign(f"{self.constant(subclasses.as_nodes)}({node})") if kind is subclasses.KIND else node
             self.miss_if(f"kind_of(type({node})) is not {self.constant(kind)}")
             self.lines.append(f"parts, meta = {self.constant(kind.flatten)}({node})")
             known = self.constant(meta)

@@ -13,6 +13,7 @@ Transform = TypeVar("Transform", bound=Callable[..., Callable[..., object]])
 
 class Transformed:
     __slots__ = ("__dict__", "__weakref__", "_compiled", "_function", "_recipe")
+    _keeps_subclasses = True
 
     def __init__(
         self,

@@ -18,8 +18,11 @@ from flatgrad.ad.core.types import Tree, Value
 from flatgrad.ad.numpy.boundary import Flat, as_data, by_value, is_numeric, require_no_members, to_user
 from flatgrad.ad.primitives.effects import miss_of
 from flatgrad.ad.python import Transaction, as_written, is_staged
+from flatgrad.ad.python.access import item
 from flatgrad.ad.python.control.handlers import is_of_a_check
 from flatgrad.ad.python.memory.session import local
+from flatgrad.ad.python.memory.views import is_subclass
+from flatgrad.ad.transforms import subclasses
 from flatgrad.ad.transforms.compiled import Jitted
 from flatgrad.ad.transforms.fallback import FAILURES, Fallback, is_final
 from flatgrad.ad.transforms.loops import objects_in, scan_in_turn, with_hooks
@@ -41,6 +44,31 @@ def _mapped(arguments: Tree, axes: list[int | None]) -> Flat:
     data = [leaf if axis is None else as_data(leaf) for leaf, axis in zip(leaves, axes, strict=True)]
     remaining = iter(axes)
     return Flat(structure.unflatten(data), lambda leaf: next(remaining) is not None and is_numeric(leaf))
+
+
+@subclasses.kept
+def _with_items(
+    fun: Callable[..., Tree], instances: list[Any], axes: list[int | None], /, *args: Tree, **kwargs: Tree
+) -> Tree:
+    leaves, structure = tree.flatten((args, kwargs))
+    for k, (instance, axis) in enumerate(zip(instances, axes, strict=True)):
+        if instance is not None and axis is not None:
+            instance = item(instance, (*[slice(None)] * (axis % instance.ndim), leaves[k].ravel()[0]))
+        leaves[k] = leaves[k] if instance is None else subclasses.by_value(instance)
+    args, kwargs = structure.unflatten(leaves)
+    return as_written(fun, keeps_subclasses=True)(*args, **kwargs)
+
+
+def _by_position(fun: Callable[..., Tree], arguments: Tree, axes: list[int | None]) -> tuple[Callable[..., Tree], Tree]:
+    """A subclass of ``ndarray`` knows how to take its items, so the batch is one of their positions."""
+    leaves, structure = tree.flatten(arguments)
+    instances = [x if is_subclass(x) else None for x in leaves]
+    if all(x is None for x in instances):
+        return fun, arguments
+    for k, (x, axis) in enumerate(zip(instances, axes, strict=True)):
+        if x is not None:
+            leaves[k] = 0 if axis is None else np.indices(x.shape, sparse=True)[normalize_axis_index(axis, x.ndim)]
+    return functools.partial(_with_items, fun, instances, axes), structure.unflatten(leaves)
 
 
 def _require_shared(inputs: Flat, axes: list[int | None], size: int) -> None:
@@ -91,7 +119,7 @@ def _filled(shared: Tree, rows: list[Tree]) -> Any:
 
 def _run(fun: Callable[..., Tree], shared: Tree, _: None, rows: list[Tree]) -> tuple[None, Tree]:
     args, kwargs = _filled(shared, rows)
-    return None, as_written(fun)(*args, **kwargs)
+    return None, subclasses.as_stackable(as_written(fun, keeps_subclasses=True)(*args, **kwargs))
 
 
 def _in_turn(fun: Callable[..., Tree], shared: Tree, size: int, stacks: list[Tree]) -> Tree:
@@ -124,14 +152,17 @@ def vmap(
         structure = tree.flatten(args)[1]
         axes = _axes(structure, tuple(in_axes) if isinstance(in_axes, list) else in_axes, "in_axes")
         axes += [0] * len(tree.leaves(kwargs))
-        inputs = _mapped((args, kwargs), axes)
+        own_fun, arguments = _by_position(fun, (args, kwargs), axes)
+        inputs = _mapped(arguments, axes)
         size, outputs = _batch_size(inputs, select(axes, inputs.traced), axis_size), []
         _require_shared(inputs, axes, size)
         axes = select(axes, inputs.traced)
 
         def flat(*values: Value) -> list[Value]:
             own_args, own_kwargs = inputs.arguments(values, axes, lift=True)
-            outputs.append(Flat(as_written(fun)(*own_args, **own_kwargs)))
+            outputs.append(
+                Flat(subclasses.as_stackable(as_written(own_fun, keeps_subclasses=True)(*own_args, **own_kwargs)))
+            )
             return outputs[-1].values
 
         stacks = [np.moveaxis(v, axis, 0) if axis else v for v, axis in zip(inputs.values, axes, strict=True)]
@@ -160,8 +191,8 @@ def vmap(
             shared = inputs.structure.unflatten(
                 ... if flag else x for x, flag in zip(inputs.leaves, inputs.traced, strict=True)
             )
-            result = (_in_turn if is_staged() else in_turn)(fun, shared, size, list(map(to_user, stacks)))
-            outputs[:] = [Flat(result)]
+            result = (_in_turn if is_staged() else in_turn)(own_fun, shared, size, list(map(to_user, stacks)))
+            outputs[:] = [Flat(subclasses.as_stackable(result))]
             values, batched = outputs[0].values, [True] * len(outputs[0].values)
         elif failure:
             values, batched = fallback.run(one_by_one, failure, log)

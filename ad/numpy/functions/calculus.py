@@ -1,6 +1,7 @@
 """Differences, integrals, convolutions and polynomials."""
 
 import operator
+from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
@@ -32,7 +33,8 @@ def diff(
     if n:
         axis = normalize_axis_index(axis, a.ndim)
         edge = (*a.shape[:axis], 1, *a.shape[axis + 1 :])
-        parts = [asvalue(part) for part in (prepend, a, append) if part is not None]
+        given: list[Any] = [prepend, a, append]
+        parts = [asvalue(part) for part in given if part is not None and part is not np._NoValue]
         a = np.concatenate([part if part.ndim else broadcasted(part, edge) for part in parts], axis)
     for _ in range(n):
         a = (np.not_equal if a.dtype == bool else np.subtract)(*_neighbours(a, axis))

@@ -81,10 +81,10 @@ def _rows_joined(name: str, rows: Array, axis: int = 0) -> Array | None:
 
 
 def _is_rewritten(function: Function) -> bool:
-    """Whether it is plain Python on top of covered functions."""
+    """Whether it is plain Python on top of covered functions, or a helper of one that runs with hooks."""
     source = getattr(function, "_implementation", function)
     return type(source) is FunctionType and (
-        source.__module__.startswith("numpy.polynomial.") or function in _PLAIN_PYTHON
+        source.__module__.startswith("numpy.polynomial.") or function in _PLAIN_PYTHON or source.__name__[0] == "_"
     )
 
 

@@ -16,7 +16,7 @@ from flatgrad.ad.core.types import Array
 from flatgrad.ad.numpy.extents import RunTimeArray
 from flatgrad.ad.numpy.handle import TracedArray
 from flatgrad.ad.numpy.integers import Integer
-from flatgrad.ad.python import access
+from flatgrad.ad.python import access, subclasses
 from flatgrad.ad.python.calls.maths import as_python
 from flatgrad.ad.python.calls.table import replaces
 from flatgrad.ad.python.control import generators
@@ -35,7 +35,7 @@ from flatgrad.ad.python.memory.slots import GENERATORS
 from flatgrad.ad.python.memory.standins import GROWING, Poison, StandIn, TaggedUnion
 from flatgrad.ad.python.memory.text import text
 from flatgrad.ad.python.memory.unhooked import PURE, is_users, require_current, unhooked
-from flatgrad.ad.python.memory.views import is_any_plain, is_plain
+from flatgrad.ad.python.memory.views import is_any_plain, is_plain, is_subclass
 from flatgrad.ad.python.methods import resolved, special
 from flatgrad.ad.python.operators import ARITHMETIC, HOOKS, MIRRORED
 
@@ -67,6 +67,8 @@ def _pow(base: Any, exp: Any, mod: Any = None) -> object:
 def _divmod(a: object, b: object) -> object:
     if method := special(a, "__divmod__"):
         return method(a, b)
+    if subclasses.meet(a, b):
+        return subclasses.operate("divmod", a, b)
     if TaggedUnion in (type(a), type(b)) or scalars.is_mixed(a) or scalars.is_mixed(b):
         return HOOKS["floordiv"](a, b), HOOKS["mod"](a, b)
     return unhooked(divmod, (current(a), current(b)), {}, PURE)
@@ -120,6 +122,7 @@ def pairs_of(given: Any = (), /, **named: object) -> list[tuple[object, object]]
 
 
 replaces(dict)(lambda *args, **named: allocated(dict(pairs_of(*args, **named))))
+replaces(tuple.__new__)(lambda cls, items=(): allocated(tuple.__new__(cls, iterate(items))))
 replaces(set)(lambda items=(): allocated(set(map(key, iterate(items)))))
 replaces(frozenset)(lambda items=(): frozenset(map(key, iterate(items))))
 
@@ -224,8 +227,8 @@ def _will_copy(x: object) -> None:
 def _copy(x: object) -> object:
     if type(x) is TaggedUnion:
         return split(x, _copy)
-    if method := special(x, "__copy__"):
-        return method(x)
+    if special(x, "__copy__") or subclasses.meet(x):
+        return resolved(x.__copy__)()  # type: ignore[attr-defined]
     if local.reads:
         local.reads.open(x)
     _will_copy(whole(x))
@@ -244,7 +247,7 @@ def _deepcopy(x: T, memo: dict[int, object] | None = None) -> T:
             memo[id(part)] = read(part).copy("K")
         elif type(part) is TaggedUnion:
             memo[id(part)] = TaggedUnion(part.index, [_deepcopy(option, memo) for option in part.options])
-        elif is_users(getattr(type(part), "__deepcopy__", None)):
+        elif is_users(getattr(type(part), "__deepcopy__", None)) or (is_subclass(part) and subclasses.meet(part)):
             own.append(part)
         else:
             _will_copy(whole(lists.expand(part)))

@@ -9,13 +9,15 @@ from flatgrad.ad.python import access
 from flatgrad.ad.python.calls import searching
 from flatgrad.ad.python.calls.builtin import length, pairs_of
 from flatgrad.ad.python.control.statements import decided
+from flatgrad.ad.python.effects import effects_of
 from flatgrad.ad.python.iteration import iterate, native_iterable
 from flatgrad.ad.python.memory import lists, queues
-from flatgrad.ad.python.memory.exposure import key
+from flatgrad.ad.python.memory.exposure import exposed, key
 from flatgrad.ad.python.memory.mutation import store_entry, whole, will_change
-from flatgrad.ad.python.memory.session import allocated
+from flatgrad.ad.python.memory.session import allocated, look
 from flatgrad.ad.python.memory.slots import UNBOUND
 from flatgrad.ad.python.memory.text import text
+from flatgrad.ad.python.memory.unhooked import unhooked
 from flatgrad.ad.python.methods import resolved
 from flatgrad.ad.python.operators import is_bound, natively_among
 
@@ -110,6 +112,7 @@ def dict_method(owner: dict[Hashable, object], name: str, method: Method) -> Met
 def set_method(owner: set[Hashable], name: str, method: Method) -> Method | None:
     def change(item: object) -> object:
         will_change(owner, f"calls a set's {name}")
+        look(item)
         return method(key(item))
 
     def update(*others: Iterable[object]) -> object:
@@ -117,6 +120,15 @@ def set_method(owner: set[Hashable], name: str, method: Method) -> Method | None
         will_change(owner, "calls a set's update")
         return method(*members)
 
+    def among_sets(*others: object) -> object:
+        """Sets keep the hashes of their members."""
+        if not all(type(other) in (set, frozenset) for other in others):
+            return unhooked(method, exposed(others), {}, effects_of(method, others, {}))
+        look(owner, *others)
+        return allocated(method(*others))
+
+    if name in ("copy", "union", "difference", "intersection"):
+        return among_sets
     return change if name in ("add", "discard", "remove") else update if name == "update" else None
 
 

@@ -28,6 +28,7 @@ from flatgrad.ad.python.memory.exposure import current
 from flatgrad.ad.python.memory.mutation import is_traced_data
 from flatgrad.ad.python.memory.promotion import is_unknown_array
 from flatgrad.ad.python.memory.session import allocated
+from flatgrad.ad.python.memory.views import is_subclass
 from flatgrad.ad.python.methods import resolved
 from flatgrad.ad.python.operators import HOOKS, without_ties
 
@@ -36,9 +37,9 @@ _MISSING: object = object()
 _SHORT = 16  # items that are taken one by one
 
 
-def _numbers(items: object) -> Any:
+def _numbers(items: Any) -> Any:
     """A long run of numbers or arrays as one traced array, to be taken in one go. None if it is anything else."""
-    items = current(items)
+    items = items if is_subclass(items) else current(items)
     if lists.usable_rows(items) and type(items[0].item) is Leaf:
         return lists.as_array(items)
     is_long = is_unknown_array(items) and items.ndim and len(items) > _SHORT

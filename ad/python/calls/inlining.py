@@ -9,7 +9,7 @@ from typing import Any
 from flatgrad.ad.core import heap, services
 from flatgrad.ad.core.libraries import is_inlined
 from flatgrad.ad.numpy.extents import RunTimeArray
-from flatgrad.ad.python import tables
+from flatgrad.ad.python import subclasses, tables
 from flatgrad.ad.python.calls import draws, hosting
 from flatgrad.ad.python.control.handlers import is_from_tracing
 from flatgrad.ad.python.effects import Effects, World, effects_of
@@ -112,6 +112,10 @@ def call(function: Function, with_hooks: Hooked | None, args: Sequence[object], 
     has_callback = any(map(callable, [*args, *kwargs.values()]))  # for which a table may be meant
     if not has_callback and tables.are_among(args, kwargs) and tables.meet(args, kwargs):
         args, kwargs = tables.without_labels((args, kwargs))
+    given = [*args, *kwargs.values()]
+    has_subclass = type(function) is FunctionType and subclasses.meet(*given) and subclasses.has_traced(given)
+    if has_subclass and (result := subclasses.on_numbers(function, args, dict(kwargs))) is not NotImplemented:
+        return result
     if with_hooks and twin.is_inlined(args, kwargs, _is_helper(function)):
         effects = effects_of(function, args, kwargs)
         is_needed = (effects is None and _is_helper(function)) or reaches_traced([function, args, kwargs])

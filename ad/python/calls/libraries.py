@@ -1,5 +1,6 @@
 """Calls into libraries, by whose they are. Each ends in ``unhooked``, with the effects that the table gives."""
 
+import functools
 import sys
 from collections.abc import Callable
 from types import FunctionType
@@ -24,6 +25,7 @@ from flatgrad.ad.python.memory.regions import forbid, forbid_for_good
 from flatgrad.ad.python.memory.session import allocated_within, local
 from flatgrad.ad.python.memory.standins import TaggedUnion
 from flatgrad.ad.python.memory.unhooked import is_traced, is_users, name_of, unhooked
+from flatgrad.ad.python.memory.views import is_subclass
 from flatgrad.ad.scipy.sparse.array import SparseArray
 
 Function = Callable[..., Any]
@@ -59,7 +61,7 @@ def splitting(function: Function) -> Function:
 
 
 def _seen(x: object) -> object:
-    return x.specialised() if type(x) is Span else current(x)
+    return x.specialised() if type(x) is Span else x if is_subclass(x) else current(x)
 
 
 def foreign(
@@ -133,7 +135,9 @@ def of_flatgrad(function: Function) -> Function:
         if not local.now.has_stand_ins:
             return function(*args, **kwargs)
         own = function if (seen := current(owner)) is owner else getattr(seen, function.__name__)
-        return splitting(lambda *given: allocated_within([own(*exposed(given), **exposed(kwargs))]))(*args)
+        keeps = any(getattr(x, "_keeps_subclasses", False) for x in (function, owner))
+        fit = functools.partial(exposed, keeps_subclasses=keeps)
+        return splitting(lambda *given: allocated_within([own(*fit(given), **fit(kwargs))]))(*args)
 
     return call
 

@@ -19,7 +19,7 @@ from flatgrad.ad.python.control.statements import Truth
 from flatgrad.ad.python.memory import keys, scalars
 from flatgrad.ad.python.memory.aliases import has_lost_identity, refuse_identity
 from flatgrad.ad.python.memory.exposure import chosen, key
-from flatgrad.ad.python.memory.session import allocated, local
+from flatgrad.ad.python.memory.session import allocated, local, new_object
 from flatgrad.ad.python.memory.slots import UNBOUND
 from flatgrad.ad.python.memory.standins import Digest, Poison, TaggedUnion
 from flatgrad.ad.python.memory.text import Text
@@ -81,7 +81,7 @@ def _getattr(owner: object, name: Any, default: object = _MISSING) -> object:
     if default is _MISSING:
         return attributes.attribute(owner, name)
     if (type(owner) is TracedArray and not _hasattr(owner, name)) or (
-        type(owner) is np.ndarray and not hasattr(np.ndarray, name)
+        type(owner) is np.ndarray and not hasattr(owner, name)
     ):
         return default
     if type(held := attributes.stored(owner, name)) is TaggedUnion:
@@ -148,4 +148,4 @@ replaces(delattr)(attributes.delete_attribute)
 replaces(object.__getattribute__)(attributes.plain_attribute)
 replaces(object.__setattr__, type.__setattr__)(functools.partial(attributes.store_attribute, plainly=True))
 replaces(object.__delattr__)(functools.partial(attributes.delete_attribute, plainly=True))
-replaces(object.__new__)(lambda cls: allocated(object.__new__(cls)))
+replaces(object.__new__)(new_object)

@@ -53,7 +53,7 @@ from flatgrad.ad.python.memory import scalars
 from flatgrad.ad.python.memory.exposure import key
 from flatgrad.ad.python.memory.mutation import will_advance
 from flatgrad.ad.python.memory.regions import forbid_for_good, is_outside
-from flatgrad.ad.python.memory.session import allocated, allocated_within, local
+from flatgrad.ad.python.memory.session import allocated, allocated_within, local, new_object
 from flatgrad.ad.python.memory.standins import StandIn, TaggedUnion
 from flatgrad.ad.python.memory.unhooked import PURE, is_users, name_of, reaches_traced, require_no_numerals, unhooked
 from flatgrad.ad.python.memory.views import is_plain, is_subclass
@@ -113,7 +113,7 @@ def _instance(cls: Any, staged: bool, /, *args: object, **kwargs: object) -> obj
     if local.reads:
         local.reads.lookup_in(cls.__mro__, "__init__")
     if new is object.__new__:
-        thing = allocated(new(cls))
+        thing = new_object(cls)
     elif takes_hooks(new) and not new.__code__.co_filename.startswith("<string"):
         thing = call(new, staged)(cls, *args, **kwargs)
     elif issubclass(cls, tuple) and not hasattr(cls, "_fields") and args:
@@ -153,13 +153,15 @@ def _of_c_method(method: Any, owner: Any) -> Function | None:
     operation = REPLACEMENTS.get(id(getattr(operator, name, None))) if name.startswith("__") else None
     if operation and (kind in (np.flatiter, list, dict) or is_plain(owner)) and name != "__contains__":
         return functools.partial(operation[1], owner)
+    if owner is np.ndarray.shape and name == "__set__":
+        return subclasses.set_shape
     if owner is itertools.chain:
         return builtin.chained
     if name == "fromkeys" and owner in (dict, collections.OrderedDict):
         return lambda keys, value=None: allocated(method(list(map(key, iterate(keys))), value))
     if kind is np.ndarray:
         return arrays.array_method(owner, name)
-    if is_subclass(owner):
+    if is_subclass(owner) and name in vars(np.ndarray) and method == vars(np.ndarray)[name].__get__(owner):
         return functools.partial(_of_subclass, method, owner)
     if kind in digests.HASHERS:
         return digests.method_of(owner, method)
@@ -310,7 +312,7 @@ def call(function: Any, staged: bool) -> Function:
     kind = type(function)
     if kind is FunctionType:
         if is_users(function):
-            return _with_hooks(function, staged) or _without_source(function, staged)
+            return _with_hooks(function, staged) or sourceless.forwarding(function) or _without_source(function, staged)
         if dispatch := getattr(function, "dispatch", None):  # functools.singledispatch
             choose = questions.question(lambda like: dispatch(like.__class__))
             return lambda x, *rest, **named: call(choose(x), staged)(x, *rest, **named)

@@ -4,7 +4,9 @@ import builtins
 import dataclasses
 import dis
 import functools
+import inspect
 import itertools
+import re
 import sys
 from collections.abc import Callable, Container, Iterator
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
@@ -25,6 +27,10 @@ from flatgrad.ad.python.methods import resolved
 Function = Callable[..., Any]
 _QUESTIONS = (isinstance, hasattr, getattr, callable, np.isscalar, np.iterable)
 _ASKING = {"isinstance", "hasattr", "isscalar", "type", "__class__"}
+_FORWARDING = re.compile(
+    "RESUME|PUSH_NULL|PRECALL|KW_NAMES|RETURN_VALUE|LOAD_(FAST.*|GLOBAL|CONST)|BUILD_(LIST|TUPLE|MAP|CONST_KEY_MAP)"
+    "|DICT_MERGE|DICT_UPDATE|MAP_ADD|LIST_APPEND|LIST_TO_TUPLE|CALL_INTRINSIC_1"
+)
 _REBINDING = {"STORE_GLOBAL", "DELETE_GLOBAL", "IMPORT_NAME"}
 
 
@@ -163,6 +169,23 @@ def require_no_questions(function: FunctionType, args: object) -> None:
         asking += [x for x in called if heap.names(x.__code__) & _ASKING]
     if asking:
         raise refuse(f"passes a traced value to {name_of(asking[0])}, which asks about types and runs without hooks")
+
+
+def forwarding(function: FunctionType) -> Function | None:
+    """A function that only hands its arguments to another, as those do that are generated to have a signature, with
+    hooks in that other. None if it does more."""
+    code = function.__code__
+    steps = [step.opname for step in dis.get_instructions(code) if not _FORWARDING.fullmatch(step.opname)]
+    steps = [step for step in steps if step != "LIST_EXTEND" or not code.co_flags & inspect.CO_VARARGS]
+    if len(steps) != 1 or steps[0] not in ("CALL", "CALL_KW", "CALL_FUNCTION_EX") or len(code.co_names) != 1:
+        return None
+    (name,), reads = code.co_names, local.reads
+    if name not in function.__globals__:
+        return None
+    target = reads.read_global(function.__globals__, name) if reads else function.__globals__[name]
+    copy = FunctionType(code, {name: resolved(target)}, None, reads.enter(function) if reads else function.__defaults__)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
 
 
 def dataclass_initialiser(init: FunctionType) -> Function | None:

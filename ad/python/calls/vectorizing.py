@@ -28,6 +28,7 @@ from flatgrad.ad.python.memory.exposure import exposed
 from flatgrad.ad.python.memory.mutation import is_traced_data
 from flatgrad.ad.python.memory.session import allocated
 from flatgrad.ad.python.methods import resolved
+from flatgrad.ad.python.subclasses.instances import bare, overriding, wrapped, wrapping
 
 Function = Callable[..., Any]
 
@@ -44,13 +45,18 @@ def vectorized(wrapper: np.vectorize) -> Function:
             own = given | dict(zip(keys, elements, strict=True))
             return as_written(wrapper.pyfunc)(*(own[k] for k in range(len(args))), **{key: own[key] for key in kwargs})
 
-        operands = exposed([given[key] for key in keys], lists.as_array)
+        inputs = [given[key] for key in keys]
+        like = None if wrapper.signature or overriding(inputs, "__array_ufunc__") else wrapping(inputs)
+        operands = exposed(inputs if like is None else bare(inputs), lists.as_array)
         if wrapper.signature:
             results = _over_cores(function, operands, wrapper.signature, wrapper.otypes)
         elif not operands:
             return function()
         else:
             results = _over_elements(function, operands, wrapper.otypes, wrapper.cache)
+        if like is not None:
+            ufunc = np.frompyfunc(function, len(inputs), len(results))
+            results = [wrapped(x, like, (ufunc, tuple(inputs), k), not np.ndim(x)) for k, x in enumerate(results)]
         return results[0] if len(results) == 1 else tuple(results)
 
     return call

@@ -15,6 +15,7 @@ from flatgrad.ad.primitives.control.branch import run_cond
 from flatgrad.ad.primitives.effects import require
 from flatgrad.ad.primitives.elementwise import where
 from flatgrad.ad.python import paths
+from flatgrad.ad.python.control import narrowing
 from flatgrad.ad.python.control.exits import GO_ON, Block, Exit
 from flatgrad.ad.python.control.failures import (
     NEVER_POSTPONED,
@@ -45,8 +46,8 @@ _LINEAR = {"add", "subtract", "negative", "cast"}
 class Side:
     """One side of a branch, as it was recorded."""
 
-    def __init__(self, block: Block, site: Site | None, own: Sequence[Location], origin: object) -> None:
-        self.block, self.line, self.region = block, here(), Region(origin, here())
+    def __init__(self, block: Block, site: Site | None, own: Sequence[Location], region: Region) -> None:
+        self.block, self.line, self.region = block, here(), region
         self.failure: BaseException | None = None
         self.is_explicit, self.exit = False, GO_ON
         self.after: dict[Hashable, object] = {}
@@ -143,7 +144,9 @@ def _compiled(
     _require_shallow(origin)
     sides: list[Side] = []
     for block in (if_true, if_false):
-        sides.append(side := Side(block, site, own, origin))
+        region = Region(origin, here())
+        region.condition, region.is_true = condition, not sides
+        sides.append(side := Side(block, site, own, region))
         is_expected = side.is_explicit or (may_fail and block is if_true)
         if side.failure and not is_expected and _ends_the_speculation(side, condition):
             raise side.failure
@@ -183,13 +186,14 @@ def _merge(condition: Value, sides: Sequence[Side], own: Sequence[Location]) -> 
                 raise side.failure
             return None
     slots, avals = [slot for slot, _, _ in carried], [aval for _, _, aval in carried]
-    closures, links = [], set[aliases.Link]()
+    closures, links, places = [], set[aliases.Link](), []
     for side in sides:
         with side.resumed():
             taken = carrying.take(slots, avals, [side.holds(slot, old) for slot, old, _ in carried])
             links |= aliases.links(taken.sources, side.region.holds)
+            places.append(taken.objects)
             closures.append(side.region.closure([], taken.values))
-    given, own_keys = Given(_run(condition, *closures)), {slot.key for slot in own}
+    given, own_keys = Given(_run(condition, *closures), same=aliases.surely_same(places)), {slot.key for slot in own}
     for slot, aval in zip(slots, avals, strict=True):
         carrying.install(slot, aval, given, slot.key in own_keys)
     aliases.connect(given.storages, links)
@@ -257,4 +261,4 @@ def split(union: TaggedUnion, use: Callable[[Any], T]) -> T:
         sides = functools.partial(of, option), functools.partial(among, rest)
         return choose(np.equal(union.index, number), *sides, may_fail=option is None or option is UNBOUND)
 
-    return among(sorted(enumerate(union.options), key=lambda pair: pair[1] is not None and pair[1] is not UNBOUND))
+    return among(sorted(narrowing.possible(union), key=lambda pair: pair[1] is not None and pair[1] is not UNBOUND))

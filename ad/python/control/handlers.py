@@ -80,7 +80,8 @@ def is_from_tracing(error: BaseException) -> bool:
     if isinstance(error, RecursionError) or _replaces_a_refusal(error):
         return True
     if isinstance(error, TypeError | AttributeError):
-        if error is local.suspect or can_unroll() or _OUR_CLASSES.search(str(error)):
+        is_missing = getattr(error, "obj", None) is not None  # from a plain object, which unrolling would not change
+        if error is local.suspect or (can_unroll() and not is_missing) or _OUR_CLASSES.search(str(error)):
             return True
     elif error is local.suspect and is_staged():
         return True

@@ -15,7 +15,7 @@ from flatgrad.ad.core.types import Value
 from flatgrad.ad.numpy.boundary import to_user
 from flatgrad.ad.numpy.handle import TracedArray
 from flatgrad.ad.numpy.values import truth as truth_of
-from flatgrad.ad.python.control import generators, loops
+from flatgrad.ad.python.control import generators, loops, narrowing
 from flatgrad.ad.python.control.branches import branch, choose, split
 from flatgrad.ad.python.control.exits import GO_ON, Block, Exit
 from flatgrad.ad.python.control.spaces import counting, space_of
@@ -79,7 +79,7 @@ def testable(x: object) -> object:
 
 def negation(x: object) -> Truth:
     found = truth(x)
-    return not found if isinstance(found, bool) else to_user(~_condition(found), weak=True)
+    return not found if isinstance(found, bool) else to_user(narrowing.negated(_condition(found)), weak=True)
 
 
 def select(test: Truth, if_true: Callable[[], object], if_false: Callable[[], object]) -> Any:

@@ -274,6 +274,7 @@ ROWS: Rows = {
         (WRITES, "Connection Cursor Blob: *"),
         (WRITES, "Connection Cursor Blob: __exit__ __next__ __setitem__"),
     ],
+    "weakref": [(KEEPS, "ReferenceType")],
     "contextvars": [(READS, "ContextVar: get"), (WRITES, "ContextVar: set reset")],
     "zlib": [(PURE, "adler32 crc32")],
     "hashlib": [(PURE, "*"), (None, "file_digest")],

@@ -18,7 +18,7 @@ from flatgrad.ad.python.guards.history import Inputs
 from flatgrad.ad.python.guards.sources import Mode, Provenance, Provenances, is_number
 from flatgrad.ad.python.memory import promotion
 from flatgrad.ad.python.memory.mutation import is_traced_data
-from flatgrad.ad.python.memory.views import in_memory_order, is_plain, owner_of, same_view
+from flatgrad.ad.python.memory.views import in_memory_order, is_plain, is_subclass, owner_of, same_view
 
 LARGE = 32_768  # bytes from which comparing an array costs more than it gains to know its numbers
 _MOST_PARTS = 32  # of one array that are compared separately
@@ -97,6 +97,9 @@ class Arrays(Provenances):
         array, text, constant = source.thing, source.text, self.script.constant
         if type(array) is TracedArray:
             return self._of_outer_transform(source)
+        if self.is_nested and is_subclass(array) and promotion.is_awake(array):
+            self.is_single_use = True
+            return array
         if self.is_nested and promotion.is_awake(array):
             self.require(f"type({text}) is {constant(type(array))}")
             return self._of_outer_transform(

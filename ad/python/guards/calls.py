@@ -32,6 +32,7 @@ _PRECISE = set(map(id, (len, getattr, hasattr, setattr, delattr, isinstance, typ
 _PRECISE |= set(map(id, (constant, operator.getitem, operator.setitem, object.__setattr__, object.__getattribute__)))
 _MOVES = set(map(id, (dict, list, tuple, zip, enumerate)))
 _PRECISE_METHODS = {
+    "add",
     "append",
     "extend",
     "get",
@@ -98,7 +99,7 @@ def watching(resolve: Callable[[Any], Function]) -> Callable[[Any], Function]:
         if _is_a_question(reads, function):
             return functools.partial(_ask, function)
         owner, target = getattr(function, "__self__", None), resolve(function)
-        is_container = isinstance(owner, list | dict | deque) or type(owner) is super
+        is_container = isinstance(owner, list | dict | deque | set) or type(owner) is super
         if _has_hooks(function) or (is_container and getattr(function, "__name__", None) in _PRECISE_METHODS):
             return target
         is_standard = takes_hooks(function) and id(function) not in REPLACEMENTS and not hasattr(function, "dispatch")

@@ -69,6 +69,7 @@ class Looks(Containers):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self.asked: set[type] = set()  # the types of the objects whose identities may have been compared
+        self.passed: set[int] = set()  # the objects that have been built in place of arguments
         self._walked: dict[tuple[int, bool], object] = {}
         self._only_moves = False
 

@@ -61,7 +61,7 @@ class Reads(Looks):
             self.generators.setdefault(id(bits_of(thing)), (self.sources[id(thing)], _state_of(thing)))
         elif isinstance(thing, np.ndarray) and type(thing).__dictoffset__:  # such as a mask
             self.pin(thing)
-            self.fix(vars(thing), False)
+            self.fix(vars(thing), not is_library(type(thing).__module__))
         elif isinstance(thing, Set | ValuesView) and not is_followed(thing):  # a view of a dict, or a weak set
             self.older.update((id(x), x) for x in (viewed(thing), *thing) if not is_number(x))
         elif isinstance(thing, np.void):  # a row of a table, which is a view

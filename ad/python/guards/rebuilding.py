@@ -28,7 +28,7 @@ from flatgrad.ad.primitives.indexing import as_index
 from flatgrad.ad.python.guards.reads import Reads
 from flatgrad.ad.python.guards.script import Script, as_tuple
 from flatgrad.ad.python.guards.sources import Provenance, is_followed, is_number
-from flatgrad.ad.python.memory import lists, promotion, streams
+from flatgrad.ad.python.memory import instances, lists, promotion, streams
 from flatgrad.ad.python.memory.abstract import known_items
 from flatgrad.ad.python.memory.aliases import Token, known_storage
 from flatgrad.ad.python.memory.exposure import chosen, current
@@ -39,7 +39,7 @@ from flatgrad.ad.python.memory.slots import GENERATORS, UNBOUND, AllEntries, Ite
 from flatgrad.ad.python.memory.standins import Rows, StandIn, TaggedUnion
 from flatgrad.ad.python.memory.text import Text
 from flatgrad.ad.python.memory.unhooked import reaches_traced
-from flatgrad.ad.python.memory.views import is_any_plain, is_plain, owner_of
+from flatgrad.ad.python.memory.views import is_any_plain, is_plain, is_subclass, owner_of
 
 
 def _listed(rows: Rows, prefix: tuple[object, ...], count: int, start: int | None, *buffers: Any) -> list[object]:
@@ -249,6 +249,10 @@ class Rebuilding:
         kind, constant = type(x), self.script.constant
         if is_array(x) and (kind is TracedArray or is_plain(x)):
             return self._array(x)
+        if is_subclass(x) and x is not np.ma.masked:
+            (numbers, *attributes), names = instances.take_apart(x)
+            texts = map(self.text_of, [current(numbers) if promotion.is_awake(x) else numbers, *attributes])
+            return self._call(instances.put_together, constant(kind), constant(names), as_tuple(texts))
         if kind is RunTimeArray:
             if self.is_storing and (self._home(known_storage(x)) or id(known_storage(x)) in self._shared):
                 raise refuse("keeps a view whose length is traced")

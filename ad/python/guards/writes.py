@@ -11,7 +11,6 @@ from flatgrad.ad.core.errors import TraceError, user_line
 from flatgrad.ad.core.types import Value
 from flatgrad.ad.numpy.boundary import is_array, is_numeric, is_weak_leaf, to_value
 from flatgrad.ad.numpy.handle import TracedArray
-from flatgrad.ad.numpy.values import has_own_arithmetic
 from flatgrad.ad.primitives.draws import Generator, set_words, words_of
 from flatgrad.ad.primitives.effects import Guard, Miss
 from flatgrad.ad.python import access
@@ -122,7 +121,11 @@ class Writes(Rebuilding):
             elif held.saved is not None and (held.is_plainly_written or self._was_changed(held)):
                 held.is_plainly_written = plain.dtype.kind in "biufc"
                 if held.is_plainly_written:
-                    write(self._outer(held.source), to_value(promotion.read(plain)), None)
+                    home = self._outer(held.source)
+                    home, plain = (
+                        (self._call(plain_view, home), plain_view(plain)) if is_subclass(plain) else (home, plain)
+                    )
+                    write(home, to_value(promotion.read(plain)), None)
                 elif self._was_changed(held):
                     raise refuse(f"writes to an outer array of {plain.dtype}")
             if not held.is_part:
@@ -197,10 +200,8 @@ class Writes(Rebuilding):
         """An array that the function only reads comes back as a copy."""
         if type(leaf) is TaggedUnion and not self.reads.is_nested:
             return f"{as_tuple(map(self._result, leaf.options))}[{self._output(leaf.index, True)}]"
-        if is_subclass(leaf) and not leaf.ndim and not has_own_arithmetic(leaf):
-            return self._output(to_value(promotion.read(plain_view(leaf))))
         if is_subclass(leaf):
-            raise refuse(f"returns a {type(leaf).__name__}; return its .view(np.ndarray)")
+            return self.text_of(leaf)
         is_state = (is_plain(leaf) or type(leaf) is TracedArray) and id(memory_of(leaf)) in self._kept
         if is_array(leaf) and id(leaf) not in self._texts and not is_state:
             self.reads.look([leaf])

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from flatgrad.ad import labelled
-from flatgrad.ad.core import ArrayType, Tracer, refuse, tree, with_weak, zeros
+from flatgrad.ad.core import ArrayType, Tracer, refuse, tree, type_of, with_weak, zeros
 from flatgrad.ad.core.errors import TraceError, user_line
 from flatgrad.ad.core.libraries import is_traceable
 from flatgrad.ad.core.tracing import PoisonTracer
@@ -29,13 +29,13 @@ from flatgrad.ad.numpy.integers import INT64, Fact, fact_of, integer, with_fact
 from flatgrad.ad.primitives.effects import Guard, require
 from flatgrad.ad.primitives.elementwise import converted, where
 from flatgrad.ad.primitives.indexing import update
-from flatgrad.ad.python.memory import scalars
+from flatgrad.ad.python.memory import instances, scalars
 from flatgrad.ad.python.memory.aliases import storage_of
-from flatgrad.ad.python.memory.promotion import memory_for, read
+from flatgrad.ad.python.memory.promotion import read
 from flatgrad.ad.python.memory.session import allocated, local
 from flatgrad.ad.python.memory.slots import ANYTHING, Items
 from flatgrad.ad.python.memory.standins import Growing, Poison, Rows, TaggedUnion, rows_of
-from flatgrad.ad.python.memory.views import is_plain, is_subclass, plain_view
+from flatgrad.ad.python.memory.views import is_plain, is_subclass
 
 _INDEX = ArrayType((), INT64)
 
@@ -55,19 +55,27 @@ class Taken:
 
 class Given:
     """Values to build objects from. ``objects`` gets what is made for each place that can be written to; ``instead``
-    has, by the number of such a place, an existing array to put there."""
+    has, by the number of such a place, an existing array to put there, and ``same`` an earlier place that holds the
+    very same array on every path."""
 
-    def __init__(self, values: Iterable[Value], instead: dict[int, object] | None = None) -> None:
-        self.values, self.instead = iter(values), instead or {}
+    def __init__(
+        self, values: Iterable[Value], instead: dict[int, object] | None = None, same: dict[int, int] | None = None
+    ) -> None:
+        self.values, self.instead, self.same = iter(values), instead or {}, same or {}
         self.objects: list[Any] = []
 
     def made(self, thing: object) -> object:
-        self.objects.append(thing)
-        return self.instead.get(len(self.objects) - 1, thing)
+        earlier = self.objects[self.same[place]] if (place := len(self.objects)) in self.same else None
+        is_same = type(earlier) is TracedArray and type(thing) is TracedArray and type_of(earlier) == type_of(thing)
+        self.objects.append(None if is_same else thing)
+        return earlier if is_same else self.instead.get(place, thing)
 
     @property
     def storages(self) -> list[Callable[[], Storage | None]]:
-        return [functools.partial(lambda x: x if isinstance(x, Storage) else storage_of(x), x) for x in self.objects]
+        return [
+            functools.partial(lambda x: x if x is None or isinstance(x, Storage) else storage_of(x), x)
+            for x in self.objects
+        ]
 
 
 def _changed_meanwhile() -> TraceError:
@@ -287,22 +295,6 @@ def _object_kind(cls: type) -> tree.Kind:
     return tree.Kind(cls.__name__, lambda thing: (vars(thing).values(), tuple(vars(thing))), put_together)
 
 
-def _array_kind(cls: type) -> tree.Kind:
-    """Of a subclass of ndarray: its numbers, and then its attributes."""
-
-    def take_apart(array: np.ndarray) -> tuple[list[object], Hashable]:
-        attributes = getattr(array, "__dict__", {})
-        return [plain_view(array), *attributes.values()], tuple(attributes)
-
-    def put_together(names: Sequence[str], parts: Sequence[Any]) -> object:
-        array: Any = np.ndarray.view(memory_for(parts[0]) if type(parts[0]) is TracedArray else parts[0], cls)
-        getattr(array, "__dict__", {}).clear()
-        getattr(array, "__dict__", {}).update(zip(names, parts[1:], strict=True))
-        return array
-
-    return tree.Kind(cls.__name__, take_apart, put_together)
-
-
 @dataclass(frozen=True)
 class Composite(AbstractType):
     """A tuple, a list, a dict, another tree or an instance of a plain class, with an abstract type for each part."""
@@ -314,7 +306,7 @@ class Composite(AbstractType):
     @staticmethod
     def kind_of(cls: Any) -> tree.Kind:
         if issubclass(cls, np.ndarray):
-            return tree.kind_of(cls) or _array_kind(cls)
+            return tree.kind_of(cls) or instances.kind_of(cls)
         return tree.kind_of(cls) or (labelled.tables.CARRIED if labelled.is_table_class(cls) else _object_kind(cls))
 
     @property

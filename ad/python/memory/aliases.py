@@ -84,6 +84,14 @@ def known_storage(x: object) -> Storage | None:
     return x.storage if type(x) is TracedArray else local.now.tokens.get(id(x))
 
 
+def surely_same(paths: Sequence[Sequence[Sequence[object]]]) -> dict[int, int]:
+    """From what each path has in each place: the places that hold what an earlier one does, on every path."""
+    first: dict[tuple[tuple[int, ...], ...], int] = {}
+    held = [tuple(tuple(map(id, some)) for some in place) for place in zip(*paths, strict=True)]
+    found = {k: first.setdefault(ids, k) for k, ids in enumerate(held) if max(map(len, ids)) == 1}
+    return {k: earlier for k, earlier in found.items() if earlier != k}
+
+
 def may_be_same(a: object, b: object) -> bool:
     """Whether two objects may be one in Python, since a join has built one of them as a copy."""
     if id(a) in local.now.copies or id(b) in local.now.copies:

@@ -24,7 +24,7 @@ from flatgrad.ad.python.memory.scalars import agreed
 from flatgrad.ad.python.memory.session import local
 from flatgrad.ad.python.memory.slots import UNBOUND, inherits
 from flatgrad.ad.python.memory.standins import StandIn, TaggedUnion, summary
-from flatgrad.ad.python.memory.views import is_plain
+from flatgrad.ad.python.memory.views import is_plain, is_subclass
 
 _ATOMS = {int, float, bool, complex, str, type(None), np.float64}
 
@@ -44,7 +44,7 @@ def settled(union: TaggedUnion) -> object:
     options: list[tuple[int, Any]] = [
         (number, option) for number, option in enumerate(union.options) if option is not UNBOUND
     ]
-    numeric = [(number, option) for number, option in options if is_numeric(option)]
+    numeric = [(number, option) for number, option in options if is_numeric(option) and not is_subclass(option)]
     if numeric:
         shape = max((np.shape(option) for _, option in numeric), key=len)
         options = [(number, option) for number, option in numeric if np.shape(option) == shape]
@@ -82,30 +82,34 @@ def current(x: Any) -> Any:
     return exposed(x) if is_traceable(kind) and tree.kind_of(kind) and not isinstance(x, StandIn) else x
 
 
-def exposed(x: Any, rows: Callable[[list[object]], object] = lists.expand, depth: int = 0) -> Any:
-    """The same at any depth of a tree, with no stand-ins left. Containers are copied only where they must be."""
+def exposed(
+    x: Any, rows: Callable[[list[object]], object] = lists.expand, depth: int = 0, keeps_subclasses: bool = False
+) -> Any:
+    """The same at any depth of a tree, with no stand-ins left. Containers are copied only where they must be.
+    ``keeps_subclasses`` is for code that takes their instances apart by itself."""
     cls = type(x)
     if cls in _ATOMS:
         return x
     if isinstance(x, np.ndarray):
-        return read(x) if cls is np.ndarray or is_awake(x) else x
+        is_kept = cls is not np.ndarray and (not is_awake(x) or (keeps_subclasses and is_subclass(x)))
+        return x if is_kept else read(x)
     if is_plain(x):
         return read(x)
     if cls is TaggedUnion:
-        return exposed(settled(x), rows, depth)
+        return exposed(settled(x), rows, depth, keeps_subclasses)
     if isinstance(x, StandIn):
         x.refuse()
     if lists.usable_rows(x) and type(x := rows(x)) is not cls:
         return x
     if cls is deque:
-        items = [exposed(item, rows, depth + 1) for item in x]
+        items = [exposed(item, rows, depth + 1, keeps_subclasses) for item in x]
         is_same = all(a is b for a, b in zip(x, items, strict=True))
         return items if rows is lists.as_array else x if is_same else deque(items, x.maxlen)
     if (kind := tree.kind_of(cls)) is None or depth > 32:
         return x
     given, meta = kind.flatten(whole(x))
     parts = list(given)
-    new = [exposed(part, rows, depth + 1) for part in parts]
+    new = [exposed(part, rows, depth + 1, keeps_subclasses) for part in parts]
     return x if all(a is b for a, b in zip(parts, new, strict=True)) else kind.unflatten(meta, new)
 
 
@@ -132,12 +136,16 @@ def key(x: Any) -> Any:
     return x
 
 
-def exported(result: object) -> Any:
+def exported(result: object, keeps_subclasses: bool = False) -> Any:
     """What a function gives to the transform that called it."""
-    result = exposed(result)
+    result = exposed(result, keeps_subclasses=keeps_subclasses)
     leaves = tree.leaves(result)
     if local.now.has_stale_memory:
-        values = [leaf.value if type(leaf) is TracedArray else leaf for leaf in leaves]
+        values = [
+            leaf.value if type(leaf) is TracedArray else leaf
+            for leaf in leaves
+            if not (is_subclass(leaf) and is_awake(leaf))
+        ]
         stale.require_fresh(concrete(value) for value in values if is_concrete(value))
     if RunTimeArray in map(type, leaves):
         return tree.map(lambda leaf: leaf.specialised("returns") if type(leaf) is RunTimeArray else leaf, result)

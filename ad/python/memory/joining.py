@@ -66,10 +66,6 @@ def opened(value: object, inner: Callable[[object], AbstractType]) -> AbstractTy
         elif comes_apart(type(value)):
             local.reads.open(value)
     if is_subclass(value):
-        if any(vars(base).get("__slots__") for base in type(value).__mro__):
-            return PoisonType(
-                f"uses a {type(value).__name__} with slots that a traced branch or a compiled loop has made"
-            )
         (numbers, *attributes), names = Composite.kind_of(type(value)).flatten(value)
         return Composite(type(value), names, (general(numbers), *map(inner, attributes)))
     if is_numeric(value):

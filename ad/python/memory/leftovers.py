@@ -27,6 +27,7 @@ from flatgrad.ad.python.memory.slots import (
     locations,
 )
 from flatgrad.ad.python.memory.standins import Digest, Rows, StandIn, TaggedUnion
+from flatgrad.ad.python.memory.views import is_subclass, plain_view
 
 _SINGLE = (Variable, Entry, Attribute)
 
@@ -72,7 +73,9 @@ class Replacing:
                 slot.put(new)
 
     def _visit(self, x: Any) -> None:
-        if type(x) is np.ndarray and is_awake(x):
+        if is_subclass(x):
+            self._todo += [plain_view(x), *([vars(x)] if type(x).__dictoffset__ else [])]
+        elif type(x) is np.ndarray and is_awake(x):
             self.replace(read(x))  # type: ignore[arg-type]
         elif isinstance(x, np.ndarray):
             for index in np.ndindex(x.shape) if x.dtype == object and x.flags.writeable else ():

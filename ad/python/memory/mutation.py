@@ -5,7 +5,7 @@ import io
 import re
 from collections import deque
 from collections.abc import Iterator
-from types import GeneratorType, MappingProxyType
+from types import GeneratorType, MappingProxyType, TracebackType
 from typing import TypeVar
 
 import numpy as np
@@ -58,17 +58,24 @@ def _has_hidden_state(thing: object) -> bool:
     )
 
 
+def _is_no_state(x: object) -> bool:
+    """An exception leads to the variables of every function that it has passed."""
+    return heap.is_code(x) or type(x) is TracebackType
+
+
 def will_change(thing: object, does: str) -> None:
     """Code without hooks is about to change an object, or what that keeps its state in. No region can carry that."""
     now, transaction = local.now, local.transaction
     ledger.expose([thing])
     if transaction and is_any_plain(thing) and is_older(owner_of(thing), transaction.level) and _RESHAPES.search(does):
         forbid_for_good(does)
-    if local.reads:
+    if local.reads and type(thing) is set:  # it keeps the hashes of its members
+        local.reads.open(thing)
+    elif local.reads:
         local.reads.look([thing], opens=True)
     if not (now.has_stand_ins or transaction) or _has_barrier(thing):
         return
-    for x in [thing] if isinstance(thing, _CONTAINERS) else heap.reach([thing], heap.is_code):
+    for x in [thing] if isinstance(thing, _CONTAINERS) else heap.reach([thing], _is_no_state):
         if isinstance(x, Iterator):
             will_advance(x)
         for slot in () if heap.is_code(x) else locations(x):

@@ -17,6 +17,7 @@ from flatgrad.ad.core.device import Resident, is_cupy, is_traced, to_gpu
 from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.tracing import PoisonTracer
 from flatgrad.ad.core.types import Array, Value
+from flatgrad.ad.numpy.boundary import order_of
 from flatgrad.ad.numpy.handle import TracedArray, unwrap
 from flatgrad.ad.numpy.values import has_own_arithmetic
 from flatgrad.ad.python.memory import stale
@@ -121,6 +122,8 @@ def memory_for(handle: TracedArray) -> np.ndarray:
     now, storage = local.now, handle.storage
     if handle.scalar or storage.types:
         storage = (handle := TracedArray(with_weak(handle.value, False))).storage
+    elif not _is_fixed_view(handle):
+        return _copy_for(handle)
     promotion = now.promotions.get(now.memories.get(storage, 0))
     if promotion is None or promotion.storage is not storage:
         promotion = _promote(allocated(np.zeros(storage.value.shape, storage.value.dtype)))
@@ -128,8 +131,32 @@ def memory_for(handle: TracedArray) -> np.ndarray:
         now.memories[storage] = id(promotion.owner)
         promotion.rest()
     memory = functools.reduce(lambda part, step: step.get(part), handle.steps, promotion.whole)
-    if type(memory) is not np.ndarray or owner_of(memory) is not promotion.owner:
-        raise refuse("makes a subclass of ndarray of a view that is no plain slice; copy it first")
+    if type(memory) is not np.ndarray or owner_of(memory) is not promotion.owner or _axes(memory) != _axes(handle):
+        return _copy_for(handle)
+    if not handle.flags.writeable:
+        (memory := memory.view()).flags.writeable = False
+    return memory
+
+
+def _axes(array: Array) -> list[int]:
+    """In the order in which they lie in memory."""
+    strides = order_of(array)
+    state.layout_uses += array.ndim > 1
+    return sorted(range(array.ndim), key=lambda axis: -strides[axis] if strides else 0)
+
+
+def _is_fixed_view(handle: TracedArray) -> bool:
+    return not any(step.selection and step.selection.picks for step in handle.steps)
+
+
+def _copy_for(view: TracedArray) -> np.ndarray:
+    """No plain array lies as this one does, at a traced position or in another order than its value's. A copy serves
+    until either is written to."""
+    axes = _axes(view)
+    copy = TracedArray(view.value.transpose(axes))
+    copy.scalar = False
+    copy.storage.pair(view.storage)
+    (memory := memory_for(copy).transpose(np.argsort(axes))).flags.writeable = view.flags.writeable
     return memory
 
 

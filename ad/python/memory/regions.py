@@ -28,6 +28,8 @@ class Region(Stage):
 
     is_speculative = is_open = True
     can_unroll = False  # whether giving it up is an option
+    condition: Value | None = None  # of which it is a side
+    is_true = True
     is_strict = False  # whether it is given up rather than leave a path to fail at run time
 
     def __init__(self, origin: object, line: SourceLine | None = None) -> None:

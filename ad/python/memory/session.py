@@ -47,6 +47,7 @@ class Session:
         self.hashers: dict[int, tuple[object, list[Any]]] = {}  # of hashlib, with the values that each has been given
         self.copies: dict[int, object] = {}  # the immutable objects that a join has built in place of others
         self.escaped: set[int] = set()  # the arrays whose address unknown code may have kept
+        self.tests: dict[object, Any] = {}  # the conditions that ask for the option of a tagged union
         self.contended: dict[int, bool] = {}  # whether another thread can reach an object
         self.filters = warnings.filters  # as they were outside the transform
         self.weight = 1  # how many times the loops being unrolled run the present code
@@ -89,6 +90,14 @@ def allocated(thing: T) -> T:
     now = local.now
     if now.level:
         now.epochs[id(thing)] = now.level
+    return thing
+
+
+def new_object(cls: type[T]) -> T:
+    """``object.__new__``. Its namespace is as new as it is."""
+    thing = allocated(object.__new__(cls))
+    if cls.__dictoffset__:
+        allocated(object.__getattribute__(thing, "__dict__"))
     return thing
 
 

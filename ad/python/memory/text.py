@@ -1,5 +1,6 @@
 """Text that is made of traced values, and calls such as ``print`` that wait until the compiled code gets there."""
 
+import functools
 import operator
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from flatgrad.ad.core import concrete, heap, is_weak, refuse, state, tree, untraced, with_weak
+from flatgrad.ad.core.libraries import is_library
 from flatgrad.ad.core.types import Value, Values
 from flatgrad.ad.numpy.boundary import to_value
 from flatgrad.ad.numpy.conversions import NUMERALS
@@ -16,20 +18,24 @@ from flatgrad.ad.numpy.handle import TracedArray
 from flatgrad.ad.primitives.effects import host_effect
 from flatgrad.ad.python.memory.abstract import AbstractType, Same, rebuilt
 from flatgrad.ad.python.memory.exposure import exposed
+from flatgrad.ad.python.memory.instances import take_apart
 from flatgrad.ad.python.memory.joining import opened
 from flatgrad.ad.python.memory.mutation import is_traced_data, whole
 from flatgrad.ad.python.memory.promotion import is_awake, is_unknown_array, read
 from flatgrad.ad.python.memory.session import local
 from flatgrad.ad.python.memory.slots import inherits
 from flatgrad.ad.python.memory.standins import StandIn, rows_of
-from flatgrad.ad.python.memory.unhooked import PURE, is_traced, is_users, unhooked
-from flatgrad.ad.python.memory.views import is_plain
+from flatgrad.ad.python.memory.unhooked import PURE, is_users, reaches_traced, unhooked
+from flatgrad.ad.python.memory.views import is_plain, is_subclass
 from flatgrad.ad.python.rewriting import HOOKS
 
 _CONVERSIONS = {ord("r"): repr, ord("s"): str, ord("a"): ascii}
+_METHODS: dict[object, str] = {repr: "__repr__", str: "__str__", format: "__format__"}
 
 
-def _is_unknown(x: object) -> bool:
+def _is_unknown(x: Any) -> bool:
+    if is_subclass(x):
+        return any(map(_is_unknown, take_apart(x)[0]))
     x = read(x) if is_plain(x) and is_awake(x) else x
     return is_unknown_array(x) or isinstance(x, StandIn | RunTimeArray)
 
@@ -114,8 +120,13 @@ def text(function: Callable[..., str], *args: object, **kwargs: object) -> Text 
         return Text(*Later.of(function, *args, **kwargs))
     if any(map(_is_unknown, heap.reach([args, kwargs], lambda x: heap.is_code(x) or not _is_shown(x)))):
         raise refuse("makes text of an object that holds traced values; show its attributes one by one")
-    if len(args) == 1 and (method := _own_way(function, args[0])):
-        return method(args[0])
+    if any(is_subclass(x) and reaches_traced([x]) for x in tree.leaves(args)):
+        later, values = Later.of(function, *args, **kwargs)
+        found = later(*map(concrete, values))
+        state.shown.update(dict.fromkeys(NUMERALS.findall(found), np.concatenate([x.ravel() for x in values])))
+        return found
+    if args and not kwargs and not is_subclass(args[0]) and (method := _own_way(function, args[0])):
+        return method(*(args[1:] or [""])) if function is format else method()
     if function is operator.mod and is_traced_data(given := exposed(args[1])):  # it would ask for floats
         found = function(args[0], tree.map(_numbers, given))
         values = [x.value.ravel() for x in tree.leaves(given) if type(x) is TracedArray]
@@ -124,16 +135,13 @@ def text(function: Callable[..., str], *args: object, **kwargs: object) -> Text 
     return unhooked(function, exposed(args), exposed(kwargs), PURE)
 
 
-def _own_way(function: Callable[..., str], x: object) -> Callable[[object], str] | None:
-    """The user's method that makes this text of an object with traced values in it."""
-    name = "__str__" if function is str and not inherits(x, "__str__") else "__repr__"
-    is_own = (function is str or function is repr) and is_users(getattr(type(x), name))
-    is_own = is_own and all(trace.concrete for trace in state.traces)
-    return (
-        HOOKS[False].call(getattr(type(x), name))
-        if is_own and any(map(is_traced, heap.reach([x], heap.is_code)))
-        else None
-    )
+def _own_way(function: Callable[..., str], x: object) -> Callable[..., str] | None:
+    """The user's method that makes this text of an object, with hooks."""
+    name = "__repr__" if function is str and inherits(x, "__str__") else _METHODS.get(function)
+    if name is None or not is_users(getattr(type(x), name)):
+        return None
+    hooks = HOOKS[not all(trace.concrete for trace in state.traces)]
+    return functools.partial(hooks.call(hooks.attribute(type(x), name)), x)
 
 
 def _numbers(x: Any) -> object:
@@ -146,6 +154,8 @@ def _formatted(value: object, conversion: int, spec: str) -> str:
 
 def field(value: object, conversion: int, spec: str | Text) -> Text | str:
     """What stands in the braces of an f-string."""
+    if type(value) not in heap.ATOMS and not is_library(type(value).__module__):
+        return text(format, text(_CONVERSIONS[conversion], value) if conversion > 0 else value, spec)
     return text(_formatted, value, conversion, spec)
 
 

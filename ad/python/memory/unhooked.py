@@ -122,6 +122,15 @@ def require_current(things: Iterable[object], name: str) -> None:
         _reach(things, name, _ends_a_known_call)
 
 
+def require_hashable(key: object) -> None:
+    """Python is about to hash and compare a key. That depends on what it holds, and not on all that its class, and so
+    perhaps a whole package, can reach."""
+    if local.reads:
+        local.reads.look([key], opens=True)
+    if local.now.has_stand_ins:
+        _reach([key], "hash", lambda x: heap.is_code(x) or _has_hooks(x))
+
+
 def _declare(effects: Effects, name: str) -> None:
     if effects.world is World.WRITES:
         forbid_for_good(f"calls {name}")

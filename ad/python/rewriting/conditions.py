@@ -81,15 +81,6 @@ class Conditions(Expressions):
         sides = [thunk(self.visit(side)) for side in (node.body, node.orelse)]
         return self.hook(node, "select", self.truth(node.test), *sides)
 
-    def visit_JoinedStr(self, node: ast.JoinedStr) -> ast.expr:
-        parts: list[ast.expr] = []
-        for part in node.values:
-            if isinstance(part, ast.FormattedValue):
-                spec = self.visit(part.format_spec) if part.format_spec else ast.Constant("")
-                part = self.hook(part, "field", self.visit(part.value), ast.Constant(part.conversion), spec)
-            parts.append(part)
-        return self.hook(node, "formatted", *parts)
-
     def _visit_parts(self, node: ast.expr) -> None:
         getattr(Expressions, f"visit_{type(node).__name__}", Expressions.generic_visit)(self, node)
 

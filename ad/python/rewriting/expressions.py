@@ -60,6 +60,10 @@ def _is_name(node: ast.expr) -> bool:
     return isinstance(node, ast.Name) if parts is None else all(map(_is_name, parts))
 
 
+def _has_arguments(pattern: ast.AST) -> bool:
+    return isinstance(pattern, ast.MatchClass) and bool(pattern.patterns or pattern.kwd_patterns)
+
+
 class Expressions(ast.NodeTransformer):
     """Objects reach the new code as constants: ``constants`` maps a string that stands in for each to the object."""
 
@@ -203,10 +207,14 @@ class Expressions(ast.NodeTransformer):
     def visit_IfExp(self, node: ast.IfExp) -> ast.AST:
         return self._with_test(node)
 
-    def visit_FormattedValue(self, node: ast.FormattedValue) -> ast.expr:
-        self.generic_visit(node)
-        node.value = self.hook(node, "readable", node.value)
-        return node
+    def visit_JoinedStr(self, node: ast.JoinedStr) -> ast.expr:
+        parts: list[ast.expr] = []
+        for part in node.values:
+            if isinstance(part, ast.FormattedValue):
+                spec = self.visit(part.format_spec) if part.format_spec else ast.Constant("")
+                part = self.hook(part, "field", self.visit(part.value), ast.Constant(part.conversion), spec)
+            parts.append(part)
+        return self.hook(node, "formatted", *parts)
 
     def visit_comprehension(self, node: ast.comprehension) -> ast.AST:
         node.iter, node.target = self.iterable(node.iter, node.target), self.visit(node.target)
@@ -269,7 +277,8 @@ class Expressions(ast.NodeTransformer):
         classes = [copy.deepcopy(part.cls) for part in parts if isinstance(part, ast.MatchClass)]
         compares = any(isinstance(part, ast.MatchValue | ast.MatchSingleton) for part in parts)
         named = at(node.subject, ast.Tuple(classes, ast.Load()))
-        return self.hook(node.subject, "matched", node.subject, named, ast.Constant(compares))
+        asks = any(isinstance(part, ast.MatchValue | ast.MatchMapping) or _has_arguments(part) for part in parts)
+        return self.hook(node.subject, "matched", node.subject, named, ast.Constant(compares), ast.Constant(asks))
 
     def visit_match_case(self, node: ast.match_case) -> ast.AST:
         pattern, node.pattern = node.pattern, ast.MatchAs()

@@ -129,11 +129,7 @@ def test_with_no_derivative_to_lose_the_result_is_pythons(name):
     f, fix = LOSSES[name]
     message = f"{line_of(f)}.*{fix}"
     check_jit(name, f, message)
-    if name == "masked array":  # its results cannot be stacked
-        with pytest.warns(fg.FallbackWarning, match=message), pytest.raises(fg.TraceError, match=fix):
-            TRANSFORMS["vmap"](f)
-    else:
-        check_vmaps_loop(f, message)
+    check_vmaps_loop(f, message)
 
 
 @pytest.mark.parametrize("name", NEED_NUMBERS)

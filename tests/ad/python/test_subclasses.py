@@ -1,7 +1,13 @@
 """Subclasses of ndarray keep their type, attributes and protocols while they hold traced values."""
 
+import collections
+import copy
+import math
+import weakref
+
 import numpy as np
 import pytest
+import scipy.linalg
 
 import flatgrad as fg
 
@@ -109,6 +115,128 @@ class Tenfold(np.ndarray):
         return 10 * other * self.view(np.ndarray)
 
 
+class Counted(Tagged):
+    """Each result that NumPy hands it counts for one more."""
+
+    __array_priority__ = 5
+
+    def __array_wrap__(self, array, context=None, return_scalar=False):
+        made = super().__array_wrap__(array, context, return_scalar)
+        made.scale += 1
+        return made
+
+
+class Slotted(np.ndarray):
+    __slots__ = ("scale",)
+
+    def __array_finalize__(self, source):
+        self.scale = getattr(source, "scale", 1.0)
+
+
+class Positive(np.ndarray):
+    def __array_finalize__(self, source):
+        if not np.all(self.view(np.ndarray) > 0):
+            raise ValueError("it must be positive")
+
+
+class Watched(Tagged):
+    def __setattr__(self, name, value):
+        super().__setattr__(name, 2 * value)
+
+
+class Percent(np.ndarray):
+    def __float__(self):
+        return float(self.view(np.ndarray)) / 100
+
+
+class Squaring(np.ndarray):
+    def __array_ufunc__(self, ufunc, method, *inputs, **options):
+        return (10 if ufunc is np.square else 1) * ufunc(*map(np.asarray, inputs))
+
+
+class Doubling(np.ndarray):
+    def __iter__(self):
+        return iter(2 * np.asarray(self))
+
+
+def stored(x):
+    out = np.zeros(3)
+    out[0] = out[1:] = x[0, ...].view(Percent)
+    return out.sum()
+
+
+def counted(x):
+    return (1 * x).view(Counted)
+
+
+def reshaped(y):
+    y.shape = (1, 3)
+    return y.sum(0)[0] * y.ndim
+
+
+def read_only(x):
+    y = Tagged(2 * x)
+    y.setflags(write=False)
+    try:
+        y[0] = 0
+    except ValueError:
+        return y.total()
+    return x[0]
+
+
+def copies(y):
+    first, (second,) = copy.copy(y), copy.deepcopy([y])
+    y *= 2
+    return first.sum() + second[0] * y.sum()
+
+
+def skipping(x):
+    y, total = np.ma.masked_greater(x, 1), 0.0
+    for k in range(300):
+        if (item := y[k % 3]) is not np.ma.masked:
+            total = 0.9 * total + item
+    return total
+
+
+def through_a_masked_slice(x):
+    y = masked(2 * x)
+    part = y[1:]
+    part[0], part[1] = y[0] ** 2, np.ma.masked
+    return y.sum()
+
+
+def through_flat(y):
+    y.flat[2] = y.flat[0] ** 2
+    return y.flat[1:].sum() + sum(np.ma.getdata(y).flat)
+
+
+TRACK = np.ma.masked_greater(np.random.default_rng(0).normal(size=(200, 3)), 2)
+
+
+def likelihood(x):
+    total = 0.0
+    for k in range(len(TRACK)):
+        if not np.any(np.ma.getmask(row := TRACK[k])):
+            total += np.sum(np.linalg.solve(np.diag(x), (row[None] - x).T).T ** 2, axis=1)[0]
+    return total
+
+
+def slotted_in_a_loop(x):
+    y = (1 * x).view(Slotted)
+    y.scale = 3.0
+    for _ in range(200):
+        y = np.sin(y) + 0.1 * x
+    return y.scale * y[0]
+
+
+def matched(y):
+    match y:
+        case Tagged():
+            return y.total()
+    return 0.0
+
+
+Pair = collections.namedtuple("Pair", "first second")
 SQUARE, TENFOLD = Tagged(np.eye(3) + 0.2, 2.0), X.view(Tenfold)
 CASES = {
     "a reduction as the result": lambda x: ((Tagged(X[::-1]) - x) ** 2).sum(),
@@ -149,6 +277,43 @@ CASES = {
     "masked item": lambda x: masked(x)[2] * (masked(x)[1] is np.ma.masked),
     "masked logic": lambda x: np.ma.logical_and(x, x).sum() * x[0],
     "masked later": masked_later,
+    "masked solve": lambda x: np.linalg.solve(np.diag(x) + 0.1, masked(x)).sum() + np.linalg.det(np.ma.diag(masked(x))),
+    "masked joined": lambda x: np.append(masked(x), x).sum() + np.hstack([masked(x), x**2]).sum(),
+    "masked outer": lambda x: np.multiply.outer(masked(x), x).sum(),
+    "masked numbers only": lambda x: np.pad(masked(x), 1).sum() + np.interp(0.5, np.arange(3), masked(x)),
+    "masked without axes": lambda x: (np.ma.array(x[0]) * 2 + masked(x).max()) * np.isscalar(masked(x).max()),
+    "masked helpers": lambda x: np.nanmean(masked(x)) + np.ma.clip(masked(x), 0.5, 2).sum() + np.ma.cov(masked(x)),
+    "masked sum of items": lambda x: sum(np.ma.array(x)) + divmod(masked(x), 0.25)[1].sum(),
+    "masked shape": lambda x: reshaped(masked(x)),
+    "masked copies": lambda x: copies(masked(2 * x)),
+    "masked flat": lambda x: through_flat(masked(2 * x)),
+    "masked in a loop": skipping,
+    "masked slice": through_a_masked_slice,
+    "masked rows": likelihood,
+    "only the mask is traced": lambda x: np.ma.array(X, mask=x > 1).copy().T.cumsum().sum() * x[0],
+    "wrapped": lambda x: np.linalg.inv(counted(np.diag(x))).total() + np.delete(counted(x), 0).total(),
+    "wrapped by converters": lambda x: np.ediff1d(counted(x)).total() + counted(x)[None].squeeze().total(),
+    "by priority": lambda x: np.concatenate([x, counted(x)]).total(),
+    "callback": lambda x: np.apply_along_axis(lambda row: row.total(), 1, Tagged(np.outer(x, x), 2.0)).sum(),
+    "SciPy": lambda x: scipy.linalg.solve(np.diag(x) + 0.1, x.view(Length)).sum(),
+    "left to ndarray": lambda x: np.diff(x.view(Length)).sum().number(),
+    "shape": lambda x: reshaped(Tagged(2 * x)),
+    "flags": read_only,
+    "copies": lambda x: copies(Tagged(2 * x)),
+    "flat": lambda x: through_flat(Tagged(2 * x)),
+    "slots": slotted_in_a_loop,
+    "checked": lambda x: (2 * x.view(Positive)).sum(),
+    "own __setattr__": lambda x: Watched(x, 3.0).total(),
+    "own __float__": lambda x: np.array([x[0, ...].view(Percent), x[1]]).sum(),
+    "stored as a float": stored,
+    "converted to a float": lambda x: np.float64(x[0, ...].view(Percent)),
+    "layout": lambda x: (np.outer(x, x**2).T * 2).view(Tagged).ravel("K")[1],
+    "power": lambda x: (x.view(Squaring) ** 2).sum() + (x.view(Squaring) ** 3).sum(),
+    "own items": lambda x: math.fsum(x.view(Doubling)) + sum(x.view(Doubling)),
+    "vectorize": lambda x: np.vectorize(math.sin)(Tagged(x, 2.0)).total() + np.vectorize(math.cos)(masked(x)).sum(),
+    "match": lambda x: matched(Tagged(x, 2.0)),
+    "named tuple": lambda x: Pair._make(Tagged(x, k) for k in (2.0, 3.0)).second.total(),
+    "weak reference": lambda x: (lambda y: weakref.ref(y)().total())(Tagged(x, 2.0)),
 }
 
 
@@ -163,13 +328,32 @@ def test_value_and_gradient(name):
         np.testing.assert_allclose([value, *gradient], [float(f(X.copy())), *slope], rtol=1e-6, atol=1e-7)
 
 
-@pytest.mark.parametrize(
-    "f, x", [(lambda x: Tagged(2 * x, 3.0), X), (lambda x: masked(x) * 2, X), (lambda x: x + 0.5, X.view(Periodic))]
-)
-def test_jit_keeps_the_class_of_a_result(f, x):
-    with pytest.warns(fg.FallbackWarning):
-        found = fg.jit(f)(x)
-    assert (type(found), repr(found)) == (type(f(x)), repr(f(x)))
+@pytest.mark.parametrize("f", [likelihood, skipping])
+def test_a_loop_over_masked_items_is_compiled_once(f):
+    assert "compiled once" in str(fg.jit(f).explain(X))
+
+
+def test_a_write_through_a_row_at_a_traced_position_is_seen():
+    def f(x):
+        table = Tagged(np.outer(np.arange(20.0), x))
+        for k in range(20):
+            row = table[k]
+            row[0] = row[1] * k
+        return table.total()
+
+    assert fg.jit(f)(X) == pytest.approx(f(X))
+
+
+def test_text_of_a_traced_instance(capsys):
+    def f(x):
+        print(f"{masked(x)}", repr(Tagged(x)))
+        return x.sum()
+
+    printed = []
+    for run in (f, fg.grad(f), fg.jit(f, strict=True)):
+        run(X)
+        printed.append(capsys.readouterr().out)
+    assert len(set(printed)) == 1
 
 
 def test_jit_follows_a_mask_that_changes():
@@ -178,3 +362,42 @@ def test_jit_follows_a_mask_that_changes():
     for k, value in enumerate([np.ma.masked, 4.0, 5.0]):
         data[k] = value
         assert f(X) == pytest.approx(((data - X) ** 2).sum())
+
+
+def test_one_array_in_two_places_is_one_after_a_branch():
+    """As a new mask is, in ``numpy.ma``."""
+
+    def f(x):
+        total = 0.0
+        for k in range(100):
+            if x[k % 3] > 1:
+                first = second = 2 * x
+            else:
+                first = second = 3 * x
+            first[0] = k
+            total += second.sum()
+        return total
+
+    compiled = fg.jit(f, strict=True)
+    assert compiled(X) == pytest.approx(f(X))
+    assert "compiled once" in str(compiled.explain(X))
+
+
+def test_a_function_without_source_that_only_forwards_takes_instances():
+    scope = {"target": lambda y, weight: weight * y.total()}
+    exec("def forward(y, weight=2.0): return target(y, weight=weight)", scope)
+    f = fg.jit(fg.grad(lambda x: scope["forward"](Tagged(x, 3.0))), strict=True)
+    np.testing.assert_allclose(f(X), 6.0)
+    scope["target"] = lambda y, weight: y.total()
+    np.testing.assert_allclose(f(X), 3.0)
+
+
+def test_jit_follows_what_an_attribute_of_an_outer_instance_holds():
+    class Unit:
+        factor = 2.0
+
+    data = Tagged(X, Unit())
+    f = fg.jit(lambda x: (data * x).scale.factor * x.sum(), strict=True)
+    for owner, factor in [(Unit, 2.0), (Unit, 3.0), (data.scale, 4.0)]:
+        owner.factor = factor
+        assert f(X) == pytest.approx(factor * X.sum())

@@ -70,8 +70,7 @@ def test_arrays_as_users_bring_them():
     assert f.compilations == 1
     for dtype in ("l", "q", np.dtype("l").newbyteorder("<")):
         assert_same(f(X.astype(dtype)), (X @ X.T).astype(int))
-    with pytest.warns(fg.FallbackWarning, match="MaskedArray"):
-        assert type(f(np.ma.array(np.eye(2)))) is np.ma.MaskedArray
+    assert type(f(np.ma.array(np.eye(2)))) is np.ma.MaskedArray
 
 
 def test_results_are_new_unless_they_are_arguments_that_were_written():

@@ -1,0 +1,25 @@
+"""Subclasses of ``ndarray`` that hold traced values.
+
+Such an array is a real instance whose memory is promoted, so its type, attributes and Python methods are its own.
+What NumPy would do with it in C is done here: on its plain view, with the protocols of subclasses called with hooks.
+"""
+
+from flatgrad.ad.python.subclasses.functions import as_floats, function_call, on_numbers
+from flatgrad.ad.python.subclasses.instances import has_traced, holds_traced, meet, view, viewed_as
+from flatgrad.ad.python.subclasses.methods import attribute, method, set_shape
+from flatgrad.ad.python.subclasses.ufuncs import operate
+
+__all__ = [
+    "as_floats",
+    "attribute",
+    "function_call",
+    "has_traced",
+    "holds_traced",
+    "meet",
+    "method",
+    "on_numbers",
+    "operate",
+    "set_shape",
+    "view",
+    "viewed_as",
+]
