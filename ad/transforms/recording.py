@@ -40,7 +40,7 @@ def _containers(argument: object) -> list[object]:
     return [x for x in found if x is not None and not isinstance(x, tuple) and not heap.is_leaf(x)]
 
 
-class _Layout(Location):
+class _ShapeAndFlags(Location):
     """The shape and the flags of an array object."""
 
     def get(self) -> object:
@@ -51,7 +51,7 @@ class _Layout(Location):
 
 
 def _places(x: object) -> Iterable[Location]:
-    return [_Layout(x, "its layout"), *members(x)] if is_subclass(x) else locations(x)
+    return [_ShapeAndFlags(x, "its layout"), *members(x)] if is_subclass(x) else locations(x)
 
 
 class JitRecording:

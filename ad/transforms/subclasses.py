@@ -33,7 +33,7 @@ def _is_same(a: Any, b: Any) -> bool:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Layout:
+class InstanceLayout:
     """An instance without its parts, which are its numbers and the attributes that are not ``fixed``."""
 
     cls: type
@@ -44,7 +44,7 @@ class Layout:
         return hash((self.cls, self.names))
 
     def __eq__(self, other: object) -> bool:
-        is_alike = type(other) is Layout and (self.cls, self.names) == (other.cls, other.names)
+        is_alike = type(other) is InstanceLayout and (self.cls, self.names) == (other.cls, other.names)
         return is_alike and _is_same(self.fixed, other.fixed)  # type: ignore[attr-defined]
 
     def parts(self) -> list[str]:
@@ -57,8 +57,8 @@ class Layout:
         return instances.put_together(self.cls, self.names, [parts[0], *values])
 
 
-class Node:
-    def __init__(self, parts: list[Any], layout: Layout) -> None:
+class InstanceNode:
+    def __init__(self, parts: list[Any], layout: InstanceLayout) -> None:
         self.parts, self.layout = parts, layout
 
 
@@ -71,16 +71,16 @@ def _numbers(x: np.ndarray) -> Any:
     return read(plain) if is_awake(plain := plain_view(x)) else plain
 
 
-def _node(x: Any, is_part: IsPart = _is_no_setting) -> Node:
+def _node(x: Any, is_part: IsPart = _is_no_setting) -> InstanceNode:
     attributes = instances.attributes_of(x)
     attributes = exposed(attributes, keeps_subclasses=True) if state.traces else attributes
     fixed = {name: own for name, own in attributes.items() if not is_part(own, x)}
     parts = [as_nodes(own) for name, own in attributes.items() if name not in fixed]
-    return Node([_numbers(x), *parts], Layout(type(x), tuple(attributes), fixed))
+    return InstanceNode([_numbers(x), *parts], InstanceLayout(type(x), tuple(attributes), fixed))
 
 
-KIND = tree.Kind("array", lambda node: (node.parts, node.layout), Layout.build, Layout.parts)
-tree.RESOLVERS.insert(0, lambda cls: KIND if cls is Node else None)
+KIND = tree.Kind("array", lambda node: (node.parts, node.layout), InstanceLayout.build, InstanceLayout.parts)
+tree.RESOLVERS.insert(0, lambda cls: KIND if cls is InstanceNode else None)
 
 
 def kept(function: Function) -> Function:

@@ -422,6 +422,17 @@ for _type in {np.dtype(code).type for code in "?bhilqBHILQefdFD"}:
     )
 
 
+@replaces(np.ndarray.__new__)
+def _new_array(cls: Any, shape: Any, dtype: Any = float, buffer: Any = None, *rest: Any, **options: Any) -> Array:
+    """A subclass may be made on the memory of a traced array, of which it is then a view."""
+    if not subclasses.has_traced([buffer]):
+        return unhooked(np.ndarray.__new__, [cls, shape, dtype, buffer, *rest], options, PURE)
+    if rest or options or np.dtype(dtype) != buffer.dtype or not buffer.flags.c_contiguous:
+        raise refuse("reinterprets the bytes of an array that holds traced values; use view or astype")
+    flat = resolved(np.reshape)(resolved(np.asarray)(buffer), -1)
+    return subclasses.viewed_as(flat[: np.prod(shape, dtype=int)].reshape(shape), cls, None)
+
+
 @replaces(np.seterr)
 def _set_error_handling(*args: Any, **kwargs: Any) -> object:
     will_write(ErrorHandling())

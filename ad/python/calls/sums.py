@@ -29,7 +29,7 @@ _FLOAT = np.dtype(np.float64)
 
 @replaces(math.fsum)
 def _fsum(items: Iterable[Any], /) -> Scalar:
-    array = lists.as_array(items) if lists.usable_rows(items) else items if is_subclass(items) else current(items)  # type: ignore[arg-type]
+    array: Any = lists.as_array(items) if lists.usable_rows(items) else items if is_subclass(items) else current(items)  # type: ignore[arg-type]
     if not (is_traced_data(array) and getattr(array, "ndim", None) == 1):
         numbers = list(map(_as_float, iterate(items)))
         if not is_traced_data(numbers):

@@ -27,7 +27,7 @@ def _slots(cls: type) -> dict[str, MemberDescriptorType]:
 
 
 def attributes_of(array: Any) -> dict[str, Any]:
-    slots = {name: getattr(array, name) for name in _slots(type(array)) if hasattr(array, name)}
+    slots = {name: getattr(array, name) for name in _slots(array.__class__) if hasattr(array, name)}
     return {**vars(array), **slots} if type(array).__dictoffset__ else slots
 
 

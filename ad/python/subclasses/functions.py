@@ -100,17 +100,18 @@ def _sample(x: Any, calls: list[_Spy]) -> Any:
         numbers += np.eye(*x.shape[-2:]) if x.ndim > 1 else 1
     if not is_subclass(x):
         return numbers[()] if getattr(x, "scalar", False) else numbers
-    spy: Any = numbers.view(_spy_class(x.__class__))
+    cls: Any = type(x)
+    spy: Any = numbers.view(_spy_class(cls))
     spy.origin, spy.calls = x, calls
     return spy
 
 
-class _Rehearsal(NamedTuple):
+class _SpiedCall(NamedTuple):
     result: Any
     arguments: list[Any]
 
     @classmethod
-    def of(cls, function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> "_Rehearsal | None":
+    def of(cls, function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> "_SpiedCall | None":
         """None if the class takes part in the call."""
         calls: list[_Spy] = []
         samples, options = _sample(list(args), calls), {name: _sample(x, calls) for name, x in kwargs.items()}
@@ -148,7 +149,7 @@ def on_numbers(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) 
         or any(map(_is_callback, parts_of([*args, *kwargs.values()])))
     ):
         return NotImplemented
-    rehearsal = _Rehearsal.of(getattr(function, "_implementation", function), args, kwargs)
+    rehearsal = _SpiedCall.of(getattr(function, "_implementation", function), args, kwargs)
     return rehearsal.in_class(on_views(function, args, kwargs), rehearsal.result) if rehearsal else NotImplemented
 
 

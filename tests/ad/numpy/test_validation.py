@@ -134,7 +134,7 @@ def test_a_class_may_ask_for_the_first_word():
     assert fg.grad(lambda x: np.sum(x * Scale() + np.multiply(x, Shift())))(np.ones(2)).tolist() == [8, 8]
 
 
-def test_a_subclass_with_arithmetic_of_its_own_is_followed_but_refused_as_an_argument():
+def test_a_subclass_with_arithmetic_of_its_own_is_followed_but_refused_as_a_tangent():
     class Kilometres(np.ndarray):
         def __array_ufunc__(self, ufunc, method, *inputs):
             return ufunc(*(1000 * x.view(np.ndarray) if x is self else x for x in inputs))
@@ -142,7 +142,7 @@ def test_a_subclass_with_arithmetic_of_its_own_is_followed_but_refused_as_an_arg
     far = np.ones(2).view(Kilometres)
     assert fg.grad(lambda x: np.sum(x * far))(np.ones(2)).tolist() == [1000, 1000]
     with pytest.raises(fg.TraceError, match="Kilometres"):
-        fg.grad(np.sum)(far)
+        fg.jvp(np.sum, (np.ones(2),), (far,))
 
 
 def test_a_dtype_that_is_given_as_a_class_keeps_the_derivative():

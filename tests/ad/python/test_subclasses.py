@@ -311,6 +311,7 @@ CASES = {
     "power": lambda x: (x.view(Squaring) ** 2).sum() + (x.view(Squaring) ** 3).sum(),
     "own items": lambda x: math.fsum(x.view(Doubling)) + sum(x.view(Doubling)),
     "vectorize": lambda x: np.vectorize(math.sin)(Tagged(x, 2.0)).total() + np.vectorize(math.cos)(masked(x)).sum(),
+    "on a buffer": lambda x: np.ndarray.__new__(Tagged, (2,), float, x**2).total() + np.ndarray.__new__(Tagged, 1).size,
     "match": lambda x: matched(Tagged(x, 2.0)),
     "named tuple": lambda x: Pair._make(Tagged(x, k) for k in (2.0, 3.0)).second.total(),
     "weak reference": lambda x: (lambda y: weakref.ref(y)().total())(Tagged(x, 2.0)),
