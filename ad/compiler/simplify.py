@@ -172,8 +172,8 @@ class _Builder:
         if any(source is not a for source, a in zip(sources, inputs, strict=True)):
             shape = np.broadcast_shapes(*(a.shape for a in inputs))
             return self(shapes.broadcast, self(primitive, *sources, **params), shape=shape)
-        if primitive is elementwise.power and _is_constant(inputs[1]) and inputs[0].dtype.kind == "f":
-            return self.power(*inputs)
+        if primitive.name == "power" and _is_constant(inputs[1]) and inputs[0].dtype.kind == "f":
+            return self.power(*inputs[:2])
         if primitive is elementwise.accumulate:
             if (joined := self.both_sides(*inputs)) is not None:
                 return joined

@@ -54,7 +54,7 @@ class Neighbourhood:
         """A power, as in ``abs(x) ** 2``, takes the kink out."""
 
         def is_power(user: Node) -> bool:
-            exponent = user.inputs[-1] if user.primitive.name == "power" else 2
+            exponent = user.inputs[1] if user.primitive.name == "power" else 2
             return user.primitive.name in ("square", "power") and type(exponent) is not Var and exponent >= 2
 
         is_zero_there = node.primitive.name == "absolute" or any(_is_same(x, 0) for x in node.inputs)

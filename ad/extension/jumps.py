@@ -189,7 +189,7 @@ class _JumpSearch:
             return kind_of(node) if any(user.primitive.name == "sign" for user in readers) else None
         if name in ("arctan", "tanh") and x.dtype.kind == "f":  # a pole of the operand is a jump
             return _DIRECTION if any(map(self._has_pole, around.makers(x, _SCALINGS))) else None
-        exponent = node.inputs[-1] if name == "power" and type(node.inputs[-1]) is not Var else np.nan
+        exponent = node.inputs[1] if name == "power" and type(node.inputs[1]) is not Var else np.nan
         is_square = name == "square" or exponent == 2 or (name in ("multiply", "matmul") and around.is_of_one(node))
         if x.dtype.kind == "f" and (is_square or name == "hypot"):
             return _DIRECTION if around.is_in_unit_vector(node, self._varies) else None

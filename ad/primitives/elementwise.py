@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from flatgrad.ad.core import ArrayType, Primitive, Tracer, is_inexact, refuse, services
+from flatgrad.ad.core.history import Numbered
 from flatgrad.ad.core.shapes import add_values, broadcasted, sum_to, with_member_rank
 from flatgrad.ad.core.types import Cotangents, DTypeLike, Flags, JvpResult, Value, Values, VjpResult
 
@@ -35,8 +36,8 @@ class Elementwise(Primitive):
     ``c`` maps dtype kinds to C, in which ``{0}`` and ``{1}`` are operands, ``{t}`` is their type and ``{f}`` is
     the suffix of libm's float functions. Other kinds are called back on the host. ``result`` maps the operands'
     dtype to the result's. ``cost`` is its time in additions, roughly. For the kinds in ``scalar``, the CPU's headers
-    have a second form of its function, for code outside the lanes of a vector. That must give the same bits, or a
-    backward pass that computes a value again could miss that it was the maximum.
+    have a second form of its function, for code outside the lanes of a vector. Unless that gives the same bits, a
+    backward pass must not compute the value again: it could miss that the value was a maximum.
     """
 
     total = cheap = True
@@ -169,6 +170,22 @@ class _Shared(Elementwise):
         return self(*args), pullback
 
 
+class _PowerBelow(Elementwise):
+    """``(x, y, above)``: the power ``x ** y``, where ``above`` is ``x ** (y + 1)``. Compiled code divides that by ``x``
+    if it has all its bits. To derivatives and to the analyses of graphs it is any other power."""
+
+    def __init__(self) -> None:
+        code = "fg_power_below_{t}({0}, {1}, {2})"
+        super().__init__(
+            lambda x, y, _: np.power(x, y), *power.partials, name="power_below", cost=2, f=code, scalar="f"
+        )
+        self.name = power.name
+
+    def __call__(self, *args: Any, **params: Any) -> Any:
+        is_plain = not isinstance(args[2], Tracer) or any(isinstance(x, Numbered) for x in args)
+        return power(*args[:2]) if is_plain else super().__call__(*args)
+
+
 class _Cast(Elementwise):
     def code(self, operands: Sequence[str], dtypes: Sequence[np.dtype], **params: Any) -> str:
         (x,), source, target = operands, dtypes[0], params["dtype"]
@@ -247,6 +264,17 @@ def _softmax_weight(x: Value, y: Value, out: Value, exp: Callable[..., Value]) -
     return np.where(np.isinf(out), _share(x, y, x > y), exp(x - out))
 
 
+def is_by_products(exponent: object, more: int = 0) -> bool:
+    """Whether this exponent, with ``more`` added, is a constant for which compiled code calls no ``pow``."""
+    return isinstance(exponent, np.floating) and exponent + more in (-2, -1.5, -1, -0.5, 0, 0.5, 1, 1.5, 2, 3, 4)
+
+
+def _slope_of_power(out: Value, x: Value, y: Value) -> Value:
+    if is_by_products(y, -1) or out.dtype.char not in "fd" or not isinstance(out, Tracer) or isinstance(out, Numbered):
+        return scale(y, x ** (y - 1))
+    return scale(y, power_below(x, y - 1, out))
+
+
 def _boolean(dtype: np.dtype) -> np.dtype:
     return np.dtype(bool)
 
@@ -306,7 +334,8 @@ sqrt = _libm(np.sqrt, lambda out, x: 0.5 / out, c="fg_sqrt_{t}({0})")
 # The root of a sum of squares, which has the derivative 0 at 0 as abs does.
 length = Elementwise(lambda x: np.sqrt(x), lambda out, x: np.where(out == 0, 0, 0.5 / out), name="length_from_square",
                      f="sqrt{f}({0})")
-power = _own(np.power, "fiuc", lambda _, x, y: scale(y, x ** (y - 1)), lambda out, x, y: scale(out, np.log(x)))
+power = _own(np.power, "fiuc", _slope_of_power, lambda out, x, y: scale(out, np.log(x)), scalar="f")
+power_below = _PowerBelow()
 absolute = Elementwise(np.absolute, lambda out, x: _unit(x.conj(), out) if x.dtype.kind == "c" else np.sign(x),
                        result=_real, f="fabs{f}({0})", i="{0} < 0 ? -{0} : {0}", ub="{0}", c="fg_absolute_{t}({0})")
 maximum = Elementwise(np.maximum, lambda _, x, y: _share(x, y, x > y), lambda _, x, y: _share(y, x, y > x),
@@ -330,8 +359,8 @@ _libm(np.ceil, iub="{0}")
 _libm(np.trunc, iub="{0}")
 _libm(np.rint)
 
-_own(np.exp, "fc", lambda out, x: out)
-_own(np.log, "fc", lambda _, x: 1 / x)
+_own(np.exp, "fc", lambda out, x: out, scalar="f")
+_own(np.log, "fc", lambda _, x: 1 / x, scalar="f")
 _own(np.tanh, "fc", lambda out, x: 1 - out * out)
 _own(np.sin, "fc", lambda _, x: np.cos(x))
 _own(np.cos, "fc", lambda _, x: -np.sin(x))

@@ -33,16 +33,15 @@ FG_INLINE T NAME(from_bits)(UNSIGNED x) { union { UNSIGNED bits; T real; } both 
 /* 2^n, from n + ROUNDER. */
 FG_INLINE T NAME(two_to)(T rounded) { return NAME(from_bits)((NAME(bits)(rounded) + BIAS) << MANTISSA); }
 
-/* exp(x - n log 2) - 1 for the nearest n, by Taylor's series. Its even and odd terms are summed side by side. */
+/* exp(x - n log 2) - 1 for the nearest n. Here and below, float32 has Taylor's series and float64 a Chebyshev interpolant.
+   The terms are summed as a tree (Estrin's scheme), which shortens the chain that a scalar waits for. */
 FG_INLINE T NAME(reduced_expm1)(T x, T n) {
-  T r = FMA(n, -LN2_LOW, FMA(n, -LN2_HIGH, x)), s = r * r, even = 1 / 720., odd = 1 / 5040.;
-  if (BITS == 64) {
-    even = FMA(FMA(FMA(1 / 479001600., s, 1 / 3628800.), s, 1 / 40320.), s, even);
-    odd = FMA(FMA(FMA(1 / 6227020800., s, 1 / 39916800.), s, 1 / 362880.), s, odd);
-  }
-  even = FMA(FMA(even, s, 1 / 24.), s, 1 / 2.);
-  odd = FMA(FMA(odd, s, 1 / 120.), s, 1 / 6.);
-  return FMA(FMA(odd, r, even), s, r);
+  T r = FMA(n, -LN2_LOW, FMA(n, -LN2_HIGH, x)), s = r * r, q = s * s;
+  if (BITS == 32) return FMA(FMA(FMA(FMA(1 / 5040., r, 1 / 720.), s, FMA(1 / 120., r, 1 / 24.)), s, FMA(1 / 6., r, 0.5)), s, r);
+  T first = FMA(FMA(0.008333333333326136, r, 0.04166666666666667), s, FMA(0.1666666666666667, r, 0.5));
+  T second = FMA(FMA(2.7557255400206422e-06, r, 2.4801587325547743e-05), s, FMA(1.9841269874820627e-04, r, 0.0013888888888883748));
+  T third = FMA(2.0914686968086876e-09, s, FMA(2.5105217004720745e-08, r, 2.75572736431103e-07));
+  return FMA(FMA(FMA(third, q, second), q, first), s, r);
 }
 
 /* The size of x, but at most the limit. As integers, so that the compiler sees no branch; a NaN becomes the limit. */
@@ -75,18 +74,23 @@ FG_INLINE T NAME(tanh)(T x) {
    s = f / (2 + f). */
 typedef struct { T n, f, s, rest; } NAME(logarithm);
 
-FG_INLINE NAME(logarithm) NAME(reduced_log)(T x) {
+/* For a normal x above zero, which is 2^less times the number that is meant. */
+FG_INLINE NAME(logarithm) NAME(normal_log)(T x, T less) {
   const UNSIGNED root = NAME(bits)(0.7071067811865476), fraction = ((UNSIGNED)1 << MANTISSA) - 1;
-  flag tiny = x < (T)0x1p-100;
-  UNSIGNED shifted = NAME(bits)(x * (tiny ? (T)0x1p60 : 1)) + (NAME(bits)(1) - root);
-  T n = NAME(from_bits)(NAME(bits)(ROUNDER) + (shifted >> MANTISSA)) - (tiny ? ROUNDER + BIAS + 60 : ROUNDER + BIAS);
-  T f = NAME(from_bits)((shifted & fraction) + root) - 1, s = f / (2 + f), z = s * s, series = 2 / 9.;
+  UNSIGNED shifted = NAME(bits)(x) + (NAME(bits)(1) - root);
+  T n = NAME(from_bits)(NAME(bits)(ROUNDER) + (shifted >> MANTISSA)) - (ROUNDER + BIAS + less);
+  T near_one = NAME(from_bits)((shifted & fraction) + root), f = near_one - 1, s = f / (near_one + 1), z = s * s, q = z * z;
+  T series = FMA(FMA(2 / 9., z, 2 / 7.), q, FMA(2 / 5., z, 2 / 3.));
   if (BITS == 64) {
-    series = FMA(FMA(FMA(2 / 21., z, 2 / 19.), z, 2 / 17.), z, 2 / 15.);
-    series = FMA(FMA(FMA(series, z, 2 / 13.), z, 2 / 11.), z, 2 / 9.);
+    T last = FMA(FMA(0.13086767009948175, z, 0.13268759668560612), q, FMA(0.15386240205813478, z, 0.18181795630884753));
+    series = FMA(last, q * q, FMA(FMA(0.2222222239180047, z, 0.2857142857080323), q, FMA(0.4000000000000088, z, 2 / 3.)));
   }
-  series = FMA(FMA(FMA(series, z, 2 / 7.), z, 2 / 5.), z, 2 / 3.);
   return (NAME(logarithm)){n, f, s, FMA(series, z, -f)};
+}
+
+FG_INLINE NAME(logarithm) NAME(reduced_log)(T x) {
+  flag tiny = x < (T)0x1p-100;
+  return NAME(normal_log)(x * (tiny ? (T)0x1p60 : 1), tiny ? (T)60 : 0);
 }
 
 FG_INLINE T NAME(log_or_special)(T x, T y) {
@@ -94,16 +98,29 @@ FG_INLINE T NAME(log_or_special)(T x, T y) {
   return (x > 0) & (x < INFINITY) ? y : special;
 }
 
-FG_INLINE T NAME(log)(T x) {
-  NAME(logarithm) l = NAME(reduced_log)(x);
-  return NAME(log_or_special)(x, FMA(l.n, LN2_HIGH, l.f + FMA(l.s, l.rest, l.n * LN2_LOW)));
-}
+FG_INLINE T NAME(joined_log)(NAME(logarithm) l) { return FMA(l.n, LN2_HIGH, l.f + FMA(l.s, l.rest, l.n * LN2_LOW)); }
+FG_INLINE T NAME(log)(T x) { return NAME(log_or_special)(x, NAME(joined_log)(NAME(reduced_log)(x))); }
 
 /* The quotient puts back what rounding took from 1 + x. */
 FG_INLINE T NAME(log1p)(T x) {
   T sum = 1 + x, lost = (x - (sum - 1)) / sum;
   T y = NAME(log)(sum) + (fg_isfinite(lost) ? lost : 0);
   return x == 0 ? x : y;
+}
+
+/* The same bits for scalars. A branch takes the rare operands away, so that the others wait for no masks. */
+FG_APART T NAME(rare_exp)(T x) { return NAME(exp)(x); }
+FG_APART T NAME(rare_log)(T x) { return NAME(log)(x); }
+
+FG_INLINE T NAME(scalar_exp)(T x) {
+  if (__builtin_expect(!(LIBM(fabs)(x) < (BITS == 32 ? 86 : 707)), 0)) return NAME(rare_exp)(x);
+  T rounded = FMA(x, 1.4426950408889634, ROUNDER);
+  return (1 + NAME(reduced_expm1)(x, rounded - ROUNDER)) * NAME(two_to)(rounded);
+}
+
+FG_INLINE T NAME(scalar_log)(T x) {
+  if (__builtin_expect(!((x >= (T)0x1p-100) & (x < INFINITY)), 0)) return NAME(rare_log)(x);
+  return NAME(joined_log)(NAME(normal_log)(x, 0));
 }
 
 #endif

@@ -1,16 +1,25 @@
 /* NumPy's arithmetic on real numbers, beyond C's own and the functions of elementary.h. */
 
+/* Whether a power has all its bits, so that it gives the power below by a division. */
+FG_INLINE flag NAME(is_normal)(T x) { return (LIBM(fabs)(x) >= (T)(BITS == 32 ? 0x1p-126 : 0x1p-1022)) & fg_isfinite(x); }
+
+/* Its tables give the C library's power little more than half the latency of ours. The last bit may differ. */
+FG_INLINE T NAME(scalar_power)(T x, T y) { return LIBM(pow)(x, y); }
+FG_INLINE T NAME(scalar_power_below)(T x, T y, T above) { return NAME(is_normal)(above) ? above / x : LIBM(pow)(x, y); }
+
 #ifdef FG_VECTOR_MATHS /* vectors.h has them */
 FG_SIMD_FUNCTION T NAME(sin)(T x);
 FG_SIMD_FUNCTION T NAME(cos)(T x);
 FG_SIMD_FUNCTION T NAME(tan)(T x);
 FG_SIMD_FUNCTION T NAME(power)(T x, T y);
+FG_SIMD_FUNCTION T NAME(power_below)(T x, T y, T above);
 FG_SIMD_FUNCTION T NAME(fmod)(T x, T y);
 #else
 FG_INLINE T NAME(sin)(T x) { return LIBM(sin)(x); }
 FG_INLINE T NAME(cos)(T x) { return LIBM(cos)(x); }
 FG_INLINE T NAME(tan)(T x) { return LIBM(tan)(x); }
 FG_INLINE T NAME(power)(T x, T y) { return LIBM(pow)(x, y); }
+FG_INLINE T NAME(power_below)(T x, T y, T above) { return NAME(scalar_power_below)(x, y, above); }
 FG_INLINE T NAME(fmod)(T x, T y) { return LIBM(fmod)(x, y); }
 #endif
 

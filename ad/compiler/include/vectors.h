@@ -1,4 +1,4 @@
-/* sin, cos, tan, pow and fmod on whole vectors. Ordinary operands take a formula with no branches, and the few others libm.
+/* sin, cos, tan, powers and fmod on whole vectors. Ordinary operands take a formula with no branches, and the few others libm.
 
    A branch would keep GCC from vectorising the caller's loop. So real.h only declares these functions, and a
    library of its own has the WANTED one under the names that the vector ABI of x86-64 gives it, for every width. */
@@ -81,8 +81,16 @@ FG_INLINE T NAME(quick_power)(flag is_scalar, T x, T y) {
   return NAME(only_if)(is_scalar, holds, result);
 }
 
+FG_INLINE T NAME(quick_power_below)(flag is_scalar, T x, T y, T above) {
+  return NAME(only_if)(is_scalar, NAME(is_normal)(above), above / x);
+}
+
+#define pow_below(x, y, above) pow(x, y)
+#define pow_belowf(x, y, above) powf(x, y)
+#define CALL(function, ...) function(__VA_ARGS__)
 #define ONE(before, after) before x after
 #define TWO(before, after) before x after, before y after
+#define THREE(before, after) TWO(before, after), before z after
 #define JOINED(a, b, c) a##b##c
 #define JOIN(a, b, c) JOINED(a, b, c)
 #define VECTOR(lanes) T __attribute__((vector_size(lanes * sizeof(T))))
@@ -95,7 +103,7 @@ FG_INLINE T NAME(quick_power)(flag is_scalar, T x, T y) {
     u64 failed = 0;                                                                                \
     FG_UNROLL for (int i = 0; i < lanes * BITS / 64; i++) failed |= is_nan.words[i];               \
     for (int i = 0; __builtin_expect(failed != 0, 0) && i < lanes; i++)                            \
-      if (result.lane[i] != result.lane[i]) result.lane[i] = LIBM(libm)(OPERANDS(, [i]));          \
+      if (result.lane[i] != result.lane[i]) result.lane[i] = CALL(LIBM(libm), OPERANDS(, [i]));    \
     return result.whole;                                                                           \
   }
 
@@ -113,7 +121,7 @@ FG_INLINE T NAME(quick_power)(flag is_scalar, T x, T y) {
 #define FUNCTION(name, libm, OPERANDS, letters)                  \
   T NAME(name)(OPERANDS(T, )) {                                  \
     T result = NAME(quick_##name)(1, OPERANDS(, ));              \
-    return result == result ? result : LIBM(libm)(OPERANDS(, )); \
+    return result == result ? result : CALL(LIBM(libm), OPERANDS(, )); \
   }                                                              \
   WIDTHS(name, libm, OPERANDS, letters)
 
@@ -121,6 +129,7 @@ FG_INLINE T NAME(quick_power)(flag is_scalar, T x, T y) {
 #define DEFINE_cos FUNCTION(cos, cos, ONE, v_)
 #define DEFINE_tan FUNCTION(tan, tan, ONE, v_)
 #define DEFINE_power FUNCTION(power, pow, TWO, vv_)
+#define DEFINE_power_below FUNCTION(power_below, pow_below, THREE, vvv_)
 #define DEFINE_fmod FUNCTION(fmod, fmod, TWO, vv_)
 #define PASTE(name) DEFINE_##name
 #define DEFINE(name) PASTE(name)

@@ -13,7 +13,7 @@ from flatgrad.ad.compiler.runtime import toolchain
 from flatgrad.ad.core import Routine
 from flatgrad.ad.primitives import draws, fourier
 
-_CALLS_VECTOR_MATHS = re.compile(r"fg_(sin|cos|tan|power|fmod|remainder|floor_divide)_f(\d+)")
+_CALLS_VECTOR_MATHS = re.compile(r"fg_(sin|cos|tan|power|power_below|fmod|remainder|floor_divide)_f(\d+)")
 
 
 def _from_scipy(name: str) -> int:

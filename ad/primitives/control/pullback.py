@@ -4,6 +4,7 @@ from flatgrad.ad.core import or_zeros, state, type_of
 from flatgrad.ad.core.graph import Graph, Node, Stage, Staged, Var, select, spread, stage, variables
 from flatgrad.ad.core.tape import vjp_flat
 from flatgrad.ad.core.types import Cotangents, Flags, Value, Values
+from flatgrad.ad.primitives.elementwise import is_by_products, power
 from flatgrad.ad.primitives.indexing import gather, slice_
 
 _DEEPEST = 48  # cheap operations in a row that are computed again. A random number takes more
@@ -44,7 +45,7 @@ class Pullback:
             inputs = variables(node.inputs)
             depth = 1 + max((depths.get(var, 0) for var in inputs), default=0)
             is_part = node.primitive in (gather, slice_) and not costly.isdisjoint(variables(node.inputs[:1]))
-            if node.primitive.cheap and free.issuperset(inputs) and not is_part and depth <= _DEEPEST:
+            if _is_cheap(node) and free.issuperset(inputs) and not is_part and depth <= _DEEPEST:
                 free.update(node.outputs)
                 depths.update(dict.fromkeys(node.outputs, depth))
                 costly.update(() if costly.isdisjoint(inputs) else node.outputs)
@@ -65,6 +66,13 @@ class Pullback:
         graph = self._backward.graph
         reads = self._recover(*saved, *given, *self._outer)
         return graph(*reads, *map(or_zeros, [*cotangents, *sums], graph.inputs[len(reads) :]))
+
+
+def _is_cheap(node: Node) -> bool:
+    """A real power is slow, and its last bit may differ between scalar and vector code."""
+    if node.primitive.name == power.name and node.outputs[0].dtype.kind == "f":
+        return is_by_products(node.inputs[1])
+    return node.primitive.cheap
 
 
 def _worth_redoing(node: Node, free: set[Var], costly: set[Var]) -> bool:

@@ -119,7 +119,7 @@ _SITES = {
     "absolute": [TieSite(0, 0, functools.partial(_is_second_kink, None))],
     "maximum minimum shared_extremum": [TieSite(0, None, functools.partial(_is_second_kink, None))],
     "sqrt": [TieSite(0, 0, _is_steep, counter=steep)],
-    "power": [TieSite(0, 0, _is_steep, counter=steep), _from_infinity(0, _POLES, _is_negative_power)],
+    "power power_below": [TieSite(0, 0, _is_steep, counter=steep), _from_infinity(0, _POLES, _is_negative_power)],
     "arccos arcsin arccosh": [TieSite(0, 1, in_size=True, counter=steep)],
     "exp exp2": [_from_infinity(0, _LOGARITHMS)],
     "logaddexp logaddexp2": [_from_infinity(0, _LOGARITHMS), _from_infinity(1, _LOGARITHMS)],

@@ -127,3 +127,63 @@ def test_ldexp_rounds_once(dtype):
     n = (rng.uniform(-2.2, 2.2, x.size) * np.finfo(dtype).maxexp).astype(int) * rng.choice([1, 1, 1, 2**40], x.size)
     with np.errstate(all="ignore"):
         np.testing.assert_array_equal(fg.jit(lambda x, n: np.ldexp(x, n))(x, n), np.ldexp(x, n))
+
+
+def one_by_one(f, *arrays):
+    """``f`` in a loop that carries a dependence, so that its code is scalar."""
+
+    def run(*arrays):
+        out, i = np.zeros_like(arrays[0]), 0
+        while i < len(out):
+            out[i] = f(*(x[i] for x in arrays))
+            i += 1 + (out[i] < -np.inf)
+        return out
+
+    compiled = fg.jit(run, strict=True)
+    assert "= fg_scalar_" in compiled.source(*arrays)
+    return compiled(*arrays)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("f", [np.exp, np.log])
+def test_scalar_code_has_the_bits_of_vector_code(f, dtype):
+    x = numbers(dtype)
+    with np.errstate(all="ignore"):
+        found = one_by_one(f, x)
+        assert worst_error(found, f(x.astype(np.longdouble))) < 1.1
+    np.testing.assert_array_equal(found, fg.jit(lambda x: f(x))(x))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_the_slope_of_a_power_where_the_power_leaves_the_range(dtype):
+    bases, exponents = np.meshgrid([*numbers(dtype, 40)[::5], *SPECIAL], [0, 1, 2, 3, -1, -2, 0.5, 1.25, -0.75, 7.5])
+    x, y = bases.ravel().astype(dtype), exponents.ravel().astype(dtype)
+    with np.errstate(all="ignore"):
+        below = (x.astype(np.longdouble) ** (y - 1)).astype(dtype)
+        expected = np.where((y == 0) | (below == 0), 0, y * below)
+        away = (x != 0) & np.isfinite(x) | (y >= 1)  # the others are ties, with limits of their own
+        x, y, expected = x[away], y[away], expected[away]
+        slopes = fg.jit(fg.grad(lambda x, y: np.sum(x**y)))
+        assert "fg_power_below" in slopes.source(x, y).rpartition("#undef")[2]
+        scalar = fg.jit(fg.grad(lambda x, y: x**y))
+        for found in slopes(x, y), np.array(list(map(scalar, x, y))):
+            np.testing.assert_allclose(found, expected, 4 * np.finfo(dtype).eps, 8 * np.finfo(dtype).smallest_subnormal)
+
+
+def test_higher_derivatives_of_a_power_in_a_loop():
+    def f(x, p):
+        return fg.fori_loop(0, 3, lambda i, y: y**p, x)
+
+    x, p = 1.3, 1.1
+    n = p**3
+    found = fg.jit(lambda x, p: (fg.grad(fg.grad(f))(x, p), fg.grad(fg.grad(f), 1)(x, p)))(x, p)
+    expected = n * (n - 1) * x ** (n - 2), 3 * p**2 * x ** (n - 1) * (1 + n * np.log(x))
+    np.testing.assert_allclose(found, expected, 1e-13)
+
+
+def test_the_largest_of_some_powers_keeps_its_derivative_under_a_branch():
+    """The maximum of five is scalar code, and the comparison with it need not be."""
+    slope = fg.jit(fg.grad(lambda x, p: fg.cond(p > 0, lambda: np.max(x**p, axis=1).sum(), lambda: p)))
+    x = rng.uniform(1, 9, (4000, 5))
+    expected = np.where(x == x.max(axis=1, keepdims=True), 1.7 * x**0.7, 0)
+    np.testing.assert_allclose(slope(x, 1.7), expected, 1e-14)
