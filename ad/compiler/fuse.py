@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import replace
 
 from flatgrad.ad.compiler.program import WORLD, Block, Buffer, Kernel, Op, ProductStep, Program, Step, View
 from flatgrad.ad.core import Shape
@@ -73,12 +72,14 @@ def _merge_back(steps: list[Step], position: int) -> int | None:
     assert isinstance(kernel, Kernel)
     is_copy = _moved(kernel) is not None
     awaited, ahead, behind = Step(), list[Step](), list[Step]()
-    for earlier in range(position - 1, max(position - 1 - (_COPY_REACH if is_copy else _REACH), -1), -1):
+    reach = range(max(position - (_COPY_REACH if is_copy else _REACH), 0), position)
+    farthest = next((k for k in reach if _pays(steps[k], kernel)), position)
+    for earlier in reversed(range(farthest, position)):
         step = steps[earlier]
         if isinstance(step, Kernel) and len(step.ops) + len(kernel.ops) > _MOST_OPS:
             break
         blocked = step.conflicts(awaited)
-        if isinstance(step, Kernel) and not blocked and _merge(step, kernel):
+        if isinstance(step, Kernel) and not blocked and _pays(step, kernel) and _merge(step, kernel):
             steps[earlier : position + 1] = [*ahead[::-1], step, *behind[::-1]]
             return earlier + len(ahead)
         if not isinstance(step, Kernel) and not is_copy:
@@ -91,16 +92,22 @@ def _merge_back(steps: list[Step], position: int) -> int | None:
     return None
 
 
-def _merge(first: Kernel, second: Kernel) -> bool:
-    """Append the second kernel to the first, if that pays and each element's work stays its own."""
-    if first.size != second.size:
+def _pays(first: Step, second: Kernel) -> bool:
+    """Whether merging the two would save anything."""
+    if not isinstance(first, Kernel) or first.size != second.size:
         return False
-    if first.size > 1:
-        if WORLD in first.writes or WORLD in second.writes:  # checks keep their order, and others their vectors
-            return False
-        waits = any(op.picks and op.kind == "load" for op in second.ops)  # a gather is better off with its reader
-        if not any(buffer in first.writes or (buffer in first.reads and not waits) for buffer in second.reads):
-            return False
+    if first.size == 1:
+        return True
+    if WORLD in first.writes or WORLD in second.writes:  # checks keep their order, and others their vectors
+        return False
+    if not first.writes.keys().isdisjoint(second.reads.keys()):
+        return True
+    is_shared = not first.reads.keys().isdisjoint(second.reads.keys())
+    return is_shared and not any(op.picks and op.kind == "load" for op in second.ops)  # a gather waits for its reader
+
+
+def _merge(first: Kernel, second: Kernel) -> bool:
+    """Append the second kernel to the first, if each element's work stays its own."""
     shape, before, after = first.shape, first.ops, _reshaped(second, first.shape)
     if after is None:
         shape, before, after = second.shape, _reshaped(first, second.shape) or [], second.ops
@@ -116,12 +123,15 @@ def _reshaped(kernel: Kernel, shape: Shape) -> list[Op] | None:
         return kernel.ops
     if kernel.has_boxes:
         return None
+    views: dict[View | None, View | None] = {None: None}
+    for old in dict.fromkeys(op.view for op in kernel.ops if op.view):
+        if not (view := old.reshape(shape)):
+            return None
+        views[old] = view.broadcast(shape)
     new: dict[Op, Op] = {}
     for op in kernel.ops:
-        view = op.view and op.view.reshape(shape)
-        if op.view and not view:
-            return None
-        new[op] = replace(op, args=tuple(new[arg] for arg in op.args), view=view and view.broadcast(shape))
+        args = tuple(new[arg] for arg in op.args)
+        new[op] = Op(op.kind, op.dtype, args, views[op.view], op.picks, op.operator, op.detail, op.box, op.line)
     return list(new.values())
 
 

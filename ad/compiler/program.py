@@ -173,7 +173,8 @@ class Step:
     def include(self, other: "Step") -> None:
         for own, extents in ((self.reads, other.reads), (self.writes, other.writes)):
             for buffer, extent in extents.items():
-                _widen(own, buffer, extent)
+                if own.setdefault(buffer, extent) != extent:
+                    _widen(own, buffer, extent)
 
     def enclose(self, blocks: Sequence["Block"], inner: Iterable[View] = ()) -> None:
         """Take on what these blocks do to memory outside them."""

@@ -10,7 +10,7 @@ from flatgrad.ad.compiler.ir.nodes import Body, Handle, LoopKind, Pointer, Proce
 from flatgrad.ad.primitives.elementwise import Elementwise
 
 # In operations of the code.
-_LONGEST_WHOLE = 3000  # a function up to this stays as it is
+_LONGEST_WHOLE = 6000  # a function up to this stays as it is
 _LONGEST_BODY, _PART = 800, 400  # of a loop or a branch in a longer one, and of what a longer body is cut into
 
 

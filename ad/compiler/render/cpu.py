@@ -58,7 +58,7 @@ class CpuRenderer(PartsRenderer):
         text = super().expr(expr)
         if isinstance(expr, ir.Apply) and isinstance(expr.operator, Elementwise) and not self._has_vectors:
             has_own = getattr(expr.args[-1].dtype, "kind", "?") in expr.operator.scalar
-            return text.replace("fg_", "fg_scalar_", 1) if has_own else text
+            return f"fg_scalar_{text[3:]}" if has_own and text.startswith("fg_") else text
         return text
 
     def function(self, function: Procedure) -> str:

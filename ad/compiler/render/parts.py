@@ -8,8 +8,11 @@ from flatgrad.ad.compiler.ir import walks
 from flatgrad.ad.compiler.ir.nodes import Body, Handle, Pointer, Scalar, Statement
 from flatgrad.ad.compiler.render.c import TASK, Renderer, of_value, spelled
 from flatgrad.ad.compiler.render.text import Source, braced
+from flatgrad.ad.primitives.elementwise import Elementwise
 
 Name = Scalar | Pointer
+_SHORT = {"add", "accumulate", "subtract", "multiply", "square"}  # of complex numbers
+_COSTLY = 8
 
 
 class _Frame:
@@ -49,6 +52,12 @@ def _has_parts(body: Body) -> bool:
     )
 
 
+def _is_long(expr: ir.Apply) -> bool:
+    if not isinstance(expr.operator, Elementwise) or not expr.operator.calls_header(dtype := expr.args[-1].dtype):
+        return False
+    return expr.operator.name not in _SHORT if getattr(dtype, "kind", "") == "c" else expr.operator.cost >= _COSTLY
+
+
 def _declared(name: Name, text: str) -> str:
     return f"{spelled(name.dtype)} *{text}" if isinstance(name, Pointer) else f"{of_value(name.dtype)} {text}"
 
@@ -71,6 +80,19 @@ class PartsRenderer(Renderer):
     def name(self, thing: Name) -> str:
         frame, own = self._frame, super().name(thing)
         return f"frame->{own}" if frame and thing in frame.fields and thing not in frame.local else own
+
+    def expr(self, expr: ir.Expr) -> str:
+        """Outside the loops that are left whole, a long formula is written once and called."""
+        if not self._frame or self._frame.is_in_loop or not isinstance(expr, ir.Apply) or not _is_long(expr):
+            return super().expr(expr)
+        operands = [Scalar(arg.dtype) for arg in expr.args]
+        with self.scope():
+            parameters = [_declared(x, self.name(x)) for x in operands]
+            result = self.expr(ir.Apply(expr.operator, operands, expr.dtype))
+        function = self.source.function(
+            f"FG_KERNEL {of_value(expr.dtype)}", "formula", parameters, [f"return {result};"]
+        )
+        return f"{function}({', '.join(map(self.operand, expr.args))})"
 
     def task(self, body: Body) -> list[str]:
         if not _has_parts(body):
