@@ -32,7 +32,8 @@ from flatgrad.ad.primitives.special_points.facts import Facts, Sign, constant
 from flatgrad.ad.primitives.special_points.nesting import COUNT, NONE, active_inputs, inputs_from, is_transparent
 from flatgrad.ad.primitives.special_points.probe import TieProbe, is_opaque, steep, tie
 
-NEXT_TO_NOTHING = 2e-7  # a threshold up to this stands for 0
+# A threshold up to this stands for 0. That of a square is lower, since nearby points must lie beyond its root.
+NEXT_TO_NOTHING, _OF_A_SQUARE = 2e-5, 2e-7
 _COMPARING, _IN_ISCLOSE = {"cast", "broadcast", "copy", "subtract", "absolute"}, 4  # operations, and so many in a row
 
 
@@ -60,7 +61,9 @@ def _is_threshold(position: int, watch: "TieWatch", operands: Sequence[Source]) 
     origin = watch.origin(watch.resolve(operands[position]))
     is_tolerance = not watch.is_active(operands[1 - position]) or bool(origin and origin.primitive is e.absolute)
     may_be_small = is_tolerance if limit is None else _is_small(limit).any()
-    return bool(may_be_small) and Sign.UNKNOWN < watch.sign(operands[position]) < Sign.POSITIVE
+    if not may_be_small or not Sign.UNKNOWN < (sign := watch.sign(operands[position])) < Sign.POSITIVE:
+        return False
+    return limit is None or sign is not Sign.SQUARES or bool((limit <= _OF_A_SQUARE).any())
 
 
 def _is_small(limit: Value) -> Value:
