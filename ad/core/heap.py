@@ -1,5 +1,6 @@
 """The one walk over what an object can reach. It asks the garbage collector, and so misses no kind of container."""
 
+import functools
 import gc
 import logging
 import sys
@@ -21,15 +22,16 @@ ANY_GLOBAL = {"globals", "eval", "exec"}
 _IS_COLLECTED = 1 << 14  # in the flags of a type
 
 
-def names(code: CodeType) -> set[str]:
+@functools.lru_cache(1 << 15)
+def names(code: CodeType) -> frozenset[str]:
     """The globals and attributes that some code names, in its nested functions too."""
-    return set(code.co_names).union(*(names(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
+    return frozenset(code.co_names).union(*(names(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
 
 
 def _named(code: CodeType, scope: dict[str, object], beside: Iterable[object]) -> list[object]:
     """The globals that some code names, and the attributes that it names of the user's modules."""
     wanted, seen = names(code), {id(scope)}
-    found = [x for name, x in list(scope.items()) if name in wanted or wanted & ANY_GLOBAL]
+    found = list(scope.values()) if wanted & ANY_GLOBAL else [scope.get(name) for name in sorted(scope.keys() & wanted)]
     modules = [*found, *beside]
     for x in modules:
         if isinstance(x, ModuleType) and not is_library(x.__name__) and id(vars(x)) not in seen:

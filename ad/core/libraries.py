@@ -46,6 +46,7 @@ def is_inlined(module: str | None) -> bool:
     )
 
 
+@functools.cache
 def is_within(module: str | None, package: str) -> bool:
     return f"{module}.".startswith(f"{package}.")
 
@@ -72,6 +73,11 @@ def is_interface(cls: type) -> bool:
 def is_installed(file: str) -> bool:
     """Whether a file belongs to a package, which the user does not edit."""
     return "site-packages" in file or "dist-packages" in file
+
+
+@functools.cache
+def is_of_a_package(module: str | None) -> bool:
+    return is_installed(getattr(sys.modules.get(str(module)), "__file__", None) or "")
 
 
 def home(cls: type) -> str:

@@ -506,6 +506,8 @@ def unwrap(x: Any) -> Any:
         items = [unwrap(item) for item in x]
         return items if isinstance(x, list) else tuple(items)
     if type(x).__module__ != "builtins" and hasattr(type(x), "__array__") and not isinstance(x, np.generic | Tracer):
+        if hasattr(type(x), "specialised"):  # its length is traced
+            return x.specialised("converts").value
         if holds_traced([x]):
             return asvalue(x)
         return unwrap(x.data if getattr(x, "_wraps_arrays", False) else np.asarray(x))

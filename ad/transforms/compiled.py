@@ -155,7 +155,7 @@ class Jitted(Generic[P, T]):
                     if variant.reruns and not (is_final(failure) or isinstance(failure, TraceError)):
                         raise Untraceable(failure) from None
                     raise
-                is_new = miss.is_other_path and not is_fresh
+                is_new = miss.is_other_path and not (is_fresh and (miss.lines or tried))  # a trace may fill a cache
                 is_hopeless |= not is_new and variant.pinned.issuperset(miss.lines)
                 error, pinned = failure, pinned | variant.pinned | set(miss.lines)
                 tried.append(variant)

@@ -248,6 +248,9 @@ class RunTimeArray(NDArrayOperatorsMixin):
     def setflags(self, write: bool | None = None) -> None:
         self.writable().setflags(write)
 
+    def item(self, *index: Any) -> object:
+        return self.specialised("takes .item of").item(*index)
+
     def fill(self, value: object) -> None:
         self[...] = value
 

@@ -272,6 +272,13 @@ def _item(array: TracedArray, *index: Any) -> Array:
     return as_python(array if not index else array.flat[index[0]] if len(index) == 1 else array[index])
 
 
+def item_of(array: RunTimeArray, *index: Any) -> Array:
+    """``item`` of an array whose length is traced."""
+    if len(index) == array.ndim and tuple not in map(type, index):
+        return as_python(access.item(array, index))
+    return _item(array.specialised("takes .item of"), *index)
+
+
 def _as_list(array: Array) -> Sequence[object] | Array:
     return allocated([_as_list(row) for row in array]) if array.ndim else as_python(array)
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from flatgrad.ad.core import heap, refuse, state, tree
 from flatgrad.ad.core.errors import OuterEffect
+from flatgrad.ad.core.libraries import is_of_a_package
 from flatgrad.ad.numpy.boundary import is_numeric
 from flatgrad.ad.numpy.extents import RunTimeArray
 from flatgrad.ad.python import access
@@ -14,13 +15,19 @@ from flatgrad.ad.python.memory.mutation import is_traced_data, store_entry
 from flatgrad.ad.python.memory.regions import forbid_for_good
 from flatgrad.ad.python.memory.session import is_older, local
 from flatgrad.ad.python.memory.transaction import Transaction
-from flatgrad.ad.python.memory.unhooked import name_of, reaches_traced
+from flatgrad.ad.python.memory.unhooked import has_outer_promotions, is_traced, name_of
 
 Hooked = Callable[[], Callable[..., Any]]  # gives the wrapped function, with hooks
 
 
 def _as_key(x: object) -> object:
     return x if is_moving(x) else key(x)
+
+
+def _ends_the_search(x: Any) -> bool:
+    """What an installed package defines at its top level leads to all of that package."""
+    is_defined = heap.is_code(x) and "<locals>" not in x.__qualname__ and not getattr(x, "__closure__", None)
+    return is_traced(x) or (is_defined and is_of_a_package(x.__module__) and not has_outer_promotions())
 
 
 def through(wrapper: Any, hooked: Hooked, /, *args: object, **kwargs: object) -> object:
@@ -34,10 +41,12 @@ def through(wrapper: Any, hooked: Hooked, /, *args: object, **kwargs: object) ->
             args, kwargs = tuple(map(_as_key, args)), {name: _as_key(x) for name, x in kwargs.items()}
     now, index = local.now, (args, *kwargs.items())
     if id(wrapper) not in now.memos and is_older(wrapper, 1):
-        if not reaches_traced([wrapper.__wrapped__, index]):
+        if not any(map(is_traced, heap.reach([wrapper.__wrapped__, index], _ends_the_search))):
             if local.reads:
                 return local.reads.call_again(wrapper, args, kwargs, name_of(wrapper))
-            return wrapper(*args, **kwargs)
+            if any(map(is_traced, heap.reach([result := wrapper(*args, **kwargs)], heap.is_code))):
+                wrapper.cache_clear()  # it has found one in its package's globals
+            return result
         if local.reads and local.reads.inputs and wrapper.cache_info().currsize:
             raise refuse(f"calls {name_of(wrapper)}, whose cache may hold what it made of earlier values")
     if id(wrapper) not in now.memos:

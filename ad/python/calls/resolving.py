@@ -24,6 +24,7 @@ import numpy as np
 
 from flatgrad.ad.core import heap
 from flatgrad.ad.core.libraries import Author, author, is_inlined, is_library
+from flatgrad.ad.numpy.extents import RunTimeArray
 from flatgrad.ad.numpy.handle import TracedArray
 from flatgrad.ad.python import subclasses
 from flatgrad.ad.python.calls import (  # noqa: F401
@@ -326,6 +327,8 @@ def call(function: Any, staged: bool) -> Function:
             return functools.partial(subclasses.view, function.__self__)
         own = builtin.array_method(function.__self__, function)
         return own or arrays.traced_method(function, libraries.of_flatgrad(function))
+    if kind is MethodType and function.__func__ is RunTimeArray.item:
+        return MethodType(builtin.item_of, function.__self__)
     if kind is MethodType and (is_users(function.__func__) or type(function.__func__) in _WRAPPERS):
         return MethodType(call(function.__func__, staged), function.__self__)
     if id(function) in IN_THE_CALLER:

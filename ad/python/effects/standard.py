@@ -135,6 +135,7 @@ ROWS: Rows = {
         (KEEPS, "SimpleNamespace MappingProxyType MethodType GenericAlias"),
         (PURE, f"MappingProxyType: {OPERATORS} {_LOOKING}"),
     ],
+    "weakref": [(STORES, "WeakValueDictionary: __setitem__")],
     "enum": [(PURE, "auto unique"), (PURE, "EnumType: __call__"), (PURE, f"EnumType Enum Flag: {OPERATORS}")],
     "re": [(PURE, "*"), (PURE, "Pattern Match: *"), (PURE, "Match: __getitem__")],
     "string": [(PURE, "*"), (PURE, "Template Formatter: *")],

@@ -10,7 +10,7 @@ from typing import Any
 from flatgrad.ad.core import heap, refuse, state
 from flatgrad.ad.core.dispatch import is_of_pandas
 from flatgrad.ad.core.errors import OuterEffect, user_line
-from flatgrad.ad.core.libraries import Author, author, is_library, is_statistical
+from flatgrad.ad.core.libraries import Author, author, is_library, is_of_a_package, is_statistical
 from flatgrad.ad.numpy.conversions import NUMERALS
 from flatgrad.ad.numpy.extents import RunTimeArray
 from flatgrad.ad.python.effects import Effects, World
@@ -62,6 +62,18 @@ def _has_hooks(x: object) -> bool:
 
 def _ends_a_known_call(x: object) -> bool:
     return _has_hooks(x) or (isinstance(x, type) and not _has_protocols(x))
+
+
+def has_outer_promotions() -> bool:
+    """Whether an outer array may have stale memory. That of any other shows by its NaN."""
+    return any(is_older(own.owner, 1) for own in local.now.promotions.values())
+
+
+def _end_of_known_calls() -> Callable[[object], bool]:
+    """A package's class leads to all of the package. That matters only for changes to undo and stale memory."""
+    if local.transaction or local.now.regions or has_outer_promotions():
+        return _ends_a_known_call
+    return lambda x: (isinstance(x, type) and is_of_a_package(x.__module__)) or _ends_a_known_call(x)
 
 
 def is_traced(x: object) -> bool:
@@ -119,7 +131,7 @@ def require_current(things: Iterable[object], name: str) -> None:
     if local.reads:
         local.reads.look(things := list(things), opens=True)
     if local.now.has_stand_ins:
-        _reach(things, name, _ends_a_known_call)
+        _reach(things, name, _end_of_known_calls())
 
 
 def require_hashable(key: object) -> None:
@@ -249,7 +261,9 @@ def unhooked(
         if effects is None:
             local.reads.watch_global_generators()
         local.reads.look([original, *args, *kwargs.values()], effects is not None, opens=True)
-    reached = _reach([original, *args, *kwargs.values()], name, _has_hooks if effects is None else _ends_a_known_call)
+    reached = _reach(
+        [original, *args, *kwargs.values()], name, _has_hooks if effects is None else _end_of_known_calls()
+    )
     if local.reads and any(is_users(x) or is_statistical(type(x)) for x in reached):
         local.reads.watch_global_generators()
     for x in reached:

@@ -172,3 +172,40 @@ def test_a_number_among_the_labels_of_a_table():
 
     np.testing.assert_array_equal(fg.grad(f)(LOW), [1, 1])
     compiles(f)
+
+
+class Versor(np.ndarray):
+    def __new__(cls, q):
+        made = super().__new__(cls, q.shape, float, q)
+        made.numbers = q
+        return made
+
+
+def test_a_subclass_that_is_made_on_a_buffer():
+    def f(x):
+        versor = Versor(2 * x)
+        versor.numbers[0] = x[1] ** 2
+        return np.sum(np.asarray(versor) ** 3) * isinstance(versor, Versor)
+
+    differentiates(f)
+
+
+def test_selections_in_nested_tuples_and_their_items():
+    def f(x):
+        y = x[x > 0.35]
+        return np.concatenate(((y, y), (2 * y, y))).sum() + np.array([y, y]).sum() * y.item(np.argmin(y))
+
+    compiles(f)
+    np.testing.assert_allclose(fg.jit(fg.grad(f), strict=True)(HIGH), [5.8, 8.4])
+
+
+def test_a_cache_that_compares_within_a_tolerance():
+    last = {"k": None}
+
+    def resistance(k):
+        if last["k"] is None or not np.abs(k - last["k"]) / k < 1e-6:
+            last.update(k=k, result=1 / k**2)
+        return last["result"]
+
+    resistance(2.0)
+    np.testing.assert_allclose(fg.grad(resistance)(2.0), -0.25, rtol=1e-5)

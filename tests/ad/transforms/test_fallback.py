@@ -549,3 +549,14 @@ def test_a_slow_trace_that_fails_on_one_path_is_not_tried_on_every_call(monkeypa
         jitted(HIGH)
     traces.clear()
     assert jitted(HIGH) == opaque(np.full(3, HIGH[1])) and len(traces) == 1  # which is Python's own call
+
+
+def test_a_trace_that_fills_a_librarys_cache_is_tried_again_beside_another_thread(monkeypatch):
+    table, model = pytest.importorskip("pandas").DataFrame({"a": [1.0, 2.0]}), types.SimpleNamespace()
+
+    def f(w):
+        model.results = table.assign(c=table["a"] * w)
+        return model.results["c"].sum()
+
+    monkeypatch.setattr("threading.active_count", lambda: 2)
+    assert fg.jit(f, strict=True)(LOW) == pytest.approx(1.7)
