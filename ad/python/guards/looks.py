@@ -53,7 +53,8 @@ def _holds_nothing(x: Any) -> bool:
 
 def _fields(x: object) -> list[object]:
     """What holds the data of an object in Cython. Its other fields may be caches."""
-    return [part for part in heap.parts(x) if isinstance(part, tuple | list) or is_any_plain(part)]
+    holders = (part for part in heap.parts(x) if isinstance(part, tuple | list) or is_any_plain(part))
+    return [part for part in holders if not _holds_nothing(part)]
 
 
 def _is_by_value(entries: dict[object, object]) -> bool:

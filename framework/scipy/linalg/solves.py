@@ -160,7 +160,7 @@ def lu(a: ArrayLike, permute_l: bool = False, p_indices: bool = False) -> tuple[
 @covers_checked(sl.solve_banded)
 def solve_banded(l_and_u: tuple[int, int], ab: ArrayLike, b: ArrayLike) -> Value:
     band, side = alike(ab, b)
-    if band.ndim != 2 or side.ndim > 2 or np.ndim(l_and_u) != 1:
+    if band.ndim != 2 or side.ndim > 2 or any(map(np.ndim, l_and_u)):
         refuse_option("linalg.solve_banded", "a stack of systems (use vmap)")
     lower, upper = map(int, l_and_u)
     if band.shape[-1:] != side.shape[:1]:
