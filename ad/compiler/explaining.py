@@ -13,10 +13,11 @@ from flatgrad.ad.compiler.ir import nodes as ir
 from flatgrad.ad.compiler.ir import walks
 from flatgrad.ad.compiler.ir.nodes import Body, Builtin, LoopKind
 from flatgrad.ad.compiler.pipeline import Compiled
-from flatgrad.ad.compiler.program import CallStep, LoopStep, MapStep, ProductStep, Program, Step, walk
+from flatgrad.ad.compiler.program import CallStep, Kernel, LoopStep, MapStep, ProductStep, Program, Step, walk
 from flatgrad.ad.core.errors import SourceLine
 
 _SAMPLED_FOR, _BETWEEN_SAMPLES = 0.5, 1e-4  # seconds
+_COPIED = 256  # elements from which a copy is reported
 _ELSEWHERE = "elsewhere"
 
 
@@ -117,6 +118,18 @@ def _saved(steps: Sequence[Step]) -> int:
     return total
 
 
+def _copies(steps: Sequence[Step]) -> Iterator[tuple[SourceLine | None, str]]:
+    """Of large arrays inside loops, where the iteration then changes only a small part."""
+    for loop in (step for step in walk(steps) if isinstance(step, LoopStep)):
+        kernels = [step for step in walk(loop.body.steps) if isinstance(step, Kernel)]
+        stores = [(kernel, op) for kernel in kernels for op in kernel.ops if op.kind == "store"]
+        edited = {op.view.buffer for kernel, op in stores if _COPIED * kernel.size <= op.view.buffer.size}
+        for kernel, op in stores:
+            is_copy = op.args[0].kind == "load" and op.args[0].view.buffer.size == kernel.size >= _COPIED
+            if is_copy and not edited.isdisjoint([op.view.buffer, op.args[0].view.buffer]):
+                yield op.line, f"copies {_bytes(kernel.size * op.dtype.itemsize)} on each iteration"
+
+
 def _order(line: str) -> tuple[str, int]:
     file, _, number = line.rpartition(":")
     return (file, int(number)) if number.isdigit() else ("~", 0)
@@ -142,7 +155,7 @@ def explain(compiled: Any, traced: Iterable[tuple[str, str]]) -> Explanation:
         notes.setdefault(place, {})[what] = None
     for step in steps:
         notes.setdefault(str(step.line or _ELSEWHERE), {"loop compiled once": None})
-    for line, what in sorted(found, key=lambda pair: pair[1]):
+    for line, what in sorted([*found, *_copies(program.body.steps)], key=lambda pair: pair[1]):
         notes.setdefault(str(line or _ELSEWHERE), {})[what] = None
     rows = [Finding(line, "; ".join(notes[line])) for line in sorted(notes, key=_order)]
     memory = (code.arena_size if is_cpu else code.plan.size) + sum(view.buffer.nbytes for view in program.new_outputs)

@@ -16,7 +16,7 @@ from flatgrad.ad.primitives import elementwise
 from flatgrad.ad.primitives.control.branch import branch
 from flatgrad.ad.primitives.control.loop import loop
 from flatgrad.ad.primitives.control.mapping import mapped
-from flatgrad.ad.primitives.effects import check
+from flatgrad.ad.primitives.effects import check, is_anonymous
 from flatgrad.ad.primitives.elementwise import Elementwise, multiply
 from flatgrad.ad.primitives.indexing import Region, scatter, slice_, update
 from flatgrad.ad.primitives.products import matmul
@@ -50,9 +50,12 @@ def inlined(graph: Graph) -> Graph:
     return prune(_rewritten(graph, False, math.inf))[0]
 
 
-def _rewritten(graph: Graph, gpu: bool, longest: float = LONGEST_REDUCTION) -> Graph:
-    builder = _Builder(gpu, longest)
-    outputs = builder.inline(graph, graph.inputs)
+def _rewritten(graph: Graph, gpu: bool, longest: float = LONGEST_REDUCTION, fillings: Sequence[Atom] = ()) -> Graph:
+    """An input whose place in ``fillings`` holds a constant is that number throughout."""
+    builder, args = Builder(gpu, longest), list(graph.inputs)
+    for k, filling in enumerate(fillings):
+        args[k] = builder(shapes.broadcast, filling, shape=args[k].shape) if _is_constant(filling) else args[k]
+    outputs = builder.inline(graph, args)
     return Graph(graph.inputs, builder.nodes, outputs)
 
 
@@ -60,12 +63,20 @@ def _is_constant(atom: Atom) -> bool:
     return type(atom) is not Var
 
 
+def _are_equal(a: Atom, b: Atom) -> bool:
+    return a.tobytes() == b.tobytes() if _is_constant(a) and _is_constant(b) else a is b
+
+
+def _has_exact_reciprocal(x: Any) -> bool:
+    return x.dtype.char in "fd" and abs(math.frexp(x)[0]) == 0.5 and abs(math.frexp(x)[1]) < 100
+
+
 def _by_real_products(a: Value, b: Value) -> list[Value]:
     (p, q), (r, s) = ((elementwise.real(z), elementwise.imag(z)) for z in (a, b))
     return [elementwise.make_complex(matmul(p, r) - matmul(q, s), matmul(p, s) + matmul(q, r))]
 
 
-class _Builder:
+class Builder:
     """Collects the nodes of the new graph. Each goes through the rules as it is added."""
 
     def __init__(self, gpu: bool, longest: float) -> None:
@@ -86,7 +97,9 @@ class _Builder:
                 results = self.inline(node.graphs[0 if inputs[0] else 1], inputs[1:])
             elif node.primitive in (loop, branch, mapped):
                 longest = LONGEST_REDUCTION if self.gpu and node.primitive is mapped else self.longest
-                graphs = tuple(_rewritten(inner, self.gpu, longest) for inner in node.graphs)
+                # A side that adds to zeros from outside would go through the whole array.
+                fillings = [self.before(shapes.broadcast, a) for a in inputs[1:] if node.primitive is branch]
+                graphs = tuple(_rewritten(inner, self.gpu, longest, fillings) for inner in node.graphs)
                 results = self.append(node.primitive, inputs, {**node.params, "graphs": graphs})
             else:
                 results = self.inline(node.graphs[0], inputs)
@@ -105,6 +118,9 @@ class _Builder:
     def add(self, primitive: Primitive, inputs: Sequence[Atom], params: dict[str, Any]) -> Sequence[Atom]:
         if primitive is check and _is_constant(inputs[0]) and inputs[0]:
             return []
+        if primitive is check and inputs[0].shape and is_anonymous(params):
+            everywhere = self(reduce_min, inputs[0], axes=tuple(range(len(inputs[0].shape))))
+            return self.add(check, [everywhere], {**params, "batch_axes": 0})
         if primitive.effect:
             return self.append(primitive, inputs, params)
         key = (primitive, *[(a.dtype, a.tobytes()) if _is_constant(a) else a for a in inputs], *params.items())
@@ -174,6 +190,12 @@ class _Builder:
             return self(shapes.broadcast, self(primitive, *sources, **params), shape=shape)
         if primitive.name == "power" and _is_constant(inputs[1]) and inputs[0].dtype.kind == "f":
             return self.power(*inputs[:2])
+        if primitive is elementwise.divide and _is_constant(inputs[1]) and _has_exact_reciprocal(inputs[1]):
+            return self(multiply, inputs[0], 1 / inputs[1])
+        if primitive is elementwise.where and inputs[1].shape == inputs[2].shape and _is_constant(inputs[0]):
+            return inputs[1 if inputs[0] else 2]
+        if primitive is elementwise.where and _are_equal(*inputs[1:]):
+            return self(shapes.broadcast, inputs[1], shape=np.broadcast_shapes(*(a.shape for a in inputs)))
         if primitive is elementwise.accumulate:
             if (joined := self.both_sides(*inputs)) is not None:
                 return joined
@@ -182,6 +204,8 @@ class _Builder:
             for factor, other in (inputs, inputs[::-1]):
                 if _is_constant(factor) and factor == 1 and factor.dtype.kind != "c":
                     return other
+                if _is_constant(factor) and primitive is not multiply and factor == 0:
+                    return self(shapes.broadcast, factor.dtype.type(0), shape=other.shape)
                 if _is_constant(factor) and primitive is not multiply and factor != 0 and np.isfinite(factor):
                     return self(multiply, factor, other)
         return None

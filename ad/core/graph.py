@@ -355,6 +355,14 @@ class Stage(Trace):
         return Closure(with_inputs(graph, needed + [True] * len(inputs)), select(list(self.captured.values()), needed))
 
 
+class Repeated(Stage):
+    """Records the body of a loop or of a map, which runs at ``most`` so often."""
+
+    def __init__(self, most: int | None = None) -> None:
+        super().__init__(None)
+        self.most = most
+
+
 @dataclass(frozen=True)
 class Closure:
     """A graph, and the values of its first inputs."""

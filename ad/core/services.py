@@ -12,6 +12,6 @@ add_sequences: Callable[[Value, Value], Value]  # primitives/control/sums.py
 sum_sequences: Callable[[Value], Value]  # the same
 # Batching for a primitive without a rule; primitives/control/mapping.py
 map_primitive: Callable[[Primitive, Values, Flags, Params], Any]
-automatic_reversal: Callable[..., Any]  # for a loop that would save too much; primitives/control/policies.py
+checkpointing: Callable[..., Any]  # for a loop that would save too much; compiler/graph/checkpoints.py
 scipy_twin: Callable[[object], Any]  # what runs in place of SciPy's; framework/scipy/twins.py
 run_on_gpu: Callable[[Primitive, Values, Params], Any]  # one primitive outside jit; compiler/pipeline.py

@@ -83,7 +83,7 @@ class _ThreadState(threading.local):
         self.on_growth: Callable[[int], None] | None = None  # is told now and then how many values a derivative has
         self.shown: dict[str, Value] = {}  # the numbers with a derivative that have been turned into text, by that
         self.line: SourceLine | None = None  # of the operations being recorded again, far from the user's code
-        self.loops: dict[str, str] | None = None  # what became of each Python loop, if jit wants to know
+        self.loops: dict[tuple[str, str], str] | None = None  # by line and subject: what became of each loop
         self.unrolling: str | None = None  # which Python loop is being unrolled, and why
         self.layout_uses = 0  # how often something has been done that may depend on the order of axes in memory
         self.is_for_gpu = False  # whether jit's arguments are there, which may decide between forms that agree

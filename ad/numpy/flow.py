@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from flatgrad.ad.compiler.graph.loops import optimised
 from flatgrad.ad.core import ArrayType, is_concrete, state, tree, zeros
 from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.graph import Closure, stage
@@ -48,7 +49,9 @@ def _runs_in_python(policy: Policy | None) -> bool:
 
 
 def _run(body: Body, limit: Value, carry: Values, go: Value, policy: Policy | None) -> list[Value]:
-    return run_loop(body, limit, carry, go=go).carry if policy is None else policy.run(body, limit, carry, go)
+    if policy is not None:
+        return policy.run(body, limit, carry, go)
+    return list(optimised(lambda: run_loop(body, limit, carry, go=go).carry))
 
 
 def while_loop(

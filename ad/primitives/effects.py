@@ -13,7 +13,7 @@ from flatgrad.ad.core.graph import Node
 from flatgrad.ad.core.replay import once
 from flatgrad.ad.core.shapes import Linear, batch_size, broadcasted, with_batch
 from flatgrad.ad.core.tracing import Handlers
-from flatgrad.ad.core.types import Flags, Operand, Shape, Value, Values
+from flatgrad.ad.core.types import Flags, Operand, Params, Shape, Value, Values
 
 # Takes the position of the failing member under vmap, then the values at the failure as Python numbers.
 ErrorMaker = Callable[..., BaseException]
@@ -33,6 +33,18 @@ def enclosing(*lines: SourceLine) -> Miss:
     return Miss((*(trace.line for trace in state.traces if trace.line), *lines))
 
 
+def attempt(what: str) -> Miss | None:
+    """For a form of the operation at the present line that serves most calls: the miss after which jit traces without
+    it. None if that has happened, or if nothing would trace again."""
+    line = state.line or here()
+    mark = SourceLine(f"{line.file} ({what})", line.number)
+    return Miss((mark,)) if can_retrace() and not state.traces[0].pins(mark) else None
+
+
+def can_retrace() -> bool:
+    return bool(state.traces) and state.traces[0].observes
+
+
 def miss_of(error: BaseException) -> Miss | None:
     """None for an error that Python would raise too."""
     return vars(error).get("_miss")
@@ -46,6 +58,7 @@ class Guard:
     error: ErrorMaker
     miss: Miss = field(default_factory=enclosing)
     handlers: Handlers = ()
+    is_anonymous: bool = False  # whether it makes no difference which element fails
 
     def __call__(self, *details: object) -> BaseException:
         found = self.error(*details)
@@ -81,6 +94,10 @@ class Check(Primitive):
         size = batch_size(args, batched)
         stacked = [with_batch(a, flag, size) for a, flag in zip(args, batched, strict=True)]
         return self(*stacked, error=error, batch_axes=batch_axes + 1)
+
+
+def is_anonymous(params: Params) -> bool:
+    return getattr(params["error"], "is_anonymous", False)
 
 
 def example_error(node: Node) -> BaseException | None:

@@ -17,6 +17,7 @@ from flatgrad.ad.core.errors import SourceLine, TraceError, here
 from flatgrad.ad.core.graph import Closure, Graph, Node, Stage, Staged, Var, prune, variables, without_effects
 from flatgrad.ad.core.types import Value, Values
 from flatgrad.ad.primitives.control.loop import loop
+from flatgrad.ad.primitives.control.mapping import mapped
 from flatgrad.ad.primitives.effects import Guard, Miss, check, require
 from flatgrad.ad.python import arithmetic_errors
 
@@ -136,7 +137,9 @@ class PathStage(Stage):
             if (given := stage.captured.get(var, stage.arguments.get(var))) is None:
                 raise _UnknownError
             return self._evaluate(given, may_compile)
-        loops = [node for node in nodes if any(inner.primitive is loop for inner in Graph([], [node], []).walk())]
+        loops = [
+            node for node in nodes if any(inner.primitive in (loop, mapped) for inner in Graph([], [node], []).walk())
+        ]
         if any(node.primitive.effect for node in nodes) or (loops and (not may_compile or self._runs >= MOST_RUNS)):
             raise _UnknownError
         wanted = [var, *(out for node in loops or nodes for out in node.outputs if isinstance(out.dtype, np.dtype))]

@@ -235,8 +235,9 @@ class Jitted(Generic[P, T]):
             return explaining.Explanation(
                 [explaining.Finding(line.rstrip(":"), f"not compiled: it {reason}")], 0, False
             )
-        notes = [*entry.loops.items(), *((str(line), what) for line, what in entry.specialised.items())]
-        notes += [(line, "may store a copy of an outer object") for line in entry.loops if entry.has_copies]
+        notes = [(line, what) for (line, _), what in sorted(entry.loops.items(), key=lambda row: row[0])]
+        notes += [(str(line), what) for line, what in entry.specialised.items()]
+        notes += [(line, "may store a copy of an outer object") for line, _ in entry.loops if entry.has_copies]
         return explaining.explain(entry.compiled, [*notes, *explaining.of_guards(entry.checks, entry.compared)])
 
     def profile(self, *args: P.args, **kwargs: P.kwargs) -> explaining.Profile:

@@ -47,7 +47,7 @@ class Variant:
         call, reads = recording.call, recording.reads
         is_for_gpu = any(map(is_cupy, call.leaves)) or (reads.is_nested and state.is_for_gpu)
         self.plans = PlanLedger(call.structure, tied=is_for_gpu or reads.is_nested)
-        self.loops: dict[str, str] = {}
+        self.loops: dict[tuple[str, str], str] = {}
         outer, layout_uses, decisions = (state.loops, state.is_for_gpu), state.layout_uses, count_decisions()
         state.loops, state.is_for_gpu = self.loops, is_for_gpu
         try:

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from flatgrad.ad.compiler.members import chains
-from flatgrad.ad.compiler.members.lanes import UnsuitedError
+from flatgrad.ad.compiler.graph import chains, cost, vectorise
+from flatgrad.ad.compiler.graph.rewriting import UnsuitedError
 from flatgrad.ad.compiler.members.lockstep import Lockstep
 from flatgrad.ad.compiler.runtime import toolchain
 from flatgrad.ad.core import ArrayType, shapes, type_of, zeros
@@ -28,6 +28,7 @@ _WIDEST = 256  # elements of a member's own array, past which it fills the vecto
 _TOTALS_APART = 2**18  # elements that the totals of all groups may take before groups share them
 _TOTALS_ON_GPU = 2**27
 _MOST_CHUNKS = 32
+_SHORT_BRANCH = 1000  # operations
 
 
 class _MemberGraph(NamedTuple):
@@ -89,7 +90,8 @@ def _suit_lanes(maps: Sequence[Node], members: dict[int, _MemberGraph]) -> bool:
 
     own = [members[id(node)] for node in maps]
     has_wide = any(is_wide(node, member.links) for member in own for node in member.graph.walk())
-    return maps[0].params["size"] >= 2 * _WIDTH and not has_wide
+    flags = [k >= maps[0].params["constants"] for k in range(len(maps[0].inputs))]
+    return maps[0].params["size"] >= 2 * _WIDTH and not has_wide and cost.suits_lanes(maps[0].graphs[0], flags)
 
 
 def _families(graph: Graph, uses: dict[Var, list[tuple[Node | None, int]]]) -> list[tuple[list[Node], bool]]:
@@ -172,6 +174,13 @@ def _run(node: Node, member: _MemberGraph, width: int, args: Values, budget: int
     ]
 
 
+def _is_a_choice(node: Node) -> bool:
+    """Whether it is the map that ``vmap`` makes of a short branch, which would keep the work around it apart."""
+    if node.primitive is not mapped or node.has_effect or len(own := node.graphs[0].nodes) != 1:
+        return False
+    return own[0].primitive is branch and vectorise.is_selectable(own[0]) and cost.work(own) <= _SHORT_BRANCH
+
+
 def _replaced(graph: Graph, gpu: bool, *args: Value) -> list[Value]:
     uses, budget = chains.uses_in(graph), _TOTALS_ON_GPU if gpu else _TOTALS_APART
     plans: dict[int, tuple[_MemberGraph, int]] = {}
@@ -188,7 +197,10 @@ def _replaced(graph: Graph, gpu: bool, *args: Value) -> list[Value]:
     values = dict(zip(graph.inputs, args, strict=True))
     for node in graph.nodes:
         operands = node.operands(values)
-        if id(node) in plans:
+        if not gpu and _is_a_choice(node):
+            count = node.params["constants"]
+            results = vectorise.as_selects(node.graphs[0], operands[:count], operands[count:])
+        elif id(node) in plans:
             results = _run(node, *plans[id(node)], operands, budget)
         elif node.primitive is not mapped and any(map(has_maps, node.graphs)):
             results = _nested(node, operands, gpu)

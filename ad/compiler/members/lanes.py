@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from flatgrad.ad.compiler.graph.rewriting import UnsuitedError
 from flatgrad.ad.compiler.simplify import COMBINERS
 from flatgrad.ad.core import Shape, shapes, type_of
 from flatgrad.ad.core.batch import batch_flat
@@ -15,10 +16,6 @@ from flatgrad.ad.primitives.control.sequences import SequenceDType
 from flatgrad.ad.primitives.elementwise import Elementwise, multiply, where
 from flatgrad.ad.primitives.indexing import gather, scatter, slice_, update
 from flatgrad.ad.primitives.products import matmul
-
-
-class UnsuitedError(Exception):
-    """The members must run one by one."""
 
 
 def has_lanes(value: Value, atom: Atom) -> bool:

@@ -3,8 +3,9 @@
 import functools
 from collections.abc import Sequence
 
-from flatgrad.ad.compiler.members import chains
-from flatgrad.ad.compiler.members.lanes import Lanes, UnsuitedError, has_lanes, only
+from flatgrad.ad.compiler.graph import chains
+from flatgrad.ad.compiler.graph.rewriting import UnsuitedError
+from flatgrad.ad.compiler.members.lanes import Lanes, has_lanes, only
 from flatgrad.ad.core import Shape, shapes, state, type_of, zeros
 from flatgrad.ad.core.graph import Atom, Graph, Node, Var, stage
 from flatgrad.ad.core.shapes import broadcasted
@@ -12,7 +13,7 @@ from flatgrad.ad.core.types import Value, Values
 from flatgrad.ad.primitives.control.branch import branch, run_cond
 from flatgrad.ad.primitives.control.loop import TRUE, Trip, counter, run_loop, settled
 from flatgrad.ad.primitives.control.sequences import SequenceDType, empty
-from flatgrad.ad.primitives.effects import MAX_CHECK_VALUES, ErrorMaker, check
+from flatgrad.ad.primitives.effects import MAX_CHECK_VALUES, ErrorMaker, check, is_anonymous
 from flatgrad.ad.primitives.elementwise import TABLE, where
 from flatgrad.ad.primitives.indexing import scatter
 from flatgrad.ad.primitives.reductions import reduce_max, reduce_min
@@ -83,6 +84,9 @@ class Lockstep:
         return node.primitive(args[position], term, *args[2:], **node.params)
 
     def _check(self, node: Node, args: Values, mask: Mask) -> list[Value]:
+        if is_anonymous(node.params):
+            ok = self.lanes.aligned(args[0], node.inputs[0])
+            return check(ok if mask is None else _OR(ok, _NOT(mask)), **node.params)
         if len(args) > MAX_CHECK_VALUES:
             raise UnsuitedError
         error = functools.partial(_numbered, node.params["error"], node.params["batch_axes"])

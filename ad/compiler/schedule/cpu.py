@@ -1,10 +1,13 @@
 """The CPU's schedule: one function for the whole program, which shares large steps out to threads."""
 
+import numpy as np
+
+from flatgrad.ad.compiler import operations
 from flatgrad.ad.compiler.ir import nodes as ir
 from flatgrad.ad.compiler.ir.nodes import Builtin, Handle, LoopKind, Pointer, Procedure, Scalar, Statement, Style
 from flatgrad.ad.compiler.memory import Planner
 from flatgrad.ad.compiler.patchwork import around
-from flatgrad.ad.compiler.program import WORLD, CallStep, Kernel, MapStep, ProductStep, Program, Step, walk
+from flatgrad.ad.compiler.program import WORLD, CallStep, Kernel, MapStep, ProductStep, Program, Step, View, walk
 from flatgrad.ad.compiler.render import products
 from flatgrad.ad.compiler.schedule import stencils
 from flatgrad.ad.compiler.schedule.cost import cost
@@ -12,9 +15,11 @@ from flatgrad.ad.compiler.schedule.elements import Elements
 from flatgrad.ad.compiler.schedule.nests import Nest
 from flatgrad.ad.compiler.schedule.sharing import outside_maps, split_large_steps
 from flatgrad.ad.compiler.schedule.steps import ZERO, Sequencer, builtin, runtime
+from flatgrad.ad.core import ArrayType
 from flatgrad.ad.primitives.elementwise import TABLE
 
 THREADS_FROM = 400_000  # operations from which a step is worth sharing out
+_SCANNED = 256  # elements of a check from which it first asks whether any fails
 _CHUNKS = 32  # per kernel
 _OWN_CODE = 64  # kernels outside loops, up to which each has its length in its code
 
@@ -48,6 +53,8 @@ class CpuSchedule(Sequencer):
 
     def kernel(self, kernel: Kernel) -> list[Statement]:
         may_share = kernel in self._shareable and WORLD not in kernel.writes
+        if kernel.ops[-1].kind == "check" and kernel.size >= _SCANNED:
+            return self._if_any_fails(kernel)
         if not kernel.has_boxes:
             return self._plain(kernel, may_share)
         inside, elements = stencils.inside_of(kernel), Elements(kernel, self.checks)
@@ -57,6 +64,13 @@ class CpuSchedule(Sequencer):
             ends = [ir.integer(end) for axis in elements.axes for end in (box[axis].start, box[axis].stop)]
             body.append(ir.Invoke(edges, [*elements.arguments(self.pointer), *ends]))
         return body
+
+    def _if_any_fails(self, kernel: Kernel) -> list[Statement]:
+        """The search for the first failure has no vectors."""
+        ok, passes = kernel.ops[-1].args[0].view, View.new(ArrayType((), np.dtype(bool)))
+        scan = (operations.reduce(TABLE["minimum"], ok, passes, tuple(range(len(ok.shape)))) or [])[0]
+        room, fails = ir.Alloc(self.new(passes.buffer), 1), ir.Apply(TABLE["invert"], [self.scalar(passes)], ir.BOOL)
+        return [room, *super().kernel(scan), ir.If(fails, super().kernel(kernel))]
 
     def _plain(self, kernel: Kernel, may_share: bool) -> list[Statement]:
         whole = super().kernel(kernel)

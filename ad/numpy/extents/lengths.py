@@ -32,7 +32,7 @@ def bound(length: Integer) -> int:
     """How long a buffer must be. For a length without a bound, jit specialises on the next power of two. In a
     compiled loop or branch it makes a guess, and after a miss Python runs those."""
     high = fact_of(length).high
-    if high >= _BOUNDLESS and is_traced(length):
+    if high >= _BOUNDLESS and isinstance(length, Tracer):
         digits = np.ceil(np.log2(np.maximum(as_value(length), _SMALLEST))).astype(np.int64)
         if (found := state.traces[0].specialise(digits)) is not None and 2 ** int(found) < _BOUNDLESS:
             return 2 ** int(found)

@@ -18,19 +18,21 @@ from flatgrad.ad.core import ArrayType, Tracer, or_zeros, services, type_of
 from flatgrad.ad.core.batch import batch_flat
 from flatgrad.ad.core.dual import jvp_flat
 from flatgrad.ad.core.graph import (
+    Closure,
     Graph,
     HigherOrder,
     Node,
+    Repeated,
     flows,
     hoist,
     prune,
     select,
     spread,
-    stage,
     with_inputs,
     within_rule,
 )
 from flatgrad.ad.core.shapes import add_values, batch_size, with_batch
+from flatgrad.ad.core.tape import vjp_flat
 from flatgrad.ad.core.types import (
     Cotangents,
     Flags,
@@ -43,6 +45,7 @@ from flatgrad.ad.core.types import (
 )
 from flatgrad.ad.primitives.control.pullback import Pullback
 from flatgrad.ad.primitives.control.sequences import SequenceDType, Sequences, element_type, sequence_type
+from flatgrad.ad.primitives.effects import require
 
 INDEX = ArrayType((), np.dtype(np.int64))
 TRUE: Value = np.array(True)[()]
@@ -83,17 +86,31 @@ def run_loop(
 
     ``reversal`` replaces the backward pass that saves every trip; see policies.py. ``most`` bounds the limit.
     """
-    count = len(carry)
-
-    def flat(i: Value, *rest: Value) -> list[Value]:
-        again, new, y = body(i, list(rest[:count]), list(rest[count:]))
-        return [again, *new, *y]
-
-    closure = stage(flat, [INDEX, *map(type_of, carry), *map(element_type, xs)])
-    graph, constants = hoist(closure, lambda primitive: primitive.total)
-    sizes = Sizes(len(constants), count)
     high = getattr(getattr(limit, "fact", None), "high", most) if isinstance(limit, Tracer) else limit
     most = max(int(high), 0) if high is not None and high < _BOUNDLESS else most
+    return bind_loop(record_body(body, carry, xs, most), limit, carry, xs, go, reverse, reversal, most)
+
+
+def record_body(body: Body, carry: Values, xs: Values, most: int | None) -> Closure:
+    def flat(i: Value, *rest: Value) -> list[Value]:
+        again, new, y = body(i, list(rest[: len(carry)]), list(rest[len(carry) :]))
+        return [again, *new, *y]
+
+    return Repeated(most).record(flat, [INDEX, *map(type_of, carry), *map(element_type, xs)])
+
+
+def bind_loop(
+    body: Closure,
+    limit: Value,
+    carry: Values,
+    xs: Values = (),
+    go: Value = TRUE,
+    reverse: bool = False,
+    reversal: Reversal | None = None,
+    most: int | None = None,
+) -> Results:
+    graph, constants = hoist(body, lambda primitive: primitive.total)
+    sizes = Sizes(len(constants), len(carry))
     options = {"sizes": sizes, "reverse": reverse, "reversal": reversal, "most": most}
     out = loop(limit, go, *constants, *carry, *xs, graphs=(graph,), **options)
     return Results(*sizes.results(out))
@@ -236,13 +253,20 @@ class Loop(HigherOrder):
         marked = sizes.operands(active)
         _, moving, moving_ys = settled(graph, sizes, marked, True)
         marked = marked._replace(carry=moving)
-        if most and not (reversal or reverse or p.xs or moving_ys):
-            forward = functools.partial(_saving, graph, sizes, p, marked, moving_ys, reverse, most)
-            reversal = services.automatic_reversal(graph, most, p.carry, forward)
         if reversal:
             results, backward = _without_saving(graph, sizes, p, marked, reversal)
         else:
-            results, backward = _saving(graph, sizes, p, marked, moving_ys, reverse, most)
+            forward, step = _saving(graph, sizes, p, marked, moving_ys, most)
+            plan = None if reverse or p.xs or moving_ys else services.checkpointing(forward.graph, p, most)
+            if callable(plan):
+                outs, pull = vjp_flat(lambda *own: plan(graph, sizes.operands(own)), args, active)
+                return outs, pull, [False, *moving]
+            limit = p.limit if plan is None else np.minimum(p.limit, plan.iterations)
+            results = bind_loop(forward, limit, p.carry, p.xs, p.go, reverse, most=most)
+            if plan is not None:
+                require(results.trips < plan.iterations, plan.guard)
+            results, saved = results._replace(ys=results.ys[: len(moving_ys)]), results.ys[len(moving_ys) :]
+            backward = functools.partial(_backward, step, results.trips, saved, p.xs, not reverse, most)
 
         def pullback(cotangents: Cotangents, sums: Cotangents) -> list[Value | None]:
             _, g_end, g_ys = sizes.results(cotangents)
@@ -292,15 +316,9 @@ def _halves(values: Values, flags: Flags) -> tuple[Values, Tangents]:
 
 
 def _saving(
-    graph: Graph,
-    sizes: Sizes,
-    p: LoopOperands[Value],
-    active: LoopOperands[bool],
-    active_ys: Flags,
-    reverse: bool,
-    most: int | None,
-) -> tuple[Results, _Backward]:
-    """Run the loop and save, per trip, what its backward pass reads."""
+    graph: Graph, sizes: Sizes, p: LoopOperands[Value], active: LoopOperands[bool], active_ys: Flags, most: int | None
+) -> tuple[Closure, Pullback]:
+    """The body with further ys, which save what the backward pass of an iteration reads, and that pass."""
     pullbacks = []
 
     def forward(i: Value, carry: Values, x: Values) -> Trip:
@@ -312,24 +330,30 @@ def _saving(
         go, new, y = sizes.results(pullback.outputs)
         return go, new, y + pullback.saved
 
-    trips, carry, sequences = run_loop(forward, p.limit, p.carry, p.xs, p.go, reverse, most=most)
-    ys, saved = sequences[: len(active_ys)], sequences[len(active_ys) :]
+    return record_body(forward, p.carry, p.xs, most), pullbacks[0]
 
-    def backward(sums: Values, g_carry: Values, g_ys: Values) -> tuple[Values, Values, Values]:
-        sums_end = len(sums)  # in the backward loop's carry, where g_carry follows
-        saved_end = len(saved)  # in its xs, where the loop's own xs follow, and then g_ys
-        xs_end = saved_end + len(p.xs)
 
-        def body(i: Value, carry: Values, x: Values) -> Trip:
-            cotangents = [*carry[sums_end:], *x[xs_end:]]
-            given = [i, *x[saved_end:xs_end]]
-            g = pullbacks[0](x[:saved_end], cotangents, carry[:sums_end], given)
-            return TRUE, g[: len(carry)], g[len(carry) :]
+def _backward(
+    step: Pullback,
+    trips: Value,
+    saved: Values,
+    xs: Values,
+    reverse: bool,
+    most: int | None,
+    sums: Values,
+    g_carry: Values,
+    g_ys: Values,
+) -> tuple[Values, Values, Values]:
+    sums_end = len(sums)  # in the backward loop's carry, where g_carry follows
+    saved_end = len(saved)  # in its xs, where the loop's own xs follow, and then g_ys
+    xs_end = saved_end + len(xs)
 
-        out = run_loop(body, trips, [*sums, *g_carry], [*saved, *p.xs, *g_ys], reverse=not reverse, most=most)
-        return out.carry[:sums_end], out.carry[sums_end:], out.ys
+    def body(i: Value, carry: Values, x: Values) -> Trip:
+        g = step(x[:saved_end], [*carry[sums_end:], *x[xs_end:]], carry[:sums_end], [i, *x[saved_end:xs_end]])
+        return TRUE, g[: len(carry)], g[len(carry) :]
 
-    return Results(trips, carry, ys), backward
+    out = run_loop(body, trips, [*sums, *g_carry], [*saved, *xs, *g_ys], reverse=reverse, most=most)
+    return out.carry[:sums_end], out.carry[sums_end:], out.ys
 
 
 def _without_saving(

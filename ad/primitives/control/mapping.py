@@ -7,7 +7,7 @@ import numpy as np
 
 from flatgrad.ad.core import ArrayType, Primitive, or_zeros, services, state, zeros
 from flatgrad.ad.core.dual import jvp_flat
-from flatgrad.ad.core.graph import Graph, HigherOrder, Node, flows, hoist, prune, select, spread, stage, with_inputs
+from flatgrad.ad.core.graph import Graph, HigherOrder, Node, Repeated, flows, hoist, prune, select, spread, with_inputs
 from flatgrad.ad.core.shapes import batch_size, sum_to
 from flatgrad.ad.core.types import (
     Cotangents,
@@ -24,7 +24,7 @@ from flatgrad.ad.primitives.control.pullback import Pullback
 
 
 def run_map(f: FlatFunction, stacks: Values, size: int) -> list[Value]:
-    closure = stage(f, [ArrayType(stack.shape[1:], stack.dtype) for stack in stacks])
+    closure = Repeated(size).record(f, [ArrayType(stack.shape[1:], stack.dtype) for stack in stacks])
     graph, constants = hoist(closure, lambda primitive: primitive.total)
     return mapped(*constants, *stacks, graphs=(graph,), constants=len(constants), size=size)
 

@@ -1,18 +1,17 @@
 """Checkpoint policies: ways to run a loop backwards that save less and recompute more."""
 
-import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from flatgrad.ad.core import ArrayType, or_zeros, services, zeros
-from flatgrad.ad.core.graph import Graph, Node, Stage, select, spread, without_effects
+from flatgrad.ad.core import ArrayType, or_zeros, zeros
+from flatgrad.ad.core.graph import Graph, select, spread, without_effects
 from flatgrad.ad.core.tape import vjp_flat
-from flatgrad.ad.core.types import Shaped, Value, Values
+from flatgrad.ad.core.types import Value, Values
 from flatgrad.ad.primitives.control.calls import checkpointed
-from flatgrad.ad.primitives.control.loop import TRUE, Body, LoopOperands, Reversal, Trip, counter, loop, run_loop
+from flatgrad.ad.primitives.control.loop import TRUE, Body, LoopOperands, Trip, counter, run_loop
 from flatgrad.ad.primitives.indexing import gather, scatter, update
 
 UNBOUNDED = counter(2**62)
@@ -43,7 +42,7 @@ class Periodic:
                 return again, [again, *new], []
 
             length = np.minimum(self.every, limit - k * self.every)
-            again, *end = checkpointed.run(lambda: run_loop(trip, length, [TRUE, *start]).carry)
+            again, *end = checkpointed.run(lambda: run_loop(trip, length, [TRUE, *start], most=self.every).carry)
             return again, end, []
 
         return run_loop(stretch, (limit + (self.every - 1)) // self.every, carry, go=go).carry
@@ -139,42 +138,3 @@ def _stride(length: Value, slots: Value) -> Value:
 
 
 Policy = Periodic | Binomial
-AUTOMATIC_FROM = 2**30  # bytes that the inner loops of a nest may save, by the bounds on their trips
-_AUTOMATIC = Binomial(20)
-
-
-def _size(values: Sequence[Shaped]) -> int:
-    return sum(math.prod(value.shape) * value.dtype.itemsize for value in values)
-
-
-def _in_loops(graph: Graph, per_trip: Callable[[Node], int]) -> int:
-    """The sum of something over the trips of the graph's loops, as far as those have bounds."""
-    total = 0
-    for node in graph.nodes:
-        inner = max((_in_loops(nested, per_trip) for nested in node.graphs), default=0)
-        total += (node.params["most"] or 0) * (inner + per_trip(node)) if node.primitive is loop else inner
-    return total
-
-
-def _saved(node: Node) -> int:
-    return _size(node.params["sizes"].results(node.graphs[0].outputs)[2])
-
-
-def _computed(node: Node) -> int:
-    inner = [own for own in node.graphs[0].walk() if own.primitive not in (scatter, update) and not own.graphs]
-    return _size([var for own in inner for var in own.outputs])
-
-
-def automatic_reversal(graph: Graph, most: int, carry: Values, forward: Callable[[], object]) -> Reversal | None:
-    """Checkpoints for a loop whose inner loops would save far more than a few of its carries take, as those of an
-    elimination do. ``forward`` records the loop as it saves everything."""
-    enough = max(AUTOMATIC_FROM, 4 * _AUTOMATIC.states * _size(carry))
-    if most * _in_loops(graph, _computed) < enough:
-        return None
-    with Stage(None) as scratch:
-        forward()
-    outer = next(node for node in reversed(scratch.nodes) if node.primitive is loop)
-    return _AUTOMATIC.reverse if most * _in_loops(outer.graphs[0], _saved) >= enough else None
-
-
-services.automatic_reversal = automatic_reversal

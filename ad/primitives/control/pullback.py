@@ -1,7 +1,9 @@
 """Splitting a nested graph's reverse mode into what runs now, what is saved, and what runs backwards."""
 
+import math
+
 from flatgrad.ad.core import or_zeros, state, type_of
-from flatgrad.ad.core.graph import Graph, Node, Stage, Staged, Var, select, spread, stage, variables
+from flatgrad.ad.core.graph import Graph, Node, Repeated, Stage, Staged, Var, select, spread, stage, variables
 from flatgrad.ad.core.tape import vjp_flat
 from flatgrad.ad.core.types import Cotangents, Flags, Value, Values
 from flatgrad.ad.primitives.elementwise import is_by_products, power
@@ -38,8 +40,7 @@ class Pullback:
         trace = self._trace
         reads = [trace.atom(value) for value in self._backward.captured]
         free = {*given, *trace.captured}
-        # What an enclosing loop would have to save, whole, on every trip: a part of that is better saved here.
-        costly = {var for var, value in trace.captured.items() if isinstance(value, Staged) and value.owner.saves}
+        costly = {var for var, value in trace.captured.items() if _is_costly(value)}
         depths: dict[Var, int] = {}
         for node in trace.nodes:
             inputs = variables(node.inputs)
@@ -73,6 +74,15 @@ def _is_cheap(node: Node) -> bool:
     if node.primitive.name == power.name and node.outputs[0].dtype.kind == "f":
         return is_by_products(node.inputs[1])
     return node.primitive.cheap
+
+
+def _is_costly(value: Value) -> bool:
+    """Whether an enclosing loop had better not save this array whole on each iteration, as the loops from there to
+    here read too little of it. Their bounds may be loose."""
+    if not isinstance(value, Staged) or not value.owner.saves:
+        return False
+    between = [own.most or 1 for own in state.traces if type(own) is Repeated and own.level > value.owner.level]
+    return 8 * value.size > math.prod(between)
 
 
 def _worth_redoing(node: Node, free: set[Var], costly: set[Var]) -> bool:

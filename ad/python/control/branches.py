@@ -7,10 +7,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from flatgrad.ad.compiler.graph.loops import optimised
 from flatgrad.ad.core import is_inexact, state
 from flatgrad.ad.core.errors import TraceError, here, user_line
 from flatgrad.ad.core.graph import Closure
-from flatgrad.ad.core.types import Value
+from flatgrad.ad.core.types import Value, Values
 from flatgrad.ad.primitives.control.branch import run_cond
 from flatgrad.ad.primitives.effects import require
 from flatgrad.ad.primitives.elementwise import where
@@ -227,10 +228,10 @@ def _is_harmless(closure: Closure) -> bool:
     )
 
 
-def _run(condition: Value, first: Closure, second: Closure) -> list[Value]:
+def _run(condition: Value, first: Closure, second: Closure) -> Values:
     if _is_harmless(first) and _is_harmless(second):
         return [a if a is b else where(condition, a, b) for a, b in zip(first(), second(), strict=True)]
-    return run_cond(condition, first, second)
+    return optimised(lambda: run_cond(condition, first, second))
 
 
 def choose(

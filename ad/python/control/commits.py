@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 
+from flatgrad.ad.compiler.graph.loops import optimised
 from flatgrad.ad.core import Tracer
 from flatgrad.ad.core.graph import Closure, stage
 from flatgrad.ad.core.types import Value, Values
@@ -75,7 +76,7 @@ class _Commit:
         self._learn(found, whole if may_unroll else None)
         homes = self._homes()
         self._bail_out_if_poisoned(homes)
-        results = [a if a is not None else b for a, b in zip(found, whole(limit), strict=True)]
+        results = [a if a is not None else b for a, b in zip(found, optimised(lambda: whole(limit)), strict=True)]
         return self._finish(results, homes)
 
     def _loop(self, limit: Value) -> Values:

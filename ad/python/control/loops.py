@@ -147,7 +147,7 @@ class Looping:
             what = "loop compiled once" + f", after {self.done} unrolled" * bool(self.done)
         else:
             what = f"loop unrolled {self.done} times, because it {(self.bailout and self.bailout.reason) or 'is short'}"
-        state.loops[self.site.where] = what
+        state.loops[self.site.where, "form"] = what
 
     def _is_forced(self, left: Integer | None) -> bool:
         """Whether unrolling would never end."""

@@ -76,7 +76,7 @@ class Region(Stage):
     def recording(self, watched: Iterable[Location] = ()) -> Iterator[None]:
         """Record here for a while, and then put back what the slots held. It may be done more than once."""
         now = local.now
-        saved, now.level, now.weight, self.alive = (now.level, now.weight), self.level, 1, True
+        outer, now.level, self.alive = now.level, self.level, True
         now.regions.append(self)
         now.has_stand_ins = True
         for slot in watched:
@@ -86,7 +86,7 @@ class Region(Stage):
                 yield
         finally:
             now.regions.pop()
-            now.level, now.weight = saved
+            now.level = outer
             for slot, held in reversed(self.journal.values()):
                 slot.put(held)
 

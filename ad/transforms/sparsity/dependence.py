@@ -39,6 +39,7 @@ class Known(NamedTuple):
     sets: Sets | None = None
     numbers: np.ndarray | None = None
     items: Sequence["Known"] | None = None
+    support: np.ndarray | bool = True  # where it may be other than 0, after a constant mask
 
 
 UNKNOWN = Known()
@@ -54,7 +55,16 @@ def _all_sets(values: Sequence[Known]) -> list[Sets]:
 
 
 def _nonzero(known: Known) -> np.ndarray | bool:
-    return True if known.numbers is None else known.numbers != 0
+    return known.support if known.numbers is None else known.numbers != 0
+
+
+def _support(node: Node, args: Sequence[Known]) -> np.ndarray | bool:
+    if node.primitive is elementwise.where:
+        sides = list(map(_nonzero, args[1:]))
+        return sides[0] | sides[1] if args[0].numbers is None else np.where(args[0].numbers, *sides)
+    if node.primitive is elementwise.negative:
+        return args[0].support
+    return _nonzero(args[0]) & _nonzero(args[1]) if node.primitive in _PRODUCTS else True
 
 
 class _Reader:
@@ -92,7 +102,7 @@ class _Reader:
         if all(a.numbers is not None for a in args):
             return [self._constant(node, args)]
         if not primitive.differentiable or all(a.sets is None for a in args):
-            return [UNKNOWN]
+            return [Known(support=_support(node, args))]
         rule = self.rules.get(primitive)
         if primitive.view or primitive is barrier:
             rule = self._move

@@ -87,7 +87,7 @@ def running_sum(x):
 def lagged_product(x):
     total = 0.0
     for i in range(1, len(x)):
-        total += x[i] * x[i - 1]
+        total = 0.5 * total + x[i] * x[i - 1]
     return total
 
 

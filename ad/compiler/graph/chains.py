@@ -6,15 +6,16 @@ from flatgrad.ad.core import shapes, type_of
 from flatgrad.ad.core.graph import Atom, Graph, Node, Var, variables
 from flatgrad.ad.primitives.control.branch import branch
 from flatgrad.ad.primitives.control.loop import loop
-from flatgrad.ad.primitives.elementwise import accumulate, add
+from flatgrad.ad.primitives.elementwise import accumulate, add, subtract
 from flatgrad.ad.primitives.indexing import scatter, update
 
 Links = dict[Var, int]  # for a node's result, the operand of which it is an edited version
 _Use = tuple[Node | None, int]  # an operand of a node, or with None an output of the graph
+Uses = dict[Var, list[_Use]]
 
 
-def uses_in(graph: Graph) -> dict[Var, list[_Use]]:
-    found: dict[Var, list[_Use]] = defaultdict(list)
+def uses_in(graph: Graph) -> Uses:
+    found: Uses = defaultdict(list)
     for node, atoms in [*((node, node.inputs) for node in graph.nodes), (None, graph.outputs)]:
         for position, atom in enumerate(atoms):
             if type(atom) is Var:
@@ -22,7 +23,7 @@ def uses_in(graph: Graph) -> dict[Var, list[_Use]]:
     return found
 
 
-def added_to(uses: dict[Var, list[_Use]], use: _Use, links: Links) -> int | None:
+def added_to(uses: Uses, use: _Use, links: Links) -> int | None:
     """The output that this operand ends in, if terms are added to it on the way and nothing else reads it."""
     found: Links = {}
     node, position = use
@@ -49,7 +50,7 @@ def _sum_made_by(node: Node, position: int, links: Links) -> Var | None:
     if node.primitive is branch and position:
         first, second = (through(graph, position - 1) for graph in node.graphs)
         return node.outputs[first] if first is not None and first == second else None
-    if node.primitive in (add, accumulate):
+    if node.primitive in (add, accumulate) or (node.primitive is subtract and not position):
         return node.outputs[0] if node.inputs[position].shape == node.outputs[0].shape else None
     is_term = node.primitive in (update, scatter) and node.params["add"]
     return node.outputs[0] if not position and (is_term or node.primitive is shapes.reshape) else None

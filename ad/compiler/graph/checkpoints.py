@@ -1,0 +1,109 @@
+"""Saving against recomputing. A loop whose saved values would pass a budget checkpoints itself, and one that would
+spend longer on the way to memory and back than on its arithmetic runs each iteration again.
+
+Where the number of iterations is known, that is decided at once. Otherwise the loop first saves everything, for as
+many iterations as the budget holds. A call that needs more is a miss, and jit traces it again with checkpoints.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from flatgrad.ad.compiler.graph import cost
+from flatgrad.ad.core import Tracer, services, state
+from flatgrad.ad.core.errors import TraceError, user_line
+from flatgrad.ad.core.graph import Graph, Repeated, Var
+from flatgrad.ad.core.types import Shaped, Value, Values
+from flatgrad.ad.primitives.control.calls import checkpointed
+from flatgrad.ad.primitives.control.loop import LoopOperands, Trip, counter, loop, run_loop
+from flatgrad.ad.primitives.control.mapping import mapped
+from flatgrad.ad.primitives.control.policies import Binomial, Periodic, Policy
+from flatgrad.ad.primitives.effects import Guard, attempt, can_retrace
+
+BUDGET = 2**30  # bytes
+_UNKNOWN = 8  # iterations that are assumed of an inner loop without a bound
+_LONGER = 64  # how many times the budget a loop of unknown length is assumed to save, once it has passed that
+_CACHE = 2**25  # bytes
+_PER_BYTE = 4  # operations in vectors that take as long as a byte's way to memory and back
+_VECTOR = 64  # elements
+_FEWEST_STATES = 20
+
+
+class Capped(NamedTuple):
+    """The loop saves everything, and ``guard`` fails if it gets as far as ``iterations``."""
+
+    iterations: Value
+    guard: Guard
+
+
+def bytes_of(values: Sequence[Shaped]) -> int:
+    return sum(math.prod(value.shape) * value.dtype.itemsize for value in values)
+
+
+def _saved_inside(graph: Graph) -> int:
+    """By the graph's loops, going by the bounds on their iterations."""
+    total = 0
+    for node in graph.nodes:
+        inner = max(map(_saved_inside, node.graphs), default=0)
+        if node.primitive is loop:
+            ys = node.params["sizes"].results(node.graphs[0].outputs)[2]
+            inner = (node.params["most"] or _UNKNOWN) * (inner + bytes_of(ys)) if ys else 0
+        total += inner * (node.params["size"] if node.primitive is mapped else 1)
+    return total
+
+
+def _policy(count: int, saved: int, carry: int) -> Policy | None:
+    """The one with the least extra work that keeps to the budget. None if it would not save much."""
+    every = max(math.isqrt(count * carry // saved), 1)
+    if (needed := count // every * carry + every * saved) <= BUDGET:
+        return Periodic(every)
+    states = max(BUDGET // max(carry, 1), _FEWEST_STATES)
+    if 2 * (states * carry + saved) < min(needed, count * saved):
+        return Binomial(states)
+    return Periodic(every) if 2 * needed < count * saved else None
+
+
+def _run(policy: Policy, graph: Graph, p: LoopOperands[Value]) -> list[Value]:
+    def body(i: Value, carry: Values, _: Values) -> Trip:
+        go, *new = graph(*p.constants, i, *carry[1:])
+        return go, [carry[0] + counter(1), *new], []
+
+    return policy.run(body, p.limit, [counter(0), *p.carry], p.go)
+
+
+def _is_quicker_again(forward: Graph, saved: int, carry: int, most: int) -> bool:
+    is_straight = not any(node.graphs for node in forward.nodes) and type(forward.outputs[0]) is not Var
+    is_less = 4 * carry <= saved and most * carry <= BUDGET and cost.widest(forward) >= _VECTOR
+    return is_straight and is_less and cost.work(forward.nodes) <= _PER_BYTE * (saved - carry)
+
+
+def _recomputing(graph: Graph, p: LoopOperands[Value]) -> list[Value]:
+    def body(i: Value, carry: Values, _: Values) -> Trip:
+        return graph.outputs[0], checkpointed.run(lambda: graph(*p.constants, i, *carry)[1:]), []
+
+    return run_loop(body, p.limit, p.carry, go=p.go).flat()
+
+
+def checkpointing(forward: Graph, p: LoopOperands[Value], most: int | None) -> Callable[..., Values] | Capped | None:
+    """What to do about a loop without sequences, whose body saves as ``forward`` does: run it another way, cap it, or
+    leave it as it is."""
+    saved = bytes_of(forward.outputs[1 + len(p.carry) :]) + _saved_inside(forward)
+    if most and most * saved > _CACHE and _is_quicker_again(forward, saved, bytes_of(p.carry), most):
+        return _recomputing
+    if not saved or (most is not None and most * saved <= BUDGET):
+        return None
+    fitting = max(BUDGET // saved, 1)
+    is_exact = most is not None and not isinstance(p.limit, Tracer) and type(forward.outputs[0]) is not Var
+    count = min(most or math.inf, math.inf if is_exact else _LONGER * fitting)
+    if (policy := _policy(int(count), saved, bytes_of(p.carry))) is None:
+        return None
+    if not is_exact and any(type(trace) is Repeated for trace in state.traces):  # the outer one answers for it
+        return None
+    if not is_exact and (miss := attempt(f"saves {saved} bytes")):
+        message = f"{user_line()} has a loop that saves more than {BUDGET} bytes for its derivative"
+        return Capped(counter(fitting), Guard(lambda member: TraceError(message), miss))
+    return functools.partial(_run, policy) if is_exact or can_retrace() else None
+
+
+services.checkpointing = checkpointing

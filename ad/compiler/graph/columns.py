@@ -1,0 +1,234 @@
+"""Arrays of a few elements for each of many, such as points in space or the lanes of a small vector, become columns.
+
+Sums and products along the short axes are then straight-line code on columns, all of one shape, which fuses into one
+kernel with its intermediates in registers. Constant columns, such as the zeros of a Jacobian, fold away.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from flatgrad.ad.compiler.simplify import COMBINERS, Builder
+from flatgrad.ad.core import Shape, shapes
+from flatgrad.ad.core.graph import Atom, Graph, Node, Var, prune, variables
+from flatgrad.ad.primitives.elementwise import Elementwise, accumulate, add, has_arithmetic, multiply
+from flatgrad.ad.primitives.indexing import as_index, gather, slice_, update
+from flatgrad.ad.primitives.products import matmul
+
+_TINY, _SHORT = 4, 16  # the longest axes that are computed on, and only moved, column by column
+_MOST_COLUMNS = 48  # of one array
+_MOST_OPERATIONS = 4000  # that one connected stretch may come to
+_MOVES = (shapes.reshape, shapes.transpose, shapes.broadcast, shapes.concatenate, slice_, update, accumulate)
+
+
+def _long_axes(shape: Shape) -> list[int]:
+    return [axis for axis, length in enumerate(shape) if length > _SHORT]
+
+
+def _grid(shape: Shape) -> Shape:
+    """The shape of an array of columns, in which the long axis has length 1."""
+    return tuple(1 if length > _SHORT else length for length in shape)
+
+
+def _has_columns(atom: Atom, longest: int) -> bool:
+    grid = _grid(atom.shape)
+    is_few = 0 < math.prod(grid) <= _MOST_COLUMNS and max(grid, default=1) <= longest
+    return is_few and len(_long_axes(atom.shape)) <= 1 and has_arithmetic(atom.dtype)
+
+
+def _before_long(shape: Shape) -> list[tuple[int, int]]:
+    return [(math.prod(shape[:axis]), shape[axis]) for axis in _long_axes(shape)]
+
+
+def _splits(node: Node) -> bool:
+    """Whether a node treats the elements along its long axis alike and apart, or sums over them."""
+    primitive, params = node.primitive, node.params
+    if len(node.outputs) != 1 or not node.inputs:
+        return False
+    x, (out,) = node.inputs[0], node.outputs
+    atoms = [*node.inputs[primitive is gather :], out]
+    if not all(_has_columns(atom, _SHORT if primitive in _MOVES else _TINY) for atom in atoms):
+        return False
+    if primitive in COMBINERS:
+        return bool(_long_axes(x.shape))
+    if not (long := _long_axes(out.shape)):
+        return False
+    if primitive is gather:
+        return long[0] < len(node.inputs[1].shape)
+    if primitive is shapes.reshape:
+        return _before_long(x.shape) == _before_long(out.shape)
+    if primitive in (slice_, update):
+        return all(params["region"][axis] == range(x.shape[axis]) for axis in _long_axes(x.shape))
+    if primitive is matmul:
+        return 0 < x.shape[-1] <= _TINY
+    return isinstance(primitive, Elementwise) or (primitive in _MOVES and params.get("axis") != long[0])
+
+
+def _mixes(node: Node) -> bool:
+    """Whether it combines columns, which keeps what comes before and after it in separate kernels."""
+    is_sum = node.primitive in COMBINERS and any(1 < node.inputs[0].shape[a] <= _TINY for a in node.params["axes"])
+    return is_sum or node.primitive is matmul
+
+
+def _chosen(graph: Graph) -> set[Var]:
+    """The results of the nodes to split: the connected stretches in which columns are combined."""
+    nodes = {node.outputs[0]: node for node in graph.nodes if _splits(node)}
+    neighbours: dict[Var, list[Var]] = {var: [] for var in nodes}
+    for var, node in nodes.items():
+        for source in variables(node.inputs):
+            if source in nodes and math.prod(_grid(source.shape)) > 1:
+                neighbours[var].append(source)
+                neighbours[source].append(var)
+    chosen, seen = set[Var](), set[Var]()
+    for first in (var for var, node in nodes.items() if _mixes(node) and var not in seen):
+        stretch = [first]
+        seen.add(first)
+        for var in stretch:
+            stretch += (new := [other for other in dict.fromkeys(neighbours[var]) if other not in seen])
+            seen.update(new)
+        if sum(math.prod(_grid(var.shape)) for var in stretch if not nodes[var].primitive.view) <= _MOST_OPERATIONS:
+            chosen.update(stretch)
+    return chosen
+
+
+def _each(f: Callable[..., Atom], *grids: np.ndarray) -> np.ndarray:
+    """``np.frompyfunc`` would turn NumPy's scalars into Python's."""
+    grids = np.broadcast_arrays(*grids)
+    found = np.empty(grids[0].shape, object)
+    for index in np.ndindex(found.shape):
+        found[index] = f(*(grid[index] for grid in grids))
+    return found
+
+
+class _Splitter:
+    """A column is an atom with the long axis alone, or a scalar if it is the same all along."""
+
+    def __init__(self, graph: Graph, constants: dict[Var, Any]) -> None:
+        self.graph, self.constants, self.build = graph, constants, Builder(False, math.inf)
+        self.wholes: dict[Var, Atom] = {var: var for var in graph.inputs}
+        self.grids: dict[Var, np.ndarray] = {}
+
+    def run(self) -> Graph:
+        chosen, build = _chosen(self.graph), self.build
+        for node in self.graph.nodes:
+            build.line, params = node.line or build.line, node.params
+            if not chosen.isdisjoint(node.outputs):
+                self.grids[node.outputs[0]] = self._split(node)
+                continue
+            if node.primitive.view and variables(node.inputs[:1]) and node.inputs[0] in self.constants:
+                self.constants[node.outputs[0]] = node.primitive.evaluate(self.constants[node.inputs[0]], **params)
+            params = {**params, "graphs": tuple(map(by_columns, node.graphs))} if node.graphs else params
+            results = build.append(node.primitive, list(map(self._whole, node.inputs)), params)
+            self.wholes.update(zip(node.outputs, results, strict=True))
+        return Graph(self.graph.inputs, build.nodes, list(map(self._whole, self.graph.outputs)))
+
+    def _whole(self, atom: Atom) -> Atom:
+        """Each column is contiguous in it."""
+        if type(atom) is Var and atom not in self.wholes:
+            build, long = self.build, _long_axes(atom.shape)
+            length, short = [atom.shape[a] for a in long], [a for a in range(len(atom.shape)) if a not in long]
+            rows = [build(shapes.broadcast, x, shape=(1, *length)) for x in self.grids[atom].flat]
+            joined = build(shapes.concatenate, *rows, axis=0) if len(rows) > 1 else rows[0]
+            joined = build(shapes.reshape, joined, shape=(*(atom.shape[a] for a in short), *length))
+            self.wholes[atom] = build(shapes.transpose, joined, axes=shapes.inverse([*short, *long]))
+        return self.wholes[atom] if type(atom) is Var else atom
+
+    def _columns(self, atom: Atom) -> np.ndarray:
+        if type(atom) is Var and atom in self.grids:
+            return self.grids[atom]
+        grid, long = np.empty(_grid(atom.shape), object), _long_axes(atom.shape)
+        for index in np.ndindex(grid.shape):
+            region = tuple(range(atom.shape[axis]) if axis in long else k for axis, k in enumerate(index))
+            if type(atom) is Var and atom in self.constants and not long:
+                grid[index] = np.asarray(self.constants[atom])[index]
+            else:
+                grid[index] = (
+                    self.build(slice_, self._whole(atom), region=region)
+                    if len(region) > len(long)
+                    else self._whole(atom)
+                )
+        return grid
+
+    def _split(self, node: Node) -> np.ndarray:
+        primitive, params, build = node.primitive, node.params, self.build
+        shape = _grid(node.outputs[0].shape)
+        if primitive is gather:
+            return self._gathered(node).reshape(shape)
+        x, *others = grids = list(map(self._columns, node.inputs))
+        if isinstance(primitive, Elementwise):
+            return _each(functools.partial(build, primitive, **params), *grids)
+        if primitive in COMBINERS:
+            return self._reduced(node, x).reshape(shape)
+        if primitive is matmul:
+            terms = _each(functools.partial(build, multiply), x[..., None], others[0][..., None, :, :])
+            return _each(self._folding(add), *np.moveaxis(terms, -2, 0))
+        if primitive in (slice_, update):
+            index = (
+                *as_index(tuple(range(1) if type(p) is range and len(p) > _SHORT else p for p in params["region"])),
+                ...,
+            )
+            if primitive is slice_:
+                return x[index]
+            x = x.copy()
+            x[index] = (
+                _each(functools.partial(build, self._sum(node)), x[index], others[0]) if params["add"] else others[0]
+            )
+            return x
+        if primitive is shapes.concatenate:
+            return np.concatenate(grids, params["axis"])
+        if primitive is shapes.transpose:
+            return x.transpose(params["axes"])
+        return x.reshape(shape) if primitive is shapes.reshape else np.broadcast_to(x, shape)
+
+    def _sum(self, node: Node) -> Elementwise:
+        """A derivative's, which drops the zeros that it starts from."""
+        is_derivative = node.outputs[0].dtype.kind in "fc" and node.line is not None and node.line.backward
+        return accumulate if is_derivative else add
+
+    def _folding(self, combiner: Elementwise) -> Callable[..., Atom]:
+        return lambda *terms: functools.reduce(functools.partial(self.build, combiner), terms)
+
+    def _reduced(self, node: Node, x: np.ndarray) -> np.ndarray:
+        axes, shape, combiner = node.params["axes"], node.inputs[0].shape, COMBINERS[node.primitive]
+        terms = np.moveaxis(x, axes, range(len(axes))).reshape(math.prod(x.shape[a] for a in axes), -1)
+        found, (long,) = (
+            _each(self._folding(self._sum(node) if combiner is add else combiner), *terms),
+            _long_axes(shape),
+        )
+        if long not in axes:
+            return found
+        return _each(
+            lambda own: self.build(
+                node.primitive, self.build(shapes.broadcast, own, shape=shape[long : long + 1]), axes=(0,)
+            ),
+            found,
+        )
+
+    def _gathered(self, node: Node) -> np.ndarray:
+        """Each column from a slice of the array, for which an index that is a constant is used at once."""
+        x, axes, build = self._whole(node.inputs[0]), node.params["axes"], self.build
+        others = [axis for axis in range(len(x.shape)) if axis not in axes]
+        indices, found = list(map(self._columns, node.inputs[1:])), list[Atom]()
+        for position in np.ndindex(indices[0].shape):
+            picks: dict[int, Atom] = {axis: grid[position] for axis, grid in zip(axes, indices, strict=True)}
+            known = {a: int(np.clip(i, 0, x.shape[a] - 1)) for a, i in picks.items() if type(i) is not Var}
+            moving = [axis for axis in sorted(axes) if axis not in known]
+            shape = np.broadcast_shapes(*(picks[axis].shape for axis in moving))
+            given = [build(shapes.broadcast, picks[axis], shape=shape) for axis in moving]
+            for rest in np.ndindex(*(x.shape[axis] for axis in others)):
+                fixed = known | dict(zip(others, rest, strict=True))
+                part = build(slice_, x, region=tuple(fixed.get(axis, range(n)) for axis, n in enumerate(x.shape)))
+                found.append(build(gather, part, *given, axes=tuple(range(len(moving)))) if moving else part)
+        grid = np.empty(len(found), object)
+        grid[:] = found
+        return grid
+
+
+def by_columns(graph: Graph, captured: Sequence[Any] = ()) -> Graph:
+    """``captured`` has the values of the graph's first inputs. It has no calls left in it."""
+    if not any(_mixes(node) and _splits(node) for node in graph.walk()):
+        return graph
+    return prune(_Splitter(graph, dict(zip(graph.inputs, captured, strict=False))).run())[0]

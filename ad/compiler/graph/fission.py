@@ -1,0 +1,203 @@
+"""Splitting a loop into what its iterations can do all at once, before and after, and the recurrence in between."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+
+from flatgrad.ad.compiler.graph import chains, cost, vectorise
+from flatgrad.ad.compiler.graph.dependence import CountedLoop
+from flatgrad.ad.compiler.graph.privatise import sink
+from flatgrad.ad.compiler.graph.rewriting import Rewriter
+from flatgrad.ad.core import ArrayType, state, zeros
+from flatgrad.ad.core.errors import SourceLine
+from flatgrad.ad.core.graph import Atom, Graph, Node, Var, prune, variables
+from flatgrad.ad.core.shapes import reduce_sum, with_batch
+from flatgrad.ad.core.types import Value, Values
+from flatgrad.ad.primitives.control.branch import branch
+from flatgrad.ad.primitives.control.loop import TRUE, Trip, counter, loop, run_loop
+from flatgrad.ad.primitives.control.mapping import mapped
+from flatgrad.ad.primitives.effects import HostCall, check
+from flatgrad.ad.primitives.elementwise import Elementwise
+from flatgrad.ad.primitives.indexing import gather, scatter, slice_
+from flatgrad.ad.primitives.products import matmul
+
+# From a graph, the values of its first inputs and stacks of the others: its results, and which are stacks.
+AtOnce = Callable[[Graph, Values, Values], tuple[list[Value], list[bool]]]
+_FILLS_VECTORS = 32  # elements from which an operation has nothing to gain from those of other iterations
+
+
+def _is_opaque(node: Node) -> bool:
+    """Whether it runs code that may rely on the order of the calls."""
+    if node.primitive in (branch, loop, mapped):
+        return any(_is_opaque(own) for graph in node.graphs for own in graph.nodes)
+    return (
+        bool(node.graphs)
+        or isinstance(node.primitive, HostCall)
+        or (node.primitive.effect and node.primitive is not check)
+    )
+
+
+def _gains(node: Node) -> bool:
+    """Whether an operation is worth the arrays that it takes to do it for all iterations at once."""
+    if node.graphs:
+        return node.primitive is loop or any(_gains(own) for graph in node.graphs for own in graph.nodes)
+    if node.primitive is matmul:
+        return min(node.outputs[0].shape[-2:]) == 1 < node.inputs[0].shape[-1] < cost.work([node])
+    is_slow = isinstance(node.primitive, Elementwise) and node.primitive.cost > 1 and node.primitive.differentiable
+    return is_slow and cost.touched(node) < _FILLS_VECTORS
+
+
+class Fission:
+    """``before`` and ``after`` have the ids of the nodes that leave the recurrence, and ``sinks`` the carries."""
+
+    def __init__(self, whole: CountedLoop) -> None:
+        self.whole, self.graph = whole, whole.graph
+        uses = chains.uses_in(self.graph)
+        found = {k: nodes for k in range(len(whole.carry)) if (nodes := sink(whole, k, uses)) is not None}
+        self.recurrent = [k for k in range(len(whole.carry)) if k not in found]
+        self.opaque = list(filter(_is_opaque, self.graph.nodes))
+        stores = {id(node) for nodes in found.values() for node in nodes}
+        self.nodes = [node for node in self.graph.nodes if id(node) not in stores]
+        self.is_complete = not self.recurrent and not self.opaque
+        self.before, self.after = ({id(node) for node in self.nodes}, set()) if self.is_complete else self._moved()
+        moved = {out for node in self.nodes if id(node) in self.after for out in node.outputs}
+        early = {out for node in self.nodes if id(node) in self.before for out in node.outputs}
+
+        def leaves(k: int, nodes: list[Node]) -> bool:
+            """An array that the loop both reads as a constant and carries would be copied."""
+            own, is_read = variables(self._terms(k, nodes)), any(x is whole.start[k] for x in whole.body.captured)
+            return is_read or not moved.isdisjoint(own) or (bool(own) and early.issuperset(own))
+
+        self.sinks = {k: nodes for k, nodes in found.items() if self.is_complete or leaves(k, nodes)}
+
+    def _descendants(self, roots: Iterable[Node], sources: Iterable[Var] = ()) -> set[int]:
+        reached, found = set(sources), set(map(id, roots))
+        for node in self.nodes:
+            if id(node) in found or not reached.isdisjoint(variables(node.inputs)):
+                found.add(id(node))
+                reached.update(node.outputs)
+        return found
+
+    def _ancestors(self, roots: Iterable[Node], results: Sequence[Atom] = ()) -> set[int]:
+        needed, found = set(variables(results)), set(map(id, roots))
+        for node in reversed(self.nodes):
+            if id(node) in found or not needed.isdisjoint(node.outputs):
+                found.add(id(node))
+                needed.update(variables(node.inputs))
+        return found
+
+    def _moved(self) -> tuple[set[int], set[int]]:
+        """A check comes before all that follows it in the recurrence, which may rely on it to end."""
+        dependent = self._descendants(self.opaque, [self.whole.carry[k] for k in self.recurrent])
+        has_loops = any(node.primitive is loop for node in self.graph.walk())
+        effects = [node for node in self.nodes if node.has_effect]
+        pinned = [*self.opaque, *(node for node in effects if has_loops and id(node) in dependent)]
+        core = self._ancestors(pinned, [self.graph.outputs[k] for k in self.recurrent])
+        heavy = list(filter(_gains, self.nodes))
+        early = self._descendants(node for node in heavy if id(node) not in dependent) - dependent
+        checks = [node for node in effects if early and id(node) not in dependent]
+        before = self._ancestors([*(node for node in self.nodes if id(node) in early), *checks])
+        return before, self._descendants(node for node in heavy if id(node) in dependent - core)
+
+    def _terms(self, k: int, nodes: Sequence[Node]) -> list[Atom]:
+        """What an iteration gives a sink."""
+        versions = {self.whole.carry[k], *(node.outputs[0] for node in nodes)}
+        atoms = [atom for node in nodes for atom in node.inputs] if nodes else [self.graph.outputs[k]]
+        return [atom for atom in atoms if type(atom) is not Var or atom not in versions]
+
+    @property
+    def obstacle(self) -> SourceLine | None:
+        """The line that makes an iteration wait for the one before."""
+        for k in self.recurrent:
+            if line := _last_change(self.graph, self.graph.outputs[k]):
+                return line
+        return self.opaque[0].line if self.opaque else None
+
+    @property
+    def moved(self) -> list[Node]:
+        return [node for node in self.nodes if id(node) in self.before or id(node) in self.after]
+
+    def _part(self, given: Sequence[Var], results: Sequence[Atom], effects: Callable[[Node], bool]) -> Graph:
+        """The graph from the constants, the counter and these values to the results."""
+        known = set(given)
+        nodes = [node for node in self.graph.nodes if not (node.outputs and known.issuperset(node.outputs))]
+        needed, kept = set(variables(results)), []
+        for node in reversed(nodes):
+            if not (needed - known).isdisjoint(node.outputs) or (node.has_effect and effects(node)):
+                kept.append(
+                    node._replace(
+                        outputs=[Var(ArrayType(v.shape, v.dtype), v.line) if v in known else v for v in node.outputs]
+                    )
+                )
+                needed.update(variables(node.inputs))
+        return prune(Graph([*self.graph.inputs[: len(self.whole.body.captured) + 1], *given], kept[::-1], results))[0]
+
+    def _crossing(self, makers: set[int], readers: Iterable[Node], results: Sequence[Atom]) -> list[Var]:
+        made = {out for node in self.graph.nodes if id(node) in makers for out in node.outputs}
+        read = variables([*(atom for node in readers for atom in node.inputs), *results])
+        return [var for var in dict.fromkeys(read) if var in made]
+
+    def run(self, at_once: AtOnce, inner: Rewriter) -> list[Value]:
+        """The carry after the loop. ``inner`` rewrites what is left of it."""
+        whole, constants, numbers = self.whole, self.whole.body.captured, np.arange(self.whole.count)
+        terms = [atom for k, nodes in self.sinks.items() for atom in self._terms(k, nodes)]
+        if self.is_complete:
+            return self._stored(
+                list(whole.start), *at_once(self._part([], terms, lambda _: True), constants, [numbers])
+            )
+        kept = [k for k in range(len(whole.carry)) if k not in self.sinks]
+        carry, ends = [whole.carry[k] for k in kept], [self.graph.outputs[k] for k in kept]
+        stores = {id(node) for nodes in self.sinks.values() for node in nodes}
+        staying = [node for node in self.graph.nodes if id(node) not in self.before | self.after | stores]
+        late = [node for node in self.nodes if id(node) in self.after]
+        costly = (
+            self._descendants(node for node in self.nodes if id(node) in self.before and _gains(node)) & self.before
+        )
+        early = self._crossing(costly, [*staying, *late], [*ends, *terms])
+        found, flags = at_once(self._part([], early, lambda node: id(node) in self.before), constants, [numbers])
+        stacks = [with_batch(x, flag, whole.count) for x, flag in zip(found, flags, strict=True)]
+        dependent = self._descendants(self.opaque, carry) - self.after
+        read = variables([*(atom for node in late for atom in node.inputs), *terms])
+        handed = [*self._crossing(dependent, late, terms), *(var for var in carry if var in read)]
+        moved = self.before | self.after
+        body = self._part([*early, *carry], [*ends, *handed], lambda node: id(node) not in moved)
+
+        def iteration(i: Value, own: Values, _: Values) -> Trip:
+            new = inner.run(body, [*constants, i, *(gather(x, i, axes=(0,)) for x in stacks), *own[: len(kept)]])
+            rows = zip(own[len(kept) :], new[len(kept) :], strict=True)
+            return TRUE, [*new[: len(kept)], *(scatter(x, row, i, axes=(0,), add=False) for x, row in rows)], []
+
+        start = [*(whole.start[k] for k in kept), *(zeros(ArrayType((whole.count, *x.shape), x.dtype)) for x in handed)]
+        results = run_loop(iteration, counter(whole.count), start).carry
+        last = self._part([*early, *handed], terms, lambda node: id(node) in self.after)
+        final = [dict(zip(kept, results, strict=False)).get(k, x) for k, x in enumerate(whole.start)]
+        return self._stored(final, *at_once(last, constants, [numbers, *stacks, *results[len(kept) :]]))
+
+    def _stored(self, carry: list[Value], terms: Values, batched: Sequence[bool]) -> list[Value]:
+        """The carry, after each sink has taken the terms of all iterations."""
+        given, count, outer = list(zip(terms, batched, strict=True)), self.whole.count, state.line
+        for k, nodes in self.sinks.items():
+            if not nodes:
+                x, flag = given.pop(0)
+                carry[k] = slice_(x, region=(count - 1, *map(range, x.shape[1:]))) if flag else x
+            for node in nodes:
+                state.line = node.line or outer
+                own, flags = zip(*(given.pop(0) for _ in node.inputs[1:]), strict=True)
+                if node.primitive is scatter:
+                    carry[k] = vectorise.scattered(node, carry[k], own, flags, count)
+                else:
+                    carry[k] = node.primitive(carry[k], reduce_sum(with_batch(own[0], flags[0], count), axes=(0,)))
+        state.line = outer
+        return carry
+
+
+def _last_change(graph: Graph, atom: Atom) -> SourceLine | None:
+    node = graph.makers.get(atom) if type(atom) is Var else None
+    if node is None or node.primitive not in (branch, loop):
+        return node and node.line
+    inner = (
+        _last_change(own, own.outputs[node.outputs.index(atom)])
+        for own in node.graphs
+        if len(own.outputs) == len(node.outputs)
+    )
+    return next(filter(None, inner), node.line)

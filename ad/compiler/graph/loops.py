@@ -1,0 +1,175 @@
+"""The loop optimiser: which transformation each loop of a nest gets.
+
+From the inside outwards, loops of independent iterations become operations on arrays, as long as those stay about as
+large as the data. Then, from the outside inwards, the first loop that is independent becomes a map, whose members run
+in lanes and on threads. One with a recurrence is split, so that only the recurrence stays.
+"""
+
+import functools
+from collections.abc import Callable
+
+import numpy as np
+
+from flatgrad.ad.compiler.graph import cost, vectorise
+from flatgrad.ad.compiler.graph.dependence import CountedLoop, counted_loop, is_plain
+from flatgrad.ad.compiler.graph.fission import Fission
+from flatgrad.ad.compiler.graph.privatise import (
+    WithSums,
+    privatised,
+    with_early_reads,
+    with_fixed_rows,
+    with_small_rows,
+)
+from flatgrad.ad.compiler.graph.rewriting import Rewriter, UnsuitedError
+from flatgrad.ad.compiler.graph.wavefront import by_diagonals
+from flatgrad.ad.core import state
+from flatgrad.ad.core.batch import Batch
+from flatgrad.ad.core.graph import Closure, Graph, Node, Stage, stage
+from flatgrad.ad.core.types import Value, Values
+from flatgrad.ad.primitives.control.loop import Trip, counter, loop, run_loop
+from flatgrad.ad.primitives.control.mapping import mapped
+from flatgrad.ad.primitives.effects import Miss, attempt
+from flatgrad.ad.primitives.elementwise import Elementwise
+from flatgrad.ad.primitives.indexing import gather, scatter
+
+FEWEST = 8  # iterations that are worth a vector
+FEWEST_MEMBERS = 64  # of a map, unless each has much work
+_MUCH_WORK = 100_000
+_MOST = 2**24  # iterations, and elements of an array that is made for them all
+_BOUNDLESS = 2**40
+_IN_CACHE = 2**15  # elements
+_THREADED = 2**16  # elements from which an operation has threads of its own
+_GATHER = 4  # the cost of an element that is read or written by its index
+
+
+def _counted(node: Node, args: Values) -> CountedLoop | None:
+    (graph,), p = node.graphs, node.params["sizes"].operands(args)
+    if not 2 <= (count := counted_loop(node) or 0) <= _MOST:
+        return None
+    return CountedLoop.recorded(count, lambda *own: Rewriter().run(graph, [*p.constants, *own])[1:], p.carry)
+
+
+def _note(node: Node, what: str) -> None:
+    if state.loops is not None and node.line:
+        state.loops[str(node.line), "order"] = what
+
+
+def _tried(f: Callable[[], Values]) -> Closure | None:
+    try:
+        with np.errstate(all="ignore"):
+            return stage(f, [])
+    except UnsuitedError:
+        return None
+
+
+def _is_regular(graph: Graph) -> bool:
+    """Whether arithmetic outweighs the elements that are picked one by one, which a plain loop does as well."""
+    picks = [node for node in graph.nodes if node.primitive in (gather, scatter) and node.inputs[-1].shape]
+    return _GATHER * cost.work(picks) <= cost.work(
+        node for node in graph.nodes if isinstance(node.primitive, Elementwise)
+    )
+
+
+def _fits(whole: CountedLoop, graph: Graph, spare: int) -> bool:
+    """Whether the arrays for all iterations stay near the size of those that the loop has."""
+    data = max(map(cost.size, whole.graph.inputs))
+    return whole.count * cost.widest(graph) <= min(max(spare, 2 * data), _MOST)
+
+
+def _may_fail(node: Node) -> Miss | None:
+    state.line = node.line or state.line
+    return attempt("in parallel")
+
+
+class _Vectorising(WithSums):
+    def loop(self, node: Node, args: Values) -> Values:
+        if not is_plain(node):
+            return super().loop(node, args)
+        p, most, count = node.params["sizes"].operands(args), node.params["most"], counted_loop(node) or 0
+
+        def body(*own: Value) -> list[Value]:
+            go, *carry = self.run(node.graphs[0], [*p.constants, *own])
+            return [*carry, go]
+
+        whole = CountedLoop.recorded(count or most or _BOUNDLESS, body, p.carry)
+        if FEWEST <= count <= _MOST and (found := self._as_arrays(node, privatised(whole, False))):
+            _note(node, "iterations in parallel")
+            return [counter(count), *found()]
+        whole = with_small_rows(with_fixed_rows(whole))
+
+        def iteration(i: Value, carry: Values, _: Values) -> Trip:
+            *new, go = whole.body(i, *carry)
+            return go, new, []
+
+        state.line = node.line or state.line
+        return run_loop(iteration, p.limit, p.carry, go=p.go, most=most).flat()
+
+    def _as_arrays(self, node: Node, whole: CountedLoop) -> Closure | None:
+        parts, width = Fission(whole), cost.widest(whole.graph)
+        has_short_arrays = 1 < width < FEWEST and whole.count >= FEWEST_MEMBERS
+        if not parts.is_complete or not vectorise.is_straight(whole.graph) or has_short_arrays:
+            return None
+        if not _fits(whole, whole.graph, _MOST if width == 1 else _IN_CACHE):
+            return None
+        found = _tried(lambda: parts.run(functools.partial(vectorise.as_arrays, miss=_may_fail(node)), self))
+        return found if found and _is_regular(found.graph) else None
+
+
+class _Distributing(Rewriter):
+    def __init__(self, may_map: bool) -> None:
+        self.may_map = may_map
+
+    def loop(self, node: Node, args: Values) -> Values:
+        if (whole := _counted(node, args)) is None:
+            _note(node, "in turn, as its length is not known")
+            return super().loop(node, args)
+        if found := _tried(lambda: by_diagonals(whole, _may_fail(node))):
+            _note(node, "with its inner loop, by diagonals in parallel")
+            return [counter(whole.count), *found()]
+        parts = Fission(privatised(whole, True))
+        if not (parts.is_complete and self._maps(parts.whole, parts.whole.graph)):
+            parts = Fission(privatised(whole, False))
+        else:
+            parts = Fission(with_early_reads(parts.whole))
+        at_once = functools.partial(self._at_once, parts.whole, _may_fail(node))
+        waits = f"in turn, as {parts.obstacle} needs the iteration before"
+        is_worth = parts.is_complete or (whole.count >= FEWEST_MEMBERS // 2 and parts.moved)
+        if is_worth and (found := _tried(lambda: parts.run(at_once, self))):
+            _note(node, "iterations in parallel" if parts.is_complete else f"{waits}, but some of its work at once")
+            return [counter(whole.count), *found()]
+        _note(node, "in turn, which is as quick" if parts.is_complete else waits)
+        return super().loop(node, args)
+
+    def _maps(self, whole: CountedLoop, graph: Graph) -> bool:
+        is_many = whole.count >= FEWEST_MEMBERS or cost.work(graph.nodes) >= _MUCH_WORK
+        is_flat = not any(node.primitive is mapped for node in graph.walk())
+        is_simple = vectorise.is_straight(graph) and cost.widest(graph) == 1
+        return self.may_map and is_many and is_flat and not is_simple and cost.widest(graph) < _THREADED
+
+    def _at_once(
+        self, whole: CountedLoop, miss: Miss | None, graph: Graph, constants: Values, stacks: Values
+    ) -> tuple[list[Value], list[bool]]:
+        if self._maps(whole, graph):
+            return vectorise.as_map(graph, constants, stacks, miss)
+        if not vectorise.is_straight(graph) or whole.count < FEWEST or not _fits(whole, graph, _MOST // 8):
+            raise UnsuitedError
+        return vectorise.as_arrays(graph, constants, stacks, miss)
+
+
+class _Outermost(Stage):
+    """Records the outermost loop or branch."""
+
+
+def optimised(f: Callable[[], Values]) -> Values:
+    """``f()``, which records loops. That is left to the outermost loop or branch, which sees the whole nest."""
+    if state.stage is None or any(trace.is_speculative or type(trace) is _Outermost for trace in state.traces):
+        return f()
+    closure = _Outermost(None).record(f, [])
+    if any(node.primitive is loop and node.params["most"] for node in closure.graph.walk()):
+        # A batch has its own map, and a solver looks into its function for branches.
+        may_map = all(
+            trace.runs_once if isinstance(trace, Stage) else type(trace) is not Batch for trace in state.traces
+        )
+        for rewriter in (_Vectorising(), _Distributing(may_map)):
+            closure = stage(functools.partial(rewriter.run, *closure), [])
+    return closure()

@@ -1,0 +1,162 @@
+"""A nest that fills a table from the neighbours above and to the left runs by diagonals, each as one vector.
+
+A vector has an element for each iteration of the shorter loop, and a margin. Those that lie outside the nest hold what
+the table had before it. The loop over diagonals carries the latest few.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from flatgrad.ad.compiler.graph import cost, vectorise
+from flatgrad.ad.compiler.graph.dependence import ArrayUse, CountedLoop, LinearForm, counted_loop
+from flatgrad.ad.compiler.graph.privatise import OnRows, OwnRow
+from flatgrad.ad.compiler.graph.rewriting import Rewriter, UnsuitedError
+from flatgrad.ad.core import ArrayType, zeros
+from flatgrad.ad.core.batch import batch_flat
+from flatgrad.ad.core.graph import Graph, stage, variables
+from flatgrad.ad.core.shapes import reshaped
+from flatgrad.ad.core.types import Value, Values
+from flatgrad.ad.primitives.control.loop import INDEX, TRUE, Trip, counter, loop, run_loop
+from flatgrad.ad.primitives.effects import Miss
+from flatgrad.ad.primitives.elementwise import where
+from flatgrad.ad.primitives.indexing import gather, scatter, slice_, update
+
+_SHORTEST, _MOST_CELLS = 16, 2**22
+_LEAST_WORK = 30  # of a cell. Half the elements of the vectors may be idle
+_FARTHEST = 4  # neighbour
+Offset = tuple[int, int]
+
+
+class _Table(NamedTuple):
+    """A carried array. Iteration (i, j) has the element that is ``corner`` further on. ``earlier`` says, by the id of
+    each node that reads what another iteration has written, how far back that one is."""
+
+    row: OwnRow
+    corner: Offset
+    earlier: dict[int, Offset]
+
+
+def _cell(outer: CountedLoop) -> tuple[CountedLoop, int]:
+    """The inner body, with the inner counter as its first carry, and the inner count."""
+    graph = outer.graph
+    if not graph.nodes or (inner := graph.nodes[-1]).primitive is not loop:
+        raise UnsuitedError
+    p, before = inner.params["sizes"].operands(inner.inputs), graph.nodes[:-1]
+    read = variables([*p.constants, *(atom for node in before for atom in node.inputs)])
+    is_perfect = len(p.carry) == len(outer.carry) and list(map(id, [*p.carry, *graph.outputs])) == list(
+        map(id, [*outer.carry, *inner.outputs[1:]])
+    )
+    if not is_perfect or not set(outer.carry).isdisjoint(read) or (count := counted_loop(inner)) is None:
+        raise UnsuitedError
+
+    def cell(i: Value, j: Value, *carry: Value) -> list[Value]:
+        constants = Rewriter().run(Graph(graph.inputs, before, p.constants), [*outer.body.captured, i, *carry])
+        return [j, *Rewriter().run(inner.graphs[0], [*constants, j, *carry])[1:]]
+
+    return CountedLoop.recorded(outer.count, cell, [counter(0), *outer.start]), count
+
+
+def _table(cell: CountedLoop, k: int, counts: Offset) -> _Table:
+    def offset(access: ArrayUse) -> Offset:
+        counters = enumerate((cell.counter, cell.carry[0]))
+        parts = [access.place[axis].plus(LinearForm.of(var), -1) for axis, var in counters if axis in access.place]
+        if len(parts) != 2 or parts[0].terms or parts[1].terms:
+            raise UnsuitedError
+        return parts[0].offset, parts[1].offset
+
+    shape, chain = cell.carry[k].shape, cell.chain(k)
+    if len(shape) != 2 or chain is None or len(corners := {offset(a) for a in chain.accesses if a.is_write}) != 1:
+        raise UnsuitedError
+    (corner,) = corners
+    back = {id(a.node): (corner[0] - offset(a)[0], corner[1] - offset(a)[1]) for a in chain.accesses}
+    earlier = {key: distance for key, distance in back.items() if distance > (0, 0)}
+    is_inside = all(0 <= first <= length - count for first, length, count in zip(corner, shape, counts, strict=True))
+    if not is_inside or any(sum(own) < 1 or max(map(abs, own)) > _FARTHEST for own in earlier.values()):
+        raise UnsuitedError
+    own = {key for key, distance in back.items() if distance == (0, 0)}
+    return _Table(OwnRow((0, 1), chain.versions, own), corner, earlier)
+
+
+class _Diagonals:
+    def __init__(self, cell: CountedLoop, counts: Offset, miss: Miss | None) -> None:
+        self.cell, self.counts, self.miss = cell, counts, miss
+        self.tables = [_table(cell, k, counts) for k in range(1, len(cell.carry))]
+        self.reads = [(k, key, back) for k, table in enumerate(self.tables) for key, back in table.earlier.items()]
+        self.axis = int(counts[1] < counts[0])  # along the vectors
+        self.margin = max((abs(back[self.axis]) for _, _, back in self.reads), default=0)
+        self.depth = max((sum(back) for _, _, back in self.reads), default=0)
+        self.length = counts[self.axis]
+
+    def _counters(self, d: Value, lanes: np.ndarray) -> list[Value]:
+        return [lanes, d - lanes][:: -1 if self.axis else 1]
+
+    def _before(self, k: int, d: Value) -> Value:
+        """A diagonal of a table as it was."""
+        start, counters = self.cell.start[k + 1], self._counters(d, np.arange(-self.margin, self.length + self.margin))
+        places = zip(counters, self.tables[k].corner, start.shape, strict=True)
+        return gather(start, *(np.clip(own + first, 0, length - 1) for own, first, length in places), axes=(0, 1))
+
+    def _part(self, shift: int = 0) -> tuple[range]:
+        return (range(self.margin - shift, self.margin - shift + self.length),)
+
+    def _on_numbers(self, i: Value, j: Value, *elements: Value) -> list[Value]:
+        """The cell, from its own elements and its neighbours."""
+        cell, count = self.cell, len(self.tables)
+        given = {key: x for (_, key, _), x in zip(self.reads, elements[count:], strict=True)}
+        rows = [(table.row, start) for table, start in zip(self.tables, cell.start[1:], strict=True)]
+        return OnRows(rows, given).run(cell.graph, [*cell.body.captured, i, j, *elements[:count]])[1:]
+
+    def _diagonal(self, d: Value, carry: Values, _: Values) -> Trip:
+        count, depth, lanes = len(self.tables), self.depth, np.arange(self.length)
+        latest = [carry[k * depth : (k + 1) * depth] for k in range(count)]
+        old = [self._before(k, d) for k in range(count)]
+        own = [slice_(x, region=self._part()) for x in old]
+        elements = own + [slice_(latest[k][sum(b) - 1], region=self._part(b[self.axis])) for k, _, b in self.reads]
+        inside = np.clip(d - lanes, 0, self.counts[1 - self.axis] - 1)
+        is_inside, counters = inside == d - lanes, [lanes, inside][:: -1 if self.axis else 1]
+        graph, captured = stage(self._on_numbers, [INDEX, INDEX, *(ArrayType((), x.dtype) for x in elements)])
+        if not vectorise.is_straight(graph):
+            raise UnsuitedError
+
+        def masked(mask: Value, *args: Value) -> list[Value]:
+            return vectorise.Masked(self.miss, mask).run(graph, [*captured, *args])
+
+        stacks = [is_inside, *counters, *elements]
+        new = [
+            where(is_inside, a, b)
+            for a, b in zip(batch_flat(masked, stacks, [True] * len(stacks))[0], own, strict=True)
+        ]
+        turned = [
+            x for k in range(count) for x in [update(old[k], new[k], region=self._part(), add=False), *latest[k][:-1]]
+        ]
+        return (
+            TRUE,
+            turned + [scatter(x, row, d, axes=(0,), add=False) for x, row in zip(carry[-count:], new, strict=True)],
+            [],
+        )
+
+    def run(self) -> list[Value]:
+        starts, count = self.cell.start[1:], sum(self.counts) - 1
+        carry = [self._before(k, counter(-1 - d)) for k in range(len(starts)) for d in range(self.depth)]
+        carry += [zeros(ArrayType((count, self.length), x.dtype)) for x in starts]
+        diagonals = run_loop(self._diagonal, counter(count), carry).carry[-len(starts) :]
+        i, j = np.indices(self.counts, sparse=True)
+        places, results = (i + j) * self.length + (i, j)[self.axis], []
+        for table, start, own in zip(self.tables, starts, diagonals, strict=True):
+            region = tuple(range(first, first + n) for first, n in zip(table.corner, self.counts, strict=True))
+            results.append(
+                update(start, gather(reshaped(own, (own.size,)), places, axes=(0,)), region=region, add=False)
+            )
+        return results
+
+
+def by_diagonals(outer: CountedLoop, miss: Miss | None) -> list[Value]:
+    """The carry after the nest."""
+    cell, count = _cell(outer)
+    is_large = min(outer.count, count) >= _SHORTEST and outer.count * count <= _MOST_CELLS
+    if not is_large or cost.work(cell.graph.nodes) < _LEAST_WORK or cost.widest(cell.graph) > 1:
+        raise UnsuitedError
+    if not (sweep := _Diagonals(cell, (outer.count, count), miss)).reads:
+        raise UnsuitedError
+    return sweep.run()
