@@ -82,7 +82,7 @@ class _Cancelled(e.Elementwise):
         return args[0], total if total is None or part is None else beyond_rounding(total, part)
 
 
-class _Product(e.Elementwise):
+class _ProbedProduct(e.Elementwise):
     """A product of two zeros moves if either does."""
 
     def jvp(self, args: Values, tangents: Values, **params: object) -> JvpResult:
@@ -104,7 +104,7 @@ def _counter(name: str) -> e.Elementwise:
 tie, steep = _counter("tie"), _counter("steep")  # 1 where a path is decided, and where a slope is infinite
 motion = _Motion(lambda a, b: tie.function(a, b) * 0, 1, 1, name="motion", result=_real, fc="0")
 cancelled = _Cancelled(lambda total, part: total, 1, None, name="cancelled", fc="{0}")
-product = _Product(np.multiply, 1, 1, name="probed_product", f="{0} * {1}", c="fg_multiply_{t}({0}, {1})")
+product = _ProbedProduct(np.multiply, 1, 1, name="probed_product", f="{0} * {1}", c="fg_multiply_{t}({0}, {1})")
 with_tangent = _WithTangent(lambda x, zero: x, 1, 1, name="with_tangent", fc="{0}")
 
 
