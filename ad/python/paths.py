@@ -5,6 +5,7 @@ later call agrees; if not, jit traces that call's path too.
 """
 
 import dataclasses
+import math
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
@@ -22,6 +23,7 @@ from flatgrad.ad.primitives.effects import Guard, Miss, check, require
 from flatgrad.ad.python import arithmetic_errors
 
 MOST_GUARDS = 256  # on one path; with more, no other call is likely to take it
+_STEPS_PER_NODE = 50  # on NumPy, which take less time than compiling it
 MOST_RUNS = 8  # of recorded loops, for the sake of one path; each is compiled for that alone
 
 
@@ -50,6 +52,18 @@ def only_checked(graph: Graph) -> Graph:
     """The graph with no effects but its checks, which keep its loops finite and its reads in bounds."""
     kept = [node for node in graph.nodes if node.primitive is check or not node.primitive.effect]
     return Graph(graph.inputs, [node.with_graphs(only_checked) for node in kept], graph.outputs)
+
+
+def _steps(graph: Graph) -> float:
+    """How many operations a run on NumPy takes at most. It is infinite unless all loops have a known length."""
+    total = 0.0
+    for node in graph.nodes:
+        inner = sum(map(_steps, node.graphs))
+        if node.primitive is loop:
+            is_counted = not variables([node.inputs[0], node.graphs[0].outputs[0]])
+            inner = (1 + inner) * max(float(node.inputs[0]), 1) if is_counted else math.inf
+        total += 1 + inner * (node.params["size"] if node.primitive is mapped else 1)
+    return total
 
 
 def _free(nodes: Sequence[Node]) -> list[Var]:
@@ -148,7 +162,8 @@ class PathStage(Stage):
         graph = Graph(_free(graph.nodes), graph.nodes, graph.outputs)
         args = [self._compute(stage, free, may_compile) for free in graph.inputs]
         self._runs += bool(loops)
-        results = compile_for(args, Closure(graph, args), [], {})() if loops else graph(*args)
+        is_long = bool(loops) and _steps(graph) > _STEPS_PER_NODE * sum(1 for _ in graph.walk())
+        results = compile_for(args, Closure(graph, args), [], {})() if is_long else graph(*args)
         self._values.update(zip(graph.outputs, map(_as_value, results), strict=True))
         return self._values[var]
 
