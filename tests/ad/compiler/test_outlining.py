@@ -9,6 +9,7 @@ from oracles import difference
 
 import flatgrad as fg
 from flatgrad.ad.compiler.passes import outlining
+from flatgrad.ad.python import paths
 
 from .inspecting import graph_of
 
@@ -109,3 +110,14 @@ def test_no_function_grows_with_the_program():
 
     source = fg.jit(fg.grad(lambda x: f(x) + f(2 * x))).source(0.3)
     assert max(body.count("\n") for body in re.findall(r"int (?:part|program)\d+.*?\n}", source, re.DOTALL)) < 1000
+
+
+def test_a_path_that_depends_on_a_short_loop_is_compiled_once(monkeypatch):
+    def f(x):
+        total = 0.0
+        for i in range(len(x)):
+            total += x[i] ** 2
+        return np.ones(int(total)) * total
+
+    monkeypatch.setattr(paths, "compile_for", None)
+    np.testing.assert_allclose(fg.jit(f, strict=True)(X), f(X))
