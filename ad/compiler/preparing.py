@@ -15,6 +15,6 @@ def prepared(closure: Closure, gpu: bool = False) -> Closure:
         closure = Closure(inlined(closure.graph), closure.captured)
         closure = regrouped(closure, gpu) if has_maps(closure.graph) else closure
         if not gpu:
-            closure = Closure(by_columns(closure.graph, closure.captured), closure.captured)
             closure = by_blocks(closure) if has_large_rows(closure.graph) else closure
+            closure = Closure(by_columns(closure.graph, closure.captured), closure.captured)
     return Closure(simplify(closure.graph, gpu), closure.captured)

@@ -14,6 +14,8 @@ import numpy as np
 from flatgrad.ad.compiler.simplify import COMBINERS, Builder
 from flatgrad.ad.core import Shape, shapes
 from flatgrad.ad.core.graph import Atom, Graph, Node, Var, prune, variables
+from flatgrad.ad.primitives.control.loop import loop
+from flatgrad.ad.primitives.control.mapping import mapped
 from flatgrad.ad.primitives.elementwise import Elementwise, accumulate, add, has_arithmetic, multiply
 from flatgrad.ad.primitives.indexing import as_index, gather, slice_, update
 from flatgrad.ad.primitives.products import matmul
@@ -94,6 +96,13 @@ def _chosen(graph: Graph) -> set[Var]:
     return chosen
 
 
+def _shared(node: Node) -> Sequence[Atom]:
+    """The operands of a loop, a map or a branch that are the first inputs of its graphs."""
+    if node.primitive is loop:
+        return node.params["sizes"].operands(node.inputs).constants
+    return node.inputs[: node.params["constants"]] if node.primitive is mapped else node.inputs[1:]
+
+
 def _each(f: Callable[..., Atom], *grids: np.ndarray) -> np.ndarray:
     """``np.frompyfunc`` would turn NumPy's scalars into Python's."""
     grids = np.broadcast_arrays(*grids)
@@ -120,7 +129,9 @@ class _Splitter:
                 continue
             if node.primitive.view and variables(node.inputs[:1]) and node.inputs[0] in self.constants:
                 self.constants[node.outputs[0]] = node.primitive.evaluate(self.constants[node.inputs[0]], **params)
-            params = {**params, "graphs": tuple(map(by_columns, node.graphs))} if node.graphs else params
+            if node.graphs:
+                given = [self.constants.get(a) if type(a) is Var else None for a in _shared(node)]
+                params = node.with_graphs(functools.partial(by_columns, captured=given)).params
             results = build.append(node.primitive, list(map(self._whole, node.inputs)), params)
             self.wholes.update(zip(node.outputs, results, strict=True))
         return Graph(self.graph.inputs, build.nodes, list(map(self._whole, self.graph.outputs)))
@@ -228,7 +239,8 @@ class _Splitter:
 
 
 def by_columns(graph: Graph, captured: Sequence[Any] = ()) -> Graph:
-    """``captured`` has the values of the graph's first inputs. It has no calls left in it."""
+    """``captured`` has the values of the graph's first inputs, or None. It has no calls left in it."""
     if not any(_mixes(node) and _splits(node) for node in graph.walk()):
         return graph
-    return prune(_Splitter(graph, dict(zip(graph.inputs, captured, strict=False))).run())[0]
+    known = {var: x for var, x in zip(graph.inputs, captured, strict=False) if x is not None}
+    return prune(_Splitter(graph, known).run())[0]
