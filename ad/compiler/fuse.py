@@ -7,7 +7,7 @@ from flatgrad.ad.compiler.program import WORLD, Block, Buffer, Kernel, Op, Produ
 from flatgrad.ad.core import Shape
 from flatgrad.ad.primitives.elementwise import accumulate, add
 
-_MOST_OPS = 800  # per kernel, counted before its loads and stores are dropped
+_MOST_OPS = 4000  # per kernel, counted before its loads and stores are dropped
 _REACH = 16  # how many steps back a kernel looks for a partner
 _COPY_REACH = 500  # a copy looks further: results are delivered long after they are made
 

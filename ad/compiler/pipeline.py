@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from flatgrad.ad.compiler.code import CpuCode
+from flatgrad.ad.compiler.flags import with_wide_flags
 from flatgrad.ad.compiler.fuse import fuse
 from flatgrad.ad.compiler.lower import lower
 from flatgrad.ad.compiler.preparing import prepared
@@ -40,6 +41,7 @@ class Compiled:
         self.closure, self.weak, self.donations = closure, weak, donations
         graph, captured = prepared(closure)
         self.program = fuse(lower(graph, captured, donations, for_cpu=True))
+        with_wide_flags(self.program.body)
         self.code = CpuCode(self.program, toolchain.vector_bytes())
         self._lock = Lock()
 

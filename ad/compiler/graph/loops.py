@@ -38,6 +38,7 @@ _MUCH_WORK = 100_000
 _MOST = 2**24  # iterations, and elements of an array that is made for them all
 _BOUNDLESS = 2**40
 _IN_CACHE = 2**15  # elements
+_NEAR = 2**17  # elements of arrays that stay in the outer cache
 _THREADED = 2**16  # elements from which an operation has threads of its own
 _GATHER = 4  # the cost of an element that is read or written by its index
 
@@ -143,8 +144,9 @@ class _Distributing(Rewriter):
     def _maps(self, whole: CountedLoop, graph: Graph) -> bool:
         is_many = whole.count >= FEWEST_MEMBERS or cost.work(graph.nodes) >= _MUCH_WORK
         is_flat = not any(node.primitive is mapped for node in graph.walk())
-        is_simple = vectorise.is_straight(graph) and cost.widest(graph) == 1
-        return self.may_map and is_many and is_flat and not is_simple and cost.widest(graph) < _THREADED
+        width = cost.widest(graph)
+        is_simple = vectorise.is_straight(graph) and (width == 1 or (width >= FEWEST and whole.count * width <= _NEAR))
+        return self.may_map and is_many and is_flat and not is_simple and width < _THREADED
 
     def _at_once(
         self, whole: CountedLoop, miss: Miss | None, graph: Graph, constants: Values, stacks: Values

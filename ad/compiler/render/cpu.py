@@ -13,8 +13,22 @@ from flatgrad.ad.compiler.render.text import Source, braced
 from flatgrad.ad.core.errors import SourceLine
 from flatgrad.ad.primitives.elementwise import Elementwise, cast
 
+_LONG_LOOP, _INTERLEAVED = 24, 4  # statements; the widest stride that has shuffles
 _OWN_CODE = 20  # shapes of product that get code of their own, which takes GCC 50 ms each
 _HEAVY = 2**22  # multiplications from which any product does
+
+
+def _wide_strides(loop: ir.Statement) -> dict[tuple[ir.Expr, int], None]:
+    """The terms of the indices by which a long vector loop reads elements that lie far apart. GCC fetches those one by
+    one if it does not know the stride, and otherwise gives up the whole loop."""
+    if not isinstance(loop, ir.For) or loop.kind is not LoopKind.LANES or len(loop.body) < _LONG_LOOP:
+        return {}
+    named = [s.name for s in loop.body if isinstance(s, ir.Let) and (loop.counter, 1) in getattr(s.value, "terms", ())]
+    reads = [
+        x for s in walks.statements(loop.body) for x in walks.parts(walks.expressions(s)) if isinstance(x, ir.Load)
+    ]
+    terms = (term for read in reads for term in getattr(read.index, "terms", ()))
+    return {term: None for term in terms if term[0] in (loop.counter, *named) and abs(term[1]) > _INTERLEAVED}
 
 
 class CpuRenderer(PartsRenderer):
@@ -24,7 +38,7 @@ class CpuRenderer(PartsRenderer):
     def __init__(self, main: Procedure, vector_bytes: int, lines: dict[SourceLine | None, int] | None = None) -> None:
         super().__init__(Source("cpu.h", "base.h", "context.h", *["profile.h"] * (lines is not None)))
         self.vector_bytes, self.lines, self._is_in_lanes = vector_bytes, lines, False
-        self._has_vectors = False
+        self._has_vectors, self._hidden = False, dict[tuple[ir.Expr, int], None]()
         self._shapes: dict[products.Matrices, int] = {}
         self.names[main.parameters[0]] = "arena"
         body = [*["FG_BEGIN();"] * (lines is not None), *self.task(main.body), *["FG_END();"] * (lines is not None)]
@@ -48,13 +62,25 @@ class CpuRenderer(PartsRenderer):
     def statement(self, statement: ir.Statement) -> list[str]:
         outer = self._has_vectors
         self._has_vectors |= getattr(statement, "kind", None) is LoopKind.LANES
+        known, self._hidden = self._hidden, {**self._hidden, **_wide_strides(statement)}
         text, self._has_vectors = super().statement(statement), outer
-        return text
+        new, self._hidden = sorted({abs(n) for _, n in self._hidden.keys() - known.keys()}), known
+        return braced("", [*(f"i64 stride{n} = fg_opaque({n});" for n in new), *text]) if new else text
+
+    def hint(self, loop: ir.For) -> str:
+        """Narrower vectors leave no elements over, whose single stores a vector's load would have to wait for."""
+        is_uneven = loop.kind is LoopKind.LANES and ir.known(loop.start) == 0 and ir.known(loop.stop) in (12, 20, 28)
+        return "FG_SIMD_OF_FOUR " if is_uneven else super().hint(loop)
 
     def expr(self, expr: ir.Expr) -> str:
         is_cast = isinstance(expr, ir.Apply) and expr.operator is cast and expr.args[0].dtype == ir.INT
         if is_cast and self._has_vectors and expr.dtype == np.dtype(np.float64):
             return f"fg_from_i64({self.expr(walks.operands(expr)[0])})"
+        index = expr.index if isinstance(expr, ir.Load) and self._hidden else None
+        if type(index) is ir.Affine and (hidden := [term for term in index.terms if term in self._hidden]):
+            rest = ir.affine(*(term for term in index.terms if term not in hidden), offset=index.offset)
+            steps = "".join(f" {'-+'[n > 0]} {self.expr(counter)} * stride{abs(n)}" for counter, n in hidden)
+            return f"{self.name(expr.pointer)}[{self.expr(rest)}{steps}]"  # type: ignore[union-attr]
         text = super().expr(expr)
         if isinstance(expr, ir.Apply) and isinstance(expr.operator, Elementwise) and not self._has_vectors:
             has_own = getattr(expr.args[-1].dtype, "kind", "?") in expr.operator.scalar
