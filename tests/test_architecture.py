@@ -69,6 +69,7 @@ def through_every_layer(f, x):
 
 def test_the_listings(scope):
     as_python = [listed(traced(scope[name], np.float64(1))) for name in ("decay", "fill")]
+    as_python.append(listed(traced(scope["roughness"], np.ones(100))))
     expected = [*through_every_layer(scope["f"], scope["x"]), *as_python]
     assert re.findall(r"```(?:text|c)\n(.*?)\n```", PAGE, re.DOTALL) == expected
 

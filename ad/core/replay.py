@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import Any, TypeVar
 
 from flatgrad.ad.core.errors import TraceError, user_line
+from flatgrad.ad.core.scoping import setting
 from flatgrad.ad.core.tracing import state
 
 T = TypeVar("T")
@@ -35,14 +36,10 @@ class EffectLog:
             state.log = outer
 
 
-@contextlib.contextmanager
-def without_output() -> Iterator[None]:
-    outer, state.log = state.log, EffectLog()
-    state.log.is_muted = True
-    try:
-        yield
-    finally:
-        state.log = outer
+def without_output() -> contextlib.AbstractContextManager[None]:
+    log = EffectLog()
+    log.is_muted = True
+    return setting(state, "log", log)
 
 
 def once(origin: Hashable, effect: Callable[[], T], muted: Callable[[], T] | None = None) -> T:

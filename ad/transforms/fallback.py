@@ -1,15 +1,15 @@
 """The last way to run a transformed function: in Python, with one warning."""
 
-import contextlib
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import TypeVar
 
 from flatgrad.ad.compiler.runtime.machine import memory_limit
 from flatgrad.ad.core import state
 from flatgrad.ad.core.errors import LINE, FallbackWarning, FinalError, TraceError, user_frame
 from flatgrad.ad.core.replay import EffectLog
+from flatgrad.ad.core.scoping import setting
 from flatgrad.ad.python import EffectBailout, is_explicit, is_from_tracing, line_of
 
 T = TypeVar("T")
@@ -61,17 +61,8 @@ class Fallback:
         elif self.strict and not is_explicit(error):
             raise error
         log.is_last = True
-        with log.attempt(), _limited():
+        with log.attempt(), setting(state, "tape_limit", memory_limit()):
             result = python()
         if not is_ours:
             self.warn(error)
         return result
-
-
-@contextlib.contextmanager
-def _limited() -> Iterator[None]:
-    saved, state.tape_limit = state.tape_limit, memory_limit()
-    try:
-        yield
-    finally:
-        state.tape_limit = saved

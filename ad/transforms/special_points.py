@@ -7,7 +7,7 @@ tie at first. After a miss it is traced again, with a branch that takes the limi
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NoReturn
 
 from flatgrad.ad.compiler.pipeline import Compiled
@@ -17,6 +17,7 @@ from flatgrad.ad.core.errors import SourceLine, TraceError
 from flatgrad.ad.core.graph import Closure, Graph, Node, Var
 from flatgrad.ad.core.history import Numbered
 from flatgrad.ad.core.replay import without_output
+from flatgrad.ad.core.scoping import setting
 from flatgrad.ad.core.types import Value, Values
 from flatgrad.ad.primitives.control.branch import run_cond
 from flatgrad.ad.primitives.control.loop import TRUE, counter, loop
@@ -166,19 +167,14 @@ def with_limits(derive: Callable[[FlatFunction, Values], Derivative], f: FlatFun
     return usual.parts if ties.moves is None else ties.corrected(nearby, point, usual)
 
 
-@contextlib.contextmanager
-def _at_most(slots: int) -> Iterator[None]:
+def _at_most(slots: int) -> contextlib.AbstractContextManager[None]:
     """A derivative that makes more values is Endless."""
 
     def stop(count: int) -> None:
         if count > slots:
             raise Endless
 
-    outer, state.on_growth = state.on_growth, stop
-    try:
-        yield
-    finally:
-        state.on_growth = outer
+    return setting(state, "on_growth", stop)
 
 
 def _endless(member: object) -> Endless:

@@ -3,6 +3,7 @@
 import os
 import random
 
+import loop_programs
 import numpy as np
 import pytest
 from as_written import loaded
@@ -51,6 +52,27 @@ def test_python_programs(cupy, part, tmp_path):
         np.testing.assert_allclose(value, f(X.copy(), N), rtol=1e-8, err_msg=f"program {seed}")
         np.testing.assert_allclose(gradient, fg.grad(f)(X, N), rtol=1e-7, atol=1e-9, err_msg=f"program {seed}")
     assert accepted
+
+
+@pytest.mark.parametrize("part", PARTS)
+def test_loops_that_are_and_are_not_independent(cupy, part, tmp_path):
+    for seed in range(3 * part, 3 * part + 3):
+        source, args = loop_programs.program(seed)
+        both = fg.jit(fg.value_and_grad(loaded(source, tmp_path / f"loops_{seed}.py").f, (0, 1)), strict=True)
+        assert_close(fg.to_cpu(both(*fg.to_gpu(args))), both(*args), 1e-8, source)
+
+
+def test_independent_iterations_run_on_the_grid(cupy):
+    def f(x):
+        out = np.zeros(len(x), like=x)
+        for i in range(len(x)):
+            while out[i] < x[i]:
+                out[i] += 0.25
+        return out
+
+    x, jitted = np.linspace(0, 3, 5000), fg.jit(f)
+    np.testing.assert_allclose(fg.to_cpu(jitted(fg.to_gpu(x))), np.ceil(4 * x) / 4)
+    assert "iterations in parallel" in str(jitted.explain(fg.to_gpu(x)))
 
 
 @pytest.mark.slow

@@ -1,13 +1,13 @@
 """Calls into SciPy. With nothing traced in reach SciPy itself runs. Otherwise our version does, if there is one, or
 else SciPy's own Python with hooks: it is inlined, down to the functions in C for which we stand in."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import FunctionType
 from typing import Any
 
 from flatgrad.ad.core import heap, services
 from flatgrad.ad.core.libraries import is_inlined
+from flatgrad.ad.core.scoping import setting
 from flatgrad.ad.numpy.extents import RunTimeArray
 from flatgrad.ad.python import subclasses, tables
 from flatgrad.ad.python.calls import draws, hosting
@@ -34,15 +34,6 @@ def _is_helper(function: object) -> bool:
     return local.is_inlining or (type(function) is FunctionType and "." in function.__qualname__)
 
 
-@contextlib.contextmanager
-def _inlining(is_on: bool) -> Iterator[None]:
-    saved, local.is_inlining = local.is_inlining, is_on
-    try:
-        yield
-    finally:
-        local.is_inlining = saved
-
-
 def _argument(x: object) -> object:
     return x.specialised("gives SciPy") if type(x) is RunTimeArray else as_callback(x)
 
@@ -65,7 +56,7 @@ def _inlined(hooked: Function, twin: Any, args: Sequence[object], kwargs: Mappin
     if local.is_inlining:
         return hooked(*args, **kwargs)
     try:
-        with _inlining(True):
+        with setting(local, "is_inlining", True):
             result = hooked(*map(_argument, args), **{key: _argument(x) for key, x in kwargs.items()})
     except Exception as error:
         if is_from_tracing(error) and (refusal := twin.refusal(error)):
@@ -122,5 +113,5 @@ def call(function: Function, with_hooks: Hooked | None, args: Sequence[object], 
         if is_needed and (hooked := with_hooks()):
             effects = None if local.is_inlining else effects  # only the user's own call goes back to the host
             return hosting.or_on_host(lambda: _inlined(hooked, twin, args, kwargs), function, args, kwargs, effects)
-    with _inlining(False):
+    with setting(local, "is_inlining", False):
         return _without_hooks(function, twin, args, kwargs)

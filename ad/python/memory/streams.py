@@ -6,7 +6,6 @@ array like any other, so branches and loops carry it.
 """
 
 import contextlib
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +13,7 @@ import numpy as np
 from flatgrad.ad.core import Trace, Tracer, refuse, state
 from flatgrad.ad.core.errors import FinalError, user_line
 from flatgrad.ad.core.graph import Stage
+from flatgrad.ad.core.scoping import setting
 from flatgrad.ad.core.types import Value
 from flatgrad.ad.numpy.handle import TracedArray
 from flatgrad.ad.primitives.draws import Generator, bits_of, set_words, words_of
@@ -43,15 +43,11 @@ def will_draw(generator: Generator) -> None:
             )
 
 
-@contextlib.contextmanager
-def deterministic(name: str) -> Iterator[None]:
+def deterministic(name: str) -> contextlib.AbstractContextManager[None]:
     """The user's functions may not draw from older generators while this solver runs them."""
-    outer, local.solver = local.solver, Trace()
-    local.solver.name = name
-    try:
-        yield
-    finally:
-        local.solver = outer
+    solver = Trace()
+    solver.name = name
+    return setting(local, "solver", solver)
 
 
 def find(generator: object) -> Stream | None:

@@ -2,6 +2,8 @@
 
 import math
 import os
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -197,6 +199,30 @@ def run(seed, folder, monkeypatch):
 @pytest.mark.parametrize("seed", [*range(12), *(pytest.param(k, marks=pytest.mark.slow) for k in range(12, PROGRAMS))])
 def test_random_loops(seed, tmp_path, monkeypatch):
     run(seed, tmp_path, monkeypatch)
+
+
+ON_THREADS = """
+import hashlib, pathlib, sys
+import flatgrad as fg
+from as_written import loaded
+from loop_programs import program
+for seed in map(int, sys.argv[2:]):
+    source, args = program(seed, 2000)
+    both = fg.jit(fg.value_and_grad(loaded(source, pathlib.Path(sys.argv[1], f"loops_{seed}.py")).f, (0, 1)))
+    bits = b"".join(leaf.tobytes() for leaf in fg.tree.leaves(both(*args)))
+    print(hashlib.sha256(bits).hexdigest(), "threads" in str(both.explain(*args)))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("first", range(0, PROGRAMS // 4, 20))
+def test_the_number_of_threads_changes_no_bit(first, tmp_path):
+    def printed(threads):
+        settings = {"OMP_NUM_THREADS": str(threads), "PYTHONPATH": os.pathsep.join(sys.path)}
+        command = [sys.executable, "-c", ON_THREADS, tmp_path, *map(str, range(first, first + 20))]
+        return subprocess.check_output(command, env=os.environ | settings, text=True, timeout=1000)
+
+    assert printed(1) == printed(2) == (found := printed(7)) and "True" in found
 
 
 @pytest.mark.parametrize("first", [100, *(pytest.param(k, marks=pytest.mark.slow) for k in range(110, 200, 10))])
