@@ -43,7 +43,9 @@ lint: $(VENV)/with-lint $(VENV)/files-$(FILES)
 	$(BIN)/mypy tests/signatures.py
 	$(BIN)/lint-imports
 
-bench: $(VENV)/with-bench $(VENV)/files-$(FILES)
+# PEERS=bench leaves out CasADi, Dr.Jit, Enzyme and Warp, which are then reported as missing.
+PEERS ?= peers
+bench: $(VENV)/with-$(PEERS) $(VENV)/files-$(FILES)
 	$(BIN)/python -m benchmarks $(ARGS)
 
 # Random NumPy programs built by GCC as shipped, at -O0 and by clang; random Python programs and call sequences. Then the C

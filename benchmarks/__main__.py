@@ -1,12 +1,14 @@
 """Time flatgrad beside its peers, each in a process of its own, after checking that their values agree."""
 
 import argparse
+import os
 import sys
+from pathlib import Path
 
 from benchmarks import charts, growth
-from benchmarks.comparison import compare, report_mean
+from benchmarks.comparison import compare, report_mean, report_programs
 from benchmarks.contestant import Settings
-from benchmarks.rows import EPOCH, GPU_MODELS, GPU_ROWS, MODELS, ROWS, WIDTHS
+from benchmarks.rows import EPOCH, GPU_MODELS, GPU_ROWS, MODELS, PROGRAMS, ROWS, WIDTHS
 
 STUDIES = {
     "scaling": "time and memory at n and 10n: a Python loop, many leaves, a long chain, a sparse product",
@@ -24,46 +26,59 @@ def _names(rows):
 
 def arguments():
     studies = "\n".join(f"  {name:13}{text}" for name, text in STUDIES.items())
+    groups = {"rows": ROWS, "models": MODELS, "programs": PROGRAMS}
+    listed = "".join(f"{group}: {_names(rows)}\n\n" for group, rows in groups.items())
     parser = argparse.ArgumentParser(
         "python -m benchmarks",
         description=__doc__,
-        epilog=f"rows: {_names(ROWS)}\n\nmodels: {_names(MODELS)}\n\nstudies, which run only when named:\n{studies}",
+        epilog=f"{listed}studies, which run only when named:\n{studies}",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("names", nargs="*", help="studies, 'models', or the start of rows' names (default: every row)")
+    parser.add_argument("names", nargs="*", help="groups, studies, or the start of rows' names (default: every group)")
     parser.add_argument("--only", action="append", metavar="CONTESTANT", help="such as flatgrad; may be repeated")
     parser.add_argument("--gpu", action="store_true", help=f"on a CUDA device: the models, and {_names(GPU_ROWS)}")
     parser.add_argument("--rounds", type=int, default=7, help="turns that each contestant gets (default: 7)")
     parser.add_argument("--seconds", type=float, default=0.3, help="length of a turn (default: 0.3)")
     parser.add_argument("--plot", metavar="FOLDER", help="write performance.svg for rows, widths.svg for widths")
+    parser.add_argument(
+        "--baseline", type=os.path.abspath, metavar="FOLDER", help="also time the flatgrad package in this folder"
+    )
+    parser.add_argument("--cpu-time", action="store_true", help="on a busy machine: one core, and a call's CPU time")
     args = parser.parse_args()
-    rows, models, studies = (GPU_ROWS, GPU_MODELS, ["widths"]) if args.gpu else (ROWS, MODELS, STUDIES)
-    rows = [*rows, *models]
-    if "models" in args.names:
-        args.names = [*(name for name in args.names if name != "models"), *(row.name for row in models)]
+    groups, studies = ({"rows": GPU_ROWS, "models": GPU_MODELS}, ["widths"]) if args.gpu else (groups, STUDIES)
+    rows = [row for group in groups.values() for row in group]
     for name in args.names:
-        if name not in studies and not any(row.name.startswith(name) for row in rows):
-            parser.error(f"{name!r} is none of {', '.join([*(row.name for row in rows), *studies])}")
+        if name not in [*groups, *studies] and not any(row.name.startswith(name) for row in rows):
+            parser.error(f"{name!r} is none of {', '.join([*(row.name for row in rows), *groups, *studies])}")
     known = {name for row in [*rows, EPOCH] for name in row.contestants}
     if not known.issuperset(args.only or ()):
         parser.error(f"--only takes {', '.join(sorted(known))}")
     if args.rounds < 1 or (args.plot and args.only):
         parser.error("--rounds is at least 1, and --plot needs every contestant")
-    args.rows = [row for row in rows if row.name.startswith(tuple(args.names) or "")]
+    if args.baseline and not Path(args.baseline, "flatgrad", "__init__.py").exists():
+        parser.error(f"{args.baseline} holds no package flatgrad")
+    if args.cpu_time and args.gpu:
+        parser.error("--cpu-time would not count the device's time")
+    named = [row for name in args.names for row in groups.get(name, ())]
+    args.rows = [row for row in rows if row in named or row.name.startswith(tuple(args.names) or "")]
     return args
 
 
 def main():
     args = arguments()
-    settings = Settings(args.rounds, args.seconds, args.gpu)
+    settings = Settings(args.rounds, args.seconds, args.gpu, args.baseline, args.cpu_time)
+    if args.cpu_time:
+        os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
+        os.environ["OMP_NUM_THREADS"] = "1"  # PyTorch counts the machine's cores, not those that it may use
     tables = [(args.rows, charts.speed_ups)] if args.rows else []
     tables += [([EPOCH], None)] if "epoch" in args.names else []
     tables += [(WIDTHS, charts.widths)] if "widths" in args.names else []
     complete = True
     for rows, draw in tables:
         outcomes = compare(rows, settings, args.only)
-        complete &= not any(outcome.failures for outcome in outcomes)
+        complete &= not any(outcome.failed for outcome in outcomes)
         report_mean([outcome for outcome in outcomes if outcome.row in MODELS + GPU_MODELS])
+        report_programs([outcome for outcome in outcomes if outcome.row in PROGRAMS])
         if args.plot and draw:
             draw(outcomes, args.plot)
     for study in (growth.scaling, growth.checkpoints, growth.compiling):

@@ -15,6 +15,7 @@ class Row(NamedTuple):
     peer: str | None = None  # whom the goal refers to; by default the fastest of the others
     rtol: float | tuple = 1e-4  # of each result, relative to its largest element; one for all, or one for each
     cache: str | None = None  # "cold" or "warm": time a new process up to its first result
+    blind: bool = False  # written without a look at how flatgrad compiles
 
     @property
     def contestants(self):
@@ -93,6 +94,29 @@ ROWS = [
     NODE._replace(name="first_node_warm", goal=5, cache="warm"),
     Row("first_deep", "mlp", DEEP, ("jax",), goal=1, rtol=1e-3, cache="cold"),
     Row("first_leaves", "leaves", {"count": 300}, ("jax",), goal=1, cache="cold"),
+]
+
+
+def _program(name, peers, goal, rtol=1e-7, blind=False):
+    return Row(name, "plain", {"program": name}, ("jax", *peers), goal, rtol=rtol, blind=blind)
+
+
+PROGRAMS = [
+    _program("rays", ["drjit"], 1),
+    _program("det_lu", ["enzyme"], 1.2),
+    _program("dtw", [], 1.5),
+    _program("hmm", [], 2),
+    _program("ba", ["casadi"], 2.5),
+    _program("runoff", ["enzyme"], 1.1),
+    _program("md", ["warp"], 3),
+    _program("fdtd", [], 4),
+    _program("lbm", [], 6),
+    _program("topopt", [], 2)._replace(others=("scipy",)),
+    # In float32, rounding puts a few of ReLU's inputs on the other side of zero.
+    _program("resnet", ["torch", "inductor"], 1, rtol=2e-3),
+    _program("gnn", ["torch"], 4, rtol=2e-3),
+    _program("gpt", ["torch"], 1.7, rtol=2e-3),
+    *(_program(name, ["enzyme"], 1, blind=True) for name in ("mortgages", "garch", "eikonal", "levinson", "plasma")),
 ]
 
 # "cpu" is flatgrad on the host, which checks the device's values where no peer is installed.
