@@ -76,8 +76,9 @@ class PathStage(Stage):
 
     observes = True
 
-    def __init__(self, pinned: Iterable[SourceLine], is_strict: bool) -> None:
+    def __init__(self, pinned: Iterable[SourceLine], is_strict: bool, budget: float = math.inf) -> None:
         super().__init__("jit")
+        self.budget = budget  # how many more branches it records inside others, before it specialises the outer ones
         self.pinned, self.is_strict = set(pinned), is_strict
         self.hosted: dict[SourceLine, TraceError] = {}  # the calls that go back to Python, and why
         self.samples: dict[Hashable, Any] = {}  # their results in the present call

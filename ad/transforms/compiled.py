@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import math
 import os
 import time
 import types
@@ -174,7 +175,7 @@ class Jitted(Generic[P, T]):
         if is_first:
             variants.wasted, self._is_reused = 0 if self._is_reused else variants.wasted, False
         variants.require_worth_tracing(is_first)
-        fit = trace(call, variants.history, pinned, self._fallback.strict, log)
+        fit = trace(call, variants.history, pinned, self._fallback.strict, log, budget=variants.budget)
         for line, error in fit.variant.hosted.items():
             self._fallback.warn(error, f"goes back to Python at {line}, on every call")
         self.compilations += not state.traces
@@ -202,7 +203,15 @@ class Jitted(Generic[P, T]):
             if len(fits) == 1 and not fits[0].variant.specialised:
                 return call, fits[0]
             try:
-                fit = trace(call, variants.history, (), self._fallback.strict, EffectLog(), for_export)
+                fit = trace(
+                    call,
+                    variants.history,
+                    (),
+                    self._fallback.strict,
+                    EffectLog(),
+                    for_export,
+                    math.inf if for_export else variants.budget,
+                )
             except ChangesItsArgument:
                 return self._entry(args, kwargs)
             except Untraceable as failure:

@@ -1,6 +1,7 @@
 """The compiled forms of a jitted function, and the search for one that serves a call."""
 
 import dataclasses
+import math
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -30,6 +31,7 @@ from flatgrad.ad.transforms.recording import ChangesItsArgument, JitRecording
 from flatgrad.ad.transforms.shortcut import ties
 
 MOST_PATHS = 16  # that are traced for one kind of arguments
+FRUGAL_PATHS, BUDGET = 4, 1000  # the first so many of those record so many nested branches, and specialise the rest
 MOST_VARIANTS = 24  # that are kept for one kind of arguments
 MOST_RETRACES = 6  # of one call, each with more left to Python
 MOST_RESTARTS = 12  # of one call, each with more known of its surroundings
@@ -159,12 +161,13 @@ def trace(
     strict: bool,
     log: EffectLog,
     for_export: bool = False,
+    budget: float = math.inf,
 ) -> Match:
-    """The most general variant that can be had."""
+    """The most general variant that can be had with this budget of branches."""
     allowed, first, is_general = Inputs.NONE if for_export else Inputs.ALL, set(pinned), not pinned
     retraces = restarts = 0
     while True:
-        stage = paths.PathStage(pinned, strict)
+        stage = paths.PathStage(pinned, strict, budget)
         transaction, recording = (
             Transaction([call.fun, *call.roots()]),
             JitRecording(call, stage, history, allowed, for_export),
@@ -183,6 +186,9 @@ def trace(
         except FAILURES as error:
             if is_final(error):
                 raise
+            if stage.budget < 0:
+                budget = math.inf
+                continue
             is_long = isinstance(error, paths.PathTooLongError)
             is_general &= not stage.guards or is_long
             pinned, retraces = stage.pinned | (more := stage.to_pin()), retraces + 1
@@ -218,6 +224,10 @@ class Variants:
                 yield Match(variant, binding, found)
             elif variant is self.found[0]:
                 self.changing = variant.checks[found]
+
+    @property
+    def budget(self) -> float:
+        return BUDGET if self.paths < FRUGAL_PATHS else math.inf
 
     def refuses(self, call: JitArguments) -> bool:
         check = self.refusal.check if self.refusal else None

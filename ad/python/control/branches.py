@@ -40,8 +40,12 @@ from flatgrad.ad.python.rewriting import Ending, Site
 T = TypeVar("T")
 DEEPEST_RECURSION = 24  # of a branch inside itself
 MOST_RECURSIONS = 2000  # the times that a branch is recorded inside itself, in all
-_MANY_BRANCHES, _HEAVY_LEVEL = 600, 50  # in all, and for each of those times: such a recursion is given up early
+_SMALL_NEST = 30  # branches inside another, which are compiled even when a trace has spent its budget
 _LINEAR = {"add", "subtract", "negative", "cast"}
+
+
+class _OverBudgetError(TooDeepError):
+    """The first calls get the paths that they take, which comes much sooner."""
 
 
 class Side:
@@ -112,6 +116,11 @@ def branch(
     if not paths.is_pinned(line) or (is_true := paths.specialised(condition)) is None:
         try:
             outcome = _compiled(condition, if_true, if_false, site, own, may_fail)
+        except _OverBudgetError:
+            if local.now.regions:
+                raise
+            if (is_true := paths.specialised(condition)) is None:
+                raise TraceError(f"{line} has too many paths to compile at first") from None
         except (TraceError, RecursionError):
             if local.now.regions or (is_true := paths.pin(line, condition)) is None:
                 raise
@@ -123,14 +132,13 @@ def branch(
 def _require_shallow(origin: object) -> None:
     regions = local.now.regions
     depth = sum(region.origin is origin for region in regions) if origin else 0
-    if regions:
-        regions[0].branches += 1
-        regions[0].recursions += bool(depth)
-    if not depth:
-        return
-    outermost = regions[0]
-    is_heavy = depth > 1 and outermost.branches > max(_MANY_BRANCHES, _HEAVY_LEVEL * outermost.recursions)
-    if depth >= DEEPEST_RECURSION or outermost.recursions > MOST_RECURSIONS or is_heavy:
+    if regions and not regions[0].is_iteration and (path := paths.current_path()):
+        regions[0].branches, path.budget = regions[0].branches + 1, path.budget - 1
+        if path.budget < 0 and regions[0].branches > _SMALL_NEST:
+            raise _OverBudgetError
+    if depth:
+        regions[0].recursions += 1
+    if depth >= DEEPEST_RECURSION or (depth and regions[0].recursions > MOST_RECURSIONS):
         raise TooDeepError(
             f"{user_line()} is reached by a recursion whose end depends on traced values, and whose paths are too "
             "many to compile; write it as a loop, or bound its depth by a plain integer"

@@ -9,6 +9,7 @@ import pytest
 
 import flatgrad as fg
 from flatgrad.ad.core import graph, state
+from flatgrad.ad.transforms import variants
 
 
 def loaded(folder, source):
@@ -108,3 +109,18 @@ def test_ctrl_c_at_any_moment_of_a_trace_changes_nothing():
             interrupted(at)
         assert (log, counts, table.tolist(), state.traces, state.stage) == ([1.0], {"n": 0}, [0, 0], [], None), at
     assert fg.jit(f)(1.5) == table[0] == log[1] == 1.5
+
+
+def test_the_first_paths_through_a_large_nest_are_specialised_and_then_all_are_compiled(monkeypatch):
+    def bisecting(x, low=0, high=256):
+        if high - low == 1:
+            return np.sin(low * x)
+        middle = (low + high) // 2
+        return bisecting(x, low, middle) if x < middle else bisecting(x, middle, high)
+
+    monkeypatch.setattr(variants, "BUDGET", 50)
+    jitted, points = fg.jit(lambda x: bisecting(x), strict=True), np.arange(0.5, 256, 17)
+    assert jitted(3.5) == np.sin(10.5) and "specialised" in str(jitted.explain(3.5))
+    np.testing.assert_allclose(list(map(jitted, points)), list(map(bisecting, points)))
+    assert jitted.compilations == variants.FRUGAL_PATHS + 1
+    np.testing.assert_allclose(fg.jit(fg.vmap(bisecting), strict=True)(points), list(map(bisecting, points)))
