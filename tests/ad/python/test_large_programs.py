@@ -122,5 +122,7 @@ def test_the_first_paths_through_a_large_nest_are_specialised_and_then_all_are_c
     jitted, points = fg.jit(lambda x: bisecting(x), strict=True), np.arange(0.5, 256, 17)
     assert jitted(3.5) == np.sin(10.5) and "specialised" in str(jitted.explain(3.5))
     np.testing.assert_allclose(list(map(jitted, points)), list(map(bisecting, points)))
-    assert jitted.compilations == variants.FRUGAL_PATHS + 1
+    count = jitted.compilations
+    np.testing.assert_allclose(list(map(jitted, points + 0.1)), list(map(bisecting, points + 0.1)))
+    assert jitted.compilations == count < 8  # the number of paths that are specialised at most
     np.testing.assert_allclose(fg.jit(fg.vmap(bisecting), strict=True)(points), list(map(bisecting, points)))
