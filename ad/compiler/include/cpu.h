@@ -12,7 +12,6 @@
 #define FG_FUNCTION static inline
 #define FG_APART static __attribute__((noinline, const, unused))
 #define FG_SIMD _Pragma("omp simd")
-#define FG_SIMD_OF_FOUR _Pragma("omp simd simdlen(4)")
 #define FG_PRAGMA(text) _Pragma(#text)
 #define FG_SIMD_SUMS(...) FG_PRAGMA(omp simd reduction(+ : __VA_ARGS__))
 #define FG_UNROLL _Pragma("GCC unroll 32")

@@ -147,7 +147,7 @@ class Renderer:
                 return braced("", [table(map(self.name, [*pointers, *homes])), call, *resets])
             case ir.For(kind=kind) if kind in _HINTS:
                 counter, sums = self.name(statement.counter), ", ".join(map(self.name, statement.sums))
-                hint = f"FG_SIMD_SUMS({sums}) " if sums else self.hint(statement)
+                hint = f"FG_SIMD_SUMS({sums}) " if sums else _HINTS[kind]
                 ends = f"{counter} = {self.expr(statement.start)}; {counter} < {self.bound(statement.stop)}"
                 return braced(f"{hint}for (i64 {ends}; {counter}++)", self.body(statement.body))
             case ir.For():
@@ -175,9 +175,6 @@ class Renderer:
         pointer, size, shared = array.pointer, array.size, array.shared
         aligned = "FG_ALIGNED " * (shared or size * getattr(pointer.dtype, "itemsize", 0) >= 32)
         return f"{'__shared__ ' * shared}{aligned}{spelled(pointer.dtype)} {self.name(pointer)}[{size}];"
-
-    def hint(self, loop: ir.For) -> str:
-        return _HINTS[loop.kind]
 
     def initial(self, value: Expr) -> str:
         """What is only moved, such as a float16, has no literal but zero."""

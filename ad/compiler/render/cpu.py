@@ -67,11 +67,6 @@ class CpuRenderer(PartsRenderer):
         new, self._hidden = sorted({abs(n) for _, n in self._hidden.keys() - known.keys()}), known
         return braced("", [*(f"i64 stride{n} = fg_opaque({n});" for n in new), *text]) if new else text
 
-    def hint(self, loop: ir.For) -> str:
-        """Narrower vectors leave no elements over, whose single stores a vector's load would have to wait for."""
-        is_uneven = loop.kind is LoopKind.LANES and ir.known(loop.start) == 0 and ir.known(loop.stop) in (12, 20, 28)
-        return "FG_SIMD_OF_FOUR " if is_uneven else super().hint(loop)
-
     def expr(self, expr: ir.Expr) -> str:
         is_cast = isinstance(expr, ir.Apply) and expr.operator is cast and expr.args[0].dtype == ir.INT
         if is_cast and self._has_vectors and expr.dtype == np.dtype(np.float64):

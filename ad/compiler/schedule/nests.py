@@ -23,10 +23,10 @@ class Nest:
         self.first_reduced = elements.reduced.index(True) if True in elements.reduced else None
         self.in_registers = bool(elements.reduces) and elements.reduced[-1]
         self.lanes = 0  # of separate totals along the innermost axis, which vectorise and round less
-        if self.in_registers and not elements.ordered and shape[-1] >= 16:
+        if self.in_registers and not elements.ordered and shape[-1] >= 8:
             has_bytes = any(op.view and op.dtype == ir.BOOL for op in elements.ops)  # it takes more to fill a vector
             wide = min(1 << shape[-1].bit_length() - 1, 64) if has_bytes else 16 if shape[-1] < 128 else 32
-            self.lanes = 8 if shape[-1] < 32 else wide
+            self.lanes = 4 if shape[-1] < 16 else 8 if shape[-1] < 32 else wide
         self.vector = self.rank - 1 - (self.rank > 1 and shape[-1] <= TINY)
         if elements.ordered or (self.rank and elements.reduced[self.vector]):
             self.vector = -1

@@ -10,7 +10,6 @@
 #define FG_PART_WITH_LOOPS static
 #define FG_CONTRACT
 #define FG_SIMD
-#define FG_SIMD_OF_FOUR
 #define FG_SIMD_SUMS(...)
 #define FG_UNROLL
 #define FG_ALIGNED
