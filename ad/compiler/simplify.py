@@ -138,7 +138,7 @@ class Builder:
         return node.inputs[0] if node and node.primitive is primitive else atom
 
     def simpler(self, primitive: Primitive, inputs: Sequence[Atom], params: dict[str, Any]) -> Atom | None:
-        if primitive in (shapes.copy, elementwise.stop_gradient, elementwise.untied, seamless):
+        if primitive in (shapes.copy, elementwise.stop_gradient, elementwise.untied, elementwise.denoised, seamless):
             return inputs[0]
         if primitive is elementwise.shared and len({x.shape for x in inputs}) == 1:
             return inputs[-1]

@@ -17,6 +17,7 @@ from flatgrad.ad.core.history import Numbered
 from flatgrad.ad.core.shapes import add_values, broadcasted, sum_to, with_member_rank
 from flatgrad.ad.core.types import Cotangents, DTypeLike, Flags, JvpResult, Value, Values, VjpResult
 
+_FINE = 6  # decimals
 _FILLED = 256  # elements from which an array of one known number is not worth making
 Partial = Callable[..., Value] | complex | None
 
@@ -210,6 +211,11 @@ def converted(x: Value, dtype: np.dtype) -> Value:
     return converted(real(x), dtype) if x.dtype.kind == "c" and dtype.kind in "fiu" else cast(x, dtype=dtype)
 
 
+def as_rounding(rounded: Value, x: Value, digits: int) -> Value:
+    """``rounded``, which is ``x`` to so many digits."""
+    return denoised(rounded, x) if digits >= _FINE and isinstance(x, Tracer) and x.dtype == rounded.dtype else rounded
+
+
 def has_arithmetic(dtype: Any) -> bool:
     """Whether C computes with this dtype. It only moves the others: float16, long double and sequences."""
     return isinstance(dtype, np.dtype) and dtype.char not in "egG"
@@ -318,6 +324,8 @@ make_complex = Elementwise(_complex, 1, 1j, name="complex", result=lambda dtype:
 shared = _Shared(lambda *args: np.broadcast_arrays(*args)[-1][()], 1, 1, None, name="shared_extremum", f="{0}")
 stop_gradient = Elementwise(lambda x: x, name="stop_gradient", fiubc="{0}")
 untied = Elementwise(lambda x: x, 1, name="untied", fiubc="{0}")  # an operand of a comparison that is no shortcut
+# (rounded, x): the first. It has no slope, but a tie with it moves as x does, since its steps only hide noise.
+denoised = Elementwise(lambda rounded, x: rounded, 1, lambda out, *_: out.dtype.type(0), name="denoised", f="{0}")
 strong_multiply = Elementwise(_strong_zero_product, lambda _, a, b: b, lambda _, a, b: a, name="strong_multiply",
                               fc="fg_strong_multiply_{t}({0}, {1})")
 

@@ -137,6 +137,8 @@ def _general(name: str, function: Binary, a: Any, b: Any) -> object:
             return are_equal(a, b) == (name == "eq")
         if name in ("add", "mul", "xor"):
             return derived(function, a, b)
+    if state.shown and name in ("eq", "ne") and type(a) is type(b) and type(a) in (str, bytes):
+        return are_equal(a, b) == (name == "eq")
     if TracedArray in (kinds := {type(a), type(b)}) and name != "mod":
         if not kinds.isdisjoint((str, type(None))):
             require_allowed(function, a, b)
@@ -447,7 +449,7 @@ def natively_among(item: Any, container: Any) -> Truth:
         return (set if isinstance(container, set) else frozenset).__contains__(container, item)
     if not isinstance(container, _CONTAINERS) and hasattr(type(container), "__contains__"):
         return unhooked(operator.contains, (current(container), current(item)), {}, PURE)
-    if type(container) in (list, tuple) and heap.ATOMS.issuperset(map(type, (item, *container))):
+    if type(container) in (list, tuple) and heap.ATOMS.issuperset(map(type, (item, *container))) and not state.shown:
         return item in container
     found: Truth = False
     for member in REWRITTEN[False].iterate(container):

@@ -22,7 +22,7 @@ from flatgrad.ad.primitives.control.policies import Binomial, Periodic, Policy
 from flatgrad.ad.primitives.effects import Guard, attempt, can_retrace
 
 BUDGET = 2**30  # bytes
-_UNKNOWN = 8  # iterations that are assumed of an inner loop without a bound
+_INNER = 8  # iterations that are assumed of an inner loop without a bound
 _LONGER = 64  # how many times the budget a loop of unknown length is assumed to save, once it has passed that
 _CACHE = 2**25  # bytes
 _PER_BYTE = 4  # operations in vectors that take as long as a byte's way to memory and back
@@ -48,7 +48,7 @@ def _saved_inside(graph: Graph) -> int:
         inner = max(map(_saved_inside, node.graphs), default=0)
         if node.primitive is loop:
             ys = node.params["sizes"].results(node.graphs[0].outputs)[2]
-            inner = (node.params["most"] or _UNKNOWN) * (inner + bytes_of(ys)) if ys else 0
+            inner = (node.params["most"] or _INNER) * (inner + bytes_of(ys)) if ys else 0
         total += inner * (node.params["size"] if node.primitive is mapped else 1)
     return total
 

@@ -1,7 +1,7 @@
 """Arrays of a few elements for each of many, such as points in space or the lanes of a small vector, become columns.
 
 Sums and products along the short axes are then straight-line code on columns, all of one shape, which fuses into one
-kernel with its intermediates in registers. Constant columns, such as the zeros of a Jacobian, fold away.
+kernel with its intermediates in registers. The zeros and ones of a constant, as of a Jacobian's basis, fold away.
 """
 
 import functools
@@ -153,7 +153,7 @@ class _Splitter:
         grid, long = np.empty(_grid(atom.shape), object), _long_axes(atom.shape)
         for index in np.ndindex(grid.shape):
             region = tuple(range(atom.shape[axis]) if axis in long else k for axis, k in enumerate(index))
-            if type(atom) is Var and atom in self.constants and not long:
+            if type(atom) is Var and atom in self.constants and not long and self.constants[atom][index] in (-1, 0, 1):
                 grid[index] = np.asarray(self.constants[atom])[index]
             else:
                 grid[index] = (
@@ -209,6 +209,8 @@ class _Splitter:
             _each(self._folding(self._sum(node) if combiner is add else combiner), *terms),
             _long_axes(shape),
         )
+        if combiner is add and self._sum(node) is add and long not in axes:  # a sum starts from +0
+            return _each(lambda own: self.build(add, own, own.dtype.type(0)), found)
         if long not in axes:
             return found
         return _each(

@@ -12,6 +12,7 @@ from flatgrad.ad.primitives.elementwise import Elementwise
 from flatgrad.ad.primitives.indexing import gather, scatter, update
 from flatgrad.ad.primitives.products import matmul
 
+IN_VECTORS = 8  # the cost up to which a function has vector code
 _PICK = 6  # operations for an element that is read or written by its index
 _UNKNOWN = 32  # iterations that are assumed of a loop without a bound
 
@@ -36,6 +37,17 @@ def widest(graph: Graph) -> int:
     return max(map(touched, graph.nodes), default=1)
 
 
+def widest_varying(graph: Graph, flags: Flags) -> int:
+    """The elements of the largest array that depends on the flagged inputs."""
+    reached, found = set(select(graph.inputs, flags)), 1
+    for node in graph.nodes:
+        if any(marks := [type(atom) is Var and atom in reached for atom in node.inputs]):
+            reached.update(node.outputs)
+            inner = [widest_varying(side, marks[1:]) for side in node.graphs if node.primitive is branch]
+            found = max([found, *inner, *map(size, node.outputs)])
+    return found
+
+
 def _picked(graph: Graph, flags: Flags) -> tuple[int, int]:
     """The elements that are read or written at indices that depend on the flagged inputs, and the arithmetic."""
     reached, picks, arithmetic = set(select(graph.inputs, flags)), 0, 0
@@ -52,6 +64,8 @@ def _picked(graph: Graph, flags: Flags) -> tuple[int, int]:
                 picks, arithmetic = picks + _repeats(node) * found[0], arithmetic + _repeats(node) * found[1]
         elif node.primitive in (gather, scatter):
             picks += touched(node) * any(marks[1 + (node.primitive is scatter) :])
+        elif isinstance(node.primitive, Elementwise) and node.primitive.cost > IN_VECTORS:
+            picks += _work(node) * any(marks)
         elif any(marks) and node.outputs and is_inexact(node.outputs[0].dtype):
             arithmetic += _work(node)
     return picks, arithmetic
@@ -59,7 +73,7 @@ def _picked(graph: Graph, flags: Flags) -> tuple[int, int]:
 
 def suits_lanes(graph: Graph, flags: Flags) -> bool:
     """For a graph whose flagged inputs differ between lanes: whether its arithmetic outweighs the elements that each
-    lane must fetch by itself."""
+    lane must fetch or compute by itself."""
     picks, arithmetic = _picked(graph, flags)
     return _PICK * picks <= arithmetic
 

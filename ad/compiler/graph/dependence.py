@@ -1,5 +1,6 @@
 """Which iterations of a counted loop meet in which elements of the arrays that it carries."""
 
+import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,6 +17,7 @@ from flatgrad.ad.primitives.effects import check, is_anonymous
 from flatgrad.ad.primitives.elementwise import add, multiply, negative, subtract, where
 from flatgrad.ad.primitives.indexing import gather, scatter, slice_
 
+_NEAR_THE_DATA = 4
 _LOOK_BACK = 200  # nodes before a loop, among which the makers of its indices are sought
 
 
@@ -150,6 +152,10 @@ class CountedLoop:
                     return found
         self.invariants[unknown] = value
         return LinearForm.of(unknown)
+
+    def affords(self, elements: int, spare: int) -> bool:
+        """Whether so many for each iteration stay within ``spare``, or near the size of the arrays that it has."""
+        return self.count * elements <= max(spare, _NEAR_THE_DATA * max(math.prod(x.shape) for x in self.graph.inputs))
 
     def form(self, atom: Atom) -> LinearForm:
         return _form(atom, self._forms)

@@ -7,7 +7,7 @@ import numpy as np
 from flatgrad.ad.compiler.graph import chains, cost, vectorise
 from flatgrad.ad.compiler.graph.dependence import CountedLoop
 from flatgrad.ad.compiler.graph.privatise import sink
-from flatgrad.ad.compiler.graph.rewriting import Rewriter
+from flatgrad.ad.compiler.graph.rewriting import Rewriter, UnsuitedError
 from flatgrad.ad.core import ArrayType, state, zeros
 from flatgrad.ad.core.errors import SourceLine
 from flatgrad.ad.core.graph import Atom, Graph, Node, Var, prune, variables
@@ -15,26 +15,18 @@ from flatgrad.ad.core.shapes import reduce_sum, with_batch
 from flatgrad.ad.core.types import Value, Values
 from flatgrad.ad.primitives.control.branch import branch
 from flatgrad.ad.primitives.control.loop import TRUE, Trip, counter, loop, run_loop
-from flatgrad.ad.primitives.control.mapping import mapped
-from flatgrad.ad.primitives.effects import HostCall, check
 from flatgrad.ad.primitives.elementwise import Elementwise
 from flatgrad.ad.primitives.indexing import gather, scatter, slice_
 from flatgrad.ad.primitives.products import matmul
 
 # From a graph, the values of its first inputs and stacks of the others: its results, and which are stacks.
 AtOnce = Callable[[Graph, Values, Values], tuple[list[Value], list[bool]]]
+_STACKED = 2**22  # elements that may be kept for all iterations, whatever the size of the data
 _FILLS_VECTORS = 32  # elements from which an operation has nothing to gain from those of other iterations
 
 
-def _is_opaque(node: Node) -> bool:
-    """Whether it runs code that may rely on the order of the calls."""
-    if node.primitive in (branch, loop, mapped):
-        return any(_is_opaque(own) for graph in node.graphs for own in graph.nodes)
-    return (
-        bool(node.graphs)
-        or isinstance(node.primitive, HostCall)
-        or (node.primitive.effect and node.primitive is not check)
-    )
+def _may_not_end(node: Node) -> bool:
+    return any(own.primitive is loop and own.params["most"] is None for own in Graph([], [node], []).walk())
 
 
 def _gains(node: Node) -> bool:
@@ -55,7 +47,7 @@ class Fission:
         uses = chains.uses_in(self.graph)
         found = {k: nodes for k in range(len(whole.carry)) if (nodes := sink(whole, k, uses)) is not None}
         self.recurrent = [k for k in range(len(whole.carry)) if k not in found]
-        self.opaque = list(filter(_is_opaque, self.graph.nodes))
+        self.opaque = list(filter(vectorise.keeps_its_turn, self.graph.nodes))
         stores = {id(node) for nodes in found.values() for node in nodes}
         self.nodes = [node for node in self.graph.nodes if id(node) not in stores]
         self.is_complete = not self.recurrent and not self.opaque
@@ -87,17 +79,35 @@ class Fission:
         return found
 
     def _moved(self) -> tuple[set[int], set[int]]:
-        """A check comes before all that follows it in the recurrence, which may rely on it to end."""
-        dependent = self._descendants(self.opaque, [self.whole.carry[k] for k in self.recurrent])
-        has_loops = any(node.primitive is loop for node in self.graph.walk())
-        effects = [node for node in self.nodes if node.has_effect]
-        pinned = [*self.opaque, *(node for node in effects if has_loops and id(node) in dependent)]
-        core = self._ancestors(pinned, [self.graph.outputs[k] for k in self.recurrent])
-        heavy = list(filter(_gains, self.nodes))
+        """A check that needs the carry guards the inner loops, which may rely on it to end. It can follow the
+        recurrence only if all effects leave that, as those of later iterations would come first."""
+        carry, effects = [self.whole.carry[k] for k in self.recurrent], [node for node in self.nodes if node.has_effect]
+        dependent = self._descendants(self.opaque, carry)
+        if not dependent.isdisjoint(map(id, effects)):
+            dependent = self._descendants([*self.opaque, *filter(_may_not_end, self.nodes)], carry)
+        heavy, ends = list(filter(_gains, self.nodes)), [self.graph.outputs[k] for k in self.recurrent]
+
+        def following(pinned: list[Node]) -> set[int]:
+            core = self._ancestors([*self.opaque, *pinned], ends)
+            return self._descendants(node for node in heavy if id(node) in dependent - core)
+
+        after, guards = following([]), [node for node in effects if id(node) in dependent]
+        if self.opaque or any(map(_may_not_end, self.nodes)) or not after.issuperset(map(id, guards)):
+            after = following(guards)
         early = self._descendants(node for node in heavy if id(node) not in dependent) - dependent
-        checks = [node for node in effects if early and id(node) not in dependent]
-        before = self._ancestors([*(node for node in self.nodes if id(node) in early), *checks])
-        return before, self._descendants(node for node in heavy if id(node) in dependent - core)
+        checks = [node for node in effects if (early or after) and id(node) not in dependent]
+        return self._ancestors([*(node for node in self.nodes if id(node) in early), *checks]), after
+
+    def _require_room(self, stacked: Sequence[Atom]) -> None:
+        """For these values of all iterations, and for the terms of the sinks other than sums."""
+        kept = [
+            a
+            for k, nodes in self.sinks.items()
+            if not nodes or nodes[0].primitive is scatter
+            for a in self._terms(k, nodes)
+        ]
+        if not self.whole.affords(sum(map(cost.size, {*stacked, *variables(kept)})), _STACKED):
+            raise UnsuitedError
 
     def _terms(self, k: int, nodes: Sequence[Node]) -> list[Atom]:
         """What an iteration gives a sink."""
@@ -142,9 +152,9 @@ class Fission:
         whole, constants, numbers = self.whole, self.whole.body.captured, np.arange(self.whole.count)
         terms = [atom for k, nodes in self.sinks.items() for atom in self._terms(k, nodes)]
         if self.is_complete:
-            return self._stored(
-                list(whole.start), *at_once(self._part([], terms, lambda _: True), constants, [numbers])
-            )
+            self._require_room([])
+            graph = self._part([], terms, lambda _: True)
+            return self._stored(list(whole.start), *at_once(graph, constants, [numbers]))
         kept = [k for k in range(len(whole.carry)) if k not in self.sinks]
         carry, ends = [whole.carry[k] for k in kept], [self.graph.outputs[k] for k in kept]
         stores = {id(node) for nodes in self.sinks.values() for node in nodes}
@@ -154,11 +164,12 @@ class Fission:
             self._descendants(node for node in self.nodes if id(node) in self.before and _gains(node)) & self.before
         )
         early = self._crossing(costly, [*staying, *late], [*ends, *terms])
-        found, flags = at_once(self._part([], early, lambda node: id(node) in self.before), constants, [numbers])
-        stacks = [with_batch(x, flag, whole.count) for x, flag in zip(found, flags, strict=True)]
-        dependent = self._descendants(self.opaque, carry) - self.after
+        dependent = self._descendants([*self.opaque, *(node for node in staying if _gains(node))], carry) - self.after
         read = variables([*(atom for node in late for atom in node.inputs), *terms])
         handed = [*self._crossing(dependent, late, terms), *(var for var in carry if var in read)]
+        self._require_room([*early, *handed])
+        found, flags = at_once(self._part([], early, lambda node: id(node) in self.before), constants, [numbers])
+        stacks = [with_batch(x, flag, whole.count) for x, flag in zip(found, flags, strict=True)]
         moved = self.before | self.after
         body = self._part([*early, *carry], [*ends, *handed], lambda node: id(node) not in moved)
 

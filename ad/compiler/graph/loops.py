@@ -6,6 +6,7 @@ in lanes and on threads. One with a recurrence is split, so that only the recurr
 """
 
 import functools
+import sys
 from collections.abc import Callable
 
 import numpy as np
@@ -35,8 +36,7 @@ from flatgrad.ad.primitives.indexing import gather, scatter
 FEWEST = 8  # iterations that are worth a vector
 FEWEST_MEMBERS = 64  # of a map, unless each has much work
 _MUCH_WORK = 100_000
-_MOST = 2**24  # iterations, and elements of an array that is made for them all
-_BOUNDLESS = 2**40
+_SPARE = 2**21  # elements of an array for all iterations, whatever the size of the data
 _IN_CACHE = 2**15  # elements
 _NEAR = 2**17  # elements of arrays that stay in the outer cache
 _THREADED = 2**16  # elements from which an operation has threads of its own
@@ -45,7 +45,7 @@ _GATHER = 4  # the cost of an element that is read or written by its index
 
 def _counted(node: Node, args: Values) -> CountedLoop | None:
     (graph,), p = node.graphs, node.params["sizes"].operands(args)
-    if not 2 <= (count := counted_loop(node) or 0) <= _MOST:
+    if (count := counted_loop(node) or 0) < 2:
         return None
     return CountedLoop.recorded(count, lambda *own: Rewriter().run(graph, [*p.constants, *own])[1:], p.carry)
 
@@ -71,10 +71,13 @@ def _is_regular(graph: Graph) -> bool:
     )
 
 
-def _fits(whole: CountedLoop, graph: Graph, spare: int) -> bool:
-    """Whether the arrays for all iterations stay near the size of those that the loop has."""
-    data = max(map(cost.size, whole.graph.inputs))
-    return whole.count * cost.widest(graph) <= min(max(spare, 2 * data), _MOST)
+def _as_arrays(
+    whole: CountedLoop, miss: Miss | None, spare: int, graph: Graph, constants: Values, stacks: Values
+) -> tuple[list[Value], list[bool]]:
+    width = cost.widest_varying(graph, [False] * len(constants) + [True] * len(stacks))
+    if whole.count < FEWEST or not vectorise.is_straight(graph) or not whole.affords(width, spare):
+        raise UnsuitedError
+    return vectorise.as_arrays(graph, constants, stacks, miss)
 
 
 def _may_fail(node: Node) -> Miss | None:
@@ -92,8 +95,8 @@ class _Vectorising(WithSums):
             go, *carry = self.run(node.graphs[0], [*p.constants, *own])
             return [*carry, go]
 
-        whole = CountedLoop.recorded(count or most or _BOUNDLESS, body, p.carry)
-        if FEWEST <= count <= _MOST and (found := self._as_arrays(node, privatised(whole, False))):
+        whole = CountedLoop.recorded(count or most or sys.maxsize, body, p.carry)
+        if count >= FEWEST and whole.affords(1, _SPARE) and (found := self._as_arrays(node, privatised(whole, False))):
             _note(node, "iterations in parallel")
             return [counter(count), *found()]
         whole = with_small_rows(with_fixed_rows(whole))
@@ -110,9 +113,8 @@ class _Vectorising(WithSums):
         has_short_arrays = 1 < width < FEWEST and whole.count >= FEWEST_MEMBERS
         if not parts.is_complete or not vectorise.is_straight(whole.graph) or has_short_arrays:
             return None
-        if not _fits(whole, whole.graph, _MOST if width == 1 else _IN_CACHE):
-            return None
-        found = _tried(lambda: parts.run(functools.partial(vectorise.as_arrays, miss=_may_fail(node)), self))
+        at_once = functools.partial(_as_arrays, whole, _may_fail(node), _SPARE if width == 1 else _IN_CACHE)
+        found = _tried(lambda: parts.run(at_once, self))
         return found if found and _is_regular(found.graph) else None
 
 
@@ -121,17 +123,15 @@ class _Distributing(Rewriter):
         self.may_map = may_map
 
     def loop(self, node: Node, args: Values) -> Values:
-        if (whole := _counted(node, args)) is None:
-            _note(node, "in turn, as its length is not known")
+        if (whole := _counted(node, args)) is None or not whole.affords(1, _SPARE):
+            _note(node, f"in turn, as its length is {'too great' if whole else 'not known'}")
             return super().loop(node, args)
         if found := _tried(lambda: by_diagonals(whole, _may_fail(node))):
             _note(node, "with its inner loop, by diagonals in parallel")
             return [counter(whole.count), *found()]
         parts = Fission(privatised(whole, True))
-        if not (parts.is_complete and self._maps(parts.whole, parts.whole.graph)):
-            parts = Fission(privatised(whole, False))
-        else:
-            parts = Fission(with_early_reads(parts.whole))
+        is_map = parts.is_complete and self._maps(parts.whole, parts.whole.graph)
+        parts = Fission(with_early_reads(parts.whole) if is_map else privatised(whole, False))
         at_once = functools.partial(self._at_once, parts.whole, _may_fail(node))
         waits = f"in turn, as {parts.obstacle} needs the iteration before"
         is_worth = parts.is_complete or (whole.count >= FEWEST_MEMBERS // 2 and parts.moved)
@@ -153,9 +153,7 @@ class _Distributing(Rewriter):
     ) -> tuple[list[Value], list[bool]]:
         if self._maps(whole, graph):
             return vectorise.as_map(graph, constants, stacks, miss)
-        if not vectorise.is_straight(graph) or whole.count < FEWEST or not _fits(whole, graph, _MOST // 8):
-            raise UnsuitedError
-        return vectorise.as_arrays(graph, constants, stacks, miss)
+        return _as_arrays(whole, miss, _SPARE, graph, constants, stacks)
 
 
 class _Outermost(Stage):

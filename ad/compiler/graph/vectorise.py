@@ -17,8 +17,9 @@ from flatgrad.ad.core.shapes import broadcasted, with_batch
 from flatgrad.ad.core.types import Value, Values
 from flatgrad.ad.primitives.control.branch import branch
 from flatgrad.ad.primitives.control.calls import checkpointed
-from flatgrad.ad.primitives.control.mapping import run_map
-from flatgrad.ad.primitives.effects import Guard, Miss, check, example_error
+from flatgrad.ad.primitives.control.loop import loop
+from flatgrad.ad.primitives.control.mapping import mapped, run_map
+from flatgrad.ad.primitives.effects import Guard, HostCall, Miss, check, example_error
 from flatgrad.ad.primitives.elementwise import TABLE, Elementwise, where
 from flatgrad.ad.primitives.indexing import gather, scatter, slice_, update
 
@@ -29,20 +30,33 @@ _RECOMPUTED = 2**25  # operations from which each member runs again for its adjo
 _SPARSE = 4  # how many times longer than the part that is used a row may be, to be copied whole
 
 
+def keeps_its_turn(node: Node) -> bool:
+    """Whether it has an effect other than a check, or runs code that may rely on the order of the calls."""
+    if node.primitive in (branch, loop, mapped):
+        return any(keeps_its_turn(own) for graph in node.graphs for own in graph.nodes)
+    is_effect = node.primitive.effect and node.primitive is not check
+    return is_effect or bool(node.graphs) or isinstance(node.primitive, HostCall)
+
+
 def is_selectable(node: Node) -> bool:
     """Whether both sides of a branch may run. A zero cotangent stops whatever NaN these operations give."""
 
     def may_run(own: Node) -> bool:
         if own.primitive is branch:
             return is_selectable(own)
-        return isinstance(own.primitive, Elementwise) or own.primitive.view or own.primitive in _MOVES
+        is_quick = isinstance(own.primitive, Elementwise) and own.primitive.cost <= cost.IN_VECTORS
+        return is_quick or own.primitive.view or own.primitive in _MOVES
 
     is_small = all(isinstance(out.dtype, np.dtype) and cost.size(out) <= SMALL for out in node.outputs)
     return is_small and all(may_run(own) for graph in node.graphs for own in graph.nodes)
 
 
 def is_straight(graph: Graph) -> bool:
-    return all(not node.graphs or (node.primitive is branch and is_selectable(node)) for node in graph.nodes)
+    """Whether it can run for all iterations as operations on arrays."""
+    return all(
+        is_selectable(node) if node.primitive is branch else not (node.graphs or keeps_its_turn(node))
+        for node in graph.nodes
+    )
 
 
 class Reordered(Rewriter):

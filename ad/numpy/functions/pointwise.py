@@ -12,7 +12,7 @@ from flatgrad.ad.numpy.functions.shapes import derived
 from flatgrad.ad.numpy.functions.ufuncs import power, ufunc
 from flatgrad.ad.numpy.handle import TracedArray, unwrap
 from flatgrad.ad.numpy.values import asoperand, asvalue
-from flatgrad.ad.primitives.elementwise import Elementwise, converted, make_complex, stop_gradient
+from flatgrad.ad.primitives.elementwise import Elementwise, as_rounding, converted, make_complex, stop_gradient
 
 ufunc(np.fabs)(np.absolute)
 ufunc(np.float_power)(power)
@@ -62,7 +62,9 @@ def round_(a: ArrayLike, decimals: int = 0) -> Value:
         return make_complex(round_(a.real, decimals), round_(a.imag, decimals))
     if decimals < 0:
         return converted(np.rint(a / 10.0**-decimals) * 10.0**-decimals, a.dtype)
-    return a if a.dtype.kind in "iu" else np.rint(a * 10.0**decimals) / 10.0**decimals if decimals else np.rint(a)
+    if a.dtype.kind in "iu" or not decimals:
+        return a if a.dtype.kind in "iu" else np.rint(a)
+    return as_rounding(np.rint(a * 10.0**decimals) / 10.0**decimals, a, decimals)
 
 
 @implements(np.angle)

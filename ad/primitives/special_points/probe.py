@@ -147,6 +147,8 @@ def _probed(apply: Callable[..., Any], primitive: Primitive, args: Values, activ
         moving = [x for x in select(args, active) if _is_float(x)]
         moves = sum(e.converted(np.sum(motion(x, e.stop_gradient(x))), COUNT.dtype) for x in moving)
         return [x + e.converted(moves, x.dtype) if moving and _is_float(x) else x for x in outs]  # type: ignore[arg-type]
+    if primitive is e.denoised:
+        return [apply(with_tangent, *args)]
     if primitive is e.multiply and all(active):
         return [apply(product, *args)]
     out = apply(primitive, *args, **params)

@@ -31,7 +31,7 @@ def _fed(hasher: object, values: list[Any]) -> object:
 
 def _call(function: Function, finish: Callable[[Digest], object], /, *args: object, **kwargs: object) -> object:
     args = tuple(map(_as_bytes, args))
-    if Digest in map(type, args):
+    if any(map(keys.is_derived, args)):
         return finish(keys.derived(function, *args, **kwargs))
     return foreign(function)(*args, **kwargs)
 

@@ -1,6 +1,7 @@
 """Calls into libraries, by whose they are. Each ends in ``unhooked``, with the effects that the table gives."""
 
 import functools
+import itertools
 import sys
 from collections.abc import Callable
 from types import FunctionType
@@ -20,6 +21,7 @@ from flatgrad.ad.python.control.spaces import Span
 from flatgrad.ad.python.effects import Effects, effects_of
 from flatgrad.ad.python.entry import as_callback
 from flatgrad.ad.python.memory.exposure import current, exposed
+from flatgrad.ad.python.memory.keys import is_derived
 from flatgrad.ad.python.memory.mutation import will_change
 from flatgrad.ad.python.memory.regions import forbid, forbid_for_good
 from flatgrad.ad.python.memory.session import allocated_within, local
@@ -94,7 +96,8 @@ def _must_see_all() -> bool:
 
 def _is_handed_over(x: object) -> bool:
     has_methods = isinstance(x, type) and not is_library(x.__module__)
-    return has_methods or is_traced(x) or is_users(x) or (is_of_xarray(x) and _must_see_all())
+    is_key = type(x) in (str, bytes) and bool(state.shown) and is_derived(x)
+    return has_methods or is_key or is_traced(x) or is_users(x) or (is_of_xarray(x) and _must_see_all())
 
 
 def standard(function: Function, with_hooks: Callable[[], Function | None] | None) -> Function:
@@ -111,7 +114,7 @@ def standard(function: Function, with_hooks: Callable[[], Function | None] | Non
             reached = heap.reach([] if is_shallow else [function, args, kwargs], _is_handed_over)
             is_helper = top == "numpy" and effects is None  # hooks find its effects
             is_helper |= top == "xarray" and _must_see_all()
-            if (is_helper or any(map(_is_handed_over, reached))) and (hooked := with_hooks()):
+            if (is_helper or any(map(_is_handed_over, itertools.chain(args, reached)))) and (hooked := with_hooks()):
                 return hooked(*args, **kwargs)
         elif with_hooks is None and (effects := effects_of(function, args, kwargs)) and effects.looks_inside:
             args, kwargs = tuple(map(as_callback, args)), {key: as_callback(x) for key, x in kwargs.items()}

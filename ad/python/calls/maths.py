@@ -16,7 +16,7 @@ from flatgrad.ad.core.types import Array, Operand, Scalar, Shape, Value
 from flatgrad.ad.numpy.boundary import to_user, to_value
 from flatgrad.ad.numpy.integers import LARGEST, Fact, Integer, fact_of, with_fact
 from flatgrad.ad.primitives.effects import Guard, require
-from flatgrad.ad.primitives.elementwise import Elementwise, converted, length, make_complex, stop_gradient
+from flatgrad.ad.primitives.elementwise import Elementwise, as_rounding, converted, length, make_complex, stop_gradient
 from flatgrad.ad.primitives.exact import product_error, rounded_log
 from flatgrad.ad.python.calls.table import Function, replaces
 from flatgrad.ad.python.control.branches import split
@@ -141,7 +141,7 @@ def _round(number: Any, ndigits: int | None = None) -> Scalar:
     if number.dtype.kind in "biu":
         return _round_integer(as_python(number, int), digits)
     with np.errstate(all="ignore"):
-        return as_python(_round_float(_number(number), digits))
+        return as_python(as_rounding(_round_float(x := _number(number), digits), x, digits))
 
 
 def _round_integer(number: Array, digits: int) -> Array:

@@ -20,6 +20,8 @@ from flatgrad.ad.python.memory.scalars import agreed
 from flatgrad.ad.python.memory.session import is_older, local
 from flatgrad.ad.python.memory.standins import Digest
 
+_FEW = 64  # numbers that have been turned into text, up to which each is sought in a key that has been edited
+
 
 def digest(plain: object, values: list[Value]) -> Any:
     """What stands for a plain object that is made of these values."""
@@ -40,8 +42,10 @@ def values_of(x: Any) -> Iterator[Value]:
         yield from x.living()
     elif type(x) is TracedArray and x.scalar and is_differentiated(x.value):
         yield x.value
-    elif type(x) is str and state.shown:
-        yield from Digest(x, [state.shown[word] for word in NUMERALS.findall(x) if word in state.shown]).living()
+    elif type(x) in (str, bytes) and state.shown:
+        text = x if type(x) is str else x.decode("latin-1")
+        words = [word for word in state.shown if word in text] if len(state.shown) <= _FEW else NUMERALS.findall(text)
+        yield from Digest(x, [state.shown[word] for word in words if word in state.shown]).living()
 
 
 def is_moving(x: object) -> bool:
@@ -115,9 +119,9 @@ def _compare(values: list[Value], others: list[Value]) -> None:
 
 
 def are_equal(a: object, b: object) -> bool:
-    """Of two keys."""
+    """Of two keys. Equal texts show the same numbers, though one of them may be older than the transform."""
     if is_equal := bool(np.all(plain_key(a) == plain_key(b))):
-        _compare(list(values_of(a)), list(values_of(b)))
+        _compare(list(values_of(a)), [] if type(b) in (str, bytes) else list(values_of(b)))
     return is_equal
 
 

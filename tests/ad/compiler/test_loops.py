@@ -312,3 +312,76 @@ def test_short_axes_become_columns():
 
     np.testing.assert_allclose(fg.jit(f)(POINTS), f(POINTS), atol=1e-13)
     assert not any(op.kind == "reduce" for step in steps_of(f, POINTS) for op in getattr(step, "ops", ()))
+
+
+def test_a_table_prints_in_turn(capsys):
+    def f(x):
+        table = np.ones((20, 20))
+        for i in range(1, 20):
+            for j in range(1, 20):
+                table[i, j] = np.exp(-table[i - 1, j]) + np.sin(table[i, j - 1]) * np.cos(x[i]) * np.tanh(x[j])
+                print(i, j)
+        return table
+
+    f(X)
+    expected = capsys.readouterr().out
+    fg.jit(f)(X)
+    assert capsys.readouterr().out == expected
+
+
+def test_a_recurrence_does_not_run_past_the_error_of_its_diagnostic():
+    def f(x):
+        level, total = 1.0, 0.0
+        for value in x:
+            level -= value
+            if level < -20:
+                raise RuntimeError
+            total += math.log(level + 1)
+        return total
+
+    with pytest.raises(ValueError, match=r"domain|positive"):
+        fg.jit(f)(X)
+
+
+def test_a_check_on_the_recurrence_keeps_an_inner_loop_from_running_for_ever():
+    def f(x):
+        level, total = 0.0, 0.0
+        for value in x:
+            level = 0.5 * level + value
+            if level < 0:
+                raise ValueError("negative")
+            while value < 1:
+                value *= 2
+            total += value
+        return total
+
+    with pytest.raises(ValueError, match="negative"):
+        fg.jit(f)(np.where(np.arange(100) == 50, -9, X))
+
+
+def forced(x):
+    u = x
+    for t in range(5000):
+        u = 0.99 * u + np.sin(x * np.exp(-1e-3 * t))
+    return u
+
+
+def replaced(x):
+    for t in range(5000):
+        u = np.sin(x * t)
+    return u
+
+
+def edited(x):
+    total = 0.0
+    for i in range(len(x)):
+        z = x.copy()
+        z[i] += 1
+        total += z[i] * z[0]
+    return total
+
+
+@pytest.mark.parametrize("f", [forced, replaced, edited])
+def test_no_large_array_is_kept_for_every_iteration(f):
+    x = np.linspace(0, 1, 4000)
+    assert fg.jit(f).explain(x).memory < 100 * x.nbytes

@@ -64,6 +64,10 @@ KEYS = {
     "hash of a dataclass": lambda x: hash(Point(*x)),
     "named tuple": lambda x: Pair(*x),
     "tuple": tuple,
+    "rounded": lambda x: tuple(np.round(x, 12)),
+    "rounded by Python": lambda x: (round(float(x[0]), 9), round(x[1], 9)),
+    "edited text": lambda x: str(x).replace(" ", ""),
+    "digest of text": lambda x: hashlib.md5(str(x).encode()).hexdigest(),
     "bytes": lambda x: x.tobytes(),
     "hash": lambda x: hash((x[0], x[1], "a")),
     "object": lambda x: hash((Curve(x), 3)),
@@ -229,3 +233,16 @@ def test_labels_with_numbers_in_them_stay_ordinary_keys():
         return sum(results[label] for label in sorted(results))
 
     np.testing.assert_array_equal(fg.grad(f)(LOW), 2 * LOW)
+
+
+def test_text_that_is_compared_or_kept_by_the_standard_library():
+    latest, cache = {}, collections.UserDict()
+
+    def f(x):
+        if latest.get("key") != str(x):
+            latest.update(key=str(x), value=np.sum(x**3))
+        return latest["value"]
+
+    for g in (f, lambda x: by_test(cache, str(x), x)):
+        g(LOW)
+        np.testing.assert_allclose(fg.grad(g)(LOW), 3 * LOW**2, rtol=1e-5)
