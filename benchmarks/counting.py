@@ -10,8 +10,8 @@ from benchmarks.rows import GPU_MODELS
 from benchmarks.workloads import lorenz, models, programs
 from flatgrad.ad.compiler.cuda.executable import CompiledForGpu
 from flatgrad.ad.compiler.cuda.repeats import RepeatStep
-from flatgrad.ad.compiler.program import CallStep, LoopStep, ProductStep, walk
-from flatgrad.ad.compiler.rows import estimates
+from flatgrad.ad.compiler.cuda.rows import estimates
+from flatgrad.ad.compiler.kernels.program import CallStep, LoopStep, ProductStep, walk
 from flatgrad.ad.core import state
 from flatgrad.ad.python.guards.history import Inputs, TraceHistory
 from flatgrad.ad.python.paths import PathStage

@@ -9,11 +9,12 @@ import numpy as np
 import pytest
 
 import flatgrad as fg
+from flatgrad.ad.compiler.graph.preparing import prepared
 from flatgrad.ad.compiler.ir import nodes as ir
 from flatgrad.ad.compiler.ir.printer import printed
 from flatgrad.ad.compiler.pipeline import Compiled
-from flatgrad.ad.compiler.preparing import prepared
 from flatgrad.ad.compiler.schedule.elements import Elements
+from flatgrad.ad.compiler.target import Target
 from flatgrad.ad.core import type_of
 from flatgrad.ad.core.graph import Var, stage
 from flatgrad.ad.numpy.boundary import Flat, to_user
@@ -63,7 +64,7 @@ def through_every_layer(f, x):
         [*elements.parameters, *elements.counters], list(map(elements.statement, kernel.ops)), ir.Style.INLINE
     )
     source = re.search(r"FG_VECTORISED void kernel.*?\n}", str(compiled.code.source), re.DOTALL)[0]
-    graphs = map(listed, (value, gradient, prepared(gradient)))
+    graphs = map(listed, (value, gradient, prepared(gradient, Target(64))))
     return [*graphs, printed(element).replace("main", "element"), printed(compiled.code.main), source]
 
 

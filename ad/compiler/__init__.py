@@ -1,1 +1,3 @@
-"""From a graph to native code: simplify, lower, fuse, plan memory, emit, build. Each pass is one module."""
+"""From a graph to native code. ``graph``, ``kernels`` and ``ir`` are its three levels, and ``schedule`` and ``render``
+lead from the second to the third and on to C. ``cpu`` and ``cuda`` add what is particular to a target.
+"""

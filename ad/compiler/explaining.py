@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 from flatgrad.ad.compiler.ir import nodes as ir
 from flatgrad.ad.compiler.ir import walks
 from flatgrad.ad.compiler.ir.nodes import Body, Builtin, LoopKind
+from flatgrad.ad.compiler.kernels.program import CallStep, Kernel, LoopStep, MapStep, ProductStep, Program, Step, walk
 from flatgrad.ad.compiler.pipeline import Compiled
-from flatgrad.ad.compiler.program import CallStep, Kernel, LoopStep, MapStep, ProductStep, Program, Step, walk
 from flatgrad.ad.core.errors import SourceLine
 
 _SAMPLED_FOR, _BETWEEN_SAMPLES = 0.5, 1e-4  # seconds

@@ -14,10 +14,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from flatgrad.ad.compiler.cpu.runtime import toolchain
+from flatgrad.ad.compiler.kernels.program import CallStep, View, walk
 from flatgrad.ad.compiler.pipeline import Compiled
-from flatgrad.ad.compiler.program import CallStep, View, walk
 from flatgrad.ad.compiler.render.text import braced, c_literal, c_type, header
-from flatgrad.ad.compiler.runtime import toolchain
 from flatgrad.ad.core import files
 from flatgrad.ad.core.errors import TraceError, user_line
 from flatgrad.ad.core.graph import Node

@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from flatgrad.ad.compiler.code import CpuCode
-from flatgrad.ad.compiler.flags import with_wide_flags
-from flatgrad.ad.compiler.fuse import fuse
-from flatgrad.ad.compiler.lower import lower
-from flatgrad.ad.compiler.preparing import prepared
-from flatgrad.ad.compiler.runtime import executable, toolchain
+from flatgrad.ad.compiler.cpu.code import CpuCode
+from flatgrad.ad.compiler.cpu.runtime import executable, toolchain
+from flatgrad.ad.compiler.graph.preparing import prepared
+from flatgrad.ad.compiler.kernels.flags import with_wide_flags
+from flatgrad.ad.compiler.kernels.fuse import fuse
+from flatgrad.ad.compiler.kernels.lower import lower
+from flatgrad.ad.compiler.target import Target
 from flatgrad.ad.core import Primitive, Value, services, untraced, with_weak
 from flatgrad.ad.core.device import Resident
 from flatgrad.ad.core.graph import Closure
@@ -39,7 +40,7 @@ class Compiled:
 
     def __init__(self, closure: Closure, weak: Sequence[bool], donations: dict[int, int]) -> None:
         self.closure, self.weak, self.donations = closure, weak, donations
-        graph, captured = prepared(closure)
+        graph, captured = prepared(closure, Target(toolchain.vector_bytes()))
         self.program = fuse(lower(graph, captured, donations, for_cpu=True))
         with_wide_flags(self.program.body)
         self.code = CpuCode(self.program, toolchain.vector_bytes())

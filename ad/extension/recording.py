@@ -6,7 +6,7 @@ from typing import TypeVar, cast
 
 import numpy as np
 
-from flatgrad.ad.compiler.program import SMALL_IN_LOOP
+from flatgrad.ad.compiler.kernels.program import SMALL_IN_LOOP
 from flatgrad.ad.core import Tracer, concrete, is_concrete, or_zeros, state, tree
 from flatgrad.ad.core.graph import Graph, select, stage, without_effects
 from flatgrad.ad.core.tape import vjp_flat

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable
 from typing import TypeVar
 
-from flatgrad.ad.compiler.runtime.machine import memory_limit
+from flatgrad.ad.compiler.cpu.runtime.machine import memory_limit
 from flatgrad.ad.core import state
 from flatgrad.ad.core.errors import LINE, FallbackWarning, FinalError, TraceError, user_frame
 from flatgrad.ad.core.replay import EffectLog

@@ -8,7 +8,7 @@ import pytest
 from oracles import with_gradient
 
 import flatgrad as fg
-from flatgrad.ad.compiler.program import MapStep, ProductStep, walk
+from flatgrad.ad.compiler.kernels.program import MapStep, ProductStep, walk
 
 PROGRAMS = int(os.environ.get("FLATGRAD_PROGRAMS", "500")) // 20
 

@@ -9,7 +9,7 @@ from programs import PROGRAMS, W, X, counted
 
 import flatgrad as fg
 from flatgrad import layers, ode, optim
-from flatgrad.ad.compiler.schedule import grids
+from flatgrad.ad.compiler.cuda.schedule import grids
 
 rng = np.random.default_rng(0)
 

@@ -5,7 +5,7 @@ import pytest
 
 import flatgrad as fg
 from flatgrad import ode, sde
-from flatgrad.ad.compiler.program import LoopStep, walk
+from flatgrad.ad.compiler.kernels.program import LoopStep, walk
 
 STIFF = {"solver": ode.Rodas4()}
 

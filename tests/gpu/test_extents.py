@@ -5,7 +5,7 @@ import pytest
 from oracles import assert_same
 
 import flatgrad as fg
-from flatgrad.ad.compiler.program import CallStep, LoopStep, walk
+from flatgrad.ad.compiler.kernels.program import CallStep, LoopStep, walk
 
 rng = np.random.default_rng(0)
 

@@ -6,7 +6,7 @@ from oracles import assert_same, with_gradient
 
 import flatgrad as fg
 from flatgrad.ad.compiler.cuda.repeats import RepeatStep
-from flatgrad.ad.compiler.program import LoopStep, ProductStep, walk
+from flatgrad.ad.compiler.kernels.program import LoopStep, ProductStep, walk
 
 rng = np.random.default_rng(0)
 X = rng.uniform(size=(67, 63))

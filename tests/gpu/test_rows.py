@@ -8,7 +8,7 @@ import pytest
 from oracles import assert_same, with_gradient
 
 import flatgrad as fg
-from flatgrad.ad.compiler.rows import estimates, step
+from flatgrad.ad.compiler.cuda.rows import estimates, step
 
 pytestmark = pytest.mark.filterwarnings("error:.*failed their trial")
 rng = np.random.default_rng(0)

@@ -10,7 +10,7 @@ import flatgrad as fg
 from flatgrad import ode
 from flatgrad.ad.compiler.cuda import trials
 from flatgrad.ad.compiler.cuda.runner import Runner
-from flatgrad.ad.compiler.schedule import teams
+from flatgrad.ad.compiler.cuda.schedule import teams
 
 pytestmark = pytest.mark.filterwarnings("error:.*failed their trial")
 rng = np.random.default_rng(0)

@@ -7,7 +7,7 @@ to a total, as a weight's gradient, goes after it.
 from collections import Counter
 from collections.abc import Container
 
-from flatgrad.ad.compiler.program import WORLD, Block, Buffer, Kernel, ProductStep, Step, View
+from flatgrad.ad.compiler.kernels.program import WORLD, Block, Buffer, Kernel, ProductStep, Step, View
 
 _SMALL = 2**26  # multiplications up to which a product takes little longer than its launch
 _MOST_KEPT = 2**28  # bytes of one temporary over all trips

@@ -7,17 +7,17 @@ from typing import NamedTuple
 from flatgrad.ad.compiler.cuda import cublas, tapes, trials
 from flatgrad.ad.compiler.cuda.members import Crew, MemberSequencer
 from flatgrad.ad.compiler.cuda.partition import LaunchPolicy
+from flatgrad.ad.compiler.cuda.render import CudaRenderer
+from flatgrad.ad.compiler.cuda.rows.launch import RowLaunch
+from flatgrad.ad.compiler.cuda.rows.step import RowStep
+from flatgrad.ad.compiler.cuda.schedule import grids, teams
+from flatgrad.ad.compiler.cuda.schedule.grids import WARP as WARP
+from flatgrad.ad.compiler.cuda.schedule.reductions import GridReduction
 from flatgrad.ad.compiler.ir import verifier
 from flatgrad.ad.compiler.ir.nodes import Procedure
-from flatgrad.ad.compiler.memory import Offsets, Plan, Planner
-from flatgrad.ad.compiler.program import Block, Buffer, Kernel, MapStep, ProductStep, Program, Step, View
-from flatgrad.ad.compiler.render.cuda import CudaRenderer
-from flatgrad.ad.compiler.rows.launch import RowLaunch
-from flatgrad.ad.compiler.rows.step import RowStep
-from flatgrad.ad.compiler.schedule import grids, teams
+from flatgrad.ad.compiler.kernels.buffers import Offsets, Plan, Planner
+from flatgrad.ad.compiler.kernels.program import Block, Buffer, Kernel, MapStep, ProductStep, Program, Step, View
 from flatgrad.ad.compiler.schedule.elements import Elements
-from flatgrad.ad.compiler.schedule.grids import WARP as WARP
-from flatgrad.ad.compiler.schedule.reductions import GridReduction
 
 # What only the run knows: its record, the launch's number, the start of the arena, and room that one step may use.
 RUN, NUMBER, ARENA, SPARE = "run", "number", "arena", "spare"

@@ -9,7 +9,7 @@ from ctypes import byref, c_size_t, c_uint64, c_void_p
 import numpy as np
 
 from flatgrad.ad.compiler.cuda.libraries import BLOCK, aligned, call, current_stream, launch_blocks
-from flatgrad.ad.compiler.program import Block, BranchStep, Buffer, LoopStep, Step, View
+from flatgrad.ad.compiler.kernels.program import Block, BranchStep, Buffer, LoopStep, Step, View
 
 _CONDITIONAL_NODE, _IF, _WHILE = 13, 0, 1
 _REPLACE_DEPENDENCIES, _RELAXED_CAPTURE = 1, 2

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from ctypes import c_longlong, c_void_p
 
 from flatgrad.ad.compiler.cuda.libraries import Handles, LibraryCall, Stacks, letter, number
-from flatgrad.ad.compiler.program import ProductStep, View
+from flatgrad.ad.compiler.kernels.program import ProductStep, View
 from flatgrad.ad.compiler.render import products
 
 _FROM = 2**18  # multiplications in all

@@ -7,7 +7,7 @@ from ctypes import c_void_p
 
 from flatgrad.ad.compiler.cuda import libraries, trials
 from flatgrad.ad.compiler.cuda.libraries import Handles, PrimitiveCall, launch
-from flatgrad.ad.compiler.program import CallStep
+from flatgrad.ad.compiler.kernels.program import CallStep
 
 # By the dtypes of the operand and the result: cuFFT's name and number.
 _KINDS = {

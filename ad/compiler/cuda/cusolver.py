@@ -8,7 +8,7 @@ from ctypes import byref, c_int64, c_size_t, c_void_p
 
 from flatgrad.ad.compiler.cuda import libraries, trials
 from flatgrad.ad.compiler.cuda.libraries import Handles, PrimitiveCall, Stacks, call, duplicate, launch, letter, number
-from flatgrad.ad.compiler.program import CallStep, View
+from flatgrad.ad.compiler.kernels.program import CallStep, View
 
 _LOWER, _UPPER = 0, 1
 _RIGHT = 1

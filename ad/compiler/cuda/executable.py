@@ -12,10 +12,11 @@ from flatgrad.ad.compiler.cuda import trials
 from flatgrad.ad.compiler.cuda.code import CudaCode
 from flatgrad.ad.compiler.cuda.launching import needed_trials
 from flatgrad.ad.compiler.cuda.runner import Runner
-from flatgrad.ad.compiler.fuse import fuse
-from flatgrad.ad.compiler.lower import lower
-from flatgrad.ad.compiler.preparing import prepared
-from flatgrad.ad.compiler.program import CallStep, View, walk
+from flatgrad.ad.compiler.graph.preparing import prepared
+from flatgrad.ad.compiler.kernels.fuse import fuse
+from flatgrad.ad.compiler.kernels.lower import lower
+from flatgrad.ad.compiler.kernels.program import CallStep, View, walk
+from flatgrad.ad.compiler.target import GPU
 from flatgrad.ad.core import Value, is_weak
 from flatgrad.ad.core.device import Resident, is_cupy, to_cpu, to_gpu
 from flatgrad.ad.core.graph import Closure, Node
@@ -46,7 +47,7 @@ class CompiledForGpu:
     is_trial = False
 
     def __init__(self, closure: Closure, weak: Sequence[bool], donations: dict[int, int]) -> None:
-        self._prepared = prepared(closure, gpu=True)
+        self._prepared = prepared(closure, GPU)
         self.weak, self.donations = weak, {} if any(map(_uses_heap, self._prepared.graph.walk())) else donations
         self._captures = any(type(value) is Resident for value in closure.captured)
         self._lock, self._stream = threading.Lock(), None

@@ -5,8 +5,8 @@ import warnings
 
 import numpy as np
 
-from flatgrad.ad.compiler.program import CallStep
-from flatgrad.ad.compiler.runtime.reports import evaluate
+from flatgrad.ad.compiler.kernels.program import CallStep
+from flatgrad.ad.compiler.kernels.reports import evaluate
 from flatgrad.ad.core import Primitive
 from flatgrad.ad.core.device import to_cpu
 from flatgrad.ad.core.types import Values

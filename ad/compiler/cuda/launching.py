@@ -14,7 +14,7 @@ from flatgrad.ad.compiler.cuda.code import ARENA, NUMBER, RUN, SPARE, WARP, Cuda
 from flatgrad.ad.compiler.cuda.convolution import DirectConvolution
 from flatgrad.ad.compiler.cuda.libraries import BLOCK, Handles, LibraryCall, PrimitiveCall, aligned
 from flatgrad.ad.compiler.cuda.repeats import RepeatStep
-from flatgrad.ad.compiler.program import (
+from flatgrad.ad.compiler.kernels.program import (
     Block,
     BranchStep,
     Buffer,

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from flatgrad.ad.compiler.program import CallStep, View
+from flatgrad.ad.compiler.kernels.program import CallStep, View
 from flatgrad.ad.compiler.render.text import Source
 
 BLOCK = 256  # threads

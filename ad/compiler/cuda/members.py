@@ -5,17 +5,17 @@ from collections import Counter
 from typing import NamedTuple
 
 from flatgrad.ad.compiler.cuda.partition import Sequential
+from flatgrad.ad.compiler.cuda.schedule import grids
+from flatgrad.ad.compiler.cuda.schedule.barriers import with_barriers
+from flatgrad.ad.compiler.cuda.schedule.grids import WARP
+from flatgrad.ad.compiler.cuda.schedule.teams import TeamPlanner, TeamSequencer
 from flatgrad.ad.compiler.cuda.tapes import Transfer
 from flatgrad.ad.compiler.ir import nodes as ir
 from flatgrad.ad.compiler.ir.nodes import Body, Builtin, Handle, LoopKind, Pointer, Procedure, Scalar, Statement, Style
-from flatgrad.ad.compiler.memory import ALIGNMENT, Plan, Planner
-from flatgrad.ad.compiler.passes import optimised
-from flatgrad.ad.compiler.passes.barriers import with_barriers
-from flatgrad.ad.compiler.program import Buffer, CallStep, LoopStep, MapStep, ProductStep, Step, walk
-from flatgrad.ad.compiler.schedule import grids
-from flatgrad.ad.compiler.schedule.grids import WARP
+from flatgrad.ad.compiler.ir.passes import run_passes
+from flatgrad.ad.compiler.kernels.buffers import ALIGNMENT, Plan, Planner
+from flatgrad.ad.compiler.kernels.program import Buffer, CallStep, LoopStep, MapStep, ProductStep, Step, walk
 from flatgrad.ad.compiler.schedule.steps import builtin, runtime
-from flatgrad.ad.compiler.schedule.teams import TeamPlanner, TeamSequencer
 
 _MOST_ARENAS = 2**30  # bytes, for the members that run at once
 _STACK = 4096  # bytes of locals per thread, which the driver reserves for every thread that the card can hold
@@ -81,7 +81,7 @@ class MemberSequencer(TeamSequencer):
         start = self._in_shared_memory(step, crew, loop, parameters) if crew.width > 1 else start
         pointers = [self.arena, *parameters.values()]
         function = Procedure(pointers, [*start, loop], Style.ENTRY, frozenset(pointers), True, crew.block)
-        function = optimised(function, has_lanes=False)
+        function = run_passes(function, has_lanes=False)
         if crew.width == 1:
             return function
         body = [*function.body[:-1], *with_barriers(function.body[-1:], crew.width)]

@@ -8,7 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from flatgrad.ad.compiler.cuda.repeats import RepeatStep, repeat
-from flatgrad.ad.compiler.program import (
+from flatgrad.ad.compiler.cuda.rows.fusion import fuse_bands, fuse_rows
+from flatgrad.ad.compiler.cuda.rows.step import RowStep
+from flatgrad.ad.compiler.cuda.schedule.teams import collides, is_for_one_thread
+from flatgrad.ad.compiler.kernels.program import (
     SMALL_IN_LOOP,
     WORLD,
     Block,
@@ -21,9 +24,6 @@ from flatgrad.ad.compiler.program import (
     ProductStep,
     Step,
 )
-from flatgrad.ad.compiler.rows.fusion import fuse_bands, fuse_rows
-from flatgrad.ad.compiler.rows.step import RowStep
-from flatgrad.ad.compiler.schedule.teams import collides, is_for_one_thread
 
 _SMALL = 32  # elements up to which one thread is as quick as a launch
 _TEAM = 32  # how many times as many a team takes

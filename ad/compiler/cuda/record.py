@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from flatgrad.ad.compiler.cuda import hosting
-from flatgrad.ad.compiler.program import CallStep
-from flatgrad.ad.compiler.runtime.reports import MEMORY, REPORT, failure
+from flatgrad.ad.compiler.kernels.program import CallStep
+from flatgrad.ad.compiler.kernels.reports import MEMORY, REPORT, failure
 from flatgrad.ad.core.device import to_cpu
 from flatgrad.ad.core.graph import Node
 from flatgrad.ad.core.types import Array

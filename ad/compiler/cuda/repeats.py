@@ -8,10 +8,21 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from flatgrad.ad.compiler import operations
 from flatgrad.ad.compiler.cuda.batching import Batching, new_stack
 from flatgrad.ad.compiler.cuda.tapes import families
-from flatgrad.ad.compiler.program import MOST_REPEATED, Block, Buffer, Kernel, LoopStep, MapStep, Op, Part, Step, View
+from flatgrad.ad.compiler.kernels import operations
+from flatgrad.ad.compiler.kernels.program import (
+    MOST_REPEATED,
+    Block,
+    Buffer,
+    Kernel,
+    LoopStep,
+    MapStep,
+    Op,
+    Part,
+    Step,
+    View,
+)
 from flatgrad.ad.core import type_of
 
 _MOST_WORK = 2e12  # operations, which take about a second: Ctrl-C cannot end such a loop

@@ -14,8 +14,18 @@ from flatgrad.ad.compiler.cuda.libraries import address_of
 from flatgrad.ad.compiler.cuda.record import HeapFull, RunRecord, array_at, bytes_at
 from flatgrad.ad.compiler.cuda.repeats import RepeatStep
 from flatgrad.ad.compiler.cuda.staging import Staging
-from flatgrad.ad.compiler.program import Block, BranchStep, CallStep, LoopStep, MapStep, Program, Step, View, walk
-from flatgrad.ad.compiler.runtime.reports import MEMORY, REPORT, failure
+from flatgrad.ad.compiler.kernels.program import (
+    Block,
+    BranchStep,
+    CallStep,
+    LoopStep,
+    MapStep,
+    Program,
+    Step,
+    View,
+    walk,
+)
+from flatgrad.ad.compiler.kernels.reports import MEMORY, REPORT, failure
 from flatgrad.ad.core import state
 from flatgrad.ad.core.device import to_cpu
 from flatgrad.ad.core.errors import user_line

@@ -8,7 +8,7 @@ from collections.abc import Container, Sequence
 
 from flatgrad.ad.compiler.cuda.libraries import aligned, duplicate
 from flatgrad.ad.compiler.cuda.repeats import RepeatStep
-from flatgrad.ad.compiler.program import Buffer, Program, Step, View
+from flatgrad.ad.compiler.kernels.program import Buffer, Program, Step, View
 
 _FEWEST_LAUNCHES = 100
 _BYTES_PER_LAUNCH = 5e6  # that the device copies while the host makes one

@@ -5,8 +5,8 @@ from collections.abc import Container, Iterator, Sequence
 
 import numpy as np
 
-from flatgrad.ad.compiler.program import WORLD, Block, Buffer, LoopStep, Part, Step, View, walk
-from flatgrad.ad.compiler.schedule.grids import WARP
+from flatgrad.ad.compiler.cuda.schedule.grids import WARP
+from flatgrad.ad.compiler.kernels.program import WORLD, Block, Buffer, LoopStep, Part, Step, View, walk
 
 
 class Transfer(Step):

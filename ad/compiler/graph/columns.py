@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from flatgrad.ad.compiler.simplify import COMBINERS, Builder
+from flatgrad.ad.compiler.graph.simplify import COMBINERS, Builder
 from flatgrad.ad.core import Shape, shapes
 from flatgrad.ad.core.graph import Atom, Graph, Node, Var, prune, variables
 from flatgrad.ad.primitives.control.loop import loop

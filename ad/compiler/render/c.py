@@ -19,7 +19,7 @@ from flatgrad.ad.compiler.ir.nodes import (
     Statement,
     Style,
 )
-from flatgrad.ad.compiler.program import CallStep, ProductStep
+from flatgrad.ad.compiler.kernels.program import CallStep, ProductStep
 from flatgrad.ad.compiler.render.text import Source, braced, c_literal, c_type
 from flatgrad.ad.primitives.elementwise import cast
 

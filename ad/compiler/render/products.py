@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from flatgrad.ad.compiler.program import ProductStep, View
+from flatgrad.ad.compiler.kernels.program import ProductStep, View
 from flatgrad.ad.compiler.render.text import Source, braced, c_type
 
 BLAS_FROM = 2**28  # multiplications per matrix. Below, our own threads do as well, and share other steps out too

@@ -1,1 +1,1 @@
-"""From steps to IR. A schedule chooses the order and the kind of each loop, for the CPU or for the GPU."""
+"""From steps to IR: the order and the kind of each loop that one thread runs, on either target."""

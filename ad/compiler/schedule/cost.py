@@ -3,7 +3,7 @@
 from flatgrad.ad.compiler.ir import nodes as ir
 from flatgrad.ad.compiler.ir import walks
 from flatgrad.ad.compiler.ir.nodes import Body, Expr, Statement
-from flatgrad.ad.compiler.program import MANY_TRIPS, CallStep, Step
+from flatgrad.ad.compiler.kernels.program import MANY_TRIPS, CallStep, Step
 from flatgrad.ad.primitives.elementwise import Elementwise
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from flatgrad.ad.compiler.ir import nodes as ir
 from flatgrad.ad.compiler.ir.nodes import Builtin, Expr, Pointer, Scalar, Statement
-from flatgrad.ad.compiler.program import Box, Buffer, Kernel, Op, View
+from flatgrad.ad.compiler.kernels.program import Box, Buffer, Kernel, Op, View
 from flatgrad.ad.core import layout
 from flatgrad.ad.core.graph import Node
 from flatgrad.ad.primitives.elementwise import TABLE, where

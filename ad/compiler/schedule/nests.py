@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from flatgrad.ad.compiler.ir import nodes as ir
 from flatgrad.ad.compiler.ir.nodes import Body, Expr, LoopKind, Pointer, Procedure, Scalar, Statement, Style
-from flatgrad.ad.compiler.passes.invariants import hoist_invariants
-from flatgrad.ad.compiler.program import Op
+from flatgrad.ad.compiler.ir.passes.invariants import hoist_invariants
+from flatgrad.ad.compiler.kernels.program import Op
 from flatgrad.ad.compiler.schedule.elements import TINY, Elements, combined
 from flatgrad.ad.primitives.elementwise import TABLE
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from flatgrad.ad.compiler.ir import nodes as ir
 from flatgrad.ad.compiler.ir import walks
 from flatgrad.ad.compiler.ir.nodes import Body, Builtin, Expr, Handle, LoopKind, Pointer, Scalar, Statement, Style
-from flatgrad.ad.compiler.memory import Plan
-from flatgrad.ad.compiler.program import (
+from flatgrad.ad.compiler.kernels.buffers import Plan
+from flatgrad.ad.compiler.kernels.program import (
     Block,
     BranchStep,
     Buffer,

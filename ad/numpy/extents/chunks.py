@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from flatgrad.ad.compiler.program import SMALL_IN_LOOP
+from flatgrad.ad.compiler.kernels.program import SMALL_IN_LOOP
 from flatgrad.ad.core import state
 from flatgrad.ad.core.batch import Batch, batch_flat
 from flatgrad.ad.core.graph import Closure, Graph, Node, stage

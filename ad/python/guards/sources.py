@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from flatgrad.ad.compiler.runtime.watching import HeapWatch
+from flatgrad.ad.compiler.cpu.runtime.watching import HeapWatch
 from flatgrad.ad.core import heap, tree, with_weak
 from flatgrad.ad.core.dispatch import is_sparse
 from flatgrad.ad.core.errors import SourceLine, TraceError, here

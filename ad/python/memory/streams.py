@@ -6,6 +6,7 @@ array like any other, so branches and loops carry it.
 """
 
 import contextlib
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -43,11 +44,13 @@ def will_draw(generator: Generator) -> None:
             )
 
 
-def deterministic(name: str) -> contextlib.AbstractContextManager[None]:
+@contextlib.contextmanager
+def deterministic(name: str) -> Iterator[None]:
     """The user's functions may not draw from older generators while this solver runs them."""
     solver = Trace()
     solver.name = name
-    return setting(local, "solver", solver)
+    with setting(local, "solver", solver):
+        yield
 
 
 def find(generator: object) -> Stream | None:

@@ -3,9 +3,10 @@
 import numpy as np
 
 import flatgrad as fg
+from flatgrad.ad.compiler.graph.preparing import prepared
 from flatgrad.ad.compiler.ir.printer import printed
 from flatgrad.ad.compiler.pipeline import Compiled
-from flatgrad.ad.compiler.preparing import prepared
+from flatgrad.ad.compiler.target import Target
 from flatgrad.ad.core import type_of
 from flatgrad.ad.core.graph import stage
 from flatgrad.ad.numpy.boundary import Flat, to_user
@@ -20,13 +21,13 @@ def recorded(f, *args):
 
 
 def graph_of(f, *args):
-    return prepared(recorded(f, *args)).graph
+    return prepared(recorded(f, *args), Target(64)).graph
 
 
 def on_numpy(f, *args):
     """The results of the graph that would be lowered."""
     with np.errstate(all="ignore"):
-        return prepared(recorded(f, *args))(*args)
+        return prepared(recorded(f, *args), Target(64))(*args)
 
 
 def ir_of(f, *args):

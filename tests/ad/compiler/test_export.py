@@ -20,8 +20,8 @@ from oracles import assert_same
 
 import flatgrad as fg
 from flatgrad import layers, ode, tree
+from flatgrad.ad.compiler.cpu.runtime import toolchain
 from flatgrad.ad.compiler.render import products
-from flatgrad.ad.compiler.runtime import toolchain
 from flatgrad.ad.numpy.boundary import is_numeric
 
 from .programs import random_program

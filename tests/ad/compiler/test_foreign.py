@@ -5,7 +5,7 @@ import pytest
 from oracles import assert_same, check_compiled
 
 import flatgrad as fg
-from flatgrad.ad.compiler.runtime import executable
+from flatgrad.ad.compiler.cpu.runtime import executable
 from flatgrad.ad.primitives import fourier
 
 rng = np.random.default_rng(0)

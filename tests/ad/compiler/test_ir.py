@@ -8,13 +8,13 @@ from as_written import graph_of
 from ways import falls_back
 
 import flatgrad as fg
+from flatgrad.ad.compiler.graph.simplify import simplify
 from flatgrad.ad.compiler.ir import nodes as ir
+from flatgrad.ad.compiler.ir.passes.invariants import hoist_invariants
+from flatgrad.ad.compiler.ir.passes.registers import keep_in_registers
+from flatgrad.ad.compiler.ir.passes.unused import drop_unused
 from flatgrad.ad.compiler.ir.printer import printed
 from flatgrad.ad.compiler.ir.verifier import InvalidError, verify
-from flatgrad.ad.compiler.passes.invariants import hoist_invariants
-from flatgrad.ad.compiler.passes.registers import keep_in_registers
-from flatgrad.ad.compiler.passes.unused import drop_unused
-from flatgrad.ad.compiler.simplify import simplify
 from flatgrad.ad.core import graph
 from flatgrad.ad.primitives.elementwise import TABLE
 

@@ -8,7 +8,7 @@ import pytest
 from oracles import assert_same, check_compiled
 
 import flatgrad as fg
-from flatgrad.ad.compiler.runtime import toolchain
+from flatgrad.ad.compiler.cpu.runtime import toolchain
 
 rng = np.random.default_rng(0)
 

@@ -8,8 +8,8 @@ from oracles import assert_same
 
 import flatgrad as fg
 from flatgrad.ad.compiler import pipeline
+from flatgrad.ad.compiler.cpu.runtime import executable, watching
 from flatgrad.ad.compiler.render.text import header
-from flatgrad.ad.compiler.runtime import executable, watching
 from flatgrad.ad.primitives import draws, fourier
 
 X = np.array([0.3, 0.7])

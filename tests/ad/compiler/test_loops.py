@@ -12,9 +12,9 @@ from loop_programs import program
 
 import flatgrad as fg
 from flatgrad import ode
+from flatgrad.ad.compiler.cpu.runtime import toolchain
 from flatgrad.ad.compiler.graph import checkpoints
-from flatgrad.ad.compiler.program import Kernel, LoopStep, walk
-from flatgrad.ad.compiler.runtime import toolchain
+from flatgrad.ad.compiler.kernels.program import Kernel, LoopStep, walk
 
 from .inspecting import graph_of
 

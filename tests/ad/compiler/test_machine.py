@@ -11,8 +11,8 @@ import pytest
 from oracles import assert_same
 
 import flatgrad as fg
+from flatgrad.ad.compiler.cpu.runtime import executable, machine, toolchain
 from flatgrad.ad.compiler.render import products
-from flatgrad.ad.compiler.runtime import executable, machine, toolchain
 
 VERSION_2 = {
     "cgroup": "0::/jobs/7/step\n",

@@ -8,7 +8,8 @@ from python_programs import program
 
 import flatgrad as fg
 from flatgrad import ode
-from flatgrad.ad.compiler.members import blocks, groups
+from flatgrad.ad.compiler.graph import tiles
+from flatgrad.ad.compiler.graph.simd import groups
 
 from .inspecting import graph_of, on_numpy
 
@@ -194,8 +195,8 @@ ROW_WISE = {
 
 @pytest.mark.parametrize("name", ROW_WISE)
 def test_rows_by_blocks(name, monkeypatch):
-    monkeypatch.setattr(blocks, "_LARGE", 2**12)
-    monkeypatch.setattr(blocks, "_BLOCK", 2**13)
+    monkeypatch.setattr(tiles, "_LARGE", 2**12)
+    monkeypatch.setattr(tiles, "_BLOCK", 2**13)
     both, args = fg.value_and_grad(ROW_WISE[name], argnums=(0, 1)), (RNG.normal(size=(128, 8)), RNG.normal(size=(8, 8)))
     assert maps(graph_of(both, *args))
     for found, expected in zip(*map(fg.tree.leaves, (fg.jit(both)(*args), both(*args))), strict=True):

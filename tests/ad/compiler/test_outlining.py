@@ -8,7 +8,7 @@ import pytest
 from oracles import difference
 
 import flatgrad as fg
-from flatgrad.ad.compiler.passes import outlining
+from flatgrad.ad.compiler.cpu import outlining
 from flatgrad.ad.python import paths
 
 from .inspecting import graph_of

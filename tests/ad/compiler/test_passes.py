@@ -5,11 +5,11 @@ import pytest
 from oracles import assert_same, check_compiled
 
 import flatgrad as fg
-from flatgrad.ad.compiler.fuse import fuse
-from flatgrad.ad.compiler.lower import lower
-from flatgrad.ad.compiler.memory import Planner
-from flatgrad.ad.compiler.program import Kernel, LoopStep, ProductStep, walk
-from flatgrad.ad.compiler.simplify import simplify
+from flatgrad.ad.compiler.graph.simplify import simplify
+from flatgrad.ad.compiler.kernels.buffers import Planner
+from flatgrad.ad.compiler.kernels.fuse import fuse
+from flatgrad.ad.compiler.kernels.lower import lower
+from flatgrad.ad.compiler.kernels.program import Kernel, LoopStep, ProductStep, walk
 from flatgrad.ad.core import type_of
 from flatgrad.ad.core.graph import stage
 from flatgrad.ad.numpy.handle import unwrap, wrap

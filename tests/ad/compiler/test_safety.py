@@ -14,7 +14,7 @@ from oracles import assert_same
 
 import flatgrad as fg
 from flatgrad.ad.compiler import pipeline
-from flatgrad.ad.compiler.runtime import cache, toolchain
+from flatgrad.ad.compiler.cpu.runtime import cache, toolchain
 
 X = np.array([1.0, 2.0, 3.0])
 SCRIPT = "import numpy as np, flatgrad as fg; print(fg.jit(lambda x: np.sum(x * x))(np.arange(4.0)))"
@@ -112,7 +112,7 @@ print(os.wait()[1])
 def test_a_child_that_is_forked_while_another_thread_is_busy(busy):
     script = f"""
 import os, signal, threading, numpy as np, flatgrad as fg
-from flatgrad.ad.compiler.runtime import toolchain
+from flatgrad.ad.compiler.cpu.runtime import toolchain
 parent, entered, forked, load = os.getpid(), threading.Event(), threading.Event(), toolchain.load
 def pause(stage, result):
     if stage == "{busy}" and os.getpid() == parent:

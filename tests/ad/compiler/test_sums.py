@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import flatgrad as fg
-from flatgrad.ad.compiler.simplify import simplify
+from flatgrad.ad.compiler.graph.simplify import simplify
 from flatgrad.ad.core import type_of
 from flatgrad.ad.core.graph import Closure, stage
 from flatgrad.ad.numpy.boundary import Flat, to_user

@@ -12,7 +12,7 @@ from as_written import loaded
 from ways import compile_every_loop
 
 import flatgrad as fg
-from flatgrad.ad.compiler.runtime import toolchain
+from flatgrad.ad.compiler.cpu.runtime import toolchain
 
 DIRECTION = np.array([0.7, -0.4, 0.5, 0.3])
 PROGRAMS = int(os.environ.get("FLATGRAD_PROGRAMS", 1000))

@@ -9,7 +9,7 @@ from oracles import assert_same
 
 import flatgrad as fg
 from flatgrad import ode
-from flatgrad.ad.compiler.runtime import toolchain
+from flatgrad.ad.compiler.cpu.runtime import toolchain
 
 pytestmark = pytest.mark.filterwarnings("ignore:flatgrad found no C compiler")
 

@@ -1,0 +1,120 @@
+"""The CPU's schedule: one function for the whole program, which shares large steps out to threads."""
+
+import numpy as np
+
+from flatgrad.ad.compiler.cpu import stencils
+from flatgrad.ad.compiler.cpu.sharing import outside_maps, split_large_steps
+from flatgrad.ad.compiler.ir import nodes as ir
+from flatgrad.ad.compiler.ir.nodes import Builtin, Handle, LoopKind, Pointer, Procedure, Scalar, Statement, Style
+from flatgrad.ad.compiler.kernels import operations
+from flatgrad.ad.compiler.kernels.buffers import Planner
+from flatgrad.ad.compiler.kernels.concatenations import around
+from flatgrad.ad.compiler.kernels.program import (
+    WORLD,
+    CallStep,
+    Kernel,
+    MapStep,
+    ProductStep,
+    Program,
+    Step,
+    View,
+    walk,
+)
+from flatgrad.ad.compiler.render import products
+from flatgrad.ad.compiler.schedule.cost import cost
+from flatgrad.ad.compiler.schedule.elements import Elements
+from flatgrad.ad.compiler.schedule.nests import Nest
+from flatgrad.ad.compiler.schedule.steps import ZERO, Sequencer, builtin, runtime
+from flatgrad.ad.core import ArrayType
+from flatgrad.ad.primitives.elementwise import TABLE
+
+THREADS_FROM = 400_000  # operations from which a step is worth sharing out
+_SCANNED = 256  # elements of a check from which it first asks whether any fails
+_CHUNKS = 32  # per kernel
+_OWN_CODE = 64  # kernels outside loops, up to which each has its length in its code
+
+
+class CpuSchedule(Sequencer):
+    """``main`` is the program before any pass. ``blas`` has the products that are left to BLAS."""
+
+    is_outlined = True
+
+    def __init__(self, program: Program) -> None:
+        super().__init__()
+        found = [step for step in outside_maps(program.body.steps) if isinstance(step, ProductStep)]
+        self.blas: set[Step] = set()
+        self._shareable: set[Step] = set()
+        if any(products.wants_blas(step, products.BLAS_FROM) for step in found):
+            # Its threads spin while idle, and would starve ours.
+            self.blas.update(step for step in found if products.wants_blas(step, products.BLAS_TOO))
+        else:
+            split_large_steps(program.body)
+            self._shareable.update(outside_maps(program.body.steps))
+        self._is_large = sum(isinstance(s, Kernel) and s.size > 1 for s in program.body.steps) > _OWN_CODE
+        self._outermost = set(program.body.steps)
+        plan, arena = Planner().plan(program.body), Pointer(Handle.BYTE)
+        self.arena_size = plan.size
+        body: list[Statement] = [
+            ir.Point(self.new(buffer), builtin(Builtin.ARGUMENT, Handle.BYTE, number))
+            for number, buffer in enumerate(program.parameters)
+        ]
+        body += self.task(program.body, plan, arena, False)
+        self.main = Procedure([arena], body, Style.ENTRY, frozenset({arena}), may_fail=True)
+
+    def kernel(self, kernel: Kernel) -> list[Statement]:
+        may_share = kernel in self._shareable and WORLD not in kernel.writes
+        if kernel.ops[-1].kind == "check" and kernel.size >= _SCANNED:
+            return self._if_any_fails(kernel)
+        if not kernel.has_boxes:
+            return self._plain(kernel, may_share)
+        inside, elements = stencils.inside_of(kernel), Elements(kernel, self.checks)
+        edges = Nest(elements, len(elements.shape)).function(Style.KERNEL)
+        body = self._plain(stencils.restricted(kernel, inside), may_share)
+        for box in around(inside, kernel.shape):
+            ends = [ir.integer(end) for axis in elements.axes for end in (box[axis].start, box[axis].stop)]
+            body.append(ir.Invoke(edges, [*elements.arguments(self.pointer), *ends]))
+        return body
+
+    def _if_any_fails(self, kernel: Kernel) -> list[Statement]:
+        """The search for the first failure has no vectors."""
+        ok, passes = kernel.ops[-1].args[0].view, View.new(ArrayType((), np.dtype(bool)))
+        scan = (operations.reduce(TABLE["minimum"], ok, passes, tuple(range(len(ok.shape)))) or [])[0]
+        room, fails = ir.Alloc(self.new(passes.buffer), 1), ir.Apply(TABLE["invert"], [self.scalar(passes)], ir.BOOL)
+        return [room, *super().kernel(scan), ir.If(fails, super().kernel(kernel))]
+
+    def _plain(self, kernel: Kernel, may_share: bool) -> list[Statement]:
+        whole = super().kernel(kernel)
+        if not may_share or kernel.size < 64 or cost(whole) < THREADS_FROM:
+            return (self._is_large and kernel in self._outermost and self._of_any_length(kernel)) or whole
+        elements = Elements(kernel, self.checks)
+        if elements.ordered or not elements.shape or elements.reduced[0]:
+            return whole
+        length = elements.shape[0]
+        size = -(-length // _CHUNKS)
+        size += -size % 64 if len(elements.shape) == 1 else 0
+        chunk = Scalar(ir.INT)
+        end = ir.Apply(TABLE["minimum"], [ir.affine((chunk, size), offset=size), ir.integer(length)], ir.INT)
+        arguments = [*elements.arguments(self.pointer), ir.affine((chunk, size)), end]
+        call = ir.Invoke(Nest(elements, 1).function(Style.KERNEL), arguments, line=kernel.line)
+        return [ir.For(chunk, ZERO, ir.integer(-(-length // size)), [call], LoopKind.THREADS)]
+
+    def _of_any_length(self, kernel: Kernel) -> list[Statement]:
+        """Kernels that differ only in their length, as those of many leaves or of an unrolled loop do, share code."""
+        elements = Elements(kernel, self.checks)
+        if len(elements.shape) != 1 or elements.may_fail:
+            return []
+        arguments = [*elements.arguments(self.pointer), ZERO, ir.integer(kernel.size)]
+        return [ir.Invoke(Nest(elements, 1).function(Style.KERNEL), arguments)]
+
+    def product_kind(self, product: ProductStep) -> str:
+        return "blas" if product in self.blas else "product"
+
+    def map(self, step: MapStep, offset: int | None = None) -> ir.For:
+        loop = super().map(step, offset)
+        calls_host = any(isinstance(inner, CallStep) and inner.routine is None for inner in walk([step]))
+        if step in self._shareable and not calls_host and cost([loop]) >= THREADS_FROM:
+            loop.kind = LoopKind.THREADS
+        return loop
+
+    def host(self, call: CallStep, number: int) -> Statement:
+        return runtime(Builtin.HOST, number, *map(self.address, call.operands + call.results))

@@ -1,0 +1,79 @@
+"""CUDA C."""
+
+from flatgrad.ad.compiler.ir import nodes as ir
+from flatgrad.ad.compiler.ir.nodes import Builtin, LoopKind, Procedure
+from flatgrad.ad.compiler.kernels.program import ProductStep
+from flatgrad.ad.compiler.render import products
+from flatgrad.ad.compiler.render.c import Renderer
+from flatgrad.ad.compiler.render.text import Source, braced
+
+_FAILING = ("fg_run *run", "i64 launch")
+_ENTER = ["fg_context own, *context = &own;", "if (!fg_enter(context, run, launch)) return;"]
+
+
+class CudaRenderer(Renderer):
+    def __init__(self) -> None:
+        super().__init__(Source("cuda.h", "base.h", "device.h", "teams.h", "heap.h"))
+        self._position: str | None = None  # directly in a launch: what a failure there is ordered by
+
+    def launched(self, function: Procedure) -> str:
+        """A function that may fail takes the run's record and the launch's number first."""
+        with self.scope():
+            parameters = [*_FAILING * function.may_fail, *self.parameters(function)]
+            self._position = "0"
+            lines = _ENTER * function.may_fail + self.body(function.body)
+            self._position = None
+        bounds = f" __launch_bounds__({function.block})" if function.block else ""
+        return self.source.function(f"FG_GLOBAL void{bounds}", "launch", parameters, lines)
+
+    def function(self, function: Procedure) -> str:
+        outer, self._position = self._position, None
+        name = super().function(function)
+        self._position = outer
+        return name
+
+    def call(self, call: ir.Invoke) -> list[str]:
+        args = list(map(self.expr, call.args))
+        if isinstance(call.callee, Procedure) and call.callee.may_fail and self._position:
+            made = f"{self.function(call.callee)}({', '.join(['context', *args])})"
+            return [f"if (int status = {made}) return fg_fail(context, status, launch, {self._position});"]
+        if call.callee is not Builtin.DEFER:
+            return super().call(call)
+        parts = list(zip(args[1::2], args[2::2], strict=True))
+        lines = [f"char *entry = fg_defer(context, {args[0]}, {' + '.join(args[2::2]) or 0});"]
+        lines += ["if (!entry) return FG_MEMORY;"]
+        return braced(
+            "",
+            lines + [f"fg_copy(context, entry, (char *)({start}), {size}), entry += {size};" for start, size in parts],
+        )
+
+    def product(self, name: str, product: ProductStep, arrays: list[str]) -> str:
+        p = products.Matrices.of(product)
+        lines = braced(
+            f"for (i64 i = 0; i < {p.m}; i++) for (i64 j = 0; j < {p.n}; j++)", products.one_element(product)
+        )
+        return f"{self.product_function('FG_INLINE', product, lines)}({', '.join(arrays)});"
+
+    def parallel(self, loop: ir.For) -> list[str]:
+        at, stop, width = self.name(loop.counter), self.expr(loop.stop), loop.width
+        if loop.kind is LoopKind.BLOCK:
+            return braced(
+                f"for (i64 {at} = threadIdx.x % {width}; {at} < {stop}; {at} += {width})", self.body(loop.body)
+            )
+        if loop.kind is LoopKind.GRID:
+            self._position = at
+            head = f"for (i64 {at} = FG_THREAD / {width}; {at} < {stop}; {at} += FG_THREADS / {width})"
+            return braced(head, self.body(loop.body))
+        assert loop.scratch is not None
+        outer, self._position = self._position, None
+        name, addresses = self.member(loop, "FG_INLINE" if outer else "FG_KERNEL")
+        self._position, arena = outer, self.expr(loop.scratch.address)
+        if loop.kind is LoopKind.MEMBERS and not outer:
+            run = f"if (int status = {name}(context, table, {arena}, {at})) return fg_blame(context, status, {at});"
+            return braced("", [addresses, f"for (i64 {at} = 0; {at} < {stop}; {at}++) {run}"])
+        # In a launch, a loop of one member only stands for steps that one thread runs, and names no member.
+        status = f"fg_blame(context, status, {at})" if loop.kind is LoopKind.THREADS else "status"
+        start = f"context->width = {loop.team}; i64 team = FG_THREAD / {loop.team};"
+        run = f"if (int status = {name}(context, table, {arena} + team * {loop.scratch.size}, {at}))"
+        head = f"for (i64 {at} = team; team < {width} && {at} < {stop}; {at} += {width})"
+        return [addresses, start, f"{head} {run} return fg_fail(context, {status}, launch, {at});"]

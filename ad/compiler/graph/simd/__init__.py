@@ -1,0 +1,1 @@
+"""Masked vectorisation: the elements of a map run in the lanes of a vector."""

@@ -1,0 +1,245 @@
+"""A member's graph, run for several members at once. A mask says which lanes a loop or a branch still concerns."""
+
+import functools
+from collections.abc import Sequence
+
+from flatgrad.ad.compiler.graph import chains
+from flatgrad.ad.compiler.graph.rewriting import UnsuitedError
+from flatgrad.ad.compiler.graph.simd.lanes import Lanes, has_lanes, only
+from flatgrad.ad.core import Shape, shapes, state, type_of, zeros
+from flatgrad.ad.core.graph import Atom, Graph, Node, Var, stage
+from flatgrad.ad.core.shapes import broadcasted
+from flatgrad.ad.core.types import Value, Values
+from flatgrad.ad.primitives.control.branch import branch, run_cond
+from flatgrad.ad.primitives.control.loop import TRUE, Trip, counter, run_loop, settled
+from flatgrad.ad.primitives.control.sequences import SequenceDType, empty
+from flatgrad.ad.primitives.effects import MAX_CHECK_VALUES, ErrorMaker, check, is_anonymous
+from flatgrad.ad.primitives.elementwise import TABLE, where
+from flatgrad.ad.primitives.indexing import scatter
+from flatgrad.ad.primitives.reductions import reduce_max, reduce_min
+
+Mask = Value | None  # None is every lane
+_AND, _OR, _NOT, _LESS = (TABLE[name] for name in ("bitwise_and", "bitwise_or", "invert", "less"))
+_SELECTED = 8  # elements up to which choosing between a whole old and new array is cheaper than masking its writes
+
+
+def _both(mask: Mask, condition: Value) -> Value:
+    return condition if mask is None else _AND(mask, condition)
+
+
+def _any(mask: Value) -> Value:
+    return reduce_max(mask, axes=tuple(range(mask.ndim)))
+
+
+def _numbered(error: ErrorMaker, own_axes: int, member: Shape, *values: int) -> BaseException:
+    """The map now counts groups of members, so the member's own number comes as the last value."""
+    at = len(member) - own_axes - 1
+    return error((*member[:at], values[-1], *member[at + 1 :]), *values[:-1])
+
+
+class Lockstep:
+    """``numbers`` has those of the members: one for each lane, or a single one to run without lanes. The values in
+    ``totals`` have no lanes, since only their sum over the members is wanted."""
+
+    def __init__(self, numbers: Value, totals: chains.Links) -> None:
+        self.numbers, self.totals, self.lanes = numbers, totals, Lanes(numbers.shape[0] if numbers.shape else 0)
+        self.kept: chains.Links = {}  # results that must be their operand in the lanes that are not running
+
+    def run(self, graph: Graph, args: Values, mask: Mask) -> list[Value]:
+        """At least one lane is running."""
+        values, outer = dict(zip(graph.inputs, args, strict=True)), state.line
+        try:
+            for node in graph.nodes:
+                operands = node.operands(values)
+                if not node.graphs and node.outputs and node.outputs[0] in self.totals and self.lanes.width:
+                    values[node.outputs[0]] = self._add(graph, node, operands, values, mask)
+                else:
+                    values.update(zip(node.outputs, self._node(node, operands, mask), strict=True))
+        finally:
+            state.line = outer
+        return [values[atom] if type(atom) is Var else atom for atom in graph.outputs]
+
+    def _node(self, node: Node, args: Values, mask: Mask) -> Sequence[Value]:
+        is_marked = any(out in self.totals or out in self.kept for out in node.outputs) and self.lanes.width
+        if not (is_marked or node.has_effect or any(map(has_lanes, args, node.inputs))):
+            results = node.primitive(*args, **node.params)
+            return results if node.primitive.multiple else [results]
+        if node.primitive is check:
+            return self._check(node, args, mask)
+        if node.primitive is branch:
+            return self._branch(node, args, mask)
+        if node.primitive.name == "loop":
+            return self._loop(node, args, mask)
+        if node.graphs or node.has_effect:
+            raise UnsuitedError
+        return [self.lanes.write(node, args, mask)] if is_marked else self.lanes.apply(node, args)
+
+    def _add(self, graph: Graph, node: Node, args: Values, values: dict[Var, Value], mask: Mask) -> Value:
+        position = self.totals[node.outputs[0]]
+        if node.primitive is shapes.reshape:
+            return node.primitive(*args, **node.params)
+        if node.primitive is scatter and any(map(has_lanes, args[2:], node.inputs[2:])):
+            return self.lanes.add_scattered(node, args, mask)
+        term = self.lanes.summed(graph, node.inputs[1 - position], values, mask)
+        return node.primitive(args[position], term, *args[2:], **node.params)
+
+    def _check(self, node: Node, args: Values, mask: Mask) -> list[Value]:
+        if is_anonymous(node.params):
+            ok = self.lanes.aligned(args[0], node.inputs[0])
+            return check(ok if mask is None else _OR(ok, _NOT(mask)), **node.params)
+        if len(args) > MAX_CHECK_VALUES:
+            raise UnsuitedError
+        error = functools.partial(_numbered, node.params["error"], node.params["batch_axes"])
+        params, numbers = {**node.params, "error": error}, self.numbers
+        if not any(map(has_lanes, args, node.inputs)):
+            running = numbers if mask is None else where(mask, numbers, counter(2**62))
+            first = reduce_min(running, axes=(0,)) if numbers.shape else numbers
+            return check(*args, broadcasted(first, args[0].shape), **params)
+        ok, *values = map(self.lanes.widened, args, node.inputs)
+        failed = _both(mask, _NOT(ok))
+        return run_cond(
+            _any(failed), lambda: check(_NOT(failed), *values, broadcasted(numbers, ok.shape), **params), list
+        )
+
+    def _keeps(self, graph: Graph, output: Atom, source: int) -> bool:
+        """Whether masked writes will leave this output as that input in the lanes that are not running."""
+        links: chains.Links = {}
+        is_large = type_of(output).size > _SELECTED or output is graph.inputs[source]
+        if found := is_large and chains.written_into(graph, output, links) == source:
+            self.kept.update(links)
+        return found
+
+    def _loop(self, node: Node, args: Values, mask: Mask) -> list[Value]:
+        (graph,), sizes, reverse = node.graphs, node.params["sizes"], node.params["reverse"]
+        p, atoms = sizes.operands(args), sizes.operands(node.inputs)
+        _, outs, _ = sizes.results(node.outputs)
+        _, ends, saved = sizes.results(graph.outputs)
+        is_total = [out in self.totals for out in outs]
+        is_kept = [out in self.kept and mask is not None for out in outs]
+        flags = sizes.operands(list(map(has_lanes, args, node.inputs)))
+        wide = [flag or kept for flag, kept in zip(flags.carry, is_kept, strict=True)]
+        go_differs, wide, _ = settled(graph, sizes, flags._replace(carry=wide), False)
+        diverges = go_differs or flags.limit or flags.go
+        wide = [(flag or diverges) and not total for flag, total in zip(wide, is_total, strict=True)]
+        is_chosen = [
+            flag and (diverges or kept) and not self._keeps(graph, end, sizes.constants + 1 + k)
+            for k, (flag, kept, end) in enumerate(zip(wide, is_kept, ends, strict=True))
+        ]
+
+        def fitted(values: Values, like: Sequence[Atom]) -> list[Value]:
+            if any(has_lanes(v, atom) and not flag for v, atom, flag in zip(values, like, wide, strict=True)):
+                raise UnsuitedError
+            return [
+                self.lanes.widened(v, atom) if flag else v for v, atom, flag in zip(values, like, wide, strict=True)
+            ]
+
+        def trip(i: Value, carry: Values, x: Values, running: Mask) -> Trip:
+            go, new, y = sizes.results(self.run(graph, [*p.constants, i, *carry, *x], running))
+            if has_lanes(go, graph.outputs[0]) and not diverges:
+                raise UnsuitedError
+            new = [
+                where(running, value, old) if chosen and running is not None else value
+                for value, old, chosen in zip(fitted(new, ends), carry, is_chosen, strict=True)
+            ]
+            return go, new, [self._saved(value, atom, running) for value, atom in zip(y, saved, strict=True)]
+
+        options = {"reverse": reverse, "most": node.params["most"]}
+        start = fitted(p.carry, atoms.carry)
+        if not diverges:
+            return run_loop(functools.partial(trip, running=mask), p.limit, start, p.xs, p.go, **options).flat()
+
+        limit = self.lanes.widened(p.limit, atoms.limit)
+        alive = _both(mask, _AND(p.go, _LESS(counter(0), limit)))
+
+        def masked(i: Value, carry: Values, x: Values) -> Trip:
+            *own, alive, trips = carry
+            running = _AND(alive, _LESS(i, limit)) if reverse else alive
+            go, new, y = trip(i, own, x, running)
+            alive = alive if reverse else _AND(_AND(alive, go), _LESS(TABLE["add"](i, counter(1)), limit))
+            trips = where(running, TABLE["add"](trips, counter(1)), trips)
+            return TRUE if reverse else _any(alive), [*new, alive, trips], y
+
+        longest = reduce_max(only(alive, limit), axes=(0,))
+        _, (*carry, _, trips), ys = run_loop(masked, longest, [*start, alive, zeros(type_of(limit))], p.xs, **options)
+        return [trips, *carry, *ys]
+
+    def _saved(self, value: Value, atom: Atom, mask: Mask) -> Value:
+        """A lane that has stopped reads zeros from a sequence, as it would past the end of its own."""
+        is_number = not isinstance(atom.dtype, SequenceDType) and atom.dtype.kind in "fc"
+        return only(mask, self.lanes.widened(value, atom)) if is_number and mask is not None else value
+
+    def _branch(self, node: Node, args: Values, mask: Mask) -> list[Value]:
+        pred, *operands = args
+        if has_lanes(pred, node.inputs[0]):
+            return self._both_sides(node, operands, _both(mask, pred), _both(mask, _NOT(pred)))
+        sides = [stage(functools.partial(self.run, graph, operands, mask), []) for graph in node.graphs]
+        types = [
+            type_of(a if has_lanes(a, out) else b)
+            for a, b, out in zip(*(side.graph.outputs for side in sides), node.outputs, strict=True)
+        ]
+
+        def unified(side: int) -> list[Value]:
+            graph = node.graphs[side]
+            return [
+                value
+                if type_of(value) == of
+                else zeros(of)
+                if _is_empty(graph, atom)
+                else self.lanes.widened(value, atom)
+                for value, of, atom in zip(sides[side](), types, graph.outputs, strict=True)
+            ]
+
+        return run_cond(pred, lambda: unified(0), lambda: unified(1))
+
+    def _both_sides(self, node: Node, operands: list[Value], *masks: Value) -> list[Value]:
+        """The second side goes on from where the first has left the totals and the arrays that both only write to."""
+        passed: dict[int, int] = {}
+        for position, out in enumerate(node.outputs):
+            links: chains.Links = {}
+            is_worth = out in self.kept or type_of(out).size > _SELECTED
+            if out in self.totals:
+                passed[position] = self.totals[out] - 1
+            elif (
+                is_worth
+                and (source := chains.overwritten_by(node, position, links))
+                and source - 1 not in passed.values()
+            ):
+                self.kept.update(links)
+                passed[position] = source - 1
+                operands[source - 1] = self.lanes.widened(operands[source - 1], out)
+            elif out in self.kept:
+                raise UnsuitedError
+        results = []
+        for graph, mask in zip(node.graphs, masks, strict=True):
+            results.append(self._side(graph, operands, mask, passed))
+            for position, source in passed.items():
+                operands[source] = results[-1][position]
+
+        def joined(position: int) -> Value:
+            (a, b), out = (side[position] for side in results), node.outputs[position]
+            if not isinstance(out.dtype, SequenceDType):
+                return (
+                    b if position in passed else where(masks[0], self.lanes.aligned(a, out), self.lanes.aligned(b, out))
+                )
+            is_empty = [_is_empty(graph, graph.outputs[position]) for graph in node.graphs]
+            graph, value = (node.graphs[1], b) if is_empty[0] else (node.graphs[0], a)
+            is_made_here = graph.outputs[position] in graph.makers
+            if not (any(is_empty) and is_made_here and (has_lanes(value, out) or out.dtype.kind not in "fc")):
+                raise UnsuitedError
+            return value
+
+        return list(map(joined, range(len(node.outputs))))
+
+    def _side(self, graph: Graph, operands: Values, mask: Value, passed: dict[int, int]) -> list[Value]:
+        if all(node.primitive.total for node in graph.nodes) and len(graph.nodes) < 8:
+            return self.run(graph, operands, mask)
+        side = stage(lambda: self.run(graph, operands, mask), [])
+
+        def skipped() -> list[Value]:
+            return [operands[passed[k]] if k in passed else zeros(type_of(a)) for k, a in enumerate(side.graph.outputs)]
+
+        return run_cond(_any(mask), side, skipped)
+
+
+def _is_empty(graph: Graph, atom: Atom) -> bool:
+    return atom in graph.makers and graph.makers[atom].primitive is empty

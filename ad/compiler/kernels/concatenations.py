@@ -1,0 +1,71 @@
+"""Arrays that are never put together: rolled and padded ones, read through their parts by elementwise kernels."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from flatgrad.ad.compiler.kernels.program import Box, View
+from flatgrad.ad.core import Shape
+
+_MOST_PATCHES = 9
+
+
+class Concatenation(NamedTuple):
+    """In each box it is that patch's view, and elsewhere ``ground``. A view has the whole shape, but is read only
+    within its box."""
+
+    ground: View
+    patches: Sequence[tuple[Box, View]]
+
+    def slice(self, region: Box) -> "Concatenation":
+        def cut(box: Box) -> Box:
+            pairs = zip(box, region, strict=True)
+            return tuple(range(max(a.start, b.start) - b.start, min(a.stop, b.stop) - b.start) for a, b in pairs)
+
+        return Concatenation(
+            self.ground, [(cut(box), view.slice(region)) for box, view in self.patches if all(cut(box))]
+        )
+
+
+def joined(
+    parts: Sequence[View | Concatenation], lengths: Sequence[int], axis: int, shape: Shape
+) -> Concatenation | None:
+    """A concatenation."""
+    grounds = [part.ground if isinstance(part, Concatenation) else part for part in parts]
+    ground = next((view.select([]) for view in grounds if view.buffer.literal is not None), None)
+    patches: list[tuple[Box, View]] = []
+    for part, own, start, length in zip(
+        parts, grounds, itertools.accumulate(lengths, initial=0), lengths, strict=False
+    ):
+        whole = tuple(range(length if k == axis else n) for k, n in enumerate(shape))
+        is_ground = ground is not None and _same_literal(own, ground)
+        covered = sum(_size(box) for box, _ in part.patches) if isinstance(part, Concatenation) else -1
+        pieces = [] if is_ground or covered == _size(whole) else [(whole, own)]
+        for box, view in pieces + (list(part.patches) if isinstance(part, Concatenation) else []):
+            moved = tuple(range(r.start + start, r.stop + start) if k == axis else r for k, r in enumerate(box))
+            view = view.broadcast(tuple(map(len, whole)))
+            patches += [
+                (moved, View(view.buffer, shape, view.strides, view.offset - start * view.strides[axis]))
+            ] * all(moved)
+    if len(patches) > _MOST_PATCHES:
+        return None
+    return Concatenation(ground or View.of_literal(grounds[0].dtype.type(0)), patches)
+
+
+def _size(box: Box) -> int:
+    return math.prod(len(side) for side in box)
+
+
+def _same_literal(a: View, b: View) -> bool:
+    return a.buffer.literal is not None and a.buffer.literal.tobytes() == b.buffer.literal.tobytes()
+
+
+def around(inside: Box, shape: Shape) -> list[Box]:
+    """Boxes that cover the rest."""
+    slabs = [
+        (*inside[:axis], side, *map(range, shape[axis + 1 :]))
+        for axis, part in enumerate(inside)
+        for side in (range(part.start), range(part.stop, shape[axis]))
+    ]
+    return [slab for slab in slabs if all(slab)]
