@@ -166,9 +166,7 @@ def test_a_signal_to_python_alone_leaves_no_compiler_and_no_folder(sent, monkeyp
         f"#!/bin/sh\nexec 9>{pipe}\nmktemp\nsleep {100 if sent == signal.SIGINT else 0.5} &\necho >&9\nwait\n"
     )
     compiler.chmod(0o700)
-    program = (
-        "from flatgrad.ad.compiler.runtime import toolchain as t; t.load('int x;', t.find_compiler(), meanwhile=print)"
-    )
+    program = f"import {toolchain.__name__} as t; t.load('int x;', t.find_compiler(), meanwhile=print)"
     environment = os.environ | {"CC": str(compiler), "TMPDIR": str(folder)}
     options = {"env": environment, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
     with subprocess.Popen([sys.executable, "-u", "-c", program], **options) as python, pipe.open("rb", 0) as alive:
