@@ -64,7 +64,7 @@ class _Declared(NamedTuple):
 def _element(dtype: np.dtype) -> str:
     if dtype.char in "gG":
         raise TraceError(f"{user_line()} exports an array of {dtype}, which differs between machines; use float64")
-    floats = {"e": "uint16_t", "f": "float", "F": "float", "d": "double", "D": "double"}
+    floats = {"e": "uint16_t", "E": "uint16_t", "f": "float", "F": "float", "d": "double", "D": "double"}
     return floats.get(dtype.char, "uint8_t" if dtype.kind == "b" else f"{dtype.name}_t")
 
 
@@ -137,7 +137,9 @@ def _require_unused(name: str, source: str) -> None:
 
 def _constant(name: str, array: np.ndarray) -> str:
     flat = np.ascontiguousarray(array, array.dtype.newbyteorder("=")).reshape(-1)
-    stored = {"e": np.uint16, "F": np.float32, "D": np.float64, "?": np.uint8}.get(flat.dtype.char, flat.dtype)
+    stored = {"e": np.uint16, "E": np.uint16, "F": np.float32, "D": np.float64, "?": np.uint8}.get(
+        flat.dtype.char, flat.dtype
+    )
     _element(flat.dtype)
     flat = flat.view(stored)
     numbers = (f"{x!s}f" if flat.dtype == np.float32 and np.isfinite(x) else c_literal(x) for x in flat)

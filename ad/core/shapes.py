@@ -8,6 +8,7 @@ from typing import Any, overload
 import numpy as np
 
 from flatgrad.ad.core import services
+from flatgrad.ad.core.dtypes import FLOAT32, is_half
 from flatgrad.ad.core.tracing import ArrayType, Primitive, or_zeros, repeated, type_of
 from flatgrad.ad.core.types import Cotangents, Flags, JvpResult, Shape, Tangents, Value, Values, VjpResult
 
@@ -165,7 +166,7 @@ class Sum(Linear):
     name = "sum"
 
     def evaluate(self, x: Value, axes: Shape) -> Value:
-        return x.sum(axes, x.dtype)
+        return x.sum(axes, FLOAT32).astype(x.dtype) if is_half(x.dtype) else x.sum(axes, x.dtype)
 
     def infer(self, x: ArrayType, axes: Shape) -> ArrayType:
         return ArrayType(tuple(n for i, n in enumerate(x.shape) if i not in axes), x.dtype)

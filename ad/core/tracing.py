@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 import numpy as np
 
 from flatgrad.ad.core.dispatch import ArrayMethods
+from flatgrad.ad.core.dtypes import dtype_kind
 from flatgrad.ad.core.errors import NeedsValueError, SourceLine, TraceError, scipy_function, user_frame, user_line
 from flatgrad.ad.core.types import DTypeLike, Operand, Params, Shape, Shaped, Value, Values
 
@@ -48,7 +49,7 @@ def type_of(value: Shaped) -> ArrayType:
 
 def is_inexact(dtype: np.dtype) -> bool:
     """Whether values of this dtype have derivatives."""
-    return dtype.kind in "fc"
+    return dtype_kind(dtype) in "fc"
 
 
 def zeros(of: ArrayType) -> Value:

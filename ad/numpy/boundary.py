@@ -22,6 +22,7 @@ from flatgrad.ad.core import (
     with_weak,
 )
 from flatgrad.ad.core.device import is_cupy, placed_like
+from flatgrad.ad.core.dtypes import dtype_kind
 from flatgrad.ad.core.errors import TraceError, user_line
 from flatgrad.ad.core.libraries import is_library
 from flatgrad.ad.core.types import Array, Shape, Tangents, Tree, Value, Values
@@ -37,7 +38,7 @@ def is_array(leaf: object) -> bool:
     if isinstance(leaf, np.ndarray) and leaf.dtype.kind == "O":
         return any(isinstance(item, TracedArray) for item in leaf.flat)
     if isinstance(leaf, (np.ndarray, np.generic)):
-        return leaf.dtype.kind in "biufc" and type(leaf).__name__ != "MaskedConstant"
+        return dtype_kind(leaf.dtype) in "biufc" and type(leaf).__name__ != "MaskedConstant"
     return type(leaf) is TracedArray or is_cupy(leaf)
 
 
@@ -47,7 +48,7 @@ def is_numeric(leaf: object) -> bool:
 
 
 def is_differentiable(leaf: Any) -> bool:
-    return type(leaf) in (float, complex) or (is_array(leaf) and leaf.dtype.kind in "fcO")
+    return type(leaf) in (float, complex) or (is_array(leaf) and dtype_kind(leaf.dtype) in "fcO")
 
 
 def is_weak_leaf(leaf: object) -> bool:
@@ -101,7 +102,7 @@ def require_no_members(leaf: object, axis: int, size: int, path: str, remedy: st
 
 
 def to_value(leaf: object) -> Value:
-    if type(leaf) is np.ndarray and leaf.dtype.kind in "fc":
+    if type(leaf) is np.ndarray and dtype_kind(leaf.dtype) in "fc":
         return snapshot(leaf)
     value = asvalue(unwrap(leaf))
     if isinstance(value, Tracer) and not value.owner.alive:

@@ -25,6 +25,7 @@ from flatgrad.ad.core import (
 )
 from flatgrad.ad.core.device import is_traced
 from flatgrad.ad.core.dispatch import REGISTRY, ArrayMethods
+from flatgrad.ad.core.dtypes import dtype_kind
 from flatgrad.ad.core.errors import TraceError, user_line
 from flatgrad.ad.core.history import is_differentiating
 from flatgrad.ad.core.types import Array, DTypeLike, Value
@@ -114,7 +115,7 @@ class Conversions(ArrayMethods):
     def _whole(self, rounding: Callable[[Value], Value]) -> Any:
         """jit specialises on the rounded number, which far more calls share."""
         value = self._alive()
-        return concrete(value if is_concrete(value) or value.dtype.kind != "f" else rounding(value), TO_COUNT)
+        return concrete(value if is_concrete(value) or dtype_kind(value.dtype) != "f" else rounding(value), TO_COUNT)
 
     def __int__(self) -> int:
         return int(self._whole(np.trunc))

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from flatgrad.ad.core.dtypes import dtype_kind
 from flatgrad.ad.core.types import ArrayLike, AxisLike, Value
 from flatgrad.ad.numpy.functions.ufuncs import promoted
 from flatgrad.ad.numpy.handle import on_values
@@ -14,7 +15,7 @@ from flatgrad.ad.primitives.elementwise import converted, stop_gradient
 
 def _inexact(x: ArrayLike) -> Value:
     x = asvalue(x)
-    return x if x.dtype.kind in "fc" else converted(x, np.dtype(np.float64))
+    return x if dtype_kind(x.dtype) in "fc" else converted(x, np.dtype(np.float64))
 
 
 def _peak(x: Value, axis: AxisLike) -> Value:
@@ -46,7 +47,7 @@ def logsumexp(
             terms = b * np.where((b == 0) & np.logical_not(np.isfinite(terms)), 0, terms)
         total = np.sum(terms, axis, keepdims=keepdims)
         result = np.log(np.abs(total) if return_sign else total)
-        if b is None and a.dtype.kind == "f":  # what the smaller terms add to a single 1 may be lost to rounding
+        if b is None and dtype_kind(a.dtype) == "f":  # what the smaller terms add to a single 1 may be lost to rounding
             rest = np.sum(np.where(stop_gradient(a) == peak, 0, stop_gradient(terms)), axis, keepdims=keepdims)
             lost = np.log1p(rest) - stop_gradient(result)
             result = result + np.where(np.abs(lost) < 1e-3, lost, 0)

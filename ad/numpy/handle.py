@@ -19,6 +19,7 @@ import numpy as np
 from flatgrad.ad.core import Trace, Tracer, is_weak, layout, state
 from flatgrad.ad.core.device import Resident, is_cupy, is_traced
 from flatgrad.ad.core.dispatch import REGISTRY, ArrayMethods, Implementation, defers_to, invoke, is_sparse
+from flatgrad.ad.core.dtypes import dtype_kind
 from flatgrad.ad.core.errors import OuterEffect, TraceError, user_line
 from flatgrad.ad.core.shapes import broadcasted, copy, reshaped
 from flatgrad.ad.core.tracing import PoisonTracer
@@ -484,7 +485,7 @@ def plain_write() -> TraceError:
 def fitted(new: object, shape: Shape, dtype: np.dtype) -> Value:
     """``new`` as an assignment stores it: converted, and broadcast to ``shape``."""
     value: Value = np.array(new, dtype)[()] if type(new) in (int, float, complex) else asvalue(new)
-    if value.dtype.kind == "c" and dtype.kind in "fiu":
+    if value.dtype.kind == "c" and dtype_kind(dtype) in "fiu":
         warnings.warn(f"{user_line()} discards an imaginary part", np.exceptions.ComplexWarning, stacklevel=1)
     while value.ndim > len(shape) and value.shape[0] == 1:
         value = reshaped(value, value.shape[1:])
@@ -527,7 +528,7 @@ def wrap(x: Any, always: bool = False) -> Any:
     if isinstance(x, (np.ndarray, np.generic)):
         if not x.shape and not always:
             return np.asarray(x)[()]
-        if state.traces and (always or x.dtype.kind in "fc"):
+        if state.traces and (always or dtype_kind(x.dtype) in "fc"):
             return TracedArray(x)  # type: ignore[arg-type]
         return np.array(x, order="C")
     if isinstance(x, tuple | list):

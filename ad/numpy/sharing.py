@@ -6,6 +6,7 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from flatgrad.ad.core import tree
+from flatgrad.ad.core.dtypes import dtype_kind
 from flatgrad.ad.core.types import Tree
 
 
@@ -37,7 +38,7 @@ def overlapping_groups(leaves: Sequence[object]) -> list[list[int]]:
 def require_no_views(params: Tree, prefix: str = "") -> None:
     """Refuse parameters that share memory in a way that a copy of each would undo."""
     leaves, structure = tree.flatten(params)
-    floats = [x if isinstance(x, np.ndarray) and x.dtype.kind in "fc" else None for x in leaves]
+    floats = [x if isinstance(x, np.ndarray) and dtype_kind(x.dtype) in "fc" else None for x in leaves]
     for pair in overlapping(floats):
         first, second = (structure.paths(prefix)[k] for k in pair)
         raise ValueError(

@@ -9,6 +9,7 @@ import numpy as np
 from flatgrad.ad.core import Tracer, state, with_weak
 from flatgrad.ad.core.device import Resident, is_cupy
 from flatgrad.ad.core.dispatch import REGISTRY, ArrayMethods, is_of_pandas, is_of_xarray
+from flatgrad.ad.core.dtypes import dtype_kind
 from flatgrad.ad.core.errors import TraceError, user_line
 from flatgrad.ad.core.types import Value
 from flatgrad.ad.primitives.elementwise import converted
@@ -83,7 +84,7 @@ def asvalue(x: object) -> Value:
         array = (asvalue(items) if holds_traced(items) else np.array(items)).reshape(array.shape)
         if isinstance(array, Tracer):
             return array
-    if not isinstance(array, np.ndarray | np.generic) or array.dtype.kind not in "biufc":
+    if not isinstance(array, np.ndarray | np.generic) or dtype_kind(array.dtype) not in "biufc":
         raise TraceError(f"{user_line()} passes a {type(x).__name__} that does not hold numbers to a traced operation")
     return array  # type: ignore[return-value]
 

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from flatgrad.ad.core import ArrayType, Primitive, Tracer, is_inexact, refuse, services
+from flatgrad.ad.core.dtypes import dtype_kind, is_bfloat16, is_half
 from flatgrad.ad.core.history import Numbered
 from flatgrad.ad.core.shapes import add_values, broadcasted, sum_to, with_member_rank
 from flatgrad.ad.core.types import Cotangents, DTypeLike, Flags, JvpResult, Value, Values, VjpResult
@@ -25,8 +26,8 @@ TABLE: dict[str, "Elementwise"] = {}
 
 
 def c_suffix(dtype: np.dtype) -> str:
-    """How C names a dtype: ``f32``, ``c128``, ``i64``, ``u8``, ``b8``."""
-    return f"{dtype.kind}{8 * dtype.itemsize}"
+    """How C names a dtype: ``f32``, ``c128``, ``i64``, ``u8``, ``b8``, ``bf16``."""
+    return "bf16" if is_bfloat16(dtype) else f"{dtype.kind}{8 * dtype.itemsize}"
 
 
 class Elementwise(Primitive):
@@ -190,6 +191,8 @@ class _PowerBelow(Elementwise):
 class _Cast(Elementwise):
     def code(self, operands: Sequence[str], dtypes: Sequence[np.dtype], **params: Any) -> str:
         (x,), source, target = operands, dtypes[0], params["dtype"]
+        if is_half(source) or is_half(target):  # graph/half.py leaves only casts from and to float32
+            return f"fg_widen_{c_suffix(source)}({x})" if is_half(source) else f"fg_narrow_{c_suffix(target)}({x})"
         re, im = (f"{x}.re", f"{x}.im") if source.kind == "c" else (x, "0")
         if target.kind == "b":
             return f"({re} != 0) | ({im} != 0)"
@@ -206,9 +209,9 @@ def converted(x: Value, dtype: np.dtype) -> Value:
     """``x`` in another dtype; a complex number becomes its real part."""
     if x.dtype == dtype:
         return x
-    if isinstance(x, Tracer) and dtype.kind not in "biufc":
+    if isinstance(x, Tracer) and dtype_kind(dtype) not in "biufc":
         raise refuse(f"converts a traced value to the dtype {dtype}, which holds no numbers")
-    return converted(real(x), dtype) if x.dtype.kind == "c" and dtype.kind in "fiu" else cast(x, dtype=dtype)
+    return converted(real(x), dtype) if x.dtype.kind == "c" and dtype_kind(dtype) in "fiu" else cast(x, dtype=dtype)
 
 
 def as_rounding(rounded: Value, x: Value, digits: int) -> Value:
@@ -217,15 +220,15 @@ def as_rounding(rounded: Value, x: Value, digits: int) -> Value:
 
 
 def has_arithmetic(dtype: Any) -> bool:
-    """Whether C computes with this dtype. It only moves the others: float16, long double and sequences."""
-    return isinstance(dtype, np.dtype) and dtype.char not in "egG"
+    """Whether C computes with this dtype. It only moves the others: half precision, long double and sequences."""
+    return isinstance(dtype, np.dtype) and dtype.char not in "eEgG"
 
 
 def identity(ufunc: Any, dtype: np.dtype) -> Any:
     """What a reduction starts from. The maximum and the minimum have one too."""
     if ufunc.identity is not None:
         return np.array(ufunc.identity).astype(dtype)[()]
-    bounds: Any = (-np.inf, np.inf) if dtype.kind == "f" else (False, True)
+    bounds: Any = (-np.inf, np.inf) if dtype_kind(dtype) == "f" else (False, True)
     if dtype.kind in "iu":
         bounds = (np.iinfo(dtype).min, np.iinfo(dtype).max)
     return dtype.type(bounds[ufunc is np.minimum])

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from flatgrad.ad.core import ArrayType, Primitive, or_zeros, type_of, zeros
+from flatgrad.ad.core.dtypes import is_half, widened
 from flatgrad.ad.core.shapes import (
     Linear,
     batch_size,
@@ -172,6 +173,8 @@ class Scatter(_Write):
         x = _writable(x, inplace)
         if not add:
             _leading(x, axes)[indices] = new
+        elif indices[0].shape and is_half(x.dtype):
+            x[...] = self.evaluate(widened(x), widened(new), *indices, axes=axes, add=True, inplace=True)
         elif indices[0].shape:
             np.add.at(_leading(x, axes), indices, new)
         else:

@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from flatgrad.ad.core import ArrayType, Primitive
+from flatgrad.ad.core.dtypes import is_half, widened
 from flatgrad.ad.core.shapes import add_values, batch_size, reshaped, transposed, with_batch
 from flatgrad.ad.core.types import Flags, JvpResult, Value, Values, VjpResult
 
@@ -26,7 +27,7 @@ class MatMul(Primitive):
     total = True
 
     def evaluate(self, a: Value, b: Value) -> Value:
-        return np.matmul(a, b)
+        return np.matmul(widened(a), widened(b)).astype(a.dtype) if is_half(a.dtype) else np.matmul(a, b)
 
     def infer(self, a: ArrayType, b: ArrayType) -> ArrayType:
         return ArrayType((*a.shape[:-1], b.shape[-1]), a.dtype)

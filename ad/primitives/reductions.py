@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from flatgrad.ad.core import ArrayType, Primitive, Routine
+from flatgrad.ad.core.dtypes import is_half, widened
 from flatgrad.ad.core.shapes import keep_axes, reduce_sum, reshaped, shifted, transposed
 from flatgrad.ad.core.types import Flags, JvpResult, Shape, Value, Values, VjpResult
 from flatgrad.ad.primitives.elementwise import converted, scale
@@ -47,7 +48,7 @@ class Product(_Reduction):
     name = "prod"
 
     def evaluate(self, x: Value, axes: Shape) -> Value:
-        return x.prod(axes, x.dtype)
+        return widened(x).prod(axes).astype(x.dtype) if is_half(x.dtype) else x.prod(axes, x.dtype)
 
     def jvp(self, args: Values, tangents: Values, axes: Shape) -> JvpResult:
         """The product rule on pairs, then on pairs of pairs. It never divides, so zeros are no special case."""

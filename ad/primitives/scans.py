@@ -7,6 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from flatgrad.ad.core import ArrayType, Routine
+from flatgrad.ad.core.dtypes import widened
 from flatgrad.ad.core.shapes import add_values, broadcasted
 from flatgrad.ad.core.types import Flags, JvpResult, Value, Values, VjpResult
 from flatgrad.ad.primitives.control.loop import TRUE, Trip, counter, run_loop
@@ -118,7 +119,8 @@ class Running(Stacked):
         self.name, self.ufunc, self.weights, self.compiled = f"running_{ufunc.__name__}", ufunc, weights, compiled
 
     def evaluate(self, x: Value) -> Value:
-        return self.ufunc.accumulate(x, -1, x.dtype)
+        wide = widened(x)
+        return self.ufunc.accumulate(wide, -1, wide.dtype).astype(x.dtype, copy=False)
 
     def infer(self, x: ArrayType) -> ArrayType:
         return x

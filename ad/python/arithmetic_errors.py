@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from flatgrad.ad.core import Primitive, is_inexact, state, with_weak
+from flatgrad.ad.core.dtypes import finfo
 from flatgrad.ad.core.errors import TraceError, here
 from flatgrad.ad.core.graph import HigherOrder
 from flatgrad.ad.core.types import Value, Values
@@ -63,7 +64,7 @@ def _is_sound(name: str, args: Values, result: Value, seen: set[str]) -> Any:
         is_sound &= ~np.isinf(result) | is_excused
     if "under" in seen and name in _MAY_VANISH:
         is_exact = (result == 0) & (_any(np.logical_not, args, result.shape) | is_infinite)
-        is_sound &= ~(np.abs(result) < np.finfo(result.dtype).tiny) | is_exact
+        is_sound &= ~(np.abs(result) < finfo(result.dtype).tiny) | is_exact
     return is_sound
 
 

@@ -15,6 +15,7 @@ import numpy as np
 from flatgrad.ad.core import heap, refuse, state, with_weak
 from flatgrad.ad.core.device import is_cupy, is_traced
 from flatgrad.ad.core.dispatch import is_of_pandas, is_sparse
+from flatgrad.ad.core.dtypes import dtype_kind
 from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.numpy.boundary import is_numeric, is_weak_leaf, to_user, to_value
 from flatgrad.ad.numpy.extents import RunTimeArray
@@ -222,7 +223,7 @@ def _as_python(name: str, hook: Binary) -> Binary:
             require_else(b != 0, ZeroDivisionError(f"{line}: division by zero"))
         if name != "pow" or "c" in (to_value(a).dtype.kind, to_value(b).dtype.kind):
             return hook(a, b)
-        if to_value(b).dtype.kind == "f" and not within(x, 0, np.inf):
+        if dtype_kind(to_value(b).dtype) == "f" and not within(x, 0, np.inf):
             is_real = np.logical_not(a < 0) | (b % 1 == 0)
             require_else(is_real, ValueError(f"{line}: a fractional power of a negative number is complex"), False)
         if not is_seen:
@@ -471,7 +472,7 @@ def is_bound(held: object) -> Truth:
 
 def without_ties(x: Any) -> object:
     """An operand of a comparison whose ties are no shortcuts."""
-    if type(x) is not TracedArray or x.dtype.kind not in "fc" or not is_traced(value := x.value):
+    if type(x) is not TracedArray or dtype_kind(x.dtype) not in "fc" or not is_traced(value := x.value):
         return x
     twin = to_user(untied(with_weak(value, False)), is_weak_leaf(x))
     if type(twin) is TracedArray:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from flatgrad.ad.core import or_zeros
+from flatgrad.ad.core.dtypes import finfo
 from flatgrad.ad.core.types import Tree, Value, Values
 from flatgrad.ad.numpy.boundary import Flat, by_value, is_differentiable
 from flatgrad.ad.python.memory import ledger
@@ -74,7 +75,7 @@ class _Slopes:
         self.weights = [_noise(y, rng) for y in self.outputs.values]
         self.cotangent = self.outputs.derivative(self.weights)
         self.gradient = Flat(pullback(self.cotangent), is_differentiable).values
-        self.eps = max(float(np.finfo(v.dtype).eps) for v in self.inputs.values + self.outputs.values)
+        self.eps = max(float(finfo(v.dtype).eps) for v in self.inputs.values + self.outputs.values)
 
     def gradient_function(self, *args: Tree) -> Tree:
         ledger.begin()  # the arrays that the inner derivative fills pass to the outer one

@@ -9,6 +9,7 @@ import numpy as np
 
 from flatgrad.ad.core import FlatFunction, is_inexact, or_zeros, state, tree
 from flatgrad.ad.core.device import require_one_device
+from flatgrad.ad.core.dtypes import dtype_kind
 from flatgrad.ad.core.dual import jvp_flat
 from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.graph import select, spread
@@ -211,7 +212,8 @@ def value_and_grad(fun: Callable[P, Tree], argnums: Argnums = 0, has_aux: bool =
         values, pullback = function.reverse()
         value, aux = function.results(values)
         outputs = function.outputs
-        if outputs.structure != tree.LEAF or not outputs.values or values[0].shape or values[0].dtype.kind != "f":
+        is_one_array = outputs.structure == tree.LEAF and outputs.values
+        if not is_one_array or values[0].shape or dtype_kind(values[0].dtype) != "f":
             name = getattr(fun, "__name__", "the function")
             raise TypeError(
                 f"{user_line()}: grad needs a real floating-point scalar, but {name} returned {_describe(value)}; "

@@ -80,7 +80,7 @@ def test_extreme_running_products_negative_zeros_and_halves(cupy):
     def f(x, half, i):
         half = half.copy()
         half[:i] = half[::-1][:i]
-        return np.cumprod(x, 1), np.signbit(np.cumsum(x * -0.0)), half
+        return np.cumprod(x, 1), np.signbit(np.cumsum(x * -0.0)), half, np.sum(half / 7), half * 0.3 + 1
 
     args = np.c_[[0, 1e-300], np.full((2, 300), 50.0)], np.arange(300, dtype="f2"), 200
     assert_same(fg.to_cpu(fg.jit(f)(*fg.to_gpu(args))), f(*args))

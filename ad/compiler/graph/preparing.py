@@ -1,6 +1,7 @@
 """The passes from graph to graph, in order."""
 
 from flatgrad.ad.compiler.graph.columns import by_columns
+from flatgrad.ad.compiler.graph.half import in_float32
 from flatgrad.ad.compiler.graph.simd.groups import has_maps, regrouped
 from flatgrad.ad.compiler.graph.simplify import inlined, simplify
 from flatgrad.ad.compiler.graph.tiles import by_blocks, has_large_rows
@@ -10,7 +11,7 @@ from flatgrad.ad.core.graph import Closure
 
 
 def prepared(closure: Closure, target: Target) -> Closure:
-    gpu = target.is_gpu
+    gpu, closure = target.is_gpu, in_float32(closure)
     if gpu and not has_maps(closure.graph):
         return Closure(simplify(closure.graph, gpu), closure.captured)
     with untraced():

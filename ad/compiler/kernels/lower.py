@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from flatgrad.ad.compiler.graph import stencils
+from flatgrad.ad.compiler.graph import half, stencils
 from flatgrad.ad.compiler.graph.simplify import COMBINERS
 from flatgrad.ad.compiler.ir.nodes import Builtin
 from flatgrad.ad.compiler.kernels import concatenations, operations, rotations
@@ -265,7 +265,7 @@ class _Lowering:
             return [operations.gather(results[0], *operands, **params)]
         if primitive is sequences.length:
             return [operations.apply(Builtin.LENGTH, operands, results[0])]
-        if not all(has_arithmetic(view.dtype) for view in operands + results):
+        if not all(has_arithmetic(view.dtype) for view in operands + results) and not half.is_conversion(node):
             return None
         if isinstance(primitive, Elementwise):
             has_code = operations.has_code(primitive, [view.dtype for view in operands], **params)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from flatgrad.ad.core import state, untraced
+from flatgrad.ad.core.dtypes import dtype_kind
 from flatgrad.ad.core.graph import Node
 from flatgrad.ad.primitives.effects import MAX_CHECK_VALUES, member_at
 
@@ -32,7 +33,7 @@ def failure(status: int, report: np.ndarray, checks: Sequence[Node]) -> BaseExce
     (ok, *values), members = node.inputs, report["members"][: report["depth"]][::-1].tolist()
     member = (*state.members, *members, *member_at(int(report["position"]), ok.shape, node.params["batch_axes"]))
     bits = [
-        word.view(np.float64) if v.dtype.kind == "f" else word
+        word.view(np.float64) if dtype_kind(v.dtype) == "f" else word
         for word, v in zip(report["values"], values, strict=False)
     ]
     return node.params["error"](member, *(word.astype(v.dtype).item() for word, v in zip(bits, values, strict=True)))

@@ -178,7 +178,7 @@ class Renderer:
 
     def initial(self, value: Expr) -> str:
         """What is only moved, such as a float16, has no literal but zero."""
-        is_moved = type(value) is ir.Const and isinstance(value.dtype, np.dtype) and value.dtype.char in "egG"
+        is_moved = type(value) is ir.Const and isinstance(value.dtype, np.dtype) and value.dtype.char in "eEgG"
         return "{0}" if is_moved else self.expr(value)
 
     def bound(self, expr: Expr) -> str:

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from flatgrad.ad.core import ArrayType, zeros
+from flatgrad.ad.core import ArrayType, is_inexact, zeros
 from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.shapes import broadcasted
 from flatgrad.ad.core.types import AxisLike, DTypeLike, Value, Values
@@ -77,7 +77,7 @@ def _reduced(a: Either, axis: AxisLike, keepdims: bool, ufunc: np.ufunc, dtype: 
     looped, element = [k for k in moving if k in axes], a.frozen()
     sample = ufunc.reduce(np.ones(a.element_type.shape, a.dtype), inner, dtype)
     # One sum after another loses digits that NumPy's pairwise sums keep.
-    wide = np.result_type(sample.dtype, np.float64) if sample.dtype.kind in "fc" and ufunc is np.add else sample.dtype
+    wide = np.result_type(sample.dtype, np.float64) if is_inexact(sample.dtype) and ufunc is np.add else sample.dtype
     if ufunc.identity is None and looped:
         if ufunc not in (np.maximum, np.minimum, np.fmax, np.fmin):
             unsupported(f"calls {ufunc.__name__}.reduce on")

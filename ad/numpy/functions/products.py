@@ -7,6 +7,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from flatgrad.ad.core.dispatch import implements
+from flatgrad.ad.core.dtypes import is_bfloat16, widened
 from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.shapes import broadcasted, reshaped
 from flatgrad.ad.core.types import ArrayLike, DTypeLike, Value
@@ -14,6 +15,7 @@ from flatgrad.ad.numpy.functions.joining import with_rank
 from flatgrad.ad.numpy.functions.ufuncs import ufunc
 from flatgrad.ad.numpy.values import asvalue
 from flatgrad.ad.primitives import products
+from flatgrad.ad.primitives.elementwise import converted
 
 
 @ufunc(np.matmul)
@@ -30,12 +32,17 @@ def matmul(a: Value, b: Value) -> Value:
     return reshaped(products.matmul(broadcasted(a, stack + a.shape[-2:]), broadcasted(b, stack + b.shape[-2:])), shape)
 
 
+def _dotted(a: Value, b: Value) -> Value:
+    """``a @ b`` in the dtype that ``np.dot`` gives, which for bfloat16 is not the operator's."""
+    return converted(a @ b, np.promote_types(a.dtype, b.dtype))
+
+
 @implements(np.dot)
 def dot(a: ArrayLike, b: ArrayLike) -> Value:
     a, b = asvalue(a), asvalue(b)
     if not a.ndim or not b.ndim:
         return a * b
-    return a @ b if b.ndim <= 2 else tensordot(a, b, (-1, -2))
+    return _dotted(a, b) if b.ndim <= 2 else tensordot(a, b, (-1, -2))
 
 
 @implements(np.tensordot)
@@ -48,7 +55,7 @@ def tensordot(a: ArrayLike, b: ArrayLike, axes: int | Sequence[int | Sequence[in
         raise ValueError(f"{user_line()}: cannot sum over axes {first} of shape {a.shape} and {second} of {b.shape}")
     a, b = np.moveaxis(a, first, range(-len(first), 0)), np.moveaxis(b, second, range(len(second)))
     rows, columns, inner = a.shape[: a.ndim - len(first)], b.shape[len(second) :], math.prod(summed)
-    return (a.reshape(math.prod(rows), inner) @ b.reshape(inner, math.prod(columns))).reshape(rows + columns)
+    return _dotted(a.reshape(math.prod(rows), inner), b.reshape(inner, math.prod(columns))).reshape(rows + columns)
 
 
 @implements(np.inner)
@@ -58,7 +65,7 @@ def inner(a: ArrayLike, b: ArrayLike) -> Value:
 
 
 implements(np.outer)(lambda a, b: asvalue(a).ravel()[:, None] * asvalue(b).ravel())
-implements(np.vdot)(lambda a, b: asvalue(a).ravel().conj() @ asvalue(b).ravel())
+implements(np.vdot)(lambda a, b: _dotted(asvalue(a).ravel().conj(), asvalue(b).ravel()))
 
 
 @implements(np.vecdot)
@@ -68,7 +75,7 @@ def vecdot(
     a, b = (np.moveaxis(asvalue(x), axis, -1) for x in (x1, x2))
     if a.shape[-1] != b.shape[-1]:
         raise ValueError(f"{user_line()}: vecdot needs vectors of one length, found {a.shape[-1]} and {b.shape[-1]}")
-    terms = np.multiply(a.conj(), b, dtype=dtype)
+    terms = np.multiply(widened(a) if is_bfloat16(a.dtype) else a.conj(), b, dtype=dtype)
     total = terms.sum(-1, terms.dtype)
     return np.expand_dims(total, axis) if keepdims else total
 

@@ -8,6 +8,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from flatgrad.ad.core import Primitive, Shape
 from flatgrad.ad.core.dispatch import implements
+from flatgrad.ad.core.dtypes import dtype_kind, is_half
 from flatgrad.ad.core.shapes import broadcasted, keep_axes, reduce_sum, reshaped
 from flatgrad.ad.core.types import ArrayLike, AxisLike, DTypeLike, Value
 from flatgrad.ad.numpy.functions.ufuncs import as_dtype
@@ -119,8 +120,8 @@ def mean(
     where: ArrayLike = True,
 ) -> Value:
     a = asvalue(a)
-    result = np.dtype(dtype if dtype is not None else a.dtype if a.dtype.kind in "fc" else np.float64)
-    total = sum_(a, axis, np.float32 if result == np.float16 else result, keepdims=keepdims, where=where)
+    result = np.dtype(dtype if dtype is not None else a.dtype if dtype_kind(a.dtype) in "fc" else np.float64)
+    total = sum_(a, axis, np.float32 if is_half(result) else result, keepdims=keepdims, where=where)
     if where is True:
         return as_dtype(total / math.prod(a.shape[i] for i in reduced_axes(axis, a.ndim)), result)
     return as_dtype(total / sum_(np.broadcast_to(truth(where), a.shape), axis, keepdims=keepdims), result)

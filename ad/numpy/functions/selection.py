@@ -7,6 +7,7 @@ import numpy as np
 
 from flatgrad.ad.core import ArrayType, Shape, concrete, zeros
 from flatgrad.ad.core.dispatch import implements
+from flatgrad.ad.core.dtypes import dtype_kind
 from flatgrad.ad.core.types import Array, ArrayLike, DTypeLike, Scalar, ShapeLike, Value
 from flatgrad.ad.numpy.functions.indexing import along, replaced, taken
 from flatgrad.ad.numpy.functions.joining import on_axis
@@ -174,7 +175,7 @@ def ix(*args: ArrayLike) -> tuple[Array, ...]:
     def line(a: Any) -> Array:
         if np.ndim(a) != 1:
             raise ValueError("Cross index must be 1 dimensional")
-        if getattr(a, "dtype", None) is not None and a.dtype.kind in "iufc":
+        if getattr(a, "dtype", None) is not None and dtype_kind(a.dtype) in "iufc":
             return a
         value = asvalue(unwrap(a))
         return wrap(np.flatnonzero(value) if value.dtype == bool or not value.size else value)

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from flatgrad.ad.core import Tracer, concrete, is_weak
+from flatgrad.ad.core import Tracer, concrete, is_inexact, is_weak
 from flatgrad.ad.core.dispatch import Implementation, implements, invoke
 from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.graph import select
@@ -33,7 +33,7 @@ def _picked(rows: Value, positions: Value) -> Value:
 
 def _order(rows: Value, descending: bool | None = False) -> Value:
     """NaN comes last in both directions."""
-    return sorting.argsort(rows if not descending else -rows if rows.dtype.kind in "fc" else ~rows)
+    return sorting.argsort(rows if not descending else -rows if is_inexact(rows.dtype) else ~rows)
 
 
 def _sorted(rows: Value, descending: bool | None = False) -> Value:
@@ -236,7 +236,7 @@ def _order_statistic(a: Value, q: Value, axis: AxisLike, method: str, keepdims: 
         lower = np.minimum(lower, np.maximum(last - 1, 0))  # so that q = 1 has the last interval's slope
         low, high = (_picked(rows, broadcasted(i, (*stack, q.size))) for i in (lower, np.minimum(lower + 1, last)))
         result = _between(low, high, converted(position - lower, a.dtype))
-    if a.dtype.kind in "fc" and not skip_nan:
+    if is_inexact(a.dtype) and not skip_nan:
         result = np.where(np.isnan(rows[..., -1:]), rows[..., -1:], result)
     return reshaped(np.moveaxis(result, -1, 0), q.shape + shape)
 
@@ -269,8 +269,8 @@ def _quantile(original: Callable[..., Value], whole: int, skip_nan: bool) -> Non
         sample = np.zeros((1,) * q.ndim, q.dtype)  # NumPy's rules for the dtype depend on the method and the version
         dtype = original(np.zeros(2, a.dtype), sample.item() if weak else sample, method=method).dtype
         _require((q >= 0) & (q <= whole), f"{original.__name__} needs q in the range [0, {whole}]")
-        values = a if method in _ELEMENTS or dtype.kind != "f" else converted(a, dtype)
-        method = method if method in _ELEMENTS or dtype.kind == "f" else "lower"  # an integer q, which is at one end
+        values = a if method in _ELEMENTS or not is_inexact(dtype) else converted(a, dtype)
+        method = method if method in _ELEMENTS or is_inexact(dtype) else "lower"  # an integer q, which is at one end
         return converted(_order_statistic(values, q / whole, axis, method, keepdims, skip_nan), dtype)
 
 
@@ -278,7 +278,7 @@ def _median(original: Callable[..., Value], skip_nan: bool) -> None:
     @_overwriting(original)
     def call(a: ArrayLike, axis: AxisLike = None, *, keepdims: bool = False) -> Value:
         a = asvalue(a)
-        a = a if a.dtype.kind in "fc" else converted(a, np.dtype(np.float64))
+        a = a if is_inexact(a.dtype) else converted(a, np.dtype(np.float64))
         return _order_statistic(a, asvalue(0.5), axis, "linear", keepdims, skip_nan)
 
 

@@ -10,6 +10,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from flatgrad.ad.core import ArrayType, concrete, is_concrete, zeros
 from flatgrad.ad.core.dispatch import implements
+from flatgrad.ad.core.dtypes import dtype_kind
 from flatgrad.ad.core.errors import TraceError, user_line
 from flatgrad.ad.core.shapes import keep_axes
 from flatgrad.ad.core.types import ArrayLike, AxisLike, DTypeLike, Scalar, Value
@@ -84,7 +85,7 @@ def average(
             if weights.shape != tuple(a.shape[i] for i in axes):
                 raise ValueError("Shape of weights must be consistent with shape of a along specified axis.")
             weights = keep_axes(weights.transpose(np.argsort(axes)), a.shape, [*{*range(a.ndim)} - {*axes}])
-        dtype = np.result_type(a.dtype, weights.dtype, *([] if a.dtype.kind in "fc" else [np.float64]))
+        dtype = np.result_type(a.dtype, weights.dtype, *([] if dtype_kind(a.dtype) in "fc" else [np.float64]))
         total = weights.sum(axis, dtype, keepdims=keepdims)
         _check(total != 0, "Weights sum to zero, can't be normalized", ZeroDivisionError)
         result = np.multiply(a, weights, dtype=dtype).sum(axis, keepdims=keepdims) / total
@@ -253,7 +254,7 @@ def _nan_extremum(function: Callable[..., Value], worst: float) -> Callable[...,
         where: ArrayLike = True,
     ) -> Value:
         a, options = asvalue(a), {} if initial is None else {"initial": initial}
-        if a.dtype.kind not in "fc":
+        if dtype_kind(a.dtype) not in "fc":
             return function(a, axis, keepdims=keepdims, where=where, **options)
         result = function(np.where(np.isnan(a), worst, a), axis, keepdims=keepdims, where=where, **options)
         return result if options else np.where(np.isnan(a).all(axis, keepdims=keepdims), np.nan, result)
@@ -263,7 +264,7 @@ def _nan_extremum(function: Callable[..., Value], worst: float) -> Callable[...,
 
 def _nan_position(function: Callable[..., Value], worst: float) -> Callable[..., Value]:
     def position(a: Value, axis: int | None = None, *, keepdims: bool = False) -> Value:
-        if a.dtype.kind in "fc":
+        if dtype_kind(a.dtype) in "fc":
             _check(~np.isnan(a).all(axis), "All-NaN slice encountered")
             a = np.where(np.isnan(a), worst, a)
         return function(a, axis, keepdims=keepdims)

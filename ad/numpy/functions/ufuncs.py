@@ -10,6 +10,7 @@ import numpy as np
 
 from flatgrad.ad.core import Tracer, is_weak, refuse, with_weak
 from flatgrad.ad.core.dispatch import REGISTRY, implements
+from flatgrad.ad.core.dtypes import dtype_kind, is_bfloat16, widened
 from flatgrad.ad.core.errors import TraceError, user_line
 from flatgrad.ad.core.types import ArrayLike, Casting, DTypeLike, Value
 from flatgrad.ad.numpy import integers
@@ -239,6 +240,7 @@ def clip(
 ) -> Value:
     low, high = (min if a_min is None else a_min), (max if a_max is None else a_max)
     a = asvalue(a)
+    a = widened(a) if is_bfloat16(a.dtype) and low is not None and high is not None else a  # it has no such loop
     low, high = _reachable(low, a.dtype, np.maximum, 0), _reachable(high, a.dtype, np.minimum, 1)
     a = a if low is None else np.maximum(a, low)
     return a if high is None else np.minimum(a, high)
@@ -249,10 +251,10 @@ def as_dtype(x: Value, dtype: DTypeLike | None, casting: Casting = "unsafe") -> 
     if dtype is x.dtype:
         return x
     dtype = dtype_from(dtype)
-    if dtype.kind not in "biufc":
+    if dtype_kind(dtype) not in "biufc":
         raise TraceError(f"{user_line()} casts a traced array to {dtype}, but only numbers can be traced")
     if not np.can_cast(x.dtype, dtype, casting):
         raise TypeError(f"{user_line()} cannot cast a traced {x.dtype} array to {dtype} under the rule {casting!r}")
-    if x.dtype.kind == "c" and dtype.kind in "fiu":
+    if x.dtype.kind == "c" and dtype_kind(dtype) in "fiu":
         warnings.warn(f"{user_line()} discards an imaginary part", np.exceptions.ComplexWarning, stacklevel=1)
     return converted(x, dtype if dtype.isnative else np.dtype(dtype.type))

@@ -12,6 +12,7 @@ import numpy as np
 
 from flatgrad.ad.core import ArrayType, Shape, or_zeros, type_of
 from flatgrad.ad.core.batch import batch_flat
+from flatgrad.ad.core.dtypes import dtype_kind
 from flatgrad.ad.core.dual import jvp_flat
 from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.graph import (
@@ -108,7 +109,7 @@ implicit = Implicit()
 
 def frozen(function: Closure) -> Closure:
     """The function as an iteration uses it, with no derivative by what it has captured."""
-    values = [stop_gradient(v) if v.dtype.kind in "fc" else v for v in function.captured]
+    values = [stop_gradient(v) if dtype_kind(v.dtype) in "fc" else v for v in function.captured]
     return Closure(function.graph, values)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from flatgrad.ad.core.dtypes import dtype_kind
 from flatgrad.ad.core.history import Origin, Source
 
 _DEEPEST = 12  # operations that are looked through
@@ -25,7 +26,7 @@ class Sign(enum.IntEnum):
 
 def constant(source: Source) -> Any:
     """The real number or numbers, if they are known."""
-    return source if isinstance(source, np.ndarray | np.generic) and source.dtype.kind in "fiu" else None
+    return source if isinstance(source, np.ndarray | np.generic) and dtype_kind(source.dtype) in "fiu" else None
 
 
 def _of_sum(signs: list[Sign]) -> Sign:

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from flatgrad.ad.core import concrete
+from flatgrad.ad.core.dtypes import finfo
 from flatgrad.ad.core.errors import TraceError
 from flatgrad.ad.core.history import is_differentiated
 from flatgrad.ad.core.shapes import broadcasted
@@ -184,7 +185,7 @@ class _Vicinity:
         self.is_scalar = all(x is usual.values[0] and not x.shape for x in usual.values)
         self.whole, self.value = _joined(usual.parts, self.like), self._value(usual)
         self.numbers = concrete(self.whole)
-        self.rounding = 8 * max(np.finfo(x.dtype).eps for x in [*point, *usual.values])
+        self.rounding = 8 * max(finfo(x.dtype).eps for x in [*point, *usual.values])
         self.failures: list[Exception] = []
 
     def _value(self, found: Derivative) -> Any:

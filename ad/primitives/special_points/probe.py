@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from flatgrad.ad.core import Primitive, Tracer, is_inexact, type_of
+from flatgrad.ad.core.dtypes import finfo
 from flatgrad.ad.core.dual import jvp_flat
 from flatgrad.ad.core.errors import TraceError
 from flatgrad.ad.core.graph import Closure, Graph, HigherOrder, Stage, Var, select, stage, without_effects
@@ -32,19 +33,19 @@ _FLAT_AT_ZERO = {"square", "absolute", "length_from_square", "cos", "cosh", "pow
 
 
 def _real(dtype: np.dtype) -> np.dtype:
-    return np.finfo(dtype).dtype
+    return finfo(dtype).dtype
 
 
 def _movement(a: Value, b: Value, of_a: Value, of_b: Value) -> Value:
     """1 where the operands are equal and their tangents are not. It is not finite if one of those is not."""
     with np.errstate(all="ignore"):
         size, gap = np.abs(a), np.abs(of_a - of_b)
-        noise = np.where(np.isfinite(size), size, 0) * (_ROUNDING * np.finfo(a.dtype).eps)
+        noise = np.where(np.isfinite(size), size, 0) * (_ROUNDING * finfo(a.dtype).eps)
         return np.where(a == b, np.where(np.isfinite(gap), gap > noise, gap), 0)[()]
 
 
 def _beyond_rounding(total: Value, part: Value) -> Value:
-    return np.where(np.abs(total) < np.abs(part) * (_ROUNDING * np.finfo(part.dtype).eps), 0, total)[()]
+    return np.where(np.abs(total) < np.abs(part) * (_ROUNDING * finfo(part.dtype).eps), 0, total)[()]
 
 
 def _product_tangent(a: Value, b: Value, of_a: Value, of_b: Value) -> Value:

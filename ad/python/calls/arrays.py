@@ -13,6 +13,7 @@ import numpy as np
 from flatgrad.ad.core import heap, refuse, state
 from flatgrad.ad.core.device import is_cupy
 from flatgrad.ad.core.dispatch import REGISTRY, Implementation, invoke
+from flatgrad.ad.core.dtypes import dtype_kind
 from flatgrad.ad.core.types import Array, DTypeLike, Shape
 from flatgrad.ad.numpy.extents import RunTimeArray, functions, subscripts
 from flatgrad.ad.numpy.functions.creation import array as traced_array
@@ -266,7 +267,7 @@ def array_method(array: np.ndarray, name: str) -> Function:
         if any(x is array for x in effects.writes) and kwargs.get("out") is not array:
             held = promotion.written(array, traced)
             effects = effects._replace(writes=tuple(x for x in effects.writes if x is not array))
-        elif traced and held is array and array.dtype.kind in "biufc":
+        elif traced and held is array and dtype_kind(array.dtype) in "biufc":
             held = asarray(array)
         if held is not array:
             result = resolved(getattr(held, name))(*given, **kwargs)

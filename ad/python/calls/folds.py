@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from flatgrad.ad.core import concrete, heap, is_concrete, with_weak
+from flatgrad.ad.core.dtypes import dtype_kind
 from flatgrad.ad.core.types import Array, Scalar
 from flatgrad.ad.numpy.boundary import is_numeric, is_weak_leaf, to_user, to_value
 from flatgrad.ad.numpy.extents import RunTimeArray
@@ -104,7 +105,7 @@ def _untied(*rivals: Any) -> Sequence[object]:
 
 
 def _is_traced_float(x: object) -> bool:
-    return type(x) is TracedArray and x.dtype.kind == "f"
+    return type(x) is TracedArray and dtype_kind(x.dtype) == "f"
 
 
 def _shared(best: Any, candidates: Sequence[object]) -> object:
@@ -128,7 +129,7 @@ def _extreme(name: str, original: Callable[..., object], find: Reduction, reduce
         if array is not None and array.ndim == 1:
 
             def best() -> Array:
-                ranked = np.where(array != array, worst, array) if array.dtype.kind == "f" else array
+                ranked = np.where(array != array, worst, array) if dtype_kind(array.dtype) == "f" else array
                 found = access.item(array, np.where(array[0] != array[0], 0, find(ranked))[()])
                 return _like_items(_shared(found, [reduce(ranked)]), args[0])
 

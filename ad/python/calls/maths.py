@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from flatgrad.ad.core import concrete, is_concrete, is_weak, with_weak
+from flatgrad.ad.core.dtypes import dtype_kind
 from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.types import Array, Operand, Scalar, Shape, Value
 from flatgrad.ad.numpy.boundary import to_user, to_value
@@ -106,7 +107,7 @@ def _complex(real: Operand = 0, imag: Operand | None = None) -> Array:
 def _to_integer(rounding: Callable[[Any], Array], x: Any) -> Integer:
     if x.dtype.kind == "c":
         raise TypeError(f"{user_line()}: a complex number cannot be made an integer; take .real or abs")
-    if x.dtype.kind != "f":
+    if dtype_kind(x.dtype) != "f":
         return as_python(x, int) if is_unknown_array(x) else int(x)
     if not is_unknown_array(x):
         return int(rounding(concrete(x.value).item()))

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from flatgrad.ad.core import tree
+from flatgrad.ad.core.dtypes import dtype_kind
 from flatgrad.ad.core.types import Array, Scalar
 from flatgrad.ad.numpy.boundary import is_numeric, to_user
 from flatgrad.ad.numpy.extents import RunTimeArray
@@ -116,7 +117,7 @@ def space_of(x: Any) -> IterationSpace:
     item, native = functools.partial(hooks.item, x), functools.partial(hooks.iterate, x, None)
     if kind is RunTimeArray:
         return _by_index(lambda: x.lengths[0], item)
-    if (kind is TracedArray or is_plain(x)) and x.ndim and x.dtype.kind in "biufc":
+    if (kind is TracedArray or is_plain(x)) and x.ndim and dtype_kind(x.dtype) in "biufc":
         return IterationSpace(x.__len__, item, lambda: iter(native()))
     if kind in (*GROWING, tuple):
         if local.reads:

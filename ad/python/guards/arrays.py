@@ -10,6 +10,7 @@ import numpy as np
 
 from flatgrad.ad.core import heap, refuse, state, type_of
 from flatgrad.ad.core.device import is_cupy
+from flatgrad.ad.core.dtypes import dtype_kind
 from flatgrad.ad.core.errors import SourceLine, here
 from flatgrad.ad.core.types import Value
 from flatgrad.ad.numpy.boundary import is_weak_leaf, order_of
@@ -133,7 +134,7 @@ class Arrays(Provenances):
     def _may_be_input(self, held: OuterArray, needs: Inputs) -> bool:
         array, source = held.array, held.source
         is_free = source.path not in self.history.fixed and needs <= self.allowed
-        return is_free and is_plain(array) and array.dtype.kind in "biufc" and array.dtype.isnative
+        return is_free and is_plain(array) and dtype_kind(array.dtype) in "biufc" and array.dtype.isnative
 
     def _handle(self, held: OuterArray, needs: Inputs) -> TracedArray:
         if held.handle is None:

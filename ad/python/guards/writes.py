@@ -7,6 +7,7 @@ import numpy as np
 
 from flatgrad.ad.core import refuse, tree
 from flatgrad.ad.core.device import is_cupy
+from flatgrad.ad.core.dtypes import dtype_kind
 from flatgrad.ad.core.errors import TraceError, user_line
 from flatgrad.ad.core.types import Value
 from flatgrad.ad.numpy.boundary import is_array, is_numeric, is_weak_leaf, to_value
@@ -119,7 +120,7 @@ class Writes(Rebuilding):
                 self._kept.add(id(held.handle.storage))
                 write(self._outer(held.source), held.handle.storage.value, len(arguments) + held.number)
             elif held.saved is not None and (held.is_plainly_written or self._was_changed(held)):
-                held.is_plainly_written = plain.dtype.kind in "biufc"
+                held.is_plainly_written = dtype_kind(plain.dtype) in "biufc"
                 if held.is_plainly_written:
                     home = self._outer(held.source)
                     home, plain = (

@@ -13,6 +13,7 @@ import numpy as np
 
 from flatgrad.ad import labelled
 from flatgrad.ad.core import ArrayType, Tracer, refuse, tree, type_of, with_weak, zeros
+from flatgrad.ad.core.dtypes import dtype_kind
 from flatgrad.ad.core.errors import TraceError, user_line
 from flatgrad.ad.core.libraries import is_traceable
 from flatgrad.ad.core.tracing import PoisonTracer
@@ -186,7 +187,7 @@ class Leaf(AbstractType):
         if any(kind.kind in "iu" and kind != INT64 for kind in (own, dtype)):
             return False
         is_short = self.types.isdisjoint((float, complex)) and np.can_cast(np.float32, dtype)
-        return own.kind not in "fc" or np.can_cast(own, dtype) or is_short
+        return dtype_kind(own) not in "fc" or np.can_cast(own, dtype) or is_short
 
     def join(self, other: "Leaf") -> "Leaf | None":
         """Scalars are promoted as in arithmetic, where that changes neither."""
@@ -212,7 +213,7 @@ class Leaf(AbstractType):
         own = to_value(read(value) if is_plain(value) else value)
         if is_weak_leaf(value) and own.dtype.kind == "i" and self.type.dtype.kind in "iu":
             own = to_dtype(with_weak(own, True), self.type.dtype)
-        if own.dtype.kind in "iu" and self.type.dtype.kind in "fc" and self.is_scalar:
+        if own.dtype.kind in "iu" and dtype_kind(self.type.dtype) in "fc" and self.is_scalar:
             scalars.require_exact(own, self.type.dtype)
         out.values.append(with_weak(converted(own, self.type.dtype), False))
 

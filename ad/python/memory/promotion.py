@@ -14,6 +14,7 @@ import numpy as np
 
 from flatgrad.ad.core import Trace, Tracer, heap, is_concrete, refuse, state, with_weak
 from flatgrad.ad.core.device import Resident, is_cupy, is_traced, to_gpu
+from flatgrad.ad.core.dtypes import dtype_kind
 from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.tracing import PoisonTracer
 from flatgrad.ad.core.types import Array, Value
@@ -165,7 +166,7 @@ def is_promotable(array: np.ndarray) -> bool:
     owner = owner_of(array)
     if owner.base is not None and any(is_any_plain(x) or isinstance(x, _LENDERS) for x in heap.reach([owner.base])):
         return False
-    return owner.dtype.kind in "biufc" and owner.dtype.isnative and in_memory_order(owner).flags.c_contiguous
+    return dtype_kind(owner.dtype) in "biufc" and owner.dtype.isnative and in_memory_order(owner).flags.c_contiguous
 
 
 def is_awake(array: np.ndarray) -> bool:

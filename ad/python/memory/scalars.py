@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from flatgrad.ad.core import Tracer, heap, with_weak
+from flatgrad.ad.core.dtypes import finfo
 from flatgrad.ad.core.errors import TraceError, user_line
 from flatgrad.ad.core.types import Value
 from flatgrad.ad.numpy.functions.mixed import held_type, is_mixed, of_types, refuse_mixed, result_types, types_of
@@ -44,7 +45,7 @@ def require_allowed(function: Callable[..., object], *operands: Any) -> None:
 
 def require_exact(whole: Value, dtype: np.dtype) -> None:
     """An integer is about to be held as a float."""
-    limit = 2 ** (np.finfo(dtype).nmant + 1)
+    limit = 2 ** (finfo(dtype).nmant + 1)
     if (whole.dtype.kind in "iu" and np.iinfo(whole.dtype).max <= limit) or within(whole, -limit, limit):
         return
     error = TraceError(f"{user_line()} has an integer on one path and a float on another, and no float can hold it")

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from flatgrad.ad.core import Primitive, untraced
+from flatgrad.ad.core import Primitive, is_inexact, untraced
 from flatgrad.ad.core.graph import Closure, Graph, Node, Var
 from flatgrad.ad.core.shapes import concatenate, reduce_sum
 from flatgrad.ad.core.types import Shaped, Value
@@ -124,7 +124,7 @@ class _Reader:
         if not (arrays := _all_sets(args)):
             return [UNKNOWN] * len(outputs)
         whole = self.unions.everything(arrays)
-        return [Known(np.broadcast_to(whole, out.shape)) if out.dtype.kind in "fc" else UNKNOWN for out in outputs]
+        return [Known(np.broadcast_to(whole, out.shape)) if is_inexact(out.dtype) else UNKNOWN for out in outputs]
 
     def _move(self, node: Node, args: Sequence[Known]) -> Sets:
         return node.primitive.evaluate(*map(_sets, args, node.inputs), **node.params)
@@ -281,7 +281,7 @@ class _Reader:
     ) -> tuple[list[Known], list[Known]]:
         """The carry after any number of trips, which includes its own successor, and the ys of any trip."""
         variables = sizes.inputs(graph.inputs)[2]
-        carry = [Known(self.unions.new(v.shape)) if v.dtype.kind in "fc" else UNKNOWN for v in variables]
+        carry = [Known(self.unions.new(v.shape)) if is_inexact(v.dtype) else UNKNOWN for v in variables]
         _, following, ys = sizes.results(self.run(graph, [*constants, UNKNOWN, *carry, *x]))
         for own, first, later in zip(carry, start, following, strict=True):
             if own.sets is not None:

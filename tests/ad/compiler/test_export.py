@@ -224,7 +224,7 @@ def with_complex_solve(x):
 
 
 def with_half_precision(x):
-    return np.sin(x.astype(np.float16))
+    return np.nextafter(x.astype(np.float16), 2)
 
 
 @pytest.mark.parametrize(
