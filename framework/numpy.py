@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 import numpy
 
 from flatgrad.ad.core import state
+from flatgrad.ad.core.dtypes import dtype_kind
 from flatgrad.ad.core.types import Array, ArrayLike
 from flatgrad.ad.numpy.functions.creation import asarray as lifted
 from flatgrad.ad.numpy.functions.shapes import laid_out
@@ -48,7 +49,7 @@ def _constructor(function: Callable[P, Array], dispatch: Callable[..., Array]) -
             return function(*args, **kwargs)
         traced = holds_traced([*args, *kwargs.values()])
         result = dispatch(function, *args, **kwargs) if traced else function(*args, **kwargs)
-        if type(result) is not numpy.ndarray or result.dtype.kind not in "biufc":
+        if type(result) is not numpy.ndarray or dtype_kind(result.dtype) not in "biufc":
             return result
         return laid_out(lifted(result), None, "F" if result.flags.fnc else "C")
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from flatgrad.ad.core.dtypes import is_half, widened
 from flatgrad.ad.core.types import Array, ArrayLike, DTypeLike
 from flatgrad.ad.numpy import exponentials
 from flatgrad.layers.base import as_array, is_layer, positive
@@ -20,6 +21,12 @@ def checked_activation(activation: Activation | None) -> Activation:
     if activation is not None and (not callable(activation) or is_layer(activation)):
         raise TypeError(f"activation must be a function of one array, such as np.tanh, or None, not {activation!r}")
     return identity if activation is None else activation
+
+
+def _in_float32(function: Callable[..., Array], x: Array, *options: object) -> Array:
+    """In half precision a cube or a sum soon overflows, and each step would be rounded."""
+    x = as_array(x)
+    return function(widened(x), *options).astype(x.dtype) if is_half(x.dtype) else function(x, *options)
 
 
 def identity(x: Array) -> Array:
@@ -80,26 +87,23 @@ def mish(x: Array) -> Array:
 
 def gelu(x: Array, approximate: bool = True) -> Array:
     """x Φ(x) for the normal distribution function Φ, by default in its approximation by tanh."""
-    x = as_array(x)
+    return _in_float32(_gelu, x, approximate)
+
+
+def _gelu(x: Array, approximate: bool) -> Array:
     if approximate:
         return 0.5 * x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
     return 0.5 * x * (1 + exponentials.erf(x / math.sqrt(2)))
 
 
-def _summed_widely(function: Callable[..., Array], x: Array, axis: object) -> Array:
-    """A sum in float16 overflows from 65,520, which is a small vocabulary."""
-    x = as_array(x)
-    return function(x.astype(np.float32), axis).astype(x.dtype) if x.dtype == np.float16 else function(x, axis)
-
-
 def softmax(x: Array, axis: int | tuple[int, ...] | None = -1) -> Array:
     """exp(x) / sum(exp(x)), by default over the last axis and not, as in SciPy, over everything."""
-    return _summed_widely(exponentials.softmax, x, axis)
+    return _in_float32(exponentials.softmax, x, axis)
 
 
 def log_softmax(x: Array, axis: int | tuple[int, ...] | None = -1) -> Array:
     """log(softmax(x)), which stays finite where the softmax underflows."""
-    return _summed_widely(exponentials.log_softmax, x, axis)
+    return _in_float32(exponentials.log_softmax, x, axis)
 
 
 def one_hot(x: ArrayLike, num_classes: int, *, dtype: DTypeLike = np.float32, axis: int = -1) -> Array:

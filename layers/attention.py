@@ -4,10 +4,11 @@ import math
 
 import numpy as np
 
+from flatgrad.ad.core.dtypes import finfo
 from flatgrad.ad.core.types import Array, ArrayLike, Params, Tree
 from flatgrad.layers.activations import softmax
 from flatgrad.layers.base import Layer, LayerError, Named, positive
-from flatgrad.layers.basic import Dense, Dropout
+from flatgrad.layers.basic import Dense, Dropout, product
 from flatgrad.layers.initializers import DEFAULT_WEIGHTS, Initializer
 
 
@@ -55,10 +56,10 @@ class MultiHeadAttention(Layer):
             self._split_heads(self.apply(name, own, params, state)[0])
             for name, own in zip(("query", "key", "value"), self._inputs(x), strict=True)
         )
-        weights = self._weights((q / math.sqrt(q.shape[-1])) @ np.swapaxes(k, -1, -2), mask)
+        weights = self._weights(product(q / math.sqrt(q.shape[-1]), np.swapaxes(k, -1, -2)), mask)
         if self.dropout:
             weights, state = self.apply("dropout", weights, params, state)
-        y = np.swapaxes(weights @ v, -2, -3)
+        y = np.swapaxes(product(weights, v), -2, -3)
         return self.apply("output", y.reshape(*y.shape[:-2], self.features), params, state)
 
     def _inputs(self, x: Tree) -> tuple[Array, Array, Array]:
@@ -83,5 +84,5 @@ class MultiHeadAttention(Layer):
         if allowed is None:
             return softmax(scores)
         # A finite floor keeps a row with nothing allowed from becoming NaN.
-        weights = softmax(np.where(allowed, scores, np.finfo(scores.dtype).min))
+        weights = softmax(np.where(allowed, scores, finfo(scores.dtype).min))
         return weights if mask is None and scores.shape[-2] <= scores.shape[-1] else np.where(allowed, weights, 0)

@@ -12,6 +12,7 @@ import numpy as np
 
 from flatgrad.ad import asarray
 from flatgrad.ad.core import tree, untraced
+from flatgrad.ad.core.dtypes import dtype_kind
 from flatgrad.ad.core.signatures import signature_of
 from flatgrad.ad.core.types import Array, ArrayLike, DTypeLike, Key, Shape, Tree, TreeT
 from flatgrad.ad.numpy.boundary import Flat, is_array, to_value
@@ -122,7 +123,7 @@ class Layer:
         if type(rng) is TracedArray:
             return self._init_on_host(rng, dtype)
         rng, dtype = np.random.default_rng(rng), np.dtype(dtype)
-        if dtype.kind not in "fc":
+        if dtype_kind(dtype) not in "fc":
             raise TypeError(f"parameters need a floating-point or complex dtype, not {dtype}")
         params, state = {}, self.initial_state(rng, dtype)
         for name, part in self.parts.items():

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from flatgrad.ad import asarray, cond
+from flatgrad.ad.core.dtypes import is_half, widened
 from flatgrad.ad.core.types import Array, Key, Tree
 from flatgrad.ad.numpy import random
 from flatgrad.ad.numpy.handle import TracedArray
@@ -17,6 +18,12 @@ from flatgrad.layers.base import Layer, LayerError, Named, Parameter, as_array, 
 from flatgrad.layers.initializers import DEFAULT_WEIGHTS, Initializer, normal, zeros
 
 _STANDARD_NORMAL = normal(1.0)
+
+
+def product(a: Array, b: Array) -> Array:
+    """``a @ b``. NumPy's own is slow for float16, and makes float32 of bfloat16."""
+    dtype = np.promote_types(a.dtype, b.dtype)
+    return (widened(a) @ widened(b)).astype(dtype) if is_half(dtype) else a @ b
 
 
 class Dense(Layer):
@@ -46,7 +53,7 @@ class Dense(Layer):
         self.bias = Parameter(n_out, bias_init) if use_bias else None
 
     def forward(self, x: Array, params: Named, state: Named) -> tuple[Array, Named]:
-        y = self.checked_input(x, "...", self.n_in) @ params["weight"]
+        y = product(self.checked_input(x, "...", self.n_in), params["weight"])
         return as_written(self.activation)(y + params["bias"] if self.bias else y), state
 
 

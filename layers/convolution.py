@@ -10,6 +10,7 @@ from flatgrad.ad.core.types import Array
 from flatgrad.ad.python import as_written
 from flatgrad.layers.activations import Activation, checked_activation
 from flatgrad.layers.base import LayerError, Named, Parameter, positive
+from flatgrad.layers.basic import product
 from flatgrad.layers.initializers import DEFAULT_WEIGHTS, Initializer, zeros
 from flatgrad.layers.windows import Padding, Sizes, Window, Windowed, per_axis, windows
 
@@ -19,9 +20,9 @@ def _grouped_product(x: Array, weight: Array) -> Array:
     *leading, groups, k = x.shape
     rows = x.reshape(math.prod(leading), groups, k)
     if groups == 1:
-        y = rows.reshape(len(rows), k) @ weight.reshape(weight.shape[1:])
+        y = product(rows.reshape(len(rows), k), weight.reshape(weight.shape[1:]))
     else:
-        y = np.swapaxes(np.swapaxes(rows, 0, 1) @ weight, 0, 1)
+        y = np.swapaxes(product(np.swapaxes(rows, 0, 1), weight), 0, 1)
     return y.reshape(*leading, groups, weight.shape[-1])
 
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from flatgrad.ad import cond, stop_gradient
+from flatgrad.ad.core.dtypes import is_half
 from flatgrad.ad.core.types import Array, Shape, Tree
 from flatgrad.ad.python import as_written
 from flatgrad.ad.transforms import debug
@@ -44,7 +45,7 @@ class _Norm(Layer):
 
     def _output(self, y: Array, x: Array, params: Named) -> Array:
         """The learnt part, on the standardised ``y`` of the input ``x``."""
-        y = y.astype(x.dtype) if x.dtype == np.float16 else y
+        y = y.astype(x.dtype) if is_half(x.dtype) else y
         y = y * params["weight"] if self.weight else y
         return as_written(self.activation)(y + params["bias"] if self.bias else y)
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from flatgrad.ad.core.dtypes import dtype_kind, is_half, widened
 from flatgrad.ad.core.types import Array
 from flatgrad.layers.base import Layer, LayerError, Named, as_array
 from flatgrad.layers.windows import Padding, Sizes, Windowed, windows
@@ -22,7 +23,7 @@ class _Pool(Windowed):
     def forward(self, x: Array, params: Named, state: Named) -> tuple[Array, Named]:
         x = self.checked_axes(x, "channels")
         self.require_fit(x)
-        return self._pool(x if x.dtype.kind in "fc" else x.astype(np.result_type(x.dtype, np.float32))), state
+        return self._pool(x if dtype_kind(x.dtype) in "fc" else x.astype(np.result_type(x.dtype, np.float32))), state
 
     def _pool(self, x: Array) -> Array:
         raise NotImplementedError
@@ -64,7 +65,8 @@ class _GlobalPool(Layer):
         x = as_array(x)
         if x.ndim < 3:
             raise LayerError(f"{self.label} expected an input of shape (batch, *spatial, channels), found {x.shape}")
-        return reduce(x, axis=tuple(range(1, x.ndim - 1)))
+        y = reduce(widened(x), axis=tuple(range(1, x.ndim - 1)))
+        return y.astype(x.dtype) if is_half(x.dtype) else y
 
 
 class GlobalMaxPool(_GlobalPool):

@@ -7,10 +7,12 @@ import numpy as np
 
 from flatgrad.ad import scan
 from flatgrad.ad.core import tree
+from flatgrad.ad.core.dtypes import is_half, widened
 from flatgrad.ad.core.types import Array, ArrayLike, Tree
 from flatgrad.ad.python import as_written
 from flatgrad.layers.activations import Activation, checked_activation, sigmoid
 from flatgrad.layers.base import Layer, LayerError, Named, Parameter, as_array, is_layer, positive, within
+from flatgrad.layers.basic import product
 from flatgrad.layers.initializers import DEFAULT_WEIGHTS, Initializer, orthogonal, zeros
 
 _DEFAULT_RECURRENT = orthogonal()
@@ -47,14 +49,22 @@ class _Cell(Layer):
     def forward(self, x: Tree, params: Named, state: Named) -> tuple[tuple[Array, Tree], Named]:
         x, carry = _with_carry(self, x)
         projected = self.project(self.checked_input(x, "...", self.n_in), params)
-        return self.step(projected, self.checked_carry(carry, projected), params), state
+        return self.advance(projected, self.checked_carry(carry, projected), params), state
+
+    def advance(self, projected: Array, carry: Tree, params: Named) -> tuple[Array, Tree]:
+        """``step``. In half precision only its results are rounded."""
+        dtypes = {x.dtype for x in tree.leaves((projected, carry, params["weight_hh"]))}
+        if len(dtypes) > 1 or not is_half(projected.dtype):
+            return self.step(projected, carry, params)
+        results = self.step(*tree.map(widened, (projected, carry, params)))
+        return tree.map(lambda x: x.astype(projected.dtype), results)
 
     def project(self, x: Array, params: Named) -> Array:
-        y = x @ params["weight_ih"]
+        y = product(x, params["weight_ih"])
         return y + params["bias_ih"] if self.bias_ih else y
 
     def recur(self, h: Array, params: Named) -> Array:
-        y = h @ params["weight_hh"]
+        y = product(h, params["weight_hh"])
         return y + params["bias_hh"] if self.bias_hh else y
 
     def split(self, gates: Array) -> list[Array]:
@@ -199,7 +209,7 @@ class Recurrence(Layer):
                 rows = cell.project(rows, own)
                 dtype = np.result_type(rows.dtype, *(own[name].dtype for name in own if name.endswith("_hh")))
                 carry = cell.checked_carry(carry, rows[0].astype(dtype, copy=False))
-            return rows, lambda x, c, s: (cell.step(x, c, own), s), np.zeros_like(tree.leaves(carry)[0]), carry
+            return rows, lambda x, c, s: (cell.advance(x, c, own), s), np.zeros_like(tree.leaves(carry)[0]), carry
         # A trial step tells the shapes. Compiled code drops it, since its values go unused.
         trial, _ = self.apply("cell", rows[0] if carry is None else (rows[0], carry), params, state)
         if not isinstance(trial, tuple) or len(trial) != 2:

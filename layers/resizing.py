@@ -4,6 +4,7 @@ from typing import Literal
 
 import numpy as np
 
+from flatgrad.ad.core.dtypes import finfo
 from flatgrad.ad.core.types import Array
 from flatgrad.layers.base import Layer, LayerError, Named, as_array, positive
 from flatgrad.layers.windows import Sizes, per_axis
@@ -62,5 +63,5 @@ def _linear(x: Array, axis: int, length: int, align_corners: bool) -> Array:
     centres = (np.arange(length) + 0.5) * n / length - 0.5
     at = np.linspace(0, n - 1, length) if align_corners else np.clip(centres, 0, n - 1)
     below, above = (np.take(x, np.asarray(side(at).astype(int), like=x), axis) for side in (np.floor, np.ceil))
-    share = np.asarray((at % 1).astype(np.finfo(x.dtype).dtype).reshape(-1, *[1] * (x.ndim - axis - 1)), like=x)
+    share = np.asarray((at % 1).astype(finfo(x.dtype).dtype).reshape(-1, *[1] * (x.ndim - axis - 1)), like=x)
     return (1 - share) * below + share * above

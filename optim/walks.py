@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from flatgrad.ad.core import tree
+from flatgrad.ad.core.dtypes import finfo, widened
 from flatgrad.ad.core.types import Array, DTypeLike, Tree, TreeT
 from flatgrad.ad.numpy.boundary import is_differentiable, is_numeric, is_weak_leaf
 from flatgrad.ad.numpy.handle import identity
@@ -32,11 +33,6 @@ def cast(x: Array, like: Array) -> Array:
     return weak(x) if is_weak_leaf(like) else x
 
 
-def widened(x: Array) -> Array:
-    """float16 as float32: its squares overflow from 256 and vanish below 0.0002, and so does a usual eps."""
-    return x.astype(np.float32) if dtype_of(x) == np.float16 else x
-
-
 def abs_squared(x: Array) -> Array:
     return x.real * x.real + x.imag * x.imag if dtype_of(x).kind == "c" else x * x
 
@@ -49,7 +45,7 @@ def filled(value: float = 0, dtype: DTypeLike | None = None, real: bool = False)
             return None
         own = np.result_type(dtype_of(leaf), np.float32)
         own = own if dtype is None else np.result_type(dtype, 1j if own.kind == "c" else 1.0)
-        array = np.full_like(leaf, value, np.finfo(own).dtype if real else own)
+        array = np.full_like(leaf, value, finfo(own).dtype if real else own)
         return array if array.shape else array[()]
 
     return lambda params: tree.map(start, params)

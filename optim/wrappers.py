@@ -8,6 +8,7 @@ import numpy as np
 
 from flatgrad.ad import cond
 from flatgrad.ad.core import tree
+from flatgrad.ad.core.dtypes import widened
 from flatgrad.ad.core.types import Array, ArrayLike, DTypeLike, Tree
 from flatgrad.ad.numpy.boundary import is_differentiable
 from flatgrad.ad.python import as_written
@@ -15,7 +16,7 @@ from flatgrad.ad.transforms.derivatives import weak
 from flatgrad.optim.base import GradientTransformation, Schedule, update_with
 from flatgrad.optim.names import Groups, Mask, MaskSpec
 from flatgrad.optim.stateless import global_norm, set_to_zero
-from flatgrad.optim.walks import advance, aligned, cast, dtype_of, each, filled, require_untied, widened, zeros
+from flatgrad.optim.walks import advance, aligned, cast, dtype_of, each, filled, require_untied, zeros
 
 Counters: TypeAlias = Mapping[str, Any]  # a state: some counts, and trees
 SkipTest: TypeAlias = Callable[..., tuple[ArrayLike, Tree]]

@@ -5,6 +5,7 @@ from typing import Any, Literal
 import numpy as np
 
 from flatgrad.ad.core import tree as trees
+from flatgrad.ad.core.dtypes import dtype_kind
 from flatgrad.ad.core.types import Array, ArrayLike, Tree
 from flatgrad.ad.numpy.boundary import fresh, is_differentiable, is_weak_leaf
 from flatgrad.ad.numpy.handle import identity
@@ -31,7 +32,7 @@ class Restructure:
         flat = as_array(flat)
         if flat.shape != (self.size,):
             raise ValueError(f"restructure: expected a vector of shape ({self.size},), found {flat.shape}")
-        if flat.dtype.kind not in "biuf" + self.dtype.kind:
+        if dtype_kind(flat.dtype) not in "biuf" + self.dtype.kind:
             raise TypeError(f"restructure: expected a vector of {self.dtype}, found {flat.dtype}")
         made: dict[tuple[Slot | None, np.dtype | None], Array] = {}
         leaves = []

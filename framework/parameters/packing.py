@@ -8,6 +8,7 @@ import numpy as np
 
 from flatgrad.ad import asarray
 from flatgrad.ad.core import concrete, is_concrete, state, tree
+from flatgrad.ad.core.dtypes import dtype_kind
 from flatgrad.ad.core.errors import user_frame
 from flatgrad.ad.core.libraries import Author, author
 from flatgrad.ad.core.types import Array, ArrayLike, Shape, Tree, TreeT
@@ -126,7 +127,7 @@ def _constant(leaf: object) -> Constant:
 def _exactly(leaf: Array, dtype: np.dtype) -> Array:
     if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "iu" and np.any(leaf.astype(dtype) != leaf):
         raise TypeError(f"{dtype} cannot hold {leaf} exactly; pass a float, or an integer array to keep it aside")
-    if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "fc" and not np.can_cast(leaf.dtype, dtype):
+    if isinstance(leaf, np.ndarray) and dtype_kind(leaf.dtype) in "fc" and not np.can_cast(leaf.dtype, dtype):
         with np.errstate(over="ignore", under="ignore"):
             held = leaf.astype(dtype)
         if np.any(np.isinf(held) & ~np.isinf(leaf)) or np.any((held == 0) & (leaf != 0)):

@@ -8,6 +8,7 @@ import numpy as np
 from flatgrad.ad.core import tree
 from flatgrad.ad.core.device import to_cpu
 from flatgrad.ad.core.dispatch import is_sparse
+from flatgrad.ad.core.dtypes import is_bfloat16
 from flatgrad.ad.core.types import Array, Tree, TreeT
 from flatgrad.ad.numpy.boundary import is_array, is_numeric
 from flatgrad.optim.base import State
@@ -39,7 +40,15 @@ def by_paths(tensors: Tensors, like: Tree) -> Tree:
     leaves, structure = tree.flatten(named_tree(like))
     paths = structure.paths()
     _require_names({path: None for path, leaf in zip(paths, leaves, strict=True) if is_array(leaf)}, tensors, "")
-    return structure.unflatten([tensors.get(path, leaf) for path, leaf in zip(paths, leaves, strict=True)])
+    pairs = zip(paths, leaves, strict=True)
+    return structure.unflatten([_narrowed(tensors[path], leaf) if path in tensors else leaf for path, leaf in pairs])
+
+
+def _narrowed(array: np.ndarray, like: Array) -> np.ndarray:
+    """Another program's bfloat16 has been read as float32. It goes back if the template asks for that."""
+    if is_bfloat16(like.dtype) and array.dtype == np.float32 and not np.any(array.view(np.uint32) & 0xFFFF):
+        return array.astype(like.dtype)
+    return array
 
 
 def conform(found: Tree, like: TreeT, path: str = "", dtypes: bool = True) -> TreeT:

@@ -114,18 +114,21 @@ def save(path: PathLike, tree: Tree) -> None:
         raise OSError(error.errno, error.strerror, os.fspath(path)) from None
 
 
-def _from_bfloat16(path: PathLike) -> Tensors:
-    """NumPy has no bfloat16, whose bits are the upper half of a float32."""
+def _from_bfloat16(path: PathLike, is_ours: bool) -> Tensors:
+    """Another program's are widened, which needs no ml_dtypes: their bits are the upper half of a float32."""
     from safetensors import deserialize
 
     entries = deserialize(Path(path).read_bytes())  # type: ignore[no-untyped-call]
-    return {
-        name: np.left_shift(np.frombuffer(raw["data"], "<u2"), 16, dtype=np.uint32)
-        .view(np.float32)
-        .reshape(raw["shape"])
-        for name, raw in entries
-        if raw["dtype"] == "BF16"
+    bits = {
+        name: np.frombuffer(raw["data"], "<u2").reshape(raw["shape"]) for name, raw in entries if raw["dtype"] == "BF16"
     }
+    if not is_ours:
+        return {name: np.left_shift(x, 16, dtype=np.uint32).view(np.float32) for name, x in bits.items()}
+    try:
+        from ml_dtypes import bfloat16
+    except ImportError:
+        raise ValueError(f"{next(iter(bits))}: bfloat16 needs ml_dtypes; pip install 'flatgrad[bfloat16]'") from None
+    return {name: x.astype(np.uint16).view(bfloat16) for name, x in bits.items()}
 
 
 def _shards(path: PathLike) -> dict[str, str] | None:
@@ -170,8 +173,8 @@ def read(path: PathLike) -> SavedFile:
             for name, dtype in dtypes.items():
                 if dtype not in _DTYPES:
                     raise ValueError(f"{name}: NumPy has no dtype for {dtype}")
-            widened = _from_bfloat16(path) if "BF16" in dtypes.values() else {}
-            tensors = {name: widened[name] if name in widened else file.get_tensor(name) for name in names}
+            halves = _from_bfloat16(path, "flatgrad.tree" in metadata) if "BF16" in dtypes.values() else {}
+            tensors = {name: halves[name] if name in halves else file.get_tensor(name) for name in names}
     except SafetensorError as error:
         raise ValueError(f"it is truncated, damaged or not a safetensors file ({error})") from None
     if int(version) != 1 or "flatgrad.checksums" in metadata:

@@ -2,18 +2,19 @@
 
 import numpy as np
 
+from flatgrad.ad.core.dtypes import dtype_kind, is_half, widened
 from flatgrad.ad.core.types import Array, ArrayLike, Shape
 from flatgrad.ad.numpy.boundary import is_weak_leaf
 from flatgrad.ad.transforms import debug
 from flatgrad.layers import log_softmax
-from flatgrad.optim.walks import abs_squared, widened
+from flatgrad.optim.walks import abs_squared
 from flatgrad.parameters.components import ComponentArray
 from flatgrad.parameters.packing import as_array
 
 
 def _floating(x: ArrayLike) -> Array:
     x = as_array(x)
-    return x if x.dtype.kind in "fc" else x.astype(np.float64)
+    return x if dtype_kind(x.dtype) in "fc" else x.astype(np.float64)
 
 
 def _mask(where: ArrayLike | None, shape: Shape) -> Array | None:
@@ -35,7 +36,7 @@ def _cleared(x: Array, mask: Array | None) -> Array:
 
 def _mean(terms: Array, mask: Array | None) -> Array:
     if mask is None:
-        return np.mean(terms) if terms.size else np.sum(terms)
+        return np.mean(widened(terms)).astype(terms.dtype) if terms.size else np.sum(terms)
     precise = np.result_type(terms.dtype, np.float32)
     total = np.sum(np.where(mask, terms, 0), dtype=precise)
     return (total / np.maximum(np.sum(mask), 1).astype(precise)).astype(terms.dtype)
@@ -50,7 +51,7 @@ def _pair(prediction: ArrayLike, target: ArrayLike, where: ArrayLike | None) -> 
         raise ValueError(
             f"the prediction has shape {prediction.shape} but the target {target.shape}; reshape one of them"
         )
-    if target.dtype.kind in "biu" or (number and target.dtype.kind == "f"):
+    if target.dtype.kind in "biu" or (number and dtype_kind(target.dtype) == "f"):
         target = target.astype(prediction.dtype)
     mask = _mask(where, prediction.shape)
     return _cleared(prediction, mask), _cleared(target, mask), mask
@@ -65,7 +66,7 @@ def mse(prediction: ArrayLike, target: ArrayLike, where: ArrayLike | None = None
     """
     prediction, target, mask = _pair(prediction, target, where)
     mean = _mean(abs_squared(widened(prediction) - widened(target)), mask)
-    return mean.astype(np.float16) if prediction.dtype == target.dtype == np.float16 else mean
+    return mean.astype(target.dtype) if prediction.dtype == target.dtype and is_half(target.dtype) else mean
 
 
 def mae(prediction: ArrayLike, target: ArrayLike, where: ArrayLike | None = None) -> Array:
@@ -109,14 +110,18 @@ def binary_cross_entropy(prediction: ArrayLike, target: ArrayLike, where: ArrayL
     return _mean(np.where(is_certain, 0, terms), mask)
 
 
-def cross_entropy(prediction: ArrayLike, target: ArrayLike, where: ArrayLike | None = None) -> Array:
+def cross_entropy(
+    prediction: ArrayLike, target: ArrayLike, where: ArrayLike | None = None, *, label_smoothing: float = 0.0
+) -> Array:
     """The mean negative log-likelihood under logits of shape ``(..., classes)``.
 
     The target holds integer labels of shape ``(...)``, or probabilities of the logits' shape. ``where`` has
-    shape ``(...)``.
+    shape ``(...)``. With ``label_smoothing`` ε, the target is (1 - ε) target + ε / classes (Szegedy et al., 2016).
 
     >>> round(float(cross_entropy(np.zeros((2, 4)), [0, 3])), 4)
     1.3863
+    >>> round(float(cross_entropy([0.0, 10.0], 1, label_smoothing=0.1)), 4)
+    0.5
     """
     logits, target = _floating(prediction), as_array(target)
     labelled = target.shape == logits.shape[:-1] and target.dtype.kind in "iu"
@@ -129,12 +134,26 @@ def cross_entropy(prediction: ArrayLike, target: ArrayLike, where: ArrayLike | N
     if classes < 2:
         raise ValueError(f"logits of shape {logits.shape} have no two classes to tell apart; use binary_cross_entropy")
     rows = None if mask is None else mask[..., None]
-    log_p = log_softmax(_cleared(logits, rows))
+    log_p, dtype = log_softmax(widened(_cleared(logits, rows))), logits.dtype
     if labelled:
         labels = _cleared(target, mask)
         debug.check((labels >= 0) & (labels < classes), f"the label {{}} is not one of {classes} classes", labels)
-        return _mean(-np.take_along_axis(log_p, labels[..., None], -1)[..., 0], mask)
-    target = _cleared(target if target.dtype.kind == "f" else target.astype(logits.dtype), rows)
-    _require_probabilities(target)
-    ruled_out = (target == 0) & np.isinf(log_p)
-    return _mean(-np.sum(target * np.where(ruled_out, 0, log_p), axis=-1), mask)
+        terms = -np.take_along_axis(log_p, labels[..., None], -1)[..., 0]
+    else:
+        target = _cleared(target if dtype_kind(target.dtype) == "f" else target.astype(dtype), rows)
+        _require_probabilities(target)
+        ruled_out, dtype = (target == 0) & np.isinf(log_p), np.promote_types(dtype, target.dtype)
+        terms = -np.sum(target * np.where(ruled_out, 0, log_p), axis=-1)
+    return _mean(_smoothed(terms, log_p, label_smoothing), mask).astype(dtype)
+
+
+def _smoothed(terms: Array, log_p: Array, share: float) -> Array:
+    """A term of weight zero is left out, since a class that a logit rules out makes it infinite."""
+    if np.ndim(share):
+        raise ValueError(f"label_smoothing must be one number, not an array of shape {np.shape(share)}")
+    debug.check((share >= 0) & (share <= 1), "label_smoothing must lie between 0 and 1, not {}", share)
+    if type(share) in (int, float) and not share:
+        return terms
+    uniform = -np.mean(log_p, axis=-1)
+    terms = np.where((share == 1) & np.isinf(terms), 0, terms)
+    return (1 - share) * terms + share * np.where((share == 0) & np.isinf(uniform), 0, uniform)
