@@ -6,6 +6,9 @@ from typing import NamedTuple
 
 from cupy.cuda import nvrtc
 
+from flatgrad.ad.compiler.cuda.render import OPTIONS
+
+CUPYS_OPTIONS = ("--std=c++17", "-ftz=true", "--device-as-default-execution-space")  # which it adds to any module's
 nvrtc.getVersion()  # loads it now, while the name "cupy" surely means the real one
 
 
@@ -16,11 +19,11 @@ class Needs(NamedTuple):
 
 
 @functools.cache
-def needs(code, options=("--fmad=false",)):
+def needs(code, options=OPTIONS):
     """By the name of each kernel."""
     program = nvrtc.createProgram(code, "program.cu", [], [])
     try:
-        nvrtc.compileProgram(program, ["-arch=sm_90", "--ptxas-options=-v", *options])
+        nvrtc.compileProgram(program, ["-arch=sm_90", "--ptxas-options=-v", *options, *CUPYS_OPTIONS])
     except nvrtc.NVRTCError as error:
         raise AssertionError(nvrtc.getProgramLog(program)) from error
     reports = re.split(r"Compiling entry function '(\w+)'", nvrtc.getProgramLog(program))[1:]

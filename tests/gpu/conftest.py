@@ -6,6 +6,15 @@ import pytest
 
 from flatgrad.ad.compiler.cuda import libraries
 
+_GIVING_UP = "failed their trial|cannot stay on the GPU|cannot be a CUDA graph"
+
+
+def pytest_collection_modifyitems(items):
+    """A way that is given up would let a test pass on the slower one. A test that expects it says so."""
+    for item in items:
+        if item.path.parent.name == "gpu":
+            item.add_marker(pytest.mark.filterwarnings(f"error:.*({_GIVING_UP})"))
+
 
 @pytest.fixture(
     params=[pytest.param("device", marks=pytest.mark.gpu), pytest.param("simulated", marks=pytest.mark.cuda)]
@@ -38,7 +47,7 @@ def simulated(monkeypatch):
 
     monkeypatch.setitem(sys.modules, "cupy", simulation)
     monkeypatch.setattr(libraries, "load", stand_ins.load)
-    simulation.counts.clear()
+    simulation.reset()
     return simulation
 
 

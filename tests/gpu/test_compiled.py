@@ -42,6 +42,17 @@ def test_awkward_values(cupy, dtype):
     check_awkward_values(dtype, on_gpu)
 
 
+@pytest.mark.parametrize("transform", [fg.jit, fg.vmap], ids=["compiled", "plain"])
+def test_integers_wrap_around(cupy, transform):
+    def f(*arrays):
+        return [(x * x < 0, x + x[0] > x, x - x[0], -x < 0, np.abs(x), np.square(x), x.sum(0, x.dtype)) for x in arrays]
+
+    kinds = ["i1", "u2", "i4", "i8"] if transform is fg.jit else ["i4"]
+    arrays = [np.array([[own.max, own.min, own.max // 3, 1]] * 2, own.dtype) for own in map(np.iinfo, kinds)]
+    expected = f(*arrays) if transform is fg.jit else transform(f)(*arrays)
+    assert_same(fg.to_cpu(transform(f)(*fg.to_gpu(arrays))), expected)
+
+
 def test_large_reductions_gathers_and_scatters(cupy):
     def f(x, i):
         written, summed, counts = x[0].copy(), x[1] * 1j, np.zeros_like(i, dtype="i2")

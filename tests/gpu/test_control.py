@@ -9,7 +9,6 @@ from oracles import assert_same
 import flatgrad as fg
 from flatgrad.ad.compiler.cuda import libraries
 
-pytestmark = pytest.mark.filterwarnings("error:.*(cannot stay on the GPU|failed their trial)")
 WIDE = np.random.default_rng(0).uniform(size=4201)
 
 

@@ -5,9 +5,9 @@ import pytest
 from oracles import assert_same, with_gradient
 
 import flatgrad as fg
-from flatgrad.ad.compiler.cuda import cusolver, libraries, trials
+from flatgrad.ad.compiler.cuda import cusolver
 
-pytestmark = pytest.mark.filterwarnings("error:.*(computed on the host|failed their trial)")
+pytestmark = pytest.mark.filterwarnings("error:.*computed on the host")
 rng = np.random.default_rng(0)
 
 
@@ -125,9 +125,25 @@ def test_a_nan_stays_local_in_a_long_convolution(cupy, dtype, taps):
 
 
 @pytest.mark.cuda
-def test_a_library_that_gives_wrong_results_is_given_up(simulated, monkeypatch):
-    monkeypatch.setattr(trials, "_verdicts", {})
-    monkeypatch.setattr(libraries.load("cufft"), "cufftExecD2Z", lambda *arguments: 0, raising=False)
-    with pytest.warns(UserWarning, match="slower way|the host") as caught:
-        check(np.fft.rfft, noise("f8", 3, 8))
-    assert "Fourier transforms failed their trial on this GPU (wrong results)" in str(caught[0].message)
+def test_eigenvectors_go_in_batches_that_32_bits_can_count(simulated, monkeypatch):
+    from gpu.libraries import Cusolver
+
+    a = noise("f8", 7, 6, 6)
+    fg.jit(np.linalg.eigvalsh)(fg.to_gpu(a))  # the trial is passed
+    monkeypatch.setattr(cusolver, "_MOST_BYTES", 3 * a[0].nbytes)
+    monkeypatch.setattr(Cusolver, "most_bytes", 3 * a[0].nbytes)
+    simulated.counts.clear()
+    assert_same(fg.jit(lambda a: np.linalg.eigvalsh(a))(fg.to_gpu(a)).get(), np.linalg.eigvalsh(a))
+    assert simulated.counts["cusolverDn"] == 3
+
+
+def test_what_is_left_to_cupy(cupy):
+    def f(a):
+        q, r = np.linalg.qr(a)
+        u, s, vh = np.linalg.svd(a, full_matrices=False)
+        square = a.T @ a / 90
+        found = q @ r, (u * s) @ vh, np.linalg.svdvals(a), np.linalg.pinv(a), np.sort(a.ravel())
+        return *found, np.linalg.det(square), np.linalg.slogdet(square)[1]
+
+    a = noise("f8", 90, 70)
+    assert_same(fg.to_cpu(fg.jit(f)(fg.to_gpu(a))), f(a), rtol=1e-9, atol=1e-11)

@@ -52,6 +52,12 @@ def test_a_gradient_copies_nothing_to_the_host(simulated):
     assert simulated.counts["reads"] == 0
 
 
+@pytest.mark.parametrize("index", [[2, 0, 2], (..., [1, 1]), ([0, 2], [1, 1]), (1, [0, 0]), W > 0.2])
+def test_the_gradient_of_a_gather(cupy, index):
+    f = fg.grad(lambda x: np.sum(x[index] ** 2) + np.sum(x[x > 0.2] ** 2))
+    assert_same(f(fg.to_gpu(W)).get(), f(W))
+
+
 def test_moving_keeps_ties_and_other_leaves(cupy):
     moved = fg.to_gpu({"a": W.T, "b": (X, "name", 2.0), "c": X.astype(">f4"), "tied": X})
     assert moved["tied"] is moved["b"][0] and moved["b"][1:] == ("name", 2.0)

@@ -84,7 +84,7 @@ def test_a_team_ends_its_loop_when_the_host_asks(simulated, monkeypatch, width):
     reset = Runner._reset
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Runner, "_reset", lambda self, heap: [reset(self, heap), self.record.field("stop").fill(1)])
-        patch.setattr(simulated.Stream, "done", property(lambda self: signal.default_int_handler(signal.SIGINT, None)))
+        patch.setattr(simulated.cuda.runtime, "streamQuery", lambda _: signal.default_int_handler(signal.SIGINT, None))
         f(x, 2**60)
     assert_same(f(x, 1).get(), np.cos(np.ones(60)))
 

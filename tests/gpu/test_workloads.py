@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import flatgrad as fg
-from benchmarks.workloads import lorenz, models, programs
+from benchmarks.rows import PROGRAMS
+from benchmarks.workloads import lorenz, models, plain, programs
 
 SIZES = {
     "reduce": [300_000],
@@ -23,6 +24,26 @@ SIZES = {
     "node_members": [40],
     "paths": [5000],
     "lorenz": [300],
+    "lorenz_many": [2000],
+}
+PLAIN_SIZES = {
+    "rays": {"size": 12},
+    "det_lu": {"n": 70},
+    "dtw": {"n": 70},
+    "hmm": {"steps": 100},
+    "ba": {"n": 300},
+    "runoff": {"days": 400},
+    "md": {"side": 5},
+    "fdtd": {"steps": 14},
+    "lbm": {"n": 8},
+    "resnet": {"batch": 2, "c": 4},
+    "gnn": {"nodes": 100},
+    "gpt": {"depth": 1, "tokens": 16},
+    "mortgages": {"loans": 70},
+    "garch": {"n": 200},
+    "eikonal": {"n": 20},
+    "levinson": {"n": 80},
+    "plasma": {"n": 300},
 }
 
 
@@ -30,7 +51,7 @@ SIZES = {
 @pytest.mark.filterwarnings("error:.*the host")
 @pytest.mark.parametrize("name", SIZES)
 def test_it_gives_the_result_of_the_cpu_in_two_launches_and_one_read(cupy, name):
-    if name == "lorenz":
+    if name.startswith("lorenz"):
         loss, *args = lorenz.flatgrad_program(*SIZES[name])
     else:
         loss, *args = getattr(programs, name)(models.flatgrad_library(), *SIZES[name])
@@ -43,3 +64,14 @@ def test_it_gives_the_result_of_the_cpu_in_two_launches_and_one_read(cupy, name)
             both(*moved)
         assert counts["launches"] + counts["replays"] <= 2 and counts["reads"] <= 1 and counts["replays"] == 1
         assert set(counts) <= {"launches", "replays", "reads"}
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error:.*the host")
+@pytest.mark.parametrize("row", [row for row in PROGRAMS if row.name != "topopt"], ids=lambda row: row.name)
+def test_a_plain_program_gives_the_result_of_the_cpu(cupy, row):
+    """All but the one with a sparse solve."""
+    found, expected = (plain.with_flatgrad(row.name, gpu=gpu, **PLAIN_SIZES[row.name])() for gpu in (True, False))
+    assert isinstance(found[-1], cupy.ndarray)
+    for a, b in zip(fg.to_cpu(found), expected, strict=True):
+        np.testing.assert_allclose(a, b, rtol=0, atol=(1e-9 if b.dtype == float else row.rtol) * np.abs(b).max())

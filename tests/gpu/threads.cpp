@@ -19,6 +19,7 @@ struct Thread { jmp_buf place; State state; unsigned mask, offered, source, rece
 jmp_buf scheduler;
 void (*kernel)(const uint64_t *);
 const uint64_t *arguments;
+int fault;
 
 Thread &pause(State state) {
   Thread &own = threads[threadIdx.x];
@@ -97,7 +98,7 @@ unsigned shim_converged() { return pause(CONVERGING).received; }
 void shim_barrier(unsigned line) { threads[threadIdx.x].mask = line, pause(IN_BLOCK); }
 
 int shim_launch(void (*run)(const uint64_t *), void (*prepare)(), unsigned grid, unsigned block, const uint64_t *words, int backwards) {
-  kernel = run, arguments = words, gridDim.x = grid, blockDim.x = block;
+  kernel = run, arguments = words, gridDim.x = grid, blockDim.x = block, fault = 0;
   for (unsigned b = 0; b < grid; b++) {
     blockIdx.x = backwards ? grid - 1 - b : b;
     prepare();
@@ -105,5 +106,10 @@ int shim_launch(void (*run)(const uint64_t *), void (*prepare)(), unsigned grid,
     for (Thread &thread : threads) thread.exists = false;
     return 1;
   }
-  return 0;
+  return fault;
 }
+
+// What GCC's sanitiser calls.
+#define HANDLER(name, number) extern "C" void __ubsan_handle_##name() { fault = number; }
+HANDLER(add_overflow, 2) HANDLER(sub_overflow, 2) HANDLER(mul_overflow, 2) HANDLER(negate_overflow, 2)
+HANDLER(divrem_overflow, 2) HANDLER(shift_out_of_bounds, 2) HANDLER(type_mismatch_v1, 3)

@@ -10,6 +10,6 @@ unsigned shim_exchange(unsigned mask, unsigned value, unsigned source);
 unsigned shim_converged();
 // Waits for the whole block, which must come to the same line.
 void shim_barrier(unsigned line);
-// Calls `prepare` before each block. Not 0 if a barrier or a shuffle would hang, or be undefined, on a device.
+// Calls `prepare` before each block. Gives 0, or the number of a fault in kernels.py.
 int shim_launch(void (*kernel)(const uint64_t *), void (*prepare)(), unsigned grid, unsigned block, const uint64_t *words, int backwards);
 }

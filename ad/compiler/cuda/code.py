@@ -52,7 +52,7 @@ class _GpuPlanner(Planner):
 class CudaCode:
     """``launches`` has the steps that are kernels. ``calls`` numbers those that threads leave to the host.
 
-    ``ways`` has the names of the trials that the kernels need. Those that are ``unsound`` are done without.
+    ``ways`` names the trials that decide which kernels there are. Those that are ``unsound`` are done without.
     """
 
     def __init__(self, program: Program, unsound: Collection[str] = ()) -> None:
@@ -87,11 +87,12 @@ class CudaCode:
             elif isinstance(step, RowStep):
                 self.ways.add(trials.ROWS)
                 self._add(step, RowLaunch(step).function, step.tiling.threads, [(b, 0) for b in step.buffers])
-            elif isinstance(step, ProductStep) and not cublas.suits(step):
+            elif isinstance(step, ProductStep) and (trials.PRODUCTS in self._unsound or not cublas.suits(step)):
                 self._add(step, grids.product(step), step.c.size, [_pointer(v) for v in (step.a, step.b, step.c)])
             elif isinstance(step, MapStep) and step in self.crews:
                 self._members(step, self.crews[step])
             else:
+                self.ways.update([trials.PRODUCTS] * isinstance(step, ProductStep))
                 for inner in step.blocks:
                     self._add_launches(inner)
 

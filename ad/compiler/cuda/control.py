@@ -2,13 +2,14 @@
 
 import contextlib
 import ctypes
+import functools
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from ctypes import byref, c_size_t, c_uint64, c_void_p
 
 import numpy as np
 
-from flatgrad.ad.compiler.cuda.libraries import BLOCK, aligned, call, current_stream, launch_blocks
+from flatgrad.ad.compiler.cuda.libraries import BLOCK, LibraryError, aligned, call, current_stream, launch_blocks
 from flatgrad.ad.compiler.kernels.program import Block, BranchStep, Buffer, LoopStep, Step, View
 
 _CONDITIONAL_NODE, _IF, _WHILE = 13, 0, 1
@@ -62,10 +63,14 @@ def _conditional(kind: int, condition: int) -> Iterator[None]:
     with sys.modules["cupy"].cuda.Stream(non_blocking=True):
         body = c_void_p(parameters.bodies[0])
         call("cuda", "StreamBeginCaptureToGraph", current_stream(), body, None, None, c_size_t(0), _RELAXED_CAPTURE)
+        end = functools.partial(call, "cuda", "StreamEndCapture", current_stream(), byref(body))
         try:
             yield
-        finally:
-            call("cuda", "StreamEndCapture", current_stream(), byref(body))
+        except BaseException:
+            with contextlib.suppress(LibraryError):  # which only says that an earlier call has failed
+                end()
+            raise
+        end()
 
 
 def element_offsets(loops: Sequence[LoopStep]) -> tuple[dict[Buffer, int], int]:

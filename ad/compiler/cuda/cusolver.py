@@ -13,6 +13,7 @@ from flatgrad.ad.compiler.kernels.program import CallStep, View
 _LOWER, _UPPER = 0, 1
 _RIGHT = 1
 _MOST_AT_ONCE = 2048  # matrices in one call for eigenvectors, whose workspace grows with their number
+_MOST_BYTES = 2**31 - 1  # of those matrices, since cuSOLVER counts in 32 bits
 _DATA_TYPES = {"f": 0, "d": 1, "F": 4, "D": 5}  # cudaDataType
 _PLAIN, _TRANSPOSED, _ADJOINT = 0, 1, 2
 
@@ -95,6 +96,7 @@ class Eigenvectors(_OnSquares):
     def __init__(self, step: CallStep) -> None:
         super().__init__(step)
         self._name, self._options = "XsyevBatched" if self.count > 1 else "Xsyevd", c_void_p()
+        self._at_once = max(min(_MOST_AT_ONCE, _MOST_BYTES // (4 * self.words * self.n**2)), 1)
         call("cusolver", "CreateParams", byref(self._options))
         weakref.finalize(self, libraries.load("cusolver").cusolverDnDestroyParams, self._options).atexit = False
         self._sizes = on_device, on_host = c_size_t(), c_size_t()
@@ -110,14 +112,14 @@ class Eigenvectors(_OnSquares):
         return self._options, has_vectors, triangle, n, own, c_void_p(matrices), n, real, c_void_p(values), own
 
     def _batch(self, first: int) -> list[c_int64]:
-        return [c_int64(min(self.count - first, _MOST_AT_ONCE))] * (self.count > 1)
+        return [c_int64(min(self.count - first, self._at_once))] * (self.count > 1)
 
     def start(self, handles: Handles, scratch: int, *addresses: int) -> None:
         (a, values, vectors), count, n = (*addresses, 0)[:3], self.count, self.n
         (turned, work, failed), real = (scratch + place for place in self._places), self.views[1].dtype.itemsize
         launch("fg_transpose", count * n * n, turned, a, count, n, self.words)
         rooms = c_void_p(work), self._sizes[0], self._on_host, self._sizes[1]
-        for first in range(0, count, _MOST_AT_ONCE):
+        for first in range(0, count, self._at_once):
             duplicate(work, 0, self._sizes[0].value)  # the cuSOLVER of CUDA 12.6 is reported to need zeros there
             problem = self._problem(turned + 4 * self.words * n * n * first, values + real * n * first)
             handles.solver(self._name, *problem, *rooms, c_void_p(failed + 4 * first), *self._batch(first))

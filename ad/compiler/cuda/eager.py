@@ -13,6 +13,7 @@ import numpy as np
 
 from flatgrad.ad.compiler.cuda import elementwise, hosting
 from flatgrad.ad.compiler.cuda.executable import CompiledForGpu, as_cupy
+from flatgrad.ad.compiler.cuda.render import may_overflow, wrapping
 from flatgrad.ad.core import ArrayType, Primitive, Value, concrete, type_of
 from flatgrad.ad.core.device import Resident
 from flatgrad.ad.core.graph import Closure, stage
@@ -48,13 +49,24 @@ def apply(primitive: Primitive, args: Sequence[Value], params: Params) -> Any:
 def _for_any_shape(primitive: Primitive, args: Sequence[Value], params: Params) -> Array | None:
     if isinstance(primitive, Elementwise):
         result, dtypes = primitive.infer(*map(type_of, args), **params), [arg.dtype for arg in args]
-        expression = primitive.code([f"x{k}" for k in range(len(args))], dtypes, **params)
+        operands = [f"x{k}" for k in range(len(args))]
+        expression = primitive.code(operands, dtypes, **params)
         if expression is not None and all(map(has_arithmetic, [result.dtype, *dtypes])):
+            if may_overflow(primitive, dtypes[0]):
+                expression = wrapping(primitive, operands, result.dtype)
             return elementwise.apply(expression, list(map(as_cupy, args)), result)
-    is_sum = primitive is scatter and params["add"] and args[0].dtype.char in "fd"
-    if (is_sum or primitive.name in hosting.ON_CUPY) and all(math.prod(arg.shape) for arg in args):
-        return primitive.evaluate(*map(as_cupy, args), **params)
-    return None
+    if not all(math.prod(arg.shape) for arg in args):
+        return None
+    if primitive is scatter and params["add"] and args[0].dtype.char in "fd":
+        return _added_at(*map(as_cupy, args), **params)
+    return primitive.evaluate(*map(as_cupy, args), **params) if primitive.name in hosting.ON_CUPY else None
+
+
+def _added_at(x: Array, new: Array, *indices: Array, axes: Sequence[int], add: bool, inplace: bool = False) -> Array:
+    """By CuPy's own ufunc: NumPy's does not hand it a tuple of indices."""
+    x = x if inplace else x.copy()
+    sys.modules["cupy"].add.at(np.moveaxis(x, axes, range(len(axes))), indices, new)
+    return x
 
 
 @functools.lru_cache(1024)

@@ -9,6 +9,7 @@ from types import ModuleType
 import numpy as np
 
 from flatgrad.ad.compiler.cuda.libraries import BLOCK, address_of
+from flatgrad.ad.compiler.cuda.render import OPTIONS
 from flatgrad.ad.compiler.render.text import Source, braced, c_type
 from flatgrad.ad.core import ArrayType
 from flatgrad.ad.core.types import Array
@@ -32,7 +33,7 @@ def _kernel(
     lines.append(f"out[at] = {'(flag)' * (result.kind == 'b')}({expression});")
     loop = braced("for (i64 at = FG_THREAD; at < size; at += FG_THREADS)", lines)
     name = source.function("FG_GLOBAL void", "elementwise", parameters, loop)
-    return cupy.RawModule(code=str(source), options=("--fmad=false",)).get_function(name)
+    return cupy.RawModule(code=str(source), options=OPTIONS).get_function(name)
 
 
 def _layout(shape: Sequence[int], arrays: Sequence[Array]) -> tuple[Sequence[int], list[list[int]]]:

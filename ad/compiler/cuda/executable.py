@@ -42,18 +42,21 @@ def _uses_heap(node: Node) -> bool:
 
 
 class CompiledForGpu:
-    """As ``pipeline.Compiled``, with CuPy arrays for NumPy's."""
+    """As ``pipeline.Compiled``, with CuPy arrays for NumPy's.
 
-    is_trial = False
+    A trial gives the ways to do ``without``, and takes the others on trust.
+    """
 
-    def __init__(self, closure: Closure, weak: Sequence[bool], donations: dict[int, int]) -> None:
+    def __init__(
+        self, closure: Closure, weak: Sequence[bool], donations: dict[int, int], without: set[str] | None = None
+    ) -> None:
         self._prepared = prepared(closure, GPU)
         self.weak, self.donations = weak, {} if any(map(_uses_heap, self._prepared.graph.walk())) else donations
         self._captures = any(type(value) is Resident for value in closure.captured)
-        self._lock, self._stream = threading.Lock(), None
-        self.build(set())
+        self._lock, self._stream, self._without = threading.Lock(), None, without
+        self._build(without or set())
 
-    def build(self, unsound: set[str]) -> None:
+    def _build(self, unsound: set[str]) -> None:
         self.program = fuse(lower(self._prepared.graph, self._prepared.captured, self.donations))
         for step in walk(self.program.body.steps):
             if isinstance(step, CallStep) and step.routine and step.routine.is_foreign:
@@ -64,13 +67,13 @@ class CompiledForGpu:
     def _loaded(self) -> tuple[Runner, list[Any], Any]:
         """The runner, the constants, and room for the scalars that each call sends in one copy."""
         cupy = sys.modules["cupy"]
-        unsound: set[str] = set()
-        while not self.is_trial:
+        unsound = self._without or set()
+        while self._without is None:
             needed = needed_trials(self.program.body, self.code)
             unsound |= trials.unsound((cupy, cupy.cuda.runtime.getDevice()), needed, _run_trial)
             if unsound.isdisjoint(self.code.ways):
                 break
-            self.build(unsound)
+            self._build(unsound)
         scalars = cupy.empty(_SLOT * len(self.program.inputs), "u1")
         runner = Runner(self.program, self.code, unsound)
         return runner, [_on_device(c) for c in self.program.constants.values()], scalars
@@ -116,11 +119,12 @@ class CompiledForGpu:
         return self.program.all_outputs(args, results)
 
 
-def _run_trial(without: set[str], closure: Closure, x: Value) -> Values:
-    compiled = CompiledForGpu(closure, [False], {})
-    compiled.build(without)
-    compiled.is_trial = True
-    return to_cpu(compiled(x))
+def _run_trial(without: set[str], closure: Closure, x: Value) -> list[Values]:
+    """The results of separate launches, and those of a graph."""
+    compiled = CompiledForGpu(closure, [False], {}, without)
+    launched = to_cpu(compiled(x))
+    compiled._loaded[0].launcher.captures_at_once = True
+    return [launched, to_cpu(compiled(x))]
 
 
 def _overlap(args: Sequence[Any], donated: set[int]) -> bool:

@@ -10,6 +10,7 @@ from flatgrad.ad.compiler.kernels.reports import evaluate
 from flatgrad.ad.core import Primitive
 from flatgrad.ad.core.device import to_cpu
 from flatgrad.ad.core.types import Values
+from flatgrad.ad.primitives.draws import draw
 from flatgrad.ad.primitives.effects import HostCall
 from flatgrad.ad.primitives.elementwise import Elementwise
 
@@ -25,14 +26,16 @@ def _is_cupys_ufunc(primitive: Primitive, operands: Values) -> bool:
         return False
     if primitive.function is np.reciprocal and operands[0].dtype.kind in "iu":  # CuPy's differs from NumPy's at 0
         return False
-    return hasattr(sys.modules["cupy"], primitive.function.__name__)
+    loops = getattr(getattr(sys.modules["cupy"], primitive.function.__name__, None), "types", ())
+    return any(loop.startswith("".join(operand.dtype.char for operand in operands) + "-") for loop in loops)
 
 
 def _compute(call: CallStep, operands: Values) -> Values:
     primitive = call.node.primitive
     if primitive.name in ON_CUPY or _is_cupys_ufunc(primitive, operands):
         return evaluate(call.node, operands)
-    if not isinstance(primitive, HostCall) and not primitive.effect and any(array.size for array in operands):
+    belongs_there = isinstance(primitive, HostCall) or primitive.effect or primitive is draw
+    if not belongs_there and any(array.size for array in operands):
         warnings.warn(f"{primitive.name} has no GPU form at this size, so it is computed on the host", stacklevel=1)
     return evaluate(call.node, [array[()] for array in to_cpu(list(operands))])
 

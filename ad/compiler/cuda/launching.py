@@ -1,5 +1,6 @@
 """Submitting steps to the device: one by one, or as a CUDA graph that holds their loops and branches too."""
 
+import contextlib
 import functools
 import itertools
 import math
@@ -13,6 +14,7 @@ from flatgrad.ad.compiler.cuda import control, cublas, cufft, cusolver, librarie
 from flatgrad.ad.compiler.cuda.code import ARENA, NUMBER, RUN, SPARE, WARP, CudaCode, Launch
 from flatgrad.ad.compiler.cuda.convolution import DirectConvolution
 from flatgrad.ad.compiler.cuda.libraries import BLOCK, Handles, LibraryCall, PrimitiveCall, aligned
+from flatgrad.ad.compiler.cuda.render import OPTIONS
 from flatgrad.ad.compiler.cuda.repeats import RepeatStep
 from flatgrad.ad.compiler.kernels.program import (
     Block,
@@ -75,7 +77,7 @@ class Launcher:
 
     def __init__(self, body: Block, code: CudaCode, run: int, unsound: set[str]) -> None:
         self._cupy, self._code = sys.modules["cupy"], code
-        module = self._cupy.RawModule(code=str(code.source), options=("--fmad=false",))  # round as the CPU does
+        module = self._cupy.RawModule(code=str(code.source), options=OPTIONS)
         names = {launch.name for launches in code.launches.values() for launch in launches}
         self.kernels = {name: module.get_function(name) for name in [*names, "fg_reset"]}
         self.addresses: dict[Buffer | str, int] = {RUN: run}
@@ -91,7 +93,8 @@ class Launcher:
         *self._starts, self.scratch_size = itertools.accumulate(map(aligned, sizes), initial=0)
         self._graphs: dict[Step, dict[Hashable, Callable[[], None] | None]] = {}
         self.misses = 0  # how often no graph had the addresses
-        self._has_control = trials.CONTROL not in unsound
+        self._has_control, self._may_capture = trials.CONTROL not in unsound, True
+        self.captures_at_once = False  # as a trial wants
 
     def _loops(self, steps: Sequence[Step]) -> list[LoopStep]:
         return [step for step in _outside_kernels(steps, self._code) if isinstance(step, LoopStep)]
@@ -170,22 +173,29 @@ class Launcher:
         graphs = self._graphs.setdefault(steps[0], {})
         if (replay := graphs.get(self._key)) is None:
             is_worth_it = self._key in graphs and sum(type(step) is not Step for step in walk(steps)) > 1
-            self.misses += 1
+            is_worth_it = self._may_capture and (is_worth_it or self.captures_at_once)
+            self.misses += self._may_capture
             has_control = not all(map(self.is_launch, steps))
             replay = graphs[self._key] = self._try_capture(steps) if has_control or is_worth_it else None
             if len(graphs) > _GRAPHS:
                 del graphs[next(iter(graphs))]
         return replay() if replay else self.launch(steps)
 
-    def _try_capture(self, steps: Sequence[Step]) -> Callable[[], None]:
+    def _try_capture(self, steps: Sequence[Step]) -> Callable[[], None] | None:
         try:
             return self._capture(steps)
         except RuntimeError as error:
+            self._cupy.cuda.get_current_stream().synchronize()  # raises if the cause is a fault of earlier work
             if all(map(self.is_launch, steps)):
-                raise
+                message = (
+                    f"this function cannot be a CUDA graph ({error}), so the host launches each step, which is slower"
+                )
+                warnings.warn(message, stacklevel=1)
+                self._may_capture = False
+                return None
             warnings.warn(
                 f"this function's loops and branches cannot stay on the GPU ({error}), so the host launches each "
-                "trip, which is slower",
+                "iteration, which is slower",
                 stacklevel=1,
             )
             self._has_control, self._graphs = False, {}
@@ -207,14 +217,17 @@ class Launcher:
 
         self.addresses.update({buffer: self._element_room + at for buffer, at in self._elements.items()} | {NUMBER: 0})
         recording = control.Recording(self._loops(steps), self.addresses[RUN], self.address, record_block)
-        if not all(map(self.is_launch, steps)):  # otherwise the steps have been launched before
+        if self._calls or not all(map(self.is_launch, steps)):
             libraries.kernels()
         with self._cupy.cuda.Stream(non_blocking=True) as stream:
             stream.begin_capture()
             try:
                 record(steps)
-            finally:
-                graph = stream.end_capture()
+            except BaseException:
+                with contextlib.suppress(RuntimeError):  # which only says that an earlier call has failed
+                    stream.end_capture()
+                raise
+            graph = stream.end_capture()
         recording.finish()
         return functools.partial(_replay, graph.launch, recording.tables)
 

@@ -36,9 +36,11 @@ def load(library: str) -> ctypes.CDLL:
 
 
 def call(library: str, function: str, *arguments: object) -> None:
-    """A Python integer is passed as a C int."""
+    """A Python integer is passed as a C int, to which ctypes would cut it silently."""
     name = _PREFIXES[library] + function
     found = getattr(load(library), name, None)
+    if too_large := [number for number in arguments if type(number) is int and not -(2**31) <= number < 2**31]:
+        raise LibraryError(f"{name} takes sizes of 32 bits, which {too_large[0]} exceeds")
     status = found(*arguments) if found else None
     if status == _OUT_OF_MEMORY[library]:
         raise MemoryError(f"the GPU has no memory left for {name}")

@@ -15,6 +15,7 @@ from flatgrad.ad.core.types import Array
 
 _WORDS = ("first", "status", "lock", "heap", "log", "size", "used", "stop")
 _LAYOUT = np.dtype([*((name, "u8") for name in _WORDS), ("report", REPORT)])  # device.h's fg_run
+_NOT_READY = 600  # cudaErrorNotReady. CuPy's `done` does not tell it from a fault
 _SPIN = 0.005  # seconds of waiting before the first sleep
 
 
@@ -45,17 +46,18 @@ class RunRecord:
         return self._bytes[8 * _WORDS.index(name) :][:8]
 
     def wait(self) -> None:
-        """Until the device is done, or Ctrl-C. That asks its loops to end, which leaves it usable."""
+        """Until the device is done or has a fault, or Ctrl-C. That asks its loops to end, which leaves it usable."""
         stream, start = self._cupy.cuda.get_current_stream(), time.perf_counter()
         try:
-            while not stream.done:
+            while self._cupy.cuda.runtime.streamQuery(stream.ptr) == _NOT_READY:
                 if (waited := time.perf_counter() - start) > _SPIN:
                     time.sleep(min(waited / 100, 0.05))
         except BaseException:
             with self._cupy.cuda.Stream(non_blocking=True):
                 self._cupy.ndarray.set(self.field("stop"), np.ones(8, np.uint8))
-            stream.synchronize()
             raise
+        finally:
+            stream.synchronize()  # which raises the fault
 
     def settle(self, effects: hosting.HostCalls) -> None:
         """Make the calls that the device's threads have left, and raise their first failure."""

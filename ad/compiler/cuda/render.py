@@ -1,14 +1,37 @@
 """CUDA C."""
 
+from collections.abc import Sequence
+
+import numpy as np
+
 from flatgrad.ad.compiler.ir import nodes as ir
-from flatgrad.ad.compiler.ir.nodes import Builtin, LoopKind, Procedure
+from flatgrad.ad.compiler.ir.nodes import Builtin, Expr, LoopKind, Procedure
 from flatgrad.ad.compiler.kernels.program import ProductStep
 from flatgrad.ad.compiler.render import products
 from flatgrad.ad.compiler.render.c import Renderer
-from flatgrad.ad.compiler.render.text import Source, braced
+from flatgrad.ad.compiler.render.text import Source, braced, c_type
+from flatgrad.ad.primitives.elementwise import Elementwise
 
 _FAILING = ("fg_run *run", "i64 launch")
 _ENTER = ["fg_context own, *context = &own;", "if (!fg_enter(context, run, launch)) return;"]
+
+# Round as the CPU does, which fuses no product with a sum. CuPy adds -ftz=true.
+OPTIONS = ("--fmad=false",)
+_OVERFLOWING = {"add", "subtract", "multiply", "negative", "square", "absolute"}
+
+
+def may_overflow(operator: Elementwise | Builtin, dtype: ir.Type) -> bool:
+    return operator.name in _OVERFLOWING and isinstance(dtype, np.dtype) and dtype.kind in "iu"
+
+
+def wrapping(primitive: Elementwise, operands: Sequence[str], dtype: np.dtype) -> str:
+    """The C of an operation that may overflow. NumPy's integers wrap around, but NVRTC assumes that signed ones never
+    do. So it is done on unsigned ones, too wide for C to promote to an int."""
+    wide = np.dtype(f"u{max(dtype.itemsize, 4)}")
+    unsigned = [f"(({c_type(wide)}){operand})" for operand in operands]
+    if primitive.name == "absolute":
+        return f"({c_type(dtype)})({operands[0]} < 0 ? -{unsigned[0]} : {unsigned[0]})"
+    return f"({c_type(dtype)})({primitive.code(unsigned, [wide] * len(operands))})"
 
 
 class CudaRenderer(Renderer):
@@ -25,6 +48,11 @@ class CudaRenderer(Renderer):
             self._position = None
         bounds = f" __launch_bounds__({function.block})" if function.block else ""
         return self.source.function(f"FG_GLOBAL void{bounds}", "launch", parameters, lines)
+
+    def expr(self, expr: Expr) -> str:
+        if isinstance(expr, ir.Apply) and may_overflow(expr.operator, expr.dtype):
+            return wrapping(expr.operator, list(map(self.operand, expr.args)), expr.dtype)  # type: ignore[arg-type]
+        return super().expr(expr)
 
     def function(self, function: Procedure) -> str:
         outer, self._position = self._position, None

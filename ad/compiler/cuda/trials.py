@@ -4,6 +4,7 @@ One whose results are not NumPy's is given up with a warning, and a slower way t
 """
 
 import functools
+import sys
 import warnings
 from collections.abc import Callable, Collection, Hashable
 
@@ -11,7 +12,7 @@ import numpy as np
 
 from flatgrad.ad.core import type_of, untraced
 from flatgrad.ad.core.graph import Closure, stage
-from flatgrad.ad.core.shapes import reduce_sum
+from flatgrad.ad.core.shapes import broadcasted, reduce_sum
 from flatgrad.ad.core.types import Value, Values
 from flatgrad.ad.primitives import fourier, solves
 from flatgrad.ad.primitives.control.branch import run_cond
@@ -23,11 +24,13 @@ from flatgrad.ad.primitives.products import matmul, swap
 from flatgrad.ad.primitives.reductions import reduce_max
 from flatgrad.ad.primitives.spectra import eigh
 
-CONTROL, STACKS = "loops and branches", "irregular stacks of products"
+CONTROL, PRODUCTS, STACKS = "loops and branches", "products by cuBLAS", "irregular stacks of products"
 TRANSFORMS, FACTORS, CONVOLUTIONS = "Fourier transforms", "factorisations and solves", "convolutions"
 SPECTRA = "eigenvectors"
 TEAMS, ROWS, TAPES = "kernels whose threads work together", "joined reductions", "interleaved tapes"
 _SHAPE = (2, 2, 70, 70)  # too large for one thread
+
+TrialRun = Callable[[set[str], Closure, Value], list[Values]]
 
 
 def _control(x: Value) -> Values:
@@ -42,6 +45,12 @@ def _control(x: Value) -> Values:
     first = run_loop(forward, counter(99), [x])
     second = run_loop(backward, first.trips, [x], first.ys, reverse=True)
     return [first.trips, *second.carry]
+
+
+def _products(x: Value) -> Values:
+    """With each operand transposed or not, and one matrix for a whole stack."""
+    a, b, stack = x.reshape(140, 140)[:, :100], x.reshape(196, 100)[:120], x.reshape(4, 70, 70)
+    return [matmul(a, swap(b)), matmul(swap(a), a), matmul(stack, broadcasted(x[0, 1, :, :50], (4, 70, 50)))]
 
 
 def _stacks(x: Value) -> Values:
@@ -116,21 +125,24 @@ _PROGRAMS = {
     ROWS: _rows,
     TAPES: _tapes,
     CONTROL: _control,
+    PRODUCTS: _products,
     STACKS: _stacks,
     TRANSFORMS: _transforms,
     FACTORS: _factors,
     SPECTRA: _spectra,
     CONVOLUTIONS: _convolutions,
 }
+_BUILT_ON = {ROWS: TEAMS, STACKS: PRODUCTS, CONTROL: PRODUCTS}
 _verdicts: dict[tuple[Hashable, str], bool] = {}
 
 
-def unsound(device: Hashable, needed: Collection[str], run: Callable[[set[str], Closure, Value], Values]) -> set[str]:
+def unsound(device: Hashable, needed: Collection[str], run: TrialRun) -> set[str]:
     """Those of the ``needed`` that fail their trial. ``run`` does without the ways that it is given, takes the others
-    on trust, and gives NumPy arrays."""
+    on trust, and gives the results of several runs as NumPy arrays."""
     for name in needed:
         if (device, name) not in _verdicts:
-            others = {TEAMS, ROWS, TAPES} - {name, *[TEAMS] * (name == ROWS)}
+            base = {_BUILT_ON[name]} if name in _BUILT_ON else set()
+            others = {TEAMS, ROWS, TAPES, PRODUCTS} - {name} - (base - unsound(device, base, run))
             fault = _fault(_PROGRAMS[name], functools.partial(run, others))
             _verdicts[device, name] = fault is None
             if fault:
@@ -139,15 +151,16 @@ def unsound(device: Hashable, needed: Collection[str], run: Callable[[set[str], 
     return {name for name in needed if not _verdicts[device, name]}
 
 
-def _fault(program: Callable[[Value], Values], run: Callable[[Closure, Value], Values]) -> str | None:
+def _fault(program: Callable[[Value], Values], run: Callable[[Closure, Value], list[Values]]) -> str | None:
     x = np.random.default_rng(0).uniform(size=_SHAPE)
     with untraced():
         closure = stage(program, [type_of(x)])
         try:
-            found = run(closure, x)
+            runs = run(closure, x)
         except MemoryError:
             raise
         except Exception as error:  # CuPy's, NVRTC's and the loader's have no base in common
+            sys.modules["cupy"].cuda.get_current_stream().synchronize()  # raises after a fault, which nothing mends
             return str(error)
-        pairs = zip(found, closure(x), strict=True)
+        pairs = [pair for found in runs for pair in zip(found, closure(x), strict=True)]
         return None if all(np.abs(a - b).max() <= 1e-9 * np.abs(b).max() for a, b in pairs) else "wrong results"

@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from flatgrad.ad.core.libraries import is_within
 from flatgrad.ad.numpy.functions.creation import asarray
 from flatgrad.ad.numpy.values import holds_traced
-from flatgrad.ad.python.effects import World, effects_of
+from flatgrad.ad.python.effects import Effects, World, effects_of
 from flatgrad.ad.python.memory import lists, promotion
 from flatgrad.ad.python.memory.exposure import exposed
 from flatgrad.ad.python.memory.regions import is_outside
@@ -22,6 +23,13 @@ Function = Callable[..., Any]
 _SCIPY = ("special", "linalg", "fft", "signal", "ndimage", "interpolate", "spatial.distance")
 _MODULES = {"cupy": "numpy", "cupy.linalg": "numpy.linalg", "cupy.fft": "numpy.fft"}
 _MODULES |= {f"cupyx.scipy.{name}": f"scipy.{name}" for name in _SCIPY}
+_STATEFUL = ("cupy.random", "cupy._io", "cupy._core.raw")  # generators, files, and kernels that may write anywhere
+UNREPEATABLE = Effects((), World.WRITES, True)
+
+
+def is_stateful(module: str) -> bool:
+    """Whether a call into this module must be made every time, and never twice."""
+    return any(is_within(module, own) for own in _STATEFUL)
 
 
 def counterpart(function: Function) -> Function | None:

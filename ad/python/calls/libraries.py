@@ -171,6 +171,8 @@ def library_call(function: Function) -> Function:
         found = of_flatgrad(function)
     elif top == "scipy":
         return _of_scipy(function)
+    elif devices.is_stateful(module):
+        return splitting(foreign(function, effects=devices.UNREPEATABLE))
     elif who is Author.NUMERICAL and (override := devices.counterpart(function)):
         found = devices.function_call(function, override)
     else:

@@ -12,6 +12,7 @@ A module's docstring is its line in the table. It has
 
 import functools
 import importlib
+import sys
 
 import numpy as np
 
@@ -36,21 +37,25 @@ def _compiled(module, lib, f):
     return lib.jit(module.derive(lib, f) if hasattr(module, "derive") else lib.value_and_grad(f))
 
 
-def with_flatgrad(program, **sizes):
+def with_flatgrad(program, gpu=False, **sizes):
     import flatgrad as fg
 
     module = load(program)
     args = module.data(**sizes)
     f, vary = _compiled(module, fg, as_written(module, args)), getattr(module, "vary", lambda *_: None)
+    args = fg.to_gpu(args) if gpu else args
 
     def call():
         vary(*args)
-        return leaves(f(*args))
+        results = leaves(f(*args))
+        if gpu:
+            sys.modules["cupy"].cuda.get_current_stream().synchronize()
+        return results
 
     return call
 
 
-def _through_jax(form, program, **sizes):
+def _through_jax(form, program, gpu=False, **sizes):
     import jax
 
     module = load(program)
@@ -58,6 +63,8 @@ def _through_jax(form, program, **sizes):
     jax.config.update("jax_enable_x64", leaves(args)[0].dtype == np.float64)
     jax.config.update("jax_cpu_enable_async_dispatch", False)
     f, args = _compiled(module, jax, getattr(module, f"for_{form}")(jax, jax.numpy)), jax.device_put(args)
+    if gpu:
+        return lambda: leaves(jax.block_until_ready(f(*args)))
     return lambda: [np.asarray(leaf) for leaf in leaves(f(*args))]
 
 
