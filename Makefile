@@ -28,7 +28,7 @@ test-oracles: $(VENV)/with-oracles $(VENV)/files-$(FILES)
 test-cuda: $(VENV)/with-simulation $(VENV)/files-$(FILES)
 	$(PYTEST) -m 'cuda and not slow' tests/gpu
 
-test-slow: $(VENV)/with-oracles $(VENV)/with-simulation $(VENV)/files-$(FILES)
+test-slow: $(VENV)/with-oracles $(VENV)/with-simulation $(VENV)/with-headers $(VENV)/files-$(FILES)
 	$(PYTEST) -m slow
 
 # Third-party packages at pinned versions, in an environment of their own. ARGS='-v pvlib tmm' chooses cases.
