@@ -106,7 +106,7 @@ class Graph:
         """Apply each primitive in turn: on NumPy, or under whichever traces the arguments belong to."""
         outer = state.line
         try:
-            return self._apply(args, state.stage is not None, outer is not None and outer.backward)
+            return self._apply(args, bool(state.stage or state.nans), outer is not None and outer.backward)
         finally:
             state.line = outer
 

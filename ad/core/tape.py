@@ -82,6 +82,8 @@ class Tape(Differentiating):
         result, pullback = answer[0], answer[1]  # a rule may add which of its results are active
         if state.stage is not None:
             pullback = _at_its_line(pullback)
+        elif state.nans:
+            pullback = _at_its_line(state.nans.pulled(pullback))
         elif self.bytes_left is not None and not primitive.view:
             self._charge(result if primitive.multiple else [result], "inplace" in params)
         if not primitive.multiple:

@@ -9,6 +9,7 @@ import copy
 import itertools
 import math
 import operator
+import os
 import re
 import sys
 import threading
@@ -88,6 +89,8 @@ class _ThreadState(threading.local):
         self.unrolling: str | None = None  # which Python loop is being unrolled, and why
         self.layout_uses = 0  # how often something has been done that may depend on the order of axes in memory
         self.is_for_gpu = False  # whether jit's arguments are there, which may decide between forms that agree
+        self.is_jit_off = os.environ.get("FLATGRAD_JIT") == "0"
+        self.nans: Any = None  # a NanWatch of primitives/nans.py, under debug.nans
 
 
 state = _ThreadState()
@@ -326,11 +329,11 @@ class Primitive:
             if isinstance(arg, Tracer) and (top is None or arg.owner.level > top.level):
                 top = arg.owner
         if top is None and not (self.effect or self.always_staged):
-            return self.evaluate(*args, **params)
+            return state.nans.evaluate(self, args, params) if state.nans else self.evaluate(*args, **params)
         stage = state.stage
         if top is None:
             if stage is None:
-                return self.evaluate(*args, **params)
+                return state.nans.evaluate(self, args, params) if state.nans else self.evaluate(*args, **params)
             top = stage
         elif stage is not None and stage.level > top.level:
             top = stage

@@ -112,6 +112,8 @@ def to_value(leaf: object) -> Value:
 
 def to_user(value: Value | np.generic, weak: bool = False, writable: bool = False) -> Any:
     """A new array for the user. With ``writable``, even an integer one accepts traced values."""
+    if state.nans and not state.traces:
+        state.nans.release([value])
     return wrap(value, writable) if value.shape else wrap(with_weak(value, weak))
 
 

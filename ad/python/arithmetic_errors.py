@@ -72,6 +72,8 @@ def guard(primitive: Primitive, args: Values, results: Values) -> None:
     """An operation of the user's has just been recorded."""
     quiet = ("ignore",) if state.catching and _are_warnings_caught() else ("ignore", "warn")
     seen = {category for category, mode in np.geterr().items() if mode not in quiet}
+    if state.nans and np.geterr()["invalid"] == "call":  # which is debug.nans' own setting
+        seen.discard("invalid")
     if not seen or primitive.view or primitive.effect or isinstance(primitive, HigherOrder):
         return
     message = f"{here()} may give a floating-point error that np.errstate or a handler asks for; compiled code has none"

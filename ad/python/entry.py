@@ -34,7 +34,11 @@ class Written(Generic[P, T]):
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> T:
         if not state.traces:
             is_replay = state.log is not None and bool(state.log.results)  # only hooks can leave out what is done
-            return (HOOKS[False].call(self.__wrapped__) if is_replay else self.__wrapped__)(*args, **kwargs)
+            function = HOOKS[False].call(self.__wrapped__) if is_replay else self.__wrapped__
+            if not state.nans:
+                return function(*args, **kwargs)
+            with state.nans.calling_back():
+                return function(*args, **kwargs)
         ledger.begin()
         staged = is_staged()
         try:

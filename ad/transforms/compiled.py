@@ -24,6 +24,7 @@ from flatgrad.ad.python import as_written, is_from_tracing
 from flatgrad.ad.transforms import pickling, subclasses
 from flatgrad.ad.transforms.arguments import JitArguments, Key
 from flatgrad.ad.transforms.fallback import Fallback, as_refusal, is_final
+from flatgrad.ad.transforms.modes import origin_of_non_finite
 from flatgrad.ad.transforms.recording import ChangesItsArgument
 from flatgrad.ad.transforms.shortcut import MISS, shortcut
 from flatgrad.ad.transforms.transformed import Transformed
@@ -78,7 +79,9 @@ class Jitted(Generic[P, T]):
         self._lock = Lock()
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> T:
-        if not state.traces:
+        if state.is_jit_off:
+            return as_written(self.__wrapped__, keeps_subclasses=True)(*args, **kwargs)
+        if not (state.traces or state.nans):
             for attempt in self._shortcuts:
                 try:
                     if (result := attempt(args, kwargs)) is not MISS:
@@ -222,6 +225,15 @@ class Jitted(Generic[P, T]):
                 self.compilations += 1
                 variants.keep(fit.variant)
             return call, fit
+
+    def _origin_of_non_finite(self, *args: object) -> str:
+        """A clause for a message, on where a call would get a result that is not finite. Empty if that is not known."""
+        try:
+            call, fit = self._entry(args, {})
+        except TraceError:
+            return ""
+        found = origin_of_non_finite(fit.variant.compiled.closure, fit.variant.values(call, fit))
+        return f"; {found.line} {found.what}" if found else ""
 
     def compiled_with(self, transformed: Callable[..., object], recipe: Hashable) -> "Jitted[..., object]":
         """``jit(transform(f))`` in place of ``transform(jit(f))``. Equal recipes share their code."""

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from flatgrad.ad.compiler.pipeline import Compiled
-from flatgrad.ad.core import Tracer, or_zeros, type_of
+from flatgrad.ad.core import Tracer, or_zeros, state, type_of
 from flatgrad.ad.core.batch import batch_flat
 from flatgrad.ad.core.device import Resident
 from flatgrad.ad.core.dual import jvp_flat
@@ -51,6 +51,8 @@ class CompiledCall(Call):
 
     def evaluate(self, *args: Value, graphs: tuple[Graph]) -> list[Value]:
         (graph,) = graphs
+        if state.nans:
+            return graph(*args)
         made = _made.setdefault(graph, {})
         if "code" not in made:
             twin = Graph(graph.inputs, graph.nodes, graph.outputs)  # the code must not keep its own key alive

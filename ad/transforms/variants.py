@@ -26,6 +26,7 @@ from flatgrad.ad.scipy.sparse.late import Binding, PlanLedger
 from flatgrad.ad.transforms.arguments import JitArguments
 from flatgrad.ad.transforms.exclusion import lock_of
 from flatgrad.ad.transforms.fallback import FAILURES, is_final
+from flatgrad.ad.transforms.modes import run_watched
 from flatgrad.ad.transforms.nested import NestedTrace
 from flatgrad.ad.transforms.recording import ChangesItsArgument, JitRecording
 from flatgrad.ad.transforms.shortcut import ties
@@ -119,7 +120,9 @@ class Variant:
             return self._run(call, fit._replace(found=found))
 
     def _run(self, call: JitArguments, fit: "Match") -> Any:
-        outputs = self.compiled(*self.values(call, fit))
+        values = self.values(call, fit)
+        is_watched = state.nans and not self.is_nested
+        outputs = run_watched(self.compiled, values, state.nans) if is_watched else self.compiled(*values)
         return fit.binding.structure.unflatten(self.leave(fit.found, outputs, call.arrays()))
 
 

@@ -52,6 +52,7 @@ class CompiledForGpu:
     ) -> None:
         self._prepared = prepared(closure, GPU)
         self.weak, self.donations = weak, {} if any(map(_uses_heap, self._prepared.graph.walk())) else donations
+        self.closure = closure
         self._captures = any(type(value) is Resident for value in closure.captured)
         self._lock, self._stream, self._without = threading.Lock(), None, without
         self._build(without or set())

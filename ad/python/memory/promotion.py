@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from flatgrad.ad.core import Trace, Tracer, heap, is_concrete, refuse, state, with_weak
+from flatgrad.ad.core import Trace, Tracer, concrete, heap, is_concrete, refuse, state, with_weak
 from flatgrad.ad.core.device import Resident, is_cupy, is_traced, to_gpu
 from flatgrad.ad.core.dtypes import dtype_kind
 from flatgrad.ad.core.errors import user_line
@@ -66,6 +66,8 @@ class Promotion:
         if self.is_awake and is_plain and self.storage.stage is state.stage:
             self.whole[...], self.resting = self.as_plain(value), value
             self.storage.owned = self.is_marked = False
+        elif self.is_awake and state.is_jit_off and is_concrete(value) and not is_older(self.owner, 1):
+            self.whole[...], self.is_marked = self.as_plain(concrete(value)), True  # for a debugger to show
         elif self.is_awake and not self.is_marked and not local.now.regions and not is_older(self.owner, 1):
             self.is_marked = stale.mark(self.whole)
             local.now.has_stale_memory |= self.is_marked

@@ -1,0 +1,110 @@
+"""Two ways to run for the sake of debugging: with an error at the first NaN, and uncompiled."""
+
+import contextlib
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from flatgrad.ad.core import Tracer, concrete, state, untraced, with_weak
+from flatgrad.ad.core.errors import here
+from flatgrad.ad.core.graph import Closure, Graph
+from flatgrad.ad.core.libraries import is_within
+from flatgrad.ad.core.scoping import setting
+from flatgrad.ad.core.types import Value
+from flatgrad.ad.primitives.effects import check, miss_of
+from flatgrad.ad.primitives.nans import NanWatch, Origin, has_nan
+
+_PATIENCE = 5.0  # seconds of a search that nobody has asked for
+
+
+@contextlib.contextmanager
+def nans() -> Iterator[None]:
+    """In this block a NaN is a ``FloatingPointError``, which names the line where it arose, forwards or backwards.
+
+    Under a transform only a NaN that reaches a result or stops a solver counts, and not one that ``np.where`` drops.
+    A compiled function runs as usual, and only after a NaN once more on NumPy, without its effects. Arithmetic on
+    plain arrays raises at once, as under ``np.errstate(invalid="raise")``.
+
+    >>> from flatgrad import jit
+    >>> with nans():
+    ...     jit(lambda x: 1 + np.log(x))(-2.0)  # doctest: +ELLIPSIS
+    Traceback (most recent call last):
+    FloatingPointError: ...:2 makes a NaN: log of -2
+    ...
+    """
+    with setting(state, "nans", NanWatch()), np.errstate(invalid="call", call=_on_plain_arrays):
+        yield
+
+
+def _on_plain_arrays(kind: str, flags: int) -> None:
+    """The engine's own rules may pass through a NaN. The hooks only do what the user's line says."""
+    module = sys._getframe(1).f_globals.get("__name__")
+    if kind == "invalid value" and (not is_within(module, "flatgrad.ad") or is_within(module, "flatgrad.ad.python")):
+        raise FloatingPointError(str(Origin(here(), "makes a NaN")))
+
+
+def no_jit() -> contextlib.AbstractContextManager[None]:
+    """In this block a jitted function runs as plain Python, so that a debugger can step through it and show values.
+    The environment variable ``FLATGRAD_JIT=0`` does the same for a whole program.
+
+    >>> from flatgrad import jit
+    >>> f = jit(lambda x: 2 * x)
+    >>> with no_jit():
+    ...     f(1.5), f.compilations
+    (3.0, 0)
+    """
+    return setting(state, "is_jit_off", True)
+
+
+def _only_checks(graph: Graph) -> Graph:
+    nodes = [node for node in graph.nodes if node.primitive is check or not node.primitive.effect]
+    return Graph(graph.inputs, [node.with_graphs(_only_checks) for node in nodes], graph.outputs)
+
+
+def _can_repeat(graph: Graph) -> bool:
+    """Whether the graph runs without its effects, which it does not if one has a result."""
+    return not any(node.primitive.effect and node.outputs for node in graph.walk())
+
+
+def _on_numpy(graph: Graph, values: Sequence[Value]) -> list[Value]:
+    with untraced(), np.errstate(all="ignore"):
+        return graph(*[np.asarray(concrete(x))[()] for x in values])
+
+
+def run_watched(compiled: Any, values: Sequence[Value], watch: NanWatch) -> list[Value]:
+    """``compiled(*values)``, under ``nans``."""
+    graph, captured = compiled.closure
+    if not _can_repeat(graph) and not any(isinstance(x, Tracer) for x in [*captured, *values]):
+        watch.release(outputs := _on_numpy(graph, [*captured, *values]))
+        return [np.array(x) for x in outputs]
+    kept = [np.array(concrete(with_weak(x, False))) for x in values]  # the results may overwrite some
+
+    def search() -> None:
+        if _can_repeat(graph):
+            watch.release(_on_numpy(_only_checks(graph), [*captured, *kept]))
+
+    try:
+        outputs = compiled(*values)
+    except (RuntimeError, np.linalg.LinAlgError) as error:
+        if not miss_of(error):
+            search()
+        raise
+    with np.errstate(all="ignore"):
+        is_spoilt = any(map(has_nan, outputs))
+    if is_spoilt:
+        search()
+    return outputs
+
+
+def origin_of_non_finite(closure: Closure, values: Sequence[Value]) -> Origin | None:
+    """Where a NaN or else an infinity among the results arises, if that is found soon. It has no effects."""
+    if not _can_repeat(closure.graph):
+        return None
+    with setting(state, "nans", watch := NanWatch(_PATIENCE)):
+        try:
+            outputs = _on_numpy(_only_checks(closure.graph), [*closure.captured, *values])
+        except Exception:
+            return None
+    return watch.origin_in(outputs[:1]) or watch.origin_in(outputs) or watch.infinity
