@@ -1,18 +1,16 @@
 """What can be said of the GPU's models without a GPU: their kernels, the bytes that those move, and their registers."""
 
-from unittest import mock
-
 import numpy as np
 
 import flatgrad as fg
 from benchmarks import ptxas, table
 from benchmarks.rows import GPU_MODELS
 from benchmarks.workloads import lorenz, models, programs
+from flatgrad.ad.compiler import target
 from flatgrad.ad.compiler.cuda.executable import CompiledForGpu
 from flatgrad.ad.compiler.cuda.repeats import RepeatStep
 from flatgrad.ad.compiler.cuda.rows import estimates
 from flatgrad.ad.compiler.kernels.program import CallStep, LoopStep, ProductStep, walk
-from flatgrad.ad.core import state
 from flatgrad.ad.python.guards.history import Inputs, TraceHistory
 from flatgrad.ad.python.paths import PathStage
 from flatgrad.ad.transforms.arguments import JitArguments
@@ -21,7 +19,7 @@ from flatgrad.ad.transforms.recording import JitRecording
 
 def compiled_for_gpu(f, *args):
     """From arguments on the host."""
-    with mock.patch.object(state, "is_for_gpu", True):
+    with target.aiming_at(target.GPU):
         recording = JitRecording(
             JitArguments(fg.jit(f), args, {}), PathStage((), True), TraceHistory(), Inputs.NONE, by_value=True
         )

@@ -88,7 +88,6 @@ class _ThreadState(threading.local):
         self.loops: dict[tuple[str, str], str] | None = None  # by line and subject: what became of each loop
         self.unrolling: str | None = None  # which Python loop is being unrolled, and why
         self.layout_uses = 0  # how often something has been done that may depend on the order of axes in memory
-        self.is_for_gpu = False  # whether jit's arguments are there, which may decide between forms that agree
         self.is_jit_off = os.environ.get("FLATGRAD_JIT") == "0"
         self.nans: Any = None  # a NanWatch of primitives/nans.py, under debug.nans
 

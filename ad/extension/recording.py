@@ -1,12 +1,11 @@
 """Functions whose closed-over arrays are in the open, and pullbacks that are written by hand."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import TypeVar, cast
 
 import numpy as np
 
-from flatgrad.ad.compiler.kernels.program import SMALL_IN_LOOP
+from flatgrad.ad.compiler.graph import unrolling
 from flatgrad.ad.core import Tracer, concrete, is_concrete, or_zeros, state, tree
 from flatgrad.ad.core.graph import Graph, select, stage, without_effects
 from flatgrad.ad.core.tape import vjp_flat
@@ -17,9 +16,7 @@ from flatgrad.ad.numpy.boundary import Flat, to_user, to_value
 from flatgrad.ad.numpy.functions.creation import asarray
 from flatgrad.ad.numpy.handle import TracedArray, unwrap, wrap
 from flatgrad.ad.primitives import sorting
-from flatgrad.ad.primitives.control.loop import loop
 from flatgrad.ad.primitives.elementwise import scale
-from flatgrad.ad.primitives.products import matmul
 
 Operands = TypeVar("Operands")
 Result = TypeVar("Result")
@@ -30,23 +27,12 @@ def is_tracing() -> bool:
     return bool(state.traces)
 
 
-def is_short(f: Callable[[], Array], operations: int) -> bool:
-    """Whether a graph is being recorded, and ``f`` would add at most so many operations to it, none a product."""
+def is_worth_unrolling(f: Callable[[], Array], iterations: int, size: int) -> bool:
+    """Whether a graph is being recorded in which a loop is better written out. Each of its iterations calls ``f``,
+    and fills a row of this size."""
     if state.stage is None:
         return False
-    nodes = stage(lambda: [to_value(f())], []).graph.nodes
-    return len(nodes) <= operations and not any(node.graphs or node.primitive is matmul for node in nodes)
-
-
-def takes_launches(f: Callable[[], Array], operations: int) -> bool:
-    """Whether a graph is being recorded for a GPU, and ``f`` would add at most so many operations to it, none a
-    loop, on arrays so large that a loop around it cannot be one kernel."""
-    if state.stage is None or not state.is_for_gpu:
-        return False
-    nodes = list(stage(lambda: [to_value(f())], []).graph.walk())
-    sizes = (math.prod(var.shape) for node in nodes for var in node.outputs)
-    is_straight = not any(node.primitive is loop for node in nodes)
-    return len(nodes) <= operations and is_straight and any(size > SMALL_IN_LOOP for size in sizes)
+    return unrolling.pays(lambda: stage(lambda: [to_value(f())], []).graph, iterations, size)
 
 
 def is_known(x: Array) -> bool:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from flatgrad.ad.compiler import target
 from flatgrad.ad.compiler.pipeline import compile_for
 from flatgrad.ad.core import ArrayType, escaped, state, tree, type_of
 from flatgrad.ad.core.device import Resident, is_cupy, is_traced, require_one_device
@@ -17,6 +18,7 @@ from flatgrad.ad.core.garbage import collected_rarely
 from flatgrad.ad.core.graph import Atom, Closure
 from flatgrad.ad.core.history import count_decisions
 from flatgrad.ad.core.replay import EffectLog
+from flatgrad.ad.core.scoping import setting
 from flatgrad.ad.core.types import Value
 from flatgrad.ad.numpy.boundary import Flat, to_value
 from flatgrad.ad.primitives.effects import Guard, Miss, check, miss_of
@@ -48,15 +50,12 @@ class Variant:
 
     def __init__(self, recording: JitRecording, stage: paths.PathStage) -> None:
         call, reads = recording.call, recording.reads
-        is_for_gpu = any(map(is_cupy, call.leaves)) or (reads.is_nested and state.is_for_gpu)
-        self.plans = PlanLedger(call.structure, tied=is_for_gpu or reads.is_nested)
+        aim = target.GPU if any(map(is_cupy, call.leaves)) else target.current() if reads.is_nested else target.CPU
+        self.plans, reads.uploads = PlanLedger(call.structure, tied=aim.is_gpu or reads.is_nested), aim.is_gpu
         self.loops: dict[tuple[str, str], str] = {}
-        outer, layout_uses, decisions = (state.loops, state.is_for_gpu), state.layout_uses, count_decisions()
-        state.loops, state.is_for_gpu = self.loops, is_for_gpu
-        try:
+        layout_uses, decisions = state.layout_uses, count_decisions()
+        with setting(state, "loops", self.loops), target.aiming_at(aim):
             recording.run(self.plans)
-        finally:
-            state.loops, state.is_for_gpu = outer
         closure, writes = self.plans.close(recording.closure), recording.writes
         self.enter, self.leave, self.structure = recording.enter, recording.leave, recording.structure
         self.watch, self.enter_quickly = reads.watch, recording.enter_quickly

@@ -1,21 +1,19 @@
 """The methods: each is a table of coefficients, and a way to compute the stages k_i of one step."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 import numpy as np
 
 from flatgrad.ad import asarray, cond, fori_loop
-from flatgrad.ad.extension import Array, is_short, takes_launches
+from flatgrad.ad.extension import Array, is_worth_unrolling
 from flatgrad.ode import dop853
 from flatgrad.ode.dense import TimeStep
 from flatgrad.ode.system import System
 
 _CHECKED = 0.4  # the fraction of a Rosenbrock step at which its dense output is tested
-_FEW_UNKNOWNS, _FEW_STAGES, _FEW_OPERATIONS = 12, 7, 80  # up to which the stages are written out
-_OPERATIONS_ON_GPU = 200  # the same for a wide system there, where each trip of a loop costs a dozen launches
 
 
 def _lower_triangle(*rows: Sequence[float]) -> np.ndarray:
@@ -77,16 +75,10 @@ class RungeKutta(Solver):
             k[i] = cond((i > 0) | stale, lambda: system.carried(self._evaluate(system, t, u, h, i, k)), lambda: first)
             return k
 
-        if self._is_worth_writing_out(lambda: system.f(t, u[: system.driving]), u.size):
+        if is_worth_unrolling(lambda: system.f(t, u[: system.driving]), len(self.c), u.size):
             return self._written_out(system, t, u, h, first, stale)
         k = np.zeros_like(asarray(u), shape=(len(self.c), u.size))
         return self._proposal(t, u, h, fori_loop(0, len(self.c), stage, k))
-
-    def _is_worth_writing_out(self, f: Callable[[], Array], unknowns: int) -> bool:
-        if len(self.c) > _FEW_STAGES:
-            return False
-        is_small = unknowns <= _FEW_UNKNOWNS and is_short(f, _FEW_OPERATIONS)
-        return is_small or takes_launches(lambda: np.broadcast_to(f(), (len(self.c), unknowns)), _OPERATIONS_ON_GPU)
 
     def _written_out(self, system: System, t: Array, u: Array, h: Array, first: Array, stale: Array) -> Proposal:
         """A copy of f for each stage keeps them all in registers, and skips the zeros of the tables."""

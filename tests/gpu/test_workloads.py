@@ -67,7 +67,7 @@ def test_it_gives_the_result_of_the_cpu_in_two_launches_and_one_read(cupy, name)
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("error:.*the host")
+@pytest.mark.filterwarnings("error:(?!psi).*the host")  # garch takes the digamma of one number
 @pytest.mark.parametrize("row", [row for row in PROGRAMS if row.name != "topopt"], ids=lambda row: row.name)
 def test_a_plain_program_gives_the_result_of_the_cpu(cupy, row):
     """All but the one with a sparse solve."""

@@ -12,7 +12,6 @@ from flatgrad.ad.compiler.cuda.rows.fusion import fuse_bands, fuse_rows
 from flatgrad.ad.compiler.cuda.rows.step import RowStep
 from flatgrad.ad.compiler.cuda.schedule.teams import collides, is_for_one_thread
 from flatgrad.ad.compiler.kernels.program import (
-    SMALL_IN_LOOP,
     WORLD,
     Block,
     BranchStep,
@@ -24,6 +23,7 @@ from flatgrad.ad.compiler.kernels.program import (
     ProductStep,
     Step,
 )
+from flatgrad.ad.compiler.target import SMALL_IN_LOOP
 
 _SMALL = 32  # elements up to which one thread is as quick as a launch
 _TEAM = 32  # how many times as many a team takes

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from flatgrad.ad.compiler import target
 from flatgrad.ad.compiler.graph import cost
 from flatgrad.ad.compiler.graph.privatise import SMALL
 from flatgrad.ad.compiler.graph.rewriting import Rewriter, UnsuitedError, values_of
@@ -228,7 +229,7 @@ def as_map(graph: Graph, constants: Values, stacks: Values, miss: Miss | None) -
     work, shared = count * cost.work(rest), sum(x.size for x, flag in zip(whole, batched, strict=True) if not flag)
     if shared > _SPARSE * work:  # the adjoint would go through all that is shared
         raise UnsuitedError
-    if not (work >= _WORTH_THREADS or state.is_for_gpu or cost.suits_lanes(member, batched)):
+    if not (work >= _WORTH_THREADS or target.current().is_gpu or cost.suits_lanes(member, batched)):
         raise UnsuitedError
 
     def run(*own: Value) -> list[Value]:

@@ -12,7 +12,6 @@ from flatgrad.ad.compiler.kernels import concatenations, operations, rotations
 from flatgrad.ad.compiler.kernels.concatenations import Concatenation
 from flatgrad.ad.compiler.kernels.program import (
     MOST_REPEATED,
-    SMALL_IN_LOOP,
     Block,
     BranchStep,
     Buffer,
@@ -25,6 +24,7 @@ from flatgrad.ad.compiler.kernels.program import (
     Step,
     View,
 )
+from flatgrad.ad.compiler.target import SMALL_IN_LOOP
 from flatgrad.ad.core import ArrayType, shapes, type_of
 from flatgrad.ad.core.errors import SourceLine
 from flatgrad.ad.core.graph import Atom, Graph, Node, Var, variables

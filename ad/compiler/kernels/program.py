@@ -139,7 +139,6 @@ class Op:
 
 
 MANY_TRIPS = 10_000  # what is assumed of a loop of unknown length
-SMALL_IN_LOOP = 4096  # elements up to which a GPU runs a whole loop in one kernel
 MOST_REPEATED = 5000  # launches of one loop, up to which a GPU records it trip by trip
 _EVERYWHERE = (-math.inf, math.inf)
 Extents = dict[Buffer, tuple[float, float]]

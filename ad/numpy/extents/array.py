@@ -14,8 +14,16 @@ from flatgrad.ad.core.graph import Closure, stage
 from flatgrad.ad.core.shapes import inverse, reshaped, transposed
 from flatgrad.ad.core.types import Array, Params, Shape, Value, Values
 from flatgrad.ad.numpy.boundary import to_user, to_value
-from flatgrad.ad.numpy.extents.lengths import Element, as_value, bound, counter_of, has_bound, is_traced, require_equal
-from flatgrad.ad.numpy.extents.sweeps import tabulated
+from flatgrad.ad.numpy.extents.lengths import (
+    Element,
+    as_value,
+    bound,
+    counter_of,
+    has_bound,
+    is_traced,
+    require_equal,
+    sweep,
+)
 from flatgrad.ad.numpy.functions.indexing import Selection
 from flatgrad.ad.numpy.handle import Storage, TracedArray
 from flatgrad.ad.numpy.integers import Integer, least, same
@@ -47,7 +55,7 @@ class Formula:
             current, state.stage = state.stage, self.home
             try:
                 of = type_of(self.element.graph.outputs[0])
-                value = tabulated(lambda *i: self.element(*i)[0], lengths, list(map(bound, lengths)), of)
+                value = sweep(lengths).tabulated(lambda *i: self.element(*i)[0], list(map(bound, lengths)), of)
                 self.buffer = TracedArray(transposed(value, inverse(order)))
             finally:
                 state.stage = current
@@ -165,7 +173,7 @@ class RunTimeArray(NDArrayOperatorsMixin):
             def one(k: Value) -> Value:
                 return element(*rest[:moving_before], as_value(least(k, length - 1)), *rest[moving_before:])
 
-            return np.moveaxis(tabulated(one, [size], [size], of), 0, axis - moving_before)
+            return np.moveaxis(sweep([size]).tabulated(one, [size], of), 0, axis - moving_before)
 
         return RunTimeArray.of(computed([*self.lengths[:axis], size, *self.lengths[axis + 1 :]], along, [self]))
 
@@ -199,7 +207,7 @@ class RunTimeArray(NDArrayOperatorsMixin):
         """The elements at the start of a buffer of this shape."""
         moving = [axis for axis, n in enumerate(self.lengths) if is_traced(n)]
         order = moving + [axis for axis in range(self.ndim) if axis not in moving]
-        value = tabulated(self.frozen(), self.moving, [sizes[axis] for axis in moving], self.element_type)
+        value = sweep(self.moving).tabulated(self.frozen(), [sizes[axis] for axis in moving], self.element_type)
         return transposed(value, inverse(order))
 
     def specialised(self, does: str) -> TracedArray:

@@ -8,18 +8,15 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from flatgrad.ad.core import ArrayType, is_inexact, zeros
+from flatgrad.ad.core import ArrayType, is_inexact
 from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.shapes import broadcasted
-from flatgrad.ad.core.types import AxisLike, DTypeLike, Value, Values
+from flatgrad.ad.core.types import AxisLike, DTypeLike, Value
 from flatgrad.ad.numpy.boundary import to_user, to_value
 from flatgrad.ad.numpy.extents.array import TABLE, Line, RunTimeArray, computed, unsupported
-from flatgrad.ad.numpy.extents.chunks import wants_chunks
-from flatgrad.ad.numpy.extents.lengths import as_value, bound, count_of, is_traced, over, require_equal
-from flatgrad.ad.numpy.extents.products import has_long_rows, weighted_rows
+from flatgrad.ad.numpy.extents.lengths import as_value, bound, count_of, has_bound, is_traced, require_equal, sweep
 from flatgrad.ad.numpy.extents.stores import store
 from flatgrad.ad.numpy.extents.subscripts import assign, nonzero
-from flatgrad.ad.numpy.extents.sweeps import folded
 from flatgrad.ad.numpy.functions.creation import asarray
 from flatgrad.ad.numpy.handle import TracedArray
 from flatgrad.ad.numpy.integers import Fact, Integer, fact_of, greatest, integer, same, with_fact
@@ -90,7 +87,8 @@ def _reduced(a: Either, axis: AxisLike, keepdims: bool, ufunc: np.ufunc, dtype: 
             value = converted(element(*[at[k] for k in moving]), wide)
             return ufunc.reduce(value, inner, wide) if inner else value
 
-        total = folded(part, [a.lengths[k] for k in looped], ufunc, ArrayType(sample.shape, wide))
+        lengths = [a.lengths[k] for k in looped]
+        total = sweep(lengths).folded(part, ufunc, ArrayType(sample.shape, wide)) if lengths else part()
         return converted(total, sample.dtype)
 
     found = computed([n for k, n in enumerate(a.lengths) if k not in axes], result, [a], keep=bool(looped))
@@ -180,33 +178,36 @@ def _extreme(better: np.ufunc, a: Either, axis: int | None = None) -> Either:
     a = _vector(a, "searches")
     element, error = a.frozen(), ValueError(f"{user_line()}: attempt to get the extreme of an empty sequence")
     require(as_value(a.lengths[0] > 0), lambda member: error)
-
-    def body(at: Values, carry: Values) -> Values:
-        new, (best, place) = element(*at), carry
-        wins = better(new, best) | ((new != new) & (best == best))
-        return [where(wins, new, best), where(wins, at[0], place)]
-
-    if wants_chunks(a.lengths):
-        is_best = (a == (np.max if better is np.greater else np.min)(a)) | (a != a)
-        place = to_value(np.min(np.where(is_best, arange(0, a.lengths[0], 1), a.size)))
-    else:
-        place = over(a.lengths, body, [element(as_value(0)), as_value(0)])[1]
+    place = sweep(a.lengths).place_of_extreme(element, better, a.dtype)
     return to_user(with_fact(place, Fact.between(0, fact_of(a.lengths[0]).high - 1)))
 
 
 @_for(np.cumsum)
 def cumsum(a: Either, axis: int | None = None) -> Either:
     a = _vector(a, "accumulates over")
-    if wants_chunks(a.lengths):
-        return RunTimeArray.of(np.cumsum(TracedArray(a.padded((bound(a.lengths[0]),)))), a.lengths)
     element, dtype = a.frozen(), np.cumsum(np.ones(1, a.dtype)).dtype
+    sums = sweep(a.lengths).running_sums(lambda k: converted(element(k), dtype), bound(a.lengths[0]), dtype)
+    return RunTimeArray.of(TracedArray(sums), a.lengths)
 
-    def body(at: Values, carry: Values) -> Values:
-        total = carry[0] + converted(element(*at), dtype)
-        return [total, scatter(carry[1], total, *at, axes=(0,), add=False)]
 
-    blank = zeros(a.element_type._replace(shape=(bound(a.lengths[0]),), dtype=dtype))
-    return RunTimeArray.of(TracedArray(over(a.lengths, body, [dtype.type(0), blank])[1]), a.lengths)
+def _has_long_rows(matrix: RunTimeArray) -> bool:
+    """Whether the rows lie along the memory, and have a run-time length."""
+    memory, (down, along) = matrix.memory, matrix.lines
+    is_stored = memory is not None and down.axis is not None and along.axis == memory.ndim - 1
+    return is_stored and is_traced(along.length) and has_bound(along.length) and bound(along.length) >= 16
+
+
+def _weighted_rows(vector: RunTimeArray, matrix: RunTimeArray) -> RunTimeArray:
+    """``vector @ matrix``, whose lengths have been checked."""
+    (count, width), dtype = matrix.lengths, np.result_type(vector.dtype, matrix.dtype)
+    traced = count + 0 * width  # so that an element is one number
+    weight, element = (
+        a.with_lines([a.lines[0]._replace(length=traced), *a.lines[1:]]).frozen() for a in (vector, matrix)
+    )
+    total = sweep([count, width]).weighted_rows(
+        lambda i: converted(weight(i), dtype), lambda i, j: converted(element(i, j), dtype), bound(width), dtype
+    )
+    return RunTimeArray.of(TracedArray(total), [width])
 
 
 @_for(np.matmul)
@@ -221,8 +222,8 @@ def matmul(a: Either, b: Either) -> Either:
         if is_traced(left) and is_traced(right):
             b = b.with_lines([ln._replace(length=left) if k == inner else ln for k, ln in enumerate(b.lines)])
     for vector, matrix in ((a, b), (b, transpose(a))):
-        if vector.ndim == 1 and matrix.ndim == 2 and has_long_rows(matrix) and not wants_chunks(matrix.moving):
-            return weighted_rows(vector, matrix)
+        if vector.ndim == 1 and matrix.ndim == 2 and _has_long_rows(matrix):
+            return _weighted_rows(vector, matrix)
     if b.ndim == 1:
         return np.sum(elementwise(np.multiply, a, b), -1, np.result_type(a.dtype, b.dtype))
     columns = b if a.ndim == 1 else b[..., None, :, :]

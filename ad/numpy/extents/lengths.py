@@ -6,11 +6,11 @@ from typing import TypeGuard
 
 import numpy as np
 
+from flatgrad.ad.compiler.graph import sweeps
 from flatgrad.ad.core import Tracer, concrete, refuse, state, with_weak
 from flatgrad.ad.core.errors import user_line
-from flatgrad.ad.core.types import Shape, Value, Values
+from flatgrad.ad.core.types import Shape, Value
 from flatgrad.ad.numpy.integers import Fact, Integer, fact_of, greatest, integer, least, with_fact, within
-from flatgrad.ad.primitives.control.loop import TRUE, Trip, run_loop
 from flatgrad.ad.primitives.effects import Guard, Miss, in_member, require
 from flatgrad.ad.primitives.elementwise import where
 
@@ -118,17 +118,6 @@ def require_equal(found: Integer, wanted: Integer, or_one: bool = False) -> None
     require(as_value(ok), error, as_value(found), as_value(wanted))
 
 
-def over(lengths: Sequence[Integer], body: Callable[[Values, Values], Values], start: Values) -> Values:
-    """The carry after ``carry = body(indices, carry)`` at every index, in C order."""
-
-    def nest(indices: Values, carry: Values) -> Values:
-        if len(indices) == len(lengths):
-            return body(indices, carry)
-        length = lengths[len(indices)]
-
-        def trip(i: Value, inner: Values, _: Values) -> Trip:
-            return TRUE, nest([*indices, counter_of(i, length)], inner), []
-
-        return run_loop(trip, as_value(length), carry).carry
-
-    return nest([], start)
+def sweep(lengths: Sequence[Integer], sizes: Sequence[int] | None = None) -> sweeps.Sweep:
+    """Every index below these lengths, for which the compiler makes the loops. ``sizes`` bound them."""
+    return sweeps.planned(lengths, sizes or [bound(n) if has_bound(n) else None for n in lengths], counter_of)

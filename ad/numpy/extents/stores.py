@@ -1,33 +1,21 @@
 """Writing through a view of run-time length."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from flatgrad.ad.compiler.graph.sweeps import Store
 from flatgrad.ad.core.shapes import broadcasted, inverse, reshaped, transposed
 from flatgrad.ad.core.types import Shape, Value, Values
 from flatgrad.ad.numpy.boundary import to_value
 from flatgrad.ad.numpy.extents.array import RunTimeArray
-from flatgrad.ad.numpy.extents.chunks import Chunk, Chunked, wants_chunks
-from flatgrad.ad.numpy.extents.lengths import Element, as_value, counter_of, is_traced
+from flatgrad.ad.numpy.extents.lengths import is_traced, sweep
 from flatgrad.ad.numpy.functions.indexing import Selection
 from flatgrad.ad.numpy.handle import fitted
-from flatgrad.ad.numpy.integers import INT64, Integer
-from flatgrad.ad.primitives.control.loop import TRUE, Trip, run_loop
+from flatgrad.ad.numpy.integers import INT64
 from flatgrad.ad.primitives.elementwise import converted
-
-
-def _sequence(element: Element, lengths: Sequence[Integer], indices: Values) -> Value:
-    """Every element, in nested sequences."""
-    if not lengths:
-        return element(*indices)
-
-    def trip(i: Value, carry: Values, _: Values) -> Trip:
-        return TRUE, [], [_sequence(element, lengths[1:], [*indices, counter_of(i, lengths[0])])]
-
-    return run_loop(trip, as_value(lengths[0]), []).ys[0]
 
 
 def _places(target: RunTimeArray, whole: Shape, *indices: Value) -> Values:
@@ -38,19 +26,6 @@ def _places(target: RunTimeArray, whole: Shape, *indices: Value) -> Values:
         for axis, at in enumerate(target.locate(indices))
     ]
     return [broadcasted(converted(to_value(place), INT64), shape) for place in places]
-
-
-def _stored_in_chunks(
-    whole: Value, values: Chunked, places: Chunked, write: Callable[..., Value], reads_it: bool
-) -> Value:
-    def step(chunk: Chunk, carry: Values, ready: Values) -> tuple[Values, Values]:
-        return [write(chunk, *carry, *(ready or values(chunk)), places(chunk))], []
-
-    runs = list(values.runs())
-    saved = [run.loop(lambda chunk, *_: ([], values(chunk)), [])[1] if reads_it else [] for run in runs]
-    for run, ready in zip(runs, saved, strict=True):
-        (whole,), _ = run.loop(step, [whole], ready)
-    return whole
 
 
 def store(
@@ -78,28 +53,12 @@ def store(
         value = reshaped(fitted(value, shape, whole.dtype), tuple(selection.shape[axis] for axis in order))
         return selection.put(whole, transposed(value, inverse(order)), False, adds)
 
-    def nest(whole: Value, indices: Values, ready: Values) -> Value:
-        if len(indices) == len(lengths):
-            return write(whole, indices, ready)
-        length = lengths[len(indices)]
+    def value_at(*indices: Value) -> Value:
+        value: Any = element(*indices) if element else scalar
+        return fitted(combine(old(*indices), value) if combine and old else value, shape, memory.dtype)
 
-        def trip(i: Value, carry: Values, x: Values) -> Trip:
-            return TRUE, [nest(carry[0], [*indices, counter_of(i, length)], x)], []
-
-        return run_loop(trip, as_value(length), [whole], ready).carry[0]
-
-    def in_chunks(whole: Value) -> Value:
+    if memory.size:
         old = target.frozen() if combine and not adds else None
-
-        def values(*indices: Value) -> Values:
-            value: Any = element(*indices) if element else scalar
-            return [fitted(combine(old(*indices), value) if combine and old else value, shape, whole.dtype)]
-
-        places = Chunked(functools.partial(_places, target, whole.shape), lengths)
-        write = Chunk.added if adds else functools.partial(Chunk.written, may_repeat=may_repeat)
-        return _stored_in_chunks(whole, Chunked(values, lengths), places, write, overlaps or old is not None)
-
-    if memory.size and memory.ndim and wants_chunks(lengths):
-        memory.write(None, in_chunks(memory.value))
-    elif memory.size:
-        memory.write(None, nest(memory.value, [], [_sequence(element, lengths, [])] if overlaps and element else []))
+        places = functools.partial(_places, target, memory.shape)
+        parts = Store(write, element if overlaps else None, value_at, places, adds, overlaps or bool(old), may_repeat)
+        memory.write(None, sweep(lengths).stored(memory.value, parts))

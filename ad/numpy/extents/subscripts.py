@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,30 +12,27 @@ from flatgrad.ad.core.errors import NeedsValueError, user_line
 from flatgrad.ad.core.shapes import broadcasted, inverse, reshaped, transposed
 from flatgrad.ad.core.types import Array, Shape, Value, Values
 from flatgrad.ad.numpy.extents.array import TABLE, Line, RunTimeArray, computed, unsupported
-from flatgrad.ad.numpy.extents.chunks import numbers_below, wants_chunks
 from flatgrad.ad.numpy.extents.lengths import (
     Element,
     as_value,
     bound,
     has_bound,
     is_traced,
-    over,
     position,
     require_equal,
     sliced,
     step_of,
+    sweep,
 )
 from flatgrad.ad.numpy.extents.stores import store
 from flatgrad.ad.numpy.handle import Hop, TracedArray, fitted
 from flatgrad.ad.numpy.integers import INT64, Fact, Integer, fact_of, integer, same, with_fact, within
-from flatgrad.ad.primitives.control.branch import run_cond
 from flatgrad.ad.primitives.effects import Guard, in_member, require
-from flatgrad.ad.primitives.elementwise import converted, where
+from flatgrad.ad.primitives.elementwise import converted
 from flatgrad.ad.primitives.indexing import gather, scatter
-from flatgrad.ad.primitives.scans import RUNNING
 
 Entry = Any  # of an index: None, a slice, a number or an array
-_BLOCK, _MANY_BLOCKS = 64, 4  # of a mask
+_BOOL = np.dtype(bool)
 
 
 def _is_traced(x: object) -> bool:
@@ -68,25 +65,10 @@ def nonzero(mask: Array | RunTimeArray) -> tuple[RunTimeArray, ...]:
     narrow = np.dtype(np.int32) if max(sizes, default=0) < 2**31 else INT64
     value = source.value if source is not None else None
     element = array.frozen() if value is None else lambda *at: gather(value, *_spots(array, at), axes=_all(value))
-
-    def body(indices: Values, carry: Values) -> Values:
-        count, *buffers = carry
-        chosen = converted(converted(element(*indices), np.dtype(bool)), INT64)
-        pairs = zip(buffers, indices, strict=True)
-        return [
-            count + chosen,
-            *(scatter(buffer, converted(i, narrow), count, axes=(0,), add=False) for buffer, i in pairs),
-        ]
-
     if not room:
         return tuple(RunTimeArray.of(np.zeros(0, INT64)) for _ in sizes)
-    start = [as_value(0), *[zeros(ArrayType((room,), narrow))] * array.ndim]
-    if wants_chunks(lengths):
-        count, *buffers = _all_at_once(array.padded(tuple(sizes)) if array.moving else array.frozen()(), narrow)
-    elif type(mask) is TracedArray and sizes[-1] >= _MANY_BLOCKS * _BLOCK:
-        count, *buffers = _where_any(converted(mask.value, np.dtype(bool)), body, start)
-    else:
-        count, *buffers = over(lengths, body, start)
+    whole = None if array.moving else converted(array.frozen()(), _BOOL)
+    count, *buffers = sweep(lengths, sizes).positions(lambda *at: converted(element(*at), _BOOL), whole, room, narrow)
     count = with_fact(count, Fact.between(0, room))
 
     def positions(buffer: Value, size: int) -> RunTimeArray:
@@ -97,39 +79,6 @@ def nonzero(mask: Array | RunTimeArray) -> tuple[RunTimeArray, ...]:
     if type(mask) is TracedArray and _is_traced(mask):
         mask.value.fact = state.stage, tuple(array.copy() for array in found)  # type: ignore[attr-defined]
     return found
-
-
-def _all_at_once(mask: Value, dtype: np.dtype) -> Values:
-    """The count, and the positions on each axis. Those of the false elements follow, so that no two writes collide."""
-    chosen, numbers = converted(reshaped(mask, (mask.size,)), np.dtype(bool)), numbers_below(mask.size)
-    so_far = RUNNING[np.add](converted(chosen, numbers.dtype))
-    ranks = converted(where(chosen, so_far - 1, so_far[-1] + numbers - so_far), INT64)
-    flat = scatter(zeros(ArrayType((mask.size,), numbers.dtype)), numbers, ranks, axes=(0,), add=True)
-    on_axes = (
-        [flat // math.prod(mask.shape[axis + 1 :]) % n for axis, n in enumerate(mask.shape)]
-        if mask.ndim > 1
-        else [flat]
-    )
-    return [converted(so_far[-1], INT64), *(converted(positions, dtype) for positions in on_axes)]
-
-
-def _where_any(mask: Value, body: Callable[[Values, Values], Values], start: Values) -> Values:
-    """As ``over`` a mask's shape, but for the blocks of its last axis in which nothing is true."""
-    *outer, length = mask.shape
-    blocks, rest = divmod(length, _BLOCK)
-    has_any = mask[..., : length - rest].reshape(*outer, blocks, _BLOCK).sum(-1, np.float32) > 0  # quicker than any
-
-    def run(row: Values, first: Integer, count: int, carry: Values) -> Values:
-        return over([count], lambda k, inner: body([*row, first + k[0]], inner), carry) if count else carry
-
-    def each_row(row: Values, carry: Values) -> Values:
-        def block(k: Values, inner: Values) -> Values:
-            is_needed = gather(has_any, *row, *k, axes=_all(has_any))
-            return run_cond(is_needed, lambda: run(row, k[0] * _BLOCK, _BLOCK, inner), lambda: list(inner))
-
-        return run(row, length - rest, rest, over([blocks], block, carry))
-
-    return over(outer, each_row, start)
 
 
 def _all(value: Value) -> Shape:

@@ -6,12 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from flatgrad.ad.core import state
 from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.types import Scalar, Shape, Value, Values
 from flatgrad.ad.numpy.boundary import to_user, to_value
 from flatgrad.ad.numpy.extents import RunTimeArray
-from flatgrad.ad.numpy.extents.lengths import bound, has_bound, over
+from flatgrad.ad.numpy.extents.lengths import bound, has_bound, sweep
 from flatgrad.ad.primitives.control.branch import run_cond
 from flatgrad.ad.primitives.effects import Guard, in_member, require
 from flatgrad.ad.primitives.elementwise import converted, stop_gradient
@@ -80,10 +79,8 @@ def _of_traced_length(array: RunTimeArray) -> Value:
         low, lost = _sum_and_error(carry[1], error)
         return [high, low, carry[2] + np.abs(lost)]
 
-    if state.is_for_gpu and has_bound(length):
-        return of_buffer()[0]
     with np.errstate(all="ignore"):
-        high, low, lost = over([length], add, [np.zeros(())[()]] * 3)
+        high, low, lost = sweep([length]).in_turn(add, [np.zeros(())[()]] * 3)
         total, margin = high + low, np.where(lost == 0, 0, 2 * lost + np.abs(low) * 2.0**-52)
         is_settled = (high + (low - margin) == high + (low + margin)) & np.isfinite(total)
     if has_bound(length):

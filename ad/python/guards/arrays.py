@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from flatgrad.ad.core import heap, refuse, state, type_of
+from flatgrad.ad.core import heap, refuse, type_of
 from flatgrad.ad.core.device import is_cupy
 from flatgrad.ad.core.dtypes import dtype_kind
 from flatgrad.ad.core.errors import SourceLine, here
@@ -85,6 +85,8 @@ def _is_traced_like(x: object, form: object) -> bool:
 
 
 class Arrays(Provenances):
+    uploads = False  # whether an input from the host would be copied to a device on every call
+
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self.held: dict[int, list[OuterArray]] = {}  # by the id of what owns their memory
@@ -171,7 +173,7 @@ class Arrays(Provenances):
 
     def beside_traced(self, view: Any) -> object:
         """What to give to a traced operation in place of an array."""
-        if type(view) is not np.ndarray or view.nbytes < LARGE or view.dtype.kind == "b" or state.is_for_gpu:
+        if type(view) is not np.ndarray or view.nbytes < LARGE or view.dtype.kind == "b" or self.uploads:
             return view
         held = next(iter(self._holding(view)), None)
         if held is None or held.saved is not None or not self._may_be_input(held, Inputs.ALL):

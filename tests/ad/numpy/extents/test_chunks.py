@@ -6,9 +6,10 @@ from as_written import recorded
 from oracles import assert_same
 
 import flatgrad as fg
-from flatgrad.ad.core import state
+from flatgrad.ad.compiler import target
+from flatgrad.ad.compiler.graph.sweeps import chunks
 from flatgrad.ad.numpy.boundary import to_user
-from flatgrad.ad.numpy.extents import chunks
+from flatgrad.ad.numpy.extents.lengths import sweep
 
 from .test_extents import CASES, A
 
@@ -46,8 +47,7 @@ def small_chunks(request, monkeypatch):
 
 def for_gpu(f):
     def call(*args):
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(state, "is_for_gpu", True)
+        with target.aiming_at(target.GPU):
             return recorded(f)(*args)
 
     return call
@@ -93,7 +93,7 @@ def test_tied_maxima_of_a_chunk_share_the_gradient(monkeypatch):
 @pytest.mark.parametrize("count", [0, 1, 200, 2000, 6250, 6251, 50_000])
 def test_the_lanes_follow_the_true_length(monkeypatch, count):
     def lanes(x, i):
-        runs = chunks.Chunked(lambda k: [k], x[:i].lengths).runs()
+        runs = chunks.Chunked(lambda k: [k], sweep(x[:i].lengths)).runs()
         return to_user(sum(run.trips * run.width for run in runs))
 
     monkeypatch.undo()

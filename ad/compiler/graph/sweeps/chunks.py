@@ -1,4 +1,4 @@
-"""Loops over run-time lengths for a GPU, which needs many elements on each trip.
+"""A sweep for a GPU, which needs many elements in each iteration.
 
 Wide chunks fill the card, and narrower ones take what is too little for those, so the cost follows the true length.
 The lanes that a chunk has to spare repeat its real elements. They therefore read nothing that is out of bounds.
@@ -7,23 +7,23 @@ The lanes that a chunk has to spare repeat its real elements. They therefore rea
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from flatgrad.ad.compiler.kernels.program import SMALL_IN_LOOP
-from flatgrad.ad.core import state
+from flatgrad.ad.compiler.graph.sweeps.serial import INT64, ZERO, Element, Store, Sweep, combining, reduction_start
+from flatgrad.ad.compiler.target import SMALL_IN_LOOP
+from flatgrad.ad.core import ArrayType, state, with_weak, zeros
 from flatgrad.ad.core.batch import Batch, batch_flat
 from flatgrad.ad.core.graph import Closure, Graph, Node, stage
 from flatgrad.ad.core.shapes import broadcasted, reshaped
 from flatgrad.ad.core.types import Shape, Value, Values
-from flatgrad.ad.numpy.extents.lengths import as_value, bound, counter_of, has_bound
-from flatgrad.ad.numpy.integers import INT64, Integer
 from flatgrad.ad.primitives.control.loop import INDEX, TRUE, Trip, run_loop
 from flatgrad.ad.primitives.effects import ErrorMaker, Guard, check
-from flatgrad.ad.primitives.elementwise import converted, where
+from flatgrad.ad.primitives.elementwise import converted, stop_gradient, where
 from flatgrad.ad.primitives.indexing import scatter
+from flatgrad.ad.primitives.scans import RUNNING
 
 FEWEST = 64  # elements from which chunks pay
 _NARROW, _WIDE = 128, 2**22  # elements
@@ -98,9 +98,9 @@ class ChunkRun(NamedTuple):
 class Chunked:
     """A function of one index for each of some lengths, recorded so that it takes whole chunks."""
 
-    def __init__(self, f: Callable[..., Values], lengths: Sequence[Integer]) -> None:
-        graph, captured = stage(lambda *at: f(*map(counter_of, at, lengths)), [INDEX] * len(lengths))
-        self._closure, self._lengths = Closure(_naming_no_lane(graph), captured), lengths
+    def __init__(self, f: Callable[..., Values], sweep: Sweep) -> None:
+        graph, captured = stage(lambda *at: f(*map(sweep.counter, at, sweep.lengths)), [INDEX] * len(sweep.lengths))
+        self._closure, self._sweep = Closure(_naming_no_lane(graph), captured), sweep
         made = [var for node in graph.walk() if not (node.primitive.view or node.graphs) for var in node.outputs]
         self._size = max(1, *(math.prod(atom.shape) for atom in [*made, *graph.outputs]))
 
@@ -109,9 +109,10 @@ class Chunked:
 
     def runs(self) -> Iterator[ChunkRun]:
         """The members of a ``vmap`` share the card, and get only narrow chunks, as does a length with no bound."""
-        lengths = [converted(as_value(n), INT64) for n in self._lengths]
-        total, first, narrow = math.prod(lengths), as_value(0), max(_NARROW // self._size, 1)
-        most = math.prod(map(bound, self._lengths)) if all(map(has_bound, self._lengths)) else narrow
+        lengths = [converted(with_weak(n, False), INT64) for n in self._sweep.lengths]
+        total, first, narrow = math.prod(lengths), ZERO, max(_NARROW // self._size, 1)
+        bounds = [bound for bound in self._sweep.bounds if bound is not None]
+        most = math.prod(bounds) if len(bounds) == len(lengths) else narrow
         widest = min(most, _WIDE // self._size)
         is_alone = not any(type(trace) is Batch for trace in state.traces)
         for width in (widest, widest // _EMPTIEST**2) if is_alone and widest * self._size > SMALL_IN_LOOP else ():
@@ -129,8 +130,65 @@ class Chunked:
         return start
 
 
-def wants_chunks(lengths: Sequence[Integer]) -> bool:
-    return state.is_for_gpu and math.prod(bound(n) if has_bound(n) else FEWEST for n in lengths) >= FEWEST
+class ChunkedSweep(Sweep):
+    def _filled(self, blank: Value, element: Element) -> Value:
+        elements = Chunked(lambda *at: [element(*at)], self)
+        return elements.fold(lambda chunk, whole, value: chunk.written(whole, value, chunk.indices), blank)
+
+    def folded(self, element: Element, ufunc: np.ufunc, of: ArrayType) -> Value:
+        (blank, start), combine = reduction_start(element, len(self.lengths), ufunc, of), combining(ufunc, of.dtype)
+
+        def step(chunk: Chunk, total: Value, value: Value) -> Value:
+            return combine(total, ufunc.reduce(value if blank is None else chunk.or_else(value, blank), 0, of.dtype))
+
+        return Chunked(lambda *at: [element(*at)], self).fold(step, start)
+
+    def stored(self, whole: Value, store: Store) -> Value:
+        if not whole.ndim:  # which no scatter can index
+            return super().stored(whole, store)
+        places, values = Chunked(store.places, self), Chunked(lambda *at: [store.value(*at)], self)
+        write = Chunk.added if store.adds else functools.partial(Chunk.written, may_repeat=store.may_repeat)
+
+        def step(chunk: Chunk, carry: Values, ready: Values) -> tuple[Values, Values]:
+            return [write(chunk, carry[0], (ready or values(chunk))[0], places(chunk))], []
+
+        runs = list(values.runs())
+        saved = [run.loop(lambda chunk, *_: ([], values(chunk)), [])[1] if store.reads_target else [] for run in runs]
+        for run, ready in zip(runs, saved, strict=True):
+            (whole,), _ = run.loop(step, [whole], ready)
+        return whole
+
+    def place_of_extreme(self, element: Element, better: np.ufunc, dtype: np.dtype) -> Value:
+        extreme = np.maximum if better is np.greater else np.minimum
+        best = self.folded(lambda k: stop_gradient(element(k)), extreme, ArrayType((), dtype))
+
+        def place_if_best(k: Value) -> Value:
+            own = element(k)
+            return where((own == best) | (own != own), k, np.int64(np.iinfo(INT64).max))
+
+        return self.folded(place_if_best, np.minimum, INDEX)
+
+    def running_sums(self, element: Element, size: int, dtype: np.dtype) -> Value:
+        return RUNNING[np.add](self.tabulated(element, [size], ArrayType((), dtype)))
+
+    def weighted_rows(self, weight: Element, element: Element, size: int, dtype: np.dtype) -> Value:
+        def column(j: Value) -> Value:
+            return self.along(0).folded(lambda i: weight(i) * element(i, j), np.add, ArrayType((), dtype))
+
+        return self.along(1).tabulated(column, [size], ArrayType((), dtype))
+
+    def positions(self, element: Element, mask: Value | None, room: int, dtype: np.dtype) -> Values:
+        """The indices of the false elements follow, so that no two writes collide."""
+        if mask is None:
+            sizes = [bound for bound in self.bounds if bound is not None]
+            mask = self.tabulated(element, sizes, ArrayType((), np.dtype(bool)))
+        chosen, numbers = reshaped(mask, (room,)), numbers_below(room)
+        so_far = RUNNING[np.add](converted(chosen, numbers.dtype))
+        ranks = converted(where(chosen, so_far - 1, so_far[-1] + numbers - so_far), INT64)
+        flat = scatter(zeros(ArrayType((room,), numbers.dtype)), numbers, ranks, axes=(0,), add=True)
+        on_axes = (flat // math.prod(mask.shape[axis + 1 :]) % n for axis, n in enumerate(mask.shape))
+        buffers = list(on_axes) if mask.ndim > 1 else [flat]
+        return [converted(so_far[-1], INT64), *(converted(own, dtype) for own in buffers)]
 
 
 def _without_lane(error: ErrorMaker, member: Shape, *values: object) -> BaseException:
