@@ -42,7 +42,7 @@ class FrontalFactors(Primitive):
 
     def routine(self, entries: ArrayType, stream: ArrayType, plan: FrontalPlan) -> Routine:
         scratch = (plan.stack + plan.widest**2) * entries.dtype.itemsize
-        return Routine("frontal.h", self.name, entries.dtype, (plan.count, plan.stack), scratch)
+        return Routine("frontal.h", self.name, entries.dtype, (plan.count, plan.stack, 0), scratch)
 
 
 def _eliminate(front: np.ndarray, w: int) -> list[np.ndarray]:
@@ -130,7 +130,7 @@ class FrontalSolve(Primitive):
 
     def routine(self, entries: ArrayType, *rest: ArrayType, plan: FrontalPlan, adjoint: bool) -> Routine:
         scratch = plan.widest * entries.dtype.itemsize
-        return Routine("frontal.h", self.name, entries.dtype, (plan.n, plan.count, int(adjoint)), scratch)
+        return Routine("frontal.h", self.name, entries.dtype, (plan.n, plan.count, int(adjoint), 0), scratch)
 
 
 frontal_factors, frontal_solve = FrontalFactors(), FrontalSolve()

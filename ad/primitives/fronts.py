@@ -10,11 +10,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from flatgrad.ad.core import garbage
+
 _SMALL = 8  # fronts merge up to this many rows whatever zeros that stores, since each has a fixed cost
 _ZEROS = 0.1  # the part of a larger front's factors that may be such zeros
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Front:
     pivots: list[int]
     below: set[int]
@@ -34,25 +36,28 @@ class Front:
 
 
 def _minimum_degree(rows: np.ndarray, columns: np.ndarray, n: int) -> np.ndarray:
-    """The position of each pivot. SciPy gives its ordering only with the factors of some matrix."""
+    """The position of each pivot. SciPy gives its ordering only with some factors, of which these are the cheapest."""
     from scipy import sparse
-    from scipy.sparse.linalg import splu
+    from scipy.sparse.linalg import spilu
 
     links = sparse.csc_array((np.ones(len(rows)), (rows, columns)), shape=(n, n))
     dominant = links + links.T + (2.0 * len(rows) + 1) * sparse.eye_array(n)
     options = {"permc_spec": "MMD_AT_PLUS_A", "diag_pivot_thresh": 0, "options": {"SymmetricMode": True}}
-    return np.asarray(splu(dominant.tocsc(), **options).perm_c, np.int64)
+    return np.asarray(spilu(dominant.tocsc(), drop_tol=1, fill_factor=1, **options).perm_c, np.int64)
 
 
 def _fronts(rows: np.ndarray, columns: np.ndarray, n: int) -> list[Front]:
     """For pivots in their natural order. Each front comes after its children, and a subtree lies together."""
-    fronts = [Front([j], set()) for j in range(n)]
-    for first, second in zip(np.minimum(rows, columns).tolist(), np.maximum(rows, columns).tolist(), strict=True):
-        fronts[first].below.add(second)
+    first, second = np.minimum(rows, columns), np.maximum(rows, columns)
+    by_pivot = np.argsort(first, kind="stable")
+    later, starts = second[by_pivot].tolist(), np.searchsorted(first[by_pivot], np.arange(n + 1)).tolist()
     waiting: list[list[Front]] = [[] for _ in range(n + 1)]
-    for j, front in enumerate(fronts):
-        front.below = front.below.union(*(child.below for child in waiting[j])) - {j}
-        for child in sorted(waiting[j], key=lambda child: -len(child.below)):
+    for j in range(n):
+        front = Front([j], set(later[starts[j] : starts[j + 1]]))
+        children, waiting[j] = sorted(waiting[j], key=lambda child: -len(child.below)), []
+        front.below.update(*(child.below for child in children))
+        front.below.discard(j)
+        for child in children:
             front.absorb(child)
         waiting[min(front.below, default=n)].append(front)
     order, stack = [], waiting[n]
@@ -60,6 +65,26 @@ def _fronts(rows: np.ndarray, columns: np.ndarray, n: int) -> list[Front]:
         order.append(stack.pop())
         stack += order[-1].children
     return order[::-1]
+
+
+def _stacked(fronts: list[Front]) -> tuple[np.ndarray, np.ndarray, int]:
+    """Where on a stack each front leaves its update, the number of its parent, and the size of the stack."""
+    numbers = {front: number for number, front in enumerate(fronts)}
+    addresses, parents, top, size = list[int](), [0] * len(fronts), 0, 0
+    for number, front in enumerate(fronts):
+        for child in front.children:
+            parents[numbers[child]], top = number, min(top, addresses[numbers[child]])
+        addresses.append(top)
+        top += len(front.below) ** 2
+        size = max(size, top)
+    return np.array(addresses), np.array(parents), size
+
+
+def _stream(*tables: tuple[np.ndarray, list[np.ndarray]]) -> np.ndarray:
+    """The rows of these tables, each given as its keys and its columns, by key and then in the order given."""
+    keys = np.concatenate([np.repeat(key, len(columns)) for key, columns in tables])
+    words = np.concatenate([np.stack(columns, -1) for _, columns in tables], axis=None)
+    return words[np.argsort(keys, kind="stable")].astype(np.int32)
 
 
 class FrontalPlan:
@@ -74,27 +99,33 @@ class FrontalPlan:
     def __init__(self, rows: np.ndarray, columns: np.ndarray, n: int) -> None:
         self.rows, self.columns, self.n = rows, columns, n
         position = _minimum_degree(rows, columns, n)
-        rows, columns, original = position[rows], position[columns], np.argsort(position)
-        fronts = _fronts(rows, columns, n)
-        owner, place = np.empty(n, np.int64), np.empty(n, np.int64)
-        for number, front in enumerate(fronts):
-            owner[front.pivots] = number
-        owners = owner[np.minimum(rows, columns)]
-        entries = np.split(np.argsort(owners, kind="stable"), np.cumsum(np.bincount(owners, minlength=len(fronts))))
-        assembly, sweep, addresses = [], [], dict[Front, int]()
-        self.count, self.size, self.widest, self.stack, top = len(fronts), 0, 0, 0, 0
-        for front, own in zip(fronts, entries, strict=False):
-            members = np.array(front.pivots + sorted(front.below))
-            w, m = len(front.pivots), len(members)
-            place[members] = np.arange(m)
-            addresses[front] = top = min((addresses[child] for child in front.children), default=top)
-            assembly.append(np.array([w, m, len(own), len(front.children), top]))
-            assembly.append(np.stack([own, place[rows[own]] * m + place[columns[own]]], -1).ravel())
-            assembly += [np.r_[len(c.below), addresses[c], place[sorted(c.below)]] for c in front.children]
-            sweep.append(np.r_[w, m, original[members], w, m])
-            top += (m - w) ** 2
-            self.size, self.widest, self.stack = self.size + 2 * w * m, max(self.widest, m), max(self.stack, top)
-        self.assembly, self.sweep = (np.concatenate(stream).astype(np.int32) for stream in (assembly, sweep))
+        with garbage.collected_rarely():
+            fronts = _fronts(position[rows], position[columns], n)
+            addresses, parents, self.stack = _stacked(fronts)
+        w, below, children = np.array([(len(f.pivots), len(f.below), len(f.children)) for f in fronts]).T
+        m, each, pivots = w + below, np.arange(len(fronts)), [j for front in fronts for j in front.pivots]
+        self.count, self.size, self.widest = len(fronts), int(2 * w @ m), int(m.max())
+        if max(self.stack, self.widest**2, len(rows)) >= 2**31:
+            raise MemoryError(f"the factors of this sparse matrix need a dense block of {self.widest} rows")
+        turn = np.argsort(pivots)  # fronts have merged, which moves pivots
+        holders, starts = np.repeat(each, m), np.cumsum(m) - m
+        members = np.sort(holders * n + turn[[j for front in fronts for j in (*front.pivots, *front.below)]])
+
+        def place(front: np.ndarray, row: np.ndarray) -> np.ndarray:
+            return np.searchsorted(members, front * n + row) - starts[front]
+
+        rows, columns = turn[position[rows]], turn[position[columns]]
+        owners = np.repeat(each, w)[np.minimum(rows, columns)]
+        entries = [np.arange(len(rows)), place(owners, rows) * m[owners] + place(owners, columns)]
+        is_below, is_child = np.arange(len(members)) - starts[holders] >= w[holders], below > 0
+        givers = holders[is_below]
+        self.assembly = _stream(
+            (each * self.count, [w, m, np.bincount(owners, minlength=self.count), children, addresses]),
+            (owners * self.count, entries),
+            ((parents * self.count + each)[is_child], [below[is_child], addresses[is_child]]),
+            (parents[givers] * self.count + givers, [place(parents[givers], members[is_below] % n)]),
+        )
+        self.sweep = _stream((each, [w, m]), (holders, [np.argsort(position)[pivots][members % n]]), (each, [w, m]))
 
 
 @functools.lru_cache(8)

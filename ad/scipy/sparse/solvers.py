@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from flatgrad.ad.core import ArrayType, Flags, Primitive, Shape, untraced
+from flatgrad.ad.core import ArrayType, Flags, Primitive, Shape, state, untraced
 from flatgrad.ad.core.dispatch import is_sparse
 from flatgrad.ad.core.errors import TraceError, user_line
+from flatgrad.ad.core.locks import cached_property
 from flatgrad.ad.core.shapes import add_values
 from flatgrad.ad.core.types import Array, ArrayLike, Cotangents, JvpResults, Params, Tangents, Value, Values, VjpResults
 from flatgrad.ad.numpy.boundary import Flat, to_user, to_value
@@ -21,6 +22,7 @@ from flatgrad.ad.scipy.sparse.array import MatrixLike, lift
 from flatgrad.ad.scipy.sparse.constructors import from_dense, is_plain
 from flatgrad.ad.scipy.sparse.pattern import SciPyMatrix
 from flatgrad.ad.scipy.sparse.products import as_columns, csr, from_columns, product, sampled
+from flatgrad.ad.scipy.sparse.unpivoted import Analysis, analyse
 
 
 class Stored(NamedTuple):
@@ -47,43 +49,62 @@ class Method:
         """The implicit derivative holds only at a solution."""
 
 
-def _same(a: Stored, b: Stored) -> bool:
-    return a.data.dtype == b.data.dtype and all(map(np.array_equal, a, b))
+class _Factors:
+    """The factors of one matrix, each kind made when it is first needed."""
+
+    def __init__(self, matrix: Stored, analysis: Analysis | None, permc_spec: str | None, strict: bool) -> None:
+        self.matrix, self.analysis, self.permc_spec, self.strict = matrix, analysis, permc_spec, strict
+        self.unpivoted = analysis and analysis.factor(matrix.data)
+
+    @cached_property
+    def pivoted(self) -> SciPyMatrix:
+        """None for a singular matrix."""
+        import scipy.sparse.linalg
+
+        try:
+            return scipy.sparse.linalg.splu(self.matrix.to_scipy().tocsc(), self.permc_spec)
+        except RuntimeError as error:
+            if self.strict or "singular" not in str(error):
+                raise
+            return None
+
+    def solve(self, b: np.ndarray, adjoint: bool) -> np.ndarray | None:
+        if self.unpivoted and (x := self.unpivoted(b, adjoint)) is not None:
+            return x
+        return self.pivoted and self.pivoted.solve(b, "H" if adjoint else "N")
 
 
 class Direct(Method):
-    """LU factorisation. The last factors are kept, and serve for as long as the matrix stays the same.
+    """LU factorisation. The last factors are kept, and serve for as long as the matrix stays the same. Compiled code
+    is likely to meet its pattern again, so it has that analysed, and pivots only where it must, until a pattern changes.
     A singular matrix is an error if ``strict``, and otherwise gives a warning and NaN."""
 
     def __init__(self, permc_spec: str | None, strict: bool = False) -> None:
         self.permc_spec, self.strict, self.line = permc_spec, strict, user_line()
-        self.last: tuple[Stored, SciPyMatrix] | None = None
+        self.analyses = state.stage is not None and str(permc_spec).upper() != "NATURAL"
+        self.last: _Factors | None = None
 
-    def _factors(self, matrix: Stored) -> SciPyMatrix:
-        """None for a singular matrix."""
+    def _factors(self, matrix: Stored) -> _Factors:
         last = self.last
-        if last is None or not _same(last[0], matrix):
-            import scipy.sparse.linalg
-
-            try:
-                factors = scipy.sparse.linalg.splu(matrix.to_scipy().tocsc(), self.permc_spec)
-            except RuntimeError as error:
-                if self.strict or "singular" not in str(error):
-                    raise
-                factors = None
-            last = self.last = Stored(*map(np.copy, matrix)), factors
-        return last[1]
+        if last and all(map(np.array_equal, last.matrix[1:], matrix[1:])) and last.matrix.data.dtype == matrix.data.dtype:
+            if np.array_equal(last.matrix.data, matrix.data):
+                return last
+            own, analysis = last.matrix._replace(data=matrix.data.copy()), last.analysis
+        else:
+            own = Stored(*map(np.copy, matrix))
+            analysis = analyse(own.indices, own.indptr, own.data.dtype) if self.analyses and not last else None
+        last = self.last = _Factors(own, analysis, self.permc_spec, self.strict)
+        return last
 
     def __call__(
         self, matrix: Stored, b: Value, options: Values, adjoint: bool, derived: bool
     ) -> tuple[Value, list[int]]:
-        factors = self._factors(matrix)
-        if factors is None and not derived:
+        x = self._factors(matrix).solve(b, adjoint)
+        if x is None and not derived:
             from scipy.sparse.linalg import MatrixRankWarning
 
             warnings.warn(f"{self.line}: the matrix is exactly singular", MatrixRankWarning, stacklevel=1)
-        x = np.full_like(b, np.nan) if factors is None else factors.solve(b, "H" if adjoint else "N")
-        return x, [0] * b.shape[1]
+        return np.full_like(b, np.nan) if x is None else x, [0] * b.shape[1]
 
 
 def unit_of(x: np.ndarray) -> float:
