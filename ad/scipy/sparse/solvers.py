@@ -86,7 +86,11 @@ class Direct(Method):
 
     def _factors(self, matrix: Stored) -> _Factors:
         last = self.last
-        if last and all(map(np.array_equal, last.matrix[1:], matrix[1:])) and last.matrix.data.dtype == matrix.data.dtype:
+        if (
+            last
+            and all(map(np.array_equal, last.matrix[1:], matrix[1:]))
+            and last.matrix.data.dtype == matrix.data.dtype
+        ):
             if np.array_equal(last.matrix.data, matrix.data):
                 return last
             own, analysis = last.matrix._replace(data=matrix.data.copy()), last.analysis
