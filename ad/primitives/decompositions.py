@@ -20,7 +20,10 @@ from flatgrad.ad.primitives.solves import (
     lu,
     small_routine,
     triangle,
+    triangular_solve,
 )
+
+_HALVINGS, _BLOCK = 2, 120  # how often, and down to how many rows, a Cholesky factor is cut up for its pullback
 
 
 class NoDerivativeError(np.linalg.LinAlgError, TraceError):
@@ -111,7 +114,33 @@ class Cholesky(Decomposition):
     def push(self, a: Value, factors: Values, da: Value) -> list[Value]:
         (low,), n = factors, a.shape[-1]
         whitened = divide_right(divide_left(low, mirrored(da, lower=True), lower=True), adjoint(low), lower=False)
-        return [low @ (whitened * (np.tri(n) - np.eye(n) / 2).astype(a.dtype))]
+        return [low @ (whitened * _lower_half(n, a.dtype))]
+
+    def vjp(self, args: Values, active: Flags, **params: object) -> VjpResults:
+        (low,) = self(*args)
+        return [low], lambda g: [None if g[0] is None else _cholesky_pullback(low, g[0], _HALVINGS)]
+
+
+def _lower_half(n: int, dtype: np.dtype) -> np.ndarray:
+    return (np.tri(n) - np.eye(n) / 2).astype(dtype)
+
+
+def _cholesky_pullback(low: Value, g: Value, halvings: int) -> Value:
+    """The cotangent of the lower triangle; that of ``g`` alone counts. By blocks it takes a quarter of the
+    arithmetic (Murray, 2016), going back through L₁₁ = chol(A₁₁), L₂₁ = A₂₁ L₁₁⁻ᴴ, L₂₂ = chol(A₂₂ - L₂₁ L₂₁ᴴ)."""
+    n = low.shape[-1]
+    if not halvings or n < 2 * _BLOCK:
+        half = _lower_half(n, low.dtype)
+        whitened = (adjoint(low) @ triangle(g, lower=True)) * half
+        whole = divide_right(triangular_solve(low, whitened, adjoint=True, lower=True, unit=False), low, lower=True)
+        return triangle((whole + adjoint(whole)) * half, lower=True)
+    k = n // 16 * 8
+    first, across = low[..., :k, :k], low[..., k:, :k]
+    g_last = _cholesky_pullback(low[..., k:, k:], g[..., k:, k:], halvings - 1)
+    g_across = divide_right(g[..., k:, :k] - (g_last + adjoint(g_last)) @ across, first, lower=True)
+    g_first = _cholesky_pullback(first, g[..., :k, :k] - adjoint(g_across) @ across, halvings - 1)
+    top = np.concatenate([g_first, zeros(type_of(adjoint(across)))], -1)
+    return np.concatenate([top, np.concatenate([g_across, g_last], -1)], -2)
 
 
 class QR(Decomposition):
@@ -141,7 +170,7 @@ class QR(Decomposition):
         q, r = factors[0][..., :k], factors[1][..., :k, :]
         moved = divide_right(da[..., :k], r[..., :k], lower=False)
         inside = adjoint(q) @ moved
-        below = inside * (np.tri(k) - np.eye(k) / 2).astype(a.dtype)
+        below = inside * _lower_half(k, a.dtype)
         turn = below - adjoint(below)  # Qᴴ dQ
         dr = triangle(adjoint(q) @ da - turn @ r, lower=False)
         if factors[1].shape != r.shape:
