@@ -11,7 +11,8 @@ from flatgrad.ad.primitives.elementwise import Elementwise, has_arithmetic, wher
 from flatgrad.ad.primitives.indexing import gather
 
 _POSITION = np.dtype(np.int64)
-_LONG = 4096  # the length of a row beyond which NumPy's vectorised sort repays a call back to the host
+_LONG = 4096  # the length of a row beyond which NumPy's vectorised sort repays putting ties in order afterwards
+_LONGEST = 2**19  # beyond which it is quicker than a sorting network
 _FEW = 32  # values that one thread of a GPU may look up
 
 
@@ -23,12 +24,15 @@ class ArgSort(Primitive):
     total = True
 
     def evaluate(self, x: Value) -> Value:
-        if x.shape[-1] > _LONG and x.dtype.kind == "f":
-            order = np.argsort(x)
-            ordered = np.take_along_axis(x, order, -1)
-            if (ordered[..., :-1] < ordered[..., 1:]).all():  # without ties, every sort is stable
-                return order
-        return np.argsort(x, kind="stable")
+        if not _LONG < (n := x.shape[-1]) < 2**31 or x.dtype.kind not in "fiu" or x.dtype.itemsize < 4:
+            return np.argsort(x, kind="stable")
+        order = np.argsort(x)
+        ordered = np.take_along_axis(x, order, -1)
+        rises = (ordered[..., :-1] != ordered[..., 1:]) & (ordered[..., :-1] == ordered[..., :-1])
+        if rises.all():  # without ties, every sort is stable
+            return order
+        order[..., 1:] += n * np.cumsum(rises, -1)
+        return np.sort(order) % n
 
     def infer(self, x: ArrayType) -> ArrayType:
         return ArrayType(x.shape, _POSITION)
@@ -38,9 +42,10 @@ class ArgSort(Primitive):
 
     def routine(self, x: ArrayType) -> Routine | None:
         *rows, n = x.shape
-        if x.dtype.kind == "c" or n > _LONG:
+        if x.dtype.kind == "c" or n > _LONGEST:
             return None
-        return Routine("sort.h", self.name, x.dtype, (math.prod(rows), n), _POSITION.itemsize * max(n, 1), 100 * n)
+        scratch = _POSITION.itemsize << (n - 1).bit_length()
+        return Routine("sort.h", self.name, x.dtype, (math.prod(rows), n), scratch, 50 * n)
 
 
 def bisected(table: Value, count: Value | int, is_passed: Callable[[Value], Value]) -> Value:

@@ -1,5 +1,6 @@
 """``np.fft`` on traced arrays: one transform along one axis at a time."""
 
+import math
 import operator
 from collections.abc import Sequence
 
@@ -12,7 +13,7 @@ from flatgrad.ad.core.types import ArrayLike, AxisLike, Value
 from flatgrad.ad.numpy.functions.shapes import implements_or_keeps
 from flatgrad.ad.numpy.values import asvalue
 from flatgrad.ad.primitives.elementwise import converted
-from flatgrad.ad.primitives.fourier import OPPOSITE_NORM, Fourier, fft, ifft, irfft, rfft
+from flatgrad.ad.primitives.fourier import OF_COLUMNS, OPPOSITE_NORM, Fourier, FourierOfColumns, fft, ifft, irfft, rfft
 
 Axes = Sequence[int] | None
 
@@ -36,6 +37,11 @@ def _transform(kind: Fourier, a: ArrayLike, n: int | None, axis: int, norm: str 
     x = converted(x[..., :need], np.finfo(spectrum).dtype if kind is rfft else spectrum)
     if have < need:
         x = np.concatenate([x, zeros(ArrayType((*x.shape[:-1], need - have), x.dtype))], -1)
+    axis %= a.ndim
+    stack, columns = x.shape[:axis], x.shape[axis:-1]
+    if kind in OF_COLUMNS and FourierOfColumns.suits(n, math.prod(columns), spectrum):
+        matrices = np.moveaxis(x, -1, axis).reshape(*stack, n, math.prod(columns))
+        return OF_COLUMNS[kind](matrices, n=n, norm=_norm(norm)).reshape(*stack, n, *columns)
     y = np.moveaxis(kind(x, n=n, norm=_norm(norm)), -1, axis)
     return converted(y, a.dtype) if kind is irfft and a.dtype == np.float16 else y
 

@@ -49,6 +49,10 @@ class Method:
         """The implicit derivative holds only at a solution."""
 
 
+def _same_pattern(a: Stored, b: Stored) -> bool:
+    return a.data.dtype == b.data.dtype and all(map(np.array_equal, a[1:], b[1:]))
+
+
 class _Factors:
     """The factors of one matrix, each kind made when it is first needed."""
 
@@ -76,8 +80,8 @@ class _Factors:
 
 class Direct(Method):
     """LU factorisation. The last factors are kept, and serve for as long as the matrix stays the same. Compiled code
-    is likely to meet its pattern again, so it has that analysed, and pivots only where it must, until a pattern changes.
-    A singular matrix is an error if ``strict``, and otherwise gives a warning and NaN."""
+    is likely to meet its pattern again, so it has that analysed, and pivots only where it must, until a pattern
+    changes. A singular matrix is an error if ``strict``, and otherwise gives a warning and NaN."""
 
     def __init__(self, permc_spec: str | None, strict: bool = False) -> None:
         self.permc_spec, self.strict, self.line = permc_spec, strict, user_line()
@@ -86,11 +90,7 @@ class Direct(Method):
 
     def _factors(self, matrix: Stored) -> _Factors:
         last = self.last
-        if (
-            last
-            and all(map(np.array_equal, last.matrix[1:], matrix[1:]))
-            and last.matrix.data.dtype == matrix.data.dtype
-        ):
+        if last and _same_pattern(last.matrix, matrix):
             if np.array_equal(last.matrix.data, matrix.data):
                 return last
             own, analysis = last.matrix._replace(data=matrix.data.copy()), last.analysis
