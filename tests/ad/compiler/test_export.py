@@ -340,3 +340,11 @@ def test_pythons_numbers_are_exact(tmp_path):
 
     x = np.array([1e100, 2.675, -1e100, 1e-100, 243])
     assert Exported(fg.jit(f), tmp_path, x)(x) == list(f(x))
+
+
+def test_sorts_and_searches(tmp_path):
+    def f(x, k):
+        positions = [[np.argsort(y), np.argmax(y), np.searchsorted(np.sort(y), y)] for y in (x, k, x > 0)]
+        return tree.leaves(positions)
+
+    check(f, tmp_path, RNG.normal(size=300), RNG.integers(9, size=300, dtype=np.uint8))
