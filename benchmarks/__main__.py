@@ -8,7 +8,7 @@ from pathlib import Path
 from benchmarks import charts, growth
 from benchmarks.comparison import compare, report_mean, report_programs
 from benchmarks.contestant import Settings
-from benchmarks.rows import EPOCH, GPU_MODELS, GPU_ROWS, MODELS, PROGRAMS, ROWS, WIDTHS
+from benchmarks.rows import EPOCH, GPU_MODELS, GPU_PROGRAMS, GPU_ROWS, MODELS, PROGRAMS, ROWS, WIDTHS
 
 STUDIES = {
     "scaling": "time and memory at n and 10n: a Python loop, many leaves, a long chain, a sparse product",
@@ -36,7 +36,8 @@ def arguments():
     )
     parser.add_argument("names", nargs="*", help="groups, studies, or the start of rows' names (default: every group)")
     parser.add_argument("--only", action="append", metavar="CONTESTANT", help="such as flatgrad; may be repeated")
-    parser.add_argument("--gpu", action="store_true", help=f"on a CUDA device: the models, and {_names(GPU_ROWS)}")
+    others = _names([*GPU_ROWS, *GPU_PROGRAMS])
+    parser.add_argument("--gpu", action="store_true", help=f"on a CUDA device: the models, and {others}")
     parser.add_argument("--rounds", type=int, default=7, help="turns that each contestant gets (default: 7)")
     parser.add_argument("--seconds", type=float, default=0.3, help="length of a turn (default: 0.3)")
     parser.add_argument("--plot", metavar="FOLDER", help="write performance.svg for rows, widths.svg for widths")
@@ -45,7 +46,8 @@ def arguments():
     )
     parser.add_argument("--cpu-time", action="store_true", help="on a busy machine: one core, and a call's CPU time")
     args = parser.parse_args()
-    groups, studies = ({"rows": GPU_ROWS, "models": GPU_MODELS}, ["widths"]) if args.gpu else (groups, STUDIES)
+    on_gpu = {"rows": GPU_ROWS, "models": GPU_MODELS, "programs": GPU_PROGRAMS}
+    groups, studies = (on_gpu, ["widths"]) if args.gpu else (groups, STUDIES)
     rows = [row for group in groups.values() for row in group]
     for name in args.names:
         if name not in [*groups, *studies] and not any(row.name.startswith(name) for row in rows):

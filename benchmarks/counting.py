@@ -1,16 +1,18 @@
 """What can be said of the GPU's models without a GPU: their kernels, the bytes that those move, and their registers."""
 
+import functools
+
 import numpy as np
 
 import flatgrad as fg
 from benchmarks import ptxas, table
-from benchmarks.rows import GPU_MODELS
-from benchmarks.workloads import lorenz, models, programs
+from benchmarks.rows import GPU_MODELS, GPU_PROGRAMS
+from benchmarks.workloads import lorenz, models, plain, programs
 from flatgrad.ad.compiler import target
 from flatgrad.ad.compiler.cuda.executable import CompiledForGpu
 from flatgrad.ad.compiler.cuda.repeats import RepeatStep
 from flatgrad.ad.compiler.cuda.rows import estimates
-from flatgrad.ad.compiler.kernels.program import CallStep, LoopStep, ProductStep, walk
+from flatgrad.ad.compiler.kernels.program import CallStep, LoopStep, MapStep, ProductStep, walk
 from flatgrad.ad.python.guards.history import Inputs, TraceHistory
 from flatgrad.ad.python.paths import PathStage
 from flatgrad.ad.transforms.arguments import JitArguments
@@ -44,19 +46,38 @@ def _totals(steps, code):
     return totals
 
 
+def _kernels(steps, code, repeats=1):
+    """The estimated work and the threads of each."""
+    for step in steps:
+        if step in code.launches:
+            yield repeats * step.work, max(launch.threads for launch in code.launches[step])
+        for block in () if step in code.launches else step.blocks:
+            yield from _kernels(block.steps, code, repeats * (step.size if isinstance(step, RepeatStep) else 1))
+
+
+def threads_of_heaviest(compiled):
+    return max(_kernels(compiled.program.body.steps, compiled.code))[1]
+
+
+def compiled_row(row):
+    sizes = dict(row.options)
+    name = sizes.pop("program", None)
+    if row.workload == "plain":
+        module = plain.load(name)
+        args = module.data(**sizes)
+        return compiled_for_gpu(plain.derived(module, fg, plain.as_written(module, args)), *args)
+    make = functools.partial(getattr(programs, name), models.flatgrad_library()) if name else lorenz.flatgrad_program
+    loss, *args = make(**sizes)
+    return compiled_for_gpu(fg.value_and_grad(loss), *args)
+
+
 def counts():
-    table.header("Model", "Kernels", "Library calls", "Bytes moved", "Most registers", "Spilled", "Most shared memory")
-    for row in GPU_MODELS:
-        sizes = dict(row.options)
-        name = sizes.pop("program", None)
-        loss, *args = (
-            getattr(programs, name)(models.flatgrad_library(), **sizes) if name else lorenz.flatgrad_program(**sizes)
-        )
-        compiled = compiled_for_gpu(fg.value_and_grad(loss), *args)
+    table.header("Workload", "Kernels", "Library calls", "Threads", "Bytes moved", "Registers", "Spilled")
+    for row in [*GPU_MODELS, *GPU_PROGRAMS]:
+        compiled = compiled_row(row)
         steps = compiled.program.body.steps
         kernels, calls, nbytes = _totals(steps, compiled.code)
-        registers, spilled, shared = np.max(list(ptxas.needs(str(compiled.code.source)).values()), axis=0)
-        moved = "-" if any(isinstance(step, LoopStep) for step in walk(steps)) else table.size(nbytes)
-        table.line(
-            f"`{row.name}`", f"{kernels:,}", f"{calls:,}", moved, str(registers), f"{spilled} B", f"{shared:,} B"
-        )
+        registers, spilled, _ = np.max(list(ptxas.needs(str(compiled.code.source)).values()), axis=0)
+        is_known = not any(isinstance(step, LoopStep) or type(step) is MapStep for step in walk(steps))
+        numbers = (f"{number:,}" for number in (kernels, calls, threads_of_heaviest(compiled)))
+        table.line(f"`{row.name}`", *numbers, table.size(nbytes) if is_known else "-", registers, f"{spilled} B")

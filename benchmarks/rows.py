@@ -119,6 +119,8 @@ PROGRAMS = [
     *(_program(name, ["enzyme"], 1, blind=True) for name in ("mortgages", "garch", "eikonal", "levinson", "plasma")),
 ]
 
+GPU_PROGRAMS = [row._replace(others=("jax",), goal=None) for row in PROGRAMS if row.name in ("rays", "ba", "md")]
+
 # "cpu" is flatgrad on the host, which checks the device's values where no peer is installed.
 GPU_ROWS = [
     row._replace(others=("cpu", *row.others), goal=None, peer=None)

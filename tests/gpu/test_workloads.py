@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import flatgrad as fg
-from benchmarks.rows import PROGRAMS
+from benchmarks.rows import GPU_PROGRAMS, PROGRAMS
 from benchmarks.workloads import lorenz, models, plain, programs
 
 SIZES = {
@@ -75,3 +75,12 @@ def test_a_plain_program_gives_the_result_of_the_cpu(cupy, row):
     assert isinstance(found[-1], cupy.ndarray)
     for a, b in zip(fg.to_cpu(found), expected, strict=True):
         np.testing.assert_allclose(a, b, rtol=0, atol=(1e-9 if b.dtype == float else row.rtol) * np.abs(b).max())
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("row", GPU_PROGRAMS, ids=lambda row: row.name)
+def test_a_plain_program_is_on_the_grid(row):
+    """With a thread for each row of pixels, each observation, and each pair of atoms."""
+    from benchmarks.counting import compiled_row, threads_of_heaviest
+
+    assert threads_of_heaviest(compiled_row(row)) >= {"rays": 128, "ba": 30_000, "md": 40_000}[row.name]

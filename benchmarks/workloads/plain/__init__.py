@@ -33,8 +33,12 @@ def as_written(module, args):
     return module.make_program(*args) if hasattr(module, "make_program") else module.program
 
 
+def derived(module, lib, f):
+    return module.derive(lib, f) if hasattr(module, "derive") else lib.value_and_grad(f)
+
+
 def _compiled(module, lib, f):
-    return lib.jit(module.derive(lib, f) if hasattr(module, "derive") else lib.value_and_grad(f))
+    return lib.jit(derived(module, lib, f))
 
 
 def with_flatgrad(program, gpu=False, **sizes):
