@@ -13,7 +13,7 @@ INSTALL := $(BIN)/pip install --quiet --no-compile --config-settings editable_mo
 # Only what is imported gets bytecode, and the many processes of the tests share it.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-oracles test-cuda test-slow test-packages lint bench fuzz
+.PHONY: demo test test-oracles test-cuda test-slow test-packages lint bench fuzz gpu-report
 .PHONY: conda test-platforms test-platforms-short test-newest test-oldest test-old-clang test-new-clang test-arm
 
 demo: $(VENV)/with-examples $(VENV)/files-$(FILES)
@@ -47,6 +47,12 @@ lint: $(VENV)/with-lint $(VENV)/files-$(FILES)
 PEERS ?= peers
 bench: $(VENV)/with-$(PEERS) $(VENV)/files-$(FILES)
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# On a machine with an NVIDIA card, in an environment of its own. CUDA=12 serves an older driver.
+CUDA ?= 13
+gpu-report:
+	$(MAKE) -j1 VENV=.venv-gpu$(CUDA) .venv-gpu$(CUDA)/with-report$(CUDA) .venv-gpu$(CUDA)/files-$(FILES)
+	.venv-gpu$(CUDA)/bin/python -m benchmarks.gpu_report
 
 # Random NumPy programs built by GCC as shipped, at -O0 and by clang; random Python programs and call sequences. Then the C
 # that is generated and the runtime, under the address and undefined-behaviour sanitisers. It needs GCC.

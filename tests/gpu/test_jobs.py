@@ -1,5 +1,10 @@
-"""Flat vectors and sparse matrices against values worked by hand. test_compiled.py has the loop of run-time length, the
-neural ODE and the complex gradient."""
+"""Whole jobs against values worked by hand or by the CPU. test_compiled.py has more of the loop and the neural ODE, and
+the complex gradient."""
+
+import functools
+import runpy
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -23,6 +28,30 @@ def test_a_jacobian_through_a_flat_vector(cupy, transform, mode):
     flat, restructure = fg.destructure({"a": a, "b": b}, order="F")
     found = transform(fg.jacobian(lambda v: restructure(v)["a"][0] ** restructure(v)["b"][0], mode=mode))(flat)
     np.testing.assert_allclose(found.get(), [[5, 0, 0, 0, 0, 0], [0, 0, 80, 0, 22.1807098, 0]])
+
+
+def test_a_loop_of_run_time_length(cupy):
+    def f(x, k):
+        return fg.fori_loop(0, k, lambda i, x: np.where(x.sum() > 1, x, x + 1), x, fg.Periodic(3)).sum()
+
+    both = fg.jit(fg.value_and_grad(f))
+    for k in (10, 4):
+        assert np.hstack(fg.to_cpu(both(fg.to_gpu(np.array([1.0, 2, 3])), k))).tolist() == [6, 1, 1, 1]
+    assert both.compilations == 1
+
+
+@pytest.mark.slow
+def test_training_a_neural_ode_with_an_event(cupy, monkeypatch):
+    def run(*flags):
+        monkeypatch.setattr(sys, "argv", ["neural_ode.py", *flags])
+        return runpy.run_path(str(Path(__file__).parents[2] / "examples" / "neural_ode.py"), run_name="__main__")
+
+    fit = functools.partial(fg.fit, progress=False)
+    monkeypatch.setattr(fg, "fit", lambda *args, **options: fit(*args, **options | {"epochs": 4}))
+    there, here = run("--gpu"), run()
+    assert isinstance(there["best"], cupy.ndarray) and there["best"].shape == (366, 4)
+    np.testing.assert_allclose(there["run"].history["loss"], here["run"].history["loss"], rtol=1e-3)
+    assert there["run"].history["loss"][-1] < there["run"].history["loss"][0]
 
 
 @both_ways

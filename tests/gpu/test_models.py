@@ -81,3 +81,9 @@ def test_an_example_takes_the_gpu_flag(simulated, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["complex_gradient.py", "--gpu"])
     runpy.run_path(str(Path(__file__).parents[2] / "examples" / "complex_gradient.py"), run_name="__main__")
     assert "[2.+4.j" in capsys.readouterr().out and simulated.counts["launches"]
+
+
+def test_the_example_of_the_manual(cupy, tmp_path):
+    page = (Path(__file__).parents[2] / "docs" / "gpu.md").read_text()
+    (tmp_path / "example.py").write_text(page.split("```py\n")[1].split("```")[0])
+    assert isinstance(runpy.run_path(str(tmp_path / "example.py"))["w"], cupy.ndarray)
