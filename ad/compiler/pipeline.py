@@ -42,7 +42,7 @@ class Compiled:
         self.closure, self.weak, self.donations = closure, weak, donations
         graph, captured = prepared(closure, Target(toolchain.vector_bytes()))
         self.program = fuse(lower(graph, captured, donations, for_cpu=True))
-        with_wide_flags(self.program.body)
+        with_wide_flags(self.program)
         self.code = CpuCode(self.program, toolchain.vector_bytes())
         self._lock = Lock()
 

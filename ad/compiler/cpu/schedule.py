@@ -26,6 +26,7 @@ from flatgrad.ad.compiler.schedule.elements import Elements
 from flatgrad.ad.compiler.schedule.nests import Nest
 from flatgrad.ad.compiler.schedule.steps import ZERO, Sequencer, builtin, runtime
 from flatgrad.ad.core import ArrayType
+from flatgrad.ad.core.scoping import setting
 from flatgrad.ad.primitives.elementwise import TABLE
 
 THREADS_FROM = 400_000  # operations from which a step is worth sharing out
@@ -110,7 +111,10 @@ class CpuSchedule(Sequencer):
         return "blas" if product in self.blas else "product"
 
     def map(self, step: MapStep, offset: int | None = None) -> ir.For:
-        loop = super().map(step, offset)
+        sizes = [inner.size for inner in walk(step.body.steps) if isinstance(inner, Kernel)]
+        with setting(self, "is_in_lanes", is_in_lanes := 2 * sum(size >= 16 for size in sizes) > len(sizes)):
+            loop = super().map(step, offset)
+        loop.has_vectors = is_in_lanes
         calls_host = any(isinstance(inner, CallStep) and inner.routine is None for inner in walk([step]))
         if step in self._shareable and not calls_host and cost([loop]) >= THREADS_FROM:
             loop.kind = LoopKind.THREADS

@@ -11,14 +11,15 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from flatgrad.ad.compiler.graph import cost
-from flatgrad.ad.core import Tracer, services, state
+from flatgrad.ad.core import Tracer, or_zeros, services, state
 from flatgrad.ad.core.errors import TraceError, user_line
-from flatgrad.ad.core.graph import Graph, Repeated, Var
-from flatgrad.ad.core.types import Shaped, Value, Values
-from flatgrad.ad.primitives.control.calls import checkpointed
+from flatgrad.ad.core.graph import Graph, Repeated, Var, flows, prune, select, spread, stage
+from flatgrad.ad.core.types import Cotangents, Flags, NestedVjpResults, Shaped, Value, Values
+from flatgrad.ad.primitives.control.calls import Checkpoint, checkpointed
 from flatgrad.ad.primitives.control.loop import LoopOperands, Trip, counter, loop, run_loop
 from flatgrad.ad.primitives.control.mapping import mapped
 from flatgrad.ad.primitives.control.policies import Binomial, Periodic, Policy
+from flatgrad.ad.primitives.control.pullback import Pullback
 from flatgrad.ad.primitives.effects import Guard, attempt, can_retrace
 
 BUDGET = 2**30  # bytes
@@ -106,4 +107,28 @@ def checkpointing(forward: Graph, p: LoopOperands[Value], most: int | None) -> C
     return functools.partial(_run, policy) if is_exact or can_retrace() else None
 
 
+class _Iteration(Checkpoint):
+    """One member of a parallel loop. It runs again for its adjoint if what all save would not stay in the cache."""
+
+    def vjp(self, args: Values, active: Flags, graphs: tuple[Graph]) -> NestedVjpResults:
+        moving, pullbacks = flows(graphs[0], active, True), []
+
+        def forward() -> list[Value]:
+            pullbacks.append(Pullback(graphs[0], args, active, moving, active))
+            return pullbacks[0].outputs + pullbacks[0].saved
+
+        closure = stage(forward, [])
+        count = math.prod(trace.most or 1 for trace in state.traces if type(trace) is Repeated)
+        if count * (bytes_of(pullbacks[0].saved) + _saved_inside(prune(closure.graph)[0])) > _CACHE // 2:
+            return super().vjp(args, active, graphs)
+        results = closure()
+
+        def pullback(cotangents: Cotangents, sums: Cotangents) -> list[Value | None]:
+            totals = list(map(or_zeros, select(sums, active), select(args, active)))
+            return spread(pullbacks[0](results[len(moving) :], select(cotangents, moving), totals), active)
+
+        return results[: len(moving)], pullback, moving
+
+
+may_run_again = _Iteration()
 services.checkpointing = checkpointing

@@ -22,6 +22,7 @@ from flatgrad.ad.compiler.graph.privatise import (
     with_small_rows,
 )
 from flatgrad.ad.compiler.graph.rewriting import Rewriter, UnsuitedError
+from flatgrad.ad.compiler.graph.searches import searched
 from flatgrad.ad.compiler.graph.wavefront import by_diagonals
 from flatgrad.ad.core import state
 from flatgrad.ad.core.batch import Batch
@@ -99,14 +100,16 @@ class _Vectorising(WithSums):
         if count >= FEWEST and whole.affords(1, _SPARE) and (found := self._as_arrays(node, privatised(whole, False))):
             _note(node, "iterations in parallel")
             return [counter(count), *found()]
-        whole = with_small_rows(with_fixed_rows(whole))
 
-        def iteration(i: Value, carry: Values, _: Values) -> Trip:
-            *new, go = whole.body(i, *carry)
-            return go, new, []
+        def run(own: CountedLoop) -> Values:
+            def iteration(i: Value, carry: Values, _: Values) -> Trip:
+                *new, go = own.body(i, *carry)
+                return go, new, []
 
-        state.line = node.line or state.line
-        return run_loop(iteration, p.limit, p.carry, go=p.go, most=most).flat()
+            state.line = node.line or state.line
+            return run_loop(iteration, p.limit, own.start, go=p.go, most=most).flat()
+
+        return searched(with_small_rows(with_fixed_rows(whole)), run)
 
     def _as_arrays(self, node: Node, whole: CountedLoop) -> Closure | None:
         parts, width = Fission(whole), cost.widest(whole.graph)

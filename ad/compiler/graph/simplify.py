@@ -22,6 +22,7 @@ from flatgrad.ad.primitives.indexing import Region, scatter, slice_, update
 from flatgrad.ad.primitives.products import matmul
 from flatgrad.ad.primitives.reductions import reduce_max, reduce_min, reduce_prod
 from flatgrad.ad.primitives.sorting import seamless
+from flatgrad.ad.primitives.special_points.probe import with_tangent
 
 # The elementwise operation by which each reduction combines two elements.
 COMBINERS: dict[Primitive, Elementwise] = {
@@ -139,6 +140,8 @@ class Builder:
 
     def simpler(self, primitive: Primitive, inputs: Sequence[Atom], params: dict[str, Any]) -> Atom | None:
         if primitive in (shapes.copy, elementwise.stop_gradient, elementwise.untied, elementwise.denoised, seamless):
+            return inputs[0]
+        if primitive is with_tangent and inputs[0].shape == inputs[1].shape:
             return inputs[0]
         if primitive is elementwise.shared and len({x.shape for x in inputs}) == 1:
             return inputs[-1]

@@ -8,6 +8,7 @@ import numpy as np
 
 from flatgrad.ad.compiler import target
 from flatgrad.ad.compiler.graph import cost
+from flatgrad.ad.compiler.graph.checkpoints import may_run_again
 from flatgrad.ad.compiler.graph.privatise import SMALL
 from flatgrad.ad.compiler.graph.rewriting import Rewriter, UnsuitedError, values_of
 from flatgrad.ad.core import Shape, Tracer, shapes, state
@@ -17,7 +18,6 @@ from flatgrad.ad.core.graph import Graph, Node, select, spread, variables
 from flatgrad.ad.core.shapes import broadcasted, with_batch
 from flatgrad.ad.core.types import Value, Values
 from flatgrad.ad.primitives.control.branch import branch
-from flatgrad.ad.primitives.control.calls import checkpointed
 from flatgrad.ad.primitives.control.loop import loop
 from flatgrad.ad.primitives.control.mapping import mapped, run_map
 from flatgrad.ad.primitives.effects import Guard, HostCall, Miss, check, example_error
@@ -27,7 +27,7 @@ from flatgrad.ad.primitives.indexing import gather, scatter, slice_, update
 _AND, _OR, _NOT = (TABLE[name] for name in ("bitwise_and", "bitwise_or", "invert"))
 _MOVES = (gather, scatter, slice_, update, check, shapes.concatenate, shapes.reduce_sum, shapes.copy)
 _WORTH_THREADS = 10**7  # operations, as loops of unknown length are guessed at
-_RECOMPUTED = 2**25  # operations from which each member runs again for its adjoint, and so saves only into the cache
+_RECOMPUTED = 2**25  # operations from which a member may run again for its adjoint
 _SPARSE = 4  # how many times longer than the part that is used a row may be, to be copied whole
 
 
@@ -235,7 +235,7 @@ def as_map(graph: Graph, constants: Values, stacks: Values, miss: Miss | None) -
     def run(*own: Value) -> list[Value]:
         args = [x if element is None else element for x, element in zip(whole, spread(own, batched), strict=True)]
         thunk = functools.partial(Reordered(miss).run, member, args)
-        return checkpointed.run(thunk) if work >= _RECOMPUTED else thunk()
+        return may_run_again.run(thunk) if work >= _RECOMPUTED else thunk()
 
     results = run_map(run, select(whole, batched) or stacks[:1], count)
     values.update(zip(late, trace.wrap(results, [True] * len(results)), strict=True))

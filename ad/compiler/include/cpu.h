@@ -43,7 +43,7 @@ FG_INLINE long long fg_opaque(long long n) { __asm__("" : "+r"(n)); return n; }
 /* The parts of a long function do without the passes that take much time over it and gain little. */
 #define FG_LIGHTLY "fp-contract=off", "no-tree-dse", "no-dse", "no-thread-jumps", "no-gcse", "no-code-hoisting", \
   "no-rerun-cse-after-loop", "no-schedule-insns2"
-#define FG_PART_WITH_LOOPS FG_WITH(FG_LIGHTLY)
+#define FG_PART_WITH_LOOPS FG_WITH(FG_LIGHTLY, "no-tree-sink", "no-tree-pre")
 #define FG_PART FG_WITH(FG_LIGHTLY, "no-tree-pre", "no-tree-slp-vectorize")
 #define FG_CONTRACT
 #endif

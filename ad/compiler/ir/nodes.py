@@ -211,6 +211,7 @@ class For(Statement):
     width: int = 1
     team: int = 1
     scratch: Scratch | None = None
+    has_vectors: bool = False  # whether most of the work of a member is in lanes
 
 
 @dataclass(eq=False, slots=True)

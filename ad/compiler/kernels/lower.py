@@ -307,8 +307,8 @@ class _Lowering:
         turning = [View(buffer, (buffer.size,), (1,)) for cycle in inner.rotations or () for buffer in cycle]
         body.steps += [Step(turning, turning)] if turning else []
         self.block.buffers += [view.buffer for view in turning if not any(view.buffer is c.buffer for c in carry)]
-        widest = max((x.element.buffer.nbytes for x in reads), default=0)
-        blank = self.constant(np.zeros(widest // 8 + 1)) if reads else counter
+        words = (x.size if x.dtype == bool else x.buffer.nbytes // 8 for x, _ in reads)  # a flag may become a word
+        blank = self.constant(np.zeros(max(words) + 1)) if reads else counter
         step = LoopStep([limit, go, counter, trips], body, reads, saves, node.params["reverse"], blank)
         step.rotations, step.most, step.is_counted = inner.rotations or (), node.params["most"], is_counted
         self.add(step)

@@ -26,6 +26,7 @@ from flatgrad.ad.core.graph import Node
 from flatgrad.ad.primitives.elementwise import TABLE, where
 
 _INLINED = 32  # elements up to which a kernel is inlined, so that its operands can stay in registers
+_INLINED_IN_LANES = 128  # the same in a function that is compiled for vectors. In another, choices would get none
 _MOST_INLINED = 2000  # steps in a function, past which the C compiler would take too long
 _MOST_SCALARS, _LONG_RUN = 1500, 100
 _BETWEEN_POLLS = 10**8  # operations that a loop may take without a look for Ctrl-C
@@ -43,7 +44,7 @@ def runtime(name: Builtin, *args: Expr | int) -> Statement:
 class Sequencer:
     """``checks`` and ``calls`` number the checks that the statements may report, and their calls of the host."""
 
-    is_outlined = False
+    is_outlined = is_in_lanes = False
 
     def __init__(self) -> None:
         self.checks: list[Node] = []
@@ -128,11 +129,10 @@ class Sequencer:
 
     def kernel(self, kernel: Kernel) -> list[Statement]:
         elements = Elements(kernel, self.checks)
-        has_choices = kernel.size >= 16 and any(
-            op.dtype == ir.BOOL for op in kernel.ops
-        )  # inlined, they get no vectors
-        is_small = kernel.size <= _INLINED and not (kernel.size == 1 and len(kernel.ops) >= _LONG_RUN)
-        style = Style.INLINE if self.inlines and is_small and not has_choices else Style.KERNEL
+        has_choices = kernel.size >= 16 and any(op.dtype == ir.BOOL for op in kernel.ops)
+        most = _INLINED_IN_LANES if self.is_in_lanes else 0 if has_choices else _INLINED
+        is_small = kernel.size <= most and not (kernel.size == 1 and len(kernel.ops) >= _LONG_RUN)
+        style = Style.INLINE if self.inlines and is_small else Style.KERNEL
         return [ir.Invoke(Nest(elements).function(style), elements.arguments(self.pointer))]
 
     def product(self, product: ProductStep) -> list[Statement]:

@@ -264,11 +264,12 @@ def _fma(x: Value, y: Value, z: Value) -> Value:
 
 for _name in ("tanh", "atan", "atan2", "asinh", "fabs", "degrees", "radians", "copysign", "cbrt", "isnan", "isinf"):
     _real(_name, getattr(np, _name))
-for _name in ("sqrt", "exp", "exp2", "expm1", "log2", "log10", "log1p", "sinh", "cosh", "asin", "acos", "acosh"):
+for _name in ("exp", "exp2", "expm1", "log2", "log10", "log1p", "sinh", "cosh", "asin", "acos", "acosh"):
     _real(_name, getattr(np, _name), _is_defined)
 for _name in ("sin", "cos", "tan", "atanh", "fmod"):
     _real(_name, getattr(np, _name), _is_finite)
 _real("isfinite", np.isfinite)
+_real("sqrt", np.sqrt, lambda _, x: ~(x < 0))
 _real("pow", _pow, _is_defined)
 _real("log", _log, _has_log)
 _real("hypot", _hypot)

@@ -15,8 +15,9 @@ from flatgrad import ode
 from flatgrad.ad.compiler.cpu.runtime import toolchain
 from flatgrad.ad.compiler.graph import checkpoints
 from flatgrad.ad.compiler.kernels.program import Kernel, LoopStep, walk
+from flatgrad.ad.compiler.pipeline import Compiled
 
-from .inspecting import graph_of
+from .inspecting import graph_of, recorded
 
 RNG = np.random.default_rng(0)
 X, POINTS = RNG.uniform(0.1, 1, 100), RNG.normal(size=(70, 3))
@@ -385,3 +386,44 @@ def edited(x):
 def test_no_large_array_is_kept_for_every_iteration(f):
     x = np.linspace(0, 1, 4000)
     assert fg.jit(f).explain(x).memory < 100 * x.nbytes
+
+
+def nearest(x):
+    total = 0.0
+    for point in x[:40]:
+        best, offset = 0.5 * x[0, 0] ** 2, x[1]
+        for other in x[40:]:
+            if other[0] > -1:
+                d = np.exp(other - point)
+                if d @ d < best:
+                    best, offset = d @ d, np.sin(d)
+        total += best * np.sum(offset)
+    return total
+
+
+def first_above(x):
+    found = x[0, 0]
+    for k in range(len(x)):
+        if x[k, 1] > 1.5:
+            found = x[k, 2] * x[k - 1, 0]
+            break
+    return found
+
+
+def latest_of_equals(x):
+    best = -np.inf
+    for k in range(len(x)):
+        best = np.where(np.round(x[k, 0]) >= np.round(best), x[k, 0], best)
+    return best
+
+
+@pytest.mark.parametrize("f", [nearest, first_above, latest_of_equals])
+def test_a_search_saves_nothing_for_its_iterations(f):
+    agrees(f, POINTS)
+    agrees(f, 0.1 * POINTS)
+    steps = walk(Compiled(recorded(fg.grad(f), POINTS), [False], {}).program.body.steps)
+    assert not any(isinstance(step, LoopStep) and step.ys and step.most != 40 for step in steps)
+
+
+def test_the_curvature_of_a_search():
+    np.testing.assert_allclose(fg.jit(fg.hessian(first_above))(POINTS), fg.hessian(first_above)(POINTS))

@@ -9,16 +9,15 @@ import numpy as np
 
 from flatgrad.ad.compiler.graph import chains, cost, vectorise
 from flatgrad.ad.compiler.graph.rewriting import UnsuitedError
-from flatgrad.ad.compiler.graph.simd.masking import Lockstep
+from flatgrad.ad.compiler.graph.simd.masking import Lockstep, is_sequence
 from flatgrad.ad.compiler.target import Target
 from flatgrad.ad.core import ArrayType, shapes, type_of, zeros
-from flatgrad.ad.core.graph import Atom, Closure, Graph, Node, Var, stage, variables
+from flatgrad.ad.core.graph import Closure, Graph, Node, Var, stage, variables
 from flatgrad.ad.core.shapes import reduce_sum, reshaped, transposed
 from flatgrad.ad.core.types import Value, Values
 from flatgrad.ad.primitives.control.branch import branch, run_cond
 from flatgrad.ad.primitives.control.loop import TRUE, Trip, counter, run_loop
 from flatgrad.ad.primitives.control.mapping import mapped, run_map
-from flatgrad.ad.primitives.control.sequences import SequenceDType
 from flatgrad.ad.primitives.elementwise import TABLE, Elementwise, accumulate
 from flatgrad.ad.primitives.indexing import gather, scatter, slice_
 
@@ -43,10 +42,6 @@ class _MemberGraph(NamedTuple):
         return sum(math.prod(self.graph.outputs[position].shape) for position in self.summed)
 
 
-def _is_sequence(atom: Atom) -> bool:
-    return isinstance(atom.dtype, SequenceDType)
-
-
 def _is_zeros(node: Node) -> bool:
     return node.primitive is shapes.broadcast and type(node.inputs[0]) is not Var and node.inputs[0] == 0
 
@@ -57,7 +52,7 @@ def _with_totals(node: Node, uses: dict[Var, list[tuple[Node | None, int]]]) -> 
     def is_summed(var: Var) -> bool:
         readers = [reader for reader, _ in uses[var]]
         sums = all(reader and reader.primitive is reduce_sum and reader.params["axes"][0] == 0 for reader in readers)
-        return sums and not _is_sequence(var) and var.dtype.kind in "fc"
+        return sums and not is_sequence(var) and var.dtype.kind in "fc"
 
     (graph,), links = node.graphs, chains.Links()
     summed = [position for position, var in enumerate(node.outputs) if is_summed(var)]
@@ -98,15 +93,15 @@ def _families(graph: Graph, uses: dict[Var, list[tuple[Node | None, int]]]) -> l
     """The maps that hand each other sequences, and whether nothing else touches those."""
     families: dict[int, list[Node]] = {}
     for node in (node for node in graph.nodes if node.primitive is mapped):
-        makers = [graph.makers.get(var) for var in variables(node.inputs) if _is_sequence(var)]
+        makers = [graph.makers.get(var) for var in variables(node.inputs) if is_sequence(var)]
         joined = {id(other): other for maker in makers for other in families.get(id(maker), ())}
         family = [*joined.values(), node]
         families.update(dict.fromkeys(map(id, family), family))
 
     def is_closed(node: Node) -> bool:
         stacks = variables(node.inputs[node.params["constants"] :])
-        made = all(id(graph.makers.get(var)) in families for var in stacks if _is_sequence(var))
-        readers = [use for var in node.outputs if _is_sequence(var) for use in uses[var]]
+        made = all(id(graph.makers.get(var)) in families for var in stacks if is_sequence(var))
+        readers = [use for var in node.outputs if is_sequence(var) for use in uses[var]]
         return made and all(r and r.primitive is mapped and at >= r.params["constants"] for r, at in readers)
 
     return [(family, all(map(is_closed, family))) for family in {id(f): f for f in families.values()}.values()]
@@ -131,7 +126,7 @@ def _run(node: Node, member: _MemberGraph, width: int, args: Values, budget: int
     """The map's results. A summed one has a row for each chunk of groups, and a sequence one for each group."""
     count, size, graph, summed = node.params["constants"], node.params["size"], member.graph, member.summed
     numbers, groups = np.arange(size), -(-size // (width or 1))
-    stacks = [_grouped(s, width) if width and not _is_sequence(s) else s for s in args[count:]]
+    stacks = [_grouped(s, width) if width and not is_sequence(s) else s for s in args[count:]]
     stacks.append(np.arange(groups * width).reshape(groups, width) if width else numbers)
     others = [position for position in range(len(graph.outputs)) if position not in summed]
     starts = [type_of(graph.outputs[position]) for position in summed]
@@ -141,12 +136,12 @@ def _run(node: Node, member: _MemberGraph, width: int, args: Values, budget: int
         mask = TABLE["less"](own[-1], counter(size)) if width and size % width else None
         outs = lockstep.run(graph, [*args[:count], *own[:-1], *totals], mask)
         for k in others:
-            if width and not _is_sequence(outs[k]):
+            if width and not is_sequence(outs[k]):
                 outs[k] = lockstep.lanes.widened(outs[k], graph.outputs[k])
         return [outs[k] for k in summed + others]
 
     chunks = min(groups, max(budget // max(member.totals_size, 1), 2))
-    if chunks == groups or any(_is_sequence(graph.outputs[k]) for k in others):
+    if chunks == groups or any(is_sequence(graph.outputs[k]) for k in others):
         results = run_map(lambda *own: group(own, list(map(zeros, starts))), stacks, groups)
     else:
         each = -(-groups // (chunks if budget == _TOTALS_ON_GPU else min(chunks, _MOST_CHUNKS)))
@@ -169,7 +164,7 @@ def _run(node: Node, member: _MemberGraph, width: int, args: Values, budget: int
             results[k] = slice_(flat, region=(range(groups), *map(range, flat.shape[1:])))
     placed = dict(zip(summed + others, results, strict=True))
     return [
-        _ungrouped(placed[k], out) if width and k in others and not _is_sequence(out) else placed[k]
+        _ungrouped(placed[k], out) if width and k in others and not is_sequence(out) else placed[k]
         for k, out in enumerate(node.outputs)
     ]
 
@@ -212,7 +207,7 @@ def _replaced(graph: Graph, target: Target, *args: Value) -> list[Value]:
 
 def _can_run(maps: Sequence[Node], members: dict[int, _MemberGraph], width: int) -> bool:
     """Found by recording them once for nothing."""
-    made = {var for node in maps for var in node.outputs if _is_sequence(var)}
+    made = {var for node in maps for var in node.outputs if is_sequence(var)}
     given = list({var for node in maps for var in variables(node.inputs)} - made)
 
     def run(*args: Value) -> list[Value]:

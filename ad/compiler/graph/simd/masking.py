@@ -10,7 +10,7 @@ from flatgrad.ad.core import Shape, shapes, state, type_of, zeros
 from flatgrad.ad.core.graph import Atom, Graph, Node, Var, stage
 from flatgrad.ad.core.shapes import broadcasted
 from flatgrad.ad.core.types import Value, Values
-from flatgrad.ad.primitives.control.branch import branch, run_cond
+from flatgrad.ad.primitives.control.branch import Thunk, branch, run_cond
 from flatgrad.ad.primitives.control.loop import TRUE, Trip, counter, run_loop, settled
 from flatgrad.ad.primitives.control.sequences import SequenceDType, empty
 from flatgrad.ad.primitives.effects import MAX_CHECK_VALUES, ErrorMaker, check, is_anonymous
@@ -165,7 +165,7 @@ class Lockstep:
 
     def _saved(self, value: Value, atom: Atom, mask: Mask) -> Value:
         """A lane that has stopped reads zeros from a sequence, as it would past the end of its own."""
-        is_number = not isinstance(atom.dtype, SequenceDType) and atom.dtype.kind in "fc"
+        is_number = not is_sequence(atom) and atom.dtype.kind in "fc"
         return only(mask, self.lanes.widened(value, atom)) if is_number and mask is not None else value
 
     def _branch(self, node: Node, args: Values, mask: Mask) -> list[Value]:
@@ -209,36 +209,40 @@ class Lockstep:
                 operands[source - 1] = self.lanes.widened(operands[source - 1], out)
             elif out in self.kept:
                 raise UnsuitedError
-        results = []
-        for graph, mask in zip(node.graphs, masks, strict=True):
-            results.append(self._side(graph, operands, mask, passed))
-            for position, source in passed.items():
-                operands[source] = results[-1][position]
+        (first, its_mask), (second, mask) = sorted(zip(node.graphs, masks, strict=True), key=lambda x: len(x[0].nodes))
+        earlier = self._unless_idle(first, its_mask, lambda: self.run(first, operands, its_mask), operands, passed, {})
+        for position, source in passed.items():
+            operands[source] = earlier[position]
+        chosen = [k for k, out in enumerate(node.outputs) if k not in passed and not is_sequence(out)]
+        kept = {k: self.lanes.widened(earlier[k], node.outputs[k]) for k in chosen}
 
-        def joined(position: int) -> Value:
-            (a, b), out = (side[position] for side in results), node.outputs[position]
-            if not isinstance(out.dtype, SequenceDType):
-                return (
-                    b if position in passed else where(masks[0], self.lanes.aligned(a, out), self.lanes.aligned(b, out))
-                )
-            is_empty = [_is_empty(graph, graph.outputs[position]) for graph in node.graphs]
-            graph, value = (node.graphs[1], b) if is_empty[0] else (node.graphs[0], a)
-            is_made_here = graph.outputs[position] in graph.makers
-            if not (any(is_empty) and is_made_here and (has_lanes(value, out) or out.dtype.kind not in "fc")):
-                raise UnsuitedError
-            return value
+        def joining() -> list[Value]:
+            own = enumerate(self.run(second, operands, mask))
+            return [where(mask, self.lanes.aligned(x, node.outputs[k]), kept[k]) if k in kept else x for k, x in own]
 
-        return list(map(joined, range(len(node.outputs))))
+        results = self._unless_idle(second, mask, joining, operands, passed, kept)
+        for k, out in enumerate(node.outputs):
+            if is_sequence(out):
+                is_empty = [_is_empty(graph, graph.outputs[k]) for graph in (first, second)]
+                graph, results[k] = (second, results[k]) if is_empty[0] else (first, earlier[k])
+                is_made_here = graph.outputs[k] in graph.makers
+                if not (any(is_empty) and is_made_here and (has_lanes(results[k], out) or out.dtype.kind not in "fc")):
+                    raise UnsuitedError
+        return results
 
-    def _side(self, graph: Graph, operands: Values, mask: Value, passed: dict[int, int]) -> list[Value]:
+    def _unless_idle(
+        self, graph: Graph, mask: Value, run: Thunk, operands: Values, passed: dict[int, int], kept: dict[int, Value]
+    ) -> list[Value]:
+        """A side that no lane takes gives the ``passed`` operands, what is ``kept``, and else zeros."""
         if all(node.primitive.total for node in graph.nodes) and len(graph.nodes) < 8:
-            return self.run(graph, operands, mask)
-        side = stage(lambda: self.run(graph, operands, mask), [])
+            return list(run())
+        side, known = stage(run, []), {**kept, **{k: operands[source] for k, source in passed.items()}}
+        outputs = list(enumerate(side.graph.outputs))
+        return run_cond(_any(mask), side, lambda: [known[k] if k in known else zeros(type_of(a)) for k, a in outputs])
 
-        def skipped() -> list[Value]:
-            return [operands[passed[k]] if k in passed else zeros(type_of(a)) for k, a in enumerate(side.graph.outputs)]
 
-        return run_cond(_any(mask), side, skipped)
+def is_sequence(atom: Atom) -> bool:
+    return isinstance(atom.dtype, SequenceDType)
 
 
 def _is_empty(graph: Graph, atom: Atom) -> bool:
