@@ -1,10 +1,12 @@
 """A nest that fills a table from the neighbours above and to the left runs by diagonals, each as one vector.
 
-A vector has an element for each iteration of the shorter loop, and a margin. Those that lie outside the nest hold what
-the table had before it. The loop over diagonals carries the latest few.
+The shorter loop is cut into strips, as half the elements of a square's diagonals would be idle. A vector has an element
+for each iteration in a strip, and a margin. Those that lie outside hold what the table had before the strip. The loop
+over diagonals carries the latest few.
 """
 
-from typing import NamedTuple
+import functools
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -15,7 +17,7 @@ from flatgrad.ad.compiler.graph.rewriting import Rewriter, UnsuitedError
 from flatgrad.ad.core import ArrayType, zeros
 from flatgrad.ad.core.batch import batch_flat
 from flatgrad.ad.core.graph import Graph, stage, variables
-from flatgrad.ad.core.shapes import reshaped
+from flatgrad.ad.core.shapes import reshaped, transposed
 from flatgrad.ad.core.types import Value, Values
 from flatgrad.ad.primitives.control.loop import INDEX, TRUE, Trip, counter, loop, run_loop
 from flatgrad.ad.primitives.effects import Miss
@@ -23,9 +25,11 @@ from flatgrad.ad.primitives.elementwise import where
 from flatgrad.ad.primitives.indexing import gather, scatter, slice_, update
 
 _SHORTEST, _MOST_CELLS = 16, 2**22
-_LEAST_WORK = 30  # of a cell. Half the elements of the vectors may be idle
+_LEAST_WORK = 30  # of a cell
+_NARROWEST = 64  # strip
 _FARTHEST = 4  # neighbour
 Offset = tuple[int, int]
+T = TypeVar("T")
 
 
 class _Table(NamedTuple):
@@ -86,16 +90,19 @@ class _Diagonals:
         self.axis = int(counts[1] < counts[0])  # along the vectors
         self.margin = max((abs(back[self.axis]) for _, _, back in self.reads), default=0)
         self.depth = max((sum(back) for _, _, back in self.reads), default=0)
-        self.length = counts[self.axis]
+        self.across = counts[1 - self.axis]
+        is_one_way = all(back[self.axis] >= 0 for _, _, back in self.reads)
+        self.strips = max(counts[self.axis] // max(self.across // 5, _NARROWEST), 1) if is_one_way else 1
+        self.length = counts[self.axis] if self.strips == 1 else -(-counts[self.axis] // (8 * self.strips)) * 8
 
-    def _counters(self, d: Value, lanes: np.ndarray) -> list[Value]:
-        return [lanes, d - lanes][:: -1 if self.axis else 1]
+    def _in_order(self, along: T, across: T) -> list[T]:
+        return [along, across][:: -1 if self.axis else 1]
 
-    def _before(self, k: int, d: Value) -> Value:
-        """A diagonal of a table as it was."""
-        start, counters = self.cell.start[k + 1], self._counters(d, np.arange(-self.margin, self.length + self.margin))
-        places = zip(counters, self.tables[k].corner, start.shape, strict=True)
-        return gather(start, *(np.clip(own + first, 0, length - 1) for own, first, length in places), axes=(0, 1))
+    def _before(self, table: Value, k: int, first: Value, d: Value) -> Value:
+        """A diagonal of the strip that begins at ``first``, as it was."""
+        lanes = np.arange(-self.margin, self.length + self.margin)
+        places = zip(self._in_order(first + lanes, d - lanes), self.tables[k].corner, table.shape, strict=True)
+        return gather(table, *(np.clip(own + corner, 0, length - 1) for own, corner, length in places), axes=(0, 1))
 
     def _part(self, shift: int = 0) -> tuple[range]:
         return (range(self.margin - shift, self.margin - shift + self.length),)
@@ -107,14 +114,14 @@ class _Diagonals:
         rows = [(table.row, start) for table, start in zip(self.tables, cell.start[1:], strict=True)]
         return OnRows(rows, given).run(cell.graph, [*cell.body.captured, i, j, *elements[:count]])[1:]
 
-    def _diagonal(self, d: Value, carry: Values, _: Values) -> Trip:
+    def _diagonal(self, tables: Values, first: Value, d: Value, carry: Values, _: Values) -> Trip:
         count, depth, lanes = len(self.tables), self.depth, np.arange(self.length)
         latest = [carry[k * depth : (k + 1) * depth] for k in range(count)]
-        old = [self._before(k, d) for k in range(count)]
+        old = [self._before(table, k, first, d) for k, table in enumerate(tables)]
         own = [slice_(x, region=self._part()) for x in old]
         elements = own + [slice_(latest[k][sum(b) - 1], region=self._part(b[self.axis])) for k, _, b in self.reads]
-        inside = np.clip(d - lanes, 0, self.counts[1 - self.axis] - 1)
-        is_inside, counters = inside == d - lanes, [lanes, inside][:: -1 if self.axis else 1]
+        along, across = np.minimum(first + lanes, self.counts[self.axis] - 1), np.clip(d - lanes, 0, self.across - 1)
+        is_inside, counters = (along == first + lanes) & (across == d - lanes), self._in_order(along, across)
         graph, captured = stage(self._on_numbers, [INDEX, INDEX, *(ArrayType((), x.dtype) for x in elements)])
         if not vectorise.is_straight(graph):
             raise UnsuitedError
@@ -136,19 +143,39 @@ class _Diagonals:
             [],
         )
 
+    def _strip(self, tables: Values, first: Value) -> list[Value]:
+        """The new elements of each table."""
+        count = self.length + self.across - 1
+        carry = [self._before(x, k, first, counter(-1 - d)) for k, x in enumerate(tables) for d in range(self.depth)]
+        carry += [zeros(ArrayType((count, self.length), x.dtype)) for x in tables]
+        body = functools.partial(self._diagonal, tables, first)
+        diagonals = run_loop(body, counter(count), carry).carry[-len(tables) :]
+        along, across = np.indices((self.length, self.across), sparse=True)
+        return [gather(reshaped(x, (x.size,)), (along + across) * self.length + along, axes=(0,)) for x in diagonals]
+
+    def _region(self, k: int, along: int) -> list[range]:
+        lengths = self._in_order(along, self.across)
+        return [range(first, first + n) for first, n in zip(self.tables[k].corner, lengths, strict=True)]
+
+    def _stored(self, table: Value, k: int, first: Value, new: Value) -> Value:
+        region = self._region(k, self.length)
+        if self.strips == 1:
+            return update(table, transposed(new, self._in_order(0, 1)), region=tuple(region), add=False)
+        rows, axes = first + np.array(region[self.axis]), (self.axis,)
+        part = (range(self.length), region[1 - self.axis])
+        return scatter(table, update(gather(table, rows, axes=axes), new, region=part, add=False), rows, axes=axes, add=False)
+
     def run(self) -> list[Value]:
-        starts, count = self.cell.start[1:], sum(self.counts) - 1
-        carry = [self._before(k, counter(-1 - d)) for k in range(len(starts)) for d in range(self.depth)]
-        carry += [zeros(ArrayType((count, self.length), x.dtype)) for x in starts]
-        diagonals = run_loop(self._diagonal, counter(count), carry).carry[-len(starts) :]
-        i, j = np.indices(self.counts, sparse=True)
-        places, results = (i + j) * self.length + (i, j)[self.axis], []
-        for table, start, own in zip(self.tables, starts, diagonals, strict=True):
-            region = tuple(range(first, first + n) for first, n in zip(table.corner, self.counts, strict=True))
-            results.append(
-                update(start, gather(reshaped(own, (own.size,)), places, axes=(0,)), region=region, add=False)
-            )
-        return results
+        def strip(s: Value, tables: Values, _: Values) -> Trip:
+            first = s * counter(self.length)
+            return TRUE, [self._stored(tables[k], k, first, x) for k, x in enumerate(self._strip(tables, first))], []
+
+        starts = self.cell.start[1:]
+        if self.strips == 1:
+            return list(strip(counter(0), starts, [])[1])
+        spare = self._in_order((0, self.strips * self.length - self.counts[self.axis]), (0, 0))
+        ends = run_loop(strip, counter(self.strips), [np.pad(x, spare) for x in starts]).carry
+        return [slice_(x, region=tuple(map(range, start.shape))) for x, start in zip(ends, starts, strict=True)]
 
 
 def by_diagonals(outer: CountedLoop, miss: Miss | None) -> list[Value]:

@@ -15,7 +15,7 @@
 #define FG_PRAGMA(text) _Pragma(#text)
 #define FG_SIMD_SUMS(...) FG_PRAGMA(omp simd reduction(+ : __VA_ARGS__))
 #define FG_UNROLL _Pragma("GCC unroll 32")
-#define FG_ALIGNED _Alignas(32)
+#define FG_ALIGNED _Alignas(64)
 #define restrict __restrict__
 typedef _Bool flag;
 

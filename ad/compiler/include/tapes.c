@@ -94,7 +94,9 @@ static int grow(fg_context *public, fg_tape *tape, i64 record_size, i64 least, i
   i64 count = wanted < least ? least : wanted > most || most <= LARGE / record_size ? most : wanted;
   if (count > (1LL << 60) / record_size) return FG_MEMORY;
   allocation block = {0, (count * record_size + 15) / 16 * 16};
-  i64 whole = most > SPARE_LARGE / record_size ? 0 : most * record_size;
+  i64 slack = record_size % 32 ? 0 : ALIGNMENT, skipped = slot < 0 ? 0 : tape->start - c->tapes[slot].start;
+  block.size += slack; /* for records that hold vectors */
+  i64 whole = most > SPARE_LARGE / record_size ? 0 : most * record_size + ALIGNMENT;
   fg_mark *shared = &public->tapes;
   if (block.size <= SHORT && block.size > shared->end - shared->top) {
     if (!(shared->top = allocate(c, &fresh, SHARED, SHARED).start)) return FG_MEMORY;
@@ -102,8 +104,9 @@ static int grow(fg_context *public, fg_tape *tape, i64 record_size, i64 least, i
   }
   if (block.size <= SHORT) block.start = shared->top, shared->top += block.size;
   else if (!(block = allocate(c, &tape->slot, block.size, whole)).start) return FG_MEMORY;
-  if (slot < 0 && tape->capacity) memcpy(block.start, tape->start, tape->capacity * record_size);
-  tape->start = block.start, tape->capacity = block.size / record_size;
+  char *start = slack ? aligned(block.start) : block.start, *old = slot < 0 ? tape->start : block.start + skipped;
+  if (tape->capacity && start != old) memmove(start, old, tape->capacity * record_size);
+  tape->start = start, tape->capacity = (block.size - slack) / record_size;
   return 0;
 }
 

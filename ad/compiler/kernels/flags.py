@@ -16,8 +16,8 @@ from flatgrad.ad.compiler.kernels.program import Block, Buffer, Kernel, LoopStep
 from flatgrad.ad.core import ArrayType
 from flatgrad.ad.primitives.elementwise import TABLE, cast
 
-_FEWEST, _MOST = 8, 512  # elements of a small array
-_WORK_PER_FLAG, _LEAST_WORK = 8, 64  # operations on each element of a long kernel
+_FEWEST, _MOST = 8, 192  # elements of a small array
+_WORK_PER_FLAG, _LEAST_WORK = 4, 40  # operations on each element of a long kernel
 _BOOL = np.dtype(bool)
 _EITHER, _BOTH = TABLE["bitwise_or"], TABLE["bitwise_and"]
 _COMBINERS = {TABLE["maximum"]: _EITHER, TABLE["add"]: _EITHER, TABLE["minimum"]: _BOTH, TABLE["multiply"]: _BOTH}
@@ -57,7 +57,7 @@ def _converted(kernel: Kernel) -> list[Op]:
     is_simple = not any(op.picks or op.box or (op.kind == "store" and op.operator) for op in flags)
     if all(op.kind == "reduce" and op.view.buffer.size == 1 for op in flags):
         return flags if any(op.view and op.view.dtype != _BOOL for op in kernel.ops) else []
-    return flags if is_simple and work >= max(_LEAST_WORK, _WORK_PER_FLAG * len(flags)) else []
+    return flags if is_simple and work >= max(_LEAST_WORK, _WORK_PER_FLAG * sum(op.kind != "reduce" for op in flags)) else []
 
 
 def _widened(kernel: Kernel, wide: Any, buffers: list[Buffer]) -> list[Step]:

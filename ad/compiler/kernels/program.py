@@ -329,7 +329,8 @@ class LoopStep(Step):
         """Where each of the ys lies in the record that one trip saves, and the record's size."""
         offsets, size, widest = {}, 0, 1
         for buffer in sorted((y.element.buffer for y in self.ys), key=lambda b: -_alignment(b)):
-            offsets[buffer], size, widest = size, size + buffer.nbytes, max(widest, _alignment(buffer))
+            offsets[buffer] = size + -size % _alignment(buffer)
+            size, widest = offsets[buffer] + buffer.nbytes, max(widest, _alignment(buffer))
         return offsets, max(-(-size // widest), 1) * widest
 
     @property
@@ -339,6 +340,9 @@ class LoopStep(Step):
 
 
 def _alignment(buffer: Buffer) -> int:
+    """A vector that crosses a cache line takes twice as long to store."""
+    if buffer.nbytes >= 64 and isinstance(buffer.dtype, np.dtype):
+        return 64 if buffer.nbytes >= 256 or buffer.nbytes % 64 == 0 else 32
     return min(buffer.dtype.itemsize & -buffer.dtype.itemsize, 16)
 
 

@@ -147,7 +147,7 @@ def _panels(p: Matrices, product: ProductStep, source: Source, widest: int) -> l
         is_far = p.m > 4 * rows and min(p.k, depth) * abs(p.bk) * dtype.itemsize > 2 * _PANEL_BYTES
         pack = p.bn != 1 or is_far
         for loop, k, add in _stretches(p.k, depth, product.add):
-            ways = next(w for w in (4, 2, 1) if k % w == 0 and (w == 1 or (w * rows * width <= 8 and k >= 4 * w)))
+            ways = next(w for w in (4, 2, 1) if k % w == 0 and (w == 1 or (w * rows * width <= 8 and k >= 3 * w)))
             tile = f"{rows}, {width}, {ways}, {'packed' if pack else 0}, {p.m}, {k}, {count}"
             a, b = f"{p.a} + p * {p.ak}, {p.am}, {p.ak}", f"{p.b} + p * {p.bk} + {column * p.bn}, {p.bk}, {p.bn}"
             room = [f"_Alignas(64) {c_type(dtype)} packed[{k * lanes * width}];"] if pack else []

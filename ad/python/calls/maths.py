@@ -264,7 +264,9 @@ def _fma(x: Value, y: Value, z: Value) -> Value:
 
 for _name in ("tanh", "atan", "atan2", "asinh", "fabs", "degrees", "radians", "copysign", "cbrt", "isnan", "isinf"):
     _real(_name, getattr(np, _name))
-for _name in ("exp", "exp2", "expm1", "log2", "log10", "log1p", "sinh", "cosh", "asin", "acos", "acosh"):
+for _name in ("exp", "exp2", "expm1"):
+    _real(_name, getattr(np, _name), lambda result, x: (result != np.inf) | (x == np.inf))
+for _name in ("log2", "log10", "log1p", "sinh", "cosh", "asin", "acos", "acosh"):
     _real(_name, getattr(np, _name), _is_defined)
 for _name in ("sin", "cos", "tan", "atanh", "fmod"):
     _real(_name, getattr(np, _name), _is_finite)
