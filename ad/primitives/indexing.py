@@ -3,17 +3,20 @@
 The writes take ``inplace=True`` from a caller that holds the only reference to the array.
 """
 
+import itertools
+import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from flatgrad.ad.core import ArrayType, Primitive, or_zeros, type_of, zeros
+from flatgrad.ad.core import ArrayType, Primitive, Tracer, or_zeros, state, type_of, zeros
 from flatgrad.ad.core.dtypes import is_half, widened
 from flatgrad.ad.core.shapes import (
     Linear,
     batch_size,
     broadcasted,
+    concatenate,
     copy,
     reshaped,
     shifted,
@@ -25,6 +28,7 @@ from flatgrad.ad.core.tape import Patch
 from flatgrad.ad.core.types import Flags, JvpResult, Shape, Value, Values
 from flatgrad.ad.primitives.elementwise import where
 
+_MOST_RUNS, _LONG_RUN = 9, 512  # elements
 _Parts = list[Value | Patch | None]  # a cotangent for each operand
 Region = tuple[int | range, ...]  # one entry per axis, within bounds; an integer drops its axis
 
@@ -127,12 +131,32 @@ def _batch_indices(indices: Values, batched: Flags, size: int) -> tuple[list[Val
     return indices, broadcasted(with_member_rank(np.arange(size), len(shape) - 1), shape)
 
 
+def _runs(index: Value, shape: Shape, axis: int) -> list[range] | None:
+    if isinstance(index, Tracer) or index.ndim != 1 or len(index) * math.prod(shape) < _LONG_RUN * shape[axis]:
+        return None
+    starts = np.flatnonzero(np.diff(index, prepend=-2) != 1).tolist()
+    is_few = len(starts) <= min(_MOST_RUNS, len(index) * math.prod(shape) // max(shape[axis] * _LONG_RUN, 1))
+    if not is_few or index.min() < 0 or index.max() >= shape[axis]:
+        return None
+    return [range(int(index[a]), int(index[a]) + b - a) for a, b in itertools.pairwise([*starts, len(index)])]
+
+
 class Gather(Primitive):
     """``(x, *indices)``: the int64 indices, of one shape and within bounds, pick along ``axes``. The result has
     their shape, followed by the other axes of ``x``."""
 
     name = "gather"
     cheap = True
+
+    def __call__(self, x: Value, *indices: Value, axes: Shape) -> Value:  # type: ignore[override]
+        """When recording, known indices that pick a few long runs become slices, which fuse with their neighbours."""
+        is_recorded = state.stage is not None and isinstance(x, Tracer) and len(indices) == 1
+        if not is_recorded or not (runs := _runs(indices[0], x.shape, axes[0])):
+            return super().__call__(x, *indices, axes=axes)
+        (axis,), whole = axes, list(map(range, x.shape))
+        parts = [slice_(x, region=(*whole[:axis], run, *whole[axis + 1 :])) for run in runs]
+        joined = concatenate(*parts, axis=axis) if len(parts) > 1 else parts[0]
+        return transposed(joined, [axis, *range(axis), *range(axis + 1, x.ndim)])
 
     def evaluate(self, x: Value, *indices: Value, axes: Shape) -> Value:
         picked = _leading(x, axes)[indices]

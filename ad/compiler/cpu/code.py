@@ -16,7 +16,7 @@ class CpuCode:
     library: ctypes.CDLL  # once it is loaded
 
     def __init__(self, program: Program, vector_bytes: int) -> None:
-        schedule = CpuSchedule(program)
+        schedule = CpuSchedule(program, vector_bytes)
         self.checks, self.calls, self.blas = schedule.checks, schedule.calls, schedule.blas
         self.arena_size, self.vector_bytes = schedule.arena_size, vector_bytes
         self.main = run_passes(schedule.main)

@@ -1,5 +1,7 @@
 """The CPU's schedule: one function for the whole program, which shares large steps out to threads."""
 
+import math
+
 import numpy as np
 
 from flatgrad.ad.compiler.cpu import stencils
@@ -19,10 +21,11 @@ from flatgrad.ad.compiler.kernels.program import (
     Step,
     View,
     walk,
+    with_views,
 )
 from flatgrad.ad.compiler.render import products
 from flatgrad.ad.compiler.schedule.cost import cost
-from flatgrad.ad.compiler.schedule.elements import Elements
+from flatgrad.ad.compiler.schedule.elements import TINY, Elements
 from flatgrad.ad.compiler.schedule.nests import Nest
 from flatgrad.ad.compiler.schedule.steps import ZERO, Sequencer, builtin, runtime
 from flatgrad.ad.core import ArrayType
@@ -31,8 +34,25 @@ from flatgrad.ad.primitives.elementwise import TABLE
 
 THREADS_FROM = 400_000  # operations from which a step is worth sharing out
 _SCANNED = 256  # elements of a check from which it first asks whether any fails
+_MASKED_ROW = 128  # elements up to which the ends of a row are masked, and not left to the code for edges
 _CHUNKS = 32  # per kernel
 _OWN_CODE = 64  # kernels outside loops, up to which each has its length in its code
+
+
+def _interleaved(kernel: Kernel) -> Kernel:
+    """A scatter-add takes a few stretches of its terms in turn. With sorted indices, each addition would otherwise
+    wait for the one before it to go through memory."""
+    writes = [op for op in kernel.ops if op.kind not in ("load", "apply")]
+    length, *rest = kernel.shape or (1,)
+    ways = next((n for n in (4, 3, 5, 2) if length % n == 0), 1)
+    if length < _SCANNED or math.prod(rest) > TINY or ways == 1 or not all(op.picks and op.operator for op in writes):
+        return kernel
+    shape = (length // ways, ways, *rest)
+
+    def change(view: View) -> View:
+        return view._replace(shape=shape, strides=(view.strides[0], view.strides[0] * shape[0], *view.strides[1:]))
+
+    return Kernel(shape, with_views(kernel.ops, change))
 
 
 class CpuSchedule(Sequencer):
@@ -40,8 +60,9 @@ class CpuSchedule(Sequencer):
 
     is_outlined = True
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, vector_bytes: int) -> None:
         super().__init__()
+        self.masks = vector_bytes if vector_bytes >= 64 else 0
         found = [step for step in outside_maps(program.body.steps) if isinstance(step, ProductStep)]
         self.blas: set[Step] = set()
         self._shareable: set[Step] = set()
@@ -67,8 +88,10 @@ class CpuSchedule(Sequencer):
         if kernel.ops[-1].kind == "check" and kernel.size >= _SCANNED:
             return self._if_any_fails(kernel)
         if not kernel.has_boxes:
-            return self._plain(kernel, may_share)
+            return self._plain(_interleaved(kernel), may_share)
         inside, elements = stencils.inside_of(kernel), Elements(kernel, self.checks)
+        if self.masks and len(kernel.shape) > 1 and kernel.shape[-1] <= _MASKED_ROW:
+            inside = (*inside[:-1], range(kernel.shape[-1]))
         edges = Nest(elements, len(elements.shape)).function(Style.KERNEL)
         body = self._plain(stencils.restricted(kernel, inside), may_share)
         for box in around(inside, kernel.shape):
@@ -96,7 +119,7 @@ class CpuSchedule(Sequencer):
         chunk = Scalar(ir.INT)
         end = ir.Apply(TABLE["minimum"], [ir.affine((chunk, size), offset=size), ir.integer(length)], ir.INT)
         arguments = [*elements.arguments(self.pointer), ir.affine((chunk, size)), end]
-        call = ir.Invoke(Nest(elements, 1).function(Style.KERNEL), arguments, line=kernel.line)
+        call = ir.Invoke(Nest(elements, 1, self.masks).function(Style.KERNEL), arguments, line=kernel.line)
         return [ir.For(chunk, ZERO, ir.integer(-(-length // size)), [call], LoopKind.THREADS)]
 
     def _of_any_length(self, kernel: Kernel) -> list[Statement]:

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 
+from flatgrad.ad.compiler.kernels.concatenations import within
 from flatgrad.ad.compiler.kernels.program import Box, Kernel, Op
 
 
@@ -17,14 +18,18 @@ def inside_of(kernel: Kernel) -> Box:
 
 
 def restricted(kernel: Kernel, inside: Box) -> Kernel:
-    """The kernel on a box that no edge crosses."""
+    """The kernel on a box. Only the reads whose edges cross that keep their tests."""
     new: dict[Op, Op] = {}
     for op in kernel.ops:
-        if op.box and not all(part.start in whole for part, whole in zip(inside, op.box, strict=True)):
+        box = op.box and within(op.box, inside)
+        if box and not all(box):
             new[op] = new[op.args[0]]
-        else:
-            args = () if op.box else tuple(new[arg] for arg in op.args)
-            new[op] = dataclasses.replace(op, args=args, view=op.view and op.view.slice(inside), box=None)
+            continue
+        is_whole = box and list(map(len, box)) == list(map(len, inside))
+        args = () if is_whole else tuple(new[arg] for arg in op.args)
+        new[op] = dataclasses.replace(
+            op, args=args, view=op.view and op.view.slice(inside), box=None if is_whole else box
+        )
     live = {op for op in new.values() if op.kind == "store"}
     ops = list(dict.fromkeys(new.values()))
     for op in reversed(ops):

@@ -1,4 +1,4 @@
-"""Arrays of a few elements for each of many, such as points in space or the lanes of a small vector, become columns.
+"""Arrays of a few elements for each of many, such as points in space or the components of a field, become columns.
 
 Sums and products along the short axes are then straight-line code on columns, all of one shape, which fuses into one
 kernel with its intermediates in registers. The zeros and ones of a constant, as of a Jacobian's basis, fold away.
@@ -21,6 +21,7 @@ from flatgrad.ad.primitives.indexing import as_index, gather, slice_, update
 from flatgrad.ad.primitives.products import matmul
 
 _TINY, _SHORT = 4, 16  # the longest axes that are computed on, and only moved, column by column
+_FIELD = 1024  # elements of a component, from which short axes are computed on too
 _MOST_COLUMNS = 48  # of one array
 _MOST_OPERATIONS = 4000  # that one connected stretch may come to
 _MOVES = (shapes.reshape, shapes.transpose, shapes.broadcast, shapes.concatenate, slice_, update, accumulate)
@@ -31,42 +32,45 @@ def _long_axes(shape: Shape) -> list[int]:
 
 
 def _grid(shape: Shape) -> Shape:
-    """The shape of an array of columns, in which the long axis has length 1."""
+    """The shape of an array of columns, in which the long axes have length 1."""
     return tuple(1 if length > _SHORT else length for length in shape)
+
+
+def _lengths(shape: Shape) -> Shape:
+    return tuple(length for length in shape if length > _SHORT)
 
 
 def _has_columns(atom: Atom, longest: int) -> bool:
     grid = _grid(atom.shape)
-    is_few = 0 < math.prod(grid) <= _MOST_COLUMNS and max(grid, default=1) <= longest
-    return is_few and len(_long_axes(atom.shape)) <= 1 and has_arithmetic(atom.dtype)
+    return 0 < math.prod(grid) <= _MOST_COLUMNS and max(grid, default=1) <= longest and has_arithmetic(atom.dtype)
 
 
 def _before_long(shape: Shape) -> list[tuple[int, int]]:
     return [(math.prod(shape[:axis]), shape[axis]) for axis in _long_axes(shape)]
 
 
-def _splits(node: Node) -> bool:
-    """Whether a node treats the elements along its long axis alike and apart, or sums over them."""
+def _splits(node: Node, longest: int = _TINY) -> bool:
+    """Whether a node treats the elements along its long axes alike and apart, or sums over them."""
     primitive, params = node.primitive, node.params
     if len(node.outputs) != 1 or not node.inputs:
         return False
     x, (out,) = node.inputs[0], node.outputs
     atoms = [*node.inputs[primitive is gather :], out]
-    if not all(_has_columns(atom, _SHORT if primitive in _MOVES else _TINY) for atom in atoms):
+    if not all(_has_columns(atom, _SHORT if primitive in _MOVES else longest) for atom in atoms):
         return False
     if primitive in COMBINERS:
         return bool(_long_axes(x.shape))
     if not (long := _long_axes(out.shape)):
         return False
     if primitive is gather:
-        return long[0] < len(node.inputs[1].shape)
+        return long[-1] < len(node.inputs[1].shape)
     if primitive is shapes.reshape:
         return _before_long(x.shape) == _before_long(out.shape)
     if primitive in (slice_, update):
         return all(params["region"][axis] == range(x.shape[axis]) for axis in _long_axes(x.shape))
     if primitive is matmul:
-        return 0 < x.shape[-1] <= _TINY
-    return isinstance(primitive, Elementwise) or (primitive in _MOVES and params.get("axis") != long[0])
+        return 0 < x.shape[-1] <= _TINY and (len(long) == 1 or long[-1] < len(out.shape) - 2)
+    return isinstance(primitive, Elementwise) or (primitive in _MOVES and params.get("axis") not in long)
 
 
 def _mixes(node: Node) -> bool:
@@ -75,9 +79,19 @@ def _mixes(node: Node) -> bool:
     return is_sum or node.primitive is matmul
 
 
-def _chosen(graph: Graph) -> set[Var]:
-    """The results of the nodes to split: the connected stretches in which columns are combined."""
-    nodes = {node.outputs[0]: node for node in graph.nodes if _splits(node)}
+def _fills_a_field(node: Node) -> bool:
+    """Whether it puts a large array together from several components, which were computed one by one."""
+    if node.primitive not in (update, shapes.concatenate) or not (shape := node.outputs[0].shape):
+        return False
+    is_one = len(node.inputs) == shape[0] if node.primitive is not update else type(node.params["region"][0]) is int
+    return is_one and _TINY < shape[0] <= _SHORT and math.prod(_lengths(shape)) == math.prod(shape[1:]) >= _FIELD
+
+
+def _chosen(graph: Graph, is_reason: Callable[[Node], bool], longest: int) -> set[Var]:
+    """The results of the nodes to split: the connected stretches in which one gives reason to."""
+    if not any(map(is_reason, graph.nodes)):
+        return set()
+    nodes = {node.outputs[0]: node for node in graph.nodes if _splits(node, longest)}
     neighbours: dict[Var, list[Var]] = {var: [] for var in nodes}
     for var, node in nodes.items():
         for source in variables(node.inputs):
@@ -85,7 +99,7 @@ def _chosen(graph: Graph) -> set[Var]:
                 neighbours[var].append(source)
                 neighbours[source].append(var)
     chosen, seen = set[Var](), set[Var]()
-    for first in (var for var, node in nodes.items() if _mixes(node) and var not in seen):
+    for first in (var for var, node in nodes.items() if is_reason(node) and var not in seen):
         stretch = [first]
         seen.add(first)
         for var in stretch:
@@ -113,7 +127,8 @@ def _each(f: Callable[..., Atom], *grids: np.ndarray) -> np.ndarray:
 
 
 class _Splitter:
-    """A column is an atom with the long axis alone, or a scalar if it is the same all along."""
+    """A column is an atom with the long axes alone, of which those that it is the same along may have length 1, or a
+    scalar."""
 
     def __init__(self, graph: Graph, constants: dict[Var, Any]) -> None:
         self.graph, self.constants, self.build = graph, constants, Builder(False, math.inf)
@@ -121,7 +136,7 @@ class _Splitter:
         self.grids: dict[Var, np.ndarray] = {}
 
     def run(self) -> Graph:
-        chosen, build = _chosen(self.graph), self.build
+        chosen, build = _chosen(self.graph, _mixes, _TINY) | _chosen(self.graph, _fills_a_field, _SHORT), self.build
         for node in self.graph.nodes:
             build.line, params = node.line or build.line, node.params
             if not chosen.isdisjoint(node.outputs):
@@ -163,14 +178,28 @@ class _Splitter:
                 )
         return grid
 
+    def _aligned(self, atom: Atom, shape: Shape) -> np.ndarray:
+        """Its columns, as they broadcast to those of this shape."""
+        own = [axis + len(shape) - len(atom.shape) for axis in _long_axes(atom.shape)]
+
+        def aligned(column: Atom) -> Atom:
+            lengths = dict(zip(own, column.shape, strict=False))
+            wanted = tuple(lengths.get(axis, 1) for axis in _long_axes(shape))
+            return self.build(shapes.reshape, column, shape=wanted) if column.shape else column
+
+        return self._columns(atom) if own == _long_axes(shape) else _each(aligned, self._columns(atom))
+
     def _split(self, node: Node) -> np.ndarray:
         primitive, params, build = node.primitive, node.params, self.build
         shape = _grid(node.outputs[0].shape)
+        if isinstance(primitive, Elementwise) or primitive is shapes.broadcast:
+            grids = [self._aligned(atom, node.outputs[0].shape) for atom in node.inputs]
+            if primitive is shapes.broadcast:
+                return np.broadcast_to(grids[0], shape)
+            return _each(functools.partial(build, primitive, **params), *grids)
         if primitive is gather:
             return self._gathered(node).reshape(shape)
         x, *others = grids = list(map(self._columns, node.inputs))
-        if isinstance(primitive, Elementwise):
-            return _each(functools.partial(build, primitive, **params), *grids)
         if primitive in COMBINERS:
             return self._reduced(node, x).reshape(shape)
         if primitive is matmul:
@@ -191,8 +220,12 @@ class _Splitter:
         if primitive is shapes.concatenate:
             return np.concatenate(grids, params["axis"])
         if primitive is shapes.transpose:
-            return x.transpose(params["axes"])
-        return x.reshape(shape) if primitive is shapes.reshape else np.broadcast_to(x, shape)
+            long = _long_axes(node.inputs[0].shape)
+            axes = tuple(long.index(axis) for axis in params["axes"] if axis in long)
+            return _each(
+                lambda own: build(primitive, own, axes=axes) if own.shape else own, x.transpose(params["axes"])
+            )
+        return x.reshape(shape)
 
     def _sum(self, node: Node) -> Elementwise:
         """A derivative's, which drops the zeros that it starts from."""
@@ -205,20 +238,14 @@ class _Splitter:
     def _reduced(self, node: Node, x: np.ndarray) -> np.ndarray:
         axes, shape, combiner = node.params["axes"], node.inputs[0].shape, COMBINERS[node.primitive]
         terms = np.moveaxis(x, axes, range(len(axes))).reshape(math.prod(x.shape[a] for a in axes), -1)
-        found, (long,) = (
-            _each(self._folding(self._sum(node) if combiner is add else combiner), *terms),
-            _long_axes(shape),
-        )
-        if combiner is add and self._sum(node) is add and long not in axes:  # a sum starts from +0
+        found = _each(self._folding(self._sum(node) if combiner is add else combiner), *terms)
+        long = tuple(k for k, axis in enumerate(_long_axes(shape)) if axis in axes)
+        if long:
+            whole = functools.partial(self.build, shapes.broadcast, shape=_lengths(shape))
+            return _each(lambda own: self.build(node.primitive, whole(own), axes=long), found)
+        if combiner is add and self._sum(node) is add:  # a sum starts from +0
             return _each(lambda own: self.build(add, own, own.dtype.type(0)), found)
-        if long not in axes:
-            return found
-        return _each(
-            lambda own: self.build(
-                node.primitive, self.build(shapes.broadcast, own, shape=shape[long : long + 1]), axes=(0,)
-            ),
-            found,
-        )
+        return found
 
     def _gathered(self, node: Node) -> np.ndarray:
         """Each column from a slice of the array, for which an index that is a constant is used at once."""
@@ -242,7 +269,7 @@ class _Splitter:
 
 def by_columns(graph: Graph, captured: Sequence[Any] = ()) -> Graph:
     """``captured`` has the values of the graph's first inputs, or None. It has no calls left in it."""
-    if not any(_mixes(node) and _splits(node) for node in graph.walk()):
+    if not any((_mixes(node) and _splits(node)) or _fills_a_field(node) for node in graph.walk()):
         return graph
     known = {var: x for var, x in zip(graph.inputs, captured, strict=False) if x is not None}
     return prune(_Splitter(graph, known).run())[0]

@@ -24,15 +24,15 @@ from flatgrad.ad.compiler.graph.privatise import (
 from flatgrad.ad.compiler.graph.rewriting import Rewriter, UnsuitedError
 from flatgrad.ad.compiler.graph.searches import searched
 from flatgrad.ad.compiler.graph.wavefront import by_diagonals
-from flatgrad.ad.core import state
+from flatgrad.ad.core import Tracer, state
 from flatgrad.ad.core.batch import Batch
-from flatgrad.ad.core.graph import Closure, Graph, Node, Stage, stage
+from flatgrad.ad.core.graph import Closure, Graph, Node, Stage, flows, stage
 from flatgrad.ad.core.types import Value, Values
 from flatgrad.ad.primitives.control.loop import Trip, counter, loop, run_loop
 from flatgrad.ad.primitives.control.mapping import mapped
 from flatgrad.ad.primitives.effects import Miss, attempt
 from flatgrad.ad.primitives.elementwise import Elementwise
-from flatgrad.ad.primitives.indexing import gather, scatter
+from flatgrad.ad.primitives.indexing import gather, scatter, slice_, update
 
 FEWEST = 8  # iterations that are worth a vector
 FEWEST_MEMBERS = 64  # of a map, unless each has much work
@@ -41,6 +41,7 @@ _SPARE = 2**21  # elements of an array for all iterations, whatever the size of 
 _IN_CACHE = 2**15  # elements
 _NEAR = 2**17  # elements of arrays that stay in the outer cache
 _THREADED = 2**16  # elements from which an operation has threads of its own
+_MOST_FIELDS, _FIELD, _MOST_UNROLLED = 16, 1024, 1000  # iterations; elements in each; nodes in all
 _GATHER = 4  # the cost of an element that is read or written by its index
 
 
@@ -86,11 +87,44 @@ def _may_fail(node: Node) -> Miss | None:
     return attempt("in parallel")
 
 
+def _is_over_fields(node: Node, count: int) -> bool:
+    """Whether it is short and picks large rows by its counter, as a loop over the components of a field does."""
+    (graph,), fixed = node.graphs, node.params["sizes"].constants
+    if not 0 < count <= _MOST_FIELDS or count * len(graph.nodes) > _MOST_UNROLLED:
+        return False
+    picks = [own for own in graph.nodes if own.primitive in (gather, scatter) and not own.inputs[-1].shape]
+    picks = [own for own in picks if own.inputs[0].shape[own.params["axes"][0]] <= _MOST_FIELDS]
+    large = Graph(graph.inputs, graph.nodes, [own.inputs[-1] for own in picks if cost.touched(own) >= _FIELD])
+    is_straight = not any(own.graphs or vectorise.keeps_its_turn(own) for own in graph.nodes)
+    return is_straight and any(flows(large, [k == fixed for k in range(len(graph.inputs))], False))
+
+
+class _Unrolling(Rewriter):
+    def node(self, node: Node, args: Values) -> Values:
+        first = 1 + (node.primitive is scatter)
+        if node.primitive not in (gather, scatter) or any(isinstance(i, Tracer) or i.ndim for i in args[first:]):
+            return super().node(node, args)
+        known = dict(zip(node.params["axes"], args[first:], strict=True))
+        region = tuple(
+            int(np.clip(known[a], 0, n - 1)) if a in known else range(n) for a, n in enumerate(args[0].shape)
+        )
+        if node.primitive is gather:
+            return [slice_(args[0], region=region)]
+        return [update(*args[:2], region=region, add=node.params["add"])]
+
+
 class _Vectorising(WithSums):
     def loop(self, node: Node, args: Values) -> Values:
         if not is_plain(node):
             return super().loop(node, args)
         p, most, count = node.params["sizes"].operands(args), node.params["most"], counted_loop(node) or 0
+
+        if _is_over_fields(node, count):
+            carry = p.carry
+            for i in range(count):
+                carry = _Unrolling().run(node.graphs[0], [*p.constants, counter(i), *carry])[1:]
+            _note(node, "unrolled, as each iteration has a large part of an array to itself")
+            return [counter(count), *carry]
 
         def body(*own: Value) -> list[Value]:
             go, *carry = self.run(node.graphs[0], [*p.constants, *own])

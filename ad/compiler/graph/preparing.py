@@ -2,9 +2,9 @@
 
 from flatgrad.ad.compiler.graph.columns import by_columns
 from flatgrad.ad.compiler.graph.half import in_float32
-from flatgrad.ad.compiler.graph.simd.groups import has_maps, regrouped
+from flatgrad.ad.compiler.graph.simd.groups import has_maps, regrouped, with_selects
 from flatgrad.ad.compiler.graph.simplify import inlined, simplify
-from flatgrad.ad.compiler.graph.tiles import by_blocks, has_large_rows
+from flatgrad.ad.compiler.graph.tiles import by_blocks
 from flatgrad.ad.compiler.target import Target
 from flatgrad.ad.core import untraced
 from flatgrad.ad.core.graph import Closure
@@ -16,8 +16,8 @@ def prepared(closure: Closure, target: Target) -> Closure:
         return Closure(simplify(closure.graph, gpu), closure.captured)
     with untraced():
         closure = Closure(inlined(closure.graph), closure.captured)
+        closure = closure if gpu else by_blocks(with_selects(closure))
         closure = regrouped(closure, target) if has_maps(closure.graph) else closure
         if not gpu:
-            closure = by_blocks(closure) if has_large_rows(closure.graph) else closure
             closure = Closure(by_columns(closure.graph, closure.captured), closure.captured)
     return Closure(simplify(closure.graph, gpu), closure.captured)

@@ -41,6 +41,10 @@ class Rewriter:
             return self.branch(node, args)
         if node.primitive is loop:
             return self.loop(node, args)
+        return self.apply(node, args)
+
+    @staticmethod
+    def apply(node: Node, args: Values) -> Values:
         results = node.primitive(*args, **node.params)
         return results if node.primitive.multiple else [results]
 

@@ -43,7 +43,8 @@ _WIDE_PRODUCT = 8  # the shortest side from which a complex product is four real
 
 def simplify(graph: Graph, gpu: bool = False) -> Graph:
     """A GPU makes stages of its own for a long reduction, except within a member of a map."""
-    return gathered_again(gather_sums(prune(_rewritten(graph, gpu, math.inf if gpu else LONGEST_REDUCTION))[0]))
+    longest = math.inf if gpu else LONGEST_REDUCTION
+    return gathered_again(prune(gather_sums(prune(_rewritten(graph, gpu, longest))[0]))[0])
 
 
 def inlined(graph: Graph) -> Graph:
@@ -85,6 +86,7 @@ class Builder:
         self.line: SourceLine | None = None
         self.nodes: list[Node] = []
         self.makers: dict[Var, Node] = {}
+        self.checked: set[Var] = set()
         self.known: dict[Hashable, Sequence[Atom]] = {}
 
     def inline(self, graph: Graph, args: Sequence[Atom]) -> list[Atom]:
@@ -119,6 +121,10 @@ class Builder:
     def add(self, primitive: Primitive, inputs: Sequence[Atom], params: dict[str, Any]) -> Sequence[Atom]:
         if primitive is check and _is_constant(inputs[0]) and inputs[0]:
             return []
+        if primitive is check and type(inputs[0]) is Var:
+            if inputs[0] in self.checked:
+                return []
+            self.checked.add(inputs[0])
         if primitive is check and inputs[0].shape and is_anonymous(params):
             everywhere = self(reduce_min, inputs[0], axes=tuple(range(len(inputs[0].shape))))
             return self.add(check, [everywhere], {**params, "batch_axes": 0})

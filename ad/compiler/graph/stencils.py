@@ -4,9 +4,11 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 
+import numpy as np
+
 from flatgrad.ad.core import ArrayType, Primitive, Shape, shapes
 from flatgrad.ad.core.graph import Atom, Graph, Node, Var, variables
-from flatgrad.ad.primitives.elementwise import Elementwise, accumulate, add
+from flatgrad.ad.primitives.elementwise import Elementwise, accumulate, add, multiply, negative
 from flatgrad.ad.primitives.indexing import Region, slice_, update
 
 SMALLEST = 1024  # elements; for fewer, the edges cost more than a copy
@@ -23,7 +25,8 @@ def is_most_of(region: Region, shape: Shape) -> bool:
 
 
 def never_joined(graph: Graph) -> set[Var]:
-    """The concatenations, and slices of them, that only elementwise operations read, and that are mostly one part."""
+    """The concatenations, and slices of them, that are mostly one part, and that only elementwise operations read, or
+    that are copied into another array."""
     needed, found = set(variables(graph.outputs)), set()
     for node in reversed(graph.nodes):
         out = node.outputs[0] if node.outputs else None
@@ -31,14 +34,17 @@ def never_joined(graph: Graph) -> set[Var]:
             found.add(out)
         elif isinstance(node.primitive, Elementwise) and out is not None:
             needed.update(var for var in variables(node.inputs) if var.shape != out.shape)
-        else:
-            needed.update(variables(node.inputs))
+        elif node.primitive is not shapes.concatenate:
+            is_copied = node.primitive is update and not node.params["add"]
+            needed.update(variables(node.inputs[:1] if is_copied else node.inputs))
     return found
 
 
 def _may_stay_apart(node: Node) -> bool:
     if node.primitive is slice_:
         return is_box(node.params["region"])
+    if node.primitive is shapes.reshape:
+        return node.params["shape"] == (1, *node.inputs[0].shape)
     size = math.prod(node.outputs[0].shape)
     if node.primitive is not shapes.concatenate or size < SMALLEST or node.outputs[0].dtype.kind not in "fi":
         return False
@@ -82,7 +88,7 @@ def gather_sums(graph: Graph) -> Graph:
     for node in graph.nodes:
         if node.graphs:
             node = node.with_graphs(gather_sums)
-        nodes += _padded_sum(node) if node.outputs and node.outputs[0] in chosen else [node]
+        nodes += _padded_sum(graph, node) if node.outputs and node.outputs[0] in chosen else [node]
     return Graph(graph.inputs, nodes, graph.outputs)
 
 
@@ -92,10 +98,23 @@ def _is_edge_or_most(region: tuple[range, ...], shape: Shape) -> bool:
     return all(len(r) >= _MOST_OF_IT * n or r.stop <= slack * n or r.start >= n - slack * n for r, n in sides)
 
 
-def _padded_sum(node: Node) -> list[Node]:
-    """The padding is -0, which changes no sum."""
+def _factors(graph: Graph, term: Atom) -> tuple[list[Node], Atom]:
+    """The changes of sign and the finite constant factors that end in a term, and what they start from."""
+    node = graph.makers.get(term) if type(term) is Var else None
+    if node is None or node.primitive not in (negative, multiply) or len(sources := variables(node.inputs)) != 1:
+        return [], term
+    if not all(type(a) is Var or (np.isfinite(a) and a != 0) for a in node.inputs):
+        return [], term
+    earlier, source = _factors(graph, sources[0])
+    return [*earlier, node], source
+
+
+def _padded_sum(graph: Graph, node: Node) -> list[Node]:
+    """Constant factors come after the padding, so that they need no array. That ends as -0, which changes no sum."""
     (total, part), (out,) = node.inputs, node.outputs
-    nodes: list[Node] = []
+    (factors, part), nodes = _factors(graph, part), list[Node]()
+    flips = sum(own.primitive is negative or any(type(a) is not Var and a < 0 for a in own.inputs) for own in factors)
+    zero = out.dtype.type(0.0 if flips % 2 else -0.0)
 
     def made(primitive: Primitive, inputs: Sequence[Atom], shape: Sequence[int], /, **params: object) -> Var:
         var = Var(ArrayType(tuple(shape), out.dtype), out.line)
@@ -104,8 +123,10 @@ def _padded_sum(node: Node) -> list[Node]:
 
     for axis, (side, length) in enumerate(zip(node.params["region"], out.shape, strict=True)):
         pads = [(*part.shape[:axis], n, *part.shape[axis + 1 :]) for n in (side.start, length - side.stop)]
-        before, after = ([made(shapes.broadcast, [-out.dtype.type(0)], s, shape=s)] if s[axis] else [] for s in pads)
+        before, after = ([made(shapes.broadcast, [zero], s, shape=s)] if s[axis] else [] for s in pads)
         if before or after:
             shape = (*part.shape[:axis], length, *part.shape[axis + 1 :])
             part = made(shapes.concatenate, [*before, part, *after], shape, axis=axis)
+    for own in factors:
+        part = made(own.primitive, [part if type(a) is Var else a for a in own.inputs], out.shape)
     return [*nodes, Node(add, [total, part], {}, [out])]

@@ -1,107 +1,82 @@
 """A stretch of operations that treat the rows of large arrays apart runs on one block of rows at a time.
 
-What it computes on the way then stays in the cache, and the blocks are members of a map, which threads share.
+What it computes on the way then stays in the cache, and the blocks are members of a map, which threads share. Each
+block has its own part of a sum, of a product over the rows and of a scatter-add.
 """
 
+import functools
 import math
 from collections import defaultdict
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
 
+from flatgrad.ad.compiler.graph import chains
+from flatgrad.ad.compiler.graph.divisions import Blocks, Division, along, division
+from flatgrad.ad.compiler.graph.rewriting import Rewriter, values_of
 from flatgrad.ad.compiler.graph.simplify import COMBINERS
-from flatgrad.ad.core import Shape, shapes, state
+from flatgrad.ad.core import Shape, shapes, state, type_of, zeros
 from flatgrad.ad.core.graph import Atom, Closure, Graph, Node, Var, variables
 from flatgrad.ad.core.shapes import reduce_sum, reshaped, transposed
-from flatgrad.ad.core.types import Params, Value
+from flatgrad.ad.core.types import Params, Value, Values
 from flatgrad.ad.primitives.control.mapping import run_map
-from flatgrad.ad.primitives.elementwise import Elementwise
-from flatgrad.ad.primitives.indexing import slice_, update
+from flatgrad.ad.primitives.elementwise import Elementwise, accumulate
+from flatgrad.ad.primitives.indexing import gather, scatter, slice_, update
 from flatgrad.ad.primitives.products import matmul
 
 _LARGE = 2**19  # bytes from which an array is worth it
 _BLOCK = 2**16  # bytes of the largest array in a block
 _FEWEST, _MOST = 4, 256  # blocks
-_SHARED_MATRIX = 2**14  # elements up to which a matrix may be read, or added to, by every block
-_FEWEST_ROWS = 16  # of a block in a product
-
-
-class _Division(NamedTuple):
-    """The axis along which each operand of a node is divided, and its result. Without one, an operand is shared,
-    and the result is the block's part of a reduction."""
-
-    operands: Sequence[int | None]
-    result: int | None
+_UNEVEN = 3  # how many times too many or too few blocks may be, before some rows are left over in their place
+_DEEPEST = 6  # cheap operations in a row that are computed again
+Length = Callable[[int], int]  # of a part of an axis, from that of the whole
 
 
 def _bytes(atom: Atom) -> int:
     return math.prod(atom.shape) * atom.dtype.itemsize
 
 
-def _along(node: Node, axis: int) -> _Division:
-    """For operands that broadcast to the result."""
-    back = axis - len(node.outputs[0].shape)
-    return _Division(
-        [len(a.shape) + back if a.shape[back:][:1] > (1,) and len(a.shape) >= -back else None for a in node.inputs],
-        axis,
-    )
-
-
-def _cut(node: Node, position: int, axis: int, count: int) -> _Division | None:
-    """How a node goes on from an operand that is divided along this axis."""
-    if len(node.outputs) != 1:
-        return None
-    primitive, params, x, (out,) = node.primitive, node.params, node.inputs[position], node.outputs
-    if isinstance(primitive, Elementwise) or primitive is shapes.broadcast:
-        return _along(node, axis + len(out.shape) - len(x.shape))
-    if primitive in COMBINERS:
-        return _Division([axis], None if axis in params["axes"] else axis - sum(a < axis for a in params["axes"]))
-    if primitive is shapes.transpose:
-        return _Division([axis], params["axes"].index(axis))
-    if primitive is shapes.reshape:
-        before = math.prod(x.shape[:axis])
-        fits = (k for k, n in enumerate(out.shape) if math.prod(out.shape[:k]) == before and n % count == 0)
-        return next((_Division([axis], k) for k in fits), None)
-    if primitive is slice_ and params["region"][axis] == range(x.shape[axis]):
-        return _Division([axis], sum(isinstance(part, range) for part in params["region"][:axis]))
-    if primitive is update:
-        region = params["region"]
-        kept = [k for k, part in enumerate(region) if isinstance(part, range)]
-        own = kept[axis] if position else axis
-        return _Division([own, kept.index(own)], own) if region[own] == range(out.shape[own]) else None
-    if primitive is shapes.concatenate and axis != params["axis"]:
-        return _Division([axis] * len(node.inputs), axis)
-    return _of_product(node, position, axis, count) if primitive is matmul else None
-
-
-def _of_product(node: Node, position: int, axis: int, count: int) -> _Division | None:
-    (a, b), rank = node.inputs, len(node.outputs[0].shape)
-    if axis < rank - 2:
-        return _Division([axis, axis], axis)
-    is_last = axis == rank - 1
-    if is_last != bool(position):
-        cut, shared = _Division([rank - 1, rank - 2], None), node.outputs[0]
-    else:
-        cut, shared = (_Division([None, axis], axis), a) if position else (_Division([axis, None], axis), b)
-    is_quick = math.prod(shared.shape) <= _SHARED_MATRIX and node.inputs[position].shape[axis] >= _FEWEST_ROWS * count
-    return cut if is_quick else None
-
-
-def _count(graph: Graph) -> int:
-    """The number of blocks, from the largest array that is computed. 0 if there is none to divide."""
+def _blocks(graph: Graph) -> Blocks | None:
+    """From the largest array that is computed or scattered."""
     computed = [node.outputs[0] for node in graph.nodes if isinstance(node.primitive, Elementwise)]
-    largest = max(computed, key=_bytes, default=None)
-    if largest is None or _bytes(largest) < _LARGE or len(largest.shape) < 2:
-        return 0
-    counts = [n for n in range(_FEWEST, _MOST + 1) if largest.shape[0] % n == 0]
-    return min(counts, key=lambda n: abs(math.log(_bytes(largest) / n / _BLOCK)), default=0)
+    scattered = [node.inputs[1] for node in graph.nodes if node.primitive is scatter]
+    largest = max([*(x for x in computed if len(x.shape) > 1), *scattered], key=_bytes, default=None)
+    if largest is None or _bytes(largest) < _LARGE:
+        return None
+    length, best = largest.shape[0], min(_bytes(largest) // _BLOCK, _MOST)
+    counts = [n for n in range(_FEWEST, _MOST + 1) if length % n == 0]
+    count = min(counts, key=lambda n: abs(math.log(n / best)), default=0)
+    if best / _UNEVEN <= count <= best * _UNEVEN or length < 32 * best:
+        return Blocks(count) if count else None
+    return Blocks(length // Blocks(best, length).each(length), length)
+
+
+def _is_cheap(node: Node) -> bool:
+    return (node.primitive.cheap and getattr(node.primitive, "cost", 1) <= 2) or node.primitive is shapes.concatenate
+
+
+def _shrunk(shape: Shape, axis: int | None, length: Length) -> Shape:
+    return tuple(length(n) if k == axis else n for k, n in enumerate(shape))
+
+
+def _rows(value: Value, axis: int, rows: range) -> Value:
+    region = tuple(rows if k == axis else range(n) for k, n in enumerate(value.shape))
+    return value if len(rows) == value.shape[axis] else slice_(value, region=region)
+
+
+def _params(node: Node, cut: Division, length: Length) -> Params:
+    if "shape" in node.params:
+        return {"shape": _shrunk(node.params["shape"], cut.result, length)}
+    if node.primitive in (slice_, update):
+        parts = enumerate(node.params["region"])
+        return {**node.params, "region": tuple(range(length(len(p))) if k == cut.operands[0] else p for k, p in parts)}
+    return node.params
 
 
 class _Rounds:
     """Round after round: the nodes that run whole, then those that run by blocks."""
 
-    def __init__(self, graph: Graph, count: int) -> None:
-        self.graph, self.count = graph, count
-        self.cuts: dict[Var, _Division] = {}
+    def __init__(self, graph: Graph, blocks: Blocks) -> None:
+        self.graph, self.blocks, self.uses = graph, blocks, chains.uses_in(graph)
+        self.cuts: dict[Var, Division] = {}
         self.rounds: dict[Var, int] = {}
         self.whole: dict[int, list[Node]] = defaultdict(list)
         self.divided: dict[int, list[Node]] = defaultdict(list)
@@ -109,7 +84,10 @@ class _Rounds:
         for node in graph.nodes:
             cut = self._chosen(node)
             axes = cut.operands if cut else [None] * len(node.inputs)
-            at = max((self._ready(a, axis) for a, axis in zip(node.inputs, axes, strict=True)), default=0)
+            ready = [self._ready(a, axis) for a, axis in zip(node.inputs, axes, strict=True)]
+            if cut and self._goes_on(node):
+                ready[0] -= 1
+            at = max(ready, default=0)
             if node.has_effect or not (cut or node.primitive.total):  # checks guard what follows them
                 at = max(at, last_effect)
                 last_effect = at if node.has_effect else last_effect
@@ -117,107 +95,169 @@ class _Rounds:
             self.rounds.update(dict.fromkeys(node.outputs, at))
             self.cuts.update({node.outputs[0]: cut} if cut else {})
 
+    def _goes_on(self, node: Node) -> bool:
+        """Whether a scatter-add can add to the blocks' parts of an earlier one."""
+        total = node.inputs[0] if node.primitive is scatter else None
+        is_divided = type(total) is Var and total in self.cuts and self.graph.makers[total].primitive is scatter
+        return is_divided and len(self.uses[total]) == 1  # type: ignore[index]
+
     def _ready(self, atom: Atom, axis: int | None) -> int:
         if type(atom) is not Var:
             return 0
         is_joined = atom in self.cuts and (axis is None or self.cuts[atom].result != axis)
         return self.rounds.get(atom, 0) + is_joined
 
-    def _chosen(self, node: Node) -> _Division | None:
-        own = [(a, k) for k, a in enumerate(node.inputs) if type(a) is Var and a in self.cuts]
+    def _chosen(self, node: Node) -> Division | None:
+        first = int(node.primitive in (gather, scatter))
+        own = [(a, k) for k, a in enumerate(node.inputs) if k >= first and type(a) is Var and a in self.cuts]
         for atom, position in sorted(own, key=lambda pair: -_bytes(pair[0])):
             if (axis := self.cuts[atom].result) is not None:
-                return _cut(node, position, axis, self.count)
+                return division(node, position, axis, self.blocks)
         if node.primitive.view or node.primitive is shapes.concatenate or len(node.outputs) != 1:
             return None
-        largest = max([*node.inputs, *node.outputs], key=_bytes)
-        if _bytes(largest) < _LARGE // 4 or len(largest.shape) < 2 or largest.shape[0] % self.count:
+        largest = max([*node.inputs[first:], *node.outputs], key=_bytes)
+        if _bytes(largest) < _LARGE // 4 or not self.blocks.fit(largest.shape[0]):
             return None
         if isinstance(node.primitive, Elementwise):
-            return _along(node, 0) if node.outputs[0].shape[:1] == largest.shape[:1] else None
-        return _cut(node, 0, 0, self.count) if node.inputs and node.inputs[0].shape[:1] == largest.shape[:1] else None
+            return along(node, 0) if node.outputs[0].shape[:1] == largest.shape[:1] else None
+        is_along = len(node.inputs) > first and node.inputs[first].shape[:1] == largest.shape[:1]
+        return division(node, first, 0, self.blocks) if is_along else None
 
-    def run(self, *args: Value) -> list[Value]:
-        values = dict(zip(self.graph.inputs, args, strict=True))
-        readers: dict[Var, set[int | None]] = defaultdict(set)
-        for at, nodes in [*self.divided.items(), *((None, nodes) for nodes in self.whole.values())]:
-            for var in (var for node in nodes for var in variables(node.inputs)):
-                readers[var].add(at)
-        for var in variables(self.graph.outputs):
-            readers[var].add(None)
-        for at in range(max([*self.whole, *self.divided]) + 1):
-            _apply(self.whole[at], values)
+    def _given(self, nodes: Sequence[Node]) -> list[tuple[Var, int | None]]:
+        """The operands that these nodes get from others, each with the axis along which it is divided."""
+        made = {(node.outputs[0], self.cuts[node.outputs[0]].result) for node in nodes}
+        reads = (pair for node in nodes for pair in zip(node.inputs, self.cuts[node.outputs[0]].operands, strict=True))
+        return list(dict.fromkeys((a, axis) for a, axis in reads if type(a) is Var and (a, axis) not in made))
+
+    def _results(self, at: int) -> list[Var]:
+        """What later nodes need of a round. A view is taken again outside."""
+        needed = {var for own, nodes in self.divided.items() if own > at for var, _ in self._given(nodes)}
+        needed.update(
+            var for own, nodes in self.whole.items() if own > at for n in nodes for var in variables(n.inputs)
+        )
+        needed.update(variables(self.graph.outputs))
+        for node in reversed(self.divided[at]):
+            needed.update(variables(node.inputs) if node.primitive.view and node.outputs[0] in needed else ())
+        return [node.outputs[0] for node in self.divided[at] if node.outputs[0] in needed]
+
+    def _cheap_way(self, atom: Atom, axis: int | None, depth: int = 0) -> tuple[list[Node], set[Var]]:
+        """The cheap nodes that make a block of this atom, and the divided arrays that they start from."""
+        if type(atom) is not Var or axis is None:
+            return [], set()
+        node = self.graph.makers.get(atom)
+        if (
+            not node
+            or not _is_cheap(node)
+            or depth == _DEEPEST
+            or atom not in self.cuts
+            or self.cuts[atom].result != axis
+        ):
+            return [], {atom}
+        ways = [self._cheap_way(*pair, depth + 1) for pair in zip(node.inputs, self.cuts[atom].operands, strict=True)]
+        return [*(own for nodes, _ in ways for own in nodes), node], set().union(*(starts for _, starts in ways))
+
+    def _recompute(self, at: int) -> None:
+        """What is cheap to get from no more memory is not kept from an earlier round."""
+        nodes = self.divided[at]
+        ways = {var: self._cheap_way(var, axis) for var, axis in self._given(nodes) if axis is not None}
+        kept, again = {var for var, (way, _) in ways.items() if not way}, list[Node]()
+        for var, (way, starts) in sorted(ways.items(), key=lambda item: sum(map(_bytes, item[1][1]))):
+            if is_less := sum(map(_bytes, starts - kept)) <= _bytes(var):
+                again += way
+            kept |= starts if is_less else {var}
+        self.divided[at] = list({id(node): node for node in [*again, *nodes]}.values())
+
+    def run(self, rewriter: Rewriter, args: Values) -> list[Value]:
+        values, rounds = dict(zip(self.graph.inputs, args, strict=True)), range(max([*self.whole, *self.divided]) + 1)
+        chosen = [at for at in rounds if self._gains(self.divided[at], self._results(at))]
+        for at in chosen:
+            self._recompute(at)
+        for at in rounds:
+            for node in self.whole[at]:
+                values.update(zip(node.outputs, rewriter.visit(self.graph, node, values), strict=True))
             nodes = self.divided[at]
-            results = [node.outputs[0] for node in nodes if readers[node.outputs[0]] - {at}]
-            if self._gains(nodes, results):
+            if at in chosen:
+                makers = [self.graph.makers[var] for var in self._results(at) if var not in values]
+                results = [node.outputs[0] for node in makers if not node.primitive.view]
                 values.update(zip(results, self._by_blocks(nodes, results, values), strict=True))
-            else:
-                _apply(nodes, values)
-        return [values[atom] if type(atom) is Var else atom for atom in self.graph.outputs]
+                nodes = [node for node in makers if node.primitive.view]
+            for node in nodes:
+                values.update(zip(node.outputs, node.applied(values), strict=True))
+        return values_of(self.graph.outputs, values)
 
     def _gains(self, nodes: Sequence[Node], results: Sequence[Var]) -> bool:
-        """Whether large arrays would go through memory between kernels, which reductions and products keep apart."""
-        ends = [n for n in nodes if n.primitive in (*COMBINERS, matmul) and self.cuts[n.outputs[0]].result is not None]
-        is_read_on = not set(variables([a for node in nodes for a in node.inputs])).isdisjoint(
-            n.outputs[0] for n in ends
-        )
+        """Whether large arrays would go through memory between kernels, which reductions, products and scatters keep
+        apart."""
+        read = set(variables([a for node in nodes for a in node.inputs]))
+        ends = (n.outputs[0] for n in nodes if n.primitive in (*COMBINERS, matmul))
+        is_apart = any(out in read and self.cuts[out].result is not None for out in ends)
         made = sum(_bytes(node.outputs[0]) for node in nodes if not node.primitive.view)
-        return is_read_on and made >= max(2 * sum(map(_bytes, results)), 2 * _LARGE)
+        kept = sum(_bytes(var) for var in results if not self.graph.makers[var].primitive.view)
+        if any(node.primitive is scatter and _bytes(node.inputs[1]) >= _LARGE for node in nodes):
+            return True
+        return is_apart and made >= max(2 * kept, 2 * _LARGE)
 
     def _by_blocks(self, nodes: Sequence[Node], results: Sequence[Var], values: dict[Var, Value]) -> list[Value]:
-        own = {node.outputs[0] for node in nodes}
-        reads = (pair for node in nodes for pair in zip(node.inputs, self.cuts[node.outputs[0]].operands, strict=True))
-        stacked = list(dict.fromkeys((a, axis) for a, axis in reads if axis is not None and a not in own))
+        own, blocks = {node.outputs[0] for node in nodes}, self.blocks
+        stacked = [(var, axis) for var, axis in self._given(nodes) if axis is not None]
 
-        def block(*parts: Value) -> list[Value]:
+        def block(length: Length, *parts: Value) -> list[Value]:
             known: dict[tuple[Atom, int | None], Value] = dict(zip(stacked, parts, strict=True))
             for node in nodes:
                 (out,), cut, state.line = node.outputs, self.cuts[node.outputs[0]], node.line or state.line
                 operands = [
-                    known[a, axis] if axis is not None else values[a] if type(a) is Var else a
+                    a if type(a) is not Var else known[a, axis] if (a, axis) in known else values[a]
                     for a, axis in zip(node.inputs, cut.operands, strict=True)
                 ]
-                known[out, cut.result] = node.primitive(*operands, **self._params(node, cut))
+                if node.primitive is scatter and node.inputs[0] not in own:
+                    operands[0] = zeros(type_of(out))
+                known[out, cut.result] = node.primitive(*operands, **_params(node, cut, length))
             return [known[var, self.cuts[var].result] for var in results]
 
-        stacks = run_map(block, [self._stack(values[var], axis) for var, axis in stacked], self.count)
-        return list(map(self._joined, stacks, results))
-
-    def _shrunk(self, shape: Shape, axis: int | None) -> Shape:
-        return tuple(n // self.count if k == axis else n for k, n in enumerate(shape))
-
-    def _params(self, node: Node, cut: _Division) -> Params:
-        if "shape" in node.params:
-            return {"shape": self._shrunk(node.params["shape"], cut.result)}
-        if node.primitive in (slice_, update):
-            parts = enumerate(node.params["region"])
-            region = tuple(range(len(p) // self.count) if k == cut.operands[0] else p for k, p in parts)
-            return {**node.params, "region": region}
-        return node.params
+        stacks = [self._stack(values[var], axis) for var, axis in stacked]
+        found = list(map(self._joined, run_map(functools.partial(block, blocks.each), stacks, blocks.number), results))
+        if blocks.only and blocks.rest(blocks.only):
+            rows = range(blocks.only - blocks.rest(blocks.only), blocks.only)
+            rests = block(blocks.rest, *(_rows(values[var], axis, rows) for var, axis in stacked))
+            found = list(map(self._with_rest, found, rests, results))
+        for k, var in enumerate(results):
+            while var in own and self.graph.makers[var].primitive is scatter:
+                var = self.graph.makers[var].inputs[0]
+            found[k] = found[k] if var is results[k] else accumulate(*values_of([var], values), found[k])
+        return found
 
     def _stack(self, value: Value, axis: int) -> Value:
-        shape = self._shrunk(value.shape, axis)
-        parted = reshaped(value, (*shape[:axis], self.count, *shape[axis:]))
+        shape, count = _shrunk(value.shape, axis, self.blocks.each), self.blocks.number
+        parted = reshaped(_rows(value, axis, range(count * shape[axis])), (*shape[:axis], count, *shape[axis:]))
         return transposed(parted, [axis, *range(axis), *range(axis + 1, parted.ndim)])
 
     def _joined(self, stack: Value, var: Var) -> Value:
         if (axis := self.cuts[var].result) is None:
             primitive = self.graph.makers[var].primitive
-            return (reduce_sum if primitive is matmul else primitive)(stack, axes=(0,))
-        return reshaped(transposed(stack, [*range(1, axis + 1), 0, *range(axis + 1, stack.ndim)]), var.shape)
+            return (primitive if primitive in COMBINERS else reduce_sum)(stack, axes=(0,))
+        shape = _shrunk(stack.shape[1:], axis, lambda n: n * self.blocks.number)
+        return reshaped(transposed(stack, [*range(1, axis + 1), 0, *range(axis + 1, stack.ndim)]), shape)
+
+    def _with_rest(self, most: Value, rest: Value, var: Var) -> Value:
+        if (axis := self.cuts[var].result) is None:
+            return COMBINERS.get(self.graph.makers[var].primitive, accumulate)(most, rest)
+        return shapes.concatenate(most, rest, axis=axis)
 
 
-def _apply(nodes: Sequence[Node], values: dict[Var, Value]) -> None:
-    for node in nodes:
-        values.update(zip(node.outputs, node.applied(values), strict=True))
+class _Tiling(Rewriter):
+    def run(self, graph: Graph, args: Values) -> list[Value]:
+        return _Rounds(graph, blocks).run(self, args) if (blocks := _blocks(graph)) else super().run(graph, args)
+
+    def node(self, node: Node, args: Values) -> Values:
+        return super().node(node, args) if any(map(_has_blocks, node.graphs)) else Rewriter.apply(node, args)
 
 
-def has_large_rows(graph: Graph) -> bool:
-    return any(_bytes(var) >= _LARGE and len(var.shape) > 1 for node in graph.walk() for var in node.outputs)
+def _has_blocks(graph: Graph) -> bool:
+    return bool(_blocks(graph)) or any(_has_blocks(inner) for node in graph.nodes for inner in node.graphs)
 
 
 def by_blocks(closure: Closure) -> Closure:
     """The closure's graph has no calls left in it."""
-    if not (count := _count(closure.graph)):
+    if not _has_blocks(closure.graph):
         return closure
-    return closure.rewritten(_Rounds(closure.graph, count).run)
+    return closure.rewritten(lambda *args: _Tiling().run(closure.graph, args))

@@ -163,7 +163,9 @@ class _Diagonals:
             return update(table, transposed(new, self._in_order(0, 1)), region=tuple(region), add=False)
         rows, axes = first + np.array(region[self.axis]), (self.axis,)
         part = (range(self.length), region[1 - self.axis])
-        return scatter(table, update(gather(table, rows, axes=axes), new, region=part, add=False), rows, axes=axes, add=False)
+        return scatter(
+            table, update(gather(table, rows, axes=axes), new, region=part, add=False), rows, axes=axes, add=False
+        )
 
     def run(self) -> list[Value]:
         def strip(s: Value, tables: Values, _: Values) -> Trip:

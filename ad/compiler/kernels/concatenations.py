@@ -19,13 +19,30 @@ class Concatenation(NamedTuple):
     patches: Sequence[tuple[Box, View]]
 
     def slice(self, region: Box) -> "Concatenation":
-        def cut(box: Box) -> Box:
-            pairs = zip(box, region, strict=True)
-            return tuple(range(max(a.start, b.start) - b.start, min(a.stop, b.stop) - b.start) for a, b in pairs)
+        cut = [(within(box, region), view.slice(region)) for box, view in self.patches]
+        return Concatenation(self.ground, [(box, view) for box, view in cut if all(box)])
 
-        return Concatenation(
-            self.ground, [(cut(box), view.slice(region)) for box, view in self.patches if all(cut(box))]
-        )
+    def as_row(self) -> "Concatenation":
+        """With one more axis, the first."""
+        rows = [((range(1), *box), view.broadcast((1, *view.shape))) for box, view in self.patches]
+        return Concatenation(self.ground, rows)
+
+    def pieces(self, shape: Shape) -> list[tuple[Box, View]]:
+        """What to copy into which part of an array, in order, to make it."""
+        whole = tuple(map(range, shape))
+        return [*([] if self.covers(whole) else [(whole, self.ground.broadcast(shape))]), *self.patches]
+
+    def covers(self, whole: Box) -> bool:
+        """Whether its patches are known to leave nothing of the ground."""
+        boxes = [box for box, _ in self.patches]
+        is_disjoint = not any(all(within(a, b)) for a, b in itertools.combinations(boxes, 2))
+        return is_disjoint and sum(map(_size, boxes)) == _size(whole)
+
+
+def within(box: Box, region: Box) -> Box:
+    """The part of a box that lies in a region, counted from the region's corner."""
+    pairs = zip(box, region, strict=True)
+    return tuple(range(max(a.start, b.start) - b.start, min(a.stop, b.stop) - b.start) for a, b in pairs)
 
 
 def joined(
@@ -40,8 +57,7 @@ def joined(
     ):
         whole = tuple(range(length if k == axis else n) for k, n in enumerate(shape))
         is_ground = ground is not None and _same_literal(own, ground)
-        covered = sum(_size(box) for box, _ in part.patches) if isinstance(part, Concatenation) else -1
-        pieces = [] if is_ground or covered == _size(whole) else [(whole, own)]
+        pieces = [] if is_ground or (isinstance(part, Concatenation) and part.covers(whole)) else [(whole, own)]
         for box, view in pieces + (list(part.patches) if isinstance(part, Concatenation) else []):
             moved = tuple(range(r.start + start, r.stop + start) if k == axis else r for k, r in enumerate(box))
             view = view.broadcast(tuple(map(len, whole)))

@@ -57,7 +57,11 @@ def _converted(kernel: Kernel) -> list[Op]:
     is_simple = not any(op.picks or op.box or (op.kind == "store" and op.operator) for op in flags)
     if all(op.kind == "reduce" and op.view.buffer.size == 1 for op in flags):
         return flags if any(op.view and op.view.dtype != _BOOL for op in kernel.ops) else []
-    return flags if is_simple and work >= max(_LEAST_WORK, _WORK_PER_FLAG * sum(op.kind != "reduce" for op in flags)) else []
+    return (
+        flags
+        if is_simple and work >= max(_LEAST_WORK, _WORK_PER_FLAG * sum(op.kind != "reduce" for op in flags))
+        else []
+    )
 
 
 def _widened(kernel: Kernel, wide: Any, buffers: list[Buffer]) -> list[Step]:

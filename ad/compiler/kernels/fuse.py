@@ -3,7 +3,18 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from flatgrad.ad.compiler.kernels.program import WORLD, Block, Buffer, Kernel, Op, ProductStep, Program, Step, View
+from flatgrad.ad.compiler.kernels.program import (
+    WORLD,
+    Block,
+    Buffer,
+    Kernel,
+    Op,
+    ProductStep,
+    Program,
+    Step,
+    View,
+    with_views,
+)
 from flatgrad.ad.core import Shape
 from flatgrad.ad.primitives.elementwise import accumulate, add
 
@@ -123,16 +134,12 @@ def _reshaped(kernel: Kernel, shape: Shape) -> list[Op] | None:
         return kernel.ops
     if kernel.has_boxes:
         return None
-    views: dict[View | None, View | None] = {None: None}
+    views: dict[View, View] = {}
     for old in dict.fromkeys(op.view for op in kernel.ops if op.view):
         if not (view := old.reshape(shape)):
             return None
         views[old] = view.broadcast(shape)
-    new: dict[Op, Op] = {}
-    for op in kernel.ops:
-        args = tuple(new[arg] for arg in op.args)
-        new[op] = Op(op.kind, op.dtype, args, views[op.view], op.picks, op.operator, op.detail, op.box, op.line)
-    return list(new.values())
+    return with_views(kernel.ops, views.__getitem__)
 
 
 def _independent(before: list[Op], after: list[Op]) -> bool:

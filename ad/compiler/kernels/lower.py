@@ -24,6 +24,7 @@ from flatgrad.ad.compiler.kernels.program import (
     Step,
     View,
 )
+from flatgrad.ad.compiler.kernels.stacks import Stacks, stacks_of
 from flatgrad.ad.compiler.target import SMALL_IN_LOOP
 from flatgrad.ad.core import ArrayType, shapes, type_of
 from flatgrad.ad.core.errors import SourceLine
@@ -104,11 +105,13 @@ class _Lowering:
         if not node.outputs or node.outputs[0] not in self.lazy:
             return False
         (out,), parts = node.outputs, list(map(self.lazily, node.inputs))
-        if node.primitive is slice_:
-            found = parts[0].slice(node.params["region"]) if isinstance(parts[0], Concatenation) else None
-        else:
+        if node.primitive is shapes.concatenate:
             axis = node.params["axis"]
             found = concatenations.joined(parts, [atom.shape[axis] for atom in node.inputs], axis, out.shape)
+        elif isinstance(parts[0], Concatenation):
+            found = parts[0].slice(node.params["region"]) if node.primitive is slice_ else parts[0].as_row()
+        else:
+            found = None
         if found is not None:
             self.unjoined[out] = found
             for _, view in found.patches:
@@ -195,6 +198,13 @@ class _Lowering:
                     )
                 )
                 return [result]
+        if primitive is shapes.concatenate:
+            return [self.concatenated(node)]
+        if primitive is update and not node.params["add"] and node.inputs[1] in self.unjoined:
+            target = self.claim(node, 0, whole=False)
+            for copy in operations.copies(self.lazily(node.inputs[1]), target.slice(node.params["region"])):
+                self.add(copy)
+            return [target]
         if primitive in (update, scatter) and (not node.params["add"] or has_arithmetic(node.outputs[0].dtype)):
             target = self.claim(node, 0, whole=False)
             self.add(operations.write(target, *map(self.view, node.inputs[1:]), **node.params))
@@ -210,6 +220,16 @@ class _Lowering:
         for step in self.steps(node, operands, results) or [self.call(node, operands, results)]:
             self.add(step)
         return results
+
+    def concatenated(self, node: Node) -> View:
+        axis, result = node.params["axis"], self.new(node.outputs[0])
+        if not self.for_cpu and (at_once := operations.windows(list(map(self.view, node.inputs)), result, axis)):
+            self.add(at_once)
+            return result
+        lengths = [atom.shape[axis] for atom in node.inputs]
+        for step in operations.concatenate(list(map(self.lazily, node.inputs)), lengths, result, axis):
+            self.add(step)
+        return result
 
     def total_of_products(self, node: Node) -> int | None:
         """The operand of a sum to which a matrix product, the other, can be added in place."""
@@ -258,9 +278,6 @@ class _Lowering:
     def steps(self, node: Node, operands: list[View], results: list[View]) -> Sequence[Step] | None:
         """The kernels or the product that compute a node, if it has such a form."""
         primitive, params = node.primitive, node.params
-        if primitive is shapes.concatenate:
-            at_once = None if self.for_cpu else operations.windows(operands, results[0], **params)
-            return [at_once] if at_once else operations.concatenate(operands, results[0], **params)
         if primitive is gather:
             return [operations.gather(results[0], *operands, **params)]
         if primitive is sequences.length:
@@ -287,13 +304,17 @@ class _Lowering:
         return CallStep(node, routine, [self.contiguous(view) for view in operands], results + scratch)
 
     def loop(self, node: Node) -> list[View]:
-        (graph,), sizes = node.graphs, node.params["sizes"]
-        carry = [self.claim(node, i, whole=True) for i in sizes.operands(range(len(node.inputs))).carry]
+        sizes = node.params["sizes"]
+        graph, read, filled = stacks_of(node) if self.for_cpu else Stacks(node.graphs[0], [], [])
+        starts = enumerate(sizes.operands(range(len(node.inputs))).carry)
+        wholes = [self.new(node.inputs[i]) if k in filled else self.claim(node, i, whole=True) for k, i in starts]
+        carry = [view.member() if k in filled else view for k, view in enumerate(wholes)]
         limit, go, constants, _, xs = sizes.operands([self.view(atom) for atom in node.inputs])
         if any(inner.primitive is matmul for inner in graph.walk()):  # transpose a matrix once, not on every trip
             constants = [
                 self.copied(c) if len(c.shape) == 2 and c.strides[0] == 1 < c.strides[1] else c for c in constants
             ]
+        rows = [Part(constants[k].member(), constants[k]) for k in read]
         is_counted = type(graph.outputs[0]) is not Var and bool(graph.outputs[0])
         go, counter, trips = go if is_counted else self.copied(go), self.new(INDEX), self.new(INDEX)
         reads = [Part(View.new(x.dtype.element), self.contiguous(x)) for x in xs]
@@ -302,17 +323,19 @@ class _Lowering:
         inner.rotations, changing = [] if self.for_cpu else None, carry if is_counted else [go, *carry]
         known = limit.buffer.literal if is_counted else None
         inner.is_repeated = known is not None and known <= MOST_REPEATED // 2  # a stencil and its edges in each trip
-        inputs = [*constants, counter, *carry, *(x.element for x in reads)]
-        body = inner.run(inputs, [*changing, *(y.element for y in saves)], changing)
+        inputs = [*constants, counter, *carry, *(x.element for x in reads + rows)]
+        reused = [view for view in changing if not view.buffer.is_member]
+        body = inner.run(inputs, [*changing, *(y.element for y in saves)], reused)
         turning = [View(buffer, (buffer.size,), (1,)) for cycle in inner.rotations or () for buffer in cycle]
         body.steps += [Step(turning, turning)] if turning else []
         self.block.buffers += [view.buffer for view in turning if not any(view.buffer is c.buffer for c in carry)]
         words = (x.size if x.dtype == bool else x.buffer.nbytes // 8 for x, _ in reads)  # a flag may become a word
         blank = self.constant(np.zeros(max(words) + 1)) if reads else counter
         step = LoopStep([limit, go, counter, trips], body, reads, saves, node.params["reverse"], blank)
+        step.add_rows([x for x in rows if x.whole.buffer.literal is None], [Part(carry[k], wholes[k]) for k in filled])
         step.rotations, step.most, step.is_counted = inner.rotations or (), node.params["most"], is_counted
         self.add(step)
-        return [trips, *carry, *(y.whole for y in saves)]
+        return [trips, *wholes, *(y.whole for y in saves)]
 
     def branch(self, node: Node) -> list[View]:
         claimed: dict[int, View] = {}

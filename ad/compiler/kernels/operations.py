@@ -63,10 +63,16 @@ def copy(source: View, target: View) -> Kernel:
     return Kernel(target.shape, [value, _store(value, target)])
 
 
-def concatenate(parts: Sequence[View], result: View, axis: int) -> list[Kernel]:
-    edges = itertools.pairwise(itertools.accumulate((part.shape[axis] for part in parts), initial=0))
+def copies(source: View | Concatenation, target: View) -> list[Kernel]:
+    if isinstance(source, View):
+        return [copy(source, target)]
+    return [copy(view.slice(box), target.slice(box)) for box, view in source.pieces(target.shape)]
+
+
+def concatenate(parts: Sequence[View | Concatenation], lengths: Sequence[int], result: View, axis: int) -> list[Kernel]:
+    edges = itertools.pairwise(itertools.accumulate(lengths, initial=0))
     regions = [[range(*edge) if i == axis else range(n) for i, n in enumerate(result.shape)] for edge in edges]
-    return [copy(part, result.slice(region)) for part, region in zip(parts, regions, strict=True)]
+    return [own for part, region in zip(parts, regions, strict=True) for own in copies(part, result.slice(region))]
 
 
 def windows(parts: Sequence[View], result: View, axis: int) -> Kernel | None:

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -127,15 +127,23 @@ class Op:
         """Whether it replaces, and different values may meet in one place."""
         return self.kind == "store" and not self.operator and self.is_ordered and self.args[0].varies()
 
-    def varies(self) -> bool:
+    def varies(self, axes: slice = slice(None)) -> bool:
         seen, stack = {self}, [self]
         while stack:
             op = stack.pop()
-            if op.box or (op.view and any(op.view.strides)):
+            if op.box or (op.view and any(op.view.strides[axes])):
                 return True
             stack.extend(set(op.args) - seen)
             seen.update(op.args)
         return False
+
+
+def with_views(ops: Iterable[Op], change: Callable[[View], View]) -> list[Op]:
+    new: dict[Op, Op] = {}
+    for op in ops:
+        args, view = tuple(new[arg] for arg in op.args), op.view and change(op.view)
+        new[op] = Op(op.kind, op.dtype, args, view, op.picks, op.operator, op.detail, op.box, op.line)
+    return list(new.values())
 
 
 MANY_TRIPS = 10_000  # what is assumed of a loop of unknown length
@@ -309,6 +317,7 @@ class LoopStep(Step):
 
     most: int | None = None
     rotations: Sequence[Sequence[Buffer]] = ()
+    parts: Sequence[Part] = ()  # the rows of arrays that the counter picks
 
     is_counted = False  # whether the body never ends it early
 
@@ -320,6 +329,11 @@ class LoopStep(Step):
         reads = [self.limit, self.go, *(x.whole for x in xs), *([blank] if xs else [])]
         super().__init__(reads, [self.counter, self.trips, *(y.whole for y in ys)])
         self.enclose([body], [part.element for part in xs + ys])
+
+    def add_rows(self, read: list[Part], filled: list[Part]) -> None:
+        self.parts = read + filled
+        self.include(Step([part.whole for part in read], [part.whole for part in filled]))
+        self.enclose([self.body], [part.element for part in [*self.xs, *self.ys, *self.parts]])
 
     def lasting(self) -> list[Any]:
         elements = {y.whole.buffer: y.whole.dtype.element.dtype for y in self.ys}

@@ -14,6 +14,12 @@ def _is_read_shifted(carry: View, body: Block) -> bool:
     return any(op.kind == "load" and op.view.buffer is carry.buffer and (op.box or op.view.offset) for op in loads)
 
 
+def _is_made_in_parts(value: Buffer, body: Block) -> bool:
+    """Whether no one kernel could write it to the carry instead."""
+    writers = [step for step in body.steps if value in step.writes]
+    return len(writers) > 1 or not all(isinstance(step, Kernel) for step in writers)
+
+
 def cycles(moves: Sequence[tuple[View, View]], carries: set[Buffer], body: Block) -> list[list[Buffer]]:
     """Of the moves from a value to a carry, those that need no copy. In a cycle, each buffer takes the next one's
     memory. The last may be a temporary of the body, which then takes the first one's."""
@@ -31,6 +37,6 @@ def cycles(moves: Sequence[tuple[View, View]], carries: set[Buffer], body: Block
         if len(chain) > 2 and chain[-1] is first:
             found.append(chain[:-1])
         elif len(chain) > 1 and chain[-1] in temporaries:
-            is_large = first.nbytes >= _DOUBLE_BUFFERED
-            found += [chain] if len(chain) > 2 or (is_large and _is_read_shifted(views[first], body)) else []
+            is_copied = _is_read_shifted(views[first], body) or _is_made_in_parts(chain[-1], body)
+            found += [chain] if len(chain) > 2 or (first.nbytes >= _DOUBLE_BUFFERED and is_copied) else []
     return found

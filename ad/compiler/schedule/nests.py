@@ -10,13 +10,15 @@ from flatgrad.ad.compiler.kernels.program import Op
 from flatgrad.ad.compiler.schedule.elements import TINY, Elements, combined
 from flatgrad.ad.primitives.elementwise import TABLE
 
+_MASKED_FROM, _SHORT_ROW = 512, 24  # elements of a kernel; vectors in a row
 _UNROLLED = 32  # elements up to which the loops that have no whole vectors are all unrolled
 
 
 class Nest:
-    """The outermost ``open`` loops run between ends that the caller gives."""
+    """The outermost ``open`` loops run between ends that the caller gives. ``masks`` is the size in bytes of vectors
+    that have quick masks, if there are such."""
 
-    def __init__(self, elements: Elements, open: int = 0) -> None:
+    def __init__(self, elements: Elements, open: int = 0, masks: int = 0) -> None:
         self.elements, shape = elements, elements.shape
         self.ends = [(Scalar(ir.INT), Scalar(ir.INT)) for _ in range(open)]
         self.rank = len(shape)
@@ -28,9 +30,14 @@ class Nest:
             wide = min(1 << shape[-1].bit_length() - 1, 64) if has_bytes else 16 if shape[-1] < 128 else 32
             self.lanes = 4 if shape[-1] < 16 else 8 if shape[-1] < 32 else wide
         self.vector = self.rank - 1 - (self.rank > 1 and shape[-1] <= TINY)
-        if elements.ordered or (self.rank and elements.reduced[self.vector]):
+        is_ordered = elements.ordered and not (self.vector == self.rank - 1 > 0 and elements.has_free_rows)
+        if is_ordered or (self.rank and elements.reduced[self.vector]):
             self.vector = -1
         self.unrolled = self.vector + 1 if self.vector >= 0 else self.rank  # the first axis that is
+        while is_ordered and self.unrolled > 1 and math.prod(shape[self.unrolled - 1 :]) <= _UNROLLED // 2:
+            self.unrolled -= 1
+        self.masks = masks
+        self.masked = masks and self.vector == self.rank - 1 > 0 and math.prod(shape) >= _MASKED_FROM
         if not open and math.prod(shape) <= _UNROLLED and math.prod(shape) * len(elements.ops) <= 8 * _UNROLLED:
             self.unrolled = 0
             if self.rank and (shape[-1] % 4 or self.vector != self.rank - 1):
@@ -63,7 +70,20 @@ class Nest:
         start, stop = self.ends[axis] if axis < len(self.ends) else (ir.integer(0), ir.integer(length))
         is_unrolled = axis >= max(self.unrolled, len(self.ends))
         kind = LoopKind.LANES if axis == self.vector else LoopKind.UNROLLED if is_unrolled else LoopKind.SERIAL
-        return ir.For(self.elements.counters[axis], start, stop, body, kind, length)
+        counter = self.elements.counters[axis]
+        if kind is LoopKind.LANES and axis >= len(self.ends) and (padded := self._padded(length)) > length:
+            body, stop = [ir.If(ir.Apply(TABLE["less"], [counter, stop], ir.BOOL), body)], ir.integer(padded)
+        return ir.For(counter, start, stop, body, kind, length)
+
+    def _padded(self, length: int) -> int:
+        """The last few elements of a short row would take as long as all the others, so they get a masked vector."""
+        views = [view for op, view in self.elements.views.items() if view.strides[-1] and not op.picks]
+        sizes = {view.dtype.itemsize for view in views}
+        is_simple = all(view.strides[-1] == 1 and view.dtype.kind == "f" for view in views) and len(sizes) == 1
+        if not self.masked or not is_simple or any(op.picks for op in self.elements.ops):
+            return length
+        lanes = self.masks // sizes.pop()
+        return length + -length % lanes if (length % lanes).bit_count() > 1 and length < _SHORT_ROW * lanes else length
 
     def _by_lanes(self, axis: int) -> list[Statement]:
         """An open loop of this kind must start at 0."""

@@ -14,6 +14,7 @@ from flatgrad.ad.compiler.kernels.program import (
     Kernel,
     LoopStep,
     MapStep,
+    Part,
     ProductStep,
     Step,
     View,
@@ -45,6 +46,7 @@ class Sequencer:
     """``checks`` and ``calls`` number the checks that the statements may report, and their calls of the host."""
 
     is_outlined = is_in_lanes = False
+    masks = 0  # see Nest
 
     def __init__(self) -> None:
         self.checks: list[Node] = []
@@ -133,7 +135,7 @@ class Sequencer:
         most = _INLINED_IN_LANES if self.is_in_lanes else 0 if has_choices else _INLINED
         is_small = kernel.size <= most and not (kernel.size == 1 and len(kernel.ops) >= _LONG_RUN)
         style = Style.INLINE if self.inlines and is_small else Style.KERNEL
-        return [ir.Invoke(Nest(elements).function(style), elements.arguments(self.pointer))]
+        return [ir.Invoke(Nest(elements, masks=self.masks).function(style), elements.arguments(self.pointer))]
 
     def product(self, product: ProductStep) -> list[Statement]:
         """One call for each matrix of the stack."""
@@ -157,12 +159,12 @@ class Sequencer:
         start, end = ir.Let(mark, builtin(Builtin.MARK, Handle.MARK)), runtime(Builtin.RELEASE, mark)
         return [start, *body, end] if owner.frees_tapes else list(body)
 
+    def _pointing(self, parts: Sequence[Part], i: Scalar) -> list[Statement]:
+        return [ir.Point(self.new(row.buffer), self.address(whole, (i, whole.strides[0]))) for row, whole in parts]
+
     def map(self, step: MapStep, offset: int | None = None) -> ir.For:
         member, arena, plan = Scalar(ir.INT), Pointer(Handle.BYTE), self.plan.members[step]
-        body: list[Statement] = [
-            ir.Point(self.new(element.buffer), self.address(whole, (member, whole.strides[0])))
-            for element, whole in step.parts
-        ]
+        body = self._pointing(step.parts, member)
         body += self._repeated(step, self.task(step.body, plan, arena, step.size > 1))
         body.append(runtime(Builtin.POLL, _work_of_a_trip(step)))
         start = ir.Address(self.arena, ir.integer(self.plan.offsets[step] if offset is None else offset))
@@ -181,6 +183,7 @@ class Sequencer:
             ir.Alloc(self.new(loop.counter.buffer), 1),
             self.put(loop.counter, i),
         ]
+        trip += self._pointing(loop.parts, i)
         for element, whole in loop.xs:
             before.append(ir.Let(sequence := Scalar(Handle.SEQUENCE), self.scalar(whole)))
             place = builtin(Builtin.ELEMENT, Handle.BYTE, sequence, i, self.address(loop.blank))

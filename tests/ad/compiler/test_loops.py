@@ -114,6 +114,25 @@ def test_what_becomes_of_a_loop(f, x, said):
     assert said in agrees(f, x)
 
 
+@pytest.mark.parametrize("shape", [(139, 150), (171, 133)])
+def test_a_wavefront_in_strips(shape):
+    def f(x, y):
+        table = np.sin(np.add.outer(x, y))
+        for i in range(2, len(x)):
+            for j in range(1, len(y)):
+                near = math.exp(-table[i - 2, j]) + math.exp(-table[i, j - 1]) + math.exp(-table[i - 1, j - 1])
+                table[i, j] = 0.5 * (x[i] * y[j] + table[i, j] - math.log(near))
+        return np.sum(table**2)
+
+    (x, y), (u, v) = ([RNG.normal(size=n) for n in shape] for _ in range(2))
+    jitted = fg.jit(fg.value_and_grad(f, (0, 1)), strict=True)
+    value, (dx, dy) = jitted(x, y)
+    assert "by diagonals" in str(jitted.explain(x, y))
+    np.testing.assert_allclose(value, f(x, y), rtol=1e-11)
+    slope = (f(x + 1e-6 * u, y + 1e-6 * v) - f(x - 1e-6 * u, y - 1e-6 * v)) / 2e-6
+    np.testing.assert_allclose(dx @ u + dy @ v, slope, rtol=1e-6)
+
+
 @pytest.mark.parametrize("f", [upwind, filtering, warping])
 def test_other_transforms_of_such_loops(f):
     batch, direction, slope = np.stack([X, X[::-1]]), np.cos(X), fg.jit(fg.grad(f))

@@ -182,7 +182,18 @@ def attention(x, w):
     return np.sum(np.sin(softmax(heads @ heads.transpose(0, 1, 3, 2)) @ heads))
 
 
+def messages(x, w):
+    senders, receivers = np.arange(len(x)) % 8, np.arange(len(x)) ** 2 % 8
+    for _ in range(30):
+        total, terms = w / 2, np.tanh((w[senders] - w[receivers]) * x) / len(x)
+        np.add.at(total, senders, terms)
+        np.add.at(total, receivers, -(terms**2))
+        w = total + 0.3 * np.cos(w)
+    return np.sum(w**2)
+
+
 ROW_WISE = {
+    "messages": messages,
     "rows": lambda x, w: np.mean(softmax(normalised(x) * w[0]) ** 2),
     "both ways": lambda x, w: np.sum(np.sin(softmax(softmax(x * w[0]) * 9, 0) * x)),
     "pairs": lambda x, w: np.mean(1 / np.sqrt((((x[:, None] - x[None]) * w[1]) ** 2).sum(-1) + 0.1)),
@@ -193,11 +204,13 @@ ROW_WISE = {
 }
 
 
-@pytest.mark.parametrize("name", ROW_WISE)
-def test_rows_by_blocks(name, monkeypatch):
+@pytest.mark.parametrize(
+    ("name", "rows"), [*((name, 128) for name in ROW_WISE), *((name, 1031) for name in ("rows", "turned", "messages"))]
+)
+def test_rows_by_blocks(name, rows, monkeypatch):
     monkeypatch.setattr(tiles, "_LARGE", 2**12)
     monkeypatch.setattr(tiles, "_BLOCK", 2**13)
-    both, args = fg.value_and_grad(ROW_WISE[name], argnums=(0, 1)), (RNG.normal(size=(128, 8)), RNG.normal(size=(8, 8)))
+    both, args = fg.value_and_grad(ROW_WISE[name], (0, 1)), (RNG.normal(size=(rows, 8)), RNG.normal(size=(8, 8)))
     assert maps(graph_of(both, *args))
     for found, expected in zip(*map(fg.tree.leaves, (fg.jit(both)(*args), both(*args))), strict=True):
         np.testing.assert_allclose(found, expected, rtol=1e-9, atol=1e-12)

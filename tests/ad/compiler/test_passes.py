@@ -43,7 +43,8 @@ def test_simplify_merges_folds_and_drops():
 def test_simplify_keeps_effects_and_a_checkpoints_recomputation():
     def f(x):
         fg.debug.check(x > 0, "first")
-        fg.debug.check(x > 0, "first")
+        fg.debug.check(x < 9, "second")
+        fg.debug.check(x > 0, "cannot fail after the first")
         return fg.value_and_grad(fg.checkpoint(lambda y: np.sum(np.exp(y))))(x)
 
     found = names(simplify(record(f, X).graph))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from flatgrad.ad.compiler.graph import chains, cost, vectorise
-from flatgrad.ad.compiler.graph.rewriting import UnsuitedError
+from flatgrad.ad.compiler.graph.rewriting import Rewriter, UnsuitedError
 from flatgrad.ad.compiler.graph.simd.masking import Lockstep, is_sequence
 from flatgrad.ad.compiler.target import Target
 from flatgrad.ad.core import ArrayType, shapes, type_of, zeros
@@ -26,6 +26,7 @@ _FEWEST_WIDE = 4  # groups from which the truth values fill a wider vector too
 _WIDEST = 256  # elements of a member's own array, past which it fills the vectors by itself
 _TOTALS_APART = 2**18  # elements that the totals of all groups may take before groups share them
 _TOTALS_ON_GPU = 2**27
+_WORK_PER_TOTAL = 512  # operations that pay for one more element of those
 _MOST_CHUNKS = 32
 _SHORT_BRANCH = 1000  # operations
 
@@ -140,25 +141,35 @@ def _run(node: Node, member: _MemberGraph, width: int, args: Values, budget: int
                 outs[k] = lockstep.lanes.widened(outs[k], graph.outputs[k])
         return [outs[k] for k in summed + others]
 
-    chunks = min(groups, max(budget // max(member.totals_size, 1), 2))
+    affordable = max(budget, cost.work([node]) // _WORK_PER_TOTAL)
+    chunks = min(groups, max(affordable // max(member.totals_size, 1), 2))
     if chunks == groups or any(is_sequence(graph.outputs[k]) for k in others):
         results = run_map(lambda *own: group(own, list(map(zeros, starts))), stacks, groups)
     else:
-        each = -(-groups // (chunks if budget == _TOTALS_ON_GPU else min(chunks, _MOST_CHUNKS)))
+        most = chunks if budget == _TOTALS_ON_GPU else min(chunks, _MOST_CHUNKS)
+        even = next((n for n in range(most, most // 2, -1) if groups % n == 0), None)
+        each = -(-groups // (even or most))
         rows = [
             ArrayType((each, *graph.outputs[k].shape, *[width] * bool(width)), graph.outputs[k].dtype) for k in others
         ]
 
-        def chunk(first: Value, length: Value) -> list[Value]:
+        def chunk(length: Value, first: Value | None, *own: Value) -> list[Value]:
             def trip(i: Value, carry: Values, x: Values) -> Trip:
-                outs = group([gather(s, TABLE["add"](first, i), axes=(0,)) for s in stacks], carry[: len(summed)])
+                at = i if first is None else TABLE["add"](first, i)
+                outs = group([gather(s, at, axes=(0,)) for s in own], carry[: len(summed)])
                 pairs = zip(carry[len(summed) :], outs[len(summed) :], strict=True)
                 return TRUE, outs[: len(summed)] + [scatter(a, b, i, axes=(0,), add=False) for a, b in pairs], []
 
             return run_loop(trip, length, list(map(zeros, starts + rows)), most=each).carry
 
         firsts = np.arange(0, groups, each)
-        results = run_map(chunk, [firsts, np.minimum(each, groups - firsts)], len(firsts))
+        if even:
+            parts = [reshaped(s, (even, each, *s.shape[1:])) for s in stacks]
+            results = run_map(functools.partial(chunk, counter(each), None), parts, even)
+        else:
+            results = run_map(
+                lambda *own: chunk(*own, *stacks), [np.minimum(each, groups - firsts), firsts], len(firsts)
+            )
         for k in range(len(summed), len(results)):
             flat = reshaped(results[k], (len(firsts) * each, *results[k].shape[2:]))
             results[k] = slice_(flat, region=(range(groups), *map(range, flat.shape[1:])))
@@ -174,6 +185,20 @@ def _is_a_choice(node: Node) -> bool:
     if node.primitive is not mapped or node.has_effect or len(own := node.graphs[0].nodes) != 1:
         return False
     return own[0].primitive is branch and vectorise.is_selectable(own[0]) and cost.work(own) <= _SHORT_BRANCH
+
+
+class _Selecting(Rewriter):
+    def node(self, node: Node, args: Values) -> Values:
+        if _is_a_choice(node):
+            count = node.params["constants"]
+            return vectorise.as_selects(node.graphs[0], args[:count], args[count:])
+        return super().node(node, args) if any(map(has_maps, node.graphs)) else self.apply(node, args)
+
+
+def with_selects(closure: Closure) -> Closure:
+    if not any(map(_is_a_choice, closure.graph.walk())):
+        return closure
+    return closure.rewritten(lambda *args: _Selecting().run(closure.graph, args))
 
 
 def _replaced(graph: Graph, target: Target, *args: Value) -> list[Value]:
@@ -192,10 +217,7 @@ def _replaced(graph: Graph, target: Target, *args: Value) -> list[Value]:
     values = dict(zip(graph.inputs, args, strict=True))
     for node in graph.nodes:
         operands = node.operands(values)
-        if not target.is_gpu and _is_a_choice(node):
-            count = node.params["constants"]
-            results = vectorise.as_selects(node.graphs[0], operands[:count], operands[count:])
-        elif id(node) in plans:
+        if id(node) in plans:
             results = _run(node, *plans[id(node)], operands, budget)
         elif node.primitive is not mapped and any(map(has_maps, node.graphs)):
             results = _nested(node, operands, target)

@@ -1,0 +1,103 @@
+"""How each primitive runs on a block of the rows of its operands."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from flatgrad.ad.compiler.graph.cost import size
+from flatgrad.ad.compiler.graph.simplify import COMBINERS
+from flatgrad.ad.core import shapes
+from flatgrad.ad.core.graph import Node
+from flatgrad.ad.primitives.elementwise import Elementwise
+from flatgrad.ad.primitives.indexing import gather, scatter, slice_, update
+from flatgrad.ad.primitives.products import matmul
+
+_SHARED_MATRIX = 2**14  # elements up to which a matrix may be read, or added to, by every block
+_FEWEST_ROWS = 16  # of a block in a product
+_TERMS = 4  # for each element of a total, from which blocks may have totals of their own
+
+
+class Blocks(NamedTuple):
+    """So many of the same length. With ``only``, just axes of that length are divided, and some rows are left over."""
+
+    number: int
+    only: int | None = None
+
+    def fit(self, length: int) -> bool:
+        return length == self.only if self.only else length % self.number == 0
+
+    def each(self, length: int) -> int:
+        return length // self.number // 16 * 16 if self.only else length // self.number
+
+    def rest(self, length: int) -> int:
+        return length - self.number * self.each(length)
+
+
+class Division(NamedTuple):
+    """The axis along which each operand of a node is divided, and its result. Without one, an operand is shared,
+    and the result is the block's part of a reduction."""
+
+    operands: Sequence[int | None]
+    result: int | None
+
+
+def along(node: Node, axis: int) -> Division:
+    """For operands that broadcast to the result."""
+    back = axis - len(node.outputs[0].shape)
+    return Division(
+        [len(a.shape) + back if a.shape[back:][:1] > (1,) and len(a.shape) >= -back else None for a in node.inputs],
+        axis,
+    )
+
+
+def division(node: Node, position: int, axis: int, blocks: Blocks) -> Division | None:
+    """How a node goes on from an operand that is divided along this axis."""
+    if len(node.outputs) != 1:
+        return None
+    primitive, params, x, (out,) = node.primitive, node.params, node.inputs[position], node.outputs
+    if isinstance(primitive, Elementwise) or primitive is shapes.broadcast:
+        return along(node, axis + len(out.shape) - len(x.shape))
+    if primitive in COMBINERS:
+        return Division([axis], None if axis in params["axes"] else axis - sum(a < axis for a in params["axes"]))
+    if primitive is shapes.transpose:
+        return Division([axis], params["axes"].index(axis))
+    if primitive is shapes.reshape:
+        before = math.prod(x.shape[:axis])
+        fits = (k for k, n in enumerate(out.shape) if math.prod(out.shape[:k]) == before and blocks.fit(n))
+        return next((Division([axis], k) for k in fits), None)
+    if primitive is slice_ and params["region"][axis] == range(x.shape[axis]):
+        return Division([axis], sum(isinstance(part, range) for part in params["region"][:axis]))
+    if primitive is update:
+        region = params["region"]
+        kept = [k for k, part in enumerate(region) if isinstance(part, range)]
+        own = kept[axis] if position else axis
+        return Division([own, kept.index(own)], own) if region[own] == range(out.shape[own]) else None
+    if primitive in (gather, scatter):
+        return _of_picks(node, axis) if position else None
+    if primitive is shapes.concatenate and axis != params["axis"]:
+        return Division([axis] * len(node.inputs), axis)
+    return _of_product(node, position, axis, blocks) if primitive is matmul else None
+
+
+def _of_product(node: Node, position: int, axis: int, blocks: Blocks) -> Division | None:
+    (a, b), rank = node.inputs, len(node.outputs[0].shape)
+    if axis < rank - 2:
+        return Division([axis, axis], axis)
+    is_last = axis == rank - 1
+    if is_last != bool(position):
+        cut, shared = Division([rank - 1, rank - 2], None), node.outputs[0]
+    else:
+        cut, shared = (Division([None, axis], axis), a) if position else (Division([axis, None], axis), b)
+    is_quick = size(shared) <= _SHARED_MATRIX and blocks.each(node.inputs[position].shape[axis]) >= _FEWEST_ROWS
+    return cut if is_quick else None
+
+
+def _of_picks(node: Node, axis: int) -> Division | None:
+    if axis >= len(node.inputs[-1].shape):
+        return None
+    operands = [None, *[axis] * (len(node.inputs) - 1)]
+    if node.primitive is gather:
+        return Division(operands, axis)
+    total, terms = node.inputs[:2]
+    is_worth = node.params["add"] and total.dtype.kind == "f" and _TERMS * size(total) <= size(terms)
+    return Division(operands, None) if is_worth else None
