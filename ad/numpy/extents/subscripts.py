@@ -64,7 +64,9 @@ def nonzero(mask: Array | RunTimeArray) -> tuple[RunTimeArray, ...]:
     room, source = math.prod(sizes), array.writable() if array.ndim > len(array.moving) else None
     narrow = np.dtype(np.int32) if max(sizes, default=0) < 2**31 else INT64
     value = source.value if source is not None else None
-    element = array.frozen() if value is None else lambda *at: gather(value, *_spots(array, at), axes=_all(value))
+    element: Element = (
+        array.frozen() if value is None else lambda *at: gather(value, *_spots(array, at), axes=_all(value))
+    )
     if not room:
         return tuple(RunTimeArray.of(np.zeros(0, INT64)) for _ in sizes)
     whole = None if array.moving else converted(array.frozen()(), _BOOL)
