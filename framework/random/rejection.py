@@ -5,6 +5,8 @@ A draw x moves with a so that its quantile P(a, x) stays the same (Figurnov et a
     dx/da = -(∂P/∂a) / density = -∫ (log t - ψ(a)) t^(a-1) e^-t dt / (x^(a-1) e^-x),  over 0 < t < x.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 
 from flatgrad.ad import asarray, custom_jvp, scan, stop_gradient, while_loop
@@ -17,23 +19,31 @@ _SERIES_BELOW, _TERMS = 2.0, 24  # 2**24 / 24! is 3e-17
 _NODES, _DEPTH = 40, 42.0  # of the quadrature, which ends where the integrand has fallen to exp(-_DEPTH)
 
 
+def until_accepted(key: Key, attempt: Callable[[Key], tuple[Array, Array]], like: Array) -> Array:
+    """The first accepted draw of each element. ``attempt`` draws for all, and says which it accepts."""
+
+    def again(carry: tuple[int, Array, Array]) -> tuple[int, Array, Array]:
+        count, found, pending = carry
+        drawn, accepted = attempt(random.fold_in(key, count))
+        return count + 1, np.where(pending & accepted, drawn, found), pending & ~accepted
+
+    return while_loop(lambda carry: np.any(carry[2]), again, (0, np.zeros_like(like), np.ones_like(like, bool)))[1]
+
+
 def _at_least_one(key: Key, a: Array) -> Array:
-    """Marsaglia and Tsang's method (2000). Each round draws again for all; over 95% are accepted."""
+    """Marsaglia and Tsang's method (2000), which accepts over 95%."""
     d = a - 1 / 3
 
-    def attempt(carry: tuple[int, Array, Array]) -> tuple[int, Array, Array]:
-        count, found, pending = carry
-        first, second = random.split(random.fold_in(key, count))
+    def attempt(key: Key) -> tuple[Array, Array]:
+        first, second = random.split(key)
         z, u = random.normal(first, a.shape), random.uniform(second, a.shape)
         step = z / np.sqrt(9 * d)
         inside = step > -1
         step = np.where(inside, step, 0)
         growth = step * (3 + step * (3 + step))  # (1 + step)³ - 1
-        accepted = pending & inside & (np.log1p(-u) < z * z / 2 + d * (3 * np.log1p(step) - growth))
-        return count + 1, np.where(accepted, d * (1 + step) ** 3, found), pending & ~accepted
+        return d * (1 + step) ** 3, inside & (np.log1p(-u) < z * z / 2 + d * (3 * np.log1p(step) - growth))
 
-    start = 0, np.zeros_like(a), np.ones_like(a, bool)
-    return while_loop(lambda carry: np.any(carry[2]), attempt, start)[1]
+    return until_accepted(key, attempt, a)
 
 
 def _draw(key: Key, a: Array) -> Array:
