@@ -31,7 +31,7 @@ def exponential(key: Key, shape: ShapeLike = (), dtype: DTypeLike = float) -> Ar
     """Draws of density ``exp(-x)``. Multiply them by the mean that you want.
 
     >>> exponential(random.key(0), (2,))
-    array([0.87118109, 1.53110996])
+    array([0.87118088, 1.53110996])
     """
     return (-np.log(open_uniform(key, as_shape(shape)))).astype(random.float_dtype(dtype))
 

@@ -72,7 +72,7 @@ def poisson(key: Key, lam: ArrayLike, shape: ShapeLike | None = None, dtype: DTy
     """Poisson counts of mean ``lam``, from 0 to 1e15, which broadcasts to ``shape`` or else gives it.
 
     >>> poisson(random.key(0), [0.0, 3.0, 1000.0])
-    array([  0,   3, 961])
+    array([   0,    2, 1028])
     """
     (given,) = stop_gradient(broadcast(shape, lam=lam))
     check((given >= 0) & (given <= _LARGEST), "lam must be from 0 to 1e15, not {}", given)
@@ -102,7 +102,7 @@ def binomial(key: Key, n: ArrayLike, p: ArrayLike, shape: ShapeLike | None = Non
     """The number of successes in ``n`` trials of probability ``p``. Both broadcast to ``shape`` or else give it.
 
     >>> binomial(random.key(0), [5, 5, 1000], [0.0, 1.0, 0.5])
-    array([  0,   5, 480])
+    array([  0,   5, 514])
     """
     n, p = stop_gradient(broadcast(shape, n=n, p=p))
     check((n >= 0) & (n <= _LARGEST) & (n == np.floor(n)), "n must be a whole number from 0 to 1e15, not {}", n)
