@@ -87,6 +87,7 @@ __all__ = [
 ]
 
 _MODULES = (
+    "constraints",
     "debug",
     "layers",
     "linalg",
@@ -104,6 +105,7 @@ _MODULES = (
 )
 
 if TYPE_CHECKING:
+    from flatgrad import constraints as constraints
     from flatgrad import debug as debug
     from flatgrad import layers as layers
     from flatgrad import linalg as linalg

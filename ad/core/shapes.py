@@ -26,6 +26,10 @@ def reshaped(x: Value, shape: Shape) -> Value:
     return x if x.shape == shape else reshape(x, shape=shape)
 
 
+def broadcasts(shape: Shape, to: Shape) -> bool:
+    return len(shape) <= len(to) and all(a in (1, b) for a, b in zip(shape[::-1], to[::-1], strict=False))
+
+
 def broadcasted(x: Value, shape: Shape) -> Value:
     return x if x.shape == shape else broadcast(x, shape=shape)
 

@@ -11,6 +11,7 @@ import operator
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
+from flatgrad.ad.core.shapes import broadcasts
 from flatgrad.ad.core.types import Array, ArrayLike, DTypeLike, Key, Shape, ShapeLike, Value
 from flatgrad.ad.numpy.functions.shapes import as_shape
 from flatgrad.ad.numpy.handle import on_values
@@ -106,7 +107,7 @@ def _sin(x: Value) -> Value:
 
 def require_fits(name: str, value: Value, shape: Shape) -> None:
     own = np.shape(value)
-    if len(own) > len(shape) or any(a not in (1, b) for a, b in zip(own[::-1], shape[::-1], strict=False)):
+    if not broadcasts(own, shape):
         raise ValueError(f"{name} has the shape {own}, which does not broadcast to the draw's shape {shape}")
 
 

@@ -6,15 +6,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from flatgrad.ad.core import tree
 from flatgrad.ad.core.errors import user_line
-from flatgrad.ad.core.graph import select, spread
+from flatgrad.ad.core.graph import Closure, select, spread
 from flatgrad.ad.core.types import Array, Scalar, Tree, Value
 from flatgrad.ad.numpy.boundary import is_numeric, to_user, to_value
 from flatgrad.ad.primitives.control.implicit import frozen, solution_of
 from flatgrad.ad.primitives.effects import require
 from flatgrad.ad.primitives.elementwise import stop_gradient
 from flatgrad.ad.primitives.solves import diagonal
+from flatgrad.ad.python import as_written
 from flatgrad.ad.transforms.jacobians import without_row_names
+from flatgrad.parameters.axes import Slot
+from flatgrad.parameters.packing import is_flat, read
+from flatgrad.parameters.support import Support
 from flatgrad.solving import linear, minima
 from flatgrad.solving.iterations import Tolerance
 from flatgrad.solving.roots import require_converged
@@ -34,31 +39,30 @@ class LeastSquaresFit(NamedTuple):
     converged: bool
 
 
-def _completed(bound: Tree, params: Tree) -> Tree:
-    """``bound`` with None for each name that it leaves out."""
-    if not isinstance(bound, dict) or not isinstance(params, dict):
-        return bound
-    return dict.fromkeys(params) | {key: _completed(part, params.get(key)) for key, part in bound.items()}
+def _bound(unknowns: Unknowns, support: Support, given: Tree, default: float) -> Value:
+    """In the order of the unknowns, which for a ComponentArray is that of its components, each tied one once."""
+    limits = iter(support.limits(given, "bounds"))
+
+    def filled(leaf: Any) -> Any:
+        limit = default if (own := next(limits)) is None else own
+        return np.broadcast_to(to_value(limit), np.shape(leaf)) if is_numeric(leaf) else leaf
+
+    def of_node(node: Any) -> Any:
+        if not is_flat(node):
+            return filled(node)
+        parts = {place: filled(read(node.data, place)) for place in node.axes.places}
+        rows = [np.reshape(part, (*node.shape[:-1], -1)) for place, part in parts.items() if type(place) is Slot]
+        return np.concatenate(rows, -1)
+
+    leaves = list(map(of_node, tree.leaves(unknowns.tree(unknowns.start), is_flat)))
+    return joined(select(leaves, unknowns.flat.traced), unknowns.dtype)
 
 
-def _bound(unknowns: Unknowns, given: Tree, params: Tree, default: float) -> Value:
-    flat = unknowns.flat
-    found = flat.structure.match(_completed(given, params), "bounds", lambda node: node is None or _is_number(node))
-    values = [to_value(default if leaf is None else leaf) for leaf in select(found, flat.traced)]
-    return joined(
-        [np.broadcast_to(v, own.shape) for v, own in zip(values, unknowns.types, strict=True)], unknowns.dtype
-    )
-
-
-def _is_number(node: Tree) -> bool:
-    return is_numeric(node) and not getattr(node, "shape", ())
-
-
-def _box(unknowns: Unknowns, bounds: tuple[Tree, Tree], params: Tree) -> minima.Limits:
+def _box(unknowns: Unknowns, support: Support, bounds: tuple[Tree, Tree]) -> minima.Limits:
     line = user_line()
     if not isinstance(bounds, tuple | list) or len(bounds) != 2:
         raise TypeError(f"{line}: bounds is a pair (lower, upper), each a number, None or a tree like the parameters")
-    box = minima.Limits(_bound(unknowns, bounds[0], params, -np.inf), _bound(unknowns, bounds[1], params, np.inf))
+    box = minima.Limits(_bound(unknowns, support, bounds[0], -np.inf), _bound(unknowns, support, bounds[1], np.inf))
     require(box.lower <= box.upper, lambda _: ValueError(f"{line}: a lower bound is above its upper bound"))
     return box
 
@@ -72,11 +76,19 @@ def _by_name(unknowns: Unknowns, matrix: Value) -> Tree:
     return without_row_names(flat.structure).unflatten(spread(rows, flat.traced))
 
 
+def _carried(constrain: Closure, x: Value, covariance: Value) -> tuple[Value, Value]:
+    """The constrained values, and to first order their covariance."""
+    turned, is_known = linear.columns(constrain, x), np.all(np.isfinite(covariance))
+    carried = turned.T @ np.where(is_known, covariance, 0) @ turned
+    return constrain(x)[0], np.where(is_known, carried, np.inf)
+
+
 def least_squares(
     residuals: Callable[..., Tree],
     params: Tree,
     *args: object,
     bounds: tuple[Tree, Tree] | None = None,
+    support: Tree = None,
     absolute_sigma: bool = False,
     rtol: float | None = None,
     atol: float = 0.0,
@@ -86,21 +98,25 @@ def least_squares(
     """The real tree that minimises the sum of squares of ``residuals(params, *args)``, by Levenberg-Marquardt.
 
     Each of ``bounds=(lower, upper)`` is a number, None or a tree like ``params``, whose dicts may leave names out.
-    The covariance is the inverse of JᵀJ times the variance of the residuals, or times one with ``absolute_sigma``.
-    Tolerances, derivatives and failure are as for ``root``, and the flag is ``converged``.
+    ``support`` keeps leaves in a set of ``flatgrad.constraints``, by name; the function and the result have their
+    constrained values. The covariance is the inverse of JᵀJ times the variance of the residuals, or times one with
+    ``absolute_sigma``. Tolerances, derivatives and failure are as for ``root``, and the flag is ``converged``.
 
     >>> t, y = np.array([0.0, 1.0, 2.0]), np.array([1.0, 3.1, 4.9])
     >>> fit = least_squares(lambda p: p["a"] + p["b"] * t - y, {"a": 0.0, "b": 0.0})
     >>> print(f"{fit.params['b']:.3f} +- {fit.standard_errors['b']:.3f}")
     1.950 +- 0.087
     """
-    unknowns = Unknowns(params, "least_squares")
+    if support is not None:  # as for all the unknowns, integers become floats
+        params = (given := Unknowns(params, "least_squares")).tree(given.start)
+    sets = Support(params, support)
+    unknowns = Unknowns(sets.free(sets.params), "least_squares")
     if any(own.dtype.kind == "c" for own in unknowns.types):
         raise TypeError(f"{user_line()}: least_squares needs real parameters; fit the two parts of a complex one")
-    function = unknowns.record(residuals, args)
+    function = unknowns.record(lambda free, *own: as_written(residuals)(sets.constrained(free), *own), args)
     if not function.graph.outputs[0].shape[0]:
         raise ValueError(f"{user_line()}: least_squares got no residuals from the function")
-    box = None if bounds is None else _box(unknowns, bounds, params)
+    box = None if bounds is None else _box(unknowns, sets, bounds)
     tolerance = Tolerance(unknowns.epsilon**0.5 if rtol is None else rtol, atol, unknowns.epsilon, max_steps)
     with np.errstate(all="ignore"):
         end = minima.levenberg_marquardt(
@@ -111,10 +127,13 @@ def least_squares(
     equations = minima.optimality(minima.half_square(function), end.x, box, 0.0)
     x = solution_of(equations, end.x, end.converged, linear.dense, unknowns.name)
     (r,), covariance = linear.quiet(function)(x), minima.covariance(function, x, absolute_sigma)
+    named = Unknowns(sets.params, "least_squares") if sets else unknowns
+    if sets:
+        x, covariance = _carried(unknowns.record(sets.constrained, ()), x, covariance)
     return LeastSquaresFit(
-        unknowns.tree(x),
-        unknowns.tree(np.sqrt(diagonal(covariance))),
-        _by_name(unknowns, covariance),
+        named.tree(x),
+        named.tree(np.sqrt(diagonal(covariance))),
+        _by_name(named, covariance),
         to_user(r @ r / 2),
         to_user(r),
         to_user(end.steps, weak=True),

@@ -21,6 +21,7 @@ from flatgrad.ad.python import as_written
 from flatgrad.optim import GradientTransformation
 from flatgrad.optim.walks import ties_are_kept
 from flatgrad.parameters.packing import named_tree, with_own_arrays
+from flatgrad.parameters.support import Support
 from flatgrad.storage import saving
 from flatgrad.storage.conforming import conform
 from flatgrad.training import mpi
@@ -52,23 +53,30 @@ def require_trainable(params: Tree) -> None:
         )
 
 
-def _fresh(params: Tree, state: Tree, optimizer: GradientTransformation) -> Run:
+def _fresh(support: Support, state: Tree, optimizer: GradientTransformation) -> Run:
     history: dict[str, np.ndarray] = {"epoch": np.zeros(0, np.int64)}
     history |= {name: np.zeros(0) for name in ("loss", "learning_rate", "duration")}
     context = contextvars.copy_context()
     context.run(ties_are_kept.set, True)
-    opt_state = context.run(as_written(optimizer.init), params)
-    return Run(by_value(params), by_value(state), opt_state, by_value(params), by_value(state), history)
+    params, free = support.params, support.free(support.params)
+    opt_state = context.run(as_written(optimizer.init), free)
+    run = Run(by_value(params), by_value(state), opt_state, by_value(params), by_value(state), history)
+    run.free_params = by_value(free) if support else None
+    return run
 
 
 def _like(saved: Tree, run: Run) -> Run:
     """The fields of a run, in the containers of another. A state's dtypes may have widened as it was trained."""
-    if not isinstance(saved, dict) or saved.keys() | {"unfinished"} != _FIELDS:
+    if not isinstance(saved, dict) or saved.keys() | {"unfinished", "free_params"} != _FIELDS:
         raise ValueError("it was not written by fit, so there is no run to resume")
-    for fields in (saved, saved.get("unfinished") or {}):
-        for name in ("params", "state", "opt_state", "best_params", "best_state"):
-            if name in fields and getattr(run, name) is not None:
-                fields[name] = conform(fields[name], getattr(run, name), name, name not in ("state", "best_state"))
+    if (saved.get("free_params") is None) != (run.free_params is None):
+        how = "with" if run.free_params is None else "without"
+        raise ValueError(f"it was trained {how} support=, so it must be resumed {how} it")
+    moved = run if run.free_params is None else dataclasses.replace(run, params=run.free_params)
+    for fields, like in ((saved, run), (saved.get("unfinished") or {}, moved)):
+        for name in ("params", "free_params", "state", "opt_state", "best_params", "best_state"):
+            if name in fields and getattr(like, name) is not None:
+                fields[name] = conform(fields[name], getattr(like, name), name, name not in ("state", "best_state"))
     return dataclasses.replace(Run(**saved), stopped=None)
 
 
@@ -151,6 +159,7 @@ def fit(
     *,
     epochs: int,
     state: Tree = None,
+    support: Tree = None,
     validation: Data = None,
     patience: int | None = None,
     callback: Callable[[Run], bool | None] | None = None,
@@ -165,6 +174,9 @@ def fit(
 
     ``data`` and ``validation`` are each one batch, or a function from the epoch to its batches. Validation runs in
     test mode after each epoch. Training ends after ``patience`` epochs without a new best loss.
+
+    ``support`` keeps leaves in a set of ``flatgrad.constraints``, by name. The loss and the run have their constrained
+    values, and the optimiser moves the free ones.
 
     ``callback(run)`` follows each epoch. It may assign to ``run.opt_state``, ``run.params`` or ``run.state``, and
     returns True to stop. The run is saved to ``path``; ``resume=True`` continues it from there, bit for bit. With
@@ -192,12 +204,13 @@ def fit(
         if resume and not isinstance(resume, Run) and path is None and leads:
             raise ValueError("resume=True needs the path of the run")
         params, state = (params, state) if comm is None else mpi.broadcast((params, state), comm)
-        run = _fresh(params, state, optimizer)
+        sets = Support(params, support)
+        run = _fresh(sets, state, optimizer)
         if comm is not None:
             options = {"epochs": epochs, "patience": patience, "whether there is validation": validation is not None}
             mpi.require_agreement(facts(options, run.opt_state), comm)
         run = _resumed(run, path, resume, comm)
-        trainer = Trainer(run, loss, optimizer, data, validation, comm, strict)
+        trainer = Trainer(run, loss, optimizer, data, validation, comm, strict, sets)
         checkpoint = _Saver(path if leads else None, None if isinstance(resume, Run) else run)
         with _keeping_the_run(trainer):
             try:

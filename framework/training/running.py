@@ -15,6 +15,7 @@ from flatgrad.ad.numpy.boundary import by_value, is_differentiable
 from flatgrad.layers import testmode
 from flatgrad.optim import GradientTransformation, hyperparameters
 from flatgrad.optim.base import State
+from flatgrad.parameters.support import Support
 from flatgrad.training import mpi
 from flatgrad.training.batching import Data, source
 from flatgrad.training.history import Averages, History
@@ -28,6 +29,7 @@ class Run:
     ``epoch`` counts the finished epochs. ``best_params`` and ``best_state`` gave ``best_loss`` in ``best_epoch``.
     ``stopped`` is None, ``"epochs"``, ``"patience"``, ``"callback"``, ``"interrupted"``, ``"non-finite"`` or
     ``"error"``. ``unfinished`` is None between epochs, and otherwise tells a resumed run where to take up the work.
+    With ``support=``, ``free_params`` is the tree that the optimiser moves, and otherwise None.
     """
 
     params: Any
@@ -41,6 +43,7 @@ class Run:
     best_loss: float = math.inf
     stopped: str | None = None
     unfinished: dict[str, Any] | None = None
+    free_params: Any = None
 
     def __repr__(self) -> str:
         best = f"best_loss={self.best_loss:.6g}, best_epoch={self.best_epoch}"
@@ -87,13 +90,13 @@ class _Position(NamedTuple):
     averages: Averages = Averages({}, 0)
 
 
-def _model(run: Run) -> Model:
-    return Model(run.params, run.state, run.opt_state)
+def _model(run: Run, support: Support) -> Model:
+    return Model(support.free(run.params, run.free_params), run.state, run.opt_state)
 
 
-def _position(run: Run) -> _Position:
+def _position(run: Run, support: Support) -> _Position:
     """The inverse of ``Trainer.result``."""
-    model, partial = _model(run), run.unfinished or {}
+    model, partial = _model(run, support), run.unfinished or {}
     if "batches" not in partial:
         return _Position(run, model, model)
     good = model._replace(params=partial["params"], state=partial["state"])
@@ -110,26 +113,33 @@ class Trainer:
         validation: Data,
         comm: mpi.Comm | None,
         strict: bool,
+        support: Support,
     ) -> None:
-        self.at, self.comm, self.history = _position(run), comm, History(run.history)
+        self.at, self.comm, self.history = _position(run, support), comm, History(run.history)
+        self.support = support
         self.data = source(data, "data")
         self.validation = None if validation is None else source(validation, "validation")
-        self.step = training_step(loss, optimizer, run.params, comm, strict)
-        self.evaluate = validation_step(loss, strict)
+        self.step = training_step(loss, optimizer, self.at.latest.params, comm, strict, support)
+        self.evaluate = validation_step(loss, strict, support)
 
     @property
     def run(self) -> Run:
         """The run at the end of the last epoch."""
         return self.at.run
 
+    def _fields(self, model: Model) -> dict[str, Any]:
+        """What a run holds of a model, whose parameters are the free ones."""
+        free = model.params if self.support else None
+        return {**model._asdict(), "params": self.support.constrained(model.params), "free_params": free}
+
     def result(self, stopped: str) -> Run:
         """The run after the last step or, if that has diverged, before it."""
         run, latest, good, batches, averages = self.at
         if stopped == "non-finite" or not is_finite(latest.params):
-            return dataclasses.replace(run, **good._asdict(), stopped=stopped, unfinished=None)
+            return dataclasses.replace(run, **self._fields(good), stopped=stopped, unfinished=None)
         partial = {"batches": batches, **averages._asdict(), "params": good.params, "state": good.state}
         unfinished = partial if batches else run.unfinished
-        return dataclasses.replace(run, **latest._asdict(), stopped=stopped, unfinished=unfinished)
+        return dataclasses.replace(run, **self._fields(latest), stopped=stopped, unfinished=unfinished)
 
     def _means(self, averages: Averages) -> dict[str, Scalar]:
         return averages.means() if self.comm is None else mpi.mean(averages.means(), self.comm, averages.weight)
@@ -183,12 +193,12 @@ class Trainer:
         self.history.append(
             {"epoch": before.epoch, "learning_rate": rate, "duration": time.perf_counter() - start} | row
         )
-        run = dataclasses.replace(before, **latest._asdict(), history=self.history.view(), epoch=before.epoch + 1)
+        run = dataclasses.replace(before, **self._fields(latest), history=self.history.view(), epoch=before.epoch + 1)
         run.unfinished = {"callback": True}
         # A training loss belongs to the parameters that went into the step, not to those that came out.
         score, scored = (row["loss"], good) if self.validation is None else (row["validation_loss"], latest)
         if score < run.best_loss:
-            run.best_params, run.best_state = by_value(scored.params), by_value(scored.state)
+            run.best_params, run.best_state = by_value((self.support.constrained(scored.params), scored.state))
             run.best_loss, run.best_epoch = float(score), before.epoch
         self.at = _Position(run, latest, good)
         return row
@@ -205,4 +215,4 @@ class Trainer:
             stop = any(self.comm.allgather(stop))
         if stop:
             run.stopped = "callback"
-        self.at = _Position(run, _model(run), self.at.good)
+        self.at = _Position(run, self.at.latest if callback is None else _model(run, self.support), self.at.good)

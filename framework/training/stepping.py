@@ -15,10 +15,12 @@ from flatgrad.ad.python import as_written
 from flatgrad.layers import changes
 from flatgrad.optim import GradientTransformation, apply_updates
 from flatgrad.optim.base import update_with
+from flatgrad.parameters.support import Support
 from flatgrad.training import mpi
 
 Loss = Callable[..., object]  # of the parameters, the state and a batch
 Metrics = dict[str, Array]
+Outcome = tuple[Array, tuple[Tree, Metrics]]
 _FORMS = "the loss must return a value, (value, state), or (value, state, metrics)"
 _RESERVED = {"epoch", "loss", "learning_rate", "duration"}
 
@@ -38,11 +40,11 @@ class Model(NamedTuple):
     opt_state: Tree
 
 
-def one_number(value: Any) -> Array:
+def one_number(value: Any, name: str = "the loss") -> Array:
     """The value of a loss, checked."""
     if not is_numeric(value) or np.ndim(value):
         found = f"an array of shape {value.shape}" if is_numeric(value) else f"a {type(value).__name__}"
-        raise TypeError(f"the loss must return one number, not {found}")
+        raise TypeError(f"{name} must return one number, not {found}")
     return value
 
 
@@ -55,8 +57,9 @@ def _require_state(given: Tree, found: Tree) -> None:
         raise TypeError(f"{_FORMS}. The second of its pair is not the state: {what}")
 
 
-def _evaluate(loss: Loss, params: Tree, state: Tree, batch: Tree) -> tuple[Array, tuple[Tree, Metrics]]:
+def _evaluate(loss: Loss, params: Tree, state: Tree, batch: Tree, support: Support) -> Outcome:
     """``(value, (state, metrics))``, whichever form the loss returns."""
+    params = support.constrained(params)
     try:
         result = as_written(loss)(params, state, batch)
     except TypeError as error:
@@ -81,11 +84,11 @@ def _evaluate(loss: Loss, params: Tree, state: Tree, batch: Tree) -> tuple[Array
 
 
 def _evaluate_for_training(
-    loss: Loss, params: Tree, state: Tree, batch: Tree, suspects: frozenset[int]
-) -> tuple[Array, tuple[Tree, Metrics]]:
+    loss: Loss, params: Tree, state: Tree, batch: Tree, support: Support, suspects: frozenset[int]
+) -> Outcome:
     watch = changes.StateWatch(state, suspects)
     with watch.active():
-        result = _evaluate(loss, params, state, batch)
+        result = _evaluate(loss, params, state, batch, support)
     if not (dropped := watch.dropped(result[1][0])) <= suspects:
         raise _Suspicion(dropped, watch.changes[min(dropped - suspects)].error())
     return result
@@ -135,7 +138,7 @@ def _mean_loss(own_loss: Callable[[Tree], Array], params: Tree, comm: mpi.Comm, 
 
 
 def training_step(
-    loss: Loss, optimizer: GradientTransformation, params: Tree, comm: mpi.Comm | None, strict: bool
+    loss: Loss, optimizer: GradientTransformation, params: Tree, comm: mpi.Comm | None, strict: bool, support: Support
 ) -> Callable[..., tuple[Model, Array, float, Metrics]]:
     """``(model, batch, weight, more) -> (model, value, more, this rank's loss and metrics)``.
 
@@ -146,14 +149,14 @@ def training_step(
 
     def step(model: Model, batch: Tree, weight: float, more: float) -> tuple[Model, Array, float, Metrics]:
         differentiate = value_and_grad(_evaluate_for_training, 1, has_aux=True)
-        (value, (state, metrics)), grads = differentiate(loss, model.params, model.state, batch, suspects)
+        (value, (state, metrics)), grads = differentiate(loss, model.params, model.state, batch, support, suspects)
         own, grads = {"loss": value, **metrics}, ties.gather(grads)
         if comm is not None:
             (value, grads, more), state = _across_ranks(comm, weight, (value, grads, more), model.state, state)
 
         def value_fn(trial: Tree) -> Array:
             def own_loss(params: Tree) -> Array:
-                return _evaluate(loss, ties.share(params), model.state, batch)[0]
+                return _evaluate(loss, ties.share(params), model.state, batch, support)[0]
 
             return own_loss(trial) if comm is None else _mean_loss(own_loss, trial, comm, weight)
 
@@ -175,11 +178,12 @@ def training_step(
     return run
 
 
-def validation_step(loss: Loss, strict: bool) -> Callable[..., Metrics]:
+def validation_step(loss: Loss, strict: bool, support: Support) -> Callable[..., Metrics]:
     """``(params, state, batch) ->`` the loss and the metrics."""
 
     def step(params: Tree, state: Tree, batch: Tree) -> Metrics:
-        value, (_, metrics) = _evaluate(loss, *by_value((params, state, batch)))  # as under the gradient
+        params, state, batch = by_value((params, state, batch))  # as under the gradient
+        value, (_, metrics) = _evaluate(loss, params, state, batch, support)
         return {"loss": value, **metrics}
 
     return jit(step, strict=strict)

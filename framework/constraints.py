@@ -1,0 +1,5 @@
+"""Sets in which a parameter must lie, for ``support=`` of ``fit``, ``minimize`` and ``least_squares``."""
+
+from flatgrad.parameters.constraints import Constraint, interval, ordered, positive, positive_definite, simplex
+
+__all__ = ["Constraint", "interval", "ordered", "positive", "positive_definite", "simplex"]
