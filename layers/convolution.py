@@ -12,7 +12,7 @@ from flatgrad.layers.activations import Activation, checked_activation
 from flatgrad.layers.base import LayerError, Named, Parameter, positive
 from flatgrad.layers.basic import product
 from flatgrad.layers.initializers import DEFAULT_WEIGHTS, Initializer, zeros
-from flatgrad.layers.windows import Padding, Sizes, Window, Windowed, per_axis, windows
+from flatgrad.layers.windows import Padding, Sizes, Window, Windowed, patches, per_axis, windows
 
 
 def _grouped_product(x: Array, weight: Array) -> Array:
@@ -83,9 +83,9 @@ class Conv(Windowed):
             for window in self.windows:
                 taps = [tap for part in taps for tap in window.taps(part)]
             return functools.reduce(np.add, (tap * weight[k, 0] for k, tap in enumerate(taps)))
-        for window in reversed(self.windows):
-            x = np.concatenate(window.taps(x), -1)
-        return _grouped_product(x, np.moveaxis(weight, 2, 0).reshape(self.groups, x.shape[-1], -1))
+        rows = np.moveaxis(patches(x, self.windows), x.ndim - 1, -1)
+        rows = rows.reshape(*rows.shape[: x.ndim - 1], math.prod(weight.shape[:2]))
+        return _grouped_product(rows, np.moveaxis(weight, 2, 0).reshape(self.groups, rows.shape[-1], -1))
 
 
 class ConvTranspose(Conv):
@@ -124,15 +124,15 @@ class ConvTranspose(Conv):
             y = self._overlap_add(y, window, extra)
         return y
 
-    def _overlap_add(self, patches: Array, window: Window, extra: int) -> Array:
+    def _overlap_add(self, spread: Array, window: Window, extra: int) -> Array:
         """Spread the leading kernel axis of each patch along the window's axis."""
-        positions, width = patches.shape[window.axis], patches.shape[-1] // window.size
+        positions, width = spread.shape[window.axis], spread.shape[-1] // window.size
         reach = (positions - 1) * window.stride + window.extent
         before, after = window.margins(positions * window.stride)
         end = extra + (reach - after if window.padding else before + positions * window.stride)
         if not positions or end <= before:
             raise LayerError(f"{self.label} leaves nothing of axis {window.axis}, whose length is {positions}")
-        y = window.filled(patches[..., :width], max(reach, end), 0)
+        y = window.filled(spread[..., :width], max(reach, end), 0)
         for k in range(window.size):
-            y[window.tap(k, positions)] += patches[..., k * width : (k + 1) * width]
+            y[window.tap(k, positions)] += spread[..., k * width : (k + 1) * width]
         return window.folded(y, before, end - before) if window.circular else y[window.select(slice(before, end))]

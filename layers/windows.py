@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from flatgrad.ad.core.types import Array, ArrayLike
 from flatgrad.layers.base import Layer, LayerError, positive
@@ -46,7 +47,7 @@ class Window(NamedTuple):
         """A constant array with the shape of ``like``, but this length along the axis."""
         return np.full_like(like, fill, shape=(*like.shape[: self.axis], length, *like.shape[self.axis + 1 :]))
 
-    def _padded(self, x: Array, fill: float) -> Array:
+    def padded(self, x: Array, fill: float) -> Array:
         length = x.shape[self.axis]
         before, after = self.margins(length)
         if self.circular and length:
@@ -66,9 +67,18 @@ class Window(NamedTuple):
 
     def taps(self, x: Array, fill: float = 0) -> list[Array]:
         """One view of the padded ``x`` per element of the kernel."""
-        x = self._padded(x, fill)
+        x = self.padded(x, fill)
         positions = (x.shape[self.axis] - self.extent) // self.stride + 1
         return [x[self.tap(k, positions)] for k in range(self.size)]
+
+
+def patches(x: Array, windows: Sequence[Window]) -> Array:
+    """A view of the padded ``x`` with one more axis for each of the kernel's, at the end."""
+    for window in windows:
+        x = window.padded(x, 0)
+    view = sliding_window_view(x, [window.extent for window in windows], [window.axis for window in windows])
+    strides, dilations = ([slice(None, None, n) for n in steps] for steps in zip(*((w.stride, w.dilation) for w in windows), strict=True))
+    return view[:, *strides, ..., *dilations]
 
 
 def per_axis(name: str, value: object, rank: int) -> list[Any]:

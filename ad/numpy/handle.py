@@ -51,7 +51,7 @@ class Hop(NamedTuple):
     get: Callable[[Value], Value]
     put: Callable[[Value, Value, bool], Value] | None
     partial: bool = False
-    selection: Any = None  # of a step that only slices or picks single positions
+    selection: Any = None  # of a step that only slices, picks single positions or takes windows
     after: Callable[[Any], "Hop"] | None = None  # such a step's selection and then this step, as one
 
 

@@ -21,12 +21,14 @@ from flatgrad.ad.core.types import Array, Params
 from flatgrad.ad.primitives.effects import barrier, check
 from flatgrad.ad.primitives.elementwise import Elementwise, has_arithmetic, stop_gradient, untied
 from flatgrad.ad.primitives.indexing import scatter
+from flatgrad.ad.primitives.windows import unfold
 
 _Items = Iterable[tuple[str, object]]
 
 
 def apply(primitive: Primitive, args: Sequence[Value], params: Params) -> Any:
-    if primitive.view or primitive in (barrier, stop_gradient, untied):
+    is_view = primitive.view and primitive is not unfold  # CuPy's windows wait for the device
+    if is_view or primitive in (barrier, stop_gradient, untied):
         view = primitive.evaluate(cast(Resident, args[0]).array, **params)
         # A write in place counts on an element being a copy, as NumPy's is. CuPy's is a view.
         return Resident(view.copy() if args[0].shape and not view.shape else view)

@@ -11,9 +11,11 @@ from flatgrad.ad.core.graph import Node
 from flatgrad.ad.primitives.elementwise import Elementwise
 from flatgrad.ad.primitives.indexing import gather, scatter, slice_, update
 from flatgrad.ad.primitives.products import matmul
+from flatgrad.ad.primitives.windows import unfold
 
 _SHARED_MATRIX = 2**14  # elements up to which a matrix may be read, or added to, by every block
 _FEWEST_ROWS = 16  # of a block in a product
+_CACHED_MATRIX, _MANY_ROWS = 2**18, 192  # the same, where so many rows make up for fetching it
 _TERMS = 4  # for each element of a total, from which blocks may have totals of their own
 
 
@@ -67,6 +69,8 @@ def division(node: Node, position: int, axis: int, blocks: Blocks) -> Division |
         return next((Division([axis], k) for k in fits), None)
     if primitive is slice_ and params["region"][axis] == range(x.shape[axis]):
         return Division([axis], sum(isinstance(part, range) for part in params["region"][:axis]))
+    if primitive is unfold and axis != params["axis"]:
+        return Division([axis], axis + (axis > params["axis"]))
     if primitive is update:
         region = params["region"]
         kept = [k for k, part in enumerate(region) if isinstance(part, range)]
@@ -88,8 +92,9 @@ def _of_product(node: Node, position: int, axis: int, blocks: Blocks) -> Divisio
         cut, shared = Division([rank - 1, rank - 2], None), node.outputs[0]
     else:
         cut, shared = (Division([None, axis], axis), a) if position else (Division([axis, None], axis), b)
-    is_quick = size(shared) <= _SHARED_MATRIX and blocks.each(node.inputs[position].shape[axis]) >= _FEWEST_ROWS
-    return cut if is_quick else None
+    rows = blocks.each(node.inputs[position].shape[axis])
+    is_small = size(shared) <= _SHARED_MATRIX and rows >= _FEWEST_ROWS
+    return cut if is_small or (rows >= _MANY_ROWS and size(shared) <= _CACHED_MATRIX) else None
 
 
 def _of_picks(node: Node, axis: int) -> Division | None:

@@ -21,6 +21,7 @@ from flatgrad.ad.primitives.control.mapping import run_map
 from flatgrad.ad.primitives.elementwise import Elementwise, accumulate
 from flatgrad.ad.primitives.indexing import gather, scatter, slice_, update
 from flatgrad.ad.primitives.products import matmul
+from flatgrad.ad.primitives.windows import unfold
 
 _LARGE = 2**19  # bytes from which an array is worth it
 _BLOCK = 2**16  # bytes of the largest array in a block
@@ -113,7 +114,8 @@ class _Rounds:
         for atom, position in sorted(own, key=lambda pair: -_bytes(pair[0])):
             if (axis := self.cuts[atom].result) is not None:
                 return division(node, position, axis, self.blocks)
-        if node.primitive.view or node.primitive is shapes.concatenate or len(node.outputs) != 1:
+        is_move = (node.primitive.view and node.primitive is not unfold) or node.primitive is shapes.concatenate
+        if is_move or len(node.outputs) != 1:
             return None
         largest = max([*node.inputs[first:], *node.outputs], key=_bytes)
         if _bytes(largest) < _LARGE // 4 or not self.blocks.fit(largest.shape[0]):
@@ -195,7 +197,14 @@ class _Rounds:
         kept = sum(_bytes(var) for var in results if not self.graph.makers[var].primitive.view)
         if any(node.primitive is scatter and _bytes(node.inputs[1]) >= _LARGE for node in nodes):
             return True
+        if any(self._is_windows(a) for node in nodes if node.primitive is matmul for a in node.inputs):
+            return True
         return is_apart and made >= max(2 * kept, 2 * _LARGE)
+
+    def _is_windows(self, atom: Atom) -> bool:
+        """Whether it is a view of sliding windows, which a product needs a copy of."""
+        node = self.graph.makers[atom] if type(atom) is Var and atom in self.cuts else None
+        return node is not None and node.primitive.view and (node.primitive is unfold or self._is_windows(node.inputs[0]))
 
     def _by_blocks(self, nodes: Sequence[Node], results: Sequence[Var], values: dict[Var, Value]) -> list[Value]:
         own, blocks = {node.outputs[0] for node in nodes}, self.blocks

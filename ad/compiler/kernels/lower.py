@@ -38,6 +38,7 @@ from flatgrad.ad.primitives.effects import barrier, check
 from flatgrad.ad.primitives.elementwise import Elementwise, accumulate, has_arithmetic
 from flatgrad.ad.primitives.indexing import gather, scatter, slice_, update
 from flatgrad.ad.primitives.products import matmul
+from flatgrad.ad.primitives.windows import unfold
 
 _REGISTERS = 64  # bytes up to which a copy of a result is cheaper than keeping it out of registers
 
@@ -147,8 +148,7 @@ class _Lowering:
         needed, either they or the operand move out, whichever is smaller."""
         atom = node.inputs[operand]
         view = self.view(atom)
-        repeats = any(n > 1 and not stride for n, stride in zip(view.shape, view.strides, strict=True))
-        if view.buffer not in self.owned or repeats or (whole and not view.is_whole):
+        if view.buffer not in self.owned or view.may_repeat or (whole and not view.is_whole):
             return self.copied(view)
         if self.last_use[atom] > self.position or sum(a is atom for a in node.inputs) > 1:
             return self.copied(view)
@@ -271,6 +271,8 @@ class _Lowering:
             return operands[0].broadcast(params["shape"])
         if primitive is slice_:
             return operands[0].slice(params["region"])
+        if primitive is unfold:
+            return operands[0].unfold(**params)
         if primitive is sequences.empty:
             return View(Buffer(params["dtype"], 1, literal=()), (), ())
         return operands[0] if primitive is barrier else None
@@ -303,6 +305,11 @@ class _Lowering:
         scratch = [self.new(ArrayType((-(-routine.scratch // 8),), INDEX.dtype))] if routine and routine.scratch else []
         return CallStep(node, routine, [self.contiguous(view) for view in operands], results + scratch)
 
+    def untransposed(self, constants: Sequence[View], body: Graph) -> list[View]:
+        """The products of a body would otherwise transpose these matrices each time that it runs."""
+        multiplies = any(node.primitive is matmul for node in body.walk())
+        return [self.copied(c) if multiplies and len(c.shape) == 2 and c.strides[0] == 1 < c.strides[1] else c for c in constants]
+
     def loop(self, node: Node) -> list[View]:
         sizes = node.params["sizes"]
         graph, read, filled = stacks_of(node) if self.for_cpu else Stacks(node.graphs[0], [], [])
@@ -310,10 +317,7 @@ class _Lowering:
         wholes = [self.new(node.inputs[i]) if k in filled else self.claim(node, i, whole=True) for k, i in starts]
         carry = [view.member() if k in filled else view for k, view in enumerate(wholes)]
         limit, go, constants, _, xs = sizes.operands([self.view(atom) for atom in node.inputs])
-        if any(inner.primitive is matmul for inner in graph.walk()):  # transpose a matrix once, not on every trip
-            constants = [
-                self.copied(c) if len(c.shape) == 2 and c.strides[0] == 1 < c.strides[1] else c for c in constants
-            ]
+        constants = self.untransposed(constants, graph)
         rows = [Part(constants[k].member(), constants[k]) for k in read]
         is_counted = type(graph.outputs[0]) is not Var and bool(graph.outputs[0])
         go, counter, trips = go if is_counted else self.copied(go), self.new(INDEX), self.new(INDEX)
@@ -359,7 +363,8 @@ class _Lowering:
         count, operands = node.params["constants"], [self.view(atom) for atom in node.inputs]
         results = [self.new(var) for var in node.outputs]
         stacks, rows = ([Part(view.member(), view) for view in views] for views in (operands[count:], results))
-        inputs = [*operands[:count], *(stack.element for stack in stacks)]
+        constants = self.untransposed(operands[:count], node.graphs[0]) if self.for_cpu else operands[:count]
+        inputs = [*constants, *(stack.element for stack in stacks)]
         body = _Lowering(node.graphs[0], self.constants, self.for_cpu).run(inputs, [row.element for row in rows])
         self.add(MapStep(node.params["size"], body, [s for s in stacks if s.whole.buffer.literal is None], rows))
         return results

@@ -61,6 +61,16 @@ class View(NamedTuple):
         return self.is_contiguous and self.size == self.buffer.size
 
     @property
+    def may_repeat(self) -> bool:
+        """Whether two of its elements may be one in memory."""
+        reach = 0
+        for stride, n in sorted((abs(s), n) for n, s in zip(self.shape, self.strides, strict=True) if n > 1):
+            if stride <= reach:
+                return True
+            reach += stride * (n - 1)
+        return False
+
+    @property
     def extent(self) -> tuple[float, float]:
         """The first and the last element of the buffer that it may touch."""
         reaches = [(n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True)]
@@ -73,6 +83,12 @@ class View(NamedTuple):
         """These axes in this order, and the first element along the others."""
         shape, strides = tuple(self.shape[a] for a in axes), tuple(self.strides[a] for a in axes)
         return View(self.buffer, shape, strides, self.offset)
+
+    def unfold(self, axis: int, starts: range, offsets: range) -> "View":
+        stride, before, after = self.strides[axis], slice(axis), slice(axis + 1, None)
+        shape = (*self.shape[before], len(starts), len(offsets), *self.shape[after])
+        strides = (*self.strides[before], stride * starts.step, stride * offsets.step, *self.strides[after])
+        return View(self.buffer, shape, strides, self.offset + stride * (starts[0] + offsets[0]))
 
     def member(self) -> "View":
         """Any one member of this stack, in a buffer that a map points at each in turn."""

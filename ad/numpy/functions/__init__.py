@@ -25,5 +25,6 @@ from flatgrad.ad.numpy.functions import (  # noqa: F401
     ufunc_methods,
     ufuncs,
     views,
+    windows,
     writes,
 )

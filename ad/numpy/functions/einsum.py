@@ -13,6 +13,7 @@ from flatgrad.ad.core import concrete
 from flatgrad.ad.core.dispatch import ArrayMethods, implements
 from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.types import Array, ArrayLike, Casting, DTypeLike, Value
+from flatgrad.ad.numpy.functions.products import memory_order
 from flatgrad.ad.numpy.functions.ufuncs import as_dtype
 from flatgrad.ad.numpy.functions.views import diagonal_view
 from flatgrad.ad.numpy.handle import TracedArray, unwrap, wrap
@@ -89,6 +90,11 @@ def _without_repeats(term: Term) -> Term:
     return Term(array, labels)
 
 
+def _in_memory_order(term: Term) -> Term:
+    order = memory_order(term.array)
+    return Term(term.array.transpose(order), [term.labels[axis] for axis in order]) if order != sorted(order) else term
+
+
 def _without_broadcasts(terms: list[Term]) -> tuple[list[Term], dict[int, int]]:
     """The terms without the axes along which they only repeat, and the length of each label."""
     lengths: dict[int, int] = {}
@@ -109,7 +115,8 @@ def _summed(term: Term, needed: set[int]) -> Term:
 def _product(a: Term, b: Term, needed: set[int]) -> Term:
     a, b = _summed(a, needed | set(b.labels)), _summed(b, needed | set(a.labels))
     shared = [label for label in a.labels if label in b.labels]
-    stack, inner = [label for label in shared if label in needed], [label for label in shared if label not in needed]
+    stack, larger = [label for label in shared if label in needed], b if b.array.size > a.array.size else a
+    inner = [label for label in larger.labels if label in shared and label not in needed]
     rows, columns = ([label for label in term.labels if label not in shared] for term in (a, b))
     left, right = a.arranged(stack, rows, inner), b.arranged(stack, inner, columns)
     if not inner:
@@ -117,7 +124,7 @@ def _product(a: Term, b: Term, needed: set[int]) -> Term:
     elif stack and not rows and not columns:
         result = (left.mT * right).sum(1, left.dtype)
     else:
-        result = left @ right if stack else left[0] @ right[0]
+        result = left @ right if stack else left.reshape(left.shape[1:]) @ right.reshape(right.shape[1:])
     return Term(result.reshape(a.lengths(stack + rows) + b.lengths(columns)), stack + rows + columns)
 
 
@@ -162,6 +169,7 @@ def einsum(
     if len(terms) == 1 and len(terms[0].labels) == len(output) > 0 and dtype is None:  # a view, as in NumPy
         return terms[0].array.transpose([terms[0].labels.index(label) for label in output])
     dtype = np.result_type(*(term.array.dtype for term in terms)) if dtype is None else dtype
+    terms = list(map(_in_memory_order, terms))
     result = _contracted([Term(as_dtype(asvalue(array), dtype, casting), labels) for array, labels in terms], output)
     value = result.arranged(*([label] for label in output))
     return wrap(value) if any(type(operand) is TracedArray for operand in operands) else value

@@ -168,14 +168,14 @@ class Selection:
         step = Hop(self.get, lambda x, new, inplace: self.put(x, new, inplace, add), partial)
         if not self.is_view or any(source is None for source, _, _ in self.axes):
             return step
-        return step._replace(selection=self, after=lambda outer: self._within(outer).step(add))
+        return step._replace(selection=self, after=lambda outer: outer.then(self, add))
 
-    def _within(self, outer: "Selection") -> "Selection":
-        """This selection from what ``outer`` selects, as one from the array that ``outer`` selects from."""
-        own = (self.picks.get(axis, part) for axis, part in enumerate(self.region))
-        parts = [outer.picks.get(axis, part) for axis, part in enumerate(outer.region)]
+    def then(self, inner: "Selection", add: bool) -> Hop:
+        """This selection and one from what it selects, as one step."""
+        own = (inner.picks.get(axis, part) for axis, part in enumerate(inner.region))
+        parts = [self.picks.get(axis, part) for axis, part in enumerate(self.region)]
         index = [_part_of(part, next(own)) if type(part) is range else part for part in parts]
-        return Selection(outer.source, tuple(index), checked=True)
+        return Selection(self.source, tuple(index), checked=True).step(add)
 
 
 def _part_of(whole: range, part: Value | int | range) -> Value | int | slice:

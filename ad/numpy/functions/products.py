@@ -10,9 +10,10 @@ from flatgrad.ad.core.dispatch import implements
 from flatgrad.ad.core.dtypes import is_bfloat16, widened
 from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.shapes import broadcasted, reshaped
-from flatgrad.ad.core.types import ArrayLike, DTypeLike, Value
+from flatgrad.ad.core.types import Array, ArrayLike, DTypeLike, Value
 from flatgrad.ad.numpy.functions.joining import with_rank
 from flatgrad.ad.numpy.functions.ufuncs import ufunc
+from flatgrad.ad.numpy.handle import TracedArray, unwrap, wrap
 from flatgrad.ad.numpy.values import asvalue
 from flatgrad.ad.primitives import products
 from flatgrad.ad.primitives.elementwise import converted
@@ -45,14 +46,28 @@ def dot(a: ArrayLike, b: ArrayLike) -> Value:
     return _dotted(a, b) if b.ndim <= 2 else tensordot(a, b, (-1, -2))
 
 
-@implements(np.tensordot)
+def memory_order(a: ArrayLike) -> list[int]:
+    """The axes of a view from the outermost in, which is the order in which they are quickest to join."""
+    is_view = type(a) is TracedArray and a.steps and all(a.element_strides)
+    return sorted(range(np.ndim(a)), key=lambda axis: -abs(a.element_strides[axis]) if is_view else 0)
+
+
+@implements(np.tensordot, role="handles")
+def _tensordot_of_arrays(a: ArrayLike, b: ArrayLike, axes: int | Sequence[int | Sequence[int]] = 2) -> Array:
+    value = tensordot(a, b, axes)
+    return wrap(value) if TracedArray in (type(a), type(b)) else value
+
+
 def tensordot(a: ArrayLike, b: ArrayLike, axes: int | Sequence[int | Sequence[int]] = 2) -> Value:
-    a, b = asvalue(a), asvalue(b)
+    orders, a, b = (memory_order(a), memory_order(b)), asvalue(unwrap(a)), asvalue(unwrap(b))
     first, second = axes if np.iterable(axes) else (range(a.ndim - axes, a.ndim), range(axes))
     first, second = normalize_axis_tuple(first, a.ndim), normalize_axis_tuple(second, b.ndim)
     summed = [a.shape[i] for i in first]
     if summed != [b.shape[i] for i in second]:
         raise ValueError(f"{user_line()}: cannot sum over axes {first} of shape {a.shape} and {second} of {b.shape}")
+    larger = int(b.size > a.size)
+    pairs = sorted(zip(first, second, strict=True), key=lambda pair: orders[larger].index(pair[larger]))
+    first, second = tuple(i for i, _ in pairs), tuple(i for _, i in pairs)
     a, b = np.moveaxis(a, first, range(-len(first), 0)), np.moveaxis(b, second, range(len(second)))
     rows, columns, inner = a.shape[: a.ndim - len(first)], b.shape[len(second) :], math.prod(summed)
     return _dotted(a.reshape(math.prod(rows), inner), b.reshape(inner, math.prod(columns))).reshape(rows + columns)

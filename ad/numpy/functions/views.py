@@ -8,12 +8,11 @@ from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
-from numpy.lib.stride_tricks import sliding_window_view
 
 from flatgrad.ad.core import concrete, refuse
 from flatgrad.ad.core.dispatch import ArrayMethods, implements
 from flatgrad.ad.core.shapes import reshaped
-from flatgrad.ad.core.types import Array, ArrayLike, AxisLike, ShapeLike, Value
+from flatgrad.ad.core.types import Array, ArrayLike, AxisLike, Value
 from flatgrad.ad.numpy.functions.indexing import along
 from flatgrad.ad.numpy.functions.shapes import as_shape, viewed
 from flatgrad.ad.numpy.handle import Hop, TracedArray, wrap
@@ -149,32 +148,6 @@ def diagonal_view(a: Value, offset: int, axis1: int, axis2: int, writable: bool)
 @implements(np.diagonal, role="handles")
 def diagonal(a: Array, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Array:
     return diagonal_view(a, offset, axis1, axis2, writable=False)
-
-
-def _windows(x: Value, width: int, axis: int) -> Value:
-    count = x.shape[axis] - width + 1
-    if width < 0 or count < 1:
-        raise ValueError(f"a window of length {width} does not fit an axis of length {x.shape[axis]}")
-
-    def get(value: Value) -> Value:
-        picked = gather(value, np.arange(count)[:, None] + np.arange(width), axes=(axis,))
-        return np.moveaxis(picked, (0, 1), (axis, -1))
-
-    shape = (*x.shape[:axis], count, *x.shape[axis + 1 :], width)
-    return viewed(x, Hop(get, None), shape, lambda strides: (*strides, strides[axis]))
-
-
-@implements(sliding_window_view, role="handles")
-def sliding_windows(
-    x: Array, window_shape: ShapeLike, axis: AxisLike = None, *, subok: bool = False, writeable: bool = False
-) -> Array:
-    widths = as_shape(window_shape)
-    axes = range(x.ndim) if axis is None else normalize_axis_tuple(axis, x.ndim, allow_duplicate=True)
-    if len(widths) != len(axes):
-        raise ValueError(f"window_shape has {len(widths)} lengths for {len(axes)} axes")
-    for width, along_axis in zip(widths, axes, strict=True):
-        x = _windows(x, width, along_axis)
-    return x
 
 
 @implements(np.trim_zeros, role="handles")

@@ -16,6 +16,7 @@ from flatgrad.ad.primitives.control.sequences import SequenceDType
 from flatgrad.ad.primitives.elementwise import Elementwise, multiply, where
 from flatgrad.ad.primitives.indexing import gather, scatter, slice_, update
 from flatgrad.ad.primitives.products import matmul
+from flatgrad.ad.primitives.windows import unfold
 
 
 def has_lanes(value: Value, atom: Atom) -> bool:
@@ -74,7 +75,7 @@ class Lanes:
             return primitive(x, region=(*params["region"], range(self.width)))
         if primitive is shapes.concatenate:
             return primitive(*map(self.widened, args, node.inputs), **params)
-        if primitive in COMBINERS or primitive.name == "barrier":
+        if primitive in COMBINERS or primitive is unfold or primitive.name == "barrier":
             return primitive(x, **params)
         if primitive is gather:
             indices, axes = self._places(node, args, 1)
