@@ -76,8 +76,8 @@ def patches(x: Array, windows: Sequence[Window]) -> Array:
     """A view of the padded ``x`` with one more axis for each of the kernel's, at the end."""
     for window in windows:
         x = window.padded(x, 0)
-    view = sliding_window_view(x, [window.extent for window in windows], [window.axis for window in windows])
-    strides, dilations = ([slice(None, None, n) for n in steps] for steps in zip(*((w.stride, w.dilation) for w in windows), strict=True))
+    view: Any = sliding_window_view(x, [w.extent for w in windows], tuple(w.axis for w in windows))
+    strides, dilations = [np.s_[:: w.stride] for w in windows], [np.s_[:: w.dilation] for w in windows]
     return view[:, *strides, ..., *dilations]
 
 

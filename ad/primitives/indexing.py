@@ -132,7 +132,7 @@ def _batch_indices(indices: Values, batched: Flags, size: int) -> tuple[list[Val
 
 
 def _runs(index: Value, shape: Shape, axis: int) -> list[range] | None:
-    if isinstance(index, Tracer) or index.ndim != 1 or len(index) * math.prod(shape) < _LONG_RUN * shape[axis]:
+    if isinstance(index, Tracer) or index.ndim != 1 or len(index) * math.prod(shape) < _LONG_RUN * max(shape[axis], 1):
         return None
     starts = np.flatnonzero(np.diff(index, prepend=-2) != 1).tolist()
     is_few = len(starts) <= min(_MOST_RUNS, len(index) * math.prod(shape) // max(shape[axis] * _LONG_RUN, 1))

@@ -28,7 +28,7 @@ _MOVES |= {elementwise.where, elementwise.cast, elementwise.stop_gradient, eleme
 _PAYLOAD = 22  # bits, as in float32
 
 
-class Origin(NamedTuple):
+class Cause(NamedTuple):
     """Where a number that is not finite came from."""
 
     line: SourceLine
@@ -82,10 +82,10 @@ class NanWatch:
     """While it is ``state.nans``, it evaluates every primitive on NumPy."""
 
     def __init__(self, seconds: float = math.inf) -> None:
-        self.origins: dict[int, Origin] = {}  # by mark, the oldest first
-        self.latest: Origin | None = None  # of the last NaN in any result since the user had one
-        self.infinity: Origin | None = None  # of the last infinity that came from finite operands
-        self._unseen: Origin | None = None  # of the last NaN that NumPy has made outside any primitive
+        self.origins: dict[int, Cause] = {}  # by mark, the oldest first
+        self.latest: Cause | None = None  # of the last NaN in any result since the user had one
+        self.infinity: Cause | None = None  # of the last infinity that came from finite operands
+        self._unseen: Cause | None = None  # of the last NaN that NumPy has made outside any primitive
         self._marks: dict[tuple[SourceLine, str], int] = {}
         self._deadline = time.monotonic() + seconds
 
@@ -132,15 +132,15 @@ class NanWatch:
         given: Any = sum((own != own) if is_aligned else np.any(own != own) for own in operands)
         if np.any(old := left & ((given > 0) | (primitive is None))):
             what = "makes a NaN in its backward pass" if line.backward else "computes with a NaN that it was given"
-            _write(x, old, self._mark_of(self._unseen or Origin(line, what), ""))
+            _write(x, old, self._mark_of(self._unseen or Cause(line, what), ""))
         if primitive and np.any(new := left & (given == 0)):
             listed = _listed(operands, new) if is_aligned else ""
             what = _making("a NaN", line, primitive, listed)
             if "inf" in listed and self.infinity and self.infinity.line != line:
                 what += f"; the latest infinity came from {self.infinity.line}"
-            _write(x, new, self._mark_of(Origin(line, what), primitive.name))
+            _write(x, new, self._mark_of(Cause(line, what), primitive.name))
 
-    def _mark_of(self, origin: Origin, operation: str) -> int:
+    def _mark_of(self, origin: Cause, operation: str) -> int:
         """Marks are counted from the payload's top bit down, so that a narrower dtype keeps the first ones."""
         if (key := (origin.line, operation)) not in self._marks:
             self._marks[key] = int(f"{len(self.origins) + 1:0{_PAYLOAD}b}"[::-1], 2)
@@ -153,12 +153,12 @@ class NanWatch:
             new = new & (np.isfinite(operand) if is_aligned else np.isfinite(operand).all())
         if new.any():
             line, listed = state.line or here(), _listed(operands, new) if is_aligned else ""
-            self.infinity = Origin(line, _making("an infinity", line, primitive, listed))
+            self.infinity = Cause(line, _making("an infinity", line, primitive, listed))
 
-    def _oldest(self, payloads: set[int]) -> Origin | None:
+    def _oldest(self, payloads: set[int]) -> Cause | None:
         return next((origin for mark, origin in self.origins.items() if mark in payloads), None)
 
-    def origin_in(self, values: Sequence[object]) -> Origin | None:
+    def origin_in(self, values: Sequence[object]) -> Cause | None:
         """That of the oldest marked NaN among the values."""
         with np.errstate(all="ignore"):
             arrays = [x for x in map(numbers_in, values) if x is not None]
@@ -179,7 +179,7 @@ class NanWatch:
         """For a function of the user's on plain arrays. If a solver has silenced NumPy, its NaNs are still noted."""
 
         def note(kind: str, flags: int) -> None:
-            self.latest = self._unseen = Origin(here(), "makes a NaN")
+            self.latest = self._unseen = Cause(here(), "makes a NaN")
 
         is_silenced = np.geterr()["invalid"] == "ignore"
         return np.errstate(invalid="call", call=note) if is_silenced else contextlib.nullcontext()

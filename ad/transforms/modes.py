@@ -14,7 +14,7 @@ from flatgrad.ad.core.libraries import is_within
 from flatgrad.ad.core.scoping import setting
 from flatgrad.ad.core.types import Value
 from flatgrad.ad.primitives.effects import check, miss_of
-from flatgrad.ad.primitives.nans import NanWatch, Origin, has_nan
+from flatgrad.ad.primitives.nans import Cause, NanWatch, has_nan
 
 _PATIENCE = 5.0  # seconds of a search that nobody has asked for
 
@@ -31,7 +31,7 @@ def nans() -> Iterator[None]:
     >>> with nans():
     ...     jit(lambda x: 1 + np.log(x))(-2.0)  # doctest: +ELLIPSIS
     Traceback (most recent call last):
-    FloatingPointError: ...:2 makes a NaN: log of -2
+    FloatingPointError: ... makes a NaN: log of -2
     ...
     """
     with setting(state, "nans", NanWatch()), np.errstate(invalid="call", call=_on_plain_arrays):
@@ -42,7 +42,7 @@ def _on_plain_arrays(kind: str, flags: int) -> None:
     """The engine's own rules may pass through a NaN. The hooks only do what the user's line says."""
     module = sys._getframe(1).f_globals.get("__name__")
     if kind == "invalid value" and (not is_within(module, "flatgrad.ad") or is_within(module, "flatgrad.ad.python")):
-        raise FloatingPointError(str(Origin(here(), "makes a NaN")))
+        raise FloatingPointError(str(Cause(here(), "makes a NaN")))
 
 
 def no_jit() -> contextlib.AbstractContextManager[None]:
@@ -98,7 +98,7 @@ def run_watched(compiled: Any, values: Sequence[Value], watch: NanWatch) -> list
     return outputs
 
 
-def origin_of_non_finite(closure: Closure, values: Sequence[Value]) -> Origin | None:
+def origin_of_non_finite(closure: Closure, values: Sequence[Value]) -> Cause | None:
     """Where a NaN or else an infinity among the results arises, if that is found soon. It has no effects."""
     if not _can_repeat(closure.graph):
         return None

@@ -204,7 +204,9 @@ class _Rounds:
     def _is_windows(self, atom: Atom) -> bool:
         """Whether it is a view of sliding windows, which a product needs a copy of."""
         node = self.graph.makers[atom] if type(atom) is Var and atom in self.cuts else None
-        return node is not None and node.primitive.view and (node.primitive is unfold or self._is_windows(node.inputs[0]))
+        return (
+            node is not None and node.primitive.view and (node.primitive is unfold or self._is_windows(node.inputs[0]))
+        )
 
     def _by_blocks(self, nodes: Sequence[Node], results: Sequence[Var], values: dict[Var, Value]) -> list[Value]:
         own, blocks = {node.outputs[0] for node in nodes}, self.blocks
@@ -253,7 +255,7 @@ class _Rounds:
         return shapes.concatenate(most, rest, axis=axis)
 
 
-class _Tiling(Rewriter):
+class _ByBlocks(Rewriter):
     def run(self, graph: Graph, args: Values) -> list[Value]:
         return _Rounds(graph, blocks).run(self, args) if (blocks := _blocks(graph)) else super().run(graph, args)
 
@@ -269,4 +271,4 @@ def by_blocks(closure: Closure) -> Closure:
     """The closure's graph has no calls left in it."""
     if not _has_blocks(closure.graph):
         return closure
-    return closure.rewritten(lambda *args: _Tiling().run(closure.graph, args))
+    return closure.rewritten(lambda *args: _ByBlocks().run(closure.graph, args))

@@ -69,35 +69,35 @@ FG_INLINE f64 fg_from_i64(i64 x) {
 
 /* Half precision is computed in f32. fg_round gives the nearest number of the narrow type, ties to even, as an f32.
    None of these has a branch, so loops over them are vectorised. */
-FG_INLINE u32 fg_bits(f32 x) { union { f32 real; u32 bits; } both = {x}; return both.bits; }
+FG_INLINE u32 fg_to_bits(f32 x) { union { f32 real; u32 bits; } both = {x}; return both.bits; }
 FG_INLINE f32 fg_from_bits(u32 x) { union { u32 bits; f32 real; } both = {x}; return both.real; }
 FG_INLINE f32 fg_round_bf16(f32 x) {
-  u32 bits = fg_bits(x);
+  u32 bits = fg_to_bits(x);
   return fg_from_bits((x != x ? 0x7fc00000 : bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000);
 }
-FG_INLINE bf16 fg_narrow_bf16(f32 x) { return (bf16)(fg_bits(fg_round_bf16(x)) >> 16); }
+FG_INLINE bf16 fg_narrow_bf16(f32 x) { return (bf16)(fg_to_bits(fg_round_bf16(x)) >> 16); }
 FG_INLINE f32 fg_widen_bf16(bf16 x) { return fg_from_bits((u32)x << 16); }
 /* Adding 2^13 times the leading power of two drops 13 bits. The scaling by 2^112 and back overflows where f16 does. */
 FG_INLINE f32 fg_round_f16(f32 x) {
-  i32 bits = (i32)fg_bits(x), power = bits & 0x7f800000;
+  i32 bits = (i32)fg_to_bits(x), power = bits & 0x7f800000;
   power = power < 0x38800000 ? 0x38800000 : power;
   power = power > 0x47800000 ? 0x47800000 : power;
   f32 large = fg_from_bits(power + (13 << 23)), size = fg_from_bits(bits & 0x7fffffff) + large - large;
-  return fg_from_bits(fg_bits(size * fg_from_bits(0x77800000) * fg_from_bits(0x07800000)) | (bits & 0x80000000));
+  return fg_from_bits(fg_to_bits(size * fg_from_bits(0x77800000) * fg_from_bits(0x07800000)) | (bits & 0x80000000));
 }
 FG_INLINE f32 fg_round_to_odd(f64 x) {
   f32 y = (f32)x;
-  return fg_from_bits((fg_bits(y) - (fabs(y) > fabs(x))) | (fabs(y) != fabs(x)));
+  return fg_from_bits((fg_to_bits(y) - (fabs(y) > fabs(x))) | (fabs(y) != fabs(x)));
 }
 FG_INLINE f16 fg_narrow_f16(f32 x) {
-  i32 bits = (i32)fg_bits(fg_round_f16(x)), size = bits & 0x7fffffff;
-  i32 small = fg_bits(fg_from_bits(size) + 0.5f) - 0x3f000000, normal = (size - 0x38000000) >> 13;
+  i32 bits = (i32)fg_to_bits(fg_round_f16(x)), size = bits & 0x7fffffff;
+  i32 small = fg_to_bits(fg_from_bits(size) + 0.5f) - 0x3f000000, normal = (size - 0x38000000) >> 13;
   i32 finite = size < 0x38800000 ? small : normal, special = size > 0x7f800000 ? 0x7e00 : 0x7c00;
   return (f16)((size < 0x7f800000 ? finite : special) | (bits >> 16 & 0x8000));
 }
 FG_INLINE f32 fg_widen_f16(f16 x) {
   i32 bits = x, size = bits & 0x7fff, normal = (size << 13) + (size < 0x7c00 ? 0x38000000 : 0x70000000);
-  i32 small = fg_bits(fg_from_bits(size | 0x3f000000) - 0.5f);
+  i32 small = fg_to_bits(fg_from_bits(size | 0x3f000000) - 0.5f);
   return fg_from_bits((size < 0x400 ? small : normal) | (u32)(bits & 0x8000) << 16);
 }
 

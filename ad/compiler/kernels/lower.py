@@ -24,7 +24,7 @@ from flatgrad.ad.compiler.kernels.program import (
     Step,
     View,
 )
-from flatgrad.ad.compiler.kernels.stacks import Stacks, stacks_of
+from flatgrad.ad.compiler.kernels.stacks import RowsOfLoop, stacks_of
 from flatgrad.ad.compiler.target import SMALL_IN_LOOP
 from flatgrad.ad.core import ArrayType, shapes, type_of
 from flatgrad.ad.core.errors import SourceLine
@@ -308,11 +308,14 @@ class _Lowering:
     def untransposed(self, constants: Sequence[View], body: Graph) -> list[View]:
         """The products of a body would otherwise transpose these matrices each time that it runs."""
         multiplies = any(node.primitive is matmul for node in body.walk())
-        return [self.copied(c) if multiplies and len(c.shape) == 2 and c.strides[0] == 1 < c.strides[1] else c for c in constants]
+        return [
+            self.copied(c) if multiplies and len(c.shape) == 2 and c.strides[0] == 1 < c.strides[1] else c
+            for c in constants
+        ]
 
     def loop(self, node: Node) -> list[View]:
         sizes = node.params["sizes"]
-        graph, read, filled = stacks_of(node) if self.for_cpu else Stacks(node.graphs[0], [], [])
+        graph, read, filled = stacks_of(node) if self.for_cpu else RowsOfLoop(node.graphs[0], [], [])
         starts = enumerate(sizes.operands(range(len(node.inputs))).carry)
         wholes = [self.new(node.inputs[i]) if k in filled else self.claim(node, i, whole=True) for k, i in starts]
         carry = [view.member() if k in filled else view for k, view in enumerate(wholes)]

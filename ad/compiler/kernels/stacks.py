@@ -10,7 +10,7 @@ from flatgrad.ad.primitives.indexing import gather, scatter
 _LEAST = 256  # bytes of a row. A shorter one is better copied into registers
 
 
-class Stacks(NamedTuple):
+class RowsOfLoop(NamedTuple):
     """The body, with one more input for each of the constants in ``read``. The carries in ``filled`` have their rows
     for results, and nothing reads what they held before."""
 
@@ -19,7 +19,7 @@ class Stacks(NamedTuple):
     filled: list[int]
 
 
-def stacks_of(node: Node) -> Stacks:
+def stacks_of(node: Node) -> RowsOfLoop:
     (graph,), sizes, most = node.graphs, node.params["sizes"], node.params["most"]
     constants, i, carry, _ = sizes.inputs(graph.inputs)
 
@@ -41,4 +41,4 @@ def stacks_of(node: Node) -> Stacks:
     dropped = set(map(id, [*reads, *writes.values()]))
     nodes = [own for own in graph.nodes if id(own) not in dropped]
     body = Graph([*graph.inputs, *(own.outputs[0] for own in reads)], nodes, outputs)
-    return Stacks(body, [constants.index(own.inputs[0]) for own in reads], list(writes))
+    return RowsOfLoop(body, [constants.index(own.inputs[0]) for own in reads], list(writes))

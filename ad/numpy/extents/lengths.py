@@ -118,6 +118,6 @@ def require_equal(found: Integer, wanted: Integer, or_one: bool = False) -> None
     require(as_value(ok), error, as_value(found), as_value(wanted))
 
 
-def sweep(lengths: Sequence[Integer], sizes: Sequence[int] | None = None) -> sweeps.Sweep:
+def sweep(lengths: Sequence[Integer], sizes: Sequence[int] | None = None) -> sweeps.SerialSweep:
     """Every index below these lengths, for which the compiler makes the loops. ``sizes`` bound them."""
     return sweeps.planned(lengths, sizes or [bound(n) if has_bound(n) else None for n in lengths], counter_of)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from flatgrad.ad.compiler.graph.sweeps import Store
+from flatgrad.ad.compiler.graph.sweeps import Assignment
 from flatgrad.ad.core.shapes import broadcasted, inverse, reshaped, transposed
 from flatgrad.ad.core.types import Shape, Value, Values
 from flatgrad.ad.numpy.boundary import to_value
@@ -60,5 +60,7 @@ def store(
     if memory.size:
         old = target.frozen() if combine and not adds else None
         places = functools.partial(_places, target, memory.shape)
-        parts = Store(write, element if overlaps else None, value_at, places, adds, overlaps or bool(old), may_repeat)
+        parts = Assignment(
+            write, element if overlaps else None, value_at, places, adds, overlaps or bool(old), may_repeat
+        )
         memory.write(None, sweep(lengths).stored(memory.value, parts))

@@ -47,9 +47,9 @@ def dot(a: ArrayLike, b: ArrayLike) -> Value:
 
 
 def memory_order(a: ArrayLike) -> list[int]:
-    """The axes of a view from the outermost in, which is the order in which they are quickest to join."""
-    is_view = type(a) is TracedArray and a.steps and all(a.element_strides)
-    return sorted(range(np.ndim(a)), key=lambda axis: -abs(a.element_strides[axis]) if is_view else 0)
+    """The axes of a view from the outermost in, in which order they are quickest to join. None of other arrays."""
+    strides = a.element_strides if type(a) is TracedArray and a.steps else ()
+    return sorted(range(len(strides)), key=lambda axis: -abs(strides[axis])) if all(strides) else []
 
 
 @implements(np.tensordot, role="handles")
@@ -65,9 +65,9 @@ def tensordot(a: ArrayLike, b: ArrayLike, axes: int | Sequence[int | Sequence[in
     summed = [a.shape[i] for i in first]
     if summed != [b.shape[i] for i in second]:
         raise ValueError(f"{user_line()}: cannot sum over axes {first} of shape {a.shape} and {second} of {b.shape}")
-    larger = int(b.size > a.size)
-    pairs = sorted(zip(first, second, strict=True), key=lambda pair: orders[larger].index(pair[larger]))
-    first, second = tuple(i for i, _ in pairs), tuple(i for _, i in pairs)
+    if order := orders[larger := b.size > a.size]:
+        pairs = sorted(zip(first, second, strict=True), key=lambda pair: order.index(pair[larger]))
+        first, second = tuple(i for i, _ in pairs), tuple(i for _, i in pairs)
     a, b = np.moveaxis(a, first, range(-len(first), 0)), np.moveaxis(b, second, range(len(second)))
     rows, columns, inner = a.shape[: a.ndim - len(first)], b.shape[len(second) :], math.prod(summed)
     return _dotted(a.reshape(math.prod(rows), inner), b.reshape(inner, math.prod(columns))).reshape(rows + columns)

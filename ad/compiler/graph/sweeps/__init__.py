@@ -9,13 +9,13 @@ from collections.abc import Sequence
 
 from flatgrad.ad.compiler import target
 from flatgrad.ad.compiler.graph.sweeps import chunks
-from flatgrad.ad.compiler.graph.sweeps.serial import Counter, Length, Store, Sweep
+from flatgrad.ad.compiler.graph.sweeps.serial import Assignment, Counter, Length, SerialSweep
 
-__all__ = ["Store", "Sweep", "planned"]
+__all__ = ["Assignment", "SerialSweep", "planned"]
 
 
-def planned(lengths: Sequence[Length], bounds: Sequence[int | None], counter: Counter) -> Sweep:
+def planned(lengths: Sequence[Length], bounds: Sequence[int | None], counter: Counter) -> SerialSweep:
     """The sweep that suits the present target. A length may have no bound."""
     most = math.prod(chunks.FEWEST if bound is None else bound for bound in bounds)
     is_wide = target.current().is_gpu and most >= chunks.FEWEST
-    return (chunks.ChunkedSweep if is_wide else Sweep)(lengths, bounds, counter)
+    return (chunks.ChunkedSweep if is_wide else SerialSweep)(lengths, bounds, counter)

@@ -12,7 +12,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from flatgrad.ad.compiler.graph.sweeps.serial import INT64, ZERO, Element, Store, Sweep, combining, reduction_start
+from flatgrad.ad.compiler.graph.sweeps.serial import (
+    INT64,
+    ZERO,
+    Assignment,
+    Element,
+    SerialSweep,
+    combining,
+    reduction_start,
+)
 from flatgrad.ad.compiler.target import SMALL_IN_LOOP
 from flatgrad.ad.core import ArrayType, state, with_weak, zeros
 from flatgrad.ad.core.batch import Batch, batch_flat
@@ -98,7 +106,7 @@ class ChunkRun(NamedTuple):
 class Chunked:
     """A function of one index for each of some lengths, recorded so that it takes whole chunks."""
 
-    def __init__(self, f: Callable[..., Values], sweep: Sweep) -> None:
+    def __init__(self, f: Callable[..., Values], sweep: SerialSweep) -> None:
         graph, captured = stage(lambda *at: f(*map(sweep.counter, at, sweep.lengths)), [INDEX] * len(sweep.lengths))
         self._closure, self._sweep = Closure(_naming_no_lane(graph), captured), sweep
         made = [var for node in graph.walk() if not (node.primitive.view or node.graphs) for var in node.outputs]
@@ -130,7 +138,7 @@ class Chunked:
         return start
 
 
-class ChunkedSweep(Sweep):
+class ChunkedSweep(SerialSweep):
     def _filled(self, blank: Value, element: Element) -> Value:
         elements = Chunked(lambda *at: [element(*at)], self)
         return elements.fold(lambda chunk, whole, value: chunk.written(whole, value, chunk.indices), blank)
@@ -143,7 +151,7 @@ class ChunkedSweep(Sweep):
 
         return Chunked(lambda *at: [element(*at)], self).fold(step, start)
 
-    def stored(self, whole: Value, store: Store) -> Value:
+    def stored(self, whole: Value, store: Assignment) -> Value:
         if not whole.ndim:  # which no scatter can index
             return super().stored(whole, store)
         places, values = Chunked(store.places, self), Chunked(lambda *at: [store.value(*at)], self)

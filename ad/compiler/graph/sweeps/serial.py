@@ -23,7 +23,7 @@ _BLOCK, _MANY_BLOCKS = 64, 4  # of a mask
 _TOGETHER = 8  # rows that are added in one pass over the result
 
 
-class Store(NamedTuple):
+class Assignment(NamedTuple):
     """A write of one element at each index, as one write and as the parts of a scatter.
 
     ``write(whole, indices, ready)`` makes it. If ``source`` is given, it reads the target too: all its elements are
@@ -52,7 +52,7 @@ def combining(ufunc: np.ufunc, dtype: np.dtype) -> Callable[[Value, Value], Valu
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Sweep:
+class SerialSweep:
     """Every index below some lengths, in C order."""
 
     lengths: Sequence[Length]
@@ -89,7 +89,7 @@ class Sweep:
         start, combine = reduction_start(element, len(self.lengths), ufunc, of)[1], combining(ufunc, of.dtype)
         return self.in_turn(lambda at, carry: [combine(carry[0], element(*at))], [start])[0]
 
-    def stored(self, whole: Value, store: Store) -> Value:
+    def stored(self, whole: Value, store: Assignment) -> Value:
         def sequence(source: Element, indices: Values) -> Value:
             if len(indices) == len(self.lengths):
                 return source(*indices)
