@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from flatgrad.ad import cond, stop_gradient
+from flatgrad.ad.core.patterns import matches
 from flatgrad.ad.core.types import Array, DTypeLike, Shape, Tree
 from flatgrad.layers.base import Layer, Named, Parameter, Seed, as_array, expect_shape, positive, within
 from flatgrad.layers.initializers import kept_complex, normal, ones
@@ -29,10 +30,10 @@ class _Reparametrized(Layer):
             raise TypeError(f"{type(self).__name__} takes a layer, such as Dense(n_in, n_out), not {layer!r}")
         own = {name: part.shape for name, part in layer.parts.items() if isinstance(part, Parameter) and part.shape}
         self.layer, self.shapes = layer, dict[str, Shape]()
-        for name in [names] if isinstance(names, str) else names:
-            if name not in own:
-                raise ValueError(f"{layer.label} has no array named {name!r} of its own; it has {list(own)}")
-            self.shapes[name] = own[name]
+        for pattern in [names] if isinstance(names, str) else names:
+            if not (found := {name: shape for name, shape in own.items() if matches(pattern, name)}):
+                raise ValueError(f"{layer.label} has no array named {pattern!r} of its own; it has {list(own)}")
+            self.shapes |= found
 
     def _inner(self, params: Named) -> dict[str, Any]:
         with within("layer"):
@@ -42,8 +43,9 @@ class _Reparametrized(Layer):
 class WeightNorm(_Reparametrized):
     """``layer``, with each output's weights scaled to a length that is learnt (Salimans and Kingma, 2016).
 
-    ``names`` are those of the weights. The parameters are ``layer``, whose weights give only directions, and a
-    ``NAME_length`` of shape ``(n_out,)`` for each. They start so that the layer computes what it would alone.
+    ``names`` are those of the weights, or patterns such as ``"weight_*"``. The parameters are ``layer``, whose
+    weights give only directions, and a ``NAME_length`` of shape ``(n_out,)`` for each. They start so that the layer
+    computes what it would alone.
 
     >>> from flatgrad.layers import Dense
     >>> WeightNorm(Dense(4, 16)).init(0)[0]["weight_length"].shape

@@ -10,7 +10,9 @@ from typing import Any, Protocol, Self, TypeAlias, TypeGuard
 import numpy as np
 
 from flatgrad.ad.core import tree
+from flatgrad.ad.core.patterns import chosen, is_pattern_list, is_table, looked_up
 from flatgrad.ad.core.types import Array, Tree
+from flatgrad.ad.numpy.parts import parts_of
 from flatgrad.ad.python import as_written
 from flatgrad.optim.walks import Rule, aligned, each, is_none, ties_are_kept
 
@@ -80,6 +82,7 @@ class Groups:
             unit.axes.structure.paths(path) if _is_flat(unit) else [path]
             for unit, path in zip(self.units, self.structure.paths(), strict=True)
         ]
+        self.params, self.names = params, [path for paths in self.paths for path in paths]
         if callable(labels):
             labels = as_written(labels)(
                 self.structure.unflatten([u.to_tree() if _is_flat(u) else u for u in self.units])
@@ -92,6 +95,8 @@ class Groups:
                 _require_one_label(first.setdefault(id(unit), (own[0], paths[0])), own[0], paths[0])
 
     def _read(self, labels: Tree, what: str) -> list[list[Hashable]]:
+        if is_table(labels, self.params):
+            return self._by_patterns(labels, what)
         found = []
         given = self.structure.match(labels, what, _is_label)
         for unit, own, path in zip(self.units, given, self.structure.paths(what), strict=True):
@@ -103,6 +108,13 @@ class Groups:
             if unit is not None and not all(map(_is_label, found[-1])):
                 raise TypeError(f"{path}: expected one boolean, string or integer for each array, found {own!r}")
         return found
+
+    def _by_patterns(self, table: dict[str, Any], what: str) -> list[list[Hashable]]:
+        for pattern, label in table.items():
+            if not _is_label(label):
+                raise TypeError(f"{what}[{pattern!r}]: expected one boolean, string or integer, found {label!r}")
+        found = looked_up(table, self.names, what)
+        return [[found[path] for path in paths] for paths in self.paths]
 
     @staticmethod
     def _runs(unit: Tree, labels: list[Hashable], paths: list[str]) -> list[Stretch]:
@@ -135,7 +147,7 @@ class Groups:
         for unit, runs, labels in zip(self._units_of(other), self.runs, self.labels, strict=True):
             own = [(start, stop) for found, start, stop in runs if found == label]
             if unit is not None and 0 < len(own) < len(runs):
-                data = _concatenated([unit.data[..., start:stop] for start, stop in own])
+                data = _concatenated(parts_of(unit.data, own))
                 unit = unit._only([found == label for found in labels], data)
             units.append(unit if own else None)
         return self.structure.unflatten(units)
@@ -157,30 +169,22 @@ class Groups:
 
 
 class Mask(Groups):
-    """Groups labelled True and False. The mask may also list the names of what is True."""
+    """Groups labelled True and False. The mask may also list the names or patterns of what is True."""
 
     def __init__(self, params: Tree, mask: Tree) -> None:
         super().__init__(params, mask, "mask")
         self.require((True, False), "mask")
 
     def _read(self, labels: Tree, what: str) -> list[list[Hashable]]:
-        names = [labels] if isinstance(labels, str) else labels
-        if not isinstance(names, list | tuple | set | frozenset) or not all(isinstance(name, str) for name in names):
+        if not is_pattern_list(labels):
             return super()._read(labels, what)
+        found = chosen(labels, self.names, what)
+        return [[path in found for path in paths] for paths in self.paths]
 
-        def is_under(path: str, name: str) -> bool:
-            return path == name or path.startswith((f"{name}.", f"{name}["))
-
-        everything = [path for paths in self.paths for path in paths]
-        for name in names:
-            if not any(is_under(path, name) for path in everything):
-                raise ValueError(f"mask: no parameter is named {name!r}; there are {everything}")
-        return [[any(is_under(path, name) for name in names) for path in paths] for paths in self.paths]
-
-    def where(self, chosen: Tree, otherwise: Tree) -> Tree:
-        """``chosen`` where the mask is True. A flat vector stays in one piece, so that its update is one pass."""
+    def where(self, first: Tree, otherwise: Tree) -> Tree:
+        """``first`` where the mask is True. A flat vector stays in one piece, so that its update is one pass."""
         units = []
-        for a, b, runs in zip(self._units_of(chosen), self._units_of(otherwise), self.runs, strict=True):
+        for a, b, runs in zip(self._units_of(first), self._units_of(otherwise), self.runs, strict=True):
             if len(runs) > 1 and a is not None:
                 flags = np.concatenate([np.full(stop - start, bool(on), like=a.data) for on, start, stop in runs])
                 units.append(a.like(np.where(flags, a.data, b.data)))

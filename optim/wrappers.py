@@ -80,7 +80,8 @@ def partition(transforms: Mapping[Hashable, GradientTransformation], param_label
     """An optimiser for each group of parameters. The state is a dict of their states, by label.
 
     ``param_labels`` is a tree of labels that may stop above the arrays, or a function of the parameters that
-    gives one.
+    gives one. It may also be a dict from patterns to labels, such as ``{"head": "fast", "*": "slow"}``, in which the
+    first that matches counts.
 
     >>> from flatgrad import optim
     >>> opt = partition({"slow": optim.sgd(0.1), "fast": optim.sgd(1.0)}, {"body": "slow", "head": "fast"})
@@ -112,8 +113,8 @@ class _OneSide:
 def masked(inner: GradientTransformation, mask: MaskSpec) -> GradientTransformation:
     """Apply ``inner`` where the mask is True. The other updates pass through unchanged, so this does not freeze.
 
-    A mask is a tree of booleans that may stop above the arrays, a list of names such as ``"layer_1.bias"``, or a
-    function of the parameters that gives either.
+    A mask is a tree of booleans that may stop above the arrays, a list of names or patterns such as
+    ``"layer_1"`` and ``"*.bias"``, or a function of the parameters that gives either.
     """
     own = _OneSide(inner, mask, True)
     return GradientTransformation(own.init, own.update)
@@ -141,7 +142,7 @@ def _chosen(condition: Array, first: ArrayLike, second: Array) -> Array:
     return np.where(condition, first, second)[()]
 
 
-def _update_if(
+def update_if(
     go: ArrayLike, inner: GradientTransformation, updates: Tree, state: Tree, params: Tree, extras: Mapping[str, object]
 ) -> tuple[Tree, Tree]:
     """The inner update, or zeros and the same state."""
@@ -205,7 +206,7 @@ class _Accumulator:
         gradient = each(lambda s: share * s, total)
         if self.dtype is not None:
             gradient = each(lambda g, s: cast(s, widened(g)), updates, gradient)
-        updates, inner = _update_if(due, self.inner, gradient, state["inner_opt_state"], params, extras)
+        updates, inner = update_if(due, self.inner, gradient, state["inner_opt_state"], params, extras)
         total = each(functools.partial(_chosen, due, 0), total)
         counts = {"mini_step": seen * np.logical_not(due), "gradient_step": done + due}
         return updates, counts | {"inner_opt_state": inner, "acc_grads": total} | report
@@ -253,6 +254,11 @@ def MultiSteps(
     return Accumulating(own.init, own.update)
 
 
+def all_finite(updates: Tree) -> np.bool_:
+    checks = [np.all(np.isfinite(g)) for g in tree.leaves(updates) if is_differentiable(g)]
+    return functools.reduce(np.logical_and, checks, np.True_)
+
+
 class _FiniteOnly:
     def __init__(self, inner: GradientTransformation, patience: int) -> None:
         self.inner, self.patience = inner, patience
@@ -262,12 +268,11 @@ class _FiniteOnly:
         return counts | {"inner_state": as_written(self.inner.init)(params)}
 
     def update(self, updates: Tree, state: Counters, params: Tree = None, **extras: object) -> tuple[Tree, Counters]:
-        checks = [np.all(np.isfinite(g)) for g in tree.leaves(updates) if is_differentiable(g)]
-        finite = functools.reduce(np.logical_and, checks, np.True_)
+        finite = all_finite(updates)
         failed = np.logical_not(finite)
         in_a_row = (state["notfinite_count"] + 1) * failed
         go = finite | (in_a_row > self.patience)
-        updates, inner = _update_if(go, self.inner, updates, state["inner_state"], params, extras)
+        updates, inner = update_if(go, self.inner, updates, state["inner_state"], params, extras)
         total = state["total_notfinite"] + failed
         counts = {"notfinite_count": in_a_row, "last_finite": finite, "total_notfinite": total}
         return updates, counts | {"inner_state": inner}

@@ -1,12 +1,12 @@
 """``support=``: a tree of parameters as a tree of free numbers, and back."""
 
-import fnmatch
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from flatgrad.ad.core import tree
+from flatgrad.ad.core.patterns import is_table, looked_up, matches
 from flatgrad.ad.core.shapes import broadcasts
 from flatgrad.ad.core.types import Array, Scalar, Tree
 from flatgrad.ad.numpy.boundary import is_differentiable, is_numeric, is_weak_leaf
@@ -31,7 +31,7 @@ def _entries(support: Tree) -> Iterator[tuple[str, Constraint]]:
 
 def _covers(name: str, path: str) -> bool:
     """Whether a name or a pattern stands for this leaf, or for a subtree that holds it."""
-    return not name or any(fnmatch.fnmatchcase(path, name.replace("[", "[[]") + end) for end in ("", ".*", "[[]*"))
+    return not name or matches(name, path)
 
 
 def _assigned(support: Tree, paths: Sequence[str], leaves: Sequence[Any]) -> list[Constraint | None]:
@@ -138,10 +138,13 @@ class Support:
 
     def limits(self, bound: Tree, name: str) -> list[Any]:
         """What a bound holds for each leaf of the free tree. A number or None may stand for a whole subtree, and a dict
-        may leave names out."""
+        may leave names out, or have patterns for keys."""
         params = named_tree(self.params)
-        bound = _completed(named_tree(bound), params)
         leaves, structure = tree.flatten(params)
+        if is_table(bound, params):
+            found = looked_up(bound, structure.paths(), name)
+            bound = structure.unflatten(found[path] for path in structure.paths())
+        bound = _completed(named_tree(bound), params)
         limits = structure.match(bound, name, lambda x: x is None or (is_numeric(x) and not np.ndim(x)))
         for path, limit, leaf in zip(structure.paths(name), limits, leaves, strict=True):
             if is_numeric(leaf) and not broadcasts(np.shape(limit), np.shape(leaf)):

@@ -9,8 +9,9 @@ from flatgrad.ad.core import tree
 from flatgrad.ad.core.device import to_cpu
 from flatgrad.ad.core.dispatch import is_sparse
 from flatgrad.ad.core.dtypes import is_bfloat16
+from flatgrad.ad.core.patterns import chosen
 from flatgrad.ad.core.types import Array, Tree, TreeT
-from flatgrad.ad.numpy.boundary import is_array, is_numeric
+from flatgrad.ad.numpy.boundary import by_value, is_array, is_numeric
 from flatgrad.optim.base import State
 from flatgrad.parameters.axes import Axes, Constant, Slot
 from flatgrad.parameters.components import ComponentArray
@@ -42,6 +43,21 @@ def by_paths(tensors: Tensors, like: Tree) -> Tree:
     _require_names({path: None for path, leaf in zip(paths, leaves, strict=True) if is_array(leaf)}, tensors, "")
     pairs = zip(paths, leaves, strict=True)
     return structure.unflatten([_narrowed(tensors[path], leaf) if path in tensors else leaf for path, leaf in pairs])
+
+
+def skipping(found: Tree, like: Tree, skip: str | Collection[str], is_by_paths: bool) -> Tree:
+    """A tree like ``like``, with copies of its own leaves where ``skip`` matches, and elsewhere those of ``found``."""
+    is_unit = None if is_by_paths else is_sparse  # whose values mean nothing under another pattern
+    (theirs, layout), (own, structure) = (tree.flatten(named_tree(x), is_unit) for x in (found, to_cpu(like)))
+    saved, paths = dict(zip(layout.paths(), theirs, strict=True)), structure.paths()
+    skipped = chosen(skip, list(dict.fromkeys([*paths, *saved])), "skip")
+    leaves = dict(zip(paths, own, strict=True))
+    wanted = [path for path in paths if path not in skipped and (is_array(leaves[path]) or not is_by_paths)]
+    _require_names(dict.fromkeys(wanted), {path: None for path in saved if path not in skipped}, "")
+    loaded = {path: _narrowed(saved[path], leaves[path]) if is_by_paths else saved[path] for path in wanted}
+    tied = {id(leaves[path]): leaf for path, leaf in loaded.items() if np.ndim(leaves[path]) and is_array(leaf)}
+    kept = {path: tied.setdefault(id(leaf), by_value(leaf)) for path, leaf in leaves.items() if path not in loaded}
+    return structure.unflatten([loaded[path] if path in loaded else kept[path] for path in paths])
 
 
 def _narrowed(array: np.ndarray, like: Array) -> np.ndarray:

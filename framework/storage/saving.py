@@ -5,7 +5,7 @@ import json
 import os
 import re
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,9 +13,10 @@ import numpy as np
 
 from flatgrad.ad.core import files
 from flatgrad.ad.core import tree as trees
+from flatgrad.ad.core.patterns import is_pattern_list
 from flatgrad.ad.core.types import Tree
 from flatgrad.parameters.packing import named_tree
-from flatgrad.storage.conforming import by_paths, conform
+from flatgrad.storage.conforming import by_paths, conform, skipping
 from flatgrad.storage.encoding import Decoder, Encoder, SavedFunction, Tensors
 
 FORMAT_VERSION = 2
@@ -189,17 +190,32 @@ def _require_no_functions(loaded: Tree) -> None:
             raise ValueError(f"{structure.paths()[position]} was a function, which a file cannot hold; pass like=")
 
 
-def load(path: PathLike, like: Tree = None) -> Any:
+def load(path: PathLike, like: Tree = None, skip: str | Collection[str] = ()) -> Any:
     """Read what ``save`` wrote, or any safetensors file as a dict of arrays. No code in the file is run.
 
     The JSON index of a checkpoint in several files gives the arrays of all of them.
 
     With ``like``, the names, shapes and dtypes must match that tree, and the result has its classes, order and
     device. Without it, named tuples, dataclasses and registered types come back as dicts or lists.
+
+    ``skip`` gives names or patterns, such as ``"head"`` or ``"*.bias"``. What they match keeps the values of ``like``,
+    and may be missing from the file, missing from ``like``, or of another shape.
+
+    >>> import tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     save(f"{folder}/model.safetensors", {"body": np.ones(2), "head": np.ones(1000)})
+    ...     load(f"{folder}/model.safetensors", like={"body": np.zeros(2), "head": np.zeros(3)}, skip="head")
+    {'body': array([1., 1.]), 'head': array([0., 0., 0.])}
     """
+    if not is_pattern_list(skip):
+        raise TypeError(f"skip takes a name or a pattern such as '*.bias', or a list of them, not {skip!r}")
+    if skip and like is None:
+        raise TypeError("skip needs like=, the tree whose values stand in for what is skipped")
     with naming(path):
         contents = read(path)
         loaded = contents.decode()
+        if skip:
+            return conform(skipping(loaded, like, skip, contents.description is None), like)
         if like is not None:
             return conform(by_paths(loaded, like) if contents.description is None else loaded, like)
         _require_no_functions(loaded)
