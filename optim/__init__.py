@@ -15,6 +15,7 @@ from flatgrad.optim.optimizers import (
     rmsprop,
     sgd,
 )
+from flatgrad.optim.precision import loss_scale, with_loss_scaling
 from flatgrad.optim.scaling import (
     ema,
     scale_by_adam,
@@ -108,6 +109,7 @@ __all__ = [
     "linear_onecycle_schedule",
     "linear_schedule",
     "lion",
+    "loss_scale",
     "masked",
     "nadam",
     "partition",
@@ -145,5 +147,6 @@ __all__ = [
     "triangle_exp",
     "value_and_grad_from_state",
     "warmup_cosine_decay_schedule",
+    "with_loss_scaling",
     "zero_nans",
 ]

@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from flatgrad.ad import jit, stop_gradient, value_and_grad
+from flatgrad.ad import grad, jit, stop_gradient, value_and_grad
 from flatgrad.ad.core import tree
 from flatgrad.ad.core.errors import FinalError
 from flatgrad.ad.core.types import Array, Scalar, Tree, TreeT
 from flatgrad.ad.numpy.boundary import by_value, is_differentiable, is_numeric
 from flatgrad.ad.python import as_written
 from flatgrad.layers import changes
-from flatgrad.optim import GradientTransformation, apply_updates
+from flatgrad.optim import GradientTransformation, apply_updates, loss_scale
 from flatgrad.optim.base import update_with
 from flatgrad.parameters.support import Support
 from flatgrad.training import mpi
@@ -84,14 +84,15 @@ def _evaluate(loss: Loss, params: Tree, state: Tree, batch: Tree, support: Suppo
 
 
 def _evaluate_for_training(
-    loss: Loss, params: Tree, state: Tree, batch: Tree, support: Support, suspects: frozenset[int]
-) -> Outcome:
+    loss: Loss, params: Tree, state: Tree, batch: Tree, support: Support, suspects: frozenset[int], scale: Scalar
+) -> tuple[Array, Outcome]:
+    """What to differentiate, and the outcome."""
     watch = changes.StateWatch(state, suspects)
     with watch.active():
         result = _evaluate(loss, params, state, batch, support)
     if not (dropped := watch.dropped(result[1][0])) <= suspects:
         raise _Suspicion(dropped, watch.changes[min(dropped - suspects)].error())
-    return result
+    return scale * result[0], result
 
 
 class _Ties:
@@ -148,8 +149,10 @@ def training_step(
     ties = _Ties(params)
 
     def step(model: Model, batch: Tree, weight: float, more: float) -> tuple[Model, Array, float, Metrics]:
-        differentiate = value_and_grad(_evaluate_for_training, 1, has_aux=True)
-        (value, (state, metrics)), grads = differentiate(loss, model.params, model.state, batch, support, suspects)
+        differentiate, scale = grad(_evaluate_for_training, 1, has_aux=True), loss_scale(model.opt_state)
+        grads, (value, (state, metrics)) = differentiate(
+            loss, model.params, model.state, batch, support, suspects, scale
+        )
         own, grads = {"loss": value, **metrics}, ties.gather(grads)
         if comm is not None:
             (value, grads, more), state = _across_ranks(comm, weight, (value, grads, more), model.state, state)
