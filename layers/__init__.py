@@ -19,7 +19,7 @@ from flatgrad.layers.activations import (
     softmax,
     softplus,
 )
-from flatgrad.layers.attention import MultiHeadAttention
+from flatgrad.layers.attention import MultiHeadAttention, with_cache
 from flatgrad.layers.base import Layer, Parameter, parameter_count, testmode, trainmode
 from flatgrad.layers.basic import Dense, Dropout, Embedding, Flatten
 from flatgrad.layers.containers import Chain, Parallel, SkipConnection
@@ -41,6 +41,7 @@ from flatgrad.layers.initializers import (
 )
 from flatgrad.layers.normalization import BatchNorm, GroupNorm, LayerNorm, RMSNorm
 from flatgrad.layers.pooling import GlobalMaxPool, GlobalMeanPool, MaxPool, MeanPool
+from flatgrad.layers.positions import rotary
 from flatgrad.layers.recurrent import GRUCell, LSTMCell, Recurrence, RNNCell
 from flatgrad.layers.reparametrizing import SpectralNorm, WeightNorm
 from flatgrad.layers.resizing import Upsample
@@ -92,6 +93,7 @@ __all__ = [
     "orthogonal",
     "parameter_count",
     "relu",
+    "rotary",
     "selu",
     "sigmoid",
     "silu",
@@ -101,5 +103,6 @@ __all__ = [
     "trainmode",
     "uniform",
     "variance_scaling",
+    "with_cache",
     "zeros",
 ]

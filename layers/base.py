@@ -303,6 +303,14 @@ class _Collection(Layer):
         return y, state if new is old else self.listed(new)
 
 
+def with_member_states(layer: Layer, state: Any, change: Callable[[Layer, Any], Tree]) -> Any:
+    """A layer's state, with ``change(member, its state)`` for that of each member."""
+    named = layer.named(state) if isinstance(layer, _Collection) else state or {}
+    members = {name: part for name, part in layer.parts.items() if isinstance(part, Layer)}
+    new = {**named, **{name: change(part, named.get(name, {})) for name, part in members.items()}}
+    return layer.listed(new) if isinstance(layer, _Collection) else new
+
+
 def is_layer(x: object) -> TypeGuard[Layer]:
     """Whether ``x`` keeps a layer's protocol, which does not need the base class."""
     return callable(x) and hasattr(x, "init") and not isinstance(x, type)

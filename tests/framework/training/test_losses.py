@@ -92,3 +92,29 @@ def test_an_infinite_logit_on_the_right_side_costs_nothing():
 
 def test_a_square_in_half_precision_does_not_overflow():
     assert repr(fg.losses.mse(np.float16([300, 0, 0, 0]), 0)) == repr(np.float16(22_500))
+
+
+@pytest.mark.oracle
+@pytest.mark.parametrize("share", [0.0, 0.2, 1.0])
+def test_label_smoothing_follows_pytorch(share):
+    import torch
+
+    rng = np.random.default_rng(0)
+    logits, where = rng.normal(size=(6, 4)), np.arange(6) != 2
+    slope = fg.value_and_grad(lambda x, y, share: fg.losses.cross_entropy(x, y, where, label_smoothing=share))
+    for target in (rng.integers(4, size=6), rng.dirichlet(np.ones(4), 6)):
+        x = torch.tensor(logits, requires_grad=True)
+        value = torch.nn.functional.cross_entropy(x[where], torch.tensor(target[where]), label_smoothing=share)
+        value.backward()
+        for f in (slope, fg.jit(slope)):
+            assert_same(f(logits, target, share), (value.item(), x.grad.numpy()))
+
+
+def test_label_smoothing_with_a_class_that_is_ruled_out_and_out_of_range():
+    def loss(share):
+        return fg.losses.cross_entropy(np.array([0.0, -np.inf]), 0, label_smoothing=share)
+
+    for f in (loss, fg.jit(loss)):
+        assert (f(0.0), f(0.1)) == (0, np.inf)
+        with pytest.raises(ValueError, match=r"label_smoothing must lie between 0 and 1, not 1\.5"):
+            f(1.5)
