@@ -32,9 +32,10 @@ PROMISES = {
     "reaction_diffusion": (f"diffusion {NUMBER}", 0.098, 0.102),
     "solar_array": (f"azimuth +{NUMBER}", 204.5, 205.5),
     "sparse_gradient": (rf"corner\(A @ B\) += {NUMBER},", 89, 89),
+    "transformer": (f"without a mistake: {NUMBER}%", 90, 100),
     "variable_loop": (f"k = 10: value {NUMBER},", 2.7956396007, 2.7956396007),
 }
-MARKS = {"finetune_gpt2": pytest.mark.download, "dosing": pytest.mark.slow}
+MARKS = {"finetune_gpt2": pytest.mark.download, "dosing": pytest.mark.slow, "transformer": pytest.mark.slow}
 
 
 @pytest.mark.parametrize(
