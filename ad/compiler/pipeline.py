@@ -41,7 +41,7 @@ class Compiled:
     def __init__(self, closure: Closure, weak: Sequence[bool], donations: dict[int, int]) -> None:
         self.closure, self.weak, self.donations = closure, weak, donations
         graph, captured = prepared(closure, Target(toolchain.vector_bytes()))
-        self.program = fuse(lower(graph, captured, donations, for_cpu=True))
+        self.program = fuse(lower(graph, captured, donations, for_cpu=True), for_cpu=True)
         with_wide_flags(self.program)
         self.code = CpuCode(self.program, toolchain.vector_bytes())
         self._lock = Lock()

@@ -21,22 +21,24 @@ from flatgrad.ad.primitives.elementwise import accumulate, add
 _MOST_OPS = 4000  # per kernel, counted before its loads and stores are dropped
 _REACH = 16  # how many steps back a kernel looks for a partner
 _COPY_REACH = 500  # a copy looks further: results are delivered long after they are made
+_VECTOR, _IN_CACHE = 16, 2**15  # elements
+_WITH_SCATTER = 3  # operations that cost less one by one than their result does in memory
 
 
-def fuse(program: Program) -> Program:
-    _fuse_block(program.body)
+def fuse(program: Program, for_cpu: bool = False) -> Program:
+    _fuse_block(program.body, for_cpu)
     return program
 
 
-def _fuse_block(block: Block) -> None:
+def _fuse_block(block: Block, for_cpu: bool) -> None:
     steps: list[Step] = []
     for step in _with_direct_products(block):
         for inner in step.blocks:
-            _fuse_block(inner)
+            _fuse_block(inner, for_cpu)
         steps.append(step)
         position = len(steps) - 1 if isinstance(step, Kernel) else None
         while position is not None:
-            position = _merge_back(steps, position)
+            position = _merge_back(steps, position, for_cpu)
     steps = [Kernel(s.shape, _forwarded(s.ops)) if isinstance(s, Kernel) else s for s in steps]
     unread = set(block.buffers).difference(*(step.reads for step in steps))
     steps = [Kernel(s.shape, _needed(s.ops, unread)) if isinstance(s, Kernel) else s for s in steps]
@@ -76,7 +78,7 @@ def _moved(kernel: Kernel) -> View | None:
     )
 
 
-def _merge_back(steps: list[Step], position: int) -> int | None:
+def _merge_back(steps: list[Step], position: int, for_cpu: bool) -> int | None:
     """Merge the kernel at this position into an earlier one, and give that one's new position. The steps between
     them that the kernel waits for move ahead of both."""
     kernel = steps[position]
@@ -90,7 +92,8 @@ def _merge_back(steps: list[Step], position: int) -> int | None:
         if isinstance(step, Kernel) and len(step.ops) + len(kernel.ops) > _MOST_OPS:
             break
         blocked = step.conflicts(awaited)
-        if isinstance(step, Kernel) and not blocked and _pays(step, kernel) and _merge(step, kernel):
+        is_wanted = isinstance(step, Kernel) and not blocked and _pays(step, kernel)
+        if is_wanted and not (for_cpu and _loses_vectors(step, kernel)) and _merge(step, kernel):
             steps[earlier : position + 1] = [*ahead[::-1], step, *behind[::-1]]
             return earlier + len(ahead)
         if not isinstance(step, Kernel) and not is_copy:
@@ -115,6 +118,16 @@ def _pays(first: Step, second: Kernel) -> bool:
         return True
     is_shared = not first.reads.keys().isdisjoint(second.reads.keys())
     return is_shared and not any(op.picks and op.kind == "load" for op in second.ops)  # a gather waits for its reader
+
+
+def _loses_vectors(first: Kernel, second: Kernel) -> bool:
+    """Whether a scatter of single elements would make much arithmetic run one element at a time with it."""
+    if not _VECTOR <= first.size <= _IN_CACHE:
+        return False
+    scatters = (op for op in first.ops + second.ops if op.kind == "store" and op.picks)
+    if not any(index.varies(slice(-1, None)) for op in scatters for index in op.args[1:]):
+        return False
+    return sum(getattr(op.operator, "cost", 1) for op in first.ops + second.ops if op.kind == "apply") > _WITH_SCATTER
 
 
 def _merge(first: Kernel, second: Kernel) -> bool:

@@ -11,6 +11,7 @@ from flatgrad.ad.compiler.schedule.elements import TINY, Elements, combined
 from flatgrad.ad.primitives.elementwise import TABLE
 
 _MASKED_FROM, _SHORT_ROW = 512, 24  # elements of a kernel; vectors in a row
+_FEW_WORDS = 64  # integers up to which one vector of totals is quicker than several, as in a test of a mask
 _UNROLLED = 32  # elements up to which the loops that have no whole vectors are all unrolled
 
 
@@ -29,6 +30,8 @@ class Nest:
             has_bytes = any(op.view and op.dtype == ir.BOOL for op in elements.ops)  # it takes more to fill a vector
             wide = min(1 << shape[-1].bit_length() - 1, 64) if has_bytes else 16 if shape[-1] < 128 else 32
             self.lanes = 4 if shape[-1] < 16 else 8 if shape[-1] < 32 else wide
+            if not has_bytes and shape[-1] <= _FEW_WORDS and all(op.dtype == ir.INT for op in elements.reduces):
+                self.lanes = min(self.lanes, 8)
         self.vector = self.rank - 1 - (self.rank > 1 and shape[-1] <= TINY)
         is_ordered = elements.ordered and not (self.vector == self.rank - 1 > 0 and elements.has_free_rows)
         if is_ordered or (self.rank and elements.reduced[self.vector]):
