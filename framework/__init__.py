@@ -89,6 +89,7 @@ __all__ = [
 _MODULES = (
     "constraints",
     "debug",
+    "interop",
     "layers",
     "linalg",
     "losses",
@@ -107,6 +108,7 @@ _MODULES = (
 if TYPE_CHECKING:
     from flatgrad import constraints as constraints
     from flatgrad import debug as debug
+    from flatgrad import interop as interop
     from flatgrad import layers as layers
     from flatgrad import linalg as linalg
     from flatgrad import losses as losses

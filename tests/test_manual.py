@@ -12,13 +12,16 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+MARKS = {"interop.md": [pytest.mark.oracle, pytest.mark.slow]}
 
 
 def code(page):
     return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL))
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if code(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [pytest.param(page, id=page.name, marks=MARKS.get(page.name, ())) for page in PAGES if code(page)]
+)
 def test_the_code_of_a_page(page, tmp_path):
     strictly = "import warnings, flatgrad; warnings.simplefilter('error', flatgrad.FallbackWarning)\n"
     (tmp_path / "page.py").write_text(strictly + code(page))

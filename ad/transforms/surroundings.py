@@ -88,9 +88,18 @@ class Surroundings:
     def __init__(self, rules: Sequence[Callable[..., object]], written: dict[str, set[Hashable]]) -> None:
         self.rules, self.written, self.held = rules, written, _numbers_in(rules)
 
+    def edits(self, name: str) -> Held:
+        """The places that others than this rule have changed since the call, with what they held."""
+        return [(slot, x) for slot, x in _changed(self.held) if slot.key not in self.written.get(name, ())]
+
+    def describe(self, slot: Location) -> str:
+        """A cell does not know its variable's name, but the functions that close over it do."""
+        functions = (x for x in heap.reach(self.rules) if type(x) is FunctionType)
+        cells = (pair for f in functions for pair in zip(f.__code__.co_freevars, f.__closure__ or (), strict=True))
+        return next((name for name, cell in cells if cell is slot.owner), str(slot))
+
     def as_at_the_call(self, rule: FlatFunction) -> FlatFunction:
-        own = self.written.setdefault(rule.__name__, set())
-        edits = [(slot, x) for slot, x in _changed(self.held) if slot.key not in own]
+        own, edits = self.written.setdefault(rule.__name__, set()), self.edits(rule.__name__)
 
         def run(*values: Value) -> Values:
             with _undone(edits):
