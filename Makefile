@@ -43,7 +43,7 @@ lint: $(VENV)/with-lint $(VENV)/files-$(FILES)
 	$(BIN)/mypy tests/signatures.py
 	$(BIN)/lint-imports
 
-# PEERS=bench leaves out CasADi, Dr.Jit, Enzyme and Warp, which are then reported as missing.
+# PEERS=bench leaves out CasADi, Dr.Jit, Enzyme, nutpie and Warp, which are then reported as missing.
 PEERS ?= peers
 bench: $(VENV)/with-$(PEERS) $(VENV)/files-$(FILES)
 	$(BIN)/python -m benchmarks $(ARGS)

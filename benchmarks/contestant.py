@@ -21,7 +21,7 @@ NOT_INSTALLED = 69  # an exit status
 # With this flag XLA compiles a loop of up to a megabyte as one kernel, which speeds some up and slows others down.
 # So a contestant that runs on JAX has two forms, and the name of the one with the flag ends in FLAGGED.
 XLA_FLAG = "--xla_backend_extra_options=xla_cpu_small_while_loop_byte_threshold=1000000"
-ON_JAX, FLAGGED = ("jax", "diffrax", "optimistix"), "+"
+ON_JAX, FLAGGED = ("jax", "diffrax", "optimistix", "numpyro"), "+"
 
 
 class Settings(NamedTuple):
@@ -109,13 +109,14 @@ class Contestant(contextlib.ExitStack):
 
 
 def _mean_time(call, seconds, cpu_time):
+    """For a call with a method ``work``, the time for one unit of what that counts."""
     clock = time.process_time if cpu_time else time.perf_counter
     count, start = 0, clock()
     while True:
         call()
         count += 1
         if (elapsed := clock() - start) >= seconds:
-            return elapsed / count
+            return elapsed / (call.work(count) if hasattr(call, "work") else count)
 
 
 def _sample(result):

@@ -27,6 +27,9 @@ DEEP = {"sizes": [16 + 7 * i % 50 for i in range(41)], "batch": 32}
 # The peers size their steps for the state alone, which leaves their gradients 6% and 33% off. So only the losses are
 # compared; tests/framework/ode holds flatgrad's gradient to that of a tight solve, for many networks.
 NODE = Row("node", "node", {}, ("diffrax", "torchdiffeq"), goal=15, peer="diffrax", rtol=(2e-2, math.inf))
+# The posterior means agree up to sampling error.
+REGRESSION = Row("nuts_regression", "posteriors", {"model": "regression"}, ("numpyro",), goal=3, rtol=3e-2)
+LYNX_HARE = REGRESSION._replace(name="nuts_ode", options={"model": "lynx_hare"})
 
 
 def _model(name, on_cpu, on_gpu, goals, rtol=1e-3):
@@ -88,12 +91,17 @@ ROWS = [
     Row("stiff_gradient", "brusselator", {"gradient": True}, ("solve",), goal=0.2),
     Row("sde_paths", "sde", {"paths": 10_000}, ("diffrax",), goal=3, rtol=5e-2),  # sampling error
     Row("gillespie", "gillespie", {}, ("numba",), goal=1, rtol=1e-9),
+    REGRESSION,
+    REGRESSION._replace(name="nuts_nutpie", others=("nutpie",), goal=1),
+    LYNX_HARE,
     Row("first_step_cold", "mlp", SMALL, goal=2, peer="jax", cache="cold"),
     Row("first_step_warm", "mlp", SMALL, goal=5, peer="jax", cache="warm"),
     NODE._replace(name="first_node_cold", goal=2, cache="cold"),
     NODE._replace(name="first_node_warm", goal=5, cache="warm"),
     Row("first_deep", "mlp", DEEP, ("jax",), goal=1, rtol=1e-3, cache="cold"),
     Row("first_leaves", "leaves", {"count": 300}, ("jax",), goal=1, cache="cold"),
+    REGRESSION._replace(name="first_nuts", others=("numpyro", "nutpie"), goal=1, cache="cold"),
+    LYNX_HARE._replace(name="first_nuts_ode", goal=1, cache="cold"),
 ]
 
 

@@ -37,6 +37,7 @@ from flatgrad.ad.core import services as _services
 from flatgrad.ad.primitives.control.implicit import ConvergenceError
 from flatgrad.parameters.components import ComponentArray
 from flatgrad.parameters.flattening import destructure
+from flatgrad.sampling import Posterior, sample
 from flatgrad.solving.fitting import LeastSquaresFit, least_squares
 from flatgrad.solving.roots import fixed_point, root
 from flatgrad.storage.saving import load, save
@@ -51,6 +52,7 @@ __all__ = [
     "FallbackWarning",
     "LeastSquaresFit",
     "Periodic",
+    "Posterior",
     "Run",
     "TraceError",
     "as_is",
@@ -75,6 +77,7 @@ __all__ = [
     "load",
     "minimize",
     "root",
+    "sample",
     "save",
     "scan",
     "stop_gradient",

@@ -1,4 +1,4 @@
-"""Sets in which a parameter must lie, for ``support=`` of ``fit``, ``minimize`` and ``least_squares``."""
+"""Sets in which a parameter must lie, for ``support=`` of ``fit``, ``minimize``, ``least_squares`` and ``sample``."""
 
 from flatgrad.parameters.constraints import Constraint, interval, ordered, positive, positive_definite, simplex
 

@@ -25,6 +25,7 @@ PROMISES = {
     "flat_jacobian": (f"80\\. +0\\. +{NUMBER}", 22.1807097, 22.1807099),
     "least_squares": (f"sum of squares {NUMBER}", 5642.708, 5642.709),
     "lynx_hare": (rf"error 14\.16\n.*\nwith a network: mean squared error {NUMBER},", 0, 14),
+    "lynx_hare_posterior": (rf"rates\[0\] +{NUMBER}[\s\S]*divergences: 0", 0.5, 0.6),
     "neural_ode": (f"best loss {NUMBER},.*\n366 rows", 0, 5),
     "pinn": (f"exact solution: {NUMBER}", 0, 5e-3),
     "poisson": (f"error of log k: {NUMBER}%", 0, 10),
@@ -35,7 +36,8 @@ PROMISES = {
     "transformer": (f"without a mistake: {NUMBER}%", 90, 100),
     "variable_loop": (f"k = 10: value {NUMBER},", 2.7956396007, 2.7956396007),
 }
-MARKS = {"finetune_gpt2": pytest.mark.download, "dosing": pytest.mark.slow, "transformer": pytest.mark.slow}
+SLOW = ["dosing", "lynx_hare_posterior", "transformer"]
+MARKS = {"finetune_gpt2": pytest.mark.download, **dict.fromkeys(SLOW, pytest.mark.slow)}
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,8 @@ import sys
 
 _NUMERICAL = {"numpy", "scipy", "cupy", "cupyx"}
 _OTHERS = {"tqdm", "pandas", "matplotlib", "torch", "jax", "numba", "mpi4py", "pytest", "_pytest"}
+# Ours, but with branches and loops on traced values, so compiled just as a user's code is.
+_PLAIN = {"flatgrad.sampling.chain", "flatgrad.sampling.metric", "flatgrad.sampling.nuts"}
 
 
 class Author(enum.Enum):
@@ -26,7 +28,7 @@ def author(module: str | None) -> Author:
         return Author.USER if is_elsewhere else Author.STANDARD
     if f"{module}.".startswith(("xarray.", "numpy.polynomial.", "numpy.ma.")):  # plain Python on top of NumPy
         return Author.STANDARD
-    if top == "flatgrad":
+    if top == "flatgrad" and module not in _PLAIN:
         return Author.FLATGRAD
     return Author.NUMERICAL if top in _NUMERICAL else Author.OTHER if top in _OTHERS else Author.USER
 

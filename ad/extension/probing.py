@@ -97,18 +97,29 @@ def direction(x: Value, seed: int) -> Value:
     return weights * np.where((size > 1) & (size < np.inf), size, 1)
 
 
-def _armed(graph: Graph) -> Graph:
-    """The graph in which forward mode is the probe."""
-
-    def arm(node: Node) -> Node:
+def _with_other_rules(graph: Graph, change: Callable[[CallRules], CallRules]) -> Graph:
+    def changed(node: Node) -> Node:
         if not node.graphs:
             return node
-        params = {**node.params, "graphs": tuple(map(_armed, node.graphs))}
-        if node.primitive is ruled and params["rules"].probe:
-            params["rules"] = CallRules(jvp=params["rules"].probe)
+        params = {**node.params, "graphs": tuple(_with_other_rules(inner, change) for inner in node.graphs)}
+        if node.primitive is ruled:
+            params["rules"] = change(params["rules"])
         return node._replace(params=params)
 
-    return Graph(graph.inputs, list(map(arm, graph.nodes)), graph.outputs)
+    if not any(node.graphs for node in graph.nodes):
+        return graph
+    return Graph(graph.inputs, list(map(changed, graph.nodes)), graph.outputs)
+
+
+def _armed(graph: Graph) -> Graph:
+    """The graph in which forward mode is the probe."""
+    return _with_other_rules(graph, lambda rules: CallRules(jvp=rules.probe) if rules.probe else rules)
+
+
+def without_probes(function: Closure) -> Closure:
+    """The function whose derivative is that of the steps which its value takes, however accurate that is."""
+    graph = _with_other_rules(function.graph, lambda rules: CallRules() if rules.jvp is _jvp else rules)
+    return Closure(graph, function.captured)
 
 
 def _with_probe(graph: Graph, args: Values, active: Flags) -> Closure:

@@ -124,7 +124,7 @@ def forgiving(function: Closure) -> Closure:
         return function
 
     def values(*args: Value) -> list[Value]:
-        ok, result = _flagged(function.graph, args)
-        return [np.where(ok, result, result.dtype.type(np.nan))]
+        ok, *results = _flagged(function.graph, args)
+        return [np.where(ok, result, result.dtype.type(np.nan)) for result in results]
 
     return function.rewritten(values)

@@ -139,6 +139,7 @@ SOLVERS = {
     "fit": lambda p, support: fg.fit(lambda p, *_: p["b"], p, optim.sgd(0.1), epochs=1, support=support),
     "minimize": lambda p, support: fg.minimize(lambda p: p["b"], p, support=support),
     "least_squares": lambda p, support: fg.least_squares(lambda p: p["b"], p, support=support),
+    "sample": lambda p, support: fg.sample(lambda p: p["b"], p, key=0, support=support),
 }
 
 

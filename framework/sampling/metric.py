@@ -1,0 +1,79 @@
+"""The linear change of coordinates that makes a posterior look like a standard normal distribution.
+
+It is a scale for each coordinate, and a further one along each of a few directions. For a normal distribution the
+spread of the gradients is the reciprocal of that of the draws, so the root of their ratio gives a scale, and does so
+long before the draws have covered the distribution. For any other, that scale minimises the Fisher divergence.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from flatgrad.ad.core.types import Array
+
+DENSE, DIRECTIONS = 64, 32  # up to the first size there is a direction for each coordinate, and beyond it this many
+
+
+class Metric(NamedTuple):
+    scale: Array
+    directions: Array  # orthonormal rows, of which the first ``rank`` count
+    factors: Array
+    rank: int
+
+
+def unit_metric(size: int) -> Metric:
+    count = size if size <= DENSE else DIRECTIONS
+    return Metric(np.ones(size), np.zeros((count, size)), np.ones(count), 0)
+
+
+def stretched(metric: Metric, vector: Array) -> Array:
+    result = vector.copy()
+    for k in range(metric.rank):
+        result += (metric.factors[k] - 1) * (metric.directions[k] @ vector) * metric.directions[k]
+    return result
+
+
+def _centred(rows: Array, used: Array) -> Array:
+    """Less their mean, and zero where they are not used. Equal rows give exact zeros."""
+    rows = np.where(used[:, None], rows - rows[np.argmax(used)], 0.0)
+    return np.where(used[:, None], rows - np.sum(rows, 0) / np.sum(used), 0.0)
+
+
+def _scales(draws: Array, gradients: Array, used: Array, default: Array | float) -> Array:
+    spread, slope = np.sum(_centred(draws, used) ** 2, 0), np.sum(_centred(gradients, used) ** 2, 0)
+    variance = spread / np.sum(used)
+    # Where the density is flat or its log is linear, the gradients say nothing, so they may only add a little.
+    scale = np.minimum(np.sqrt(np.sqrt(spread / slope)), 100 * np.sqrt(variance))
+    return np.where(np.isfinite(scale) & (scale > 0), scale, default)
+
+
+def _directions(draws: Array, gradients: Array, count: int) -> Array:
+    """The eigenvectors of cov(draws) - cov(gradients) with the eigenvalues farthest from 0, by subspace iteration."""
+
+    def times(basis: Array) -> Array:
+        return draws.T @ (draws @ basis) - gradients.T @ (gradients @ basis)
+
+    size = draws.shape[1]
+    basis = np.eye(size, count)
+    if count < size:
+        basis = np.cos(np.outer(np.arange(size) + 0.5, np.arange(count) + 0.5))  # no axis is left out
+        for _ in range(3):
+            basis = np.linalg.qr(times(basis))[0]
+    return (basis @ np.linalg.eigh(basis.T @ times(basis))[1]).T
+
+
+def estimated(old: Metric, draws: Array, gradients: Array, count: int) -> Metric:
+    """From the first ``count`` rows. The directions come from the earlier half of them and their factors from the
+    later half, so that a direction which stood out by chance gets a factor near 1 and is dropped."""
+    rows = np.arange(len(draws))
+    early, late = rows < count // 2, (rows >= count // 2) & (rows < count)
+    scale = _scales(draws, gradients, early | late, old.scale)
+    draws, gradients = draws / scale, gradients * scale
+    # Far out in a tail the products could overflow.
+    bounded = [np.clip(_centred(part, early), -1e100, 1e100) for part in (draws, gradients)]
+    directions = _directions(bounded[0], bounded[1], len(old.factors))
+    factors = _scales(draws @ directions.T, gradients @ directions.T, late, 1.0)
+    gains = np.abs(np.log(factors))
+    order = np.argsort(-gains)
+    least = 1.6 if len(scale) > DIRECTIONS else 1.2  # a long direction costs more, and is known less well
+    return Metric(scale, directions[order], factors[order], int(np.sum(gains > np.log(least))))

@@ -1,0 +1,244 @@
+"""``sample``: from the user's arguments to chains on threads, and from their positions to a Posterior."""
+
+import concurrent.futures
+import functools
+import numbers
+import threading
+import time
+import warnings
+from collections.abc import Callable
+from typing import Any, NoReturn, cast
+
+import numpy as np
+
+from flatgrad.ad import custom_jvp, jit, scan, value_and_grad, vmap
+from flatgrad.ad.compiler.cpu.runtime.machine import thread_count
+from flatgrad.ad.core import ArrayType, state, tree
+from flatgrad.ad.core.errors import FinalError, user_frame, user_line
+from flatgrad.ad.core.graph import stage
+from flatgrad.ad.core.types import Array, Key, Scalar, Tree
+from flatgrad.ad.extension.probing import without_probes
+from flatgrad.ad.numpy import random
+from flatgrad.ad.numpy.boundary import by_value, is_differentiable, to_user, to_value
+from flatgrad.ad.primitives.effects import host_call
+from flatgrad.ad.python import as_written, is_staged
+from flatgrad.ad.python.memory.streams import deterministic
+from flatgrad.ad.transforms import debug
+from flatgrad.sampling.chain import DEEPEST, ChainState, Tuning, advance, new_chain
+from flatgrad.sampling.nuts import Density, Statistics
+from flatgrad.sampling.posterior import Posterior, diagnosed, doubts
+from flatgrad.solving.trials import forgiving, is_numerical
+from flatgrad.training.coordinates import Coordinates, as_parameters, kept
+from flatgrad.training.fitting import require_trainable
+from flatgrad.training.stepping import one_number
+
+LogDensity = Callable[..., object]
+Advance = Callable[[ChainState, int], tuple[ChainState, np.ndarray, np.ndarray]]
+CAPACITY = 256  # iterations in one compiled call
+INTERVAL = 0.1  # seconds for such a call, after which the bar moves and Ctrl-C is heard
+
+
+def _of_vector(log_density: LogDensity, space: Coordinates, args: tuple[Tree, ...], x: Array) -> Scalar:
+    free = space.free(x)
+    value = one_number(as_written(log_density)(space.support.constrained(free), *by_value(args)), "the log density")
+    return np.astype(np.add(value, space.support.log_jacobian(free)), np.float64)
+
+
+def _recorded(function: Callable[[Array], Scalar], size: int) -> Density:
+    """The value and the gradient, recorded once, with NaN where a solve fails.
+
+    The gradient only steers a trajectory, and the value decides what is accepted. So a differential equation takes the
+    steps that it would take for its value alone.
+    """
+    types = [ArrayType((size,), np.dtype(float))]
+    value = without_probes(stage(lambda x: [to_value(function(to_user(x)))], types, "sample"))
+    differentiate = value_and_grad(lambda x: to_user(value(to_value(x))[0]))
+    both = forgiving(stage(lambda x: list(map(to_value, differentiate(to_user(x)))), types, "sample"))
+    return lambda x: tuple(map(to_user, both(to_value(x))))
+
+
+@kept
+def _compiled(space: Coordinates, strict: bool) -> Callable[..., tuple[ChainState, np.ndarray, np.ndarray]]:
+    def evaluate(log_density: LogDensity, args: tuple[Tree, ...], x: Array) -> tuple[float, Array]:
+        return value_and_grad(functools.partial(_of_vector, log_density, space, args))(x)
+
+    alone, turn = jit(evaluate, 0), threading.Lock()
+
+    def in_python(log_density: LogDensity, args: tuple[Tree, ...], x: Array) -> tuple[float, Array]:
+        """After a fallback the density may still compile by itself. If not, it need not be safe for threads."""
+        try:
+            with turn, deterministic("sample"):
+                return alone(log_density, args, x)
+        except Exception as error:
+            if not is_numerical(error):
+                raise
+            return np.float64(np.nan), np.full_like(x, np.nan)
+
+    def sample(log_density: LogDensity, args: tuple[Tree, ...], chain: ChainState, tuning: Tuning, count: int) -> Any:
+        density: Density = functools.partial(in_python, log_density, args)
+        if is_staged():
+            density = _recorded(functools.partial(_of_vector, log_density, space, args), len(space.start))
+        with np.errstate(all="ignore"):
+            return as_written(advance)(density, chain, tuning, count, CAPACITY)
+
+    return jit(sample, 0, strict=strict)
+
+
+def _refuse_start(function: Callable[[Array], Scalar], space: Coordinates) -> NoReturn:
+    """A solve that fails there raises its own error."""
+    both = value_and_grad(function)
+    with np.errstate(all="ignore"):
+        value, gradient = both(space.start)
+    origin = jit(both)._origin_of_non_finite(space.start)
+    if not np.isfinite(value) or np.isfinite(gradient).all():
+        raise ValueError(f"the log density is {value} at the starting point{origin}")
+    name = space.labels()[np.argmin(np.isfinite(gradient))]
+    raise ValueError(f"the gradient of the log density by {name} is not finite at the starting point{origin}")
+
+
+def _on_threads(run: Advance, chains: list[ChainState], warmup: int, draws: int, progress: bool) -> list[np.ndarray]:
+    """The positions and the statistics after the warm-up. How the iterations are cut into calls changes neither."""
+    from tqdm.auto import tqdm
+
+    size, total, stop = len(chains[0].point.position), warmup + draws, threading.Event()
+    results = [np.empty((len(chains), draws, width)) for width in (size, len(Statistics._fields))]
+    bar, lock = tqdm(total=total * len(chains), unit="draw", disable=not progress), threading.Lock()
+
+    def finish(k: int) -> None:
+        chain, done, count = chains[k], 0, 4
+        while done < total and not stop.is_set():
+            count, began = min(count, (warmup if done < warmup else total) - done), time.perf_counter()
+            chain, *found = run(chain, count)
+            for result, rows in zip(results, found, strict=True) if done >= warmup else ():
+                result[k, done - warmup :][:count] = rows[:count]
+            with lock:
+                bar.update(count)
+            done += count
+            count = max(min(int(count * INTERVAL / (time.perf_counter() - began + 1e-6)), CAPACITY), 1)
+
+    threads = 1 if state.is_jit_off or state.nans else min(len(chains), thread_count())  # those are a thread's own
+    with bar, concurrent.futures.ThreadPoolExecutor(threads) as pool:
+        try:
+            if threads == 1:
+                for k in range(len(chains)):
+                    finish(k)
+            else:
+                pending = {pool.submit(finish, k) for k in range(len(chains))}
+                while pending:  # a wait without a limit may sleep through Ctrl-C
+                    ended, pending = concurrent.futures.wait(pending, INTERVAL, concurrent.futures.FIRST_EXCEPTION)
+                    for future in ended:
+                        future.result()
+        finally:
+            stop.set()
+    return results
+
+
+@custom_jvp
+def _without_derivative(positions: Array) -> Array:
+    return positions
+
+
+@_without_derivative.defjvp
+def _refuse_derivative(primals: object, tangents: object) -> NoReturn:
+    raise FinalError(f"{user_line()} differentiates sample, whose draws have no derivative; use stop_gradient")
+
+
+def _traced(function: Callable[[Array], Scalar], start: Array, keys: Key, tuning: Tuning, draws: int) -> Any:
+    """The same as ``_on_threads``, inside a transform."""
+    density, total = _recorded(function, len(start)), tuning.warmup + draws
+
+    def run(_: None, key: Key) -> tuple[None, list[Array]]:
+        chain, *found = as_written(advance)(density, new_chain(key, start), tuning, total, total)
+        debug.check(chain.iteration >= 0, "the log density or its gradient is not finite at the starting point")
+        return None, [_without_derivative(rows[tuning.warmup :]) for rows in found]
+
+    with np.errstate(all="ignore"):
+        return scan(run, None, keys)[1]
+
+
+def _diagnostics(draws: Array) -> Array:
+    result = ArrayType((2, *draws.shape[2:]), np.dtype(float))
+    return to_user(host_call(to_value(draws), function=lambda own: [diagnosed(own)], types=(result,))[0])
+
+
+def _posterior(space: Coordinates, positions: Array, statistics: Array) -> Posterior:
+    draws = vmap(vmap(space.tree))(positions)
+    leaves, structure = tree.flatten(draws)
+    found = [_diagnostics(leaf) if is_differentiable(leaf) else (None, None) for leaf in leaves]
+    r_hat, ess = (structure.unflatten(pair[k] for pair in found) for k in range(2))
+    kinds = enumerate(Statistics.__annotations__.items())
+    stats: dict[str, Array] = {name: statistics[..., k].astype(kind) for k, (name, kind) in kinds}
+    return Posterior(draws, r_hat, ess, to_user(to_value(np.sum(stats["diverging"])), weak=True), stats)
+
+
+def _warn(place: tuple[str, int], posterior: Posterior) -> None:
+    for doubt in doubts(posterior):
+        warnings.warn_explicit(doubt, RuntimeWarning, *place)
+
+
+def _require_settings(target_accept: float, **counts: int) -> None:
+    for name, count in counts.items():
+        if not isinstance(count, numbers.Integral):
+            raise TypeError(f"{name} must be an integer, not {count!r}")
+        if count < (least := int(name != "warmup")):
+            raise ValueError(f"{name} must be at least {least}, not {count}")
+    debug.check(0 < target_accept < 1, "target_accept must lie between 0 and 1, not {}", target_accept)
+    if counts["max_depth"] > DEEPEST:
+        raise ValueError(f"max_depth must be at most {DEEPEST}, not {counts['max_depth']}")
+
+
+def sample(
+    log_density: LogDensity,
+    params: Tree,
+    *args: Tree,
+    key: Key | int,
+    draws: int = 1000,
+    warmup: int = 1000,
+    chains: int = 4,
+    support: Tree = None,
+    target_accept: float = 0.8,
+    max_depth: int = 10,
+    progress: bool = True,
+    strict: bool = False,
+) -> Posterior:
+    """Draws from the distribution whose density is proportional to ``exp(log_density(params, *args))``, by NUTS.
+
+    Each of the ``chains`` starts near ``params``, adapts its step size and its metric for ``warmup`` iterations, and
+    then gives ``draws``. They run on threads, and depend only on ``key``, which may also be a seed. ``support`` gives
+    the constraints of leaves by name; the log density and the result have the constrained values. A higher
+    ``target_accept`` gives shorter steps, and a trajectory has fewer than ``2**max_depth`` of them. ``progress`` shows
+    a bar, and ``strict`` is that of ``jit``.
+
+    A point where the density is not finite or a solve fails is rejected, and counts as a divergence. Divergences, and
+    chains that have not mixed, give a RuntimeWarning.
+
+    >>> from flatgrad import constraints
+    >>> def log_density(p, counts):
+    ...     return np.sum(counts * np.log(p["rate"]) - p["rate"])
+    >>> support, counts = {"rate": constraints.positive}, np.array([3.0, 5.0, 4.0, 7.0])
+    >>> posterior = sample(log_density, {"rate": 1.0}, counts, key=0, support=support, progress=False)
+    >>> posterior.draws["rate"].shape, round(posterior.draws["rate"].mean())
+    ((4, 1000), 5)
+    """
+    _require_settings(target_accept, draws=draws, warmup=warmup, chains=chains, max_depth=max_depth)
+    params = as_parameters(params)
+    require_trainable(params)
+    space, frame = Coordinates(params, support), user_frame()
+    keys = random.split(cast(Key, key) if np.ndim(key) else random.key(key), chains)
+    tuning = Tuning(int(warmup), 1.0 * target_accept, int(max_depth))
+    function = functools.partial(_of_vector, log_density, space, args)
+    if state.traces:
+        found = _traced(function, space.start, keys, tuning, draws)
+    else:
+        compiled = _compiled(log_density, space, strict)
+
+        def run(chain: ChainState, count: int) -> tuple[ChainState, np.ndarray, np.ndarray]:
+            return compiled(log_density, args, chain, tuning, count)
+
+        started = [run(new_chain(own, space.start), 0)[0] for own in keys]
+        if started[0].iteration < 0:
+            _refuse_start(function, space)
+        found = _on_threads(run, started, warmup, draws, progress)
+    posterior = _posterior(space, *found)
+    debug.callback(functools.partial(_warn, (frame.f_code.co_filename, frame.f_lineno)), posterior)
+    return posterior
