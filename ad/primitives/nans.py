@@ -24,7 +24,7 @@ from flatgrad.ad.primitives.control.implicit import ConvergenceError
 from flatgrad.ad.primitives.effects import barrier, miss_of
 
 _MOVES = {indexing.slice_, indexing.update, indexing.gather, indexing.scatter, shapes.concatenate, barrier}
-_MOVES |= {elementwise.where, elementwise.cast, elementwise.stop_gradient, elementwise.untied}
+_MOVES |= {elementwise.cast, elementwise.stop_gradient, elementwise.untied}
 _PAYLOAD = 22  # bits, as in float32
 
 
@@ -81,12 +81,16 @@ def _listed(operands: Sequence[np.ndarray], where: np.ndarray) -> str:
 class NanWatch:
     """While it is ``state.nans``, it evaluates every primitive on NumPy."""
 
-    def __init__(self, seconds: float = math.inf) -> None:
+    def __init__(self) -> None:
         self.origins: dict[int, Cause] = {}  # by mark, the oldest first
         self.latest: Cause | None = None  # of the last NaN in any result since the user had one
         self.infinity: Cause | None = None  # of the last infinity that came from finite operands
         self._unseen: Cause | None = None  # of the last NaN that NumPy has made outside any primitive
+        self._fillers: set[int] = set()  # the marks of NaNs that np.where has put in, and nothing has computed with
         self._marks: dict[tuple[SourceLine, str], int] = {}
+        self._deadline = math.inf
+
+    def give_up_after(self, seconds: float) -> None:
         self._deadline = time.monotonic() + seconds
 
     def evaluate(self, primitive: Primitive, args: Values, params: Params) -> Any:
@@ -101,11 +105,29 @@ class NanWatch:
             if self.latest is None or miss_of(error) or isinstance(error, TraceError):
                 raise
             raise FloatingPointError(f"{self.latest}\nIt has led to this error: {error}") from error
+        if primitive is elementwise.where:
+            return self._filled(result, args[1:])
         if primitive.view or primitive in _MOVES:
             return result
         if primitive.multiple:
             return [self.marked(x, primitive, args) for x in result]
         return self.marked(result, primitive, args)
+
+    def _filled(self, result: Any, choices: Values) -> Any:
+        """A constant NaN may stand for an argument out of range, as in scipy.stats, or be mere padding."""
+        with np.errstate(all="ignore"):
+            if not (has_nan(result) and any(not np.ndim(x) and has_nan(x) for x in choices)):
+                return result
+            x = np.array(result)
+            if not np.any(new := (x != x) & ~np.isin(_payloads(x), list(self.origins))):
+                return result
+            known = len(self.origins)
+            _write(
+                x, new, mark := self._mark_of(Cause(state.line or here(), "makes a NaN: where chooses one"), "where")
+            )
+        if len(self.origins) > known:
+            self._fillers.add(mark)
+        return x if isinstance(result, np.ndarray) else x[()]
 
     def marked(self, result: Any, primitive: Primitive | None = None, args: Values = ()) -> Any:
         """The result with a mark in each NaN. Without a primitive, it is that of a derivative's rule."""
@@ -119,6 +141,7 @@ class NanWatch:
             if not payloads <= self.origins.keys():
                 self._mark(x := x.copy(), primitive, operands)
                 result, payloads = x if isinstance(result, np.ndarray) else x[()], set(_payloads(x[x != x]).tolist())
+        self._fillers -= payloads
         self.latest = self._oldest(payloads) or self.latest
         return result
 
@@ -162,7 +185,7 @@ class NanWatch:
         """That of the oldest marked NaN among the values."""
         with np.errstate(all="ignore"):
             arrays = [x for x in map(numbers_in, values) if x is not None]
-            return self._oldest({mark for x in arrays for mark in _payloads(x[x != x]).tolist()})
+            return self._oldest({mark for x in arrays for mark in _payloads(x[x != x]).tolist()} - self._fillers)
 
     def release(self, values: Sequence[object]) -> None:
         """These values are about to reach the user, or a solver that runs on plain arrays."""

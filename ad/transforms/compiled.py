@@ -15,10 +15,11 @@ from flatgrad.ad.compiler.pipeline import Compiled
 from flatgrad.ad.core import recursion, state
 from flatgrad.ad.core.device import require_one_device
 from flatgrad.ad.core.errors import LINE, SourceLine, TraceError, user_line
-from flatgrad.ad.core.graph import select
+from flatgrad.ad.core.graph import Closure, select
 from flatgrad.ad.core.locks import Lock
 from flatgrad.ad.core.replay import EffectLog
 from flatgrad.ad.core.signatures import signature_of
+from flatgrad.ad.core.types import Value
 from flatgrad.ad.numpy.boundary import Flat, is_array, is_differentiable
 from flatgrad.ad.python import as_written, is_from_tracing
 from flatgrad.ad.transforms import pickling, subclasses
@@ -227,12 +228,14 @@ class Jitted(Generic[P, T]):
             return call, fit
 
     def _origin_of_non_finite(self, *args: object) -> str:
-        """A clause for a message, on where a call would get a result that is not finite. Empty if that is not known."""
-        try:
+        """A clause for a message, on where a call would get a result that is not finite. Empty if that is not known.
+        It is for a function that has not been traced yet."""
+
+        def traced() -> tuple[Closure, list[Value]]:
             call, fit = self._entry(args, {})
-        except TraceError:
-            return ""
-        found = origin_of_non_finite(fit.variant.compiled.closure, fit.variant.values(call, fit))
+            return fit.variant.compiled.closure, fit.variant.values(call, fit)
+
+        found = origin_of_non_finite(traced)
         return f"; {found.line} {found.what}" if found else ""
 
     def compiled_with(self, transformed: Callable[..., object], recipe: Hashable) -> "Jitted[..., object]":

@@ -2,19 +2,19 @@
 
 import contextlib
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from flatgrad.ad.core import Tracer, concrete, state, untraced, with_weak
 from flatgrad.ad.core.errors import here
-from flatgrad.ad.core.graph import Closure, Graph
+from flatgrad.ad.core.graph import Closure, Graph, Node
 from flatgrad.ad.core.libraries import is_within
 from flatgrad.ad.core.scoping import setting
 from flatgrad.ad.core.types import Value
-from flatgrad.ad.primitives.effects import check, miss_of
-from flatgrad.ad.primitives.nans import Cause, NanWatch, has_nan
+from flatgrad.ad.primitives.effects import Guard, check, miss_of
+from flatgrad.ad.primitives.nans import Cause, NanWatch, has_nan, numbers_in
 
 _PATIENCE = 5.0  # seconds of a search that nobody has asked for
 
@@ -58,8 +58,16 @@ def no_jit() -> contextlib.AbstractContextManager[None]:
     return setting(state, "is_jit_off", True)
 
 
+def _is_kept(effect: Node) -> bool:
+    """A check is, but not that for a derivative's tie: a NaN often comes with one, and the chain rule shows where."""
+    if effect.primitive is not check:
+        return False
+    error = effect.params["error"]
+    return not (isinstance(error, Guard) and any(line.backward for line in error.miss.lines))
+
+
 def _only_checks(graph: Graph) -> Graph:
-    nodes = [node for node in graph.nodes if node.primitive is check or not node.primitive.effect]
+    nodes = [node for node in graph.nodes if not node.primitive.effect or _is_kept(node)]
     return Graph(graph.inputs, [node.with_graphs(_only_checks) for node in nodes], graph.outputs)
 
 
@@ -98,13 +106,20 @@ def run_watched(compiled: Any, values: Sequence[Value], watch: NanWatch) -> list
     return outputs
 
 
-def origin_of_non_finite(closure: Closure, values: Sequence[Value]) -> Cause | None:
-    """Where a NaN or else an infinity among the results arises, if that is found soon. It has no effects."""
-    if not _can_repeat(closure.graph):
-        return None
-    with setting(state, "nans", watch := NanWatch(_PATIENCE)):
+def origin_of_non_finite(trace: Callable[[], tuple[Closure, Sequence[Value]]]) -> Cause | None:
+    """Where a NaN or else an infinity among the results arises, if that is found soon. It has no effects.
+    ``trace`` gives the function and its arguments. It is watched too, since it does the arithmetic on constants."""
+    with setting(state, "nans", watch := NanWatch()), np.errstate(all="ignore"):
         try:
+            with watch.calling_back():
+                closure, values = trace()
+            if not _can_repeat(closure.graph):
+                return None
+            watch.give_up_after(_PATIENCE)
             outputs = _on_numpy(_only_checks(closure.graph), [*closure.captured, *values])
+        except FloatingPointError:  # a NaN has stopped a solver
+            return watch.latest
         except Exception:
             return None
-    return watch.origin_in(outputs[:1]) or watch.origin_in(outputs) or watch.infinity
+        is_finite = all(np.isfinite(x).all() for x in map(numbers_in, outputs) if x is not None)
+    return None if is_finite else watch.origin_in(outputs[:1]) or watch.origin_in(outputs) or watch.infinity

@@ -33,6 +33,12 @@ def is_numerical(error: BaseException | None) -> bool:
     return type(error) in (ValueError, RuntimeError) and bool(_MESSAGES.search(str(error)))
 
 
+def name_the_nan(error: Exception, origin: Callable[[], str]) -> None:
+    """Give the error of a solve that a NaN has stopped a note on where that arose."""
+    if isinstance(error, ConvergenceError) and re.search(r"\b(nan|NaN)\b", str(error)) and (clause := origin()):
+        error.add_note(clause.removeprefix("; "))
+
+
 def _is_soft(node: Node) -> bool:
     """Whether this is a check that a search may fail. A guard is left alone, since Python would get past it."""
     return node.primitive is check and not isinstance(node.params["error"], Guard) and is_numerical(example_error(node))

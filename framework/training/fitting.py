@@ -135,7 +135,7 @@ def _loop(
             bar.set_postfix_str(", ".join(f"{k}={v:.4g}" for k, v in row.items() if not np.ndim(v)), refresh=False)
             bar.update()
     if not is_finite(trainer.at.latest.params):
-        raise NonFinite("the parameters are not finite")
+        raise NonFinite(f"the parameters are not finite{trainer.origin_in_last_step()}")
     return trainer.run.stopped or "epochs"
 
 

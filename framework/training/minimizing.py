@@ -13,7 +13,7 @@ from flatgrad.ad.core.types import Array, Tree
 from flatgrad.ad.numpy.boundary import by_value
 from flatgrad.ad.python import as_written
 from flatgrad.ad.python.memory.streams import deterministic
-from flatgrad.solving.trials import is_numerical
+from flatgrad.solving.trials import is_numerical, name_the_nan
 from flatgrad.training import conditions
 from flatgrad.training.coordinates import Coordinates, as_parameters, kept
 from flatgrad.training.fitting import require_trainable
@@ -65,6 +65,7 @@ class _Objective:
                 value, gradient = self.evaluate(x)
         except Exception as error:
             if self.best is None or not is_numerical(error):
+                name_the_nan(error, lambda: self.explain(x, self.smooth))
                 raise
             value, gradient, self.error = math.nan, x, error
         value = float(value)
@@ -156,7 +157,7 @@ def _derivatives(space: Coordinates, checked: Callable[[Any], Array], jit: bool,
         return lambda function, args, *vectors: to_cpu(run(function, args, *map(space.on_device, vectors)))
 
     def origin(function: Callable[..., object], args: Sequence[Tree], x: Array, smooth: bool) -> str:
-        return compiled[smooth]._origin_of_non_finite(function, args, space.on_device(x))
+        return ad.jit(forms[smooth], 0)._origin_of_non_finite(function, args, space.on_device(x))
 
     forms: list[Callable[..., object]] = [
         value,

@@ -1,6 +1,7 @@
 """A training run, and the loop that takes it through an epoch."""
 
 import dataclasses
+import functools
 import itertools
 import math
 import time
@@ -12,14 +13,16 @@ import numpy as np
 from flatgrad.ad.core import tree
 from flatgrad.ad.core.types import Scalar, Tree
 from flatgrad.ad.numpy.boundary import by_value, is_differentiable
+from flatgrad.ad.primitives.control.implicit import ConvergenceError
 from flatgrad.layers import testmode
 from flatgrad.optim import GradientTransformation, hyperparameters
 from flatgrad.optim.base import State
 from flatgrad.parameters.support import Support
+from flatgrad.solving.trials import name_the_nan
 from flatgrad.training import mpi
 from flatgrad.training.batching import Data, source
 from flatgrad.training.history import Averages, History
-from flatgrad.training.stepping import Loss, Model, training_step, validation_step
+from flatgrad.training.stepping import Loss, Model, origin_of_non_finite, training_step, validation_step
 
 
 @dataclasses.dataclass(slots=True)
@@ -116,7 +119,8 @@ class Trainer:
         support: Support,
     ) -> None:
         self.at, self.comm, self.history = _position(run, support), comm, History(run.history)
-        self.support = support
+        self.loss, self.support = loss, support
+        self.last_batch: list[Tree] = []  # that of the last step, if one was taken
         self.data = source(data, "data")
         self.validation = None if validation is None else source(validation, "validation")
         self.step = training_step(loss, optimizer, self.at.latest.params, comm, strict, support)
@@ -141,6 +145,16 @@ class Trainer:
         unfinished = partial if batches else run.unfinished
         return dataclasses.replace(run, **self._fields(latest), stopped=stopped, unfinished=unfinished)
 
+    def origin(self, state: Tree, batch: Tree) -> str:
+        """A clause on the line that has spoilt the parameters, or else the loss of this batch."""
+        if not is_finite(self.at.latest.params):
+            return self.origin_in_last_step()
+        return origin_of_non_finite(self.loss, self.support, self.at.latest.params, state, batch, False)
+
+    def origin_in_last_step(self) -> str:
+        params, state, _ = self.at.good
+        return "".join(origin_of_non_finite(self.loss, self.support, params, state, x, True) for x in self.last_batch)
+
     def _means(self, averages: Averages) -> dict[str, Scalar]:
         return averages.means() if self.comm is None else mpi.mean(averages.means(), self.comm, averages.weight)
 
@@ -163,9 +177,14 @@ class Trainer:
     def _train(self) -> dict[str, Scalar]:
         for batch, weight, follows in itertools.islice(self._batches(), self.at.batches, None):
             run, latest, _, batches, averages = self.at
-            model, value, more, own = self.step(latest, batch, float(weight), float(follows))
+            try:
+                model, value, more, own = self.step(latest, batch, float(weight), float(follows))
+            except ConvergenceError as error:
+                name_the_nan(error, functools.partial(self.origin, latest.state, batch))
+                raise
             if not math.isfinite(value):
-                raise NonFinite(f"the loss is {value}")
+                raise NonFinite(f"the loss is {value}{self.origin(latest.state, batch)}")
+            self.last_batch = [batch]
             self.at = _Position(run, model, latest, batches + 1, averages.adding(own, weight))
             if not more:
                 break
@@ -175,13 +194,16 @@ class Trainer:
         if self.validation is None:
             return {}
         averages, state = Averages({}, 0), testmode(self.at.latest.state)
+        origin = None
         for batch, weight in self.validation(self.run.epoch):
-            averages = averages.adding(self.evaluate(self.at.latest.params, state, batch), weight)
+            averages = averages.adding(own := self.evaluate(self.at.latest.params, state, batch), weight)
+            if origin is None and weight and not math.isfinite(own["loss"]):
+                origin = self.origin(state, batch)
         if not averages.weight:
             raise ValueError(f"validation has no examples for epoch {self.run.epoch}")
         means = self._means(averages)
         if not math.isfinite(means["loss"]):
-            raise NonFinite(f"the validation loss is {means['loss']}")
+            raise NonFinite(f"the validation loss is {means['loss']}{origin or ''}")
         return {f"validation_{name}": mean for name, mean in means.items()}
 
     def epoch(self) -> dict[str, Scalar]:

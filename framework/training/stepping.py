@@ -181,6 +181,16 @@ def training_step(
     return run
 
 
+def origin_of_non_finite(loss: Loss, support: Support, params: Tree, state: Tree, batch: Tree, slope: bool) -> str:
+    """A clause on where the loss, or with ``slope`` its gradient, stops being finite. Empty if that is not found."""
+
+    def value(params: Tree, state: Tree, batch: Tree) -> Array:
+        params, state, batch = by_value((params, state, batch))
+        return _evaluate(loss, params, state, batch, support)[0]
+
+    return jit(value_and_grad(value) if slope else value)._origin_of_non_finite(params, state, batch)
+
+
 def validation_step(loss: Loss, strict: bool, support: Support) -> Callable[..., Metrics]:
     """``(params, state, batch) ->`` the loss and the metrics."""
 

@@ -230,6 +230,7 @@ class _Vicinity:
         # A tie that only guards an error leaves the function no nearby points.
         is_alone = first.is_outside & second.is_outside & (len(self.failures) >= 2 * len(STEPS))
         has_none = first.is_singular | second.is_singular | is_alone | (both & ~first.agrees(second))
+        has_none |= first.is_outside & second.is_outside & np.isnan(numbers)  # the NaN says so by itself
         if not (keeps | both | first.reaches(numbers) | second.reaches(numbers)).all() and not has_none.any():
             cause = f"the function raises {self.failures[-1]!r} there" if self.failures else "they do not converge"
             raise TraceError(

@@ -9,10 +9,11 @@ import threading
 import ml_dtypes
 import numpy as np
 import pytest
+import scipy.stats
 from oracles import assert_same
 
 import flatgrad as fg
-from flatgrad import debug, layers, ode
+from flatgrad import debug, layers, ode, optim
 
 X = np.array([0.5, 1.5, 2.5])
 MISSING = np.array([1.0, np.nan, 2.0])
@@ -105,6 +106,11 @@ def in_an_odes_state(x):
     return np.sum(ode.solve(drain, x, (0, 2), x[0]).u_end)
 
 
+def in_a_distribution(x):
+    densities = scipy.stats.norm.logpdf(x, 0, x[0] - 1)  # here
+    return np.sum(densities)
+
+
 def exponent_of_a_negative_base(x):
     y = 2 * x + 1
     z = (-2.0) ** y  # here
@@ -178,6 +184,72 @@ def test_missing_data_that_leaks_into_a_gradient(way):
     line = marked_line(dropped_before_a_product)
     with debug.nans(), pytest.raises(FloatingPointError, match=f"^{line} "):
         WAYS[way](dropped_before_a_product)(X)
+
+
+@pytest.mark.parametrize("way", ["grad", "jit"])
+def test_a_nan_that_is_filled_in_counts_once_it_is_used(way):
+    with debug.nans():
+        assert np.isnan(fg.jit(lambda x: np.where(x > 1, x, np.nan))(X)[0])
+        with pytest.raises(FloatingPointError, match=f"^{marked_line(in_a_distribution)} makes a NaN"):
+            WAYS[way](in_a_distribution)(X)
+
+
+def beside_a_tie(x):
+    shifted = x - 1.5
+    return np.sum(shifted ** (4 * x[0]))  # here
+
+
+@pytest.mark.parametrize("way", ["grad", "jit of grad"])
+def test_a_nan_at_a_special_point(way):
+    with debug.nans(), pytest.raises(FloatingPointError, match=f"^{marked_line(beside_a_tie)} makes a NaN in its back"):
+        WAYS[way](beside_a_tie)(X)
+
+
+def fitted(f, params=X, epochs=3, **options):
+    return fg.fit(lambda p, state, batch: f(p), params, optim.sgd(0.1), epochs=epochs, progress=False, **options)
+
+
+@pytest.mark.parametrize("epochs", [1, 3])
+@pytest.mark.parametrize("f", [late_in_a_loop, exponent_of_a_negative_base])
+def test_fit_names_the_line(f, epochs):
+    with pytest.warns(RuntimeWarning, match=f"; {marked_line(f)} makes a NaN"):
+        assert fitted(f, epochs=epochs).stopped == "non-finite"
+
+
+def test_fit_names_the_line_in_a_later_batch_and_in_validation():
+    def loss(p, state, batch):
+        scaled = p.k * batch
+        return np.sum(np.log(scaled))  # here
+
+    for data, validation in [(lambda epoch: [X, X, X - epoch], None), (X, -X)]:
+        with pytest.warns(RuntimeWarning, match=f"; {marked_line(loss)} makes a NaN: log of -"):
+            fg.fit(
+                loss, fg.ComponentArray(k=1.0), optim.sgd(1e-3), data, validation=validation, epochs=3, progress=False
+            )
+
+
+def among_constants(x):
+    targets = np.log(np.arange(3.0) - 0.5)  # here
+    return np.sum((x - targets) ** 2)
+
+
+@pytest.mark.parametrize("f", [beside_a_tie, among_constants])
+def test_minimize_names_the_line(f):
+    with pytest.raises(ValueError, match=f"; {marked_line(f)} makes a NaN"):
+        fg.minimize(f, X)
+
+
+@pytest.mark.parametrize("search", [fitted, fg.minimize])
+def test_a_search_names_the_line_that_has_stopped_a_solve(search):
+    def loss(x):
+        def residual(y, x):
+            return np.log(y - 5) - x  # here
+
+        return np.sum(fg.root(residual, np.ones(3), x))
+
+    with pytest.raises(fg.ConvergenceError) as caught:
+        search(loss, X)
+    assert caught.value.__notes__[0].startswith(f"{marked_line(loss)} makes a NaN: log of -4")
 
 
 def harmless(x):
