@@ -11,6 +11,7 @@ import operator
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
+from flatgrad.ad.core.dtypes import finfo, is_half
 from flatgrad.ad.core.shapes import broadcasts
 from flatgrad.ad.core.types import Array, ArrayLike, DTypeLike, Key, Shape, ShapeLike, Value
 from flatgrad.ad.numpy.functions.shapes import as_shape
@@ -67,8 +68,8 @@ def _high_product(a: Value, b: Value) -> Value:
 
 
 def float_dtype(dtype: DTypeLike) -> np.dtype:
-    if np.dtype(dtype) not in (np.float32, np.float64):
-        raise TypeError(f"random numbers are drawn as float32 or float64, not {np.dtype(dtype)}")
+    if np.dtype(dtype) not in (np.float32, np.float64) and not is_half(np.dtype(dtype)):
+        raise TypeError(f"random numbers are drawn as float16, bfloat16, float32 or float64, not {np.dtype(dtype)}")
     return np.dtype(dtype)
 
 
@@ -80,8 +81,10 @@ def _fraction(word: Value) -> Value:
 def _unit(key: Key, shape: Shape, dtype: np.dtype, stream: int = 0) -> Value:
     """Uniform in [0, 1). No step rounds, so the order of evaluation cannot change a bit."""
     x, y = _blocks(key, shape, stream)
-    if dtype == np.float32:
-        return _fraction(x ^ y).reshape(shape)
+    if dtype != np.float64:
+        spare = 32 - int(finfo(dtype).nmant)
+        word = (x ^ y) >> spare << spare if is_half(dtype) else x ^ y
+        return _fraction(word).reshape(shape).astype(dtype)
     return (x.astype(dtype) * 2.0**-32 + (y >> 12).astype(dtype) * 2.0**-52).reshape(shape)
 
 
@@ -179,11 +182,11 @@ def normal(key: Key, shape: ShapeLike = (), dtype: DTypeLike = float) -> Array:
     (2, 3)
     """
     shape, dtype = as_shape(shape), float_dtype(dtype)
-    if dtype == np.float32:
+    if dtype != np.float64:
         radial, angular = (_fraction(word).reshape(shape) for word in _blocks(key, shape))
     else:
         radial, angular = (_unit(key, shape, dtype, stream) for stream in (0, 1))
-    return _box_muller(radial, angular)
+    return _box_muller(radial, angular).astype(dtype)
 
 
 def _box_muller(radial: Value, angular: Value) -> Value:

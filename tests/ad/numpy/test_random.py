@@ -1,5 +1,6 @@
 import itertools
 
+import ml_dtypes
 import numpy as np
 import pytest
 import scipy.stats
@@ -163,3 +164,17 @@ def test_a_shuffle_is_differentiable_and_keeps_rows_whole():
     order = random.permutation(key, 5)
     assert (random.permutation(key, x) == x[order]).all()
     assert (fg.grad(lambda y: np.sum(random.permutation(key, y) * x))(x)[order] == x).all()
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_draws_in_half_precision(dtype):
+    def draws(key, dtype):
+        return [f(key, (20_000,), dtype) for f in (random.uniform, random.normal, random.exponential)]
+
+    key, steps = random.key(0), 2 ** ml_dtypes.finfo(dtype).nmant
+    uniform, normal, exponential = draws(key, np.float32)
+    for found in (draws(key, dtype), fg.jit(draws, 1)(key, dtype)):
+        assert {x.dtype for x in found} == {np.dtype(dtype)}
+        np.testing.assert_array_equal(found[0].astype(np.float32), np.floor(uniform * steps) / steps)
+        np.testing.assert_array_equal(found[1], normal.astype(dtype))
+        np.testing.assert_allclose(found[2].astype(np.float32), exponential, rtol=1 / steps, atol=1e-7)
