@@ -47,19 +47,32 @@ def _scales(draws: Array, gradients: Array, used: Array, default: Array | float)
     return np.where(np.isfinite(scale) & (scale > 0), scale, default)
 
 
+def _orthonormal(rows: Array) -> Array:
+    """By Gram-Schmidt, with zeros for a row that depends on those before it. LAPACK's QR would start threads of its
+    own, which compete with the chains'."""
+    result = np.zeros_like(rows)
+    for k in range(len(rows)):
+        row = rows[k] / np.max(np.abs(rows[k]))
+        for _ in range(2):  # the second pass removes the rounding errors of the first
+            row -= result @ row @ result
+        if (length := np.sqrt(row @ row)) > 1e-10:
+            result[k] = row / length
+    return result
+
+
 def _directions(draws: Array, gradients: Array, count: int) -> Array:
     """The eigenvectors of cov(draws) - cov(gradients) with the eigenvalues farthest from 0, by subspace iteration."""
 
     def times(basis: Array) -> Array:
-        return draws.T @ (draws @ basis) - gradients.T @ (gradients @ basis)
+        return basis @ draws.T @ draws - basis @ gradients.T @ gradients
 
     size = draws.shape[1]
-    basis = np.eye(size, count)
+    basis = np.eye(count, size)
     if count < size:
-        basis = np.cos(np.outer(np.arange(size) + 0.5, np.arange(count) + 0.5))  # no axis is left out
+        basis = np.cos(np.outer(np.arange(count) + 0.5, np.arange(size) + 0.5))  # no axis is left out
         for _ in range(3):
-            basis = np.linalg.qr(times(basis))[0]
-    return (basis @ np.linalg.eigh(basis.T @ times(basis))[1]).T
+            basis = _orthonormal(times(basis))
+    return np.linalg.eigh(times(basis) @ basis.T)[1].T @ basis
 
 
 def estimated(old: Metric, draws: Array, gradients: Array, count: int) -> Metric:
@@ -70,7 +83,7 @@ def estimated(old: Metric, draws: Array, gradients: Array, count: int) -> Metric
     scale = _scales(draws, gradients, early | late, old.scale)
     draws, gradients = draws / scale, gradients * scale
     # Far out in a tail the products could overflow.
-    bounded = [np.clip(_centred(part, early), -1e100, 1e100) for part in (draws, gradients)]
+    bounded = [np.clip(np.nan_to_num(_centred(part, early)), -1e100, 1e100) for part in (draws, gradients)]
     directions = _directions(bounded[0], bounded[1], len(old.factors))
     factors = _scales(draws @ directions.T, gradients @ directions.T, late, 1.0)
     gains = np.abs(np.log(factors))

@@ -104,6 +104,8 @@ class Posterior:
 
 def doubts(posterior: Posterior) -> Iterator[str]:
     """The reasons not to trust the draws."""
+    if lost := [name for name, draws in _by_name(posterior.draws).items() if not np.isfinite(draws).all()]:
+        yield f"the draws of {lost[0]} have overflowed, so the density may not be normalisable. Give it a proper prior"
     r_hats = {name: np.nan_to_num(r, nan=0, posinf=np.inf) for name, r in _by_name(posterior.r_hat).items() if r.size}
     name = max(r_hats, key=lambda name: np.max(r_hats[name]))
     if (worst := np.max(r_hats[name])) > MIXED:

@@ -24,6 +24,7 @@ from flatgrad.ad.primitives.effects import host_call
 from flatgrad.ad.python import as_written, is_staged
 from flatgrad.ad.python.memory.streams import deterministic
 from flatgrad.ad.transforms import debug
+from flatgrad.parameters.packing import named_tree
 from flatgrad.sampling.chain import DEEPEST, ChainState, Tuning, advance, new_chain
 from flatgrad.sampling.nuts import Density, Statistics
 from flatgrad.sampling.posterior import Posterior, diagnosed, doubts
@@ -187,6 +188,13 @@ def _require_settings(target_accept: float, **counts: int) -> None:
         raise ValueError(f"max_depth must be at most {DEEPEST}, not {counts['max_depth']}")
 
 
+def _require_finite(params: Tree) -> None:
+    leaves, structure = tree.flatten(named_tree(params))
+    for path, leaf in zip(structure.paths("params"), leaves, strict=True):
+        if is_differentiable(leaf):
+            debug.check(np.all(np.isfinite(leaf)), f"{path} is not finite at the starting point")
+
+
 def sample(
     log_density: LogDensity,
     params: Tree,
@@ -220,9 +228,12 @@ def sample(
     >>> posterior.draws["rate"].shape, round(posterior.draws["rate"].mean())
     ((4, 1000), 5)
     """
+    if not callable(log_density):
+        raise TypeError(f"log_density must be a function of the parameters, not a {type(log_density).__name__}")
     _require_settings(target_accept, draws=draws, warmup=warmup, chains=chains, max_depth=max_depth)
     params = as_parameters(params)
     require_trainable(params)
+    _require_finite(params)
     space, frame = Coordinates(params, support), user_frame()
     keys = random.split(cast(Key, key) if np.ndim(key) else random.key(key), chains)
     tuning = Tuning(int(warmup), 1.0 * target_accept, int(max_depth))

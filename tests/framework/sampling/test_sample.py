@@ -17,6 +17,7 @@ import flatgrad as fg
 from flatgrad.ad.transforms.compiled import Jitted
 from flatgrad.constraints import interval, ordered, positive, positive_definite, simplex
 from flatgrad.sampling import running
+from flatgrad.sampling.metric import estimated, unit_metric
 from flatgrad.sampling.posterior import diagnosed
 
 sample = functools.partial(fg.sample, key=0, progress=False)
@@ -160,6 +161,12 @@ def test_a_funnel_diverges_only_in_its_centred_form():
 def test_chains_in_two_modes_give_a_warning():
     with pytest.warns(RuntimeWarning, match=r"not mixed: r_hat of x\[1\] is"):
         sample(lambda p: standard(p["x"][0]) + standard(abs(p["x"][1]) - 30), {"x": np.zeros(2)}, chains=16)
+
+
+@slow
+def test_a_flat_density_gives_a_warning_even_if_the_chains_overflow():
+    with pytest.warns(RuntimeWarning, match="draws of x have overflowed"):
+        sample(lambda p: 0.0, {"x": np.zeros(2)}, warmup=20_000, max_depth=2)
 
 
 def with_a_wall(x):
@@ -316,3 +323,23 @@ def test_a_bad_start_is_explained(log_density, error, message, jit):
 def test_bad_options_are_named(options, error, message):
     with pytest.raises(error, match=message):
         sample(standard, 0.0, **options)
+
+
+def test_bad_arguments_are_named():
+    with pytest.raises(TypeError, match="log_density must be a function"):
+        sample({"a": 0.0}, standard)
+    with pytest.raises(ValueError, match=r"params\.b is not finite"):
+        sample(lambda p: standard(p["a"]), {"a": 0.0, "b": np.array([0, np.nan])})
+
+
+@pytest.mark.parametrize("rows", [12, 256])
+def test_the_metric_finds_a_narrow_direction_among_many(rows):
+    """Twelve rows span fewer directions than the metric has."""
+    size, rng = 100, np.random.default_rng(0)
+    narrow, z = np.full(size, size**-0.5), rng.normal(size=(256, size))
+    along = np.outer(z @ narrow, narrow)
+    with np.errstate(invalid="ignore"):
+        metric = estimated(unit_metric(size), z - 0.95 * along, -z - 19 * along, rows)
+    directions = metric.directions[: metric.rank]
+    np.testing.assert_allclose(directions @ directions.T, np.eye(metric.rank), atol=1e-9)
+    assert abs(directions[0] @ narrow) > 0.8 and metric.factors[0] < 0.5
