@@ -6,6 +6,8 @@ from flatgrad.ad.core import ArrayType, Primitive, Routine
 from flatgrad.ad.core.shapes import add_values
 from flatgrad.ad.core.types import Cotangents, Flags, JvpResult, Value, Values, VjpResult
 
+_CALL = 4000  # multiplications that take as long as a call of NumPy
+
 
 class Convolution(Primitive):
     """``length`` terms from ``start`` of the full convolution, which include all that ``mode="valid"`` gives.
@@ -17,7 +19,15 @@ class Convolution(Primitive):
     def evaluate(self, a: Value, v: Value, start: int, length: int) -> Value:
         if length == abs(len(a) - len(v)) + 1:
             return np.convolve(a, v, "valid")
-        return np.convolve(a, v)[start : start + length]
+        if 2 * length * (min(len(a), len(v)) + _CALL) > len(a) * len(v):
+            return np.convolve(a, v)[start : start + length]
+        # A few terms of two long vectors, as in the pullback to a short filter.
+        terms, backwards = np.zeros(length, a.dtype), v[::-1].copy()
+        for k in range(start, start + length):
+            first = k + 1 - len(v)
+            overlap = a[max(first, 0) : k + 1]
+            terms[k - start] = overlap @ backwards[max(-first, 0) :][: len(overlap)]
+        return terms
 
     def infer(self, a: ArrayType, v: ArrayType, start: int, length: int) -> ArrayType:
         return ArrayType((length,), a.dtype)
