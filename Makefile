@@ -60,7 +60,7 @@ PROGRAMS ?= 2000
 fuzz: $(VENV)/with-fuzz $(VENV)/files-$(FILES)
 	$(PYTEST) -m slow tests/replay
 	FLATGRAD_PROGRAMS=$(PROGRAMS) $(PYTEST) -m slow tests/ad/compiler/test_builds.py
-	FLATGRAD_PROGRAMS=$(PROGRAMS) $(PYTEST) -m slow tests/ad/python tests/ad/transforms tests/ad/compiler/test_members.py
+	FLATGRAD_PROGRAMS=$(PROGRAMS) $(PYTEST) -m slow tests/ad/python tests/ad/transforms $(patsubst %,tests/ad/compiler/test_%.py,members tiles)
 	FLATGRAD_PROGRAMS=$(PROGRAMS) FLATGRAD_CFLAGS='-fsanitize=address,undefined -fno-sanitize-recover=all -g' \
 	LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" ASAN_OPTIONS=detect_leaks=0 \
 	$(PYTEST) tests/ad/numpy/test_flow.py tests/ad/primitives tests/ad/compiler

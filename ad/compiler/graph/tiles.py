@@ -209,7 +209,8 @@ class _Rounds:
         )
 
     def _by_blocks(self, nodes: Sequence[Node], results: Sequence[Var], values: dict[Var, Value]) -> list[Value]:
-        own, blocks = {node.outputs[0] for node in nodes}, self.blocks
+        # Only a scatter-add among these nodes leaves a part of a total. Any other total is added once, at the end.
+        partial, blocks = {node.outputs[0] for node in nodes if node.primitive is scatter}, self.blocks
         stacked = [(var, axis) for var, axis in self._given(nodes) if axis is not None]
 
         def block(length: Length, *parts: Value) -> list[Value]:
@@ -220,7 +221,7 @@ class _Rounds:
                     a if type(a) is not Var else known[a, axis] if (a, axis) in known else values[a]
                     for a, axis in zip(node.inputs, cut.operands, strict=True)
                 ]
-                if node.primitive is scatter and node.inputs[0] not in own:
+                if node.primitive is scatter and node.inputs[0] not in partial:
                     operands[0] = zeros(type_of(out))
                 known[out, cut.result] = node.primitive(*operands, **_params(node, cut, length))
             return [known[var, self.cuts[var].result] for var in results]
@@ -232,7 +233,7 @@ class _Rounds:
             rests = block(blocks.rest, *(_rows(values[var], axis, rows) for var, axis in stacked))
             found = list(map(self._with_rest, found, rests, results))
         for k, var in enumerate(results):
-            while var in own and self.graph.makers[var].primitive is scatter:
+            while var in partial:
                 var = self.graph.makers[var].inputs[0]
             found[k] = found[k] if var is results[k] else accumulate(*values_of([var], values), found[k])
         return found

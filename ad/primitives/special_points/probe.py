@@ -91,10 +91,10 @@ class _ProbedProduct(e.Elementwise):
 
 
 class _WithTangent(e.Elementwise):
-    """``(x, zero)``: their sum, of which only the tangent needs computing."""
+    """``(x, y)``: the value of the first, with the derivatives of their sum."""
 
     def jvp(self, args: Values, tangents: Values, **params: object) -> JvpResult:
-        return args[0], add_values(*(t if t is None else broadcasted(t, args[0].shape) for t in tangents))
+        return self(*args), add_values(*(t if t is None else broadcasted(t, args[0].shape) for t in tangents))
 
 
 def _counter(name: str) -> e.Elementwise:
@@ -106,7 +106,7 @@ tie, steep = _counter("tie"), _counter("steep")  # 1 where a path is decided, an
 motion = _Motion(lambda a, b: tie.function(a, b) * 0, 1, 1, name="motion", result=_real, fc="0")
 cancelled = _Cancelled(lambda total, part: total, 1, None, name="cancelled", fc="{0}")
 product = _ProbedProduct(np.multiply, 1, 1, name="probed_product", f="{0} * {1}", c="fg_multiply_{t}({0}, {1})")
-with_tangent = _WithTangent(lambda x, zero: x, 1, 1, name="with_tangent", fc="{0}")
+with_tangent = _WithTangent(lambda x, y: x, 1, 1, name="with_tangent", fc="{0}")
 
 
 def arbitrary(x: Value, start: int = 0) -> np.ndarray:

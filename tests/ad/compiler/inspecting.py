@@ -36,3 +36,7 @@ def ir_of(f, *args):
     for a, b in zip(found, expected, strict=True):
         np.testing.assert_allclose(a, b, rtol=1e-10, atol=1e-12)
     return printed(Compiled(recorded(f, *args), [False] * len(args), {}).code.main)
+
+
+def maps(graph):
+    return [node.params["size"] for node in graph.walk() if node.primitive.name == "map"]

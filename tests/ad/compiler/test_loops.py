@@ -444,5 +444,20 @@ def test_a_search_saves_nothing_for_its_iterations(f):
     assert not any(isinstance(step, LoopStep) and step.ys and step.most != 40 for step in steps)
 
 
-def test_the_curvature_of_a_search():
-    np.testing.assert_allclose(fg.jit(fg.hessian(first_above))(POINTS), fg.hessian(first_above)(POINTS))
+def forwards(f):
+    return lambda x: fg.jvp(f, (x,), (np.cos(POINTS),))[1]
+
+
+def backwards(f):
+    return lambda x: np.sum(fg.grad(f)(x) * np.cos(POINTS))
+
+
+def beside_its_tangent(f):
+    return lambda x: fg.jvp(f, (x,), (x,))[0]
+
+
+@pytest.mark.parametrize("inner", [forwards, backwards, beside_its_tangent])
+@pytest.mark.parametrize("outer", [forwards, backwards])
+def test_the_curvature_of_a_search(outer, inner):
+    twice = outer(inner(first_above))
+    assert fg.jit(twice)(POINTS) == pytest.approx(twice(POINTS), rel=1e-12) != 0

@@ -8,18 +8,13 @@ from python_programs import program
 
 import flatgrad as fg
 from flatgrad import ode
-from flatgrad.ad.compiler.graph import tiles
 from flatgrad.ad.compiler.graph.simd import groups
 
-from .inspecting import graph_of, on_numpy
+from .inspecting import graph_of, maps, on_numpy
 
 RNG = np.random.default_rng(0)
 STARTS, WEIGHTS = RNG.uniform(0.1, 1, (75, 3)), RNG.normal(size=(3, 3)) / 2
 PROGRAMS = int(os.environ.get("FLATGRAD_PROGRAMS", 500))
-
-
-def maps(graph):
-    return [node.params["size"] for node in graph.walk() if node.primitive.name == "map"]
 
 
 def growing(x, w):
@@ -165,52 +160,3 @@ def test_some_random_programs_in_lanes(tmp_path, monkeypatch):
 def test_many_random_programs_in_lanes(part, tmp_path, monkeypatch):
     monkeypatch.setattr(groups, "_WIDTH", 2)
     assert np.mean([in_lanes_agrees(seed, tmp_path) for seed in range(100 + part, 100 + PROGRAMS, 4)]) >= 0.2
-
-
-def normalised(x):
-    centred = x - x.mean(-1, keepdims=True)
-    return centred / np.sqrt((centred**2).mean(-1, keepdims=True) + 1e-5)
-
-
-def softmax(x, axis=-1):
-    weights = np.exp(x - x.max(axis, keepdims=True))
-    return weights / weights.sum(axis, keepdims=True)
-
-
-def attention(x, w):
-    heads = (normalised(x) @ w).reshape(8, 16, 2, 4).transpose(0, 2, 1, 3)
-    return np.sum(np.sin(softmax(heads @ heads.transpose(0, 1, 3, 2)) @ heads))
-
-
-def messages(x, w):
-    senders, receivers = np.arange(len(x)) % 8, np.arange(len(x)) ** 2 % 8
-    for _ in range(30):
-        total, terms = w / 2, np.tanh((w[senders] - w[receivers]) * x) / len(x)
-        np.add.at(total, senders, terms)
-        np.add.at(total, receivers, -(terms**2))
-        w = total + 0.3 * np.cos(w)
-    return np.sum(w**2)
-
-
-ROW_WISE = {
-    "messages": messages,
-    "rows": lambda x, w: np.mean(softmax(normalised(x) * w[0]) ** 2),
-    "both ways": lambda x, w: np.sum(np.sin(softmax(softmax(x * w[0]) * 9, 0) * x)),
-    "pairs": lambda x, w: np.mean(1 / np.sqrt((((x[:, None] - x[None]) * w[1]) ** 2).sum(-1) + 0.1)),
-    "turned": lambda x, w: np.max(np.tanh(w @ softmax(x).T).sum(0) * x[:, 2]) + np.sum(softmax(x)[::2, 1:] ** 2),
-    "joined": lambda x, w: np.sum(softmax(np.concatenate([np.sin(x), x[:, :3] * w[0, :3]], 1)) ** 3),
-    "shifted": lambda x, w: np.sum(softmax(np.tanh(x @ w)[:, 1:] * softmax(x)[:, :-1]) ** 2),
-    "attention": attention,
-}
-
-
-@pytest.mark.parametrize(
-    ("name", "rows"), [*((name, 128) for name in ROW_WISE), *((name, 1031) for name in ("rows", "turned", "messages"))]
-)
-def test_rows_by_blocks(name, rows, monkeypatch):
-    monkeypatch.setattr(tiles, "_LARGE", 2**12)
-    monkeypatch.setattr(tiles, "_BLOCK", 2**13)
-    both, args = fg.value_and_grad(ROW_WISE[name], (0, 1)), (RNG.normal(size=(rows, 8)), RNG.normal(size=(8, 8)))
-    assert maps(graph_of(both, *args))
-    for found, expected in zip(*map(fg.tree.leaves, (fg.jit(both)(*args), both(*args))), strict=True):
-        np.testing.assert_allclose(found, expected, rtol=1e-9, atol=1e-12)

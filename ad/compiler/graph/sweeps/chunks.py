@@ -171,7 +171,7 @@ class ChunkedSweep(SerialSweep):
         best = self.folded(lambda k: stop_gradient(element(k)), extreme, ArrayType((), dtype))
 
         def place_if_best(k: Value) -> Value:
-            own = element(k)
+            own = stop_gradient(element(k))
             return where((own == best) | (own != own), k, np.int64(np.iinfo(INT64).max))
 
         return self.folded(place_if_best, np.minimum, INDEX)
