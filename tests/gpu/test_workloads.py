@@ -80,7 +80,7 @@ def test_a_plain_program_gives_the_result_of_the_cpu(cupy, row):
 @pytest.mark.cuda
 @pytest.mark.parametrize("row", GPU_PROGRAMS, ids=lambda row: row.name)
 def test_a_plain_program_is_on_the_grid(row):
-    """With a thread for each row of pixels, each observation, and each pair of atoms."""
+    """With a thread for each pixel, each observation, and each pair of atoms."""
     from benchmarks.counting import compiled_row, threads_of_heaviest
 
-    assert threads_of_heaviest(compiled_row(row)) >= {"rays": 128, "ba": 30_000, "md": 40_000}[row.name]
+    assert threads_of_heaviest(compiled_row(row)) >= {"rays": 128 * 128, "ba": 30_000, "md": 40_000}[row.name]

@@ -5,13 +5,16 @@ large as the data. Then, from the outside inwards, the first loop that is indepe
 in lanes and on threads. One with a recurrence is split, so that only the recurrence stays.
 """
 
+import contextlib
 import functools
 import sys
 from collections.abc import Callable
 
 import numpy as np
 
+from flatgrad.ad.compiler import target
 from flatgrad.ad.compiler.graph import cost, vectorise
+from flatgrad.ad.compiler.graph.collapse import collapsed
 from flatgrad.ad.compiler.graph.dependence import CountedLoop, counted_loop, is_plain
 from flatgrad.ad.compiler.graph.fission import Fission
 from flatgrad.ad.compiler.graph.privatise import (
@@ -37,6 +40,7 @@ from flatgrad.ad.primitives.indexing import gather, scatter, slice_, update
 FEWEST = 8  # iterations that are worth a vector
 FEWEST_MEMBERS = 64  # of a map, unless each has much work
 _MUCH_WORK = 100_000
+_FILLS_GRID = 2**14  # members that keep a GPU busy
 _SPARE = 2**21  # elements of an array for all iterations, whatever the size of the data
 _IN_CACHE = 2**15  # elements
 _NEAR = 2**17  # elements of arrays that stay in the outer cache
@@ -188,9 +192,12 @@ class _Distributing(Rewriter):
     def _at_once(
         self, whole: CountedLoop, miss: Miss | None, graph: Graph, constants: Values, stacks: Values
     ) -> tuple[list[Value], list[bool]]:
-        if self._maps(whole, graph):
-            return vectorise.as_map(graph, constants, stacks, miss)
-        return _as_arrays(whole, miss, _SPARE, graph, constants, stacks)
+        if not self._maps(whole, graph):
+            return _as_arrays(whole, miss, _SPARE, graph, constants, stacks)
+        if target.current().is_gpu and whole.count < _FILLS_GRID:
+            with contextlib.suppress(UnsuitedError):
+                return collapsed(graph, constants, stacks, miss, self)
+        return vectorise.as_map(graph, constants, stacks, miss)
 
 
 class _Outermost(Stage):

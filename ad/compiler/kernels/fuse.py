@@ -92,8 +92,13 @@ def _merge_back(steps: list[Step], position: int, for_cpu: bool) -> int | None:
         if isinstance(step, Kernel) and len(step.ops) + len(kernel.ops) > _MOST_OPS:
             break
         blocked = step.conflicts(awaited)
-        is_wanted = isinstance(step, Kernel) and not blocked and _pays(step, kernel)
-        if is_wanted and not (for_cpu and _loses_vectors(step, kernel)) and _merge(step, kernel):
+        is_wanted = not blocked and _pays(step, kernel)
+        if (
+            isinstance(step, Kernel)
+            and is_wanted
+            and not (for_cpu and _loses_vectors(step, kernel))
+            and _merge(step, kernel)
+        ):
             steps[earlier : position + 1] = [*ahead[::-1], step, *behind[::-1]]
             return earlier + len(ahead)
         if not isinstance(step, Kernel) and not is_copy:
