@@ -36,6 +36,8 @@ class MultiHeadAttention(Layer):
     (10, 5, 16)
     """
 
+    rotary_base: float | None = None
+
     def __init__(
         self,
         features: int,
@@ -58,7 +60,8 @@ class MultiHeadAttention(Layer):
                 f"rotary positions need an even number of features in each head and a positive rotary_base, not "
                 f"{features // heads} and {rotary_base}"
             )
-        self.rotary_base = float(rotary_base) if rotary else None
+        if rotary:
+            self.rotary_base = float(rotary_base)
         options: Params = {} if use_bias else {"use_bias": False}
         options |= {} if weight_init is DEFAULT_WEIGHTS else {"weight_init": weight_init}
         self.query = Dense(features, features, **options)

@@ -1,6 +1,8 @@
 """The CPU's schedule: one function for the whole program, which shares large steps out to threads."""
 
+import dataclasses
 import math
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -15,6 +17,7 @@ from flatgrad.ad.compiler.kernels.program import (
     WORLD,
     CallStep,
     Kernel,
+    LoopStep,
     MapStep,
     ProductStep,
     Program,
@@ -55,6 +58,24 @@ def _interleaved(kernel: Kernel) -> Kernel:
     return Kernel(shape, with_views(kernel.ops, change))
 
 
+def _of_integers(name: str, a: ir.Expr, b: ir.Expr) -> ir.Expr:
+    return ir.Apply(TABLE[name], [a, b], ir.INT)
+
+
+def _row_of(chunks: ir.For, ahead: int, rows: int) -> ir.Expr:
+    """Where a chunk starts, if they share so many rows evenly."""
+    return _of_integers("floor_divide", ir.affine((chunks.counter, rows), offset=ahead * rows), chunks.stop)
+
+
+def _beside_large_kernels(steps: Iterable[Step]) -> Iterator[Step]:
+    """The kernels of a loop that have about the size of one that is worth threads. Their arrays are likely the same,
+    and would pass between the cores in every iteration if one thread ran them."""
+    for loop in (step for step in steps if isinstance(step, LoopStep)):
+        kernels = [step for step in loop.blocks[0].steps if isinstance(step, Kernel)]
+        sizes = {kernel.size for kernel in kernels if kernel.work >= THREADS_FROM}
+        yield from (kernel for kernel in kernels if any(0.8 * size < kernel.size < 1.25 * size for size in sizes))
+
+
 class CpuSchedule(Sequencer):
     """``main`` is the program before any pass. ``blas`` has the products that are left to BLAS."""
 
@@ -72,6 +93,7 @@ class CpuSchedule(Sequencer):
         else:
             split_large_steps(program.body)
             self._shareable.update(outside_maps(program.body.steps))
+        self._beside_large = set(_beside_large_kernels(self._shareable))
         self._is_large = sum(isinstance(s, Kernel) and s.size > 1 for s in program.body.steps) > _OWN_CODE
         self._outermost = set(program.body.steps)
         plan, arena = Planner().plan(program.body), Pointer(Handle.BYTE)
@@ -84,20 +106,26 @@ class CpuSchedule(Sequencer):
         self.main = Procedure([arena], body, Style.ENTRY, frozenset({arena}), may_fail=True)
 
     def kernel(self, kernel: Kernel) -> list[Statement]:
-        may_share = kernel in self._shareable and WORLD not in kernel.writes
+        worth = 0 if kernel in self._beside_large else THREADS_FROM
+        share_from = worth if kernel in self._shareable and WORLD not in kernel.writes else math.inf
         if kernel.ops[-1].kind == "check" and kernel.size >= _SCANNED:
             return self._if_any_fails(kernel)
         if not kernel.has_boxes:
-            return self._plain(_interleaved(kernel), may_share)
+            return self._plain(_interleaved(kernel), share_from)
         inside, elements = stencils.inside_of(kernel), Elements(kernel, self.checks)
         if self.masks and len(kernel.shape) > 1 and kernel.shape[-1] <= _MASKED_ROW:
             inside = (*inside[:-1], range(kernel.shape[-1]))
         edges = Nest(elements, len(elements.shape)).function(Style.KERNEL)
-        body = self._plain(stencils.restricted(kernel, inside), may_share)
+        body = self._plain(stencils.restricted(kernel, inside), share_from)
+        shared = next((loop for loop in body if isinstance(loop, ir.For) and loop.kind is LoopKind.THREADS), None)
+        calls: list[Statement] = []
         for box in around(inside, kernel.shape):
-            ends = [ir.integer(end) for axis in elements.axes for end in (box[axis].start, box[axis].stop)]
-            body.append(ir.Invoke(edges, [*elements.arguments(self.pointer), *ends]))
-        return body
+            ends: list[ir.Expr] = [ir.integer(n) for axis in elements.axes for n in (box[axis].start, box[axis].stop)]
+            if shared:  # each thread takes the edges of the rows that are in its cache
+                first, last = (_row_of(shared, step, elements.shape[0]) for step in (0, 1))
+                ends[:2] = _of_integers("maximum", ends[0], first), _of_integers("minimum", ends[1], last)
+            calls.append(ir.Invoke(edges, [*elements.arguments(self.pointer), *ends]))
+        return [dataclasses.replace(shared, body=[*shared.body, *calls])] if shared else body + calls
 
     def _if_any_fails(self, kernel: Kernel) -> list[Statement]:
         """The search for the first failure has no vectors."""
@@ -106,9 +134,9 @@ class CpuSchedule(Sequencer):
         room, fails = ir.Alloc(self.new(passes.buffer), 1), ir.Apply(TABLE["invert"], [self.scalar(passes)], ir.BOOL)
         return [room, *super().kernel(scan), ir.If(fails, super().kernel(kernel))]
 
-    def _plain(self, kernel: Kernel, may_share: bool) -> list[Statement]:
+    def _plain(self, kernel: Kernel, share_from: float) -> list[Statement]:
         whole = super().kernel(kernel)
-        if not may_share or kernel.size < 64 or cost(whole) < THREADS_FROM:
+        if kernel.size < 64 or cost(whole) < share_from:
             return (self._is_large and kernel in self._outermost and self._of_any_length(kernel)) or whole
         elements = Elements(kernel, self.checks)
         if elements.ordered or not elements.shape or elements.reduced[0]:
@@ -117,7 +145,7 @@ class CpuSchedule(Sequencer):
         size = -(-length // _CHUNKS)
         size += -size % 64 if len(elements.shape) == 1 else 0
         chunk = Scalar(ir.INT)
-        end = ir.Apply(TABLE["minimum"], [ir.affine((chunk, size), offset=size), ir.integer(length)], ir.INT)
+        end = _of_integers("minimum", ir.affine((chunk, size), offset=size), ir.integer(length))
         arguments = [*elements.arguments(self.pointer), ir.affine((chunk, size)), end]
         call = ir.Invoke(Nest(elements, 1, self.masks).function(Style.KERNEL), arguments, line=kernel.line)
         return [ir.For(chunk, ZERO, ir.integer(-(-length // size)), [call], LoopKind.THREADS)]

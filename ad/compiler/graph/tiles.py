@@ -195,11 +195,18 @@ class _Rounds:
         is_apart = any(out in read and self.cuts[out].result is not None for out in ends)
         made = sum(_bytes(node.outputs[0]) for node in nodes if not node.primitive.view)
         kept = sum(_bytes(var) for var in results if not self.graph.makers[var].primitive.view)
+        # A scatter that runs whole would have computed its terms as it went.
+        kept += sum(
+            _bytes(var) for var in results for use, at in self.uses[var] if self._is_whole_scatter(use) and at == 1
+        )
         if any(node.primitive is scatter and _bytes(node.inputs[1]) >= _LARGE for node in nodes):
             return True
         if any(self._is_windows(a) for node in nodes if node.primitive is matmul for a in node.inputs):
             return True
         return is_apart and made >= max(2 * kept, 2 * _LARGE)
+
+    def _is_whole_scatter(self, node: Node | None) -> bool:
+        return node is not None and node.primitive is scatter and node.outputs[0] not in self.cuts
 
     def _is_windows(self, atom: Atom) -> bool:
         """Whether it is a view of sliding windows, which a product needs a copy of."""

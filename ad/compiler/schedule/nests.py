@@ -65,28 +65,30 @@ class Nest:
         """What runs inside ``axis`` loops."""
         if axis == self.rank:
             return self.element(ir.integer(0))
-        loop = self._by_lanes(axis) if self.lanes and axis == self.rank - 1 else [self._loop(axis, self.body(axis + 1))]
+        loop = self._by_lanes(axis) if self.lanes and axis == self.rank - 1 else self._loop(axis, self.body(axis + 1))
         return [*self._start(), *loop, *self._finish()] if axis == self.first_reduced else loop
 
-    def _loop(self, axis: int, body: Body) -> Statement:
+    def _loop(self, axis: int, body: Body) -> list[Statement]:
         length = self.elements.shape[axis]
         start, stop = self.ends[axis] if axis < len(self.ends) else (ir.integer(0), ir.integer(length))
         is_unrolled = axis >= max(self.unrolled, len(self.ends))
         kind = LoopKind.LANES if axis == self.vector else LoopKind.UNROLLED if is_unrolled else LoopKind.SERIAL
         counter = self.elements.counters[axis]
-        if kind is LoopKind.LANES and axis >= len(self.ends) and (padded := self._padded(length)) > length:
-            body, stop = [ir.If(ir.Apply(TABLE["less"], [counter, stop], ir.BOOL), body)], ir.integer(padded)
-        return ir.For(counter, start, stop, body, kind, length)
+        if kind is not LoopKind.LANES or axis < len(self.ends) or not (last := self._masked(length)):
+            return [ir.For(counter, start, stop, body, kind, length)]
+        guarded = [ir.If(ir.Apply(TABLE["less"], [counter, stop], ir.BOOL), body)]
+        whole = [ir.For(counter, start, ir.integer(last.start), body, kind)] if last.start else []
+        return [*whole, ir.For(counter, ir.integer(last.start), ir.integer(last.stop), guarded, kind)]
 
-    def _padded(self, length: int) -> int:
+    def _masked(self, length: int) -> range | None:
         """The last few elements of a short row would take as long as all the others, so they get a masked vector."""
         views = [view for op, view in self.elements.views.items() if view.strides[-1] and not op.picks]
         sizes = {view.dtype.itemsize for view in views}
         is_simple = all(view.strides[-1] == 1 and view.dtype.kind == "f" for view in views) and len(sizes) == 1
         if not self.masked or not is_simple or any(op.picks for op in self.elements.ops):
-            return length
-        lanes = self.masks // sizes.pop()
-        return length + -length % lanes if (length % lanes).bit_count() > 1 and length < _SHORT_ROW * lanes else length
+            return None
+        vectors, rest = divmod(length, lanes := self.masks // sizes.pop())
+        return range(length - rest, length - rest + lanes) if rest.bit_count() > 1 and vectors < _SHORT_ROW else None
 
     def _by_lanes(self, axis: int) -> list[Statement]:
         """An open loop of this kind must start at 0."""
@@ -108,7 +110,7 @@ class Nest:
     def _start(self) -> list[Statement]:
         elements, lane = self.elements, Scalar(ir.INT)
         if not self.in_registers:
-            return [self._loop(self.rank - 1, [elements.store(op, ir.Const(op.detail)) for op in elements.reduces])]
+            return self._loop(self.rank - 1, [elements.store(op, ir.Const(op.detail)) for op in elements.reduces])
         starts = [ir.Store(total, lane, ir.Const(op.detail)) for op, total in self.totals.items()]
         return [
             *(ir.Alloc(total, self.lanes or 1) for total in self.totals.values()),
