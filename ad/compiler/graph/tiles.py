@@ -27,6 +27,7 @@ _LARGE = 2**19  # bytes from which an array is worth it
 _BLOCK = 2**16  # bytes of the largest array in a block
 _FEWEST, _MOST = 4, 256  # blocks
 _UNEVEN = 3  # how many times too many or too few blocks may be, before some rows are left over in their place
+_THIN = 16  # how many times smaller than a product its operand is
 _DEEPEST = 6  # cheap operations in a row that are computed again
 Length = Callable[[int], int]  # of a part of an axis, from that of the whole
 
@@ -111,6 +112,8 @@ class _Rounds:
     def _chosen(self, node: Node) -> Division | None:
         first = int(node.primitive in (gather, scatter))
         own = [(a, k) for k, a in enumerate(node.inputs) if k >= first and type(a) is Var and a in self.cuts]
+        if node.primitive is matmul:  # a thin operand must not cut a large result across its rows
+            own = [(a, k) for a, k in own if k == 0 or _THIN * _bytes(a) > _bytes(node.outputs[0])]
         for atom, position in sorted(own, key=lambda pair: -_bytes(pair[0])):
             if (axis := self.cuts[atom].result) is not None:
                 return division(node, position, axis, self.blocks)
