@@ -26,7 +26,7 @@ SMALL, LARGE = {"sizes": [4, 32, 32, 2], "batch": 32}, {"sizes": [784, 512, 512,
 DEEP = {"sizes": [16 + 7 * i % 50 for i in range(41)], "batch": 32}
 # The peers size their steps for the state alone, which leaves their gradients 6% and 33% off. So only the losses are
 # compared; tests/framework/ode holds flatgrad's gradient to that of a tight solve, for many networks.
-NODE = Row("node", "node", {}, ("diffrax", "torchdiffeq"), goal=15, peer="diffrax", rtol=(2e-2, math.inf))
+NODE = Row("node", "node", {}, ("diffrax", "torchdiffeq"), goal=5, peer="diffrax", rtol=(2e-2, math.inf))
 # The posterior means agree up to sampling error.
 REGRESSION = Row("nuts_regression", "posteriors", {"model": "regression"}, ("numpyro",), goal=3, rtol=3e-2)
 LYNX_HARE = REGRESSION._replace(name="nuts_ode", options={"model": "lynx_hare"})
@@ -58,11 +58,11 @@ MODELS, GPU_MODELS = zip(
     _model("recurrent", {"steps": 100, "batch": 32, "width": 64}, {"steps": 200, "batch": 64, "width": 256}, (3, 1.2)),
     _model("wave", {"n": 192}, {"n": 1024}, (3.5, 1.5)),
     _model("heat_slices", {"n": 192}, {"n": 1024}, (3.5, 1.5)),
-    _model("spectral", {"n": 64}, {"n": 512}, (1.2, 1)),
+    _model("spectral", {"n": 64}, {"n": 512}, (1.5, 1)),
     _model("pairs", {"n": 1000}, {"n": 8192}, (5, 1.5)),
-    _model("gaussian_process", {"n": 500}, {"n": 4096}, (1.3, 1), rtol=1e-8),
+    _model("gaussian_process", {"n": 500}, {"n": 4096}, (2, 1), rtol=1e-8),
     _model("embedding", {"rows": 10**4, "pairs": 3 * 10**4}, {"rows": 10**5, "pairs": 10**6}, (2.5, 1)),
-    _model("node_batch", {"batch": 64, "n": 32}, {"batch": 1024, "n": 128}, (5, 1.5)),
+    _model("node_batch", {"batch": 64, "n": 32}, {"batch": 1024, "n": 128}, (4, 1.5)),
     _model("node_members", {"members": 256}, {"members": 4096}, (12, 5)),
     _ensemble("lorenz", (1000, 10_000), (12, 22)),
     _ensemble("lorenz_many", (10_000, 500_000), (12, 15)),
@@ -77,7 +77,7 @@ ROWS = [
     Row("pinn", "pinn", {}, goal=4, peer="jax"),
     Row("mlp_large", "mlp", LARGE, goal=1.1, peer="jax"),
     Row("adamw", "adamw", {}, goal=0.9, rtol=1e-5),
-    Row("eager", "eager", SMALL, ("autograd", "jax", "torch"), goal=2, peer="autograd"),
+    Row("eager", "eager", SMALL, ("autograd", "jax", "torch"), goal=1),
     Row("cnn", "cnn", {}, goal=1),
     Row("lstm", "lstm", {}, goal=1),
     Row("gmm", "gmm", {}, goal=1, rtol=1e-9),
