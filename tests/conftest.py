@@ -2,6 +2,8 @@ import collections
 import gc
 import os
 import signal
+import zlib
+from pathlib import Path
 
 import pytest
 
@@ -18,11 +20,14 @@ def pytest_configure():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """On a real device every case runs."""
-    seen = collections.Counter()
+    """Which third of a sampled test's cases is quick changes with the source, so that in time each has its turn. On a
+    real device every case runs."""
+    root = Path(__file__).parent.parent
+    sources = sorted(path for folder in ("ad", "framework", "layers", "optim") for path in root.glob(f"{folder}/**/*.py"))
+    turn, seen = zlib.crc32(b"".join(map(Path.read_bytes, sources))), collections.Counter()
     for item in items:
         if item.get_closest_marker("sampled") and not any(map(item.get_closest_marker, ("slow", "gpu"))):
-            if seen[item.function] % 3:
+            if (seen[item.function] + zlib.crc32(item.originalname.encode()) + turn) % 3:
                 item.add_marker(pytest.mark.slow)
             seen[item.function] += 1
 

@@ -40,6 +40,7 @@ SLOW = ["dosing", "lynx_hare_posterior", "transformer"]
 MARKS = {"finetune_gpt2": pytest.mark.download, **dict.fromkeys(SLOW, pytest.mark.slow)}
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "command",
     [pytest.param(path.stem, marks=MARKS.get(path.stem, ())) for path in sorted(EXAMPLES.glob("*.py"))]

@@ -19,6 +19,7 @@ def code(page):
     return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "page", [pytest.param(page, id=page.name, marks=MARKS.get(page.name, ())) for page in PAGES if code(page)]
 )
@@ -45,6 +46,7 @@ def test_links_lead_to_headings(page):
     assert [(target, anchor) for target, anchor in links if anchor not in anchors(target)] == []
 
 
+@pytest.mark.sampled
 def test_docstrings(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     files = [path for folder in ("framework", "ad", "layers", "optim") for path in (ROOT / folder).rglob("*.py")]

@@ -281,6 +281,7 @@ def marked(pair):
     return pytest.param(*pair, marks=[pytest.mark.slow] if COSTLY.intersection(pair) and pair[0] is not vmap else [])
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("outer", "inside"), list(map(marked, itertools.permutations(FEATURES, 2))))
 def test_pair(outer, inside):
     step, twin = outer(inside(core)), FEATURES[outer](FEATURES[inside](core))

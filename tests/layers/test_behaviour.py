@@ -305,6 +305,7 @@ def test_circular_padding_commutes_with_a_shift_and_is_transposed(options):
         assert_same(run(y, {"weight": np.swapaxes(params["weight"], 2, 3)}, {})[0], pullback(y)[0])
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("dtype", [pytest.param(np.float64, marks=pytest.mark.slow), np.complex128])
 def test_normalised_weights(dtype):
     x, inner = np.eye(5)[None, :, :3], layers.Conv(3, 4, 2)

@@ -52,6 +52,7 @@ def evaluations(loss, starts, target):
     return ours, len(theirs)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("n", [2, 100])
 def test_as_few_evaluations_as_scipy_on_rosenbrocks_function(n):
     ours, theirs = evaluations(rosenbrock, [np.resize([-1.2, 1], n)], 1e-12)

@@ -85,6 +85,7 @@ def can_export(trial, folder):
     return True
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "first", [pytest.param(k, marks=[pytest.mark.slow] * bool(k)) for k in range(0, COUNT, PER_FILE)]
 )
@@ -107,6 +108,7 @@ def test_random_programs(first, tmp_path):
         assert_close(found, right, trial.tolerance, str(trial.program))
 
 
+@pytest.mark.sampled
 def test_the_gradient_of_a_network_with_its_data_as_constants(tmp_path):
     model = layers.Chain(
         layers.Conv(2, 5, 3, layers.gelu), layers.Recurrence(layers.GRUCell(5, 37)), layers.Dense(37, 3)
@@ -120,6 +122,7 @@ def test_the_gradient_of_a_network_with_its_data_as_constants(tmp_path):
     assert re.search(r"in_params_layer_1_weight +float32 +\(3, 2, 5\) +params\.layer_1\.weight\n", exported.header)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("by_blas", [False, True])
 def test_products_and_steps_that_would_go_to_threads_or_blas(by_blas, tmp_path, monkeypatch):
     if by_blas:
@@ -144,6 +147,7 @@ def test_the_gradient_of_an_ode_solve_and_its_failure(solver, adjoint, tmp_path)
     assert exported.status > 1 and "SolveError" in exported.meaning()
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("n", [3, 130])
 def test_solves_of_any_size(n, tmp_path):
     def f(a):

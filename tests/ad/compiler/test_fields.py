@@ -73,6 +73,7 @@ def program(seed):
     return "import numpy as np\n\ndef f(F, g):\n" + "".join(f"    {line}\n" for line in lines), shape
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("seed", [*range(3), *(pytest.param(n, marks=pytest.mark.slow) for n in range(3, PROGRAMS))])
 def test_random_fields(seed, tmp_path):
     source, shape = program(seed)

@@ -37,6 +37,7 @@ def test_a_numpy_with_other_loops_is_called_through_python(monkeypatch):
     assert_same(fg.jit(lambda x: np.fft.rfft(x))(x), np.fft.rfft(x))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("dtype", "shape"), [("f8", (2, 131, 131)), ("c16", (3, 5, 5)), ("c16", (1, 1))])
 def test_factorisations_and_solves(no_python, dtype, shape):
     n = shape[-1]

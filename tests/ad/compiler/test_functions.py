@@ -33,6 +33,7 @@ def worst_error(found, exact):
     return np.max(np.abs(found - exact)[finite] / np.spacing(np.abs(rounded))[finite])
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("dtype", "flags"), [(np.float32, ""), (np.float64, ""), (np.float32, "-mno-fma -mno-avx512f")]
 )

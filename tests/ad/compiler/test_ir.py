@@ -157,6 +157,7 @@ def test_a_program_past_the_limit_is_not_compiled(monkeypatch):
     falls_back(lambda x: np.sin(x + 1) * np.cos(x + 2) - np.exp(x), X, match="limit of 5 operations")
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_products_of_many_shapes_share_their_code(dtype):
     rng = np.random.default_rng(0)

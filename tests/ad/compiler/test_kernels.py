@@ -56,6 +56,7 @@ def test_products_that_write_into_another_array():
     check_compiled(f, (rng.normal(size=70), rng.normal(size=(8, 6))))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("shape", [(3, 40, 2), (17, 3, 131), (2, 5003, 3), (90, 80, 70)])
 def test_reductions_along_any_axes(shape):
     def f(x):

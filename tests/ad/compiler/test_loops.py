@@ -98,6 +98,7 @@ def cumulative(x):
     return x @ x
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("f", "x", "said"),
     [
@@ -133,6 +134,7 @@ def test_a_wavefront_in_strips(shape):
     np.testing.assert_allclose(dx @ u + dy @ v, slope, rtol=1e-6)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("f", [upwind, filtering, warping])
 def test_other_transforms_of_such_loops(f):
     batch, direction, slope = np.stack([X, X[::-1]]), np.cos(X), fg.jit(fg.grad(f))
@@ -215,6 +217,7 @@ def run(seed, folder, monkeypatch):
         np.testing.assert_allclose(found, (left + right) / 2, rtol=1e-4, atol=1e-4, err_msg=source)
 
 
+@pytest.mark.sampled
 @pytest.mark.filterwarnings("ignore:flatgrad found no C compiler")
 @pytest.mark.parametrize("seed", [*range(12), *(pytest.param(k, marks=pytest.mark.slow) for k in range(12, PROGRAMS))])
 def test_random_loops(seed, tmp_path, monkeypatch):
@@ -245,6 +248,7 @@ def test_the_number_of_threads_changes_no_bit(first, tmp_path):
     assert printed(1) == printed(2) == (found := printed(7)) and "True" in found
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("first", [100, *(pytest.param(k, marks=pytest.mark.slow) for k in range(110, 200, 10))])
 def test_no_iteration_goes_through_a_whole_array(first, tmp_path):
     """So the work of a gradient grows linearly, whatever the nest of branches, exits and writes."""
@@ -289,6 +293,7 @@ def solved(a, n):
     return ode.solve(lambda t, u, a: a * np.sin(u + 9 * t), np.linspace(0, 1, 50), (0.0, n / 100), a).u.sum()
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("f", "traces"), [(counted, 1), (until, 2), (solved, 2)])
 def test_a_loop_that_would_save_too_much_checkpoints_itself(f, traces, monkeypatch):
     expected = [fg.jit(fg.grad(f))(0.7, n) for n in (20, 2000)]

@@ -66,6 +66,7 @@ def _tiny_parts(monkeypatch):
         monkeypatch.setattr(outlining, name, size)
 
 
+@pytest.mark.sampled
 @pytest.mark.usefixtures("_tiny_parts")
 @pytest.mark.parametrize("f", [branches_in_a_loop, sums_in_lanes, stencil, members, small_arrays])
 def test_parts_give_the_same_results(f):
@@ -102,6 +103,7 @@ def test_a_chain_of_branches_saves_values_in_proportion_to_its_length():
     assert fg.jit(fg.grad(_chain(8)))(4.5) == pytest.approx(difference(_chain(8), [4.5], [1.0]), 1e-6)
 
 
+@pytest.mark.sampled
 def test_no_function_grows_with_the_program():
     def f(x):
         for step in [np.sin, np.tanh, np.cos] * 100:

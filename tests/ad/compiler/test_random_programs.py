@@ -122,6 +122,7 @@ def run_together(trials, tally, failures):
             print(failures[-1], flush=True)
 
 
+@pytest.mark.sampled
 def test_random_programs():
     tally, failures, batches = collections.Counter(), [], -(-COUNT // PER_COMPILATION)
 

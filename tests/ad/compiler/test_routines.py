@@ -63,6 +63,7 @@ def awkward(shape, dtype):
 DTYPES = pytest.mark.parametrize("dtype", ["d", "f", "q", "Q", "b", "?"])
 
 
+@pytest.mark.sampled
 @DTYPES
 def test_sorts_are_stable(dtype):
     arrays = [awkward((n,), dtype) for n in (1, 5, 16, 17, 64, 300, 9000)]
@@ -102,6 +103,7 @@ def test_searches(dtype):
         np.testing.assert_array_equal(compiled(tables, given), positions(tables, given))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("dtype", [float, complex])
 def test_the_pullback_of_a_large_cholesky_factor_is_the_transpose_of_its_tangent(dtype):
     root, tangent, cotangent = noise((3, 490, 490), dtype)

@@ -215,6 +215,7 @@ def test_no_process_depends_on_a_file_that_another_may_replace(empty_cache):
     assert_same(f(X), np.tanh(X))
 
 
+@pytest.mark.sampled
 def test_processes_share_an_empty_cache_and_rebuild_a_damaged_one(empty_cache):
     with ThreadPoolExecutor(3) as pool:
         assert list(pool.map(run_script, [SCRIPT] * 3)) == ["14.0\n"] * 3

@@ -28,6 +28,7 @@ def test_only_the_folders_of_the_dead_are_removed(tmp_path):
     assert os.listdir(tmp_path / "other") == ["partial"]
 
 
+@pytest.mark.sampled
 def test_processes_that_save_side_by_side_never_remove_each_others_folders(tmp_path):
     processes = [subprocess.Popen([sys.executable, "-c", SAVES, tmp_path / name]) for name in "aab"]
     assert [process.wait(100) for process in processes] == [0, 0, 0]

@@ -55,6 +55,7 @@ def check_gradient(f):
     np.testing.assert_allclose(gradient, slopes(lambda w: total(f(w)), W), rtol=1e-5, atol=1e-7)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", ROWS)
 def test_results_and_gradients(name):
     check_gradient(ROWS[name])

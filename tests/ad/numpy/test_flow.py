@@ -16,6 +16,7 @@ def recorded(f):
     return lambda *args: fg.vjp(fg.checkpoint(f), *args)[0]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("f", PROGRAMS)
 def test_programs_under_every_transform(f):
     check_everything(f, X, W)

@@ -92,6 +92,7 @@ VALID = [
 ]
 
 
+@pytest.mark.sampled
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @each_way
 @pytest.mark.parametrize("f", VALID)

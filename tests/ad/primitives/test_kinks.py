@@ -35,6 +35,7 @@ def hessians(f, x):
     ]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("root", ROOTS)
 @pytest.mark.parametrize("square", SQUARES)
 def test_square_of_a_root_at_zero(root, square):
@@ -45,6 +46,7 @@ def test_square_of_a_root_at_zero(root, square):
     check_derivatives(f, (np.array([0.3, -0.4]),), 2)
 
 
+@pytest.mark.sampled
 def test_squares_compiled_and_batched():
     functions = [lambda x, r=r, s=s: s(r, x) for r, s in zip([*ROOTS.values(), norm], SQUARES.values(), strict=True)]
     x = np.array([[0.0, 0.0], [0.3, -0.4]])
@@ -53,6 +55,7 @@ def test_squares_compiled_and_batched():
     np.testing.assert_allclose(fg.hessian(fg.jit(functions[0]))(x[0]), 2 * np.eye(2))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("wrap", [lambda f: f, fg.jit])
 @pytest.mark.parametrize(
     "f",

@@ -8,11 +8,13 @@ from primitives import CASES, DTYPES, UFUNCS, A, B, Z, check_awkward_values, has
 import flatgrad as fg
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", CASES)
 def test_primitive(name):
     check_everything(*CASES[name])
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("ufunc", "x"),
     [(u, x) for u in UFUNCS for x in (A, Z) if has_loop(u, x.dtype)],
@@ -24,6 +26,7 @@ def test_elementwise_derivatives(ufunc, x):
     check_everything(ufunc, *operands(ufunc, x))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_compiled_ufuncs_match_numpy_at_awkward_values(dtype):
     check_awkward_values(dtype, fg.jit)

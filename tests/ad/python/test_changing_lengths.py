@@ -126,6 +126,7 @@ def binomial_tree(x, n):
     return values @ X[:2]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "f",
     [

@@ -170,6 +170,7 @@ class Checker:
                 yield name.replace("kwargs", "out"), lambda: np.ones_like(result)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", MODULES)
 def test_a_modules_functions_do_only_what_is_declared(name, tmp_path):
     module, checker = importlib.import_module(name), Checker()

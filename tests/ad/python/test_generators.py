@@ -101,6 +101,7 @@ CONSUMERS = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", CONSUMERS)
 def test_a_generator_is_compiled_with_its_consumer(name):
     jitted = compiles(CONSUMERS[name])

@@ -143,6 +143,7 @@ ERRORS = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("raising", ERRORS)
 @pytest.mark.parametrize(("category", "operation"), [(name, f) for name, some in ERRORS.items() for f in some])
 def test_errstate_guards_only_the_categories_that_raise(raising, category, operation):

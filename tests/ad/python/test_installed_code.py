@@ -85,6 +85,7 @@ def series(x):
     return total
 
 
+@pytest.mark.sampled
 def test_a_loop_of_series_whose_lengths_have_no_bound():
     jitted = compiles(series, LOW, np.array([3.1, 0.4]))
     assert jitted.compilations == 1 and "unrolled" not in str(jitted.explain(LOW))

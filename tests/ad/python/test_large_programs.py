@@ -36,6 +36,7 @@ def test_many_cases_leave_the_recursion_limit_as_it_was(tmp_path, count):
     assert sys.getrecursionlimit() == limit
 
 
+@pytest.mark.sampled
 def test_a_long_loop_at_the_limit_of_nesting_is_not_unrolled(tmp_path):
     f = loaded(tmp_path, cases(130).replace("range(20)", "range(2000)").replace("0.1 * a", "0.1"))
     with pytest.raises(fg.TraceError, match="limit"):
@@ -74,6 +75,7 @@ def test_a_loop_that_would_pass_the_limit_is_given_up_early(monkeypatch):
     assert len(recorded) < 20_000
 
 
+@pytest.mark.sampled
 def test_ctrl_c_at_any_moment_of_a_trace_changes_nothing():
     log, counts, table = [1.0], {"n": 0}, np.zeros(2)
 
@@ -111,6 +113,7 @@ def test_ctrl_c_at_any_moment_of_a_trace_changes_nothing():
     assert fg.jit(f)(1.5) == table[0] == log[1] == 1.5
 
 
+@pytest.mark.sampled
 def test_the_first_paths_through_a_large_nest_are_specialised_and_then_all_are_compiled(monkeypatch):
     def bisecting(x, low=0, high=256):
         if high - low == 1:

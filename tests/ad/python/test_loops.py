@@ -285,6 +285,7 @@ LONG = [
 ]  # fmt: skip
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("f", LONG)
 def test_a_long_loop_compiles_once(f):
     compiles_once(f)

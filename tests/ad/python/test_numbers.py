@@ -43,6 +43,7 @@ def test_math_of_one_number(name):
     agree(lambda x: getattr(math, name)(x), FLOATS, rtol=0 if name in ("modf", "frexp") else 1e-14)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("f", "rtol"),
     [
@@ -144,6 +145,7 @@ def cancelling(rows, n):
     return rng.permuted(np.hstack([x, -x[:, 2:], np.spacing(x[:, :1]) / 2]), axis=1)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "f",
     [

@@ -65,12 +65,14 @@ def run(kind, seed, folder, monkeypatch):
             raise
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("first", range(0, 40, 10))
 def test_programs_of_arithmetic_all_compile(first, tmp_path, monkeypatch):
     for seed in range(first, first + 10):
         assert +run("arithmetic", seed, tmp_path, monkeypatch) == {"programs": 1}
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("first", range(0, 80, 20))
 def test_most_wide_programs_compile(first, tmp_path, monkeypatch):
     counts = sum((run("wide", seed, tmp_path, monkeypatch) for seed in range(first, first + 20)), collections.Counter())

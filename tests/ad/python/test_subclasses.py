@@ -318,6 +318,7 @@ CASES = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("name", CASES)
 def test_value_and_gradient(name):

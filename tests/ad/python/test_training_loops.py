@@ -49,6 +49,7 @@ def train(params, state, epochs, rng):
     return best, best_params, state, history
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("container", [dict, fg.ComponentArray])
 def test_a_training_loop_as_anyone_writes_it(container, capsys):
     params, state = MODEL.init(0, dtype=np.float64)

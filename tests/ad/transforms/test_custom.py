@@ -43,6 +43,7 @@ def tries_python(does):
     return pytest.warns(fg.FallbackWarning) if does else contextlib.nullcontext()
 
 
+@pytest.mark.sampled
 @each_kind
 @pytest.mark.parametrize(("outer", "inner"), NESTINGS)
 def test_the_rule_survives_every_nesting(kind, outer, inner):

@@ -343,6 +343,7 @@ def test_a_failed_trace_repeats_no_effect(outcome, name):
         assert outcome(fg.jit, *case) == outcome(plain, *case)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", EFFECTS)
 def test_a_missed_guard_repeats_no_effect(outcome, name):
     case = EFFECTS[name], of_a_key, [LOW, HIGH, LOW, HIGH]

@@ -157,6 +157,7 @@ def marked_line(f):
     return f"test_modes.py:{start + next(k for k, line in enumerate(lines) if '# here' in line)}"
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("f", FORWARDS)
 def test_a_nan_in_the_forward_pass(f, way):

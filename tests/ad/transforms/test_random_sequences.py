@@ -233,6 +233,7 @@ def run(seed, folder, monkeypatch):
             raise
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("seed", range(50))
 def test_a_sequence_of_calls(seed, tmp_path, monkeypatch):
     run(seed, tmp_path, monkeypatch)

@@ -175,6 +175,7 @@ CONVENTIONS = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("name", [*LIMITS, *CONVENTIONS])
 def test_gradient_at_a_special_point(run, name):
@@ -266,6 +267,7 @@ WAYS = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", WAYS)
 def test_each_transform_takes_the_limit(run, name):
     derivative, expected = WAYS[name]
@@ -283,6 +285,7 @@ def norms_far_apart(x):
     return first * np.linalg.norm(x) + 0 * y
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "f, curvature",
     [
@@ -298,6 +301,7 @@ def test_second_derivatives_at_the_origin(run, f, curvature):
     assert_allclose(run(fg.hessian(f))(np.zeros(2)), curvature * np.eye(2), atol=1e-5)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "f, curvature",
     [

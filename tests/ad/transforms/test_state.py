@@ -424,6 +424,7 @@ MOVES = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("count", [2, 100])
 @pytest.mark.parametrize("move", MOVES.values(), ids=MOVES)
 def test_an_edit_shows_in_an_array_that_has_changed_containers(move, count):
@@ -449,11 +450,13 @@ def test_arrays_that_only_change_containers_are_not_compared():
     assert "compare" in str(fg.jit(lambda x: x * tables["a"].sum()).explain(2.0))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("program", COMPILED)
 def test_it_compiles_and_does_what_python_does(program):
     assert_same(program(functools.partial(fg.jit, strict=True)), program(lambda f: f))
 
 
+@pytest.mark.sampled
 @pytest.mark.filterwarnings("ignore::flatgrad.FallbackWarning")
 @pytest.mark.parametrize("program", ANY)
 def test_it_does_what_python_does(program):

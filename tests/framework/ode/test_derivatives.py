@@ -94,6 +94,7 @@ def test_jacobians(solved, exact, x, adjoint, mode):
     assert_close(fg.jacobian(solved, mode=mode)(x), fg.jacobian(exact)(x))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("adjoint", [pytest.param(POLICIES[0], marks=pytest.mark.slow), *POLICIES[1:]], ids=str)
 def test_checkpoints_change_no_gradient(adjoint):
     plain = INTERPOLATING if isinstance(adjoint, ode.InterpolatingAdjoint) else DISCRETE
@@ -101,6 +102,7 @@ def test_checkpoints_change_no_gradient(adjoint):
     assert_close(found(DOSED), expected(DOSED), 1e-12)
 
 
+@pytest.mark.sampled
 @BOTH_IN_THE_SWEEP
 @pytest.mark.parametrize(
     "options", [{"solver": ode.Rodas4(), "rtol": 1e-6}, {"solver": ode.RK4(), "dt0": 0.05}], ids=str
@@ -120,6 +122,7 @@ def test_second_derivatives(solved, exact, x, adjoint):
     assert_close(fg.grad(lambda x: gradient(x) @ direction)(x), expected, 1e-4)
 
 
+@pytest.mark.sampled
 @BOTH
 def test_batches_with_their_own_times(adjoint):
     members = DOSED * np.array([[1.0], [0.9], [1.2]])
@@ -127,6 +130,7 @@ def test_batches_with_their_own_times(adjoint):
     assert_close(found(members), fg.vmap(fg.grad(weighted(dosed_exactly)))(members))
 
 
+@pytest.mark.sampled
 @BOTH
 def test_backwards_in_time_with_complex_values(adjoint):
     def f(z, c, t0, save):
@@ -151,6 +155,7 @@ def test_stiff_gradient(adjoint):
     np.testing.assert_allclose(fg.grad(end)(p) * p, expected * p, atol=1e-4)
 
 
+@pytest.mark.sampled
 @BOTH
 def test_an_event_at_the_start_has_a_derivative(adjoint):
     def end(s):
@@ -160,6 +165,7 @@ def test_an_event_at_the_start_has_a_derivative(adjoint):
     assert_close(fg.grad(end)(0.0), np.exp(-2))
 
 
+@pytest.mark.sampled
 @BOTH
 def test_f_may_jump_at_a_root(adjoint):
     def end(a):
@@ -194,6 +200,7 @@ def after_a_dose(s, adjoint):
 MODES = pytest.mark.parametrize("transform", [lambda f: f, fg.jit], ids=["plain", "jit"])
 
 
+@pytest.mark.sampled
 @MODES
 def test_a_slope_that_switches(transform):
     u, slope = transform(lambda a: fg.jvp(lambda a: switched(a, DISCRETE), (a,), (1.0,)))(1.0)
@@ -244,6 +251,7 @@ def test_a_nan_loss_gives_a_nan_gradient_and_no_error():
     assert np.isnan(fg.grad(lambda u0: np.nan * ode.solve(decay, u0, (0, 10), adjoint=INTERPOLATING).u_end)(1.0))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("adjoint", [DISCRETE, ode.InterpolatingAdjoint(checkpointing=True)], ids=str)
 def test_a_neural_ode_with_a_reset_matches_finite_differences(adjoint):
     model = layers.Chain(layers.Dense(4, 16, np.tanh), layers.Dense(16, 16, np.tanh), layers.Dense(16, 4))

@@ -85,6 +85,7 @@ def test_every_solver_and_every_mode(row, solver, transform):
     assert transform(slopes)(x) == [close_to(expected)] * 3
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("row", SIBLINGS)
 def test_siblings(row):
     f, x, expected = SIBLINGS[row]

@@ -59,6 +59,7 @@ def friction(mu, **options):
     return end(lambda t, u, p: [u[1], -mu * np.sign(u[1])], [0.0, 1.0], 2, **options)[0]
 
 
+@pytest.mark.sampled
 @EVERY_WAY
 @pytest.mark.parametrize(
     ("f", "x", "expected"),
@@ -207,12 +208,14 @@ SLIDING = [
 ]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("f", "exact"), SLIDING, ids=[f.__name__ for f, _ in SLIDING])
 def test_a_sliding_mode(f, exact):
     assert f(0.8) == pytest.approx(exact(0.8), rel=1e-6)
     np.testing.assert_allclose(fg.value_and_grad(f)(0.8), fg.value_and_grad(exact)(0.8), rtol=1e-5)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("force", [np.sign, lambda v: 1.0 if v > 0 else -1.0 if v < 0 else 0.0], ids=["sign", "if"])
 def test_friction_holds_a_state_that_starts_at_rest(force):
     def position(u0):
@@ -248,6 +251,7 @@ def test_second_derivatives_across_a_kink(name):
     assert fg.hessian(grown)(0.5) == pytest.approx(np.exp(1.5), rel=1e-3)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("first", [slow(fg.grad), forward])
 @pytest.mark.parametrize("second", [fg.grad, slow(forward)])
 def test_a_derivative_that_is_recorded_before_it_is_differentiated(first, second):
@@ -326,6 +330,7 @@ def test_sliding_along_two_switches_is_an_error():
         fg.grad(distance)(1.0)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("speed", [np.linalg.norm, lambda v: np.sqrt(v @ v), lambda v: np.hypot(*v)])
 def test_friction_in_a_plane_is_an_error_once_it_stops(speed):
     def distance(mu, t1):

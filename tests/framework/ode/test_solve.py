@@ -197,6 +197,7 @@ def test_neural_ode_is_a_layer():
         ode.NeuralODE(model, (0, 1), tolerance=1)
 
 
+@pytest.mark.sampled
 @MODES
 def test_the_state_of_a_neural_ode_moves_in_training(transform):
     node = ode.NeuralODE(layers.Chain(norm=layers.BatchNorm(2), drop=layers.Dropout(0.5)), (0, 0.1))
@@ -230,6 +231,7 @@ def test_a_masked_start_is_refused_under_jit_too():
         fg.jit(f)(u0)
 
 
+@pytest.mark.sampled
 @MODES
 @pytest.mark.parametrize("solver", [ode.Tsit5(), ode.Rodas4()], ids=str)
 def test_f_may_fill_an_array_with_the_time(transform, solver):

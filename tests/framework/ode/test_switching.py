@@ -166,6 +166,7 @@ def test_short_pulses_and_fast_square_waves_are_not_stepped_over(transform):
     np.testing.assert_allclose(found, [0.001, 0.04, 10 / 3], rtol=1e-8)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("root", [np.sqrt, math.sqrt], ids=["numpy", "math"])
 def test_a_branch_that_is_undefined_past_its_switch(root):
     def f(t, u, k):

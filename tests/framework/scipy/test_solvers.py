@@ -88,6 +88,7 @@ def test_the_derivative_of_an_integral_has_its_own_error_control(wrap):
     assert flat(3.0) == pytest.approx(0)
 
 
+@pytest.mark.sampled
 @both_ways
 def test_a_jump_that_moves_is_refused_and_a_kink_is_not(wrap):
     def slope(f):

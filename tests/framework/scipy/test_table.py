@@ -90,6 +90,7 @@ def check_batched(row):
         assert_close(found, tree.map(lambda *y: np.stack(y), *(single(*member) for member in members)), rtol)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("row", each(lambda row: row.slow))
 def test_value_and_first_derivatives(row):
     assert_close(fg.vjp(ours(row), *row.args)[0], theirs(row)(*row.args), row.rtol)

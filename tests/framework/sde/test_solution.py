@@ -162,6 +162,7 @@ JUMPS = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", JUMPS)
 def test_a_jump_that_moves_is_an_error(name):
     x = np.array([0.01, 0.33])
@@ -171,6 +172,7 @@ def test_a_jump_that_moves_is_an_error(name):
     assert np.isfinite(fg.grad(noisy)(x, *JUMPS[name], check=False)).all()
 
 
+@pytest.mark.sampled
 def test_a_jump_is_an_error_only_for_what_moves_it():
     def end(u0, when):
         return noisy([u0, when], lambda t, u, p: u * (t < p))

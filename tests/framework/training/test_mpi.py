@@ -137,6 +137,7 @@ def launch(function, folder):
     return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=200)
 
 
+@pytest.mark.sampled
 def test_uneven_shards_give_the_single_process_result(tmp_path):
     process = launch(training, tmp_path)
     assert process.returncode == 0, process.stderr
@@ -158,6 +159,7 @@ def test_an_error_on_one_rank_ends_the_job(tmp_path, function):
     assert "Rank 1 of 2 failed" in process.stderr and "ZeroDivisionError" in process.stderr
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("function", [disagreeing, line_search, pytest.param(large_broadcast, marks=pytest.mark.slow)])
 def test_on_two_ranks(tmp_path, function):
     process = launch(function, tmp_path)

@@ -269,6 +269,7 @@ def test_a_warning_that_is_made_an_error_carries_the_run():
     assert caught.value.run.opt_state.count == 7
 
 
+@pytest.mark.sampled
 @pytest.mark.filterwarnings("ignore:fit stopped")
 def test_ctrl_c_at_any_line_of_an_epoch_leaves_a_run_that_resumes():
     def train(**options):

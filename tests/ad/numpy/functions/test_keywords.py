@@ -129,6 +129,7 @@ def disagreements(f, arrays):
     return {f"{a.dtype}{a.shape}": found for a in arrays if (found := disagreement(f, a))}
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", CALLS)
 def test_agrees_with_numpy(name):
     assert disagreements(CALLS[name], ARRAYS) == {}

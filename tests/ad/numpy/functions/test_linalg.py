@@ -264,6 +264,7 @@ def test_results_that_do_not_depend_on_the_basis(name):
     check_derivatives(f, (a,), forward=False)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("name", "dtype"), [("square root", "f8"), ("polar factor", "f4")])
 def test_such_results_compiled_and_batched(name, dtype):
     f, a = WITHOUT_A_BASIS[name]

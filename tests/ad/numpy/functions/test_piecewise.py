@@ -51,6 +51,7 @@ def test_a_piece_that_treats_elements_apart_runs_on_the_whole_array(name):
     assert not any(node.primitive.name == "scatter" for node in graph_of(f, X)[0].graph.walk())
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", TOGETHER)
 def test_any_other_sees_only_its_elements(name):
     def f(x, signs=None):

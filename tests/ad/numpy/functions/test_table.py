@@ -56,6 +56,7 @@ def traced_value(f, args):
     return tree.map(lambda y: y[0], fg.vmap(f)(*(np.stack([a]) for a in args)))
 
 
+@pytest.mark.sampled
 @each_case
 def test_value_derivatives_and_vmap(case):
     assert_same(traced_value(case.f, case.args), case.f(*copied(case.args)))
@@ -76,6 +77,7 @@ def test_value_derivatives_and_vmap(case):
         check_batched(case.f, case.args)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("group", sorted({case.group for case in CASES}), ids="{0[0]}-{0[1]}".format)
 def test_compiled(group, monkeypatch):
     monkeypatch.setenv("FLATGRAD_CFLAGS", "-O1")  # these large programs then build in half the time

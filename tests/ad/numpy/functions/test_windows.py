@@ -59,6 +59,7 @@ CASES = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", CASES)
 def test_windows(name):
     if name in ("carried", "one at a time"):

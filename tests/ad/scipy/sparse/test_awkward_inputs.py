@@ -79,6 +79,7 @@ def shuffled(seed, format):
     return sp.csr_array(dense).asformat(format)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("format", ["csr", "csc", "coo"])
 def test_a_new_pattern_of_the_same_size_needs_no_new_trace(format):
     def loss(A, x):

@@ -90,6 +90,7 @@ def arguments(dtype=float):
     return numbers[:6].astype(dtype), numbers[6:].reshape(4, 3).astype(dtype)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", OPERATIONS)
 @pytest.mark.parametrize(("format", "dtype"), [("coo", float), ("csr", complex), ("csc", float)])
 def test_derivatives(name, format, dtype):
@@ -116,6 +117,7 @@ def test_formats_and_dtypes_are_those_of_scipy(name, format):
     assert described(fg.vjp(f, *arguments(np.float32))[0]) == described(f(*arguments(np.float32)))
 
 
+@pytest.mark.sampled
 def test_compiled():
     check_compiled(densified(lambda A, x: [f(A.copy(), x) for f in OPERATIONS.values()], "csr"), arguments())
 
