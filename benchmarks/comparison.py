@@ -75,14 +75,14 @@ class Outcome:
             self.times.pop(name, None)
 
 
-def require_agreement(results, rtol):
+def require_agreement(results, row):
     """The newest contestant's results are those of the first."""
     (first, expected), (_, found) = next(iter(results.items())), next(reversed(results.items()))
     if [a.shape for a in found] != [b.shape for b in expected]:
         raise Failure(f"its results have the shapes {[a.shape for a in found]}, unlike those of {first}")
     for position, (a, b) in enumerate(zip(found, expected, strict=True)):
-        error, size = np.max(np.abs(a - b)), np.max(np.abs(b))
-        if not error <= np.take(rtol, position, mode="wrap") * size:
+        error, size = (np.linalg.norm(np.ravel(x), row.norm) for x in (a - b, b))
+        if not error <= np.take(row.rtol, position, mode="wrap") * size:
             raise Failure(f"result {position} differs from that of {first} by {error:.3g} in {size:.3g}")
 
 
@@ -94,7 +94,7 @@ def _time_calls(outcome, names, settings):
                 contestant = Contestant(row.workload, name, row.options, settings.gpu, baseline=settings.baseline)
                 running[name] = stack.enter_context(contestant)
                 results[name] = [array for _ in range(CHECKED_CALLS) for array in running[name].result()]
-                require_agreement(results, row.rtol)
+                require_agreement(results, row)
                 outcome.times[name] = []
         for _ in range(settings.rounds):
             for name in list(outcome.times):
@@ -114,7 +114,7 @@ def _time_starts(outcome, names, settings):
             results.pop(name, None)
             results[name] = contestant.result()
             elapsed, outcome.peaks[name] = time.perf_counter() - begin, contestant.peak_memory()
-        require_agreement(results, row.rtol)
+        require_agreement(results, row)
         return elapsed
 
     with tempfile.TemporaryDirectory() as folder:

@@ -91,7 +91,7 @@ def _time_row(outcome, running, firsts):
     for name, first in firsts.items():
         with outcome.recording_failure(name):
             results[name] = first.result()
-            require_agreement(results, outcome.row.rtol)
+            require_agreement(results, outcome.row)
             running[name].time(TURN)  # flatgrad records its graphs in the first few calls
             outcome.times[name] = []
     for name in list(outcome.times) * ROUNDS:

@@ -13,9 +13,10 @@ class Row(NamedTuple):
     others: tuple = ("jax", "torch")
     goal: float | None = None
     peer: str | None = None  # whom the goal refers to; by default the fastest of the others
-    rtol: float | tuple = 1e-4  # of each result, relative to its largest element; one for all, or one for each
+    rtol: float | tuple = 1e-4  # of each result, relative to its norm; one for all, or one for each
     cache: str | None = None  # "cold" or "warm": time a new process up to its first result
     blind: bool = False  # written without a look at how flatgrad compiles
+    norm: float = math.inf  # its order
 
     @property
     def contestants(self):
@@ -120,8 +121,8 @@ PROGRAMS = [
     _program("fdtd", [], 4),
     _program("lbm", [], 6),
     _program("topopt", [], 2)._replace(others=("scipy",)),
-    # In float32, rounding puts a few of ReLU's inputs on the other side of zero.
-    _program("resnet", ["torch", "inductor"], 1, rtol=2e-3),
+    # In float32, rounding puts a few of ReLU's inputs on the other side of zero, each of which moves one channel.
+    _program("resnet", ["torch", "inductor"], 1, rtol=2e-3)._replace(norm=2),
     _program("gnn", ["torch"], 4, rtol=2e-3),
     _program("gpt", ["torch"], 1.7, rtol=2e-3),
     *(_program(name, ["enzyme"], 1, blind=True) for name in ("mortgages", "garch", "eikonal", "levinson", "plasma")),

@@ -55,7 +55,7 @@ def test_a_program_agrees_with_its_first_peer(name):
     row, found = ROWS[name], {"flatgrad": results(plain.with_flatgrad, name)}
     with Contestant(row.workload, row.others[0], row.options | SMALL[name]) as peer:  # it changes JAX's settings
         found["peer"] = peer.result()
-    comparison.require_agreement(found, row.rtol)
+    comparison.require_agreement(found, row)
 
 
 def test_a_peer_that_is_not_installed_is_missing(tmp_path, monkeypatch):

@@ -11,7 +11,8 @@ import numpy as np
 
 from flatgrad.ad.core.types import Array
 
-DENSE, DIRECTIONS = 64, 32  # up to the first size there is a direction for each coordinate, and beyond it this many
+DENSE = 64  # the size up to which there is a direction for each coordinate
+DIRECTIONS = 24  # beyond that size. From 26 on, OpenBLAS finds eigenvectors on threads that then compete with the chains
 
 
 class Metric(NamedTuple):
