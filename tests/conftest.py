@@ -23,7 +23,9 @@ def pytest_collection_modifyitems(items):
     """Which third of a sampled test's cases is quick changes with the source, so that in time each has its turn. On a
     real device every case runs."""
     root = Path(__file__).parent.parent
-    sources = sorted(path for folder in ("ad", "framework", "layers", "optim") for path in root.glob(f"{folder}/**/*.py"))
+    sources = sorted(
+        path for folder in ("ad", "framework", "layers", "optim") for path in root.glob(f"{folder}/**/*.py")
+    )
     turn, seen = zlib.crc32(b"".join(map(Path.read_bytes, sources))), collections.Counter()
     for item in items:
         if item.get_closest_marker("sampled") and not any(map(item.get_closest_marker, ("slow", "gpu"))):

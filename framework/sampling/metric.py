@@ -12,7 +12,9 @@ import numpy as np
 from flatgrad.ad.core.types import Array
 
 DENSE = 64  # the size up to which there is a direction for each coordinate
-DIRECTIONS = 24  # beyond that size. From 26 on, OpenBLAS finds eigenvectors on threads that then compete with the chains
+DIRECTIONS = (
+    24  # beyond that size. From 26 on, OpenBLAS finds eigenvectors on threads that then compete with the chains
+)
 
 
 class Metric(NamedTuple):

@@ -54,6 +54,7 @@ RULES = [
 ]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("seed", [pytest.param(k, marks=[pytest.mark.slow] * (k > 1)) for k in range(PROGRAMS)])
 def test_random_programs(in_each_order, seed):
     pick, rng = random.Random(seed), np.random.default_rng(seed)

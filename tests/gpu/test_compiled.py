@@ -24,6 +24,7 @@ def check(f, *args):
     assert_same(on_gpu(g)(*args), g(*args))
 
 
+@pytest.mark.sampled
 def test_the_table_of_primitives(cupy):
     check(
         lambda args: [f(*own) for (f, *_), own in zip(CASES.values(), args, strict=True)],
@@ -31,6 +32,7 @@ def test_the_table_of_primitives(cupy):
     )
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("x", [np.tile(A, (3, 2)), Z], ids=["real", "complex"])
 def test_elementwise_derivatives(cupy, x):
     ufuncs = [u for u in UFUNCS if has_loop(u, x.dtype)]
@@ -90,6 +92,7 @@ def test_products_by_kernel_and_by_cublas(cupy, dtype):
     check(f, rng.uniform(size=9905).astype(dtype), rng.uniform(size=(120, 110)).astype(dtype))
 
 
+@pytest.mark.sampled
 def test_loops_and_branches(cupy):
     policies = [fg.Periodic(3), fg.Binomial(2)]
     check(lambda x, w: [f(x, w) for f in PROGRAMS] + [counted(x, w, policy) for policy in policies], X, W)
@@ -211,6 +214,7 @@ def neural_ode(adjoint):
     return fg.value_and_grad(loss), (fg.ComponentArray(params), np.array([0.0, 8, 0, 12]))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "adjoint",
     [ode.DiscreteAdjoint(), pytest.param(ode.InterpolatingAdjoint(checkpointing=True), marks=pytest.mark.slow)],

@@ -73,6 +73,7 @@ def test_a_wide_solve_has_no_loop_over_its_stages(compiled_for_gpu):
     assert not any(isinstance(step, LoopStep) and step.most == len(ode.Tsit5.c) for step in walk(loop.body.steps))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("f", "transform"), CASES + [case(f, fg.jit) for f in (wide, wide_with_an_event, wide_backwards)]
 )

@@ -39,6 +39,7 @@ def test_an_irregular_stack_is_one_call(simulated):
     assert simulated.counts["cublas"] == 1
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("dtype", "stack"), [("f8", ()), ("c16", ()), ("f8", (150,)), ("c16", (2, 2))])
 def test_factorisations_and_solves(cupy, dtype, stack):
     n = 12 if stack else 150
@@ -51,6 +52,7 @@ def test_factorisations_and_solves(cupy, dtype, stack):
     check(f, noise(dtype, *stack, n, n), noise(dtype, *stack, n, 3))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("dtype", "shape", "part"), [("f4", (), "L"), ("f8", (3,), "U"), ("c16", (2, 2), "L")])
 def test_eigenvectors(cupy, monkeypatch, dtype, shape, part):
     monkeypatch.setattr(cusolver, "_MOST_AT_ONCE", 3)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import flatgrad as fg
+from flatgrad.ad.compiler.kernels.buffers import Planner
 
 FIELD = np.random.default_rng(0).normal(size=(66, 67))
 
@@ -64,6 +65,19 @@ def test_each_element_has_a_thread(compiled_for_gpu, f):
     from benchmarks.counting import threads_of_heaviest
 
     assert threads_of_heaviest(compiled_for_gpu(fg.value_and_grad(f), FIELD)) >= FIELD[1:].size
+
+
+@pytest.mark.cuda
+def test_a_large_nest_keeps_nothing_for_each_element(compiled_for_gpu):
+    def pairs(x):
+        total = 0.0
+        for i in range(len(x)):
+            for j in range(len(x)):
+                total += halved(x[i] - x[j])
+        return total
+
+    x = np.linspace(0, 1, 5000)
+    assert Planner().plan(compiled_for_gpu(pairs, x).program.body).size < 100 * x.nbytes
 
 
 def test_the_error_is_that_of_the_first_iteration(cupy):

@@ -35,6 +35,7 @@ def test_numpy_programs(cupy, part):
         assert_close(found, expected, trial.tolerance, str(trial.program))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("part", PARTS)
 def test_python_programs(cupy, part, tmp_path):
     """One that jit refuses on the host is left out."""
@@ -54,6 +55,7 @@ def test_python_programs(cupy, part, tmp_path):
     assert accepted
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("part", PARTS)
 def test_loops_that_are_and_are_not_independent(cupy, part, tmp_path):
     for seed in range(3 * part, 3 * part + 3):

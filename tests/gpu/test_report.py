@@ -38,6 +38,7 @@ def test_what_hangs_is_cut_short():
     assert gpu_report.report("", [], outcomes).count("| out of time | out of time |") == 2
 
 
+@pytest.mark.sampled
 def test_rows_are_compared_and_timed():
     row = Row("reduce", "models", {"program": "reduce", "n": 1000}, ("cpu",))
     rows = [row, row._replace(name="broken", options={"program": "absent"}, others=())]

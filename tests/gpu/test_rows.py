@@ -36,6 +36,7 @@ def as_if_large(monkeypatch):
     monkeypatch.setattr(estimates, "_BUSY", 1)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("shape", [(700, 3), (300, 10), (5, 9, 77), (17, 1300)])
 def test_a_softmax_of_a_layer_norm(in_each_order, as_if_large, shape):
     args = rng.normal(size=shape), *rng.normal(size=(2, shape[-1]))
@@ -121,6 +122,7 @@ def random_program(seed):
     return f, [rng.normal(size=own) + (1j * rng.normal(size=own) if dtype is complex else 0) for own in parts]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("seed", [pytest.param(k, marks=[pytest.mark.slow] * (k > 2)) for k in range(PROGRAMS)])
 def test_random_programs(in_each_order, request, seed):
     if seed % 3:

@@ -45,6 +45,7 @@ def test_a_loop_and_its_gradient(in_each_order, width):
         assert_same(fg.to_cpu(found), f(*args), rtol=1e-9)
 
 
+@pytest.mark.sampled
 def test_members_of_different_lengths_whose_tapes_grow(in_each_order, width):
     def member(x, least):
         def body(state):
@@ -142,6 +143,7 @@ def test_each_trial_takes_the_way_that_it_tries(compiled_for_gpu, way):
     assert way != trials.TEAMS or {32, 256} <= {crew.width for crew in code.crews.values()}
 
 
+@pytest.mark.sampled
 @pytest.mark.cuda
 @pytest.mark.filterwarnings("default")
 @pytest.mark.parametrize("way", [trials.TEAMS, trials.ROWS, trials.TAPES])

@@ -1,6 +1,6 @@
 """A nest of independent loops as one map, which has a member for each iteration of the innermost."""
 
-from flatgrad.ad.compiler.graph import vectorise
+from flatgrad.ad.compiler.graph import cost, vectorise
 from flatgrad.ad.compiler.graph.rewriting import Rewriter, UnsuitedError
 from flatgrad.ad.core import type_of
 from flatgrad.ad.core.batch import Batch
@@ -11,6 +11,7 @@ from flatgrad.ad.primitives.control.loop import loop
 from flatgrad.ad.primitives.control.mapping import mapped
 from flatgrad.ad.primitives.effects import Miss
 
+_ROOM = 2**24  # elements that all members together may hold, with their parts of the adjoints of what they share
 _REPEATED = 64  # elements of an outer iteration's array, of which each inner one may get a copy
 
 
@@ -34,6 +35,9 @@ class _Merging(vectorise.Masked):
             return reshaped(broadcasted(reshaped(values[k], lengths + shape), both + shape), (members, *shape))
 
         members = both[0] * both[1]
+        held = [x for x, flag in zip(graph.inputs, differs, strict=True) if flag or x.dtype.kind in "fc"]
+        if members * sum(map(cost.size, [*held, *graph.outputs])) > _ROOM:
+            raise UnsuitedError
         member = Graph([*select(graph.inputs, same), *select(graph.inputs, differs)], graph.nodes, graph.outputs)
         stacks = [stack(k) for k, flag in enumerate(differs) if flag]
         found = zip(*vectorise.as_map(member, select(values, same), stacks, self.miss), graph.outputs, strict=True)
@@ -54,6 +58,9 @@ def collapsed(
         raise UnsuitedError
     body = stage(lambda *args: inner.run(graph, args), list(map(type_of, graph.inputs)))
     if not _is_straight_but_for(body.graph, mapped):
+        raise UnsuitedError
+    varies = [False] * (len(body.captured) + len(constants)) + [True] * len(stacks)
+    if len(stacks[0]) * cost.widest_varying(body.graph, varies) > _ROOM:
         raise UnsuitedError
     with Batch() as trace:
         args = [*body.captured, *constants, *trace.wrap(stacks, [True] * len(stacks))]
