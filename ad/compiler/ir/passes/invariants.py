@@ -27,6 +27,10 @@ class _Hoisting:
     def body(self, body: Body) -> list[Statement]:
         result: list[Statement] = []
         moved: set[Scalar] = set()  # a loop and that of its last few elements have the same names
+
+        def without_moved(masked: Body) -> Body:
+            return [own for own in masked if not (isinstance(own, ir.Let) and own.name in moved)]
+
         for original in body:
             statement = walks.changed(original, body=self.body)
             if not isinstance(statement, ir.While) and getattr(statement, "kind", None) not in _IN_ONE_THREAD:
@@ -42,7 +46,7 @@ class _Hoisting:
                     result += [] if inner.name in moved else [inner]
                     moved.add(inner.name)
                 else:
-                    kept.append(inner)
+                    kept.append(walks.changed(inner, body=without_moved) if isinstance(inner, ir.If) else inner)
                     inside.update(walks.defined(inner))
             result.append(dataclasses.replace(statement, body=kept))
         return result
