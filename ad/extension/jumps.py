@@ -223,6 +223,8 @@ class _JumpSearch:
     def _jump(self, node: Node, kind: SwitchKind, sources: int, order: int, path: Path) -> Jump:
         shape = (*self.place.rows, math.prod(kind.shape(node.outputs[0].shape)))
         is_lockable = self.place.is_lockable and kind.residual is not None and math.prod(shape) <= _MOST_MODES
+        # A solver's iteration has its own copy of a condition that only its equation reads, which no lock would reach.
+        is_lockable &= {user.primitive for user, _ in self.around.readers(node.outputs[0])} != {implicit}
         is_costly = sources & CARRY or (sources & STATE and math.prod(shape) > MANY)
         order = max(order, 1) if is_costly or not is_lockable else order
         is_certain = order == 1 and not sources & CARRY and self.around.picks_constants(node, self._varies)
