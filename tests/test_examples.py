@@ -48,6 +48,8 @@ MARKS = {"finetune_gpt2": pytest.mark.download, **dict.fromkeys(SLOW, pytest.mar
 )
 def test_example(command, tmp_path):
     name, *options = command.split()
+    if name == "solar_array":
+        pytest.importorskip("pvlib")
     if options and not pytest.importorskip("cupy", reason="CuPy is not installed").is_available():
         pytest.skip("CuPy finds no CUDA device")
     script = shutil.copytree(EXAMPLES, tmp_path / "copied") / f"{name}.py"

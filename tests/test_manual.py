@@ -24,6 +24,8 @@ def code(page):
     "page", [pytest.param(page, id=page.name, marks=MARKS.get(page.name, ())) for page in PAGES if code(page)]
 )
 def test_the_code_of_a_page(page, tmp_path):
+    if "import pvlib" in code(page):
+        pytest.importorskip("pvlib")
     strictly = "import warnings, flatgrad; warnings.simplefilter('error', flatgrad.FallbackWarning)\n"
     (tmp_path / "page.py").write_text(strictly + code(page))
     run = subprocess.run([sys.executable, "page.py"], cwd=tmp_path, capture_output=True, text=True, timeout=200)
