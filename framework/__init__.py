@@ -89,6 +89,8 @@ __all__ = [
     "while_loop",
 ]
 
+__version__ = "0.2.0"
+
 _MODULES = (
     "constraints",
     "debug",
