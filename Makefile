@@ -13,7 +13,7 @@ INSTALL := $(BIN)/pip install --quiet --no-compile --config-settings editable_mo
 # Only what is imported gets bytecode, and the many processes of the tests share it.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-oracles test-cuda test-slow test-packages lint bench fuzz gpu-report
+.PHONY: demo test test-oracles test-cuda test-slow test-packages lint docs bench fuzz gpu-report
 .PHONY: conda test-platforms test-platforms-short test-newest test-oldest test-old-clang test-new-clang test-arm
 
 demo: $(VENV)/with-examples $(VENV)/files-$(FILES)
@@ -42,6 +42,12 @@ lint: $(VENV)/with-lint $(VENV)/files-$(FILES)
 	$(BIN)/mypy -p flatgrad
 	$(BIN)/mypy tests/signatures.py
 	$(BIN)/lint-imports
+
+# The manual and the reference, as a site. A warning is an error.
+docs: $(VENV)/with-docs $(VENV)/files-$(FILES)
+	rm -rf build/site docs/generated
+	$(BIN)/sphinx-build --quiet --fail-on-warning --conf-dir docs . build/site
+	@echo 'Open build/site/docs/index.html'
 
 # PEERS=bench leaves out CasADi, Dr.Jit, Enzyme, nutpie and Warp, which are then reported as missing.
 PEERS ?= peers

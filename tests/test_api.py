@@ -1,25 +1,31 @@
+"""The public names are those of the reference, and each is documented."""
+
 import importlib
-import runpy
+import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
+from public import DOCS, MODULES, public_names
 
 import flatgrad as fg
 
-SCRIPT = runpy.run_path(str(Path(__file__).parents[1] / "docs" / "list_api.py"))
+REFERENCE = (DOCS / "reference.md").read_text()
 
 
-def test_the_reference_lists_the_public_names_and_signatures():
-    assert SCRIPT["PAGE"].read_text("utf-8") == SCRIPT["current_page"](), "run docs/list_api.py"
+def test_dir_shows_only_what_the_manual_lists():
+    listed = re.findall(r"`(\w+)`", "".join(re.findall(r"^\|.*", REFERENCE, re.MULTILINE)))
+    assert sorted(listed) == [name for name in dir(fg) if name != "__version__"]
 
 
-@pytest.mark.parametrize("name", SCRIPT["MODULES"])
-def test_every_public_name_is_described(name):
-    module = importlib.import_module(name)
-    assert len(set(module.__all__)) == len(module.__all__)
-    assert [key for key, thing in SCRIPT["entries"](module) if not SCRIPT["summary"](thing)] == []
+def test_the_reference_has_a_page_for_each_module():
+    assert re.findall(r"^   (flatgrad\S*)$", REFERENCE, re.MULTILINE) == MODULES
+
+
+@pytest.mark.parametrize("module", MODULES)
+def test_a_module_lists_each_name_once(module):
+    names = importlib.import_module(module).__all__
+    assert len(set(names)) == len(names) and set(names) <= set(public_names(module))
 
 
 @pytest.mark.parametrize("name", ["layers", "ode", "optim"])

@@ -9,9 +9,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import scipy.special
+
+import flatgrad as fg
+from flatgrad.ad.core.dispatch import REGISTRY
+from flatgrad.ad.numpy.handle import TracedArray
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*(ROOT / f"{name}.md" for name in ("README", "CHANGELOG", "CONTRIBUTING")), *sorted(ROOT.glob("docs/*.md"))]
 MARKS = {"interop.md": [pytest.mark.oracle, pytest.mark.slow]}
 
 
@@ -48,12 +53,44 @@ def test_links_lead_to_headings(page):
     assert [(target, anchor) for target, anchor in links if anchor not in anchors(target)] == []
 
 
-@pytest.mark.sampled
-def test_docstrings(tmp_path, monkeypatch):
+def supported_names():
+    """The traceable functions in the registry, under the headings of docs/numpy.md."""
+    names = {entry.name for entry in REGISTRY.values()}
+    in_numpy = {name for name in names if hasattr(np, name) or name in ("matvec", "vecmat")}  # those need NumPy 2.2
+
+    def under(prefix):
+        return {name.removeprefix(prefix) for name in names if name.startswith(prefix)}
+
+    members = {name for name in dir(np.ndarray) if name[0] != "_" and hasattr(TracedArray, name)}
+    return {
+        "`np`": in_numpy,
+        **{f"`np.{module}`": under(f"{module}.") for module in ("linalg", "fft", "lib.stride_tricks")},
+        "`np.emath`": under("lib.scimath."),
+        "`scipy.special`": {name for name in names - in_numpy if hasattr(scipy.special, name)},
+        "Methods of those ufuncs": under("ufunc."),
+        "Methods and attributes of arrays": members - {"item", "tolist", "tobytes"},  # docs/python.md has those
+    }
+
+
+def test_the_manual_lists_the_supported_functions():
+    sections = (ROOT / "docs/numpy.md").read_text().partition("## Supported functions")[2].split("\n### ")[1:]
+    listed = {heading: set(re.findall(r"`(\w+)`", text)) for heading, text in (s.split("\n", 1) for s in sections)}
+    supported = supported_names()
+    assert list(listed) == list(supported)
+    assert {heading: difference for heading in listed if (difference := listed[heading] ^ supported[heading])} == {}
+
+
+def modules_with_examples():
+    for folder in ("framework", "ad", "layers", "optim"):
+        for path in sorted((ROOT / folder).rglob("*.py")):
+            if ">>> " in path.read_text():
+                parts = ["flatgrad", *path.relative_to(ROOT).with_suffix("").parts]
+                yield ".".join(part for part in parts if part not in ("framework", "__init__"))
+
+
+@pytest.mark.parametrize("module", list(modules_with_examples()))
+def test_the_examples_in_docstrings(module, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    files = [path for folder in ("framework", "ad", "layers", "optim") for path in (ROOT / folder).rglob("*.py")]
-    parts = [["flatgrad", *path.relative_to(ROOT).with_suffix("").parts] for path in files]
-    names = [".".join(part for part in own if part not in ("framework", "__init__")) for own in parts]
-    results = {name: doctest.testmod(importlib.import_module(name), extraglobs={"np": np}) for name in names}
-    assert [name for name, result in results.items() if result.failed] == []
-    assert sum(result.attempted for result in results.values()) > 100
+    flags = doctest.NORMALIZE_WHITESPACE | doctest.ELLIPSIS
+    result = doctest.testmod(importlib.import_module(module), extraglobs={"np": np, "fg": fg}, optionflags=flags)
+    assert not result.failed

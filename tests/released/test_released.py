@@ -9,19 +9,18 @@ import io
 import json
 import operator
 import pickle
-import runpy
 from pathlib import Path
 
 import numpy as np
 import pytest
 import scipy
 from oracles import assert_same
+from public import MODULES, public_names, signature
 
 import flatgrad as fg
 from flatgrad import layers, ode, optim, sparse
 
 KEPT = Path(__file__).with_name("0.1.0")
-API = runpy.run_path(str(Path(__file__).parents[2] / "docs" / "list_api.py"))
 X = np.linspace(-1, 1, 48).reshape(2, 6, 4)
 
 
@@ -32,7 +31,7 @@ def public(path):
 
 def parameters(thing):
     """Each parameter as the reference writes it. A constructor of an exception has none."""
-    text = API["signature"](thing)[1:-1]
+    text = signature(thing)[1:-1]
     return text.split(", ") if text else []
 
 
@@ -172,8 +171,7 @@ def test_a_saved_optimiser_continues():
 
 
 if __name__ == "__main__":
-    modules = [importlib.import_module(name) for name in API["MODULES"]]
-    names = {f"{module.__name__}:{key}": thing for module in modules for key, thing in API["entries"](module)}
+    names = {f"{module}:{key}": thing for module in MODULES for key, thing in public_names(module).items()}
     lines = [f"{json.dumps(path)}: {json.dumps(parameters(thing))}" for path, thing in names.items()]
     (KEPT / "names.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
     things = {name: make() for name, (make, _) in THINGS.items()} | {"names": names}

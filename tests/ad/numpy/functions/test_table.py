@@ -3,7 +3,6 @@
 import collections
 import functools
 import importlib
-import runpy
 from pathlib import Path
 
 import numpy as np
@@ -112,8 +111,3 @@ def test_every_registered_name_has_a_row_that_reaches_it(monkeypatch):
     hooks |= {"labelled and traced", "labelled numbers", "masked piece", "follow mixed", "refuse mixed"}
     absent = {name for name in ("matvec", "vecmat") if not hasattr(np, name)}  # until NumPy 2.2
     assert sorted({entry.name for entry in dispatch.REGISTRY.values()} - named - hooks - absent) == []
-
-
-def test_the_manual_lists_the_registry():
-    script = runpy.run_path(str(Path(__file__).parents[4] / "docs" / "list_functions.py"))
-    assert script["PAGE"].read_text("utf-8") == script["current_page"](), "run docs/list_functions.py"
