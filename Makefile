@@ -66,7 +66,7 @@ PROGRAMS ?= 2000
 fuzz: $(VENV)/with-fuzz $(VENV)/files-$(FILES)
 	$(PYTEST) -m slow tests/replay
 	FLATGRAD_PROGRAMS=$(PROGRAMS) $(PYTEST) -m slow tests/ad/compiler/test_builds.py
-	FLATGRAD_PROGRAMS=$(PROGRAMS) $(PYTEST) -m slow tests/ad/python tests/ad/transforms $(patsubst %,tests/ad/compiler/test_%.py,members tiles)
+	FLATGRAD_PROGRAMS=$(PROGRAMS) $(PYTEST) -m slow tests/ad/python tests/ad/transforms $(patsubst %,tests/ad/compiler/test_%.py,maps tiles)
 	FLATGRAD_PROGRAMS=$(PROGRAMS) FLATGRAD_CFLAGS='-fsanitize=address,undefined -fno-sanitize-recover=all -g' \
 	LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" ASAN_OPTIONS=detect_leaks=0 \
 	$(PYTEST) tests/ad/numpy/test_flow.py tests/ad/primitives tests/ad/compiler
@@ -84,7 +84,7 @@ TESTS_ON_ARM := tests/ad/primitives/test_primitives.py tests/test_architecture.p
 	$(patsubst %,tests/ad/compiler/test_%.py,casts foreign layouts random_programs sums tapes)
 TESTS_IN_CI := tests/ad/core tests/ad/numpy/functions/test_keywords.py tests/ad/transforms/test_draws.py \
 	$(patsubst %,tests/ad/python/test_%.py,calls effects handlers newer_pythons rewriting sources) \
-	$(patsubst %,tests/ad/compiler/test_%.py,casts foreign functions layouts members random_programs safety)
+	$(patsubst %,tests/ad/compiler/test_%.py,casts foreign functions layouts maps random_programs safety)
 need = @command -v $(1) >/dev/null || { echo '$@ needs $(1), $(2)' >&2; exit 1; }
 
 test-platforms:

@@ -13,7 +13,7 @@ from benchmarks.rows import EPOCH, GPU_MODELS, GPU_PROGRAMS, GPU_ROWS, MODELS, P
 STUDIES = {
     "scaling": "time and memory at n and 10n: a Python loop, many leaves, a long chain, a sparse product",
     "checkpoints": "peak memory of a loop's gradient under each checkpoint policy",
-    "compiling": "compile time against the trip count",
+    "compiling": "compile time against the iteration count",
     "epoch": "a whole epoch as one scan",
     "counts": "the kernels, bytes and registers of the GPU's models; it needs CuPy, but no device",
     "widths": "an AdamW step at layer widths from 8 to 1,024",

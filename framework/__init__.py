@@ -141,7 +141,7 @@ def _scipy_twin(callee: object) -> Callable[..., object] | None:
     return importlib.import_module("flatgrad.scipy.twins").twin(callee)
 
 
-_services.scipy_twin = _scipy_twin
+_services.scipy_override = _scipy_twin
 
 
 def __dir__() -> list[str]:

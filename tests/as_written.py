@@ -65,7 +65,7 @@ def check(f, *args, batched=True, order=1):
 
 
 def compiles_once(f, *args):
-    """The graph is no larger for many more trips. ``f`` takes their number last."""
+    """The graph is no larger for many more iterations. ``f`` takes their number last."""
     args = args or (X,)
     few, many = (size_of(lambda *own, n=n: f(*own, n), *args) for n in (300, 3000))
     assert many <= few + 2

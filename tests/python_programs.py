@@ -167,14 +167,14 @@ class Writer:
 
     def loop(self, depth):
         self.made += 1
-        i, trips = f"i{self.made}", self.pick(0, 1, 3, 4, 5, 12 if depth == 3 else 2)
+        i, iterations = f"i{self.made}", self.pick(0, 1, 3, 4, 5, 12 if depth == 3 else 2)
         head = self.pick(
-            *[[f"for {i} in range({trips}):"]] * 4,
+            *[[f"for {i} in range({iterations}):"]] * 4,
             [f"for {i} in range({self.integer()} % 4):"],
-            [f"for {i} in reversed(range(1, {trips})):"],
+            [f"for {i} in reversed(range(1, {iterations})):"],
             [f"for {i}, b in enumerate({self.pick(*NAMED, 'TABLE[:5]', '[0.1, 0.7, 0.4]')}):"],
             [f"for {i}, (a, c) in enumerate(zip(u, TABLE)):"],
-            [f"{i} = 0", f"while {i} < {trips}:", f"    {i} += 1"],
+            [f"{i} = 0", f"while {i} < {iterations}:", f"    {i} += 1"],
             [f"{i} = 0", f"while {i} < 4 and {self.condition(0)}:", f"    {i} += 1"],
         )
         self.counters.append(i)

@@ -82,7 +82,7 @@ def mutation(f):
 
 
 def goes_on(carry):
-    return carry[0] < 1 + (numbers(carry[1])[0].real > 0)  # so members of a batch make different numbers of trips
+    return carry[0] < 1 + (numbers(carry[1])[0].real > 0)  # so members of a batch make different numbers of iterations
 
 
 def loop(f):
@@ -91,9 +91,9 @@ def loop(f):
 
 def plain_loop(f):
     def step(state):
-        trips = 0
-        while goes_on((trips, state)):
-            trips, state = trips + 1, f(state)
+        iterations = 0
+        while goes_on((iterations, state)):
+            iterations, state = iterations + 1, f(state)
         return state
 
     return step

@@ -5,7 +5,7 @@ do      A statement, which may run at any time and any number of times     test 
 
 $s  A number in (0, 1)       $x  One that tends to depend on x     $k  One that does not       $t  A threshold
 $i  An integer from 0        $j  An index into four items          $v  A new array of four     $c  A condition
-$N  A number of trips        $key  "p", "q" or "r"                 $body  Another statement    <<a | b>>  Either
+$N  A number of iterations        $key  "p", "q" or "r"                 $body  Another statement    <<a | b>>  Either
 
 What a statement computes goes to the sum ``s``, or to state that a total reads. The names ``t``, ``u`` and ``e`` are
 scratch, which a $body may overwrite. Any other name belongs to one feature. State grows linearly at most.

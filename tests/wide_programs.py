@@ -96,7 +96,7 @@ class Writer(python_programs.Writer):
             lambda: f"({self.comparison()} {self.pick('and', 'or')} {self.comparison()})",
         )
 
-    def trips(self):
+    def iterations(self):
         """Enough to be compiled, unless other loops multiply them."""
         return self.rng.randint(40, 100 // self.repeats) if self.repeats <= 2 else self.rng.randint(2, 3)
 
@@ -110,7 +110,7 @@ class Writer(python_programs.Writer):
             "i": self.integer,
             "j": self.index,
             "v": self.array,
-            "N": lambda: str(self.trips()),
+            "N": lambda: str(self.iterations()),
             "key": lambda: self.pick('"p"', '"q"', '"r"', '"p"', '"q"', lambda: f'"pqr"[{self.integer()} % 3]'),
         }
         template = re.sub("<<(.*?)>>", lambda match: self.pick(*match[1].split(" | ")), template)
@@ -156,8 +156,8 @@ class Writer(python_programs.Writer):
 
     def loop(self, depth):
         self.made += 1
-        i, many, repeats = f"i{self.made}", self.trips(), self.repeats
-        trips, head = self.pick(
+        i, many, repeats = f"i{self.made}", self.iterations(), self.repeats
+        iterations, head = self.pick(
             *[(many, [f"for {i} in range({many}):"])] * 4,
             (many, [f"{i} = 0", f"while {i} < {many}:", f"    {i} += 1"]),
             (2, [f"for {i} in range(2):"]),
@@ -166,7 +166,7 @@ class Writer(python_programs.Writer):
             (3, [f"{i} = 0", f"while {i} < 3.137 * {self.argument()}:", f"    {i} += 1"]),
         )
         self.counters.append(i)
-        self.repeats *= trips
+        self.repeats *= iterations
         lines = head + indented(self.block(depth - 1, True))
         self.repeats = repeats
         self.counters.pop()

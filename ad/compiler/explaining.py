@@ -108,7 +108,7 @@ def _on_gpu(program: Program, launches: Mapping[Step, object]) -> Iterator[tuple
 
 
 def _saved(steps: Sequence[Step]) -> int:
-    """The bytes that loops save, as far as their trips have bounds."""
+    """The bytes that loops save, as far as their iterations have bounds."""
     total = 0
     for step in steps:
         inner = max((_saved(block.steps) for block in step.blocks), default=0)
@@ -163,13 +163,13 @@ def explain(compiled: Any, traced: Iterable[tuple[str, str]]) -> Explanation:
 
 
 def profile(compiled: Compiled, call: Callable[[Compiled], object]) -> Profile:
-    """``call`` runs a twin of the code that tells its line, over and over, while a thread looks where it is."""
+    """``call`` runs a copy of the code that tells its line, over and over, while a thread looks where it is."""
     lines: dict[SourceLine | None, int] = {}
-    twin = compiled.with_code(code := copy.copy(compiled.code))
+    clone = compiled.with_code(code := copy.copy(compiled.code))
     code.render(lines)
-    if twin.launch is None:
+    if clone.launch is None:
         raise RuntimeError("profile needs a C compiler")
-    call(twin)
+    call(clone)
     position = ctypes.POINTER(ctypes.c_int64).in_dll(code.library, "fg_position")
     samples, done = Counter[int | None](), threading.Event()
 
@@ -183,7 +183,7 @@ def profile(compiled: Compiled, call: Callable[[Compiled], object]) -> Profile:
     try:
         while not times or time.perf_counter() - start < _SAMPLED_FOR:
             before = time.perf_counter()
-            call(twin)
+            call(clone)
             times.append(time.perf_counter() - before)
     finally:
         done.set()

@@ -47,10 +47,10 @@ class Compiled:
         self._lock = Lock()
 
     def with_code(self, code: CpuCode) -> "Compiled":
-        twin = copy.copy(self)
-        twin.code = code
-        vars(twin).pop("launch", None)
-        return twin
+        clone = copy.copy(self)
+        clone.code = code
+        vars(clone).pop("launch", None)
+        return clone
 
     @cached_property
     def launch(self) -> Callable[..., Any] | None:

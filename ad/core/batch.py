@@ -1,4 +1,4 @@
-"""Batching: an interpreter whose values stand for many members, stacked on axis 0."""
+"""Batching: an interpreter whose values stand for many batch elements, stacked on axis 0."""
 
 from typing import TypeGuard
 
@@ -9,11 +9,11 @@ from flatgrad.ad.core.types import Flags, FlatFunction, Params, Value, Values
 
 
 class Batched(Tracer):
-    __slots__ = ("members",)
+    __slots__ = ("batch_elements",)
 
-    def __init__(self, trace: Trace, members: Value) -> None:
-        self.owner, self.members, self.weak = trace, members, False
-        self.shape, self.dtype = members.shape[1:], members.dtype
+    def __init__(self, trace: Trace, batch_elements: Value) -> None:
+        self.owner, self.batch_elements, self.weak = trace, batch_elements, False
+        self.shape, self.dtype = batch_elements.shape[1:], batch_elements.dtype
 
 
 class Batch(Trace):
@@ -27,8 +27,8 @@ class Batch(Trace):
         return [Batched(self, v) if flag else v for v, flag in zip(values, batched, strict=True)]
 
     def split(self, values: Values) -> tuple[list[Value], list[bool]]:
-        members = [v.members if self.owns(v) else v for v in values]
-        return members, [m is not v for m, v in zip(members, values, strict=True)]
+        batch_elements = [v.batch_elements if self.owns(v) else v for v in values]
+        return batch_elements, [m is not v for m, v in zip(batch_elements, values, strict=True)]
 
     def process(self, primitive: Primitive, args: Values, params: Params) -> Value | list[Value]:
         values, batched = self.split(args)
@@ -44,7 +44,7 @@ class Batch(Trace):
 def batch_flat(
     f: FlatFunction, args: Values, batched: Flags, force: Flags | bool = True, size: int | None = None
 ) -> tuple[list[Value], list[bool]]:
-    """Apply ``f`` to each member. Gives the results and which are batched; those in ``force`` always are."""
+    """Apply ``f`` to each batch element. Gives the results and which are batched; those in ``force`` always are."""
     with Batch() as trace:
         outs, flags = trace.split(f(*trace.wrap(args, batched)))
     size = batch_size(args, batched) if size is None else size

@@ -132,8 +132,8 @@ def is_differentiating() -> bool:
 
 def is_differentiated(value: Value) -> bool:
     """Whether a value has a derivative."""
-    while isinstance(value, Tracer) and not isinstance(value, Numbered) and hasattr(value, "members"):
-        value = value.members
+    while isinstance(value, Tracer) and not isinstance(value, Numbered) and hasattr(value, "batch_elements"):
+        value = value.batch_elements
     return isinstance(value, Numbered)
 
 

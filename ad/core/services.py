@@ -8,10 +8,10 @@ from flatgrad.ad.core.types import Flags, Params, Value, Values
 
 accumulate: Primitive  # adds two derivatives; primitives/elementwise.py
 mend_kinks: Callable[..., Value]  # primitives/kinks.py
-add_sequences: Callable[[Value, Value], Value]  # primitives/control/sums.py
-sum_sequences: Callable[[Value], Value]  # the same
+add_tapes: Callable[[Value, Value], Value]  # primitives/control/sums.py
+sum_tapes: Callable[[Value], Value]  # the same
 # Batching for a primitive without a rule; primitives/control/mapping.py
 map_primitive: Callable[[Primitive, Values, Flags, Params], Any]
 checkpointing: Callable[..., Any]  # for a loop that would save too much; compiler/graph/checkpoints.py
-scipy_twin: Callable[[object], Any]  # what runs in place of SciPy's; framework/scipy/twins.py
+scipy_override: Callable[[object], Any]  # what runs in place of SciPy's; framework/scipy/twins.py
 run_on_gpu: Callable[[Primitive, Values, Params], Any]  # one primitive outside jit; compiler/pipeline.py

@@ -38,8 +38,8 @@ def transposed(x: Value, axes: Sequence[int]) -> Value:
     return x if list(axes) == sorted(axes) else transpose(x, axes=tuple(axes))
 
 
-def with_member_rank(x: Value, rank: int) -> Value:
-    """A batched value whose members have leading axes of length one added, as broadcasting would add them."""
+def with_element_rank(x: Value, rank: int) -> Value:
+    """A batched value whose batch elements have leading axes of length one added, as broadcasting would add them."""
     return reshaped(x, (x.shape[0], *(1,) * (rank + 1 - x.ndim), *x.shape[1:]))
 
 
@@ -54,7 +54,7 @@ def sum_to(g: Value, shape: Shape) -> Value:
     if g.shape == shape:
         return g
     if not isinstance(g.dtype, np.dtype):
-        return services.sum_sequences(g)
+        return services.sum_tapes(g)
     axes = _broadcast_axes(shape, g.shape)
     return reshaped(reduce_sum(g, axes=axes) if axes else g, shape)
 
@@ -67,7 +67,7 @@ def add_values(a: Value | None, b: Value | None) -> Value | None:
     """The sum of two tangents or cotangents of one type."""
     if a is None or b is None:
         return b if a is None else a
-    return services.accumulate(a, b) if isinstance(a.dtype, np.dtype) else services.add_sequences(a, b)
+    return services.accumulate(a, b) if isinstance(a.dtype, np.dtype) else services.add_tapes(a, b)
 
 
 def inverse(permutation: Sequence[int]) -> tuple[int, ...]:
@@ -144,7 +144,7 @@ class Broadcast(Linear):
         return sum_to(g, x.shape)
 
     def batch(self, args: Values, batched: Flags, shape: Shape) -> Value:
-        return self(with_member_rank(args[0], len(shape)), shape=(args[0].shape[0], *shape))
+        return self(with_element_rank(args[0], len(shape)), shape=(args[0].shape[0], *shape))
 
 
 class Copy(Linear):

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, TypeGuard, TypeVar
 import numpy as np
 
 from flatgrad.ad.core.errors import TraceError, here, user_line
+from flatgrad.ad.core.forward_slice import ForwardSlice, SliceCotangents
 from flatgrad.ad.core.history import Differentiating, Numbered
-from flatgrad.ad.core.sequel import Aftermath, Sequel
 from flatgrad.ad.core.shapes import add_values
 from flatgrad.ad.core.tracing import ArrayType, Primitive, is_inexact, is_weak, state, type_of, zeros
 from flatgrad.ad.core.types import Cotangents as Cotangents
@@ -50,7 +50,7 @@ class Tape(Differentiating):
     def __init__(self) -> None:
         super().__init__()
         self.entries: list[_Entry] = []
-        self.following: dict[int, list[Sequel]] = {}  # by slot
+        self.following: dict[int, list[ForwardSlice]] = {}  # by slot
         self.bytes_left = state.tape_limit
 
     def owns(self, value: Value) -> TypeGuard[Taped]:
@@ -100,9 +100,9 @@ class Tape(Differentiating):
         self.entries.append((primitive, operands, slots, pullback))
         if uses:
             self._follow(uses, primitive, params, None)
-        if primitive.has_sequel:
-            sequel = Sequel([out.slot for out in outs], result)
-            self.following.update({out.slot: [sequel] for out in outs})
+        if primitive.needs_forward_slice:
+            forward_slice = ForwardSlice([out.slot for out in outs], result)
+            self.following.update({out.slot: [forward_slice] for out in outs})
         return outs
 
     def _charge(self, results: Values, is_in_place: bool) -> None:
@@ -114,20 +114,26 @@ class Tape(Differentiating):
                 "FLATGRAD_MEMORY_LIMIT; remove the cause of the FallbackWarning, or raise the limit"
             )
 
-    def _uses(self, operands: _Slots, primals: Values, params: Params) -> dict[Sequel, list[int | Value]]:
-        sequels = [sequel for slot in operands if slot is not None for sequel in self.following.get(slot, ())]
-        return {sequel: sequel.prepare(operands, primals, params) for sequel in sequels}
+    def _uses(self, operands: _Slots, primals: Values, params: Params) -> dict[ForwardSlice, list[int | Value]]:
+        forward_slices = [
+            forward_slice for slot in operands if slot is not None for forward_slice in self.following.get(slot, ())
+        ]
+        return {forward_slice: forward_slice.prepare(operands, primals, params) for forward_slice in forward_slices}
 
     def _follow(
-        self, uses: dict[Sequel, list[int | Value]], primitive: Primitive, params: Params, slot: int | None
+        self, uses: dict[ForwardSlice, list[int | Value]], primitive: Primitive, params: Params, slot: int | None
     ) -> None:
-        going_on = [sequel for sequel, operands in uses.items() if sequel.extend(primitive, operands, params, slot)]
+        going_on = [
+            forward_slice
+            for forward_slice, operands in uses.items()
+            if forward_slice.extend(primitive, operands, params, slot)
+        ]
         if going_on and slot is not None:
             self.following[slot] = going_on
 
     def backward(self, seeds: Sequence[tuple[int, Value]]) -> dict[int, Value]:
         """The cotangent of each input slot, given cotangents for some slots."""
-        sums = _SumsWithSequels(self.following, [slot for slot, _ in seeds]) if self.following else _Sums()
+        sums = _SumsWithSlices(self.following, [slot for slot, _ in seeds]) if self.following else _Sums()
         line = state.line
         try:
             with np.errstate(all="ignore"):
@@ -206,14 +212,14 @@ class _Sums:
         self.add(slot, patch.edit(total, inplace), fresh=True)
 
 
-class _SumsWithSequels(_Sums):
-    """These keep the cotangent of each end of a sequel, for the pullback that it follows."""
+class _SumsWithSlices(_Sums):
+    """These keep the cotangent of each end of a forward slice, for the pullback that it follows."""
 
-    def __init__(self, following: dict[int, list[Sequel]], outputs: Sequence[int]) -> None:
+    def __init__(self, following: dict[int, list[ForwardSlice]], outputs: Sequence[int]) -> None:
         super().__init__()
         self.following, self.outputs = following, set(outputs)
         self.wanted = self.outputs.union(
-            *{sequel: sequel.ends for own in following.values() for sequel in own}.values()
+            *{forward_slice: forward_slice.ends for own in following.values() for forward_slice in own}.values()
         )
         self.kept: dict[int, Value] = {}
 
@@ -222,10 +228,10 @@ class _SumsWithSequels(_Sums):
         for slot in self.wanted.intersection(results if primitive.multiple else [results]) & self.totals.keys():
             self.kept[slot] = self.totals[slot]
             self.owned.discard(slot)
-        if primitive.has_sequel:
-            (sequel,) = self.following[results[0]]
-            ends = sorted((sequel.ends | (sequel.slots & self.outputs)) & self.kept.keys())
-            after = Aftermath(sequel, ends, [self.kept[slot] for slot in ends])
+        if primitive.needs_forward_slice:
+            (forward_slice,) = self.following[results[0]]
+            ends = sorted((forward_slice.ends | (forward_slice.slots & self.outputs)) & self.kept.keys())
+            after = SliceCotangents(forward_slice, ends, [self.kept[slot] for slot in ends])
             entry = primitive, operands, results, lambda g: pullback(g, after)
         super().pull_through(entry)
 

@@ -77,7 +77,7 @@ class _ThreadState(threading.local):
         self.level = 0  # of the innermost trace
         self.seal = 0  # a write to an array from below this level is an OuterEffect
         self.refusal: tuple[TraceError, CodeType, int] | None = None
-        self.members: Shape = ()  # which member of each enclosing map NumPy is running
+        self.batch_index: Shape = ()  # the position in each enclosing map that NumPy is running
         self.snapshots: dict[Hashable, np.ndarray] = {}
         self.catching: Handlers = ()  # what each of the user's open ``try`` statements would catch
         self.log: EffectLog | None = None  # of a call that may have to start again
@@ -274,9 +274,9 @@ def with_weak(value: Any, weak: bool) -> Value:
         return value
     if not isinstance(value, Tracer):
         return value.item() if weak else np.asarray(value)[()]
-    twin = copy.copy(value)
-    twin.weak = weak
-    return twin
+    clone = copy.copy(value)
+    clone.weak = weak
+    return clone
 
 
 class Routine(NamedTuple):
@@ -304,7 +304,7 @@ class Primitive:
     """An operation that the interpreters know. Calling it on values applies it.
 
     A subclass gives ``evaluate`` and ``infer``, and ``jvp`` or ``vjp``: each is derived from the other by
-    transposition. Without ``batch`` it is mapped over the members, and without a C form it is called back on
+    transposition. Without ``batch`` it is mapped over the batch elements, and without a C form it is called back on
     the host. Rules are written with NumPy's functions on values, so that they can be traced in turn. Keyword
     parameters are hashable.
     """
@@ -319,7 +319,7 @@ class Primitive:
     view = False  # it only rearranges its operand
     kinked = False  # it is not smooth everywhere, in a way that primitives/kinks.py follows
     may_tie = False  # primitives/special_points/ looks at it
-    has_sequel = False  # its pullback also takes an Aftermath, to run what followed it again
+    needs_forward_slice = False  # its pullback also takes an SliceCotangents, to run what followed it again
     accumulates = False  # its pullback takes the operands' cotangents so far, and adds to them
 
     def __call__(self, *args: Operand, **params: object) -> Any:
@@ -357,7 +357,7 @@ class Primitive:
         return NotImplemented
 
     def batch(self, *args: Any, **params: Any) -> Any:
-        """``(args, batched) -> result``. Batched operands, and every result, have the members on axis 0."""
+        """``(args, batched) -> result``. Batched operands, and every result, have the batch elements on axis 0."""
         return NotImplemented
 
     def routine(self, *types: Any, **params: Any) -> Routine | None:

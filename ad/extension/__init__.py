@@ -32,7 +32,7 @@ from flatgrad.ad.numpy.flow import attempt
 from flatgrad.ad.numpy.random import normal_at
 from flatgrad.ad.primitives.control.implicit import ConvergenceError
 from flatgrad.ad.primitives.control.policies import Policy
-from flatgrad.ad.primitives.effects import in_member
+from flatgrad.ad.primitives.effects import in_batch
 from flatgrad.ad.python import as_written
 from flatgrad.ad.transforms.debug import check, check_with, notify
 from flatgrad.ad.transforms.derivatives import weak
@@ -58,7 +58,7 @@ __all__ = [
     "check",
     "check_with",
     "ignoring_ties",
-    "in_member",
+    "in_batch",
     "is_array",
     "is_constant",
     "is_known",

@@ -13,7 +13,7 @@ from flatgrad.ad.extension.jumps import Jump, Path, equation_of, has_own_rule
 from flatgrad.ad.extension.kinds import digest, kind_operands
 from flatgrad.ad.primitives.control.branch import branch, run_cond
 from flatgrad.ad.primitives.control.implicit import implicit
-from flatgrad.ad.primitives.control.loop import Trip, loop, run_loop
+from flatgrad.ad.primitives.control.loop import Iteration, loop, run_loop
 from flatgrad.ad.primitives.control.mapping import mapped, run_map
 from flatgrad.ad.primitives.elementwise import converted, stop_gradient, where
 from flatgrad.ad.primitives.indexing import gather, scatter
@@ -134,20 +134,20 @@ class LockedRun(NamedTuple):
                 return scatter(so_far, new, i, axes=(0,), add=False)
             return so_far + new * np.log(converted(i, _MODE) + 2)
 
-        def body(i: Value, carry: Values, x: Values) -> Trip:
+        def body(i: Value, carry: Values, x: Values) -> Iteration:
             results = self._row(i).graph(graph, [*own.constants, i, *carry[:count], *x], path)
             go, new, y = sizes.results(results[: len(graph.outputs)])
             return go, [*new, *map(functools.partial(joined, i), carry[count:], results[len(graph.outputs) :])], y
 
         options = {name: node.params[name] for name in ("reverse", "reversal", "most")}
-        trips, carry, ys = run_loop(body, own.limit, [*own.carry, *self._unreached()], own.xs, own.go, **options)
-        return [trips, *carry[:count], *ys, *carry[count:]]
+        iterations, carry, ys = run_loop(body, own.limit, [*own.carry, *self._unreached()], own.xs, own.go, **options)
+        return [iterations, *carry[:count], *ys, *carry[count:]]
 
     def _map(self, node: Node, operands: Values, path: Path) -> list[Value]:
         count, size, outputs = node.params["constants"], node.params["size"], len(node.outputs)
 
-        def member(i: Value, *own: Value) -> Values:
+        def batch_element(i: Value, *own: Value) -> Values:
             return self._row(i).graph(node.graphs[0], [*operands[:count], *own], path)
 
-        results = run_map(member, [np.arange(size), *operands[count:]], size)
+        results = run_map(batch_element, [np.arange(size), *operands[count:]], size)
         return results if self._has_rows else [*results[:outputs], *(digest(x).reshape(1) for x in results[outputs:])]

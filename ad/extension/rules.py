@@ -57,7 +57,7 @@ def ignoring_ties() -> Iterator[None]:
 
 class WithRules(Call):
     """The rules know the operands by position, so it is never pruned. Unless it is the identity or has a rule for
-    that, a batch runs it member by member."""
+    that, a batch runs it batch element by batch element."""
 
     name = "with_rules"
 

@@ -22,7 +22,7 @@ from flatgrad.ad.primitives.effects import require
 from flatgrad.ad.primitives.elementwise import stop_gradient, untied
 from flatgrad.ad.python import record_if_pure
 
-Refusal = Callable[[str, Shape, float], Exception]  # from the user's line, the member of a batch and the time
+Refusal = Callable[[str, Shape, float], Exception]  # from the user's line, the batch element and the time
 
 
 class Reading(NamedTuple):

@@ -91,8 +91,9 @@ def arrays_in(thing: object) -> list[Any]:
     return [x for x in found if not heap.is_code(x) and (is_array(x) or is_foreign(x))]
 
 
-def require_no_members(leaf: object, axis: int, size: int, path: str, remedy: str) -> None:
-    """An object that is no tree is shared by all members or trips, which is in doubt if its arrays have a row each."""
+def require_unbatched(leaf: object, axis: int, size: int, path: str, remedy: str) -> None:
+    """An object that is no tree is shared by all batch elements or iterations, which is in doubt if its arrays have a
+    row each."""
     shapes = [tuple(np.shape(x)) for x in arrays_in(leaf) if np.ndim(x)]
     if shapes and all(-len(shape) <= axis < len(shape) and shape[axis] == size for shape in shapes):
         raise TraceError(

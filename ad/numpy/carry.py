@@ -102,7 +102,7 @@ class Carry:
         return select(self.leaves, self.numeric)
 
     def renew(self, leaves: Sequence[ArrayLike], previous: Sequence[ArrayLike] | None = None) -> list[ArrayLike]:
-        """The leaves for the next trip of a Python loop: each an array of its own, of the agreed type."""
+        """The leaves for the next iteration of a Python loop: each an array of its own, of the agreed type."""
         renewed = []
         for position, (leaf, t) in enumerate(zip(leaves, self.types, strict=True)):
             if previous is None or leaf is not previous[position]:

@@ -1,4 +1,4 @@
-"""Loops and branches as users call them. They are Python's own until a graph is recorded or members disagree."""
+"""Loops and branches as users call them. They are Python's own until a graph is recorded or batch elements disagree."""
 
 import operator
 from collections.abc import Callable
@@ -12,13 +12,13 @@ from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.graph import Closure, stage
 from flatgrad.ad.core.tape import Tape
 from flatgrad.ad.core.types import Array, ArrayLike, Tree, Value, Values
-from flatgrad.ad.numpy.boundary import Flat, as_data, require_no_labels, require_no_members, to_user, to_value
+from flatgrad.ad.numpy.boundary import Flat, as_data, require_no_labels, require_unbatched, to_user, to_value
 from flatgrad.ad.numpy.carry import Carry
 from flatgrad.ad.numpy.values import truth
 from flatgrad.ad.primitives import elementwise
 from flatgrad.ad.primitives.control.branch import run_cond
 from flatgrad.ad.primitives.control.calls import attempted
-from flatgrad.ad.primitives.control.loop import INDEX, TRUE, Body, Trip, counter, run_loop
+from flatgrad.ad.primitives.control.loop import INDEX, TRUE, Body, Iteration, counter, run_loop
 from flatgrad.ad.primitives.control.policies import UNBOUNDED, Policy
 from flatgrad.ad.primitives.indexing import gather, scatter
 
@@ -73,13 +73,13 @@ def while_loop(
         leaves = carry.renew(carry.accept(body(carry.build(leaves))), leaves)
         go = _predicate(cond(carry.build(leaves)), "the condition of while_loop")
 
-    def trip(x: State) -> tuple[State, Array]:
+    def iteration(x: State) -> tuple[State, Array]:
         new = carry.from_values(carry.values(carry.accept(body(x))))
         return new, to_user(_predicate(cond(new), "the condition of while_loop"))
 
-    recorded = carry.record(trip, [], "while_loop")[0]
+    recorded = carry.record(iteration, [], "while_loop")[0]
 
-    def flat(i: Value, values: Values, _: Values) -> Trip:
+    def flat(i: Value, values: Values, _: Values) -> Iteration:
         *new, again = recorded(*values)
         return again, new, []
 
@@ -106,7 +106,7 @@ def fori_loop(
         return carry.build(leaves)
     recorded = carry.record(lambda x, i: (body(to_user(i, weak=True), x), None), [INDEX], "fori_loop")[0]
 
-    def flat(i: Value, values: Values, _: Values) -> Trip:
+    def flat(i: Value, values: Values, _: Values) -> Iteration:
         return TRUE, recorded(*values, first + i), []
 
     return carry.from_values(_run(flat, last - first, carry.values(carry.start), TRUE, checkpoint))
@@ -128,18 +128,18 @@ def scan(
     """
     carry, (inputs, count) = Carry(init, "carry"), scanned(xs, length)
 
-    def trip(x: State, *row: Value) -> tuple[State, Tree]:
+    def iteration(x: State, *row: Value) -> tuple[State, Tree]:
         result = f(x, inputs.rebuild(row, writable=True))
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise TypeError(f"{user_line()}: the function given to scan must return a pair (carry, y)")
         return result[0], result[1]
 
     if count and _runs_in_python(checkpoint):
-        return _scan_in_python(trip, carry, inputs.values, range(count)[:: -1 if reverse else 1])
-    recorded, outputs = carry.record(trip, [ArrayType(v.shape[1:], v.dtype) for v in inputs.values], "scan")
+        return _scan_in_python(iteration, carry, inputs.values, range(count)[:: -1 if reverse else 1])
+    recorded, outputs = carry.record(iteration, [ArrayType(v.shape[1:], v.dtype) for v in inputs.values], "scan")
     n = len(carry.types)
 
-    def flat(i: Value, values: Values, _: Values) -> Trip:
+    def flat(i: Value, values: Values, _: Values) -> Iteration:
         at = count - 1 - i if reverse else i
         results = recorded(*values[:n], *[gather(v, at, axes=(0,)) for v in inputs.values])
         rows = [scatter(ys, y, at, axes=(0,), add=False) for ys, y in zip(values[n:], results[n:], strict=True)]
@@ -172,16 +172,16 @@ def _scan_length(inputs: Flat, length: int | None) -> int:
         raise ValueError("scan needs xs with an array in it, or a length that is not negative")
     for path, leaf, traced in zip(inputs.structure.paths("xs"), inputs.leaves, inputs.traced, strict=True):
         if not traced:
-            require_no_members(leaf, 0, count, path, "close over it if the trips share it")
+            require_unbatched(leaf, 0, count, path, "close over it if the iterations share it")
     return count
 
 
 def _scan_in_python(
-    trip: Callable[..., tuple[State, Tree]], carry: Carry, xs: Values, order: range
+    iteration: Callable[..., tuple[State, Tree]], carry: Carry, xs: Values, order: range
 ) -> tuple[State, Tree]:
     leaves, rows, outputs = carry.renew(carry.start), {}, None
     for i in order:
-        new, y = trip(carry.build(leaves), *[x[i] for x in xs])
+        new, y = iteration(carry.build(leaves), *[x[i] for x in xs])
         outputs = outputs or Carry(y, "y")
         rows[i] = [to_value(leaf) for leaf in outputs.accept(y)]
         leaves = carry.renew(carry.accept(new), leaves)

@@ -133,7 +133,7 @@ class Storage:
     def poison_aliases(self) -> None:
         reason = (
             f"reads something that may be what was written at {user_line()}, or may not, depending on a traced "
-            "branch or on a loop's trips; assign a copy where the two names part, as in y = x.copy()"
+            "branch or on a loop's iterations; assign a copy where the two names part, as in y = x.copy()"
         )
         for alias in self.live_aliases():
             alias.poison(reason)

@@ -90,9 +90,9 @@ def fact_of(x: Integer) -> Fact:
 def with_fact(x: AnInteger, fact: Fact) -> AnInteger:
     if not isinstance(x, Tracer):
         return x
-    twin = copy.copy(x)
-    twin.fact = fact
-    return twin
+    clone = copy.copy(x)
+    clone.fact = fact
+    return clone
 
 
 def within(x: Integer, low: float, high: float) -> bool:
@@ -222,7 +222,7 @@ def _may_negate_the_least(name: str, facts: Sequence[Fact]) -> bool:
 
 def _overflow() -> Guard:
     message = f"{user_line()}: an integer that depends on traced values does not fit in 64 bits; use floats"
-    return Guard(lambda member: OverflowError(message))
+    return Guard(lambda batch_index: OverflowError(message))
 
 
 def _require_no_wrap(name: str, operands: Sequence[Integer]) -> None:
@@ -244,7 +244,7 @@ def require_exact_quotient(a: Integer, b: Integer) -> None:
         if type(x) is int and float(x) != x:
             raise error
         if isinstance(x, Tracer) and fact_of(x).checked and not within(x, -EXACT, EXACT):
-            require((with_weak(x, False) >= -EXACT) & (with_weak(x, False) <= EXACT), Guard(lambda member: error))
+            require((with_weak(x, False) >= -EXACT) & (with_weak(x, False) <= EXACT), Guard(lambda batch_index: error))
 
 
 def excess(x: Integer) -> Integer:

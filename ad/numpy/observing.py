@@ -14,7 +14,7 @@ from flatgrad.ad.primitives.effects import Guard, Miss, require
 def observed(number: ArrayLike, general: int = 0) -> int:
     """An integer or a truth value as it is in this call; jit then compiles a variant for each that it meets.
 
-    Where it may differ between iterations, branches or members, the answer is ``general``. That must lead to a
+    Where it may differ between iterations, branches or batch elements, the answer is ``general``. That must lead to a
     result which is right for all values, such as a complex one.
     """
     value = asvalue(number)
@@ -23,7 +23,7 @@ def observed(number: ArrayLike, general: int = 0) -> int:
     if state.stage is None or (found := state.stage.peek(value)) is None:  # only jit's own trace knows
         return general
     message = f"{user_line()} computes an array whose shape or dtype depends on traced values, and keeps changing"
-    require(value == found, Guard(lambda member: TraceError(message), Miss((), is_other_path=True)))
+    require(value == found, Guard(lambda batch_index: TraceError(message), Miss((), is_other_path=True)))
     return int(found)
 
 

@@ -9,7 +9,7 @@ from flatgrad.ad.core import ArrayType, Routine, type_of, zeros
 from flatgrad.ad.core.errors import TraceError, user_line
 from flatgrad.ad.core.tape import vjp_flat
 from flatgrad.ad.core.types import Cotangents, Flags, JvpResults, Shape, Value, Values, VjpResults
-from flatgrad.ad.primitives.effects import in_member, require
+from flatgrad.ad.primitives.effects import in_batch, require
 from flatgrad.ad.primitives.products import adjoint
 from flatgrad.ad.primitives.solves import (
     Stacked,
@@ -33,8 +33,8 @@ class NoDerivativeError(np.linalg.LinAlgError, TraceError):
 def require_derivative(ok: Value | np.bool_, reason: str) -> None:
     line = user_line()
 
-    def error(member: Shape) -> Exception:
-        return NoDerivativeError(f"{line}: {reason}{in_member(member)}")
+    def error(batch_index: Shape) -> Exception:
+        return NoDerivativeError(f"{line}: {reason}{in_batch(batch_index)}")
 
     require(ok, error)
 

@@ -10,24 +10,24 @@ from collections.abc import Callable
 import numpy as np
 
 from flatgrad.ad.core import concrete, is_concrete, or_zeros, type_of, untraced, zeros
+from flatgrad.ad.core.forward_slice import SliceCotangents
 from flatgrad.ad.core.graph import Graph, stage
-from flatgrad.ad.core.sequel import Aftermath
 from flatgrad.ad.core.shapes import broadcasted
 from flatgrad.ad.core.tape import vjp_flat
 from flatgrad.ad.core.types import Cotangents, Flags, NestedBatchResults, Value, Values
 from flatgrad.ad.primitives.control.branch import run_cond
 from flatgrad.ad.primitives.control.calls import Call
-from flatgrad.ad.primitives.control.loop import TRUE, Trip, counter, run_loop
+from flatgrad.ad.primitives.control.loop import TRUE, Iteration, counter, run_loop
 from flatgrad.ad.primitives.effects import host_call
 from flatgrad.ad.primitives.elementwise import converted, scale, stop_gradient
 from flatgrad.ad.primitives.products import adjoint
 from flatgrad.ad.primitives.solves import lu, lu_solve
 
 
-class InAnyMember(Call):
-    """A flag, or under vmap whether any member has it. A branch on it stays one branch."""
+class InAnyBatchElement(Call):
+    """A flag, or under vmap whether any batch element has it. A branch on it stays one branch."""
 
-    name = "in_any_member"
+    name = "in_any_batch_element"
     differentiable = False
 
     def of(self, flag: Value) -> Value:
@@ -39,17 +39,17 @@ class InAnyMember(Call):
         return [self.of(np.any(args[0], 0))], [False]
 
 
-in_any_member = InAnyMember()
+in_any_batch_element = InAnyBatchElement()
 
 
-def cotangents_at(after: Aftermath, factors: Values, seeds: Values) -> Cotangents:
+def cotangents_at(after: SliceCotangents, factors: Values, seeds: Values) -> Cotangents:
     """The cotangents that the factors would have got, had they been these."""
-    return vjp_flat(lambda *own: after.sequel.run(own, after.ends, stop_gradient), factors, [True] * len(factors))[1](
-        seeds
-    )
+    return vjp_flat(
+        lambda *own: after.forward_slice.run(own, after.ends, stop_gradient), factors, [True] * len(factors)
+    )[1](seeds)
 
 
-def unread(after: Aftermath, factors: Values, position: int) -> Value:
+def unread(after: SliceCotangents, factors: Values, position: int) -> Value:
     """The elements of a factor that no cotangent can reach: NaN is pulled back, and a zero derivative stops it."""
     seeds = [broadcasted(g.dtype.type(np.nan), g.shape) for g in after.cotangents]
     return or_zeros(cotangents_at(after, factors, seeds)[position], factors[position]) == 0
@@ -77,7 +77,7 @@ def limit(gradient: Callable[[Value, Value], Value], like: Value, floor: Value) 
     real = np.finfo(like.dtype).dtype
     epsilon = float(np.finfo(real).eps)
 
-    def trial(i: Value, sums: Values, _: Values) -> Trip:
+    def trial(i: Value, sums: Values, _: Values) -> Iteration:
         second, far = i >= 2, i % 2 == 1
         step = converted(np.where(far, 2, 1) * np.where(second, 0.7, 0.5) * epsilon ** (1 / 3), real)
         term = gradient(step, second) * converted(np.where(far, -1, 2), real)
@@ -91,7 +91,7 @@ def limit(gradient: Callable[[Value, Value], Value], like: Value, floor: Value) 
 def rescued(regular: Value, plain: Value, rescue: Callable[[], tuple[Value, Value]], sources: Values) -> list[Value]:
     """The gradient and whether it exists, for each matrix: ``plain`` if that is ``regular``, and else from
     ``rescue``, which runs only if it must. Its result has no derivative by the ``sources``."""
-    needed = in_any_member.of(np.any(regular.reshape(-1) == 0, 0))
+    needed = in_any_batch_element.of(np.any(regular.reshape(-1) == 0, 0))
     if is_concrete(needed) and not needed:
         return [plain, regular]
 

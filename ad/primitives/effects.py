@@ -15,7 +15,7 @@ from flatgrad.ad.core.shapes import Linear, batch_size, broadcasted, with_batch
 from flatgrad.ad.core.tracing import Handlers
 from flatgrad.ad.core.types import Flags, Operand, Params, Shape, Value, Values
 
-# Takes the position of the failing member under vmap, then the values at the failure as Python numbers.
+# Takes the position of the failing batch element under vmap, then the values at the failure as Python numbers.
 ErrorMaker = Callable[..., BaseException]
 MAX_CHECK_VALUES = 6  # the room for them in a compiled program's report
 
@@ -74,7 +74,7 @@ class Guard:
 
 class Check(Primitive):
     """``(ok, *values)``, all of one shape: raises at the first false element. ``batch_axes`` of the leading
-    axes number members."""
+    axes number batch elements."""
 
     name = "check"
     multiple = effect = True
@@ -83,8 +83,8 @@ class Check(Primitive):
     def evaluate(self, ok: Value, *values: Value, error: ErrorMaker, batch_axes: int) -> list[Value]:
         if not ok.all():
             first = int(ok.argmin())
-            member = state.members + member_at(first, ok.shape, batch_axes)
-            raise error(member, *(v.ravel()[first].item() for v in values))
+            batch_index = state.batch_index + batch_element_at(first, ok.shape, batch_axes)
+            raise error(batch_index, *(v.ravel()[first].item() for v in values))
         return []
 
     def infer(self, *types: ArrayType, **params: object) -> list[ArrayType]:
@@ -108,17 +108,17 @@ def example_error(node: Node) -> BaseException | None:
         return None
 
 
-def member_at(position: int, shape: Shape, batch_axes: int) -> Shape:
+def batch_element_at(position: int, shape: Shape, batch_axes: int) -> Shape:
     return tuple(int(i) for i in np.unravel_index(position, shape)[:batch_axes])
 
 
-def in_member(member: Shape) -> str:
-    """The end of a message about one member of a batch."""
-    return f" (member {member[0] if len(member) == 1 else member} of the batch)" if member else ""
+def in_batch(batch_index: Shape) -> str:
+    """The end of a message about one batch element."""
+    return f" (batch element {batch_index[0] if len(batch_index) == 1 else batch_index})" if batch_index else ""
 
 
 def require(ok: Value | np.bool_, error: ErrorMaker, *values: Value) -> None:
-    """Raise ``error(member, *values)`` where ``ok`` is false, now or when the graph runs. Values are real."""
+    """Raise ``error(batch_index, *values)`` where ``ok`` is false, now or when the graph runs. Values are real."""
     if len(values) > MAX_CHECK_VALUES:
         raise ValueError(f"a check reports at most {MAX_CHECK_VALUES} values, not {len(values)}")
     if isinstance(ok, np.ndarray | np.generic) and ok.all():

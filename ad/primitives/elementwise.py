@@ -15,7 +15,7 @@ import numpy as np
 from flatgrad.ad.core import ArrayType, Primitive, Tracer, is_inexact, refuse, services
 from flatgrad.ad.core.dtypes import dtype_kind, is_bfloat16, is_half
 from flatgrad.ad.core.history import Numbered
-from flatgrad.ad.core.shapes import add_values, broadcasted, sum_to, with_member_rank
+from flatgrad.ad.core.shapes import add_values, broadcasted, sum_to, with_element_rank
 from flatgrad.ad.core.types import Cotangents, DTypeLike, Flags, JvpResult, Value, Values, VjpResult
 
 _FINE = 6  # decimals
@@ -122,7 +122,7 @@ class Elementwise(Primitive):
     def batch(self, args: Values, batched: Flags, **params: object) -> Value:
         rank = max(a.ndim - flag for a, flag in zip(args, batched, strict=True))
         return self(
-            *[with_member_rank(a, rank) if flag else a for a, flag in zip(args, batched, strict=True)], **params
+            *[with_element_rank(a, rank) if flag else a for a, flag in zip(args, batched, strict=True)], **params
         )
 
 

@@ -22,7 +22,7 @@ from flatgrad.ad.core.shapes import (
     shifted,
     transposed,
     with_batch,
-    with_member_rank,
+    with_element_rank,
 )
 from flatgrad.ad.core.tape import Patch
 from flatgrad.ad.core.types import Flags, JvpResult, Shape, Value, Values
@@ -125,10 +125,10 @@ def _leading(x: Value, axes: Shape) -> Value:
 
 
 def _batch_indices(indices: Values, batched: Flags, size: int) -> tuple[list[Value], Value]:
-    """The indices with a batch axis each, and one more that numbers the members."""
+    """The indices with a batch axis each, and one more that numbers the batch elements."""
     indices = [with_batch(i, flag, size) for i, flag in zip(indices, batched, strict=True)]
     shape = indices[0].shape
-    return indices, broadcasted(with_member_rank(np.arange(size), len(shape) - 1), shape)
+    return indices, broadcasted(with_element_rank(np.arange(size), len(shape) - 1), shape)
 
 
 def _runs(index: Value, shape: Shape, axis: int) -> list[range] | None:
@@ -184,8 +184,10 @@ class Gather(Primitive):
         if not any(batched[1:]):
             picked, rank = self(x, *indices, axes=shifted(axes)), indices[0].ndim
             return transposed(picked, [rank, *range(rank), *range(rank + 1, picked.ndim)])
-        indices, members = _batch_indices(indices, batched[1:], batch_size(args, batched))
-        return self(x, members, *indices, axes=(0, *shifted(axes))) if batched[0] else self(x, *indices, axes=axes)
+        indices, batch_elements = _batch_indices(indices, batched[1:], batch_size(args, batched))
+        return (
+            self(x, batch_elements, *indices, axes=(0, *shifted(axes))) if batched[0] else self(x, *indices, axes=axes)
+        )
 
 
 class Scatter(_Write):
@@ -224,8 +226,8 @@ class Scatter(_Write):
         size, indices = batch_size(args, batched), args[2:]
         x, new = with_batch(args[0], batched[0], size), with_batch(args[1], batched[1], size)
         if any(batched[2:]):
-            indices, members = _batch_indices(indices, batched[2:], size)
-            indices, axes = [members, *indices], (0, *shifted(axes))
+            indices, batch_elements = _batch_indices(indices, batched[2:], size)
+            indices, axes = [batch_elements, *indices], (0, *shifted(axes))
         else:
             rank, axes = indices[0].ndim, shifted(axes)
             new = transposed(new, [*range(1, rank + 1), 0, *range(rank + 1, new.ndim)])

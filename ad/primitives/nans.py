@@ -42,7 +42,7 @@ class Cause(NamedTuple):
 def numbers_in(value: object) -> np.ndarray | None:
     """The plain floats behind a value, if it has any by now."""
     while isinstance(value, Tracer):
-        value = value.lower() if value.owner.concrete else getattr(value, "members", None)
+        value = value.lower() if value.owner.concrete else getattr(value, "batch_elements", None)
     is_float = isinstance(value, np.ndarray | np.generic) and dtype_kind(value.dtype) in "fc"
     return np.asarray(value) if is_float and np.asarray(value).dtype.char not in "gG" else None
 

@@ -10,7 +10,7 @@ from flatgrad.ad.core import ArrayType, Routine
 from flatgrad.ad.core.dtypes import widened
 from flatgrad.ad.core.shapes import add_values, broadcasted
 from flatgrad.ad.core.types import Flags, JvpResult, Value, Values, VjpResult
-from flatgrad.ad.primitives.control.loop import TRUE, Trip, counter, run_loop
+from flatgrad.ad.primitives.control.loop import TRUE, Iteration, counter, run_loop
 from flatgrad.ad.primitives.control.mapping import run_map
 from flatgrad.ad.primitives.elementwise import converted, has_arithmetic, identity, scale, where
 from flatgrad.ad.primitives.indexing import gather, scatter
@@ -47,11 +47,11 @@ def _in_groups(join: Callable[[Values, Values], Values], xs: Values, blank: Valu
 
 
 def _running_product(row: Value) -> Values:
-    def trip(i: Value, carry: Values, _: Values) -> Trip:
+    def iteration(i: Value, carry: Values, _: Values) -> Iteration:
         product = carry[0] * gather(row, i + 1, axes=(0,))
         return TRUE, [product, scatter(carry[1], product, i + 1, axes=(0,), add=False)], []
 
-    return run_loop(trip, counter(row.size - 1), [row[0], row]).carry[1:]
+    return run_loop(iteration, counter(row.size - 1), [row[0], row]).carry[1:]
 
 
 def _delayed(x: Value, first: float) -> Value:

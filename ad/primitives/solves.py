@@ -156,7 +156,9 @@ class _DenseSolve(Stacked):
         a, b, *factors = args
         if batched[0] or any(batched[2:]):
             return super().batch(args, batched, **params)
-        columns = transposed(b, [*range(1, b.ndim), 0])  # members that share the matrix are more right-hand sides
+        columns = transposed(
+            b, [*range(1, b.ndim), 0]
+        )  # batch elements that share the matrix are more right-hand sides
         x = self(a, reshaped(columns, (*b.shape[1:-1], b.shape[-1] * b.shape[0])), *factors, **params)
         return transposed(reshaped(x, columns.shape), [b.ndim - 1, *range(b.ndim - 1)])
 

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from flatgrad.ad.core import ArrayType, or_zeros
-from flatgrad.ad.core.sequel import Aftermath
+from flatgrad.ad.core.forward_slice import SliceCotangents
 from flatgrad.ad.core.types import Cotangents, Flags, JvpResult, Value, Values, VjpResult
 from flatgrad.ad.primitives import degenerate
 from flatgrad.ad.primitives.decompositions import (
@@ -98,7 +98,7 @@ class _Spectral(Decomposition):
     """With ``inner``, it serves the rule of the values alone: phases cancel, and a derivative is a second one."""
 
     values_at: int  # the position of the values among the factors
-    has_sequel = True
+    needs_forward_slice = True
     refusal: str
     inner_refusal: str
 
@@ -119,7 +119,7 @@ class _Spectral(Decomposition):
         def pulled(at: Values, g: Cotangents) -> Value:
             return or_zeros(pull(lambda da: self.push(a, at, da, **params), a, g)[0], a)
 
-        def pullback(g: Cotangents, after: Aftermath) -> Cotangents:
+        def pullback(g: Cotangents, after: SliceCotangents) -> Cotangents:
             self.admit(a, factors, g, **params)
             # The rule below is exact only at these very values, so a second derivative must not move them apart.
             fixed = [barrier(x, token=None) if i == self.values_at else x for i, x in enumerate(factors)]
@@ -137,7 +137,12 @@ class _Spectral(Decomposition):
         return factors, pullback
 
     def _limit(
-        self, a: Value, factors: Values, g: Cotangents, after: Aftermath, pulled: Callable[[Values, Cotangents], Value]
+        self,
+        a: Value,
+        factors: Values,
+        g: Cotangents,
+        after: SliceCotangents,
+        pulled: Callable[[Values, Cotangents], Value],
     ) -> tuple[Value, Value]:
         """The usual rule is exact after all if nothing reads the repeated values."""
         exact = np.all(self.regular(a, factors, g, degenerate.unread(after, factors, self.values_at)), -1)

@@ -160,7 +160,7 @@ def entry(owner: dict[Any, object], index: Any, missing: Callable[[object], obje
         if missing is not None or hasattr(type(owner), "__missing__"):
             absent = functools.partial(missing or functools.partial(_missing, owner), index)
             return select(truth(np.any(found)), lambda: _sequence_item(values, np.argmax(found)), absent)
-        require(np.any(found).value, lambda member, n: KeyError(n), index.value)  # type: ignore[attr-defined]
+        require(np.any(found).value, lambda batch_index, n: KeyError(n), index.value)  # type: ignore[attr-defined]
         return _sequence_item(values, np.argmax(found))
     absent = functools.partial(missing or functools.partial(_missing, owner), index := key_in(owner, index))
     if not inherits(index, "__hash__"):

@@ -81,6 +81,6 @@ def guard(primitive: Primitive, args: Values, results: Values) -> None:
     try:
         for result in results:
             ok = _is_sound(primitive.name, [with_weak(arg, False) for arg in args], with_weak(result, False), seen)
-            require(ok, Guard(lambda member: TraceError(message), Miss(())))
+            require(ok, Guard(lambda batch_index: TraceError(message), Miss(())))
     finally:
         state.line = None

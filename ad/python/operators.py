@@ -217,7 +217,7 @@ def _as_python(name: str, hook: Binary) -> Binary:
         line, is_sure = user_line(), is_weak_leaf(a) and is_weak_leaf(b)
 
         def require_else(ok: object, error: Exception, is_real: bool = is_sure) -> None:
-            require(to_value(ok), (lambda member: error) if is_real else Guard(lambda member: error))
+            require(to_value(ok), (lambda batch_index: error) if is_real else Guard(lambda batch_index: error))
 
         if name != "pow" and not within(y, 1, np.inf):
             require_else(b != 0, ZeroDivisionError(f"{line}: division by zero"))
@@ -474,10 +474,10 @@ def without_ties(x: Any) -> object:
     """An operand of a comparison whose ties are no shortcuts."""
     if type(x) is not TracedArray or dtype_kind(x.dtype) not in "fc" or not is_traced(value := x.value):
         return x
-    twin = to_user(untied(with_weak(value, False)), is_weak_leaf(x))
-    if type(twin) is TracedArray:
-        twin.storage.types = x.storage.types
-    return twin
+    clone = to_user(untied(with_weak(value, False)), is_weak_leaf(x))
+    if type(clone) is TracedArray:
+        clone.storage.types = x.storage.types
+    return clone
 
 
 def chain(left: object, names: tuple[str, ...], *operands: Callable[[], object]) -> object:

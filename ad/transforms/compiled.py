@@ -273,7 +273,7 @@ class Jitted(Generic[P, T]):
             raise TypeError("profile times code on the CPU; for a GPU, use explain and NVIDIA's profilers")
         values, donated = entry.values(call, fit), set(entry.compiled.donations.values())
         return explaining.profile(
-            entry.compiled, lambda twin: twin(*[x.copy() if i in donated else x for i, x in enumerate(values)])
+            entry.compiled, lambda clone: clone(*[x.copy() if i in donated else x for i, x in enumerate(values)])
         )
 
     def export(self, folder: str | os.PathLike[str], /, *args: object, name: str = "model", **kwargs: object) -> None:

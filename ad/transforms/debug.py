@@ -7,7 +7,7 @@ from flatgrad.ad.core import untraced
 from flatgrad.ad.core.types import ArrayLike, Shape, Value, Values
 from flatgrad.ad.numpy.boundary import Flat, to_value
 from flatgrad.ad.numpy.values import truth
-from flatgrad.ad.primitives.effects import ErrorMaker, Notice, host_effect, in_member, require
+from flatgrad.ad.primitives.effects import ErrorMaker, Notice, host_effect, in_batch, require
 
 
 def callback(function: Callable[..., object], *args: object, **kwargs: object) -> None:
@@ -36,7 +36,7 @@ def notify(warn: Callable[[str], object], message: str) -> None:
 
 
 def print(fmt: str, *args: object, **kwargs: object) -> None:
-    """Print ``fmt.format(*args, **kwargs)`` with the values of each run, and of each member under vmap.
+    """Print ``fmt.format(*args, **kwargs)`` with the values of each run, and of each batch element under vmap.
 
     >>> from flatgrad import jit
     >>> jit(lambda x: print("x = {:.1f}", x))(2.0)
@@ -57,14 +57,15 @@ def check(ok: ArrayLike, message: str, *values: ArrayLike) -> None:
     ValueError: -1.0 is not positive
     """
 
-    def error(member: Shape, *found: object) -> ValueError:
-        return ValueError((message.format(*found) if found else message) + in_member(member))
+    def error(batch_index: Shape, *found: object) -> ValueError:
+        return ValueError((message.format(*found) if found else message) + in_batch(batch_index))
 
     check_with(ok, error, *values)
 
 
 def check_with(ok: ArrayLike, error: ErrorMaker, *values: ArrayLike) -> None:
-    """Like ``check``, but raise ``error(member, *values)``; ``member`` is the position in each enclosing vmap."""
+    """Like ``check``, but raise ``error(batch_element, *values)``; ``batch_element`` is the position in each enclosing
+    vmap."""
     reported = [to_value(value) for value in values]
     if any(value.dtype.kind == "c" for value in reported):
         raise TypeError("a check reports real values only; pass the real and imaginary parts")

@@ -95,10 +95,10 @@ class Differentiated:
 
     def at(self, point: Values) -> "Differentiated":
         """The same function, to be differentiated at another point."""
-        twin = copy.copy(self)
-        twin.inputs, twin.ties = copy.copy(self.inputs), None
-        twin.inputs.values = list(point)
-        return twin
+        clone = copy.copy(self)
+        clone.inputs, clone.ties = copy.copy(self.inputs), None
+        clone.inputs.values = list(point)
+        return clone
 
     def corrected(self, derive: Callable[["Differentiated"], Derivative], usual: Derivative) -> Values:
         """The ``usual`` derivative, or if the function has met a moving tie the limit of what ``derive`` gives."""
@@ -300,7 +300,7 @@ def _require_still_integers(inputs: Flat, tangents: Tree) -> None:
         if not moves and is_numeric(leaf) and is_numeric(tangent):
             path = inputs.structure.paths("tangents")[position]
             error = TypeError(f"{user_line()}: {path} moves an integer; make the primal a float, or the tangent None")
-            require(to_value(tangent) == 0, lambda member, error=error: error)
+            require(to_value(tangent) == 0, lambda batch_index, error=error: error)
 
 
 @subclasses.kept

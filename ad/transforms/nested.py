@@ -55,9 +55,9 @@ class CompiledCall(Call):
             return graph(*args)
         made = _made.setdefault(graph, {})
         if "code" not in made:
-            twin = Graph(graph.inputs, graph.nodes, graph.outputs)  # the code must not keep its own key alive
+            clone = Graph(graph.inputs, graph.nodes, graph.outputs)  # the code must not keep its own key alive
             plain = all(isinstance(atom.dtype, np.dtype) for atom in [*graph.inputs, *graph.outputs])
-            made["code"] = Compiled(Closure(twin, []), [False] * len(args), {}) if plain else twin
+            made["code"] = Compiled(Closure(clone, []), [False] * len(args), {}) if plain else clone
         return [out if out.shape or type(out) is not np.ndarray else out[()] for out in made["code"](*args)]
 
     def _derived(self, graph: Graph, key: Hashable, f: FlatFunction, args: Values) -> list[Value]:
@@ -99,10 +99,10 @@ class CompiledCall(Call):
         (graph,) = graphs
         varying = _reached(graph, batched, False)
 
-        def members(*own: Value) -> list[Value]:
+        def batch_elements(*own: Value) -> list[Value]:
             return batch_flat(graph, own, batched, varying)[0]
 
-        return self._derived(graph, ("batch", tuple(batched)), members, args), varying
+        return self._derived(graph, ("batch", tuple(batched)), batch_elements, args), varying
 
 
 compiled_call = CompiledCall()
@@ -110,7 +110,7 @@ compiled_call = CompiledCall()
 
 def _on_gpu(value: Value) -> bool:
     while isinstance(value, Tracer) and type(value) is not Resident:
-        value = getattr(value, "members", None) if not value.owner.concrete else value.lower()  # type: ignore[assignment]
+        value = getattr(value, "batch_elements", None) if not value.owner.concrete else value.lower()  # type: ignore[assignment]
     return type(value) is Resident
 
 

@@ -114,7 +114,7 @@ class SpecialPoints:
             except FAILURES as error:
                 cause = str(error)
         refusal = self.refusal(cause)
-        require(~self.moves, Guard(lambda member: refusal, Miss((self._line,))))
+        require(~self.moves, Guard(lambda batch_index: refusal, Miss((self._line,))))
         return usual.parts
 
     def _undone(self, derive: Derive, point: Values) -> Derivative:
@@ -177,7 +177,7 @@ def _at_most(slots: int) -> contextlib.AbstractContextManager[None]:
     return setting(state, "on_growth", stop)
 
 
-def _endless(member: object) -> Endless:
+def _endless(batch_element: object) -> Endless:
     return Endless()
 
 

@@ -42,7 +42,7 @@ MOST_WASTED = 8  # traces in a row that serve one call each, after which Python 
 GRACE = 1.0  # seconds by which the wait after a failed trace is cut, so that a quick one is tried again at once
 
 
-_CHANGED = Guard(lambda member: TraceError("another thread keeps changing what it reads"), Miss((), True))
+_CHANGED = Guard(lambda batch_index: TraceError("another thread keeps changing what it reads"), Miss((), True))
 
 
 class Variant:

@@ -15,7 +15,7 @@ from flatgrad.ad.core.graph import select
 from flatgrad.ad.core.replay import EffectLog
 from flatgrad.ad.core.shapes import with_batch
 from flatgrad.ad.core.types import Tree, Value
-from flatgrad.ad.numpy.boundary import Flat, as_data, by_value, is_numeric, require_no_members, to_user
+from flatgrad.ad.numpy.boundary import Flat, as_data, by_value, is_numeric, require_unbatched, to_user
 from flatgrad.ad.primitives.effects import miss_of
 from flatgrad.ad.python import Transaction, as_written, is_staged
 from flatgrad.ad.python.access import item
@@ -75,7 +75,7 @@ def _require_shared(inputs: Flat, axes: list[int | None], size: int) -> None:
     for position, (leaf, traced, axis) in enumerate(zip(inputs.leaves, inputs.traced, axes, strict=True)):
         if axis is not None and not traced:
             path = tree.argument_name(inputs.structure.paths()[position])
-            require_no_members(leaf, axis, size, path, "give None in in_axes if the members share it")
+            require_unbatched(leaf, axis, size, path, "give None in in_axes if the batch elements share it")
 
 
 def _batch_size(inputs: Flat, axes: list[int | None], size: int | None) -> int:
@@ -86,12 +86,12 @@ def _batch_size(inputs: Flat, axes: list[int | None], size: int | None) -> int:
         if not -value.ndim <= axis < value.ndim:
             raise ValueError(
                 f"{name}: vmap cannot map axis {axis} of shape {value.shape}; a list is a tree of separate "
-                "arguments, so pass an array, or give None in in_axes for what the members share"
+                "arguments, so pass an array, or give None in in_axes for what the batch elements share"
             )
         if size is not None and value.shape[axis] != size:
             raise ValueError(
-                f"{name}: expected {size} members on axis {axis}, as in {source}, found shape {value.shape}; give "
-                "None in in_axes for what the members share, and pad members of unequal lengths into one array"
+                f"{name}: expected {size} batch elements on axis {axis}, as in {source}, found shape {value.shape}; "
+                "give None in in_axes for what they share, and pad elements of unequal lengths into one array"
             )
         if size is None:
             size, source = value.shape[axis], tree.argument_name(path)
@@ -123,7 +123,8 @@ def _run(fun: Callable[..., Tree], shared: Tree, _: None, rows: list[Tree]) -> t
 
 
 def _in_turn(fun: Callable[..., Tree], shared: Tree, size: int, stacks: list[Tree]) -> Tree:
-    """A function with effects runs on one member after the other. In ``shared``, an ellipsis stands for each stack."""
+    """A function with effects runs on one batch element after the other. In ``shared``, an ellipsis stands for each
+    stack."""
     return with_hooks(scan_in_turn, functools.partial(_run, fun, shared), None, stacks, size)[1]
 
 
@@ -131,9 +132,9 @@ def _in_turn(fun: Callable[..., Tree], shared: Tree, size: int, stacks: list[Tre
 def vmap(
     fun: Callable[P, Tree], in_axes: Tree = 0, out_axes: Tree = 0, *, axis_size: int | None = None
 ) -> Callable[P, Any]:
-    """``fun`` applied to each member of a batch, in one pass.
+    """``fun`` applied to each batch element, in one pass.
 
-    ``in_axes`` gives the batch axis of each positional argument, or None for one that the members share; it may
+    ``in_axes`` gives the batch axis of each positional argument, or None for one that the batch elements share; it may
     be a single axis, or a tree that stops anywhere above the arrays. Keyword arguments are mapped on axis 0.
 
     >>> vmap(np.dot, in_axes=(0, None))(np.eye(2), np.array([3.0, 4.0]))
@@ -205,7 +206,9 @@ def vmap(
                     np.moveaxis(stacked, 0, normalize_axis_index(axis, stacked.ndim, "out_axes")) if axis else stacked
                 )
             elif flag:
-                raise ValueError(f"{out.paths('result')[position]}: out_axes is None, but it differs between members")
+                raise ValueError(
+                    f"{out.paths('result')[position]}: out_axes is None, but it differs between batch elements"
+                )
         return out.rebuild(values, share=len(set(places)) <= 1)
 
     return wrapper

@@ -6,11 +6,11 @@ from benchmarks.workloads import mlp, training
 
 
 def _scanned(jit, scan, step, carry, batches):
-    def trip(carry, batch):
+    def iteration(carry, batch):
         params, opt_state, value = step(*carry, *batch)
         return (params, opt_state), value
 
-    epoch = jit(lambda carry, batches: scan(trip, carry, batches), donate_argnums=0)
+    epoch = jit(lambda carry, batches: scan(iteration, carry, batches), donate_argnums=0)
 
     def call():
         nonlocal carry

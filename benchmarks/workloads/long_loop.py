@@ -1,4 +1,4 @@
-"""The compiled gradient of a loop over a float64 state, whose trip count is a constant of the program."""
+"""The compiled gradient of a loop over a float64 state, whose iteration count is a constant of the program."""
 
 import numpy as np
 

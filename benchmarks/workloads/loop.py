@@ -1,5 +1,5 @@
-"""The gradient of sum(x) after k = 20,000 trips of x = where(x.sum() > 1, 0.9999 * x, x + 1), in float64. The
-trip count is an argument."""
+"""The gradient of sum(x) after k = 20,000 iterations of x = where(x.sum() > 1, 0.9999 * x, x + 1), in float64. The
+iteration count is an argument."""
 
 import ctypes
 import os
@@ -24,7 +24,8 @@ def with_flatgrad():
 
 
 def with_jax():
-    """JAX's while_loop has no reverse mode. Its fastest form has a fixed length, and extra trips that do nothing."""
+    """JAX's while_loop has no reverse mode. Its fastest form has a fixed length, and extra iterations that do
+    nothing."""
     import jax
 
     def total(x, k):

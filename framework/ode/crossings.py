@@ -62,7 +62,7 @@ class Bracket(NamedTuple):
     before: Array
     after: Array
     fired: Array
-    trips: Array = ZERO
+    iterations: Array = ZERO
 
 
 Read = Callable[[Array], Array]  # from a time
@@ -79,9 +79,11 @@ def locate(read: Read, changed: Changed, start: Array, step: TimeStep, end: Arra
     fractions = asarray(np.array([0, blind_fraction(step.u.dtype), *np.linspace(0, 1, _SAMPLES + 1)[1:]]))
 
     def sample(old: Bracket) -> Bracket:
-        t = np.where(old.trips == len(fractions) - 1, end, np.minimum(step.t + fractions[old.trips] * step.h, end))
+        t = np.where(
+            old.iterations == len(fractions) - 1, end, np.minimum(step.t + fractions[old.iterations] * step.h, end)
+        )
         new = read(t)
-        return Bracket(old.right, t, old.after, new, changed(old.after, new), old.trips + 1)
+        return Bracket(old.right, t, old.after, new, changed(old.after, new), old.iterations + 1)
 
     def middle(b: Bracket) -> Array:
         return b.left + (b.right - b.left) / 2
@@ -92,14 +94,16 @@ def locate(read: Read, changed: Changed, start: Array, step: TimeStep, end: Arra
         fired = changed(b.before, new)
         past = fired.any()
         left, right = np.where(past, b.left, t), np.where(past, t, b.right)
-        return Bracket(left, right, b.before, np.where(past, new, b.after), np.where(past, fired, b.fired), b.trips + 1)
+        return Bracket(
+            left, right, b.before, np.where(past, new, b.after), np.where(past, fired, b.fired), b.iterations + 1
+        )
 
     def wide(b: Bracket) -> Array:
-        return b.fired.any() & (b.trips < _BISECTIONS) & (b.left < middle(b)) & (middle(b) < b.right)
+        return b.fired.any() & (b.iterations < _BISECTIONS) & (b.left < middle(b)) & (middle(b) < b.right)
 
     first = Bracket(step.t, step.t, start, start, np.zeros(len(start), bool))
-    found = while_loop(lambda b: accepted & ~b.fired.any() & (b.trips < len(fractions)), sample, first)
-    return while_loop(wide, halve, found._replace(trips=ZERO))
+    found = while_loop(lambda b: accepted & ~b.fired.any() & (b.iterations < len(fractions)), sample, first)
+    return while_loop(wide, halve, found._replace(iterations=ZERO))
 
 
 def cut_at(step: TimeStep, found: Bracket, end: Array, u_end: Array) -> tuple[Array, Array]:

@@ -5,7 +5,7 @@ import warnings
 import numpy as np
 
 from flatgrad.ad import cond
-from flatgrad.ad.extension import Array, ConvergenceError, Shape, in_member, notify, user_frame
+from flatgrad.ad.extension import Array, ConvergenceError, Shape, in_batch, notify, user_frame
 from flatgrad.ode.dense import scalar
 
 RUNNING, TOO_MANY_STEPS, UNDERFLOW, NOT_FINITE, ACCUMULATION, ENDLESS = map(scalar, range(6))
@@ -52,7 +52,7 @@ class SolveError(ConvergenceError):
 
 def failure(what: str, member: Shape, status: int, t: float) -> SolveError:
     return SolveError(
-        f"{what} stopped at t = {t:.7g}{in_member(member)}: {_EXPLANATIONS[scalar(status)]}. "
+        f"{what} stopped at t = {t:.7g}{in_batch(member)}: {_EXPLANATIONS[scalar(status)]}. "
         "With throw=False a failure gives NaN instead of this error",
         t,
         member,
@@ -61,7 +61,7 @@ def failure(what: str, member: Shape, status: int, t: float) -> SolveError:
 
 def missed_jump(what: str, cause: str, option: str, line: str, member: Shape, t: float) -> SolveError:
     return SolveError(
-        f"{line} makes {what} jump near t = {t:.7g}{in_member(member)}, and the derivative of this solve would miss "
+        f"{line} makes {what} jump near t = {t:.7g}{in_batch(member)}, and the derivative of this solve would miss "
         f"how that jump moves. {cause}. Smooth it, as with tanh or softplus; to ignore it, pass {option}",
         t,
         member,

@@ -45,7 +45,7 @@ class _Operands(NamedTuple):
     closed: list[Array]
 
 
-def trip(direction: Array, report: Report, stepper: Stepper, now: Progress, stop: Array) -> Progress:
+def iteration(direction: Array, report: Report, stepper: Stepper, now: Progress, stop: Array) -> Progress:
     """One step, whose pullback solves the adjoint equation. For a DAE that is the adjoint of du/dt."""
     if not is_tracing():
         return stepper.try_step(now, stop)[0]

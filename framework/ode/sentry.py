@@ -17,7 +17,7 @@ from flatgrad.ode.dense import ZERO, scalar, some
 Point = Callable[[Array], tuple[Array, Array]]  # from a fraction of a step to the time and the state
 _INNER = 0.382  # off centre, so that equal jumps on its two sides do not cancel
 _NEIGHBOURS = 1000  # roundings on each side of a jump. f changes little over them, unless it is only steep
-_MOST_TRIPS = 100_000
+_MOST_ITERATIONS = 100_000
 
 
 class _Sweep(NamedTuple):
@@ -27,7 +27,7 @@ class _Sweep(NamedTuple):
     width: Array
     size: Array
     missed: Array
-    trips: Array = ZERO
+    iterations: Array = ZERO
 
 
 @dataclass(frozen=True)
@@ -70,9 +70,9 @@ class Sentry:
             narrow = np.where(np.isnan(narrow), wide, narrow)  # as x / abs(x) is at the very switch
             jumps = is_finest & some(narrow > np.fmax(limit, wide / 4))
             halves = changed.any() & is_bent & ~is_finest
-            missed = now.missed | (changed & (jumps | (now.trips >= _MOST_TRIPS)))
+            missed = now.missed | (changed & (jumps | (now.iterations >= _MOST_ITERATIONS)))
             left = np.where(halves, now.left, now.left + width)
-            return _Sweep(left, np.where(halves, width / 2, 2 * now.width), size, missed, now.trips + 1)
+            return _Sweep(left, np.where(halves, width / 2, 2 * now.width), size, missed, now.iterations + 1)
 
         def goes_on(now: _Sweep) -> Array:
             return (now.left < 1) & ~some(now.missed & self.switches.on_state)

@@ -240,9 +240,9 @@ def _checkable(
 def _checking(segments: Segments, adjoint: Adjoint) -> Segments:
     problem = segments.problem
 
-    def refusal(line: str, member: Shape, t: float) -> Exception:
+    def refusal(line: str, batch_index: Shape, t: float) -> Exception:
         option = f"adjoint=ode.{type(adjoint).__name__}(check=False)"
-        return missed_jump("f, its slope or a condition", _NO_EVENT, option, line, member, t)
+        return missed_jump("f, its slope or a condition", _NO_EVENT, option, line, batch_index, t)
 
     conditions = (functools.partial(problem.condition, callback.condition) for callback in segments.watched)
     found = (record_field(condition, problem.t0, problem.u0) for condition in conditions)
@@ -256,10 +256,12 @@ def report_failure(prefix: str, throw: bool, what: str, status: Array, t: Array)
 
 
 def _advance(problem: Problem, adjoint: Adjoint, report: Callable[..., None]) -> Callable[..., Progress]:
-    trip = None
+    iteration = None
     if isinstance(adjoint, InterpolatingAdjoint):
-        trip = functools.partial(interpolating.trip, problem.direction, functools.partial(report, "adjoint solve"))
-    return functools.partial(Stepper.advance, trip=trip, policy=adjoint.checkpoint)
+        iteration = functools.partial(
+            interpolating.iteration, problem.direction, functools.partial(report, "adjoint solve")
+        )
+    return functools.partial(Stepper.advance, iteration=iteration, policy=adjoint.checkpoint)
 
 
 def _start(segments: Segments, dt0: Tree, room: int) -> Progress:

@@ -55,7 +55,7 @@ class Progress(NamedTuple):
         return self.arrived & ~self.has_crossed & ~self.has_flipped
 
 
-Trip = Callable[["Stepper", Progress, Array], Progress]
+Iteration = Callable[["Stepper", Progress, Array], Progress]
 
 
 @dataclass(frozen=True)
@@ -72,12 +72,16 @@ class Stepper:
     lookout: Lookout | None = None
     has_fixed_times: bool = False  # whether no stop or save has a derivative
 
-    def advance(self, start: Progress, stop: Array, trip: Trip | None = None, policy: Policy | None = None) -> Progress:
+    def advance(
+        self, start: Progress, stop: Array, iteration: Iteration | None = None, policy: Policy | None = None
+    ) -> Progress:
         """Step to ``stop``, an event or a failure. Even a stretch of no length gets one step, which carries the
         derivative with respect to its two ends."""
         return while_loop(
             lambda now: ~now.arrived & (now.status == RUNNING),
-            lambda now: self._carried(self._checked(trip(self, now, stop) if trip else self.try_step(now, stop)[0])),
+            lambda now: self._carried(
+                self._checked(iteration(self, now, stop) if iteration else self.try_step(now, stop)[0])
+            ),
             self._carried(start._replace(arrived=FALSE)),
             policy,
         )

@@ -23,7 +23,7 @@ _POLISHES = 4  # steps from the root with its Jacobian, each of which makes one 
 class _Newton(NamedTuple):
     u: Array
     size: Array  # of the last full step, relative to the tolerance
-    trips: Array = ZERO
+    iterations: Array = ZERO
 
 
 @dataclass(frozen=True)
@@ -84,16 +84,16 @@ class System:
             return _damped_step(old, lambda x: stop_gradient(solve(residual(time, start, x))), scale)
 
         def goes_on(now: _Newton) -> Array:
-            return (now.size > _CONVERGED) & (now.trips < _NEWTON_STEPS)
+            return (now.size > _CONVERGED) & (now.iterations < _NEWTON_STEPS)
 
         found = while_loop(goes_on, damped, _Newton(start, scalar(np.inf)))
         is_finite = np.isfinite(self.f(time, start)).all()
         at_once = np.where(is_finite, HIGHER_INDEX, NOT_FINITE)
-        status = np.where(found.size <= _CONVERGED, RUNNING, np.where(found.trips == 1, at_once, INCONSISTENT))
+        status = np.where(found.size <= _CONVERGED, RUNNING, np.where(found.iterations == 1, at_once, INCONSISTENT))
         root = np.where(status == RUNNING, found.u, start)
         solve = self.linearized(time, root).constrained(stop_gradient)
-        trips = np.where(status == RUNNING, _POLISHES if is_tracing() else 1, 0)
-        return fori_loop(0, trips, lambda _, x: x - solve(residual(t, u, x)), root), status
+        iterations = np.where(status == RUNNING, _POLISHES if is_tracing() else 1, 0)
+        return fori_loop(0, iterations, lambda _, x: x - solve(residual(t, u, x)), root), status
 
 
 def _damped_step(old: _Newton, correction: Callable[[Array], Array], scale: Array) -> _Newton:
@@ -110,4 +110,4 @@ def _damped_step(old: _Newton, correction: Callable[[Array], Array], scale: Arra
         return ~(size(correction(old.u - part * full)) < length) & (length > _CONVERGED) & (part > 2.0**-_HALVINGS)
 
     part = while_loop(too_long, lambda part: part / 2, np.ones((), full.dtype)[()])
-    return _Newton(old.u - part * full, length, old.trips + 1)
+    return _Newton(old.u - part * full, length, old.iterations + 1)

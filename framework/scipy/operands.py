@@ -9,7 +9,7 @@ from flatgrad.ad.core.errors import TraceError, user_line
 from flatgrad.ad.core.types import Array, Shape, Value
 from flatgrad.ad.numpy.boundary import to_user, to_value
 from flatgrad.ad.numpy.handle import on_values
-from flatgrad.ad.primitives.effects import Guard, in_member, require
+from flatgrad.ad.primitives.effects import Guard, in_batch, require
 from flatgrad.ad.primitives.elementwise import converted
 from flatgrad.ad.primitives.indexing import gather
 from flatgrad.ad.python.access import store_item
@@ -67,13 +67,13 @@ def pick(a: Value, *indices: Value) -> Value:
 def check(ok: Value | np.bool_, message: str, kind: type[Exception] = ValueError) -> None:
     """Raise where ``ok`` is false, now or when the compiled code runs."""
     line = user_line()
-    require(to_value(ok), lambda member: kind(f"{line}: {message}{in_member(member)}"))
+    require(to_value(ok), lambda batch_index: kind(f"{line}: {message}{in_batch(batch_index)}"))
 
 
 def assume(ok: Value | np.bool_, what: str) -> None:
     """Where ``ok`` is false, SciPy has a result and we have none. A derivative is refused, and jit falls back."""
     message = f"{user_line()} {what}, which is not covered for traced values"
-    require(to_value(ok), Guard(lambda member: TraceError(message + in_member(member))))
+    require(to_value(ok), Guard(lambda batch_index: TraceError(message + in_batch(batch_index))))
 
 
 def fill(output: Array, value: Value) -> None:

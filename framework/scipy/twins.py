@@ -155,7 +155,7 @@ class Twin:
 
     def __init__(self, original: Call, cover: Cover | None, name: str, owner: tuple[object, ...] = ()) -> None:
         self.__wrapped__, self._cover, self._name, self._owner = original, cover, name, owner
-        self.is_covered = cover is not None
+        self.is_overridden = cover is not None
 
     def is_inlined(self, args: Sequence[object], kwargs: Params, is_inner: bool) -> bool:
         """Whether SciPy's own Python may run on traced values. An inner call is one that such Python makes."""

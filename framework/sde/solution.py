@@ -18,7 +18,7 @@ from flatgrad.ad.extension import (
     Tree,
     by_order,
     check_with,
-    in_member,
+    in_batch,
     is_tracing,
     on_any_device,
     on_derivative,
@@ -170,12 +170,13 @@ def _refuse_times(line: str) -> NoReturn:
     )
 
 
-def _failure(line: str, member: Shape, t: float) -> SolveError:
+def _failure(line: str, batch_index: Shape, t: float) -> SolveError:
     return SolveError(
-        f"{line}: the state of the SDE is NaN or infinite after t = {t:.7g}{in_member(member)}. Take a smaller dt, and "
-        "keep the functions inside their domains, as in sqrt(maximum(u, 0)). With throw=False this only clears ok",
+        f"{line}: the state of the SDE is NaN or infinite after t = {t:.7g}{in_batch(batch_index)}. Take a smaller "
+        "dt, and keep the functions inside their domains, as in sqrt(maximum(u, 0)). With throw=False this only "
+        "clears ok",
         t,
-        member,
+        batch_index,
     )
 
 

@@ -13,7 +13,7 @@ from flatgrad.ad.core.graph import Closure, stage, within_rule, without_effects
 from flatgrad.ad.core.tape import vjp_flat
 from flatgrad.ad.core.types import FlatFunction, Value
 from flatgrad.ad.primitives.control.implicit import ConvergenceError, LinearSolver, frozen, solution_of
-from flatgrad.ad.primitives.effects import ErrorMaker, in_member, require
+from flatgrad.ad.primitives.effects import ErrorMaker, in_batch, require
 from flatgrad.ad.primitives.elementwise import stop_gradient
 from flatgrad.ad.primitives.indexing import gather, scatter
 from flatgrad.ad.primitives.solves import lu, lu_solve, triangular_solve
@@ -140,8 +140,8 @@ def krylov(function: Closure, x: Value, b: Value, transpose: bool) -> Value:
 
 
 def _stalled(line: str) -> ErrorMaker:
-    return lambda member, error: ConvergenceError(
-        f"{line}: GMRES stalled at a relative residual of {error:.3g}{in_member(member)}, so the derivative is not "
+    return lambda batch_index, error: ConvergenceError(
+        f"{line}: GMRES stalled at a relative residual of {error:.3g}{in_batch(batch_index)}, so the derivative is not "
         "known; choose linear_solver='sparse' or 'dense', or precondition the equations"
     )
 

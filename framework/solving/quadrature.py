@@ -26,7 +26,7 @@ from flatgrad.ad.core.graph import (
 from flatgrad.ad.core.tape import vjp_flat
 from flatgrad.ad.core.types import Cotangents, Flags, JvpResults, NestedVjpResults, Tangents, Value, Values
 from flatgrad.ad.primitives.control.implicit import ConvergenceError, frozen
-from flatgrad.ad.primitives.effects import in_member, require
+from flatgrad.ad.primitives.effects import in_batch, require
 from flatgrad.ad.primitives.elementwise import stop_gradient
 from flatgrad.ad.primitives.indexing import gather, scatter
 from flatgrad.solving.linear import quiet
@@ -101,10 +101,11 @@ def _converged(f: Closure, floor: Value, accuracy: Accuracy) -> list[Value]:
     total, error, _, converged = _adaptive(f, floor, accuracy)
     what = "the integral" if accuracy.atol is not None else "the derivative of the integral"
 
-    def failure(member: tuple[int, ...], size: float) -> Exception:
+    def failure(batch_index: tuple[int, ...], size: float) -> Exception:
         return ConvergenceError(
-            f"{accuracy.line}: {what} did not converge{in_member(member)}; its error is {size:.3g}. It may diverge, "
-            "or need a higher limit or points at its singularities. One at a limit that moves needs forward mode"
+            f"{accuracy.line}: {what} did not converge{in_batch(batch_index)}; its error is {size:.3g}. It may "
+            "diverge, or need a higher limit or points at its singularities. One at a limit that moves needs forward "
+            "mode"
         )
 
     require(converged, failure, largest(error))
@@ -143,10 +144,10 @@ def _require_no_jump(f: Closure, accuracy: Accuracy) -> None:
     )
     total, _, size, converged = _adaptive(slope, POINT.dtype.type(0), accuracy._replace(rtol=1e-9, atol=None))
 
-    def error(member: tuple[int, ...]) -> Exception:
+    def error(batch_index: tuple[int, ...]) -> Exception:
         return TraceError(
             f"{accuracy.line} differentiates an integrand with a jump, which the parameters or the limits may move"
-            f"{in_member(member)}. Give the position of each jump in points, or split the integral there"
+            f"{in_batch(batch_index)}. Give the position of each jump in points, or split the integral there"
         )
 
     require(converged & np.all(abs(total) <= 1e-6 * (size + 1e-4 * largest(size))), error)

@@ -11,7 +11,7 @@ from flatgrad.ad.core.graph import Closure, stage
 from flatgrad.ad.core.types import Shape, Tree, Value
 from flatgrad.ad.numpy.boundary import to_user
 from flatgrad.ad.primitives.control.implicit import ConvergenceError, LinearSolver, frozen, solution_of
-from flatgrad.ad.primitives.effects import in_member, require
+from flatgrad.ad.primitives.effects import in_batch, require
 from flatgrad.ad.primitives.elementwise import stop_gradient
 from flatgrad.solving import linear
 from flatgrad.solving.iterations import Iterate, Tolerance, anderson, newton
@@ -21,9 +21,9 @@ from flatgrad.solving.vectors import Unknowns, largest
 def require_converged(name: str, converged: Value, steps: Value, residual: Value) -> None:
     line = user_line()
 
-    def error(member: Shape, taken: int, size: float) -> Exception:
+    def error(batch_index: Shape, taken: int, size: float) -> Exception:
         return ConvergenceError(
-            f"{line}: {name} did not converge{in_member(member)}: after {taken} steps the largest residual is "
+            f"{line}: {name} did not converge{in_batch(batch_index)}: after {taken} steps the largest residual is "
             f"{size:.3g}. Start nearer, raise max_steps or loosen rtol; throw=False gives a flag instead"
         )
 

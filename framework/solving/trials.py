@@ -12,7 +12,7 @@ from flatgrad.ad.core.graph import Closure, Graph, Node, Var
 from flatgrad.ad.core.types import Value, Values
 from flatgrad.ad.primitives.control.branch import branch, run_cond
 from flatgrad.ad.primitives.control.implicit import ConvergenceError
-from flatgrad.ad.primitives.control.loop import TRUE, Trip, loop, run_loop
+from flatgrad.ad.primitives.control.loop import TRUE, Iteration, loop, run_loop
 from flatgrad.ad.primitives.control.mapping import mapped, run_map
 from flatgrad.ad.primitives.decompositions import Decomposition
 from flatgrad.ad.primitives.effects import Guard, check, example_error, host_call
@@ -67,13 +67,13 @@ def _loop(node: Node, args: Values) -> Values:
     p = sizes.operands(args)
     may_stop = not (options["reverse"] or sizes.results(node.outputs)[2])  # else others rely on the count
 
-    def body(i: Value, carry: Values, x: Values) -> Trip:
+    def body(i: Value, carry: Values, x: Values) -> Iteration:
         ok, *outs = _flagged(node.graphs[0], [*p.constants, i, *carry[1:], *x], TRUE if may_stop else carry[0])
         go, new, y = sizes.results(outs)
         return go if options["reverse"] else go & ok, [ok, *new], y
 
-    trips, (ok, *carry), ys = run_loop(body, p.limit, [TRUE, *p.carry], p.xs, p.go, **options)
-    return [ok, trips, *carry, *ys]
+    iterations, (ok, *carry), ys = run_loop(body, p.limit, [TRUE, *p.carry], p.xs, p.go, **options)
+    return [ok, iterations, *carry, *ys]
 
 
 def _hosted(node: Node, args: Values) -> Values:

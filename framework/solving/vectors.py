@@ -12,7 +12,7 @@ from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.graph import Closure, stage
 from flatgrad.ad.core.types import Shaped, Tree, Value, Values
 from flatgrad.ad.numpy.boundary import Flat, as_data, by_value, to_value
-from flatgrad.ad.primitives.control.loop import TRUE, Trip, run_loop
+from flatgrad.ad.primitives.control.loop import TRUE, Iteration, run_loop
 from flatgrad.ad.primitives.control.policies import UNBOUNDED
 from flatgrad.ad.primitives.elementwise import converted, make_complex
 from flatgrad.ad.python import as_written
@@ -81,7 +81,7 @@ class Unknowns:
 def iterate(step: Callable[[State], tuple[Value, State]], state: State, go: Value = TRUE) -> State:
     """``while go: go, state = step(state)``, for a named tuple of values. The step is recorded once."""
 
-    def body(_: Value, carry: Values, __: Values) -> Trip:
+    def body(_: Value, carry: Values, __: Values) -> Iteration:
         again, new = step(type(state)(*carry))
         return again, new, []
 

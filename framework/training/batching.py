@@ -8,7 +8,7 @@ import numpy as np
 
 from flatgrad.ad.core import tree
 from flatgrad.ad.core.types import Array, Shape, Tree
-from flatgrad.ad.numpy.boundary import is_array, require_no_members
+from flatgrad.ad.numpy.boundary import is_array, require_unbatched
 from flatgrad.ad.numpy.values import is_foreign
 from flatgrad.parameters.packing import list_shape
 
@@ -139,7 +139,7 @@ class Dataset:
             kind = type(leaf).__name__
             raise ValueError(f"{path} is a {kind} with an item per example, which would not be cut; make it a list")
         else:
-            require_no_members(leaf, 0, self.count, path, "close over it if the batches share it")
+            require_unbatched(leaf, 0, self.count, path, "close over it if the batches share it")
 
     def __getitem__(self, index: Array | slice) -> Tree:
         return self._structure.unflatten([leaf[index] if _has_rows(leaf) else leaf for leaf in self._leaves])

@@ -264,7 +264,7 @@ def test_a_loop_on_the_host_frees_the_tapes_of_each_trip(simulated):
         return x + fg.grad(lambda y: fg.fori_loop(0, 20_000, lambda j, z: np.sin(z), y))(x[0])
 
     jitted, launches = fg.jit(lambda x, n: fg.fori_loop(0, n, body, x)), []
-    for n in (1, 2, 20):  # a heap that grew would launch the earlier trips again
+    for n in (1, 2, 20):  # a heap that grew would launch the earlier iterations again
         simulated.counts.clear()
         jitted(fg.to_gpu(np.ones(4200)), n)
         launches.append(simulated.counts["launches"])

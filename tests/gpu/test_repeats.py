@@ -1,4 +1,4 @@
-"""Loops of known length on large arrays, whose launches are recorded trip by trip."""
+"""Loops of known length on large arrays, whose launches are recorded iteration by iteration."""
 
 import numpy as np
 import pytest
@@ -12,24 +12,24 @@ rng = np.random.default_rng(0)
 X = rng.uniform(size=(67, 63))
 
 
-def wave(speed, trips):
+def wave(speed, iterations):
     def step(i, state):
         before, u = state
         return u, 2 * u - before + speed * (np.roll(u, 1, 0) + np.roll(u, -1, 1) - 2 * u) / (i + 4)
 
-    return fg.fori_loop(0, trips, step, (speed, speed**2))
+    return fg.fori_loop(0, iterations, step, (speed, speed**2))
 
 
-@pytest.mark.parametrize("trips", [1, 4, 5])
+@pytest.mark.parametrize("iterations", [1, 4, 5])
 @pytest.mark.sampled
-def test_carries_that_trade_places(cupy, trips):
-    f = with_gradient(lambda x: wave(x, trips), (X,))
+def test_carries_that_trade_places(cupy, iterations):
+    f = with_gradient(lambda x: wave(x, iterations), (X,))
     compiled = fg.jit(f)
     for _ in range(4):  # launched one by one, and then as a graph
         assert_same(fg.to_cpu(compiled(fg.to_gpu(X))), f(X))
 
 
-def heat(k, trips, boundary):
+def heat(k, iterations, boundary):
     def step(i, u):
         u[1:-1, 1:-1] += k[1:-1, 1:-1] * (u[2:, 1:-1] + u[1:-1, :-2] - 2 * u[1:-1, 1:-1]) / 4
         if boundary == "top":
@@ -38,19 +38,19 @@ def heat(k, trips, boundary):
             u[-1, 0] += 1
         return u
 
-    return fg.fori_loop(0, trips, step, k**2)
+    return fg.fori_loop(0, iterations, step, k**2)
 
 
 @pytest.mark.parametrize(
-    ("trips", "boundary"),
+    ("iterations", "boundary"),
     [
         (3, None),
         (4, "top"),
         *(pytest.param(*case, marks=pytest.mark.slow) for case in [(1, None), (4, None), (5, "corner")]),
     ],
 )
-def test_a_stencil_in_place(cupy, trips, boundary):
-    f = with_gradient(lambda x: heat(x, trips, boundary), (X,))
+def test_a_stencil_in_place(cupy, iterations, boundary):
+    f = with_gradient(lambda x: heat(x, iterations, boundary), (X,))
     assert_same(fg.to_cpu(fg.jit(f)(fg.to_gpu(X))), f(X))
 
 
@@ -96,9 +96,9 @@ def test_a_trip_is_its_kernels_alone(compiled_for_gpu):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize(("trips", "copies"), [(10**5, 1), (200, 10**6)])
-def test_a_long_loop_stays_one_node_that_ctrl_c_can_end(compiled_for_gpu, trips, copies):
-    compiled = compiled_for_gpu(lambda x: wave(np.broadcast_to(x, (copies, *x.shape)), trips), X)
+@pytest.mark.parametrize(("iterations", "copies"), [(10**5, 1), (200, 10**6)])
+def test_a_long_loop_stays_one_node_that_ctrl_c_can_end(compiled_for_gpu, iterations, copies):
+    compiled = compiled_for_gpu(lambda x: wave(np.broadcast_to(x, (copies, *x.shape)), iterations), X)
     assert not any(isinstance(step, RepeatStep) for step in compiled.program.body.steps)
 
 

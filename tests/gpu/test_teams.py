@@ -72,7 +72,7 @@ def test_a_team_fails_together_and_prints_once(in_each_order, width, capsys):
     f, x, places = fg.jit(fg.vmap(member, (0, None, 0))), np.ones((3, 50)), np.arange(50) % 47
     for _ in in_each_order(f, *fg.to_gpu((x, places, np.array([1, 0, 2])))):
         assert sorted(capsys.readouterr().out.splitlines()) == ["0 [1. 1.]", "0 [2. 2.]", "1 [2. 2.]"]
-    with pytest.raises(IndexError, match=r"index 50 is .* \(member 1 of"):
+    with pytest.raises(IndexError, match=r"index 50 is .* \(batch element 1"):
         f(*fg.to_gpu((x, places, np.array([1, 9, 9]))))
     assert_same(f(*fg.to_gpu((x, places, np.array([1, 0, 0])))).get()[:, 0], np.array([51.0, 1, 1]))
 
@@ -119,7 +119,7 @@ def test_the_team_suits_the_work(compiled_for_gpu, members, hidden, widths):
 
 @pytest.mark.cuda
 def test_the_tapes_of_a_warp_lie_side_by_side(simulated, monkeypatch):
-    """In the heap, the values that neighbours save on one trip are neighbours."""
+    """In the heap, the values that neighbours save on one iteration are neighbours."""
     made, empty = [], simulated.empty
     monkeypatch.setattr(simulated, "empty", lambda *args: made.append(empty(*args)) or made[-1])
     x = np.linspace(1, 2, 64, dtype="f4")

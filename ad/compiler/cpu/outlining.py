@@ -79,7 +79,7 @@ def _statement(statement: Statement) -> _Sized:
         return cut
 
     changed = walks.changed(statement, body=inner)
-    return _Sized(changed, _own_size(statement) + (0 if walks.is_over_members(statement) else sum(sizes)))
+    return _Sized(changed, _own_size(statement) + (0 if walks.is_over_batch(statement) else sum(sizes)))
 
 
 def _body(body: Body) -> tuple[Body, int]:

@@ -29,7 +29,7 @@ class _Frame:
 
     def _visit(self, body: Body, function: object) -> None:
         for statement in body:
-            is_apart = walks.is_over_members(statement)
+            is_apart = walks.is_over_batch(statement)
             names = walks.free([statement]) if is_apart else [*walks.used(statement), *walks.defined(statement)]
             for name in names:
                 is_known = name in self._users or name in walks.defined(statement)
@@ -47,7 +47,7 @@ class _Frame:
 
 def _has_parts(body: Body) -> bool:
     return any(
-        isinstance(own, ir.Outlined) or (not walks.is_over_members(own) and any(map(_has_parts, walks.bodies(own))))
+        isinstance(own, ir.Outlined) or (not walks.is_over_batch(own) and any(map(_has_parts, walks.bodies(own))))
         for own in body
     )
 
@@ -113,7 +113,7 @@ class PartsRenderer(Renderer):
         return [f"frame->{self.names[name]} = {self.names[name]};" for name in names if name in self._frame.fields]
 
     def statement(self, statement: Statement) -> list[str]:
-        if (frame := self._frame) is None or frame.is_in_loop or walks.is_over_members(statement):
+        if (frame := self._frame) is None or frame.is_in_loop or walks.is_over_batch(statement):
             return super().statement(statement)
         if isinstance(statement, ir.Outlined):
             return self._part(statement, frame)

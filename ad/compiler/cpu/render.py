@@ -106,7 +106,7 @@ class CpuRenderer(PartsRenderer):
         return f"{self.product_function('FG_PRODUCT', product, lines)}({', '.join(arrays)});"
 
     def parallel(self, loop: ir.For) -> list[str]:
-        name, addresses = self.member(loop, "FG_VECTORISED" if loop.has_vectors else "FG_KERNEL")
+        name, addresses = self.batch_element(loop, "FG_VECTORISED" if loop.has_vectors else "FG_KERNEL")
         arena = f"{self.expr(loop.scratch.address)}, {loop.scratch.size}" if loop.scratch else "0, 0"
         run = f"FG_MAP({name}, table, {arena}, {self.expr(loop.stop)}, {int(loop.kind is LoopKind.THREADS)});"
         return braced("", [addresses, run])

@@ -52,7 +52,7 @@ def _by_items(call: CallStep) -> list[Step]:
 
     rows = [View(v.buffer, (items, v.size // items), (v.size // items, 1), v.offset) for v in arrays]
     stacks = [View(v.buffer, (count, each * v.shape[1]), (each * v.shape[1], 1), v.offset) for v in rows]
-    parts, own = [Part(view.member(), view) for view in stacks], [View.new(type_of(view)) for view in scratch]
+    parts, own = [Part(view.batch_element(), view) for view in stacks], [View.new(type_of(view)) for view in scratch]
     body = Block([on(each, [*(part.element for part in parts), *own])], [view.buffer for view in own])
     rest = [view.slice([range(count * each, items), range(view.shape[1])]) for view in rows]
     return [MapStep(count, body, parts[:ends], parts[ends:]), *[on(items % each, rest + scratch)] * bool(items % each)]
@@ -81,7 +81,7 @@ def _parts(product: ProductStep) -> list[Step]:
 
 
 def _over_stack(views: list[View], add: bool) -> MapStep:
-    a, b, c = (Part(view.member(), view) for view in views)
+    a, b, c = (Part(view.batch_element(), view) for view in views)
     body = Block([ProductStep(a.element, b.element, c.element, add)])
     if len(a.element.shape) == 2 and a.whole.strides[0] and _strides_far(a.element) and c.element.shape[1] > THIN:
         near = View.new(ArrayType(a.element.shape[::-1], a.element.dtype)).select([1, 0])

@@ -1,7 +1,7 @@
-"""Small products leave a loop of known length, and all their trips become one large product.
+"""Small products leave a loop of known length, and all their iterations become one large product.
 
-One that needs nothing from an earlier trip, as a recurrent layer's input, goes before the loop. One that is only added
-to a total, as a weight's gradient, goes after it.
+One that needs nothing from an earlier iteration, as a recurrent layer's input, goes before the loop. One that is only
+added to a total, as a weight's gradient, goes after it.
 """
 
 from collections import Counter
@@ -10,46 +10,47 @@ from collections.abc import Container
 from flatgrad.ad.compiler.kernels.program import WORLD, Block, Buffer, Kernel, ProductStep, Step, View
 
 _SMALL = 2**26  # multiplications up to which a product takes little longer than its launch
-_MOST_KEPT = 2**28  # bytes of one temporary over all trips
+_MOST_KEPT = 2**28  # bytes of one temporary over all iterations
 _ALIGNED = 16  # bytes, as cuBLAS likes
 
 
-def new_stack(element: Buffer, trips: int) -> View:
+def new_stack(element: Buffer, iterations: int) -> View:
     unit = max(_ALIGNED // element.dtype.itemsize, 1)
     stride = -(-element.size // unit) * unit
-    return View(Buffer(element.dtype, trips * stride), (trips, element.size), (stride, 1))
+    return View(Buffer(element.dtype, iterations * stride), (iterations, element.size), (stride, 1))
 
 
 class Batching:
-    """``stacks`` has, for some of the body's buffers, a row for each trip. Those that are added to it are in ``made``.
+    """``stacks`` has, for some of the body's buffers, a row for each iteration. Those that are added to it are in
+    ``made``.
 
-    ``swapped`` buffers change between trips although no step may write to them. No buffer of the body has a home.
+    ``swapped`` buffers change between iterations although no step may write to them. No buffer of the body has a home.
     """
 
-    def __init__(self, body: Block, trips: int, stacks: dict[Buffer, View], swapped: Container[Buffer]) -> None:
-        self._body, self._trips, self.stacks, self._swapped = body, trips, stacks, swapped
+    def __init__(self, body: Block, iterations: int, stacks: dict[Buffer, View], swapped: Container[Buffer]) -> None:
+        self._body, self._iterations, self.stacks, self._swapped = body, iterations, stacks, swapped
         self._writers = Counter(buffer for step in body.steps for buffer in step.writes)
         self._own = set(body.buffers)
         self.made: list[Buffer] = []
 
     def _small_products(self) -> list[ProductStep]:
         products = [step for step in self._body.steps if isinstance(step, ProductStep)]
-        return [step for step in products if len(step.c.shape) == 2 and step.work <= _SMALL and self._trips > 1]
+        return [step for step in products if len(step.c.shape) == 2 and step.work <= _SMALL and self._iterations > 1]
 
     def _stack(self, buffer: Buffer) -> View | None:
         """The one that it has, or one that it could be given."""
         if buffer in self.stacks:
             return self.stacks[buffer]
-        fits = buffer in self._own and buffer.nbytes * self._trips <= _MOST_KEPT
-        return new_stack(buffer, self._trips) if fits else None
+        fits = buffer in self._own and buffer.nbytes * self._iterations <= _MOST_KEPT
+        return new_stack(buffer, self._iterations) if fits else None
 
-    def _over_trips(self, view: View, axis: int) -> tuple[View, View] | None:
-        """A stack, and in it the matrices of all trips joined along this axis."""
+    def _over_iterations(self, view: View, axis: int) -> tuple[View, View] | None:
+        """A stack, and in it the matrices of all iterations joined along this axis."""
         if not (stack := self._stack(view.buffer)):
             return None
         rows = view.select([axis, 1 - axis])
-        layers = View(stack.buffer, (self._trips, *rows.shape), (stack.strides[0], *rows.strides), view.offset)
-        joined = layers.reshape((self._trips * rows.shape[0], rows.shape[1]))
+        layers = View(stack.buffer, (self._iterations, *rows.shape), (stack.strides[0], *rows.strides), view.offset)
+        joined = layers.reshape((self._iterations * rows.shape[0], rows.shape[1]))
         return joined and (stack, joined.select([axis, 1 - axis]))
 
     def _keep(self, buffer: Buffer, stack: View) -> None:
@@ -65,15 +66,15 @@ class Batching:
         return self._writers[buffer] == 1 and self._stack(buffer) is not None
 
     def _is_ahead(self, step: Step) -> bool:
-        """Whether it could run for every trip before the loop does."""
+        """Whether it could run for every iteration before the loop does."""
         is_known = all(self._is_constant(b) or (b in self.stacks and not self._writers[b]) for b in step.reads)
         return isinstance(step, Kernel) and is_known and len(step.writes) == 1 and self._is_made_once(*step.writes)
 
     def hoisted(self) -> tuple[list[Step], list[ProductStep]]:
-        """Takes out kernels that are to run for every trip first, and products that follow them."""
+        """Takes out kernels that are to run for every iteration first, and products that follow them."""
         feeders, products = list[Step](), list[ProductStep]()
         for step in self._small_products():
-            a, c = self._over_trips(step.a, 0), self._over_trips(step.c, 0)
+            a, c = self._over_iterations(step.a, 0), self._over_iterations(step.c, 0)
             makers = [maker for maker in self._body.steps if step.a.buffer in maker.writes]
             is_ready = step.a.buffer not in self._swapped and all(map(self._is_ahead, makers))
             is_free = self._is_constant(step.b.buffer) and not step.add and self._is_made_once(step.c.buffer)
@@ -89,7 +90,7 @@ class Batching:
         """Takes out the products that are to follow the loop."""
         products = []
         for step in self._small_products():
-            a, b, steps = self._over_trips(step.a, 1), self._over_trips(step.b, 0), self._body.steps
+            a, b, steps = self._over_iterations(step.a, 1), self._over_iterations(step.b, 0), self._body.steps
             operands = {step.a.buffer, step.b.buffer}
             total, buffer = Step([step.c], [step.c]), step.c.buffer
             others = (s for s in steps if not (isinstance(s, ProductStep) and s.add and s.c.buffer is buffer))

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from flatgrad.ad.compiler.cuda import cublas, tapes, trials
-from flatgrad.ad.compiler.cuda.members import Crew, MemberSequencer
+from flatgrad.ad.compiler.cuda.batch_elements import BatchSequencer, Crew
 from flatgrad.ad.compiler.cuda.partition import LaunchPolicy
 from flatgrad.ad.compiler.cuda.render import CudaRenderer
 from flatgrad.ad.compiler.cuda.rows.launch import RowLaunch
@@ -64,7 +64,7 @@ class CudaCode:
         self._interleaved: set[Step] = set()
         self._add_crews(program.body)
         self.plan, self._renderer = _GpuPlanner(0, self.crews).plan(program.body), CudaRenderer()
-        self._sequencer, self.source = MemberSequencer(), self._renderer.source
+        self._sequencer, self.source = BatchSequencer(), self._renderer.source
         self.checks, self.calls = self._sequencer.checks, self._sequencer.calls
         self.launches: dict[Step, list[Launch]] = {}
         self.spare_size = 0
@@ -90,7 +90,7 @@ class CudaCode:
             elif isinstance(step, ProductStep) and (trials.PRODUCTS in self._unsound or not cublas.suits(step)):
                 self._add(step, grids.product(step), step.c.size, [_pointer(v) for v in (step.a, step.b, step.c)])
             elif isinstance(step, MapStep) and step in self.crews:
-                self._members(step, self.crews[step])
+                self._batch_elements(step, self.crews[step])
             else:
                 self.ways.update([trials.PRODUCTS] * isinstance(step, ProductStep))
                 for inner in step.blocks:
@@ -106,9 +106,9 @@ class CudaCode:
         launches = [Launch(name, threads, function.block, [*failing, *some]) for some in arguments]
         self.launches.setdefault(step, []).extend(launches)
 
-    def _members(self, step: MapStep, crew: Crew) -> None:
+    def _batch_elements(self, step: MapStep, crew: Crew) -> None:
         self.ways.update([trials.TAPES] if step in self._interleaved else [])
-        function = self._sequencer.members(step, crew, step in self._interleaved)
+        function = self._sequencer.batch_elements(step, crew, step in self._interleaved)
         arguments: list[Argument] = [(ARENA, self.plan.offsets[step]), *((buffer, 0) for buffer in step.buffers)]
         self._add(step, function, crew.teams * crew.width, arguments)
 

@@ -114,7 +114,7 @@ class Recording:
     def loop(self, loop: LoopStep) -> None:
         offsets, record_size = loop.record()
         is_off = loop.go.buffer.literal is not None and not loop.go.buffer.literal
-        words = [0 if is_off else self._place(loop.limit), *map(self._place, (loop.counter, loop.trips, loop.go))]
+        words = [0 if is_off else self._place(loop.limit), *map(self._place, (loop.counter, loop.iterations, loop.go))]
         words += [0 if is_off else int(loop.limit.buffer.literal or 0), loop.reverse, loop.is_counted, loop.frees_tapes]
         words += [record_size if loop.ys else 0]
         state, pieces = self._table(words + [0] * (_STATE_WORDS - len(words))), []

@@ -39,7 +39,7 @@ def apply(primitive: Primitive, args: Sequence[Value], params: Params) -> Any:
     inplace, types = params.pop("inplace", False), tuple(map(type_of, args))
     if "graphs" in params:
         saved = [*types, *primitive.infer(*types, **params)]
-        if not all(isinstance(t.dtype, np.dtype) for t in saved):  # sequences exist only in Python or in one run
+        if not all(isinstance(t.dtype, np.dtype) for t in saved):  # tapes exist only in Python or in one run
             return primitive.evaluate(*args, **params)
     once = "graphs" in params or primitive.effect  # such parameters never come up again
     build = _compiled.__wrapped__ if once else _compiled

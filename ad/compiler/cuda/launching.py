@@ -118,15 +118,17 @@ class Launcher:
             elif buffer in self._code.plan.offsets:
                 self.addresses[buffer] = self.addresses[ARENA] + self._code.plan.offsets[buffer]
 
-    def members(self, step: MapStep) -> Iterator[int]:
-        """Points the buffers at one member after another."""
+    def batch_elements(self, step: MapStep) -> Iterator[int]:
+        """Points the buffers at one batch element after another."""
         swaps = step.swaps if isinstance(step, RepeatStep) else []
         homes = {buffer: self.addresses[buffer] for pair in swaps for buffer in pair}
         try:
-            for member in range(step.size):
+            for batch_element in range(step.size):
                 for element, whole in step.parts:
-                    self.addresses[element.buffer] = self.address(whole.slice([member, *map(range, whole.shape[1:])]))
-                yield member
+                    self.addresses[element.buffer] = self.address(
+                        whole.slice([batch_element, *map(range, whole.shape[1:])])
+                    )
+                yield batch_element
                 for a, b in swaps:
                     self.addresses[a], self.addresses[b] = self.addresses[b], self.addresses[a]
         finally:
@@ -152,7 +154,7 @@ class Launcher:
     def _launch(self, step: Step) -> None:
         self.addresses[NUMBER] += 1
         if isinstance(step, RepeatStep):
-            for _ in self.members(step):
+            for _ in self.batch_elements(step):
                 self.place(step.body)
                 for inner in step.body.steps:
                     self._launch(inner)

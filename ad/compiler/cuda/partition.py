@@ -28,13 +28,13 @@ from flatgrad.ad.compiler.target import SMALL_IN_LOOP
 _SMALL = 32  # elements up to which one thread is as quick as a launch
 _TEAM = 32  # how many times as many a team takes
 _PER_ELEMENT = 16  # the operations that an element stands for, in a step that is not a kernel
-_MANY = 32  # members from which a map keeps the device busy with one thread each
+_MANY = 32  # batch elements from which a map keeps the device busy with one thread each
 _MOST_BUFFERS = 400  # per launch, whose arguments are limited to 4 KB
 _MOST_HELD = 2**20  # bytes of an array that may live longer to spare a launch
 
 
 class Sequential(MapStep):
-    """Steps that one thread or team runs: a map of one member, whose failure names no member."""
+    """Steps that one thread or team runs: a map of one batch element, whose failure names no batch element."""
 
     def __init__(self, body: Block) -> None:
         super().__init__(1, body, [], [])
@@ -80,7 +80,8 @@ class LaunchPolicy:
         return _fits(step, _SMALL, self._small) or (isinstance(step, Kernel) and any(map(collides, step.ops)))
 
     def is_one_launch(self, step: Step) -> bool:
-        """Whether it is a map whose members get threads. Otherwise one member's steps are launched after another's."""
+        """Whether it is a map whose batch elements get threads. Otherwise one batch element's steps are launched after
+        another's."""
         if not isinstance(step, MapStep) or isinstance(step, RepeatStep | Sequential):
             return isinstance(step, Sequential)
         alone = SMALL_IN_LOOP * max(step.size // _MANY, 1)

@@ -94,12 +94,13 @@ class CudaRenderer(Renderer):
             return braced(head, self.body(loop.body))
         assert loop.scratch is not None
         outer, self._position = self._position, None
-        name, addresses = self.member(loop, "FG_INLINE" if outer else "FG_KERNEL")
+        name, addresses = self.batch_element(loop, "FG_INLINE" if outer else "FG_KERNEL")
         self._position, arena = outer, self.expr(loop.scratch.address)
-        if loop.kind is LoopKind.MEMBERS and not outer:
+        if loop.kind is LoopKind.BATCH and not outer:
             run = f"if (int status = {name}(context, table, {arena}, {at})) return fg_blame(context, status, {at});"
             return braced("", [addresses, f"for (i64 {at} = 0; {at} < {stop}; {at}++) {run}"])
-        # In a launch, a loop of one member only stands for steps that one thread runs, and names no member.
+        # In a launch, a loop of one batch element only stands for steps that one thread runs, and names no batch
+        # element.
         status = f"fg_blame(context, status, {at})" if loop.kind is LoopKind.THREADS else "status"
         start = f"context->width = {loop.team}; i64 team = FG_THREAD / {loop.team};"
         run = f"if (int status = {name}(context, table, {arena} + team * {loop.scratch.size}, {at}))"

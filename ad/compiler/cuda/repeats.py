@@ -1,7 +1,7 @@
-"""Program to program: a loop whose trips are known has its launches recorded once for each trip.
+"""Program to program: a loop whose iterations are known has its launches recorded once for each iteration.
 
-Each launch then has the addresses of its own trip. So nothing is counted on the device or copied to a tape, and two
-buffers can trade places.
+Each launch then has the addresses of its own iteration. So nothing is counted on the device or copied to a tape, and
+two buffers can trade places.
 """
 
 from collections.abc import Sequence
@@ -29,38 +29,38 @@ _MOST_WORK = 2e12  # operations, which take about a second: Ctrl-C cannot end su
 
 
 class RepeatStep(MapStep):
-    """Its members are trips, which run in order, with up to ``launches`` in each. After each, the two buffers of each
-    of ``swaps`` trade places."""
+    """Its batch elements are iterations, which run in order, with up to ``launches`` in each. After each, the two
+    buffers of each of ``swaps`` trade places."""
 
     launches = 0
 
     def __init__(
-        self, trips: int, body: Block, xs: list[Part], ys: list[Part], swaps: Sequence[Sequence[View]]
+        self, iterations: int, body: Block, xs: list[Part], ys: list[Part], swaps: Sequence[Sequence[View]]
     ) -> None:
-        super().__init__(trips, body, xs, ys)
+        super().__init__(iterations, body, xs, ys)
         self.swaps = [(carry.buffer, spare.buffer) for carry, spare in swaps]
         self.include(Step(both := [view for pair in swaps for view in pair], both))
 
 
-def _trips(loop: LoopStep, known: dict[Buffer, int]) -> int | None:
+def _iterations(loop: LoopStep, known: dict[Buffer, int]) -> int | None:
     limit = known.get(loop.limit.buffer, loop.limit.buffer.literal)
     return int(limit) if loop.is_counted and loop.go.buffer.literal and limit is not None and limit > 0 else None
 
 
 def _chosen(block: Block, launches: dict[Step, int]) -> dict[LoopStep, int]:
-    """With their trips. Loops that hand each other sequences go together."""
+    """With their iterations. Loops that hand each other tapes go together."""
     known, chosen = dict[Buffer, int](), dict[LoopStep, int]()
     for loop in block.steps:
-        if isinstance(loop, LoopStep) and (trips := _trips(loop, known)):
-            known.update({loop.trips.buffer: trips, **{y.whole.buffer: trips for y in loop.ys}})
+        if isinstance(loop, LoopStep) and (iterations := _iterations(loop, known)):
+            known.update({loop.iterations.buffer: iterations, **{y.whole.buffer: iterations for y in loop.ys}})
             are_numbers = all(isinstance(part.element.dtype, np.dtype) for part in loop.xs + loop.ys)
-            are_long = all(known.get(x.whole.buffer, 0) >= trips for x in loop.xs)
-            is_short = loop in launches and trips * launches[loop] <= MOST_REPEATED
-            is_short = is_short and trips * sum(step.work for step in loop.body.steps) <= _MOST_WORK
-            chosen.update({loop: trips} if are_numbers and are_long and is_short and not loop.frees_tapes else {})
+            are_long = all(known.get(x.whole.buffer, 0) >= iterations for x in loop.xs)
+            is_short = loop in launches and iterations * launches[loop] <= MOST_REPEATED
+            is_short = is_short and iterations * sum(step.work for step in loop.body.steps) <= _MOST_WORK
+            chosen.update({loop: iterations} if are_numbers and are_long and is_short and not loop.frees_tapes else {})
     together = [family for family in families(block) if all(step in chosen for step in family)]
     taped = {step for family in together for step in family}
-    return {loop: trips for loop, trips in chosen.items() if loop in taped or not loop.xs + loop.ys}
+    return {loop: iterations for loop, iterations in chosen.items() if loop in taped or not loop.xs + loop.ys}
 
 
 def _swaps(loop: LoopStep) -> list[tuple[View, View]]:
@@ -86,7 +86,8 @@ def _elements(marks: np.ndarray, view: View) -> np.ndarray:
 
 
 def _borders(body: Block, carry: Buffer, spare: Buffer) -> list[Kernel]:
-    """Takes out the kernels that only hand on what no trip changes, as a stencil's edges. They need to run once."""
+    """Takes out the kernels that only hand on what no iteration changes, as a stencil's edges. They need to run
+    once."""
 
     def hands_on(op: Op) -> bool:
         if op.picks or op.box or op.kind not in ("load", "store"):
@@ -107,8 +108,8 @@ def _borders(body: Block, carry: Buffer, spare: Buffer) -> list[Kernel]:
     return borders
 
 
-def _recorded(loop: LoopStep, trips: int, launches: int, stacks: dict[Buffer, View], outer: Block) -> list[Step]:
-    """``stacks`` has a row for each trip, by the buffers of the counter and the elements."""
+def _recorded(loop: LoopStep, iterations: int, launches: int, stacks: dict[Buffer, View], outer: Block) -> list[Step]:
+    """``stacks`` has a row for each iteration, by the buffers of the counter and the elements."""
     body, swaps = loop.body, _swaps(loop)
     for buffer in body.buffers:  # one that uses an element's memory is an element itself
         if buffer.home:
@@ -116,44 +117,48 @@ def _recorded(loop: LoopStep, trips: int, launches: int, stacks: dict[Buffer, Vi
     body.buffers = [buffer for buffer in body.buffers if buffer not in stacks]
     body.steps = [step for step in body.steps if type(step) is not Step]
     borders = [kernel for carry, spare in swaps for kernel in _borders(body, carry.buffer, spare.buffer)]
-    batching = Batching(body, trips, stacks, {view.buffer for pair in swaps for view in pair})
+    batching = Batching(body, iterations, stacks, {view.buffer for pair in swaps for view in pair})
     (feeders, before), after = batching.hoisted(), batching.sunk()
     outer.buffers = [buffer for buffer in outer.buffers if buffer is not loop.counter.buffer]
     outer.buffers += [*(spare.buffer for _, spare in swaps), *(stacks[buffer].buffer for buffer in batching.made)]
 
     def repeated(block: Block, swaps: Sequence[Sequence[View]]) -> RepeatStep:
-        used, order = Step(), range(trips)[:: -1 if loop.reverse else 1]
+        used, order = Step(), range(iterations)[:: -1 if loop.reverse else 1]
         for step in block.steps:
             used.include(step)
         parts: tuple[list[Part], list[Part]] = [], []
         for buffer in (buffer for buffer in used.buffers if buffer in stacks):
             rows = stacks[buffer].slice([order, range(buffer.size)])
             parts[buffer in used.writes].append(Part(View(buffer, (buffer.size,), (1,)), rows))
-        step = RepeatStep(trips, block, *parts, swaps)
+        step = RepeatStep(iterations, block, *parts, swaps)
         step.line, step.launches = loop.line, launches
         return step
 
     first = [repeated(Block(feeders), [])] if feeders else []
-    copies = [operations.copy(spare, carry) for carry, spare in swaps if trips % 2]
+    copies = [operations.copy(spare, carry) for carry, spare in swaps if iterations % 2]
     return [*borders, *first, *before, repeated(body, swaps), *copies, *after]
 
 
 def repeat(block: Block, launches: dict[Step, int], constants: dict[Buffer, np.ndarray]) -> None:
-    """``launches`` has the loops whose bodies have no control of their own, with the launches of one trip."""
+    """``launches`` has the loops whose bodies have no control of their own, with the launches of one iteration."""
     chosen, tapes, steps = _chosen(block, launches), dict[Buffer, View](), list[Step]()
-    ends: dict[Buffer, Step] = {}  # that write the number of trips
+    ends: dict[Buffer, Step] = {}  # that write the number of iterations
     for loop in block.steps:
-        if not isinstance(loop, LoopStep) or not (trips := chosen.get(loop)):
+        if not isinstance(loop, LoopStep) or not (iterations := chosen.get(loop)):
             steps.append(loop)
             continue
-        tapes.update({whole.buffer: new_stack(element.buffer, trips) for element, whole in loop.ys})
+        tapes.update({whole.buffer: new_stack(element.buffer, iterations) for element, whole in loop.ys})
         block.buffers += [tapes[whole.buffer].buffer for _, whole in loop.ys]
-        counts = np.arange(trips)[:, None]
+        counts = np.arange(iterations)[:, None]
         numbers = View.new(type_of(counts))
         constants[numbers.buffer] = counts
         stacks = {element.buffer: tapes[whole.buffer] for element, whole in loop.xs + loop.ys}
-        steps += _recorded(loop, trips, launches[loop], stacks | {loop.counter.buffer: numbers}, block)
-        steps.append(ends.setdefault(loop.trips.buffer, operations.copy(View.of_literal(np.int64(trips)), loop.trips)))
+        steps += _recorded(loop, iterations, launches[loop], stacks | {loop.counter.buffer: numbers}, block)
+        steps.append(
+            ends.setdefault(
+                loop.iterations.buffer, operations.copy(View.of_literal(np.int64(iterations)), loop.iterations)
+            )
+        )
     read = {buffer for step in steps for buffer in step.reads}
     unread = {step for buffer, step in ends.items() if buffer not in read}
     block.steps = [step for step in steps if step not in unread]

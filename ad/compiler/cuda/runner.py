@@ -31,7 +31,7 @@ from flatgrad.ad.core.device import to_cpu
 from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.types import Array
 
-_SEQUENCE = np.dtype([("start", "u8"), ("stride", "i8"), ("length", "i8")])
+_TAPE_VIEW = np.dtype([("start", "u8"), ("stride", "i8"), ("length", "i8")])
 _FIRST_HEAP = 2**20  # bytes
 _LARGE_HEAP = 2**28  # from here on it grows by halves
 
@@ -118,16 +118,16 @@ class Runner:
         if self.may_fail:
             self.record.settle(self.effects)
 
-    # What has a call to the host inside, or is a map of large members
+    # What has a call to the host inside, or is a map of large batch elements
 
     def read(self, view: View) -> Any:
         if view.buffer.literal is not None:
             return view.buffer.literal if isinstance(view.dtype, np.dtype) else (0, 0, 0)
-        dtype = view.dtype if isinstance(view.dtype, np.dtype) else _SEQUENCE
+        dtype = view.dtype if isinstance(view.dtype, np.dtype) else _TAPE_VIEW
         return to_cpu(bytes_at(self.address(view), dtype.itemsize)).view(dtype)[0].item()
 
     def write(self, view: View, value: int | tuple[int, int, int]) -> None:
-        dtype = view.dtype if isinstance(view.dtype, np.dtype) else _SEQUENCE
+        dtype = view.dtype if isinstance(view.dtype, np.dtype) else _TAPE_VIEW
         self.cupy.ndarray.set(bytes_at(self.address(view), dtype.itemsize), np.array([value], dtype).view("u1"))
 
     def step_through(self, steps: Sequence[Step]) -> None:
@@ -155,7 +155,7 @@ class Runner:
         self.step_through(block.steps)
 
     def repeat(self, owner: LoopStep | MapStep) -> None:
-        """One trip or member."""
+        """One iteration or batch element."""
         if not owner.frees_tapes:
             return self.block(owner.body)
         mark, used = len(self.tapes), self.record.field("used").copy()
@@ -164,19 +164,19 @@ class Runner:
         self.record.field("used")[...] = used
 
     def map(self, step: MapStep) -> None:
-        outer = state.members
+        outer = state.batch_index
         try:
-            for member in self.launcher.members(step):
-                state.members = outer if isinstance(step, RepeatStep) else (*outer, member)
+            for batch_element in self.launcher.batch_elements(step):
+                state.batch_index = outer if isinstance(step, RepeatStep) else (*outer, batch_element)
                 self.repeat(step)
         finally:
-            state.members = outer
+            state.batch_index = outer
 
     def loop(self, loop: LoopStep) -> None:
-        limit, trips, (offsets, record) = int(self.read(loop.limit)), 0, loop.record()
+        limit, iterations, (offsets, record) = int(self.read(loop.limit)), 0, loop.record()
         xs, tape = {x.element.buffer: self.read(x.whole) for x in loop.xs}, self.cupy.empty(0, "u1")
-        while trips < limit and self.read(loop.go):
-            i = limit - 1 - trips if loop.reverse else trips
+        while iterations < limit and self.read(loop.go):
+            i = limit - 1 - iterations if loop.reverse else iterations
             self.write(loop.counter, i)
             for buffer, (start, stride, length) in xs.items():
                 self.addresses[buffer] = start + i * stride if i < length else self.address(loop.blank)
@@ -185,11 +185,11 @@ class Runner:
                 tape[: earlier.nbytes] = earlier
             self.addresses.update({buffer: tape.data.ptr + i * record + at for buffer, at in offsets.items()})
             self.repeat(loop)
-            trips += 1
+            iterations += 1
         self.tapes.append(tape)
-        self.write(loop.trips, trips)
+        self.write(loop.iterations, iterations)
         for element, whole in loop.ys:
-            self.write(whole, (tape.data.ptr + offsets[element.buffer], record, trips))
+            self.write(whole, (tape.data.ptr + offsets[element.buffer], record, iterations))
 
     def call(self, call: CallStep) -> None:
         views = call.operands + call.results[: len(call.node.outputs)]

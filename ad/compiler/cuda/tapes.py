@@ -1,5 +1,5 @@
-"""Program to program: the tapes of a warp's 32 members lie word by word side by side, so that each access is whole
-lines of memory. A trip then works on a copy of each element that it reads or saves."""
+"""Program to program: the tapes of a warp's 32 batch elements lie word by word side by side, so that each access is
+whole lines of memory. An iteration then works on a copy of each element that it reads or saves."""
 
 from collections.abc import Container, Iterator, Sequence
 
@@ -21,21 +21,21 @@ def _taped_loops(step: Step) -> list[LoopStep]:
     return [inner for inner in walk([step]) if isinstance(inner, LoopStep) and inner.xs + inner.ys]
 
 
-def _sequences(step: Step) -> set[Buffer]:
+def _tapes(step: Step) -> set[Buffer]:
     return {buffer for buffer in step.buffers if not isinstance(buffer.dtype, np.dtype) and buffer is not WORLD}
 
 
 def families(block: Block) -> Iterator[list[Step]]:
-    """The groups of steps that hand each other sequences, of which none comes into the block or leaves it."""
+    """The groups of steps that hand each other tapes, of which none comes into the block or leaves it."""
     found: dict[Buffer | Step, list[Step]] = {}
     for step in block.steps:
-        if (own := _sequences(step)) or _taped_loops(step):
+        if (own := _tapes(step)) or _taped_loops(step):
             family = [*dict.fromkeys(other for buffer in own for other in found.get(buffer, ())), step]
             found.update(dict.fromkeys(family, family))
-            found.update({buffer: family for member in family for buffer in _sequences(member)})
+            found.update({buffer: family for batch_element in family for buffer in _tapes(batch_element)})
     inside = {buffer for buffer in block.buffers if buffer.home is None}
     for family in {id(family): family for family in found.values()}.values():
-        if all(_sequences(step) <= inside for step in family):
+        if all(_tapes(step) <= inside for step in family):
             yield family
 
 

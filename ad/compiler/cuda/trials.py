@@ -16,7 +16,7 @@ from flatgrad.ad.core.shapes import broadcasted, reduce_sum
 from flatgrad.ad.core.types import Value, Values
 from flatgrad.ad.primitives import fourier, solves
 from flatgrad.ad.primitives.control.branch import run_cond
-from flatgrad.ad.primitives.control.loop import TRUE, Trip, counter, run_loop
+from flatgrad.ad.primitives.control.loop import TRUE, Iteration, counter, run_loop
 from flatgrad.ad.primitives.control.mapping import run_map
 from flatgrad.ad.primitives.convolution import convolution
 from flatgrad.ad.primitives.decompositions import cholesky
@@ -36,15 +36,15 @@ TrialRun = Callable[[set[str], Closure, Value], list[Values]]
 def _control(x: Value) -> Values:
     """The tape of the first loop has to grow, and the second reads it backwards."""
 
-    def forward(i: Value, carry: Values, _: Values) -> Trip:
+    def forward(i: Value, carry: Values, _: Values) -> Iteration:
         return i < 11, [matmul(carry[0], x) / 40], carry
 
-    def backward(i: Value, carry: Values, saved: Values) -> Trip:
+    def backward(i: Value, carry: Values, saved: Values) -> Iteration:
         return TRUE, run_cond(i < 5, lambda: [carry[0] + saved[0]], lambda: [carry[0] * saved[0] + i]), []
 
     first = run_loop(forward, counter(99), [x])
-    second = run_loop(backward, first.trips, [x], first.ys, reverse=True)
-    return [first.trips, *second.carry]
+    second = run_loop(backward, first.iterations, [x], first.ys, reverse=True)
+    return [first.iterations, *second.carry]
 
 
 def _products(x: Value) -> Values:
@@ -90,15 +90,15 @@ def _convolutions(x: Value) -> Values:
 def _halved(weights: Value, start: Value) -> Values:
     """A loop of its own length, whose tape has to grow and is read backwards."""
 
-    def forward(i: Value, carry: Values, _: Values) -> Trip:
+    def forward(i: Value, carry: Values, _: Values) -> Iteration:
         mixed = matmul(weights, carry[0]) / len(weights) if weights.shape else weights * carry[0]
         return i < 30 * reduce_max(start, axes=(0, 1)), [mixed + start], carry
 
-    def backward(i: Value, carry: Values, saved: Values) -> Trip:
+    def backward(i: Value, carry: Values, saved: Values) -> Iteration:
         return TRUE, [carry[0] / 2 + saved[0]], []
 
     first = run_loop(forward, counter(99), [start])
-    return run_loop(backward, first.trips, [start], first.ys, reverse=True).carry
+    return run_loop(backward, first.iterations, [start], first.ys, reverse=True).carry
 
 
 def _teams(x: Value) -> Values:

@@ -16,7 +16,7 @@ from flatgrad.ad.core.errors import TraceError, user_line
 from flatgrad.ad.core.graph import Graph, Repeated, Var, flows, prune, select, spread, stage
 from flatgrad.ad.core.types import Cotangents, Flags, NestedVjpResults, Shaped, Value, Values
 from flatgrad.ad.primitives.control.calls import Checkpoint, checkpointed
-from flatgrad.ad.primitives.control.loop import LoopOperands, Trip, counter, loop, run_loop
+from flatgrad.ad.primitives.control.loop import Iteration, LoopOperands, counter, loop, run_loop
 from flatgrad.ad.primitives.control.mapping import mapped
 from flatgrad.ad.primitives.control.policies import Binomial, Periodic, Policy
 from flatgrad.ad.primitives.control.pullback import Pullback
@@ -66,7 +66,7 @@ def _policy(count: int, saved: int, carry: int) -> Policy | None:
 
 
 def _run(policy: Policy, graph: Graph, p: LoopOperands[Value]) -> list[Value]:
-    def body(i: Value, carry: Values, _: Values) -> Trip:
+    def body(i: Value, carry: Values, _: Values) -> Iteration:
         go, *new = graph(*p.constants, i, *carry[1:])
         return go, [carry[0] + counter(1), *new], []
 
@@ -80,14 +80,14 @@ def _is_quicker_again(forward: Graph, saved: int, carry: int, most: int) -> bool
 
 
 def _recomputing(graph: Graph, p: LoopOperands[Value]) -> list[Value]:
-    def body(i: Value, carry: Values, _: Values) -> Trip:
+    def body(i: Value, carry: Values, _: Values) -> Iteration:
         return graph.outputs[0], checkpointed.run(lambda: graph(*p.constants, i, *carry)[1:]), []
 
     return run_loop(body, p.limit, p.carry, go=p.go).flat()
 
 
 def checkpointing(forward: Graph, p: LoopOperands[Value], most: int | None) -> Callable[..., Values] | Capped | None:
-    """What to do about a loop without sequences, whose body saves as ``forward`` does: run it another way, cap it, or
+    """What to do about a loop without tapes, whose body saves as ``forward`` does: run it another way, cap it, or
     leave it as it is."""
     saved = bytes_of(forward.outputs[1 + len(p.carry) :]) + _saved_inside(forward)
     if most and most * saved > _CACHE and _is_quicker_again(forward, saved, bytes_of(p.carry), most):
@@ -103,12 +103,13 @@ def checkpointing(forward: Graph, p: LoopOperands[Value], most: int | None) -> C
         return None
     if not is_exact and (miss := attempt(f"saves {saved} bytes")):
         message = f"{user_line()} has a loop that saves more than {BUDGET} bytes for its derivative"
-        return Capped(counter(fitting), Guard(lambda member: TraceError(message), miss))
+        return Capped(counter(fitting), Guard(lambda batch_index: TraceError(message), miss))
     return functools.partial(_run, policy) if is_exact or can_retrace() else None
 
 
 class _Iteration(Checkpoint):
-    """One member of a parallel loop. It runs again for its adjoint if what all save would not stay in the cache."""
+    """One batch element of a parallel loop. It runs again for its adjoint if what all save would not stay in the
+    cache."""
 
     def vjp(self, args: Values, active: Flags, graphs: tuple[Graph]) -> NestedVjpResults:
         moving, pullbacks = flows(graphs[0], active, True), []

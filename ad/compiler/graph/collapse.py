@@ -1,4 +1,4 @@
-"""A nest of independent loops as one map, which has a member for each iteration of the innermost."""
+"""A nest of independent loops as one map, which has a batch element for each iteration of the innermost."""
 
 from flatgrad.ad.compiler.graph import cost, vectorise
 from flatgrad.ad.compiler.graph.rewriting import Rewriter, UnsuitedError
@@ -11,7 +11,7 @@ from flatgrad.ad.primitives.control.loop import loop
 from flatgrad.ad.primitives.control.mapping import mapped
 from flatgrad.ad.primitives.effects import Miss
 
-_ROOM = 2**24  # elements that all members together may hold, with their parts of the adjoints of what they share
+_ROOM = 2**24  # elements that all batch elements together may hold, with their parts of the adjoints of what they share
 _REPEATED = 64  # elements of an outer iteration's array, of which each inner one may get a copy
 
 
@@ -32,16 +32,18 @@ class _Merging(vectorise.Masked):
 
         def stack(k: int) -> Value:
             lengths, shape = (both[0] if batched[k] else 1, both[1] if k >= shared else 1), graph.inputs[k].shape
-            return reshaped(broadcasted(reshaped(values[k], lengths + shape), both + shape), (members, *shape))
+            return reshaped(broadcasted(reshaped(values[k], lengths + shape), both + shape), (batch_elements, *shape))
 
-        members = both[0] * both[1]
+        batch_elements = both[0] * both[1]
         held = [x for x, flag in zip(graph.inputs, differs, strict=True) if flag or x.dtype.kind in "fc"]
-        if members * sum(map(cost.size, [*held, *graph.outputs])) > _ROOM:
+        if batch_elements * sum(map(cost.size, [*held, *graph.outputs])) > _ROOM:
             raise UnsuitedError
-        member = Graph([*select(graph.inputs, same), *select(graph.inputs, differs)], graph.nodes, graph.outputs)
+        batch_element = Graph([*select(graph.inputs, same), *select(graph.inputs, differs)], graph.nodes, graph.outputs)
         stacks = [stack(k) for k, flag in enumerate(differs) if flag]
-        found = zip(*vectorise.as_map(member, select(values, same), stacks, self.miss), graph.outputs, strict=True)
-        results = [reshaped(with_batch(x, flag, members), both + out.shape) for x, flag, out in found]
+        found = zip(
+            *vectorise.as_map(batch_element, select(values, same), stacks, self.miss), graph.outputs, strict=True
+        )
+        results = [reshaped(with_batch(x, flag, batch_elements), both + out.shape) for x, flag, out in found]
         return self.trace.wrap(results, [True] * len(results))
 
 

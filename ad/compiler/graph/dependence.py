@@ -89,7 +89,7 @@ class Versions:
 
 
 def is_plain(node: Node) -> bool:
-    """Whether a loop has neither sequences nor a policy."""
+    """Whether a loop has neither tapes nor a policy."""
     p = node.params["sizes"].operands(node.inputs)
     return not (p.xs or len(node.outputs) > 1 + len(p.carry) or node.params["reverse"] or node.params["reversal"])
 

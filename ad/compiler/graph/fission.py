@@ -14,7 +14,7 @@ from flatgrad.ad.core.graph import Atom, Graph, Node, Var, prune, variables
 from flatgrad.ad.core.shapes import reduce_sum, with_batch
 from flatgrad.ad.core.types import Value, Values
 from flatgrad.ad.primitives.control.branch import branch
-from flatgrad.ad.primitives.control.loop import TRUE, Trip, counter, loop, run_loop
+from flatgrad.ad.primitives.control.loop import TRUE, Iteration, counter, loop, run_loop
 from flatgrad.ad.primitives.elementwise import Elementwise
 from flatgrad.ad.primitives.indexing import gather, scatter, slice_
 from flatgrad.ad.primitives.products import matmul
@@ -173,7 +173,7 @@ class Fission:
         moved = self.before | self.after
         body = self._part([*early, *carry], [*ends, *handed], lambda node: id(node) not in moved)
 
-        def iteration(i: Value, own: Values, _: Values) -> Trip:
+        def iteration(i: Value, own: Values, _: Values) -> Iteration:
             new = inner.run(body, [*constants, i, *(gather(x, i, axes=(0,)) for x in stacks), *own[: len(kept)]])
             rows = zip(own[len(kept) :], new[len(kept) :], strict=True)
             return TRUE, [*new[: len(kept)], *(scatter(x, row, i, axes=(0,), add=False) for x, row in rows)], []

@@ -14,7 +14,7 @@ from flatgrad.ad.core import ArrayType, Primitive, shapes, type_of
 from flatgrad.ad.core.dtypes import FLOAT32, is_half
 from flatgrad.ad.core.errors import SourceLine
 from flatgrad.ad.core.graph import Atom, Closure, Graph, Node, Var, prune
-from flatgrad.ad.primitives.control.sequences import SequenceDType, empty
+from flatgrad.ad.primitives.control.tapes import TapeDType, empty
 from flatgrad.ad.primitives.effects import HostCall, barrier
 from flatgrad.ad.primitives.elementwise import TABLE, Elementwise, accumulate, c_suffix, cast, strong_multiply
 from flatgrad.ad.primitives.indexing import gather, scatter, slice_, update
@@ -65,8 +65,8 @@ def in_float32(closure: Closure) -> Closure:
 
 
 def _wide_type(of: ArrayType) -> ArrayType:
-    if isinstance(of.dtype, SequenceDType):
-        return ArrayType(of.shape, SequenceDType(_wide_type(of.dtype.element)))
+    if isinstance(of.dtype, TapeDType):
+        return ArrayType(of.shape, TapeDType(_wide_type(of.dtype.element)))
     return ArrayType(of.shape, FLOAT32) if is_half(of.dtype) else of
 
 

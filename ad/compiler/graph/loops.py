@@ -1,8 +1,8 @@
 """The loop optimiser: which transformation each loop of a nest gets.
 
 From the inside outwards, loops of independent iterations become operations on arrays, as long as those stay about as
-large as the data. Then, from the outside inwards, the first loop that is independent becomes a map, whose members run
-in lanes and on threads. One with a recurrence is split, so that only the recurrence stays.
+large as the data. Then, from the outside inwards, the first loop that is independent becomes a map, whose batch
+elements run in lanes and on threads. One with a recurrence is split, so that only the recurrence stays.
 """
 
 import contextlib
@@ -31,16 +31,16 @@ from flatgrad.ad.core import Tracer, state
 from flatgrad.ad.core.batch import Batch
 from flatgrad.ad.core.graph import Closure, Graph, Node, Stage, flows, stage
 from flatgrad.ad.core.types import Value, Values
-from flatgrad.ad.primitives.control.loop import Trip, counter, loop, run_loop
+from flatgrad.ad.primitives.control.loop import Iteration, counter, loop, run_loop
 from flatgrad.ad.primitives.control.mapping import mapped
 from flatgrad.ad.primitives.effects import Miss, attempt
 from flatgrad.ad.primitives.elementwise import Elementwise
 from flatgrad.ad.primitives.indexing import gather, scatter, slice_, update
 
 FEWEST = 8  # iterations that are worth a vector
-FEWEST_MEMBERS = 64  # of a map, unless each has much work
+SMALLEST_BATCH = 64  # of a map, unless each has much work
 _MUCH_WORK = 100_000
-_FILLS_GRID = 2**14  # members that keep a GPU busy
+_FILLS_GRID = 2**14  # batch elements that keep a GPU busy
 _SPARE = 2**21  # elements of an array for all iterations, whatever the size of the data
 _IN_CACHE = 2**15  # elements
 _NEAR = 2**17  # elements of arrays that stay in the outer cache
@@ -140,7 +140,7 @@ class _Vectorising(WithSums):
             return [counter(count), *found()]
 
         def run(own: CountedLoop) -> Values:
-            def iteration(i: Value, carry: Values, _: Values) -> Trip:
+            def iteration(i: Value, carry: Values, _: Values) -> Iteration:
                 *new, go = own.body(i, *carry)
                 return go, new, []
 
@@ -151,7 +151,7 @@ class _Vectorising(WithSums):
 
     def _as_arrays(self, node: Node, whole: CountedLoop) -> Closure | None:
         parts, width = Fission(whole), cost.widest(whole.graph)
-        has_short_arrays = 1 < width < FEWEST and whole.count >= FEWEST_MEMBERS
+        has_short_arrays = 1 < width < FEWEST and whole.count >= SMALLEST_BATCH
         if not parts.is_complete or not vectorise.is_straight(whole.graph) or has_short_arrays:
             return None
         at_once = functools.partial(_as_arrays, whole, _may_fail(node), _SPARE if width == 1 else _IN_CACHE)
@@ -175,7 +175,7 @@ class _Distributing(Rewriter):
         parts = Fission(with_early_reads(parts.whole) if is_map else privatised(whole, False))
         at_once = functools.partial(self._at_once, parts.whole, _may_fail(node))
         waits = f"in turn, as {parts.obstacle} needs the iteration before"
-        is_worth = parts.is_complete or (whole.count >= FEWEST_MEMBERS // 2 and parts.moved)
+        is_worth = parts.is_complete or (whole.count >= SMALLEST_BATCH // 2 and parts.moved)
         if is_worth and (found := _tried(lambda: parts.run(at_once, self))):
             _note(node, "iterations in parallel" if parts.is_complete else f"{waits}, but some of its work at once")
             return [counter(whole.count), *found()]
@@ -183,7 +183,7 @@ class _Distributing(Rewriter):
         return super().loop(node, args)
 
     def _maps(self, whole: CountedLoop, graph: Graph) -> bool:
-        is_many = whole.count >= FEWEST_MEMBERS or cost.work(graph.nodes) >= _MUCH_WORK
+        is_many = whole.count >= SMALLEST_BATCH or cost.work(graph.nodes) >= _MUCH_WORK
         is_flat = not any(node.primitive is mapped for node in graph.walk())
         width = cost.widest(graph)
         is_simple = vectorise.is_straight(graph) and (width == 1 or (width >= FEWEST and whole.count * width <= _NEAR))

@@ -7,7 +7,7 @@ from flatgrad.ad.core import state
 from flatgrad.ad.core.graph import Atom, Graph, Node, Var
 from flatgrad.ad.core.types import Value, Values
 from flatgrad.ad.primitives.control.branch import branch, run_cond
-from flatgrad.ad.primitives.control.loop import Trip, loop, run_loop
+from flatgrad.ad.primitives.control.loop import Iteration, loop, run_loop
 
 Environment = dict[Var, Value]
 
@@ -55,7 +55,7 @@ class Rewriter:
         sizes, options = node.params["sizes"], {name: node.params[name] for name in ("reverse", "reversal", "most")}
         p = sizes.operands(args)
 
-        def iteration(i: Value, carry: Values, x: Values) -> Trip:
+        def iteration(i: Value, carry: Values, x: Values) -> Iteration:
             return sizes.results(self.run(node.graphs[0], [*p.constants, i, *carry, *x]))
 
         return run_loop(iteration, p.limit, p.carry, p.xs, p.go, **options).flat()

@@ -42,7 +42,7 @@ _WIDE_PRODUCT = 8  # the shortest side from which a complex product is four real
 
 
 def simplify(graph: Graph, gpu: bool = False) -> Graph:
-    """A GPU makes stages of its own for a long reduction, except within a member of a map."""
+    """A GPU makes stages of its own for a long reduction, except within a batch element of a map."""
     longest = math.inf if gpu else LONGEST_REDUCTION
     return gathered_again(prune(gather_sums(prune(_rewritten(graph, gpu, longest))[0]))[0])
 

@@ -1,7 +1,7 @@
 """A stretch of operations that treat the rows of large arrays apart runs on one block of rows at a time.
 
-What it computes on the way then stays in the cache, and the blocks are members of a map, which threads share. Each
-block has its own part of a sum, of a product over the rows and of a scatter-add.
+What it computes on the way then stays in the cache, and the blocks are batch elements of a map, which threads share.
+Each block has its own part of a sum, of a product over the rows and of a scatter-add.
 """
 
 import functools

@@ -1,4 +1,4 @@
-"""Running all iterations of a loop at once: as operations on arrays, or as the members of a map."""
+"""Running all iterations of a loop at once: as operations on arrays, or as the batch elements of a map."""
 
 import copy
 import functools
@@ -27,7 +27,7 @@ from flatgrad.ad.primitives.indexing import gather, scatter, slice_, update
 _AND, _OR, _NOT = (TABLE[name] for name in ("bitwise_and", "bitwise_or", "invert"))
 _MOVES = (gather, scatter, slice_, update, check, shapes.concatenate, shapes.reduce_sum, shapes.copy)
 _WORTH_THREADS = 10**7  # operations, as loops of unknown length are guessed at
-_RECOMPUTED = 2**25  # operations from which a member may run again for its adjoint
+_RECOMPUTED = 2**25  # operations from which a batch element may run again for its adjoint
 _SPARSE = 4  # how many times longer than the part that is used a row may be, to be copied whole
 
 
@@ -75,11 +75,13 @@ class Reordered(Rewriter):
         if self.miss is None:
             raise UnsuitedError
         error = example_error(node) or TraceError(f"{state.line} fails a check")
-        return check(args[0], error=Guard(lambda member: copy.copy(error), self.miss, is_anonymous=True), batch_axes=0)
+        return check(
+            args[0], error=Guard(lambda batch_index: copy.copy(error), self.miss, is_anonymous=True), batch_axes=0
+        )
 
 
 def _known(value: Value) -> np.ndarray | None:
-    value = value.members if type(value) is Batched else value
+    value = value.batch_elements if type(value) is Batched else value
     return None if isinstance(value, Tracer) else np.asarray(value)
 
 
@@ -202,7 +204,7 @@ def as_selects(graph: Graph, constants: Values, stacks: Values) -> list[Value]:
 
 
 def _early(node: Node, args: Values, miss: Miss | None) -> Values | None:
-    """The results of a node for all members, if it is better run outside the map."""
+    """The results of a node for all batch elements, if it is better run outside the map."""
     is_known = all(_known(x) is not None for x in args)
     is_index = node.primitive.total and node.outputs[0].dtype.kind in "ib"
     is_shared = node.primitive.total and not any(type(x) is Batched for x in args)
@@ -225,16 +227,16 @@ def as_map(graph: Graph, constants: Values, stacks: Values, miss: Miss | None) -
     state.line = outer
     late = [var for var in dict.fromkeys(variables(graph.outputs)) if var not in values]
     given = [var for var in dict.fromkeys(variables([a for node in rest for a in node.inputs])) if var in values]
-    member, (whole, batched) = Graph(given, rest, late), trace.split(values_of(given, values))
+    batch_element, (whole, batched) = Graph(given, rest, late), trace.split(values_of(given, values))
     work, shared = count * cost.work(rest), sum(x.size for x, flag in zip(whole, batched, strict=True) if not flag)
     if shared > _SPARSE * work:  # the adjoint would go through all that is shared
         raise UnsuitedError
-    if not (work >= _WORTH_THREADS or target.current().is_gpu or cost.suits_lanes(member, batched)):
+    if not (work >= _WORTH_THREADS or target.current().is_gpu or cost.suits_lanes(batch_element, batched)):
         raise UnsuitedError
 
     def run(*own: Value) -> list[Value]:
         args = [x if element is None else element for x, element in zip(whole, spread(own, batched), strict=True)]
-        thunk = functools.partial(Reordered(miss).run, member, args)
+        thunk = functools.partial(Reordered(miss).run, batch_element, args)
         return may_run_again.run(thunk) if work >= _RECOMPUTED else thunk()
 
     results = run_map(run, select(whole, batched) or stacks[:1], count)

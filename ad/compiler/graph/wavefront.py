@@ -19,7 +19,7 @@ from flatgrad.ad.core.batch import batch_flat
 from flatgrad.ad.core.graph import Graph, stage, variables
 from flatgrad.ad.core.shapes import reshaped, transposed
 from flatgrad.ad.core.types import Value, Values
-from flatgrad.ad.primitives.control.loop import INDEX, TRUE, Trip, counter, loop, run_loop
+from flatgrad.ad.primitives.control.loop import INDEX, TRUE, Iteration, counter, loop, run_loop
 from flatgrad.ad.primitives.effects import Miss
 from flatgrad.ad.primitives.elementwise import where
 from flatgrad.ad.primitives.indexing import gather, scatter, slice_, update
@@ -114,7 +114,7 @@ class _Diagonals:
         rows = [(table.row, start) for table, start in zip(self.tables, cell.start[1:], strict=True)]
         return OnRows(rows, given).run(cell.graph, [*cell.body.captured, i, j, *elements[:count]])[1:]
 
-    def _diagonal(self, tables: Values, first: Value, d: Value, carry: Values, _: Values) -> Trip:
+    def _diagonal(self, tables: Values, first: Value, d: Value, carry: Values, _: Values) -> Iteration:
         count, depth, lanes = len(self.tables), self.depth, np.arange(self.length)
         latest = [carry[k * depth : (k + 1) * depth] for k in range(count)]
         old = [self._before(table, k, first, d) for k, table in enumerate(tables)]
@@ -168,7 +168,7 @@ class _Diagonals:
         )
 
     def run(self) -> list[Value]:
-        def strip(s: Value, tables: Values, _: Values) -> Trip:
+        def strip(s: Value, tables: Values, _: Values) -> Iteration:
             first = s * counter(self.length)
             return TRUE, [self._stored(tables[k], k, first, x) for k, x in enumerate(self._strip(tables, first))], []
 

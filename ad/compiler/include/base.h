@@ -17,15 +17,15 @@ typedef struct { f64 re, im; } c128;
 typedef u16 f16, bf16;
 typedef struct { u64 bits[2]; } f128;
 typedef struct { u64 bits[4]; } c256;
-typedef struct { char *start; i64 stride, length; } sequence;
+typedef struct { char *start; i64 stride, length; } tape_view;
 
 /* Why a function stopped early. */
 enum { FG_CHECK = 1, FG_MEMORY, FG_INTERRUPTED };
 
-/* A failed check: which one, at which element, in which member of each map from the innermost outwards. */
+/* A failed check: which one, at which element, in which batch element of each map from the innermost outwards. */
 enum { FG_DEPTH = 8 };
 typedef struct {
-  i64 check, position, depth, members[FG_DEPTH];
+  i64 check, position, depth, batch_elements[FG_DEPTH];
   union { f64 real; i64 integer; } values[6];
 } fg_report;
 
@@ -34,7 +34,7 @@ typedef struct { char *start; i64 capacity, slot; } fg_tape;
 
 FG_INLINE c64 fg_c64(f32 re, f32 im) { c64 z = {re, im}; return z; }
 FG_INLINE c128 fg_c128(f64 re, f64 im) { c128 z = {re, im}; return z; }
-FG_INLINE sequence fg_sequence(char *start, i64 stride, i64 length) { sequence s = {start, stride, length}; return s; }
+FG_INLINE tape_view fg_tape_view(char *start, i64 stride, i64 length) { tape_view s = {start, stride, length}; return s; }
 #define fg_complex_f32 fg_c64
 #define fg_complex_f64 fg_c128
 #define fg_isinf(x) (((x) == INFINITY) | ((x) == -INFINITY))

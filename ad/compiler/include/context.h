@@ -1,7 +1,7 @@
 /* What a function on the CPU gets from the runtime. Each thread has a context of its own. */
 
 typedef struct fg_context fg_context;
-typedef int fg_task(fg_context *context, char **parameters, char *arena, i64 member);
+typedef int fg_task(fg_context *context, char **parameters, char *arena, i64 batch_element);
 
 /* How far the tapes have come: the number of allocations, and the free part of the one that short tapes share. */
 typedef struct { i64 count; char *top, *end; } fg_mark;
@@ -9,7 +9,7 @@ typedef struct { i64 count; char *top, *end; } fg_mark;
 struct fg_context {
   int (*poll)(fg_context *);
   int (*host)(fg_context *, i64 call, char **arrays);
-  int (*map)(fg_context *, fg_task *, char **parameters, char *arena, i64 arena_size, i64 members, int threaded);
+  int (*map)(fg_context *, fg_task *, char **parameters, char *arena, i64 arena_size, i64 batch_elements, int threaded);
   int (*grow)(fg_context *, fg_tape *, i64 record_size, i64 least, i64 most);
   void (*release)(fg_context *, i64 count);
   void **blas; /* sgemm and dgemm */

@@ -1,24 +1,24 @@
 /* Loops and branches inside a CUDA graph. control.py lays these records out, and places the kernels.
 
-   The launches of a body have the same arguments on every trip. So the elements that a trip reads and saves have
-   places of their own, and are copied from and to the tapes between trips. */
+   The launches of a body have the same arguments on every iteration. So the elements that an iteration reads and saves have
+   places of their own, and are copied from and to the tapes between iterations. */
 
 #ifdef __CUDACC__
 extern "C" __device__ __cudart_builtin__ void cudaGraphSetConditional(u64 handle, u32 value);
 #endif
 
 struct fg_loop {
-  i64 *limit_at, *counter, *trips_at;
+  i64 *limit_at, *counter, *iterations_at;
   b8 *go; /* null if it is always true, as limit_at is if the limit is a constant */
   i64 limit, reverse, is_counted, frees_tapes, record_size;
-  i64 trips, next, capacity, kept; /* next is negative after the last trip. `kept` bytes move from the old tape */
+  i64 iterations, next, capacity, kept; /* next is negative after the last iteration. `kept` bytes move from the old tape */
   char *tape, *old;
   u64 mark;
 };
 
-/* What one block copies: part of an element that the next trip reads, or that the last one saves. */
+/* What one block copies: part of an element that the next iteration reads, or that the last one saves. */
 struct fg_piece {
-  sequence *whole;
+  tape_view *whole;
   char *element;
   i64 is_saved, offset, start, size; /* offset is the element's in the record, and start the piece's in the element */
 };
@@ -36,24 +36,24 @@ FG_INLINE bool fg_extend(fg_run *run, fg_loop *loop, i64 i) {
   return true;
 }
 
-/* Runs before the first trip and after each, and decides whether there is another. */
+/* Runs before the first iteration and after each, and decides whether there is another. */
 FG_GLOBAL void fg_turn(fg_run *run, fg_loop *state, u64 handle, i64 is_first) {
   fg_loop loop = *state;
   bool is_sound = fg_goes_on(run);
   loop.kept = 0;
   if (is_first) {
     loop.limit = loop.limit_at ? *loop.limit_at : loop.limit;
-    loop.trips = loop.capacity = 0, loop.tape = 0;
+    loop.iterations = loop.capacity = 0, loop.tape = 0;
   } else {
     if (loop.frees_tapes && is_sound) run->heap_used = loop.mark;
     if (loop.record_size) is_sound = is_sound && fg_extend(run, &loop, loop.next);
-    loop.trips = is_sound ? loop.trips + 1 : 0;
+    loop.iterations = is_sound ? loop.iterations + 1 : 0;
   }
-  bool again = is_sound && loop.trips < loop.limit && (!loop.go || *loop.go);
-  loop.next = !again ? -1 : loop.reverse ? loop.limit - 1 - loop.trips : loop.trips;
+  bool again = is_sound && loop.iterations < loop.limit && (!loop.go || *loop.go);
+  loop.next = !again ? -1 : loop.reverse ? loop.limit - 1 - loop.iterations : loop.iterations;
   loop.mark = run->heap_used;
   if (again) *loop.counter = loop.next;
-  else *loop.trips_at = loop.trips;
+  else *loop.iterations_at = loop.iterations;
   *state = loop;
   cudaGraphSetConditional(handle, again);
 }
@@ -78,12 +78,12 @@ FG_GLOBAL void fg_exchange(const fg_loop *loop, const fg_piece *pieces) {
   char *element = piece.element + piece.start;
   if (loop->kept) fg_copy_together(loop->tape, loop->old, loop->kept, FG_THREAD, FG_THREADS);
   if (piece.is_saved) {
-    char *start = loop->trips ? loop->tape + piece.offset : 0;
-    i64 i = loop->reverse ? loop->limit - loop->trips : loop->trips - 1;
-    if (loop->trips) fg_copy_together(start + i * loop->record_size + piece.start, element, piece.size, threadIdx.x, blockDim.x);
-    if (loop->next < 0 && !piece.start && !threadIdx.x) *piece.whole = fg_sequence(start, loop->record_size, loop->trips);
+    char *start = loop->iterations ? loop->tape + piece.offset : 0;
+    i64 i = loop->reverse ? loop->limit - loop->iterations : loop->iterations - 1;
+    if (loop->iterations) fg_copy_together(start + i * loop->record_size + piece.start, element, piece.size, threadIdx.x, blockDim.x);
+    if (loop->next < 0 && !piece.start && !threadIdx.x) *piece.whole = fg_tape_view(start, loop->record_size, loop->iterations);
   } else if (loop->next >= 0) {
-    sequence x = piece.whole ? *piece.whole : fg_sequence(0, 0, 0);
+    tape_view x = piece.whole ? *piece.whole : fg_tape_view(0, 0, 0);
     char *from = loop->next < x.length ? x.start + loop->next * x.stride + piece.start : 0;
     fg_copy_together(element, from, piece.size, threadIdx.x, blockDim.x);
   }

@@ -2,7 +2,7 @@
 
 /* One run of a program. record.py reads it back. */
 struct fg_run {
-  u64 first; /* the earliest failure: the number of its launch, then its element or member */
+  u64 first; /* the earliest failure: the number of its launch, then its element or batch element */
   i64 status, lock;
   char *heap, *log; /* the log is a list of calls that the host has yet to make, the latest first */
   u64 heap_size, heap_used;
@@ -43,8 +43,8 @@ FG_INLINE bool fg_enter(fg_context *context, fg_run *run, i64 launch) {
   return *(volatile u64 *)&run->first >> 40 >= (u64)launch;
 }
 
-FG_INLINE int fg_blame(fg_context *context, int status, i64 member) {
-  if (context->report.depth < FG_DEPTH) context->report.members[context->report.depth++] = member;
+FG_INLINE int fg_blame(fg_context *context, int status, i64 batch_element) {
+  if (context->report.depth < FG_DEPTH) context->report.batch_elements[context->report.depth++] = batch_element;
   return status;
 }
 

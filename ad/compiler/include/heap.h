@@ -81,7 +81,7 @@ template <int COUNT, class T> FG_INLINE void fg_spread(const T *elements, u32 *w
   }
 }
 
-/* Past the end of a sequence the words are the blank ones, which are not interleaved. */
+/* Past the end of a tape the words are the blank ones, which are not interleaved. */
 template <int COUNT, class T> FG_INLINE void fg_collect(T *elements, const u32 *words, const void *blank) {
   for (int i = 0; i < COUNT; i++) {
     fg_words<T> both;

@@ -26,17 +26,17 @@ typedef struct {
   call *call;
   allocation *tapes;
   i64 capacity;
-  job *job; /* the map whose members this thread shares with others, and the member that it is at */
-  i64 member;
-  i64 last_record, last_count; /* how far the latest tape has grown: the next member's is likely to as well */
+  job *job; /* the map whose batch elements this thread shares with others, and the batch element that it is at */
+  i64 batch_element;
+  i64 last_record, last_count; /* how far the latest tape has grown: the next batch element's is likely to as well */
 } context;
 
 struct job {
   context *owner;
   fg_task *task;
   char **parameters;
-  i64 arena_size, members;
-  atomic_llong failed; /* the first member that has */
+  i64 arena_size, batch_elements;
+  atomic_llong failed; /* the first batch element that has */
   int status;
 };
 
@@ -67,7 +67,7 @@ static int poll(fg_context *public) {
     if (PyErr_CheckSignals()) c->call->interrupted = 1;
     PyGILState_Release(lock);
   }
-  return c->call->interrupted || (c->job && c->job->failed < c->member) ? FG_INTERRUPTED : 0;
+  return c->call->interrupted || (c->job && c->job->failed < c->batch_element) ? FG_INTERRUPTED : 0;
 }
 
 static int host(fg_context *public, i64 number, char **arrays) {

@@ -10,7 +10,7 @@ static struct {
   _Alignas(64) job *_Atomic open;
   atomic_int rounds;
   _Alignas(64) atomic_int helpers; /* that may have seen the open job */
-  struct { _Alignas(64) atomic_llong next; } stretches[MOST_THREADS]; /* in each, the first member that nobody has taken */
+  struct { _Alignas(64) atomic_llong next; } stretches[MOST_THREADS]; /* in each, the first batch element that nobody has taken */
 } pool = {PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER};
 static int thread_count = 1;
 
@@ -36,37 +36,37 @@ static void forget_pool(void) {
   pool.busy = 0, pool.started = 0, pool.sleepers = 0, pool.helpers = 0;
 }
 
-static int blame(fg_context *c, int status, i64 member) {
-  if (c->report.depth < FG_DEPTH) c->report.members[c->report.depth++] = member;
+static int blame(fg_context *c, int status, i64 batch_element) {
+  if (c->report.depth < FG_DEPTH) c->report.batch_elements[c->report.depth++] = batch_element;
   return status;
 }
 
-static i64 start_of(const job *j, int stretch) { return (j->members * stretch + thread_count - 1) / thread_count; }
+static i64 start_of(const job *j, int stretch) { return (j->batch_elements * stretch + thread_count - 1) / thread_count; }
 
-/* Run members until none is left, in a context whose tapes then pass to the job's owner. A thread begins with a stretch
-   of its own, whose data the last map has left in its cache. The caller's order is the members', so it stops only once
+/* Run batch elements until none is left, in a context whose tapes then pass to the job's owner. A thread begins with a stretch
+   of its own, whose data the last map has left in its cache. The caller's order is the batch elements', so it stops only once
    all before a failure are taken. */
 static void share(job *j, char *arena, int thread) {
   fg_context *owner = &j->owner->public;
   context c = {{poll, host, owner->map, grow, release, owner->blas, FUEL}, j->owner->call, .job = j};
-  i64 batch = 1 + j->members / (16 * thread_count), first;
+  i64 batch = 1 + j->batch_elements / (16 * thread_count), first;
   int status = 0;
   for (int turn = 0; turn < thread_count && !status; turn++) {
     int stretch = (thread + turn) % thread_count;
     atomic_llong *next = &pool.stretches[stretch].next;
     i64 end = start_of(j, stretch + 1);
     while (!status && *next < end && (first = atomic_fetch_add(next, batch)) < j->failed)
-      for (c.member = first; c.member < first + batch && c.member < end; c.member++)
-        if ((status = j->task(&c.public, j->parameters, arena, c.member))) break;
+      for (c.batch_element = first; c.batch_element < first + batch && c.batch_element < end; c.batch_element++)
+        if ((status = j->task(&c.public, j->parameters, arena, c.batch_element))) break;
   }
   if (!status && !c.tapes) return;
   pthread_mutex_lock(&pool.lock);
   if (reserve(j->owner, owner->tapes.count + c.public.tapes.count)) {
     release(&c.public, 0);
-    status = FG_MEMORY, c.member = -1;
+    status = FG_MEMORY, c.batch_element = -1;
   }
   for (i64 i = 0; i < c.public.tapes.count; i++) j->owner->tapes[owner->tapes.count++] = c.tapes[i];
-  if (status && c.member < j->failed) j->failed = c.member, j->status = status, owner->report = c.public.report;
+  if (status && c.batch_element < j->failed) j->failed = c.batch_element, j->status = status, owner->report = c.public.report;
   pthread_mutex_unlock(&pool.lock);
   free(c.tapes);
 }
@@ -110,15 +110,15 @@ static void announce(job *j) {
   if (pool.sleepers) pthread_mutex_lock(&pool.lock), pthread_cond_broadcast(&pool.wake), pthread_mutex_unlock(&pool.lock);
 }
 
-static int map(fg_context *c, fg_task *task, char **parameters, char *arena, i64 arena_size, i64 members, int threaded) {
+static int map(fg_context *c, fg_task *task, char **parameters, char *arena, i64 arena_size, i64 batch_elements, int threaded) {
   if (!threaded || thread_count == 1 || atomic_exchange(&pool.busy, 1)) {
-    for (i64 member = 0; member < members; member++) {
-      int status = task(c, parameters, arena, member);
-      if (status) return blame(c, status, member);
+    for (i64 batch_element = 0; batch_element < batch_elements; batch_element++) {
+      int status = task(c, parameters, arena, batch_element);
+      if (status) return blame(c, status, batch_element);
     }
     return 0;
   }
-  job j = {(context *)c, task, parameters, arena_size, members, members};
+  job j = {(context *)c, task, parameters, arena_size, batch_elements, batch_elements};
   announce(&j);
   share(&j, arena, 0);
   close_job();

@@ -16,7 +16,7 @@ INT, BOOL = np.dtype(np.int64), np.dtype(bool)
 class Handle(enum.Enum):
     """Types that only the runtime looks into."""
 
-    SEQUENCE = "sequence"
+    TAPE_VIEW = "tape_view"
     TAPE = "tape"
     MARK = "mark"
     BYTE = "byte"
@@ -26,22 +26,22 @@ Type: TypeAlias = np.dtype | Handle
 
 
 def type_in_ir(dtype: object) -> Type:
-    return dtype if isinstance(dtype, np.dtype) else Handle.SEQUENCE
+    return dtype if isinstance(dtype, np.dtype) else Handle.TAPE_VIEW
 
 
 class Builtin(enum.Enum):
     """Operations that are no primitive's."""
 
     WITHIN = "within"  # (index, length): the index if it is in bounds, and else 0. A check elsewhere reports that
-    LENGTH = "length"  # (sequence)
-    ELEMENT = "element"  # (sequence, i, blank): the address of element i, or the blank one past the end
+    LENGTH = "length"  # (tape)
+    ELEMENT = "element"  # (tape, i, blank): the address of element i, or the blank one past the end
     RECORD = "record"  # (tape, offset in bytes): an address on a tape
-    SEQUENCE = "sequence"  # (tape, offset, stride, length)
+    TAPE_VIEW = "tape_view"  # (tape, offset, stride, length)
     NEW_TAPE = "new_tape"
     MARK = "mark"  # how far the tapes have come
     ARGUMENT = "argument"  # (number): an address that the caller has given
     LANE = "lane"  # (width): this thread's number in its team
-    TEAM = "team"  # (width): that team's number in its block
+    THREAD_GROUP = "team"  # (width): that team's number in its block
     FROM_LANE = "from_lane"  # (value, bits, width): that of the lane whose number differs in these bits
     LARGEST = "largest"  # (integer): the largest among the lanes that happen to be here together
     ROOM = "room"  # (size, offset): an address in shared memory of that size, of which a block has one
@@ -72,11 +72,11 @@ class Pointer:
 
 @dataclass(eq=False, slots=True)
 class Const:
-    value: np.generic | None  # None is the empty sequence
+    value: np.generic | None  # None is the empty tape
 
     @property
     def dtype(self) -> Type:
-        return Handle.SEQUENCE if self.value is None else self.value.dtype
+        return Handle.TAPE_VIEW if self.value is None else self.value.dtype
 
 
 @dataclass(eq=False, slots=True)
@@ -116,12 +116,12 @@ Expr: TypeAlias = Scalar | Const | Apply | Affine | Load | Address
 
 
 class LoopKind(enum.Enum):
-    """How the trips of a loop run. In all but the first two kinds they must be independent."""
+    """How the iterations of a loop run. In all but the first two kinds they must be independent."""
 
     SERIAL = "serial"
     UNROLLED = "unrolled"
     LANES = "lanes"  # of a vector
-    MEMBERS = "members"  # one after another, and a failure names its trip
+    BATCH = "batch_elements"  # one after another, and a failure names its iteration
     THREADS = "threads"  # the same, shared out to the CPU's threads or one to a ``team`` of the GPU's
     BLOCK = "block"  # among a team of ``width`` threads of the GPU
     GRID = "grid"  # among all such teams
@@ -190,7 +190,7 @@ class Store(Statement):
 
 @dataclass(eq=False, slots=True)
 class Scratch:
-    """The arena of each trip of a loop over members: ``size`` bytes, the first of them at ``address``."""
+    """The arena of each iteration of a loop over batch elements: ``size`` bytes, the first of them at ``address``."""
 
     pointer: Pointer
     address: Expr
@@ -199,7 +199,7 @@ class Scratch:
 
 @dataclass(eq=False, slots=True)
 class For(Statement):
-    """``most`` bounds a number of trips that is a run-time value. The lanes may add to ``sums`` in any order."""
+    """``most`` bounds a number of iterations that is a run-time value. The lanes may add to ``sums`` in any order."""
 
     counter: Scalar
     start: Expr
@@ -211,7 +211,7 @@ class For(Statement):
     width: int = 1
     team: int = 1
     scratch: Scratch | None = None
-    has_vectors: bool = False  # whether most of the work of a member is in lanes
+    has_vectors: bool = False  # whether most of the work of a batch element is in lanes
 
 
 @dataclass(eq=False, slots=True)

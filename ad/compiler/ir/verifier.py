@@ -89,7 +89,7 @@ class _Verifier:
             return
         inner = list(walks.statements(loop.body))
         carried = {s.name for s in inner if isinstance(s, ir.Assign)} & self.visible
-        _require(carried <= set(loop.sums), f"the trips of a {loop.kind.value} loop share a variable")
+        _require(carried <= set(loop.sums), f"the iterations of a {loop.kind.value} loop share a variable")
         if loop.kind is LoopKind.LANES:
             _require(
                 not any(isinstance(s, ir.Fail | ir.While | ir.Invoke) for s in inner), "lanes may go different ways"

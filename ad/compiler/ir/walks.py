@@ -60,9 +60,9 @@ def bodies(statement: Statement) -> list[Body]:
     return [getattr(statement, name) for name in _FIELDS[type(statement)][2]]
 
 
-def is_over_members(statement: Statement) -> bool:
+def is_over_batch(statement: Statement) -> bool:
     """Whether it is a loop whose body becomes a function of pointers."""
-    return type(statement) is For and statement.kind in (LoopKind.MEMBERS, LoopKind.THREADS)
+    return type(statement) is For and statement.kind in (LoopKind.BATCH, LoopKind.THREADS)
 
 
 def statements(body: Body) -> Iterator[Statement]:

@@ -15,7 +15,7 @@ Offsets = dict[Buffer | Step, int]  # of buffers, and of each map's own arena
 class Plan:
     offsets: Offsets = field(default_factory=dict)
     locals: set[Buffer] = field(default_factory=set)
-    members: dict[Step, "Plan"] = field(default_factory=dict)  # the body of a map is a function of its own
+    batch_elements: dict[Step, "Plan"] = field(default_factory=dict)  # the body of a map is a function of its own
     size: int = 0
     stack: int = 0
 
@@ -57,8 +57,8 @@ class Planner:
         return offsets, arena.size
 
     def inside_map(self, step: MapStep, plan: Plan) -> tuple[Offsets, int]:
-        plan.members[step] = self.plan(step.body)
-        return {step: 0}, plan.members[step].size
+        plan.batch_elements[step] = self.plan(step.body)
+        return {step: 0}, plan.batch_elements[step].size
 
     def _inside(self, step: Step, plan: Plan) -> tuple[Offsets, int]:
         placed = [self.place(block, plan) for block in step.blocks]

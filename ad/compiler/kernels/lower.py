@@ -29,7 +29,7 @@ from flatgrad.ad.compiler.target import SMALL_IN_LOOP
 from flatgrad.ad.core import ArrayType, shapes, type_of
 from flatgrad.ad.core.errors import SourceLine
 from flatgrad.ad.core.graph import Atom, Graph, Node, Var, variables
-from flatgrad.ad.primitives.control import sequences
+from flatgrad.ad.primitives.control import tapes
 from flatgrad.ad.primitives.control.branch import branch
 from flatgrad.ad.primitives.control.loop import INDEX, loop
 from flatgrad.ad.primitives.control.mapping import mapped
@@ -61,7 +61,7 @@ class _Lowering:
         self.graph, self.constants, self.for_cpu, self.block = graph, constants, for_cpu, Block()
         self.lazy, self.unjoined = stencils.never_joined(graph), dict[Var, Concatenation]()
         self.rotations: list[list[Buffer]] | None = None  # of a loop's body, if its carry may rotate
-        self.is_repeated = False  # whether it is a loop's body that a GPU is likely to launch trip by trip
+        self.is_repeated = False  # whether it is a loop's body that a GPU is likely to launch iteration by iteration
         self.views: dict[Var, View] = {}
         self.destinations: dict[Var, View] = {}  # the results of an outer branch, which an inner one writes itself
         self.holders: dict[Buffer, list[Var]] = {}
@@ -273,7 +273,7 @@ class _Lowering:
             return operands[0].slice(params["region"])
         if primitive is unfold:
             return operands[0].unfold(**params)
-        if primitive is sequences.empty:
+        if primitive is tapes.empty:
             return View(Buffer(params["dtype"], 1, literal=()), (), ())
         return operands[0] if primitive is barrier else None
 
@@ -282,7 +282,7 @@ class _Lowering:
         primitive, params = node.primitive, node.params
         if primitive is gather:
             return [operations.gather(results[0], *operands, **params)]
-        if primitive is sequences.length:
+        if primitive is tapes.length:
             return [operations.apply(Builtin.LENGTH, operands, results[0])]
         if not all(has_arithmetic(view.dtype) for view in operands + results) and not half.is_conversion(node):
             return None
@@ -318,31 +318,33 @@ class _Lowering:
         graph, read, filled = stacks_of(node) if self.for_cpu else RowsOfLoop(node.graphs[0], [], [])
         starts = enumerate(sizes.operands(range(len(node.inputs))).carry)
         wholes = [self.new(node.inputs[i]) if k in filled else self.claim(node, i, whole=True) for k, i in starts]
-        carry = [view.member() if k in filled else view for k, view in enumerate(wholes)]
+        carry = [view.batch_element() if k in filled else view for k, view in enumerate(wholes)]
         limit, go, constants, _, xs = sizes.operands([self.view(atom) for atom in node.inputs])
         constants = self.untransposed(constants, graph)
-        rows = [Part(constants[k].member(), constants[k]) for k in read]
+        rows = [Part(constants[k].batch_element(), constants[k]) for k in read]
         is_counted = type(graph.outputs[0]) is not Var and bool(graph.outputs[0])
-        go, counter, trips = go if is_counted else self.copied(go), self.new(INDEX), self.new(INDEX)
+        go, counter, iterations = go if is_counted else self.copied(go), self.new(INDEX), self.new(INDEX)
         reads = [Part(View.new(x.dtype.element), self.contiguous(x)) for x in xs]
         saves = [Part(View.new(y.dtype.element), self.new(y)) for y in sizes.results(node.outputs)[2]]
         inner = _Lowering(Graph(graph.inputs, graph.nodes, graph.outputs[is_counted:]), self.constants, self.for_cpu)
         inner.rotations, changing = [] if self.for_cpu else None, carry if is_counted else [go, *carry]
         known = limit.buffer.literal if is_counted else None
-        inner.is_repeated = known is not None and known <= MOST_REPEATED // 2  # a stencil and its edges in each trip
+        inner.is_repeated = (
+            known is not None and known <= MOST_REPEATED // 2
+        )  # a stencil and its edges in each iteration
         inputs = [*constants, counter, *carry, *(x.element for x in reads + rows)]
-        reused = [view for view in changing if not view.buffer.is_member]
+        reused = [view for view in changing if not view.buffer.is_batch_element]
         body = inner.run(inputs, [*changing, *(y.element for y in saves)], reused)
         turning = [View(buffer, (buffer.size,), (1,)) for cycle in inner.rotations or () for buffer in cycle]
         body.steps += [Step(turning, turning)] if turning else []
         self.block.buffers += [view.buffer for view in turning if not any(view.buffer is c.buffer for c in carry)]
         words = (x.size if x.dtype == bool else x.buffer.nbytes // 8 for x, _ in reads)  # a flag may become a word
         blank = self.constant(np.zeros(max(words) + 1)) if reads else counter
-        step = LoopStep([limit, go, counter, trips], body, reads, saves, node.params["reverse"], blank)
+        step = LoopStep([limit, go, counter, iterations], body, reads, saves, node.params["reverse"], blank)
         step.add_rows([x for x in rows if x.whole.buffer.literal is None], [Part(carry[k], wholes[k]) for k in filled])
         step.rotations, step.most, step.is_counted = inner.rotations or (), node.params["most"], is_counted
         self.add(step)
-        return [trips, *wholes, *(y.whole for y in saves)]
+        return [iterations, *wholes, *(y.whole for y in saves)]
 
     def branch(self, node: Node) -> list[View]:
         claimed: dict[int, View] = {}
@@ -365,7 +367,7 @@ class _Lowering:
     def map(self, node: Node) -> list[View]:
         count, operands = node.params["constants"], [self.view(atom) for atom in node.inputs]
         results = [self.new(var) for var in node.outputs]
-        stacks, rows = ([Part(view.member(), view) for view in views] for views in (operands[count:], results))
+        stacks, rows = ([Part(view.batch_element(), view) for view in views] for views in (operands[count:], results))
         constants = self.untransposed(operands[:count], node.graphs[0]) if self.for_cpu else operands[:count]
         inputs = [*constants, *(stack.element for stack in stacks)]
         body = _Lowering(node.graphs[0], self.constants, self.for_cpu).run(inputs, [row.element for row in rows])

@@ -19,7 +19,7 @@ class Buffer:
     size: int
     literal: Any = None  # a constant that is written into the code and has no memory
     home: "Buffer | None" = None  # the result whose memory it uses
-    is_member: bool = False  # if so, its elements lie as they do in a stack, which need not be side by side
+    is_batch_element: bool = False  # if so, its elements lie as they do in a stack, which need not be side by side
 
     @property
     def nbytes(self) -> int:
@@ -90,9 +90,9 @@ class View(NamedTuple):
         strides = (*self.strides[before], stride * starts.step, stride * offsets.step, *self.strides[after])
         return View(self.buffer, shape, strides, self.offset + stride * (starts[0] + offsets[0]))
 
-    def member(self) -> "View":
-        """Any one member of this stack, in a buffer that a map points at each in turn."""
-        buffer = Buffer(self.dtype, math.prod(self.shape[1:]), self.buffer.literal, is_member=True)
+    def batch_element(self) -> "View":
+        """Any one batch element of this stack, in a buffer that a map points at each in turn."""
+        buffer = Buffer(self.dtype, math.prod(self.shape[1:]), self.buffer.literal, is_batch_element=True)
         return View(buffer, self.shape[1:], self.strides[1:])
 
     def reshape(self, shape: Shape) -> "View | None":
@@ -162,8 +162,8 @@ def with_views(ops: Iterable[Op], change: Callable[[View], View]) -> list[Op]:
     return list(new.values())
 
 
-MANY_TRIPS = 10_000  # what is assumed of a loop of unknown length
-MOST_REPEATED = 5000  # launches of one loop, up to which a GPU records it trip by trip
+MANY_ITERATIONS = 10_000  # what is assumed of a loop of unknown length
+MOST_REPEATED = 5000  # launches of one loop, up to which a GPU records it iteration by iteration
 _EVERYWHERE = (-math.inf, math.inf)
 Extents = dict[Buffer, tuple[float, float]]
 
@@ -216,7 +216,7 @@ class Step:
 
     @property
     def frees_tapes(self) -> bool:
-        """Whether what the loops inside this loop or map save is dead at the end of each trip or member."""
+        """Whether what the loops inside this loop or map save is dead at the end of each iteration or batch element."""
         saves = any(isinstance(inner, LoopStep) and inner.ys for block in self.blocks for inner in walk(block.steps))
         return saves and all(isinstance(dtype, np.dtype) for dtype in self.lasting())
 
@@ -318,17 +318,17 @@ class CallStep(Step):
 
 
 class Part(NamedTuple):
-    """An element that a nested block sees, and the sequence or stack outside that it belongs to."""
+    """An element that a nested block sees, and the tape or stack outside that it belongs to."""
 
     element: View
     whole: View
 
 
 class LoopStep(Step):
-    """Runs ``body`` while ``go``, at most ``limit`` times. ``blank`` holds zeros, for reads past a sequence's end.
+    """Runs ``body`` while ``go``, at most ``limit`` times. ``blank`` holds zeros, for reads past a tape's end.
 
-    ``most`` bounds the limit. After each trip, each buffer in a cycle of ``rotations`` takes over the memory of the
-    next, which spares a copy.
+    ``most`` bounds the limit. After each iteration, each buffer in a cycle of ``rotations`` takes over the memory of
+    the next, which spares a copy.
     """
 
     most: int | None = None
@@ -340,10 +340,10 @@ class LoopStep(Step):
     def __init__(
         self, control: Sequence[View], body: Block, xs: list[Part], ys: list[Part], reverse: bool, blank: View
     ) -> None:
-        self.limit, self.go, self.counter, self.trips = control
+        self.limit, self.go, self.counter, self.iterations = control
         self.body, self.xs, self.ys, self.reverse, self.blank = body, xs, ys, reverse, blank
         reads = [self.limit, self.go, *(x.whole for x in xs), *([blank] if xs else [])]
-        super().__init__(reads, [self.counter, self.trips, *(y.whole for y in ys)])
+        super().__init__(reads, [self.counter, self.iterations, *(y.whole for y in ys)])
         self.enclose([body], [part.element for part in xs + ys])
 
     def add_rows(self, read: list[Part], filled: list[Part]) -> None:
@@ -356,7 +356,7 @@ class LoopStep(Step):
         return [elements.get(buffer, buffer.dtype) for buffer in self.writes]
 
     def record(self) -> tuple[dict[Buffer, int], int]:
-        """Where each of the ys lies in the record that one trip saves, and the record's size."""
+        """Where each of the ys lies in the record that one iteration saves, and the record's size."""
         offsets, size, widest = {}, 0, 1
         for buffer in sorted((y.element.buffer for y in self.ys), key=lambda b: -_alignment(b)):
             offsets[buffer] = size + -size % _alignment(buffer)
@@ -365,8 +365,8 @@ class LoopStep(Step):
 
     @property
     def work(self) -> int:
-        trips = self.limit.buffer.literal
-        return super().work * (MANY_TRIPS if trips is None else min(max(int(trips), 0), MANY_TRIPS))
+        iterations = self.limit.buffer.literal
+        return super().work * (MANY_ITERATIONS if iterations is None else min(max(int(iterations), 0), MANY_ITERATIONS))
 
 
 def _alignment(buffer: Buffer) -> int:
@@ -384,7 +384,7 @@ class BranchStep(Step):
 
 
 class MapStep(Step):
-    """Runs ``body`` for each of ``size`` members, in any order."""
+    """Runs ``body`` for each of ``size`` batch elements, in any order."""
 
     def __init__(self, size: int, body: Block, operands: list[Part], results: list[Part]) -> None:
         super().__init__([part.whole for part in operands], [part.whole for part in results])

@@ -8,12 +8,18 @@ import numpy as np
 from flatgrad.ad.core import state, untraced
 from flatgrad.ad.core.dtypes import dtype_kind
 from flatgrad.ad.core.graph import Node
-from flatgrad.ad.primitives.effects import MAX_CHECK_VALUES, member_at
+from flatgrad.ad.primitives.effects import MAX_CHECK_VALUES, batch_element_at
 
 # base.h has the same status and the same record.
 MEMORY = 2
 REPORT = np.dtype(
-    [("check", "i8"), ("position", "i8"), ("depth", "i8"), ("members", "i8", 8), ("values", "i8", MAX_CHECK_VALUES)]
+    [
+        ("check", "i8"),
+        ("position", "i8"),
+        ("depth", "i8"),
+        ("batch_elements", "i8", 8),
+        ("values", "i8", MAX_CHECK_VALUES),
+    ]
 )
 
 
@@ -30,10 +36,16 @@ def failure(status: int, report: np.ndarray, checks: Sequence[Node]) -> BaseExce
             "ends, or give it checkpoint=Periodic(every) or checkpoint=Binomial(states)"
         )
     node = checks[int(report["check"])]
-    (ok, *values), members = node.inputs, report["members"][: report["depth"]][::-1].tolist()
-    member = (*state.members, *members, *member_at(int(report["position"]), ok.shape, node.params["batch_axes"]))
+    (ok, *values), batch_elements = node.inputs, report["batch_elements"][: report["depth"]][::-1].tolist()
+    batch_element = (
+        *state.batch_index,
+        *batch_elements,
+        *batch_element_at(int(report["position"]), ok.shape, node.params["batch_axes"]),
+    )
     bits = [
         word.view(np.float64) if dtype_kind(v.dtype) == "f" else word
         for word, v in zip(report["values"], values, strict=False)
     ]
-    return node.params["error"](member, *(word.astype(v.dtype).item() for word, v in zip(bits, values, strict=True)))
+    return node.params["error"](
+        batch_element, *(word.astype(v.dtype).item() for word, v in zip(bits, values, strict=True))
+    )

@@ -1,4 +1,4 @@
-"""Carries that trade their memory at the end of a trip, as swapped buffers do, in place of being copied."""
+"""Carries that trade their memory at the end of an iteration, as swapped buffers do, in place of being copied."""
 
 from collections.abc import Sequence
 

@@ -23,19 +23,19 @@ from flatgrad.ad.compiler.kernels.program import CallStep, ProductStep
 from flatgrad.ad.compiler.render.text import Source, braced, c_literal, c_type
 from flatgrad.ad.primitives.elementwise import cast
 
-TASK = ("fg_context *context", "char **parameters", "char *arena", "i64 member")
-_OPAQUE = {Handle.SEQUENCE: "sequence", Handle.TAPE: "fg_tape", Handle.MARK: "fg_mark", Handle.BYTE: "char"}
+TASK = ("fg_context *context", "char **parameters", "char *arena", "i64 batch_element")
+_OPAQUE = {Handle.TAPE_VIEW: "tape_view", Handle.TAPE: "fg_tape", Handle.MARK: "fg_mark", Handle.BYTE: "char"}
 _BUILTINS = {
     Builtin.WITHIN: "fg_within({0}, {1})",
     Builtin.LENGTH: "{0}.length",
     Builtin.ELEMENT: "{1} < {0}.length ? {0}.start + {1} * {0}.stride : (char *){2}",
     Builtin.RECORD: "{0}.start + {1}",
-    Builtin.SEQUENCE: "fg_sequence({3} ? {0}.start + {1} : 0, {2}, {3})",
+    Builtin.TAPE_VIEW: "fg_tape_view({3} ? {0}.start + {1} : 0, {2}, {3})",
     Builtin.NEW_TAPE: "{{0, 0, -1}}",
     Builtin.MARK: "FG_MARK()",
     Builtin.ARGUMENT: "parameters[{0}]",
     Builtin.LANE: "threadIdx.x % {0}",
-    Builtin.TEAM: "threadIdx.x / {0}",
+    Builtin.THREAD_GROUP: "threadIdx.x / {0}",
     Builtin.FROM_LANE: "fg_from_lane({0}, {1}, {2})",
     Builtin.LARGEST: "fg_largest({0})",
     Builtin.ROOM: "fg_room<{0}>() + {1}",
@@ -227,17 +227,18 @@ class Renderer:
             self._functions[function] = self.source.function(prefix, "kernel", parameters, lines)
         return self._functions[function]
 
-    def member(self, loop: ir.For, qualifier: str = "FG_KERNEL") -> tuple[str, str]:
-        """The function that runs one trip of a loop over members, and the table of addresses that it needs."""
+    def batch_element(self, loop: ir.For, qualifier: str = "FG_KERNEL") -> tuple[str, str]:
+        """The function that runs one iteration of a loop over batch elements, and the table of addresses that it
+        needs."""
         own = walks.defined(loop)
         outer = [name for name in walks.free(loop.body) if name not in own]
         pointers = [name for name in outer if isinstance(name, Pointer)]
         assert len(pointers) == len(outer)
         with self.scope():
-            self.names.update(zip(own, ("member", "arena"), strict=False))
+            self.names.update(zip(own, ("batch_element", "arena"), strict=False))
             lines = [self.point(pointer, f"parameters[{i}]") for i, pointer in enumerate(pointers)]
             lines += [*self.task(loop.body), "return 0;"]
-        return self.source.function(f"{qualifier} int", "member", TASK, lines), table(map(self.name, pointers))
+        return self.source.function(f"{qualifier} int", "batch_element", TASK, lines), table(map(self.name, pointers))
 
     def product_function(self, qualifier: str, product: ProductStep, lines: list[str], context: bool = False) -> str:
         t = c_type(product.c.dtype)

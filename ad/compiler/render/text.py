@@ -19,12 +19,12 @@ _PER_UNIT = 16  # functions, of about 30 ms each, that are worth another process
 
 
 def c_type(dtype: Any) -> str:
-    return c_suffix(dtype) if isinstance(dtype, np.dtype) else "sequence"
+    return c_suffix(dtype) if isinstance(dtype, np.dtype) else "tape_view"
 
 
 def c_literal(value: Any) -> str:
     if not isinstance(value, np.generic):
-        return "fg_sequence(0, 0, 0)"
+        return "fg_tape_view(0, 0, 0)"
     if isinstance(value, np.complexfloating):
         return f"fg_{c_type(value.dtype)}({c_literal(value.real)}, {c_literal(value.imag)})"
     if value.dtype.kind == "f":

@@ -3,7 +3,7 @@
 from flatgrad.ad.compiler.ir import nodes as ir
 from flatgrad.ad.compiler.ir import walks
 from flatgrad.ad.compiler.ir.nodes import Body, Expr, Statement
-from flatgrad.ad.compiler.kernels.program import MANY_TRIPS, CallStep, Step
+from flatgrad.ad.compiler.kernels.program import MANY_ITERATIONS, CallStep, Step
 from flatgrad.ad.primitives.elementwise import Elementwise
 
 
@@ -13,18 +13,18 @@ def _of_expression(expr: Expr) -> int:
     return int(isinstance(expr, ir.Load))
 
 
-def trips(loop: ir.For | ir.While) -> int:
+def iterations(loop: ir.For | ir.While) -> int:
     if isinstance(loop, ir.While):
-        return MANY_TRIPS
+        return MANY_ITERATIONS
     start, stop = ir.known(loop.start), ir.known(loop.stop)
-    return max(stop - start, 0) if start is not None and stop is not None else loop.most or MANY_TRIPS
+    return max(stop - start, 0) if start is not None and stop is not None else loop.most or MANY_ITERATIONS
 
 
 def _of_statement(statement: Statement) -> int:
     own = sum(map(_of_expression, walks.parts(walks.expressions(statement)))) + isinstance(statement, ir.Store)
     match statement:
         case ir.For() | ir.While():
-            return own + trips(statement) * cost(statement.body)
+            return own + iterations(statement) * cost(statement.body)
         case ir.If(_, then, otherwise):
             return own + max(cost(then), cost(otherwise))
         case ir.Invoke(ir.Procedure() as callee):

@@ -154,7 +154,7 @@ class Sequencer:
         raise NotImplementedError
 
     def _repeated(self, owner: LoopStep | MapStep, body: Body) -> list[Statement]:
-        """One trip or member, which frees what the loops in it have saved."""
+        """One iteration or batch element, which frees what the loops in it have saved."""
         mark = Scalar(Handle.MARK)
         start, end = ir.Let(mark, builtin(Builtin.MARK, Handle.MARK)), runtime(Builtin.RELEASE, mark)
         return [start, *body, end] if owner.frees_tapes else list(body)
@@ -163,74 +163,74 @@ class Sequencer:
         return [ir.Point(self.new(row.buffer), self.address(whole, (i, whole.strides[0]))) for row, whole in parts]
 
     def map(self, step: MapStep, offset: int | None = None) -> ir.For:
-        member, arena, plan = Scalar(ir.INT), Pointer(Handle.BYTE), self.plan.members[step]
-        body = self._pointing(step.parts, member)
+        batch_element, arena, plan = Scalar(ir.INT), Pointer(Handle.BYTE), self.plan.batch_elements[step]
+        body = self._pointing(step.parts, batch_element)
         body += self._repeated(step, self.task(step.body, plan, arena, step.size > 1))
-        body.append(runtime(Builtin.POLL, _work_of_a_trip(step)))
+        body.append(runtime(Builtin.POLL, _work_per_iteration(step)))
         start = ir.Address(self.arena, ir.integer(self.plan.offsets[step] if offset is None else offset))
         scratch = ir.Scratch(arena, start, plan.size)
-        return ir.For(member, ZERO, ir.integer(step.size), body, LoopKind.MEMBERS, scratch=scratch, line=step.line)
+        return ir.For(batch_element, ZERO, ir.integer(step.size), body, LoopKind.BATCH, scratch=scratch, line=step.line)
 
     def loop(self, loop: LoopStep) -> list[Statement]:
         limit, i = Scalar(ir.INT), Scalar(ir.INT)
-        trips = Scalar(ir.INT, mutable=not loop.is_counted)
+        iterations = Scalar(ir.INT, mutable=not loop.is_counted)
         most = self.scalar(loop.limit)
         if loop.is_counted and not loop.go.buffer.literal:
             most = ir.Apply(where, [self.scalar(loop.go), most, ZERO], ir.INT)
         before: list[Statement] = [ir.Let(limit, most)]
-        trip: list[Statement] = [
-            ir.Let(i, ir.affine((limit, 1), (trips, -1), offset=-1) if loop.reverse else trips),
+        iteration: list[Statement] = [
+            ir.Let(i, ir.affine((limit, 1), (iterations, -1), offset=-1) if loop.reverse else iterations),
             ir.Alloc(self.new(loop.counter.buffer), 1),
             self.put(loop.counter, i),
         ]
-        trip += self._pointing(loop.parts, i)
+        iteration += self._pointing(loop.parts, i)
         for element, whole in loop.xs:
-            before.append(ir.Let(sequence := Scalar(Handle.SEQUENCE), self.scalar(whole)))
-            place = builtin(Builtin.ELEMENT, Handle.BYTE, sequence, i, self.address(loop.blank))
-            trip.append(ir.Point(self.new(element.buffer), place))
-        made = Scalar(ir.INT) if loop.is_counted else trips
+            before.append(ir.Let(tape_view := Scalar(Handle.TAPE_VIEW), self.scalar(whole)))
+            place = builtin(Builtin.ELEMENT, Handle.BYTE, tape_view, i, self.address(loop.blank))
+            iteration.append(ir.Point(self.new(element.buffer), place))
+        made = Scalar(ir.INT) if loop.is_counted else iterations
         after: list[Statement] = [ir.Let(made, ir.Apply(TABLE["maximum"], [limit, ZERO], ir.INT))] * loop.is_counted
-        after.append(self.put(loop.trips, made))
+        after.append(self.put(loop.iterations, made))
         if loop.ys:
-            self._add_tape(loop, limit, i, made, (before, trip, after))
+            self._add_tape(loop, limit, i, made, (before, iteration, after))
         for cycle in loop.rotations:
             pointers = [self.pointer(buffer) for buffer in cycle]
             homes = [Pointer(pointer.dtype) for pointer in pointers]
             before += [ir.Point(home, ir.Address(pointer, ZERO)) for home, pointer in zip(homes, pointers, strict=True)]
             after.append(ir.Restore(pointers, homes, cycle[0].size))
-        trip += self._repeated(loop, self.block(loop.body))
-        trip += [ir.Rotate([self.pointer(buffer) for buffer in cycle]) for cycle in loop.rotations]
+        iteration += self._repeated(loop, self.block(loop.body))
+        iteration += [ir.Rotate([self.pointer(buffer) for buffer in cycle]) for cycle in loop.rotations]
         work, is_innermost = (
-            _work_of_a_trip(loop),
-            not any(isinstance(s, ir.For | ir.While) for s in walks.statements(trip)),
+            _work_per_iteration(loop),
+            not any(isinstance(s, ir.For | ir.While) for s in walks.statements(iteration)),
         )
-        if is_innermost and loop.most is not None and loop.most * cost(trip) <= _BETWEEN_POLLS:
+        if is_innermost and loop.most is not None and loop.most * cost(iteration) <= _BETWEEN_POLLS:
             after.append(runtime(Builtin.POLL, ir.affine((made, work))))
         else:
-            trip.append(runtime(Builtin.POLL, work))
+            iteration.append(runtime(Builtin.POLL, work))
         if loop.is_counted:
-            return [*before, *self.counted(loop, trips, limit, trip), *after]
-        has_trips = ir.Apply(TABLE["less"], [trips, limit], ir.BOOL)
-        condition = ir.Apply(TABLE["bitwise_and"], [has_trips, self.scalar(loop.go)], ir.BOOL)
-        trip.append(ir.Assign(trips, ir.affine((trips, 1), offset=1)))
-        return [*before, ir.Let(trips, ZERO), ir.While(condition, trip), *after]
+            return [*before, *self.counted(loop, iterations, limit, iteration), *after]
+        has_iterations = ir.Apply(TABLE["less"], [iterations, limit], ir.BOOL)
+        condition = ir.Apply(TABLE["bitwise_and"], [has_iterations, self.scalar(loop.go)], ir.BOOL)
+        iteration.append(ir.Assign(iterations, ir.affine((iterations, 1), offset=1)))
+        return [*before, ir.Let(iterations, ZERO), ir.While(condition, iteration), *after]
 
-    def counted(self, loop: LoopStep, counter: Scalar, limit: Scalar, trip: Body) -> Body:
-        return [ir.For(counter, ZERO, limit, trip, most=loop.most)]
+    def counted(self, loop: LoopStep, counter: Scalar, limit: Scalar, iteration: Body) -> Body:
+        return [ir.For(counter, ZERO, limit, iteration, most=loop.most)]
 
     def _add_tape(self, loop: LoopStep, limit: Expr, i: Expr, made: Expr, parts: Sequence[list[Statement]]) -> None:
-        """A loop that makes all its trips takes its tape at once. Another grows it as it goes."""
-        (before, trip, after), (offsets, size) = parts, loop.record()
+        """A loop that makes all its iterations takes its tape at once. Another grows it as it goes."""
+        (before, iteration, after), (offsets, size) = parts, loop.record()
         tape = Scalar(Handle.TAPE, mutable=True)
         before.append(ir.Let(tape, builtin(Builtin.NEW_TAPE, Handle.TAPE)))
         least = limit if loop.is_counted else ir.affine((i, 1), offset=1)
-        (before if loop.is_counted else trip).append(runtime(Builtin.GROW, tape, size, least, limit))
+        (before if loop.is_counted else iteration).append(runtime(Builtin.GROW, tape, size, least, limit))
         for element, whole in loop.ys:
             offset = offsets[element.buffer]
             place = builtin(Builtin.RECORD, Handle.BYTE, tape, ir.affine((i, size), offset=offset))
-            trip.append(ir.Point(self.new(element.buffer), place))
-            after.append(self.put(whole, builtin(Builtin.SEQUENCE, Handle.SEQUENCE, tape, offset, size, made)))
+            iteration.append(ir.Point(self.new(element.buffer), place))
+            after.append(self.put(whole, builtin(Builtin.TAPE_VIEW, Handle.TAPE_VIEW, tape, offset, size, made)))
 
 
-def _work_of_a_trip(owner: LoopStep | MapStep) -> int:
+def _work_per_iteration(owner: LoopStep | MapStep) -> int:
     return min(sum(step.work for step in walk(owner.body.steps) if not step.blocks) + 10, 2**30)

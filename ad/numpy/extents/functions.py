@@ -79,7 +79,7 @@ def _reduced(a: Either, axis: AxisLike, keepdims: bool, ufunc: np.ufunc, dtype: 
         if ufunc not in (np.maximum, np.minimum, np.fmax, np.fmin):
             unsupported(f"calls {ufunc.__name__}.reduce on")
         error = ValueError(f"{user_line()}: zero-size array to reduction operation {ufunc.__name__}")
-        require(as_value(math.prod(a.lengths[k] for k in looped) > 0), lambda member: error)
+        require(as_value(math.prod(a.lengths[k] for k in looped) > 0), lambda batch_index: error)
 
     def result(*outer: Value) -> Value:
         def part(*indices: Value) -> Value:
@@ -177,7 +177,7 @@ def _vector(a: Either, does: str) -> RunTimeArray:
 def _extreme(better: np.ufunc, a: Either, axis: int | None = None) -> Either:
     a = _vector(a, "searches")
     element, error = a.frozen(), ValueError(f"{user_line()}: attempt to get the extreme of an empty sequence")
-    require(as_value(a.lengths[0] > 0), lambda member: error)
+    require(as_value(a.lengths[0] > 0), lambda batch_index: error)
     place = sweep(a.lengths).place_of_extreme(element, better, a.dtype)
     return to_user(with_fact(place, Fact.between(0, fact_of(a.lengths[0]).high - 1)))
 
@@ -318,7 +318,7 @@ def filled(shape: Sequence[object], fill_value: Either, dtype: DTypeLike | None 
     """``np.full``, of a shape that has traced lengths in it."""
     lengths = [integer(n) for n in shape]
     for length in lengths:
-        require(as_value(length >= 0), lambda member: ValueError("negative dimensions are not allowed"))
+        require(as_value(length >= 0), lambda batch_index: ValueError("negative dimensions are not allowed"))
     lengths = [greatest(n, 0) for n in lengths]
     value = to_value(fill_value)
     value = broadcasted(converted(value, np.dtype(dtype or value.dtype)), tuple(n for n in lengths if not is_traced(n)))  # type: ignore[misc]

@@ -11,7 +11,7 @@ from flatgrad.ad.core import Tracer, concrete, refuse, state, with_weak
 from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.types import Shape, Value
 from flatgrad.ad.numpy.integers import Fact, Integer, fact_of, greatest, integer, least, with_fact, within
-from flatgrad.ad.primitives.effects import Guard, Miss, in_member, require
+from flatgrad.ad.primitives.effects import Guard, Miss, in_batch, require
 from flatgrad.ad.primitives.elementwise import where
 
 Element = Callable[..., Value]  # from one index for each run-time axis to the static axes there
@@ -44,7 +44,7 @@ def bound(length: Integer) -> int:
             raise error
         state.refusal = None
         lines = tuple(own.line for own in state.traces if own.line and own.level <= length.owner.level)
-        require(as_value(length) <= _GUESS, Guard(lambda member: error, Miss(lines)))
+        require(as_value(length) <= _GUESS, Guard(lambda batch_index: error, Miss(lines)))
         if length.owner is state.stage:  # so the guard comes before every further use
             length.fact = fact_of(length)._replace(high=_GUESS)
         return _GUESS
@@ -98,8 +98,10 @@ def position(index: Integer, length: Integer, axis: int) -> Integer:
         return index
     line = user_line()
 
-    def error(member: Shape, found: int, size: int) -> IndexError:
-        return IndexError(f"{line}: index {found} is out of bounds for axis {axis} with size {size}{in_member(member)}")
+    def error(batch_index: Shape, found: int, size: int) -> IndexError:
+        return IndexError(
+            f"{line}: index {found} is out of bounds for axis {axis} with size {size}{in_batch(batch_index)}"
+        )
 
     if not is_traced(index) and not is_traced(length) and not -length <= index < length:
         raise error((), int(index), int(length))
@@ -111,8 +113,8 @@ def position(index: Integer, length: Integer, axis: int) -> Integer:
 def require_equal(found: Integer, wanted: Integer, or_one: bool = False) -> None:
     line = user_line()
 
-    def error(member: Shape, a: int, b: int) -> ValueError:
-        return ValueError(f"{line}: operands have the lengths {a} and {b}, which do not match{in_member(member)}")
+    def error(batch_index: Shape, a: int, b: int) -> ValueError:
+        return ValueError(f"{line}: operands have the lengths {a} and {b}, which do not match{in_batch(batch_index)}")
 
     ok = (found == wanted) | (found == 1) if or_one else found == wanted
     require(as_value(ok), error, as_value(found), as_value(wanted))

@@ -45,7 +45,7 @@ def interp(x: Either, xp: Either, fp: Either, left: Either = None, right: Either
     lengths = [RunTimeArray.of(table).lengths[0] for table in (xp, fp)]
     require_equal(lengths[0], lengths[1])
     error = ValueError(f"{user_line()}: array of sample points is empty")
-    require(as_value(lengths[0] > 0), lambda member: error)
+    require(as_value(lengths[0] > 0), lambda batch_index: error)
     last = np.maximum(np.minimum(count, other) - 1, 0)
     after = np.minimum(np.maximum(_place(xs, count, x, True), 1), last)
     before = np.maximum(after - 1, 0)

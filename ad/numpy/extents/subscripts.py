@@ -27,7 +27,7 @@ from flatgrad.ad.numpy.extents.lengths import (
 from flatgrad.ad.numpy.extents.stores import store
 from flatgrad.ad.numpy.handle import Hop, TracedArray, fitted
 from flatgrad.ad.numpy.integers import INT64, Fact, Integer, fact_of, integer, same, with_fact, within
-from flatgrad.ad.primitives.effects import Guard, in_member, require
+from flatgrad.ad.primitives.effects import Guard, in_batch, require
 from flatgrad.ad.primitives.elementwise import converted
 from flatgrad.ad.primitives.indexing import gather, scatter
 
@@ -196,9 +196,9 @@ def _window(part: slice, length: int) -> tuple[Integer, int, int] | None:
         return None
     line = user_line()
 
-    def error(member: Shape, found: int) -> IndexError:
+    def error(batch_index: Shape, found: int) -> IndexError:
         window = f"the window of {count} elements from {found}"
-        return IndexError(f"{line}: {window} does not fit in an axis of size {length}{in_member(member)}")
+        return IndexError(f"{line}: {window} does not fit in an axis of size {length}{in_batch(batch_index)}")
 
     require(as_value((low >= 0) & (high < length)), Guard(error), as_value(start))
     return start, step, count

@@ -145,7 +145,7 @@ def arange(
     kind = np.dtype(np.float64 if dtype is None else dtype)
     if any(asvalue(x).dtype.kind == "c" for x in ends):
         raise TraceError(f"{user_line()} makes a range of complex numbers; write start + step * np.arange(n)")
-    require(asvalue(step) != 0, lambda member: ZeroDivisionError("division by zero"))
+    require(asvalue(step) != 0, lambda batch_index: ZeroDivisionError("division by zero"))
     count = concrete(np.maximum(np.ceil(stop_gradient(asvalue((stop - start) / step))), 0), TO_COUNT)
     first, second = (asvalue(x).astype(kind) for x in (start, start + step))
     return first + np.arange(int(count)).astype(kind) * (second - first)
@@ -215,7 +215,7 @@ def geomspace(
     axis: int = 0,
 ) -> Value:
     start, stop = promoted(asvalue(start), asvalue(stop), np.zeros((), dtype))[:2]
-    require((start != 0) & (stop != 0), lambda member: ValueError("Geometric sequence cannot include zero"))
+    require((start != 0) & (stop != 0), lambda batch_index: ValueError("Geometric sequence cannot include zero"))
     turn = stop_gradient(np.sign(start))
     points = turn * 10.0 ** _spaced(_log10(start / turn), _log10(stop / turn), num, endpoint)
     points = replaced(points, 0, start) if num else points

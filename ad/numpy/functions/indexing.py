@@ -17,7 +17,7 @@ from flatgrad.ad.numpy.functions import mixed
 from flatgrad.ad.numpy.handle import Hop, TracedArray, fitted, unwrap, wrap
 from flatgrad.ad.numpy.overlaps import as_numpy_reads
 from flatgrad.ad.numpy.values import asvalue
-from flatgrad.ad.primitives.effects import in_member, require
+from flatgrad.ad.primitives.effects import in_batch, require
 from flatgrad.ad.primitives.elementwise import converted, where
 from flatgrad.ad.primitives.indexing import Region, as_index, gather, scatter, slice_, update
 
@@ -55,9 +55,9 @@ def in_bounds(index: Value, length: int, axis: int) -> Value:
     index = converted(index, np.dtype(np.int64))
     line = user_line()
 
-    def error(member: Shape, found: int) -> IndexError:
+    def error(batch_index: Shape, found: int) -> IndexError:
         return IndexError(
-            f"{line}: index {found} is out of bounds for axis {axis} with size {length}{in_member(member)}"
+            f"{line}: index {found} is out of bounds for axis {axis} with size {length}{in_batch(batch_index)}"
         )
 
     if not inside:

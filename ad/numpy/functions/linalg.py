@@ -18,7 +18,7 @@ from flatgrad.ad.numpy.functions.shapes import implements_or_keeps
 from flatgrad.ad.numpy.observing import observed
 from flatgrad.ad.numpy.values import asvalue
 from flatgrad.ad.primitives import decompositions, determinants, solves, spectra
-from flatgrad.ad.primitives.effects import in_member, require
+from flatgrad.ad.primitives.effects import in_batch, require
 from flatgrad.ad.primitives.elementwise import converted, stop_gradient
 from flatgrad.ad.primitives.products import adjoint
 from flatgrad.ad.primitives.solves import diagonal
@@ -53,7 +53,9 @@ def double(a: Value, *others: Value) -> Value:
 
 def require_pivots(factor: Value, message: str) -> None:
     """Raise LinAlgError for a zero on the diagonal."""
-    require(diagonal(stop_gradient(factor)) != 0, lambda member: np.linalg.LinAlgError(message + in_member(member)))
+    require(
+        diagonal(stop_gradient(factor)) != 0, lambda batch_index: np.linalg.LinAlgError(message + in_batch(batch_index))
+    )
 
 
 def solved(primitive: Primitive, a: Value, b: Value, factors: Sequence[Value] = (), **params: bool) -> Value:

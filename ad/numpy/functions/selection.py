@@ -15,7 +15,7 @@ from flatgrad.ad.numpy.functions.shapes import as_shape, derived
 from flatgrad.ad.numpy.functions.ufuncs import promoted
 from flatgrad.ad.numpy.handle import unwrap, wrap
 from flatgrad.ad.numpy.values import asvalue, truth
-from flatgrad.ad.primitives.effects import in_member, require
+from flatgrad.ad.primitives.effects import in_batch, require
 
 
 def confined(indices: ArrayLike, length: int, mode: str) -> Value:
@@ -28,7 +28,7 @@ def confined(indices: ArrayLike, length: int, mode: str) -> Value:
 
 
 def _require_within(indices: Value, length: int, message: str) -> None:
-    require((indices >= 0) & (indices < length), lambda member: ValueError(message + in_member(member)))
+    require((indices >= 0) & (indices < length), lambda batch_index: ValueError(message + in_batch(batch_index)))
 
 
 @implements(np.take)

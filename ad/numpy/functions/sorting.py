@@ -19,7 +19,7 @@ from flatgrad.ad.numpy.functions.ufuncs import as_dtype, promoted
 from flatgrad.ad.numpy.handle import TracedArray, unwrap, wrap
 from flatgrad.ad.numpy.values import asvalue
 from flatgrad.ad.primitives import sorting
-from flatgrad.ad.primitives.effects import in_member, require
+from flatgrad.ad.primitives.effects import in_batch, require
 from flatgrad.ad.primitives.elementwise import converted, make_complex, scale
 from flatgrad.ad.primitives.indexing import gather
 
@@ -133,7 +133,7 @@ def digitize(x: ArrayLike, bins: ArrayLike, right: bool = False) -> Value:
 
 
 def _require(ok: Value | np.bool_, message: str) -> None:
-    require(ok, lambda member: ValueError(message + in_member(member)))
+    require(ok, lambda batch_index: ValueError(message + in_batch(batch_index)))
 
 
 def _on_chord(x: Value, x0: Value, x1: Value, f0: Value, f1: Value, is_finite: bool) -> Value:

@@ -1,6 +1,6 @@
 """The functions whose result NumPy makes real or complex by its values: ``eig``, ``roots`` and ``np.emath``.
 
-Where the choice may differ between iterations, branches or members, the result is complex.
+Where the choice may differ between iterations, branches or batch elements, the result is complex.
 """
 
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from flatgrad.ad.numpy.functions.linalg import matrices
 from flatgrad.ad.numpy.observing import leading_zeros, observed, vanishes
 from flatgrad.ad.numpy.values import asvalue
 from flatgrad.ad.primitives import eigen
-from flatgrad.ad.primitives.effects import Guard, in_member, require
+from flatgrad.ad.primitives.effects import Guard, in_batch, require
 from flatgrad.ad.primitives.elementwise import converted, stop_gradient
 
 
@@ -56,9 +56,9 @@ def roots(p: ArrayLike) -> Value:
     if len(coefficients) < 2:
         return np.zeros(0)
 
-    def error(member: tuple[int, ...]) -> Exception:
+    def error(batch_index: tuple[int, ...]) -> Exception:
         return np.linalg.LinAlgError(
-            f"{line}: the leading coefficient is zero{in_member(member)}, so the number of roots changes here and "
+            f"{line}: the leading coefficient is zero{in_batch(batch_index)}, so the number of roots changes here and "
             "they have no derivative; leave that coefficient out"
         )
 

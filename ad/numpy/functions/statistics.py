@@ -19,12 +19,12 @@ from flatgrad.ad.numpy.functions.joining import with_rank
 from flatgrad.ad.numpy.functions.reductions import reduced_axes
 from flatgrad.ad.numpy.functions.ufuncs import as_dtype
 from flatgrad.ad.numpy.values import asvalue, truth
-from flatgrad.ad.primitives.effects import Guard, in_member, require
+from flatgrad.ad.primitives.effects import Guard, in_batch, require
 from flatgrad.ad.primitives.elementwise import stop_gradient
 
 
 def _check(ok: Value, message: str, error: type[Exception] = ValueError) -> None:
-    require(ok, lambda member: error(message + in_member(member)))
+    require(ok, lambda batch_index: error(message + in_batch(batch_index)))
 
 
 def _squared_modulus(x: Value) -> Value:
@@ -158,7 +158,7 @@ def bincount(x: ArrayLike, weights: ArrayLike | None = None, minlength: int = 0)
     _check(x >= 0, "bincount takes no negative entries")
     length = max(minlength, concrete(x).max(initial=-1) + 1) if is_concrete(x) or not minlength else minlength
     message = f"{user_line()} gives bincount a traced entry that is not below minlength"
-    require(x < length, Guard(lambda member: IndexError(message)))
+    require(x < length, Guard(lambda batch_index: IndexError(message)))
     return replaced(zeros(ArrayType((int(length),), terms.dtype)), x, terms, add=True)
 
 

@@ -97,7 +97,7 @@ for _name, _primitive in TABLE.items():
 @ufunc(np.power)
 def power(x: Value, y: Value) -> Value:
     if y.dtype.kind == "i" and not integers.within(y, 0, math.inf):
-        require(y >= 0, Guard(lambda member: ValueError("Integers to negative integer powers are not allowed.")))
+        require(y >= 0, Guard(lambda batch_index: ValueError("Integers to negative integer powers are not allowed.")))
     if not isinstance(y, Tracer) and not y.shape and y in (1, 2):
         return x if y == 1 else elementwise.square(x)
     return elementwise.power(x, y)
@@ -188,7 +188,7 @@ def _as_integer(truth: Any) -> Any:
 
 def _require(ok: Any, kind: type[Exception], message: str) -> None:
     line = user_line()
-    require(asvalue(ok), lambda member: kind(f"{line}: {message}"))
+    require(asvalue(ok), lambda batch_index: kind(f"{line}: {message}"))
 
 
 @implements(np.result_type)

@@ -1,3 +1,3 @@
-"""Loops, branches and maps: the primitives that hold graphs, and the sequences that loops save."""
+"""Loops, branches and maps: the primitives that hold graphs, and the tapes that loops save."""
 
 from flatgrad.ad.primitives.control import sums  # noqa: F401

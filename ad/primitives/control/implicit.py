@@ -28,7 +28,7 @@ from flatgrad.ad.core.graph import (
 from flatgrad.ad.core.shapes import batch_size, with_batch
 from flatgrad.ad.core.tape import vjp_flat
 from flatgrad.ad.core.types import Cotangents, Flags, FlatFunction, JvpResults, Tangents, Value, Values, VjpResults
-from flatgrad.ad.primitives.effects import in_member, require
+from flatgrad.ad.primitives.effects import in_batch, require
 from flatgrad.ad.primitives.elementwise import scale, stop_gradient, where
 
 
@@ -54,10 +54,10 @@ def _batched(equation: Equation, batched: Flags) -> Equation:
         return batch_flat(equation.residual, operands, batched)[0]
 
     def solve(operands: Values, b: Value, transpose: bool) -> Value:
-        def member(own: Value, *rest: Value) -> Values:
+        def batch_element(own: Value, *rest: Value) -> Values:
             return [equation.solve(rest, own, transpose)]
 
-        return batch_flat(member, [b, *operands], [True, *batched])[0][0]
+        return batch_flat(batch_element, [b, *operands], [True, *batched])[0][0]
 
     return Equation(residual, solve)
 
@@ -121,8 +121,10 @@ def solution_of(function: Closure, x: Value, converged: Value, solver: LinearSol
     function = with_conditions_outside(function)
     graph, line = without_effects(function.graph), user_line()
 
-    def error(member: Shape) -> Exception:
-        return ConvergenceError(f"{line}: {name} did not converge{in_member(member)}, so its result has no derivative")
+    def error(batch_index: Shape) -> Exception:
+        return ConvergenceError(
+            f"{line}: {name} did not converge{in_batch(batch_index)}, so its result has no derivative"
+        )
 
     def solve(operands: Values, b: Value, transpose: bool) -> Value:
         ok, *parameters, at = operands

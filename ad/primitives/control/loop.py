@@ -1,9 +1,9 @@
 """The loop primitive, and its rules.
 
-    loop(limit, go, *constants, *carry, *xs) -> (trips, *carry, *ys)
+    loop(limit, go, *constants, *carry, *xs) -> (iterations, *carry, *ys)
     body(*constants, i, *carry, *x) -> (go, *carry, *y)
 
-It runs while ``go`` holds, at most ``limit`` times. Trip i reads element i of each sequence in ``xs`` and gives
+It runs while ``go`` holds, at most ``limit`` times. Iteration i reads element i of each tape in ``xs`` and gives
 element i of each in ``ys``. With ``reverse``, i counts down from ``limit - 1`` and ``go`` must stay true. So the
 backward pass of a loop is another loop, and every order of derivative needs nothing more.
 """
@@ -44,32 +44,32 @@ from flatgrad.ad.core.types import (
     Values,
 )
 from flatgrad.ad.primitives.control.pullback import Pullback
-from flatgrad.ad.primitives.control.sequences import SequenceDType, Sequences, element_type, sequence_type
+from flatgrad.ad.primitives.control.tapes import TapeArray, TapeDType, element_type, tape_type
 from flatgrad.ad.primitives.effects import require
 
 INDEX = ArrayType((), np.dtype(np.int64))
 TRUE: Value = np.array(True)[()]
 _BOUNDLESS = 2**40
 T = TypeVar("T")
-Trip = tuple[Value, Values, Values]  # whether to go on, the carry, and an element for each of the ys
-Body = Callable[[Value, Values, Values], Trip]
+Iteration = tuple[Value, Values, Values]  # whether to go on, the carry, and an element for each of the ys
+Body = Callable[[Value, Values, Values], Iteration]
 Reversal = Callable[..., tuple[list[Value], list[Value]]]
 # From the constants' cotangents so far and those of the carry and the ys, those of the constants, carry and xs.
 _Backward = Callable[[Values, Values, Values], tuple[Values, Values, Values]]
 
 
 def counter(n: int) -> Value:
-    """A number of trips, or a position among them."""
+    """A number of iterations, or a position among them."""
     return INDEX.dtype.type(n)
 
 
 class Results(NamedTuple):
-    trips: Value
+    iterations: Value
     carry: list[Value]
     ys: list[Value]
 
     def flat(self) -> list[Value]:
-        return [self.trips, *self.carry, *self.ys]
+        return [self.iterations, *self.carry, *self.ys]
 
 
 def run_loop(
@@ -84,7 +84,7 @@ def run_loop(
 ) -> Results:
     """Record ``body(i, carry, x) -> (go, carry, y)`` and loop over it, with its invariant work moved out.
 
-    ``reversal`` replaces the backward pass that saves every trip; see policies.py. ``most`` bounds the limit.
+    ``reversal`` replaces the backward pass that saves every iteration; see policies.py. ``most`` bounds the limit.
     """
     high = getattr(getattr(limit, "fact", None), "high", most) if isinstance(limit, Tracer) else limit
     most = max(int(high), 0) if high is not None and high < _BOUNDLESS else most
@@ -152,7 +152,7 @@ class Sizes(NamedTuple):
 def settled(
     graph: Graph, sizes: Sizes, flags: LoopOperands[bool], derivative: bool
 ) -> tuple[bool, list[bool], list[bool]]:
-    """Which of the body's outputs depend on the flagged operands, after any number of trips."""
+    """Which of the body's outputs depend on the flagged operands, after any number of iterations."""
     carry = flags.carry
     while True:
         reached = flows(graph, [*flags.constants, False, *carry, *flags.xs], derivative)
@@ -169,28 +169,28 @@ class Loop(HigherOrder):
 
     def evaluate(
         self, *args: Any, graphs: tuple[Graph], sizes: Sizes, reverse: bool, **_: object
-    ) -> list[Value | Sequences]:
+    ) -> list[Value | TapeArray]:
         (graph,) = graphs
         limit, go, constants, carry, xs = sizes.operands(args)
         rows = []
-        trips = 0
+        iterations = 0
         for i in reversed(range(limit)) if reverse else range(limit):
             if not go:
                 break
-            x = [sequence.element(i) for sequence in xs]
+            x = [tape.element(i) for tape in xs]
             go, carry, row = sizes.results(graph(*constants, counter(i), *carry, *x))
-            trips += 1
+            iterations += 1
             if row:
                 rows.append(row)
         if reverse:
             rows.reverse()
         elements = sizes.results(graph.outputs)[2]
-        ys = [Sequences.of(SequenceDType(type_of(e)), [row[k] for row in rows]) for k, e in enumerate(elements)]
-        return [counter(trips), *carry, *ys]
+        ys = [TapeArray.of(TapeDType(type_of(e)), [row[k] for row in rows]) for k, e in enumerate(elements)]
+        return [counter(iterations), *carry, *ys]
 
     def infer(self, *types: ArrayType, graphs: tuple[Graph], sizes: Sizes, **_: object) -> list[ArrayType]:
         carry, ys = sizes.results(graphs[0].outputs)[1:]
-        return [INDEX, *map(type_of, carry), *map(sequence_type, ys)]
+        return [INDEX, *map(type_of, carry), *map(tape_type, ys)]
 
     def flows(self, flags: Flags, derivative: bool, graphs: tuple[Graph], sizes: Sizes, **_: object) -> list[bool]:
         marked = sizes.operands(flags)
@@ -223,7 +223,7 @@ class Loop(HigherOrder):
         active = sizes.operands([tangent is not None for tangent in tangents])
         _, moving, moving_ys = settled(graph, sizes, active, True)
 
-        def body(i: Value, carry: Values, x: Values) -> Trip:
+        def body(i: Value, carry: Values, x: Values) -> Iteration:
             carry, carry_dots = _halves(carry, moving)
             x, x_dots = _halves(x, active.xs)
             outs, out_dots = jvp_flat(graph, [*p.constants, i, *carry, *x], [*t.constants, None, *carry_dots, *x_dots])
@@ -236,7 +236,7 @@ class Loop(HigherOrder):
         results = run_loop(body, p.limit, start, xs, p.go, **options)
         carry, carry_dots = _halves(results.carry, moving)
         ys, ys_dots = _halves(results.ys, moving_ys)
-        return [results.trips, *carry, *ys], [None, *carry_dots, *ys_dots]
+        return [results.iterations, *carry, *ys], [None, *carry_dots, *ys_dots]
 
     def vjp(
         self,
@@ -264,9 +264,9 @@ class Loop(HigherOrder):
             limit = p.limit if plan is None else np.minimum(p.limit, plan.iterations)
             results = bind_loop(forward, limit, p.carry, p.xs, p.go, reverse, most=most)
             if plan is not None:
-                require(results.trips < plan.iterations, plan.guard)
+                require(results.iterations < plan.iterations, plan.guard)
             results, saved = results._replace(ys=results.ys[: len(moving_ys)]), results.ys[len(moving_ys) :]
-            backward = functools.partial(_backward, step, results.trips, saved, p.xs, not reverse, most)
+            backward = functools.partial(_backward, step, results.iterations, saved, p.xs, not reverse, most)
 
         def pullback(cotangents: Cotangents, sums: Cotangents) -> list[Value | None]:
             _, g_end, g_ys = sizes.results(cotangents)
@@ -293,7 +293,7 @@ class Loop(HigherOrder):
         size = batch_size(args, batched)
         _, stacked, _ = sizes.results(varying)
 
-        def body(i: Value, carry: Values, x: Values) -> Trip:
+        def body(i: Value, carry: Values, x: Values) -> Iteration:
             flags = [*marked.constants, False, *stacked, *marked.xs]
             outs, _ = batch_flat(graphs[0], [*p.constants, i, *carry, *x], flags, varying, size)
             return sizes.results(outs)
@@ -321,7 +321,7 @@ def _saving(
     """The body with further ys, which save what the backward pass of an iteration reads, and that pass."""
     pullbacks = []
 
-    def forward(i: Value, carry: Values, x: Values) -> Trip:
+    def forward(i: Value, carry: Values, x: Values) -> Iteration:
         inputs = [*active.constants, False, *active.carry, *active.xs]
         outputs = [False, *active.carry, *active_ys]
         seeded = active.constants + [False] * (1 + len(carry) + len(x))
@@ -335,7 +335,7 @@ def _saving(
 
 def _backward(
     step: Pullback,
-    trips: Value,
+    iterations: Value,
     saved: Values,
     xs: Values,
     reverse: bool,
@@ -348,27 +348,27 @@ def _backward(
     saved_end = len(saved)  # in its xs, where the loop's own xs follow, and then g_ys
     xs_end = saved_end + len(xs)
 
-    def body(i: Value, carry: Values, x: Values) -> Trip:
+    def body(i: Value, carry: Values, x: Values) -> Iteration:
         g = step(x[:saved_end], [*carry[sums_end:], *x[xs_end:]], carry[:sums_end], [i, *x[saved_end:xs_end]])
         return TRUE, g[: len(carry)], g[len(carry) :]
 
-    out = run_loop(body, trips, [*sums, *g_carry], [*saved, *xs, *g_ys], reverse=reverse, most=most)
+    out = run_loop(body, iterations, [*sums, *g_carry], [*saved, *xs, *g_ys], reverse=reverse, most=most)
     return out.carry[:sums_end], out.carry[sums_end:], out.ys
 
 
 def _without_saving(
     graph: Graph, sizes: Sizes, p: LoopOperands[Value], active: LoopOperands[bool], reversal: Reversal
 ) -> tuple[Results, _Backward]:
-    """Run a loop that has no sequences as it is, and leave its backward pass to ``reversal``."""
+    """Run a loop that has no tapes as it is, and leave its backward pass to ``reversal``."""
     graph = within_rule(graph)
 
-    def body(i: Value, carry: Values, x: Values) -> Trip:
+    def body(i: Value, carry: Values, x: Values) -> Iteration:
         return sizes.results(graph(*p.constants, i, *carry))
 
     results = run_loop(body, p.limit, p.carry, go=p.go, reversal=reversal)
 
     def backward(sums: Values, g_carry: Values, g_ys: Values) -> tuple[Values, Values, Values]:
-        g_constants, g_start = reversal(graph, p, active, results.trips, sums, g_carry)
+        g_constants, g_start = reversal(graph, p, active, results.iterations, sums, g_carry)
         return g_constants, g_start, []
 
     return results, backward

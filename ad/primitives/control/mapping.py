@@ -1,6 +1,7 @@
-"""The map primitive: ``map(*constants, *stacks)`` runs its graph on each member of the stacks, independently.
+"""The map primitive: ``map(*constants, *stacks)`` runs its graph on each batch element of the stacks, independently.
 
-It is what vmap makes of anything whose work differs between members. Compiled, the members become threads.
+It is what vmap makes of anything whose work differs between batch elements. Compiled, the batch elements become
+threads.
 """
 
 import numpy as np
@@ -32,12 +33,12 @@ def run_map(f: FlatFunction, stacks: Values, size: int) -> list[Value]:
 def map_primitive(primitive: Primitive, args: Values, batched: Flags, params: Params) -> Value | list[Value]:
     """Batch a primitive that has no rule for these operands."""
 
-    def member(*own: Value) -> Values:
+    def batch_element(*own: Value) -> Values:
         operands = [a if m is None else m for a, m in zip(args, spread(own, batched), strict=True)]
         result = primitive(*operands, **params)
         return result if primitive.multiple else [result]
 
-    results = run_map(member, select(args, batched), batch_size(args, batched))
+    results = run_map(batch_element, select(args, batched), batch_size(args, batched))
     return results if primitive.multiple else results[0]
 
 
@@ -45,13 +46,13 @@ class Map(HigherOrder):
     name = "map"
 
     def evaluate(self, *args: Value, graphs: tuple[Graph], constants: int, size: int) -> list[Value]:
-        outer, rows = state.members, []
+        outer, rows = state.batch_index, []
         try:
             for i in range(size):
-                state.members = (*outer, i)
+                state.batch_index = (*outer, i)
                 rows.append(graphs[0](*args[:constants], *[stack[i] for stack in args[constants:]]))
         finally:
-            state.members = outer
+            state.batch_index = outer
         if not rows:
             return [zeros(t) for t in self.infer(graphs=graphs, size=size)]
         return [np.stack(column) for column in zip(*rows, strict=True)]
@@ -75,12 +76,12 @@ class Map(HigherOrder):
         active = [t is not None for t in tangents]
         moving, n = flows(graphs[0], active, True), len(args) - constants
 
-        def member(*own: Value) -> list[Value]:
+        def batch_element(*own: Value) -> list[Value]:
             dots = [*tangents[:constants], *spread(own[n:], active[constants:])]
             outs, dots = jvp_flat(graphs[0], [*args[:constants], *own[:n]], dots)
             return [*outs, *map(or_zeros, select(dots, moving), select(outs, moving))]
 
-        results = run_map(member, [*args[constants:], *(t for t in tangents[constants:] if t is not None)], size)
+        results = run_map(batch_element, [*args[constants:], *(t for t in tangents[constants:] if t is not None)], size)
         return results[: len(moving)], spread(results[len(moving) :], moving)
 
     def vjp(self, args: Values, active: Flags, graphs: tuple[Graph], constants: int, size: int) -> NestedVjpResults:

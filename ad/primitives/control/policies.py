@@ -11,7 +11,7 @@ from flatgrad.ad.core.graph import Graph, select, spread, without_effects
 from flatgrad.ad.core.tape import vjp_flat
 from flatgrad.ad.core.types import Value, Values
 from flatgrad.ad.primitives.control.calls import checkpointed
-from flatgrad.ad.primitives.control.loop import TRUE, Body, LoopOperands, Trip, counter, run_loop
+from flatgrad.ad.primitives.control.loop import TRUE, Body, Iteration, LoopOperands, counter, run_loop
 from flatgrad.ad.primitives.indexing import gather, scatter, update
 
 UNBOUNDED = counter(2**62)
@@ -24,7 +24,7 @@ def _require_positive(name: str, count: int) -> None:
 
 @dataclass(frozen=True)
 class Periodic:
-    """Keep the carry of every ``every``-th trip. The backward pass runs each stretch once more.
+    """Keep the carry of every ``every``-th iteration. The backward pass runs each stretch once more.
 
     >>> Periodic(100)
     Periodic(every=100)
@@ -36,13 +36,13 @@ class Periodic:
         _require_positive("every", self.every)
 
     def run(self, body: Body, limit: Value, carry: Values, go: Value) -> list[Value]:
-        def stretch(k: Value, start: Values, _: Values) -> Trip:
-            def trip(i: Value, state: Values, _: Values) -> Trip:
+        def stretch(k: Value, start: Values, _: Values) -> Iteration:
+            def iteration(i: Value, state: Values, _: Values) -> Iteration:
                 again, new, _ = body(k * self.every + i, state[1:], [])
                 return again, [again, *new], []
 
             length = np.minimum(self.every, limit - k * self.every)
-            again, *end = checkpointed.run(lambda: run_loop(trip, length, [TRUE, *start], most=self.every).carry)
+            again, *end = checkpointed.run(lambda: run_loop(iteration, length, [TRUE, *start], most=self.every).carry)
             return again, end, []
 
         return run_loop(stretch, (limit + (self.every - 1)) // self.every, carry, go=go).carry
@@ -52,8 +52,8 @@ class Periodic:
 class Binomial:
     """Keep at most ``states`` carries, however long the loop is.
 
-    The backward pass places them as Griewank and Walther's "Revolve" (2000) does. It runs each trip at most r
-    more times, for the least r at which ``comb(states + r, r)`` reaches the number of trips.
+    The backward pass places them as Griewank and Walther's "Revolve" (2000) does. It runs each iteration at most r
+    more times, for the least r at which ``comb(states + r, r)`` reaches the number of iterations.
 
     >>> Binomial(20)
     Binomial(states=20)
@@ -72,24 +72,24 @@ class Binomial:
         graph: Graph,
         p: LoopOperands[Value],
         active: LoopOperands[bool],
-        trips: Value,
+        iterations: Value,
         sums: Values,
         g_carry: Values,
     ) -> tuple[list[Value], list[Value]]:
-        """The backward pass. A stack holds the kept carries, each followed by the trip that it starts."""
+        """The backward pass. A stack holds the kept carries, each followed by the iteration that it starts."""
         graph, n, a = without_effects(graph), len(p.carry), len(sums)
         b = a + len(g_carry)
 
         def seek(target: Value, top: Value, stacks: Values) -> tuple[Value, Values, Values]:
-            """Get the carry at the start of trip ``target`` from the last one kept, keeping some on the way."""
+            """Get the carry at the start of iteration ``target`` from the last one kept, keeping some on the way."""
 
-            def advance(_: Value, state: Values, __: Values) -> Trip:
+            def advance(_: Value, state: Values, __: Values) -> Iteration:
                 top, at, carry, stacks = state[0], state[1], state[2 : 2 + n], state[2 + n :]
                 count = _stride(target + 1 - at, self.states - top)
                 carry = run_loop(lambda i, c, _: (TRUE, graph(*p.constants, at + i, *c)[1:], []), count, carry).carry
                 at = at + count
                 keep = at < target
-                # A write that may not happen is a loop of no trip or one, which leaves the stack in place.
+                # A write that may not happen is a loop of no iteration or one, which leaves the stack in place.
                 stacks = run_loop(
                     lambda _, s, __: (TRUE, _put(s, [*carry, at], top + 1), []), counter(1), stacks, go=keep
                 ).carry
@@ -100,7 +100,7 @@ class Binomial:
             state = run_loop(advance, UNBOUNDED, [top, at, *carry, *stacks], go=at < target).carry
             return state[0], state[2 : 2 + n], state[2 + n :]
 
-        def trip(i: Value, state: Values, _: Values) -> Trip:
+        def iteration(i: Value, state: Values, _: Values) -> Iteration:
             top, carry, stacks = seek(i, state[b], state[b + 1 :])
             args, flags = [*p.constants, i, *carry], [*active.constants, False, *active.carry]
             g = vjp_flat(graph, args, flags)[1](
@@ -112,7 +112,7 @@ class Binomial:
             update(zeros(ArrayType((self.states, *c.shape), c.dtype)), c, region=(0, *map(range, c.shape)), add=False)
             for c in [*p.carry, counter(0)]
         ]
-        out = run_loop(trip, trips, [*sums, *g_carry, counter(0), *stacks], reverse=True).carry
+        out = run_loop(iteration, iterations, [*sums, *g_carry, counter(0), *stacks], reverse=True).carry
         return out[:a], out[a:b]
 
 
@@ -121,13 +121,13 @@ def _put(stacks: Values, values: Sequence[Value], slot: Value) -> list[Value]:
 
 
 def _stride(length: Value, slots: Value) -> Value:
-    """How far to go before keeping a carry, to reverse ``length`` trips with ``slots``, the current one included.
+    """How far to go before keeping a carry, to reverse ``length`` iterations with ``slots``, the current one included.
 
     With β(s, r) = comb(s + r, r) and the least r for which β(slots, r) >= length, the best stride is
     min(β(slots, r - 1), length - β(slots - 1, r - 1)). With one slot there is nowhere to stop.
     """
 
-    def grow(r: Value, state: Values, _: Values) -> Trip:
+    def grow(r: Value, state: Values, _: Values) -> Iteration:
         reach, lesser = state[2], state[3]
         further = reach * (slots + r + 1) // (r + 1)
         return further < length, [reach, lesser, further, lesser * (slots + r) // (r + 1)], []

@@ -54,7 +54,7 @@ def _joined(arrays: Values, like: Values) -> Value:
 
 
 class _Extrapolation:
-    """Neville's scheme on the latest few terms of a sequence. ``change`` is that of the estimate at the last one."""
+    """Neville's scheme on the latest few terms of a tape. ``change`` is that of the estimate at the last one."""
 
     def __init__(self) -> None:
         self.row: list[Value] = []

@@ -26,7 +26,7 @@ from flatgrad.ad.core.types import Flags, Params, Value, Values
 from flatgrad.ad.primitives import elementwise as e
 from flatgrad.ad.primitives.control.branch import run_cond
 from flatgrad.ad.primitives.control.loop import Sizes, loop
-from flatgrad.ad.primitives.degenerate import in_any_member
+from flatgrad.ad.primitives.degenerate import in_any_batch_element
 from flatgrad.ad.primitives.effects import HostCall
 from flatgrad.ad.primitives.special_points.facts import Facts, Sign, constant
 from flatgrad.ad.primitives.special_points.nesting import COUNT, NONE, active_inputs, inputs_from, is_transparent
@@ -349,7 +349,7 @@ class TieWatch(Facts):
         if is_tied:
             moves = probe.moves()
         else:
-            (moves,) = run_cond(in_any_member.of(count), probe.recorded(), lambda: [np.False_])  # type: ignore[list-item]
+            (moves,) = run_cond(in_any_batch_element.of(count), probe.recorded(), lambda: [np.False_])  # type: ignore[list-item]
         return None if known(moves) is False else moves
 
 
@@ -358,5 +358,5 @@ def known(flag: Any) -> bool | None:
     while isinstance(flag, Tracer):
         if type(flag) is Staged:
             return None
-        flag = flag.members if hasattr(flag, "members") else flag.lower()
+        flag = flag.batch_elements if hasattr(flag, "batch_elements") else flag.lower()
     return bool(flag.any())

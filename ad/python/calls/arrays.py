@@ -22,7 +22,7 @@ from flatgrad.ad.numpy.handle import TracedArray
 from flatgrad.ad.numpy.integers import Integer, integer
 from flatgrad.ad.numpy.validation import explain, require_valid
 from flatgrad.ad.numpy.values import asvalue, holds_traced
-from flatgrad.ad.primitives.effects import in_member, require
+from flatgrad.ad.primitives.effects import in_batch, require
 from flatgrad.ad.python import subclasses, tables
 from flatgrad.ad.python.attributes import attribute
 from flatgrad.ad.python.calls import hosting
@@ -371,7 +371,7 @@ _converter(np.asfortranarray, None, 1, "F")
 def _finite_array(a: object, dtype: DTypeLike | None = None, order: str | None = None) -> Array:
     array = resolved(np.asarray)(a, dtype, order)
     message = "array must not contain infs or NaNs"
-    require(asvalue(np.isfinite(array).all()), lambda member: ValueError(message + in_member(member)))
+    require(asvalue(np.isfinite(array).all()), lambda batch_index: ValueError(message + in_batch(batch_index)))
     return array
 
 

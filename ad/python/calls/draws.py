@@ -52,7 +52,7 @@ _RESTARTS = ("seed", "set_state", "setstate")
 
 def _holds(condition: object, what: str) -> None:
     """If it does not, the generator itself raises when Python runs the function."""
-    require(to_value(condition), Guard(lambda member: ValueError(what)))
+    require(to_value(condition), Guard(lambda batch_index: ValueError(what)))
 
 
 def _shape(size: Any, *parameters: Any) -> Shape:

@@ -52,14 +52,14 @@ def _handed_out(result: Any, given: Sequence[object]) -> object:
     return own(result)
 
 
-def _inlined(hooked: Function, twin: Any, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
+def _inlined(hooked: Function, override: Any, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
     if local.is_inlining:
         return hooked(*args, **kwargs)
     try:
         with setting(local, "is_inlining", True):
             result = hooked(*map(_argument, args), **{key: _argument(x) for key, x in kwargs.items()})
     except Exception as error:
-        if is_from_tracing(error) and (refusal := twin.refusal(error)):
+        if is_from_tracing(error) and (refusal := override.refusal(error)):
             raise refusal from error
         raise
     return _handed_out(result, [*args, *kwargs.values()])
@@ -68,17 +68,17 @@ def _inlined(hooked: Function, twin: Any, args: Sequence[object], kwargs: Mappin
 def inlined(function: Any) -> Function:
     """One of SciPy's functions with hooks, whatever else would stand for it."""
     hooked = rewritten(function, is_staged()) or function
-    return lambda *args, **kwargs: _inlined(hooked, services.scipy_twin(function), args, kwargs)
+    return lambda *args, **kwargs: _inlined(hooked, services.scipy_override(function), args, kwargs)
 
 
-def _effects(function: Function, twin: Any, args: Sequence[object], kwargs: Mapping[str, object]) -> Effects | None:
+def _effects(function: Function, override: Any, args: Sequence[object], kwargs: Mapping[str, object]) -> Effects | None:
     effects = effects_of(function, args, kwargs)
-    if not (twin.is_covered and is_traced_data([*args, *kwargs.values()])):
+    if not (override.is_overridden and is_traced_data([*args, *kwargs.values()])):
         return effects
     return (effects or PURE)._replace(world=World.NONE, writes=())  # ours neither prints, draws nor overwrites
 
 
-def _without_hooks(function: Function, twin: Any, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
+def _without_hooks(function: Function, override: Any, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
     owner = getattr(function, "__self__", None)
     if args and getattr(function, "__name__", None) == "setdiag":
         will_change(owner, "calls setdiag")
@@ -92,14 +92,14 @@ def _without_hooks(function: Function, twin: Any, args: Sequence[object], kwargs
     given, options = list(map(_argument, given)), {key: _argument(x) for key, x in options.items()}
     if (drawn := draws.through_library(function, given, options)) is not NotImplemented:
         return drawn
-    effects = _effects(function, twin, given, options)
+    effects = _effects(function, override, given, options)
     return hosting.or_on_host(
-        lambda: unhooked(twin, given, options, effects, function), function, given, options, effects
+        lambda: unhooked(override, given, options, effects, function), function, given, options, effects
     )
 
 
 def call(function: Function, with_hooks: Hooked | None, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
-    twin = services.scipy_twin(function)
+    override = services.scipy_override(function)
     has_callback = any(map(callable, [*args, *kwargs.values()]))  # for which a table may be meant
     if not has_callback and tables.are_among(args, kwargs) and tables.meet(args, kwargs):
         args, kwargs = tables.without_labels((args, kwargs))
@@ -107,11 +107,11 @@ def call(function: Function, with_hooks: Hooked | None, args: Sequence[object], 
     has_subclass = type(function) is FunctionType and subclasses.meet(*given) and subclasses.has_traced(given)
     if has_subclass and (result := subclasses.on_numbers(function, args, dict(kwargs))) is not NotImplemented:
         return result
-    if with_hooks and twin.is_inlined(args, kwargs, _is_helper(function)):
+    if with_hooks and override.is_inlined(args, kwargs, _is_helper(function)):
         effects = effects_of(function, args, kwargs)
         is_needed = (effects is None and _is_helper(function)) or reaches_traced([function, args, kwargs])
         if is_needed and (hooked := with_hooks()):
             effects = None if local.is_inlining else effects  # only the user's own call goes back to the host
-            return hosting.or_on_host(lambda: _inlined(hooked, twin, args, kwargs), function, args, kwargs, effects)
+            return hosting.or_on_host(lambda: _inlined(hooked, override, args, kwargs), function, args, kwargs, effects)
     with setting(local, "is_inlining", False):
-        return _without_hooks(function, twin, args, kwargs)
+        return _without_hooks(function, override, args, kwargs)

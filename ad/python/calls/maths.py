@@ -46,7 +46,7 @@ def as_python(x: object, dtype: type | None = None) -> Array:
     scalar = value.reshape(()) if value.shape else value
     if dtype is int and scalar.dtype == np.uint64:
         error = OverflowError(f"{user_line()}: a uint64 from 2**63 on does not fit in a traced Python integer")
-        require(scalar < 2**63, Guard(lambda member: error))
+        require(scalar < 2**63, Guard(lambda batch_index: error))
     result = converted(scalar, np.dtype(dtype))
     if dtype is int:
         fact = fact_of(scalar) if scalar.dtype.kind in "iu" else Fact.between(-math.inf, math.inf)
@@ -113,7 +113,7 @@ def _to_integer(rounding: Callable[[Any], Array], x: Any) -> Integer:
         return int(rounding(concrete(x.value).item()))
     value, line = to_value(as_python(x, float)), user_line()
 
-    def error(member: Shape, found: float) -> Exception:
+    def error(batch_index: Shape, found: float) -> Exception:
         kind = ValueError if math.isnan(found) else OverflowError
         return kind(f"{line}: cannot convert {found} to an integer of 64 bits")
 
@@ -150,7 +150,7 @@ def _round_integer(number: Array, digits: int) -> Array:
         return number if digits >= 0 else number * 0
     if digits == -19:  # the unit itself has more than 64 bits
         error = OverflowError(f"{user_line()}: the rounded integer does not fit in 64 bits")
-        require(to_value(abs(number) <= 5 * 10**18), Guard(lambda member: error))
+        require(to_value(abs(number) <= 5 * 10**18), Guard(lambda batch_index: error))
         return number * 0
     unit = 10**-digits
     below, rest = divmod(number, unit)
@@ -206,7 +206,7 @@ def _is_defined(result: Value, *values: Value) -> Value:
     return functools.reduce(operator.or_, passed_on, _is_finite(result, *values))
 
 
-def _error_of(original: Callable[..., object], line: str, member: Shape, *found: float) -> Exception:
+def _error_of(original: Callable[..., object], line: str, batch_index: Shape, *found: float) -> Exception:
     try:
         original(*found)
     except (ArithmeticError, ValueError) as error:
@@ -310,14 +310,14 @@ def _ldexp(x: Scalar, i: Integer) -> Array:
     with np.errstate(all="ignore"):
         result = np.ldexp(value, _number(count, int))
     error = OverflowError(f"math range error ({user_line()})")
-    require(np.isfinite(result) | ~np.isfinite(value), lambda member: error)
+    require(np.isfinite(result) | ~np.isfinite(value), lambda batch_index: error)
     return as_python(result)
 
 
 def _is_close(dtype: type, a: Scalar, b: Scalar, *, rel_tol: Scalar = 1e-9, abs_tol: Scalar = 0.0) -> Array:
     x, y, relative, absolute = _number(a, dtype), _number(b, dtype), _number(rel_tol), _number(abs_tol)
     error = ValueError(f"{user_line()}: tolerances must be non-negative")
-    require(~((relative < 0) | (absolute < 0)), lambda member: error)
+    require(~((relative < 0) | (absolute < 0)), lambda batch_index: error)
     with np.errstate(all="ignore"):
         gap = np.abs(x - y)
         is_near = (gap <= relative * np.abs(x)) | (gap <= relative * np.abs(y)) | (gap <= absolute)
@@ -344,9 +344,9 @@ def _of_complex(name: str, function: Callable[..., Any], dtype: type = complex) 
             found = function(*values)
         results = found if type(found) is tuple else (found,)
 
-        def error(member: Shape, *parts: float) -> Exception:
+        def error(batch_index: Shape, *parts: float) -> Exception:
             numbers = map(complex, parts[::2], parts[1::2]) if dtype is complex else parts
-            return _error_of(lambda: original(*numbers), line, member)
+            return _error_of(lambda: original(*numbers), line, batch_index)
 
         if not is_known:
             is_infinite = functools.reduce(operator.or_, map(np.isinf, values))

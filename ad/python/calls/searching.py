@@ -88,7 +88,7 @@ def index(items: list[object], value: object, start: int = 0, stop: int | None =
         return index(lists.expand(items)[start:stop], value) + slice(start, stop).indices(len(items))[0]
     error = ValueError(f"{user_line()}: the value is not in the list")
     if (found := _matches(items, value)) is not None:
-        require(to_value(np.any(found)), lambda member: error)
+        require(to_value(np.any(found)), lambda batch_index: error)
         return as_python(np.argmax(found))
     for place, is_equal in enumerate(_equal_ones(items, value)):
         if is_equal:

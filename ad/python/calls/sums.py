@@ -12,7 +12,7 @@ from flatgrad.ad.numpy.boundary import to_user, to_value
 from flatgrad.ad.numpy.extents import RunTimeArray
 from flatgrad.ad.numpy.extents.lengths import bound, has_bound, sweep
 from flatgrad.ad.primitives.control.branch import run_cond
-from flatgrad.ad.primitives.effects import Guard, in_member, require
+from flatgrad.ad.primitives.effects import Guard, in_batch, require
 from flatgrad.ad.primitives.elementwise import converted, stop_gradient
 from flatgrad.ad.primitives.exact import OVERFLOW, exact_sum
 from flatgrad.ad.python.calls.table import replaces
@@ -49,10 +49,10 @@ def _as_float(x: object) -> Scalar:
 def _of_vector(x: Value) -> Value:
     (total, status), line = exact_sum(converted(x, _FLOAT)), user_line()
 
-    def error(member: Shape, found: int) -> Exception:
+    def error(batch_index: Shape, found: int) -> Exception:
         if found == OVERFLOW:
-            return OverflowError(f"{line}: intermediate overflow in fsum{in_member(member)}")
-        return ValueError(f"{line}: -inf + inf in fsum{in_member(member)}")
+            return OverflowError(f"{line}: intermediate overflow in fsum{in_batch(batch_index)}")
+        return ValueError(f"{line}: -inf + inf in fsum{in_batch(batch_index)}")
 
     require(status == 0, error, status)
     return total
@@ -86,5 +86,5 @@ def _of_traced_length(array: RunTimeArray) -> Value:
     if has_bound(length):
         return run_cond(is_settled, lambda: [total], of_buffer)[0]
     error = ArithmeticError(f"{user_line()}: to sum these numbers exactly, fsum needs a bound on their count")
-    require(is_settled, Guard(lambda member: error))
+    require(is_settled, Guard(lambda batch_index: error))
     return total

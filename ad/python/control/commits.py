@@ -9,7 +9,7 @@ from flatgrad.ad.core.graph import Closure, stage
 from flatgrad.ad.core.types import Value, Values
 from flatgrad.ad.numpy.extents.lengths import as_value, bound, has_bound, is_traced
 from flatgrad.ad.numpy.handle import TracedArray
-from flatgrad.ad.primitives.control.loop import INDEX, Trip, run_loop
+from flatgrad.ad.primitives.control.loop import INDEX, Iteration, run_loop
 from flatgrad.ad.primitives.control.policies import UNBOUNDED
 from flatgrad.ad.python import paths
 from flatgrad.ad.python.control import known
@@ -80,7 +80,7 @@ class _Commit:
         return self._finish(results, homes)
 
     def _loop(self, limit: Value) -> Values:
-        def iteration(i: Value, carry: Values, _: Values) -> Trip:
+        def iteration(i: Value, carry: Values, _: Values) -> Iteration:
             go, *new = self.body.closure(i, *carry)
             return go, new, []
 

@@ -17,7 +17,7 @@ from flatgrad.ad.primitives.effects import (
     Guard,
     enclosing,
     host_effect,
-    in_member,
+    in_batch,
     require,
 )
 from flatgrad.ad.python.memory.regions import EffectBailout
@@ -79,9 +79,9 @@ def postponed(error: BaseException) -> tuple[ErrorMaker, Values]:
     """How to make the same error at run time, and from which values."""
     later, values = Later.of(functools.partial(_again, type(error), line_of(error)), *error.args, **vars(error))
 
-    def make(member: Shape, *found: object) -> BaseException:
+    def make(batch_index: Shape, *found: object) -> BaseException:
         made = later(*[np.asarray(number, value.dtype) for number, value in zip(found, types, strict=True)])
-        made.__notes__[-1] += in_member(member)
+        made.__notes__[-1] += in_batch(batch_index)
         return made
 
     types = [np.zeros((), value.dtype) for value in values]
@@ -97,7 +97,7 @@ def as_miss(failure: BaseException, line: SourceLine) -> Guard:
         message = f"{line_of(failure)} {does} under a traced condition"
         failure = TraceError(message).with_traceback(failure.__traceback__)
     make = functools.partial(_again, type(failure), line_of(failure), *failure.args)
-    return Guard(lambda member: make(), enclosing(line))
+    return Guard(lambda batch_index: make(), enclosing(line))
 
 
 def fits_a_check(values: Values) -> bool:

@@ -52,13 +52,13 @@ def _cut(padded: Any, *lengths: int) -> object:
 
 
 def _require_other(x: Any, alias: Storage, original: Any) -> None:
-    """An array whose numbers differ from an outer one's is not that one, as after any trip of a stepping loop."""
+    """An array whose numbers differ from an outer one's is not that one, as after any iteration of a stepping loop."""
     message = "keeps what may be an outer object, depending on a compiled loop"
     is_whole = type(x) is TracedArray and not x.steps and is_plain(original) and alias.value.shape == x.shape
     if not is_whole or type(alias.value) is PoisonTracer:
         raise refuse(message)
     error = TraceError(f"{user_line()} {message}")
-    require(to_value(np.any(x != TracedArray(alias.value))), Guard(lambda member: error, Miss(())))
+    require(to_value(np.any(x != TracedArray(alias.value))), Guard(lambda batch_index: error, Miss(())))
 
 
 def _blank(x: Any) -> Callable[[], object] | None:

@@ -29,7 +29,9 @@ from flatgrad.ad.python.memory.slots import UNBOUND, Attribute, Entry, ErrorHand
 from flatgrad.ad.python.memory.standins import StandIn, TaggedUnion, rows_of
 from flatgrad.ad.python.memory.views import is_any_plain, is_plain, is_subclass, plain_view
 
-_SHARED = Guard(lambda member: TraceError(f"{user_line()}: another thread draws from the same generator"), Miss(()))
+_SHARED = Guard(
+    lambda batch_index: TraceError(f"{user_line()}: another thread draws from the same generator"), Miss(())
+)
 
 
 def _store(array: Any, new: Any) -> None:

@@ -266,7 +266,7 @@ class Ragged(AbstractType):
         for n, size, moves in zip(array.lengths, self.sizes, self.moves, strict=True):
             if moves and fact_of(n).high > (most := size - self.slack):
                 error = TraceError(f"{user_line()} makes an array longer than {most} in a loop; allocate it ahead")
-                require(as_value(n <= most), Guard(lambda member, error=error: error))
+                require(as_value(n <= most), Guard(lambda batch_index, error=error: error))
         if (buffer := array.leading_part_of()) is not None and buffer.shape == self.sizes:
             out.values.append(buffer)
         else:

@@ -59,7 +59,7 @@ def settled(union: TaggedUnion) -> object:
     is_passed = np.isin(union.index, [number for number, _ in options])
     if not local.now.regions and (found := paths.peek(is_passed)) is not None and not found:
         return chosen(union)
-    require(is_passed, Guard(lambda member: TraceError(message), enclosing(here())))
+    require(is_passed, Guard(lambda batch_index: TraceError(message), enclosing(here())))
     if len(options) == 1:
         return options[0][1]
     leaves = [Leaf.of(option) for _, option in options]

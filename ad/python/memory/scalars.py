@@ -52,7 +52,9 @@ def require_exact(whole: Value, dtype: np.dtype) -> None:
     if not isinstance(whole, Tracer) and abs(int(whole)) > limit:
         raise error
     size = np.abs(with_weak(whole, False).astype(np.float64))
-    require(~(size >= limit) | np.isinf(size) if isinstance(whole, Tracer) else np.True_, Guard(lambda member: error))
+    require(
+        ~(size >= limit) | np.isinf(size) if isinstance(whole, Tracer) else np.True_, Guard(lambda batch_index: error)
+    )
 
 
 def carried(function: Callable[..., Any], operands: tuple[Any, ...], result: Any) -> Any:

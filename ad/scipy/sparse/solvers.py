@@ -15,7 +15,7 @@ from flatgrad.ad.core.shapes import add_values
 from flatgrad.ad.core.types import Array, ArrayLike, Cotangents, JvpResults, Params, Tangents, Value, Values, VjpResults
 from flatgrad.ad.numpy.boundary import Flat, to_user, to_value
 from flatgrad.ad.primitives.decompositions import NoDerivativeError
-from flatgrad.ad.primitives.effects import in_member, require
+from flatgrad.ad.primitives.effects import in_batch, require
 from flatgrad.ad.primitives.elementwise import converted
 from flatgrad.ad.scipy.sparse import algebra, plans
 from flatgrad.ad.scipy.sparse.array import MatrixLike, lift
@@ -173,11 +173,11 @@ class Krylov(Method):
 
 
 def require_converged(name: str, line: str, info: Value) -> None:
-    def error(member: Shape, iterations: int) -> Exception:
+    def error(batch_index: Shape, iterations: int) -> Exception:
         how = f"did not converge in {iterations} iterations" if iterations > 0 else "broke down"
         check = "positive definite" if name == "cg" else "not singular"
         return NoDerivativeError(
-            f"{line}: {name} {how}{in_member(member)}, so it has no derivative; check that the matrix is {check}, "
+            f"{line}: {name} {how}{in_batch(batch_index)}, so it has no derivative; check that the matrix is {check}, "
             "raise maxiter or give a preconditioner M"
         )
 

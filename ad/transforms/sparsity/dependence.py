@@ -1,7 +1,7 @@
 """Which inputs each output of a linear graph depends on. The answer may have too many entries, but never too few.
 
 The graph runs on sets of inputs in place of numbers. What it computes from constants alone, such as indices, is
-computed on the way, and a loop of known length is followed trip by trip.
+computed on the way, and a loop of known length is followed iteration by iteration.
 """
 
 from collections.abc import Callable, Sequence
@@ -28,13 +28,13 @@ from flatgrad.ad.transforms.sparsity.reach import Sets, Unions
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
 
-_MOST_TRIPS = 200_000  # that are followed one by one
+_MOST_ITERATIONS = 200_000  # that are followed one by one
 _PRODUCTS = (elementwise.multiply, elementwise.strong_multiply)
 
 
 class Known(NamedTuple):
     """All that is known of a value: the inputs that each element depends on, its numbers if it is a constant, and
-    the elements of a sequence. With none of these it is unknown, and depends on no input."""
+    the elements of a tape. With none of these it is unknown, and depends on no input."""
 
     sets: Sets | None = None
     numbers: np.ndarray | None = None
@@ -70,7 +70,7 @@ def _support(node: Node, args: Sequence[Known]) -> np.ndarray | bool:
 class _Reader:
     def __init__(self, unions: Unions) -> None:
         self.unions = unions
-        self.trips = 0
+        self.iterations = 0
         self.rules: dict[Primitive, Callable[[Node, Sequence[Known]], Sets | None]] = {
             reduce_sum: self._sum,
             concatenate: self._move,
@@ -236,22 +236,26 @@ class _Reader:
         if not _all_sets(args) or not node.params["size"]:
             return [UNKNOWN] * len(node.outputs)
         count, (graph,) = node.params["constants"], node.graphs
-        members = [
-            self.run(graph, [*args[:count], *(_member(stack, i) for stack in args[count:])])
+        batch_elements = [
+            self.run(graph, [*args[:count], *(_batch_element(stack, i) for stack in args[count:])])
             for i in range(node.params["size"])
         ]
         return [
-            self._stacked(column, out) for column, out in zip(zip(*members, strict=True), graph.outputs, strict=True)
+            self._stacked(column, out)
+            for column, out in zip(zip(*batch_elements, strict=True), graph.outputs, strict=True)
         ]
 
-    def _stacked(self, members: Sequence[Known], like: Shaped) -> Known:
-        plain = [self._one_of(member, UNKNOWN, like) if member.items else member for member in members]
-        return Known(np.stack([_sets(member, like) for member in plain])) if _all_sets(plain) else UNKNOWN
+    def _stacked(self, batch_elements: Sequence[Known], like: Shaped) -> Known:
+        plain = [
+            self._one_of(batch_element, UNKNOWN, like) if batch_element.items else batch_element
+            for batch_element in batch_elements
+        ]
+        return Known(np.stack([_sets(batch_element, like) for batch_element in plain])) if _all_sets(plain) else UNKNOWN
 
-    def _element(self, sequence: Known, i: int | None, like: Shaped) -> Known:
-        if sequence.items is None or i is None:
-            return self._all_on_all([like], [sequence])[0]
-        return sequence.items[i] if i < len(sequence.items) else UNKNOWN
+    def _element(self, tape: Known, i: int | None, like: Shaped) -> Known:
+        if tape.items is None or i is None:
+            return self._all_on_all([like], [tape])[0]
+        return tape.items[i] if i < len(tape.items) else UNKNOWN
 
     def _loop(self, node: Node, args: Sequence[Known]) -> list[Known]:
         (graph,), reverse = node.graphs, node.params["reverse"]
@@ -259,16 +263,16 @@ class _Reader:
         limit, go, constants, carry, xs = sizes.operands(args)
         elements, rows = sizes.inputs(graph.inputs)[3], []
         for i in range(0 if limit.numbers is None else int(limit.numbers))[:: -1 if reverse else 1]:
-            if go.numbers is None or not go.numbers or self.trips > _MOST_TRIPS:
+            if go.numbers is None or not go.numbers or self.iterations > _MOST_ITERATIONS:
                 break
-            self.trips += 1
-            x = [self._element(sequence, i, like) for sequence, like in zip(xs, elements, strict=True)]
+            self.iterations += 1
+            x = [self._element(tape, i, like) for tape, like in zip(xs, elements, strict=True)]
             go, carry, row = sizes.results(self.run(graph, [*constants, Known(numbers=counter(i)), *carry, *x]))
             rows.append(row)
         stopped = go.numbers is not None and not go.numbers
         if not stopped and (limit.numbers is None or len(rows) < limit.numbers):
-            x = [self._element(sequence, None, like) for sequence, like in zip(xs, elements, strict=True)]
-            carry, last = self._any_trips(graph, sizes, constants, carry, x)
+            x = [self._element(tape, None, like) for tape, like in zip(xs, elements, strict=True)]
+            carry, last = self._any_iterations(graph, sizes, constants, carry, x)
             columns = zip(*rows, last, strict=True)
             outputs = sizes.results(node.outputs)[2]
             return [UNKNOWN, *carry, *(self._all_on_all([y], c)[0] for y, c in zip(outputs, columns, strict=True))]
@@ -276,10 +280,10 @@ class _Reader:
         ys = [Known(items=[row[k] for row in rows]) for k in range(len(node.outputs) - 1 - len(carry))]
         return [Known(numbers=counter(len(rows))), *carry, *ys]
 
-    def _any_trips(
+    def _any_iterations(
         self, graph: Graph, sizes: Sizes, constants: list[Known], start: list[Known], x: list[Known]
     ) -> tuple[list[Known], list[Known]]:
-        """The carry after any number of trips, which includes its own successor, and the ys of any trip."""
+        """The carry after any number of iterations, which includes its own successor, and the ys of any iteration."""
         variables = sizes.inputs(graph.inputs)[2]
         carry = [Known(self.unions.new(v.shape)) if is_inexact(v.dtype) else UNKNOWN for v in variables]
         _, following, ys = sizes.results(self.run(graph, [*constants, UNKNOWN, *carry, *x]))
@@ -294,7 +298,7 @@ def _within(index: Known, length: int) -> bool:
     return index.numbers is not None and bool(((index.numbers >= 0) & (index.numbers < length)).all())
 
 
-def _member(stack: Known, i: int) -> Known:
+def _batch_element(stack: Known, i: int) -> Known:
     sets, numbers = (None if part is None else part[i, ...] for part in (stack.sets, stack.numbers))
     return Known(sets, numbers)
 

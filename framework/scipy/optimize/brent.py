@@ -7,7 +7,7 @@ import numpy as np
 from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.graph import Closure
 from flatgrad.ad.core.types import Params, Value
-from flatgrad.ad.primitives.effects import in_member, require
+from flatgrad.ad.primitives.effects import in_batch, require
 from flatgrad.solving.vectors import count, iterate
 
 
@@ -34,7 +34,7 @@ def brent(function: Closure, a: Value, b: Value, xtol: Value, rtol: Value, maxit
         value = function(x.reshape(1))[0][0]
         require(
             value == value,
-            lambda member, at: ValueError(f"{line}: The function value at x={at} is NaN{in_member(member)}"),
+            lambda batch_index, at: ValueError(f"{line}: The function value at x={at} is NaN{in_batch(batch_index)}"),
             x,
         )
         return value
@@ -67,7 +67,7 @@ def brent(function: Closure, a: Value, b: Value, xtol: Value, rtol: Value, maxit
     f_a, f_b = f(a), f(b)
     require(
         np.sign(f_a) * np.sign(f_b) <= 0,
-        lambda member: ValueError(f"{line}: f(a) and f(b) must have different signs{in_member(member)}"),
+        lambda batch_index: ValueError(f"{line}: f(a) and f(b) must have different signs{in_batch(batch_index)}"),
     )
     with np.errstate(all="ignore"):
         first = tidied(_Enclosure(b, f_b, a, f_a, a, f_a, b - a, b - a, count(0), f_a == 0))

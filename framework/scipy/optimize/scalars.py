@@ -13,7 +13,7 @@ from flatgrad.ad.core.graph import Closure
 from flatgrad.ad.core.types import Array, ArrayLike, Params, Scalar, Value
 from flatgrad.ad.numpy.boundary import to_user, to_value
 from flatgrad.ad.primitives.control.implicit import frozen, solution_of
-from flatgrad.ad.primitives.effects import in_member, require
+from flatgrad.ad.primitives.effects import in_batch, require
 from flatgrad.ad.primitives.elementwise import stop_gradient
 from flatgrad.scipy import hosting
 from flatgrad.scipy.hosting import COUNT, FLAG, NUMBER, Callback, UserFunction, as_tuple, hosted, real
@@ -49,7 +49,9 @@ def _compiled_brent(function: Closure, a: Value, b: Value, options: Params) -> P
     if options["disp"]:
         require(
             found["converged"],
-            lambda member, n: RuntimeError(f"{line}: Failed to converge after {n} iterations{in_member(member)}"),
+            lambda batch_index, n: RuntimeError(
+                f"{line}: Failed to converge after {n} iterations{in_batch(batch_index)}"
+            ),
             found["iterations"],
         )
     return found

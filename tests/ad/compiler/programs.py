@@ -257,15 +257,15 @@ class Scope:
         rng, f = self.rng, f"f{next(self.counter)}_"
         carried = [self.pick() for _ in range(rng.randint(1, 2))]
         carry, results = f"({', '.join(carried)},)", "".join(f"{self.new_name()}, " for _ in carried)
-        trips = rng.choice(["0", "1", "3", "vn", "vn", "vk[0] % 4"])
+        iterations = rng.choice(["0", "1", "3", "vn", "vn", "vk[0] % 4"])
         kind = rng.choice(["fori_loop", "fori_loop", "while_loop", "scan", "cond", "cond", "checkpoint"])
         if kind == "fori_loop":
             policy = rng.choice([None, None, "Periodic(2)", "Binomial(2)"])
             body = self.function(f, "i, carry", carried, {"i": "0"}, ")")
-            return f"{body}{results}= fori_loop(0, {trips}, {f}, {carry}, checkpoint={policy})"
+            return f"{body}{results}= fori_loop(0, {iterations}, {f}, {carry}, checkpoint={policy})"
         if kind == "while_loop":
             body = self.function(f, "carry", carried, tail=" carry[-1] + 1)")
-            return f"{body}{results}_ = while_loop(lambda c: c[-1] < {trips}, {f}, (*{carry}, np.int64(0)))"
+            return f"{body}{results}_ = while_loop(lambda c: c[-1] < {iterations}, {f}, (*{carry}, np.int64(0)))"
         if kind == "scan":
             xs, row = self.pick(lambda x: x.ndim and 0 < len(x) < 10), self.new_name()
             body = self.function(f, f"carry, {row}", carried, {row: f"{xs}[0]"}, "), {any}")

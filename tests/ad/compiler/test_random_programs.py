@@ -61,7 +61,7 @@ class Trial:
 
     @staticmethod
     def other(args):
-        """Another member of a batch, whose loops take one trip less."""
+        """Another member of a batch, whose loops take one iteration less."""
         return (args[0] - 1, *args[1:])
 
     def check_differences(self):

@@ -40,7 +40,7 @@ def test_a_bad_index_names_the_line_and_the_member():
     assert read(X, 3) == 6
     counts = np.full((4, 20_000), 2)
     counts[2, 7] = counts[3, 1] = 4
-    with pytest.raises(IndexError, match=r"member \(2, 7\)"):
+    with pytest.raises(IndexError, match=r"batch element \(2, 7\)"):
         fg.jit(fg.vmap(fg.vmap(read, (None, 0)), (None, 0)))(X, counts)
 
 

@@ -319,7 +319,7 @@ def to_a_traced_bound(x):
     for i in range(int(20 * x[0] + 0.5), 0, -2):
         total = total + x * i
     for _ in range(int(x[0])):
-        raise ValueError("there are no trips")
+        raise ValueError("there are no iterations")
     return np.sum(total)
 
 

@@ -48,7 +48,7 @@ def test_check_names_the_first_failure(transform):
 
 def test_check_names_the_member():
     for f in (fg.vmap(checked), fg.jit(fg.vmap(checked))):
-        with pytest.raises(ValueError, match=r"nan is not positive \(member 1 of the batch\)"):
+        with pytest.raises(ValueError, match=r"nan is not positive \(batch element 1\)"):
             f(np.array([[1, 1], [1, np.nan]]))
 
 

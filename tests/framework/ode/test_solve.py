@@ -101,12 +101,12 @@ def test_blow_up_names_the_time():
 def test_compiled_failures_name_the_member_and_the_cause():
     run = fg.jit(fg.vmap(lambda u0, limit: ode.solve(blow_up, u0, (0, 2), max_steps=limit).u_end, (0, None)))
     np.testing.assert_allclose(run(np.array([0.1, 0.25]), 1000), [0.125, 0.5], rtol=1e-3)
-    with pytest.raises(ode.SolveError, match=r"t = 0\.9999\d+ \(member 1 of the batch\).*blows up") as info:
+    with pytest.raises(ode.SolveError, match=r"t = 0\.9999\d+ \(batch element 1\).*blows up") as info:
         run(np.array([0.1, 1.0]), 1000)
     assert info.value.member == (1,)
-    with pytest.raises(ode.SolveError, match=r"member 0.*max_steps.*Rodas4"):
+    with pytest.raises(ode.SolveError, match=r"batch element 0.*max_steps.*Rodas4"):
         run(np.array([0.1, 0.25]), 1)
-    with pytest.raises(ode.SolveError, match=r"t = 0 \(member 1.*NaN or infinite"):
+    with pytest.raises(ode.SolveError, match=r"t = 0 \(batch element 1.*NaN or infinite"):
         run(np.array([0.1, np.nan]), 1000)
 
 
@@ -177,7 +177,7 @@ def test_refusals(change, error, message):
 
 
 def test_traced_save_times_are_checked():
-    with pytest.raises(ValueError, match=r"sorted.*member 1"):
+    with pytest.raises(ValueError, match=r"sorted.*batch element 1"):
         fg.vmap(lambda times: ode.solve(decay, 1.0, (0, 1), saveat=times).u)(np.array([[0.1, 0.2], [0.2, 0.1]]))
 
 

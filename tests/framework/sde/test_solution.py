@@ -114,7 +114,7 @@ def test_a_path_that_fails():
     def run(u0, **options):
         return sde.solve(lambda t, u, p: 0.0, lambda t, u, p: np.sqrt(u - t), u0, (0, 1), key=KEY, dt=0.1, **options)
 
-    with pytest.raises(ode.SolveError, match=r"NaN or infinite after t = 0.1 \(member 1"):
+    with pytest.raises(ode.SolveError, match=r"NaN or infinite after t = 0.1 \(batch element 1"):
         fg.vmap(run)(np.array([50.0, 0.0]))
     np.testing.assert_array_equal(fg.vmap(lambda u0: run(u0, throw=False).ok)(np.array([50.0, 0.0])), [True, False])
 

@@ -108,7 +108,7 @@ def test_failure_is_an_error_or_a_flag_and_has_no_derivative(wrap):
         return np.sum(np.where(converged, x, 0))
 
     a = np.array([4.0, -1.0])
-    with pytest.raises(fg.ConvergenceError, match=r"test_roots.py:\d+: root did not converge \(member 1"):
+    with pytest.raises(fg.ConvergenceError, match=r"test_roots.py:\d+: root did not converge \(batch element 1"):
         wrap(fg.vmap(solve))(a)
     with pytest.raises(fg.ConvergenceError, match="has no derivative"):
         wrap(fg.grad(lambda a: solve(a, False)[0]))(-1.0)

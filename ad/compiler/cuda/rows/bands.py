@@ -1,4 +1,4 @@
-"""Small products and the kernels between them as one map, each member of which takes a band of their rows.
+"""Small products and the kernels between them as one map, each batch element of which takes a band of their rows.
 
 A network of modest width on a batch is then one launch, and its activations stay in shared memory.
 """
@@ -110,7 +110,7 @@ class Banding:
             if writes and is_inside and is_private(buffer):
                 body.buffers.append(Buffer(buffer.dtype, stride))
                 return body.buffers[-1]
-            own = Buffer(buffer.dtype, buffer.size, is_member=True)
+            own = Buffer(buffer.dtype, buffer.size, is_batch_element=True)
             whole = View(buffer, (self.count, 1), (stride, 1))
             parts[writes].append(Part(View(own, (1,), (1,)), whole))
             return own
@@ -128,7 +128,7 @@ class Banding:
             load, total = Op("load", op.dtype, view=stack), band._replace(shape=kept).broadcast(stack.shape)
             rest[stack.shape] += [load, replace(op, args=(load,), view=total)]
             partials.append(stack.buffer)
-            parts[1].append(Part(own := stack.member(), stack))
+            parts[1].append(Part(own := stack.batch_element(), stack))
             return own.broadcast(band.shape)
 
         for step in self.steps:

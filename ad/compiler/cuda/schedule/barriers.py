@@ -1,7 +1,8 @@
 """Barriers for the statements that a team of a GPU's threads runs together.
 
 Each thread runs every statement, and has the same values in its names and its own ``Alloc``s. All other memory is
-common. The exception is a ``BLOCK`` loop, whose trips are shared out; one of a single trip is the first thread's.
+common. The exception is a ``BLOCK`` loop, whose iterations are shared out; one of a single iteration is the first
+thread's.
 """
 
 import enum
@@ -57,10 +58,12 @@ class _Barriers:
             before, self.since = self.barrier_after(_Since.FIRST_WROTE), _Since.READ
         if isinstance(statement, ir.If):
             return [*before, self.branch(statement)]
-        if isinstance(statement, ir.For | ir.While):  # each trip starts and ends as the first one starts
+        if isinstance(statement, ir.For | ir.While):  # each iteration starts and ends as the first one starts
             before += self.barrier_after(_Since.FIRST_WROTE if reads else _Since.READ)
             start = self.since
-            loop = walks.changed(statement, body=lambda trip: self.body(trip) + self.barrier_after(_Since(start + 1)))
+            loop = walks.changed(
+                statement, body=lambda iteration: self.body(iteration) + self.barrier_after(_Since(start + 1))
+            )
             self.since = start
             return [*before, loop]
         return [*before, statement]

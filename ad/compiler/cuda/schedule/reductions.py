@@ -49,7 +49,7 @@ def across(totals: Totals, width: int, apart: int = 1) -> list[Statement]:
 def _across_warps(totals: Totals, width: int, apart: int, nbytes: int) -> list[Statement]:
     """Through ``nbytes`` of shared memory for each total."""
     rooms, warp, size = {op: Pointer(op.dtype) for op in totals}, Scalar(ir.INT), max(nbytes, _ROOM)
-    own = ir.affine((builtin(Builtin.TEAM, ir.INT, WARP), apart), (lane(apart), 1))
+    own = ir.affine((builtin(Builtin.THREAD_GROUP, ir.INT, WARP), apart), (lane(apart), 1))
     body: list[Statement] = [
         ir.Point(room, builtin(Builtin.ROOM, Handle.BYTE, size, k * nbytes)) for k, room in enumerate(rooms.values())
     ]

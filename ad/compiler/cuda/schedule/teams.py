@@ -32,7 +32,7 @@ _WIDTHS = (1, WARP, 64, 128, 256)
 _BUSY = 2**16  # threads that a large card runs without making each other wait
 _MEETING = 10  # operations that a step's way through shared memory costs a warp
 _IN_REGISTERS = 64  # elements past which a lone thread's arrays are in memory
-_USUAL_TRIPS, _ROWS_AT_ONCE = 16, 4
+_USUAL_ITERATIONS, _ROWS_AT_ONCE = 16, 4
 
 
 def collides(op: Op) -> bool:
@@ -57,7 +57,7 @@ def _duration(steps: Sequence[Step], width: int) -> float:
     for step in steps:
         if step.blocks:
             most = step.most if isinstance(step, LoopStep) else step.size if isinstance(step, MapStep) else 1
-            total += min(most or _USUAL_TRIPS, 100) * max(_duration(block.steps, width) for block in step.blocks)
+            total += min(most or _USUAL_ITERATIONS, 100) * max(_duration(block.steps, width) for block in step.blocks)
         elif _is_scalar(step) or not isinstance(step, Kernel | ProductStep | CallStep):
             total += step.work
         else:
@@ -73,7 +73,8 @@ def _duration(steps: Sequence[Step], width: int) -> float:
 
 
 def best_width(step: MapStep) -> int:
-    """How many threads take a member. Many threads finish one sooner, but fewer members then run at once."""
+    """How many threads take a batch element. Many threads finish one sooner, but fewer batch elements then run at
+    once."""
     return min(_WIDTHS, key=lambda width: _duration(step.body.steps, width) * max(step.size * width / _BUSY, 1))
 
 
@@ -84,8 +85,8 @@ class TeamPlanner(Planner):
     some_write: frozenset[Buffer] = frozenset()
 
     @classmethod
-    def of(cls, member: MapStep) -> "TeamPlanner":
-        steps = (s for s in walk(member.body.steps) if isinstance(s, Kernel | ProductStep | CallStep | MapStep))
+    def of(cls, batch_element: MapStep) -> "TeamPlanner":
+        steps = (s for s in walk(batch_element.body.steps) if isinstance(s, Kernel | ProductStep | CallStep | MapStep))
         return cls(some_write=frozenset(buffer for step in steps if not _is_scalar(step) for buffer in step.writes))
 
     def may_be_local(self, buffer: Buffer) -> bool:

@@ -1,4 +1,4 @@
-"""Which maps are regrouped, and the map over groups of members that replaces each."""
+"""Which maps are regrouped, and the map over groups of batch elements that replaces each."""
 
 import functools
 import math
@@ -9,21 +9,21 @@ import numpy as np
 
 from flatgrad.ad.compiler.graph import chains, cost, vectorise
 from flatgrad.ad.compiler.graph.rewriting import Rewriter, UnsuitedError
-from flatgrad.ad.compiler.graph.simd.masking import Lockstep, is_sequence
+from flatgrad.ad.compiler.graph.simd.masking import MaskedInterpreter, is_tape
 from flatgrad.ad.compiler.target import Target
 from flatgrad.ad.core import ArrayType, shapes, type_of, zeros
 from flatgrad.ad.core.graph import Closure, Graph, Node, Var, stage, variables
 from flatgrad.ad.core.shapes import reduce_sum, reshaped, transposed
 from flatgrad.ad.core.types import Value, Values
 from flatgrad.ad.primitives.control.branch import branch, run_cond
-from flatgrad.ad.primitives.control.loop import TRUE, Trip, counter, run_loop
+from flatgrad.ad.primitives.control.loop import TRUE, Iteration, counter, run_loop
 from flatgrad.ad.primitives.control.mapping import mapped, run_map
 from flatgrad.ad.primitives.elementwise import TABLE, Elementwise, accumulate
 from flatgrad.ad.primitives.indexing import gather, scatter, slice_
 
 _WIDTH = 32  # the truth values in a vector of AVX2
 _FEWEST_WIDE = 4  # groups from which the truth values fill a wider vector too
-_WIDEST = 256  # elements of a member's own array, past which it fills the vectors by itself
+_WIDEST = 256  # elements of a batch element's own array, past which it fills the vectors by itself
 _TOTALS_APART = 2**18  # elements that the totals of all groups may take before groups share them
 _TOTALS_ON_GPU = 2**27
 _WORK_PER_TOTAL = 512  # operations that pay for one more element of those
@@ -31,7 +31,7 @@ _MOST_CHUNKS = 32
 _SHORT_BRANCH = 1000  # operations
 
 
-class _MemberGraph(NamedTuple):
+class _MapBody(NamedTuple):
     """A map's graph, with one more input for each of the outputs in ``summed``: the total to which it is added."""
 
     graph: Graph
@@ -47,13 +47,13 @@ def _is_zeros(node: Node) -> bool:
     return node.primitive is shapes.broadcast and type(node.inputs[0]) is not Var and node.inputs[0] == 0
 
 
-def _with_totals(node: Node, uses: dict[Var, list[tuple[Node | None, int]]]) -> _MemberGraph:
-    """A result that is only summed over the members need not be kept for each."""
+def _with_totals(node: Node, uses: dict[Var, list[tuple[Node | None, int]]]) -> _MapBody:
+    """A result that is only summed over the batch elements need not be kept for each."""
 
     def is_summed(var: Var) -> bool:
         readers = [reader for reader, _ in uses[var]]
         sums = all(reader and reader.primitive is reduce_sum and reader.params["axes"][0] == 0 for reader in readers)
-        return sums and not is_sequence(var) and var.dtype.kind in "fc"
+        return sums and not is_tape(var) and var.dtype.kind in "fc"
 
     (graph,), links = node.graphs, chains.Links()
     summed = [position for position, var in enumerate(node.outputs) if is_summed(var)]
@@ -73,43 +73,44 @@ def _with_totals(node: Node, uses: dict[Var, list[tuple[Node | None, int]]]) -> 
     for position in sorted(waiting):
         nodes.append(Node(accumulate, [totals[position], outputs[position]], {}, [Var(type_of(totals[position]))]))
         outputs[position], links[nodes[-1].outputs[0]] = nodes[-1].outputs[0], 0
-    return _MemberGraph(Graph([*graph.inputs, *totals.values()], nodes, outputs), summed, links)
+    return _MapBody(Graph([*graph.inputs, *totals.values()], nodes, outputs), summed, links)
 
 
-def _suit_lanes(maps: Sequence[Node], members: dict[int, _MemberGraph]) -> bool:
-    """Whether there are enough members, and their own arrays are small. An outer product is likely a total's term."""
+def _suit_lanes(maps: Sequence[Node], batch_elements: dict[int, _MapBody]) -> bool:
+    """Whether there are enough batch elements, and their own arrays are small. An outer product is likely a total's
+    term."""
 
     def is_wide(node: Node, totals: chains.Links) -> bool:
         if not isinstance(node.primitive, Elementwise) or node.outputs[0] in totals:
             return False
         return any(math.prod(atom.shape) > _WIDEST for atom in node.inputs)
 
-    own = [members[id(node)] for node in maps]
-    has_wide = any(is_wide(node, member.links) for member in own for node in member.graph.walk())
+    own = [batch_elements[id(node)] for node in maps]
+    has_wide = any(is_wide(node, batch_element.links) for batch_element in own for node in batch_element.graph.walk())
     flags = [k >= maps[0].params["constants"] for k in range(len(maps[0].inputs))]
     return maps[0].params["size"] >= 2 * _WIDTH and not has_wide and cost.suits_lanes(maps[0].graphs[0], flags)
 
 
 def _families(graph: Graph, uses: dict[Var, list[tuple[Node | None, int]]]) -> list[tuple[list[Node], bool]]:
-    """The maps that hand each other sequences, and whether nothing else touches those."""
+    """The maps that hand each other tapes, and whether nothing else touches those."""
     families: dict[int, list[Node]] = {}
     for node in (node for node in graph.nodes if node.primitive is mapped):
-        makers = [graph.makers.get(var) for var in variables(node.inputs) if is_sequence(var)]
+        makers = [graph.makers.get(var) for var in variables(node.inputs) if is_tape(var)]
         joined = {id(other): other for maker in makers for other in families.get(id(maker), ())}
         family = [*joined.values(), node]
         families.update(dict.fromkeys(map(id, family), family))
 
     def is_closed(node: Node) -> bool:
         stacks = variables(node.inputs[node.params["constants"] :])
-        made = all(id(graph.makers.get(var)) in families for var in stacks if is_sequence(var))
-        readers = [use for var in node.outputs if is_sequence(var) for use in uses[var]]
+        made = all(id(graph.makers.get(var)) in families for var in stacks if is_tape(var))
+        readers = [use for var in node.outputs if is_tape(var) for use in uses[var]]
         return made and all(r and r.primitive is mapped and at >= r.params["constants"] for r, at in readers)
 
     return [(family, all(map(is_closed, family))) for family in {id(f): f for f in families.values()}.values()]
 
 
 def _grouped(stack: Value, width: int) -> Value:
-    """The last member fills the last group."""
+    """The last batch element fills the last group."""
     size, groups = stack.shape[0], -(-stack.shape[0] // width)
     if size % width:
         stack = gather(stack, np.minimum(np.arange(groups * width), size - 1), axes=(0,))
@@ -123,27 +124,32 @@ def _ungrouped(groups: Value, like: Var) -> Value:
     return stack if stack.shape == like.shape else slice_(stack, region=tuple(map(range, like.shape)))
 
 
-def _run(node: Node, member: _MemberGraph, width: int, args: Values, budget: int) -> list[Value]:
-    """The map's results. A summed one has a row for each chunk of groups, and a sequence one for each group."""
-    count, size, graph, summed = node.params["constants"], node.params["size"], member.graph, member.summed
+def _run(node: Node, batch_element: _MapBody, width: int, args: Values, budget: int) -> list[Value]:
+    """The map's results. A summed one has a row for each chunk of groups, and a tape one for each group."""
+    count, size, graph, summed = (
+        node.params["constants"],
+        node.params["size"],
+        batch_element.graph,
+        batch_element.summed,
+    )
     numbers, groups = np.arange(size), -(-size // (width or 1))
-    stacks = [_grouped(s, width) if width and not is_sequence(s) else s for s in args[count:]]
+    stacks = [_grouped(s, width) if width and not is_tape(s) else s for s in args[count:]]
     stacks.append(np.arange(groups * width).reshape(groups, width) if width else numbers)
     others = [position for position in range(len(graph.outputs)) if position not in summed]
     starts = [type_of(graph.outputs[position]) for position in summed]
 
     def group(own: Values, totals: Values) -> list[Value]:
-        lockstep = Lockstep(own[-1], member.links)
+        lockstep = MaskedInterpreter(own[-1], batch_element.links)
         mask = TABLE["less"](own[-1], counter(size)) if width and size % width else None
         outs = lockstep.run(graph, [*args[:count], *own[:-1], *totals], mask)
         for k in others:
-            if width and not is_sequence(outs[k]):
+            if width and not is_tape(outs[k]):
                 outs[k] = lockstep.lanes.widened(outs[k], graph.outputs[k])
         return [outs[k] for k in summed + others]
 
     affordable = max(budget, cost.work([node]) // _WORK_PER_TOTAL)
-    chunks = min(groups, max(affordable // max(member.totals_size, 1), 2))
-    if chunks == groups or any(is_sequence(graph.outputs[k]) for k in others):
+    chunks = min(groups, max(affordable // max(batch_element.totals_size, 1), 2))
+    if chunks == groups or any(is_tape(graph.outputs[k]) for k in others):
         results = run_map(lambda *own: group(own, list(map(zeros, starts))), stacks, groups)
     else:
         most = chunks if budget == _TOTALS_ON_GPU else min(chunks, _MOST_CHUNKS)
@@ -154,13 +160,13 @@ def _run(node: Node, member: _MemberGraph, width: int, args: Values, budget: int
         ]
 
         def chunk(length: Value, first: Value | None, *own: Value) -> list[Value]:
-            def trip(i: Value, carry: Values, x: Values) -> Trip:
+            def iteration(i: Value, carry: Values, x: Values) -> Iteration:
                 at = i if first is None else TABLE["add"](first, i)
                 outs = group([gather(s, at, axes=(0,)) for s in own], carry[: len(summed)])
                 pairs = zip(carry[len(summed) :], outs[len(summed) :], strict=True)
                 return TRUE, outs[: len(summed)] + [scatter(a, b, i, axes=(0,), add=False) for a, b in pairs], []
 
-            return run_loop(trip, length, list(map(zeros, starts + rows)), most=each).carry
+            return run_loop(iteration, length, list(map(zeros, starts + rows)), most=each).carry
 
         firsts = np.arange(0, groups, each)
         if even:
@@ -175,7 +181,7 @@ def _run(node: Node, member: _MemberGraph, width: int, args: Values, budget: int
             results[k] = slice_(flat, region=(range(groups), *map(range, flat.shape[1:])))
     placed = dict(zip(summed + others, results, strict=True))
     return [
-        _ungrouped(placed[k], out) if width and k in others and not is_sequence(out) else placed[k]
+        _ungrouped(placed[k], out) if width and k in others and not is_tape(out) else placed[k]
         for k, out in enumerate(node.outputs)
     ]
 
@@ -203,17 +209,24 @@ def with_selects(closure: Closure) -> Closure:
 
 def _replaced(graph: Graph, target: Target, *args: Value) -> list[Value]:
     uses, budget = chains.uses_in(graph), _TOTALS_ON_GPU if target.is_gpu else _TOTALS_APART
-    plans: dict[int, tuple[_MemberGraph, int]] = {}
+    plans: dict[int, tuple[_MapBody, int]] = {}
     for maps, is_closed in _families(graph, uses):
-        members = {id(node): _with_totals(node, uses) for node in maps}
+        batch_elements = {id(node): _with_totals(node, uses) for node in maps}
         widest = max(target.vector_bytes, _WIDTH)
         width = widest if maps[0].params["size"] >= _FEWEST_WIDE * widest else _WIDTH
-        if is_closed and not target.is_gpu and _suit_lanes(maps, members) and _can_run(maps, members, width):
-            plans.update({key: (member, width) for key, member in members.items()})
+        if (
+            is_closed
+            and not target.is_gpu
+            and _suit_lanes(maps, batch_elements)
+            and _can_run(maps, batch_elements, width)
+        ):
+            plans.update({key: (batch_element, width) for key, batch_element in batch_elements.items()})
             continue
         for node in maps:
-            if node.params["size"] * members[id(node)].totals_size > budget and _can_run([node], members, 0):
-                plans[id(node)] = members[id(node)], 0
+            if node.params["size"] * batch_elements[id(node)].totals_size > budget and _can_run(
+                [node], batch_elements, 0
+            ):
+                plans[id(node)] = batch_elements[id(node)], 0
     values = dict(zip(graph.inputs, args, strict=True))
     for node in graph.nodes:
         operands = node.operands(values)
@@ -227,16 +240,18 @@ def _replaced(graph: Graph, target: Target, *args: Value) -> list[Value]:
     return [values[atom] if type(atom) is Var else atom for atom in graph.outputs]
 
 
-def _can_run(maps: Sequence[Node], members: dict[int, _MemberGraph], width: int) -> bool:
+def _can_run(maps: Sequence[Node], batch_elements: dict[int, _MapBody], width: int) -> bool:
     """Found by recording them once for nothing."""
-    made = {var for node in maps for var in node.outputs if is_sequence(var)}
+    made = {var for node in maps for var in node.outputs if is_tape(var)}
     given = list({var for node in maps for var in variables(node.inputs)} - made)
 
     def run(*args: Value) -> list[Value]:
         values = dict(zip(given, args, strict=True))
         for node in maps:
             operands = node.operands(values)
-            results = zip(node.outputs, _run(node, members[id(node)], width, operands, _TOTALS_APART), strict=True)
+            results = zip(
+                node.outputs, _run(node, batch_elements[id(node)], width, operands, _TOTALS_APART), strict=True
+            )
             values.update((var, value) for var, value in results if var in made)
         return []
 
@@ -253,10 +268,10 @@ def _nested(node: Node, args: Values, target: Target) -> list[Value]:
         return run_cond(args[0], first, second)
     sizes, p = node.params["sizes"], node.params["sizes"].operands(args)
 
-    def trip(i: Value, carry: Values, x: Values) -> Trip:
+    def iteration(i: Value, carry: Values, x: Values) -> Iteration:
         return sizes.results(_replaced(node.graphs[0], target, *p.constants, i, *carry, *x))
 
-    return run_loop(trip, p.limit, p.carry, p.xs, p.go, node.params["reverse"], most=node.params["most"]).flat()
+    return run_loop(iteration, p.limit, p.carry, p.xs, p.go, node.params["reverse"], most=node.params["most"]).flat()
 
 
 def has_maps(graph: Graph) -> bool:

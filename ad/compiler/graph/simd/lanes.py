@@ -1,4 +1,5 @@
-"""Primitives on the values of several members at once. Such a value has one more axis, the last, for the lanes."""
+"""Primitives on the values of several batch elements at once. Such a value has one more axis, the last, for the
+lanes."""
 
 import math
 from collections.abc import Sequence
@@ -12,7 +13,7 @@ from flatgrad.ad.core.batch import batch_flat
 from flatgrad.ad.core.graph import Atom, Graph, Node, Var
 from flatgrad.ad.core.shapes import broadcasted, reduce_sum, reshaped, transposed
 from flatgrad.ad.core.types import Value, Values
-from flatgrad.ad.primitives.control.sequences import SequenceDType
+from flatgrad.ad.primitives.control.tapes import TapeDType
 from flatgrad.ad.primitives.elementwise import Elementwise, multiply, where
 from flatgrad.ad.primitives.indexing import gather, scatter, slice_, update
 from flatgrad.ad.primitives.products import matmul
@@ -20,7 +21,7 @@ from flatgrad.ad.primitives.windows import unfold
 
 
 def has_lanes(value: Value, atom: Atom) -> bool:
-    """Whether the value of this atom differs between members. In a sequence, the elements have the lanes."""
+    """Whether the value of this atom differs between batch elements. In a tape, the elements have the lanes."""
     return len(value.shape) > len(atom.shape) or value.dtype != atom.dtype
 
 
@@ -45,13 +46,13 @@ class Lanes:
         return value if has_lanes(value, atom) or not atom.shape else reshaped(value, (*atom.shape, 1))
 
     def widened(self, value: Value, atom: Atom) -> Value:
-        if isinstance(atom.dtype, SequenceDType):
+        if isinstance(atom.dtype, TapeDType):
             raise UnsuitedError
         return broadcasted(self.aligned(value, atom), (*atom.shape, self.width))
 
     def apply(self, node: Node, args: Values) -> Sequence[Value]:
         """A node without graphs or effects, of which some operands have lanes."""
-        if any(isinstance(atom.dtype, SequenceDType) for atom in node.inputs):
+        if any(isinstance(atom.dtype, TapeDType) for atom in node.inputs):
             raise UnsuitedError
         if (result := self._by_rule(node, args)) is not None:
             return [result]
@@ -85,7 +86,7 @@ class Lanes:
         return self._product(node, *args) if primitive is matmul else None
 
     def _places(self, node: Node, args: Values, first: int) -> tuple[Values, Shape]:
-        """Indices that differ between members are given for every axis, so that the lanes come out last."""
+        """Indices that differ between batch elements are given for every axis, so that the lanes come out last."""
         indices, atoms, axes = args[first:], node.inputs[first:], node.params["axes"]
         if not any(map(has_lanes, indices, atoms)):
             return indices, axes
@@ -110,7 +111,7 @@ class Lanes:
         return node.primitive(x, new, *indices, add=node.params["add"], **place)
 
     def _product(self, node: Node, a: Value, b: Value) -> Value:
-        """With a matrix that the members share, their products are one."""
+        """With a matrix that the batch elements share, their products are one."""
         (left, right), out = node.inputs, node.outputs[0]
         *stack, rows, columns = out.shape
         if not has_lanes(a, left):

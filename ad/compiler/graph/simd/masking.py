@@ -1,4 +1,5 @@
-"""A member's graph, run for several members at once. A mask says which lanes a loop or a branch still concerns."""
+"""A batch element's graph, run for several batch elements at once. A mask says which lanes a loop or a branch still
+concerns."""
 
 import functools
 from collections.abc import Sequence
@@ -11,8 +12,8 @@ from flatgrad.ad.core.graph import Atom, Graph, Node, Var, stage
 from flatgrad.ad.core.shapes import broadcasted
 from flatgrad.ad.core.types import Value, Values
 from flatgrad.ad.primitives.control.branch import Thunk, branch, run_cond
-from flatgrad.ad.primitives.control.loop import TRUE, Trip, counter, run_loop, settled
-from flatgrad.ad.primitives.control.sequences import SequenceDType, empty
+from flatgrad.ad.primitives.control.loop import TRUE, Iteration, counter, run_loop, settled
+from flatgrad.ad.primitives.control.tapes import TapeDType, empty
 from flatgrad.ad.primitives.effects import MAX_CHECK_VALUES, ErrorMaker, check, is_anonymous
 from flatgrad.ad.primitives.elementwise import TABLE, where
 from flatgrad.ad.primitives.indexing import scatter
@@ -31,15 +32,15 @@ def _any(mask: Value) -> Value:
     return reduce_max(mask, axes=tuple(range(mask.ndim)))
 
 
-def _numbered(error: ErrorMaker, own_axes: int, member: Shape, *values: int) -> BaseException:
-    """The map now counts groups of members, so the member's own number comes as the last value."""
-    at = len(member) - own_axes - 1
-    return error((*member[:at], values[-1], *member[at + 1 :]), *values[:-1])
+def _numbered(error: ErrorMaker, own_axes: int, batch_index: Shape, *values: int) -> BaseException:
+    """The map now counts groups of batch elements, so the batch element's own number comes as the last value."""
+    at = len(batch_index) - own_axes - 1
+    return error((*batch_index[:at], values[-1], *batch_index[at + 1 :]), *values[:-1])
 
 
-class Lockstep:
-    """``numbers`` has those of the members: one for each lane, or a single one to run without lanes. The values in
-    ``totals`` have no lanes, since only their sum over the members is wanted."""
+class MaskedInterpreter:
+    """``numbers`` has those of the batch elements: one for each lane, or a single one to run without lanes. The values
+    in ``totals`` have no lanes, since only their sum over the batch elements is wanted."""
 
     def __init__(self, numbers: Value, totals: chains.Links) -> None:
         self.numbers, self.totals, self.lanes = numbers, totals, Lanes(numbers.shape[0] if numbers.shape else 0)
@@ -133,7 +134,7 @@ class Lockstep:
                 self.lanes.widened(v, atom) if flag else v for v, atom, flag in zip(values, like, wide, strict=True)
             ]
 
-        def trip(i: Value, carry: Values, x: Values, running: Mask) -> Trip:
+        def iteration(i: Value, carry: Values, x: Values, running: Mask) -> Iteration:
             go, new, y = sizes.results(self.run(graph, [*p.constants, i, *carry, *x], running))
             if has_lanes(go, graph.outputs[0]) and not diverges:
                 raise UnsuitedError
@@ -146,26 +147,28 @@ class Lockstep:
         options = {"reverse": reverse, "most": node.params["most"]}
         start = fitted(p.carry, atoms.carry)
         if not diverges:
-            return run_loop(functools.partial(trip, running=mask), p.limit, start, p.xs, p.go, **options).flat()
+            return run_loop(functools.partial(iteration, running=mask), p.limit, start, p.xs, p.go, **options).flat()
 
         limit = self.lanes.widened(p.limit, atoms.limit)
         alive = _both(mask, _AND(p.go, _LESS(counter(0), limit)))
 
-        def masked(i: Value, carry: Values, x: Values) -> Trip:
-            *own, alive, trips = carry
+        def masked(i: Value, carry: Values, x: Values) -> Iteration:
+            *own, alive, iterations = carry
             running = _AND(alive, _LESS(i, limit)) if reverse else alive
-            go, new, y = trip(i, own, x, running)
+            go, new, y = iteration(i, own, x, running)
             alive = alive if reverse else _AND(_AND(alive, go), _LESS(TABLE["add"](i, counter(1)), limit))
-            trips = where(running, TABLE["add"](trips, counter(1)), trips)
-            return TRUE if reverse else _any(alive), [*new, alive, trips], y
+            iterations = where(running, TABLE["add"](iterations, counter(1)), iterations)
+            return TRUE if reverse else _any(alive), [*new, alive, iterations], y
 
         longest = reduce_max(only(alive, limit), axes=(0,))
-        _, (*carry, _, trips), ys = run_loop(masked, longest, [*start, alive, zeros(type_of(limit))], p.xs, **options)
-        return [trips, *carry, *ys]
+        _, (*carry, _, iterations), ys = run_loop(
+            masked, longest, [*start, alive, zeros(type_of(limit))], p.xs, **options
+        )
+        return [iterations, *carry, *ys]
 
     def _saved(self, value: Value, atom: Atom, mask: Mask) -> Value:
-        """A lane that has stopped reads zeros from a sequence, as it would past the end of its own."""
-        is_number = not is_sequence(atom) and atom.dtype.kind in "fc"
+        """A lane that has stopped reads zeros from a tape, as it would past the end of its own."""
+        is_number = not is_tape(atom) and atom.dtype.kind in "fc"
         return only(mask, self.lanes.widened(value, atom)) if is_number and mask is not None else value
 
     def _branch(self, node: Node, args: Values, mask: Mask) -> list[Value]:
@@ -213,7 +216,7 @@ class Lockstep:
         earlier = self._unless_idle(first, its_mask, lambda: self.run(first, operands, its_mask), operands, passed, {})
         for position, source in passed.items():
             operands[source] = earlier[position]
-        chosen = [k for k, out in enumerate(node.outputs) if k not in passed and not is_sequence(out)]
+        chosen = [k for k, out in enumerate(node.outputs) if k not in passed and not is_tape(out)]
         kept = {k: self.lanes.widened(earlier[k], node.outputs[k]) for k in chosen}
 
         def joining() -> list[Value]:
@@ -222,7 +225,7 @@ class Lockstep:
 
         results = self._unless_idle(second, mask, joining, operands, passed, kept)
         for k, out in enumerate(node.outputs):
-            if is_sequence(out):
+            if is_tape(out):
                 is_empty = [_is_empty(graph, graph.outputs[k]) for graph in (first, second)]
                 graph, results[k] = (second, results[k]) if is_empty[0] else (first, earlier[k])
                 is_made_here = graph.outputs[k] in graph.makers
@@ -241,8 +244,8 @@ class Lockstep:
         return run_cond(_any(mask), side, lambda: [known[k] if k in known else zeros(type_of(a)) for k, a in outputs])
 
 
-def is_sequence(atom: Atom) -> bool:
-    return isinstance(atom.dtype, SequenceDType)
+def is_tape(atom: Atom) -> bool:
+    return isinstance(atom.dtype, TapeDType)
 
 
 def _is_empty(graph: Graph, atom: Atom) -> bool:

@@ -27,7 +27,7 @@ from flatgrad.ad.core.batch import Batch, batch_flat
 from flatgrad.ad.core.graph import Closure, Graph, Node, stage
 from flatgrad.ad.core.shapes import broadcasted, reshaped
 from flatgrad.ad.core.types import Shape, Value, Values
-from flatgrad.ad.primitives.control.loop import INDEX, TRUE, Trip, run_loop
+from flatgrad.ad.primitives.control.loop import INDEX, TRUE, Iteration, run_loop
 from flatgrad.ad.primitives.effects import ErrorMaker, Guard, check
 from flatgrad.ad.primitives.elementwise import converted, stop_gradient, where
 from flatgrad.ad.primitives.indexing import scatter
@@ -75,15 +75,15 @@ def numbers_below(n: int) -> Value:
 
 
 class ChunkRun(NamedTuple):
-    """``trips`` chunks in C order, from the element ``first``."""
+    """``iterations`` chunks in C order, from the element ``first``."""
 
     lengths: Values
     first: Value
-    trips: Value
+    iterations: Value
     width: int
 
-    def _chunk(self, trip: Value) -> Chunk:
-        start, lanes = self.first + trip * self.width, numbers_below(self.width)
+    def _chunk(self, iteration: Value) -> Chunk:
+        start, lanes = self.first + iteration * self.width, numbers_below(self.width)
         count = converted(np.minimum(math.prod(self.lengths) - start, self.width), lanes.dtype)
         among_real = lanes - (self.width - count)
         rest, indices = start + converted(where(among_real >= 0, among_real, lanes % count), INT64), list[Value]()
@@ -94,13 +94,13 @@ class ChunkRun(NamedTuple):
     def loop(
         self, body: Callable[[Chunk, Values, Values], tuple[Values, Values]], carry: Values, xs: Values = ()
     ) -> tuple[Values, Values]:
-        """``body(chunk, carry, x)`` gives the carry and what to save. So does this, with sequences for the latter."""
+        """``body(chunk, carry, x)`` gives the carry and what to save. So does this, with tapes for the latter."""
 
-        def trip(i: Value, inner: Values, x: Values) -> Trip:
+        def iteration(i: Value, inner: Values, x: Values) -> Iteration:
             new, saved = body(self._chunk(i), inner, x)
             return TRUE, new, saved
 
-        return run_loop(trip, self.trips, carry, xs)[1:]
+        return run_loop(iteration, self.iterations, carry, xs)[1:]
 
 
 class Chunked:
@@ -116,7 +116,8 @@ class Chunked:
         return batch_flat(self._closure, chunk.indices, [True] * len(chunk.indices))[0]
 
     def runs(self) -> Iterator[ChunkRun]:
-        """The members of a ``vmap`` share the card, and get only narrow chunks, as does a length with no bound."""
+        """The batch elements of a ``vmap`` share the card, and get only narrow chunks, as does a length with no
+        bound."""
         lengths = [converted(with_weak(n, False), INT64) for n in self._sweep.lengths]
         total, first, narrow = math.prod(lengths), ZERO, max(_NARROW // self._size, 1)
         bounds = [bound for bound in self._sweep.bounds if bound is not None]
@@ -125,9 +126,9 @@ class Chunked:
         is_alone = not any(type(trace) is Batch for trace in state.traces)
         for width in (widest, widest // _EMPTIEST**2) if is_alone and widest * self._size > SMALL_IN_LOOP else ():
             if width > 2 * narrow:
-                trips = (np.maximum(total - first, 0) + (width - 1 - width // _EMPTIEST)) // width
-                yield ChunkRun(lengths, first, trips, width)
-                first = first + trips * width
+                iterations = (np.maximum(total - first, 0) + (width - 1 - width // _EMPTIEST)) // width
+                yield ChunkRun(lengths, first, iterations, width)
+                first = first + iterations * width
         narrow = min(narrow, most)
         yield ChunkRun(lengths, first, (np.maximum(total - first, 0) + (narrow - 1)) // narrow, narrow)
 
@@ -199,12 +200,12 @@ class ChunkedSweep(SerialSweep):
         return [converted(so_far[-1], INT64), *(converted(own, dtype) for own in buffers)]
 
 
-def _without_lane(error: ErrorMaker, member: Shape, *values: object) -> BaseException:
-    return error(member[:-1], *values)
+def _without_lane(error: ErrorMaker, batch_index: Shape, *values: object) -> BaseException:
+    return error(batch_index[:-1], *values)
 
 
 def _naming_no_lane(graph: Graph) -> Graph:
-    """A failed check names the member of a batch, which a lane is not."""
+    """A failed check names the batch element, which a lane is not."""
 
     def changed(node: Node) -> Node:
         if node.primitive is not check:

@@ -10,7 +10,7 @@ import numpy as np
 from flatgrad.ad.core import ArrayType, with_weak, zeros
 from flatgrad.ad.core.types import Value, Values
 from flatgrad.ad.primitives.control.branch import run_cond
-from flatgrad.ad.primitives.control.loop import TRUE, Trip, counter, run_loop
+from flatgrad.ad.primitives.control.loop import TRUE, Iteration, counter, run_loop
 from flatgrad.ad.primitives.elementwise import accumulate, converted, identity, where
 from flatgrad.ad.primitives.indexing import gather, scatter
 
@@ -66,7 +66,7 @@ class SerialSweep:
         if not lengths:
             return body(outer, carry)
 
-        def iteration(i: Value, inner: Values, _: Values) -> Trip:
+        def iteration(i: Value, inner: Values, _: Values) -> Iteration:
             return TRUE, self._nest(lengths[1:], body, inner, [*outer, self.counter(i, lengths[0])]), []
 
         return run_loop(iteration, with_weak(lengths[0], False), carry).carry
@@ -90,13 +90,13 @@ class SerialSweep:
         return self.in_turn(lambda at, carry: [combine(carry[0], element(*at))], [start])[0]
 
     def stored(self, whole: Value, store: Assignment) -> Value:
-        def sequence(source: Element, indices: Values) -> Value:
+        def tape(source: Element, indices: Values) -> Value:
             if len(indices) == len(self.lengths):
                 return source(*indices)
             length = self.lengths[len(indices)]
 
-            def iteration(i: Value, carry: Values, _: Values) -> Trip:
-                return TRUE, [], [sequence(source, [*indices, self.counter(i, length)])]
+            def iteration(i: Value, carry: Values, _: Values) -> Iteration:
+                return TRUE, [], [tape(source, [*indices, self.counter(i, length)])]
 
             return run_loop(iteration, with_weak(length, False), []).ys[0]
 
@@ -105,12 +105,12 @@ class SerialSweep:
                 return store.write(whole, indices, ready)
             length = self.lengths[len(indices)]
 
-            def iteration(i: Value, carry: Values, x: Values) -> Trip:
+            def iteration(i: Value, carry: Values, x: Values) -> Iteration:
                 return TRUE, [nest(carry[0], [*indices, self.counter(i, length)], x)], []
 
             return run_loop(iteration, with_weak(length, False), [whole], ready).carry[0]
 
-        return nest(whole, [], [sequence(store.source, [])] if store.source else [])
+        return nest(whole, [], [tape(store.source, [])] if store.source else [])
 
     def place_of_extreme(self, element: Element, better: np.ufunc, dtype: np.dtype) -> Value:
         """As ``argmax`` or ``argmin`` along one length, which is not 0."""

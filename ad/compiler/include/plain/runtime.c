@@ -18,8 +18,8 @@ static int fg_warn(fg_context *context, i64 number, char **arrays) {
   return 0;
 }
 
-static int fg_each(fg_context *context, fg_task *task, char **parameters, char *arena, i64 size, i64 members, int threaded) {
-  for (i64 member = 0; member < members; member++) FG_TRY(task(context, parameters, arena, member));
+static int fg_each(fg_context *context, fg_task *task, char **parameters, char *arena, i64 size, i64 batch_elements, int threaded) {
+  for (i64 batch_element = 0; batch_element < batch_elements; batch_element++) FG_TRY(task(context, parameters, arena, batch_element));
   return 0;
 }
 

@@ -13,7 +13,7 @@ from flatgrad.ad.primitives.elementwise import TABLE
 
 _COMPARISONS = {"less", "less_equal", "greater", "greater_equal"}
 _LONGEST_DOUBLED = 80  # statements in a loop that may get a second version without its checks
-_FEWEST_TRIPS = 8
+_FEWEST_ITERATIONS = 8
 
 
 def _truth(value: bool) -> ir.Const:
@@ -80,10 +80,10 @@ class _Folding:
         return index
 
     def doubled(self, loop: ir.For) -> Statement:
-        """If the first and the last trip stay in bounds, all do, and a version without the checks can run."""
+        """If the first and the last iteration stay in bounds, all do, and a version without the checks can run."""
         everything = list(walks.statements(loop.body))
         first, stop = self.ranges.form(loop.start), self.ranges.form(loop.stop)
-        is_short = min(loop.most or _FEWEST_TRIPS, ir.known(loop.stop) or _FEWEST_TRIPS) < _FEWEST_TRIPS
+        is_short = min(loop.most or _FEWEST_ITERATIONS, ir.known(loop.stop) or _FEWEST_ITERATIONS) < _FEWEST_ITERATIONS
         if loop.kind is not LoopKind.SERIAL or first is None or stop is None or is_short:
             return loop
         if len(everything) > _LONGEST_DOUBLED or any(isinstance(s, ir.For | ir.While) for s in everything):

@@ -1,4 +1,4 @@
-"""What is the same on every trip of a loop is computed before it."""
+"""What is the same on every iteration of a loop is computed before it."""
 
 import dataclasses
 

@@ -1,4 +1,4 @@
-"""A loop of scalars whose trips are independent runs in the lanes of a vector."""
+"""A loop of scalars whose iterations are independent runs in the lanes of a vector."""
 
 import dataclasses
 from collections import Counter
@@ -11,7 +11,7 @@ from flatgrad.ad.compiler.ir.nodes import Body, Builtin, Expr, LoopKind, Pointer
 from flatgrad.ad.compiler.ir.passes.ranges import IndexForm, Ranges
 from flatgrad.ad.primitives.elementwise import accumulate
 
-_FEWEST_TRIPS = 8
+_FEWEST_ITERATIONS = 8
 
 
 def _sums(loop: ir.For) -> list[Scalar] | None:
@@ -30,7 +30,7 @@ def _sums(loop: ir.For) -> list[Scalar] | None:
 
 
 def _is_independent(loop: ir.For, ranges: Ranges) -> bool:
-    """Whether each trip has its own element of every array that is written, and reads no other of it."""
+    """Whether each iteration has its own element of every array that is written, and reads no other of it."""
     inside = {name for statement in loop.body for name in walks.defined(statement)}
     places: dict[Pointer, set[IndexForm | None]] = {}
     written = set()
@@ -61,7 +61,7 @@ def _body(body: Body, ranges: Ranges) -> list[Statement]:
             ranges.define(original.name, original.value)
         loop = walks.changed(original, body=lambda inner: _body(inner, ranges))
         is_candidate = isinstance(loop, ir.For) and loop.kind is LoopKind.SERIAL and all(map(_is_plain, loop.body))
-        if is_candidate and isinstance(loop, ir.For) and (loop.most or _FEWEST_TRIPS) >= _FEWEST_TRIPS:
+        if is_candidate and isinstance(loop, ir.For) and (loop.most or _FEWEST_ITERATIONS) >= _FEWEST_ITERATIONS:
             sums = _sums(loop)
             if sums is not None and _is_independent(loop, ranges):
                 loop = dataclasses.replace(loop, kind=LoopKind.LANES, sums=sums)

@@ -15,7 +15,7 @@ def _candidates(function: Procedure) -> set[Pointer]:
     for statement in walks.statements(function.body):
         if isinstance(statement, ir.Alloc) and statement.size == 1 and not statement.shared:
             found.add(statement.pointer)
-        elif walks.is_over_members(statement):
+        elif walks.is_over_batch(statement):
             addressed.update(walks.free([statement]))
         addressed.update(e.pointer for e in walks.parts(walks.expressions(statement)) if type(e) is ir.Address)
     return found - addressed

@@ -94,7 +94,7 @@ def test_tied_maxima_of_a_chunk_share_the_gradient(monkeypatch):
 def test_the_lanes_follow_the_true_length(monkeypatch, count):
     def lanes(x, i):
         runs = chunks.Chunked(lambda k: [k], sweep(x[:i].lengths)).runs()
-        return to_user(sum(run.trips * run.width for run in runs))
+        return to_user(sum(run.iterations * run.width for run in runs))
 
     monkeypatch.undo()
     assert count <= for_gpu(lanes)(np.ones(50_000), count) <= max(8 * count, 128)

@@ -23,20 +23,20 @@ def added_at(x):
 
 
 def in_a_loop(x):
-    def trip(i, y):
+    def iteration(i, y):
         y[i] = x[i - 1] * x[i + 1] if i % 2 else np.sin(x[i])
         return y
 
-    return fg.fori_loop(1, N - 1, trip, np.zeros_like(x))
+    return fg.fori_loop(1, N - 1, iteration, np.zeros_like(x))
 
 
 def until_small(x):
-    def trip(y):
+    def iteration(y):
         y[1:4] = y[:3] * y[1:4] ** 0.5
         y[5] = y[5] / 2
         return y
 
-    return fg.while_loop(lambda y: y[5] > 0.02, trip, x)
+    return fg.while_loop(lambda y: y[5] > 0.02, iteration, x)
 
 
 def rosenbrock(x):

@@ -1,4 +1,4 @@
-"""A map as one launch, with a thread or a team of threads for each member."""
+"""A map as one launch, with a thread or a team of threads for each batch element."""
 
 import dataclasses
 from collections import Counter
@@ -17,7 +17,7 @@ from flatgrad.ad.compiler.kernels.buffers import ALIGNMENT, Plan, Planner
 from flatgrad.ad.compiler.kernels.program import Buffer, CallStep, LoopStep, MapStep, ProductStep, Step, walk
 from flatgrad.ad.compiler.schedule.steps import builtin, runtime
 
-_MOST_ARENAS = 2**30  # bytes, for the members that run at once
+_MOST_ARENAS = 2**30  # bytes, for the batch elements that run at once
 _STACK = 4096  # bytes of locals per thread, which the driver reserves for every thread that the card can hold
 _SHARED = 45 * 2**10  # bytes for a block, which leaves a little for reductions
 _WARPS_IN_BLOCK = 4  # that share one copy of the weights
@@ -31,7 +31,7 @@ class _ThreadPlanner(Planner):
 
 
 class Crew(NamedTuple):
-    """``teams`` of ``width`` threads go through the members, each with an arena of its own."""
+    """``teams`` of ``width`` threads go through the batch elements, each with an arena of its own."""
 
     width: int
     teams: int
@@ -51,7 +51,7 @@ class Crew(NamedTuple):
 
 
 def _weights(step: MapStep, room: int) -> list[Buffer]:
-    """The arrays that all members read again and again, as far as they fit. Those of products come first."""
+    """The arrays that all batch elements read again and again, as far as they fit. Those of products come first."""
     repeated = (inner for loop in walk(step.body.steps) if isinstance(loop, LoopStep) for inner in walk([loop]))
     uses = Counter[Buffer]()
     for inner in repeated:
@@ -59,23 +59,23 @@ def _weights(step: MapStep, room: int) -> list[Buffer]:
     chosen, stacks = [], {part.whole.buffer for part in step.parts}
     for buffer, _ in uses.most_common():
         is_constant = buffer in step.reads and buffer not in step.writes and buffer not in stacks
-        if is_constant and not buffer.is_member and buffer.size > 1 and buffer.nbytes + ALIGNMENT <= room:
+        if is_constant and not buffer.is_batch_element and buffer.size > 1 and buffer.nbytes + ALIGNMENT <= room:
             chosen.append(buffer)
             room -= buffer.nbytes + ALIGNMENT
     return chosen
 
 
-class MemberSequencer(TeamSequencer):
+class BatchSequencer(TeamSequencer):
     """The parameters of each launch are the arenas, and then the step's buffers."""
 
     is_interleaved = False
 
-    def members(self, step: MapStep, crew: Crew, is_interleaved: bool) -> Procedure:
+    def batch_elements(self, step: MapStep, crew: Crew, is_interleaved: bool) -> Procedure:
         self.arena, self.width, self.is_interleaved = Pointer(Handle.BYTE), crew.width, is_interleaved
         parameters = {buffer: self.new(buffer) for buffer in step.buffers}
-        self.plan = Plan(members={step: crew.plan})
+        self.plan = Plan(batch_elements={step: crew.plan})
         loop = self.map(step, offset=0)
-        loop.kind = LoopKind.MEMBERS if isinstance(step, Sequential) else LoopKind.THREADS
+        loop.kind = LoopKind.BATCH if isinstance(step, Sequential) else LoopKind.THREADS
         loop.width, loop.team = crew.teams, crew.width
         start: Body = [runtime(Builtin.INTERLEAVE)] if is_interleaved else []
         start = self._in_shared_memory(step, crew, loop, parameters) if crew.width > 1 else start
@@ -95,7 +95,7 @@ class MemberSequencer(TeamSequencer):
         body, arenas = list[Statement](), crew.block // crew.width * crew.plan.size
         if 0 < arenas <= _SHARED:
             body.append(ir.Alloc(shared := Pointer(Handle.BYTE), arenas, shared=True))
-            own = ir.affine((builtin(Builtin.TEAM, ir.INT, crew.width), crew.plan.size))
+            own = ir.affine((builtin(Builtin.THREAD_GROUP, ir.INT, crew.width), crew.plan.size))
             loop.scratch = ir.Scratch(loop.scratch.pointer, ir.Address(shared, own), 0)
         for buffer in _weights(step, _SHARED - arenas * (arenas <= _SHARED)):
             copy, at = parameters[buffer], Scalar(ir.INT)
@@ -110,13 +110,13 @@ class MemberSequencer(TeamSequencer):
         places = [self.address(view) for view in (step.element, step.words, step.blank) if view]
         return [runtime(Builtin.COLLECT if step.blank else Builtin.SPREAD, step.element.size, *places)]
 
-    def counted(self, loop: LoopStep, counter: Scalar, limit: Scalar, trip: Body) -> Body:
-        """Going backwards, members with fewer trips wait at first, so that a warp reads the same record."""
+    def counted(self, loop: LoopStep, counter: Scalar, limit: Scalar, iteration: Body) -> Body:
+        """Going backwards, batch elements with fewer iterations wait at first, so that a warp reads the same record."""
         if not (self.is_interleaved and loop.reverse and loop.xs and loop.limit.buffer.literal is None):
-            return super().counted(loop, counter, limit, trip)
+            return super().counted(loop, counter, limit, iteration)
         start = Scalar(ir.INT)
         waiting = ir.Let(start, ir.affine((limit, 1), (builtin(Builtin.LARGEST, ir.INT, limit), -1)))
-        return [waiting, ir.For(counter, start, limit, [ir.If(grids.below(counter, 0), [], trip)])]
+        return [waiting, ir.For(counter, start, limit, [ir.If(grids.below(counter, 0), [], iteration)])]
 
     def host(self, call: CallStep, number: int) -> Statement:
         parts = [(self.address(view), view.size * view.dtype.itemsize) for view in call.operands]

@@ -12,12 +12,12 @@ _LONGEST = 32  # operations
 
 class _Use(NamedTuple):
     primitive: Primitive
-    operands: Sequence[int | Value]  # a slot of the sequel, or a constant
+    operands: Sequence[int | Value]  # a slot of the forward slice, or a constant
     params: Params
     result: int
 
 
-class Sequel:
+class ForwardSlice:
     """It ends where vectors meet vectors in a matrix product, since that is where a basis cancels.
 
     Its ``ends`` are the values that the rest of the tape reads.
@@ -68,9 +68,9 @@ class Sequel:
         return [found[slot] for slot in ends]
 
 
-class Aftermath(NamedTuple):
-    """A sequel in one backward pass: the ends that got a cotangent, and those cotangents."""
+class SliceCotangents(NamedTuple):
+    """A forward slice in one backward pass: the ends that got a cotangent, and those cotangents."""
 
-    sequel: Sequel
+    forward_slice: ForwardSlice
     ends: Sequence[int]
     cotangents: Values

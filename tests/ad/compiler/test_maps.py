@@ -99,7 +99,7 @@ def test_a_failure_names_its_member_and_idle_lanes_do_not_fail(member):
     lengths, walks = np.arange(75) % 10, fg.jit(fg.vmap(walk))
     np.testing.assert_allclose(walks(lengths), [walk(n) for n in lengths])
     lengths[member] = 10
-    with pytest.raises(IndexError, match=f"member {member} of"):
+    with pytest.raises(IndexError, match=f"batch element {member}"):
         walks(lengths)
 
 
