@@ -4,7 +4,7 @@ import importlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from flatgrad import moved  # noqa: F401
+from flatgrad import exports, moved
 from flatgrad.ad import (
     Binomial,
     FallbackWarning,
@@ -110,6 +110,9 @@ _MODULES = (
     "tree",
 )
 
+exports.publish(__name__, _MODULES)
+moved.install()
+
 if TYPE_CHECKING:
     from flatgrad import constraints as constraints
     from flatgrad import debug as debug
@@ -142,7 +145,3 @@ def _scipy_twin(callee: object) -> Callable[..., object] | None:
 
 
 _services.scipy_override = _scipy_twin
-
-
-def __dir__() -> list[str]:
-    return [*__all__, *_MODULES]

@@ -5,6 +5,9 @@ trains; only a scalar target is spread. ``where`` is a boolean array that choose
 terms may hold anything, NaN too, and get no gradient. The mean of no terms is 0.
 """
 
+from flatgrad import exports
 from flatgrad.training.losses import binary_cross_entropy, cross_entropy, huber, mae, mse
 
 __all__ = ["binary_cross_entropy", "cross_entropy", "huber", "mae", "mse"]
+
+exports.publish(__name__)

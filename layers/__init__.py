@@ -4,6 +4,7 @@ A layer holds configuration only: ``layer.init(rng, dtype)`` gives ``(params, st
 ``layer(x, params, state)`` gives ``(y, state)``. The batch axis comes first and the channels last.
 """
 
+from flatgrad import exports
 from flatgrad.layers.activations import (
     elu,
     gelu,
@@ -106,3 +107,5 @@ __all__ = [
     "with_cache",
     "zeros",
 ]
+
+exports.publish(__name__)

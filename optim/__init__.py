@@ -1,5 +1,6 @@
 """Optimisers and schedules in Optax's shape: ``init``, ``update`` and ``apply_updates``, on trees and flat vectors."""
 
+from flatgrad import exports
 from flatgrad.optim.base import GradientTransformation, adjust, chain, hyperparameters
 from flatgrad.optim.optimizers import (
     adabelief,
@@ -150,3 +151,5 @@ __all__ = [
     "with_loss_scaling",
     "zero_nans",
 ]
+
+exports.publish(__name__)

@@ -5,6 +5,7 @@ loop of steps (stepping), each made by a solver (solvers) and judged by the cont
 a list of times (schedule), from conditions on the state (crossings) and from the switches in f (switching).
 """
 
+from flatgrad import exports
 from flatgrad.ode.adjoints import DiscreteAdjoint, InterpolatingAdjoint
 from flatgrad.ode.crossings import ContinuousCallback
 from flatgrad.ode.errors import SolveError
@@ -31,3 +32,5 @@ __all__ = [
     "solve",
     "steady_state",
 ]
+
+exports.publish(__name__)

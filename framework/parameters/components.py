@@ -123,8 +123,9 @@ class ComponentArray:
     ndim = property(lambda self: self.data.ndim)
     size = property(lambda self: self.data.size)
 
-    @staticmethod
-    def _of(axes: Axes, data: Array) -> "ComponentArray":
+    @classmethod
+    def _of(cls, axes: Axes, data: Array) -> "ComponentArray":
+        """The unchecked constructor. Pickles call it by this name."""
         return _assemble(axes, [data])
 
     def _source(self) -> tuple[Array, Sequence[Place]]:
@@ -265,7 +266,7 @@ class ComponentArray:
         return self._named(result) if named else result
 
     def __reduce__(self) -> tuple[object, ...]:
-        return _assemble, (self.axes, [self.data])
+        return ComponentArray._of, (self.axes, self.data)
 
     def __repr__(self) -> str:
         if not is_array(self.data) or self.shape[-1:] != (self.axes.size,):

@@ -101,7 +101,20 @@ class Constraint(abc.ABC):
         return hash(self._key())
 
 
-class _Positive(Constraint):
+class _Singleton(Constraint):
+    """A constraint with no options. Its one instance prints and pickles as its public name."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def __reduce__(self) -> str:
+        return self.name
+
+
+class _Positive(_Singleton):
     """Numbers above 0, as ``exp(free)``.
 
     >>> positive([0.0, 1.0])
@@ -118,9 +131,6 @@ class _Positive(Constraint):
 
     def _log_slopes(self, free: Array) -> Array:
         return free
-
-    def __repr__(self) -> str:
-        return "positive"
 
 
 class _Interval(Constraint):
@@ -181,7 +191,7 @@ def interval(low: ArrayLike, high: ArrayLike) -> Constraint:
     return _Interval(*(np.array(end) if isinstance(end, np.generic) else end for end in (low, high)))
 
 
-class _Simplex(Constraint):
+class _Simplex(_Singleton):
     """Vectors of n positive numbers that sum to 1, from n - 1 free ones.
 
     A reflection takes those to n logits that sum to 0, which treats all the elements alike.
@@ -210,11 +220,8 @@ class _Simplex(Constraint):
         """The volume is that of the first n - 1 elements, as in the density of a Dirichlet distribution."""
         return np.sum(self._logs(free), -1) + math.log(free.shape[-1] + 1) / 2
 
-    def __repr__(self) -> str:
-        return "simplex"
 
-
-class _Ordered(Constraint):
+class _Ordered(_Singleton):
     """Increasing vectors. The free numbers are the first element and the logs of the gaps.
 
     >>> ordered([-1.0, 0.0, 0.0])
@@ -232,11 +239,8 @@ class _Ordered(Constraint):
     def _log_slopes(self, free: Array) -> Array:
         return free[..., 1:]
 
-    def __repr__(self) -> str:
-        return "ordered"
 
-
-class _PositiveDefinite(Constraint):
+class _PositiveDefinite(_Singleton):
     """Symmetric positive definite matrices of order n, from n (n + 1) / 2 free numbers.
 
     The first n are the logs of the diagonal of the Cholesky factor. The others are its elements below the diagonal,
@@ -282,11 +286,8 @@ class _PositiveDefinite(Constraint):
         n = self._order(free)
         return (n + 1) * free[..., :n] + math.log(2)
 
-    def __repr__(self) -> str:
-        return "positive_definite"
 
-
-positive: Constraint = _Positive()
-simplex: Constraint = _Simplex()
-ordered: Constraint = _Ordered()
-positive_definite: Constraint = _PositiveDefinite()
+positive: Constraint = _Positive("positive")
+simplex: Constraint = _Simplex("simplex")
+ordered: Constraint = _Ordered("ordered")
+positive_definite: Constraint = _PositiveDefinite("positive_definite")

@@ -1,5 +1,6 @@
 """Random numbers that are a function of a key, and so are the same plain, compiled and batched."""
 
+from flatgrad import exports
 from flatgrad.ad.numpy.random import bernoulli, categorical, fold_in, key, normal, permutation, randint, split, uniform
 from flatgrad.random.continuous import beta, dirichlet, exponential, multivariate_normal, truncated_normal
 from flatgrad.random.discrete import binomial, choice, poisson
@@ -25,3 +26,5 @@ __all__ = [
     "truncated_normal",
     "uniform",
 ]
+
+exports.publish(__name__)
