@@ -56,7 +56,7 @@ def commands():
     found = {"tests": [*pytest, "-n", workers, "--dist", "worksteal", "tests/gpu"]}
     for tool in ("memcheck", "racecheck"):
         command = [sanitiser(), "--tool", tool, "--error-exitcode", "9", "--report-api-errors", "no"]
-        found[tool] = [*command, *pytest, "tests/gpu/test_trials.py"] if command[0] else None
+        found[tool] = [*command, *pytest, "tests/gpu/test_self_tests.py"] if command[0] else None
     return found
 
 

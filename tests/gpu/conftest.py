@@ -6,7 +6,7 @@ import pytest
 
 from flatgrad.ad.compiler.cuda import libraries
 
-_GIVING_UP = "failed their trial|cannot stay on the GPU|cannot be a CUDA graph"
+_GIVING_UP = "failed their self-test|cannot stay on the GPU|cannot be a CUDA graph"
 
 
 def pytest_collection_modifyitems(items):

@@ -54,13 +54,13 @@ def test_a_failure_ends_the_loop_and_leaves_the_device_usable(cupy):
 
 def test_temporaries_that_do_not_fit(cupy):
     f = fg.jit(lambda x: np.sort((x[:, None, None] * x[:, None] * x).ravel())[0])
-    with pytest.raises(MemoryError, match=r"test_control.py:\d+: the GPU has no room for the .* GB"):
+    with pytest.raises(MemoryError, match=r"test_control.py:\d+: the GPU has too little memory for the .* GB"):
         f(fg.to_gpu(WIDE))
 
 
 @pytest.mark.cuda
 def test_a_graph_that_is_refused_leaves_the_loops_to_the_host(simulated, monkeypatch):
-    fg.jit(halvings)(fg.to_gpu(WIDE), 2.0)  # the trial is passed
+    fg.jit(halvings)(fg.to_gpu(WIDE), 2.0)  # the self-test is passed
     monkeypatch.setattr(libraries.load("cuda"), "cuGraphAddNode", None, raising=False)
     f = fg.jit(fg.value_and_grad(halvings))
     with pytest.warns(UserWarning, match="cannot stay on the GPU .*has no cuGraphAddNode"):

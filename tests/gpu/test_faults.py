@@ -8,7 +8,7 @@ import pytest
 from oracles import assert_same
 
 import flatgrad as fg
-from flatgrad.ad.compiler.cuda import libraries, trials
+from flatgrad.ad.compiler.cuda import libraries, self_tests
 
 pytestmark = pytest.mark.cuda
 A = np.random.default_rng(0).normal(size=(300, 300)) / 17
@@ -16,8 +16,8 @@ A = np.random.default_rng(0).normal(size=(300, 300)) / 17
 
 @pytest.fixture
 def untried(monkeypatch):
-    """No way has had its trial."""
-    monkeypatch.setattr(trials, "_verdicts", {})
+    """No way has had its self-test."""
+    monkeypatch.setattr(self_tests, "_passed", {})
 
 
 def layer(a):
@@ -37,7 +37,7 @@ def test_a_fault_in_a_loop_is_raised(simulated, monkeypatch, size):
         f(x, 2)
 
 
-def test_a_fault_in_a_trial_is_raised(simulated, monkeypatch, untried):
+def test_a_fault_in_a_self_test_is_raised(simulated, monkeypatch, untried):
     f, x = fg.jit(layers), fg.to_gpu(A)
     monkeypatch.setattr(simulated, "fault", 700)
     with pytest.raises(RuntimeError, match="cudaErrorIllegalAddress"):
@@ -46,7 +46,7 @@ def test_a_fault_in_a_trial_is_raised(simulated, monkeypatch, untried):
 
 @pytest.mark.parametrize(("f", "args", "count"), [(layer, (), 1), (layers, (3,), 2)], ids=["straight", "in a loop"])
 def test_a_library_that_cannot_be_captured_is_launched_by_the_host(simulated, monkeypatch, f, args, count):
-    fg.jit(lambda *own: f(*own))(fg.to_gpu(A), *args)  # the trials are passed
+    fg.jit(lambda *own: f(*own))(fg.to_gpu(A), *args)  # the self-tests are passed
     monkeypatch.setattr(libraries.load("cublas"), "refuses_capture", True)
     jitted, x = fg.jit(f), fg.to_gpu(A)
     with pytest.warns(UserWarning, match=r"cublasDgemm\w+ failed with status 13\), so the host launches") as caught:
@@ -56,15 +56,15 @@ def test_a_library_that_cannot_be_captured_is_launched_by_the_host(simulated, mo
 
 
 @pytest.mark.parametrize(
-    ("f", "library", "function", "way"),
+    ("f", "library", "function", "feature"),
     [
-        (np.fft.rfft, "cufft", "cufftExecD2Z", trials.TRANSFORMS),
-        (layer, "cublas", "cublasDgemmStridedBatched", trials.PRODUCTS),
+        (np.fft.rfft, "cufft", "cufftExecD2Z", self_tests.TRANSFORMS),
+        (layer, "cublas", "cublasDgemmStridedBatched", self_tests.PRODUCTS),
     ],
 )
 @pytest.mark.parametrize("is_only_in_graphs", [False, True])
 def test_a_library_that_gives_wrong_results_is_given_up(
-    simulated, monkeypatch, untried, f, library, function, way, is_only_in_graphs
+    simulated, monkeypatch, untried, f, library, function, feature, is_only_in_graphs
 ):
     sound = getattr(libraries.load(library), function)
 
@@ -76,7 +76,7 @@ def test_a_library_that_gives_wrong_results_is_given_up(
     with warnings.catch_warnings(record=True, action="always") as caught:
         for _ in range(3):
             assert_same(jitted(fg.to_gpu(A)).get(), f(A))
-    assert f"{way} failed their trial on this GPU (wrong results)" in str(caught[0].message)
+    assert f"{feature} failed their self-test on this GPU (wrong results)" in str(caught[0].message)
 
 
 def test_a_size_that_a_library_would_cut_is_refused(simulated):

@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 
 import flatgrad as fg
-from flatgrad.ad.compiler.cuda import control, cufft, cusolver, libraries, record, trials
+from flatgrad.ad.compiler.cuda import control, cufft, cusolver, libraries, record, self_tests
 
 pytestmark = [pytest.mark.cuda, pytest.mark.slow]  # the packages that have the headers take a gigabyte
 HEADERS = "".join(f"#include <{name}.h>\n" for name in ("stddef", "cuda", "cublas_api", "cusolverDn", "cufft"))
@@ -81,7 +81,7 @@ def test_each_call_fits_its_prototype(simulated, monkeypatch):
     prototypes()
     monkeypatch.setattr(libraries, "load", lambda name: Checked(stand_ins[name], reached))
     monkeypatch.setattr(libraries, "_handles", functools.cache(libraries._handles.__wrapped__))
-    monkeypatch.setattr(trials, "_verdicts", {})
+    monkeypatch.setattr(self_tests, "_passed", {})
     x = fg.to_gpu(np.random.default_rng(0).normal(size=(2, 150, 150)))
     fg.jit(in_each_dtype)(x)
     for depth in (48, 45):  # stacks that are aligned, and not

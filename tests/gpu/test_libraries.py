@@ -131,7 +131,7 @@ def test_eigenvectors_go_in_batches_that_32_bits_can_count(simulated, monkeypatc
     from gpu.libraries import Cusolver
 
     a = noise("f8", 7, 6, 6)
-    fg.jit(np.linalg.eigvalsh)(fg.to_gpu(a))  # the trial is passed
+    fg.jit(np.linalg.eigvalsh)(fg.to_gpu(a))  # the self-test is passed
     monkeypatch.setattr(cusolver, "_MOST_BYTES", 3 * a[0].nbytes)
     monkeypatch.setattr(Cusolver, "most_bytes", 3 * a[0].nbytes)
     simulated.counts.clear()

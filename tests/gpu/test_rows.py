@@ -10,7 +10,7 @@ from oracles import assert_same, with_gradient
 import flatgrad as fg
 from flatgrad.ad.compiler.cuda.rows import estimates, step
 
-pytestmark = pytest.mark.filterwarnings("error:.*failed their trial")
+pytestmark = pytest.mark.filterwarnings("error:.*failed their self-test")
 rng = np.random.default_rng(0)
 PROGRAMS = int(os.environ.get("FLATGRAD_PROGRAMS", "500")) // 10
 
@@ -31,7 +31,8 @@ def energy(x):
 
 @pytest.fixture
 def as_if_large(monkeypatch):
-    """Small arrays get the layouts of large ones: several columns for a thread, and teams narrower than a warp."""
+    """Small arrays get the layouts of large ones: several columns for a thread, and thread groups narrower than a
+    warp."""
     monkeypatch.setattr(step, "_BUSY", 64)
     monkeypatch.setattr(estimates, "_BUSY", 1)
 

@@ -1,4 +1,4 @@
-"""A map as one launch, with a thread or a team of threads for each batch element."""
+"""A map as one launch, with a thread or a thread group for each batch element."""
 
 import dataclasses
 from collections import Counter
@@ -8,7 +8,7 @@ from flatgrad.ad.compiler.cuda.partition import Sequential
 from flatgrad.ad.compiler.cuda.schedule import grids
 from flatgrad.ad.compiler.cuda.schedule.barriers import with_barriers
 from flatgrad.ad.compiler.cuda.schedule.grids import WARP
-from flatgrad.ad.compiler.cuda.schedule.teams import TeamPlanner, TeamSequencer
+from flatgrad.ad.compiler.cuda.schedule.groups import GroupPlanner, GroupSequencer
 from flatgrad.ad.compiler.cuda.tapes import Transfer
 from flatgrad.ad.compiler.ir import nodes as ir
 from flatgrad.ad.compiler.ir.nodes import Body, Builtin, Handle, LoopKind, Pointer, Procedure, Scalar, Statement, Style
@@ -30,16 +30,16 @@ class _ThreadPlanner(Planner):
         return buffer.nbytes <= _STACK // 4
 
 
-class Crew(NamedTuple):
-    """``teams`` of ``width`` threads go through the batch elements, each with an arena of its own."""
+class LaunchConfig(NamedTuple):
+    """``groups`` of ``width`` threads go through the batch elements, each with an arena of its own."""
 
     width: int
-    teams: int
+    groups: int
     plan: Plan
 
     @classmethod
-    def of(cls, step: MapStep, width: int) -> "Crew":
-        plan = (_ThreadPlanner(_STACK) if width == 1 else TeamPlanner.of(step)).plan(step.body)
+    def of(cls, step: MapStep, width: int) -> "LaunchConfig":
+        plan = (_ThreadPlanner(_STACK) if width == 1 else GroupPlanner.of(step)).plan(step.body)
         most = _MOST_ARENAS // max(plan.size, 1) if width == 1 else min(_MOST_ARENAS // max(plan.size, 1), 2**13)
         return cls(width, max(min(step.size, most), 1), plan)
 
@@ -47,10 +47,10 @@ class Crew(NamedTuple):
     def block(self) -> int | None:
         if self.width != WARP:
             return self.width if self.width > 1 else None
-        return WARP * (_WARPS_IN_BLOCK if self.teams >= 512 and _WARPS_IN_BLOCK * self.plan.size <= _SHARED else 1)
+        return WARP * (_WARPS_IN_BLOCK if self.groups >= 512 and _WARPS_IN_BLOCK * self.plan.size <= _SHARED else 1)
 
 
-def _weights(step: MapStep, room: int) -> list[Buffer]:
+def _weights(step: MapStep, capacity: int) -> list[Buffer]:
     """The arrays that all batch elements read again and again, as far as they fit. Those of products come first."""
     repeated = (inner for loop in walk(step.body.steps) if isinstance(loop, LoopStep) for inner in walk([loop]))
     uses = Counter[Buffer]()
@@ -59,50 +59,50 @@ def _weights(step: MapStep, room: int) -> list[Buffer]:
     chosen, stacks = [], {part.whole.buffer for part in step.parts}
     for buffer, _ in uses.most_common():
         is_constant = buffer in step.reads and buffer not in step.writes and buffer not in stacks
-        if is_constant and not buffer.is_batch_element and buffer.size > 1 and buffer.nbytes + ALIGNMENT <= room:
+        if is_constant and not buffer.is_batch_element and buffer.size > 1 and buffer.nbytes + ALIGNMENT <= capacity:
             chosen.append(buffer)
-            room -= buffer.nbytes + ALIGNMENT
+            capacity -= buffer.nbytes + ALIGNMENT
     return chosen
 
 
-class BatchSequencer(TeamSequencer):
+class BatchSequencer(GroupSequencer):
     """The parameters of each launch are the arenas, and then the step's buffers."""
 
     is_interleaved = False
 
-    def batch_elements(self, step: MapStep, crew: Crew, is_interleaved: bool) -> Procedure:
-        self.arena, self.width, self.is_interleaved = Pointer(Handle.BYTE), crew.width, is_interleaved
+    def batch_elements(self, step: MapStep, config: LaunchConfig, is_interleaved: bool) -> Procedure:
+        self.arena, self.width, self.is_interleaved = Pointer(Handle.BYTE), config.width, is_interleaved
         parameters = {buffer: self.new(buffer) for buffer in step.buffers}
-        self.plan = Plan(batch_elements={step: crew.plan})
+        self.plan = Plan(batch_elements={step: config.plan})
         loop = self.map(step, offset=0)
         loop.kind = LoopKind.BATCH if isinstance(step, Sequential) else LoopKind.THREADS
-        loop.width, loop.team = crew.teams, crew.width
+        loop.width, loop.group_size = config.groups, config.width
         start: Body = [runtime(Builtin.INTERLEAVE)] if is_interleaved else []
-        start = self._in_shared_memory(step, crew, loop, parameters) if crew.width > 1 else start
+        start = self._in_shared_memory(step, config, loop, parameters) if config.width > 1 else start
         pointers = [self.arena, *parameters.values()]
-        function = Procedure(pointers, [*start, loop], Style.ENTRY, frozenset(pointers), True, crew.block)
+        function = Procedure(pointers, [*start, loop], Style.ENTRY, frozenset(pointers), True, config.block)
         function = run_passes(function, has_lanes=False)
-        if crew.width == 1:
+        if config.width == 1:
             return function
-        body = [*function.body[:-1], *with_barriers(function.body[-1:], crew.width)]
-        return dataclasses.replace(function, body=body, is_team=True)
+        body = [*function.body[:-1], *with_barriers(function.body[-1:], config.width)]
+        return dataclasses.replace(function, body=body, is_cooperative=True)
 
     def _in_shared_memory(
-        self, step: MapStep, crew: Crew, loop: ir.For, parameters: dict[Buffer, Pointer]
+        self, step: MapStep, config: LaunchConfig, loop: ir.For, parameters: dict[Buffer, Pointer]
     ) -> list[Statement]:
         """Moves the arenas and the weights there, if they fit. Gives what the block does first."""
-        assert crew.block and loop.scratch
-        body, arenas = list[Statement](), crew.block // crew.width * crew.plan.size
+        assert config.block and loop.scratch
+        body, arenas = list[Statement](), config.block // config.width * config.plan.size
         if 0 < arenas <= _SHARED:
             body.append(ir.Alloc(shared := Pointer(Handle.BYTE), arenas, shared=True))
-            own = ir.affine((builtin(Builtin.THREAD_GROUP, ir.INT, crew.width), crew.plan.size))
+            own = ir.affine((builtin(Builtin.THREAD_GROUP, ir.INT, config.width), config.plan.size))
             loop.scratch = ir.Scratch(loop.scratch.pointer, ir.Address(shared, own), 0)
         for buffer in _weights(step, _SHARED - arenas * (arenas <= _SHARED)):
             copy, at = parameters[buffer], Scalar(ir.INT)
             parameters[buffer] = Pointer(copy.dtype)
             fetch = ir.Store(copy, at, ir.Load(parameters[buffer], at))
-            body += [ir.Alloc(copy, buffer.size, shared=True), grids.shared_out(at, buffer.size, [fetch], crew.block)]
-        return [*body, runtime(Builtin.BARRIER, crew.block)]
+            body += [ir.Alloc(copy, buffer.size, shared=True), grids.shared_out(at, buffer.size, [fetch], config.block)]
+        return [*body, runtime(Builtin.BARRIER, config.block)]
 
     def step(self, step: Step) -> list[Statement]:
         if not isinstance(step, Transfer):

@@ -4,13 +4,13 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from flatgrad.ad.compiler.cuda import cublas, tapes, trials
-from flatgrad.ad.compiler.cuda.batch_elements import BatchSequencer, Crew
+from flatgrad.ad.compiler.cuda import cublas, self_tests, tapes
+from flatgrad.ad.compiler.cuda.batch_elements import BatchSequencer, LaunchConfig
 from flatgrad.ad.compiler.cuda.partition import LaunchPolicy
 from flatgrad.ad.compiler.cuda.render import CudaRenderer
 from flatgrad.ad.compiler.cuda.rows.launch import RowLaunch
 from flatgrad.ad.compiler.cuda.rows.step import RowStep
-from flatgrad.ad.compiler.cuda.schedule import grids, teams
+from flatgrad.ad.compiler.cuda.schedule import grids, groups
 from flatgrad.ad.compiler.cuda.schedule.grids import WARP as WARP
 from flatgrad.ad.compiler.cuda.schedule.reductions import GridReduction
 from flatgrad.ad.compiler.ir import verifier
@@ -19,7 +19,8 @@ from flatgrad.ad.compiler.kernels.buffers import Offsets, Plan, Planner
 from flatgrad.ad.compiler.kernels.program import Block, Buffer, Kernel, MapStep, ProductStep, Program, Step, View
 from flatgrad.ad.compiler.schedule.elements import Elements
 
-# What only the run knows: its record, the launch's number, the start of the arena, and room that one step may use.
+# What only the run knows: its record, the launch's number, the start of the arena, and scratch memory that one step may
+# use.
 RUN, NUMBER, ARENA, SPARE = "run", "number", "arena", "spare"
 Argument = int | tuple[Buffer | str, int]
 
@@ -39,60 +40,62 @@ def _pointer(view: View) -> tuple[Buffer, int]:
 
 @dataclass(frozen=True)
 class _GpuPlanner(Planner):
-    """The blocks whose steps are launches have no locals, and each team of a map has an arena."""
+    """The blocks whose steps are launches have no locals, and each thread group of a map has an arena."""
 
-    crews: Mapping[Step, Crew] = field(default_factory=dict)
+    configs: Mapping[Step, LaunchConfig] = field(default_factory=dict)
 
     def inside_map(self, step: MapStep, plan: Plan) -> tuple[Offsets, int]:
-        if step not in self.crews:
+        if step not in self.configs:
             return self.place(step.body, plan)
-        return {step: 0}, self.crews[step].plan.size * self.crews[step].teams
+        return {step: 0}, self.configs[step].plan.size * self.configs[step].groups
 
 
 class CudaCode:
     """``launches`` has the steps that are kernels. ``calls`` numbers those that threads leave to the host.
 
-    ``ways`` names the trials that decide which kernels there are. Those that are ``unsound`` are done without.
+    ``features`` names the self-tests that decide which kernels there are. Those that are ``disabled`` are done without.
     """
 
-    def __init__(self, program: Program, unsound: Collection[str] = ()) -> None:
-        self._unsound, self.ways = unsound, set[str]()
-        self._policy = LaunchPolicy(trials.TEAMS not in unsound, not {trials.TEAMS, trials.ROWS} & set(unsound))
+    def __init__(self, program: Program, disabled: Collection[str] = ()) -> None:
+        self._unsound, self.features = disabled, set[str]()
+        self._policy = LaunchPolicy(
+            self_tests.GROUPS not in disabled, not {self_tests.GROUPS, self_tests.ROWS} & set(disabled)
+        )
         self._policy.with_repeats(program.body, program.constants)
         self._policy.apply(program.body)
-        self.crews: dict[Step, Crew] = {}
+        self.configs: dict[Step, LaunchConfig] = {}
         self._interleaved: set[Step] = set()
-        self._add_crews(program.body)
-        self.plan, self._renderer = _GpuPlanner(0, self.crews).plan(program.body), CudaRenderer()
+        self._add_configs(program.body)
+        self.plan, self._renderer = _GpuPlanner(0, self.configs).plan(program.body), CudaRenderer()
         self._sequencer, self.source = BatchSequencer(), self._renderer.source
         self.checks, self.calls = self._sequencer.checks, self._sequencer.calls
         self.launches: dict[Step, list[Launch]] = {}
         self.spare_size = 0
         self._add_launches(program.body)
 
-    def _add_crews(self, block: Block) -> None:
+    def _add_configs(self, block: Block) -> None:
         maps = [step for step in block.steps if isinstance(step, MapStep) and self._policy.is_one_launch(step)]
-        widths: dict[Step, int] = {step: teams.best_width(step) if self._policy.has_teams else 1 for step in maps}
-        if trials.TAPES not in self._unsound:
+        widths: dict[Step, int] = {step: groups.best_width(step) if self._policy.has_groups else 1 for step in maps}
+        if self_tests.TAPES not in self._unsound:
             in_warps = {step for step in maps if widths[step] == 1 and step.size >= WARP}
             self._interleaved.update(tapes.interleave(block, in_warps))
-        self.crews.update({step: Crew.of(step, widths[step]) for step in maps})
+        self.configs.update({step: LaunchConfig.of(step, widths[step]) for step in maps})
         for inner in (inner for step in block.steps if step not in widths for inner in step.blocks):
-            self._add_crews(inner)
+            self._add_configs(inner)
 
     def _add_launches(self, block: Block) -> None:
         for step in block.steps:
             if isinstance(step, Kernel):
                 self._grid(step)
             elif isinstance(step, RowStep):
-                self.ways.add(trials.ROWS)
+                self.features.add(self_tests.ROWS)
                 self._add(step, RowLaunch(step).function, step.tiling.threads, [(b, 0) for b in step.buffers])
-            elif isinstance(step, ProductStep) and (trials.PRODUCTS in self._unsound or not cublas.suits(step)):
+            elif isinstance(step, ProductStep) and (self_tests.PRODUCTS in self._unsound or not cublas.suits(step)):
                 self._add(step, grids.product(step), step.c.size, [_pointer(v) for v in (step.a, step.b, step.c)])
-            elif isinstance(step, MapStep) and step in self.crews:
-                self._batch_elements(step, self.crews[step])
+            elif isinstance(step, MapStep) and step in self.configs:
+                self._batch_elements(step, self.configs[step])
             else:
-                self.ways.update([trials.PRODUCTS] * isinstance(step, ProductStep))
+                self.features.update([self_tests.PRODUCTS] * isinstance(step, ProductStep))
                 for inner in step.blocks:
                     self._add_launches(inner)
 
@@ -101,22 +104,22 @@ class CudaCode:
         if verifier.ENABLED:
             verifier.verify(function)
         name, failing = self._renderer.launched(function), [(RUN, 0), (NUMBER, 0)] * function.may_fail
-        threads = threads if step in self.crews else min(threads, grids.MOST_THREADS)
-        self.ways.update([trials.TEAMS] if function.block else [])
+        threads = threads if step in self.configs else min(threads, grids.MOST_THREADS)
+        self.features.update([self_tests.GROUPS] if function.block else [])
         launches = [Launch(name, threads, function.block, [*failing, *some]) for some in arguments]
         self.launches.setdefault(step, []).extend(launches)
 
-    def _batch_elements(self, step: MapStep, crew: Crew) -> None:
-        self.ways.update([trials.TAPES] if step in self._interleaved else [])
-        function = self._sequencer.batch_elements(step, crew, step in self._interleaved)
+    def _batch_elements(self, step: MapStep, config: LaunchConfig) -> None:
+        self.features.update([self_tests.TAPES] if step in self._interleaved else [])
+        function = self._sequencer.batch_elements(step, config, step in self._interleaved)
         arguments: list[Argument] = [(ARENA, self.plan.offsets[step]), *((buffer, 0) for buffer in step.buffers)]
-        self._add(step, function, crew.teams * crew.width, arguments)
+        self._add(step, function, config.groups * config.width, arguments)
 
     def _reduce(self, kernel: Kernel, reduction: GridReduction, pointers: Sequence[Argument]) -> None:
-        room = 16 * reduction.results * reduction.parts  # for the partial totals of one reduce, in any dtype
-        self.spare_size = max(self.spare_size, room * len(reduction.partials))
+        nbytes = 16 * reduction.results * reduction.parts  # for the partial totals of one reduce, in any dtype
+        self.spare_size = max(self.spare_size, nbytes * len(reduction.partials))
         for function, threads in reduction.stages():
-            partials = [(SPARE, room * i) for i in range(len(reduction.partials))]
+            partials = [(SPARE, nbytes * i) for i in range(len(reduction.partials))]
             self._add(kernel, function, threads, [*pointers, *partials])
 
     def _grid(self, kernel: Kernel) -> None:
@@ -124,7 +127,7 @@ class CudaCode:
         pointers = [_pointer(View(buffer, (), (), offset)) for buffer, offset in elements.offsets.items()]
         replace = next((op for op in kernel.ops if op.is_contested), None)
         if elements.reduces:
-            self._reduce(kernel, GridReduction(elements, grids.WIDEST if self._policy.has_teams else WARP), pointers)
+            self._reduce(kernel, GridReduction(elements, grids.WIDEST if self._policy.has_groups else WARP), pointers)
         elif replace is None:
             self._add(kernel, grids.each_element(elements), kernel.size, pointers)
         else:

@@ -1,6 +1,6 @@
 """The convolution of real vectors, term by term. CuPy's may use an FFT, which spreads one NaN over the result."""
 
-from flatgrad.ad.compiler.cuda import trials
+from flatgrad.ad.compiler.cuda import self_tests
 from flatgrad.ad.compiler.cuda.libraries import Handles, PrimitiveCall, launch
 
 _WARP = 32
@@ -8,7 +8,7 @@ _WARP = 32
 
 class DirectConvolution(PrimitiveCall):
     libraries, dtypes = (), "fd"
-    trial = trials.CONVOLUTIONS
+    self_test = self_tests.CONVOLUTIONS
 
     def start(self, handles: Handles, scratch: int, *addresses: int) -> None:
         n, m, length = (view.size for view in self.views)

@@ -5,7 +5,7 @@ import math
 import weakref
 from ctypes import c_void_p
 
-from flatgrad.ad.compiler.cuda import libraries, trials
+from flatgrad.ad.compiler.cuda import libraries, self_tests
 from flatgrad.ad.compiler.cuda.libraries import Handles, PrimitiveCall, launch
 from flatgrad.ad.compiler.kernels.program import CallStep
 
@@ -18,7 +18,7 @@ _KINDS = {
 
 class Transform(PrimitiveCall):
     libraries = ("cufft",)
-    trial = trials.TRANSFORMS
+    self_test = self_tests.TRANSFORMS
 
     def __init__(self, step: CallStep) -> None:
         super().__init__(step)

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Sequence
 from ctypes import byref, c_int64, c_size_t, c_void_p
 
-from flatgrad.ad.compiler.cuda import libraries, trials
+from flatgrad.ad.compiler.cuda import libraries, self_tests
 from flatgrad.ad.compiler.cuda.libraries import Handles, PrimitiveCall, Stacks, call, duplicate, launch, letter, number
 from flatgrad.ad.compiler.kernels.program import CallStep, View
 
@@ -25,7 +25,7 @@ def _copy(to: int, source: int, view: View) -> None:
 class _OnSquares(PrimitiveCall):
     """The first operand is a stack of ``count`` matrices of ``n`` rows."""
 
-    trial = trials.FACTORS
+    self_test = self_tests.FACTORS
 
     def __init__(self, step: CallStep) -> None:
         super().__init__(step)
@@ -91,7 +91,7 @@ class PivotedFactors(_OnSquares):
 class Eigenvectors(_OnSquares):
     """With one result, only the values. cuSOLVER waits for the device while it iterates, which no graph may do."""
 
-    libraries, trial, fits_graph = ("cusolver",), trials.SPECTRA, False
+    libraries, self_test, fits_graph = ("cusolver",), self_tests.SPECTRA, False
 
     def __init__(self, step: CallStep) -> None:
         super().__init__(step)
@@ -118,11 +118,11 @@ class Eigenvectors(_OnSquares):
         (a, values, vectors), count, n = (*addresses, 0)[:3], self.count, self.n
         (turned, work, failed), real = (scratch + place for place in self._places), self.views[1].dtype.itemsize
         launch("fg_transpose", count * n * n, turned, a, count, n, self.words)
-        rooms = c_void_p(work), self._sizes[0], self._on_host, self._sizes[1]
+        workspaces = c_void_p(work), self._sizes[0], self._on_host, self._sizes[1]
         for first in range(0, count, self._at_once):
             duplicate(work, 0, self._sizes[0].value)  # the cuSOLVER of CUDA 12.6 is reported to need zeros there
             problem = self._problem(turned + 4 * self.words * n * n * first, values + real * n * first)
-            handles.solver(self._name, *problem, *rooms, c_void_p(failed + 4 * first), *self._batch(first))
+            handles.solver(self._name, *problem, *workspaces, c_void_p(failed + 4 * first), *self._batch(first))
         form = real // 4, self.letter in ("C", "Z"), 0 if self.params["lower"] else n - 1
         launch("fg_eigenvectors", count * n * n, vectors, values, turned, failed, count, n, *form)
 

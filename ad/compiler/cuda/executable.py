@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from flatgrad.ad.compiler.cuda import trials
+from flatgrad.ad.compiler.cuda import self_tests
 from flatgrad.ad.compiler.cuda.code import CudaCode
-from flatgrad.ad.compiler.cuda.launching import needed_trials
+from flatgrad.ad.compiler.cuda.launching import needed_features
 from flatgrad.ad.compiler.cuda.runner import Runner
 from flatgrad.ad.compiler.graph.preparing import prepared
 from flatgrad.ad.compiler.kernels.fuse import fuse
@@ -44,7 +44,7 @@ def _uses_heap(node: Node) -> bool:
 class CompiledForGpu:
     """As ``pipeline.Compiled``, with CuPy arrays for NumPy's.
 
-    A trial gives the ways to do ``without``, and takes the others on trust.
+    A self-test gives the ways to do ``without``, and takes the others on trust.
     """
 
     def __init__(
@@ -57,26 +57,26 @@ class CompiledForGpu:
         self._lock, self._stream, self._without = threading.Lock(), None, without
         self._build(without or set())
 
-    def _build(self, unsound: set[str]) -> None:
+    def _build(self, disabled: set[str]) -> None:
         self.program = fuse(lower(self._prepared.graph, self._prepared.captured, self.donations))
         for step in walk(self.program.body.steps):
             if isinstance(step, CallStep) and step.routine and step.routine.is_foreign:
                 step.routine = None
-        self.code, self._new_outputs = CudaCode(self.program, unsound), self.program.new_outputs
+        self.code, self._new_outputs = CudaCode(self.program, disabled), self.program.new_outputs
 
     @functools.cached_property
     def _loaded(self) -> tuple[Runner, list[Any], Any]:
         """The runner, the constants, and room for the scalars that each call sends in one copy."""
         cupy = sys.modules["cupy"]
-        unsound = self._without or set()
+        disabled = self._without or set()
         while self._without is None:
-            needed = needed_trials(self.program.body, self.code)
-            unsound |= trials.unsound((cupy, cupy.cuda.runtime.getDevice()), needed, _run_trial)
-            if unsound.isdisjoint(self.code.ways):
+            needed = needed_features(self.program.body, self.code)
+            disabled |= self_tests.failing((cupy, cupy.cuda.runtime.getDevice()), needed, _run_self_test)
+            if disabled.isdisjoint(self.code.features):
                 break
-            self._build(unsound)
+            self._build(disabled)
         scalars = cupy.empty(_SLOT * len(self.program.inputs), "u1")
-        runner = Runner(self.program, self.code, unsound)
+        runner = Runner(self.program, self.code, disabled)
         return runner, [_on_device(c) for c in self.program.constants.values()], scalars
 
     def _fits(self, arg: Any, view: View, weak: bool) -> bool:
@@ -120,7 +120,7 @@ class CompiledForGpu:
         return self.program.all_outputs(args, results)
 
 
-def _run_trial(without: set[str], closure: Closure, x: Value) -> list[Values]:
+def _run_self_test(without: set[str], closure: Closure, x: Value) -> list[Values]:
     """The results of separate launches, and those of a graph."""
     compiled = CompiledForGpu(closure, [False], {}, without)
     launched = to_cpu(compiled(x))

@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 
 import numpy as np
 
-from flatgrad.ad.compiler.cuda import control, cublas, cufft, cusolver, libraries, trials
+from flatgrad.ad.compiler.cuda import control, cublas, cufft, cusolver, libraries, self_tests
 from flatgrad.ad.compiler.cuda.code import ARENA, NUMBER, RUN, SPARE, WARP, CudaCode, Launch
 from flatgrad.ad.compiler.cuda.convolution import DirectConvolution
 from flatgrad.ad.compiler.cuda.libraries import BLOCK, Handles, LibraryCall, PrimitiveCall, aligned
@@ -60,22 +60,22 @@ def _outside_kernels(steps: Sequence[Step], code: CudaCode) -> Iterator[Step]:
                 yield from _outside_kernels(block.steps, code)
 
 
-def needed_trials(body: Block, code: CudaCode) -> set[str]:
-    needed = set(code.ways)
+def needed_features(body: Block, code: CudaCode) -> set[str]:
+    needed = set(code.features)
     for step in _outside_kernels(body.steps, code):
         if kind := _kind_of_call(step):
-            needed.add(kind.trial)
+            needed.add(kind.self_test)
         elif isinstance(step, LoopStep | BranchStep):
-            needed.add(trials.CONTROL)
+            needed.add(self_tests.CONTROL)
         elif isinstance(step, ProductStep) and not cublas.is_regular(step):
-            needed.add(trials.STACKS)
+            needed.add(self_tests.STACKS)
     return needed
 
 
 class Launcher:
-    """``addresses`` says where each buffer is in the present run. The ways that are ``unsound`` are not taken."""
+    """``addresses`` says where each buffer is in the present run. The ways that are ``disabled`` are not taken."""
 
-    def __init__(self, body: Block, code: CudaCode, run: int, unsound: set[str]) -> None:
+    def __init__(self, body: Block, code: CudaCode, run: int, disabled: set[str]) -> None:
         self._cupy, self._code = sys.modules["cupy"], code
         module = self._cupy.RawModule(code=str(code.source), options=OPTIONS)
         names = {launch.name for launches in code.launches.values() for launch in launches}
@@ -84,24 +84,29 @@ class Launcher:
         self._calls: dict[Step, LibraryCall] = {}
         for step in _outside_kernels(body.steps, code):
             if isinstance(step, ProductStep):
-                self._calls[step] = cublas.Gemm(step, takes_lists=trials.STACKS not in unsound)
-            elif isinstance(step, CallStep) and (kind := _kind_of_call(step)) and kind.trial not in unsound:
+                self._calls[step] = cublas.Gemm(step, takes_lists=self_tests.STACKS not in disabled)
+            elif isinstance(step, CallStep) and (kind := _kind_of_call(step)) and kind.self_test not in disabled:
                 self._calls[step] = kind(step)
         self._libraries = {library for call in self._calls.values() for library in call.libraries}
-        self._elements, room = control.element_offsets(self._loops(body.steps))
-        sizes = code.plan.size, code.spare_size, room, max((call.scratch for call in self._calls.values()), default=0)
+        self._elements, element_bytes = control.element_offsets(self._loops(body.steps))
+        sizes = (
+            code.plan.size,
+            code.spare_size,
+            element_bytes,
+            max((call.scratch for call in self._calls.values()), default=0),
+        )
         *self._starts, self.scratch_size = itertools.accumulate(map(aligned, sizes), initial=0)
         self._graphs: dict[Step, dict[Hashable, Callable[[], None] | None]] = {}
         self.misses = 0  # how often no graph had the addresses
-        self._has_control, self._may_capture = trials.CONTROL not in unsound, True
-        self.captures_at_once = False  # as a trial wants
+        self._has_control, self._may_capture = self_tests.CONTROL not in disabled, True
+        self.captures_at_once = False  # as a self-test wants
 
     def _loops(self, steps: Sequence[Step]) -> list[LoopStep]:
         return [step for step in _outside_kernels(steps, self._code) if isinstance(step, LoopStep)]
 
     def begin(self, scratch: int, parameters: dict[Buffer, int]) -> None:
         """Start a run, with ``scratch_size`` bytes at ``scratch``."""
-        arena, spare, self._element_room, self._call_room = (scratch + start for start in self._starts)
+        arena, spare, self._element_scratch, self._call_scratch = (scratch + start for start in self._starts)
         self.addresses.update([(ARENA, arena), (SPARE, spare), *parameters.items()])
         self._handles = Handles.here()
         for library in self._libraries:
@@ -161,7 +166,7 @@ class Launcher:
         for launch in self._code.launches.get(step, ()):
             self._start(launch)
         if call := self._calls.get(step):
-            call.start(self._handles, self._call_room, *map(self.address, call.views))
+            call.start(self._handles, self._call_scratch, *map(self.address, call.views))
 
     def _start(self, launch: Launch) -> None:
         values = [a if isinstance(a, int) else self.addresses[a[0]] + a[1] for a in launch.arguments]
@@ -217,7 +222,9 @@ class Launcher:
             self.place(block)
             record(block.steps)
 
-        self.addresses.update({buffer: self._element_room + at for buffer, at in self._elements.items()} | {NUMBER: 0})
+        self.addresses.update(
+            {buffer: self._element_scratch + at for buffer, at in self._elements.items()} | {NUMBER: 0}
+        )
         recording = control.Recording(self._loops(steps), self.addresses[RUN], self.address, record_block)
         if self._calls or not all(map(self.is_launch, steps)):
             libraries.kernels()

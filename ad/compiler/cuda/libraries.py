@@ -60,7 +60,7 @@ def number(value: float, dtype: np.dtype) -> ctypes.Array[ctypes.c_char]:
 
 @functools.cache
 def _kernels(cupy: ModuleType, device: int) -> dict[str, Callable[..., None]]:
-    source = str(Source("cuda.h", "base.h", "device.h", "teams.h", "heap.h", "control.h", "libraries.h"))
+    source = str(Source("cuda.h", "base.h", "device.h", "groups.h", "heap.h", "control.h", "libraries.h"))
     module = cupy.RawModule(code=source, options=())
     return {name: module.get_function(name) for name in re.findall(r"FG_GLOBAL void (\w+)", source)}
 
@@ -159,7 +159,7 @@ class PrimitiveCall(LibraryCall):
     """One that computes a node. Its views are the operands and then the results."""
 
     dtypes = "fdFD"  # that the first operand may have
-    trial: str  # its name in trials.py
+    self_test: str  # its name in self_tests.py
 
     def __init__(self, step: CallStep) -> None:
         super().__init__([*step.operands, *step.results[: len(step.node.outputs)]])

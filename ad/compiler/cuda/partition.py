@@ -1,4 +1,4 @@
-"""Which steps become one launch of a thread or a team, and which are launched across the device."""
+"""Which steps become one launch of a thread or a thread group, and which are launched across the device."""
 
 import itertools
 from collections import Counter
@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from flatgrad.ad.compiler.cuda.repeats import RepeatStep, repeat
-from flatgrad.ad.compiler.cuda.rows.fusion import fuse_bands, fuse_rows
+from flatgrad.ad.compiler.cuda.rows.fusion import fuse_row_tiles, fuse_rows
 from flatgrad.ad.compiler.cuda.rows.step import RowStep
-from flatgrad.ad.compiler.cuda.schedule.teams import collides, is_for_one_thread
+from flatgrad.ad.compiler.cuda.schedule.groups import collides, is_for_one_thread
 from flatgrad.ad.compiler.kernels.program import (
     WORLD,
     Block,
@@ -26,7 +26,7 @@ from flatgrad.ad.compiler.kernels.program import (
 from flatgrad.ad.compiler.target import SMALL_IN_LOOP
 
 _SMALL = 32  # elements up to which one thread is as quick as a launch
-_TEAM = 32  # how many times as many a team takes
+_GROUP = 32  # how many times as many a thread group takes
 _PER_ELEMENT = 16  # the operations that an element stands for, in a step that is not a kernel
 _MANY = 32  # batch elements from which a map keeps the device busy with one thread each
 _MOST_BUFFERS = 400  # per launch, whose arguments are limited to 4 KB
@@ -34,7 +34,7 @@ _MOST_HELD = 2**20  # bytes of an array that may live longer to spare a launch
 
 
 class Sequential(MapStep):
-    """Steps that one thread or team runs: a map of one batch element, whose failure names no batch element."""
+    """Steps that one thread or thread group runs: a map of one batch element, whose failure names no batch element."""
 
     def __init__(self, body: Block) -> None:
         super().__init__(1, body, [], [])
@@ -46,7 +46,7 @@ def is_deferred(call: CallStep) -> bool:
 
 
 def _fits(step: Step, alone: float, shared: float) -> bool:
-    """Whether a kernel can run this step, with no more elements than these for one thread, and for a team."""
+    """Whether a kernel can run this step, with no more elements than these for one thread, and for a thread group."""
     if isinstance(step, RowStep | RepeatStep):
         return False
     elements = alone if is_for_one_thread(step) else shared
@@ -63,12 +63,12 @@ def _fits(step: Step, alone: float, shared: float) -> bool:
 
 @dataclass(frozen=True)
 class LaunchPolicy:
-    has_teams: bool
+    has_groups: bool
     has_rows: bool
 
     @property
     def _small(self) -> int:
-        return _SMALL * (_TEAM if self.has_teams else 1)
+        return _SMALL * (_GROUP if self.has_groups else 1)
 
     def _is_sequential(self, step: Step) -> bool:
         if isinstance(step, LoopStep | BranchStep):
@@ -85,7 +85,7 @@ class LaunchPolicy:
         if not isinstance(step, MapStep) or isinstance(step, RepeatStep | Sequential):
             return isinstance(step, Sequential)
         alone = SMALL_IN_LOOP * max(step.size // _MANY, 1)
-        shared = SMALL_IN_LOOP * step.size if self.has_teams else alone
+        shared = SMALL_IN_LOOP * step.size if self.has_groups else alone
         return all(_fits(inner, alone, shared) for inner in step.body.steps)
 
     def _is_opened(self, step: Step) -> bool:
@@ -106,20 +106,20 @@ class LaunchPolicy:
     def apply(self, block: Block) -> None:
         """Wrap each run of small steps in a Sequential, here and in the blocks that are opened."""
         if self.has_rows:
-            fuse_bands(block, self._is_sequential)
+            fuse_row_tiles(block, self._is_sequential)
             fuse_rows(block, self._small)
         users, own = Counter(buffer for step in block.steps for buffer in step.buffers), set(block.buffers)
         steps: list[Step] = []
-        for sequential, group in itertools.groupby(_in_few_runs(block.steps, self._is_sequential), self._is_sequential):
-            for run in _pieces(list(group)) if sequential else ():
-                if _needs_no_team(run):
+        for sequential, alike in itertools.groupby(_in_few_runs(block.steps, self._is_sequential), self._is_sequential):
+            for run in _pieces(list(alike)) if sequential else ():
+                if _needs_no_group(run):
                     steps += run
                     continue
                 inside = Counter(buffer for step in run for buffer in step.buffers)
                 private = [b for b, count in inside.items() if b in own and count == users[b] and b.home is None]
                 own.difference_update(private)
                 steps.append(Sequential(Block(run, private)))
-            for step in () if sequential else group:
+            for step in () if sequential else alike:
                 for inner in step.blocks if self._is_opened(step) else ():
                     self.apply(inner)
                 steps.append(step)
@@ -146,7 +146,7 @@ def _in_few_runs(steps: list[Step], is_small: Callable[[Step], bool]) -> list[St
     return [*done, *run, *after]
 
 
-def _needs_no_team(run: list[Step]) -> bool:
+def _needs_no_group(run: list[Step]) -> bool:
     """Steps that only say which memory is in use need no launch, and one array operation has a launch of its own."""
     real = [step for step in run if type(step) is not Step]
     return len(real) < 2 and all(not s.blocks and not is_for_one_thread(s) and not _fits(s, 0, _SMALL) for s in real)

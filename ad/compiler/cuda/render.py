@@ -36,7 +36,7 @@ def wrapping(primitive: Elementwise, operands: Sequence[str], dtype: np.dtype) -
 
 class CudaRenderer(Renderer):
     def __init__(self) -> None:
-        super().__init__(Source("cuda.h", "base.h", "device.h", "teams.h", "heap.h"))
+        super().__init__(Source("cuda.h", "base.h", "device.h", "groups.h", "heap.h"))
         self._position: str | None = None  # directly in a launch: what a failure there is ordered by
 
     def launched(self, function: Procedure) -> str:
@@ -102,7 +102,7 @@ class CudaRenderer(Renderer):
         # In a launch, a loop of one batch element only stands for steps that one thread runs, and names no batch
         # element.
         status = f"fg_blame(context, status, {at})" if loop.kind is LoopKind.THREADS else "status"
-        start = f"context->width = {loop.team}; i64 team = FG_THREAD / {loop.team};"
-        run = f"if (int status = {name}(context, table, {arena} + team * {loop.scratch.size}, {at}))"
-        head = f"for (i64 {at} = team; team < {width} && {at} < {stop}; {at} += {width})"
+        start = f"context->width = {loop.group_size}; i64 group = FG_THREAD / {loop.group_size};"
+        run = f"if (int status = {name}(context, table, {arena} + group * {loop.scratch.size}, {at}))"
+        head = f"for (i64 {at} = group; group < {width} && {at} < {stop}; {at} += {width})"
         return [addresses, start, f"{head} {run} return fg_fail(context, {status}, launch, {at});"]

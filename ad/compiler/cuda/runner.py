@@ -39,10 +39,10 @@ _LARGE_HEAP = 2**28  # from here on it grows by halves
 class Runner:
     """A loaded program. One thread at a time may run it."""
 
-    def __init__(self, program: Program, code: CudaCode, unsound: set[str]) -> None:
+    def __init__(self, program: Program, code: CudaCode, disabled: set[str]) -> None:
         self.cupy, self.program, self.parameters = sys.modules["cupy"], program, program.parameters
         self.record = RunRecord(code.calls, code.checks)
-        self.launcher = Launcher(program.body, code, self.record.address, unsound)
+        self.launcher = Launcher(program.body, code, self.record.address, disabled)
         self.addresses, self.address = self.launcher.addresses, self.launcher.address
         loops = [step for step in walk(program.body.steps) if isinstance(step, LoopStep)]
         self.has_loops, may_rerun = bool(loops), any(loop.ys for loop in loops) or bool(code.calls)
@@ -65,7 +65,7 @@ class Runner:
             scratch = self.cupy.empty(size + 1, "u1")
         except MemoryError:
             raise MemoryError(
-                f"{user_line()}: the GPU has no room for the {size / 1e9:.3g} GB of "
+                f"{user_line()}: the GPU has too little memory for the {size / 1e9:.3g} GB of "
                 "temporary arrays that this call needs; use smaller batches, or checkpoint"
             ) from None
         given = dict(zip(self.parameters, addresses, strict=True))

@@ -27,9 +27,9 @@ class Staging:
     def __init__(self, program: Program, kernels: Container[Step]) -> None:
         self._inputs, self._outputs = program.inputs, program.outputs
         buffers = list(dict.fromkeys(view.buffer for view in program.inputs + program.outputs))
-        *starts, self._room = itertools.accumulate((aligned(buffer.nbytes) for buffer in buffers), initial=0)
+        *starts, self._staged_bytes = itertools.accumulate((aligned(buffer.nbytes) for buffer in buffers), initial=0)
         self._offsets = dict(zip(buffers, starts, strict=True))
-        cost = _FEWEST_LAUNCHES + 4 * len(buffers) + self._room / _BYTES_PER_LAUNCH
+        cost = _FEWEST_LAUNCHES + 4 * len(buffers) + self._staged_bytes / _BYTES_PER_LAUNCH
         self._is_worth_it = _launches(program.body.steps, kernels) > cost
         self.size = self._calls = 0
 
@@ -37,7 +37,7 @@ class Staging:
         """Before each call, with the number of those that have found no graph."""
         self._calls += 1
         if self._is_worth_it and misses > _MISSES + self._calls // 4:
-            self.size = self._room
+            self.size = self._staged_bytes
 
     def copied_in(self, addresses: dict[Buffer, int], start: int) -> dict[Buffer, int]:
         """The addresses that the program is to use."""

@@ -14,7 +14,7 @@ struct fg_context {
   fg_run *run;
   char *start, *top, *end; /* the piece of the heap that this thread's tapes grow in */
   i64 fuel;                /* work left until the next look for Ctrl-C */
-  int width;               /* of its team, whose threads have equal contexts */
+  int width;               /* of its thread group, whose threads have equal contexts */
   char **pieces;           /* if the warp's tapes are interleaved: its piece of each size */
   fg_report report;
 };

@@ -1,6 +1,6 @@
 /* The heap of a run, where loops keep their tapes and threads leave calls for the host.
 
-   Each team takes pieces of growing size. Where the tapes of a warp are interleaved, its threads share each piece: a
+   Each thread group takes pieces of growing size. Where the tapes of a warp are interleaved, its threads share each piece: a
    thread has one word in every line of 32, and its addresses and sizes count the words of the others too. */
 
 typedef char *fg_mark;

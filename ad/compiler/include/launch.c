@@ -12,7 +12,7 @@ typedef struct {
   char **parameters;
   argument *arguments;
   void **blas;
-  i64 argument_count, result_count, parameter_count, arena_size, room, is_long;
+  i64 argument_count, result_count, parameter_count, arena_size, tape_budget, is_long;
 } plan;
 
 static object *array_type, *empty;
@@ -76,7 +76,7 @@ static i64 *take_arena(i64 size) {
 
 /* Run the program. False means that an exception is set. */
 static int execute(plan *p, object *callback, char **addresses) {
-  call own = {callback, pthread_self(), p->room};
+  call own = {callback, pthread_self(), p->tape_budget};
   context c = {{poll, host, map, grow, release, p->blas, FUEL}, &own};
   i64 *arena = take_arena(p->arena_size);
   if (!arena) return PyErr_NoMemory(), 0;

@@ -17,7 +17,7 @@ typedef struct job job;
 typedef struct {
   object *callback;
   pthread_t thread;
-  atomic_llong room; /* bytes that tapes may still take */
+  atomic_llong tape_budget; /* bytes that tapes may still take */
   atomic_int interrupted;
 } call;
 

@@ -1,6 +1,6 @@
 /* The growing memory in which loops save values for their derivatives. */
 
-/* In bytes. A short tape takes its room from a shared block. A large one grows in place. */
+/* In bytes. A short tape takes its memory from a shared block. A large one grows in place. */
 enum { SHORT = 4 << 10, SHARED = 64 << 10, LARGE = 16 << 20, SPARE = 64 << 20, SPARE_LARGE = 1 << 30 };
 enum { MOST_LARGE = 16 };       /* spare blocks */
 enum { FORESEEN = 256 << 10 }; /* the most that a tape starts with because the one before it grew so far */
@@ -59,9 +59,9 @@ static void give_back(allocation block) {
 
 /* A block of at least `size` bytes with the contents of `old`, or nothing. `whole` is the most that the tape
    can come to, or 0 if that is far off. */
-static allocation enlarged(allocation old, i64 size, i64 whole, i64 room) {
+static allocation enlarged(allocation old, i64 size, i64 whole, i64 budget) {
   allocation new = {0};
-  if (old.size <= LARGE && (size > LARGE || whole > LARGE)) new = take_large(size > LARGE ? size : whole, room, size > LARGE);
+  if (old.size <= LARGE && (size > LARGE || whole > LARGE)) new = take_large(size > LARGE ? size : whole, budget, size > LARGE);
   if (!new.start && size <= LARGE && !(new = take(size)).start) return new;
   if (new.size < size) {
     char *start = realloc(new.start ? new.start : old.start, size);
@@ -80,9 +80,9 @@ static allocation allocate(context *c, i64 *slot, i64 size, i64 whole) {
     c->tapes[*slot = c->public.tapes.count++] = (allocation){0};
   }
   allocation old = c->tapes[*slot], new = {0};
-  i64 room = c->call->room + old.size;
-  if (size > room || !(new = enlarged(old, size, whole, room)).start) return new;
-  c->call->room -= new.size - old.size;
+  i64 budget = c->call->tape_budget + old.size;
+  if (size > budget || !(new = enlarged(old, size, whole, budget)).start) return new;
+  c->call->tape_budget -= new.size - old.size;
   return c->tapes[*slot] = new;
 }
 
@@ -114,7 +114,7 @@ static void release(fg_context *public, i64 count) {
   context *c = (context *)public;
   while (public->tapes.count > count) {
     allocation last = c->tapes[--public->tapes.count];
-    c->call->room += last.size;
+    c->call->tape_budget += last.size;
     give_back(last);
   }
 }

@@ -40,11 +40,11 @@ class Builtin(enum.Enum):
     NEW_TAPE = "new_tape"
     MARK = "mark"  # how far the tapes have come
     ARGUMENT = "argument"  # (number): an address that the caller has given
-    LANE = "lane"  # (width): this thread's number in its team
-    THREAD_GROUP = "team"  # (width): that team's number in its block
+    LANE = "lane"  # (width): this thread's number in its group
+    THREAD_GROUP = "group"  # (width): that group's number in its block
     FROM_LANE = "from_lane"  # (value, bits, width): that of the lane whose number differs in these bits
     LARGEST = "largest"  # (integer): the largest among the lanes that happen to be here together
-    ROOM = "room"  # (size, offset): an address in shared memory of that size, of which a block has one
+    SHARED_MEMORY = "shared"  # (size, offset): an address in shared memory of that size, of which a block has one
     # These are statements.
     INTERLEAVE = "interleave"  # from here on the tapes of a warp's threads lie side by side
     SPREAD = "spread"  # (count, elements, words): to such a tape
@@ -54,7 +54,7 @@ class Builtin(enum.Enum):
     POLL = "poll"  # (work): look for Ctrl-C now and then
     HOST = "host"  # (number, *addresses): run a primitive in Python
     DEFER = "defer"  # (number, address, size, ...): leave such a call for later
-    BARRIER = "barrier"  # (width): among the threads of a warp, or of a wider team that is a whole block
+    BARRIER = "barrier"  # (width): among the threads of a warp, or of a wider group that is a whole block
 
 
 @dataclass(eq=False, slots=True)
@@ -122,9 +122,9 @@ class LoopKind(enum.Enum):
     UNROLLED = "unrolled"
     LANES = "lanes"  # of a vector
     BATCH = "batch_elements"  # one after another, and a failure names its iteration
-    THREADS = "threads"  # the same, shared out to the CPU's threads or one to a ``team`` of the GPU's
-    BLOCK = "block"  # among a team of ``width`` threads of the GPU
-    GRID = "grid"  # among all such teams
+    THREADS = "threads"  # the same, shared out to the CPU's threads or one to each ``group_size`` of the GPU's
+    BLOCK = "block"  # among a group of ``width`` threads of the GPU
+    GRID = "grid"  # among all such groups
 
 
 @dataclass(eq=False, slots=True)
@@ -209,7 +209,7 @@ class For(Statement):
     most: int | None = None
     sums: Sequence[Scalar] = ()
     width: int = 1
-    team: int = 1
+    group_size: int = 1
     scratch: Scratch | None = None
     has_vectors: bool = False  # whether most of the work of a batch element is in lanes
 
@@ -252,7 +252,7 @@ class Style(enum.Enum):
 @dataclass(eq=False, slots=True)
 class Procedure:
     """Its pointers never overlap. Only those in ``written`` are written through. A launch has ``block`` threads in a
-    block, if that matters to it. With ``is_team``, it reads what other threads write."""
+    block, if that matters to it. With ``is_cooperative``, it reads what other threads write."""
 
     parameters: Sequence[Scalar | Pointer]
     body: Body
@@ -260,7 +260,7 @@ class Procedure:
     written: frozenset[Pointer] = frozenset()
     may_fail: bool = False
     block: int | None = None
-    is_team: bool = False
+    is_cooperative: bool = False
 
 
 @dataclass(eq=False, slots=True)

@@ -38,7 +38,7 @@ _BUILTINS = {
     Builtin.THREAD_GROUP: "threadIdx.x / {0}",
     Builtin.FROM_LANE: "fg_from_lane({0}, {1}, {2})",
     Builtin.LARGEST: "fg_largest({0})",
-    Builtin.ROOM: "fg_room<{0}>() + {1}",
+    Builtin.SHARED_MEMORY: "fg_shared_memory<{0}>() + {1}",
     Builtin.INTERLEAVE: "FG_INTERLEAVE();",
     Builtin.SPREAD: "fg_spread<{0}>({1}, {2});",
     Builtin.COLLECT: "fg_collect<{0}>({1}, {2}, {3});",
@@ -209,7 +209,7 @@ class Renderer:
         return [f"fg_{name}_{self.source.include(header, dtype)}({', '.join([*arrays, *map(str, integers)])});"]
 
     def parameters(self, function: Procedure) -> list[str]:
-        restrict = "" if function.is_team else "restrict "  # which would let a load move across a barrier
+        restrict = "" if function.is_cooperative else "restrict "  # which would let a load move across a barrier
         return [
             f"{of_value(p.dtype)} {self.name(p)}"
             if isinstance(p, Scalar)

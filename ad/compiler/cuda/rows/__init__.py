@@ -1,5 +1,5 @@
 """Kernels that treat the rows of their arrays apart become one launch on a GPU, reductions and all.
 
-A team of threads takes each row, and what one kernel leaves for the next stays in that team's registers. Where
-small products lie between the kernels, a team takes a band of several rows instead.
+A thread group takes each row, and what one kernel leaves for the next stays in that thread group's registers. Where
+small products lie between the kernels, a thread group takes a row tile of several rows instead.
 """

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from flatgrad.ad.compiler.cuda.rows import estimates, forms
-from flatgrad.ad.compiler.cuda.rows.bands import Banding
 from flatgrad.ad.compiler.cuda.rows.joining import Joining
+from flatgrad.ad.compiler.cuda.rows.row_tiles import RowTiling
 from flatgrad.ad.compiler.kernels.program import Block, Buffer, Kernel, ProductStep, Step
 
 _REACH = 12  # steps in a row that may be passed over
@@ -95,16 +95,16 @@ def fuse_rows(block: Block, smallest: int) -> None:
     _replace(block, options)
 
 
-def fuse_bands(block: Block, is_small: Callable[[Step], bool]) -> None:
-    """A product starts a band, unless it ``is_small`` enough for one block. The gain is in launches."""
+def fuse_row_tiles(block: Block, is_small: Callable[[Step], bool]) -> None:
+    """A product starts a row tile, unless it ``is_small`` enough for one block. The gain is in launches."""
     users, own = Counter(buffer for step in block.steps for buffer in step.buffers), set(block.buffers)
 
     def options(steps: deque[Step]) -> Iterator[_Replacement]:
         if isinstance(first := steps[0], ProductStep) and not is_small(first):
-            gathered = _gathered(steps, (banding := Banding(first)).add)
-            inside = Counter(buffer for step in banding.steps for buffer in step.buffers)
-            if len(banding.steps) > 2:
-                step, totals, partials = banding.finished(lambda b: b in own and users[b] == inside[b])
-                yield _Replacement(len(banding.steps) - 1 - len(totals), gathered, step, totals, partials)
+            gathered = _gathered(steps, (tiling := RowTiling(first)).add)
+            inside = Counter(buffer for step in tiling.steps for buffer in step.buffers)
+            if len(tiling.steps) > 2:
+                step, totals, partials = tiling.finished(lambda b: b in own and users[b] == inside[b])
+                yield _Replacement(len(tiling.steps) - 1 - len(totals), gathered, step, totals, partials)
 
     _replace(block, options)

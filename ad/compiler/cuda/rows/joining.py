@@ -17,7 +17,7 @@ def _words(ops: set[Op]) -> int:
 
 
 class Joining:
-    """With ``is_whole`` a team has a whole row, so that a kernel may read the totals of an earlier one."""
+    """With ``is_whole`` a thread group has a whole row, so that a kernel may read the totals of an earlier one."""
 
     def __init__(self, rows: int, columns: int, is_whole: bool) -> None:
         self.rows, self.columns, self.is_whole = rows, columns, is_whole
@@ -38,7 +38,8 @@ class Joining:
         return tiling.in_chunks() if tiling and by_column else tiling
 
     def _as_access(self, op: Op) -> Op | None:
-        """A reduce that ends within the team is a store. None if it goes neither along the rows nor down them."""
+        """A reduce that ends within the thread group is a store. None if it goes neither along the rows nor down
+        them."""
         if op.kind != "reduce":
             return op
         outer, inner = forms.halves(op.view, self.rows)

@@ -30,19 +30,19 @@ class RowLaunch:
         self._down = {op: Pointer(op.dtype) for op in step.by_column}
         written = frozenset(self._pointers[buffer] for buffer in step.writes)
         block = self._tiling.width if self._tiling.width > WARP else None
-        self.function = Procedure(list(self._pointers.values()), [self._teams()], Style.ENTRY, written, block=block)
+        self.function = Procedure(list(self._pointers.values()), [self._groups()], Style.ENTRY, written, block=block)
 
     @property
     def _is_ragged(self) -> bool:
         return self._tiling.columns % (self._tiling.width * self._tiling.slots) > 0
 
-    def _teams(self) -> Statement:
-        (rows, columns, width, slots, chunks), team, turn = self._tiling, Scalar(ir.INT), Scalar(ir.INT)
-        body = grids.split(team, [self._chunk, self._tile], [chunks, self._tiling.tiles])
+    def _groups(self) -> Statement:
+        (rows, columns, width, slots, chunks), group, turn = self._tiling, Scalar(ir.INT), Scalar(ir.INT)
+        body = grids.split(group, [self._chunk, self._tile], [chunks, self._tiling.tiles])
         row: list[Statement] = [ir.Alloc(array, slots) for array in self._arrays.values()]
         row += [statement for phase in self._step.phases for statement in self._phase(phase)]
         if not self._down:
-            return grids.grid(team, rows * self._tiling.tiles, [*body, ir.Let(self._row, self._chunk), *row], width)
+            return grids.grid(group, rows * self._tiling.tiles, [*body, ir.Let(self._row, self._chunk), *row], width)
         body += [ir.Alloc(array, slots) for array in self._down.values()]
         body += self._slots([ir.Store(array, self._slot, ir.Const(op.detail)) for op, array in self._down.items()])
         row = [ir.If(below(self._row, rows), row)] if rows % chunks else row
@@ -53,7 +53,7 @@ class RowLaunch:
             ir.Store(self._pointers[buffer], place, ir.Load(self._down[op], self._slot))
             for op, buffer in self._step.by_column.items()
         ]
-        return grids.grid(team, chunks * self._tiling.tiles, body + self._slots(self._if_real(stores)), width)
+        return grids.grid(group, chunks * self._tiling.tiles, body + self._slots(self._if_real(stores)), width)
 
     def _slots(self, body: Body) -> list[Statement]:
         """Past the last column a thread takes that one again, so that no read waits for a test."""
@@ -71,7 +71,7 @@ class RowLaunch:
         return [ir.If(self._is_real, body)] if self._is_real else body
 
     def _if_first(self, body: Body, in_row: bool) -> Body:
-        """Only in one thread of the team, or of all those that share the row."""
+        """Only in one thread of the thread group, or of all those that share the row."""
         number = ir.affine((lane(self._tiling.width), 1), (self._tile, in_row and self._tiling.tiles > 1))
         return [ir.If(grids.equals(number, ZERO), body)] if body else []
 

@@ -13,8 +13,8 @@ _ROWS_IN_CHUNK = 8  # the fewest for which totals by column spare any memory
 
 
 class Tiling(NamedTuple):
-    """A team of ``width`` threads takes a tile of a row, with ``slots`` columns for each thread. It goes through
-    the rows that are a multiple of ``chunks`` apart."""
+    """A thread group of ``width`` threads takes a tile of a row, with ``slots`` columns for each thread. It goes
+    through the rows that are a multiple of ``chunks`` apart."""
 
     rows: int
     columns: int

@@ -1,4 +1,4 @@
-"""Barriers for the statements that a team of a GPU's threads runs together.
+"""Barriers for the statements that a thread group runs together.
 
 Each thread runs every statement, and has the same values in its names and its own ``Alloc``s. All other memory is
 common. The exception is a ``BLOCK`` loop, whose iterations are shared out; one of a single iteration is the first

@@ -14,7 +14,7 @@ from flatgrad.ad.core import layout
 from flatgrad.ad.primitives.elementwise import TABLE, add, cast, maximum, multiply
 
 WARP, _TILE = 32, 16
-WIDEST = 512  # threads in a team, which leaves each of them 128 registers
+WIDEST = 512  # threads in a thread group, which leaves each of them 128 registers
 MOST_THREADS = 2**18  # about as many as a large card holds at once; each then takes several elements
 _U32, _U64 = np.dtype(np.uint32), np.dtype(np.uint64)
 

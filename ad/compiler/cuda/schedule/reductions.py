@@ -15,7 +15,7 @@ from flatgrad.ad.compiler.schedule.steps import ZERO, builtin, runtime
 _LONG = 32  # elements for a thread, past which a second launch is cheaper than an idle card
 _LEAST_EACH = 4  # elements for a thread
 _SECTOR = 8  # elements side by side that waste none of what a read fetches
-_ROOM = 1024  # bytes of shared memory for the totals that go through it at once
+_SHARED_BYTES = 1024  # bytes of shared memory for the totals that go through it at once
 
 Totals = Mapping[Op, Scalar]
 
@@ -31,7 +31,7 @@ def added(op: Op, totals: Totals, value: Expr) -> Statement:
 
 
 def across(totals: Totals, width: int, apart: int = 1) -> list[Statement]:
-    """Each thread of a team gets the total of those whose lanes are a multiple of ``apart`` from its own."""
+    """Each thread of a thread group gets the total of those whose lanes are a multiple of ``apart`` from its own."""
     body: list[Statement] = []
     in_warp = min(width, WARP)
     for op, total in totals.items():
@@ -40,7 +40,7 @@ def across(totals: Totals, width: int, apart: int = 1) -> list[Statement]:
             body.append(ir.Let(other, builtin(Builtin.FROM_LANE, op.dtype, total, 2**bit, in_warp)))
             body.append(added(op, totals, other))
     each = width // WARP * apart * max((op.dtype.itemsize for op in totals), default=1)
-    ops, at_once = list(totals) if width > WARP else [], max(_ROOM // max(each, 1), 1)
+    ops, at_once = list(totals) if width > WARP else [], max(_SHARED_BYTES // max(each, 1), 1)
     for first in range(0, len(ops), at_once):
         body += _across_warps({op: totals[op] for op in ops[first : first + at_once]}, width, apart, each)
     return body
@@ -48,15 +48,16 @@ def across(totals: Totals, width: int, apart: int = 1) -> list[Statement]:
 
 def _across_warps(totals: Totals, width: int, apart: int, nbytes: int) -> list[Statement]:
     """Through ``nbytes`` of shared memory for each total."""
-    rooms, warp, size = {op: Pointer(op.dtype) for op in totals}, Scalar(ir.INT), max(nbytes, _ROOM)
+    slots, warp, size = {op: Pointer(op.dtype) for op in totals}, Scalar(ir.INT), max(nbytes, _SHARED_BYTES)
     own = ir.affine((builtin(Builtin.THREAD_GROUP, ir.INT, WARP), apart), (lane(apart), 1))
     body: list[Statement] = [
-        ir.Point(room, builtin(Builtin.ROOM, Handle.BYTE, size, k * nbytes)) for k, room in enumerate(rooms.values())
+        ir.Point(slot, builtin(Builtin.SHARED_MEMORY, Handle.BYTE, size, k * nbytes))
+        for k, slot in enumerate(slots.values())
     ]
-    body.append(ir.If(below(lane(WARP), apart), [ir.Store(room, own, totals[op]) for op, room in rooms.items()]))
+    body.append(ir.If(below(lane(WARP), apart), [ir.Store(slot, own, totals[op]) for op, slot in slots.items()]))
     body.append(runtime(Builtin.BARRIER, width))
-    body += [ir.Assign(totals[op], ir.Load(room, lane(apart))) for op, room in rooms.items()]
-    each = [added(op, totals, ir.Load(room, ir.affine((warp, apart), (lane(apart), 1)))) for op, room in rooms.items()]
+    body += [ir.Assign(totals[op], ir.Load(slot, lane(apart))) for op, slot in slots.items()]
+    each = [added(op, totals, ir.Load(slot, ir.affine((warp, apart), (lane(apart), 1)))) for op, slot in slots.items()]
     body.append(ir.For(warp, ir.integer(1), ir.integer(width // WARP), each, LoopKind.UNROLLED))
     return [*body, runtime(Builtin.BARRIER, width)]
 
@@ -94,14 +95,14 @@ class GridLaunch(NamedTuple):
     threads: int
 
 
-class _Teams(NamedTuple):
-    """A team takes ``apart`` results side by side, with ``lanes`` threads for each."""
+class _GroupShape(NamedTuple):
+    """A thread group takes ``apart`` results side by side, with ``lanes`` threads for each."""
 
     lanes: int
     apart: int
 
     @classmethod
-    def of(cls, results: int, count: int, by_columns: bool, widest: int) -> "_Teams":
+    def of(cls, results: int, count: int, by_columns: bool, widest: int) -> "_GroupShape":
         apart = 1 if not by_columns else WARP if results >= 1024 else power_up_to(min(2 * results - 1, _SECTOR))
         least = 1 if by_columns else power_up_to(min(count // 2, WARP))
         lanes = max(power_up_to(min(count // _LEAST_EACH, MOST_THREADS // results, widest // apart)), least)
@@ -112,15 +113,15 @@ class GridReduction(ReducingKernel):
     """Neighbouring threads read neighbours: they share a result if its elements lie side by side, and else have one
     each.
 
-    Where most of the card would be idle, ``parts`` teams share a result. Each leaves its total in an array of
+    Where most of the card would be idle, ``parts`` thread groups share a result. Each leaves its total in an array of
     ``partials``, which both stages take as further parameters, and the second stage combines those.
     """
 
     def __init__(self, elements: Elements, widest: int) -> None:
         super().__init__(elements)
         self._widest = widest
-        self._teams = _Teams.of(self.results, self.count, not elements.reduced[-1], widest)
-        lanes = self._teams.lanes
+        self._shape = _GroupShape.of(self.results, self.count, not elements.reduced[-1], widest)
+        lanes = self._shape.lanes
         parts = min(MOST_THREADS // (self.results * lanes), self.count // (_LEAST_EACH * lanes))
         is_shared = self.count > _LONG * lanes and parts >= 4
         self._length = -(-self.count // (parts * lanes)) * lanes if is_shared else self.count  # of a part
@@ -145,23 +146,23 @@ class GridReduction(ReducingKernel):
 
         names = result, part, k
         if not self.partials:
-            return [self._stage(self._teams, names, 1, self.count, element, self.stores)]
-        second = _Teams.of(self.results, self.parts, False, self._widest)
+            return [self._stage(self._shape, names, 1, self.count, element, self.stores)]
+        second = _GroupShape.of(self.results, self.parts, False, self._widest)
         return [
-            self._stage(self._teams, names, self.parts, self._length, element, leave),
+            self._stage(self._shape, names, self.parts, self._length, element, leave),
             self._stage(second, names, 1, self.parts, collect, self.stores),
         ]
 
     def _stage(
         self,
-        teams: _Teams,
+        shape: _GroupShape,
         names: tuple[Scalar, Scalar, Scalar],
         parts: int,
         count: int,
         each: Callable[[Totals], Body],
         last: Callable[[Totals], Body],
     ) -> GridLaunch:
-        (result, part, k), (lanes, apart), at, tile, turn = names, teams, *(Scalar(ir.INT) for _ in range(3))
+        (result, part, k), (lanes, apart), at, tile, turn = names, shape, *(Scalar(ir.INT) for _ in range(3))
         tiles, width = -(-self.results // apart), lanes * apart
         totals, starts = new_totals(self.elements.reduces)
 

@@ -1,4 +1,4 @@
-"""Steps that a team of a GPU's threads runs together: each array's elements are shared out, and each thread computes
+"""Steps that a thread group runs together: each array's elements are shared out, and each thread computes
 the scalars for itself."""
 
 import math
@@ -79,13 +79,13 @@ def best_width(step: MapStep) -> int:
 
 
 @dataclass(frozen=True)
-class TeamPlanner(Planner):
+class GroupPlanner(Planner):
     """A local is a scalar of which each thread has a copy, so it is none of those that only ``some_write``."""
 
     some_write: frozenset[Buffer] = frozenset()
 
     @classmethod
-    def of(cls, batch_element: MapStep) -> "TeamPlanner":
+    def of(cls, batch_element: MapStep) -> "GroupPlanner":
         steps = (s for s in walk(batch_element.body.steps) if isinstance(s, Kernel | ProductStep | CallStep | MapStep))
         return cls(some_write=frozenset(buffer for step in steps if not _is_scalar(step) for buffer in step.writes))
 
@@ -113,7 +113,7 @@ def _as_kernel(product: ProductStep, width: int) -> Kernel:
     return Kernel(shape, ops)
 
 
-class TeamSequencer(Sequencer):
+class GroupSequencer(Sequencer):
     """With a ``width`` of 1 it is a plain Sequencer. Its statements still need ``passes.barriers``."""
 
     width = 1
@@ -141,7 +141,7 @@ class TeamSequencer(Sequencer):
         return grids.shared_out(at, kernel.size, body, self.width)
 
     def _reduced(self, reduction: reductions.ReducingKernel, adds: bool) -> Statement:
-        """With few results, several ``lanes`` share each: part of a warp, or the whole team."""
+        """With few results, several ``lanes`` share each: part of a warp, or the whole thread group."""
         at, result, k = (Scalar(ir.INT) for _ in range(3))
         lanes = power_up_to(min(self.width // reduction.results, reduction.count // 2))
         lanes = lanes if lanes == self.width else min(lanes, WARP)

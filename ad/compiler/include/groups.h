@@ -1,20 +1,20 @@
-/* What the threads of a team do together. A team is a thread, part of a warp, a warp, or a whole block. */
+/* What the threads of a thread group do together. A thread group is a thread, part of a warp, a warp, or a whole block. */
 
 #define FG_BARRIER(width) (width > 32 ? __syncthreads() : __syncwarp())
 #define FG_POLL(work) if ((context->fuel -= (work)) < 0) FG_TRY(fg_poll(context))
 
-template <int SIZE> FG_INLINE char *fg_room() {
-  __shared__ FG_ALIGNED char room[SIZE];
-  return room;
+template <int SIZE> FG_INLINE char *fg_shared_memory() {
+  __shared__ FG_ALIGNED char shared[SIZE];
+  return shared;
 }
 
 template <class T> union fg_words { T value; u32 words[(sizeof(T) + 3) / 4]; };
 
-/* The value of the lane whose number differs in these bits, in a team of up to a warp. */
+/* The value of the lane whose number differs in these bits, in a thread group of up to a warp. */
 template <class T> FG_INLINE T fg_from_lane(T x, int bits, int width = 32) {
   fg_words<T> both = {x};
-  u32 team = ~0u >> (32 - width) << (threadIdx.x & (32 - width));
-  for (int i = 0; i < sizeof both / 4; i++) both.words[i] = __shfl_xor_sync(team, both.words[i], bits);
+  u32 mask = ~0u >> (32 - width) << (threadIdx.x & (32 - width));
+  for (int i = 0; i < sizeof both / 4; i++) both.words[i] = __shfl_xor_sync(mask, both.words[i], bits);
   return both.value;
 }
 
@@ -23,15 +23,15 @@ FG_INLINE bool fg_is_first(fg_context *context) { return threadIdx.x % context->
 FG_INLINE u64 fg_from_first(fg_context *context, u64 x) {
   if (context->width == 1) return x;
   if (context->width == 32) return (u64)__shfl_sync(~0u, (u32)(x >> 32), 0) << 32 | __shfl_sync(~0u, (u32)x, 0);
-  u64 *room = (u64 *)fg_room<8>();
-  if (!threadIdx.x) *room = x;
+  u64 *shared = (u64 *)fg_shared_memory<8>();
+  if (!threadIdx.x) *shared = x;
   __syncthreads();
-  x = *room;
+  x = *shared;
   __syncthreads();
   return x;
 }
 
-/* The whole team acts on what one thread has seen. */
+/* The whole thread group acts on what one thread has seen. */
 FG_INLINE int fg_poll(fg_context *context) {
   context->fuel = FG_FUEL * context->width;
   return fg_from_first(context, *(volatile i64 *)&context->run->stop) ? FG_INTERRUPTED : 0;

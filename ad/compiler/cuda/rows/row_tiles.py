@@ -1,4 +1,4 @@
-"""Small products and the kernels between them as one map, each batch element of which takes a band of their rows.
+"""Small products and the kernels between them as one map, each batch element of which takes a row tile of their rows.
 
 A network of modest width on a batch is then one launch, and its activations stay in shared memory.
 """
@@ -13,21 +13,22 @@ from flatgrad.ad.compiler.cuda.rows.forms import is_suited
 from flatgrad.ad.compiler.kernels.program import Block, Buffer, Kernel, MapStep, Op, Part, ProductStep, Step, View
 from flatgrad.ad.core import ArrayType, Shape
 
-_FEWEST, _MOST = 32, 128  # bands; a large card has a processor for each
+_FEWEST, _MOST = 32, 128  # row tiles; a large card has a processor for each
 _PRODUCT = 2**17  # multiplications that take a block about as long as a call of cuBLAS
 _ELEMENTS = 4096  # the same for a kernel
-_MATRIX, _TRANSPOSED = 2**15, 2**11  # elements of the matrix that every band reads, and if it is read across its rows
+# Elements of the matrix that every row tile reads, and if it is read across its rows.
+_MATRIX, _TRANSPOSED = 2**15, 2**11
 _MOST_STEPS = 40
 
 
 class _Access(NamedTuple):
-    stride: int  # from one band to the next
-    extent: tuple[float, float]  # in the first band
+    stride: int  # from one row tile to the next
+    extent: tuple[float, float]  # in the first row tile
     writes: bool
 
 
-def _band(view: View, axis: int | None, count: int) -> tuple[View, int]:
-    """The first band, and the stride to the next. With no axis, all have the whole."""
+def _first_tile(view: View, axis: int | None, count: int) -> tuple[View, int]:
+    """The first row tile, and the stride to the next. With no axis, all have the whole."""
     if axis is None:
         return view, 0
     length = view.shape[axis] // count
@@ -44,20 +45,20 @@ def _first_axis(kernel: Kernel) -> int:
 
 
 def _is_apart(accesses: list[_Access]) -> bool:
-    """Whether no band touches what another writes."""
+    """Whether no row tile touches what another writes."""
     if not any(access.writes for access in accesses):
         return True
     low, high = min(access.extent[0] for access in accesses), max(access.extent[1] for access in accesses)
     return len({access.stride for access in accesses}) == 1 and high - low < abs(accesses[0].stride)
 
 
-class Banding:
+class RowTiling:
     def __init__(self, first: ProductStep) -> None:
         length = first.c.shape[-2:][_axes(first)[2]]
         self.count = next(count for count in range(_MOST, 0, -1) if length % count == 0)
         self.steps: list[Kernel | ProductStep] = []
         self._accesses: dict[Buffer, list[_Access]] = defaultdict(list)
-        self._unfinished: set[Buffer] = set()  # totals over the bands
+        self._unfinished: set[Buffer] = set()  # totals over the row tiles
 
     def _suits(self, step: Kernel | ProductStep) -> bool:
         if isinstance(step, Kernel):
@@ -73,12 +74,12 @@ class Banding:
     def _touched(self, step: Kernel | ProductStep) -> Iterator[tuple[Buffer, _Access]]:
         if isinstance(step, ProductStep):
             for k, (view, axis) in enumerate(zip((step.a, step.b, step.c), _axes(step), strict=True)):
-                band, stride = _band(view, axis, self.count)
-                yield view.buffer, _Access(stride, band.extent, k == 2)
+                tile, stride = _first_tile(view, axis, self.count)
+                yield view.buffer, _Access(stride, tile.extent, k == 2)
             return
         for op in (op for op in step.ops if op.view and op.view.buffer.literal is None):
-            band, stride = _band(op.view, _first_axis(step), self.count)
-            yield band.buffer, _Access(stride, replace(op, view=band).extent, op.kind != "load")
+            tile, stride = _first_tile(op.view, _first_axis(step), self.count)
+            yield tile.buffer, _Access(stride, replace(op, view=tile).extent, op.kind != "load")
 
     def add(self, step: Step) -> bool:
         """False, with nothing changed, if it does not fit."""
@@ -116,20 +117,20 @@ class Banding:
             return own
 
         def moved(view: View, axis: int | None) -> View:
-            band, stride = _band(view, axis, self.count)
+            tile, stride = _first_tile(view, axis, self.count)
             if stride and (key := (view.buffer, stride)) not in elements:
                 elements[key] = element(*key, any(access.writes for access in self._accesses[view.buffer]))
-            return band._replace(buffer=elements[view.buffer, stride]) if stride else band
+            return tile._replace(buffer=elements[view.buffer, stride]) if stride else tile
 
         def partial(op: Op, axis: int) -> View:
-            band = _band(op.view, axis, self.count)[0]
-            kept = tuple(n if stride else 1 for n, stride in zip(band.shape, band.strides, strict=True))
+            tile = _first_tile(op.view, axis, self.count)[0]
+            kept = tuple(n if stride else 1 for n, stride in zip(tile.shape, tile.strides, strict=True))
             stack = View.new(ArrayType((self.count, *kept), op.dtype))
-            load, total = Op("load", op.dtype, view=stack), band._replace(shape=kept).broadcast(stack.shape)
+            load, total = Op("load", op.dtype, view=stack), tile._replace(shape=kept).broadcast(stack.shape)
             rest[stack.shape] += [load, replace(op, args=(load,), view=total)]
             partials.append(stack.buffer)
             parts[1].append(Part(own := stack.batch_element(), stack))
-            return own.broadcast(band.shape)
+            return own.broadcast(tile.shape)
 
         for step in self.steps:
             if isinstance(step, ProductStep):
@@ -146,7 +147,7 @@ class Banding:
             body.steps.append(Kernel(shape, list(new.values())))
         whole = MapStep(self.count, body, *parts)
         whole.line = self.steps[0].line
-        for step in self.steps:  # the parts say where each band starts, but not how far it reaches
+        for step in self.steps:  # the parts say where each row tile starts, but not how far it reaches
             for own, extents in ((whole.reads, step.reads), (whole.writes, step.writes)):
                 own.update({buffer: (-math.inf, math.inf) for buffer in extents if buffer in whole.buffers})
         return whole, [Kernel(shape, ops) for shape, ops in rest.items()], partials

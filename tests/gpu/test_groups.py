@@ -8,17 +8,17 @@ from oracles import assert_same, with_gradient
 
 import flatgrad as fg
 from flatgrad import ode
-from flatgrad.ad.compiler.cuda import trials
+from flatgrad.ad.compiler.cuda import self_tests
 from flatgrad.ad.compiler.cuda.runner import Runner
-from flatgrad.ad.compiler.cuda.schedule import teams
+from flatgrad.ad.compiler.cuda.schedule import groups
 
-pytestmark = pytest.mark.filterwarnings("error:.*failed their trial")
+pytestmark = pytest.mark.filterwarnings("error:.*failed their self-test")
 rng = np.random.default_rng(0)
 
 
 @pytest.fixture(params=[1, 32, 64], ids=["thread", "warp", "block"])
 def width(request, monkeypatch):
-    monkeypatch.setattr(teams, "best_width", lambda step: request.param)
+    monkeypatch.setattr(groups, "best_width", lambda step: request.param)
 
 
 def mixture(x, w, n):
@@ -61,7 +61,7 @@ def test_members_of_different_lengths_whose_tapes_grow(in_each_order, width):
         np.testing.assert_allclose(np.hstack([a.get().ravel() for a in found]), np.append(*f(*args)), rtol=1e-5)
 
 
-def test_a_team_fails_together_and_prints_once(in_each_order, width, capsys):
+def test_a_group_fails_together_and_prints_once(in_each_order, width, capsys):
     def member(x, places, n):
         def body(i, y):
             fg.debug.print("{} {}", i, y[:2] * 0 + n)
@@ -78,7 +78,7 @@ def test_a_team_fails_together_and_prints_once(in_each_order, width, capsys):
 
 
 @pytest.mark.cuda
-def test_a_team_ends_its_loop_when_the_host_asks(simulated, monkeypatch, width):
+def test_a_group_ends_its_loop_when_the_host_asks(simulated, monkeypatch, width):
     """A simulated launch runs to its end at once, so the request has to be there before it."""
     f, x = fg.jit(lambda x, n: fg.fori_loop(0, n, lambda i, y: np.cos(y @ np.eye(60)), x)), fg.to_gpu(np.ones(60))
     f(x, 1)
@@ -105,16 +105,16 @@ def neural(weights, start):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize(("members", "hidden", "widths"), [(1, 512, {128, 256}), (4000, 32, {32}), (50_000, 2, {1})])
-def test_the_team_suits_the_work(compiled_for_gpu, members, hidden, widths):
+def test_the_group_size_suits_the_work(compiled_for_gpu, members, hidden, widths):
     weights, lengths = [np.ones((4, hidden), "f4"), np.ones((hidden, 4), "f4")], np.ones(members, int)
 
     def f(weights, lengths):
         return fg.vmap(lambda n: fg.fori_loop(0, n, lambda i, u: neural(weights, u), np.ones(4, "f4")))(lengths)
 
     code = compiled_for_gpu(f, weights, lengths).code
-    crew = code.crews[max(code.crews, key=lambda step: step.work)]
-    assert crew.width in widths
-    assert ("__shared__ FG_ALIGNED f32 p" in str(code.source)) == (crew.width > 1)  # the weights
+    config = code.configs[max(code.configs, key=lambda step: step.work)]
+    assert config.width in widths
+    assert ("__shared__ FG_ALIGNED f32 p" in str(code.source)) == (config.width > 1)  # the weights
 
 
 @pytest.mark.cuda
@@ -133,32 +133,32 @@ def test_the_tapes_of_a_warp_lie_side_by_side(simulated, monkeypatch):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("way", [trials.TEAMS, trials.ROWS, trials.TAPES])
-def test_each_trial_takes_the_way_that_it_tries(compiled_for_gpu, way):
+@pytest.mark.parametrize("feature", [self_tests.GROUPS, self_tests.ROWS, self_tests.TAPES])
+def test_each_self_test_uses_its_feature(compiled_for_gpu, feature):
     def on_handles(x):
-        return [fg.asarray(result) for result in trials._PROGRAMS[way](x.value)]
+        return [fg.asarray(result) for result in self_tests._PROGRAMS[feature](x.value)]
 
-    code = compiled_for_gpu(on_handles, np.zeros(trials._SHAPE)).code
-    assert way in code.ways
-    assert way != trials.TEAMS or {32, 256} <= {crew.width for crew in code.crews.values()}
+    code = compiled_for_gpu(on_handles, np.zeros(self_tests._SHAPE)).code
+    assert feature in code.features
+    assert feature != self_tests.GROUPS or {32, 256} <= {config.width for config in code.configs.values()}
 
 
 @pytest.mark.sampled
 @pytest.mark.cuda
 @pytest.mark.filterwarnings("default")
-@pytest.mark.parametrize("way", [trials.TEAMS, trials.ROWS, trials.TAPES])
-def test_a_way_that_fails_its_trial_is_done_without(simulated, monkeypatch, way):
+@pytest.mark.parametrize("feature", [self_tests.GROUPS, self_tests.ROWS, self_tests.TAPES])
+def test_a_feature_that_fails_its_self_test_is_disabled(simulated, monkeypatch, feature):
     def f(x, n):
         shares = x / x.sum(1, keepdims=True)
         wide = fg.fori_loop(0, n[0], lambda i, y: np.sin(y), shares[0])
         return wide.sum() + fg.vmap(lambda y, n: fg.fori_loop(0, n, lambda i, y: np.sin(y), y))(shares[:, 0], n).sum()
 
-    monkeypatch.setattr(trials, "_verdicts", {})
+    monkeypatch.setattr(self_tests, "_passed", {})
     monkeypatch.setattr(
-        trials, "_fault", lambda program, run: "wrong results" * (program is trials._PROGRAMS[way]) or None
+        self_tests, "_fault", lambda program, run: "wrong results" * (program is self_tests._PROGRAMS[feature]) or None
     )
     both, args = fg.jit(fg.value_and_grad(f)), (rng.uniform(size=(40, 300)), rng.integers(1, 5, 40))
     before = both.source(*fg.to_gpu(args))
-    with pytest.warns(UserWarning, match=f"{way} failed their trial"):
+    with pytest.warns(UserWarning, match=f"{feature} failed their self-test"):
         assert_same(fg.to_cpu(both(*fg.to_gpu(args))), both(*args))
     assert both.source(*fg.to_gpu(args)) != before

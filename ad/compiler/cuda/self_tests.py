@@ -27,10 +27,10 @@ from flatgrad.ad.primitives.spectra import eigh
 CONTROL, PRODUCTS, STACKS = "loops and branches", "products by cuBLAS", "irregular stacks of products"
 TRANSFORMS, FACTORS, CONVOLUTIONS = "Fourier transforms", "factorisations and solves", "convolutions"
 SPECTRA = "eigenvectors"
-TEAMS, ROWS, TAPES = "kernels whose threads work together", "joined reductions", "interleaved tapes"
+GROUPS, ROWS, TAPES = "kernels whose threads work together", "joined reductions", "interleaved tapes"
 _SHAPE = (2, 2, 70, 70)  # too large for one thread
 
-TrialRun = Callable[[set[str], Closure, Value], list[Values]]
+SelfTestRun = Callable[[set[str], Closure, Value], list[Values]]
 
 
 def _control(x: Value) -> Values:
@@ -101,7 +101,7 @@ def _halved(weights: Value, start: Value) -> Values:
     return run_loop(backward, first.iterations, [start], first.ys, reverse=True).carry
 
 
-def _teams(x: Value) -> Values:
+def _groups(x: Value) -> Values:
     """A block for one loop, a warp for each of many, and blocks for totals."""
     one = _halved(x[0, 0, :40, :40], x[0, 1, :40, :20])
     many = run_map(lambda start: _halved(x[0, 0, :20, :20], start), [x.reshape(980, 20, 1)], 980)
@@ -121,7 +121,7 @@ def _tapes(x: Value) -> Values:
 
 
 _PROGRAMS = {
-    TEAMS: _teams,
+    GROUPS: _groups,
     ROWS: _rows,
     TAPES: _tapes,
     CONTROL: _control,
@@ -132,23 +132,23 @@ _PROGRAMS = {
     SPECTRA: _spectra,
     CONVOLUTIONS: _convolutions,
 }
-_BUILT_ON = {ROWS: TEAMS, STACKS: PRODUCTS, CONTROL: PRODUCTS}
-_verdicts: dict[tuple[Hashable, str], bool] = {}
+_BUILT_ON = {ROWS: GROUPS, STACKS: PRODUCTS, CONTROL: PRODUCTS}
+_passed: dict[tuple[Hashable, str], bool] = {}
 
 
-def unsound(device: Hashable, needed: Collection[str], run: TrialRun) -> set[str]:
-    """Those of the ``needed`` that fail their trial. ``run`` does without the ways that it is given, takes the others
-    on trust, and gives the results of several runs as NumPy arrays."""
+def failing(device: Hashable, needed: Collection[str], run: SelfTestRun) -> set[str]:
+    """Those of the ``needed`` that fail their self-test. ``run`` does without the ways that it is given, takes the
+    others on trust, and gives the results of several runs as NumPy arrays."""
     for name in needed:
-        if (device, name) not in _verdicts:
+        if (device, name) not in _passed:
             base = {_BUILT_ON[name]} if name in _BUILT_ON else set()
-            others = {TEAMS, ROWS, TAPES, PRODUCTS} - {name} - (base - unsound(device, base, run))
+            others = {GROUPS, ROWS, TAPES, PRODUCTS} - {name} - (base - failing(device, base, run))
             fault = _fault(_PROGRAMS[name], functools.partial(run, others))
-            _verdicts[device, name] = fault is None
+            _passed[device, name] = fault is None
             if fault:
-                message = f"{name} failed their trial on this GPU ({fault}), so they take a slower way"
+                message = f"{name} failed their self-test on this GPU ({fault}), so a slower method is used"
                 warnings.warn(message, stacklevel=1)
-    return {name for name in needed if not _verdicts[device, name]}
+    return {name for name in needed if not _passed[device, name]}
 
 
 def _fault(program: Callable[[Value], Values], run: Callable[[Closure, Value], list[Values]]) -> str | None:
