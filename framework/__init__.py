@@ -141,7 +141,7 @@ else:
 
 def _scipy_twin(callee: object) -> Callable[..., object] | None:
     """SciPy is imported by then, since the user's code calls it."""
-    return importlib.import_module("flatgrad.scipy.twins").twin(callee)
+    return importlib.import_module("flatgrad.scipy.dispatch").dispatcher(callee)
 
 
 _services.scipy_override = _scipy_twin

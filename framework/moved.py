@@ -32,6 +32,7 @@ _MOVES = [
     ("flattening", "parameters.flattening", "Restructure destructure"),
     ("minimizing", "", "minimize"),
     ("saving", "", "load save"),
+    ("scipy.mirrors", "scipy.wrappers", "Mirrored=Wrapper"),
 ]
 
 

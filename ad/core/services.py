@@ -13,5 +13,5 @@ sum_tapes: Callable[[Value], Value]  # the same
 # Batching for a primitive without a rule; primitives/control/mapping.py
 map_primitive: Callable[[Primitive, Values, Flags, Params], Any]
 checkpointing: Callable[..., Any]  # for a loop that would save too much; compiler/graph/checkpoints.py
-scipy_override: Callable[[object], Any]  # what runs in place of SciPy's; framework/scipy/twins.py
+scipy_override: Callable[[object], Any]  # what runs in place of SciPy's; framework/scipy/dispatch.py
 run_on_gpu: Callable[[Primitive, Values, Params], Any]  # one primitive outside jit; compiler/pipeline.py

@@ -19,7 +19,7 @@ from flatgrad.ad.python import as_written, is_staged
 from flatgrad.ad.python.guards.sources import is_followed, is_number
 from flatgrad.ad.python.memory.session import local
 from flatgrad.ad.python.memory.views import is_subclass
-from flatgrad.ad.scipy.sparse.late import outline
+from flatgrad.ad.scipy.sparse.dynamic import outline
 from flatgrad.ad.transforms import subclasses
 
 MAX_NUMBERS = 4096  # among the arguments; the time to compile grows with their square

@@ -23,7 +23,7 @@ from flatgrad.ad.python.memory.slots import Location, locations
 from flatgrad.ad.python.memory.transaction import finish_interrupted
 from flatgrad.ad.python.memory.views import is_subclass
 from flatgrad.ad.python.rewriting import HOOKS
-from flatgrad.ad.scipy.sparse.late import PlanLedger
+from flatgrad.ad.scipy.sparse.dynamic import PlanLedger
 from flatgrad.ad.transforms.arguments import JitArguments
 
 

@@ -24,7 +24,7 @@ from flatgrad.ad.numpy.boundary import Flat, to_value
 from flatgrad.ad.primitives.effects import Guard, Miss, check, miss_of
 from flatgrad.ad.python import Transaction, is_from_tracing, paths
 from flatgrad.ad.python.guards.history import Inputs, Retrace, TraceHistory
-from flatgrad.ad.scipy.sparse.late import Binding, PlanLedger
+from flatgrad.ad.scipy.sparse.dynamic import Binding, PlanLedger
 from flatgrad.ad.transforms.arguments import JitArguments
 from flatgrad.ad.transforms.exclusion import lock_of
 from flatgrad.ad.transforms.fallback import FAILURES, is_final

@@ -5,7 +5,7 @@
 >>> fg.grad(logsumexp)(np.zeros(2))
 array([0.5, 0.5])
 
-Each subpackage mirrors SciPy's of that name. Its files declare what they cover, with the decorators of twins.py.
+Each subpackage mirrors SciPy's of that name. Its files declare what they cover, with the decorators of dispatch.py.
 """
 
 import importlib
@@ -13,7 +13,7 @@ from types import ModuleType
 
 import scipy
 
-from flatgrad.scipy.twins import PACKAGES
+from flatgrad.scipy.dispatch import PACKAGES
 
 __all__ = list(scipy.submodules)
 

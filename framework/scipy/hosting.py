@@ -16,7 +16,7 @@ from flatgrad.ad.primitives.control.loop import loop
 from flatgrad.ad.primitives.effects import host_call
 from flatgrad.ad.primitives.elementwise import converted, stop_gradient
 from flatgrad.ad.python import as_written
-from flatgrad.scipy.twins import refuse_option
+from flatgrad.scipy.dispatch import refuse_option
 from flatgrad.solving import linear
 from flatgrad.solving.vectors import joined, largest
 
@@ -31,7 +31,7 @@ def _full(name: str) -> str:
     return name if name.startswith("integrate.") else f"optimize.{name}"
 
 
-class Uncovered:
+class UnsupportedField:
     """In place of a field of a result that is a by-product of the iteration, and so has no derivative."""
 
     def __init__(self, function: str, field: str) -> None:

@@ -14,18 +14,18 @@ from flatgrad.ad.primitives.elementwise import converted
 from flatgrad.ad.primitives.indexing import gather
 from flatgrad.ad.python.access import store_item
 from flatgrad.ad.scipy.sparse.matrix import as_array
-from flatgrad.scipy.twins import covers
+from flatgrad.scipy.dispatch import overrides
 
 Function = TypeVar("Function", bound=Callable[..., object])
 
 
-def covers_values(
+def overrides_values(
     *originals: object, ignores: str = "", when: Callable[..., bool] | None = None
 ) -> Callable[[Function], Function]:
-    """Like ``covers``, for a function that takes and gives immutable values. Other covers can call it as it is."""
+    """Like ``overrides``, for a function that takes and gives immutable values. Other covers can call it as it is."""
 
     def decorate(function: Function) -> Function:
-        covers(*originals, ignores=ignores, when=when)(on_values(function))
+        overrides(*originals, ignores=ignores, when=when)(on_values(function))
         return function
 
     return decorate

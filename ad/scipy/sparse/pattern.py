@@ -60,7 +60,7 @@ class Pattern:
         return (major, minor) if self.format == "csr" else (minor, major)
 
     def fixed(self) -> "Pattern":
-        """The pattern, for code that reads its indices while a function is traced; see late.py."""
+        """The pattern, for code that reads its indices while a function is traced; see dynamic.py."""
         return self
 
     def plan(self, work: Callable[..., T], args: tuple[Hashable, ...]) -> T:
@@ -88,7 +88,7 @@ def as_grid(shape: Shape) -> tuple[int, int]:
 
 
 def planned(work: Callable[..., T]) -> Callable[..., T]:
-    """Remember the results of ``work(pattern, *hashable)``. If a pattern among them is late, so is the plan."""
+    """Remember the results of ``work(pattern, *hashable)``. If a pattern among them is dynamic, so is the plan."""
 
     @functools.wraps(work)
     def cached(pattern: Pattern, *args: Hashable) -> T:

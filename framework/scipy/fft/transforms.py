@@ -10,7 +10,7 @@ from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.types import ArrayLike, Value
 from flatgrad.ad.primitives import fourier
 from flatgrad.ad.primitives.fourier import INVERSE_TYPE, OPPOSITE_NORM
-from flatgrad.scipy.operands import covers_values, inexact
+from flatgrad.scipy.operands import inexact, overrides_values
 
 Axes = int | Sequence[int] | None
 _HINTS = "overwrite_x workers"
@@ -23,9 +23,9 @@ def _several(x: Axes) -> list[int] | None:
     return None if x is None else np.atleast_1d(x).tolist()
 
 
-def _cover_fourier(name: str) -> None:
+def _override_fourier(name: str) -> None:
     one = getattr(np.fft, name)
-    covers_values(getattr(sf, name), ignores=_HINTS)(
+    overrides_values(getattr(sf, name), ignores=_HINTS)(
         lambda x, n=None, axis=-1, norm=None: one(inexact(x), n, axis, norm)
     )
     if "hfft" not in name:
@@ -35,8 +35,8 @@ def _cover_fourier(name: str) -> None:
             chosen = list(range(-len(lengths), 0)) if chosen is None and lengths else chosen
             return getattr(np.fft, f"{name}n")(inexact(x), lengths, chosen, norm)
 
-        covers_values(getattr(sf, f"{name}n"), ignores=_HINTS)(many)
-        covers_values(getattr(sf, f"{name}2"), ignores=_HINTS)(functools.partial(many, axes=(-2, -1)))
+        overrides_values(getattr(sf, f"{name}n"), ignores=_HINTS)(many)
+        overrides_values(getattr(sf, f"{name}2"), ignores=_HINTS)(functools.partial(many, axes=(-2, -1)))
 
 
 def _trigonometric(
@@ -85,11 +85,11 @@ def _along_axes(
 
 
 for _name in ("fft", "ifft", "rfft", "irfft", "hfft", "ihfft"):
-    _cover_fourier(_name)
+    _override_fourier(_name)
 for _name in ("dct", "idct", "dst", "idst"):
-    covers_values(getattr(sf, _name), ignores=_HINTS)(functools.partial(_trigonometric, _name))
-    covers_values(getattr(sf, f"{_name}n"), ignores=_HINTS)(functools.partial(_along_axes, _name))
-covers_values(sf.fftshift)(lambda x, axes=None: np.fft.fftshift(x, axes))
-covers_values(sf.ifftshift)(lambda x, axes=None: np.fft.ifftshift(x, axes))
-covers_values(sf.fftfreq)(lambda n, d=1.0: np.fft.fftfreq(n) / d)
-covers_values(sf.rfftfreq)(lambda n, d=1.0: np.fft.rfftfreq(n) / d)
+    overrides_values(getattr(sf, _name), ignores=_HINTS)(functools.partial(_trigonometric, _name))
+    overrides_values(getattr(sf, f"{_name}n"), ignores=_HINTS)(functools.partial(_along_axes, _name))
+overrides_values(sf.fftshift)(lambda x, axes=None: np.fft.fftshift(x, axes))
+overrides_values(sf.ifftshift)(lambda x, axes=None: np.fft.ifftshift(x, axes))
+overrides_values(sf.fftfreq)(lambda n, d=1.0: np.fft.fftfreq(n) / d)
+overrides_values(sf.rfftfreq)(lambda n, d=1.0: np.fft.rfftfreq(n) / d)

@@ -4,23 +4,23 @@ import scipy.fft
 import scipy.fftpack
 
 import flatgrad.scipy.fft  # noqa: F401
-from flatgrad.scipy.mirrors import mirror
-from flatgrad.scipy.twins import FUNCTIONS, covers
+from flatgrad.scipy.dispatch import FUNCTIONS, overrides
+from flatgrad.scipy.wrappers import wrap_module
 
 for _name in ("fft", "ifft", "fft2", "ifft2", "fftn", "ifftn", "dct", "dst"):
-    _cover = FUNCTIONS[getattr(scipy.fft, _name)]
-    covers(getattr(scipy.fftpack, _name), ignores="overwrite_x")(_cover.function)
+    _override = FUNCTIONS[getattr(scipy.fft, _name)]
+    overrides(getattr(scipy.fftpack, _name), ignores="overwrite_x")(_override.function)
 
 
-def _cover_inverse(name: str) -> None:
+def _override_inverse(name: str) -> None:
     """Unlike scipy.fft's, these divide by nothing unless ``norm`` says so."""
     inverse = FUNCTIONS[getattr(scipy.fft, name)].function
-    covers(getattr(scipy.fftpack, name), ignores="overwrite_x")(
+    overrides(getattr(scipy.fftpack, name), ignores="overwrite_x")(
         lambda x, type=2, n=None, axis=-1, norm=None: inverse(x, type, n, axis, norm or "forward")
     )
 
 
-_cover_inverse("idct")
-_cover_inverse("idst")
+_override_inverse("idct")
+_override_inverse("idst")
 
-__getattr__, __dir__, __all__ = mirror(__name__)
+__getattr__, __dir__, __all__ = wrap_module(__name__)

@@ -17,10 +17,10 @@ from flatgrad.ad.primitives.elementwise import stop_gradient
 from flatgrad.ad.python import as_written
 from flatgrad.ad.python.methods import resolved
 from flatgrad.scipy import hosting
+from flatgrad.scipy.dispatch import overrides
 from flatgrad.scipy.hosting import COUNT, FLAG, REAL, Callback, UserFunction, hosted, real
 from flatgrad.scipy.operands import pick
 from flatgrad.scipy.optimize import results  # noqa: F401
-from flatgrad.scipy.twins import covers
 
 _NAME = "integrate.solve_bvp"
 _REPORT = {"niter": COUNT, "status": COUNT, "success": FLAG}
@@ -39,7 +39,7 @@ def _moving_with(mesh: Value, nodes: Value) -> Value:
     return nodes + pick(moves, i) + share * pick(np.diff(moves), i)
 
 
-@covers(scipy.integrate.solve_bvp, ignores="fun_jac bc_jac verbose")
+@overrides(scipy.integrate.solve_bvp, ignores="fun_jac bc_jac verbose")
 def solve_bvp(
     fun: UserFunction,
     bc: UserFunction,
@@ -97,7 +97,7 @@ def solve_bvp(
     u, own = z[: n * m].reshape(n, m), z[n * m :]
     values = {"x": to_user(nodes), "y": to_user(u), "yp": to_user(f(nodes, u, own))}
     sol = resolved(scipy.interpolate.CubicHermiteSpline)(*values.values(), axis=1)
-    rest = {"p": to_user(own) if count else None, "rms_residuals": hosting.Uncovered(_NAME, "rms_residuals")}
+    rest = {"p": to_user(own) if count else None, "rms_residuals": hosting.UnsupportedField(_NAME, "rms_residuals")}
     return scipy.optimize.OptimizeResult(
         hosting.for_user(found, _REPORT, sol=sol, message=hosting.message(found), **values, **rest)
     )

@@ -15,7 +15,7 @@ from flatgrad.ad.extension import Array, ArrayLike, as_written, selected
 from flatgrad.ode.layout import StateLayout
 from flatgrad.ode.problem import Span, UserFunction
 from flatgrad.ode.solvers import Rosenbrock, Solver
-from flatgrad.scipy.twins import covers, refuse_option
+from flatgrad.scipy.dispatch import overrides, refuse_option
 
 _SOLVERS: dict[str, Solver] = {
     **dict.fromkeys(["RK23", "RK45"], ode.Tsit5()),
@@ -64,7 +64,7 @@ def _callback(event: UserFunction, args: Sequence[object]) -> ode.ContinuousCall
     return _Event(condition, terminate=bool(terminal), direction=int(np.sign(direction)))
 
 
-@covers(scipy.integrate.solve_ivp, ignores="jac jac_sparsity lband uband min_step")
+@overrides(scipy.integrate.solve_ivp, ignores="jac jac_sparsity lband uband min_step")
 def solve_ivp(
     fun: UserFunction,
     t_span: Span,
@@ -140,7 +140,7 @@ def _first(count: Array, t: Array, y: Array) -> dict[str, Array]:
     return {"t": selected(t, slice(count)), "y": selected(y.T, (slice(None), slice(count)))}
 
 
-@covers(scipy.integrate.odeint, ignores="Dfun col_deriv ml mu hmin ixpr mxstep mxhnil mxordn mxords printmessg")
+@overrides(scipy.integrate.odeint, ignores="Dfun col_deriv ml mu hmin ixpr mxstep mxhnil mxordn mxords printmessg")
 def odeint(
     func: UserFunction,
     y0: ArrayLike,

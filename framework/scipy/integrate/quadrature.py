@@ -14,8 +14,8 @@ from flatgrad.ad.core.types import Array, ArrayLike, Scalar, Value
 from flatgrad.ad.numpy.boundary import by_value, to_user, to_value
 from flatgrad.ad.primitives.elementwise import converted, make_complex, scale
 from flatgrad.ad.python import as_written
+from flatgrad.scipy.dispatch import overrides
 from flatgrad.scipy.operands import doubles
-from flatgrad.scipy.twins import covers
 from flatgrad.solving.quadrature import POINT, Accuracy, integral
 from flatgrad.solving.vectors import joined, parted
 
@@ -59,7 +59,7 @@ def _integrated(f: Closure, a: Scalar, b: Scalar, points: ArrayLike | None, accu
         return integral.bind(stage(integrand, [POINT]), POINT.dtype.type(0), accuracy)
 
 
-@covers(scipy.integrate.quad)
+@overrides(scipy.integrate.quad)
 def quad(
     func: Callable[..., ArrayLike],
     a: Scalar,
@@ -86,7 +86,7 @@ def quad(
     return to_user(value, weak=True), to_user(bound, weak=True)
 
 
-@covers(scipy.integrate.quad_vec, ignores="norm cache_size workers quadrature")
+@overrides(scipy.integrate.quad_vec, ignores="norm cache_size workers quadrature")
 def quad_vec(
     f: Callable[..., ArrayLike],
     a: Scalar,
@@ -122,7 +122,7 @@ def _nested(
     return within()
 
 
-@covers(scipy.integrate.dblquad)
+@overrides(scipy.integrate.dblquad)
 def dblquad(
     func: Callable[..., ArrayLike],
     a: Scalar,

@@ -1,6 +1,6 @@
 """``scipy.interpolate`` for plain and traced values."""
 
 from flatgrad.scipy.interpolate import bsplines, grids, lines, polynomials, scattered  # noqa: F401
-from flatgrad.scipy.mirrors import mirror
+from flatgrad.scipy.wrappers import wrap_module
 
-__getattr__, __dir__, __all__ = mirror(__name__)
+__getattr__, __dir__, __all__ = wrap_module(__name__)

@@ -12,10 +12,10 @@ from flatgrad.ad.numpy.boundary import to_user, to_value
 from flatgrad.ad.python.attributes import attribute
 from flatgrad.ad.python.methods import resolved
 from flatgrad.ad.scipy.sparse.plans import add_up
+from flatgrad.scipy.dispatch import Proxy, overrides, overrides_method, refuse_option
 from flatgrad.scipy.interpolate.samples import Interpolant, held, interval, placed, require_increasing, samples
 from flatgrad.scipy.linalg.solves import solve_banded
 from flatgrad.scipy.operands import check, doubles, pick, trailing
-from flatgrad.scipy.twins import Likeness, covers, covers_method, refuse_option
 
 Conditions = str | Sequence[tuple[int, ArrayLike]] | None
 _NAMED = {"clamped": [(1, 0.0)], "natural": [(2, 0.0)], "not-a-knot": []}
@@ -94,7 +94,7 @@ def parts(spline: Interpolant) -> tuple[Array, Array, int]:
     return attribute(spline, "tck")
 
 
-@covers(si.BSpline)
+@overrides(si.BSpline)
 def bspline(t: ArrayLike, c: ArrayLike, k: int, extrapolate: bool | str = True, axis: int = 0) -> Interpolant:
     knots, weights, k = doubles(t), np.moveaxis(doubles(c), axis, 0), operator.index(k)
     if knots.ndim != 1 or not 0 <= k < len(knots) - k - 1 <= len(weights):
@@ -103,7 +103,7 @@ def bspline(t: ArrayLike, c: ArrayLike, k: int, extrapolate: bool | str = True, 
     return spline(knots, weights, k, extrapolate, axis % weights.ndim)
 
 
-@covers(si.make_interp_spline, ignores="check_finite")
+@overrides(si.make_interp_spline, ignores="check_finite")
 def make_interp_spline(
     x: ArrayLike,
     y: ArrayLike,
@@ -124,7 +124,7 @@ def make_interp_spline(
     return spline(knots, values if is_polygon else coefficients(knots, k, points, values, left, right), k, axis=axis)
 
 
-@covers_method(si.BSpline, "__call__")
+@overrides_method(si.BSpline, "__call__")
 def call(self: Interpolant, x: ArrayLike, nu: int = 0, extrapolate: bool | str | None = None) -> Array:
     at, extrapolate = doubles(x), self.extrapolate if extrapolate is None else extrapolate
     return to_user(placed(evaluate(held(self, "t"), held(self, "c"), self.k, at, nu, extrapolate), at.ndim, self.axis))
@@ -145,16 +145,16 @@ def _derived(t: Value, c: Value, k: int, nu: int) -> tuple[Value, Value, int]:
     return t, np.concatenate([c, *[c[-1:] if nu < 0 else zero] * (k + 1)]), k
 
 
-@covers_method(si.BSpline, "derivative")
+@overrides_method(si.BSpline, "derivative")
 def derivative(self: Interpolant, nu: int = 1) -> Interpolant:
     extrapolate = False if nu < 0 and self.extrapolate == "periodic" else self.extrapolate
     return spline(*_derived(held(self, "t"), held(self, "c"), self.k, nu), extrapolate, self.axis)
 
 
-covers_method(si.BSpline, "antiderivative")(lambda self, nu=1: derivative(self, -nu))
+overrides_method(si.BSpline, "antiderivative")(lambda self, nu=1: derivative(self, -nu))
 
 
-@covers_method(si.BSpline, "integrate")
+@overrides_method(si.BSpline, "integrate")
 def integrate(self: Interpolant, a: ArrayLike, b: ArrayLike, extrapolate: bool | str | None = None) -> Array:
     t, c, k = _derived(held(self, "t"), held(self, "c"), self.k, -1)
     ends, span = np.stack([doubles(a), doubles(b)]), np.stack([t[k], t[-k - 1]])
@@ -166,7 +166,7 @@ def integrate(self: Interpolant, a: ArrayLike, b: ArrayLike, extrapolate: bool |
     return to_user(areas[1] - areas[0])
 
 
-@covers(si.splrep, ignores="quiet")
+@overrides(si.splrep, ignores="quiet")
 def splrep(x: ArrayLike, y: ArrayLike, k: int = 3, s: float | None = None) -> tuple[Array, Array, int]:
     if s is not None and not (isinstance(s, int | float) and s == 0):
         refuse_option("interpolate.splrep", "smoothing (s other than 0)")
@@ -174,7 +174,7 @@ def splrep(x: ArrayLike, y: ArrayLike, k: int = 3, s: float | None = None) -> tu
     return t, to_user(np.concatenate([to_value(c), np.zeros(k + 1)])), k
 
 
-@covers(si.splev)
+@overrides(si.splev)
 def splev(x: ArrayLike, tck: Interpolant, der: int = 0, ext: int | str = 0) -> Array | list[Array]:
     if isinstance(tck, si.BSpline) and held(tck, "c").ndim > 1:
         raise ValueError(f"{user_line()}: Calling splev() with BSpline objects with c.ndim > 1 is not allowed.")
@@ -189,25 +189,25 @@ def splev(x: ArrayLike, tck: Interpolant, der: int = 0, ext: int | str = 0) -> A
     return to_user(np.where(inside, y, 0) if outside == 1 else y)
 
 
-def _univariate(tck: tuple[Array, Array, int], ext: int | str) -> Likeness:
-    return Likeness(si.InterpolatedUnivariateSpline, _eval_args=tck, ext=_OUTSIDE.get(str(ext), ext))
+def _univariate(tck: tuple[Array, Array, int], ext: int | str) -> Proxy:
+    return Proxy(si.InterpolatedUnivariateSpline, _eval_args=tck, ext=_OUTSIDE.get(str(ext), ext))
 
 
-@covers(si.UnivariateSpline, ignores="check_finite")
-def univariate(x: ArrayLike, y: ArrayLike, k: int = 3, s: float | None = None, ext: int | str = 0) -> Likeness:
+@overrides(si.UnivariateSpline, ignores="check_finite")
+def univariate(x: ArrayLike, y: ArrayLike, k: int = 3, s: float | None = None, ext: int | str = 0) -> Proxy:
     if not (isinstance(s, int | float) and s == 0):
         refuse_option("interpolate.UnivariateSpline", "smoothing (s other than 0)")
     return _univariate(splrep(x, y, k), ext)
 
 
-@covers_method(si.UnivariateSpline, "derivative")
-def univariate_derivative(self: Interpolant, n: int = 1) -> Likeness:
+@overrides_method(si.UnivariateSpline, "derivative")
+def univariate_derivative(self: Interpolant, n: int = 1) -> Proxy:
     return _univariate(parts(derivative(bspline(*self._eval_args), n)), 1 if self.ext == 3 and n > 0 else self.ext)
 
 
-covers(si.InterpolatedUnivariateSpline, ignores="check_finite")(lambda x, y, k=3, ext=0: univariate(x, y, k, 0, ext))
-covers_method(si.UnivariateSpline, "antiderivative")(lambda self, n=1: univariate_derivative(self, -n))
-covers_method(si.UnivariateSpline, "integral")(lambda self, a, b: integrate(bspline(*self._eval_args), a, b, False))
-covers_method(si.UnivariateSpline, "__call__")(
+overrides(si.InterpolatedUnivariateSpline, ignores="check_finite")(lambda x, y, k=3, ext=0: univariate(x, y, k, 0, ext))
+overrides_method(si.UnivariateSpline, "antiderivative")(lambda self, n=1: univariate_derivative(self, -n))
+overrides_method(si.UnivariateSpline, "integral")(lambda self, a, b: integrate(bspline(*self._eval_args), a, b, False))
+overrides_method(si.UnivariateSpline, "__call__")(
     lambda self, x, nu=0, ext=None: splev(x, self._eval_args, nu, self.ext if ext is None else ext)
 )

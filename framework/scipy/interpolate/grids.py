@@ -12,10 +12,10 @@ import scipy.interpolate as si
 from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.types import Array, ArrayLike, Value
 from flatgrad.ad.numpy.boundary import is_array, to_user
+from flatgrad.scipy.dispatch import Proxy, overrides, overrides_method, refuse_option
 from flatgrad.scipy.interpolate.bsplines import basis, coefficients, default_knots
 from flatgrad.scipy.interpolate.samples import Interpolant, coordinates, interval
 from flatgrad.scipy.operands import check, doubles, pick, trailing
-from flatgrad.scipy.twins import Likeness, covers, covers_method, refuse_option
 
 _DEGREES = {"nearest": 0, "linear": 1, "slinear": 1, "cubic": 3, "quintic": 5}
 Taps = Sequence[tuple[Value, Value]]  # along one axis: indices, and their weights
@@ -59,14 +59,14 @@ def _fitted(grid: Sequence[Value], table: Value, degrees: Sequence[int]) -> tupl
     return knots, table
 
 
-@covers(si.RegularGridInterpolator, ignores="solver solver_args")
+@overrides(si.RegularGridInterpolator, ignores="solver solver_args")
 def regular_grid(
     points: Sequence[ArrayLike],
     values: ArrayLike,
     method: str = "linear",
     bounds_error: bool = True,
     fill_value: ArrayLike | None = np.nan,
-) -> Likeness:
+) -> Proxy:
     if not isinstance(values, list | tuple) and not is_array(values):
         refuse_option("interpolate.RegularGridInterpolator", f"values of type {type(values).__name__}")
     table, grid = doubles(values), [doubles(x) for x in points]
@@ -79,7 +79,7 @@ def regular_grid(
         grid[axis], table = np.where(falls, x[::-1], x), np.where(falls, np.flip(table, axis), table)
         check(np.diff(grid[axis]) > 0, f"The points in dimension {axis} must be strictly ascending or descending")
     options = {"method": method, "bounds_error": bounds_error, "fill_value": fill_value}
-    return Likeness(si.RegularGridInterpolator, grid=tuple(map(to_user, grid)), values=to_user(table), **options)
+    return Proxy(si.RegularGridInterpolator, grid=tuple(map(to_user, grid)), values=to_user(table), **options)
 
 
 def _nearest(x: Value, at: Value) -> Value:
@@ -89,7 +89,7 @@ def _nearest(x: Value, at: Value) -> Value:
     return i + ((at - pick(x, i)) / (pick(x, i + 1) - pick(x, i)) > 0.5)
 
 
-@covers_method(si.RegularGridInterpolator, "__call__")
+@overrides_method(si.RegularGridInterpolator, "__call__")
 def call(self: Interpolant, xi: ArrayLike, method: str | None = None, nu: Sequence[int] | None = None) -> Array:
     method, grid, table = method or self.method, [doubles(x) for x in self.grid], doubles(self.values)
     if method not in _DEGREES:
@@ -114,7 +114,7 @@ def call(self: Interpolant, xi: ArrayLike, method: str | None = None, nu: Sequen
     return to_user(np.where(trailing(functools.reduce(operator.or_, map(np.isnan, columns)), rest), np.nan, y))
 
 
-@covers(si.interpn)
+@overrides(si.interpn)
 def interpn(
     points: Sequence[ArrayLike],
     values: ArrayLike,
@@ -126,8 +126,8 @@ def interpn(
     return call(regular_grid(points, values, method, bounds_error, fill_value), xi)
 
 
-@covers(si.RectBivariateSpline, ignores="maxit")
-def rect_bivariate(x: ArrayLike, y: ArrayLike, z: ArrayLike, kx: int = 3, ky: int = 3) -> Likeness:
+@overrides(si.RectBivariateSpline, ignores="maxit")
+def rect_bivariate(x: ArrayLike, y: ArrayLike, z: ArrayLike, kx: int = 3, ky: int = 3) -> Proxy:
     grid, table = [doubles(x).ravel(), doubles(y).ravel()], doubles(z)
     if table.shape != tuple(map(len, grid)):
         raise ValueError(
@@ -135,10 +135,10 @@ def rect_bivariate(x: ArrayLike, y: ArrayLike, z: ArrayLike, kx: int = 3, ky: in
         )
     check(np.concatenate([np.diff(points) for points in grid]) > 0, "x and y must be strictly increasing")
     knots, table = _fitted(grid, table, (kx, ky))
-    return Likeness(si.RectBivariateSpline, tck=(*map(to_user, knots), to_user(table.ravel())), degrees=(kx, ky))
+    return Proxy(si.RectBivariateSpline, tck=(*map(to_user, knots), to_user(table.ravel())), degrees=(kx, ky))
 
 
-@covers_method(si.BivariateSpline, "__call__")
+@overrides_method(si.BivariateSpline, "__call__")
 def surface(self: Interpolant, x: ArrayLike, y: ArrayLike, dx: int = 0, dy: int = 0, grid: bool = True) -> Array:
     """FITPACK holds a point outside to the edge."""
     *knots, c = map(doubles, self.tck)
@@ -148,4 +148,4 @@ def surface(self: Interpolant, x: ArrayLike, y: ArrayLike, dx: int = 0, dy: int 
     return to_user(weighted_sum(c.reshape([len(t) - k - 1 for t, k, _, _ in axes]), taps))
 
 
-covers_method(si.BivariateSpline, "ev")(lambda self, xi, yi, dx=0, dy=0: surface(self, xi, yi, dx, dy, False))
+overrides_method(si.BivariateSpline, "ev")(lambda self, xi, yi, dx=0, dy=0: surface(self, xi, yi, dx, dy, False))

@@ -6,16 +6,16 @@ import scipy.interpolate as si
 from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.types import Array, ArrayLike, Value
 from flatgrad.ad.numpy.boundary import to_user
+from flatgrad.scipy.dispatch import Proxy, overrides, overrides_method
 from flatgrad.scipy.interpolate import bsplines
 from flatgrad.scipy.interpolate.samples import Interpolant, interval, placed, samples
 from flatgrad.scipy.operands import check, doubles, pick, trailing
-from flatgrad.scipy.twins import Likeness, covers, covers_method
 
 _DEGREES = {"zero": 0, "slinear": 1, "quadratic": 2, "cubic": 3}
 _STEPS = ("nearest", "nearest-up", "previous", "next")
 
 
-@covers(si.interp1d, ignores="copy")
+@overrides(si.interp1d, ignores="copy")
 def interp1d(
     x: ArrayLike,
     y: ArrayLike,
@@ -24,7 +24,7 @@ def interp1d(
     bounds_error: bool | None = None,
     fill_value: ArrayLike = np.nan,
     assume_sorted: bool = False,
-) -> Likeness:
+) -> Proxy:
     points, values, axis = samples(x, y, axis)
     if not assume_sorted:
         order = np.argsort(points, stable=True)
@@ -37,7 +37,7 @@ def interp1d(
         kind, spline = "spline", bsplines.make_interp_spline(points, values.reshape(len(points), -1), degree)
     elif kind != "linear" and kind not in _STEPS:
         raise NotImplementedError(f"{user_line()}: {kind} is unsupported: Use fitpack routines for other types.")
-    return Likeness(
+    return Proxy(
         si.interp1d,
         x=to_user(points),
         y=to_user(np.moveaxis(values, 0, axis)),
@@ -57,7 +57,7 @@ def _stepped(kind: str, x: Value, y: Value, at: Value) -> Value:
     return np.where(trailing(exists, y.ndim - 1), pick(y, np.clip(i, 0, len(x) - 1)), np.nan)
 
 
-@covers_method(si.interp1d, "__call__")
+@overrides_method(si.interp1d, "__call__")
 def call(self: Interpolant, x: ArrayLike) -> Array:
     points, values, axis = samples(self.x, self.y, self.axis)
     at, rest, fill = doubles(x), values.ndim - 1, self.fill_value

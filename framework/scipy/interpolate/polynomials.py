@@ -10,9 +10,9 @@ from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.types import Array, ArrayLike, Value
 from flatgrad.ad.numpy.boundary import to_user
 from flatgrad.ad.python.methods import resolved
+from flatgrad.scipy.dispatch import overrides_method
 from flatgrad.scipy.interpolate.samples import Interpolant, held, interval, placed
-from flatgrad.scipy.operands import covers_values, doubles, pick, trailing
-from flatgrad.scipy.twins import covers_method
+from flatgrad.scipy.operands import doubles, overrides_values, pick, trailing
 
 Extrapolate = bool | str | None
 
@@ -41,7 +41,7 @@ def _evaluate(c: Value, knots: Value, t: Value, extrapolate: Extrapolate, is_con
     return y if extrapolate and len(c) > 1 else np.where(trailing(valid, y.ndim - t.ndim), y, np.nan)
 
 
-@covers_method(si.PPoly, "__call__")
+@overrides_method(si.PPoly, "__call__")
 def call(self: Interpolant, x: ArrayLike, nu: int = 0, extrapolate: Extrapolate = None) -> Array:
     if operator.index(nu) < 0:
         raise ValueError(f"{user_line()}: Order of derivative cannot be negative")
@@ -66,11 +66,11 @@ def _derived(self: Interpolant, nu: int = 1) -> Interpolant:
     return resolved(self.construct_fast)(to_user(c), to_user(knots), extrapolate, self.axis)
 
 
-covers_method(si.PPoly, "derivative")(_derived)
-covers_method(si.PPoly, "antiderivative")(lambda self, nu=1: _derived(self, -nu))
+overrides_method(si.PPoly, "derivative")(_derived)
+overrides_method(si.PPoly, "antiderivative")(lambda self, nu=1: _derived(self, -nu))
 
 
-@covers_method(si.PPoly, "integrate")
+@overrides_method(si.PPoly, "integrate")
 def integrate(self: Interpolant, a: ArrayLike, b: ArrayLike, extrapolate: Extrapolate = None) -> Array:
     knots, ends = held(self, "x"), np.stack([doubles(a), doubles(b)])
     c, extrapolate = _integrated(held(self, "c"), knots), self.extrapolate if extrapolate is None else extrapolate
@@ -88,7 +88,7 @@ def _monotone_end(h: Value, m: Value) -> Value:
     return np.where(np.sign(slope) != np.sign(m[0]), 0, np.where(overshoots, 3 * m[0], slope))[None]
 
 
-@covers_values(si.PchipInterpolator._find_derivatives)
+@overrides_values(si.PchipInterpolator._find_derivatives)
 def _monotone_slopes(x: Value, y: Value, /, **_: object) -> Value:
     """A weighted harmonic mean of the secants (Fritsch and Butland, 1984). SciPy's masks do not compile."""
     h = np.diff(x, axis=0)

@@ -11,7 +11,7 @@ from flatgrad.ad.primitives.sorting import seamless
 from flatgrad.ad.python.attributes import attribute
 from flatgrad.scipy.operands import check, doubles
 
-Interpolant: TypeAlias = Any  # SciPy's object, or the Likeness that stands for it
+Interpolant: TypeAlias = Any  # SciPy's object, or the Proxy that stands for it
 
 
 def held(spline: Interpolant, name: str) -> Value:

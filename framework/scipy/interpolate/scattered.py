@@ -14,9 +14,9 @@ from flatgrad.ad.core.types import Array, ArrayLike, Scalar, Value
 from flatgrad.ad.numpy.boundary import to_user, to_value
 from flatgrad.ad.primitives.effects import host_call
 from flatgrad.ad.primitives.elementwise import stop_gradient
+from flatgrad.scipy.dispatch import Proxy, overrides, overrides_method, refuse_option
 from flatgrad.scipy.interpolate.samples import Interpolant, coordinates
-from flatgrad.scipy.operands import check, covers_values, doubles, pick, trailing
-from flatgrad.scipy.twins import Likeness, covers, covers_method, refuse_option
+from flatgrad.scipy.operands import check, doubles, overrides_values, pick, trailing
 
 _INDEX = np.dtype(np.int64)
 
@@ -40,7 +40,7 @@ _RBF = sys.modules[si.RBFInterpolator.__module__]
 _RBF = sys.modules.get(f"{_RBF.__name__}_np", _RBF)
 
 
-@covers_values(_RBF._build_evaluation_coefficients)
+@overrides_values(_RBF._build_evaluation_coefficients)
 def _basis(
     x: Value, y: Value, kernel: str, epsilon: Scalar, powers: Value, shift: Value, scale: Value, /, *_: object
 ) -> Value:
@@ -50,7 +50,7 @@ def _basis(
     return np.concatenate([radial, *(functools.reduce(np.multiply, row)[:, None] for row in factors)], 1)
 
 
-@covers_values(_RBF._build_and_solve_system)
+@overrides_values(_RBF._build_and_solve_system)
 def _fit(
     y: Value, d: Value, smoothing: Value, kernel: str, epsilon: Scalar, powers: Value, /, *_: object
 ) -> tuple[Value, Value, Value]:
@@ -62,14 +62,14 @@ def _fit(
     return shift, scale, np.linalg.solve(matrix, np.pad(d, [(0, extra), (0, 0)]))
 
 
-covers_values(sys.modules[si.griddata.__module__]._ndim_coords_from_arrays)(
+overrides_values(sys.modules[si.griddata.__module__]._ndim_coords_from_arrays)(
     lambda points, /, ndim=None: np.stack(coordinates(points, ndim), -1)
 )
 
 
 def _scattered(
     cls: type, points: ArrayLike, values: ArrayLike, rescale: bool = False, fill_value: Scalar = np.nan
-) -> Likeness:
+) -> Proxy:
     """As in SciPy, ``points`` is kept rescaled."""
     if hasattr(points, "simplices"):
         refuse_option(f"interpolate.{cls.__name__}", "a triangulation (give its points)")
@@ -80,15 +80,15 @@ def _scattered(
     scale = np.where(scale > 0, scale, 1)
     arrays = {"points": (sites - offset) / scale, "values": table, "offset": offset, "scale": scale}
     held = {name: to_user(value) for name, value in arrays.items()}
-    return Likeness(cls, **held, values_shape=table.shape[1:], fill_value=fill_value)
+    return Proxy(cls, **held, values_shape=table.shape[1:], fill_value=fill_value)
 
 
-@covers(si.LinearNDInterpolator)
-def _linear(points: ArrayLike, values: ArrayLike, fill_value: Scalar = np.nan, rescale: bool = False) -> Likeness:
+@overrides(si.LinearNDInterpolator)
+def _linear(points: ArrayLike, values: ArrayLike, fill_value: Scalar = np.nan, rescale: bool = False) -> Proxy:
     return _scattered(si.LinearNDInterpolator, points, values, rescale, fill_value)
 
 
-covers(si.NearestNDInterpolator)(lambda x, y, rescale=False: _scattered(si.NearestNDInterpolator, x, y, rescale))
+overrides(si.NearestNDInterpolator)(lambda x, y, rescale=False: _scattered(si.NearestNDInterpolator, x, y, rescale))
 
 
 def _places(self: Interpolant, args: tuple[ArrayLike, ...]) -> tuple[Value, Value, tuple[int, ...]]:
@@ -106,7 +106,7 @@ def _corners(mesh: scipy.spatial.Delaunay | None, sites: np.ndarray, at: np.ndar
     return [mesh.simplices[np.where(found < 0, np.argmax(areas), found)], found >= 0]
 
 
-@covers_method(si.LinearNDInterpolator, "__call__")
+@overrides_method(si.LinearNDInterpolator, "__call__")
 def _between_corners(self: Interpolant, /, *args: ArrayLike, simplex_tolerance: float = 1.0) -> Array:
     if simplex_tolerance != 1:
         refuse_option("interpolate.LinearNDInterpolator", "the option simplex_tolerance")
@@ -120,7 +120,7 @@ def _between_corners(self: Interpolant, /, *args: ArrayLike, simplex_tolerance: 
     return to_user(np.where(trailing(inside, 1), y, doubles(self.fill_value)).reshape(shape + self.values_shape))
 
 
-@covers_method(si.NearestNDInterpolator, "__call__")
+@overrides_method(si.NearestNDInterpolator, "__call__")
 def _nearest(self: Interpolant, /, *args: ArrayLike, **options: object) -> Array:
     for option in options:
         refuse_option("interpolate.NearestNDInterpolator", f"the option {option}")

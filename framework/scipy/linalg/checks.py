@@ -8,14 +8,14 @@ import numpy as np
 
 from flatgrad.ad.core import Tracer, tree
 from flatgrad.ad.scipy.sparse.matrix import as_array
-from flatgrad.scipy.operands import Function, check, covers_values
+from flatgrad.scipy.operands import Function, check, overrides_values
 
 _HINTS = "overwrite_a overwrite_b overwrite_ab lwork "
 _SETTINGS = ("ord", "atol", "rtol", "cond")  # which may be infinite
 
 
-def covers_checked(*originals: object, ignores: str = "") -> Callable[[Function], Function]:
-    """Cover functions that take ``check_finite``, and hints that cannot change a result."""
+def overrides_checked(*originals: object, ignores: str = "") -> Callable[[Function], Function]:
+    """Override functions that take ``check_finite``, and hints that cannot change a result."""
 
     def decorate(function: Function) -> Function:
         @functools.wraps(function)
@@ -28,7 +28,7 @@ def covers_checked(*originals: object, ignores: str = "") -> Callable[[Function]
         own = inspect.signature(function)
         option = inspect.Parameter("check_finite", inspect.Parameter.KEYWORD_ONLY, default=True)
         vars(checked)["__signature__"] = own.replace(parameters=[*own.parameters.values(), option])
-        covers_values(*originals, ignores=_HINTS + ignores)(checked)
+        overrides_values(*originals, ignores=_HINTS + ignores)(checked)
         return function
 
     return decorate

@@ -20,24 +20,24 @@ from flatgrad.ad.primitives.effects import host_call
 from flatgrad.ad.primitives.elementwise import stop_gradient
 from flatgrad.ad.primitives.products import adjoint
 from flatgrad.ad.primitives.solves import divide_left, divide_right
-from flatgrad.scipy.linalg.checks import covers_checked
+from flatgrad.scipy.dispatch import refuse_option
+from flatgrad.scipy.linalg.checks import overrides_checked
 from flatgrad.scipy.operands import alike, assume, inexact
-from flatgrad.scipy.twins import refuse_option
 from flatgrad.solving import linear
 
 Span = Sequence[int] | None
 _DENSE = 48  # rows of a Schur form up to which the Jacobian of its equations is factorised
 
-covers_checked(sl.svdvals)(lambda a: linalg.svd(inexact(a), compute_uv=False))
+overrides_checked(sl.svdvals)(lambda a: linalg.svd(inexact(a), compute_uv=False))
 
 
-@covers_checked(sl.svd)
+@overrides_checked(sl.svd)
 def svd(a: ArrayLike, full_matrices: bool = True, compute_uv: bool = True) -> Value | tuple[Value, ...]:
     result = linalg.svd(inexact(a), full_matrices, compute_uv)
     return tuple(result) if compute_uv else result
 
 
-@covers_checked(sl.qr)
+@overrides_checked(sl.qr)
 def qr(a: ArrayLike, mode: str = "full") -> tuple[Value, ...]:
     if mode not in ("full", "economic", "r"):
         refuse_option("linalg.qr", f"mode={mode!r}")
@@ -78,7 +78,7 @@ def _signed_like(v: Value, solver: Callable[..., tuple[np.ndarray, np.ndarray]],
     return v * np.where(overlap == 0, 1, np.sign(overlap))
 
 
-@covers_checked(sl.eigvalsh, ignores="driver")
+@overrides_checked(sl.eigvalsh, ignores="driver")
 def eigvalsh(
     a: ArrayLike, b: ArrayLike | None = None, lower: bool = True, type: int = 1, subset_by_index: Span = None
 ) -> Value:
@@ -86,7 +86,7 @@ def eigvalsh(
     return spectra.eigvalsh(matrix, lower=bool(lower))[..., _span(subset_by_index, matrix.shape[-1])]
 
 
-@covers_checked(sl.eigh)
+@overrides_checked(sl.eigh)
 def eigh(
     a: ArrayLike,
     b: ArrayLike | None = None,
@@ -116,13 +116,13 @@ def _tridiagonal(d: ArrayLike, e: ArrayLike, select: str, select_range: Span) ->
     return np.diag(main) + np.diag(off, -1), _span(select_range if select[0] == "i" else None, len(main))
 
 
-@covers_checked(sl.eigvalsh_tridiagonal, ignores="tol lapack_driver")
+@overrides_checked(sl.eigvalsh_tridiagonal, ignores="tol lapack_driver")
 def eigvalsh_tridiagonal(d: ArrayLike, e: ArrayLike, select: str = "a", select_range: Span = None) -> Value:
     matrix, span = _tridiagonal(d, e, select, select_range)
     return spectra.eigvalsh(matrix, lower=True)[span]
 
 
-@covers_checked(sl.eigh_tridiagonal, ignores="tol")
+@overrides_checked(sl.eigh_tridiagonal, ignores="tol")
 def eigh_tridiagonal(
     d: ArrayLike, e: ArrayLike, eigvals_only: bool = False, select: str = "a", select_range: Span = None
 ) -> Value | tuple[Value, Value]:
@@ -141,7 +141,7 @@ def _general_values(a: np.ndarray, b: np.ndarray, w: np.ndarray) -> list[np.ndar
     return [linear_sum_assignment(np.abs(sl.eigvals(a, b)[:, None] - w))[1]]
 
 
-@covers_checked(sl.eigvals)
+@overrides_checked(sl.eigvals)
 def eigvals(a: ArrayLike, b: ArrayLike | None = None) -> Value:
     if b is None:
         return eigen.eigvals(linalg.matrices(inexact(a), square=True))
@@ -155,7 +155,7 @@ def eigvals(a: ArrayLike, b: ArrayLike | None = None) -> Value:
     return np.take_along_axis(w, order, 0)
 
 
-@covers_checked(sl.eig)
+@overrides_checked(sl.eig)
 def eig(a: ArrayLike, b: ArrayLike | None = None, right: bool = True) -> Value | tuple[Value, Value]:
     if not right:
         return eigvals(a, b)
@@ -204,7 +204,7 @@ def _newton_step(t: Value, z: Value) -> tuple[Callable[[Value], Value], Value]:
     return step, is_accurate
 
 
-@covers_checked(sl.schur)
+@overrides_checked(sl.schur)
 def schur(a: ArrayLike, output: str = "real", sort: str | None = None) -> tuple[Value, ...]:
     """The orthogonal factor is the solution of what makes the form: zeros below the diagonal, except in the block of
     a complex pair, whose diagonal is constant. The phases of a complex form are arbitrary."""

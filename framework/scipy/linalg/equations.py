@@ -13,7 +13,7 @@ from flatgrad.ad.numpy.boundary import to_value
 from flatgrad.ad.numpy.functions.linalg import matrices
 from flatgrad.ad.primitives import equations
 from flatgrad.ad.primitives.products import adjoint
-from flatgrad.scipy.operands import alike, covers_values, inexact
+from flatgrad.scipy.operands import alike, inexact, overrides_values
 
 
 def _each(function: Callable[..., Value], *operands: ArrayLike) -> Value:
@@ -26,7 +26,7 @@ def _each(function: Callable[..., Value], *operands: ArrayLike) -> Value:
     return np.stack([_each(function, *members) for members in zip(*values, strict=True)])
 
 
-@covers_values(sl.expm)
+@overrides_values(sl.expm)
 def expm(A: ArrayLike) -> Value:
     return to_value(factors.expm(np.atleast_2d(inexact(A))))
 
@@ -41,16 +41,16 @@ def _like(A: ArrayLike, result: Value) -> Value:
     return result if inexact(A).dtype.kind == "c" else result.real
 
 
-covers_values(sl.cosm)(lambda A: _like(A, _circular(A, 1)))
-covers_values(sl.sinm)(lambda A: _like(A, -1j * _circular(A, -1)))
+overrides_values(sl.cosm)(lambda A: _like(A, _circular(A, 1)))
+overrides_values(sl.sinm)(lambda A: _like(A, -1j * _circular(A, -1)))
 
 
 def _principal(function: Primitive, A: ArrayLike) -> Value:
     return _each(lambda a: function(matrices(a, square=True), line=user_line()), A)
 
 
-covers_values(sl.sqrtm, ignores="blocksize")(lambda A: _principal(equations.sqrtm, A))
-covers_values(sl.logm)(lambda A: _principal(equations.logm, A))
+overrides_values(sl.sqrtm, ignores="blocksize")(lambda A: _principal(equations.sqrtm, A))
+overrides_values(sl.logm)(lambda A: _principal(equations.logm, A))
 
 
 def _sylvester(a: Value, b: Value, q: Value) -> Value:
@@ -67,16 +67,16 @@ def _stein(a: Value, q: Value) -> Value:
     return np.linalg.solve(np.eye(a.size) - np.kron(a, a.conj()), q.ravel()).reshape(q.shape)
 
 
-covers_values(sl.solve_sylvester)(lambda a, b, q: _each(_sylvester, a, b, q))
-covers_values(sl.solve_continuous_lyapunov)(lambda a, q: _each(lambda a, q: _sylvester(a, adjoint(a), q), a, q))
-covers_values(sl.solve_discrete_lyapunov, ignores="method")(lambda a, q: _each(_stein, a, q))
+overrides_values(sl.solve_sylvester)(lambda a, b, q: _each(_sylvester, a, b, q))
+overrides_values(sl.solve_continuous_lyapunov)(lambda a, q: _each(lambda a, q: _sylvester(a, adjoint(a), q), a, q))
+overrides_values(sl.solve_discrete_lyapunov, ignores="method")(lambda a, q: _each(_stein, a, q))
 
 
-def _cover_riccati(original: object, discrete: bool) -> None:
-    @covers_values(original, ignores="balanced")
+def _override_riccati(original: object, discrete: bool) -> None:
+    @overrides_values(original, ignores="balanced")
     def solve(a: ArrayLike, b: ArrayLike, q: ArrayLike, r: ArrayLike) -> Value:
         return _each(lambda *parts: equations.riccati(*parts, discrete=discrete, line=user_line()), a, b, q, r)
 
 
-_cover_riccati(sl.solve_continuous_are, False)
-_cover_riccati(sl.solve_discrete_are, True)
+_override_riccati(sl.solve_continuous_are, False)
+_override_riccati(sl.solve_discrete_are, True)

@@ -14,21 +14,21 @@ from flatgrad.ad.primitives.banded import band_adjoint, banded_solve
 from flatgrad.ad.primitives.effects import host_call
 from flatgrad.ad.primitives.elementwise import converted, stop_gradient
 from flatgrad.ad.primitives.solves import triangle, triangular_solve
-from flatgrad.scipy.linalg.checks import covers_checked
+from flatgrad.scipy.dispatch import refuse_option
+from flatgrad.scipy.linalg.checks import overrides_checked
 from flatgrad.scipy.operands import alike, check, doubles, inexact
-from flatgrad.scipy.twins import refuse_option
 
-covers_checked(sl.det)(lambda a: converted(d := np.linalg.det(inexact(a)), np.promote_types(d.dtype, np.float64)))
+overrides_checked(sl.det)(lambda a: converted(d := np.linalg.det(inexact(a)), np.promote_types(d.dtype, np.float64)))
 
 
-@covers_checked(sl.solve_triangular)
+@overrides_checked(sl.solve_triangular)
 def solve_triangular(
     a: ArrayLike, b: ArrayLike, trans: int | str = 0, lower: bool = False, unit_diagonal: bool = False
 ) -> Value:
     return to_value(factors.solve_triangular(a, b, trans, lower, unit_diagonal))
 
 
-@covers_checked(sl.cho_solve)
+@overrides_checked(sl.cho_solve)
 def cho_solve(c_and_lower: tuple[ArrayLike, bool], b: ArrayLike) -> Value:
     factor, (lower, *others) = c_and_lower[0], np.unique(c_and_lower[1])
     if others:
@@ -36,7 +36,7 @@ def cho_solve(c_and_lower: tuple[ArrayLike, bool], b: ArrayLike) -> Value:
     return to_value(factors.cho_solve((factor, bool(lower)), b))
 
 
-@covers_checked(sl.norm)
+@overrides_checked(sl.norm)
 def norm(a: ArrayLike, ord: float | None = None, axis: AxisLike = None, keepdims: bool = False) -> Value:
     x = inexact(a)
     if x.ndim == 1 and ord in (None, 2) and axis is None and not keepdims:  # BLAS gives a Python float
@@ -61,7 +61,7 @@ def _as_assumed(name: str, a: Value, assume_a: str | None, lower: bool) -> Value
     refuse_option(f"linalg.{name}", f"assume_a={assume_a!r}")
 
 
-@covers_checked(sl.solve)
+@overrides_checked(sl.solve)
 def solve(
     a: ArrayLike, b: ArrayLike, lower: bool = False, assume_a: str | None = None, transposed: bool = False
 ) -> Value:
@@ -73,18 +73,18 @@ def solve(
     return linalg.solve(matrix, side)
 
 
-@covers_checked(sl.inv)
+@overrides_checked(sl.inv)
 def inv(a: ArrayLike, assume_a: str | None = None, lower: bool = False) -> Value:
     matrix = linalg.matrices(inexact(a), square=True)
     return solve(matrix, np.eye(matrix.shape[-1], dtype=matrix.dtype), lower, assume_a)
 
 
-@covers_checked(sl.cholesky)
+@overrides_checked(sl.cholesky)
 def cholesky(a: ArrayLike, lower: bool = False) -> Value:
     return linalg.cholesky(np.atleast_2d(inexact(a)), upper=not lower)
 
 
-@covers_checked(sl.cho_factor)
+@overrides_checked(sl.cho_factor)
 def cho_factor(a: ArrayLike, lower: bool = False) -> tuple[Value, object]:
     """What the other triangle holds, and the shape of the flag, differ between SciPy's versions."""
     matrix = np.atleast_2d(inexact(a))
@@ -121,13 +121,13 @@ def _factors(name: str, a: ArrayLike) -> list[Value]:
     return decompositions.pivoted_lu(matrix)
 
 
-@covers_checked(sl.lu_factor)
+@overrides_checked(sl.lu_factor)
 def lu_factor(a: ArrayLike) -> tuple[Value, Value]:
     packed, order = _factors("lu_factor", a)
     return packed, host_call(order, function=_swaps, types=(type_of(order),))[0].astype(np.int32)
 
 
-@covers_checked(sl.lu_solve)
+@overrides_checked(sl.lu_solve)
 def lu_solve(lu_and_piv: tuple[ArrayLike, ArrayLike], b: ArrayLike, trans: int = 0) -> Value:
     (packed, side), swaps = alike(lu_and_piv[0], b), to_value(lu_and_piv[1]).astype(np.int64)
     if packed.shape[-1] != side.shape[-2:][0]:
@@ -146,7 +146,7 @@ def lu_solve(lu_and_piv: tuple[ArrayLike, ArrayLike], b: ArrayLike, trans: int =
     return x[..., 0] if side.ndim == 1 else x
 
 
-@covers_checked(sl.lu)
+@overrides_checked(sl.lu)
 def lu(a: ArrayLike, permute_l: bool = False, p_indices: bool = False) -> tuple[Value, ...]:
     packed, order = _factors("lu", a)
     n, places = packed.shape[-1], np.argsort(order)
@@ -157,7 +157,7 @@ def lu(a: ArrayLike, permute_l: bool = False, p_indices: bool = False) -> tuple[
     return places.astype(np.int32) if p_indices else permutation, low, up
 
 
-@covers_checked(sl.solve_banded)
+@overrides_checked(sl.solve_banded)
 def solve_banded(l_and_u: tuple[int, int], ab: ArrayLike, b: ArrayLike) -> Value:
     band, side = alike(ab, b)
     if band.ndim != 2 or side.ndim > 2 or any(map(np.ndim, l_and_u)):
@@ -172,7 +172,7 @@ def solve_banded(l_and_u: tuple[int, int], ab: ArrayLike, b: ArrayLike) -> Value
     return x.reshape(side.shape)
 
 
-@covers_checked(sl.solveh_banded)
+@overrides_checked(sl.solveh_banded)
 def solveh_banded(ab: ArrayLike, b: ArrayLike, lower: bool = False) -> Value:
     half = inexact(ab)
     width = len(half) - 1
@@ -181,7 +181,7 @@ def solveh_banded(ab: ArrayLike, b: ArrayLike, lower: bool = False) -> Value:
     return solve_banded((width, width), np.concatenate([above[:-1], below[:1].real, below[1:]]), b)
 
 
-@covers_checked(sl.lstsq)
+@overrides_checked(sl.lstsq)
 def lstsq(a: ArrayLike, b: ArrayLike, cond: float | None = None) -> tuple[Value, ...]:
     matrix, side = alike(a, b)
     if matrix.ndim > 2 or side.ndim > 2:
@@ -194,7 +194,7 @@ def lstsq(a: ArrayLike, b: ArrayLike, cond: float | None = None) -> tuple[Value,
     return x, residues[0] if side.ndim == 1 and residues.size else residues, rank.astype(np.int64), s
 
 
-@covers_checked(sl.pinv)
+@overrides_checked(sl.pinv)
 def pinv(
     a: ArrayLike, atol: float | None = None, rtol: float | None = None, return_rank: bool = False
 ) -> Value | tuple[Value, Value]:
@@ -206,7 +206,7 @@ def pinv(
     return (inverse, rank) if return_rank else inverse
 
 
-@covers_checked(sl.pinvh)
+@overrides_checked(sl.pinvh)
 def pinvh(
     a: ArrayLike, atol: float | None = None, rtol: float | None = None, lower: bool = True, return_rank: bool = False
 ) -> Value | tuple[Value, Value]:

@@ -7,9 +7,9 @@ import scipy.linalg as sl
 
 from flatgrad.ad.core.types import ArrayLike, Value
 from flatgrad.ad.numpy.boundary import to_value
-from flatgrad.scipy.linalg.checks import covers_checked
+from flatgrad.scipy.linalg.checks import overrides_checked
 from flatgrad.scipy.linalg.solves import solve
-from flatgrad.scipy.operands import covers_values, doubles, pick
+from flatgrad.scipy.operands import doubles, overrides_values, pick
 
 
 def rearranged(function: Callable[..., np.ndarray], *operands: ArrayLike) -> Value:
@@ -20,20 +20,20 @@ def rearranged(function: Callable[..., np.ndarray], *operands: ArrayLike) -> Val
     return pick(np.concatenate([np.zeros(1, values[0].dtype), *(x.ravel() for x in values)]), function(*numbers))
 
 
-@covers_values(sl.toeplitz)
+@overrides_values(sl.toeplitz)
 def toeplitz(c: ArrayLike, r: ArrayLike | None = None) -> Value:
     return rearranged(sl.toeplitz, c, to_value(c).conj() if r is None else r)
 
 
-@covers_values(sl.block_diag)
+@overrides_values(sl.block_diag)
 def block_diag(*arrs: ArrayLike) -> Value:
     return rearranged(sl.block_diag, *arrs)
 
 
-@covers_checked(sl.solve_toeplitz)
+@overrides_checked(sl.solve_toeplitz)
 def solve_toeplitz(c_or_cr: ArrayLike | tuple[ArrayLike, ArrayLike], b: ArrayLike) -> Value:
     return solve(doubles(toeplitz(*c_or_cr) if isinstance(c_or_cr, tuple) else toeplitz(c_or_cr)), b)
 
 
-covers_values(sl.circulant)(lambda c: rearranged(sl.circulant, c))
-covers_values(sl.hankel)(lambda c, r=None: rearranged(sl.hankel, *([c] if r is None else [c, r])))
+overrides_values(sl.circulant)(lambda c: rearranged(sl.circulant, c))
+overrides_values(sl.hankel)(lambda c, r=None: rearranged(sl.hankel, *([c] if r is None else [c, r])))

@@ -1,6 +1,6 @@
 """``scipy.ndimage`` for plain and traced values."""
 
-from flatgrad.scipy.mirrors import mirror
 from flatgrad.scipy.ndimage import filters, sampling  # noqa: F401
+from flatgrad.scipy.wrappers import wrap_module
 
-__getattr__, __dir__, __all__ = mirror(__name__)
+__getattr__, __dir__, __all__ = wrap_module(__name__)

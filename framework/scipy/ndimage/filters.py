@@ -12,8 +12,8 @@ from flatgrad.ad.core.types import Array, ArrayLike, Operand, Value
 from flatgrad.ad.numpy.boundary import to_user, to_value
 from flatgrad.ad.python.memory.promotion import is_unknown_array
 from flatgrad.ad.python.methods import resolved
+from flatgrad.scipy.dispatch import overrides, refuse_option
 from flatgrad.scipy.operands import doubles, fill, shape_of
-from flatgrad.scipy.twins import covers, refuse_option
 from flatgrad.scipy.windows import extended, window_sums
 
 MODES = ("nearest", "wrap", "reflect", "mirror", "constant", "grid-wrap", "grid-constant")  # by their codes in C
@@ -35,21 +35,21 @@ def along(x: Value, weights: Value, axis: int, mode: str, cval: Operand = 0.0, o
     return filtered(x, weights.reshape(np.where(is_own, -1, 1)), mode, cval, (is_own * origin).tolist(), False)
 
 
-@covers(_nd_image.correlate)
+@overrides(_nd_image.correlate)
 def correlate(
     x: ArrayLike, weights: ArrayLike, output: Array, mode: int, cval: Operand, origins: Sequence[int], /
 ) -> None:
     deliver(output, filtered(doubles(x), doubles(weights), MODES[mode], to_value(cval), origins, True))
 
 
-@covers(_nd_image.correlate1d)
+@overrides(_nd_image.correlate1d)
 def correlate1d(
     x: ArrayLike, weights: ArrayLike, axis: int, output: Array, mode: int, cval: Operand, origin: int, /
 ) -> None:
     deliver(output, along(doubles(x), doubles(weights), axis, MODES[mode], to_value(cval), origin))
 
 
-@covers(_nd_image.uniform_filter1d)
+@overrides(_nd_image.uniform_filter1d)
 def uniform_filter1d(
     x: ArrayLike, size: int, axis: int, output: Array, mode: int, cval: Operand, origin: int, /
 ) -> None:
@@ -67,7 +67,7 @@ def _has_open_width(
     )
 
 
-@covers(sn.gaussian_filter, when=_has_open_width)
+@overrides(sn.gaussian_filter, when=_has_open_width)
 def gaussian_filter(
     input: Array,
     sigma: ArrayLike,

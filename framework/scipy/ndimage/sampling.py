@@ -10,10 +10,10 @@ from scipy.ndimage import _nd_image
 from flatgrad.ad.core.types import Array, ArrayLike, Operand, Value
 from flatgrad.ad.numpy.boundary import to_value
 from flatgrad.ad.primitives.sorting import seamless
+from flatgrad.scipy.dispatch import overrides, refuse_option
 from flatgrad.scipy.interpolate.grids import Taps, weighted_sum
 from flatgrad.scipy.ndimage.filters import MODES, along, deliver
 from flatgrad.scipy.operands import doubles, trailing
-from flatgrad.scipy.twins import covers, refuse_option
 from flatgrad.scipy.windows import extended, folded
 
 _SPLINE_MODES = {"constant": "mirror", "wrap": "mirror", "grid-constant": "mirror", "nearest": "reflect"}
@@ -27,7 +27,7 @@ def _prefilter(order: int) -> np.ndarray:
     return response[np.abs(response) > 1e-17]
 
 
-@covers(_nd_image.spline_filter1d)
+@overrides(_nd_image.spline_filter1d)
 def spline_filter1d(input: ArrayLike, order: int, axis: int, output: Array, code: int, /) -> None:
     x, mode = doubles(input), MODES[code]
     if x.shape[axis] > _SHORT:
@@ -81,7 +81,7 @@ def _places(output: Array) -> list[Value]:
     return [trailing(np.arange(float(n)), output.ndim - 1 - axis) for axis, n in enumerate(output.shape)]
 
 
-@covers(_nd_image.geometric_transform)
+@overrides(_nd_image.geometric_transform)
 def geometric_transform(
     input: ArrayLike,
     mapping: object,
@@ -107,7 +107,7 @@ def geometric_transform(
     _sampled(output, input, [at + margin for at in points], order, code, cval)
 
 
-@covers(_nd_image.zoom_shift)
+@overrides(_nd_image.zoom_shift)
 def zoom_shift(
     input: ArrayLike,
     zooms: ArrayLike | None,

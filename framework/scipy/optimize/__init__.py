@@ -4,7 +4,7 @@ SciPy's own solver runs on the recorded function, so the same solution is found 
 theorem then gives it its derivatives.
 """
 
-from flatgrad.scipy.mirrors import mirror
 from flatgrad.scipy.optimize import fits, minima, results, scalars, separable, systems  # noqa: F401
+from flatgrad.scipy.wrappers import wrap_module
 
-__getattr__, __dir__, __all__ = mirror(__name__)
+__getattr__, __dir__, __all__ = wrap_module(__name__)

@@ -17,10 +17,10 @@ from flatgrad.ad.primitives.control.loop import TRUE
 from flatgrad.ad.primitives.solves import divide_left
 from flatgrad.ad.python import as_written
 from flatgrad.scipy import hosting
-from flatgrad.scipy.hosting import COUNT, FLAG, REAL, Callback, Uncovered, UserFunction, hosted, real
+from flatgrad.scipy.dispatch import overrides, refuse_option
+from flatgrad.scipy.hosting import COUNT, FLAG, REAL, Callback, UnsupportedField, UserFunction, hosted, real
 from flatgrad.scipy.operands import check
 from flatgrad.scipy.optimize.minima import box_of, minimum
-from flatgrad.scipy.twins import covers, refuse_option
 from flatgrad.solving.linear import columns, dense, quiet
 from flatgrad.solving.minima import Limits, covariance, gradient_of
 
@@ -60,7 +60,7 @@ def _refuse_hooks(name: str, options: Params) -> None:
             refuse_option(f"optimize.{name}", f"the option {key}")
 
 
-@covers(scipy.optimize.least_squares)
+@overrides(scipy.optimize.least_squares)
 def least_squares(
     fun: UserFunction,
     x0: ArrayLike,
@@ -87,14 +87,14 @@ def least_squares(
     box = _box(name, options.get("bounds"), len(start))
     x = minimum(name, cost, found["x"], found["success"], hosting.slack(found["x"], start), box, start)
     values = {"x": x, "cost": quiet(cost)(x)[0], "fun": quiet(residuals)(x)[0], "grad": gradient_of(cost)(x)[0]}
-    rest: Params = {key: Uncovered(name, key) for key in ("jac", "optimality")}
+    rest: Params = {key: UnsupportedField(name, key) for key in ("jac", "optimality")}
     if options.get("loss", "linear") == "linear" and options.get("jac_sparsity") is None:
         values["jac"] = columns(quiet(residuals), x).T
     rest |= {key: to_user(value) for key, value in values.items()}
     return scipy.optimize.OptimizeResult(hosting.for_user(found, report, message=hosting.message(found), **rest))
 
 
-@covers(scipy.optimize.leastsq)
+@overrides(scipy.optimize.leastsq)
 def leastsq(
     func: UserFunction,
     x0: ArrayLike,
@@ -125,11 +125,11 @@ def leastsq(
     if not full_output:
         return to_user(x), status
     details = hosting.for_user(found, {"nfev": COUNT}, fvec=to_user(quiet(residuals)(x)[0]))
-    details |= {key: Uncovered(name, key) for key in ("fjac", "ipvt", "qtf")}
+    details |= {key: UnsupportedField(name, key) for key in ("fjac", "ipvt", "qtf")}
     return to_user(x), to_user(covariance(residuals, x, True)), details, hosting.message(found), status
 
 
-@covers(scipy.optimize.nnls)
+@overrides(scipy.optimize.nnls)
 def nnls(A: ArrayLike, b: ArrayLike, maxiter: int | None = None) -> tuple[Array, Array]:
     """The elements that are not held at 0 solve their normal equations."""
     matrix, side = real(A, "nnls"), real(b, "nnls")
@@ -168,7 +168,7 @@ def _fit(f: UserFunction, jac: object, n: int, **options: object) -> Params:
     return {"x": scipy.optimize.curve_fit(model, None, jac=slopes, **options)[0]}
 
 
-@covers(scipy.optimize.curve_fit)
+@overrides(scipy.optimize.curve_fit)
 def curve_fit(
     f: UserFunction,
     xdata: object,

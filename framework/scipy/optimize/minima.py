@@ -11,8 +11,8 @@ from flatgrad.ad.core.graph import Closure
 from flatgrad.ad.core.types import ArrayLike, Params, Scalar, Value
 from flatgrad.ad.numpy.boundary import to_user
 from flatgrad.scipy import hosting
-from flatgrad.scipy.hosting import COUNT, FLAG, NUMBER, Callback, Uncovered, UserFunction, as_tuple, hosted, real
-from flatgrad.scipy.twins import covers, refuse_option
+from flatgrad.scipy.dispatch import overrides, refuse_option
+from flatgrad.scipy.hosting import COUNT, FLAG, NUMBER, Callback, UnsupportedField, UserFunction, as_tuple, hosted, real
 from flatgrad.solving.linear import quiet
 from flatgrad.solving.minima import Limits, gradient_of, optimality
 from flatgrad.solving.vectors import largest
@@ -32,7 +32,7 @@ def minimum(
     return hosting.differentiable(name, equations, x, success, within, start)
 
 
-@covers(scipy.optimize.minimize_scalar)
+@overrides(scipy.optimize.minimize_scalar)
 def minimize_scalar(
     fun: UserFunction, bounds: Sequence[Scalar] | None = None, args: object = (), **options: object
 ) -> scipy.optimize.OptimizeResult:
@@ -64,7 +64,7 @@ def _sides(bounds: Any) -> tuple[object, object]:
     return [low for low, _ in pairs], [high for _, high in pairs]
 
 
-@covers(scipy.optimize.minimize)
+@overrides(scipy.optimize.minimize)
 def minimize(
     fun: UserFunction,
     x0: ArrayLike,
@@ -91,5 +91,5 @@ def minimize(
     within = np.where(found["success"], hosting.slack(found["x"], start), 1e-4 * largest(found["x"]))
     x = minimum(name, cost, found["x"], found["success"] | (found["status"] == 2), within, box, start)
     values = {"x": to_user(x), "fun": to_user(quiet(cost)(x)[0][0]), "jac": to_user(gradient_of(cost)(x)[0])}
-    rest = {"message": hosting.message(found), "hess_inv": Uncovered(name, "hess_inv")}
+    rest = {"message": hosting.message(found), "hess_inv": UnsupportedField(name, "hess_inv")}
     return scipy.optimize.OptimizeResult(hosting.for_user(found, report, **values, **rest))

@@ -16,9 +16,9 @@ from flatgrad.ad.primitives.control.implicit import frozen, solution_of
 from flatgrad.ad.primitives.effects import in_batch, require
 from flatgrad.ad.primitives.elementwise import stop_gradient
 from flatgrad.scipy import hosting
+from flatgrad.scipy.dispatch import overrides
 from flatgrad.scipy.hosting import COUNT, FLAG, NUMBER, Callback, UserFunction, as_tuple, hosted, real
 from flatgrad.scipy.optimize.brent import brent
-from flatgrad.scipy.twins import covers
 from flatgrad.solving import linear
 
 _XTOL, _RTOL = 2e-12, 4 * float(np.finfo(float).eps)
@@ -81,7 +81,7 @@ def _bracketing(
 
 
 for _name in ("brentq", "brenth", "ridder", "bisect", "toms748"):
-    covers(getattr(scipy.optimize, _name))(functools.partial(_bracketing, getattr(scipy.optimize, _name)))
+    overrides(getattr(scipy.optimize, _name))(functools.partial(_bracketing, getattr(scipy.optimize, _name)))
 
 
 def _with_derivatives(name: str, shape: tuple[int, ...], args: Sequence[object], options: Params) -> Params:
@@ -89,7 +89,7 @@ def _with_derivatives(name: str, shape: tuple[int, ...], args: Sequence[object],
     return options | {key: hosting.recorded_if_callable(name, f, [shape], args) for key, f in given.items()}
 
 
-@covers(scipy.optimize.root_scalar)
+@overrides(scipy.optimize.root_scalar)
 def root_scalar(f: UserFunction, args: object = (), **options: Any) -> scipy.optimize.RootResults:
     name, bracket, extra = "root_scalar", options.get("bracket"), as_tuple(args)
     given = {key for key, value in options.items() if value is not None}
@@ -131,7 +131,7 @@ class Roots(NamedTuple):
     zero_der: Array
 
 
-@covers(scipy.optimize.newton)
+@overrides(scipy.optimize.newton)
 def newton(
     func: UserFunction, x0: ArrayLike, args: Sequence[object] = (), full_output: bool = False, **options: Any
 ) -> Any:

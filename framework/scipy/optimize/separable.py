@@ -13,8 +13,8 @@ from flatgrad.ad.core.graph import Closure, stage
 from flatgrad.ad.core.types import ArrayLike, Params, Value
 from flatgrad.ad.numpy.boundary import to_user, to_value
 from flatgrad.scipy import hosting
-from flatgrad.scipy.hosting import Callback, Uncovered, UserFunction, hosted, real
-from flatgrad.scipy.twins import covers, refuse_option
+from flatgrad.scipy.dispatch import overrides, refuse_option
+from flatgrad.scipy.hosting import Callback, UnsupportedField, UserFunction, hosted, real
 from flatgrad.solving.linear import pushed, quiet
 
 _REPORT = {"success": np.bool_, "status": np.int32, "nit": np.int32, "nfev": np.int32}
@@ -75,7 +75,7 @@ def _find(
     success = np.all(found["success"].reshape(-1), 0)
     x = hosting.differentiable(name, equations, x, success, hosting.slack(x, x), ends, _diagonal)
     values = {"x": x, "f_x": quiet(function)(x)[0]}
-    rest = {key: Uncovered(name, key) for key in ("bracket", "f_bracket")}
+    rest = {key: UnsupportedField(name, key) for key in ("bracket", "f_bracket")}
     return scipy.optimize.OptimizeResult(
         report | rest | {key: to_user(y.reshape(found["x"].shape)[()]) for key, y in values.items()}
     )
@@ -95,6 +95,6 @@ def _bracket(solver: Callable[..., Any], count: int, f: UserFunction, args: obje
 
 
 for _solver in (elementwise.find_root, elementwise.find_minimum):
-    covers(_solver)(functools.partial(_find, _solver))
-covers(elementwise.bracket_root)(functools.partial(_bracket, elementwise.bracket_root, 2))
-covers(elementwise.bracket_minimum)(functools.partial(_bracket, elementwise.bracket_minimum, 3))
+    overrides(_solver)(functools.partial(_find, _solver))
+overrides(elementwise.bracket_root)(functools.partial(_bracket, elementwise.bracket_root, 2))
+overrides(elementwise.bracket_minimum)(functools.partial(_bracket, elementwise.bracket_minimum, 3))

@@ -13,14 +13,14 @@ from flatgrad.ad.numpy.boundary import to_user, to_value
 from flatgrad.ad.primitives.control.loop import TRUE
 from flatgrad.ad.python import as_written
 from flatgrad.scipy import hosting
-from flatgrad.scipy.hosting import COUNT, FLAG, Callback, Uncovered, UserFunction, as_tuple, hosted, real
-from flatgrad.scipy.twins import covers
+from flatgrad.scipy.dispatch import overrides
+from flatgrad.scipy.hosting import COUNT, FLAG, Callback, UnsupportedField, UserFunction, as_tuple, hosted, real
 from flatgrad.solving.linear import quiet
 
 _OF_MINPACK = ("hybr", "lm")  # which flatten the starting point
 
 
-@covers(scipy.optimize.fsolve)
+@overrides(scipy.optimize.fsolve)
 def fsolve(
     func: UserFunction, x0: ArrayLike, args: object = (), fprime: object = None, full_output: int = 0, **options: object
 ) -> Any:
@@ -42,11 +42,11 @@ def fsolve(
     if not full_output:
         return to_user(x)
     details = hosting.for_user(found, {"nfev": COUNT}, fvec=to_user(quiet(function)(x)[0]))
-    details |= {key: Uncovered("fsolve", key) for key in ("fjac", "r", "qtf")}
+    details |= {key: UnsupportedField("fsolve", key) for key in ("fjac", "r", "qtf")}
     return to_user(x), details, to_user(found["status"], weak=True), hosting.message(found)
 
 
-@covers(scipy.optimize.root)
+@overrides(scipy.optimize.root)
 def root(
     fun: UserFunction,
     x0: ArrayLike,
@@ -67,7 +67,7 @@ def root(
     function, x = recorded.on_vectors(1 if jac is True else None), found["x"].reshape(-1)
     x = hosting.differentiable("root", function, x, found["success"], hosting.slack(x, start), start)
     values = {"x": to_user(x.reshape(start.shape)), "fun": to_user(quiet(function)(x)[0])}
-    rest = {key: Uncovered("root", key) for key in ("fjac", "r", "qtf", "cov_x") if method in _OF_MINPACK}
+    rest = {key: UnsupportedField("root", key) for key in ("fjac", "r", "qtf", "cov_x") if method in _OF_MINPACK}
     fields = hosting.for_user(found, report, message=hosting.message(found), method=method, **values, **rest)
     return scipy.optimize.OptimizeResult(fields)
 
@@ -77,7 +77,7 @@ def _first_as_array(fun: UserFunction, args: Sequence[object]) -> tuple[Array, o
     return to_user(to_value(value)), jacobian  # type: ignore[has-type]
 
 
-@covers(scipy.optimize.fixed_point)
+@overrides(scipy.optimize.fixed_point)
 def fixed_point(func: UserFunction, x0: ArrayLike, args: Sequence[object] = (), **options: object) -> Array:
     start = real(x0, "fixed_point")
     recorded = Callback("fixed_point", func, [start.shape], args)

@@ -9,8 +9,8 @@ from flatgrad.ad.core.types import Array, ArrayLike, Operand, Value
 from flatgrad.ad.numpy.boundary import to_user, to_value
 from flatgrad.ad.numpy.functions.ufuncs import promoted
 from flatgrad.ad.primitives.elementwise import converted
+from flatgrad.scipy.dispatch import overrides, refuse_option
 from flatgrad.scipy.operands import fill, pick, trailing
-from flatgrad.scipy.twins import covers, refuse_option
 from flatgrad.scipy.windows import extended, window_sums
 
 _VALID, _SAME, _FULL = range(3)
@@ -24,7 +24,7 @@ def _operands(x: ArrayLike, window: ArrayLike) -> Sequence[Value]:
     return a, b
 
 
-@covers(_sigtools._correlateND)
+@overrides(_sigtools._correlateND)
 def correlate(x: ArrayLike, window: ArrayLike, out: Array, mode: int, /) -> Array:
     """SciPy has lengthened ``x`` by zeros, unless the mode is "valid". Of ``out`` it wants only the shape."""
     a, b = _operands(x, window)
@@ -35,7 +35,7 @@ def correlate(x: ArrayLike, window: ArrayLike, out: Array, mode: int, /) -> Arra
     return to_user(window_sums(a, b.conj()))
 
 
-@covers(_sigtools._convolve2d)
+@overrides(_sigtools._convolve2d)
 def convolve2d(x: ArrayLike, window: ArrayLike, flips: int, mode: int, boundary: int, fillvalue: Operand, /) -> Array:
     (a, b), outside = _operands(x, window), to_value(0 if boundary else fillvalue)
     if outside.size != 1 or (outside.dtype.kind == "c" and a.dtype.kind != "c"):
@@ -46,7 +46,7 @@ def convolve2d(x: ArrayLike, window: ArrayLike, flips: int, mode: int, boundary:
     return to_user(window_sums(a, np.flip(b) if flips else b))
 
 
-@covers(_upfirdn._apply)
+@overrides(_upfirdn._apply)
 def upfirdn(
     x: ArrayLike, phases: ArrayLike, out: Array, up: int, down: int, axis: int, mode: int, cval: Operand, /
 ) -> None:

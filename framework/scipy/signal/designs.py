@@ -8,11 +8,11 @@ from flatgrad.ad.core import ArrayType
 from flatgrad.ad.core.types import ArrayLike, Value
 from flatgrad.ad.primitives.effects import host_call
 from flatgrad.ad.primitives.elementwise import stop_gradient
-from flatgrad.scipy.operands import assume, covers_values, doubles, inexact, pick
-from flatgrad.scipy.twins import refuse_option
+from flatgrad.scipy.dispatch import refuse_option
+from flatgrad.scipy.operands import assume, doubles, inexact, overrides_values, pick
 
 
-@covers_values(ss.normalize)
+@overrides_values(ss.normalize)
 def normalize(b: ArrayLike, a: ArrayLike) -> tuple[Value, Value]:
     """SciPy drops the leading zeros of the numerator, and with them their derivatives."""
     top, bottom = np.atleast_1d(inexact(b)), np.atleast_1d(inexact(a))
@@ -26,7 +26,7 @@ def normalize(b: ArrayLike, a: ArrayLike) -> tuple[Value, Value]:
     return (top[0] if top.shape[:-1] == (1,) else top) / bottom[0], bottom / bottom[0]
 
 
-@covers_values(ss.zpk2tf)
+@overrides_values(ss.zpk2tf)
 def zpk2tf(z: ArrayLike, p: ArrayLike, k: ArrayLike) -> tuple[Value, Value]:
     """SciPy's result is real if the roots come in conjugate pairs."""
     if np.ndim(z) > 1 or np.size(k) != 1 or inexact(k).dtype.kind == "c":
@@ -45,7 +45,7 @@ def _pairing(pairing: str | None, counts: tuple[int, int], z: np.ndarray, p: np.
     return [linear_sum_assignment(np.abs(own[:, None] - given))[1] for own, given in zip(found, (z, p), strict=True)]
 
 
-@covers_values(ss.zpk2sos)
+@overrides_values(ss.zpk2sos)
 def zpk2sos(z: ArrayLike, p: ArrayLike, k: ArrayLike, pairing: str | None = None) -> Value:
     if pairing == "minimal" or doubles(k).dtype.kind == "c":
         refuse_option("signal.zpk2sos", "pairing='minimal' or a complex gain")

@@ -9,8 +9,8 @@ from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.types import Array, ArrayLike, Value
 from flatgrad.ad.numpy.boundary import to_user, to_value
 from flatgrad.ad.primitives.banded import convolve_rows, feedback
-from flatgrad.scipy.operands import alike, check, covers_values, fill, inexact, shape_of, together
-from flatgrad.scipy.twins import covers, refuse_option
+from flatgrad.scipy.dispatch import overrides, refuse_option
+from flatgrad.scipy.operands import alike, check, fill, inexact, overrides_values, shape_of, together
 
 
 def _lengthened(x: Value, n: int) -> Value:
@@ -29,7 +29,7 @@ def _run(b: Value, a: Value, x: Value, state: Value | None) -> tuple[Value, Valu
     return y, drive[..., n:] - echo[..., recent:]
 
 
-@covers(_sigtools._linear_filter)
+@overrides(_sigtools._linear_filter)
 def lfilter(b: ArrayLike, a: ArrayLike, x: ArrayLike, axis: int, /, *zi: ArrayLike) -> Array | tuple[Array, Array]:
     top, bottom, signal, *given = together(b, a, x, *zi)
     if signal.dtype.kind not in "fc" or not signal.size:
@@ -53,13 +53,13 @@ def _is_finite(b: ArrayLike, a: ArrayLike, x: Array, axis: int = -1, zi: object 
     return zi is None and math.prod(shape_of(a)) == len(shape_of(b)) == 1 and len(shape_of(x)) > 1 and all(shape_of(x))
 
 
-@covers(_signaltools.lfilter, when=_is_finite)
+@overrides(_signaltools.lfilter, when=_is_finite)
 def finite_filter(b: ArrayLike, a: ArrayLike, x: Array, axis: int = -1) -> object:
     """SciPy would go through the rows one by one."""
     return lfilter(b, to_value(a).ravel(), x, axis)
 
 
-@covers(_signaltools.lfilter_zi, when=lambda b, a: len(shape_of(a)) == len(shape_of(b)) == 1 and len(a) > 1)
+@overrides(_signaltools.lfilter_zi, when=lambda b, a: len(shape_of(a)) == len(shape_of(b)) == 1 and len(a) > 1)
 def lfilter_zi(b: ArrayLike, a: ArrayLike) -> Array:
     """The state at rest under an input of 1. SciPy does not divide by an ``a[0]`` of 1, which loses its derivative."""
     top, bottom = (_lengthened(part, max(inexact(x).size for x in (a, b))) for part in alike(b, a))
@@ -67,7 +67,7 @@ def lfilter_zi(b: ArrayLike, a: ArrayLike) -> Array:
     return to_user(np.cumsum((top - bottom * np.sum(top) / np.sum(bottom))[:0:-1])[::-1] / bottom[0])
 
 
-@covers(_signaltools._sosfilt)
+@overrides(_signaltools._sosfilt)
 def sosfilt(sos: ArrayLike, x: Array, zi: Array, /) -> None:
     """It filters the rows of ``x`` in place, and leaves their final states in ``zi``."""
     y, states, finals = to_value(x), to_value(zi), []
@@ -84,7 +84,7 @@ def _is_one_line(data: Array, axis: int = -1, type: str = "linear", bp: object =
     )
 
 
-@covers_values(_signaltools.detrend, ignores="type overwrite_data", when=_is_one_line)
+@overrides_values(_signaltools.detrend, ignores="type overwrite_data", when=_is_one_line)
 def detrend(data: ArrayLike, axis: int = -1) -> Value:
     """In closed form, where SciPy solves a problem of least squares."""
     y = np.moveaxis(inexact(data), axis, -1)

@@ -8,8 +8,8 @@ from scipy.signal import ShortTimeFFT
 from flatgrad.ad.core.types import Array
 from flatgrad.ad.numpy.boundary import to_user, to_value
 from flatgrad.ad.python.methods import resolved
+from flatgrad.scipy.dispatch import overrides_method
 from flatgrad.scipy.operands import pick
-from flatgrad.scipy.twins import covers_method
 
 _PADDINGS: dict[str, Any] = {"zeros": {}, "edge": {"mode": "edge"}, "even": {"mode": "reflect"}}
 _PADDINGS["odd"] = {"mode": "reflect", "reflect_type": "odd"}
@@ -19,7 +19,7 @@ def _is_given(self: ShortTimeFFT, n: int, p0: int | None = None, p1: int | None 
     return p0 is not None and p1 is not None
 
 
-@covers_method(ShortTimeFFT, "p_range", when=_is_given)
+@overrides_method(ShortTimeFFT, "p_range", when=_is_given)
 def p_range(self: ShortTimeFFT, n: int, p0: int, p1: int) -> tuple[int, int]:
     """SciPy checks the range against the zeros at the ends of the window, which a traced one does not show."""
     return ShortTimeFFT(np.ones(self.m_num), self.hop, 1.0).p_range(n, p0, p1)
@@ -33,7 +33,7 @@ def _has_segments(
     return is_usual and bool(x.size) and (p0, p1) != (0, 1) and x.shape[options.get("axis", -1)] >= self.m_num
 
 
-@covers_method(ShortTimeFFT, "stft_detrend", when=_has_segments)
+@overrides_method(ShortTimeFFT, "stft_detrend", when=_has_segments)
 def stft_detrend(
     self: ShortTimeFFT,
     x: Array,

@@ -14,7 +14,7 @@ from flatgrad.ad.scipy.sparse import algebra, constructors, plans
 from flatgrad.ad.scipy.sparse.array import MatrixLike, SparseArray, constant, lift
 from flatgrad.ad.scipy.sparse.constructors import from_dense, is_plain
 from flatgrad.ad.scipy.sparse.pattern import FORMATS, SciPyMatrix
-from flatgrad.scipy.twins import covers, covers_method, refuse_option
+from flatgrad.scipy.dispatch import overrides, overrides_method, refuse_option
 
 Blocks = Sequence[Sequence[MatrixLike | None]]
 
@@ -27,8 +27,8 @@ def _finished(
     return own.asformat(format if format in (None, "lil", *FORMATS) else "csr")
 
 
-def _cover_class(format: str, legacy: bool) -> None:
-    @covers(getattr(ss, f"{format}_{'matrix' if legacy else 'array'}"), ignores="maxprint")
+def _override_class(format: str, legacy: bool) -> None:
+    @overrides(getattr(ss, f"{format}_{'matrix' if legacy else 'array'}"), ignores="maxprint")
     def construct(
         arg1: object, shape: Shape | None = None, dtype: DTypeLike | None = None, copy: bool = False
     ) -> SparseArray:
@@ -41,8 +41,8 @@ def _cover_class(format: str, legacy: bool) -> None:
 
 
 for _format in (*FORMATS, "dia", "lil"):
-    _cover_class(_format, False)
-    _cover_class(_format, True)
+    _override_class(_format, False)
+    _override_class(_format, True)
 
 
 def _diagonals(
@@ -56,8 +56,8 @@ def _diagonals(
     return _finished(constructors.diags_array(diagonals, offsets=offsets, shape=shape), legacy, format, dtype)
 
 
-covers(ss.diags)(functools.partial(_diagonals, True))
-covers(ss.diags_array)(functools.partial(_diagonals, False))
+overrides(ss.diags)(functools.partial(_diagonals, True))
+overrides(ss.diags_array)(functools.partial(_diagonals, False))
 
 
 def _selected(numbers: SciPyMatrix, data: Value) -> SparseArray:
@@ -74,7 +74,7 @@ def _by_diagonals(data: ArrayLike, offsets: ArrayLike, shape: Shape | None) -> S
     return _selected(ss.dia_array((numbers, constant(offsets)), shape=shape), rows.ravel())
 
 
-@covers(ss.spdiags)
+@overrides(ss.spdiags)
 def spdiags(
     data: ArrayLike, diags: ArrayLike, m: int | Shape | None = None, n: int | None = None, format: str | None = None
 ) -> SparseArray:
@@ -108,8 +108,8 @@ class _Numbering:
         return _selected(numbers, data if dtype is None else data.astype(dtype))
 
 
-def _cover_grid(original: Callable[..., SciPyMatrix]) -> None:
-    @covers(original)
+def _override_grid(original: Callable[..., SciPyMatrix]) -> None:
+    @overrides(original)
     def join(blocks: Blocks, format: str | None = None, dtype: DTypeLike | None = None) -> SparseArray:
         number = _Numbering()
         return number.result(original([list(map(number, row)) for row in blocks], format=format), dtype)
@@ -130,13 +130,13 @@ def triangle(original: Callable[..., SciPyMatrix], A: MatrixLike, k: int = 0, fo
     return number.result(original(number(A), k, format))
 
 
-_cover_grid(ss.bmat)
-_cover_grid(ss.block_array)
-covers(ss.hstack)(functools.partial(_in_line, ss.hstack))
-covers(ss.vstack)(functools.partial(_in_line, ss.vstack))
-covers(ss.block_diag)(lambda mats, format=None, dtype=None: _in_line(ss.block_diag, mats, format, dtype))
-covers(ss.tril)(functools.partial(triangle, ss.tril))
-covers(ss.triu)(functools.partial(triangle, ss.triu))
+_override_grid(ss.bmat)
+_override_grid(ss.block_array)
+overrides(ss.hstack)(functools.partial(_in_line, ss.hstack))
+overrides(ss.vstack)(functools.partial(_in_line, ss.vstack))
+overrides(ss.block_diag)(lambda mats, format=None, dtype=None: _in_line(ss.block_diag, mats, format, dtype))
+overrides(ss.tril)(functools.partial(triangle, ss.tril))
+overrides(ss.triu)(functools.partial(triangle, ss.triu))
 
 
 def _factor(x: MatrixLike) -> SparseArray:
@@ -150,7 +150,7 @@ def _is_legacy(*operands: MatrixLike) -> bool:
     return all(lift(x).legacy for x in operands if is_sparse(x))
 
 
-@covers(ss.kron)
+@overrides(ss.kron)
 def kron(A: MatrixLike, B: MatrixLike, format: str | None = None) -> SparseArray:
     a, b = _factor(A).value, _factor(B).value
     assembly = plans.kronecker(a.pattern, b.pattern)
@@ -158,7 +158,7 @@ def kron(A: MatrixLike, B: MatrixLike, format: str | None = None) -> SparseArray
     return _finished(SparseArray(assembly.pattern, to_user(data)), _is_legacy(A, B), format)
 
 
-@covers(ss.kronsum)
+@overrides(ss.kronsum)
 def kronsum(A: MatrixLike, B: MatrixLike, format: str | None = None) -> SparseArray:
     a, b = _factor(A), _factor(B)
     if a.shape[0] != a.shape[1] or b.shape[0] != b.shape[1]:
@@ -171,11 +171,11 @@ def _is_matrix(x: object, format: str | None = None) -> bool:
     return isinstance(x, SparseArray) and x.legacy and format in (None, x.format)
 
 
-covers(ss.issparse)(lambda x: is_sparse(x))
-covers(ss.isspmatrix)(lambda x: _is_matrix(x))
+overrides(ss.issparse)(lambda x: is_sparse(x))
+overrides(ss.isspmatrix)(lambda x: _is_matrix(x))
 for _format in (*FORMATS, "dia", "bsr", "lil", "dok"):
-    covers(getattr(ss, f"isspmatrix_{_format}"))(lambda x, format=_format: _is_matrix(x, format))
+    overrides(getattr(ss, f"isspmatrix_{_format}"))(lambda x, format=_format: _is_matrix(x, format))
 for _cls in (ss.sparray, ss.spmatrix):
-    covers_method(_cls, "multiply")(lambda self, other: lift(self).multiply(other))
-    covers_method(_cls, "__matmul__")(lambda self, other: lift(self) @ other)
-    covers_method(_cls, "dot")(lambda self, other: lift(self).dot(other))
+    overrides_method(_cls, "multiply")(lambda self, other: lift(self).multiply(other))
+    overrides_method(_cls, "__matmul__")(lambda self, other: lift(self) @ other)
+    overrides_method(_cls, "dot")(lambda self, other: lift(self).dot(other))

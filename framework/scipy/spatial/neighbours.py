@@ -13,14 +13,14 @@ from flatgrad.ad.core.types import Array, ArrayLike, Scalar
 from flatgrad.ad.numpy.boundary import to_user, to_value
 from flatgrad.ad.primitives.effects import host_call
 from flatgrad.ad.primitives.elementwise import stop_gradient
+from flatgrad.scipy.dispatch import Proxy, overrides, overrides_method
 from flatgrad.scipy.operands import check, doubles, pick
 from flatgrad.scipy.spatial.distance.metrics import cdist, minkowski
-from flatgrad.scipy.twins import Likeness, covers, covers_method
 
-covers(scipy.spatial.distance_matrix, ignores="threshold")(lambda x, y, p=2: cdist(x, y, "minkowski", p=p))
+overrides(scipy.spatial.distance_matrix, ignores="threshold")(lambda x, y, p=2: cdist(x, y, "minkowski", p=p))
 
 
-def _tree(cls: type, data: ArrayLike, *args: Any, **options: Any) -> Likeness:
+def _tree(cls: type, data: ArrayLike, *args: Any, **options: Any) -> Proxy:
     points = doubles(data)
     if points.ndim != 2 or points.dtype.kind == "c":
         raise ValueError(f"{user_line()}: data must be real, of shape (n, m)")
@@ -32,19 +32,19 @@ def _tree(cls: type, data: ArrayLike, *args: Any, **options: Any) -> Likeness:
     box = build(np.zeros((1, points.shape[1]))).boxsize
     if box is not None:
         check((box <= 0) | ((points >= 0) & (points < box)), "Some input data lie outside the periodic box.")
-    return Likeness(cls, data=to_user(points), n=len(points), m=points.shape[1], boxsize=box, _build=build)
+    return Proxy(cls, data=to_user(points), n=len(points), m=points.shape[1], boxsize=box, _build=build)
 
 
 for _cls in (scipy.spatial.cKDTree, scipy.spatial.KDTree):
-    covers(_cls)(functools.partial(_tree, _cls))
+    overrides(_cls)(functools.partial(_tree, _cls))
 
 
 def _builder(tree: Any) -> Callable[[np.ndarray], scipy.spatial.cKDTree]:
     """From the numbers in its data to SciPy's tree."""
-    return tree._build if type(tree) is Likeness else lambda _: tree
+    return tree._build if type(tree) is Proxy else lambda _: tree
 
 
-@covers_method(scipy.spatial.cKDTree, "query")
+@overrides_method(scipy.spatial.cKDTree, "query")
 def query(
     self: Any,
     x: ArrayLike,
@@ -74,10 +74,10 @@ def query(
     return to_user(distances[..., last], weak=True), to_user(found[..., last], weak=True)
 
 
-def _cover_search(name: str) -> None:
+def _override_search(name: str) -> None:
     """Its result holds only indices, whose number depends on the values."""
 
-    @covers_method(scipy.spatial.cKDTree, name)
+    @overrides_method(scipy.spatial.cKDTree, name)
     def search(self: Any, /, *args: object, **options: object) -> object:
         def numbers(x: Any) -> Any:
             return x if isinstance(x, int | float | str | None) else concrete(stop_gradient(to_value(x)))
@@ -86,5 +86,5 @@ def _cover_search(name: str) -> None:
         return getattr(tree, name)(*map(numbers, args), **{key: numbers(x) for key, x in options.items()})
 
 
-_cover_search("query_ball_point")
-_cover_search("query_pairs")
+_override_search("query_ball_point")
+_override_search("query_pairs")

@@ -3,8 +3,8 @@
 import scipy.special
 
 from flatgrad.ad.numpy import exponentials
-from flatgrad.scipy.twins import covers
+from flatgrad.scipy.dispatch import overrides
 
-covers(scipy.special.logsumexp)(exponentials.logsumexp)
-covers(scipy.special.softmax)(exponentials.softmax)
-covers(scipy.special.log_softmax)(exponentials.log_softmax)
+overrides(scipy.special.logsumexp)(exponentials.logsumexp)
+overrides(scipy.special.softmax)(exponentials.softmax)
+overrides(scipy.special.log_softmax)(exponentials.log_softmax)

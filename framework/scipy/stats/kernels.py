@@ -9,8 +9,8 @@ from flatgrad.ad.numpy.boundary import to_user, to_value
 from flatgrad.ad.numpy.exponentials import logsumexp
 from flatgrad.ad.primitives.solves import divide_left
 from flatgrad.ad.python.attributes import attribute
+from flatgrad.scipy.dispatch import overrides_method
 from flatgrad.scipy.operands import doubles
-from flatgrad.scipy.twins import covers_method
 
 
 def _exponents(self: ss.gaussian_kde, points: ArrayLike) -> tuple[Value, Value]:
@@ -24,13 +24,13 @@ def _exponents(self: ss.gaussian_kde, points: ArrayLike) -> tuple[Value, Value]:
     return -squares / 2 - np.sum(np.log(np.diagonal(low) * (2 * np.pi) ** 0.5)), weights
 
 
-@covers_method(ss.gaussian_kde, "evaluate", "__call__")
+@overrides_method(ss.gaussian_kde, "evaluate", "__call__")
 def evaluate(self: ss.gaussian_kde, points: ArrayLike) -> ArrayLike:
     exponents, weights = _exponents(self, points)
     return to_user(np.exp(exponents) @ weights)
 
 
-@covers_method(ss.gaussian_kde, "logpdf")
+@overrides_method(ss.gaussian_kde, "logpdf")
 def logpdf(self: ss.gaussian_kde, x: ArrayLike) -> ArrayLike:
     exponents, weights = _exponents(self, x)
     return to_user(to_value(logsumexp(exponents, 1, weights)))

@@ -14,11 +14,11 @@ from flatgrad.ad.core.types import ArrayLike, Params, Value
 from flatgrad.ad.numpy.handle import wrap
 from flatgrad.ad.python.calls.inlining import inlined
 from flatgrad.ad.python.methods import resolved
+from flatgrad.scipy.dispatch import Proxy, overrides_method, unsupported
 from flatgrad.scipy.operands import check, doubles
 from flatgrad.scipy.stats.families import FAMILIES, Family, Formula, whole_line
-from flatgrad.scipy.twins import Likeness, covers_method, not_covered
 
-Distribution: TypeAlias = Any  # SciPy's object, or the Likeness of a frozen one
+Distribution: TypeAlias = Any  # SciPy's object, or the Proxy of a frozen one
 
 
 @functools.cache
@@ -44,12 +44,12 @@ class _Bound:
     @property
     def family(self) -> Family:
         if self.dist.name not in FAMILIES or type(self.dist) is not type(getattr(ss, self.dist.name)):
-            raise not_covered(self.label)
+            raise unsupported(self.label)
         return FAMILIES[self.dist.name]
 
     def _formula(self, name: str) -> Formula:
         if (formula := getattr(self.family, name)) is None:
-            raise not_covered(self.label)
+            raise unsupported(self.label)
         return lambda x: formula(x, *self.shapes)
 
     def _if_valid(self, y: Value, x: Value | None = None) -> Value:
@@ -122,7 +122,7 @@ class _Bound:
     def _of_constants(self, method: str, **options: object) -> Value:
         """SciPy's own result for the standard form."""
         if any(isinstance(shape, Tracer) for shape in self.shapes):
-            raise not_covered(f"{self.label} in a shape parameter")
+            raise unsupported(f"{self.label} in a shape parameter")
         return getattr(self.dist, method)(*self.shapes, **options)
 
     def _moments(self) -> Sequence[Value | float]:
@@ -147,7 +147,7 @@ class _Bound:
     def rvs(self, random_state: object) -> Value:
         """SciPy's draws of the standard form, moved and scaled."""
         if self.is_discrete or self.dist.name == "vonmises":  # which wraps its draws around
-            raise not_covered(self.label)
+            raise unsupported(self.label)
         shapes = (x.shape for x in (self.loc, self.scale, *self.shapes))
         size = np.broadcast_shapes(*shapes, () if self.size is None else self.size)
         if self.size is not None and size != np.broadcast_shapes(self.size):
@@ -157,7 +157,7 @@ class _Bound:
     pmf, logpmf = pdf, logpdf
 
 
-def _cover(method: str, takes_point: bool) -> None:
+def _override(method: str, takes_point: bool) -> None:
     def run(dist: Distribution, args: Sequence[ArrayLike], kwds: Params, *point: object) -> object:
         with np.errstate(all="ignore"):
             return wrap(getattr(_Bound(dist, method, args, kwds), method)(*point))
@@ -178,7 +178,7 @@ def _cover(method: str, takes_point: bool) -> None:
         return resolved(getattr(self.dist, method))(*split(args, kwds)[2], *self.args, **self.kwds)
 
     _on_both(method, plain, lambda dist, *args, **kwds: _has_formula(dist, method))
-    covers_method(rv_frozen, method)(frozen)
+    overrides_method(rv_frozen, method)(frozen)
 
 
 def _has_formula(dist: Distribution, method: str) -> bool:
@@ -191,14 +191,14 @@ def _has_formula(dist: Distribution, method: str) -> bool:
 
 def _on_both(method: str, function: Callable[..., object], when: Callable[..., bool] | None = None) -> None:
     for cls in (ss.rv_continuous, ss.rv_discrete):
-        covers_method(cls, method, when=when)(function)
+        overrides_method(cls, method, when=when)(function)
 
 
-def _freeze(self: Distribution, *args: ArrayLike, **kwds: ArrayLike) -> Likeness:
+def _freeze(self: Distribution, *args: ArrayLike, **kwds: ArrayLike) -> Proxy:
     """The parameters are read now, so that later writes to them do not reach it."""
     cls = rv_discrete_frozen if isinstance(self, ss.rv_discrete) else rv_continuous_frozen
     named = {key: wrap(doubles(value)) for key, value in kwds.items()}
-    return Likeness(cls, dist=self, args=tuple(wrap(doubles(x)) for x in args), kwds=named)
+    return Proxy(cls, dist=self, args=tuple(wrap(doubles(x)) for x in args), kwds=named)
 
 
 def _rvs(self: Distribution, *args: ArrayLike, random_state: object = None, **kwds: object) -> object:
@@ -216,18 +216,18 @@ def _inline(method: str) -> None:
 
 _inline("stats")
 _inline("moment")
-covers_method(rv_frozen, "stats")(
+overrides_method(rv_frozen, "stats")(
     lambda self, moments="mv": resolved(self.dist.stats)(*self.args, **self.kwds, moments=moments)
 )
-covers_method(rv_frozen, "moment")(lambda self, order: resolved(self.dist.moment)(order, *self.args, **self.kwds))
+overrides_method(rv_frozen, "moment")(lambda self, order: resolved(self.dist.moment)(order, *self.args, **self.kwds))
 for _name in ("pdf", "logpdf", "pmf", "logpmf", "cdf", "logcdf", "sf", "logsf", "ppf", "isf", "interval"):
-    _cover(_name, True)
+    _override(_name, True)
 for _name in ("mean", "var", "std", "median", "entropy", "support"):
-    _cover(_name, False)
+    _override(_name, False)
 _on_both("__call__", _freeze)
 _on_both("freeze", _freeze)
 _on_both("rvs", _rvs)
-covers_method(rv_frozen, "rvs")(
+overrides_method(rv_frozen, "rvs")(
     lambda self, size=None, random_state=None: _rvs(
         self.dist, *self.args, size=size, random_state=random_state, **self.kwds
     )

@@ -13,9 +13,9 @@ from flatgrad.ad.numpy.boundary import to_user
 from flatgrad.ad.numpy.functions.linalg import cholesky
 from flatgrad.ad.primitives.elementwise import stop_gradient
 from flatgrad.ad.primitives.solves import divide_left
+from flatgrad.scipy.dispatch import Proxy, overrides_method
 from flatgrad.scipy.operands import assume, check, doubles, inexact, trailing
 from flatgrad.scipy.stats.methods import Distribution
-from flatgrad.scipy.twins import Likeness, covers_method
 
 
 def _ellipsoid(centre: ArrayLike | None, spread: ArrayLike | None) -> tuple[Value, Value]:
@@ -88,27 +88,27 @@ def _multinomial(x: ArrayLike, n: ArrayLike, p: ArrayLike) -> Value:
     return np.where(np.all((chances >= 0) & (chances <= 1), -1) & (total >= 0), np.where(possible, y, -np.inf), np.nan)
 
 
-def _cover(
+def _override(
     dist: Distribution, density: str, formula: Callable[..., Value], freeze: Callable[..., Params], *example: ArrayLike
 ) -> None:
     """``freeze`` gives the attributes of a frozen distribution, which have the names of the formula's parameters."""
     frozen, names = type(dist(*example)), list(freeze(*example))
 
-    def cover(method: str, finish: Callable[[Value], Value]) -> None:
+    def override(method: str, finish: Callable[[Value], Value]) -> None:
         def plain(self: Distribution, *args: ArrayLike, **kwargs: ArrayLike) -> Array:
             return to_user(finish(formula(*args, **kwargs)))
 
         vars(plain)["__wrapped__"] = formula  # its signature tells which options are covered
-        covers_method(type(dist), method)(plain)
-        covers_method(frozen, method)(lambda self, x: plain(self, x, *(getattr(self, name) for name in names)))
+        overrides_method(type(dist), method)(plain)
+        overrides_method(frozen, method)(lambda self, x: plain(self, x, *(getattr(self, name) for name in names)))
 
-    def construct(self: Distribution, **given: ArrayLike) -> Likeness:
-        return Likeness(frozen, **{name: to_user(doubles(x)) for name, x in freeze(**given).items()})
+    def construct(self: Distribution, **given: ArrayLike) -> Proxy:
+        return Proxy(frozen, **{name: to_user(doubles(x)) for name, x in freeze(**given).items()})
 
-    cover(f"log{density}", np.positive)
-    cover(density, np.exp)
+    override(f"log{density}", np.positive)
+    override(density, np.exp)
     vars(construct)["__wrapped__"] = freeze
-    covers_method(type(dist), "__call__", ignores="seed")(construct)
+    overrides_method(type(dist), "__call__", ignores="seed")(construct)
 
 
 def _normal_parts(mean: ArrayLike | None = None, cov: ArrayLike = 1, allow_singular: bool = False) -> Params:
@@ -121,7 +121,7 @@ def _student_parts(loc: ArrayLike | None = None, shape: ArrayLike = 1, df: Array
     return dict(zip(("loc", "shape", "df"), (*_ellipsoid(loc, shape), df), strict=True))
 
 
-_cover(ss.multivariate_normal, "pdf", _normal, _normal_parts)
-_cover(ss.multivariate_t, "pdf", _student, _student_parts)
-_cover(ss.dirichlet, "pdf", _dirichlet, lambda alpha: {"alpha": alpha}, [1, 1])
-_cover(ss.multinomial, "pmf", _multinomial, lambda n, p: {"n": n, "p": p}, 1, [1])
+_override(ss.multivariate_normal, "pdf", _normal, _normal_parts)
+_override(ss.multivariate_t, "pdf", _student, _student_parts)
+_override(ss.dirichlet, "pdf", _dirichlet, lambda alpha: {"alpha": alpha}, [1, 1])
+_override(ss.multinomial, "pmf", _multinomial, lambda n, p: {"n": n, "p": p}, 1, [1])

@@ -11,7 +11,7 @@ from scipy import interpolate, linalg, ndimage, sparse, special, stats
 from scipy.spatial.distance import cdist
 
 import flatgrad as fg
-from flatgrad.scipy import twins
+from flatgrad.scipy import dispatch
 from flatgrad.scipy.inlined import is_listed
 
 X = np.array([1.0, 2.0, 4.0])
@@ -26,7 +26,7 @@ def test_the_manual_lists_only_what_is_covered():
     for module, names in rows:
         for name in re.findall(r"`(\w+)`", names):
             function = functools.reduce(getattr, [*module.split("."), name], scipy)
-            assert twins.twin(function) and (function in twins.FUNCTIONS or is_listed(function)), name
+            assert dispatch.dispatcher(function) and (function in dispatch.FUNCTIONS or is_listed(function)), name
 
 
 @pytest.mark.parametrize(

@@ -20,15 +20,15 @@ from flatgrad.ad.primitives.elementwise import converted, stop_gradient
 from flatgrad.ad.python import as_written
 from flatgrad.ad.scipy.sparse.pattern import SciPyMatrix
 from flatgrad.ad.scipy.sparse.solvers import require_converged, unit_of
+from flatgrad.scipy.dispatch import overrides_method, refuse_option
 from flatgrad.scipy.operands import inexact
-from flatgrad.scipy.twins import covers_method, refuse_option
 from flatgrad.solving.linear import product_with
 
 Product = Callable[[Value], Value]
 
 
 if hasattr(sl.LinearOperator, "_check_matching_namespace"):  # NumPy itself stands for SciPy's wrapper of it
-    covers_method(sl.LinearOperator, "_check_matching_namespace")(lambda self, x: None)
+    overrides_method(sl.LinearOperator, "_check_matching_namespace")(lambda self, x: None)
 
 
 def _product(A: SciPyMatrix) -> Product:

@@ -15,16 +15,16 @@ from flatgrad.ad.scipy.sparse.array import MatrixLike, SparseArray, lift
 from flatgrad.ad.scipy.sparse.constructors import from_dense
 from flatgrad.ad.scipy.sparse.pattern import SciPyMatrix
 from flatgrad.ad.scipy.sparse.solvers import Direct, Method, Stored
+from flatgrad.scipy.dispatch import Proxy, overrides, overrides_method, refuse_option
 from flatgrad.scipy.operands import check
 from flatgrad.scipy.sparse.assembly import triangle
 from flatgrad.scipy.sparse.linalg import operators
-from flatgrad.scipy.twins import Likeness, covers, covers_method, refuse_option
 
-covers(sl.spsolve)(solvers.spsolve)
+overrides(sl.spsolve)(solvers.spsolve)
 
 
-def _cover_iterative(name: str) -> None:
-    @covers(getattr(sl, name))
+def _override_iterative(name: str) -> None:
+    @overrides(getattr(sl, name))
     def iterate(A: MatrixLike, b: ArrayLike, **options: object) -> tuple[Array, int]:
         if isinstance(options.get("atol", 0), str | None):
             raise ValueError(f"{user_line()}: if set, `atol` must be a real, non-negative number.")
@@ -32,7 +32,7 @@ def _cover_iterative(name: str) -> None:
 
 
 for _name in ("cg", "gmres", "bicgstab"):
-    _cover_iterative(_name)
+    _override_iterative(_name)
 
 
 class _Factored(Method):
@@ -47,19 +47,19 @@ class _Factored(Method):
         return self.factors.solve(b, "H" if adjoint else "N"), [0] * b.shape[1]
 
 
-@covers(sl.splu, ignores="diag_pivot_thresh relax panel_size options")
-def splu(A: MatrixLike, permc_spec: str | None = None) -> Likeness:
+@overrides(sl.splu, ignores="diag_pivot_thresh relax panel_size options")
+def splu(A: MatrixLike, permc_spec: str | None = None) -> Proxy:
     own = (lift(A) if is_sparse(A) else from_dense(A)).copy().tocsr()
     if own.shape[0] != own.shape[-1]:
         raise ValueError(f"{user_line()}: can only factor square matrices")
-    return Likeness(sl.SuperLU, shape=own.shape, _matrix=own, _method=Direct(permc_spec, strict=True))
+    return Proxy(sl.SuperLU, shape=own.shape, _matrix=own, _method=Direct(permc_spec, strict=True))
 
 
-@covers_method(sl.SuperLU, "solve")
+@overrides_method(sl.SuperLU, "solve")
 def solve(self: SciPyMatrix, rhs: ArrayLike, trans: str = "N") -> Array:
     if trans not in ("N", "T", "H"):
         raise ValueError(f"{user_line()}: trans must be N, T, or H")
-    if type(self) is Likeness:
+    if type(self) is Proxy:
         matrix, method = self._matrix, self._method
     else:  # the matrix only tells the size and the dtype
         matrix, method = scipy.sparse.eye_array(self.shape[0], dtype=self.L.dtype, format="csr"), _Factored(self)
@@ -68,12 +68,12 @@ def solve(self: SciPyMatrix, rhs: ArrayLike, trans: str = "N") -> Array:
     return to_user(x.conj() if trans == "T" else x)
 
 
-@covers(sl.factorized)
+@overrides(sl.factorized)
 def factorized(A: MatrixLike) -> Callable[..., Array]:
     return splu(A).solve
 
 
-@covers(sl.spsolve_triangular, ignores="overwrite_A overwrite_b")
+@overrides(sl.spsolve_triangular, ignores="overwrite_A overwrite_b")
 def spsolve_triangular(A: MatrixLike, b: ArrayLike, lower: bool = True, unit_diagonal: bool = False) -> Array:
     own = triangle(scipy.sparse.tril if lower else scipy.sparse.triu, A, unit_diagonal * (-1 if lower else 1))
     own = own + scipy.sparse.eye_array(own.shape[0], dtype=own.dtype) if unit_diagonal else own
@@ -81,7 +81,7 @@ def spsolve_triangular(A: MatrixLike, b: ArrayLike, lower: bool = True, unit_dia
     return solve(splu(own, "NATURAL"), b)
 
 
-@covers(sl.norm)
+@overrides(sl.norm)
 def norm(x: SparseArray, ord: float | str | None = None) -> Scalar:
     own = lift(x)
     sizes = abs(SparseArray(own.pattern, own.data))

@@ -19,9 +19,9 @@ from flatgrad.ad.scipy.sparse import solvers
 from flatgrad.ad.scipy.sparse.array import MatrixLike, SparseArray, lift
 from flatgrad.ad.scipy.sparse.constructors import coo_array, from_dense
 from flatgrad.ad.scipy.sparse.plans import add_up
+from flatgrad.scipy.dispatch import overrides, refuse_option
 from flatgrad.scipy.hosting import hosted
 from flatgrad.scipy.operands import check, inexact, pick
-from flatgrad.scipy.twins import covers, refuse_option
 
 # So many terms of the series give the exponential of a matrix of this norm, and its first derivatives, to rounding.
 _TERMS, _REACH = 28, 2.0
@@ -66,7 +66,7 @@ def _eigenpair(A: SparseArray, M: SparseArray, z: Value) -> Value:
     return solution_of(Closure(graph, [*tables, *operands]), z, TRUE, bordered, "eigsh")
 
 
-@covers(sl.eigsh)
+@overrides(sl.eigsh)
 def eigsh(
     A: MatrixLike,
     k: int = 6,
@@ -132,7 +132,7 @@ def _advanced(A: SparseArray, B: Array, time: Value) -> Array:
     return fori_loop(0, to_user(count.astype(np.int64)), step, B)
 
 
-@covers(sl.expm_multiply, ignores="traceA")
+@overrides(sl.expm_multiply, ignores="traceA")
 def expm_multiply(
     A: MatrixLike,
     B: ArrayLike,

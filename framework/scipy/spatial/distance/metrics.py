@@ -11,9 +11,9 @@ from flatgrad.ad.core.types import Array, ArrayLike, Params, Value
 from flatgrad.ad.numpy.boundary import to_user, to_value
 from flatgrad.ad.python import as_written
 from flatgrad.ad.transforms.vectorize import vmap
+from flatgrad.scipy.dispatch import overrides, refuse_option
 from flatgrad.scipy.linalg.structured import rearranged
-from flatgrad.scipy.operands import check, covers_values, doubles, pick
-from flatgrad.scipy.twins import covers, refuse_option
+from flatgrad.scipy.operands import check, doubles, overrides_values, pick
 
 Metric = str | Callable[..., ArrayLike]
 
@@ -75,7 +75,7 @@ def _numbers(options: Params) -> Params:
     return {key: x if x is None or isinstance(x, int | float) else doubles(x) for key, x in options.items()}
 
 
-def _cover_pair(metric: Callable[..., Value]) -> None:
+def _override_pair(metric: Callable[..., Value]) -> None:
     def pair(**given: ArrayLike) -> Array:
         own = _numbers(given)
         if np.ndim(own["u"]) != 1 or np.ndim(own["v"]) != 1:
@@ -83,11 +83,11 @@ def _cover_pair(metric: Callable[..., Value]) -> None:
         return to_user(metric(**own))
 
     vars(pair)["__wrapped__"] = metric  # its signature tells which options are covered
-    covers(getattr(sd, metric.__name__))(pair)
+    overrides(getattr(sd, metric.__name__))(pair)
 
 
 for _metric in _METRICS:
-    _cover_pair(_metric)
+    _override_pair(_metric)
 
 
 def _between(name: str, u: Value, v: Value, sets: list[Value], metric: Metric, options: Params) -> Array:
@@ -116,20 +116,20 @@ def _points(*given: ArrayLike) -> list[Value]:
     return sets
 
 
-@covers(sd.cdist)
+@overrides(sd.cdist)
 def cdist(XA: ArrayLike, XB: ArrayLike, metric: Metric = "euclidean", **options: object) -> Array:
     a, b = _points(XA, XB)
     return _between("cdist", a[:, None], b, [a, b], metric, options)
 
 
-@covers(sd.pdist)
+@overrides(sd.pdist)
 def pdist(X: ArrayLike, metric: Metric = "euclidean", **options: object) -> Array:
     (x,) = _points(X)
     first, second = np.triu_indices(len(x), 1)
     return _between("pdist", pick(x, first), pick(x, second), [x], metric, options)
 
 
-@covers_values(sd.squareform)
+@overrides_values(sd.squareform)
 def squareform(X: ArrayLike, force: str = "no", checks: bool = True) -> Value:
     x = to_value(X)
     if checks and x.ndim == 2 and x.shape == x.T.shape:

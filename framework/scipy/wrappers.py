@@ -11,12 +11,12 @@ import numpy as np
 from flatgrad.ad.core import state
 from flatgrad.ad.python.attributes import attribute
 from flatgrad.ad.python.methods import resolved
+from flatgrad.scipy.dispatch import METHODS
 from flatgrad.scipy.reach import Opaque
-from flatgrad.scipy.twins import METHODS
 
 
-class Mirrored(Opaque):
-    """A function, class or object of SciPy's, all of whose calls go to their twins. So do those of the objects that
+class Wrapper(Opaque):
+    """A function, class or object of SciPy's, all of whose calls are dispatched. So do those of the objects that
     it returns, which may meet traced values later. In every other way it is the original."""
 
     def __init__(self, original: Callable[..., object]) -> None:
@@ -29,14 +29,14 @@ class Mirrored(Opaque):
 
     def __call__(self, *args: object, **kwargs: object) -> Any:
         result = (resolved(self._original) if state.traces else self._original)(*args, **kwargs)
-        return Mirrored(result) if _needs_mirror(result) else result
+        return Wrapper(result) if _needs_wrapper(result) else result
 
     def __getattr__(self, name: str) -> Any:
         original = object.__getattribute__(self, "_original")
         if name == "__signature__":
             return inspect.signature(original)
         found = (attribute if state.traces else getattr)(original, name)
-        return Mirrored(found) if inspect.isroutine(found) and not name.startswith("_") else found
+        return Wrapper(found) if inspect.isroutine(found) and not name.startswith("_") else found
 
     def __setattr__(self, name: str, value: object) -> None:
         setattr(self._original, name, value)
@@ -48,7 +48,7 @@ class Mirrored(Opaque):
         return (self._original,)
 
     def __reduce_ex__(self, protocol: object) -> tuple[type, tuple[object]]:
-        return Mirrored, (self._original,)
+        return Wrapper, (self._original,)
 
     def __dir__(self) -> list[str]:
         return dir(self._original)
@@ -57,13 +57,13 @@ class Mirrored(Opaque):
         return repr(self._original)
 
 
-def _needs_mirror(result: object) -> bool:
+def _needs_wrapper(result: object) -> bool:
     """Whether it has covered methods, and no operators that a mirror would hide."""
     kind = type(result)
     return not hasattr(kind, "__add__") and any(issubclass(kind, cls) for cls, _ in METHODS)
 
 
-def mirror(module: str) -> tuple[Callable[[str], Any], Callable[[], list[str]], list[str]]:
+def wrap_module(module: str) -> tuple[Callable[[str], Any], Callable[[], list[str]], list[str]]:
     """``__getattr__``, ``__dir__`` and ``__all__`` for our module of this name."""
     theirs = importlib.import_module(module.removeprefix("flatgrad."))
 
@@ -73,7 +73,7 @@ def mirror(module: str) -> tuple[Callable[[str], Any], Callable[[], list[str]], 
         found = getattr(theirs, name)
         is_exception = isinstance(found, type) and issubclass(found, BaseException)
         if callable(found) and not is_exception and not isinstance(found, np.ufunc | types.ModuleType):
-            found = vars(importlib.import_module(module))[name] = Mirrored(found)
+            found = vars(importlib.import_module(module))[name] = Wrapper(found)
         return found
 
     return find, lambda: list(theirs.__all__), list(theirs.__all__)

@@ -12,14 +12,14 @@ from ways import falls_back
 
 import flatgrad as fg
 import flatgrad.scipy as sp
-from flatgrad.scipy import twins
-from flatgrad.scipy.twins import twin
+from flatgrad.scipy import dispatch
+from flatgrad.scipy.dispatch import dispatcher
 
 X = np.array([1.0, 2.0, 4.0])
 modes = pytest.mark.parametrize("mode", [fg.grad, fg.jit], ids=["grad", "jit"])
 
 
-def test_a_mirror_passes_for_the_original():
+def test_a_wrapper_passes_for_the_original():
     assert sp.special.erf is scipy.special.erf and sp.constants is scipy.constants
     assert sp.optimize.OptimizeWarning is scipy.optimize.OptimizeWarning
     assert inspect.signature(sp.optimize.golden) == inspect.signature(scipy.optimize.golden)
@@ -30,8 +30,10 @@ def test_a_mirror_passes_for_the_original():
         sp.special.logsumpexp  # noqa: B018
 
 
-def test_only_scipy_has_twins():
-    assert [twin(f) for f in (np.sum, len, [].append, X.sum, int, modes, lambda: 0, sp.special.softmax)] == [None] * 8
+def test_only_scipy_has_dispatchers():
+    assert [dispatcher(f) for f in (np.sum, len, [].append, X.sum, int, modes, lambda: 0, sp.special.softmax)] == [
+        None
+    ] * 8
 
 
 def test_with_nothing_traced_in_reach_scipy_runs():
@@ -55,20 +57,20 @@ def test_with_nothing_traced_in_reach_scipy_runs():
     ],
 )
 def test_what_is_not_covered_is_named(f, name):
-    message = rf"test_twins.py:\d+ passes a traced value to scipy.{name},"
+    message = rf"test_dispatch.py:\d+ passes a traced value to scipy.{name},"
     with pytest.raises(fg.TraceError, match=message):
         fg.grad(f)(X)
     falls_back(f, X, match=message)
 
 
 def test_options_and_closures(monkeypatch):
-    cover = twins.Cover(lambda func, args=(): func(2.0, *args), frozenset(["tol"]))
-    monkeypatch.setitem(twins.FUNCTIONS, scipy.optimize.golden, cover)
-    golden = twin(scipy.optimize.golden)
+    override = dispatch.Override(lambda func, args=(): func(2.0, *args), frozenset(["tol"]))
+    monkeypatch.setitem(dispatch.FUNCTIONS, scipy.optimize.golden, override)
+    golden = dispatcher(scipy.optimize.golden)
     assert fg.grad(lambda a: golden(lambda t: t * a, (), None, 1e-3, maxiter=5000))(1.0) == 2
-    with pytest.raises(fg.TraceError, match=r"test_twins.py:\d+ calls scipy.optimize.golden with the option brack"):
+    with pytest.raises(fg.TraceError, match=r"test_dispatch.py:\d+ calls scipy.optimize.golden with the option brack"):
         fg.grad(lambda a: golden(lambda t: t * a, (), (0, 1)))(1.0)
 
 
 def test_a_ufunc_takes_a_list():
-    assert fg.grad(lambda a: twin(scipy.special.expit)([a, 2 * a]).sum())(0.0) == 0.75
+    assert fg.grad(lambda a: dispatcher(scipy.special.expit)([a, 2 * a]).sum())(0.0) == 0.75

@@ -42,7 +42,7 @@ def outline(structure: tree.Structure) -> Hashable:
     return _with_patterns(structure, _size)
 
 
-class LatePattern(Pattern):
+class DynamicPattern(Pattern):
     """Stands for the ``number``-th pattern of a call, which is ``known`` in the call that is traced."""
 
     def __init__(self, ledger: "PlanLedger", known: Pattern, number: int) -> None:
@@ -59,7 +59,7 @@ class LatePattern(Pattern):
     def __eq__(self, other: object) -> bool:
         if self is other:
             return True
-        equal = self.known == (other.known if isinstance(other, LatePattern) else other)
+        equal = self.known == (other.known if isinstance(other, DynamicPattern) else other)
         self.ledger.tied |= equal
         return equal
 
@@ -67,7 +67,7 @@ class LatePattern(Pattern):
         return self.ledger.plan(work, args)
 
 
-class LateIndices(Staged):
+class DynamicIndices(Staged):
     """An index array of a plan, as an input of the graph."""
 
     __slots__ = ("known", "ledger")
@@ -103,7 +103,7 @@ class Planning:
                 self.sizes.append(type_of(leaf))
 
     def make(self, work: Callable[..., Plan], args: Sequence[Hashable]) -> Plan:
-        plan = work(*[self.patterns[arg.number] if type(arg) is LatePattern else arg for arg in args])
+        plan = work(*[self.patterns[arg.number] if type(arg) is DynamicPattern else arg for arg in args])
         self.add(plan)
         return plan
 
@@ -121,14 +121,14 @@ class PlanLedger:
     def __init__(self, structure: tree.Structure, tied: bool) -> None:
         self.given, self.tied = _patterns(structure), tied
         self._first = Planning(self.given)
-        self._late: dict[int, LatePattern] = {}
+        self._dynamic: dict[int, DynamicPattern] = {}
         self._steps: list[tuple[Callable[..., Tree], tuple[Hashable, ...]]] = []
         self._plans: dict[Hashable, Tree] = {}
         self._read: list[int] = []  # the arrays that the graph reads
 
-    def _stand_in(self, pattern: Pattern) -> LatePattern:
+    def _stand_in(self, pattern: Pattern) -> DynamicPattern:
         number = self._first.patterns.index(pattern)
-        return self._late.setdefault(number, LatePattern(self, pattern, number))
+        return self._dynamic.setdefault(number, DynamicPattern(self, pattern, number))
 
     def open(self, structure: tree.Structure) -> tree.Structure:
         """The structure of the arguments as the function gets them. Call it inside the trace."""
@@ -139,10 +139,10 @@ class PlanLedger:
         return _with_patterns(structure, self._stand_in)
 
     def _input(self, array: np.ndarray) -> Staged:
-        return LateIndices(self._stage, self, array)
+        return DynamicIndices(self._stage, self, array)
 
     def plan(self, work: Callable[..., Plan], args: tuple[Hashable, ...]) -> Plan:
-        """The plan, with traced arrays and late patterns in it."""
+        """The plan, with traced arrays and dynamic patterns in it."""
         if (work, args) not in self._plans:
             count = len(self._first.arrays)
             plan = self._first.make(work, args)
@@ -155,7 +155,7 @@ class PlanLedger:
 
     def close(self, closure: Closure) -> Closure:
         """The recorded function, with the index arrays as its last inputs."""
-        if not self._late:
+        if not self._dynamic:
             return closure
         graph, captured = closure.graph, closure.captured
         # A function on the host may be given a sparse array, which is put together again when the code runs.
@@ -176,8 +176,8 @@ class PlanLedger:
         return [self._first.arrays[number] for number in self._read]
 
     def _binding(self, planning: Planning, result: tree.Structure) -> Binding:
-        if self._late:
-            result = _with_patterns(result, lambda p: planning.patterns[p.number] if type(p) is LatePattern else p)
+        if self._dynamic:
+            result = _with_patterns(result, lambda p: planning.patterns[p.number] if type(p) is DynamicPattern else p)
         return Binding([planning.arrays[number] for number in self._read], result)
 
     def first(self, result: tree.Structure) -> Binding:

@@ -22,7 +22,7 @@ from flatgrad.ad.python.calls.libraries import module_of
 from flatgrad.scipy import namespaces  # noqa: F401
 from flatgrad.scipy.inlined import is_listed
 from flatgrad.scipy.reach import Opaque, Reached, Watched, holds_traced_data, plain, write_back
-from flatgrad.scipy.rehearsal import rehearse
+from flatgrad.scipy.validation import validate_call
 
 Call: TypeAlias = Callable[..., Any]
 Function = TypeVar("Function", bound=Call)
@@ -30,7 +30,7 @@ Function = TypeVar("Function", bound=Call)
 PACKAGES = {found.name for found in pkgutil.iter_modules([str(Path(__file__).parent)]) if found.ispkg}
 
 
-class Cover(NamedTuple):
+class Override(NamedTuple):
     """Our code for one of SciPy's callables, the options that cannot change its result, and the calls it is for."""
 
     function: Call
@@ -38,35 +38,35 @@ class Cover(NamedTuple):
     when: Callable[..., bool] | None = None
 
 
-FUNCTIONS: dict[object, Cover] = {}
-METHODS: dict[tuple[type, str], Cover] = {}
-_REHEARSED = ("fft", "interpolate.", "linalg.", "spatial.", "special.", "stats.")  # where ours repeats SciPy's Python
+FUNCTIONS: dict[object, Override] = {}
+METHODS: dict[tuple[type, str], Override] = {}
+_VALIDATED = ("fft", "interpolate.", "linalg.", "spatial.", "special.", "stats.")  # where ours repeats SciPy's Python
 _SOLVERS = ("optimize.", "differentiate.", "odr.")  # their steps do not have their solution's derivative
 
 
-def covers(*originals: object, ignores: str = "", when: Call | None = None) -> Callable[[Function], Function]:
+def overrides(*originals: object, ignores: str = "", when: Call | None = None) -> Callable[[Function], Function]:
     """Declare what runs in place of SciPy's functions or classes when a traced value is in reach.
 
     It gets the user's own arguments, by the names of SciPy's signature. An option that it leaves out is refused by
-    name, unless that has its default or is among ``ignores``. For a class it returns a ``Likeness``.
+    name, unless that has its default or is among ``ignores``. For a class it returns a ``Proxy``.
     A call for which ``when(*args, **kwargs)`` is false goes to SciPy's own Python.
     """
 
     def decorate(function: Function) -> Function:
-        FUNCTIONS.update(dict.fromkeys(originals, Cover(function, frozenset(ignores.split()), when)))
+        FUNCTIONS.update(dict.fromkeys(originals, Override(function, frozenset(ignores.split()), when)))
         return function
 
     return decorate
 
 
-def covers_method(
+def overrides_method(
     cls: type, *names: str, ignores: str = "", when: Call | None = None
 ) -> Callable[[Function], Function]:
-    """The same for methods of a class and its subclasses. The first argument is SciPy's object or a ``Likeness``,
+    """The same for methods of a class and its subclasses. The first argument is SciPy's object or a ``Proxy``,
     so the function reads only the attributes that both have."""
 
     def decorate(function: Function) -> Function:
-        METHODS.update({(cls, name): Cover(function, frozenset(ignores.split()), when) for name in names})
+        METHODS.update({(cls, name): Override(function, frozenset(ignores.split()), when) for name in names})
         return function
 
     return decorate
@@ -107,38 +107,38 @@ def _is_default(value: object, default: Any) -> bool:
     return value is default or (isinstance(value, int | float | str | tuple) and np.array_equal(value, default))
 
 
-def _by_name(cover: Cover, name: str, theirs: inspect.Signature, given: Params) -> Params:
+def _by_name(override: Override, name: str, theirs: inspect.Signature, given: Params) -> Params:
     """The arguments that our function takes, out of those bound to SciPy's signature."""
     defaults = {key: p.default for key, p in theirs.parameters.items()}
     rest = [key for key, p in theirs.parameters.items() if p.kind is p.VAR_KEYWORD]
     given = {key: value for key, value in given.items() if key not in rest} | (given.get(rest[0], {}) if rest else {})
-    ours = inspect.signature(cover.function).parameters
+    ours = inspect.signature(override.function).parameters
     if any(p.kind is p.VAR_KEYWORD for p in ours.values()):
-        return {key: value for key, value in given.items() if key not in cover.ignored}
+        return {key: value for key, value in given.items() if key not in override.ignored}
     for key, value in given.items():
-        if key not in ours and key not in cover.ignored and not _is_default(value, defaults.get(key, Cover)):
+        if key not in ours and key not in override.ignored and not _is_default(value, defaults.get(key, Override)):
             refuse_option(name, f"the option {key}")
     return {key: value for key, value in given.items() if key in ours}
 
 
 def _run_ours(
-    cover: Cover, name: str, original: Call, owner: tuple[object, ...], args: Sequence[object], kwargs: Params
+    override: Override, name: str, original: Call, owner: tuple[object, ...], args: Sequence[object], kwargs: Params
 ) -> object:
     theirs = _signature(original)
-    if theirs is None or _takes_positions(cover.function):
-        return cover.function(*owner, *args, **kwargs)
+    if theirs is None or _takes_positions(override.function):
+        return override.function(*owner, *args, **kwargs)
     given = dict(list(theirs.bind(*owner, *args, **kwargs).arguments.items())[len(owner) :])
-    return cover.function(*owner, **_by_name(cover, name, theirs, given))
+    return override.function(*owner, **_by_name(override, name, theirs, given))
 
 
-class NotCoveredError(TraceError):
+class UnsupportedError(TraceError):
     """The refusal of one of SciPy's functions, by its ``name``."""
 
     name = ""
 
 
-def not_covered(name: str, reason: str = "") -> TraceError:
-    error = NotCoveredError(
+def unsupported(name: str, reason: str = "") -> TraceError:
+    error = UnsupportedError(
         f"{user_line()} passes a traced value to scipy.{name}, which flatgrad does not cover{reason}; docs/scipy.md "
         "lists what it does. Write it with those functions, or give it a rule with custom_vjp"
     )
@@ -150,19 +150,19 @@ def _has_function(args: Sequence[object], kwargs: Params) -> bool:
     return any(callable(x) and not isinstance(x, type) for x in (*args, *kwargs.values()))
 
 
-class Twin:
+class Dispatcher:
     """One of SciPy's callables, as a call under a transform needs it. A method has its object in ``owner``."""
 
-    def __init__(self, original: Call, cover: Cover | None, name: str, owner: tuple[object, ...] = ()) -> None:
-        self.__wrapped__, self._cover, self._name, self._owner = original, cover, name, owner
-        self.is_overridden = cover is not None
+    def __init__(self, original: Call, override: Override | None, name: str, owner: tuple[object, ...] = ()) -> None:
+        self.__wrapped__, self._override, self._name, self._owner = original, override, name, owner
+        self.is_overridden = override is not None
 
     def is_inlined(self, args: Sequence[object], kwargs: Params, is_inner: bool) -> bool:
         """Whether SciPy's own Python may run on traced values. An inner call is one that such Python makes."""
-        if self._cover:
+        if self._override:
             return (
-                self._cover.when is not None
-                and not self._cover.when(*self._owner, *args, **kwargs)
+                self._override.when is not None
+                and not self._override.when(*self._owner, *args, **kwargs)
                 and (is_inner or self._is_listed())
             )
         if self._name.startswith("sparse."):
@@ -184,22 +184,22 @@ class Twin:
     def refusal(self, error: Exception) -> TraceError | None:
         """What to raise for an error of tracing in its Python. None for one that the user's own function has made."""
         frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-        if type(error) is not NotCoveredError and isinstance(error, TraceError):
+        if type(error) is not UnsupportedError and isinstance(error, TraceError):
             if "SciPy's" not in str(error) and all(is_library(frame.f_globals.get("__name__")) for frame in frames):
                 error.args = (f"{error} (That is inside scipy.{self._name}.)",)
             return None
         cause = (
-            f"it leads to scipy.{error.name}" if type(error) is NotCoveredError else f"{type(error).__name__}: {error}"
+            f"it leads to scipy.{error.name}" if type(error) is UnsupportedError else f"{type(error).__name__}: {error}"
         )
-        return not_covered(self._name, f" ({cause})")
+        return unsupported(self._name, f" ({cause})")
 
     def __call__(self, *args: object, **kwargs: object) -> object:
-        original, cover, refusal = self.__wrapped__, self._cover, state.refusal
-        watch = Watched if state.traces and (cover or not isinstance(original, type)) else lambda f: f
+        original, override, refusal = self.__wrapped__, self._override, state.refusal
+        watch = Watched if state.traces and (override or not isinstance(original, type)) else lambda f: f
         try:
             given, options, owner = plain((args, kwargs, self._owner), watch)
         except Reached:
-            if cover is None:
+            if override is None:
                 return self._try_anyway(args, kwargs)
         else:
             try:
@@ -207,15 +207,15 @@ class Twin:
             except Exception as error:
                 if not isinstance(error, TraceError) and state.refusal is refusal:
                     raise
-                if cover is None:
-                    raise not_covered(self._name) from error
+                if override is None:
+                    raise unsupported(self._name) from error
                 state.refusal = refusal
             else:
                 write_back([*args, *kwargs.values()], [*given, *options.values()])
                 return result
-        if self._name.startswith(_REHEARSED) and not self._name.endswith("rvs") and not holds_traced_data(self._owner):
-            rehearse(original, self._owner, args, kwargs)
-        return _run_ours(cover, self._name, original, self._owner, args, kwargs)
+        if self._name.startswith(_VALIDATED) and not self._name.endswith("rvs") and not holds_traced_data(self._owner):
+            validate_call(original, self._owner, args, kwargs)
+        return _run_ours(override, self._name, original, self._owner, args, kwargs)
 
     def _try_anyway(self, args: Sequence[object], kwargs: Params) -> object:
         """Some only hold a traced value, or ask what it is. Code in C may misread one without a word."""
@@ -226,27 +226,27 @@ class Twin:
         if not (isinstance(original, type) or (is_sparse and type(original) is types.FunctionType)) or _has_function(
             args, kwargs
         ):
-            raise not_covered(self._name) from None
+            raise unsupported(self._name) from None
         try:
             return self.__wrapped__(*self._owner, *args, **kwargs)
         except Exception as error:
-            raise not_covered(self._name) from error
+            raise unsupported(self._name) from error
 
     def __repr__(self) -> str:
         return f"<flatgrad.scipy.{self._name}>"
 
 
-def _method_cover(cls: type, name: str) -> Cover | None:
+def _method_override(cls: type, name: str) -> Override | None:
     return next((METHODS[base, name] for base in cls.__mro__ if (base, name) in METHODS), None)
 
 
-def _method(owner: Any, cls: type, name: str, function: Call) -> Twin:
+def _method(owner: Any, cls: type, name: str, function: Call) -> Dispatcher:
     is_named = cls.__name__.endswith("_gen") and hasattr(owner, "name")  # a distribution
     label = (f"stats.{owner.name}" if is_named else _public_name(cls)) + ("" if name == "__call__" else f".{name}")
-    return Twin(function, _method_cover(cls, name), label, (owner,))
+    return Dispatcher(function, _method_override(cls, name), label, (owner,))
 
 
-class Likeness(Opaque):
+class Proxy(Opaque):
     """What stands for an object of SciPy's class ``cls`` whose ``attributes`` are traced. It has the covered
     methods of that class, and is an instance of it to ``isinstance``."""
 
@@ -261,11 +261,11 @@ class Likeness(Opaque):
     def __getattr__(self, name: str) -> Any:
         cls = object.__getattribute__(self, "_cls")
         if name.startswith("_") and inspect.isroutine(getattr(cls, name, None)) and not name.startswith("__"):
-            raise not_covered(f"{_public_name(cls)}.{name}")
+            raise unsupported(f"{_public_name(cls)}.{name}")
         if name.startswith("_") or not hasattr(cls, name):
             raise AttributeError(f"a traced {cls.__name__} has no attribute {name!r}")
         if not inspect.isroutine(getattr(cls, name)):
-            raise not_covered(f"{_public_name(cls)}.{name}")
+            raise unsupported(f"{_public_name(cls)}.{name}")
         return _method(self, cls, name, getattr(cls, name))
 
     def __call__(self, *args: object, **kwargs: object) -> Any:
@@ -293,7 +293,7 @@ def _on_lists(ufunc: np.ufunc, *args: object, **kwargs: object) -> object:
     )
 
 
-def twin(callee: Any) -> Call | None:
+def dispatcher(callee: Any) -> Call | None:
     """What to call, under a transform, in place of one of SciPy's functions, classes, ufuncs, bound methods or
     callable objects. None for anything else."""
     kind = type(callee)
@@ -317,5 +317,5 @@ def twin(callee: Any) -> Call | None:
     if not _load(module_of(callee)):
         return None
     if hasattr(callee, "__name__"):
-        return Twin(callee, FUNCTIONS.get(callee), _public_name(callee))
+        return Dispatcher(callee, FUNCTIONS.get(callee), _public_name(callee))
     return _method(callee, kind, "__call__", kind.__call__)

@@ -46,7 +46,9 @@ def _numbers(x: Any) -> Any:
     return kind(map(_numbers, x)) if kind is tuple or kind is list else x.copy() if kind is np.ndarray else x
 
 
-def rehearse(function: Callable[..., object], owner: Sequence[object], args: Sequence[object], kwargs: Params) -> None:
+def validate_call(
+    function: Callable[..., object], owner: Sequence[object], args: Sequence[object], kwargs: Params
+) -> None:
     if state.catching and state.stage is not None:  # a handler would be compiled in, whatever the later values
         return
     try:
