@@ -28,11 +28,21 @@ def _peak(x: Value, axis: AxisLike) -> Value:
 def logsumexp(
     a: ArrayLike, axis: AxisLike = None, b: ArrayLike | None = None, keepdims: bool = False, return_sign: bool = False
 ) -> Value | tuple[Value, Value]:
-    """``log(sum(b * exp(a)))`` over ``axis``, or over everything. With ``return_sign`` the result is the
-    logarithm of the sum's magnitude, and its sign.
+    """Compute ``log(sum(b * exp(a)))`` without overflow.
 
-    >>> float(logsumexp(np.array([1000.0, 1000.0])) - np.log(2))
-    1000.0
+    Args:
+        a: The exponents, an array of any shape.
+        axis: The axis or axes to sum over, by default all.
+        b: Weights that broadcast with ``a``, by default 1. They may be zero or negative, and are differentiable.
+        keepdims: Whether to keep the summed axes, with length 1.
+        return_sign: Whether to return the sign of the sum separately. Without it, a negative sum gives NaN.
+
+    Returns:
+        An array with the summed axes removed. With ``return_sign``, the pair ``(log(abs(sum)), sign(sum))``.
+
+    Examples:
+        >>> fg.special.logsumexp(np.array([1000.0, 1000.0])).round(3)
+        np.float64(1000.693)
     """
     if b is None:
         a = counted = _inexact(a)
@@ -57,11 +67,20 @@ def logsumexp(
 
 @on_values
 def softmax(x: ArrayLike, axis: AxisLike = None) -> Value:
-    """``exp(x) / sum(exp(x))``, of the shape of ``x``. As in SciPy, the sum is over all axes by default.
+    """Compute ``exp(x) / sum(exp(x))`` without overflow.
 
-    >>> softmax(np.array([[0.0, 0.0], [-np.inf, 5.0]]), axis=-1)
-    array([[0.5, 0.5],
-           [0. , 1. ]])
+    Args:
+        x: The logits, an array of any shape.
+        axis: The axis or axes to normalise over. As in SciPy the default is all of them, whereas ``layers.softmax``
+            takes the last.
+
+    Returns:
+        An array with the shape of ``x`` that sums to 1 over ``axis``.
+
+    Examples:
+        >>> fg.special.softmax(np.array([[0.0, 0.0], [-np.inf, 5.0]]), axis=-1)
+        array([[0.5, 0.5],
+               [0. , 1. ]])
     """
     x = _inexact(x)
     terms = np.exp(x - _peak(x, axis))
@@ -70,10 +89,18 @@ def softmax(x: ArrayLike, axis: AxisLike = None) -> Value:
 
 @on_values
 def log_softmax(x: ArrayLike, axis: AxisLike = None) -> Value:
-    """``log(softmax(x, axis))``, which stays finite where the softmax underflows.
+    """Compute ``log(softmax(x, axis))``, which stays finite where the softmax underflows.
 
-    >>> log_softmax(np.array([1000.0, 0.0]))
-    array([    0., -1000.])
+    Args:
+        x: The logits, an array of any shape.
+        axis: The axis or axes to normalise over, by default all.
+
+    Returns:
+        ``x - logsumexp(x, axis, keepdims=True)``, with the shape of ``x``.
+
+    Examples:
+        >>> fg.special.log_softmax(np.array([1000.0, 0.0]))
+        array([    0., -1000.])
     """
     x = _inexact(x)
     shifted = x - _peak(x, axis)

@@ -55,11 +55,25 @@ def _triangular(a: ArrayLike, b: ArrayLike, adjoint: bool, lower: bool, unit: bo
 def solve_triangular(
     a: ArrayLike, b: ArrayLike, trans: int | str = 0, lower: bool = False, unit_diagonal: bool = False
 ) -> Value:
-    """The solution of ``a @ x = b``, reading one triangle of ``a``, ``(..., n, n)``; ``b`` is ``(n,)`` or
-    ``(..., n, k)``. With ``trans`` 1 or ``"T"`` the matrix is transposed, and with 2 or ``"C"`` conjugated too.
+    """Solve ``a @ x = b`` for a triangular matrix ``a``.
 
-    >>> solve_triangular(np.array([[2.0, 0.0], [1.0, 1.0]]), np.array([4.0, 5.0]), lower=True)
-    array([2., 3.])
+    Args:
+        a: A matrix or a stack of them, of shape ``(..., n, n)``. Only one triangle is read.
+        b: The right-hand side, of shape ``(n,)`` or ``(..., n, k)``. Its leading axes broadcast with those of ``a``.
+        trans: 0 or ``"N"`` to solve with ``a``, 1 or ``"T"`` with its transpose, and 2 or ``"C"`` with its conjugate
+            transpose.
+        lower: Whether to read the lower triangle instead of the upper.
+        unit_diagonal: Whether to take the diagonal to be 1, without reading it.
+
+    Returns:
+        ``x``, of shape ``(..., n)`` or ``(..., n, k)``. It is differentiable in ``a`` and ``b``.
+
+    Raises:
+        numpy.linalg.LinAlgError: If ``a`` is not square, or has a zero on its diagonal.
+
+    Examples:
+        >>> fg.linalg.solve_triangular(np.array([[2.0, 0.0], [1.0, 1.0]]), np.array([4.0, 5.0]), lower=True)
+        array([2., 3.])
     """
     if trans not in (0, 1, 2, "N", "T", "C"):
         raise ValueError(f"trans must be 0, 1, 2, 'N', 'T' or 'C', not {trans!r}")
@@ -69,12 +83,24 @@ def solve_triangular(
 
 @on_values
 def cho_solve(c_and_lower: tuple[ArrayLike, bool], b: ArrayLike) -> Value:
-    """The solution of ``a @ x = b``, given a Cholesky factor of ``a`` and whether it is the lower one. The shapes
-    are those of ``solve_triangular``.
+    """Solve ``a @ x = b``, given the Cholesky factor of ``a``.
 
-    >>> factor = np.linalg.cholesky(np.array([[4.0, 2.0], [2.0, 2.0]]))
-    >>> cho_solve((factor, True), np.array([6.0, 4.0]))
-    array([1., 1.])
+    Args:
+        c_and_lower: A pair of the factor, of shape ``(..., n, n)``, and whether it is lower triangular, as that of
+            ``np.linalg.cholesky`` is.
+        b: The right-hand side, of shape ``(n,)`` or ``(..., n, k)``. Its leading axes broadcast with the factor's.
+
+    Returns:
+        ``x``, of shape ``(..., n)`` or ``(..., n, k)``. It is differentiable in the factor and in ``b``.
+
+    Raises:
+        TypeError: If ``c_and_lower`` is not such a pair.
+        numpy.linalg.LinAlgError: If the factor is not square, or has a zero on its diagonal.
+
+    Examples:
+        >>> factor = np.linalg.cholesky(np.array([[4.0, 2.0], [2.0, 2.0]]))
+        >>> fg.linalg.cho_solve((factor, True), np.array([6.0, 4.0]))
+        array([1., 1.])
     """
     if not isinstance(c_and_lower, tuple | list) or not isinstance(c_and_lower[-1], int | np.bool_):
         raise TypeError("cho_solve takes a pair first, as in cho_solve((np.linalg.cholesky(a), True), b)")
@@ -118,11 +144,24 @@ def _halvings(a: Value) -> Value:
 
 @on_values
 def expm(A: ArrayLike) -> Value:
-    """The exponential of each matrix in ``A``, ``(..., n, n)``. The work adapts to the norm, also when compiled.
+    """Compute the matrix exponential, ``I + A + A²/2! + ...``.
 
-    >>> expm(np.array([[0.0, 3.0], [0.0, 0.0]]))
-    array([[1., 3.],
-           [0., 1.]])
+    It uses scaling and squaring with a [13/13] Padé approximant (Higham, 2005), in double precision. The number of
+    squarings adapts to the norm of each matrix, in compiled code too.
+
+    Args:
+        A: A real or complex matrix or a stack of them, of shape ``(..., n, n)``.
+
+    Returns:
+        The exponential of each matrix, with the shape and dtype of ``A``. Integers give float64.
+
+    Raises:
+        numpy.linalg.LinAlgError: If ``A`` is not square.
+
+    Examples:
+        >>> fg.linalg.expm(np.array([[0.0, 3.0], [0.0, 0.0]]))
+        array([[1., 3.],
+               [0., 1.]])
     """
     a = matrices(A, square=True)
     with np.errstate(invalid="ignore"):

@@ -57,12 +57,30 @@ def _run(body: Body, limit: Value, carry: Values, go: Value, policy: Policy | No
 def while_loop(
     cond: Callable[[State], ArrayLike], body: Callable[[State], State], init: State, checkpoint: Policy | None = None
 ) -> State:
-    """``while cond(x): x = body(x)``, as a native loop under jit. Reverse mode needs no bound on its length.
+    """Run ``while cond(x): x = body(x)``, as a native loop under ``jit``.
 
-    The carry is a tree that keeps its structure, shapes and dtypes; ``body`` may edit it in place.
+    It is differentiable in both modes, and reverse mode needs no bound on the number of iterations. Under ``vmap``,
+    each batch element runs its own number of them. ``jit`` compiles Python's ``while`` too, so this function is needed
+    only to choose a checkpoint policy, or in code that flatgrad does not rewrite.
 
-    >>> while_loop(lambda y: y < 20, lambda y: y * 3, 3.0)
-    27.0
+    Args:
+        cond: ``cond(carry)`` returns one truth value.
+        body: ``body(carry)`` returns the next carry. It may close over traced values and edit the carry in place.
+        init: The first carry, a tree whose structure, shapes and dtypes stay fixed. A Python number in it takes the
+            dtype that ``body`` gives it.
+        checkpoint: ``Periodic`` or ``Binomial``, to bound the memory of reverse mode. It is not applied if ``body``
+            prints, draws from an outer generator or changes anything outside itself.
+
+    Returns:
+        The last carry.
+
+    Raises:
+        TypeError: If ``body`` changes the structure, a shape or a dtype of the carry, or ``cond`` returns several
+            values.
+
+    Examples:
+        >>> fg.while_loop(lambda y: y < 20, lambda y: y * 3, 3.0)
+        27.0
     """
     carry = Carry(init, "carry")
     leaves = carry.renew(carry.start)
@@ -93,10 +111,29 @@ def fori_loop(
     init: State,
     checkpoint: Policy | None = None,
 ) -> State:
-    """``for i in range(lower, upper): x = body(i, x)``. Under jit the bounds are run-time values.
+    """Run ``for i in range(lower, upper): x = body(i, x)``, as a native loop under ``jit``.
 
-    >>> fori_loop(0, 4, lambda i, total: total + i, 0)
-    6
+    It is differentiable in both modes. ``jit`` compiles Python's ``for`` too, so this function is needed only to choose
+    a checkpoint policy, or in code that flatgrad does not rewrite.
+
+    Args:
+        lower: The first index, an integer that may be traced.
+        upper: The index to stop before, an integer that may be traced.
+        body: ``body(i, carry)`` returns the next carry. It may close over traced values and edit the carry in place.
+        init: The first carry, a tree whose structure, shapes and dtypes stay fixed. A Python number in it takes the
+            dtype that ``body`` gives it.
+        checkpoint: ``Periodic`` or ``Binomial``, to bound the memory of reverse mode. It is not applied if ``body``
+            prints, draws from an outer generator or changes anything outside itself.
+
+    Returns:
+        The last carry.
+
+    Raises:
+        TypeError: If a bound is not an integer, or ``body`` changes the structure, a shape or a dtype of the carry.
+
+    Examples:
+        >>> fg.fori_loop(0, 4, lambda i, total: total + i, 0)
+        6
     """
     carry, first, last = Carry(init, "carry"), _bound(lower), _bound(upper)
     if _runs_in_python(checkpoint) and is_concrete(first) and is_concrete(last):
@@ -121,10 +158,32 @@ def scan(
     *,
     checkpoint: Policy | None = None,
 ) -> tuple[State, Any]:
-    """Run ``carry, y = f(carry, x)`` along axis 0 of the tree ``xs``. Gives the last carry and the stacked ``y``.
+    """Run ``carry, y = f(carry, x)`` for each ``x`` along axis 0 of ``xs``, and stack the ``y``.
 
-    >>> scan(lambda total, x: (total + x, total), 0.0, np.array([1.0, 2.0, 3.0]))
-    (np.float64(6.0), array([0., 1., 3.]))
+    Under ``jit`` it is a native loop. It is differentiable in both modes.
+
+    Args:
+        f: ``f(carry, x)`` returns ``(carry, y)``. ``y`` is a tree with the same structure, shapes and dtypes in every
+            iteration, or None.
+        init: The first carry, a tree whose structure, shapes and dtypes stay fixed. A Python number in it takes the
+            dtype that ``f`` gives it.
+        xs: A tree of arrays of shape ``(length, ...)``, or None to run ``length`` iterations with ``x = None``.
+        length: The number of iterations. It is needed only if ``xs`` holds no array.
+        reverse: Whether to run from the last row to the first. Row ``i`` of the stacked results still belongs to row
+            ``i`` of ``xs``.
+        checkpoint: ``Periodic`` or ``Binomial``, to bound the memory of reverse mode. It is not applied if ``f``
+            prints, draws from an outer generator or changes anything outside itself.
+
+    Returns:
+        ``(carry, ys)``: the last carry, and a tree like ``y`` whose leaves have the shape ``(length, ...)``.
+
+    Raises:
+        ValueError: If the leading axes of ``xs`` differ from each other or from ``length``, or neither gives a length.
+        TypeError: If ``f`` does not return a pair, or changes the structure, a shape or a dtype of the carry.
+
+    Examples:
+        >>> fg.scan(lambda total, x: (total + x, total), 0.0, np.array([1.0, 2.0, 3.0]))
+        (np.float64(6.0), array([0., 1., 3.]))
     """
     carry, (inputs, count) = Carry(init, "carry"), scanned(xs, length)
 
@@ -196,13 +255,27 @@ def _record(f: Callable[..., Tree], operands: Tree, name: str, results: Callable
     return stage(lambda: results(f(*inputs.rebuild(inputs.values, writable=True, share=False))), [], name)
 
 
-def cond(pred: ArrayLike, true_fun: Callable[..., T], false_fun: Callable[..., T], *operands: object) -> T:
-    """``true_fun(*operands) if pred else false_fun(*operands)``. Compiled or batched, only that side runs.
+def cond(pred: ArrayLike, true_fun: Callable[..., T], false_fun: Callable[..., T], *operands: Tree) -> T:
+    """Return ``true_fun(*operands) if pred else false_fun(*operands)``, where ``pred`` may be traced.
 
-    Both sides return trees of the same structure, shapes and dtypes, and may edit their operands in place.
+    Under ``jit`` and ``vmap`` both functions are traced, but only the chosen one runs. Those transforms handle Python's
+    ``if`` too, so this function is needed only in code that flatgrad does not rewrite.
 
-    >>> cond(2 > 1, lambda x: x + 1, lambda x: x - 1, 10)
-    11
+    Args:
+        pred: One truth value.
+        true_fun: The function to call if ``pred`` is true. It may edit its operands in place, which are copies.
+        false_fun: The function to call otherwise. Its result has the same structure, shapes and dtypes.
+        *operands: The arguments of the chosen function: arrays, numbers or trees.
+
+    Returns:
+        The result of the chosen function.
+
+    Raises:
+        TypeError: If ``pred`` has several elements, or both functions are traced and their results differ in type.
+
+    Examples:
+        >>> fg.cond(2 > 1, lambda x: x + 1, lambda x: x - 1, 10)
+        11
     """
     choice = _predicate(pred, "the condition of cond")
     if is_concrete(choice):

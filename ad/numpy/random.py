@@ -120,10 +120,24 @@ def _is_integer(x: object) -> bool:
 
 @on_values
 def key(seed: int | Array) -> Key:
-    """The key, a uint32 array of shape ``(2,)``, for an integer seed of up to 64 bits. The seed may be traced.
+    """Make a random key from a seed.
 
-    >>> key(42)
-    array([ 0, 42], dtype=uint32)
+    A draw is a pure function of its key, so the same key gives the same numbers in plain, compiled and batched code.
+    Use ``split`` or ``fold_in`` to get a new key for each draw. The generator is Threefry-2x32 (Salmon et al., 2011).
+
+    Args:
+        seed: An integer of up to 64 bits, which may be traced.
+
+    Returns:
+        The key, a uint32 array of shape ``(2,)``.
+
+    Raises:
+        TypeError: If ``seed`` is not one integer.
+        ValueError: If it does not fit in 64 bits.
+
+    Examples:
+        >>> fg.random.key(42)
+        array([ 0, 42], dtype=uint32)
     """
     if type(seed) is int and not -(2**63) <= seed < 2**64:
         raise ValueError(f"a seed has at most 64 bits, which {seed} does not")
@@ -135,11 +149,21 @@ def key(seed: int | Array) -> Key:
 
 @on_values
 def split(key: Key, num: ShapeLike = 2) -> Key:
-    """``num`` independent keys, of shape ``(num, 2)``. Use each key once: to draw or to split.
+    """Derive several independent keys from one.
 
-    >>> first, second = split(key(0))
-    >>> second
-    array([ 928981903, 3453687069], dtype=uint32)
+    Use each key once, either to draw or to split. Otherwise the numbers are not independent.
+
+    Args:
+        key: A key, as from ``key``.
+        num: The number of new keys, or a shape.
+
+    Returns:
+        A uint32 array of shape ``(num, 2)``, or ``(*num, 2)`` for a shape.
+
+    Examples:
+        >>> first, second = fg.random.split(fg.random.key(0))
+        >>> second
+        array([ 928981903, 3453687069], dtype=uint32)
     """
     shape = as_shape(num)
     return np.stack(_blocks(key, shape), axis=-1).reshape(*shape, 2)
@@ -147,10 +171,20 @@ def split(key: Key, num: ShapeLike = 2) -> Key:
 
 @on_values
 def fold_in(key: Key, data: int | Array) -> Key:
-    """A new key for an integer, such as a step, which may be traced. For ``0 <= i < n`` it is ``split(key, n)[i]``.
+    """Derive a new key from a key and an integer, such as a step number.
 
-    >>> fold_in(key(0), 1)
-    array([ 928981903, 3453687069], dtype=uint32)
+    For ``0 <= i < n``, ``fold_in(key, i)`` equals ``split(key, n)[i]``.
+
+    Args:
+        key: A key, as from ``key``.
+        data: An integer of up to 64 bits, which may be traced.
+
+    Returns:
+        The new key, a uint32 array of shape ``(2,)``.
+
+    Examples:
+        >>> fg.random.fold_in(fg.random.key(0), 1)
+        array([ 928981903, 3453687069], dtype=uint32)
     """
     if not _is_integer(data) or (type(data) is int and not -(2**63) <= data < 2**64):
         raise TypeError(f"fold_in takes one integer of at most 64 bits, not {data!r}")
@@ -162,10 +196,21 @@ def fold_in(key: Key, data: int | Array) -> Key:
 def uniform(
     key: Key, shape: ShapeLike = (), dtype: DTypeLike = float, minval: ArrayLike = 0.0, maxval: ArrayLike = 1.0
 ) -> Array:
-    """Numbers spread evenly over ``[minval, maxval)``. The bounds broadcast to ``shape`` and are differentiable.
+    """Draw from the uniform distribution on ``[minval, maxval)``.
 
-    >>> uniform(key(0), (2,))
-    array([0.41845711, 0.21629545])
+    Args:
+        key: A key, as from ``key`` or ``split``.
+        shape: The shape of the result.
+        dtype: float16, bfloat16, float32 or float64.
+        minval: The lower bound, which broadcasts to ``shape``.
+        maxval: The upper bound, which broadcasts to ``shape``.
+
+    Returns:
+        An array of this shape and dtype, differentiable in both bounds.
+
+    Examples:
+        >>> fg.random.uniform(fg.random.key(0), (2,)).round(3)
+        array([0.418, 0.216])
     """
     shape, dtype = as_shape(shape), float_dtype(dtype)
     low, high = asvalue(minval).astype(dtype), asvalue(maxval).astype(dtype)
@@ -176,10 +221,19 @@ def uniform(
 
 @on_values
 def normal(key: Key, shape: ShapeLike = (), dtype: DTypeLike = float) -> Array:
-    """Standard normal numbers, by the Box-Muller transform.
+    """Draw from the standard normal distribution, by the Box-Muller transform.
 
-    >>> normal(key(0), (2, 3), np.float32).shape
-    (2, 3)
+    Args:
+        key: A key, as from ``key`` or ``split``.
+        shape: The shape of the result.
+        dtype: float16, bfloat16, float32 or float64.
+
+    Returns:
+        An array of this shape and dtype, with mean 0 and variance 1.
+
+    Examples:
+        >>> fg.random.normal(fg.random.key(0), (2, 3), np.float32).shape
+        (2, 3)
     """
     shape, dtype = as_shape(shape), float_dtype(dtype)
     if dtype != np.float64:
@@ -202,10 +256,19 @@ def normal_at(key: Key, x: Array, y: Array) -> Array:
 
 @on_values
 def bernoulli(key: Key, p: ArrayLike = 0.5, shape: ShapeLike | None = None) -> Array:
-    """Booleans that are true with probability ``p``, which broadcasts to ``shape`` or else gives it.
+    """Draw booleans that are true with probability ``p``.
 
-    >>> bernoulli(key(0), 0.3, (2,))
-    array([False,  True])
+    Args:
+        key: A key, as from ``key`` or ``split``.
+        p: The probability, which broadcasts to ``shape``.
+        shape: The shape of the result, by default that of ``p``.
+
+    Returns:
+        A boolean array of this shape.
+
+    Examples:
+        >>> fg.random.bernoulli(fg.random.key(0), 0.3, (2,))
+        array([False,  True])
     """
     p = asvalue(p)
     shape = p.shape if shape is None else as_shape(shape)
@@ -230,10 +293,23 @@ def _offset(bound: ArrayLike, name: str, shape: Shape, limits: np.iinfo, below: 
 
 @on_values
 def randint(key: Key, shape: ShapeLike, minval: ArrayLike, maxval: ArrayLike, dtype: DTypeLike = int) -> Array:
-    """Integers spread evenly over ``[minval, maxval)``, as far as ``dtype`` reaches. An empty range gives ``minval``.
+    """Draw integers uniformly from ``[minval, maxval)``.
 
-    >>> randint(key(0), (4,), 0, 10)
-    array([4, 2, 9, 5])
+    The range is clipped to what ``dtype`` can hold. An empty range gives ``minval``.
+
+    Args:
+        key: A key, as from ``key`` or ``split``.
+        shape: The shape of the result.
+        minval: The lowest value, as integers that broadcast to ``shape``.
+        maxval: One more than the highest value, as integers that broadcast to ``shape``.
+        dtype: An integer dtype.
+
+    Returns:
+        An array of this shape and dtype.
+
+    Examples:
+        >>> fg.random.randint(fg.random.key(0), (4,), 0, 10)
+        array([4, 2, 9, 5])
     """
     shape, dtype = as_shape(shape), np.dtype(dtype)
     if dtype.kind not in "iu":
@@ -250,10 +326,21 @@ def randint(key: Key, shape: ShapeLike, minval: ArrayLike, maxval: ArrayLike, dt
 
 @on_values
 def permutation(key: Key, x: ArrayLike, axis: int = 0, independent: bool = False) -> Array:
-    """``x`` shuffled along ``axis``, or ``arange(x)`` for an integer. With ``independent``, lines differ in order.
+    """Shuffle an array along one axis, or draw a permutation of ``arange(x)``.
 
-    >>> permutation(key(0), 4)
-    array([1, 0, 3, 2])
+    Args:
+        key: A key, as from ``key`` or ``split``.
+        x: An array, or an integer that stands for ``arange(x)``.
+        axis: The axis to shuffle along.
+        independent: Whether each one-dimensional slice along ``axis`` gets its own permutation. By default all share
+            one, so that rows stay together.
+
+    Returns:
+        A shuffled copy of the array.
+
+    Examples:
+        >>> fg.random.permutation(fg.random.key(0), 4)
+        array([1, 0, 3, 2])
     """
     if not np.ndim(x):
         if operator.index(x) < 0:  # type: ignore[arg-type]
@@ -269,12 +356,26 @@ def permutation(key: Key, x: ArrayLike, axis: int = 0, independent: bool = False
 def categorical(
     key: Key, logits: ArrayLike, axis: int = -1, shape: ShapeLike | None = None, replace: bool = True
 ) -> Array:
-    """Indices along ``axis``, with the probabilities ``softmax(logits, axis)``. The other axes broadcast to ``shape``.
+    """Draw class indices with the probabilities ``softmax(logits, axis)``, by the Gumbel-max trick.
 
-    Without ``replace``, the draws along the axes that ``shape`` adds are all different.
+    Args:
+        key: A key, as from ``key`` or ``split``.
+        logits: Unnormalised log-probabilities, with the classes along ``axis``.
+        axis: The axis of the classes.
+        shape: The shape of the result, to which the other axes of ``logits`` must broadcast. By default it is the shape
+            of those axes.
+        replace: Whether to draw with replacement. Without it, the draws along the leading axes that ``shape`` adds are
+            all different.
 
-    >>> categorical(key(0), np.array([0.0, -np.inf, 50.0]), shape=(3,))
-    array([2, 2, 2])
+    Returns:
+        An integer array of this shape.
+
+    Raises:
+        ValueError: If there are no classes, or fewer classes than draws without replacement.
+
+    Examples:
+        >>> fg.random.categorical(fg.random.key(0), np.array([0.0, -np.inf, 50.0]), shape=(3,))
+        array([2, 2, 2])
     """
     logits = np.moveaxis(asvalue(logits), axis, -1).astype(np.float64)
     *batch, classes = logits.shape

@@ -20,13 +20,26 @@ Difference = Callable[[float], tuple[float, float]]  # from a step to a slope, a
 
 
 def check_grads(f: Callable[..., Tree], args: Sequence[Tree], order: int = 1, *, rtol: float | None = None) -> None:
-    """Raise AssertionError unless the derivatives of ``f(*args)``, up to this order, match finite differences.
+    """Check the derivatives of ``f`` against central finite differences.
 
-    Each floating-point leaf is moved in a fixed random direction, and the error names the leaf that fails. Forward
-    mode is checked too where it exists. ``rtol`` is 1e-5 in float64 and 1e-2 in float32 unless given; the
-    estimated error of the differences is added to it.
+    Each floating-point or complex leaf of ``args`` is perturbed along one fixed random direction. Reverse mode is
+    always checked, and forward mode wherever it is available. Check in float64 and away from kinks: where rounding
+    swamps the differences, any derivative passes.
 
-    >>> check_grads(lambda x: np.sin(x) * x[0], (np.array([1.0, 2.0]),), order=2)
+    Args:
+        f: A function that returns an array, a number or a tree of them.
+        args: The arguments of ``f``, as a tuple or list.
+        order: The highest order of derivative to check.
+        rtol: The relative tolerance, by default 1e-5 in float64 and 1e-2 in lower precision. The estimated error of the
+            finite differences is added to it.
+
+    Raises:
+        AssertionError: If a derivative disagrees. The message names the leaf and the mode, and gives both values.
+        TypeError: If ``args`` is not a tuple or list, ``order`` is below 1, or ``f`` has no floating-point or complex
+            result.
+
+    Examples:
+        >>> fg.check_grads(lambda x: np.sin(x) * x[0], (np.array([1.0, 2.0]),), order=2)
     """
     if not isinstance(args, tuple | list) or order < 1:
         raise TypeError("check_grads takes the arguments as a tuple, and an order of at least 1")

@@ -51,7 +51,11 @@ def _with_numpy_scalars(transformed: Callable[..., object], /, *args: object, **
 
 
 class Jitted(Generic[P, T]):
-    """A compiled function; see ``jit``. ``compilations`` counts its traces."""
+    """A compiled function, as ``jit`` returns it.
+
+    Attributes:
+        compilations: How many times the function has been traced and compiled.
+    """
 
     __wrapped__: Callable[P, T]
     _keeps_subclasses = True
@@ -246,12 +250,34 @@ class Jitted(Generic[P, T]):
         return self._transforms[recipe]
 
     def source(self, *args: P.args, **kwargs: P.kwargs) -> str:
-        """The generated C, or CUDA C, for these arguments."""
+        """Return the generated code, compiling the function if necessary.
+
+        Args:
+            *args: Example arguments. The function is traced on them but not run.
+            **kwargs: Example keyword arguments.
+
+        Returns:
+            The C source, or the CUDA C source if the arguments are on a GPU.
+
+        Raises:
+            TraceError: If the function cannot be compiled.
+        """
         return str(self._entry(args, kwargs)[1].variant.compiled.code.source)
 
     def explain(self, *args: P.args, **kwargs: P.kwargs) -> explaining.Explanation:
-        """A table, by the user's lines, of which loops were compiled once or unrolled, what was specialised, what runs
-        on threads, in the lanes of vectors, in BLAS or back in Python, and how much memory a call needs."""
+        """Report how each line of the function is compiled.
+
+        The report says which loops were compiled once or unrolled, what was specialised, what runs on threads, in SIMD
+        lanes, in BLAS or back in Python, and how much memory a call needs. If the function cannot be compiled, it gives
+        the reason.
+
+        Args:
+            *args: Example arguments. The function is traced on them but not run.
+            **kwargs: Example keyword arguments.
+
+        Returns:
+            A report that prints as a table. Its attribute ``rows`` lists the findings.
+        """
         try:
             entry = self._entry(args, kwargs)[1].variant
         except TraceError as error:
@@ -265,8 +291,21 @@ class Jitted(Generic[P, T]):
         return explaining.explain(entry.compiled, [*notes, *explaining.of_guards(entry.checks, entry.compared)])
 
     def profile(self, *args: P.args, **kwargs: P.kwargs) -> explaining.Profile:
-        """A table of the time that each of the user's lines takes, forwards and backwards. The function runs over
-        and over for half a second, on the CPU."""
+        """Measure the time that each line of the function takes, in the forward and the backward pass.
+
+        The compiled code runs repeatedly for half a second, on the CPU.
+
+        Args:
+            *args: The arguments to run on.
+            **kwargs: The keyword arguments to run on.
+
+        Returns:
+            A report that prints as a table. Its attribute ``rows`` lists the timings.
+
+        Raises:
+            TypeError: If the arguments are on a GPU.
+            TraceError: If the function cannot be compiled.
+        """
         call, fit = self._entry(args, kwargs)
         entry = fit.variant
         if not isinstance(entry.compiled, Compiled):
@@ -277,10 +316,20 @@ class Jitted(Generic[P, T]):
         )
 
     def export(self, folder: str | os.PathLike[str], /, *args: object, name: str = "model", **kwargs: object) -> None:
-        """Write ``NAME.c`` and ``NAME.h``: the function for arguments like these, as C99 that needs only ``-lm``.
+        """Write the function to ``NAME.c`` and ``NAME.h``, as standalone C99 that needs only ``-lm``.
 
-        They declare ``int NAME(inputs..., outputs...)``, with a pointer for each traced leaf of the arguments and of
-        the result, in order. What the function closes over is held as constants.
+        The header declares ``int NAME(inputs..., outputs...)``, with one pointer for each traced leaf of the arguments
+        and of the result, in order. Values that the function closes over become constants.
+
+        Args:
+            folder: The folder to write to.
+            *args: Example arguments, which fix the structure, shapes and dtypes.
+            name: The name of the C function and of the two files. It must be a C identifier.
+            **kwargs: Example keyword arguments.
+
+        Raises:
+            TraceError: If the function changes state outside itself, draws from an outer generator, takes GPU arrays,
+                cannot be compiled for every path, or has a result of variable shape.
         """
         export.require_identifier(name)
         call, (entry, binding, _) = self._entry(args, kwargs, for_export=True)
@@ -359,19 +408,41 @@ def jit(
     *,
     strict: bool = False,
 ) -> object:
-    """``fun``, compiled to one native call.
+    """Compile ``fun`` to native code, which runs in one call.
 
-    It is traced once per structure, shapes, dtypes and static values of its arguments. Python numbers are run-time
-    values. Every call sees the present state of all else that ``fun`` reads, makes its writes, and draws afresh.
-    The arrays of a donated argument may be overwritten by the results.
+    ``fun`` is traced and compiled once for each combination of tree structure, shapes, dtypes and static values of its
+    arguments. Python numbers are run-time values, so a new number causes no recompilation. Booleans and strings are
+    static. With CuPy arrays as arguments, the code runs on the GPU.
 
-    What cannot be compiled for every path is compiled for the path that the arguments take. Failing that, ``fun`` runs
-    uncompiled with one ``FallbackWarning``, or with ``strict`` there is a ``TraceError``.
+    The compiled function behaves as ``fun`` does. Every call sees the current values of the globals, closures and
+    attributes that it reads, repeats its writes and prints, and draws new random numbers.
 
-    >>> import numpy as np
-    >>> f = jit(lambda x, rate: x - rate * np.sin(x))
-    >>> f(np.zeros(2), 0.1), f(np.ones(2), 0.0), f.compilations
-    (array([0., 0.]), array([1., 1.]), 1)
+    Branches and loops that depend on traced values are compiled for every path where possible. Otherwise the code is
+    specialised to the path that the arguments take, under a guard. Failing that, ``fun`` runs uncompiled, with one
+    ``FallbackWarning`` that gives the line and the reason.
+
+    Args:
+        fun: The function to compile. If it is omitted, ``jit`` returns a decorator, as in ``@jit(strict=True)``.
+        static_argnums: The positions of arguments to treat as compile-time constants, such as an axis or a size. Each
+            new value is traced again.
+        static_argnames: The same, by name.
+        donate_argnums: The positions of arguments whose arrays may be overwritten to hold results of the same shape and
+            dtype. Do not use a donated array after the call, even if the call raised.
+        strict: Whether to raise ``TraceError`` instead of running uncompiled.
+
+    Returns:
+        A function with the arguments and results of ``fun``. Its attribute ``compilations`` counts its traces. Given
+        example arguments, its method ``explain(*args)`` reports how each line was compiled, ``profile(*args)`` times
+        each line, ``source(*args)`` returns the generated code, and ``export(folder, *args)`` writes standalone C.
+
+    Raises:
+        ValueError: If a static or donated argument is not a parameter of ``fun``.
+        TraceError: When called with ``strict``, if ``fun`` cannot be compiled.
+
+    Examples:
+        >>> step = fg.jit(lambda x, rate: x - rate * np.sin(x))
+        >>> step(np.zeros(2), 0.1), step(np.ones(2), 0.0), step.compilations
+        (array([0., 0.]), array([1., 1.]), 1)
     """
     if fun is None:  # as in @jit(static_argnums=1)
         return lambda later: Jitted(later, static_argnums, static_argnames, donate_argnums, strict)

@@ -285,16 +285,24 @@ class _CustomFunction(Generic[P, T]):
 
 
 class custom_vjp(_CustomFunction[P, T]):
-    """A function whose reverse derivative is given by ``defvjp(fwd, bwd)``.
+    """Wrap a function so that its reverse-mode derivative comes from a rule that you give with ``defvjp``.
 
-    ``fwd(*args)`` returns ``(result, residuals)``. ``bwd(*nondiff_args, residuals, cotangent)`` returns a tuple
-    with a gradient, or None for zero, per other argument. All three may call code that cannot be traced.
+    Use it for a more stable or cheaper gradient, or for code that cannot be traced, such as a call into a C library.
+    The function and both parts of its rule may call such code. They may not close over a differentiated value: pass it
+    as an argument. Forward mode (``jvp``) cannot pass through the function, but ``hessian`` works if the rule can be
+    traced. ``custom_jvp`` serves both modes.
 
-    >>> from flatgrad import grad
-    >>> clipped = custom_vjp(lambda x: x)
-    >>> clipped.defvjp(lambda x: (x, None), lambda _, g: (min(g, 1.0),))
-    >>> grad(lambda x: 5 * clipped(x))(2.0)
-    np.float64(1.0)
+    Args:
+        fun: The function, without keyword-only parameters. Outside a transform it is simply called.
+        nondiff_argnums: The positions of arguments that are not differentiated, such as options or functions.
+
+    Examples:
+        >>> @fg.custom_vjp
+        ... def clip_gradient(x):
+        ...     return x
+        >>> clip_gradient.defvjp(lambda x: (x, None), lambda _, g: (np.clip(g, -1, 1),))
+        >>> fg.grad(lambda x: 5 * clip_gradient(x))(2.0)
+        np.float64(1.0)
     """
 
     _rules: tuple[Callable[..., Tree], Callable[..., Tree]] | None = None
@@ -303,7 +311,15 @@ class custom_vjp(_CustomFunction[P, T]):
         return self._rules or ()
 
     def defvjp(self, fwd: Callable[..., Tree], bwd: Callable[..., Tree]) -> None:
-        """Set the rule: ``fwd(*args)`` gives ``(result, kept)``, and ``bwd(kept, cotangent)`` the gradients."""
+        """Set the reverse-mode rule.
+
+        Args:
+            fwd: ``fwd(*args)`` takes all the function's arguments and returns ``(result, residuals)``. The residuals
+                are any tree of values that ``bwd`` needs.
+            bwd: ``bwd(*nondiff_args, residuals, cotangent)`` returns a tuple with one gradient for each argument that
+                is not in ``nondiff_argnums``. A gradient has the structure and shapes of its argument, and None means
+                zero. ``cotangent`` has the structure of the result.
+        """
         self._rules = fwd, bwd
 
     def _traced(self, call: _RuleCall) -> T:
@@ -343,16 +359,24 @@ class custom_vjp(_CustomFunction[P, T]):
 
 
 class custom_jvp(_CustomFunction[P, T]):
-    """A function whose derivative, in both modes, is given by ``defjvp(rule)``.
+    """Wrap a function so that its derivative, in both modes, comes from a rule that you give with ``defjvp``.
 
-    ``rule(*nondiff_args, primals, tangents)`` returns ``(result, tangent)``, linear in the tangents.
+    The rule is a Jacobian-vector product. Reverse mode transposes it, and higher derivatives differentiate it. The
+    function and the rule may not close over a differentiated value: pass it as an argument.
 
-    >>> import numpy as np
-    >>> from flatgrad import grad
-    >>> rounded = custom_jvp(lambda x: np.floor(x))
-    >>> _ = rounded.defjvp(lambda primals, tangents: (rounded(*primals), tangents[0]))
-    >>> grad(rounded)(2.5)
-    np.float64(1.0)
+    Args:
+        fun: The function, without keyword-only parameters. Outside a transform it is simply called.
+        nondiff_argnums: The positions of arguments that are not differentiated, such as options or functions.
+
+    Examples:
+        >>> @fg.custom_jvp
+        ... def quantise(x):
+        ...     return np.round(x)
+        >>> @quantise.defjvp
+        ... def straight_through(primals, tangents):
+        ...     return quantise(*primals), tangents[0]
+        >>> fg.grad(lambda x: quantise(x) ** 2)(2.2)
+        np.float64(4.0)
     """
 
     _rule: Callable[..., Tree] | None = None
@@ -361,7 +385,16 @@ class custom_jvp(_CustomFunction[P, T]):
         return [self._rule] if self._rule else []
 
     def defjvp(self, jvp: Callable[..., Tree]) -> Callable[..., Tree]:
-        """Set the rule: ``jvp(primals, tangents)`` gives the result and its tangent. It works as a decorator."""
+        """Set the derivative rule. This method can be used as a decorator.
+
+        Args:
+            jvp: ``jvp(*nondiff_args, primals, tangents)`` returns ``(result, tangent)``. ``primals`` and ``tangents``
+                are tuples with one entry for each argument that is not in ``nondiff_argnums``. The returned tangent
+                must be linear in ``tangents``.
+
+        Returns:
+            ``jvp`` itself.
+        """
         self._rule = jvp
         return jvp
 

@@ -4,20 +4,31 @@ import builtins
 from collections.abc import Callable
 
 from flatgrad.ad.core import untraced
-from flatgrad.ad.core.types import ArrayLike, Shape, Value, Values
+from flatgrad.ad.core.types import ArrayLike, Shape, Tree, Value, Values
 from flatgrad.ad.numpy.boundary import Flat, to_value
 from flatgrad.ad.numpy.values import truth
 from flatgrad.ad.primitives.effects import ErrorMaker, Notice, host_effect, in_batch, require
 
 
-def callback(function: Callable[..., object], *args: object, **kwargs: object) -> None:
-    """Call ``function`` on the plain values of the arguments: now, or each time that the compiled code gets here.
+def callback(function: Callable[..., object], *args: Tree, **kwargs: Tree) -> None:
+    """Call a Python function on the plain values of traced arguments, to log or plot them.
 
-    >>> from flatgrad import jit
-    >>> seen = []
-    >>> jit(lambda x: callback(seen.append, 2 * x))(1.5)
-    >>> seen
-    [3.0]
+    It works under every transform. In compiled code, the call happens each time that execution reaches this line. Under
+    ``vmap`` it happens once for each batch element. It is not repeated when reverse mode recomputes a checkpoint.
+
+    Args:
+        function: Any callable. It gets NumPy arrays and numbers, and its result is discarded.
+        *args: Its positional arguments: arrays, numbers or trees, which may be traced.
+        **kwargs: Its keyword arguments, likewise.
+
+    Examples:
+        >>> seen = []
+        >>> def loss(x):
+        ...     fg.debug.callback(seen.append, 2 * x)
+        ...     return np.sum(x**2)
+        >>> gradient = fg.grad(loss)(np.array([1.0, 2.0]))
+        >>> seen
+        [array([2., 4.])]
     """
     inputs = Flat((args, kwargs))
 
@@ -35,12 +46,23 @@ def notify(warn: Callable[[str], object], message: str) -> None:
     host_effect(function=Notice(warn, message), types=())
 
 
-def print(fmt: str, *args: object, **kwargs: object) -> None:
-    """Print ``fmt.format(*args, **kwargs)`` with the values of each run, and of each batch element under vmap.
+def print(fmt: str, *args: Tree, **kwargs: Tree) -> None:
+    """Print ``fmt.format(*args, **kwargs)`` with the run-time values of traced arguments.
 
-    >>> from flatgrad import jit
-    >>> jit(lambda x: print("x = {:.1f}", x))(2.0)
-    x = 2.0
+    It works under every transform. Compiled code prints on every call, and ``vmap`` prints once for each batch element.
+
+    Args:
+        fmt: A format string, as for ``str.format``.
+        *args: The values of its positional fields: arrays, numbers or trees, which may be traced.
+        **kwargs: The values of its named fields.
+
+    Raises:
+        TypeError: If ``fmt`` is not a string.
+
+    Examples:
+        >>> fg.vmap(lambda x: fg.debug.print("x = {:.1f}", x))(np.array([1.0, 2.0]))
+        x = 1.0
+        x = 2.0
     """
     if not isinstance(fmt, str):
         raise TypeError('debug.print takes a format string first, as in debug.print("{}", x)')
@@ -48,13 +70,23 @@ def print(fmt: str, *args: object, **kwargs: object) -> None:
 
 
 def check(ok: ArrayLike, message: str, *values: ArrayLike) -> None:
-    """Raise ValueError unless all of ``ok`` is true. Up to six real ``values`` fill ``{}`` fields in the message,
-    each taken at the first element that fails.
+    """Raise ``ValueError`` unless every element of ``ok`` is true, in compiled and batched code too.
 
-    >>> from flatgrad import jit
-    >>> jit(lambda x: check(x > 0, "{} is not positive", x))(-1.0)
-    Traceback (most recent call last):
-    ValueError: -1.0 is not positive
+    Args:
+        ok: The condition, a boolean or an array of them, which may be traced.
+        message: The error message, with a ``{}`` field for each value.
+        *values: Up to six real numbers or arrays that broadcast with ``ok``. The message shows their values at the
+            first element that fails.
+
+    Raises:
+        ValueError: If the check fails. Under ``vmap``, the message also names the batch element.
+        TypeError: If a value is complex.
+
+    Examples:
+        >>> rates = np.array([0.5, -1.0])
+        >>> fg.debug.check(rates > 0, "the rate {} is not positive", rates)
+        Traceback (most recent call last):
+        ValueError: the rate -1.0 is not positive
     """
 
     def error(batch_index: Shape, *found: object) -> ValueError:

@@ -197,10 +197,22 @@ def restrict(
 
 @picklable
 def value_and_grad(fun: Callable[P, Tree], argnums: Argnums = 0, has_aux: bool = False) -> Callable[P, tuple[Any, Any]]:
-    """A function that gives ``(value, gradient)``, or ``((value, aux), gradient)`` with ``has_aux``; see ``grad``.
+    """Return a function that computes both the value and the gradient of ``fun``, in one pass.
 
-    >>> value_and_grad(lambda x: x**3)(2.0)
-    (8.0, np.float64(12.0))
+    The gradient follows the conventions of ``grad``.
+
+    Args:
+        fun: A function of arrays, numbers or trees that returns a real floating-point scalar.
+        argnums: The position of the argument to differentiate with respect to, or a sequence of positions.
+        has_aux: Whether ``fun`` returns a pair ``(value, aux)``. ``aux`` is any tree, and is not differentiated.
+
+    Returns:
+        A function with the arguments of ``fun``. It returns ``(value, gradient)``, or ``((value, aux), gradient)`` with
+        ``has_aux``. If ``argnums`` is a sequence, ``gradient`` is a tuple with one entry for each.
+
+    Examples:
+        >>> fg.value_and_grad(lambda x: np.sum(x**3))(np.array([1.0, 2.0]))
+        (np.float64(9.0), array([ 3., 12.]))
     """
     if not callable(fun):
         raise TypeError(f"{user_line()}: grad needs a function, as in grad(f)(x), but got {_describe(fun)}")
@@ -227,15 +239,36 @@ def value_and_grad(fun: Callable[P, Tree], argnums: Argnums = 0, has_aux: bool =
 
 @picklable
 def grad(fun: Callable[P, Tree], argnums: Argnums = 0, has_aux: bool = False) -> Callable[P, Any]:
-    """A function that gives the gradient of the real scalar ``fun`` with respect to the arguments in ``argnums``.
+    """Return a function that computes the gradient of ``fun``, in reverse mode.
 
-    A gradient has its argument's structure and dtypes, with None for integer and non-numeric leaves. For a
-    complex leaf it is dL/dRe + i dL/dIm. With ``has_aux``, ``fun`` returns ``(value, aux)`` and the result is
-    ``(gradient, aux)``.
+    ``fun`` is ordinary NumPy code, and may branch, loop and write in place. The gradient has the tree structure, shapes
+    and dtypes of its argument, with None for integer and non-numeric leaves. For a complex leaf it is
+    ``dL/dRe + i dL/dIm``, so gradient descent needs no conjugate. The array arguments are passed by value: writes by
+    ``fun`` do not reach the caller's arrays.
 
-    >>> import numpy as np
-    >>> grad(lambda p: np.sum(p["w"] ** 2))({"w": np.array([1.0, 2.0])})
-    {'w': array([2., 4.])}
+    Transforms nest, as in ``grad(grad(f))`` and ``jit(grad(f))``. The returned function pickles if ``fun`` does.
+
+    Args:
+        fun: A function that returns a real floating-point scalar. Its arguments may be arrays, numbers or trees of
+            them, such as dicts, lists, tuples and dataclasses.
+        argnums: The position of the argument to differentiate with respect to, or a sequence of positions. The other
+            arguments and all keyword arguments are treated as constants.
+        has_aux: Whether ``fun`` returns a pair ``(value, aux)``. ``aux`` is any tree, and is not differentiated.
+
+    Returns:
+        A function with the arguments of ``fun``. It returns the gradient, or a tuple of gradients if ``argnums`` is a
+        sequence. With ``has_aux`` it returns ``(gradient, aux)``.
+
+    Raises:
+        TypeError: When called, if the result is not a real scalar, or an argument in ``argnums`` holds no
+            floating-point or complex value.
+        TraceError: When called, if ``fun`` does something that would lose a derivative.
+
+    Examples:
+        >>> def loss(params, x):
+        ...     return np.sum((params["w"] * x) ** 2)
+        >>> fg.grad(loss)({"w": np.array([1.0, 2.0])}, 3.0)
+        {'w': array([18., 36.])}
     """
     both = value_and_grad(fun, argnums, has_aux)
 
@@ -249,12 +282,28 @@ def grad(fun: Callable[P, Tree], argnums: Argnums = 0, has_aux: bool = False) ->
 
 @subclasses.kept
 def vjp(fun: Callable[..., Tree], *primals: Tree, has_aux: bool = False) -> tuple[Any, ...]:
-    """``(fun(*primals), pullback)``, and ``aux`` with ``has_aux``. ``pullback(cotangent)`` gives a tuple with one
-    gradient per primal, and may be called many times.
+    """Evaluate ``fun`` and return a pullback that computes vector-Jacobian products (reverse mode).
 
-    >>> value, pullback = vjp(lambda x, y: x * y, 2.0, 3.0)
-    >>> pullback(1.0)
-    (np.float64(3.0), np.float64(2.0))
+    The pullback maps a cotangent ``v`` to ``vᵀ J``, where ``J`` is the Jacobian of ``fun`` at ``primals``. For a
+    holomorphic function it multiplies by the conjugate of the derivative, in line with ``grad``.
+
+    Args:
+        fun: A function that returns an array, a number or a tree of them.
+        *primals: The arguments of ``fun``, each an array, a number or a tree.
+        has_aux: Whether ``fun`` returns a pair ``(value, aux)``. ``aux`` is not differentiated.
+
+    Returns:
+        ``(value, pullback)``, or ``(value, pullback, aux)`` with ``has_aux``. ``pullback(cotangent)`` takes a tree with
+        the structure and shapes of ``value``, in which None means zero. It returns a tuple with one gradient for each
+        primal, and may be called many times.
+
+    Raises:
+        TypeError: If no primal holds a floating-point or complex value.
+
+    Examples:
+        >>> value, pullback = fg.vjp(lambda x: x**2, np.array([1.0, 3.0]))
+        >>> pullback(np.array([1.0, 10.0]))
+        (array([ 2., 60.]),)
     """
     require_one_device(primals, {})
     function = Differentiated(as_written(fun, keeps_subclasses=True), primals, has_aux)
@@ -274,10 +323,28 @@ def vjp(fun: Callable[..., Tree], *primals: Tree, has_aux: bool = False) -> tupl
 def jvp(
     fun: Callable[..., Tree], primals: Sequence[Tree], tangents: Sequence[Tree], has_aux: bool = False
 ) -> tuple[Any, ...]:
-    """``fun(*primals)`` and its derivative in the direction ``tangents``, and ``aux`` with ``has_aux``.
+    """Evaluate ``fun`` and a Jacobian-vector product (forward mode).
 
-    >>> jvp(lambda x: x**3, (2.0,), (1.0,))
-    (8.0, np.float64(12.0))
+    The product ``J v`` is the directional derivative of ``fun`` at ``primals`` along the tangents ``v``.
+
+    Args:
+        fun: A function that returns an array, a number or a tree of them.
+        primals: The arguments of ``fun``, as a tuple or list.
+        tangents: One tangent for each primal, with its structure and shapes. None means zero. The tangent of an integer
+            must be None or zero.
+        has_aux: Whether ``fun`` returns a pair ``(value, aux)``. ``aux`` is not differentiated.
+
+    Returns:
+        ``(value, tangent)``, or ``(value, tangent, aux)`` with ``has_aux``. ``tangent`` has the structure of ``value``,
+        with None for integer and non-numeric leaves.
+
+    Raises:
+        TypeError: If no primal holds a floating-point or complex value, or an integer has a non-zero tangent.
+        TraceError: If ``fun`` differentiates through a function that has only a ``custom_vjp`` rule.
+
+    Examples:
+        >>> fg.jvp(lambda x: x**2, (np.array([1.0, 3.0]),), (np.array([1.0, 10.0]),))
+        (array([1., 9.]), array([ 2., 60.]))
     """
     if not isinstance(primals, tuple | list) or not isinstance(tangents, tuple | list):
         raise TypeError(f"{user_line()}: jvp takes the primals and the tangents as tuples, one entry per argument")
@@ -305,10 +372,17 @@ def _require_still_integers(inputs: Flat, tangents: Tree) -> None:
 
 @subclasses.kept
 def stop_gradient(x: T) -> T:
-    """A copy of the tree ``x`` whose derivative is zero.
+    """Return a copy of ``x`` that derivatives treat as a constant.
 
-    >>> grad(lambda x: x * stop_gradient(x))(3.0)
-    np.float64(3.0)
+    Args:
+        x: An array, a number or a tree of them.
+
+    Returns:
+        A tree with the same structure and values, whose derivatives of every order are zero in both modes.
+
+    Examples:
+        >>> fg.grad(lambda x: x * fg.stop_gradient(x))(3.0)
+        np.float64(3.0)
     """
     flat = Flat(subclasses.as_nodes(as_outputs(x, current)), is_differentiable)
     return flat.rebuild([elementwise.stop_gradient(value) for value in flat.values])
@@ -321,13 +395,25 @@ def weak(x: Any) -> Any:
 
 @picklable
 def checkpoint(fun: Callable[P, T]) -> Callable[P, T]:
-    """``fun``, but reverse mode keeps only its inputs and runs it again when it needs the rest.
+    """Make reverse mode recompute ``fun`` instead of storing its intermediate values.
 
-    Under a transform ``fun`` is recorded as under jit.
+    Only the inputs of ``fun`` are kept for the backward pass, which runs it a second time. That trades time for memory
+    and leaves the gradient unchanged. Prints and writes happen once, and the second run sees the same random draws. To
+    checkpoint the iterations of a loop, see ``Periodic`` and ``Binomial``.
 
-    >>> import numpy as np
-    >>> grad(checkpoint(np.sin))(0.0)
-    np.float64(1.0)
+    Under a transform, ``fun`` is recorded as under ``jit``. If that fails outside ``jit``, it runs without
+    checkpointing and gives one ``FallbackWarning``.
+
+    Args:
+        fun: The function to recompute, such as one block of a deep network.
+
+    Returns:
+        A function with the arguments and results of ``fun``.
+
+    Examples:
+        >>> block = fg.checkpoint(lambda x: np.sin(np.sin(x)))
+        >>> fg.grad(lambda x: block(block(x)))(0.0)
+        np.float64(1.0)
     """
     fallback = Fallback(fun, "keeps all its values for the backward pass", strict=False)
 

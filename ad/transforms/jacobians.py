@@ -139,19 +139,37 @@ def jacobian(
     holomorphic: bool = False,
     sparse: bool = False,
 ) -> Callable[P, Any]:
-    """A function that gives the Jacobian of ``fun``: for each output leaf, a tree like the argument, whose
-    leaves have the output's axes followed by their own.
+    """Return a function that computes the Jacobian of ``fun``.
 
-    ``"auto"`` takes forward mode if there are fewer inputs than outputs, which outside jit and vmap costs a
-    first run of ``fun`` to find out. A real output has the block d/dRe + i d/dIm for a complex input.
-    Complex to complex needs ``holomorphic=True``.
+    All columns (forward mode) or rows (reverse mode) are computed in one batch, so the memory is their number times
+    that of one pass. For a real output and a complex input, the entries are ``d/dRe + i d/dIm``.
 
-    With ``sparse``, each block is a CSR array of shape ``(output.size, input.size)``. Its pattern is read from the
-    graph of ``fun``, which is real and is recorded as under jit.
+    Args:
+        fun: A function that returns an array, a number or a tree of them.
+        argnums: The position of the argument to differentiate with respect to, or a sequence of positions.
+        mode: ``"forward"``, ``"reverse"`` or ``"auto"``. For a dense Jacobian, ``"auto"`` picks forward mode if there
+            are fewer input elements than output elements. Outside ``jit`` and ``vmap``, finding that out costs an extra
+            run of ``fun``.
+        has_aux: Whether ``fun`` returns a pair ``(value, aux)``. ``aux`` is not differentiated.
+        holomorphic: Declares that ``fun`` is holomorphic, which is not checked. It is required for a function from
+            complex to complex numbers, and all inputs and outputs must then be complex.
+        sparse: Whether to return each block as a CSR array of shape ``(output.size, input.size)``. ``fun`` must be
+            real. It is recorded as under ``jit``, and the sparsity pattern is read from its graph.
 
-    >>> jacobian(lambda x: x[0] * x)(np.array([2.0, 3.0]))
-    array([[4., 0.],
-           [3., 2.]])
+    Returns:
+        A function with the arguments of ``fun``. It returns the Jacobian, or ``(jacobian, aux)`` with ``has_aux``. For
+        one input array and one output array, the Jacobian has the shape ``(*output.shape, *input.shape)``. In general
+        it has the structure of the output, with each leaf replaced by a tree of such blocks that has the structure of
+        the argument, or by a tuple of those trees if ``argnums`` is a sequence.
+
+    Raises:
+        ValueError: If ``mode`` is unknown.
+        TypeError: When called, if complex inputs or outputs do not agree with ``holomorphic`` or ``sparse``.
+
+    Examples:
+        >>> fg.jacobian(lambda x: x[0] * x)(np.array([2.0, 3.0]))
+        array([[4., 0.],
+               [3., 2.]])
     """
     if mode not in ("auto", "forward", "reverse"):
         raise ValueError(f"mode must be 'auto', 'forward' or 'reverse', not {mode!r}")
@@ -241,12 +259,28 @@ def hessian(
     holomorphic: bool = False,
     sparse: bool = False,
 ) -> Callable[P, Any]:
-    """A function that gives the second derivatives of ``fun``: the forward Jacobian of its reverse Jacobian.
-    ``sparse`` is as for ``jacobian``.
+    """Return a function that computes the second derivatives of ``fun``.
 
-    >>> hessian(lambda x: np.sum(x**3))(np.array([1.0, 2.0]))
-    array([[ 6.,  0.],
-           [ 0., 12.]])
+    The Hessian is the forward-mode Jacobian of the reverse-mode Jacobian. For a product with a vector,
+    ``jvp(grad(fun), (x,), (v,))`` avoids forming the matrix.
+
+    Args:
+        fun: A function that returns a scalar, an array or a tree of them.
+        argnums: The position of the argument to differentiate with respect to, or a sequence of positions.
+        has_aux: Whether ``fun`` returns a pair ``(value, aux)``. ``aux`` is not differentiated.
+        holomorphic: Declares that ``fun`` is holomorphic, as for ``jacobian``.
+        sparse: Whether to return each block as a CSR array, as for ``jacobian``.
+
+    Returns:
+        A function with the arguments of ``fun``. It returns the Hessian, or ``(hessian, aux)`` with ``has_aux``. For
+        one input array and one output array, the Hessian has the shape ``(*output.shape, *input.shape, *input.shape)``.
+        For a tree argument it is a tree of trees, so that ``h["a"]["b"]`` holds the derivatives with respect to ``a``
+        and ``b``.
+
+    Examples:
+        >>> fg.hessian(lambda x: np.sum(x**3))(np.array([1.0, 2.0]))
+        array([[ 6.,  0.],
+               [ 0., 12.]])
     """
     first = jacobian(fun, argnums, "reverse", has_aux=has_aux, holomorphic=holomorphic)
     return jacobian(first, argnums, "forward", has_aux=has_aux, holomorphic=holomorphic, sparse=sparse)

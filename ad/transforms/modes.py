@@ -21,18 +21,22 @@ _PATIENCE = 5.0  # seconds of a search that nobody has asked for
 
 @contextlib.contextmanager
 def nans() -> Iterator[None]:
-    """In this block a NaN is a ``FloatingPointError``, which names the line where it arose, forwards or backwards.
+    """Return a context manager in which a NaN raises an error that names the line where it arose.
 
-    Under a transform only a NaN that reaches a result or stops a solver counts, and not one that ``np.where`` drops.
-    A compiled function runs as usual, and only after a NaN once more on NumPy, without its effects. Arithmetic on
-    plain arrays raises at once, as under ``np.errstate(invalid="raise")``.
+    It covers the forward and the backward pass. Under a transform, a NaN counts only if it reaches a result or stops a
+    solver, so one that ``np.where`` discards does not. A compiled function runs at its usual speed, and only after a
+    NaN is it run again on NumPy, without its side effects, to find the line. Arithmetic on plain arrays raises at once,
+    as under ``np.errstate(invalid="raise")``.
 
-    >>> from flatgrad import jit
-    >>> with nans():
-    ...     jit(lambda x: 1 + np.log(x))(-2.0)  # doctest: +ELLIPSIS
-    Traceback (most recent call last):
-    FloatingPointError: ... makes a NaN: log of -2
-    ...
+    Raises:
+        FloatingPointError: Inside the block, for a NaN.
+
+    Examples:
+        >>> with fg.debug.nans():
+        ...     fg.value_and_grad(lambda x: 1 + np.log(x))(-2.0)
+        Traceback (most recent call last):
+        FloatingPointError: ... makes a NaN: log of -2
+        ...
     """
     with setting(state, "nans", NanWatch()), np.errstate(invalid="call", call=_on_plain_arrays):
         yield
@@ -46,14 +50,16 @@ def _on_plain_arrays(kind: str, flags: int) -> None:
 
 
 def no_jit() -> contextlib.AbstractContextManager[None]:
-    """In this block a jitted function runs as plain Python, so that a debugger can step through it and show values.
-    The environment variable ``FLATGRAD_JIT=0`` does the same for a whole program.
+    """Return a context manager in which jitted functions run as plain Python.
 
-    >>> from flatgrad import jit
-    >>> f = jit(lambda x: 2 * x)
-    >>> with no_jit():
-    ...     f(1.5), f.compilations
-    (3.0, 0)
+    A debugger can then step through them and show values. The environment variable ``FLATGRAD_JIT=0`` does the same for
+    a whole program.
+
+    Examples:
+        >>> double = fg.jit(lambda x: 2 * x)
+        >>> with fg.debug.no_jit():
+        ...     double(1.5), double.compilations
+        (3.0, 0)
     """
     return setting(state, "is_jit_off", True)
 

@@ -132,13 +132,33 @@ def _in_turn(fun: Callable[..., Tree], shared: Tree, size: int, stacks: list[Tre
 def vmap(
     fun: Callable[P, Tree], in_axes: Tree = 0, out_axes: Tree = 0, *, axis_size: int | None = None
 ) -> Callable[P, Any]:
-    """``fun`` applied to each batch element, in one pass.
+    """Vectorise ``fun``: return a function that applies it to every element of a batch, in one pass.
 
-    ``in_axes`` gives the batch axis of each positional argument, or None for one that the batch elements share; it may
-    be a single axis, or a tree that stops anywhere above the arrays. Keyword arguments are mapped on axis 0.
+    The result equals that of a Python loop over the batch axis followed by ``np.stack``. Each batch element may take
+    its own branches and its own number of loop iterations. Array arguments are passed by value. Other writes, prints
+    and random draws happen once for each batch element, in order. If ``fun`` cannot be batched, as when it calls
+    ``np.unique``, it runs in a Python loop with one ``FallbackWarning``.
 
-    >>> vmap(np.dot, in_axes=(0, None))(np.eye(2), np.array([3.0, 4.0]))
-    array([3., 4.])
+    Args:
+        fun: A function written for one batch element.
+        in_axes: The batch axis of each positional argument, or None for an argument that all elements share. Give one
+            axis for all arguments, or a tuple with an entry for each. An entry may be a tree prefix of its argument, in
+            which an axis or None applies to a whole subtree. Keyword arguments are mapped over axis 0.
+        out_axes: Where to put the batch axis in the result: an axis or a tree prefix of the result. None is for a
+            result that does not depend on the batch element.
+        axis_size: The size of the batch. It is needed only if no argument is mapped.
+
+    Returns:
+        A function that takes the arguments of ``fun`` with batch axes added, and returns its results stacked along
+        ``out_axes``.
+
+    Raises:
+        ValueError: When called, if the batch sizes differ, an argument lacks its batch axis, or a result whose axis is
+            None depends on the batch element.
+
+    Examples:
+        >>> fg.vmap(np.dot, in_axes=(0, None))(np.eye(2), np.array([3.0, 4.0]))
+        array([3., 4.])
     """
 
     fallback = Fallback(fun, "runs once for each element of the batch, and so much more slowly", strict=False)

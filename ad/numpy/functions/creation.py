@@ -101,13 +101,23 @@ def _asarray(a: object, dtype: DTypeLike | None = None, order: str | None = None
     return array(a, dtype, copy=copy, order=order or "K")
 
 
-def asarray(a: object, dtype: DTypeLike | None = None) -> Array:
-    """``a`` as an array that can hold, and be indexed by, traced values. Outside a transform it is NumPy's.
+def asarray(a: ArrayLike, dtype: DTypeLike | None = None) -> Array:
+    """Convert ``a`` to an array that can hold traced values and be indexed by them.
 
-    >>> from flatgrad import jit
-    >>> table = np.array([10.0, 20.0, 30.0])
-    >>> float(jit(lambda i: asarray(table)[i])(2))
-    30.0
+    Outside a transform this is ``np.asarray``. It is needed only in code that flatgrad does not rewrite, where a plain
+    array accepts neither a traced index nor a traced write. Inside a transform, a plain array is copied.
+
+    Args:
+        a: An array, a number or nested lists, which may contain traced values.
+        dtype: The dtype of the result, by default that of ``a``.
+
+    Returns:
+        A traced array inside a transform, and a NumPy array outside.
+
+    Examples:
+        >>> table = np.array([10.0, 20.0, 30.0])
+        >>> fg.vmap(lambda i: fg.asarray(table)[i])(np.array([2, 0]))
+        array([30., 10.])
     """
     return array(a, dtype, copy=None) if state.traces else np.asarray(a, dtype)
 

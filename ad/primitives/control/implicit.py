@@ -33,7 +33,19 @@ from flatgrad.ad.primitives.elementwise import scale, stop_gradient, where
 
 
 class ConvergenceError(RuntimeError):
-    """A solver did not reach its tolerance."""
+    """Raised when an iterative solver does not reach its tolerance.
+
+    ``root``, ``fixed_point`` and ``least_squares`` raise it unless they are given ``throw=False``. Differentiating a
+    result that has not converged raises it in any case. It is a ``RuntimeError``, and the base class of
+    ``ode.SolveError``.
+
+    Examples:
+        >>> try:
+        ...     fg.fixed_point(lambda x: x + 1, 0.0, max_steps=2)
+        ... except fg.ConvergenceError:
+        ...     print("no fixed point")
+        no fixed point
+    """
 
 
 class LinearSolver(Protocol):

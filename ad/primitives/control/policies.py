@@ -24,10 +24,20 @@ def _require_positive(name: str, count: int) -> None:
 
 @dataclass(frozen=True)
 class Periodic:
-    """Keep the carry of every ``every``-th iteration. The backward pass runs each stretch once more.
+    """A checkpoint policy for a loop that keeps the carry of every ``every``-th iteration.
 
-    >>> Periodic(100)
-    Periodic(every=100)
+    The backward pass recomputes one segment at a time, which costs one extra forward pass in all. For n iterations it
+    stores ``n / every`` carries and the residuals of ``every`` iterations, so ``every`` near ``sqrt(n)`` needs the
+    least memory. Pass it as ``checkpoint=`` to ``fori_loop``, ``while_loop`` or ``scan``. The gradient is unchanged.
+
+    Args:
+        every: The number of iterations between checkpoints, at least 1.
+
+    Examples:
+        >>> def halved(x):
+        ...     return fg.fori_loop(0, 4, lambda i, y: y / 2, x, checkpoint=fg.Periodic(2))
+        >>> fg.grad(halved)(1.0)
+        np.float64(0.0625)
     """
 
     every: int
@@ -50,13 +60,21 @@ class Periodic:
 
 @dataclass(frozen=True)
 class Binomial:
-    """Keep at most ``states`` carries, however long the loop is.
+    """A checkpoint policy for a loop that keeps at most ``states`` carries, however long the loop is.
 
-    The backward pass places them as Griewank and Walther's "Revolve" (2000) does. It runs each iteration at most r
-    more times, for the least r at which ``comb(states + r, r)`` reaches the number of iterations.
+    The backward pass places the checkpoints as in Griewank and Walther's "Revolve" (2000). It recomputes each iteration
+    at most r times, for the least r at which ``comb(states + r, r)`` reaches the number of iterations: 5 times for 20
+    states and 50,000 iterations. Pass it as ``checkpoint=`` to ``fori_loop``, ``while_loop`` or ``scan``. The gradient
+    is unchanged.
 
-    >>> Binomial(20)
-    Binomial(states=20)
+    Args:
+        states: The number of carries to keep, at least 1.
+
+    Examples:
+        >>> def halved(x):
+        ...     return fg.fori_loop(0, 4, lambda i, y: y / 2, x, checkpoint=fg.Binomial(2))
+        >>> fg.grad(halved)(1.0)
+        np.float64(0.0625)
     """
 
     states: int
