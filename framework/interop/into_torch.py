@@ -16,9 +16,9 @@ from flatgrad.interop.operations import Bridge, BridgedCall, BridgedOperation, J
 
 Tensor = Any
 
-# An operator takes no Python object, so it gets a name. That is random, since PyTorch caches graphs between processes.
+# A PyTorch operator cannot take a Python object, so it gets the operation's name in this table. Names are random,
+# because PyTorch caches compiled graphs between processes.
 _NAMED: weakref.WeakValueDictionary[str, BridgedOperation] = weakref.WeakValueDictionary()
-_COMPILED: list[BridgedOperation] = []  # those that a compiled graph may ask for at any time
 
 
 def to_torch(f: Callable[..., object]) -> Callable[..., Any]:
@@ -93,17 +93,37 @@ def _no_hidden_gradients() -> Iterator[None]:
         ) from error
 
 
+def _register(operation: BridgedOperation) -> str:
+    """A new name for the operation. If PyTorch is recording a graph, which will hold only that name, the bridge keeps
+    the operation alive. ``torch.compile`` in turn keeps the bridge alive for as long as it caches the graph."""
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+    _NAMED[name := uuid.uuid4().hex] = operation
+    if get_proxy_mode() is not None:
+        operation.call.bridge.in_graphs.append(operation)
+    return name
+
+
+def _look_up(name: str) -> BridgedOperation:
+    if (operation := _NAMED.get(name)) is None:
+        raise RuntimeError(
+            "this PyTorch graph calls a function from to_torch that no longer exists; keep a reference to the result "
+            "of to_torch for as long as the graph is used, and trace the graph again in a new process"
+        )
+    return operation
+
+
 def _evaluate(name: str, tensors: Sequence[Tensor]) -> list[Tensor]:
-    arrays = list(map(_to_numpy, tensors))
+    operation, arrays = _look_up(name), list(map(_to_numpy, tensors))
     with _no_hidden_gradients():
-        results = _NAMED[name].run(arrays)
+        results = operation.run(arrays)
     return [_from_numpy(y).to(tensors[0].device if tensors else "cpu") for y in results]
 
 
 def _infer(name: str, tensors: Sequence[Tensor]) -> list[Tensor]:
     import torch
 
-    _COMPILED.append(operation := _NAMED[name])
+    operation = _look_up(name)
     dtypes = [np.dtype(str(x.dtype).removeprefix("torch.")) for x in tensors]
     types = operation.types([ArrayType(tuple(map(int, x.shape)), own) for x, own in zip(tensors, dtypes, strict=True)])
     return [tensors[0].new_empty(own.shape, dtype=getattr(torch, own.dtype.name)) for own in types]
@@ -124,7 +144,7 @@ def _function() -> Any:
     class Flatgrad(torch.autograd.Function):  # type: ignore[misc]
         @staticmethod
         def forward(operation: BridgedOperation, *tensors: Tensor) -> tuple[Tensor, ...]:
-            _NAMED[name := uuid.uuid4().hex] = operation
+            name = _register(operation)
             return tuple(operator(name, list(tensors)) if tensors else _evaluate(name, tensors))
 
         @staticmethod

@@ -121,6 +121,7 @@ class Bridge:
 
         self.f, self.name, self.compiled = f, name, jit(transformed, (0, 1))
         self.written: dict[str, set[Hashable]] = {}  # the places that f itself changes
+        self.in_graphs: list[BridgedOperation] = []  # keeps alive the operations that PyTorch's graphs refer to by name
 
 
 class BridgedCall:

@@ -1,8 +1,10 @@
 """The bridges against each library's own gradient check, and against the same function written in that library."""
 
 import argparse
+import gc
 import subprocess
 import sys
+import weakref
 
 import numpy as np
 import pytest
@@ -110,6 +112,48 @@ def test_gradcheck_under_torch_compile(torch, backend):
     compiled = torch.compile(lambda x, k, n: scaled(x, k, n), fullgraph=True, backend=backend)
     for k, n in [(1.5, 1), (2.5, 2), (3.5, 3)]:
         close(compiled(torch.tensor(X), k, n), k * X[:n])
+
+
+@oracle
+@slow
+def test_a_compiled_graph_keeps_its_function_alive_until_it_is_dropped(torch):
+    def f(x):
+        return np.sum(x**3)
+
+    (x,), reference = leaves(torch, X), weakref.ref(f)
+    y = torch.compile(to_torch(f), fullgraph=True, backend="aot_eager")(x)
+    del f
+    gc.collect()
+    y.backward()
+    close(x.grad, 3 * X**2)
+    del y
+    torch.compiler.reset()
+    gc.collect()
+    assert reference() is None
+
+
+@oracle
+def test_shape_inference_retains_nothing(torch):
+    f, table = to_torch(lambda x, box: box.scale * x), np.ones(3)
+    reference = weakref.ref(table)
+    assert f(torch.ones(3, device="meta"), argparse.Namespace(scale=table)).shape == (3,)
+    del table
+    gc.collect()
+    assert reference() is None
+
+
+@oracle
+def test_a_graph_that_outlives_its_function_says_so(torch):
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    bridges, x = [to_torch(np.sin)], torch.tensor(X)
+    graph = make_fx(lambda x: bridges[0](x))(x)
+    gc.collect()
+    close(graph(x), np.sin(X))
+    bridges.clear()
+    gc.collect()
+    with pytest.raises(RuntimeError, match="keep a reference to the result of to_torch"):
+        graph(x)
 
 
 @oracle
