@@ -124,9 +124,10 @@ def least_squares(
         )
     if throw:
         require_converged(unknowns.name, end.converged, end.steps, end.residual)
-    equations = minima.optimality(minima.half_square(function), end.x, box, 0.0)
-    x = solution_of(equations, end.x, end.converged, linear.dense, unknowns.name)
-    (r,), covariance = linear.quiet(function)(x), minima.covariance(function, x, absolute_sigma)
+    with np.errstate(all="ignore"):  # the graph does not record an np.errstate inside the user's function
+        equations = minima.optimality(minima.half_square(function), end.x, box, 0.0)
+        x = solution_of(equations, end.x, end.converged, linear.dense, unknowns.name)
+        (r,), covariance = linear.quiet(function)(x), minima.covariance(function, x, absolute_sigma)
     named = Unknowns(sets.params, "least_squares") if sets else unknowns
     if sets:
         x, covariance = _carried(unknowns.record(sets.constrained, ()), x, covariance)

@@ -138,12 +138,15 @@ def solution_of(function: Closure, x: Value, converged: Value, solver: LinearSol
             f"{line}: {name} did not converge{in_batch(batch_index)}, so its result has no derivative"
         )
 
+    # Both replay the graph, which does not record np.errstate. So they silence NumPy's warnings, as reverse mode does.
+    @np.errstate(all="ignore")
     def solve(operands: Values, b: Value, transpose: bool) -> Value:
         ok, *parameters, at = operands
         require(ok | np.all(b == 0), error)
         found = solver(Closure(within_rule(graph), parameters), at, b, transpose)
         return where(ok, found, scale(b, b.dtype.type(np.nan)))  # zero, but not if it is differentiated in turn
 
+    @np.errstate(all="ignore")
     def residual(_: Value, *rest: Value) -> Values:
         return within_rule(graph)(*rest)
 

@@ -141,3 +141,16 @@ def test_python_as_written_and_a_reverse_rule_inside():
         return out
 
     assert fg.grad(lambda a: fg.root(f, -np.ones(2), a).sum())(8.0) == pytest.approx(1 / 6)
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("solver", [fg.root, lambda f, x0: fg.least_squares(f, x0).params], ids=["root", "fit"])
+def test_a_warning_that_the_function_silences_stays_silent(solver):
+    def solution(a):
+        def f(x):
+            with np.errstate(invalid="ignore"):
+                return np.where(x > 0, x, np.sqrt(-x)) - a
+
+        return solver(f, 1.0)
+
+    assert fg.jvp(solution, (2.0,), (1.0,)) == pytest.approx((2, 1))
