@@ -1,7 +1,17 @@
-"""Python as it is written: the user's functions run with hooks in them, which let a trace follow all that they do.
+"""The Python front end: it runs the user's functions with hooks in them, so that a trace can follow all they do.
 
-``rewriting`` puts the hooks in. ``memory`` keeps track of what the code writes, ``control`` records its branches and
-loops, and ``calls`` redirects its calls. The hooks are gathered here.
+``rewriting`` inserts the hooks, ``memory`` tracks mutation, ``control`` records branches and loops, ``calls`` redirects
+calls, ``effects`` says what library calls change, and ``guards`` checks what jit has assumed. This module binds each
+hook's name to its implementation.
+
+Terms used throughout:
+
+- A *plain* value is an ordinary Python, NumPy or CuPy object. A *handle* is a ``TracedArray``.
+- *Unhooked* code has not been rewritten: C, or Python without source. Its reads and writes cannot be observed.
+- An *outer* object existed before the trace began. A *slot* is a variable, attribute, entry or array's contents.
+- A *region* is one side of a branch, or a loop's body, recorded speculatively and then undone.
+- A *join* merges what the paths of a branch or loop leave in a slot, like a phi node. It yields a copy.
+- A *stand-in* is a placeholder that only the hooks understand, such as a tagged union or poison.
 """
 
 from flatgrad.ad.python import access, attributes, iteration, operators, updates

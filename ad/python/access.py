@@ -46,7 +46,7 @@ T = TypeVar("T")
 _NUMBERS = operators.SIMPLE - {TracedArray}
 _INTEGERS = {int, np.int64}
 _SEQUENCES = (list, tuple, range, collections.deque)
-_MOST_OPTIONS = 16  # objects that a traced index may choose among
+_MOST_OPTIONS = 16  # the most objects that a traced index may choose among
 
 
 def _union_in(index: object) -> int | None:
@@ -70,7 +70,7 @@ def _array_index(index: object) -> Any:
 
 
 def as_data(x: Any) -> Any:
-    if is_subclass(x):  # NumPy's subscripts take only its numbers
+    if is_subclass(x):  # NumPy's indexing uses only its numbers
         return current(plain_view(x))
     return exposed(x, lists.as_array) if type(x) in (list, tuple) else current(as_array(x))
 
@@ -80,7 +80,7 @@ def _traced_item(array: Any, index: object) -> object:
 
 
 def _needs_handle(array: np.ndarray, x: object) -> bool:
-    """Whether an index or new values need a handle in this array's place. CuPy takes no handle, even of constants."""
+    """Whether the index or values ``x`` require the array's handle. CuPy accepts no handle, even one of constants."""
     return is_traced_data(x) or (type(array) is not np.ndarray and holds_traced([x]))
 
 
@@ -94,7 +94,7 @@ def _array_item(array: np.ndarray, index: Any) -> object:
     require_current([e for e in entries if type(e) not in (int, slice)], "an array's __getitem__")
     part = array[index]
     if is_cupy(part) and not part.ndim and not any(e is ... for e in entries):
-        part = part.copy()  # as in NumPy, and as in a compiled loop
+        part = part.copy()  # a scalar is a copy in NumPy, and in a compiled loop
     if is_plain(part) and part.base is not None and owner_of(part) is owner_of(array):
         return part
     held = promotion.read(array, index)
@@ -106,7 +106,7 @@ def _array_item(array: np.ndarray, index: Any) -> object:
 
 
 def _picked(options: list[object], index: TracedArray) -> object:
-    """One of several objects, by a traced number."""
+    """Choose among arbitrary objects by a traced index, which gives a tagged union."""
     if is_known(index.value) and can_unroll():
         raise refuse("takes an item by a traced index from a list of something other than numbers or equal arrays")
     if len(options) > _MOST_OPTIONS:
@@ -134,7 +134,7 @@ def _sequence_item(items: Any, index: Any) -> object:
 
 
 def if_bound(held: Any, missing: Callable[[], object]) -> Any:
-    """What an entry or an attribute holds. It may have been assigned on some paths only."""
+    """The contents of an entry or attribute, or ``missing()`` on the paths where it was never assigned."""
     if type(held) is not TaggedUnion or not any(option is UNBOUND for option in held.options):
         return held
     return select(operators.is_bound(held), lambda: split(held, lambda option: option), missing)
@@ -150,7 +150,7 @@ def _missing(owner: dict[Any, object], index: object) -> object:
 
 
 def entry(owner: dict[Any, object], index: Any, missing: Callable[[object], object] | None = None) -> object:
-    """``dict.__getitem__``, or what ``missing`` gives for a key that is not there."""
+    """``dict.__getitem__``. If ``missing`` is given, it is called with a key that is absent."""
     if type(index) is TaggedUnion:
         return split(index, lambda option: entry(owner, option, missing))
     if local.reads and is_unknown_array(index):
@@ -182,7 +182,7 @@ def item(container: Any, index: Any) -> Any:
         scalars.require_allowed(operator.getitem, container, index)
     if kind is TracedArray and container.scalar and state.catching:
         is_mask = type(index) is TracedArray and index.scalar and index.dtype == bool
-        scalars.like(container)[is_mask or (0 if holds_unknown(index) else index)]  # which raises what Python would
+        scalars.like(container)[is_mask or (0 if holds_unknown(index) else index)]  # raises the error that Python would
     if reads := local.reads:
         if type(index) is int and kind in GROWING:
             if (found := reads.item(container, index)) is not UNBOUND:
@@ -216,7 +216,7 @@ def item(container: Any, index: Any) -> Any:
 
 
 def native_item(container: Any, index: Any) -> Any:
-    """As the container's class in C gives it, whatever a subclass overrides."""
+    """``container[index]`` as the built-in base class does it, ignoring a subclass's override."""
     kind = type(container)
     if isinstance(container, _SEQUENCES):
         if local.reads:
@@ -276,7 +276,7 @@ def _store_in_array(array: Any, index: object, value: Any) -> None:
 
 
 def _as_stored(array: Any, index: Any, value: Any) -> Any:
-    """NumPy asks a subclass for its float, to store it as one element."""
+    """NumPy calls ``float`` on an instance of a subclass to store it as one element. Do that with hooks."""
     if not (is_subclass(value) and array.dtype.kind == "f"):
         return value
     entries = index if type(index) is tuple else (index,)
@@ -325,7 +325,7 @@ def store_item(container: Any, index: Any, value: Any) -> None:
 
 
 def store_natively(container: Any, index: Any, value: Any) -> None:
-    """As the container's class in C does it, whatever a subclass overrides."""
+    """``container[index] = value`` as the built-in base class does it, ignoring a subclass's override."""
     if isinstance(container, GROWING):
         if type(index) is not slice and (lists.usable_rows(container) or is_unknown_array(index)):
             lists.assign(container, integer(index), value)
@@ -348,7 +348,7 @@ def store_natively(container: Any, index: Any, value: Any) -> None:
 
 
 def store_in_object(thing: object, store: Callable[[Any], None], value: object, index: object = None) -> None:
-    """One of our containers of a plain array takes a traced value as that array would."""
+    """Store into a library's object or ours. If one of ours wraps a plain array, a traced value promotes that array."""
     data = getattr(thing, "data", None) if getattr(type(thing), "_wraps_arrays", False) else None
     if is_plain(data) and (target := promotion.written(data, is_traced_data(value))) is not data:
         kind = Composite.kind_of(type(thing))
@@ -366,7 +366,7 @@ def store_in_object(thing: object, store: Callable[[Any], None], value: object, 
 
 
 class ItemsOf:
-    """In ``items_of(x)[i] = v``, Python evaluates everything in its own order."""
+    """A proxy for stores and deletions. ``items_of(x)[i] = v`` keeps Python's order of evaluation."""
 
     __slots__ = ("container",)
 

@@ -1,5 +1,8 @@
-"""NumPy's floating-point errors, where ``np.errstate`` or a handler would see them. Compiled code has none, so each
-operation gets a guard against results that may be one, and then Python runs the function and finds out."""
+"""Guards for NumPy's floating-point errors, where ``np.errstate`` or a handler would observe them.
+
+Compiled code reports none. So each operation is guarded against results that may signal one; on a miss, Python runs the
+function.
+"""
 
 import functools
 import operator
@@ -32,13 +35,13 @@ def _are_warnings_caught() -> bool:
 
 
 def _any(test: np.ufunc, args: Values, shape: object) -> Any:
-    """Where one of the operands passes a test: element by element, if they line up with the result."""
+    """Where any operand passes ``test``: element by element if it has the result's shape, and otherwise anywhere."""
     found = [test(arg) if arg.shape in (shape, ()) else np.any(test(arg)) for arg in args if is_inexact(arg.dtype)]
     return functools.reduce(operator.or_, found, np.False_)
 
 
 def _is_sound_integer(name: str, args: Values, result: Value, seen: set[str]) -> Any:
-    """NumPy reports the overflow of scalars only."""
+    """``_is_sound`` for integers. NumPy reports overflow only for scalars."""
     if name in _DIVISIONS and "divide" in seen:
         return args[1] != 0
     if name not in _MAY_WRAP or "over" not in seen or result.shape or result.dtype.kind == "b":
@@ -52,7 +55,7 @@ def _is_sound(name: str, args: Values, result: Value, seen: set[str]) -> Any:
     if not is_inexact(result.dtype):
         return _is_sound_integer(name, args, result, seen)
     is_infinite, has_nan = _any(np.isinf, args, result.shape), _any(np.isnan, args, result.shape)
-    is_one_step = name in TABLE and result.dtype.kind == "f"  # in any other, one error may end as another
+    is_one_step = name in TABLE and result.dtype.kind == "f"  # in a compound operation, one error may turn into another
     is_sound: Any = np.True_
     if "invalid" in seen or (not is_one_step and seen != {"under"}):
         is_sound &= ~np.isnan(result) | has_nan
@@ -69,15 +72,15 @@ def _is_sound(name: str, args: Values, result: Value, seen: set[str]) -> Any:
 
 
 def guard(primitive: Primitive, args: Values, results: Values) -> None:
-    """An operation of the user's has just been recorded."""
+    """Guard the results of an operation that has just been recorded for the user's code."""
     quiet = ("ignore",) if state.catching and _are_warnings_caught() else ("ignore", "warn")
     seen = {category for category, mode in np.geterr().items() if mode not in quiet}
-    if state.nans and np.geterr()["invalid"] == "call":  # which is debug.nans' own setting
+    if state.nans and np.geterr()["invalid"] == "call":  # that setting is made by debug.nans
         seen.discard("invalid")
     if not seen or primitive.view or primitive.effect or isinstance(primitive, HigherOrder):
         return
     message = f"{here()} may give a floating-point error that np.errstate or a handler asks for; compiled code has none"
-    state.line = here()  # what is recorded now is not the user's
+    state.line = here()  # marks the guard's own operations as not the user's
     try:
         for result in results:
             ok = _is_sound(primitive.name, [with_weak(arg, False) for arg in args], with_weak(result, False), seen)

@@ -1,4 +1,4 @@
-"""The hooks for attributes: Python's own look-up, with hooks in each descriptor and special method that it meets."""
+"""The hooks for attributes. They follow Python's look-up, and run descriptors and special methods with hooks."""
 
 import contextlib
 import functools
@@ -64,7 +64,7 @@ def _as_plain(array: Any, context: object = None, return_scalar: bool = False) -
 
 
 def _of_traced(owner: TracedArray, name: str) -> Any:
-    """A Python number is lent the attributes of NumPy's, unless a handler would notice that it lacks them."""
+    """An attribute of a handle. A traced Python number has those of NumPy's scalars, unless a handler would notice."""
     state.layout_uses += name in ("flags", "strides")
     if name in ("flags", "strides"):
         require_known_layout(owner)
@@ -100,7 +100,7 @@ def _of_plain(owner: np.ndarray, name: str) -> Any:
     if name == "base" and local.reads and is_any_plain(owner.base) and local.reads.is_outer_array(owner):
         local.reads.pin_array(owner)
         local.reads.older.setdefault(id(owner.base), owner.base)
-    if name == "flat" and type(owner) is not np.ndarray:  # CuPy's does not lead back to the array
+    if name == "flat" and type(owner) is not np.ndarray:  # CuPy's flatiter does not refer back to the array
         return owner.reshape(-1) if owner.flags.c_contiguous else promotion.read(owner).flat
     return getattr(owner, name)
 
@@ -139,7 +139,7 @@ def attribute(owner: Any, name: str) -> Any:
 
 
 def _is_worked_out_in_c(kind: type, name: str) -> bool:
-    """As the attributes of a proxy, of a thread's own namespace and of ctypes' numbers are."""
+    """Whether C computes the attribute from hidden state, as for weak proxies, thread-locals and ctypes' numbers."""
     if issubclass(kind, (threading.local, *weakref.ProxyTypes)):
         return True
     return (
@@ -148,7 +148,7 @@ def _is_worked_out_in_c(kind: type, name: str) -> bool:
 
 
 def stored(owner: object, name: str) -> object:
-    """What an object holds under a name, with no code run."""
+    """The stored attribute, read without running code, if any attribute may be assigned on some paths only."""
     return Attribute(owner, name).get() if local.now.unordered else None
 
 
@@ -197,7 +197,7 @@ def plain_attribute(owner: Any, name: str) -> Any:
 
 
 def _of_library(owner: Any, name: str) -> Any:
-    """An attribute that code without hooks works out. Unless it is what the object holds, it may be stale."""
+    """An attribute that unhooked code computes. Unless it is simply a stored part, the object must not be stale."""
     if local.reads and name in _OF_THE_SHAPE and is_sparse(owner):
         local.reads.pin(owner)
     elif local.reads and not (name in _OF_THE_SHAPE and is_traceable(type(owner))):
@@ -227,7 +227,7 @@ def _is_plain_store(kind: Any, found: object, plainly: bool) -> bool:
 
 
 def store_attribute(owner: Any, name: str, value: object, plainly: bool = False) -> None:
-    """``plainly`` is as ``object.__setattr__`` does it."""
+    """``owner.name = value``. With ``plainly``, as ``object.__setattr__`` does it."""
     kind: Any = type(owner)
     found, setter = static_attribute(kind, name), type.__setattr__ if isinstance(owner, type) else object.__setattr__
     store = setter if plainly else setattr
@@ -300,6 +300,8 @@ def delete_attribute(owner: Any, name: str, plainly: bool = False) -> None:
 
 
 class AttributesOf:
+    """A proxy for stores and deletions. ``attributes_of(x).name = v`` keeps Python's order of evaluation."""
+
     __slots__ = ("_owner",)
     _owner: object
 

@@ -1,4 +1,4 @@
-"""Where a transform calls the user's code."""
+"""The entry points through which transforms call the user's code."""
 
 import contextlib
 import functools
@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 
 class Written(Generic[P, T]):
-    """A function of the user's that runs with hooks while a transform does, and as it is otherwise."""
+    """A wrapper that runs a user's function with hooks inside a transform, and unchanged outside one."""
 
     __slots__ = ("__wrapped__", "_keeps_subclasses")
 
@@ -33,7 +33,8 @@ class Written(Generic[P, T]):
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> T:
         if not state.traces:
-            is_replay = state.log is not None and bool(state.log.results)  # only hooks can leave out what is done
+            # Hooks are needed to skip the effects already logged.
+            is_replay = state.log is not None and bool(state.log.results)
             function = HOOKS[False].call(self.__wrapped__) if is_replay else self.__wrapped__
             if not state.nans:
                 return function(*args, **kwargs)
@@ -50,27 +51,29 @@ class Written(Generic[P, T]):
         look(result)
         if type(result) is Poison:
             result.refuse()
-        if RunTimeArray in map(type, args):  # then its caller takes such arrays back
+        if RunTimeArray in map(type, args):  # a caller that passes arrays of run-time length accepts them back
             return exposed(result)
         return exported(result, self._keeps_subclasses) if staged or local.now.has_stand_ins else result
 
     def __getattr__(self, name: str) -> object:
         found = getattr(object.__getattribute__(self, "__wrapped__"), name)
         if state.traces and (name.startswith("__array") or not name.startswith("__")):
-            require_current([found], name)  # whoever asks has no hooks
+            require_current([found], name)  # the reader is unhooked
         return found
 
 
 def as_written(function: Callable[P, T], keeps_subclasses: bool = False) -> Callable[P, T]:
-    """flatgrad's own code calls every function of the user's through this. A subclass of ``ndarray`` with traced values
-    comes back as a plain array, unless the caller ``keeps_subclasses``."""
-    scope = getattr(function, "__globals__", None)  # a bound method passes the question on
+    """Wrap a user's function so that it runs with hooks. flatgrad calls every function of the user's through this.
+
+    An ``ndarray`` subclass with traced values is returned as a base array, unless ``keeps_subclasses`` is set.
+    """
+    scope = getattr(function, "__globals__", None)  # a bound method forwards this to its function
     is_ours = type(function) is Written or (type(scope) is dict and author(scope.get("__name__")) is Author.FLATGRAD)
     return function if is_ours else Written(function, keeps_subclasses)
 
 
 def as_callback(x: Any) -> object:
-    """An argument for a library's function, with hooks if it is a function of the user's."""
+    """Wrap an argument of a library call so that it runs with hooks, if it is a user's function."""
     if type(x) in (list, tuple) and any(map(callable, x)):
         return type(x)(map(as_callback, x))
     if type(x) is MethodDescriptorType or isinstance(getattr(x, "__self__", None), list | dict | set | deque):
@@ -103,11 +106,28 @@ class AsIs(Generic[P, T]):
 
 
 def as_is(fun: Callable[P, T]) -> Callable[P, T]:
-    """``fun``, never rewritten, and neither is what it calls. Python runs its loops and branches.
+    """Mark a function so that transforms never rewrite it, nor anything that it calls.
 
-    >>> from flatgrad import jit
-    >>> jit(as_is(lambda x: type(x).__name__))(1.0)
-    'TracedArray'
+    It still gets traced values and is differentiated, but Python itself runs its loops and branches, and
+    ``type`` and ``isinstance`` see the traced array. It can also decorate a method.
+
+    Args:
+        fun: The function to leave unchanged.
+
+    Returns:
+        A function with the same signature and results as ``fun``.
+
+    Raises:
+        TypeError: If ``fun`` is not callable.
+
+    Examples:
+        >>> @fg.as_is
+        ... def square(x):
+        ...     print(type(x).__name__)
+        ...     return x * x
+        >>> float(fg.grad(square)(3.0))
+        TracedArray
+        6.0
     """
     if not callable(fun):
         raise TypeError(f"as_is takes a function, not a {type(fun).__name__}")

@@ -1,4 +1,4 @@
-"""The hooks for iteration and unpacking, where Python itself takes the items."""
+"""The hooks for iteration and unpacking that Python performs itself, as opposed to loops that may be compiled."""
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -32,12 +32,12 @@ _OVER_MEMORY = (np.flatiter, np.nditer, np.ndenumerate, np.broadcast)  # each st
 
 
 def _elements(array: Any) -> Iterator[object]:
-    """The array may be promoted between one element and the next."""
+    """Iterate by index, since the array may be promoted between one element and the next."""
     return (HOOKS[False].item(array, k) for k in range(len(array)))
 
 
 def _items(items: list[object]) -> Iterator[object]:
-    """The list may get rows between one item and the next."""
+    """Iterate by index, since the list may become ``Rows`` between one item and the next."""
     k = 0
     while k < list.__len__(lists.expand(items)):
         yield list.__getitem__(items, k)
@@ -69,7 +69,7 @@ def _from_memory(iterator: Any) -> Iterator[object]:
 
 
 def native_iterable(iterable: Any) -> Iterable[Any]:
-    """As its class in C is iterated, whatever a subclass overrides."""
+    """Iterate as the built-in base class does, ignoring a subclass's override."""
     if local.reads and not isinstance(iterable, Iterator):
         local.reads.open(viewed(iterable))
     if isinstance(iterable, list):
@@ -93,7 +93,7 @@ def native_iterable(iterable: Any) -> Iterable[Any]:
 
 
 def iterate(iterable: Any, pattern: Pattern | None = None) -> Iterable[Any]:
-    """Something that Python can go through, and whose items it can unpack by the pattern."""
+    """An iterable that is safe for Python to consume, and whose items are safe to unpack by ``pattern``."""
     kind = type(iterable)
     if kind is TracedArray:
         iterable = iterable if iterable.ndim else iter(scalars.like(iterable))
@@ -142,7 +142,7 @@ def unpack(value: object, pattern: Pattern) -> Iterable[object]:
 
 
 def mapping(x: Any) -> Mapping[Any, Any]:
-    """What follows ``**``."""
+    """The hook for the operand of ``**``."""
     x = chosen(x) if type(x) is TaggedUnion else current(x)
     if local.reads:
         if isinstance(x, dict):
@@ -155,7 +155,7 @@ def mapping(x: Any) -> Mapping[Any, Any]:
 
 
 def readable(x: object) -> object:
-    """What Python itself is about to look into."""
+    """Prepare an object for Python to read without hooks."""
     if type(x) in heap.ATOMS or not local.now.has_stand_ins:
         return x
     look(x)
@@ -164,8 +164,11 @@ def readable(x: object) -> object:
 
 
 def matched(subject: object, classes: tuple[type, ...], compares: bool, asks: bool) -> object:
-    """The subject of ``match``, whose patterns have no hooks. They name these classes, may compare values, and with
-    ``asks`` may call an object's methods."""
+    """Prepare the subject of a ``match`` statement, whose patterns have no hooks.
+
+    ``classes`` are those that the patterns name. ``compares`` says that they compare values, and ``asks`` that they may
+    call the subject's methods.
+    """
     asks_types = any(isinstance(x, cls) for cls in classes if cls is not object for x in _LIKE_TRACED)
     subject = chosen(subject) if type(subject) is TaggedUnion else subject
     if not asks and all(map(_shows_only_its_class, subject if type(subject) is tuple else (subject,))):
@@ -186,5 +189,5 @@ def _shows_only_its_class(x: object) -> bool:
 
 
 def _as_matched(x: Any) -> object:
-    """True and False are matched by identity."""
+    """Make a traced integer or bool concrete, since patterns match True and False by identity."""
     return key(x) if type(x) is TracedArray and x.scalar and x.dtype.kind in "biu" else x

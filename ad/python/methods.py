@@ -1,4 +1,4 @@
-"""The special methods of classes that have source, which Python would call without a hook."""
+"""Finds special methods that are written in Python, so that they run with hooks. Python would call them without."""
 
 import inspect
 import operator
@@ -20,16 +20,16 @@ _IS_CONCRETE = operator.attrgetter("concrete")
 
 
 def is_staged() -> bool:
-    """Whether conditions may be traced."""
+    """Whether any running trace is symbolic, so that a condition may have no concrete value."""
     return False in map(_IS_CONCRETE, state.traces)
 
 
 def resolved(function: object) -> Callable[..., Any]:
-    """What rewritten code would call in place of this."""
+    """The callable that rewritten code would call in place of ``function``."""
     return HOOKS[is_staged()].call(function)
 
 
-_SILENCED = np.errstate()(print).__code__  # numpy.ma wraps methods in it
+_SILENCED = np.errstate()(print).__code__  # the code of the wrapper that numpy.ma puts around its methods
 
 
 def takes_hooks(function: object) -> bool:
@@ -40,7 +40,7 @@ def takes_hooks(function: object) -> bool:
 
 
 def as_array(x: Any, name: str = "__array__") -> Any:
-    """What an object of the user's becomes where NumPy converts it, in a function or an operator of this name."""
+    """Convert an object with its own ``__array__``, with hooks, as NumPy would in the function or operator ``name``."""
     kind = type(x)
     if name == "__array__" and labelled.is_table(x):
         return labelled.numbers(x)
@@ -53,7 +53,7 @@ def as_array(x: Any, name: str = "__array__") -> Any:
 
 
 def special(thing: object, name: str) -> Callable[..., Any] | None:
-    """The rewritten method of this name, unbound, if it is written in Python that takes hooks."""
+    """The special method of this name, unbound and rewritten. None unless it is Python code that takes hooks."""
     method = found = getattr(type(thing), name, None)
     if type(found) is FunctionType and found.__code__ is _SILENCED:
         method = inspect.unwrap(found)

@@ -49,7 +49,7 @@ from flatgrad.ad.python.methods import as_array, resolved, special
 from flatgrad.ad.python.rewriting import HOOKS as REWRITTEN
 
 Binary = Callable[[Any, Any], Any]
-# No hook has anything to add to what these do among themselves.
+# Operations among these types need no help from the hooks.
 SIMPLE = frozenset({int, float, bool, complex, TracedArray, np.float64, np.float32, np.int64, np.int32, np.bool_})
 _NUMERIC = SIMPLE | {np.ndarray, RunTimeArray}
 ARITHMETIC = (
@@ -74,11 +74,11 @@ _KEYS: type = type({}.keys())
 _JOINS = {("or", dict), ("add", list), ("add", tuple)}
 _STAND_INS = (TaggedUnion, Poison)
 _OF_KEYS = {Digest, bytes, str, int, type(None)}
-_FEW = 64  # members that a traced number is compared with one by one
+_FEW = 64  # the most members that a traced number is compared with one by one
 
 
 def _as_operand(x: object, other: object) -> object:
-    """A list that meets an array is an array."""
+    """Prepare one operand. A list that is combined with an array is converted to an array."""
     look(x)
     x = as_array(x, "__array_priority__") if isinstance(other, _ARRAYS) and not is_weak_leaf(other) else x
     if type(x) in (*GROWING, tuple) and isinstance(other, _ARRAYS) and not is_weak_leaf(other):
@@ -88,21 +88,21 @@ def _as_operand(x: object, other: object) -> object:
 
 
 def _method(x: object, name: str) -> Binary | None:
-    """Without a method of its own, ``!=`` asks ``==``."""
+    """The user's special method, with hooks. The default ``__ne__`` negates ``__eq__``."""
     if name == "__ne__" and inherits(x, name) and (equal := special(x, "__eq__")):
         return lambda a, b: found if (found := equal(a, b)) is NotImplemented else negation(found)
     return special(x, name)
 
 
 def _by_methods(name: str, a: object, b: object) -> object:
-    """Python's protocol, where either side's method is the user's. NotImplemented leaves it to Python."""
+    """Python's operator dispatch, where either operand has a user's method. NotImplemented leaves it to Python."""
     reflected = f"__{MIRRORED[name]}__" if name in MIRRORED else f"__r{name}__"
     left, right = _method(a, f"__{name}__"), _method(b, reflected)
     is_array_like = hasattr(type(b), "__array__") or hasattr(type(b), "__len__")
     defers = not isinstance(a, _ARRAYS) or is_weak_leaf(a) or not (is_array_like or np.ndim(a))
     defers |= getattr(type(b), "__array_ufunc__", 0) is None or hasattr(type(b), "__array_priority__")
     if is_subclass(b) and b.__array_ufunc__ is not None and isinstance(a, np.generic | TracedArray):  # type: ignore[attr-defined]
-        defers = is_weak_leaf(a) or not getattr(a, "scalar", True)  # NumPy's scalars ask no subclass
+        defers = is_weak_leaf(a) or not getattr(a, "scalar", True)  # NumPy's scalars never defer to a subclass
     attempts = [(left, a, b), (right if left or (defers and type(a) in SIMPLE | {np.ndarray}) else None, b, a)]
     if left and right and type(b) is not type(a) and isinstance(b, type(a)):
         attempts.reverse()
@@ -113,7 +113,7 @@ def _by_methods(name: str, a: object, b: object) -> object:
 
 
 def _compared_exactly(name: str, a: Any, b: Any) -> object:
-    """A traced float and a number of another kind, such as a fraction, whose own method would take the float apart."""
+    """Compare a traced float exactly with a Fraction or Decimal, whose own method would need a concrete float."""
     name, traced, other = (name, a, b) if type(a) is TracedArray else (MIRRORED[name], b, a)
     is_exact = isinstance(other, numbers.Rational | decimal.Decimal) and not isinstance(other, int | np.generic)
     if not is_exact or traced.dtype != np.float64:
@@ -163,7 +163,7 @@ def _general(name: str, function: Binary, a: Any, b: Any) -> object:
 
 
 def _natively(function: Callable[..., Any], *operands: object, is_shallow: bool = True) -> Any:
-    """Python's own operator. With ``is_shallow``, it does not look into the items of lists, tuples and dicts."""
+    """Apply Python's own operator. ``is_shallow`` says that it does not read the items of lists, tuples and dicts."""
     ours = _NUMERIC | {str, type(None)} | ({list, tuple, dict, deque} if is_shallow else set())
     if all(type(x) in ours or getattr(type(x), "_wraps_arrays", False) for x in map(whole, operands)):
         return allocated_within([function(*operands)])
@@ -197,13 +197,15 @@ def _is_python(x: object) -> bool:
 
 
 def _is_checked(value: Any) -> bool:
-    """Whether it is an integer or a bool that acts as Python's."""
+    """Whether a value is an integer or a bool with Python's semantics."""
     return getattr(getattr(value, "fact", None), "checked", False) or getattr(value, "dtype", None) == np.bool_
 
 
 def _as_python(name: str, hook: Binary) -> Binary:
-    """Python's numbers raise where NumPy's give infinity. That is kept where Python would know the numbers if every
-    loop were unrolled, and where a handler would see it."""
+    """Add Python's arithmetic errors to a hook: Python's numbers raise where NumPy's give infinity.
+
+    They are checked where the operands would be constants if every loop were unrolled, or a handler would catch them.
+    """
 
     def checked(a: Any, b: Any) -> object:
         if not (state.catching or state.stage) or TracedArray not in (type(a), type(b)):
@@ -257,7 +259,7 @@ def _in_place(name: str) -> Binary:
             b = b if type(b) in SIMPLE else _as_operand(local.reads.beside_traced(b) if local.reads else b, a)
             require_current([] if type(b) in _NUMERIC or type(b) is TaggedUnion else [b], f"an array's __i{name}__")
             return split(b, lambda option: hook(a, option)) if type(b) is TaggedUnion else function(a, b)
-        if kind in SIMPLE or (is_cupy(a) and not a.ndim):  # CuPy has that where NumPy has a scalar
+        if kind in SIMPLE or (is_cupy(a) and not a.ndim):  # CuPy has 0-d arrays where NumPy has scalars
             return HOOKS[name](a, b)
         if kind is TaggedUnion:
             return split(a, lambda option: hook(option, b))
@@ -282,7 +284,7 @@ def _in_place(name: str) -> Binary:
         if isinstance(a, dict) and name == "or":
             resolved(dict.update)(a, b)
             return a
-        if kind is set and type(b) in (set, frozenset):  # which keep the hashes of their members
+        if kind is set and type(b) in (set, frozenset):  # sets cache their members' hashes
             will_change(a, "changes a set in place")
             look(b)
             return function(a, b)
@@ -318,18 +320,18 @@ def _unary(name: str) -> Callable[[object], object]:
 
 
 def _is_argument(x: object) -> bool:
-    """Whether this is an array that jit's caller has passed, under no other transform."""
+    """Whether ``x`` is an array argument of a jitted function that runs under no other transform."""
     is_whole = type(x) is TracedArray and not x.scalar and not x.steps and x.storage.tie is not None
     return is_whole and paths.current_path() is not None and len(state.traces) == 1 + len(local.now.regions)
 
 
 def _is_made_here(instance: np.ndarray) -> bool:
-    """Whether an instance of a subclass is surely none of the caller's."""
+    """Whether an instance of a subclass was certainly created inside the transform."""
     return not is_older(instance, 1) and not (local.reads and id(instance) in local.reads.passed)
 
 
 def _same_number(traced: TracedArray, other: Any) -> Truth:
-    """Only True and False are known to be one object wherever they are equal."""
+    """``is`` for a traced number. Only True and False are certain to be identical whenever they are equal."""
     kinds = types_of(traced) & types_of(other)
     if not kinds or not (is_unknown_array(traced) or has_lost_identity(traced)):
         return False
@@ -345,7 +347,7 @@ def _is_array(x: object) -> bool:
 
 
 def _same_option(union: TaggedUnion, other: object) -> Truth:
-    """A sentinel, such as None or a mask's absence, is either an option itself or surely not one."""
+    """``is`` for a tagged union. A sentinel, such as None or ``np.ma.nomask``, is tested by the tag alone."""
     answers = [option is other for option in union.options]
     rest = [option for option in union.options if option is not other]
     if other is None:
@@ -388,7 +390,7 @@ def same(a: Any, b: Any) -> Truth:
 
 
 def matches(member: object, item: object) -> Truth:
-    """How a container compares its members: an object always matches itself."""
+    """The equality that containers use: identical, or equal."""
     if member is item:
         return True
     for one, other in ((member, item), (item, member)):
@@ -455,14 +457,14 @@ def natively_among(item: Any, container: Any) -> Truth:
     found: Truth = False
     for member in REWRITTEN[False].iterate(container):
         found = truth(either(found, functools.partial(matches, member, item)))
-        found = bool(found) if isinstance(container, Iterator) else found  # it stops where it finds the item
+        found = bool(found) if isinstance(container, Iterator) else found  # an iterator must not advance past the match
         if found is True:
             break
     return found
 
 
 def is_bound(held: object) -> Truth:
-    """Whether an entry or an attribute is there. It may have been assigned on some paths only."""
+    """Whether an entry or an attribute exists. That is traced if it was assigned on some paths only."""
     if held is UNBOUND:
         return False
     options = held.options if type(held) is TaggedUnion else ()
@@ -471,7 +473,7 @@ def is_bound(held: object) -> Truth:
 
 
 def without_ties(x: Any) -> object:
-    """An operand of a comparison whose ties are no shortcuts."""
+    """Mark an operand of a comparison, so that the derivative does not treat a tie there as a special-case branch."""
     if type(x) is not TracedArray or dtype_kind(x.dtype) not in "fc" or not is_traced(value := x.value):
         return x
     clone = to_user(untied(with_weak(value, False)), is_weak_leaf(x))

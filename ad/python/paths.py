@@ -1,7 +1,7 @@
-"""Specialisation: where both ways cannot be compiled, jit compiles the one that the present arguments take.
+"""Specialisation: where jit cannot compile both sides of a decision, it compiles the path of the present arguments.
 
-The value that decides it is found by running what has been recorded so far. A guard in the code then checks that a
-later call agrees; if not, jit traces that call's path too.
+The deciding value is found by running the graph recorded so far. A guard in the compiled code checks that a later call
+agrees; if not, jit traces that call's path too.
 """
 
 import dataclasses
@@ -23,12 +23,12 @@ from flatgrad.ad.primitives.effects import Guard, Miss, check, require
 from flatgrad.ad.python import arithmetic_errors
 
 MOST_GUARDS = 256  # on one path; with more, no other call is likely to take it
-_STEPS_PER_NODE = 50  # on NumPy, which take less time than compiling it
-MOST_RUNS = 8  # of recorded loops, for the sake of one path; each is compiled for that alone
+_STEPS_PER_NODE = 50  # up to this many steps for each node, running on NumPy is faster than compiling
+MOST_RUNS = 8  # the most evaluations of recorded loops for one path, since each is compiled just for that
 
 
 class PathTooLongError(TraceError):
-    """Specialising is not worth it."""
+    """The path has too many decisions or operations to be worth specialising."""
 
 
 class _UnknownError(Exception):
@@ -49,13 +49,13 @@ class OtherPath:
 
 
 def only_checked(graph: Graph) -> Graph:
-    """The graph with no effects but its checks, which keep its loops finite and its reads in bounds."""
+    """The graph without its effects, except the checks that keep its loops finite and its reads in bounds."""
     kept = [node for node in graph.nodes if node.primitive is check or not node.primitive.effect]
     return Graph(graph.inputs, [node.with_graphs(only_checked) for node in kept], graph.outputs)
 
 
 def _steps(graph: Graph) -> float:
-    """How many operations a run on NumPy takes at most. It is infinite unless all loops have a known length."""
+    """An upper bound on the operations that interpreting the graph takes. Infinite if a loop's length is unknown."""
     total = 0.0
     for node in graph.nodes:
         inner = sum(map(_steps, node.graphs))
@@ -72,22 +72,25 @@ def _free(nodes: Sequence[Node]) -> list[Var]:
 
 
 class PathStage(Stage):
-    """jit's own trace. Python runs the branches and loops at the ``pinned`` lines, on specialised conditions."""
+    """jit's outermost trace. Branches and loops at the ``pinned`` lines run in Python, on specialised conditions."""
 
     observes = True
 
     def __init__(self, pinned: Iterable[SourceLine], is_strict: bool, budget: float = math.inf) -> None:
         super().__init__("jit")
-        self.budget = budget  # how many more branches it records inside others, before it specialises the outer ones
+        self.budget = budget  # how many more nested branches it records before it specialises the outer ones
         self.pinned, self.is_strict = set(pinned), is_strict
-        self.hosted: dict[SourceLine, TraceError] = {}  # the calls that go back to Python, and why
+        self.hosted: dict[SourceLine, TraceError] = {}  # the calls that are made on the host, with the reasons
         self.samples: dict[Hashable, Any] = {}  # their results in the present call
-        self.suspects: dict[SourceLine, bool] = {}  # what lost something by being compiled, and whether it is a loop
-        self.handlers: set[type[BaseException]] = set()  # what is caught around operations that NumPy may run
+        # The lines where compiling lost information, and whether each is a loop.
+        self.suspects: dict[SourceLine, bool] = {}
+        # The exceptions that are caught around operations that may raise in NumPy.
+        self.handlers: set[type[BaseException]] = set()
         self.guards = self._runs = 0
         self._values: dict[Var, Value] = {}
         self._guarded: set[Var] = set()
-        self._places: dict[Stage, tuple[int, dict[Var, int]]] = {}  # how many nodes are listed, and which makes what
+        # For each stage: how many nodes are indexed, and the node that defines each variable.
+        self._places: dict[Stage, tuple[int, dict[Var, int]]] = {}
 
     def __exit__(self, *details: object) -> None:
         self._values.clear()
@@ -124,15 +127,16 @@ class PathStage(Stage):
             self._guarded.add(value.variable)
 
     def peek(self, value: Value, may_compile: bool = True) -> np.ndarray | None:
-        """The numbers that a value has in the present call. Nothing may rely on them without a guard."""
+        """Evaluate a value for the present call, or return None. Nothing may rely on the result without a guard."""
         regions = [trace for trace in state.traces if trace.is_speculative]
-        if any(not region.is_iteration for region in regions):  # this side may not be taken
+        if any(not region.is_iteration for region in regions):  # this side of a branch may not be taken
             return None
         may_compile &= not regions
         try:
             with untraced(), np.errstate(all="ignore"):
                 found = self._evaluate(value, may_compile)
-        except (_UnknownError, ArithmeticError, LookupError, ValueError, TraceError):  # the last four are a check's
+        # The last four come from failed checks.
+        except (_UnknownError, ArithmeticError, LookupError, ValueError, TraceError):
             return None
         return np.asarray(found.lower() if type(found) is Resident else found)[()]
 
@@ -169,7 +173,7 @@ class PathStage(Stage):
         return self._values[var]
 
     def _slice(self, stage: Stage, var: Var) -> list[Node]:
-        """The nodes that have yet to run for the sake of a variable."""
+        """The backward slice of a variable, without the nodes that have already been evaluated."""
         listed, makers = self._places.get(stage, (0, {}))
         for place in range(listed, len(stage.nodes)):
             makers.update(dict.fromkeys(stage.nodes[place].outputs, place))
@@ -182,7 +186,7 @@ class PathStage(Stage):
         return [stage.nodes[place] for place in sorted(needed)]
 
     def to_pin(self) -> set[SourceLine]:
-        """After a failure: the lines to leave to Python next time. Branches come first, as they cost the least."""
+        """The lines to specialise after a failed trace. Branches come before loops, as they cost less."""
         left = [line for line in self.suspects if line not in self.pinned]
         return {line for line in left if not self.suspects[line]} or set(left[-1:])
 
@@ -206,35 +210,35 @@ def is_pinned(line: SourceLine) -> bool:
 
 
 def specialised(value: Value) -> np.ndarray | None:
-    """The numbers in a traced value, guarded. None if they cannot be had."""
+    """The concrete value for the present call, under a guard. None if it cannot be computed."""
     return path.specialise(value) if (path := current_path()) else None
 
 
 def pin(line: SourceLine, condition: Value) -> np.ndarray | None:
-    """The same for the condition of a branch, which Python is to run wherever it comes up again."""
+    """``specialised`` for a branch's condition. Every later branch at this line is specialised too."""
     if path := current_path():
         path.pinned.add(line)
     return specialised(condition)
 
 
 def peek(value: Value) -> np.ndarray | None:
-    """The numbers in a traced value, if they come cheaply. Nothing may rely on them."""
+    """The concrete value for the present call, if it is cheap to compute. It is unguarded, so only a hint."""
     return path.peek(value, may_compile=False) if (path := current_path()) else None
 
 
 def suspect(line: SourceLine, is_loop: bool = False) -> None:
-    """Compiling the branch or loop at this line has lost something that later code may need."""
+    """Record that compiling the branch or loop at this line has lost information that later code may need."""
     if path := current_path():
         path.suspects.pop(line, None)
         path.suspects[line] = is_loop
 
 
 def specialisations(graph: Graph) -> dict[SourceLine, str]:
-    """What the guards in a graph hold it to."""
+    """For ``explain``: what each line of a graph is specialised on."""
     errors = [getattr(node.params["error"], "error", None) for node in graph.walk() if node.primitive is check]
     return {error.line: error.what for error in reversed(errors) if type(error) is OtherPath}
 
 
 def is_guarded(graph: Graph) -> bool:
-    """Whether running it may end in a miss."""
+    """Whether the graph has a guard, so that running it may end in a miss."""
     return any(node.primitive is check and type(node.params["error"]) is Guard for node in graph.walk())

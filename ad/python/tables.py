@@ -1,4 +1,4 @@
-"""The hooks where pandas meets traced values. They note reads and writes, and ``ad/labelled`` computes."""
+"""The hooks for pandas and xarray. They record reads and writes, and leave the computation to ``ad/labelled``."""
 
 import functools
 import sys
@@ -27,13 +27,13 @@ _AS_METHODS = {getattr(np, name): name for name in _NAMES} | {np.amin: "min", np
 
 
 def _items(x: Any) -> Any:
-    """Of a list, a tuple or a dict, unless they are all plain numbers or text."""
+    """The items of a list, a tuple or a dict; nothing if all are plain atoms. None for any other object."""
     items = x.values() if type(x) is dict else x if type(x) in (list, tuple) else None
     return () if items is not None and heap.ATOMS.issuperset(map(type, items)) else items
 
 
 def _mapped(function: Function, x: Any) -> Any:
-    """Over what lies in lists, tuples and dicts."""
+    """Map a function over the leaves of nested lists, tuples and dicts."""
     if (items := _items(x)) is None:
         return function(x)
     new = [_mapped(function, item) for item in items]
@@ -52,7 +52,7 @@ def _is_theirs(x: object) -> bool:
 
 
 def are_among(*things: Any) -> bool:
-    """Whether there is an object of pandas or xarray in these arguments."""
+    """Whether these arguments contain a pandas or xarray object."""
     return "pandas" in sys.modules and any(
         _is_theirs(x) if (items := _items(x)) is None else are_among(*items) for x in things
     )
@@ -111,7 +111,7 @@ def call(function: Function, args: Sequence[object], kwargs: Mapping[str, object
 
 
 def _through_xarray(function: Function, args: Sequence[Any], kwargs: Mapping[str, object]) -> Any:
-    """What NumPy would leave to xarray, with hooks."""
+    """Dispatch a NumPy call to xarray as NumPy would, but with hooks. NotImplemented if it would not."""
     for x in filter(labelled.is_of_xarray, args if isinstance(function, np.ufunc) else ()):
         if (result := resolved(x.__array_ufunc__)(function, "__call__", *args, **kwargs)) is not NotImplemented:
             return result
@@ -132,7 +132,7 @@ def operate(function: Function, operands: Sequence[object]) -> Any:
 
 
 def into_array(operation: Function, array: Any, other: Any) -> Any:
-    """``array += other``. With a table that gives another, which shares the array's memory."""
+    """``array += other``. If ``other`` is a table, the result is a table that shares the array's memory."""
     array = operation(array, unhooked(labelled.tables.array_of, [other], {}, PURE))
     return unhooked(labelled.tables.filled, (other, current(array)), {}, PURE) if labelled.is_table(other) else array
 
@@ -146,7 +146,7 @@ def attribute(owner: object, name: str) -> Any:
 
 
 def will_write_to(table: Any) -> None:
-    """A new table shares its labels with older ones, but pandas never writes to labels."""
+    """Prepare for a write to a table. A new one shares only labels with older ones, and pandas never writes those."""
     is_own = labelled.is_table(table) and labelled.tables.owns_its_numbers(table)
     if is_own and not is_older(table, local.now.level):
         will_write(AllEntries(vars(table), table))
@@ -165,7 +165,7 @@ def store_attribute(table: object, name: str, value: object) -> None:
 
 
 def labels_of(x: Any) -> list[object] | None:
-    """What ``in`` finds a single label among, if this is a table or an index of pandas."""
+    """The labels that ``in`` searches, if ``x`` is a pandas table or index. Otherwise None."""
     pandas = sys.modules.get("pandas")
     index = x.keys() if labelled.is_table(x) else x
     if pandas is None or not isinstance(index, pandas.Index) or isinstance(index, pandas.IntervalIndex):

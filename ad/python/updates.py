@@ -1,4 +1,4 @@
-"""The hooks for ``+=`` and its like on an item or an attribute."""
+"""The hooks for augmented assignment, such as ``+=``, to an item or an attribute."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ from flatgrad.ad.python.memory.views import is_plain, owner_of
 
 
 class Held(NamedTuple):
-    """The left side of ``+=``, once it has been read."""
+    """The target of an augmented assignment, with the value that was read from it."""
 
     store: Callable[[object, Any, object], None]
     owner: object

@@ -1,1 +1,1 @@
-"""What runs in place of a call: the user's functions rewritten, and Python's, NumPy's and SciPy's redirected."""
+"""Redirects calls: the user's functions are rewritten, and those of Python, NumPy and SciPy are replaced as needed."""

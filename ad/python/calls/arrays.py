@@ -1,4 +1,4 @@
-"""NumPy's functions and a plain array's methods. NumPy itself hands a call over only if it sees a traced array."""
+"""Calls of NumPy's functions and of a plain array's methods. NumPy's own dispatch only notices a traced array."""
 
 import collections
 import functools
@@ -56,8 +56,8 @@ _SEQUENCES = {"stack", "vstack", "hstack", "concatenate", "concat", "column_stac
 _SEQUENCES |= {"select"}
 _AS_FUNCTIONS = {"sum", "prod", "mean", "max", "min", "std", "var", "any", "all", "argmax", "argmin", "cumsum"}
 _AS_FUNCTIONS |= {"cumprod", "dot", "trace", "clip", "round", "take", "choose"}  # the methods that take an ``out``
-_WITH_CALLBACKS = (np.piecewise, np.apply_along_axis)  # whose functions may close over traced values
-_ONE_FOR_EACH_AXIS = (np.histogramdd, np.ravel_multi_index)  # whose list of arrays is not the same as their stack
+_WITH_CALLBACKS = (np.piecewise, np.apply_along_axis)  # their callbacks may close over traced values
+_ONE_FOR_EACH_AXIS = (np.histogramdd, np.ravel_multi_index)  # they treat a list of arrays differently from its stack
 _PLAIN_PYTHON = (np.apply_over_axes, np.require, np.bartlett, np.blackman, np.hamming, np.hanning, np.kaiser)
 _METHOD_NAMES = {getattr(TracedArray, name): name for name in _AS_FUNCTIONS}
 _OPTIONS = SIMPLE | {str, type, type(None)}
@@ -69,7 +69,7 @@ def _lifted(x: object) -> Any:
 
 
 def _rows_joined(name: str, rows: Array, axis: int = 0) -> Array | None:
-    """What joining the rows of an array gives, without taking them apart."""
+    """The result of stacking or concatenating an array's rows, computed without splitting it. None if unsupported."""
     if name == "stack" or (name == "vstack" and rows.ndim == 2) or (rows.ndim == 1 and name == "hstack"):
         return (np.moveaxis(rows, 0, axis) if axis else rows).copy()
     if name == "column_stack" and rows.ndim == 2:
@@ -82,7 +82,8 @@ def _rows_joined(name: str, rows: Array, axis: int = 0) -> Array | None:
 
 
 def _is_rewritten(function: Function) -> bool:
-    """Whether it is plain Python on top of covered functions, or a helper of one that runs with hooks."""
+    """Whether a NumPy function runs with hooks: it is Python on top of supported functions, or a helper of such a
+    one."""
     source = getattr(function, "_implementation", function)
     return type(source) is FunctionType and (
         source.__module__.startswith("numpy.polynomial.") or function in _PLAIN_PYTHON or source.__name__[0] == "_"
@@ -90,7 +91,7 @@ def _is_rewritten(function: Function) -> bool:
 
 
 def _handed_over(function: Any, name: str, /, *given: Any, **kwargs: object) -> object:
-    """A call with traced values in it, wherever they are."""
+    """Dispatch a call to our implementation, wherever among its arguments the traced values are."""
     args = list(given)
     if _is_rewritten(function):
         return (rewritten(getattr(function, "_implementation", function), True) or function)(*args, **kwargs)
@@ -106,7 +107,7 @@ def _handed_over(function: Any, name: str, /, *given: Any, **kwargs: object) -> 
     if any(getattr(type(x), "_wraps_arrays", False) for x in everything) or function not in REGISTRY:
         try:
             return function(*args, **kwargs)
-        except Exception as error:  # it may not dispatch, and so have met a traced array
+        except Exception as error:  # a function that does not dispatch may have failed on a traced array
             if not state.refusal and _is_harmless(effects_of(function, args, kwargs)):
                 explain(error, function, args, kwargs)
             raise
@@ -117,7 +118,7 @@ def _handed_over(function: Any, name: str, /, *given: Any, **kwargs: object) -> 
 
 
 def _with_targets(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> object:
-    """Call with the promotions of the plain arrays that are written to."""
+    """The general case of a NumPy call. Plain arrays that it writes to are replaced by their promotions."""
     name = getattr(function, "__name__", "")
     args, kwargs = with_out_by_name(function, args, kwargs)
     if (effects := effects_of(function, args, kwargs) or (PURE if _is_rewritten(function) else None)) is None:
@@ -161,7 +162,8 @@ def _is_harmless(effects: Effects | None) -> bool:
 
 
 def reads_nothing(name: str) -> bool:
-    """Whether NumPy's function of this name may do without the elements of its array."""
+    """Whether the NumPy function of this name may not need its array's elements: it makes a view, or reads the
+    shape."""
     return name in _VIEWS or name in _OF_THE_SHAPE
 
 
@@ -212,8 +214,10 @@ def numpy_call(function: Function) -> Function:
 
 
 def _overridden(function: Any, first: list[Any], args: Sequence[Any], kwargs: dict[str, Any]) -> object:
-    """NumPy would hand the call to the one class of the user's that overrides it, and without hooks. Every function
-    dispatches on its ``first`` arrays, and a ufunc on all."""
+    """Call the ``__array_ufunc__`` or ``__array_function__`` of the one user's class that overrides a call, with hooks.
+
+    NumPy would call it without. A function dispatches on its ``first`` arrays, and a ufunc on all of them.
+    """
     is_ufunc = isinstance(function, np.ufunc)
     protocol = "__array_ufunc__" if is_ufunc else "__array_function__"
     is_dispatched = len(args) == function.nin if is_ufunc else hasattr(function, "_implementation")
@@ -231,10 +235,10 @@ def _overridden(function: Any, first: list[Any], args: Sequence[Any], kwargs: di
 
 
 def _without_reading(function: Function, name: str, args: Sequence[Any], kwargs: dict[str, object]) -> object:
-    """A view of a plain array stays plain, even while that is promoted."""
+    """Call a view or shape function on the plain array, even if promoted. NotImplemented if it needs the elements."""
     if holds_traced([*args[1:], *kwargs.values()]):
         return NotImplemented
-    with np.errstate(invalid="ignore"):  # a copy of stale memory is thrown away
+    with np.errstate(invalid="ignore"):  # a copy of stale memory is discarded below
         result = allocated_within([function(*args, **kwargs)])
     is_view = is_plain(result) and owner_of(result) is owner_of(args[0])
     is_view |= name == "view"
@@ -279,7 +283,7 @@ def array_method(array: np.ndarray, name: str) -> Function:
 
 
 def traced_method(method: MethodType, plainly: Function) -> Function:
-    """Of a traced array. Its ``out`` may be a plain one."""
+    """Wrap a handle's method so that its ``out`` may be a plain array."""
     if (name := _METHOD_NAMES.get(method.__func__)) is None:
         return plainly
 
@@ -292,7 +296,7 @@ def traced_method(method: MethodType, plainly: Function) -> Function:
 
 
 def unless(original: Function, applies: Callable[..., bool]) -> Callable[[Function], Function]:
-    """Replace one of NumPy's functions where a test of its arguments holds."""
+    """A decorator that replaces a NumPy function for the calls whose arguments satisfy ``applies``."""
     general = numpy_call(original)
 
     def register(function: Function) -> Function:
@@ -377,7 +381,7 @@ def _finite_array(a: object, dtype: DTypeLike | None = None, order: str | None =
 
 @unless(np.lib.stride_tricks.as_strided, _is_traced_array)
 def _as_strided(x: Array, shape: Shape | None = None, strides: Shape | None = None, **_: object) -> Array:
-    """A copy that cannot be written to, since a traced array has no memory to share."""
+    """Return a read-only copy, since a traced array has no memory to share."""
     shape, steps = x.shape if shape is None else shape, x.strides if strides is None else strides
     places = sum(index * step for index, step in zip(np.indices(shape), steps, strict=True)) + np.zeros(shape, int)
     if not x.flags.c_contiguous or np.any((places % x.itemsize != 0) | (places < 0) | (places >= x.nbytes)):
@@ -425,7 +429,7 @@ for _type in {np.dtype(code).type for code in "?bhilqBHILQefdFD"}:
 
 @replaces(np.ndarray.__new__)
 def _new_array(cls: Any, shape: Any, dtype: Any = float, buffer: Any = None, *rest: Any, **options: Any) -> Array:
-    """A subclass may be made on the memory of a traced array, of which it is then a view."""
+    """``ndarray.__new__``. With a traced array as its buffer, the result is a view of that."""
     if not subclasses.has_traced([buffer]):
         return unhooked(np.ndarray.__new__, [cls, shape, dtype, buffer, *rest], options, PURE)
     if rest or options or np.dtype(dtype) != buffer.dtype or not buffer.flags.c_contiguous:

@@ -1,4 +1,5 @@
-"""Python's other built-in functions, where a traced value, a promoted array or a stand-in would mislead them."""
+"""Replacements for the remaining built-in functions that a traced value, a promoted array or a stand-in would
+mislead."""
 
 import collections
 import copy
@@ -128,7 +129,7 @@ replaces(frozenset)(lambda items=(): frozenset(map(key, iterate(items))))
 
 
 def _going_through(original: Callable[..., object], first: int = 0, last: int | None = None) -> None:
-    """Its arguments from ``first`` to ``last`` are iterables, and the others may be functions."""
+    """Replace a function whose arguments ``[first:last]`` are iterables, and whose others may be callbacks."""
 
     def given(x: object) -> object:
         return resolved(x) if callable(x) and not isinstance(x, StandIn) else x
@@ -161,7 +162,7 @@ for _function in (filter, itertools.filterfalse, itertools.takewhile, itertools.
 
 
 def chained(iterables: Any) -> object:
-    """``itertools.chain.from_iterable``, which is another object each time that it is looked up."""
+    """``itertools.chain.from_iterable``. It cannot be registered by id, since each look-up makes a new object."""
     return allocated(itertools.chain.from_iterable(map(iterate, iterate(iterables))))
 
 
@@ -237,7 +238,7 @@ def _copy(x: object) -> object:
 
 @replaces(copy.deepcopy)
 def _deepcopy(x: T, memo: dict[int, object] | None = None) -> T:
-    """``deepcopy`` is given its copies of what it would get wrong, and of what has a way of its own."""
+    """``deepcopy``, with its memo pre-filled for promoted arrays, tagged unions and a user's ``__deepcopy__``."""
     memo, own = {} if memo is None else memo, []
 
     def is_done(part: Any) -> bool:
@@ -291,6 +292,6 @@ _TO_PYTHON: dict[object, Callable[..., object]] = {
 
 
 def array_method(array: TracedArray, method: MethodType) -> Callable[..., object] | None:
-    """The methods that lead out to Python's numbers."""
+    """The replacement for a handle's method that returns Python objects: ``item``, ``tolist`` or ``tobytes``."""
     found = _TO_PYTHON.get(method.__func__)
     return MethodType(found, array) if found and is_traced_array(array) else None

@@ -1,4 +1,4 @@
-"""Calls through ``functools.lru_cache``, which must hold no traced value."""
+"""Calls through ``functools.lru_cache``, which must never store a traced value."""
 
 from collections.abc import Callable
 from typing import Any
@@ -25,18 +25,21 @@ def _as_key(x: object) -> object:
 
 
 def _ends_the_search(x: Any) -> bool:
-    """What an installed package defines at its top level leads to all of that package."""
+    """Where the search for traced values stops. An installed package's top-level definitions lead to all of it."""
     is_defined = heap.is_code(x) and "<locals>" not in x.__qualname__ and not getattr(x, "__closure__", None)
     return is_traced(x) or (is_defined and is_of_a_package(x.__module__) and not has_outer_promotions())
 
 
 def through(wrapper: Any, hooked: Hooked, /, *args: object, **kwargs: object) -> object:
-    """An older cache that would hold no traced value is taken at its word: what it wraps is meant to be pure. Any
-    other gets a memo for the length of the transform, so that what it wraps runs with hooks."""
+    """Call a cached function.
+
+    An outer cache that would store no traced value is used as it is, since what it wraps should be pure. Any other is
+    replaced by a memo that lasts for the transform, so that the wrapped function runs with hooks.
+    """
     if is_traced_data((args, *kwargs.items())):
         try:
             return _of_numbers(wrapper, hooked, args, kwargs)
-        except OuterEffect:  # then it matters which calls hit
+        except OuterEffect:  # with side effects, it matters which calls hit the cache
             forbid_for_good(f"passes a traced value to {name_of(wrapper)}, whose cache keeps an effect or an object")
             args, kwargs = tuple(map(_as_key, args)), {name: _as_key(x) for name, x in kwargs.items()}
     now, index = local.now, (args, *kwargs.items())
@@ -45,7 +48,7 @@ def through(wrapper: Any, hooked: Hooked, /, *args: object, **kwargs: object) ->
             if local.reads:
                 return local.reads.call_again(wrapper, args, kwargs, name_of(wrapper))
             if any(map(is_traced, heap.reach([result := wrapper(*args, **kwargs)], heap.is_code))):
-                wrapper.cache_clear()  # it has found one in its package's globals
+                wrapper.cache_clear()  # the function found a traced value in its package's globals
             return result
         if local.reads and local.reads.inputs and wrapper.cache_info().currsize:
             raise refuse(f"calls {name_of(wrapper)}, whose cache may hold what it made of earlier values")
@@ -62,7 +65,7 @@ def through(wrapper: Any, hooked: Hooked, /, *args: object, **kwargs: object) ->
 
 
 def _of_numbers(wrapper: Any, hooked: Hooked, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
-    """A function without effects that gives numbers is traced, once for the very same traced arguments."""
+    """Trace a pure function with numeric results, once for identical traced arguments. Otherwise raise OuterEffect."""
     given = [wrapper, state.traces[-1], *args, *kwargs, *kwargs.values()]
     index, results = tuple(x if type(x) in heap.ATOMS else (id(x),) for x in given), local.now.cached
     if index not in results:

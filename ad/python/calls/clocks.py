@@ -1,4 +1,4 @@
-"""Clocks. jit takes the first reading of each among its checks, and later ones when the compiled code gets there."""
+"""Clocks. jit takes the first reading of each among its guards, and later readings from the compiled code."""
 
 import functools
 import time

@@ -1,4 +1,4 @@
-"""The methods that lists, deques, dicts and strings have in C. None is given for one that needs no help."""
+"""Replacements for the C methods of lists, deques, dicts, sets and strings. None means that a method needs none."""
 
 import functools
 from collections import deque
@@ -25,7 +25,7 @@ Method = Callable[..., object]
 
 
 def _protocols(owner: object) -> dict[str, Method]:
-    """What a subclass reaches through ``super``."""
+    """The special methods that a subclass reaches through ``super``."""
     return {
         "__getitem__": functools.partial(access.native_item, owner),
         "__setitem__": functools.partial(access.store_natively, owner),
@@ -121,7 +121,7 @@ def set_method(owner: set[Hashable], name: str, method: Method) -> Method | None
         return method(*members)
 
     def among_sets(*others: object) -> object:
-        """Sets keep the hashes of their members."""
+        """Sets cache their members' hashes, so an operation between sets calls no ``__hash__``."""
         if not all(type(other) in (set, frozenset) for other in others):
             return unhooked(method, exposed(others), {}, effects_of(method, others, {}))
         look(owner, *others)

@@ -1,4 +1,4 @@
-"""CuPy's functions and a CuPy array's methods. With a traced value in reach, NumPy's of the same name stands in."""
+"""CuPy's functions and array methods. With a traced argument, NumPy's function of the same name is used instead."""
 
 import functools
 import importlib
@@ -28,7 +28,7 @@ UNREPEATABLE = Effects((), World.WRITES, True)
 
 
 def is_stateful(module: str) -> bool:
-    """Whether a call into this module must be made every time, and never twice."""
+    """Whether a call into this module has side effects, and so must be made exactly once per call of the function."""
     return any(is_within(module, own) for own in _STATEFUL)
 
 

@@ -1,4 +1,4 @@
-"""``hashlib`` and checksums of differentiated numbers, which give keys as in ``memory/keys.py``."""
+"""``hashlib`` and checksums of differentiated numbers. The results are cache keys, as in ``memory/keys.py``."""
 
 import functools
 import hashlib
@@ -24,7 +24,7 @@ def _as_bytes(x: object) -> object:
 
 
 def _fed(hasher: object, values: list[Any]) -> object:
-    """Note what a hash has been given."""
+    """Record the differentiated values that a hash object has been fed."""
     local.now.hashers.setdefault(id(hasher), (hasher, []))[1].extend(values)
     return hasher
 

@@ -1,4 +1,4 @@
-"""The methods of NumPy's and Python's generators, on a generator's stream."""
+"""The methods of NumPy's and Python's random generators, as draws from a traced stream."""
 
 import copy
 import dataclasses
@@ -51,7 +51,7 @@ _RESTARTS = ("seed", "set_state", "setstate")
 
 
 def _holds(condition: object, what: str) -> None:
-    """If it does not, the generator itself raises when Python runs the function."""
+    """Guard a parameter's validity. After a miss Python runs the function, and the generator raises its own error."""
     require(to_value(condition), Guard(lambda batch_index: ValueError(what)))
 
 
@@ -66,7 +66,7 @@ def _shape(size: Any, *parameters: Any) -> Shape:
 
 
 def _number(x: Any, size: object) -> Any:
-    """A single draw is a Python number."""
+    """Convert a single draw to a Python number, as the generator would return."""
     return x if size is not None or np.ndim(x) else to_user(to_value(x), weak=True)
 
 
@@ -84,7 +84,7 @@ def _require_no_derivative(name: str, values: Sequence[Value]) -> None:
 
 @dataclasses.dataclass
 class Drawing:
-    """The methods that NumPy's two kinds of generator share, under their own names and parameters."""
+    """The methods of ``Generator`` and ``RandomState``, with NumPy's names and parameters."""
 
     generator: Any
 
@@ -108,7 +108,7 @@ class Drawing:
         return _given(self.sampled(sampler, *(broadcasted(x, shape) if x.shape else x for x in given)))
 
     def on_host(self, function: Callable[..., object], name: str, /, *args: object, **kwargs: object) -> Any:
-        """``function(generator, *args, **kwargs)``, called back in Python."""
+        """Draw by calling ``function(generator, *args, **kwargs)`` back in Python from the compiled code."""
         inputs = Flat((args, kwargs), is_unknown_array)
         _require_no_derivative(name, inputs.values)
 
@@ -234,7 +234,7 @@ class Drawing:
 
 @dataclasses.dataclass
 class PythonsDrawing:
-    """The same for ``random.Random``."""
+    """The methods of ``random.Random``."""
 
     base: Drawing
 
@@ -277,7 +277,7 @@ def _given(sample: Value, weak: bool = False) -> Any:
 
 
 def _plausible(value: Value) -> Value:
-    """A parameter that most distributions take. Only the type of the result is wanted."""
+    """A sample parameter that most distributions accept, used only to find the type of the result."""
     return np.full(value.shape, 1 / (value.shape or (2,))[-1] if value.dtype.kind == "f" else 1, value.dtype)[()]
 
 
@@ -293,7 +293,7 @@ def _reorder(items: Any, order: Any) -> None:
 
 
 def stream_of(generator: Generator) -> streams.Stream | None:
-    """Its stream, which a generator from outside a jitted function gets now."""
+    """The generator's stream, or None. A generator from outside a jitted function gets one now."""
     reads = local.reads
     if reads and id(draws.bits_of(generator)) not in local.now.streams and reads.is_outer_generator(generator):
         return reads.stream(generator)
@@ -341,7 +341,7 @@ def draw(generator: Generator, name: str, /, *args: Any, **kwargs: Any) -> objec
     own = getattr(PythonsDrawing(drawing) if is_pythons else drawing, name, None)
     try:
         inspect.signature(own).bind(*given, **options)  # type: ignore[arg-type]
-    except TypeError:  # it is another distribution, or has options that only the generator itself knows
+    except TypeError:  # another distribution, or options that only the generator itself supports
         if target is not None:
             raise refuse(f"calls a generator's {name} in a way that cannot be compiled") from None
         return drawing.method(name, *given, **options)
@@ -349,7 +349,8 @@ def draw(generator: Generator, name: str, /, *args: Any, **kwargs: Any) -> objec
 
 
 def through_library(function: Any, args: Sequence[object], kwargs: Mapping[str, Any]) -> Any:
-    """A pure function that takes a generator by name, such as ``rvs``. NotImplemented if Python can make the call."""
+    """Call a pure function, such as ``rvs``, that takes a generator by keyword. NotImplemented if it needs no
+    stream."""
     name = next((name for name, x in kwargs.items() if isinstance(x, GENERATORS)), None)
     if name is None:
         return NotImplemented

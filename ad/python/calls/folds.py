@@ -1,4 +1,4 @@
-"""The built-in functions that go through numbers: ``sum``, ``min``, ``max``, ``any``, ``all`` and ``sorted``."""
+"""The built-in reductions over iterables: ``sum``, ``min``, ``max``, ``any``, ``all`` and ``sorted``."""
 
 import functools
 import math
@@ -35,11 +35,11 @@ from flatgrad.ad.python.operators import HOOKS, without_ties
 
 Reduction = Callable[..., Array]
 _MISSING: object = object()
-_SHORT = 16  # items that are taken one by one
+_SHORT = 16  # up to this many items are folded one by one
 
 
 def _numbers(items: Any) -> Any:
-    """A long run of numbers or arrays as one traced array, to be taken in one go. None if it is anything else."""
+    """A long sequence of numbers or arrays as one traced array, for a single reduction. None for anything else."""
     items = items if is_subclass(items) else current(items)
     if lists.usable_rows(items) and type(items[0].item) is Leaf:
         return lists.as_array(items)
@@ -100,7 +100,7 @@ def _may_tie(a: object, b: object) -> bool:
 
 
 def _untied(*rivals: Any) -> Sequence[object]:
-    """Their comparison gives a tie to neither side, so it must not look like a branch that does."""
+    """Mark two candidates whose tie is shared evenly, so that the derivative does not treat it as a special case."""
     return list(map(without_ties, rivals)) if _may_tie(*rivals) else rivals
 
 
@@ -120,7 +120,7 @@ def _shared(best: Any, candidates: Sequence[object]) -> object:
 
 
 def _extreme(name: str, original: Callable[..., object], find: Reduction, reduce: Reduction, worst: float) -> None:
-    """The first of the best wins, and a NaN only if it comes first. Equal numbers share the derivative."""
+    """Replace ``min`` or ``max``. The first best item wins, and NaN only if it is first. Ties share the derivative."""
 
     @replaces(original)
     def extreme(*args: object, key: Callable[[object], object] | None = None, default: object = _MISSING) -> object:
@@ -171,7 +171,7 @@ _any_or_all(all, np.all, both)
 
 
 class _Key:
-    """Compares with hooks."""
+    """A sort key that compares with hooks."""
 
     def __init__(self, value: object) -> None:
         self.value = value

@@ -1,4 +1,4 @@
-"""The smallest fallback: one pure library call that cannot be traced is called back in Python from compiled code."""
+"""The smallest fallback: compiled code calls back into Python for one pure library call that cannot be traced."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -30,14 +30,14 @@ def or_on_host(
     kwargs: Mapping[str, object],
     effects: Effects | None,
 ) -> object:
-    """``ours()``, which stands for ``theirs(*args, **kwargs)``."""
+    """Trace ``ours()``. If that fails, record ``theirs(*args, **kwargs)`` as a host callback where that is safe."""
     try:
         return ours()
     except TraceError as error:
         path = paths.current_path()
         if path is None or path.is_strict or effects is None or effects.writes or effects.world is not World.NONE:
             raise
-        if not effects.looks_inside:  # it would be asked about copies
+        if not effects.looks_inside:  # the callback would inspect copies, not the real arguments
             raise
         try:
             found = _called_back(path, theirs, exposed((tuple(args), dict(kwargs))))
@@ -57,7 +57,7 @@ def _layout(flat: Flat) -> object:
 
 
 def _called_back(path: paths.PathStage, function: Function, arguments: object) -> object:
-    """The types of the results are those of the present call, and a guard holds later ones to them."""
+    """Record the callback. Its result types come from the present call, and a guard checks them on later ones."""
     inputs = Flat(arguments, lambda leaf: type(leaf) is TracedArray)
     owner = getattr(function, "__self__", None)
     is_stateless = heap.is_leaf(owner) if owner is not None else hasattr(function, "__name__")

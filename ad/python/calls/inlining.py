@@ -1,5 +1,8 @@
-"""Calls into SciPy. With nothing traced in reach SciPy itself runs. Otherwise our version does, if there is one, or
-else SciPy's own Python with hooks: it is inlined, down to the functions in C for which we stand in."""
+"""Calls into SciPy.
+
+With nothing traced in reach, SciPy itself runs. Otherwise our override does, if there is one. Failing that, SciPy's own
+Python is inlined: it runs with hooks, down to the C functions that we override.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from types import FunctionType
@@ -29,8 +32,10 @@ Hooked = Callable[[], Function | None]
 
 
 def _is_helper(function: object) -> bool:
-    """Whether SciPy's own code calls it, or Python does, for a property or an operator. These have no rows in the
-    table of effects, and the hooks find out what they do."""
+    """Whether the caller is SciPy itself, or Python for a property or an operator.
+
+    Such functions have no rows in the effects table, so the hooks discover their effects.
+    """
     return local.is_inlining or (type(function) is FunctionType and "." in function.__qualname__)
 
 
@@ -39,7 +44,7 @@ def _argument(x: object) -> object:
 
 
 def _handed_out(result: Any, given: Sequence[object]) -> object:
-    """The arrays that SciPy has filled give way to their handles, since code without hooks may meet them."""
+    """Replace the arrays that SciPy has filled by their handles, since unhooked code may read them."""
 
     def own(x: Any) -> object:
         if type(x) in (tuple, list) and any(map(is_plain, x)):
@@ -66,7 +71,7 @@ def _inlined(hooked: Function, override: Any, args: Sequence[object], kwargs: Ma
 
 
 def inlined(function: Any) -> Function:
-    """One of SciPy's functions with hooks, whatever else would stand for it."""
+    """A SciPy function that runs with hooks, even if it has an override."""
     hooked = rewritten(function, is_staged()) or function
     return lambda *args, **kwargs: _inlined(hooked, services.scipy_override(function), args, kwargs)
 
@@ -100,7 +105,8 @@ def _without_hooks(function: Function, override: Any, args: Sequence[object], kw
 
 def call(function: Function, with_hooks: Hooked | None, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
     override = services.scipy_override(function)
-    has_callback = any(map(callable, [*args, *kwargs.values()]))  # for which a table may be meant
+    # A callback may expect a pandas object, so keep the labels.
+    has_callback = any(map(callable, [*args, *kwargs.values()]))
     if not has_callback and tables.are_among(args, kwargs) and tables.meet(args, kwargs):
         args, kwargs = tables.without_labels((args, kwargs))
     given = [*args, *kwargs.values()]

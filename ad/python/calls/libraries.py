@@ -1,4 +1,4 @@
-"""Calls into libraries, by whose they are. Each ends in ``unhooked``, with the effects that the table gives."""
+"""Library calls, dispatched by the kind of library. Each ends in ``unhooked``, with effects from the table."""
 
 import functools
 import itertools
@@ -36,7 +36,7 @@ _AS_THEY_ARE = {"logging", "importlib", "warnings", "traceback", "inspect", "typ
 
 
 def module_of(function: object) -> str:
-    if author(type(function).__module__) is Author.FLATGRAD:  # a transformed function goes by the user's name
+    if author(type(function).__module__) is Author.FLATGRAD:  # a transformed function has the user's ``__module__``
         return type(function).__module__
     if (inner := getattr(function, "__func__", function)) is not function:
         return module_of(inner)
@@ -50,12 +50,12 @@ def module_of(function: object) -> str:
 
 
 def splitting(function: Function) -> Function:
-    """Call it once for each option of a TaggedUnion among the arguments."""
+    """Wrap a function so that it branches on each tagged union among its positional arguments."""
 
     def call(*args: object, **kwargs: object) -> object:
         for k, arg in enumerate(args if local.now.has_stand_ins else ()):
             if type(arg) is TaggedUnion:
-                again = splitting(function)  # a closure that named itself would wait for the collector
+                again = splitting(function)  # a self-referring closure would be a reference cycle
                 return split(arg, lambda option, k=k: again(*args[:k], option, *args[k + 1 :], **kwargs))  # type: ignore[misc]  # noqa: B023
         return function(*args, **kwargs)
 
@@ -69,7 +69,7 @@ def _seen(x: object) -> object:
 def foreign(
     function: Function, original: object = None, why: str | None = None, effects: Effects | None = None
 ) -> Function:
-    """Code that has no hooks and is not ours to know. It may stand for an ``original``, for the reason ``why``."""
+    """Wrap a function that runs unhooked. It may be a substitute for ``original``; ``why`` explains that in errors."""
     is_pandas = module_of(function).partition(".")[0] == "pandas"
 
     def call(*args: object, **kwargs: object) -> object:
@@ -81,7 +81,8 @@ def foreign(
         try:
             return unhooked(function, args, kwargs, own, original)
         except (TraceError, ValueError) as raised:
-            error = raised if isinstance(raised, TraceError) else state.refusal and state.refusal[0]  # NumPy hides it
+            # NumPy replaces our error by a ValueError.
+            error = raised if isinstance(raised, TraceError) else state.refusal and state.refusal[0]
             if why and error and why not in str(error):
                 error.args = (f"{error} (Note that {why}, so it runs as it is.)",)
             raise
@@ -90,7 +91,8 @@ def foreign(
 
 
 def _must_see_all() -> bool:
-    """Whether a call's reads and writes matter even if it gets nothing traced. xarray has no rows in the table."""
+    """Whether a call's reads and writes matter even with no traced argument. xarray has no rows in the effects
+    table."""
     return bool(local.transaction or local.now.has_stand_ins)
 
 
@@ -101,9 +103,9 @@ def _is_handed_over(x: object) -> bool:
 
 
 def standard(function: Function, with_hooks: Callable[[], Function | None] | None) -> Function:
-    """Of Python's own library. It gets hooks if it has source, and is handed something traced or of the user's."""
+    """Wrap a standard-library function. It runs with hooks if it has source, and gets a traced value or user's code."""
     top = module_of(function).partition(".")[0]
-    with_hooks = None if top == "re" else with_hooks  # it works on text alone, and only its callbacks need hooks
+    with_hooks = None if top == "re" else with_hooks  # ``re`` works only on text, so only its callbacks need hooks
 
     def call(*args: object, **kwargs: object) -> object:
         if top in _CONCURRENT and name_of(function) not in ("RLock", "current_thread", "BaseContext.cpu_count"):
@@ -112,7 +114,7 @@ def standard(function: Function, with_hooks: Callable[[], Function | None] | Non
             effects = effects_of(function, args, kwargs)
             is_shallow = effects is not None and not effects.looks_inside
             reached = heap.reach([] if is_shallow else [function, args, kwargs], _is_handed_over)
-            is_helper = top == "numpy" and effects is None  # hooks find its effects
+            is_helper = top == "numpy" and effects is None  # the hooks discover its effects
             is_helper |= top == "xarray" and _must_see_all()
             if (is_helper or any(map(_is_handed_over, itertools.chain(args, reached)))) and (hooked := with_hooks()):
                 return hooked(*args, **kwargs)
@@ -125,7 +127,7 @@ def standard(function: Function, with_hooks: Callable[[], Function | None] | Non
 
 
 def of_flatgrad(function: Function) -> Function:
-    """Ours take traced values, and call the user's functions with hooks."""
+    """Wrap one of flatgrad's functions. They accept traced values, and call the user's functions with hooks."""
     owner = getattr(function, "__self__", None)
 
     def call(*args: object, **kwargs: object) -> object:
@@ -146,7 +148,7 @@ def of_flatgrad(function: Function) -> Function:
 
 
 def _changes_in_place(owner: object, name: str) -> bool:
-    """Our containers of arrays follow NumPy's and SciPy's."""
+    """Whether a method of one of our array containers mutates it, by the row of NumPy's or SciPy's namesake."""
     sparse = getattr(sys.modules.get("scipy.sparse"), "lil_array", None) if isinstance(owner, SparseArray) else None
     is_container = getattr(type(owner), "_wraps_arrays", False) and (model := getattr(sparse or np.ndarray, name, None))
     return bool(is_container and (effects := effects_of(model, [owner], {})) and effects.writes)
@@ -157,12 +159,12 @@ def _of_scipy(function: Function, with_hooks: inlining.Hooked | None = None) -> 
 
 
 def with_source(function: Function, with_hooks: inlining.Hooked | None) -> Function:
-    """Of a library whose Python gets hooks where it needs them."""
+    """Wrap a function of a library whose Python code runs with hooks where it needs them."""
     return (_of_scipy if is_inlined(module_of(function)) else standard)(function, with_hooks)
 
 
 def library_call(function: Function) -> Function:
-    """For what has no source that we would rewrite."""
+    """Wrap a library's callable that is never rewritten."""
     module = module_of(function)
     who, top = author(module), module.partition(".")[0]
     if isinstance(function, np.ufunc) or isinstance(getattr(function, "__self__", None), np.ufunc) or top == "numpy":
@@ -177,6 +179,7 @@ def library_call(function: Function) -> Function:
         found = devices.function_call(function, override)
     else:
         return standard(function, None) if who is Author.STANDARD else splitting(foreign(function))
-    if getattr(sys.modules.get(module), getattr(function, "__name__", ""), None) is function:  # it is there for good
+    # A module attribute is permanent, so cache its wrapper.
+    if getattr(sys.modules.get(module), getattr(function, "__name__", ""), None) is function:
         REPLACEMENTS[id(function)] = function, found
     return found

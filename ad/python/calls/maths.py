@@ -34,7 +34,7 @@ _EXACT_TENS = 22  # the largest power of ten that float64 holds
 
 
 def as_python(x: object, dtype: type | None = None) -> Array:
-    """The one element of an array as a Python number would be."""
+    """Convert a one-element array to a traced Python number."""
     value = to_value(x)
     if value.size != 1:
         raise TypeError(
@@ -55,7 +55,7 @@ def as_python(x: object, dtype: type | None = None) -> Array:
 
 
 def _on_numbers(*originals: Callable[..., object], method: str = "") -> Callable[[Function], Function]:
-    """The function runs if an argument is traced, and else Python's own."""
+    """A decorator that replaces ``originals`` for calls with a traced argument. ``method`` is their special method."""
 
     def register(function: Function) -> Function:
         def call(original: Callable[..., object], *args: object, **kwargs: object) -> object:
@@ -66,7 +66,7 @@ def _on_numbers(*originals: Callable[..., object], method: str = "") -> Callable
                 return derived(int, *args, **kwargs)
             if method and args and (own := special(args[0], method)):
                 return own(*args, *kwargs.values())
-            if not method and original.__module__ == "math":  # it takes whatever has a float
+            if not method and original.__module__ == "math":  # ``math`` accepts anything with ``__float__``
                 args = tuple(resolved(float)(x) if is_users(getattr(type(x), "__float__", None)) else x for x in args)
             args = tuple(plain_view(x) if is_subclass(x) and not special(x, "__float__") else x for x in args)
             args, kwargs = tuple(map(current, args)), {key: current(value) for key, value in kwargs.items()}
@@ -84,7 +84,7 @@ def _on_numbers(*originals: Callable[..., object], method: str = "") -> Callable
 
 
 def _number(x: object, dtype: type = float) -> Value:
-    """An argument as the C number that Python makes of it."""
+    """Convert an argument as Python does to get a C number."""
     return to_value(as_python(float(x) if type(x) is int else x, dtype))
 
 
@@ -165,7 +165,7 @@ def _round_float(x: Value, digits: int) -> Value:
     if not digits:
         return np.rint(x)
     unit, fixed = np.float64(10 ** abs(digits)), stop_gradient(x)
-    moving = x * unit if digits > 0 else x / unit  # ode.solve finds jumps by following this into rint
+    moving = x * unit if digits > 0 else x / unit  # ode.solve detects jumps by following this value into rint
     scaled = stop_gradient(moving)
     error = product_error(fixed, unit) if digits > 0 else (fixed - scaled * unit) - product_error(scaled, unit)
     is_false_tie = (np.abs(scaled - np.rint(scaled)) == 0.5) & (error != 0)
@@ -180,7 +180,10 @@ _round_on_host = Elementwise(
 
 
 def _real(name: str, function: Callable[..., Value], accepts: Callable[..., Value] | None = None) -> None:
-    """``accepts(result, *arguments)`` is false where the original raises. That itself then gives the error."""
+    """Replace a function of ``math``.
+
+    ``accepts(result, *arguments)`` is false where the original raises. The original is then called to get its error.
+    """
     original = getattr(math, name)
 
     @_on_numbers(original)
@@ -196,12 +199,12 @@ def _real(name: str, function: Callable[..., Value], accepts: Callable[..., Valu
 
 
 def _is_finite(result: Value, *values: Value) -> Value:
-    """Or an argument is NaN, which passes through."""
+    """Whether the result is finite, or an argument is NaN, which propagates without an error."""
     return functools.reduce(operator.or_, map(np.isnan, values), np.isfinite(result))
 
 
 def _is_defined(result: Value, *values: Value) -> Value:
-    """The same, but an infinite argument may give an infinite result."""
+    """Like ``_is_finite``, but an infinite argument may give an infinite result."""
     passed_on = [np.isinf(value) & ~np.isnan(result) for value in values]
     return functools.reduce(operator.or_, passed_on, _is_finite(result, *values))
 
@@ -232,13 +235,13 @@ def _has_log(result: Value, x: Value, base: Value | None = None) -> Value:
 
 
 def _pow(x: Value, y: Value) -> Value:
-    """NumPy takes the root for a constant exponent of 1/2, which differs at -0 and -inf."""
+    """``math.pow``. NumPy uses a square root for a constant exponent of 1/2, which differs at -0 and -inf."""
     is_root = isinstance(y, np.generic) and y == 0.5
     return np.sqrt(np.where(x == -np.inf, np.inf, x) + 0.0) if is_root else np.power(x, y)
 
 
 def _hypot(*sides: Value) -> Value:
-    """One root for all the sides, so that a whole length is exact. A power of two keeps the squares in range."""
+    """One square root for all sides, so that an integer length is exact. Scaling by a power of two avoids overflow."""
     if len(sides) < 3:
         return np.hypot(*sides) if len(sides) == 2 else np.abs(sides[0])
     sizes = [np.abs(stop_gradient(side)) for side in sides]
@@ -257,7 +260,7 @@ def _remainder(x: Value, y: Value) -> Value:
 
 
 def _fma(x: Value, y: Value, z: Value) -> Value:
-    """What the product loses in rounding is added last, so it survives a cancellation."""
+    """``x * y + z``. The product's rounding error is added last, so that it survives a cancellation."""
     lost = product_error(stop_gradient(x), stop_gradient(y))
     return np.where(np.isfinite(lost) & (lost != 0), (x * y + z) + lost, x * y + z)
 
@@ -329,8 +332,11 @@ _on_numbers(cmath.isclose)(functools.partial(_is_close, complex))
 
 
 def _of_complex(name: str, function: Callable[..., Any], dtype: type = complex) -> None:
-    """Compiled code leaves what is not finite to Python, which has its own errors and special values. Only an
-    argument that is NaN, with no infinite part, passes through."""
+    """Replace a function of ``cmath``.
+
+    A guard leaves non-finite cases to Python, which has its own errors and special values. Only a NaN argument with no
+    infinite part propagates in compiled code.
+    """
     original = getattr(cmath, name)
 
     @_on_numbers(original)

@@ -1,4 +1,4 @@
-"""Printing, logging and warning. In a compiled loop or branch, or of traced values, it waits for run time."""
+"""Printing, logging and warnings. Under jit, or with traced arguments, they are deferred until run time."""
 
 import contextlib
 import functools
@@ -72,7 +72,7 @@ def _warn(message: str | Warning, category: type[Warning] | None = None, stackle
 def _redirecting(
     original: Callable[..., object], applies: Callable[..., object] = lambda *args, **kwargs: True
 ) -> None:
-    """Compiled code would print and warn after the redirection has ended."""
+    """Bail out on a redirection of output, since compiled code would print and warn after it had ended."""
 
     @replaces(original)
     def call(*args: object, **kwargs: object) -> object:
@@ -87,7 +87,7 @@ _redirecting(warnings.catch_warnings, lambda record=False, **options: record)
 
 
 def _filtering(original: Callable[..., None], *args: object, **kwargs: object) -> None:
-    """A side of a branch that is not taken must not make errors of warnings."""
+    """Allow only "ignore" filters in a region: a side that is not taken must not turn warnings into errors."""
     if args[:1] != ("ignore",):
         forbid(f"calls {original.__name__}")
     original(*args, **kwargs)
@@ -98,7 +98,7 @@ for _function in (warnings.simplefilter, warnings.filterwarnings):
 
 
 def method_of(owner: object, name: str, method: Callable[..., object]) -> Callable[..., None] | None:
-    """The replacement of a method that only shows something."""
+    """The replacement for a method that only produces output, or None."""
     if isinstance(owner, logging.Logger | logging.LoggerAdapter) and name in _LEVELS:
         return functools.partial(_log, method)
     is_stream = (owner is sys.stdout or owner is sys.stderr) and name in ("write", "flush")

@@ -31,7 +31,7 @@ def _operator(function: Callable[[Array, Array], Array], reflected: bool = False
 
 
 class TracedPoly1d:
-    """Leading coefficients that happen to be zero are kept if they may have derivatives."""
+    """A ``np.poly1d`` with traced coefficients. Leading zeros are kept if they may have derivatives."""
 
     _wraps_arrays = True
 
@@ -94,7 +94,7 @@ def _poly1d(c_or_r: object, r: bool = False, variable: str | None = None) -> Tra
 
 
 def _of_polynomials(function: Callable[..., Any], count: int, *args: object, **kwargs: object) -> object:
-    """Given a polynomial among its first so many arguments, a function such as ``np.polyadd`` returns one."""
+    """Call a function such as ``np.polyadd``, whose first ``count`` arguments and results are polynomials."""
     result = function(*map(_coefficients, exposed(args[:count])), *args[count:], **kwargs)
     return tuple(map(TracedPoly1d, result)) if type(result) is tuple else TracedPoly1d(result)
 
@@ -109,7 +109,7 @@ for _name, _count in {"polyadd": 2, "polysub": 2, "polymul": 2, "polydiv": 2, "p
 
 @unless(np.polynomial.polyutils.trimseq, lambda seq: type(seq) is TracedArray and seq.ndim == 1)
 def _trimmed_series(seq: Array) -> Array:
-    """Everything in ``np.polynomial`` trims its operands and its result."""
+    """Trim trailing zeros. Everything in ``np.polynomial`` calls this on its operands and its result."""
     count = leading_zeros(asvalue(seq)[:0:-1])
     return seq[:-count] if count else seq
 

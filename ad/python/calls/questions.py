@@ -1,4 +1,4 @@
-"""The functions that ask what an object is, or that reach its attributes by name."""
+"""Introspection: the built-in functions that query an object's type or identity, or access attributes by name."""
 
 import functools
 import inspect
@@ -35,7 +35,7 @@ _MISSING: object = object()
 
 
 def _stand_in(x: Any) -> object:
-    """An object of the type that Python would have here."""
+    """A sample of the type that ``x`` would have in plain Python."""
     kind = type(x)
     if kind is RunTimeArray:
         return np.zeros((1,) * x.ndim, x.dtype)
@@ -49,7 +49,7 @@ def _stand_in(x: Any) -> object:
 
 
 def question(function: Callable[..., T]) -> Callable[..., T]:
-    """A function that looks only at the type of its first argument."""
+    """Adapt a function that depends only on the type of its first argument, so that it sees the plain Python type."""
 
     def ask(x: object, *rest: object) -> T:
         if type(x) is TracedArray:

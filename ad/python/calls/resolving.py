@@ -1,4 +1,4 @@
-"""The hook for calls: from what the user's code is about to call, to what it calls instead."""
+"""The hook for calls: it maps each callee of the user's code to the callable that runs in its place."""
 
 import collections
 import functools
@@ -104,12 +104,12 @@ def _without_source(function: FunctionType, staged: bool) -> Function:
 
 
 def _generated(function: FunctionType, staged: bool) -> Function | None:
-    """What a library's function without source does, if ``dataclass`` has written it."""
+    """The hooked equivalent of a library's sourceless function, if it is a dataclass's generated ``__init__``."""
     return _without_source(function, staged) if sourceless.dataclass_initialiser(function) else None
 
 
 def _instance(cls: Any, staged: bool, /, *args: object, **kwargs: object) -> object:
-    """What ``type.__call__`` does."""
+    """``type.__call__``, with hooks in ``__new__`` and ``__init__``."""
     new = cls.__new__
     if local.reads:
         local.reads.lookup_in(cls.__mro__, "__init__")
@@ -149,7 +149,7 @@ def _maker_of(cls: type) -> type:
 
 
 def _of_c_method(method: Any, owner: Any) -> Function | None:
-    """Of an array, a container or a generator."""
+    """The replacement for a C method of an array, a container or a generator, or None."""
     name, kind = method.__name__, type(owner)
     operation = REPLACEMENTS.get(id(getattr(operator, name, None))) if name.startswith("__") else None
     if operation and (kind in (np.flatiter, list, dict) or is_plain(owner)) and name != "__contains__":
@@ -212,7 +212,7 @@ def _of_method(method: Any, owner: Any, staged: bool) -> Function:
 
 
 def _past_wrapper(wrapper: Function, source: Function, staged: bool, /, *args: object, **kwargs: object) -> object:
-    """Numba's wrappers take no traced values, but what they wrap does."""
+    """Call a Numba function. Its wrapper accepts no traced values, so those go to the Python function inside."""
     if local.now.regions or reaches_traced([source, args, kwargs]):
         return call(source, staged)(*args, **kwargs)
     return foreign(wrapper, source)(*args, **kwargs)
@@ -241,7 +241,7 @@ def _of_object(function: Any, staged: bool) -> Function:
     if kind in (MethodDescriptorType, WrapperDescriptorType):
         return lambda owner, *args, **kwargs: _through(function, owner, staged)(*args, **kwargs)
     if type(kind.__call__) is FunctionType and author(libraries.module_of(kind.__call__)) is Author.FLATGRAD:
-        return libraries.of_flatgrad(function)  # the user's class may only inherit it
+        return libraries.of_flatgrad(function)  # this includes a user's subclass that inherits it
     if takes_hooks(kind.__call__):
         if local.reads:
             local.reads.lookup_in(kind.__mro__, "__call__")
@@ -257,7 +257,7 @@ def _of_object(function: Any, staged: bool) -> Function:
 
 
 def _through(descriptor: Any, owner: object, staged: bool) -> Function:
-    """A method of a class in C, called by the name of that class."""
+    """Bind an unbound C method, such as ``list.append``, to ``owner`` and resolve it."""
     is_stand_in = type(owner) is TracedArray and resolved(isinstance)(owner, descriptor.__objclass__)
     return call(resolved(getattr)(owner, descriptor.__name__) if is_stand_in else descriptor.__get__(owner), staged)
 
@@ -364,7 +364,7 @@ _SPACES: dict[object, Function] = {
 
 
 def call_in_loop(function: Any) -> Function:
-    """The same for a call that gives what a loop runs over."""
+    """The call hook for a loop's iterable, where ``zip`` and the like return iteration spaces."""
     if isinstance(function, type) and function in _SPACES:
         return _SPACES[function]
     is_bar = spaces.is_bar(function) if isinstance(function, type) else name_of(function) == "trange"

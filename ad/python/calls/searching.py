@@ -27,7 +27,7 @@ Bounds = tuple[Integer, Integer]
 
 
 def _bisection(after_equals: bool) -> Callable[..., Integer]:
-    """Python's own probes, so the answer is the same for NaN and for items out of order."""
+    """A bisection that probes the same items as Python's, so it agrees even for NaN and unsorted items."""
 
     def search(
         a: Sequence[object], x: object, lo: int = 0, hi: int | None = None, *, key: Callable[..., object] | None = None
@@ -60,7 +60,7 @@ replaces(bisect.bisect_left)(_bisection(after_equals=False))
 
 
 def _matches(items: list[object], value: object) -> Array | None:
-    """Which items equal the value, if all are numbers and the answer is not known."""
+    """A traced mask of the items that equal ``value``. None unless all are numbers and the comparison is traced."""
     rows = lists.usable_rows(items)
     if rows and type(rows.item) is Leaf and not rows.item.type.shape:
         return HOOKS["eq"](lists.as_array(items), value) if _is_number(value) else None

@@ -1,4 +1,4 @@
-"""Functions that have no source. One runs as a copy whose globals and cells hand out hooked callees."""
+"""Functions without source. Each runs as a copy whose globals and cells are proxies that give its callees hooks."""
 
 import builtins
 import dataclasses
@@ -35,7 +35,7 @@ _REBINDING = {"STORE_GLOBAL", "DELETE_GLOBAL", "IMPORT_NAME"}
 
 
 class _Callee(Written[..., Any]):
-    """What it leaves behind must be fit for its caller, which has no hooks."""
+    """A hooked callee of unhooked code. After the call, it checks that its caller can see nothing stale."""
 
     __slots__ = ()
 
@@ -65,7 +65,7 @@ def _named(frame: Any) -> list[object]:
 
 
 class _AskingType(type):
-    """The metaclass of what stands for ``type``, which is also a class."""
+    """The metaclass of the proxy for ``type``, which must work both as a function and as a class."""
 
     def __call__(cls, *args: object, **kwargs: object) -> object:
         return (resolved(type) if state.traces else type)(*args, **kwargs)
@@ -89,7 +89,7 @@ _TYPE = _AskingType("type", (), {})
 
 
 def _handed_out(x: Any, is_only_called: bool = False) -> object:
-    """An object or a class of the user's can be stood in for only where nothing else is done with it."""
+    """The proxy for a global or a cell's contents. A user's object or class gets one only if it is just called."""
     if is_only_called and callable(x) and is_users(x.__init__ if isinstance(x, type) else type(x).__call__):  # type: ignore[misc]
         return _Callee(x)
     if type(x) is ModuleType:
@@ -118,7 +118,7 @@ def _steps(code: CodeType) -> Iterator[dis.Instruction]:
 
 @functools.lru_cache(256)
 def _can_be_copied(code: CodeType) -> bool:
-    """Not if it assigns to the globals or the cells that a copy would not share."""
+    """False if the code assigns to globals or cells, which a copy would not share."""
     rebinds = any(
         step.opname in _REBINDING or (step.opname == "STORE_DEREF" and step.argval in code.co_freevars)
         for step in _steps(code)
@@ -128,7 +128,7 @@ def _can_be_copied(code: CodeType) -> bool:
 
 @functools.lru_cache(256)
 def _only_called(code: CodeType) -> set[str]:
-    """The globals that are loaded only to be called. The lowest bit of such a load prepares the call."""
+    """The globals that are loaded only to be called, as the lowest bit of LOAD_GLOBAL's argument shows."""
     steps = (step for step in _steps(code) if step.opname != "EXTENDED_ARG")
     uses = [
         (step.argval, (step.arg or 0) & 1 and after.opname not in ("LOAD_ATTR", "LOAD_METHOD"))
@@ -156,7 +156,10 @@ def copy_of(function: FunctionType) -> FunctionType:
 
 
 def require_no_questions(function: FunctionType, args: object) -> None:
-    """A copy answers its own questions about types. Those of the methods that it calls would get wrong answers."""
+    """Refuse traced arguments if unhooked code may query their types.
+
+    The copy's own queries go through proxies, but the methods that it calls would get wrong answers.
+    """
     reached = list(heap.reach([function, args], lambda x: x is not function and type(x) is FunctionType))
     if not any(map(is_traced, reached)):
         return
@@ -172,8 +175,10 @@ def require_no_questions(function: FunctionType, args: object) -> None:
 
 
 def forwarding(function: FunctionType) -> Function | None:
-    """A function that only hands its arguments to another, as those do that are generated to have a signature, with
-    hooks in that other. None if it does more."""
+    """For a function that only forwards its arguments to another, a copy that calls the other with hooks. Else None.
+
+    Libraries generate such functions to get a particular signature.
+    """
     code = function.__code__
     steps = [step.opname for step in dis.get_instructions(code) if not _FORWARDING.fullmatch(step.opname)]
     steps = [step for step in steps if step != "LIST_EXTEND" or not code.co_flags & inspect.CO_VARARGS]
@@ -189,7 +194,7 @@ def forwarding(function: FunctionType) -> Function | None:
 
 
 def dataclass_initialiser(init: FunctionType) -> Function | None:
-    """What the ``__init__`` that ``dataclass`` has written does, with hooks. None if this is no such function."""
+    """The hooked equivalent of a dataclass's generated ``__init__``. None for any other function."""
     if init.__name__ != "__init__" or not init.__code__.co_filename.startswith("<string"):
         return None
 

@@ -41,7 +41,7 @@ def _fsum(items: Iterable[Any], /) -> Scalar:
 
 
 def _as_float(x: object) -> Scalar:
-    if isinstance(x, str | bytes):  # which float would read
+    if isinstance(x, str | bytes):  # ``float`` would parse these
         raise TypeError(f"{user_line()}: fsum takes real numbers, not {type(x).__name__}")
     return resolved(float)(x)
 
@@ -67,8 +67,10 @@ def _sum_and_error(a: Value, b: Value) -> tuple[Value, Value]:
 
 
 def _of_traced_length(array: RunTimeArray) -> Value:
-    """A sum in two parts costs the array's true length, and nearly always settles the rounding. Else it takes a
-    buffer of the greatest length."""
+    """Sum in double-double arithmetic over the true length, which nearly always determines the rounding.
+
+    Otherwise, fall back to an exact sum over a buffer of the maximum length.
+    """
     (length,), element = array.lengths, array.frozen()
 
     def of_buffer() -> Values:

@@ -1,11 +1,11 @@
-"""The callables that have a replacement of their own."""
+"""The registry of callables that have a replacement."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 Function = TypeVar("Function", bound=Callable[..., object])
 
-# By id, as not every callable has a hash. The original is kept, so that its id stays its own.
+# Keyed by id, since not every callable is hashable. The original is kept alive, so that its id is not reused.
 REPLACEMENTS: dict[int, tuple[object, Callable[..., Any]]] = {}
 
 

@@ -63,7 +63,7 @@ def vectorized(wrapper: np.vectorize) -> Function:
 
 
 def elementwise(function: Function, operands: Sequence[object]) -> Array:
-    """As a ufunc of Numba's, whose result has the widest type that any element gives."""
+    """Apply a function like a Numba ufunc, whose result has the widest type that any element gives."""
     values = list(map(to_value, exposed(list(operands), lists.as_array)))
     shape = np.broadcast_shapes(*(x.shape for x in values))
     stacks = [broadcasted(x, shape).reshape(-1) for x in values]
@@ -81,7 +81,7 @@ def _outputs(result: object, count: int | None = None) -> tuple[Any, ...]:
 
 
 def _stored(output: Any, code: str) -> Value:
-    """An output as it enters an array of this type."""
+    """Cast an output for storing in an array of the type ``code``."""
     dtype = np.dtype(code)
     if dtype.kind not in "biufc":
         raise refuse(f"asks np.vectorize for an array of {dtype}, which cannot hold traced values; set otypes=[float]")
@@ -92,8 +92,10 @@ def _stored(output: Any, code: str) -> Value:
 
 
 def _over_elements(function: Function, operands: Sequence[Any], otypes: str | None, cache: bool) -> Sequence[Array]:
-    """As in NumPy, the function gets Python's numbers. Without ``otypes`` it first gets the first elements as NumPy's
-    scalars, and the types of that result are those of all."""
+    """As in NumPy, the function gets Python numbers.
+
+    Without ``otypes``, it is first called on the first elements as NumPy scalars, which determines the output types.
+    """
     is_traced, cached = is_traced_data(operands), []
     if otypes is None:
         arrays = [to_user(to_value(x), writable=True) if is_traced_data(x) else np.asarray(x) for x in operands]
@@ -125,7 +127,7 @@ def _over_elements(function: Function, operands: Sequence[Any], otypes: str | No
 
 
 def _gathered(each: np.ufunc, operands: Sequence[Any], codes: str) -> Sequence[Array]:
-    """The outputs on plain operands. ``each`` gives its result in a list, which keeps NumPy from looking into it."""
+    """The outputs for plain operands. ``each`` boxes its result in a list, so that NumPy does not convert it."""
     arrays = [np.asarray(x, object) for x in operands]
     boxes = each(*arrays, out=np.empty(np.broadcast_shapes(*(array.shape for array in arrays)), object))
     rows = [box if len(codes) == 1 else _outputs(box[0], len(codes)) for box in boxes.flat]

@@ -1,4 +1,4 @@
-"""Branches on traced conditions. Each side is recorded and undone; then what either of them wrote is merged."""
+"""Branches on traced conditions. Each side is recorded and undone; then the slots that either wrote are joined."""
 
 import contextlib
 import functools
@@ -38,14 +38,14 @@ from flatgrad.ad.python.memory.standins import TaggedUnion
 from flatgrad.ad.python.rewriting import Ending, Site
 
 T = TypeVar("T")
-DEEPEST_RECURSION = 24  # of a branch inside itself
-MOST_RECURSIONS = 2000  # the times that a branch is recorded inside itself, in all
-_SMALL_NEST = 30  # branches inside another, which are compiled even when a trace has spent its budget
+DEEPEST_RECURSION = 24  # the greatest depth of a branch inside itself
+MOST_RECURSIONS = 2000  # the most recursive recordings of branches in one nest
+_SMALL_NEST = 30  # a nest with this many branches is compiled even when the trace has spent its budget
 _LINEAR = {"add", "subtract", "negative", "cast"}
 
 
 class _OverBudgetError(TooDeepError):
-    """The first calls get the paths that they take, which comes much sooner."""
+    """Too many nested branches. The first calls are specialised on their own paths, which compiles much faster."""
 
 
 class Side:
@@ -81,7 +81,8 @@ class Side:
         return ANYTHING if slot.key in self.dead else slot.meaning(self.after.get(slot.key, before))
 
     def fail_if(self, taken: Value) -> None:
-        """A ``raise`` that nothing catches becomes a check. After any other failure, Python takes over."""
+        """Fail at run time where ``taken`` holds. An uncaught ``raise`` becomes a check, and any other failure a
+        guard."""
         assert self.failure is not None
         if not self.is_explicit or isinstance(self.failure, NEVER_POSTPONED):
             require(~taken, as_miss(self.failure, self.line))
@@ -97,7 +98,7 @@ class Side:
 
 
 def _ends_the_speculation(side: Side, condition: Value) -> bool:
-    """Whether the failure may come from a loop's being compiled, so that unrolling that loop is the better course."""
+    """Whether a side's failure may be caused by compiling an enclosing loop, which should then be unrolled."""
     if any(region.is_strict for region in local.now.regions):
         return True
     return can_unroll() and (is_known(condition) or not isinstance(side.failure, EffectBailout))
@@ -111,7 +112,8 @@ def branch(
     own: Sequence[Location] = (),
     may_fail: bool = False,
 ) -> Exit:
-    """Run one of two blocks, which assign the variables in ``own``. With ``may_fail``, the first is likely to."""
+    """Run one of two blocks, which assign the local variables ``own``. ``may_fail`` says the first is likely to
+    fail."""
     line = here()
     if not paths.is_pinned(line) or (is_true := paths.specialised(condition)) is None:
         try:
@@ -148,7 +150,7 @@ def _require_shallow(origin: object) -> None:
 def _compiled(
     condition: Value, if_true: Block, if_false: Block, site: Site | None, own: Sequence[Location], may_fail: bool
 ) -> Exit | Block:
-    """How the branch ended, if both sides could be recorded. Or else the one side that is left to run."""
+    """Record both sides, and return how the branch ended. If one side fails, return the block that is left to run."""
     origin = site or getattr(if_true, "__code__", None)
     _require_shallow(origin)
     sides: list[Side] = []
@@ -164,7 +166,7 @@ def _compiled(
     else:
         if not any(side.failure for side in sides) and (merged := _merge(condition, sides, own)):
             return merged
-    # The program ends where a side fails, so past a check the other side is the only one.
+    # The program stops where a side fails, so after a check for that, only the other side remains.
     if sides[-1].failure:
         failed, other = sides[-1], if_false if len(sides) == 1 else if_true
     else:
@@ -214,7 +216,7 @@ def _merge(condition: Value, sides: Sequence[Side], own: Sequence[Location]) -> 
 
 
 def _compare_orders(sides: Sequence[Side]) -> None:
-    """Sides that add the same keys to a dict may add them in different orders."""
+    """Mark a dict as unordered if the two sides add its keys in different orders."""
     orders: dict[int, tuple[Location, list[list[Hashable]]]] = {}
     for number, side in enumerate(sides):
         for slot, before in side.region.journal.values():
@@ -226,7 +228,7 @@ def _compare_orders(sides: Sequence[Side]) -> None:
 
 
 def _is_harmless(closure: Closure) -> bool:
-    """Whether running it on the side not taken costs next to nothing, and can give neither an error nor a NaN."""
+    """Whether a side can be speculated and selected: it is cheap, and can give neither an error nor a NaN."""
     nodes = closure.graph.nodes
     return (
         len(nodes) < 12
@@ -245,7 +247,7 @@ def _run(condition: Value, first: Closure, second: Closure) -> Values:
 def choose(
     condition: Value, if_true: Callable[[], object], if_false: Callable[[], object], may_fail: bool = False
 ) -> Any:
-    """The value of one of two functions."""
+    """A conditional expression: the result of one of two functions, by a traced condition."""
 
     def side(function: Callable[[], object]) -> Block:
         block = functools.partial(lambda: Exit.of(Ending.RETURN, function()))
@@ -256,7 +258,7 @@ def choose(
 
 
 def split(union: TaggedUnion, use: Callable[[Any], T]) -> T:
-    """``use(option)``, for whichever option it is when the program runs."""
+    """Branch on the union's tag, and call ``use(option)`` on each side."""
 
     def of(option: object) -> T:
         if option is UNBOUND:

@@ -1,4 +1,4 @@
-"""How large the buffers must be for a list or an array whose length changes in a compiled loop."""
+"""Chooses buffer capacities for a list or an array whose length changes in a compiled loop."""
 
 import dataclasses
 import math
@@ -13,14 +13,15 @@ UNBOUNDED_ROWS, MOST_BYTES = 2**17, 2**28  # the capacity where the final length
 
 
 def lengths(aval: AbstractType | None) -> tuple[int, int]:
-    """The least and the most items of a list."""
+    """Lower and upper bounds on a list's length."""
     if type(aval) is Listed:
         return aval.least, aval.most
     return (len(aval.parts),) * 2 if type(aval) is Composite else (0, 0)
 
 
 def added_rows(growth: int, iterations: Integer | None, size: int, is_steady: bool) -> int:
-    """How many rows of this size in bytes a loop may add, at ``growth`` an iteration or, unless it is steady, fewer."""
+    """The rows of ``size`` bytes to reserve for a loop that adds ``growth`` an iteration, or fewer unless
+    ``is_steady``."""
     affordable = max(MOST_BYTES // max(size, 1), 1)
     if iterations is None or not has_bound(iterations):
         return min(UNBOUNDED_ROWS, affordable) if growth else 0
@@ -28,7 +29,8 @@ def added_rows(growth: int, iterations: Integer | None, size: int, is_steady: bo
 
 
 def of_list(aval: Listed, first: AbstractType | None, last: AbstractType | None, needed: int) -> Listed:
-    """A list at the start of any iteration, if it enters the loop as ``first`` and has left one as ``last``."""
+    """A list's type at the start of any iteration, from its types before the loop (``first``) and after one
+    (``last``)."""
     (least, most), (least_after, most_after) = lengths(first), lengths(last)
     buffered = [first, last] if aval.is_ring else [first]  # a ring may be longest in the middle of an iteration
     capacity = max(needed, most, most_after, *(own.capacity for own in buffered if type(own) is Listed))
@@ -56,7 +58,7 @@ def resized(first: AbstractType | None, last: AbstractType | None) -> Ragged | N
 
 
 def grown(aval: Ragged, last: AbstractType | None, iterations: Integer | None) -> AbstractType | None:
-    """A carried array after another iteration, with capacity for all of them if that one made it longer still."""
+    """Widen a carried array's type after another iteration. If it grew again, reserve capacity for all iterations."""
     after = _as_array(last)
     if after is None or type(both := join(aval, after)) is not Ragged or sum(both.moves) != 1:
         return None

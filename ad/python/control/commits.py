@@ -1,4 +1,4 @@
-"""After a speculative trace has settled: the last reasons to unroll, then the loop, and its results in their slots."""
+"""Commits a loop whose carried types have converged: makes the last checks, emits the loop and stores its results."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -25,16 +25,16 @@ from flatgrad.ad.python.memory.slots import ANYTHING, ArrayContents, Items
 from flatgrad.ad.python.memory.views import is_any_plain
 from flatgrad.ad.python.rewriting import Ending
 
-BUDGET = 256  # operations that a nest of loops may come to when it is unrolled
-_WASTE = 2**16  # bytes of a list's buffers that are worth recording the loop again
+BUDGET = 256  # a nest of loops that unrolls to at most this many operations is unrolled
+_WASTE = 2**16  # the unused bytes in a list's buffers that justify recording the loop again
 
 
 class _Again(Exception):
-    """More is known of the loop now."""
+    """Record the loop again, since its number of iterations or a list's length has become known."""
 
 
 def compile_once(speculation: Speculation, may_unroll: bool) -> Exit:
-    """It raises LoopBailout, or whatever the body does, before anything has changed."""
+    """Compile a loop to one node. If it raises LoopBailout, or an error of the body, nothing has been changed."""
     is_exact = False
     while True:
         body = speculation.settle(may_unroll and not local.now.regions)
@@ -51,7 +51,7 @@ def _is_poisoned(aval: AbstractType) -> bool:
 
 
 class _Commit:
-    """``is_exact`` says that the loop makes just ``speculation.count`` iterations."""
+    """One attempt to emit a loop. ``is_exact`` says that it makes exactly ``speculation.count`` iterations."""
 
     def __init__(self, speculation: Speculation, body: SettledBody, is_exact: bool) -> None:
         self.speculation, self.body, self.is_exact = speculation, body, is_exact
@@ -104,7 +104,7 @@ class _Commit:
         )
 
     def _final_length(self, carried: Carried) -> int | None:
-        """Of a list that gains as many items on every iteration."""
+        """The final length of a list that gains the same number of items in every iteration. Otherwise None."""
         aval = carried.aval
         if type(carried.slot) is Items and type(aval) is Listed and self.is_exact and not aval.is_ring:
             is_steady = carried.growth[0] == carried.growth[1] and not is_traced(
@@ -149,7 +149,7 @@ class _Commit:
         return all(found[span[-1]] is not None for carried, span in self.spans if type(carried.aval) is Listed)
 
     def _leave_last_if_aliased(self) -> None:
-        """What the last iteration makes a view or a second name of stays one, if Python runs that iteration."""
+        """Peel the last iteration if it leaves views or aliases in live variables, so that Python preserves them."""
         speculation, places, first = self.speculation, set[int](), 0
         for carried in speculation.carried.values():
             count = len(carried.aval.taken(ANYTHING).objects)
@@ -166,7 +166,8 @@ class _Commit:
             raise _Again
 
     def _homes(self) -> dict[int, object]:
-        """Where arrays only change places, as swapped buffers do: the array from before the loop that ends in each."""
+        """Resolve arrays that the loop only permutes, such as swapped buffers: the original that ends in each
+        position."""
         moves, homes = self.body.moves, {}
         for place in moves if self.is_exact else ():
             cycle = [place]
@@ -177,7 +178,7 @@ class _Commit:
         return homes
 
     def _bail_out_if_poisoned(self, homes: dict[int, object]) -> None:
-        """An iteration may write to an array that it got from the one before, and so the first to one from outside."""
+        """Bail out if a live slot is poisoned: an iteration writes to an array from the one before, or from outside."""
         speculation = self.speculation
         entry, restored = speculation.entry_storages(self.body), set(map(aliases.storage_of, homes.values()))
         owners = [getattr(storage, "container", storage) for storage in entry]

@@ -1,4 +1,4 @@
-"""How a block ended. Under a traced condition that is itself traced."""
+"""How a block ended: by falling through, ``break``, ``continue`` or ``return``. That may itself be traced."""
 
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -12,7 +12,7 @@ from flatgrad.ad.python.rewriting import Ending
 
 
 class Exit(NamedTuple):
-    """``kind`` is one of ``kinds``: a plain integer if there is only one. ``value`` is what a return gives."""
+    """``kind`` is one of ``kinds``, and a plain integer if there is only one. ``value`` is the returned value."""
 
     kind: Any
     kinds: frozenset[Ending]
@@ -23,7 +23,7 @@ class Exit(NamedTuple):
         return cls(int(kind), frozenset({kind}), value)
 
     def among(self, kinds: Iterable[Ending]) -> "Exit":
-        """The exit, where it is known to be one of these."""
+        """This exit, narrowed by the knowledge that it is one of ``kinds``."""
         kinds = frozenset({Ending(self.kind)}) if type(self.kind) is int else self.kinds & frozenset(kinds)
         value = self.value if Ending.RETURN in kinds else ANYTHING
         return Exit.of(min(kinds), value) if len(kinds) == 1 else Exit(self.kind, kinds, value)
@@ -41,4 +41,4 @@ class Exit(NamedTuple):
 
 
 GO_ON = Exit.of(Ending.NEXT)
-Block = Callable[[], Exit | None]  # None is GO_ON
+Block = Callable[[], Exit | None]  # None means GO_ON

@@ -1,4 +1,4 @@
-"""Paths that fail while they are recorded, and so must fail when they are taken."""
+"""Paths that raise while they are recorded, and so must raise at run time if they are taken."""
 
 import contextlib
 import functools
@@ -25,7 +25,8 @@ from flatgrad.ad.python.memory.session import local
 from flatgrad.ad.python.memory.text import Later
 
 Raised = TypeVar("Raised")
-# One would end whatever iteration the compiled code is run in. The other's parts cannot be made again from numbers.
+# These cannot be raised at run time. StopIteration would end whatever iteration called the compiled code, and a group's
+# members cannot be rebuilt from numbers.
 NEVER_POSTPONED = (StopIteration, BaseExceptionGroup)
 
 
@@ -34,7 +35,7 @@ class TooDeepError(TraceError):
 
 
 def is_fatal(failure: BaseException) -> bool:
-    """Whether it is about the recording, and not about one path."""
+    """Whether a failure concerns the whole trace, as opposed to one path."""
     if is_explicit(failure):
         return False
     if isinstance(failure, Warning):
@@ -49,7 +50,7 @@ def raised(error: Raised) -> Raised:
 
 
 def is_explicit(failure: BaseException) -> bool:
-    """Whether a ``raise`` or an ``assert`` of the user's made it."""
+    """Whether the exception comes from the user's own ``raise`` or ``assert``."""
     latest = local.raised
     return (failure is latest or type(failure) is latest) and not isinstance(failure, TraceError)
 
@@ -76,7 +77,7 @@ def _again(cls: type[BaseException], line: str, *args: object, **attributes: obj
 
 
 def postponed(error: BaseException) -> tuple[ErrorMaker, Values]:
-    """How to make the same error at run time, and from which values."""
+    """A function that recreates the error at run time, and the traced values that it needs."""
     later, values = Later.of(functools.partial(_again, type(error), line_of(error)), *error.args, **vars(error))
 
     def make(batch_index: Shape, *found: object) -> BaseException:
@@ -89,7 +90,7 @@ def postponed(error: BaseException) -> tuple[ErrorMaker, Values]:
 
 
 def as_miss(failure: BaseException, line: SourceLine) -> Guard:
-    """The error of a path that Python may get through, though it could not be recorded."""
+    """The guard for a path that could not be recorded, but that plain Python may be able to run."""
     if isinstance(failure, EffectBailout):
         failure = as_trace_error(failure, "under a traced condition").with_traceback(failure.__traceback__)
     elif isinstance(failure, NEVER_POSTPONED):
@@ -105,7 +106,7 @@ def fits_a_check(values: Values) -> bool:
 
 
 def fail(make: ErrorMaker, values: Values) -> list[Value]:
-    """Raise, when the compiled code gets here."""
+    """Raise the error when the compiled code reaches this point."""
     if fits_a_check(values):
         require(np.False_, make, *values)
         return []

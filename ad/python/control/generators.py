@@ -1,4 +1,5 @@
-"""Consuming a generator that has not started by running its function, which hands each item to the consumer."""
+"""Consumes an unstarted generator by inversion of control: its function is run as a *producer*, which calls the
+consumer with each item. The generator's loops can then be compiled."""
 
 import inspect
 from collections.abc import Callable, Generator, Sequence
@@ -12,19 +13,19 @@ from flatgrad.ad.python.memory.regions import will_write
 from flatgrad.ad.python.memory.session import allocated, local
 from flatgrad.ad.python.memory.slots import Attribute, Location
 
-Consumer = Callable[[Any], object]  # it gives a truth, plain or traced: whether to go on
+Consumer = Callable[[Any], object]  # returns whether to continue, which may be traced
 Producer = Callable[[Consumer], object]
 
 
 def offer(generator: Generator[Any], make: Callable[[], Producer | None]) -> Generator[Any]:
-    """``make`` gives the other way to the same items, if there is one."""
+    """Register a new generator. ``make`` returns its producer, or None if it cannot have one."""
     if state.stage is not None:
         local.now.producers[generator] = make
     return allocated(generator)
 
 
 def producer_of(x: object) -> Producer | None:
-    """If there is one, the generator is spent."""
+    """The producer of an unstarted generator, or None. Taking the producer closes the generator."""
     make = local.now.producers.get(x) if inspect.isgenerator(x) else None
     if not make or inspect.getgeneratorstate(x) != inspect.GEN_CREATED or not (producer := make()):  # type: ignore[arg-type]
         return None
@@ -34,7 +35,7 @@ def producer_of(x: object) -> Producer | None:
 
 
 def folded(producer: Producer, step: Callable[[Any, Any], tuple[object, object]], start: object) -> Any:
-    """``step(total, item)`` gives the new total, and whether to go on."""
+    """Fold over a producer's items. ``step(total, item)`` returns the new total, and whether to continue."""
     total = allocated(SimpleNamespace(value=start))
 
     def consume(item: object) -> object:
@@ -48,7 +49,8 @@ def folded(producer: Producer, step: Callable[[Any, Any], tuple[object, object]]
 
 
 def listed(x: Any) -> Any:
-    """The items of such a generator as a list, which a compiled loop can fill. Anything else as it is."""
+    """Collect an unstarted generator's items in a list that a compiled loop can fill. Return anything else
+    unchanged."""
     if (producer := producer_of(x)) is None:
         return x
     items = allocated(list[object]())
@@ -57,6 +59,6 @@ def listed(x: Any) -> Any:
 
 
 def will_assign(variables: Sequence[Location]) -> None:
-    """A consumer's own variables are outer ones to the generator's loops and branches."""
+    """Journal a consumer's local variables, which are outer slots to the generator's loops and branches."""
     for variable in variables if local.now.regions else ():
         local.now.regions[-1].note(variable)

@@ -29,17 +29,17 @@ from flatgrad.ad.python.memory.unhooked import LOCKS, is_alone
 from flatgrad.ad.python.methods import is_staged, resolved
 
 _HARMLESS_MANAGERS = (np.errstate, contextlib.nullcontext, warnings.catch_warnings)
-# What Python would raise too, where the engine raises it.
+# When the engine raises one of these, plain NumPy would have raised it too.
 _AS_IN_NUMPY = (ValueError, LookupError, ArithmeticError, StopIteration, Warning, AbsentAttributeError)
 _OUR_CLASSES = re.compile(r"\b(Traced\w*|RunTimeArray|TaggedUnion|Poison|Rows|Span|Text|Written)\b|traced by")
 
 
 @contextlib.contextmanager
 def catching(handlers: Callable[[], tuple[object, ...]]) -> Iterator[None]:
-    """The body of a ``try``. That of a generator stays open while it waits, so these do not end in order."""
+    """Record what a ``try`` catches during its body. A suspended generator's stays open, so these need not nest."""
     try:
         kinds = [kind for one in handlers() for kind in (one if isinstance(one, tuple) else (one,))]
-    except Exception:  # Python would not look at them until it has to
+    except Exception:  # Python evaluates a handler's type only when there is an exception
         kinds = [BaseException]
     own = tuple(kind for kind in kinds if isinstance(kind, type))
     state.catching += (own,)
@@ -50,19 +50,19 @@ def catching(handlers: Callable[[], tuple[object, ...]]) -> Iterator[None]:
 
 
 def _is_the_engines(error: BaseException) -> bool:
-    """Whether it was raised below the hooks. They, and a handle's conversions, only pass on what Python raises."""
+    """Whether the engine below the hooks raised the error. Hooks and a handle's conversions only relay Python's."""
     modules = [str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_tb(error.__traceback__)]
     last = next((module for module in reversed(modules) if author(module) in (Author.USER, Author.FLATGRAD)), "")
     return last.startswith("flatgrad.ad.") and not last.startswith(("flatgrad.ad.python.", conversions.__name__))
 
 
 def is_of_a_check(error: BaseException) -> bool:
-    """Whether it comes from running a graph: from a check that has failed, or a function that was called back."""
+    """Whether the error comes from running a graph: from a failed check, or from a callback."""
     return any(frame.f_globals is vars(effects) for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
 def _replaces_a_refusal(error: BaseException) -> bool:
-    """NumPy puts its own error in the place of ours."""
+    """Whether NumPy has caught one of our tracing errors and raised this one in its place."""
     if not state.refusal:
         return False
     places = ((frame.f_code, frame.f_lasti) for frame, _ in traceback.walk_tb(error.__traceback__))
@@ -70,17 +70,17 @@ def _replaces_a_refusal(error: BaseException) -> bool:
 
 
 def is_from_tracing(error: BaseException) -> bool:
-    """Whether Python itself might not have raised this."""
+    """Whether the error may be an artefact of tracing, which plain Python would not have raised."""
     if isinstance(error, EffectBailout | TraceError | Bailout) or miss_of(error):
         return True
     if is_explicit(error) or not isinstance(error, Exception):
         return False
     if type(error) is RuntimeError and "during iteration" in str(error) and (is_staged() or not state.traces):
-        return True  # a join puts a container's items back
+        return True  # a join rewrites a container's items
     if isinstance(error, RecursionError) or _replaces_a_refusal(error):
         return True
     if isinstance(error, TypeError | AttributeError):
-        is_missing = getattr(error, "obj", None) is not None  # from a plain object, which unrolling would not change
+        is_missing = getattr(error, "obj", None) is not None  # missing from a plain object, so unrolling would not help
         if error is local.suspect or (can_unroll() and not is_missing) or _OUR_CLASSES.search(str(error)):
             return True
     elif error is local.suspect and is_staged():
@@ -89,7 +89,7 @@ def is_from_tracing(error: BaseException) -> bool:
 
 
 def explained(error: Exception) -> TraceError | None:
-    """What to raise in place of an error of Python's that names one of our classes."""
+    """A clearer error to raise in place of one of Python's that names our internal classes. Otherwise None."""
     if isinstance(error, TraceError | AbsentAttributeError) or is_explicit(error) or _replaces_a_refusal(error):
         return None
     if not isinstance(error, TypeError | AttributeError | NameError) or not _OUR_CLASSES.search(str(error)):
@@ -101,14 +101,20 @@ def explained(error: Exception) -> TraceError | None:
 
 
 def must_pass(error: BaseException) -> bool:
-    """In a batch that runs at once, an error may be that of one element, whose handler must not act for all."""
+    """Whether the user's handlers must not catch this error.
+
+    Under an eager vmap an error may belong to one batch element, and its handler must not run for all of them.
+    """
     if state.stage is None and Batch in map(type, state.traces) and _is_the_engines(error):
         local.suspect = error
     return bool(state.traces) and is_from_tracing(error)
 
 
 def passing(names_trace_error: bool) -> type[BaseException] | tuple[()]:
-    """What the user's handlers must let pass. Where no fallback can take over, one may ask for a TraceError."""
+    """The exception class that an inserted first handler re-raises.
+
+    Where there is no fallback, a handler that names TraceError may catch one.
+    """
     error = sys.exception()
     assert error is not None
     is_wanted = names_trace_error and isinstance(error, TraceError) and not is_staged()
@@ -116,20 +122,20 @@ def passing(names_trace_error: bool) -> type[BaseException] | tuple[()]:
 
 
 def pass_in_group() -> None:
-    """The same at the start of an ``except*``, which has put the error into a group."""
+    """Re-raise a tracing error at the start of an ``except*`` handler, which has wrapped it in a group."""
     for error in getattr(sys.exception(), "exceptions", ()):
         if must_pass(error):
             raise error
 
 
 def may_swallow() -> bool:
-    """Whether a ``finally`` may run that ends in a jump."""
+    """Whether a ``finally`` block that ends in a jump, and so discards the exception, may run."""
     error = sys.exception()
     return error is None or not must_pass(error)
 
 
 class _Managed:
-    """A context manager with hooks. It may swallow any exception, or turn it into another."""
+    """Runs a context manager with hooks. It may suppress or replace any exception, except those from tracing."""
 
     def __init__(self, manager: Any, kinds: tuple[type[BaseException], ...]) -> None:
         self.enter, self.exit = (resolved(getattr(manager, name)) for name in ("__enter__", "__exit__"))

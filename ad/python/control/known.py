@@ -1,4 +1,5 @@
-"""The part of a recorded loop that depends on nothing traced. It is run at once, so that known values stay known."""
+"""Partial evaluation of a recorded loop. The part that depends on nothing traced runs now, so constants stay
+constant."""
 
 from collections.abc import Sequence
 
@@ -24,7 +25,7 @@ from flatgrad.ad.primitives.control.loop import counter, loop
 from flatgrad.ad.primitives.effects import Guard, check
 from flatgrad.ad.python.memory.lists import Full
 
-_INTERPRETED = 10_000  # operations; for more, compiling is sooner
+_INTERPRETED = 10_000  # the most operations to interpret; for more, compiling is faster
 
 
 def _inner(node: Node, marks: Flags, results: Flags) -> tuple[Graph, ...]:
@@ -37,7 +38,7 @@ def _inner(node: Node, marks: Flags, results: Flags) -> tuple[Graph, ...]:
 
 
 def _with_known_checks(graph: Graph, unknown: Flags) -> Graph:
-    """The graph with no effects, but for the checks that can be made without the flagged inputs."""
+    """The graph without its effects, except the checks that do not depend on the ``unknown`` inputs."""
     reached, nodes = set(select(graph.inputs, unknown)), []
     for node in graph.nodes:
         marks = [type(atom) is Var and atom in reached for atom in node.inputs]
@@ -57,10 +58,10 @@ def _is_about_capacity(node: Node) -> bool:
 
 
 def evaluate(whole: Closure, unknown: Flags, wanted: Flags, limit: int) -> Sequence[Value | None]:
-    """Those wanted outputs that do not depend on the flagged captured values, and None for the others.
+    """Compute the ``wanted`` outputs that do not depend on the ``unknown`` captured values, with None for the others.
 
-    ``whole`` takes the most iterations to run, and gives their number first. If Python would go another way than
-    the graph, as when an integer overflows, this raises.
+    ``whole`` takes the iteration limit, and its first output is the number of iterations. This raises if Python would
+    behave differently from the graph, as when an integer overflows.
     """
     flags = [*unknown, False]
     hidden = flows(whole.graph, flags, False)

@@ -1,4 +1,4 @@
-"""Running a loop: in Python, which unrolls it, or compiled once. It may change from one to the other."""
+"""Runs a loop, either unrolled by Python or compiled to one node. It may switch to compiling after some iterations."""
 
 import contextlib
 import functools
@@ -25,16 +25,16 @@ from flatgrad.ad.python.memory.session import local
 from flatgrad.ad.python.memory.slots import Location
 from flatgrad.ad.python.rewriting import Ending, Site
 
-FEW_ITERATIONS = 8  # in a whole nest; so few are unrolled without a speculative trace
-LAST_ITERATIONS = 2  # of any loop
-MANY_ITERATIONS = 32  # from which an array whose length changes on every iteration is given a traced one
-LONGEST_PATH = 5000  # operations in a loop that is unrolled for the present arguments alone
-_FORETASTE = 5000  # operations from which the size of an unrolled loop is foreseen
+FEW_ITERATIONS = 8  # a nest with at most this many in all is unrolled without a speculative trace
+LAST_ITERATIONS = 2  # when only this many remain, they are unrolled
+MANY_ITERATIONS = 32  # from this many, an array whose length changes in every iteration gets a traced length
+LONGEST_PATH = 5000  # the most operations in a loop that is unrolled for the present arguments alone
+_FORETASTE = 5000  # the operations after which the final size of an unrolled loop is extrapolated
 _END = object()
 
 
 def then(ending: Exit | None, rest: Block, site: Site, own: Sequence[Location]) -> Exit:
-    """Run the rest if what came before went on."""
+    """Run ``rest`` on the paths where the previous block fell through."""
     if ending is None or ending.kinds == {Ending.NEXT}:
         return rest() or GO_ON
     if Ending.NEXT not in ending.kinds:
@@ -55,7 +55,7 @@ def _recorded() -> int:
 
 
 def _with_branches(nodes: Sequence[Node]) -> int:
-    """Their number, with those inside their branches."""
+    """The number of nodes, including those inside branches."""
     sides = (side for node in nodes if node.primitive is branch_primitive for side in node.graphs)
     return len(nodes) + sum(_with_branches(side.nodes) for side in sides)
 
@@ -69,13 +69,14 @@ class Looping:
         self.site, self.own, self.space, self.iteration, self.ending = site, own, space, iteration, start
         self.done, self.peels, self.first_node = 0, 2, _recorded()
         self.items: Iterator[object] | None = None
-        self.bailout: LoopBailout | None = None  # why it is being unrolled
+        self.bailout: LoopBailout | None = None  # why the loop is being unrolled
         self.is_compiled, self.may_resize = False, True
-        self.is_indexed = False  # whether its items come by their numbers, since its length is or was traced
-        self.next_look = 1  # the iteration at which to ask again whether it has grown too large
+        self.is_indexed = False  # whether items are fetched by index, since the length is or was traced
+        self.next_look = 1  # the iteration at which to check again whether unrolling has grown too large
         self.line = here()
-        self.length: int | None = None  # while it is specialised
-        self.is_specialised = paths.is_pinned(self.line)  # whether it makes the iterations that the present call makes
+        self.length: int | None = None  # the concrete length, while the loop is specialised
+        # Whether it is unrolled for the present call's number of iterations.
+        self.is_specialised = paths.is_pinned(self.line)
 
     def run(self) -> Exit:
         now = local.now
@@ -106,12 +107,13 @@ class Looping:
                 now.bailouts[self.key] = self.bailout.reason
         finally:
             now.weight, now.bailouts = saved[:2]
-            if _recorded() - self.first_node < 4 * commits.BUDGET:  # a large one may yet be to blame for a warning
+            # A large unrolled loop may be cited in a later warning.
+            if _recorded() - self.first_node < 4 * commits.BUDGET:
                 state.unrolling = saved[2]
         return self.ending.renamed(Ending.NEXT, Ending.DONE)
 
     def _require_room(self, left: Integer | None) -> None:
-        """A loop that would unroll past the limit is given up long before it gets there."""
+        """Raise early if unrolling the rest of the loop would exceed the limit on a graph's size."""
         if self.done < 2 or self.done.bit_count() > 1 or type(left) is not int or not isinstance(state.stage, Stage):
             return
         spent = _with_branches(state.stage.nodes[self.first_node :])
@@ -122,7 +124,7 @@ class Looping:
             )
 
     def _specialise(self) -> bool:
-        """Let Python know whether the loop goes on, and its length. False if jit cannot tell."""
+        """Specialise on whether the loop continues, and on its length. False if jit cannot evaluate them."""
         if len(self.ending.kinds) > 1:
             if (kind := paths.specialised(to_value(self.ending.kind))) is None:
                 return False
@@ -140,7 +142,7 @@ class Looping:
         return True
 
     def _report(self) -> None:
-        """For ``explain``. A loop that has recorded nothing has left no trace in the program."""
+        """Report the loop's form to ``explain``, unless it has added nothing to the graph."""
         if state.loops is None or (_recorded() == self.first_node and not self.is_compiled):
             return
         if self.is_compiled:
@@ -150,7 +152,7 @@ class Looping:
         state.loops[self.site.where, "form"] = what
 
     def _is_forced(self, left: Integer | None) -> bool:
-        """Whether unrolling would never end."""
+        """Whether the loop must be compiled, since unrolling would never end."""
         if left is None:
             return len(self.ending.kinds) > 1 and not self.space.is_finite
         return is_traced(left)
@@ -215,8 +217,10 @@ class Looping:
         return False
 
     def _give_up(self, bailout: LoopBailout, failure: BaseException | None, left: Integer | None) -> bool:
-        """A loop that can be neither compiled nor unrolled is specialised, or else fails if it is entered.
-        Whether it is done with."""
+        """Specialise a loop that can be neither compiled nor unrolled, or else make it fail if it is entered.
+
+        Returns whether the loop is finished.
+        """
         self.bailout = bailout
         if not local.now.regions and not isinstance(failure, paths.PathTooLongError) and self._specialise():
             self.is_specialised = True

@@ -1,4 +1,4 @@
-"""On a side of ``if x is y``, a tagged union has only the options that lead there."""
+"""Type narrowing: on each side of ``if x is y``, a tagged union keeps only the options that lead there."""
 
 import functools
 import operator
@@ -12,7 +12,7 @@ from flatgrad.ad.python.memory.standins import TaggedUnion
 
 
 def test_of(union: TaggedUnion, answers: Iterable[bool]) -> Value:
-    """The answer for the option that is taken."""
+    """A traced condition on the union's tag, given its answer for each option."""
     true = frozenset(number for number, answer in enumerate(answers) if answer)
     condition = functools.reduce(operator.or_, [np.equal(union.index, number) for number in true])
     _note(condition, (union.index, true, True))
@@ -32,7 +32,7 @@ def negated(condition: Value) -> Value:
 
 
 def possible(union: TaggedUnion) -> list[tuple[int, object]]:
-    """The options, with their numbers, that the branches around have not ruled out."""
+    """The options, with their indices, that the enclosing branches have not ruled out."""
     every = options = list(enumerate(union.options))
     for region in local.now.regions:
         test = local.now.tests.get(getattr(region.condition, "variable", None))

@@ -1,4 +1,4 @@
-"""Recording a function only if that loses nothing: it has no effects, and no path of it fails."""
+"""Records a function only if that is exact: it has no side effects, and none of its paths fails."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,7 @@ from flatgrad.ad.python.memory.regions import EffectBailout, Region
 
 
 def record_if_pure(f: FlatFunction, types: Sequence[ArrayType], name: str) -> Closure | None:
-    """The graph of ``f``. If there is none, all that ``f`` did has been undone."""
+    """The graph of ``f``, or None, in which case all that ``f`` did has been undone."""
 
     def tried(*values: object) -> Sequence[object]:
         ledger.begin()

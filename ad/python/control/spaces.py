@@ -1,4 +1,4 @@
-"""What a loop runs over, as a length and a function from an iteration's number to its item."""
+"""Iteration spaces: what a loop runs over, as a length and a function from an iteration's index to its item."""
 
 import dataclasses
 import functools
@@ -30,26 +30,26 @@ from flatgrad.ad.python.memory.standins import GROWING, Growing, StandIn, Tagged
 from flatgrad.ad.python.memory.views import is_plain
 from flatgrad.ad.python.rewriting import HOOKS
 
-_MANY_ARRAYS = 64  # traced arrays in a list from which stacking them, at every call, beats unrolling
+_MANY_ARRAYS = 64  # from this many traced arrays in a list, stacking them on every call beats unrolling
 
 
 @dataclasses.dataclass
 class IterationSpace:
-    """``length`` gives None where there is no end in sight. ``obstacle`` says why ``at`` takes no traced number."""
+    """``length`` gives None if it is unknown or infinite. ``obstacle`` says why ``at`` cannot take a traced index."""
 
     length: Callable[[], Integer | None]
     at: Callable[[Any], object]
     native: Callable[[], Iterator[object]]
     obstacle: str | None = None
-    is_finite: bool = True  # whether Python may go through all of it, and no harm is done
-    sources: tuple[object, ...] = ()  # the lists whose lengths it follows
+    is_finite: bool = True  # whether Python can safely exhaust it
+    sources: tuple[object, ...] = ()  # the lists that determine its length
 
     def __iter__(self) -> Iterator[object]:
         return self.native()
 
 
 def counting(start: Scalar = 0, step: Scalar = 1) -> IterationSpace:
-    """``itertools.count``. It adds up floats, and so their rounding errors."""
+    """``itertools.count``. Float steps are accumulated, to reproduce its rounding errors."""
     total = allocated(SimpleNamespace(value=start))
 
     def summed(_: Integer) -> Scalar:
@@ -137,7 +137,7 @@ def is_bar(cls: type) -> bool:
 
 
 def with_bar(space: IterationSpace, bar: Callable[[], Iterable[object]]) -> IterationSpace:
-    """A progress bar shows while Python runs the loop."""
+    """Attach a progress bar, which shows only while Python runs the loop."""
 
     def native() -> Iterator[object]:
         return space.native() if local.now.regions else (item for _, item in zip(bar(), space, strict=False))
@@ -183,7 +183,7 @@ def backwards(sequence: object) -> IterationSpace | Iterator[object]:
 
 
 def product(*given: object, repeat: int = 1) -> IterationSpace | Iterator[object]:
-    """Of ranges; ``itertools.product`` copies whatever it is given."""
+    """``itertools.product``. Only ranges give an iteration space, since it copies any other argument."""
     if not all(type(part) is range for part in given):
         return allocated(itertools.product(*(HOOKS[True].iterate(part, None) for part in given), repeat=repeat))
     parts = [space_of(part) for part in given * repeat]

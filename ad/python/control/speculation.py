@@ -1,4 +1,4 @@
-"""Compiling a loop once: its body is recorded speculatively, again and again, until what it carries has settled.
+"""Records a loop's body speculatively and repeatedly, until the abstract types of its carry reach a fixed point.
 
 The first pass runs on the values from before the loop, and shows which slots an iteration writes. Later passes carry
 those. Every pass is undone, so a loop that turns out not to compile can still be unrolled.
@@ -42,8 +42,11 @@ MOST_ITERATIONS = 2**48  # no loop runs longer, so a counter's arithmetic needs 
 
 
 class LoopBailout(Exception):
-    """The loop is not compiled. The text ends a sentence that begins "it"; none is given if unrolling is the best.
-    With ``peel``, running one iteration in Python first may help."""
+    """The loop is not compiled.
+
+    ``reason`` completes a sentence that begins "it", and is None if unrolling is simply better. ``peel`` says that
+    running one iteration in Python first may help.
+    """
 
     def __init__(self, reason: str | None = None, peel: bool = False) -> None:
         self.reason, self.peel = reason, peel
@@ -52,12 +55,12 @@ class LoopBailout(Exception):
 @dataclasses.dataclass
 class Carried:
     slot: Location
-    entry: object  # what it holds before the loop; ANYTHING if no iteration reads that
+    entry: object  # the slot's contents before the loop; ANYTHING if they are never read
     aval: AbstractType
-    growth: tuple[int, int] = (0, 0)  # of a list: the least and the most items that an iteration adds
-    capacity: int = 0  # of a list: the most items that it may end with
-    total: int | None = None  # of a list: how many items it ends with, once that is known
-    last: AbstractType | None = None  # of what it holds at the end of an iteration
+    growth: tuple[int, int] = (0, 0)  # for a list: bounds on the items that an iteration adds
+    capacity: int = 0  # for a list: an upper bound on its final length
+    total: int | None = None  # for a list: its final length, once that is known
+    last: AbstractType | None = None  # the type of the slot's contents at the end of an iteration
 
 
 class IterationRegion(Region):
@@ -72,18 +75,21 @@ class IterationRegion(Region):
 
 
 class SettledBody(NamedTuple):
-    """A pass in which nothing changed. Its closure is ``(i, *carry) -> (go, *carry)``."""
+    """The body, from a pass in which no type changed. Its closure is ``(i, *carry) -> (go, *carry)``."""
 
     closure: Closure
     kinds: frozenset[Ending]
-    links: set[aliases.Link]  # at the end of an iteration
+    links: set[aliases.Link]  # the may-alias pairs at the end of an iteration
     entry_links: set[aliases.Link]
-    moves: dict[int, int]  # the places whose array at the end of an iteration is another place's at its start
+    moves: dict[int, int]  # maps an array's position at the end of an iteration to its position at the start
 
 
 class Speculation:
-    """``iteration(k)`` runs iteration k of the ``count`` that are left, if ``start`` goes on. It may ask for ``peels``.
-    ``sources`` are the lists that it runs over."""
+    """The fixed-point search for one loop.
+
+    ``iteration(k)`` runs the k-th of the ``count`` remaining iterations, on the paths where ``start`` continues.
+    ``peels`` more iterations may be peeled. ``sources`` are the lists that the loop runs over.
+    """
 
     def __init__(
         self,
@@ -110,12 +116,12 @@ class Speculation:
         self.is_entered = len(start.kinds) == 1 and (count is None or fact_of(count).low > 0)
         self.can_unroll = not is_traced(count) and (count is not None or len(start.kinds) == 1)  # type: ignore[arg-type]
         self.may_resize, self.has_resized = may_resize, False  # whether arrays are given traced lengths
-        self.unions: set[Hashable] = set()  # the slots of those whose length a branch changes
+        self.unions: set[Hashable] = set()  # the slots of arrays whose length a branch changes
         self.passes = 0
-        # A count that is learnt later may rest on a check, which a narrower counter could leave unrecorded.
+        # Fixed now: a count that is learnt later may rely on a check, which a narrower counter range could remove.
         self.most_iterations = MOST_ITERATIONS if count is None else min(fact_of(count).high, MOST_ITERATIONS)
         self.carried: dict[Hashable, Carried] = {}
-        self.leaves_last = False  # whether one more iteration follows, in Python
+        self.leaves_last = False  # whether the last iteration is peeled, and runs in Python
         self.links: set[aliases.Link] = set()
         self.unknown: set[Hashable] = set()  # the slots that have been seen to hold traced values
 
@@ -163,7 +169,7 @@ class Speculation:
         return SettledBody(closure, ending.kinds, links, entry_links, moves)
 
     def _enter(self, region: IterationRegion) -> tuple[Given, set[aliases.Link]]:
-        """Fill the carried slots as they are at the start of any iteration."""
+        """Fill the carried slots with the region's inputs, which stand for the start of any iteration."""
         entry = self.take_entry()
         entry_links = aliases.links(entry.sources, region.holds)
         values: list[Value] = []
@@ -183,7 +189,7 @@ class Speculation:
         return before if is_read or (not self.is_entered and carrying.is_live(slot, self.site, AFTER)) else ANYTHING
 
     def _widen(self, region: IterationRegion, ending: Exit) -> tuple[bool, list[object]]:
-        """Widen the abstract types to what the iteration has left. Whether any changed, and what the slots hold."""
+        """Widen the abstract types to cover the iteration's results. Returns whether any changed, and those results."""
         changed, ends = False, {}
         self.passes += 1
         for key, (slot, before) in list(region.journal.items()):
@@ -200,7 +206,7 @@ class Speculation:
             if aval is None:
                 continue
             if self.passes > 3 and old and aval != old.aval and type(aval) is Composite:
-                aval = evened(aval)  # items that move up one place on each iteration would each take a pass
+                aval = evened(aval)  # otherwise, items that shift by one place an iteration would each need a pass
             if self.peels and self.is_entered and _is_unsettled(aval) and last and not _is_unsettled(last):
                 raise LoopBailout(f"changes the type or shape of {slot}", peel=True)
             new = Carried(slot, entry, aval, total=old.total if old else None)

@@ -1,4 +1,4 @@
-"""The hooks for control flow. Each does just what Python would, until it meets a traced condition or a long loop."""
+"""The hooks for control flow. Each behaves like Python, unless it meets a traced condition or a long loop."""
 
 import functools
 import importlib.util
@@ -67,12 +67,12 @@ def _condition(x: TracedArray) -> Value:
 
 
 def decided(x: object) -> bool:
-    """Where Python itself branches."""
+    """A concrete truth value, for a branch that Python itself takes."""
     return x if type(x) is bool else bool(truth(x))
 
 
 def testable(x: object) -> object:
-    """What Python itself may ask the truth of, and then pass on."""
+    """Prepare an operand of a native ``and`` or ``or``, which Python tests and may return."""
     look(x := chosen(x) if type(x) is TaggedUnion else x)
     return whole(lists.expand(x) if isinstance(x, GROWING) else current(x))
 
@@ -105,7 +105,7 @@ def either(first: object, *rest: Callable[[], object]) -> object:
 
 
 def _known_as(x: object, test: Truth, is_true: bool) -> object:
-    """On a side of its own branch, a tagged union that is true is not None."""
+    """Narrow ``x`` on one side of a test of itself: a false bool is False, and a true tagged union is not None."""
     if type(x) is TracedArray and not is_true and x.scalar and types_of(x) == {bool}:
         return False
     if type(x) is TaggedUnion and is_true and type(test) is not bool:
@@ -183,7 +183,7 @@ def _for_options(site: Site, union: TaggedUnion, body: Callable[[object], Exit |
 
 
 def while_(site: Site, test: Callable[[], Truth], body: Block) -> Exit:
-    """An iteration is the body and then the test for the next one."""
+    """A rotated ``while`` loop: each iteration is the body, followed by the test for the next one."""
     own = variables(site, test, body)
 
     def tested() -> Exit:
@@ -200,7 +200,7 @@ def while_(site: Site, test: Callable[[], Truth], body: Block) -> Exit:
 
 
 def after_loop(ending: Exit, site: Site | None = None, orelse: Block | None = None) -> Exit | None:
-    """How the whole statement ended, from how its iterations did."""
+    """Run a loop's ``else`` clause where it applies, and return how the whole statement ended."""
     if site is None or orelse is None or Ending.DONE not in ending.kinds:
         ending = ending.renamed(Ending.BREAK, Ending.NEXT).renamed(Ending.DONE, Ending.NEXT)
         return None if ending.kinds == {Ending.NEXT} else ending
@@ -225,7 +225,7 @@ def touch_cells(closing: FunctionType, is_next: bool) -> None:
 
 
 def global_value(value: object, name: str) -> object:
-    """What a load of a global gives."""
+    """The hook for loading a global."""
     if not local.reads:
         return value
     scope = sys._getframe(1).f_globals
@@ -234,7 +234,7 @@ def global_value(value: object, name: str) -> object:
 
 
 def outer_value(value: object, naming: FunctionType) -> object:
-    """The same for the one name in a function, which may be a variable of an enclosing function."""
+    """The hook for loading a global or a closure variable. ``naming`` is a lambda that refers to just that name."""
     if not local.reads:
         return value
     cells = _cells(naming)
@@ -255,7 +255,7 @@ def imported(value: object, module: str, level: int, name: str) -> object:
 
 
 def defining(naming: FunctionType) -> Callable[[object], object]:
-    """A decorator for a class. Its body has no hooks, and reads the names in this function."""
+    """The decorator added to a class statement. Its body runs unhooked, and reads the names that ``naming`` does."""
     unhooked(tuple, (), {}, None, naming)
     return allocated
 
@@ -265,7 +265,7 @@ def touch_global(naming: FunctionType, is_next: bool) -> None:
 
 
 def _touch(slot: Location, is_next: bool) -> None:
-    """Unless the store comes next, the old value may yet be read."""
+    """Announce a store to an outer slot. Unless the store comes next, the old value may still be read."""
     if local.reads and not is_next:
         local.reads.read(slot)
     will_write(slot)

@@ -1,4 +1,4 @@
-"""What a call into a library changes. A function without a row may change anything.
+"""The effects table: the side effects of each library function. A function without a row may change anything.
 
 ``numerical`` and ``standard`` hold the rows, ``rules`` applies a row to a call, and ``table`` finds a function's row.
 """

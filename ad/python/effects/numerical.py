@@ -1,5 +1,7 @@
-"""The rows of NumPy and SciPy, and of what pandas and Matplotlib write to the world. BLAS and LAPACK have none, since
-some of their wrappers write without a flag."""
+"""The rows for NumPy, SciPy, pandas and Matplotlib.
+
+BLAS and LAPACK have none, since some of their wrappers overwrite arguments without a flag.
+"""
 
 import inspect
 import sys
@@ -43,11 +45,11 @@ def derived(*steps: Step, ignores: str = "", parameters: str | None = None) -> R
 
 
 DERIVED = derived()
-MASKED = derived()  # told from DERIVED by identity
+MASKED = derived()  # distinguished from DERIVED by identity
 
 
 def unmasked(function: Any) -> object:
-    """The function of NumPy's that one of ``numpy.ma``'s hands its ``*args`` to, if it has any."""
+    """The NumPy function to which a ``numpy.ma`` function forwards its ``*args``, if there is one."""
     try:
         is_open = any(x.kind is x.VAR_POSITIONAL for x in inspect.signature(function).parameters.values())
     except (TypeError, ValueError):
@@ -90,7 +92,7 @@ def _advancing(effects: Effects, given: Given) -> Effects:
 
 
 def _if_named_sample(effects: Effects, given: Given) -> Effects:
-    """``kstest`` draws a sample that is given as a distribution's name."""
+    """``kstest`` draws a random sample if it is given a distribution's name."""
     return effects.plus(world=World.WRITES) if str in map(type, pick(given, "rvs")) else effects
 
 
@@ -100,13 +102,13 @@ def _if_random_direction(effects: Effects, given: Given) -> Effects | None:
 
 
 def _spawning(effects: Effects, given: Given) -> Effects:
-    """The count of children is kept by the seed sequence."""
+    """``spawn`` also changes the seed sequence, which counts its children."""
     bits = getattr(given.get(0), "bit_generator", given.get(0))
     return effects.plus([given.get(0), getattr(bits, "seed_seq", None)])
 
 
 def _if_given_a_file(effects: Effects, given: Given) -> Effects | None:
-    """Without one, pandas returns the text."""
+    """Without a file, pandas' writers return the text."""
     keys = "1 path_or_buf path_or_buffer path buf"
     return streaming(keys, World.WRITES)(effects, given) if any(x is not None for x in pick(given, keys)) else None
 
@@ -117,14 +119,15 @@ def _if_displayed(effects: Effects, given: Given) -> Effects:
 
 
 def _with_out(classes: str, **groups: str) -> list[tuple[Row | None, str]]:
-    """Methods in C, which have no signature before NumPy 2.4. A key joins the names that have these parameters."""
+    """Rows for C methods, which have no signature before NumPy 2.4. Each keyword joins names that share parameters."""
     return [(derived(parameters=f"self {x}"), f"{classes}: {names.replace('_', ' ')}") for names, x in groups.items()]
 
 
 _SEED = "rng seed random_state"
 _DRAWS = derived(drawing(World.WRITES), ignores=_SEED)
-_QUIET = derived(ignores="disp")  # it says whether to raise or to return an estimate of the error
-# Its random numbers start an iteration, estimate a norm or order a product, and change the result by rounding only.
+_QUIET = derived(ignores="disp")  # here disp chooses between raising and returning an error estimate
+# For functions whose random numbers start an iteration, estimate a norm or order a product. They change the result by
+# rounding only.
 _RANDOMISED = derived(drawing(World.NONE), ignores=_SEED)
 _SCALARS = "generic bool integer floating complexfloating float16 float32 float64 longdouble complex64 complex128"
 _SCALARS += " clongdouble int8 int16 int32 int64 longlong uint8 uint16 uint32 uint64 ulonglong datetime64 timedelta64"
@@ -138,7 +141,7 @@ _SERIES = "Polynomial Chebyshev Legendre Hermite HermiteE Laguerre"
 _NUMPY: Rows = {
     "numpy": [
         (DERIVED, "*"),
-        (None, "nditer nested_iters memmap"),  # they write later
+        (None, "nditer nested_iters memmap"),  # the objects that they return write later
         (KEEPS, "shape ndim size zeros_like ones_like empty_like shares_memory may_share_memory isscalar isrealobj"),
         (KEEPS, "iscomplexobj result_type can_cast promote_types issubdtype finfo iinfo errstate vectorize frompyfunc"),
         (WRITES, "seterr seterrcall setbufsize set_printoptions info show_config show_runtime"),
@@ -176,7 +179,7 @@ _NUMPY: Rows = {
             take="indices axis out mode",
             compress="condition axis out",
             trace="offset axis1 axis2 dtype out",
-            conj_conjugate="output",  # only by position
+            conj_conjugate="output",  # its ``out`` can only be given by position
             byteswap="inplace",
         ),
         (Row((filling("out"),)), f"{_ARRAYS}: choose"),

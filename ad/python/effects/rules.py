@@ -1,6 +1,6 @@
-"""From a row of the table and the arguments of a call, to the effects of that call.
+"""Computes the effects of a call from its row in the table and its arguments.
 
-An argument may be traced, so only its identity and type are looked at, unless it is a plain number or string.
+An argument may be traced, so only its identity and type are used, unless it is a plain number or string.
 """
 
 import enum
@@ -15,7 +15,7 @@ import numpy as np
 
 
 class World(enum.Enum):
-    """What a call does beyond its arguments."""
+    """A call's effect on external state."""
 
     NONE = 0
     READS = 1  # a clock, entropy, a file, the environment: harmless to repeat, but the answer may differ
@@ -27,10 +27,10 @@ class Effects(NamedTuple):
 
     writes: tuple[object, ...]  # the arguments that may change, a bound method's object among them
     world: World
-    looks_inside: bool  # False if it only keeps its arguments, or looks at their types, shapes or definitions
+    looks_inside: bool  # False if it only stores its arguments, or reads just their types, shapes or definitions
 
     def plus(self, writes: Iterable[object] = (), world: World = World.NONE) -> "Effects":
-        """These effects and some more."""
+        """The union of these effects and the given ones."""
         found = {id(x): x for x in (*self.writes, *writes) if not issubclass(type(x), _IMMUTABLE)}
         return Effects(
             tuple(found.values()), world if world.value > self.world.value else self.world, self.looks_inside
@@ -42,18 +42,19 @@ Step = Callable[[Effects, Given], Effects | None]
 
 
 class Row(NamedTuple):
-    """What the table says of a function. A method's object is its argument 0."""
+    """One row of the effects table. A method's object is its argument 0."""
 
-    steps: tuple[Step, ...] = ()  # add what depends on the arguments
+    steps: tuple[Step, ...] = ()  # each adds the effects that depend on the arguments
     world: World = World.NONE
     looks_inside: bool = True
-    derived: bool = False  # whether its parameters follow NumPy's and SciPy's conventions, as ``out`` does
-    ignores: str = ""  # parameters that do not mean what those conventions say
-    parameters: str | None = None  # the positional ones, where there may be no signature
+    derived: bool = False  # whether to derive steps from conventional parameter names, such as ``out``
+    ignores: str = ""  # the parameters to which those conventions do not apply
+    parameters: str | None = None  # the positional parameters, for a function that may have no signature
 
 
-# For each module, rows and the names that they are for. "f g" are functions, "*" is every public one that has no other
-# row, "A B: f g" are methods of two classes, and "*: f" is a method of every class. A row of None means unknown.
+# For each module, pairs of a row and the names that it covers. "f g" are functions, "*" is every public function with
+# no other row, "A B: f g" are methods of two classes, and "*: f" is a method of every class. A row of None means that
+# the effects are unknown.
 Rows = dict[str, list[tuple[Row | None, str]]]
 
 _IMMUTABLE = (type(None), type(...), int, float, complex, str, bytes, tuple, frozenset, np.number, np.bool_, np.dtype)
@@ -69,7 +70,7 @@ def is_on(flag: object) -> bool:
 
 
 def pick(given: Given, keys: str) -> list[Any]:
-    """The arguments that were given, of these names and positions."""
+    """The arguments that were passed under these space-separated names and positions."""
     return [given[key] for word in keys.split() if (key := int(word) if word.isdigit() else word) in given]
 
 
@@ -78,7 +79,7 @@ def writing(keys: str) -> Step:
 
 
 def filling(keys: str) -> Step:
-    """Outputs: each is an array, a tuple of them, or the type of a new one."""
+    """A step for output parameters. Each is an array, a tuple of arrays, or the dtype of a new array."""
 
     def step(effects: Effects, given: Given) -> Effects:
         outputs = [x for output in pick(given, keys) for x in (output if type(output) is tuple else [output])]
@@ -88,7 +89,7 @@ def filling(keys: str) -> Step:
 
 
 def streaming(keys: str, world: World) -> Step:
-    """A file, by its path or as an object. One that is held in memory is no part of the world."""
+    """A step for a file parameter, a path or an object. An in-memory file is not external state."""
 
     def step(effects: Effects, given: Given) -> Effects:
         files = pick(given, keys)
@@ -103,7 +104,7 @@ def streaming(keys: str, world: World) -> Step:
 
 
 def drawing(unseeded: World, keys: str = " ".join(_SEEDS)) -> Step:
-    """Random numbers from a seed or a generator. Without either they come from entropy or the global generator."""
+    """A step for a seed or a generator. Without either, the call uses entropy or the global generator: ``unseeded``."""
 
     def step(effects: Effects, given: Given) -> Effects:
         seeds = [x for x in pick(given, keys) if x is not None]
@@ -131,7 +132,7 @@ def _overwriting(flag: str, names: Sequence[str]) -> Step:
 
 
 def _printing(flag: str, default: object) -> Step:
-    default = default if isinstance(default, int) else None  # a sentinel stands for silence
+    default = default if isinstance(default, int) else None  # a sentinel default means that nothing is printed
     return lambda effects, given: effects.plus(world=World.WRITES) if is_on(given.get(flag, default)) else effects
 
 
@@ -160,7 +161,7 @@ def _parameters(function: Any) -> dict[str, inspect.Parameter] | None:
 
 
 def _conventions(function: object, names: Sequence[str], defaults: dict[str, object]) -> list[Step]:
-    """The steps that the names of the parameters call for."""
+    """The steps implied by conventional parameter names."""
     module = str(getattr(function, "__module__", ""))
     steps = [filling(name) for name in ("out", "output") if name in defaults]
     steps += [_overwriting(x, names) for x in defaults if x.startswith("overwrite") or x in ("inplace", "in_place")]
@@ -173,7 +174,7 @@ def _conventions(function: object, names: Sequence[str], defaults: dict[str, obj
 
 
 class Rule:
-    """A row, made ready for the calls of one function."""
+    """A row, bound to the signature of one function."""
 
     __slots__ = ("base", "free", "names", "steps")
 
@@ -193,7 +194,7 @@ class Rule:
         if row.derived:
             kept = {name: x for name, x in defaults.items() if name not in row.ignores.split()}
             self.steps += _conventions(function, self.names, kept)
-        # How many positional arguments a call without keywords may have, and still have only the base effects.
+        # A call without keywords, and with at most this many positional arguments, has only the base effects.
         self.free = -1
         if not row.steps and self.apply((), {}) == self.base:
             self.free = next((k for k, name in enumerate(self.names) if name.startswith(_CONVENTIONAL)), sys.maxsize)

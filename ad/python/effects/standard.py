@@ -48,14 +48,14 @@ def _advancing(effects: Effects, given: Given) -> Effects:
 
 
 def _unless_given(keys: str, world: World) -> Step:
-    """For a function that turns to the world in place of a missing seed or time."""
+    """A step for a function that uses external state when its seed or time is not given."""
     return lambda effects, given: (
         effects if any(x is not None for x in pick(given, keys)) else effects.plus(world=world)
     )
 
 
 def _if_environment(world: World) -> Step:
-    """``os.environ`` shares the methods of every other mapping."""
+    """A step for the methods that ``os.environ`` shares with every other mapping."""
     return lambda effects, given: effects.plus(world=world) if given.get(0) is os.environ else effects
 
 
@@ -173,7 +173,7 @@ ROWS: Rows = {
         (Row((streaming("0 fp", World.READS),)), "load"),
         (Row((streaming("1 fp", World.WRITES),)), "dump"),
     ],
-    "pickle": [  # loading runs whatever the data names
+    "pickle": [  # loading has no row, since it runs whatever the data names
         (PURE, "dumps"),
         (Row((streaming("1 file", World.WRITES),)), "dump"),
     ],

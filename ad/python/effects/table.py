@@ -1,4 +1,4 @@
-"""The rows by function. Names are resolved once their module is loaded, so the table never imports anything."""
+"""Looks up a function's row. Names are resolved once their module is loaded, so the table never imports anything."""
 
 import collections
 import sys
@@ -15,19 +15,19 @@ from flatgrad.ad.python.effects.rules import KEEPS, PURE, Effects, Row, Rule
 _LIBRARIES = (sys.stdlib_module_names - {"unittest"}) | {"numpy", "scipy", "pandas", "matplotlib"}
 _PENDING = standard.ROWS | numerical.ROWS
 _LOADING = threading.RLock()
-# By id, since not everything that can be called can be hashed. _ROWS keeps the functions alive, so no id is used again.
+# Keyed by id, since not every callable is hashable. _ROWS keeps the functions alive, so no id is reused.
 _ROWS: dict[int, tuple[object, Row | None]] = {}
 _RULES: dict[int, Rule] = {}
 _PURE, _KEEPS = Rule(None, PURE), Rule(None, KEEPS)
 _UFUNCS: dict[tuple[int, int], Rule] = {}
-# Each named tuple has functions of its own, which share their code.
+# Each named tuple class has its own function objects, so they are recognised by their shared code.
 _Named = collections.namedtuple("_Named", "")
 _OF_NAMED_TUPLES = {id(_Named._replace.__code__): _KEEPS, id(_Named._asdict.__code__): _KEEPS}
 _OF_NAMED_TUPLES[id(_Named._make.__code__)] = _PURE
 
 
 def _is_the_librarys(function: object) -> bool:
-    """False for what a user has put in the place of a library's function."""
+    """False for a user's monkeypatch of a library's function."""
     if type(function) is FunctionType:
         home = function.__globals__.get("__name__", "builtins")
     elif isinstance(function, type):
@@ -54,13 +54,13 @@ def _classes(module: ModuleType, names: str) -> set[type]:
 
 
 def _named(module: ModuleType, names: str) -> Iterator[object]:
-    """The functions that a row is for."""
+    """The functions that a row's string of names refers to."""
     namespace = vars(module)
     if names == "*":
         found = list(map(namespace.get, _public(namespace)))
         if "__all__" not in namespace:  # leave out what it imports
             found = [x for x in found if getattr(x, "__module__", None) == module.__name__]
-        # An object has its class's row for __call__, except that numpy.ma makes its functions as objects.
+        # A callable instance uses its class's row for __call__, except in numpy.ma, whose functions are instances.
         yield from (x for x in found if callable(x) and (module.__name__ == "numpy.ma" or not _is_instance(x)))
         return
     owners, _, names = names.rpartition(":")
@@ -103,7 +103,7 @@ def _of_ufunc(ufunc: np.ufunc) -> Rule | None:
 
 
 def _rule(function: Any) -> Rule | None:
-    """The rule of exactly this object."""
+    """The rule for this exact object, without unwrapping bound methods."""
     if rule := _RULES.get(id(function)):
         return rule
     if not sys.modules.keys().isdisjoint(tuple(_PENDING)):
@@ -121,7 +121,7 @@ def _rule(function: Any) -> Rule | None:
 
 
 def _unbound(method: Any, owner: Any) -> object:
-    """The descriptor that made this method of a C class. A subclass may have its own function of that name."""
+    """The descriptor from which this bound C method came. A subclass may override the name, so it is compared."""
     name = method.__name__
     for cls in type(owner).__mro__:
         member = vars(cls).get(name)
@@ -139,7 +139,7 @@ def _is_plain_exception(cls: type) -> bool:
 
 
 def _find(function: Any) -> tuple[Rule | None, tuple[object, ...]]:
-    """The rule for a call, and the object that comes before its arguments, if it is a method's."""
+    """The rule for a callable, and for a bound method the object to put before the arguments."""
     kind = type(function)
     if kind is MethodType:
         rule, owners = _find(function.__func__)
@@ -173,7 +173,7 @@ def effects_of(function: object, args: Sequence[object], kwargs: Mapping[str, ob
 def with_out_by_name(
     function: object, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """The same call, with an ``out`` that was given by position, and whatever follows it, given by name."""
+    """Rewrite a call's arguments so that a positional ``out``, and all after it, are passed by keyword."""
     args = tuple(args)
     rule, owners = (found, ()) if (found := _RULES.get(id(function))) else _find(function)
     if rule is None or "out" not in rule.names:

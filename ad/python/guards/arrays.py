@@ -1,5 +1,8 @@
-"""The outer arrays of a trace. One is a constant, of which each call compares the parts that Python has read, or an
-input: if it has changed, is written, is on the GPU, or is large and meets only traced values."""
+"""Guards on outer arrays.
+
+An array is either a constant, in which case each call compares the parts that Python has read, or a graph input. It is
+an input if it has changed, is written, is on the GPU, or is large and is used only with traced values.
+"""
 
 import dataclasses
 import functools
@@ -21,21 +24,21 @@ from flatgrad.ad.python.memory import promotion
 from flatgrad.ad.python.memory.mutation import is_traced_data
 from flatgrad.ad.python.memory.views import in_memory_order, is_plain, is_subclass, owner_of, same_view
 
-LARGE = 32_768  # bytes from which comparing an array costs more than it gains to know its numbers
-_MOST_PARTS = 32  # of one array that are compared separately
-_MOST_MAPPED = 2**30  # bytes of a file that are compared on each call
+LARGE = 32_768  # the size in bytes from which comparing an array costs more than knowing its numbers gains
+_MOST_PARTS = 32  # the most parts of one array that are compared separately
+_MOST_MAPPED = 2**30  # the most bytes of a mapped file that are compared on each call
 
 
 @dataclasses.dataclass
 class OuterArray:
     source: Provenance
     handle: TracedArray | None = None
-    start: Value | None = None  # the input that the handle begins with
-    number: int = 0  # of that input, among the outer ones
-    is_substituted: bool = False  # whether the function has the handle in place of the array
-    is_part: bool = False  # whether the handle is a view of its owner's
-    saved: Any = None  # all its contents, if they are compared
-    parts: int = 0  # how many are compared otherwise
+    start: Value | None = None  # the graph input that is the handle's initial value
+    number: int = 0  # the position of that input among the outer inputs
+    is_substituted: bool = False  # whether the function sees the handle in place of the array
+    is_part: bool = False  # whether the function sees a view of the handle of the memory's owner
+    saved: Any = None  # a snapshot of the contents, if they are compared in full
+    parts: int = 0  # how many parts are compared separately
     is_plainly_written: bool = False
 
     @property
@@ -44,12 +47,12 @@ class OuterArray:
 
     @property
     def is_written(self) -> bool:
-        """Through its handle."""
+        """Whether the array has been written through its handle."""
         return self.handle is not None and self.handle.storage.value is not self.start
 
 
 def contents(array: Any) -> bytes:
-    """An axis that only repeats counts once."""
+    """The array's bytes. A broadcast axis counts once."""
     if not isinstance(array, np.generic):
         array = array.get() if is_cupy(array) else np.asarray(array)
         array = array[(*(slice(None if step else 1) for step in array.strides), ...)]
@@ -66,7 +69,7 @@ def overlap(a: Any, b: Any) -> bool:
 
 
 def are_apart(written: Sequence[Any], others: Sequence[Any]) -> bool:
-    """Whether these arrays can be written, and no other array would see that."""
+    """Whether the ``written`` arrays are writable, and overlap neither each other nor ``others``."""
     arrays = [*written, *others]
     if TracedArray in map(type, arrays):
         storages = [x.storage if type(x) is TracedArray else owner_of(x) for x in arrays]
@@ -89,8 +92,8 @@ class Arrays(Provenances):
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self.held: dict[int, list[OuterArray]] = {}  # by the id of what owns their memory
-        self.compared: list[tuple[SourceLine, int]] = []  # how many bytes, for ``explain``
+        self.held: dict[int, list[OuterArray]] = {}  # by the id of the array that owns their memory
+        self.compared: list[tuple[SourceLine, int]] = []  # the bytes that each line's guards compare, for ``explain``
         self.script.names.update(contents=contents, current=promotion.read, is_awake=promotion.is_awake)
 
     def all_held(self) -> Iterator[OuterArray]:
@@ -172,7 +175,7 @@ class Arrays(Provenances):
             self.pin(held.array)
 
     def beside_traced(self, view: Any) -> object:
-        """What to give to a traced operation in place of an array."""
+        """The operand to give a traced operation: a large outer array becomes a graph input, and any other stays."""
         if type(view) is not np.ndarray or view.nbytes < LARGE or view.dtype.kind == "b" or self.uploads:
             return view
         held = next(iter(self._holding(view)), None)
@@ -192,7 +195,7 @@ class Arrays(Provenances):
         return view if held.is_substituted else same_view(view, whole, held.handle)
 
     def read_array(self, view: Any, at: object = ...) -> None:
-        """Python has read some elements."""
+        """Guard the elements ``view[at]``, which Python has read."""
         for held in self._holding(view):
             array = held.array
             if held.saved is not None or _is_frozen(array):
@@ -202,7 +205,7 @@ class Arrays(Provenances):
             at = ... if is_traced_data(at) else at
             try:
                 part = view[at]
-            except Exception:  # an index that Python will refuse
+            except Exception:  # an invalid index, for which the read itself will raise
                 part, at = view, ...
             if (
                 held.parts >= _MOST_PARTS
@@ -231,9 +234,9 @@ class Arrays(Provenances):
         own = self.script.constant(saved)
         for item in heap.parts(array)[1:] if array.dtype.hasobject else ():
             self.older.update({} if is_number(item) else {id(item): item})
-            if is_plain(item):  # a view of it would not lead back to it
+            if is_plain(item):  # register it now, since its views have no provenance of their own
                 self.source_of(item)
-        self.script.constant(held.saved)  # which keeps the objects whose addresses are compared
+        self.script.constant(held.saved)  # keeps alive the objects whose addresses are compared
         self.require(f"{own}.startswith({text})" if is_buffer else f"contents({text}) == {own}")
         self._expect(held, len(saved), lambda new: contents(new) == saved)
 
@@ -253,14 +256,14 @@ class Arrays(Provenances):
         self.compared.append((here(), size))
 
     def will_write_array(self, view: Any) -> None:
-        """The function writes to the array's own memory, or to its promotion."""
+        """Prepare for a write to the array's own memory, or to its promotion."""
         for held in self._holding(view):
             if held.saved is None:
                 self._compare_all(held)
             held.is_plainly_written = True
 
     def learn_of_arrays(self) -> bool:
-        """Whether another trace would treat some better, or must."""
+        """Update the history from this trace's writes. Returns whether a retrace would treat any array differently."""
         history, before = self.history, len(self.history.varying) + len(self.history.fixed) + len(self.history.shared)
         for some in self.held.values():
             written = [held for held in some if held.is_written or held.is_plainly_written]
@@ -282,7 +285,7 @@ class Arrays(Provenances):
 
 
 def _is_frozen(array: Any) -> bool:
-    """A small array is compared all the same, since a view that is older than the flag can still write to it."""
+    """Whether a read-only array is trusted. A small one is still compared, since an older view may be writable."""
     return type(array) is np.ndarray and array.nbytes >= LARGE and array.flags.owndata and not array.flags.writeable
 
 

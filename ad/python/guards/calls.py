@@ -1,4 +1,4 @@
-"""Calls while jit traces. Unless the callee has hooks, all that it is given counts as read."""
+"""The call hook while jit traces. Unless the callee has hooks, all the contents of its arguments count as read."""
 
 import functools
 import logging
@@ -27,7 +27,7 @@ from flatgrad.ad.python.memory.views import is_any_plain
 from flatgrad.ad.python.methods import takes_hooks
 
 Function = Callable[..., Any]
-# These say themselves what they read.
+# The replacements of these record their own reads.
 _PRECISE = set(map(id, (len, getattr, hasattr, setattr, delattr, isinstance, type, callable, bool, id, range, slice)))
 _PRECISE |= set(map(id, (constant, operator.getitem, operator.setitem, object.__setattr__, object.__getattribute__)))
 _MOVES = set(map(id, (dict, list, tuple, zip, enumerate)))
@@ -45,7 +45,7 @@ _PRECISE_METHODS = {
 
 
 def _has_hooks(function: Any) -> bool:
-    """Whether the user's own code gets the arguments first."""
+    """Whether the callee is the user's code, whose hooks record what it reads of its arguments."""
     kind = type(function)
     if kind is MethodType or kind is functools.partial or isinstance(function, Written):
         inner = (
@@ -62,7 +62,7 @@ def _has_hooks(function: Any) -> bool:
 
 
 def _given(reads: Reads, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, Any]:
-    """Look at the arguments of a library's function. Large arrays that meet traced ones become inputs."""
+    """Guard the arguments of a library call. Large arrays that are used with traced ones become graph inputs."""
     owner, name = getattr(function, "__self__", None), getattr(function, "__name__", "")
     who = author(module_of(function))
     if who is Author.FLATGRAD or (who is Author.NUMERICAL and any(map(is_unknown_array, [owner, *args]))):
@@ -76,7 +76,7 @@ def _given(reads: Reads, function: Any, args: Sequence[Any], kwargs: dict[str, A
 
 
 def _is_a_question(reads: Reads, function: Any) -> bool:
-    """Whether this asks an outer object for something that no walk can find."""
+    """Whether the call queries state that a heap walk cannot guard: a logger's level, or a weak reference."""
     is_loggers = isinstance(getattr(function, "__self__", None), logging.Logger)
     is_query = is_loggers and function.__name__ in ("isEnabledFor", "getEffectiveLevel")
     return is_query or (type(function) is weakref.ref and reads.source_of(function) is not None)
@@ -87,7 +87,7 @@ def _ask(function: Function, *args: object, **kwargs: object) -> object:
 
 
 def watching(resolve: Callable[[Any], Function]) -> Callable[[Any], Function]:
-    """The hook for calls, from the one that knows nothing of guards."""
+    """Add the recording of reads to the call hook ``resolve``."""
 
     def hook(function: Any) -> Function:
         if (reads := local.reads) is None or id(function) in _PRECISE or id(function) in IN_THE_CALLER:

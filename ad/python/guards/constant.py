@@ -1,4 +1,4 @@
-"""``constant``, which exempts a function from the checks."""
+"""``constant``, which exempts a function from jit's guards."""
 
 import functools
 from collections.abc import Callable
@@ -39,15 +39,26 @@ class ConstantFunction(Generic[P, T]):
 
 
 def constant(fun: Callable[P, T]) -> Callable[P, T]:
-    """``fun``, marked as set-up: jit runs it while it traces, as plain Python, and keeps the result.
+    """Mark a function as set-up, which ``jit`` runs once while it traces and whose result it keeps.
 
-    Its arguments are checked on every call as usual. What else it reads is not, and its effects are not repeated.
+    The function runs as plain Python. Its arguments are guarded on every call as usual, so a new argument causes a
+    new trace. Nothing else that it reads is guarded, such as a file or a global, and its side effects are not
+    repeated. Outside a transform it is an ordinary call. It can also decorate a method.
 
-    >>> from flatgrad import jit
-    >>> import time
-    >>> stamped = jit(lambda x: x + constant(time.time)())
-    >>> stamped(0.0) == stamped(0.0)
-    True
+    Args:
+        fun: The set-up function. Its arguments must hold no traced values.
+
+    Returns:
+        A function with the same signature as ``fun``. It raises ``TraceError`` if it is passed a traced value.
+
+    Raises:
+        TypeError: If ``fun`` is not callable.
+
+    Examples:
+        >>> import time
+        >>> stamped = fg.jit(lambda x: x + fg.constant(time.time)())
+        >>> bool(stamped(0.0) == stamped(0.0))
+        True
     """
     if not callable(fun):
         raise TypeError(f"constant takes a function, not a {type(fun).__name__}")

@@ -1,4 +1,4 @@
-"""The outer lists, dicts and objects of a trace: read by the item, appended to unread, or opened whole."""
+"""Guards on outer lists, dicts and objects. One is read item by item, appended to unread, or *opened*: read whole."""
 
 import array as arrays
 import operator
@@ -16,7 +16,7 @@ from flatgrad.ad.python.memory.slots import UNBOUND, Attribute, Entry, Items, Lo
 from flatgrad.ad.python.memory.standins import Growing
 from flatgrad.ad.python.memory.transaction import is_contended
 
-_MOST_LAST = 4 * FEW_ITEMS  # items at the end of a list that are checked one by one
+_MOST_LAST = 4 * FEW_ITEMS  # the most items at the end of a list that are guarded one by one
 
 
 def members(x: object) -> list[Attribute]:
@@ -32,19 +32,20 @@ def _has_keys(entries: Iterable[object], keys: list[object]) -> bool:
 class Containers(Arrays):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self.journal: dict[Hashable, tuple[Location, object]] = {}  # the outer places that differ, and what they held
-        self.written: dict[Hashable, Location] = {}  # those that the function writes
-        self.tails: dict[int, list[object]] = {}  # what it appends to outer lists that it does not read
+        # The outer slots that differ, with their original contents.
+        self.journal: dict[Hashable, tuple[Location, object]] = {}
+        self.written: dict[Hashable, Location] = {}  # the outer slots that the function writes
+        self.tails: dict[int, list[object]] = {}  # the items appended to each outer list that is not read
         self._opened: set[int] = set()
-        self._fixed: dict[int, tuple[Any, bool]] = {}  # the containers that may not change, and whether each is ours
+        self._fixed: dict[int, tuple[Any, bool]] = {}  # the containers that must not change, and whether each is ours
 
     def _is_unread(self, items: object) -> Provenance | None:
-        """The source of an outer list of which the trace holds no item."""
+        """The provenance of an outer list or deque that has not been read as a whole. Otherwise None."""
         source = self.source_of(items) if type(items) in (list, deque) else None
         return source if source and id(items) not in self._opened and id(items) not in self._fixed else None
 
     def tail(self, items: Growing) -> Growing:
-        """What to append to in place of a list."""
+        """The list to append to: a separate tail if ``items`` is an unread outer list, so that it needs no guard."""
         if (source := self._is_unread(items)) is None or source.path in self.history.whole:
             return items
         if id(items) not in self.tails:
@@ -57,7 +58,7 @@ class Containers(Arrays):
             raise Retrace
 
     def item(self, items: Growing, index: int) -> Any:
-        """One item of a list, or UNBOUND if it has no check of its own."""
+        """Guard and return one item. If it cannot be guarded alone, open the list and return UNBOUND."""
         if (source := self._is_unread(items)) and -len(items) - len(self.tails.get(id(items), ())) <= index < len(
             items
         ):
@@ -73,7 +74,7 @@ class Containers(Arrays):
         return UNBOUND
 
     def last(self, items: list[object], part: slice) -> list[object] | None:
-        """``items[-n:]``, which does not depend on how long the list has grown. None for any other slice."""
+        """``items[-n:]``, guarded independently of the list's full length. None for any other slice."""
         is_end = type(part.start) is int and -_MOST_LAST <= part.start < 0 and part.stop is part.step is None
         tail = self.tails.get(id(items), ())
         if not is_end or (source := self._is_unread(items)) is None or id(tail) in local.now.lists or local.now.regions:
@@ -82,7 +83,8 @@ class Containers(Arrays):
         return allocated([self.item(items, k) for k in range(max(part.start, -len(items) - len(tail)), 0)])
 
     def length(self, items: Any, is_enough: Callable[[int], object] = int) -> Any:
-        """The length of an outer container, or ``is_enough`` of it. None if that has no check of its own."""
+        """Guard and return ``is_enough(len(items))``. If it cannot be guarded alone, open the container and return
+        None."""
         if (source := self._is_unread(items)) and (tail := self.tails.get(id(items))) and is_enough is int:
             if id(tail) not in local.now.lists and not local.now.regions and type(items) is list:
                 return self.acquire(source.part(len(items), f"len({source.text})", int)) + len(tail)
@@ -93,7 +95,7 @@ class Containers(Arrays):
         return None
 
     def _place(self, slot: Location, substitute: object) -> None:
-        """Put an input where code that takes a whole container will find it."""
+        """Store an input's handle in the outer slot itself, where code that takes the whole container will find it."""
         if (held := slot.get()) is not substitute:
             self.journal.setdefault(slot.key, (slot, held))
             slot.put(substitute)
@@ -105,7 +107,7 @@ class Containers(Arrays):
             )
 
     def open(self, thing: Any) -> None:
-        """All that an object holds itself counts as read."""
+        """Guard all that an object holds directly."""
         if id(thing) in self._opened or (source := self.source_of(thing)) is None:
             return
         self._opened.add(id(thing))
@@ -128,7 +130,7 @@ class Containers(Arrays):
                 self.open(self.namespace(source).thing)
 
     def _whole(self, source: Provenance, can_be_watched: bool) -> Provenance:
-        """The source of a container, watched with all that it holds if that can be done."""
+        """The container's provenance, with all its items under the heap watch if that is possible."""
         if source.is_watched and can_be_watched:
             self.watch.container(source.thing)
         return source._replace(is_watched=source.is_watched and can_be_watched)

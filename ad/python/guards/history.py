@@ -1,4 +1,4 @@
-"""What the earlier traces of a function have shown of its surroundings, which decides what becomes an input."""
+"""Which outer values have changed between a function's traces. That decides which of them become graph inputs."""
 
 import enum
 from collections import Counter
@@ -7,12 +7,12 @@ from typing import Any
 
 from flatgrad.ad.core.errors import Bailout
 
-Path = Hashable  # how a value was reached, in a form that the next trace will find again
+Path = Hashable  # how a value was reached, in a form that is stable between traces
 _MOST_PATHS = 100_000
 
 
 class Retrace(Bailout):
-    """The history has learnt something that this trace would have needed from its start."""
+    """Restart the trace: the history has learnt something that it needed from the beginning."""
 
 
 class Inputs(enum.IntEnum):
@@ -25,10 +25,10 @@ class Inputs(enum.IntEnum):
 
 class TraceHistory:
     def __init__(self) -> None:
-        self.varying: set[Path] = set()  # these are inputs
-        self.fixed: set[Path] = set()  # these arrays never are: code without hooks has their memory
-        self.shared: set[Path] = set()  # these arrays overlap others, so their owner is the input
-        self.whole: set[Path] = set()  # these lists are read after they are appended to
+        self.varying: set[Path] = set()  # values that are inputs
+        self.fixed: set[Path] = set()  # arrays that are never inputs, since unhooked code uses their memory
+        self.shared: set[Path] = set()  # arrays that overlap others, so that the memory's owner is the input
+        self.whole: set[Path] = set()  # lists that are read after they are appended to
         self._tests: dict[Path, list[Callable[[Any], bool]]] = {}
         self._changes = Counter[Path]()
 
@@ -36,12 +36,12 @@ class TraceHistory:
         """Whether this value has changed more than ``patience`` times."""
         try:
             self._changes[path] += not all(test(value) for test in self._tests.pop(path, ()))
-        except (AttributeError, LookupError, TypeError):  # it is another kind of thing now
+        except (AttributeError, LookupError, TypeError):  # its type has changed
             self._changes[path] += 1
         return path in self.varying or self._changes[path] > patience
 
     def expect(self, path: Path, test: Callable[[Any], bool]) -> None:
-        """The next trace takes the value for changed unless it passes this test."""
+        """Have the next trace count the value as changed unless it passes ``test``."""
         if len(self._tests) > _MOST_PATHS:
             self._tests.clear()
         self._tests.setdefault(path, []).append(test)

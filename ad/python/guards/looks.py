@@ -1,7 +1,7 @@
-"""Objects that are handed to code whose reads no hook sees. All that they hold counts as read.
+"""Guards on objects that are passed to unhooked code. Its reads cannot be observed, so all they hold counts as read.
 
-A container of the user's is opened, so its numbers may still become inputs. A library's object is *fixed*: neither it
-nor anything that it reaches may change, or give way to another.
+A user's container is opened, so its numbers may still become inputs. A library's object is *fixed*: neither it nor
+anything that it reaches may change or be replaced.
 """
 
 import array as arrays
@@ -30,7 +30,7 @@ from flatgrad.ad.python.memory.views import is_any_plain
 
 T = TypeVar("T")
 _NOTHING = heap.ATOMS | {RunTimeArray, GeneratorType, ModuleType}
-_HOLDERS = (list, tuple, dict, CellType, MethodType, functools.partial)  # they are what their owner makes of them
+_HOLDERS = (list, tuple, dict, CellType, MethodType, functools.partial)  # treated like their owner
 
 
 def _is_ours(x: object) -> bool:
@@ -39,26 +39,26 @@ def _is_ours(x: object) -> bool:
 
 
 def _is_private(x: object) -> bool:
-    """Whether an object of ours is one that users do not change."""
+    """Whether one of our objects is internal, so that users do not change it."""
     return type(x) is FunctionType or type(x).__name__.startswith("_") or getattr(type(x), "_is_fixed", False)
 
 
 def _holds_nothing(x: Any) -> bool:
-    """A list of weak references is a library's record of its views."""
-    if type(x) in weakref.ProxyTypes:  # a dead one raises an error at any question
+    """Whether ``x`` has no state to guard. A list of weak references is only a library's record of its views."""
+    if type(x) in weakref.ProxyTypes:  # a dead proxy raises on any access
         return not heap.parts(x)
     is_record = type(x) is list and bool(x) and all(type(item) is weakref.ref for item in x)
     return is_number(x) or heap.is_leaf(x) or type(x) is type(np.sum) or is_record
 
 
 def _fields(x: object) -> list[object]:
-    """What holds the data of an object in Cython. Its other fields may be caches."""
+    """The containers and arrays in a Cython object. Its other fields may be caches."""
     holders = (part for part in heap.parts(x) if isinstance(part, tuple | list) or is_any_plain(part))
     return [part for part in holders if not _holds_nothing(part)]
 
 
 def _is_by_value(entries: dict[object, object]) -> bool:
-    """Whether these entries are as good as any that are equal to them."""
+    """Whether these entries can be guarded by equality, since their identities do not matter."""
     return not any(is_any_plain(x) or type(x) is TracedArray or is_followed(x) for x in entries.values())
 
 
@@ -70,12 +70,12 @@ class Looks(Containers):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self.asked: set[type] = set()  # the types of the objects whose identities may have been compared
-        self.passed: set[int] = set()  # the objects that have been built in place of arguments
+        self.passed: set[int] = set()  # the ids of the objects that were built in place of arguments
         self._walked: dict[tuple[int, bool], object] = {}
         self._only_moves = False
 
     def moving(self, function: Callable[..., T], /, *args: object, **kwargs: object) -> T:
-        """A call that only puts the items of containers into another, and so reads no array among them."""
+        """Make a call that only moves items from containers into a new one, and so reads no array among them."""
         before, self._only_moves = self._only_moves, True
         try:
             return function(*args, **kwargs)
@@ -83,8 +83,11 @@ class Looks(Containers):
             self._only_moves = before
 
     def look(self, things: Iterable[object], has_hooks: bool = True, opens: bool = False) -> None:
-        """With ``has_hooks``, the code that gets these objects gives hooks to the user's functions and methods, and
-        unless it ``opens`` them it leaves the user's objects alone."""
+        """Guard all that these objects hold.
+
+        ``has_hooks`` says that the receiver runs the user's functions and methods with hooks. It then reads the user's
+        objects directly only if it ``opens`` them.
+        """
         seen: set[int] = set()
         todo = [x for x in things if type(x) not in _NOTHING]
         while todo:
@@ -110,7 +113,7 @@ class Looks(Containers):
                 self.asked.add(type(x))
 
     def _is_data(self, x: object, opens: bool) -> bool:
-        """Whether code that calls methods with hooks may still look into this object without them."""
+        """Whether a receiver that calls methods with hooks may still read this object's contents directly."""
         if type(x) is FunctionType or isinstance(x, (type, *GENERATORS)):
             return False
         if type(x) is MethodType:
@@ -119,7 +122,7 @@ class Looks(Containers):
         return opens or not is_users_own or tree.kind_of(type(x)) is not None or is_foreign(x)
 
     def _inside_new(self, x: Any, has_hooks: bool, opens: bool) -> list[object]:
-        """What to look at in an object that has no source."""
+        """The parts to visit in an object that has no provenance."""
         if isinstance(x, list | tuple | dict | deque):
             return heap.parts(x)
         is_users_code = is_users(x) or (isinstance(x, type) and not is_library(x.__module__))
@@ -136,6 +139,7 @@ class Looks(Containers):
         return heap.parts(x)
 
     def fix(self, root: object, has_hooks: bool) -> None:
+        """Guard that ``root``, and all that it reaches, stays unchanged."""
         self.pin(root)
         todo = [(root, has_hooks, False)]
         while todo:
@@ -163,7 +167,7 @@ class Looks(Containers):
             todo += [(part, has_hooks, is_private) for part in self._first_parts(x)]
 
     def _first_parts(self, x: Any) -> list[object]:
-        """What an object held when the call began. If it has been written, no later call can check that."""
+        """The parts that an object held when the call began. If it has been written, the trace cannot be reused."""
         if is_any_plain(x):
             return heap.parts(x)[1:]
         keys = {id(x), id(getattr(x, "__dict__", None))}
@@ -207,7 +211,7 @@ class Looks(Containers):
         self.require(f"same({self.script.constant(slot.get)}(), {self.script.constant(held)})")
 
     def _fix_globals(self, function: FunctionType) -> None:
-        """A function without hooks reads the globals that it names, and those attributes of the modules among them."""
+        """Guard the globals that an unhooked function names, and the attributes that it names of the user's modules."""
         names, scopes = heap.names(function.__code__), [function.__globals__]
         for scope in scopes:
             for name in list(scope) if names & heap.ANY_GLOBAL else names:
@@ -218,7 +222,7 @@ class Looks(Containers):
                     scopes += [] if any(vars(held) is other for other in scopes) else [vars(held)]
 
     def finish(self) -> None:
-        """The last checks, once all is as it was before the call."""
+        """Add the final guards. The trace's writes must have been undone first."""
         constant = self.script.constant
         ours = {key: x for key, (x, is_ours) in self._fixed.items() if is_ours and type(x) is dict and _is_by_value(x)}
         if ours:

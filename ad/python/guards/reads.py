@@ -1,6 +1,6 @@
-"""What the hooks tell while jit traces: each look into an outer object, and each write to one.
+"""The guard set as the hooks see it. They report each read of an outer object, and each write to one.
 
-A hook that takes one item or attribute says just that. For any other use, all that the object holds counts as read.
+A hook that reads one item or attribute reports only that. Any other use counts as reading all that the object holds.
 """
 
 import functools
@@ -48,11 +48,13 @@ _PLACES = (Variable, Entry, Attribute)
 class Reads(Looks):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self.unwritten: dict[Hashable, object] = {}  # what the trace found in each place before it wrote there
-        self.generators: dict[int, tuple[Provenance, np.ndarray]] = {}  # with their states, by the id of their bits
-        self.drawn: list[tuple[streams.Stream, Provenance, str]] = []  # and the variable of each state
-        self.clocks: set[object] = set()  # those that have been read
-        self._defaults: dict[int, Any] = {}  # for each function that has been entered, what the trace gets for them
+        self.unwritten: dict[Hashable, object] = {}  # what each slot held before the trace first wrote to it
+        # Outer generators and their states, by the id of the bit generator.
+        self.generators: dict[int, tuple[Provenance, np.ndarray]] = {}
+        # Those drawn from, with the guard variable that holds each state.
+        self.drawn: list[tuple[streams.Stream, Provenance, str]] = []
+        self.clocks: set[object] = set()  # the clocks that have been read
+        self._defaults: dict[int, Any] = {}  # the default arguments that the trace sees, for each function entered
         self._called: dict[Hashable, object] = {}
 
     def acquire(self, source: Provenance) -> Any:
@@ -64,25 +66,25 @@ class Reads(Looks):
             self.fix(vars(thing), not is_library(type(thing).__module__))
         elif isinstance(thing, Set | ValuesView) and not is_followed(thing):  # a view of a dict, or a weak set
             self.older.update((id(x), x) for x in (viewed(thing), *thing) if not is_number(x))
-        elif isinstance(thing, np.void):  # a row of a table, which is a view
+        elif isinstance(thing, np.void):  # a record of a structured array, which is a view
             self.require(f"contents({self.script.constant(thing)}) == {self.script.constant(thing.tobytes())}")
         return found
 
     def ask_again(self, owner: object, name: str, answer: object) -> Any:
-        """An attribute that code in C works out from what no walk can see. Each call asks for it again."""
+        """Guard an attribute that C code computes from hidden state, by reading it again on every call."""
         source = self.source_of(owner)
         if source is None or not (is_number(answer) or getattr(owner, name) is answer):
             return answer
         return self.acquire(source.part(answer, f"getattr({source.text}, {self.script.constant(name)})", name))
 
     def watch_global_generators(self) -> None:
-        """Before an unknown call, which may draw from them."""
+        """Snapshot the global generators before an unknown call, which may draw from them."""
         for generator in (np.random.normal.__self__, random.random.__self__):  # type: ignore[attr-defined]
             if id(bits_of(generator)) not in self.generators:
                 self.generators[id(bits_of(generator))] = self.anchor(generator), _state_of(generator)
 
     def lookup(self, owner: Any, name: str) -> Any:
-        """Check how an attribute is found. It gives what stands for its value, or UNBOUND."""
+        """Guard an attribute look-up. Returns the substitute for its value, or UNBOUND if it has none."""
         kind = type(owner)
         if kind is super:
             later = owner.__self_class__.__mro__
@@ -95,7 +97,8 @@ class Reads(Looks):
         elif is_instance and (type(found) is MemberDescriptorType or not hasattr(type(found), "__set__")):
             slot = Attribute(owner, name)
             if (held := self.read(slot)) is not UNBOUND:
-                if found is UNBOUND and id(owner) in self.sources:  # a property of that name would come first
+                # A property added to the class would take precedence.
+                if found is UNBOUND and id(owner) in self.sources:
                     self.lookup_in(classes, name)
                 return UNBOUND if held is slot.get() else held
         return self.lookup_in(classes, name)
@@ -112,7 +115,7 @@ class Reads(Looks):
         return UNBOUND
 
     def enter(self, function: FunctionType) -> tuple[object, ...] | None:
-        """A function is about to run with hooks. It gives the defaults of its arguments."""
+        """Guard a function that is about to run with hooks. Returns the default arguments that the trace should use."""
         if is_older(function, self.stage.level) and is_users(function):
             self.older.setdefault(id(function), function)
         if (source := self.source_of(function)) is None:
@@ -136,7 +139,8 @@ class Reads(Looks):
         return self._defaults[id(function)]
 
     def will_write(self, slot: Location) -> None:
-        """Before a write. One in a branch or a loop that is compiled may leave the old value, and so reads it."""
+        """Record a coming write. In a compiled branch or loop the old value may survive, so it also counts as a
+        read."""
         if type(slot) is ErrorHandling:
             if slot.key not in self.journal:
                 self.require(f"{self.script.constant(slot.holds)}({self.script.constant(slot.get())})")
@@ -163,20 +167,20 @@ class Reads(Looks):
             self.written[slot.key], self.unwritten[slot.key] = slot, slot.get()
 
     def _is_class(self, owner: object) -> bool:
-        """A class may be reached as the type of an instance."""
+        """Whether ``owner`` is an outer class or module. It is registered, since ``type(x)`` gives it no provenance."""
         if is_outer := isinstance(owner, type | ModuleType) and is_older(owner, self.stage.level):
             self.older[id(owner)] = owner
         return is_outer and self.source_of(owner) is not None
 
     def was_written(self, slot: Location, before: object) -> None:
-        """By code without hooks."""
+        """Record a write that unhooked code has already made."""
         after = slot.get()
         slot.put(before)
         self.will_write(slot)
         slot.put(after)
 
     def call_again(self, function: Any, args: Sequence[object], kwargs: Mapping[str, object], name: str) -> Any:
-        """A call that every call of the function makes among its checks."""
+        """Make a read-only call now, and repeat it among the guards on every later call."""
         given = [*args, *kwargs.values()]
         is_cache = hasattr(function, "cache_info") or type(function) is weakref.ref
         if not is_cache and not all(is_number(x) or isinstance(x, os.PathLike | type | os._Environ) for x in given):
@@ -209,7 +213,7 @@ class Reads(Looks):
         return is_older(generator, self.stage.level) or id(bits_of(generator)) in self.sources
 
     def stream(self, generator: Generator) -> streams.Stream:
-        """The state of an outer generator is an input."""
+        """Open a stream for an outer generator, whose state becomes a graph input."""
         if not is_older(generator, self.stage.level):
             forbid_for_good("makes a generator of bits that come from outside the function")
         self.older.setdefault(id(generator), generator)
@@ -222,13 +226,13 @@ class Reads(Looks):
         return stream
 
     def require_undisturbed(self) -> None:
-        """No draw from an outer generator has been made while tracing."""
+        """Raise if unhooked code has drawn from an outer generator during the trace."""
         starts = [(source.thing, start) for source, start in self.generators.values() if start.size]
         for generator, start in [*starts, *((own.generator, own.start) for own in local.now.streams.values())]:
             streams.require_undisturbed(generator, start)
 
     def learn(self) -> bool:
-        """What is read and then written is state, and had better be an input. Whether another trace would differ."""
+        """Mark the slots that were read and then written as future inputs. Returns whether a retrace would differ."""
         has_learnt = self.learn_of_arrays()
         for known in self.slots.values():
             if known.source and known.is_written and known.substitute is known.original:
@@ -253,7 +257,7 @@ class Reads(Looks):
         return slot.key in self.journal or id(slot.owner) in self.sources
 
     def restore(self) -> None:
-        """Put back all that the outer objects held."""
+        """Restore the original contents of the outer slots."""
         while self.journal:
             slot, before = next(reversed(self.journal.values()))
             slot.put(before)
@@ -262,7 +266,7 @@ class Reads(Looks):
             local.now.streams.pop(id(bits_of(stream.generator)), None)
 
     def finish(self) -> None:
-        """The last checks, once all is as it was before the call."""
+        """Add the final guards. The trace's writes must have been undone first."""
         super().finish()
         constant = self.script.constant
         for group in self._of_one_type():
@@ -273,7 +277,7 @@ class Reads(Looks):
             self.require(f"len({{*map(id, {bits})}}) == {len(self.drawn)}")
 
     def home(self) -> int | str | None:
-        """Where the state that the function changes is reached from: the address of an object, or else an argument."""
+        """The root from which the mutated state is reached: an object's address, or else an argument's name."""
         owners = [slot.owner for slot in self.written.values()] + [source.thing for _, source, _ in self.drawn]
         sources = [
             *filter(None, map(self.source_of, owners)),
@@ -283,12 +287,12 @@ class Reads(Looks):
         return min((own for own in homes if type(own) is int), default=next(iter(homes), None))
 
     def compared_types(self) -> set[type]:
-        """Those of the objects for which it matters whether two are one."""
+        """The types for which the trace depends on whether two objects are identical."""
         owners = [slot.owner for slot in self.written.values()] + [self.sources[key].thing for key in self.tails]
         return {type(owner) for owner in owners if not heap.is_leaf(owner)} | self.asked
 
     def _of_one_type(self) -> Iterator[list[Provenance]]:
-        """Objects that were distinct, and that a later call could find to be one."""
+        """Groups of objects that were distinct in this trace, and that a later call could find to be identical."""
         groups: dict[type, list[Provenance]] = {}
         compared = self.compared_types()
         for source in self.sources.values():

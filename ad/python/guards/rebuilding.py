@@ -1,6 +1,6 @@
-"""Code that gives, on a later call, what a traced call has left in some object's place.
+"""Generates code that reproduces, on each later call, an object that the traced call stored or returned.
 
-An outer object is referred to by its source. One that the function has made is made again on every call.
+An outer object is found through its provenance. An object that the function created is created again on every call.
 """
 
 import copy
@@ -52,7 +52,10 @@ def _cut(padded: Any, *lengths: int) -> object:
 
 
 def _require_other(x: Any, alias: Storage, original: Any) -> None:
-    """An array whose numbers differ from an outer one's is not that one, as after any iteration of a stepping loop."""
+    """Guard that ``x`` differs in value from an outer array, which proves that it is not that array.
+
+    That holds after any iteration of a typical time-stepping loop.
+    """
     message = "keeps what may be an outer object, depending on a compiled loop"
     is_whole = type(x) is TracedArray and not x.steps and is_plain(original) and alias.value.shape == x.shape
     if not is_whole or type(alias.value) is PoisonTracer:
@@ -62,7 +65,7 @@ def _require_other(x: Any, alias: Storage, original: Any) -> None:
 
 
 def _blank(x: Any) -> Callable[[], object] | None:
-    """How to make an object like this one that holds nothing yet."""
+    """A constructor of an empty object like ``x``, or None if it cannot be rebuilt by filling its slots."""
     kind = cast(Any, type(x))
     if kind in (list, dict, set, CellType):
         return kind
@@ -84,21 +87,21 @@ def _function(like: FunctionType, defaults: Any, keywords: Any, attributes: Any,
 
 
 class Rebuilding:
-    """The code gets the outer objects ``e``, the outputs ``o`` and the arguments' arrays ``a``."""
+    """The generated code gets the outer objects ``e``, the graph's outputs ``o`` and the argument arrays ``a``."""
 
     def __init__(self, reads: Reads) -> None:
         self.reads, self.script = reads, Script("wk")
         self.outputs: list[Value] = []
-        self.environment: list[str] = []  # the variables of the checks that the code needs
-        self.ports: dict[int, int] = {}  # the output that each array among the results is, by its id
+        self.environment: list[str] = []  # the guard variables that the code needs, in the order of ``e``
+        self.ports: dict[int, int] = {}  # the output that each result array is, by its id
         self._texts: dict[int, tuple[object, str]] = {}
-        self._homes: dict[int, str] = {}  # for a storage, the array that it stands for
-        self._inputs: set[int] = set()  # those among them that come from outside
-        self.is_storing = True  # or else, making the result
-        self.has_copies = False  # whether it may store a copy where Python would store an outer object
+        self._homes: dict[int, str] = {}  # for a storage, an expression for the array that it stands for
+        self._inputs: set[int] = set()  # the storages among those that belong to outer arrays
+        self.is_storing = True  # False once the stores are done and the result is being built
+        self.has_copies = False  # whether the code may store a copy where Python would store an outer object
         self._kept: set[int] = set()  # the storages that are written, or stored somewhere
         self._in_state: set[int] = set()  # the memory of the arrays that are stored or returned
-        self._shared: set[int] = set()  # the memory that several of the stored arrays are views of
+        self._shared: set[int] = set()  # the memory that several stored arrays are views of
 
     def note_shared(self, stored: Sequence[object]) -> None:
         reached = heap.reach(
@@ -110,7 +113,7 @@ class Rebuilding:
         self._in_state, self._shared = set(homes), {key for key, count in homes.items() if count > 1}
 
     def keeps(self, x: object) -> bool:
-        """Whether an object is stored in an outer one."""
+        """Whether this object is stored in an outer one."""
         return id(x) in self._texts
 
     def _call(self, function: object, *arguments: str) -> str:
@@ -146,7 +149,7 @@ class Rebuilding:
         return self.script.constant(held) if type(slot) is Members else self.text_of(held)
 
     def _sequence(self, items: Any) -> str:
-        """A list of these items."""
+        """An expression for a list of these items."""
         rows = lists.usable_rows(items)
         if rows is None or self.reads.is_nested:
             found: Any = Items(lists.expand(items)).get()
@@ -162,7 +165,7 @@ class Rebuilding:
         return text
 
     def text_of(self, x: Any) -> str:
-        """An expression for what a later call has in place of this object."""
+        """An expression that gives this object's counterpart on a later call."""
         if is_number(x) or x is UNBOUND:
             return self.script.constant(x)
         if id(x) not in self._texts:
@@ -196,7 +199,7 @@ class Rebuilding:
         return text.removesuffix("[()]")
 
     def _home(self, storage: Storage | None) -> str | None:
-        """The array that a storage stands for, if there is one."""
+        """An expression for the array that a storage stands for, if there is one."""
         for key, own in local.now.promotions.items() if id(storage) not in self._homes else ():
             if own.storage is storage and key in self.reads.held:
                 self.reads.pin_array(own.whole)
@@ -204,7 +207,7 @@ class Rebuilding:
         return self._homes.get(id(storage))
 
     def _view(self, text: str, x: TracedArray) -> str:
-        """The same view of the array that its storage stands for. Traced positions are outputs."""
+        """An expression for the view ``x``, given ``text`` for its whole array. Traced indices become outputs."""
         like: Any = zeros(type_of(x.storage.value)) if x.steps else None
         for step in x.steps:
             if (chosen := step.selection) and chosen.picks:
@@ -220,8 +223,11 @@ class Rebuilding:
         return text
 
     def _require_identity(self, x: Any) -> None:
-        """A join copies what it chooses. If that may be an outer object, Python had better run the branch. A loop is
-        too dear for that, so a copy of an argument, or of state that the call replaces, stands."""
+        """Check a join's copy that is stored or returned, and that may alias an outer object.
+
+        If a branch made it, this raises, and jit specialises on the branch. Specialising a loop costs too much, so
+        there a copy is accepted for an argument, or for state that the call replaces.
+        """
         storage, plain = known_storage(x), {own.storage: own.owner for own in local.now.promotions.values()}
         for alias in storage.live_aliases() if storage else ():
             if type(alias) is Token:
@@ -237,7 +243,7 @@ class Rebuilding:
                 self.has_copies |= is_outer
 
     def _lasting(self, alias: Storage, plain: dict[Storage, Any]) -> object:
-        """The outer object that a storage stands for, unless the call puts another in its place."""
+        """The outer object that a storage stands for, unless the call replaces that object."""
         reads = self.reads
         found: list[Any] = [alias.container] if type(alias) is Token else []
         found += [own.array for own in reads.held.get(id(plain.get(alias)), ())]
@@ -311,14 +317,15 @@ class Rebuilding:
         return name
 
     def _of_library(self, x: Any) -> str:
-        """An object that cannot be taken apart. Each call gets a copy, if it has any state."""
+        """An expression for an object that cannot be flattened. If it has state, each call gets a copy."""
         if isinstance(x, GENERATORS) and streams.find(x):
             raise refuse("keeps a generator that it has made, and whose draws are compiled")
         if heap.is_code(x) or heap.is_leaf(x) or isinstance(x, ModuleType):
             return self.script.constant(x)
         if reaches_traced([x]):
             raise refuse(f"keeps or returns a {type(x).__name__} that holds traced values")
-        if labelled.has_labels(x) and not is_older(x, self.reads.stage.level):  # only its labels can be shared
+        # Only its labels can be shared with older objects.
+        if labelled.has_labels(x) and not is_older(x, self.reads.stage.level):
             self.reads.look([x], opens=True)
             return f"{self.script.constant(x.copy())}.copy()"
         parts = list(heap.reach([x], heap.is_code))
@@ -328,7 +335,7 @@ class Rebuilding:
             return self.script.constant(x)
         try:
             return self._call(copy.deepcopy, self.script.constant(copy.deepcopy(x)))
-        except Exception:  # such as a generator function's, or a lock
+        except Exception:  # such as a generator or a lock
             raise refuse(f"keeps or returns a {type(x).__name__}, which cannot be made again on each call") from None
 
 

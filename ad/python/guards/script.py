@@ -1,6 +1,6 @@
-"""Straight-line Python that is written once and run on every call, where a general walk would take too long.
+"""A builder of straight-line Python, generated once and run on every call, where a general walk would be too slow.
 
-Only numbered names enter the text. Keys, values and classes are passed beside it.
+The text holds only numbered names. Keys, values and classes are passed through its globals.
 """
 
 from collections.abc import Callable, Iterable
@@ -8,7 +8,7 @@ from typing import Any
 
 
 class Script:
-    """``prefixes`` has a letter for its variables and one for its constants."""
+    """``prefixes`` is two letters: the first starts the names of variables, and the second those of constants."""
 
     def __init__(self, prefixes: str, **helpers: object) -> None:
         self.lines: list[str] = []

@@ -1,7 +1,7 @@
-"""Where each outer object that a trace has met came from, as code that finds it again and checks it.
+"""The provenance of each outer object that a trace meets: an expression that finds it again, and the guards on it.
 
-An object is followed by its place and not by its identity, so one trace serves every object of the same make. A
-number is a constant under a check until it has changed, and an input from then on.
+An object is tracked by where it is found, not by its identity, so one trace serves all objects of the same structure. A
+number is a guarded constant until it is seen to change, and a graph input from then on.
 """
 
 import dataclasses
@@ -34,23 +34,23 @@ from flatgrad.ad.python.memory.unhooked import is_users
 from flatgrad.ad.python.memory.views import is_any_plain
 
 MOST_CHECKS = 20_000
-FEW_ITEMS = 16  # a longer sequence is checked as a whole until it changes
-_MOST_ITEMS = 512  # and one that is longer than this, always
+FEW_ITEMS = 16  # a longer sequence gets one guard for all its items, until it changes
+_MOST_ITEMS = 512  # a longer sequence always does
 CONTAINERS = (list, deque, dict, set, bytearray, ChainMap, UserDict, SimpleNamespace, CellType, *GENERATORS)
 _SETTINGS: dict[type, list[str]] = {deque: ["maxlen"], defaultdict: ["default_factory"]}
 
 
 class Mode(enum.Enum):
-    FOLLOWED = enum.auto()  # its numbers become inputs once they change
-    VARYING = enum.auto()  # they are inputs from the start
+    FOLLOWED = enum.auto()  # numbers become inputs once they change
+    VARYING = enum.auto()  # numbers are inputs from the start
 
 
 class Provenance(NamedTuple):
     thing: Any
-    text: str  # an expression for it, in the code that checks a call
+    text: str  # an expression for it in the guard code
     path: Path
     mode: Mode = Mode.FOLLOWED
-    is_watched: bool = False  # whether the text gives this very object for as long as the watch holds
+    is_watched: bool = False  # whether the expression gives this same object for as long as the heap watch holds
 
     def part(self, thing: object, text: str, key: Hashable, is_watched: bool = False) -> "Provenance":
         return Provenance(thing, text, (self.path, key), self.mode, self.is_watched and is_watched)
@@ -58,7 +58,7 @@ class Provenance(NamedTuple):
 
 @dataclasses.dataclass
 class OuterSlot:
-    """An outer place: what it held when the call began, and what the trace gets in place of that."""
+    """An outer slot: what it held when the call began, and the substitute that the trace sees."""
 
     slot: Location
     original: object
@@ -68,12 +68,12 @@ class OuterSlot:
 
 
 def is_number(x: object) -> bool:
-    """Or anything else that cannot change and is compared by value."""
+    """Whether ``x`` is a number, or another immutable atom that is compared by value, such as a string or None."""
     return type(x) in heap.ATOMS or (isinstance(x, np.generic) and not isinstance(x, np.void))
 
 
 def same(a: Any, b: Any) -> bool:
-    """NaN is the same as NaN, and -0.0 differs from 0.0."""
+    """Equality for guards: atoms by type and value, and others by identity. NaN equals NaN; -0.0 differs from 0.0."""
     if type(a) is not type(b) or not is_number(a):
         return a is b
     return repr(a) == repr(b) if isinstance(a, float | complex | np.generic) else a == b
@@ -84,7 +84,7 @@ def same_items(items: Any, saved: Sequence[object]) -> bool:
 
 
 def is_followed(x: object) -> bool:
-    """Whether the hooks see every look into this object, so that its identity does not matter."""
+    """Whether the hooks see every read of this object, so that its identity needs no guard."""
     kind = type(x)
     if kind is FunctionType:
         return is_users(x)
@@ -96,7 +96,7 @@ def is_followed(x: object) -> bool:
 
 
 def _parts(x: Any) -> tuple[list[object], str, Callable[..., object]] | None:
-    """Of an object that cannot change: what it holds, the text that gives that, and how to make another like it."""
+    """For an immutable composite: its parts, a template of an expression for them, and a constructor from them."""
     kind = type(x)
     if kind is MethodType:
         return [x.__func__, x.__self__], "({0}.__func__, {0}.__self__)", MethodType
@@ -111,24 +111,26 @@ def _parts(x: Any) -> tuple[list[object], str, Callable[..., object]] | None:
 
 
 class Provenances:
-    """``stage`` records the function. With ``is_nested``, the call is made inside another transform."""
+    """The base of the guard set. ``stage`` records the function; ``is_nested`` says it runs inside another
+    transform."""
 
     def __init__(self, stage: Stage, history: TraceHistory, allowed: Inputs, is_nested: bool) -> None:
         self.stage, self.history, self.allowed, self.is_nested = stage, history, allowed, is_nested
         self.script = Script("sc", same=same, same_items=same_items, UNBOUND=UNBOUND)
-        self.places: list[SourceLine] = []  # the user's line for each of the script's
+        self.places: list[SourceLine] = []  # the user's line for each line of the script
         self.watch = HeapWatch()
-        self._unwatched: list[str] = []  # the lines of the script that the watch does not answer for
-        self._steady: dict[str, object] = {}  # the variables that it does
+        self._unwatched: list[str] = []  # the lines of the script that must run even while the heap watch holds
+        self._steady: dict[str, object] = {}  # the variables that are constant while it holds
         self.values: dict[str, object] = {}  # what each variable holds in the present call
         self.sources: dict[int, Provenance] = {}
-        self.older: dict[int, object] = {}  # outer objects that need no source until they are looked into
-        self.substitutes: dict[int, object] = {}  # by the id of what each stands for
-        self.stand_ins: dict[int, Provenance] = {}  # the other way
+        self.older: dict[int, object] = {}  # outer objects that get a provenance only when they are read
+        self.substitutes: dict[int, object] = {}  # what the trace sees, by the id of the original
+        self.stand_ins: dict[int, Provenance] = {}  # the original's provenance, by the id of the substitute
         self.slots: dict[Hashable, OuterSlot] = {}
-        self.inputs: list[tuple[str, Value, bool]] = []  # the text of each, its present value, and whether it is weak
-        self.needed = Inputs.NONE  # what the inputs so far have needed to be allowed
-        self.is_single_use = False  # whether the trace holds something that no later call can check
+        # For each graph input: its expression, its present value, and whether it is weak.
+        self.inputs: list[tuple[str, Value, bool]] = []
+        self.needed = Inputs.NONE  # the least value of ``allowed`` that permits the inputs so far
+        self.is_single_use = False  # whether the trace depends on something that cannot be guarded
         self._required: set[str] = set()
 
     def say(self, line: str, is_watched: bool) -> None:
@@ -139,13 +141,14 @@ class Provenances:
         self._unwatched += [] if is_watched else [line]
 
     def require(self, condition: str, is_watched: bool = False) -> None:
-        """A call that fails a check gives its number. One that ``is_watched`` is true while the watch holds."""
+        """Add a guard. If it fails, the guard code returns its number. ``is_watched`` ones hold while the watch
+        does."""
         if condition not in self._required:
             self._required.add(condition)
             self.say(f"if not ({condition}): return {len(self.places)}", is_watched)
 
     def named(self, source: Provenance) -> Provenance:
-        """The same source, as a variable."""
+        """Assign the expression to a variable of the guard code, and return the provenance with that as its text."""
         if source.text.isidentifier():
             return source
         self.say(f"{(name := self.script.variable())} = {source.text}", source.is_watched)
@@ -154,15 +157,16 @@ class Provenances:
         return source._replace(text=name)
 
     def pin(self, thing: object) -> None:
-        """The trace depends on which object this is."""
+        """Guard the identity of this object."""
         if (source := self.sources.get(id(thing))) and source.text != (own := self.script.constant(thing)):
             self.require(f"{source.text} is {own}", source.is_watched)
 
     def anchor(self, thing: object) -> Provenance:
+        """A provenance that refers to the object itself, as a constant."""
         return Provenance(thing, self.script.constant(thing), id(thing), is_watched=True)
 
     def source_of(self, thing: object) -> Provenance | None:
-        """None for an object that the function has made."""
+        """The object's provenance, or None if the function created it."""
         if id(thing) not in self.sources:
             if type(thing) is dict and "__builtins__" in thing:
                 self.sources[id(thing)] = self.anchor(thing)
@@ -181,7 +185,7 @@ class Provenances:
         return handle
 
     def acquire(self, source: Provenance) -> Any:
-        """Check what a source gives. The trace gets the result in its place."""
+        """Guard the object that a provenance gives. Returns what the trace should use in its place."""
         thing = source.thing
         if is_number(thing) or thing is UNBOUND:
             return self._number(source)
@@ -256,7 +260,7 @@ class Provenances:
         return thing if all(map(operator.is_, new, parts)) else kind.unflatten(meta, new)
 
     def acquire_items(self, source: Provenance, items: list[object]) -> list[object]:
-        """Of a sequence. If its source is watched, so are its items."""
+        """``acquire`` for each item of a sequence. If the sequence is watched, so are its items."""
         if len(items) > FEW_ITEMS:
             self.history.varying.update([source.path] if source.mode is Mode.VARYING else [])
             if not self.history.varies(source.path, items) or len(items) > _MOST_ITEMS:
@@ -271,7 +275,7 @@ class Provenances:
         return [self.acquire(source.part(item, f"{source.text}[{k}]", k, True)) for k, item in enumerate(items)]
 
     def namespace(self, owner: Provenance) -> Provenance:
-        """The dict of an object's attributes."""
+        """The provenance of an object's ``__dict__``."""
         thing = owner.thing
         if isinstance(thing, type):
             return self.anchor(vars(thing))._replace(path=owner.path)
@@ -282,7 +286,8 @@ class Provenances:
         return self.sources[id(entries)]
 
     def place_of(self, slot: Location) -> Provenance | None:
-        """How to read an outer variable, entry or attribute. None if it is the function's own."""
+        """The provenance of the contents of a variable, an entry or an attribute. None unless the slot is an outer
+        one."""
         if (owner := self.source_of(slot.owner)) is None:
             return None
         held, key = slot.get(), self.script.constant(slot.name)
@@ -299,14 +304,14 @@ class Provenances:
         return self._watched(found, functools.partial(self.watch.entry, home.thing, slot.name))
 
     def _watched(self, source: Provenance, watch: Callable[[], None]) -> Provenance:
-        """What has been seen to change is not worth watching."""
+        """Put a slot under the heap watch, unless it has been seen to change."""
         if not source.is_watched or self.history.varies(source.path, source.thing):
             return source._replace(is_watched=False)
         watch()
         return source
 
     def read(self, slot: Location) -> Any:
-        """What the trace finds in a variable, an entry or an attribute."""
+        """Guard a variable, an entry or an attribute, and return what the trace should find there."""
         if (known := self.slots.get(slot.key)) is None:
             if (source := self.place_of(slot)) is None:
                 return slot.get()
@@ -314,7 +319,7 @@ class Provenances:
         return slot.get() if known.is_written else known.substitute
 
     def presence(self, slot: Entry) -> object:
-        """The same where it only matters whether an entry is there."""
+        """Like ``read``, but guards only that the entry exists."""
         if slot.key in self.slots or slot.get() is UNBOUND or not (owner := self.source_of(slot.owner)):
             return self.read(slot)
         if owner.is_watched:
@@ -329,9 +334,10 @@ class Provenances:
     def checker(
         self, roots: Sequence[str], wanted: Sequence[str], is_watched: bool = False
     ) -> Callable[..., Any] | None:
-        """A function of the roots that gives the values of these texts, or the number of the check that has failed.
+        """Compile the guards to a function of ``roots``. It returns the ``wanted`` values, or a failed guard's number.
 
-        With ``is_watched`` it is for a call at which the watch holds, and None if that leaves nothing to do."""
+        With ``is_watched``, it omits what the heap watch covers, and is None if nothing is left.
+        """
         body = [*(self._unwatched if is_watched else self.script.lines), f"return [{', '.join(wanted)}]"]
         if is_watched and not (self._unwatched or wanted):
             return None
@@ -340,17 +346,17 @@ class Provenances:
 
 
 def _failed() -> int:
-    """The number of the check that is raising an error."""
+    """The number of the guard that is raising an exception."""
     return sys.exception().__traceback__.tb_lineno - 3  # type: ignore[union-attr]
 
 
 def is_rebuilt(x: object) -> bool:
-    """Whether this is made of parts that do not change places, so that the trace can get another with inputs in it."""
+    """Whether ``x`` is an immutable composite, so that the trace can be given a rebuilt one that holds inputs."""
     is_our_tree = author(type(x).__module__) is Author.FLATGRAD and tree.kind_of(type(x)) is not None
     return _parts(x) is not None or (is_our_tree and not is_sparse(x))
 
 
 def as_passed(value: Value, is_python: bool) -> Value:
-    """Arithmetic on a Python integer must not wrap."""
+    """Mark an input that was a Python integer, so that arithmetic on it is checked for overflow."""
     is_integer = is_python and value.dtype.kind == "i"
     return with_fact(value, Fact.between(-math.inf, math.inf, checked=True, origin=Passed())) if is_integer else value

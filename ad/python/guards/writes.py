@@ -1,4 +1,4 @@
-"""What a call leaves behind, as code that runs after the compiled function: its writes, and its result."""
+"""Generates the code that runs after the compiled function: it replays the call's writes and builds its result."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -40,7 +40,7 @@ def _store(array: Any, new: Any) -> None:
 
 
 def _unless_equal(new: object, old: object) -> object:
-    """A number whose type depends on the path keeps its type where it keeps its value."""
+    """Keep the old number if its value is unchanged, which preserves a type that depends on the path."""
     return old if old == new else new
 
 
@@ -55,7 +55,7 @@ def _extend(items: list[object], more: Sequence[object]) -> None:
 
 
 def _advance(generator: Generator, before: np.ndarray, after: Any) -> None:
-    """Two threads must not get the same numbers."""
+    """Store a generator's new state, unless another thread has drawn meanwhile and so got the same numbers."""
     streams.will_draw(generator)
     if words_of(generator).tobytes() != before.tobytes():
         raise _SHARED(())
@@ -63,14 +63,13 @@ def _advance(generator: Generator, before: np.ndarray, after: Any) -> None:
 
 
 class Writes(Rebuilding):
-    """``arguments`` has, for each traced argument, its handle in the trace, the value that it began with, and the
-    caller's array."""
+    """``arguments`` has, for each traced argument, its handle, the handle's initial value, and the caller's array."""
 
     def __init__(
         self, reads: Reads, arguments: Sequence[tuple[Any, Value, object]], donated: Sequence[bool], result: object
     ) -> None:
         super().__init__(reads)
-        self.overwrites: dict[int, int] = {}  # the outputs that are the new contents of an input
+        self.overwrites: dict[int, int] = {}  # for each output that is the new contents of an input, that input
         self.has_writes = False
         self.note_shared(
             [result, *(slot.get() for slot in reads.written.values()), *reads.tails.values()]
@@ -185,13 +184,14 @@ class Writes(Rebuilding):
         return self._call(_put, self._slot(slot, owner), value)
 
     def results(self, result: object) -> tuple[tree.Structure, list[str], list[int | None]]:
-        """The structure of a result, and for each leaf its text and the output that it is, if it is just that."""
+        """A result's tree structure, an expression for each leaf, and the output's number for leaves that are
+        outputs."""
         leaves, structure = tree.flatten(result, self._is_leaf)
         texts = list(map(self._result, leaves))
         return structure, texts, [self.ports.get(id(leaf)) for leaf in leaves]
 
     def _is_leaf(self, node: object) -> bool:
-        """Whether a container is more than its items: it is state, it is stored, or its length is traced."""
+        """Whether a container must be built whole: it is mutated state, it is stored, or its length is traced."""
         reads = self.reads
         is_state = self.has_writes and is_followed(node) and reads.source_of(node) is not None
         if is_state or id(node) in self._texts or isinstance(node, StandIn) or rows_of(node):
@@ -200,7 +200,7 @@ class Writes(Rebuilding):
         return False
 
     def _result(self, leaf: Any) -> str:
-        """An array that the function only reads comes back as a copy."""
+        """An expression for one leaf of the result. An array that the function only reads is returned as a copy."""
         if type(leaf) is TaggedUnion and not self.reads.is_nested:
             return f"{as_tuple(map(self._result, leaf.options))}[{self._output(leaf.index, True)}]"
         if is_subclass(leaf):

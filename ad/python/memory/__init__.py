@@ -1,1 +1,1 @@
-"""The user's variables, containers and plain arrays, as a trace sees them: what changed, and how to undo that."""
+"""Tracks mutation of the user's variables, containers and plain arrays, so that it can be undone, carried or joined."""

@@ -1,6 +1,7 @@
-"""An abstract type, or aval, is a Python object as a graph sees it. It takes one apart into values, and builds it.
+"""Abstract types (avals): the structure of a Python object, with its numbers left out.
 
-A branch or a loop needs one abstract type for all that a slot may hold. ``joining.py`` finds it.
+An abstract type flattens an object into graph values (``take``) and rebuilds it from them (``build``). A branch or loop
+needs one abstract type that covers all that a slot may hold; ``joining.py`` finds it.
 """
 
 import builtins
@@ -42,7 +43,7 @@ _INDEX = ArrayType((), INT64)
 
 
 class Taken:
-    """The values of some objects. ``objects`` has, for each place in them that can be written to, what is there."""
+    """The result of flattening objects. ``objects`` lists, for each mutable position, the objects that may be there."""
 
     def __init__(self) -> None:
         self.values: list[Value] = []
@@ -50,14 +51,17 @@ class Taken:
 
     @property
     def sources(self) -> list[list[Storage]]:
+        """For each mutable position, the storages that may be there."""
         found = [[x if isinstance(x, Storage) else storage_of(x) for x in some] for some in self.objects]
         return [[storage for storage in some if storage is not None] for some in found]
 
 
 class Given:
-    """Values to build objects from. ``objects`` gets what is made for each place that can be written to; ``instead``
-    has, by the number of such a place, an existing array to put there, and ``same`` an earlier place that holds the
-    very same array on every path."""
+    """The values to rebuild objects from.
+
+    ``objects`` collects what is built at each mutable position. ``instead`` maps a position to an existing array to use
+    there, and ``same`` to an earlier position that holds the identical array on every path.
+    """
 
     def __init__(
         self, values: Iterable[Value], instead: dict[int, object] | None = None, same: dict[int, int] | None = None
@@ -66,6 +70,7 @@ class Given:
         self.objects: list[Any] = []
 
     def made(self, thing: object) -> object:
+        """Record the object built for the next mutable position, and return the object to use there."""
         earlier = self.objects[self.same[place]] if (place := len(self.objects)) in self.same else None
         is_same = type(earlier) is TracedArray and type(thing) is TracedArray and type_of(earlier) == type_of(thing)
         self.objects.append(None if is_same else thing)
@@ -80,18 +85,20 @@ class Given:
 
 
 def _changed_meanwhile() -> TraceError:
-    """An abstract type is found with the writes of one path in place, and those of another may not fit it."""
+    """The error for a value that no longer fits its abstract type, which was inferred under another path's writes."""
     return refuse("changes an object on one path, and puts another in its place on another")
 
 
 class AbstractType:
     def fits(self, value: object) -> bool:
+        """Whether this type covers ``value``."""
         raise NotImplementedError
 
     def take(self, value: object, out: Taken) -> None:
-        """``value`` may be ANYTHING, which gives zeros."""
+        """Append the flattened ``value`` to ``out``. ANYTHING flattens to zeros."""
 
     def build(self, given: Given) -> object:
+        """Rebuild an object, consuming its values from ``given``."""
         raise NotImplementedError
 
     def taken(self, value: object) -> Taken:
@@ -101,7 +108,7 @@ class AbstractType:
 
 @dataclass(frozen=True, eq=False)
 class Same(AbstractType):
-    """One object, whichever way the program goes."""
+    """An object that is identical on every path, and so needs no graph values."""
 
     value: Any
 
@@ -137,7 +144,7 @@ class PoisonType(AbstractType):
 
 @dataclass(frozen=True)
 class Raw(AbstractType):
-    """The elements of an array that is written in place."""
+    """The contents of an array that is written in place."""
 
     type: ArrayType
     is_poisoned: bool = False
@@ -151,7 +158,7 @@ class Raw(AbstractType):
 
 
 def _strides_of(x: Any) -> Shape | None:
-    """Those of an array's copy. It has C or Fortran order, and any other layout is forgotten."""
+    """The strides of a copy of ``x``: None for C order, a tuple for Fortran order, and otherwise unknown."""
     if is_vague(x) or not (x.flags.c_contiguous or x.flags.f_contiguous):
         return vague_strides(x.shape)
     return None if x.flags.c_contiguous else tuple(np.cumprod((1, *x.shape[:-1])).tolist())
@@ -159,7 +166,7 @@ def _strides_of(x: Any) -> Shape | None:
 
 @dataclass(frozen=True)
 class Leaf(AbstractType):
-    """A number or an array. It is held in one dtype, though in Python it has any of ``types``."""
+    """A number or an array. The graph holds it in one dtype; in Python it may have any of ``types``, by path."""
 
     type: LeafType
     is_scalar: bool
@@ -180,7 +187,7 @@ class Leaf(AbstractType):
         return len(self.types) > 1 or type(self.stride) is VagueStrides
 
     def _survives_in(self, dtype: np.dtype) -> bool:
-        """Whether a number keeps its value in this dtype, and an integer the size at which it wraps."""
+        """Whether a cast to ``dtype`` keeps the value and, for an integer, the width at which it overflows."""
         own = self.type.dtype
         if own == dtype:
             return True
@@ -190,7 +197,7 @@ class Leaf(AbstractType):
         return dtype_kind(own) not in "fc" or np.can_cast(own, dtype) or is_short
 
     def join(self, other: "Leaf") -> "Leaf | None":
-        """Scalars are promoted as in arithmetic, where that changes neither."""
+        """The type that covers both, or None. Scalars are promoted as in arithmetic, if that loses nothing."""
         a, b = self.type, other.type
         if (a.shape, self.is_scalar, self.is_writable) != (b.shape, other.is_scalar, other.is_writable):
             return None
@@ -237,7 +244,10 @@ class Leaf(AbstractType):
 
 @dataclass(frozen=True)
 class Ragged(AbstractType):
-    """An array of run-time length, at the start of a buffer. ``slack`` rows of that are for one iteration's growth."""
+    """An array of run-time length, held at the start of a fixed-size buffer.
+
+    ``moves`` flags the axes of run-time length. ``slack`` rows of the buffer are reserved for one iteration's growth.
+    """
 
     sizes: Shape
     moves: tuple[bool, ...]
@@ -343,7 +353,7 @@ class Composite(AbstractType):
 
 @dataclass(frozen=True)
 class Listed(AbstractType):
-    """A list whose length depends on the way that the program goes, unless ``length`` gives it."""
+    """A list held in stacked buffers. Its length is ``length``, or if that is None, known only at run time."""
 
     item: AbstractType
     capacity: int
@@ -392,6 +402,8 @@ class Listed(AbstractType):
 
 @dataclass(frozen=True)
 class Options(AbstractType):
+    """A tagged union: an index, followed by the values of every option."""
+
     avals: tuple[AbstractType, ...]
 
     def fits(self, value: object) -> bool:
@@ -415,7 +427,7 @@ class Options(AbstractType):
 
 
 def take_any(aval: AbstractType, index: Value, options: Sequence[tuple[int, object]], out: Taken) -> None:
-    """Take the option that has this number."""
+    """Flatten each option, and select among their values by the traced ``index``."""
     first = aval.taken(options[0][1])
     for own, option in options[1:]:
         other = aval.taken(option)
@@ -430,7 +442,7 @@ def rebuilt(aval: AbstractType, values: Values) -> Any:
 
 
 def holds_rows(items: Growing) -> None:
-    """Keep track of a list that no foreign code may see as it is."""
+    """Register a list that may hold ``Rows``, which unhooked code must not see."""
     now = local.now
     if id(items) not in now.lists:
         now.lists[id(items)], now.has_stand_ins = items, True
@@ -438,7 +450,7 @@ def holds_rows(items: Growing) -> None:
 
 
 def _leave(items: Growing, tracked: dict[int, Growing]) -> None:
-    """A list may outlive the transform. It keeps the items that are known, and the others refuse to be used."""
+    """Expand a list that outlives the transform. Known items are kept, and traced ones become poison."""
     if id(items) in tracked and (rows := rows_of(items)):
         count = rows.least + 1 if is_traced(rows.count) else int(rows.count)
         if any(isinstance(value, Tracer) for value in [*rows.buffers, rows.count, rows.start]):
@@ -449,7 +461,7 @@ def _leave(items: Growing, tracked: dict[int, Growing]) -> None:
 
 
 def known_items(rows: Rows) -> list[object]:
-    """The items of rows that hold no traced value."""
+    """The items of ``rows`` as plain objects. Its buffers must hold no traced value."""
     first, last = len(rows.prefix), int(rows.count)
     buffers = rows.in_order(last)
     if type(rows.item) is Leaf and rows.item.is_scalar:

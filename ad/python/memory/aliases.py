@@ -1,7 +1,8 @@
-"""Which arrays and containers may be the same one, after a branch or a loop has chosen between them.
+"""May-alias tracking for arrays and containers that a branch or a loop has chosen between.
 
-What a branch gives is a copy. While nobody writes to it or to its possible originals, its *aliases*, that cannot show.
-A write to one poisons the others, so a program that would notice gets an error.
+A join yields a copy where Python would yield one of the originals. The difference is invisible until the copy or an
+original, its *aliases*, is written. So a write to one poisons the others, and a program that would notice gets an
+error.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -20,13 +21,13 @@ from flatgrad.ad.python.memory.slots import Attribute, Entry, Items, Location
 from flatgrad.ad.python.memory.standins import Poison
 from flatgrad.ad.python.memory.views import is_any_plain, owner_of
 
-Link = tuple[int, int | Storage]  # the position of a result, and another position or something from outside
+Link = tuple[int, int | Storage]  # a result's position, and what it may alias: another position, or outer storage
 
 LOST = "changes what may be the caller's array, depending on a traced condition"
 
 
 class Token(Storage):
-    """Stands for a list, a dict or an object among aliases."""
+    """A dummy storage that lets a list, a dict or an object take part in alias sets."""
 
     __slots__ = ("container",)
 
@@ -56,13 +57,13 @@ class Token(Storage):
 
 
 def require_known(outer: Iterable[Storage]) -> None:
-    """A write through a join's copy leaves the contents of the originals untold. The caller's must be told."""
+    """Raise if one of the caller's arrays has been poisoned by a write to an alias, and so has unknown contents."""
     if any(type(storage.value) is PoisonTracer for storage in outer):
         raise refuse(LOST)
 
 
 def storage_of(x: object) -> Storage | None:
-    """The memory of an array or the token of a container, if it can be written to."""
+    """The storage of an array or the token of a container, created if need be. None if it cannot be written."""
     if type(x) is RunTimeArray:
         x = x.writable()
     elif is_any_plain(x):
@@ -76,6 +77,7 @@ def storage_of(x: object) -> Storage | None:
 
 
 def known_storage(x: object) -> Storage | None:
+    """Like ``storage_of``, but None where a storage or token would have to be created."""
     if isinstance(x, Storage):
         return x
     x = x.memory if type(x) is RunTimeArray else x
@@ -85,7 +87,7 @@ def known_storage(x: object) -> Storage | None:
 
 
 def surely_same(paths: Sequence[Sequence[Sequence[object]]]) -> dict[int, int]:
-    """From what each path has in each place: the places that hold what an earlier one does, on every path."""
+    """Must-alias analysis: map each position to an earlier one that holds the identical object on every path."""
     first: dict[tuple[tuple[int, ...], ...], int] = {}
     held = [tuple(tuple(map(id, some)) for some in place) for place in zip(*paths, strict=True)]
     found = {k: first.setdefault(ids, k) for k, ids in enumerate(held) if max(map(len, ids)) == 1}
@@ -93,7 +95,7 @@ def surely_same(paths: Sequence[Sequence[Sequence[object]]]) -> dict[int, int]:
 
 
 def may_be_same(a: object, b: object) -> bool:
-    """Whether two objects may be one in Python, since a join has built one of them as a copy."""
+    """Whether two distinct objects may be identical in plain Python, because a join has built one as a copy."""
     if id(a) in local.now.copies or id(b) in local.now.copies:
         return type(a) is type(b)
     first, second = known_storage(a), known_storage(b)
@@ -101,14 +103,14 @@ def may_be_same(a: object, b: object) -> bool:
 
 
 def has_lost_identity(x: object) -> bool:
-    """Whether there is any other object that may be this one in Python."""
+    """Whether a join has made ``is`` unreliable for this object: in plain Python it may be identical to another."""
     if type(x) is TracedArray and x.scalar:
         return x.storage.types is not None
     return id(x) in local.now.copies or ((storage := known_storage(x)) is not None and bool(storage.live_aliases()))
 
 
 def may_be_callers(x: object) -> bool:
-    """Whether this is a join's copy of what may be an object from outside every transform."""
+    """Whether ``x`` is a join's copy of what may be an object created outside every transform."""
     storage, owners = known_storage(x), {own.storage: own.owner for own in local.now.promotions.values()}
     others = [getattr(alias, "container", owners.get(alias)) for alias in storage.live_aliases()] if storage else []
     return any(own is not None and is_older(own, 1) for own in others)
@@ -127,7 +129,7 @@ def pair(a: Storage | None, b: Storage | None) -> None:
 
 
 def adopt(made: Iterable[Storage | None], originals: Iterable[Storage]) -> None:
-    """Make each new thing the alias of the originals, and of their aliases."""
+    """Make each new storage an alias of the originals, and of their aliases."""
     family = [alias for original in originals for alias in [original, *original.live_aliases()]]
     for storage in made:
         for alias in family:
@@ -135,7 +137,7 @@ def adopt(made: Iterable[Storage | None], originals: Iterable[Storage]) -> None:
 
 
 def links(sources: Sequence[Sequence[Storage]], is_inside: Callable[[Storage], bool]) -> set[Link]:
-    """How results are related, given what each of them is."""
+    """The may-alias pairs of a region's results, given the storages that each result may be."""
     holders: dict[Storage, list[int]] = {}
     for position, storages in enumerate(sources):
         for storage in storages:
@@ -149,5 +151,6 @@ def links(sources: Sequence[Sequence[Storage]], is_inside: Callable[[Storage], b
 
 
 def connect(made: Sequence[Callable[[], Storage | None]], found: Iterable[Link]) -> None:
+    """Apply the pairs from ``links`` to the storages that were built for the results."""
     for position, other in found:
         pair(made[position](), made[other]() if isinstance(other, int) else other)

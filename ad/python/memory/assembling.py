@@ -1,4 +1,4 @@
-"""One of SciPy's own sparse arrays that is assigned a traced value becomes a traced one, under all its names."""
+"""Traced writes to SciPy's sparse arrays. The object's class is changed in place, so that every reference sees it."""
 
 import abc
 
@@ -12,7 +12,7 @@ from flatgrad.ad.scipy.sparse.array import SparseArray, lift
 
 
 class _Abstract(abc.ABC):  # noqa: B024
-    """Python changes an object's class only to one of the same layout. This is that of SciPy's array classes."""
+    """Gives the memory layout of SciPy's array classes. Python allows ``__class__`` to be set only within a layout."""
 
 
 class _FormerArray(_Abstract, SparseArray):
@@ -20,7 +20,7 @@ class _FormerArray(_Abstract, SparseArray):
 
 
 def admit(thing: object, value: object) -> None:
-    """``thing`` is about to take ``value`` in place. Nothing happens unless it is sparse, and must change for that."""
+    """Before ``value`` is stored in ``thing``: if that is a plain sparse array and the value is traced, convert it."""
     if not is_sparse(thing) or isinstance(thing, SparseArray):
         return
     if not isinstance(value, SparseArray) and not is_traced_data(value):

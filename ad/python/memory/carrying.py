@@ -1,4 +1,4 @@
-"""Moving the contents of slots through a graph: into values before a branch or a loop, and back after it."""
+"""Carries slots through a graph: flattens their contents before a branch or a loop, and rebuilds them after it."""
 
 from collections.abc import Callable, Iterable, Sequence
 from types import CellType, FunctionType
@@ -30,7 +30,7 @@ def take(slots: Sequence[Location], avals: Sequence[AbstractType], contents: Seq
         before = len(out.objects)
         aval.take(held, out)
         if type(slot) is Items and len(out.objects) > before:
-            out.objects[-1] = []  # the list that was taken is only a copy
+            out.objects[-1] = []  # the list that was flattened is only a snapshot, so nothing aliases it
     return out
 
 
@@ -40,13 +40,13 @@ def keys_of(slot: Location) -> object:
 
 
 def lose_order(slot: Location) -> None:
-    """The keys of the dict that holds this slot, or their order, now depend on traced conditions."""
+    """Record that the keys of this slot's dict, or their order, now depend on traced conditions."""
     if (keys := keys_of(slot)) is not None:
         local.now.unordered[id(keys)] = keys
 
 
 def install(slot: Location, aval: AbstractType, given: Given, is_own: bool) -> None:
-    """Fill a slot. A region further out must know, unless the slot is the running function's own variable."""
+    """Rebuild a slot's contents. The enclosing region journals the write, unless ``is_own`` says it is a local."""
     value = aval.build(given)
     if type(slot) is ArrayContents:
         slot.owner.unlock()

@@ -1,4 +1,4 @@
-"""Making objects fit for code that has no hooks, which would read a promoted array's old memory or meet a stand-in."""
+"""Prepares objects for unhooked code, which must neither read a promoted array's stale memory nor meet a stand-in."""
 
 from collections import deque
 from collections.abc import Callable
@@ -30,7 +30,7 @@ _ATOMS = {int, float, bool, complex, str, type(None), np.float64}
 
 
 def chosen(union: TaggedUnion) -> object:
-    """The option that the present call takes, if jit can specialise on that."""
+    """Specialise a tagged union on the option that the present call takes. Raises if jit cannot."""
     number = paths.specialised(union.index)
     if number is None or union.options[int(number)] is UNBOUND:
         union.refuse()
@@ -38,7 +38,7 @@ def chosen(union: TaggedUnion) -> object:
 
 
 def settled(union: TaggedUnion) -> object:
-    """The one option that is an array, or the most like one. Taking another is a miss."""
+    """Narrow a tagged union to its array option, or the closest to one, under a guard that fails for the others."""
     if paths.is_pinned(here()) and (number := paths.specialised(union.index)) is not None:
         return union.options[int(number)] if union.options[int(number)] is not UNBOUND else union.refuse()
     options: list[tuple[int, Any]] = [
@@ -69,7 +69,7 @@ def settled(union: TaggedUnion) -> object:
 
 
 def current(x: Any) -> Any:
-    """The object, or what stands for it if it is a promoted array or one of our containers with one inside."""
+    """The up-to-date form of ``x``: a promoted array, or one inside a container of ours, is replaced by its handle."""
     kind = type(x)
     if kind in _ATOMS:
         return x
@@ -85,8 +85,10 @@ def current(x: Any) -> Any:
 def exposed(
     x: Any, rows: Callable[[list[object]], object] = lists.expand, depth: int = 0, keeps_subclasses: bool = False
 ) -> Any:
-    """The same at any depth of a tree, with no stand-ins left. Containers are copied only where they must be.
-    ``keeps_subclasses`` is for code that takes their instances apart by itself."""
+    """``current`` applied throughout a tree, with every stand-in resolved. Containers are copied only if they change.
+
+    ``keeps_subclasses`` leaves instances of ``ndarray`` subclasses alone, for callers that flatten those themselves.
+    """
     cls = type(x)
     if cls in _ATOMS:
         return x
@@ -114,8 +116,11 @@ def exposed(
 
 
 def key(x: Any) -> Any:
-    """What a dict or a set may hash and keep in place of this. A differentiated number stays what it is, so that a hit
-    is a comparison of traced values, whose tie the derivative sees."""
+    """The object to use in place of ``x`` as a dict's key or a set's member.
+
+    A differentiated number stays traced. A look-up that hits then compares traced values, so the derivative sees the
+    tie.
+    """
     kind = type(x)
     if kind in heap.ATOMS:
         return x
@@ -137,7 +142,7 @@ def key(x: Any) -> Any:
 
 
 def exported(result: object, keeps_subclasses: bool = False) -> Any:
-    """What a function gives to the transform that called it."""
+    """Prepare a function's result for the transform that called it."""
     result = exposed(result, keeps_subclasses=keeps_subclasses)
     leaves = tree.leaves(result)
     if local.now.has_stale_memory:

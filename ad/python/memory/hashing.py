@@ -1,4 +1,5 @@
-"""Objects that hold differentiated numbers, as keys. A dict or a set calls their ``__hash__`` and ``__eq__`` from C."""
+"""Keys that are objects holding differentiated numbers. Dicts and sets call their ``__hash__`` and ``__eq__`` from
+C."""
 
 import functools
 from collections.abc import Callable
@@ -31,7 +32,7 @@ def _is_plain_derivative() -> bool:
 
 
 def _lent(method: Callable[..., object]) -> Callable[..., object]:
-    """A special method that has its hooks even where code in C calls it."""
+    """Wrap a special method so that it runs with hooks even when C code calls it."""
 
     @functools.wraps(method)
     def call(*args: object) -> object:
@@ -45,7 +46,7 @@ LENT = _lent(print).__code__
 
 
 def _lend_hooks(cls: type, name: str) -> None:
-    """Until the transform ends, the class has a method that is the same but for its hooks."""
+    """Patch a method of the class with its hooked wrapper, until the transform ends."""
     home, method = next(base for base in cls.__mro__ if name in vars(base)), static_attribute(cls, name)
     if not is_library(home.__module__) and type(method) is FunctionType and method.__code__ is not LENT:
         type.__setattr__(home, name, _lent(method))
@@ -53,7 +54,7 @@ def _lend_hooks(cls: type, name: str) -> None:
 
 
 def admit(x: Any) -> None:
-    """The hash only finds the place. Whether there is a hit is up to ``__eq__``, which compares traced values."""
+    """Make ``x`` hashable by its present numbers. The hash only picks the bucket; ``__eq__`` compares traced values."""
     if type(x).__hash__ is None or not _is_plain_derivative() or _has_plain_hash(x):
         return
     for part in heap.reach([x], heap.is_code):

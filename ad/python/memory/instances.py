@@ -1,6 +1,6 @@
-"""An instance of a subclass of ``ndarray`` as data: its numbers and its attributes.
+"""Flattens an instance of an ``ndarray`` subclass into its numbers and attributes, and rebuilds it.
 
-Joins and transforms take it apart into those and put it together again, and run none of the class's code for that.
+Joins and transforms use this. None of the class's own code runs.
 """
 
 import functools
@@ -32,7 +32,7 @@ def attributes_of(array: Any) -> dict[str, Any]:
 
 
 def blank_view(memory: np.ndarray, cls: type) -> Any:
-    """A view that has no attributes yet. NumPy would call ``__array_finalize__`` without hooks, on stale memory."""
+    """View memory as ``cls``, with no attributes. NumPy would call ``__array_finalize__`` unhooked, on stale memory."""
     made: Any = np.ndarray.view(memory, _Blank)
     try:
         made.__class__ = cls
@@ -44,7 +44,7 @@ def blank_view(memory: np.ndarray, cls: type) -> Any:
 
 
 def put_together(cls: type, names: Sequence[str], parts: Sequence[Any]) -> Any:
-    """From its numbers, and then the values of its attributes."""
+    """Build an instance. ``parts`` has its numbers, followed by the values of the attributes in ``names``."""
     numbers, slots = parts[0], _slots(cls)
     made = blank_view(memory_for(numbers) if type(numbers) is TracedArray else np.asarray(numbers), cls)
     for name, value in zip(names, parts[1:], strict=True):

@@ -1,4 +1,4 @@
-"""Finding the abstract type of an object, and one abstract type that holds two others."""
+"""Infers the abstract type of an object, and joins two abstract types into one that covers both."""
 
 import dataclasses
 import functools
@@ -38,6 +38,7 @@ _OUTLIVED = "uses a value from a function that has ended; return it from there i
 
 
 def comes_apart(cls: type) -> bool:
+    """Whether instances can be flattened: trees, and plain Python classes without slots."""
     if tree.kind_of(cls) or cls is SimpleNamespace:
         return cls is not type(None)
     is_plain = all(not is_library(base.__module__) or base.__module__ in ("abc", "typing") for base in cls.__mro__[:-1])
@@ -51,7 +52,7 @@ def _why_poisoned(value: object) -> str | None:
 
 
 def opened(value: object, inner: Callable[[object], AbstractType]) -> AbstractType | None:
-    """The abstract type of all objects like this one, with ``inner`` for its parts."""
+    """The abstract type of the object's outermost level, with ``inner`` for its parts. None if it is opaque."""
     if type(value) is Poison:
         return PoisonType(value.reason)
     if type(value) is TaggedUnion:
@@ -96,13 +97,13 @@ def _table(value: object) -> Composite:
 
 
 def general(value: object, depth: int = 0) -> AbstractType:
-    """The abstract type in which every number of an object is a value."""
+    """The most general abstract type of an object: each of its numbers is a graph value."""
     aval = opened(value, lambda part: general(part, depth + 1)) if depth < _DEEPEST else None
     return aval or Same(value)
 
 
 def _is_inner(value: Any, region: Region, depth: int = 0) -> bool:
-    """Whether an object cannot be kept as it is once the region has ended."""
+    """Whether an object depends on the region, and so must be rebuilt once that has ended."""
     kind = type(value)
     if kind is TracedArray:
         return bool(value.steps and not depth) or region.holds(value.storage)
@@ -124,14 +125,14 @@ def _is_inner(value: Any, region: Region, depth: int = 0) -> bool:
 
 
 def describe(value: object, region: Region, depth: int = 0) -> AbstractType:
-    """The abstract type of what a region leaves behind."""
+    """The abstract type of a value at the end of a region. Parts that come from outside it stay constant."""
     if depth < _DEEPEST and _is_inner(value, region):
         return opened(value, lambda part: describe(part, region, depth + 1)) or Same(value)
     return Same(value)
 
 
 def aval_in(slot: Location, value: Any, before: object, region: Region) -> AbstractType | None:
-    """The abstract type of what a slot holds, which held ``before`` when the region began."""
+    """The abstract type of a slot's ``value``, given that it held ``before`` when the region began."""
     if value is ANYTHING:
         return None
     if type(slot) is ArrayContents:
@@ -146,7 +147,7 @@ def aval_in(slot: Location, value: Any, before: object, region: Region) -> Abstr
 
 
 def _loosened(aval: AbstractType) -> AbstractType:
-    """An abstract type whose numbers are all values."""
+    """The abstract type with its constant numbers turned into graph values."""
     if type(aval) is Same:
         return general(aval.value)
     if type(aval) is Composite:
@@ -155,7 +156,7 @@ def _loosened(aval: AbstractType) -> AbstractType:
 
 
 def evened(aval: Composite) -> Composite:
-    """An abstract type in which all the items of a list are alike, if they can be."""
+    """A list's abstract type with one type for all its items, if they have one."""
     item = join_all(list(map(_loosened, aval.parts))) if aval.cls is list else None
     return dataclasses.replace(aval, parts=(item,) * len(aval.parts)) if item and is_uniform(item) else aval
 
@@ -194,7 +195,7 @@ def as_ragged(aval: AbstractType) -> Ragged | None:
 
 
 def widened(a: Ragged | None, b: Ragged | None) -> Ragged | None:
-    """One abstract type for two arrays, in which an axis has a run-time length if their sizes differ there."""
+    """Join two array types, giving a run-time length to each axis on which their sizes differ."""
     if a is None or b is None or (a.dtype, len(a.sizes)) != (b.dtype, len(b.sizes)):
         return None
     moves = tuple(x or y or m != n for x, y, m, n in zip(a.moves, b.moves, a.sizes, b.sizes, strict=True))
@@ -202,7 +203,7 @@ def widened(a: Ragged | None, b: Ragged | None) -> Ragged | None:
 
 
 def _raggeds(a: Ragged | None, b: Ragged | None) -> Ragged | None:
-    """The same, unless that takes a new axis of run-time length."""
+    """Like ``widened``, but None if that needs a run-time length on an axis where neither has one."""
     if a is None or b is None or (both := widened(a, b)) is None:
         return None
     return both if both.moves == tuple(x or y for x, y in zip(a.moves, b.moves, strict=True)) else None
@@ -213,7 +214,7 @@ def _is_list(aval: AbstractType) -> bool:
 
 
 def _merged(a: AbstractType, b: AbstractType) -> AbstractType | None:
-    """One abstract type for two that are not Options, if they have one."""
+    """Join two abstract types without making a tagged union. None if that is impossible."""
     if a == b and not _is_list(a):
         return a
     both_kept = type(a) is Same and type(b) is Same
@@ -228,7 +229,7 @@ def _merged(a: AbstractType, b: AbstractType) -> AbstractType | None:
         return a.join(b)
     if type(a) is Composite and type(b) is Composite:
         if both_kept and a.is_mutable:
-            return None  # a tagged union between the objects themselves keeps their identity
+            return None  # a tagged union of the objects themselves preserves their identity
         if (a.cls, len(a.parts)) == (b.cls, len(b.parts)) and a.meta == b.meta:
             return Composite(a.cls, a.meta, tuple(map(join, a.parts, b.parts)))
     if _is_list(a) and _is_list(b):
@@ -272,7 +273,7 @@ def any_part(aval: AbstractType | None, test: Callable[[AbstractType], bool]) ->
 
 
 def is_lossy(aval: AbstractType) -> bool:
-    """Whether what is built from it cannot answer everything that Python's own object would."""
+    """Whether an object rebuilt from this type loses information that Python's would have, such as its exact type."""
 
     def loses(part: AbstractType) -> bool:
         return part.is_lossy if type(part) is Leaf else type(part) not in (Same, Raw)

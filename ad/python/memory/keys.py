@@ -1,8 +1,8 @@
-"""Keys of a cache that are made of differentiated numbers: their bytes, their hash, their text, or in an outer dict
-the numbers themselves.
+"""Cache keys derived from differentiated numbers: their bytes, hash or text, or in an outer dict the numbers
+themselves.
 
-The dict gets the plain key that Python would give it. A hit is then a comparison that has come out equal, and is made
-again with traced values, so that the derivative sees the tie.
+The dict gets the same plain key as in plain Python. A hit means that a comparison came out equal, so that comparison is
+repeated on the traced values, and the derivative sees the tie.
 """
 
 from collections.abc import Callable, Iterator
@@ -20,11 +20,11 @@ from flatgrad.ad.python.memory.scalars import agreed
 from flatgrad.ad.python.memory.session import is_older, local
 from flatgrad.ad.python.memory.standins import Digest
 
-_FEW = 64  # numbers that have been turned into text, up to which each is sought in a key that has been edited
+_FEW = 64  # up to this many numbers formatted as text, each is sought as a substring of a key
 
 
 def digest(plain: object, values: list[Value]) -> Any:
-    """What stands for a plain object that is made of these values."""
+    """Wrap a plain object together with the differentiated values that it was computed from, if there are any."""
     local.now.has_stand_ins |= bool(values)
     return Digest(plain, values) if values else plain
 
@@ -49,12 +49,13 @@ def values_of(x: Any) -> Iterator[Value]:
 
 
 def is_moving(x: object) -> bool:
-    """Whether this is a key that changes with the inputs of a derivative."""
+    """Whether a key depends on differentiated values."""
     return any(True for _ in values_of(x))
 
 
 def is_derived(x: Any) -> bool:
-    """Whether a key changes with them, and cannot itself be compared as traced."""
+    """Whether a key depends on differentiated values indirectly, as bytes, a hash or text, and not as traced
+    numbers."""
     return any(map(is_derived, x)) if _is_tuple(x) else type(x) is not TracedArray and is_moving(x)
 
 
@@ -74,7 +75,7 @@ def plain_key(x: Any) -> Any:
 
 
 def derived(function: Callable[..., object], *args: Any, **kwargs: object) -> Any:
-    """What a function of bytes, text or integers makes of keys is such a key too."""
+    """Apply a function of bytes, text or integers to keys. The result depends on the same differentiated values."""
     return digest(function(*(x.plain if type(x) is Digest else x for x in args), **kwargs), list(values_of(args)))
 
 
@@ -86,7 +87,7 @@ def bytes_of(array: Any, order: Any = "C") -> Digest | bytes:
 
 
 class Hashed:
-    """Its hash is this very number, which is not so of an ``int``."""
+    """An object whose hash is exactly ``number``. An ``int`` would be reduced modulo a prime."""
 
     def __init__(self, number: int) -> None:
         self.number = number
@@ -96,7 +97,7 @@ class Hashed:
 
 
 def hash_of(x: object, of_item: Callable[[object], Digest | int]) -> Digest | int:
-    """``hash`` of a tuple or of a moving key."""
+    """``hash`` of a tuple, or of a key that depends on differentiated values."""
     if type(x) is not tuple:
         return digest(hash(plain_key(x)), list(values_of(x)))
     parts = tuple(map(of_item, x))
@@ -105,7 +106,7 @@ def hash_of(x: object, of_item: Callable[[object], Digest | int]) -> Digest | in
 
 
 def hashed_in(x: object) -> list[Value]:
-    """The values in an object that a hash without hooks may have taken."""
+    """The differentiated values inside an object that an unhooked ``__hash__`` may have used."""
     numbers = (own for own in heap.reach([x], heap.is_code) if type(own) is TracedArray and own.storage.is_key)
     return list(values_of(tuple(numbers)))
 
@@ -119,14 +120,14 @@ def _compare(values: list[Value], others: list[Value]) -> None:
 
 
 def are_equal(a: object, b: object) -> bool:
-    """Of two keys. Equal texts show the same numbers, though one of them may be older than the transform."""
+    """Compare two keys. Equal strings show equal numbers, even if one of them is older than the transform."""
     if is_equal := bool(np.all(plain_key(a) == plain_key(b))):
         _compare(list(values_of(a)), [] if type(b) in (str, bytes) else list(values_of(b)))
     return is_equal
 
 
 def key_in(owner: dict[Any, Any], index: object) -> Any:
-    """The key under which a dict has, or is about to have, this entry."""
+    """The key under which ``owner`` holds, or is about to hold, the entry for ``index``."""
     now, values = local.now, list(values_of(index))
     if id(owner) not in now.moving_keys and not (values and (is_older(owner, 1) or is_derived(index))):
         return key(index)

@@ -1,4 +1,4 @@
-"""What one transform does to objects that are older than it, and how that is settled when it ends."""
+"""Records one transform's writes to outer objects, and removes its tracers from them when it ends."""
 
 import contextlib
 import dataclasses
@@ -41,11 +41,11 @@ class Ledger:
         if not now.ledger or now.ledger.trace not in state.traces:
             now = local.now = Session()
         self.outer, self.outer_levels = now.ledger, (now.level, now.ledger_level)
-        self.touched: dict[Hashable, tuple[Location, object]] = {}  # with what each held
-        self.exposed: dict[int, object] = {}  # where code without hooks may have put traced values
+        self.touched: dict[Hashable, tuple[Location, object]] = {}  # each written slot, with its earlier contents
+        self.exposed: dict[int, object] = {}  # objects in which unhooked code may have stored traced values
         self.changes = Changes()
         self.promoted: set[int] = set()
-        self._weak: set[Storage] = set()  # those that are to become Python's numbers
+        self._weak: set[Storage] = set()  # the storages that will become Python scalars
         now.ledger, now.level, now.ledger_level, trace.closer = self, trace.level, trace.level, self.close
 
     def will_write(self, slot: Location) -> None:
@@ -57,7 +57,7 @@ class Ledger:
             self.touched[key] = Appended(items), len(items)
 
     def storages(self, results: Sequence[object] = ()) -> list[Storage]:
-        """The memory that older objects or these results can reach, and that holds values of this transform."""
+        """The storages that hold this transform's values, and that outer objects or ``results`` can reach."""
         things, trace = [*self.exposed.values(), list(results)], self.trace
         if local.reads:
             things += local.reads.tails.values()
@@ -67,7 +67,7 @@ class Ledger:
         return [x for x in found if (trace.owns(x.value) or x.stage is trace) and type(x.value) is not PoisonTracer]
 
     def require_no_copies(self) -> None:
-        """A join has put no copy in place of an object of the caller's, and has lost the contents of none."""
+        """Raise if a join has left a copy in place of one of the caller's objects, or has poisoned one."""
         (walk := Replacing(lambda array: array)).run(self.touched.values(), self.exposed.values())
         kept = [
             *walk.visited(),
@@ -82,13 +82,13 @@ class Ledger:
         aliases.require_known(own.storage for own in local.now.promotions.values() if is_older(own.owner, 1))
 
     def make_plain(self, weak: set[Storage], things: Sequence[object]) -> None:
-        """Put plain values in place of the traced arrays that hold no tracer. ``weak`` ones become Python's numbers."""
+        """Replace handles that no longer hold a tracer by plain values. Those in ``weak`` become Python scalars."""
         homes = {own.storage: own.whole for own in local.now.promotions.values()}
         things = [*self.exposed.values(), *things, *(local.reads.tails.values() if local.reads else ())]
         Replacing(functools.partial(_plain, homes, weak)).run(self.touched.values(), things)
 
     def unions(self, results: Sequence[object]) -> list[TaggedUnion]:
-        """Those among the same objects that this transform's values choose from."""
+        """The tagged unions, in outer objects or ``results``, whose index belongs to this transform."""
         (walk := Replacing(lambda array: array)).run(self.touched.values(), [*self.exposed.values(), list(results)])
         return [union for union in walk.unions if self.trace.owns(union.index)]
 
@@ -96,7 +96,7 @@ class Ledger:
         now, self.trace.closer = local.now, None
         is_derivative = isinstance(self.trace, Differentiating)
         has_lost = went_well and self._has_lost_an_array()
-        if is_derivative:  # a place is found by the hash of its key, which must no longer meet this trace's values
+        if is_derivative:  # a slot is found by hashing its key, so keys must lose this trace's tracers first
             keys = [slot.name for slot, _ in self.touched.values() if type(slot.name) not in heap.ATOMS]
             self._lower_each([x.storage for x in handles_in((), [keys])] if keys else [])
         self._close_changes()
@@ -136,13 +136,13 @@ class Ledger:
             self.outer.changes.absorb(self.changes)
 
     def _has_lost_an_array(self) -> bool:
-        """Whether a write through a join's copy has left the contents of one of the caller's untold."""
+        """Whether a write to an alias has poisoned one of the caller's arrays."""
         found, transaction = filter(None, map(local.now.promotions.get, self.promoted)), local.transaction
         untold = [own for own in found if type(own.storage.value) is PoisonTracer]
         return any(transaction and transaction.is_shared(own.owner) for own in untold)
 
     def _lower(self) -> None:
-        """A derivative leaves the values that it has computed, without their derivatives."""
+        """After a derivative, replace its tracers in outer objects by their primal values."""
         self._lower_each(self.storages())
         with contextlib.nullcontext() if self.outer else untraced():
             self.make_plain(self._weak, ())
@@ -155,8 +155,11 @@ class Ledger:
                 self._weak.update([storage] if is_weak(value) else [])
 
     def _take_back(self, may_be_read: bool) -> None:
-        """A function that a solver records runs an unknown number of times, and its values have no numbers. Until the
-        outermost transform ends, a place that it has stored one in cannot be read."""
+        """Undo the stores of traced values by a function that a solver has recorded.
+
+        It runs an unknown number of times, and its values are symbolic. With ``may_be_read``, those slots hold poison
+        until the outermost transform ends.
+        """
         for slot, before in self.touched.values():
             if any(self.trace.owns(handle.storage.value) for handle in handles_in([(slot, before)])):
                 _put_back(slot, before)
@@ -181,7 +184,8 @@ def _withdraw(slot: Location, before: object, poison: Poison) -> None:
 
 
 def _plain(homes: dict[Storage, Any], weak: set[Storage], array: TracedArray) -> object:
-    """``homes`` has the plain memory for each storage, which its views share."""
+    """The plain value of a handle that holds no tracer. ``homes`` maps each storage to the array that its views
+    share."""
     storage = array.storage
     if is_traced(storage.value) or (state.traces and not array.scalar):
         return array
@@ -195,7 +199,7 @@ def _plain(homes: dict[Storage, Any], weak: set[Storage], array: TracedArray) ->
 
 
 def begin() -> None:
-    """The user's code is about to run under the innermost transform."""
+    """Give the innermost transform a ledger, before the user's code runs under it."""
     for trace in reversed(state.traces):
         if not isinstance(trace, Region):
             if trace.closer is None:
@@ -204,7 +208,7 @@ def begin() -> None:
 
 
 def expose(things: list[Any]) -> None:
-    """Code without hooks may put traced values into these objects."""
+    """Record that unhooked code may store traced values in these objects."""
     if ledger := local.now.ledger:
         older = {id(x): x for x in things if is_older(x, ledger.trace.level)}
         ledger.exposed.update(older)

@@ -1,4 +1,4 @@
-"""The traced values that a transform has left in older objects. They give way to what Python would have left."""
+"""Finds the handles that a transform has left in outer objects, and replaces them."""
 
 import dataclasses
 import functools
@@ -33,7 +33,7 @@ _SINGLE = (Variable, Entry, Attribute)
 
 
 class Replacing:
-    """Puts ``replace(array)`` in place of each traced array that can be reached from some places."""
+    """A walk that substitutes ``replace(handle)`` for each handle that it reaches."""
 
     def __init__(self, replace: Callable[[TracedArray], object]) -> None:
         self.replace = replace
@@ -42,7 +42,8 @@ class Replacing:
         self._todo: list[object] = []
 
     def run(self, slots: Iterable[tuple[Location, object]], things: Iterable[object] = ()) -> None:
-        """Each slot comes with what it held before, or for the end of a list with where that began."""
+        """Walk from ``slots`` and ``things``. Each slot is paired with its old contents, or a list with its old
+        length."""
         for slot, before in slots:
             if type(slot) is Appended:
                 items: Any = slot.owner
@@ -60,7 +61,7 @@ class Replacing:
 
     def _fill(self, slot: Location) -> None:
         if isinstance(slot, _SINGLE):
-            self.replaced(slot.name)  # a key may be an object
+            self.replaced(slot.name)  # a key may itself hold handles
             if (new := self.replaced(held := slot.get())) is not held:
                 slot.put(new)
         elif isinstance(slot, Items | AllEntries):

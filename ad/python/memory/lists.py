@@ -1,4 +1,5 @@
-"""Lists that grow in a loop or a branch, or meet a traced index."""
+"""Lists that grow in a compiled loop or branch, or get a traced index. Their items are stacked in buffers
+(``Rows``)."""
 
 import dataclasses
 import functools
@@ -47,7 +48,7 @@ class Full:
 
 
 def usable_rows(items: object) -> Rows | None:
-    """The rows of a list that has them. It raises if the list's items can no longer be told."""
+    """The list's ``Rows``, or None for an ordinary list. Raises if the list is poisoned."""
     if type(first := only_item(items)) is Poison:
         first.refuse()
     rows = rows_of(items)
@@ -77,7 +78,7 @@ def stacked(items: Sequence[object]) -> Rows | None:
     count, guard = len(items), Storage(np.zeros(()))
     if set(map(type, items)) <= {float, int, bool, np.float64} and type(aval) is Leaf:
         for item in items if int in aval.types and len(aval.types) > 1 else ():
-            aval.taken(item)  # which refuses an integer that a float cannot hold
+            aval.taken(item)  # raises for an integer that a float cannot hold exactly
         return Rows(aval, [np.array(items, aval.type.dtype)], count, count, count, count, tuple(items), guard)
     taken = Listed(aval, count, (), count, count).taken(list(items))
     taken.objects.pop()
@@ -99,7 +100,7 @@ def item_at(rows: Rows, index: Integer) -> object:
 
 
 def _window(rows: Rows, part: slice) -> Rows:
-    """A slice whose ends are traced, on the same buffers."""
+    """A slice with traced ends, which shares the list's buffers."""
     first, _, count = sliced(part, rows.count)
     most = min(fact_of(count).high, rows.capacity)
     if type(part.start) is int and part.start < 0:
@@ -150,7 +151,7 @@ def with_row(rows: Rows, place: Integer, value: object) -> Rows:
 
 
 def with_capacity(rows: Rows, limit: int | None = None) -> Rows:
-    """The rows with space for one more item, or for ``limit`` items."""
+    """Grow the buffers to fit one more item, unless they already fit ``limit`` items."""
     if limit is not None and rows.capacity >= limit:
         return rows
     if rows.most >= rows.capacity:
@@ -168,7 +169,8 @@ def with_capacity(rows: Rows, limit: int | None = None) -> Rows:
 
 
 def outgrows(rows: Rows, value: object) -> bool:
-    """Whether a list must become an ordinary one to take this item, and can."""
+    """Whether ``value`` cannot be stacked with the other items, and the length is known, so the list can be
+    expanded."""
     return not is_traced(rows.count) and not is_uniform(join(rows.item, general(value)))
 
 
@@ -206,7 +208,7 @@ def assign(items: Growing, index: Integer, value: object) -> None:
 
 
 def expand(items: G) -> G:
-    """Make a list an ordinary one again, which takes its length."""
+    """Turn ``Rows`` back into ordinary items, in place. That needs a concrete length."""
     if rows := usable_rows(items):
         count = int(concrete(as_value(rows.count), _NO_LENGTH))
         if is_outside(items):
@@ -231,7 +233,7 @@ def _columns(aval: AbstractType, buffers: list[Value]) -> Value | None:
 
 
 def as_array(items: Growing) -> Any:
-    """``np.array(items)`` for a list that has rows, or the ordinary list where they do not make one array."""
+    """``np.array(items)`` for a list that holds ``Rows``. If they do not form one array, the expanded list."""
     rows = usable_rows(items)
     buffers = [] if not rows else rows.buffers if is_traced(rows.count) else rows.in_order(int(rows.count))
     whole = _columns(rows.item, list(buffers)) if rows else None

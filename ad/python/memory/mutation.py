@@ -1,4 +1,4 @@
-"""Changes to the user's dicts, iterators and library objects. Each is journaled, or stopped before it happens."""
+"""Mutation of dicts, iterators and library objects. Each change is either journaled or refused before it happens."""
 
 import gc
 import io
@@ -31,7 +31,7 @@ _CONTAINERS = (list, deque, dict, set, bytearray)
 
 
 def is_traced_data(x: object) -> bool:
-    """Whether a plain array could not take this as its elements or its index."""
+    """Whether ``x`` holds traced values, so that a plain array could not take it as elements or as an index."""
     kind = type(x)
     if kind is TracedArray:
         return is_traced_array(x)
@@ -47,7 +47,7 @@ def is_traced_data(x: object) -> bool:
 
 
 def _has_barrier(thing: object) -> bool:
-    """Whether all that can be written in an object is traced arrays, whose write barrier sees it."""
+    """Whether all the object's mutable state is in handles, whose write barrier sees every change."""
     leaves = tree.leaves(thing) if getattr(type(thing), "_wraps_arrays", False) else [thing]
     return type(thing) is RunTimeArray or all(type(leaf) is TracedArray for leaf in leaves)
 
@@ -59,17 +59,20 @@ def _has_hidden_state(thing: object) -> bool:
 
 
 def _is_no_state(x: object) -> bool:
-    """An exception leads to the variables of every function that it has passed."""
+    """Where the walk over an object's state stops. A traceback would lead to the variables of every frame in it."""
     return heap.is_code(x) or type(x) is TracebackType
 
 
 def will_change(thing: object, does: str) -> None:
-    """Code without hooks is about to change an object, or what that keeps its state in. No region can carry that."""
+    """Prepare for unhooked code to change an object or its internal state, which no region can carry.
+
+    ``does`` describes the change, for the error.
+    """
     now, transaction = local.now, local.transaction
     ledger.expose([thing])
     if transaction and is_any_plain(thing) and is_older(owner_of(thing), transaction.level) and _RESHAPES.search(does):
         forbid_for_good(does)
-    if local.reads and type(thing) is set:  # it keeps the hashes of its members
+    if local.reads and type(thing) is set:  # a set caches its members' hashes, so the members are not read
         local.reads.open(thing)
     elif local.reads:
         local.reads.look([thing], opens=True)
@@ -87,7 +90,7 @@ def will_change(thing: object, does: str) -> None:
         if is_any_plain(x) and (found := now.promotions.get(id(x))):
             found.storage.poison_aliases()
     if transaction and _has_hidden_state(thing) and transaction.is_shared(thing):
-        forbid_for_good(does)  # part of its state is out of sight
+        forbid_for_good(does)  # part of its state cannot be saved
     if is_outside(thing):
         forbid(does)
     is_hidden = not (is_any_plain(thing) or type(thing).__dictoffset__ or any(locations(thing)))  # its state is in C
@@ -96,7 +99,7 @@ def will_change(thing: object, does: str) -> None:
 
 
 def will_advance(iterator: object) -> None:
-    """Nothing can put an iterator or a file back where it was."""
+    """Prepare to advance an iterator or a file, which cannot be undone."""
     if is_outside(iterator):
         forbid("advances an iterator")
     if type(iterator) is GeneratorType and not iterator.gi_frame and local.now.producers.get(iterator, True) is None:
@@ -113,17 +116,17 @@ def store_entry(owner: dict[K, T], key: K, value: T) -> None:
 
 
 def viewed(x: object) -> object:
-    """The dict, if this is a view of one."""
+    """The underlying dict if ``x`` is a view of one, and otherwise ``x``."""
     return gc.get_referents(x)[0] if isinstance(x, _VIEWS) else x
 
 
 def _gives_numbers(key: object) -> bool:
-    """Nothing comes back from a hash, and text is watched where it is read."""
+    """Whether numbers can be recovered from a key. Not from a hash; and parsing text is checked separately."""
     return any(map(_gives_numbers, key)) if isinstance(key, tuple) else type(key) not in (int, str)
 
 
 def whole(owner: T) -> T:
-    """A dict whose keys are about to be looked at together."""
+    """Check that a dict's keys may be listed or counted, and return it."""
     if (found := local.now.moving_keys.get(id(owner))) and any(
         found[1].get(own) and _gives_numbers(own) for own in dict.keys(found[0])
     ):

@@ -1,7 +1,7 @@
-"""Calls without hooks that may reach past the heap: to a clock, a file, or the state of a library in C.
+"""Unhooked calls that may depend on state outside the Python heap: a clock, a file, or a C library.
 
-jit must make such a call every time. One that only reads, and whose arguments are constants, is made again with the
-checks, and its result is an outer value like any other. The others send the function back to Python.
+jit must repeat such a call every time. If it only reads, and its arguments are constants, it is repeated among the
+guards, and its result is treated like any outer value. Any other such call makes jit fall back to Python.
 """
 
 import builtins
@@ -37,7 +37,7 @@ def call(
     effects: Effects | None,
     original: Any,
 ) -> Any:
-    """The result of a call that reads the world or is unknown, or NotImplemented if it can be made as any other."""
+    """Make a call that reads external state or has unknown effects. NotImplemented if it needs no special handling."""
     assert local.transaction
     name, owner = getattr(original, "__qualname__", type(original).__name__), getattr(original, "__self__", None)
     if effects is None:
@@ -71,7 +71,7 @@ def call(
 
 
 def _loads(code: CodeType, scope: Mapping[str, object]) -> Iterator[tuple[object, bool]]:
-    """What some code loads by a name or a dotted name, and whether it calls that at once with no arguments."""
+    """Each callable that the code loads by a name or a dotted name, and whether it is then called with no arguments."""
     steps = [step for step in dis.get_instructions(code) if step.opname not in ("PRECALL", "PUSH_NULL")]
     imported = [sys.modules.get(step.argval) for step in steps if step.opname == "IMPORT_NAME"]
     held: object = None
@@ -90,8 +90,10 @@ def _loads(code: CodeType, scope: Mapping[str, object]) -> Iterator[tuple[object
 
 
 def require_no_world(function: FunctionType) -> None:
-    """A function of the user's is about to run without hooks, so it may call all that it names. From an installed
-    package's object a walk reaches much that never runs, so there the package is taken at its word."""
+    """Bail out if a user's function that is about to run unhooked names a function with external effects.
+
+    Installed packages are exempt, since a walk from their objects reaches much code that never runs.
+    """
     if is_installed(function.__code__.co_filename):
         return
     cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)

@@ -1,8 +1,8 @@
-"""Plain arrays that take traced values.
+"""Promotion: how plain arrays take traced values.
 
-On its first traced write, the memory of a plain array is *promoted*: a traced array takes its place, and the hooks
-put that, or the matching view of it, wherever the plain array or a view of it is used. The user's variables keep the
-plain array, whose memory is stale from then on. A promotion *rests* while both hold the same numbers.
+On its first traced write, a plain array's memory is *promoted*: it gets a handle, and the hooks substitute that, or the
+matching view of it, wherever the array or a view of it is used. The user's variables keep the plain array, whose memory
+is then stale. A promotion is *awake* while its handle is ahead of the memory, and *rests* while both agree.
 """
 
 import array as arrays
@@ -40,7 +40,7 @@ class Promotion:
         self.handle = TracedArray(self.resting)
         self.handle.scalar, self.storage = False, self.handle.storage
         self.is_spent = False  # an inner transform wrote to it, and has ended
-        self.is_marked = False  # its memory holds stale.py's NaN
+        self.is_marked = False  # whether its memory is filled with the marked NaN of stale.py
         self.line = user_line()
         while (stage := self.storage.stage) and stage.is_open and is_older(owner, stage.level):
             self.storage.stage = stage.parent
@@ -53,14 +53,14 @@ class Promotion:
         return same_view(array, self.whole, self.handle)
 
     def refresh(self) -> None:
-        """Plain code may have written to the memory while the promotion rested."""
+        """Reload the handle if plain code has written to the memory while the promotion rested."""
         if not self.is_awake and not np.array_equal(self.whole, self.as_plain(self.storage.value), equal_nan=True):
             self.resting = unwrap(self.whole)
             self.storage.replace(self.resting)
             self.storage.poison_aliases()
 
     def rest(self) -> None:
-        """If it holds plain numbers after all, and for good, they go back into the plain array."""
+        """After a write: copy the handle's value back if it is plain and final, or else mark the memory as stale."""
         value = self.storage.value
         is_plain = not (is_traced(value) if is_cupy(self.whole) else isinstance(value, Tracer))
         if self.is_awake and is_plain and self.storage.stage is state.stage:
@@ -77,14 +77,14 @@ class Promotion:
             self.whole[...], self.is_marked = self.resting, False
 
     def as_plain(self, value: Value) -> Array:
-        """Of the same library as the plain array."""
+        """Convert a value to the plain array's library, NumPy or CuPy."""
         if type(value) is Resident:
             return value.array if is_cupy(self.whole) else value.array.get()
         return to_gpu(np.asarray(value)) if is_cupy(self.whole) else value
 
 
 def end(now: Session, keys: set[int], trace: Trace, outer: "Ledger | None") -> None:
-    """The promotions of a transform that has ended. Their arrays get the values that it has left."""
+    """Close the promotions of a transform that has ended: write their values back, or hand them to the outer ledger."""
     for key in keys & now.promotions.keys():
         promotion = now.promotions.pop(key)
         promotion.unmark()
@@ -121,7 +121,7 @@ def _promote(owner: np.ndarray) -> Promotion:
 
 
 def memory_for(handle: TracedArray) -> np.ndarray:
-    """A plain array that stands for a traced one, and shares its writes."""
+    """A plain array that is promoted to this handle, so that the two share writes."""
     now, storage = local.now, handle.storage
     if handle.scalar or storage.types:
         storage = (handle := TracedArray(with_weak(handle.value, False))).storage
@@ -142,7 +142,7 @@ def memory_for(handle: TracedArray) -> np.ndarray:
 
 
 def _axes(array: Array) -> list[int]:
-    """In the order in which they lie in memory."""
+    """The axes in memory order, from the largest stride to the smallest."""
     strides = order_of(array)
     state.layout_uses += array.ndim > 1
     return sorted(range(array.ndim), key=lambda axis: -strides[axis] if strides else 0)
@@ -153,8 +153,10 @@ def _is_fixed_view(handle: TracedArray) -> bool:
 
 
 def _copy_for(view: TracedArray) -> np.ndarray:
-    """No plain array lies as this one does, at a traced position or in another order than its value's. A copy serves
-    until either is written to."""
+    """A promoted copy of a view that no plain array can match: it is at a traced offset, or in another memory order.
+
+    The copy and the view are aliases, so a write to either poisons the other.
+    """
     axes = _axes(view)
     copy = TracedArray(view.value.transpose(axes))
     copy.scalar = False
@@ -164,7 +166,7 @@ def _copy_for(view: TracedArray) -> np.ndarray:
 
 
 def is_promotable(array: np.ndarray) -> bool:
-    """Not if its memory is that of another array, in a way that ``owner_of`` does not follow."""
+    """Whether the array is numeric and densely laid out, and shares no memory in a way that ``owner_of`` misses."""
     owner = owner_of(array)
     if owner.base is not None and any(is_any_plain(x) or isinstance(x, _LENDERS) for x in heap.reach([owner.base])):
         return False
@@ -177,7 +179,7 @@ def is_awake(array: np.ndarray) -> bool:
 
 
 def read(array: np.ndarray, at: object = ...) -> Array:
-    """What to read in place of a plain array."""
+    """The array to read from: the matching view of the handle if its promotion is awake, and otherwise itself."""
     now, owner = local.now, array if array.base is None else owner_of(array)
     if local.reads:
         local.reads.read_array(array, at)
@@ -190,7 +192,7 @@ def read(array: np.ndarray, at: object = ...) -> Array:
 
 
 def _in_use(owner: np.ndarray) -> Promotion | None:
-    """The promotion of this memory, unless it rests and no view or alias needs it."""
+    """The promotion of this memory, or None if it rests and no view or alias needs it."""
     promotions = local.now.promotions
     promotion = promotions.get(id(owner))
     if promotion is None or (not promotion.is_spent and (promotion.is_awake or promotion.storage.live_aliases())):
@@ -207,7 +209,7 @@ def _in_use(owner: np.ndarray) -> Promotion | None:
 
 
 def handle_of(array: np.ndarray) -> Array:
-    """The array as one that takes traced indices and values, and still shares its writes with the plain one."""
+    """Promote the array and return its handle, which accepts traced indices and values, and shares its writes."""
     owner = owner_of(array)
     if local.reads:
         local.reads.read_array(array)
@@ -217,7 +219,7 @@ def handle_of(array: np.ndarray) -> Array:
 
 
 def written(array: np.ndarray, traced: bool, at: object = ...) -> Array:
-    """What to write to in place of a plain array. ``traced`` says whether the index or the new values are."""
+    """The array to write to: itself, or its handle. ``traced`` says whether the index or the new values are traced."""
     now, owner = local.now, array if array.base is None else owner_of(array)
     if local.reads:
         local.reads.will_write_array(array)
@@ -240,7 +242,7 @@ def written(array: np.ndarray, traced: bool, at: object = ...) -> Array:
 
 
 def rest(array: np.ndarray) -> None:
-    """After a write through ``written``."""
+    """Call this after writing to the result of ``written``."""
     if promotion := local.now.promotions.get(id(owner_of(array))):
         promotion.rest()
 
@@ -250,5 +252,5 @@ def is_traced_array(x: object) -> bool:
 
 
 def is_unknown_array(x: object) -> bool:
-    """Whether this is an array whose numbers Python cannot have."""
+    """Whether ``x`` is a handle without concrete numbers, as under jit or vmap."""
     return type(x) is TracedArray and not (is_concrete(x.storage.value) and (not x.steps or is_concrete(x.value)))

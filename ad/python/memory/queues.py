@@ -1,4 +1,4 @@
-"""Lists and deques that lose items, or gain them at the front. Their rows form a ring, so nothing is shifted."""
+"""Lists and deques that lose items, or gain them at the front. Their rows form a ring buffer, so nothing is shifted."""
 
 import dataclasses
 import operator
@@ -15,11 +15,11 @@ from flatgrad.ad.python.memory.session import local
 from flatgrad.ad.python.memory.slots import Items
 from flatgrad.ad.python.memory.standins import Growing, Rows
 
-_FEW = 16  # items that a loop carries one by one
+_FEW = 16  # up to this many items, a loop carries each as a separate value
 
 
 def _ring(items: Growing) -> Rows | None:
-    """The rows of a list that is about to change, if it has them or is better off with them."""
+    """The list as a ring buffer, if it already holds ``Rows`` or is long enough to gain from them."""
     rows = lists.usable_rows(items)
     if rows is None and len(items) > _FEW and is_outside(items):
         rows = lists.stacked(items)
@@ -39,7 +39,7 @@ def _counted(rows: Rows, count: Integer, fewest: int, most: int) -> Rows:
 
 
 def plainly(items: Growing, method: Callable[..., object], *args: object) -> object:
-    """Python's own method, on the items themselves."""
+    """Expand the list, and call Python's own method on it."""
     will_write(Items(lists.expand(items)))
     return method(*args)
 
@@ -52,7 +52,7 @@ def pop(items: Growing, index: object = -1) -> object:
         base: Any = list if isinstance(items, list) else deque
         index = index if type(index) is slice else operator.index(index)  # type: ignore[arg-type]
         if not base.__len__(lists.expand(items)) and type(index) is int:
-            return base().pop()  # which raises
+            return base().pop()  # raises Python's own IndexError
         item = base.__getitem__(items, index)
         plainly(items, base.__delitem__, items, index)
         return item

@@ -1,6 +1,6 @@
-"""A region records one side of a branch or one iteration of a loop, and can undo all that it did.
+"""Regions: speculative traces of one side of a branch or one iteration of a loop, whose writes can be undone.
 
-Only effects on slots are allowed in one. Any other is stopped before it happens.
+A region may only write to slots. Any other side effect causes a bailout before it happens.
 """
 
 import contextlib
@@ -20,17 +20,19 @@ DEFAULTED = "keeps an object that may have its own attribute or its class's, dep
 
 
 class EffectBailout(BaseException):
-    """An effect that cannot be recorded or undone. No ``except Exception`` of the user's stops it."""
+    """A side effect that cannot be recorded or undone. As a BaseException, it passes the user's ``except
+    Exception``."""
 
 
 class Region(Stage):
-    """``known`` has the variables that Python would know if every loop were unrolled."""
+    """A speculative trace with an undo journal. ``known`` has the variables that would be constants if loops
+    unrolled."""
 
     is_speculative = is_open = True
-    can_unroll = False  # whether giving it up is an option
-    condition: Value | None = None  # of which it is a side
+    can_unroll = False  # whether this is a loop that can be unrolled after a bailout
+    condition: Value | None = None  # the condition of the branch, if this is one of its sides
     is_true = True
-    is_strict = False  # whether it is given up rather than leave a path to fail at run time
+    is_strict = False  # whether a failing path causes a bailout, and not a run-time check
 
     def __init__(self, origin: object, line: SourceLine | None = None) -> None:
         super().__init__(next(trace.name for trace in reversed(state.traces) if not trace.concrete))
@@ -38,7 +40,7 @@ class Region(Stage):
         self.journal: dict[Hashable, tuple[Location, object]] = {}  # what each written slot held before
         self.inputs: list[Var] = []
         self.known: set[Var] = set()
-        self.branches = self.recursions = 0  # of the outermost: how many it has met, and how many inside themselves
+        self.branches = self.recursions = 0  # on the outermost region: counts of nested branches, and of recursive ones
 
     def input(self, of: ArrayType, known: bool) -> Value:
         self.inputs.append(var := Var(of))
@@ -69,12 +71,12 @@ class Region(Stage):
         return stage is storage.stage
 
     def holds(self, storage: Storage) -> bool:
-        """Whether an array was made inside."""
+        """Whether the storage was allocated inside this region."""
         return storage.stage is not None and storage.stage.level >= self.level
 
     @contextlib.contextmanager
     def recording(self, watched: Iterable[Location] = ()) -> Iterator[None]:
-        """Record here for a while, and then put back what the slots held. It may be done more than once."""
+        """Record into this region, and restore the written slots on exit. It may be entered more than once."""
         now = local.now
         outer, now.level, self.alive = now.level, self.level, True
         now.regions.append(self)
@@ -98,13 +100,13 @@ def is_known(value: object) -> bool:
 
 
 def is_outside(thing: object) -> bool:
-    """Whether a region is being recorded, and a change to this object would outlast it."""
+    """Whether a region is being recorded, and this object is older than it."""
     regions = local.now.regions
     return bool(regions) and is_older(thing, regions[-1].level)
 
 
 def will_write(slot: Location) -> None:
-    """Every store into a slot that is not the running function's own variable comes through here first."""
+    """The write barrier: call this before any store, except to a local variable of the running function."""
     now = local.now
     if now.tokens and (token := now.tokens.get(id(slot.owner))) and token.aliases:
         token.poison_aliases()
@@ -123,13 +125,13 @@ def will_write(slot: Location) -> None:
 
 
 def forbid(what: str) -> None:
-    """Stop an effect, if a region is being recorded."""
+    """Bail out if a region is being recorded. ``what`` describes the side effect."""
     if local.now.regions:
         raise EffectBailout(f"{user_line()} {what}")
 
 
 def forbid_for_good(what: str) -> None:
-    """Stop an effect that can be neither undone nor repeated, if the function may yet have to run again."""
+    """Bail out before an effect that can be neither undone nor repeated, if the function may have to run again."""
     if local.transaction:
         local.transaction.require_unsealed()
     if local.now.regions or local.transaction:

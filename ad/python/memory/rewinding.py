@@ -1,4 +1,4 @@
-"""Going back, for a while, to the state that a derivative's function started from."""
+"""Temporarily restores the state from which a differentiated function started, so that it can be run again."""
 
 import contextlib
 from collections.abc import Hashable, Iterator
@@ -8,11 +8,12 @@ from flatgrad.ad.core.errors import TraceError
 from flatgrad.ad.python.memory.slots import Appended, ArrayMemory, Items, Location
 from flatgrad.ad.python.memory.transaction import is_basic_index
 
-_SEPARATE_WRITES = 1000  # to one array, after which all of it is kept
+_SEPARATE_WRITES = 1000  # after this many writes to one array, all of it is saved
 
 
 class Changes:
-    """What older places held before a function wrote them. It is cheaper than a transaction, but may miss some."""
+    """An undo log of writes to outer slots. It is cheaper than a transaction, but may be incomplete
+    (``is_partial``)."""
 
     def __init__(self) -> None:
         self.before: dict[Hashable, tuple[Location, Any]] = {}
@@ -24,13 +25,13 @@ class Changes:
             self.before[slot.key] = slot, slot.get()
 
     def keep_part(self, owner: Any, array: Any, at: object) -> None:
-        """Some elements of a plain array, which is a view of ``owner``, are about to be written."""
+        """Save the elements ``array[at]`` before they are written. ``array`` is a view of ``owner``."""
         if (whole := ArrayMemory(owner)).key not in self.before:
             count = self._writes[id(owner)] = self._writes.get(id(owner), 0) + 1
             if count > _SEPARATE_WRITES or not is_basic_index(at) or owner.size < 4 * _SEPARATE_WRITES:
                 self.keep(whole)
                 return
-            with contextlib.suppress(IndexError):  # so will the write raise
+            with contextlib.suppress(IndexError):  # the write itself will raise it
                 part = ArrayMemory(array, at)
                 self.before[object()] = part, part.get()
 
@@ -42,7 +43,7 @@ class Changes:
         present: list[tuple[Location, object]] = []
         try:
             for slot, held in reversed(self.before.values()):
-                if type(slot) is Appended:  # what it held is the list's length
+                if type(slot) is Appended:  # the saved value is the list's length
                     slot, held = Items(slot.owner), list(slot.owner)[:held]
                 present.append((slot, slot.get()))
                 slot.put(held)
@@ -52,6 +53,6 @@ class Changes:
                 slot.put(held)
 
     def require_enough(self, has_changed: bool) -> None:
-        """A second run that changes nothing shows that the first had nothing to miss."""
+        """Raise if the log may be incomplete. If a second run changed nothing, the log cannot have missed anything."""
         if self.is_partial and has_changed:
             raise TraceError("it changes something outside itself that cannot be put back")

@@ -1,4 +1,4 @@
-"""Python's operators and questions, on numbers whose type depends on the path. ``mixed.py`` has their types."""
+"""Operators and type queries on numbers whose Python type depends on the path. ``mixed.py`` tracks those types."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -21,12 +21,12 @@ T = TypeVar("T")
 
 
 def like(x: TracedArray, kind: type | None = None) -> Any:
-    """A plain object of the type that Python would have here."""
+    """A plain sample of the type that ``x`` would have in plain Python."""
     return (kind or held_type(x))(0) if x.scalar else np.zeros((1,) * x.ndim, kind or x.dtype)
 
 
 def agreed(question: Callable[[Any], T], x: TracedArray) -> T:
-    """The answer to a question about the type of a traced array, if it is the same on every path."""
+    """Answer a query about a handle's type. Raises if the answer differs between paths."""
     first, *others = (question(like(x, kind)) for kind in types_of(x))
     if any(other != first for other in others):
         raise refuse_mixed(x)
@@ -34,7 +34,7 @@ def agreed(question: Callable[[Any], T], x: TracedArray) -> T:
 
 
 def require_allowed(function: Callable[..., object], *operands: Any) -> None:
-    """Raise the error that Python would for the types of these operands, which a handler may be waiting for."""
+    """Raise the error that Python would raise for operands of these types, since a handler may expect it."""
     if all(type(x) in heap.ATOMS or (type(x) is TracedArray and not is_mixed(x)) for x in operands):
         try:
             function(*(like(x) if type(x) is TracedArray else x for x in operands))
@@ -44,7 +44,7 @@ def require_allowed(function: Callable[..., object], *operands: Any) -> None:
 
 
 def require_exact(whole: Value, dtype: np.dtype) -> None:
-    """An integer is about to be held as a float."""
+    """Check that an integer is exactly representable in the floating-point ``dtype`` that is about to hold it."""
     limit = 2 ** (finfo(dtype).nmant + 1)
     if (whole.dtype.kind in "iu" and np.iinfo(whole.dtype).max <= limit) or within(whole, -limit, limit):
         return
@@ -58,7 +58,7 @@ def require_exact(whole: Value, dtype: np.dtype) -> None:
 
 
 def carried(function: Callable[..., Any], operands: tuple[Any, ...], result: Any) -> Any:
-    """The result of an operation, with the types that it may have if an operand is mixed."""
+    """Annotate an operation's result with its possible types, if an operand's type depends on the path."""
     return (
         _with_types(function, operands, result) if local.now.has_stand_ins and any(map(is_mixed, operands)) else result
     )

@@ -1,4 +1,4 @@
-"""What the hooks remember while the outermost transform runs."""
+"""The state that the hooks share while the outermost transform runs."""
 
 import functools
 import threading
@@ -23,44 +23,51 @@ T = TypeVar("T")
 
 
 class Session:
-    """``epochs`` has, by id, the level of the trace in which an object was made. It keeps nothing alive: an id that
-    comes up again belongs to a still younger object, and an older object never shares one with a younger."""
+    """The state of one outermost transform. Most dicts are keyed by the ``id`` of an object.
+
+    ``epochs`` has each object's allocation epoch: the level of the trace in which it was created. It keeps nothing
+    alive. That is safe because an id is only ever reused by a younger object.
+    """
 
     def __init__(self) -> None:
         self.level = 0  # of the innermost trace that runs the user's code
-        self.ledger_level = 0  # the same, regions aside
+        self.ledger_level = 0  # likewise, but not counting regions
         self.epochs: dict[int, int] = {}
         self.regions: list[Region] = []
         self.ledger: Ledger | None = None
         self.promotions: dict[int, Promotion] = {}  # by the id of the array that owns the memory
-        self.streams: dict[int, Stream] = {}  # by the id of a generator's bits
-        self.cached: dict[object, tuple[object, object]] = {}  # of cached calls on traced values
-        self.defaulted: dict[int, object] = {}  # objects to which a join may have given their class's attribute
-        self.memos: dict[int, tuple[object, dict[object, object]]] = {}  # in place of caches, by the id of each
-        self.tokens: dict[int, Storage] = {}  # by the id of a container that may be another one
-        self.lists: dict[int, Growing] = {}  # those that may hold Rows
+        self.streams: dict[int, Stream] = {}  # by the id of a generator's bit generator
+        self.cached: dict[object, tuple[object, object]] = {}  # the results of ``lru_cache`` calls on traced values
+        self.defaulted: dict[int, object] = {}  # objects to which a join may have copied a class attribute
+        self.memos: dict[int, tuple[object, dict[object, object]]] = {}  # substitutes for ``lru_cache`` caches
+        self.tokens: dict[int, Storage] = {}  # for the containers that may have aliases
+        self.lists: dict[int, Growing] = {}  # the lists that may hold Rows
         self.at_end: list[Callable[[], None]] = []
-        self.has_stand_ins = False  # whether foreign code may find something that it must not see
-        self.has_stale_memory = False  # whether a promoted array has been filled with the NaN that shows a stale read
+        self.has_stand_ins = False  # whether any stand-in or promotion exists, which unhooked code must not see
+        self.has_stale_memory = False  # whether a promoted array has been filled with the marked NaN
         self.unordered: dict[int, object] = {}  # the dicts whose keys, or their order, depend on traced conditions
-        self.moving_keys: dict[int, tuple[Any, dict[object, Any]]] = {}  # dicts, with the values that make up keys
-        self.hashers: dict[int, tuple[object, list[Any]]] = {}  # of hashlib, with the values that each has been given
-        self.copies: dict[int, object] = {}  # the immutable objects that a join has built in place of others
-        self.escaped: set[int] = set()  # the arrays whose address unknown code may have kept
-        self.tests: dict[object, Any] = {}  # the conditions that ask for the option of a tagged union
+        # Dicts, with the differentiated values behind each key.
+        self.moving_keys: dict[int, tuple[Any, dict[object, Any]]] = {}
+        # Hashlib objects, with the differentiated values fed to each.
+        self.hashers: dict[int, tuple[object, list[Any]]] = {}
+        self.copies: dict[int, object] = {}  # the immutable objects that a join has built as copies
+        self.escaped: set[int] = set()  # the arrays whose address unhooked code may have kept
+        self.tests: dict[object, Any] = {}  # the conditions that test the tag of a tagged union
         self.contended: dict[int, bool] = {}  # whether another thread can reach an object
         self.filters = warnings.filters  # as they were outside the transform
-        self.weight = 1  # how many times the loops being unrolled run the present code
-        self.bailouts: dict[Hashable, str | None] | None = None  # within those: the loops to unroll, and why
+        self.weight = 1  # how many times the enclosing unrolled loops repeat the present code
+        # The inner loops that have bailed out, with the reasons.
+        self.bailouts: dict[Hashable, str | None] | None = None
 
     @functools.cached_property
     def memories(self) -> WeakKeyDictionary["Storage", int]:
-        """The key of the promotion that has been made for a traced array."""
+        """For a handle's storage, the key of the promotion that ``memory_for`` has made."""
         return WeakKeyDictionary()
 
     @functools.cached_property
     def producers(self) -> WeakKeyDictionary[Any, Any]:
-        """By generator, as in control/generators.py. None for one that a compiled loop may have left early."""
+        """For each generator, how to make its producer (control/generators.py). None if a loop may have left it
+        early."""
         return WeakKeyDictionary()
 
 
@@ -69,24 +76,24 @@ class _Local(threading.local):
         self.now = Session()
         self.is_as_is = False  # whether every function runs without hooks
         self.is_inlining = False  # whether SciPy's Python is running with hooks
-        self.transaction: Transaction | None = None  # of the trace that may have to be undone whole
-        self.reads: Reads | None = None  # of the jitted function that is being traced
-        self.solver: Trace | None = None  # which needs the function that it runs to be deterministic
-        self.raised: object = None  # by the latest ``raise`` statement
-        self.suspect: BaseException | None = None  # the latest error of code without hooks that was given traced values
+        self.transaction: Transaction | None = None  # the undo log of the trace that may have to be abandoned
+        self.reads: Reads | None = None  # the guard set of the jitted function that is being traced
+        self.solver: Trace | None = None  # the running solver, which needs its function to be deterministic
+        self.raised: object = None  # the exception of the latest ``raise`` statement
+        self.suspect: BaseException | None = None  # the latest error from unhooked code that was given traced values
 
 
 local = _Local()
 
 
 def look(*things: object) -> None:
-    """Python is about to look at all that these objects hold, and jit must check that on every call."""
+    """Record that all the contents of these objects are read, so that jit guards them on every call."""
     if local.reads:
         local.reads.look(things)
 
 
 def allocated(thing: T) -> T:
-    """Note that this object is new."""
+    """Record the allocation epoch of a new object, and return it."""
     now = local.now
     if now.level:
         now.epochs[id(thing)] = now.level
@@ -94,7 +101,7 @@ def allocated(thing: T) -> T:
 
 
 def new_object(cls: type[T]) -> T:
-    """``object.__new__``. Its namespace is as new as it is."""
+    """``object.__new__``, which records the allocation epoch of the object and of its ``__dict__``."""
     thing = allocated(object.__new__(cls))
     if cls.__dictoffset__:
         allocated(object.__getattribute__(thing, "__dict__"))
@@ -102,7 +109,10 @@ def new_object(cls: type[T]) -> T:
 
 
 def allocated_within(holder: list[T]) -> T:
-    """The one item of a list, with all that is in it noted as new unless something else refers to it too."""
+    """Pop a new object from a one-item list, and record the allocation epoch of all that only it refers to.
+
+    The list holds the caller's only reference, so reference counts show which parts are new.
+    """
     if local.now.level:
         for thing in heap.owned_by(holder):  # type: ignore[arg-type]
             allocated(thing)
@@ -110,5 +120,5 @@ def allocated_within(holder: list[T]) -> T:
 
 
 def is_older(thing: object, level: int) -> bool:
-    """Whether an object may have been there before the trace of this level began."""
+    """Whether an object may have existed before the trace of this level began."""
     return local.now.epochs.get(id(thing), 0) < level

@@ -1,4 +1,7 @@
-"""The places whose contents can be put back. A branch or a loop can carry the first few kinds."""
+"""Slots: mutable locations whose contents can be saved and restored.
+
+Branches and loops can carry the kinds up to ``Box``. The later ones serve only to undo writes.
+"""
 
 import array
 import contextlib
@@ -52,7 +55,7 @@ def plain_dict(owner: object) -> Any:
 
 
 class Location:
-    is_always_shared = False  # whether a library may own it, where no walk from the user's function leads
+    is_always_shared = False  # whether a library may own it, out of reach of a walk from the user's function
 
     def __init__(self, owner: Any, name: Any = None) -> None:
         self.owner, self.name = owner, name
@@ -65,16 +68,16 @@ class Location:
         raise NotImplementedError
 
     def holds(self, held: Any) -> bool:
-        """Whether it is as it was when ``get`` gave this."""
+        """Whether the contents are unchanged since ``get`` returned ``held``."""
         return self.get() is held
 
     @property
     def root(self) -> object:
-        """The object that changes with it."""
+        """The object that a write to this slot mutates."""
         return self.owner
 
     def meaning(self, held: object) -> object:
-        """What the user's code finds here while the slot holds this."""
+        """What the user's code reads while the slot holds ``held``. A missing attribute falls back to the class's."""
         return held
 
     def overrides(self) -> bool:
@@ -102,7 +105,7 @@ class Variable(Location):
 
 
 class Entry(Location):
-    """Of a dict, the globals among them."""
+    """An entry of a dict, which may be a module's globals."""
 
     def get(self) -> object:
         return dict.get(self.owner, self.name, UNBOUND)
@@ -123,7 +126,7 @@ class Attribute(Location):
         super().__init__(owner, name)
         self.member = found if type(found := static_attribute(type(owner), name)) is MemberDescriptorType else None
         self.namespace = {} if self.member else getattr(owner, "__dict__", {})
-        if isinstance(self.namespace, dict) and not self.member:  # the same place as that dict's entry
+        if isinstance(self.namespace, dict) and not self.member:  # the same slot as the entry of that dict
             self.key = id(self.namespace), name
 
     def get(self) -> object:
@@ -152,7 +155,7 @@ class Attribute(Location):
 
 
 class Item(Location):
-    """Of a list or a deque."""
+    """An item of a list or a deque."""
 
     def get(self) -> object:
         return self.owner[self.name] if self.name < len(self.owner) else UNBOUND
@@ -162,7 +165,7 @@ class Item(Location):
 
 
 class Items(Location):
-    """All that a list or a deque holds, as a list."""
+    """All the items of a list or a deque, as a list."""
 
     def get(self) -> list[object]:
         return list(self._base.__iter__(self.owner))
@@ -183,7 +186,7 @@ class Items(Location):
 
 
 class ArrayContents(Location):
-    """All that an array holds, as a value."""
+    """The contents of a handle's storage, as one value."""
 
     owner: Storage
 
@@ -215,7 +218,7 @@ class ErrorHandling(Location):
 
 
 class Box(Location):
-    """A value that belongs to nobody, such as what a loop returns."""
+    """A free-standing slot, such as a loop's return value."""
 
     def __init__(self, name: str, value: object) -> None:
         super().__init__([value], name)
@@ -228,7 +231,7 @@ class Box(Location):
 
 
 class Appended(Items):
-    """The end of a list. To put an item back is to take it off again."""
+    """The end of a list that is appended to. ``put(item)`` undoes the append of that item."""
 
     def put(self, value: object) -> None:
         places = (k for k in reversed(range(len(self.owner))) if list.__getitem__(self.owner, k) is value)
@@ -240,7 +243,7 @@ class Appended(Items):
 
 
 class AllEntries(Location):
-    """All that a dict holds, in order. It may be the namespace of ``of``."""
+    """All the entries of a dict, in order. ``of`` is the object whose ``__dict__`` it is, if any."""
 
     def __init__(self, owner: dict[Any, Any], of: object = None) -> None:
         super().__init__(owner if of is None else of, "its entries" if of is None else "its attributes")
@@ -311,7 +314,7 @@ class ArrayMemory(Location):
 
 
 class GeneratorState(Location):
-    """Where a generator of random numbers stands."""
+    """The state of a random number generator."""
 
     is_always_shared = True
 
@@ -352,7 +355,7 @@ _WHOLE: tuple[tuple[Any, type[Location]], ...] = (
 
 
 def locations(x: Any) -> Iterator[Location]:
-    """The places in one object, for code whose writes no hook sees."""
+    """The slots directly inside an object, to be saved around unhooked code."""
     kind = type(x)
     if is_any_plain(x):
         if owner_of(x) is x and getattr(x.flags, "writeable", True):

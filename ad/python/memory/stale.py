@@ -1,7 +1,7 @@
-"""The second line of defence against a read of a promoted array's own memory, which no hook saw.
+"""A backstop that detects unhooked reads of a promoted array's stale memory.
 
-That memory is filled with a NaN that has a payload of our own. Arithmetic keeps the payload, so a result that bears
-it is an error and not a plausible number.
+That memory is filled with a NaN that has a recognisable payload. Arithmetic preserves the payload, so a result that
+carries it raises an error where it would otherwise be a plausible number.
 """
 
 from collections.abc import Iterable
@@ -20,7 +20,7 @@ class HiddenArrayError(TraceError):
 
 
 def mark(array: object) -> bool:
-    """Whether the array can be marked, and now is."""
+    """Fill the array with the marked NaN, if it is a writable floating-point one. Returns whether it was."""
     if type(array) is not np.ndarray or array.dtype.char not in "fdFD" or not array.flags.writeable:
         return False
     array[...] = _NAN

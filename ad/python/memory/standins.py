@@ -1,4 +1,4 @@
-"""What a variable or a list holds when no ordinary object will do. Only the hooks can use these."""
+"""Stand-ins: placeholders for values that no ordinary object can represent. Only the hooks can use them."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ _ARITHMETIC = "add sub mul truediv floordiv mod pow matmul and or"
 
 
 class StandIn:
-    """Code without hooks gets an error from whatever it does with one."""
+    """The base class. Any operation on a stand-in by unhooked code raises an error."""
 
     __array_ufunc__ = None
 
@@ -56,7 +56,7 @@ class TaggedUnion(StandIn):
 
 
 class Poison(StandIn):
-    """A value that can no longer be told."""
+    """A value that is no longer known. Any use of it raises an error that gives the ``reason``."""
 
     def __init__(self, reason: str) -> None:
         self.reason = reason
@@ -66,7 +66,7 @@ class Poison(StandIn):
 
 
 class Digest(StandIn):
-    """The bytes of some differentiated ``values``, or a hash or other ``plain`` object that is made of those."""
+    """A ``plain`` object, such as bytes or a hash, together with the differentiated ``values`` it was computed from."""
 
     def __init__(self, plain: Any, values: list[Value]) -> None:
         self.plain, self.values = plain, values
@@ -75,7 +75,7 @@ class Digest(StandIn):
         return "uses the bytes or the hash of differentiated numbers other than as the key of a dict, or to compare"
 
     def living(self) -> list[Value]:
-        """An inner derivative may have ended since."""
+        """The values, without the tracers of inner derivatives that have since ended."""
         return list(map(_alive, self.values))
 
 
@@ -85,11 +85,11 @@ def _alive(value: Value) -> Value:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Rows(StandIn):
-    """All the items of a list that has grown in a loop or a branch, as that list's one item.
+    """The items of a list that has grown in a compiled loop or branch, stacked. It is stored as that list's only item.
 
-    Each value in an item has a buffer, whose first ``count`` rows are in use: between ``least`` and ``most``.
-    ``prefix`` has the first items as they were, and ``guard`` is the alias of every array that an item stands for.
-    Where items leave too, the rows in use form a ring that begins at ``start``, and ``most`` counts only arrivals.
+    Each value in an item has a buffer, of which ``count`` rows are in use, with ``least <= count <= most``. ``prefix``
+    has the leading items as the original objects. ``guard`` is an alias of every array that was copied into a row. If
+    items are removed too, the rows form a ring buffer that begins at ``start``, and ``most`` counts only additions.
     """
 
     item: "AbstractType"
@@ -103,14 +103,14 @@ class Rows(StandIn):
     start: Integer | None = None
 
     def place(self, at: Integer) -> Integer:
-        """The row of an item."""
+        """The buffer row that holds item ``at``."""
         if self.start is None:
             return at
         size = max(self.capacity, 1)
         return with_fact((self.start + at) % size, Fact.between(0, size - 1))
 
     def in_order(self, count: int) -> Values:
-        """The first rows of each buffer, counted from the start."""
+        """The first ``count`` items of each buffer, in the list's order."""
         if self.start is None:
             return [buffer if count >= len(buffer) else buffer[:count] for buffer in self.buffers]
         places = (as_value(self.start) + np.arange(min(count, self.capacity))) % max(self.capacity, 1)
@@ -124,7 +124,7 @@ class Rows(StandIn):
 
 
 def only_item(x: Any) -> object:
-    """The item of a list or a deque that has just one, whatever a subclass would say."""
+    """The item of a one-item list or deque, ignoring a subclass's overrides. Otherwise None."""
     base: Any = list if isinstance(x, list) else deque if isinstance(x, deque) else None
     return base.__getitem__(x, 0) if base and base.__len__(x) == 1 else None
 

@@ -1,8 +1,8 @@
-"""Generators of random numbers whose state is a traced value.
+"""Random number generators whose state is a traced value.
 
-A generator gets a *stream* when its draws can no longer be made while tracing: because it comes from outside a jitted
-function, or because it is drawn from in a compiled branch or loop. Its own state is stale from then on. A stream is an
-array like any other, so branches and loops carry it.
+A generator gets a *stream* when its draws can no longer be made at trace time: it comes from outside a jitted function,
+or is drawn from in a compiled branch or loop. The generator's own state is then stale. A stream is an ordinary traced
+array, so branches and loops carry it.
 """
 
 import contextlib
@@ -25,12 +25,12 @@ from flatgrad.ad.python.memory.slots import GeneratorState
 class Stream(NamedTuple):
     generator: Generator
     words: TracedArray
-    start: np.ndarray  # what the generator itself holds
+    start: np.ndarray  # the state that the generator itself holds
     is_input: bool
 
 
 def will_draw(generator: Generator) -> None:
-    """A draw is an effect, which some of the running transforms cannot have."""
+    """Journal a draw, or raise if one of the running transforms cannot allow that side effect."""
     if local.transaction and state.seal and is_older(generator, state.seal):
         local.transaction.require_unsealed(GeneratorState(generator))
     if (ledger := local.now.ledger) and is_older(generator, ledger.trace.level):
@@ -46,7 +46,7 @@ def will_draw(generator: Generator) -> None:
 
 @contextlib.contextmanager
 def deterministic(name: str) -> Iterator[None]:
-    """The user's functions may not draw from older generators while this solver runs them."""
+    """Forbid draws from outer generators while the solver of this name runs the user's functions."""
     solver = Trace()
     solver.name = name
     with setting(local, "solver", solver):
@@ -54,7 +54,7 @@ def deterministic(name: str) -> Iterator[None]:
 
 
 def find(generator: object) -> Stream | None:
-    """The generator's stream, unless its state is known and can go back into the generator."""
+    """The generator's stream, or None. A stream whose state is concrete is written back to the generator and closed."""
     streams, key = local.now.streams, id(bits_of(generator))
     if (stream := streams.get(key)) is None:
         return None
@@ -73,7 +73,7 @@ def require_undisturbed(generator: Generator, start: np.ndarray) -> None:
 
 
 def open_stream(generator: Generator, given: Value | None = None) -> Stream:
-    """``given`` is the input that stands for the generator's state."""
+    """Give a generator a stream. ``given`` is the graph input that holds its state, if it is an outer generator."""
     start, now = words_of(generator), local.now
     words = TracedArray(start if given is None else given)
     born = [trace for trace in state.traces if not is_older(generator, trace.level) or trace.owns(words.value)]

@@ -1,4 +1,4 @@
-"""Text that is made of traced values, and calls such as ``print`` that wait until the compiled code gets there."""
+"""Strings formatted from traced values, and calls such as ``print`` that are deferred until the compiled code runs."""
 
 import functools
 import operator
@@ -45,12 +45,12 @@ def _is_whole(x: object) -> bool:
 
 
 def _is_shown(x: object) -> bool:
-    """Whether the text of an object may be made of what it holds."""
+    """Whether an object's ``str`` or ``repr`` may include its contents."""
     return not isinstance(x, StandIn) and not callable(x)
 
 
 def holds_unknown(x: object) -> bool:
-    """Whether there is anything in a tree that Python cannot show yet."""
+    """Whether a tree holds anything without a concrete value."""
     return any(map(_is_unknown, heap.reach([x], _is_whole)))
 
 
@@ -64,7 +64,7 @@ def _aval(x: object) -> AbstractType:
 
 
 class Later(NamedTuple):
-    """A call, with its arguments taken apart as they are now."""
+    """A deferred call. Its arguments are flattened now, and rebuilt from concrete values when it runs."""
 
     function: Callable[..., object]
     aval: AbstractType
@@ -111,7 +111,7 @@ tree.register(Text, lambda text: (text.parts, text.later), _put_together)
 
 
 def text(function: Callable[..., str], *args: object, **kwargs: object) -> Text | str:
-    """The string that a function gives, now if it can be had."""
+    """Call a formatting function: now if the arguments are concrete, and otherwise deferred, as a ``Text``."""
     if heap.ATOMS.issuperset(map(type, args)) and not kwargs:
         return function(*args)
     if local.reads:
@@ -127,7 +127,7 @@ def text(function: Callable[..., str], *args: object, **kwargs: object) -> Text 
         return found
     if args and not kwargs and not is_subclass(args[0]) and (method := _own_way(function, args[0])):
         return method(*(args[1:] or [""])) if function is format else method()
-    if function is operator.mod and is_traced_data(given := exposed(args[1])):  # it would ask for floats
+    if function is operator.mod and is_traced_data(given := exposed(args[1])):  # ``%`` would call ``float`` on handles
         found = function(args[0], tree.map(_numbers, given))
         values = [x.value.ravel() for x in tree.leaves(given) if type(x) is TracedArray]
         state.shown.update(dict.fromkeys(NUMERALS.findall(found), np.concatenate(values)))
@@ -136,7 +136,7 @@ def text(function: Callable[..., str], *args: object, **kwargs: object) -> Text 
 
 
 def _own_way(function: Callable[..., str], x: object) -> Callable[..., str] | None:
-    """The user's method that makes this text of an object, with hooks."""
+    """The user's ``__str__``, ``__repr__`` or ``__format__`` that ``function`` would call, bound and with hooks."""
     name = "__repr__" if function is str and inherits(x, "__str__") else _METHODS.get(function)
     if name is None or not is_users(getattr(type(x), name)):
         return None
@@ -153,7 +153,7 @@ def _formatted(value: object, conversion: int, spec: str) -> str:
 
 
 def field(value: object, conversion: int, spec: str | Text) -> Text | str:
-    """What stands in the braces of an f-string."""
+    """One replacement field of an f-string."""
     if type(value) not in heap.ATOMS and not is_library(type(value).__module__):
         return text(format, text(_CONVERSIONS[conversion], value) if conversion > 0 else value, spec)
     return text(_formatted, value, conversion, spec)
@@ -165,7 +165,7 @@ def formatted(*parts: str | Text) -> Text | str:
 
 
 def when_run(function: Callable[..., object], *args: object, **kwargs: object) -> None:
-    """Make a call each time that the compiled code gets here."""
+    """Defer a call, so that it is made each time the compiled code reaches this point."""
     later, values = Later.of(function, *args, **kwargs)
 
     def call(*arrays: np.ndarray) -> list[Value]:

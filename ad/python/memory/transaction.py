@@ -1,4 +1,4 @@
-"""Undoing a whole trace, so that another, or Python itself, can run the function and no effect happens twice."""
+"""Undoes a whole trace, so that the function can be traced again or run in Python without repeating a side effect."""
 
 import contextlib
 import sys
@@ -16,15 +16,15 @@ from flatgrad.ad.core.locks import cached_property
 from flatgrad.ad.python.memory.session import is_older, local
 from flatgrad.ad.python.memory.slots import Appended, ArrayMemory, Location
 
-_SEPARATE_WRITES = 1000  # to one array, after which all of it is saved
-_SEARCHED = 20_000  # objects that other threads can reach, past which they may reach anything
+_SEPARATE_WRITES = 1000  # after this many writes to one array, all of it is saved
+_SEARCHED = 20_000  # past this many objects, other threads are assumed to reach everything
 
 
 class Transaction:
-    """What a trace has done to objects that are older than it. ``roots`` are the function and its static arguments.
+    """An undo log of a trace's writes to outer objects. ``roots`` are the function and its static arguments.
 
-    A sealed one is for a function that is recorded once and stands for many runs: its first effect on what the roots
-    can reach is an OuterEffect, before it happens.
+    A *sealed* transaction is for a function that is recorded once but stands for many runs. It raises OuterEffect
+    before the first side effect on anything that the roots can reach.
     """
 
     def __init__(self, roots: Iterable[object], is_sealed: bool = False) -> None:
@@ -36,7 +36,7 @@ class Transaction:
 
     @contextlib.contextmanager
     def open(self) -> Iterator[None]:
-        """Journal what happens here, and undo it if it fails."""
+        """Journal the writes in this block, and undo them if it raises."""
         self._outer, local.transaction, levels = local.transaction, self, (state.level, state.seal)
         around = len(state.traces), state.stage, local.now, local.reads
         if self._is_sealed:
@@ -55,7 +55,7 @@ class Transaction:
             self._outer._journal += [pair for pair in self._journal if is_older(pair[0].root, self._outer.level)]
 
     def require_unsealed(self, slot: Location | None = None) -> None:
-        """Before a write to a slot, or before an effect on the world."""
+        """Raise OuterEffect if a sealed transaction forbids a write to ``slot`` or, without one, an external effect."""
         if self._is_sealed and (slot is None or slot.is_always_shared or self.is_shared(slot.root)):
             raise OuterEffect
         if self._outer and (slot is None or is_older(slot.root, self._outer.level)):
@@ -72,7 +72,7 @@ class Transaction:
         return any(not slot.holds(before) and self.is_shared(slot.root) for slot, before in self._journal)
 
     def is_saved(self, slot: Location) -> bool:
-        """Whether undoing needs no more than it has for this slot."""
+        """Whether the slot needs no saving: it is already in the log, or its owner is new."""
         return slot.key in self._saved or not is_older(slot.owner, self.level)
 
     def save(self, slot: Location, before: object) -> None:
@@ -85,17 +85,17 @@ class Transaction:
             self.save(slot, slot.get())
 
     def note_append(self, items: list[object], item: object) -> None:
-        """It is undone alone, which leaves what other threads append."""
+        """Log an append. Undoing removes only this item, and keeps what other threads have appended."""
         if not self.is_saved(slot := Appended(items)):
             self.require_unsealed(slot)
             self._journal.append((slot, item))
 
     def note_write(self, owner: np.ndarray, array: np.ndarray, at: object) -> None:
-        """The same for a write to some elements of an array, which is a view of ``owner``."""
+        """Log a write to ``array[at]``, where ``array`` is a view of ``owner``."""
         if not self.is_saved(whole := ArrayMemory(owner)):
             self.require_unsealed(whole)
             count = self._writes[id(owner)] = self._writes.get(id(owner), 0) + 1
-            with contextlib.suppress(IndexError):  # so will the write raise
+            with contextlib.suppress(IndexError):  # the write itself will raise it
                 if count < _SEPARATE_WRITES and is_basic_index(at) and not (at is ... and array is owner):
                     self._journal.append((part := ArrayMemory(array, at), part.get()))
                 else:
@@ -106,7 +106,8 @@ class Transaction:
         return {id(x): x for x in heap.reach(self._roots)}
 
     def is_shared(self, thing: object) -> bool:
-        """Whether the caller can see a change to this object. Not all that is new is known to be."""
+        """Whether the caller can see a change to this object. Not every new object has an epoch, so this tests
+        reach."""
         if not is_older(thing, self.level):
             return False
         is_namespace = isinstance(thing, ModuleType | type) or (type(thing) is dict and "__builtins__" in thing)
@@ -114,10 +115,10 @@ class Transaction:
 
 
 def finish_interrupted(error: BaseException) -> None:
-    """Ctrl-C between a context manager and its generator leaves that suspended. It must not put anything back later."""
+    """Close the generator-based context managers that Ctrl-C left suspended, so that they restore nothing later."""
     for frame, _ in traceback.walk_tb(error.__traceback__) if isinstance(error, KeyboardInterrupt) else ():
         if frame.f_globals is vars(contextlib):
-            with contextlib.suppress(RuntimeError):  # it is still running
+            with contextlib.suppress(RuntimeError):  # the frame is still running
                 frame.clear()
 
 
@@ -128,12 +129,12 @@ def is_basic_index(index: object) -> bool:
 
 
 def _is_script(frame: FrameType) -> bool:
-    """Whether it runs the user's own code, and not that of an installed package."""
+    """Whether a frame runs the user's own code, as opposed to an installed package's."""
     return not is_library(frame.f_globals.get("__name__")) and not is_installed(frame.f_code.co_filename)
 
 
 def is_contended(thing: object) -> bool:
-    """Whether another thread may change this object meanwhile, so that putting back all it held would lose that."""
+    """Whether another thread may change this object, so that restoring a snapshot of it would lose that change."""
     if threading.active_count() == 1 or not is_older(thing, 1):
         return False
     tops = [frame for thread, frame in sys._current_frames().items() if thread != threading.get_ident()]

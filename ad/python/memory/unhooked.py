@@ -1,4 +1,4 @@
-"""The one way into code that has no hooks. It must meet nothing stale, and what it changes must be known."""
+"""The single entry point to unhooked code. It checks that the code sees nothing stale, and accounts for its writes."""
 
 import collections
 import operator
@@ -30,7 +30,7 @@ LOCKS = (type(threading.Lock()), type(threading.RLock()))
 _NEVER_IMPLIED = {"__init__", "__post_init__", "__new__", "__setattr__", "__delattr__", "__enter__", "__exit__"}
 _PARSERS = {"numpy", "json", "ast", "decimal", "fractions"}
 _ADDRESSES = {"ctypes", "__array_interface__", "from_buffer"}
-_LARGE = 4096  # elements from which an array is saved once, and not compared after each call
+_LARGE = 4096  # an array with more elements is saved once, and not compared after each call
 
 
 def name_of(function: object) -> str:
@@ -52,7 +52,7 @@ def _has_protocols(cls: type) -> bool:
 
 
 def _has_hooks(x: object) -> bool:
-    """Our own objects look after themselves, and give hooks to the functions that they hold."""
+    """Whether this is one of our objects that tracks its own state, and runs the functions it holds with hooks."""
     kind = type(x)
     is_ours = author(kind.__module__) is Author.FLATGRAD
     return is_ours and (
@@ -65,19 +65,22 @@ def _ends_a_known_call(x: object) -> bool:
 
 
 def has_outer_promotions() -> bool:
-    """Whether an outer array may have stale memory. That of any other shows by its NaN."""
+    """Whether an outer array may have stale memory. Other promoted arrays are protected by the marked NaN."""
     return any(is_older(own.owner, 1) for own in local.now.promotions.values())
 
 
 def _end_of_known_calls() -> Callable[[object], bool]:
-    """A package's class leads to all of the package. That matters only for changes to undo and stale memory."""
+    """Where to stop the walk over the arguments of a call with known effects.
+
+    A package's class leads to the whole package. Following it matters only if there are writes to undo or stale memory.
+    """
     if local.transaction or local.now.regions or has_outer_promotions():
         return _ends_a_known_call
     return lambda x: (isinstance(x, type) and is_of_a_package(x.__module__)) or _ends_a_known_call(x)
 
 
 def is_traced(x: object) -> bool:
-    """Whether this object is not what Python would have in its place."""
+    """Whether ``x`` is a traced array, a stand-in or a promoted array: not what plain Python would have here."""
     return is_traced_array(x) or isinstance(x, StandIn | RunTimeArray) or (is_any_plain(x) and is_awake(x))
 
 
@@ -93,7 +96,7 @@ def _hidden(name: str) -> HiddenArrayError:
 
 
 def _admit(x: Any, name: str) -> None:
-    """Make one object fit to be seen without hooks, or refuse."""
+    """Make one object safe for unhooked code to see, or raise."""
     now = local.now
     if is_any_plain(x):
         if is_awake(x):
@@ -127,7 +130,7 @@ def _reach(things: Iterable[object], name: str, stop: Callable[[Any], bool]) -> 
 
 
 def require_current(things: Iterable[object], name: str) -> None:
-    """Python or a library is about to look into these objects, and changes none."""
+    """Prepare for unhooked code, called ``name`` in errors, to read these objects without changing them."""
     if local.reads:
         local.reads.look(things := list(things), opens=True)
     if local.now.has_stand_ins:
@@ -135,8 +138,8 @@ def require_current(things: Iterable[object], name: str) -> None:
 
 
 def require_hashable(key: object) -> None:
-    """Python is about to hash and compare a key. That depends on what it holds, and not on all that its class, and so
-    perhaps a whole package, can reach."""
+    """Prepare for Python to hash and compare a key. Only its data is walked, since its class may reach a whole
+    package."""
     if local.reads:
         local.reads.look([key], opens=True)
     if local.now.has_stand_ins:
@@ -157,7 +160,7 @@ def _leads_to_c(x: Any) -> bool:
 
 
 def require_fit(function: object, reached: Sequence[Any], name: str) -> None:
-    """Some code would take a traced value for a Python object like any other, and go wrong without a word."""
+    """Refuse to pass traced values to code that would treat them as generic objects, and be silently wrong."""
     if any(map(is_traced, reached)):
         if any(map(_leads_to_c, reached)):
             raise refuse(f"passes a traced value to {name}, which leads to C code; give it a rule with custom_vjp")
@@ -171,7 +174,7 @@ def _home(function: object) -> str:
 
 
 def _watch(reached: Sequence[Any]) -> list[tuple[Location, object]]:
-    """What the places hold in which a change would matter."""
+    """Snapshot the slots in which a change by unhooked code would matter."""
     now, transaction, watched = local.now, local.transaction, []
     for x in reached:
         matters = is_outside(x) or has_lost_identity(x)
@@ -184,7 +187,7 @@ def _watch(reached: Sequence[Any]) -> list[tuple[Location, object]]:
 
 
 def _account(watched: Sequence[tuple[Location, object]], name: str) -> None:
-    """After the call: treat what it changed as the hooks would have."""
+    """Compare the snapshots after the call, and process each change as the write barrier would have."""
     now, transaction = local.now, local.transaction
     changed = [(slot, before) for slot, before in watched if not slot.holds(before)]
     if any(is_outside(slot.owner) for slot, _ in changed):
@@ -211,14 +214,14 @@ def _account(watched: Sequence[tuple[Location, object]], name: str) -> None:
 
 
 def _require_none_swallowed(earlier: object) -> None:
-    """Code that catches a refusal and goes on computes something else than it would on plain numbers."""
+    """Re-raise a tracing error that the callee has caught, since it then computed something other than plain Python."""
     caught = state.refusal and state.refusal is not earlier and state.refusal[0].__traceback__
     if state.refusal and caught and author(caught.tb_frame.f_globals.get("__name__")) in (Author.USER, Author.STANDARD):
         raise state.refusal[0]
 
 
 def require_no_numerals(function: object, args: Sequence[Any]) -> None:
-    """Text that was made of a differentiated number must not become a number again."""
+    """Refuse to parse text that was formatted from a differentiated number, which would lose its derivative."""
     module = str(getattr(function, "__module__", None)).partition(".")[0]
     if function is float or function is complex or function is compile or module in _PARSERS:
         texts = [x for arg in args for x in (arg if type(arg) in (list, tuple) else [arg]) if isinstance(x, str)]
@@ -236,7 +239,10 @@ def unhooked(
     effects: Effects | None,
     original: object = None,
 ) -> Any:
-    """``function(*args, **kwargs)``, which has these effects or, with None, any. It may stand for an ``original``."""
+    """Call ``function(*args, **kwargs)`` without hooks.
+
+    ``effects`` is None if they are unknown. ``original`` is the user's callee, if ``function`` is a substitute for it.
+    """
     now, transaction, original = local.now, local.transaction, function if original is None else original
     if state.shown:
         require_no_numerals(original, args)
@@ -297,7 +303,7 @@ def unhooked(
 
 
 def is_alone() -> bool:
-    """Whether compiled code may do without locks. It then checks on every call that there is no other thread."""
+    """Whether this is the only thread, so that compiled code may omit locks. If so, a guard checks it on every call."""
     if is_so := local.reads is not None and threading.active_count() == 1:
         local.reads.require(f"{local.reads.script.constant(threading.active_count)}() == 1")
     return is_so

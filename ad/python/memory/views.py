@@ -1,4 +1,4 @@
-"""Where a plain array lies in the memory that it shares, and the same view of a traced array."""
+"""Locates a plain view within the memory that it shares, and takes the same view of a handle."""
 
 from typing import Any, TypeGuard
 
@@ -14,17 +14,18 @@ from flatgrad.ad.primitives.indexing import as_index
 
 
 def is_plain(x: object) -> TypeGuard[np.ndarray]:
-    """Whether this is an array of NumPy's or CuPy's. The hooks treat both alike, and their types call both NumPy's."""
+    """Whether ``x`` is a NumPy or CuPy array. The hooks treat both alike, and annotate both as ``np.ndarray``."""
     return type(x) is np.ndarray or is_cupy(x)
 
 
 def is_any_plain(x: object) -> TypeGuard[np.ndarray]:
-    """The same, or one of a subclass."""
+    """Like ``is_plain``, but also true for subclasses of ``ndarray``."""
     return isinstance(x, np.ndarray) or is_cupy(x)
 
 
 def is_subclass(x: object) -> bool:
-    """Whether this is an array of numbers whose class may do more than ``ndarray``. A matrix has its own stand-in."""
+    """Whether ``x`` is a numeric instance of a subclass with behaviour of its own. ``np.matrix`` is handled
+    elsewhere."""
     return isinstance(x, np.ndarray) and type(x) not in (np.ndarray, np.memmap, np.matrix) and x.dtype.kind in "biufc"
 
 
@@ -33,12 +34,12 @@ def plain_view(array: Any) -> np.ndarray:
 
 
 def owner_of(array: np.ndarray) -> np.ndarray:
-    """The last array among the bases."""
+    """The array that owns the memory: the last array in the chain of bases."""
     base: Any = array.base
     while base is not None:
         array = base if is_any_plain(base) else array
         later = base.obj if type(base) is memoryview else getattr(base, "base", None)
-        base = None if later is base else later  # an array of Cython's is its own base
+        base = None if later is base else later  # a Cython array is its own base
     return array
 
 
@@ -53,7 +54,7 @@ def _offset(view: np.ndarray, whole: np.ndarray) -> int:
 
 
 def positions(view: np.ndarray, whole: np.ndarray) -> np.ndarray:
-    """For each element of the view, its number among those of the C-ordered whole."""
+    """For each element of the view, its flat index in ``whole``, which is in C order."""
     found = np.full(view.shape, _offset(view, whole))
     for numbers, stride in zip(np.ix_(*map(range, view.shape)), view.strides, strict=True):
         found += numbers * stride
@@ -61,7 +62,7 @@ def positions(view: np.ndarray, whole: np.ndarray) -> np.ndarray:
 
 
 def _as_slices(handle: Array, start: int, lengths: list[int], strides: list[int]) -> Array | None:
-    """Most views run each of their axes along one axis of the whole."""
+    """The view as slices and a transpose, if each of its axes runs along one axis of the whole. Otherwise None."""
     steps = layout.contiguous(handle.shape)
     region: list[int | range] = [int(i) for i in np.unravel_index(start, handle.shape)]
     axes = []
@@ -77,7 +78,7 @@ def _as_slices(handle: Array, start: int, lengths: list[int], strides: list[int]
 
 
 def same_view(view: np.ndarray, whole: np.ndarray, handle: TracedArray) -> Array:
-    """What is to ``handle`` as ``view`` is to ``whole``, which is in C order."""
+    """The view of ``handle`` that corresponds to ``view`` of ``whole``, which is in C order."""
     offset, size = _offset(view, whole), whole.itemsize
     if (offset, view.shape, view.strides, view.dtype) == (0, whole.shape, whole.strides, whole.dtype):
         return handle

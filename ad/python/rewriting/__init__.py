@@ -1,4 +1,4 @@
-"""From a function's code to the same code with hooks in it. Nothing here knows what the hooks do."""
+"""Rewrites a function's syntax tree to call hooks. Nothing here knows what the hooks do."""
 
 from flatgrad.ad.python.rewriting.functions import HOOKS, missing_source, rewritten
 from flatgrad.ad.python.rewriting.liveness import Ending, Site

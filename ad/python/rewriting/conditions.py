@@ -1,4 +1,4 @@
-"""The expressions that branch or loop, for code whose conditions may be traced."""
+"""Rewrites the expressions that branch or loop, for code whose conditions may be traced."""
 
 import ast
 import builtins
@@ -12,17 +12,17 @@ _OUT, _FIRST, _PART = "_fg_out", "_fg_first", "_fg_part"
 
 
 def _spell_out_star(node: ast.ListComp | ast.GeneratorExp) -> None:
-    """Python 3.15's ``[*row for row in rows]`` is one more loop."""
+    """Expand Python 3.15's ``[*row for row in rows]`` into one more ``for`` clause."""
     if isinstance(node.elt, ast.Starred):
         node.generators.append(ast.comprehension(at(node, ast.Name(_PART, ast.Store())), node.elt.value, [], 0))
         node.elt = at(node, load(_PART))
 
 
 class Conditions(Expressions):
-    """A comprehension becomes a function with loops in it. ``define`` takes that, and gives its name."""
+    """A comprehension becomes a function with loops in it. ``define`` emits that function and returns its name."""
 
     define: Callable[[ast.FunctionDef], str] | None = None
-    shadowed: Container[str] = ()  # the names that are not the built-in ones
+    shadowed: Container[str] = ()  # the names that may hide a built-in
 
     outer: Container[str] = ()  # the names that may be those of globals, or of an enclosing function's variables
     globals_: Container[str] = ()  # those among them that can only be globals
@@ -59,7 +59,7 @@ class Conditions(Expressions):
         return node
 
     def truth(self, node: ast.expr) -> ast.expr:
-        """An expression of which only the truth matters."""
+        """Rewrite an expression of which only the truth value is used."""
         if isinstance(node, ast.BoolOp) and all(map(is_movable, node.values[1:])):
             return self._short_circuit(node, [self.truth(value) for value in node.values])
         if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not):
@@ -85,7 +85,8 @@ class Conditions(Expressions):
         getattr(Expressions, f"visit_{type(node).__name__}", Expressions.generic_visit)(self, node)
 
     def space(self, node: ast.expr) -> ast.expr:
-        """What a loop runs over. ``zip`` and its like show what they are made of."""
+        """Rewrite a loop's iterable. Calls such as ``zip`` use a hook that builds an iteration space from their
+        parts."""
         if not isinstance(node, ast.Call) or getattr(node.func, "id", None) in {"super", *CONSUMERS}:
             return self.visit(node)
         node.func = self.hook(node.func, "call_in_loop", self.visit(node.func))
@@ -93,7 +94,7 @@ class Conditions(Expressions):
         return node
 
     def _in_place(self, node: ast.expr) -> ast.expr:
-        """A comprehension that stays one. Those inside it may read its variables, so they stay too."""
+        """Keep a comprehension as it is. Nested ones may read its variables, so they are kept too."""
         define, self.define = self.define, None
         self._visit_parts(node)
         self.define = define

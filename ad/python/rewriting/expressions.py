@@ -1,4 +1,4 @@
-"""Routing calls, operators, loads and stores through the hooks, with Python's own control flow left as it is."""
+"""Routes calls, operators, loads and stores through the hooks, and leaves Python's control flow unchanged."""
 
 import ast
 import copy
@@ -9,7 +9,7 @@ from typing import TypeVar
 from flatgrad.ad.python.rewriting.liveness import contains, jumps
 
 Node = TypeVar("Node", bound=ast.AST)
-Pattern = tuple["Pattern | EllipsisType | None", ...]  # of an unpacking: the nested patterns, and ... for a star
+Pattern = tuple["Pattern | EllipsisType | None", ...]  # an unpacking target: its nested patterns, with ... for a star
 
 OPERATORS = {
     ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.FloorDiv: "floordiv", ast.Mod: "mod",
@@ -21,7 +21,7 @@ OPERATORS = {
 
 
 def at(place: ast.AST, node: Node) -> Node:
-    """Give the nodes that we made the user's position."""
+    """Give generated nodes the source position of ``place``."""
     todo: list[ast.AST] = [node]
     while todo:
         part = todo.pop()
@@ -55,7 +55,7 @@ def _pattern(target: ast.expr) -> Pattern | None:
 
 
 def _is_name(node: ast.expr) -> bool:
-    """Whether evaluating it early can do no harm."""
+    """Whether an expression is made only of names, so that evaluating it early is harmless."""
     parts = node.elts if isinstance(node, ast.Tuple) else [node.value] if isinstance(node, ast.Attribute) else None
     return isinstance(node, ast.Name) if parts is None else all(map(_is_name, parts))
 
@@ -65,7 +65,7 @@ def _has_arguments(pattern: ast.AST) -> bool:
 
 
 class Expressions(ast.NodeTransformer):
-    """Objects reach the new code as constants: ``constants`` maps a string that stands in for each to the object."""
+    """The expression rewriter. Objects are embedded as constants: ``constants`` maps a placeholder string to each."""
 
     masks: Container[ast.AST] = ()  # see masks.py
 
@@ -79,18 +79,19 @@ class Expressions(ast.NodeTransformer):
         return ast.Constant(key)
 
     def hook(self, place: ast.AST, name: str, *args: ast.expr) -> ast.Call:
-        """A call of a method is located at the method's name, so that is put on the first line."""
+        """A call of a hook. Python locates a method call at the method's name, so the name is put on the first line."""
         method = at(place, ast.Attribute(ast.Constant(self._hooks), name, ast.Load()))
         method.end_lineno, method.end_col_offset = method.lineno, method.col_offset + len(name)
         return at(place, ast.Call(method, list(args), []))
 
     def private(self, name: str) -> str:
+        """Apply Python's name mangling to a class-private name."""
         if not (self.class_name or "").lstrip("_") or not name.startswith("__") or name.endswith("__"):
             return name
         return f"_{str(self.class_name).lstrip('_')}{name}"
 
     def test(self, node: ast.expr) -> ast.expr:
-        """An expression of which Python will ask the truth."""
+        """Rewrite an expression whose truth value Python itself will test."""
         if isinstance(node, ast.BoolOp):
             return at(node, ast.BoolOp(node.op, list(map(self.test, node.values))))
         return self.hook(node, "decided", self.visit(node))
@@ -240,7 +241,7 @@ class Expressions(ast.NodeTransformer):
         return self.visit(at(node, ast.Assign([node.target], node.value))) if node.value else self._declared(node)
 
     def _declared(self, node: ast.AnnAssign) -> ast.stmt:
-        """An annotation alone makes a name local. So does a store that never runs, which may also be to a nonlocal."""
+        """A bare annotation makes a name local. Replace it by a dead store, which is also legal for a nonlocal name."""
         never = ast.If(ast.Constant(False), [ast.Assign([node.target], ast.Constant(None))], [])
         return at(node, never if isinstance(node.target, ast.Name) else ast.Pass())
 
@@ -272,7 +273,7 @@ class Expressions(ast.NodeTransformer):
         return node
 
     def matched(self, node: ast.Match) -> ast.expr:
-        """The subject, which has been visited."""
+        """Wrap the subject of a ``match``, which must already have been visited."""
         parts = [part for case in node.cases for part in ast.walk(case.pattern)]
         classes = [copy.deepcopy(part.cls) for part in parts if isinstance(part, ast.MatchClass)]
         compares = any(isinstance(part, ast.MatchValue | ast.MatchSingleton) for part in parts)
@@ -294,8 +295,10 @@ class Expressions(ast.NodeTransformer):
     visit_TryStar = visit_Try
 
     def let_pass(self, node: ast.Try | ast.TryStar, leaves: bool) -> ast.stmt:
-        """The hooks learn what the handlers would catch, and no handler swallows an error that only tracing causes.
-        Neither does a ``finally`` that ``leaves`` by a jump."""
+        """Tell the hooks what the handlers catch, and keep them from swallowing errors that only tracing causes.
+
+        ``leaves`` says that the ``finally`` block ends in a jump, which would swallow them too.
+        """
         if leaves:
             node.finalbody = [ast.If(self.hook(node, "may_swallow"), node.finalbody, [])]
         if node.handlers or leaves:
@@ -314,14 +317,14 @@ class Expressions(ast.NodeTransformer):
         return node
 
     def visit_ExceptHandler(self, node: ast.ExceptHandler) -> ast.AST:
-        """``let_pass`` reads its type as it was written."""
+        """Leave the handler's type unchanged, since ``let_pass`` reads it."""
         kind, node.type = node.type, None
         self.generic_visit(node)
         node.type = kind
         return node
 
     def _definition(self, node: ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda) -> ast.AST:
-        """A nested function is rewritten when it is called."""
+        """Rewrite only the defaults and decorators. A nested function's body is rewritten when it is called."""
         node.args.defaults = list(map(self.visit, node.args.defaults))
         node.args.kw_defaults = [default and self.visit(default) for default in node.args.kw_defaults]
         if not isinstance(node, ast.Lambda):

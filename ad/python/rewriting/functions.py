@@ -1,4 +1,4 @@
-"""A function's rewritten copy. The new code is made once for each code object."""
+"""Makes the rewritten copy of a function. The new code is cached for each code object."""
 
 import ast
 import copy
@@ -21,23 +21,24 @@ from flatgrad.ad.python.rewriting.statements import Scope, touch
 
 
 class Hooks:
-    """What rewritten code calls. The package above fills in the attributes."""
+    """The namespace of hooks that rewritten code calls. The parent package fills it in."""
 
     if TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> Callable[..., Any]: ...
 
 
-# By whether conditions may be traced. If not, as under plain grad, control flow stays Python's own.
+# Keyed by whether conditions may be traced. If not, as under plain grad, control flow stays Python's own.
 HOOKS = {False: Hooks(), True: Hooks()}
-_made: dict[tuple[int, bool, bool], CodeType | str] = {}  # by the id of the original: its new code, or why it has none
+_made: dict[tuple[int, bool, bool], CodeType | str] = {}  # by the original's id: the new code, or why there is none
 
 
 def _originals(tree: ast.FunctionDef, parsed: CodeType, loaded: CodeType) -> Iterator[tuple[object, CodeType]]:
-    """The user's code for what the function defines, each under the key by which ``_finished`` will know our copy.
+    """The original code of each nested function, with the key by which ``_finished`` recognises our recompiled copy.
 
-    That is a name and a line. Lambdas share those, with each other and with our thunks, so each of the user's is
-    marked in the tree by one more parameter, which is its key."""
+    The key is a name and a line. Lambdas share those with each other and with our thunks, so each of the user's is
+    marked in the tree by an extra parameter, whose name is its key.
+    """
     keys = [(inner.co_name, inner.co_firstlineno) for inner in sources.nested(parsed)]
     for key, inner, theirs in zip(keys, sources.nested(parsed), sources.nested(loaded), strict=True):
         if sources.is_comprehension(inner):
@@ -54,7 +55,8 @@ def _originals(tree: ast.FunctionDef, parsed: CodeType, loaded: CodeType) -> Ite
 def _finished(
     code: CodeType, original: CodeType, constants: dict[str, object], originals: dict[object, CodeType]
 ) -> CodeType:
-    """The code under the user's name, with its objects in, and with the user's own code for nested functions."""
+    """Restore the user's name, replace the placeholders by their objects, and restore nested functions' original
+    code."""
 
     def replaced(constant: object) -> object:
         if isinstance(constant, tuple):
@@ -80,7 +82,7 @@ def _globals(code: CodeType) -> set[str]:
 
 
 def _plainly(function: ast.FunctionDef, expressions: Expressions) -> ast.FunctionDef:
-    """With Python's own control flow. Its stores into globals and outer variables are announced at its start."""
+    """Rewrite without changing control flow. Stores to globals and nonlocals are announced on entry."""
     nodes = list(own_nodes(function.body))
     declared = [node for node in nodes if isinstance(node, ast.Global | ast.Nonlocal)]
     ast.NodeTransformer.generic_visit(expressions, function)
@@ -95,7 +97,7 @@ def _plainly(function: ast.FunctionDef, expressions: Expressions) -> ast.Functio
 
 
 class _Undeclared(ast.NodeTransformer):
-    """Takes the declarations out of one scope."""
+    """Removes the ``global`` and ``nonlocal`` declarations from one scope."""
 
     def all(self, body: list[ast.stmt]) -> list[ast.stmt]:
         return list(map(self.visit, body))
@@ -140,7 +142,7 @@ def _rewrite(function: FunctionType, staged: bool, pushes: bool) -> CodeType | s
         return f"cannot be rewritten ({error.msg})"
     except RecursionError:
         if len(inspect.stack(0)) > sys.getrecursionlimit() // 2:
-            raise  # the caller's depth is to blame, and the answer would be kept for other callers
+            raise  # the caller's stack is too deep, and a failure would be cached for other callers
         return "is nested too deeply to be rewritten"
 
 
@@ -154,7 +156,7 @@ def _rewritten_code(function: FunctionType, staged: bool, pushes: bool = False) 
 
 
 def rewritten(function: FunctionType, staged: bool, pushes: bool = False) -> FunctionType | None:
-    """The same function with hooks in it, or None if its source cannot be had. See generators.py for ``pushes``."""
+    """The function with hooks in it, or None if it cannot be rewritten. See generators.py for ``pushes``."""
     code = _rewritten_code(function, staged, pushes)
     if isinstance(code, str):
         return None

@@ -1,16 +1,17 @@
-"""A generator function turned inside out: it calls its consumer with each item, so that its loops can be compiled."""
+"""Inverts a generator function: it calls a consumer with each item, so that its loops can be compiled."""
 
 import ast
 
 from flatgrad.ad.python.rewriting.expressions import at, load
 from flatgrad.ad.python.rewriting.liveness import SCOPES, contains
 
-CONSUMER = "_fg_consumer"  # a parameter, which takes an item and says whether to go on
+CONSUMER = "_fg_consumer"  # the added parameter, which takes an item and returns whether to continue
 _ITEM = "_fg_yielded"
 
 
 class _Pushing(ast.NodeTransformer):
-    """It leaves a ``yield`` whose value is used, and one where a handler would see the consumer's errors."""
+    """Replaces ``yield`` statements, but not one whose value is used, nor where a handler would see consumers'
+    errors."""
 
     def visit(self, node: ast.AST) -> ast.AST:
         if isinstance(node, (*SCOPES, ast.Try, ast.TryStar, ast.With, ast.expr)):
@@ -24,7 +25,7 @@ class _Pushing(ast.NodeTransformer):
 
 
 def push_items(function: ast.FunctionDef) -> bool:
-    """Whether that could be done."""
+    """Invert the function in place. Returns whether every ``yield`` was replaced."""
     _Pushing().generic_visit(function)
     function.args.kwonlyargs.append(ast.copy_location(ast.arg(CONSUMER), function))
     function.args.kw_defaults.append(None)

@@ -1,4 +1,4 @@
-"""Which variables a statement assigns, how it may leave, and which variables are still to be read."""
+"""Liveness analysis: which variables a statement assigns, how control may leave it, and what is read later."""
 
 import ast
 import enum
@@ -24,8 +24,10 @@ class Ending(enum.IntEnum):
 
 @dataclass(frozen=True, eq=False)
 class Site:
-    """A branch or loop in the source: the variables that it assigns, and those read after each kind of ending.
-    Of a loop, ``entering`` are those that an iteration may read before it assigns them."""
+    """A branch or loop in the source: the variables that it assigns, and those live after each kind of ending.
+
+    For a loop, ``entering`` has those that are live at the start of an iteration.
+    """
 
     where: str
     assigned: Names
@@ -34,7 +36,7 @@ class Site:
 
 
 class Live(NamedTuple):
-    """The variables that may be read after going on, after ``break``, after ``continue``, and at any time."""
+    """The variables that are live after falling through, after ``break``, after ``continue``, and everywhere."""
 
     next: Names
     broken: Names = frozenset()
@@ -125,7 +127,7 @@ def contains(roots: Iterable[ast.AST], *kinds: type) -> bool:
 
 
 def before(body: Sequence[ast.stmt], live: Live) -> Names:
-    """The variables that may be read from the start of these statements on."""
+    """The variables that are live before these statements."""
     for statement in reversed(body):
         live = live._replace(next=_before(statement, live))
     return live.next
@@ -141,7 +143,7 @@ def loop_liveness(loop: ast.For | ast.While, live: Live) -> tuple[Live, Names]:
 
 
 def guarded(statement: ast.Try | ast.TryStar | ast.With, live: Live) -> Live:
-    """Inside a ``try`` or a ``with``, an exception may go on from anywhere."""
+    """Liveness inside a ``try`` or a ``with``, where an exception may jump out from any point."""
     parts = [*statement.handlers, *statement.finalbody] if not isinstance(statement, ast.With) else []
     may_go_on = _may_suppress(statement) if isinstance(statement, ast.With) else bool(statement.handlers)
     after = live.next | live.broken | live.continued if may_go_on else Names()

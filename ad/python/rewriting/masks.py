@@ -1,6 +1,6 @@
-"""Comparisons that choose no path: masks that are multiplied or counted, and checks that only guard an error.
+"""Finds comparisons that choose no path: masks that are multiplied or counted, and tests that only raise an error.
 
-Their operands are marked, so that a tie between them is not taken for a shortcut.
+Their operands are marked, so that the derivative does not treat a tie between them as a special-case branch.
 """
 
 import ast
@@ -28,7 +28,7 @@ def _only_raises(body: list[ast.stmt]) -> bool:
 
 
 def masks_in(function: ast.FunctionDef) -> set[ast.AST]:
-    """The comparisons, and the calls that compare."""
+    """The function's comparisons of this kind, including calls such as ``allclose``."""
     found = (x for node in ast.walk(function) for x in _masks(node))
     is_about_objects = ast.Is | ast.IsNot | ast.In | ast.NotIn
     return {

@@ -1,6 +1,6 @@
-"""Finding the syntax tree of a code object, and making sure that it is the code that runs.
+"""Finds the syntax tree of a code object, and verifies that it is the code that runs.
 
-No text is believed until it compiles to an equal code object. Only the positions may differ, as they do when an edit
+A text is accepted only if it compiles to an equal code object. Only the positions may differ, as they do when an edit
 elsewhere has moved the function.
 """
 
@@ -27,17 +27,17 @@ _FUTURES = sum(getattr(__future__, name).compiler_flag for name in __future__.al
 
 class ParsedFunction(NamedTuple):
     node: Definition
-    class_name: str | None  # of the innermost class around it, for private names
+    class_name: str | None  # the innermost enclosing class, for name mangling
     code: CodeType  # equal to the loaded code, but with the positions of the node
-    text: str  # that it is a part of
+    text: str  # the whole file or cell
 
 
 class NoSourceError(Exception):
-    """It says why, as in "has no source"."""
+    """The message completes a sentence about the function, as in "has no source"."""
 
 
 class _Settings(NamedTuple):
-    """What decides a function's bytecode, beside its text."""
+    """What determines a function's bytecode, besides its text."""
 
     flags: int
     has_pytest_asserts: bool
@@ -45,7 +45,7 @@ class _Settings(NamedTuple):
 
 
 class _File:
-    """A parsed text. Its parts are compiled when they are first needed, so a large file costs little but the parse."""
+    """A parsed text. Its parts are compiled on demand, so a large file costs little more than the parse."""
 
     def __init__(self, text: str) -> None:
         self.text = text
@@ -59,10 +59,11 @@ class _File:
         self._compiled: dict[tuple[_Part, _Settings], CodeType | None] = {}
 
     def parts(self, line: int | None) -> Iterator[_Part]:
-        """What may have been compiled together with this line, or with any.
+        """The groups of statements that may have been compiled together with this line, or with any line if None.
 
         Bytecode depends on the module's other names. Nearly always only its imports matter, which saves compiling the
-        whole. A notebook or a prompt compiles each statement alone."""
+        whole file. A notebook or a prompt compiles each statement alone.
+        """
         statements = [one for one in self.statements if line is None or _spans(one, line)]
         yield from ((one, *self._imports) for one in statements)
         yield from ((one,) for one in statements)
@@ -86,7 +87,7 @@ class _File:
 
 
 _file = functools.lru_cache(32)(_File)
-_received: dict[str, dict[str, None]] = {}  # the texts that pickles have brought, by a name that they define
+_received: dict[str, dict[str, None]] = {}  # source texts that arrived in pickles, by a name that they define
 
 
 def _imported_names(statements: Sequence[ast.AST]) -> Iterator[str]:
@@ -105,13 +106,13 @@ def _outermost(qualified_name: str) -> str:
 
 
 def receive(texts: Iterable[tuple[str, str]]) -> None:
-    """Take note of texts from another process, each with a function's qualified name. A pickle keeps no file's name."""
+    """Register source texts from another process, each with a function's qualified name. Pickles keep no file name."""
     for name, text in texts:
         _received.setdefault(_outermost(name), {})[text] = None
 
 
 def _given_to_magics() -> Iterator[str]:
-    """The code after IPython's ``%time``, ``%%time`` and the like, the latest first. A cell has it as a string."""
+    """The code passed to IPython's ``%time``, ``%%time`` and the like, latest first. A cell holds it as a string."""
     shell: Any = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
     for name in reversed(list(linecache.cache) if shell else []):
         cell = "".join(linecache.getlines(name)) if shell.compile.format_code_name(name) else ""
@@ -122,7 +123,7 @@ def _given_to_magics() -> Iterator[str]:
 
 
 def _texts(code: CodeType, scope: dict[str, object]) -> Iterator[str]:
-    """The texts that the code may come from. One that linecache read before an edit may be the only true one left."""
+    """The texts that the code may come from. After an edit, linecache's stale copy may be the only matching one."""
     name = code.co_filename
     if name.startswith(("<frozen ", "<dynamic-")):  # the second is from cloudpickle
         name = str(scope.get("__file__", name))
@@ -165,9 +166,10 @@ def _definitions(root: ast.AST, code: CodeType) -> dict[Definition, str | None]:
 
 
 def definitions_of(code: CodeType, parent: CodeType, root: ast.AST) -> dict[Definition, str | None]:
-    """The nodes under ``root`` that are known to have given this constant of ``parent``, with their classes' names.
+    """The nodes under ``root`` that compiled to ``code``, a constant of ``parent``, each with its class's name.
 
-    Only lambdas can share a line. The instruction that loads one has its span, unless Python keeps no columns."""
+    Only lambdas can share a line. The instruction that loads one has its span, unless Python keeps no columns.
+    """
     found = _definitions(root, code)
     if len(found) < 2:
         return found
@@ -185,7 +187,7 @@ def _without_positions(code: CodeType) -> CodeType:
 
 
 def _descendants(parent: CodeType) -> Iterator[tuple[CodeType, CodeType]]:
-    """All the code inside, each with its parent."""
+    """All the nested code objects, each with its parent."""
     for code in nested(parent):
         yield code, parent
         yield from _descendants(code)
@@ -198,7 +200,7 @@ def _has_pytest_asserts(code: CodeType) -> bool:
 def _matches(
     code: CodeType, scope: dict[str, object], file: _File, line: int | None
 ) -> Iterator[ParsedFunction | None]:
-    """The functions of a file that compile to this code, at this line or at any. None is one whose node is in doubt."""
+    """The functions of a file that compile to this code, at ``line`` or anywhere. None marks an ambiguous match."""
     wanted, asserts = _without_positions(code), _has_pytest_asserts(code)
     config = getattr(scope.get("__loader__"), "config", None) if asserts else None
     for part in file.parts(line):
@@ -239,7 +241,7 @@ def text_of(code: CodeType, scope: dict[str, object]) -> str | None:
 
 
 def as_function(node: Definition) -> ast.FunctionDef:
-    """A copy with a name of ours, and without what is evaluated where it is defined."""
+    """A copy of the definition under our own name, without its defaults, annotations and decorators."""
     node = copy.deepcopy(node)
     arguments = node.args
     arguments.defaults, arguments.kw_defaults = [], [None] * len(arguments.kwonlyargs)
@@ -251,7 +253,7 @@ def as_function(node: Definition) -> ast.FunctionDef:
 
 
 def compiled(function: ast.FunctionDef, class_name: str | None, like: CodeType) -> CodeType:
-    """The function's code, with the same free variables at hand as ``like`` has."""
+    """Compile a function in a scope that provides the same free variables as ``like`` has."""
     inner = f"class {class_name}: pass" if class_name else "pass"
     unbinds = f"global {class_name}" if class_name and class_name not in like.co_freevars else "pass"
     module = ast.parse(f"def _fg_outer({', '.join(like.co_freevars)}):\n {unbinds}\n {inner}")

@@ -1,6 +1,6 @@
-"""Turning the blocks of ``if``, ``for`` and ``while`` into functions, which a hook may run, record or run again.
+"""Turns the blocks of ``if``, ``for`` and ``while`` into functions, which a hook may run, record or run again.
 
-The function's variables become cells that its blocks share. A block says how it ended by returning an Exit.
+The function's variables become cells that its blocks share. A block reports how it ended by returning an Exit.
 """
 
 import ast
@@ -33,7 +33,7 @@ class Scope:
         self.reads_frame = any(
             name in _READS_THE_FRAME or (name in ("vars", "dir") and not args) for name, args in calls
         )
-        self.pending: Block = []  # functions that the statement being rewritten needs defined before it
+        self.pending: Block = []  # functions to define before the statement that is being rewritten
 
     def rewritten(self) -> ast.FunctionDef:
         function, saved = self.function, self.expressions.define
@@ -91,7 +91,7 @@ class Scope:
         return found[::-1][: len(body)]
 
     def direct(self, body: Sequence[ast.stmt], live: Live) -> Block:
-        """Statements in the function itself, where ``return`` is Python's own."""
+        """Rewrite statements that stay in the function itself, where ``return`` is Python's own."""
         result: Block = []
         for position, (node, after) in enumerate(zip(body, self._lives(body, live), strict=True)):
             is_compound = hasattr(node, "body") or isinstance(node, ast.Match)
@@ -106,7 +106,7 @@ class Scope:
         return result
 
     def _native(self, node: ast.stmt, live: Live) -> Block:
-        """A statement that cannot move into a function, so that its condition cannot be traced."""
+        """Rewrite a statement that cannot move into a function, so that its condition cannot be traced."""
         if not isinstance(node, ast.If | ast.While | ast.For):
             return self._simple(node) if isinstance(node, ast.Assert) else self.statement(node, live, False)
         inner = live if isinstance(node, ast.If) else liveness.loop_liveness(node, live)[0]
@@ -122,7 +122,7 @@ class Scope:
         return [*start, node]
 
     def tail(self, body: Sequence[ast.stmt], live: Live) -> Block:
-        """Statements that end a block's function."""
+        """Rewrite the statements that end a block's function, where a jump returns an Exit."""
         result: Block = []
         for position, (node, after) in enumerate(zip(body, self._lives(body, live), strict=True)):
             rest = body[position + 1 :]
@@ -138,14 +138,14 @@ class Scope:
         return result
 
     def _in_sequence(self, first: Block, between: Live, rest: Sequence[ast.stmt], live: Live) -> Block:
-        """The rest runs only if the first part went on."""
+        """Run ``rest`` only on the paths where ``first`` falls through."""
         site = self._site(rest[0], assigned(rest), live.by_kind())
         parts = [self._block(rest[0], first, between), self._block(rest[0], rest, live)]
         ending = self.hook(rest[0], "then", ast.Call(load(parts[0].name), [], []), site, load(parts[1].name))
         return [*parts, at(rest[0], ast.Return(ending))]
 
     def statement(self, node: ast.stmt, live: Live, ends: bool) -> Block:
-        """With ``ends``, it may jump, and it returns how it ended."""
+        """Rewrite one statement. With ``ends`` it may jump, and the new code returns how it ended."""
         match node:
             case ast.Return() if ends:
                 value = self.expressions.visit(node.value) if node.value else ast.Constant(None)
@@ -176,8 +176,7 @@ class Scope:
         return self._flushed(at(node, first), *touches, at(node, ast.Assign(node.targets, node.value)))
 
     def _touches(self, place: ast.stmt, *parts: ast.AST, is_next: bool = False) -> Block:
-        """Announce the stores into globals and into outer functions' variables. With ``is_next``, nothing is read
-        before them."""
+        """Announce the stores to globals and nonlocals. ``is_next`` says that nothing is read before them."""
         names = sorted(assigned(parts) & self.outer)
         return [touch(self.expressions, place, name, name in self.globals, is_next) for name in names]
 

@@ -1,7 +1,7 @@
 """Subclasses of ``ndarray`` that hold traced values.
 
-Such an array is a real instance whose memory is promoted, so its type, attributes and Python methods are its own.
-What NumPy would do with it in C is done here: on its plain view, with the protocols of subclasses called with hooks.
+Such an array is a real instance whose memory is promoted, so it keeps its type, attributes and Python methods. What
+NumPy does in C is reimplemented here: it computes on the base view, and calls the subclass protocols with hooks.
 """
 
 from flatgrad.ad.python.subclasses.functions import as_floats, function_call, on_numbers

@@ -1,7 +1,7 @@
-"""One of NumPy's functions with a subclass among its arguments.
+"""NumPy functions with a subclass among their arguments.
 
-Most use only the numbers, and put the result in the class. A rehearsal on spies, which are samples that override what
-the class does, tells whether a call is of that kind. If it is not, NumPy's own Python runs with hooks.
+Most use only the numbers, and wrap the result in the class. To tell whether a call does, it is first probed with
+*spies*: sample arrays that detect any use of the class's overrides. If one is used, NumPy's own Python runs with hooks.
 """
 
 import functools
@@ -40,14 +40,15 @@ __class__ __init_subclass__ __subclasshook__ __class_getitem__ __len__ shape dty
 
 
 class _TakesPart(BaseException):
-    """NumPy has asked for something that the class overrides."""
+    """NumPy has used something that the class overrides."""
 
 
 class _Spy(np.ndarray):
-    cls: type  # that it stands for
+    cls: type  # the class that it imitates
     origin: Any = None  # the argument from which it takes its attributes
-    wrap: tuple[object, ...] | None = None  # the options of the class's own __array_wrap__, if that has made it
-    calls: list["_Spy"]  # what that has made in the same rehearsal
+    # The options passed to the class's own __array_wrap__, if that made this spy.
+    wrap: tuple[object, ...] | None = None
+    calls: list["_Spy"]  # the results of that method, shared by all the spies of one probe
 
     def __array_finalize__(self, source: object) -> None:
         self.origin, self.calls = getattr(source, "origin", None), getattr(source, "calls", [])
@@ -88,7 +89,8 @@ def _spy_class(cls: Any) -> Any:
 
 
 def _sample(x: Any, calls: list[_Spy]) -> Any:
-    """Plain numbers of the same shape and dtype. A matrix is positive definite."""
+    """Replace arrays by plain samples of the same shape and dtype, and subclasses by spies. A matrix is the
+    identity."""
     if type(x) in (list, tuple):
         return type(x)(_sample(part, calls) for part in x)
     if not isinstance(x, np.ndarray | TracedArray | RunTimeArray) or x.dtype.kind not in "biufc":
@@ -112,7 +114,7 @@ class _SpiedCall(NamedTuple):
 
     @classmethod
     def of(cls, function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> "_SpiedCall | None":
-        """None if the class takes part in the call."""
+        """Run the function on spies. None if it uses the class's overrides, or fails."""
         calls: list[_Spy] = []
         samples, options = _sample(list(args), calls), {name: _sample(x, calls) for name, x in kwargs.items()}
         with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
@@ -125,7 +127,7 @@ class _SpiedCall(NamedTuple):
         return cls(result, parts_of([*samples, *options.values()])) if is_wrapped_last else None
 
     def in_class(self, found: Any, sample: Any) -> Any:
-        """What has been found on plain views, in the class of a sample."""
+        """Wrap a result computed on base views in the same way as the probe's result ``sample`` was wrapped."""
         if isinstance(sample, list | tuple):
             return getattr(type(found), "_make", type(found))(map(self.in_class, found, sample))
         if not isinstance(sample, _Spy):
@@ -141,7 +143,7 @@ def _is_callback(x: object) -> bool:
 
 
 def on_numbers(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """The result of a library's function, or NotImplemented if it may use more of a subclass than its numbers."""
+    """Call a library's function on base views. NotImplemented if it may use more of a subclass than its numbers."""
     effects = effects_of(function, args, kwargs)
     if (
         effects is None
@@ -154,14 +156,14 @@ def on_numbers(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) 
 
 
 def as_floats(items: Any) -> Any:
-    """NumPy asks an array without axes for its float, where that is an item of a list or an element to store."""
+    """Call ``float`` with hooks on 0-d instances, as NumPy does for the items of a list or an element to store."""
     if type(items) in (list, tuple):
         return list(map(as_floats, items))
     return resolved(float)(items) if is_subclass(items) and not items.ndim and items.dtype.kind == "f" else items
 
 
 def by_default(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """What NumPy does unless ``__array_function__`` steps in."""
+    """NumPy's implementation of a function, as it runs when no ``__array_function__`` overrides it."""
     source, operands = getattr(function, "_implementation", function), parts_of([*args, *kwargs.values()])
     if not any(map(is_subclass, operands)):
         return resolved(function)(*args, **kwargs)
@@ -180,13 +182,13 @@ def by_default(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> An
         return resolved(function)(floats, *args[1:], **kwargs)
     if not has_traced(operands) or not is_contained:
         return unhooked(function, args, kwargs, effects)
-    on_views(function, args, kwargs)  # which may raise NumPy's own error
+    on_views(function, args, kwargs)  # lets NumPy raise its own error first
     name = type(next(filter(is_subclass, operands))).__name__
     raise refuse(f"passes a traced value and a {name} to {source.__name__}; take the {name}'s .view(np.ndarray)")
 
 
 class _Converter(tuple[Any, ...]):
-    """NumPy's ``_array_converter``, with which its Python takes the class off its arguments and puts it on a result."""
+    """Replaces NumPy's ``_array_converter``, which unwraps subclass arguments and wraps the result in their class."""
 
     _keeps_subclasses = True
 

@@ -1,4 +1,4 @@
-"""From an instance of a subclass to its plain view, and back through the class's protocols."""
+"""Converts an instance of a subclass to its base view, and back through the class's protocols."""
 
 import functools
 import inspect
@@ -27,7 +27,7 @@ def parts_of(things: Iterable[Any]) -> list[Any]:
 
 
 def holds_traced(x: Any) -> bool:
-    """In its elements, or in an attribute such as a mask."""
+    """Whether ``x`` has traced values in its elements, or in an attribute such as a mask."""
     if not isinstance(x, np.ndarray) or x.dtype == object:
         return is_traced_data(x)
     return promotion.is_awake(x) or (is_subclass(x) and any(map(_is_traced_attribute, attributes_of(x).values())))
@@ -42,8 +42,11 @@ def has_traced(things: Iterable[object]) -> bool:
 
 
 def meet(*things: object) -> bool:
-    """Whether a subclass is among these operands, and its Python needs hooks: for a traced value among them, or
-    because it is the user's, and might else come upon a stand-in or do something unseen."""
+    """Whether the operands include a subclass whose methods must run with hooks.
+
+    They must if an operand is traced. A user's class must also if it could meet a stand-in, or have an untracked
+    effect.
+    """
     if not (found := list(filter(is_subclass, parts_of(things)))):
         return False
     is_watched = local.now.has_stand_ins or local.transaction is not None
@@ -59,7 +62,7 @@ def on_views(function: Function, args: Sequence[object], kwargs: dict[str, Any])
 
 
 def in_memory(x: Any) -> np.ndarray:
-    """A plain array that stands for this array or number."""
+    """A plain array for this array or number, promoted if it is traced."""
     if type(x) is RunTimeArray:
         x = x.specialised("makes a subclass of ndarray of")
     if type(x) is TracedArray:
@@ -68,7 +71,7 @@ def in_memory(x: Any) -> np.ndarray:
 
 
 def viewed_as(x: Any, cls: Any, template: object) -> Any:
-    """The numbers of ``x`` in this class, with the attributes that it takes from ``template``."""
+    """View ``x`` as ``cls``, and run ``__array_finalize__`` with ``template``."""
     if cls is np.ndarray:
         return bare(x)
     made = blank_view(in_memory(bare(x)), cls)
@@ -96,7 +99,7 @@ def has_own(x: object, name: str) -> bool:
 
 
 def overriding(operands: Iterable[Any], name: str) -> list[Any]:
-    """Those that NumPy would ask, in its order: from left to right, but a class before its bases."""
+    """The operands that override this protocol, in NumPy's order: left to right, but a class before its bases."""
     found: list[Any] = []
     for x in filter(is_subclass, operands):
         if has_own(x, name) and type(x) not in map(type, found):

@@ -16,7 +16,7 @@ from flatgrad.ad.python.subclasses.functions import by_default
 from flatgrad.ad.python.subclasses.instances import Function, bare, on_views, overriding, view, viewed_as
 from flatgrad.ad.python.subclasses.ufuncs import UFUNCS, operate, ufunc_call
 
-# The methods that give an array of the same class, those that give something plain, and those that NumPy has in Python.
+# The methods that return the same class, those that return something plain, and those that NumPy writes in Python.
 _KEEP_THE_CLASS = "reshape ravel transpose swapaxes diagonal copy astype flatten repeat take __getitem__"
 _PLAIN = "fill item tolist nonzero __setitem__ __float__ __int__ __bool__ __complex__ __index__ __len__ __format__"
 _IN_PYTHON = {"max": "_amax", "min": "_amin"} | {n: f"_{n}" for n in "sum prod any all mean var std clip".split()}  # noqa: SIM905
@@ -40,7 +40,7 @@ def _ufunc_protocol(array: Any, ufunc: np.ufunc, name: str, *inputs: object, **k
 
 
 def _set_layout(array: np.ndarray, change: Function) -> None:
-    """Change the shape or the flags of one array object. Its memory, promoted or not, stays as it is."""
+    """Change the shape or the flags of one array object. Its memory, promoted or not, is unaffected."""
     if is_outside(array):
         forbid("changes the shape or the flags of an array in place")
     if local.transaction and local.transaction.is_shared(array):
@@ -93,7 +93,7 @@ def method(array: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def attribute(array: Any, name: str) -> Any:
-    """One that ``ndarray`` works out in C."""
+    """An attribute that ``ndarray`` computes in C."""
     if name in ("T", "mT", "real", "imag"):
         return viewed_as(HOOKS[is_staged()].attribute(plain_view(array), name), type(array), array)
     if name in ("data", "ctypes", "__array_struct__"):

@@ -25,7 +25,7 @@ UFUNCS = {
     "pos": np.positive, "invert": np.invert, "abs": np.absolute, "divmod": np.divmod,
 }  # fmt: skip
 _POWERS: dict[object, np.ufunc] = {(int, 2): np.square, (int, -1): np.reciprocal, (float, 0.5): np.sqrt}
-_OPTIONS = ("axis", "dtype", "out", "keepdims", "initial", "where")  # of a reduction
+_OPTIONS = ("axis", "dtype", "out", "keepdims", "initial", "where")  # the positional options of a reduction
 
 
 def operate(name: str, *operands: Any, in_place: bool = False) -> Any:
