@@ -2,10 +2,14 @@
 
 import doctest
 import importlib
+import os
 import re
+import runpy
 import subprocess
 import sys
+import warnings
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -35,6 +39,25 @@ def test_the_code_of_a_page(page, tmp_path):
     (tmp_path / "page.py").write_text(strictly + code(page))
     run = subprocess.run([sys.executable, "page.py"], cwd=tmp_path, capture_output=True, text=True, timeout=200)
     assert run.returncode == 0, run.stderr[-3000:]
+
+
+def quoted_messages():
+    """Each program of docs/troubleshooting.md that goes wrong, with the message that the page shows after it."""
+    page = (ROOT / "docs/troubleshooting.md").read_text()
+    pairs = re.findall(r"^```py\n([^`]*)```\s+```text\n([^`]*)```", page, re.MULTILINE)
+    return [pytest.param(program, message, id=re.search(r"def (\w+)", program)[1]) for program, message in pairs]
+
+
+@pytest.mark.parametrize(("program", "message"), quoted_messages())
+def test_a_quoted_message_is_the_real_one(program, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("model.py").write_text(program)
+    with warnings.catch_warnings(), mock.patch.dict(os.environ), pytest.raises(Exception) as caught:
+        warnings.simplefilter("error")
+        runpy.run_path(str(tmp_path / "model.py"), {"np": np, "fg": fg})
+    kind, _, text = " ".join(message.split()).partition(": ")
+    assert kind in [own.__name__ for own in caught.type.__mro__]
+    assert re.fullmatch(".*".join(map(re.escape, text.split(" ..."))), " ".join(str(caught.value).split()))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
