@@ -33,8 +33,8 @@ from flatgrad.ad import (
     vmap,
     while_loop,
 )
-from flatgrad.ad.core import services as _services
 from flatgrad.ad.primitives.control.implicit import ConvergenceError
+from flatgrad.ad.python.calls.inlining import register_overrides as _register_overrides
 from flatgrad.parameters.components import ComponentArray
 from flatgrad.parameters.flattening import destructure
 from flatgrad.sampling import Posterior, sample
@@ -139,9 +139,9 @@ else:
         raise AttributeError(f"module 'flatgrad' has no attribute {name!r}")
 
 
-def _scipy_twin(callee: object) -> Callable[..., object] | None:
+def _scipy_override(callee: object) -> Callable[..., object] | None:
     """SciPy is imported by then, since the user's code calls it."""
     return importlib.import_module("flatgrad.scipy.dispatch").dispatcher(callee)
 
 
-_services.scipy_override = _scipy_twin
+_register_overrides(_scipy_override)

@@ -16,10 +16,11 @@ from flatgrad.ad.compiler.kernels.flags import with_wide_flags
 from flatgrad.ad.compiler.kernels.fuse import fuse
 from flatgrad.ad.compiler.kernels.lower import lower
 from flatgrad.ad.compiler.target import Target
-from flatgrad.ad.core import Primitive, Value, services, untraced, with_weak
+from flatgrad.ad.core import Primitive, Trace, Value, untraced, with_weak
 from flatgrad.ad.core.device import Resident
 from flatgrad.ad.core.graph import Closure
 from flatgrad.ad.core.locks import Lock, cached_property
+from flatgrad.ad.core.types import Params, Values
 
 
 @functools.cache
@@ -85,10 +86,23 @@ def compile_for(values: Sequence[Value], closure: Closure, weak: Sequence[bool],
     return Compiled(closure, weak, donations)
 
 
-def _run_on_gpu(primitive: Primitive, args: Sequence[Value], params: dict[str, Any]) -> Any:
-    from flatgrad.ad.compiler.cuda.eager import apply
+class _Device(Trace):
+    """The interpreter of arrays on the GPU. It lies below all others, never ends, and runs each primitive at once."""
 
-    return apply(primitive, args, params)
+    name = "the GPU"
+
+    def __init__(self) -> None:
+        self.level, self.alive = 0, True
+
+    def process(self, primitive: Primitive, args: Values, params: Params) -> Value | list[Value]:
+        from flatgrad.ad.compiler.cuda.eager import apply
+
+        return apply(self, primitive, args, params)
 
 
-services.run_on_gpu = _run_on_gpu
+_DEVICE = _Device()
+
+
+def resident(array: Any) -> Resident:
+    """A CuPy array, which nobody may write to from now on, as a value."""
+    return Resident(_DEVICE, array)

@@ -10,24 +10,14 @@ from typing import Any, TypeGuard
 
 import numpy as np
 
-from flatgrad.ad.core import services, tree
+from flatgrad.ad.core import tree
 from flatgrad.ad.core.errors import user_line
-from flatgrad.ad.core.tracing import Primitive, Trace, Tracer
-from flatgrad.ad.core.types import Params, Tree, TreeT, Value, Values
+from flatgrad.ad.core.tracing import Trace, Tracer
+from flatgrad.ad.core.types import Tree, TreeT, Value
 
 
 def is_cupy(x: object) -> bool:
     return "cupy" in sys.modules and isinstance(x, getattr(sys.modules["cupy"], "ndarray", ()))
-
-
-class _Device(Trace):
-    name = "the GPU"
-
-    def __init__(self) -> None:
-        self.level, self.alive = 0, True
-
-    def process(self, primitive: Primitive, args: Values, params: Params) -> Value | list[Value]:
-        return services.run_on_gpu(primitive, args, params)
 
 
 class Resident(Tracer):
@@ -35,15 +25,12 @@ class Resident(Tracer):
 
     __slots__ = ("array",)
 
-    def __init__(self, array: Any) -> None:
-        self.owner, self.array, self.weak = _DEVICE, array, False
+    def __init__(self, device: Trace, array: Any) -> None:
+        self.owner, self.array, self.weak = device, array, False
         self.shape, self.dtype = array.shape, array.dtype
 
     def lower(self) -> Value:
         return self.array.get()[()]
-
-
-_DEVICE = _Device()
 
 
 def is_traced(value: object) -> TypeGuard[Tracer]:
@@ -55,7 +42,9 @@ def placed_like(value: Value, like: Value) -> Value:
     """A constant moved to the GPU, if that is where the numbers of ``like`` are."""
     while hasattr(like, "primal"):
         like = like.primal
-    return Resident(to_gpu(np.asarray(value))) if type(like) is Resident and not isinstance(value, Tracer) else value
+    if type(like) is Resident and not isinstance(value, Tracer):
+        return Resident(like.owner, to_gpu(np.asarray(value)))
+    return value
 
 
 def require_one_device(args: Sequence[Tree], kwargs: Mapping[str, Tree], on_gpu: bool = False) -> None:

@@ -4,12 +4,11 @@ The chain rule can fail where a program is smooth although its steps are not, as
 primitives/kinks.py and primitives/special_points/ mend that from what is kept here.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from flatgrad.ad.core import services
 from flatgrad.ad.core.device import Resident
 from flatgrad.ad.core.tracing import Primitive, Trace, Tracer, state
 from flatgrad.ad.core.types import Params, Value, Values
@@ -49,7 +48,7 @@ class Differentiating(Trace):
         super().__init__()
         self.slots = 0
         self.decisions = 0  # how many results without a derivative, such as comparisons, came from its values
-        self.has_roots = False
+        self.mend: Callable[..., Value] | None = None  # a primitive's rule that wants to see all later operations
         self.watch: Observer | None = None  # it takes the operations that may have a tie
         self.mending = False
         self._forget()
@@ -83,8 +82,8 @@ class Differentiating(Trace):
         self.steps.append((primitive, sources, params, [out.slot]))
         if not out.slot % _RECKONED:
             self._reckon()
-        if (primitive.kinked or self.has_roots) and not self.mending:
-            return services.mend_kinks(self, primitive, args, params, out)
+        if (mend := primitive.mend or self.mend) and not self.mending:
+            return mend(self, primitive, args, params, out)
         return out
 
     def _reckon(self) -> None:

@@ -3,11 +3,10 @@
 import functools
 import itertools
 from collections.abc import Sequence
-from typing import Any, overload
+from typing import Any
 
 import numpy as np
 
-from flatgrad.ad.core import services
 from flatgrad.ad.core.dtypes import FLOAT32, is_half
 from flatgrad.ad.core.tracing import ArrayType, Primitive, or_zeros, repeated, type_of
 from flatgrad.ad.core.types import Cotangents, Flags, JvpResult, Shape, Tangents, Value, Values, VjpResult
@@ -54,20 +53,9 @@ def sum_to(g: Value, shape: Shape) -> Value:
     if g.shape == shape:
         return g
     if not isinstance(g.dtype, np.dtype):
-        return services.sum_tapes(g)
+        return g.dtype.sum(g)
     axes = _broadcast_axes(shape, g.shape)
     return reshaped(reduce_sum(g, axes=axes) if axes else g, shape)
-
-
-@overload
-def add_values(a: Value, b: Value | None) -> Value: ...
-@overload
-def add_values(a: Value | None, b: Value | None) -> Value | None: ...
-def add_values(a: Value | None, b: Value | None) -> Value | None:
-    """The sum of two tangents or cotangents of one type."""
-    if a is None or b is None:
-        return b if a is None else a
-    return services.accumulate(a, b) if isinstance(a.dtype, np.dtype) else services.add_tapes(a, b)
 
 
 def inverse(permutation: Sequence[int]) -> tuple[int, ...]:

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple, TypeGuard, TypeVar
 
 import numpy as np
 
+from flatgrad.ad.core.elementwise import add_values
 from flatgrad.ad.core.errors import TraceError, here, user_line
 from flatgrad.ad.core.forward_slice import ForwardSlice, SliceCotangents
 from flatgrad.ad.core.history import Differentiating, Numbered
-from flatgrad.ad.core.shapes import add_values
 from flatgrad.ad.core.tracing import ArrayType, Primitive, is_inexact, is_weak, state, type_of, zeros
 from flatgrad.ad.core.types import Cotangents as Cotangents
 from flatgrad.ad.core.types import Flags, Params, Value, Values

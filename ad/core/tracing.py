@@ -317,7 +317,8 @@ class Primitive:
     total = False  # it cannot fail, so it may run where the program would have skipped it
     cheap = False  # computing it again costs no more than saving it
     view = False  # it only rearranges its operand
-    kinked = False  # it is not smooth everywhere, in a way that primitives/kinks.py follows
+    # For one that is not smooth everywhere: from a differentiated result, an equal one with a better derivative.
+    mend: Callable[..., Value] | None = None
     may_tie = False  # primitives/special_points/ looks at it
     needs_forward_slice = False  # its pullback also takes an SliceCotangents, to run what followed it again
     accumulates = False  # its pullback takes the operands' cotangents so far, and adds to them

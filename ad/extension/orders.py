@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from typing import NoReturn, TypeVar
 
 from flatgrad.ad.core import or_zeros, state, type_of
-from flatgrad.ad.core.batch import batch_flat
 from flatgrad.ad.core.dual import jvp_flat
 from flatgrad.ad.core.errors import TraceError
 from flatgrad.ad.core.graph import Closure, Graph, flows, select, spread, stage, within_rule
@@ -14,6 +13,7 @@ from flatgrad.ad.core.tape import vjp_flat
 from flatgrad.ad.core.types import Cotangents, Flags, FlatFunction, JvpResults, Tangents, Value, Values, VjpResults
 from flatgrad.ad.extension.rules import CallRules, identity, ruled
 from flatgrad.ad.numpy.boundary import Flat
+from flatgrad.ad.primitives.control.batching import batch_flat
 from flatgrad.ad.primitives.elementwise import stop_gradient
 
 T = TypeVar("T")

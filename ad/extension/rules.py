@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 from flatgrad.ad.core import ArrayType, state, type_of
 from flatgrad.ad.core.dual import jvp_flat
+from flatgrad.ad.core.elementwise import add_values
 from flatgrad.ad.core.graph import Closure, Graph, Node, Var, flows
 from flatgrad.ad.core.history import Differentiating
-from flatgrad.ad.core.shapes import add_values
 from flatgrad.ad.core.tape import vjp_flat
 from flatgrad.ad.core.types import (
     Cotangents,

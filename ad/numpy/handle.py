@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, ParamSpec
 
 import numpy as np
 
+from flatgrad.ad.compiler.pipeline import resident
 from flatgrad.ad.core import Trace, Tracer, is_weak, layout, state
 from flatgrad.ad.core.device import Resident, is_cupy, is_traced
 from flatgrad.ad.core.dispatch import REGISTRY, ArrayMethods, Implementation, defers_to, invoke, is_sparse
@@ -502,7 +503,7 @@ def unwrap(x: Any) -> Any:
     if isinstance(x, np.ndarray):
         return asvalue(x) if x.dtype == object else snapshot(x)
     if is_cupy(x):
-        return Resident(x.copy())
+        return resident(x.copy())
     if isinstance(x, tuple | list):
         items = [unwrap(item) for item in x]
         return items if isinstance(x, list) else tuple(items)

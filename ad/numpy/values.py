@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from flatgrad.ad.compiler.pipeline import resident
 from flatgrad.ad.core import Tracer, state, with_weak
-from flatgrad.ad.core.device import Resident, is_cupy
+from flatgrad.ad.core.device import is_cupy
 from flatgrad.ad.core.dispatch import REGISTRY, ArrayMethods, is_of_pandas, is_of_xarray
 from flatgrad.ad.core.dtypes import dtype_kind
 from flatgrad.ad.core.errors import TraceError, user_line
@@ -73,7 +74,7 @@ def asvalue(x: object) -> Value:
     if isinstance(x, ArrayMethods):
         return asvalue(x.value)  # type: ignore[attr-defined]
     if is_cupy(x):
-        return Resident(x)
+        return resident(x)
     if isinstance(x, list | tuple) and holds_traced(x):
         return np.stack([asvalue(item) for item in x])
     if (numbers := without_labels(x)) is not x:

@@ -5,7 +5,8 @@ import math
 import numpy as np
 
 from flatgrad.ad.core import ArrayType, Primitive, Routine, zeros
-from flatgrad.ad.core.shapes import add_values, reshaped, transposed
+from flatgrad.ad.core.elementwise import add_values
+from flatgrad.ad.core.shapes import reshaped, transposed
 from flatgrad.ad.core.types import (
     Cotangents,
     Flags,

@@ -3,7 +3,7 @@
 import numpy as np
 
 from flatgrad.ad.core import ArrayType, Primitive, Routine
-from flatgrad.ad.core.shapes import add_values
+from flatgrad.ad.core.elementwise import add_values
 from flatgrad.ad.core.types import Cotangents, Flags, JvpResult, Value, Values, VjpResult
 
 _CALL = 4000  # multiplications that take as long as a call of NumPy

@@ -3,7 +3,7 @@
 import numpy as np
 
 from flatgrad.ad.core import ArrayType, Routine
-from flatgrad.ad.core.shapes import add_values
+from flatgrad.ad.core.elementwise import add_values
 from flatgrad.ad.core.types import Cotangents, Flags, JvpResult, JvpResults, Value, Values, VjpResult, VjpResults
 from flatgrad.ad.primitives.elementwise import converted, scale
 from flatgrad.ad.primitives.products import swap

@@ -3,127 +3,33 @@
 Operands broadcast as in NumPy, but their dtypes are already those of the ufunc's loop.
 """
 
-import cmath
 import functools
 import math
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from flatgrad.ad.core import ArrayType, Primitive, Tracer, is_inexact, refuse, services
-from flatgrad.ad.core.dtypes import dtype_kind, is_bfloat16, is_half
+from flatgrad.ad.core import Tracer
+from flatgrad.ad.core.dtypes import dtype_kind
+from flatgrad.ad.core.elementwise import TABLE as TABLE
+from flatgrad.ad.core.elementwise import Elementwise as Elementwise
+from flatgrad.ad.core.elementwise import Partial as Partial
+from flatgrad.ad.core.elementwise import accumulate as accumulate
+from flatgrad.ad.core.elementwise import c_suffix as c_suffix
+from flatgrad.ad.core.elementwise import cast as cast
+from flatgrad.ad.core.elementwise import conjugate as conjugate
+from flatgrad.ad.core.elementwise import converted as converted
+from flatgrad.ad.core.elementwise import multiply as multiply
+from flatgrad.ad.core.elementwise import real as real
+from flatgrad.ad.core.elementwise import real_dtype
+from flatgrad.ad.core.elementwise import scale as scale
+from flatgrad.ad.core.elementwise import strong_multiply as strong_multiply
 from flatgrad.ad.core.history import Numbered
-from flatgrad.ad.core.shapes import add_values, broadcasted, sum_to, with_element_rank
-from flatgrad.ad.core.types import Cotangents, DTypeLike, Flags, JvpResult, Value, Values, VjpResult
+from flatgrad.ad.core.shapes import broadcasted, sum_to
+from flatgrad.ad.core.types import Cotangents, Flags, JvpResult, Value, Values, VjpResult
 
 _FINE = 6  # decimals
-_FILLED = 256  # elements from which an array of one known number is not worth making
-Partial = Callable[..., Value] | complex | None
-
-TABLE: dict[str, "Elementwise"] = {}
-
-
-def c_suffix(dtype: np.dtype) -> str:
-    """How C names a dtype: ``f32``, ``c128``, ``i64``, ``u8``, ``b8``, ``bf16``."""
-    return "bf16" if is_bfloat16(dtype) else f"{dtype.kind}{8 * dtype.itemsize}"
-
-
-class Elementwise(Primitive):
-    """``partials`` has one entry per operand: ``lambda result, *operands: derivative``, a constant, or None for
-    zero. With no partials at all the function is piecewise constant. A real function of a complex number gives
-    the d for which its tangent is Re(d t).
-
-    ``c`` maps dtype kinds to C, in which ``{0}`` and ``{1}`` are operands, ``{t}`` is their type and ``{f}`` is
-    the suffix of libm's float functions. Other kinds are called back on the host. ``result`` maps the operands'
-    dtype to the result's. ``cost`` is its time in additions, roughly. For the kinds in ``scalar``, the CPU's headers
-    have a second form of its function, for code outside the lanes of a vector. Unless that gives the same bits, a
-    backward pass must not compute the value again: it could miss that the value was a maximum.
-    """
-
-    total = cheap = True
-
-    def __init__(
-        self,
-        function: Callable[..., Any],
-        *partials: Partial,
-        name: str | None = None,
-        result: Callable[..., DTypeLike] = lambda dtype: dtype,
-        cost: int = 1,
-        scalar: str = "",
-        **c: str,
-    ) -> None:
-        self.name = name or function.__name__
-        self.function, self.partials, self.result, self.cost = function, partials, result, cost
-        self.evaluate = function  # type: ignore[method-assign]
-        self.c = {kind: text for kinds, text in c.items() for kind in kinds}
-        self.differentiable, self.scalar = bool(partials), scalar
-        self._reads_operands = any(map(callable, partials))
-        TABLE[self.name] = self
-
-    def infer(self, *types: ArrayType, **params: object) -> ArrayType:
-        shapes = {t.shape for t in types}
-        shape = shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*(t.shape for t in types))
-        return ArrayType(shape, np.dtype(self.result(types[-1].dtype, **params)))
-
-    def code(self, operands: Sequence[str], dtypes: Sequence[np.dtype], **params: object) -> str | None:
-        """The C expression on these operands, if there is one."""
-        dtype = dtypes[-1]
-        if dtype.kind not in self.c or any(other != dtype for other in dtypes):
-            return None
-        return self.c[dtype.kind].format(*operands, t=c_suffix(dtype), f="f" * (dtype == np.float32))
-
-    def calls_header(self, dtype: object) -> bool:
-        """Whether its C needs the header of arithmetic for this dtype."""
-        return "_{t}(" in self.c.get(getattr(dtype, "kind", ""), "")
-
-    def _times(self, g: Value, position: int, operands: Values, reverse: bool) -> Value | None:
-        """The tangent or cotangent ``g`` carried through one partial derivative."""
-        partial = self.partials[position]
-        if partial is None:
-            return None
-        if not callable(partial):
-            return g if partial == 1 else -g if partial == -1 else g * (partial.conjugate() if reverse else partial)
-        d = partial(*operands)
-        if d.dtype.kind == "c":
-            g, d = converted(g, d.dtype), conjugate(d) if reverse else d
-        return scale(g, converted(d, g.dtype))
-
-    def jvp(self, args: Values, tangents: Values, **params: object) -> JvpResult:
-        out = self(*args, **params)
-        if not is_inexact(out.dtype):
-            return out, None
-        total = None
-        with np.errstate(all="ignore"):
-            for i, t in enumerate(tangents):
-                if t is not None:
-                    total = add_values(total, self._times(t, i, (out, *args), reverse=False))
-        return out, None if total is None else broadcasted(converted(total, out.dtype), out.shape)
-
-    def vjp(self, args: Values, active: Flags, **params: object) -> VjpResult:
-        out = self(*args, **params)
-        wanted = [(i, arg.shape, arg.dtype) for i, arg in enumerate(args) if active[i]]
-        kept, count = self._residuals(out, args), len(args)
-
-        def pullback(g: Value) -> Cotangents:
-            parts: list[Value | None] = [None] * count
-            is_flat = type(g) is np.ndarray and g.size > _FILLED and not any(g.strides)  # as the cotangent of a sum is
-            for i, shape, dtype in wanted:
-                if (part := self._times(g.flat[0] if is_flat else g, i, kept, True)) is not None:
-                    parts[i] = converted(sum_to(broadcasted(part, g.shape) if is_flat else part, shape), dtype)
-            return parts
-
-        return out, pullback
-
-    def _residuals(self, out: Value, args: Values) -> Values:
-        return (out, *args) if self._reads_operands else ()
-
-    def batch(self, args: Values, batched: Flags, **params: object) -> Value:
-        rank = max(a.ndim - flag for a, flag in zip(args, batched, strict=True))
-        return self(
-            *[with_element_rank(a, rank) if flag else a for a, flag in zip(args, batched, strict=True)], **params
-        )
 
 
 class _Where(Elementwise):
@@ -137,11 +43,6 @@ class _Where(Elementwise):
     def _times(self, g: Value, position: int, operands: Values, reverse: bool) -> Value:
         zero = g.dtype.type(0)
         return self(operands[1], g, zero) if position == 1 else self(operands[1], zero, g)
-
-
-class _Conjugate(Elementwise):
-    def _times(self, g: Value, position: int, operands: Values, reverse: bool) -> Value:
-        return self(g)
 
 
 class _Shared(Elementwise):
@@ -188,32 +89,6 @@ class _PowerBelow(Elementwise):
         return power(*args[:2]) if is_plain else super().__call__(*args)
 
 
-class _Cast(Elementwise):
-    def code(self, operands: Sequence[str], dtypes: Sequence[np.dtype], **params: Any) -> str:
-        (x,), source, target = operands, dtypes[0], params["dtype"]
-        if is_half(source) or is_half(target):  # graph/half.py leaves only casts from and to float32
-            return f"fg_widen_{c_suffix(source)}({x})" if is_half(source) else f"fg_narrow_{c_suffix(target)}({x})"
-        re, im = (f"{x}.re", f"{x}.im") if source.kind == "c" else (x, "0")
-        if target.kind == "b":
-            return f"({re} != 0) | ({im} != 0)"
-        if target.kind == "c":
-            return f"fg_{c_suffix(target)}({re}, {im})"
-        if source.kind in "fc" and target.kind in "iu":  # C leaves a float that does not fit undefined
-            return f"fg_to_{c_suffix(target)}({re})"
-        if source.kind == "b" and target.kind == "f":  # nor for the conversion of one
-            return f"{re} ? ({c_suffix(target)})1 : ({c_suffix(target)})0"
-        return re
-
-
-def converted(x: Value, dtype: np.dtype) -> Value:
-    """``x`` in another dtype; a complex number becomes its real part."""
-    if x.dtype == dtype:
-        return x
-    if isinstance(x, Tracer) and dtype_kind(dtype) not in "biufc":
-        raise refuse(f"converts a traced value to the dtype {dtype}, which holds no numbers")
-    return converted(real(x), dtype) if x.dtype.kind == "c" and dtype_kind(dtype) in "fiu" else cast(x, dtype=dtype)
-
-
 def as_rounding(rounded: Value, x: Value, digits: int) -> Value:
     """``rounded``, which is ``x`` to so many digits."""
     return denoised(rounded, x) if digits >= _FINE and isinstance(x, Tracer) and x.dtype == rounded.dtype else rounded
@@ -232,23 +107,6 @@ def identity(ufunc: Any, dtype: np.dtype) -> Any:
     if dtype.kind in "iu":
         bounds = (np.iinfo(dtype).min, np.iinfo(dtype).max)
     return dtype.type(bounds[ufunc is np.minimum])
-
-
-def _strong_zero_product(a: Value, b: Value) -> Value:
-    with np.errstate(all="ignore"):
-        product = a * b
-        size = np.vdot(product, product)  # the quickest way to find a NaN
-    if size == size:
-        return product
-    return np.where((a == 0) | (b == 0), product.dtype.type(0), product)
-
-
-def scale(a: Value, b: Value) -> Value:
-    """The product that stays zero when a factor is zero, even against NaN or infinity."""
-    for factor in (a, b):
-        if not factor.shape and not isinstance(factor, Tracer) and factor != 0 and cmath.isfinite(factor):
-            return multiply(a, b)
-    return strong_multiply(a, b)
 
 
 def _complex(re: Value, im: Value) -> Value:
@@ -288,10 +146,6 @@ def _boolean(dtype: np.dtype) -> np.dtype:
     return np.dtype(bool)
 
 
-def _real(dtype: np.dtype) -> np.dtype:
-    return np.finfo(dtype).dtype if dtype.kind == "c" else dtype
-
-
 def _other_side(x: Value, function: np.ufunc, angle: Value) -> Value:
     """sqrt(1 - x²). On a branch cut only the angle tells which root that is."""
     return function(angle) if x.dtype.kind == "c" else np.sqrt((1 - x) * (1 + x))
@@ -317,11 +171,8 @@ def _comparison(ufunc: np.ufunc, symbol: str, **c: str) -> Elementwise:
 LN2, LN10 = math.log(2), math.log(10)
 
 # fmt: off
-cast = _Cast(lambda x, dtype: x.astype(dtype), 1, name="cast", result=lambda _, dtype: dtype)
 where = _Where(np.where, None, 1, 1)
-conjugate = _Conjugate(np.conjugate, 1, fiub="{0}", c="fg_{t}({0}.re, -{0}.im)")
-real = Elementwise(np.real, 1, result=_real, c="{0}.re")
-imag = Elementwise(np.imag, -1j, result=_real, c="{0}.im")
+imag = Elementwise(np.imag, -1j, result=real_dtype, c="{0}.im")
 make_complex = Elementwise(_complex, 1, 1j, name="complex", result=lambda dtype: np.result_type(dtype, 1j),
                            f="fg_complex_{t}({0}, {1})")
 shared = _Shared(lambda *args: np.broadcast_arrays(*args)[-1][()], 1, 1, None, name="shared_extremum", f="{0}")
@@ -329,15 +180,9 @@ stop_gradient = Elementwise(lambda x: x, name="stop_gradient", fiubc="{0}")
 untied = Elementwise(lambda x: x, 1, name="untied", fiubc="{0}")  # an operand of a comparison that is no shortcut
 # (rounded, x): the first. It has no slope, but a tie with it moves as x does, since its steps only hide noise.
 denoised = Elementwise(lambda rounded, x: rounded, 1, lambda out, *_: out.dtype.type(0), name="denoised", f="{0}")
-strong_multiply = Elementwise(_strong_zero_product, lambda _, a, b: b, lambda _, a, b: a, name="strong_multiply",
-                              fc="fg_strong_multiply_{t}({0}, {1})")
 
 add = _own(np.add, "c", 1, 1, fiu="{0} + {1}", b="{0} | {1}")
-# A sum of derivatives. The sign of a zero does not matter there, so the compiler may drop a zero term.
-accumulate = Elementwise(operator.add, 1, 1, name="accumulate", f="{0} + {1}", c="fg_add_{t}({0}, {1})")
-services.accumulate = accumulate
 subtract = _own(np.subtract, "c", 1, -1, fiu="{0} - {1}")
-multiply = _own(np.multiply, "c", lambda _, x, y: y, lambda _, x, y: x, fiu="{0} * {1}", b="{0} & {1}")
 divide = _own(np.divide, "c", lambda _, x, y: 1 / y, lambda out, x, y: -out / y, f="{0} / {1}")
 negative = Elementwise(np.negative, -1, fiu="-{0}", c="fg_{t}(-{0}.re, -{0}.im)")
 square = Elementwise(np.square, lambda _, x: 2 * x, fiu="{0} * {0}", c="fg_multiply_{t}({0}, {0})")
@@ -348,7 +193,8 @@ length = Elementwise(lambda x: np.sqrt(x), lambda out, x: np.where(out == 0, 0, 
 power = _own(np.power, "fiuc", _slope_of_power, lambda out, x, y: scale(out, np.log(x)), scalar="f")
 power_below = _PowerBelow()
 absolute = Elementwise(np.absolute, lambda out, x: _unit(x.conj(), out) if x.dtype.kind == "c" else np.sign(x),
-                       result=_real, f="fabs{f}({0})", i="{0} < 0 ? -{0} : {0}", ub="{0}", c="fg_absolute_{t}({0})")
+                       result=real_dtype, f="fabs{f}({0})", i="{0} < 0 ? -{0} : {0}", ub="{0}",
+                       c="fg_absolute_{t}({0})")
 maximum = Elementwise(np.maximum, lambda _, x, y: _share(x, y, x > y), lambda _, x, y: _share(y, x, y > x),
                       fiub="({0} > {1}) | ({0} != {0}) ? {0} : {1}")
 minimum = Elementwise(np.minimum, lambda _, x, y: _share(x, y, x < y), lambda _, x, y: _share(y, x, y < x),

@@ -3,8 +3,8 @@
 import numpy as np
 
 from flatgrad.ad.core import ArrayType, Primitive, or_zeros
+from flatgrad.ad.core.elementwise import add_values
 from flatgrad.ad.core.errors import TraceError
-from flatgrad.ad.core.shapes import add_values
 from flatgrad.ad.core.types import Cotangents, Flags, JvpResult, Tangents, Value, Values, VjpResult
 from flatgrad.ad.primitives.effects import Guard, Miss
 from flatgrad.ad.primitives.elementwise import stop_gradient

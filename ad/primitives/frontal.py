@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from flatgrad.ad.core import ArrayType, Primitive, Routine, type_of, zeros
-from flatgrad.ad.core.shapes import add_values
+from flatgrad.ad.core.elementwise import add_values
 from flatgrad.ad.core.types import Cotangents, Flags, JvpResult, Tangents, Value, Values, VjpResult
 from flatgrad.ad.primitives.fronts import FrontalPlan
 from flatgrad.ad.primitives.indexing import gather, scatter

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from flatgrad.ad.core import Primitive, Tracer, concrete, is_concrete, services, with_weak
+from flatgrad.ad.core import Primitive, Tracer, concrete, is_concrete, with_weak
 from flatgrad.ad.core.history import Differentiating, Numbered, Source
 from flatgrad.ad.core.shapes import broadcasted, reshaped
 from flatgrad.ad.core.types import Params, Value, Values
@@ -55,9 +55,6 @@ _EVEN: dict[Primitive, Callable[[Value], Value]] = {
     e.TABLE["cosh"]: lambda q: 1 + q / 2 * (1 + q / 12 * (1 + q / 30)),
 }
 _OPPOSITE: dict[Primitive, Primitive] = {e.maximum: e.minimum, e.minimum: e.maximum}
-
-for _primitive in (*_ROOTS, *_OPPOSITE, e.power):
-    _primitive.kinked = True
 
 
 def _number(x: Value) -> float | None:
@@ -147,7 +144,7 @@ def _past_roots(trace: Differentiating, primitive: Primitive, args: Values, para
         if root and not found and root.steps < _LONGEST:
             found = _passed_on(primitive, args, params, root, position)
     if found:
-        out.root, trace.has_roots = found, True
+        out.root, trace.mend = found, mend
     return out
 
 
@@ -169,7 +166,7 @@ def _between_equal_bounds(trace: Differentiating, primitive: Primitive, args: Va
 
 def mend(trace: Differentiating, primitive: Primitive, args: Values, params: Params, out: Numbered) -> Value:
     """The result of a primitive, or an equal one with a better derivative."""
-    if not primitive.kinked and not any(hasattr(a, "root") for a in args):
+    if not primitive.mend and not any(hasattr(a, "root") for a in args):
         return out
     trace.mending, args = True, [with_weak(a, False) for a in args]
     try:
@@ -181,4 +178,5 @@ def mend(trace: Differentiating, primitive: Primitive, args: Values, params: Par
         trace.mending = False
 
 
-services.mend_kinks = mend
+for _primitive in (*_ROOTS, *_OPPOSITE, e.power):
+    _primitive.mend = mend

@@ -6,7 +6,8 @@ import numpy as np
 
 from flatgrad.ad.core import ArrayType, Primitive
 from flatgrad.ad.core.dtypes import is_half, widened
-from flatgrad.ad.core.shapes import add_values, batch_size, reshaped, transposed, with_batch
+from flatgrad.ad.core.elementwise import add_values
+from flatgrad.ad.core.shapes import batch_size, reshaped, transposed, with_batch
 from flatgrad.ad.core.types import Flags, JvpResult, Value, Values, VjpResult
 
 

@@ -8,7 +8,8 @@ import numpy as np
 
 from flatgrad.ad.core import ArrayType, Routine
 from flatgrad.ad.core.dtypes import widened
-from flatgrad.ad.core.shapes import add_values, broadcasted
+from flatgrad.ad.core.elementwise import add_values
+from flatgrad.ad.core.shapes import broadcasted
 from flatgrad.ad.core.types import Flags, JvpResult, Value, Values, VjpResult
 from flatgrad.ad.primitives.control.loop import TRUE, Iteration, counter, run_loop
 from flatgrad.ad.primitives.control.mapping import run_map

@@ -8,7 +8,8 @@ import math
 import numpy as np
 
 from flatgrad.ad.core import ArrayType, Primitive, Routine
-from flatgrad.ad.core.shapes import add_values, batch_size, reshaped, transposed, with_batch
+from flatgrad.ad.core.elementwise import add_values
+from flatgrad.ad.core.shapes import batch_size, reshaped, transposed, with_batch
 from flatgrad.ad.core.types import Cotangents, Flags, JvpResult, Value, Values, VjpResult
 from flatgrad.ad.primitives.products import adjoint as hermitian
 from flatgrad.ad.primitives.products import matmul, swap

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from flatgrad.ad.compiler.pipeline import compile_for
+from flatgrad.ad.compiler.pipeline import compile_for, resident
 from flatgrad.ad.core import Primitive, Tracer, is_inexact, state, untraced, with_weak
 from flatgrad.ad.core.device import Resident
 from flatgrad.ad.core.errors import SourceLine, TraceError, here
@@ -197,7 +197,7 @@ def _as_value(result: Value) -> Value:
         if isinstance(result, Tracer | np.generic)
         else result[()]
         if type(result) is np.ndarray
-        else Resident(result)
+        else resident(result)
     )
 
 

@@ -10,7 +10,6 @@ from typing import Any, Generic, ParamSpec, SupportsIndex, TypeVar
 import numpy as np
 
 from flatgrad.ad.core import ArrayType, is_concrete, or_zeros, state, type_of, zeros
-from flatgrad.ad.core.batch import batch_flat
 from flatgrad.ad.core.device import is_traced
 from flatgrad.ad.core.dual import transpose_vjp
 from flatgrad.ad.core.errors import FinalError, TraceError, user_line
@@ -31,6 +30,7 @@ from flatgrad.ad.core.types import (
     VjpResults,
 )
 from flatgrad.ad.numpy.boundary import Flat, by_value, is_array, is_differentiable, require_no_labels, to_value
+from flatgrad.ad.primitives.control.batching import batch_flat
 from flatgrad.ad.primitives.elementwise import converted
 from flatgrad.ad.python import as_written
 from flatgrad.ad.python.memory.session import local

@@ -9,13 +9,13 @@ from typing import Any, Literal, ParamSpec
 import numpy as np
 
 from flatgrad.ad.core import is_concrete, is_inexact, or_zeros, tree, type_of
-from flatgrad.ad.core.batch import batch_flat
 from flatgrad.ad.core.dual import jvp_flat
 from flatgrad.ad.core.errors import OuterEffect, user_line
 from flatgrad.ad.core.graph import select, spread, stage
 from flatgrad.ad.core.tape import vjp_flat
 from flatgrad.ad.core.types import Cotangents, FlatFunction, Tree, Value, Values
 from flatgrad.ad.numpy.boundary import Flat, to_user
+from flatgrad.ad.primitives.control.batching import batch_flat
 from flatgrad.ad.primitives.elementwise import converted, make_complex
 from flatgrad.ad.primitives.indexing import gather
 from flatgrad.ad.primitives.special_points.limits import Derivative

@@ -9,7 +9,6 @@ import numpy as np
 
 from flatgrad.ad.compiler.pipeline import Compiled
 from flatgrad.ad.core import Tracer, or_zeros, state, type_of
-from flatgrad.ad.core.batch import batch_flat
 from flatgrad.ad.core.device import Resident
 from flatgrad.ad.core.dual import jvp_flat
 from flatgrad.ad.core.graph import Closure, Graph, flows, select, spread, stage, within_rule, without_effects
@@ -25,6 +24,7 @@ from flatgrad.ad.core.types import (
     Value,
     Values,
 )
+from flatgrad.ad.primitives.control.batching import batch_flat
 from flatgrad.ad.primitives.control.calls import Call
 from flatgrad.ad.primitives.control.loop import loop
 from flatgrad.ad.primitives.effects import host_call

@@ -8,7 +8,6 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from flatgrad.ad.core import tree
-from flatgrad.ad.core.batch import batch_flat
 from flatgrad.ad.core.device import is_traced, require_one_device
 from flatgrad.ad.core.errors import OuterEffect, TraceError, user_line
 from flatgrad.ad.core.graph import select
@@ -16,6 +15,7 @@ from flatgrad.ad.core.replay import EffectLog
 from flatgrad.ad.core.shapes import with_batch
 from flatgrad.ad.core.types import Tree, Value
 from flatgrad.ad.numpy.boundary import Flat, as_data, by_value, is_numeric, require_unbatched, to_user
+from flatgrad.ad.primitives.control.batching import batch_flat
 from flatgrad.ad.primitives.effects import miss_of
 from flatgrad.ad.python import Transaction, as_written, is_staged
 from flatgrad.ad.python.access import item

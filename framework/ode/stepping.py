@@ -79,10 +79,10 @@ class Stepper:
         derivative with respect to its two ends."""
         return while_loop(
             lambda now: ~now.arrived & (now.status == RUNNING),
-            lambda now: self._carried(
+            lambda now: self._detach_probe(
                 self._checked(iteration(self, now, stop) if iteration else self.try_step(now, stop)[0])
             ),
-            self._carried(start._replace(arrived=FALSE)),
+            self._detach_probe(start._replace(arrived=FALSE)),
             policy,
         )
 
@@ -91,7 +91,7 @@ class Stepper:
             return now
         return now._replace(u=self.lookout.refusing(now.t, now.u, now.missed))
 
-    def _carried(self, now: Progress) -> Progress:
+    def _detach_probe(self, now: Progress) -> Progress:
         t, u = self.system.carried((now.t, now.u))
         return now._replace(t=t, u=u)
 

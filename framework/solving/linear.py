@@ -6,12 +6,12 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from flatgrad.ad.core import or_zeros, type_of
-from flatgrad.ad.core.batch import batch_flat
 from flatgrad.ad.core.dual import jvp_flat
 from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.graph import Closure, stage, within_rule, without_effects
 from flatgrad.ad.core.tape import vjp_flat
 from flatgrad.ad.core.types import FlatFunction, Value
+from flatgrad.ad.primitives.control.batching import batch_flat
 from flatgrad.ad.primitives.control.implicit import ConvergenceError, LinearSolver, frozen, solution_of
 from flatgrad.ad.primitives.effects import ErrorMaker, in_batch, require
 from flatgrad.ad.primitives.elementwise import stop_gradient

@@ -8,7 +8,6 @@ from typing import NamedTuple
 import numpy as np
 
 from flatgrad.ad.core import ArrayType, or_zeros, type_of
-from flatgrad.ad.core.batch import batch_flat
 from flatgrad.ad.core.dual import jvp_flat
 from flatgrad.ad.core.errors import TraceError
 from flatgrad.ad.core.graph import (
@@ -25,6 +24,7 @@ from flatgrad.ad.core.graph import (
 )
 from flatgrad.ad.core.tape import vjp_flat
 from flatgrad.ad.core.types import Cotangents, Flags, JvpResults, NestedVjpResults, Tangents, Value, Values
+from flatgrad.ad.primitives.control.batching import batch_flat
 from flatgrad.ad.primitives.control.implicit import ConvergenceError, frozen
 from flatgrad.ad.primitives.effects import in_batch, require
 from flatgrad.ad.primitives.elementwise import stop_gradient

@@ -27,7 +27,6 @@ from flatgrad.ad.compiler.kernels.program import (
     with_views,
 )
 from flatgrad.ad.compiler.render import products
-from flatgrad.ad.compiler.schedule.cost import cost
 from flatgrad.ad.compiler.schedule.elements import TINY, Elements
 from flatgrad.ad.compiler.schedule.nests import Nest
 from flatgrad.ad.compiler.schedule.steps import ZERO, Sequencer, builtin, runtime
@@ -136,7 +135,7 @@ class CpuSchedule(Sequencer):
 
     def _plain(self, kernel: Kernel, share_from: float) -> list[Statement]:
         whole = super().kernel(kernel)
-        if kernel.size < 64 or cost(whole) < share_from:
+        if kernel.size < 64 or kernel.work < share_from:
             return (self._is_large and kernel in self._outermost and self._of_any_length(kernel)) or whole
         elements = Elements(kernel, self.checks)
         if elements.ordered or not elements.shape or elements.reduced[0]:
@@ -167,7 +166,7 @@ class CpuSchedule(Sequencer):
             loop = super().map(step, offset)
         loop.has_vectors = is_in_lanes
         calls_host = any(isinstance(inner, CallStep) and inner.routine is None for inner in walk([step]))
-        if step in self._shareable and not calls_host and cost([loop]) >= THREADS_FROM:
+        if step in self._shareable and not calls_host and step.work >= THREADS_FROM:
             loop.kind = LoopKind.THREADS
         return loop
 

@@ -14,7 +14,7 @@ import numpy as np
 from flatgrad.ad.compiler.cuda import elementwise, hosting
 from flatgrad.ad.compiler.cuda.executable import CompiledForGpu, as_cupy
 from flatgrad.ad.compiler.cuda.render import may_overflow, wrapping
-from flatgrad.ad.core import ArrayType, Primitive, Value, concrete, type_of
+from flatgrad.ad.core import ArrayType, Primitive, Trace, Value, concrete, type_of
 from flatgrad.ad.core.device import Resident
 from flatgrad.ad.core.graph import Closure, stage
 from flatgrad.ad.core.types import Array, Params
@@ -26,16 +26,16 @@ from flatgrad.ad.primitives.windows import unfold
 _Items = Iterable[tuple[str, object]]
 
 
-def apply(primitive: Primitive, args: Sequence[Value], params: Params) -> Any:
+def apply(device: Trace, primitive: Primitive, args: Sequence[Value], params: Params) -> Any:
     is_view = primitive.view and primitive is not unfold  # CuPy's windows wait for the device
     if is_view or primitive in (barrier, stop_gradient, untied):
         view = primitive.evaluate(cast(Resident, args[0]).array, **params)
         # A write in place counts on an element being a copy, as NumPy's is. CuPy's is a view.
-        return Resident(view.copy() if args[0].shape and not view.shape else view)
+        return Resident(device, view.copy() if args[0].shape and not view.shape else view)
     if primitive is check and concrete(np.all(args[0])):
         return []
     if (results := _for_any_shape(primitive, args, params)) is not None:
-        return [Resident(result) for result in results] if primitive.multiple else Resident(results)
+        return [Resident(device, result) for result in results] if primitive.multiple else Resident(device, results)
     inplace, types = params.pop("inplace", False), tuple(map(type_of, args))
     if "graphs" in params:
         saved = [*types, *primitive.infer(*types, **params)]
@@ -45,7 +45,7 @@ def apply(primitive: Primitive, args: Sequence[Value], params: Params) -> Any:
     build = _compiled.__wrapped__ if once else _compiled
     cupy = sys.modules["cupy"]
     outputs = build((cupy, cupy.cuda.runtime.getDevice()), primitive, types, tuple(params.items()), inplace)(*args)
-    return [Resident(result) for result in outputs] if primitive.multiple else Resident(outputs[0])
+    return [Resident(device, result) for result in outputs] if primitive.multiple else Resident(device, outputs[0])
 
 
 def _for_any_shape(primitive: Primitive, args: Sequence[Value], params: Params) -> Array | None:

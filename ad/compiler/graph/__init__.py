@@ -3,5 +3,3 @@
 ``loops.py`` optimises the user's loops as they are recorded, before any derivative is taken, so that an adjoint is as
 parallel as its loop.
 """
-
-from flatgrad.ad.compiler.graph import checkpoints  # noqa: F401

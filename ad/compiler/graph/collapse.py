@@ -1,12 +1,13 @@
 """A nest of independent loops as one map, which has a batch element for each iteration of the innermost."""
 
-from flatgrad.ad.compiler.graph import cost, vectorise
+from flatgrad.ad.compiler.graph import divergence, vectorise
 from flatgrad.ad.compiler.graph.rewriting import Rewriter, UnsuitedError
 from flatgrad.ad.core import type_of
-from flatgrad.ad.core.batch import Batch
 from flatgrad.ad.core.graph import Graph, Node, select, stage
 from flatgrad.ad.core.shapes import broadcasted, reshaped, with_batch
 from flatgrad.ad.core.types import Value, Values
+from flatgrad.ad.primitives import cost
+from flatgrad.ad.primitives.control.batching import Batch
 from flatgrad.ad.primitives.control.loop import loop
 from flatgrad.ad.primitives.control.mapping import mapped
 from flatgrad.ad.primitives.effects import Miss
@@ -62,7 +63,7 @@ def collapsed(
     if not _is_straight_but_for(body.graph, mapped):
         raise UnsuitedError
     varies = [False] * (len(body.captured) + len(constants)) + [True] * len(stacks)
-    if len(stacks[0]) * cost.widest_varying(body.graph, varies) > _ROOM:
+    if len(stacks[0]) * divergence.widest_varying(body.graph, varies) > _ROOM:
         raise UnsuitedError
     with Batch() as trace:
         args = [*body.captured, *constants, *trace.wrap(stacks, [True] * len(stacks))]

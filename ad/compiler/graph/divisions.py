@@ -4,10 +4,10 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from flatgrad.ad.compiler.graph.cost import size
 from flatgrad.ad.compiler.graph.simplify import COMBINERS
 from flatgrad.ad.core import shapes
 from flatgrad.ad.core.graph import Node
+from flatgrad.ad.primitives.cost import size
 from flatgrad.ad.primitives.elementwise import Elementwise
 from flatgrad.ad.primitives.indexing import gather, scatter, slice_, update
 from flatgrad.ad.primitives.products import matmul

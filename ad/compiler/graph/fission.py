@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from flatgrad.ad.compiler.graph import chains, cost, vectorise
+from flatgrad.ad.compiler.graph import chains, vectorise
 from flatgrad.ad.compiler.graph.dependence import CountedLoop
 from flatgrad.ad.compiler.graph.privatise import sink
 from flatgrad.ad.compiler.graph.rewriting import Rewriter, UnsuitedError
@@ -13,6 +13,7 @@ from flatgrad.ad.core.errors import SourceLine
 from flatgrad.ad.core.graph import Atom, Graph, Node, Var, prune, variables
 from flatgrad.ad.core.shapes import reduce_sum, with_batch
 from flatgrad.ad.core.types import Value, Values
+from flatgrad.ad.primitives import cost
 from flatgrad.ad.primitives.control.branch import branch
 from flatgrad.ad.primitives.control.loop import TRUE, Iteration, counter, loop, run_loop
 from flatgrad.ad.primitives.elementwise import Elementwise

@@ -14,7 +14,8 @@ from flatgrad.ad.core import ArrayType, Primitive, shapes, type_of
 from flatgrad.ad.core.dtypes import FLOAT32, is_half
 from flatgrad.ad.core.errors import SourceLine
 from flatgrad.ad.core.graph import Atom, Closure, Graph, Node, Var, prune
-from flatgrad.ad.primitives.control.tapes import TapeDType, empty
+from flatgrad.ad.primitives.control.loop import TapeDType
+from flatgrad.ad.primitives.control.tapes import empty
 from flatgrad.ad.primitives.effects import HostCall, barrier
 from flatgrad.ad.primitives.elementwise import TABLE, Elementwise, accumulate, c_suffix, cast, strong_multiply
 from flatgrad.ad.primitives.indexing import gather, scatter, slice_, update

@@ -13,7 +13,7 @@ from collections.abc import Callable
 import numpy as np
 
 from flatgrad.ad.compiler import target
-from flatgrad.ad.compiler.graph import cost, vectorise
+from flatgrad.ad.compiler.graph import divergence, vectorise
 from flatgrad.ad.compiler.graph.collapse import collapsed
 from flatgrad.ad.compiler.graph.dependence import CountedLoop, counted_loop, is_plain
 from flatgrad.ad.compiler.graph.fission import Fission
@@ -28,9 +28,10 @@ from flatgrad.ad.compiler.graph.rewriting import Rewriter, UnsuitedError
 from flatgrad.ad.compiler.graph.searches import searched
 from flatgrad.ad.compiler.graph.wavefront import by_diagonals
 from flatgrad.ad.core import Tracer, state
-from flatgrad.ad.core.batch import Batch
 from flatgrad.ad.core.graph import Closure, Graph, Node, Stage, flows, stage
 from flatgrad.ad.core.types import Value, Values
+from flatgrad.ad.primitives import cost
+from flatgrad.ad.primitives.control.batching import Batch
 from flatgrad.ad.primitives.control.loop import Iteration, counter, loop, run_loop
 from flatgrad.ad.primitives.control.mapping import mapped
 from flatgrad.ad.primitives.effects import Miss, attempt
@@ -80,7 +81,7 @@ def _is_regular(graph: Graph) -> bool:
 def _as_arrays(
     whole: CountedLoop, miss: Miss | None, spare: int, graph: Graph, constants: Values, stacks: Values
 ) -> tuple[list[Value], list[bool]]:
-    width = cost.widest_varying(graph, [False] * len(constants) + [True] * len(stacks))
+    width = divergence.widest_varying(graph, [False] * len(constants) + [True] * len(stacks))
     if whole.count < FEWEST or not vectorise.is_straight(graph) or not whole.affords(width, spare):
         raise UnsuitedError
     return vectorise.as_arrays(graph, constants, stacks, miss)

@@ -10,13 +10,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from flatgrad.ad.compiler.graph import chains, cost
+from flatgrad.ad.compiler.graph import chains
 from flatgrad.ad.compiler.graph.dependence import CountedLoop, LinearForm
 from flatgrad.ad.compiler.graph.rewriting import Environment, Rewriter, values_of
 from flatgrad.ad.core import Shape, type_of, zeros
 from flatgrad.ad.core.graph import Atom, Graph, Node, Var
 from flatgrad.ad.core.shapes import broadcasted
 from flatgrad.ad.core.types import Value, Values
+from flatgrad.ad.primitives import cost
 from flatgrad.ad.primitives.control.loop import counter
 from flatgrad.ad.primitives.elementwise import add, multiply, negative, subtract, where
 from flatgrad.ad.primitives.indexing import gather, scatter, update

@@ -17,6 +17,7 @@ from flatgrad.ad.core import Shape, shapes, state, type_of, zeros
 from flatgrad.ad.core.graph import Atom, Closure, Graph, Node, Var, variables
 from flatgrad.ad.core.shapes import reduce_sum, reshaped, transposed
 from flatgrad.ad.core.types import Params, Value, Values
+from flatgrad.ad.primitives import cost
 from flatgrad.ad.primitives.control.mapping import run_map
 from flatgrad.ad.primitives.elementwise import Elementwise, accumulate
 from flatgrad.ad.primitives.indexing import gather, scatter, slice_, update
@@ -52,7 +53,7 @@ def _blocks(graph: Graph) -> Blocks | None:
 
 
 def _is_cheap(node: Node) -> bool:
-    return (node.primitive.cheap and getattr(node.primitive, "cost", 1) <= 2) or node.primitive is shapes.concatenate
+    return (node.primitive.cheap and cost.of_operator(node.primitive) <= 2) or node.primitive is shapes.concatenate
 
 
 def _shrunk(shape: Shape, axis: int | None, length: Length) -> Shape:

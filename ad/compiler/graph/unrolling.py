@@ -3,8 +3,8 @@
 from collections.abc import Callable
 
 from flatgrad.ad.compiler import target
-from flatgrad.ad.compiler.graph import cost
 from flatgrad.ad.core.graph import Graph
+from flatgrad.ad.primitives import cost
 from flatgrad.ad.primitives.control.loop import loop
 from flatgrad.ad.primitives.products import matmul
 

@@ -7,17 +7,18 @@ from collections.abc import Sequence
 import numpy as np
 
 from flatgrad.ad.compiler import target
-from flatgrad.ad.compiler.graph import cost
-from flatgrad.ad.compiler.graph.checkpoints import may_run_again
+from flatgrad.ad.compiler.graph import divergence
 from flatgrad.ad.compiler.graph.privatise import SMALL
 from flatgrad.ad.compiler.graph.rewriting import Rewriter, UnsuitedError, values_of
 from flatgrad.ad.core import Shape, Tracer, shapes, state
-from flatgrad.ad.core.batch import Batch, Batched, batch_flat
 from flatgrad.ad.core.errors import TraceError
 from flatgrad.ad.core.graph import Graph, Node, select, spread, variables
 from flatgrad.ad.core.shapes import broadcasted, with_batch
 from flatgrad.ad.core.types import Value, Values
+from flatgrad.ad.primitives import cost
+from flatgrad.ad.primitives.control.batching import Batch, Batched, batch_flat
 from flatgrad.ad.primitives.control.branch import branch
+from flatgrad.ad.primitives.control.checkpoints import may_run_again
 from flatgrad.ad.primitives.control.loop import loop
 from flatgrad.ad.primitives.control.mapping import mapped, run_map
 from flatgrad.ad.primitives.effects import Guard, HostCall, Miss, check, example_error
@@ -231,7 +232,7 @@ def as_map(graph: Graph, constants: Values, stacks: Values, miss: Miss | None) -
     work, shared = count * cost.work(rest), sum(x.size for x, flag in zip(whole, batched, strict=True) if not flag)
     if shared > _SPARSE * work:  # the adjoint would go through all that is shared
         raise UnsuitedError
-    if not (work >= _WORTH_THREADS or target.current().is_gpu or cost.suits_lanes(batch_element, batched)):
+    if not (work >= _WORTH_THREADS or target.current().is_gpu or divergence.suits_lanes(batch_element, batched)):
         raise UnsuitedError
 
     def run(*own: Value) -> list[Value]:

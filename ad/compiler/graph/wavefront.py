@@ -10,15 +10,16 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from flatgrad.ad.compiler.graph import cost, vectorise
+from flatgrad.ad.compiler.graph import vectorise
 from flatgrad.ad.compiler.graph.dependence import ArrayUse, CountedLoop, LinearForm, counted_loop
 from flatgrad.ad.compiler.graph.privatise import OnRows, OwnRow
 from flatgrad.ad.compiler.graph.rewriting import Rewriter, UnsuitedError
 from flatgrad.ad.core import ArrayType, zeros
-from flatgrad.ad.core.batch import batch_flat
 from flatgrad.ad.core.graph import Graph, stage, variables
 from flatgrad.ad.core.shapes import reshaped, transposed
 from flatgrad.ad.core.types import Value, Values
+from flatgrad.ad.primitives import cost
+from flatgrad.ad.primitives.control.batching import batch_flat
 from flatgrad.ad.primitives.control.loop import INDEX, TRUE, Iteration, counter, loop, run_loop
 from flatgrad.ad.primitives.effects import Miss
 from flatgrad.ad.primitives.elementwise import where

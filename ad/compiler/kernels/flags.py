@@ -14,6 +14,7 @@ import numpy as np
 from flatgrad.ad.compiler.kernels import operations
 from flatgrad.ad.compiler.kernels.program import Block, Buffer, Kernel, LoopStep, Op, Program, Step, View, walk
 from flatgrad.ad.core import ArrayType
+from flatgrad.ad.primitives import cost
 from flatgrad.ad.primitives.elementwise import TABLE, cast
 
 _FEWEST, _MOST = 8, 192  # elements of a small array
@@ -53,7 +54,7 @@ def _converted(kernel: Kernel) -> list[Op]:
     flags = list(filter(_is_in_bytes, kernel.ops))
     if not flags or kernel.size < _FEWEST or any(op.kind == "check" for op in kernel.ops):
         return []
-    work = sum(getattr(op.operator, "cost", 1) for op in kernel.ops if op.kind == "apply" and op.dtype.kind == "f")
+    work = sum(cost.of_operator(op.operator) for op in kernel.ops if op.kind == "apply" and op.dtype.kind == "f")
     is_simple = not any(op.picks or op.box or (op.kind == "store" and op.operator) for op in flags)
     if all(op.kind == "reduce" and op.view.buffer.size == 1 for op in flags):
         return flags if any(op.view and op.view.dtype != _BOOL for op in kernel.ops) else []

@@ -16,6 +16,7 @@ from flatgrad.ad.compiler.kernels.program import (
     with_views,
 )
 from flatgrad.ad.core import Shape
+from flatgrad.ad.primitives import cost
 from flatgrad.ad.primitives.elementwise import accumulate, add
 
 _MOST_OPS = 4000  # per kernel, counted before its loads and stores are dropped
@@ -132,7 +133,7 @@ def _loses_vectors(first: Kernel, second: Kernel) -> bool:
     scatters = (op for op in first.ops + second.ops if op.kind == "store" and op.picks)
     if not any(index.varies(slice(-1, None)) for op in scatters for index in op.args[1:]):
         return False
-    return sum(getattr(op.operator, "cost", 1) for op in first.ops + second.ops if op.kind == "apply") > _WITH_SCATTER
+    return sum(cost.of_operator(op.operator) for op in first.ops + second.ops if op.kind == "apply") > _WITH_SCATTER
 
 
 def _merge(first: Kernel, second: Kernel) -> bool:

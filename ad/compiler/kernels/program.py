@@ -11,6 +11,7 @@ import numpy as np
 from flatgrad.ad.core import ArrayType, Routine, Shape, layout
 from flatgrad.ad.core.errors import SourceLine
 from flatgrad.ad.core.graph import Node
+from flatgrad.ad.primitives import cost
 
 
 @dataclass(eq=False, slots=True)
@@ -266,7 +267,7 @@ class Kernel(Step):
 
     @property
     def work(self) -> int:
-        return self.size * sum(getattr(op.operator, "cost", 1) for op in self.ops)
+        return self.size * sum(cost.of_operator(op.operator) for op in self.ops)
 
     @property
     def has_boxes(self) -> bool:
@@ -278,7 +279,7 @@ class Kernel(Step):
         weights: Counter[SourceLine] = Counter()
         for op in self.ops:
             if op.line:
-                weights[op.line] += getattr(op.operator, "cost", 1)
+                weights[op.line] += cost.of_operator(op.operator)
         return max(weights, key=weights.__getitem__, default=None)
 
     @line.setter
@@ -309,7 +310,7 @@ class CallStep(Step):
 
     @property
     def work(self) -> int:
-        return 4 * sum(view.size for view in self.operands + self.results)
+        return max(4 * sum(view.size for view in self.operands + self.results), self.work_on_items)
 
     @property
     def work_on_items(self) -> int:
@@ -365,8 +366,8 @@ class LoopStep(Step):
 
     @property
     def work(self) -> int:
-        iterations = self.limit.buffer.literal
-        return super().work * (MANY_ITERATIONS if iterations is None else min(max(int(iterations), 0), MANY_ITERATIONS))
+        known = self.limit.buffer.literal
+        return super().work * ((self.most or MANY_ITERATIONS) if known is None else max(int(known), 0))
 
 
 def _alignment(buffer: Buffer) -> int:

@@ -3,8 +3,8 @@
 from collections import Counter
 from typing import NamedTuple
 
-from flatgrad.ad.compiler.graph.cost import size
 from flatgrad.ad.core.graph import Atom, Graph, Node, Var, variables
+from flatgrad.ad.primitives.cost import size
 from flatgrad.ad.primitives.indexing import gather, scatter
 
 _LEAST = 256  # bytes of a row. A shorter one is better copied into registers

@@ -20,7 +20,6 @@ from flatgrad.ad.compiler.kernels.program import (
     View,
     walk,
 )
-from flatgrad.ad.compiler.schedule.cost import cost
 from flatgrad.ad.compiler.schedule.elements import Elements, constant
 from flatgrad.ad.compiler.schedule.nests import Nest
 from flatgrad.ad.core.graph import Node
@@ -204,7 +203,7 @@ class Sequencer:
             _work_per_iteration(loop),
             not any(isinstance(s, ir.For | ir.While) for s in walks.statements(iteration)),
         )
-        if is_innermost and loop.most is not None and loop.most * cost(iteration) <= _BETWEEN_POLLS:
+        if is_innermost and loop.most is not None and loop.most * work <= _BETWEEN_POLLS:
             after.append(runtime(Builtin.POLL, ir.affine((made, work))))
         else:
             iteration.append(runtime(Builtin.POLL, work))

@@ -7,7 +7,6 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from flatgrad.ad.core import concrete, is_concrete
-from flatgrad.ad.core.batch import batch_flat
 from flatgrad.ad.core.dispatch import REGISTRY, implements
 from flatgrad.ad.core.layout import contiguous
 from flatgrad.ad.core.shapes import broadcasted, keep_axes
@@ -19,6 +18,7 @@ from flatgrad.ad.numpy.functions.ufuncs import as_dtype
 from flatgrad.ad.numpy.functions.writes import flat_view, plain_only
 from flatgrad.ad.numpy.handle import TracedArray, fitted, unwrap, wrap
 from flatgrad.ad.numpy.values import asvalue, truth
+from flatgrad.ad.primitives.control.batching import batch_flat
 
 _NAMED: dict[np.ufunc, Callable[..., Value]] = {
     np.add: np.sum,

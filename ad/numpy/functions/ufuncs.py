@@ -90,7 +90,7 @@ def ufunc(target: np.ufunc) -> Callable[[Callable[..., Any]], Callable[..., Any]
 
 
 for _name, _primitive in TABLE.items():
-    if isinstance(_primitive.function, np.ufunc):
+    if isinstance(_primitive.function, np.ufunc) and _primitive.function.__name__ == _name:
         ufunc(_primitive.function)(_primitive)
 
 

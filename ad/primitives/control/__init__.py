@@ -1,3 +1,1 @@
-"""Loops, branches and maps: the primitives that hold graphs, and the tapes that loops save."""
-
-from flatgrad.ad.primitives.control import sums  # noqa: F401
+"""Loops, branches and maps: the primitives that hold graphs, and the interpreter of vmap, which falls back on a map."""

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from flatgrad.ad.core import ArrayType, Tracer, or_zeros, type_of, zeros
-from flatgrad.ad.core.batch import batch_flat
 from flatgrad.ad.core.dual import jvp_flat
 from flatgrad.ad.core.graph import (
     Closure,
@@ -33,6 +32,7 @@ from flatgrad.ad.core.types import (
     Value,
     Values,
 )
+from flatgrad.ad.primitives.control.batching import batch_flat
 from flatgrad.ad.primitives.control.pullback import Pullback
 
 Thunk = Callable[[], Values]

@@ -5,7 +5,6 @@ from collections.abc import Callable
 import numpy as np
 
 from flatgrad.ad.core import ArrayType, or_zeros, type_of
-from flatgrad.ad.core.batch import batch_flat
 from flatgrad.ad.core.dual import jvp_flat
 from flatgrad.ad.core.graph import (
     Closure,
@@ -25,6 +24,7 @@ from flatgrad.ad.core.graph import (
 from flatgrad.ad.core.tape import vjp_flat
 from flatgrad.ad.core.types import Cotangents, Flags, JvpResults, NestedBatchResults, NestedVjpResults, Tangents, Value
 from flatgrad.ad.core.types import Values as Values
+from flatgrad.ad.primitives.control.batching import batch_flat
 from flatgrad.ad.primitives.control.branch import run_cond
 from flatgrad.ad.primitives.control.pullback import Pullback
 from flatgrad.ad.primitives.effects import barrier

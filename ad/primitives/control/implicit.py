@@ -11,7 +11,6 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from flatgrad.ad.core import ArrayType, Shape, or_zeros, type_of
-from flatgrad.ad.core.batch import batch_flat
 from flatgrad.ad.core.dtypes import dtype_kind
 from flatgrad.ad.core.dual import jvp_flat
 from flatgrad.ad.core.errors import user_line
@@ -28,6 +27,7 @@ from flatgrad.ad.core.graph import (
 from flatgrad.ad.core.shapes import batch_size, with_batch
 from flatgrad.ad.core.tape import vjp_flat
 from flatgrad.ad.core.types import Cotangents, Flags, FlatFunction, JvpResults, Tangents, Value, Values, VjpResults
+from flatgrad.ad.primitives.control.batching import batch_flat
 from flatgrad.ad.primitives.effects import in_batch, require
 from flatgrad.ad.primitives.elementwise import scale, stop_gradient, where
 

@@ -10,13 +10,14 @@ backward pass of a loop is another loop, and every order of derivative needs not
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from flatgrad.ad.core import ArrayType, Tracer, or_zeros, services, type_of
-from flatgrad.ad.core.batch import batch_flat
+from flatgrad.ad.core import ArrayType, Tracer, or_zeros, type_of, zeros
 from flatgrad.ad.core.dual import jvp_flat
+from flatgrad.ad.core.elementwise import add_values
 from flatgrad.ad.core.graph import (
     Closure,
     Graph,
@@ -31,7 +32,7 @@ from flatgrad.ad.core.graph import (
     with_inputs,
     within_rule,
 )
-from flatgrad.ad.core.shapes import add_values, batch_size, with_batch
+from flatgrad.ad.core.shapes import batch_size, broadcasted, with_batch
 from flatgrad.ad.core.tape import vjp_flat
 from flatgrad.ad.core.types import (
     Cotangents,
@@ -39,13 +40,18 @@ from flatgrad.ad.core.types import (
     JvpResults,
     NestedBatchResults,
     NestedVjpResults,
+    Shape,
+    Shaped,
     Tangents,
     Value,
     Values,
 )
+from flatgrad.ad.primitives.control.batching import batch_flat
+from flatgrad.ad.primitives.control.mapping import run_map
 from flatgrad.ad.primitives.control.pullback import Pullback
-from flatgrad.ad.primitives.control.tapes import TapeArray, TapeDType, element_type, tape_type
+from flatgrad.ad.primitives.control.tapes import TapeArray, element_type, empty, length
 from flatgrad.ad.primitives.effects import require
+from flatgrad.ad.primitives.indexing import gather
 
 INDEX = ArrayType((), np.dtype(np.int64))
 TRUE: Value = np.array(True)[()]
@@ -61,6 +67,47 @@ _Backward = Callable[[Values, Values, Values], tuple[Values, Values, Values]]
 def counter(n: int) -> Value:
     """A number of iterations, or a position among them."""
     return INDEX.dtype.type(n)
+
+
+@dataclass(frozen=True)
+class TapeDType:
+    """The dtype of a tape. Its sums arise when a loop's pullback is differentiated, and are loops themselves."""
+
+    element: ArrayType
+    itemsize = 24  # in compiled code: an address, a stride and a length
+
+    @property
+    def kind(self) -> str:
+        return self.element.dtype.kind
+
+    @property
+    def scalar(self) -> ArrayType:
+        """The type of one tape. To the type checker this dtype passes for NumPy's."""
+        return ArrayType((), self)  # type: ignore[arg-type]
+
+    def zeros(self, shape: Shape) -> Value:
+        return broadcasted(empty(dtype=self), shape)
+
+    def add(self, a: Value, b: Value) -> Value:
+        if a.shape:
+            return run_map(lambda x, y: [self.add(x, y)], [a, b], len(a))[0]
+        iterations = np.maximum(length(a), length(b))
+        return run_loop(lambda i, _, pair: (TRUE, [], [add_values(*pair)]), iterations, [], [a, b]).ys[0]
+
+    def sum(self, a: Value) -> Value:
+        """The sum over axis 0."""
+
+        def body(i: Value, total: Values, _: Values) -> Iteration:
+            return TRUE, [self.add(total[0], gather(a, i, axes=(0,)))], []
+
+        return run_loop(body, counter(a.shape[0]), [zeros(ArrayType(a.shape[1:], a.dtype))]).carry[0]
+
+    def __str__(self) -> str:
+        return f"tape of {self.element}"
+
+
+def tape_type(element: Shaped) -> ArrayType:
+    return TapeDType(type_of(element)).scalar
 
 
 class Results(NamedTuple):
@@ -248,6 +295,8 @@ class Loop(HigherOrder):
         reversal: Reversal | None,
         most: int | None,
     ) -> NestedVjpResults:
+        from flatgrad.ad.primitives.control.checkpoints import checkpointing  # which is made of loops in turn
+
         (graph,) = graphs
         p = sizes.operands(args)
         marked = sizes.operands(active)
@@ -257,7 +306,7 @@ class Loop(HigherOrder):
             results, backward = _without_saving(graph, sizes, p, marked, reversal)
         else:
             forward, step = _saving(graph, sizes, p, marked, moving_ys, most)
-            plan = None if reverse or p.xs or moving_ys else services.checkpointing(forward.graph, p, most)
+            plan = None if reverse or p.xs or moving_ys else checkpointing(forward.graph, p, most)
             if callable(plan):
                 outs, pull = vjp_flat(lambda *own: plan(graph, sizes.operands(own)), args, active)
                 return outs, pull, [False, *moving]

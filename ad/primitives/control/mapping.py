@@ -6,7 +6,7 @@ threads.
 
 import numpy as np
 
-from flatgrad.ad.core import ArrayType, Primitive, or_zeros, services, state, zeros
+from flatgrad.ad.core import ArrayType, Primitive, or_zeros, state, zeros
 from flatgrad.ad.core.dual import jvp_flat
 from flatgrad.ad.core.graph import Graph, HigherOrder, Node, Repeated, flows, hoist, prune, select, spread, with_inputs
 from flatgrad.ad.core.shapes import batch_size, sum_to
@@ -106,4 +106,3 @@ class Map(HigherOrder):
 
 
 mapped = Map()
-services.map_primitive = map_primitive

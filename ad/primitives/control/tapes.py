@@ -1,49 +1,29 @@
 """TapeArray: what a loop saves, one element per iteration, however many iterations there are.
 
-A tape is a scalar of a TapeDType, so a batch of them is an array and they nest. Only loops make and read
+A tape is a scalar of a TapeDType (loop.py), so a batch of them is an array and they nest. Only loops make and read
 them. Past its end a tape reads as zeros, so the empty one is the zero tangent.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from flatgrad.ad.core import ArrayType, Primitive, type_of, zeros
-from flatgrad.ad.core.shapes import broadcasted
+from flatgrad.ad.core import ArrayType, Primitive, zeros
 from flatgrad.ad.core.types import Index, Shape, Shaped, Value
 
-
-@dataclass(frozen=True)
-class TapeDType:
-    element: ArrayType
-    itemsize = 24  # in compiled code: an address, a stride and a length
-
-    @property
-    def kind(self) -> str:
-        return self.element.dtype.kind
-
-    @property
-    def scalar(self) -> ArrayType:
-        """The type of one tape. To the type checker this dtype passes for NumPy's."""
-        return ArrayType((), self)  # type: ignore[arg-type]
-
-    def zeros(self, shape: Shape) -> Value:
-        return broadcasted(empty(dtype=self), shape)
-
-    def __str__(self) -> str:
-        return f"tape of {self.element}"
+if TYPE_CHECKING:
+    from flatgrad.ad.primitives.control.loop import TapeDType
 
 
 class TapeArray:
     """An array of tapes outside compiled code."""
 
-    def __init__(self, dtype: TapeDType, lists: np.ndarray) -> None:
+    def __init__(self, dtype: "TapeDType", lists: np.ndarray) -> None:
         self.dtype, self.lists, self.shape, self.ndim = dtype, lists, lists.shape, lists.ndim
 
     @classmethod
-    def of(cls, dtype: TapeDType, elements: list[Value]) -> "TapeArray":
+    def of(cls, dtype: "TapeDType", elements: list[Value]) -> "TapeArray":
         lists = np.empty((), object)
         lists[()] = elements
         return cls(dtype, lists)
@@ -75,10 +55,6 @@ class TapeArray:
         return TapeArray(self.dtype, function(self.lists, *args[1:])) if function is np.broadcast_to else NotImplemented
 
 
-def tape_type(element: Shaped) -> ArrayType:
-    return TapeDType(type_of(element)).scalar
-
-
 def element_type(tape: Shaped) -> ArrayType:
     return tape.dtype.element  # type: ignore[attr-defined]
 
@@ -87,10 +63,10 @@ class Empty(Primitive):
     name = "empty_tape"
     always_staged = total = cheap = True
 
-    def evaluate(self, dtype: TapeDType) -> TapeArray:
+    def evaluate(self, dtype: "TapeDType") -> TapeArray:
         return TapeArray.of(dtype, [])
 
-    def infer(self, dtype: TapeDType) -> ArrayType:
+    def infer(self, dtype: "TapeDType") -> ArrayType:
         return dtype.scalar
 
 

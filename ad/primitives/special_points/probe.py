@@ -17,10 +17,11 @@ import numpy as np
 from flatgrad.ad.core import Primitive, Tracer, is_inexact, type_of
 from flatgrad.ad.core.dtypes import finfo
 from flatgrad.ad.core.dual import jvp_flat
+from flatgrad.ad.core.elementwise import add_values
 from flatgrad.ad.core.errors import TraceError
 from flatgrad.ad.core.graph import Closure, Graph, HigherOrder, Stage, Var, select, stage, without_effects
 from flatgrad.ad.core.history import Step
-from flatgrad.ad.core.shapes import add_values, broadcasted
+from flatgrad.ad.core.shapes import broadcasted
 from flatgrad.ad.core.types import Flags, JvpResult, Params, Value, Values
 from flatgrad.ad.primitives import elementwise as e
 from flatgrad.ad.primitives.effects import HostCall

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from types import FunctionType
 from typing import Any
 
-from flatgrad.ad.core import heap, services
+from flatgrad.ad.core import heap
 from flatgrad.ad.core.libraries import is_inlined
 from flatgrad.ad.core.scoping import setting
 from flatgrad.ad.numpy.extents import RunTimeArray
@@ -29,6 +29,15 @@ from flatgrad.ad.scipy.sparse.array import SparseArray
 
 Function = Callable[..., Any]
 Hooked = Callable[[], Function | None]
+
+_find_override: Callable[[Function], Any]
+
+
+def register_overrides(find: Callable[[Function], Any]) -> None:
+    """``find(function)`` gives what to call in place of one of SciPy's. The overrides are clients of the engine: they
+    are written with its transforms and with flatgrad's solvers."""
+    global _find_override
+    _find_override = find
 
 
 def _is_helper(function: object) -> bool:
@@ -73,7 +82,7 @@ def _inlined(hooked: Function, override: Any, args: Sequence[object], kwargs: Ma
 def inlined(function: Any) -> Function:
     """A SciPy function that runs with hooks, even if it has an override."""
     hooked = rewritten(function, is_staged()) or function
-    return lambda *args, **kwargs: _inlined(hooked, services.scipy_override(function), args, kwargs)
+    return lambda *args, **kwargs: _inlined(hooked, _find_override(function), args, kwargs)
 
 
 def _effects(function: Function, override: Any, args: Sequence[object], kwargs: Mapping[str, object]) -> Effects | None:
@@ -104,7 +113,7 @@ def _without_hooks(function: Function, override: Any, args: Sequence[object], kw
 
 
 def call(function: Function, with_hooks: Hooked | None, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
-    override = services.scipy_override(function)
+    override = _find_override(function)
     # A callback may expect a pandas object, so keep the labels.
     has_callback = any(map(callable, [*args, *kwargs.values()]))
     if not has_callback and tables.are_among(args, kwargs) and tables.meet(args, kwargs):

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from flatgrad.ad.core import is_concrete, refuse
-from flatgrad.ad.core.batch import batch_flat
 from flatgrad.ad.core.dispatch import implements
 from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.shapes import broadcasted
@@ -20,6 +19,7 @@ from flatgrad.ad.numpy.boundary import is_numeric, to_user, to_value
 from flatgrad.ad.numpy.extents import assign, subscript
 from flatgrad.ad.numpy.functions.ufuncs import to_dtype
 from flatgrad.ad.numpy.handle import TracedArray, fitted
+from flatgrad.ad.primitives.control.batching import batch_flat
 from flatgrad.ad.primitives.control.branch import run_cond
 from flatgrad.ad.python.calls.maths import as_python
 from flatgrad.ad.python.entry import as_written

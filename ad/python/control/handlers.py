@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 
 from flatgrad.ad.core import state
-from flatgrad.ad.core.batch import Batch
 from flatgrad.ad.core.errors import AbsentAttributeError, Bailout, TraceError
 from flatgrad.ad.core.libraries import Author, author
 from flatgrad.ad.core.tracing import OBJECT_ARRAY
 from flatgrad.ad.numpy import conversions
 from flatgrad.ad.numpy.handle import TracedArray
 from flatgrad.ad.primitives import effects
+from flatgrad.ad.primitives.control.batching import Batch
 from flatgrad.ad.primitives.effects import miss_of
 from flatgrad.ad.python.control.failures import is_explicit, line_of
 from flatgrad.ad.python.memory import scalars

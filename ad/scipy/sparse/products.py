@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from flatgrad.ad.core import ArrayType, Flags, Primitive, Routine, zeros
-from flatgrad.ad.core.shapes import add_values, reshaped, transposed
+from flatgrad.ad.core.elementwise import add_values
+from flatgrad.ad.core.shapes import reshaped, transposed
 from flatgrad.ad.core.types import JvpResult, Tangents, Value, VjpResult
 from flatgrad.ad.primitives.indexing import gather, scatter
 from flatgrad.ad.scipy.sparse.pattern import SciPyMatrix

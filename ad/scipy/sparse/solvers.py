@@ -9,9 +9,9 @@ import numpy as np
 
 from flatgrad.ad.core import ArrayType, Flags, Primitive, Shape, state, untraced
 from flatgrad.ad.core.dispatch import is_sparse
+from flatgrad.ad.core.elementwise import add_values
 from flatgrad.ad.core.errors import TraceError, user_line
 from flatgrad.ad.core.locks import cached_property
-from flatgrad.ad.core.shapes import add_values
 from flatgrad.ad.core.types import Array, ArrayLike, Cotangents, JvpResults, Params, Tangents, Value, Values, VjpResults
 from flatgrad.ad.numpy.boundary import Flat, to_user, to_value
 from flatgrad.ad.primitives.decompositions import NoDerivativeError

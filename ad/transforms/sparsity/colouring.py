@@ -13,11 +13,11 @@ from typing import NamedTuple
 import numpy as np
 
 from flatgrad.ad.core import or_zeros, type_of
-from flatgrad.ad.core.batch import batch_flat
 from flatgrad.ad.core.dual import jvp_flat
 from flatgrad.ad.core.graph import Closure, stage, without_effects
 from flatgrad.ad.core.tape import vjp_flat
 from flatgrad.ad.core.types import Value
+from flatgrad.ad.primitives.control.batching import batch_flat
 from flatgrad.ad.primitives.indexing import gather
 from flatgrad.ad.scipy.sparse.algebra import Sparse
 from flatgrad.ad.scipy.sparse.pattern import Pattern, intern, pattern_of

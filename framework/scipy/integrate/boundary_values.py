@@ -8,11 +8,11 @@ import scipy.interpolate
 import scipy.optimize
 
 from flatgrad.ad.core import ArrayType, concrete, type_of
-from flatgrad.ad.core.batch import batch_flat
 from flatgrad.ad.core.graph import stage
 from flatgrad.ad.core.tracing import TO_COUNT
 from flatgrad.ad.core.types import Array, ArrayLike, Params, Value
 from flatgrad.ad.numpy.boundary import to_user, to_value
+from flatgrad.ad.primitives.control.batching import batch_flat
 from flatgrad.ad.primitives.elementwise import stop_gradient
 from flatgrad.ad.python import as_written
 from flatgrad.ad.python.methods import resolved

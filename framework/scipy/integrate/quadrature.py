@@ -7,11 +7,11 @@ import numpy as np
 import scipy.integrate
 import scipy.special
 
-from flatgrad.ad.core.batch import batch_flat
 from flatgrad.ad.core.errors import user_line
 from flatgrad.ad.core.graph import Closure, stage
 from flatgrad.ad.core.types import Array, ArrayLike, Scalar, Value
 from flatgrad.ad.numpy.boundary import by_value, to_user, to_value
+from flatgrad.ad.primitives.control.batching import batch_flat
 from flatgrad.ad.primitives.elementwise import converted, make_complex, scale
 from flatgrad.ad.python import as_written
 from flatgrad.scipy.dispatch import overrides

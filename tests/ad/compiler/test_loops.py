@@ -13,9 +13,9 @@ from loop_programs import program
 import flatgrad as fg
 from flatgrad import ode
 from flatgrad.ad.compiler.cpu.runtime import toolchain
-from flatgrad.ad.compiler.graph import checkpoints
 from flatgrad.ad.compiler.kernels.program import Kernel, LoopStep, walk
 from flatgrad.ad.compiler.pipeline import Compiled
+from flatgrad.ad.primitives.control import checkpoints
 
 from .inspecting import graph_of, recorded
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from flatgrad.ad.compiler.graph import chains, cost, vectorise
+from flatgrad.ad.compiler.graph import chains, divergence, vectorise
 from flatgrad.ad.compiler.graph.rewriting import Rewriter, UnsuitedError
 from flatgrad.ad.compiler.graph.simd.masking import MaskedInterpreter, is_tape
 from flatgrad.ad.compiler.target import Target
@@ -15,6 +15,7 @@ from flatgrad.ad.core import ArrayType, shapes, type_of, zeros
 from flatgrad.ad.core.graph import Closure, Graph, Node, Var, stage, variables
 from flatgrad.ad.core.shapes import reduce_sum, reshaped, transposed
 from flatgrad.ad.core.types import Value, Values
+from flatgrad.ad.primitives import cost
 from flatgrad.ad.primitives.control.branch import branch, run_cond
 from flatgrad.ad.primitives.control.loop import TRUE, Iteration, counter, run_loop
 from flatgrad.ad.primitives.control.mapping import mapped, run_map
@@ -88,7 +89,7 @@ def _suit_lanes(maps: Sequence[Node], batch_elements: dict[int, _MapBody]) -> bo
     own = [batch_elements[id(node)] for node in maps]
     has_wide = any(is_wide(node, batch_element.links) for batch_element in own for node in batch_element.graph.walk())
     flags = [k >= maps[0].params["constants"] for k in range(len(maps[0].inputs))]
-    return maps[0].params["size"] >= 2 * _WIDTH and not has_wide and cost.suits_lanes(maps[0].graphs[0], flags)
+    return maps[0].params["size"] >= 2 * _WIDTH and not has_wide and divergence.suits_lanes(maps[0].graphs[0], flags)
 
 
 def _families(graph: Graph, uses: dict[Var, list[tuple[Node | None, int]]]) -> list[tuple[list[Node], bool]]:

@@ -9,11 +9,11 @@ import numpy as np
 from flatgrad.ad.compiler.graph.rewriting import UnsuitedError
 from flatgrad.ad.compiler.graph.simplify import COMBINERS
 from flatgrad.ad.core import Shape, shapes, type_of
-from flatgrad.ad.core.batch import batch_flat
 from flatgrad.ad.core.graph import Atom, Graph, Node, Var
 from flatgrad.ad.core.shapes import broadcasted, reduce_sum, reshaped, transposed
 from flatgrad.ad.core.types import Value, Values
-from flatgrad.ad.primitives.control.tapes import TapeDType
+from flatgrad.ad.primitives.control.batching import batch_flat
+from flatgrad.ad.primitives.control.loop import TapeDType
 from flatgrad.ad.primitives.elementwise import Elementwise, multiply, where
 from flatgrad.ad.primitives.indexing import gather, scatter, slice_, update
 from flatgrad.ad.primitives.products import matmul

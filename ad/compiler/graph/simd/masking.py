@@ -12,8 +12,8 @@ from flatgrad.ad.core.graph import Atom, Graph, Node, Var, stage
 from flatgrad.ad.core.shapes import broadcasted
 from flatgrad.ad.core.types import Value, Values
 from flatgrad.ad.primitives.control.branch import Thunk, branch, run_cond
-from flatgrad.ad.primitives.control.loop import TRUE, Iteration, counter, run_loop, settled
-from flatgrad.ad.primitives.control.tapes import TapeDType, empty
+from flatgrad.ad.primitives.control.loop import TRUE, Iteration, TapeDType, counter, run_loop, settled
+from flatgrad.ad.primitives.control.tapes import empty
 from flatgrad.ad.primitives.effects import MAX_CHECK_VALUES, ErrorMaker, check, is_anonymous
 from flatgrad.ad.primitives.elementwise import TABLE, where
 from flatgrad.ad.primitives.indexing import scatter

@@ -23,10 +23,10 @@ from flatgrad.ad.compiler.graph.sweeps.serial import (
 )
 from flatgrad.ad.compiler.target import SMALL_IN_LOOP
 from flatgrad.ad.core import ArrayType, state, with_weak, zeros
-from flatgrad.ad.core.batch import Batch, batch_flat
 from flatgrad.ad.core.graph import Closure, Graph, Node, stage
 from flatgrad.ad.core.shapes import broadcasted, reshaped
 from flatgrad.ad.core.types import Shape, Value, Values
+from flatgrad.ad.primitives.control.batching import Batch, batch_flat
 from flatgrad.ad.primitives.control.loop import INDEX, TRUE, Iteration, run_loop
 from flatgrad.ad.primitives.effects import ErrorMaker, Guard, check
 from flatgrad.ad.primitives.elementwise import converted, stop_gradient, where

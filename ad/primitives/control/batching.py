@@ -2,10 +2,10 @@
 
 from typing import TypeGuard
 
-from flatgrad.ad.core import services
 from flatgrad.ad.core.shapes import batch_size, with_batch
 from flatgrad.ad.core.tracing import Primitive, Trace, Tracer
 from flatgrad.ad.core.types import Flags, FlatFunction, Params, Value, Values
+from flatgrad.ad.primitives.control.mapping import map_primitive
 
 
 class Batched(Tracer):
@@ -34,7 +34,7 @@ class Batch(Trace):
         values, batched = self.split(args)
         result = primitive.batch(values, batched, **params)
         if result is NotImplemented:
-            result = services.map_primitive(primitive, values, batched, params)
+            result = map_primitive(primitive, values, batched, params)
         if not primitive.multiple:
             return Batched(self, result)
         # A rule with several results may give a tuple that adds which of them are batched.

@@ -10,11 +10,11 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from flatgrad.ad.compiler.graph import cost
-from flatgrad.ad.core import Tracer, or_zeros, services, state
+from flatgrad.ad.core import Tracer, or_zeros, state
 from flatgrad.ad.core.errors import TraceError, user_line
 from flatgrad.ad.core.graph import Graph, Repeated, Var, flows, prune, select, spread, stage
 from flatgrad.ad.core.types import Cotangents, Flags, NestedVjpResults, Shaped, Value, Values
+from flatgrad.ad.primitives import cost
 from flatgrad.ad.primitives.control.calls import Checkpoint, checkpointed
 from flatgrad.ad.primitives.control.loop import Iteration, LoopOperands, counter, loop, run_loop
 from flatgrad.ad.primitives.control.mapping import mapped
@@ -132,4 +132,3 @@ class _Iteration(Checkpoint):
 
 
 may_run_again = _Iteration()
-services.checkpointing = checkpointing
