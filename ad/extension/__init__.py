@@ -6,10 +6,10 @@ It takes and gives the arrays that users hold. Graphs, tapes and primitives stay
 from flatgrad.ad.core import tree
 from flatgrad.ad.core.errors import user_frame, user_line
 from flatgrad.ad.core.types import Array, ArrayLike, Shape, Tree
-from flatgrad.ad.extension.jumps import MANY
+from flatgrad.ad.extension.jumps import MANY_SWITCHES
 from flatgrad.ad.extension.locking import UNREACHED
 from flatgrad.ad.extension.orders import by_order, on_derivative, without_decisions
-from flatgrad.ad.extension.probing import carried, probed, sensed, unprobed
+from flatgrad.ad.extension.probing import detach_probe, measure_probe, probed, unprobed
 from flatgrad.ad.extension.recording import (
     Recorded,
     is_constant,
@@ -38,7 +38,7 @@ from flatgrad.ad.transforms.debug import check, check_with, notify
 from flatgrad.ad.transforms.derivatives import weak
 
 __all__ = [
-    "MANY",
+    "MANY_SWITCHES",
     "UNREACHED",
     "Array",
     "ArrayLike",
@@ -54,9 +54,9 @@ __all__ = [
     "as_written",
     "attempt",
     "by_order",
-    "carried",
     "check",
     "check_with",
+    "detach_probe",
     "ignoring_ties",
     "in_batch",
     "is_array",
@@ -67,6 +67,7 @@ __all__ = [
     "known_numbers",
     "lu_factor",
     "lu_solve",
+    "measure_probe",
     "normal_at",
     "notify",
     "on_any_device",
@@ -76,7 +77,6 @@ __all__ = [
     "record_field",
     "seamless",
     "selected",
-    "sensed",
     "sparse_jacobian",
     "sparse_solver",
     "strong_product",

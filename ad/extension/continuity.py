@@ -67,7 +67,7 @@ class Neighbourhood:
         divisions = [user for user, _ in readers if user.primitive.name in ("divide", "reciprocal")]
         return any(varies(user.inputs[-1]) for user in divisions)
 
-    def is_of_one(self, node: Node) -> bool:
+    def has_equal_operands(self, node: Node) -> bool:
         """Whether both operands are the same array, as in ``x @ x``."""
         first, second = (self._origin(x, {"reshape", "transpose"}) for x in node.inputs)
         return first is second
@@ -83,7 +83,7 @@ class Neighbourhood:
             if root.inputs[0] is node.outputs[0] or math.prod(root.outputs[0].shape) <= _FEW_VECTORS
         )
 
-    def is_tested(self, result: Var, levels: Sequence[Atom]) -> bool:
+    def is_compared_with_level(self, result: Var, levels: Sequence[Atom]) -> bool:
         """Whether a result that stays at one of these levels in places is compared with it, as in
         ``maximum(x, 0) > 0`` or ``x == max(x)``. That jumps where the result has its kink."""
         for user, own in self.readers(result, {*_MOVES, *_EXTREMA, "shared_extremum"}):
@@ -133,9 +133,9 @@ class Neighbourhood:
         if user.primitive.name == "where" and user.inputs[0] is var and len(others) == 2:
             rounding = 16 * np.finfo(result.dtype).eps if result.dtype.kind in "fc" else 0
             is_same = np.isclose(at.value(others[0]), at.value(others[1]), rtol=rounding, atol=0)
-            return bool(is_same) and not self.is_tested(result, others)
+            return bool(is_same) and not self.is_compared_with_level(result, others)
         is_zero = user.primitive.name in _PRODUCTS and len(others) == 1 and bool(at.value(others[0]) == 0)
-        return is_zero and not self.is_tested(result, [0])
+        return is_zero and not self.is_compared_with_level(result, [0])
 
 
 def _is_same(x: Atom, y: Atom) -> bool:

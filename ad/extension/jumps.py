@@ -25,7 +25,7 @@ from flatgrad.ad.python.paths import specialised
 # What a value depends on is a set of bits. The first three and one for each traced input go where derivatives go.
 TIME, STATE, CARRY, FIRST_INPUT = 1, 2, 4, 8  # CARRY: on the earlier iterations of a loop, in any way
 _VARYING = TIME | STATE
-MANY = 128  # elements of a switch on the state from which events cost more than step control does
+MANY_SWITCHES = 128  # elements of a switch on the state from which events cost more than step control does
 _MOST_MODES = 2**22  # of one switch, over all the iterations around it
 _PARTIAL = ("sqrt", "log", "log1p", "log2", "log10", "power", "arcsin", "arccos", "arccosh", "arctanh")
 _SCALINGS = ("multiply", "divide", "negative", "add", "subtract", "cast", "broadcast", "reshape")
@@ -55,7 +55,7 @@ class Jump(NamedTuple):
         return bool(self.sources & ~(TIME | CARRY))
 
 
-class _Place(NamedTuple):
+class _Nesting(NamedTuple):
     path: Path = ()
     rows: Shape = ()
     is_lockable: bool = True
@@ -83,7 +83,7 @@ def _searched(node: Node) -> Sequence[Graph]:
     return () if node.primitive in (ruled, attempted) else node.graphs
 
 
-def _by_bit(masks: Sequence[int], count: int, reach: Callable[[list[bool]], Flags]) -> list[int]:
+def _propagate_bits(masks: Sequence[int], count: int, reach: Callable[[list[bool]], Flags]) -> list[int]:
     """The masks of ``count`` results, from a function that says which of them some operands reach."""
     found, every = [0] * count, functools.reduce(operator.or_, masks, 0) & ~CARRY
     for bit in (1 << i for i in range(every.bit_length()) if every >> i & 1):
@@ -91,19 +91,19 @@ def _by_bit(masks: Sequence[int], count: int, reach: Callable[[list[bool]], Flag
     return found
 
 
-def _passed_on(node: Node, masks: Sequence[int]) -> list[int]:
+def _output_masks(node: Node, masks: Sequence[int]) -> list[int]:
     primitive, every = node.primitive, functools.reduce(operator.or_, masks, 0)
     if isinstance(primitive, HigherOrder):
-        found = _by_bit(masks, len(node.outputs), lambda flags: primitive.flows(flags, True, **node.params))
+        found = _propagate_bits(masks, len(node.outputs), lambda flags: primitive.flows(flags, True, **node.params))
     else:
         found = [every if primitive.differentiable else 0] * len(node.outputs)
     return [mask * is_inexact(var.dtype) | every & CARRY for var, mask in zip(node.outputs, found, strict=True)]
 
 
-def _of_body(node: Node, masks: Sequence[int]) -> list[int]:
+def _body_masks(node: Node, masks: Sequence[int]) -> list[int]:
     (body,), sizes = node.graphs, node.params["sizes"]
     own = sizes.operands(masks)
-    carry = _by_bit(masks, sizes.carry, lambda flags: settled(body, sizes, sizes.operands(flags), True)[1])
+    carry = _propagate_bits(masks, sizes.carry, lambda flags: settled(body, sizes, sizes.operands(flags), True)[1])
     varies = settled(body, sizes, sizes.operands([bool(mask & (_VARYING | CARRY)) for mask in masks]), False)[1]
     return [*own.constants, 0, *(mask | CARRY * flag for mask, flag in zip(carry, varies, strict=True)), *own.xs]
 
@@ -112,7 +112,7 @@ def find_jumps(closure: Closure) -> list[Jump]:
     """The switches that the results of a function of time and state depend on, in the order in which they run."""
     graph, captured = closure
     masks = [FIRST_INPUT << i if isinstance(x, Tracer) and is_inexact(x.dtype) else 0 for i, x in enumerate(captured)]
-    search = _JumpSearch(graph, [*masks, TIME, STATE], [True] * len(graph.outputs), _Place())
+    search = _JumpSearch(graph, [*masks, TIME, STATE], [True] * len(graph.outputs), _Nesting())
     search.given = {var: functools.partial(stop_gradient, x) for var, x in zip(graph.inputs, captured, strict=False)}
     return [jump for jump in search if jump.may_move or not jump.order]
 
@@ -120,14 +120,14 @@ def find_jumps(closure: Closure) -> list[Jump]:
 class _JumpSearch:
     """Of one graph. ``given`` has a way to the value of each input that stands still."""
 
-    def __init__(self, graph: Graph, masks: Sequence[int], used: Flags, place: _Place) -> None:
+    def __init__(self, graph: Graph, masks: Sequence[int], used: Flags, place: _Nesting) -> None:
         needed = prune(without_effects(graph), used)[0]
         self.graph, self.place, self.around = graph, place, Neighbourhood(needed)
         self.live, self.masks = needed.makers, dict(zip(graph.inputs, masks, strict=True))
         self.given: dict[Var, Callable[[], Value | None]] = {}
         self.known = functools.cache(self._known)
         for node in needed.nodes:
-            self.masks.update(zip(node.outputs, _passed_on(node, self._masks(node)), strict=True))
+            self.masks.update(zip(node.outputs, _output_masks(node, self._masks(node)), strict=True))
 
     def _masks(self, node: Node) -> list[int]:
         return [self.masks.get(atom, 0) if type(atom) is Var else 0 for atom in node.inputs]
@@ -165,7 +165,11 @@ class _JumpSearch:
         if primitive is branch:
             masks, same = masks[1:], same[1:]
         elif primitive is loop:
-            masks, used, same = _of_body(node, masks), [True, *used[1:]], node.params["sizes"].operands(same).constants
+            masks, used, same = (
+                _body_masks(node, masks),
+                [True, *used[1:]],
+                node.params["sizes"].operands(same).constants,
+            )
         elif primitive is mapped:
             same = same[: node.params["constants"]]
         elif primitive is implicit:
@@ -190,7 +194,9 @@ class _JumpSearch:
         if name in ("arctan", "tanh") and x.dtype.kind == "f":  # a pole of the operand is a jump
             return _DIRECTION if any(map(self._has_pole, around.makers(x, _SCALINGS))) else None
         exponent = node.inputs[1] if name == "power" and type(node.inputs[1]) is not Var else np.nan
-        is_square = name == "square" or exponent == 2 or (name in ("multiply", "matmul") and around.is_of_one(node))
+        is_square = (
+            name == "square" or exponent == 2 or (name in ("multiply", "matmul") and around.has_equal_operands(node))
+        )
         if x.dtype.kind == "f" and (is_square or name == "hypot"):
             return _DIRECTION if around.is_in_unit_vector(node, self._varies) else None
         return None if exponent.real % 1 == 0 else kind_of(node)
@@ -201,7 +207,7 @@ class _JumpSearch:
     def _order(self, node: Node, kind: SwitchKind, sources: int) -> int | None:
         around = self.around
         if kind.is_kink:
-            if node.primitive.name != "absolute" and around.is_tested(node.outputs[0], node.inputs):
+            if node.primitive.name != "absolute" and around.is_compared_with_level(node.outputs[0], node.inputs):
                 return 0
             if node.primitive.name == "absolute" and around.is_divisor(node, self._varies):
                 return 1
@@ -211,7 +217,7 @@ class _JumpSearch:
         if around.is_continuous(node):
             return 2
         is_in_fixed_data = node.primitive.name == "searchsorted" and sources == TIME  # long, and mostly interpolated
-        return int(kind.is_mostly_harmless or is_in_fixed_data)
+        return int(kind.is_usually_continuous or is_in_fixed_data)
 
     @functools.cached_property
     def _has_steps(self) -> bool:
@@ -225,7 +231,7 @@ class _JumpSearch:
         is_lockable = self.place.is_lockable and kind.residual is not None and math.prod(shape) <= _MOST_MODES
         # A solver's iteration has its own copy of a condition that only its equation reads, which no lock would reach.
         is_lockable &= {user.primitive for user, _ in self.around.readers(node.outputs[0])} != {implicit}
-        is_costly = sources & CARRY or (sources & STATE and math.prod(shape) > MANY)
+        is_costly = sources & CARRY or (sources & STATE and math.prod(shape) > MANY_SWITCHES)
         order = max(order, 1) if is_costly or not is_lockable else order
         is_certain = order == 1 and not sources & CARRY and self.around.picks_constants(node, self._varies)
         shape = shape if is_lockable else (*self.place.rows, 1)

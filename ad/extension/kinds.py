@@ -29,7 +29,7 @@ class SwitchKind(NamedTuple):
     result: Callable[..., Value] = lambda mode, *_: mode
     shape: Callable[[Shape], Shape] = lambda shape: shape
     is_kink: bool = False  # only the slope jumps
-    is_mostly_harmless: bool = False  # as the order is that `sort` gathers by
+    is_usually_continuous: bool = False  # as the order is that `sort` gathers by
 
 
 def _between_knots(mode: Value, table: Value, x: Value) -> Value:
@@ -47,14 +47,14 @@ def _chosen(mode: Value, x: Value) -> Value:
     return np.sum(np.where(np.arange(x.shape[-1]) == mode[..., None], x, 0), -1)
 
 
-def _winner(sign: int) -> SwitchKind:
+def _arg_extremum(sign: int) -> SwitchKind:
     """The residual is the lead over the runner-up."""
 
     def lead(mode: Value, x: Value) -> Value:
         others = np.where(np.arange(x.shape[-1]) == mode[..., None], -np.inf, sign * x)
         return sign * _chosen(mode, x) - np.max(others, -1)
 
-    return SwitchKind(lead, lambda _, x: np.argmax(sign * x, -1), is_mostly_harmless=True)
+    return SwitchKind(lead, lambda _, x: np.argmax(sign * x, -1), is_usually_continuous=True)
 
 
 def _side(sign: int) -> SwitchKind:
@@ -86,21 +86,21 @@ _KINDS = {
     "floor_divide": SwitchKind(_REMAINDER.residual),
     "copysign": SwitchKind(lambda _, x, y: y, lambda _, x, y: np.signbit(y), lambda s, x, y: np.abs(x) * (1 - 2 * s)),
     "searchsorted": SwitchKind(_between_knots),
-    "arctan2": SwitchKind(lambda _, y, x: y, lambda _, y, x: np.signbit(y), _unwrapped, is_mostly_harmless=True),
-    "argmax": _winner(1),
-    "argmin": _winner(-1),
+    "arctan2": SwitchKind(lambda _, y, x: y, lambda _, y, x: np.signbit(y), _unwrapped, is_usually_continuous=True),
+    "argmax": _arg_extremum(1),
+    "argmin": _arg_extremum(-1),
     "argsort": SwitchKind(
         lambda _, x: x[..., :, None] - x[..., None, :],
         _inversions,
         _order,
         lambda shape: (*shape, shape[-1]),
-        is_mostly_harmless=True,
+        is_usually_continuous=True,
     ),
     "maximum": _side(1),
     "minimum": _side(-1),
     "absolute": SwitchKind(_ROUNDING.residual, lambda _, x: np.sign(x), lambda sign, x: sign * x, is_kink=True),
-    "max": _winner(1)._replace(result=_chosen, is_kink=True),
-    "min": _winner(-1)._replace(result=_chosen, is_kink=True),
+    "max": _arg_extremum(1)._replace(result=_chosen, is_kink=True),
+    "min": _arg_extremum(-1)._replace(result=_chosen, is_kink=True),
     **dict.fromkeys(["running_maximum", "running_minimum"], SwitchKind(None, lambda out, x: out == x, is_kink=True)),
 }
 

@@ -79,7 +79,7 @@ def by_order(runs: Sequence[Callable[[], T]]) -> T:
             closures[run] = error
     recorded = [closure for closure in closures.values() if isinstance(closure, Closure)]
     operands = {id(value): value for closure in recorded for value in closure.captured}
-    graphs = {run: _taking(closure, list(operands)) for run, closure in closures.items()}
+    graphs = {run: _on_all_operands(closure, list(operands)) for run, closure in closures.items()}
 
     def reach(flags: Flags) -> list[bool]:
         given = dict(zip(operands, flags, strict=True))
@@ -88,7 +88,7 @@ def by_order(runs: Sequence[Callable[[], T]]) -> T:
     return results[0].rebuild(_bind([graphs[run] for run in runs], list(operands.values()), reach))
 
 
-def _taking(closure: Closure | TraceError, operands: Sequence[int]) -> FlatFunction:
+def _on_all_operands(closure: Closure | TraceError, operands: Sequence[int]) -> FlatFunction:
     """As a function of all the operands. What could not be recorded is an error only once it is needed."""
 
     def run(*args: Value) -> Values:

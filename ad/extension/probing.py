@@ -3,7 +3,7 @@
 Step control sees only the state, and steps that suit the state can be far too long for a perturbation of it. So
 before a ``probed`` computation is differentiated, forward mode carries one tangent through it, the *probe*. It starts
 in a fixed, irregular direction of just those inputs that are being differentiated. Step control reads it by
-``sensed``, and the derivative is then taken of the steps that resolve it.
+``measure_probe``, and the derivative is then taken of the steps that resolve it.
 
 The probe is the same for every tangent and cotangent, so derivatives stay linear in those, and both modes agree.
 """
@@ -32,8 +32,8 @@ Refuse = Callable[[str], NoReturn]
 def probed(run: Callable[[bool], T], refuse: Refuse, reverse: bool) -> T:
     """``run(True)``, whose forward derivative is probed, and with ``reverse`` its gradient too.
 
-    If ``run`` cannot be recorded, the result is ``run(False)``, in which ``sensed`` and ``carried`` have no place. A
-    derivative that needs the probe then calls ``refuse`` with the reason.
+    If ``run`` cannot be recorded, the result is ``run(False)``, in which ``measure_probe`` and ``detach_probe`` have no
+    place. A derivative that needs the probe then calls ``refuse`` with the reason.
     """
     outputs: list[Flat] = []
 
@@ -56,7 +56,7 @@ def probed(run: Callable[[bool], T], refuse: Refuse, reverse: bool) -> T:
     return result
 
 
-def sensed(measure: Callable[[T, T], Array], x: T) -> Array:
+def measure_probe(measure: Callable[[T, T], Array], x: T) -> Array:
     """``measure(x, tangent of x)``, a float64 scalar, if there is a probe, and 0 otherwise. It has no derivative.
     ``measure`` must close over no traced value."""
     given = Flat(x)
@@ -69,7 +69,7 @@ def sensed(measure: Callable[[T, T], Array], x: T) -> Array:
     return to_user(with_rules(nothing, CallRules(probe=rule), given.values)[0])
 
 
-def carried(x: T) -> T:
+def detach_probe(x: T) -> T:
     """``x``. What a loop carries goes through here, so that no time is spent on differentiating its probe."""
     given = Flat(x)
 
@@ -111,7 +111,7 @@ def _with_other_rules(graph: Graph, change: Callable[[CallRules], CallRules]) ->
     return Graph(graph.inputs, list(map(changed, graph.nodes)), graph.outputs)
 
 
-def _armed(graph: Graph) -> Graph:
+def _with_probe_rules(graph: Graph) -> Graph:
     """The graph in which forward mode is the probe."""
     return _with_other_rules(graph, lambda rules: CallRules(jvp=rules.probe) if rules.probe else rules)
 
@@ -126,7 +126,7 @@ def _with_probe(graph: Graph, args: Values, active: Flags) -> Closure:
     def run(*values: Value) -> Values:
         moving = [flag and is_inexact(x.dtype) for x, flag in zip(values, active, strict=True)]
         probe = [direction(x, seed) if moving[seed] else None for seed, x in enumerate(values)]
-        return jvp_flat(_armed(graph), values, probe)[0]
+        return jvp_flat(_with_probe_rules(graph), values, probe)[0]
 
     return stage(run, [type_of(x) for x in args])
 

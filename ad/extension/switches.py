@@ -22,7 +22,7 @@ from flatgrad.ad.primitives.effects import require
 from flatgrad.ad.primitives.elementwise import stop_gradient, untied
 from flatgrad.ad.python import record_if_pure
 
-Refusal = Callable[[str, Shape, float], Exception]  # from the user's line, the batch element and the time
+JumpErrorMaker = Callable[[str, Shape, float], Exception]  # from the user's line, the batch element and the time
 
 
 class Reading(NamedTuple):
@@ -81,8 +81,9 @@ class RecordedField:
 class Switches:
     """Their modes make one vector of ``size`` numbers, and each of these masks has an entry for each mode:
 
-    ``lockable``; ``alert``, of those that are events from the start; ``movable``, of those that depend on more than the
-    time; and ``on_state``. ``places`` has one for each line of the user's that has an event in every solve.
+    ``lockable``; ``initially_active``, of those that are events from the start; ``movable``, of those that depend on
+    more than the time; and ``on_state``. ``places`` has one for each line of the user's that has an event in every
+    solve.
     """
 
     def __init__(self, closure: Closure, jumps: Sequence[Jump]) -> None:
@@ -91,7 +92,7 @@ class Switches:
         self._effects = prune(graph, [False])[0]
         self.size, self.has_kinks = sum(jump.size for jump in jumps), any(jump.order > 1 for jump in jumps)
         self.lockable = self._mask(lambda jump: jump.is_lockable)
-        self.alert = self._mask(lambda jump: jump.is_lockable and (jump.is_certain or not jump.order))
+        self.initially_active = self._mask(lambda jump: jump.is_lockable and (jump.is_certain or not jump.order))
         self.movable = self._mask(lambda jump: jump.may_move)
         self.on_state = self._mask(lambda jump: bool(jump.sources & STATE))
         self.places = self._places(lambda jump: not jump.order)
@@ -140,7 +141,7 @@ class Switches:
         along = [*[None] * len(self._closure.captured), np.ones(())[()], to_value(rate)]
         return to_user(stop_gradient(change(moves) / change(along)))
 
-    def refusing(self, t: Array, u: Array, missed: Array, refusal: Refusal) -> Array:
+    def guard_derivative(self, t: Array, u: Array, missed: Array, make_error: JumpErrorMaker) -> Array:
         """``u``. It is an error to differentiate by what moves a switch at which a jump has been ``missed``."""
         captured = self._closure.captured
         inputs = [i for i in range(len(captured)) if any(jump.sources & FIRST_INPUT << i for jump in self._jumps)]
@@ -149,7 +150,7 @@ class Switches:
         def act(values: Values, active: Flags) -> None:
             moving = sum(itertools.compress(bits, active))
             for line, mask in self._places(lambda jump: bool(jump.sources & moving)).items():
-                require(np.isnan(values[1]) | ~mask, functools.partial(refusal, line), values[1])
+                require(np.isnan(values[1]) | ~mask, functools.partial(make_error, line), values[1])
 
         when = to_value(np.where(missed, to_user(stop_gradient(to_value(t))), np.nan))
         values = [to_value(u), when, *(captured[i] for i in inputs)]

@@ -88,13 +88,13 @@ Transform = JvpStep | VjpStep | VmapStep
 
 class _ArgumentLayout(NamedTuple):
     structure: tree.Structure  # of (args, kwargs)
-    theirs: Flags  # which leaves are the other library's arrays
+    foreign: Flags  # which leaves are the other library's arrays
     is_narrow: bool  # whether that library has no 64-bit numbers
 
 
 def _called(f: OfArrays, layout: _ArgumentLayout, constants: Sequence[object], *arrays: Array) -> Tree:
     """The result as a plain tree of new arrays. What ``f`` writes to its arguments stays here."""
-    leaves = merged(layout.theirs, list(map(by_value, arrays)), by_value(constants))
+    leaves = merged(layout.foreign, list(map(by_value, arrays)), by_value(constants))
     args, kwargs = layout.structure.unflatten(leaves)
     results, structure = tree.flatten(named_tree(as_written(f)(*args, **kwargs)), is_sparse)
     for path, leaf in zip(structure.paths("result"), results, strict=True):
@@ -129,17 +129,17 @@ class BridgedCall:
 
     _is_fixed = True
 
-    def __init__(self, bridge: Bridge, arguments: Tree, is_theirs: tree.NodeTest, is_narrow: bool = False) -> None:
+    def __init__(self, bridge: Bridge, arguments: Tree, is_foreign: tree.NodeTest, is_narrow: bool = False) -> None:
         leaves, structure = tree.flatten(arguments)
-        self.bridge, self.layout = bridge, _ArgumentLayout(structure, tuple(map(is_theirs, leaves)), is_narrow)
-        self.constants = by_value(merged(self.layout.theirs, [None] * len(leaves), leaves))
+        self.bridge, self.layout = bridge, _ArgumentLayout(structure, tuple(map(is_foreign, leaves)), is_narrow)
+        self.constants = by_value(merged(self.layout.foreign, [None] * len(leaves), leaves))
         objects = [leaf for leaf in self.constants if not is_numeric(leaf)]
         self.surroundings = Surroundings([bridge.f, *objects], bridge.written)
         self.structure: tree.Structure | None = None
         self.result_types: Types = []
 
     def arrays_in(self, arguments: Tree) -> list[Any]:
-        return select(tree.leaves(arguments), self.layout.theirs)
+        return select(tree.leaves(arguments), self.layout.foreign)
 
     def result(self, arrays: Sequence[Any]) -> Any:
         assert self.structure is not None

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from flatgrad.ad import Periodic
 from flatgrad.ad.extension import Policy
 
-_STRETCH = 32  # steps between the checkpoints of the interpolating adjoint
+_CHECKPOINT_INTERVAL = 32  # steps between the checkpoints of the interpolating adjoint
 
 
 @dataclass(frozen=True)
@@ -46,4 +46,4 @@ class InterpolatingAdjoint:
 
     @property
     def checkpoint(self) -> Policy | None:
-        return Periodic(_STRETCH) if self.checkpointing else None
+        return Periodic(_CHECKPOINT_INTERVAL) if self.checkpointing else None

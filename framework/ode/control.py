@@ -7,20 +7,20 @@ from typing import NamedTuple
 import numpy as np
 
 from flatgrad.ad import stop_gradient
-from flatgrad.ad.extension import Array, ignoring_ties, sensed
+from flatgrad.ad.extension import Array, ignoring_ties, measure_probe
 from flatgrad.ode.dense import scalar
 from flatgrad.ode.system import Field
 
 _SAFETY, _SHRINK, _GROW, _LEAST_LOG_ERROR = 0.9, 0.2, 10.0, scalar(np.log(1e-4))
 _TINY = 1e-100
 _FALLBACK = 1e-6  # the first step, where the state gives no scale
-_GRADES = 64  # of the probe's error in each doubling, so that its rounding errors leave the steps alone
+_LEVELS_PER_OCTAVE = 64  # of the probe's error in each doubling, so that its rounding errors leave the steps alone
 _FLOOR = 1e-3  # no component of the probe needs more accuracy than one of this part of the largest
 
 Combine = Callable[[Sequence[Array]], Array]  # from the norms of a step's error estimates to one
 
 
-class Pace(NamedTuple):
+class ControllerState(NamedTuple):
     """The size of the next step, and the logarithm of the error of the last accepted one."""
 
     dt: Array
@@ -76,19 +76,25 @@ class Controller:
             noise = limits.eps * (np.abs(state.new) + 16 * size) + limits.tiny
             scale = state.atol + state.rtol * np.maximum(size, _FLOOR * np.max(size)) + noise
             norm = combine([_rms(error / scale) for error in probe.errors])
-            rounded = np.exp2(np.ceil(_GRADES * np.log2(norm)) / _GRADES)
+            rounded = np.exp2(np.ceil(_LEVELS_PER_OCTAVE * np.log2(norm)) / _LEVELS_PER_OCTAVE)
             return np.where(norm == norm, rounded, 0.0)
 
-        return sensed(measure, _Measured(errors, old, new, self.rtol, self.atol))
+        return measure_probe(measure, _Measured(errors, old, new, self.rtol, self.atol))
 
-    def after(self, pace: Pace, h: Array, error: Array) -> Pace:
+    def after(self, controller_state: ControllerState, h: Array, error: Array) -> ControllerState:
         """The pace after a step of size ``h``, which was accepted if its error is at most 1."""
         h, accepted, log_error = stop_gradient(h), error <= 1, np.log(error + _TINY)
-        factor = _SAFETY * np.exp((np.where(accepted, 0.4 * pace.log_error, 0.0) - 0.7 * log_error) / self.order)
+        factor = _SAFETY * np.exp(
+            (np.where(accepted, 0.4 * controller_state.log_error, 0.0) - 0.7 * log_error) / self.order
+        )
         dt = h * np.where(factor > _SHRINK, np.minimum(factor, _GROW), _SHRINK)
-        cut_short = accepted & (h < 0.99 * pace.dt)  # by a stop, which says nothing about the steps after it
-        dt = np.minimum(np.where(cut_short, np.maximum(dt, pace.dt), dt), self.dtmax)
-        return Pace(dt, np.where(accepted, np.maximum(log_error, _LEAST_LOG_ERROR), pace.log_error))
+        cut_short = accepted & (
+            h < 0.99 * controller_state.dt
+        )  # by a stop, which says nothing about the steps after it
+        dt = np.minimum(np.where(cut_short, np.maximum(dt, controller_state.dt), dt), self.dtmax)
+        return ControllerState(
+            dt, np.where(accepted, np.maximum(log_error, _LEAST_LOG_ERROR), controller_state.log_error)
+        )
 
     @ignoring_ties()
     def first_step(self, f: Field, t: Array, u: Array, span: Array) -> Array:
@@ -106,5 +112,5 @@ class Controller:
 class FixedSteps(Controller):
     """Keeps the first step size. With no error estimate, the norm only tells whether the state is finite."""
 
-    def after(self, pace: Pace, h: Array, error: Array) -> Pace:
-        return pace
+    def after(self, controller_state: ControllerState, h: Array, error: Array) -> ControllerState:
+        return controller_state

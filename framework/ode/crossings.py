@@ -116,12 +116,12 @@ def cut_at(step: TimeStep, found: Bracket, end: Array, u_end: Array) -> tuple[Ar
 
 
 @dataclass(frozen=True)
-class Watch:
-    """The conditions. Each is ignored until its ``quiet`` time, so that it does not fire where it restarts."""
+class CrossingFinder:
+    """The conditions. Each is ignored until its ``ignored_until`` time, so that it does not fire where it restarts."""
 
     conditions: Sequence[Field]
     directions: Array
-    quiet: Array
+    ignored_until: Array
     fire_at_start: np.ndarray
 
     def cut(self, step: TimeStep, end: Array, u_end: Array, accepted: Array) -> tuple[Crossing, Array, Array]:
@@ -129,7 +129,7 @@ class Watch:
         frozen, last, u_last = stop_gradient((step, end, u_end))
 
         def signs(t: Array) -> Array:
-            times = np.minimum(np.maximum(self.quiet, t), last)
+            times = np.minimum(np.maximum(self.ignored_until, t), last)
             pairs = zip(self.conditions, times, strict=True)
             values = np.stack([g(s, np.where(s == last, u_last, frozen.at(s))) for g, s in pairs])
             return np.sign(stop_gradient(values))
@@ -139,7 +139,10 @@ class Watch:
 
         start = np.zeros(len(self.conditions))
         if self.fire_at_start.any():
-            is_on_root, after = self.fire_at_start & (self.quiet == -np.inf) & (signs(frozen.t) == 0), signs(last)
+            is_on_root, after = (
+                self.fire_at_start & (self.ignored_until == -np.inf) & (signs(frozen.t) == 0),
+                signs(last),
+            )
             start = np.where(is_on_root, -np.where(after == 0, np.where(self.directions < 0, -1, 1), after), start)
         found = locate(signs, changed, start, frozen, last, accepted)
         return Crossing(found.fired, found.left, frozen.at(found.left)), *cut_at(step, found, end, u_end)

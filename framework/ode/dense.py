@@ -31,20 +31,20 @@ class TimeStep(NamedTuple):
     h: Array
     u: Array
     slope: Array
-    bends: tuple[Array, ...]
+    coefficients: tuple[Array, ...]
 
     def fraction(self, t: Array) -> Array:
         return ((t - self.t) / np.where(self.h == 0, 1.0, self.h)).astype(self.u.dtype)
 
     def at(self, t: Array) -> Array:
-        theta, bend = self.fraction(t), self.bends[-1]
-        for lower in self.bends[-2::-1]:
-            bend = lower + theta * bend
-        return self.u + (t - self.t).astype(self.u.dtype) * (self.slope + (1 - theta) * bend)
+        theta, coefficient = self.fraction(t), self.coefficients[-1]
+        for lower in self.coefficients[-2::-1]:
+            coefficient = lower + theta * coefficient
+        return self.u + (t - self.t).astype(self.u.dtype) * (self.slope + (1 - theta) * coefficient)
 
     def rate(self, theta: Array | float) -> Array:
         """du/dt at the fraction ``theta`` of the step."""
-        terms = (theta**j * (j + 1 - (j + 2) * theta) * bend for j, bend in enumerate(self.bends))
+        terms = (theta**j * (j + 1 - (j + 2) * theta) * coefficient for j, coefficient in enumerate(self.coefficients))
         return sum(terms, self.slope)
 
 
@@ -82,11 +82,11 @@ class KeptSteps(NamedTuple):
     taken: Array
 
     @classmethod
-    def empty(cls, room: int, bends: int, callbacks: int, u: Array) -> "KeptSteps":
-        vectors = np.zeros_like(u, shape=(room, 2 + bends, u.size))
-        times = np.zeros_like(u, np.float64, shape=(room, 2))
-        fired = np.zeros_like(u, bool, shape=(room, callbacks))
-        return cls(times, np.full_like(times, np.inf, shape=room), vectors, fired, ZERO)
+    def empty(cls, capacity: int, coefficients: int, callbacks: int, u: Array) -> "KeptSteps":
+        vectors = np.zeros_like(u, shape=(capacity, 2 + coefficients, u.size))
+        times = np.zeros_like(u, np.float64, shape=(capacity, 2))
+        fired = np.zeros_like(u, bool, shape=(capacity, callbacks))
+        return cls(times, np.full_like(times, np.inf, shape=capacity), vectors, fired, ZERO)
 
     def extended(self, step: TimeStep, end: Array, fired: Array | None, accepted: Array) -> "KeptSteps":
         """With one more step, if it was accepted. ``taken`` goes on when there is no more room."""
@@ -94,7 +94,7 @@ class KeptSteps(NamedTuple):
         def write(i: int, pieces: KeptSteps) -> KeptSteps:
             pieces.times[i] = np.stack([step.t, step.h])
             pieces.ends[i] = end
-            pieces.vectors[i] = np.stack([step.u, step.slope, *step.bends])
+            pieces.vectors[i] = np.stack([step.u, step.slope, *step.coefficients])
             if fired is not None:
                 pieces.fired[i] = fired
             return pieces
@@ -112,5 +112,5 @@ class KeptSteps(NamedTuple):
         ends, place = (seamless(self.ends), seamless(t)) if is_continuous else (self.ends, t)
         i = np.clip(np.searchsorted(ends, place), 0, np.clip(self.taken, 1, len(self.ends)) - 1)
         start, h = self.times[i]
-        u, slope, *bends = self.vectors[i]
-        return TimeStep(start, h, u, slope, tuple(bends)).at(t)
+        u, slope, *coefficients = self.vectors[i]
+        return TimeStep(start, h, u, slope, tuple(coefficients)).at(t)

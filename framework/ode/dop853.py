@@ -58,7 +58,7 @@ _DENSE = [
 # fmt: on
 
 
-def bends(slope: np.ndarray, last: int) -> np.ndarray:
+def interpolation_weights(slope: np.ndarray, last: int) -> np.ndarray:
     """The weights of a step's bends. They are published as r_0 + θ (r_1 + (1 - θ) (r_2 + θ (r_3 + ...)))."""
     first, final = np.eye(len(C))[[0, last]]
     rows = [first - slope, 2 * slope - first - final, *np.array(_DENSE)]

@@ -9,8 +9,8 @@ from flatgrad.ad.extension import Array, ConvergenceError, Shape, in_batch, noti
 from flatgrad.ode.dense import scalar
 
 RUNNING, TOO_MANY_STEPS, UNDERFLOW, NOT_FINITE, ACCUMULATION, ENDLESS = map(scalar, range(6))
-INCONSISTENT, HIGHER_INDEX, SINGULAR, NO_ROOM = map(scalar, range(6, 10))
-ALARMED = scalar(10)  # no failure: the step is taken again, with more switches as events
+INCONSISTENT, HIGHER_INDEX, SINGULAR, DENSE_FULL = map(scalar, range(6, 10))
+JUMP_DETECTED = scalar(10)  # no failure: the step is taken again, with more switches as events
 
 _EXPLANATIONS: dict[Array, str] = {
     TOO_MANY_STEPS: "it has taken max_steps steps. If the problem is stiff, use solver=ode.Rodas4(); "
@@ -29,7 +29,7 @@ _EXPLANATIONS: dict[Array, str] = {
     "for those variables lies at a singular point",
     SINGULAR: "the matrix of a step is singular, or nearly so, however short the step. The algebraic equations "
     "probably stop determining their variables here, or the solution blows up",
-    NO_ROOM: "the dense output has no room for more steps. Give their number, as in dense=20_000; to solve_ivp, "
+    DENSE_FULL: "the dense output has no room for more steps. Give their number, as in dense=20_000; to solve_ivp, "
     "give t_eval and neither events nor dense_output",
 }
 
@@ -50,21 +50,21 @@ class SolveError(ConvergenceError):
         self.t, self.member = t, member
 
 
-def failure(what: str, member: Shape, status: int, t: float) -> SolveError:
+def failure(what: str, batch_index: Shape, status: int, t: float) -> SolveError:
     return SolveError(
-        f"{what} stopped at t = {t:.7g}{in_batch(member)}: {_EXPLANATIONS[scalar(status)]}. "
+        f"{what} stopped at t = {t:.7g}{in_batch(batch_index)}: {_EXPLANATIONS[scalar(status)]}. "
         "With throw=False a failure gives NaN instead of this error",
         t,
-        member,
+        batch_index,
     )
 
 
-def missed_jump(what: str, cause: str, option: str, line: str, member: Shape, t: float) -> SolveError:
+def missed_jump(what: str, cause: str, option: str, line: str, batch_index: Shape, t: float) -> SolveError:
     return SolveError(
-        f"{line} makes {what} jump near t = {t:.7g}{in_batch(member)}, and the derivative of this solve would miss "
-        f"how that jump moves. {cause}. Smooth it, as with tanh or softplus; to ignore it, pass {option}",
+        f"{line} makes {what} jump near t = {t:.7g}{in_batch(batch_index)}, and the derivative of this solve would "
+        f"miss how that jump moves. {cause}. Smooth it, as with tanh or softplus; to ignore it, pass {option}",
         t,
-        member,
+        batch_index,
     )
 
 

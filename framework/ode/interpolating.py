@@ -15,7 +15,7 @@ import numpy as np
 
 from flatgrad.ad import fori_loop, stop_gradient
 from flatgrad.ad.extension import Array, Recorded, is_tracing, with_pullback
-from flatgrad.ode.control import Pace
+from flatgrad.ode.control import ControllerState
 from flatgrad.ode.dense import TRUE, TimeStep
 from flatgrad.ode.errors import NOT_FINITE, RUNNING
 from flatgrad.ode.layout import from_reals, to_reals
@@ -100,9 +100,9 @@ class _Backward:
             y[:n] += np.where(is_row, g_rows[row], 0)
             return new._replace(u=y)
 
-        pace = Pace(np.maximum(stop_gradient(step.h), 0.0))
+        controller_state = ControllerState(np.maximum(stop_gradient(step.h), 0.0))
         pieces = np.where(accepted, filled - own.filled + 1, 0)
-        return fori_loop(0, pieces, piece, Progress(-after.t, y, pace, np.zeros_like(y))).u
+        return fori_loop(0, pieces, piece, Progress(-after.t, y, controller_state, np.zeros_like(y))).u
 
     def pull(self, step: TimeStep, after: Progress, g: Progress) -> _Operands:
         """The cotangents. A time inside a stretch is a constant; moving either end moves the state along f."""

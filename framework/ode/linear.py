@@ -11,7 +11,7 @@ from flatgrad.ode.mass import DenseMass, Mass, SparseMass
 
 Field = Callable[[Array, Array], Array]  # (float64 time, real vector) -> real vector
 Solve = Callable[[Array], Array]
-Treat = Callable[[Array], Array]  # what a matrix's numbers go through before it is factored
+Preprocess = Callable[[Array], Array]  # what a matrix's numbers go through before it is factored
 LARGE = 48  # states from which sparse factors can pay
 _SPARSE = 0.15  # the part of the Jacobian that may be filled for that
 
@@ -31,13 +31,15 @@ class DenseJacobian:
         mass = np.eye(len(self._square), dtype=h.dtype) if self._mass is None else self._mass.dense()
         return functools.partial(lu_solve, lu_factor(mass / gamma - h * self._square))
 
-    def constrained(self, treat: Treat = asarray) -> Solve:
+    def constrained(self, preprocess: Preprocess = asarray) -> Solve:
         """With M plus the algebraic part of J, which is regular just where the index is at most 1."""
         assert self._mass
-        return functools.partial(lu_solve, lu_factor(treat(self._mass.dense() + self._mass.algebraic(self._square))))
+        return functools.partial(
+            lu_solve, lu_factor(preprocess(self._mass.dense() + self._mass.algebraic(self._square)))
+        )
 
 
-class ThinJacobian:
+class SparseJacobian:
     """The same, where J has few entries."""
 
     def __init__(self, f: Field, t: Array, u: Array, mass: SparseMass, entries: Entries) -> None:
@@ -50,9 +52,9 @@ class ThinJacobian:
     def shifted(self, gamma: float, h: Array) -> Solve:
         return self._solver(self._mass.values / gamma, -h * self._entries.values)
 
-    def constrained(self, treat: Treat = asarray) -> Solve:
+    def constrained(self, preprocess: Preprocess = asarray) -> Solve:
         algebraic = asarray(self._mass.empty)[self._entries.rows] * self._entries.values
-        return self._solver(treat(self._mass.values), treat(algebraic))
+        return self._solver(preprocess(self._mass.values), preprocess(algebraic))
 
     def _solver(self, of_mass: Array, of_jacobian: Array) -> Solve:
         rows = np.concatenate([self._mass.rows, self._entries.rows])
@@ -60,13 +62,13 @@ class ThinJacobian:
         return sparse_solver(Entries(rows, columns, np.concatenate([of_mass, of_jacobian])), self._u.size)
 
 
-def linearize(f: Field, t: Array, u: Array, mass: Mass | None, may_be_sparse: bool) -> DenseJacobian | ThinJacobian:
+def linearize(f: Field, t: Array, u: Array, mass: Mass | None, may_be_sparse: bool) -> DenseJacobian | SparseJacobian:
     n = u.size
     if may_be_sparse and n >= LARGE and not isinstance(mass, DenseMass):
         entries = sparse_jacobian(lambda x: f(t, x)[:n], u, _SPARSE * n * n)
         own = mass or SparseMass.diagonal(np.ones(n, u.dtype))
         if entries and _has_pivots(own, entries):
-            return ThinJacobian(f, t, u, own, entries)
+            return SparseJacobian(f, t, u, own, entries)
     return DenseJacobian(f, t, u, mass)
 
 

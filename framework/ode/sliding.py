@@ -58,7 +58,7 @@ class Slide(NamedTuple):
         other = read(t, u, np.where(self.surface, self.other, values)).result
         return Sides(own, other, self.sign * (by_time + by_state @ own), -self.sign * (by_time + by_state @ other))
 
-    def called(self, found: Array, values: Array, sides: Sides) -> Array:
+    def requested(self, found: Array, values: Array, sides: Sides) -> Array:
         """The modes that are called for. The state drifts from the surface by the error of the steps, so its side
         means nothing while it slides, nor while it moves away from there."""
         stays = np.where(self.is_on, sides.holds, (found == self.other) & (sides.push <= 0))
@@ -100,10 +100,10 @@ def on_one_side(switches: Switches, values: Array, t: Array, u: Array) -> Array:
     limits = np.finfo(u.dtype)
     nudge = (16 * limits.eps * np.abs(u) + np.sqrt(limits.tiny)) * np.linspace(1, 2, u.size, dtype=u.dtype)
     above, below = (stop_gradient(switches.free(t, u + sign * nudge)) for sign in (1, -1))
-    differs = switches.alert & (above.modes != below.modes)
+    differs = switches.initially_active & (above.modes != below.modes)
 
     def read(t: Array, u: Array, modes: Array) -> Reading:
-        return switches.read(t, u, modes, switches.alert)
+        return switches.read(t, u, modes, switches.initially_active)
 
     def chosen() -> Array:
         first, distances = cast(Array, np.argmax(differs)), np.maximum(abs(above.residuals), abs(below.residuals))

@@ -27,7 +27,7 @@ from flatgrad.ad.extension import (
 )
 from flatgrad.ode import interpolating
 from flatgrad.ode.adjoints import DiscreteAdjoint, InterpolatingAdjoint
-from flatgrad.ode.control import Controller, FixedSteps, Pace
+from flatgrad.ode.control import Controller, ControllerState, FixedSteps
 from flatgrad.ode.crossings import ContinuousCallback
 from flatgrad.ode.dense import TRUE, ZERO, KeptSteps, Saved, scalar
 from flatgrad.ode.errors import NOT_FINITE, RUNNING, SINGULAR, UNDERFLOW, Warner, failure, missed_jump
@@ -44,7 +44,7 @@ from flatgrad.ode.system import Field, System
 Callback = PresetTimeCallback | ContinuousCallback
 Adjoint = DiscreteAdjoint | InterpolatingAdjoint
 _RTOL, _ATOL = 1e-3, 1e-6
-_MOST_PIECES, _FEWEST_PIECES, _DENSE_NUMBERS = 4096, 256, 2**22  # the default room of a dense output
+_MAX_CAPACITY, _MIN_CAPACITY, _DENSE_NUMBERS = 4096, 256, 2**22  # the default room of a dense output
 _NO_EVENT = (
     "It cannot be an event: the solution slides along it, in a way that is not followed, or it lies in a custom rule, "
     "a solver or a loop of unknown length"
@@ -55,8 +55,8 @@ _CHATTERS = (
 )
 
 
-class _Finish(NamedTuple):
-    """All that is read of a finished solve. ``let_go`` says of each line whether a switch there has chattered."""
+class _Outcome(NamedTuple):
+    """All that is read of a finished solve. ``released`` says of each line whether a switch there has chattered."""
 
     rows: Array
     u: Array
@@ -64,7 +64,7 @@ class _Finish(NamedTuple):
     status: Array
     stats: dict[str, Array]
     pieces: KeptSteps | None
-    let_go: dict[str, Array]
+    released: dict[str, Array]
 
 
 class _SolveOptions(TypedDict, total=False):
@@ -122,11 +122,11 @@ def solve(
     array([[0.7788, 1.5576],
            [0.6065, 1.2131]])
     """
-    presets, watched = _sorted_callbacks(callbacks)
-    _require_fitting(solver, adjoint, dense, mass)
+    presets, continuous = _split_callbacks(callbacks)
+    _require_compatible(solver, adjoint, dense, mass)
     with np.errstate(all="ignore"):  # a trial step may leave the domain of f, and is then tried again
         problem, warner = Problem(f, u0, tspan, p), Warner()
-        if not any(callback.terminate for callback in watched):
+        if not any(callback.terminate for callback in continuous):
             check(np.isfinite(problem.t1), "t1 is infinite, but no ContinuousCallback has terminate=True")
         controller = _controller(problem, solver, rtol, atol, dt0, dtmax)
         asked = problem.asked_times(saveat)
@@ -140,30 +140,32 @@ def solve(
         stepper = Stepper(system, solver, controller, _setting(max_steps, "max_steps"), problem.save_times(asked))
         report = functools.partial(report_failure, f"{line}: the", throw)
         schedule, advance = Schedule(problem, presets, tstops), _advance(problem, adjoint, report)
-        segments = Segments(problem, stepper, advance, schedule, watched)
-        has_effects = bool(presets) or any(callback.affect for callback in watched)
+        segments = Segments(problem, stepper, advance, schedule, continuous)
+        has_effects = bool(presets) or any(callback.affect for callback in continuous)
         if is_checked:
             segments = _checking(segments, adjoint)
         elif has_effects and not is_tracing():  # an effect may change what f reads from Python
             segments = dataclasses.replace(segments, find_again=functools.partial(_plain_switches, problem))
-        room = _room(dense, solver, problem.u0.size)
+        capacity = _dense_capacity(dense, solver, problem.u0.size)
 
         @functools.cache
-        def finisher(switches: Switches | None) -> Callable[[], _Finish]:
-            run = functools.partial(_run, dataclasses.replace(segments, switches=switches), dt0, saveat is None, room)
+        def integrator(switches: Switches | None) -> Callable[[], _Outcome]:
+            run = functools.partial(
+                _run, dataclasses.replace(segments, switches=switches), dt0, saveat is None, capacity
+            )
             if not is_checked or solver.error is None:
                 return functools.partial(run, False)
             refuse = functools.partial(_refuse, line, "its steps can be sized only for the state")
             return functools.partial(probed, run, refuse, reverse=isinstance(adjoint, DiscreteAdjoint))
 
-        end = by_order([finisher(_switches_of(field, order * is_checked)) for order in range(3)])
-        for place, is_let_go in end.let_go.items():
-            warner.when(is_let_go, _CHATTERS.format(place))
+        end = by_order([integrator(_switches_of(field, order * is_checked)) for order in range(3)])
+        for place, is_released in end.released.items():
+            warner.when(is_released, _CHATTERS.format(place))
         report("solve", end.status, problem.direction * end.t)
         return _solution(problem, end, asked, saveat is None, not has_effects and mass is None)
 
 
-def _sorted_callbacks(given: object) -> tuple[list[PresetTimeCallback], list[ContinuousCallback]]:
+def _split_callbacks(given: object) -> tuple[list[PresetTimeCallback], list[ContinuousCallback]]:
     callbacks = list(given) if isinstance(given, list | tuple) else [given]
     for callback in callbacks:
         if not isinstance(callback, Callback):
@@ -172,7 +174,7 @@ def _sorted_callbacks(given: object) -> tuple[list[PresetTimeCallback], list[Con
     return presets, [callback for callback in callbacks if isinstance(callback, ContinuousCallback)]
 
 
-def _require_fitting(solver: object, adjoint: object, dense: object, mass: Tree) -> None:
+def _require_compatible(solver: object, adjoint: object, dense: object, mass: Tree) -> None:
     if not isinstance(solver, Solver):
         raise TypeError(f"solver: expected ode.Tsit5(), ode.Dop853(), ode.RK4() or ode.Rodas4(), found {solver!r}")
     if not isinstance(adjoint, Adjoint):
@@ -204,10 +206,10 @@ def _controller(problem: Problem, solver: Solver, rtol: Tree, atol: Tree, dt0: T
     return kind(solver.order, solver.combine, relative, absolute, largest)
 
 
-def _room(dense: bool | int, solver: Solver, size: int) -> int:
+def _dense_capacity(dense: bool | int, solver: Solver, size: int) -> int:
     if dense is not True:
         return int(dense)
-    return int(np.clip(_DENSE_NUMBERS // (size * (2 + len(solver.bends))), _FEWEST_PIECES, _MOST_PIECES))
+    return int(np.clip(_DENSE_NUMBERS // (size * (2 + len(solver.interpolation))), _MIN_CAPACITY, _MAX_CAPACITY))
 
 
 def _switches_of(field: RecordedField | Exception, order: int) -> Switches | None:
@@ -240,14 +242,14 @@ def _checkable(
 def _checking(segments: Segments, adjoint: Adjoint) -> Segments:
     problem = segments.problem
 
-    def refusal(line: str, batch_index: Shape, t: float) -> Exception:
+    def make_error(line: str, batch_index: Shape, t: float) -> Exception:
         option = f"adjoint=ode.{type(adjoint).__name__}(check=False)"
         return missed_jump("f, its slope or a condition", _NO_EVENT, option, line, batch_index, t)
 
-    conditions = (functools.partial(problem.condition, callback.condition) for callback in segments.watched)
+    conditions = (functools.partial(problem.condition, callback.condition) for callback in segments.continuous)
     found = (record_field(condition, problem.t0, problem.u0) for condition in conditions)
     recorded = {i: condition for i, condition in enumerate(found) if isinstance(condition, RecordedField)}
-    return dataclasses.replace(segments, refusal=refusal, recorded=recorded)
+    return dataclasses.replace(segments, make_error=make_error, recorded=recorded)
 
 
 def report_failure(prefix: str, throw: bool, what: str, status: Array, t: Array) -> None:
@@ -264,34 +266,36 @@ def _advance(problem: Problem, adjoint: Adjoint, report: Callable[..., None]) ->
     return functools.partial(Stepper.advance, iteration=iteration, policy=adjoint.checkpoint)
 
 
-def _start(segments: Segments, dt0: Tree, room: int) -> Progress:
+def _start(segments: Segments, dt0: Tree, capacity: int) -> Progress:
     problem, stepper = segments.problem, segments.stepper
     t0, system, control = problem.t0, stepper.system, stepper.controller
     u0, status = system.consistent(t0, problem.u0, control.rtol, control.atol)
     dt = control.first_step(system.rough_rate, t0, u0, problem.t1 - t0) if dt0 is None else _setting(dt0, "dt0")
     saved = Saved(np.full_like(u0, np.nan, shape=(len(stepper.save_times), u0.size)), ZERO)
-    pieces = KeptSteps.empty(room, len(stepper.solver.bends), len(segments.watched), u0) if room else None
-    pace = Pace(np.minimum(dt, control.dtmax))
-    return Progress(t0, u0, pace, np.zeros_like(u0), status=status, saved=saved, pieces=pieces)
+    pieces = (
+        KeptSteps.empty(capacity, len(stepper.solver.interpolation), len(segments.continuous), u0) if capacity else None
+    )
+    controller_state = ControllerState(np.minimum(dt, control.dtmax))
+    return Progress(t0, u0, controller_state, np.zeros_like(u0), status=status, saved=saved, pieces=pieces)
 
 
-def _run(segments: Segments, dt0: Tree, only_end: bool, room: int, is_probed: bool) -> _Finish:
+def _run(segments: Segments, dt0: Tree, only_end: bool, capacity: int, is_probed: bool) -> _Outcome:
     system = segments.stepper.system.probed() if is_probed else segments.stepper.system
     stepper = dataclasses.replace(segments.stepper, system=system, has_fixed_times=segments.has_fixed_times)
     segments = dataclasses.replace(segments, stepper=stepper)
-    course, let_go = segments.run(_start(segments, dt0, room))
-    end, status = course.progress, course.progress.status
+    state, released = segments.run(_start(segments, dt0, capacity))
+    end, status = state.progress, state.progress.status
     assert end.saved
     if system.mass is not None:
         is_stuck = (status == UNDERFLOW) | (status == NOT_FINITE)
         status = np.where(is_stuck & np.isfinite(system.f(end.t, end.u)).all(), SINGULAR, status)
-    rows = np.where(course.terminated, course.before, end.saved.rows) if only_end else end.saved.rows
-    stats = {"accepted": end.accepted[()], "rejected": end.rejected[()], "events": course.events[()]}
-    return _Finish(rows, end.u, end.t, status, stats, end.pieces, let_go)
+    rows = np.where(state.terminated, state.before, end.saved.rows) if only_end else end.saved.rows
+    stats = {"accepted": end.accepted[()], "rejected": end.rejected[()], "events": state.events[()]}
+    return _Outcome(rows, end.u, end.t, status, stats, end.pieces, released)
 
 
 def _solution(
-    problem: Problem, end: _Finish, asked: Array, only_end: bool, is_continuous: bool
+    problem: Problem, end: _Outcome, asked: Array, only_end: bool, is_continuous: bool
 ) -> Solution | DenseSolution:
     t_end, ok, restore = problem.direction * end.t, end.status == RUNNING, problem.layout.restore
     times = np.where(ok, t_end, asked) if only_end else asked.astype(np.float64)

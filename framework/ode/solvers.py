@@ -13,7 +13,7 @@ from flatgrad.ode import dop853
 from flatgrad.ode.dense import TimeStep
 from flatgrad.ode.system import System
 
-_CHECKED = 0.4  # the fraction of a Rosenbrock step at which its dense output is tested
+_DEFECT_AT = 0.4  # the fraction of a Rosenbrock step at which its dense output is tested
 
 
 def _lower_triangle(*rows: Sequence[float]) -> np.ndarray:
@@ -21,7 +21,7 @@ def _lower_triangle(*rows: Sequence[float]) -> np.ndarray:
     return np.array([[*row, *[0] * (len(rows) + 1 - len(row))] for row in ((), *rows)], np.float64)
 
 
-def _bends(weights: np.ndarray, *polynomials: Sequence[float]) -> np.ndarray:
+def _interpolation_weights(weights: np.ndarray, *polynomials: Sequence[float]) -> np.ndarray:
     """The weights of a step's bends, from u(t + θh) = u + h Σ r_i(θ) k_i with each r_i's coefficients of θ, θ², ..."""
     return np.cumsum(polynomials, axis=1).T[:-1] - weights
 
@@ -42,7 +42,7 @@ class Solver:
     c: ClassVar[np.ndarray]
     a: ClassVar[np.ndarray]
     slope: ClassVar[np.ndarray]
-    bends: ClassVar[np.ndarray]
+    interpolation: ClassVar[np.ndarray]
     error: ClassVar[np.ndarray | None] = None  # a row for each estimate. None: the steps have a fixed size
     last: ClassVar[int] = -1  # the stage at the end of the step
 
@@ -64,7 +64,9 @@ class Solver:
     def _proposal(self, t: Array, u: Array, h: Array, k: Array) -> Proposal:
         weights = np.vstack([self.slope, 0 * self.slope if self.error is None else self.error])
         slope, *errors = weights.astype(u.dtype) @ k
-        return Proposal(TimeStep(t, h, u, slope, tuple(self.bends.astype(u.dtype) @ k)), tuple(errors), k[self.last])
+        return Proposal(
+            TimeStep(t, h, u, slope, tuple(self.interpolation.astype(u.dtype) @ k)), tuple(errors), k[self.last]
+        )
 
 
 class RungeKutta(Solver):
@@ -72,27 +74,29 @@ class RungeKutta(Solver):
 
     def step(self, system: System, t: Array, u: Array, h: Array, first: Array, stale: Array) -> Proposal:
         def stage(i: int, k: Array) -> Array:
-            k[i] = cond((i > 0) | stale, lambda: system.carried(self._evaluate(system, t, u, h, i, k)), lambda: first)
+            k[i] = cond(
+                (i > 0) | stale, lambda: system.detach_probe(self._evaluate(system, t, u, h, i, k)), lambda: first
+            )
             return k
 
         if is_worth_unrolling(lambda: system.f(t, u[: system.driving]), len(self.c), u.size):
-            return self._written_out(system, t, u, h, first, stale)
+            return self._unrolled(system, t, u, h, first, stale)
         k = np.zeros_like(asarray(u), shape=(len(self.c), u.size))
         return self._proposal(t, u, h, fori_loop(0, len(self.c), stage, k))
 
-    def _written_out(self, system: System, t: Array, u: Array, h: Array, first: Array, stale: Array) -> Proposal:
+    def _unrolled(self, system: System, t: Array, u: Array, h: Array, first: Array, stale: Array) -> Proposal:
         """A copy of f for each stage keeps them all in registers, and skips the zeros of the tables."""
         n, length = system.driving, h.astype(u.dtype)
-        k = [cond(stale, lambda: system.carried(system.f(t, u[:n])), lambda: first)]
+        k = [cond(stale, lambda: system.detach_probe(system.f(t, u[:n])), lambda: first)]
 
         def weighted(weights: np.ndarray) -> Array:
             terms = [u.dtype.type(weight) * stage for weight, stage in zip(weights, k, strict=False) if weight]
             return sum(terms[1:], terms[0]) if terms else np.zeros_like(u)
 
         for c, weights in zip(self.c[1:], self.a[1:], strict=True):
-            k.append(system.carried(system.f(t + c * h, (u + length * weighted(weights))[:n])))
+            k.append(system.detach_probe(system.f(t + c * h, (u + length * weighted(weights))[:n])))
         errors = np.atleast_2d(0 * self.slope if self.error is None else self.error)
-        step = TimeStep(t, h, u, weighted(self.slope), tuple(map(weighted, self.bends)))
+        step = TimeStep(t, h, u, weighted(self.slope), tuple(map(weighted, self.interpolation)))
         return Proposal(step, tuple(map(weighted, errors)), k[self.last])
 
 
@@ -118,7 +122,7 @@ class Tsit5(RungeKutta):
     error = np.array([-0.001780011052225777, -0.0008164344596567469, 0.007880878010261995, -0.1447110071732629,
                       0.5823571654525552, -0.45808210592918697, 0.015151515151515152])
     # fmt: on
-    bends = _bends(
+    interpolation = _interpolation_weights(
         slope,
         [1.0, -2.763706197274826, 2.9132554618219126, -1.0530884977290216],
         [0.0, 0.13169999999999998, -0.2234, 0.1017],
@@ -144,7 +148,7 @@ class Dop853(RungeKutta):
     a = _lower_triangle(*dop853.A)
     slope = a[last]
     error = np.array([dop853.ERROR_5, slope - dop853.ORDER_3])
-    bends = dop853.bends(slope, last)
+    interpolation = dop853.interpolation_weights(slope, last)
 
     @staticmethod
     def combine(norms: Sequence[Array]) -> Array:
@@ -165,7 +169,9 @@ class RK4(RungeKutta):
     c = np.array([0, 1 / 2, 1 / 2, 1, 1])
     a = _lower_triangle([1 / 2], [0, 1 / 2], [0, 0, 1], [1 / 6, 1 / 3, 1 / 3, 1 / 6])
     slope = a[-1]
-    bends = _bends(slope, [1, -3 / 2, 2 / 3], [0, 1, -2 / 3], [0, 1, -2 / 3], [0, 1 / 2, -1 / 3], [0, -1, 1])
+    interpolation = _interpolation_weights(
+        slope, [1, -3 / 2, 2 / 3], [0, 1, -2 / 3], [0, 1, -2 / 3], [0, 1 / 2, -1 / 3], [0, -1, 1]
+    )
 
 
 @dataclass(frozen=True)
@@ -192,13 +198,13 @@ class Rosenbrock(Solver):
 
         def stage(i: int, k: Array) -> Array:
             right = self._evaluate(system, t, u, h, i, k) + asarray(self.d, dtype)[i] * by_time
-            k[i] = system.carried(solve(right + system.times_mass(asarray(self.coupling, dtype)[i] @ k)))
+            k[i] = system.detach_probe(solve(right + system.times_mass(asarray(self.coupling, dtype)[i] @ k)))
             return k
 
         k = fori_loop(0, len(self.c), stage, np.zeros_like(asarray(u), shape=(len(self.c), u.size)))
         step, errors, last = self._proposal(t, u, h, k)
-        inside = t + _CHECKED * h
-        defect = system.f(inside, step.at(inside)[:n]) - system.times_mass(step.rate(_CHECKED))
+        inside = t + _DEFECT_AT * h
+        defect = system.f(inside, step.at(inside)[:n]) - system.times_mass(step.rate(_DEFECT_AT))
         return Proposal(step, (*errors, solve(defect)), last)
 
 
@@ -233,7 +239,7 @@ class Rodas4(Rosenbrock):
     )
     error = np.eye(6)[-1]
     slope = a[-1] + error
-    bends = np.array(
+    interpolation = np.array(
         [
             [10.12623508344586, -7.487995877610167, -34.80091861555747, -7.992771707568823, 1.025137723295662, 0.0],
             [-0.6762803392801253, 6.087714651680015, 16.43084320892478, 24.76722511418386, -6.594389125716872, 0.0],

@@ -10,15 +10,15 @@ import numpy as np
 
 from flatgrad.ad import cond, stop_gradient, while_loop
 from flatgrad.ad.extension import Array, Policy, attempt
-from flatgrad.ode.control import Controller, Pace, smallest_step
-from flatgrad.ode.crossings import Crossing, Watch, mean_rate
+from flatgrad.ode.control import Controller, ControllerState, smallest_step
+from flatgrad.ode.crossings import Crossing, CrossingFinder, mean_rate
 from flatgrad.ode.dense import FALSE, TRUE, ZERO, KeptSteps, Saved, TimeStep, some
-from flatgrad.ode.errors import ALARMED, ENDLESS, NO_ROOM, NOT_FINITE, RUNNING, TOO_MANY_STEPS, UNDERFLOW
+from flatgrad.ode.errors import DENSE_FULL, ENDLESS, JUMP_DETECTED, NOT_FINITE, RUNNING, TOO_MANY_STEPS, UNDERFLOW
 from flatgrad.ode.solvers import Proposal, Solver
-from flatgrad.ode.switching import Flip, Locks, Lookout
+from flatgrad.ode.switching import Flip, JumpMonitor, Locks
 from flatgrad.ode.system import System
 
-_STRETCH = 1 + 1e-9  # a step that misses a stop by rounding goes all the way
+_OVERSHOOT = 1 + 1e-9  # a step that misses a stop by rounding goes all the way
 _END_OF_TIME = 1e300  # beyond it, the next step could overflow
 _INSTANT = 1e3  # a step of up to this many smallest ones has next to no length
 
@@ -28,7 +28,7 @@ class Progress(NamedTuple):
 
     t: Array
     u: Array
-    pace: Pace
+    controller_state: ControllerState
     first: Array  # the first stage of the next step, unless that is stale
     stale: Array = TRUE
     arrived: Array = FALSE  # at the stop, or at a crossing or a flip before it
@@ -39,7 +39,7 @@ class Progress(NamedTuple):
     pieces: KeptSteps | None = None
     crossing: Crossing | None = None
     flip: Flip | None = None
-    is_loose: Array | None = None  # whether the next step is taken without the locks
+    is_unlocked: Array | None = None  # whether the next step is taken without the locks
     missed: Array | None = None  # the switches at which f has jumped in the last step without an event
 
     @property
@@ -67,9 +67,9 @@ class Stepper:
     controller: Controller
     max_steps: Array
     save_times: Array
-    watch: Watch | None = None
+    finder: CrossingFinder | None = None
     locks: Locks | None = None
-    lookout: Lookout | None = None
+    monitor: JumpMonitor | None = None
     has_fixed_times: bool = False  # whether no stop or save has a derivative
 
     def advance(
@@ -87,41 +87,41 @@ class Stepper:
         )
 
     def _checked(self, now: Progress) -> Progress:
-        if self.lookout is None or now.missed is None:
+        if self.monitor is None or now.missed is None:
             return now
-        return now._replace(u=self.lookout.refusing(now.t, now.u, now.missed))
+        return now._replace(u=self.monitor.guard_derivative(now.t, now.u, now.missed))
 
     def _detach_probe(self, now: Progress) -> Progress:
-        t, u = self.system.carried((now.t, now.u))
+        t, u = self.system.detach_probe((now.t, now.u))
         return now._replace(t=t, u=u)
 
     def system_for(self, now: Progress) -> System:
         if self.locks is None:
             return self.system
-        assert now.is_loose is not None
-        return dataclasses.replace(self.system, f=functools.partial(self.locks.field, is_loose=now.is_loose))
+        assert now.is_unlocked is not None
+        return dataclasses.replace(self.system, f=functools.partial(self.locks.field, is_unlocked=now.is_unlocked))
 
     def try_step(self, now: Progress, stop: Array) -> tuple[Progress, TimeStep]:
         """One step, which changes only the pace and the counts if it is rejected."""
-        dt = np.maximum(now.pace.dt, smallest_step(now.t))
-        last = stop - now.t <= dt * _STRETCH
+        dt = np.maximum(now.controller_state.dt, smallest_step(now.t))
+        last = stop - now.t <= dt * _OVERSHOOT
         end = np.where(last, stop, stop_gradient(now.t) + dt)
         h = end - now.t
         ok, (step, u, first, error) = attempt(functools.partial(self._trial, now, h, last))
-        crossing, flip, is_loose, missed, is_alarmed = None, None, None, None, None
+        crossing, flip, is_unlocked, missed, must_retry = None, None, None, None, None
         if self.locks:
             flip, end, u = self.locks.cut(step, end, u, ok)
-            last, is_loose = last | flip.is_due, ~ok & (np.isnan(error) | now.is_loose)
-        if self.watch:
-            crossing, end, u = self.watch.cut(step, end, u, ok)
+            last, is_unlocked = last | flip.is_due, ~ok & (np.isnan(error) | now.is_unlocked)
+        if self.finder:
+            crossing, end, u = self.finder.cut(step, end, u, ok)
             last = last | crossing.fired.any()
-        if self.lookout:
-            missed, is_alarmed = self.lookout.inspect(step, end, ok)
-            ok = ok if is_alarmed is None else ok & ~is_alarmed
+        if self.monitor:
+            missed, must_retry = self.monitor.inspect(step, end, ok)
+            ok = ok if must_retry is None else ok & ~must_retry
         after = Progress(
             t=np.where(ok, end, now.t),
             u=np.where(ok, u, now.u),
-            pace=self.controller.after(now.pace, h, error),
+            controller_state=self.controller.after(now.controller_state, h, error),
             first=np.where(ok, first, now.first),
             stale=~ok & now.stale,
             arrived=ok & last,
@@ -131,11 +131,13 @@ class Stepper:
             pieces=now.pieces and now.pieces.extended(step, end, crossing.fired if crossing else None, ok),
             crossing=crossing,
             flip=flip,
-            is_loose=is_loose,
+            is_unlocked=is_unlocked,
             missed=missed,
         )
         status = self._status(now, after, ok, h, error)
-        return after._replace(status=status if is_alarmed is None else np.where(is_alarmed, ALARMED, status)), step
+        return after._replace(
+            status=status if must_retry is None else np.where(must_retry, JUMP_DETECTED, status)
+        ), step
 
     def _trial(self, now: Progress, h: Array, last: Array) -> tuple[Array, tuple[TimeStep, Array, Array, Array]]:
         system, length = self.system_for(now), h.astype(now.u.dtype)
@@ -147,7 +149,7 @@ class Stepper:
             error = np.maximum(error, np.where(is_instant, 0.0, self.controller.probe_norm(errors, now.u, u)))
         if self.locks and self.solver.error is not None:
             error = np.maximum(error, np.where(is_instant, 0.0, self.locks.roughness(step)))
-        return error <= 1, (step, system.carried(u), first, error)
+        return error <= 1, (step, system.detach_probe(u), first, error)
 
     def _propose(self, system: System, now: Progress, h: Array, is_instant: Array) -> Proposal:
         def regular() -> Proposal:
@@ -157,16 +159,18 @@ class Stepper:
             """The matrix of a step of no length is M, which may be singular."""
             zeros = np.zeros_like(now.u)
             slope = zeros if self.has_fixed_times else mean_rate(system.rate, now.t, now.u, h)
-            return Proposal(TimeStep(now.t, h, now.u, slope, (zeros,) * len(self.solver.bends)), (zeros, zeros), zeros)
+            return Proposal(
+                TimeStep(now.t, h, now.u, slope, (zeros,) * len(self.solver.interpolation)), (zeros, zeros), zeros
+            )
 
         return regular() if system.mass is None else cond(is_instant, instant, regular)
 
     def _status(self, now: Progress, after: Progress, ok: Array, h: Array, error: Array) -> Array:
         stuck = ~ok if self.solver.error is None else ~ok & (h <= 2 * smallest_step(after.t))
-        if now.is_loose is not None:
-            stuck = stuck & (now.is_loose | ~np.isnan(error))
+        if now.is_unlocked is not None:
+            stuck = stuck & (now.is_unlocked | ~np.isnan(error))
         spent = after.accepted + after.rejected + ~after.arrived > self.max_steps
         status = np.where(spent, TOO_MANY_STEPS, np.where(after.t > _END_OF_TIME, ENDLESS, RUNNING))
         if after.pieces:
-            status = np.where(after.pieces.taken > len(after.pieces.ends), NO_ROOM, status)
+            status = np.where(after.pieces.taken > len(after.pieces.ends), DENSE_FULL, status)
         return np.where(stuck, np.where(np.isnan(error), NOT_FINITE, UNDERFLOW), status)

@@ -16,15 +16,15 @@ from flatgrad.ad.extension import UNREACHED, Array, Reading, Switches
 from flatgrad.ode.control import Controller, smallest_step
 from flatgrad.ode.crossings import Bracket, Read, cut_at, locate
 from flatgrad.ode.dense import FALSE, TimeStep, some
+from flatgrad.ode.jump_detection import JumpDetector
 from flatgrad.ode.schedule import TimeWindow
-from flatgrad.ode.sentry import Sentry
 from flatgrad.ode.sliding import Sides, Slide, on_one_side
 
 _NODES = (1 - np.cos(np.pi * np.arange(5) / 4)) / 2  # Chebyshev's, and the weights that give the coefficient of T_4
 _WEIGHTS = np.array([1, -2, 2, -2, 1]) / 8
 _RESOLVED = 0.003  # the part of a residual that this coefficient may be; about 2 radians of a sine
-_CROWDED = 1e-6  # flips of one switch chatter if they are this close, relative to the time since t0
-_MOST_CHATTER, _ASLEEP, _UNLOCKED = 6, 7, 8  # the last two stand in for the count
+_CHATTER_GAP = 1e-6  # flips of one switch chatter if they are this close, relative to the time since t0
+_MOST_CHATTER, _DORMANT, _UNLOCKED = 6, 7, 8  # the last two stand in for the count
 _SAME_SURFACE = 1e-4
 
 
@@ -38,25 +38,25 @@ class Modes(NamedTuple):
     slide: Slide | None
 
     @property
-    def watched(self) -> Array:
+    def active(self) -> Array:
         """A switch that chatters is let go for the rest of the solve."""
         return self.chatter < _MOST_CHATTER
 
     @property
-    def let_go(self) -> Array:
+    def released(self) -> Array:
         return self.chatter == _MOST_CHATTER
 
     @property
-    def asleep(self) -> Array:
+    def dormant(self) -> Array:
         """These are left to step control until f is seen to jump at one of them."""
-        return self.chatter == _ASLEEP
+        return self.chatter == _DORMANT
 
 
 class Flip(NamedTuple):
     """The modes that were called for where a step was cut, and the last point before that."""
 
     is_due: Array
-    called: Array
+    requested: Array
     t: Array
     u: Array
 
@@ -65,12 +65,12 @@ def first_modes(switches: Switches, t: Array, u: Array, may_slide: bool) -> Mode
     values = switches.free(t, u).modes
     if may_slide:
         values = on_one_side(switches, values, t, u)
-    chatter = np.where(switches.alert, 0, np.where(switches.lockable, _ASLEEP, _UNLOCKED))
+    chatter = np.where(switches.initially_active, 0, np.where(switches.lockable, _DORMANT, _UNLOCKED))
     return Modes(values, np.full(switches.size, -np.inf), chatter, Slide.nowhere(values) if may_slide else None)
 
 
 @dataclass(frozen=True)
-class Lookout:
+class JumpMonitor:
     """The switches that are not events, during one stretch. A jump counts if it could change the state by a tenth of
     the tolerance over the ``span``."""
 
@@ -79,7 +79,7 @@ class Lookout:
     window: TimeWindow
     controller: Controller
     span: Array
-    refusal: Callable[..., Exception]
+    make_error: Callable[..., Exception]
     direction: Array
 
     def inspect(self, step: TimeStep, end: Array, accepted: Array) -> tuple[Array, Array | None]:
@@ -92,15 +92,15 @@ class Lookout:
             return self.window.confine(t), step.at(t)
 
         floor = (control.atol + control.rtol * np.abs(step.u)) * (0.1 / span).astype(step.u.dtype)
-        sentry = Sentry(switches, self.modes.values, self.modes.watched, 0.1 * np.min(control.rtol))
-        missed = sentry.missed(point, accepted, np.tile(floor, 1 + switches.has_kinks))
-        if not (switches.lockable & ~switches.alert).any():
+        detector = JumpDetector(switches, self.modes.values, self.modes.active, 0.1 * np.min(control.rtol))
+        missed = detector.missed(point, accepted, np.tile(floor, 1 + switches.has_kinks))
+        if not (switches.lockable & ~switches.initially_active).any():
             return missed, None
-        is_alarmed = some(missed & self.modes.asleep)
-        return missed & ~is_alarmed, is_alarmed
+        must_retry = some(missed & self.modes.dormant)
+        return missed & ~must_retry, must_retry
 
-    def refusing(self, t: Array, u: Array, missed: Array) -> Array:
-        return self.switches.refusing(self.direction * t, u, missed, self.refusal)
+    def guard_derivative(self, t: Array, u: Array, missed: Array) -> Array:
+        return self.switches.guard_derivative(self.direction * t, u, missed, self.make_error)
 
 
 @dataclass(frozen=True)
@@ -111,16 +111,16 @@ class Locks:
     modes: Modes
     window: TimeWindow
 
-    def field(self, t: Array, u: Array, is_loose: Array = FALSE) -> Array:
+    def field(self, t: Array, u: Array, is_unlocked: Array = FALSE) -> Array:
         """f. A locked branch may be undefined past its jump, as a square root is; steps there are taken loose."""
-        f = self.switches(self.window.confine(t), u, self.modes.values, self.modes.watched & ~is_loose)
+        f = self.switches(self.window.confine(t), u, self.modes.values, self.modes.active & ~is_unlocked)
         if (slide := self.modes.slide) is None:
             return f
         return cond(slide.is_on, lambda: self._sides(t, u, f).blend(), lambda: f)
 
     def _read(self, t: Array, u: Array, values: Array | None = None) -> Reading:
         values = self.modes.values if values is None else values
-        return self.switches.read(self.window.confine(t), u, values, self.modes.watched)
+        return self.switches.read(self.window.confine(t), u, values, self.modes.active)
 
     def _sides(self, t: Array, u: Array, f: Array | None = None) -> Sides:
         assert self.modes.slide
@@ -133,16 +133,16 @@ class Locks:
             return found
         return cond(slide.is_on, lambda: np.where(slide.surface, self._sides(t, u).grip, found), lambda: found)
 
-    def called(self, t: Array, u: Array) -> Array:
+    def requested(self, t: Array, u: Array) -> Array:
         found, values = self._read(t, u).modes, self.modes.values
         if (slide := self.modes.slide) is None:
             return found
-        return cond(slide.surface.any(), lambda: slide.called(found, values, self._sides(t, u)), lambda: found)
+        return cond(slide.surface.any(), lambda: slide.requested(found, values, self._sides(t, u)), lambda: found)
 
-    def differs(self, called: Array) -> Array:
+    def differs(self, requested: Array) -> Array:
         values = self.modes.values
-        is_reached = (called != UNREACHED) & np.isfinite(called) & (values != UNREACHED)
-        return self.modes.watched & (np.abs(called - values) > UNREACHED) & is_reached
+        is_reached = (requested != UNREACHED) & np.isfinite(requested) & (values != UNREACHED)
+        return self.modes.active & (np.abs(requested - values) > UNREACHED) & is_reached
 
     def roughness(self, step: TimeStep) -> Array:
         """Above 1 if the step is too long for a residual, whose jumps could then fall between the samples. The locks
@@ -155,10 +155,10 @@ class Locks:
             return found[0] + asarray(_WEIGHTS)[i] * residuals, np.maximum(found[1], np.abs(residuals))
 
         zeros = np.zeros(self.switches.size)
-        coefficient, largest = fori_loop(0, len(_NODES) * self.modes.watched.any(), sample, (zeros, zeros))
+        coefficient, largest = fori_loop(0, len(_NODES) * self.modes.active.any(), sample, (zeros, zeros))
         noise = 100 * np.finfo(step.u.dtype).eps * (np.max(np.abs(step.u)) + np.abs(step.t))
         ratio = np.abs(coefficient) / (_RESOLVED * largest + noise)
-        return np.max(np.where(self.modes.watched & (ratio == ratio), ratio, 0.0))
+        return np.max(np.where(self.modes.active & (ratio == ratio), ratio, 0.0))
 
     def cut(self, step: TimeStep, end: Array, u_end: Array, accepted: Array) -> tuple[Flip, Array, Array]:
         """The first flip in an accepted step, and the time and state at which the step now ends."""
@@ -167,25 +167,25 @@ class Locks:
         def state(t: Array) -> Array:
             return np.where(t == last, u_last, frozen.at(t))
 
-        def changed(_: Array, called: Array) -> Array:
-            return self.differs(called)
+        def changed(_: Array, requested: Array) -> Array:
+            return self.differs(requested)
 
         def residual(t: Array) -> Array:
             return stop_gradient(self.residuals(t, state(t))[np.argmax(found.fired)])
 
-        is_due = accepted & self.modes.watched.any()
-        found = locate(lambda t: self.called(t, state(t)), changed, self.modes.values, frozen, last, is_due)
+        is_due = accepted & self.modes.active.any()
+        found = locate(lambda t: self.requested(t, state(t)), changed, self.modes.values, frozen, last, is_due)
         left, right = _off_the_surface(residual, found, frozen.t, last)
-        called = self.called(right, state(right))
-        holds = self.differs(called)[np.argmax(found.fired)]
-        found = found._replace(right=np.where(holds, right, found.right), after=np.where(holds, called, found.after))
+        requested = self.requested(right, state(right))
+        holds = self.differs(requested)[np.argmax(found.fired)]
+        found = found._replace(right=np.where(holds, right, found.right), after=np.where(holds, requested, found.after))
         flip = Flip(some(found.fired), found.after, left, frozen.at(left))
         return flip, *cut_at(step, found, end, u_end)
 
-    def awakened(self, t: Array, u: Array) -> Modes:
+    def activated(self, t: Array, u: Array) -> Modes:
         modes = self.modes
-        values = np.where(modes.asleep, self._read(t, u).modes, modes.values)
-        return modes._replace(values=values, chatter=np.where(modes.asleep, 0, modes.chatter))
+        values = np.where(modes.dormant, self._read(t, u).modes, modes.values)
+        return modes._replace(values=values, chatter=np.where(modes.dormant, 0, modes.chatter))
 
     def after_effect(self, t: Array, old: Array, new: Array) -> Modes:
         """The modes once an effect has changed the state. A flip that was already due stays so."""
@@ -195,18 +195,18 @@ class Locks:
 
     def after_flip(self, flip: Flip, t: Array, u: Array, rate: Array, elapsed: Array) -> Modes:
         """The first switch that differs flips, with those on the same surface. Any others get events of their own."""
-        modes, fired = self.modes, self.differs(flip.called)
+        modes, fired = self.modes, self.differs(flip.requested)
         first = np.argmax(fired)
         flips = np.arange(fired.size) == first
         if fired.size > 1:
-            surfaces = self.switches.surfaces(self.window.confine(flip.t), flip.u, rate, modes.values, modes.watched)
+            surfaces = self.switches.surfaces(self.window.confine(flip.t), flip.u, rate, modes.values, modes.active)
             flips = flips | (fired & (np.abs(surfaces - surfaces[first]) <= _SAME_SURFACE * np.abs(surfaces)))
         leaves = modes.slide.is_on & modes.slide.surface[first] if modes.slide else FALSE
         before, flips = self._read(t, u), flips & ~leaves
         if modes.slide:
             flips = flips & ~(modes.slide.is_on & modes.slide.surface)
-        values = self._following(np.where(flips, flip.called, modes.values), before.modes, t, u)
-        at_once = t - modes.flipped_at <= _CROWDED * elapsed
+        values = self._following(np.where(flips, flip.requested, modes.values), before.modes, t, u)
+        at_once = t - modes.flipped_at <= _CHATTER_GAP * elapsed
         chatter = np.where(flips, np.where(at_once, modes.chatter + 1, 0), modes.chatter)
         new = Modes(values, np.where(flips, t, modes.flipped_at), chatter, modes.slide)
         if modes.slide is None:
@@ -223,8 +223,8 @@ class Locks:
 
     def _following(self, values: Array, seen: Array, t: Array, u: Array) -> Array:
         """The values, except for the switches that no longer call for what was seen, as their operands have jumped."""
-        called = self.switches.read(self.window.confine(t), u, values, self.modes.watched, seen).modes
-        return np.where(called == seen, values, called)
+        requested = self.switches.read(self.window.confine(t), u, values, self.modes.active, seen).modes
+        return np.where(requested == seen, values, requested)
 
 
 def _off_the_surface(residual: Read, found: Bracket, start: Array, end: Array) -> Array:

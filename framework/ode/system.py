@@ -7,17 +7,17 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from flatgrad.ad import fori_loop, stop_gradient, while_loop
-from flatgrad.ad.extension import Array, carried, is_tracing
+from flatgrad.ad.extension import Array, detach_probe, is_tracing
 from flatgrad.ode.dense import ZERO, scalar
 from flatgrad.ode.errors import HIGHER_INDEX, INCONSISTENT, NOT_FINITE, RUNNING
-from flatgrad.ode.linear import LARGE, DenseJacobian, ThinJacobian, linearize
+from flatgrad.ode.linear import LARGE, DenseJacobian, SparseJacobian, linearize
 from flatgrad.ode.linear import Field as Field
 from flatgrad.ode.mass import Mass
 
 T = TypeVar("T")
 _NEWTON_STEPS, _HALVINGS = 100, 30
 _CONVERGED = 0.01  # of the tolerance
-_POLISHES = 4  # steps from the root with its Jacobian, each of which makes one more order of derivative exact
+_REFINEMENTS = 4  # steps from the root with its Jacobian, each of which makes one more order of derivative exact
 
 
 class _Newton(NamedTuple):
@@ -44,11 +44,11 @@ class System:
     def may_have_sparse_factors(self) -> bool:
         return self.may_be_sparse and self.driving >= LARGE
 
-    def carried(self, x: T) -> T:
+    def detach_probe(self, x: T) -> T:
         """What a loop hands on goes through here."""
-        return carried(x) if self.is_probed else x
+        return detach_probe(x) if self.is_probed else x
 
-    def linearized(self, t: Array, u: Array) -> DenseJacobian | ThinJacobian:
+    def linearized(self, t: Array, u: Array) -> DenseJacobian | SparseJacobian:
         return linearize(self.f, t, u[: self.driving], self.mass, self.may_be_sparse)
 
     def times_mass(self, x: Array) -> Array:
@@ -92,7 +92,7 @@ class System:
         status = np.where(found.size <= _CONVERGED, RUNNING, np.where(found.iterations == 1, at_once, INCONSISTENT))
         root = np.where(status == RUNNING, found.u, start)
         solve = self.linearized(time, root).constrained(stop_gradient)
-        iterations = np.where(status == RUNNING, _POLISHES if is_tracing() else 1, 0)
+        iterations = np.where(status == RUNNING, _REFINEMENTS if is_tracing() else 1, 0)
         return fori_loop(0, iterations, lambda _, x: x - solve(residual(t, u, x)), root), status
 
 

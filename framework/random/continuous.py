@@ -74,11 +74,11 @@ def _root(cov: Array, method: str) -> Array:
     """A matrix whose product with its transpose is ``cov``."""
     if method not in ("cholesky", "eigh", "svd"):
         raise ValueError(f"method must be 'cholesky', 'eigh' or 'svd', not {method!r}")
-    turned, slack = np.swapaxes(cov, -1, -2), 1e-5 * np.max(np.abs(cov), (-2, -1), keepdims=True, initial=0)
-    check(np.abs(cov - turned) <= slack, "cov must be finite and symmetric")
+    transposed, slack = np.swapaxes(cov, -1, -2), 1e-5 * np.max(np.abs(cov), (-2, -1), keepdims=True, initial=0)
+    check(np.abs(cov - transposed) <= slack, "cov must be finite and symmetric")
     if method == "cholesky":
-        return np.linalg.cholesky((cov + turned) / 2)
-    values, vectors = np.linalg.eigh((cov + turned) / 2)
+        return np.linalg.cholesky((cov + transposed) / 2)
+    values, vectors = np.linalg.eigh((cov + transposed) / 2)
     check(values >= -slack[..., 0], "cov must be positive semi-definite, but has the eigenvalue {}", values)
     return vectors * np.where(values > 0, np.sqrt(np.where(values > 0, values, 1)), 0)[..., None, :]
 

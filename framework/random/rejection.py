@@ -30,7 +30,7 @@ def until_accepted(key: Key, attempt: Callable[[Key], tuple[Array, Array]], like
     return while_loop(lambda carry: np.any(carry[2]), again, (0, np.zeros_like(like), np.ones_like(like, bool)))[1]
 
 
-def _at_least_one(key: Key, a: Array) -> Array:
+def _marsaglia_tsang(key: Key, a: Array) -> Array:
     """Marsaglia and Tsang's method (2000), which accepts over 95%."""
     d = a - 1 / 3
 
@@ -51,7 +51,7 @@ def _draw(key: Key, a: Array) -> Array:
     regular = (a > 0) & np.isfinite(a)
     own = np.where(regular, a, 1)
     first, second = random.split(key)
-    x = _at_least_one(first, np.where(own < 1, own + 1, own))
+    x = _marsaglia_tsang(first, np.where(own < 1, own + 1, own))
     x = x * np.where(own < 1, np.exp(np.log1p(-random.uniform(second, a.shape)) / own), 1)
     return np.where(regular, x, np.where(a < 0, np.nan, a))
 
@@ -101,13 +101,13 @@ def slope(a: Array, x: Array) -> Array:
 
 
 @custom_jvp
-def _moving_with(a: Array, x: Array) -> Array:
+def _reparameterised(a: Array, x: Array) -> Array:
     return x.copy()
 
 
-@_moving_with.defjvp
-def _move(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    x = _moving_with(*primals)
+@_reparameterised.defjvp
+def _reparameterised_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    x = _reparameterised(*primals)
     return x, slope(primals[0], x) * tangents[0]
 
 
@@ -123,5 +123,5 @@ def gamma(key: Key, a: ArrayLike, shape: ShapeLike | None = None, dtype: DTypeLi
     shape, dtype = given.shape if shape is None else as_shape(shape), random.float_dtype(dtype)
     random.require_fits("a", given, shape)
     every = np.broadcast_to(given, shape).reshape(-1)
-    x = _moving_with(every, _draw(key, stop_gradient(every)))
+    x = _reparameterised(every, _draw(key, stop_gradient(every)))
     return x.reshape(shape).astype(dtype)[()]

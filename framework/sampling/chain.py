@@ -7,12 +7,12 @@ import numpy as np
 from flatgrad.ad.core.types import Array, Key
 from flatgrad.ad.numpy import random
 from flatgrad.sampling.metric import Metric, estimated, unit_metric
-from flatgrad.sampling.nuts import Density, Statistics, Waypoint, transition
+from flatgrad.sampling.nuts import Density, Point, Statistics, transition
 
 WINDOW = 256  # the most draws from which a metric is estimated
 SHORTEST_WINDOW = 10
-TRIALS = 60  # of a starting point, each half as far from the given one
-DEEPEST = 20
+START_ATTEMPTS = 60  # of a starting point, each half as far from the given one
+MAX_DEPTH = 20
 UNKNOWN = -1e300  # the log density of a point that has yet to be evaluated
 
 
@@ -35,7 +35,7 @@ class StepSize(NamedTuple):
 class ChainState(NamedTuple):
     key: Key
     iteration: int  # negative until the chain has a starting point
-    point: Waypoint
+    point: Point
     step: StepSize
     metric: Metric
     window: Array  # the positions and gradients since the metric last changed
@@ -47,9 +47,9 @@ def _restarted(centre: float) -> StepSize:
 
 def new_chain(key: Key, start: Array) -> ChainState:
     """Its fields have the types that ``advance`` gives back, so that is traced only once."""
-    point, step = Waypoint(start, np.float64(UNKNOWN), np.zeros(len(start))), np.float64(np.log(len(start)) / -4)
+    point, step = Point(start, np.float64(UNKNOWN), np.zeros(len(start))), np.float64(np.log(len(start)) / -4)
     window = np.zeros((2, WINDOW, len(start)))
-    return ChainState(key, -TRIALS, point, _restarted(step), unit_metric(len(start)), window)
+    return ChainState(key, -START_ATTEMPTS, point, _restarted(step), unit_metric(len(start)), window)
 
 
 def _tuned(step: StepSize, shortfall: float) -> StepSize:
@@ -79,7 +79,7 @@ def advance(
     key, iteration, point, step, metric, window = chain
     size, first = len(point.position), max(iteration, 0)
     positions, statistics = np.zeros((capacity, size)), np.zeros((capacity, len(Statistics._fields)))
-    momenta, window = np.zeros((DEEPEST + 1, 3, size)), window.copy()
+    momenta, window = np.zeros((MAX_DEPTH + 1, 3, size)), window.copy()
 
     while iteration < first + count:
         own, start, depth = random.fold_in(key, iteration), point, tuning.max_depth
@@ -87,12 +87,12 @@ def advance(
         if iteration < tuning.warmup // 40:  # long trajectories are wasted until there is a metric
             depth = min(depth, 4)
         if iteration < 0:
-            reach = 0.0 if iteration == -TRIALS else 0.5 ** (iteration + TRIALS - 1)
-            trial = point.position + reach * (2 * random.uniform(random.fold_in(key, -TRIALS - 1), (size,)) - 1)
-            start, length, depth = Waypoint(trial, np.float64(UNKNOWN), np.zeros(size)), 0.0, 1
+            reach = 0.0 if iteration == -START_ATTEMPTS else 0.5 ** (iteration + START_ATTEMPTS - 1)
+            trial = point.position + reach * (2 * random.uniform(random.fold_in(key, -START_ATTEMPTS - 1), (size,)) - 1)
+            start, length, depth = Point(trial, np.float64(UNKNOWN), np.zeros(size)), 0.0, 1
         new, found = transition(density, metric, start, own, length, depth, momenta)
 
-        if iteration == -TRIALS:
+        if iteration == -START_ATTEMPTS:
             point = new
             if found.diverging:
                 break

@@ -29,7 +29,7 @@ def unit_metric(size: int) -> Metric:
     return Metric(np.ones(size), np.zeros((count, size)), np.ones(count), 0)
 
 
-def stretched(metric: Metric, vector: Array) -> Array:
+def apply_low_rank(metric: Metric, vector: Array) -> Array:
     result = vector.copy()
     for k in range(metric.rank):
         result += (metric.factors[k] - 1) * (metric.directions[k] @ vector) * metric.directions[k]

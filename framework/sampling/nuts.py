@@ -11,13 +11,13 @@ import numpy as np
 
 from flatgrad.ad.core.types import Array, Key
 from flatgrad.ad.numpy import random
-from flatgrad.sampling.metric import Metric, stretched
+from flatgrad.sampling.metric import Metric, apply_low_rank
 
 Density = Callable[[Array], tuple[float, Array]]  # gives the log density and its gradient
 DIVERGENCE = 1000.0  # the error in the energy at which a trajectory is given up
 
 
-class Waypoint(NamedTuple):
+class Point(NamedTuple):
     position: Array
     log_density: float
     gradient: Array
@@ -35,21 +35,21 @@ class Statistics(NamedTuple):
     tree_depth: int
 
 
-def _turns(first: Array, last: Array, total: Array) -> bool:
+def _is_u_turn(first: Array, last: Array, total: Array) -> bool:
     """Whether a stretch with these momenta at its ends, and this sum of momenta, has begun to shrink."""
     return (np.dot(first, total) <= 0) | (np.dot(last, total) <= 0)
 
 
 def transition(
-    density: Density, metric: Metric, start: Waypoint, key: Key, step: float, max_depth: int, momenta: Array
-) -> tuple[Waypoint, Statistics]:
+    density: Density, metric: Metric, start: Point, key: Key, step: float, max_depth: int, momenta: Array
+) -> tuple[Point, Statistics]:
     """The next point of a chain. ``momenta`` is room for ``(max_depth + 1, 3, size)`` numbers.
 
     The points are counted in binary. For each 1 in the count, ``momenta`` holds the first momentum, the last and the
     sum of a finished subtree, and a carry joins two subtrees. The whole trajectory is the highest of them.
     """
     momentum = random.normal(random.fold_in(key, 0), start.position.shape)
-    position, force = start.position, stretched(metric, metric.scale * start.gradient)
+    position, force = start.position, apply_low_rank(metric, metric.scale * start.gradient)
     other_position, other_momentum, other_force = position, momentum, force
     momenta[0, 0], momenta[0, 1], momenta[0, 2] = momentum, momentum, momentum
     energy = start_energy = momentum @ momentum / 2 - start.log_density
@@ -69,9 +69,9 @@ def transition(
         while is_valid and steps + 1 < 2 << depth:
             steps += 1
             momentum = momentum + time / 2 * force
-            position = position + time * metric.scale * stretched(metric, momentum)
+            position = position + time * metric.scale * apply_low_rank(metric, momentum)
             log_density, gradient = density(position)
-            force = stretched(metric, metric.scale * gradient)
+            force = apply_low_rank(metric, metric.scale * gradient)
             momentum = momentum + time / 2 * force
             energy = momentum @ momentum / 2 - log_density
             if not (np.isfinite(energy) and energy - start_energy < DIVERGENCE):
@@ -81,16 +81,16 @@ def transition(
             acceptance += np.exp(np.minimum(start_energy - energy, 0.0))
             new_weight = np.logaddexp(new_weight, start_energy - energy)
             if random.uniform(random.fold_in(key, steps)) < np.exp(start_energy - energy - new_weight):
-                candidate, candidate_energy = Waypoint(position, log_density, gradient), energy
+                candidate, candidate_energy = Point(position, log_density, gradient), energy
 
             first, total, level = momentum.copy(), momentum.copy(), 0
             while steps >> level & 1 and not turned:
                 before_first, before_last, before_total = momenta[level]
                 # The two stretches that overlap the joint catch a turn that falls between the halves.
-                turned = _turns(before_first, first, before_total + first)
-                turned |= _turns(before_last, momentum, before_last + total)
+                turned = _is_u_turn(before_first, first, before_total + first)
+                turned |= _is_u_turn(before_last, momentum, before_last + total)
                 first, total = before_first.copy(), before_total + total
-                turned |= _turns(first, momentum, total)
+                turned |= _is_u_turn(first, momentum, total)
                 level += 1
             momenta[level, 0], momenta[level, 1], momenta[level, 2] = first, momentum, total
             is_valid = not turned or level > depth

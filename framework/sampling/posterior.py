@@ -12,7 +12,7 @@ from flatgrad.ad.numpy.boundary import is_differentiable
 from flatgrad.parameters.packing import named_tree
 from flatgrad.sampling.diagnostics import r_hat_and_ess
 
-MIXED = 1.05  # the greatest R-hat that passes without a warning
+MAX_R_HAT = 1.05  # the greatest R-hat that passes without a warning
 _SHOWN = 12  # the most rows of one array that repr prints
 
 
@@ -102,13 +102,13 @@ class Posterior:
         return arviz.from_dict(**groups) if arviz.__version__.startswith("0.") else arviz.from_dict(groups)
 
 
-def doubts(posterior: Posterior) -> Iterator[str]:
+def convergence_warnings(posterior: Posterior) -> Iterator[str]:
     """The reasons not to trust the draws."""
     if lost := [name for name, draws in _by_name(posterior.draws).items() if not np.isfinite(draws).all()]:
         yield f"the draws of {lost[0]} have overflowed, so the density may not be normalisable. Give it a proper prior"
     r_hats = {name: np.nan_to_num(r, nan=0, posinf=np.inf) for name, r in _by_name(posterior.r_hat).items() if r.size}
     name = max(r_hats, key=lambda name: np.max(r_hats[name]))
-    if (worst := np.max(r_hats[name])) > MIXED:
+    if (worst := np.max(r_hats[name])) > MAX_R_HAT:
         index = tuple(map(int, np.unravel_index(np.argmax(r_hats[name]), np.shape(r_hats[name]))))
         yield (
             f"the chains have not mixed: r_hat of {_label(name, index)} is {worst:.3g}. Give them more warmup and "

@@ -25,11 +25,11 @@ from flatgrad.ad.python import as_written, is_staged
 from flatgrad.ad.python.memory.streams import deterministic
 from flatgrad.ad.transforms import debug
 from flatgrad.parameters.packing import named_tree
-from flatgrad.sampling.chain import DEEPEST, ChainState, Tuning, advance, new_chain
+from flatgrad.sampling.chain import MAX_DEPTH, ChainState, Tuning, advance, new_chain
 from flatgrad.sampling.nuts import Density, Statistics
-from flatgrad.sampling.posterior import Posterior, diagnosed, doubts
-from flatgrad.solving.trials import forgiving, is_numerical
-from flatgrad.training.coordinates import Coordinates, as_parameters, kept
+from flatgrad.sampling.posterior import Posterior, convergence_warnings, diagnosed
+from flatgrad.solving.failures import is_numerical, nan_on_failure
+from flatgrad.training.coordinates import Coordinates, as_parameters, cached_per_function
 from flatgrad.training.fitting import require_trainable
 from flatgrad.training.stepping import one_number
 
@@ -54,11 +54,11 @@ def _recorded(function: Callable[[Array], Scalar], size: int) -> Density:
     types = [ArrayType((size,), np.dtype(float))]
     value = without_probes(stage(lambda x: [to_value(function(to_user(x)))], types, "sample"))
     differentiate = value_and_grad(lambda x: to_user(value(to_value(x))[0]))
-    both = forgiving(stage(lambda x: list(map(to_value, differentiate(to_user(x)))), types, "sample"))
+    both = nan_on_failure(stage(lambda x: list(map(to_value, differentiate(to_user(x)))), types, "sample"))
     return lambda x: tuple(map(to_user, both(to_value(x))))
 
 
-@kept
+@cached_per_function
 def _compiled(space: Coordinates, strict: bool) -> Callable[..., tuple[ChainState, np.ndarray, np.ndarray]]:
     def evaluate(log_density: LogDensity, args: tuple[Tree, ...], x: Array) -> tuple[float, Array]:
         return value_and_grad(functools.partial(_of_vector, log_density, space, args))(x)
@@ -173,8 +173,8 @@ def _posterior(space: Coordinates, positions: Array, statistics: Array) -> Poste
 
 
 def _warn(place: tuple[str, int], posterior: Posterior) -> None:
-    for doubt in doubts(posterior):
-        warnings.warn_explicit(doubt, RuntimeWarning, *place)
+    for message in convergence_warnings(posterior):
+        warnings.warn_explicit(message, RuntimeWarning, *place)
 
 
 def _require_settings(target_accept: float, **counts: int) -> None:
@@ -184,8 +184,8 @@ def _require_settings(target_accept: float, **counts: int) -> None:
         if count < (least := int(name != "warmup")):
             raise ValueError(f"{name} must be at least {least}, not {count}")
     debug.check(0 < target_accept < 1, "target_accept must lie between 0 and 1, not {}", target_accept)
-    if counts["max_depth"] > DEEPEST:
-        raise ValueError(f"max_depth must be at most {DEEPEST}, not {counts['max_depth']}")
+    if counts["max_depth"] > MAX_DEPTH:
+        raise ValueError(f"max_depth must be at most {MAX_DEPTH}, not {counts['max_depth']}")
 
 
 def _require_finite(params: Tree) -> None:

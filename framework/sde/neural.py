@@ -38,12 +38,12 @@ class NeuralSDE(Layer):
     def forward(self, x: Tree, params: Named, state: Named, **options: Any) -> tuple[Tree, Named]:
         """Keywords replace the layer's options for this call, and ``key`` the one from its state."""
 
-        def member(name: str) -> UserFunction:
+        def field(name: str) -> UserFunction:
             return lambda t, u, p: self.apply(name, u, p, state)[0]
 
         key, own = random.split(*self.checked_state(state, "key"))
         options = {"key": own, **self.options, **options}
-        solution = solve(member("drift"), member("diffusion"), x, self.tspan, params, **options)
+        solution = solve(field("drift"), field("diffusion"), x, self.tspan, params, **options)
         moved: Named = {**state, "key": key}
         for name in ("drift", "diffusion"):
             moved = self.apply(name, x, params, moved)[1] if tree.leaves(state.get(name, {})) else moved

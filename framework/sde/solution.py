@@ -28,9 +28,9 @@ from flatgrad.ad.extension import (
 from flatgrad.ad.extension import check as require
 from flatgrad.ode.dense import TRUE, ZERO
 from flatgrad.ode.errors import SolveError, missed_jump
+from flatgrad.ode.jump_detection import JumpDetector
 from flatgrad.ode.problem import Problem, Span, UserFunction, as_positive
 from flatgrad.ode.results import Solution
-from flatgrad.ode.sentry import Sentry
 from flatgrad.sde.brownian import LEVELS, brownian
 from flatgrad.sde.equations import Noise, StochasticSystem
 from flatgrad.sde.solvers import EulerMaruyama, Milstein, StochasticSolver
@@ -40,7 +40,7 @@ _NEGLIGIBLE = 1e-4  # a jump of this part of a function is far below the error o
 _MOST_STEPS = 2 ** (LEVELS - 6)  # so that the path's finest level takes under 1% from the variance of a step
 
 
-class _Walker(NamedTuple):
+class _PathState(NamedTuple):
     """The state after ``steps`` steps, the Brownian path there, and the last time at which the state was finite."""
 
     steps: Array
@@ -121,11 +121,11 @@ def solve(
             solver_step = without_decisions(solver.step, functools.partial(_refuse_opaque, line, str(field)))
 
         @functools.cache
-        def walker(switches: Switches | None) -> Callable[[], tuple[_Walker, Array]]:
-            return functools.partial(_walk, system, solver_step, grid, key, saves, checkpoint, switches)
+        def integrator(switches: Switches | None) -> Callable[[], tuple[_PathState, Array]]:
+            return functools.partial(_integrate, system, solver_step, grid, key, saves, checkpoint, switches)
 
         orders = [field.switches(order) if order and isinstance(field, RecordedField) else None for order in range(3)]
-        end, rows = by_order([walker(own if own and own.movable.any() else None) for own in orders])
+        end, rows = by_order([integrator(own if own and own.movable.any() else None) for own in orders])
         ok = np.isfinite(end.u).all()
         if throw:
             check_with(ok, functools.partial(_failure, line), end.reached)
@@ -135,7 +135,7 @@ def solve(
         return Solution(asked.astype(np.float64), restore(rows), end.reached, restore(u_end), asarray(ok)[()], stats)
 
 
-def _walk(
+def _integrate(
     system: StochasticSystem,
     step: Callable[..., Array],
     grid: _Grid,
@@ -143,23 +143,23 @@ def _walk(
     saves: Array,
     policy: Policy | None,
     switches: Switches | None,
-) -> tuple[_Walker, Array]:
+) -> tuple[_PathState, Array]:
     """The end, and a row for each save time. One between two points of the grid is reached by a step to the side."""
     u0 = system.problem.u0
 
-    def step_to(t: Array, now: _Walker) -> _Walker:
+    def step_to(t: Array, now: _PathState) -> _PathState:
         start = grid.time(now.steps)
         w = np.sqrt(grid.t1 - grid.t0).astype(u0.dtype) * brownian(key, grid.fraction(t), system.size, u0.dtype)
         u = step(system, start, now.u, t - start, w - now.w)
-        u = _refusing_jumps(switches, start, now.u, t, u) if switches else u
-        return _Walker(now.steps + 1, u, w, np.where(np.isfinite(u).all(), t, now.reached))
+        u = _guard_jumps(switches, start, now.u, t, u) if switches else u
+        return _PathState(now.steps + 1, u, w, np.where(np.isfinite(u).all(), t, now.reached))
 
-    def save(now: _Walker, t: Array) -> tuple[_Walker, Array]:
+    def save(now: _PathState, t: Array) -> tuple[_PathState, Array]:
         now = fori_loop(now.steps, grid.steps_to(t), lambda k, now: step_to(grid.time(k + 1), now), now, policy)
         is_between = t - grid.time(now.steps) > _ROUNDING * grid.dt
         return now, cond(is_between, lambda: step_to(t, now).u, lambda: now.u)
 
-    start = _Walker(ZERO, u0, np.zeros_like(u0, shape=system.size), grid.t0)
+    start = _PathState(ZERO, u0, np.zeros_like(u0, shape=system.size), grid.t0)
     return scan(save, start, np.concatenate([saves, grid.t1[None]]))
 
 
@@ -187,14 +187,14 @@ def _refuse_opaque(line: str, reason: str) -> NoReturn:
     )
 
 
-def _refusing_jumps(switches: Switches, start: Array, old: Array, end: Array, new: Array) -> Array:
+def _guard_jumps(switches: Switches, start: Array, old: Array, end: Array, new: Array) -> Array:
     """The state after a step. If the step has crossed a jump, it has no derivative by what moves that."""
     t0, u0, t1, u1 = stop_gradient((start, old, end, new))
 
     def point(fraction: Array) -> tuple[Array, Array]:
         return t0 + fraction * (t1 - t0), u0 + fraction.astype(u0.dtype) * (u1 - u0)
 
-    sentry = Sentry(switches, np.zeros(switches.size), np.zeros(switches.size, bool), _NEGLIGIBLE)
+    detector = JumpDetector(switches, np.zeros(switches.size), np.zeros(switches.size, bool), _NEGLIGIBLE)
     what = "the drift, the diffusion or a slope of theirs" if switches.has_kinks else "the drift or the diffusion"
-    refusal = functools.partial(missed_jump, what, "An SDE has no events", "check=False")
-    return switches.refusing(end, new, sentry.missed(point, TRUE), refusal)
+    make_error = functools.partial(missed_jump, what, "An SDE has no events", "check=False")
+    return switches.guard_derivative(end, new, detector.missed(point, TRUE), make_error)

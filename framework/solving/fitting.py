@@ -76,10 +76,10 @@ def _by_name(unknowns: Unknowns, matrix: Value) -> Tree:
     return without_row_names(flat.structure).unflatten(spread(rows, flat.traced))
 
 
-def _carried(constrain: Closure, x: Value, covariance: Value) -> tuple[Value, Value]:
+def _propagated(constrain: Closure, x: Value, covariance: Value) -> tuple[Value, Value]:
     """The constrained values, and to first order their covariance."""
-    turned, is_known = linear.columns(constrain, x), np.all(np.isfinite(covariance))
-    carried = turned.T @ np.where(is_known, covariance, 0) @ turned
+    transposed, is_known = linear.columns(constrain, x), np.all(np.isfinite(covariance))
+    carried = transposed.T @ np.where(is_known, covariance, 0) @ transposed
     return constrain(x)[0], np.where(is_known, carried, np.inf)
 
 
@@ -130,7 +130,7 @@ def least_squares(
         (r,), covariance = linear.quiet(function)(x), minima.covariance(function, x, absolute_sigma)
     named = Unknowns(sets.params, "least_squares") if sets else unknowns
     if sets:
-        x, covariance = _carried(unknowns.record(sets.constrained, ()), x, covariance)
+        x, covariance = _propagated(unknowns.record(sets.constrained, ()), x, covariance)
     return LeastSquaresFit(
         named.tree(x),
         named.tree(np.sqrt(diagonal(covariance))),

@@ -8,8 +8,8 @@ from flatgrad.ad.core.graph import Closure
 from flatgrad.ad.core.types import Value
 from flatgrad.ad.primitives.control.implicit import LinearSolver
 from flatgrad.ad.primitives.solves import lu, lu_solve
+from flatgrad.solving.failures import nan_on_failure
 from flatgrad.solving.linear import quiet
-from flatgrad.solving.trials import forgiving
 from flatgrad.solving.vectors import count, iterate, largest, length
 
 _SHORTEST = 2.0**-60  # fraction of a Newton step
@@ -35,14 +35,14 @@ class Iterate(NamedTuple):
     converged: Value
 
 
-class _Advance(NamedTuple):
+class _NewtonState(NamedTuple):
     """A step that failed is undone after the loop, so that the next Jacobian need not wait for the residual."""
 
     steps: Value
     x: Value
     residual: Value
     converged: Value
-    fell: Value
+    decreased: Value
     last_x: Value
     last_residual: Value
 
@@ -58,7 +58,7 @@ def newton(function: Closure, start: Value, solver: LinearSolver, tolerance: Tol
     Beside a singularity the steps are small too, but the residual creeps."""
     one = start.dtype.type(1)
 
-    def step(s: _Advance) -> tuple[Value, _Advance]:
+    def step(s: _NewtonState) -> tuple[Value, _NewtonState]:
         direction, before = solver(quiet(function), s.x, -s.residual, False), length(s.residual)
         small = tolerance.allows(direction, s.x, start)
         scale = np.maximum(largest(s.x), largest(start))
@@ -67,28 +67,28 @@ def newton(function: Closure, start: Value, solver: LinearSolver, tolerance: Tol
         def shorten(trial: _Candidate) -> tuple[Value, _Candidate]:
             fraction = trial.fraction / 2
             x = s.x + fraction * direction
-            (residual,) = forgiving(function)(x)
+            (residual,) = nan_on_failure(function)(x)
             enough = length(residual) < (1 - 1e-4 * fraction) * before
             hopeless = small | (fraction < _SHORTEST) | ~np.isfinite(largest(direction))
             return ~(enough | hopeless), _Candidate(fraction, x, residual)
 
         trial = iterate(shorten, _Candidate(2 * one, s.x, s.residual))
         after = length(trial.residual)
-        fell = after < before
-        stalled = ~fell & slight & np.isfinite(after) & (largest(direction) > 0)
+        decreased = after < before
+        stalled = ~decreased & slight & np.isfinite(after) & (largest(direction) > 0)
         converged = (after == 0) | (small & (after <= before / 2)) | stalled
-        new = _Advance(s.steps + 1, trial.x, trial.residual, converged, fell, s.x, s.residual)
-        return fell & ~converged & (new.steps < tolerance.max_steps), new
+        new = _NewtonState(s.steps + 1, trial.x, trial.residual, converged, decreased, s.x, s.residual)
+        return decreased & ~converged & (new.steps < tolerance.max_steps), new
 
     (residual,) = function(start)
     solved = largest(residual) == 0
-    first = _Advance(count(0), start, residual, solved, solved, start, residual)
+    first = _NewtonState(count(0), start, residual, solved, solved, start, residual)
     end = iterate(step, first, ~solved & (tolerance.max_steps > 0))
-    x, residual = np.where(end.fell, end.x, end.last_x), np.where(end.fell, end.residual, end.last_residual)
+    x, residual = np.where(end.decreased, end.x, end.last_x), np.where(end.decreased, end.residual, end.last_residual)
     return Iterate(end.steps, x, residual, end.converged)
 
 
-class _Mixing(NamedTuple):
+class _AndersonState(NamedTuple):
     steps: Value
     x: Value
     residual: Value
@@ -102,11 +102,11 @@ def anderson(function: Closure, start: Value, tolerance: Tolerance) -> Iterate:
     memory, dtype = min(_MEMORY, len(start)), start.dtype
     ridge = tolerance.epsilon**0.5 * np.eye(memory, dtype=dtype)
 
-    def step(s: _Mixing) -> tuple[Value, _Mixing]:
+    def step(s: _AndersonState) -> tuple[Value, _AndersonState]:
         gram = s.changes @ s.changes.T + ridge
         weights = lu_solve(gram, s.changes @ s.residual[:, None], *lu(gram), adjoint=False)[:, 0]
         x = s.x + s.residual - weights @ s.moves
-        (residual,) = forgiving(function)(x)
+        (residual,) = nan_on_failure(function)(x)
         plain = largest(weights) == 0
         kept = plain | (length(residual) <= 2 * length(s.residual))
         size = length(residual - s.residual)
@@ -121,9 +121,9 @@ def anderson(function: Closure, start: Value, tolerance: Tolerance) -> Iterate:
         finite = np.isfinite(largest(residual)) & np.isfinite(largest(x))
         converged = finite & tolerance.allows(residual, x, start)
         go = finite & ~converged & (s.steps + 1 < tolerance.max_steps)
-        return go, _Mixing(s.steps + 1, x, residual, converged, moves, changes)
+        return go, _AndersonState(s.steps + 1, x, residual, converged, moves, changes)
 
     (residual,) = function(start)
     solved, blank = largest(residual) == 0, np.zeros((memory, len(start)), dtype)
-    first = _Mixing(count(0), start, residual, solved, blank, blank)
+    first = _AndersonState(count(0), start, residual, solved, blank, blank)
     return Iterate(*iterate(step, first, ~solved & (tolerance.max_steps > 0))[:4])

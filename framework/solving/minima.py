@@ -12,9 +12,9 @@ from flatgrad.ad.primitives.elementwise import stop_gradient
 from flatgrad.ad.primitives.solves import diagonal, lu, lu_solve
 from flatgrad.ad.primitives.special_points.limits import Derivative
 from flatgrad.ad.transforms.special_points import with_limits
+from flatgrad.solving.failures import nan_on_failure
 from flatgrad.solving.iterations import Tolerance
 from flatgrad.solving.linear import columns, quiet
-from flatgrad.solving.trials import forgiving
 from flatgrad.solving.vectors import count, iterate, largest
 
 _FIRST_DAMPING = 1e-2
@@ -76,11 +76,11 @@ def _solved(matrix: Value, b: Value) -> Value:
 def covariance(residuals: Closure, x: Value, absolute: bool) -> Value:
     """The inverse of JᵀJ, times the variance of the residuals unless they are ``absolute``. It is infinite where the
     data leave a parameter open. One step of refinement wins back the digits that forming JᵀJ loses."""
-    (r,), turned = quiet(residuals)(x), _jacobian(residuals, x)
-    (n, m), identity = turned.shape, np.eye(len(x), dtype=x.dtype)
+    (r,), transposed = quiet(residuals)(x), _jacobian(residuals, x)
+    (n, m), identity = transposed.shape, np.eye(len(x), dtype=x.dtype)
     with np.errstate(all="ignore"):
-        sizes = stop_gradient(np.sqrt(np.sum(turned**2, 1)))[:, None]
-        unit = turned / sizes
+        sizes = stop_gradient(np.sqrt(np.sum(transposed**2, 1)))[:, None]
+        unit = transposed / sizes
         inverse = _solved(unit @ unit.T, identity)
         inverse = inverse + inverse @ (identity - unit @ (unit.T @ inverse))
         known = (largest(inverse.reshape(-1)) < 0.25 / np.finfo(x.dtype).eps) & np.all(diagonal(inverse) > 0)
@@ -117,8 +117,8 @@ def levenberg_marquardt(function: Closure, start: Value, box: Limits | None, tol
     ridge = float(np.finfo(dtype).eps) * 4
 
     def step(s: Descent) -> tuple[Value, Descent]:
-        turned = _jacobian(function, s.x)
-        gram, slope, square = turned @ turned.T, turned @ s.residual, s.residual @ s.residual
+        transposed = _jacobian(function, s.x)
+        gram, slope, square = transposed @ transposed.T, transposed @ s.residual, s.residual @ s.residual
         lengths = np.sqrt(diagonal(gram))
         scale, free = np.maximum(s.scale, lengths), lengths > 0
         if box is not None:
@@ -133,11 +133,11 @@ def levenberg_marquardt(function: Closure, start: Value, box: Limits | None, tol
         def attempt(a: _Damped) -> tuple[Value, _Damped]:
             x = s.x + weights * _solved(matrix + a.damping * identity, pull[:, None])[:, 0]
             x = x if box is None else box.nearest(x)
-            (residual,), move = forgiving(function)(x), x - s.x
-            promised, fall = -move @ (2 * slope + gram @ move), square - residual @ residual
-            trusted = (gain <= noise) & (fall >= -noise)
-            accepted = trusted | ((promised > 0) & (fall > 1e-4 * promised))
-            factor = np.where(trusted, 0.1, np.maximum(0.1, 1 - (2 * fall / promised - 1) ** 3))
+            (residual,), move = nan_on_failure(function)(x), x - s.x
+            predicted, decrease = -move @ (2 * slope + gram @ move), square - residual @ residual
+            trusted = (gain <= noise) & (decrease >= -noise)
+            accepted = trusted | ((predicted > 0) & (decrease > 1e-4 * predicted))
+            factor = np.where(trusted, 0.1, np.maximum(0.1, 1 - (2 * decrease / predicted - 1) ** 3))
             damping = np.maximum(a.damping * np.where(accepted, factor, 4), ridge**2)
             return ~accepted & (damping < _MOST_DAMPING), _Damped(damping, x, residual, accepted)
 

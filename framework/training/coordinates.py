@@ -18,7 +18,7 @@ from flatgrad.parameters.packing import list_shape, named_tree, slots_for, with_
 from flatgrad.parameters.support import Support
 
 T = TypeVar("T")
-KEPT = 8  # functions, for each solver
+_CACHE_SIZE = 8  # functions, for each solver
 
 
 def _fixed(leaf: object) -> Hashable:
@@ -111,11 +111,11 @@ def _is_python_float(leaf: object) -> bool:
     return is_weak_leaf(leaf) and is_differentiable(leaf)
 
 
-def kept(compile_for: Callable[..., T]) -> Callable[..., T]:
+def cached_per_function(compile_for: Callable[..., T]) -> Callable[..., T]:
     """``compile_for(*keys)`` as ``(function, *keys)``, with the result kept for the last few of the user's functions.
 
     The result takes the function as an argument, so jit's guards decide what can be used again. A ``lambda`` that is
     made anew for each call counts as one function.
     """
-    cached: Callable[..., T] = functools.lru_cache(KEPT)(lambda _, *keys: compile_for(*keys))
+    cached: Callable[..., T] = functools.lru_cache(_CACHE_SIZE)(lambda _, *keys: compile_for(*keys))
     return lambda function, *keys: cached(getattr(function, "__code__", type(function)), *keys)

@@ -26,7 +26,7 @@ from flatgrad.storage import saving
 from flatgrad.storage.conforming import conform
 from flatgrad.training import mpi
 from flatgrad.training.batching import Data
-from flatgrad.training.running import NonFinite, Run, Trainer, facts, is_finite
+from flatgrad.training.running import NonFinite, Run, Trainer, is_finite, shared_settings
 from flatgrad.training.stepping import Loss
 
 if TYPE_CHECKING:
@@ -200,7 +200,7 @@ def fit(
     require_trainable(params)
     comm = None if comm is None or comm.size == 1 else comm
     leads = comm is None or comm.rank == 0
-    with mpi.ending_the_job(comm):
+    with mpi.abort_on_error(comm):
         if resume and not isinstance(resume, Run) and path is None and leads:
             raise ValueError("resume=True needs the path of the run")
         params, state = (params, state) if comm is None else mpi.broadcast((params, state), comm)
@@ -208,7 +208,7 @@ def fit(
         run = _fresh(sets, state, optimizer)
         if comm is not None:
             options = {"epochs": epochs, "patience": patience, "whether there is validation": validation is not None}
-            mpi.require_agreement(facts(options, run.opt_state), comm)
+            mpi.require_agreement(shared_settings(options, run.opt_state), comm)
         run = _resumed(run, path, resume, comm)
         trainer = Trainer(run, loss, optimizer, data, validation, comm, strict, sets)
         checkpoint = _Saver(path if leads else None, None if isinstance(resume, Run) else run)

@@ -13,9 +13,9 @@ from flatgrad.ad.core.types import Array, Tree
 from flatgrad.ad.numpy.boundary import by_value
 from flatgrad.ad.python import as_written
 from flatgrad.ad.python.memory.streams import deterministic
-from flatgrad.solving.trials import is_numerical, name_the_nan
-from flatgrad.training import conditions
-from flatgrad.training.coordinates import Coordinates, as_parameters, kept
+from flatgrad.solving.failures import is_numerical, note_nan_origin
+from flatgrad.training import scipy_constraints
+from flatgrad.training.coordinates import Coordinates, as_parameters, cached_per_function
 from flatgrad.training.fitting import require_trainable
 from flatgrad.training.running import asks_to_stop
 from flatgrad.training.stepping import one_number
@@ -65,7 +65,7 @@ class _Objective:
                 value, gradient = self.evaluate(x)
         except Exception as error:
             if self.best is None or not is_numerical(error):
-                name_the_nan(error, lambda: self.explain(x, self.smooth))
+                note_nan_origin(error, lambda: self.explain(x, self.smooth))
                 raise
             value, gradient, self.error = math.nan, x, error
         value = float(value)
@@ -93,16 +93,18 @@ class _Objective:
         assert self.best is not None
         return {"fun": self.best[0], "x": self.best[1], "nit": self.iteration}
 
-    def audit(self, result: "OptimizeResult", unexplained: Callable[[np.ndarray, np.ndarray], np.ndarray]) -> None:
+    def verify_success(
+        self, result: "OptimizeResult", kkt_residual: Callable[[np.ndarray, np.ndarray], np.ndarray]
+    ) -> None:
         """Withdraw a success that a non-finite point may have caused, and never end on such a point.
-        ``unexplained(x, gradient)`` is the part of the gradient that no constraint holds back."""
+        ``kkt_residual(x, gradient)`` is the part of the gradient that no constraint holds back."""
         assert self.best is not None
         recent, self.failed_in = self.failed_in >= self.iteration - 1, -math.inf
         # A simplex may go on shrinking beside such a point for many iterations.
         if recent or (not self.smooth and np.allclose(result.x, self.failed_at, 1e-3, 1e-3)):
             outcome = self(result.x)
             has_slope = self.failed_in != self.iteration and self.smooth
-            if has_slope and np.max(np.abs(unexplained(result.x, outcome[1]))) <= _FLAT:
+            if has_slope and np.max(np.abs(kkt_residual(result.x, outcome[1]))) <= _FLAT:
                 return
             result.fun, result.x = self.best[:2]
             if self.smooth:
@@ -143,7 +145,7 @@ class _Derivatives(NamedTuple):
     origin: Callable[..., str]  # a clause on where the value or the gradient stops being finite
 
 
-@kept
+@cached_per_function
 def _derivatives(space: Coordinates, checked: Callable[[Any], Array], jit: bool, strict: bool) -> _Derivatives:
     def value(function: Callable[..., object], args: Sequence[Tree], x: Array, weights: Array | None = None) -> Array:
         values = checked(as_written(function)(space.tree(x), *by_value(args)))
@@ -221,7 +223,7 @@ def minimize(
     """
     import scipy.optimize
 
-    params, given = as_parameters(params), conditions.listed(constraints)
+    params, given = as_parameters(params), scipy_constraints.listed(constraints)
     require_trainable(params)
     name = _method(method, has_bounds := lower is not None or upper is not None, bool(given))
     space, smooth = Coordinates(params, support), name not in _WITHOUT_GRADIENT
@@ -236,11 +238,11 @@ def minimize(
         limits = space.limit(lower, -np.inf, "lower"), space.limit(upper, np.inf, "upper")
         extras["bounds"] = scipy.optimize.Bounds(*limits)
 
-    def derivatives(function: Callable[..., object], own: Sequence[Tree]) -> conditions.Functions:
-        found = _bound_to(function, own, space, conditions.one_vector, jit, strict)
+    def derivatives(function: Callable[..., object], own: Sequence[Tree]) -> scipy_constraints.Functions:
+        found = _bound_to(function, own, space, scipy_constraints.one_vector, jit, strict)
         return found.value, found.jacobian, _curvature(found.hessian, lambda x, _: np.zeros((len(x), len(x))))
 
-    required = conditions.Requirements(given, derivatives, np.clip(space.start, *limits), limits)
+    required = scipy_constraints.ScipyConstraints(given, derivatives, np.clip(space.start, *limits), limits)
     evaluate: Callable[..., Any] = of_loss.value_and_gradient if smooth else lambda x: (of_loss.value(x), 0.0)
     objective = _Objective(evaluate, smooth, required.violation if given else None, of_loss.origin)
 
@@ -253,7 +255,7 @@ def minimize(
     extras |= {"tol": tol, "options": options and dict(options), "callback": after_iteration}
     try:
         result = scipy.optimize.minimize(objective, space.start, method=name, **extras)
-        objective.audit(result, required.unexplained)
+        objective.verify_success(result, required.kkt_residual)
     except _Stopped:
         result = scipy.optimize.OptimizeResult(objective.so_far(), success=False, message="stopped by the callback")
     except BaseException as error:

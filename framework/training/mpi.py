@@ -50,7 +50,7 @@ def _abort(comm: Comm, error: BaseException) -> NoReturn:
 
 
 @contextlib.contextmanager
-def ending_the_job(comm: Comm | None) -> Iterator[None]:
+def abort_on_error(comm: Comm | None) -> Iterator[None]:
     """An exception inside ends every rank, unless ``comm`` is None."""
     try:
         yield

@@ -18,7 +18,7 @@ from flatgrad.layers import testmode
 from flatgrad.optim import GradientTransformation, hyperparameters
 from flatgrad.optim.base import State
 from flatgrad.parameters.support import Support
-from flatgrad.solving.trials import name_the_nan
+from flatgrad.solving.failures import note_nan_origin
 from flatgrad.training import mpi
 from flatgrad.training.batching import Data, source
 from flatgrad.training.history import Averages, History
@@ -74,7 +74,7 @@ def is_finite(params: Tree) -> bool:
     return all(np.isfinite(leaf).all() for leaf in tree.leaves(params) if is_differentiable(leaf))
 
 
-def facts(options: dict[str, int | None], opt_state: Tree) -> dict[str, str]:
+def shared_settings(options: dict[str, int | None], opt_state: Tree) -> dict[str, str]:
     """What the ranks must agree on, or else some would wait for ever, or their parameters would drift apart."""
     states = [state for state in tree.leaves(opt_state, lambda node: type(node) is State) if type(state) is State]
     optimizer = {"the optimiser": sorted(str(state.names) for state in states)}
@@ -180,7 +180,7 @@ class Trainer:
             try:
                 model, value, more, own = self.step(latest, batch, float(weight), float(follows))
             except ConvergenceError as error:
-                name_the_nan(error, functools.partial(self.origin, latest.state, batch))
+                note_nan_origin(error, functools.partial(self.origin, latest.state, batch))
                 raise
             if not math.isfinite(value):
                 raise NonFinite(f"the loss is {value}{self.origin(latest.state, batch)}")
@@ -233,7 +233,7 @@ class Trainer:
         advice = ", and change the optimiser with run.opt_state = optim.adjust(run.opt_state, ...)"
         stop = asks_to_stop(None if callback is None else callback(run), advice)
         if self.comm is not None:
-            mpi.require_agreement(facts({"the epoch": run.epoch}, run.opt_state), self.comm)
+            mpi.require_agreement(shared_settings({"the epoch": run.epoch}, run.opt_state), self.comm)
             stop = any(self.comm.allgather(stop))
         if stop:
             run.stopped = "callback"

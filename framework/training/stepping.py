@@ -25,7 +25,7 @@ _FORMS = "the loss must return a value, (value, state), or (value, state, metric
 _RESERVED = {"epoch", "loss", "learning_rate", "duration"}
 
 
-class _Suspicion(FinalError):
+class _Retrace(FinalError):
     """The step must be traced again, with checks on the changes of state that the loss drops."""
 
     def __init__(self, suspects: set[int], error: Exception) -> None:
@@ -91,7 +91,7 @@ def _evaluate_for_training(
     with watch.active():
         result = _evaluate(loss, params, state, batch, support)
     if not (dropped := watch.dropped(result[1][0])) <= suspects:
-        raise _Suspicion(dropped, watch.changes[min(dropped - suspects)].error())
+        raise _Retrace(dropped, watch.changes[min(dropped - suspects)].error())
     return scale * result[0], result
 
 
@@ -174,8 +174,8 @@ def training_step(
         for _ in range(2):
             try:
                 return compiled(model, batch, weight, more)
-            except _Suspicion as suspicion:
-                compiled, suspects, error = jit(step, strict=strict), frozenset(suspicion.suspects), suspicion.error
+            except _Retrace as retrace:
+                compiled, suspects, error = jit(step, strict=strict), frozenset(retrace.suspects), retrace.error
         raise error
 
     return run

@@ -250,7 +250,7 @@ def test_a_large_dae_with_a_sparse_mass(monkeypatch):
 
 @pytest.mark.parametrize("case", ["full", "asked", "no pivot"])
 def test_dense_factors_where_sparse_ones_would_not_do(case, monkeypatch):
-    monkeypatch.delattr(linear, "ThinJacobian")
+    monkeypatch.delattr(linear, "SparseJacobian")
     f, mass = {
         "full": (lambda t, u, p: -u + 1e-9 * u.sum(), None),
         "asked": (lambda t, u, p: -u, None),

@@ -33,13 +33,13 @@ def is_numerical(error: BaseException | None) -> bool:
     return type(error) in (ValueError, RuntimeError) and bool(_MESSAGES.search(str(error)))
 
 
-def name_the_nan(error: Exception, origin: Callable[[], str]) -> None:
+def note_nan_origin(error: Exception, origin: Callable[[], str]) -> None:
     """Give the error of a solve that a NaN has stopped a note on where that arose."""
     if isinstance(error, ConvergenceError) and re.search(r"\b(nan|NaN)\b", str(error)) and (clause := origin()):
         error.add_note(clause.removeprefix("; "))
 
 
-def _is_soft(node: Node) -> bool:
+def _is_numerical_check(node: Node) -> bool:
     """Whether this is a check that a search may fail. A guard is left alone, since Python would get past it."""
     return node.primitive is check and not isinstance(node.params["error"], Guard) and is_numerical(example_error(node))
 
@@ -51,7 +51,7 @@ def _needs_finite(node: Node) -> bool:
 
 
 def _may_fail(graph: Graph) -> bool:
-    return any(_is_soft(node) or _needs_finite(node) or node.primitive is host_call for node in graph.walk())
+    return any(_is_numerical_check(node) or _needs_finite(node) or node.primitive is host_call for node in graph.walk())
 
 
 def _while_ok(ok: Value, node: Node, run: Callable[[], Values]) -> Values:
@@ -76,7 +76,7 @@ def _loop(node: Node, args: Values) -> Values:
     return [ok, iterations, *carry, *ys]
 
 
-def _hosted(node: Node, args: Values) -> Values:
+def _host_call(node: Node, args: Values) -> Values:
     def call(*arrays: Value) -> Values:
         try:
             return [TRUE, *node.params["function"](*arrays)]
@@ -91,7 +91,7 @@ def _hosted(node: Node, args: Values) -> Values:
 def _nested(node: Node, args: Values) -> Values:
     """A flag, and then the results of a node."""
     if node.primitive is host_call:
-        return _hosted(node, args)
+        return _host_call(node, args)
     if not any(map(_may_fail, node.graphs)):
         results = node.primitive(*args, **node.params)
         return [TRUE, *(results if node.primitive.multiple else [results])]
@@ -111,7 +111,7 @@ def _flagged(graph: Graph, args: Values, ok: Value = TRUE) -> list[Value]:
     values = dict(zip(graph.inputs, args, strict=True))
     for node in graph.nodes:
         operands = node.operands(values)
-        if _is_soft(node):
+        if _is_numerical_check(node):
             ok = ok & np.all(operands[0])
         elif node.primitive is check:
             check(operands[0] | ~ok, *operands[1:], **node.params)
@@ -124,7 +124,7 @@ def _flagged(graph: Graph, args: Values, ok: Value = TRUE) -> list[Value]:
     return [ok, *(values[atom] if type(atom) is Var else atom for atom in graph.outputs)]
 
 
-def forgiving(function: Closure) -> Closure:
+def nan_on_failure(function: Closure) -> Closure:
     """The function of a vector, with NaN in place of the error of a failed solve. It is not for differentiating."""
     if not _may_fail(function.graph):
         return function

@@ -11,14 +11,14 @@ from flatgrad.ad.numpy.boundary import is_numeric, is_weak_leaf
 from flatgrad.parameters.constraints import Constraint
 from flatgrad.parameters.flattening import destructure
 from flatgrad.parameters.packing import as_array, joined
-from flatgrad.solving.trials import is_numerical
+from flatgrad.solving.failures import is_numerical
 
 OfVectors = Callable[..., np.ndarray]
 Functions = tuple[OfVectors, OfVectors, OfVectors]  # the values, the Jacobian, and the Hessian of a weighted sum
-MET = 1e-6  # the distance within which a constraint counts as met, or as active
+FEASIBILITY = 1e-6  # the distance within which a constraint counts as met, or as active
 
 
-class _Condition(NamedTuple):
+class _Constraint(NamedTuple):
     """``low <= values(x) <= high``."""
 
     values: OfVectors
@@ -89,7 +89,7 @@ def _or_else(function: OfVectors, stand_in: np.ndarray) -> OfVectors:
     return evaluate
 
 
-def _condition(given: Any, name: str, derivatives: Callable[..., Functions], start: np.ndarray) -> _Condition:
+def _constraint(given: Any, name: str, derivatives: Callable[..., Functions], start: np.ndarray) -> _Constraint:
     function, args, *limits = _parts(given, name)
     values, jacobian, hessian = derivatives(function, args)
     with np.errstate(all="ignore"):
@@ -104,10 +104,10 @@ def _condition(given: Any, name: str, derivatives: Callable[..., Functions], sta
     low, high, far = np.broadcast_to(low, first.shape), np.broadcast_to(high, first.shape), 1e3 * (1 + np.abs(first))
     values = _or_else(values, np.where(np.isfinite(low), low - far, np.where(np.isfinite(high), high + far, 0)))
     jacobian = _or_else(jacobian, np.zeros((first.size, start.size)))
-    return _Condition(values, jacobian, hessian, low, high, getattr(given, "keep_feasible", False))
+    return _Constraint(values, jacobian, hessian, low, high, getattr(given, "keep_feasible", False))
 
 
-class Requirements:
+class ScipyConstraints:
     """All the constraints, as functions of the coordinates. ``limits`` are the bounds of those."""
 
     def __init__(
@@ -118,30 +118,34 @@ class Requirements:
         limits: tuple[np.ndarray, np.ndarray],
     ) -> None:
         self.limits = limits
-        self.all = [_condition(own, f"constraints[{k}]", derivatives, start) for k, own in enumerate(given)]
+        self.all = [_constraint(own, f"constraints[{k}]", derivatives, start) for k, own in enumerate(given)]
 
     def for_scipy(self, method: str) -> list[Any]:
         import scipy.optimize
 
-        def converted(own: _Condition) -> Any:
+        def converted(own: _Constraint) -> Any:
             extras = (own.hessian, own.keep_feasible) if method == "trust-constr" else (None, np.any(own.keep_feasible))
             return scipy.optimize.NonlinearConstraint(own.values, own.low, own.high, own.jacobian, *extras)
 
         return list(map(converted, self.all))
 
     def violation(self, x: np.ndarray) -> float:
-        """By how much the worst constraint is missed, or ``MET`` if that is less."""
+        """By how much the worst constraint is missed, or ``FEASIBILITY`` if that is less."""
         gaps = [np.maximum(own.low - (values := own.values(x)), values - own.high) for own in self.all]
-        return float(np.max(np.concatenate(gaps), initial=MET))
+        return float(np.max(np.concatenate(gaps), initial=FEASIBILITY))
 
-    def unexplained(self, x: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+    def kkt_residual(self, x: np.ndarray, gradient: np.ndarray) -> np.ndarray:
         """What is left of the gradient once the active constraints and bounds push back. It is 0 at a minimum."""
         import scipy.optimize
 
         if not self.all:
             return gradient
         sides = [(x, np.eye(len(x)), *self.limits)] + [(c.values(x), c.jacobian(x), c.low, c.high) for c in self.all]
-        normals = [row for at, rows, low, high in sides for row in (*rows[at <= low + MET], *-rows[at >= high - MET])]
+        normals = [
+            row
+            for at, rows, low, high in sides
+            for row in (*rows[at <= low + FEASIBILITY], *-rows[at >= high - FEASIBILITY])
+        ]
         if not normals:
             return gradient
         return gradient - np.transpose(normals) @ scipy.optimize.nnls(np.transpose(normals), gradient)[0]

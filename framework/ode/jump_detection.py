@@ -31,7 +31,7 @@ class _Sweep(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Sentry:
+class JumpDetector:
     """A jump counts if it exceeds ``rtol`` times f. The ``held`` switches stay in these ``modes``."""
 
     switches: Switches
@@ -42,7 +42,7 @@ class Sentry:
     def missed(self, point: Point, is_due: Array, floor: Array | float = 0.0) -> Array:
         """The switches at which f jumps by more than ``floor`` along a step. Once one of them depends on the state,
         every derivative is affected, and the search ends."""
-        loose = self.switches.movable & ~self.held
+        unlocked = self.switches.movable & ~self.held
         (t0, u0), (t1, u1) = stop_gradient((point(scalar(0.0)), point(scalar(1.0))))
         eps, nothing = np.finfo(u0.dtype).eps, np.zeros(self.switches.size, bool)
         of_state = np.where(some(u1 != u0), np.max(np.abs(u0)) / np.max(np.abs(u1 - u0)), 0)
@@ -64,12 +64,12 @@ class Sentry:
             f, modes = fori_loop(0, np.where(is_finest, 5, 3), sample, blank)
             size = np.fmax(now.size, np.fmax(np.abs(f[0]), np.abs(f[2])))
             limit = (self.rtol + eps**0.4) * size + 100 * eps * np.max(size) + floor
-            changed = loose & ((modes[0] != modes[1]) | (modes[1] != modes[2]))
-            is_bent = some(~(np.abs(f[1] - f[0] - _INNER * (f[2] - f[0])) <= _INNER * limit))
+            changed = unlocked & ((modes[0] != modes[1]) | (modes[1] != modes[2]))
+            is_nonlinear = some(~(np.abs(f[1] - f[0] - _INNER * (f[2] - f[0])) <= _INNER * limit))
             narrow, wide = np.abs(f[2] - f[0]), np.abs(f[4] - f[3])
             narrow = np.where(np.isnan(narrow), wide, narrow)  # as x / abs(x) is at the very switch
             jumps = is_finest & some(narrow > np.fmax(limit, wide / 4))
-            halves = changed.any() & is_bent & ~is_finest
+            halves = changed.any() & is_nonlinear & ~is_finest
             missed = now.missed | (changed & (jumps | (now.iterations >= _MOST_ITERATIONS)))
             left = np.where(halves, now.left, now.left + width)
             return _Sweep(left, np.where(halves, width / 2, 2 * now.width), size, missed, now.iterations + 1)
@@ -78,5 +78,5 @@ class Sentry:
             return (now.left < 1) & ~some(now.missed & self.switches.on_state)
 
         (f0, before), after = read(scalar(0.0)), read(scalar(1.0))[1]
-        left = np.where(is_due & some(loose & (before != after)) & np.isfinite(u1).all(), 0.0, 1.0)
+        left = np.where(is_due & some(unlocked & (before != after)) & np.isfinite(u1).all(), 0.0, 1.0)
         return while_loop(goes_on, look, _Sweep(left, scalar(1.0), np.zeros_like(f0), nothing)).missed
