@@ -30,6 +30,7 @@ _MOVES = [
     ("batching", "", "batches"),
     ("components", "parameters.components", "ComponentArray _assemble"),
     ("flattening", "parameters.flattening", "Restructure destructure"),
+    ("layers.base", "layers", "testmode trainmode"),
     ("minimizing", "", "minimize"),
     ("saving", "", "load save"),
     ("scipy.mirrors", "scipy.wrappers", "Mirrored=Wrapper"),

@@ -21,7 +21,7 @@ from flatgrad.layers.activations import (
     softplus,
 )
 from flatgrad.layers.attention import MultiHeadAttention, with_cache
-from flatgrad.layers.base import Layer, Parameter, parameter_count, testmode, trainmode
+from flatgrad.layers.base import Layer, Parameter, parameter_count
 from flatgrad.layers.basic import Dense, Dropout, Embedding, Flatten
 from flatgrad.layers.containers import Chain, Parallel, SkipConnection
 from flatgrad.layers.convolution import Conv, ConvTranspose
@@ -40,6 +40,7 @@ from flatgrad.layers.initializers import (
     variance_scaling,
     zeros,
 )
+from flatgrad.layers.modes import testmode, trainmode
 from flatgrad.layers.normalization import BatchNorm, GroupNorm, LayerNorm, RMSNorm
 from flatgrad.layers.pooling import GlobalMaxPool, GlobalMeanPool, MaxPool, MeanPool
 from flatgrad.layers.positions import rotary

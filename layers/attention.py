@@ -11,7 +11,7 @@ from flatgrad.ad.core.dtypes import finfo
 from flatgrad.ad.core.types import Array, ArrayLike, DTypeLike, Params, Scalar, Shape, Tree, TreeT
 from flatgrad.ad.transforms import debug
 from flatgrad.layers.activations import softmax
-from flatgrad.layers.base import Layer, LayerError, Named, as_array, positive, with_member_states
+from flatgrad.layers.base import Layer, LayerError, Named, as_array, map_sublayer_states, positive
 from flatgrad.layers.basic import Dense, Dropout, product
 from flatgrad.layers.initializers import DEFAULT_WEIGHTS, Initializer
 from flatgrad.layers.positions import rotary
@@ -154,7 +154,7 @@ def with_cache(model: Layer, state: TreeT, batch: int | Shape, length: int, dtyp
 
     def visit(layer: Layer, own: Any) -> Any:
         if not (isinstance(layer, MultiHeadAttention) and layer.causal):
-            return with_member_states(layer, own, visit)
+            return map_sublayer_states(layer, own, visit)
         found.append(shape := (*axes, layer.heads, positive("length", length), layer.features // layer.heads))
         cache = {"key": np.zeros(shape, dtype), "value": np.zeros(shape, dtype), "position": np.int64(0)}
         return {**(own or {}), "cache": cache}

@@ -14,7 +14,7 @@ from flatgrad.ad import asarray
 from flatgrad.ad.core import tree, untraced
 from flatgrad.ad.core.dtypes import dtype_kind
 from flatgrad.ad.core.signatures import signature_of
-from flatgrad.ad.core.types import Array, ArrayLike, DTypeLike, Key, Shape, Tree, TreeT
+from flatgrad.ad.core.types import Array, ArrayLike, DTypeLike, Key, Shape, Tree
 from flatgrad.ad.numpy.boundary import Flat, is_array, to_value
 from flatgrad.ad.numpy.handle import TracedArray
 from flatgrad.ad.primitives.effects import host_call
@@ -303,7 +303,7 @@ class _Collection(Layer):
         return y, state if new is old else self.listed(new)
 
 
-def with_member_states(layer: Layer, state: Any, change: Callable[[Layer, Any], Tree]) -> Any:
+def map_sublayer_states(layer: Layer, state: Any, change: Callable[[Layer, Any], Tree]) -> Any:
     """A layer's state, with ``change(member, its state)`` for that of each member."""
     named = layer.named(state) if isinstance(layer, _Collection) else state or {}
     members = {name: part for name, part in layer.parts.items() if isinstance(part, Layer)}
@@ -390,42 +390,3 @@ def _lines(layer: Layer, indent: str, before: str, after: str) -> Iterator[tuple
         for name, member in members.items():
             yield from _lines(member, indent + "    ", "" if name.startswith("[") else f"{name}=", ",")
     yield indent + (")" if members else before + label) + after, parameter_count(layer)
-
-
-def _with_mode(state: TreeT, training: bool) -> TreeT:
-    def flag(old: object) -> Tree:
-        """The state of an ensemble has one for each member."""
-        return np.full_like(as_array(old), training) if getattr(old, "shape", ()) else training
-
-    def switch(node: Tree) -> Tree:
-        if not isinstance(node, dict):
-            return node
-        return {
-            key: flag(value) if key == "training" and not isinstance(value, dict) else _with_mode(value, training)
-            for key, value in node.items()
-        }
-
-    if is_layer(state):
-        raise TypeError("the mode is part of the state: pass the state from layer.init, not the layer")
-    return tree.map(switch, state, is_leaf=lambda node: isinstance(node, dict))
-
-
-def testmode(state: TreeT) -> TreeT:
-    """A state in which every ``"training"`` entry is False: no dropout, and the running statistics are used.
-
-    >>> testmode({"layer_1": {}, "layer_2": {"training": True}})
-    {'layer_1': {}, 'layer_2': {'training': False}}
-    """
-    return _with_mode(state, False)
-
-
-def trainmode(state: TreeT) -> TreeT:
-    """A state in which every ``"training"`` entry is True, as it is after ``init``.
-
-    >>> trainmode({"training": False})
-    {'training': True}
-    """
-    return _with_mode(state, True)
-
-
-testmode.__test__ = False  # type: ignore[attr-defined]  # pytest would collect it from a module that imports it

@@ -185,7 +185,7 @@ class Recurrence(Layer):
             x = _where(mask.T, x, 0)  # a NaN in the padding would reach the weights' gradient
         rows, step, y, carry = self._prepare(np.swapaxes(x, 0, 1), carry, params, state)
 
-        def trip(
+        def iteration(
             loop: tuple[tuple[Array, Tree], Named], row: tuple[Array, Array | None]
         ) -> tuple[tuple[tuple[Array, Tree], Named], Array | None]:
             (old, own_state), (x, keep) = loop, row
@@ -194,7 +194,7 @@ class Recurrence(Layer):
             new = new if keep is None else tree.map(lambda a, b: _where(keep, a, b), new, old)
             return (new, own_state), y if self.return_sequence else None
 
-        ((y, carry), state), ys = scan(trip, ((y, carry), state), (rows, mask), reverse=self.reverse)
+        ((y, carry), state), ys = scan(iteration, ((y, carry), state), (rows, mask), reverse=self.reverse)
         y = np.swapaxes(ys, 0, 1) if self.return_sequence else y
         return ((y, carry) if self.return_carry else y), state
 

@@ -20,7 +20,7 @@ from flatgrad.optim.walks import dtype_of, require_untied
 P = ParamSpec("P")
 Schedule: TypeAlias = Callable[..., Scalar]  # of the step
 Setting: TypeAlias = Scalar | Schedule
-Start: TypeAlias = Callable[[Tree], Tree]  # from the parameters to a moment's first value
+MomentInit: TypeAlias = Callable[[Tree], Tree]  # from the parameters to a moment's first value
 
 _FRACTION, _POSITIVE = (0.0, math.nextafter(1.0, 0.0), "in [0, 1)"), (0.0, math.inf, "zero or more")
 _RANGES = {"b1": _FRACTION, "b2": _FRACTION, "decay": _FRACTION, "momentum": (0.0, 1.0, "in [0, 1]")}
@@ -98,7 +98,7 @@ class Piece(NamedTuple):
     """
 
     apply: Callable[..., Sequence[Tree]]
-    moments: Mapping[str, Start]
+    moments: Mapping[str, MomentInit]
     settings: Mapping[str, Setting]
     call: "functools.partial[GradientTransformation] | None" = None  # that made it; see ``from_piece``
 
@@ -184,7 +184,7 @@ def _pieces_of(transformation: GradientTransformation) -> Sequence[Piece] | None
 
 
 def piece(
-    apply: Callable[..., Sequence[Tree]], moments: Mapping[str, Start] | None = None, **settings: Setting
+    apply: Callable[..., Sequence[Tree]], moments: Mapping[str, MomentInit] | None = None, **settings: Setting
 ) -> Piece:
     return Piece(apply, moments or {}, settings)
 

@@ -7,7 +7,7 @@ parameter, and m̂ and v̂ the averages of g and |g|² with decays b1 and b2, di
 from flatgrad.ad.core.types import DTypeLike
 from flatgrad.optim import scaling
 from flatgrad.optim.base import GradientTransformation, Setting, chain
-from flatgrad.optim.names import MaskSpec
+from flatgrad.optim.groups import MaskSpec
 from flatgrad.optim.stateless import add_decayed_weights, identity, scale_by_learning_rate, scale_by_trust_ratio
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from flatgrad.ad.core.types import Array, DTypeLike, Tree
 from flatgrad.ad.transforms.derivatives import weak
-from flatgrad.optim.base import Piece, Setting, Start, from_piece, piece
+from flatgrad.optim.base import MomentInit, Piece, Setting, from_piece, piece
 from flatgrad.optim.walks import abs_squared, advance, filled
 
 
@@ -28,7 +28,7 @@ def _first_moment(b1: float, t: float, nesterov: bool) -> Callable[[Array, Array
     return lambda g, m: ahead * m + now * g
 
 
-def _two_moments(mu_dtype: DTypeLike | None = None) -> dict[str, Start]:
+def _two_moments(mu_dtype: DTypeLike | None = None) -> dict[str, MomentInit]:
     return {"mu": filled(dtype=mu_dtype), "nu": filled(real=True)}
 
 

@@ -8,7 +8,7 @@ from flatgrad.ad.core.types import Array, Tree
 from flatgrad.ad.numpy.boundary import is_numeric
 from flatgrad.ad.transforms.derivatives import weak
 from flatgrad.optim.base import GradientTransformation, Piece, Schedule, Setting, chain, from_piece, piece
-from flatgrad.optim.names import Mask, MaskSpec, each_component
+from flatgrad.optim.groups import Mask, MaskSpec, each_component
 from flatgrad.optim.walks import abs_squared, dtype_of, each, zeros
 
 

@@ -14,7 +14,7 @@ from flatgrad.ad.numpy.boundary import is_differentiable
 from flatgrad.ad.python import as_written
 from flatgrad.ad.transforms.derivatives import weak
 from flatgrad.optim.base import GradientTransformation, Schedule, update_with
-from flatgrad.optim.names import Groups, Mask, MaskSpec
+from flatgrad.optim.groups import Groups, Mask, MaskSpec
 from flatgrad.optim.stateless import global_norm, set_to_zero
 from flatgrad.optim.walks import advance, aligned, cast, dtype_of, each, filled, require_untied, zeros
 

@@ -47,7 +47,7 @@ class Constant:
 Place = Slot | Constant
 
 
-def allot(requests: Iterable[tuple[Hashable, Shape] | None]) -> list[Slot | None]:
+def allocate_slots(requests: Iterable[tuple[Hashable, Shape] | None]) -> list[Slot | None]:
     """Consecutive slots for ``(key, shape)`` requests, one per distinct key."""
     slots: dict[Hashable, Slot] = {}
     found: list[Slot | None] = []
@@ -59,7 +59,7 @@ def allot(requests: Iterable[tuple[Hashable, Shape] | None]) -> list[Slot | None
     return found
 
 
-def marked(slots: Sequence[Slot | None], real: Sequence[bool]) -> list[Slot | None]:
+def mark_real(slots: Sequence[Slot | None], real: Sequence[bool]) -> list[Slot | None]:
     """The slots, with the real ones marked unless all of them are real: then so is the vector."""
     mixed = not all(flag for slot, flag in zip(slots, real, strict=True) if slot)
     return [slot and slot._replace(real=mixed and flag) for slot, flag in zip(slots, real, strict=True)]
@@ -95,8 +95,8 @@ class Axes:
     @classmethod
     def packed(cls, structure: tree.Structure, places: Sequence[Place]) -> "Axes":
         """The layout of these places once the gaps between them are closed."""
-        slots = allot((place, place.shape) if type(place) is Slot else None for place in places)
-        slots = marked(slots, [type(place) is Slot and place.real for place in places])
+        slots = allocate_slots((place, place.shape) if type(place) is Slot else None for place in places)
+        slots = mark_real(slots, [type(place) is Slot and place.real for place in places])
         return cls(structure, tuple(slot or place for slot, place in zip(slots, places, strict=True)))
 
     @classmethod

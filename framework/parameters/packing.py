@@ -15,7 +15,7 @@ from flatgrad.ad.core.types import Array, ArrayLike, Shape, Tree, TreeT
 from flatgrad.ad.numpy.boundary import as_data, is_array, is_differentiable, is_numeric, is_weak_leaf
 from flatgrad.ad.numpy.handle import TracedArray, identity
 from flatgrad.ad.numpy.sharing import require_no_views
-from flatgrad.parameters.axes import Axes, Constant, Place, Slot, allot, marked
+from flatgrad.parameters.axes import Axes, Constant, Place, Slot, allocate_slots, mark_real
 
 
 def is_flat(node: object) -> bool:
@@ -65,7 +65,9 @@ def slots_for(leaves: Sequence[object], taken: Sequence[bool]) -> list[Slot | No
         shape = getattr(leaf, "shape", ())
         return (id(identity(leaf)) if shape else (position,)), shape
 
-    return allot(request(i, leaf) if flag else None for i, (leaf, flag) in enumerate(zip(leaves, taken, strict=True)))
+    return allocate_slots(
+        request(i, leaf) if flag else None for i, (leaf, flag) in enumerate(zip(leaves, taken, strict=True))
+    )
 
 
 def joined(parts: Iterable[Array], dtype: np.dtype, order: Literal["C", "F"] = "C") -> Array:
@@ -106,7 +108,7 @@ def pack(whole: Tree) -> tuple[Axes, Array]:
     ]
     dtype = np.result_type(*set(kinds), 1.0)
     real = [flag and leaf.dtype.kind != "c" for leaf, flag in zip(leaves, taken, strict=True)]
-    slots = marked(slots_for(leaves, taken), real)
+    slots = mark_real(slots_for(leaves, taken), real)
     places, parts = [], {}
     for position, (leaf, slot) in enumerate(zip(leaves, slots, strict=True)):
         try:

@@ -16,7 +16,7 @@ from flatgrad.ad.numpy.parts import parts_of
 from flatgrad.ad.python import as_written
 from flatgrad.optim.walks import Rule, aligned, each, is_none, ties_are_kept
 
-Stretch = tuple[Hashable, int, int]  # a label, and the start and stop of the elements that have it
+LabelledSpan = tuple[Hashable, int, int]  # a label, and the start and stop of the elements that have it
 
 
 class FlatLayout(Protocol):
@@ -117,7 +117,7 @@ class Groups:
         return [[found[path] for path in paths] for paths in self.paths]
 
     @staticmethod
-    def _runs(unit: Tree, labels: list[Hashable], paths: list[str]) -> list[Stretch]:
+    def _runs(unit: Tree, labels: list[Hashable], paths: list[str]) -> list[LabelledSpan]:
         if not _is_flat(unit):
             return [] if unit is None else [(labels[0], 0, 0)]
         first: dict[tuple[int, int], tuple[Hashable, str]] = {}

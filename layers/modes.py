@@ -1,0 +1,46 @@
+"""Training mode and test mode, which are flags in a layer's state."""
+
+import numpy as np
+
+from flatgrad.ad.core import tree
+from flatgrad.ad.core.types import Tree, TreeT
+from flatgrad.layers.base import as_array, is_layer
+
+
+def _with_mode(state: TreeT, training: bool) -> TreeT:
+    def flag(old: object) -> Tree:
+        """The state of an ensemble has one for each member."""
+        return np.full_like(as_array(old), training) if getattr(old, "shape", ()) else training
+
+    def switch(node: Tree) -> Tree:
+        if not isinstance(node, dict):
+            return node
+        return {
+            key: flag(value) if key == "training" and not isinstance(value, dict) else _with_mode(value, training)
+            for key, value in node.items()
+        }
+
+    if is_layer(state):
+        raise TypeError("the mode is part of the state: pass the state from layer.init, not the layer")
+    return tree.map(switch, state, is_leaf=lambda node: isinstance(node, dict))
+
+
+def testmode(state: TreeT) -> TreeT:
+    """A state in which every ``"training"`` entry is False: no dropout, and the running statistics are used.
+
+    >>> testmode({"layer_1": {}, "layer_2": {"training": True}})
+    {'layer_1': {}, 'layer_2': {'training': False}}
+    """
+    return _with_mode(state, False)
+
+
+def trainmode(state: TreeT) -> TreeT:
+    """A state in which every ``"training"`` entry is True, as it is after ``init``.
+
+    >>> trainmode({"training": False})
+    {'training': True}
+    """
+    return _with_mode(state, True)
+
+
+testmode.__test__ = False  # type: ignore[attr-defined]  # pytest would collect it from a module that imports it
