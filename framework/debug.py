@@ -1,4 +1,4 @@
-"""Printing and checking values where they are computed, under any transform; finding a NaN; running uncompiled."""
+"""Debugging: print and check values under any transform, find where a NaN arises, and run without compiling."""
 
 from flatgrad import exports
 from flatgrad.ad.transforms.debug import callback, check, print

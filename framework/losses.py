@@ -1,8 +1,8 @@
-"""Losses that are a mean over their terms. Each takes ``(prediction, target, where=None)`` and gives a scalar.
+"""Losses that average over their terms. Each takes ``(prediction, target, where=None)`` and returns a scalar.
 
-The shapes must agree exactly, because broadcasting ``(n, 1)`` against ``(n,)`` gives a wrong loss that still
-trains; only a scalar target is spread. ``where`` is a boolean array that chooses the terms to average. The other
-terms may hold anything, NaN too, and get no gradient. The mean of no terms is 0.
+The shapes must agree exactly, because broadcasting ``(n, 1)`` against ``(n,)`` gives a wrong loss that still trains.
+Only a scalar target is broadcast. ``where`` is a boolean array that selects the terms to average. The other terms may
+hold anything, even NaN, and get no gradient. The mean of no terms is 0.
 """
 
 from flatgrad import exports

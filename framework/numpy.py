@@ -41,7 +41,7 @@ def _by_first(function: Callable[..., T], a: ArrayLike, *args: object, **kwargs:
 
 
 def _constructor(function: Callable[P, Array], dispatch: Callable[..., Array]) -> Callable[P, Array]:
-    """``dispatch`` makes NumPy hand over a call that has traced values anywhere in its arguments."""
+    """Wrap a NumPy constructor. If an argument holds traced values, ``dispatch`` routes the call to ours."""
 
     @functools.wraps(function)
     def construct(*args: P.args, **kwargs: P.kwargs) -> Array:
@@ -57,7 +57,7 @@ def _constructor(function: Callable[P, Array], dispatch: Callable[..., Array]) -
 
 
 def _statistic(function: Callable[Concatenate[ArrayLike, P], T]) -> Callable[..., T]:
-    """NumPy's own would end by making a plain number of its result, when it is given a list of traced values."""
+    """Wrap a reduction for lists of traced values. NumPy's own would convert its result to a plain number."""
 
     @functools.wraps(function)
     def call(a: ArrayLike, *args: P.args, **kwargs: P.kwargs) -> T:
@@ -78,7 +78,7 @@ _replace("mean var std average median", _statistic)
 
 
 def __getattr__(name: str) -> Any:
-    if name == "__path__":  # this is no package, or NumPy's own modules would be imported a second time under it
+    if name == "__path__":  # as a package, this would import NumPy's submodules a second time
         raise AttributeError(name)
     return getattr(numpy, name)
 

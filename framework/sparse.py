@@ -1,4 +1,4 @@
-"""Sparse arrays whose stored values may be traced, with SciPy's signatures. Given nothing traced, they are SciPy's."""
+"""Sparse arrays whose stored values may be traced. With no traced input, each function returns SciPy's own result."""
 
 from flatgrad import exports
 from flatgrad.ad.scipy.sparse import cg, coo_array, csc_array, csr_array, diags_array, spsolve

@@ -1,4 +1,4 @@
-"""Walks over trees: dicts, lists, tuples, named tuples, dataclasses, None and registered types."""
+"""Functions on trees: nested dicts, lists, tuples, named tuples, dataclasses, None and registered types."""
 
 from flatgrad import exports
 from flatgrad.ad.core.tree import flatten, leaves, map, register

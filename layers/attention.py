@@ -18,22 +18,34 @@ from flatgrad.layers.positions import rotary
 
 
 class MultiHeadAttention(Layer):
-    """Attention from ``(..., queries, features)`` to the same shape (Vaswani et al., 2017).
+    """Scaled dot-product attention with several heads (Vaswani et al., 2017).
 
-    The input is ``x`` for self-attention, or the tuple ``(query, memory)`` or ``(query, key, value)``, in which the
-    keys and values are ``(..., keys, kv_features)``. The members ``query``, ``key``, ``value`` and ``output`` are
-    `Dense` layers; ``dropout`` acts on the attention weights.
+    Each head computes ``softmax(q @ k.T / sqrt(features / heads)) @ v``. The sublayers ``query``, ``key``, ``value``
+    and ``output`` are `Dense` layers.
 
-    With ``causal``, the last query sees every key, and each query before it one fewer: a short query is the end of
-    the sequence. The call also takes a boolean ``mask`` that broadcasts to ``(..., heads, queries, keys)`` and is true
-    where a query may look. A query that may look nowhere gathers zeros.
+    The input is ``x`` for self-attention, or the tuple ``(query, memory)`` or ``(query, key, value)``. Queries and the
+    output have shape ``(..., queries, features)``; keys and values have shape ``(..., keys, kv_features)``.
 
-    With ``rotary``, each head's queries and keys go through `rotary` with ``rotary_base``. A causal layer whose state
-    is from `with_cache` takes a sequence in pieces; ``keys`` in its mask is then the cache's length.
+    The call also takes a boolean ``mask`` that broadcasts to ``(..., heads, queries, keys)`` and is true where a query
+    may attend to a key. A query whose keys are all masked gets attention weights of zero. With a state from
+    `with_cache`, a causal layer takes a sequence in pieces, and ``keys`` in the mask's shape is the cache's length.
 
-    >>> layer = MultiHeadAttention(16, heads=4, causal=True)
-    >>> layer(np.ones((10, 5, 16)), *layer.init(0))[0].shape
-    (10, 5, 16)
+    Args:
+        features: The size of the last axis of the queries and the output.
+        heads: The number of heads, which must divide ``features``.
+        kv_features: The size of the last axis of the keys and values; ``features`` by default.
+        causal: Whether to hide later positions. The last query sees every key, and each earlier query one key fewer, so
+            queries that are fewer than the keys are aligned with the end of the sequence.
+        rotary: Whether to apply `rotary` to each head's queries and keys.
+        rotary_base: The ``base`` of `rotary`.
+        dropout: The dropout rate of the attention weights.
+        use_bias: Whether the four `Dense` layers have biases.
+        weight_init: The initialiser of their weights.
+
+    Examples:
+        >>> layer = fg.layers.MultiHeadAttention(16, heads=4, causal=True)
+        >>> layer(np.ones((10, 5, 16)), *layer.init(0))[0].shape
+        (10, 5, 16)
     """
 
     rotary_base: float | None = None
@@ -104,7 +116,7 @@ class MultiHeadAttention(Layer):
         return np.swapaxes(x.reshape(*x.shape[:-1], self.heads, self.features // self.heads), -2, -3)
 
     def _appended(self, cache: Named, name: str, new: Array) -> Array:
-        """A copy of one of the cache's arrays, with these rows after those that it holds."""
+        """A copy of the cached keys or values, with ``new`` written at the cache's current position."""
         old, start, count = as_array(cache[name]), cache["position"], new.shape[-2]
         if old.shape[:-2] + old.shape[-1:] != new.shape[:-2] + new.shape[-1:]:
             raise LayerError(
@@ -115,8 +127,8 @@ class MultiHeadAttention(Layer):
         rows[..., _positions(new, start), :] = new
         return rows
 
-    def _full(self, length: int, member: Shape, needed: int) -> LayerError:
-        return LayerError(f"{self.label} needs room for {needed} positions, but with_cache was given length={length}")
+    def _full(self, length: int, batch_index: Shape, needed: int) -> LayerError:
+        return LayerError(f"{self.label} needs a cache of {needed} positions, but with_cache was given length={length}")
 
     def _weights(self, scores: Array, mask: ArrayLike | None, first: Scalar) -> Array:
         allowed = None if mask is None else self.checked_mask(mask, scores.shape)
@@ -125,7 +137,7 @@ class MultiHeadAttention(Layer):
             allowed = earlier if allowed is None else allowed & earlier
         if allowed is None:
             return softmax(scores)
-        # A finite floor keeps a row with nothing allowed from becoming NaN.
+        # A finite floor keeps a fully masked row from becoming NaN.
         weights = softmax(np.where(allowed, scores, finfo(scores.dtype).min))
         return weights if mask is None and type(first) is int and first >= 0 else np.where(allowed, weights, 0)
 
@@ -135,17 +147,31 @@ def _positions(x: Array, first: Scalar) -> Array:
 
 
 def with_cache(model: Layer, state: TreeT, batch: int | Shape, length: int, dtype: DTypeLike = np.float32) -> TreeT:
-    """The state of ``model``, with an empty key-value cache for each causal `MultiHeadAttention` in it.
+    """Add an empty key-value cache to the state of each causal `MultiHeadAttention` in a model.
 
-    Each call then takes only the next positions of the sequence, and gives what one call on all of it would give for
-    those. ``batch`` is the shape of the input's leading axes, and ``length`` the most positions that it will get.
-    The cache takes the dtype of the keys at the first call, so ``dtype`` matters only to the carry of a loop function.
+    Each call of the model then takes only the next positions of the sequence, and returns for them what one call on the
+    whole sequence would.
 
-    >>> layer, x = MultiHeadAttention(8, heads=2, causal=True, rotary=True), np.eye(8)[None, :3]
-    >>> params, state = layer.init(0)
-    >>> _, cached = layer(x[:, :2], params, with_cache(layer, state, batch=1, length=16))
-    >>> np.allclose(layer(x[:, 2:], params, cached)[0], layer(x, params, state)[0][:, 2:])
-    True
+    Args:
+        model: A layer that is, or contains, a causal `MultiHeadAttention`.
+        state: The model's state.
+        batch: The shape of the input's leading axes, before time and features.
+        length: The capacity of the cache, in positions.
+        dtype: The dtype of the empty cache. The first call converts it to that of the keys, so it matters only where
+            the state is the carry of `scan` or another loop function.
+
+    Returns:
+        A new state that holds the caches.
+
+    Raises:
+        ValueError: If the model has no causal attention layer.
+
+    Examples:
+        >>> layer, x = fg.layers.MultiHeadAttention(8, heads=2, causal=True), np.eye(8)[None, :3]
+        >>> params, state = layer.init(0)
+        >>> _, cached = layer(x[:, :2], params, fg.layers.with_cache(layer, state, batch=1, length=16))
+        >>> np.allclose(layer(x[:, 2:], params, cached)[0], layer(x, params, state)[0][:, 2:])
+        True
     """
     if not isinstance(model, Layer):
         raise TypeError(f"with_cache(model, state, batch, length) takes a layer first, not a {type(model).__name__}")

@@ -1,4 +1,4 @@
-"""What every layer shares: initialisation, checks that name the leaf, the two modes and printing."""
+"""The base class of layers: initialisation, shape checks that name the offending leaf, and printing."""
 
 import contextlib
 import functools
@@ -23,9 +23,9 @@ from flatgrad.layers import changes
 from flatgrad.layers.edits import CACHE, until_edited
 from flatgrad.layers.initializers import Initializer, kept_complex
 
-Named: TypeAlias = Mapping[str, Any]  # the parameters or the state of a layer: arrays, and those of its members
+Named: TypeAlias = Mapping[str, Any]  # the parameters or the state of a layer: arrays, and those of its sublayers
 Seed: TypeAlias = int | np.random.Generator | Key
-Path: TypeAlias = str | tuple[str | int, ...]  # an attribute, and the way into it if it is a list or a dict
+Path: TypeAlias = str | tuple[str | int, ...]  # an attribute's name, then indices or keys if it is a list or a dict
 
 
 class LayerError(ValueError):
@@ -42,7 +42,7 @@ class LayerError(ValueError):
 
 @contextlib.contextmanager
 def within(name: str) -> Iterator[None]:
-    """Put a member's name in front of the path of its errors."""
+    """Prefix a sublayer's name to the path of any LayerError raised in the block."""
     try:
         yield
     except LayerError as error:
@@ -51,9 +51,20 @@ def within(name: str) -> Iterator[None]:
 
 
 class Parameter:
-    """Declares an array of a layer: its shape, and the ``init(rng, shape, dtype)`` that fills it. See `Layer`."""
+    """Declares a trainable array of a layer. Assign it to an attribute in the layer's ``__init__``.
 
-    _is_fixed = True  # jit need not check it
+    Args:
+        shape: The array's shape, or its length.
+        init: An initialiser ``init(rng, shape, dtype)``, such as `zeros` or ``he_normal()``.
+
+    Examples:
+        >>> layer = fg.layers.Layer()
+        >>> layer.gain = fg.layers.Parameter((2, 3), fg.layers.ones)
+        >>> layer.init(0)[0]["gain"].shape
+        (2, 3)
+    """
+
+    _is_fixed = True  # immutable, so jit puts no guard on its attributes
 
     def __init__(self, shape: int | Sequence[int], init: Initializer) -> None:
         self.shape = tuple(map(operator.index, shape if isinstance(shape, Sequence) else [shape]))
@@ -68,32 +79,32 @@ class Parameter:
 
 
 class Layer:
-    """A function with parameters and state. A layer holds its configuration only, and never an array.
+    """The base class of layers. A layer holds only configuration; its parameters and state are passed to each call.
 
-    ``layer.init(rng, dtype)`` gives ``(params, state)``, and ``layer(x, params, state)`` gives ``(y, state)``.
-    A subclass sets attributes that are a `Parameter`, another layer, or a list, tuple or dict of those, and defines
-    ``forward``.
+    ``layer.init(rng, dtype)`` returns ``(params, state)``, and ``layer(x, params, state)`` returns ``(y, state)``. A
+    subclass defines ``forward``, and sets attributes that are a `Parameter`, a sublayer, or a list, tuple or dict of
+    those.
 
-    >>> from flatgrad.layers import ones
-    >>> class Scale(Layer):
-    ...     def __init__(self, features):
-    ...         self.gain = Parameter(features, ones)
-    ...     def forward(self, x, params, state):
-    ...         return x * params["gain"], state
-    >>> Scale(2).init(0)
-    ({'gain': array([1., 1.], dtype=float32)}, {})
+    Examples:
+        >>> class Scale(fg.layers.Layer):
+        ...     def __init__(self, features):
+        ...         self.gain = fg.layers.Parameter(features, fg.layers.ones)
+        ...     def forward(self, x, params, state):
+        ...         return x * params["gain"], state
+        >>> Scale(2).init(0)
+        ({'gain': array([1., 1.], dtype=float32)}, {})
     """
 
     _arguments: tuple[tuple[object, ...], dict[str, object]]
-    _only_for_show = ("_arguments", CACHE)  # jit need not check what is in them
+    _only_for_show = ("_arguments", CACHE)  # jit puts no guard on these attributes
 
     def __new__(cls, *args: object, **kwargs: object) -> Self:
         layer = super().__new__(cls)
-        layer._arguments = (args, kwargs)  # a layer prints as it was written
+        layer._arguments = (args, kwargs)  # so that repr can show the constructor call
         return layer
 
     def __init_subclass__(cls, **options: object) -> None:
-        """A ``__call__`` of a subclass's own must report its changes of state too."""
+        """Wrap a subclass's own ``__call__``, so that it too reports its state changes to ``fit``."""
         super().__init_subclass__(**options)
         if inspect.isfunction(own := vars(cls).get("__call__")):
 
@@ -107,19 +118,28 @@ class Layer:
             cls.__call__ = call  # type: ignore[method-assign, assignment]
 
     def __init__(self) -> None:
-        """Refuses arguments for a subclass that takes none, where ``object`` would ignore them."""
+        """Reject arguments for a subclass that defines no constructor; ``object`` would ignore them."""
 
     @until_edited
     def parts(self) -> dict[str, Any]:
-        """The declared parameters and the member layers, by name."""
+        """The declared parameters and the sublayers, by name."""
         attributes = {name: value for name, value in vars(self).items() if name not in Layer._only_for_show}
         found = {name: value for name, value in attributes.items() if _holds_parts(value)}
         return {name: _as_part(value, f"{type(self).__name__}.{name}") for name, value in found.items()}
 
     def init(self, rng: Seed, dtype: DTypeLike = np.float32) -> tuple[Any, Any]:
-        """New parameters and state, as two nested dicts. ``rng`` is a seed, a generator or a key of
-        ``flatgrad.random``. A seed or a key may be traced, so ``vmap(layer.init)`` makes an ensemble.
-        An initialiser that gives complex numbers gets the complex dtype of the same precision."""
+        """Create the parameters and the state.
+
+        An initialiser that returns complex numbers gives a parameter of the complex dtype of the same precision.
+
+        Args:
+            rng: An integer seed, a NumPy generator, or a key from ``flatgrad.random``. A seed or a key may be traced,
+                so ``vmap(layer.init)`` makes an ensemble.
+            dtype: The floating-point or complex dtype of the parameters.
+
+        Returns:
+            ``(params, state)``, two nested dicts.
+        """
         if type(rng) is TracedArray:
             return self._init_on_host(rng, dtype)
         rng, dtype = np.random.default_rng(rng), np.dtype(dtype)
@@ -136,7 +156,7 @@ class Layer:
         return params, state
 
     def _init_on_host(self, seed: Array, dtype: DTypeLike) -> tuple[Named, Named]:
-        """Initialisers draw from NumPy's generators, so they run when the seed has a value."""
+        """``init`` for a traced seed. Initialisers need a NumPy generator, so they run in a host callback."""
 
         def drawn(own: Array) -> Flat:
             with untraced():
@@ -149,11 +169,28 @@ class Layer:
         return sample.rebuild(values)
 
     def initial_state(self, rng: np.random.Generator, dtype: np.dtype) -> dict[str, Tree]:
-        """The layer's own state, without that of its members."""
+        """Create the layer's own state, without that of its sublayers. Override it in a stateful layer.
+
+        Args:
+            rng: The generator to draw from.
+            dtype: The dtype that was passed to ``init``.
+
+        Returns:
+            A dict of state entries, empty by default.
+        """
         return {}
 
     def forward(self, x: Any, params: Named, state: Named) -> tuple[Any, Named]:
-        """The output and the new state. ``params`` is a dict whose names and shapes have been checked."""
+        """Compute the output. Every subclass overrides this, and users call the layer itself.
+
+        Args:
+            x: The input.
+            params: A dict with an entry for each parameter and sublayer. Its names and shapes have been checked.
+            state: The state, which must not be modified in place.
+
+        Returns:
+            ``(y, new_state)``.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define forward(self, x, params, state)")
 
     def __call__(self, x: Tree, params: Any, state: Any, **options: object) -> tuple[Any, Named]:
@@ -161,10 +198,18 @@ class Layer:
         changes.note(lambda: self.label, state, result)
         return result
 
-    def apply(self, name: Path, x: Tree, params: Named, state: Named, **options: object) -> tuple[Any, Named]:
-        """Run the member ``name``. Takes this layer's parameters and state, and gives this layer's new state.
+    def apply(self, name: Path, x: Tree, params: Named, state: Named, **options: Tree) -> tuple[Any, Named]:
+        """Run a sublayer from within ``forward``.
 
-        ``("blocks", 2)`` names the member ``self.blocks[2]``.
+        Args:
+            name: The sublayer's attribute name, or a path: ``("blocks", 2)`` means ``self.blocks[2]``.
+            x: The sublayer's input.
+            params: The parameters of this layer, not of the sublayer.
+            state: The state of this layer, not of the sublayer.
+            **options: Passed to the sublayer, such as ``mask``.
+
+        Returns:
+            The sublayer's output, and this layer's new state.
         """
         first, *rest = _steps(name)
         old = state.get(first, {}) if state else {}
@@ -177,7 +222,10 @@ class Layer:
         return y, state if new is old else {**(state or {}), first: new}
 
     def checked(self, params: Any) -> dict[str, Any]:
-        """``params`` as a dict with an entry per part. A member that has no parameters may be left out."""
+        """Check the names and shapes of ``params``, and return a dict with an entry for each part.
+
+        A sublayer that has no parameters may be missing from ``params``.
+        """
         if params is not None and not hasattr(params, "keys"):
             raise LayerError(
                 f"{self.label} expected its parameters as a dict or ComponentArray, found {type(params).__name__}; "
@@ -199,7 +247,19 @@ class Layer:
         return own
 
     def checked_input(self, x: Tree, *axes: int | str) -> Array:
-        """``x`` as an array with these axes. Each is a length, a name for any length, or "..." for any axes."""
+        """Convert an input to an array and check its shape.
+
+        Args:
+            x: The input.
+            *axes: One entry for each axis: a length, a name such as ``"batch"`` for any length, or ``"..."`` for any
+                number of axes.
+
+        Returns:
+            ``x`` as an array.
+
+        Raises:
+            ValueError: If the shape does not match. The message names the layer and both shapes.
+        """
         x = as_array(x)
         wanted = list(axes)
         if "..." in axes:
@@ -210,14 +270,14 @@ class Layer:
         return x
 
     def checked_state(self, state: Named, *names: str) -> list[Any]:
-        """These entries of the state."""
+        """Return the named entries of the state, or raise an error that names the missing one."""
         for name in names:
             if not state or name not in state:
                 raise LayerError(f"missing from the state of {self.label}; pass the state that init gave", name)
         return [state[name] for name in names]
 
     def checked_mask(self, mask: ArrayLike, shape: Shape) -> Array:
-        """A boolean ``mask``, broadcast to ``shape``."""
+        """Check that ``mask`` is boolean, and broadcast it to ``shape``."""
         mask = as_array(mask)
         fits = mask.ndim <= len(shape) and all(n in (1, m) for n, m in zip(mask.shape[::-1], shape[::-1], strict=False))
         if mask.dtype != bool or not fits:
@@ -229,7 +289,7 @@ class Layer:
 
     @property
     def label(self) -> str:
-        """The call that made the layer, without its members."""
+        """The constructor call without its sublayers, for printing and for error messages."""
         args, kwargs = self._arguments
         shown = [name_of(a) for a in args if not _holds_parts(a)]
         shown += [f"{key}={name_of(a)}" for key, a in kwargs.items() if not _holds_parts(a)]
@@ -258,7 +318,7 @@ class Function(Layer):
 
 
 class _Collection(Layer):
-    """A list, tuple or dict among a layer's attributes. Its parameters and its state are a list, or a dict."""
+    """Wraps a list, tuple or dict attribute of a layer. Its parameters and state are a list or a dict too."""
 
     def __init__(self, items: Sequence[Tree] | Mapping[str, Tree], name: str) -> None:
         self.keyed = isinstance(items, Mapping)
@@ -271,7 +331,7 @@ class _Collection(Layer):
         return "dict()" if self.keyed else "list()"
 
     def named(self, items: Any) -> Named:
-        """Parameters or a state by the names of the parts."""
+        """Convert parameters or a state to a dict by part name. ``listed`` is the inverse."""
         if items is None or (type(items) is dict and not items):
             return {}
         if self.keyed:
@@ -292,7 +352,7 @@ class _Collection(Layer):
         return self.listed(super().checked(self.named(params)))
 
     def __call__(self, x: Tree, params: Tree, state: Tree, /, **options: object) -> tuple[Tree, Named]:  # type: ignore[override]
-        raise LayerError(f"{self.name} holds several members; run one with apply((name, index), x, params, state)")
+        raise LayerError(f"{self.name} holds several sublayers; run one with apply((name, index), x, params, state)")
 
     def apply(self, name: Path, x: Tree, params: Tree, state: Tree, **options: object) -> tuple[Tree, Any]:
         key, *rest = _steps(name)
@@ -304,7 +364,7 @@ class _Collection(Layer):
 
 
 def map_sublayer_states(layer: Layer, state: Any, change: Callable[[Layer, Any], Tree]) -> Any:
-    """A layer's state, with ``change(member, its state)`` for that of each member."""
+    """Return a layer's state with each sublayer's entry replaced by ``change(sublayer, entry)``."""
     named = layer.named(state) if isinstance(layer, _Collection) else state or {}
     members = {name: part for name, part in layer.parts.items() if isinstance(part, Layer)}
     new = {**named, **{name: change(part, named.get(name, {})) for name, part in members.items()}}
@@ -312,7 +372,7 @@ def map_sublayer_states(layer: Layer, state: Any, change: Callable[[Layer, Any],
 
 
 def is_layer(x: object) -> TypeGuard[Layer]:
-    """Whether ``x`` keeps a layer's protocol, which does not need the base class."""
+    """Whether ``x`` follows the layer protocol: it is callable and has ``init``. It need not subclass Layer."""
     return callable(x) and hasattr(x, "init") and not isinstance(x, type)
 
 
@@ -340,7 +400,7 @@ def _as_part(value: Tree, name: str) -> Layer | Parameter:
 
 
 def as_array(x: object) -> Array:
-    """``x`` itself if it is an array, so that it stays on its device."""
+    """Convert ``x`` to an array. An array is returned unchanged, so that it stays on its device."""
     return cast(Array, x) if is_array(x) and cast(Array, x).dtype != object else asarray(x)
 
 
@@ -350,25 +410,31 @@ def expect_shape(array: Array, shape: tuple[int, ...], *path: str) -> None:
 
 
 def positive(name: str, n: object) -> int:
-    """A size from a constructor's arguments."""
+    """Check that a constructor argument is a positive integer."""
     if not isinstance(n, int | np.integer) or isinstance(n, bool) or n < 1:
         raise ValueError(f"{name} must be a positive integer, not {n!r}")
     return int(n)
 
 
 def probability(name: str, p: float) -> float:
-    """A fraction from a constructor's arguments, as a Python number so that it keeps an array's dtype."""
+    """Check that a constructor argument is in [0, 1]. A Python float is returned, so it promotes no array."""
     if not 0 <= p <= 1:
         raise ValueError(f"{name} must lie between 0 and 1, not {p!r}")
     return float(p)
 
 
 def parameter_count(layer: Layer | Parameter) -> int:
-    """How many numbers ``layer.init`` gives as parameters.
+    """Count the elements of all the parameters that ``layer.init`` creates.
 
-    >>> from flatgrad.layers import Dense
-    >>> parameter_count(Dense(4, 16))
-    80
+    Args:
+        layer: A layer or a `Parameter`.
+
+    Returns:
+        The number of elements. The state is not counted.
+
+    Examples:
+        >>> fg.layers.parameter_count(fg.layers.Dense(4, 16))
+        80
     """
     if isinstance(layer, Parameter):
         return math.prod(layer.shape)

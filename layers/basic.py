@@ -21,20 +21,31 @@ _STANDARD_NORMAL = normal(1.0)
 
 
 def product(a: Array, b: Array) -> Array:
-    """``a @ b``. NumPy's own is slow for float16, and makes float32 of bfloat16."""
+    """``a @ b``, computed in float32 for half precision. NumPy's is slow for float16 and promotes bfloat16."""
     dtype = np.promote_types(a.dtype, b.dtype)
     return (widened(a) @ widened(b)).astype(dtype) if is_half(dtype) else a @ b
 
 
 class Dense(Layer):
-    """``activation(x @ weight + bias)``, from ``(..., n_in)`` to ``(..., n_out)``.
+    """A fully connected layer: ``activation(x @ weight + bias)``.
 
-    ``weight`` is ``(n_in, n_out)`` and ``bias`` is ``(n_out,)``.
+    It maps ``(..., n_in)`` to ``(..., n_out)``. ``weight`` has shape ``(n_in, n_out)`` and ``bias`` has shape
+    ``(n_out,)``.
 
-    >>> import numpy as np
-    >>> layer = Dense(4, 16, np.tanh)
-    >>> layer(np.ones((32, 4)), *layer.init(0))[0].shape
-    (32, 16)
+    Args:
+        n_in: The number of input features.
+        n_out: The number of output features.
+        activation: An elementwise function applied to the output, such as ``np.tanh``. None is the identity.
+        use_bias: Whether to add a learnt ``bias``.
+        weight_init: The initialiser of ``weight``.
+        bias_init: The initialiser of ``bias``.
+
+    Examples:
+        >>> layer = fg.layers.Dense(4, 16, np.tanh)
+        >>> params, state = layer.init(0)
+        >>> y, state = layer(np.ones((32, 4)), params, state)
+        >>> y.shape
+        (32, 16)
     """
 
     def __init__(
@@ -58,13 +69,20 @@ class Dense(Layer):
 
 
 class Embedding(Layer):
-    """Rows of a ``weight`` of shape ``(n_tokens, features)``: from integers ``(...)`` to ``(..., features)``.
+    """A lookup table that maps integers of shape ``(...)`` to vectors, ``(..., features)``.
 
-    An index outside ``range(n_tokens)``, a negative one too, raises IndexError.
+    The table is ``weight``, of shape ``(n_tokens, features)``. An index outside ``range(n_tokens)``, even a negative
+    one, raises IndexError.
 
-    >>> layer = Embedding(1000, 8)
-    >>> layer([[3, 999, 3]], *layer.init(0))[0].shape
-    (1, 3, 8)
+    Args:
+        n_tokens: The number of rows in the table.
+        features: The length of each row.
+        weight_init: The initialiser of ``weight``; standard normal by default.
+
+    Examples:
+        >>> layer = fg.layers.Embedding(1000, 8)
+        >>> layer([[3, 999, 3]], *layer.init(0))[0].shape
+        (1, 3, 8)
     """
 
     def __init__(self, n_tokens: int, features: int, *, weight_init: Initializer = _STANDARD_NORMAL) -> None:
@@ -79,15 +97,16 @@ class Embedding(Layer):
         rows = (asarray(table) if type(x) is TracedArray else table)[x.reshape(-1)]
         return rows.reshape(*x.shape, table.shape[1]), state
 
-    def _out_of_range(self, member: tuple[int, ...], index: int) -> IndexError:
+    def _out_of_range(self, batch_index: tuple[int, ...], index: int) -> IndexError:
         return IndexError(f"{self.label} got the index {int(index)}, which is not in range({self.n_tokens})")
 
 
 class Flatten(Layer):
-    """Joins all the axes after the first.
+    """Reshapes ``(batch, ...)`` to ``(batch, features)``. It takes no arguments and has no parameters.
 
-    >>> Flatten()(np.ones((10, 4, 4, 3)), {}, {})[0].shape
-    (10, 48)
+    Examples:
+        >>> fg.layers.Flatten()(np.ones((10, 4, 4, 3)), {}, {})[0].shape
+        (10, 48)
     """
 
     def forward(self, x: Array, params: Named, state: Named) -> tuple[Array, Named]:
@@ -96,16 +115,22 @@ class Flatten(Layer):
 
 
 class Dropout(Layer):
-    """In training, sets each element to 0 with probability ``rate`` and divides the others by ``1 - rate``.
+    """In training mode, zeroes each element with probability ``rate`` and divides the others by ``1 - rate``.
 
-    The random key is in the state, so pass on the state that each call gives. One draw is shared along each of
-    ``broadcast_axes``: ``(1, 2)`` drops whole channels of images.
+    In test mode it is the identity. The random key is part of the state, so pass the state that each call returns to
+    the next.
 
-    >>> from flatgrad.layers import testmode
-    >>> layer = Dropout(0.5)
-    >>> params, state = layer.init(0)
-    >>> np.unique(layer(np.ones(100), params, state)[0]), layer(np.ones(2), params, testmode(state))[0]
-    (array([0., 2.]), array([1., 1.]))
+    Args:
+        rate: The probability of dropping an element, from 0 to 1.
+        broadcast_axes: The axes along which one draw is shared. For images, ``(1, 2)`` drops whole channels.
+
+    Examples:
+        >>> layer = fg.layers.Dropout(0.5)
+        >>> params, state = layer.init(0)
+        >>> np.unique(layer(np.ones(100), params, state)[0])
+        array([0., 2.])
+        >>> layer(np.ones(2), params, fg.layers.testmode(state))[0]
+        array([1., 1.])
     """
 
     def __init__(self, rate: float, *, broadcast_axes: int | Sequence[int] = ()) -> None:
@@ -120,7 +145,7 @@ class Dropout(Layer):
             return x, state
         training, key = self.checked_state(state, "training", "key")
         x = x.astype(np.result_type(x.dtype, 1.0), copy=False)
-        # The mode is a traced value where the state is the carry of a compiled loop.
+        # cond, because the flag is traced when the state is the carry of a compiled loop.
         y, key = cond(training, lambda: self._drop(x, key), lambda: (x, key))
         return y, {**state, "key": key}
 

@@ -1,7 +1,8 @@
-"""Noticing that a layer's new state is thrown away, so that it would start every step from the old one.
+"""Detects a loss that discards a layer's new state, so that every training step would start from the old one.
 
-A trace shows only that an entry is replaced by another value. That may hold the same numbers, as when a model in test
-mode passes through a loop. So the changes that are dropped become *suspects*, which a second trace checks as it runs.
+A trace shows only that a state entry was replaced by another traced value. The two may hold the same numbers, as when a
+model in test mode passes through a loop. So a discarded change is only a *suspect*: ``fit`` traces the loss again, with
+a run-time check that the old and the new value of each suspect are equal.
 """
 
 import contextlib
@@ -20,11 +21,11 @@ from flatgrad.ad.primitives.effects import require
 
 
 class DroppedStateError(FinalError, ValueError):
-    """A loss throws away what a layer has learnt or drawn."""
+    """A loss discards a layer's new state, such as running statistics or an advanced random key."""
 
 
 class Change(NamedTuple):
-    """One call's replacement of one entry, which ``path`` names within that layer's state."""
+    """A state entry that one layer call replaced. ``path`` is relative to that layer's state."""
 
     label: str
     line: str
@@ -40,7 +41,7 @@ class Change(NamedTuple):
 
 
 def entries(state: Tree) -> dict[str, object]:
-    """The present value of each number and array in a state, by its path."""
+    """The current value of each number and array in a state, by path."""
     leaves, structure = tree.flatten(state)
     pairs = zip(structure.paths("state"), leaves, strict=True)
     return {path: x.value if type(x) is TracedArray else x for path, x in pairs if is_numeric(x)}
@@ -51,12 +52,12 @@ def _is_plain(x: object) -> bool:
 
 
 def _is_same(a: Any, b: Any) -> bool:
-    """Traced values are told apart by identity, since their numbers are not known yet."""
+    """Compare plain values by content, and traced values by identity, since their contents are unknown."""
     return a is b or (_is_plain(a) and _is_plain(b) and np.array_equal(a, b, equal_nan=True))
 
 
 class StateWatch:
-    """What the layers do to their states in one run of a loss. The ``suspects`` are positions among the changes."""
+    """Records the state changes of all layer calls in one run of a loss. ``suspects`` indexes ``changes``."""
 
     def __init__(self, state: Tree, suspects: Collection[int]) -> None:
         self.before, self.suspects, self.changes = entries(state), suspects, list[Change]()
@@ -79,10 +80,11 @@ class StateWatch:
         self.changes.append(change)
 
     def dropped(self, state: Tree) -> set[int]:
-        """The positions of the changes that this state, the loss's result, leaves out.
+        """The indices of the changes that are missing from ``state``, the state that the loss returned.
 
-        It is enough that the entry moves: of two calls on one state, as in a Siamese network, either may be kept.
-        Inside a loop or a ``vmap`` a layer gets a stand-in for the entry, which is then known only by its name.
+        A change counts as kept if its entry differs from the initial one: of two calls on one state, as in a Siamese
+        network, either result may be returned. Inside a loop or a ``vmap`` a layer gets another tracer for the entry,
+        so it can be matched only by the end of its path.
         """
         before, after = self.before, entries(state)
         moved = {path for path, value in after.items() if not _is_same(before.get(path), value)}
@@ -90,18 +92,19 @@ class StateWatch:
         def is_kept(change: Change) -> bool:
             if places := [path for path, value in before.items() if value is change.old and path in after]:
                 return not moved.isdisjoint(places)
-            is_closed_over = isinstance(change.old, np.ndarray)  # where the loss's own entry is traced
-            namesakes = [path for path in moved if path.endswith(change.path)]
-            return any(not is_closed_over or path not in before or _is_plain(before[path]) for path in namesakes)
+            is_closed_over = isinstance(change.old, np.ndarray)  # a plain array cannot be a traced entry of the state
+            same_name = [path for path in moved if path.endswith(change.path)]
+            return any(not is_closed_over or path not in before or _is_plain(before[path]) for path in same_name)
 
         return {position for position, change in enumerate(self.changes) if not is_kept(change)}
 
 
+# The user's loss lies between fit and the layers, and passes on only (x, params, state), so this cannot be a parameter.
 _watch: contextvars.ContextVar[StateWatch | None] = contextvars.ContextVar("watch", default=None)
 
 
 def note(label: Callable[[], str], old: Tree, result: object) -> None:
-    """A layer that was given this state has returned this result."""
+    """Tell the active StateWatch, if any, that a layer called with the state ``old`` returned ``result``."""
     watch = _watch.get()
     if watch is None or not isinstance(result, tuple) or len(result) != 2 or result[1] is old:
         return

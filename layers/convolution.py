@@ -1,4 +1,4 @@
-"""Convolutions, each as one matrix product: with the input's patches, or into patches that are then added up."""
+"""Convolutions as matrix products: im2col for Conv, and a product followed by overlap-add for ConvTranspose."""
 
 import functools
 import math
@@ -27,17 +27,30 @@ def _grouped_product(x: Array, weight: Array) -> Array:
 
 
 class Conv(Windowed):
-    """A cross-correlation from ``(batch, *spatial, n_in)`` to ``(batch, *spatial, n_out)``, as in PyTorch.
+    """A convolution from ``(batch, *spatial, n_in)`` to ``(batch, *spatial, n_out)``.
 
-    ``kernel_size`` has one entry per spatial axis: ``5`` or ``(5,)`` is 1-D, and ``(3, 3)`` is 2-D. ``stride``,
-    ``dilation`` and ``padding`` are one number or one per axis. ``padding`` may also be a pair ``(before, after)``
-    per axis, "valid" (none), "same" (``ceil(length / stride)`` outputs) or "circular" (as many, on a periodic axis).
+    As in PyTorch, it is a cross-correlation: the kernel is not flipped. ``weight`` has shape
+    ``(*kernel_size, n_in // groups, n_out)`` and ``bias`` has shape ``(n_out,)``.
 
-    ``weight`` is ``(*kernel_size, n_in // groups, n_out)`` and ``bias`` is ``(n_out,)``.
+    Args:
+        n_in: The number of input channels.
+        n_out: The number of output channels.
+        kernel_size: The kernel's length along each spatial axis: ``5`` or ``(5,)`` is 1-D, and ``(3, 3)`` is 2-D.
+        activation: An elementwise function applied to the output, such as ``np.tanh``. None is the identity.
+        stride: The step between windows: one number, or one for each axis.
+        padding: The zeros added to each side: one number, or for each axis a number or a pair ``(before, after)``.
+            ``"valid"`` adds none, ``"same"`` gives ``ceil(length / stride)`` outputs, and ``"circular"`` gives as many
+            by wrapping around.
+        dilation: The spacing of the kernel's elements: one number, or one for each axis.
+        groups: The number of independent groups of channels. It must divide ``n_in`` and ``n_out``.
+        use_bias: Whether to add a learnt ``bias``.
+        weight_init: The initialiser of ``weight``.
+        bias_init: The initialiser of ``bias``.
 
-    >>> layer = Conv(3, 16, (3, 3), np.tanh, stride=2, padding="same")
-    >>> layer(np.ones((10, 8, 8, 3)), *layer.init(0))[0].shape
-    (10, 4, 4, 16)
+    Examples:
+        >>> layer = fg.layers.Conv(3, 16, (3, 3), np.tanh, stride=2, padding="same")
+        >>> layer(np.ones((10, 8, 8, 3)), *layer.init(0))[0].shape
+        (10, 4, 4, 16)
     """
 
     def __init__(
@@ -89,15 +102,26 @@ class Conv(Windowed):
 
 
 class ConvTranspose(Conv):
-    """The transpose of `Conv`'s linear map, which enlarges by ``stride``. It takes the same options.
+    """A transposed convolution: the transpose of `Conv`'s linear map, which enlarges its input by ``stride``.
 
-    An axis of length n becomes ``(n - 1) * stride + dilation * (kernel_size - 1) + 1 - 2 * padding +
-    output_padding``, or ``n * stride`` with "same" or "circular". ``weight`` is
-    ``(*kernel_size, n_in // groups, n_out)``.
+    It maps ``(batch, *spatial, n_in)`` to ``(batch, *larger, n_out)``. An axis of length n gets the length ``(n - 1) *
+    stride + dilation * (kernel_size - 1) + 1 - 2 * padding + output_padding``, or ``n * stride`` with ``"same"`` or
+    ``"circular"`` padding. ``weight`` has shape ``(*kernel_size, n_in // groups, n_out)``.
 
-    >>> layer = ConvTranspose(16, 3, (4, 4), stride=2, padding=1)
-    >>> layer(np.ones((10, 4, 4, 16)), *layer.init(0))[0].shape
-    (10, 8, 8, 3)
+    Args:
+        n_in: The number of input channels.
+        n_out: The number of output channels.
+        kernel_size: The kernel's length along each spatial axis: ``5`` or ``(5,)`` is 1-D, and ``(3, 3)`` is 2-D.
+        activation: An elementwise function applied to the output, such as ``np.tanh``. None is the identity.
+        output_padding: Extra length at the end of each axis. It must be below the larger of the stride and the
+            dilation, and 0 with circular padding.
+        **options: ``stride``, ``padding``, ``dilation``, ``groups``, ``use_bias``, ``weight_init`` and ``bias_init``,
+            as for `Conv`.
+
+    Examples:
+        >>> layer = fg.layers.ConvTranspose(16, 3, (4, 4), stride=2, padding=1)
+        >>> layer(np.ones((10, 4, 4, 16)), *layer.init(0))[0].shape
+        (10, 8, 8, 3)
     """
 
     def __init__(
@@ -125,7 +149,7 @@ class ConvTranspose(Conv):
         return y
 
     def _overlap_add(self, spread: Array, window: Window, extra: int) -> Array:
-        """Spread the leading kernel axis of each patch along the window's axis."""
+        """Overlap-add along the window's axis. The last axis of ``spread`` holds one block for each tap."""
         positions, width = spread.shape[window.axis], spread.shape[-1] // window.size
         reach = (positions - 1) * window.stride + window.extent
         before, after = window.margins(positions * window.stride)

@@ -1,4 +1,4 @@
-"""A cached property that follows edits to its object, such as a model's new head."""
+"""A cached property that is recomputed after its object is edited, as when a model gets a new head."""
 
 import operator
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -23,7 +23,7 @@ def _are_same(now: Collection[object], before: Collection[object]) -> bool:
 
 
 class _Cache:
-    """A value, with what the attributes and the lists and dicts among them held when it was computed."""
+    """A cached value, with a snapshot of the object's attributes and of the lists and dicts nested in them."""
 
     def __init__(self, value: object, attributes: dict[str, object]) -> None:
         self.value, self.attributes = value, [*{**attributes, CACHE: self}.values()]
@@ -37,7 +37,7 @@ class _Cache:
 
 
 class until_edited:
-    """Like ``functools.cached_property``, an instance may also assign to it."""
+    """Like ``functools.cached_property``, but invalidated by edits. Assigning to it overrides it."""
 
     def __init__(self, compute: Callable[[Any], object]) -> None:
         self.compute, self.__doc__ = compute, compute.__doc__

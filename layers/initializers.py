@@ -1,6 +1,6 @@
-"""Initialisers: functions ``init(rng, shape, dtype)`` of a NumPy generator, under the names that JAX uses.
+"""Initialisers: functions ``init(rng, shape, dtype)`` of a NumPy generator, with the names that JAX uses.
 
-The last axis of a weight is its outputs, the one before its inputs, and any others are a kernel's.
+The last axis of a weight indexes its outputs, the one before that its inputs, and any others a convolution kernel.
 """
 
 import functools
@@ -41,14 +41,14 @@ def _draw(distribution: str, rng: np.random.Generator, shape: Shape, dtype: DTyp
 
 
 def _named(name: str, function: Callable[..., np.ndarray], *options: object) -> Initializer:
-    """An initialiser that prints as ``name`` and, unlike a closure, can be pickled with its layer."""
+    """Bind options to an initialiser. The result prints as ``name`` and, unlike a closure, can be pickled."""
     init: Any = functools.partial(function, *options)
     init.__name__ = name
     return init
 
 
 def kept_complex(dtype: DTypeLike, values: ArrayLike) -> np.dtype:
-    """``dtype`` or, for complex values, the complex dtype of its precision."""
+    """``dtype`` if the values are real, and otherwise the complex dtype of the same precision."""
     return np.result_type(dtype, np.complex64) if np.iscomplexobj(values) else np.dtype(dtype)
 
 
@@ -84,42 +84,110 @@ def _require_matrix(shape: Shape, what: str) -> None:
 
 
 def zeros(rng: np.random.Generator, shape: Shape, dtype: DTypeLike = np.float32) -> np.ndarray:
-    """All zeros. Pass it as it is: ``Dense(2, 3, weight_init=zeros)``."""
+    """The initialiser that gives zeros. Pass it without calling it: ``Dense(2, 3, weight_init=zeros)``.
+
+    Args:
+        rng: A NumPy generator, which is not used.
+        shape: The shape of the result.
+        dtype: The dtype of the result.
+
+    Returns:
+        An array of zeros.
+
+    Examples:
+        >>> fg.layers.zeros(np.random.default_rng(0), (2,))
+        array([0., 0.], dtype=float32)
+    """
     return np.zeros(shape, dtype)
 
 
 def ones(rng: np.random.Generator, shape: Shape, dtype: DTypeLike = np.float32) -> np.ndarray:
-    """All ones. Pass it as it is: ``Dense(2, 3, bias_init=ones)``."""
+    """The initialiser that gives ones. Pass it without calling it: ``Dense(2, 3, bias_init=ones)``.
+
+    Args:
+        rng: A NumPy generator, which is not used.
+        shape: The shape of the result.
+        dtype: The dtype of the result.
+
+    Returns:
+        An array of ones.
+
+    Examples:
+        >>> fg.layers.ones(np.random.default_rng(0), (2,))
+        array([1., 1.], dtype=float32)
+    """
     return np.ones(shape, dtype)
 
 
 def constant(value: ArrayLike) -> Initializer:
-    """A number, or an array that broadcasts to the shape.
+    """Make an initialiser that fills an array with a given value.
 
-    >>> constant(0.5)(np.random.default_rng(0), (2,), np.float64)
-    array([0.5, 0.5])
+    Args:
+        value: A number, or an array that broadcasts to the parameter's shape.
+
+    Returns:
+        A function ``init(rng, shape, dtype)``.
+
+    Examples:
+        >>> fg.layers.constant(0.5)(np.random.default_rng(0), (2,), np.float64)
+        array([0.5, 0.5])
     """
     return _named(f"constant({'...' if np.ndim(value) else value!s})", _constant, value)
 
 
 def normal(stddev: float = 0.01) -> Initializer:
-    """Normal draws of mean 0."""
+    """Make an initialiser that draws from a normal distribution of mean 0.
+
+    Args:
+        stddev: The standard deviation.
+
+    Returns:
+        A function ``init(rng, shape, dtype)``.
+
+    Examples:
+        >>> weight = fg.layers.normal(0.5)(np.random.default_rng(0), (100, 100), np.float64)
+        >>> round(float(weight.std()), 1)
+        0.5
+    """
     return _named(f"normal({stddev})", _normal, stddev)
 
 
 def uniform(scale: float = 0.01) -> Initializer:
-    """Uniform draws from [0, scale)."""
+    """Make an initialiser that draws uniformly from [0, scale).
+
+    Args:
+        scale: The upper end of the interval.
+
+    Returns:
+        A function ``init(rng, shape, dtype)``.
+
+    Examples:
+        >>> weight = fg.layers.uniform(2.0)(np.random.default_rng(0), (100, 100), np.float64)
+        >>> round(float(weight.mean()), 1)
+        1.0
+    """
     return _named(f"uniform({scale})", _uniform, scale)
 
 
 def variance_scaling(scale: float, mode: str, distribution: str) -> Initializer:
-    """Draws of mean 0 and variance ``scale / fan``.
+    """Make an initialiser that draws with mean 0 and variance ``scale / fan``.
 
-    ``mode`` is "fan_in", "fan_out" or "fan_avg"; ``distribution`` is "uniform", "normal" or "truncated_normal".
+    For a weight of shape ``(*kernel, n_in, n_out)``, fan_in is ``prod(kernel) * n_in`` and fan_out is
+    ``prod(kernel) * n_out``. The weight needs at least two axes.
 
-    >>> weight = variance_scaling(2.0, "fan_in", "normal")(np.random.default_rng(0), (200, 300), np.float64)
-    >>> round(float(weight.var()), 3)
-    0.01
+    Args:
+        scale: The variance times the fan.
+        mode: Which fan to use: ``"fan_in"``, ``"fan_out"``, or their mean, ``"fan_avg"``.
+        distribution: ``"uniform"``, ``"normal"``, or ``"truncated_normal"``, which is cut at two standard deviations
+            and then rescaled to the same variance.
+
+    Returns:
+        A function ``init(rng, shape, dtype)``.
+
+    Examples:
+        >>> init = fg.layers.variance_scaling(2.0, "fan_in", "normal")
+        >>> round(float(init(np.random.default_rng(0), (200, 300), np.float64).var()), 3)
+        0.01
     """
     if mode not in _INPUT_SHARE:
         raise ValueError(f"mode must be one of {list(_INPUT_SHARE)}, not {mode!r}")
@@ -129,41 +197,119 @@ def variance_scaling(scale: float, mode: str, distribution: str) -> Initializer:
 
 
 def glorot_uniform() -> Initializer:
-    """Uniform, of variance 2 / (fan_in + fan_out) (Glorot and Bengio, 2010). The default for weights."""
+    """Make the Glorot initialiser with uniform draws, of variance 2 / (fan_in + fan_out).
+
+    This keeps the variance of activations and gradients about equal across layers (Glorot and Bengio, 2010). It is the
+    default for weights. `variance_scaling` defines the fans.
+
+    Returns:
+        A function ``init(rng, shape, dtype)``.
+
+    Examples:
+        >>> weight = fg.layers.glorot_uniform()(np.random.default_rng(0), (100, 300), np.float64)
+        >>> round(float(weight.var()), 3)
+        0.005
+    """
     return _named("glorot_uniform()", variance_scaling(1.0, "fan_avg", "uniform"))
 
 
 def glorot_normal() -> Initializer:
-    """Truncated normal, of variance 2 / (fan_in + fan_out)."""
+    """Make the Glorot initialiser with truncated normal draws, of variance 2 / (fan_in + fan_out).
+
+    This keeps the variance of activations and gradients about equal across layers (Glorot and Bengio, 2010).
+    `variance_scaling` defines the fans.
+
+    Returns:
+        A function ``init(rng, shape, dtype)``.
+
+    Examples:
+        >>> weight = fg.layers.glorot_normal()(np.random.default_rng(0), (100, 300), np.float64)
+        >>> round(float(weight.var()), 3)
+        0.005
+    """
     return _named("glorot_normal()", variance_scaling(1.0, "fan_avg", "truncated_normal"))
 
 
 def he_uniform() -> Initializer:
-    """Uniform, of variance 2 / fan_in, which suits relu (He et al., 2015)."""
+    """Make the He initialiser with uniform draws, of variance 2 / fan_in.
+
+    This suits layers that are followed by `relu` (He et al., 2015). `variance_scaling` defines the fans.
+
+    Returns:
+        A function ``init(rng, shape, dtype)``.
+
+    Examples:
+        >>> weight = fg.layers.he_uniform()(np.random.default_rng(0), (100, 300), np.float64)
+        >>> round(float(weight.var()), 3)
+        0.02
+    """
     return _named("he_uniform()", variance_scaling(2.0, "fan_in", "uniform"))
 
 
 def he_normal() -> Initializer:
-    """Truncated normal, of variance 2 / fan_in."""
+    """Make the He initialiser with truncated normal draws, of variance 2 / fan_in.
+
+    This suits layers that are followed by `relu` (He et al., 2015). `variance_scaling` defines the fans.
+
+    Returns:
+        A function ``init(rng, shape, dtype)``.
+
+    Examples:
+        >>> weight = fg.layers.he_normal()(np.random.default_rng(0), (100, 300), np.float64)
+        >>> round(float(weight.var()), 3)
+        0.02
+    """
     return _named("he_normal()", variance_scaling(2.0, "fan_in", "truncated_normal"))
 
 
 def lecun_uniform() -> Initializer:
-    """Uniform, of variance 1 / fan_in."""
+    """Make the LeCun initialiser with uniform draws, of variance 1 / fan_in.
+
+    This keeps the variance of a linear layer's output equal to that of its input. `variance_scaling` defines the fans.
+
+    Returns:
+        A function ``init(rng, shape, dtype)``.
+
+    Examples:
+        >>> weight = fg.layers.lecun_uniform()(np.random.default_rng(0), (100, 300), np.float64)
+        >>> round(float(weight.var()), 3)
+        0.01
+    """
     return _named("lecun_uniform()", variance_scaling(1.0, "fan_in", "uniform"))
 
 
 def lecun_normal() -> Initializer:
-    """Truncated normal, of variance 1 / fan_in."""
+    """Make the LeCun initialiser with truncated normal draws, of variance 1 / fan_in.
+
+    This keeps the variance of a linear layer's output equal to that of its input. `variance_scaling` defines the fans.
+
+    Returns:
+        A function ``init(rng, shape, dtype)``.
+
+    Examples:
+        >>> weight = fg.layers.lecun_normal()(np.random.default_rng(0), (100, 300), np.float64)
+        >>> round(float(weight.var()), 3)
+        0.01
+    """
     return _named("lecun_normal()", variance_scaling(1.0, "fan_in", "truncated_normal"))
 
 
 def orthogonal(scale: float = 1.0) -> Initializer:
-    """``scale`` times a random matrix whose columns, or rows if those are fewer, are orthonormal.
+    """Make an initialiser that draws a random orthogonal matrix.
 
-    >>> q = orthogonal()(np.random.default_rng(0), (5, 3), np.float64)
-    >>> np.allclose(q.T @ q, np.eye(3))
-    True
+    The weight is read as a matrix with one column for each index of its last axis. The columns are orthonormal, or the
+    rows if there are fewer of those.
+
+    Args:
+        scale: A factor for the whole matrix.
+
+    Returns:
+        A function ``init(rng, shape, dtype)``.
+
+    Examples:
+        >>> q = fg.layers.orthogonal()(np.random.default_rng(0), (5, 3), np.float64)
+        >>> np.allclose(q.T @ q, np.eye(3))
+        True
     """
     return _named(f"orthogonal({scale})", _orthogonal, scale)
 

@@ -9,7 +9,7 @@ from flatgrad.layers.base import as_array, is_layer
 
 def _with_mode(state: TreeT, training: bool) -> TreeT:
     def flag(old: object) -> Tree:
-        """The state of an ensemble has one for each member."""
+        """The state of an ensemble holds an array of flags, one for each model."""
         return np.full_like(as_array(old), training) if getattr(old, "shape", ()) else training
 
     def switch(node: Tree) -> Tree:
@@ -26,19 +26,33 @@ def _with_mode(state: TreeT, training: bool) -> TreeT:
 
 
 def testmode(state: TreeT) -> TreeT:
-    """A state in which every ``"training"`` entry is False: no dropout, and the running statistics are used.
+    """Switch a state to test mode: dropout is off, and batch normalisation uses its running statistics.
 
-    >>> testmode({"layer_1": {}, "layer_2": {"training": True}})
-    {'layer_1': {}, 'layer_2': {'training': False}}
+    Args:
+        state: A layer's state, or any tree that holds states.
+
+    Returns:
+        A new state in which every ``"training"`` entry is False.
+
+    Examples:
+        >>> fg.layers.testmode({"layer_1": {}, "layer_2": {"training": True}})
+        {'layer_1': {}, 'layer_2': {'training': False}}
     """
     return _with_mode(state, False)
 
 
 def trainmode(state: TreeT) -> TreeT:
-    """A state in which every ``"training"`` entry is True, as it is after ``init``.
+    """Switch a state back to training mode, which is the mode after ``init``.
 
-    >>> trainmode({"training": False})
-    {'training': True}
+    Args:
+        state: A layer's state, or any tree that holds states.
+
+    Returns:
+        A new state in which every ``"training"`` entry is True.
+
+    Examples:
+        >>> fg.layers.trainmode({"training": False})
+        {'training': True}
     """
     return _with_mode(state, True)
 

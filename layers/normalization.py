@@ -17,7 +17,7 @@ from flatgrad.layers.initializers import kept_complex, ones, zeros
 
 
 def _widened(x: Array) -> Array:
-    """``x`` in a dtype that holds its squares: those of float16 and of small integers overflow."""
+    """``x`` in at least float32, since the squares of float16 and of small integers overflow."""
     return x.astype(np.result_type(x.dtype, np.float32), copy=False)
 
 
@@ -44,20 +44,26 @@ class _Norm(Layer):
         return x * (1 / np.sqrt(variance + self.eps))  # one division per statistic, not per element
 
     def _output(self, y: Array, x: Array, params: Named) -> Array:
-        """The learnt part, on the standardised ``y`` of the input ``x``."""
+        """Apply ``weight``, ``bias`` and the activation to ``y``, the standardised form of the input ``x``."""
         y = y.astype(x.dtype) if is_half(x.dtype) else y
         y = y * params["weight"] if self.weight else y
         return as_written(self.activation)(y + params["bias"] if self.bias else y)
 
 
 class LayerNorm(_Norm):
-    """Mean 0 and variance 1 over the last axis of ``(..., features)``, or the last axes if ``features`` is a tuple.
+    """Layer normalisation: ``(x - mean) / sqrt(var + eps) * weight + bias``, over the last axes.
 
-    ``weight`` and ``bias`` have the shape ``features``, unless ``affine`` is false.
+    Args:
+        features: The length of the last axis, or a tuple with the shape of the last axes to normalise over.
+        activation: An elementwise function applied to the output, such as ``np.tanh``. None is the identity.
+        eps: Added to the variance before the square root is taken.
+        affine: Whether to learn ``weight`` and ``bias``, which have the shape ``features``.
+        use_bias: Whether to learn ``bias``, if ``affine``.
 
-    >>> layer = LayerNorm(2, eps=0)
-    >>> layer(np.array([1.0, 5.0]), *layer.init(0))[0]
-    array([-1.,  1.])
+    Examples:
+        >>> layer = fg.layers.LayerNorm(2, eps=0)
+        >>> layer(np.array([1.0, 5.0]), *layer.init(0))[0]
+        array([-1.,  1.])
     """
 
     def __init__(
@@ -78,11 +84,18 @@ class LayerNorm(_Norm):
 
 
 class RMSNorm(_Norm):
-    """``weight * x / sqrt(mean(x**2) + eps)`` over the last axis, or the last axes if ``features`` is a tuple.
+    """Root-mean-square normalisation: ``weight * x / sqrt(mean(x**2) + eps)``, over the last axes.
 
-    >>> layer = RMSNorm(2, eps=0)
-    >>> layer(np.array([1.0, 7.0]), *layer.init(0))[0]
-    array([0.2, 1.4])
+    Args:
+        features: The length of the last axis, or a tuple with the shape of the last axes to normalise over.
+        activation: An elementwise function applied to the output, such as ``np.tanh``. None is the identity.
+        eps: Added to the mean square before the square root is taken.
+        affine: Whether to learn ``weight``, which has the shape ``features``.
+
+    Examples:
+        >>> layer = fg.layers.RMSNorm(2, eps=0)
+        >>> layer(np.array([1.0, 7.0]), *layer.init(0))[0]
+        array([0.2, 1.4])
     """
 
     def __init__(
@@ -102,13 +115,21 @@ class RMSNorm(_Norm):
 
 
 class GroupNorm(_Norm):
-    """Mean 0 and variance 1 over each group of channels, for each member of ``(batch, *spatial, features)``.
+    """Group normalisation of ``(batch, *spatial, features)``.
 
-    ``groups=features`` is instance normalisation. ``weight`` and ``bias`` are ``(features,)``.
+    Each group of channels in each batch element gets mean 0 and variance 1, over its channels and the spatial axes.
 
-    >>> layer = GroupNorm(4, groups=2, eps=0)
-    >>> layer(np.array([[1.0, 3.0, 30.0, 10.0]]), *layer.init(0))[0]
-    array([[-1.,  1.,  1., -1.]])
+    Args:
+        features: The number of channels.
+        groups: The number of groups, which must divide ``features``. ``groups=features`` is instance normalisation.
+        activation: An elementwise function applied to the output, such as ``np.tanh``. None is the identity.
+        eps: Added to the variance before the square root is taken.
+        affine: Whether to learn a scale ``weight`` and a shift ``bias``, each of shape ``(features,)``.
+
+    Examples:
+        >>> layer = fg.layers.GroupNorm(4, groups=2, eps=0)
+        >>> layer(np.array([[1.0, 3.0, 30.0, 10.0]]), *layer.init(0))[0]
+        array([[-1.,  1.,  1., -1.]])
     """
 
     def __init__(
@@ -133,15 +154,24 @@ class GroupNorm(_Norm):
 
 
 class BatchNorm(_Norm):
-    """Mean 0 and variance 1 for each channel of ``(batch, *spatial, features)``, over all the other axes.
+    """Batch normalisation: each channel of ``(batch, *spatial, features)`` gets mean 0 and variance 1.
 
-    Training uses the batch's statistics, and moves ``running_mean`` and ``running_var`` in the state a fraction
-    ``momentum`` of the way to them (the variance unbiased), as PyTorch does. `testmode` uses the running ones.
+    Training mode uses the statistics of the batch, and updates ``running_mean`` and ``running_var`` in the state, the
+    latter with the unbiased variance. After `testmode` the layer uses those running statistics instead.
 
-    >>> layer = BatchNorm(1, eps=0)
-    >>> y, state = layer(np.array([[1.0], [5.0]]), *layer.init(0, np.float64))
-    >>> y.ravel(), state["running_mean"]
-    (array([-1.,  1.]), array([0.3]))
+    Args:
+        features: The number of channels.
+        activation: An elementwise function applied to the output, such as ``np.tanh``. None is the identity.
+        momentum: The weight of the new batch in the running statistics, as in PyTorch:
+            ``running += momentum * (batch - running)``.
+        eps: Added to the variance before the square root is taken.
+        affine: Whether to learn a scale ``weight`` and a shift ``bias``, each of shape ``(features,)``.
+
+    Examples:
+        >>> layer = fg.layers.BatchNorm(1, eps=0)
+        >>> y, state = layer(np.array([[1.0], [5.0]]), *layer.init(0, np.float64))
+        >>> y.ravel(), state["running_mean"]
+        (array([-1.,  1.]), array([0.3]))
     """
 
     def __init__(
@@ -176,11 +206,11 @@ class BatchNorm(_Norm):
         if math.prod(x.shape[:-1]) < 2:
             debug.check_with(np.logical_not(training), functools.partial(self._too_few, x.shape))
             training = False
-        # The mode is a traced value where the state is the carry of a compiled loop, or that of an ensemble.
+        # cond, because the flag is traced when the state is the carry of a compiled loop, or batched by vmap.
         y, new = cond(training, lambda: self._train(wide, old), lambda: (self._test(wide, old), old))
         return self._output(y, x, params), {**state, **new}
 
-    def _too_few(self, shape: Shape, member: Shape) -> LayerError:
+    def _too_few(self, shape: Shape, batch_index: Shape) -> LayerError:
         return LayerError(
             f"{self.label} needs more than one value per channel to train, but the input's shape is {shape}; "
             "use testmode(state) to predict"

@@ -1,4 +1,4 @@
-"""Maxima and means over windows, or over the whole of each channel."""
+"""Max and mean pooling, over sliding windows or over all the spatial axes."""
 
 import functools
 import math
@@ -30,12 +30,19 @@ class _Pool(Windowed):
 
 
 class MaxPool(_Pool):
-    """The maximum over each window of ``(batch, *spatial, channels)``. The first of equal maxima gets the gradient.
+    """Takes the maximum over each window of ``(batch, *spatial, channels)``.
 
-    The options are those of `Conv`, but ``stride`` defaults to ``kernel_size``, and the padding is -inf.
+    Among equal maxima, the first gets the gradient.
 
-    >>> MaxPool(2)(np.array([[[1.0], [3.0], [4.0], [2.0]]]), {}, {})[0].ravel()
-    array([3., 4.])
+    Args:
+        kernel_size: The window's length along each spatial axis: ``2`` is 1-D, and ``(2, 2)`` is 2-D.
+        stride: The step between windows; ``kernel_size`` by default.
+        padding: As for `Conv`, but the padding is minus infinity.
+        dilation: The spacing of the window's elements.
+
+    Examples:
+        >>> fg.layers.MaxPool(2)(np.array([[[1.0], [3.0], [4.0], [2.0]]]), {}, {})[0].ravel()
+        array([3., 4.])
     """
 
     def _pool(self, x: Array) -> Array:
@@ -45,12 +52,17 @@ class MaxPool(_Pool):
 
 
 class MeanPool(_Pool):
-    """The mean over each window of ``(batch, *spatial, channels)``.
+    """Takes the mean over each window of ``(batch, *spatial, channels)``.
 
-    The options are those of `Conv`, but ``stride`` defaults to ``kernel_size``. The padding counts as zeros.
+    Args:
+        kernel_size: The window's length along each spatial axis: ``2`` is 1-D, and ``(2, 2)`` is 2-D.
+        stride: The step between windows; ``kernel_size`` by default.
+        padding: As for `Conv`. The padded zeros count towards the mean.
+        dilation: The spacing of the window's elements.
 
-    >>> MeanPool(2)(np.array([[[1.0], [3.0], [4.0], [2.0]]]), {}, {})[0].ravel()
-    array([2., 3.])
+    Examples:
+        >>> fg.layers.MeanPool(2)(np.array([[[1.0], [3.0], [4.0], [2.0]]]), {}, {})[0].ravel()
+        array([2., 3.])
     """
 
     def _pool(self, x: Array) -> Array:
@@ -70,10 +82,11 @@ class _GlobalPool(Layer):
 
 
 class GlobalMaxPool(_GlobalPool):
-    """The maximum of each channel, from ``(batch, *spatial, channels)`` to ``(batch, channels)``.
+    """Takes the maximum of each channel, from ``(batch, *spatial, channels)`` to ``(batch, channels)``.
 
-    >>> GlobalMaxPool()(np.ones((10, 8, 8, 3)), {}, {})[0].shape
-    (10, 3)
+    Examples:
+        >>> fg.layers.GlobalMaxPool()(np.ones((10, 8, 8, 3)), {}, {})[0].shape
+        (10, 3)
     """
 
     def forward(self, x: Array, params: Named, state: Named) -> tuple[Array, Named]:
@@ -81,10 +94,11 @@ class GlobalMaxPool(_GlobalPool):
 
 
 class GlobalMeanPool(_GlobalPool):
-    """The mean of each channel, from ``(batch, *spatial, channels)`` to ``(batch, channels)``.
+    """Takes the mean of each channel, from ``(batch, *spatial, channels)`` to ``(batch, channels)``.
 
-    >>> GlobalMeanPool()(np.ones((10, 8, 8, 3)), {}, {})[0].shape
-    (10, 3)
+    Examples:
+        >>> fg.layers.GlobalMeanPool()(np.ones((10, 8, 8, 3)), {}, {})[0].shape
+        (10, 3)
     """
 
     def forward(self, x: Array, params: Named, state: Named) -> tuple[Array, Named]:

@@ -1,4 +1,4 @@
-"""Rotary positions."""
+"""Rotary position embeddings."""
 
 import numpy as np
 
@@ -8,16 +8,25 @@ from flatgrad.layers.base import as_array
 
 
 def rotary(x: ArrayLike, positions: ArrayLike | None = None, *, base: float = 1e4, interleaved: bool = False) -> Array:
-    """Turn pairs of features by angles that grow with the position, so that the product of a query and a key depends
-    only on their distance (Su et al., 2021).
+    """Apply rotary position embeddings (Su et al., 2021).
 
-    ``x`` is ``(..., time, features)``, and so is the result. ``positions`` broadcasts to ``(..., time)``, and counts
-    from 0 by default. Pair i turns by ``position * base ** (-2 * i / features)``. It is the features i and
-    ``i + features / 2``, as in GPT-NeoX, or with ``interleaved`` 2i and 2i + 1, as in GPT-J.
+    Pair i of the features is rotated by the angle ``position * base ** (-2 * i / features)``. The dot product of a
+    query and a key then depends on their positions only through the difference.
 
-    >>> rotary([[1.0, 0.0], [1.0, 0.0]]).round(3)
-    array([[1.   , 0.   ],
-           [0.54 , 0.841]])
+    Args:
+        x: Real queries or keys, of shape ``(..., time, features)``. ``features`` must be even.
+        positions: The positions, which broadcast to ``(..., time)``; 0, 1, 2, ... by default.
+        base: The base of the geometric series of wavelengths.
+        interleaved: Whether pair i is the features 2i and 2i + 1, as in GPT-J. Otherwise it is i and
+            ``i + features / 2``, as in GPT-NeoX.
+
+    Returns:
+        An array with the shape of ``x``.
+
+    Examples:
+        >>> fg.layers.rotary([[1.0, 0.0], [1.0, 0.0]]).round(3)
+        array([[1.   , 0.   ],
+               [0.54 , 0.841]])
     """
     x = as_array(x)
     if x.ndim < 2 or x.shape[-1] % 2 or x.dtype.kind == "c":
@@ -29,7 +38,8 @@ def rotary(x: ArrayLike, positions: ArrayLike | None = None, *, base: float = 1e
     if positions.ndim >= x.ndim or any(n not in (1, m) for n, m in pairs):
         raise ValueError(f"positions: expected a shape that broadcasts to {x.shape[:-1]}, found {positions.shape}")
     half, wide = x.shape[-1] // 2, widened(x)
-    angles = positions[..., None] * base ** (-np.arange(half, like=positions[..., None]) / half)  # float64: they grow
+    # The angles grow with the position, so they need float64.
+    angles = positions[..., None] * base ** (-np.arange(half, like=positions[..., None]) / half)
     cos, sin = (f(angles).astype(np.result_type(wide.dtype, 1.0)) for f in (np.cos, np.sin))
     a, b = (wide[..., ::2], wide[..., 1::2]) if interleaved else (wide[..., :half], wide[..., half:])
     y = np.stack([a * cos - b * sin, a * sin + b * cos], -1 if interleaved else -2).reshape(x.shape)

@@ -19,14 +19,14 @@ _DEFAULT_RECURRENT = orthogonal()
 
 
 def _with_carry(layer: Layer, x: Tree) -> tuple[Tree, Tree]:
-    """An input that is ``x`` or the tuple ``(x, carry)``, as a pair."""
+    """Split an input into ``(x, carry)``. The carry is None if the input is ``x`` alone."""
     if isinstance(x, tuple) and len(x) != 2:
         raise LayerError(f"{layer.label} expected x or the pair (x, carry), found a tuple of {len(x)}")
     return x if isinstance(x, tuple) else (x, None)
 
 
 class _Cell(Layer):
-    """A step has two halves. ``project`` reads only the input, so that it can run on a whole sequence at once."""
+    """The base of the built-in cells. ``project`` reads only the input, so it can run on a whole sequence."""
 
     gates = 1
 
@@ -52,7 +52,7 @@ class _Cell(Layer):
         return self.advance(projected, self.checked_carry(carry, projected), params), state
 
     def advance(self, projected: Array, carry: Tree, params: Named) -> tuple[Array, Tree]:
-        """``step``. In half precision only its results are rounded."""
+        """Run ``step``. Half precision is computed in float32, and only the results are rounded."""
         dtypes = {x.dtype for x in tree.leaves((projected, carry, params["weight_hh"]))}
         if len(dtypes) > 1 or not is_half(projected.dtype):
             return self.step(projected, carry, params)
@@ -71,7 +71,7 @@ class _Cell(Layer):
         return [gates[..., i * self.n_hidden : (i + 1) * self.n_hidden] for i in range(self.gates)]
 
     def checked_carry(self, carry: Tree, projected: Array) -> Any:
-        """The carry in the dtype that a step gives it; None is zeros."""
+        """Check the carry's shape and cast it to the dtype that a step returns. None means zeros."""
         shape = (*projected.shape[:-1], self.n_hidden)
         h = np.zeros_like(projected, shape=shape) if carry is None else as_array(carry)
         if h.shape != shape:
@@ -83,16 +83,23 @@ class _Cell(Layer):
 
 
 class RNNCell(_Cell):
-    """``h = activation(x @ weight_ih + bias_ih + h @ weight_hh + bias_hh)``.
+    """An Elman cell: ``h = activation(x @ weight_ih + bias_ih + h @ weight_hh + bias_hh)``.
 
-    A cell maps ``(x, carry)``, or ``x`` alone for a carry of zeros, to ``(h, carry)``. Here the carry is ``h``.
-    ``x`` is ``(..., n_in)`` and ``h`` is ``(..., n_hidden)``. All cells take the options ``use_bias``,
-    ``weight_init``, ``recurrent_init`` and ``bias_init``.
+    A cell maps ``(x, carry)`` to ``(h, carry)``; given ``x`` alone, it starts from a carry of zeros. Here the carry is
+    ``h``. ``x`` has shape ``(..., n_in)`` and ``h`` has shape ``(..., n_hidden)``. `Recurrence` runs a cell over a
+    sequence.
 
-    >>> cell = RNNCell(3, 8)
-    >>> (h, carry), _ = cell(np.ones((10, 3)), *cell.init(0))
-    >>> h.shape
-    (10, 8)
+    Args:
+        n_in: The number of input features.
+        n_hidden: The size of the hidden state ``h``.
+        activation: The elementwise nonlinearity. None is the identity.
+        **options: ``use_bias``, ``weight_init``, ``recurrent_init`` and ``bias_init``, as for `GRUCell`.
+
+    Examples:
+        >>> cell = fg.layers.RNNCell(3, 8)
+        >>> (h, carry), _ = cell(np.ones((10, 3)), *cell.init(0))
+        >>> h.shape
+        (10, 8)
     """
 
     def __init__(self, n_in: int, n_hidden: int, activation: Activation | None = np.tanh, **options: Any) -> None:
@@ -105,10 +112,23 @@ class RNNCell(_Cell):
 
 
 class GRUCell(_Cell):
-    """A gated recurrent unit, called as `RNNCell` is. The weights' columns are the gates reset, update and new.
+    """A gated recurrent unit with PyTorch's equations. It is called like `RNNCell`, and its carry is ``h``.
 
-    >>> GRUCell(3, 8).init(0)[0]["weight_hh"].shape
-    (8, 24)
+    ``x @ weight_ih + bias_ih`` is split into the reset, update and new parts ``xr, xz, xn``, and
+    ``h @ weight_hh + bias_hh`` into ``hr, hz, hn``. With ``z = sigmoid(xz + hz)`` and
+    ``n = tanh(xn + sigmoid(xr + hr) * hn)``, the new ``h`` is ``(1 - z) * n + z * h``.
+
+    Args:
+        n_in: The number of input features.
+        n_hidden: The size of the hidden state ``h``.
+        use_bias: Whether to learn ``bias_ih`` and ``bias_hh``.
+        weight_init: The initialiser of ``weight_ih``.
+        recurrent_init: The initialiser of ``weight_hh``.
+        bias_init: The initialiser of the biases.
+
+    Examples:
+        >>> fg.layers.GRUCell(3, 8).init(0)[0]["weight_hh"].shape
+        (8, 24)
     """
 
     gates = 3
@@ -121,14 +141,24 @@ class GRUCell(_Cell):
 
 
 class LSTMCell(_Cell):
-    """A long short-term memory, called as `RNNCell` is, whose carry is the pair ``(h, c)``.
+    """A long short-term memory cell. It is called like `RNNCell`, and its carry is the pair ``(h, c)``.
 
-    The weights' columns are the gates input, forget, cell and output.
+    ``x @ weight_ih + bias_ih + h @ weight_hh + bias_hh`` is split into the input, forget, cell and output gates
+    ``i, f, g, o``. Then ``c = sigmoid(f) * c + sigmoid(i) * tanh(g)`` and ``h = sigmoid(o) * tanh(c)``.
 
-    >>> cell = LSTMCell(3, 8)
-    >>> (y, (h, c)), _ = cell(np.ones((10, 3)), *cell.init(0))
-    >>> c.shape
-    (10, 8)
+    Args:
+        n_in: The number of input features.
+        n_hidden: The size of the hidden state ``h``.
+        use_bias: Whether to learn ``bias_ih`` and ``bias_hh``.
+        weight_init: The initialiser of ``weight_ih``.
+        recurrent_init: The initialiser of ``weight_hh``.
+        bias_init: The initialiser of the biases.
+
+    Examples:
+        >>> cell = fg.layers.LSTMCell(3, 8)
+        >>> (y, (h, c)), _ = cell(np.ones((10, 3)), *cell.init(0))
+        >>> c.shape
+        (10, 8)
     """
 
     gates = 4
@@ -152,19 +182,22 @@ class LSTMCell(_Cell):
 class Recurrence(Layer):
     """Runs a cell along the time axis of ``(batch, time, n_in)``, in one `scan`.
 
-    The input is ``x``, or ``(x, carry)`` to start from a carry. The output is the last step's,
-    ``(batch, n_hidden)``, or with ``return_sequence`` every step's, ``(batch, time, n_hidden)``. With
-    ``return_carry`` it is the pair of that and the last carry. ``reverse`` runs from the end to the start.
+    The input is ``x``, or ``(x, carry)`` to start from a carry other than zeros. For sequences of unequal length, call
+    the layer with a boolean ``mask`` of shape ``(batch, time)``. A step whose entry is false is skipped, and its output
+    in the sequence is zero.
 
-    For sequences of unequal length, call it with a boolean ``mask`` of shape ``(batch, time)``. A step whose
-    entry is false is skipped, and its row of the sequence is zero.
+    Args:
+        cell: A built-in cell, or any layer that maps both ``(x, carry)`` and ``x`` alone to ``(y, carry)``. The call
+            with ``x`` alone is used only to find the shapes of the carry.
+        return_sequence: Whether to return the output of every step, ``(batch, time, n_hidden)``, instead of the last
+            step's, ``(batch, n_hidden)``.
+        return_carry: Whether to return the pair of that output and the final carry.
+        reverse: Whether to run from the end of the sequence to its start.
 
-    A cell of your own is a layer that maps ``(x, carry)``, and ``x`` alone, to ``(y, carry)``. The second call
-    only tells the carry's shapes: the first carry is zeros unless one is given.
-
-    >>> layer = Recurrence(LSTMCell(3, 8), return_sequence=True)
-    >>> layer(np.ones((10, 5, 3)), *layer.init(0))[0].shape
-    (10, 5, 8)
+    Examples:
+        >>> layer = fg.layers.Recurrence(fg.layers.LSTMCell(3, 8), return_sequence=True)
+        >>> layer(np.ones((10, 5, 3)), *layer.init(0))[0].shape
+        (10, 5, 8)
     """
 
     def __init__(
@@ -201,7 +234,7 @@ class Recurrence(Layer):
     def _prepare(
         self, rows: Array, carry: Tree, params: Named, state: Named
     ) -> tuple[Array, Callable[..., Any], Array, Tree]:
-        """The rows to scan, ``step(row, carry, state)``, and the output and the carry before the first step."""
+        """Return the rows to scan, the function ``step(row, carry, state)``, and the initial output and carry."""
         cell = self.cell
         if isinstance(cell, _Cell):
             with within("cell"):
@@ -210,11 +243,11 @@ class Recurrence(Layer):
                 dtype = np.result_type(rows.dtype, *(own[name].dtype for name in own if name.endswith("_hh")))
                 carry = cell.checked_carry(carry, rows[0].astype(dtype, copy=False))
             return rows, lambda x, c, s: (cell.advance(x, c, own), s), np.zeros_like(tree.leaves(carry)[0]), carry
-        # A trial step tells the shapes. Compiled code drops it, since its values go unused.
-        trial, _ = self.apply("cell", rows[0] if carry is None else (rows[0], carry), params, state)
-        if not isinstance(trial, tuple) or len(trial) != 2:
+        # One extra step gives the shapes. Its values are unused, so it is dead code under jit.
+        sample, _ = self.apply("cell", rows[0] if carry is None else (rows[0], carry), params, state)
+        if not isinstance(sample, tuple) or len(sample) != 2:
             raise LayerError("a cell must give the pair (y, carry) as its output", "cell")
-        y, blank = tree.map(np.zeros_like, trial)
+        y, blank = tree.map(np.zeros_like, sample)
         return rows, lambda x, c, s: self.apply("cell", (x, c), params, s), y, blank if carry is None else carry
 
 

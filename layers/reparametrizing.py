@@ -1,4 +1,4 @@
-"""Layers that normalise the weights of another. A weight's last axis is its outputs."""
+"""Layers that normalise the weights of another layer. The last axis of a weight indexes its outputs."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,7 +15,7 @@ _FIRST_ITERATIONS = 15
 
 
 def _lengths(x: Array) -> Array:
-    """The norm of each column of a matrix, or that of a vector. Where it is zero it counts as 1."""
+    """The norm of a vector, or of each column of a matrix. A zero norm is replaced by 1, so it is safe to divide by."""
     squares = np.sum(np.real(x * np.conj(x)) if x.dtype.kind == "c" else x * x, axis=0)
     return np.sqrt(np.where(squares == 0, 1, squares))
 
@@ -41,15 +41,19 @@ class _Reparametrized(Layer):
 
 
 class WeightNorm(_Reparametrized):
-    """``layer``, with each output's weights scaled to a length that is learnt (Salimans and Kingma, 2016).
+    """Weight normalisation: learns the length and the direction of each output's weights separately.
 
-    ``names`` are those of the weights, or patterns such as ``"weight_*"``. The parameters are ``layer``, whose
-    weights give only directions, and a ``NAME_length`` of shape ``(n_out,)`` for each. They start so that the layer
-    computes what it would alone.
+    The parameters are ``layer``, whose weights give only the directions, and for each weight a ``NAME_length`` of shape
+    ``(n_out,)``. The lengths start at the weights' norms, so at first the output is that of ``layer`` alone (Salimans
+    and Kingma, 2016).
 
-    >>> from flatgrad.layers import Dense
-    >>> WeightNorm(Dense(4, 16)).init(0)[0]["weight_length"].shape
-    (16,)
+    Args:
+        layer: The layer to wrap.
+        names: The names of its weights to normalise, or patterns such as ``"weight_*"``.
+
+    Examples:
+        >>> fg.layers.WeightNorm(fg.layers.Dense(4, 16)).init(0)[0]["weight_length"].shape
+        (16,)
     """
 
     def __init__(self, layer: Layer, names: str | Sequence[str] = "weight") -> None:
@@ -81,15 +85,21 @@ def _iterated(matrix: Array, v: Array, count: int) -> Array:
 
 
 class SpectralNorm(_Reparametrized):
-    """``layer``, with each weight in ``names`` divided by its largest singular value (Miyato et al., 2018).
+    """Spectral normalisation: divides a layer's weights by their largest singular value (Miyato et al., 2018).
 
-    A weight is read as a matrix with a column per output. The state holds ``NAME_vector``, an estimate of its first
-    right singular vector, which each call in training improves by ``iterations`` steps of the power method.
+    A weight is read as a matrix with one column for each output. The state holds ``NAME_vector``, an estimate of its
+    first right singular vector, which each call in training mode improves by the power method.
 
-    >>> from flatgrad.layers import Dense, constant
-    >>> layer = SpectralNorm(Dense(2, 2, weight_init=constant(np.diag([4.0, 1.0]))))
-    >>> layer(np.ones(2), *layer.init(0, np.float64))[0]
-    array([1.  , 0.25])
+    Args:
+        layer: The layer to wrap.
+        names: The names of its weights to normalise, or patterns such as ``"weight_*"``.
+        iterations: The number of power iterations in each call.
+
+    Examples:
+        >>> dense = fg.layers.Dense(2, 2, weight_init=fg.layers.constant(np.diag([4.0, 1.0])))
+        >>> layer = fg.layers.SpectralNorm(dense)
+        >>> layer(np.ones(2), *layer.init(0, np.float64))[0]
+        array([1.  , 0.25])
     """
 
     def __init__(self, layer: Layer, names: str | Sequence[str] = "weight", *, iterations: int = 1) -> None:

@@ -1,4 +1,4 @@
-"""Upsample."""
+"""Upsampling by nearest-neighbour or linear interpolation."""
 
 from typing import Literal
 
@@ -11,13 +11,18 @@ from flatgrad.layers.windows import Sizes, per_axis
 
 
 class Upsample(Layer):
-    """Enlarges the spatial axes of ``(batch, *spatial, channels)`` by a whole ``scale``, or resizes them to ``size``.
+    """Resizes the spatial axes of ``(batch, *spatial, channels)`` by interpolation.
 
-    Either is one number for all those axes, or one for each. ``mode`` is "nearest", or "linear" along each axis, which
-    is PyTorch's bilinear and trilinear too. With ``align_corners`` the first and last elements keep their places.
+    Args:
+        scale: An integer factor: one for all the spatial axes, or one for each.
+        mode: ``"nearest"``, or ``"linear"`` along each axis, which covers PyTorch's bilinear and trilinear modes.
+        size: The new length: one for all the spatial axes, or one for each. Give either this or ``scale``.
+        align_corners: Whether the first and last elements of the output coincide with those of the input. Only for
+            ``"linear"``.
 
-    >>> Upsample(2, "linear")(np.array([[[0.0], [4.0]]]), {}, {})[0].ravel()
-    array([0., 1., 3., 4.])
+    Examples:
+        >>> fg.layers.Upsample(2, "linear")(np.array([[[0.0], [4.0]]]), {}, {})[0].ravel()
+        array([0., 1., 3., 4.])
     """
 
     def __init__(
@@ -53,7 +58,7 @@ class Upsample(Layer):
 
 def _nearest(x: Array, axis: int, length: int) -> Array:
     n = x.shape[axis]
-    if length % n == 0:  # its derivative is a sum, and not a scatter
+    if length % n == 0:  # the derivative of a stack is a sum, which is cheaper than the scatter of a take
         return np.stack([x] * (length // n), axis + 1).reshape(*x.shape[:axis], length, *x.shape[axis + 1 :])
     return np.take(x, np.asarray(np.arange(length) * n // length, like=x), axis)
 

@@ -17,7 +17,7 @@ Padding = str | int | Sequence[int | Sequence[int]]
 
 
 class Window(NamedTuple):
-    """How a kernel moves along one axis of the input. A ``padding`` of None means "same", which may be ``circular``."""
+    """A kernel's geometry along one axis. ``padding=None`` means "same", or "circular" if that flag is set."""
 
     axis: int
     size: int
@@ -36,7 +36,7 @@ class Window(NamedTuple):
         return self.padding or (total // 2, total - total // 2)
 
     def tap(self, k: int, positions: int) -> tuple[slice, ...]:
-        """The index of what element ``k`` of the kernel meets, at each of its positions."""
+        """The index of the input elements that kernel element ``k`` multiplies, at each output position."""
         start = k * self.dilation
         return self.select(slice(start, start + (positions - 1) * self.stride + 1, self.stride))
 
@@ -58,7 +58,7 @@ class Window(NamedTuple):
         return np.concatenate([part for part in parts if part.shape[self.axis]], self.axis) if before or after else x
 
     def folded(self, y: Array, start: int, length: int) -> Array:
-        """The transpose of circular padding: ``length`` elements from ``start``, to which the others are added."""
+        """The transpose of circular padding: keep ``length`` elements from ``start``, and wrap the rest onto them."""
         before = -start % length
         after = -(before + y.shape[self.axis]) % length
         whole = np.concatenate([self.filled(y, before, 0), y, self.filled(y, after, 0)], self.axis)
@@ -73,7 +73,7 @@ class Window(NamedTuple):
 
 
 def patches(x: Array, windows: Sequence[Window]) -> Array:
-    """A view of the padded ``x`` with one more axis for each of the kernel's, at the end."""
+    """A sliding-window view of the padded ``x``, with the kernel's axes appended."""
     for window in windows:
         x = window.padded(x, 0)
     view: Any = sliding_window_view(x, [w.extent for w in windows], tuple(w.axis for w in windows))
@@ -100,7 +100,7 @@ def _margins(padding: object) -> tuple[int, int] | None:
 
 
 def windows(kernel_size: Sizes, stride: Sizes, dilation: Sizes, padding: Padding) -> list[Window]:
-    """A constructor's arguments as one Window per axis of the kernel."""
+    """Check a constructor's arguments, and convert them to one Window for each axis of the kernel."""
     sizes: list[Any] = list(kernel_size) if isinstance(kernel_size, list | tuple) else [kernel_size]
     if not sizes:
         raise ValueError("kernel_size needs at least one axis")

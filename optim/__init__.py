@@ -1,4 +1,4 @@
-"""Optimisers and schedules in Optax's shape: ``init``, ``update`` and ``apply_updates``, on trees and flat vectors."""
+"""Optimisers and schedules with Optax's interface, for trees and flat vectors."""
 
 from flatgrad import exports
 from flatgrad.optim.base import GradientTransformation, adjust, chain, hyperparameters

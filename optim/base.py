@@ -1,4 +1,7 @@
-"""What an optimiser is, its state, and how pieces join into one."""
+"""The optimiser protocol, the optimiser's state, and chaining.
+
+A *piece* is one built-in transformation, such as ``scale_by_adam``. Chained pieces share a single State.
+"""
 
 import functools
 import math
@@ -20,7 +23,7 @@ from flatgrad.optim.walks import dtype_of, require_untied
 P = ParamSpec("P")
 Schedule: TypeAlias = Callable[..., Scalar]  # of the step
 Setting: TypeAlias = Scalar | Schedule
-MomentInit: TypeAlias = Callable[[Tree], Tree]  # from the parameters to a moment's first value
+MomentInit: TypeAlias = Callable[[Tree], Tree]  # from the parameters to a moment's initial value
 
 _FRACTION, _POSITIVE = (0.0, math.nextafter(1.0, 0.0), "in [0, 1)"), (0.0, math.inf, "zero or more")
 _RANGES = {"b1": _FRACTION, "b2": _FRACTION, "decay": _FRACTION, "momentum": (0.0, 1.0, "in [0, 1]")}
@@ -28,7 +31,19 @@ _RANGES |= dict.fromkeys(["eps", "eps_root", "max_norm", "max_delta", "threshold
 
 
 class GradientTransformation(NamedTuple):
-    """An optimiser: ``init(params) -> state`` and ``update(grads, state, params=None) -> (updates, state)``."""
+    """An optimiser, or one stage of it: a pair of pure functions, as in Optax.
+
+    Args:
+        init: ``init(params)`` returns the initial state.
+        update: ``update(grads, state, params=None)`` returns ``(updates, new_state)``. The updates are to be added to
+            the parameters, with `apply_updates`.
+
+    Examples:
+        >>> halve = fg.optim.GradientTransformation(lambda params: (), lambda g, state, params=None: (g / 2, state))
+        >>> opt = fg.optim.chain(halve, fg.optim.sgd(0.1))
+        >>> opt.update(np.array([1.0, 4.0]), opt.init(np.zeros(2)))[0]
+        array([-0.05, -0.2 ])
+    """
 
     init: Callable[[Tree], Any]
     update: Callable[..., tuple[Any, Any]]
@@ -37,7 +52,7 @@ class GradientTransformation(NamedTuple):
 def update_with(
     optimizer: GradientTransformation, updates: Tree, state: Tree, params: Tree, extras: Mapping[str, object]
 ) -> tuple[Any, Any]:
-    """Call ``update`` with those keywords of ``extras`` that it takes. A user's own may take none."""
+    """Call ``optimizer.update`` with only those keywords of ``extras`` that it accepts, which may be none."""
     if extras:
         takes = signature_of(optimizer.update).parameters
         if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in takes.values()):
@@ -46,7 +61,10 @@ def update_with(
 
 
 class Names(NamedTuple):
-    """What tells the state of one optimiser from another's. Release 0.1.0 did not record the ``rules``."""
+    """The layout of a State, by which an optimiser recognises its own. ``rules`` names the pieces.
+
+    States that version 0.1 saved may have no ``rules``, and then match any.
+    """
 
     settings: tuple[str, ...]
     scheduled: tuple[bool, ...]
@@ -63,10 +81,10 @@ class Names(NamedTuple):
 
 
 class State:
-    """The state of a chain of pieces. It has few leaves, because each one adds to the cost of a compiled call.
+    """The state of a chain of pieces. It has few leaves, because each adds to the cost of a compiled call.
 
-    ``count`` is the number of updates so far. ``settings`` has a column per hyperparameter: its latest value, and
-    1 if ``adjust`` set it. ``state["mu"]`` is a moment, a tree like the parameters.
+    ``count`` is the number of updates so far. ``settings`` has shape ``(2, hyperparameters)``: row 0 holds the latest
+    values, and row 1 is 1 where ``adjust`` has overridden one. ``state["mu"]`` is a moment, a tree like the parameters.
     """
 
     __slots__ = ("count", "moments", "names", "settings")
@@ -91,16 +109,17 @@ tree.register(
 
 
 class Piece(NamedTuple):
-    """``apply(t, updates, params, *moments, **settings) -> (updates, *moments)``, where ``t`` is 1 at first.
+    """One built-in transformation: its update rule, its moments and its hyperparameters.
 
-    ``t`` and the settings promote as Python numbers do, so coefficients made from them by Python's operators are
-    worked out once, in float64, and then take each leaf's dtype.
+    ``apply(t, updates, params, *moments, **settings)`` returns ``(updates, *moments)``, and ``t`` counts from 1. ``t``
+    and the settings are weakly typed, like Python numbers. So a coefficient made from them with Python's operators is
+    computed once, in float64, and then takes the dtype of each leaf.
     """
 
     apply: Callable[..., Sequence[Tree]]
     moments: Mapping[str, MomentInit]
     settings: Mapping[str, Setting]
-    call: "functools.partial[GradientTransformation] | None" = None  # that made it; see ``from_piece``
+    call: "functools.partial[GradientTransformation] | None" = None  # the call that made it; see from_piece
 
     def __reduce__(self) -> tuple[Callable[..., "Piece"], tuple[object]]:
         return _remade, (self.call,)
@@ -121,7 +140,7 @@ def _checked(name: str, value: Scalar) -> Array:
 
 
 def _numbered(names: Sequence[str]) -> tuple[str, ...]:
-    """The second ``trace`` becomes ``trace_2``."""
+    """Make the names unique: the second ``trace`` becomes ``trace_2``."""
     counts = [names[: i + 1].count(name) for i, name in enumerate(names)]
     return tuple(name if count == 1 else f"{name}_{count}" for name, count in zip(names, counts, strict=True))
 
@@ -139,7 +158,7 @@ class _Pieces:
             tuple(name for name, _ in settings),
             tuple(callable(value) for _, value in settings),
             _numbered(moments),
-            tuple(rule for rule in rules if rule != "zero_nans"),  # which a run may gain when it is resumed
+            tuple(rule for rule in rules if rule != "zero_nans"),  # a resumed run may add zero_nans
         )
 
     def init(self, params: Tree) -> State:
@@ -169,7 +188,7 @@ class _Pieces:
             moments += new
         if values:
             stored = np.stack([np.stack([np.asarray(value, like=stored) for value in values]), stored[1]])
-        names = self.names._replace(rules=state.names.rules)  # as a loop's carry, a state keeps its layout
+        names = self.names._replace(rules=state.names.rules)  # a loop's carry must keep its tree structure
         return updates, State(names, [state.count + 1, stored, *moments])
 
 
@@ -190,8 +209,11 @@ def piece(
 
 
 def from_piece(function: Callable[P, Piece]) -> Callable[P, GradientTransformation]:
-    """Makes a transformation of the Piece that ``function`` gives. It pickles as that call, and its state records the
-    function's name, which saved files therefore hold."""
+    """Decorate a function that returns a Piece, so that it returns a GradientTransformation.
+
+    The result pickles as the call that made it. Its state records the function's name, and so saved files hold that
+    name: do not rename the function.
+    """
 
     @functools.wraps(function)
     def make(*args: P.args, **kwargs: P.kwargs) -> GradientTransformation:
@@ -219,12 +241,18 @@ class _InTurn:
 
 
 def chain(*transformations: GradientTransformation) -> GradientTransformation:
-    """Apply the transformations in turn, each to the updates of the one before.
+    """Compose transformations, so that each receives the updates of the one before.
 
-    >>> from flatgrad import optim
-    >>> opt = chain(optim.clip(1.0), optim.sgd(0.1))
-    >>> opt.update(np.array([0.5, 30.0]), opt.init(np.zeros(2)))[0]
-    array([-0.05, -0.1 ])
+    Args:
+        *transformations: The optimisers or transformations, in the order in which they apply.
+
+    Returns:
+        A `GradientTransformation`.
+
+    Examples:
+        >>> opt = fg.optim.chain(fg.optim.clip(1.0), fg.optim.sgd(0.1))
+        >>> opt.update(np.array([0.5, 30.0]), opt.init(np.zeros(2)))[0]
+        array([-0.05, -0.1 ])
     """
     for transformation in transformations:
         if not hasattr(transformation, "init") or not hasattr(transformation, "update"):
@@ -241,12 +269,18 @@ def _is_state(node: object) -> TypeGuard[State]:
 
 
 def hyperparameters(opt_state: Tree) -> dict[str, float]:
-    """The hyperparameters as the last update used them, or as ``adjust`` has set them since. Where several pieces
-    have one name, it gives the first.
+    """Read the hyperparameters from an optimiser's state.
 
-    >>> from flatgrad import optim
-    >>> hyperparameters(optim.sgd(0.1, momentum=0.9).init(np.zeros(2)))
-    {'momentum': 0.9, 'learning_rate': 0.1}
+    Args:
+        opt_state: The state of an optimiser.
+
+    Returns:
+        A dict of the values that the last update used, or that `adjust` has set since. If several transformations have
+        a hyperparameter of the same name, it holds the first.
+
+    Examples:
+        >>> fg.optim.hyperparameters(fg.optim.sgd(0.1, momentum=0.9).init(np.zeros(2)))
+        {'momentum': 0.9, 'learning_rate': 0.1}
     """
     found: dict[str, float] = {}
     for state in filter(_is_state, tree.leaves(opt_state, _is_state)):
@@ -256,13 +290,22 @@ def hyperparameters(opt_state: Tree) -> dict[str, float]:
 
 
 def adjust(opt_state: TreeT, **settings: Scalar) -> TreeT:
-    """A new state in which every hyperparameter of these names has a new value. The moments stay, and a compiled
-    step is not compiled again. A name that is unknown, or that follows a schedule, is an error.
+    """Change hyperparameters in an optimiser's state. The moments are kept, and a jitted step is not recompiled.
 
-    >>> from flatgrad import optim
-    >>> opt = optim.sgd(0.1)
-    >>> opt.update(1.0, adjust(opt.init(0.0), learning_rate=0.5))[0]
-    -0.5
+    Args:
+        opt_state: The state of an optimiser.
+        **settings: New values by name, such as ``learning_rate=0.01``. Every hyperparameter of that name is set.
+
+    Returns:
+        A new state.
+
+    Raises:
+        ValueError: If a name is unknown, or its hyperparameter follows a schedule.
+
+    Examples:
+        >>> opt = fg.optim.sgd(0.1)
+        >>> opt.update(1.0, fg.optim.adjust(opt.init(0.0), learning_rate=0.5))[0]
+        -0.5
     """
     states = list(filter(_is_state, tree.leaves(opt_state, _is_state)))
     known = [pair for state in states for pair in zip(state.names.settings, state.names.scheduled, strict=True)]

@@ -1,6 +1,7 @@
-"""Choosing parameters by name, in trees and inside flat vectors.
+"""Splitting parameters into labelled groups, in trees and inside flat vectors.
 
-A flat vector is a tree node whose type has ``_names_last_axis`` and the members of ``FlatVector``.
+A flat vector is a ComponentArray. This package cannot import that class, so it recognises one by the attribute
+``_names_last_axis`` and uses it through the ``FlatVector`` protocol.
 """
 
 import itertools
@@ -38,6 +39,7 @@ def _is_flat(node: object) -> TypeGuard[FlatVector]:
 
 
 def _is_unit(node: object) -> bool:
+    """Whether a walk treats this node as a leaf: a *unit* is a leaf, None or a whole flat vector."""
     return node is None or _is_flat(node)
 
 
@@ -50,13 +52,13 @@ def _concatenated(parts: list[Array]) -> Array:
 
 
 def _require_one_label(first: tuple[Hashable, str], label: Hashable, path: str) -> None:
-    """For a place of an array, given the label and the path of its first place."""
+    """Check that a tied array has the same label here as at its ``first`` occurrence."""
     if first[0] != label:
         raise ValueError(f"{first[1]} and {path} are one array, but have the labels {first[0]!r} and {label!r}")
 
 
 def each_component(rule: Rule, updates: Tree, *others: Tree) -> Tree:
-    """Like ``each``, but the rule sees the components of a flat vector one by one."""
+    """Like ``each``, but apply the rule to each component of a flat vector separately."""
     aligned(updates, *others)
 
     def apply(node: Tree, *rest: FlatVector) -> Tree:
@@ -70,10 +72,11 @@ def each_component(rule: Rule, updates: Tree, *others: Tree) -> Tree:
 
 
 class Groups:
-    """A label for each array of ``params``, those inside flat vectors too.
+    """A label for each array of ``params``, including those inside flat vectors.
 
-    ``labels`` is a tree that may stop above the arrays, or a function from the parameters, with their flat
-    vectors opened up, to such a tree.
+    ``labels`` is a tree prefix of the parameters, a dict of patterns, or a function that returns either. The function
+    gets the parameters with their flat vectors converted to trees. ``runs`` holds, for each unit, its maximal spans of
+    elements that have one label.
     """
 
     def __init__(self, params: Tree, labels: Tree, what: str) -> None:
@@ -140,7 +143,7 @@ class Groups:
         return self.structure.match(other, spread=is_none)
 
     def select(self, other: Tree, label: Hashable) -> Tree:
-        """A tree like the parameters, with None for whatever has another label. Flat vectors get shorter."""
+        """The part of ``other`` that has this label. Other leaves become None, and flat vectors get shorter."""
         if other is None:
             return None
         units = []
@@ -169,7 +172,7 @@ class Groups:
 
 
 class Mask(Groups):
-    """Groups labelled True and False. The mask may also list the names or patterns of what is True."""
+    """Groups labelled True and False. The mask may also be a list of the names or patterns that are True."""
 
     def __init__(self, params: Tree, mask: Tree) -> None:
         super().__init__(params, mask, "mask")
@@ -182,7 +185,7 @@ class Mask(Groups):
         return [[path in found for path in paths] for paths in self.paths]
 
     def where(self, first: Tree, otherwise: Tree) -> Tree:
-        """``first`` where the mask is True. A flat vector stays in one piece, so that its update is one pass."""
+        """Take ``first`` where the mask is True. A flat vector is not split, so that its update stays one kernel."""
         units = []
         for a, b, runs in zip(self._units_of(first), self._units_of(otherwise), self.runs, strict=True):
             if len(runs) > 1 and a is not None:

@@ -1,4 +1,4 @@
-"""Loss scaling, which keeps the small gradients of a float16 model from vanishing."""
+"""Dynamic loss scaling, which keeps the small gradients of a float16 model from underflowing."""
 
 import functools
 import math
@@ -14,7 +14,7 @@ from flatgrad.optim.base import GradientTransformation
 from flatgrad.optim.walks import each
 from flatgrad.optim.wrappers import Counters, all_finite, update_if
 
-_LARGEST = 2.0**64  # a scale that no gradient limits must stay finite in float32
+_LARGEST = 2.0**64  # caps the scale, so that it stays finite in float32 even if no gradient ever overflows
 
 
 class _Scaled:
@@ -48,20 +48,30 @@ def with_loss_scaling(
     factor: float = 2.0,
     min_scale: float = 1.0,
 ) -> GradientTransformation:
-    """``inner``, for gradients of the loss times ``loss_scale(opt_state)`` (Micikevicius et al., 2018).
+    """Wrap an optimiser for dynamic loss scaling (Micikevicius et al., 2018).
 
-    Each gradient is divided by the scale, in float32. One that is not finite is skipped, and the scale is divided by
-    ``factor``; at ``min_scale`` it is applied, so that a run that has diverged shows it. After ``growth_interval``
-    finite gradients in a row the scale is multiplied by ``factor``. A ``factor`` of 1 keeps it fixed.
+    Pass it gradients of the loss times ``loss_scale(opt_state)``; `fit` does that multiplication itself. Each gradient
+    is divided by the scale, in at least float32. One that is not finite is skipped, and the scale is lowered.
 
-    The state has ``loss_scale``, ``finite_count`` (in a row), ``total_notfinite`` and ``inner_state``. ``fit``
-    multiplies the loss by itself.
+    Args:
+        inner: The optimiser that gets the unscaled gradients.
+        initial_scale: The first scale, at most 2**64.
+        growth_interval: The number of finite gradients in a row after which the scale is raised.
+        factor: The factor by which the scale is raised or lowered. With 1 it is fixed.
+        min_scale: The lowest scale. At this scale a gradient that is not finite is applied, so that a run that has
+            diverged does not stall unnoticed.
 
-    >>> from flatgrad import optim
-    >>> opt = with_loss_scaling(optim.sgd(1.0), 1024)
-    >>> updates, opt_state = opt.update(np.float16([256]), opt.init(np.zeros(1)))
-    >>> updates, loss_scale(opt.update(np.float16([np.inf]), opt_state)[1])
-    (array([-0.25], dtype=float32), np.float32(512.0))
+    Returns:
+        A `GradientTransformation`. Its state has ``loss_scale``, ``finite_count`` (in a row), ``total_notfinite`` and
+        ``inner_state``.
+
+    Examples:
+        >>> opt = fg.optim.with_loss_scaling(fg.optim.sgd(1.0), 1024)
+        >>> updates, opt_state = opt.update(np.float16([256]), opt.init(np.zeros(1)))
+        >>> updates
+        array([-0.25], dtype=float32)
+        >>> fg.optim.loss_scale(opt.update(np.float16([np.inf]), opt_state)[1])
+        np.float32(512.0)
     """
     if not hasattr(inner, "init") or not hasattr(inner, "update"):
         raise TypeError(f"with_loss_scaling takes an optimiser such as optim.adam(1e-3), not {inner!r}")
@@ -78,11 +88,22 @@ def _is_scaled(node: object) -> bool:
 
 
 def loss_scale(opt_state: Tree) -> Scalar:
-    """What to multiply the loss by: the present scale of ``with_loss_scaling``, or 1 for any other optimiser.
+    """Read the factor by which the loss is to be multiplied before it is differentiated.
 
-    >>> from flatgrad import optim
-    >>> loss_scale(with_loss_scaling(optim.adam(1e-3)).init(0.0)), loss_scale(optim.adam(1e-3).init(0.0))
-    (np.float32(32768.0), 1)
+    Args:
+        opt_state: The state of an optimiser.
+
+    Returns:
+        The current scale of `with_loss_scaling`, or 1 for any other optimiser.
+
+    Raises:
+        ValueError: If `with_loss_scaling` is inside another optimiser instead of outermost.
+
+    Examples:
+        >>> fg.optim.loss_scale(fg.optim.with_loss_scaling(fg.optim.adam(1e-3)).init(0.0))
+        np.float32(32768.0)
+        >>> fg.optim.loss_scale(fg.optim.adam(1e-3).init(0.0))
+        1
     """
     if _is_scaled(opt_state):
         return opt_state["loss_scale"]  # type: ignore[index]

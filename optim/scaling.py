@@ -1,4 +1,4 @@
-"""The pieces that keep running averages of the gradient. In the equations, t counts updates from 1."""
+"""Transformations that keep moving averages of the gradient g. In the equations, t counts updates from 1."""
 
 from collections.abc import Callable
 
@@ -15,12 +15,12 @@ def _average(old: Array, new: Array, decay: float) -> Array:
 
 
 def _debias(decay: float, t: float) -> float:
-    """The factor that makes up for an average's start at zero."""
+    """The bias correction of a moving average that starts at zero."""
     return 1 / (1 - decay**t)
 
 
 def _first_moment(b1: float, t: float, nesterov: bool) -> Callable[[Array, Array], Array]:
-    """m̂ as a function of the gradient and m. Nesterov's looks one step ahead."""
+    """m̂ as a function of the gradient and m. With Nesterov momentum it looks one step ahead."""
     if not nesterov:
         factor = _debias(b1, t)
         return lambda g, m: factor * m
@@ -34,7 +34,21 @@ def _two_moments(mu_dtype: DTypeLike | None = None) -> dict[str, MomentInit]:
 
 @from_piece
 def trace(decay: Setting, nesterov: bool = False, accumulator_dtype: DTypeLike | None = None) -> Piece:
-    """Momentum: v = g + decay v. The update is v, or g + decay v. ``adjust`` knows ``decay`` as ``momentum``."""
+    """Add momentum: ``v = g + decay * v``, and the update is v.
+
+    Args:
+        decay: The decay of v. `adjust` and `hyperparameters` call it ``momentum``.
+        nesterov: Whether the update is ``g + decay * v`` instead of v.
+        accumulator_dtype: The dtype of the accumulator. By default it is that of the parameters, and at least float32.
+
+    Returns:
+        A `GradientTransformation`.
+
+    Examples:
+        >>> opt = fg.optim.trace(0.9, nesterov=True)
+        >>> opt.update(np.array([0.5, -2.0]), opt.init(np.zeros(2)))[0].round(3)
+        array([ 0.95, -3.8 ])
+    """
 
     def apply(t: float, updates: Tree, params: Tree, velocity: Tree, momentum: float) -> list[Tree]:
         def rule(g: Array, v: Array) -> tuple[Array, ...]:
@@ -48,14 +62,23 @@ def trace(decay: Setting, nesterov: bool = False, accumulator_dtype: DTypeLike |
 
 @from_piece
 def ema(decay: Setting, debias: bool = True, accumulator_dtype: DTypeLike | None = None) -> Piece:
-    """The moving average a = decay a + (1 - decay) x, divided by 1 - decay^t with ``debias``.
+    """Take an exponential moving average: ``a = decay * a + (1 - decay) * x``.
 
     In a chain it smooths the updates. Given the parameters in place of a gradient, it averages those.
 
-    >>> average = ema(0.5)
-    >>> _, state = average.update(1.0, average.init(0.0))
-    >>> float(average.update(4.0, state)[0])
-    3.0
+    Args:
+        decay: The weight of the old average, in [0, 1).
+        debias: Whether to divide the result by 1 - decay^t, which corrects for the start at zero.
+        accumulator_dtype: The dtype of the accumulator. By default it is that of the parameters, and at least float32.
+
+    Returns:
+        A `GradientTransformation`.
+
+    Examples:
+        >>> average = fg.optim.ema(0.5)
+        >>> _, state = average.update(1.0, average.init(0.0))
+        >>> float(average.update(4.0, state)[0])
+        3.0
     """
 
     def apply(t: float, updates: Tree, params: Tree, average: Tree, decay: float) -> list[Tree]:
@@ -80,7 +103,26 @@ def scale_by_adam(
     *,
     nesterov: bool = False,
 ) -> Piece:
-    """m̂ / (sqrt(v̂ + eps_root) + eps), where m̂ and v̂ are the debiased averages of g and |g|²."""
+    """Rescale the updates as `adam` does: ``m̂ / (sqrt(v̂ + eps_root) + eps)``.
+
+    m̂ and v̂ are the bias-corrected moving averages of g and ``abs(g)**2``.
+
+    Args:
+        b1: The decay of m, the moving average of the gradient.
+        b2: The decay of v, the moving average of the squared gradient.
+        eps: Added to the denominator, outside the square root.
+        eps_root: Added inside the square root. A positive value keeps the derivative of the update finite.
+        mu_dtype: The dtype in which m is stored. By default it is that of the parameters, and at least float32.
+        nesterov: Whether to use Nesterov momentum.
+
+    Returns:
+        A `GradientTransformation`.
+
+    Examples:
+        >>> opt = fg.optim.scale_by_adam()
+        >>> opt.update(np.array([0.5, -2.0]), opt.init(np.zeros(2)))[0].round(3)
+        array([ 1., -1.])
+    """
 
     def apply(
         t: float, updates: Tree, params: Tree, mu: Tree, nu: Tree, b1: float, b2: float, eps: float, eps_root: float
@@ -106,7 +148,25 @@ def scale_by_amsgrad(
     bias_correction_mu: bool = True,
     bias_correction_nu: bool = True,
 ) -> Piece:
-    """As ``scale_by_adam``, with the largest v̂ so far in place of v̂."""
+    """Rescale the updates as `amsgrad` does: `scale_by_adam` with the running maximum of v̂.
+
+    Args:
+        b1: The decay of m, the moving average of the gradient.
+        b2: The decay of v, the moving average of the squared gradient.
+        eps: Added to the denominator, outside the square root.
+        eps_root: Added inside the square root. A positive value keeps the derivative of the update finite.
+        mu_dtype: The dtype in which m is stored. By default it is that of the parameters, and at least float32.
+        bias_correction_mu: Whether to divide m by 1 - b1^t.
+        bias_correction_nu: Whether to divide v by 1 - b2^t.
+
+    Returns:
+        A `GradientTransformation`.
+
+    Examples:
+        >>> opt = fg.optim.scale_by_amsgrad()
+        >>> opt.update(np.array([0.5, -2.0]), opt.init(np.zeros(2)))[0].round(3)
+        array([ 1., -1.])
+    """
 
     def apply(
         t: float, updates: Tree, params: Tree, *moments: Tree, b1: float, b2: float, eps: float, eps_root: float
@@ -127,7 +187,21 @@ def scale_by_amsgrad(
 
 @from_piece
 def scale_by_adamax(b1: Setting = 0.9, b2: Setting = 0.999, eps: Setting = 1e-8) -> Piece:
-    """m̂ / v, where v = max(|g| + eps, b2 v)."""
+    """Rescale the updates as `adamax` does: ``m̂ / v``, where ``v = max(abs(g) + eps, b2 * v)``.
+
+    Args:
+        b1: The decay of m, the moving average of the gradient.
+        b2: The decay of v, the running maximum of the gradient's magnitude.
+        eps: Added to keep the denominator away from zero.
+
+    Returns:
+        A `GradientTransformation`.
+
+    Examples:
+        >>> opt = fg.optim.scale_by_adamax()
+        >>> opt.update(np.array([0.5, -2.0]), opt.init(np.zeros(2)))[0].round(3)
+        array([ 1., -1.])
+    """
 
     def apply(
         t: float, updates: Tree, params: Tree, mu: Tree, nu: Tree, b1: float, b2: float, eps: float
@@ -147,7 +221,23 @@ def scale_by_adamax(b1: Setting = 0.9, b2: Setting = 0.999, eps: Setting = 1e-8)
 def scale_by_belief(
     b1: Setting = 0.9, b2: Setting = 0.999, eps: Setting = 1e-16, eps_root: Setting = 1e-16, *, nesterov: bool = False
 ) -> Piece:
-    """m̂ / (sqrt(v̂) + eps), where v averages |g - m|² and gains eps_root at each update."""
+    """Rescale the updates as `adabelief` does: ``m̂ / (sqrt(v̂) + eps)``, where v averages ``abs(g - m)**2``.
+
+    Args:
+        b1: The decay of m, the moving average of the gradient.
+        b2: The decay of v.
+        eps: Added to the denominator, outside the square root.
+        eps_root: Added to v at each update.
+        nesterov: Whether to use Nesterov momentum.
+
+    Returns:
+        A `GradientTransformation`.
+
+    Examples:
+        >>> opt = fg.optim.scale_by_belief()
+        >>> opt.update(np.array([0.5, -2.0]), opt.init(np.zeros(2)))[0].round(3)
+        array([ 1.111, -1.111])
+    """
 
     def apply(
         t: float, updates: Tree, params: Tree, mu: Tree, nu: Tree, b1: float, b2: float, eps: float, eps_root: float
@@ -174,7 +264,27 @@ def scale_by_radam(
     *,
     nesterov: bool = False,
 ) -> Piece:
-    """Adam's update times a factor that rectifies its variance; plain m̂ until v̂ averages ``threshold`` samples."""
+    """Rescale the updates as `radam` does.
+
+    The result is m̂ until v averages ``threshold`` samples, and then that of `scale_by_adam` times a factor that
+    rectifies its variance.
+
+    Args:
+        b1: The decay of m, the moving average of the gradient.
+        b2: The decay of v, the moving average of the squared gradient.
+        eps: Added to the denominator, outside the square root.
+        eps_root: Added inside the square root. A positive value keeps the derivative of the update finite.
+        threshold: The smallest effective number of samples in v for which the adaptive step is used.
+        nesterov: Whether to use Nesterov momentum.
+
+    Returns:
+        A `GradientTransformation`.
+
+    Examples:
+        >>> opt = fg.optim.scale_by_radam()
+        >>> opt.update(np.array([0.5, -2.0]), opt.init(np.zeros(2)))[0].round(3)
+        array([ 0.5, -2. ])
+    """
 
     def apply(
         t: float, updates: Tree, params: Tree, mu: Tree, nu: Tree, b1: float, b2: float, eps: float, eps_root: float
@@ -197,7 +307,23 @@ def scale_by_radam(
 
 @from_piece
 def scale_by_lion(b1: Setting = 0.9, b2: Setting = 0.99, mu_dtype: DTypeLike | None = None) -> Piece:
-    """sign(b1 m + (1 - b1) g), after which m = b2 m + (1 - b2) g."""
+    """Replace the updates as `lion` does: ``sign(b1 * m + (1 - b1) * g)``.
+
+    Afterwards, ``m = b2 * m + (1 - b2) * g``.
+
+    Args:
+        b1: The weight of m inside the sign.
+        b2: The decay of m, the moving average of the gradient.
+        mu_dtype: The dtype in which m is stored. By default it is that of the parameters, and at least float32.
+
+    Returns:
+        A `GradientTransformation`.
+
+    Examples:
+        >>> opt = fg.optim.scale_by_lion()
+        >>> opt.update(np.array([0.5, -2.0]), opt.init(np.zeros(2)))[0].round(3)
+        array([ 1., -1.])
+    """
 
     def apply(t: float, updates: Tree, params: Tree, mu: Tree, b1: float, b2: float) -> list[Tree]:
         return advance(lambda g, m: (np.sign(_average(m, g, b1)), _average(m, g, b2)), updates, mu)
@@ -207,7 +333,22 @@ def scale_by_lion(b1: Setting = 0.9, b2: Setting = 0.99, mu_dtype: DTypeLike | N
 
 @from_piece
 def scale_by_rss(initial_accumulator_value: float = 0.1, eps: Setting = 1e-7) -> Piece:
-    """g / sqrt(s + eps), where s sums |g|²; zero where s is."""
+    """Divide the updates by the root of their summed squares, as `adagrad` does.
+
+    The result is ``g / sqrt(s + eps)``, where s is the running sum of ``abs(g)**2``. It is zero where s is zero.
+
+    Args:
+        initial_accumulator_value: The initial value of s.
+        eps: Added to keep the denominator away from zero.
+
+    Returns:
+        A `GradientTransformation`.
+
+    Examples:
+        >>> opt = fg.optim.scale_by_rss()
+        >>> opt.update(np.array([0.5, -2.0]), opt.init(np.zeros(2)))[0].round(3)
+        array([ 0.845, -0.988])
+    """
 
     def apply(t: float, updates: Tree, params: Tree, sums: Tree, eps: float) -> list[Tree]:
         def rule(g: Array, s: Array) -> tuple[Array, ...]:
@@ -245,7 +386,23 @@ def scale_by_rms(
     eps_in_sqrt: bool = True,
     bias_correction: bool = False,
 ) -> Piece:
-    """g / sqrt(v + eps), where v averages |g|²."""
+    """Divide the updates by their root mean square: ``g / sqrt(v + eps)``, where v averages ``abs(g)**2``.
+
+    Args:
+        decay: The decay of the moving averages.
+        eps: Added to keep the denominator away from zero.
+        initial_scale: The initial value of v.
+        eps_in_sqrt: Whether ``eps`` goes inside the square root. PyTorch's RMSProp corresponds to False.
+        bias_correction: Whether to divide the moving averages by 1 - decay^t.
+
+    Returns:
+        A `GradientTransformation`.
+
+    Examples:
+        >>> opt = fg.optim.scale_by_rms()
+        >>> opt.update(np.array([0.5, -2.0]), opt.init(np.zeros(2)))[0].round(3)
+        array([ 3.162, -3.162])
+    """
     return _scale_by_spread(decay, eps, initial_scale, eps_in_sqrt, bias_correction, centered=False)
 
 
@@ -257,5 +414,23 @@ def scale_by_stddev(
     eps_in_sqrt: bool = True,
     bias_correction: bool = False,
 ) -> Piece:
-    """g / sqrt(v - |m|² + eps), where m and v average g and |g|²."""
+    """Divide the updates by their standard deviation, as centred `rmsprop` does.
+
+    The result is ``g / sqrt(v - abs(m)**2 + eps)``, where m and v are moving averages of g and ``abs(g)**2``.
+
+    Args:
+        decay: The decay of the moving averages.
+        eps: Added to keep the denominator away from zero.
+        initial_scale: The initial value of v.
+        eps_in_sqrt: Whether ``eps`` goes inside the square root. PyTorch's RMSProp corresponds to False.
+        bias_correction: Whether to divide the moving averages by 1 - decay^t.
+
+    Returns:
+        A `GradientTransformation`.
+
+    Examples:
+        >>> opt = fg.optim.scale_by_stddev()
+        >>> opt.update(np.array([0.5, -2.0]), opt.init(np.zeros(2)))[0].round(3)
+        array([ 3.333, -3.333])
+    """
     return _scale_by_spread(decay, eps, initial_scale, eps_in_sqrt, bias_correction, centered=True)

@@ -1,4 +1,4 @@
-"""Functions of a step that starts at 0. The step may be traced, or an array of steps."""
+"""Schedules: functions of a step that counts from 0. The step may be traced, or an array of steps."""
 
 import functools
 import itertools
@@ -15,7 +15,7 @@ from flatgrad.optim.base import Schedule
 
 
 def _schedule(function: Schedule) -> Schedule:
-    """Work in float64, and let the value at one step promote as a Python number does."""
+    """Evaluate in float64. A scalar result is weakly typed, so it does not promote the updates."""
 
     @functools.wraps(function)
     def schedule(step: Scalar) -> Scalar:
@@ -38,7 +38,18 @@ def _half_cosine(fraction: Array) -> Array:
 
 @picklable
 def constant_schedule(value: float) -> Schedule:
-    """``value`` at every step."""
+    """Make a schedule that has the same value at every step.
+
+    Args:
+        value: That value.
+
+    Returns:
+        A schedule: a function from the step, counted from 0, to the value.
+
+    Examples:
+        >>> fg.optim.constant_schedule(0.1)(np.arange(3)).round(3)
+        array([0.1, 0.1, 0.1])
+    """
     return _schedule(lambda step: value + 0 * step)
 
 
@@ -46,7 +57,24 @@ def constant_schedule(value: float) -> Schedule:
 def polynomial_schedule(
     init_value: float, end_value: float, power: float, transition_steps: int, transition_begin: int = 0
 ) -> Schedule:
-    """end + (init - end) (1 - x)^power, as x goes from 0 to 1 over ``transition_steps``; constant if those are 0."""
+    """Make a polynomial transition from one value to another.
+
+    The value is ``end_value + (init_value - end_value) * (1 - x)**power``, where x goes from 0 to 1.
+
+    Args:
+        init_value: The value at step 0.
+        end_value: The final value.
+        power: The degree of the polynomial.
+        transition_steps: The length of the transition, in steps. With 0, the value stays at ``init_value``.
+        transition_begin: The step at which the transition starts. Until then the value is ``init_value``.
+
+    Returns:
+        A schedule: a function from the step, counted from 0, to the value.
+
+    Examples:
+        >>> fg.optim.polynomial_schedule(1.0, 0.0, 2, 4)(np.arange(5)).round(3)
+        array([1.   , 0.562, 0.25 , 0.062, 0.   ])
+    """
     if transition_steps == 0:
         return constant_schedule(init_value)
     _require_positive(transition_steps=transition_steps)
@@ -60,10 +88,20 @@ def polynomial_schedule(
 
 @picklable
 def linear_schedule(init_value: float, end_value: float, transition_steps: int, transition_begin: int = 0) -> Schedule:
-    """A straight line from ``init_value`` to ``end_value``, where it stays.
+    """Make a straight line from ``init_value`` to ``end_value``, after which the value is constant.
 
-    >>> linear_schedule(1.0, 0.0, 4)(np.arange(6))
-    array([1.  , 0.75, 0.5 , 0.25, 0.  , 0.  ])
+    Args:
+        init_value: The value at step 0.
+        end_value: The final value.
+        transition_steps: The length of the transition, in steps. With 0, the value stays at ``init_value``.
+        transition_begin: The step at which the transition starts. Until then the value is ``init_value``.
+
+    Returns:
+        A schedule: a function from the step, counted from 0, to the value.
+
+    Examples:
+        >>> fg.optim.linear_schedule(1.0, 0.0, 4)(np.arange(6)).round(3)
+        array([1.  , 0.75, 0.5 , 0.25, 0.  , 0.  ])
     """
     return polynomial_schedule(init_value, end_value, 1, transition_steps, transition_begin)
 
@@ -77,7 +115,23 @@ def exponential_decay(
     staircase: bool = False,
     end_value: float | None = None,
 ) -> Schedule:
-    """init decay_rate^(step / transition_steps), in whole powers if ``staircase``, as far as ``end_value``."""
+    """Make the schedule ``init_value * decay_rate ** (step / transition_steps)``.
+
+    Args:
+        init_value: The value at step 0.
+        transition_steps: The number of steps over which the value is multiplied by ``decay_rate``.
+        decay_rate: That factor, which must be positive. Above 1, the value grows.
+        transition_begin: The step at which the decay starts, and from which ``step`` is counted.
+        staircase: Whether to round the exponent down, so that the value changes in jumps.
+        end_value: A bound at which the decay or the growth stops, or None.
+
+    Returns:
+        A schedule: a function from the step, counted from 0, to the value.
+
+    Examples:
+        >>> fg.optim.exponential_decay(1.0, 2, 0.5)(np.arange(5)).round(3)
+        array([1.   , 0.707, 0.5  , 0.354, 0.25 ])
+    """
     _require_positive(transition_steps=transition_steps, decay_rate=decay_rate)
 
     def schedule(step: Array) -> Array:
@@ -90,10 +144,23 @@ def exponential_decay(
 
 @picklable
 def cosine_decay_schedule(init_value: float, decay_steps: int, alpha: float = 0.0, exponent: float = 1.0) -> Schedule:
-    """Half a cosine wave, raised to ``exponent``, from ``init_value`` down to ``alpha`` times that.
+    """Make a cosine decay from ``init_value`` to ``alpha * init_value``.
 
-    >>> cosine_decay_schedule(0.2, 6)(3)
-    0.1
+    The value is ``init_value * (alpha + (1 - alpha) * c**exponent)``, where
+    ``c = (1 + cos(π * min(step / decay_steps, 1))) / 2``.
+
+    Args:
+        init_value: The value at step 0.
+        decay_steps: The length of the decay, in steps.
+        alpha: The final value, as a fraction of ``init_value``.
+        exponent: The power to which the half cosine is raised.
+
+    Returns:
+        A schedule: a function from the step, counted from 0, to the value.
+
+    Examples:
+        >>> fg.optim.cosine_decay_schedule(1.0, 4)(np.arange(5)).round(3)
+        array([1.   , 0.854, 0.5  , 0.146, 0.   ])
     """
     _require_positive(decay_steps=decay_steps)
     return _schedule(
@@ -103,7 +170,20 @@ def cosine_decay_schedule(init_value: float, decay_steps: int, alpha: float = 0.
 
 @picklable
 def join_schedules(schedules: Sequence[Schedule], boundaries: Sequence[int]) -> Schedule:
-    """Each schedule in turn. The next takes over at each boundary, and counts its steps from there."""
+    """Run several schedules one after another.
+
+    Args:
+        schedules: The schedules. Each counts its steps from the boundary at which it takes over.
+        boundaries: The steps at which the next schedule takes over, in ascending order; one fewer than the schedules.
+
+    Returns:
+        A schedule: a function from the step, counted from 0, to the value.
+
+    Examples:
+        >>> parts = [fg.optim.constant_schedule(1.0), fg.optim.linear_schedule(0.5, 0.0, 2)]
+        >>> fg.optim.join_schedules(parts, [2])(np.arange(5))
+        array([1.  , 1.  , 0.5 , 0.25, 0.  ])
+    """
     if len(schedules) != len(boundaries) + 1 or list(boundaries) != sorted(boundaries):
         raise ValueError(f"{len(schedules)} schedules need {len(schedules) - 1} rising boundaries, not {boundaries}")
 
@@ -125,7 +205,23 @@ def warmup_cosine_decay_schedule(
     end_value: float = 0.0,
     exponent: float = 1.0,
 ) -> Schedule:
-    """A line up to ``peak_value``, then half a cosine wave down. ``decay_steps`` includes the warm-up."""
+    """Make a linear warm-up to ``peak_value``, followed by a cosine decay.
+
+    Args:
+        init_value: The value at step 0.
+        peak_value: The largest value.
+        warmup_steps: The length of the warm-up, in steps.
+        decay_steps: The length of the whole schedule, including the warm-up.
+        end_value: The final value.
+        exponent: The power to which the half cosine is raised.
+
+    Returns:
+        A schedule: a function from the step, counted from 0, to the value.
+
+    Examples:
+        >>> fg.optim.warmup_cosine_decay_schedule(0.0, 1.0, 2, 6)(np.arange(7)).round(3)
+        array([0.   , 0.5  , 1.   , 0.854, 0.5  , 0.146, 0.   ])
+    """
     if decay_steps <= warmup_steps:
         raise ValueError(f"decay_steps ({decay_steps}) includes warmup_steps ({warmup_steps}), so it must be larger")
     decay = cosine_decay_schedule(
@@ -135,6 +231,7 @@ def warmup_cosine_decay_schedule(
 
 
 def _corners(init_value: float, boundaries_and_scales: Mapping[int, float] | None) -> tuple[list[int], list[float]]:
+    """The sorted boundaries, and the initial value followed by the value at each boundary."""
     pairs = sorted((boundaries_and_scales or {}).items())
     if any(scale < 0 for _, scale in pairs):
         raise ValueError(f"the scales must not be negative: {boundaries_and_scales}")
@@ -146,10 +243,18 @@ def _corners(init_value: float, boundaries_and_scales: Mapping[int, float] | Non
 def piecewise_constant_schedule(
     init_value: float, boundaries_and_scales: Mapping[int, float] | None = None
 ) -> Schedule:
-    """``init_value``, multiplied by each scale from its step on.
+    """Make a step function that is multiplied by a factor at each of the given steps.
 
-    >>> piecewise_constant_schedule(1.0, {2: 0.5})(np.arange(4))
-    array([1. , 1. , 0.5, 0.5])
+    Args:
+        init_value: The value at step 0.
+        boundaries_and_scales: A dict from a step to the factor by which the value is multiplied there.
+
+    Returns:
+        A schedule: a function from the step, counted from 0, to the value.
+
+    Examples:
+        >>> fg.optim.piecewise_constant_schedule(1.0, {2: 0.5})(np.arange(4)).round(3)
+        array([1. , 1. , 0.5, 0.5])
     """
     boundaries, values = _corners(init_value, boundaries_and_scales)
     return join_schedules([constant_schedule(value) for value in values], boundaries)
@@ -161,7 +266,20 @@ def piecewise_interpolate_schedule(
     init_value: float,
     boundaries_and_scales: Mapping[int, float] | None = None,
 ) -> Schedule:
-    """Lines or half cosine waves through the corners of ``piecewise_constant_schedule``."""
+    """Interpolate between the values that `piecewise_constant_schedule` takes at its boundaries.
+
+    Args:
+        interpolate_type: ``"linear"`` for straight lines, or ``"cosine"`` for half cosine waves.
+        init_value: The value at step 0.
+        boundaries_and_scales: A dict from a step to the factor by which the value is multiplied there.
+
+    Returns:
+        A schedule: a function from the step, counted from 0, to the value.
+
+    Examples:
+        >>> fg.optim.piecewise_interpolate_schedule("linear", 1.0, {2: 0.5})(np.arange(4)).round(3)
+        array([1.  , 0.75, 0.5 , 0.5 ])
+    """
     if interpolate_type not in ("linear", "cosine"):
         raise ValueError(f"interpolate_type must be 'linear' or 'cosine', not {interpolate_type!r}")
     shape = _half_cosine if interpolate_type == "cosine" else lambda fraction: 1 - fraction
@@ -182,7 +300,22 @@ def cosine_onecycle_schedule(
     div_factor: float = 25.0,
     final_div_factor: float = 1e4,
 ) -> Schedule:
-    """Cosine waves from peak / div_factor up to the peak, and down to the start over ``final_div_factor``."""
+    """Make a one-cycle schedule of two half cosine waves: up to the peak, and down to the final value.
+
+    Args:
+        transition_steps: The length of the cycle, in steps.
+        peak_value: The largest value.
+        pct_start: The fraction of the cycle at which the peak lies.
+        div_factor: The peak over the initial value.
+        final_div_factor: The initial value over the final value.
+
+    Returns:
+        A schedule: a function from the step, counted from 0, to the value.
+
+    Examples:
+        >>> fg.optim.cosine_onecycle_schedule(5, 1.0, pct_start=0.4)(np.arange(6)).round(3)
+        array([0.04, 0.52, 1.  , 0.75, 0.25, 0.  ])
+    """
     _require_positive(transition_steps=transition_steps)
     scales = {int(pct_start * transition_steps): div_factor, transition_steps: 1 / (div_factor * final_div_factor)}
     return piecewise_interpolate_schedule("cosine", peak_value / div_factor, scales)
@@ -197,7 +330,23 @@ def linear_onecycle_schedule(
     div_factor: float = 25.0,
     final_div_factor: float = 1e4,
 ) -> Schedule:
-    """Lines from peak / div_factor up to the peak, back to the start, and down to that over ``final_div_factor``."""
+    """Make a one-cycle schedule of three lines: up to the peak, back to the start, and down to the final value.
+
+    Args:
+        transition_steps: The length of the cycle, in steps.
+        peak_value: The largest value.
+        pct_start: The fraction of the cycle at which the peak lies.
+        pct_final: The fraction of the cycle at which the value is back at its start.
+        div_factor: The peak over the initial value.
+        final_div_factor: The initial value over the final value.
+
+    Returns:
+        A schedule: a function from the step, counted from 0, to the value.
+
+    Examples:
+        >>> fg.optim.linear_onecycle_schedule(5, 1.0, pct_start=0.4)(np.arange(6)).round(3)
+        array([0.04, 0.52, 1.  , 0.52, 0.04, 0.  ])
+    """
     _require_positive(transition_steps=transition_steps)
     up, down = int(pct_start * transition_steps), int(pct_final * transition_steps)
     scales = {up: div_factor, down: 1 / div_factor, transition_steps: 1 / final_div_factor}
@@ -222,45 +371,134 @@ def _tent(phase: Array) -> Array:
 
 @picklable
 def sin(low: float, high: float, period: float) -> Schedule:
-    """low + (high - low) |sin(π step / period)|."""
+    """Make a cyclic schedule of sine arches: ``low + (high - low) * abs(sin(π * step / period))``.
+
+    Args:
+        low: The smallest value.
+        high: The largest value.
+        period: The length of one cycle, in steps.
+
+    Returns:
+        A schedule: a function from the step, counted from 0, to the value.
+
+    Examples:
+        >>> fg.optim.sin(0.0, 1.0, 4)(np.arange(5)).round(3)
+        array([0.   , 0.707, 1.   , 0.707, 0.   ])
+    """
     return _cycle(low, high, period, _arch, lambda step: 1)
 
 
 @picklable
 def sin_decay2(low: float, high: float, period: float) -> Schedule:
-    """``sin`` with its range halved after each period."""
+    """Make a `sin` schedule whose range is halved after each period.
+
+    Args:
+        low: The smallest value.
+        high: The top of the range, before any decay.
+        period: The length of one cycle, in steps.
+
+    Returns:
+        A schedule: a function from the step, counted from 0, to the value.
+
+    Examples:
+        >>> fg.optim.sin_decay2(0.0, 1.0, 2)(np.arange(6)).round(3)
+        array([0.  , 1.  , 0.  , 0.5 , 0.  , 0.25])
+    """
     return _cycle(low, high, period, _arch, lambda step: 0.5 ** (step // period))
 
 
 @picklable
 def sin_exp(low: float, high: float, period: float, decay: float) -> Schedule:
-    """``sin`` with its range multiplied by ``decay`` at every step.
+    """Make a `sin` schedule whose range is multiplied by ``decay`` at every step.
 
-    >>> round(sin_exp(1e-5, 1e-3, period=20, decay=0.975)(10), 8)
-    0.00077857
+    Args:
+        low: The smallest value.
+        high: The top of the range, before any decay.
+        period: The length of one cycle, in steps.
+        decay: The factor for each step.
+
+    Returns:
+        A schedule: a function from the step, counted from 0, to the value.
+
+    Examples:
+        >>> fg.optim.sin_exp(0.0, 1.0, 2, 0.9)(np.arange(6)).round(3)
+        array([0.   , 0.9  , 0.   , 0.729, 0.   , 0.59 ])
     """
     return _cycle(low, high, period, _arch, lambda step: decay**step)
 
 
 @picklable
 def triangle(low: float, high: float, period: float) -> Schedule:
-    """Straight lines from ``low`` up to ``high`` and back in each period."""
+    """Make a cyclic schedule that goes linearly from ``low`` up to ``high`` and back in each period.
+
+    Args:
+        low: The smallest value.
+        high: The largest value.
+        period: The length of one cycle, in steps.
+
+    Returns:
+        A schedule: a function from the step, counted from 0, to the value.
+
+    Examples:
+        >>> fg.optim.triangle(0.0, 1.0, 4)(np.arange(5)).round(3)
+        array([0. , 0.5, 1. , 0.5, 0. ])
+    """
     return _cycle(low, high, period, _tent, lambda step: 1)
 
 
 @picklable
 def triangle_decay2(low: float, high: float, period: float) -> Schedule:
-    """``triangle`` with its range halved after each period."""
+    """Make a `triangle` schedule whose range is halved after each period.
+
+    Args:
+        low: The smallest value.
+        high: The top of the range, before any decay.
+        period: The length of one cycle, in steps.
+
+    Returns:
+        A schedule: a function from the step, counted from 0, to the value.
+
+    Examples:
+        >>> fg.optim.triangle_decay2(0.0, 1.0, 2)(np.arange(6)).round(3)
+        array([0.  , 1.  , 0.  , 0.5 , 0.  , 0.25])
+    """
     return _cycle(low, high, period, _tent, lambda step: 0.5 ** (step // period))
 
 
 @picklable
 def triangle_exp(low: float, high: float, period: float, decay: float) -> Schedule:
-    """``triangle`` with its range multiplied by ``decay`` at every step."""
+    """Make a `triangle` schedule whose range is multiplied by ``decay`` at every step.
+
+    Args:
+        low: The smallest value.
+        high: The top of the range, before any decay.
+        period: The length of one cycle, in steps.
+        decay: The factor for each step.
+
+    Returns:
+        A schedule: a function from the step, counted from 0, to the value.
+
+    Examples:
+        >>> fg.optim.triangle_exp(0.0, 1.0, 2, 0.9)(np.arange(6)).round(3)
+        array([0.   , 0.9  , 0.   , 0.729, 0.   , 0.59 ])
+    """
     return _cycle(low, high, period, _tent, lambda step: decay**step)
 
 
 @picklable
 def cosine_restarts(low: float, high: float, period: float) -> Schedule:
-    """Half a cosine wave from ``high`` down to ``low`` in each period."""
+    """Make a cosine decay from ``high`` towards ``low`` that restarts after each period.
+
+    Args:
+        low: The smallest value.
+        high: The largest value.
+        period: The length of one cycle, in steps.
+
+    Returns:
+        A schedule: a function from the step, counted from 0, to the value.
+
+    Examples:
+        >>> fg.optim.cosine_restarts(0.0, 1.0, 3)(np.arange(6)).round(3)
+        array([1.  , 0.75, 0.25, 1.  , 0.75, 0.25])
+    """
     return _cycle(low, high, period, _half_cosine, lambda step: 1)

@@ -1,4 +1,4 @@
-"""L-BFGS, and the line search that goes with it. Both see the parameters as one vector."""
+"""L-BFGS and its line search. Both treat the parameters as one vector."""
 
 import functools
 import operator
@@ -24,7 +24,7 @@ def _dot(a: Array, b: Array) -> Array:
 
 
 class _Vectors:
-    """Turns trees like the parameters into vectors, in which None is zero, and back."""
+    """Converts trees shaped like the parameters to vectors and back. None counts as zero."""
 
     def __init__(self, params: Tree) -> None:
         self.leaves, self.structure = tree.flatten(params)
@@ -52,7 +52,7 @@ def _required(params: Tree, updates: Tree) -> _Vectors:
 
 
 class _Curvature:
-    """The state holds the last point and gradient, and rows of steps s and gradient changes y, the newest first."""
+    """The L-BFGS memory: the last point and gradient, and rows of steps s and gradient changes y, newest first."""
 
     def __init__(self, size: int, scales: bool) -> None:
         self.size, self.scales = size, scales
@@ -72,7 +72,7 @@ class _Curvature:
 
     @staticmethod
     def _remembering(state: Mapping[str, Array], s: Array, y: Array) -> dict[str, Array]:
-        """A pair without positive curvature is left out. After a step that went nowhere, all are forgotten."""
+        """Add the pair (s, y) if its curvature is positive. A step of zero clears the memory."""
         curvature, limits = _dot(s, y), np.finfo(s.dtype)
         good = curvature > np.maximum(limits.eps * np.sqrt(_dot(s, s)) * np.sqrt(_dot(y, y)), limits.tiny)
         good &= np.any(state["grads"] != 0)  # the first update has no gradient before it
@@ -101,9 +101,20 @@ class _Curvature:
 
 
 def scale_by_lbfgs(memory_size: int = 10, scale_init_precond: bool = True) -> GradientTransformation:
-    """The gradient times an inverse Hessian that is estimated from the last ``memory_size`` steps.
+    """Multiply the gradient by the L-BFGS estimate of the inverse Hessian. ``update`` needs the parameters.
 
-    With ``scale_init_precond`` it starts from the last step's curvature, and the first update is at most 1 long.
+    Args:
+        memory_size: The number of past steps from which the inverse Hessian is estimated.
+        scale_init_precond: Whether to scale the initial inverse Hessian by the last step's curvature. The first update
+            then has a length of at most 1.
+
+    Returns:
+        A `GradientTransformation`.
+
+    Examples:
+        >>> opt, params = fg.optim.scale_by_lbfgs(), np.zeros(2)
+        >>> opt.update(np.array([3.0, 4.0]), opt.init(params), params)[0]
+        array([0.6, 0.8])
     """
     if operator.index(memory_size) < 1:
         raise ValueError(f"memory_size must be positive, not {memory_size}")
@@ -112,7 +123,7 @@ def scale_by_lbfgs(memory_size: int = 10, scale_init_precond: bool = True) -> Gr
 
 
 class _Probe(NamedTuple):
-    """The loss and its slope along the line, at a step of this length."""
+    """The loss and its directional derivative at one step length."""
 
     step: Array
     value: Array
@@ -120,13 +131,15 @@ class _Probe(NamedTuple):
 
 
 class _Zoom(NamedTuple):
-    """``best`` is the lowest point that lowers the loss enough. Once ``closed``, a minimum lies between it and
-    ``other``; until then that is the point before it."""
+    """The state of the line search. ``best`` is the lowest point so far with sufficient decrease.
+
+    Once ``bracketed``, a minimum lies between ``best`` and ``other``. Until then, ``other`` is the previous best point.
+    """
 
     best: _Probe
     grad: Array  # at best
     other: _Probe
-    closed: Array
+    bracketed: Array
     step: Array  # to try next
     trials: Array
     done: Array
@@ -136,16 +149,19 @@ def _either(condition: Array, first: _Probe, second: _Probe) -> _Probe:
     return _Probe(*(np.where(condition, a, b)[()] for a, b in zip(first, second, strict=True)))
 
 
-def _next_step(best: _Probe, other: _Probe, closed: Array) -> Array:
-    """The minimum of the cubic through both points, kept away from them. The width counts from best to other."""
+def _next_step(best: _Probe, other: _Probe, bracketed: Array) -> Array:
+    """The minimiser of the cubic that interpolates both points, clipped so that it keeps away from them.
+
+    ``share`` is its position as a fraction of the way from ``best`` to ``other``. A negative one extrapolates.
+    """
     width = other.step - best.step
     with np.errstate(all="ignore"):  # a loss that is not finite, or a cubic with no minimum, gives NaN
-        bend = best.slope + other.slope - 3 * (other.value - best.value) / width
-        root = np.sign(width) * np.sqrt(bend * bend - best.slope * other.slope)
-        share = 1 - (other.slope + root - bend) / (other.slope - best.slope + 2 * root)
+        d1 = best.slope + other.slope - 3 * (other.value - best.value) / width
+        d2 = np.sign(width) * np.sqrt(d1 * d1 - best.slope * other.slope)
+        share = 1 - (other.slope + d2 - d1) / (other.slope - best.slope + 2 * d2)
         inside = np.where(np.isfinite(share), np.clip(share, 0.01, 0.9), 0.25)
         beyond = np.where(share < 0, np.clip(share, -4, -1.1), -4)
-    return best.step + width * np.where(closed, inside, beyond)
+    return best.step + width * np.where(bracketed, inside, beyond)
 
 
 class _WolfeSearch:
@@ -193,23 +209,23 @@ class _WolfeSearch:
     ) -> _Zoom:
         """Bracket and zoom (Nocedal and Wright, 2006) in one loop, so that the loss is compiled once."""
 
-        def trial(old: _Zoom) -> _Zoom:
+        def iteration(old: _Zoom) -> _Zoom:
             new, grad = evaluate(old.step)
             lower = (new.value <= start.value + self.decrease * new.step * start.slope) & (new.value < old.best.value)
             flat = abs(new.slope) <= -self.curvature * start.slope
-            level = new.value <= start.value + noise * abs(start.value)  # near a minimum only the slope can tell
+            level = new.value <= start.value + noise * abs(start.value)  # rounding hides the decrease near a minimum
             kept = (lower | (flat & level)) & np.isfinite(new.value) & np.isfinite(new.slope)
             turned = kept & (new.slope * (new.step - old.best.step) >= 0)
             best = _either(kept, new, old.best)
-            other = _either(kept, _either(turned | ~old.closed, old.best, old.other), new)
-            closed = old.closed | turned | ~kept
-            step = np.minimum(_next_step(best, other, closed), self.longest)
+            other = _either(kept, _either(turned | ~old.bracketed, old.best, old.other), new)
+            bracketed = old.bracketed | turned | ~kept
+            step = np.minimum(_next_step(best, other, bracketed), self.longest)
             done = (kept & flat) | (step == best.step) | (step == other.step)
-            return _Zoom(best, np.where(kept, grad, old.grad), other, closed, step, old.trials + 1, done)
+            return _Zoom(best, np.where(kept, grad, old.grad), other, bracketed, step, old.trials + 1, done)
 
         uphill = np.logical_not(start.slope < 0)
         first = _Zoom(start, grad, start, uphill, _double(min(1, self.longest)), np.add(0, 0), uphill)
-        return while_loop(lambda own: ~own.done & (own.trials < self.trials), trial, first)
+        return while_loop(lambda own: ~own.done & (own.trials < self.trials), iteration, first)
 
 
 def _double(x: Scalar) -> Array:
@@ -217,7 +233,7 @@ def _double(x: Scalar) -> Array:
 
 
 def _with_options(function: Callable[..., Scalar], options: Mapping[str, object]) -> Callable[[Tree], Scalar]:
-    """The function of the parameters, given those keywords that it takes."""
+    """Bind those of the keyword ``options`` that the loss accepts."""
     takes = signature_of(function).parameters if options else {}
     everything = any(parameter.kind is parameter.VAR_KEYWORD for parameter in takes.values())
     own = {name: value for name, value in options.items() if everything or name in takes}
@@ -231,11 +247,29 @@ def scale_by_zoom_linesearch(
     slope_rtol: float = 1e-4,
     curv_rtol: float = 0.9,
 ) -> GradientTransformation:
-    """Scale a descent direction so that the step meets the strong Wolfe conditions, trying 1 first.
+    """Scale a descent direction by a step length that meets the strong Wolfe conditions.
 
-    Call ``update(updates, state, params, value=, grad=, value_fn=)`` with the loss and its gradient at ``params``.
-    Other keywords go to ``value_fn``. If the trials run out, the step is the best one found, which may be zero.
-    The state has ``learning_rate``, ``num_linesearch_steps``, and the ``value`` and ``grad`` after the step.
+    Call ``update(updates, state, params, value=, grad=, value_fn=)`` with the loss, its gradient at ``params``, and the
+    loss function. Other keywords go to ``value_fn``. The search tries a length of 1 first, and then brackets and zooms
+    (Nocedal and Wright, 2006).
+
+    Args:
+        max_linesearch_steps: The largest number of evaluations. If they run out, the best step so far is taken, which
+            may be zero.
+        max_learning_rate: An upper bound on the step length, or None.
+        slope_rtol: The constant of the sufficient-decrease condition.
+        curv_rtol: The constant of the curvature condition, between ``slope_rtol`` and 1.
+
+    Returns:
+        A `GradientTransformation`. Its state has ``learning_rate``, ``num_linesearch_steps``, and the ``value`` and
+        ``grad`` after the step.
+
+    Examples:
+        >>> loss = lambda p: np.sum(p**2)
+        >>> opt, params = fg.optim.scale_by_zoom_linesearch(10), np.array([1.0])
+        >>> value, grads = fg.value_and_grad(loss)(params)
+        >>> opt.update(-grads, opt.init(params), params, value=value, grad=grads, value_fn=loss)[0]
+        array([-1.])
     """
     longest = np.inf if max_learning_rate is None else max_learning_rate
     if operator.index(max_linesearch_steps) < 1 or not longest > 0:
@@ -255,20 +289,31 @@ def lbfgs(
     scale_init_precond: bool = True,
     linesearch: GradientTransformation | None = _WOLFE,
 ) -> GradientTransformation:
-    """L-BFGS (Liu and Nocedal, 1989) with a Wolfe line search, for a smooth loss on a fixed batch.
+    """L-BFGS with a Wolfe line search, for a smooth loss on a fixed batch (Liu and Nocedal, 1989).
 
-    Call ``update(grads, state, params, value=, grad=, value_fn=)``, as ``fit`` does. The search runs inside a
-    compiled step.
+    Call ``update(grads, state, params, value=, grad=, value_fn=)``, as `fit` does. Under `jit` the line search is part
+    of the compiled step.
 
-    >>> loss = lambda p: np.sum((p - 3) ** 2)
-    >>> opt, params = lbfgs(), np.zeros(2)
-    >>> state = opt.init(params)
-    >>> for _ in range(2):
-    ...     value, grads = value_and_grad_from_state(loss)(params, state=state)
-    ...     updates, state = opt.update(grads, state, params, value=value, grad=grads, value_fn=loss)
-    ...     params = apply_updates(params, updates)
-    >>> params
-    array([3., 3.])
+    Args:
+        learning_rate: A factor for the direction, applied before the line search. None means 1.
+        memory_size: The number of past steps from which the inverse Hessian is estimated.
+        scale_init_precond: Whether to scale the initial inverse Hessian by the last step's curvature. The first update
+            then has a length of at most 1.
+        linesearch: The line search, or None to take the whole step. The default is ``scale_by_zoom_linesearch(20)``.
+
+    Returns:
+        A `GradientTransformation`.
+
+    Examples:
+        >>> loss = lambda p: np.sum((p - 3) ** 2)
+        >>> opt, params = fg.optim.lbfgs(), np.zeros(2)
+        >>> state = opt.init(params)
+        >>> for _ in range(2):
+        ...     value, grads = fg.optim.value_and_grad_from_state(loss)(params, state=state)
+        ...     updates, state = opt.update(grads, state, params, value=value, grad=grads, value_fn=loss)
+        ...     params = fg.optim.apply_updates(params, updates)
+        >>> params
+        array([3., 3.])
     """
     rate = scale_by_learning_rate(1.0 if learning_rate is None else learning_rate)
     return chain(scale_by_lbfgs(memory_size, scale_init_precond), rate, *([] if linesearch is None else [linesearch]))
@@ -279,7 +324,7 @@ def _is_search(node: object) -> bool:
 
 
 def state_of(opt_state: Tree) -> Mapping[str, Any]:
-    """The state of the line search inside an optimiser's."""
+    """Find the line search's state inside an optimiser's state."""
     found = [node for node in tree.leaves(opt_state, _is_search) if _is_search(node)]
     if len(found) != 1:
         raise ValueError(f"expected the state of an optimiser with one line search, found {len(found)}")
@@ -287,9 +332,23 @@ def state_of(opt_state: Tree) -> Mapping[str, Any]:
 
 
 def value_and_grad_from_state(value_fn: Callable[..., Scalar]) -> Callable[..., tuple[Array, Any]]:
-    """Like ``value_and_grad``, but called with ``state=``: it reuses what the last line search found.
+    """Like `value_and_grad`, but reuse the value and the gradient that the last line search computed.
 
-    The loss must be the same from step to step, and nothing but the line search's update may move the parameters.
+    The loss must be the same from step to step, and only the line search's update may change the parameters.
+
+    Args:
+        value_fn: The loss, ``value_fn(params, *args, **kwargs)``.
+
+    Returns:
+        A function ``(params, *args, state, **kwargs)`` that returns ``(value, grads)``. ``state`` is the optimiser's
+        state. Before the first search, the function evaluates the loss.
+
+    Examples:
+        >>> params = np.array([1.0, 2.0])
+        >>> both = fg.optim.value_and_grad_from_state(lambda p: np.sum(p**2))
+        >>> value, grads = both(params, state=fg.optim.lbfgs().init(params))
+        >>> float(value), grads
+        (5.0, array([2., 4.]))
     """
 
     @functools.wraps(value_fn)

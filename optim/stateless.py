@@ -1,4 +1,4 @@
-"""The pieces that remember nothing: rates, weight decay and clipping."""
+"""Transformations that keep no moments: learning rates, weight decay and clipping."""
 
 import numpy as np
 
@@ -23,41 +23,105 @@ def _squared_norm(x: Array) -> Array:
 
 
 def _shrinking(length: Array, limit: float) -> Array:
-    """The factor that brings ``length`` down to ``limit``, or 1."""
+    """The factor that reduces ``length`` to ``limit``, or 1 if it is within the limit."""
     return np.where(length > limit, limit / np.where(length > limit, length, 1), 1)
 
 
 def identity() -> GradientTransformation:
-    """Leave the updates as they are."""
+    """Leave the updates unchanged.
+
+    Returns:
+        A `GradientTransformation`.
+
+    Examples:
+        >>> opt = fg.optim.identity()
+        >>> opt.update(np.array([0.5, -2.0]), opt.init(np.zeros(2)))[0].round(3)
+        array([ 0.5, -2. ])
+    """
     return chain()
 
 
 @from_piece
 def set_to_zero() -> Piece:
-    """Replace the updates by zeros."""
+    """Replace the updates by zeros.
+
+    Returns:
+        A `GradientTransformation`.
+
+    Examples:
+        >>> opt = fg.optim.set_to_zero()
+        >>> opt.update(np.array([0.5, -2.0]), opt.init(np.zeros(2)))[0].round(3)
+        array([0., 0.])
+    """
     return piece(lambda t, updates, params: [zeros(updates)])
 
 
 @from_piece
 def zero_nans() -> Piece:
-    """Replace each NaN by zero."""
+    """Replace each NaN in the updates by zero.
+
+    Returns:
+        A `GradientTransformation`.
+
+    Examples:
+        >>> opt = fg.optim.zero_nans()
+        >>> opt.update(np.array([np.nan, -2.0]), opt.init(np.zeros(2)))[0].round(3)
+        array([ 0., -2.])
+    """
     return piece(lambda t, updates, params: [each(lambda g: np.where(np.isnan(g), 0, g)[()], updates)])
 
 
 @from_piece
 def scale(step_size: Setting) -> Piece:
-    """Multiply the updates by ``step_size``."""
+    """Multiply the updates by a factor.
+
+    Args:
+        step_size: The factor: a number or a schedule.
+
+    Returns:
+        A `GradientTransformation`.
+
+    Examples:
+        >>> opt = fg.optim.scale(-0.1)
+        >>> opt.update(np.array([0.5, -2.0]), opt.init(np.zeros(2)))[0].round(3)
+        array([-0.05,  0.2 ])
+    """
     return piece(lambda t, updates, params, step_size: [each(lambda g: step_size * g, updates)], step_size=step_size)
 
 
 def scale_by_schedule(step_size_fn: Schedule) -> GradientTransformation:
-    """Multiply the updates by a function of the step."""
+    """Multiply the updates by a function of the step.
+
+    Args:
+        step_size_fn: A schedule: a function from the step, counted from 0, to the factor.
+
+    Returns:
+        A `GradientTransformation`.
+
+    Examples:
+        >>> opt = fg.optim.scale_by_schedule(lambda step: 2 / (1 + step))
+        >>> opt.update(np.array([0.5, -2.0]), opt.init(np.zeros(2)))[0].round(3)
+        array([ 1., -4.])
+    """
     return scale(step_size_fn)
 
 
 @from_piece
 def scale_by_learning_rate(learning_rate: Setting, *, flip_sign: bool = True) -> Piece:
-    """Multiply the updates by minus the rate, a number or a schedule."""
+    """Multiply the updates by minus the learning rate, which turns a gradient into a descent step.
+
+    Args:
+        learning_rate: The step size: a number or a schedule.
+        flip_sign: Whether to negate the rate.
+
+    Returns:
+        A `GradientTransformation`.
+
+    Examples:
+        >>> opt = fg.optim.scale_by_learning_rate(0.1)
+        >>> opt.update(np.array([0.5, -2.0]), opt.init(np.zeros(2)))[0].round(3)
+        array([-0.05,  0.2 ])
+    """
 
     def apply(t: float, updates: Tree, params: Tree, learning_rate: float) -> list[Tree]:
         factor = -learning_rate if flip_sign else learning_rate
@@ -68,7 +132,21 @@ def scale_by_learning_rate(learning_rate: Setting, *, flip_sign: bool = True) ->
 
 @from_piece
 def add_decayed_weights(weight_decay: Setting = 0.0, mask: MaskSpec = None) -> Piece:
-    """Add ``weight_decay`` times the parameters to the updates, where the mask is True."""
+    """Add ``weight_decay * params`` to the updates. ``update`` needs the parameters.
+
+    Args:
+        weight_decay: The rate of decay: a number or a schedule.
+        mask: The parameters to decay, by default all: a tree of booleans, a list of names or patterns, or a function of
+            the parameters; see `masked`.
+
+    Returns:
+        A `GradientTransformation`.
+
+    Examples:
+        >>> opt, params = fg.optim.add_decayed_weights(0.1), np.array([3.0, 4.0])
+        >>> opt.update(np.array([0.5, -2.0]), opt.init(params), params)[0].round(3)
+        array([ 0.8, -1.6])
+    """
 
     def apply(t: float, updates: Tree, params: Tree, weight_decay: float) -> list[Tree]:
         decayed = each(lambda g, p: g + weight_decay * p, updates, _required(params, "weight decay"))
@@ -79,7 +157,24 @@ def add_decayed_weights(weight_decay: Setting = 0.0, mask: MaskSpec = None) -> P
 
 @from_piece
 def scale_by_trust_ratio(min_norm: float = 0.0, trust_coefficient: float = 1.0, eps: float = 0.0) -> Piece:
-    """Multiply each array's update by trust_coefficient ‖p‖ / (‖u‖ + eps), or by 1 if either norm is zero."""
+    """Multiply each array's update u by ``trust_coefficient * norm(p) / (norm(u) + eps)``.
+
+    The factor is 1 if either norm is zero. Each component of a ComponentArray counts as one array. ``update`` needs the
+    parameters p.
+
+    Args:
+        min_norm: A lower bound on both norms.
+        trust_coefficient: A factor for the ratio.
+        eps: Added to the norm of the update.
+
+    Returns:
+        A `GradientTransformation`.
+
+    Examples:
+        >>> opt, params = fg.optim.scale_by_trust_ratio(), np.array([3.0, 4.0])
+        >>> opt.update(np.array([0.0, 0.1]), opt.init(params), params)[0].round(3)
+        array([0., 5.])
+    """
 
     def apply(t: float, updates: Tree, params: Tree) -> list[Tree]:
         def rule(u: Array, p: Array) -> Array:
@@ -93,17 +188,36 @@ def scale_by_trust_ratio(min_norm: float = 0.0, trust_coefficient: float = 1.0, 
 
 
 def global_norm(updates: Tree) -> Array:
-    """The Euclidean norm of all the elements of a tree.
+    """Compute the Euclidean norm of all the elements of a tree.
 
-    >>> float(global_norm({"a": np.array([3.0]), "b": 4j}))
-    5.0
+    Args:
+        updates: A tree of arrays. Leaves that are not numeric are ignored.
+
+    Returns:
+        The norm, a real scalar.
+
+    Examples:
+        >>> float(fg.optim.global_norm({"a": np.array([3.0]), "b": 4j}))
+        5.0
     """
     return np.sqrt(sum(_squared_norm(leaf) for leaf in tree.leaves(updates) if is_numeric(leaf)))
 
 
 @from_piece
 def clip(max_delta: Setting) -> Piece:
-    """Limit the magnitude of each element to ``max_delta``. A complex one keeps its phase."""
+    """Clip the magnitude of each element of the updates. A complex element keeps its phase.
+
+    Args:
+        max_delta: The largest magnitude: a number or a schedule.
+
+    Returns:
+        A `GradientTransformation`.
+
+    Examples:
+        >>> opt = fg.optim.clip(1.0)
+        >>> opt.update(np.array([0.5, -2.0]), opt.init(np.zeros(2)))[0].round(3)
+        array([ 0.5, -1. ])
+    """
 
     def apply(t: float, updates: Tree, params: Tree, max_delta: float) -> list[Tree]:
         def rule(g: Array) -> Array:
@@ -116,7 +230,19 @@ def clip(max_delta: Setting) -> Piece:
 
 @from_piece
 def clip_by_global_norm(max_norm: Setting) -> Piece:
-    """Shrink all updates by one factor so that their ``global_norm`` is at most ``max_norm``."""
+    """Scale all the updates by one factor, so that their `global_norm` is at most ``max_norm``.
+
+    Args:
+        max_norm: The largest norm: a number or a schedule.
+
+    Returns:
+        A `GradientTransformation`.
+
+    Examples:
+        >>> opt = fg.optim.clip_by_global_norm(1.0)
+        >>> opt.update(np.array([3.0, 4.0]), opt.init(np.zeros(2)))[0].round(3)
+        array([0.6, 0.8])
+    """
 
     def apply(t: float, updates: Tree, params: Tree, max_norm: float) -> list[Tree]:
         factor = weak(_shrinking(global_norm(updates), max_norm))
@@ -127,7 +253,21 @@ def clip_by_global_norm(max_norm: Setting) -> Piece:
 
 @from_piece
 def clip_by_block_rms(threshold: Setting) -> Piece:
-    """Shrink each array's update so that its root mean square is at most ``threshold``."""
+    """Scale each array's update so that its root mean square is at most ``threshold``.
+
+    Each component of a ComponentArray counts as one array.
+
+    Args:
+        threshold: The largest root mean square: a number or a schedule.
+
+    Returns:
+        A `GradientTransformation`.
+
+    Examples:
+        >>> opt = fg.optim.clip_by_block_rms(1.0)
+        >>> opt.update(np.array([1.0, 7.0]), opt.init(np.zeros(2)))[0].round(3)
+        array([0.2, 1.4])
+    """
 
     def apply(t: float, updates: Tree, params: Tree, threshold: float) -> list[Tree]:
         def rule(g: Array) -> Array:

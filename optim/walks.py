@@ -15,7 +15,10 @@ from flatgrad.ad.numpy.sharing import require_no_views
 from flatgrad.ad.transforms.derivatives import weak
 
 Rule = Callable[..., Array]  # for one array
-ties_are_kept = contextvars.ContextVar("ties_are_kept", default=False)  # by whoever calls init, as by fit
+
+# fit sets this around init, because it keeps tied arrays tied itself. It cannot be a parameter: a user's optimiser may
+# lie between fit and ours, and init takes only the parameters.
+ties_are_kept = contextvars.ContextVar("ties_are_kept", default=False)
 
 
 def is_none(node: object) -> bool:
@@ -27,7 +30,7 @@ def dtype_of(leaf: object) -> np.dtype:
 
 
 def cast(x: Array, like: Array) -> Array:
-    """``x`` in the dtype of ``like``, and a Python number if that is one."""
+    """Cast ``x`` to the dtype of ``like``. The result is weakly typed if ``like`` is, as a Python number is."""
     if dtype_of(x) != dtype_of(like):
         x = np.multiply(x, 1, dtype=dtype_of(like))
     return weak(x) if is_weak_leaf(like) else x
@@ -38,7 +41,7 @@ def abs_squared(x: Array) -> Array:
 
 
 def filled(value: float = 0, dtype: DTypeLike | None = None, real: bool = False) -> Callable[[Tree], Tree]:
-    """The start of a moment: ``value`` for each floating-point element, and None for the other leaves."""
+    """Make a moment's initialiser: ``value`` for each floating-point element, and None for the other leaves."""
 
     def start(leaf: Array) -> Array | None:
         if not is_differentiable(leaf):
@@ -52,7 +55,7 @@ def filled(value: float = 0, dtype: DTypeLike | None = None, real: bool = False)
 
 
 def require_untied(params: Tree) -> None:
-    """An optimiser updates each leaf alone, so two leaves that are one array would drift apart."""
+    """Refuse tied parameters. An optimiser updates each leaf separately, so they would drift apart."""
     if ties_are_kept.get():
         return
     require_no_views(params, "params")
@@ -64,12 +67,15 @@ def require_untied(params: Tree) -> None:
             paths = structure.paths("params")
             raise ValueError(
                 f"{paths[owner]} and {paths[position]} are one array, which an optimiser would update as two. To keep "
-                "them tied, train a ComponentArray of the tree, or use fit; to part them, copy one"
+                "them tied, train a ComponentArray of the tree, or use fit; to untie them, copy one"
             )
 
 
 def aligned(updates: Tree, *others: Tree) -> tuple[list[tuple[Any, ...]], list[bool], tree.Structure]:
-    """Each update with what the other trees hold in its place, and whether it takes part. None does not."""
+    """Zip the leaves of ``updates`` with those of the other trees, and check their shapes.
+
+    It returns the rows, a flag for each that says whether it is to be updated (None is not), and the tree structure.
+    """
     leaves, structure = tree.flatten(updates, is_none)
     try:
         rows = list(zip(leaves, *(structure.match(other, spread=is_none) for other in others), strict=True))
@@ -92,7 +98,7 @@ def aligned(updates: Tree, *others: Tree) -> tuple[list[tuple[Any, ...]], list[b
 
 
 def each(rule: Rule, updates: Tree, *others: Tree) -> Tree:
-    """``rule(update, *others)`` in place of each update."""
+    """Map ``rule(update, *others)`` over the leaves. Those that are not to be updated pass through."""
     rows, active, structure = aligned(updates, *others)
     return structure.unflatten([rule(*row) if flag else row[0] for row, flag in zip(rows, active, strict=True)])
 
@@ -102,7 +108,7 @@ def zeros(updates: Tree) -> Tree:
 
 
 def advance(rule: Callable[..., Sequence[Array]], updates: Tree, *moments: Tree) -> list[Tree]:
-    """``update, *moments = rule(update, *moments)`` everywhere. The moments keep their dtypes."""
+    """Map ``update, *moments = rule(update, *moments)`` over the leaves. The moments keep their dtypes."""
     rows, active, structure = aligned(updates, *moments)
     for position, (g, *old) in enumerate(rows):
         if active[position]:
@@ -112,10 +118,18 @@ def advance(rule: Callable[..., Sequence[Array]], updates: Tree, *moments: Tree)
 
 
 def apply_updates(params: TreeT, updates: Tree) -> TreeT:
-    """``params + updates`` as a new tree with the dtypes of ``params``. An update of None changes nothing.
+    """Add updates to the parameters.
 
-    >>> apply_updates({"w": np.float32([1, 2]), "depth": 3}, {"w": np.array([0.5, 0.5]), "depth": None})
-    {'w': array([1.5, 2.5], dtype=float32), 'depth': 3}
+    Args:
+        params: A tree of parameters, or a ComponentArray.
+        updates: A tree of the same structure and shapes. An update of None leaves its parameter unchanged.
+
+    Returns:
+        ``params + updates``, as a new tree with the dtypes of ``params``.
+
+    Examples:
+        >>> fg.optim.apply_updates({"w": np.float32([1, 2]), "depth": 3}, {"w": np.array([0.5, 0.5]), "depth": None})
+        {'w': array([1.5, 2.5], dtype=float32), 'depth': 3}
     """
     rows, active, structure = aligned(updates, params)
     new = structure.unflatten([cast(p + u, p) if flag else p for (u, p), flag in zip(rows, active, strict=True)])
@@ -123,7 +137,7 @@ def apply_updates(params: TreeT, updates: Tree) -> TreeT:
 
 
 def keeping_real(whole: TreeT) -> TreeT:
-    """The tree with no imaginary parts in the real components of its flat vectors."""
+    """Zero the imaginary parts of the real components of each complex ComponentArray in a tree."""
 
     def is_flat(node: object) -> bool:
         return hasattr(type(node), "_names_last_axis")

@@ -1,4 +1,4 @@
-"""Optimisers made from others: for a part of the parameters, for several batches, for finite gradients only."""
+"""Optimisers that wrap others: for a subset of the parameters, to accumulate gradients, or to skip bad ones."""
 
 import functools
 from collections.abc import Callable, Hashable, Mapping
@@ -23,7 +23,7 @@ SkipTest: TypeAlias = Callable[..., tuple[ArrayLike, Tree]]
 
 
 def _reference(updates: Tree, params: Tree) -> Tree:
-    """The tree whose arrays get labels."""
+    """The tree to label: the parameters if they are given, and otherwise the updates."""
     if params is None:
         return updates
     aligned(updates, params)
@@ -77,24 +77,30 @@ class _Partition:
 
 
 def partition(transforms: Mapping[Hashable, GradientTransformation], param_labels: MaskSpec) -> GradientTransformation:
-    """An optimiser for each group of parameters. The state is a dict of their states, by label.
+    """Use a different optimiser for each group of parameters.
 
-    ``param_labels`` is a tree of labels that may stop above the arrays, or a function of the parameters that
-    gives one. It may also be a dict from patterns to labels, such as ``{"head": "fast", "*": "slow"}``, in which the
-    first that matches counts.
+    Args:
+        transforms: A dict from a label to its optimiser.
+        param_labels: The label of each array. It is a tree of labels, where one label may stand for a whole subtree; or
+            a dict from patterns to labels, such as ``{"head": "fast", "*": "slow"}``, in which the first match counts;
+            or a function of the parameters that returns either.
 
-    >>> from flatgrad import optim
-    >>> opt = partition({"slow": optim.sgd(0.1), "fast": optim.sgd(1.0)}, {"body": "slow", "head": "fast"})
-    >>> params = {"body": {"w": 1.0}, "head": 1.0}
-    >>> opt.update(params, opt.init(params))[0]
-    {'body': {'w': -0.1}, 'head': -1.0}
+    Returns:
+        A `GradientTransformation`, whose state is a dict of the optimisers' states by label.
+
+    Examples:
+        >>> rates = {"slow": fg.optim.sgd(0.1), "fast": fg.optim.sgd(1.0)}
+        >>> opt = fg.optim.partition(rates, {"body": "slow", "head": "fast"})
+        >>> params = {"body": {"w": 1.0}, "head": 1.0}
+        >>> opt.update(params, opt.init(params))[0]
+        {'body': {'w': -0.1}, 'head': -1.0}
     """
     own = _Partition(transforms, param_labels)
     return GradientTransformation(own.init, own.update)
 
 
 class _OneSide:
-    """``inner`` where the mask equals ``side``. The other updates pass through if that is True, and else are zero."""
+    """Applies ``inner`` where the mask equals ``side``. Other updates pass through if ``side``, and else are zeroed."""
 
     def __init__(self, inner: GradientTransformation, mask: MaskSpec, side: bool) -> None:
         self.inner, self.mask, self.side = inner, mask, side
@@ -111,28 +117,60 @@ class _OneSide:
 
 
 def masked(inner: GradientTransformation, mask: MaskSpec) -> GradientTransformation:
-    """Apply ``inner`` where the mask is True. The other updates pass through unchanged, so this does not freeze.
+    """Apply a transformation to some of the parameters only.
 
-    A mask is a tree of booleans that may stop above the arrays, a list of names or patterns such as
-    ``"layer_1"`` and ``"*.bias"``, or a function of the parameters that gives either.
+    The other updates pass through unchanged, so this does not freeze them; `selective_transform` does.
+
+    Args:
+        inner: The transformation to apply where the mask is True.
+        mask: A tree of booleans, where one may stand for a whole subtree; or a list of names or patterns, such as
+            ``"layer_1"`` and ``"*.bias"``; or a function of the parameters that returns either.
+
+    Returns:
+        A `GradientTransformation`.
+
+    Examples:
+        >>> opt, grads = fg.optim.masked(fg.optim.scale(10.0), ["w"]), {"w": 1.0, "b": 1.0}
+        >>> opt.update(grads, opt.init(grads))[0]
+        {'w': 10.0, 'b': 1.0}
     """
     own = _OneSide(inner, mask, True)
     return GradientTransformation(own.init, own.update)
 
 
 def freeze(mask: MaskSpec) -> GradientTransformation:
-    """Set the updates to zero where the mask is True. It belongs at the end of a chain."""
+    """Set some of the updates to zero. Put it at the end of a chain, so that no later stage moves them.
+
+    Args:
+        mask: True for the parameters to freeze, in any form that `masked` takes.
+
+    Returns:
+        A `GradientTransformation`.
+
+    Examples:
+        >>> opt = fg.optim.chain(fg.optim.sgd(0.1), fg.optim.freeze(["body"]))
+        >>> grads = {"body": np.ones(2), "head": np.ones(1)}
+        >>> opt.update(grads, opt.init(grads))[0]
+        {'body': array([0., 0.]), 'head': array([-0.1])}
+    """
     return masked(set_to_zero(), mask)
 
 
 def selective_transform(optimizer: GradientTransformation, *, freeze_mask: MaskSpec) -> GradientTransformation:
-    """``optimizer``, with the parameters frozen where the mask is True: they have no decay and no moments.
+    """Freeze some parameters and optimise the others. Frozen ones get no weight decay and no moments.
 
-    >>> from flatgrad import optim
-    >>> opt = selective_transform(optim.sgd(0.1), freeze_mask=["body"])
-    >>> params = {"body": np.ones(2), "head": np.ones(1)}
-    >>> opt.update(params, opt.init(params))[0]
-    {'body': array([0., 0.]), 'head': array([-0.1])}
+    Args:
+        optimizer: The optimiser for the parameters that are not frozen.
+        freeze_mask: True for the parameters to freeze, in any form that `masked` takes.
+
+    Returns:
+        A `GradientTransformation`.
+
+    Examples:
+        >>> opt = fg.optim.selective_transform(fg.optim.sgd(0.1), freeze_mask=["body"])
+        >>> grads = {"body": np.ones(2), "head": np.ones(1)}
+        >>> opt.update(grads, opt.init(grads))[0]
+        {'body': array([0., 0.]), 'head': array([-0.1])}
     """
     own = _OneSide(optimizer, freeze_mask, False)
     return GradientTransformation(own.init, own.update)
@@ -145,7 +183,7 @@ def _chosen(condition: Array, first: ArrayLike, second: Array) -> Array:
 def update_if(
     go: ArrayLike, inner: GradientTransformation, updates: Tree, state: Tree, params: Tree, extras: Mapping[str, object]
 ) -> tuple[Tree, Tree]:
-    """The inner update, or zeros and the same state."""
+    """Run the inner optimiser if ``go``. Otherwise return zero updates and the unchanged state."""
 
     def run() -> tuple[Tree, Tree]:
         new, after = update_with(inner, updates, state, params, extras)
@@ -155,7 +193,21 @@ def update_if(
 
 
 def skip_not_finite(updates: Tree, gradient_step: ArrayLike, params: Tree) -> tuple[Array, dict[str, Array]]:
-    """For ``MultiSteps``: skip a gradient that holds NaN or infinity. It reports ``num_not_finite``."""
+    """A ``should_skip_update_fn`` for `MultiSteps` that skips a gradient with a NaN or an infinity.
+
+    Args:
+        updates: The gradient.
+        gradient_step: The number of inner updates so far; not used.
+        params: The parameters; not used.
+
+    Returns:
+        Whether to skip, and a dict with ``should_skip`` and ``num_not_finite``.
+
+    Examples:
+        >>> skip, report = fg.optim.skip_not_finite(np.array([1.0, np.nan]), 0, None)
+        >>> bool(skip), int(report["num_not_finite"])
+        (True, 1)
+    """
     counts = [np.sum(np.logical_not(np.isfinite(g))) for g in tree.leaves(updates) if is_differentiable(g)]
     count = np.add(sum(counts), 0)
     return count > 0, {"should_skip": count > 0, "num_not_finite": count}
@@ -164,7 +216,23 @@ def skip_not_finite(updates: Tree, gradient_step: ArrayLike, params: Tree) -> tu
 def skip_large_updates(
     updates: Tree, gradient_step: ArrayLike, params: Tree, max_squared_norm: float
 ) -> tuple[Array, dict[str, Array]]:
-    """For ``MultiSteps``: skip a gradient unless its squared norm is below the limit. It reports ``norm_squared``."""
+    """A ``should_skip_update_fn`` for `MultiSteps` that skips a gradient whose norm is too large or NaN.
+
+    Args:
+        updates: The gradient.
+        gradient_step: The number of inner updates so far; not used.
+        params: The parameters; not used.
+        max_squared_norm: The gradient is kept only if its squared `global_norm` is below this. Bind it with
+            ``functools.partial``.
+
+    Returns:
+        Whether to skip, and a dict with ``should_skip`` and ``norm_squared``.
+
+    Examples:
+        >>> skip, report = fg.optim.skip_large_updates(np.array([3.0, 4.0]), 0, None, max_squared_norm=10.0)
+        >>> bool(skip), float(report["norm_squared"])
+        (True, 25.0)
+    """
     squared = global_norm(updates) ** 2
     skip = np.logical_not(squared < max_squared_norm)
     return skip, {"should_skip": skip, "norm_squared": squared}
@@ -213,7 +281,7 @@ class _Accumulator:
 
 
 class Accumulating(GradientTransformation):
-    """What ``MultiSteps`` gives: an optimiser, with the further members of Optax's."""
+    """The optimiser that ``MultiSteps`` returns. It has the extra attributes of Optax's class of that name."""
 
     __slots__ = ()
 
@@ -222,7 +290,7 @@ class Accumulating(GradientTransformation):
         return self.update.__self__.inner  # type: ignore[attr-defined]
 
     def has_updated(self, state: Counters) -> Array:
-        """Whether the inner optimiser has had every gradient that counted so far."""
+        """Whether the inner optimiser has been updated, and no gradient has been accumulated since."""
         return np.logical_and(state["mini_step"] == 0, state["gradient_step"] > 0)
 
     def gradient_transformation(self) -> GradientTransformation:
@@ -236,17 +304,25 @@ def MultiSteps(
     should_skip_update_fn: SkipTest | None = None,
     accumulator_dtype: DTypeLike | None = None,
 ) -> Accumulating:
-    """Accumulate gradients, and give ``opt`` their mean or sum on every k-th call. The other updates are zero.
+    """Accumulate gradients, and pass them to an optimiser on every k-th call. The other calls give zero updates.
 
-    ``every_k_schedule`` is k, or a function of the number of inner updates so far.
-    ``should_skip_update_fn(grads, gradient_step, params)`` gives ``(skip, report)``. A skipped gradient does not count,
-    and the report is kept as ``state["skip_state"]``. The result has ``has_updated(state)`` and ``inner_opt``.
+    Args:
+        opt: The inner optimiser.
+        every_k_schedule: k, or a function from the number of inner updates so far to k.
+        use_grad_mean: Whether to pass on the mean of the gradients, or else their sum.
+        should_skip_update_fn: A function ``(grads, gradient_step, params)`` that returns ``(skip, report)``, such as
+            `skip_not_finite`. A skipped gradient does not count towards k. The report is kept as
+            ``state["skip_state"]``.
+        accumulator_dtype: The dtype of the accumulator. By default it is that of the parameters, and at least float32.
 
-    >>> from flatgrad import optim
-    >>> opt = MultiSteps(optim.sgd(1.0), 2)
-    >>> first, state = opt.update(np.array([1.0]), opt.init(np.zeros(1)))
-    >>> first, opt.update(np.array([3.0]), state)[0]
-    (array([0.]), array([-2.]))
+    Returns:
+        A `GradientTransformation` that also has ``has_updated(state)`` and ``inner_opt``.
+
+    Examples:
+        >>> opt = fg.optim.MultiSteps(fg.optim.sgd(1.0), 2)
+        >>> first, state = opt.update(np.array([1.0]), opt.init(np.zeros(1)))
+        >>> first, opt.update(np.array([3.0]), state)[0]
+        (array([0.]), array([-2.]))
     """
     if not callable(every_k_schedule) and not (isinstance(every_k_schedule, int | np.integer) and every_k_schedule > 0):
         raise ValueError(f"every_k_schedule must be a positive integer or a schedule, not {every_k_schedule!r}")
@@ -279,10 +355,22 @@ class _FiniteOnly:
 
 
 def apply_if_finite(inner: GradientTransformation, max_consecutive_errors: int) -> GradientTransformation:
-    """Skip a gradient that holds NaN or infinity: the update is zero and the inner state stays. After
-    ``max_consecutive_errors`` in a row, the next is applied, so that a run that has diverged shows it.
+    """Skip any gradient that holds a NaN or an infinity: the update is zero and the inner state is unchanged.
 
-    The state has ``notfinite_count`` (in a row), ``last_finite`` and ``total_notfinite``.
+    Args:
+        inner: The optimiser to protect.
+        max_consecutive_errors: How many gradients in a row may be skipped. Further ones are applied, so that a run that
+            has diverged does not stall unnoticed.
+
+    Returns:
+        A `GradientTransformation`. Its state has ``notfinite_count`` (in a row), ``last_finite``, ``total_notfinite``
+        and ``inner_state``.
+
+    Examples:
+        >>> opt = fg.optim.apply_if_finite(fg.optim.sgd(0.1), 3)
+        >>> updates, state = opt.update(np.array([1.0, np.nan]), opt.init(np.zeros(2)))
+        >>> updates, int(state["total_notfinite"])
+        (array([0., 0.]), 1)
     """
     own = _FiniteOnly(inner, max_consecutive_errors)
     return GradientTransformation(own.init, own.update)

@@ -1,1 +1,1 @@
-"""Parameters as one flat vector: ComponentArray, its axes, and destructure."""
+"""Parameters as one flat vector (ComponentArray and destructure), and the constraints of ``support=``."""

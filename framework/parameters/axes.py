@@ -1,4 +1,4 @@
-"""Where the leaves of a tree lie in a flat vector."""
+"""The layout of a ComponentArray: where each leaf of a tree lies in the flat vector."""
 
 import math
 import weakref
@@ -13,7 +13,7 @@ from flatgrad.ad.core.types import Shape, Tree
 
 
 class Slot(NamedTuple):
-    """The place of one array. Tied leaves have the same slot."""
+    """The span and the shape of one array in the flat vector. Tied leaves have the same slot."""
 
     start: int
     stop: int
@@ -48,7 +48,7 @@ Place = Slot | Constant
 
 
 def allocate_slots(requests: Iterable[tuple[Hashable, Shape] | None]) -> list[Slot | None]:
-    """Consecutive slots for ``(key, shape)`` requests, one per distinct key."""
+    """Assign consecutive slots to ``(key, shape)`` requests. Equal keys share a slot, and None gets none."""
     slots: dict[Hashable, Slot] = {}
     found: list[Slot | None] = []
     end = 0
@@ -60,13 +60,13 @@ def allocate_slots(requests: Iterable[tuple[Hashable, Shape] | None]) -> list[Sl
 
 
 def mark_real(slots: Sequence[Slot | None], real: Sequence[bool]) -> list[Slot | None]:
-    """The slots, with the real ones marked unless all of them are real: then so is the vector."""
+    """Set ``real`` on the slots of real arrays, unless all are real, in which case the vector is real too."""
     mixed = not all(flag for slot, flag in zip(slots, real, strict=True) if slot)
     return [slot and slot._replace(real=mixed and flag) for slot, flag in zip(slots, real, strict=True)]
 
 
 class Member(NamedTuple):
-    """A child of a tree's root. ``offset`` is where its elements start, or None if ties scatter them."""
+    """A child of the tree's root. ``offset`` is the start of its elements, or None if ties make them non-contiguous."""
 
     axes: "Axes"
     leaves: slice
@@ -76,7 +76,7 @@ class Member(NamedTuple):
 class Axes:
     """The names, shapes and positions of the components of a ComponentArray.
 
-    There is one object per layout, so comparing and hashing go by identity and cost nothing.
+    Instances are interned, one for each layout, so they compare and hash by identity.
     """
 
     structure: tree.Structure
@@ -94,7 +94,7 @@ class Axes:
 
     @classmethod
     def packed(cls, structure: tree.Structure, places: Sequence[Place]) -> "Axes":
-        """The layout of these places once the gaps between them are closed."""
+        """The layout of these places after the gaps between them are removed."""
         slots = allocate_slots((place, place.shape) if type(place) is Slot else None for place in places)
         slots = mark_real(slots, [type(place) is Slot and place.real for place in places])
         return cls(structure, tuple(slot or place for slot, place in zip(slots, places, strict=True)))
@@ -116,7 +116,7 @@ class Axes:
 
     @cached_property
     def members(self) -> dict[Hashable, Member]:
-        """The children that have names."""
+        """The children by name. It is empty if the root is a list or a tuple."""
         kind, meta, _ = self.structure
         return dict(zip(kind.names(meta), self.children, strict=True)) if kind and kind.names else {}
 
@@ -127,7 +127,7 @@ class Axes:
 
     @cached_property
     def real_elements(self) -> np.ndarray | None:
-        """Which elements belong to real arrays, if the vector also holds complex ones."""
+        """A mask of the elements that belong to real arrays, or None unless real and complex ones are mixed."""
         slots = [place for place in self.places if type(place) is Slot and place.real]
         if not slots:
             return None
@@ -137,7 +137,7 @@ class Axes:
         return mask
 
     def offset_in(self, places: Sequence[Place]) -> int | None:
-        """Where this layout starts in a longer vector that has its leaves at ``places``, if it is in one piece."""
+        """The start of this layout in a longer vector that has its leaves at ``places``; None if not contiguous."""
         pairs = zip(self.places, places, strict=True)
         shifts = {outer.start - own.start for own, outer in pairs if type(own) is Slot and type(outer) is Slot}
         return None if len(shifts) > 1 else next(iter(shifts), 0)

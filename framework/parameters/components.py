@@ -15,7 +15,7 @@ from flatgrad.ad.numpy.handle import TracedArray
 from flatgrad.parameters.axes import Axes, Constant, Member, Place, Slot
 from flatgrad.parameters.packing import as_array, checked, list_shape, named_tree, pack, read, write
 
-# NumPy functions whose result keeps the names: always, or if their axis (the second argument) is a batch axis.
+# NumPy functions that return a ComponentArray: elementwise ones always, and reductions if they act on a batch axis.
 _ELEMENTWISE = {np.zeros_like, np.ones_like, np.empty_like, np.full_like, np.copy, np.astype, np.where, np.clip}
 _ELEMENTWISE |= {np.real, np.imag, np.angle, np.round, np.nan_to_num, np.isclose, np.broadcast_to}
 _REDUCTIONS = {np.sum, np.prod, np.mean, np.std, np.var, np.median, np.max, np.min, np.any, np.all, np.cumsum}
@@ -47,19 +47,26 @@ def _arithmetic(name: str) -> tuple[Operator, Operator, Operator]:
 class ComponentArray:
     """A flat vector with named views, made from a tree or from keywords.
 
-    ``data`` has shape ``(size,)``, or ``(..., size)`` for a batch. ``p.a.b`` and ``p["a"]["b"]`` are views of it, and
-    assigning to them writes into it. Arithmetic and ufuncs keep the names. To the transforms it is a tree with one
-    leaf. Floating-point and complex arrays, Python numbers and lists of numbers go into ``data``, in their widest
-    dtype; a real one among complex ones still reads as real. An array that appears twice is stored once.
-    Integer arrays and other leaves are constants in ``axes``.
+    The attribute ``data`` is the vector, of shape ``(size,)``, or ``(..., size)`` for a batch. ``p.a.b`` and
+    ``p["a"]["b"]`` are views of it, and assigning to them writes into it. Arithmetic and ufuncs keep the names. The
+    transforms see a tree with one leaf.
 
-    >>> p = ComponentArray(rate=0.5, layer={"weight": np.ones((2, 2)), "bias": [0.0, 0.0]})
-    >>> p.layer.bias += 3
-    >>> 2 * p
-    ComponentArray of 7 float64
-      rate          ()      1.
-      layer.weight  (2, 2)  [2., 2., 2., 2.]
-      layer.bias    (2,)    [6., 6.]
+    Floating-point and complex arrays, Python numbers and lists of numbers are copied into ``data``, in their widest
+    dtype. A real array among complex ones still reads as real. An array that appears twice is stored once. Integer
+    arrays and other leaves are kept as constants in the layout, ``axes``.
+
+    Args:
+        whole: A tree of the components, or a ComponentArray to copy.
+        **components: The components by name, instead of ``whole``. Each may be a tree.
+
+    Examples:
+        >>> p = fg.ComponentArray(rate=0.5, layer={"weight": np.ones((2, 2)), "bias": [0.0, 0.0]})
+        >>> p.layer.bias += 3
+        >>> 2 * p
+        ComponentArray of 7 float64
+          rate          ()      1.
+          layer.weight  (2, 2)  [2., 2., 2., 2.]
+          layer.bias    (2,)    [6., 6.]
     """
 
     __slots__ = ("axes", "data")
@@ -83,35 +90,67 @@ class ComponentArray:
             self.axes, self.data = pack(components if whole is None else whole)
 
     def like(self, flat: ArrayLike) -> "ComponentArray":
-        """These names on another array of shape ``(..., size)``, which is not copied."""
+        """Put this layout on another flat array, without copying it.
+
+        Args:
+            flat: An array of shape ``(..., size)``.
+
+        Returns:
+            A ComponentArray whose ``data`` is ``flat``.
+        """
         return _assemble(self.axes, [checked(self.axes, as_array(self._operand(flat)))])
 
     def labels(self) -> list[str]:
-        """The name of each element, such as ``layer.weight[0,1]``."""
+        """Return the name of each element of the vector, such as ``layer.weight[0,1]``."""
         return self.axes.labels()
 
     def to_tree(self) -> Any:
-        """The tree that this was made from, with views of ``data`` as its arrays."""
+        """Return the tree that this was made from, with views of ``data`` as its arrays."""
         whole, places = self._source()
         views = {place: read(whole, place) for place in dict.fromkeys(places)}
         return self.axes.structure.unflatten([views[place] for place in places])
 
     def keys(self) -> KeysView[Hashable]:
+        """Return the names of the top-level components."""
         return self.axes.members.keys()
 
     def values(self) -> list[Any]:
+        """Return the top-level components, as views."""
         return [self[name] for name in self.axes.members]
 
     def items(self) -> list[tuple[Hashable, Any]]:
+        """Return the pairs ``(name, component)`` of the top level."""
         return [(name, self[name]) for name in self.axes.members]
 
-    def get(self, name: Hashable, default: object = None) -> Any:
+    def get(self, name: Hashable, default: Tree = None) -> Any:
+        """Look up a top-level component that may be missing.
+
+        Args:
+            name: The component's name.
+            default: What to return if there is none of that name.
+
+        Returns:
+            A view of the component, or ``default``.
+        """
         return self[name] if name in self.axes.members else default
 
     def copy(self) -> "ComponentArray":
+        """Return a ComponentArray with the same layout and a copy of the data."""
         return self._named(self.data.copy())
 
     def astype(self, dtype: DTypeLike, **options: Any) -> "ComponentArray":
+        """Cast the vector to another dtype.
+
+        Args:
+            dtype: The new dtype.
+            **options: Passed to ``ndarray.astype``.
+
+        Returns:
+            A ComponentArray with the same layout.
+
+        Raises:
+            TypeError: If the cast would drop imaginary parts.
+        """
         if self.dtype.kind == "c" and np.dtype(dtype).kind in "fiu":
             raise TypeError(
                 f"astype({np.dtype(dtype)}) would lose the imaginary parts; give a complex dtype, or take .real"
@@ -133,12 +172,12 @@ class ComponentArray:
         return checked(self.axes, self.data), self.axes.places
 
     def _only(self, keep: Sequence[bool], data: Array) -> "ComponentArray":
-        """``data`` under the names of the leaves that are kept; the others read as None."""
+        """Wrap ``data``, which holds only the leaves that ``keep`` selects. The other leaves read as None."""
         places = [place if flag else Constant(None) for place, flag in zip(self.axes.places, keep, strict=True)]
         return _assemble(Axes.packed(self.axes.structure, places), [data])
 
     def _keeping_real(self) -> "ComponentArray":
-        """Without the imaginary parts that arithmetic on the whole vector may have left in its real components."""
+        """Zero the imaginary parts that arithmetic on the whole vector may have given its real components."""
         real = self.axes.real_elements
         if real is None or not is_array(self.data) or self.dtype.kind != "c":
             return self
@@ -180,7 +219,7 @@ class ComponentArray:
             self.data[_plain(index)] = self._operand(value) if _spares_last_axis(index, self.ndim) else _plain(value)
 
     def __getattr__(self, name: str) -> Any:
-        """A component or, failing that, one of an array's methods: a component may be called ``T`` or ``mean``."""
+        """Look up a component first and an array attribute second, so a component may be named ``T`` or ``mean``."""
         if name.startswith("__") or name in ComponentArray.__slots__:
             raise AttributeError(name)
         if name in self.axes.members:
@@ -217,7 +256,7 @@ class ComponentArray:
         return bool(self.data)
 
     def _operand(self, other: object) -> Any:
-        """What to combine with ``data``, element by element."""
+        """Unwrap the other operand of an elementwise operation. A ComponentArray must have the same layout."""
         if not isinstance(other, ComponentArray):
             return other
         if other.axes is not self.axes:
@@ -318,8 +357,10 @@ class ComponentArray:
 
 
 class _Scattered(ComponentArray):
-    """A component that shares an array with an earlier one, and so is not one slice. Its names are views, as
-    ever, but its ``data`` is a read-only copy."""
+    """A component that is not one slice, because it shares a tied array with an earlier component.
+
+    Its leaves are still views, but its ``data`` is a read-only copy.
+    """
 
     __slots__ = ("_places", "_whole")
 
@@ -351,7 +392,7 @@ _set_axes, _set_data = (vars(ComponentArray)[name].__set__ for name in ("axes", 
 
 
 def _assemble(axes: Axes, children: Sequence[Any]) -> ComponentArray:
-    """The tree protocol's way back. It checks nothing: the leaf may be None, an axis number or anything else."""
+    """Unflatten a ComponentArray. Nothing is checked: a tree map may put None, an axis or anything in the leaf."""
     node = _new(ComponentArray)
     _set_axes(node, axes)
     _set_data(node, children[0])
@@ -363,7 +404,7 @@ tree.RESOLVERS.append(lambda cls: tree.kind_of(ComponentArray) if issubclass(cls
 
 
 def _component(whole: Array, places: Sequence[Place], axes: Axes, offset: int | None) -> Any:
-    """A view of a leaf; a ComponentArray for a dict or a dataclass; any other node rebuilt around its views."""
+    """Read a node: a view for a leaf, a ComponentArray for a dict or dataclass, and else the node with views in it."""
     kind, meta, _ = axes.structure
     if kind is None:
         return read(whole, places[0])
@@ -387,7 +428,7 @@ def _plain(x: Any, strip: Callable[[object], object] = _data) -> Any:
 
 
 def _spares_last_axis(index: object, rank: int) -> bool:
-    """Whether indexing leaves the last axis whole, and last."""
+    """Whether this index leaves the last axis whole and in last place, so that the names still apply."""
     entries = index if isinstance(index, tuple) else (index,)
     if not entries or (isinstance(entries[-1], slice) and entries[-1] == slice(None)):
         return True

@@ -1,4 +1,4 @@
-"""Smooth one-to-one maps from free numbers onto a set, such as the positive numbers or the simplex."""
+"""Constraints: smooth bijections from unconstrained (free) numbers onto a set, such as the simplex."""
 
 import abc
 import math
@@ -25,7 +25,7 @@ def _real(x: ArrayLike) -> Array:
 
 
 def _slack(x: Array) -> float:
-    """How far rounding may have taken a value from an equality."""
+    """The tolerance, for the dtype of ``x``, of an equality that a value must satisfy."""
     return max(math.sqrt(np.finfo(np.result_type(x.dtype, np.float32)).eps), 1e-6) * (1 if x.itemsize > 2 else 30)
 
 
@@ -34,13 +34,15 @@ def _log_sigmoid(x: Array) -> Array:
 
 
 class Constraint(abc.ABC):
-    """A map from free numbers onto a set. ``c(free)`` is the value, and ``c.inverse(value)`` the way back.
+    """A smooth bijection from unconstrained (free) numbers onto a set.
 
-    Axes before those that the set needs are a batch. All three methods work under every transform.
+    ``c(free)`` returns the constrained value, and ``c.inverse(value)`` the free numbers. Any leading axes beyond those
+    that the set needs are batch axes. The call and both methods work under every transform.
 
-    >>> free = simplex.inverse([0.2, 0.3, 0.5])
-    >>> free.shape, simplex(free)
-    ((2,), array([0.2, 0.3, 0.5]))
+    Examples:
+        >>> free = fg.constraints.simplex.inverse([0.2, 0.3, 0.5])
+        >>> free.shape, fg.constraints.simplex(free)
+        ((2,), array([0.2, 0.3, 0.5]))
     """
 
     _is_fixed = True
@@ -51,7 +53,18 @@ class Constraint(abc.ABC):
         return self._value(self._as_free(free))[()]
 
     def inverse(self, value: ArrayLike, name: str = "the value") -> Array:
-        """The free numbers that map to ``value``. One that is not inside the set is a ValueError about ``name``."""
+        """Map a constrained value to its free numbers.
+
+        Args:
+            value: A value inside the set, or a batch of them.
+            name: What an error message calls the value.
+
+        Returns:
+            The free numbers.
+
+        Raises:
+            ValueError: If the value is outside the set, or on its boundary.
+        """
         value = _real(value)
         self._require_shape(value.shape, name)
         with np.errstate(all="ignore"):
@@ -64,8 +77,16 @@ class Constraint(abc.ABC):
         return free[()]
 
     def log_jacobian(self, free: ArrayLike) -> Array:
-        """The log of the factor by which the map stretches volumes at ``free``, summed over the batch. Added to a log
-        density of the value, it gives that of the free numbers."""
+        """Compute the log of the absolute determinant of the map's Jacobian.
+
+        Added to a log density of the value, it gives the log density of the free numbers.
+
+        Args:
+            free: The free numbers, or a batch of them.
+
+        Returns:
+            A scalar, summed over the batch.
+        """
         return np.sum(self._log_slopes(self._as_free(free)))
 
     def _as_free(self, free: ArrayLike) -> Array:
@@ -85,7 +106,7 @@ class Constraint(abc.ABC):
 
     @abc.abstractmethod
     def _free(self, value: Array) -> tuple[Array, Flag]:
-        """Outside the set, the free numbers are not finite or the flag is false."""
+        """The free numbers and a validity flag. Outside the set, the numbers are not finite or the flag is false."""
 
     @abc.abstractmethod
     def _log_slopes(self, free: Array) -> Array:
@@ -117,8 +138,15 @@ class _Singleton(Constraint):
 class _Positive(_Singleton):
     """Numbers above 0, as ``exp(free)``.
 
-    >>> positive([0.0, 1.0])
-    array([1.        , 2.71828183])
+    Args:
+        free: Real numbers, of any shape.
+
+    Returns:
+        Positive numbers, of the same shape.
+
+    Examples:
+        >>> fg.constraints.positive([0.0, 1.0]).round(3)
+        array([1.   , 2.718])
     """
 
     requirement = "positive and finite"
@@ -147,7 +175,7 @@ class _Interval(Constraint):
     @on_any_device
     def _value(self, free: Array) -> Array:
         has_low, has_high, low, high = self._ends(free)
-        # Measured from the nearer end, the value keeps its digits there and cannot round past it.
+        # Measuring from the nearer end keeps full precision there, and the value cannot round past that end.
         gap = (high - low) * np.exp(_log_sigmoid(np.where(free < 0, free, -free)))
         between = np.where(free < 0, low + gap, high - gap)
         beyond = np.exp(np.where(has_low == has_high, 0, np.where(has_low, free, -free)))
@@ -179,12 +207,24 @@ class _Interval(Constraint):
 
 
 def interval(low: ArrayLike, high: ArrayLike) -> Constraint:
-    """Numbers between ``low`` and ``high``, by the logistic function.
+    """Make the constraint of numbers between ``low`` and ``high``, by the logistic function.
 
-    The ends broadcast to the value. Where one is infinite, the distance from the other is an exponential.
+    Where one end is infinite, the distance from the other end is an exponential. Where both are, the map is the
+    identity.
 
-    >>> interval(2, [4, np.inf])([0.0, 0.0])
-    array([3., 3.])
+    Args:
+        low: The lower end, which broadcasts to the value's shape. It may be ``-np.inf``.
+        high: The upper end, which broadcasts likewise. It may be ``np.inf``.
+
+    Returns:
+        A `Constraint`.
+
+    Raises:
+        ValueError: Unless ``low < high`` everywhere.
+
+    Examples:
+        >>> fg.constraints.interval(2, [4, np.inf])([0.0, 0.0])
+        array([3., 3.])
     """
     low, high = _real(low).copy(), _real(high).copy()
     check(low < high, "an interval needs low < high, not {} and {}", low, high)
@@ -192,12 +232,20 @@ def interval(low: ArrayLike, high: ArrayLike) -> Constraint:
 
 
 class _Simplex(_Singleton):
-    """Vectors of n positive numbers that sum to 1, from n - 1 free ones.
+    """Vectors of n positive numbers that sum to 1, from n - 1 free numbers.
 
-    A reflection takes those to n logits that sum to 0, which treats all the elements alike.
+    A Householder reflection maps the free numbers to n logits that sum to 0, so that no element is special. The value
+    is their softmax.
 
-    >>> simplex(np.zeros(3))
-    array([0.25, 0.25, 0.25, 0.25])
+    Args:
+        free: Real numbers, of shape ``(..., n - 1)``.
+
+    Returns:
+        An array of shape ``(..., n)``.
+
+    Examples:
+        >>> fg.constraints.simplex(np.zeros(3))
+        array([0.25, 0.25, 0.25, 0.25])
     """
 
     rank, requirement = 1, "positive, with a sum of 1 along its last axis"
@@ -222,10 +270,17 @@ class _Simplex(_Singleton):
 
 
 class _Ordered(_Singleton):
-    """Increasing vectors. The free numbers are the first element and the logs of the gaps.
+    """Strictly increasing vectors.
 
-    >>> ordered([-1.0, 0.0, 0.0])
-    array([-1.,  0.,  1.])
+    Args:
+        free: The first element and then the logs of the gaps, of shape ``(..., n)``.
+
+    Returns:
+        An array of shape ``(..., n)``.
+
+    Examples:
+        >>> fg.constraints.ordered([-1.0, 0.0, 0.0])
+        array([-1.,  0.,  1.])
     """
 
     rank, requirement = 1, "finite and strictly increasing along its last axis"
@@ -241,14 +296,20 @@ class _Ordered(_Singleton):
 
 
 class _PositiveDefinite(_Singleton):
-    """Symmetric positive definite matrices of order n, from n (n + 1) / 2 free numbers.
+    """Symmetric positive definite matrices, through their Cholesky factor.
 
-    The first n are the logs of the diagonal of the Cholesky factor. The others are its elements below the diagonal,
-    each over the diagonal element of its row, so they do not depend on the units.
+    Args:
+        free: Real numbers, of shape ``(..., n * (n + 1) // 2)``. The first n are the logs of the factor's diagonal. The
+            others are its elements below the diagonal, each divided by the diagonal element of its row, so that they do
+            not depend on the units.
 
-    >>> positive_definite([0.0, 0.0, 2.0])
-    array([[1., 2.],
-           [2., 5.]])
+    Returns:
+        An array of shape ``(..., n, n)``.
+
+    Examples:
+        >>> fg.constraints.positive_definite([0.0, 0.0, 2.0])
+        array([[1., 2.],
+               [2., 5.]])
     """
 
     rank, requirement = 2, "symmetric and positive definite"
@@ -262,7 +323,7 @@ class _PositiveDefinite(_Singleton):
     @on_any_device
     def _value(self, free: Array) -> Array:
         n = self._order(free)
-        places = np.eye(n, dtype=int)  # in (0, 1, *below)
+        places = np.eye(n, dtype=int)  # each element's index in the vector (0, 1, *below_diagonal)
         places[np.tril_indices(n, -1)] = np.arange(2, 2 + free.shape[-1] - n)
         one = np.ones_like(free[..., :1])
         unit = np.concatenate([np.zeros_like(one), one, free[..., n:]], -1)[..., places]
@@ -275,7 +336,7 @@ class _PositiveDefinite(_Singleton):
         sizes, unit = np.sqrt(np.diagonal(value, 0, -2, -1)), np.eye(value.shape[-1], dtype=value.dtype)
         correlation = stop_gradient(value / sizes[..., None] / sizes[..., None, :])
         holds = np.all(np.abs(correlation - np.swapaxes(correlation, -1, -2)) <= _slack(value))
-        # Neither factorisation is given a matrix at which it would raise an error that names no parameter.
+        # Replace an invalid matrix by the identity: NumPy's own error would not name the parameter.
         holds &= np.all(np.linalg.eigvalsh(np.where(holds, correlation, unit)) > len(unit) * np.finfo(value.dtype).eps)
         factor = np.linalg.cholesky(np.where(holds, value, unit))
         diagonal, (rows, columns) = np.diagonal(factor, 0, -2, -1), np.tril_indices(value.shape[-1], -1)

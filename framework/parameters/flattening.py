@@ -1,4 +1,4 @@
-"""A tree as one vector, and the way back."""
+"""destructure: flattening a tree into one vector, and rebuilding it."""
 
 from typing import Any, Literal
 
@@ -48,8 +48,10 @@ class Restructure:
         return self._structure.unflatten(leaves)
 
     def flatten(self, gradients: Tree) -> Array:
-        """The vector for a tree of the same layout, in which None is zero. Where the original had one array
-        twice and this tree has two, they add, as gradients do."""
+        """Flatten a tree of the same layout, such as a gradient. None counts as zero.
+
+        Where the original tree had a tied array and this one has two different arrays, they are summed.
+        """
         leaves = self._structure.match(gradients, spread=lambda node: node is None)
         terms: dict[Slot, dict[int, Array]] = {slot: {} for slot in self._slots if slot}
         for position, (slot, leaf) in enumerate(zip(self._slots, leaves, strict=True)):
@@ -65,19 +67,30 @@ class Restructure:
 
 
 def destructure(tree: Tree, order: Literal["C", "F"] = "C") -> tuple[Array, Restructure]:
-    """``(flat, restructure)``: the floating-point and complex arrays of a tree as one new vector of their widest
-    dtype, and the function that turns such a vector back into a tree with the original dtypes.
+    """Flatten the floating-point and complex arrays of a tree into one new vector.
 
-    Python numbers, integer arrays and other leaves stay inside ``restructure``. An array that appears twice is
-    stored once, and others that share memory are refused. ``order="F"`` reads each array by columns.
-    ``restructure.flatten`` flattens a gradient tree.
+    Python numbers, integer arrays and other leaves are not part of the vector; ``restructure`` keeps them. An array
+    that appears twice is stored once.
 
-    >>> flat, restructure = destructure({"w": np.array([[1.0, 2.0], [3.0, 4.0]]), "depth": 2})
-    >>> flat
-    array([1., 2., 3., 4.])
-    >>> restructure(10 * flat)
-    {'w': array([[10., 20.],
-           [30., 40.]]), 'depth': 2}
+    Args:
+        tree: A tree of arrays.
+        order: ``"C"`` reads each array by rows, and ``"F"`` by columns.
+
+    Returns:
+        ``(flat, restructure)``. ``flat`` has the widest dtype of the arrays. ``restructure(vector)`` is differentiable,
+        and rebuilds a tree with the original shapes and dtypes. ``restructure.flatten(grads)`` flattens a gradient tree
+        in the same order.
+
+    Raises:
+        ValueError: If two different arrays share memory.
+
+    Examples:
+        >>> flat, restructure = fg.destructure({"w": np.array([[1.0, 2.0], [3.0, 4.0]]), "depth": 2})
+        >>> flat
+        array([1., 2., 3., 4.])
+        >>> restructure(10 * flat)
+        {'w': array([[10., 20.],
+               [30., 40.]]), 'depth': 2}
     """
     if order not in ("C", "F"):
         raise ValueError(f"order must be 'C' or 'F', not {order!r}")

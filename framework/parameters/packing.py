@@ -24,13 +24,13 @@ def is_flat(node: object) -> bool:
 
 
 def with_own_arrays(whole: TreeT) -> TreeT:
-    """The tree with NumPy's arrays in place of another library's, such as PyTorch's. Ties are kept."""
+    """Convert another library's arrays in a tree, such as PyTorch's, to NumPy arrays. Ties are kept."""
     made: dict[int, object] = {}
     return tree.map(lambda leaf: made.setdefault(id(leaf), as_data(leaf)), whole)
 
 
 def as_array(x: Any) -> Array:
-    """An array on whichever device it is, a ComponentArray's data, or a list as an array."""
+    """Convert to an array, without moving one off its device. A ComponentArray gives its data."""
     x = x.data if is_flat(x) else x
     if isinstance(x, np.ndarray) and type(x) is not np.ndarray:
         if isinstance(x, np.ma.MaskedArray):
@@ -49,7 +49,7 @@ def list_shape(node: object) -> Shape | None:
 
 
 def named_tree(whole: Tree) -> Tree:
-    """The tree with each ComponentArray in it opened up. One that appears twice gives the same arrays twice."""
+    """Replace each ComponentArray in a tree by its ``to_tree()``. One that appears twice gives tied arrays."""
     opened: dict[int, Tree] = {}
 
     def open_up(node: Any) -> Tree:
@@ -59,7 +59,7 @@ def named_tree(whole: Tree) -> Tree:
 
 
 def slots_for(leaves: Sequence[object], taken: Sequence[bool]) -> list[Slot | None]:
-    """A slot for each leaf that is taken. An array that appears twice gets one, but equal scalars stay apart."""
+    """Assign a slot to each leaf flagged in ``taken``. Tied arrays share one; scalars never do."""
 
     def request(position: int, leaf: object) -> tuple[Hashable, Shape]:
         shape = getattr(leaf, "shape", ())
@@ -71,7 +71,7 @@ def slots_for(leaves: Sequence[object], taken: Sequence[bool]) -> list[Slot | No
 
 
 def joined(parts: Iterable[Array], dtype: np.dtype, order: Literal["C", "F"] = "C") -> Array:
-    """A new vector of the elements of these arrays. During a trace it accepts traced values."""
+    """Concatenate the arrays' elements into a new vector. During a trace, traced values can be written into it."""
     vectors = [np.ravel(asarray(part) if getattr(part, "dtype", None) == "O" else part, order) for part in parts]
     foreign = next((v for v in vectors if not isinstance(v, np.ndarray)), None)
     if foreign is not None:  # a device array concatenates only with its own kind
@@ -81,8 +81,11 @@ def joined(parts: Iterable[Array], dtype: np.dtype, order: Literal["C", "F"] = "
 
 
 def _is_called_back() -> bool:
-    """Whether a solver or a transform is running the user's code. What that packs is a result, such as an ODE's
-    ``ComponentArray(x=u.v, distance=u.v)``, and there are no parameters to come untied."""
+    """Whether a solver or a transform is running the user's code.
+
+    There a ComponentArray is a result, such as an ODE's ``ComponentArray(x=u.v, distance=u.v)``, and not a set of
+    parameters. Copying arrays that share memory then breaks no tie, so it is allowed.
+    """
     callers = traceback.walk_stack(user_frame())
     return any(author(frame.f_globals.get("__name__")) is Author.FLATGRAD for frame, _ in callers)
 
@@ -127,6 +130,7 @@ def _constant(leaf: object) -> Constant:
 
 
 def _exactly(leaf: Array, dtype: np.dtype) -> Array:
+    """Return ``leaf`` after checking that ``dtype`` holds its integers exactly and its floats within range."""
     if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "iu" and np.any(leaf.astype(dtype) != leaf):
         raise TypeError(f"{dtype} cannot hold {leaf} exactly; pass a float, or an integer array to keep it aside")
     if isinstance(leaf, np.ndarray) and dtype_kind(leaf.dtype) in "fc" and not np.can_cast(leaf.dtype, dtype):
@@ -140,7 +144,7 @@ def _exactly(leaf: Array, dtype: np.dtype) -> Array:
 
 
 def checked(axes: Axes, data: Array) -> Array:
-    """``data``, if it is an array of the length that these names need."""
+    """Check that the last axis of ``data`` has the size of the layout."""
     if getattr(data, "shape", ())[-1:] != (axes.size,):
         found = f"shape {data.shape}" if hasattr(data, "shape") else type(data).__name__
         raise ValueError(f"ComponentArray: expected data of shape (..., {axes.size}), found {found}")
@@ -148,7 +152,7 @@ def checked(axes: Axes, data: Array) -> Array:
 
 
 def read(data: Array, place: Place) -> Any:
-    """A view of one leaf, behind the batch axes of ``data``. A lone number is a scalar, as ``data[i]`` is."""
+    """A view of one leaf, after the batch axes of ``data``. An unbatched scalar is a copy, as ``data[i]`` is."""
     if isinstance(place, Constant):
         return place.value
     start, stop, shape, real = place

@@ -1,4 +1,4 @@
-"""Walking a tree by the names of its leaves, those inside flat vectors too."""
+"""Mapping over a tree with the path of each leaf, including the leaves inside a ComponentArray."""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,18 +14,28 @@ from flatgrad.parameters.components import ComponentArray
 from flatgrad.parameters.packing import as_array, is_flat
 
 
-def map_with_path(f: Callable[..., object], tree: Tree, *rest: Tree, is_leaf: trees.NodeTest | None = None) -> Any:
-    """Like ``map``, but call ``f(path, leaf, *others)``, with a path such as ``"blocks[0].mlp.weight"``.
+def map_with_path(f: Callable[..., Tree], tree: Tree, *rest: Tree, is_leaf: trees.NodeTest | None = None) -> Any:
+    """Like `map`, but also pass each leaf's path, such as ``"blocks[0].mlp.weight"``.
 
-    ``f`` gets the components of a ComponentArray one by one. They make a ComponentArray again if they are still
-    floating-point arrays of their shapes, and otherwise a tree, such as a mask or labels. An array that is tied
-    there is mapped once, under its first name.
+    ``f`` gets the components of a ComponentArray one by one, and a tied component once, under its first name. If the
+    results are floating-point arrays of the same shapes, they form a ComponentArray again. Otherwise they form a plain
+    tree, such as a mask or labels.
 
-    >>> params = {"layer": {"weight": 2.0, "bias": 1.0}}
-    >>> map_with_path(lambda path, x: 0.0 if path.endswith(".bias") else x, params)
-    {'layer': {'weight': 2.0, 'bias': 0.0}}
-    >>> map_with_path(lambda path, x: path, ComponentArray(params))
-    {'layer': {'weight': 'layer.weight', 'bias': 'layer.bias'}}
+    Args:
+        f: A function ``f(path, leaf, *others)``.
+        tree: The tree to map over.
+        *rest: Further trees of the same structure, which give ``others``.
+        is_leaf: A predicate for the nodes that are to be treated as leaves.
+
+    Returns:
+        A tree of the results.
+
+    Examples:
+        >>> params = {"layer": {"weight": 2.0, "bias": 1.0}}
+        >>> fg.tree.map_with_path(lambda path, x: 0.0 if path.endswith(".bias") else x, params)
+        {'layer': {'weight': 2.0, 'bias': 0.0}}
+        >>> fg.tree.map_with_path(lambda path, x: path, fg.ComponentArray(params))
+        {'layer': {'weight': 'layer.weight', 'bias': 'layer.bias'}}
     """
     f, is_end = as_written(f), as_written(is_leaf) if is_leaf else lambda node: False
     units, structure = trees.flatten(tree, lambda node: is_flat(node) or is_end(node))

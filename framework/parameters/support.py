@@ -1,4 +1,4 @@
-"""``support=``: a tree of parameters as a tree of free numbers, and back."""
+"""The ``support=`` argument: converts a tree of constrained parameters to a tree of free numbers, and back."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
@@ -17,7 +17,7 @@ from flatgrad.parameters.components import ComponentArray
 from flatgrad.parameters.constraints import Constraint
 from flatgrad.parameters.packing import as_array, is_flat, joined, list_shape, named_tree
 
-Change = Callable[[Constraint, Any, int], Array]  # of a leaf's constraint, its value and its position
+Change = Callable[[Constraint, Any, int], Array]  # takes a leaf's constraint, its value and its position
 
 
 def _entries(support: Tree) -> Iterator[tuple[str, Constraint]]:
@@ -30,13 +30,15 @@ def _entries(support: Tree) -> Iterator[tuple[str, Constraint]]:
 
 
 def _covers(name: str, path: str) -> bool:
-    """Whether a name or a pattern stands for this leaf, or for a subtree that holds it."""
+    """Whether a name or a pattern matches this leaf, or a subtree that holds it."""
     return not name or matches(name, path)
 
 
 def _assigned(support: Tree, paths: Sequence[str], leaves: Sequence[Any]) -> list[Constraint | None]:
     found: dict[Hashable, Constraint] = {}
-    keys = [id(identity(x)) if getattr(x, "shape", ()) else (k,) for k, x in enumerate(leaves)]  # ties share theirs
+    keys = [
+        id(identity(x)) if getattr(x, "shape", ()) else (k,) for k, x in enumerate(leaves)
+    ]  # tied arrays share a key
     for name, constraint in _entries(support):
         if not (chosen := [k for k, path in enumerate(paths) if _covers(name, path) and is_numeric(leaves[k])]):
             raise ValueError(
@@ -58,7 +60,7 @@ def _named(path: str) -> str:
 
 
 def _with_vectors(params: Tree, support: Tree) -> Tree:
-    """A list of numbers is a tree of scalars, unless it is to be a vector or a matrix."""
+    """Convert to an array each list of numbers that has a vector or matrix constraint. Other lists stay trees."""
     names = [name for name, constraint in _entries(support) if constraint.rank]
     leaves, structure = tree.flatten(params, lambda node: is_flat(node) or bool(list_shape(node)))
     return structure.unflatten(
@@ -75,7 +77,7 @@ def _completed(bound: Tree, params: Tree) -> Tree:
 
 
 def _packed(like: ComponentArray, leaves: Sequence[Any]) -> ComponentArray:
-    """The names of ``like`` on these leaves, whose shapes may be others."""
+    """A ComponentArray with the names of ``like`` and these leaves, whose shapes may differ."""
     pairs = list(zip(like.axes.places, leaves, strict=True))
     places = [place._replace(shape=np.shape(leaf)) if type(place) is Slot else place for place, leaf in pairs]
     parts = {place: leaf for place, leaf in pairs if type(place) is Slot}
@@ -83,8 +85,11 @@ def _packed(like: ComponentArray, leaves: Sequence[Any]) -> ComponentArray:
 
 
 class Support:
-    """The constraint of each leaf. The free tree has the containers and the ties of the parameters, so that masks and
-    bounds name the same leaves in both. ``params`` is the given tree, with arrays for the lists that need it."""
+    """The constraint of each leaf of the parameters.
+
+    The free tree has the same containers and ties as the parameters, so that masks and bounds name the same leaves in
+    both. ``params`` is the given tree, after ``_with_vectors``.
+    """
 
     _is_fixed = True
 
@@ -117,7 +122,10 @@ class Support:
         return tree.map(closed, whole, is_leaf=is_flat)
 
     def free(self, params: Tree, known: Tree = None) -> Tree:
-        """The free tree of ``params``. A leaf of ``known`` that still gives its parameter is kept exactly."""
+        """Map ``params`` to the free tree. A leaf of the free tree ``known`` that maps to its parameter is reused.
+
+        This avoids the rounding of a round trip, so that a resumed run continues exactly.
+        """
         hints = tree.leaves(named_tree(known))
 
         def change(constraint: Constraint, value: Array, k: int) -> Array:
@@ -137,8 +145,10 @@ class Support:
         return sum((constraint.log_jacobian(leaf) for leaf, constraint in once.values()), 0.0)
 
     def limits(self, bound: Tree, name: str) -> list[Any]:
-        """What a bound holds for each leaf of the free tree. A number or None may stand for a whole subtree, and a dict
-        may leave names out, or have patterns for keys."""
+        """Expand a lower or upper bound to one entry for each leaf of the free tree.
+
+        A number or None may stand for a whole subtree. A dict may leave names out, or have patterns as its keys.
+        """
         params = named_tree(self.params)
         leaves, structure = tree.flatten(params)
         if is_table(bound, params):

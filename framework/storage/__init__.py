@@ -1,1 +1,1 @@
-"""Trees and runs in files: save, load and the format."""
+"""save and load: trees in safetensors files, their encoding, and checking them against a template."""

@@ -37,7 +37,7 @@ def _require_names(expected: Collection[Hashable], found: Collection[Hashable], 
 
 
 def by_paths(tensors: Tensors, like: Tree) -> Tree:
-    """A tree like ``like`` from arrays that are named by its paths, such as ``layer_1.weight``."""
+    """Build a tree like ``like`` from arrays that are named by its paths, such as ``layer_1.weight``."""
     leaves, structure = tree.flatten(named_tree(like))
     paths = structure.paths()
     _require_names({path: None for path, leaf in zip(paths, leaves, strict=True) if is_array(leaf)}, tensors, "")
@@ -46,8 +46,8 @@ def by_paths(tensors: Tensors, like: Tree) -> Tree:
 
 
 def skipping(found: Tree, like: Tree, skip: str | Collection[str], is_by_paths: bool) -> Tree:
-    """A tree like ``like``, with copies of its own leaves where ``skip`` matches, and elsewhere those of ``found``."""
-    is_unit = None if is_by_paths else is_sparse  # whose values mean nothing under another pattern
+    """Build a tree like ``like`` from the leaves of ``found``, but copy those of ``like`` where ``skip`` matches."""
+    is_unit = None if is_by_paths else is_sparse  # a sparse array's values belong with its pattern
     (theirs, layout), (own, structure) = (tree.flatten(named_tree(x), is_unit) for x in (found, to_cpu(like)))
     saved, paths = dict(zip(layout.paths(), theirs, strict=True)), structure.paths()
     skipped = chosen(skip, list(dict.fromkeys([*paths, *saved])), "skip")
@@ -61,16 +61,18 @@ def skipping(found: Tree, like: Tree, skip: str | Collection[str], is_by_paths: 
 
 
 def _narrowed(array: np.ndarray, like: Array) -> np.ndarray:
-    """Another program's bfloat16 has been read as float32. It goes back if the template asks for that."""
+    """Undo the widening of another program's bfloat16 to float32, if the template has bfloat16."""
     if is_bfloat16(like.dtype) and array.dtype == np.float32 and not np.any(array.view(np.uint32) & 0xFFFF):
         return array.astype(like.dtype)
     return array
 
 
 def conform(found: Tree, like: TreeT, path: str = "", dtypes: bool = True) -> TreeT:
-    """``found`` in the containers of ``like`` and on its device. A mismatch is a ValueError that names the leaf.
-    Unless ``dtypes``, an array may have another dtype."""
-    moved: dict[int, tuple[Array, Array]] = {}  # so that what was one array stays one
+    """Rebuild ``found`` with the containers of ``like``, on its device.
+
+    A mismatch is a ValueError that names the leaf. With ``dtypes=False``, the arrays' dtypes may differ.
+    """
+    moved: dict[int, tuple[Array, Array]] = {}  # keeps tied arrays tied
 
     def to_device(array: Array, template: Array) -> Array:
         if not is_array(array) or not is_array(template) or isinstance(template, np.ndarray | np.generic):
@@ -106,7 +108,7 @@ def _leaf(found: Any, like: Any, path: str, dtypes: bool) -> Tree:
         return like
     if is_array(like) and is_array(found):
         fits = found.shape == like.shape and (not dtypes or found.dtype == like.dtype.newbyteorder("="))
-    else:  # a Python number says nothing about a dtype
+    else:  # a Python number matches a scalar of any dtype
         fits = type(found) is type(like) or all(is_numeric(x) and not np.ndim(x) for x in (found, like))
     if not fits:
         raise _mismatch(path, _describe(like), _describe(found))
@@ -114,7 +116,7 @@ def _leaf(found: Any, like: Any, path: str, dtypes: bool) -> Tree:
 
 
 def _with_real_components(found: ComponentArray, axes: Axes) -> Tree:
-    """Format 1 held the real components of a complex vector as complex ones. Those that stayed real are real again."""
+    """Format 1 stored the real components of a complex vector as complex. Make them real if they still are."""
     real = {path for path, place in zip(axes.structure.paths(), axes.places, strict=True) if getattr(place, "real", 0)}
     leaves, structure = tree.flatten(found.to_tree())
     pairs = zip(structure.paths(), leaves, strict=True)

@@ -1,4 +1,4 @@
-"""A tree as a description that JSON can hold, plus named arrays; and back. docs/saving.md defines the format."""
+"""Encoding a tree as a JSON description plus named arrays, and decoding it. docs/saving.md defines the format."""
 
 import math
 from collections.abc import Hashable
@@ -26,7 +26,7 @@ Entry: TypeAlias = dict[str, Any]  # a JSON object, whose fields depend on its t
 
 
 class SavedFunction:
-    """Stands for a function, which a file cannot hold."""
+    """The placeholder for a function, which a file cannot hold."""
 
 
 def below(path: str, name: Hashable) -> str:
@@ -35,7 +35,7 @@ def below(path: str, name: Hashable) -> str:
 
 
 def take_apart(node: Tree) -> tuple[tree.Kind, Any, dict[Hashable, Tree]]:
-    """A node's kind, its meta, and its children by name or position."""
+    """A node's kind, its metadata, and its children by name or position."""
     kind = tree.kind_of(type(node))
     assert kind is not None
     found, meta = kind.flatten(node)
@@ -48,10 +48,10 @@ class Encoder:
 
     def __init__(self) -> None:
         self.tensors: Tensors = {}
-        self._seen: dict[int, tuple[Array, Entry]] = {}  # holds the array, so that its id stays its own
+        self._seen: dict[int, tuple[Array, Entry]] = {}  # keeps the array alive, so that its id is not reused
 
     def describe(self, whole: Tree) -> Entry | int | str | None:
-        """The entry of a whole tree. Arrays that overlap are each stored in full, with their place in that memory."""
+        """Encode a whole tree. Overlapping arrays are each stored in full, with their place in the shared memory."""
         root, seen = self.encode(whole), list(self._seen.values())
         arrays = [array if array.dtype.isnative else None for array, _ in seen]
         for number, group in enumerate(overlapping_groups(arrays)):
@@ -174,7 +174,7 @@ class Decoder:
         return self._made[name][()] if entry["type"] == "scalar" else self._made[name]
 
     def _as_view(self, array: np.ndarray, place: Entry) -> np.ndarray:
-        """NumPy checks that the view lies within its memory."""
+        """Copy an array into its place in a shared buffer. NumPy checks that the view lies within the buffer."""
         if place["memory"] not in self._memories:
             self._memories[place["memory"]] = np.zeros(max(place["bytes"], 1), np.uint8)
         view = np.ndarray(array.shape, array.dtype, self._memories[place["memory"]], place["offset"], place["strides"])

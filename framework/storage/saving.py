@@ -25,7 +25,7 @@ _DTYPES = {"BOOL", "F16", "BF16", "F32", "F64", "C64", *(f"{sign}{bits}" for sig
 
 
 class SavedFile(NamedTuple):
-    """What a file holds. ``description`` is None for a safetensors file from another program."""
+    """The contents of a file. ``description`` is None for a safetensors file from another program."""
 
     description: str | None
     tensors: Tensors
@@ -41,7 +41,7 @@ class SavedFile(NamedTuple):
 
 @contextlib.contextmanager
 def naming(path: PathLike) -> Iterator[None]:
-    """Put the file's name in front of a ValueError."""
+    """Prefix the file's name to any ValueError raised in the block."""
     try:
         yield
     except ValueError as error:
@@ -49,7 +49,7 @@ def naming(path: PathLike) -> Iterator[None]:
 
 
 def destination(path: PathLike) -> Path:
-    """Where a file of this name would be written."""
+    """Resolve the path of a file to write, and check that its folder exists."""
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"expected the path of a file, found {type(path).__name__}; the order is save(path, tree)")
     target = Path(path).resolve()
@@ -61,7 +61,7 @@ def destination(path: PathLike) -> Path:
 
 
 def _checksums(metadata: Mapping[str, str], tensors: Tensors) -> dict[str, int]:
-    """A CRC-32 for each tensor, and one under a name that no tensor can have for the version and the description."""
+    """A CRC-32 for each tensor, and one for the version and the description under the reserved ``__metadata__``."""
     described = metadata.get("flatgrad.version", "") + metadata.get("flatgrad.tree", "")
     sums = {"__metadata__": zlib.crc32(described.encode())}
     for name, array in tensors.items():
@@ -98,25 +98,36 @@ def _replace(target: Path, tensors: Tensors, metadata: dict[str, str]) -> None:
 def save(path: PathLike, tree: Tree) -> None:
     """Write a tree to a safetensors file, with its order, names, dtypes, ties and views.
 
-    The file is replaced in one step, so a crash or a full disk leaves the old one or the new one.
+    The file is replaced atomically, so a crash or a full disk leaves either the old file or the new one. Nothing is
+    pickled.
 
-    >>> import tempfile
-    >>> with tempfile.TemporaryDirectory() as folder:
-    ...     save(f"{folder}/model.safetensors", {"w": np.array([1j]), "depth": 2})
-    ...     load(f"{folder}/model.safetensors")
-    {'w': array([0.+1.j]), 'depth': 2}
+    Args:
+        path: The file to write. Its folder must exist.
+        tree: A tree of arrays, numbers, strings and None. It may hold ComponentArrays, sparse arrays and optimiser
+            states. A function is not stored, so a tree with one must be loaded with ``like``.
+
+    Raises:
+        TypeError: If a leaf cannot be saved. The message gives its path.
+        OSError: If the file cannot be written.
+
+    Examples:
+        >>> import tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     fg.save(f"{folder}/model.safetensors", {"w": np.array([1j]), "depth": 2})
+        ...     fg.load(f"{folder}/model.safetensors")
+        {'w': array([0.+1.j]), 'depth': 2}
     """
     target, encoder = destination(path), Encoder()
     metadata = {"flatgrad.version": str(FORMAT_VERSION), "flatgrad.tree": json.dumps(encoder.describe(tree))}
     metadata["flatgrad.checksums"] = json.dumps(_checksums(metadata, encoder.tensors))
     try:
         _replace(target, encoder.tensors, metadata)
-    except OSError as error:  # it names no file, or a temporary one
+    except OSError as error:  # the original error names no file, or the temporary one
         raise OSError(error.errno, error.strerror, os.fspath(path)) from None
 
 
 def _from_bfloat16(path: PathLike, is_ours: bool) -> Tensors:
-    """Another program's are widened, which needs no ml_dtypes: their bits are the upper half of a float32."""
+    """Read the bfloat16 tensors. Another program's become the upper half of a float32, which needs no ml_dtypes."""
     from safetensors import deserialize
 
     entries = deserialize(Path(path).read_bytes())  # type: ignore[no-untyped-call]
@@ -191,21 +202,27 @@ def _require_no_functions(loaded: Tree) -> None:
 
 
 def load(path: PathLike, like: Tree = None, skip: str | Collection[str] = ()) -> Any:
-    """Read what ``save`` wrote, or any safetensors file as a dict of arrays. No code in the file is run.
+    """Read a file that `save` wrote, or any safetensors file. No code in the file is run.
 
-    The JSON index of a checkpoint in several files gives the arrays of all of them.
+    Args:
+        path: The file, or the JSON index of a checkpoint in several shards.
+        like: A template. The names, shapes and dtypes in the file must match it, and the result has its classes, order
+            and device. Without it, named tuples, dataclasses and registered types come back as dicts or lists.
+        skip: Names or patterns, such as ``"head"`` or ``"*.bias"``, of leaves that keep the values of ``like``. These
+            may be missing from the file or from ``like``, or have another shape.
 
-    With ``like``, the names, shapes and dtypes must match that tree, and the result has its classes, order and
-    device. Without it, named tuples, dataclasses and registered types come back as dicts or lists.
+    Returns:
+        The tree. Without ``like``, another program's file gives a dict of arrays.
 
-    ``skip`` gives names or patterns, such as ``"head"`` or ``"*.bias"``. What they match keeps the values of ``like``,
-    and may be missing from the file, missing from ``like``, or of another shape.
+    Raises:
+        ValueError: If the file is damaged, has a newer format, or does not match ``like``.
 
-    >>> import tempfile
-    >>> with tempfile.TemporaryDirectory() as folder:
-    ...     save(f"{folder}/model.safetensors", {"body": np.ones(2), "head": np.ones(1000)})
-    ...     load(f"{folder}/model.safetensors", like={"body": np.zeros(2), "head": np.zeros(3)}, skip="head")
-    {'body': array([1., 1.]), 'head': array([0., 0., 0.])}
+    Examples:
+        >>> import tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     fg.save(f"{folder}/model.safetensors", {"body": np.ones(2), "head": np.ones(1000)})
+        ...     fg.load(f"{folder}/model.safetensors", like={"body": np.zeros(2), "head": np.zeros(3)}, skip="head")
+        {'body': array([1., 1.]), 'head': array([0., 0., 0.])}
     """
     if not is_pattern_list(skip):
         raise TypeError(f"skip takes a name or a pattern such as '*.bias', or a list of them, not {skip!r}")
@@ -222,4 +239,4 @@ def load(path: PathLike, like: Tree = None, skip: str | Collection[str] = ()) ->
         return loaded
 
 
-vars(save)["_writes_files"] = vars(load)["_reads_files"] = True  # which a trace must know
+vars(save)["_writes_files"] = vars(load)["_reads_files"] = True  # tells the tracer that they do I/O

@@ -105,7 +105,7 @@ def test_a_mask_hides_the_padding_in_a_cache():
 def test_a_full_cache_is_an_error(transform):
     layer = layers.MultiHeadAttention(8, 2, causal=True)
     params, state = layer.init(0)
-    with pytest.raises(ValueError, match="needs room for 7 positions, but with_cache was given length=6"):
+    with pytest.raises(ValueError, match="needs a cache of 7 positions, but with_cache was given length=6"):
         transform(lambda x, state: layer(x, params, state))(X, layers.with_cache(layer, state, 2, 6))
 
 

@@ -174,7 +174,7 @@ ATTENTION = layers.MultiHeadAttention(4, 2)
         (layers.BatchNorm(3), np.ones(3), "(batch, ..., 3), found (3,)"),
         (layers.LayerNorm((2, 3)), np.ones((1, 3)), "(..., 2, 3), found (1, 3)"),
         (layers.Embedding(5, 2), np.ones(3), "expected integer indices, found float64"),
-        (layers.Parallel(None, np.sin, np.cos), (1.0, 2.0, 3.0), "has 2 members, but got a tuple of 3"),
+        (layers.Parallel(None, np.sin, np.cos), (1.0, 2.0, 3.0), "has 2 sublayers, but got a tuple of 3"),
         (LSTM, np.ones((5, 3)), "(batch, time, 3), found (5, 3)"),
         (LSTM, np.ones((2, 0, 3)), "at least one step"),
         (LSTM, (np.ones((2, 5, 3)), np.ones((2, 4))), "cell: LSTMCell(3, 4) expected the pair (h, c)"),
