@@ -6,7 +6,7 @@ import inspect
 import math
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Self, TypeAlias, TypeGuard, cast
+from typing import Any, Self, TypeAlias, TypeGuard
 
 import numpy as np
 
@@ -399,9 +399,9 @@ def _as_part(value: Tree, name: str) -> Layer | Parameter:
     raise TypeError(f"{name} is a {type(value).__name__}; {advice}")
 
 
-def as_array(x: object) -> Array:
+def as_array(x: Any) -> Array:
     """Convert ``x`` to an array. An array is returned unchanged, so that it stays on its device."""
-    return cast(Array, x) if is_array(x) and cast(Array, x).dtype != object else asarray(x)
+    return x if is_array(x) and x.dtype != object else asarray(x)
 
 
 def expect_shape(array: Array, shape: tuple[int, ...], *path: str) -> None:
