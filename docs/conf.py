@@ -3,7 +3,11 @@
 The source folder is the repository's root, so that a relative link works both on the site and in the repository.
 """
 
+import ast
+import inspect
 import re
+import textwrap
+from pathlib import Path
 
 import flatgrad
 
@@ -12,9 +16,11 @@ extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.autosummary", "sp
 root_doc = "docs/index"
 include_patterns = ["README.md", "CHANGELOG.md", "CONTRIBUTING.md", "docs/**"]
 exclude_patterns = [".*", "build", "docs/templates"]
-templates_path = ["templates"]
+templates_path = [str(Path(__file__).with_name("templates"))]  # absolute, since autosummary starts from the root
 default_role = "literal"
 myst_heading_anchors = 3
+nitpicky = True  # so a public name without an entry is an error
+nitpick_ignore_regex = [("py:(class|exc)", ".*")]  # the classes of Python and NumPy have no pages here
 
 html_theme = "furo"
 html_title = f"flatgrad {release}"
@@ -33,8 +39,7 @@ autosummary_context = {
     }
 }
 autodoc_preserve_defaults = True
-autodoc_typehints = "description"
-autodoc_typehints_description_target = "documented_params"
+autodoc_typehints = "none"
 napoleon_numpy_docstring = False
 napoleon_use_ivar = True
 
@@ -46,5 +51,19 @@ def keep_absolute_values(app, what, name, obj, options, lines):
             lines[i] = re.sub(r"\|(\S(?:[^|]*\S)?)\|", r"∣\1∣", line)
 
 
+def layer_signature(app, what, name, obj, options, signature, returns):
+    """Show the parameters of a layer's ``__init__``, where Sphinx would show those of ``Layer.__new__``."""
+    if not inspect.isclass(obj) or signature != "(*args, **kwargs)":
+        return None
+    if obj.__init__ is object.__init__:
+        return "()", None
+    arguments = ast.parse(textwrap.dedent(inspect.getsource(obj.__init__))).body[0].args
+    for node in ast.walk(arguments):
+        if isinstance(node, ast.arg):
+            node.annotation = None
+    return f"({re.sub('^self(, /)?(, )?', '', ast.unparse(arguments))})", None
+
+
 def setup(app):
+    app.connect("autodoc-process-signature", layer_signature)
     app.connect("autodoc-process-docstring", keep_absolute_values)
