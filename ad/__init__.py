@@ -1,4 +1,4 @@
-"""The engine: tracing, primitives, NumPy's surface, the transforms and the compiler."""
+"""The engine: tracing, the primitives, NumPy's API on traced values, the transforms and the compiler."""
 
 from flatgrad.ad.core.device import to_cpu, to_gpu
 from flatgrad.ad.core.errors import FallbackWarning, TraceError

@@ -1,1 +1,1 @@
-"""NumPy on traced values: the array that users hold, its functions, and where their trees enter a transform."""
+"""NumPy on traced values: the array that user code holds, its functions, and the flattening of users' trees."""

@@ -1,4 +1,4 @@
-"""Where users' trees enter and leave a transform."""
+"""Converting between users' trees and the engine's values, on entry to a transform and on exit."""
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
@@ -43,7 +43,7 @@ def is_array(leaf: object) -> bool:
 
 
 def is_numeric(leaf: object) -> bool:
-    """Whether a leaf is an array or a Python number that one could hold."""
+    """Whether a leaf is an array, or a Python number that fits in one."""
     return -(2**63) <= leaf < 2**63 if type(leaf) is int else type(leaf) in NUMBERS or is_array(leaf)
 
 
@@ -56,7 +56,7 @@ def is_weak_leaf(leaf: object) -> bool:
 
 
 def as_data(leaf: object) -> Any:
-    """A leaf that is to be traced, as NumPy's array if it is another library's."""
+    """Convert another library's array to a NumPy array, so that it can be traced. Other leaves pass through."""
     if type(leaf) is np.ndarray or type(leaf) in NUMBERS or not is_foreign(leaf):
         return leaf
     if (numbers := without_labels(leaf)) is not leaf:
@@ -70,7 +70,7 @@ def as_data(leaf: object) -> Any:
 
 
 def require_no_labels(whole: Tree, what: str) -> None:
-    """A tree is about to be handed on as bare arrays, whose arithmetic is not that of a table."""
+    """Raise if the tree holds a traced pandas or xarray object, which would lose its labels as a bare array."""
     for leaf in tree.leaves(whole):
         if without_labels(leaf) is not leaf and leaf.ndim:
             raise TraceError(
@@ -92,13 +92,16 @@ def arrays_in(thing: object) -> list[Any]:
 
 
 def require_unbatched(leaf: object, axis: int, size: int, path: str, remedy: str) -> None:
-    """An object that is no tree is shared by all batch elements or iterations, which is in doubt if its arrays have a
-    row each."""
+    """Raise if an opaque object looks batched.
+
+    An object that is not a tree is shared by all batch elements or iterations. If each of its arrays has ``size`` rows,
+    the user probably meant it to be mapped.
+    """
     shapes = [tuple(np.shape(x)) for x in arrays_in(leaf) if np.ndim(x)]
     if shapes and all(-len(shape) <= axis < len(shape) and shape[axis] == size for shape in shapes):
         raise TraceError(
-            f"{user_line()}: {path} is a {type(leaf).__name__} whose arrays have {size} rows, but it is no tree, so "
-            f"they cannot be taken apart; make it a dataclass or use flatgrad.tree.register, or {remedy}"
+            f"{user_line()}: {path} is a {type(leaf).__name__} whose arrays have {size} rows, but it is no tree, "
+            f"so they cannot be split; make it a dataclass or use flatgrad.tree.register, or {remedy}"
         )
 
 
@@ -112,7 +115,7 @@ def to_value(leaf: object) -> Value:
 
 
 def to_user(value: Value | np.generic, weak: bool = False, writable: bool = False) -> Any:
-    """A new array for the user. With ``writable``, even an integer one accepts traced values."""
+    """Wrap a value as a new array for the user. With ``writable``, even an integer array accepts traced writes."""
     if state.nans and not state.traces:
         state.nans.release([value])
     return wrap(value, writable) if value.shape else wrap(with_weak(value, weak))
@@ -127,7 +130,7 @@ def order_of(leaf: Any) -> Shape | None:
 
 
 def fresh(leaf: Any) -> Any:
-    """A leaf that shares no writes with the given one."""
+    """A copy of a leaf, so that writes to one do not affect the other."""
     if type(leaf) is TracedArray:
         return TracedArray(leaf.value, order_of(leaf))
     if is_cupy(leaf):
@@ -136,7 +139,7 @@ def fresh(leaf: Any) -> Any:
 
 
 def by_value(argument: Any) -> Any:
-    """An argument that is not traced, with copies of its arrays so that the caller's stay as they are."""
+    """An untraced argument with its arrays copied, so that the function cannot modify the caller's."""
     if type(argument) is np.ndarray and argument.dtype.kind != "O":
         return argument.copy(order="K")
     flat = Flat(argument, lambda leaf: False)
@@ -144,7 +147,10 @@ def by_value(argument: Any) -> Any:
 
 
 def on_any_device(function: Callable[P, T]) -> Callable[P, T]:
-    """For NumPy code that mixes its arguments with tables of its own, which CuPy's arrays refuse and ours do not."""
+    """Decorate NumPy code that combines its arguments with NumPy constants, so that it accepts CuPy arrays.
+
+    CuPy refuses to mix with NumPy arrays but a traced array does not, so the function runs under a trace.
+    """
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
@@ -158,7 +164,10 @@ def on_any_device(function: Callable[P, T]) -> Callable[P, T]:
 
 
 class Flat:
-    """A user's tree as a list of values, and the way back. The leaves that ``traced`` rejects stay behind."""
+    """A user's tree flattened to a list of values, with the means to rebuild it.
+
+    Leaves that ``traced`` rejects stay static.
+    """
 
     def __init__(self, whole: Tree, traced: Callable[[object], bool] = is_numeric) -> None:
         leaves, structure = tree.flatten(whole)
@@ -182,11 +191,14 @@ class Flat:
         return [type_of(value) for value in self.values]
 
     def paths(self, prefix: str = "") -> list[str]:
-        """The name of each value."""
+        """The path of each value in the tree."""
         return [path for path, flag in zip(self.structure.paths(prefix), self.traced, strict=True) if flag]
 
     def rebuild(self, values: Values, writable: bool = False, share: bool = True) -> Any:
-        """The tree with these values in place of its own. With ``share``, what was one array is one again."""
+        """The tree with these values as its traced leaves.
+
+        With ``share``, leaves that were the same array are so again.
+        """
         remaining, made = zip(values, self.weak, strict=True), {}
         leaves = []
         for leaf, flag in zip(self.leaves, self.traced, strict=True):
@@ -197,9 +209,11 @@ class Flat:
         return self.structure.unflatten(leaves)
 
     def arguments(self, values: Values, groups: Sequence[Hashable] | None = None, lift: bool = False) -> Any:
-        """The tree as a transformed function gets it. Each value has an array of its own, so that each gets its
-        own derivative, but those that were one array share a Tie if they are in the same group. With ``lift``,
-        the arrays that stayed behind accept traced indices and writes too."""
+        """Rebuild the tree as the arguments of a transformed function.
+
+        Each value gets its own array, and so its own derivative. Leaves that were the same array share a Tie if they
+        are in the same group. With ``lift``, the untraced arrays accept traced indices and writes too.
+        """
         return self.structure.unflatten(self.argument_leaves(values, groups, lift))
 
     def argument_leaves(
@@ -241,7 +255,10 @@ class Flat:
         return self.structure.unflatten(leaves)
 
     def conform(self, other: Tree, what: str, cotangent: bool = False) -> list[Value | None]:
-        """The tangents or cotangents in ``other``, one per value, checked against this tree; None is zero."""
+        """Flatten the tangents or cotangents in ``other`` to one per value, checked against this tree.
+
+        None means zero.
+        """
         found = self.structure.match(other, what, spread=lambda node: node is None, project=cotangent)
         leaves = [leaf for leaf, flag in zip(found, self.traced, strict=True) if flag]
         results: list[Value | None] = []

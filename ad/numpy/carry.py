@@ -1,4 +1,4 @@
-"""The contract of a loop's carry and of a branch's results: one structure, and one type per leaf."""
+"""Type checking for a loop's carry and a branch's results, which must keep one structure and one type per leaf."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -35,7 +35,7 @@ class LeafType(NamedTuple):
         return cls(described.shape, dtype, is_weak_leaf(leaf))
 
     def join(self, other: "LeafType") -> "LeafType | None":
-        """The type that holds both. Only a Python number adapts to the other side."""
+        """The common type of two leaves, or None. Only a weak type, that of a Python number, is promoted."""
         if self == other or self.shape != other.shape:
             return self if self == other else None
         dtype = np.result_type(*(t.dtype.type(0).item() if t.weak else t.dtype for t in (self, other)))
@@ -58,14 +58,17 @@ class Carry:
 
     def __init__(self, start: Tree, what: str) -> None:
         leaves, self.structure = tree.flatten(start)
-        require_no_labels([] if what == "y" else leaves, what)  # what scan stacks has none to keep
+        require_no_labels([] if what == "y" else leaves, what)  # scan's stacked outputs keep no labels anyway
         self.leaves = list(map(as_data, leaves))
         self.numeric = [is_numeric(leaf) for leaf in self.leaves]
         self.types = [LeafType.of(leaf) for leaf in select(self.leaves, self.numeric)]
         self.what = what
 
     def accept(self, other: Tree) -> list[ArrayLike]:
-        """Check another tree against this one, and give its numeric leaves. Python numbers' types may widen."""
+        """Check another tree against this one, and return its numeric leaves.
+
+        Weak types may be promoted as a result.
+        """
         try:
             found = list(map(as_data, self.structure.match(other, self.what)))
         except ValueError as error:
@@ -102,7 +105,7 @@ class Carry:
         return select(self.leaves, self.numeric)
 
     def renew(self, leaves: Sequence[ArrayLike], previous: Sequence[ArrayLike] | None = None) -> list[ArrayLike]:
-        """The leaves for the next iteration of a Python loop: each an array of its own, of the agreed type."""
+        """The leaves for the next iteration of a Python loop, each copied and cast to the carry's type."""
         renewed = []
         for position, (leaf, t) in enumerate(zip(leaves, self.types, strict=True)):
             if previous is None or leaf is not previous[position]:
@@ -116,7 +119,7 @@ class Carry:
     def record(
         self, f: Callable[..., tuple[Tree, Tree]], extra: Sequence[ArrayType], name: str
     ) -> tuple[Closure, Flat]:
-        """Record ``f(carry, *extra values) -> (carry, output)`` until the carry's types have settled."""
+        """Record ``f(carry, *extra) -> (carry, output)``, repeatedly until the carry's types reach a fixed point."""
         outputs = []
 
         def flat(*values: Value) -> list[Value]:

@@ -1,5 +1,5 @@
 # mypy: disable-error-code="override, assignment"
-"""Where Python or NumPy asks a traced array for something plain: what is given, and what is refused."""
+"""Converting a traced array to plain Python or NumPy values, or refusing to where that would lose a derivative."""
 
 import math
 import operator
@@ -60,11 +60,11 @@ def _loses_derivative(what: str) -> Callable[..., object]:
 
 
 class Conversions(ArrayMethods):
-    """The part of a TracedArray that leads out of the trace."""
+    """The methods of TracedArray that return untraced values, such as ``__bool__``, ``__int__`` and ``__array__``."""
 
     __slots__ = ()
     scalar: bool
-    storage: Any  # handle.py has its class
+    storage: Any  # a handle.Storage
 
     @property
     def value(self) -> Value:
@@ -77,8 +77,11 @@ class Conversions(ArrayMethods):
         return value
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
-        """NumPy asks for this where it does not dispatch, as in ``np.array([a, b])``. The answer is an array
-        of traced scalars, which becomes a traced array again when it meets one or leaves the function."""
+        """Convert to an object array of traced scalars, for calls that NumPy does not dispatch, such as
+        ``np.array([a, b])``.
+
+        That becomes a traced array again when it is combined with one or returned from the function.
+        """
         caller = sys._getframe(1)
         if caller.f_globals.get("__name__", "").startswith("scipy.sparse."):
             stand_in = REGISTRY["sparse conversion"].function(self, caller)
@@ -86,7 +89,7 @@ class Conversions(ArrayMethods):
                 return stand_in
         value = self._alive()
         if caller.f_globals.get("__name__", "").startswith("pandas.") and is_traced(value) and not self.scalar:
-            raise refuse("gives pandas a traced array in code without hooks, where it would hold mere objects")
+            raise refuse("gives pandas a traced array in code without hooks, where it would become an object array")
         array = self._object_array(value, dtype) if isinstance(value, Tracer) else np.array(value, dtype)
         if not copy and not self.scalar:
             array.flags.writeable = False
@@ -105,7 +108,7 @@ class Conversions(ArrayMethods):
         for i, element in enumerate(value.reshape(-1) if self.shape else [value]):
             array[i] = type(self)(element)
             array[i].storage.boxed = True
-        self.storage.boxed |= self.scalar  # of a scalar in a list, NumPy keeps the original
+        self.storage.boxed |= self.scalar  # NumPy stores a scalar from a list as it is, without copying
         return array.reshape(self.shape).copy()
 
     def __bool__(self) -> bool:
@@ -113,7 +116,7 @@ class Conversions(ArrayMethods):
         return bool(concrete(value if value.size != 1 or value.dtype == bool else value != 0, TO_BRANCH))
 
     def _whole(self, rounding: Callable[[Value], Value]) -> Any:
-        """jit specialises on the rounded number, which far more calls share."""
+        """The concrete value after rounding. jit then specialises on the rounded number, which far more calls share."""
         value = self._alive()
         return concrete(value if is_concrete(value) or dtype_kind(value.dtype) != "f" else rounding(value), TO_COUNT)
 
@@ -154,7 +157,8 @@ class Conversions(ArrayMethods):
         return self._shown(format(numbers.item() if self.scalar and is_weak(self.value) else numbers, spec))
 
     def _shown(self, text: str) -> str:
-        """A number that is read back from this text would have lost its derivative."""
+        """Remember the numerals in this text, so that parsing one back, which would lose its derivative, is
+        detected."""
         if is_inexact(self.dtype) and is_traced(self.value) and len(state.shown) < _MOST_SHOWN:
             state.shown.update(dict.fromkeys(NUMERALS.findall(text), self.value))
         return text

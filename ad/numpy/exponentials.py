@@ -19,7 +19,7 @@ def _inexact(x: ArrayLike) -> Value:
 
 
 def _peak(x: Value, axis: AxisLike) -> Value:
-    """What to subtract so that the largest exponential is 1. It cancels in every result, so it needs no derivative."""
+    """The maximum, to subtract before exponentiating. It cancels in every result, so it needs no derivative."""
     real = stop_gradient(x).real
     return np.max(real, axis, keepdims=True) if x.size else np.sum(real, axis, keepdims=True)
 
@@ -57,7 +57,7 @@ def logsumexp(
             terms = b * np.where((b == 0) & np.logical_not(np.isfinite(terms)), 0, terms)
         total = np.sum(terms, axis, keepdims=keepdims)
         result = np.log(np.abs(total) if return_sign else total)
-        if b is None and dtype_kind(a.dtype) == "f":  # what the smaller terms add to a single 1 may be lost to rounding
+        if b is None and dtype_kind(a.dtype) == "f":  # recover small terms lost to rounding next to a single 1
             rest = np.sum(np.where(stop_gradient(a) == peak, 0, stop_gradient(terms)), axis, keepdims=keepdims)
             lost = np.log1p(rest) - stop_gradient(result)
             result = result + np.where(np.abs(lost) < 1e-3, lost, 0)
@@ -120,6 +120,6 @@ def expit(x: ArrayLike) -> Value:
 
 
 def _in_own_dtype(function: Callable[..., Value], x: ArrayLike) -> Value:
-    """SciPy has no float16 loops."""
+    """Apply a SciPy ufunc in at least float32 and cast back, since SciPy has no float16 loops."""
     x = _inexact(x)
     return converted(function(converted(x, np.promote_types(x.dtype, np.float32))), x.dtype)

@@ -1,4 +1,4 @@
-"""Solves with the factors of a matrix, and its exponential, for plain and traced arrays."""
+"""LU, triangular and Cholesky solves, and the matrix exponential, for plain and traced arrays."""
 
 import math
 from typing import NamedTuple
@@ -129,8 +129,11 @@ def _pade(a: Value) -> Value:
 
 
 def _halvings(a: Value) -> Value:
-    """How often to halve each matrix. The growth of the powers of ``abs(a)`` bounds the error as the norm does,
-    but is not fooled by a large entry off the diagonal, for which more halvings would only lose digits."""
+    """The scaling exponent: how many times to halve each matrix.
+
+    The growth of the powers of ``abs(a)`` bounds the error as the norm does. Unlike the norm it is not inflated by a
+    large off-diagonal entry, for which more halvings would only lose digits.
+    """
     size = np.abs(stop_gradient(a))
     sums = np.sum(size, -2, keepdims=True)
     norm = np.max(sums, -1, keepdims=True, initial=1)
@@ -170,7 +173,7 @@ def expm(A: ArrayLike) -> Value:
 
     def square(i: ArrayLike, x: ArrayLike) -> Value:
         due = i < wrap(halvings)
-        kept = np.where(due, x, 0)  # a matrix that is finished must not overflow
+        kept = np.where(due, x, 0)  # so that a finished matrix does not overflow
         return np.where(due, kept @ kept, x)
 
     count = np.max(halvings, initial=0).astype(np.int64)

@@ -1,4 +1,8 @@
-"""Loops and branches as users call them. They are Python's own until a graph is recorded or batch elements disagree."""
+"""while_loop, fori_loop, scan and cond for pure bodies.
+
+They run as Python control flow unless a graph is being recorded, the condition is batched, or a checkpoint policy
+applies.
+"""
 
 import operator
 from collections.abc import Callable
@@ -211,7 +215,7 @@ def scan(
 
 
 def scanned(xs: Tree, length: int | None) -> tuple[Flat, int]:
-    """What a scan runs over, and how many iterations it makes."""
+    """Flatten the inputs of a scan, and find its number of iterations."""
     inputs = Flat(tree.map(_sequence, xs))
     return inputs, _scan_length(inputs, length)
 
@@ -293,10 +297,10 @@ def cond(pred: ArrayLike, true_fun: Callable[..., T], false_fun: Callable[..., T
 
 
 def attempt(f: Callable[[], tuple[ArrayLike, State]]) -> tuple[Array, State]:
-    """``ok, result = f()``, where a result that is not ``ok`` has no derivative.
+    """Evaluate ``ok, result = f()``, and block the derivative of ``result`` unless ``ok`` is true.
 
-    Nothing that a failed attempt met, not even a NaN inside a matrix product, reaches a gradient. It is how an
-    adaptive solver rejects a step.
+    Nothing from a failed attempt reaches a gradient, not even a NaN inside a matrix product. Adaptive solvers use this
+    to reject a step.
     """
     outputs: list[Flat] = []
 

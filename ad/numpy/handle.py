@@ -46,21 +46,27 @@ _NUMPYS = vars(np)
 
 
 class Hop(NamedTuple):
-    """One step from an array to a view of it. ``put(whole, part, inplace)`` gives the whole with the part
-    replaced, and is None for a read-only view. A ``partial`` put gives memory of its own."""
+    """One step from an array to a view of it, as a getter and a setter.
+
+    ``put(whole, part, inplace)`` returns ``whole`` with the part replaced, and is None for a read-only view. If
+    ``partial``, its result is a buffer that nothing else refers to, which the next write may update in place.
+    """
 
     get: Callable[[Value], Value]
     put: Callable[[Value, Value, bool], Value] | None
     partial: bool = False
-    selection: Any = None  # of a step that only slices, picks single positions or takes windows
-    after: Callable[[Any], "Hop"] | None = None  # such a step's selection and then this step, as one
+    selection: Any = None  # set if the step only slices, takes scalar indices or takes windows
+    after: Callable[[Any], "Hop"] | None = None  # fuses this step with the ``selection`` of the previous one
 
 
 _LOCKED = Hop(lambda whole: whole, None)
 
 
 class Tie:
-    """Shared by arguments that were one array to the caller. jit needs to know whether anyone asked."""
+    """An identity token shared by arguments that were the same array in the caller.
+
+    If it has been ``consulted``, jit must guard on that aliasing.
+    """
 
     def __init__(self, outer: "Tie | None" = None) -> None:
         self.outer, self.consulted = outer, False
@@ -86,8 +92,10 @@ class ArrayFlags:
 
 
 class Storage:
-    """The memory that an array and its views share. Its ``aliases`` may or may not be the same memory, depending on
-    a traced condition, so a write to it leaves their elements unknown."""
+    """The memory that an array and its views share.
+
+    Its ``aliases`` may or may not be the same memory, depending on a traced condition, so a write poisons them.
+    """
 
     __slots__ = (
         "__weakref__", "aliases", "boxed", "exposed", "is_key", "level", "owned", "stage", "tie", "types", "value",
@@ -99,17 +107,17 @@ class Storage:
         self.owned = False  # nothing else refers to the value's memory, so the next write may reuse it
         self.tie: Tie | None = None
         self.exposed: Callable[[], np.ndarray | None] | None = None  # a weak reference to np.asarray's result
-        self.boxed = False  # it is a scalar that an object array may hold
-        self.is_key = False  # it is a scalar that the hooks have given to a dict or a set
+        self.boxed = False  # a scalar that an object array may hold
+        self.is_key = False  # a scalar that the hooks have used as a key of a dict or set
         self.aliases: weakref.WeakSet[Storage] | None = None
-        self.types: frozenset[type] | None = None  # of a scalar from a join, or a mixed array: those in Python
+        self.types: frozenset[type] | None = None  # the possible Python types, if they depend on the path
 
     def replace(self, value: Value) -> None:
         self.value, self.owned, self.tie = value, False, None
         self.version += 1
 
     def announce(self) -> None:
-        """Tell the transforms that began after this memory was made that it is about to be written."""
+        """Before a write, save the old value in each transform that began after this memory was allocated."""
         if self.level < state.seal:
             raise OuterEffect
         for trace in reversed(state.traces):
@@ -134,7 +142,7 @@ class Storage:
     def poison_aliases(self) -> None:
         reason = (
             f"reads something that may be what was written at {user_line()}, or may not, depending on a traced "
-            "branch or on a loop's iterations; assign a copy where the two names part, as in y = x.copy()"
+            "branch or on a loop's iterations; copy the array where it gets its second name, as in y = x.copy()"
         )
         for alias in self.live_aliases():
             alias.poison(reason)
@@ -180,7 +188,7 @@ class TracedArray(Conversions):
 
     @property
     def value(self) -> Value:
-        """What the array holds now."""
+        """The array's current contents, as an immutable value."""
         storage = self.storage
         if not self.steps:
             storage.owned = False
@@ -190,7 +198,10 @@ class TracedArray(Conversions):
         return self._read[2]
 
     def _steps_to(self, step: Hop | None) -> tuple[Hop, ...]:
-        """A part of a part is one step where it can be, so that neither it nor its derivative touches the rest."""
+        """The view steps with ``step`` appended.
+
+        Consecutive slices fuse, so neither an access nor its derivative touches the rest of the array.
+        """
         if step is not None and step.after and self.steps and self.steps[-1].selection:
             return (*self.steps[:-1], step.after(self.steps[-1].selection))
         return self.steps if step is None else (*self.steps, step)
@@ -204,7 +215,7 @@ class TracedArray(Conversions):
         return copy(value) if storage.owned else value
 
     def through(self, step: Hop, shape: Shape, stride: Shape, dtype: np.dtype | None = None) -> "TracedArray":
-        """The view that ``step`` leads to."""
+        """A new view of this array, with ``step`` applied."""
         view = object.__new__(TracedArray)
         view.storage, view.steps, view.scalar, view._read = self.storage, self._steps_to(step), False, None
         view._shape, view.stride, view.dtype = shape, stride, dtype or self.dtype
@@ -241,7 +252,7 @@ class TracedArray(Conversions):
         for depth in reversed(range(len(steps))):
             new = steps[depth].put(wholes[depth], new, storage.owned and not depth)  # type: ignore[misc]
         storage.value, storage.tie = new, None
-        state.layout_uses += 1  # which decides what is a view
+        state.layout_uses += 1  # the effect of a write depends on which arrays are views, and so on layouts
         storage.owned = bool(steps) and steps[0].partial and state.stage is None
         storage.version += 1
         if storage.aliases:
@@ -318,7 +329,7 @@ class TracedArray(Conversions):
         return self._call(ours, function, args, kwargs)
 
     def _call(self, ours: Implementation, theirs: Callable[..., object], args: Sequence[object], kwargs: Params) -> Any:
-        """One of NumPy's functions or methods, with its errors and with ``out``."""
+        """Run our implementation of a NumPy function or method, with NumPy's validation and support for ``out``."""
         has_options = bool(kwargs) or len(args) > 1
         own, options = simplified(theirs, ours.function, args, kwargs) if has_options else (args, kwargs)
         if (out := options.pop("out", None)) is not None:
@@ -336,7 +347,7 @@ class TracedArray(Conversions):
         return self._call(REGISTRY[np.astype], _astype, (self, dtype, *args), kwargs)
 
     def _on_floats(self, name: str, operands: Sequence[Any]) -> Array | None:
-        """Most operations are on C-ordered arrays of one float dtype, which need no promotion and no layout."""
+        """The fast path for C-ordered operands of one float dtype, which need neither promotion nor layout tracking."""
         function, dtype, values = REGISTRY[name].on_floats, self.dtype, []
         if function is None or dtype.char not in "fd":
             return None
@@ -359,12 +370,13 @@ class TracedArray(Conversions):
         plain = method == "__call__" and not kwargs and _NUMPYS.get(ufunc.__name__) is ufunc
         if plain and ufunc.__name__ in REGISTRY and (result := self._on_floats(ufunc.__name__, inputs)) is not None:
             return result
-        if kwargs.get("out", ()) is ...:  # it asks for an array even without axes
+        if kwargs.get("out", ()) is ...:  # out=... asks for an array even if the result is 0-d
             return self.__array_ufunc__(ufunc, method, *inputs, **{k: x for k, x in kwargs.items() if k != "out"})[...]
         if kwargs and any(map(defers_to, map(type, kwargs.get("out", ())))):
             return NotImplemented
         options = {key: x for key, x in kwargs.items() if key not in ("out", "subok")} if kwargs else kwargs
-        where = options.pop("where", True) if method == "__call__" else True  # without out, the rest is unspecified
+        # Without out, masked results are unspecified.
+        where = options.pop("where", True) if method == "__call__" else True
         try:
             with contextlib.nullcontext() if where is True else np.errstate(all="ignore"):
                 result = super().__array_ufunc__(ufunc, method, *inputs, **options)
@@ -382,7 +394,10 @@ class TracedArray(Conversions):
     def _unsupported(
         self, name: str, function: Callable[..., object], args: Sequence[object], kwargs: Params
     ) -> object:
-        """An array that holds no traced value can go to NumPy itself, read-only."""
+        """Handle a function that has no implementation here.
+
+        If no operand is traced, NumPy runs it on read-only copies.
+        """
 
         def plain(x: object) -> Any:
             if isinstance(x, list | tuple):
@@ -452,7 +467,7 @@ def _common_order(args: Sequence[object], shape: Shape) -> Shape | None:
 
 
 def deliver(result: Any, out: Any, where: ArrayLike, casting: Casting = "same_kind") -> object:
-    """Honour ``out=`` and ``where=``."""
+    """Write a result into ``out``, honouring ``where`` and ``casting``."""
     if isinstance(out, tuple):
         if len(out) > 1:
             return tuple(r if o is None else deliver(r, o, where, casting) for r, o in zip(result, out, strict=True))
@@ -549,7 +564,7 @@ def on_values(function: Callable[P, object]) -> Callable[P, Any]:
 
 
 def identity(array: object) -> object:
-    """An object that is the same for two arrays exactly if they are one array, or were to the caller."""
+    """A token that is the same object for two arrays exactly if they are the same array, here or in the caller."""
     if type(array) is not TracedArray or array.steps:
         return array
     tie = array.storage.tie = array.storage.tie or Tie()

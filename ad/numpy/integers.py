@@ -1,7 +1,7 @@
-"""What can be told about a traced integer before it is computed: its bounds, and how it differs from others.
+"""Static analysis of traced integers: an interval and an affine form for each.
 
-The bounds spare an index its check and size the buffers of run-time arrays. The differences show that ``x[i:i + 3]``
-has three elements, and that two slices are equally long.
+Intervals remove bounds checks and size the buffers of run-time arrays. Affine forms prove that ``x[i:i + 3]`` has three
+elements, and that two slices have the same length.
 """
 
 import copy
@@ -23,17 +23,17 @@ from flatgrad.ad.primitives.elementwise import converted
 Integer: TypeAlias = int | Value  # a traced one is an int64 scalar
 AnInteger = TypeVar("AnInteger", bound=Integer)
 INT64 = np.dtype(np.int64)
-LARGEST = 9.2e18  # of a checked result. It is 2e16 short of int64's end, which steps of _SMALL never cover
+LARGEST = 9.2e18  # the limit on a checked result: 2e16 short of int64's, a margin that steps of _SMALL never cross
 _SMALL = 2**16
 EXACT = 2**53  # up to here, a float64 holds every integer
 
 
 class Passed:
-    """The origin of an argument, which may lie right at the end of int64."""
+    """The origin of an integer argument, which may be right at the limit of int64."""
 
 
 class Unknown(NamedTuple):
-    """Two with the same ``origin`` are the same number."""
+    """A symbol in an affine form, with its bounds. Two with the same ``origin`` are the same number."""
 
     low: float
     high: float
@@ -41,8 +41,10 @@ class Unknown(NamedTuple):
 
 
 class Fact(NamedTuple):
-    """The integer lies between ``low`` and ``high``, and equals ``offset`` plus the multiples in ``terms``.
-    A ``checked`` one stands for a Python integer of the user's code, whose arithmetic must not wrap."""
+    """An integer in ``[low, high]`` that equals ``offset + sum(coefficient * unknown)`` over ``terms``.
+
+    A ``checked`` one stands for a Python integer in the user's code, whose arithmetic must not wrap around.
+    """
 
     low: float
     high: float
@@ -106,7 +108,7 @@ def same(a: Integer, b: Integer) -> bool:
 
 
 def integer(x: object) -> Integer:
-    """A user's index or count."""
+    """Convert a user's index or count to a Python int or a traced int64."""
     value = x.value if isinstance(x, ArrayMethods) and not isinstance(x, Tracer) else x  # type: ignore[attr-defined]
     if not isinstance(value, Tracer) or is_concrete(value):
         return operator.index(concrete(value))  # type: ignore[arg-type]
@@ -133,7 +135,7 @@ def greatest(a: Integer, b: Integer) -> Integer:
 
 
 def compared(name: str, a: Integer, b: Integer) -> bool | None:
-    """The result of a comparison, if the facts settle it."""
+    """The result of a comparison if the facts decide it, and otherwise None."""
     if not all(type(x) is int or isinstance(getattr(x, "fact", None), Fact) for x in (a, b)):
         return None
     gap = fact_of(a).minus(fact_of(b))
@@ -176,7 +178,7 @@ _RULES: dict[str, Callable[..., Fact | None]] = {
     "left_shift": lambda a, b: a.times(factor) if (factor := _power(fact_of(2), b)) else None,
     "right_shift": lambda a, b: Fact.between(min(a.low, 0), max(a.high, 0)),
 }
-# The same in floating point, for those that can leave int64.
+# Floating-point estimates of the operations that can overflow int64.
 _ESTIMATES: dict[str, Callable[[Value, Value], Value]] = {
     "add": np.add,
     "subtract": np.subtract,
@@ -187,7 +189,7 @@ _ESTIMATES: dict[str, Callable[[Value, Value], Value]] = {
 
 
 def described(name: str, operands: Sequence[Integer], result: Value) -> Value:
-    """The result of one of Python's operators, with what can be told of it, and checked if it might have wrapped."""
+    """Attach a Fact to the result of a Python operator, and add an overflow guard if it might have wrapped around."""
     if not isinstance(result, Tracer) or result.shape or result.dtype.kind != "i":
         return result
     if not all(type(x) is int or (isinstance(x, Tracer | np.integer) and not x.shape) for x in operands):
@@ -236,7 +238,10 @@ def _require_no_wrap(name: str, operands: Sequence[Integer]) -> None:
 
 
 def require_exact_quotient(a: Integer, b: Integer) -> None:
-    """Python rounds the quotient of two integers once. Converting each to a float first may round it three times."""
+    """Guard that both integers are exact as floats.
+
+    Python rounds their quotient once, whereas converting each first may round three times.
+    """
     if type(b) is int and abs(b).bit_count() == 1:
         return
     error = TraceError(f"{user_line()} divides integers that no float can hold; convert them with float() first")

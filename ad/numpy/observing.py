@@ -1,4 +1,4 @@
-"""Results whose shape or dtype NumPy chooses by their values."""
+"""Specialising on traced values, for results whose shape or dtype depends on them in NumPy."""
 
 import numpy as np
 
@@ -12,15 +12,15 @@ from flatgrad.ad.primitives.effects import Guard, Miss, require
 
 
 def observed(number: ArrayLike, general: int = 0) -> int:
-    """An integer or a truth value as it is in this call; jit then compiles a variant for each that it meets.
+    """The concrete value of an integer or boolean in this call. jit compiles one variant for each value that it sees.
 
-    Where it may differ between iterations, branches or batch elements, the answer is ``general``. That must lead to a
-    result which is right for all values, such as a complex one.
+    If the value may differ between iterations, branches or batch elements, ``general`` is returned. The caller must
+    choose it to give a result that is valid for all values, such as a complex one.
     """
     value = asvalue(number)
     if is_concrete(value):
         return int(concrete(value))
-    if state.stage is None or (found := state.stage.peek(value)) is None:  # only jit's own trace knows
+    if state.stage is None or (found := state.stage.peek(value)) is None:  # only jit's top-level trace has values
         return general
     message = f"{user_line()} computes an array whose shape or dtype depends on traced values, and keeps changing"
     require(value == found, Guard(lambda batch_index: TraceError(message), Miss((), is_other_path=True)))
@@ -28,7 +28,10 @@ def observed(number: ArrayLike, general: int = 0) -> int:
 
 
 def vanishes(x: Value, tolerance: float = 0) -> Value:
-    """Where a value is zero and so are its derivatives. Only forward mode knows those in time."""
+    """Where a value and its derivatives are all zero.
+
+    Reverse mode cannot know the derivatives yet, so it gives False.
+    """
     if type(x) is Dual:
         return vanishes(x.primal, tolerance) & vanishes(x.tangent, tolerance)
     derivatives = [trace.level for trace in state.traces if isinstance(trace, Differentiating)]
@@ -38,5 +41,5 @@ def vanishes(x: Value, tolerance: float = 0) -> Value:
 
 
 def leading_zeros(coefficients: Value, tolerance: float = 0) -> int:
-    """How many can be dropped from the front without losing a derivative."""
+    """How many leading coefficients can be dropped without losing a derivative."""
     return observed(np.argmin(np.append(vanishes(coefficients, tolerance), False)))

@@ -1,5 +1,8 @@
-"""The one assignment in which NumPy does not read the whole right side first: between overlapping views of one axis
-whose steps differ but point the same way. There it may read what it has just written."""
+"""The one assignment in which NumPy does not read the whole right side first.
+
+It is between overlapping one-dimensional views whose strides differ but have the same sign. NumPy may then read
+elements that it has just written, and this module reproduces that.
+"""
 
 import numpy as np
 
@@ -22,7 +25,8 @@ def _places(view: np.ndarray) -> np.ndarray:
 
 
 def as_numpy_reads(target: object, source: TracedArray) -> Value | None:
-    """What the target gets from a view of the same memory, or None if that is the view as it is now."""
+    """The values that NumPy would assign from a view of the same memory, or None if they are just the view's
+    contents."""
     if type(target) is not TracedArray or target.storage is not source.storage or target.shape != source.shape:
         return None
     (step,), (other,) = target.element_strides, source.element_strides
@@ -30,7 +34,7 @@ def as_numpy_reads(target: object, source: TracedArray) -> Value | None:
         return None
     shape, paths = target.storage.value.shape, [target.steps, source.steps]
     for order in ("C", "F"):
-        written, read = _views(memory := np.empty(shape, np.uint8, order), paths)  # which is never touched
+        written, read = _views(memory := np.empty(shape, np.uint8, order), paths)  # only addresses are used
         if not all(type(view) is np.ndarray and (view is memory or view.base is memory) for view in (written, read)):
             continue
         if (*written.strides, *read.strides) != (step, other):

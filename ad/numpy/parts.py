@@ -1,7 +1,7 @@
-"""Parts of a flat vector that do not depend on its other elements.
+"""Slicing a flat vector so that each slice depends only on the operations that produced its own elements.
 
-The gradient of a flat vector is recorded as a chain of writes, one for each component. A slice of it would need them
-all. Taken from the writes that touch it instead, it leaves the others unused, and the compiler drops their work.
+The gradient of a flat vector is recorded as a chain of writes, one per component, and a plain slice depends on the
+whole chain. Rebuilding the slice from the writes that overlap it lets the compiler drop the others as dead code.
 """
 
 from collections.abc import Sequence
@@ -51,7 +51,7 @@ class _Cutter:
         self._made: dict[tuple[Var, range], Value] = {}
 
     def maker(self, x: Value) -> tuple[Node, list[Value]] | None:
-        """The node that has made a value, and its operands."""
+        """The node that produced a value, and its operands."""
         if not isinstance(x, Staged):
             return None
         if x.owner not in self._makers:
@@ -84,7 +84,10 @@ class _Cutter:
         return part
 
     def _through(self, node: Node, operands: list[Value], span: range, depth: int) -> Value | None:
-        """Arithmetic on several whole vectors is left alone, or a part of it would be done twice."""
+        """Push a slice through one node, or return None.
+
+        It stops at most arithmetic on several whole vectors, where it would duplicate work.
+        """
         primitive, sizes = node.primitive, [x.size for x in operands]
         if primitive is shapes.broadcast and sizes == [1]:
             return primitive(operands[0], shape=(len(span),))

@@ -25,7 +25,7 @@ _LN2 = 0.6931471805599453
 
 def threefry(key: Value, x: Value | np.uint32, y: Value) -> tuple[Value, Value]:
     """The cipher of the blocks ``(x, y)``; all words are uint32."""
-    words = [key[:1], key[1:], key[:1] ^ key[1:] ^ _PARITY]  # arrays, since NumPy's scalars warn as they wrap
+    words = [key[:1], key[1:], key[:1] ^ key[1:] ^ _PARITY]  # arrays, since NumPy scalars warn on overflow
     x, y = words[0] + x, y + words[1]
     for group in range(1, 6):
         for distance in _ROTATIONS[(group - 1) % 2]:
@@ -93,7 +93,10 @@ def _polynomial(coefficients: list[float], x: Value) -> Value:
 
 
 def _log(x: Value) -> Value:
-    """For x in [eps / 2, 1). It and ``_sin`` use only arithmetic, as each backend's own rounds differently."""
+    """log(x) for x in [eps / 2, 1).
+
+    Like ``_sin`` it uses only arithmetic, since each backend's libm rounds differently.
+    """
     single, doublings = x.dtype == np.float32, x.dtype.type(0)
     for shift in (32, 16, 8, 4, 2, 1)[int(single) :]:
         small = x < math.sqrt(2) / 2**shift
@@ -317,7 +320,7 @@ def randint(key: Key, shape: ShapeLike, minval: ArrayLike, maxval: ArrayLike, dt
     limits = np.iinfo(dtype.name)
     first, last = _offset(minval, "minval", shape, limits, 0), _offset(maxval, "maxval", shape, limits, 1)
     span = np.maximum(last, first) - first + 1  # 2**64 wraps to 0
-    # The whole part of span times a fraction of 128 bits, which is even to within 2**-64.
+    # floor(span * u) for a 128-bit fraction u, which is uniform to within 2**-64.
     upper, lower = _bits(key, shape), _bits(key, shape, 1)
     carried = upper * span + _high_product(lower, span) < upper * span
     drawn = np.where(span == 0, upper, _high_product(upper, span) + carried)
@@ -385,7 +388,7 @@ def categorical(
     require_fits("logits, without its axis of classes,", logits[..., 0], sizes)
     added = 0 if replace else len(sizes) - len(batch)
     uniform = _unit(key, (*sizes[added:], classes), np.dtype(float)) + 2.0**-53
-    scores = logits - np.log(-np.log(uniform))  # Gumbel's noise: the largest sum is a draw
+    scores = logits - np.log(-np.log(uniform))  # the Gumbel-max trick
     if replace:
         return np.argmax(scores, axis=-1)
     count = math.prod(sizes[:added])

@@ -11,7 +11,7 @@ from flatgrad.ad.core.types import Tree
 
 
 def overlapping(leaves: Sequence[object]) -> Iterator[tuple[int, int]]:
-    """The positions of the pairs of NumPy's arrays that are not one array, but have an element in common."""
+    """The positions of the pairs of distinct NumPy arrays that have an element in common."""
     arrays = {k: x for k, x in enumerate(leaves) if isinstance(x, np.ndarray) and x.size}
     if all(x.base is None for x in arrays.values()):
         return
@@ -25,7 +25,7 @@ def overlapping(leaves: Sequence[object]) -> Iterator[tuple[int, int]]:
 
 
 def overlapping_groups(leaves: Sequence[object]) -> list[list[int]]:
-    """The positions of the arrays that overlap, directly or by way of others."""
+    """The positions of the arrays that overlap, grouped into connected components."""
     groups: dict[int, list[int]] = {}
     for pair in overlapping(leaves):
         first, second = (groups.setdefault(k, [k]) for k in pair)
@@ -36,12 +36,12 @@ def overlapping_groups(leaves: Sequence[object]) -> list[list[int]]:
 
 
 def require_no_views(params: Tree, prefix: str = "") -> None:
-    """Refuse parameters that share memory in a way that a copy of each would undo."""
+    """Raise if two parameters overlap in memory, since copying them would silently untie them."""
     leaves, structure = tree.flatten(params)
     floats = [x if isinstance(x, np.ndarray) and dtype_kind(x.dtype) in "fc" else None for x in leaves]
     for pair in overlapping(floats):
         first, second = (structure.paths(prefix)[k] for k in pair)
         raise ValueError(
             f"{first} and {second} share memory, but would become separate parameters. To tie them, keep one array "
-            "and take its view (such as w.T) where it is used; to part them, copy one"
+            "and take its view (such as w.T) where it is used; to separate them, copy one"
         )

@@ -1,7 +1,7 @@
-"""NumPy itself judges a call's arguments, on plain arrays that stand in for the traced ones.
+"""Validating a call's arguments by running NumPy's own function on plain stand-in arrays.
 
-Our functions then need only those checks that depend on the values or that keep their own code safe. NumPy is asked
-once for each kind of call, and whenever ours fails. Large calls go without, since they would be computed twice.
+Our implementations then need only the checks that depend on values or that protect their own code. NumPy runs once per
+call signature, and again whenever ours fails. Large calls skip this, since they would be computed twice.
 """
 
 import enum
@@ -26,9 +26,9 @@ _LARGEST = 2**15  # elements in the arguments and the result
 _MOST_KINDS = 4096
 _OPTIONS = (NoneType, bool, str, bytes, EllipsisType, type, np.dtype, np.ufunc, enum.Enum, type(np._NoValue))
 _ARRAYS = (Conversions, np.ndarray, np.generic)
-_OURS = (TraceError, MemoryError, RecursionError, FloatingPointError, Warning)  # errors that NumPy has no say in
+_OURS = (TraceError, MemoryError, RecursionError, FloatingPointError, Warning)  # never compared with NumPy's
 _accepted: set[Hashable] = set()
-_lock = Lock()  # for the filters of warnings, which all threads share
+_lock = Lock()  # guards the warning filters, which all threads share
 
 
 @functools.cache
@@ -45,7 +45,7 @@ def _parameters(theirs: Function, ours: Function) -> tuple[list[str], int, Param
 
 
 def simplified(theirs: Function, ours: Function, args: Sequence[Any], kwargs: Params) -> tuple[Sequence[Any], Params]:
-    """The same call without the options that ask for nothing, and with ``out`` and what follows it given by name."""
+    """Normalise a call: drop options that have their default value, and pass ``out`` and what follows it by keyword."""
     names, count, defaults = _parameters(theirs, ours)
     if count < len(args) <= len(names) and kwargs.keys().isdisjoint(names[: len(args)]):
         args, kwargs = args[:count], dict(zip(names[count:], args[count:], strict=False)) | kwargs
@@ -57,11 +57,11 @@ def simplified(theirs: Function, ours: Function, args: Sequence[Any], kwargs: Pa
 
 
 class _ForeignError(Exception):
-    """An argument has no stand-in, or the call costs too much."""
+    """The call cannot be validated: an argument has no stand-in, or running it would cost too much."""
 
 
 def _kind(x: Any) -> object:
-    """What NumPy's verdict on an argument depends on, its numbers aside."""
+    """A cache key for the properties of an argument, other than its data, that decide whether NumPy accepts it."""
     kind = type(x)
     if kind is int:
         return x if -9 < x < 64 else (kind, x < 0)
@@ -89,11 +89,15 @@ def _with_layout(numbers: np.ndarray, like: Any) -> np.ndarray:
 
 
 class _Rehearsal:
-    """NumPy's own run of a call, and its ``error``. Numbers that are not known are guessed, and an error then counts
-    only if another guess fails too. Where they may be a shape, an axis or a bound, no guess is any good."""
+    """A dry run of a call in NumPy, with the ``error`` that it raised.
+
+    Values that are not concrete are replaced by 1, and an error counts only if it also occurs with 0. If such a value
+    may be a shape, an axis or a bound, no guess is meaningful and the run is inconclusive.
+    """
 
     def __init__(self, function: Function, args: Sequence[object], kwargs: Params, result: object = None) -> None:
-        if function is np.einsum or _size([*args, *kwargs.values(), result]) > _LARGEST:  # it may take exponential time
+        # Einsum may take exponential time.
+        if function is np.einsum or _size([*args, *kwargs.values(), result]) > _LARGEST:
             raise _ForeignError
         out, first = kwargs.get("out"), next((x for x in args if not isinstance(x, np.ufunc)), None)
         self._data = set(map(id, [first, *(out if type(out) is tuple else [out])]))
@@ -129,7 +133,7 @@ class _Rehearsal:
                 numbers = np.full(x.shape, self._guess, x.dtype)
             if x.scalar and (is_weak(value) or not (is_inexact(x.dtype) or id(x) in self._data)):
                 return numbers.item() if is_weak(value) else numbers[()]
-            return _with_layout(numbers, x)  # an argument without axes counts as a scalar, but may have been an array
+            return _with_layout(numbers, x)  # a 0-d argument counts as a scalar, but may have been an array
         if kind in (np.ndarray, np.memmap) and not x.dtype.hasobject:
             return _with_layout(x, x)
         if kind is list or kind is tuple:
@@ -144,7 +148,7 @@ class _Rehearsal:
 
 
 def require_valid(function: Function, args: Sequence[object], kwargs: Params, result: object) -> None:
-    """Raise what NumPy would for a call that ours has let pass."""
+    """After our implementation has accepted a call, raise the error that NumPy would, if any."""
     key = function, tuple(kwargs), *map(_kind, (*args, *kwargs.values()))
     if key in _accepted:
         return
@@ -159,7 +163,8 @@ def require_valid(function: Function, args: Sequence[object], kwargs: Params, re
 
 
 def explain(error: Exception, function: Function, args: Sequence[object], kwargs: Params) -> None:
-    """After a failure of ours: raise NumPy's error if it is of another class, or a refusal if NumPy has none."""
+    """After our implementation has failed, raise NumPy's error if its class differs, or TraceError if NumPy
+    succeeds."""
     if isinstance(error, _OURS) or miss_of(error):
         return
     try:

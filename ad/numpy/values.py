@@ -37,7 +37,7 @@ def require_ordinary(array: object) -> None:
 
 
 def snapshot(array: np.ndarray) -> np.ndarray:
-    """A private copy of an array that the user may edit later. An axis that only repeats is not copied out."""
+    """A private copy of an array that the user may edit later. Broadcast axes are not materialised."""
     if type(array) is not np.ndarray:
         require_ordinary(array)
         array = np.asarray(array)
@@ -91,12 +91,12 @@ def asvalue(x: object) -> Value:
 
 
 def asoperand(x: Any) -> Value:
-    """Like ``asvalue``, but a Python number or a weak scalar stays as it is, to promote as NumPy 2 has it."""
+    """Like ``asvalue``, but a Python number or a weak scalar stays weak, to follow NumPy 2's promotion rules."""
     return x if isinstance(x, Tracer) or type(x) in NUMBERS else asvalue(x)
 
 
 def dtype_from(dtype: Any) -> np.dtype:
-    """``np.dtype`` would take a class such as ``np.dtypes.Float64DType`` for that of Python objects."""
+    """Like ``np.dtype``, which however would map a class such as ``np.dtypes.Float64DType`` to the object dtype."""
     return dtype() if isinstance(dtype, type) and issubclass(dtype, np.dtype) else np.dtype(dtype)  # type: ignore[call-overload]
 
 

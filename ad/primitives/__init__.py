@@ -1,1 +1,1 @@
-"""The closed set of operations that the interpreters and the compiler know, each with its rules."""
+"""The primitives: the fixed set of operations that the interpreters and the compiler know, each with its rules."""

@@ -1,4 +1,4 @@
-"""Solves with a band matrix, and the linear recurrences that are solves with a triangular one."""
+"""Banded linear solves, and IIR filters, which are solves with a triangular band matrix."""
 
 import math
 
@@ -27,13 +27,13 @@ def _padded(x: Value, before: int, after: int) -> Value:
 
 
 def _shifted(x: Value, by: int) -> Value:
-    """``x[i + by]`` at ``i``, and zero where that is outside."""
+    """Shift along axis 0: ``out[i] = x[i + by]``, and zero where that is out of range."""
     count = min(abs(by), len(x))
     return _padded(x[count:], 0, count) if by > 0 else _padded(x[: len(x) - count], count, 0) if by else x
 
 
 def band_adjoint(band: Value, upper: int) -> Value:
-    """The conjugate transpose, whose counts of lower and upper diagonals are exchanged."""
+    """The conjugate transpose of a band matrix. Its numbers of lower and upper diagonals are swapped."""
     return np.stack([_shifted(band[row], upper - row) for row in reversed(range(len(band)))]).conj()
 
 
@@ -86,7 +86,7 @@ class BandedSolve(Primitive):
 
     def routine(self, band: ArrayType, b: ArrayType, upper: int) -> Routine | None:
         (rows, n), lower = band.shape, band.shape[0] - 1 - upper
-        if b.dtype.kind != "f" or rows > 64:  # beyond that, LAPACK's blocks repay the call back to the host
+        if b.dtype.kind != "f" or rows > 64:  # for wider bands, calling back to LAPACK is faster
             return None
         scratch = n * (rows + lower) * b.dtype.itemsize
         return Routine("recurrences.h", self.name, b.dtype, (*b.shape, lower, upper), scratch)
@@ -105,7 +105,8 @@ def _spaced(x: Value, gap: int) -> Value:
 
 
 class Feedback(Primitive):
-    """``(a, x)``: the y with ``y[i] + a[0] y[i - 1] + a[1] y[i - 2] + ... = x[i]`` along the last axis, from rest."""
+    """``(a, x) -> y`` with ``y[i] + a[0] y[i - 1] + a[1] y[i - 2] + ... = x[i]`` along the last axis: an all-pole
+    filter with zero initial state."""
 
     name = "feedback"
     total = True

@@ -1,4 +1,4 @@
-"""The convolution of two vectors, in memory that grows only with their lengths."""
+"""The convolution of two vectors, in memory linear in their lengths."""
 
 import numpy as np
 
@@ -6,12 +6,14 @@ from flatgrad.ad.core import ArrayType, Primitive, Routine
 from flatgrad.ad.core.elementwise import add_values
 from flatgrad.ad.core.types import Cotangents, Flags, JvpResult, Value, Values, VjpResult
 
-_CALL = 4000  # multiplications that take as long as a call of NumPy
+_CALL = 4000  # the overhead of one NumPy call, in multiplications
 
 
 class Convolution(Primitive):
-    """``length`` terms from ``start`` of the full convolution, which include all that ``mode="valid"`` gives.
-    The pullback is two more such convolutions."""
+    """``length`` terms of the full convolution, from ``start``. They must include all the terms of ``mode="valid"``.
+
+    The pullback is two more such convolutions.
+    """
 
     name = "convolution"
     total = True

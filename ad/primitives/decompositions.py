@@ -1,4 +1,4 @@
-"""Cholesky, QR and the pseudo-inverse, and what every decomposition shares."""
+"""Cholesky, QR, pivoted LU and the pseudo-inverse, and the base class of all matrix decompositions."""
 
 from collections.abc import Callable
 from typing import Any
@@ -23,11 +23,14 @@ from flatgrad.ad.primitives.solves import (
     triangular_solve,
 )
 
-_HALVINGS, _BLOCK = 2, 120  # how often, and down to how many rows, a Cholesky factor is cut up for its pullback
+_HALVINGS, _BLOCK = 2, 120  # the recursion depth and least block size of the blocked Cholesky pullback
 
 
 class NoDerivativeError(np.linalg.LinAlgError, TraceError):
-    """The value exists, so a handler of failed factorisations must not catch this."""
+    """The factorisation exists but has no derivative.
+
+    A user's handler for failed factorisations must not catch this.
+    """
 
 
 def require_derivative(ok: Value | np.bool_, reason: str) -> None:
@@ -40,7 +43,7 @@ def require_derivative(ok: Value | np.bool_, reason: str) -> None:
 
 
 def pull(push: Callable[[Value], Values], a: Value, cotangents: Cotangents) -> list[Value | None]:
-    """The transpose of a map that is linear in the tangent of ``a``."""
+    """Apply the transpose of ``push``, a linear map from the tangent of ``a``, to the cotangents."""
     return vjp_flat(push, [zeros(type_of(a))], [True])[1](cotangents)
 
 
@@ -51,13 +54,18 @@ def mirrored(a: Value, lower: bool) -> Value:
 
 
 def completed(q: Value, dq: Value) -> Value:
-    """The tangent of a unitary ``q`` from that of its first columns; the others turn only as they must."""
+    """Extend the tangent of the first columns of a unitary ``q`` to the rest, which rotate only enough to stay
+    orthogonal."""
     k = dq.shape[-1]
     return dq if k == q.shape[-1] else np.concatenate([dq, -q[..., :k] @ (adjoint(dq) @ q[..., k:])], -1)
 
 
 def require_unused_completion(q: Value, k: int, g: Value | None, advice: str) -> None:
-    """Any basis of the complement completes k columns, unless it is one real vector. ``g`` is None going forward."""
+    """Raise if the columns of ``q`` after the first ``k`` are used.
+
+    They are an arbitrary basis of the complement, unless that is a single real vector. ``g`` is the cotangent of ``q``,
+    or None in forward mode.
+    """
     if q.shape[-1] > k + (q.dtype.kind == "f"):
         require_derivative(
             np.False_ if g is None else g[..., k:] == 0,
@@ -66,12 +74,12 @@ def require_unused_completion(q: Value, k: int, g: Value | None, advice: str) ->
 
 
 class Decomposition(Stacked):
-    """``(a, *settings) -> factors``. Both modes come from ``push``, and neither factorises again."""
+    """``(a, *settings) -> factors``. Both modes are derived from ``push``, and neither factorises again."""
 
     multiple = True
 
     def push(self, *args: Any, **params: Any) -> list[Value]:
-        """``(a, factors, da)``: the tangents of the factors."""
+        """``(a, factors, da)``: the jvp rule, which returns the tangents of the factors."""
         raise NotImplementedError
 
     def admit(self, *args: Any, **params: Any) -> None:
@@ -126,8 +134,11 @@ def _lower_half(n: int, dtype: np.dtype) -> np.ndarray:
 
 
 def _cholesky_pullback(low: Value, g: Value, halvings: int) -> Value:
-    """The cotangent of the lower triangle; that of ``g`` alone counts. By blocks it takes a quarter of the
-    arithmetic (Murray, 2016), going back through L₁₁ = chol(A₁₁), L₂₁ = A₂₁ L₁₁⁻ᴴ, L₂₂ = chol(A₂₂ - L₂₁ L₂₁ᴴ)."""
+    """The cotangent of the input's lower triangle. Only the lower triangle of ``g`` is read.
+
+    The blocked form takes a quarter of the arithmetic (Murray, 2016). It reverses L₁₁ = chol(A₁₁), L₂₁ = A₂₁ L₁₁⁻ᴴ, L₂₂
+    = chol(A₂₂ - L₂₁ L₂₁ᴴ).
+    """
     n = low.shape[-1]
     if not halvings or n < 2 * _BLOCK:
         half = _lower_half(n, low.dtype)
@@ -227,7 +238,7 @@ class PseudoInverse(Decomposition):
         )
 
     def push(self, a: Value, factors: Values, da: Value) -> list[Value]:
-        """Golub and Pereyra's formula for constant rank, bracketed so that no product has the longer side twice."""
+        """Golub and Pereyra's formula for constant rank, with products ordered so that no m by m matrix is formed."""
         p, rank, truncated = factors
         left, right = (p @ adjoint(p)) @ adjoint(da), adjoint(p @ da) @ p
         dp = left - (left @ a + p @ da) @ p + right - (p @ a) @ right

@@ -1,8 +1,9 @@
-"""The gradient at repeated eigenvalues or singular values, of a result that does not depend on their basis.
+"""The gradient at repeated eigenvalues or singular values, for a result that does not depend on the choice of basis.
 
-The usual rule is 0/0 there. So the operations that follow the decomposition run again with those values a little
-apart, and their gradient is extrapolated back. That is done in two unrelated bases, which must agree. So
-they must for an arbitrary cotangent, because the real one may be blind to the basis by chance.
+The usual rule gives 0/0 there. Instead, the forward slice of the decomposition (the operations that depend on it) is
+rerun with the repeated values slightly separated, and the gradient is extrapolated to zero separation. That is done in
+two unrelated bases, whose results must agree. They must also agree for an arbitrary cotangent, since the actual one may
+be insensitive to the basis by chance.
 """
 
 from collections.abc import Callable
@@ -25,7 +26,7 @@ from flatgrad.ad.primitives.solves import lu, lu_solve
 
 
 class InAnyBatchElement(Call):
-    """A flag, or under vmap whether any batch element has it. A branch on it stays one branch."""
+    """The identity on a flag, except that vmap reduces it with ``any``. A branch on it is therefore never batched."""
 
     name = "in_any_batch_element"
     differentiable = False
@@ -43,26 +44,28 @@ in_any_batch_element = InAnyBatchElement()
 
 
 def cotangents_at(after: SliceCotangents, factors: Values, seeds: Values) -> Cotangents:
-    """The cotangents that the factors would have got, had they been these."""
+    """Rerun the forward slice on these factors, and return the cotangents that they receive."""
     return vjp_flat(
         lambda *own: after.forward_slice.run(own, after.ends, stop_gradient), factors, [True] * len(factors)
     )[1](seeds)
 
 
 def unread(after: SliceCotangents, factors: Values, position: int) -> Value:
-    """The elements of a factor that no cotangent can reach: NaN is pulled back, and a zero derivative stops it."""
+    """The elements of a factor that no cotangent can reach, found by pulling back NaN, which only a zero derivative
+    stops."""
     seeds = [broadcasted(g.dtype.type(np.nan), g.shape) for g in after.cotangents]
     return or_zeros(cotangents_at(after, factors, seeds)[position], factors[position]) == 0
 
 
 def arbitrary(like: Value) -> Value:
-    """A cotangent with no structure."""
+    """A fixed pseudo-random cotangent."""
     phases = 1 + 1.7 * np.arange(like.size).reshape(like.shape) ** 1.5
     return np.asarray(np.exp(1j * phases) if like.dtype.kind == "c" else np.sin(phases), like.dtype)[()]
 
 
 def turn(together: Value, dtype: np.dtype, second: Value) -> Value:
-    """One of two arbitrary unitary matrices, which mix only the columns that are ``together`` (Cayley's transform)."""
+    """One of two arbitrary unitary matrices, which mix only the columns marked ``together`` (by the Cayley
+    transform)."""
     k = together.shape[-1]
     i, j = np.indices((k, k))
     angles = np.sin(1 + 2.3 * i + 3.7 * j * (i + 1)) + (1j * np.cos(0.7 * i * j + j) if dtype.kind == "c" else 0)
@@ -72,8 +75,11 @@ def turn(together: Value, dtype: np.dtype, second: Value) -> Value:
 
 
 def limit(gradient: Callable[[Value, Value], Value], like: Value, floor: Value) -> tuple[Value, Value]:
-    """``gradient(step, second)`` as the relative step goes to 0, and for each matrix whether both bases give that.
-    Differences count as rounding in proportion to the result and to ``floor``."""
+    """Extrapolate ``gradient(step, second)`` to a relative step of 0, and report for each matrix whether both bases
+    agree.
+
+    The tolerance is relative to the size of the result plus ``floor``.
+    """
     real = np.finfo(like.dtype).dtype
     epsilon = float(np.finfo(real).eps)
 
@@ -89,14 +95,16 @@ def limit(gradient: Callable[[Value, Value], Value], like: Value, floor: Value) 
 
 
 def rescued(regular: Value, plain: Value, rescue: Callable[[], tuple[Value, Value]], sources: Values) -> list[Value]:
-    """The gradient and whether it exists, for each matrix: ``plain`` if that is ``regular``, and else from
-    ``rescue``, which runs only if it must. Its result has no derivative by the ``sources``."""
+    """For each matrix, the gradient and whether it exists: ``plain`` where ``regular``, and otherwise from ``rescue``.
+
+    ``rescue`` runs only if it is needed. Its result cannot be differentiated again: derivatives in ``sources`` are NaN.
+    """
     needed = in_any_batch_element.of(np.any(regular.reshape(-1) == 0, 0))
     if is_concrete(needed) and not needed:
         return [plain, regular]
 
     def on_host() -> list[Value]:
-        """Compiling what so seldom runs would slow every first call."""
+        """Interpret ``rescue`` on the host. It seldom runs, and compiling it would slow every first call."""
         with np.errstate(all="ignore"):
             graph, captured = stage(rescue, [])
 

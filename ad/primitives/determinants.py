@@ -1,4 +1,7 @@
-"""The determinant, whose derivatives of every order hold at singular matrices too, and its logarithm."""
+"""The determinant and its logarithm.
+
+The determinant's derivatives of every order are valid at singular matrices too.
+"""
 
 import numpy as np
 
@@ -22,8 +25,11 @@ def _products_of_others(s: Value) -> Value:
 
 
 def _cofactors_by_svd(a: Value, direction: Value | None = None) -> Value:
-    """Cofactors are multiplicative, and those of a diagonal matrix, and their derivative, are products of its
-    entries. Rows and columns are scaled first, so that a matrix in mixed units keeps its small singular values."""
+    """The cofactor matrix, or its derivative along ``direction``, from the SVD.
+
+    Cofactors are multiplicative, and those of a diagonal matrix and their derivative are products of its entries. Rows
+    and columns are equilibrated first, so that a matrix in mixed units keeps its small singular values.
+    """
     finite = np.isfinite(a).all((-2, -1), keepdims=True)
     a, identity, scales = np.where(finite, a, 0), np.eye(a.shape[-1], dtype=bool), []
     for axis in (-1, -2):
@@ -31,7 +37,8 @@ def _cofactors_by_svd(a: Value, direction: Value | None = None) -> Value:
         scales.append(np.where(size == 0, 1, size))
         a = a / scales[-1]
     u, s, vh = np.linalg.svd(a)
-    # Each scale is spread over all the values, so that no partial product leaves the range that the result is in.
+    # Distribute the scale evenly over the singular values, so that no partial product overflows or underflows unless
+    # the result does.
     mean = np.exp(np.log(scales[0]).mean(-2, keepdims=True) + np.log(scales[1]).mean(-1, keepdims=True))
     s, units = s * mean[..., 0], mean / scales[0] / scales[1]
     if direction is None:
@@ -45,8 +52,11 @@ def _cofactors_by_svd(a: Value, direction: Value | None = None) -> Value:
 
 
 class Cofactors(Stacked):
-    """``(a, *directions)``: the matrix of cofactors, differentiated once in each direction. Paired with one more
-    direction it is a derivative of the determinant, and so symmetric in all of them."""
+    """``(a, *directions)``: the cofactor matrix, differentiated once along each direction.
+
+    Its inner product with one more direction is a derivative of the determinant, and so is symmetric in all the
+    directions.
+    """
 
     name = "cofactors"
 
@@ -81,7 +91,7 @@ class Cofactors(Stacked):
 
 
 def _cofactors(a: Value) -> Value:
-    """Up to 3 by 3 they are written out, which compiles."""
+    """The cofactor matrix. Up to 3 by 3 it uses explicit formulas, which compile to native code."""
     n = a.shape[-1]
     if n < 2:
         return np.ones(a.shape, a.dtype)

@@ -1,7 +1,7 @@
-"""Draws from NumPy's and Python's generators as pure functions: from a state to the next state and a sample.
+"""Draws from NumPy's and Python's generators as pure functions, from a state to the next state and a sample.
 
-A state is an array of 64-bit words. It travels through a graph like any other value, so a checkpoint saves it, a
-second run sees the same draws, and a branch or a loop makes as many as Python would.
+A state is an array of 64-bit words. It flows through a graph like any other value, so a checkpoint saves it, a
+recomputation sees the same draws, and a branch or a loop makes as many draws as Python would.
 """
 
 import copy
@@ -28,14 +28,14 @@ NUMPYS = (
     "poisson",
     "binomial",
     "bounded_uint64_fill",
-)  # the table in draws.h
+)  # in the order of the table in draws.h
 _BITGEN = ("bit_generator", "state", "next_uint64", "next_uint32", "next_double")  # NumPy's bitgen_t, then its fields
-_BINOMIAL_WORDS = 32  # the room that draws.h has for NumPy's binomial_t
+_BINOMIAL_WORDS = 32  # the words that draws.h reserves for NumPy's binomial_t
 _MASK = 2**64 - 1
 
 
 def bits_of(generator: Any) -> Any:
-    """The object that holds a generator's position."""
+    """The object that holds a generator's state: NumPy's bit generator, or Python's generator itself."""
     return (
         cast(Any, generator)._bit_generator
         if isinstance(generator, np.random.Generator | np.random.RandomState)
@@ -52,7 +52,10 @@ def _places(state: dict[str, Any]) -> Iterator[tuple[dict[str, Any], str]]:
 
 
 def words_of(generator: Generator) -> np.ndarray:
-    """RandomState's spare normal draw takes the first two words. PCG64 and MT19937 are laid out as draws.h says."""
+    """A generator's state as words.
+
+    The first two hold RandomState's cached normal draw, and PCG64 and MT19937 follow the layout in draws.h.
+    """
     if isinstance(generator, random.Random):
         *key, place = random.Random.getstate(generator)[1]
         return np.array([0, 0, place, *key], WORD)
@@ -93,7 +96,10 @@ def set_words(generator: Generator, words: np.ndarray) -> None:
 
 
 class Law(enum.IntEnum):
-    """What draws.h can draw. The last four are RandomState's and Python's own ways."""
+    """The distributions in draws.h.
+
+    The last four are the algorithms specific to RandomState and to Python's ``random``.
+    """
 
     UNIFORM, NORMAL, EXPONENTIAL, GAMMA, POISSON, BINOMIAL, BOUNDED, POLAR, INVERTED, MASKED, BELOW = range(11)
 
@@ -103,7 +109,7 @@ def _address(pointer: Any) -> int:
 
 
 def _draw_alike(functions: list[Any]) -> bool:
-    """Whether these functions, called as draws.h calls them, give what the methods of a Generator give."""
+    """A self-test: whether these functions, called as draws.h calls them, match the methods of a Generator."""
     ours, theirs = np.random.PCG64(0), np.random.default_rng(0)
     bits, *parts = (getattr(ours.ctypes, name) for name in _BITGEN)
     if list((ctypes.c_size_t * len(parts)).from_address(bits.value)) != list(map(_address, parts)):
@@ -122,7 +128,7 @@ def _draw_alike(functions: list[Any]) -> bool:
 
 @functools.cache
 def numpys_functions() -> list[int] | None:
-    """The addresses of NumPy's distributions, which it exports for extensions. Without them, Python draws."""
+    """The addresses of the C distribution functions that NumPy exports. If None, draws call back to Python."""
     library = ctypes.CDLL(np.random._generator.__file__)
     found: list[Any] = [getattr(library, f"random_{name}", None) for name in NUMPYS]
     return list(map(_address, found)) if None not in found and _draw_alike(found) else None
@@ -138,8 +144,10 @@ _spares = _Spares()
 
 @dataclass(frozen=True, eq=False)
 class Sampler:
-    """``function(generator, *parameters)``, for a generator like ``model``. With a ``law``, the parameters are a
-    float and an integer."""
+    """Runs ``function(generator, *parameters)`` on a generator of the same type as ``model``.
+
+    If ``law`` is set, draws.h can do the same, and the parameters are a float and an integer.
+    """
 
     model: Generator
     function: Callable[..., Any]

@@ -1,4 +1,4 @@
-"""Primitives that act on the world, call back to Python, or only steer the compiler."""
+"""Primitives for run-time checks and guards, for callbacks to Python, and for blocking compiler optimisations."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -17,25 +17,30 @@ from flatgrad.ad.core.types import Flags, Operand, Params, Shape, Value, Values
 
 # Takes the position of the failing batch element under vmap, then the values at the failure as Python numbers.
 ErrorMaker = Callable[..., BaseException]
-MAX_CHECK_VALUES = 6  # the room for them in a compiled program's report
+MAX_CHECK_VALUES = 6  # the capacity of a compiled program's error report
 
 
 class Miss(NamedTuple):
-    """What a failed guard says: the branches and loops that Python had better run, and whether the arguments only
-    take another path than the one that was traced."""
+    """The outcome of a failed guard.
+
+    ``lines`` are the branches and loops to leave to Python in the next trace. ``is_other_path`` means that the
+    arguments merely take a different path from the one that was traced.
+    """
 
     lines: tuple[SourceLine, ...]
     is_other_path: bool = False
 
 
 def enclosing(*lines: SourceLine) -> Miss:
-    """The miss that the branches and loops being recorded are to blame for, and these lines."""
+    """A miss that blames the branches and loops now being recorded, and ``lines``."""
     return Miss((*(trace.line for trace in state.traces if trace.line), *lines))
 
 
 def attempt(what: str) -> Miss | None:
-    """For a form of the operation at the present line that serves most calls: the miss after which jit traces without
-    it. None if that has happened, or if nothing would trace again."""
+    """The miss for a speculative optimisation of the current line, after which jit retraces without it.
+
+    Returns None if the optimisation must not be used, because it has already failed or nothing would retrace.
+    """
     line = state.line or here()
     mark = SourceLine(f"{line.file} ({what})", line.number)
     return Miss((mark,)) if can_retrace() and not state.traces[0].pins(mark) else None
@@ -46,19 +51,22 @@ def can_retrace() -> bool:
 
 
 def miss_of(error: BaseException) -> Miss | None:
-    """None for an error that Python would raise too."""
+    """The miss attached to the error of a failed guard, or None for an error that plain Python would raise too."""
     return vars(error).get("_miss")
 
 
 @dataclass(frozen=True)
 class Guard:
-    """The error of a check that Python itself would get past, so that its failure only calls for another way to run
-    the function. With ``handlers``, that holds for the errors that they would catch, and the others are real."""
+    """Makes the error of a check that plain Python would pass, so that a failure only means running the function
+    another way.
+
+    With ``handlers``, only the errors that those would catch are treated so, and the others are real errors.
+    """
 
     error: ErrorMaker
     miss: Miss = field(default_factory=enclosing)
     handlers: Handlers = ()
-    is_anonymous: bool = False  # whether it makes no difference which element fails
+    is_anonymous: bool = False  # whether it is irrelevant which element fails
 
     def __call__(self, *details: object) -> BaseException:
         found = self.error(*details)
@@ -73,8 +81,10 @@ class Guard:
 
 
 class Check(Primitive):
-    """``(ok, *values)``, all of one shape: raises at the first false element. ``batch_axes`` of the leading
-    axes number batch elements."""
+    """``(ok, *values)``, all of one shape: raises at the first false element.
+
+    The first ``batch_axes`` axes are batch axes.
+    """
 
     name = "check"
     multiple = effect = True
@@ -101,7 +111,7 @@ def is_anonymous(params: Params) -> bool:
 
 
 def example_error(node: Node) -> BaseException | None:
-    """What a check would raise, with made-up values. None if it cannot show those."""
+    """The error that a check would raise, for placeholder values, or None if it cannot be built from those."""
     try:
         return node.params["error"]((), *(atom.dtype.type(1).item() for atom in node.inputs[1:]))
     except Exception:
@@ -113,7 +123,7 @@ def batch_element_at(position: int, shape: Shape, batch_axes: int) -> Shape:
 
 
 def in_batch(batch_index: Shape) -> str:
-    """The end of a message about one batch element."""
+    """A suffix for an error message that names the batch element, or "" outside vmap."""
     return f" (batch element {batch_index[0] if len(batch_index) == 1 else batch_index})" if batch_index else ""
 
 
@@ -140,7 +150,7 @@ def require(ok: Value | np.bool_, error: ErrorMaker, *values: Value) -> None:
 
 
 class HostCall(Primitive):
-    """``function(*arrays)``, which gives a list of arrays of the given types and cannot be traced."""
+    """A callback to ``function(*arrays)``, which cannot be traced and returns a list of arrays of the given types."""
 
     name = "a function that is called back on the host"
     multiple = True
@@ -163,13 +173,13 @@ class HostCall(Primitive):
 
 
 class HostEffect(HostCall):
-    """A call back that is run for what it does, such as printing."""
+    """A callback that is run for its side effect, such as printing."""
 
     effect = True
     differentiable = False
 
     def __call__(self, *args: Operand, **params: object) -> list[Value]:
-        """It has no result to bear the user's line, so that is a parameter."""
+        """Pass the user's line as a parameter, since the node may have no output to carry it."""
         return super().__call__(*args, **{"line": state.line or here(), **params})
 
     def evaluate(self, *args: Value, **params: Any) -> list[Value]:
@@ -179,7 +189,7 @@ class HostEffect(HostCall):
 
 @dataclass(frozen=True)
 class Notice:
-    """The function of a HostEffect that only warns. Exported code reports it in its return value."""
+    """A HostEffect function that only warns. Exported code reports the warning in its return value."""
 
     warn: Callable[[str], object]
     message: str
@@ -190,7 +200,7 @@ class Notice:
 
 
 class Barrier(Linear):
-    """The identity. The compiler cannot see through it, so it never merges a recomputation with the original."""
+    """An identity that is opaque to the compiler, so that a recomputation is never merged with the original."""
 
     name = "barrier"
     total = False

@@ -1,7 +1,7 @@
-"""Eigenvalues and eigenvectors of general matrices. Both are complex here, whatever the values are.
+"""Eigenvalues and eigenvectors of general matrices. Both are always complex here.
 
-With W = inv(V), the coupling C = W dA V has the rates of the values on its diagonal, and dV = V M with
-M[i, j] = C[i, j] / (w[j] - w[i]). The diagonal of M keeps LAPACK's scaling: unit length, and a real largest entry.
+With W = inv(V) and C = W dA V, the tangents of the eigenvalues are the diagonal of C, and dV = V M with M[i, j] = C[i,
+j] / (w[j] - w[i]). The diagonal of M preserves LAPACK's normalisation: unit length, and a real largest entry.
 """
 
 import numpy as np
@@ -18,12 +18,15 @@ _REPEATED = (
 
 
 def _errors(a: Value, v: Value, left: Value) -> Value:
-    """How far each eigenvalue moves when the entries lose their last quarter of digits. Scaling does not affect it."""
+    """How far each eigenvalue moves if the entries lose the last quarter of their digits.
+
+    It is invariant to balancing.
+    """
     return np.finfo(a.dtype).eps ** 0.75 * np.sum((np.abs(left) @ np.abs(a)) * np.abs(v.T), -1)
 
 
 def _left_vectors(a: Value, w: Value, v: Value) -> Value:
-    """The rows of inv(V), each from its own eigenvalue, for a matrix whose vectors are no basis."""
+    """The left eigenvectors, normalised as the rows of inv(V) would be, for a matrix whose V is (nearly) singular."""
     import scipy.linalg
 
     others, left = scipy.linalg.eig(a, left=True, right=False)
@@ -47,7 +50,10 @@ def _decomposed(a: Value) -> tuple[Value, ...]:
 
 
 class Eig(Decomposition):
-    """``a -> [w, V, W, simple, movable]``. The flags say which values, and which vectors, have a derivative."""
+    """``a -> [w, V, W, simple, movable]``.
+
+    The two masks say which eigenvalues and which eigenvectors have a derivative.
+    """
 
     name = "eig"
 
@@ -90,7 +96,10 @@ class Eig(Decomposition):
 
 
 class Eigvals(Stacked):
-    """The values alone. Only a derivative computes the vectors, and only a second one differentiates them."""
+    """The eigenvalues alone.
+
+    The vectors are computed only for a derivative, and differentiated only for a second one.
+    """
 
     name = "eigvals"
 

@@ -1,6 +1,6 @@
-"""Elementwise primitives: one table row each, with the evaluation, the partial derivatives and the C.
+"""Elementwise primitives: one table row each, with the NumPy function, the partial derivatives and the C expression.
 
-Operands broadcast as in NumPy, but their dtypes are already those of the ufunc's loop.
+Operands broadcast as in NumPy, but have already been promoted to the dtypes of the ufunc's loop.
 """
 
 import functools
@@ -29,12 +29,12 @@ from flatgrad.ad.core.history import Numbered
 from flatgrad.ad.core.shapes import broadcasted, sum_to
 from flatgrad.ad.core.types import Cotangents, Flags, JvpResult, Value, Values, VjpResult
 
-_FINE = 6  # decimals
+_FINE = 6  # rounding to this many decimals or more is taken to remove noise only
 
 
 class _Where(Elementwise):
     def code(self, operands: Sequence[str], dtypes: Sequence[np.dtype], **params: object) -> str:
-        is_logic = dtypes[-1] == np.bool_  # GCC has no vectors for a choice between truth values
+        is_logic = dtypes[-1] == np.bool_  # GCC does not vectorise a select between booleans
         return ("({0} & {1}) | (!{0} & {2})" if is_logic else "{} ? {} : {}").format(*operands)
 
     def _residuals(self, out: Value, args: Values) -> Values:
@@ -46,7 +46,7 @@ class _Where(Elementwise):
 
 
 class _Shared(Elementwise):
-    """``(*candidates, best)``: the last, whose derivative is the mean of those of the candidates that equal it."""
+    """``(*candidates, best) -> best``, whose derivative is the mean of those of the candidates that equal it."""
 
     def code(self, operands: Sequence[str], dtypes: Sequence[np.dtype], **params: object) -> str:
         return operands[-1]
@@ -74,8 +74,11 @@ class _Shared(Elementwise):
 
 
 class _PowerBelow(Elementwise):
-    """``(x, y, above)``: the power ``x ** y``, where ``above`` is ``x ** (y + 1)``. Compiled code divides that by ``x``
-    if it has all its bits. To derivatives and to the analyses of graphs it is any other power."""
+    """``(x, y, above) -> x ** y``, given ``above = x ** (y + 1)``.
+
+    Compiled code computes ``above / x`` if ``above`` has full precision. Derivatives and graph analyses treat it as an
+    ordinary power.
+    """
 
     def __init__(self) -> None:
         code = "fg_power_below_{t}({0}, {1}, {2})"
@@ -90,17 +93,18 @@ class _PowerBelow(Elementwise):
 
 
 def as_rounding(rounded: Value, x: Value, digits: int) -> Value:
-    """``rounded``, which is ``x`` to so many digits."""
+    """Return ``rounded``, which is ``x`` rounded to ``digits`` decimals, marked as ``denoised`` if the rounding is
+    fine."""
     return denoised(rounded, x) if digits >= _FINE and isinstance(x, Tracer) and x.dtype == rounded.dtype else rounded
 
 
 def has_arithmetic(dtype: Any) -> bool:
-    """Whether C computes with this dtype. It only moves the others: half precision, long double and sequences."""
+    """Whether C computes with this dtype. Half precision, long double and tapes are only copied."""
     return isinstance(dtype, np.dtype) and dtype.char not in "eEgG"
 
 
 def identity(ufunc: Any, dtype: np.dtype) -> Any:
-    """What a reduction starts from. The maximum and the minimum have one too."""
+    """The identity element of a reduction. For the maximum and the minimum it is the dtype's extreme value."""
     if ufunc.identity is not None:
         return np.array(ufunc.identity).astype(dtype)[()]
     bounds: Any = (-np.inf, np.inf) if dtype_kind(dtype) == "f" else (False, True)
@@ -132,7 +136,7 @@ def _softmax_weight(x: Value, y: Value, out: Value, exp: Callable[..., Value]) -
 
 
 def is_by_products(exponent: object, more: int = 0) -> bool:
-    """Whether this exponent, with ``more`` added, is a constant for which compiled code calls no ``pow``."""
+    """Whether ``exponent + more`` is a constant for which compiled code uses products and roots instead of ``pow``."""
     return isinstance(exponent, np.floating) and exponent + more in (-2, -1.5, -1, -0.5, 0, 0.5, 1, 1.5, 2, 3, 4)
 
 
@@ -147,7 +151,7 @@ def _boolean(dtype: np.dtype) -> np.dtype:
 
 
 def _other_side(x: Value, function: np.ufunc, angle: Value) -> Value:
-    """sqrt(1 - x²). On a branch cut only the angle tells which root that is."""
+    """sqrt(1 - x²). For complex x it is computed from the angle, which selects the right root on a branch cut."""
     return function(angle) if x.dtype.kind == "c" else np.sqrt((1 - x) * (1 + x))
 
 
@@ -158,7 +162,7 @@ def _libm(ufunc: np.ufunc, *partials: Partial, **c: str) -> Elementwise:
 
 
 def _own(ufunc: np.ufunc, kinds: str, *partials: Partial, **c: str) -> Elementwise:
-    """A row whose C, for these kinds, is a function of the same name in the headers."""
+    """A table row whose C, for these dtype kinds, calls the function of the same name in flatgrad's headers."""
     operands = ", ".join(f"{{{i}}}" for i in range(ufunc.nin))
     cost = 1 if kinds == "c" else 8
     return Elementwise(ufunc, *partials, name=None, cost=cost, **{kinds: f"fg_{ufunc.__name__}_{{t}}({operands})", **c})  # type: ignore[arg-type]
@@ -177,8 +181,9 @@ make_complex = Elementwise(_complex, 1, 1j, name="complex", result=lambda dtype:
                            f="fg_complex_{t}({0}, {1})")
 shared = _Shared(lambda *args: np.broadcast_arrays(*args)[-1][()], 1, 1, None, name="shared_extremum", f="{0}")
 stop_gradient = Elementwise(lambda x: x, name="stop_gradient", fiubc="{0}")
-untied = Elementwise(lambda x: x, 1, name="untied", fiubc="{0}")  # an operand of a comparison that is no shortcut
-# (rounded, x): the first. It has no slope, but a tie with it moves as x does, since its steps only hide noise.
+untied = Elementwise(lambda x: x, 1, name="untied", fiubc="{0}")  # marks a compared operand whose ties are ignored
+# (rounded, x) -> rounded. Its derivative is zero, but the rounding only hides noise, so a tie with it moves when x
+# does.
 denoised = Elementwise(lambda rounded, x: rounded, 1, lambda out, *_: out.dtype.type(0), name="denoised", f="{0}")
 
 add = _own(np.add, "c", 1, 1, fiu="{0} + {1}", b="{0} | {1}")
@@ -187,7 +192,7 @@ divide = _own(np.divide, "c", lambda _, x, y: 1 / y, lambda out, x, y: -out / y,
 negative = Elementwise(np.negative, -1, fiu="-{0}", c="fg_{t}(-{0}.re, -{0}.im)")
 square = Elementwise(np.square, lambda _, x: 2 * x, fiu="{0} * {0}", c="fg_multiply_{t}({0}, {0})")
 sqrt = _libm(np.sqrt, lambda out, x: 0.5 / out, c="fg_sqrt_{t}({0})")
-# The root of a sum of squares, which has the derivative 0 at 0 as abs does.
+# The square root of a sum of squares. Like abs, it has the derivative 0 at 0.
 length = Elementwise(lambda x: np.sqrt(x), lambda out, x: np.where(out == 0, 0, 0.5 / out), name="length_from_square",
                      f="sqrt{f}({0})")
 power = _own(np.power, "fiuc", _slope_of_power, lambda out, x, y: scale(out, np.log(x)), scalar="f")

@@ -1,4 +1,4 @@
-"""Matrix equations and the matrix functions that they differentiate. SciPy solves them, one matrix at a time."""
+"""Sylvester and Riccati equations, sqrtm and logm. SciPy evaluates them, one matrix at a time."""
 
 import numpy as np
 
@@ -12,7 +12,10 @@ from flatgrad.ad.primitives.products import adjoint
 
 
 class Sylvester(Primitive):
-    """``(a, b, q)``, of one dtype: the X with ``a X + X b = q``. ``failure`` is what to say if it is not unique."""
+    """``(a, b, q)``, of one dtype: the X with ``a X + X b = q``.
+
+    ``failure`` is the error message if X is not unique.
+    """
 
     name = "sylvester"
 
@@ -52,7 +55,7 @@ class ComplexResultError(np.linalg.LinAlgError, TraceError):
 
 
 class _MatrixFunction(Primitive):
-    """SciPy's function of this name, on the principal branch. ``line`` is the user's."""
+    """The SciPy function of this name, on the principal branch. ``line`` is the user's line, for error messages."""
 
     def evaluate(self, a: Value, line: str) -> Value:
         import scipy.linalg
@@ -95,7 +98,7 @@ class Logm(_MatrixFunction):
     name = "logm"
 
     def rate(self, a: Value, result: Value, da: Value, line: str) -> Value:
-        """The corner of the logarithm of [[A, dA], [0, A]], with dA brought to the size of A."""
+        """The upper right block of the logarithm of [[A, dA], [0, A]], with dA scaled to the size of A."""
         size, step = (np.max(np.abs(stop_gradient(x)), initial=0) for x in (a, da))
         ratio = np.where(step == 0, size, step) / size
         rows = [np.concatenate([a, da / ratio], 1), np.concatenate([np.zeros(a.shape, a.dtype), a], 1)]

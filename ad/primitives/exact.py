@@ -1,4 +1,4 @@
-"""Primitives for results that Python gives to the last bit. Their operands are float64."""
+"""Primitives that reproduce the results of Python's ``math`` to the last bit. Their operands are float64."""
 
 import math
 
@@ -10,7 +10,7 @@ from flatgrad.ad.core.types import Flags, JvpResults, Value, Values
 from flatgrad.ad.primitives.elementwise import Elementwise
 
 OVERFLOW, OPPOSITE_INFINITIES = 1, 2
-_MOST_PARTS = 2100  # no two parts of a sum share a bit, and float64 spans fewer bits than this
+_MOST_PARTS = 2100  # partial sums do not overlap, and float64 spans fewer bits than this
 
 
 class ExactSum(Primitive):
@@ -45,14 +45,17 @@ class ExactSum(Primitive):
 
 
 def _halves(x: Value) -> tuple[Value, Value]:
-    """Two numbers of 26 bits whose sum is ``x``."""
+    """Veltkamp's split: two numbers of 26 bits whose sum is ``x``."""
     large = x * (2.0**27 + 1)
     high = large - (large - x)
     return high, x - high
 
 
 def _product_error(a: Value, b: Value) -> Value:
-    """What rounding takes from ``a * b``, by Dekker's method, if that is far from the ends of the range."""
+    """The rounding error of ``a * b``, by Dekker's method.
+
+    It is exact unless the product is near overflow or underflow.
+    """
     (p, q), (r, s) = _halves(a), _halves(b)
     return p * r - a * b + p * s + q * r + q * s
 

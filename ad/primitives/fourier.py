@@ -15,8 +15,9 @@ from flatgrad.ad.primitives.products import swap
 
 # The normalisation under which the inverse transform is the adjoint.
 OPPOSITE_NORM = {"backward": "forward", "ortho": "ortho", "forward": "backward"}
-_MANY = 6  # signals that are worth a vector's lanes
-# Lengths: of a signal that is not worth cutting up, of those whose lanes stay in the cache, and of any that we take.
+_MANY = 6  # the least number of signals for which SIMD across signals pays
+# Signal lengths: below the first, splitting does not pay; up to the second, one signal per SIMD lane fits in the cache;
+# beyond the third, NumPy's transform is used.
 _SHORT, _LONGEST_IN_LANES, _LONGEST = 128, 1024, 2**20
 
 
@@ -34,7 +35,7 @@ class UfuncObject(ctypes.Structure):
 
 
 def _is_known(ufunc: np.ufunc) -> bool:
-    """Whether it works on rows, and the fields on both sides of the pointers to its loops are where we expect them."""
+    """Whether the ufunc maps rows to rows, and the fields around its loop pointers have the layout of UfuncObject."""
     fields = UfuncObject.from_address(id(ufunc))
     is_laid_out = (*fields.counts, fields.ntypes) == (ufunc.nin, ufunc.nout, ufunc.nargs, ufunc.ntypes)
     return is_laid_out and bool(fields.functions) and bool(re.fullmatch(r"\(\w\),\(\)->\(\w\)", ufunc.signature or ""))
@@ -42,8 +43,10 @@ def _is_known(ufunc: np.ufunc) -> bool:
 
 @functools.cache
 def numpys_loops() -> list[np.ufunc]:
-    """The ufuncs behind ``np.fft``, in the order of fourier.h. They are private, so a NumPy in which they look
-    otherwise gets none, and is called through Python."""
+    """The private ufuncs behind ``np.fft``, in the order of fourier.h.
+
+    The list is empty if this NumPy's differ from what is expected, and transforms then call back to Python.
+    """
     module = getattr(np.fft, "_pocketfft_umath", None)
     found = [getattr(module, name, None) for name in ("fft", "ifft", "rfft_n_even", "rfft_n_odd", "irfft")]
     pairs = zip(found, ["Ff->F", "Ff->F", "ff->F", "ff->F", "Ff->f"], strict=True)
@@ -57,7 +60,8 @@ def is_smooth(n: int) -> bool:
 
 
 def _lanes_bytes(n: int) -> int:
-    """Two buffers of complex vectors of up to 64 bytes, their alignment, and a table of roots."""
+    """The scratch size: two buffers of complex SIMD vectors of up to 64 bytes, padding to align them, and twiddle
+    factors."""
     return (2 * 128 + 16) * (n + 2)
 
 
@@ -80,7 +84,7 @@ class Fourier(Linear):
         return ArrayType((*x.shape[:-1], n // 2 + 1 if self is rfft else n), dtype)
 
     def _scaling(self, n: int, norm: str) -> tuple[int, int]:
-        """What the result is divided by, and whether by the root of that."""
+        """The divisor of the result, and whether to take its square root."""
         return 1 if norm == ("forward" if self.is_inverse else "backward") else n, int(norm == "ortho")
 
     def routine(self, x: ArrayType, n: int, norm: str) -> Routine | None:
@@ -105,7 +109,7 @@ class Fourier(Linear):
     def transpose(self, g: Value, x: ArrayType, n: int, norm: str) -> Value:
         if self in (fft, ifft):
             return (ifft if self is fft else fft)(g, n=n, norm=OPPOSITE_NORM[norm])
-        # In half a spectrum, each frequency but zero and Nyquist's stands for two.
+        # In a half spectrum, every frequency except zero and Nyquist also stands for its conjugate.
         count = np.where(2 * np.arange(n // 2 + 1) % n == 0, 1, 2).astype(np.finfo(x.dtype).dtype)
         if self is rfft:
             return irfft(g * (1 / count), n=n, norm=OPPOSITE_NORM[norm])
@@ -119,7 +123,7 @@ fft, ifft, rfft, irfft = map(Fourier, ("fft", "ifft", "rfft", "irfft"))
 
 
 class FourierOfColumns(Fourier):
-    """A complex transform along the last axis but one, whose columns lie side by side as the lanes of a vector do."""
+    """A complex transform along the second last axis. Adjacent columns map directly onto SIMD lanes."""
 
     def __init__(self, of_rows: Fourier) -> None:
         super().__init__(f"{of_rows.name}_of_columns")

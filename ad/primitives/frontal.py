@@ -1,6 +1,6 @@
-"""Sparse factors L D U of a real matrix, and solves with them, by a plan from fronts.py.
+"""Sparse L D U factorisation of a real matrix, and solves with it, following a plan from fronts.py.
 
-There is no pivoting, which suits a matrix whose diagonal is heavy. A zero pivot gives infinities or NaN.
+There is no pivoting, which suits a diagonally dominant matrix. A zero pivot gives infinities or NaN.
 """
 
 import functools
@@ -69,7 +69,7 @@ def _members(plan: FrontalPlan) -> Iterator[tuple[int, np.ndarray]]:
 
 @functools.lru_cache(4)
 def _triangles(plan: FrontalPlan) -> tuple[np.ndarray, ...]:
-    """The order of the pivots, the indices and row starts of U in that order, and the places of U and Lᵀ in the
+    """The pivot order, the CSR indices and row pointers of U in that order, and the positions of U and Lᵀ in the
     factors."""
     order = np.concatenate([members[:w] for w, members in _members(plan)])
     position, start, parts = np.argsort(order), 0, []

@@ -1,8 +1,8 @@
-"""The plan of a sparse LU factorisation by the multifrontal method (Duff and Reid, 1983).
+"""The symbolic phase of a sparse LU factorisation by the multifrontal method (Duff and Reid, 1983).
 
-The pivots lie on the diagonal, in an order of minimum degree, so the plan depends only on the pattern. A *front* is a
-small dense matrix over some pivots and the later rows that they touch. It gathers entries of the matrix and the
-updates of its children, eliminates its pivots, and leaves an update for its parent.
+The pivots lie on the diagonal, in minimum-degree order, so the plan depends only on the sparsity pattern. A *front* is
+a small dense matrix over some pivots and the later rows that they touch. It gathers entries of the matrix and the
+update matrices of its children, eliminates its pivots, and leaves an update matrix for its parent.
 """
 
 import functools
@@ -12,8 +12,8 @@ import numpy as np
 
 from flatgrad.ad.core import garbage
 
-_SMALL = 8  # fronts merge up to this many rows whatever zeros that stores, since each has a fixed cost
-_ZEROS = 0.1  # the part of a larger front's factors that may be such zeros
+_SMALL = 8  # fronts always merge up to this many rows, since each has a fixed cost
+_ZEROS = 0.1  # the fraction of explicit zeros that merging may add to a larger front's factors
 
 
 @dataclass(eq=False, slots=True)
@@ -24,7 +24,7 @@ class Front:
     zeros: int = 0
 
     def absorb(self, child: "Front") -> None:
-        """Take the child's pivots as its own, if that stores few zeros. Otherwise it stays a child."""
+        """Merge a child into this front if that stores few explicit zeros, and otherwise keep it as a child."""
         width = len(self.pivots) + len(child.pivots)
         size = width + len(self.below)
         zeros = self.zeros + child.zeros + len(child.pivots) * (len(self.pivots) + len(self.below) - len(child.below))
@@ -36,7 +36,10 @@ class Front:
 
 
 def _minimum_degree(rows: np.ndarray, columns: np.ndarray, n: int) -> np.ndarray:
-    """The position of each pivot. SciPy gives its ordering only with some factors, of which these are the cheapest."""
+    """The position of each pivot in minimum-degree order.
+
+    SciPy exposes the ordering only through a factorisation, so this runs the cheapest incomplete one.
+    """
     from scipy import sparse
     from scipy.sparse.linalg import spilu
 
@@ -47,7 +50,7 @@ def _minimum_degree(rows: np.ndarray, columns: np.ndarray, n: int) -> np.ndarray
 
 
 def _fronts(rows: np.ndarray, columns: np.ndarray, n: int) -> list[Front]:
-    """For pivots in their natural order. Each front comes after its children, and a subtree lies together."""
+    """The fronts for pivots in their natural order, in a postorder of the assembly tree."""
     first, second = np.minimum(rows, columns), np.maximum(rows, columns)
     by_pivot = np.argsort(first, kind="stable")
     later, starts = second[by_pivot].tolist(), np.searchsorted(first[by_pivot], np.arange(n + 1)).tolist()
@@ -68,7 +71,7 @@ def _fronts(rows: np.ndarray, columns: np.ndarray, n: int) -> list[Front]:
 
 
 def _stacked(fronts: list[Front]) -> tuple[np.ndarray, np.ndarray, int]:
-    """Where on a stack each front leaves its update, the number of its parent, and the size of the stack."""
+    """The stack address of each front's update matrix, the index of each front's parent, and the size of the stack."""
     numbers = {front: number for number, front in enumerate(fronts)}
     addresses, parents, top, size = list[int](), [0] * len(fronts), 0, 0
     for number, front in enumerate(fronts):
@@ -81,19 +84,24 @@ def _stacked(fronts: list[Front]) -> tuple[np.ndarray, np.ndarray, int]:
 
 
 def _stream(*tables: tuple[np.ndarray, list[np.ndarray]]) -> np.ndarray:
-    """The rows of these tables, each given as its keys and its columns, by key and then in the order given."""
+    """Interleave the rows of several tables, each given as ``(keys, columns)``, into one int32 array, stably sorted by
+    key."""
     keys = np.concatenate([np.repeat(key, len(columns)) for key, columns in tables])
     words = np.concatenate([np.stack(columns, -1) for _, columns in tables], axis=None)
     return words[np.argsort(keys, kind="stable")].astype(np.int32)
 
 
 class FrontalPlan:
-    """For an n by n matrix with entries at ``(rows, columns)``; those at one place add up.
+    """The plan for an n by n matrix with entries at ``(rows, columns)``. Duplicate entries are summed.
 
-    The two streams are read by frontal.h. ``assembly`` has, for each front: its numbers of pivots, rows, entries and
-    children, and where its update goes; each entry's number and place; and for each child the size and address of its
-    update, and its rows' places. ``sweep`` has each front's rows, with its numbers of pivots and rows on both sides.
-    The factors of a front are its pivots' rows of U and then their columns of L, each as long as the front.
+    frontal.h reads two integer arrays. ``assembly`` holds, for each front:
+
+    - its numbers of pivots, rows, entries and children, and the address of its update matrix;
+    - the index of each entry and its position in the front;
+    - for each child, the size and address of its update matrix and the positions of its rows.
+
+    ``sweep`` holds each front's row indices, preceded and followed by its numbers of pivots and rows. A front's factors
+    are stored as its pivots' rows of U and then their columns of L, each as long as the front.
     """
 
     def __init__(self, rows: np.ndarray, columns: np.ndarray, n: int) -> None:
@@ -107,7 +115,7 @@ class FrontalPlan:
         self.count, self.size, self.widest = len(fronts), int(2 * w @ m), int(m.max())
         if max(self.stack, self.widest**2, len(rows)) >= 2**31:
             raise MemoryError(f"the factors of this sparse matrix need a dense block of {self.widest} rows")
-        turn = np.argsort(pivots)  # fronts have merged, which moves pivots
+        turn = np.argsort(pivots)  # merging fronts has reordered the pivots
         holders, starts = np.repeat(each, m), np.cumsum(m) - m
         members = np.sort(holders * n + turn[[j for front in fronts for j in (*front.pivots, *front.below)]])
 

@@ -1,8 +1,8 @@
-"""Derivatives of the regularised incomplete gamma and beta functions in their parameters, of any order.
+"""Derivatives of the regularised incomplete gamma and beta functions with respect to their parameters, of any order.
 
-Each function integrates a density, so a derivative integrates that density's derivative. Over the whole line this
-gives zero, so either tail will do. The one away from the mode falls steadily in u = log t, or in u = logit t, and the
-exp-sinh rule sums it to about 13 digits (Takahasi and Mori, 1974).
+Each function integrates a density, so its derivative integrates the derivative of the density. That integral is zero
+over the whole domain, so either tail can be used. The tail away from the mode decays monotonically in u = log t or u =
+logit t, and exp-sinh quadrature evaluates it to about 13 digits (Takahasi and Mori, 1974).
 """
 
 import functools
@@ -26,7 +26,7 @@ _BLOCK = 1024  # elements integrated at a time
 
 
 def _factor(orders: Orders, logs: list[Value], parameters: list[Value], polygamma: Polygamma) -> Value:
-    """The derivative of the density over the density. ``logs`` are log t and, for beta, log(1 - t)."""
+    """The derivative of the density divided by the density. ``logs`` are log t and, for beta, log(1 - t)."""
 
     @functools.cache
     def of_logarithm(orders: Orders) -> Value:

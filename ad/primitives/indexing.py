@@ -1,6 +1,7 @@
-"""Primitives that read and write parts of an array: at fixed positions, and at positions that are values.
+"""Primitives that read and write parts of an array: slice and update at static positions, gather and scatter at dynamic
+ones.
 
-The writes take ``inplace=True`` from a caller that holds the only reference to the array.
+A caller that holds the only reference to the array may pass ``inplace=True`` to the writes.
 """
 
 import itertools
@@ -28,7 +29,7 @@ from flatgrad.ad.core.tape import Patch
 from flatgrad.ad.core.types import Flags, JvpResult, Shape, Value, Values
 from flatgrad.ad.primitives.elementwise import where
 
-_MOST_RUNS, _LONG_RUN = 9, 512  # elements
+_MOST_RUNS, _LONG_RUN = 9, 512  # a gather becomes slices if it has this few runs, averaging this many elements
 _Parts = list[Value | Patch | None]  # a cotangent for each operand
 Region = tuple[int | range, ...]  # one entry per axis, within bounds; an integer drops its axis
 
@@ -125,7 +126,7 @@ def _leading(x: Value, axes: Shape) -> Value:
 
 
 def _batch_indices(indices: Values, batched: Flags, size: int) -> tuple[list[Value], Value]:
-    """The indices with a batch axis each, and one more that numbers the batch elements."""
+    """The indices, each with a batch axis, and an extra index array that selects the batch element."""
     indices = [with_batch(i, flag, size) for i, flag in zip(indices, batched, strict=True)]
     shape = indices[0].shape
     return indices, broadcasted(with_element_rank(np.arange(size), len(shape) - 1), shape)
@@ -142,14 +143,18 @@ def _runs(index: Value, shape: Shape, axis: int) -> list[range] | None:
 
 
 class Gather(Primitive):
-    """``(x, *indices)``: the int64 indices, of one shape and within bounds, pick along ``axes``. The result has
-    their shape, followed by the other axes of ``x``."""
+    """``(x, *indices)``: advanced indexing along ``axes``.
+
+    The indices are int64, of one shape and within bounds. The result has their shape, followed by the other axes of
+    ``x``.
+    """
 
     name = "gather"
     cheap = True
 
     def __call__(self, x: Value, *indices: Value, axes: Shape) -> Value:  # type: ignore[override]
-        """When recording, known indices that pick a few long runs become slices, which fuse with their neighbours."""
+        """When recording, constant indices that form a few long runs become slices, which fuse with their
+        neighbours."""
         is_recorded = state.stage is not None and isinstance(x, Tracer) and len(indices) == 1
         if not is_recorded or not (runs := _runs(indices[0], x.shape, axes[0])):
             return super().__call__(x, *indices, axes=axes)
@@ -191,7 +196,10 @@ class Gather(Primitive):
 
 
 class Scatter(_Write):
-    """The write that matches Gather. Where indices repeat, additions add up and the last replacement wins."""
+    """The write that corresponds to Gather.
+
+    For duplicate indices, a scatter-add sums and a scatter-set keeps the last value.
+    """
 
     name = "scatter"
 
@@ -213,7 +221,7 @@ class Scatter(_Write):
             return part
         order, leading = np.arange(places.size).reshape(places.shape), tuple(range(len(axes)))
         blank = zeros(ArrayType(tuple(g.shape[axis] for axis in axes), order.dtype))
-        if places.size**2 < blank.size:  # a few writes into a large array are compared in pairs
+        if places.size**2 < blank.size:  # for a few writes into a large array, find duplicates pairwise
             later = np.triu(np.ones((places.size, places.size), bool), 1)
             for index in indices:
                 later = later & (index.reshape(-1, 1) == index.reshape(-1))

@@ -1,8 +1,8 @@
-"""Derivatives of programs that are smooth at a point where one of their steps is not.
+"""Derivatives of programs that are smooth at a point where one of their operations is not.
 
-A root has no derivative at 0, but its square has, and the chain rule cannot find it. So a derivative's trace follows
-each root through factors and rearrangements. Where two copies of it meet, the zeros of the result are
-computed again from what stood under the root. Likewise a minimum of a maximum is constant between equal bounds.
+A square root has no derivative at 0 but its square has one, which the chain rule cannot find. So a derivative's trace
+tracks each root through scaling and rearrangement. Where a root is multiplied by itself, the zeros of the result are
+recomputed from the radicand. Likewise, a minimum of a maximum is made constant where the two bounds are equal.
 """
 
 import math
@@ -19,14 +19,17 @@ from flatgrad.ad.primitives import elementwise as e
 from flatgrad.ad.primitives.indexing import gather
 from flatgrad.ad.primitives.products import matmul
 
-_LONGEST = 8  # steps after which a root is forgotten, so that a loop holds on to nothing
+_LONGEST = 8  # operations after which a root is no longer tracked, so that a loop retains nothing
 
 Later = Callable[[], Value]
 
 
 class Root(NamedTuple):
-    """A value that equals ``factor() * radicand() ** (1 / degree)``. Both broadcast to its shape, as do
-    ``places()``, the positions of its elements in the root that the trace knows as ``source``."""
+    """A value known to equal ``factor() * radicand() ** (1 / degree)``.
+
+    ``places()`` gives the position of each element in the original root, which the trace knows as ``source``. All three
+    are computed lazily, and broadcast to the value's shape.
+    """
 
     source: Source
     degree: int
@@ -41,7 +44,7 @@ def _squared(x: Value) -> Value:
     return e.real(x) ** 2 + e.imag(x) ** 2 if x.dtype.kind == "c" else x**2
 
 
-# For each kind of root, its degree and what stands under it.
+# For each kind of root, its degree and a function for its radicand.
 _ROOTS: dict[Primitive, tuple[int, Callable[..., Value]]] = {
     e.sqrt: (2, lambda x: x),
     e.length: (2, lambda x: x),
@@ -75,7 +78,7 @@ def _new_root(trace: Differentiating, primitive: Primitive, args: Values, out: V
 
 
 def _passed_on(primitive: Primitive, args: Values, params: Params, root: Root, position: int) -> Root | None:
-    """What is known of the result, if it is still a multiple of the root at this position among the operands."""
+    """The Root of the result, if it is still a multiple of the root in operand ``position``, and otherwise None."""
     shape, others, factor = args[position].shape, [*args[:position], *args[position + 1 :]], root.factor
     root = root._replace(steps=root.steps + 1)
     if primitive in (e.multiply, e.negative) or (primitive is e.divide and position == 0):
@@ -90,7 +93,7 @@ def _passed_on(primitive: Primitive, args: Values, params: Params, root: Root, p
 
 
 def _at(where: Value, smooth: Later, out: Value) -> Value:
-    """``out``, with ``smooth()`` in these places."""
+    """``out``, replaced by ``smooth()`` where ``where`` is true."""
     if is_concrete(where) and not concrete(where).any():
         return out
     return e.where(where, smooth(), out)
@@ -104,7 +107,7 @@ def _product(a: Value, b: Value, first: Root, second: Root, out: Value) -> Value
 
 
 def _inner_product(a: Value, b: Value, first: Root, second: Root, out: Value) -> Value:
-    """For a row times a column."""
+    """``_product`` for a row times a column."""
 
     def row(part: Later) -> Later:
         return lambda: reshaped(broadcasted(part(), b.shape), a.shape)
@@ -149,7 +152,8 @@ def _past_roots(trace: Differentiating, primitive: Primitive, args: Values, para
 
 
 def _between_equal_bounds(trace: Differentiating, primitive: Primitive, args: Values, out: Value) -> Value:
-    """``minimum(maximum(x, low), high)`` is ``high`` wherever ``low`` is, at a tie with ``x`` too."""
+    """Where ``low == high``, give ``minimum(maximum(x, low), high)`` the derivative of the bound, even if ``x`` equals
+    it too."""
     for inner, bound in (args, args[::-1]):
         origin = trace.origin(trace.source(inner))
         if origin is None or origin.primitive is not _OPPOSITE[primitive]:
@@ -165,7 +169,7 @@ def _between_equal_bounds(trace: Differentiating, primitive: Primitive, args: Va
 
 
 def mend(trace: Differentiating, primitive: Primitive, args: Values, params: Params, out: Numbered) -> Value:
-    """The result of a primitive, or an equal one with a better derivative."""
+    """Return ``out``, the result of a primitive, or an equal value whose derivative is right at a kink."""
     if not primitive.mend and not any(hasattr(a, "root") for a in args):
         return out
     trace.mending, args = True, [with_weak(a, False) for a in args]

@@ -1,8 +1,8 @@
 """Finding the line at which a NaN arises.
 
-Many NaNs are harmless: ``np.where`` drops them, a solver rejects their step, a zero cancels them. So each one is only
-marked when it arises, with a number in its payload, which arithmetic, copies and views all keep. The error comes when
-a marked one is about to reach the user.
+Many NaNs are harmless: ``np.where`` discards them, a solver rejects their step, or a zero cancels them. So a new NaN is
+only marked, with an identifier in its payload bits, which arithmetic, copies and views preserve. The error is raised
+when a marked NaN is about to reach the user.
 """
 
 import contextlib
@@ -29,7 +29,7 @@ _PAYLOAD = 22  # bits, as in float32
 
 
 class Cause(NamedTuple):
-    """Where a number that is not finite came from."""
+    """The origin of a NaN or an infinity."""
 
     line: SourceLine
     what: str  # what that line does
@@ -40,7 +40,7 @@ class Cause(NamedTuple):
 
 
 def numbers_in(value: object) -> np.ndarray | None:
-    """The plain floats behind a value, if it has any by now."""
+    """The concrete floating-point array behind a value, or None if there is none yet."""
     while isinstance(value, Tracer):
         value = value.lower() if value.owner.concrete else getattr(value, "batch_elements", None)
     is_float = isinstance(value, np.ndarray | np.generic) and dtype_kind(value.dtype) in "fc"
@@ -52,12 +52,12 @@ def has_nan(value: object) -> bool:
 
 
 def _bits(x: np.ndarray) -> tuple[np.ndarray, int]:
-    """Real numbers as integers, and how many more bits their payload has than float32's."""
+    """A float array viewed as integers, and how many more payload bits it has than float32."""
     return x.view(f"u{x.itemsize}"), int(finfo(x.dtype).nmant) - 1 - _PAYLOAD
 
 
 def _payloads(x: np.ndarray) -> np.ndarray:
-    """Those of the NaNs, as float32 would hold them, and 0 for the other elements."""
+    """The payload of each NaN, aligned as in float32, and 0 for the other elements."""
     if x.dtype.kind == "c":
         return np.maximum(_payloads(x.real), _payloads(x.imag))
     bits, more = _bits(x)
@@ -73,20 +73,21 @@ def _write(x: np.ndarray, where: np.ndarray, mark: int) -> None:
 
 
 def _listed(operands: Sequence[np.ndarray], where: np.ndarray) -> str:
-    """The operands of the first of these elements."""
+    """Format the operands at the first element where ``where`` is true."""
     first = np.unravel_index(np.argmax(where), where.shape)
     return " and ".join(f"{np.broadcast_to(x, where.shape)[first].item():.6g}" for x in operands)
 
 
 class NanWatch:
-    """While it is ``state.nans``, it evaluates every primitive on NumPy."""
+    """Marks NaNs. While it is installed as ``state.nans``, every primitive that runs on NumPy goes through
+    ``evaluate``."""
 
     def __init__(self) -> None:
         self.origins: dict[int, Cause] = {}  # by mark, the oldest first
-        self.latest: Cause | None = None  # of the last NaN in any result since the user had one
+        self.latest: Cause | None = None  # of the most recent NaN since a result last reached the user
         self.infinity: Cause | None = None  # of the last infinity that came from finite operands
         self._unseen: Cause | None = None  # of the last NaN that NumPy has made outside any primitive
-        self._fillers: set[int] = set()  # the marks of NaNs that np.where has put in, and nothing has computed with
+        self._fillers: set[int] = set()  # marks of constant NaNs from np.where that no arithmetic has used yet
         self._marks: dict[tuple[SourceLine, str], int] = {}
         self._deadline = math.inf
 
@@ -114,7 +115,10 @@ class NanWatch:
         return self.marked(result, primitive, args)
 
     def _filled(self, result: Any, choices: Values) -> Any:
-        """A constant NaN may stand for an argument out of range, as in scipy.stats, or be mere padding."""
+        """Mark the constant NaNs that ``np.where`` selects.
+
+        They may signal an invalid argument, as in scipy.stats, or be padding.
+        """
         with np.errstate(all="ignore"):
             if not (has_nan(result) and any(not np.ndim(x) and has_nan(x) for x in choices)):
                 return result
@@ -130,7 +134,7 @@ class NanWatch:
         return x if isinstance(result, np.ndarray) else x[()]
 
     def marked(self, result: Any, primitive: Primitive | None = None, args: Values = ()) -> Any:
-        """The result with a mark in each NaN. Without a primitive, it is that of a derivative's rule."""
+        """The result with every NaN marked. ``primitive`` is None for the result of a derivative rule."""
         if isinstance(result, Tracer) or (x := numbers_in(result)) is None or np.isfinite(x).all():
             return result
         with np.errstate(all="ignore"):
@@ -148,7 +152,7 @@ class NanWatch:
     def _mark(self, x: np.ndarray, primitive: Primitive | None, operands: Sequence[np.ndarray]) -> None:
         is_aligned, line = isinstance(primitive, elementwise.Elementwise), state.line or here()
         left = (x != x) & ~np.isin(_payloads(x), list(self.origins))
-        for payloads in map(_payloads, operands):  # some functions make a NaN of their own in place of the one given
+        for payloads in map(_payloads, operands):  # some functions replace an input NaN by a fresh one
             for mark in self.origins.keys() & set(np.unique(payloads).tolist()):
                 _write(x, chosen := left & (payloads == mark if is_aligned else True), mark)
                 left = left & ~chosen
@@ -164,7 +168,10 @@ class NanWatch:
             _write(x, new, self._mark_of(Cause(line, what), primitive.name))
 
     def _mark_of(self, origin: Cause, operation: str) -> int:
-        """Marks are counted from the payload's top bit down, so that a narrower dtype keeps the first ones."""
+        """The mark for an origin.
+
+        Marks count from the payload's top bit down, so that narrower dtypes keep the first ones.
+        """
         if (key := (origin.line, operation)) not in self._marks:
             self._marks[key] = int(f"{len(self.origins) + 1:0{_PAYLOAD}b}"[::-1], 2)
             self.origins[self._marks[key]] = origin
@@ -182,24 +189,30 @@ class NanWatch:
         return next((origin for mark, origin in self.origins.items() if mark in payloads), None)
 
     def origin_in(self, values: Sequence[object]) -> Cause | None:
-        """That of the oldest marked NaN among the values."""
+        """The origin of the oldest marked NaN in these values."""
         with np.errstate(all="ignore"):
             arrays = [x for x in map(numbers_in, values) if x is not None]
             return self._oldest({mark for x in arrays for mark in _payloads(x[x != x]).tolist()} - self._fillers)
 
     def release(self, values: Sequence[object]) -> None:
-        """These values are about to reach the user, or a solver that runs on plain arrays."""
+        """Raise if these values hold a marked NaN.
+
+        Called before they reach the user, or a solver that runs on plain arrays.
+        """
         if np.geterr()["invalid"] != "ignore":
             self.latest = self._unseen = None
         if origin := self.origin_in(values):
             raise FloatingPointError(str(origin))
 
     def pulled(self, pullback: Callable[..., Any]) -> Callable[..., Any]:
-        """On plain arrays a pullback uses NumPy itself, besides primitives."""
+        """Wrap a pullback to mark its NaNs, since on plain arrays it also calls NumPy directly."""
         return lambda *args, **options: [self.marked(part) for part in pullback(*args, **options)]
 
     def calling_back(self) -> contextlib.AbstractContextManager[object]:
-        """For a function of the user's on plain arrays. If a solver has silenced NumPy, its NaNs are still noted."""
+        """A context for running a user's function on plain arrays.
+
+        It notes NaNs even if a solver has silenced NumPy's warnings.
+        """
 
         def note(kind: str, flags: int) -> None:
             self.latest = self._unseen = Cause(here(), "makes a NaN")

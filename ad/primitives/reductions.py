@@ -1,4 +1,4 @@
-"""The reductions that are not linear."""
+"""The non-linear reductions: max, min, prod, argmax and argmin."""
 
 import math
 
@@ -30,7 +30,7 @@ class Extremum(_Reduction):
         return getattr(x, self.name)(axes)
 
     def _shares(self, x: Value, out: Value, axes: Shape) -> Value:
-        """Each element's part in the result: ties share equally."""
+        """Each element's share of the derivative. Ties share equally."""
         hits = converted(x == keep_axes(out, x.shape, axes), x.dtype)
         with np.errstate(invalid="ignore"):  # a NaN result has no hits, and gets a NaN derivative
             return hits / keep_axes(reduce_sum(hits, axes=axes), x.shape, axes)
@@ -51,7 +51,7 @@ class Product(_Reduction):
         return widened(x).prod(axes).astype(x.dtype) if is_half(x.dtype) else x.prod(axes, x.dtype)
 
     def jvp(self, args: Values, tangents: Values, axes: Shape) -> JvpResult:
-        """The product rule on pairs, then on pairs of pairs. It never divides, so zeros are no special case."""
+        """The product rule, applied in a pairwise tree. It never divides, so zeros need no special case."""
         out, count = self(*args, axes=axes), math.prod(args[0].shape[axis] for axis in axes)
         if not count:
             return out, None
@@ -88,7 +88,7 @@ class ArgExtremum(Primitive):
 
     def in_parallel(self, x: Value) -> Value:
         n, best = x.shape[-1], (np.max if self.name == "argmax" else np.min)(x, -1, keepdims=True)
-        numbers = np.cumsum(np.where(x[(0,) * (x.ndim - 1)] == 0, 1, 1))  # made from x, or it would be a long constant
+        numbers = np.cumsum(np.where(x[(0,) * (x.ndim - 1)] == 0, 1, 1))  # 1..n, built from x to avoid a large constant
         return np.min(np.where((x == best) | (x != x), numbers, n), -1) - 1
 
     def routine(self, x: ArrayType) -> Routine | None:

@@ -1,4 +1,4 @@
-"""Running results along the last axis. The tangent of each obeys a linear recurrence, which never divides."""
+"""Prefix scans along the last axis. The tangent of each obeys a linear recurrence, so no rule divides by an element."""
 
 import functools
 import math
@@ -27,13 +27,15 @@ def _routine(name: str, x: ArrayType) -> Routine | None:
 
 
 def is_long(x: ArrayType) -> bool:
-    """Whether one thread of a GPU would be slow over it, and kernels can compute in its dtype."""
+    """Whether a single GPU thread would be slow on this array, and kernels can compute in its dtype."""
     return x.size > _MOST_FOR_A_THREAD and has_arithmetic(x.dtype)
 
 
 def _in_groups(join: Callable[[Values, Values], Values], xs: Values, blank: Values, lag: int = 0) -> Values:
-    """The running results of an associative ``join`` whose identity is ``blank``; with a ``lag`` of 1, those before
-    each element. Each joins the elements of its own short group to the result before that group."""
+    """A parallel prefix scan of the associative ``join``, whose identity is ``blank``. ``lag=1`` makes it exclusive.
+
+    Each element scans its own short group, and joins that to the recursively scanned totals of the earlier groups.
+    """
     *rows, n = xs[0].shape
     size, groups = min(n, _GROUP), -(-n // _GROUP)
     if spare := groups * size - n:
@@ -56,7 +58,7 @@ def _running_product(row: Value) -> Values:
 
 
 def _delayed(x: Value, first: float) -> Value:
-    """Each row moved one place on."""
+    """Shift each row right by one, and put ``first`` at the start."""
     return np.concatenate([np.full(x[..., :1].shape, first, x.dtype), x[..., :-1]], -1)
 
 
@@ -72,7 +74,7 @@ class LinearRecurrence(Stacked):
     total = True
 
     def evaluate(self, a: Value, b: Value) -> Value:
-        """Joining neighbouring steps halves the length, so the work is linear."""
+        """Odd-even reduction: composing adjacent steps halves the length, so the total work is linear."""
         y = b.copy()
         if b.shape[-1] > 1:
             odd, even = np.s_[..., 1::2], np.s_[..., :-1:2]
@@ -137,7 +139,7 @@ class Running(Stacked):
             rows = x.reshape(-1, x.shape[-1])
             return run_map(_running_product, [rows], len(rows))[0].reshape(x.shape)
         blank = identity(self.ufunc, x.dtype)
-        blank = -blank if self.ufunc is np.add and x.dtype.kind in "fc" else blank  # which keeps the sign of a zero
+        blank = -blank if self.ufunc is np.add and x.dtype.kind in "fc" else blank  # -0.0 keeps a zero's sign
         return _in_groups(lambda a, b: [self.ufunc(*a, *b)], [x], [blank])[0]
 
     def jvp(self, args: Values, tangents: Values) -> JvpResult:
@@ -161,7 +163,7 @@ class Running(Stacked):
 
 
 def _tie_weights(x: Value, y: Value) -> tuple[Value, Value]:
-    """The elements that equal the extreme so far share it equally."""
+    """The weights of a running maximum or minimum: the elements that equal it share its derivative equally."""
     hits = converted(x == y, x.dtype)
     entering = hits / recurrence(converted(y == _delayed(y, np.nan), x.dtype), hits)
     return 1 - entering, entering

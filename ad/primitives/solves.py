@@ -1,6 +1,6 @@
-"""LU factors, and solves with them or with a triangle. A singular matrix gives infinities or NaN, never an error.
+"""LU factorisation, and LU and triangular solves. A singular matrix gives infinities or NaN, never an error.
 
-Matrices come in stacks, with the same leading shape and dtype in every operand.
+The operands are stacks of matrices, all with the same leading shape and dtype.
 """
 
 import math
@@ -55,7 +55,7 @@ class Stacked(Primitive):
 
 
 def _suits_lapack(a: Value) -> bool:
-    """Whether a call per matrix beats a NumPy operation per row of the whole stack."""
+    """Whether one LAPACK call per matrix is faster than one NumPy operation per row across the whole stack."""
     return bool(a.size) and (a.shape[-1] > 16 or math.prod(a.shape[:-2]) <= 4 * a.shape[-1])
 
 
@@ -157,9 +157,8 @@ class _DenseSolve(Stacked):
         a, b, *factors = args
         if batched[0] or any(batched[2:]):
             return super().batch(args, batched, **params)
-        columns = transposed(
-            b, [*range(1, b.ndim), 0]
-        )  # batch elements that share the matrix are more right-hand sides
+        # The batch shares the matrix, so its elements are just more right-hand sides.
+        columns = transposed(b, [*range(1, b.ndim), 0])
         x = self(a, reshaped(columns, (*b.shape[1:-1], b.shape[-1] * b.shape[0])), *factors, **params)
         return transposed(reshaped(x, columns.shape), [b.ndim - 1, *range(b.ndim - 1)])
 

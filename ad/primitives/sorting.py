@@ -1,4 +1,4 @@
-"""The positions that sort an array, and those at which values would enter a sorted one."""
+"""argsort and searchsorted."""
 
 import math
 from collections.abc import Callable
@@ -11,9 +11,9 @@ from flatgrad.ad.primitives.elementwise import Elementwise, has_arithmetic, wher
 from flatgrad.ad.primitives.indexing import gather
 
 _POSITION = np.dtype(np.int64)
-_LONG = 4096  # the length of a row beyond which NumPy's vectorised sort repays putting ties in order afterwards
-_LONGEST = 2**19  # beyond which it is quicker than a sorting network
-_FEW = 32  # values that one thread of a GPU may look up
+_LONG = 4096  # above this row length, NumPy's unstable SIMD sort plus a fix-up of ties is faster
+_LONGEST = 2**19  # above this, NumPy's sort is faster than a sorting network
+_FEW = 32  # the most queries for which a single GPU thread is enough
 
 
 class ArgSort(Primitive):
@@ -49,7 +49,10 @@ class ArgSort(Primitive):
 
 
 def bisected(table: Value, count: Value | int, is_passed: Callable[[Value], Value]) -> Value:
-    """How many of the first ``count`` entries are passed, in the same number of steps for each value that is sought."""
+    """Branch-free binary search: how many of the first ``count`` entries satisfy ``is_passed``.
+
+    Every query takes the same steps.
+    """
     found: Value = np.zeros((), _POSITION)[()]
     for power in reversed(range(table.size.bit_length())):
         probe = found + 2**power
@@ -91,6 +94,6 @@ class SearchSorted(Primitive):
 
 
 argsort, searchsorted = ArgSort(), SearchSorted()
-# The identity, for an operand of a search or a comparison across which the caller's result is continuous. A solver of
-# differential equations sees only a kink there. A table that has not been through it must increase strictly for that.
+# An identity that marks an operand of a search or comparison across which the caller's result is continuous, so that an
+# ODE solver sees a kink there and not a jump. That holds for an unmarked table only if it is strictly increasing.
 seamless = Elementwise(lambda x: x, 1, name="seamless", fiubc="{0}")

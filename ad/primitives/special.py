@@ -1,6 +1,6 @@
-"""The elementwise primitives of ``scipy.special``, which is imported when one is first evaluated.
+"""The elementwise primitives of ``scipy.special``. SciPy is imported when one is first evaluated.
 
-The derivative of each row is made of rows again, so every order exists.
+Each derivative is written in terms of other rows of the table, so derivatives of every order exist.
 """
 
 import functools
@@ -52,20 +52,22 @@ def _like(x: Value, number: float) -> Value:
 def _trigamma(_: Value, x: Value) -> Value:
     if x.dtype.kind == "c":
         raise TraceError(f"{user_line()} needs the derivative of digamma at a complex number, which SciPy lacks")
-    is_left = x < 0  # zeta would add one term for each unit there
+    is_left = x < 0  # reflect, since zeta would sum one term per unit of -x
     sine = np.sin(np.pi * np.where(is_left, x - np.rint(x), 0.5))
     right = zeta(_like(x, 2), np.where(is_left, 1 - x, x))
     return np.where(is_left, (np.pi / sine) ** 2 - right, right)
 
 
 def _is_pole(x: Value) -> Value:
-    """Of the gamma function."""
+    """Where ``x`` is a pole of the gamma function."""
     return (x <= 0) & (x == np.floor(x))
 
 
 def _over_gamma(out: Value, x: Value, rest: Callable[[Value], Value]) -> Value:
-    """The slope of ``out = c / gamma(x)``. At a pole that is 0 times infinity, so the reflection formula takes over,
-    with ``rest(1 - x) = c gamma(1 - x)``."""
+    """The derivative of ``out = c / gamma(x)``.
+
+    At a pole that is 0 times infinity, so the reflection formula is used, with ``rest(1 - x) = c gamma(1 - x)``.
+    """
     if x.dtype.kind == "c":
         return -out * psi(x)
     is_pole = _is_pole(x)
@@ -75,7 +77,7 @@ def _over_gamma(out: Value, x: Value, rest: Callable[[Value], Value]) -> Value:
 
 
 def _rise(x: Value, step: Value) -> Value:
-    """``psi(x + step) - psi(x)``, whose terms cancel for a large x."""
+    """``psi(x + step) - psi(x)``, by an asymptotic series for large x, where the terms cancel."""
     is_large = np.minimum(x, x + step) > 1000
     low = np.where(is_large, x, 1)
     share = np.where(is_large, step, 0) / low
@@ -88,7 +90,7 @@ def _binom_slope_in_n(out: Value, n: Value, k: Value) -> Value:
 
 
 def _binom_slope(out: Value, n: Value, x: Value) -> Value:
-    """By the factor 1 / gamma(x), where x is k + 1 or n - k + 1."""
+    """The derivative of binom through its factor 1 / gamma(x), where x is k + 1 or n - k + 1."""
     return _over_gamma(out, x, lambda mirrored: beta(n + 1, mirrored))
 
 
@@ -97,7 +99,7 @@ def _beta_slope(out: Value, a: Value, b: Value) -> Value:
 
 
 def _poch_slope(out: Value, z: Value, m: Value) -> Value:
-    """In z. Between two poles it is a polynomial."""
+    """The derivative of poch in z. Where z and z + m are both poles of gamma, poch is a polynomial."""
     both = _is_pole(z) & _is_pole(z + m)
     top = np.where(both, 1 - z - m, z + m)
     below = _over_gamma(out, np.where(both, 1 - z, z), lambda mirrored: gamma(top) * gamma(mirrored))
@@ -105,7 +107,7 @@ def _poch_slope(out: Value, z: Value, m: Value) -> Value:
 
 
 def _by_formula(name: str, formula: Callable[..., Value], count: int) -> Elementwise:
-    """A row with SciPy's own values, and the derivatives of a formula of other rows."""
+    """A table row that SciPy evaluates, and whose derivatives come from an equivalent formula in other rows."""
 
     def partial(position: int, out: Value, *operands: Value) -> Value:
         tangents = [np.ones(x.shape, x.dtype) if i == position else None for i, x in enumerate(operands)]
@@ -117,8 +119,10 @@ def _by_formula(name: str, formula: Callable[..., Value], count: int) -> Element
 def _bessel(
     name: str, below: float, above: float, damping: Callable[[Value], Value | int] | None = None
 ) -> Elementwise:
-    """A function of order v whose derivative is a sum of its neighbours. ``damping(x)`` is the logarithmic
-    derivative of the factor by which it is scaled."""
+    """A Bessel function of order v, whose derivative is ``below * f(v - 1) + above * f(v + 1)``.
+
+    For a scaled function, ``damping(x)`` is the logarithmic derivative of the scale factor.
+    """
 
     def partial(out: Value, v: Value, x: Value) -> Value:
         slope = below * row(v - 1, x) + above * row(v + 1, x)
@@ -141,7 +145,7 @@ def polygamma(n: int, x: Value) -> Value:
 
 
 def _distribution(names: str, density: Callable[..., Value], count: int) -> None:
-    """A regularised integral with ``count`` parameters, its complement, and the inverse of each."""
+    """Register a regularised incomplete integral with ``count`` parameters, its complement, and the inverse of each."""
 
     def slope(i: int, sign: int, _: Value, *operands: Value) -> Value:
         orders = tuple(int(i == j) for j in range(count))
@@ -157,7 +161,7 @@ def _distribution(names: str, density: Callable[..., Value], count: int) -> None
 
 
 def _polynomial(name: str, slope: Callable[..., Value], *parameters: str) -> Elementwise:
-    """``slope(n, ...)`` is the derivative for a degree other than 0."""
+    """Register an orthogonal polynomial. ``slope(n, ...)`` is its derivative for a degree other than 0."""
 
     def partial(_: Value, n: Value, *rest: Value) -> Value:
         return np.where(n == 0, 0, slope(np.where(n == 0, 1, n), *rest))
@@ -166,7 +170,7 @@ def _polynomial(name: str, slope: Callable[..., Value], *parameters: str) -> Ele
 
 
 def _part(name: str, position: int, *partials: Partial) -> Elementwise:
-    """One result of a function that has several."""
+    """Register one result of a function that has several."""
     row = Elementwise(lambda *args: scipy_function(name)(*args)[position], *partials, name=f"{name}_{position}")
     PARTS.setdefault(name, []).append(row)
     return row
@@ -179,7 +183,10 @@ def student_logpdf(df: Value, t: Value) -> Value:
 
 
 def _student_cdf_slope(_: Value, df: Value, t: Value) -> Value:
-    """In the degrees of freedom. Near 0 the incomplete beta function has a root's corner, so a series takes over."""
+    """The derivative of stdtr in the degrees of freedom.
+
+    Near t = 0 the incomplete beta form has a square-root singularity, so a series is used.
+    """
     is_central, half = t * t < 1e-3 * np.minimum(df, 1), _like(df, 0.5)
     far, near = np.where(is_central, 1, t), np.where(is_central, t, 0)
 
@@ -198,7 +205,10 @@ def _student_cdf_slope(_: Value, df: Value, t: Value) -> Value:
 
 
 def _voigt(x: Value, sigma: Value, gamma: Value) -> Value:
-    """Far from a narrow Gaussian the slopes of wofz cancel, so its asymptotic series takes over."""
+    """The Voigt profile.
+
+    Far from a narrow Gaussian the derivatives of wofz cancel, so its asymptotic series is used.
+    """
     place = x + 1j * gamma
     is_sharp = 30 * sigma <= np.abs(place)
     width, far = np.where(is_sharp, 1, sigma) * 2**0.5, np.where(is_sharp, place, 1)
@@ -210,7 +220,10 @@ def _voigt(x: Value, sigma: Value, gamma: Value) -> Value:
 
 
 def _legendre_slope(out: Value, m: Value, v: Value, x: Value) -> Value:
-    """Of lpmv. For a whole degree it is a power of 1 - x² times a polynomial, which holds at the ends too."""
+    """The derivative of lpmv in x.
+
+    For an integer degree, lpmv is a power of 1 - x² times a polynomial, a form that is valid at x = ±1 too.
+    """
     order, n = np.abs(m), np.where(v < 0, -v - 1, v)
     is_whole = (n == np.floor(n)) & (order <= n)
     factor = (-2) ** order * poch(_like(x, 0.5), order)
@@ -229,7 +242,7 @@ def _polar_slope(_: Value, n: Value, m: Value, theta: Value) -> Value:
 
 
 def _sine_series(phi: Value, m: Value, power: float) -> Value:
-    """The slope in a small m of the integral of (1 - m sin²)^power up to phi."""
+    """The derivative in m of the integral of (1 - m sin²)^power from 0 to phi, as a series for small m."""
     integral, total, coefficient = phi, np.zeros((), phi.dtype), 1.0
     for k in range(1, 9):
         integral = ((2 * k - 1) * integral - np.sin(phi) ** (2 * k - 1) * np.cos(phi)) / (2 * k)
@@ -256,7 +269,10 @@ def _delta(phi: Value, m: Value) -> Value:
 
 
 def _jacobi(position: int, per_amplitude: Callable[[Value, Value], Value | int], direct: Partial = None) -> Elementwise:
-    """A result of ellipj, as a function of the amplitude and of m. The amplitude inverts ellipkinc."""
+    """Register one result of ellipj, as a function of the amplitude and of m.
+
+    The amplitude is the inverse of ellipkinc.
+    """
 
     def in_u(_: Value, u: Value, m: Value) -> Value:
         return per_amplitude(u, m) * _dn(u, m)

@@ -1,8 +1,8 @@
-"""Eigenvalues of Hermitian matrices, singular values, and their vectors.
+"""Hermitian eigendecompositions and singular value decompositions.
 
-Repeated values share their derivative equally, as ties in ``max`` do, which is exact for symmetric functions of
-them. Their vectors have no derivative, but a function such as ``V f(w) Vᴴ`` has one, which reverse mode finds as a
-limit (degenerate.py). Complex vectors keep LAPACK's phase, which makes one of their entries real.
+Repeated values share their derivative equally, as ties in ``max`` do, which is exact for symmetric functions of them.
+Their vectors have no derivative, but a function such as ``V f(w) Vᴴ`` has one, which reverse mode finds as a limit
+(degenerate.py). Complex vectors keep LAPACK's phase convention, which makes one entry, the *anchor*, real.
 """
 
 from collections.abc import Callable, Sequence
@@ -54,7 +54,7 @@ def _repeated(w: Value) -> Value:
 
 
 def _shared(w: Value, rates: Value) -> Value:
-    """The mean rate of each run of sorted values that differ only in their last bits."""
+    """Average the tangents over each run of sorted values that differ only in their last bits."""
     steps = np.abs(w[..., 1:] - w[..., :-1]) > 16 * np.finfo(w.dtype).eps * np.abs(w[..., 1:])
     runs = np.cumsum(np.concatenate([np.ones(w[..., :1].shape, bool), steps], -1), -1)
     same = (runs[..., None, :] == runs[..., :, None]).astype(w.dtype)
@@ -67,7 +67,11 @@ def _unused(g: Value | None) -> Mask:
 
 
 def _unused_values(w: Value, g: Value | None, unread: Mask) -> Mask:
-    """Exactly equal values must be unread: were f zero there, ``V f(w) Vᴴ`` could leave no trace in any cotangent."""
+    """Which values have no cotangent.
+
+    Exactly equal ones must be ``unread``, not just get a zero: if f vanished there, ``V f(w) Vᴴ`` could give zero
+    cotangents and still depend on them.
+    """
     return np.True_ if g is None else unread | ((g == 0) & (np.sum(_gaps(w)[0] == 0, -1) == 1))
 
 
@@ -95,7 +99,11 @@ def _require_phase(name: str, anchor: Value, vectors: Value, g: Value | None) ->
 
 
 class _Spectral(Decomposition):
-    """With ``inner``, it serves the rule of the values alone: phases cancel, and a derivative is a second one."""
+    """The base of eigh and svd.
+
+    ``inner`` marks a decomposition made by the derivative rule of Spectrum. The phases of the vectors then cancel, and
+    its own derivative is a second derivative of the values.
+    """
 
     values_at: int  # the position of the values among the factors
     needs_forward_slice = True
@@ -144,7 +152,10 @@ class _Spectral(Decomposition):
         after: SliceCotangents,
         pulled: Callable[[Values, Cotangents], Value],
     ) -> tuple[Value, Value]:
-        """The usual rule is exact after all if nothing reads the repeated values."""
+        """The gradient at repeated values, and whether it exists.
+
+        If nothing reads those values, the usual rule is exact.
+        """
         exact = np.all(self.regular(a, factors, g, degenerate.unread(after, factors, self.values_at)), -1)
         size = _size(factors[self.values_at])
         size = np.where(size == 0, 1, size)
@@ -163,14 +174,17 @@ class _Spectral(Decomposition):
         return np.where(exact[..., None, None], pulled(factors, g), found), exact | agreed
 
     def regular(self, a: Value, factors: Values, g: Cotangents | None, unread: Mask) -> Value:
-        """For each value, whether the usual rule holds: for these cotangents, or with None for any."""
+        """For each value, whether the usual rule is valid for the cotangents ``g``, or for all cotangents if ``g`` is
+        None."""
         raise NotImplementedError
 
     def admit_vectors(self, *args: Any, **params: Any) -> None:
-        """``(a, factors, cotangents)``: raise if a vector is used that is arbitrary whatever the values are."""
+        """``(a, factors, cotangents)``: raise if a vector is used that is arbitrary even when the values are
+        distinct."""
 
     def apart(self, a: Value, factors: Values, step: Value, second: Value) -> Values:
-        """The factors of a nearby matrix, with the repeated values a step apart in the first or the second basis."""
+        """The factors of a nearby matrix, whose repeated values are ``step`` apart, in the first or the ``second`` test
+        basis."""
         raise NotImplementedError
 
     def rates(self, *args: Any, **params: Any) -> Value:
@@ -221,7 +235,7 @@ class Eigh(_Spectral):
 
 
 def _upright(a: Value, factors: Sequence[Part]) -> list[Part]:
-    """``(u, s, v)`` of ``a`` or, if it is wide, of its adjoint; and likewise for cotangents."""
+    """The factors ``(u, s, v)`` of ``a``, or of its adjoint if it is wide. It applies to their cotangents too."""
     u, s, vh = factors
     v = vh if vh is None else adjoint(vh)
     return [u, s, v] if a.shape[-2] >= a.shape[-1] else [v, s, u]
@@ -273,7 +287,7 @@ class SVD(_Spectral):
             _require_phase(self.name, v[..., 0, :], np.concatenate([u[..., :k], v], -2), both)
 
     def apart(self, a: Value, factors: Values, step: Value, second: Value) -> Values:
-        """The two vectors of a zero value do not fix each other's sign, so the second basis flips one."""
+        """For a zero singular value the relative sign of its two vectors is arbitrary, so the second basis flips it."""
         u, s, v = _upright(a, factors)
         k, together, zero = s.shape[-1], _gaps(s)[1], s <= _noise(s)
         places = np.sum(triangle(together, lower=False, strict=True), -1).astype(s.dtype) + zero
@@ -290,7 +304,7 @@ class SVD(_Spectral):
         (whole, s, v), tall = _upright(a, factors), a.shape[-2] >= a.shape[-1]
         u, moved = whole[..., : s.shape[-1]], (da if tall else adjoint(da)) @ v
         coupling, (gaps, close) = adjoint(u) @ moved, _gaps(s)
-        # The Hermitian part of the coupling turns u and v together, and the other part turns them apart.
+        # The Hermitian part of the coupling rotates u and v the same way, and the skew-Hermitian part in opposite ways.
         sums, inverse = s[..., None, :] + s[..., :, None], _inverse_unless(s, s <= _noise(s))[..., None, :]
         together = _inverse_unless(gaps, close) * (coupling + adjoint(coupling)) / 2
         apart = _inverse_unless(sums, sums <= _noise(s)[..., None]) * (coupling - adjoint(coupling)) / 2
@@ -309,7 +323,7 @@ def _away_from_zero(s: Value, rates: Value) -> Value:
 
 
 class Spectrum(Stacked):
-    """The values of a decomposition alone. Only a derivative computes the vectors."""
+    """The eigenvalues or singular values alone. The vectors are computed only for a derivative."""
 
     def __init__(self, name: str, whole: _Spectral, function: Callable[..., Value]) -> None:
         self.name, self.whole, self.function = name, whole, function

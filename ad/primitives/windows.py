@@ -8,11 +8,11 @@ from flatgrad.ad.core.tape import Patch
 from flatgrad.ad.core.types import Flags, Value, Values
 from flatgrad.ad.primitives.indexing import as_index, scatter, slice_, update
 
-_MOST_TAPS = 16  # up to which the cotangent is added by slices
+_MOST_TAPS = 16  # up to this window length, the cotangent is added by slices and not by a scatter
 
 
 class Unfold(Linear):
-    """``out[..., i, j, ...] = x[..., starts[i] + offsets[j], ...]``. Both ranges rise, and neither is empty."""
+    """``out[..., i, j, ...] = x[..., starts[i] + offsets[j], ...]``. Both ranges are increasing and non-empty."""
 
     name = "unfold"
     cheap = view = True

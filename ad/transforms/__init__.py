@@ -1,1 +1,1 @@
-"""The transforms that users call, each a thin layer between their trees and one interpreter."""
+"""The transforms that users call. Each flattens the user's trees and runs the function under one interpreter."""

@@ -1,4 +1,4 @@
-"""The arguments of a call of a jitted function: which are traced, and what a trace depends on."""
+"""Splitting the arguments of a jitted call into traced and static leaves, and computing its cache key."""
 
 from collections.abc import Callable, Hashable
 from types import FunctionType, MethodType
@@ -22,19 +22,19 @@ from flatgrad.ad.python.memory.views import is_subclass
 from flatgrad.ad.scipy.sparse.dynamic import outline
 from flatgrad.ad.transforms import subclasses
 
-MAX_NUMBERS = 4096  # among the arguments; the time to compile grows with their square
+MAX_NUMBERS = 4096  # separate scalars in one call; compile time grows with the square of their count
 Key = int | str  # an argument, by position or by name
 
 
 class JitOptions(Protocol):
-    """What a jitted function knows of its arguments before it gets any."""
+    """The settings of a jitted function that decide how its arguments are treated."""
 
     @property
     def __wrapped__(self) -> Callable[..., object]: ...
 
     _static: set[Key]
     _donated: set[Key]
-    _by_reference: set[Key]  # the trees that it changes, which it must get as they are
+    _by_reference: set[Key]  # containers that the function mutates, so it must get the caller's own objects
 
 
 def _comes_apart(argument: object) -> bool:
@@ -42,7 +42,7 @@ def _comes_apart(argument: object) -> bool:
 
 
 def _static_key(leaf: Any) -> Hashable:
-    """What tells apart the traces for this leaf. Their guards check the rest."""
+    """The part of the cache key for an untraced leaf. The guards of each trace check the rest of the object."""
     kind: Any = type(leaf)
     if isinstance(leaf, float | complex | np.inexact):
         return kind, repr(leaf)  # NaN differs from itself, and -0.0 equals 0.0
@@ -65,8 +65,10 @@ def _flatten(argument: Tree) -> tuple[list[Any], tree.Structure]:
 
 
 class JitArguments:
-    """The arguments of one call, divided into the leaves that are traced and those that are not. A static argument is
-    one leaf, and so is one that goes in by reference."""
+    """The arguments of one call, flattened into traced and untraced leaves.
+
+    A static or by-reference argument counts as a single leaf.
+    """
 
     def __init__(self, jitted: JitOptions, args: tuple[Tree, ...], kwargs: Params) -> None:
         self.jitted, self.fun, self.args, self.kwargs = jitted, jitted.__wrapped__, args, kwargs
@@ -94,7 +96,10 @@ class JitArguments:
         self.varying = whole - static
 
     def key(self) -> Hashable:
-        """What a trace depends on, ties and guards aside."""
+        """The cache key: structure, shapes, dtypes, devices and static values.
+
+        Aliasing and guards are checked later.
+        """
         parts: list[object] = []
         for leaf, traced in zip(self.leaves, self.traced, strict=True):
             if traced and hasattr(leaf, "dtype"):
@@ -105,12 +110,12 @@ class JitArguments:
         return outline(self.structure), tuple(parts)
 
     def nested_key(self) -> Hashable:
-        """The same inside another transform."""
+        """The cache key for a call inside another transform, which also depends on that transform's state."""
         around = state.catching, is_staged(), bool(state.seal), bool(local.now.streams)
         return self.key(), self.structure, *self.inputs().weak, *self.layouts(), *around
 
     def paths(self) -> list[str]:
-        """The name of each leaf, which starts with that of the function's parameter where it has one."""
+        """The path of each leaf, starting with the name of the function's parameter where there is one."""
         try:
             names = [p.name for p in signature_of(self.fun).parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
         except ValueError:  # a built-in function
@@ -141,11 +146,11 @@ class JitArguments:
         return list(map(order_of, self.arrays()))
 
     def roots(self) -> list[object]:
-        """The leaves that are objects, in which the function may read and write."""
+        """The leaves that are arbitrary objects, whose contents the function may read and write."""
         return select(self.leaves, self.is_root)
 
     def run(self) -> Any:
-        """The function itself."""
+        """Call the function uncompiled."""
         if all(a is b for a, b in zip(self.leaves, self._originals, strict=True)):
             return as_written(self.fun, keeps_subclasses=True)(*self.args, **self.kwargs)
         args, kwargs = self.structure.unflatten(self.leaves)

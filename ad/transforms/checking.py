@@ -16,7 +16,7 @@ from flatgrad.ad.python.memory import ledger
 from flatgrad.ad.transforms.custom import ForwardModeError
 from flatgrad.ad.transforms.derivatives import jvp, vjp
 
-Difference = Callable[[float], tuple[float, float]]  # from a step to a slope, and the rounding error in it
+Difference = Callable[[float], tuple[float, float]]  # maps a step size to a difference quotient and its rounding error
 
 
 def check_grads(f: Callable[..., Tree], args: Sequence[Tree], order: int = 1, *, rtol: float | None = None) -> None:
@@ -63,12 +63,12 @@ def _inner(a: Values, b: Tree) -> float:
 
 
 def _best_difference(difference: Difference, largest: float, smallest: float) -> tuple[float, float]:
-    """The slope, and its error, at the step that agrees best with the next smaller one."""
+    """Scan the step sizes, and return the difference quotient with the least estimated error, and that error."""
     steps = np.geomspace(largest, smallest, 1 + math.ceil(math.log(largest / smallest, 4))).tolist()
     pairs = zip(steps[1:], itertools.pairwise(map(difference, steps)), strict=True)
     rows = [(h, fine, abs(coarse - fine), rounding) for h, ((coarse, _), (fine, rounding)) in pairs]
     rows = [row for row in rows if math.isfinite(row[2])]
-    noise = max((h * change for h, _, change, _ in rows[-3:]), default=0)  # also that of cancellation inside f
+    noise = max((h * change for h, _, change, _ in rows[-3:]), default=0)  # includes cancellation inside f
     estimates = [(slope, change + max(rounding, noise / h)) for h, slope, change, rounding in rows]
     clear = [(slope, error) for slope, error in estimates if error < abs(slope) / 4]
     if clear:
@@ -77,7 +77,7 @@ def _best_difference(difference: Difference, largest: float, smallest: float) ->
 
 
 class _Slopes:
-    """The slopes of one random combination of the results of ``f``."""
+    """Directional derivatives of one random linear combination of the results of ``f``."""
 
     def __init__(self, f: Callable[..., Tree], args: tuple[Tree, ...], rng: np.random.Generator) -> None:
         value, pullback = vjp(f, *args)
@@ -91,7 +91,7 @@ class _Slopes:
         self.eps = max(float(finfo(v.dtype).eps) for v in self.inputs.values + self.outputs.values)
 
     def gradient_function(self, *args: Tree) -> Tree:
-        ledger.begin()  # the arrays that the inner derivative fills pass to the outer one
+        ledger.begin()  # so that arrays written under the inner derivative keep their outer derivative
         return vjp(self.f, *args)[1](self.cotangent)
 
     def difference(self, position: int, direction: Value, size: float, step: float) -> tuple[float, float]:
@@ -102,7 +102,7 @@ class _Slopes:
                 result = self.f(*by_value(self.inputs.rebuild(moved, share=False)))
             # SciPy orders the stored values of a plain sparse result in its own way, and drops zeros.
             sides.append(list(map(or_zeros, self.outputs.conform(result, "the result", True), self.outputs.values)))
-        # The results are rounded, and so is the point at which they are taken.
+        # The rounding error has two sources: the results, and the perturbed point at which they are evaluated.
         blur = [abs(y) + abs(y - y0) * (size / step) for y, y0 in zip(sides[0], self.outputs.values, strict=True)]
         rounding = self.eps * _inner([abs(w) for w in self.weights], blur) / step
         return (_inner(self.weights, sides[0]) - _inner(self.weights, sides[1])) / (2 * step), rounding

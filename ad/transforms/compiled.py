@@ -1,4 +1,4 @@
-"""jit: trace a function once per kind of arguments, and run it as native code."""
+"""jit: trace a function once per argument signature, cache the compiled variants, and run them."""
 
 import functools
 import inspect
@@ -33,7 +33,7 @@ from flatgrad.ad.transforms.variants import MOST_PATHS, Match, Untraceable, Vari
 
 P = ParamSpec("P")
 T = TypeVar("T", covariant=True)
-MOST_KINDS = 64  # of arguments, for which a function keeps its code
+MOST_KINDS = 64  # argument signatures for which a function keeps its compiled code
 Keys = int | str | Sequence[int | str]  # arguments, by position or by name
 
 
@@ -77,9 +77,9 @@ class Jitted(Generic[P, T]):
         self._donated = _both_ways(fun, _several(donate_argnums), "donated")
         self._by_reference: set[Key] = set()
         self.compilations = 0
-        self._entries: dict[Hashable, Variants] = {}  # the latest last
-        self._shortcuts: tuple[Callable[..., Any], ...] = ()  # of the latest few kinds of arguments
-        self._is_reused = False  # whether one of those has served a call since the last trace
+        self._entries: dict[Hashable, Variants] = {}  # by cache key, least recently used first
+        self._shortcuts: tuple[Callable[..., Any], ...] = ()  # for the most recent argument signatures
+        self._is_reused = False  # whether a fast path has served a call since the last trace
         self._transforms: dict[Hashable, Jitted[..., object]] = {}
         self._lock = Lock()
 
@@ -138,7 +138,10 @@ class Jitted(Generic[P, T]):
             return variants
 
     def _run(self, call: JitArguments, variants: Variants, log: EffectLog) -> T:
-        """Run each variant until one has no miss, and then trace others, for as long as that may help."""
+        """Try the cached variants until one passes its guards.
+
+        If none does, trace new ones for as long as that may help.
+        """
         if not state.traces:
             require_one_device(call.args, call.kwargs)
         tried, pinned, is_hopeless = list[Variant](), set[SourceLine](), False
@@ -202,7 +205,10 @@ class Jitted(Generic[P, T]):
     def _entry(
         self, args: tuple[object, ...], kwargs: dict[str, object], for_export: bool = False
     ) -> tuple[JitArguments, Match]:
-        """The variant for a call that is not made. It raises TraceError if there is none."""
+        """Find or trace the variant for these arguments without running it.
+
+        Raises TraceError if it cannot be compiled.
+        """
         call = JitArguments(self, args, kwargs)
         call.require_traceable()
         with self._lock:
@@ -232,8 +238,10 @@ class Jitted(Generic[P, T]):
             return call, fit
 
     def _origin_of_non_finite(self, *args: object) -> str:
-        """A clause for a message, on where a call would get a result that is not finite. Empty if that is not known.
-        It is for a function that has not been traced yet."""
+        """A clause for an error message that names the line where a NaN or infinity arises, or "" if none is found.
+
+        Call it only on a function that has not been traced yet.
+        """
 
         def traced() -> tuple[Closure, list[Value]]:
             call, fit = self._entry(args, {})
@@ -243,7 +251,10 @@ class Jitted(Generic[P, T]):
         return f"; {found.line} {found.what}" if found else ""
 
     def compiled_with(self, transformed: Callable[..., object], recipe: Hashable) -> "Jitted[..., object]":
-        """``jit(transform(f))`` in place of ``transform(jit(f))``. Equal recipes share their code."""
+        """Return ``jit(transform(f))`` to stand in for ``transform(jit(f))``.
+
+        Equal recipes share their compiled code.
+        """
         if recipe not in self._transforms:
             whole = self._transforms[recipe] = Jitted(functools.partial(_with_numpy_scalars, transformed), (), (), ())
             whole._static, whole._fallback = self._static, self._fallback
@@ -357,7 +368,7 @@ class Jitted(Generic[P, T]):
         export.write(Path(folder), name, own, inputs, outputs, binding.indices)
 
     def __reduce__(self) -> str | tuple[object, ...]:
-        """Another process traces it again, and finds the library in the cache."""
+        """Pickle without the compiled code. The other process traces again, and finds the library in the disk cache."""
         return pickling.reduced(self, functools.partial(Jitted, self.__wrapped__, *self._options))
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
@@ -365,7 +376,7 @@ class Jitted(Generic[P, T]):
 
 
 def _both_ways(fun: Callable[..., object], keys: Sequence[int | str], what: str) -> set[int | str]:
-    """These positions and names of arguments, and those by which the same arguments may be passed instead."""
+    """Extend argument positions and names so that each argument is listed both by position and by name."""
     if not keys or not isinstance(fun, types.FunctionType | Transformed):
         return set(keys)
     signature = signature_of(fun)

@@ -1,4 +1,4 @@
-"""Functions whose derivative the user gives."""
+"""custom_vjp and custom_jvp: functions whose derivative rule comes from the user."""
 
 import functools
 import threading
@@ -47,7 +47,7 @@ Rule = TypeVar("Rule", ReverseRule, FlatFunction)
 
 
 class ForwardModeError(FinalError):
-    """Forward mode met a function that has only a reverse rule."""
+    """Forward mode reached a function that has only a reverse-mode rule."""
 
 
 def _closes_over(name: str) -> TraceError:
@@ -58,10 +58,10 @@ def _closes_over(name: str) -> TraceError:
 
 
 class _Custom(HigherOrder, Generic[Rule]):
-    """``(*closed, *args)``: the first ``closed`` operands are traced values that the function closes over.
+    """A call with a custom rule. Operands are ``(*closed, *args)``, where ``closed`` are traced closure values.
 
-    ``graphs`` holds the function. It is empty when a derivative transform meets the call directly: then nothing
-    is recorded, and the rule runs as Python on that transform's numbers.
+    ``graphs`` holds the function's graph. It is empty when a derivative transform meets the call directly: nothing is
+    recorded then, and the rule runs as Python on that transform's concrete values.
     """
 
     def evaluate(self, *args: Value, graphs: tuple[Graph], **_: object) -> list[Value]:
@@ -77,7 +77,7 @@ class _Custom(HigherOrder, Generic[Rule]):
         return node
 
     def batched_rule(self, rule: Rule, skip: int, batched: Flags, size: int) -> Rule:
-        """The rule for a batch, whose operands begin with ``skip`` more."""
+        """Vectorise the rule. The batched call has ``skip`` extra leading operands, which the rule does not take."""
         raise NotImplementedError
 
     def batch(
@@ -169,29 +169,30 @@ custom_vjp_call, custom_jvp_call = CustomVjp(), CustomJvp()
 
 
 class _Rules(threading.local):
-    depth = 0  # how many users' rules are running
+    depth = 0  # the nesting depth of the custom rules that are running
 
 
 _rules = _Rules()
 
 
-_WRITTEN = weakref.WeakKeyDictionary[object, dict[str, set[Hashable]]]()  # by function, then by rule
+_WRITTEN = weakref.WeakKeyDictionary[object, dict[str, set[Hashable]]]()  # what each function's rules write
 
 
 class _RuleCall:
-    """One call of a function with a custom rule, between the user's trees and flat values."""
+    """One call of a function with a custom rule. It converts between the user's trees and flat lists of values."""
 
     def __init__(self, function: "_CustomFunction[..., Any]", args: Sequence[Tree]) -> None:
         self.label, self.fun = function.__name__, as_written(function.fun)
         self.fixed = [i in function.nondiff_argnums for i in range(len(args))]
-        self.nondiff = [by_value(a) for a in select(args, self.fixed)]  # a rule may run after the caller edits them
+        # Copied: a rule may run after the caller edits them.
+        self.nondiff = [by_value(a) for a in select(args, self.fixed)]
         own = tuple(a for a, fixed in zip(args, self.fixed, strict=True) if not fixed)
         require_no_labels(own, "a call with a custom rule")
         self.inputs = Flat(own, lambda leaf: is_array(leaf) or is_differentiable(leaf))
         self.closed: list[Value] = []
         self.outputs: Flat | None = None
         self.surroundings = Surroundings(function._given(), _WRITTEN.setdefault(function, {}))
-        if local.reads and local.reads.is_nested:  # its rules run after the trace
+        if local.reads and local.reads.is_nested:  # the rules run later, so guard what they can read now
             local.reads.look(function._given(), has_hooks=False)
         self.level = 0  # of the derivative transform that meets the call directly
 
@@ -200,7 +201,7 @@ class _RuleCall:
         return [by_value(next(nondiff)) if fixed else next(own) for fixed in self.fixed]
 
     def results(self, out: Tree) -> list[Value]:
-        """The values of the function's result. A rule's must have the structure of the function's."""
+        """Flatten a result. The result of a rule must match the function's in structure, shapes and kind of dtype."""
         require_no_labels(out, "a result with a custom rule")
         self.outputs = self.outputs or Flat(out)
         leaves = self.outputs.structure.match(out, f"the result of {self.label}")
@@ -211,7 +212,8 @@ class _RuleCall:
         return [converted(value, own.dtype) for value, own in zip(values, types, strict=True)]
 
     def run(self, f: FlatFunction, closed: Values, values: Values) -> Values:
-        """Run a rule. If the call was recorded, ``closed`` now stands for what it closed over then."""
+        """Run a rule. If the call was recorded, ``closed`` replaces the closure values that were captured at that
+        time."""
         f = self.surroundings.as_at_the_call(f)
         _rules.depth += 1
         try:

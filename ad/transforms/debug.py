@@ -42,7 +42,7 @@ def callback(function: Callable[..., object], *args: Tree, **kwargs: Tree) -> No
 
 
 def notify(warn: Callable[[str], object], message: str) -> None:
-    """``callback(warn, message)`` for a warning, which does not keep a function from being exported."""
+    """Call ``warn(message)`` at run time. Unlike ``callback``, it does not prevent the function's export to C."""
     host_effect(function=Notice(warn, message), types=())
 
 
@@ -96,8 +96,10 @@ def check(ok: ArrayLike, message: str, *values: ArrayLike) -> None:
 
 
 def check_with(ok: ArrayLike, error: ErrorMaker, *values: ArrayLike) -> None:
-    """Like ``check``, but raise ``error(batch_element, *values)``; ``batch_element`` is the position in each enclosing
-    vmap."""
+    """Like ``check``, but raise ``error(batch_index, *values)``.
+
+    ``batch_index`` is the position in each enclosing vmap.
+    """
     reported = [to_value(value) for value in values]
     if any(value.dtype.kind == "c" for value in reported):
         raise TypeError("a check reports real values only; pass the real and imaginary parts")

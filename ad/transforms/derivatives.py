@@ -1,4 +1,4 @@
-"""Gradients, and products with a Jacobian from either side."""
+"""grad, value_and_grad, vjp, jvp, stop_gradient and checkpoint."""
 
 import copy
 import functools
@@ -36,15 +36,15 @@ _NO_AUX = Flat(None)
 
 
 class Differentiated:
-    """A user's function of some trees, as a function of their floating-point values."""
+    """A user's function of trees, flattened to a function of their floating-point leaves."""
 
     def __init__(
         self, f: Callable[..., Tree], primals: Sequence[Tree], has_aux: bool, names: Sequence[int] = ()
     ) -> None:
         self.f, self.has_aux = f, has_aux
-        self.ties: SpecialPoints | None = SpecialPoints(f)  # None for a run at a nearby point
-        self.held: FlatFunction | None = None  # what such a run takes in place of the function
-        self.classes = tuple(primals) if subclasses.are_in(primals) else None  # derivatives are plain arrays
+        self.ties: SpecialPoints | None = SpecialPoints(f)  # None when re-evaluating at a nearby point
+        self.held: FlatFunction | None = None  # a recording of the function, for evaluations at nearby points
+        self.classes = tuple(primals) if subclasses.are_in(primals) else None  # ndarray subclasses to restore
         primals = primals if self.classes is None else subclasses.as_numbers(self.classes)
         self.inputs = Flat(tuple(primals), is_differentiable)
         if not all(self.inputs.traced):
@@ -67,7 +67,7 @@ class Differentiated:
             if not isinstance(out, tuple | list) or len(out) != 2:
                 raise TypeError(f"{user_line()}: with has_aux=True the function must return a pair (value, aux)")
             out, aux = out
-        whole = out if subclasses.are_in(out) else None  # with its attributes, which have no derivatives
+        whole = out if subclasses.are_in(out) else None  # a subclass instance; its attributes have no derivatives
         self.outputs = Flat(as_outputs(out if whole is None else subclasses.as_numbers(out), current))
         self.aux = _NO_AUX if aux is whole is None else Flat(subclasses.as_nodes(as_outputs((whole, aux), current)))
         return self.outputs.values + self.aux.values
@@ -79,12 +79,12 @@ class Differentiated:
         return self.outputs.rebuild(values[:count]) if whole is None else whole, aux
 
     def watched(self, flat: FlatFunction | None = None) -> FlatFunction:
-        """This function, or a recording of it, to be run under a derivative's trace."""
+        """Wrap this function, or a recording of it, so that it detects ties when run under a derivative's trace."""
         run = flat or self.held or self
         run = self.ties.watching(run, lambda: len(self.outputs.values)) if self.ties else run
 
         def with_floats(*values: Value) -> Values:
-            """A shortcut may give an integer where the function has floats all around."""
+            """At a tie, a special case may return an integer where the function is a float at all nearby points."""
             outs = run(*values)
             if (self.is_at_a_tie or not self.ties) and len(self.outputs.values) == 1 and outs[0].dtype.kind == "i":
                 outs = [widened(outs[0]), *outs[1:]]
@@ -101,12 +101,13 @@ class Differentiated:
         return clone
 
     def corrected(self, derive: Callable[["Differentiated"], Derivative], usual: Derivative) -> Values:
-        """The ``usual`` derivative, or if the function has met a moving tie the limit of what ``derive`` gives."""
+        """Return the ``usual`` derivative or, if the function hit a moving tie, the limit of ``derive`` at nearby
+        points."""
         assert self.ties
         return self.ties.corrected(lambda point: derive(self.at(point)), self.inputs.values, usual)
 
     def hold(self) -> None:
-        """The derivative will be asked for later."""
+        """At a tie, record the function now, because the pullback may be called after its closure has changed."""
         if self.ties and self.is_at_a_tie:
             self.held = self.ties.held(lambda *point: self.at(point)(*point), self.inputs.values)
 
@@ -132,7 +133,7 @@ class Differentiated:
         return values, pulled
 
     def forward(self, tangents: Tangents) -> tuple[list[Value], Tangents]:
-        """The values, and the tangents of the output's."""
+        """Run forward mode. Returns all the values, and the tangents of the outputs other than ``aux``."""
         values, dots = jvp_flat(self.watched(), self.inputs.values, tangents)
         dots = dots[: len(self.outputs.values)]
         if not self.is_at_a_tie or not (flags := [is_inexact(y.dtype) for y in self.outputs.values]).count(True):
@@ -149,12 +150,12 @@ class Differentiated:
 
 
 def _like(derivatives: Tangents, values: Values) -> Tangents:
-    """At a nearby point the values have full precision."""
+    """Cast derivatives to the dtypes of the values, which are double precision at a nearby point."""
     return [d if d is None else elementwise.converted(d, x.dtype) for d, x in zip(derivatives, values, strict=False)]
 
 
 def _pulled(function: Differentiated, outs: Values, cotangents: Cotangents, parts: Cotangents) -> Derivative:
-    """The value whose gradient a pullback gives is the inner product of the outputs with their cotangents."""
+    """Pair a pullback's result with the scalar whose gradient it is: the inner product of outputs and cotangents."""
     pairs = [(y, g) for y, g in zip(outs, _like(cotangents, outs), strict=False) if g is not None]
     value = sum((np.sum(elementwise.scale(g.conj(), y).real) for y, g in pairs), np.float16(0))
     return Derivative([value] * len(parts), list(map(or_zeros, parts, function.inputs.values)))  # type: ignore[list-item]
@@ -366,7 +367,7 @@ def _require_still_integers(inputs: Flat, tangents: Tree) -> None:
     for position, (leaf, moves, tangent) in enumerate(zip(inputs.leaves, inputs.traced, found, strict=True)):
         if not moves and is_numeric(leaf) and is_numeric(tangent):
             path = inputs.structure.paths("tangents")[position]
-            error = TypeError(f"{user_line()}: {path} moves an integer; make the primal a float, or the tangent None")
+            error = TypeError(f"{user_line()}: {path} must be None or zero, since its primal is an integer")
             require(to_value(tangent) == 0, lambda batch_index, error=error: error)
 
 

@@ -1,5 +1,8 @@
-"""Calls that change the same outer object take turns. A compiled call reads its state at its start and writes it at
-its end, so two at once would lose an update that Python would keep."""
+"""Locks that serialise jitted calls which mutate the same outer object.
+
+A compiled call reads its state on entry and writes it back on exit, so two concurrent calls would lose an update that
+plain Python would keep.
+"""
 
 from flatgrad.ad.core.locks import Lock
 

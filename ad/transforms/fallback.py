@@ -1,4 +1,4 @@
-"""The last way to run a transformed function: in Python, with one warning."""
+"""The last resort for a transformed function: running it as plain Python, with one warning."""
 
 import sys
 import warnings
@@ -13,16 +13,16 @@ from flatgrad.ad.core.scoping import setting
 from flatgrad.ad.python import EffectBailout, is_explicit, is_from_tracing, line_of
 
 T = TypeVar("T")
-FAILURES = (Exception, EffectBailout)  # of a trace
+FAILURES = (Exception, EffectBailout)  # the exceptions with which a trace can fail
 
 
 def is_final(error: BaseException) -> bool:
-    """Whether running the function another way could not help."""
+    """Whether this error would recur however the function is run, so that no fallback should be tried."""
     return isinstance(error, MemoryError | Warning | FinalError)
 
 
 def as_refusal(error: BaseException) -> TraceError:
-    """The error that says why a function cannot be compiled."""
+    """Convert a tracing failure to a TraceError that says why the function cannot be compiled."""
     if isinstance(error, TraceError):
         return error
     if isinstance(error, EffectBailout):
@@ -35,14 +35,17 @@ def as_refusal(error: BaseException) -> TraceError:
 
 
 class Fallback:
-    """Runs one function in Python, the ``way`` that the warning tells of, or with ``strict`` refuses to."""
+    """Runs a function as plain Python and warns, or with ``strict`` raises.
+
+    ``way`` describes the slow path in the warning.
+    """
 
     def __init__(self, function: object, way: str, strict: bool) -> None:
         self.name, self.way, self.strict = getattr(function, "__name__", "the function"), way, strict
         self._has_warned = False
 
     def warn(self, error: BaseException, way: str | None = None) -> None:
-        """Once, and not inside a function that has warned already."""
+        """Warn once per function, and not at all inside another function that has already fallen back."""
         if self.strict:
             raise as_refusal(error)
         if not self._has_warned and state.tape_limit is None:
@@ -53,8 +56,10 @@ class Fallback:
             self._has_warned = True
 
     def run(self, python: Callable[[], T], error: BaseException, log: EffectLog) -> T:
-        """``python()``, in place of an attempt that has failed. An error that may be the function's own gets no
-        warning, unless Python gets past it."""
+        """Run ``python()`` after a failed trace.
+
+        If the error may be a bug in the function itself, the warning comes only after plain Python has run without it.
+        """
         is_ours = isinstance(error, TraceError | EffectBailout | RecursionError) and is_from_tracing(error)
         if is_ours or (self.strict and is_from_tracing(error)):
             self.warn(error)

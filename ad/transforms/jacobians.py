@@ -1,4 +1,4 @@
-"""Whole Jacobians and Hessians: one batched push or pull over a basis."""
+"""Full Jacobians and Hessians, by one batched jvp or vjp over the standard basis."""
 
 import contextlib
 import functools
@@ -106,7 +106,7 @@ def _blocks(function: Differentiated, mode: str, holomorphic: bool) -> tuple[lis
         with Transaction([function.f], is_sealed=True).open() if mode == "auto" else contextlib.nullcontext():
             run = stage(function, function.inputs.types, "jacobian") if recorded else function
             taped = None if recorded else vjp_flat(function.watched(run), inputs, [True] * len(inputs))
-    except OuterEffect:  # it must run just once
+    except OuterEffect:  # the function has side effects, so it must run exactly once
         mode, taped = "reverse", None
     if mode == "auto" and sum(x.size for x in inputs) < sum(y.size for y in function.outputs.values):
         try:
@@ -201,7 +201,9 @@ def _by_output(outputs: Flat, rows: Sequence[Tree]) -> Tree:
 
 def _vector(values: Values, dtype: np.dtype) -> Value:
     if any(v.dtype.kind == "c" for v in values):
-        raise TypeError(f"{user_line()}: sparse=True needs real inputs and outputs; pass their two parts separately")
+        raise TypeError(
+            f"{user_line()}: sparse=True needs real inputs and outputs; pass the real and imaginary parts separately"
+        )
     parts = [converted(v, dtype).reshape(-1) for v in values]
     return parts[0] if len(parts) == 1 else np.concatenate([np.zeros(0, dtype), *parts])
 
@@ -239,14 +241,17 @@ def _block(whole: Sparse, rows: slice, columns: slice, x: Value) -> Tree:
 
 
 def without_row_names(structure: tree.Structure) -> tree.Structure:
-    """A ComponentArray names spans of its last axis, which in a Jacobian belongs to the input."""
+    """Replace each ComponentArray in a structure by a plain leaf.
+
+    Its names describe the last axis, which in a Jacobian belongs to the input.
+    """
     if hasattr(structure.meta, "spans"):
         return tree.LEAF
     return structure._replace(children=tuple(map(without_row_names, structure.children)))
 
 
 def _in_dtype_of(block: Value, x: Value) -> Value:
-    """A block has its input's precision, whichever mode made it."""
+    """Cast a block to the precision of its input, whichever mode computed it."""
     return converted(block, np.result_type(x.dtype, 1j) if block.dtype.kind == "c" else x.dtype)
 
 

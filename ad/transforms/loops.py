@@ -1,8 +1,8 @@
-"""The loop functions as users call them: the functions that they are given run as written.
+"""The public loop functions: wrappers of ``numpy/flow.py`` that run the user's body with the hooks.
 
-One that draws, prints or changes something outside itself cannot be recorded as a pure body, and a pure loop carries no
-subclass of ``ndarray``. It then runs in the Python loop that the loop function stands for, which the hooks compile
-with all that it carries.
+A body that draws, prints or mutates outer state cannot be recorded as a pure graph, and a pure loop cannot carry a
+subclass of ``ndarray``. In those cases the equivalent Python loop runs instead, and the hooks compile it together with
+all the state that it carries.
 """
 
 import functools
@@ -32,7 +32,7 @@ Body = Callable[..., Any]
 
 
 def with_hooks(function: Callable[..., Any], *args: object, **kwargs: object) -> Any:
-    """Run one of our own functions as if it were the user's."""
+    """Run one of flatgrad's own functions with the hooks, as if it were user code."""
     if not state.traces:
         return function(*args, **kwargs)
     ledger.begin()
@@ -87,7 +87,7 @@ def _row(xs: Tree, i: Any) -> Tree:
 
 
 def _places(count: int) -> Any:
-    """What a loop that must be unrolled runs over."""
+    """``range(count)`` as an iterator, so that a loop over it is unrolled and not compiled."""
     return allocated(iter(range(count)))
 
 
@@ -113,7 +113,7 @@ def _of_users(function: Function, in_turn: Callable[..., object], *names: str) -
 
 
 def objects_in(*trees: Tree) -> list[object]:
-    """The leaves that go in by reference."""
+    """The non-numeric leaves, which are passed by reference."""
     return [leaf for leaf in tree.leaves(trees) if not is_numeric(leaf)]
 
 

@@ -1,4 +1,4 @@
-"""Two ways to run for the sake of debugging: with an error at the first NaN, and uncompiled."""
+"""Debugging modes: raising an error at the first NaN, and running without compilation."""
 
 import contextlib
 import sys
@@ -16,7 +16,7 @@ from flatgrad.ad.core.types import Value
 from flatgrad.ad.primitives.effects import Guard, check, miss_of
 from flatgrad.ad.primitives.nans import Cause, NanWatch, has_nan, numbers_in
 
-_PATIENCE = 5.0  # seconds of a search that nobody has asked for
+_PATIENCE = 5.0  # the time limit, in seconds, on a search for a NaN that only improves an error message
 
 
 @contextlib.contextmanager
@@ -43,7 +43,10 @@ def nans() -> Iterator[None]:
 
 
 def _on_plain_arrays(kind: str, flags: int) -> None:
-    """The engine's own rules may pass through a NaN. The hooks only do what the user's line says."""
+    """NumPy's error callback.
+
+    It ignores NaNs in the engine's rules, but not in the hooks, which run the user's line.
+    """
     module = sys._getframe(1).f_globals.get("__name__")
     if kind == "invalid value" and (not is_within(module, "flatgrad.ad") or is_within(module, "flatgrad.ad.python")):
         raise FloatingPointError(str(Cause(here(), "makes a NaN")))
@@ -65,7 +68,11 @@ def no_jit() -> contextlib.AbstractContextManager[None]:
 
 
 def _is_kept(effect: Node) -> bool:
-    """A check is, but not that for a derivative's tie: a NaN often comes with one, and the chain rule shows where."""
+    """Whether to keep this effect when replaying a graph.
+
+    Only checks are kept, and not the guards against ties: a NaN often comes with a tie, and the plain chain rule shows
+    where it arises.
+    """
     if effect.primitive is not check:
         return False
     error = effect.params["error"]
@@ -78,7 +85,7 @@ def _only_checks(graph: Graph) -> Graph:
 
 
 def _can_repeat(graph: Graph) -> bool:
-    """Whether the graph runs without its effects, which it does not if one has a result."""
+    """Whether the graph can be replayed without its effects, which requires that no effect returns a value."""
     return not any(node.primitive.effect and node.outputs for node in graph.walk())
 
 
@@ -88,12 +95,12 @@ def _on_numpy(graph: Graph, values: Sequence[Value]) -> list[Value]:
 
 
 def run_watched(compiled: Any, values: Sequence[Value], watch: NanWatch) -> list[Value]:
-    """``compiled(*values)``, under ``nans``."""
+    """Run ``compiled(*values)`` under ``debug.nans``. After a NaN, replay the graph on NumPy to find its line."""
     graph, captured = compiled.closure
     if not _can_repeat(graph) and not any(isinstance(x, Tracer) for x in [*captured, *values]):
         watch.release(outputs := _on_numpy(graph, [*captured, *values]))
         return [np.array(x) for x in outputs]
-    kept = [np.array(concrete(with_weak(x, False))) for x in values]  # the results may overwrite some
+    kept = [np.array(concrete(with_weak(x, False))) for x in values]  # copies, since donated inputs may be overwritten
 
     def search() -> None:
         if _can_repeat(graph):
@@ -113,8 +120,11 @@ def run_watched(compiled: Any, values: Sequence[Value], watch: NanWatch) -> list
 
 
 def origin_of_non_finite(trace: Callable[[], tuple[Closure, Sequence[Value]]]) -> Cause | None:
-    """Where a NaN or else an infinity among the results arises, if that is found soon. It has no effects.
-    ``trace`` gives the function and its arguments. It is watched too, since it does the arithmetic on constants."""
+    """Find where a NaN, or else an infinity, among the results arises, within a time limit and without side effects.
+
+    ``trace`` returns the function and its arguments. It is watched too, since arithmetic on constants happens in
+    tracing.
+    """
     with setting(state, "nans", watch := NanWatch()), np.errstate(all="ignore"):
         try:
             with watch.calling_back():

@@ -1,5 +1,7 @@
-"""A jitted function inside a transform that is not compiled. It is one primitive, whose derivatives and batched forms
-are compiled in turn, once each."""
+"""A jitted function called inside an uncompiled transform.
+
+The call is a single primitive. Its jvp, vjp and batched forms are each compiled once, when first needed.
+"""
 
 import weakref
 from collections.abc import Hashable
@@ -29,7 +31,7 @@ from flatgrad.ad.primitives.control.calls import Call
 from flatgrad.ad.primitives.control.loop import loop
 from flatgrad.ad.primitives.effects import host_call
 
-_made = weakref.WeakKeyDictionary[Graph, dict[Hashable, Any]]()  # what has been derived from each graph
+_made = weakref.WeakKeyDictionary[Graph, dict[Hashable, Any]]()  # a cache of what is derived from each graph
 
 
 def _given(derivatives: Tangents) -> tuple[tuple[bool, ...], list[Value]]:
@@ -44,7 +46,7 @@ def _reached(graph: Graph, flags: Flags, derivative: bool) -> list[bool]:
 
 
 class CompiledCall(Call):
-    """Reverse mode saves only the operands, and its compiled pullback runs the function again."""
+    """A call of compiled code. Reverse mode saves only the operands, and the compiled pullback recomputes the rest."""
 
     name = "jit"
     accumulates = False
@@ -55,7 +57,8 @@ class CompiledCall(Call):
             return graph(*args)
         made = _made.setdefault(graph, {})
         if "code" not in made:
-            clone = Graph(graph.inputs, graph.nodes, graph.outputs)  # the code must not keep its own key alive
+            # A copy, or the entry would keep its weak key alive.
+            clone = Graph(graph.inputs, graph.nodes, graph.outputs)
             plain = all(isinstance(atom.dtype, np.dtype) for atom in [*graph.inputs, *graph.outputs])
             made["code"] = Compiled(Closure(clone, []), [False] * len(args), {}) if plain else clone
         return [out if out.shape or type(out) is not np.ndarray else out[()] for out in made["code"](*args)]
@@ -115,8 +118,12 @@ def _on_gpu(value: Value) -> bool:
 
 
 class NestedTrace:
-    """A recorded function, and how to run it. One that is called only once is not worth compiling, unless it loops.
-    A function on the host is not run a second time for the sake of speed."""
+    """A recorded function that is interpreted on its first call and compiled on later ones, or at once if it has a
+    loop.
+
+    Without a loop, one that calls back to the host stays interpreted, since the compiled pullback would repeat that
+    call.
+    """
 
     def __init__(self, closure: Closure) -> None:
         self.closure = closure

@@ -1,4 +1,4 @@
-"""Recording a user's rule, or calling it back on the host if it cannot be traced."""
+"""Recording a user's rule as a graph, or as a host callback if it cannot be traced."""
 
 from collections.abc import Sequence
 
@@ -20,9 +20,11 @@ def _sample(of: ArrayType) -> Value:
 
 
 def record_or_call_back(f: FlatFunction, types: Sequence[ArrayType], name: str) -> Closure:
-    """The graph of ``f``. If tracing fails, one run on sample inputs gives the types for a call back.
+    """Record ``f``. If tracing fails, run it once on sample inputs to learn its result types, and record a host
+    callback.
 
-    A function with effects gets no hooks: if it needs any, it is called back, and has its effects on every run.
+    A function with side effects is traced without the hooks. If it needs them it becomes a callback, so that its
+    effects happen on every run.
     """
 
     def on_host(*arrays: Value) -> Values:

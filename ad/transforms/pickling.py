@@ -1,6 +1,7 @@
-"""Sending a transformed function to another process, such as a worker of joblib or Dask.
+"""Pickling a transformed function for another process, such as a worker of joblib or Dask.
 
-Their pickler, cloudpickle, sends a function of a script or a notebook as bytecode, from which no hooks can be made.
+Their pickler, cloudpickle, sends the functions of a script or notebook as bytecode. Rewriting needs source code, so the
+source is sent along.
 """
 
 import functools
@@ -21,7 +22,10 @@ def _is_importable(function: object) -> bool:
 
 
 def _sends_main_by_value() -> bool:
-    """Whether the running pickler is one whose reader cannot import ``__main__``. It does not say so itself."""
+    """Whether the running pickler is cloudpickle or dill, whose reader cannot import ``__main__``.
+
+    Only the call stack tells.
+    """
     frame = sys._getframe(1)
     while frame.f_back and str(frame.f_globals.get("__name__")).partition(".")[0] in ("flatgrad", "pickle"):
         frame = frame.f_back
@@ -29,13 +33,13 @@ def _sends_main_by_value() -> bool:
 
 
 def global_name(function: Any) -> str | None:
-    """The name by which the reader of a pickle finds this very object, as after a decorator."""
+    """The name under which unpickling finds this same object, as for a decorated function, or None."""
     is_found = _is_importable(function) and not (function.__module__ == "__main__" and _sends_main_by_value())
     return function.__qualname__ if is_found else None
 
 
 class SourceTexts:
-    """Pickles as the texts of the functions of ``__main__`` that these objects reach."""
+    """Pickles as the source code of those functions of ``__main__`` that are reachable from ``roots``."""
 
     def __init__(self, roots: Iterable[object]) -> None:
         self.roots = roots
@@ -48,19 +52,22 @@ class SourceTexts:
 
 
 def reduced(function: object, recipe: Recipe) -> str | tuple[object, ...]:
-    """The result of ``__reduce__`` for a function that this call has made."""
+    """The value of ``__reduce__`` for a function that ``recipe`` created."""
     return global_name(function) or (_remade, (SourceTexts([*recipe.args, *recipe.keywords.values()]), recipe))
 
 
 @functools.lru_cache(64)
 def _shelf(key: Hashable) -> dict[None, Callable[..., object]]:
-    """A place for what a recipe has made, among those of the latest recipes."""
+    """A cache slot for the function that a recipe creates. Only the most recent recipes keep theirs."""
     return {}
 
 
 def _remade(_: None, recipe: Recipe) -> Callable[..., object]:
-    """Each task brings its own pickle, but a function that is imported is the same in all, and so is traced once.
-    One that comes by value has its own copy of what it closes over, which the task may change."""
+    """Unpickle a transformed function, reusing an earlier one where possible.
+
+    Each task brings its own pickle, but an importable function is the same in all of them, so it is traced only once. A
+    function sent by value is never reused: it has its own copy of its closure, which the task may change.
+    """
     subject, *options = recipe.args or [None]
     is_plain = all(type(x) in (int, str, bool, tuple, type(None)) for x in [*options, *recipe.keywords.values()])
     if not is_plain or not (_is_importable(subject) or "_is_shared" in getattr(subject, "__dict__", ())):

@@ -1,4 +1,4 @@
-"""One trace of a jitted function: its graph, the checks that come before it, and the writes that follow it."""
+"""One trace of a jitted function: its graph, the guards that run before it, and the writes that follow it."""
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -28,11 +28,11 @@ from flatgrad.ad.transforms.arguments import JitArguments
 
 
 class ChangesItsArgument(Retrace):
-    """The function changes a tree among its arguments, or keeps it, and so must get the caller's own."""
+    """The function mutates or stores a container among its arguments, so it must be retraced with the caller's own."""
 
 
 def _containers(argument: object) -> list[object]:
-    """The nodes of a tree that can change."""
+    """The mutable nodes of a tree."""
     found: list[object] = []
     leaves = tree.leaves(argument, lambda node: bool(found.append(node)))  # type: ignore[func-returns-value]
     for instance in filter(is_subclass, leaves):
@@ -55,10 +55,11 @@ def _places(x: object) -> Iterable[Location]:
 
 
 class JitRecording:
-    """``enter(arrays, *roots)`` gives the outer objects and then the outer inputs, or the number of a failed check.
-    ``leave(objects, outputs, arrays)`` makes the writes, and gives the leaves of the result.
+    """Traces a function, and generates the Python functions that run before and after its compiled code.
 
-    With ``by_value``, writes to the arguments' arrays stay inside.
+    ``enter(arrays, *roots)`` checks the guards. It returns the outer objects followed by the outer inputs, or the index
+    of the guard that failed. ``leave(objects, outputs, arrays)`` performs the writes and returns the leaves of the
+    result. With ``by_value``, writes to array arguments do not reach the caller.
     """
 
     def __init__(
@@ -70,7 +71,7 @@ class JitRecording:
         self._parameters = ["a", *(f"r{k}" for k in range(sum(call.is_root)))]
 
     def run(self, plans: PlanLedger | None = None) -> None:
-        """Whatever happens, the outer objects are left as they were."""
+        """Trace the function. The outer objects are restored afterwards, even after an error."""
         self._plans = plans
         self.closure = self.stage.record(self._traced, self.inputs.types, self.inputs.values)
         self.reads.finish()
@@ -138,7 +139,7 @@ class JitRecording:
                 leaves[k] = self.reads.acquire(Provenance(leaf, name, name, mode))
 
     def _nodes(self, arguments: dict[Any, object]) -> dict[Any, list[tuple[object, list[tuple[Location, object]]]]]:
-        """For each argument, the containers that have been built anew, with what their places hold."""
+        """For each argument, the containers that unflattening has rebuilt, each with a snapshot of its contents."""
         built = {key: _containers(x) for key, x in arguments.items() if x is not self.call.given[key]}
         return {
             key: [(x, [(slot, slot.get()) for slot in _places(x)]) for x in some if self.reads.source_of(x) is None]

@@ -1,6 +1,6 @@
-"""The quick way into a compiled function, written for one structure of arguments.
+"""The fast path into a compiled function: Python code generated for one structure of arguments.
 
-A small training step takes less time than a general walk over its trees.
+It exists because a generic walk over the argument trees takes longer than a small training step.
 """
 
 import re
@@ -33,7 +33,7 @@ class _Writer(Script):
         self.lines.append(f"if {condition}: return MISS")
 
     def take_apart(self, node: str, structure: Structure) -> list[str]:
-        """Check a node against its structure, and give the variables that hold its leaves."""
+        """Emit code that checks a node against its structure, and return the variables that hold its leaves."""
         kind, meta, children = structure
         if kind is None:
             return [node]
@@ -73,12 +73,13 @@ _PLAIN: dict[str, type] = {"tuple": tuple, "list": list, "dict": dict, "None": t
 
 
 def shortcut(call: JitArguments, variant: Any, binding: Binding) -> Callable[..., object]:
-    """A function of ``(args, kwargs)`` that runs a variant, or gives MISS if that does not serve them."""
+    """Generate a function of ``(args, kwargs)`` that runs a variant, or returns MISS if the variant does not apply."""
     writer, compiled = _Writer("xq", MISS=MISS, kind_of=known_kind, ties=ties), variant.compiled
     by_place, by_name = call.structure.children
     names = writer.take_apart("args", by_place) + writer.take_apart("kwargs", by_name)
     for name, leaf, is_traced, is_root in zip(names, call.leaves, call.traced, call.is_root, strict=True):
-        if is_traced and isinstance(leaf, np.generic | np.ndarray) and not leaf.shape:  # only one can be written to
+        # A 0-d array is mutable, a scalar not.
+        if is_traced and isinstance(leaf, np.generic | np.ndarray) and not leaf.shape:
             writer.miss_if(f"type({name}) is not {writer.constant(type(leaf))}")
         elif not (is_traced or is_root):
             writer.miss_if(

@@ -1,7 +1,8 @@
-"""Running a function again at nearby points, for a derivative that has met a moving tie.
+"""Re-evaluating a function at nearby points, when its derivative has hit a moving tie.
 
-Each such run starts from the state that the first one found, and leaves no trace. Compiled code only checks for the
-tie at first. After a miss it is traced again, with a branch that takes the limit.
+``primitives/special_points/`` defines ties. Each re-evaluation starts from the state that the first run saw, and its
+side effects are undone. At first, compiled code only guards against the tie. When that guard fails, the function is
+retraced with a branch that takes the limit.
 """
 
 import contextlib
@@ -35,27 +36,27 @@ from flatgrad.ad.python.memory.session import local
 from flatgrad.ad.transforms.fallback import FAILURES
 
 Derive = Callable[[Values], Derivative]
-_MOST = counter(2**24)  # iterations of a loop at a nearby point
-_NAMED = 3  # lines in a message
+_MOST = counter(2**24)  # the iteration limit for a loop at a nearby point
+_NAMED = 3  # source lines named in an error message
 
 
 class _Aside(Trace):
-    """It stands around a recording, which needs a transform to belong to."""
+    """A placeholder trace, because a region can only be recorded inside some transform."""
 
     name, concrete = "a derivative", False
 
 
 class SpecialPoints:
-    """What a derivative's run of the function ``root`` has met."""
+    """The ties found while differentiating the function ``root``, and the means to correct the derivative there."""
 
     def __init__(self, root: object) -> None:
         self.root, self.changes = root, Changes()
         self.moves: Value | None = None
         self.lines: list[SourceLine] = []
-        self.slots = 0  # how many values it has made
+        self.slots = 0  # the number of values that the derivative's trace created
 
     def watching(self, f: FlatFunction, count: Callable[[], int | None] = lambda: None) -> FlatFunction:
-        """``f``, to be run under the derivative's trace. ``count`` tells how many of its results are differentiated."""
+        """Wrap ``f`` so that it detects ties under the derivative's trace. ``count()`` results are differentiated."""
 
         def run(*args: Value) -> Values:
             trace = state.traces[-1]
@@ -81,20 +82,20 @@ class SpecialPoints:
         return TraceError(
             f"{self.where} finds two numbers exactly equal, where the chain rule may not give the derivative, and the "
             f"function cannot run again at nearby points: {cause}. Start a little away from this point, "
-            "or compare flatgrad.stop_gradient of them if that is no shortcut"
+            "or, if the comparison does not select a special case, apply flatgrad.stop_gradient to its operands"
         )
 
     def _wants_limit(self) -> bool:
-        """Under jit, only after a miss."""
+        """Whether to compute the limit. Under jit, that happens only after the guard against the tie has failed."""
         return bool(known(self.moves)) or paths.current_path() is None or paths.is_pinned(self._line)
 
     @property
     def _line(self) -> SourceLine:
-        """It stands for the tie among the lines of a miss, and is none of a branch or a loop."""
+        """The marker for this tie among the lines of a miss. ``backward`` keeps it distinct from a branch or a loop."""
         return self.lines[0]._replace(backward=True)
 
     def held(self, f: FlatFunction, point: Values) -> FlatFunction:
-        """``f`` at nearby points as it is now, for a pullback that may be called when its surroundings have changed."""
+        """Record ``f`` now for use at nearby points, because a pullback may be called after its closure has changed."""
         try:
             recording = self._recorded(f, list(map(widened, point))) if self._wants_limit() else f
         except FAILURES as error:
@@ -103,7 +104,8 @@ class SpecialPoints:
         return recording
 
     def corrected(self, derive: Derive, point: Values, usual: Derivative) -> Values:
-        """The derivative at this point. ``derive`` gives it elsewhere, by running the function again."""
+        """Return the derivative at ``point``: ``usual``, or at a moving tie the limit of ``derive`` at nearby
+        points."""
         assert self.moves is not None
         if state.stage is None and all(map(_has_numbers, [self.moves, *point, *usual.values, *usual.parts])):
             return limit_at(functools.partial(self._undone, derive), point, usual, self.where)
@@ -133,7 +135,7 @@ class SpecialPoints:
                 storage.replace(value)
 
     def _recorded(self, f: FlatFunction, point: Values) -> Closure:
-        """It keeps only the checks among its effects."""
+        """Record ``f`` from the state that the first run saw, dropping all its effects except checks."""
         with self.changes.rewound(), _Aside():
             ledger.begin()
             region = Region(None)
@@ -157,7 +159,7 @@ class SpecialPoints:
 
 
 def with_limits(derive: Callable[[FlatFunction, Values], Derivative], f: FlatFunction, point: Values) -> Values:
-    """What ``derive(f, point)`` gives for a recorded function, or at a moving tie its limit."""
+    """``derive(f, point)`` for a recorded function ``f``, replaced by its limit at a moving tie."""
     ties = SpecialPoints(f)
     usual = derive(ties.watching(f), point)
 
@@ -168,7 +170,7 @@ def with_limits(derive: Callable[[FlatFunction, Values], Derivative], f: FlatFun
 
 
 def _at_most(slots: int) -> contextlib.AbstractContextManager[None]:
-    """A derivative that makes more values is Endless."""
+    """A context in which a derivative that creates more than ``slots`` values raises Endless."""
 
     def stop(count: int) -> None:
         if count > slots:
@@ -182,7 +184,7 @@ def _endless(batch_element: object) -> Endless:
 
 
 def _bounded(graph: Graph) -> Graph:
-    """The same for the iterations of each loop that has no limit."""
+    """Give each unbounded loop an iteration limit, at which it raises Endless."""
     nodes = []
     for node in graph.nodes:
         is_free = node.primitive is loop and type(node.inputs[0]) is not Var and node.inputs[0] == UNBOUNDED

@@ -1,4 +1,4 @@
-"""A checkpoint's stretch of code: recorded where it stands, with all its effects."""
+"""The implementation of ``checkpoint``: recording a block of code in place, together with its side effects."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -20,7 +20,11 @@ T = TypeVar("T")
 
 
 class _Stretch(Stage):
-    """It runs once where it stands, so it may write to any array. All that it leaves behind is among its outputs."""
+    """Records a checkpointed block.
+
+    The block runs exactly once, so it may write to outer arrays, and every value that outlives it becomes an output of
+    its graph.
+    """
 
     is_open = True
 
@@ -36,7 +40,8 @@ class _Stretch(Stage):
         return storage.stage is outer or (outer is not None and outer.admits(storage))
 
     def left_behind(self, result: Sequence[object]) -> list[Value]:
-        """Its values that the result or an older object holds: in arrays, in tagged unions and in grown lists."""
+        """The values that outlive the block: those in the arrays, tagged unions and lists of the result or of older
+        objects."""
         own = local.now.ledger
         assert own
         if self.parent is None:
@@ -50,7 +55,7 @@ class _Stretch(Stage):
         return [with_weak(value, False) for value in values]
 
     def give_back(self, outputs: Sequence[Value], result: Sequence[object]) -> None:
-        """Put the outputs in the places of those values."""
+        """Replace the values that ``left_behind`` returned by the corresponding outputs of the checkpoint."""
         values, weak = iter(outputs), {storage for storage in self.storages if is_weak(storage.value)}
         for storage, value in zip(self.storages, values, strict=False):
             storage.replace(with_weak(value, storage in weak and isinstance(value, Tracer)))
@@ -71,7 +76,7 @@ def _values_of(rows: Rows) -> list[Any]:
 
 
 def checkpointed_call(function: Callable[[], T], roots: Sequence[object], fallback: Fallback) -> T:
-    """Where no jit could take over, a stretch that fails is undone and runs as any other code."""
+    """Run ``function`` as a checkpoint. Outside jit, a block that cannot be recorded is undone and run without one."""
     if state.stage is not None:
         return _recorded(function)
     ledger.begin()

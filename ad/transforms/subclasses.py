@@ -1,6 +1,6 @@
-"""Instances of subclasses of ``ndarray``, where they enter and leave a transform.
+"""Passing instances of ``ndarray`` subclasses into and out of a transform.
 
-Each becomes a node of its tree, which comes apart into its numbers and attributes and is put together as an instance.
+Each instance becomes a tree node, which flattens to its data and attributes and unflattens to a new instance.
 """
 
 import dataclasses
@@ -20,7 +20,7 @@ from flatgrad.ad.python.memory.views import is_subclass, plain_view
 from flatgrad.ad.python.methods import resolved
 
 Function = TypeVar("Function", bound=Callable[..., object])
-IsPart = Callable[[Any, np.ndarray], bool]  # of an attribute and its instance
+IsPart = Callable[[Any, np.ndarray], bool]  # whether an attribute of this instance is a child of its node
 
 
 def _is_same(a: Any, b: Any) -> bool:
@@ -34,7 +34,7 @@ def _is_same(a: Any, b: Any) -> bool:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class InstanceLayout:
-    """An instance without its parts, which are its numbers and the attributes that are not ``fixed``."""
+    """The static part of an instance: its class and its ``fixed`` attributes. The data and the rest are children."""
 
     cls: type
     names: tuple[str, ...]
@@ -63,7 +63,7 @@ class InstanceNode:
 
 
 def _is_no_setting(x: object, instance: np.ndarray) -> bool:
-    """Flags and counts stay what they are, as the absence of a mask must."""
+    """Whether an attribute is traced. Flags and counts stay static, as ``np.ma.nomask`` must."""
     return not isinstance(x, int | np.bool_)
 
 
@@ -84,7 +84,7 @@ tree.RESOLVERS.insert(0, lambda cls: KIND if cls is InstanceNode else None)
 
 
 def kept(function: Function) -> Function:
-    """Mark one of our functions as taking instances whole, where the hooks would give it their numbers."""
+    """Mark a flatgrad function as accepting subclass instances. Otherwise the hooks pass it only their data."""
     vars(function)["_keeps_subclasses"] = True
     return function
 
@@ -105,18 +105,18 @@ def as_nodes(whole: Tree) -> Any:
 
 
 def as_numbers(whole: Tree) -> Any:
-    """The tree with plain arrays in their place."""
+    """The tree with each subclass instance replaced by its data, as a plain array."""
     return tree.map(lambda x: _numbers(x) if is_subclass(x) else x, whole) if are_in(whole) else whole
 
 
 @kept
 def by_value(argument: Tree) -> Any:
-    """With copies of its arrays, masks among them."""
+    """The tree with its arrays copied, including the masks of masked arrays."""
     return boundary.by_value(argument if type(argument) is np.ndarray else as_nodes(argument))
 
 
 def in_classes_of(like: Tree, numbers: Tree) -> Any:
-    """The way back from ``as_numbers``, for other numbers."""
+    """The inverse of ``as_numbers``: wrap the arrays of ``numbers`` in the classes and attributes of ``like``."""
 
     def restored(old: Any, new: Any) -> object:
         if not is_subclass(old) or old is np.ma.masked:
@@ -142,7 +142,7 @@ def _is_elementwise(x: Any, instance: np.ndarray) -> bool:
 
 
 def _with_whole_mask(x: Any) -> Any:
-    """Whether a masked array has a mask at all may differ between the elements of a batch."""
+    """Give a masked array a full mask, since otherwise some batch elements may have a mask and others none."""
     if not isinstance(x, np.ma.MaskedArray) or not state.traces:
         return x
     attributes = {**instances.attributes_of(x), "_mask": resolved(np.ma.getmaskarray)(x)}
@@ -150,7 +150,10 @@ def _with_whole_mask(x: Any) -> Any:
 
 
 def as_stackable(result: Tree) -> Any:
-    """The result of one element of a batch. An attribute of the array's own shape, as a mask is, is stacked with it."""
+    """Prepare the result of one batch element for stacking.
+
+    An attribute of the array's shape, such as a mask, is stacked with it.
+    """
     if any(is_subclass(x) and x is np.ma.masked for x in tree.leaves(result)):
         raise refuse("returns np.ma.masked for an element of a batch; return its filled()")
     return _replaced(result, lambda x: _node(_with_whole_mask(x), _is_elementwise))

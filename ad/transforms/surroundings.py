@@ -1,4 +1,4 @@
-"""What custom rules close over. A rule may run long after the call, and must not see the edits made since."""
+"""Snapshots of what custom rules close over. A rule may run long after the call, and must not see later edits."""
 
 import contextlib
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -28,7 +28,10 @@ Held = list[tuple[Location, object]]
 
 
 def _named_parts(roots: Sequence[object]) -> Iterator[Any]:
-    """What these functions can reach. Of a user's object, only the attributes that some of the code names count."""
+    """The objects reachable from these functions.
+
+    On a user's object, only attributes named in their code are followed.
+    """
     functions = [x for x in heap.reach(roots) if type(x) is FunctionType]
     names = set[str]().union(*(heap.names(own.__code__) for own in functions if own.__name__ != "__init__"))
     todo, seen = list(roots), set[int]()
@@ -70,7 +73,7 @@ def _changed(held: Held) -> Held:
 
 @contextlib.contextmanager
 def _undone(edits: Iterable[tuple[Location, object]]) -> Iterator[None]:
-    """Put back what these held, for a while. What is written to them meanwhile stays."""
+    """Temporarily restore the earlier values of these locations. A location written meanwhile keeps that write."""
     later = [(slot, earlier, slot.get()) for slot, earlier in edits]
     for slot, earlier, _ in later:
         slot.put(earlier)
@@ -82,18 +85,21 @@ def _undone(edits: Iterable[tuple[Location, object]]) -> Iterator[None]:
 
 
 class Surroundings:
-    """Those of one call. A rule does see what the call's earlier rules wrote, and what it writes itself, such as a
-    running sum. ``written`` has the keys of those places, by the rule's name."""
+    """The state of the rules' closures at one call.
+
+    A rule does see what the earlier rules of the same call wrote, and its own writes, such as to a running sum.
+    ``written`` maps each rule's name to the keys of the locations that it writes.
+    """
 
     def __init__(self, rules: Sequence[Callable[..., object]], written: dict[str, set[Hashable]]) -> None:
         self.rules, self.written, self.held = rules, written, _numbers_in(rules)
 
     def edits(self, name: str) -> Held:
-        """The places that others than this rule have changed since the call, with what they held."""
+        """The locations that code other than this rule has changed since the call, with their earlier values."""
         return [(slot, x) for slot, x in _changed(self.held) if slot.key not in self.written.get(name, ())]
 
     def describe(self, slot: Location) -> str:
-        """A cell does not know its variable's name, but the functions that close over it do."""
+        """Name a location. The name of a cell's variable is found through the functions that close over it."""
         functions = (x for x in heap.reach(self.rules) if type(x) is FunctionType)
         cells = (pair for f in functions for pair in zip(f.__code__.co_freevars, f.__closure__ or (), strict=True))
         return next((name for name, cell in cells if cell is slot.owner), str(slot))

@@ -1,4 +1,4 @@
-"""What a transform gives: a function that pickles as the call that made it."""
+"""The function object that a transform returns. It pickles as the call that created it."""
 
 import functools
 from collections.abc import Callable
@@ -49,7 +49,7 @@ class Transformed:
 def _compiled(
     function: Callable[..., object], recipe: functools.partial["Transformed"]
 ) -> Callable[..., object] | None:
-    """The transformed function as native code, if what the transforms began with is jitted."""
+    """The compiled form of a chain of transforms, if the innermost function is jitted, and otherwise None."""
     inner, steps = recipe, []
     while inner.args:
         steps.append((inner.func, repr(inner.args[1:]), repr(inner.keywords)))
@@ -62,7 +62,8 @@ def _compiled(
 
 
 def picklable(transform: Transform) -> Transform:
-    """The transform, with results that pickle whenever its arguments do, and are compiled if the function is."""
+    """Decorate a transform so that its results pickle if its arguments do, and are compiled if the function is
+    jitted."""
 
     @functools.wraps(transform)
     def make(*args: object, **kwargs: object) -> Transformed:

@@ -1,4 +1,4 @@
-"""The compiled forms of a jitted function, and the search for one that serves a call."""
+"""The compiled variants of a jitted function, and the search for one whose guards accept a call."""
 
 import dataclasses
 import math
@@ -33,20 +33,21 @@ from flatgrad.ad.transforms.nested import NestedTrace
 from flatgrad.ad.transforms.recording import ChangesItsArgument, JitRecording
 from flatgrad.ad.transforms.shortcut import ties
 
-MOST_PATHS = 16  # that are traced for one kind of arguments
-FRUGAL_PATHS, BUDGET = 4, 1000  # the first so many of those record so many nested branches, and specialise the rest
-MOST_VARIANTS = 24  # that are kept for one kind of arguments
-MOST_RETRACES = 6  # of one call, each with more left to Python
-MOST_RESTARTS = 12  # of one call, each with more known of its surroundings
-MOST_WASTED = 8  # traces in a row that serve one call each, after which Python takes over for a while
-GRACE = 1.0  # seconds by which the wait after a failed trace is cut, so that a quick one is tried again at once
+MOST_PATHS = 16  # further control-flow paths traced per argument signature
+# The first FRUGAL_PATHS paths record at most BUDGET nested branches, and specialise on the rest..
+FRUGAL_PATHS, BUDGET = 4, 1000
+MOST_VARIANTS = 24  # variants kept per argument signature
+MOST_RETRACES = 6  # per call; each leaves more branches and loops to Python
+MOST_RESTARTS = 12  # per call; each knows more about the outer state that the function uses
+MOST_WASTED = 8  # consecutive traces used only once, after which the function runs uncompiled for a while
+GRACE = 1.0  # seconds subtracted from the back-off after a failed trace, so that a quick one is retried at once
 
 
 _CHANGED = Guard(lambda batch_index: TraceError("another thread keeps changing what it reads"), Miss((), True))
 
 
 class Variant:
-    """One trace, compiled. It keeps none of the arguments that it was traced on."""
+    """One compiled trace. It holds no reference to the arguments that it was traced on."""
 
     def __init__(self, recording: JitRecording, stage: paths.PathStage) -> None:
         call, reads = recording.call, recording.reads
@@ -59,7 +60,7 @@ class Variant:
         closure, writes = self.plans.close(recording.closure), recording.writes
         self.enter, self.leave, self.structure = recording.enter, recording.leave, recording.structure
         self.watch, self.enter_quickly = reads.watch, recording.enter_quickly
-        self.script, self.leaves = writes.script, recording.leaves  # the text of ``leave``
+        self.script, self.leaves = writes.script, recording.leaves  # the source code of ``leave``
         self.ports, self.objects = recording.ports, len(writes.environment)
         self.checks, self.compared, self.has_writes, self.draws = (
             reads.places,
@@ -73,7 +74,7 @@ class Variant:
         self.layouts = call.layouts() if state.layout_uses > layout_uses else None
         asked = any(tie.consulted for tie in recording.inputs.ties.values())
         self.ties = ties(call.arrays()) if asked else None
-        self.shortcuts: dict[tree.Structure, Callable[..., object]] = {}  # those that are in use
+        self.shortcuts: dict[tree.Structure, Callable[..., object]] = {}  # those in use, by argument structure
         self.home, self.has_copies = recording.home, writes.has_copies
         self.is_single_use = reads.is_single_use
         if reads.is_nested:
@@ -97,11 +98,11 @@ class Variant:
             if self.is_guarded
             else _donations(inputs, call.donated, closure.graph.outputs, recording.writes.overwrites)
         )
-        # After an error Python runs the function, to make the writes that come before it.
+        # With ``reruns``, an error makes Python rerun the function, to perform the writes that precede the error.
         self.is_nested, self.reruns = False, self.has_writes and bool(effects) and not donations
         if not (effects or self.is_guarded or any(type(value) is Resident for value in values)):
             donations |= recording.writes.overwrites
-        # A second attempt needs a log of the effects so far.
+        # The fast path keeps no effect log, so it cannot serve a variant whose effects a second attempt might repeat.
         self.is_quick = not ((self.is_guarded or self.reruns) and effects - {check}) and not any(self.layouts or ())
         weak = [*inputs.weak, *(flag for _, _, flag in outer), *[False] * len(self.plans.indices)]
         self.compiled = compile_for(values, closure, weak, donations)
@@ -126,7 +127,7 @@ class Variant:
 
 
 class Match(NamedTuple):
-    """A variant that serves a call, with what its checks have found."""
+    """A variant whose guards accept a call, with the outer objects and inputs that they gathered."""
 
     variant: Variant
     binding: Binding
@@ -134,7 +135,7 @@ class Match(NamedTuple):
 
 
 def miss_among(handlers: tuple[type[BaseException], ...], error: BaseException) -> Miss | None:
-    """None if Python would end with this error too."""
+    """The guard miss that this error stands for, or None if plain Python would raise the error too."""
     return miss_of(error) or (Miss(()) if isinstance(error, handlers) else None)
 
 
@@ -149,11 +150,11 @@ def _donations(inputs: Flat, donated: Sequence[bool], outputs: Sequence[Atom], t
 
 @dataclasses.dataclass
 class Untraceable(Exception):
-    """No trace serves this call. With ``check``, none would serve a call that passes it either."""
+    """The call cannot be compiled. If ``check`` is set, neither can any other call that passes those guards."""
 
     error: BaseException
     check: Callable[..., Any] | None = None
-    is_of_a_trace: bool = False  # whether one has just been tried
+    is_of_a_trace: bool = False  # whether a trace has just been attempted
 
 
 def trace(
@@ -165,7 +166,7 @@ def trace(
     for_export: bool = False,
     budget: float = math.inf,
 ) -> Match:
-    """The most general variant that can be had with this budget of branches."""
+    """Trace a call into the most general variant possible, recording at most ``budget`` nested branches."""
     allowed, first, is_general = Inputs.NONE if for_export else Inputs.ALL, set(pinned), not pinned
     retraces = restarts = 0
     while True:
@@ -183,7 +184,7 @@ def trace(
             if type(error) is ChangesItsArgument:
                 raise
             if (restarts := restarts + 1) > MOST_RESTARTS:
-                unsettled = TraceError("what it reads and writes outside itself does not settle")
+                unsettled = TraceError("the outer state that it reads and writes changes with every trace")
                 raise Untraceable(unsettled, None, True) from None
         except FAILURES as error:
             if is_final(error):
@@ -203,18 +204,18 @@ def trace(
 
 
 class Variants:
-    """Those for one kind of arguments, the latest first."""
+    """The variants for one argument signature, most recently used first, and the back-off state for new traces."""
 
     def __init__(self) -> None:
         self.found: list[Variant] = []
         self.history = TraceHistory()
-        self.paths = 0  # that have been traced, those that failed included
-        self.refusal: Untraceable | None = None  # why no more are traced
-        self.changing: SourceLine | None = None  # where the latest variant's checks have failed
+        self.paths = 0  # paths traced so far, including failed ones
+        self.refusal: Untraceable | None = None  # why no further variants are traced
+        self.changing: SourceLine | None = None  # the line whose guard failed in the most recent variant
         self.wasted = 0
-        self.failure: TraceError | None = None  # of the latest trace, if Python has run that call instead
-        self.failures = 0  # of that kind in a row
-        self.patience = 0.0  # seconds that Python may yet take before another trace is tried
+        self.failure: TraceError | None = None  # the error of the last trace, if that call fell back
+        self.failures = 0  # consecutive failures of that kind
+        self.patience = 0.0  # seconds of uncompiled running left before the next trace is attempted
 
     def fitting(self, call: JitArguments, tried: Iterable[Variant] = ()) -> Iterator[Match]:
         arrays, roots = call.arrays(), call.roots()
@@ -240,8 +241,10 @@ class Variants:
             self.found = [variant, *(own for own in self.found if own is not variant)][:MOST_VARIANTS]
 
     def give_way(self, error: TraceError, seconds: float) -> None:
-        """A trace has failed after this long, on a path that no check can tell. Python takes over until it has used
-        several times as long, so that trying again costs a small part of all."""
+        """Back off after a trace that failed after ``seconds``, on a path that no guard can recognise.
+
+        The function runs uncompiled for several times that long, so that retries are a small share of the total time.
+        """
         self.failure, self.failures = error, self.failures + 1
         self.patience = seconds * 2 ** min(self.failures + 1, 10) - GRACE
 
@@ -253,6 +256,9 @@ class Variants:
             raise Untraceable(TraceError(f"{where} reads something that changes on every call and cannot be an input"))
 
     def charge(self, start: float) -> None:
-        """A trace that began then has been compiled, and has served its first call."""
+        """Record a trace that began at ``start`` and has served its first call.
+
+        It counts as wasted until it is reused.
+        """
         self.wasted, self.failure, self.failures = self.wasted + 1, None, 0
         self.patience = (time.perf_counter() - start) * 2 ** min(max(self.wasted - MOST_WASTED + 2, 0), 10)

@@ -1,4 +1,4 @@
-"""vmap."""
+"""vmap, and its fallbacks for functions that have side effects or cannot be batched."""
 
 import functools
 from collections.abc import Callable
@@ -32,7 +32,7 @@ P = ParamSpec("P")
 
 
 def _axes(structure: tree.Structure, axes: Tree, what: str) -> list[int | None]:
-    """One axis per leaf, from a tree in which an axis or None may stand for a whole subtree."""
+    """Expand a tree prefix of axes, in which an axis or None may cover a whole subtree, to one axis per leaf."""
     found = structure.match(axes, what, spread=lambda node: node is None or isinstance(node, int | np.integer))
     if not all(axis is None or isinstance(axis, int | np.integer) for axis in found):
         raise TypeError(f"{what} must hold an integer or None for each array, not {axes!r}")
@@ -60,7 +60,7 @@ def _with_items(
 
 
 def _by_position(fun: Callable[..., Tree], arguments: Tree, axes: list[int | None]) -> tuple[Callable[..., Tree], Tree]:
-    """A subclass of ``ndarray`` knows how to take its items, so the batch is one of their positions."""
+    """Map over indices instead of over instances of ``ndarray`` subclasses, so that their own ``__getitem__`` runs."""
     leaves, structure = tree.flatten(arguments)
     instances = [x if is_subclass(x) else None for x in leaves]
     if all(x is None for x in instances):
@@ -103,7 +103,7 @@ def _batch_size(inputs: Flat, axes: list[int | None], size: int | None) -> int:
 def _stacked(
     rows: list[list[Value]], outputs: list[Flat], failure: BaseException | None
 ) -> tuple[list[Value], list[bool]]:
-    """The results of a loop over the batch, and which of them differ between its elements."""
+    """Stack the results of a Python loop over the batch, and report which of them vary between batch elements."""
     layouts = {(out.structure, tuple(out.traced), tuple(value.shape for value in out.values)) for out in outputs}
     if len(layouts) > 1:
         raise TraceError(f"{user_line()}: the results of vmap's function differ in shape or structure") from failure
@@ -123,8 +123,10 @@ def _run(fun: Callable[..., Tree], shared: Tree, _: None, rows: list[Tree]) -> t
 
 
 def _in_turn(fun: Callable[..., Tree], shared: Tree, size: int, stacks: list[Tree]) -> Tree:
-    """A function with effects runs on one batch element after the other. In ``shared``, an ellipsis stands for each
-    stack."""
+    """Run a function with side effects on one batch element at a time.
+
+    In ``shared``, ``...`` marks each mapped leaf.
+    """
     return with_hooks(scan_in_turn, functools.partial(_run, fun, shared), None, stacks, size)[1]
 
 

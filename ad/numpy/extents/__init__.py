@@ -1,7 +1,8 @@
 """Arrays whose lengths are run-time values, such as ``x[:i]`` and ``x[mask]``.
 
-A graph's shapes stay static. Such an array is its lengths and a function from an index to an element, and whatever
-consumes it becomes a loop. So it costs its true length, and derivatives and batching need no rules for it.
+The shapes in a graph stay static. Such an array is represented lazily, by its lengths and a function from an index to
+an element, and each operation that consumes it becomes a loop. So its cost follows its true length, and differentiation
+and batching need no special rules.
 """
 
 from flatgrad.ad.numpy.extents import functions, searching  # noqa: F401

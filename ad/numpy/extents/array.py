@@ -1,4 +1,4 @@
-"""The array of run-time length: a view, one line to an axis, of an ordinary array or of a function's values."""
+"""The array of run-time length: a strided view, with one Line per axis, of an ordinary array or a lazy formula."""
 
 import functools
 import math
@@ -30,16 +30,17 @@ from flatgrad.ad.numpy.integers import Integer, least, same
 from flatgrad.ad.primitives.control.loop import INDEX
 from flatgrad.ad.primitives.indexing import as_index
 
-# NumPy's functions by themselves; and by name, what ufuncs and subscripts do. The modules above fill it.
+# The implementations, keyed by NumPy's function, or by name for ufuncs and subscripts. The other modules of this
+# package fill it.
 TABLE: dict[object, Callable[..., Any]] = {}
-_LONGEST_FORMULA = 200  # operations in an element, past which the elements are computed once and stored
+_LONGEST_FORMULA = 200  # operations per element, beyond which the array is materialised
 _METHODS = "sum prod mean var std max min any all argmax argmin cumsum dot clip nonzero ravel swapaxes round"
 
 SourceIndex = Sequence[Integer | slice]
 
 
 class Formula:
-    """Elements that are computed where they are read, until something writes to them."""
+    """A lazy array, whose elements are computed where they are read. A write materialises it."""
 
     def __init__(self, lengths: Sequence[Integer], element: Closure, reads: frozenset[Storage]) -> None:
         self.lengths, self.element, self.reads = lengths, element, reads
@@ -47,7 +48,10 @@ class Formula:
         self.buffer: TracedArray | None = None
 
     def stored(self) -> TracedArray:
-        """The elements in a buffer, which belongs where the formula was made and not to a loop that writes to it."""
+        """Materialise the elements.
+
+        The buffer is created where the formula was, not inside a loop that writes to it.
+        """
         if self.buffer is None:
             moving = [axis for axis, n in enumerate(self.lengths) if is_traced(n)]
             order = moving + [axis for axis in range(len(self.lengths)) if axis not in moving]
@@ -87,8 +91,7 @@ class Line(NamedTuple):
 class RunTimeArray(NDArrayOperatorsMixin):
     """What a transformed function sees in place of an array whose shape is traced.
 
-    ``fixed`` has the position on each axis of the source that no line runs along: a number, or a function of the
-    run-time indices.
+    ``fixed`` gives the index on each source axis that no Line covers: a number, or a function of the run-time indices.
     """
 
     _wraps_arrays = True
@@ -102,7 +105,7 @@ class RunTimeArray(NDArrayOperatorsMixin):
 
     @classmethod
     def of(cls, x: object, lengths: Sequence[Integer] | None = None) -> "RunTimeArray":
-        """Any array as a view of all of itself, or of its start."""
+        """View any array as a RunTimeArray: the whole of it, or its first ``lengths`` elements along each axis."""
         if isinstance(x, RunTimeArray):
             return x
         source = x if isinstance(x, TracedArray | Formula) else TracedArray(to_value(x))
@@ -135,7 +138,7 @@ class RunTimeArray(NDArrayOperatorsMixin):
         return frozenset({memory.storage}) if memory is not None else self.source.reads  # type: ignore[union-attr]
 
     def locate(self, indices: Values) -> SourceIndex:
-        """Where the element at these run-time indices lies in the source."""
+        """The index into the source of the element at these run-time indices."""
         found: dict[int, Integer | slice] = {a: at(*indices) if callable(at) else at for a, at in self.fixed.items()}
         remaining = iter(indices)
         for line in self.lines:
@@ -147,16 +150,16 @@ class RunTimeArray(NDArrayOperatorsMixin):
         return [found[axis] for axis in range(len(found))]
 
     def static_order(self) -> Shape:
-        """How an element's axes are ordered in the source."""
+        """The permutation from the source's order of the static axes to this view's."""
         axes = [line.axis for line in self.lines if line.axis is not None and not is_traced(line.length)]
         return tuple(sorted(axes).index(axis) for axis in axes)
 
     def frozen(self) -> Element:
-        """The elements as they are now."""
+        """A function from run-time indices to the current elements, unaffected by later writes."""
         memory = self.memory
         read = functools.partial(_part, memory.value) if memory is not None else self.source.read
         order, shape = self.static_order(), self.element_type.shape
-        if memory is not None and not memory.size:  # no loop gets as far as to read it
+        if memory is not None and not memory.size:  # an empty source is never read at run time
             return lambda *indices: np.zeros(shape, self.dtype)[()]
         return lambda *indices: reshaped(transposed(read(self.locate(indices)), order), shape)  # type: ignore[arg-type]
 
@@ -164,7 +167,7 @@ class RunTimeArray(NDArrayOperatorsMixin):
         return RunTimeArray(self.source, lines, self.fixed)
 
     def pinned(self, axis: int, size: int) -> "RunTimeArray":
-        """The array with a run-time axis made static. That must have this length, or 1."""
+        """Make a run-time axis static, with a run-time check that its length is ``size`` or 1."""
         length, element, of = self.lengths[axis], self.frozen(), self.element_type
         require_equal(length, size, or_one=True)
         moving_before = sum(map(is_traced, self.lengths[:axis]))
@@ -178,7 +181,7 @@ class RunTimeArray(NDArrayOperatorsMixin):
         return RunTimeArray.of(computed([*self.lengths[:axis], size, *self.lengths[axis + 1 :]], along, [self]))
 
     def aligned(self, lengths: Sequence[Integer]) -> Element:
-        """The elements of the array broadcast to these lengths. Static axes of length 1 are left so."""
+        """The element function of the array broadcast to these lengths. Static axes of length 1 are not expanded."""
         array = self.with_lines([Line(None, 0, 1, 1)] * (len(lengths) - self.ndim) + list(self.lines))
         for axis, wanted in enumerate(lengths):
             if is_traced(array.lengths[axis]) and not is_traced(wanted):
@@ -199,20 +202,22 @@ class RunTimeArray(NDArrayOperatorsMixin):
         return lambda *at: element(*[k if n is None else least(k, n - 1) for k, n in zip(at, limits, strict=True)])
 
     def leading_part_of(self) -> Value | None:
-        """The buffer, if the array is its start along every axis."""
+        """The underlying buffer, if this array is a prefix of it along every axis, and otherwise None."""
         is_start = all(type(line.start) is int and line[:3] == (axis, 0, 1) for axis, line in enumerate(self.lines))
         return self.memory.value if is_start and self.memory is not None and not self.fixed else None
 
     def padded(self, sizes: Shape) -> Value:
-        """The elements at the start of a buffer of this shape."""
+        """Copy the elements into the start of a buffer of shape ``sizes``."""
         moving = [axis for axis, n in enumerate(self.lengths) if is_traced(n)]
         order = moving + [axis for axis in range(self.ndim) if axis not in moving]
         value = sweep(self.moving).tabulated(self.frozen(), [sizes[axis] for axis in moving], self.element_type)
         return transposed(value, inverse(order))
 
     def specialised(self, does: str) -> TracedArray:
-        """An ordinary array of the shape that this one has in the present call. It is a copy, and so an alias of
-        the memory that it may have been a view of."""
+        """Specialise the trace on the current lengths, and return an ordinary array of that shape.
+
+        The result is a copy of what may have been a view, so it is marked as a possible alias of the source.
+        """
         sizes = [state.traces[0].specialise(as_value(n)) if is_traced(n) else n for n in self.lengths]
         if any(size is None for size in sizes):
             unsupported(does)
@@ -309,8 +314,10 @@ def unsupported(does: str) -> NoReturn:
 
 
 def computed(lengths: Sequence[Integer], element: Element, operands: Sequence[RunTimeArray], keep: bool = False) -> Any:
-    """A new array with these elements, an ordinary one if its lengths are static. With ``keep`` they are costly,
-    and are computed once."""
+    """A new array with this element function, lazy unless all its lengths are static.
+
+    ``keep`` materialises it at once, for elements that are expensive.
+    """
     moving = [n for n in lengths if is_traced(n)]
     if not moving:
         return to_user(element(), writable=True)

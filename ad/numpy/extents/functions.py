@@ -73,7 +73,7 @@ def _reduced(a: Either, axis: AxisLike, keepdims: bool, ufunc: np.ufunc, dtype: 
     inner = tuple(at for at, k in enumerate(k for k in range(a.ndim) if k not in moving) if k in axes)
     looped, element = [k for k in moving if k in axes], a.frozen()
     sample = ufunc.reduce(np.ones(a.element_type.shape, a.dtype), inner, dtype)
-    # One sum after another loses digits that NumPy's pairwise sums keep.
+    # Accumulate in double precision, since a sequential sum loses digits that NumPy's pairwise sum keeps.
     wide = np.result_type(sample.dtype, np.float64) if is_inexact(sample.dtype) and ufunc is np.add else sample.dtype
     if ufunc.identity is None and looped:
         if ufunc not in (np.maximum, np.minimum, np.fmax, np.fmin):
@@ -116,7 +116,7 @@ def _ufunc(ufunc: np.ufunc, method: str, *inputs: Either, out: Sequence[Either] 
     if method == "outer":
         inputs = (inputs[0][(..., *[None] * np.ndim(inputs[1]))], inputs[1])
     elif method != "__call__" or ufunc.nout > 1 or "where" in options:
-        unsupported(f"calls {ufunc.__name__} with options that do not suit")
+        unsupported(f"calls {ufunc.__name__} with an unsupported method or option on")
     if ufunc is np.matmul:
         result = matmul(*inputs)
     elif out and out[0] is inputs[0] and ufunc.nin == 2 and type(out[0]) is RunTimeArray and not options:
@@ -191,7 +191,7 @@ def cumsum(a: Either, axis: int | None = None) -> Either:
 
 
 def _has_long_rows(matrix: RunTimeArray) -> bool:
-    """Whether the rows lie along the memory, and have a run-time length."""
+    """Whether the rows are stored along the last axis and have a run-time length, with a bound of at least 16."""
     memory, (down, along) = matrix.memory, matrix.lines
     is_stored = memory is not None and down.axis is not None and along.axis == memory.ndim - 1
     return is_stored and is_traced(along.length) and has_bound(along.length) and bound(along.length) >= 16
@@ -200,7 +200,7 @@ def _has_long_rows(matrix: RunTimeArray) -> bool:
 def _weighted_rows(vector: RunTimeArray, matrix: RunTimeArray) -> RunTimeArray:
     """``vector @ matrix``, whose lengths have been checked."""
     (count, width), dtype = matrix.lengths, np.result_type(vector.dtype, matrix.dtype)
-    traced = count + 0 * width  # so that an element is one number
+    traced = count + 0 * width  # make the count traced, so that each element is a scalar
     weight, element = (
         a.with_lines([a.lines[0]._replace(length=traced), *a.lines[1:]]).frozen() for a in (vector, matrix)
     )

@@ -1,4 +1,4 @@
-"""Slices and indices of an axis, where any of the numbers may be traced, and loops along one."""
+"""Slice and index arithmetic on one axis, where any of the numbers may be traced, and loops over such axes."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -14,8 +14,8 @@ from flatgrad.ad.numpy.integers import Fact, Integer, fact_of, greatest, integer
 from flatgrad.ad.primitives.effects import Guard, Miss, in_batch, require
 from flatgrad.ad.primitives.elementwise import where
 
-Element = Callable[..., Value]  # from one index for each run-time axis to the static axes there
-_SMALLEST = 64  # buffer for a length without a bound
+Element = Callable[..., Value]  # maps one index per run-time axis to the subarray over the static axes
+_SMALLEST = 64  # the least capacity for a length with no known bound
 _GUESS = 256
 _BOUNDLESS = 2**30
 
@@ -29,15 +29,18 @@ def as_value(n: Integer) -> Value:
 
 
 def bound(length: Integer) -> int:
-    """How long a buffer must be. For a length without a bound, jit specialises on the next power of two. In a
-    compiled loop or branch it makes a guess, and after a miss Python runs those."""
+    """The capacity of a buffer for this length.
+
+    If the length has no known bound, jit specialises on the next power of two. Inside a compiled loop or branch it
+    guesses a capacity under a guard, and if that fails Python runs the loop or branch.
+    """
     high = fact_of(length).high
     if high >= _BOUNDLESS and isinstance(length, Tracer):
         digits = np.ceil(np.log2(np.maximum(as_value(length), _SMALLEST))).astype(np.int64)
         if (found := state.traces[0].specialise(digits)) is not None and 2 ** int(found) < _BOUNDLESS:
             return 2 ** int(found)
         error = refuse(
-            "needs room for an array whose length is traced and has no bound. Take it as a slice of an array of "
+            "needs a buffer for an array whose length is traced and has no bound. Take it as a slice of an array of "
             "fixed length, or name the length in jit's static_argnums"
         )
         if not state.traces[0].observes or found is not None:
@@ -93,7 +96,7 @@ def sliced(part: slice, length: Integer) -> tuple[Integer, int, Integer]:
 
 
 def position(index: Integer, length: Integer, axis: int) -> Integer:
-    """An index, checked, and counted from the start."""
+    """Check an index against the bounds, and convert a negative one to count from the start."""
     if within(index, 0, math.inf) and fact_of(length).minus(fact_of(index)).low > 0:
         return index
     line = user_line()
@@ -121,5 +124,8 @@ def require_equal(found: Integer, wanted: Integer, or_one: bool = False) -> None
 
 
 def sweep(lengths: Sequence[Integer], sizes: Sequence[int] | None = None) -> sweeps.SerialSweep:
-    """Every index below these lengths, for which the compiler makes the loops. ``sizes`` bound them."""
+    """A loop nest over all indices below ``lengths``, which the compiler generates.
+
+    ``sizes`` are their upper bounds.
+    """
     return sweeps.planned(lengths, sizes or [bound(n) if has_bound(n) else None for n in lengths], counter_of)

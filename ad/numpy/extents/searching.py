@@ -57,7 +57,7 @@ def interp(x: Either, xp: Either, fp: Either, left: Either = None, right: Either
 
 
 def sort(a: RunTimeArray) -> RunTimeArray:
-    """The whole buffer is sorted, with its unused part made to come last."""
+    """Sort the whole buffer, after filling its unused part with values that sort last."""
     if a.ndim != 1 or a.dtype.kind not in "fiu":
         unsupported("sorts several axes, or numbers that are not real, of")
     table, count = _table(a)

@@ -19,7 +19,7 @@ from flatgrad.ad.primitives.elementwise import converted
 
 
 def _places(target: RunTimeArray, whole: Shape, *indices: Value) -> Values:
-    """For each number of the element at these run-time indices, its position on every axis of the source."""
+    """For each scalar in the subarray at these run-time indices, its index along every axis of the source."""
     shape, static = target.element_type.shape, [line.axis for line in target.lines if not is_traced(line.length)]
     places = [
         np.arange(whole[axis])[at].reshape([-1 if own == axis else 1 for own in static]) if type(at) is slice else at

@@ -55,7 +55,10 @@ def is_run_time(index: object) -> bool:
 
 
 def nonzero(mask: Array | RunTimeArray) -> tuple[RunTimeArray, ...]:
-    """The positions of the true elements, one array to an axis. The same mask gives the same count."""
+    """``np.nonzero`` of a traced mask.
+
+    The result is cached on the mask, so that its uses have provably equal lengths.
+    """
     if type(mask) is TracedArray and (kept := getattr(mask.value, "fact", None)) and kept[0] is state.stage:
         return tuple(array.copy() for array in kept[1])
     array = RunTimeArray.of(mask)
@@ -103,7 +106,7 @@ def _has_only_masks(index: object) -> bool:
 
 
 def _entries(index: object, lengths: Sequence[Integer]) -> list[Entry]:
-    """One entry for each axis, and the Nones, with masks turned to positions."""
+    """Normalise an index to one entry per axis, plus its Nones, with masks converted to positions."""
     given = _given(index)
     used = sum(e.ndim if _is_mask(e) else e is not None and e is not Ellipsis for e in given)
     if used > len(lengths):
@@ -172,7 +175,7 @@ def _view(array: RunTimeArray, index: object) -> tuple[RunTimeArray, bool]:
 
 
 def _ordinary(view: RunTimeArray) -> Array:
-    """A view with no run-time axis left."""
+    """Convert a view that has no run-time axis left to an ordinary array."""
     if view.memory is None and not view.lines:
         return computed([], view.frozen(), [])
     index = tuple(TracedArray(i) if is_traced(i) else i for i in view.locate([]))  # type: ignore[arg-type]
@@ -181,7 +184,10 @@ def _ordinary(view: RunTimeArray) -> Array:
 
 
 def _window(part: slice, length: int) -> tuple[Integer, int, int] | None:
-    """The start, step and fixed length of a slice such as ``i:i + 3``, unless the array's end is seen to cut it."""
+    """The start, step and static length of a slice such as ``i:i + 3``.
+
+    None if its length varies, or if the bounds on its ends show that it may be clipped.
+    """
     if part.start is None or part.stop is None:
         return None
     start, stop, step = integer(part.start), integer(part.stop), step_of(part)
@@ -205,7 +211,7 @@ def _window(part: slice, length: int) -> tuple[Integer, int, int] | None:
 
 
 def _through_windows(array: TracedArray, index: object) -> Array | None:
-    """The view, if all that moves in the index is windows. Those and the single positions are one gather."""
+    """Index by one gather, if every traced slice in the index has a static length. Otherwise return None."""
     given = index if type(index) is tuple else (index,)
     if any(getattr(entry, "ndim", 0) or type(entry) is list or _is_mask(entry) for entry in given):
         return None
@@ -227,7 +233,10 @@ def _through_windows(array: TracedArray, index: object) -> Array | None:
     shape = tuple(counts[k] if k < len(counts) else array.shape[gathered[k]] for k in order)
 
     def put(whole: Value, new: Value, inplace: bool) -> Value:
-        """No position repeats, which an addition to zeros need not find out."""
+        """Clear and then add.
+
+        The positions are distinct, and unlike a scatter-set this needs no conflict resolution.
+        """
         new = transposed(new, inverse(order))
         cleared = scatter(whole, zeros(ArrayType(new.shape, new.dtype)), *indices, axes=axes, add=False)
         return scatter(cleared, new, *indices, axes=axes, add=True)
@@ -260,7 +269,7 @@ def assign(array: TracedArray | RunTimeArray, index: object, new: object) -> Non
             return
         given = index if type(index) is tuple else (index,)
         if type(new) is not RunTimeArray and all(type(e) is TracedArray or not _moves(e) for e in given):
-            with contextlib.suppress(NeedsValueError):  # one value for every position needs no positions
+            with contextlib.suppress(NeedsValueError):  # a value broadcast over a mask needs only np.where
                 array[index] = new  # type: ignore[index, assignment]
                 return
     view = _view(RunTimeArray.of(array), index)[0]

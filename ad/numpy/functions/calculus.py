@@ -161,7 +161,7 @@ implements(np.polysub)(lambda a1, a2: np.subtract(*_aligned(a1, a2)))
 
 
 def _trimmed(p: Value, tolerance: float = 0) -> Value:
-    """Without its leading zeros, but for one if that is all."""
+    """A polynomial without its leading zeros, keeping at least one coefficient."""
     return p[leading_zeros(p[:-1], tolerance) :] if len(p) else np.zeros(1, p.dtype)
 
 
@@ -178,7 +178,7 @@ def polydiv(u: ArrayLike, v: ArrayLike) -> tuple[Value, Value]:
     while len(rest) >= len(divisor):
         quotient.append(rest[0] / divisor[0])
         rest = (rest - quotient[-1] * np.pad(divisor, (0, len(rest) - len(divisor))))[1:]
-    return np.stack(quotient) if quotient else np.zeros(1, rest.dtype), _trimmed(rest, 1e-8)  # as np.allclose has it
+    return np.stack(quotient) if quotient else np.zeros(1, rest.dtype), _trimmed(rest, 1e-8)  # np.allclose's atol
 
 
 @implements_or_keeps(np.polyder, lambda p, m: m == 0)

@@ -146,7 +146,7 @@ for _function in (np.eye, np.identity, np.tri):
 def arange(
     start: Any = None, stop: Any = None, step: Any = None, dtype: DTypeLike | None = None, *, device: Any = None
 ) -> Value:
-    """Of floats, only the length is needed as a number, so jit specialises on no more than that."""
+    """With traced floats, only the length must be concrete, so jit specialises on nothing else."""
     start, stop = (None, start) if stop is None else (start, stop)
     ends = [0 if start is None else start, stop, 1 if step is None else step]
     if not any(isinstance(x, Tracer) and is_inexact(x.dtype) for x in ends):
@@ -212,7 +212,7 @@ def logspace(
 
 
 def _log10(x: Value) -> Value:
-    return np.log(x) / math.log(10) if x.dtype.kind == "c" else np.log10(x)  # the complex one has no C form
+    return np.log(x) / math.log(10) if x.dtype.kind == "c" else np.log10(x)  # complex log10 has no C form
 
 
 @implements(np.geomspace)

@@ -96,7 +96,7 @@ def _in_memory_order(term: Term) -> Term:
 
 
 def _without_broadcasts(terms: list[Term]) -> tuple[list[Term], dict[int, int]]:
-    """The terms without the axes along which they only repeat, and the length of each label."""
+    """Drop the axes of length 1 that only broadcast. Returns the new terms and the length of each label."""
     lengths: dict[int, int] = {}
     for array, labels in terms:
         for label, length in zip(labels, array.shape, strict=True):
@@ -147,7 +147,7 @@ def _contracted(terms: list[Term], output: Labels) -> Term:
 
 
 def _require_valid(operands: Sequence[Any], optimize: Any, casting: Any) -> None:
-    """NumPy judges the lists of subscripts and the options, on arrays of one element."""
+    """Let NumPy validate the subscript lists and the options, on arrays of one element."""
     is_text = isinstance(operands[0], str)
     is_array = [k > 0 if is_text else k % 2 == 0 and k + 1 < len(operands) for k in range(len(operands))]
     small: list[Any] = [
@@ -161,7 +161,7 @@ def _require_valid(operands: Sequence[Any], optimize: Any, casting: Any) -> None
 def einsum(
     *operands: ArrayLike, dtype: DTypeLike | None = None, casting: Casting = "safe", optimize: ArrayLike = False
 ) -> Array:
-    """``optimize`` asks only for speed, and a good order of the products is always sought."""
+    """``optimize`` is validated but has no effect: the contraction order is always chosen greedily."""
     terms, output = _parse(operands)
     if not isinstance(operands[0], str) or not isinstance(optimize, bool) or casting != "safe":
         _require_valid(operands, optimize, casting)

@@ -71,12 +71,12 @@ class Selection:
     def __init__(self, shape: Shape, index: Index, checked: bool = False) -> None:
         self.source, self.checked = shape, checked
         self.region: list[int | range] = []
-        self.picks: dict[int, Value] = {}  # by axis
-        self.axes: list[tuple[int | None, int, int]] = []  # of the result, less the picks': source, length, step
+        self.picks: dict[int, Value] = {}  # the advanced indices, by source axis
+        self.axes: list[tuple[int | None, int, int]] = []  # (source axis, length, step) per sliced or new axis
         entries = _entries(index, len(shape))
         self.keeps_array = any(entry is Ellipsis for entry in entries)
         self.is_view = True
-        self.extra: list[Shape] = []  # what boolean scalars add to the shape of the picks
+        self.extra: list[Shape] = []  # the shapes that boolean scalars add to the advanced indices
         advanced, starts = [], []
         for position, entry in enumerate(entries):
             if entry is None:
@@ -124,7 +124,10 @@ class Selection:
             self.region.append(range(self.source[axis]))
 
     def _stages(self) -> list["_Cut | _Pick"]:
-        """A single position is picked before slicing, so that a loop's reads and writes touch little."""
+        """The slice and the gather to apply, in order.
+
+        A scalar index goes first, so that a loop's accesses stay small.
+        """
         if not self.picks:
             return [_Cut(self.region)] if not _is_whole(self.region, self.source) else []
         indices = [broadcasted(pick, self.picked) for pick in self.picks.values()]
@@ -140,7 +143,7 @@ class Selection:
 
     @property
     def _is_void(self) -> bool:
-        """Whether it picks from an empty axis. The check of its index fails, if the program ever gets here."""
+        """Whether an advanced index applies to an empty axis. Its bounds check then fails, if execution reaches it."""
         return any(not self.source[axis] for axis in self.picks)
 
     def get(self, x: Value) -> Value:
@@ -171,7 +174,7 @@ class Selection:
         return step._replace(selection=self, after=lambda outer: outer.then(self, add))
 
     def then(self, inner: "Selection", add: bool) -> Hop:
-        """This selection and one from what it selects, as one step."""
+        """Compose this selection with ``inner``, a selection from its result, into one view step."""
         own = (inner.picks.get(axis, part) for axis, part in enumerate(inner.region))
         parts = [self.picks.get(axis, part) for axis, part in enumerate(self.region)]
         index = [_part_of(part, next(own)) if type(part) is range else part for part in parts]
@@ -216,13 +219,13 @@ class _Pick:
 
 
 def _has_array(index: Index) -> bool:
-    """An array in an index makes a copy even if it has no axes, where a scalar makes a view."""
+    """Whether the index contains an array. Even a 0-d array makes the result a copy, whereas a scalar gives a view."""
     items = index if isinstance(index, tuple) else (index,)
     return any(isinstance(item, np.ndarray) or (type(item) is TracedArray and not item.scalar) for item in items)
 
 
 def _unwrapped(index: Index) -> Any:
-    """A bool is a mask and an integer a position, so an entry must be the same one on every path."""
+    """Unwrap an index. A bool is a mask and an integer a position, so an entry may not be one or the other by path."""
     for entry in filter(mixed.is_mixed, index if isinstance(index, tuple) else (index,)):
         if len({np.dtype(kind).kind for kind in mixed.types_of(entry)}) > 1:
             raise mixed.refuse_mixed(entry)

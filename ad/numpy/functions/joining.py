@@ -82,7 +82,7 @@ def block(arrays: ArrayLike) -> Value:
 
 
 def _repeated(a: Value, outer: Shape, inner: Shape) -> Value:
-    """Each axis as a whole ``outer`` times over, and each element on it ``inner`` times."""
+    """Tile each axis ``outer`` times, and repeat each element along it ``inner`` times."""
     lengths = list(zip(outer, a.shape, inner, strict=True))
     spread = [(n, i == 1) for three in lengths for i, n in enumerate(three) if n != 1]
     source = reshaped(a, tuple(n if own else 1 for n, own in spread))
@@ -154,7 +154,7 @@ def insert(arr: ArrayLike, obj: ArrayLike, values: ArrayLike, axis: int | None =
     length, new = a.shape[axis], with_rank(asvalue(values), a.ndim)
     places = np.arange(length)[positions] if isinstance(positions, slice) else np.asarray(positions)
     count = operator.index(places.sum()) if places.dtype == bool else places.size
-    if count == 1:  # any number of rows go in at one place
+    if count == 1:  # one position may receive any number of rows
         new = new if places.ndim else np.moveaxis(new, 0, axis)
         count = new.shape[axis]
     new = fitted(new, (*a.shape[:axis], count, *a.shape[axis + 1 :]), a.dtype)

@@ -23,7 +23,7 @@ from flatgrad.ad.primitives.elementwise import converted, stop_gradient
 from flatgrad.ad.primitives.products import adjoint
 from flatgrad.ad.primitives.solves import diagonal
 
-_RESULTS = np.linalg._linalg  # NumPy's named tuples have no public home
+_RESULTS = np.linalg._linalg  # NumPy does not export its result types
 _DEFAULT_RTOL = 1e-15
 
 
@@ -47,7 +47,7 @@ def matrices(a: ArrayLike, square: bool = False) -> Value:
 
 
 def double(a: Value, *others: Value) -> Value:
-    """NumPy factorises in double precision, whatever it is given."""
+    """``a`` in double precision, in which NumPy factorises whatever dtype it is given."""
     return converted(a, np.promote_types(common_dtype(a, *others), np.float64))
 
 
@@ -202,7 +202,10 @@ def pinv(
 
 @implements(np.linalg.lstsq)
 def lstsq(a: ArrayLike, b: ArrayLike, rcond: Scalar | None = None) -> tuple[Value, ...]:
-    """NumPy leaves out the residuals of a matrix without full rank. Under vmap a shape cannot say that."""
+    """NumPy returns empty residuals for a rank-deficient matrix.
+
+    Under vmap shapes cannot vary, so they are always given.
+    """
     a, b = matrices(a), asvalue(b)
     if a.ndim != 2 or b.ndim not in (1, 2) or len(a) != len(b):
         raise np.linalg.LinAlgError(f"{user_line()}: lstsq cannot fit the shape {b.shape} with the shape {a.shape}")
@@ -258,7 +261,7 @@ def multi_dot(arrays: Sequence[ArrayLike]) -> Value:
 
     @functools.cache
     def cheapest(i: int, j: int) -> tuple[int, int]:
-        """The multiplications that ``parts[i:j]`` takes, and where its last product splits it."""
+        """The least number of multiplications for ``parts[i:j]``, and the split point of its final product."""
         costs = ((cheapest(i, k)[0] + cheapest(k, j)[0] + sides[i] * sides[k] * sides[j], k) for k in range(i + 1, j))
         return min(costs, default=(0, i))
 

@@ -1,7 +1,8 @@
-"""Numbers and arrays whose type depends on the path, as after ``y = 1 if c else 2.5`` and ``np.full(3, y)``.
+"""Numbers and arrays whose type depends on the path taken, as after ``y = 1 if c else 2.5`` and ``np.full(3, y)``.
 
-They are held in one dtype, and their storage has the types that Python may have. These pass on to what is computed
-from them. What differs between the types is refused, such as a write to an array that may be one of integers.
+Such a *mixed* value is stored in one dtype, and its storage lists the types that it could have in Python. That set
+propagates to whatever is computed from it. An operation whose result would differ between the types is refused, such as
+a write to an array that may be an integer array.
 """
 
 import itertools
@@ -17,19 +18,19 @@ from flatgrad.ad.core.errors import TraceError
 from flatgrad.ad.numpy.handle import TracedArray
 from flatgrad.ad.numpy.values import NUMBERS
 
-_IN_THE_FIRSTS_DTYPE = {"full_like", "insert", "pad"}  # they convert their other arguments to it
+_IN_THE_FIRSTS_DTYPE = {"full_like", "insert", "pad"}  # these cast their other arguments to the dtype of the first
 _INEXACT = {"mean", "average", "median", "std", "var", "linspace", "interp", "linalg.norm", "linalg.solve"}
 
 
 class ShortFloat(float):
-    """Among types: a Python float that float32 holds exactly."""
+    """A marker type: a Python float that float32 represents exactly."""
 
     def __new__(cls, number: float) -> Any:
         return float(number)
 
 
 class Untrue:
-    """Among types: Python's False. It adds as NumPy's does, which True does not."""
+    """A marker type: Python's False. Unlike True, it adds in the same way as NumPy's bool."""
 
     def __new__(cls, number: float) -> Any:
         return False
@@ -43,14 +44,14 @@ def widened(types: Iterable[type]) -> frozenset[type]:
 
 
 def held_type(x: Any) -> type:
-    """The type of a number or of an array's elements, or that which a traced one acts as."""
+    """The scalar type in which ``x`` is represented. For a weak traced scalar it is the Python type."""
     if type(x) is not TracedArray:
         return x.dtype.type if hasattr(x, "dtype") else type(x)
     return type(x.dtype.type(0).item()) if x.scalar and is_weak(x.value) else x.dtype.type
 
 
 def narrow_types(x: object) -> frozenset[type]:
-    """As ``types_of``, with the subtypes that are known."""
+    """The types that ``x`` could have in Python, refined to the marker types where possible."""
     if type(x) is float:
         return frozenset({ShortFloat if not np.isfinite(x) or (abs(x) < 3e38 and float(np.float32(x)) == x) else float})
     return (type(x) is TracedArray and x.storage.types) or frozenset({Untrue if x is False else held_type(x)})
@@ -61,7 +62,7 @@ def types_of(x: object) -> frozenset[type]:
 
 
 def of_types(x: TracedArray, types: frozenset[type]) -> TracedArray:
-    """An array keeps its types only if they are several."""
+    """Record the possible types of ``x``. An array records them only if there are several."""
     types = types if x.scalar else frozenset(np.dtype(kind).type for kind in widened(types))
     x.storage.types = types if x.scalar or len(types) > 1 else None
     return x
@@ -89,7 +90,7 @@ def _probed(function: Callable[..., Any], numbers: Iterable[object]) -> Any:
 
 
 def result_types(function: Callable[..., Any], operands: Sequence[Any]) -> frozenset[type]:
-    """Those that an elementwise function may give. It is refused unless, on a sample, all give the same number."""
+    """The possible result types of an elementwise function. Raises unless all give the same value on a sample input."""
     kinds = {np.dtype(kind).kind for x in filter(is_mixed, operands) for kind in types_of(x)}
     sample = 1 if "b" in kinds else -2 if "c" in kinds and "u" not in kinds else 2
     samples, found = [sample if is_mixed(x) else 1 for x in operands], set()
@@ -109,15 +110,17 @@ def _leaves(items: Iterable[object]) -> Iterator[Any]:
 
 
 def _promoted_types(operands: Sequence[Any]) -> frozenset[type]:
-    """The dtypes that the operands may have in common."""
+    """The dtypes that promotion of the operands could give."""
     choices = list(dict.fromkeys(map(types_of, operands)))
     return frozenset(np.result_type(*(kind(0) for kind in types)).type for types in itertools.product(*choices))
 
 
 @implements("follow mixed")
 def follow(name: str, args: Sequence[Any], result: Any) -> Any:
-    """The result of NumPy's function of this name, with the types that it may have. The hooks for Python's operators
-    see to operations on scalars."""
+    """Annotate the result of the NumPy function ``name`` with its possible types.
+
+    Python's operators on scalars are left to the hooks.
+    """
     given = list(_leaves(args))
     if (first := next(filter(is_mixed, given), None)) is None:
         return result

@@ -61,7 +61,7 @@ def _border(rows: Value, width: int, mode: str, option: Value) -> Value:
         statistic = _STATISTICS[mode](rows[:option], axis=0, keepdims=True)
         return np.rint(statistic) if rows.dtype.kind in "iu" and statistic.dtype.kind == "f" else statistic
     length, skip = len(rows), int(mode == "reflect")
-    if option == "odd" and length > skip:  # each reflection is through the end of the one before
+    if option == "odd" and length > skip:  # each reflection is about the end of the previous one
         border = 2 * rows[:1] - rows[skip : skip + width][::-1]
         if len(border) == width:
             return border

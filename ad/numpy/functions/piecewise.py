@@ -1,7 +1,7 @@
 """``np.piecewise``, whose functions each see only the elements that their condition selects.
 
-Under a traced condition the number of those is not known. A function then runs on all elements, which gives the same
-if it treats each element apart. Its graph shows whether it does, and any other gets an array of run-time length.
+Under a traced condition the number of selected elements is unknown. If a function's graph shows that it treats elements
+independently, it runs on all of them and the result is masked. Any other function gets an array of run-time length.
 """
 
 import functools
@@ -21,8 +21,8 @@ from flatgrad.ad.primitives.control.branch import run_cond
 from flatgrad.ad.primitives.elementwise import Elementwise
 
 Piece = Callable[[Array], Array]
-_PROBES = (1009, 1013)  # counts of elements, by which their axis is told from others
-# These treat the elements apart if their results still have that axis.
+_PROBES = (1009, 1013)  # unusual lengths, which identify the axis of the elements in a probe's graph
+# These primitives treat elements independently, provided that their results still have that axis.
 _APART = {"reshape", "transpose", "broadcast", "copy", "barrier", "concatenate", "matmul", "sum", "prod", "max", "min"}
 _APART |= {"argmax", "argmin"}
 
@@ -77,19 +77,20 @@ def _with_piece(result: Value, rows: Value, mask: Value, piece: Piece | Value) -
     with np.errstate(all="ignore"):
         if not any(node.primitive.effect or node.graphs for node in probe.graph.nodes):
             return chosen(_applied(piece, rows))
-        # Its checks and loops must meet only elements that it is meant for.
+        # The function's checks and loops must see only selected elements, so replace the others by a selected one.
         own = taken(rows, np.where(mask, np.arange(mask.size), np.argmax(mask)))
         return run_cond(asvalue(mask.any()), lambda: [chosen(_applied(piece, own))], lambda: [result])[0]
 
 
 def _probed(piece: Piece, rows: Value) -> Closure | None:
-    """The graph of a function that treats each row apart, and is the same for any number of rows."""
+    """The graph of ``piece`` if it treats rows independently and does not depend on their number, and otherwise
+    None."""
     outlines = []
     for count in _PROBES:
         try:
             with np.errstate(all="ignore"):
                 closure = stage(lambda own: [_applied(piece, own)], [ArrayType((count, *rows.shape[1:]), rows.dtype)])
-        except (ValueError, IndexError):  # it is written for some other count
+        except (ValueError, IndexError):  # the function assumes a particular length
             return None
         (out,), nodes = closure.graph.outputs, list(closure.graph.walk())
         is_aligned = count not in out.shape or (out.shape[0], len(out.shape)) == (count, rows.ndim)
@@ -118,6 +119,6 @@ def _is_apart(node: Node, count: int) -> bool:
         return False
     if primitive.name in ("slice", "update"):
         return all(part == range(n) for part, n in zip(node.params["region"], first, strict=True) if n == count)
-    if primitive.name in ("gather", "searchsorted"):  # in a table
+    if primitive.name in ("gather", "searchsorted"):  # a look-up in a table that lacks that axis
         return count not in first
     return isinstance(primitive, Elementwise) or primitive.name in _APART

@@ -23,7 +23,7 @@ ufunc(np.modf)(lambda x: (np.where(np.isinf(x), np.copysign(0, x), np.fmod(x, 1)
 ufunc(np.deg2rad)(ufunc(np.radians)(lambda x: x * (math.pi / 180)))
 ufunc(np.rad2deg)(ufunc(np.degrees)(lambda x: x * (180 / math.pi)))
 
-# Its exponent is a whole number in the dtype of x.
+# x * 2**n, where n is a whole number stored in the dtype of x.
 _scaled: Elementwise = Elementwise(
     lambda x, n: np.ldexp(x, n.astype(np.intc)),
     lambda _, x, n: _scaled(x.dtype.type(1), n),
@@ -36,11 +36,11 @@ _scaled: Elementwise = Elementwise(
 
 @ufunc(np.ldexp)
 def ldexp(x: Value, n: Value) -> Value:
-    most = 4 * np.finfo(x.dtype).maxexp  # past which nothing changes
+    most = 4 * np.finfo(x.dtype).maxexp  # beyond this, the result has overflowed or underflowed anyway
     return _scaled(x, converted(np.clip(n, -most, most), x.dtype))
 
 
-# These have no C form, so compiled code calls them back.
+# These have no C form, so compiled code calls back to NumPy for them.
 _exponent = Elementwise(lambda x: np.frexp(x)[1], name="exponent", result=lambda _: np.intc)
 ufunc(np.frexp)(lambda x: (ldexp(x, -_exponent(x)), _exponent(x)))
 ufunc(np.spacing)(Elementwise(np.spacing))
@@ -75,7 +75,7 @@ def angle(z: Value, deg: bool = False) -> Value:
 
 @implements(np.sinc)
 def sinc(x: Value) -> Value:
-    """Near 0, where the derivatives of sin(y) / y cancel, its Taylor series."""
+    """Use the Taylor series near 0, where the derivatives of sin(y) / y suffer from cancellation."""
     y = np.pi * x
     near, series = np.abs(stop_gradient(y)) < 0.5, y.dtype.type(1)
     small, large = np.square(np.where(near, y, 0)), np.where(near, 1, y)

@@ -34,7 +34,7 @@ def matmul(a: Value, b: Value) -> Value:
 
 
 def _dotted(a: Value, b: Value) -> Value:
-    """``a @ b`` in the dtype that ``np.dot`` gives, which for bfloat16 is not the operator's."""
+    """``a @ b`` in the result dtype of ``np.dot``, which differs from that of ``@`` for bfloat16."""
     return converted(a @ b, np.promote_types(a.dtype, b.dtype))
 
 
@@ -47,7 +47,10 @@ def dot(a: ArrayLike, b: ArrayLike) -> Value:
 
 
 def memory_order(a: ArrayLike) -> list[int]:
-    """The axes of a view from the outermost in, in which order they are quickest to join. None of other arrays."""
+    """The axes of a view by decreasing stride, the order in which they are cheapest to merge.
+
+    Empty for other arrays.
+    """
     strides = a.element_strides if type(a) is TracedArray and a.steps else ()
     return sorted(range(len(strides)), key=lambda axis: -abs(strides[axis])) if all(strides) else []
 
@@ -117,7 +120,7 @@ def cross(
 ) -> Value:
     axisa, axisb, axisc = (axisa, axisb, axisc) if axis is None else (axis,) * 3
     u, v = list(np.moveaxis(asvalue(a), axisa, 0)), list(np.moveaxis(asvalue(b), axisb, 0))
-    np.cross(np.zeros(len(u)), np.zeros(len(v)))  # refuses the lengths that this NumPy does; 2.5 dropped pairs
+    np.cross(np.zeros(len(u)), np.zeros(len(v)))  # let NumPy validate the lengths; 2.5 dropped 2-vectors
     if len(u) == len(v) == 2:
         return u[0] * v[1] - u[1] * v[0]
     u, v = [*u, u[0].dtype.type(0)], [*v, v[0].dtype.type(0)]

@@ -36,7 +36,7 @@ def take(a: ArrayLike, indices: ArrayLike, axis: int | None = None, *, mode: str
     a, axis = on_axis(a, axis)
     indices = confined(indices, a.shape[axis], mode)
     if not a.size and 0 in (shape := a.shape[:axis] + indices.shape + a.shape[axis + 1 :]):
-        return zeros(ArrayType(shape, a.dtype))  # unlike indexing, this asks nothing of an empty axis
+        return zeros(ArrayType(shape, a.dtype))  # unlike indexing, take does not check an empty axis here
     return taken(a, along(axis, indices))
 
 
@@ -170,7 +170,7 @@ for _function in (np.diag_indices_from, np.tril_indices_from, np.triu_indices_fr
 
 @implements(np.ix_, role="handles")
 def ix(*args: ArrayLike) -> tuple[Array, ...]:
-    """Views, of the arguments that are arrays of numbers."""
+    """Numeric array arguments give views, as in NumPy."""
 
     def line(a: Any) -> Array:
         if np.ndim(a) != 1:

@@ -22,7 +22,8 @@ from flatgrad.ad.primitives import elementwise
 
 
 class VagueStrides(tuple[int, ...]):
-    """Those of C order, or of a view of that, for an array whose layout in Python depends on the path."""
+    """Placeholder strides for an array whose memory layout depends on the path: those of C order, or of a view of
+    it."""
 
 
 def is_vague(a: object) -> bool:
@@ -39,7 +40,7 @@ def require_known_layout(a: object) -> None:
 
 
 def _view_or_copy(a: Any) -> Any:
-    """Where the layout decides which of the two NumPy gives: a copy that is an alias."""
+    """A copy marked as a possible alias of ``a``, for when the unknown layout decides whether NumPy would copy."""
     result = TracedArray(a.value)
     for storage in (a.storage, *a.storage.live_aliases()):
         result.storage.pair(storage)
@@ -53,7 +54,10 @@ def as_shape(shape: Any) -> Shape:
 
 
 def derived(a: Value, function: Callable[[Value], Value]) -> Value:
-    """``function`` of the value of ``a``: a new array of the user's if ``a`` is one, and otherwise a value."""
+    """Apply ``function`` to the value of ``a``.
+
+    The result is a new handle if ``a`` is a handle, and otherwise a value.
+    """
     return wrap(function(asvalue(a)), always=not a.scalar) if type(a) is TracedArray else function(asvalue(a))
 
 
@@ -83,7 +87,10 @@ def implements_or_keeps(target: Callable[..., object], keeps: Callable[..., obje
 def viewed(
     a: Any, step: Hop, shape: Shape, strides: Callable[[Shape], Shape | None], dtype: DTypeLike | None = None
 ) -> Value:
-    """A view of a user's array, unless ``strides`` of its strides is None; of a value, simply a value."""
+    """Apply a view step.
+
+    A handle gives a view, or a copy if ``strides(old_strides)`` is None. A value gives a value.
+    """
     new = strides(a.element_strides) if type(a) is TracedArray and not a.scalar else None
     return derived(a, step.get) if new is None else a.through(step, shape, type(a.element_strides)(new), dtype)
 
@@ -224,7 +231,7 @@ def imag(val: Array) -> Array:
 
 
 def laid_out(new: Value, like: Array | None, order: str) -> Value:
-    """A new array, with the memory order that ``order`` gives it. That decides which reshapes are views."""
+    """Set the memory order of a new array as ``order`` prescribes. That order decides which reshapes are views."""
     if type(new) is TracedArray:
         order = _letter(order, "K")
         if order in ("A", "K") and is_vague(like):

@@ -25,14 +25,14 @@ from flatgrad.ad.primitives.indexing import gather
 
 
 def _picked(rows: Value, positions: Value) -> Value:
-    """From each row along the last axis, the elements at its own positions, which are within bounds."""
+    """``np.take_along_axis`` on the last axis, for positions that are known to be in bounds."""
     stack: Sequence[Value] = np.indices(rows.shape[:-1], sparse=True)
     indices = [broadcasted(i[..., None], positions.shape) for i in stack]
     return gather(rows, *indices, positions, axes=tuple(range(rows.ndim)))
 
 
 def _order(rows: Value, descending: bool | None = False) -> Value:
-    """NaN comes last in both directions."""
+    """The stable argsort of each row. NaN comes last in both directions."""
     return sorting.argsort(rows if not descending else -rows if is_inexact(rows.dtype) else ~rows)
 
 
@@ -137,7 +137,7 @@ def _require(ok: Value | np.bool_, message: str) -> None:
 
 
 def _on_chord(x: Value, x0: Value, x1: Value, f0: Value, f1: Value, is_finite: bool) -> Value:
-    """Exact at the knots. Where infinities make the way from the left knot NaN, NumPy comes from the right one."""
+    """Linear interpolation that is exact at the knots. Like NumPy, it uses the right knot if the left one gives NaN."""
     with np.errstate(invalid="ignore"):
         slope = np.where(np.isinf(f0) & (f0 == f1), 0, f1 - f0) / np.where(x1 == x0, 1, x1 - x0)
         from_right = x == x1
@@ -191,7 +191,8 @@ _PLOTTING_POSITIONS = {
     "median_unbiased": (1 / 3, 1 / 3),
     "normal_unbiased": (3 / 8, 3 / 8),
 }
-# The methods that give an element as it is, and those that may give a mean, as positions counted from zero.
+# Each method's position in the sorted data, counted from zero. These first ones return an element without
+# interpolating.
 _ELEMENTS = {
     "lower": lambda n, q: np.floor((n - 1) * q),
     "higher": lambda n, q: np.ceil((n - 1) * q),
@@ -209,7 +210,7 @@ _POSITIONS: dict[str, Any] = {
 
 
 def _between(low: Value, high: Value, weight: Value) -> Value:
-    """Exact at both ends and between equal elements, and infinite next to an infinite one."""
+    """Interpolate linearly: exact at both ends and between equal elements, and infinite next to an infinite one."""
     with np.errstate(invalid="ignore", over="ignore"):
         gap = high - low
         near = np.where(weight < 0.5, low + gap * weight, high - gap * (1 - weight))
@@ -242,7 +243,10 @@ def _order_statistic(a: Value, q: Value, axis: AxisLike, method: str, keepdims: 
 
 
 def _overwriting(original: Callable[..., Value]) -> Callable[[Callable[..., Value]], None]:
-    """Register a function that takes ``overwrite_input``. That leaves NumPy's array in an order that only it knows."""
+    """Register a function that takes ``overwrite_input``.
+
+    NumPy leaves that input in an unspecified order, so it is poisoned.
+    """
 
     def register(function: Callable[..., Value]) -> None:
         inner = Implementation(original.__name__, function)
@@ -301,7 +305,10 @@ def unique(
     equal_nan: bool = True,
     sorted: bool = True,
 ) -> Value | tuple[Value, ...]:
-    """The number of results depends on the values, so they must be known. Each is its first occurrence."""
+    """The result's length depends on the values, so they must be concrete.
+
+    Each result is taken from its first occurrence.
+    """
     a = asvalue(ar)
     _, first, *rest = np.unique(concrete(a), True, True, True, axis, equal_nan=equal_nan)
     values = a.ravel()[first] if axis is None else np.moveaxis(np.moveaxis(a, axis, 0)[first], 0, axis)
@@ -309,7 +316,7 @@ def unique(
     return (values, *extras) if extras else values
 
 
-_UNIQUE = np.lib._arraysetops_impl  # NumPy's named tuples have no public home
+_UNIQUE = np.lib._arraysetops_impl  # NumPy does not export its result types
 implements(np.unique_values)(lambda x: unique(x, equal_nan=False))
 implements(np.unique_counts)(lambda x: _UNIQUE.UniqueCountsResult(*unique(x, return_counts=True, equal_nan=False)))
 implements(np.unique_inverse)(lambda x: _UNIQUE.UniqueInverseResult(*unique(x, return_inverse=True, equal_nan=False)))

@@ -29,7 +29,7 @@ def _register_parts(name: str) -> None:
 
 
 def _composed(name: str) -> Callable[[Callable[..., Value]], None]:
-    """For a ufunc that is a formula of others."""
+    """Register a SciPy ufunc that is written as a formula of other ufuncs."""
 
     def decorate(formula: Callable[..., Value]) -> None:
         @implements(name)

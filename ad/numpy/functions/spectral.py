@@ -20,7 +20,7 @@ from flatgrad.ad.primitives.elementwise import converted, stop_gradient
 
 
 def _is_known(condition: Value | np.bool_) -> bool:
-    """Whether it holds everywhere, and that can be told now."""
+    """Whether the condition is known at trace time to hold for every element."""
     return bool(observed(np.all(condition)))
 
 

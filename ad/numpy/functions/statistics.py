@@ -150,7 +150,7 @@ def corrcoef(x: ArrayLike, y: ArrayLike | None = None, rowvar: bool = True, *, d
 
 @implements(np.bincount)
 def bincount(x: ArrayLike, weights: ArrayLike | None = None, minlength: int = 0) -> Value:
-    """Where ``x`` is traced by jit or vmap, ``minlength`` is the length, and a larger entry is a miss."""
+    """If jit or vmap traces ``x`` and ``minlength`` is given, that is the length, and a larger entry fails a guard."""
     x = asvalue(x).astype(np.int64, casting="same_kind")
     terms = np.int64(1) if weights is None else as_dtype(asvalue(weights), np.float64, "safe")
     if x.ndim != 1 or (weights is not None and terms.shape != x.shape):
@@ -175,7 +175,7 @@ def bin_edges(
 
 
 def any_edges(a: ArrayLike, bins: ArrayLike, range: tuple[Scalar, Scalar] | None) -> Value:
-    """Some of these bins may have no width."""
+    """The bin edges, without the check that every bin has a positive width."""
     if isinstance(bins, str):
         raise TraceError(f"{user_line()} has the number of bins estimated from traced values; give it as a number")
     a = asvalue(a)

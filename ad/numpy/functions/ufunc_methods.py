@@ -33,7 +33,7 @@ def _is_reorderable(ufunc: np.ufunc) -> bool:
 
 
 def _operand(ufunc: np.ufunc, array: ArrayLike, dtype: DTypeLike | None) -> Value:
-    """The array in the dtype in which NumPy folds it."""
+    """The array in the dtype in which NumPy reduces it."""
     array = asvalue(array)
     return as_dtype(array, ufunc.accumulate(np.ones(1, array.dtype), dtype=dtype).dtype)
 
@@ -46,7 +46,7 @@ def _in_pairs(ufunc: np.ufunc, rows: Value) -> Value:
 
 
 def _in_turn(ufunc: np.ufunc, rows: Value, keep: Value) -> Value:
-    """The result so far at each row, where the elements that are not in ``keep`` are passed over."""
+    """Accumulate over the rows sequentially, skipping the elements where ``keep`` is false."""
 
     def step(total: ArrayLike, row: Value) -> tuple[ArrayLike, Array]:
         total = np.where(row[1], ufunc(total, row[0]), total)
@@ -71,7 +71,7 @@ def reduce(
     a = _operand(ufunc, array, dtype)
     if ufunc in _NAMED:
         options = {} if initial is None else {"initial": initial}
-        ours = REGISTRY[_NAMED[ufunc]].function  # NumPy's would come back here, if only the mask is traced
+        ours = REGISTRY[_NAMED[ufunc]].function  # NumPy's would dispatch back here if only the mask is traced
         return as_dtype(ours(a, axis, keepdims=keepdims, where=where, **options), a.dtype)
     axes, start = reduced_axes(axis, a.ndim), ufunc.identity if initial is None else initial
     count, shape = math.prod(a.shape[i] for i in axes), tuple(n for i, n in enumerate(a.shape) if i not in axes)
@@ -118,7 +118,7 @@ def outer(ufunc: np.ufunc, A: ArrayLike, B: ArrayLike, **kwargs: object) -> Valu
 
 
 def _merged(ufunc: np.ufunc, places: np.ndarray, values: Value) -> tuple[np.ndarray, Value]:
-    """Each place once, with its values folded in pairs."""
+    """Combine the values of duplicate indices by pairwise reduction, so that each index occurs once."""
     order = np.argsort(places, kind="stable")
     places, values = places[order], values[order]
     while (repeats := places[1:] == places[:-1]).any():
@@ -145,7 +145,7 @@ _adding_at(np.subtract)
 
 @implements("ufunc.at", role="handles")
 def at(ufunc: np.ufunc, a: Array, indices: ArrayLike, *b: ArrayLike) -> None:
-    """The ufunc is applied once for each time that a place occurs, in order."""
+    """Apply the ufunc once for each occurrence of an index, in order."""
     if type(a) is not TracedArray:
         return ufunc.at(a, *plain_only(unwrap((indices, *b))))
     selection = Selection(a.shape, unwrap(indices))
@@ -172,7 +172,7 @@ def at(ufunc: np.ufunc, a: Array, indices: ArrayLike, *b: ArrayLike) -> None:
 def apply_along_axis(
     func1d: Callable[..., ArrayLike], axis: int, arr: Array, *args: ArrayLike, **kwargs: object
 ) -> Array:
-    """A loop over the rows where their numbers are known, and otherwise one trace for all of them."""
+    """Loop over the rows if their values are concrete, and otherwise batch the function over them."""
     axis, moved = normalize_axis_index(axis, arr.ndim), np.moveaxis(arr, axis, -1)
     others = moved.shape[:-1]
     if 0 in others:

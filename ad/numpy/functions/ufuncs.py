@@ -21,7 +21,7 @@ from flatgrad.ad.primitives.elementwise import TABLE, converted
 
 _PYTHON_TYPES = {"f": float, "i": int, "c": complex}
 _COMPARISONS = {"equal", "not_equal", "less", "less_equal", "greater", "greater_equal"}
-_SHORTCUTS = {0.5: np.sqrt, -1: np.reciprocal}  # that ** takes on arrays; they differ from power at complex infinities
+_SHORTCUTS = {0.5: np.sqrt, -1: np.reciprocal}  # used by ** on arrays; unlike power at complex infinities
 
 
 def _promotes_as(x: Any) -> type | np.dtype:
@@ -50,7 +50,7 @@ def _loop(
     options = {} if dtype is None else {"signature": (None,) * ufunc.nin + (dtype,) * ufunc.nout}
     dtypes = [dtype for _, dtype in kinds]
     if casting == "equiv" and any(kind is type for kind, _ in kinds):
-        casting = "safe"  # resolve_dtypes would crash; the ufunc itself judges the call later
+        casting = "safe"  # resolve_dtypes would crash; NumPy validates the call later
     return ufunc.resolve_dtypes((*dtypes, *(None,) * ufunc.nout), casting=casting, **options)[: ufunc.nin]  # type: ignore[arg-type]
 
 
@@ -164,7 +164,10 @@ def operator(name: str, *operands: Any) -> Any:
 
 
 def _compared_exactly(compare: Callable[..., Value], operands: Sequence[Any], at: int) -> Value:
-    """A Python integer, at this position, and a float. Where they round to the same, what was rounded off decides."""
+    """Compare a Python integer, ``operands[at]``, with a float exactly.
+
+    If they are equal after rounding the integer to a float, the rounding error decides.
+    """
     found, other = compare(*operands), operands[1 - at]
     if type(other) is float and not integers.EXACT <= abs(other) < math.inf:
         return found
@@ -179,7 +182,7 @@ def _kind(x: Any) -> str:
 
 
 def _as_integer(truth: Any) -> Any:
-    """A Python bool as the Python integer that it is."""
+    """Convert a Python bool, possibly traced, to a Python integer."""
     if type(truth) is bool:
         return int(truth)
     number = with_weak(converted(asvalue(truth), integers.INT64), True)
@@ -219,7 +222,7 @@ def where(condition: ArrayLike, *choices: ArrayLike) -> Value | tuple[Value, ...
 
 
 def _reachable(bound: Any, dtype: np.dtype, towards: np.ufunc, side: int) -> Any:
-    """A Python integer that clips nothing of this dtype may lie outside its range."""
+    """Clamp a Python integer bound of ``clip`` to the dtype's range, on the side where it would clip nothing."""
     if dtype.kind not in "iu" or bound is None or _promotes_as(asoperand(bound)) is not int:
         return bound
     limit = (np.iinfo(dtype).min, np.iinfo(dtype).max)[side]
@@ -240,7 +243,8 @@ def clip(
 ) -> Value:
     low, high = (min if a_min is None else a_min), (max if a_max is None else a_max)
     a = asvalue(a)
-    a = widened(a) if is_bfloat16(a.dtype) and low is not None and high is not None else a  # it has no such loop
+    # Np.clip has no bfloat16 loop.
+    a = widened(a) if is_bfloat16(a.dtype) and low is not None and high is not None else a
     low, high = _reachable(low, a.dtype, np.maximum, 0), _reachable(high, a.dtype, np.minimum, 1)
     a = a if low is None else np.maximum(a, low)
     return a if high is None else np.minimum(a, high)

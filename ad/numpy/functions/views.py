@@ -51,7 +51,7 @@ def rollaxis(a: Array, axis: int, start: int = 0) -> Array:
 
 
 def _own_array(a: ArrayLike) -> Value:
-    """One of several arguments as an array of the user's, which it may be already."""
+    """One argument as a handle or plain array, converting it only if it is neither."""
     if isinstance(a, ArrayMethods) or (isinstance(a, np.ndarray) and a.dtype != object):
         return a
     return wrap(asvalue(a))
@@ -160,7 +160,7 @@ def trim_zeros(filt: Array, trim: Any = "fb", **axis: Any) -> Array:
 
 
 def _addresses(a: TracedArray) -> Value:
-    """Where each element lies in the array's storage; the two parts of a complex number lie apart."""
+    """The position of each element in the array's storage. Real and imaginary parts have separate positions."""
     base = a.storage.value
     places = reshaped(np.arange(base.size), base.shape)
     places = places * (2 + 2j) + 1j if base.dtype.kind == "c" else places

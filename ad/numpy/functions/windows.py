@@ -1,4 +1,4 @@
-"""``sliding_window_view``. A slice of the windows, as for a stride or a dilation, is one step with them."""
+"""``sliding_window_view``. Slicing the windows, as for a stride or a dilation, is folded into the same view step."""
 
 from typing import NamedTuple
 
@@ -17,7 +17,7 @@ from flatgrad.ad.primitives.windows import unfold
 
 
 class _Windows(NamedTuple):
-    """Along distinct ``axes``. ``region`` is the part that is taken of them all, whose last axes are within one."""
+    """Windows along distinct ``axes``. ``region`` slices the windowed array, whose last axes index within a window."""
 
     axes: Shape
     region: tuple[range, ...]

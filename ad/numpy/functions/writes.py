@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 
 def plain_only(values: tuple[T, ...]) -> tuple[T, ...]:
-    """The operands of a write into a plain array, of which none may be traced."""
+    """Return the operands of a write into a plain array, or raise if any is traced."""
     if holds_traced(values):
         raise plain_write()
     return values

@@ -1,6 +1,7 @@
-"""Derivatives at points where the chain rule fails although the function has one.
+"""Derivatives at points where the chain rule fails although the function is differentiable.
 
-Code takes a shortcut where two numbers are equal, or a zero meets the infinite slope of a root. ``ties.py`` finds such
-a tie, with the help of ``facts.py``. ``probe.py`` asks whether it moves with the inputs. If it does, ``limits.py``
-takes the derivative from nearby points, and ``primitive.py`` does so in compiled code.
+That happens at a *tie*: an exact equality at which the code takes a special case, or a zero that meets the infinite
+slope of a root. ``ties.py`` detects ties, using the static analysis in ``facts.py``. ``probe.py`` tests whether a tie
+is *moving*, which means that perturbing the inputs breaks it. If so, ``limits.py`` computes the derivative as a limit
+from nearby points, and ``primitive.py`` does the same inside compiled code.
 """

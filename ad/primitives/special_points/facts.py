@@ -1,4 +1,5 @@
-"""What can be told of a value from the few operations that made it."""
+"""Local static analysis of a value from the last few operations that produced it: value numbering, sign and
+infinities."""
 
 import enum
 from collections.abc import Callable, Hashable
@@ -9,7 +10,7 @@ import numpy as np
 from flatgrad.ad.core.dtypes import dtype_kind
 from flatgrad.ad.core.history import Origin, Source
 
-_DEEPEST = 12  # operations that are looked through
+_DEEPEST = 12  # how many operations the analysis looks back
 _VIEWS = {"reshape", "transpose", "copy"}
 _ONE_OPERAND = {"reshape", "transpose", "broadcast", "copy", "slice", "gather", "cast", "stop_gradient", "real"}
 _KEEPS_INFINITY = _ONE_OPERAND | {"add", "subtract", "negative", "multiply", "divide", "sum", "where", "concatenate"}
@@ -19,13 +20,13 @@ _KEEPS_INFINITY |= {"update", "scatter", "max", "min", "maximum", "minimum", "ac
 class Sign(enum.IntEnum):
     UNKNOWN = 0
     SCALED = 1  # a magnitude times anything
-    MAGNITUDE = 2  # a root or an absolute value, which does not pass through 0
-    SQUARES = 3  # the same, and its slope is 0 there
+    MAGNITUDE = 2  # a root or an absolute value, which touches 0 but does not cross it
+    SQUARES = 3  # likewise, and its derivative is 0 there
     POSITIVE = 4
 
 
 def constant(source: Source) -> Any:
-    """The real number or numbers, if they are known."""
+    """The value of a real constant, and None for any other source."""
     return source if isinstance(source, np.ndarray | np.generic) and dtype_kind(source.dtype) in "fiu" else None
 
 
@@ -40,13 +41,13 @@ def _of_product(signs: list[Sign]) -> Sign:
 
 
 class Facts:
-    """A subclass says where values come from."""
+    """The analysis. A subclass supplies the data flow, through ``resolve``, ``origin`` and ``is_active``."""
 
     def __init__(self) -> None:
-        self._signs: dict[Hashable, Sign] = {}  # of one question, whose operands may share their own
+        self._signs: dict[Hashable, Sign] = {}  # a memo for one query, in which operands may be shared
 
     def resolve(self, source: Source) -> Source:
-        """For an input of a nested graph, the operand outside."""
+        """Map an input of a nested graph to the operand outside it."""
         raise NotImplementedError
 
     def origin(self, source: Source) -> Origin | None:
@@ -56,7 +57,7 @@ class Facts:
         raise NotImplementedError
 
     def number(self, source: Source, depth: int = 4) -> Hashable:
-        """It is equal for two values that are computed in the same way."""
+        """A value number: a key that is equal for two values computed in the same way."""
         source = self.resolve(source)
         if isinstance(source, np.ndarray | np.generic) and not source.shape:
             return "constant", source.item()
@@ -66,7 +67,8 @@ class Facts:
         return source if type(source) is int else ("object", id(getattr(source, "variable", source)))
 
     def difference(self, a: Source, b: Source) -> tuple[Hashable, Hashable]:
-        """The numbers of two values whose difference is that of these."""
+        """The value numbers of the two sides of a comparison, normalised so that ``x - y`` against 0 equals ``x``
+        against ``y``."""
         if self.number(a) == ("constant", 0) != self.number(b):
             return self.difference(b, a)[::-1]
         origin = self.origin(self.resolve(a)) if self.number(b) == ("constant", 0) else None
@@ -79,7 +81,7 @@ class Facts:
     def _core(
         self, source: Source, through: set[str] = _VIEWS | {"slice", "multiply", "matmul", "negative"}
     ) -> Hashable:
-        """The number of what a value is a rearranged multiple of."""
+        """The value number of the value of which this one is a scaled or rearranged copy."""
         for _ in range(_DEEPEST):
             origin = self.origin(self.resolve(source))
             active = list(filter(self.is_active, origin.sources)) if origin and origin.primitive.name in through else []
@@ -128,7 +130,7 @@ class Facts:
             return _of_product([first, of(1)]) if first or name == "multiply" else first
         if name == "add":
             return (first := of(0)) and _of_sum([first, of(1)])
-        if name == "maximum":  # a clamp at 0 says nothing, since it is 0 on a whole side
+        if name == "maximum":  # a clamp at 0 is not a magnitude: it is 0 on a whole half-line
             signs = [of(0), of(1)]
             return Sign.POSITIVE if Sign.POSITIVE in signs else min(signs)
         return min(of(1), of(2)) if name == "where" else Sign.UNKNOWN
@@ -138,7 +140,8 @@ class Facts:
         return origin is not None and origin.primitive.name == "reshape" and origin.params["shape"][-2] == 1
 
     def may_be_infinite(self, source: Source, poles: Callable[[Origin], bool]) -> bool:
-        """Whether one of the ``poles`` leads to this value, through operations that keep an infinity."""
+        """Whether an operation that satisfies ``poles`` feeds this value through operations that preserve
+        infinities."""
         level, seen = [source], set()
         for _ in range(_DEEPEST):
             origins = [origin for own in level if (origin := self.origin(self.resolve(own)))]

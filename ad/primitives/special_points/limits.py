@@ -1,9 +1,9 @@
-"""A derivative as the limit of those at nearby points.
+"""A derivative as the limit of the derivatives at nearby points.
 
-The point is approached along unrelated directions, with ever shorter steps, and the derivatives on the way are
-extrapolated to a step of 0 (Richardson). Long steps come first, because a shortcut usually guards a formula that
-cancels near the point. The function's value is extrapolated too, and must arrive at the point's own: otherwise a kink
-or a narrow feature lies between, and shorter steps are needed.
+The point is approached along unrelated directions with shrinking steps, and the derivatives are extrapolated to a step
+of 0 (Richardson extrapolation). Long steps come first, because a special case usually guards a formula that suffers
+from cancellation near the point. The function's value is extrapolated too, and must match its value at the point.
+Otherwise a kink or a narrow feature lies in between, and shorter steps are needed.
 """
 
 import copy
@@ -23,22 +23,22 @@ from flatgrad.ad.primitives.elementwise import converted
 from flatgrad.ad.primitives.special_points.probe import direction
 
 STEPS = [2.0**-k for k in (*range(4, 12), *range(13, 48, 2))]  # relative to each element of the point
-_LONGER = (4, 64, 4096)  # times those, for a function that cancels even at such steps
-_ORDER = 3  # powers of the step that are removed
-_ROUGH, _SETTLED, _EQUAL = 1e-3, 1e-6, 1e-5  # relative to the derivative's size on the way
-_FIRST = 8  # steps within which a function that is smooth at an ordinary scale shows it
-_CLEAN = range(8, 13)  # steps that are short enough to show a singularity, and too long for rounding to feign one
+_LONGER = (4, 64, 4096)  # multipliers of STEPS, for a function with cancellation even at the longest
+_ORDER = 3  # the number of error terms that extrapolation eliminates
+_ROUGH, _SETTLED, _EQUAL = 1e-3, 1e-6, 1e-5  # tolerances, relative to the derivative's size nearby
+_FIRST = 8  # the number of steps within which a function of ordinary smoothness converges
+_CLEAN = range(8, 13)  # steps short enough to reveal a singularity, but too long for rounding to fake one
 
 
-Sampler = Callable[[float], tuple[Value, Value]]  # from a step to the value and the derivative there
+Sampler = Callable[[float], tuple[Value, Value]]  # maps a step to the value and the derivative there
 
 
 class Endless(Exception):
-    """At a nearby point a loop misses the exact value at which it ends."""
+    """A loop does not terminate at a nearby point, because it misses the exact value at which it stops."""
 
 
 class Derivative(NamedTuple):
-    """Arrays of derivatives, each with the function's value, which broadcasts to it."""
+    """Derivative arrays (``parts``), each paired with the function's value, which broadcasts to it."""
 
     values: Values
     parts: Values
@@ -54,7 +54,7 @@ def _joined(arrays: Values, like: Values) -> Value:
 
 
 class _Extrapolation:
-    """Neville's scheme on the latest few terms of a tape. ``change`` is that of the estimate at the last one."""
+    """Neville's scheme on the last few terms of a sequence. ``change`` is how far the last term moved the estimate."""
 
     def __init__(self) -> None:
         self.row: list[Value] = []
@@ -70,11 +70,14 @@ class _Extrapolation:
 
 
 class _Approach:
-    """The way to the point along one direction. Each element of the derivative gets a verdict: a ``limit`` with its
-    ``error``, ``is_singular`` if it grows without bound or the function jumps, or ``is_outside`` the domain.
+    """The approach to the point along one direction.
 
-    An element is done at the first step that improves nothing. Shorter ones would meet rounding, which can look like
-    a limit too: where ``cos(x)`` is 1, ``(1 - cos(x)) / x`` has a steady but wrong slope.
+    Each element of the derivative ends with a ``limit`` and its ``error``, or as ``is_singular`` if it diverges or the
+    function jumps, or as ``is_outside`` if the nearby points are outside the domain.
+
+    An element is finished at the first step that does not improve it. Shorter steps would be dominated by rounding,
+    which can look like convergence: where ``cos(x)`` rounds to 1, ``(1 - cos(x)) / x`` has a steady but wrong
+    derivative.
     """
 
     def __init__(self, at: Sampler, value: Any, usual: Any, rounding: float) -> None:
@@ -84,7 +87,7 @@ class _Approach:
         self.is_outside, self.is_singular = np.ones(usual.shape, bool), np.zeros(usual.shape, bool)
         self.is_done = ~np.isfinite(value) | self.is_singular
         self._has_jumped: Any = False
-        self._has_stalled: Any = np.False_  # whether the value comes no closer
+        self._has_stalled: Any = np.False_  # whether the value has stopped converging
         walk = self._walk(1)
         if not any(self.is_done.all() for _ in itertools.islice(walk, _FIRST)):
             self._lengthen(self._has_stalled & ~(self.is_done | self._has_jumped | self.is_outside))
@@ -109,7 +112,7 @@ class _Approach:
             wanted = wanted & ~(self.is_done & (self.error <= _SETTLED * self.scale))
 
     def _walk(self, factor: float) -> Iterator[None]:
-        """It pauses after each step."""
+        """Take the steps in turn, scaled by ``factor``, and yield after each."""
         value, usual, values, parts = self._value, self._usual, _Extrapolation(), _Extrapolation()
         history, span, diverges, jumps = list[Value](), np.abs(value), np.True_, np.True_
         for k, step in enumerate(STEPS):
@@ -147,7 +150,11 @@ class _Approach:
             yield
 
     def _finish(self, jumps: Any, is_slight: Any, early: tuple[Value, Any], history: Values) -> None:
-        """A slight jump is the error of a solver. A small power of the step creeps up on its limit."""
+        """Settle the remaining elements.
+
+        A slight jump is put down to a solver's tolerance, and a derivative that slowly nears the chain rule's, as a
+        small power of the step does, is taken to reach it.
+        """
         self.is_singular = self.is_singular | (jumps & ~is_slight)
         self.limit = np.where(jumps & is_slight, early[0], self.limit)
         self.error = np.where(jumps & is_slight, early[1], self.error)
@@ -160,25 +167,29 @@ class _Approach:
         return self.error <= _EQUAL * self.scale
 
     def reaches(self, other: Any) -> Any:
-        """Within its error, if that is small beside this element or beside the others."""
+        """Whether the limit equals ``other`` within its error, provided that the error is small relative to this
+        element or the others."""
         scale = self.scale
         is_known = self.error <= np.maximum(_ROUGH * scale, 1e-9 * self.size.max(initial=0))
         return is_known & (np.abs(concrete(self.limit) - other) <= _EQUAL * scale + 3 * self.error)
 
     def agrees(self, other: "_Approach") -> Any:
-        """Roughly, because rounding can feign a small error."""
+        """Whether two limits agree. The test is loose, because rounding can fake a small error estimate."""
         gap = np.abs(concrete(other.limit) - concrete(self.limit))
         return gap <= 10 * self.error + other.error + _ROUGH * self.scale
 
     def complete(self, other: "_Approach") -> None:
-        """At the edge of the domain, both directions lie on one side."""
+        """Use ``other`` where this approach is outside the domain.
+
+        At the domain's edge, both directions lie on one side.
+        """
         outside = self.is_outside
         for name in ("limit", "error", "size", "is_outside", "is_singular"):
             setattr(self, name, np.where(outside, getattr(other, name), getattr(self, name)))
 
 
 class _Vicinity:
-    """The function around a point, on one vector for all the parts of its derivative."""
+    """Evaluates the derivative around a point, with all its parts concatenated into one vector."""
 
     def __init__(self, derive: Callable[[Values], Derivative], point: Values, usual: Derivative) -> None:
         self.derive, self.point, self.like = derive, list(map(widened, point)), usual.parts
@@ -192,7 +203,7 @@ class _Vicinity:
         return concrete(widened(found.values[0]) if self.is_scalar else _joined(found.values, self.like))
 
     def approach(self, number: int, *signs: int) -> _Approach:
-        """The elements of the point take the signs in turn."""
+        """Approach along direction ``number``, with ``signs`` repeated cyclically over the elements of the point."""
         starts = list(itertools.accumulate((x.size for x in self.point), initial=0))
         turns = np.tile(signs, starts[-1])
         steps = [
@@ -206,7 +217,7 @@ class _Vicinity:
                 return self._value(near), _joined(near.parts, self.like)
             except (TraceError, MemoryError, Endless):
                 raise
-            except Exception as error:  # the function refuses this point
+            except Exception as error:  # the function raises at this point
                 self.failures.append(error)
                 return np.full_like(self.value, np.nan), np.full_like(self.numbers, np.nan)
 
@@ -227,10 +238,10 @@ class _Vicinity:
         if is_found.any() and sum(x.size for x in self.point) > 1:
             third = self.approach(2, 1, -1)
             is_found &= ~third.has_limit | third.agrees(first)
-        # A tie that only guards an error leaves the function no nearby points.
+        # If the comparison only guards an error, the function is undefined at all nearby points.
         is_alone = first.is_outside & second.is_outside & (len(self.failures) >= 2 * len(STEPS))
         has_none = first.is_singular | second.is_singular | is_alone | (both & ~first.agrees(second))
-        has_none |= first.is_outside & second.is_outside & np.isnan(numbers)  # the NaN says so by itself
+        has_none |= first.is_outside & second.is_outside & np.isnan(numbers)  # the NaN is warning enough
         if not (keeps | both | first.reaches(numbers) | second.reaches(numbers)).all() and not has_none.any():
             cause = f"the function raises {self.failures[-1]!r} there" if self.failures else "they do not converge"
             raise TraceError(
@@ -242,8 +253,12 @@ class _Vicinity:
 
 
 def limit_at(derive: Callable[[Values], Derivative], point: Values, usual: Derivative, where: str) -> list[Value]:
-    """The derivative at a point with a tie. Where the function has none, it is the ``usual`` one of the chain rule."""
-    # The usual one may be right only just here. An outer derivative by the whole point finds that out itself.
+    """The derivative at a point with a tie.
+
+    Where the function is not differentiable, the chain rule's ``usual`` is kept.
+    """
+    # The chain rule's value may be right at this point alone, so its own derivative may be wrong. An outer derivative
+    # with respect to the whole point detects that itself.
     is_nested = any(map(is_differentiated, [*usual.values, *usual.parts])) and not all(map(is_differentiated, point))
     try:
         with np.errstate(all="ignore"):

@@ -1,4 +1,8 @@
-"""Ties in nested graphs. Most primitives have the derivative of theirs, and a tie there counts as any other."""
+"""Ties inside nested graphs.
+
+Most higher-order primitives are *transparent*: they are differentiated through their graphs, so a tie in there counts
+like any other.
+"""
 
 from collections.abc import Sequence
 from typing import TypeVar
@@ -24,7 +28,7 @@ def is_transparent(primitive: Primitive, params: Params) -> bool:
 
 
 def inputs_from(primitive: Primitive, operands: Sequence[T], params: Params) -> list[T | None]:
-    """For each input of its graphs, the operand that gives it, if that holds throughout."""
+    """For each input of the nested graphs, the operand that supplies it, or None if it varies between iterations."""
     if primitive is loop:
         own = params["sizes"].operands(operands)
         return [*own.constants, *[None] * (1 + len(own.carry) + len(own.xs))]
@@ -32,7 +36,7 @@ def inputs_from(primitive: Primitive, operands: Sequence[T], params: Params) -> 
 
 
 def active_inputs(primitive: Primitive, active: Flags, params: Params) -> Flags:
-    """Which inputs of its graphs have a derivative, if these operands have."""
+    """Which inputs of the nested graphs have a derivative, given which operands have one."""
     if primitive is not loop:
         return active[1:] if primitive is branch else active
     own = params["sizes"].operands(active)

@@ -1,4 +1,4 @@
-"""The limit of a derivative inside a graph. It is taken on the host, by a program compiled when first needed."""
+"""The limit of a derivative as a primitive. It is evaluated on the host, by a program that is compiled on first use."""
 
 import dataclasses
 import functools
@@ -17,10 +17,14 @@ from flatgrad.ad.primitives.special_points.limits import Derivative, limit_at
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Nearby:
-    """A graph from the widened point and other operands to the values and then the parts of a derivative."""
+    """The graph that evaluates a derivative at a nearby point.
+
+    Its inputs are the point, in double precision, and then other operands. Its outputs are the ``values`` and then the
+    ``parts`` of a Derivative.
+    """
 
     graph: Graph
-    inputs: int  # that make up the point
+    inputs: int  # how many of the graph's inputs are the point
     where: str
     compile: Callable[[Graph], Callable[..., Values]]
 
@@ -40,13 +44,16 @@ class Nearby:
 
 
 class Limit(Primitive):
-    """``limit_at`` in a graph. The operands are those of the nearby graph, and then perhaps the usual derivative."""
+    """``limit_at`` as a primitive.
+
+    Its operands are those of the Nearby graph, optionally followed by the chain rule's derivative.
+    """
 
     name = "the limit of a derivative"
     multiple = always_staged = True
 
     def of(self, closure: Closure, like: Nearby, args: Values, usual: Values = ()) -> list[Value]:
-        """``closure`` takes ``args``, of which the point comes first."""
+        """Apply the primitive to ``closure``, whose arguments are ``args`` with the point first."""
         graph, count = closure.graph, len(closure.captured)
         graph = Graph([*graph.inputs[count:], *graph.inputs[:count]], graph.nodes, graph.outputs)
         nearby = dataclasses.replace(like, graph=graph)

@@ -1,10 +1,11 @@
-"""Whether a tie moves with the inputs.
+"""Testing whether a tie is moving, which means that perturbing the inputs breaks it.
 
-The operations that led to it run again in forward mode, along an arbitrary direction. A tie that holds all around, such
-as that of a clamped state or of a point with itself, gets the tangent 0. So would one of a square or a norm at 0, so
-there the probe keeps the size of the operand's tangent in place of the true derivative.
+The operations that led to the tie are rerun in forward mode, along an arbitrary direction. A tie that holds in a whole
+neighbourhood, such as a clamped state or a point's distance to itself, gets the tangent 0. So would a square or a norm
+at 0, although it moves, so there the probe substitutes a non-zero tangent if the operand has one.
 
-An infinite slope matters if its infinite tangent reaches a result. A mask stops that, but here no computed zero does.
+An infinite slope matters only if its infinite tangent reaches a result. In the probe a mask stops it, but
+multiplication by a computed zero does not.
 """
 
 import dataclasses
@@ -28,7 +29,7 @@ from flatgrad.ad.primitives.effects import HostCall
 from flatgrad.ad.primitives.products import matmul
 from flatgrad.ad.primitives.special_points.nesting import COUNT, active_inputs, is_transparent
 
-_ROUNDING = 256  # a tangent below so many roundings of its value is taken for 0
+_ROUNDING = 256  # a tangent below this many ulps of its value counts as 0
 _ABSORBING = {"exp", "exp2", "logaddexp", "logaddexp2", "reciprocal", "arctan", "divide", "power", "strong_multiply"}
 _FLAT_AT_ZERO = {"square", "absolute", "length_from_square", "cos", "cosh", "power", "hypot"}
 
@@ -56,7 +57,10 @@ def _product_tangent(a: Value, b: Value, of_a: Value, of_b: Value) -> Value:
 
 
 def _in_one_step(function: Callable[..., Value], arity: int, **options: Any) -> e.Elementwise:
-    """Spelled out in other primitives, these would make the probe several times as long as the function."""
+    """Make a helper a single primitive.
+
+    Written in other primitives, it would make the probe several times the function's size.
+    """
     name, operands = function.__name__.lstrip("_"), ", ".join(f"{{{i}}}" for i in range(arity))
     return e.Elementwise(function, name=name, cost=2, scalar="fc", fc=f"fg_{name}_{{t}}({operands})", **options)
 
@@ -70,14 +74,17 @@ def _or_zero(tangents: Values, args: Values) -> list[Value]:
 
 
 class _Motion(e.Elementwise):
-    """Zero, with the movement of its operands as its tangent."""
+    """Zero, with ``movement`` of its operands as its tangent."""
 
     def jvp(self, args: Values, tangents: Values, **params: object) -> JvpResult:
         return self(*args), movement(*args, *_or_zero(tangents, args))
 
 
 class _Cancelled(e.Elementwise):
-    """``(total, part)``: the first. Its tangent is 0 where that is only the rounding of the second's."""
+    """``(total, part) -> total``.
+
+    Its tangent is flushed to 0 where it is only rounding error relative to that of ``part``.
+    """
 
     def jvp(self, args: Values, tangents: Values, **params: object) -> JvpResult:
         total, part = tangents
@@ -85,14 +92,14 @@ class _Cancelled(e.Elementwise):
 
 
 class _ProbedProduct(e.Elementwise):
-    """A product of two zeros moves if either does."""
+    """A product whose tangent, where both factors are 0, is non-zero if either factor's is."""
 
     def jvp(self, args: Values, tangents: Values, **params: object) -> JvpResult:
         return e.multiply(*args), product_tangent(*args, *_or_zero(tangents, args))
 
 
 class _WithTangent(e.Elementwise):
-    """``(x, y)``: the value of the first, with the derivatives of their sum."""
+    """``(x, y) -> x``, with the tangent of ``x + y``."""
 
     def jvp(self, args: Values, tangents: Values, **params: object) -> JvpResult:
         return self(*args), add_values(*(t if t is None else broadcasted(t, args[0].shape) for t in tangents))
@@ -103,7 +110,7 @@ def _counter(name: str) -> e.Elementwise:
     return e.Elementwise(lambda a, b: np.equal(a, b).astype(_real(a.dtype)), name=name, result=_real, cost=1, **code)
 
 
-tie, steep = _counter("tie"), _counter("steep")  # 1 where a path is decided, and where a slope is infinite
+tie, steep = _counter("tie"), _counter("steep")  # 1 where equal: at a comparison, and at an infinite slope
 motion = _Motion(lambda a, b: tie.function(a, b) * 0, 1, 1, name="motion", result=_real, fc="0")
 cancelled = _Cancelled(lambda total, part: total, 1, None, name="cancelled", fc="{0}")
 product = _ProbedProduct(np.multiply, 1, 1, name="probed_product", f="{0} * {1}", c="fg_multiply_{t}({0}, {1})")
@@ -124,7 +131,10 @@ def direction(x: Value, start: int = 0) -> Value:
 
 
 def is_opaque(primitive: Primitive, params: Params) -> bool:
-    """Whether it has rules of its own, which the probe must not run."""
+    """Whether the primitive has its own derivative rules, as a custom rule or a solver does.
+
+    The probe must not run those.
+    """
     has_rules = isinstance(primitive, HigherOrder | HostCall) or "in_rule" in params
     return has_rules and not is_transparent(primitive, params)
 
@@ -134,7 +144,7 @@ def _from_zero(x: Value, dtype: np.dtype) -> Value:
 
 
 def _probed(apply: Callable[..., Any], primitive: Primitive, args: Values, active: Flags, params: Params) -> Values:
-    """The results of a primitive, with the probe's tangents."""
+    """Apply a primitive, with its tangent rule modified for the probe."""
     if primitive is tie:
         return [apply(motion, *args)]
     if not any(active) or not primitive.differentiable:
@@ -177,7 +187,10 @@ def _is_float(x: Value) -> bool:
 
 
 def _probing(graph: Graph, flags: Flags) -> Graph:
-    """The graph with the probe's tangents. Every node is recorded again, so that no constant array comes of one."""
+    """The graph with the probe's tangent rules.
+
+    Every node is recorded again, so that none is folded into a constant array.
+    """
     graph, trace = without_effects(graph), Stage(None)
 
     def apply(primitive: Primitive, *args: Value, **params: object) -> Any:
@@ -198,15 +211,18 @@ def _probing(graph: Graph, flags: Flags) -> Graph:
 
 @dataclasses.dataclass
 class TieProbe:
-    """The ``steps`` of a derivative's trace that lead from its ``leaves`` to ties. A count of those is a result with a
-    negative slot. ``results`` are the slots that an infinite tangent must not reach."""
+    """The forward-mode test, on the ``steps`` of a derivative's trace that lead from its ``leaves`` to ties.
+
+    Tie counts are the step results with negative slots. ``results`` are the slots that an infinite tangent must not
+    reach.
+    """
 
     steps: Sequence[Step]
     leaves: dict[int, Value]
     results: Sequence[int]
 
     def __post_init__(self) -> None:
-        """An outer derivative has no part in this."""
+        """Hide the probe from any outer derivative."""
         self.leaves = {slot: e.stop_gradient(x) for slot, x in self.leaves.items()}
         self.steps = [(p, list(map(_fixed, sources)), *rest) for p, sources, *rest in self.steps]  # type: ignore[misc]
 
@@ -222,14 +238,14 @@ class TieProbe:
         return [values[slot] for slot in self.results] + [np.sum(x) for slot, x in values.items() if slot < 0]
 
     def moves(self) -> Value:
-        """Where forward mode has no derivative, as at a repeated eigenvalue, the tie may move."""
+        """Whether any tie is moving. If forward mode fails, as at a repeated eigenvalue, assume so."""
         try:
             return self._moves()
         except (np.linalg.LinAlgError, TraceError):
             return np.True_  # type: ignore[return-value]
 
     def recorded(self) -> Closure:
-        """The same without checks, where that gives NaN."""
+        """``moves`` as a graph without checks, in which a failure of forward mode gives NaN."""
         graph, captured = stage(lambda: [self.moves()], [])
         return Closure(without_effects(graph), captured)
 

@@ -1,14 +1,14 @@
-"""Finding the ties at which the chain rule may fail.
+"""Detecting the ties at which the chain rule may fail.
 
-| Operation | Its tie |
+| Operation | It has a tie where |
 |---|---|
-| ``==``, ``!=``, truth, ``sign`` | The operands are equal |
-| An order between a norm, a root or a sum of squares and next to nothing | The former is 0 |
-| Another order, ``abs``, ``maximum`` | The operands are equal, and an earlier one gave that point to another side |
-| A root, ``arccos`` and the like | Its slope is infinite, and its operand no sum of squares |
-| ``exp``, a division and the like | It brings back from infinity what a logarithm or a division sent there |
+| ``==``, ``!=``, a cast to bool, ``sign`` | The operands are equal, or the operand is 0 |
+| An inequality between a norm, root or sum of squares and a tiny threshold | The norm, root or sum is 0 |
+| Another inequality, ``abs``, ``maximum`` | The operands are equal, and an earlier one chose a different side there |
+| A root, ``arccos`` and the like | Its slope is infinite, and its operand is not a sum of squares |
+| ``exp``, a division and the like | It makes finite again an infinity from a logarithm or a division |
 
-One order or one kink alone does no harm: where there is a derivative, it is that of either side.
+A single inequality or kink is harmless: if the function is differentiable there, either side gives its derivative.
 """
 
 import functools
@@ -32,15 +32,20 @@ from flatgrad.ad.primitives.special_points.facts import Facts, Sign, constant
 from flatgrad.ad.primitives.special_points.nesting import COUNT, NONE, active_inputs, inputs_from, is_transparent
 from flatgrad.ad.primitives.special_points.probe import TieProbe, is_opaque, steep, tie
 
-# A threshold up to this stands for 0. That of a square is lower, since nearby points must lie beyond its root.
+# A threshold up to this counts as a test for 0. The limit is lower for a square, since nearby points must lie beyond
+# the threshold's root.
 NEXT_TO_NOTHING, _OF_A_SQUARE = 2e-5, 2e-7
-_COMPARING, _IN_ISCLOSE = {"cast", "broadcast", "copy", "subtract", "absolute"}, 4  # operations, and so many in a row
+# The operations in np.isclose, and how deep they nest.
+_COMPARING, _IN_ISCLOSE = {"cast", "broadcast", "copy", "subtract", "absolute"}, 4
 
 
 class TieSite(NamedTuple):
-    """Where an operation may have a tie: an operand, or with ``in_size`` its absolute value, is equal to a number, or
-    with None to the other operand. ``matters(watch, operands)`` says whether that can do harm. With ``is_threshold``,
-    the other operand must also be next to nothing."""
+    """One way in which an operation may have a tie.
+
+    The operand at ``position``, or with ``in_size`` its absolute value, equals ``level``, or the other operand if
+    ``level`` is None. ``matters(watch, operands)`` says whether such a tie could make the derivative wrong. With
+    ``is_threshold``, the other operand must also be tiny.
+    """
 
     position: int
     level: float | None
@@ -51,7 +56,7 @@ class TieSite(NamedTuple):
 
 
 def _are_two_numbers(watch: "TieWatch", operands: Sequence[Source]) -> bool:
-    """As they are not in a test for NaN or infinity."""
+    """Whether this compares two distinct finite values, unlike a test for NaN (``x != x``) or for infinity."""
     known = [x for x in map(constant, map(watch.resolve, operands)) if x is not None]
     return watch.number(operands[0]) != watch.number(operands[1]) and all(np.isfinite(x).any() for x in known)
 
@@ -71,7 +76,10 @@ def _is_small(limit: Value) -> Value:
 
 
 def _is_second_kink(larger: int | None, watch: "TieWatch", operands: Sequence[Source]) -> bool:
-    """``larger`` is the operand that counts as such at a tie, or None if the two share it."""
+    """Whether an earlier operation resolved the same tie to a different side.
+
+    ``larger`` is the operand that this one treats as larger at a tie, or None if it treats both alike.
+    """
     pair = watch.difference(operands[0], operands[1] if len(operands) > 1 else NONE)
     sides = watch.kinks.setdefault(frozenset(pair), set())
     sides.add(None if larger is None else pair[larger])
@@ -134,7 +142,8 @@ SITES: dict[Primitive, list[TieSite]] = {e.TABLE[name]: own for names, own in _S
 for _primitive in (*SITES, HigherOrder, HostCall):
     _primitive.may_tie = True  # type: ignore[attr-defined]
 
-_of_jitted = weakref.WeakKeyDictionary[Graph, dict[Hashable, Any]]()  # they are compiled once for each graph
+# Cached, so that each jitted graph is compiled once.
+_of_jitted = weakref.WeakKeyDictionary[Graph, dict[Hashable, Any]]()
 
 
 def _sites(primitive: Primitive, params: Params) -> Sequence[TieSite]:
@@ -156,7 +165,7 @@ def _is_met(site: TieSite, numbers: Values) -> bool:
 
 
 def _numbers(args: Values) -> Values | None:
-    """Those of the operands, if Python has them."""
+    """The concrete values of the operands, or None if any has none."""
     numbers = []
     for x in args:
         while isinstance(x, Numbered):
@@ -172,13 +181,13 @@ def _total(counts: Values) -> Value:
 
 
 class TieWatch(Facts):
-    """Notes the ties of one derivative's trace, those in its loops and branches too."""
+    """Detects the ties in one derivative's trace, including those inside its loops and branches."""
 
     def __init__(self, trace: Differentiating, inputs: Values) -> None:
         super().__init__()
         self.trace, self.inputs = trace, inputs
-        self.kinks: dict[Hashable, set[Hashable]] = {}  # the sides that have got each tie so far
-        self.lines: dict[tuple[SourceLine, Primitive], None] = {}  # with the counter of each tie
+        self.kinks: dict[Hashable, set[Hashable]] = {}  # for each tie, the sides chosen so far
+        self.lines: dict[tuple[SourceLine, Primitive], None] = {}  # each tie's line and counting primitive
         self._counts: list[Value] = []
         self._noted: set[Hashable] = set()
         self._opaque: dict[int, Value] = {}  # by slot, the results that the probe starts from like inputs
@@ -200,7 +209,7 @@ class TieWatch(Facts):
         return type(source) is int or (type(source) is Var and source in self._active)
 
     def _is_untied(self, operands: Sequence[Source], depth: int = _IN_ISCLOSE) -> bool:
-        """Whether one of them is made of an operand of a comparison that is no shortcut."""
+        """Whether an operand derives from a value marked ``untied``, whose ties are to be ignored."""
         origins = (self.origin(self.resolve(x)) for x in operands)
         made = [own for own in origins if own and (own.primitive is e.untied or own.primitive.name in _COMPARING)]
         return any(own.primitive is e.untied or (depth and self._is_untied(own.sources, depth - 1)) for own in made)
@@ -257,8 +266,11 @@ class TieWatch(Facts):
     def _counted(
         self, primitive: Primitive, operands: Sequence[Source], active: Flags, params: Params
     ) -> tuple[Callable[[Sequence[Any]], list[Any]], Params, int] | None:
-        """A form of the primitive with one more result, which counts its ties: how to get its operands, its
-        parameters, and the place of that result. None if it can have no tie."""
+        """Rewrite a higher-order primitive to have an extra result that counts its ties.
+
+        Returns a function that extends its operands, its new parameters and the position of the count, or None if it
+        cannot have a tie.
+        """
         if not any(active) or not is_transparent(primitive, params):
             return None
         graphs, flags = params["graphs"], active_inputs(primitive, active, params)
@@ -303,7 +315,7 @@ class TieWatch(Facts):
         return Graph(graph.inputs, stage.nodes, [*graph.outputs, total]) if counts else None
 
     def _visit(self, stage: Stage, node: Node, active: Flags, counts: list[Value], noted: set[Hashable]) -> Node:
-        """Record the counts of a node's ties, and give the node that takes its place."""
+        """Record the nodes that count this node's ties, and return the node that replaces it."""
         primitive, inputs, params, outputs = node
         if primitive.differentiable:
             flags = primitive.flows(active, True, **params) if isinstance(primitive, HigherOrder) else None
@@ -324,7 +336,7 @@ class TieWatch(Facts):
         return Node(primitive, operands, params, outputs)
 
     def _probe(self, outs: Values) -> TieProbe | None:
-        """None if the trace has forgotten part of the way."""
+        """The probe for the ties found, or None if the trace no longer holds all the steps that lead to them."""
         leaves = {x.slot: x.primal for x in self.inputs} | self._opaque  # type: ignore[attr-defined]
         has_steep = any(counter is steep for _, counter in self.lines)
         results = [self.trace.source(x) for x in outs if has_steep and self.trace.owns(x)]
@@ -341,7 +353,7 @@ class TieWatch(Facts):
         )
 
     def has_moving_tie(self, outs: Values) -> Value | None:
-        """Whether the trace has met a tie that does not hold all around. None if it is known not to have."""
+        """A flag, possibly traced, for whether the trace has hit a moving tie. None if it is known not to have."""
         if not self._counts or (is_tied := known(count := _total(self._counts) != 0)) is False:
             return None
         if (probe := self._probe(outs)) is None:
@@ -354,7 +366,7 @@ class TieWatch(Facts):
 
 
 def known(flag: Any) -> bool | None:
-    """Whether a flag is set for any element of a batch. None if it is only recorded."""
+    """Whether a flag is set in any batch element, or None if it is staged and so has no value yet."""
     while isinstance(flag, Tracer):
         if type(flag) is Staged:
             return None

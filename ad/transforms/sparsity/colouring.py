@@ -1,7 +1,7 @@
-"""The entries of a sparse Jacobian from few products with it (Curtis, Powell and Reid).
+"""Computing a sparse Jacobian from a few matrix-vector products, by column colouring (Curtis, Powell and Reid).
 
-Columns that share no row get one colour, and one product gives them all. A few full rows would force a colour on each
-column, so those rows come from the transposed product instead.
+Columns that share no row get the same colour, and one product yields all their entries. A dense row would force a
+separate colour on every column, so dense rows are computed by transposed products instead.
 """
 
 import functools
@@ -26,7 +26,7 @@ from flatgrad.ad.transforms.sparsity.dependence import pattern_of_linear
 
 
 class Compression(NamedTuple):
-    """The vectors to multiply by from the right and from the left, and where each entry is among the products."""
+    """The seed vectors for products from the right and from the left, and the position of each entry in the results."""
 
     right: np.ndarray
     left: np.ndarray
@@ -34,7 +34,10 @@ class Compression(NamedTuple):
 
 
 def _greedy(rows: np.ndarray, columns: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    """For each column in turn, the first colour that none of its rows has yet. A row's colours are bits."""
+    """Greedy colouring: each column gets the lowest colour unused in its rows.
+
+    A row's colours are kept as a bit set.
+    """
     by_column = rows[np.argsort(columns, kind="stable")].tolist()
     ends = np.cumsum(np.bincount(columns, minlength=shape[1])).tolist()
     taken, colours = [0] * shape[0], []
@@ -50,7 +53,7 @@ def _greedy(rows: np.ndarray, columns: np.ndarray, shape: tuple[int, ...]) -> np
 
 
 def _full_rows(lengths: np.ndarray) -> np.ndarray:
-    """The longest rows, as many as pays if each costs two products and the longest of the rest sets the colours."""
+    """Choose the dense rows, by minimising a cost of two products for each plus the length of the longest other row."""
     order = np.argsort(-lengths, kind="stable")
     costs = 2 * np.arange(len(order) + 1) + np.append(lengths[order], 0)
     return order[: np.argmin(costs)]
@@ -87,9 +90,9 @@ def _transposed(pattern: Pattern) -> tuple[Pattern, np.ndarray]:
 
 
 class SparseJacobian:
-    """The Jacobian of a recorded function from a real vector to a real vector, which is its first result.
+    """The sparse Jacobian of the first result of a recorded function, from a real vector to a real vector.
 
-    The pattern is read from the graph of the derivative, so custom rules count, and it holds at every point.
+    The pattern is read from the graph of the derivative, so it respects custom rules and is valid at every point.
     """
 
     def __init__(self, function: Closure, mode: str = "auto", limit: float = math.inf) -> None:

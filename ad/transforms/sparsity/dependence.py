@@ -1,7 +1,7 @@
-"""Which inputs each output of a linear graph depends on. The answer may have too many entries, but never too few.
+"""Sparsity detection: which inputs each output of a linear graph depends on. The result is conservative.
 
-The graph runs on sets of inputs in place of numbers. What it computes from constants alone, such as indices, is
-computed on the way, and a loop of known length is followed iteration by iteration.
+This is abstract interpretation: the graph runs on sets of input indices instead of numbers. Values that depend only on
+constants, such as indices, are evaluated, and a loop of known length is interpreted iteration by iteration.
 """
 
 from collections.abc import Callable, Sequence
@@ -28,18 +28,18 @@ from flatgrad.ad.transforms.sparsity.reach import Sets, Unions
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
 
-_MOST_ITERATIONS = 200_000  # that are followed one by one
+_MOST_ITERATIONS = 200_000  # loop iterations that are interpreted individually
 _PRODUCTS = (elementwise.multiply, elementwise.strong_multiply)
 
 
 class Known(NamedTuple):
-    """All that is known of a value: the inputs that each element depends on, its numbers if it is a constant, and
-    the elements of a tape. With none of these it is unknown, and depends on no input."""
+    """The abstract value: the inputs that each element depends on (``sets``), the value of a constant (``numbers``), or
+    the entries of a tape (``items``). With none of these, the value is unknown but depends on no input."""
 
     sets: Sets | None = None
     numbers: np.ndarray | None = None
     items: Sequence["Known"] | None = None
-    support: np.ndarray | bool = True  # where it may be other than 0, after a constant mask
+    support: np.ndarray | bool = True  # where it may be non-zero, after a constant mask
 
 
 UNKNOWN = Known()
@@ -117,7 +117,7 @@ class _Reader:
     def _constant(self, node: Node, args: Sequence[Known]) -> Known:
         try:
             return Known(numbers=node.primitive(*[a.numbers for a in args if a.numbers is not None], **node.params))
-        except (IndexError, ValueError):  # on a path that a check or a branch keeps the program from
+        except (IndexError, ValueError):  # on a path that a check or a branch rules out at run time
             return UNKNOWN
 
     def _all_on_all(self, outputs: Sequence[Shaped], args: Sequence[Known]) -> list[Known]:
@@ -173,7 +173,7 @@ class _Reader:
         return result
 
     def _rows_times(self, sets: Sets | None, other: Known, shape: tuple[int, ...]) -> Sets:
-        """For ``sets @ other``."""
+        """The dependence sets of ``x @ other``, where ``x`` has these ``sets``."""
         if sets is None:
             return np.zeros(shape, np.int64)
         if other.numbers is None or other.numbers.all():
@@ -283,7 +283,8 @@ class _Reader:
     def _any_iterations(
         self, graph: Graph, sizes: Sizes, constants: list[Known], start: list[Known], x: list[Known]
     ) -> tuple[list[Known], list[Known]]:
-        """The carry after any number of iterations, which includes its own successor, and the ys of any iteration."""
+        """Summarise a loop of unknown length: the carry as a fixed point of the body, and the outputs of any
+        iteration."""
         variables = sizes.inputs(graph.inputs)[2]
         carry = [Known(self.unions.new(v.shape)) if is_inexact(v.dtype) else UNKNOWN for v in variables]
         _, following, ys = sizes.results(self.run(graph, [*constants, UNKNOWN, *carry, *x]))
@@ -310,14 +311,19 @@ def _coordinates(indices: Known, indptr: Known) -> tuple[np.ndarray, np.ndarray]
 
 
 def _captured(value: Value) -> Known:
-    """The indices of a sparse argument of jit can be had too, at the price of a trace for each pattern."""
+    """The abstract value of a captured operand.
+
+    The indices of a sparse argument of jit count as constants too, at the cost of one trace per pattern.
+    """
     numbers = value.fixed() if hasattr(value, "fixed") else value
     return Known(numbers=np.asarray(numbers)) if isinstance(numbers, np.ndarray | np.generic) else UNKNOWN
 
 
 def pattern_of_linear(closure: Closure, limit: float) -> "csr_array":
-    """The pattern of a function of some values and then a vector, whose first result is a vector that is linear in
-    that one. More than about ``limit`` entries raise TooDenseError."""
+    """The sparsity pattern of the first result of ``closure`` with respect to its last argument.
+
+    Both are vectors, and the function is linear in that argument. Raises TooDenseError beyond about ``limit`` entries.
+    """
     graph = closure.graph
     (n,), others = graph.inputs[-1].shape, len(graph.inputs) - len(closure.captured) - 1
     unions = Unions(n)

@@ -1,5 +1,8 @@
-"""Sets of inputs, as the nodes of a graph of unions. An array of sets is an array of integers, so moving them is
-NumPy's indexing, and a set is spelled out only if an output has it."""
+"""Sets of input indices, represented as the nodes of a graph of unions.
+
+An array of sets is an array of node numbers, so NumPy's indexing moves them. Only the sets that reach an output are
+ever enumerated.
+"""
 
 import math
 from typing import TYPE_CHECKING
@@ -15,7 +18,7 @@ Sets = np.ndarray  # of int64: 0 is the empty set, 1 to n are the inputs, and th
 
 
 class TooDenseError(Exception):
-    """The pattern has more entries than its reader can use."""
+    """The sparsity pattern has more entries than the caller's limit."""
 
 
 class Unions:
@@ -47,7 +50,7 @@ class Unions:
         return result
 
     def along(self, sets: Sets, axes: Shape) -> Sets:
-        """The unions along these axes, which stay at length one."""
+        """The unions along these axes, which are kept with length 1."""
         result = self.new(tuple(1 if i in axes else n for i, n in enumerate(sets.shape)))
         self.include(result, sets)
         return result
@@ -59,7 +62,7 @@ class Unions:
         return result
 
     def spelled_out(self, sets: Sets, limit: float) -> "csr_array":
-        """A boolean matrix with the inputs of each set as a row."""
+        """Enumerate the sets, as a boolean matrix with one row per set and one column per input."""
         from scipy.sparse import csr_array
 
         def matrix(rows: np.ndarray, columns: np.ndarray, height: int) -> "csr_array":
