@@ -10,7 +10,7 @@ _GIVING_UP = "failed their self-test|cannot stay on the GPU|cannot be a CUDA gra
 
 
 def pytest_collection_modifyitems(items):
-    """A way that is given up would let a test pass on the slower one. A test that expects it says so."""
+    """A disabled feature would let a test pass on the slower fallback, so its warning is an error unless expected."""
     for item in items:
         if item.path.parent.name == "gpu":
             item.add_marker(pytest.mark.filterwarnings(f"error:.*({_GIVING_UP})"))

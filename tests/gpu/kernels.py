@@ -15,7 +15,7 @@ from benchmarks import ptxas
 from flatgrad.ad.compiler.cpu.runtime import cache
 
 HERE = Path(__file__).parent
-# NVRTC has no -fwrapv, and a device faults on a misaligned access. So here both are errors, which threads.cpp hears of.
+# NVRTC has no -fwrapv, and a device faults on a misaligned access. So both are errors here, reported to threads.cpp.
 CXX = ["g++", "-std=c++17", "-fPIC", "-ffp-contract=off", "-U_FORTIFY_SOURCE"]
 CHECKED = "-fsanitize=signed-integer-overflow,shift-exponent,integer-divide-by-zero,alignment"
 FAULTS = {1: "not all threads reach a barrier", 2: "undefined integer arithmetic", 3: "a misaligned access"}

@@ -43,7 +43,7 @@ class Library:
     refuses_capture = False
 
     def split(self, symbol):
-        """Its letter for a dtype, if any, and the name of its method."""
+        """The function's dtype prefix, if any, and the name of its method here."""
         return re.fullmatch(rf"{self.prefix}([SDCZ](?=ge|tr[s]|po))?(.*?)(?:_v2)?", symbol).groups()
 
     def __getattr__(self, name):
@@ -158,7 +158,7 @@ class Cusolver(Library):
         self, handle, params, jobz, uplo, n, datatypea, a, lda, datatypew, w, computetype,
         bufferondevice, workspaceinbytesondevice, bufferonhost, workspaceinbytesonhost, info, batchsize,
     ):
-        """It promises no phase, so each vector gets another."""
+        """cuSOLVER promises no phase, so each vector gets a different one."""
         assert self.stream.captured is None and (params, computetype) == (2, datatypea)
         assert bufferondevice and workspaceinbytesondevice >= n * batchsize
         assert len(bufferonhost) >= workspaceinbytesonhost >= 8

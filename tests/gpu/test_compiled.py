@@ -67,7 +67,7 @@ def test_large_reductions_gathers_and_scatters(cupy):
     check(f, rng.normal(size=(4, 45, 37)), rng.integers(-45, 45, 100))
 
 
-def test_reductions_with_few_results_are_shared_out(cupy):
+def test_reductions_with_few_results_are_distributed(cupy):
     def f(x):
         y = np.sin(x)
         return y, y.sum(1), y.max(1), x.sum(0), x.T[:, 1:].min(1), (x * 1j).sum(0), x.reshape(-1, 3).sum(0), x.sum()

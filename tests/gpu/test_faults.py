@@ -1,4 +1,4 @@
-"""A device or a library that misbehaves gives an error or a slower way, and never a hang or a wrong result."""
+"""A device or library that misbehaves gives an error or a slower fallback, and never a hang or a wrong result."""
 
 import ctypes
 import warnings
@@ -16,7 +16,7 @@ A = np.random.default_rng(0).normal(size=(300, 300)) / 17
 
 @pytest.fixture
 def untried(monkeypatch):
-    """No way has had its self-test."""
+    """No feature has been self-tested yet."""
     monkeypatch.setattr(self_tests, "_passed", {})
 
 

@@ -1,4 +1,4 @@
-"""Small loops in one kernel: a thread, a warp or a block for each member."""
+"""Small loops in one kernel: a thread, a warp or a block for each batch element."""
 
 import signal
 
@@ -47,7 +47,7 @@ def test_a_loop_and_its_gradient(in_each_order, width):
 
 @pytest.mark.sampled
 def test_members_of_different_lengths_whose_tapes_grow(in_each_order, width):
-    def member(x, least):
+    def single(x, least):
         def body(state):
             k, y, flags = state
             inner = fg.fori_loop(0, k % 3, lambda j, z: np.sin(z), y.astype("f4")).astype(float)
@@ -56,20 +56,20 @@ def test_members_of_different_lengths_whose_tapes_grow(in_each_order, width):
         return fg.while_loop(lambda state: state[1].sum() > least, body, (0, x, x > 0.5))[1].sum()
 
     args = rng.uniform(size=(45, 3)), 10 ** rng.uniform(-9, 1, 45)
-    f = fg.jit(fg.value_and_grad(lambda x, least: fg.vmap(member)(x, least).sum()))
+    f = fg.jit(fg.value_and_grad(lambda x, least: fg.vmap(single)(x, least).sum()))
     for found in in_each_order(f, *fg.to_gpu(args)):
         np.testing.assert_allclose(np.hstack([a.get().ravel() for a in found]), np.append(*f(*args)), rtol=1e-5)
 
 
 def test_a_group_fails_together_and_prints_once(in_each_order, width, capsys):
-    def member(x, places, n):
+    def single(x, places, n):
         def body(i, y):
             fg.debug.print("{} {}", i, y[:2] * 0 + n)
             return y[places + i] + y.sum()
 
         return fg.fori_loop(0, n, body, x)
 
-    f, x, places = fg.jit(fg.vmap(member, (0, None, 0))), np.ones((3, 50)), np.arange(50) % 47
+    f, x, places = fg.jit(fg.vmap(single, (0, None, 0))), np.ones((3, 50)), np.arange(50) % 47
     for _ in in_each_order(f, *fg.to_gpu((x, places, np.array([1, 0, 2])))):
         assert sorted(capsys.readouterr().out.splitlines()) == ["0 [1. 1.]", "0 [2. 2.]", "1 [2. 2.]"]
     with pytest.raises(IndexError, match=r"index 50 is .* \(batch element 1"):
@@ -104,9 +104,9 @@ def neural(weights, start):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize(("members", "hidden", "widths"), [(1, 512, {128, 256}), (4000, 32, {32}), (50_000, 2, {1})])
-def test_the_group_size_suits_the_work(compiled_for_gpu, members, hidden, widths):
-    weights, lengths = [np.ones((4, hidden), "f4"), np.ones((hidden, 4), "f4")], np.ones(members, int)
+@pytest.mark.parametrize(("batch_size", "hidden", "widths"), [(1, 512, {128, 256}), (4000, 32, {32}), (50_000, 2, {1})])
+def test_the_group_size_suits_the_work(compiled_for_gpu, batch_size, hidden, widths):
+    weights, lengths = [np.ones((4, hidden), "f4"), np.ones((hidden, 4), "f4")], np.ones(batch_size, int)
 
     def f(weights, lengths):
         return fg.vmap(lambda n: fg.fori_loop(0, n, lambda i, u: neural(weights, u), np.ones(4, "f4")))(lengths)
@@ -124,10 +124,10 @@ def test_the_tapes_of_a_warp_lie_side_by_side(simulated, monkeypatch):
     monkeypatch.setattr(simulated, "empty", lambda *args: made.append(empty(*args)) or made[-1])
     x = np.linspace(1, 2, 64, dtype="f4")
 
-    def member(x, n):
+    def single(x, n):
         return fg.fori_loop(0, n, lambda i, y: np.sin(y) * y, x)
 
-    fg.jit(fg.grad(lambda x, n: fg.vmap(member)(x, n).sum()))(*fg.to_gpu((x, np.full(64, 3))))
+    fg.jit(fg.grad(lambda x, n: fg.vmap(single)(x, n).sum()))(*fg.to_gpu((x, np.full(64, 3))))
     heap = [array for array in made if array.nbytes >= 2**20][-1].get().tobytes()
     assert x[:32].tobytes() in heap and x[32:].tobytes() in heap
 

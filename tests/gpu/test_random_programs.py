@@ -38,7 +38,7 @@ def test_numpy_programs(cupy, part):
 @pytest.mark.sampled
 @pytest.mark.parametrize("part", PARTS)
 def test_python_programs(cupy, part, tmp_path):
-    """One that jit refuses on the host is left out."""
+    """A program that jit refuses on the host is skipped."""
     accepted = 0
     for seed in range(part * PER_MODULE, (part + 1) * PER_MODULE):
         f = loaded(program(seed), tmp_path / f"program_{seed}.py").f

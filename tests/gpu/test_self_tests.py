@@ -1,4 +1,4 @@
-"""Each technique on its own small program. On a new card these tell what is broken, and the sanitisers run them."""
+"""Each feature's self-test. On a new GPU these show what is broken, and the sanitisers run them."""
 
 import pytest
 

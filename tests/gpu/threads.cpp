@@ -51,7 +51,7 @@ unsigned lanes_in(Thread *warp, unsigned count, State state, unsigned mask = 0) 
   return found;
 }
 
-// Lets the lanes go on that have all met. False if there are none.
+// Releases the lanes whose barrier is complete. False if there are none.
 bool release(Thread *warp, unsigned count) {
   bool any = false;
   for (unsigned i = 0; i < count; i++) {

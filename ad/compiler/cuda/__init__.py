@@ -1,1 +1,1 @@
-"""The GPU target: which steps go where, their CUDA C, and the run that launches them through CuPy."""
+"""The GPU target: partitions a program into launches, generates their CUDA C, and runs them through CuPy."""

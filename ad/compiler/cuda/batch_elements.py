@@ -1,4 +1,4 @@
-"""A map as one launch, with a thread or a thread group for each batch element."""
+"""Schedules a map as one launch, with a thread or a thread group for each batch element."""
 
 import dataclasses
 from collections import Counter
@@ -17,21 +17,21 @@ from flatgrad.ad.compiler.kernels.buffers import ALIGNMENT, Plan, Planner
 from flatgrad.ad.compiler.kernels.program import Buffer, CallStep, LoopStep, MapStep, ProductStep, Step, walk
 from flatgrad.ad.compiler.schedule.steps import builtin, runtime
 
-_MOST_ARENAS = 2**30  # bytes, for the batch elements that run at once
+_MOST_ARENAS = 2**30  # bytes, in total, of the arenas of the batch elements that run at once
 _STACK = 4096  # bytes of locals per thread, which the driver reserves for every thread that the card can hold
-_SHARED = 45 * 2**10  # bytes for a block, which leaves a little for reductions
-_WARPS_IN_BLOCK = 4  # that share one copy of the weights
+_SHARED = 45 * 2**10  # bytes of shared memory per block; this leaves a little for reductions
+_WARPS_IN_BLOCK = 4  # warps that share one copy of the weights
 
 
 class _ThreadPlanner(Planner):
-    """The device interleaves the locals of a warp's threads, but not their arenas."""
+    """Prefers local variables: the device coalesces a warp's accesses to its locals, but not to its arenas."""
 
     def may_be_local(self, buffer: Buffer) -> bool:
         return buffer.nbytes <= _STACK // 4
 
 
 class LaunchConfig(NamedTuple):
-    """``groups`` of ``width`` threads go through the batch elements, each with an arena of its own."""
+    """A map's launch configuration: ``groups`` thread groups of ``width`` threads, each with its own arena."""
 
     width: int
     groups: int
@@ -45,13 +45,17 @@ class LaunchConfig(NamedTuple):
 
     @property
     def block(self) -> int | None:
+        """The number of threads in a block, or None if any will do."""
         if self.width != WARP:
             return self.width if self.width > 1 else None
         return WARP * (_WARPS_IN_BLOCK if self.groups >= 512 and _WARPS_IN_BLOCK * self.plan.size <= _SHARED else 1)
 
 
 def _weights(step: MapStep, capacity: int) -> list[Buffer]:
-    """The arrays that all batch elements read again and again, as far as they fit. Those of products come first."""
+    """The read-only arrays that every batch element reads in a loop, up to ``capacity`` bytes in all.
+
+    Operands of matrix products come first.
+    """
     repeated = (inner for loop in walk(step.body.steps) if isinstance(loop, LoopStep) for inner in walk([loop]))
     uses = Counter[Buffer]()
     for inner in repeated:
@@ -66,7 +70,7 @@ def _weights(step: MapStep, capacity: int) -> list[Buffer]:
 
 
 class BatchSequencer(GroupSequencer):
-    """The parameters of each launch are the arenas, and then the step's buffers."""
+    """Generates a map's launch. Its parameters are the arenas, followed by the step's buffers."""
 
     is_interleaved = False
 
@@ -90,7 +94,7 @@ class BatchSequencer(GroupSequencer):
     def _in_shared_memory(
         self, step: MapStep, config: LaunchConfig, loop: ir.For, parameters: dict[Buffer, Pointer]
     ) -> list[Statement]:
-        """Moves the arenas and the weights there, if they fit. Gives what the block does first."""
+        """Move the arenas and the weights to shared memory, if they fit. Returns the block's prologue."""
         assert config.block and loop.scratch
         body, arenas = list[Statement](), config.block // config.width * config.plan.size
         if 0 < arenas <= _SHARED:
@@ -101,7 +105,10 @@ class BatchSequencer(GroupSequencer):
             copy, at = parameters[buffer], Scalar(ir.INT)
             parameters[buffer] = Pointer(copy.dtype)
             fetch = ir.Store(copy, at, ir.Load(parameters[buffer], at))
-            body += [ir.Alloc(copy, buffer.size, shared=True), grids.shared_out(at, buffer.size, [fetch], config.block)]
+            body += [
+                ir.Alloc(copy, buffer.size, shared=True),
+                grids.distributed(at, buffer.size, [fetch], config.block),
+            ]
         return [*body, runtime(Builtin.BARRIER, config.block)]
 
     def step(self, step: Step) -> list[Statement]:
@@ -111,7 +118,7 @@ class BatchSequencer(GroupSequencer):
         return [runtime(Builtin.COLLECT if step.blank else Builtin.SPREAD, step.element.size, *places)]
 
     def counted(self, loop: LoopStep, counter: Scalar, limit: Scalar, iteration: Body) -> Body:
-        """Going backwards, batch elements with fewer iterations wait at first, so that a warp reads the same record."""
+        """In a reverse loop, threads with fewer iterations idle at first, so that a warp reads the same tape record."""
         if not (self.is_interleaved and loop.reverse and loop.xs and loop.limit.buffer.literal is None):
             return super().counted(loop, counter, limit, iteration)
         start = Scalar(ir.INT)

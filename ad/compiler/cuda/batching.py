@@ -1,7 +1,7 @@
-"""Small products leave a loop of known length, and all their iterations become one large product.
+"""Moves small matrix products out of a counted loop, and batches all their iterations into one large product.
 
-One that needs nothing from an earlier iteration, as a recurrent layer's input, goes before the loop. One that is only
-added to a total, as a weight's gradient, goes after it.
+A product that depends on no earlier iteration, such as a recurrent layer's input projection, is hoisted before the
+loop. One that is only accumulated, such as a weight's gradient, is sunk after it.
 """
 
 from collections import Counter
@@ -11,7 +11,7 @@ from flatgrad.ad.compiler.kernels.program import WORLD, Block, Buffer, Kernel, P
 
 _SMALL = 2**26  # multiplications up to which a product takes little longer than its launch
 _MOST_KEPT = 2**28  # bytes of one temporary over all iterations
-_ALIGNED = 16  # bytes, as cuBLAS likes
+_ALIGNED = 16  # bytes of alignment that cuBLAS prefers
 
 
 def new_stack(element: Buffer, iterations: int) -> View:
@@ -21,10 +21,11 @@ def new_stack(element: Buffer, iterations: int) -> View:
 
 
 class Batching:
-    """``stacks`` has, for some of the body's buffers, a row for each iteration. Those that are added to it are in
-    ``made``.
+    """Hoists and sinks the products of one loop body.
 
-    ``swapped`` buffers change between iterations although no step may write to them. No buffer of the body has a home.
+    ``stacks`` maps some of the body's buffers to an array with one row per iteration; ``made`` lists the buffers that
+    this pass adds to it. ``swapped`` buffers change between iterations even if no step writes to them. No buffer of the
+    body may alias another through ``home``.
     """
 
     def __init__(self, body: Block, iterations: int, stacks: dict[Buffer, View], swapped: Container[Buffer]) -> None:
@@ -38,14 +39,14 @@ class Batching:
         return [step for step in products if len(step.c.shape) == 2 and step.work <= _SMALL and self._iterations > 1]
 
     def _stack(self, buffer: Buffer) -> View | None:
-        """The one that it has, or one that it could be given."""
+        """The buffer's stack, or a new one if it may have one."""
         if buffer in self.stacks:
             return self.stacks[buffer]
         fits = buffer in self._own and buffer.nbytes * self._iterations <= _MOST_KEPT
         return new_stack(buffer, self._iterations) if fits else None
 
     def _over_iterations(self, view: View, axis: int) -> tuple[View, View] | None:
-        """A stack, and in it the matrices of all iterations joined along this axis."""
+        """The buffer's stack, and a view of it that concatenates the matrices of all iterations along ``axis``."""
         if not (stack := self._stack(view.buffer)):
             return None
         rows = view.select([axis, 1 - axis])
@@ -62,32 +63,32 @@ class Batching:
     def _is_constant(self, buffer: Buffer) -> bool:
         return not (self._writers[buffer] or buffer in self.stacks or buffer in self._swapped or buffer is WORLD)
 
-    def _is_made_once(self, buffer: Buffer) -> bool:
+    def _is_written_once(self, buffer: Buffer) -> bool:
         return self._writers[buffer] == 1 and self._stack(buffer) is not None
 
-    def _is_ahead(self, step: Step) -> bool:
-        """Whether it could run for every iteration before the loop does."""
+    def _is_hoistable(self, step: Step) -> bool:
+        """Whether the step could run for all iterations before the loop starts."""
         is_known = all(self._is_constant(b) or (b in self.stacks and not self._writers[b]) for b in step.reads)
-        return isinstance(step, Kernel) and is_known and len(step.writes) == 1 and self._is_made_once(*step.writes)
+        return isinstance(step, Kernel) and is_known and len(step.writes) == 1 and self._is_written_once(*step.writes)
 
     def hoisted(self) -> tuple[list[Step], list[ProductStep]]:
-        """Takes out kernels that are to run for every iteration first, and products that follow them."""
+        """Remove the products that can run before the loop. Returns the kernels that feed them, and the products."""
         feeders, products = list[Step](), list[ProductStep]()
         for step in self._small_products():
             a, c = self._over_iterations(step.a, 0), self._over_iterations(step.c, 0)
-            makers = [maker for maker in self._body.steps if step.a.buffer in maker.writes]
-            is_ready = step.a.buffer not in self._swapped and all(map(self._is_ahead, makers))
-            is_free = self._is_constant(step.b.buffer) and not step.add and self._is_made_once(step.c.buffer)
+            writers = [writer for writer in self._body.steps if step.a.buffer in writer.writes]
+            is_ready = step.a.buffer not in self._swapped and all(map(self._is_hoistable, writers))
+            is_free = self._is_constant(step.b.buffer) and not step.add and self._is_written_once(step.c.buffer)
             if a and c and is_ready and is_free:
                 self._keep(step.a.buffer, a[0])
                 self._keep(step.c.buffer, c[0])
-                self._body.steps = [other for other in self._body.steps if other not in (step, *makers)]
-                feeders += makers
+                self._body.steps = [other for other in self._body.steps if other not in (step, *writers)]
+                feeders += writers
                 products.append(_product(a[1], step.b, c[1], step))
         return feeders, products
 
     def sunk(self) -> list[ProductStep]:
-        """Takes out the products that are to follow the loop."""
+        """Remove the products that can run after the loop, and return them in batched form."""
         products = []
         for step in self._small_products():
             a, b, steps = self._over_iterations(step.a, 1), self._over_iterations(step.b, 0), self._body.steps

@@ -1,4 +1,4 @@
-"""The GPU's schedule: the launches of each step that the host gives to the device, and their CUDA C."""
+"""The GPU schedule: the kernel launches for each step of a program, and their CUDA C."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -19,14 +19,13 @@ from flatgrad.ad.compiler.kernels.buffers import Offsets, Plan, Planner
 from flatgrad.ad.compiler.kernels.program import Block, Buffer, Kernel, MapStep, ProductStep, Program, Step, View
 from flatgrad.ad.compiler.schedule.elements import Elements
 
-# What only the run knows: its record, the launch's number, the start of the arena, and scratch memory that one step may
-# use.
+# Arguments known only at run time: the run record, the launch number, the arena, and one step's scratch memory.
 RUN, NUMBER, ARENA, SPARE = "run", "number", "arena", "spare"
 Argument = int | tuple[Buffer | str, int]
 
 
 class Launch(NamedTuple):
-    """An argument is an integer, a buffer with an offset in bytes, or one of the names above with an offset."""
+    """One kernel launch. An argument is an integer, or a buffer or one of the names above with a byte offset."""
 
     name: str
     threads: int
@@ -40,7 +39,7 @@ def _pointer(view: View) -> tuple[Buffer, int]:
 
 @dataclass(frozen=True)
 class _GpuPlanner(Planner):
-    """The blocks whose steps are launches have no locals, and each thread group of a map has an arena."""
+    """Memory planning for blocks of launches: they have no locals, and each thread group of a map has an arena."""
 
     configs: Mapping[Step, LaunchConfig] = field(default_factory=dict)
 
@@ -51,9 +50,10 @@ class _GpuPlanner(Planner):
 
 
 class CudaCode:
-    """``launches`` has the steps that are kernels. ``calls`` numbers those that threads leave to the host.
+    """A program's CUDA source, launches and memory plan.
 
-    ``features`` names the self-tests that decide which kernels there are. Those that are ``disabled`` are done without.
+    ``launches`` holds the steps that run as kernels. ``calls`` numbers the calls that threads defer to the host.
+    ``features`` names the self-tested features that the kernels use; those in ``disabled`` are avoided.
     """
 
     def __init__(self, program: Program, disabled: Collection[str] = ()) -> None:
@@ -100,7 +100,7 @@ class CudaCode:
                     self._add_launches(inner)
 
     def _add(self, step: Step, function: Procedure, threads: int, *arguments: Sequence[Argument]) -> None:
-        """One launch for each list of arguments."""
+        """Render ``function``, and add one launch of it for each list of arguments."""
         if verifier.ENABLED:
             verifier.verify(function)
         name, failing = self._renderer.launched(function), [(RUN, 0), (NUMBER, 0)] * function.may_fail
@@ -116,7 +116,7 @@ class CudaCode:
         self._add(step, function, config.groups * config.width, arguments)
 
     def _reduce(self, kernel: Kernel, reduction: GridReduction, pointers: Sequence[Argument]) -> None:
-        nbytes = 16 * reduction.results * reduction.parts  # for the partial totals of one reduce, in any dtype
+        nbytes = 16 * reduction.results * reduction.parts  # for the partial results of one reduction, in any dtype
         self.spare_size = max(self.spare_size, nbytes * len(reduction.partials))
         for function, threads in reduction.stages():
             partials = [(SPARE, nbytes * i) for i in range(len(reduction.partials))]

@@ -1,4 +1,4 @@
-"""Loops and branches as the conditional nodes of a CUDA graph, which the device steps through by itself."""
+"""Loops and branches as conditional nodes of a CUDA graph, which the device runs without the host."""
 
 import contextlib
 import ctypes
@@ -40,7 +40,7 @@ def _context() -> c_void_p:
 
 
 def _capture() -> tuple[c_void_p, c_void_p, c_size_t]:
-    """The graph that the current stream is adding to, and the list of nodes that its next one waits for."""
+    """The graph that the current stream is capturing, and the nodes that its next node will depend on."""
     graph, last, count = c_void_p(), c_void_p(), c_size_t()
     found = byref(ctypes.c_int()), None, byref(graph), byref(last), byref(count)
     call("cuda", "StreamGetCaptureInfo_v2", current_stream(), *found)
@@ -55,7 +55,7 @@ def _new_condition() -> int:
 
 @contextlib.contextmanager
 def _conditional(kind: int, condition: int) -> Iterator[None]:
-    """What is launched inside becomes the body of a new node."""
+    """Capture the launches inside the ``with`` block as the body of a new conditional node."""
     node = c_void_p()
     parameters = _NodeParameters(type=_CONDITIONAL_NODE, handle=condition, kind=kind, count=1, context=_context())
     call("cuda", "GraphAddNode", byref(node), *_capture(), byref(parameters))
@@ -67,14 +67,14 @@ def _conditional(kind: int, condition: int) -> Iterator[None]:
         try:
             yield
         except BaseException:
-            with contextlib.suppress(LibraryError):  # which only says that an earlier call has failed
+            with contextlib.suppress(LibraryError):  # it would only repeat an earlier failure
                 end()
             raise
         end()
 
 
 def element_offsets(loops: Sequence[LoopStep]) -> tuple[dict[Buffer, int], int]:
-    """A place for each element that these loops read or save, and the room that they take."""
+    """An offset for each element that these loops read from a tape or save to one, and the total size in bytes."""
     offsets, size = {}, 0
     for part in (part for loop in loops for part in loop.xs + loop.ys):
         offsets[part.element.buffer], size = size, size + aligned(part.element.buffer.nbytes)
@@ -86,9 +86,10 @@ def _starts(buffer: Buffer) -> range:
 
 
 class Recording:
-    """The control of one graph. ``tables`` holds the state of its loops, and must live as long as the graph.
+    """Records the loops and branches of one CUDA graph.
 
-    ``run`` is the address of the run's record, ``address`` finds a view, and ``record`` launches a block.
+    ``tables`` holds the state of the loops, and must live as long as the graph. ``run`` is the address of the run
+    record, ``address`` gives the address of a view, and ``record`` launches a block.
     """
 
     def __init__(
@@ -100,7 +101,7 @@ class Recording:
         self._run, self._address, self._record = run, address, record
 
     def finish(self) -> None:
-        """After the capture."""
+        """Upload the tables. Call this after the capture has ended."""
         if self._words:
             self.tables.set(np.array(self._words, np.int64))
 
@@ -124,15 +125,15 @@ class Recording:
             pieces += [self._table([*shared, start, min(_PIECE, buffer.nbytes - start)]) for start in _starts(buffer)]
         condition = _new_condition()
 
-        def turn(is_first: bool) -> None:
-            launch_blocks("fg_turn", 1, 1, self._run, state, condition, is_first)
+        def advance(is_first: bool) -> None:
+            launch_blocks("fg_advance", 1, 1, self._run, state, condition, is_first)
             if pieces:
                 launch_blocks("fg_exchange", len(pieces), BLOCK, state, pieces[0])
 
-        turn(is_first=True)
+        advance(is_first=True)
         with _conditional(_WHILE, condition):
             self._record(loop.body)
-            turn(is_first=False)
+            advance(is_first=False)
 
     def branch(self, branch: BranchStep) -> None:
         if (known := branch.predicate.buffer.literal) is not None:

@@ -1,4 +1,4 @@
-"""The convolution of real vectors, term by term. CuPy's may use an FFT, which spreads one NaN over the result."""
+"""Direct convolution of real vectors. CuPy's may use an FFT, which spreads one NaN over the whole result."""
 
 from flatgrad.ad.compiler.cuda import self_tests
 from flatgrad.ad.compiler.cuda.libraries import Handles, PrimitiveCall, launch

@@ -1,4 +1,4 @@
-"""Products by cuBLAS. A stack of them is one call."""
+"""Matrix products by cuBLAS. A stack of matrices takes one batched call."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -8,19 +8,20 @@ from flatgrad.ad.compiler.cuda.libraries import Handles, LibraryCall, Stacks, le
 from flatgrad.ad.compiler.kernels.program import ProductStep, View
 from flatgrad.ad.compiler.render import products
 
-_FROM = 2**18  # multiplications in all
-_FROM_EACH = 2**12  # multiplications per matrix
-_LONGEST = 256  # the longest sum that is left to one thread
+_FROM = 2**18  # the fewest multiplications, in total, that are worth a call
+_FROM_EACH = 2**12  # the same, per matrix
+_LONGEST = 256  # the longest inner dimension that is left to a single thread
 
 
 def suits(product: ProductStep) -> bool:
+    """Whether cuBLAS can compute the product, and is likely to beat our own kernel."""
     p = products.Matrices.of(product)
     is_large = product.work >= _FROM and p.m * p.n * p.k >= _FROM_EACH
     return (is_large or p.k > _LONGEST) and products.blas_call(product) is not None
 
 
 def _stride(view: View) -> int | None:
-    """From one matrix to the next, if that is the same throughout the stack."""
+    """The stride between consecutive matrices of a stack, or None if it is uneven or negative."""
     *_, rows, columns = view.shape
     stack = view.reshape((view.size // (rows * columns), rows, columns))
     return None if stack is None or stack.strides[0] < 0 else stack.strides[0]
@@ -31,7 +32,7 @@ def is_regular(product: ProductStep) -> bool:
 
 
 class Gemm(LibraryCall):
-    """Like BLAS it sees rows as columns, so it is asked for b' a'."""
+    """A call of gemm. cuBLAS is column-major, so it computes ``b.T @ a.T``."""
 
     def __init__(self, product: ProductStep, takes_lists: bool) -> None:
         found = products.blas_call(product)
@@ -52,7 +53,7 @@ class Gemm(LibraryCall):
             matrices = zip(map(c_void_p, addresses), self._leading, strides, strict=True)
             return self._multiply(handles, "StridedBatched", matrices, self._count)
         places = self._stacks.offsets.T + addresses
-        if self._takes_lists and not (places % 16).any():  # cuBLAS may count on the alignment of what it cannot see
+        if self._takes_lists and not (places % 16).any():  # cuBLAS may assume that listed pointers are aligned
             lists = zip(self._stacks.lists(scratch, *addresses), self._leading, strict=True)
             return self._multiply(handles, "Batched", lists, self._count)
         for own in places.tolist():

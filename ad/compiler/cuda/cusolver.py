@@ -1,4 +1,7 @@
-"""Factorisations and eigenvectors by cuSOLVER, and solves by cuBLAS. Both see the transposes of arrays in C order."""
+"""Factorisations and eigenvectors by cuSOLVER, and triangular solves by cuBLAS.
+
+Both are column-major, so they see the transposes of C-order arrays.
+"""
 
 import ctypes
 import math
@@ -12,8 +15,8 @@ from flatgrad.ad.compiler.kernels.program import CallStep, View
 
 _LOWER, _UPPER = 0, 1
 _RIGHT = 1
-_MOST_AT_ONCE = 2048  # matrices in one call for eigenvectors, whose workspace grows with their number
-_MOST_BYTES = 2**31 - 1  # of those matrices, since cuSOLVER counts in 32 bits
+_MOST_AT_ONCE = 2048  # matrices per eigenvector call, since the workspace grows with their number
+_MOST_BYTES = 2**31 - 1  # bytes of matrices per call, since cuSOLVER uses 32-bit sizes
 _DATA_TYPES = {"f": 0, "d": 1, "F": 4, "D": 5}  # cudaDataType
 _PLAIN, _TRANSPOSED, _ADJOINT = 0, 1, 2
 
@@ -22,8 +25,8 @@ def _copy(to: int, source: int, view: View) -> None:
     duplicate(to, source, view.size * view.dtype.itemsize)
 
 
-class _OnSquares(PrimitiveCall):
-    """The first operand is a stack of ``count`` matrices of ``n`` rows."""
+class _SquareMatrixCall(PrimitiveCall):
+    """A call whose first operand is a stack of ``count`` square matrices of ``n`` rows."""
 
     self_test = self_tests.FACTORS
 
@@ -34,14 +37,14 @@ class _OnSquares(PrimitiveCall):
         self.letter, self.words = letter(a.dtype), a.dtype.itemsize // 4
 
     def reserve_work(self, function: str, *sizes: int) -> tuple[int, int]:
-        """The offset and the length of the memory that cuSOLVER asks for."""
+        """Reserve the workspace that cuSOLVER asks for. Returns its offset and its length in elements."""
         length = ctypes.c_int()
         Handles.here().solver(f"{self.letter}{function}_bufferSize", *sizes, None, self.n, byref(length))
         return self.reserve(4 * self.words * length.value), length.value
 
 
-class CholeskyFactor(_OnSquares):
-    """One matrix is transposed for it, since cuSOLVER is three times as quick on what it sees as the lower triangle."""
+class CholeskyFactor(_SquareMatrixCall):
+    """A single matrix is transposed first, since cuSOLVER is three times as fast on its lower triangle."""
 
     libraries = ("cusolver",)
 
@@ -49,7 +52,7 @@ class CholeskyFactor(_OnSquares):
         super().__init__(step)
         self._failed, self._work = self.reserve(4 * self.count), self.reserve_work("potrf", _LOWER, self.n)
         self._stacks = Stacks(self, self.views[1:]) if self.count > 1 else None
-        self._turned = 0 if self._stacks else self.reserve(4 * self.words * self.n**2)
+        self._transposed = 0 if self._stacks else self.reserve(4 * self.words * self.n**2)
 
     def start(self, handles: Handles, scratch: int, *addresses: int) -> None:
         (a, factor), n, failed = addresses, self.n, scratch + self._failed
@@ -58,14 +61,16 @@ class CholeskyFactor(_OnSquares):
             (factors,) = self._stacks.lists(scratch, factor)
             handles.solver(f"{self.letter}potrfBatched", _UPPER, n, factors, n, c_void_p(failed), self.count)
         else:
-            turned, work = scratch + self._turned, c_void_p(scratch + self._work[0])
-            launch("fg_transpose", n * n, turned, a, 1, n, self.words)
-            handles.solver(f"{self.letter}potrf", _LOWER, n, c_void_p(turned), n, work, self._work[1], c_void_p(failed))
-            launch("fg_transpose", n * n, factor, turned, 1, n, self.words)
+            transposed, work = scratch + self._transposed, c_void_p(scratch + self._work[0])
+            launch("fg_transpose", n * n, transposed, a, 1, n, self.words)
+            handles.solver(
+                f"{self.letter}potrf", _LOWER, n, c_void_p(transposed), n, work, self._work[1], c_void_p(failed)
+            )
+            launch("fg_transpose", n * n, factor, transposed, 1, n, self.words)
         launch("fg_keep_lower", self.count * n * n, factor, failed, self.count, n, self.words)
 
 
-class PivotedFactors(_OnSquares):
+class PivotedFactors(_SquareMatrixCall):
     libraries = ("cusolver", "cublas")
 
     def __init__(self, step: CallStep) -> None:
@@ -77,19 +82,22 @@ class PivotedFactors(_OnSquares):
 
     def start(self, handles: Handles, scratch: int, *addresses: int) -> None:
         (a, lu, order), count, n = addresses, self.count, self.n
-        turned, exchanges, failed = (scratch + place for place in self._places)
-        outputs = c_void_p(exchanges), c_void_p(failed)
-        launch("fg_transpose", count * n * n, turned, a, count, n, self.words)
+        transposed, pivots, failed = (scratch + place for place in self._places)
+        outputs = c_void_p(pivots), c_void_p(failed)
+        launch("fg_transpose", count * n * n, transposed, a, count, n, self.words)
         if self._stacks:
-            handles.blas(f"{self.letter}getrfBatched", n, *self._stacks.lists(scratch, turned), n, *outputs, count)
+            handles.blas(f"{self.letter}getrfBatched", n, *self._stacks.lists(scratch, transposed), n, *outputs, count)
         else:
-            handles.solver(f"{self.letter}getrf", n, n, c_void_p(turned), n, c_void_p(scratch + self._work), *outputs)
-        launch("fg_transpose", count * n * n, lu, turned, count, n, self.words)
-        launch("fg_order", count * n, order, exchanges, count, n)
+            handles.solver(
+                f"{self.letter}getrf", n, n, c_void_p(transposed), n, c_void_p(scratch + self._work), *outputs
+            )
+        launch("fg_transpose", count * n * n, lu, transposed, count, n, self.words)
+        launch("fg_order", count * n, order, pivots, count, n)
 
 
-class Eigenvectors(_OnSquares):
-    """With one result, only the values. cuSOLVER waits for the device while it iterates, which no graph may do."""
+class Eigenvectors(_SquareMatrixCall):
+    """``eigh``, or ``eigvalsh`` if there is one result. cuSOLVER synchronises as it iterates, which a CUDA graph does
+    not allow."""
 
     libraries, self_test, fits_graph = ("cusolver",), self_tests.SPECTRA, False
 
@@ -116,19 +124,19 @@ class Eigenvectors(_OnSquares):
 
     def start(self, handles: Handles, scratch: int, *addresses: int) -> None:
         (a, values, vectors), count, n = (*addresses, 0)[:3], self.count, self.n
-        (turned, work, failed), real = (scratch + place for place in self._places), self.views[1].dtype.itemsize
-        launch("fg_transpose", count * n * n, turned, a, count, n, self.words)
+        (transposed, work, failed), real = (scratch + place for place in self._places), self.views[1].dtype.itemsize
+        launch("fg_transpose", count * n * n, transposed, a, count, n, self.words)
         workspaces = c_void_p(work), self._sizes[0], self._on_host, self._sizes[1]
         for first in range(0, count, self._at_once):
             duplicate(work, 0, self._sizes[0].value)  # the cuSOLVER of CUDA 12.6 is reported to need zeros there
-            problem = self._problem(turned + 4 * self.words * n * n * first, values + real * n * first)
+            problem = self._problem(transposed + 4 * self.words * n * n * first, values + real * n * first)
             handles.solver(self._name, *problem, *workspaces, c_void_p(failed + 4 * first), *self._batch(first))
         form = real // 4, self.letter in ("C", "Z"), 0 if self.params["lower"] else n - 1
-        launch("fg_eigenvectors", count * n * n, vectors, values, turned, failed, count, n, *form)
+        launch("fg_eigenvectors", count * n * n, vectors, values, transposed, failed, count, n, *form)
 
 
-class Substitution(_OnSquares):
-    """The solve with one triangle."""
+class Substitution(_SquareMatrixCall):
+    """A triangular solve."""
 
     def __init__(self, step: CallStep) -> None:
         super().__init__(step)
@@ -136,7 +144,7 @@ class Substitution(_OnSquares):
         self._stacks = Stacks(self, self.views[:2]) if self.count > 1 else None
 
     def substitute(self, handles: Handles, scratch: int, places: Sequence[int], lower: bool, unit: bool) -> None:
-        """``places`` are those of the triangle, and of the right-hand sides that the solution overwrites."""
+        """``places`` are the addresses of the triangle and of the right-hand sides, which the solution overwrites."""
         n, k, adjoint, triangle = self.n, self.k, self.params["adjoint"], _UPPER if lower else _LOWER
         a, x = self._stacks.lists(scratch, *places) if self._stacks else map(c_void_p, places)
         arguments = _RIGHT, triangle, _ADJOINT if adjoint else _PLAIN, int(unit), k, n, self._one, a, n, x, k
@@ -155,7 +163,7 @@ class Substitution(_OnSquares):
 
 
 class PivotedSubstitution(Substitution):
-    """The solve with LU factors."""
+    """A solve with LU factors."""
 
     def __init__(self, step: CallStep) -> None:
         super().__init__(step)

@@ -1,6 +1,6 @@
-"""One primitive on the GPU outside jit.
+"""Runs one primitive on the GPU, outside ``jit``.
 
-The common ones take a kernel that serves every shape, ours or CuPy's. Any other is a program of one node.
+Common primitives use a shape-independent kernel, ours or CuPy's. Any other is compiled as a program of one node.
 """
 
 import functools
@@ -27,10 +27,10 @@ _Items = Iterable[tuple[str, object]]
 
 
 def apply(device: Trace, primitive: Primitive, args: Sequence[Value], params: Params) -> Any:
-    is_view = primitive.view and primitive is not unfold  # CuPy's windows wait for the device
+    is_view = primitive.view and primitive is not unfold  # CuPy's sliding windows synchronise the device
     if is_view or primitive in (barrier, stop_gradient, untied):
         view = primitive.evaluate(cast(Resident, args[0]).array, **params)
-        # A write in place counts on an element being a copy, as NumPy's is. CuPy's is a view.
+        # In-place writes assume that a single element is a copy, as in NumPy. In CuPy it is a view.
         return Resident(device, view.copy() if args[0].shape and not view.shape else view)
     if primitive is check and concrete(np.all(args[0])):
         return []
@@ -41,7 +41,7 @@ def apply(device: Trace, primitive: Primitive, args: Sequence[Value], params: Pa
         saved = [*types, *primitive.infer(*types, **params)]
         if not all(isinstance(t.dtype, np.dtype) for t in saved):  # tapes exist only in Python or in one run
             return primitive.evaluate(*args, **params)
-    once = "graphs" in params or primitive.effect  # such parameters never come up again
+    once = "graphs" in params or primitive.effect  # such parameters never recur, so do not cache
     build = _compiled.__wrapped__ if once else _compiled
     cupy = sys.modules["cupy"]
     outputs = build((cupy, cupy.cuda.runtime.getDevice()), primitive, types, tuple(params.items()), inplace)(*args)
@@ -65,7 +65,7 @@ def _for_any_shape(primitive: Primitive, args: Sequence[Value], params: Params) 
 
 
 def _added_at(x: Array, new: Array, *indices: Array, axes: Sequence[int], add: bool, inplace: bool = False) -> Array:
-    """By CuPy's own ufunc: NumPy's does not hand it a tuple of indices."""
+    """Scatter-add. It calls CuPy's ``add.at`` directly, since NumPy's does not dispatch a tuple of indices to it."""
     x = x if inplace else x.copy()
     sys.modules["cupy"].add.at(np.moveaxis(x, axes, range(len(axes))), indices, new)
     return x

@@ -37,14 +37,14 @@ def _kernel(
 
 
 def _layout(shape: Sequence[int], arrays: Sequence[Array]) -> tuple[Sequence[int], list[list[int]]]:
-    """The shape to walk, and the strides of each array in elements. One axis serves whole arrays and scalars."""
+    """The iteration shape, and each array's strides in elements. Contiguous arrays and scalars need only one axis."""
     if all(array.size == 1 or (array.shape == shape and array.flags.c_contiguous) for array in arrays):
         return [math.prod(shape)], [[int(array.size > 1)] for array in arrays]
     return shape, [[stride // a.itemsize for stride in np.broadcast_to(a, shape).strides] for a in arrays]
 
 
 def apply(expression: str, arrays: Sequence[Array], result: ArrayType) -> Array:
-    """``expression`` is C in x0, x1, ..., which are the elements of the CuPy arrays."""
+    """Evaluate a C expression elementwise. Its variables x0, x1, ... are the elements of the CuPy ``arrays``."""
     cupy = sys.modules["cupy"]
     out, (shape, strides) = cupy.empty(result.shape, result.dtype), _layout(result.shape, arrays)
     if out.size:

@@ -1,4 +1,4 @@
-"""A recorded function on the GPU: its arguments in, and its results out."""
+"""A function compiled for the GPU: checks its arguments, runs it, and returns its results."""
 
 import functools
 import sys
@@ -36,15 +36,18 @@ def _on_device(value: Value) -> Any:
 
 
 def _uses_heap(node: Node) -> bool:
-    """If so, the run may have to start again from the same arguments, and cannot overwrite them."""
+    """Whether the node allocates on the device heap.
+
+    A run that fills the heap restarts from the same arguments, so it must not overwrite them.
+    """
     saves = any(not isinstance(var.dtype, np.dtype) for var in node.outputs)
     return saves or (node.primitive.effect and node.primitive is not check and not node.outputs)
 
 
 class CompiledForGpu:
-    """As ``pipeline.Compiled``, with CuPy arrays for NumPy's.
+    """Like ``pipeline.Compiled``, but on CuPy arrays.
 
-    A self-test gives the ways to do ``without``, and takes the others on trust.
+    A self-test passes the features to disable as ``without``. The others are then used untested.
     """
 
     def __init__(
@@ -66,7 +69,7 @@ class CompiledForGpu:
 
     @functools.cached_property
     def _loaded(self) -> tuple[Runner, list[Any], Any]:
-        """The runner, the constants, and room for the scalars that each call sends in one copy."""
+        """The runner, the constants, and a buffer for the scalar arguments, which each call uploads in one copy."""
         cupy = sys.modules["cupy"]
         disabled = self._without or set()
         while self._without is None:
@@ -89,7 +92,10 @@ class CompiledForGpu:
         return here and not weak and arg.shape == view.shape and arg.dtype == view.dtype and arg.flags.c_contiguous
 
     def launch(self, *args: Any) -> tuple[Any, ...] | None:
-        """The outputs that take no argument's memory; None, with nothing done, if an argument is not as planned."""
+        """Run, and return the outputs that reuse no donated argument.
+
+        Returns None, without running, if an argument does not match the compiled signature.
+        """
         donated = set(self.donations.values())
         if not all(map(self._fits, args, self.program.inputs, self.weak)) or _overlap(args, donated):
             return None
@@ -111,7 +117,7 @@ class CompiledForGpu:
         return results
 
     def __call__(self, *values: Value) -> list[Any]:
-        """Every output as a CuPy array, from arguments in any layout."""
+        """Run on arguments in any layout, and return every output as a CuPy array."""
         args = [value if isinstance(value, np.generic) else _on_device(value) for value in values]
         donated = set(self.donations.values())
         if _overlap(args, donated):
@@ -121,7 +127,7 @@ class CompiledForGpu:
 
 
 def _run_self_test(without: set[str], closure: Closure, x: Value) -> list[Values]:
-    """The results of separate launches, and those of a graph."""
+    """Run the function twice, as separate launches and as a CUDA graph, and return both results."""
     compiled = CompiledForGpu(closure, [False], {}, without)
     launched = to_cpu(compiled(x))
     compiled._loaded[0].launcher.captures_at_once = True

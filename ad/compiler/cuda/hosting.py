@@ -1,4 +1,4 @@
-"""The nodes of a GPU program that have no kernel: CuPy computes some, and the others visit the host."""
+"""Fallbacks for the nodes of a GPU program that have no kernel: CuPy computes some, and the rest run on the host."""
 
 import sys
 import warnings
@@ -14,7 +14,7 @@ from flatgrad.ad.primitives.draws import draw
 from flatgrad.ad.primitives.effects import HostCall
 from flatgrad.ad.primitives.elementwise import Elementwise
 
-# Those whose ``evaluate`` uses only functions that NumPy hands on to CuPy.
+# Primitives whose ``evaluate`` uses only functions that NumPy dispatches to CuPy.
 ON_CUPY = {
     "argmax", "argmin", "argsort", "searchsorted", "running_add", "sum", "prod", "max", "min", "cast", "matmul",
     "update", "gather", "concatenate", "copy", "det", "slogdet", "qr", "eigh", "eigvalsh", "svd", "svdvals", "pinv",
@@ -36,12 +36,14 @@ def _compute(call: CallStep, operands: Values) -> Values:
         return evaluate(call.node, operands)
     belongs_there = isinstance(primitive, HostCall) or primitive.effect or primitive is draw
     if not belongs_there and any(array.size for array in operands):
-        warnings.warn(f"{primitive.name} has no GPU form at this size, so it is computed on the host", stacklevel=1)
+        warnings.warn(
+            f"{primitive.name} has no GPU implementation at this size, so it is computed on the host", stacklevel=1
+        )
     return evaluate(call.node, [array[()] for array in to_cpu(list(operands))])
 
 
 class HostCalls:
-    """Makes the calls of one run. When the run starts again, what has been printed or sent is not repeated."""
+    """Makes the host calls of one run. If the run restarts, effects such as prints and messages are not repeated."""
 
     def __init__(self) -> None:
         self._done: list[Values] = []

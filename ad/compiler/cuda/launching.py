@@ -1,4 +1,4 @@
-"""Submitting steps to the device: one by one, or as a CUDA graph that holds their loops and branches too."""
+"""Submits steps to the device: one by one, or as a CUDA graph that includes their loops and branches."""
 
 import contextlib
 import functools
@@ -29,7 +29,7 @@ from flatgrad.ad.compiler.kernels.program import (
     walk,
 )
 
-_GRAPHS = 16  # kept per stretch of steps, one for each set of addresses
+_GRAPHS = 16  # CUDA graphs cached per segment of steps, one for each set of addresses
 _LIBRARY_CALLS: dict[str, type[PrimitiveCall]] = {
     "convolution": DirectConvolution,
     **dict.fromkeys(("fft", "ifft", "rfft", "irfft"), cufft.Transform),
@@ -42,7 +42,7 @@ _LIBRARY_CALLS: dict[str, type[PrimitiveCall]] = {
 
 
 class NoDeviceControl(Exception):
-    """The loops and branches could not be recorded, and are the host's from now on. Nothing has been launched."""
+    """Loops and branches could not be captured, so the host runs them from now on. Nothing has been launched."""
 
 
 def _kind_of_call(step: Step) -> type[PrimitiveCall] | None:
@@ -61,6 +61,7 @@ def _outside_kernels(steps: Sequence[Step], code: CudaCode) -> Iterator[Step]:
 
 
 def needed_features(body: Block, code: CudaCode) -> set[str]:
+    """The features that must pass their self-tests before this program runs."""
     needed = set(code.features)
     for step in _outside_kernels(body.steps, code):
         if kind := _kind_of_call(step):
@@ -73,7 +74,7 @@ def needed_features(body: Block, code: CudaCode) -> set[str]:
 
 
 class Launcher:
-    """``addresses`` says where each buffer is in the present run. The ways that are ``disabled`` are not taken."""
+    """Launches a program's steps, avoiding ``disabled`` features. ``addresses`` locates each buffer in this run."""
 
     def __init__(self, body: Block, code: CudaCode, run: int, disabled: set[str]) -> None:
         self._cupy, self._code = sys.modules["cupy"], code
@@ -97,9 +98,9 @@ class Launcher:
         )
         *self._starts, self.scratch_size = itertools.accumulate(map(aligned, sizes), initial=0)
         self._graphs: dict[Step, dict[Hashable, Callable[[], None] | None]] = {}
-        self.misses = 0  # how often no graph had the addresses
+        self.misses = 0  # how often no cached graph matched the addresses
         self._has_control, self._may_capture = self_tests.CONTROL not in disabled, True
-        self.captures_at_once = False  # as a self-test wants
+        self.captures_at_once = False  # set by self-tests, to capture on the first run
 
     def _loops(self, steps: Sequence[Step]) -> list[LoopStep]:
         return [step for step in _outside_kernels(steps, self._code) if isinstance(step, LoopStep)]
@@ -124,7 +125,7 @@ class Launcher:
                 self.addresses[buffer] = self.addresses[ARENA] + self._code.plan.offsets[buffer]
 
     def batch_elements(self, step: MapStep) -> Iterator[int]:
-        """Points the buffers at one batch element after another."""
+        """Yield each batch index, with the element buffers pointing at that batch element."""
         swaps = step.swaps if isinstance(step, RepeatStep) else []
         homes = {buffer: self.addresses[buffer] for pair in swaps for buffer in pair}
         try:
@@ -151,7 +152,7 @@ class Launcher:
         return may_be and all(self.fits_graph(inner) for block in step.blocks for inner in block.steps)
 
     def launch(self, steps: Sequence[Step]) -> None:
-        """Steps for which ``is_launch`` holds. They are numbered, so that the earliest failure is reported."""
+        """Launch steps that satisfy ``is_launch``. They are numbered, so that the earliest failure is reported."""
         self.addresses[NUMBER] = 0
         for step in steps:
             self._launch(step)
@@ -170,13 +171,16 @@ class Launcher:
 
     def _start(self, launch: Launch) -> None:
         values = [a if isinstance(a, int) else self.addresses[a[0]] + a[1] for a in launch.arguments]
-        # Few threads go in small blocks, so that they spread over the card's processors.
+        # A launch of few threads uses small blocks, which spread over the multiprocessors.
         block = launch.block or (1 if launch.threads == 1 else WARP if launch.threads < 64 * BLOCK else BLOCK)
         self.kernels[launch.name]((math.ceil(launch.threads / block),), (block,), tuple(map(np.uint64, values)))
 
     def replay(self, steps: Sequence[Step]) -> None:
-        """Steps for which ``fits_graph`` holds. With no loop or branch, they become a graph only once their addresses
-        have come up twice. CuPy's pool repeats them."""
+        """Run steps that satisfy ``fits_graph``, as a CUDA graph if that pays.
+
+        Steps with no loop or branch are captured only when the same addresses occur a second time, which CuPy's memory
+        pool makes likely.
+        """
         graphs = self._graphs.setdefault(steps[0], {})
         if (replay := graphs.get(self._key)) is None:
             is_worth_it = self._key in graphs and sum(type(step) is not Step for step in walk(steps)) > 1
@@ -233,7 +237,7 @@ class Launcher:
             try:
                 record(steps)
             except BaseException:
-                with contextlib.suppress(RuntimeError):  # which only says that an earlier call has failed
+                with contextlib.suppress(RuntimeError):  # it would only repeat an earlier failure
                     stream.end_capture()
                 raise
             graph = stream.end_capture()
@@ -242,4 +246,5 @@ class Launcher:
 
 
 def _replay(launch: Callable[[], None], kept: object) -> None:
+    """Launch a graph. The partial function around this call keeps the graph's tables, ``kept``, alive."""
     launch()

@@ -23,7 +23,7 @@ _OUT_OF_MEMORY = {"cuda": 2, "cublas": 3, "cusolver": 2, "cufft": 2}
 
 
 class LibraryError(RuntimeError):
-    """The driver or a library has refused a call, or does not have it."""
+    """A call of the CUDA driver or of a library failed, or the function does not exist."""
 
 
 @functools.cache
@@ -36,7 +36,10 @@ def load(library: str) -> ctypes.CDLL:
 
 
 def call(library: str, function: str, *arguments: object) -> None:
-    """A Python integer is passed as a C int, to which ctypes would cut it silently."""
+    """Call a library function and check its status.
+
+    Python integers are passed as C ints, and are range-checked because ctypes would truncate them silently.
+    """
     name = _PREFIXES[library] + function
     found = getattr(load(library), name, None)
     if too_large := [number for number in arguments if type(number) is int and not -(2**31) <= number < 2**31]:
@@ -49,7 +52,7 @@ def call(library: str, function: str, *arguments: object) -> None:
 
 
 def letter(dtype: np.dtype) -> str | None:
-    """How BLAS names a dtype."""
+    """The BLAS prefix for a dtype."""
     return {"f": "S", "d": "D", "F": "C", "D": "Z"}.get(dtype.char)
 
 
@@ -66,13 +69,13 @@ def _kernels(cupy: ModuleType, device: int) -> dict[str, Callable[..., None]]:
 
 
 def kernels() -> dict[str, Callable[..., None]]:
-    """Those of control.h and libraries.h. The first call loads them, so it comes before any capture."""
+    """The kernels of control.h and libraries.h. The first call loads them, so it must come before any capture."""
     cupy = sys.modules["cupy"]
     return _kernels(cupy, cupy.cuda.runtime.getDevice())
 
 
 def launch(name: str, threads: int, *arguments: int) -> None:
-    """Start a kernel of libraries.h, which takes any number of threads."""
+    """Launch a kernel of libraries.h. They use grid-stride loops, so the number of threads can be capped."""
     launch_blocks(name, min(-(-threads // BLOCK), _MOST_BLOCKS), BLOCK, *arguments)
 
 
@@ -81,12 +84,12 @@ def launch_blocks(name: str, blocks: int, threads: int, *arguments: int) -> None
 
 
 def duplicate(to: int, source: int, nbytes: int) -> None:
-    """A source of 0 gives zeros."""
+    """Copy device memory. A source address of 0 fills with zeros."""
     launch("fg_duplicate", nbytes // 16 + 1, to, source, nbytes)
 
 
 def address_of(array: Any) -> int:
-    """Of a CuPy array."""
+    """The device address of a CuPy array."""
     return array.data.ptr
 
 
@@ -95,7 +98,7 @@ def current_stream() -> c_void_p:
 
 
 class Handles:
-    """Programs share these wherever they cannot run at the same time."""
+    """The cuBLAS and cuSOLVER handles, shared by programs that cannot run concurrently."""
 
     def __init__(self, cupy: ModuleType) -> None:
         self._cupy = cupy
@@ -103,12 +106,12 @@ class Handles:
 
     @staticmethod
     def here() -> "Handles":
-        """Those of this device, thread and stream."""
+        """The handles for the current device, thread and stream."""
         cupy = sys.modules["cupy"]
         return _handles(cupy, cupy.cuda.runtime.getDevice(), threading.get_ident(), cupy.cuda.get_current_stream().ptr)
 
     def open(self, library: str) -> None:
-        """This allocates, so it comes before any capture."""
+        """Create the library's handle. This allocates, so it must come before any capture."""
         if library in self._handles or library == "cufft":
             return
         if library == "cublas":
@@ -118,7 +121,7 @@ class Handles:
         self._handles[library] = handle
 
     def blas(self, function: str, *arguments: object) -> None:
-        """Setting the stream forgets the workspace, without which cuBLAS would allocate during a capture."""
+        """Call cuBLAS. Setting the stream resets the workspace, and without one it would allocate during a capture."""
         handle = self._handles["cublas"]
         call("cublas", "SetStream_v2", handle, current_stream())
         call("cublas", "SetWorkspace_v2", handle, c_void_p(self._workspace.data.ptr), c_size_t(_WORKSPACE))
@@ -135,7 +138,10 @@ def _handles(cupy: ModuleType, device: int, thread: int, stream: int) -> Handles
 
 
 class LibraryCall:
-    """A step that libraries compute. It is made when the program is loaded, and allocates nothing afterwards."""
+    """A step that an NVIDIA library computes.
+
+    It is created when the program loads, and allocates nothing afterwards.
+    """
 
     libraries: Sequence[str] = ("cublas",)
     fits_graph = True
@@ -146,7 +152,7 @@ class LibraryCall:
             Handles.here().open(library)
 
     def reserve(self, nbytes: int) -> int:
-        """The offset of this many bytes in the scratch memory."""
+        """Reserve scratch memory, and return its offset."""
         offset, self.scratch = self.scratch, self.scratch + aligned(nbytes)
         return offset
 
@@ -156,10 +162,10 @@ class LibraryCall:
 
 
 class PrimitiveCall(LibraryCall):
-    """One that computes a node. Its views are the operands and then the results."""
+    """A library call that computes one node. Its views are the operands, followed by the results."""
 
-    dtypes = "fdFD"  # that the first operand may have
-    self_test: str  # its name in self_tests.py
+    dtypes = "fdFD"  # the dtypes that the first operand may have
+    self_test: str  # the name of its feature in self_tests.py
 
     def __init__(self, step: CallStep) -> None:
         super().__init__([*step.operands, *step.results[: len(step.node.outputs)]])
@@ -171,7 +177,7 @@ def aligned(nbytes: int) -> int:
 
 
 class Stacks:
-    """The lists of addresses by which the batched functions take their matrices."""
+    """The device arrays of pointers through which batched library functions take their matrices."""
 
     def __init__(self, owner: LibraryCall, views: Sequence[View]) -> None:
         places = np.indices(views[0].shape[:-2]).reshape(len(views[0].shape) - 2, -1)

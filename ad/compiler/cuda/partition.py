@@ -1,4 +1,4 @@
-"""Which steps become one launch of a thread or a thread group, and which are launched across the device."""
+"""Partitions steps into launches: small ones share one thread or thread group, and large ones use the whole grid."""
 
 import itertools
 from collections import Counter
@@ -26,27 +26,28 @@ from flatgrad.ad.compiler.kernels.program import (
 from flatgrad.ad.compiler.target import SMALL_IN_LOOP
 
 _SMALL = 32  # elements up to which one thread is as quick as a launch
-_GROUP = 32  # how many times as many a thread group takes
-_PER_ELEMENT = 16  # the operations that an element stands for, in a step that is not a kernel
+_GROUP = 32  # the factor by which that limit grows for a thread group
+_PER_ELEMENT = 16  # operations that count as one element, in a step that is not a kernel
 _MANY = 32  # batch elements from which a map keeps the device busy with one thread each
 _MOST_BUFFERS = 400  # per launch, whose arguments are limited to 4 KB
-_MOST_HELD = 2**20  # bytes of an array that may live longer to spare a launch
+_MOST_HELD = 2**20  # the largest array, in bytes, whose lifetime may be extended to save a launch
 
 
 class Sequential(MapStep):
-    """Steps that one thread or thread group runs: a map of one batch element, whose failure names no batch element."""
+    """Steps that one thread or thread group runs. It is a map of size 1, whose errors report no batch index."""
 
     def __init__(self, body: Block) -> None:
         super().__init__(1, body, [], [])
 
 
 def is_deferred(call: CallStep) -> bool:
-    """Whether a thread can leave this call for the host to make later."""
+    """Whether a thread can log this call for the host to make after the kernel."""
     return call.node.primitive.effect and not call.results
 
 
 def _fits(step: Step, alone: float, shared: float) -> bool:
-    """Whether a kernel can run this step, with no more elements than these for one thread, and for a thread group."""
+    """Whether the step can run inside one launch, with at most ``alone`` elements of serial work, and ``shared``
+    elements of work that a thread group divides."""
     if isinstance(step, RowStep | RepeatStep):
         return False
     elements = alone if is_for_one_thread(step) else shared
@@ -80,31 +81,36 @@ class LaunchPolicy:
         return _fits(step, _SMALL, self._small) or (isinstance(step, Kernel) and any(map(collides, step.ops)))
 
     def is_one_launch(self, step: Step) -> bool:
-        """Whether it is a map whose batch elements get threads. Otherwise one batch element's steps are launched after
-        another's."""
+        """Whether the step is a map that gives each batch element its own threads.
+
+        Any other map launches the steps of one batch element after another.
+        """
         if not isinstance(step, MapStep) or isinstance(step, RepeatStep | Sequential):
             return isinstance(step, Sequential)
         alone = SMALL_IN_LOOP * max(step.size // _MANY, 1)
         shared = SMALL_IN_LOOP * step.size if self.has_groups else alone
         return all(_fits(inner, alone, shared) for inner in step.body.steps)
 
-    def _is_opened(self, step: Step) -> bool:
-        """Whether it has steps inside that are launches of their own."""
+    def _has_inner_launches(self, step: Step) -> bool:
+        """Whether the step contains steps that are separate launches."""
         return bool(step.blocks) and not self._is_sequential(step) and not self.is_one_launch(step)
 
     def with_repeats(self, block: Block, constants: dict[Buffer, np.ndarray]) -> int | None:
-        """Gives the most launches that the block takes, or None if only the run can tell."""
+        """Unroll the block's counted loops.
+
+        Returns a bound on its launches, or None if that is only known at run time.
+        """
         launches: dict[Step, int] = {}
-        for step in filter(self._is_opened, block.steps):
+        for step in filter(self._has_inner_launches, block.steps):
             counts = [self.with_repeats(inner, constants) for inner in step.blocks]
             launches.update({step: counts[0]} if counts[0] is not None else {})
         repeat(block, launches, constants)
-        opened = list(filter(self._is_opened, block.steps))
-        repeats = [step.size * step.launches for step in opened if isinstance(step, RepeatStep)]
-        return len(block.steps) + sum(repeats) if len(repeats) == len(opened) else None
+        outer = list(filter(self._has_inner_launches, block.steps))
+        repeats = [step.size * step.launches for step in outer if isinstance(step, RepeatStep)]
+        return len(block.steps) + sum(repeats) if len(repeats) == len(outer) else None
 
     def apply(self, block: Block) -> None:
-        """Wrap each run of small steps in a Sequential, here and in the blocks that are opened."""
+        """Wrap each run of small steps in a ``Sequential``, here and in nested blocks of separate launches."""
         if self.has_rows:
             fuse_row_tiles(block, self._is_sequential)
             fuse_rows(block, self._small)
@@ -120,14 +126,14 @@ class LaunchPolicy:
                 own.difference_update(private)
                 steps.append(Sequential(Block(run, private)))
             for step in () if sequential else alike:
-                for inner in step.blocks if self._is_opened(step) else ():
+                for inner in step.blocks if self._has_inner_launches(step) else ():
                     self.apply(inner)
                 steps.append(step)
         block.steps, block.buffers = steps, [buffer for buffer in block.buffers if buffer in own]
 
 
 def _in_few_runs(steps: list[Step], is_small: Callable[[Step], bool]) -> list[Step]:
-    """A small step moves up to the last run of them, or that run moves down to it, if the order does not matter."""
+    """Reorder independent steps so that the small ones form few consecutive runs."""
     done, run, after = list[Step](), list[Step](), list[Step]()
     running, passed = Step(), Step()
     for step in steps:
@@ -147,12 +153,14 @@ def _in_few_runs(steps: list[Step], is_small: Callable[[Step], bool]) -> list[St
 
 
 def _needs_no_group(run: list[Step]) -> bool:
-    """Steps that only say which memory is in use need no launch, and one array operation has a launch of its own."""
+    """Whether a run needs no ``Sequential``: it has only liveness markers, and at most one array operation, which gets
+    a launch of its own."""
     real = [step for step in run if type(step) is not Step]
     return len(real) < 2 and all(not s.blocks and not is_for_one_thread(s) and not _fits(s, 0, _SMALL) for s in real)
 
 
 def _pieces(steps: list[Step]) -> list[list[Step]]:
+    """Split a run of steps so that no launch takes more than ``_MOST_BUFFERS`` arguments."""
     pieces: list[list[Step]] = [[]]
     buffers = {WORLD}
     for step in steps:

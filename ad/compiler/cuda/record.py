@@ -1,4 +1,4 @@
-"""What the device and the host share about one run: its first failure, its heap, and the calls left for the host."""
+"""The run record, which the device and the host share: the first failure, the heap, and the log of deferred calls."""
 
 import sys
 import time
@@ -15,12 +15,12 @@ from flatgrad.ad.core.types import Array
 
 _WORDS = ("first", "status", "lock", "heap", "log", "size", "used", "stop")
 _LAYOUT = np.dtype([*((name, "u8") for name in _WORDS), ("report", REPORT)])  # device.h's fg_run
-_NOT_READY = 600  # cudaErrorNotReady. CuPy's `done` does not tell it from a fault
+_NOT_READY = 600  # cudaErrorNotReady. CuPy's `done` cannot distinguish it from a fault
 _SPIN = 0.005  # seconds of waiting before the first sleep
 
 
 class HeapFull(Exception):
-    """Its argument is the number of bytes that were asked for so far."""
+    """The device heap is too small. The argument is the number of bytes requested so far."""
 
 
 def bytes_at(address: int, nbytes: int) -> Array:
@@ -35,7 +35,7 @@ def array_at(address: int, shape: Sequence[int], dtype: np.dtype) -> Array:
 
 
 class RunRecord:
-    """``calls`` and ``checks`` are those that the program's kernels report by number."""
+    """The host's view of the record. Kernels refer to ``calls`` and ``checks`` by their index."""
 
     def __init__(self, calls: Sequence[CallStep], checks: Sequence[Node]) -> None:
         self._cupy, self._calls, self._checks = sys.modules["cupy"], calls, checks
@@ -46,7 +46,7 @@ class RunRecord:
         return self._bytes[8 * _WORDS.index(name) :][:8]
 
     def wait(self) -> None:
-        """Until the device is done or has a fault, or Ctrl-C. That asks its loops to end, which leaves it usable."""
+        """Wait until the device finishes or faults. Ctrl-C asks its loops to stop, which leaves the device usable."""
         stream, start = self._cupy.cuda.get_current_stream(), time.perf_counter()
         try:
             while self._cupy.cuda.runtime.streamQuery(stream.ptr) == _NOT_READY:
@@ -57,10 +57,10 @@ class RunRecord:
                 self._cupy.ndarray.set(self.field("stop"), np.ones(8, np.uint8))
             raise
         finally:
-            stream.synchronize()  # which raises the fault
+            stream.synchronize()  # raises any fault
 
     def settle(self, effects: hosting.HostCalls) -> None:
-        """Make the calls that the device's threads have left, and raise their first failure."""
+        """Make the calls that the device has deferred, and then raise its first failure, if any."""
         record = self._bytes.get().view(_LAYOUT)[0]
         if record["status"] == MEMORY:
             raise HeapFull(int(record["used"]))
@@ -78,7 +78,7 @@ class RunRecord:
 
 
 def _logged_operands(call: CallStep, address: int) -> list[np.ndarray]:
-    """The operands of a deferred call, which lie one after another."""
+    """Read the operands of a deferred call, which are packed back to back."""
     edges = np.cumsum([0, *(view.size * view.dtype.itemsize for view in call.operands)])
     content = to_cpu(bytes_at(address, int(edges[-1]))) if edges[-1] else np.zeros(0, np.uint8)
     spans = zip(call.operands, edges, edges[1:], strict=False)

@@ -1,4 +1,4 @@
-"""CUDA C."""
+"""Renders the loop IR as CUDA C."""
 
 from collections.abc import Sequence
 
@@ -15,7 +15,7 @@ from flatgrad.ad.primitives.elementwise import Elementwise
 _FAILING = ("fg_run *run", "i64 launch")
 _ENTER = ["fg_context own, *context = &own;", "if (!fg_enter(context, run, launch)) return;"]
 
-# Round as the CPU does, which fuses no product with a sum. CuPy adds -ftz=true.
+# Round as the CPU does, with no fused multiply-adds. CuPy adds -ftz=true.
 OPTIONS = ("--fmad=false",)
 _OVERFLOWING = {"add", "subtract", "multiply", "negative", "square", "absolute"}
 
@@ -25,8 +25,11 @@ def may_overflow(operator: Elementwise | Builtin, dtype: ir.Type) -> bool:
 
 
 def wrapping(primitive: Elementwise, operands: Sequence[str], dtype: np.dtype) -> str:
-    """The C of an operation that may overflow. NumPy's integers wrap around, but NVRTC assumes that signed ones never
-    do. So it is done on unsigned ones, too wide for C to promote to an int."""
+    """The C for an integer operation that may overflow.
+
+    NumPy's integers wrap around, but NVRTC assumes that signed ones never do. So it is computed in an unsigned type
+    that is too wide for C to promote to int.
+    """
     wide = np.dtype(f"u{max(dtype.itemsize, 4)}")
     unsigned = [f"(({c_type(wide)}){operand})" for operand in operands]
     if primitive.name == "absolute":
@@ -37,10 +40,10 @@ def wrapping(primitive: Elementwise, operands: Sequence[str], dtype: np.dtype) -
 class CudaRenderer(Renderer):
     def __init__(self) -> None:
         super().__init__(Source("cuda.h", "base.h", "device.h", "groups.h", "heap.h"))
-        self._position: str | None = None  # directly in a launch: what a failure there is ordered by
+        self._position: str | None = None  # in a kernel's own body: the index that orders its failures
 
     def launched(self, function: Procedure) -> str:
-        """A function that may fail takes the run's record and the launch's number first."""
+        """Render a kernel. One that may fail takes the run record and the launch number as its first parameters."""
         with self.scope():
             parameters = [*_FAILING * function.may_fail, *self.parameters(function)]
             self._position = "0"
@@ -99,8 +102,7 @@ class CudaRenderer(Renderer):
         if loop.kind is LoopKind.BATCH and not outer:
             run = f"if (int status = {name}(context, table, {arena}, {at})) return fg_blame(context, status, {at});"
             return braced("", [addresses, f"for (i64 {at} = 0; {at} < {stop}; {at}++) {run}"])
-        # In a launch, a loop of one batch element only stands for steps that one thread runs, and names no batch
-        # element.
+        # In a kernel's own body, a BATCH loop stands for a ``Sequential``, whose errors report no batch index.
         status = f"fg_blame(context, status, {at})" if loop.kind is LoopKind.THREADS else "status"
         start = f"context->width = {loop.group_size}; i64 group = FG_THREAD / {loop.group_size};"
         run = f"if (int status = {name}(context, table, {arena} + group * {loop.scratch.size}, {at}))"

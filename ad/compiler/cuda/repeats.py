@@ -1,7 +1,7 @@
-"""Program to program: a loop whose iterations are known has its launches recorded once for each iteration.
+"""Unrolls counted loops at the level of launches: the body's launches are recorded once for each iteration.
 
-Each launch then has the addresses of its own iteration. So nothing is counted on the device or copied to a tape, and
-two buffers can trade places.
+Each launch then has its own iteration's addresses. So the device needs no loop counter and no copies to a tape, and a
+carry can be double-buffered.
 """
 
 from collections.abc import Sequence
@@ -25,12 +25,14 @@ from flatgrad.ad.compiler.kernels.program import (
 )
 from flatgrad.ad.core import type_of
 
-_MOST_WORK = 2e12  # operations, which take about a second: Ctrl-C cannot end such a loop
+_MOST_WORK = 2e12  # operations, or about a second: Ctrl-C cannot interrupt an unrolled loop
 
 
 class RepeatStep(MapStep):
-    """Its batch elements are iterations, which run in order, with up to ``launches`` in each. After each, the two
-    buffers of each of ``swaps`` trade places."""
+    """An unrolled loop: a map whose batch elements are iterations, and run in order.
+
+    Each has at most ``launches`` launches. After each, the two buffers of every pair in ``swaps`` are exchanged.
+    """
 
     launches = 0
 
@@ -48,7 +50,7 @@ def _iterations(loop: LoopStep, known: dict[Buffer, int]) -> int | None:
 
 
 def _chosen(block: Block, launches: dict[Step, int]) -> dict[LoopStep, int]:
-    """With their iterations. Loops that hand each other tapes go together."""
+    """The loops to unroll, with their iteration counts. Loops that share tapes are unrolled together or not at all."""
     known, chosen = dict[Buffer, int](), dict[LoopStep, int]()
     for loop in block.steps:
         if isinstance(loop, LoopStep) and (iterations := _iterations(loop, known)):
@@ -64,7 +66,7 @@ def _chosen(block: Block, launches: dict[Step, int]) -> dict[LoopStep, int]:
 
 
 def _swaps(loop: LoopStep) -> list[tuple[View, View]]:
-    """Takes out of the body each copy of a temporary to a carry that nothing looks at afterwards."""
+    """Remove each final copy from a temporary to a carry. Returns the pairs of buffers to swap instead."""
     body, later, swaps = loop.body, Step(), list[tuple[View, View]]()
     for step in body.steps[::-1]:
         if isinstance(step, Kernel) and [op.kind for op in step.ops] == ["load", "store"]:
@@ -86,17 +88,19 @@ def _elements(marks: np.ndarray, view: View) -> np.ndarray:
 
 
 def _borders(body: Block, carry: Buffer, spare: Buffer) -> list[Kernel]:
-    """Takes out the kernels that only hand on what no iteration changes, as a stencil's edges. They need to run
-    once."""
+    """Remove and return the kernels that only copy elements that no iteration changes, such as a stencil's edges.
 
-    def hands_on(op: Op) -> bool:
+    They need to run only once.
+    """
+
+    def is_copy(op: Op) -> bool:
         if op.picks or op.box or op.kind not in ("load", "store"):
             return False
         return op.view.buffer is carry if op.kind == "load" else op.view == op.args[0].view._replace(buffer=spare)
 
     writers = [step for step in body.steps if spare in step.writes or carry in step.writes]
     kernels = [step for step in writers if isinstance(step, Kernel) and carry not in step.writes]
-    borders = [kernel for kernel in kernels if all(map(hands_on, kernel.ops))]
+    borders = [kernel for kernel in kernels if all(map(is_copy, kernel.ops))]
     if not borders or kernels != writers:
         return []
     is_changed = np.zeros(spare.size, bool)
@@ -108,10 +112,10 @@ def _borders(body: Block, carry: Buffer, spare: Buffer) -> list[Kernel]:
     return borders
 
 
-def _recorded(loop: LoopStep, iterations: int, launches: int, stacks: dict[Buffer, View], outer: Block) -> list[Step]:
-    """``stacks`` has a row for each iteration, by the buffers of the counter and the elements."""
+def _unrolled(loop: LoopStep, iterations: int, launches: int, stacks: dict[Buffer, View], outer: Block) -> list[Step]:
+    """The steps that replace a loop. ``stacks`` maps the counter and each tape element to one row per iteration."""
     body, swaps = loop.body, _swaps(loop)
-    for buffer in body.buffers:  # one that uses an element's memory is an element itself
+    for buffer in body.buffers:  # a buffer that aliases a tape element shares its stack
         if buffer.home:
             stacks[buffer], buffer.home = stacks[buffer.home], None
     body.buffers = [buffer for buffer in body.buffers if buffer not in stacks]
@@ -140,9 +144,12 @@ def _recorded(loop: LoopStep, iterations: int, launches: int, stacks: dict[Buffe
 
 
 def repeat(block: Block, launches: dict[Step, int], constants: dict[Buffer, np.ndarray]) -> None:
-    """``launches`` has the loops whose bodies have no control of their own, with the launches of one iteration."""
+    """Unroll the block's loops.
+
+    ``launches`` gives the launches per iteration of each loop with no control flow inside.
+    """
     chosen, tapes, steps = _chosen(block, launches), dict[Buffer, View](), list[Step]()
-    ends: dict[Buffer, Step] = {}  # that write the number of iterations
+    ends: dict[Buffer, Step] = {}  # the steps that write each loop's iteration count
     for loop in block.steps:
         if not isinstance(loop, LoopStep) or not (iterations := chosen.get(loop)):
             steps.append(loop)
@@ -153,7 +160,7 @@ def repeat(block: Block, launches: dict[Step, int], constants: dict[Buffer, np.n
         numbers = View.new(type_of(counts))
         constants[numbers.buffer] = counts
         stacks = {element.buffer: tapes[whole.buffer] for element, whole in loop.xs + loop.ys}
-        steps += _recorded(loop, iterations, launches[loop], stacks | {loop.counter.buffer: numbers}, block)
+        steps += _unrolled(loop, iterations, launches[loop], stacks | {loop.counter.buffer: numbers}, block)
         steps.append(
             ends.setdefault(
                 loop.iterations.buffer, operations.copy(View.of_literal(np.int64(iterations)), loop.iterations)

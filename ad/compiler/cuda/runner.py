@@ -1,4 +1,5 @@
-"""Running a program on the GPU: its memory, and the loops, branches and calls that the host has to step through."""
+"""Runs a program on the GPU: allocates its memory, and steps through the loops, branches and calls that need the
+host."""
 
 import itertools
 import sys
@@ -33,7 +34,7 @@ from flatgrad.ad.core.types import Array
 
 _TAPE_VIEW = np.dtype([("start", "u8"), ("stride", "i8"), ("length", "i8")])
 _FIRST_HEAP = 2**20  # bytes
-_LARGE_HEAP = 2**28  # from here on it grows by halves
+_LARGE_HEAP = 2**28  # beyond this size the heap grows by a factor of 1.5 instead of 4
 
 
 class Runner:
@@ -50,15 +51,18 @@ class Runner:
         self.heap_size = _FIRST_HEAP if may_rerun else 1
         self.tapes: list[Array] = []
         self.effects, self.staging = hosting.HostCalls(), Staging(program, code.launches)
-        self.stretches = self._stretches(program.body.steps)
+        self.segments = self._segments(program.body.steps)
         self._reset(0)
 
-    def _stretches(self, steps: Sequence[Step]) -> list[tuple[bool, list[Step]]]:
-        """The outermost steps in groups, each with whether it can be one graph."""
+    def _segments(self, steps: Sequence[Step]) -> list[tuple[bool, list[Step]]]:
+        """Split the outermost steps into segments, each with whether it can be one CUDA graph."""
         return [(fits, list(group)) for fits, group in itertools.groupby(steps, self.launcher.fits_graph)]
 
     def run(self, addresses: Sequence[int]) -> None:
-        """``addresses`` are those of the program's parameters. If the tapes outgrow the heap, it starts again."""
+        """Run with the program's parameters at ``addresses``.
+
+        If the tapes overflow the heap, restart with a larger one.
+        """
         self.staging.consider(self.launcher.misses)
         size = self.launcher.scratch_size + self.staging.size
         try:  # between runs this memory goes back to CuPy's pool, where other programs find it
@@ -87,16 +91,16 @@ class Runner:
             self.tapes.append(self._allocate(self.heap_size))
             self._reset(address_of(self.tapes[0]))
         self.launcher.place(self.program.body)
-        for fits, steps in self.stretches:
+        for fits, steps in self.segments:
             if not fits:
-                if self.launcher.is_launch(steps[0]):  # its numbers start again, so earlier failures must show first
+                if self.launcher.is_launch(steps[0]):  # launch numbers restart, so report earlier failures first
                     self.settle()
                 self.step_through(steps)
                 continue
             try:
                 self.launcher.replay(steps)
             except NoDeviceControl:
-                self.stretches = self._stretches(self.program.body.steps)
+                self.segments = self._segments(self.program.body.steps)
                 self.step_through(steps)
         self.settle()
 
@@ -112,13 +116,13 @@ class Runner:
         self.launcher.kernels["fg_reset"]((1,), (1,), tuple(map(np.uint64, arguments)))
 
     def settle(self) -> None:
-        """Wait for the device, if anything may have gone wrong there."""
+        """If the program can fail, wait for the device, make its deferred calls and raise any failure."""
         if self.has_loops:
             self.record.wait()
         if self.may_fail:
             self.record.settle(self.effects)
 
-    # What has a call to the host inside, or is a map of large batch elements
+    # Host-driven control flow, for steps that call the host and for maps of large batch elements.
 
     def read(self, view: View) -> Any:
         if view.buffer.literal is not None:
@@ -137,7 +141,7 @@ class Runner:
             for step in () if on_device else group:
                 self.settle()
                 self._step(step)
-        self.settle()  # launches are numbered within a stretch, so a failure must show before the next begins
+        self.settle()  # launch numbers restart in each segment, so report failures before the next
 
     def _step(self, step: Step) -> None:
         match step:
@@ -155,7 +159,7 @@ class Runner:
         self.step_through(block.steps)
 
     def repeat(self, owner: LoopStep | MapStep) -> None:
-        """One iteration or batch element."""
+        """Run one iteration or batch element."""
         if not owner.frees_tapes:
             return self.block(owner.body)
         mark, used = len(self.tapes), self.record.field("used").copy()

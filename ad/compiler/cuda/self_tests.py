@@ -1,6 +1,6 @@
-"""A small program for each way of running that rests on the device or a library, to try before its first use.
+"""Self-tests: a small program for each feature that depends on the device or a library, run before its first use.
 
-One whose results are not NumPy's is given up with a warning, and a slower way takes its place.
+A feature whose results differ from NumPy's is disabled with a warning, and a slower method replaces it.
 """
 
 import functools
@@ -48,7 +48,7 @@ def _control(x: Value) -> Values:
 
 
 def _products(x: Value) -> Values:
-    """With each operand transposed or not, and one matrix for a whole stack."""
+    """Products with and without transposed operands, and with one matrix broadcast over a stack."""
     a, b, stack = x.reshape(140, 140)[:, :100], x.reshape(196, 100)[:120], x.reshape(4, 70, 70)
     return [matmul(a, swap(b)), matmul(swap(a), a), matmul(stack, broadcasted(x[0, 1, :, :50], (4, 70, 50)))]
 
@@ -73,7 +73,7 @@ def _factors(x: Value) -> Values:
 
 
 def _spectra(x: Value) -> Values:
-    """A vector's sign is arbitrary, but not its product with its real element."""
+    """An eigenvector's sign is arbitrary, so each is multiplied by the one of its elements that is real."""
     results: list[Value] = []
     for a, lower in [(x[0, 0, :20, :20], True), (x[0, :, :9, :9] + 1j * x[1, :, :9, :9], False)]:
         values, vectors = eigh(a, lower=lower)
@@ -88,7 +88,7 @@ def _convolutions(x: Value) -> Values:
 
 
 def _halved(weights: Value, start: Value) -> Values:
-    """A loop of its own length, whose tape has to grow and is read backwards."""
+    """A loop of data-dependent length, whose tape has to grow and is read backwards."""
 
     def forward(i: Value, carry: Values, _: Values) -> Iteration:
         mixed = matmul(weights, carry[0]) / len(weights) if weights.shape else weights * carry[0]
@@ -102,7 +102,7 @@ def _halved(weights: Value, start: Value) -> Values:
 
 
 def _groups(x: Value) -> Values:
-    """A block for one loop, a warp for each of many, and blocks for totals."""
+    """Uses a whole block for one loop, a warp for each of many loops, and blocks for reductions."""
     one = _halved(x[0, 0, :40, :40], x[0, 1, :40, :20])
     many = run_map(lambda start: _halved(x[0, 0, :20, :20], start), [x.reshape(980, 20, 1)], 980)
     return [*one, *many, reduce_sum(x.reshape(280, 70), axes=(0,)), reduce_sum(x[:, ::-1], axes=(1, 2, 3))]
@@ -137,8 +137,11 @@ _passed: dict[tuple[Hashable, str], bool] = {}
 
 
 def failing(device: Hashable, needed: Collection[str], run: SelfTestRun) -> set[str]:
-    """Those of the ``needed`` that fail their self-test. ``run`` does without the ways that it is given, takes the
-    others on trust, and gives the results of several runs as NumPy arrays."""
+    """The features among ``needed`` that fail their self-test on this device.
+
+    ``run`` compiles with the given features disabled and the others untested, and returns the results of several runs
+    as NumPy arrays.
+    """
     for name in needed:
         if (device, name) not in _passed:
             base = {_BUILT_ON[name]} if name in _BUILT_ON else set()
@@ -160,7 +163,8 @@ def _fault(program: Callable[[Value], Values], run: Callable[[Closure, Value], l
         except MemoryError:
             raise
         except Exception as error:  # CuPy's, NVRTC's and the loader's have no base in common
-            sys.modules["cupy"].cuda.get_current_stream().synchronize()  # raises after a fault, which nothing mends
+            # Raises after a device fault, which is unrecoverable.
+            sys.modules["cupy"].cuda.get_current_stream().synchronize()
             return str(error)
         pairs = [pair for found in runs for pair in zip(found, closure(x), strict=True)]
         return None if all(np.abs(a - b).max() <= 1e-9 * np.abs(b).max() for a, b in pairs) else "wrong results"

@@ -1,6 +1,7 @@
-"""A long program whose arguments keep moving, as slices of a data set do, works on copies that stay in one place.
+"""Copies a long program's arguments to fixed addresses if they keep moving, as slices of a data set do.
 
-A graph serves one set of addresses, and to launch or record thousands of kernels takes far longer than the copies.
+A CUDA graph is valid for one set of addresses, and launching or capturing thousands of kernels takes far longer than
+the copies.
 """
 
 import itertools
@@ -11,8 +12,8 @@ from flatgrad.ad.compiler.cuda.repeats import RepeatStep
 from flatgrad.ad.compiler.kernels.program import Buffer, Program, Step, View
 
 _FEWEST_LAUNCHES = 100
-_BYTES_PER_LAUNCH = 5e6  # that the device copies while the host makes one
-_MISSES = 8  # that any program may have while CuPy's pool settles
+_BYTES_PER_LAUNCH = 5e6  # bytes that the device copies while the host makes one launch
+_MISSES = 8  # graph cache misses to allow while CuPy's memory pool settles
 
 
 def _launches(steps: Sequence[Step], kernels: Container[Step]) -> int:
@@ -22,7 +23,7 @@ def _launches(steps: Sequence[Step], kernels: Container[Step]) -> int:
 
 
 class Staging:
-    """The copies take ``size`` bytes, which is 0 until it turns out that they are needed."""
+    """The staging area. ``size``, in bytes, is 0 until the copies prove necessary."""
 
     def __init__(self, program: Program, kernels: Container[Step]) -> None:
         self._inputs, self._outputs = program.inputs, program.outputs
@@ -34,13 +35,13 @@ class Staging:
         self.size = self._calls = 0
 
     def consider(self, misses: int) -> None:
-        """Before each call, with the number of those that have found no graph."""
+        """Decide before each call whether to start staging. ``misses`` counts the graph cache misses so far."""
         self._calls += 1
         if self._is_worth_it and misses > _MISSES + self._calls // 4:
             self.size = self._staged_bytes
 
     def copied_in(self, addresses: dict[Buffer, int], start: int) -> dict[Buffer, int]:
-        """The addresses that the program is to use."""
+        """Copy the inputs to the staging area at ``start``, if it is in use. Returns the addresses for the program."""
         if not self.size:
             return addresses
         own = {buffer: start + offset for buffer, offset in self._offsets.items()}

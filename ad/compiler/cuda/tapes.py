@@ -1,5 +1,7 @@
-"""Program to program: the tapes of a warp's 32 batch elements lie word by word side by side, so that each access is
-whole lines of memory. An iteration then works on a copy of each element that it reads or saves."""
+"""Interleaves the tapes of a warp's 32 batch elements word by word, so that accesses coalesce.
+
+An iteration then works on a copy of each element that it reads or saves.
+"""
 
 from collections.abc import Container, Iterator, Sequence
 
@@ -10,7 +12,7 @@ from flatgrad.ad.compiler.kernels.program import WORLD, Block, Buffer, LoopStep,
 
 
 class Transfer(Step):
-    """Between an element and its ``words`` on a tape. With a ``blank`` it reads, and else it saves."""
+    """A copy between an element and its ``words`` on a tape: a read if ``blank`` is given, and otherwise a save."""
 
     def __init__(self, element: View, words: View, blank: View | None) -> None:
         super().__init__(*(([words], [element]) if blank else ([element], [words])))
@@ -26,13 +28,13 @@ def _tapes(step: Step) -> set[Buffer]:
 
 
 def families(block: Block) -> Iterator[list[Step]]:
-    """The groups of steps that hand each other tapes, of which none comes into the block or leaves it."""
+    """The sets of steps that are connected by tapes, where no tape enters or leaves the block."""
     found: dict[Buffer | Step, list[Step]] = {}
     for step in block.steps:
         if (own := _tapes(step)) or _taped_loops(step):
             family = [*dict.fromkeys(other for buffer in own for other in found.get(buffer, ())), step]
             found.update(dict.fromkeys(family, family))
-            found.update({buffer: family for batch_element in family for buffer in _tapes(batch_element)})
+            found.update({buffer: family for user in family for buffer in _tapes(user)})
     inside = {buffer for buffer in block.buffers if buffer.home is None}
     for family in {id(family): family for family in found.values()}.values():
         if all(_tapes(step) <= inside for step in family):
@@ -40,7 +42,7 @@ def families(block: Block) -> Iterator[list[Step]]:
 
 
 def interleave(block: Block, suited: Container[Step]) -> Sequence[Step]:
-    """Only where all steps that use a tape are ``suited``. Gives the steps that have been changed."""
+    """Interleave the tapes whose users are all in ``suited``. Returns the steps that were changed."""
     users = [[step for step in family if _taped_loops(step)] for family in families(block)]
     chosen = [step for family in users if all(step in suited for step in family) for step in family]
     for loop in (loop for step in chosen for loop in _taped_loops(step)):

@@ -13,7 +13,7 @@ typedef double f64;
 typedef struct { f32 re, im; } c64;
 typedef struct { f64 re, im; } c128;
 
-/* These are only moved, and the first two converted. */
+/* Storage-only types: they are copied, and f16 and bf16 are also converted to and from f32. */
 typedef u16 f16, bf16;
 typedef struct { u64 bits[2]; } f128;
 typedef struct { u64 bits[4]; } c256;
@@ -22,14 +22,15 @@ typedef struct { char *start; i64 stride, length; } tape_view;
 /* Why a function stopped early. */
 enum { FG_CHECK = 1, FG_MEMORY, FG_INTERRUPTED };
 
-/* A failed check: which one, at which element, in which batch element of each map from the innermost outwards. */
+/* A failed check: its number, the failing element, and the batch index in each enclosing map, innermost first. */
 enum { FG_DEPTH = 8 };
 typedef struct {
   i64 check, position, depth, batch_elements[FG_DEPTH];
   union { f64 real; i64 integer; } values[6];
 } fg_report;
 
-/* The records that one run of a loop has saved. The slot is negative unless they have an allocation to themselves. */
+/* The records that one run of a loop has saved. `slot` is the index of their allocation, or negative if they share
+   one. */
 typedef struct { char *start; i64 capacity, slot; } fg_tape;
 
 FG_INLINE c64 fg_c64(f32 re, f32 im) { c64 z = {re, im}; return z; }
@@ -40,8 +41,8 @@ FG_INLINE tape_view fg_tape_view(char *start, i64 stride, i64 length) { tape_vie
 #define fg_isinf(x) (((x) == INFINITY) | ((x) == -INFINITY))
 #define fg_isfinite(x) (((x) < INFINITY) & ((x) > -INFINITY))
 
-/* A float that does not fit gives what the processor's instruction gives NumPy: on ARM the nearest integer, or 0 for a
-   NaN, and on x86 the least integer. Narrow types are cut from 32 bits. */
+/* Float to integer conversions. An out-of-range value gives what the processor gives NumPy: on ARM the nearest integer,
+   or 0 for NaN, and on x86 the most negative integer. Narrow types are truncated from 32 bits. */
 #ifdef __aarch64__
 FG_INLINE i32 fg_to_i32(f64 x) { return (i32)(x == x ? fmin(fmax(x, -2147483648.0), 2147483647.0) : 0); }
 FG_INLINE u32 fg_to_u32(f64 x) { return (u32)(x > 0 ? fmin(x, 4294967295.0) : 0); }
@@ -61,7 +62,8 @@ FG_INLINE u64 fg_to_u64(f64 x) {
 #define fg_to_i8(x) (i8)fg_to_i32(x)
 #define fg_to_u8(x) (u8)fg_to_u16(x)
 
-/* Without AVX-512 no vector instruction does this. Each half is exact, so the one addition rounds as a cast does. */
+/* i64 to f64, for which only AVX-512 has a vector instruction. Both halves are exact, so the final addition rounds as a
+   cast does. */
 FG_INLINE f64 fg_from_i64(i64 x) {
   union { u64 bits; f64 real; } high = {((u64)x >> 32) ^ 0x4530000080000000}, low = {(u32)x | 0x4330000000000000};
   return (high.real - 19342822341709703277445120.0) + low.real; /* 2^84 + 2^63 + 2^52 */
@@ -101,5 +103,5 @@ FG_INLINE f32 fg_widen_f16(f16 x) {
   return fg_from_bits((size < 0x400 ? small : normal) | (u32)(bits & 0x8000) << 16);
 }
 
-/* A check reports a bad index. Whatever the order of the steps, the access itself stays inside the array. */
+/* Clamp a bad index to 0. A separate check reports it, but may run after the access, which must stay in bounds. */
 FG_INLINE i64 fg_within(i64 index, i64 length) { return (u64)index < (u64)length ? index : 0; }

@@ -1,5 +1,5 @@
-/* c = a b, or c += a b, by Fortran's gemm. It sees rows as columns, so it is asked for b' a'. Its integers have 32 or
-   64 bits, as SciPy was built. The low bytes come first, so a small i64 reads the same either way. */
+/* c = a b, or c += a b, by Fortran's gemm. That is column-major, so it computes b' a'. Its integers have 32 or 64 bits,
+   depending on how SciPy was built; on a little-endian machine a small i64 reads the same as either. */
 
 FG_FUNCTION void NAME(gemm)(fg_context *context, char a_form, char b_form, i64 m, i64 n, i64 k, const T *a, i64 lda,
                             const T *b, i64 ldb, T *c, i64 ldc, T beta) {

@@ -5,7 +5,7 @@ FG_INLINE T NAME(add)(T a, T b) { T z = {a.re + b.re, a.im + b.im}; return z; }
 FG_INLINE T NAME(subtract)(T a, T b) { T z = {a.re - b.re, a.im - b.im}; return z; }
 FG_INLINE T NAME(multiply)(T a, T b) { T z = {a.re * b.re - a.im * b.im, a.re * b.im + a.im * b.re}; return z; }
 
-/* Scaled by a power of two where a square would leave the range. Unlike hypot, it vectorises. */
+/* |z|, scaled by a power of two where a square would overflow or underflow. Unlike hypot, it vectorises. */
 FG_INLINE f64 NAME(absolute)(T z) {
   f64 a = fabs((f64)z.re), b = fabs((f64)z.im);
   flag large = BITS > 64 && a + b > 1e150, small = BITS > 64 && a + b < 1e-140;
@@ -30,12 +30,12 @@ FG_FUNCTION T NAME(divide)(T a, T b) {
   return NAME(of)((a.re * ratio + a.im) / size, (a.im * ratio - a.re) / size);
 }
 
-/* Unlike a division, this has no direction at 0. */
+/* The reciprocal of 0 is NaN in both parts, unlike a division by 0. */
 FG_FUNCTION T NAME(reciprocal)(T z) { return z.re == 0 && z.im == 0 ? NAME(of)(NAN, NAN) : NAME(divide)(NAME(of)(1, 0), z); }
 
 /* From here on, infinities and NaN give what Annex G of the C standard asks for, as they do in NumPy. */
 
-/* A power of four that brings a number away from both ends of the range. */
+/* A power of four that scales a number away from overflow and underflow. */
 FG_INLINE f64 NAME(towards_one)(f64 re, f64 im) {
   f64 larger = fmax(fabs(re), fabs(im));
   return larger > 0x1p1000 ? 0x1p-100 : larger < 0x1p-1000 ? 0x1p100 : 1;
@@ -48,7 +48,7 @@ FG_FUNCTION T NAME(sqrt)(T z) {
   return re >= 0 ? NAME(of)(larger, copysign(smaller, im)) : NAME(of)(smaller, copysign(larger, im));
 }
 
-/* A product in which an exact zero beats an overflow, so that real arguments give real results. */
+/* A product in which 0 times infinity is 0, so that real arguments give real results after an overflow. */
 FG_INLINE f64 NAME(times)(f64 large, f64 factor) { return factor == 0 ? factor * copysign(1., large) : large * factor; }
 
 /* exp(x) (re + i im), which may be in range where exp(x) is not. */
@@ -103,7 +103,8 @@ FG_FUNCTION T NAME(tanh)(T z) {
   return NAME(of)(h * cosh(re) / size, s == 0 ? s : s * c / size);
 }
 
-/* A part of a factor whose product came out as NaN in both parts, for the sake of the product's direction. */
+/* Annex G's recovery for a product that came out as NaN + NaN i: maps one part of a factor to a finite number that
+   keeps the direction of the infinite result. */
 FG_INLINE f64 NAME(direction)(f64 part, f64 other) {
   return fg_isinf(part) ? copysign(1., part) : fg_isinf(other) || part != part ? copysign(0., part) : part;
 }

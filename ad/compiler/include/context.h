@@ -1,9 +1,9 @@
-/* What a function on the CPU gets from the runtime. Each thread has a context of its own. */
+/* The interface between compiled CPU code and the runtime. Each thread has its own context. */
 
 typedef struct fg_context fg_context;
 typedef int fg_task(fg_context *context, char **parameters, char *arena, i64 batch_element);
 
-/* How far the tapes have come: the number of allocations, and the free part of the one that short tapes share. */
+/* The state of the tape allocator: the number of allocations, and the free part of the one that short tapes share. */
 typedef struct { i64 count; char *top, *end; } fg_mark;
 
 struct fg_context {
@@ -13,7 +13,7 @@ struct fg_context {
   int (*grow)(fg_context *, fg_tape *, i64 record_size, i64 least, i64 most);
   void (*release)(fg_context *, i64 count);
   void **blas; /* sgemm and dgemm */
-  i64 fuel;    /* work left until the next look for Ctrl-C */
+  i64 fuel;    /* work left until the next check for Ctrl-C */
   fg_mark tapes;
   fg_report report;
 };
@@ -24,11 +24,12 @@ struct fg_context {
 #define FG_RELEASE(mark) if (context->tapes.count > mark.count) context->release(context, mark.count); context->tapes = mark
 #define fg_scratch(p) (void *)(p)
 
-/* It grows a copy, so that the tape itself can stay in registers. */
+/* Grows a copy of the tape's descriptor, so that the original can stay in registers. */
 #define FG_GROW(tape, ...) do { fg_tape copy = tape; FG_TRY(context->grow(context, &copy, __VA_ARGS__)); tape = copy; } while (0)
 #define FG_MAP(...) FG_TRY(context->map(context, __VA_ARGS__))
 
-/* The table has where each of some buffers is now, and then where it belongs. Exchange their bytes until each is there. */
+/* Undo buffer swaps. `now` holds the current addresses of `count` buffers, followed by their original ones. Exchanges
+   their contents until each buffer is back at its original address. */
 static __attribute__((noinline, unused)) void fg_restore(int count, char **now, i64 size) {
   for (int i = 0; i < count; i++)
     for (int j = i + 1; j < count; j++)

@@ -1,7 +1,7 @@
-/* Loops and branches inside a CUDA graph. control.py lays these records out, and places the kernels.
+/* Loops and branches inside a CUDA graph. control.py lays out these structs and launches the kernels.
 
-   The launches of a body have the same arguments on every iteration. So the elements that an iteration reads and saves have
-   places of their own, and are copied from and to the tapes between iterations. */
+   A body's launches have the same arguments in every iteration. So the elements that an iteration reads and saves have
+   fixed addresses, and are copied from and to the tapes between iterations. */
 
 #ifdef __CUDACC__
 extern "C" __device__ __cudart_builtin__ void cudaGraphSetConditional(u64 handle, u32 value);
@@ -9,23 +9,23 @@ extern "C" __device__ __cudart_builtin__ void cudaGraphSetConditional(u64 handle
 
 struct fg_loop {
   i64 *limit_at, *counter, *iterations_at;
-  b8 *go; /* null if it is always true, as limit_at is if the limit is a constant */
+  b8 *go; /* null if always true; limit_at is null if the limit is constant */
   i64 limit, reverse, is_counted, frees_tapes, record_size;
-  i64 iterations, next, capacity, kept; /* next is negative after the last iteration. `kept` bytes move from the old tape */
+  i64 iterations, next, capacity, kept; /* next < 0 at the end; `kept` bytes must move from the old tape */
   char *tape, *old;
   u64 mark;
 };
 
-/* What one block copies: part of an element that the next iteration reads, or that the last one saves. */
+/* What one block copies: part of an element that the next iteration reads, or that the previous one saved. */
 struct fg_piece {
   tape_view *whole;
   char *element;
-  i64 is_saved, offset, start, size; /* offset is the element's in the record, and start the piece's in the element */
+  i64 is_saved, offset, start, size; /* offset: of the element in the record; start: of the piece in the element */
 };
 
-FG_INLINE bool fg_goes_on(fg_run *run) { return !*(volatile i64 *)&run->status && !*(volatile i64 *)&run->stop; }
+FG_INLINE bool fg_is_running(fg_run *run) { return !*(volatile i64 *)&run->status && !*(volatile i64 *)&run->stop; }
 
-/* Makes sure that the tape has a record i. */
+/* Grow the tape, if necessary, to hold record i. */
 FG_INLINE bool fg_extend(fg_run *run, fg_loop *loop, i64 i) {
   if (i < loop->capacity) return true;
   i64 wanted = 2 * loop->capacity + 8, count = loop->is_counted || loop->reverse || wanted > loop->limit ? loop->limit : wanted;
@@ -37,19 +37,19 @@ FG_INLINE bool fg_extend(fg_run *run, fg_loop *loop, i64 i) {
 }
 
 /* Runs before the first iteration and after each, and decides whether there is another. */
-FG_GLOBAL void fg_turn(fg_run *run, fg_loop *state, u64 handle, i64 is_first) {
+FG_GLOBAL void fg_advance(fg_run *run, fg_loop *state, u64 handle, i64 is_first) {
   fg_loop loop = *state;
-  bool is_sound = fg_goes_on(run);
+  bool is_running = fg_is_running(run);
   loop.kept = 0;
   if (is_first) {
     loop.limit = loop.limit_at ? *loop.limit_at : loop.limit;
     loop.iterations = loop.capacity = 0, loop.tape = 0;
   } else {
-    if (loop.frees_tapes && is_sound) run->heap_used = loop.mark;
-    if (loop.record_size) is_sound = is_sound && fg_extend(run, &loop, loop.next);
-    loop.iterations = is_sound ? loop.iterations + 1 : 0;
+    if (loop.frees_tapes && is_running) run->heap_used = loop.mark;
+    if (loop.record_size) is_running = is_running && fg_extend(run, &loop, loop.next);
+    loop.iterations = is_running ? loop.iterations + 1 : 0;
   }
-  bool again = is_sound && loop.iterations < loop.limit && (!loop.go || *loop.go);
+  bool again = is_running && loop.iterations < loop.limit && (!loop.go || *loop.go);
   loop.next = !again ? -1 : loop.reverse ? loop.limit - 1 - loop.iterations : loop.iterations;
   loop.mark = run->heap_used;
   if (again) *loop.counter = loop.next;
@@ -63,7 +63,7 @@ template <class W> FG_INLINE void fg_copy_as(char *to, const char *from, i64 siz
   for (i64 i = thread; i < size / sizeof(W); i += threads) ((W *restrict)to)[i] = from ? ((const W *restrict)from)[i] : W();
 }
 
-/* Some threads copy together, in the widest words that fit. With no source they write zeros. */
+/* A cooperative copy, in the widest words that the alignment allows. A null source writes zeros. */
 FG_INLINE void fg_copy_together(char *to, const char *from, i64 size, i64 thread, i64 threads) {
   struct __align__(16) quad { u64 low, high; };
   u64 bits = (u64)to | (u64)from | size;
@@ -72,7 +72,7 @@ FG_INLINE void fg_copy_together(char *to, const char *from, i64 size, i64 thread
   else fg_copy_as<u8>(to, from, size, thread, threads);
 }
 
-/* Follows fg_turn, with a block for each piece. */
+/* Copies elements to and from the tapes. Runs after fg_advance, with one block per piece. */
 FG_GLOBAL void fg_exchange(const fg_loop *loop, const fg_piece *pieces) {
   fg_piece piece = pieces[blockIdx.x];
   char *element = piece.element + piece.start;
@@ -91,7 +91,7 @@ FG_GLOBAL void fg_exchange(const fg_loop *loop, const fg_piece *pieces) {
 
 /* `sides` has a bit for each side of the branch that launches anything. After a failure neither runs. */
 FG_GLOBAL void fg_choose(fg_run *run, const b8 *predicate, i64 sides, u64 if_true, u64 if_false) {
-  bool is_sound = fg_goes_on(run);
-  if (sides & 1) cudaGraphSetConditional(if_true, is_sound && *predicate);
-  if (sides & 2) cudaGraphSetConditional(if_false, is_sound && !*predicate);
+  bool is_running = fg_is_running(run);
+  if (sides & 1) cudaGraphSetConditional(if_true, is_running && *predicate);
+  if (sides & 2) cudaGraphSetConditional(if_false, is_running && !*predicate);
 }

@@ -1,7 +1,7 @@
 /* The qualifiers of the CPU target. */
 
-/* With the masks of AVX-512 on shorter vectors, GCC 12 cannot use a byte or a float32 to choose between 64-bit numbers,
-   and leaves the whole loop scalar. So vectors are either of full width, or AVX2's. */
+/* With AVX-512 masks on shorter vectors, GCC 12 cannot select between 64-bit numbers by a byte or float32 condition,
+   and leaves the whole loop scalar. So use either full-width vectors or AVX2. */
 #if defined(__AVX512VL__) && !defined(__clang__)
 #pragma GCC target("no-avx512vl", "prefer-vector-width=512")
 #endif
@@ -19,7 +19,7 @@
 #define restrict __restrict__
 typedef _Bool flag;
 
-/* A number that the compiler cannot see. */
+/* An optimisation barrier: hides the value of n from the compiler. */
 FG_INLINE long long fg_opaque(long long n) { __asm__("" : "+r"(n)); return n; }
 
 #define FG_LOCAL static
@@ -31,16 +31,16 @@ FG_INLINE long long fg_opaque(long long n) { __asm__("" : "+r"(n)); return n; }
 #define FG_PART_WITH_LOOPS FG_KERNEL
 #define FG_CONTRACT _Pragma("clang fp contract(fast)")
 #else
-/* Before version 12 an attribute makes GCC forget its flags, so they are repeated. Predictive commoning may write back
-   elements that belong to another thread. toolchain.py has the reason for the null pointers. */
+/* Before GCC 12 an optimize attribute resets the command-line flags, so they are repeated here. Predictive commoning
+   may write back elements that belong to another thread. toolchain.py explains the flag for null pointers. */
 #define FG_WITH(...) FG_LOCAL __attribute__((noinline, optimize( \
   "no-math-errno", "no-trapping-math", "wrapv", "no-strict-aliasing", "no-predictive-commoning", \
   "no-delete-null-pointer-checks", __VA_ARGS__)))
 #define FG_KERNEL FG_WITH("fp-contract=off")
-/* Left alone, GCC turns the choices in a loop into branches, and then cannot vectorise it. */
+/* By default GCC turns the selects in a loop into branches, and then cannot vectorise it. */
 #define FG_VECTORISED FG_WITH("fp-contract=off", "no-tree-sink", "no-thread-jumps", "no-tree-pre")
 #define FG_PRODUCT FG_WITH("fp-contract=fast")
-/* The parts of a long function do without the passes that take much time over it and gain little. */
+/* The outlined parts of a long function skip the passes that are slow on them and gain little. */
 #define FG_LIGHTLY "fp-contract=off", "no-tree-dse", "no-dse", "no-thread-jumps", "no-gcse", "no-code-hoisting", \
   "no-rerun-cse-after-loop", "no-schedule-insns2"
 #define FG_PART_WITH_LOOPS FG_WITH(FG_LIGHTLY, "no-tree-sink", "no-tree-pre")

@@ -1,10 +1,10 @@
-/* What a thread of the GPU has in place of the CPU's runtime. */
+/* The device-side runtime: the run record, each thread's context, and error reporting. */
 
 /* One run of a program. record.py reads it back. */
 struct fg_run {
-  u64 first; /* the earliest failure: the number of its launch, then its element or batch element */
+  u64 first; /* the earliest failure: launch number << 40 | element or batch index */
   i64 status, lock;
-  char *heap, *log; /* the log is a list of calls that the host has yet to make, the latest first */
+  char *heap, *log; /* the log is a linked list of deferred host calls, newest first */
   u64 heap_size, heap_used;
   i64 stop; /* the host sets it on Ctrl-C */
   fg_report report;
@@ -13,9 +13,9 @@ struct fg_run {
 struct fg_context {
   fg_run *run;
   char *start, *top, *end; /* the piece of the heap that this thread's tapes grow in */
-  i64 fuel;                /* work left until the next look for Ctrl-C */
-  int width;               /* of its thread group, whose threads have equal contexts */
-  char **pieces;           /* if the warp's tapes are interleaved: its piece of each size */
+  i64 fuel;                /* work left until the next check for Ctrl-C */
+  int width;               /* the size of the thread group, whose threads have equal contexts */
+  char **pieces;           /* with interleaved tapes: the warp's piece of each size */
   fg_report report;
 };
 
@@ -36,7 +36,7 @@ FG_GLOBAL void fg_reset(fg_run *run, char *heap, i64 heap_size) {
 
 enum { FG_FUEL = 100 * 1000 };
 
-/* False if an earlier launch has failed, so that this one's operands mean nothing. */
+/* Initialise the context. Returns false if an earlier launch has failed, which makes this one's operands invalid. */
 FG_INLINE bool fg_enter(fg_context *context, fg_run *run, i64 launch) {
   context->run = run, context->start = context->top = context->end = 0, context->report.depth = 0;
   context->fuel = FG_FUEL, context->width = 1, context->pieces = 0;

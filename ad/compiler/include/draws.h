@@ -9,7 +9,7 @@ typedef struct { /* NumPy's bitgen_t */
   u64 (*next_raw)(void *);
 } fg_bits;
 
-struct { /* foreign.py fills it in */
+struct { /* filled in by foreign.py */
   f64 (*normal)(fg_bits *), (*exponential)(fg_bits *), (*gamma)(fg_bits *, f64);
   i64 (*poisson)(fg_bits *, f64), (*binomial)(fg_bits *, f64, i64, void *);
   void (*bounded)(fg_bits *, u64, u64, i64, _Bool, u64 *);
@@ -79,7 +79,8 @@ static f64 fg_polar(fg_bits *bits) {
 enum { FG_UNIFORM, FG_NORMAL, FG_EXPONENTIAL, FG_GAMMA, FG_POISSON, FG_BINOMIAL, FG_BOUNDED, FG_POLAR, FG_INVERTED,
        FG_MASKED, FG_BELOW };
 
-/* The parameters are a float and an integer, each one for all draws or, with a step of 1, one for each. */
+/* Make `count` draws. The distribution's parameters are `real` and `whole`: a step of 0 uses one value for all draws,
+   and a step of 1 one value per draw. */
 FG_INLINE void NAME(draw)(const T *before, const f64 *real, const i64 *whole, T *w, void *out, i64 length, i64 law,
                           i64 count, i64 real_step, i64 whole_step) {
   for (i64 k = 0; before != w && k < length; k++) w[k] = before[k];
@@ -92,7 +93,7 @@ FG_INLINE void NAME(draw)(const T *before, const f64 *real, const i64 *whole, T 
   for (i64 k = 0; k < count; k++) {
     f64 x = real[k * real_step];
     i64 n = whole[k * whole_step];
-    switch (law) { /* a check reports a bad parameter, which meanwhile must not keep a draw from ending */
+    switch (law) { /* a separate check reports a bad parameter; here it must only not hang the draw */
       case FG_UNIFORM: floats[k] = is_pcg ? fg_pcg_double(w) : fg_mt_double(w); break;
       case FG_NORMAL: floats[k] = NAME(draws).normal(&bits); break;
       case FG_EXPONENTIAL: floats[k] = NAME(draws).exponential(&bits); break;

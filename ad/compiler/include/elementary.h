@@ -1,5 +1,5 @@
-/* The other elementary functions and the error function, also without branches or calls. They need exact fused
-   multiply-adds. The tables are Chebyshev interpolants, from the constant term on. */
+/* The remaining elementary functions and the error function. Like exponential.h they have no branches or calls. They
+   need fused multiply-adds. The tables hold the coefficients of Chebyshev interpolants, constant term first. */
 
 #if defined(FG_CUDA) || !(defined(__FMA__) || defined(__aarch64__))
 
@@ -30,7 +30,8 @@ FG_INLINE T NAME(exp2)(T x) {
   return x == x ? y : x;
 }
 
-/* (exp x - less) / 2, which overflows only where that does. x is not far below zero, or far past the overflow. */
+/* (exp x - less) / 2, without intermediate overflow. x must not be far below zero, or far past the overflow
+   threshold. */
 FG_INLINE T NAME(half_exp)(T x, T less) {
   T rounded = FMA(x, 1.4426950408889634, ROUNDER), quarter = NAME(two_to)(rounded - 2);
   return 2 * FMA(NAME(reduced_expm1)(x, rounded - ROUNDER), quarter, quarter - less / 4);
@@ -57,7 +58,7 @@ FG_INLINE T NAME(log2)(T x) {
   return NAME(log_or_special)(x, FMA(FMA(l.s, l.rest, l.f), 1.4426950408889634, l.n));
 }
 
-/* In two parts, so that a power of ten gives a whole number. */
+/* Computed as a high and a low part, so that a power of ten gives an exact integer. */
 FG_INLINE T NAME(log10)(T x) {
   NAME(logarithm) l = NAME(reduced_log)(x);
   T natural = FMA(l.s, l.rest, l.f), low = FMA(l.s, l.rest, l.f - natural) * (T)0.4342944819032518;
@@ -66,8 +67,8 @@ FG_INLINE T NAME(log10)(T x) {
   return NAME(log_or_special)(x, FMA(l.n, 0.3010299956639812, FMA(natural, 0.4342944819032518, low)));
 }
 
-/* log x - less log 2 as high + low, to about seven more bits than T has, for a normal x above zero. It is the series of
-   reduced_log, with the rounding errors of its first two terms kept. */
+/* log x - less * log 2 as high + low, to about seven more bits than T has, for a positive normal x. It uses the series
+   of reduced_log, and keeps the rounding errors of the first two terms. */
 typedef struct { T high, low; } NAME(parts);
 
 FG_INLINE NAME(parts) NAME(log_in_parts)(T x, T less) {
@@ -84,18 +85,18 @@ FG_INLINE NAME(parts) NAME(log_in_parts)(T x, T less) {
   T whole = n * LN2_HIGH, linear = FMA(2, s, whole), high = FMA(cube, 2 / 3., linear);
   T low = FMA(2, s, whole - linear) + FMA(cube, 2 / 3., linear - high);
   low += FMA(cube_low, 2 / 3., FMA(2 * s_low, 1 + z + q, n * LN2_LOW));
-  low = FMA(cube, FMA(z, series, EITHER(-0x1.555556p-26, 0x1.5555555555555p-55)), low); /* with what 2/3 lacks */
+  low = FMA(cube, FMA(z, series, EITHER(-0x1.555556p-26, 0x1.5555555555555p-55)), low); /* with the rounding error of 2/3 */
   return (NAME(parts)){high, low};
 }
 
-/* The nearest number to log x, with rare exceptions, as the C library's is. */
+/* log x, correctly rounded with rare exceptions, like the C library's. */
 FG_INLINE T NAME(rounded_log)(T x) {
   flag tiny = x < (T)0x1p-100;
   NAME(parts) l = NAME(log_in_parts)(x * (tiny ? (T)0x1p60 : 1), tiny ? (T)60 : 0);
   return NAME(log_or_special)(x, l.high + l.low);
 }
 
-/* A step of Newton's method, with an exact residual, gives the roots of cubes exactly. */
+/* One Newton step with an exact residual makes the roots of perfect cubes exact. */
 FG_INLINE T NAME(cbrt)(T x) {
   flag tiny = LIBM(fabs)(x) < (T)0x1p-100;
   T size = LIBM(fabs)(x) * (tiny ? (T)0x1p60 : 1), root = NAME(exp2)(NAME(log2)(size) * (T)(1 / 3.)), square = root * root;
@@ -113,7 +114,8 @@ FG_INLINE T NAME(hypot)(T x, T y) {
   return (a == INFINITY) | (b == INFINITY) ? INFINITY : length;
 }
 
-/* log1p of a sum that is near 2x for a large x, where it would overflow. */
+/* log1p(sum), for the inverse hyperbolic functions. For a large x, sum is about 2x and may overflow, so this uses
+   log1p(x) + log 2. */
 FG_INLINE T NAME(area)(T x, T sum) {
   flag large = x > (T)0x1p60;
   return NAME(log1p)(large ? x : sum) + (large ? (T)0.6931471805599453 : 0);
@@ -144,7 +146,7 @@ static const T NAME(of_arctan)[] = { /* (arctan(z) / z - 1) / z², in z² up to 
 #endif
 };
 
-/* A whole number of eighths of a turn, and the arctangent of some z of at most 1/2. */
+/* Reduces the angle to a multiple of pi/4 plus arctan(z), with |z| at most 1/2. */
 FG_INLINE T NAME(arctan2)(T y, T x) {
   T a = LIBM(fabs)(x), b = LIBM(fabs)(y);
   flag steep = b > a, behind = LIBM(copysign)((T)1, x) < 0;
@@ -188,7 +190,7 @@ static const T NAME(of_erfc)[] = { /* erfc(x) exp(x²) (1 + 2x) - 1, in (x - 2) 
 #endif
 };
 
-/* erfc x for an x of at least 0, whose square is given as the product of a and b. */
+/* erfc x for x >= 0. The square of x is passed as a * b, so that its rounding error can be corrected. */
 FG_INLINE T NAME(tail)(T x, T a, T b) {
   T middle = EITHER(2, 4), square = a * b, t = FMA(2, x / (x + middle), -1), inverse = 1 / FMA(2, x, 1);
   T scaled = FMA(POLYNOMIAL(of_erfc, t), inverse, inverse);

@@ -1,5 +1,5 @@
 /* exp, log and tanh. On the CPU they have no branches or calls, so that loops over them vectorise. elementary.h and
-   real.h follow, and the last takes these macros away. */
+   real.h are included next, and real.h undefines these macros. */
 
 #if BITS == 32
 #define LIBM(name) name##f
@@ -33,8 +33,8 @@ FG_INLINE T NAME(from_bits)(UNSIGNED x) { union { UNSIGNED bits; T real; } both 
 /* 2^n, from n + ROUNDER. */
 FG_INLINE T NAME(two_to)(T rounded) { return NAME(from_bits)((NAME(bits)(rounded) + BIAS) << MANTISSA); }
 
-/* exp(x - n log 2) - 1 for the nearest n. Here and below, float32 has Taylor's series and float64 a Chebyshev interpolant.
-   The terms are summed as a tree (Estrin's scheme), which shortens the chain that a scalar waits for. */
+/* exp(x - n log 2) - 1 for the nearest n. Here and below, float32 uses Taylor's series and float64 a Chebyshev
+   interpolant. The terms are summed as a tree (Estrin's scheme), which shortens the dependency chain. */
 FG_INLINE T NAME(reduced_expm1)(T x, T n) {
   T r = FMA(n, -LN2_LOW, FMA(n, -LN2_HIGH, x)), s = r * r, q = s * s;
   if (BITS == 32) return FMA(FMA(FMA(FMA(1 / 5040., r, 1 / 720.), s, FMA(1 / 120., r, 1 / 24.)), s, FMA(1 / 6., r, 0.5)), s, r);
@@ -44,13 +44,13 @@ FG_INLINE T NAME(reduced_expm1)(T x, T n) {
   return FMA(FMA(FMA(third, q, second), q, first), s, r);
 }
 
-/* The size of x, but at most the limit. As integers, so that the compiler sees no branch; a NaN becomes the limit. */
+/* min(|x|, limit), compared as integers so that the compiler sees no branch. A NaN becomes the limit. */
 FG_INLINE T NAME(capped)(T x, T limit) {
   SIGNED_BITS size = (SIGNED_BITS)NAME(bits)(LIBM(fabs)(x)), most = (SIGNED_BITS)NAME(bits)(limit);
   return NAME(from_bits)(size < most ? size : most);
 }
 
-/* Two factors reach the subnormal numbers, and infinity. */
+/* x * 2^n, in two factors so that the result can be subnormal or infinite. */
 FG_INLINE T NAME(times_two_to)(T x, T n) {
   T half = FMA(n, 0.5, ROUNDER);
   return x * NAME(two_to)(half) * NAME(two_to)(n - (half - ROUNDER) + ROUNDER);
@@ -74,7 +74,7 @@ FG_INLINE T NAME(tanh)(T x) {
    s = f / (2 + f). */
 typedef struct { T n, f, s, rest; } NAME(logarithm);
 
-/* For a normal x above zero, which is 2^less times the number that is meant. */
+/* The reduction of x / 2^less, for a positive normal x. */
 FG_INLINE NAME(logarithm) NAME(normal_log)(T x, T less) {
   const UNSIGNED root = NAME(bits)(0.7071067811865476), fraction = ((UNSIGNED)1 << MANTISSA) - 1;
   UNSIGNED shifted = NAME(bits)(x) + (NAME(bits)(1) - root);
@@ -101,14 +101,14 @@ FG_INLINE T NAME(log_or_special)(T x, T y) {
 FG_INLINE T NAME(joined_log)(NAME(logarithm) l) { return FMA(l.n, LN2_HIGH, l.f + FMA(l.s, l.rest, l.n * LN2_LOW)); }
 FG_INLINE T NAME(log)(T x) { return NAME(log_or_special)(x, NAME(joined_log)(NAME(reduced_log)(x))); }
 
-/* The quotient puts back what rounding took from 1 + x. */
+/* The quotient corrects for the rounding error of 1 + x. */
 FG_INLINE T NAME(log1p)(T x) {
   T sum = 1 + x, lost = (x - (sum - 1)) / sum;
   T y = NAME(log)(sum) + (fg_isfinite(lost) ? lost : 0);
   return x == 0 ? x : y;
 }
 
-/* The same bits for scalars. A branch takes the rare operands away, so that the others wait for no masks. */
+/* Scalar versions with identical results. A branch handles rare operands, which keeps masks off the common path. */
 FG_APART T NAME(rare_exp)(T x) { return NAME(exp)(x); }
 FG_APART T NAME(rare_log)(T x) { return NAME(log)(x); }
 

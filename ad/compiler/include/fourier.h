@@ -2,13 +2,14 @@
 
 FG_INLINE T NAME(factor)(i64 divisor, i64 is_root) { return 1 / (is_root ? sqrt(divisor) : divisor); }
 
-/* Rows of any length, by the loops behind np.fft, which are pocketfft's. */
-struct { /* foreign.py fills it in: fft, ifft, rfft for even and for odd lengths, and irfft */
+/* Transforms of any length, by the pocketfft loops behind np.fft. */
+struct { /* filled in by foreign.py: fft, ifft, rfft for even and for odd lengths, and irfft */
   void (*loop)(char **arrays, const i64 *lengths, const i64 *strides, void *data);
   void *data;
 } NAME(fourier)[5];
 
-/* A row has `x_length` elements of `x_size` bytes, and so on. The results are divided by `divisor`, or by its root. */
+/* A row of x has `x_length` elements of `x_size` bytes, and likewise for y. The results are divided by `divisor` or,
+   with `is_root`, by its square root. */
 FG_FUNCTION void NAME(transform)(const void *x, void *y, i64 rows, i64 x_length, i64 x_size, i64 y_length, i64 y_size,
                                  i64 kind, i64 divisor, i64 is_root) {
   T factor = NAME(factor)(divisor, is_root);
@@ -17,7 +18,7 @@ FG_FUNCTION void NAME(transform)(const void *x, void *y, i64 rows, i64 x_length,
   NAME(fourier)[kind].loop(arrays, lengths, strides, NAME(fourier)[kind].data);
 }
 
-/* Our own transforms, for lengths with no prime factor above 7. Each lane of a vector holds another signal. The
+/* Our own transforms, for lengths with no prime factor above 7. Each lane of a vector holds a different signal. The
    inverse transform is the forward one with the real and imaginary parts exchanged. */
 
 #if defined(__AVX512F__)
@@ -40,8 +41,8 @@ static __attribute__((destructor)) void NAME(free_roots)(void) {
   for (ROOTS *next; NAME(kept_roots); NAME(kept_roots) = next) next = NAME(kept_roots)->next, __builtin_free(NAME(kept_roots));
 }
 
-/* exp(-2 pi i k / n) for k below n or, with `columns`, for k = row * column in a table of n elements. They are kept
-   until the program is unloaded. If there is no memory for that, they go to `spare`. */
+/* Twiddle factors exp(-2 pi i k / n), for k < n or, with `columns`, for k = row * column in a table of n elements. They
+   are cached until the program is unloaded. If that allocation fails, they are written to `spare`. */
 static __attribute__((noinline)) const T *NAME(roots)(i64 n, i64 columns, T *spare) {
   for (ROOTS *kept = __atomic_load_n(&NAME(kept_roots), __ATOMIC_ACQUIRE); kept; kept = kept->next)
     if (kept->n == n && kept->columns == columns) return kept->values;
@@ -59,7 +60,7 @@ static __attribute__((noinline)) const T *NAME(roots)(i64 n, i64 columns, T *spa
   return values;
 }
 
-/* Two vectors taken as one: its even or its odd elements or, with `zips`, a half of the two interleaved. */
+/* The even or odd elements of a and b concatenated or, with `zips`, the first or second half of their interleaving. */
 FG_INLINE VECTOR NAME(shuffled)(VECTOR a, VECTOR b, int zips, int second) {
   typedef SIGNED_BITS indices __attribute__((vector_size(sizeof(VECTOR))));
   static const union { SIGNED_BITS each[16]; indices all; } count = {{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15}};
@@ -73,7 +74,8 @@ FG_INLINE VECTOR NAME(shuffled)(VECTOR a, VECTOR b, int zips, int second) {
 #endif
 }
 
-/* A square of WIDTH numbers each way, transposed. Rows from `from_rows` on repeat the last, and only `to_rows` are stored. */
+/* Transpose a WIDTH by WIDTH block. Input rows from `from_rows` on repeat the last, and only `to_rows` rows are
+   stored. */
 static __attribute__((noinline)) void NAME(transpose_square)(const T *from, i64 from_step, i64 from_rows, T *to, i64 to_step,
                                                              i64 to_rows) {
   VECTOR a[WIDTH], b[WIDTH];
@@ -86,7 +88,7 @@ static __attribute__((noinline)) void NAME(transpose_square)(const T *from, i64 
     if (i < to_rows) *(VECTOR *)(to + i * to_step) = a[i];
 }
 
-/* Between the lanes and the first rows of an array, which have `length` real numbers each. */
+/* Load rows of `length` real numbers into the lanes, one row per lane. store_rows is the inverse. */
 static void NAME(load_rows)(const T *x, PAIR *lanes, i64 rows, i64 length) {
   T *to = (T *)lanes;
   for (i64 j = 0; length < WIDTH && j < length * WIDTH; j++) to[j] = j % WIDTH < rows ? x[j % WIDTH * length + j / WIDTH] : 0;
@@ -106,7 +108,7 @@ static void NAME(store_rows)(const PAIR *lanes, T *y, i64 rows, i64 length) {
   }
 }
 
-/* Between the lanes and WIDTH columns of n rows of complex numbers, or all of them if there are fewer. */
+/* Load up to WIDTH columns of n complex rows into the lanes, one column per lane. store_columns is the inverse. */
 static __attribute__((noinline)) void NAME(load_columns)(const T *x, PAIR *lanes, i64 n, i64 columns) {
   PAIR padded = {0};
   for (i64 j = 0; j < n; j++, x += 2 * columns) {
@@ -171,7 +173,7 @@ FG_INLINE void NAME(rescale)(PAIR *z, i64 n, T factor, i64 exchanges) {
     z[j] = exchanges ? (PAIR){z[j].im * factor, z[j].re * factor} : (PAIR){z[j].re * factor, z[j].im * factor};
 }
 
-/* The transform of `a`, times a factor. It ends up in `a` or in `b`, and the result says in which. */
+/* The transform of `a`, times a factor. Returns whichever of `a` and `b` holds the result. */
 static __attribute__((noinline)) PAIR *NAME(stockham)(PAIR *a, PAIR *b, i64 n, const T *w, i64 step, i64 inverse, T factor) {
   NAME(rescale)(a, n, 1, inverse);
   for (i64 done = 1, left = n; left > 1;) {
@@ -187,9 +189,9 @@ static __attribute__((noinline)) PAIR *NAME(stockham)(PAIR *a, PAIR *b, i64 n, c
   return a;
 }
 
-/* A real signal of 2 h elements is taken as h complex ones. This leads from their transform to twice the first h + 1
-   elements of its own, or from those back to twice theirs; and it multiplies by a factor. It works in place, on `lanes`
-   signals whose real parts come before their imaginary ones. */
+/* A real signal of 2 h elements is transformed as h complex ones. This converts their transform to twice the first h +
+   1 elements of the real signal's transform, or back with `inverse`, and multiplies by a factor. It works in place on
+   `lanes` signals; each element holds the lanes' real parts, and then their imaginary parts. */
 FG_INLINE void NAME(untangle)(T *z, int lanes, i64 h, const T *w, i64 inverse, T factor) {
   for (int l = 0; l < lanes; l++)
     if (inverse) z[lanes + l] = z[(2 * h + 1) * lanes + l] = 0;
@@ -208,7 +210,7 @@ FG_INLINE void NAME(untangle)(T *z, int lanes, i64 h, const T *w, i64 inverse, T
 
 FG_INLINE PAIR *NAME(aligned_lanes)(void *scratch) { return (PAIR *)((char *)scratch + -(u64)scratch % 64); }
 
-/* Rows in the lanes. With `is_real`, n is even. */
+/* Transform each row, with one row per lane. With `is_real`, n must be even. */
 FG_FUNCTION void NAME(transform_rows)(const void *x, void *y, void *scratch, i64 rows, i64 n, i64 is_real, i64 inverse,
                                       i64 divisor, i64 is_root) {
   const i64 h = is_real ? n / 2 : n, x_length = 2 * (h + (is_real && inverse)), y_length = 2 * (h + (is_real && !inverse));
@@ -226,7 +228,7 @@ FG_FUNCTION void NAME(transform_rows)(const void *x, void *y, void *scratch, i64
 /* The last group of columns overlaps the one before. */
 FG_INLINE i64 NAME(first_column)(i64 c, i64 columns) { return c && c + WIDTH > columns ? columns - WIDTH : c; }
 
-/* Columns in the lanes, for a stack of complex matrices. */
+/* Transform each column of a stack of complex matrices, with one column per lane. */
 FG_FUNCTION void NAME(transform_columns)(const void *x, void *y, void *scratch, i64 count, i64 n, i64 columns, i64 inverse,
                                          i64 divisor, i64 is_root) {
   PAIR *a = NAME(aligned_lanes)(scratch), *b = a + n;

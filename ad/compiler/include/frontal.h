@@ -1,4 +1,4 @@
-/* Sparse factors L D U without pivoting, and solves with them. primitives/fronts.py describes the plan's streams. */
+/* Multifrontal sparse L D U factorisation without pivoting, and its solves. primitives/fronts.py describes the plan. */
 
 /* row[j] -= sum over k < count of weights[k * m] * panel[k * m + j], for start <= j < m. */
 FG_FUNCTION void NAME(frontal_update)(T *__restrict row, const T *weights, const T *__restrict panel, i64 count,
@@ -14,7 +14,7 @@ FG_FUNCTION void NAME(frontal_update)(T *__restrict row, const T *weights, const
   }
 }
 
-/* The same for `height` rows, each with the next weights. Four at a time keep their sums in registers. */
+/* The same update for `height` rows, where row i uses weights + i. Four rows at a time keep their sums in registers. */
 FG_FUNCTION void NAME(frontal_update_rows)(T *rows, const T *weights, const T *panel, i64 height, i64 count, i64 start,
                                            i64 m) {
   enum { HEIGHT = 4, WIDTH = 16 };
@@ -31,8 +31,8 @@ FG_FUNCTION void NAME(frontal_update_rows)(T *rows, const T *weights, const T *p
   for (; height; height--, rows += m, weights++) NAME(frontal_update)(rows, weights, panel, count, start, m);
 }
 
-/* Eliminate the first w pivots of an m by m front, by Crout's method. The rest of it becomes its update. Of a
-   `symmetric` front only the upper triangle counts. */
+/* Eliminate the first w pivots of an m by m front, by Crout's method. The trailing block becomes the update matrix.
+   Only the upper triangle of a `symmetric` front is used. */
 FG_FUNCTION void NAME(frontal_eliminate)(T *front, T *upper, T *lower, i64 w, i64 m, i64 symmetric) {
   enum { DEPTH = 64 }; /* pivots whose rows stay in the cache together */
   for (i64 j = 0; j < w * m; j++) upper[j] = front[j];
@@ -85,7 +85,7 @@ FG_FUNCTION void NAME(frontal_factors)(const T *entries, const i32 *plan, T *fac
   }
 }
 
-/* The entries are an operand only for the sake of derivatives. */
+/* `entries` is unused: it is an operand only so that derivatives can flow to it. */
 FG_FUNCTION void NAME(frontal_solve)(const T *entries, const T *b, const T *factors, const i32 *plan, T *x,
                                      void *scratch, i64 n, i64 fronts, i64 adjoint, i64 symmetric) {
   T *own = (T *)scratch;

@@ -1,6 +1,6 @@
 /* The sum of each row, rounded once, as Python's math.fsum gives it. */
 
-/* What rounding took from sum = a + b. */
+/* The rounding error of sum = a + b (Knuth's TwoSum). */
 FG_INLINE T NAME(sum_error)(T a, T b, T sum) {
   T from_b = sum - a;
   return (a - (sum - from_b)) + (b - from_b);
@@ -34,7 +34,7 @@ FG_FUNCTION T NAME(sum_in_parts)(const T *x, i64 n, T *parts, i64 *status) {
     T part = parts[--count], sum = total + part;
     error = part - (sum - total), total = sum;
   }
-  /* The parts that are left break a tie. */
+  /* The remaining parts break a rounding tie. */
   T beyond = total + 2 * error;
   return count && (error < 0) == (parts[count - 1] < 0) && beyond - total == 2 * error ? beyond : total;
 }

@@ -1,4 +1,4 @@
-/* What the threads of a thread group do together. A thread group is a thread, part of a warp, a warp, or a whole block. */
+/* Collective operations of a thread group: a single thread, part of a warp, a warp, or a whole block. */
 
 #define FG_BARRIER(width) (width > 32 ? __syncthreads() : __syncwarp())
 #define FG_POLL(work) if ((context->fuel -= (work)) < 0) FG_TRY(fg_poll(context))
@@ -10,7 +10,7 @@ template <int SIZE> FG_INLINE char *fg_shared_memory() {
 
 template <class T> union fg_words { T value; u32 words[(sizeof(T) + 3) / 4]; };
 
-/* The value of the lane whose number differs in these bits, in a thread group of up to a warp. */
+/* The value of x in the lane whose number is this one's XOR `bits`, in a group no wider than a warp. */
 template <class T> FG_INLINE T fg_from_lane(T x, int bits, int width = 32) {
   fg_words<T> both = {x};
   u32 mask = ~0u >> (32 - width) << (threadIdx.x & (32 - width));
@@ -31,7 +31,7 @@ FG_INLINE u64 fg_from_first(fg_context *context, u64 x) {
   return x;
 }
 
-/* The whole thread group acts on what one thread has seen. */
+/* Check for Ctrl-C. The first thread's reading is broadcast, so that the whole group agrees. */
 FG_INLINE int fg_poll(fg_context *context) {
   context->fuel = FG_FUEL * context->width;
   return fg_from_first(context, *(volatile i64 *)&context->run->stop) ? FG_INTERRUPTED : 0;

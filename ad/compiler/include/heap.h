@@ -1,7 +1,7 @@
-/* The heap of a run, where loops keep their tapes and threads leave calls for the host.
+/* The device heap, which holds the tapes of loops and the log of deferred host calls.
 
-   Each thread group takes pieces of growing size. Where the tapes of a warp are interleaved, its threads share each piece: a
-   thread has one word in every line of 32, and its addresses and sizes count the words of the others too. */
+   Each thread group takes pieces of growing size. Where a warp's tapes are interleaved, its threads share each piece: a
+   thread owns one word in every line of 32, and its addresses and sizes include the other threads' words. */
 
 typedef char *fg_mark;
 enum { FG_LINE = 128, FG_SIZES = 48 };
@@ -21,7 +21,8 @@ FG_FUNCTION char *fg_take(fg_run *run, u64 size) {
   return at + size <= run->heap_size ? run->heap + at : 0;
 }
 
-/* This thread's first word in the warp's piece of 2^k bytes. The first to ask takes it, while the others wait. */
+/* This thread's first word in the warp's piece of 2^k bytes. The first thread to ask allocates it, while the others
+   wait. */
 FG_INLINE char *fg_piece_of_warp(fg_context *context, int k) {
   enum { ASKED = 1, REFUSED };
   u64 *piece = (u64 *)&context->pieces[k], start;
@@ -33,7 +34,8 @@ FG_INLINE char *fg_piece_of_warp(fg_context *context, int k) {
   return start == REFUSED ? 0 : (char *)start + threadIdx.x % 32 * 4;
 }
 
-/* At least `size` bytes, and more than the last piece had, so that a released piece can be used again. */
+/* Take a piece of at least `size` bytes. It is larger than the previous one, so that it can be reused after a
+   release. */
 FG_INLINE bool fg_next_piece(fg_context *context, i64 size) {
   i64 last = context->end - context->start;
   int k = 0;
@@ -54,8 +56,8 @@ FG_FUNCTION void fg_copy(fg_context *context, char *to, const char *from, i64 si
 
 FG_FUNCTION int fg_grow(fg_context *context, fg_tape *tape, i64 record_size, i64 least, i64 most) {
   i64 wanted = 2 * tape->capacity + 16, count = wanted < least ? least : wanted > most ? most : wanted;
-  if (count > (1LL << 44) / record_size) count = (1LL << 44) / record_size + 1; /* which no heap has room for */
-  else if (context->pieces && count < most) { /* it may as well fill a piece */
+  if (count > (1LL << 44) / record_size) count = (1LL << 44) / record_size + 1; /* too large for any heap */
+  else if (context->pieces && count < most) { /* round up to fill a piece */
     i64 whole = FG_LINE;
     while (whole < count * record_size) whole *= 2;
     count = whole / record_size < most ? whole / record_size : most;
@@ -81,7 +83,7 @@ template <int COUNT, class T> FG_INLINE void fg_spread(const T *elements, u32 *w
   }
 }
 
-/* Past the end of a tape the words are the blank ones, which are not interleaved. */
+/* Read elements from an interleaved tape. Past its end, `words` points at `blank`, and the result is zeros. */
 template <int COUNT, class T> FG_INLINE void fg_collect(T *elements, const u32 *words, const void *blank) {
   for (int i = 0; i < COUNT; i++) {
     fg_words<T> both;
@@ -90,7 +92,7 @@ template <int COUNT, class T> FG_INLINE void fg_collect(T *elements, const u32 *
   }
 }
 
-/* Room for the operands of a call that has no results, which the host makes once the kernel has ended. */
+/* Log a call without results, for the host to make after the kernel. Returns `size` bytes for its operands. */
 FG_FUNCTION char *fg_defer(fg_context *context, i64 call, i64 size) {
   u64 *entry = fg_is_first(context) ? (u64 *)fg_take(context->run, 16 + size) : 0;
   if (entry) entry[0] = atomicExch((u64 *)&context->run->log, (u64)entry), entry[1] = call;

@@ -1,4 +1,4 @@
-/* NumPy's integer arithmetic, where C's is undefined or rounds otherwise. */
+/* NumPy's integer arithmetic, where C's is undefined or rounds differently. */
 
 #define SIGNED ((T)-1 < 0)
 

@@ -1,7 +1,8 @@
-/* Factorisations and solves of large matrices, by SciPy's LAPACK and BLAS. They take what linalg.h's do, and complex
-   numbers too. Fortran sees the transposes of arrays in C order. Its integers are passed as in blas.h. */
+/* Factorisations and solves of large matrices, by SciPy's LAPACK and BLAS. They take the same arguments as those of
+   linalg.h, and also complex numbers. Fortran sees the transposes of C-order arrays. Integers are passed as in
+   blas.h. */
 
-struct { /* foreign.py fills it in */
+struct { /* filled in by foreign.py */
   void (*potrf)(const char *, i64 *, T *, i64 *, i64 *);
   void (*getrf)(i64 *, i64 *, T *, i64 *, void *, i64 *);
   void (*trsm)(const char *, const char *, const char *, const char *, i64 *, i64 *, T *, const T *, i64 *, T *, i64 *);
@@ -19,7 +20,7 @@ FG_FUNCTION void NAME(lapack_cholesky)(const T *a, T *l, i64 count, i64 n) {
   }
 }
 
-/* In squares that stay in the cache. `to` may be `from`. */
+/* Transpose in cache-sized blocks. `to` may be `from`. */
 FG_FUNCTION void NAME(transpose)(const T *from, T *to, i64 n) {
   enum { SIDE = 8 };
   for (i64 top = 0; top < n; top += SIDE)
@@ -31,7 +32,7 @@ FG_FUNCTION void NAME(transpose)(const T *from, T *to, i64 n) {
         }
 }
 
-/* The exchanges count from one, so the second word is zero only if they have 64 bits. */
+/* LAPACK's pivot indices start at 1, so their second 32-bit word is zero only if they have 64 bits. */
 FG_FUNCTION void NAME(lapack_lu)(const T *a, T *lu, i64 *order, void *scratch, i64 count, i64 n) {
   i32 *exchanges = scratch;
   for (i64 m = 0; m < count; m++, a += n * n, lu += n * n, order += n) {

@@ -1,8 +1,8 @@
-/* The way in from Python: check the arguments, allocate the results, and run. */
+/* The entry point from Python: check the arguments, allocate the results, and run. */
 
 /* executable.py lays these out as rows of 64-bit integers. */
 typedef struct {
-  object *element_type, *scalar_type; /* the second is that of the scalars that may stand for the array, if any */
+  object *element_type, *scalar_type; /* scalar_type: a scalar type accepted instead of the array, if any */
   i64 kind, ndim, *shape, nbytes, donated;
 } argument;
 enum { ARRAY, NUMBER, INTEGER }; /* a Python float or complex is laid out like a NumPy scalar; an int is not */
@@ -17,7 +17,7 @@ typedef struct {
 
 static object *array_type, *empty;
 
-/* The address of an argument's numbers, or null unless it is exactly what the plan was made for. */
+/* The address of an argument's data, or null unless it matches the plan exactly. */
 static char *numbers(object *x, const argument *expected, i64 *spare) {
   if (TYPE(x) == expected->scalar_type && expected->kind == INTEGER) {
     int overflow;
@@ -63,7 +63,7 @@ static int accepts(const plan *p, object *const *args, char **addresses, i64 *sp
   return 1;
 }
 
-/* All programs take turns with one arena, which begins with its size. A call that finds it in use makes another. */
+/* All programs share one arena, whose first word is its size. A call that finds it in use allocates another. */
 static i64 *_Atomic idle_arena;
 
 static i64 *take_arena(i64 size) {
@@ -90,11 +90,11 @@ static int execute(plan *p, object *callback, char **addresses) {
   return !status;
 }
 
-/* self is (plan, callback, the arguments of np.empty for each result, what must stay alive). Gives the tuple of
-   results, or None if an argument is not as planned. */
+/* self is (plan, callback, the arguments of np.empty for each result, objects to keep alive). Returns the tuple of
+   results, or None if an argument does not match the plan. */
 static object *launch(object *self, object *const *args, long count) {
   plan *p = (plan *)((array *)BODY(PyTuple_GetItem(self, 0)))->data;
-  i64 n = p->parameter_count; /* each takes five words: its address, a spare one for an int's value, and its span */
+  i64 n = p->parameter_count; /* five words each: address, spare for an int's value, and span */
   char *few[5 * 64], **addresses = n <= 64 ? few : malloc(5 * n * sizeof(char *));
   if (!addresses) return PyErr_NoMemory();
   memcpy(addresses, p->parameters, n * sizeof(char *));

@@ -1,6 +1,6 @@
-/* Whether python.h finds in an object what layouts.py says is there. */
+/* Checks the struct layouts of python.h against objects whose contents layouts.py knows. */
 
-/* The pointer to the shape is followed only once the fields on both sides of it are right. */
+/* The shape pointer is dereferenced only after the fields on both sides of it have matched. */
 int fg_knows_array(object *x, object *type, object *base, object *elements, char *data, int ndim, const i64 *shape,
                    int is_contiguous, int is_aligned, int is_writeable) {
   array *a = (array *)BODY(x);

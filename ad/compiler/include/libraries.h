@@ -1,4 +1,4 @@
-/* The kernels around the calls of NVIDIA's libraries. They serve every dtype: an element is `words` of 32 bits. */
+/* Helper kernels for calls of NVIDIA's libraries. They work for any dtype: an element is `words` 32-bit words. */
 
 #define FG_EACH(at, count) for (i64 at = FG_THREAD; at < (count); at += FG_THREADS)
 
@@ -26,7 +26,7 @@ FG_GLOBAL void fg_permute(u32 *to, const u32 *from, const i64 *order, i64 count,
   }
 }
 
-/* The order of the rows from LAPACK's exchanges, which count from one: each row follows them backwards. */
+/* Convert LAPACK's pivot indices, which start at 1, to a permutation: each row follows the swaps backwards. */
 FG_GLOBAL void fg_order(i64 *order, const i32 *exchanges, i64 count, i64 n) {
   FG_EACH(at, count * n) {
     i32 row = at % n;
@@ -36,7 +36,7 @@ FG_GLOBAL void fg_order(i64 *order, const i32 *exchanges, i64 count, i64 n) {
   }
 }
 
-/* Zeros above the diagonal of each factor, and on it where the factorisation has failed. */
+/* Zero the upper triangle of each factor, and also its diagonal if the factorisation failed. */
 FG_GLOBAL void fg_keep_lower(u32 *factors, const i32 *failed, i64 count, i64 n, i64 words) {
   FG_EACH(at, count * n * n) {
     i64 i = at / n % n, j = at % n;
@@ -60,15 +60,16 @@ template <class T> FG_INLINE void fg_eigenvectors_as(T *to, T *values, const T *
   }
 }
 
-/* cuSOLVER's eigenvectors in C order, with one row real as LAPACK leaves it, which their derivative counts on.
-   All is NaN where it has failed. A real number is `words` long. Without `to`, there are only values. */
+/* Copy cuSOLVER's eigenvectors to C order, and rotate their phases to make one row real. LAPACK does that, and the
+   derivative relies on it. A failed matrix gives NaN. A real number is `words` long. With a null `to`, there are only
+   eigenvalues. */
 FG_GLOBAL void fg_eigenvectors(char *to, char *values, const char *from, const i32 *failed, i64 count, i64 n, i64 words, i64 is_complex, i64 row) {
   if (words == 1) fg_eigenvectors_as((f32 *)to, (f32 *)values, (const f32 *)from, failed, count, n, is_complex, row);
   else fg_eigenvectors_as((f64 *)to, (f64 *)values, (const f64 *)from, failed, count, n, is_complex, row);
 }
 
-/* Real numbers over `divisor`, or over its root. With `row`, they are rows of that length from half a spectrum, whose
-   first imaginary part is ignored, and with `is_even` its last too. cuFFT needs zeros there. */
+/* Divide real numbers by `divisor` or, with `is_root`, by its square root. A nonzero `row` is the length of each half
+   spectrum. The first imaginary part of each is then zeroed, and with `is_even` the last too, as cuFFT requires. */
 FG_GLOBAL void fg_scale(char *to, const char *from, i64 count, i64 words, i64 divisor, i64 is_root, i64 row, i64 is_even) {
   f64 factor = 1 / (is_root ? sqrt((f64)divisor) : divisor);
   FG_EACH(at, count) {

@@ -84,7 +84,7 @@ FG_FUNCTION void NAME(triangular_solve)(const T *a, const T *b, T *x, i64 count,
     NAME(substitute)(a + m * n * n, x + m * n * k, 0, n, k, adjoint ? 1 : n, adjoint ? n : 1, lower != adjoint, unit);
 }
 
-/* The matrix itself is an operand only for the sake of derivatives. */
+/* `a` is unused: it is an operand only so that derivatives can flow to it. */
 FG_FUNCTION void NAME(lu_solve)(const T *a, const T *b, const T *lu, const i64 *order, T *x, i64 count, i64 n, i64 k,
                                 i64 adjoint) {
   for (i64 m = 0; m < count; m++, b += n * k, x += n * k, lu += n * n, order += n) {

@@ -1,5 +1,5 @@
-/* The tangents of the probe for ties, for real and complex numbers. special_points/probe.py defines them. A program may
-   have thousands, which seldom run, so outside the lanes of a vector they are calls. */
+/* Tangent rules of the probe that tests whether ties move, for real and complex numbers; special_points/probe.py
+   defines them. A program may have thousands, which seldom run, so scalar code calls them instead of inlining them. */
 
 #if IS_COMPLEX
 #define SIZE(x) NAME(absolute)(x)

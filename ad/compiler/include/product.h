@@ -4,7 +4,7 @@
 typedef T NAME(vector) __attribute__((vector_size(LANES * sizeof(T)), aligned(sizeof(T))));
 #define VECTOR NAME(vector)
 
-/* Left alone, GCC reads the vector again for each row, and the loads take longer than the arithmetic. */
+/* Keep x in a register. Otherwise GCC reloads it for each row, and the loads take longer than the arithmetic. */
 FG_INLINE VECTOR NAME(in_register)(VECTOR x) {
 #if !defined(__clang__) && (LANES * BITS == 256 && defined(__AVX__) || LANES * BITS == 512 && defined(__AVX512F__))
   __asm__("" : "+v"(x));

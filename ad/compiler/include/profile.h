@@ -1,4 +1,4 @@
-/* For jitted.profile: while the program runs, another thread looks where fg_position points for the line that it is at. */
+/* For jitted.profile: while the program runs, another thread samples *fg_position, the current source line. */
 
 volatile i64 *volatile fg_position;
 

@@ -1,5 +1,5 @@
-/* The little that the runtime uses of CPython's stable ABI and of NumPy 2's, so that it builds without their headers.
-   layouts.c checks these structs when the runtime loads. */
+/* The few parts of CPython's stable ABI and of NumPy 2's that the runtime uses, so that it builds without their
+   headers. layouts.c checks these structs when the runtime loads. */
 
 typedef struct object object;
 typedef struct { const char *name; object *(*function)(object *, object *const *, long); int flags; const char *doc; } method;

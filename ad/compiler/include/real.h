@@ -1,13 +1,13 @@
 /* NumPy's arithmetic on real numbers, beyond C's own and the functions of elementary.h. */
 
-/* Whether a power has all its bits, so that it gives the power below by a division. */
+/* Whether x is finite and normal. If a power x^y is, then x^(y - 1) can be computed from it by a division. */
 FG_INLINE flag NAME(is_normal)(T x) { return (LIBM(fabs)(x) >= (T)(BITS == 32 ? 0x1p-126 : 0x1p-1022)) & fg_isfinite(x); }
 
-/* Its tables give the C library's power little more than half the latency of ours. The last bit may differ. */
+/* The C library's table-driven pow has little more than half the latency of ours. The last bit may differ. */
 FG_INLINE T NAME(scalar_power)(T x, T y) { return LIBM(pow)(x, y); }
 FG_INLINE T NAME(scalar_power_below)(T x, T y, T above) { return NAME(is_normal)(above) ? above / x : LIBM(pow)(x, y); }
 
-#ifdef FG_VECTOR_MATHS /* vectors.h has them */
+#ifdef FG_VECTOR_MATHS /* defined in vectors.h */
 FG_SIMD_FUNCTION T NAME(sin)(T x);
 FG_SIMD_FUNCTION T NAME(cos)(T x);
 FG_SIMD_FUNCTION T NAME(tan)(T x);
@@ -23,7 +23,7 @@ FG_INLINE T NAME(power_below)(T x, T y, T above) { return NAME(scalar_power_belo
 FG_INLINE T NAME(fmod)(T x, T y) { return LIBM(fmod)(x, y); }
 #endif
 
-/* n is whole. The largest factor comes last, so that a subnormal result is rounded once. */
+/* x * 2^n for an integer n. The largest factor comes last, so that a subnormal result is rounded once. */
 FG_INLINE T NAME(ldexp)(T x, T n) {
 #ifdef FG_CUDA
   return LIBM(ldexp)(x, (int)n);

@@ -1,4 +1,5 @@
-/* What the parts of the runtime share. It is one library, built once per machine from the files in executable.py. */
+/* Declarations shared across the runtime. It is one library, built once per machine from the files listed in
+   executable.py. */
 
 #include <pthread.h>
 #include <sched.h>
@@ -26,9 +27,9 @@ typedef struct {
   call *call;
   allocation *tapes;
   i64 capacity;
-  job *job; /* the map whose batch elements this thread shares with others, and the batch element that it is at */
+  job *job; /* the parallel map that this thread is working on, and its current batch element */
   i64 batch_element;
-  i64 last_record, last_count; /* how far the latest tape has grown: the next batch element's is likely to as well */
+  i64 last_record, last_count; /* the size that the last tape reached, a forecast for the next one */
 } context;
 
 struct job {
@@ -36,7 +37,7 @@ struct job {
   fg_task *task;
   char **parameters;
   i64 arena_size, batch_elements;
-  atomic_llong failed; /* the first batch element that has */
+  atomic_llong failed; /* the first batch element that has failed */
   int status;
 };
 
@@ -57,7 +58,8 @@ static void *allocate_pages(i64 size) {
   return start;
 }
 
-/* Back to Python. Only the calling thread goes there, so an exception waits on the thread that will raise it. */
+/* Calls back into Python. Only the calling thread makes them, so a pending exception is on the thread that will raise
+   it. */
 
 static int poll(fg_context *public) {
   context *c = (context *)public;

@@ -1,4 +1,4 @@
-/* Running results along rows. A NaN persists, as in NumPy. */
+/* Cumulative operations along rows. A NaN propagates, as in NumPy. */
 
 FG_FUNCTION void NAME(running_add)(const T *x, T *out, i64 rows, i64 n) {
   for (i64 row = 0; n && row < rows; row++, x += n, out += n) {

@@ -2,7 +2,7 @@
 
 FG_INLINE b8 NAME(beats)(T x, T best, int is_max) { return (is_max ? !(x <= best) : !(x >= best)) & (best == best); }
 
-/* A block is looked at in vectors. Only the one with the winner is gone through in order. */
+/* Blocks are compared with vector instructions. Only the block with the winner is then scanned in order. */
 FG_INLINE i64 NAME(extreme_position)(const T *x, i64 n, int is_max) {
   enum { WIDTH = 32, BLOCK = 4 * WIDTH };
   i64 position = 0, start = 0, winner = -1;

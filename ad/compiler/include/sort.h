@@ -2,7 +2,7 @@
 
 FG_INLINE b8 NAME(before)(T a, T b) { return (a < b) | ((b != b) & (a == a)); }
 
-/* An integer in the same order. Both zeros have one key, and so have all NaNs. */
+/* An order-preserving integer key. Both zeros have the same key, and so do all NaNs. */
 FG_INLINE u64 NAME(key)(T x) {
   if ((T)0.5 == 0) return (u64)(i64)x ^ (u64)((T)-1 < 0) << 63;
   union { T real; UNSIGNED bits; } own = {(T)(x + 0)};
@@ -13,9 +13,9 @@ FG_INLINE u64 NAME(key)(T x) {
 #ifndef FG_NETWORK
 #define FG_NETWORK
 
-/* Batcher's bitonic network sorts integers below 2^61. They are held as the floats with those bits, which have the
-   same order, since every processor has the minimum of a vector of floats. They lie in rows of eight, and the sorted
-   order runs down each column in turn, so that nearly all comparisons are between whole rows. */
+/* Batcher's bitonic network, for integers below 2^61. They are reinterpreted as floats, which have the same order,
+   because every processor has a vector minimum for floats. They lie in rows of eight, and the sorted order runs down
+   each column in turn, so that nearly all comparisons are between whole rows. */
 typedef union { u64 bits; f64 real; } fg_word;
 FG_INLINE f64 fg_packed(u64 bits) { fg_word word = {bits | 1ULL << 61}; return word.real; }
 FG_INLINE u64 fg_unpacked(f64 real) { fg_word word; word.real = real; return word.bits ^ 1ULL << 61; }
@@ -27,7 +27,7 @@ FG_INLINE void fg_order_rows(f64 *restrict low, f64 *restrict high) {
   }
 }
 
-/* Column c of one row against column c ^ flip of another, or of the same. */
+/* Compare and exchange column c of one row with column c ^ flip of another row, or of the same one. */
 FG_INLINE void fg_order_columns(f64 *first, f64 *second, int flip, int top) {
   f64 a[8], b[8], low[8], high[8];
   FG_UNROLL for (int c = 0; c < 8; c++) a[c] = first[c], b[c] = second[c ^ flip];
@@ -55,7 +55,8 @@ FG_INLINE void fg_merge_columns(f64 *a, i64 rows, int width) {
   fg_clean(a, rows, rows / 2);
 }
 
-/* From n packed words in `a`, which has room for the next power of two from 16, to the integers in their order. */
+/* Sort the n packed words in `a`, and write them to `out` as integers. The capacity of `a` must be n rounded up to a
+   power of two, and at least 16. */
 FG_FUNCTION void fg_sort_words(f64 *a, i64 *out, i64 n) {
   i64 rows = 2;
   while (8 * rows < n) rows *= 2;
@@ -76,7 +77,8 @@ FG_INLINE int fg_bit_length(u64 x) {
 }
 #endif
 
-/* Each position is sorted together with the first bits of its key. Runs that agree in those follow by the rest. */
+/* Sorts words that pack the leading bits of each key with its index. Runs that tie are then sorted by the remaining
+   bits. */
 FG_FUNCTION void NAME(argsort_by_network)(const T *x, i64 *out, f64 *words, i64 n) {
   u64 least = ~0ULL, most = 0;
   for (i64 i = 0; (T)0.5 == 0 && i < n; i++) {
@@ -104,7 +106,7 @@ FG_FUNCTION void NAME(argsort_by_network)(const T *x, i64 *out, f64 *words, i64 
   FG_SIMD for (i64 i = 0; i < n; i++) out[i] &= position;
 }
 
-/* Stable, for n up to 2^29. In a short row each element counts those that come before it. */
+/* A stable argsort, for n up to 2^29. In a short row, each element's rank is found by counting. */
 FG_FUNCTION void NAME(argsort)(const T *x, i64 *out, void *scratch, i64 rows, i64 n) {
   for (i64 row = 0; row < rows; row++, x += n, out += n) {
     u64 *keys = (u64 *)scratch;
@@ -121,7 +123,7 @@ FG_FUNCTION void NAME(argsort)(const T *x, i64 *out, void *scratch, i64 rows, i6
   }
 }
 
-/* Bisection without branches. The searches of a block take each step together, so that none waits for its load. */
+/* Branchless binary search. The searches of a block are interleaved, which hides the latency of their loads. */
 FG_INLINE void NAME(search_block)(const T *table, const T *x, i64 *out, i64 n, int count, i64 right) {
   i64 found[8] = {0};
   for (i64 length = n; length; length /= 2) {
@@ -134,7 +136,8 @@ FG_INLINE void NAME(search_block)(const T *table, const T *x, i64 *out, i64 n, i
   FG_UNROLL for (int i = 0; i < count; i++) out[i] = found[i];
 }
 
-/* Look where an evenly spaced table would have each value, for as long as that is mostly right. Gives how many are done. */
+/* Interpolation search: guess each position as if the table were evenly spaced, for as long as most guesses are right.
+   Returns the number of values done. */
 FG_INLINE i64 NAME(search_evenly)(const T *table, const T *x, i64 *out, i64 n, i64 count, i64 right) {
   const f64 first = (f64)table[0], last = (f64)(n - 2), density = (f64)(n - 1) / ((f64)table[n - 1] - first);
   i64 i = 0;
@@ -155,7 +158,7 @@ FG_FUNCTION void NAME(searchsorted)(const T *table, const T *x, i64 *out, i64 n,
   i64 i = n > 16 ? NAME(search_evenly)(table, x, out, n, count, right) : 0;
   for (; i + 8 <= count; i += 8) {
     const i64 last = i ? out[i - 1] : 0;
-    b8 stays = last > 0 && last < n && last == out[i - 2]; /* as values that are sorted themselves often do */
+    b8 stays = last > 0 && last < n && last == out[i - 2]; /* common when the queries are sorted */
     if (stays) FG_UNROLL for (int j = 0; j < 8; j++) stays &= (table[last - 1] < x[i + j]) & (x[i + j] < table[last]), out[i + j] = last;
     if (!stays) NAME(search_block)(table, x + i, out + i, n, 8, right);
   }

@@ -1,5 +1,5 @@
-/* Products with a CSR matrix whose indices were checked when its pattern was made. The dense operands have k
-   columns. A single column has loops of its own, which keep a row's number in a register. */
+/* Products with a CSR matrix whose indices were checked when its pattern was made. The dense operands have k columns. k
+   == 1 has its own loops, which keep each row's scalar in a register. */
 
 /* y = A x */
 FG_FUNCTION void NAME(csr_product)(const T *data, const T *x, const i32 *indices, const i32 *indptr,

@@ -2,8 +2,8 @@
 
 /* In bytes. A short tape takes its memory from a shared block. A large one grows in place. */
 enum { SHORT = 4 << 10, SHARED = 64 << 10, LARGE = 16 << 20, SPARE = 64 << 20, SPARE_LARGE = 1 << 30 };
-enum { MOST_LARGE = 16 };       /* spare blocks */
-enum { FORESEEN = 256 << 10 }; /* the most that a tape starts with because the one before it grew so far */
+enum { MOST_LARGE = 16 };       /* large blocks kept for reuse */
+enum { FORESEEN = 256 << 10 }; /* the largest initial size that is forecast from the previous tape */
 
 static int reserve(context *c, i64 count) {
   if (count <= c->capacity) return 0;
@@ -13,8 +13,8 @@ static int reserve(context *c, i64 count) {
   return 0;
 }
 
-/* Freed blocks wait in a list for each power of two, because new memory costs a page fault for every 4 KB.
-   The large ones have sizes of their own. */
+/* Freed blocks are kept in one free list per power of two, because new memory costs a page fault for every 4 KB. Large
+   blocks are kept separately, at their exact sizes. */
 static struct {
   pthread_mutex_t lock;
   char *lists[64];
@@ -22,8 +22,8 @@ static struct {
   i64 size, large_count, large_size;
 } spare = {PTHREAD_MUTEX_INITIALIZER};
 
-/* The smallest large block between these sizes. With none, and `or_smaller`, the largest below, for the caller to
-   enlarge: so a new block is made only when none is lying idle. */
+/* The smallest free large block with a size from `least` to `most`. Failing that, with `or_smaller`, the largest
+   smaller one, for the caller to enlarge: so a new block is allocated only when none is free. */
 static allocation take_large(i64 least, i64 most, int or_smaller) {
   pthread_mutex_lock(&spare.lock);
   allocation *best = 0, block = {0};
@@ -57,8 +57,8 @@ static void give_back(allocation block) {
   free(block.start);
 }
 
-/* A block of at least `size` bytes with the contents of `old`, or nothing. `whole` is the most that the tape
-   can come to, or 0 if that is far off. */
+/* A block of at least `size` bytes with the contents of `old`, or a null one. `whole` is the tape's maximum size, or 0
+   if that is very large. */
 static allocation enlarged(allocation old, i64 size, i64 whole, i64 budget) {
   allocation new = {0};
   if (old.size <= LARGE && (size > LARGE || whole > LARGE)) new = take_large(size > LARGE ? size : whole, budget, size > LARGE);

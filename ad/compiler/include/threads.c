@@ -1,4 +1,5 @@
-/* One pool of threads for all maps. The caller works too, and never waits for a helper that has not joined it. */
+/* One thread pool for all maps. The calling thread works too, and never waits for a worker that has not joined the
+   job. */
 
 enum { MOST_THREADS = 1024 };
 
@@ -9,12 +10,12 @@ static struct {
   int started;
   _Alignas(64) job *_Atomic open;
   atomic_int rounds;
-  _Alignas(64) atomic_int helpers; /* that may have seen the open job */
-  struct { _Alignas(64) atomic_llong next; } stretches[MOST_THREADS]; /* in each, the first batch element that nobody has taken */
+  _Alignas(64) atomic_int workers; /* workers that may have seen the open job */
+  struct { _Alignas(64) atomic_llong next; } ranges[MOST_THREADS]; /* the first unclaimed batch element of each range */
 } pool = {PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER};
 static int thread_count = 1;
 
-/* The helpers run on the cores that are allowed here or, with none, on those of the thread that starts them. */
+/* Workers run on the cores allowed here or, if none are given, on those of the thread that starts them. */
 #ifdef __linux__
 static cpu_set_t cores;
 void fg_allow_core(int core) { CPU_SET(core, &cores); }
@@ -24,7 +25,7 @@ void fg_allow_core(int core) {}
 static void move_to_cores(void) {}
 #endif
 
-/* Up to version 16 at least, clang takes no plain 0 for an atomic pointer, and no chain of assignments to atomics. */
+/* clang, up to version 16 at least, rejects a plain 0 for an atomic pointer, and chained assignments to atomics. */
 static void close_job(void) { pool.open = (job *)0; }
 
 static void forget_pool(void) {
@@ -33,7 +34,7 @@ static void forget_pool(void) {
   memset(&spare, 0, sizeof spare);
   pthread_mutex_init(&spare.lock, 0);
   close_job();
-  pool.busy = 0, pool.started = 0, pool.sleepers = 0, pool.helpers = 0;
+  pool.busy = 0, pool.started = 0, pool.sleepers = 0, pool.workers = 0;
 }
 
 static int blame(fg_context *c, int status, i64 batch_element) {
@@ -41,20 +42,20 @@ static int blame(fg_context *c, int status, i64 batch_element) {
   return status;
 }
 
-static i64 start_of(const job *j, int stretch) { return (j->batch_elements * stretch + thread_count - 1) / thread_count; }
+static i64 start_of(const job *j, int range) { return (j->batch_elements * range + thread_count - 1) / thread_count; }
 
-/* Run batch elements until none is left, in a context whose tapes then pass to the job's owner. A thread begins with a stretch
-   of its own, whose data the last map has left in its cache. The caller's order is the batch elements', so it stops only once
-   all before a failure are taken. */
+/* Run batch elements until none is left, then hand their tapes to the job's owner. A thread starts with its own range,
+   whose data the previous map has left in its cache, and then steals from the others. The calling thread visits the
+   ranges in order, so it stops only once every batch element before a failure is claimed. */
 static void share(job *j, char *arena, int thread) {
   fg_context *owner = &j->owner->public;
   context c = {{poll, host, owner->map, grow, release, owner->blas, FUEL}, j->owner->call, .job = j};
   i64 batch = 1 + j->batch_elements / (16 * thread_count), first;
   int status = 0;
   for (int turn = 0; turn < thread_count && !status; turn++) {
-    int stretch = (thread + turn) % thread_count;
-    atomic_llong *next = &pool.stretches[stretch].next;
-    i64 end = start_of(j, stretch + 1);
+    int range = (thread + turn) % thread_count;
+    atomic_llong *next = &pool.ranges[range].next;
+    i64 end = start_of(j, range + 1);
     while (!status && *next < end && (first = atomic_fetch_add(next, batch)) < j->failed)
       for (c.batch_element = first; c.batch_element < first + batch && c.batch_element < end; c.batch_element++)
         if ((status = j->task(&c.public, j->parameters, arena, c.batch_element))) break;
@@ -78,7 +79,7 @@ static void sleep_past(int round) {
   pthread_mutex_unlock(&pool.lock);
 }
 
-static void *help(void *thread) {
+static void *work(void *thread) {
   move_to_cores();
   allocation arena = {0};
   for (int seen = 0;;) {
@@ -86,12 +87,12 @@ static void *help(void *thread) {
     if (pool.rounds == seen) free(arena.start), arena = (allocation){0}, sleep_past(seen);
     seen = pool.rounds;
     if (!pool.open) continue;
-    pool.helpers++;
+    pool.workers++;
     job *j = pool.open;
     if (j && (!arena.start || arena.size < j->arena_size))
       free(arena.start), arena = (allocation){malloc(j->arena_size + ALIGNMENT), j->arena_size};
     if (j && arena.start) share(j, aligned(arena.start), (size_t)thread);
-    pool.helpers--;
+    pool.workers--;
   }
   return 0;
 }
@@ -101,11 +102,11 @@ static void announce(job *j) {
   pthread_t thread;
   if (pool.started < thread_count - 1 && !pthread_attr_init(&attributes)) {
     pthread_attr_setstacksize(&attributes, 8 << 20);
-    while (pool.started < thread_count - 1 && !pthread_create(&thread, &attributes, help, (void *)(pool.started + 1L)))
+    while (pool.started < thread_count - 1 && !pthread_create(&thread, &attributes, work, (void *)(pool.started + 1L)))
       pool.started++;
     pthread_attr_destroy(&attributes);
   }
-  for (int k = 0; k < thread_count; k++) atomic_store_explicit(&pool.stretches[k].next, start_of(j, k), memory_order_relaxed);
+  for (int k = 0; k < thread_count; k++) atomic_store_explicit(&pool.ranges[k].next, start_of(j, k), memory_order_relaxed);
   pool.open = j, pool.rounds++;
   if (pool.sleepers) pthread_mutex_lock(&pool.lock), pthread_cond_broadcast(&pool.wake), pthread_mutex_unlock(&pool.lock);
 }
@@ -122,7 +123,7 @@ static int map(fg_context *c, fg_task *task, char **parameters, char *arena, i64
   announce(&j);
   share(&j, arena, 0);
   close_job();
-  for (i64 start = now(); pool.helpers;)
+  for (i64 start = now(); pool.workers;)
     if (now() - start > SPIN_NANOSECONDS) nanosleep(&(struct timespec){0, 50 * 1000}, 0), poll(c);
   pool.busy = 0;
   return j.owner->call->interrupted ? FG_INTERRUPTED : j.status ? blame(c, j.status, j.failed) : 0;

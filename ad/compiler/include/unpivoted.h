@@ -5,7 +5,7 @@
 typedef struct {
   i64 n, fronts, stack_size;
   const i32 *indices, *indptr, *assembly, *sweep;
-  const i64 *diagonal, *mirror; /* where each row's diagonal entry is, and each entry's transpose; null without them */
+  const i64 *diagonal, *mirror; /* positions of each row's diagonal entry and each entry's transpose, or null */
 } analysis;
 
 /* Whether the two triangles differ by no more than the rounding errors of Cholesky's method would make them. */
@@ -33,8 +33,8 @@ i64 fg_factor(const analysis *a, const T *data, T *factors, T *scratch) {
   return symmetric;
 }
 
-/* r = b - A x. Gives whether x solves a system whose entries each differ from these by a few roundings (Oettli and
-   Prager, 1964). Elements of x that are lost in the rounding of its largest count as that large. */
+/* r = b - A x. Returns whether the componentwise backward error is within a few roundings (Oettli and Prager, 1964).
+   Each |x[i]| is increased by the rounding error of the largest, so that tiny elements do not fail the test. */
 static int is_solved(const analysis *a, const T *data, const T *b, const T *x, T *r, T *bound, i64 adjoint) {
   T least = 0;
   for (i64 i = 0; i < a->n; i++) r[i] = b[i], bound[i] = fabs(b[i]), least = fabs(x[i]) > least ? fabs(x[i]) : least;

@@ -1,7 +1,8 @@
-/* sin, cos, tan, powers and fmod on whole vectors. Ordinary operands take a formula with no branches, and the few others libm.
+/* Vectorised sin, cos, tan, powers and fmod. Ordinary operands use a branchless formula, and the rest fall back to
+   libm.
 
-   A branch would keep GCC from vectorising the caller's loop. So real.h only declares these functions, and a
-   library of its own has the WANTED one under the names that the vector ABI of x86-64 gives it, for every width. */
+   That branch would keep GCC from vectorising the caller's loop. So real.h only declares these functions, and a
+   separate library defines the one named by WANTED, for every width, under the names of the x86-64 vector ABI. */
 
 #ifdef FG_VECTOR_MATHS
 #if BITS == 32
@@ -20,7 +21,7 @@ FG_INLINE T NAME(sine)(flag is_scalar, T x, UNSIGNED quarters) {
   r = FMA(n, BITS == 32 ? 0x1.ee59dap-50 : 0x1.f1976b7ed8fbcp-110, r);
   T s = r * r, q = s * s, odd = FMA(1 / 362880., s, -1 / 5040.), even = FMA(1 / 40320., s, -1 / 720.);
   if (BITS == 32) even = FMA(-1 / 3628800., q, even);
-  if (BITS == 64) { /* terms in pairs, which shortens the chain that a scalar waits for */
+  if (BITS == 64) { /* pairing terms shortens the dependency chain */
     T last = FMA(FMA(1 / 355687428096000., s, -1 / 1307674368000.), q, FMA(1 / 6227020800., s, -1 / 39916800.));
     odd = FMA(last, q, odd);
     last = FMA(FMA(1 / 20922789888000., s, -1 / 87178291200.), q, FMA(1 / 479001600., s, -1 / 3628800.));
@@ -42,7 +43,7 @@ FG_INLINE flag NAME(is_reducible)(T x) { return LIBM(fabs)(x) < (BITS == 32 ? 0x
 
 FG_INLINE T NAME(quick_sin)(flag is_scalar, T x) {
   T y = NAME(sine)(is_scalar, x, 0);
-  UNSIGNED zero = x == 0 ? NAME(bits)(x) : 0; /* whose sign the series loses */
+  UNSIGNED zero = x == 0 ? NAME(bits)(x) : 0; /* the series loses the sign of zero */
   y = is_scalar ? (x == 0 ? x : y) : NAME(from_bits)(NAME(bits)(y) | zero);
   return NAME(only_if)(is_scalar, NAME(is_reducible)(x), y);
 }
@@ -53,7 +54,7 @@ FG_INLINE T NAME(quick_cos)(flag is_scalar, T x) {
 
 FG_INLINE T NAME(quick_tan)(flag is_scalar, T x) { return NAME(quick_sin)(is_scalar, x) / NAME(sine)(is_scalar, x, 1); }
 
-/* The rounded quotient is right or one too large, and either leaves an exact rest. */
+/* The rounded quotient is right or one too large, and either way the remainder is exact. */
 FG_INLINE T NAME(quick_fmod)(flag is_scalar, T x, T y) {
   T a = LIBM(fabs)(x), b = LIBM(fabs)(y), quotient = LIBM(trunc)(a / b), rest = FMA(-quotient, b, a);
   return NAME(only_if)(is_scalar, quotient < ROUNDER, LIBM(copysign)(rest + (rest < 0 ? b : 0), x));

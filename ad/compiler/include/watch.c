@@ -1,4 +1,5 @@
-/* Whether some places in Python's heap still hold what they held: the quick way past a jitted function's checks. */
+/* Checks that some slots of Python objects still hold the same pointers: the fast path past a jitted function's
+   guards. */
 
 /* watching.py lays these out as rows of 64-bit integers. `at` is a position in a dict or a list, or an offset. */
 typedef struct { i64 kind; object *owner; i64 at; object *key, *value; } fact;
@@ -23,7 +24,7 @@ static int holds(const fact *f) {
   return value == f->value;
 }
 
-/* self is (the rows, what must stay alive). */
+/* self is (the rows, objects to keep alive). */
 static object *all_hold(object *self, object *const *args, long count) {
   array *rows = (array *)BODY(PyTuple_GetItem(self, 0));
   const fact *f = (const fact *)rows->data, *end = f + rows->shape[0];

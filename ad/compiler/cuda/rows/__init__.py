@@ -1,5 +1,5 @@
-"""Kernels that treat the rows of their arrays apart become one launch on a GPU, reductions and all.
+"""Row-wise fusion: kernels that treat the rows of their arrays independently become one launch, with their reductions.
 
-A thread group takes each row, and what one kernel leaves for the next stays in that thread group's registers. Where
-small products lie between the kernels, a thread group takes a row tile of several rows instead.
+A thread group takes each row, and intermediate values stay in its registers. If small matrix products lie between the
+kernels, a thread group takes a tile of several rows instead.
 """

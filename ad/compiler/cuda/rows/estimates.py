@@ -1,4 +1,4 @@
-"""What a launch moves and takes, roughly, on a large card. It serves only to choose between two schedules."""
+"""A rough model of a launch's memory traffic and time on a large GPU. It only serves to choose between schedules."""
 
 import math
 from collections import Counter
@@ -9,7 +9,7 @@ from flatgrad.ad.compiler.kernels.program import Buffer, Op, View
 _LAUNCH = 1.3  # microseconds, inside a graph
 _BYTES = 2.5e6  # per microsecond
 _OPERATIONS = 250  # per microsecond and thread
-_BUSY = 2**16  # threads that keep it busy
+_BUSY = 2**16  # threads that saturate the GPU
 
 
 def distinct_bytes(view: View) -> int:
@@ -17,7 +17,7 @@ def distinct_bytes(view: View) -> int:
 
 
 def traffic(ops: Iterable[Op]) -> int:
-    """The bytes that ops read and write, if the caches serve all that is read twice."""
+    """The bytes that the ops read and write, assuming that repeated reads hit the cache."""
     moved = Counter[tuple[Buffer, bool]]()
     for op in ops:
         if op.view and op.view.buffer.literal is None:

@@ -1,4 +1,4 @@
-"""A kernel seen as rows of columns. Two views that give each thread the same element are then equal."""
+"""Normalises a kernel to rows and columns, so that views that give each thread the same element compare equal."""
 
 import itertools
 import math
@@ -8,8 +8,8 @@ from dataclasses import replace
 from flatgrad.ad.compiler.kernels.program import Kernel, Op, View
 from flatgrad.ad.primitives.elementwise import has_arithmetic
 
-DEEPEST = 4  # a last axis up to this length may be written out, as the coordinates of a point are
-_NEAR = 8  # the stride up to which neighbouring threads share what they fetch
+DEEPEST = 4  # a last axis up to this length, such as a point's coordinates, may be unrolled
+_NEAR = 8  # the largest stride at which neighbouring threads' reads coalesce
 
 Axes = Sequence[tuple[int, int]]  # lengths and strides
 
@@ -24,7 +24,7 @@ def _merged(view: View) -> Axes:
 
 
 def _cut(axes: Axes, size: int) -> tuple[Axes, Axes] | None:
-    """The first axes, and the last ones with ``size`` elements."""
+    """Split the axes into leading ones and trailing ones that span ``size`` elements. None if that is impossible."""
     outer, inner = list(axes), list[tuple[int, int]]()
     while size > 1:
         length, stride = outer.pop()
@@ -38,7 +38,7 @@ def _cut(axes: Axes, size: int) -> tuple[Axes, Axes] | None:
 
 
 def halves(view: View, rows: int) -> tuple[Axes, Axes]:
-    """Of a view in this form: the axes of the rows, and those of the columns."""
+    """Split a normalised view's axes into those of the rows and those of the columns."""
     axes = list(zip(view.shape, view.strides, strict=True))
     count = next(k for k in range(len(axes) + 1) if math.prod(view.shape[:k]) == rows)
     return axes[:count], axes[count:]
@@ -52,7 +52,7 @@ def is_constant(axes: Axes) -> bool:
     return not any(stride for _, stride in axes)
 
 
-def may_meet(a: Op, b: Op) -> bool:
+def may_overlap(a: Op, b: Op) -> bool:
     """Whether two accesses of one buffer may touch the same element."""
     if a.picks or b.picks:
         return True
@@ -61,7 +61,7 @@ def may_meet(a: Op, b: Op) -> bool:
 
 
 def is_suited(kernel: Kernel) -> bool:
-    """Whether its elements may be taken in any order, by any thread."""
+    """Whether the kernel's elements may be computed in any order, by any thread."""
 
     def suits(op: Op) -> bool:
         is_scatter = op.kind == "store" and op.picks
@@ -72,7 +72,10 @@ def is_suited(kernel: Kernel) -> bool:
 
 
 def _layers(op: Op, columns: int, depth: int) -> list[View] | None:
-    """The view for each element of the last axis. A load that is the same along a row has no columns."""
+    """The op's view for each index of the unrolled last axis.
+
+    A load that is constant along a row has no column axes.
+    """
     if not (first := _cut(_merged(op.view), depth)) or not (second := _cut(first[0], columns)):
         return None
     outer, inner = second
@@ -84,7 +87,10 @@ def _layers(op: Op, columns: int, depth: int) -> list[View] | None:
 
 
 def by_rows(kernel: Kernel, rows: int, columns: int) -> list[Op] | None:
-    """Its ops, if it has an element or a few for each column or for each row. The few are written out."""
+    """The kernel's ops in row form, or None.
+
+    It must have one element, or a few, per row or per (row, column); the few are unrolled.
+    """
     columns = columns if kernel.size >= rows * columns else 1
     depth, rest = divmod(kernel.size, rows * columns)
     if rest or depth > DEEPEST or not is_suited(kernel):

@@ -1,4 +1,4 @@
-"""Program to program: which steps of a block are joined, and along which axes."""
+"""Chooses which steps of a block to fuse row-wise, and along which axes."""
 
 import math
 from collections import Counter, deque
@@ -10,11 +10,14 @@ from flatgrad.ad.compiler.cuda.rows.joining import Joining
 from flatgrad.ad.compiler.cuda.rows.row_tiles import RowTiling
 from flatgrad.ad.compiler.kernels.program import Block, Buffer, Kernel, ProductStep, Step
 
-_REACH = 12  # steps in a row that may be passed over
+_REACH = 12  # consecutive steps that the search may skip
 
 
 class _Gathered(NamedTuple):
-    """Of the first ``taken`` steps, those that are not joined go ``ahead`` of those that are, or ``behind``."""
+    """The first ``taken`` steps of a search.
+
+    Those that were not fused move ``ahead`` of the fused step or ``behind`` it.
+    """
 
     taken: int
     ahead: Sequence[Step]
@@ -22,7 +25,10 @@ class _Gathered(NamedTuple):
 
 
 class _Replacement(NamedTuple):
-    """``totals`` complete those of the ``step`` from its ``partials``, and may yet be joined with others."""
+    """A candidate fusion.
+
+    The ``totals`` kernels finish the reductions of ``step`` from its ``partials``, and may be fused in turn.
+    """
 
     gain: float
     gathered: _Gathered
@@ -50,7 +56,7 @@ def _gathered(steps: deque[Step], add: Callable[[Step], bool]) -> _Gathered:
 
 
 def _replace(block: Block, options: Callable[[deque[Step]], Iterator[_Replacement]]) -> None:
-    """From the first step on, by the best of the options for the steps that are left."""
+    """Greedily replace steps, from the first on, by the option with the highest gain."""
     steps, block.steps = deque(block.steps), []
     while steps:
         best = max(options(steps), key=lambda option: option.gain, default=None)
@@ -76,7 +82,10 @@ def _time(kernel: Kernel) -> float:
 
 
 def fuse_rows(block: Block, smallest: int) -> None:
-    """Only a kernel of more than ``smallest`` elements starts a RowStep. The gain is in microseconds."""
+    """Fuse kernels into ``RowStep``s, each starting at a kernel of over ``smallest`` elements.
+
+    Gains are in microseconds.
+    """
     readers, own = Counter(buffer for step in block.steps for buffer in step.reads), set(block.buffers)
 
     def option(joining: Joining, gathered: _Gathered) -> _Replacement:
@@ -96,7 +105,10 @@ def fuse_rows(block: Block, smallest: int) -> None:
 
 
 def fuse_row_tiles(block: Block, is_small: Callable[[Step], bool]) -> None:
-    """A product starts a row tile, unless it ``is_small`` enough for one block. The gain is in launches."""
+    """Fuse steps into maps over row tiles, each starting at a product too large for one block.
+
+    Gains are in launches.
+    """
     users, own = Counter(buffer for step in block.steps for buffer in step.buffers), set(block.buffers)
 
     def options(steps: deque[Step]) -> Iterator[_Replacement]:

@@ -1,4 +1,4 @@
-"""Kernels joined one by one into a RowStep."""
+"""Fuses kernels one by one into a ``RowStep``."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -17,7 +17,11 @@ def _words(ops: set[Op]) -> int:
 
 
 class Joining:
-    """With ``is_whole`` a thread group has a whole row, so that a kernel may read the totals of an earlier one."""
+    """A fusion in progress.
+
+    With ``is_whole``, one thread group has a whole row, so a kernel may read the row's reductions from an earlier
+    kernel.
+    """
 
     def __init__(self, rows: int, columns: int, is_whole: bool) -> None:
         self.rows, self.columns, self.is_whole = rows, columns, is_whole
@@ -25,11 +29,11 @@ class Joining:
         self._phases: list[list[Op]] = [[]]
         self._phase_of: dict[Op, int] = {}
         self._wide: set[Op] = set()
-        self._held: dict[View, Op] = {}  # what has been stored
+        self._held: dict[View, Op] = {}  # the value last stored to each view, for forwarding to loads
         self._accesses: dict[Buffer, list[Op]] = defaultdict(list)
-        self._kept: dict[int, set[Op]] = defaultdict(set)  # the wide values that last into each phase
-        self._unfinished: dict[Op, View] = {}  # reduces that another kernel completes, with their results
-        self._results: dict[Op, View] = {}  # the others
+        self._kept: dict[int, set[Op]] = defaultdict(set)  # the per-column values that are live into each phase
+        self._unfinished: dict[Op, View] = {}  # reductions that a later kernel finishes, with their results
+        self._results: dict[Op, View] = {}  # reductions that finish here, with their results
         self._by_column: set[Op] = set()
 
     def _tiling(self, kept: dict[int, set[Op]], by_column: set[Op]) -> Tiling | None:
@@ -38,8 +42,10 @@ class Joining:
         return tiling.in_chunks() if tiling and by_column else tiling
 
     def _as_access(self, op: Op) -> Op | None:
-        """A reduce that ends within the thread group is a store. None if it goes neither along the rows nor down
-        them."""
+        """The op as a memory access: a reduction that finishes within the thread group counts as a store.
+
+        None for a reduction that is neither along the rows nor down the columns.
+        """
         if op.kind != "reduce":
             return op
         outer, inner = forms.halves(op.view, self.rows)
@@ -48,9 +54,9 @@ class Joining:
         is_complete = self.is_whole and all(stride for _, stride in outer)
         return replace(op, kind="store", operator=None, view=forms.with_axes(op.view, outer)) if is_complete else op
 
-    def _collide(self, earlier: Op, later: Op) -> bool:
-        """Whether another thread's access may matter to one of the two."""
-        if earlier.kind == later.kind == "load" or not forms.may_meet(earlier, later):
+    def _may_race(self, earlier: Op, later: Op) -> bool:
+        """Whether the two accesses may race between threads."""
+        if earlier.kind == later.kind == "load" or not forms.may_overlap(earlier, later):
             return False
         if earlier.picks or later.picks or "reduce" in (earlier.kind, later.kind):
             return not all(op.kind == "store" and op.operator for op in (earlier, later))
@@ -61,7 +67,7 @@ class Joining:
         return len(self._phases) - 1 + waits
 
     def add(self, kernel: Step) -> bool:
-        """False, with nothing changed, if it does not fit."""
+        """Fuse a kernel. Returns False, with nothing changed, if it cannot be fused."""
         if not isinstance(kernel, Kernel):
             return False
         ops = forms.by_rows(kernel, self.rows, self.columns)
@@ -72,7 +78,7 @@ class Joining:
             if not (access := self._as_access(op)):
                 return False
             before = self._accesses[op.view.buffer] + accesses[op.view.buffer]
-            if any(self._collide(earlier, access) for earlier in before):
+            if any(self._may_race(earlier, access) for earlier in before):
                 return False
             is_forwarded = op.kind == "load" and not op.picks and op.view in stored
             accesses[op.view.buffer] += [] if is_forwarded else [replace(access)]
@@ -120,7 +126,10 @@ class Joining:
                 op.view = None
 
     def finished(self, is_needed: Callable[[Buffer], bool]) -> tuple[RowStep, list[Kernel]]:
-        """The step, and the kernels that complete its totals. Only what ``is_needed`` goes to memory."""
+        """The fused step, and the kernels that finish its reductions.
+
+        Only buffers that satisfy ``is_needed`` are stored.
+        """
         tiling = self._tiling(self._kept, self._by_column)
         assert tiling is not None
         phases = [*map(list, self._phases), []]

@@ -1,4 +1,4 @@
-"""A RowStep as one launch."""
+"""Generates the kernel for a ``RowStep``."""
 
 from collections.abc import Callable, Sequence
 
@@ -15,18 +15,21 @@ from flatgrad.ad.primitives.elementwise import TABLE
 
 
 class RowLaunch:
-    """The parameters of ``function`` are the step's buffers. A value that lasts from one phase to another has an
-    array with an element for each slot, which becomes registers since the loops over slots are unrolled."""
+    """Builds ``function``, whose parameters are the step's buffers.
+
+    A value that is live across phases gets an array with one element per slot. The loops over slots are unrolled, so
+    the array stays in registers.
+    """
 
     def __init__(self, step: RowStep) -> None:
         self._step, self._tiling = step, step.tiling
         self._pointers = {buffer: Pointer(buffer.dtype) for buffer in step.buffers}
         self._row, self._chunk, self._tile, self._slot, self._column = (Scalar(ir.INT) for _ in range(5))
-        self._is_real: Scalar | None = Scalar(ir.BOOL) if self._is_ragged else None
+        self._in_bounds: Scalar | None = Scalar(ir.BOOL) if self._is_ragged else None
         self._values: dict[Op, Expr] = {}
         phase_of = {op: k for k, phase in enumerate(step.phases) for op in phase}
-        lasting = (arg for op in step.ops for arg in op.args if phase_of[arg] < phase_of[op] and arg.kind != "reduce")
-        self._arrays = {op: Pointer(op.dtype) for op in lasting if op in step.wide}
+        live = (arg for op in step.ops for arg in op.args if phase_of[arg] < phase_of[op] and arg.kind != "reduce")
+        self._arrays = {op: Pointer(op.dtype) for op in live if op in step.wide}
         self._down = {op: Pointer(op.dtype) for op in step.by_column}
         written = frozenset(self._pointers[buffer] for buffer in step.writes)
         block = self._tiling.width if self._tiling.width > WARP else None
@@ -53,25 +56,25 @@ class RowLaunch:
             ir.Store(self._pointers[buffer], place, ir.Load(self._down[op], self._slot))
             for op, buffer in self._step.by_column.items()
         ]
-        return grids.grid(group, chunks * self._tiling.tiles, body + self._slots(self._if_real(stores)), width)
+        return grids.grid(group, chunks * self._tiling.tiles, body + self._slots(self._if_in_bounds(stores)), width)
 
     def _slots(self, body: Body) -> list[Statement]:
-        """Past the last column a thread takes that one again, so that no read waits for a test."""
+        """A loop over a thread's slots. Columns are clamped to the last one, so that loads need no bounds test."""
         _, columns, width, slots, _ = self._tiling
         column = ir.affine(
             (self._tile, width * slots * (self._tiling.tiles > 1)), (self._slot, width), (lane(width), 1)
         )
         start: list[Statement] = [ir.Let(self._column, column)]
-        if self._is_real:
+        if self._in_bounds:
             last = ir.Apply(TABLE["minimum"], [column, ir.integer(columns - 1)], ir.INT)
-            start = [ir.Let(self._is_real, below(column, columns)), ir.Let(self._column, last)]
+            start = [ir.Let(self._in_bounds, below(column, columns)), ir.Let(self._column, last)]
         return [ir.For(self._slot, ZERO, ir.integer(slots), [*start, *body], LoopKind.UNROLLED)] if body else []
 
-    def _if_real(self, body: Body) -> Body:
-        return [ir.If(self._is_real, body)] if self._is_real else body
+    def _if_in_bounds(self, body: Body) -> Body:
+        return [ir.If(self._in_bounds, body)] if self._in_bounds else body
 
     def _if_first(self, body: Body, in_row: bool) -> Body:
-        """Only in one thread of the thread group, or of all those that share the row."""
+        """Run ``body`` in the first thread of the group only or, with ``in_row``, in the first thread of the row."""
         number = ir.affine((lane(self._tiling.width), 1), (self._tile, in_row and self._tiling.tiles > 1))
         return [ir.If(grids.equals(number, ZERO), body)] if body else []
 
@@ -81,8 +84,8 @@ class RowLaunch:
         along = [op for op in along if op not in step.by_column]
         totals, starts = reductions.new_totals([op for op in along if op in step.wide])
         body = self._statements([op for op in ops if op not in step.wide], totals, lambda s: self._if_first(s, True))
-        body += [*starts, *self._slots(self._statements(wide, totals, self._if_real))]
-        body += reductions.across(totals, self._tiling.width)
+        body += [*starts, *self._slots(self._statements(wide, totals, self._if_in_bounds))]
+        body += reductions.all_reduce(totals, self._tiling.width)
         self._values.update({op: ir.Load(self._arrays[op], self._slot) for op in wide if op in self._arrays})
         self._values.update(totals)
         place = ir.affine((self._row, self._tiling.tiles), (self._tile, 1))
@@ -112,14 +115,14 @@ class RowLaunch:
             return reductions.added(op, totals, value)
         if op in self._down:
             return ir.Store(self._down[op], self._slot, combined(op, ir.Load(self._down[op], self._slot), value))
-        return ir.Store(self._pointers[self._step.by_tile[op]], self._row, value)  # the one term that its row has
+        return ir.Store(self._pointers[self._step.by_tile[op]], self._row, value)  # the row has only one term
 
     def _load(self, op: Op, body: list[Statement]) -> Expr:
         buffer = op.view.buffer
         return ir.Load(self._pointers[buffer], self._index(op, body)) if buffer.literal is None else constant(buffer)
 
     def _index(self, op: Op, body: list[Statement]) -> Expr:
-        """What it needs is appended to ``body``."""
+        """The index that the op accesses. Statements that compute it are appended to ``body``."""
         terms: list[tuple[Expr, int]] = []
         for flat, axes in zip((self._row, self._column), halves(op.view, self._tiling.rows), strict=True):
             counters = [flat] if len(axes) == 1 else [Scalar(ir.INT) for _ in axes]

@@ -1,6 +1,6 @@
-"""Small products and the kernels between them as one map, each batch element of which takes a row tile of their rows.
+"""Fuses small matrix products and the kernels between them into one map over row tiles.
 
-A network of modest width on a batch is then one launch, and its activations stay in shared memory.
+A narrow network applied to a batch is then one launch, and its activations stay in shared memory.
 """
 
 import math
@@ -13,10 +13,10 @@ from flatgrad.ad.compiler.cuda.rows.forms import is_suited
 from flatgrad.ad.compiler.kernels.program import Block, Buffer, Kernel, MapStep, Op, Part, ProductStep, Step, View
 from flatgrad.ad.core import ArrayType, Shape
 
-_FEWEST, _MOST = 32, 128  # row tiles; a large card has a processor for each
-_PRODUCT = 2**17  # multiplications that take a block about as long as a call of cuBLAS
-_ELEMENTS = 4096  # the same for a kernel
-# Elements of the matrix that every row tile reads, and if it is read across its rows.
+_FEWEST, _MOST = 32, 128  # row tiles; a large GPU has a multiprocessor for each
+_PRODUCT = 2**17  # multiplications that take one block about as long as a cuBLAS call
+_ELEMENTS = 4096  # the corresponding number of elements for a kernel
+# The most elements in the matrix that every tile reads, if it is row-major and if it is transposed.
 _MATRIX, _TRANSPOSED = 2**15, 2**11
 _MOST_STEPS = 40
 
@@ -28,7 +28,7 @@ class _Access(NamedTuple):
 
 
 def _first_tile(view: View, axis: int | None, count: int) -> tuple[View, int]:
-    """The first row tile, and the stride to the next. With no axis, all have the whole."""
+    """The view's first tile, and the stride to the next. With no axis, every tile sees the whole view."""
     if axis is None:
         return view, 0
     length = view.shape[axis] // count
@@ -36,7 +36,7 @@ def _first_tile(view: View, axis: int | None, count: int) -> tuple[View, int]:
 
 
 def _axes(product: ProductStep) -> tuple[int | None, int | None, int]:
-    """Along which a, b and c are divided: the rows, unless they are few, as in a weighted sum of vectors."""
+    """The axes along which a, b and c are tiled: the rows, unless they are few, as in a weighted sum of vectors."""
     return (0, None, 0) if product.c.shape[0] >= _FEWEST else (None, 1, 1)
 
 
@@ -44,7 +44,7 @@ def _first_axis(kernel: Kernel) -> int:
     return next((axis for axis, length in enumerate(kernel.shape) if length > 1), 0)
 
 
-def _is_apart(accesses: list[_Access]) -> bool:
+def _is_disjoint(accesses: list[_Access]) -> bool:
     """Whether no row tile touches what another writes."""
     if not any(access.writes for access in accesses):
         return True
@@ -58,7 +58,7 @@ class RowTiling:
         self.count = next(count for count in range(_MOST, 0, -1) if length % count == 0)
         self.steps: list[Kernel | ProductStep] = []
         self._accesses: dict[Buffer, list[_Access]] = defaultdict(list)
-        self._unfinished: set[Buffer] = set()  # totals over the row tiles
+        self._unfinished: set[Buffer] = set()  # reductions across the tiles
 
     def _suits(self, step: Kernel | ProductStep) -> bool:
         if isinstance(step, Kernel):
@@ -82,7 +82,7 @@ class RowTiling:
             yield tile.buffer, _Access(stride, replace(op, view=tile).extent, op.kind != "load")
 
     def add(self, step: Step) -> bool:
-        """False, with nothing changed, if it does not fit."""
+        """Fuse a step. Returns False, with nothing changed, if it cannot be fused."""
         if not isinstance(step, Kernel | ProductStep) or self.count < _FEWEST or len(self.steps) == _MOST_STEPS:
             return False
         if not self._suits(step) or not self._unfinished.isdisjoint(step.buffers):
@@ -93,7 +93,7 @@ class RowTiling:
             totals.update([buffer] if access.writes and not access.stride else [])
         for buffer, own in new.items():
             every = self._accesses[buffer] + own
-            if not (len(every) == 1 if buffer in totals else _is_apart(every)):
+            if not (len(every) == 1 if buffer in totals else _is_disjoint(every)):
                 return False
         for buffer in new.keys() - totals:
             self._accesses[buffer] += new[buffer]
@@ -102,7 +102,7 @@ class RowTiling:
         return True
 
     def finished(self, is_private: Callable[[Buffer], bool]) -> tuple[MapStep, list[Kernel], list[Buffer]]:
-        """The map, the kernels that complete its totals, and the buffers between the two."""
+        """The map, the kernels that finish its reductions, and the buffers of partial results between the two."""
         body, rest, partials = Block(), defaultdict[Shape, list[Op]](list), list[Buffer]()
         elements, parts = dict[tuple[Buffer, int], Buffer](), (list[Part](), list[Part]())
 
@@ -147,7 +147,7 @@ class RowTiling:
             body.steps.append(Kernel(shape, list(new.values())))
         whole = MapStep(self.count, body, *parts)
         whole.line = self.steps[0].line
-        for step in self.steps:  # the parts say where each row tile starts, but not how far it reaches
+        for step in self.steps:  # the parts give each tile's start, but not its extent
             for own, extents in ((whole.reads, step.reads), (whole.writes, step.writes)):
                 own.update({buffer: (-math.inf, math.inf) for buffer in extents if buffer in whole.buffers})
         return whole, [Kernel(shape, ops) for shape, ops in rest.items()], partials

@@ -1,20 +1,22 @@
-"""The step that some kernels become, and how its rows are given to threads."""
+"""The step that row-wise fusion produces, and the assignment of its rows to threads."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from flatgrad.ad.compiler.cuda.schedule.grids import MOST_THREADS, WARP, WIDEST, power_up_to
+from flatgrad.ad.compiler.cuda.schedule.grids import MOST_THREADS, WARP, WIDEST, floor_power_of_two
 from flatgrad.ad.compiler.kernels.program import Buffer, Kernel, Op, Step, View
 
-_SLOTS, _MOST_SLOTS = 8, 32  # columns for a thread
-_WORDS, _MOST_WORDS = 32, 96  # registers that a thread may keep from one phase to the next
+_SLOTS, _MOST_SLOTS = 8, 32  # columns per thread: preferred, and at most
+_WORDS, _MOST_WORDS = 32, 96  # 32-bit registers that a thread keeps across phases: preferred, and at most
 _BUSY = MOST_THREADS // 2
-_ROWS_IN_CHUNK = 8  # the fewest for which totals by column spare any memory
+_ROWS_IN_CHUNK = 8  # the fewest rows for which partial column totals save memory traffic
 
 
 class Tiling(NamedTuple):
-    """A thread group of ``width`` threads takes a tile of a row, with ``slots`` columns for each thread. It goes
-    through the rows that are a multiple of ``chunks`` apart."""
+    """A group of ``width`` threads takes one column tile of a row, with ``slots`` columns per thread.
+
+    It visits every ``chunks``-th row.
+    """
 
     rows: int
     columns: int
@@ -32,8 +34,8 @@ class Tiling(NamedTuple):
 
     @classmethod
     def whole(cls, rows: int, columns: int, words: int) -> "Tiling | None":
-        """With one tile, if the registers hold ``words`` for each column."""
-        width = power_up_to(min(columns // 2, _SLOTS))
+        """A tiling with one tile per row, or None if the registers cannot hold ``words`` for each column."""
+        width = floor_power_of_two(min(columns // 2, _SLOTS))
         while width < min(WIDEST, columns):
             slots = -(-columns // width)
             if slots <= _SLOTS and slots * words <= _WORDS and rows * width >= _BUSY:
@@ -44,7 +46,7 @@ class Tiling(NamedTuple):
 
     @classmethod
     def tiled(cls, rows: int, columns: int, words: int) -> "Tiling | None":
-        slots = power_up_to(min(rows * columns // _BUSY, _SLOTS, columns // (2 * WARP), _WORDS // max(words, 1)))
+        slots = floor_power_of_two(min(rows * columns // _BUSY, _SLOTS, columns // (2 * WARP), _WORDS // max(words, 1)))
         return cls(rows, columns, WARP, slots, rows) if columns > 2 * WARP and words <= _MOST_WORDS else None
 
     def in_chunks(self) -> "Tiling":
@@ -53,11 +55,13 @@ class Tiling(NamedTuple):
 
 
 class RowStep(Step):
-    """Each of ``phases`` ends with the totals of its reduces along the row, which later ops may take as arguments.
-    Ops that are not ``wide`` run once for a row, at the start of their phase.
+    """Fused kernels, as ``phases`` of ops.
 
-    A reduce in ``by_tile`` leaves its total for each row and tile in that buffer. One in ``by_column`` goes down the
-    columns instead, and leaves one for each chunk and column.
+    Each phase ends by completing its reductions along the row, whose results later ops may use. ``wide`` ops run for
+    every column. The others run once per row, at the start of their phase.
+
+    A reduction in ``by_tile`` writes a partial result per row and tile to that buffer. One in ``by_column`` reduces
+    down the columns, and writes a partial result per chunk and column.
     """
 
     def __init__(
@@ -80,5 +84,5 @@ class RowStep(Step):
         rows, _, width, slots, _ = self.tiling
         each = sum(getattr(op.operator, "cost", 1) * (slots if op in self.wide else 1) for op in self.ops)
         shuffles = 2 * width.bit_length() * sum(op.kind == "reduce" and op not in self.by_column for op in self.ops)
-        crowding = 1 + (slots > _SLOTS)  # so many registers leave too few threads to hide their waits
+        crowding = 1 + (slots > _SLOTS)  # register pressure lowers occupancy
         return rows * self.tiling.tiles * width * (each + shuffles) * crowding

@@ -1,1 +1,1 @@
-"""From steps to IR for a GPU: launches across the grid, and the work of a thread group."""
+"""Schedules steps as loop IR for a GPU: grid-wide launches, and the work of one thread group."""

@@ -1,8 +1,8 @@
-"""Barriers for the statements that a thread group runs together.
+"""Inserts barriers into the statements that a thread group runs together.
 
-Each thread runs every statement, and has the same values in its names and its own ``Alloc``s. All other memory is
-common. The exception is a ``BLOCK`` loop, whose iterations are shared out; one of a single iteration is the first
-thread's.
+Every thread runs every statement, and has the same values in its scalars and its private ``Alloc``s. All other memory
+is common to the group. The exception is a ``BLOCK`` loop, whose iterations are distributed over the threads; if it has
+only one, the first thread runs it.
 """
 
 import enum
@@ -22,7 +22,7 @@ class _Since(enum.IntEnum):
     ANY_WROTE = 3
 
 
-def _is_shared_out(statement: Statement) -> bool:
+def _is_distributed(statement: Statement) -> bool:
     return isinstance(statement, ir.For) and statement.kind is LoopKind.BLOCK
 
 
@@ -48,7 +48,7 @@ class _Barriers:
         if isinstance(statement, ir.Store) and statement.pointer not in self.own:
             zero, one = ir.integer(0), ir.integer(1)
             statement = ir.For(Scalar(ir.INT), zero, one, [statement], LoopKind.BLOCK, width=self.width)
-        if isinstance(statement, ir.For) and _is_shared_out(statement):
+        if isinstance(statement, ir.For) and _is_distributed(statement):
             wrote = _Since.FIRST_WROTE if ir.known(statement.stop) == 1 else _Since.ANY_WROTE
             before = [] if self.since == wrote == _Since.FIRST_WROTE else self.barrier_after(_Since.READ)
             self.since = wrote
@@ -58,7 +58,7 @@ class _Barriers:
             before, self.since = self.barrier_after(_Since.FIRST_WROTE), _Since.READ
         if isinstance(statement, ir.If):
             return [*before, self.branch(statement)]
-        if isinstance(statement, ir.For | ir.While):  # each iteration starts and ends as the first one starts
+        if isinstance(statement, ir.For | ir.While):  # every iteration must start and end in the same state
             before += self.barrier_after(_Since.FIRST_WROTE if reads else _Since.READ)
             start = self.since
             loop = walks.changed(
@@ -83,5 +83,5 @@ class _Barriers:
 
 
 def with_barriers(body: Body, width: int) -> list[Statement]:
-    """Also leaves each store to common memory that is in no ``BLOCK`` loop to the first thread."""
+    """Insert barriers, and give each store to common memory outside a ``BLOCK`` loop to the first thread."""
     return _Barriers(body, width).body(body)

@@ -1,4 +1,4 @@
-"""A kernel or a product as one launch across a GPU."""
+"""Schedules a kernel or a matrix product as one grid-wide launch."""
 
 import math
 from collections.abc import Sequence
@@ -15,12 +15,15 @@ from flatgrad.ad.primitives.elementwise import TABLE, add, cast, maximum, multip
 
 WARP, _TILE = 32, 16
 WIDEST = 512  # threads in a thread group, which leaves each of them 128 registers
-MOST_THREADS = 2**18  # about as many as a large card holds at once; each then takes several elements
+MOST_THREADS = 2**18  # about what a large GPU holds at once; beyond it, a thread takes several elements
 _U32, _U64 = np.dtype(np.uint32), np.dtype(np.uint64)
 
 
 def split(flat: Expr, counters: Sequence[Scalar], lengths: Sequence[int]) -> list[Statement]:
-    """A flat position as one along each axis. Division is much quicker in 32 bits."""
+    """Unravel a flat index into one counter per axis.
+
+    Division is much faster in 32 bits, so those are used if they fit.
+    """
     dtype = _U32 if math.prod(lengths) < 2**31 else _U64
     narrow, result = ir.Apply(cast, [flat], dtype), list[Statement]()
     for axis, (counter, step, length) in enumerate(zip(counters, layout.contiguous(lengths), lengths, strict=True)):
@@ -34,7 +37,8 @@ def grid(at: Scalar, size: int, body: Body, width: int = 1) -> Statement:
     return ir.For(at, ZERO, ir.integer(size), body, LoopKind.GRID, width=width)
 
 
-def shared_out(at: Scalar, size: int, body: Body, width: int) -> Statement:
+def distributed(at: Scalar, size: int, body: Body, width: int) -> Statement:
+    """A loop whose iterations are distributed over a group of ``width`` threads."""
     return ir.For(at, ZERO, ir.integer(size), body, LoopKind.BLOCK, width=width)
 
 
@@ -42,12 +46,13 @@ def lane(width: int) -> Expr:
     return builtin(Builtin.LANE, ir.INT, width) if width > 1 else ZERO
 
 
-def power_up_to(n: int) -> int:
-    """The largest power of two that is no more, or 1."""
+def floor_power_of_two(n: int) -> int:
+    """The largest power of two that is at most ``n``, or 1."""
     return 1 << max(n.bit_length() - 1, 0)
 
 
 def over(a: Expr, power: int) -> Expr:
+    """``a // power``, for a power of two."""
     return ir.Apply(TABLE["right_shift"], [a, ir.integer(power.bit_length() - 1)], ir.INT) if power > 1 else a
 
 
@@ -82,7 +87,8 @@ def _across(elements: Elements) -> int | None:
 
 
 def _in_tiles(elements: Elements, across: int) -> Procedure:
-    """A block takes 16 by 16 elements and a warp 4 by 8, so both layouts use whole sectors of memory."""
+    """A tiled transpose: a block takes 16 by 16 elements and a warp 4 by 8, so both layouts use whole memory
+    sectors."""
     at, shape, counters = Scalar(ir.INT), list(elements.shape), list(elements.counters)
     for axis in (across, -1):
         shape[axis], counters[axis] = -(-shape[axis] // _TILE), Scalar(ir.INT)
@@ -109,7 +115,8 @@ def each_element(elements: Elements) -> Procedure:
 
 
 def last_wins(elements: Elements, replace: Op) -> Procedure:
-    """A scatter in three launches: clear the ranks of its places, find the last writer of each, let that one write."""
+    """A scatter in which the last write wins, in three launches: clear the rank of each target, find its last writer by
+    an atomic maximum, and let that thread write."""
     at, phase, place, ranks = Scalar(ir.INT), Scalar(ir.INT), Scalar(ir.INT), Pointer(_U64)
     rank = ir.Apply(cast, [at], _U64)
     body = split(at, elements.counters, elements.shape)
@@ -128,7 +135,7 @@ def last_wins(elements: Elements, replace: Op) -> Procedure:
 
 
 def product(step: ProductStep) -> Procedure:
-    """A thread for each element of the result."""
+    """A matrix product with one thread per element of the result."""
     shape, dtype = step.c.shape, step.c.dtype
     at, p, total = Scalar(ir.INT), Scalar(ir.INT), Scalar(dtype, mutable=True)
     *stack, i, j = counters = [Scalar(ir.INT) for _ in shape]

@@ -1,5 +1,7 @@
-"""Steps that a thread group runs together: each array's elements are shared out, and each thread computes
-the scalars for itself."""
+"""Schedules the steps that one thread group runs.
+
+Array elements are distributed over the threads, and every thread computes the scalars redundantly.
+"""
 
 import math
 from collections.abc import Sequence
@@ -8,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from flatgrad.ad.compiler.cuda.schedule import grids, reductions
-from flatgrad.ad.compiler.cuda.schedule.grids import WARP, power_up_to
+from flatgrad.ad.compiler.cuda.schedule.grids import WARP, floor_power_of_two
 from flatgrad.ad.compiler.ir import nodes as ir
 from flatgrad.ad.compiler.ir.nodes import Body, Expr, Scalar, Statement
 from flatgrad.ad.compiler.kernels.buffers import Planner
@@ -29,19 +31,19 @@ from flatgrad.ad.compiler.schedule.steps import Sequencer
 from flatgrad.ad.primitives.elementwise import TABLE, add, cast, multiply
 
 _WIDTHS = (1, WARP, 64, 128, 256)
-_BUSY = 2**16  # threads that a large card runs without making each other wait
-_MEETING = 10  # operations that a step's way through shared memory costs a warp
-_IN_REGISTERS = 64  # elements past which a lone thread's arrays are in memory
+_BUSY = 2**16  # threads that a large GPU runs concurrently
+_EXCHANGE = 10  # the cost to a warp, in operations, of passing a step's results through shared memory
+_IN_REGISTERS = 64  # elements beyond which a single thread's arrays spill to memory
 _USUAL_ITERATIONS, _ROWS_AT_ONCE = 16, 4
 
 
 def collides(op: Op) -> bool:
-    """Whether it adds into repeated places of a dtype that has no atomic addition."""
+    """Whether the op is a scatter-add with possible conflicts, in a dtype that has no atomic addition."""
     return op.kind == "store" and bool(op.operator) and op.is_ordered and op.dtype.itemsize < 4
 
 
 def is_for_one_thread(step: Step) -> bool:
-    """Whether its elements must take their turns, or it is not made of elements."""
+    """Whether the step must run in one thread: it is a call, or a kernel whose elements must run in order."""
     if not isinstance(step, Kernel):
         return isinstance(step, CallStep)
     return any(op.kind == "check" or op.is_contested or collides(op) for op in step.ops)
@@ -52,7 +54,7 @@ def _is_scalar(step: Step) -> bool:
 
 
 def _duration(steps: Sequence[Step], width: int) -> float:
-    """In operations of one thread."""
+    """The estimated time for a group of ``width`` threads, in operations of one thread."""
     total = 0.0
     for step in steps:
         if step.blocks:
@@ -64,23 +66,25 @@ def _duration(steps: Sequence[Step], width: int) -> float:
             size = step.size if isinstance(step, Kernel) else step.work
             work = step.work * (3 if isinstance(step, ProductStep) else 1)
             if width == 1:
-                # In registers there are no loads and stores, and the elements overlap in time.
+                # Arrays in registers need no loads or stores, and their elements are pipelined.
                 total += work * (3 if size > _IN_REGISTERS else 1 / 4)
             else:
-                turns = size if is_for_one_thread(step) else -(-size // width)
-                total += work * turns / max(size, 1) + _MEETING * (2 if width > WARP else 1)
+                rounds = size if is_for_one_thread(step) else -(-size // width)
+                total += work * rounds / max(size, 1) + _EXCHANGE * (2 if width > WARP else 1)
     return total
 
 
 def best_width(step: MapStep) -> int:
-    """How many threads take a batch element. Many threads finish one sooner, but fewer batch elements then run at
-    once."""
+    """The number of threads per batch element.
+
+    More finish each one sooner, but fewer batch elements then run at once.
+    """
     return min(_WIDTHS, key=lambda width: _duration(step.body.steps, width) * max(step.size * width / _BUSY, 1))
 
 
 @dataclass(frozen=True)
 class GroupPlanner(Planner):
-    """A local is a scalar of which each thread has a copy, so it is none of those that only ``some_write``."""
+    """A local is a scalar that every thread has a copy of. A buffer that only ``some_write`` cannot be one."""
 
     some_write: frozenset[Buffer] = frozenset()
 
@@ -94,9 +98,12 @@ class GroupPlanner(Planner):
 
 
 def _as_kernel(product: ProductStep, width: int) -> Kernel:
-    """Where there are enough, a thread takes several rows at once, and reads the right matrix once for all of them."""
+    """A product as a reduction kernel.
+
+    If there are enough rows, a thread takes several, and reads the right-hand matrix once for all of them.
+    """
     b, (*stack, rows, columns), dtype = product.b, product.c.shape, product.c.dtype
-    together = math.gcd(rows, power_up_to(min(product.c.size // width, _ROWS_AT_ONCE)))
+    together = math.gcd(rows, floor_power_of_two(min(product.c.size // width, _ROWS_AT_ONCE)))
     shape = (*stack, rows // together, columns, b.shape[-2])
     ops = [right := Op("load", dtype, view=View(b.buffer, shape, (*b.strides[:-2], 0, *b.strides[:-3:-1]), b.offset))]
     for first in range(together):
@@ -114,7 +121,10 @@ def _as_kernel(product: ProductStep, width: int) -> Kernel:
 
 
 class GroupSequencer(Sequencer):
-    """With a ``width`` of 1 it is a plain Sequencer. Its statements still need ``passes.barriers``."""
+    """With a ``width`` of 1 this is a plain ``Sequencer``.
+
+    The statements that it gives still need ``with_barriers``.
+    """
 
     width = 1
 
@@ -124,26 +134,26 @@ class GroupSequencer(Sequencer):
         if isinstance(step, Kernel) and _is_scalar(step):
             return list(map(Elements(step, self.checks, self.pointer).statement, step.ops))
         if isinstance(step, ProductStep):
-            return [self._shared_out(_as_kernel(step, self.width), step.add)]
+            return [self._distributed(_as_kernel(step, self.width), step.add)]
         if isinstance(step, Kernel) and not is_for_one_thread(step):
-            return [self._shared_out(step, False)]
-        # All threads make a check, and so fail together.
+            return [self._distributed(step, False)]
+        # Every thread evaluates a check, so that they all fail together.
         is_check = isinstance(step, Kernel) and any(op.kind == "check" for op in step.ops)
         is_alone = (isinstance(step, Kernel) and not is_check) or (isinstance(step, CallStep) and step.routine)
         body = super().step(step)
-        return [grids.shared_out(Scalar(ir.INT), 1, body, self.width)] if is_alone else body
+        return [grids.distributed(Scalar(ir.INT), 1, body, self.width)] if is_alone else body
 
-    def _shared_out(self, kernel: Kernel, adds: bool) -> Statement:
+    def _distributed(self, kernel: Kernel, adds: bool) -> Statement:
         elements, at = Elements(kernel, self.checks, self.pointer), Scalar(ir.INT)
         if elements.reduces:
             return self._reduced(reductions.ReducingKernel(elements), adds)
         body = grids.split(at, elements.counters, elements.shape) + [grids.statement(elements, op) for op in kernel.ops]
-        return grids.shared_out(at, kernel.size, body, self.width)
+        return grids.distributed(at, kernel.size, body, self.width)
 
     def _reduced(self, reduction: reductions.ReducingKernel, adds: bool) -> Statement:
-        """With few results, several ``lanes`` share each: part of a warp, or the whole thread group."""
+        """A reduction. With few results, several ``lanes`` share each one: part of a warp, or the whole group."""
         at, result, k = (Scalar(ir.INT) for _ in range(3))
-        lanes = power_up_to(min(self.width // reduction.results, reduction.count // 2))
+        lanes = floor_power_of_two(min(self.width // reduction.results, reduction.count // 2))
         lanes = lanes if lanes == self.width else min(lanes, WARP)
         totals, starts = reductions.new_totals(reduction.elements.reduces)
         position = _skewed(k, result, reduction.count) if lanes == 1 and _has_conflicts(reduction) else k
@@ -151,15 +161,15 @@ class GroupSequencer(Sequencer):
             ir.Let(result, grids.over(at, lanes)),
             *reduction.at(result),
             *starts,
-            grids.shared_out(k, reduction.count, reduction.element(position, totals), lanes),
-            *reductions.across(totals, lanes),
+            grids.distributed(k, reduction.count, reduction.element(position, totals), lanes),
+            *reductions.all_reduce(totals, lanes),
             ir.If(grids.below(grids.lane(lanes), 1), reduction.stores(totals, adds)),
         ]
-        return grids.shared_out(at, reduction.results * lanes, body, self.width)
+        return grids.distributed(at, reduction.results * lanes, body, self.width)
 
 
 def _has_conflicts(reduction: reductions.ReducingKernel) -> bool:
-    """Whether neighbouring threads would read rows that start in the same few banks of shared memory."""
+    """Whether neighbouring threads would read rows with shared-memory bank conflicts."""
     elements = reduction.elements
     kept = [axis for axis, is_reduced in enumerate(elements.reduced) if not is_reduced]
     strides = [view.strides[kept[-1]] for op, view in elements.views.items() if kept and op.kind == "load"]
@@ -167,7 +177,7 @@ def _has_conflicts(reduction: reductions.ReducingKernel) -> bool:
 
 
 def _skewed(k: Expr, result: Expr, count: int) -> Expr:
-    """Each result starts at another element, and wraps round."""
+    """``(k + result) % count``: each result starts at a different element, which avoids bank conflicts."""
     narrow = np.dtype(np.uint32)
     both = ir.Apply(cast, [ir.affine((k, 1), (result, 1))], narrow)
     return ir.Apply(cast, [ir.Apply(TABLE["fmod"], [both, ir.Const(narrow.type(count))], narrow)], ir.INT)

@@ -1,27 +1,27 @@
-"""Totals that the threads of a GPU make together, and a kernel that reduces as launches across it."""
+"""Reductions on a GPU: across the threads of a group, and as grid-wide launches."""
 
 import math
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from flatgrad.ad.compiler.cuda.schedule import grids
-from flatgrad.ad.compiler.cuda.schedule.grids import MOST_THREADS, WARP, below, lane, power_up_to
+from flatgrad.ad.compiler.cuda.schedule.grids import MOST_THREADS, WARP, below, floor_power_of_two, lane
 from flatgrad.ad.compiler.ir import nodes as ir
 from flatgrad.ad.compiler.ir.nodes import Body, Builtin, Expr, Handle, LoopKind, Pointer, Procedure, Scalar, Statement
 from flatgrad.ad.compiler.kernels.program import Op
 from flatgrad.ad.compiler.schedule.elements import Elements, combined
 from flatgrad.ad.compiler.schedule.steps import ZERO, builtin, runtime
 
-_LONG = 32  # elements for a thread, past which a second launch is cheaper than an idle card
-_LEAST_EACH = 4  # elements for a thread
-_SECTOR = 8  # elements side by side that waste none of what a read fetches
-_SHARED_BYTES = 1024  # bytes of shared memory for the totals that go through it at once
+_LONG = 32  # elements per thread beyond which a second launch beats an underused GPU
+_LEAST_EACH = 4  # the fewest elements per thread
+_SECTOR = 8  # adjacent elements that fill a memory sector
+_SHARED_BYTES = 1024  # bytes of shared memory for the totals that are combined at once
 
 Totals = Mapping[Op, Scalar]
 
 
 def new_totals(reduces: list[Op]) -> tuple[Totals, list[Statement]]:
-    """A variable for each, and the statements that start them."""
+    """An accumulator for each reduction, and the statements that initialise them."""
     totals = {op: Scalar(op.dtype, mutable=True) for op in reduces}
     return totals, [ir.Let(total, ir.Const(op.detail)) for op, total in totals.items()]
 
@@ -30,8 +30,8 @@ def added(op: Op, totals: Totals, value: Expr) -> Statement:
     return ir.Assign(totals[op], combined(op, totals[op], value))
 
 
-def across(totals: Totals, width: int, apart: int = 1) -> list[Statement]:
-    """Each thread of a thread group gets the total of those whose lanes are a multiple of ``apart`` from its own."""
+def all_reduce(totals: Totals, width: int, apart: int = 1) -> list[Statement]:
+    """An all-reduce: each thread gets the total over the lanes of its group that are a multiple of ``apart`` away."""
     body: list[Statement] = []
     in_warp = min(width, WARP)
     for op, total in totals.items():
@@ -47,7 +47,7 @@ def across(totals: Totals, width: int, apart: int = 1) -> list[Statement]:
 
 
 def _across_warps(totals: Totals, width: int, apart: int, nbytes: int) -> list[Statement]:
-    """Through ``nbytes`` of shared memory for each total."""
+    """Combine the totals of a group's warps, through ``nbytes`` of shared memory for each total."""
     slots, warp, size = {op: Pointer(op.dtype) for op in totals}, Scalar(ir.INT), max(nbytes, _SHARED_BYTES)
     own = ir.affine((builtin(Builtin.THREAD_GROUP, ir.INT, WARP), apart), (lane(apart), 1))
     body: list[Statement] = [
@@ -63,7 +63,7 @@ def _across_warps(totals: Totals, width: int, apart: int, nbytes: int) -> list[S
 
 
 class ReducingKernel:
-    """A kernel's ``results``, each of ``count`` elements."""
+    """A kernel with ``results`` outputs, each a reduction of ``count`` elements."""
 
     def __init__(self, elements: Elements) -> None:
         self.elements = elements
@@ -82,7 +82,7 @@ class ReducingKernel:
         ]
 
     def stores(self, totals: Totals, adds: bool = False) -> Body:
-        """With ``adds``, each total is combined with what is there."""
+        """Store the totals. With ``adds``, combine each with the value already there."""
         elements, body = self.elements, list[Statement](ir.Let(counter, ZERO) for counter in self._inner)
         for op, total in totals.items():
             old = ir.Load(elements.pointer(op), elements.index(op))
@@ -96,25 +96,25 @@ class GridLaunch(NamedTuple):
 
 
 class _GroupShape(NamedTuple):
-    """A thread group takes ``apart`` results side by side, with ``lanes`` threads for each."""
+    """A thread group computes ``apart`` adjacent results, with ``lanes`` threads for each."""
 
     lanes: int
     apart: int
 
     @classmethod
     def of(cls, results: int, count: int, by_columns: bool, widest: int) -> "_GroupShape":
-        apart = 1 if not by_columns else WARP if results >= 1024 else power_up_to(min(2 * results - 1, _SECTOR))
-        least = 1 if by_columns else power_up_to(min(count // 2, WARP))
-        lanes = max(power_up_to(min(count // _LEAST_EACH, MOST_THREADS // results, widest // apart)), least)
+        apart = 1 if not by_columns else WARP if results >= 1024 else floor_power_of_two(min(2 * results - 1, _SECTOR))
+        least = 1 if by_columns else floor_power_of_two(min(count // 2, WARP))
+        lanes = max(floor_power_of_two(min(count // _LEAST_EACH, MOST_THREADS // results, widest // apart)), least)
         return cls(lanes, apart if lanes > 1 else 1)
 
 
 class GridReduction(ReducingKernel):
-    """Neighbouring threads read neighbours: they share a result if its elements lie side by side, and else have one
-    each.
+    """A grid-wide reduction with coalesced reads.
 
-    Where most of the card would be idle, ``parts`` thread groups share a result. Each leaves its total in an array of
-    ``partials``, which both stages take as further parameters, and the second stage combines those.
+    Neighbouring threads share a result if its elements are contiguous, and otherwise take one result each. If most of
+    the GPU would be idle, ``parts`` thread groups share a result. Each writes its total to an array in ``partials``,
+    which both stages take as extra parameters, and a second stage combines them.
     """
 
     def __init__(self, elements: Elements, widest: int) -> None:
@@ -124,7 +124,7 @@ class GridReduction(ReducingKernel):
         lanes = self._shape.lanes
         parts = min(MOST_THREADS // (self.results * lanes), self.count // (_LEAST_EACH * lanes))
         is_shared = self.count > _LONG * lanes and parts >= 4
-        self._length = -(-self.count // (parts * lanes)) * lanes if is_shared else self.count  # of a part
+        self._length = -(-self.count // (parts * lanes)) * lanes if is_shared else self.count  # elements per part
         self.parts = -(-self.count // self._length)
         self.partials = {op: Pointer(op.dtype) for op in elements.reduces if self.parts > 1}
 
@@ -172,8 +172,8 @@ class GridReduction(ReducingKernel):
         body = grids.split(at, [part, tile], [parts, tiles])
         body += [ir.Let(result, ir.affine((tile, apart), (lane(apart), 1))), *self.at(result), *starts]
         turns = [ir.Let(k, grids.over(turn, apart)), *each(totals)]
-        body += if_wanted([grids.shared_out(turn, count * apart, turns, width)])
-        body += [*across(totals, width, apart), *if_wanted([ir.If(below(lane(width), apart), last(totals))])]
+        body += if_wanted([grids.distributed(turn, count * apart, turns, width)])
+        body += [*all_reduce(totals, width, apart), *if_wanted([ir.If(below(lane(width), apart), last(totals))])]
         function = grids.launch(self.elements, grids.grid(at, parts * tiles, body, width), *self.partials.values())
         function.block = width if width > WARP else None
         return GridLaunch(function, parts * tiles * width)

@@ -1,4 +1,4 @@
-/* Large real matrices take the routines for small ones, a copy of which stands above. */
+/* Without LAPACK, large real matrices use the routines for small ones, which are included above as plain_*. */
 
 FG_FUNCTION void NAME(lapack_cholesky)(const T *a, T *l, i64 count, i64 n) { NAME(plain_cholesky)(a, l, count, n); }
 

@@ -2,12 +2,13 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* Signed integers wrap, as NumPy's do; other compilers need -fwrapv for that. GCC's reasoning on null pointers and its
-   predictive commoning are off here as they are in flatgrad's own builds. */
+/* Signed integers wrap, as NumPy's do; other compilers need -fwrapv for that. GCC's deletion of null-pointer checks and
+   its predictive commoning are off, as in flatgrad's own builds. */
 #if defined(__GNUC__) && !defined(__clang__)
 #pragma GCC optimize("wrapv", "no-strict-aliasing", "no-delete-null-pointer-checks", "no-predictive-commoning", "no-math-errno")
 #endif
-/* These warnings look for slips of the hand. Generated code has one form for every dtype, such as x != x for NaN. */
+/* These warnings catch mistakes in hand-written code. Generated code uses one form for all dtypes, such as x != x for
+   NaN. */
 #ifdef __GNUC__
 #pragma GCC diagnostic ignored "-Wparentheses"
 #pragma GCC diagnostic ignored "-Wtautological-compare"

@@ -11,7 +11,7 @@ static int fg_poll(fg_context *context) {
   return 0;
 }
 
-/* Only warnings are left to the host. */
+/* The only host calls in exported code are warnings. This records the first. */
 static int fg_warn(fg_context *context, i64 number, char **arrays) {
   fg_call *call = (fg_call *)context;
   if (!call->warning) call->warning = number + 1;
